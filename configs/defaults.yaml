@@ -1,0 +1,137 @@
+# Every key, with its default. This file is built into the program.
+# The comment above a key is its description in the manual, the schema and the workbench.
+
+## train.yaml: model and data
+
+# A hub id (`owner/name`, or `owner/name@revision`) or a folder. Required unless there is a graph.yaml.
+base_model: null
+# The language of the data. It picks inject's word lists, and goes on the model card.
+language: en
+# A folder with `train` and perhaps `val` and `test` files, or one file. Required.
+data_dir: null
+# Rows are cut on the right at this many tokens.
+max_seq_length: 1024
+# Train on the first N rows. `null` is all.
+train_rows: null
+# Evaluate on the first N validation rows. `null` is all, and 0 is none.
+val_rows: null
+# The share of rows set aside for validation when `data_dir` is one file.
+val_share: 0.1
+# The system turn for rows that have none of their own.
+system_prompt: null
+# `auto` (the model's), `none`, or a Jinja file.
+chat_template: auto
+# More variables for the chat template, such as `{enable_thinking: false}`.
+template_args: {}
+# Which columns to read: `{prompt: …, completion: …}` or `{text: …}`. `null` finds the usual names.
+columns: null
+# What a row that cannot be read does: `error`, or `skip` and count it.
+bad_rows: error
+# Threads that tokenise beside the main one. 0 is none extra, and `null` is one for each other core.
+dataloader_num_workers: null
+
+## train.yaml: the adapter
+
+lora:
+  # The rank.
+  r: 16
+  # The update is scaled by alpha / r.
+  alpha: 32.0
+  # Dropout on the adapter's input.
+  dropout: 0.05
+  # Biases to train: `none`, `all`, or `lora_only` (those of the target modules).
+  bias: none
+  # `all-linear` (not the output head), a list of names, or one regular expression for the whole path.
+  target_modules: all-linear
+  # Scale by alpha / √r.
+  use_rslora: false
+  # Train each output's magnitude apart from its direction.
+  use_dora: false
+# Start from this PEFT LoRA adapter (a folder, run or hub id). Its own config then replaces `lora`.
+init_adapter: null
+
+## train.yaml: the optimiser
+
+# The peak learning rate.
+learning_rate: 2.0e-4
+# AdamW's decay. Biases and norms have none.
+weight_decay: 0.0
+# The share of the steps over which the rate rises from 0.
+warmup_ratio: 0.05
+# Gradients are clipped to this joint norm. 0 is no clipping.
+max_grad_norm: 1.0
+# The decay of Adam's mean gradient.
+adam_beta1: 0.9
+# The decay of Adam's mean squared gradient.
+adam_beta2: 0.999
+# Added to Adam's denominator.
+adam_epsilon: 1.0e-8
+# Passes over the training rows. It may be fractional.
+num_epochs: 3.0
+# Train for exactly this many steps, whatever `num_epochs` says.
+max_steps: null
+# `linear`, `cosine`, `cosine_with_restarts`, `polynomial`, `inverse_sqrt`, `constant_with_warmup` or `constant`.
+lr_scheduler_type: linear
+# Rows in a batch, over all ranks.
+train_batch_size: 8
+# Rows in an evaluation batch. It changes no result.
+eval_batch_size: 8
+# Batches in a step.
+gradient_accumulation_steps: 1
+# Draw a new order of rows for each epoch.
+shuffle: true
+# Seeds the first weights, the order of rows and dropout.
+seed: 42
+
+## train.yaml: device, precision and memory
+
+# `auto` (the GPU with the most free memory, else the CPU), `cpu`, `cuda` or `cuda:N`.
+device: auto
+# Compute in bfloat16. `null` does so on a GPU that has it. A CPU computes in f32.
+bf16: null
+# Compute in float16 on a GPU, with loss scaling.
+fp16: false
+# Let f32 products on a GPU use TensorFloat-32.
+tf32: false
+# Keep one activation for each layer, and compute the rest again in the backward pass.
+gradient_checkpointing: false
+# Hold the frozen linear layers in `q8` or `q4` blocks, or `none`.
+quantize: none
+
+## train.yaml: bookkeeping
+
+# Where new runs go.
+output_dir: runs
+# Write a row of metrics after every N steps.
+logging_steps: 1
+# Evaluate after every N steps, and after the last. `null` is after the last only.
+eval_steps: 50
+# Save a checkpoint after every N steps, after the last, and at each new best. `null` is only those two.
+save_steps: 50
+# Keep at most N checkpoints, but always the newest and the best. `null` keeps all.
+save_total_limit: 3
+# What picks the best checkpoint: `loss`, `exact_match`, `chrf` or `wer`, with or without `eval_`.
+metric_for_best_model: loss
+# Whether more of that metric is better. `null` knows from the metric.
+greater_is_better: null
+# Prompts for the Mixer: texts, or `{prompt: …, completion: …}`. None means validation rows.
+probes: []
+
+## data.yaml
+
+# Pairs or clean sentences, from which `prepare` makes the files in `data_dir`.
+seed_path: null
+# The shares of the seed rows. They sum to 1, and one that is left out is 0.
+splits: {train: 0.8, val: 0.1, test: 0.1}
+# Seeds the split and inject, and the validation share of a single file.
+random_seed: 42
+
+## inject.yaml
+
+sampling:
+  # The fewest ops drawn for a row.
+  ops_per_example_min: 1
+  # The most ops drawn for a row.
+  ops_per_example_max: 3
+# Each op's weight, or `{weight, always, …}` with its own settings.
+ops: {}

@@ -1,0 +1,63 @@
+//! How two experiments differ, and when each difference can take effect.
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Experiment, Setting, reference::KEYS};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Timing {
+    /// A running job takes it from its next step.
+    Live,
+    /// It is no part of training.
+    AtOnce,
+    NewRun,
+}
+
+impl Timing {
+    pub fn of(key: &str) -> Self {
+        match key {
+            "learning_rate" | "weight_decay" | "max_grad_norm" | "adam_beta1" | "adam_beta2" | "adam_epsilon" => {
+                Self::Live
+            }
+            "lr_scheduler_type" | "warmup_ratio" | "num_epochs" | "max_steps" | "lora.dropout" => Self::Live,
+            "logging_steps" | "eval_steps" | "eval_batch_size" | "save_steps" | "save_total_limit" => Self::Live,
+            "probes" => Self::AtOnce,
+            _ => Self::NewRun,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Change {
+    pub key: String,
+    pub from: Value,
+    pub to: Value,
+}
+
+impl Change {
+    pub fn timing(&self) -> Timing {
+        Timing::of(&self.key)
+    }
+
+    pub fn setting(&self) -> Setting {
+        Setting::new(&self.key, self.to.clone())
+    }
+}
+
+/// Every setting by its dotted key, in the manual's order. A graph is summed up by a hash.
+pub fn flatten(experiment: &Experiment) -> IndexMap<String, Value> {
+    let settings = Value::from(experiment.settings());
+    let value = |key: &String| settings.pointer(&format!("/{}", key.replace('.', "/"))).cloned().unwrap_or_default();
+    let graph = experiment.graph.as_ref().map(|steps| {
+        let hash = crate::random::Key::default().named(&format!("{steps:?}"));
+        format!("{}, {:06x}", crate::text::plural(steps.len(), "step"), hash.0 >> 40)
+    });
+    KEYS.keys().map(|key| (key.clone(), value(key))).chain([("graph".into(), graph.into())]).collect()
+}
+
+pub fn changes(from: &Experiment, to: &Experiment) -> Vec<Change> {
+    let pairs = flatten(from).into_iter().zip(flatten(to).into_values());
+    pairs.filter(|((_, from), to)| from != to).map(|((key, from), to)| Change { key, from, to }).collect()
+}

@@ -1,0 +1,168 @@
+//! data.yaml and inject.yaml.
+
+use std::path::PathBuf;
+
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{self, MapAccess, Visitor, value::MapAccessDeserializer},
+};
+
+use super::train::require;
+use crate::error::Result;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DataConfig {
+    pub seed_path: Option<PathBuf>,
+    pub splits: Splits,
+    pub random_seed: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Splits {
+    pub train: f64,
+    pub val: f64,
+    pub test: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct InjectConfig {
+    pub sampling: Sampling,
+    pub ops: IndexMap<OpName, Op>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Sampling {
+    pub ops_per_example_min: usize,
+    pub ops_per_example_max: usize,
+}
+
+/// In the order that they are applied to a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum OpName {
+    SelfCorrection,
+    FalseStart,
+    Repetition,
+    Stutter,
+    Typo,
+    Filler,
+    DropPunctuation,
+    Lowercase,
+}
+
+/// An op's weight alone, or its settings.
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Op {
+    Weight(f64),
+    Settings(OpSettings),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct OpSettings {
+    /// How likely it is to be drawn. Left out, it is 1, or 0 with `always`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weight: Option<f64>,
+    /// Apply it to every row, beside the ops that are drawn.
+    pub always: bool,
+    /// In place of the language's list: the fillers, or the words that signal a false start or a correction.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub words: Option<Vec<String>>,
+    /// The most words that a repetition or a false start says twice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_words: Option<std::num::NonZeroUsize>,
+}
+
+impl Op {
+    pub fn settings(&self) -> OpSettings {
+        match self {
+            Self::Weight(weight) => OpSettings { weight: Some(*weight), ..OpSettings::default() },
+            Self::Settings(settings) => settings.clone(),
+        }
+    }
+}
+
+impl OpSettings {
+    pub fn weight(&self) -> f64 {
+        self.weight.unwrap_or(if self.always { 0.0 } else { 1.0 })
+    }
+}
+
+impl OpName {
+    pub fn name(self) -> String {
+        serde_json::to_value(self).ok().and_then(|name| Some(name.as_str()?.into())).unwrap_or_default()
+    }
+}
+
+// By hand, because an untagged enum would hide which setting is wrong.
+impl<'de> Deserialize<'de> for Op {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either;
+        impl<'de> Visitor<'de> for Either {
+            type Value = Op;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                f.write_str("a weight of 0 or more, or `{weight, always, …}`")
+            }
+
+            fn visit_f64<E: de::Error>(self, weight: f64) -> Result<Op, E> {
+                Ok(Op::Weight(weight))
+            }
+
+            fn visit_u64<E: de::Error>(self, weight: u64) -> Result<Op, E> {
+                Ok(Op::Weight(weight as f64))
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Op, A::Error> {
+                OpSettings::deserialize(MapAccessDeserializer::new(map)).map(Op::Settings)
+            }
+        }
+        deserializer.deserialize_any(Either)
+    }
+}
+
+impl DataConfig {
+    pub(super) fn validate(&self) -> Result<()> {
+        let Splits { train, val, test } = self.splits;
+        require(train > 0.0 && val >= 0.0 && test >= 0.0, "splits", "needs `train` above 0, and no share below 0")?;
+        let sum = train + val + test;
+        require((sum - 1.0).abs() < 1e-6, "splits", format_args!("must sum to 1, but sum to {}", sum as f32))
+    }
+}
+
+impl InjectConfig {
+    const MOST_OPS: usize = 100;
+
+    pub(super) fn validate(&self) -> Result<()> {
+        let Sampling { ops_per_example_min: least, ops_per_example_max: most } = self.sampling;
+        require(
+            least <= most,
+            "sampling.ops_per_example_min",
+            format_args!("is {least}, above the maximum of {most}"),
+        )?;
+        require(most <= Self::MOST_OPS, "sampling.ops_per_example_max", format_args!("is at most {}", Self::MOST_OPS))?;
+        for (op, settings) in self.ops.iter().map(|(op, given)| (*op, given.settings())) {
+            let key = format!("ops.{}", op.name());
+            require(settings.weight() >= 0.0, &key, "needs a weight of 0 or more")?;
+            if let Some(words) = &settings.words {
+                let speaks = matches!(op, OpName::Filler | OpName::FalseStart | OpName::SelfCorrection);
+                require(speaks, &format!("{key}.words"), "is only for filler, false_start and self_correction")?;
+                require(!words.is_empty(), &format!("{key}.words"), "needs at least one word")?;
+            }
+            let repeats = matches!(op, OpName::Repetition | OpName::FalseStart);
+            require(
+                repeats || settings.max_words.is_none(),
+                &format!("{key}.max_words"),
+                "is only for repetition and false_start",
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,335 @@
+//! An experiment: a folder's config files, over the defaults and under any `--set`, with every path resolved.
+
+use std::{
+    path::{Path, PathBuf},
+    str::FromStr,
+};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Map, Value};
+
+use super::{
+    DataConfig, InjectConfig, Mix, Source, Step, TemplateChoice, TrainConfig,
+    reference::{File, KEYS},
+    source::typed,
+    yaml,
+};
+use crate::{
+    error::{Error, FileResult, Result, bad, refuse},
+    files::{self, Repo, absolute, file_name, resolve, write_whole},
+    text::{near, quote, suggest},
+};
+
+/// Everything that a run needs to know.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Experiment {
+    /// The folder that the files' paths start from.
+    pub(crate) root: PathBuf,
+    pub(crate) train: TrainConfig,
+    pub(crate) data: DataConfig,
+    pub(crate) inject: InjectConfig,
+    pub(crate) graph: Option<Vec<Step>>,
+    /// By [`File`], and then graph.yaml.
+    sources: [Option<Source>; 4],
+    overrides: Vec<Setting>,
+}
+
+/// One `--set KEY=VALUE`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Setting {
+    pub key: String,
+    pub value: Value,
+}
+
+impl FromStr for Setting {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let Some((key, value)) = text.split_once('=') else { refuse!("{} is not KEY=VALUE", quote(text)) };
+        let (key, parsed) = (key.trim(), yaml::parse(value));
+        // These take free text, in which a colon or a `#` is not YAML's.
+        let free =
+            ["system_prompt", "base_model", "data_dir", "output_dir", "init_adapter", "seed_path", "chat_template"];
+        if free.contains(&key) && !["null", ""].contains(&value) && !value.starts_with(['"', '\'']) {
+            return Ok(Self::new(key, value));
+        }
+        let parsed = parsed.map_err(|syntax| bad!("{} is not YAML: {}", quote(value), syntax.message))?;
+        Ok(Self { key: key.into(), value: yaml::plain(parsed, key)? })
+    }
+}
+
+impl Setting {
+    pub fn new(key: &str, value: impl Into<Value>) -> Self {
+        Self { key: key.into(), value: value.into() }
+    }
+
+    fn covers(&self, key: &str) -> bool {
+        let (own, key) = (format!("{}.", self.key), format!("{key}."));
+        own.starts_with(&key) || key.starts_with(&own)
+    }
+
+    fn apply(&self, values: &mut Map<String, Value>) {
+        let nested = self
+            .key
+            .rsplit('.')
+            .fold(self.value.clone(), |value, name| Value::Object(Map::from_iter([(name.into(), value)])));
+        let Value::Object(nested) = nested else { return };
+        // A whole mapping replaces what is there, and a key inside one joins it.
+        if KEYS.contains_key(&self.key) && !self.key.contains('.') {
+            return values.extend(nested);
+        }
+        merge(values, nested, &|_| true);
+    }
+}
+
+/// Lays `over` on `base`, going inside the mappings that `enter` picks. An empty key over a mapping keeps it.
+fn merge(base: &mut Map<String, Value>, over: Map<String, Value>, enter: &dyn Fn(&str) -> bool) {
+    for (key, value) in over {
+        match (base.get_mut(&key), value) {
+            (Some(Value::Object(inner)), Value::Object(value)) if enter(&key) => merge(inner, value, enter),
+            (Some(Value::Object(_)), Value::Null) => {}
+            (_, value) => drop(base.insert(key, value)),
+        }
+    }
+}
+
+/// The train file that `folder` has, if any.
+pub fn find_here(folder: &Path) -> Option<PathBuf> {
+    ["train.yaml", "configs/train.yaml"].iter().map(|name| folder.join(name)).find(|path| path.exists())
+}
+
+impl Experiment {
+    /// Reads a train file, or the folder of a `train.yaml`, and the files beside it.
+    pub fn load(config: impl AsRef<Path>) -> Result<Self> {
+        Self::open(config.as_ref(), Vec::new())
+    }
+
+    /// The same experiment with one key changed, as by `--set KEY=VALUE`. The value is YAML.
+    pub fn with(&self, key: &str, value: &str) -> Result<Self> {
+        self.overridden([format!("{key}={value}").parse()?])
+    }
+
+    pub(crate) fn open(config: &Path, overrides: Vec<Setting>) -> Result<Self> {
+        let config = absolute(config);
+        let file = match config.is_dir() {
+            true => find_here(&config)
+                .ok_or_else(|| bad!("{} has no train.yaml; `loradeck init` writes one", near(&config)))?,
+            false => config,
+        };
+        let folder = file.parent().unwrap_or(Path::new("/"));
+        let root = if file_name(folder) == "configs" { folder.parent().unwrap_or(folder) } else { folder };
+        let beside = |name: &str| {
+            if file_name(&file) == File::Train.name() { Source::read_if_present(&folder.join(name)) } else { Ok(None) }
+        };
+        let sources = [
+            Some(Source::read(&file)?),
+            beside(File::Data.name())?,
+            beside(File::Inject.name())?,
+            beside("graph.yaml")?,
+        ];
+        Self::assemble(root.into(), sources, overrides)
+    }
+
+    /// The defaults, for commands that have a model and no config.
+    pub(crate) fn bare(root: &Path, overrides: Vec<Setting>) -> Result<Self> {
+        Self::assemble(absolute(root), Default::default(), overrides)
+    }
+
+    /// The same files as they are now.
+    pub(crate) fn reload(&self) -> Result<Self> {
+        self.file().map_or_else(|| Ok(self.clone()), |file| Self::open(file, self.overrides.clone()))
+    }
+
+    pub(crate) fn overridden(&self, more: impl IntoIterator<Item = Setting>) -> Result<Self> {
+        Self::assemble(self.root.clone(), self.sources.clone(), self.overrides.iter().cloned().chain(more).collect())
+    }
+
+    fn assemble(root: PathBuf, sources: [Option<Source>; 4], overrides: Vec<Setting>) -> Result<Self> {
+        let layers = Layers { sources: &sources, overrides: &overrides };
+        if let Some(Setting { key, .. }) = overrides.iter().find(|setting| File::of(&setting.key).is_none()) {
+            refuse!("--set: unknown key {}; {}", quote(key), suggest(key, KEYS.keys()));
+        }
+        let (train, data, inject) =
+            (layers.typed(File::Train)?, layers.typed(File::Data)?, layers.typed(File::Inject)?);
+        let graph = sources[3].as_ref().map(Source::parse).transpose()?;
+        let mut experiment = Self { root, train, data, inject, graph, sources, overrides };
+        experiment.resolve_paths();
+        experiment.validate().map_err(|error| experiment.locate(error))?;
+        Ok(experiment)
+    }
+
+    fn resolve_paths(&mut self) {
+        let (root, overrides) = (self.root.clone(), self.overrides.clone());
+        self.map_paths(|key, path| {
+            let base = if overrides.iter().any(|setting| setting.key == key) { Path::new(".") } else { &root };
+            if ["base_model", "init_adapter"].contains(&key) {
+                Repo::resolve(base, &path.to_string_lossy()).into()
+            } else {
+                resolve(base, path)
+            }
+        });
+        // They must mean the same when another process, in another folder, reads the files again.
+        let settings = self.settings();
+        for setting in self.overrides.iter_mut().filter(|setting| setting.value.is_string()) {
+            setting.value = settings.get(&setting.key).cloned().unwrap_or(setting.value.take());
+        }
+    }
+
+    /// Replaces every path, and every name that may be one, by what `change` gives for its key.
+    pub(crate) fn map_paths(&mut self, change: impl Fn(&str, &Path) -> PathBuf) {
+        let train = &mut self.train;
+        let template = if let TemplateChoice::File(path) = &mut train.chat_template { Some(path) } else { None };
+        for (key, path) in [
+            ("data_dir", train.data_dir.as_mut()),
+            ("output_dir", Some(&mut train.output_dir)),
+            ("chat_template", template),
+            ("seed_path", self.data.seed_path.as_mut()),
+        ] {
+            path.into_iter().for_each(|path| *path = change(key, path));
+        }
+        for (key, name) in [("base_model", &mut train.base_model), ("init_adapter", &mut train.init_adapter)] {
+            name.iter_mut().for_each(|name| *name = change(key, name.as_ref()).to_string_lossy().into());
+        }
+    }
+
+    fn validate(&self) -> Result<()> {
+        self.train.validate()?;
+        self.data.validate()?;
+        self.inject.validate()?;
+        if self.train.base_model.is_none() && self.graph.is_none() {
+            return Err(bad!("`base_model` is required: a hub id or a folder").at_key("base_model"));
+        }
+        if self.file().is_some() {
+            self.data_dir()?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn data_dir(&self) -> Result<&Path> {
+        self.train
+            .data_dir
+            .as_deref()
+            .ok_or_else(|| bad!("`data_dir` is required: a folder or a file of rows").at_key("data_dir"))
+    }
+
+    /// Shows an error that blames a key at that key's line. Keys of graph.yaml begin with `graph.`.
+    pub(crate) fn locate(&self, error: Error) -> Error {
+        match (error.key().and_then(|key| key.strip_prefix("graph.")).map(str::to_owned), &self.sources[3]) {
+            (Some(key), Some(source)) => source.locate(error.located().at_key(key)),
+            _ => Layers { sources: &self.sources, overrides: &self.overrides }.locate(error, None),
+        }
+    }
+
+    /// The train file, unless this is only the defaults.
+    pub(crate) fn file(&self) -> Option<&Path> {
+        self.sources[0].as_ref().map(|source| source.path.as_path())
+    }
+
+    /// The file that a key is in, or would be.
+    pub(crate) fn file_of(&self, key: &str) -> Option<PathBuf> {
+        match File::of(key) {
+            Some(File::Train) => self.file().map(Into::into),
+            other => Some(self.file()?.with_file_name(other.map_or("graph.yaml", File::name))),
+        }
+    }
+
+    pub(crate) fn graph_text(&self) -> Option<&str> {
+        self.sources[3].as_ref().map(|source| source.text.as_str())
+    }
+
+    pub(crate) fn overrides(&self) -> &[Setting] {
+        &self.overrides
+    }
+
+    /// The folder's name for a `train.yaml`, and the file's for any other.
+    pub(crate) fn name(&self) -> String {
+        match self.file().filter(|file| file_name(file) != File::Train.name()) {
+            Some(file) => file.file_stem().unwrap_or_default().to_string_lossy().into(),
+            None => file_name(&self.root),
+        }
+    }
+
+    pub(crate) fn mix_file(&self) -> PathBuf {
+        match self.file() {
+            Some(file) if file_name(file) == File::Train.name() => file.with_file_name("mix.yaml"),
+            Some(file) => file.with_extension("mix.yaml"),
+            None => self.root.join("mix.yaml"),
+        }
+    }
+
+    pub(crate) fn saved_mix(&self) -> Result<Option<Mix>> {
+        Source::read_if_present(&self.mix_file())?.map(|source| Mix::parse(&source, &self.root)).transpose()
+    }
+
+    /// Every file whose change would change this experiment.
+    pub(crate) fn watched(&self) -> Vec<PathBuf> {
+        let configs = ["seed", "splits", "ops", "graph"].into_iter().filter_map(|key| self.file_of(key));
+        let template =
+            if let TemplateChoice::File(path) = &self.train.chat_template { Some(path.clone()) } else { None };
+        configs.chain(template).chain(self.data.seed_path.clone()).collect()
+    }
+
+    /// Every key of the three files that have defaults.
+    pub(crate) fn settings(&self) -> Map<String, Value> {
+        self.files().into_iter().flat_map(|(_, values)| values).collect()
+    }
+
+    fn files(&self) -> [(File, Map<String, Value>); 3] {
+        fn object(config: &impl Serialize) -> Map<String, Value> {
+            serde_json::to_value(config).ok().and_then(|value| value.as_object().cloned()).unwrap_or_default()
+        }
+        [(File::Train, object(&self.train)), (File::Data, object(&self.data)), (File::Inject, object(&self.inject))]
+    }
+
+    /// Writes the files with nothing left to a default, a flag or the current folder.
+    pub(crate) fn write(&self, folder: &Path) -> Result<()> {
+        std::fs::create_dir_all(folder).writing(folder)?;
+        for (file, values) in self.files() {
+            let path = folder.join(file.name());
+            files::write_whole(&path, serde_yaml::to_string(&values).map_err(std::io::Error::other).writing(&path)?)?;
+        }
+        self.graph_text().map_or(Ok(()), |text| write_whole(&folder.join("graph.yaml"), text))
+    }
+}
+
+/// What lies over the defaults.
+struct Layers<'a> {
+    sources: &'a [Option<Source>; 4],
+    overrides: &'a [Setting],
+}
+
+impl Layers<'_> {
+    fn typed<T: DeserializeOwned>(&self, file: File) -> Result<T> {
+        let mut values = file.defaults()?;
+        if let Some(source) = &self.sources[file as usize] {
+            let given: Map<_, _> = source.parse()?;
+            if let Some((key, home)) =
+                given.keys().find_map(|key| Some((key, File::of(key).filter(|home| *home != file)?)))
+            {
+                return Err(source.locate(bad!("`{key}` belongs in {}", home.name()).at_key(key)));
+            }
+            merge(&mut values, given, &|key| !KEYS.contains_key(key));
+        }
+        self.overrides
+            .iter()
+            .filter(|setting| File::of(&setting.key) == Some(file))
+            .for_each(|setting| setting.apply(&mut values));
+        typed(values.into()).map_err(|error| self.locate(error, Some(file)))
+    }
+
+    fn locate(&self, error: Error, file: Option<File>) -> Error {
+        let Some(key) = error.key() else { return error };
+        if let Some(setting) = self.overrides.iter().rfind(|setting| setting.covers(key)) {
+            return if setting.key == "base_model" {
+                error
+            } else {
+                error.within(format_args!("--set {}", setting.key))
+            }
+            .located();
+        }
+        match file.or(File::of(key)).and_then(|file| self.sources[file as usize].as_ref()) {
+            Some(source) => source.locate(error),
+            None => error.located(),
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! mix.yaml: the adapters that are loaded, and every slider.
+
+use std::{fmt, path::Path};
+
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Source;
+use crate::{
+    error::{FileResult, Result, bad, refuse},
+    files::{Repo, file_name, write_whole},
+    text::{quote, suggest},
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Mix {
+    /// The base model, where there is no train file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    /// The adapters, by name.
+    pub adapters: IndexMap<String, Channel>,
+}
+
+/// One adapter's strip on the mixer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Channel {
+    /// A folder, file, run or hub id.
+    pub path: String,
+    /// The adapter's slider.
+    #[serde(default = "one")]
+    pub scale: f64,
+    /// Silences it, and keeps its sliders.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub muted: bool,
+    /// Silences every adapter that is not solo.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub solo: bool,
+    /// More factors, for the targets whose path matches each glob.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub scales: IndexMap<String, f64>,
+}
+
+fn one() -> f64 {
+    1.0
+}
+
+/// One slider: an adapter's own, or that of its targets that match a glob.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Selector {
+    pub adapter: String,
+    pub glob: Option<String>,
+}
+
+impl Selector {
+    pub fn adapter(name: &str) -> Self {
+        Self { adapter: name.into(), glob: None }
+    }
+
+    /// `NAME[:GLOB]=VALUE`
+    pub fn parse_setting(text: &str) -> Result<(Self, f64)> {
+        let Some((selector, value)) = text.rsplit_once('=') else {
+            refuse!("{} is not NAME[:GLOB]=VALUE", quote(text))
+        };
+        let value = value.trim().parse().map_err(|_| bad!("{} is not a number", quote(value)))?;
+        let (adapter, glob) =
+            selector.split_once(':').map_or((selector, None), |(name, glob)| (name, Some(glob.into())));
+        Ok((Self { adapter: adapter.into(), glob }, value))
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.adapter)?;
+        self.glob.iter().try_for_each(|glob| write!(f, ":{glob}"))
+    }
+}
+
+impl Channel {
+    pub fn new(path: impl Into<String>) -> Self {
+        Self { path: path.into(), scale: 1.0, muted: false, solo: false, scales: IndexMap::new() }
+    }
+}
+
+impl Mix {
+    /// Paths in the file are from `root`.
+    pub fn parse(source: &Source, root: &Path) -> Result<Self> {
+        let mut mix: Self = source.parse()?;
+        for name in mix.adapters.keys() {
+            Self::check_name(name).map_err(|error| source.locate(error.at_key(format_args!("adapters.{name}"))))?;
+        }
+        mix.paths().for_each(|path| *path = Repo::resolve(root, path));
+        Ok(mix)
+    }
+
+    pub fn save(&self, file: &Path, root: &Path) -> Result<()> {
+        let mut mix = self.clone();
+        for path in mix.paths() {
+            if let Ok(inside) = Path::new(path).strip_prefix(root) {
+                *path = format!("./{}", inside.display());
+            }
+        }
+        write_whole(file, serde_yaml::to_string(&mix).map_err(std::io::Error::other).writing(file)?)
+    }
+
+    fn paths(&mut self) -> impl Iterator<Item = &mut String> {
+        self.model.iter_mut().chain(self.adapters.values_mut().map(|channel| &mut channel.path))
+    }
+
+    pub fn check_name(name: &str) -> Result<()> {
+        if name.is_empty() || name.contains([':', '=']) {
+            refuse!("{} cannot name an adapter: a name is not empty, and has no `:` or `=`", quote(name));
+        }
+        Ok(())
+    }
+
+    /// A name that is free, for the adapter at `path`.
+    pub fn name_for(&self, path: &str) -> String {
+        let path = Path::new(path);
+        let generic = |path: &&Path| file_name(path) == "adapter" || file_name(path).starts_with("adapter_");
+        let own = file_name(path.ancestors().find(|path| !generic(path)).unwrap_or(path));
+        // A run's folder begins with its date and time.
+        let dated = own.get(..16).is_some_and(|start| start.chars().all(|c| c.is_ascii_digit() || c == '-'));
+        let stem = own[if dated { 16 } else { 0 }..].trim_end_matches(".gguf").replace([':', '='], "-");
+        let stem = if stem.is_empty() { "adapter" } else { &stem };
+        let numbered = (2..).map(|number| format!("{stem}-{number}"));
+        std::iter::once(stem.into()).chain(numbered).find(|name| !self.adapters.contains_key(name)).unwrap_or_default()
+    }
+
+    pub fn value(&self, slider: &Selector) -> f64 {
+        let channel = self.adapters.get(&slider.adapter);
+        let value = channel
+            .and_then(|channel| slider.glob.as_ref().map_or(Some(&channel.scale), |glob| channel.scales.get(glob)));
+        value.copied().unwrap_or(1.0)
+    }
+
+    pub fn set(&mut self, slider: &Selector, value: f64) -> Result<()> {
+        if !(value as f32).is_finite() {
+            refuse!("the scale of {} must be a finite number, not {value:e}", quote(&slider.to_string()));
+        }
+        let Some(channel) = self.adapters.get_mut(&slider.adapter) else {
+            refuse!(
+                "no adapter is named {}; {}",
+                quote(&slider.adapter),
+                suggest(&slider.adapter, self.adapters.keys())
+            );
+        };
+        match &slider.glob {
+            None => channel.scale = value,
+            Some(glob) => drop(channel.scales.insert(glob.clone(), value)),
+        }
+        Ok(())
+    }
+
+    /// Whether an adapter is heard: it is solo, or it is not muted and no other is solo.
+    pub fn is_heard(&self, channel: &Channel) -> bool {
+        channel.solo || !channel.muted && self.adapters.values().all(|other| !other.solo)
+    }
+
+    /// Every slider that is set, as `--scale` takes them.
+    pub fn settings(&self) -> Vec<String> {
+        let of = |(name, channel): (&String, &Channel)| {
+            let own = format!("{name}={}", if self.is_heard(channel) { channel.scale } else { 0.0 });
+            std::iter::once(own)
+                .chain(channel.scales.iter().map(|(glob, value)| format!("{name}:{glob}={value}")))
+                .collect::<Vec<_>>()
+        };
+        self.adapters.iter().flat_map(of).collect()
+    }
+}

@@ -1,0 +1,27 @@
+//! The only source of settings: typed YAML files, their diagnostics, their differences, and watching them.
+
+mod changes;
+mod data;
+mod experiment;
+mod graph;
+mod mix;
+mod reference;
+mod source;
+#[cfg(test)]
+mod tests;
+mod train;
+mod watch;
+mod yaml;
+
+pub use changes::{Change, Timing, changes, flatten};
+pub use data::{DataConfig, InjectConfig, Op, OpName, OpSettings};
+pub use experiment::{Experiment, Setting, find_here};
+pub use graph::{Loop, Map, MergeOp, Part, Ready, Start, Step};
+pub use mix::{Channel, Mix, Selector};
+pub use reference::{DEFAULTS, description, schema};
+pub use source::Source;
+pub use train::{
+    BadRows, Bias, Columns, DeviceChoice, Lora, Metric, Probe, Quantize, Scheduler, TargetModules, TemplateChoice,
+    TrainConfig,
+};
+pub use watch::Watch;

@@ -1,0 +1,167 @@
+use std::{fs, path::Path, sync::mpsc, time::Duration};
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::{
+    error::{ErrorKind, Result},
+    testing::seeded,
+};
+
+const LEAST: &str = "base_model: owner/model\ndata_dir: data\n";
+
+fn load(text: impl AsRef<[u8]>, sets: &[&str]) -> Result<Experiment> {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("train.yaml"), text).unwrap();
+    Experiment::open(folder.path(), sets.iter().map(|set| set.parse()).collect::<Result<_>>()?)
+}
+
+fn mistake(more: &str) -> String {
+    let error = load(format!("{LEAST}{more}"), &[]).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Input);
+    error.to_string().split_once("train.yaml").unwrap().1.into()
+}
+
+#[test]
+fn a_mistyped_key_is_shown_at_its_line_with_the_right_one() {
+    let expected =
+        ":3: unknown key `lerning_rate`; did you mean `learning_rate`?\n  |\n3 | lerning_rate: 1\n  | ^^^^^^^^^^^^^^^";
+    assert_eq!(mistake("lerning_rate: 1\n"), expected);
+}
+
+#[test]
+fn each_kind_of_mistake_names_its_line_and_cause() {
+    for (more, expected) in [
+        ("lora:\n  r: 8\n  alpa: 2", ":5: unknown key `alpa`; did you mean `alpha`?"),
+        ("lora: {r: 0}", ":3: `lora.r` must be a whole number, 1 or more, but is `0`"),
+        ("learning_rate: fast", ":3: `learning_rate` must be a number, but is the text \"fast\""),
+        ("learning_rate:", ":3: `learning_rate` must be a number, but is empty"),
+        ("learning_rate: .nan", ":3: `learning_rate` must be a finite number"),
+        ("learning_rate: -1", ":3: `learning_rate` must be 0 or more"),
+        ("lr_scheduler_type: cosin", ":3: unknown value `cosin`; did you mean `cosine`?"),
+        ("seed: 1\nshuffle: true\nseed: 2", ":5: the key `seed` is given twice"),
+        ("bf16: true\nfp16: true", ":4: `fp16` and `bf16` cannot both be true"),
+        ("device: gpu", ":3: `device`: `gpu` is not auto, cpu, cuda or cuda:N"),
+        ("seed_path: x", ":3: `seed_path` belongs in data.yaml"),
+        ("columns: {prompt: q}", ":3: `columns` needs `prompt` and `completion`"),
+        ("system_prompt: é: b", ":3: mapping values are not allowed"),
+    ] {
+        assert!(mistake(more).starts_with(expected), "{}", mistake(more));
+    }
+    assert!(load("base_model: m", &[]).unwrap_err().to_string().contains("`data_dir` is required"));
+}
+
+#[test]
+fn ordinary_yaml_reads_as_it_should() {
+    let text = "\u{feff}base_model: m\r\ndata_dir: d\r\nlearning_rate: &rate 2e-4\r\nweight_decay: *rate\r\nlora:\r\n  <<: {r: 4, alpha: 9}\r\n  r: 2\r\n";
+    let train = load(text, &[]).unwrap().train;
+    assert_eq!((train.learning_rate, train.weight_decay), (2e-4, 2e-4));
+    assert_eq!((train.lora.r.get(), train.lora.alpha, train.lora.dropout), (2, 9.0, 0.05));
+}
+
+#[test]
+fn set_reaches_any_file_and_is_blamed_for_its_own_mistakes() {
+    let sets =
+        ["lora.r=4", "system_prompt=Note: be #1", "ops.filler=2", "lora.target_modules=[q_proj]", "data_dir=here"];
+    let experiment = load(LEAST, &sets).unwrap();
+    assert_eq!((experiment.train.lora.r.get(), experiment.train.system_prompt.as_deref()), (4, Some("Note: be #1")));
+    assert_eq!(experiment.inject.ops[&OpName::Filler].settings().weight(), 2.0);
+    assert_eq!(experiment.train.data_dir, Some(std::env::current_dir().unwrap().join("here")));
+    assert!(load(LEAST, &["lora.r=x"]).unwrap_err().to_string().starts_with("--set lora.r: `lora.r` must be"));
+    assert!(load(LEAST, &["sead=1"]).unwrap_err().to_string().ends_with("did you mean `seed`?"));
+}
+
+#[test]
+fn paths_start_above_a_configs_folder_and_a_written_copy_means_the_same() {
+    let folder = tempfile::tempdir().unwrap();
+    let configs = folder.path().join("configs");
+    fs::create_dir(&configs).unwrap();
+    fs::write(configs.join("train.yaml"), LEAST).unwrap();
+    fs::write(configs.join("data.yaml"), "seed_path: ../seed.txt\nsplits: {train: 0.9, val: 0.1}").unwrap();
+    let experiment = Experiment::load(folder.path()).unwrap().with("lora.r", "3").unwrap();
+    assert_eq!(experiment.train.data_dir, Some(folder.path().join("data")));
+    assert_eq!(experiment.data.seed_path, Some(folder.path().with_file_name("seed.txt")));
+    experiment.write(&folder.path().join("copy")).unwrap();
+    assert_eq!(changes(&experiment, &Experiment::load(folder.path().join("copy")).unwrap()), []);
+    let edited = experiment.with("learning_rate", "1").unwrap().with("lora.r", "5").unwrap();
+    let found: Vec<_> =
+        changes(&experiment, &edited).iter().map(|change| (change.key.clone(), change.timing())).collect();
+    assert_eq!(found, [("lora.r".into(), Timing::NewRun), ("learning_rate".into(), Timing::Live)]);
+}
+
+#[test]
+fn files_past_the_limits_are_refused() {
+    let wide = format!("a: &a [{}]\nb: [{}]", "x,".repeat(100_000), "*a,".repeat(100_000));
+    let deep = (0..30).map(|n| format!("k{}: &k{0} [*k{n}, *k{n}, *k{n}]\n", n + 1)).collect::<String>();
+    for (text, expected) in [
+        ("#".repeat((1 << 20) + 1), "larger than the limit of 1 MiB"),
+        (wide, "aliases expand"),
+        (format!("k0: &k0 x\n{deep}"), "repetition limit"),
+        ("[".repeat(500_000), "brackets are open"),
+    ] {
+        assert!(load(text, &[]).unwrap_err().to_string().contains(expected), "{expected}");
+    }
+}
+
+#[test]
+fn every_key_has_a_default_a_description_and_a_place_in_the_schema() {
+    let experiment = load(LEAST, &[]).unwrap();
+    let schemas = ["train", "data", "inject"].map(|name| schema(name).unwrap());
+    for key in flatten(&experiment).keys().filter(|key| *key != "graph") {
+        let pointer = format!("/properties/{}/description", key.replace('.', "/properties/"));
+        assert!(description(key).ends_with('.'), "{key}");
+        assert!(schemas.iter().any(|schema| schema.pointer(&pointer).is_some()), "{key}");
+    }
+}
+
+#[test]
+fn a_mix_survives_saving_and_moving_with_its_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut mix = Mix::default();
+    for path in [&*folder.path().join("runs/20260101-120000-tidy/adapter").to_string_lossy(), "owner/tidy@v2"] {
+        mix.adapters.insert(mix.name_for(path), Channel::new(path));
+    }
+    let (slider, value) = Selector::parse_setting("tidy:*.mlp.*=-0.5").unwrap();
+    mix.set(&slider, value).unwrap();
+    assert!(mix.set(&slider, f64::NAN).is_err() && mix.set(&Selector::adapter("x"), 1.0).is_err());
+    assert_eq!(mix.settings(), ["tidy=1", "tidy:*.mlp.*=-0.5", "tidy@v2=1"]);
+    let file = folder.path().join("mix.yaml");
+    mix.save(&file, folder.path()).unwrap();
+    let source = Source::read(&file).unwrap();
+    assert_eq!(Mix::parse(&source, folder.path()).unwrap(), mix);
+    assert_eq!(
+        Mix::parse(&source, Path::new("/moved")).unwrap().adapters[0].path,
+        "/moved/runs/20260101-120000-tidy/adapter"
+    );
+}
+
+#[test]
+fn saves_are_seen_in_place_by_rename_through_a_link_and_without_events() {
+    type Begin = fn(Vec<std::path::PathBuf>, Box<dyn Fn(Vec<std::path::PathBuf>) + Send>) -> Watch;
+    for begin in [Watch::new, Watch::polling] as [Begin; 2] {
+        let (here, elsewhere) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let (link, real) = (here.path().join("train.yaml"), elsewhere.path().join("real.yaml"));
+        fs::write(&real, "0").unwrap();
+        std::os::unix::fs::symlink(&real, &link).unwrap();
+        let (sender, seen) = mpsc::channel();
+        let _watch = begin(vec![link.clone()], Box::new(move |files| drop(sender.send(files))));
+        fs::write(&link, "1").unwrap();
+        assert_eq!(seen.recv_timeout(Duration::from_secs(20)).unwrap(), std::slice::from_ref(&link));
+        crate::files::write_whole(&real, "2").unwrap();
+        assert_eq!(seen.recv_timeout(Duration::from_secs(20)).unwrap(), [link]);
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    #[test]
+    fn any_text_gives_a_config_or_an_error_fit_to_print(
+        text in r#"(lora|seed|probes|columns|[a-zé東\x1b]{1,3}|: |\n|  |- |\[|\]|\{|\}|,|&a |\*a|<<|!t |"|#|\.inf|-?[0-9]{1,25}|\r|\t|---){0,30}"#,
+    ) {
+        if let Err(error) = load(format!("{LEAST}{text}"), &[]) {
+            prop_assert_eq!(error.kind(), ErrorKind::Input);
+            prop_assert!(error.to_string().contains("train.yaml"));
+        }
+    }
+}

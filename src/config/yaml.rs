@@ -1,0 +1,149 @@
+//! YAML text to a tree of plain values, within limits.
+
+use std::{cell::Cell, fmt};
+
+use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+use serde_json::Value;
+use serde_yaml::Value as Yaml;
+
+use crate::error::{Result, bad};
+
+/// What a file may come to with its aliases expanded, counting a value as 16 bytes and its text.
+const LARGEST_EXPANDED: usize = 16 << 20;
+/// The parser's time grows with the square of the brackets that are open at once.
+const DEEPEST_BRACKETS: usize = 1000;
+
+pub struct Syntax {
+    pub message: String,
+    pub offset: Option<usize>,
+}
+
+impl From<serde_yaml::Error> for Syntax {
+    fn from(error: serde_yaml::Error) -> Self {
+        let message = error.to_string();
+        let message = message.split(" at line ").next().unwrap_or_default().into();
+        Self { message, offset: error.location().map(|location| location.index()) }
+    }
+}
+
+/// Parses one document, and applies its merge keys.
+pub fn parse(text: &str) -> Result<Yaml, Syntax> {
+    let mut open = 0usize;
+    let too_deep = text.bytes().position(|byte| {
+        open = (open + usize::from(b"[{".contains(&byte))).saturating_sub(usize::from(b"]}".contains(&byte)));
+        open > DEEPEST_BRACKETS
+    });
+    if too_deep.is_some() {
+        return Err(Syntax { message: format!("more than {DEEPEST_BRACKETS} brackets are open"), offset: too_deep });
+    }
+    Budget(&Cell::new(LARGEST_EXPANDED)).deserialize(serde_yaml::Deserializer::from_str(text))?;
+    let mut value: Yaml = serde_yaml::from_str(text)?;
+    value.apply_merge()?;
+    Ok(value)
+}
+
+/// The same tree as JSON, in which every number is finite. An error names its key.
+pub fn plain(yaml: Yaml, key: &str) -> Result<Value> {
+    let below = |name: &dyn fmt::Display| if key.is_empty() { name.to_string() } else { format!("{key}.{name}") };
+    Ok(match yaml {
+        Yaml::Number(number) if !number.is_finite() => return Err(bad!("`{key}` must be a finite number").at_key(key)),
+        Yaml::Tagged(tagged) => return Err(bad!("the tag `{}` means nothing here", tagged.tag).at_key(key)),
+        Yaml::Sequence(items) => {
+            items.into_iter().enumerate().map(|(index, item)| plain(item, &below(&index))).collect::<Result<_>>()?
+        }
+        Yaml::Mapping(entries) => {
+            let entry = |(name, value)| {
+                let name = match plain(name, key)? {
+                    Value::String(name) => name,
+                    other => other.to_string(),
+                };
+                plain(value, &below(&name)).map(|value| (name, value))
+            };
+            Value::Object(entries.into_iter().map(entry).collect::<Result<_>>()?)
+        }
+        scalar => serde_json::to_value(scalar).map_err(|error| bad!("{error}").at_key(key))?,
+    })
+}
+
+/// Walks a document without keeping it. It fails when aliases expand too far, and on a repeated key, where the
+/// parser's own check would blame the start of the mapping.
+#[derive(Clone, Copy)]
+struct Budget<'a>(&'a Cell<usize>);
+
+/// A mapping's key, with the keys before it.
+struct KeySeed<'a, 'b>(Budget<'a>, &'b mut std::collections::HashSet<String>);
+
+impl Budget<'_> {
+    fn spend<E: de::Error>(self, text: usize) -> Result<(), E> {
+        let left =
+            self.0.get().checked_sub(16 + text).ok_or_else(|| E::custom("its aliases expand to more than 16 MiB"))?;
+        self.0.set(left);
+        Ok(())
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Budget<'_> {
+    type Value = ();
+
+    fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+macro_rules! scalars {
+    ($($visit:ident($($kind:ty)?)),*) => {$(
+        fn $visit<E: de::Error>(self $(, _: $kind)?) -> Result<(), E> {
+            self.spend(0)
+        }
+    )*};
+}
+
+impl<'de> Visitor<'de> for Budget<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("plain YAML, with no `!` tags")
+    }
+
+    scalars!(visit_unit(), visit_none(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64));
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
+        self.spend(text.len())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        while items.next_element_seed(self)?.is_some() {}
+        self.spend(0)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        let mut seen = Default::default();
+        while entries.next_key_seed(KeySeed(self, &mut seen))?.is_some() {
+            entries.next_value_seed(self)?;
+        }
+        self.spend(0)
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for KeySeed<'_, '_> {
+    type Value = ();
+
+    fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_str(self)
+    }
+}
+
+impl Visitor<'_> for KeySeed<'_, '_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a name as the key")
+    }
+
+    fn visit_str<E: de::Error>(self, name: &str) -> Result<(), E> {
+        if !self.1.insert(name.into()) {
+            return Err(E::custom(format_args!("the key {} is given twice", crate::text::quote(name))));
+        }
+        self.0.spend(name.len())
+    }
+}

@@ -1,0 +1,151 @@
+//! Safetensors files, a tensor at a time.
+//!
+//! They are read rather than mapped: mapped pages count as the process's memory beside the copies made of them, and a
+//! file cut short under a mapping kills the process.
+
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::Write,
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+};
+
+use candle_core::{DType, Device, Tensor, WithDType};
+use half::{bf16, f16};
+use safetensors::{
+    Dtype,
+    tensor::{Metadata, TensorInfo},
+};
+
+use crate::{
+    error::{Error, FileResult, Result, bad, refuse},
+    text::{near, quote},
+};
+
+const LARGEST_HEADER: u64 = 100 << 20;
+
+pub struct TensorFile {
+    path: PathBuf,
+    file: File,
+    header: Metadata,
+    /// Where the tensors' bytes begin.
+    start: u64,
+}
+
+/// A tensor that is to be written.
+#[derive(Clone)]
+pub struct Entry {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+}
+
+impl Entry {
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size_in_bytes()
+    }
+}
+
+impl TensorFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).reading(path)?;
+        let (size, mut length) = (file.metadata().reading(path)?.len(), [0; 8]);
+        let length = file.read_exact_at(&mut length, 0).map_or(u64::MAX, |()| u64::from_le_bytes(length));
+        if length > LARGEST_HEADER.min(size.saturating_sub(8)) {
+            refuse!("{} is truncated, or is not a safetensors file: it ends inside its header", near(path));
+        }
+        let mut header = vec![0; length as usize];
+        file.read_exact_at(&mut header, 8).reading(path)?;
+        let header: Metadata =
+            serde_json::from_slice(&header).map_err(|error| bad!("{} has a damaged header: {error}", near(path)))?;
+        let (start, needed) = (8 + length, (8 + length).saturating_add(header.data_len() as u64));
+        if size < needed {
+            refuse!("{} is truncated: it has {size} bytes, and its tensors need {needed}", near(path));
+        }
+        Ok(Self { path: path.into(), file, header, start })
+    }
+
+    /// In the order that they are stored.
+    pub fn names(&self) -> Vec<String> {
+        self.header.offset_keys()
+    }
+
+    fn info(&self, name: &str) -> Result<&TensorInfo> {
+        self.header.info(name).ok_or_else(|| bad!("{} has no tensor {}", near(&self.path), quote(name)))
+    }
+
+    pub fn entry(&self, name: &str) -> Result<Entry> {
+        let info = self.info(name)?;
+        let dtype = match info.dtype {
+            Dtype::F32 => DType::F32,
+            Dtype::BF16 => DType::BF16,
+            Dtype::F16 => DType::F16,
+            other => refuse!(
+                "{}: {} is stored as {other}; only F32, BF16 and F16 can be read",
+                near(&self.path),
+                quote(name)
+            ),
+        };
+        Ok(Entry { name: name.into(), dtype, shape: info.shape.clone() })
+    }
+
+    /// The tensor on the CPU, in its stored type.
+    pub fn read(&self, name: &str) -> Result<Tensor> {
+        match self.entry(name)?.dtype {
+            DType::BF16 => self.read_as::<bf16>(self.info(name)?),
+            DType::F16 => self.read_as::<f16>(self.info(name)?),
+            _ => self.read_as::<f32>(self.info(name)?),
+        }
+    }
+
+    fn read_as<T: WithDType + bytemuck::Pod>(&self, info: &TensorInfo) -> Result<Tensor> {
+        let mut values: Vec<T> = bytemuck::zeroed_vec(info.shape.iter().product());
+        let offset = self.start + info.data_offsets.0 as u64;
+        self.file.read_exact_at(bytemuck::cast_slice_mut(&mut values), offset).reading(&self.path)?;
+        Ok(Tensor::from_vec(values, info.shape.as_slice(), &Device::Cpu)?)
+    }
+}
+
+pub fn write_tensors(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
+    let entry = |(name, tensor): &(String, Tensor)| Entry {
+        name: name.clone(),
+        dtype: tensor.dtype(),
+        shape: tensor.dims().into(),
+    };
+    write_tensors_by(path, &tensors.iter().map(entry).collect::<Vec<_>>(), |index| Ok(tensors[index].1.clone()))
+}
+
+/// Writes the entries, asking `make` for each one's values only when its turn comes.
+pub fn write_tensors_by(path: &Path, entries: &[Entry], mut make: impl FnMut(usize) -> Result<Tensor>) -> Result<()> {
+    let mut end = 0;
+    let infos = entries.iter().map(|entry| {
+        let start = end;
+        end += entry.bytes();
+        (
+            entry.name.clone(),
+            TensorInfo { dtype: entry.dtype.into(), shape: entry.shape.clone(), data_offsets: (start, end) },
+        )
+    });
+    // transformers refuses a file without this mark.
+    let mark = HashMap::from([("format".into(), "pt".into())]);
+    let mut header =
+        serde_json::to_vec(&Metadata::new(Some(mark), infos.collect()).map_err(Error::failure)?).writing(path)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    let mut file = File::create(path).writing(path)?;
+    file.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat()).writing(path)?;
+    for (index, entry) in entries.iter().enumerate() {
+        let values = make(index)?.detach().reshape(entry.shape.as_slice())?.flatten_all()?;
+        const RUN: usize = 1 << 20;
+        for start in (0..values.elem_count()).step_by(RUN) {
+            let run = values.narrow(0, start, RUN.min(values.elem_count() - start))?.to_dtype(entry.dtype)?;
+            match entry.dtype {
+                DType::BF16 => file.write_all(bytemuck::cast_slice(&run.to_vec1::<bf16>()?)),
+                DType::F16 => file.write_all(bytemuck::cast_slice(&run.to_vec1::<f16>()?)),
+                _ => file.write_all(bytemuck::cast_slice(&run.to_vec1::<f32>()?)),
+            }
+            .writing(path)?;
+        }
+    }
+    Ok(())
+}

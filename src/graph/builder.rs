@@ -1,0 +1,363 @@
+//! The fluent way to write a graph.
+
+use std::{collections::HashSet, sync::Arc};
+
+use super::{
+    Graph, IntoModule, Merge, Module,
+    flow::Flow,
+    step::{Halting, Op, Origin, Source, Step},
+    validate::validate,
+};
+use crate::{
+    error::{Error, Result, refuse},
+    text::quote,
+};
+
+/// Builds a [`Graph`] in the order that data flows through it.
+///
+/// No step panics or returns a `Result`. The first mistake is kept, and [`build`](Self::build) returns it:
+///
+/// ```
+/// use loradeck::{graph::FlowBuilder, nn::Linear};
+///
+/// let built = FlowBuilder::from(Linear::new("a", 4, 8)).through(Linear::new("b", 9, 2)).build();
+/// assert_eq!(built.unwrap_err().to_string(), "step 2 (`through`): `b` takes a width of 9, but gets 8");
+/// ```
+#[derive(Default)]
+#[must_use]
+pub struct FlowBuilder {
+    flow: Flow,
+    names: HashSet<String>,
+    origin: Origin,
+    mistake: Option<Error>,
+}
+
+impl FlowBuilder {
+    /// Starts with the identity.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Starts with `module`.
+    pub fn from(module: impl IntoModule) -> Self {
+        Self::new().through(module)
+    }
+
+    /// A name for display. It is not part of the structural hash.
+    pub fn label(mut self, label: impl Into<String>) -> Self {
+        self.flow.label = Some(label.into());
+        self
+    }
+
+    /// Makes this a named module.
+    pub(crate) fn path(mut self, path: impl Into<String>) -> Self {
+        self.flow.path = Some(path.into());
+        self
+    }
+
+    /// Makes this a unit that gradient checkpointing runs again.
+    pub(crate) fn layer(mut self) -> Self {
+        self.flow.layer = true;
+        self
+    }
+
+    /// Blames the following steps' mistakes on a config key.
+    pub(crate) fn at_key(mut self, key: String) -> Self {
+        self.origin.key = Some(key);
+        self
+    }
+
+    /// x → m(x)
+    pub fn through(self, module: impl IntoModule) -> Self {
+        self.add("through", Op::Through, [module])
+    }
+
+    /// x → x + m(x)
+    pub fn also(self, module: impl IntoModule) -> Self {
+        self.add("also", Op::Also, [module])
+    }
+
+    /// Runs m(x) aside, and the stream goes on unchanged. A [`tag`](Self::tag) straight after names the side output.
+    pub fn fork(self, module: impl IntoModule) -> Self {
+        self.add("fork", Op::Fork, [module])
+    }
+
+    /// Opens two or more branches on the stream, which [`merge`](Self::merge) closes.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// use loradeck::graph::{Context, FlowBuilder, Merge, Module};
+    /// use loradeck::{modules, nn::{Activation, Identity}};
+    ///
+    /// let graph = FlowBuilder::new().split(modules![Identity, Activation::Relu]).tag_group("way").merge(Merge::Mean).build()?;
+    ///
+    /// let mut cx = Context::inference(&Device::Cpu);
+    /// let y = graph.forward(&Tensor::new(&[-2f32, 4.0], &Device::Cpu)?, &mut cx)?;
+    /// assert_eq!(y.to_vec1::<f32>()?, [-1.0, 4.0]);
+    /// assert_eq!(cx.tagged("way_1")[0].to_vec1::<f32>()?, [0.0, 4.0]);
+    /// assert_eq!(cx.tagged("way").len(), 2);
+    /// # Ok::<(), loradeck::Error>(())
+    /// ```
+    pub fn split(self, branches: impl IntoIterator<Item = impl IntoModule>) -> Self {
+        self.add("split", Op::Split(None), branches)
+    }
+
+    /// Makes the open branches one stream again.
+    pub fn merge(self, merge: Merge) -> Self {
+        self.call("merge", |builder| {
+            builder.open_branches()?.op = Op::Split(Some(merge));
+            Ok(())
+        })
+    }
+
+    /// Names the stream, for [`using`](Self::using) and [`Context::tagged`](super::Context::tagged).
+    pub fn tag(self, name: impl Into<String>) -> Self {
+        self.call("tag", |builder| {
+            builder.one_stream()?;
+            let name = builder.claim(name.into())?;
+            match builder.flow.steps.last_mut() {
+                Some(step) if step.op == Op::Fork && step.inner_tag.is_none() => step.inner_tag = Some(name),
+                Some(step) => step.tags.push(name),
+                None => builder.flow.input_tags.push(name),
+            }
+            Ok(())
+        })
+    }
+
+    /// Tags the open branches `name_0`, `name_1`, …; `name` stands for all of them.
+    pub fn tag_group(self, name: impl Into<String>) -> Self {
+        self.call("tag_group", |builder| {
+            let name = builder.claim(name.into())?;
+            let step = builder.open_branches()?;
+            if let Some(earlier) = step.inner_tag.replace(name) {
+                refuse!("these branches are already the group {}", quote(&earlier));
+            }
+            step.inner_tags().into_iter().try_for_each(|tag| builder.claim(tag).map(drop))
+        })
+    }
+
+    /// Declares more inputs, each a tag. [`Graph::forward_with`] takes them after the main input, in this order.
+    /// In a nested graph, they are what `using` hands it.
+    pub fn input(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.call("input", |builder| {
+            for name in names {
+                let name = builder.claim(name.into())?;
+                builder.flow.inputs.push(name);
+            }
+            Ok(())
+        })
+    }
+
+    /// Hands tagged values to the module just added: each branch of a split, the inner module of `also` or `fork`,
+    /// the body of a loop or map, or the router of a switch or gate.
+    ///
+    /// A tag that is set later is a forward reference. It reads that tag's value from the previous call, and zeros on
+    /// the first:
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// use loradeck::graph::{Context, FlowBuilder, Module};
+    /// use loradeck::nn::StateAdd;
+    ///
+    /// let running_sum = FlowBuilder::from(StateAdd).using(["sum"]).tag("sum").build()?;
+    ///
+    /// let (two, mut cx) = (Tensor::new(&[2f32], &Device::Cpu)?, Context::inference(&Device::Cpu));
+    /// assert_eq!(running_sum.forward(&two, &mut cx)?.to_vec1::<f32>()?, [2.0]);
+    /// assert_eq!(running_sum.forward(&two, &mut cx)?.to_vec1::<f32>()?, [4.0]);
+    /// running_sum.reset_state();
+    /// assert_eq!(running_sum.forward(&two, &mut cx)?.to_vec1::<f32>()?, [2.0]);
+    /// # Ok::<(), loradeck::Error>(())
+    /// ```
+    pub fn using(self, tags: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.call("using", |builder| {
+            let Some(step) = builder.flow.steps.last_mut().filter(|step| !matches!(step.op, Op::Split(Some(_)))) else {
+                refuse!("there is no module just before it to hand the values to");
+            };
+            if let Some(closed) = step.consumers().iter().map(|m| m.describe()).find(|about| !about.named_inputs) {
+                refuse!("{} takes no named inputs", closed.name());
+            }
+            step.using.extend(tags.into_iter().map(Into::into));
+            Ok(())
+        })
+    }
+
+    /// Runs `body` repeatedly, with the same weights on every pass.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// use loradeck::graph::{Context, FlowBuilder, Module};
+    /// use loradeck::nn::{Identity, ThresholdHalt};
+    ///
+    /// let double = FlowBuilder::new().also(Identity);
+    /// let graph = FlowBuilder::new().loop_body(double).until_cond(ThresholdHalt::new(100.0), 20).build()?;
+    ///
+    /// let y = graph.forward(&Tensor::new(&[3f32], &Device::Cpu)?, &mut Context::inference(&Device::Cpu))?;
+    /// assert_eq!(y.to_vec1::<f32>()?, [192.0]);
+    /// # Ok::<(), loradeck::Error>(())
+    /// ```
+    pub fn loop_body(self, body: impl IntoModule) -> LoopBuilder {
+        LoopBuilder { builder: self, body: body.into_module() }
+    }
+
+    /// The router gives one index, and only that branch runs.
+    pub fn switch(self, router: impl IntoModule, branches: impl IntoIterator<Item = impl IntoModule>) -> Self {
+        self.add("switch", Op::Switch, routed(router, branches))
+    }
+
+    /// Σ wᵢ·mᵢ(x), with w = router(x) of shape `[…, n]`. The router normalises, not the gate.
+    ///
+    /// ```
+    /// use loradeck::graph::FlowBuilder;
+    /// use loradeck::nn::{Linear, SoftmaxRouter};
+    ///
+    /// let experts = ["a", "b", "c"].map(|name| Linear::new(name, 16, 16));
+    /// let graph = FlowBuilder::new().gate(SoftmaxRouter::new("router", 16, 3), experts).build()?;
+    /// assert_eq!(graph.tree().children[0].kind, "gate");
+    /// # Ok::<(), loradeck::Error>(())
+    /// ```
+    pub fn gate(self, router: impl IntoModule, experts: impl IntoIterator<Item = impl IntoModule>) -> Self {
+        self.add("gate", Op::Gate, routed(router, experts))
+    }
+
+    /// Applies `body` to each of several parts, and joins the results.
+    pub fn map(self, body: impl IntoModule) -> MapBuilder {
+        MapBuilder { builder: self, body: body.into_module(), batched: false }
+    }
+
+    /// Checks the whole, and gives the graph or the first mistake.
+    pub fn build(self) -> Result<Graph> {
+        let built = self.call("build", |builder| builder.one_stream());
+        built.mistake.map_or_else(|| validate(built.flow).map(Graph::new), Err)
+    }
+
+    fn call(mut self, call: &'static str, change: impl FnOnce(&mut Self) -> Result<()>) -> Self {
+        if self.mistake.is_none() {
+            (self.origin.number, self.origin.call) = (self.origin.number + 1, call);
+            self.mistake = change(&mut self).err().map(|error| self.origin.blame(error));
+        }
+        self
+    }
+
+    fn add(self, call: &'static str, op: Op, modules: impl IntoIterator<Item = impl IntoModule>) -> Self {
+        self.call(call, |builder| {
+            builder.one_stream()?;
+            let modules = modules.into_iter().map(IntoModule::into_module).collect::<Result<Vec<_>>>()?;
+            match (op, modules.len()) {
+                (Op::Split(_), ..2) | (Op::Switch | Op::Gate, ..3) => refuse!("it needs two or more branches"),
+                (Op::Loop(_, 0), _) => refuse!("a loop needs at least one pass"),
+                (Op::Map { source: Source::Slices(0), .. }, _) => refuse!("a map needs at least one slice"),
+                _ => {}
+            }
+            let origin = builder.origin.clone();
+            builder.flow.steps.push(Step {
+                op,
+                modules,
+                using: Vec::new(),
+                over: None,
+                inner_tag: None,
+                tags: Vec::new(),
+                origin,
+            });
+            Ok(())
+        })
+    }
+
+    fn open_branches(&mut self) -> Result<&mut Step> {
+        match self.flow.steps.last_mut() {
+            Some(step) if step.op == Op::Split(None) => Ok(step),
+            _ => refuse!("there is only one stream: it needs a `split` before it"),
+        }
+    }
+
+    fn one_stream(&mut self) -> Result<()> {
+        match self.open_branches() {
+            Ok(step) => refuse!("{} branches are open: `merge` them first", step.modules.len()),
+            Err(_) => Ok(()),
+        }
+    }
+
+    fn claim(&mut self, name: String) -> Result<String> {
+        if name.is_empty() {
+            refuse!("a name cannot be empty");
+        }
+        if !self.names.insert(name.clone()) {
+            refuse!("the name {} is used twice", quote(&name));
+        }
+        Ok(name)
+    }
+}
+
+impl IntoModule for FlowBuilder {
+    fn into_module(self) -> Result<Arc<dyn Module>> {
+        self.build().into_module()
+    }
+}
+
+fn routed(
+    router: impl IntoModule,
+    branches: impl IntoIterator<Item = impl IntoModule>,
+) -> Vec<Result<Arc<dyn Module>>> {
+    std::iter::once(router.into_module()).chain(branches.into_iter().map(IntoModule::into_module)).collect()
+}
+
+/// A loop that has a body and needs its number of passes.
+#[must_use]
+pub struct LoopBuilder {
+    builder: FlowBuilder,
+    body: Result<Arc<dyn Module>>,
+}
+
+impl LoopBuilder {
+    /// Exactly `passes` passes.
+    pub fn for_n(self, passes: usize) -> FlowBuilder {
+        self.builder.add("for_n", Op::Loop(Halting::Never, passes), [self.body])
+    }
+
+    /// Asks `halt` before each pass, and stops when it gives a value above 0: from 0 to `max` passes.
+    pub fn while_cond(self, halt: impl IntoModule, max: usize) -> FlowBuilder {
+        self.builder.add("while_cond", Op::Loop(Halting::Before, max), [self.body, halt.into_module()])
+    }
+
+    /// Asks `halt` after each pass, and stops when it gives a value above 0: from 1 to `max` passes.
+    pub fn until_cond(self, halt: impl IntoModule, max: usize) -> FlowBuilder {
+        self.builder.add("until_cond", Op::Loop(Halting::After, max), [self.body, halt.into_module()])
+    }
+}
+
+/// A map that has a body and needs its parts.
+#[must_use]
+pub struct MapBuilder {
+    builder: FlowBuilder,
+    body: Result<Arc<dyn Module>>,
+    batched: bool,
+}
+
+impl MapBuilder {
+    /// Makes it one call on all the parts, stacked as rows.
+    pub fn batched(self) -> Self {
+        Self { batched: true, ..self }
+    }
+
+    /// Each row of the stream, as `[1, …]`.
+    pub fn each(self) -> FlowBuilder {
+        self.of("each", Source::Rows)
+    }
+
+    /// Each row of an earlier tag. The result replaces the stream.
+    pub fn over(self, tag: impl Into<String>) -> FlowBuilder {
+        let mut builder = self.of("over", Source::Tag);
+        if let Some(step) = builder.flow.steps.last_mut() {
+            step.over = Some(tag.into());
+        }
+        builder
+    }
+
+    /// Each of `count` equal parts of the last dimension.
+    pub fn slices(self, count: usize) -> FlowBuilder {
+        self.of("slices", Source::Slices(count))
+    }
+
+    fn of(self, call: &'static str, source: Source) -> FlowBuilder {
+        self.builder.add(call, Op::Map { source, batched: self.batched }, [self.body])
+    }
+}

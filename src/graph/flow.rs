@@ -1,0 +1,218 @@
+//! A built graph, and what can be asked of it.
+
+use std::{
+    any::Any,
+    collections::{HashMap, HashSet},
+    fmt,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use candle_core::{Device, Tensor, Var};
+
+use super::{
+    Context, Description, Module, Node, Parameter, Reach,
+    module::Width,
+    step::{Op, Source, Step},
+    validate::Extent,
+};
+use crate::{
+    error::{Result, bad, refuse},
+    random::Key,
+    text::quote,
+};
+
+/// Steps in a fixed order, from [`FlowBuilder::build`](super::FlowBuilder::build). Clones share weights and state.
+#[derive(Clone)]
+pub struct Graph {
+    pub(super) flow: Arc<Flow>,
+}
+
+#[derive(Default)]
+pub(super) struct Flow {
+    pub label: Option<String>,
+    pub path: Option<String>,
+    pub layer: bool,
+    /// The inputs after the main one.
+    pub inputs: Vec<String>,
+    /// Names for the main input.
+    pub input_tags: Vec<String>,
+    pub steps: Vec<Step>,
+    /// The tags that forward references read, and their values from the previous call.
+    pub remembered: HashSet<String>,
+    pub state: Mutex<HashMap<String, Tensor>>,
+    pub input: Option<usize>,
+    pub output: Option<Width>,
+    pub extent: Extent,
+}
+
+impl Flow {
+    pub fn state(&self) -> MutexGuard<'_, HashMap<String, Tensor>> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Graph {
+    pub(super) fn new(flow: Flow) -> Self {
+        Self { flow: Arc::new(flow) }
+    }
+
+    pub(crate) fn of(module: &dyn Module) -> Option<&Self> {
+        (module as &dyn Any).downcast_ref()
+    }
+
+    /// Runs a graph that declares more [`input`](super::FlowBuilder::input)s.
+    pub fn forward_with(&self, x: &Tensor, inputs: &[Tensor], cx: &mut Context) -> Result<Tensor> {
+        if inputs.len() != self.flow.inputs.len() {
+            refuse!("the graph declares {} more inputs, and was given {}", self.flow.inputs.len(), inputs.len());
+        }
+        self.flow.run(x, inputs, &self.flow.steps, cx)
+    }
+
+    /// Runs all but the last step, which in a language model is the output head.
+    pub(crate) fn features(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        self.flow.run(x, &[], self.flow.steps.split_last().map_or(&[], |(_, body)| body), cx)
+    }
+
+    /// The last step's index and module, if it is a plain `through`.
+    pub(crate) fn last(&self) -> Option<(usize, Arc<dyn Module>)> {
+        let step = self.flow.steps.last().filter(|step| step.op == Op::Through)?;
+        Some((self.flow.steps.len() - 1, step.modules[0].clone()))
+    }
+
+    /// Gives every parameter that has no values its first ones, and returns the trained ones for an optimiser.
+    pub fn initialize(&self, seed: u64, device: &Device) -> Result<Vec<Var>> {
+        let trained = self.parameters().into_iter().filter(Parameter::is_trained).enumerate();
+        let variable = |(index, parameter): (usize, Parameter)| {
+            parameter.draw(Key(seed).with(index as u64), device)?;
+            Ok(Var::from_tensor(&parameter.tensor()?)?)
+        };
+        trained.map(variable).collect()
+    }
+
+    /// Every module inside, once each, parents before their children.
+    pub(crate) fn modules(&self) -> Vec<Arc<dyn Module>> {
+        let (mut found, mut seen, mut waiting) = (Vec::new(), HashSet::new(), self.children());
+        waiting.reverse();
+        while let Some(module) = waiting.pop() {
+            if seen.insert(Arc::as_ptr(&module).addr()) {
+                waiting.extend(module.children().into_iter().rev());
+                found.push(module);
+            }
+        }
+        found
+    }
+
+    /// The modules that have a path, in the order that they run.
+    pub fn named_modules(&self) -> Vec<(String, Arc<dyn Module>)> {
+        self.modules().into_iter().filter_map(|module| Some((module.describe().path?, module))).collect()
+    }
+
+    /// Every parameter inside. Tied ones are listed once.
+    pub fn parameters(&self) -> Vec<Parameter> {
+        let mut seen = HashSet::new();
+        let all = self.modules().into_iter().flat_map(|module| module.parameters());
+        all.filter(|parameter| seen.insert(parameter.identity())).collect()
+    }
+
+    /// Forgets the values that forward references read, here and in nested graphs.
+    pub fn reset_state(&self) {
+        self.each_flow(|flow| flow.state().clear());
+    }
+
+    /// Keeps those values, but lets no gradient flow back through them.
+    pub fn detach_state(&self) {
+        self.each_flow(|flow| flow.state().values_mut().for_each(|value| *value = value.detach()));
+    }
+
+    fn each_flow(&self, visit: impl Fn(&Flow)) {
+        visit(&self.flow);
+        self.modules().iter().filter_map(|module| Self::of(&**module)).for_each(|graph| visit(&graph.flow));
+    }
+
+    /// The graph as a tree, to print or inspect.
+    pub fn tree(&self) -> Node {
+        Node::of(self)
+    }
+
+    /// A hash of the steps, their modules, shapes and settings. Labels and weights are not part of it.
+    pub fn structural_hash(&self) -> u64 {
+        self.tree().hash(true).0
+    }
+
+    /// Refuses any step by which a token could see a later token, another row or another batch.
+    pub(crate) fn ensure_causal(&self) -> Result<()> {
+        let graphs = self.modules();
+        for graph in std::iter::once(self).chain(graphs.iter().filter_map(|module| Self::of(&**module))) {
+            let mut tagged: HashSet<_> = graph.flow.inputs.iter().chain(&graph.flow.input_tags).cloned().collect();
+            for step in &graph.flow.steps {
+                if let Some(reason) = leak(step, &tagged) {
+                    return Err(step.origin.blame(bad!("a language model cannot train with this step: {reason}")));
+                }
+                tagged.extend(step.inner_tags().into_iter().chain(step.tags.clone()));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn leak(step: &Step, tagged: &HashSet<String>) -> Option<String> {
+    fn positional(module: &dyn Module) -> Option<Description> {
+        let own = Some(module.describe()).filter(|about| about.reach > Reach::Token);
+        own.or_else(|| module.children().iter().find_map(|child| positional(&**child)))
+    }
+    if let Some(name) = step.using.iter().find(|name| !tagged.contains(*name)) {
+        return Some(format!("{} is a forward reference, which would carry one batch into the next", quote(name)));
+    }
+    if let Some(reader) = step.modules.iter().map(|module| module.describe()).find(|about| about.reach == Reach::Batch)
+    {
+        return Some(format!(
+            "{} reads the whole batch, so a token would see later tokens and other rows",
+            reader.name()
+        ));
+    }
+    match step.op {
+        Op::Switch if step.modules[0].describe().reach > Reach::Nothing => {
+            Some("a switch's router would choose for the whole batch from its data".into())
+        }
+        Op::Loop(..) if step.modules.len() > 1 => {
+            Some("the halt would decide for the whole batch from its data".into())
+        }
+        Op::Map { source, batched } if batched == matches!(source, Source::Slices(_)) => {
+            let about = positional(&*step.modules[0])?;
+            Some(format!("this map hides the batch's rows and positions from {}", about.name()))
+        }
+        _ => None,
+    }
+}
+
+impl Module for Graph {
+    fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let flow = &self.flow;
+        if flow.layer && flow.inputs.is_empty() && cx.wants_checkpoint() {
+            return cx.checkpoint(self, x);
+        }
+        let by_name: Option<Vec<_>> = flow.inputs.iter().map(|name| cx.input(name).cloned()).collect();
+        let inputs = by_name.unwrap_or_else(|| cx.inputs().map(|(_, value)| value.clone()).collect());
+        self.forward_with(x, &inputs, cx)
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            path: self.flow.path.clone(),
+            input: self.flow.input,
+            output: self.flow.output.unwrap_or(Width::Unknown),
+            named_inputs: !self.flow.inputs.is_empty(),
+            ..Description::new("flow")
+        }
+    }
+
+    fn children(&self) -> Vec<Arc<dyn Module>> {
+        self.flow.steps.iter().flat_map(|step| step.modules.clone()).collect()
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.tree(), f)
+    }
+}

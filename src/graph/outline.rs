@@ -1,0 +1,146 @@
+//! The graph as a tree of plain data, made by walking the steps that run.
+
+use std::{collections::HashSet, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Context, Graph, Merge, Module, Times,
+    module::Width,
+    step::{Halting, Op, Source, Step},
+};
+use crate::random::Key;
+
+/// A module or a step of a [`Graph`]. It prints as text, and serialises as JSON.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Node {
+    /// A module's kind (`Linear`), `flow` for a graph, or the step: `also`, `fork`, `split`, `loop`, `switch`, `gate`
+    /// or `map`.
+    pub kind: String,
+    /// The module's path.
+    pub path: Option<String>,
+    /// A graph's label.
+    pub label: Option<String>,
+    /// Its settings, such as a loop's passes.
+    pub detail: String,
+    /// The last dimension that it takes, where that is known.
+    pub input: Option<usize>,
+    /// The last dimension that it gives, where that is known.
+    pub output: Option<usize>,
+    /// The values in its parameters and its children's. Tied ones count where they first appear.
+    pub parameters: usize,
+    /// How many of those are trained.
+    pub trained: usize,
+    /// Names for a graph's inputs: any tags on the main one, then those that it declares.
+    pub inputs: Vec<String>,
+    /// Names for its output.
+    pub tags: Vec<String>,
+    /// The tagged values that it is handed.
+    pub using: Vec<String>,
+    /// What is inside it. A router comes before its branches, and a loop's body before its condition.
+    pub children: Vec<Node>,
+}
+
+impl Node {
+    pub(super) fn of(graph: &Graph) -> Self {
+        Walk::default().module(graph)
+    }
+
+    /// The time that a context has spent in this tree's node at `route`, children included, forward and backward.
+    /// A route is the index of the child to take at each level, and the tree is that of the graph that ran.
+    pub fn time(&self, route: &[usize], cx: &Context) -> Option<Duration> {
+        let node = route.iter().try_fold(self, |node, &index| node.children.get(index))?;
+        let key = route.iter().fold(Key::default(), |key, &index| key.with(index as u64));
+        Some(node.total(key, cx.times(), &mut Times::new()))
+    }
+
+    /// Adds to `totals` the time of this node, whose key is `key`, and of each node below it.
+    pub(crate) fn total(&self, key: Key, own: &Times, totals: &mut Times) -> Duration {
+        let below = (0..).zip(&self.children).map(|(index, child)| child.total(key.with(index), own, totals));
+        let total = below.sum::<Duration>() + own.get(&key).copied().unwrap_or_default();
+        totals.insert(key, total);
+        total
+    }
+
+    /// A hash of the structure. Without `named`, layers that differ only in their paths hash alike.
+    pub(crate) fn hash(&self, named: bool) -> Key {
+        let path = self.path.as_deref().filter(|_| named).unwrap_or_default();
+        let texts = [&self.kind, path, &self.detail].into_iter().fold(Key::default(), Key::named);
+        let lists = [&self.inputs, &self.tags, &self.using]
+            .into_iter()
+            .fold(texts, |key, names| names.iter().fold(key.with(names.len() as u64), |key, name| key.named(name)));
+        let sizes = [self.input.unwrap_or(0), self.output.unwrap_or(0), self.parameters, self.children.len()];
+        let own = sizes.into_iter().fold(lists, |key, size| key.with(size as u64));
+        self.children.iter().fold(own, |key, child| key.with(child.hash(named).0))
+    }
+
+    fn holding(mut self, children: Vec<Node>) -> Self {
+        for child in &children {
+            self.parameters = self.parameters.saturating_add(child.parameters);
+            self.trained = self.trained.saturating_add(child.trained);
+        }
+        Self { children, ..self }
+    }
+}
+
+#[derive(Default)]
+struct Walk {
+    counted: HashSet<usize>,
+}
+
+impl Walk {
+    fn module(&mut self, module: &dyn Module) -> Node {
+        let about = module.describe();
+        let output = match about.output {
+            Width::Known(width) => Some(width),
+            Width::Same => about.input,
+            Width::Unknown => None,
+        };
+        let mut node = Node {
+            kind: about.kind,
+            path: about.path,
+            detail: about.detail,
+            input: about.input,
+            output,
+            ..Node::default()
+        };
+        for parameter in module.parameters().iter().filter(|parameter| self.counted.insert(parameter.identity())) {
+            node.parameters = node.parameters.saturating_add(parameter.count());
+            node.trained = node.trained.saturating_add(if parameter.is_trained() { parameter.count() } else { 0 });
+        }
+        let Some(Graph { flow }) = Graph::of(module) else {
+            return node.holding(module.children().iter().map(|child| self.module(&**child)).collect());
+        };
+        (node.label, node.inputs) = (flow.label.clone(), [&flow.input_tags[..], &flow.inputs].concat());
+        node.holding(flow.steps.iter().map(|step| self.step(step)).collect())
+    }
+
+    fn step(&mut self, step: &Step) -> Node {
+        let mut children: Vec<_> = step.modules.iter().map(|module| self.module(&**module)).collect();
+        children.iter_mut().take(step.consumers().len()).for_each(|child| child.using.clone_from(&step.using));
+        children.iter_mut().zip(step.inner_tags()).for_each(|(child, tag)| child.tags.push(tag));
+        let (kind, detail) = match step.op {
+            Op::Through => return Node { tags: step.tags.clone(), ..children.swap_remove(0) },
+            Op::Also => ("also", String::new()),
+            Op::Fork => ("fork", String::new()),
+            Op::Split(Some(Merge::Mean)) => ("split", "mean".into()),
+            Op::Split(_) => ("split", "add".into()),
+            Op::Loop(Halting::Never, passes) => ("loop", format!("{passes} passes")),
+            Op::Loop(Halting::Before, passes) => ("loop", format!("0 to {passes} passes")),
+            Op::Loop(Halting::After, passes) => ("loop", format!("1 to {passes} passes")),
+            Op::Switch => ("switch", format!("one of {}", children.len() - 1)),
+            Op::Gate => ("gate", format!("weighted sum of {}", children.len() - 1)),
+            Op::Map { source, batched } => {
+                let parts = match (source, &step.over) {
+                    (Source::Slices(count), _) => format!("{count} slices"),
+                    (_, Some(tag)) => format!("each row of {tag}"),
+                    _ => "each row".into(),
+                };
+                ("map", if batched { parts + ", batched" } else { parts })
+            }
+        };
+        let using = step.over.iter().cloned().collect();
+        Node { kind: kind.into(), detail, tags: step.tags.clone(), using, ..Node::default() }.holding(children)
+    }
+}

@@ -1,0 +1,317 @@
+//! Each construct against the same sum written by hand, and each mistake that `build` reports.
+
+use std::sync::Arc;
+
+use candle_core::{D, DType, Device, Tensor, Var};
+
+use super::*;
+use crate::{
+    error::Result,
+    modules,
+    nn::*,
+    ops::{Compute, Noise, agreement::difference},
+    random::Key,
+    sequence,
+    testing::random,
+};
+
+type Plain = candle_core::Result<Tensor>;
+
+fn linear(name: &str) -> Linear {
+    Linear::new(name, 4, 4).bias(false)
+}
+
+/// A graph's linear layers, as plain candle code.
+struct ByHand(Vec<Parameter>);
+
+impl ByHand {
+    fn get(&self, name: &str) -> Option<Tensor> {
+        Some(self.0.iter().find(|parameter| parameter.name() == name)?.tensor().unwrap())
+    }
+
+    fn apply(&self, name: &str, x: &Tensor) -> Plain {
+        let y = x.contiguous()?.matmul(&self.get(&format!("{name}.weight")).unwrap().t()?)?;
+        self.get(&format!("{name}.bias")).map_or(Ok(y.clone()), |bias| y.broadcast_add(&bias))
+    }
+}
+
+fn calls_agree(
+    flow: FlowBuilder,
+    ours: impl Fn(&Graph, &Tensor, &mut Context) -> Result<Tensor>,
+    plain: impl Fn(&ByHand, &Tensor) -> Plain,
+) {
+    let graph = flow.build().unwrap();
+    let x = Var::from_tensor(&random(1, &[3, 4])).unwrap();
+    let variables = [graph.initialize(2, &Device::Cpu).unwrap(), vec![x.clone()]].concat();
+    let mut cx = Context::training(&Device::Cpu, 0);
+    let (y, expected) = (ours(&graph, &x, &mut cx).unwrap(), plain(&ByHand(graph.parameters()), &x).unwrap());
+    assert!(difference(&expected, &y).unwrap() < 1e-5, "values of\n{graph:?}");
+    let (found, autograd) = (cx.backward(&y.sqr().unwrap()).unwrap(), expected.sqr().unwrap().backward().unwrap());
+    for variable in &variables {
+        match (autograd.get(variable), found.get(variable)) {
+            (Some(expected), Some(found)) => {
+                assert!(difference(expected, found).unwrap() < 1e-5, "gradients of\n{graph:?}")
+            }
+            (expected, found) => assert_eq!(expected.is_some(), found.is_some(), "gradients of\n{graph:?}"),
+        }
+    }
+}
+
+fn agrees(flow: FlowBuilder, plain: impl Fn(&ByHand, &Tensor) -> Plain) {
+    calls_agree(flow, |graph, x, cx| graph.forward(x, cx), plain);
+}
+
+#[test]
+fn through_also_and_nesting() {
+    agrees(FlowBuilder::from(linear("a")).also(sequence![linear("b"), Activation::Tanh]), |w, x| {
+        let h = w.apply("a", x)?;
+        &h + w.apply("b", &h)?.tanh()?
+    });
+}
+
+#[test]
+fn a_fork_leaves_the_stream_and_its_tag_names_the_side() {
+    agrees(
+        FlowBuilder::new().fork(linear("a")).tag("side").through(linear("b")).through(StateAdd).using(["side"]),
+        |w, x| w.apply("b", x)? + w.apply("a", x)?,
+    );
+}
+
+#[test]
+fn branches_merge_and_a_group_stands_for_all_of_them() {
+    let open = || FlowBuilder::new().split([linear("a"), linear("b")]).tag_group("g");
+    agrees(open().merge(Merge::Mean), |w, x| (w.apply("a", x)? + w.apply("b", x)?)? / 2.0);
+    agrees(open().merge(Merge::Add).through(StateAdd).using(["g", "g_1"]), |w, x| {
+        (w.apply("a", x)? * 2.0)? + (w.apply("b", x)? * 3.0)?
+    });
+}
+
+#[test]
+fn using_reaches_each_branch_a_loops_body_and_a_router() {
+    let start = || FlowBuilder::new().tag("x").through(linear("a"));
+    agrees(start().split([StateAdd, StateAdd]).using(["x"]).merge(Merge::Add), |w, x| (w.apply("a", x)? + x)? * 2.0);
+    agrees(start().loop_body(StateAdd).for_n(3).using(["x"]), |w, x| w.apply("a", x)? + (x * 3.0)?);
+    agrees(start().gate(SigmoidRouter::new("r", 4, 2), [Identity, Identity]).using(["x"]), |w, x| {
+        let h = w.apply("a", x)?;
+        h.broadcast_mul(&(w.apply("r", &(&h + x)?)?.neg()?.exp()? + 1.0)?.recip()?.sum_keepdim(1)?)
+    });
+}
+
+#[test]
+fn more_inputs_come_in_order_or_from_using() {
+    let inner = || FlowBuilder::new().input(["p", "q"]).through(linear("a")).through(StateAdd).using(["q"]);
+    calls_agree(
+        inner(),
+        |graph, x, cx| graph.forward_with(x, &[x.cos()?, x.sin()?], cx),
+        |w, x| w.apply("a", x)? + x.sin()?,
+    );
+    let outer = |names: [&str; 2]| {
+        FlowBuilder::new().tag(names[0]).through(linear("b")).tag(names[1]).through(inner()).using(names)
+    };
+    agrees(outer(["q", "p"]), |w, x| w.apply("a", &w.apply("b", x)?)? + x);
+    agrees(outer(["first", "second"]), |w, x| w.apply("a", &w.apply("b", x)?)? + w.apply("b", x)?);
+}
+
+#[test]
+fn a_forward_reference_reads_the_previous_call_until_detached_or_reset() {
+    let cell = || FlowBuilder::from(FlowBuilder::from(StateAdd).using(["h"]).through(linear("a")).tag("h"));
+    let twice = |between: fn(&Graph)| {
+        move |graph: &Graph, x: &Tensor, cx: &mut Context| {
+            graph.forward(x, cx)?;
+            between(graph);
+            graph.forward(x, cx)
+        }
+    };
+    calls_agree(cell(), twice(|_| {}), |w, x| w.apply("a", &(x + w.apply("a", x)?)?));
+    calls_agree(cell(), twice(Graph::detach_state), |w, x| w.apply("a", &(x + w.apply("a", x)?.detach())?));
+    calls_agree(cell(), twice(Graph::reset_state), |w, x| w.apply("a", x));
+}
+
+#[test]
+fn loops_share_weights_and_halt_before_or_after_a_pass() {
+    let passes = |count| move |w: &ByHand, x: &Tensor| (0..count).try_fold(x.clone(), |x, _| w.apply("a", &x));
+    let body = || FlowBuilder::new().loop_body(linear("a"));
+    agrees(body().for_n(3), passes(3));
+    agrees(body().while_cond(ThresholdHalt::new(-9.0), 4), passes(0));
+    agrees(body().until_cond(ThresholdHalt::new(-9.0), 4), passes(1));
+    agrees(body().while_cond(ThresholdHalt::new(9.0), 4), passes(4));
+    agrees(body().until_cond(LearnedHalt::new("h", 4), 4), |w, x| {
+        let halts = |x: &Tensor| w.apply("h", x)?.mean_all()?.to_scalar::<f32>().map(|score| score > 0.0);
+        (1..4).try_fold(w.apply("a", x)?, |x, _| if halts(&x)? { Ok(x) } else { w.apply("a", &x) })
+    });
+}
+
+#[test]
+fn a_switch_runs_one_branch() {
+    agrees(FlowBuilder::new().switch(FixedRouter::new(1), [linear("a"), linear("b")]), |w, x| w.apply("b", x));
+    agrees(FlowBuilder::new().switch(ArgmaxRouter::new("r", 4, 2), [linear("0"), linear("1")]), |w, x| {
+        w.apply(&w.apply("r", x)?.mean(0)?.argmax(0)?.to_scalar::<u32>()?.to_string(), x)
+    });
+    let graph = FlowBuilder::new().switch(FixedRouter::new(2), [Identity, Identity]).build().unwrap();
+    let error = graph.forward(&random(0, &[1]), &mut Context::inference(&Device::Cpu)).unwrap_err();
+    assert_eq!(error.to_string(), "a switch's router chose branch 2, and the branches are 0 to 1");
+}
+
+#[test]
+fn a_gate_weighs_its_branches() {
+    agrees(FlowBuilder::new().gate(SoftmaxRouter::new("r", 4, 2), modules![linear("a"), Identity]), |w, x| {
+        let weights = candle_nn::ops::softmax(&w.apply("r", x)?, D::Minus1)?;
+        w.apply("a", x)?.broadcast_mul(&weights.narrow(1, 0, 1)?)? + x.broadcast_mul(&weights.narrow(1, 1, 1)?)?
+    });
+}
+
+/// Subtracts the mean of all that it is given, which shows what one call sees.
+struct Centre;
+
+impl Module for Centre {
+    fn forward(&self, x: &Tensor, _: &mut Context) -> Result<Tensor> {
+        Ok(x.broadcast_sub(&x.mean_all()?)?)
+    }
+}
+
+#[test]
+fn maps_see_one_part_at_a_time_unless_batched() {
+    let by_row = |x: &Tensor| x.broadcast_sub(&x.mean_keepdim(1)?);
+    let start = || FlowBuilder::new().tag("x").through(linear("a"));
+    agrees(start().map(Centre).each(), |w, x| by_row(&w.apply("a", x)?));
+    agrees(start().map(Centre).over("x"), |_, x| by_row(x));
+    agrees(start().map(Centre).batched().over("x"), |_, x| x.broadcast_sub(&x.mean_all()?));
+    let halves = |w: &ByHand, x: &Tensor| {
+        Tensor::cat(&[w.apply("s", &x.narrow(1, 0, 2)?)?, w.apply("s", &x.narrow(1, 2, 2)?)?], 1)
+    };
+    agrees(FlowBuilder::new().map(Linear::new("s", 2, 3)).slices(2), halves);
+    agrees(FlowBuilder::new().map(Linear::new("s", 2, 3)).batched().slices(2), halves);
+}
+
+/// A user's module with a ready one inside it, between plain candle operations.
+struct Sandwich(Arc<Linear>);
+
+impl Module for Sandwich {
+    fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        Ok((self.0.forward(&x.sin()?, cx)? * x)?)
+    }
+
+    fn children(&self) -> Vec<Arc<dyn Module>> {
+        vec![self.0.clone()]
+    }
+}
+
+#[test]
+fn a_users_module_mixes_plain_candle_with_ready_modules() {
+    agrees(FlowBuilder::from(linear("a")).also(Sandwich(Arc::new(linear("b")))), |w, x| {
+        let h = w.apply("a", x)?;
+        &h + (w.apply("b", &h.sin()?)? * &h)?
+    });
+}
+
+#[test]
+fn checkpointing_repeats_dropout_and_changes_no_bit() {
+    let layer = || FlowBuilder::new().layer().also(sequence![Dropout::new(0.5), Attention::new("a", 4, 2), Centre]);
+    let graph = FlowBuilder::new().loop_body(layer()).for_n(2).through(layer()).build().unwrap();
+    let variables = graph.initialize(0, &Device::Cpu).unwrap();
+    let gradients = |checkpointing| {
+        let mut cx = Context::new(&Compute::cpu(), Some(Arc::new(Noise::new(Key(5))))).checkpointing(checkpointing);
+        let y = graph.forward(&random(1, &[5, 4]), &mut cx).unwrap();
+        let found = cx.backward(&y.sqr().unwrap()).unwrap();
+        variables.iter().map(|variable| found.get(variable).unwrap().to_vec2::<f32>().unwrap()).collect::<Vec<_>>()
+    };
+    assert_eq!(gradients(true), gradients(false));
+}
+
+#[test]
+fn dropout_differs_by_node_and_pass_and_rests_outside_training() {
+    let (drop, ones) = (|| Dropout::new(0.5), Tensor::ones((40, 100), DType::F32, &Device::Cpu).unwrap());
+    for graph in [sequence![drop(), drop()].unwrap(), FlowBuilder::new().loop_body(drop()).for_n(2).build().unwrap()] {
+        let kept = |mut cx| {
+            graph.forward(&ones, &mut cx).unwrap().sign().unwrap().mean_all().unwrap().to_scalar::<f32>().unwrap()
+        };
+        assert!((kept(Context::training(&Device::Cpu, 1)) - 0.25).abs() < 0.04);
+        assert_eq!(kept(Context::inference(&Device::Cpu)), 1.0);
+    }
+}
+
+#[test]
+fn build_names_the_first_mistake_and_its_step() {
+    let (new, open) = (FlowBuilder::new, || FlowBuilder::new().split([Identity, Identity]));
+    let nested = (0..64).fold(new(), |inner, _| FlowBuilder::from(inner));
+    let doubled = (0..17).fold(Identity.into_module(), |inner, _| sequence![inner.clone(), inner].into_module());
+    for (flow, expected) in [
+        (open().through(Identity).merge(Merge::Add), "step 2 (`through`): 2 branches are open"),
+        (open().tag("t"), "step 2 (`tag`): 2 branches are open"),
+        (open(), "step 2 (`build`): 2 branches are open"),
+        (new().merge(Merge::Add), "step 1 (`merge`): there is only one stream"),
+        (new().tag_group("g"), "step 1 (`tag_group`): there is only one stream"),
+        (new().split([Identity]), "two or more branches"),
+        (new().gate(Identity, [Identity]), "two or more branches"),
+        (new().tag("t").through(Identity).tag("t"), "step 3 (`tag`): the name `t` is used twice"),
+        (new().input(["g_1"]).split([Identity, Identity]).tag_group("g"), "the name `g_1` is used twice"),
+        (new().using(["t"]), "step 1 (`using`): there is no module just before it"),
+        (new().tag("t").through(linear("a")).using(["t"]), "`a` takes no named inputs"),
+        (new().tag("state").through(StateAdd).using(["stat"]), "nothing is tagged `stat`; did you mean `state`?"),
+        (new().map(Identity).over("t").tag("t"), "nothing before it is tagged `t`"),
+        (new().through(new().input(["a"])), "declares 1 more inputs, and `using` hands it 0"),
+        (new().loop_body(Identity).for_n(0), "at least one pass"),
+        (new().loop_body(new().loop_body(Identity).for_n(101)).for_n(100), "10100 passes"),
+        (new().also(Linear::new("a", 4, 5)), "differ in width: 4 and 5"),
+        (new().gate(SoftmaxRouter::new("r", 4, 3), [Identity, Identity]), "differ in width: 2 and 3"),
+        (new().through(linear("a")).map(Identity).slices(3), "a width of 4 has no 3 equal slices"),
+        (new().through(Dropout::new(1.0)), "step 1 (`through`): a dropout rate"),
+        (nested, "nest more than 64 deep"),
+        (new().through(doubled), "more than 100000 nodes"),
+    ] {
+        let message = flow.build().unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn the_hash_covers_structure_and_not_labels() {
+    let hash = |label: &str, passes, merge| {
+        let flow = FlowBuilder::new().label(label).loop_body(linear("a")).for_n(passes).split([Identity, Identity]);
+        flow.merge(merge).build().unwrap().structural_hash()
+    };
+    assert_eq!(hash("one", 2, Merge::Add), hash("other", 2, Merge::Add));
+    assert_ne!(hash("one", 2, Merge::Add), hash("one", 3, Merge::Add));
+    assert_ne!(hash("one", 2, Merge::Add), hash("one", 2, Merge::Mean));
+}
+
+#[test]
+fn the_tree_prints_every_construct_and_folds_identical_layers() {
+    let layer = |index| FlowBuilder::new().path(format!("layers.{index}")).also(linear(&format!("layers.{index}.w")));
+    let graph = (0..3).fold(FlowBuilder::new().label("a \"net\"").tag("x"), |flow, index| flow.through(layer(index)));
+    let graph = graph.gate(SoftmaxRouter::new("r", 4, 2), modules![Identity, Activation::Relu]).using(["x"]).tag("y");
+    let tree = graph.loop_body(Identity).until_cond(ThresholdHalt::new(1.0), 5).build().unwrap().tree();
+    let expected = "\
+a \"net\"  4  (58)  in #x
+├─ layers.0–2  × 3  4  (16)
+│  └─ also  x + m(x)  (16)
+│     └─ w  Linear  4  (16)  trained
+├─ gate  weighted sum of 2  (10)  #y
+│  ├─ router: SoftmaxRouter  4 → 2  (10)  ← #x
+│  │  └─ r  Linear, bias  4 → 2  (10)  trained
+│  ├─ 0: Identity
+│  └─ 1: Activation  relu
+└─ loop  1 to 5 passes
+   ├─ Identity
+   └─ halt: ThresholdHalt  above 1  → 1
+";
+    assert_eq!(tree.to_string(), expected);
+    assert!(tree.to_dot().contains(r#"label="a \"net\"";"#) && tree.to_dot().contains(r#"[label="x", style=dashed]"#));
+}
+
+#[test]
+fn time_is_charged_to_the_node_that_spent_it() {
+    struct Nap;
+    impl Module for Nap {
+        fn forward(&self, x: &Tensor, _: &mut Context) -> Result<Tensor> {
+            std::thread::sleep(std::time::Duration::from_millis(2));
+            Ok(x.clone())
+        }
+    }
+    let graph = FlowBuilder::from(Identity).loop_body(Nap).for_n(3).build().unwrap();
+    let (tree, mut cx) = (graph.tree(), Context::inference(&Device::Cpu));
+    graph.forward(&random(0, &[1]), &mut cx).unwrap();
+    let [all, nap] = [&[][..], &[1, 0]].map(|route| tree.time(route, &cx).unwrap());
+    assert!(nap.as_millis() >= 6 && all >= nap + tree.time(&[0], &cx).unwrap());
+    assert_eq!(tree.time(&[2], &cx), None);
+}

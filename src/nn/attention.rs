@@ -1,0 +1,121 @@
+use std::sync::Arc;
+
+use candle_core::Tensor;
+
+use super::{Linear, Norm, Rope};
+use crate::{
+    error::{Result, refuse},
+    graph::{Context, Description, Module, Reach},
+    ops::Heads,
+};
+
+/// Causal self-attention over `[tokens, width]`. Outside a packed batch, the tokens are one sequence.
+pub struct Attention {
+    path: String,
+    width: usize,
+    heads: Heads,
+    rope: Option<Rope>,
+    /// The projections in, then any norms of q and k, then the projection out.
+    children: Vec<Arc<dyn Module>>,
+    fused: bool,
+    normed: bool,
+}
+
+pub enum Projections {
+    /// q, k and v.
+    Separate([Linear; 3]),
+    /// The three side by side.
+    Fused(Box<Linear>),
+}
+
+pub struct AttentionSpec {
+    pub path: String,
+    pub heads: Heads,
+    pub rope: Option<Rope>,
+    pub projections: Projections,
+    /// For each head of q and of k.
+    pub norms: Option<[Norm; 2]>,
+    pub output: Linear,
+}
+
+impl Attention {
+    /// `heads` heads that share the width, with rotary positions and no biases.
+    pub fn new(path: impl Into<String>, width: usize, heads: usize) -> Result<Self> {
+        if heads == 0 || width == 0 || !width.is_multiple_of(heads.saturating_mul(2)) {
+            refuse!("a width of {width} does not divide into {heads} heads of an even size");
+        }
+        let (path, size) = (path.into(), width / heads);
+        let linear = |name: &str| Linear::new(format!("{path}.{name}_proj"), width, width).bias(false);
+        Self::of(AttentionSpec {
+            heads: Heads { query: heads, key_value: heads, size, scale: (size as f32).sqrt().recip(), window: None },
+            rope: Some(Rope::new(10_000.0, size)),
+            projections: Projections::Separate(["q", "k", "v"].map(linear)),
+            norms: None,
+            output: linear("o"),
+            path,
+        })
+    }
+
+    pub(crate) fn of(spec: AttentionSpec) -> Result<Self> {
+        let AttentionSpec { path, heads, rope, projections, norms, output } = spec;
+        if heads.key_value == 0 || !heads.query.is_multiple_of(heads.key_value) {
+            refuse!("{} query heads cannot share {} key and value heads evenly", heads.query, heads.key_value);
+        }
+        if heads.size == 0 || heads.size % 2 == 1 && rope.is_some() || heads.window == Some(0) {
+            refuse!("attention needs an even head size and a window of at least 1");
+        }
+        let (width, fused, normed) = (output.widths().1, matches!(projections, Projections::Fused(_)), norms.is_some());
+        let mut children: Vec<Arc<dyn Module>> = match projections {
+            Projections::Separate(linears) => linears.map(|linear| Arc::new(linear) as _).into(),
+            Projections::Fused(linear) => vec![Arc::new(*linear)],
+        };
+        children.extend(norms.into_iter().flatten().map(|norm| Arc::new(norm) as _));
+        children.push(Arc::new(output));
+        Ok(Self { path, width, heads, rope, children, fused, normed })
+    }
+}
+
+impl Module for Attention {
+    fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let (heads, packing) = (self.heads, cx.packing(x.dims2()?.0));
+        let mut index = 0;
+        let mut next = |x: &Tensor, cx: &mut Context| {
+            index += 1;
+            cx.run(index - 1, &*self.children[index - 1], x)
+        };
+        let [mut q, mut k, v] = if self.fused {
+            let together = next(x, cx)?;
+            let parts =
+                cx.tape.split(&together, &[heads.query, heads.key_value, heads.key_value].map(|n| n * heads.size))?;
+            [0, 1, 2].map(|part| parts[part].clone())
+        } else {
+            [next(x, cx)?, next(x, cx)?, next(x, cx)?]
+        };
+        if self.normed {
+            (q, k) = (next(&q, cx)?, next(&k, cx)?);
+        }
+        if let Some(Rope(frequencies)) = &self.rope {
+            let angles = cx.angles(frequencies, &packing)?;
+            (q, k) = (cx.tape.rotate(&q, &angles)?, cx.tape.rotate(&k, &angles)?);
+        }
+        let (k, v) = (cx.with_past(packing.past(), k)?, cx.with_past(packing.past(), v)?);
+        let mixed = cx.tape.attend([&q, &k, &v], heads, &packing)?;
+        next(&mixed, cx)
+    }
+
+    fn describe(&self) -> Description {
+        let Heads { query, key_value, window, .. } = self.heads;
+        let mut detail = format!("{query} heads");
+        detail.extend((key_value != query).then(|| format!(" on {key_value}")));
+        detail.extend(window.map(|window| format!(", window {window}")));
+        Description::new("Attention")
+            .path(&self.path)
+            .detail(detail)
+            .widths(self.width, self.width)
+            .reaching(Reach::Earlier)
+    }
+
+    fn children(&self) -> Vec<Arc<dyn Module>> {
+        self.children.clone()
+    }
+}

@@ -1,0 +1,74 @@
+use candle_core::Tensor;
+
+use crate::{
+    error::{Result, refuse},
+    graph::{Context, Description, Init, Module, Parameter, Reach},
+};
+
+/// Looks up a vector for each integer id.
+pub struct Embedding {
+    path: String,
+    weight: Parameter,
+    scale: Option<f64>,
+}
+
+impl Embedding {
+    /// `count` vectors, which start normal with a deviation of 0.02.
+    pub fn new(path: impl Into<String>, count: usize, width: usize) -> Self {
+        let path = path.into();
+        Self {
+            weight: Parameter::new(format!("{path}.weight"), &[count, width], Init::Normal(0.02)),
+            path,
+            scale: None,
+        }
+    }
+
+    pub(crate) fn scaled(self, scale: f64) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    pub(crate) fn weight(&self) -> &Parameter {
+        &self.weight
+    }
+}
+
+impl Module for Embedding {
+    fn forward(&self, ids: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let table = self.weight.tensor()?;
+        let rows = table.index_select(&ids.flatten_all()?, 0)?.to_dtype(cx.compute().dtype)?;
+        let rows = self.scale.map_or(Ok(rows.clone()), |scale| rows * scale)?;
+        Ok(rows.reshape([ids.dims(), &[table.dim(1)?]].concat())?)
+    }
+
+    fn describe(&self) -> Description {
+        let shape = self.weight.shape();
+        Description::new("Embedding").path(&self.path).detail(format!("{} ids", shape[0])).gives(shape[1])
+    }
+
+    fn parameters(&self) -> Vec<Parameter> {
+        vec![self.weight.clone()]
+    }
+}
+
+/// The learned vector of each token's position, as in GPT-2.
+pub struct Positions(pub Embedding);
+
+impl Module for Positions {
+    fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let (packing, known) = (cx.packing(x.dim(0)?), self.0.weight.shape()[0]);
+        if packing.positions().any(|position| position >= known) {
+            refuse!("this model knows {known} positions, and a row is longer");
+        }
+        self.0.forward(&Tensor::from_iter(packing.positions().map(|position| position as u32), x.device())?, cx)
+    }
+
+    fn describe(&self) -> Description {
+        let shape = self.0.weight.shape();
+        let about = Description::new("Positions").path(&self.0.path).detail(format!("up to {}", shape[0]));
+        about.widths(shape[1], shape[1]).reaching(Reach::Earlier)
+    }
+
+    fn parameters(&self) -> Vec<Parameter> {
+        self.0.parameters()
+    }
+}

@@ -1,0 +1,73 @@
+use std::sync::Arc;
+
+use candle_core::Tensor;
+
+use super::{Activation, Linear};
+use crate::{
+    error::Result,
+    graph::{Context, Description, Module},
+};
+
+/// A transformer's feed-forward block.
+pub struct Mlp {
+    path: String,
+    /// The last projects back down. Before it: the gate and up projections, or one linear.
+    linears: Vec<Arc<Linear>>,
+    activation: Activation,
+}
+
+impl Mlp {
+    /// down(f(up(x))), with biases.
+    pub fn new(path: impl Into<String>, width: usize, inner: usize, activation: Activation) -> Self {
+        let path = path.into();
+        let linears = [
+            Linear::new(format!("{path}.up_proj"), width, inner),
+            Linear::new(format!("{path}.down_proj"), inner, width),
+        ];
+        Self::of(path, linears, activation)
+    }
+
+    /// down(f(gate(x)) · up(x)), without biases.
+    pub fn gated(path: impl Into<String>, width: usize, inner: usize, activation: Activation) -> Self {
+        let path = path.into();
+        let linear = |name, input, output| Linear::new(format!("{path}.{name}_proj"), input, output).bias(false);
+        let linears = [linear("gate", width, inner), linear("up", width, inner), linear("down", inner, width)];
+        Self::of(path, linears, activation)
+    }
+
+    /// From two or three linears. A first of twice the last's input width is the gate and up projections in one.
+    pub(crate) fn of<const N: usize>(path: String, linears: [Linear; N], activation: Activation) -> Self {
+        const { assert!(N == 2 || N == 3) };
+        Self { path, linears: linears.map(Arc::new).into(), activation }
+    }
+
+    fn inner(&self) -> usize {
+        self.linears[self.linears.len() - 1].widths().0
+    }
+
+    fn is_fused(&self) -> bool {
+        self.linears[0].widths().1 != self.inner()
+    }
+}
+
+impl Module for Mlp {
+    fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let last = self.linears.len() - 1;
+        let mut parts = (0..last).map(|index| cx.run(index, &*self.linears[index], x)).collect::<Result<Vec<_>>>()?;
+        if self.is_fused() {
+            parts = cx.tape.split(&parts[0], &[self.inner(); 2])?;
+        }
+        let hidden = cx.tape.activate(self.activation, &parts[0], parts.get(1))?;
+        cx.run(last, &*self.linears[last], &hidden)
+    }
+
+    fn describe(&self) -> Description {
+        let (width, gated) = (self.linears[0].widths().0, self.linears.len() == 3 || self.is_fused());
+        let detail = format!("{}{}", if gated { "gated " } else { "" }, self.activation.name());
+        Description::new("Mlp").path(&self.path).detail(detail).widths(width, width)
+    }
+
+    fn children(&self) -> Vec<Arc<dyn Module>> {
+        self.linears.iter().map(|linear| linear.clone() as Arc<dyn Module>).collect()
+    }
+}

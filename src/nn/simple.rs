@@ -1,0 +1,74 @@
+//! The modules that have no parameters.
+
+use candle_core::Tensor;
+
+use super::{Activation, as_rows};
+use crate::{
+    error::{Result, refuse},
+    graph::{Context, Description, Module},
+};
+
+/// Gives its input back.
+pub struct Identity;
+
+impl Module for Identity {
+    fn forward(&self, x: &Tensor, _: &mut Context) -> Result<Tensor> {
+        Ok(x.clone())
+    }
+
+    fn describe(&self) -> Description {
+        Description::new("Identity").keeps_shape()
+    }
+}
+
+impl Module for Activation {
+    fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        cx.tape.activate(*self, x, None)
+    }
+
+    fn describe(&self) -> Description {
+        Description::new("Activation").detail(self.name()).keeps_shape()
+    }
+}
+
+/// In training, zeroes each value with some probability and scales up the rest.
+pub struct Dropout(f32);
+
+impl Dropout {
+    /// `rate` is from 0 up to, but not including, 1.
+    pub fn new(rate: f32) -> Result<Self> {
+        if !(0.0..1.0).contains(&rate) {
+            refuse!("a dropout rate is at least 0 and below 1, not {rate}");
+        }
+        Ok(Self(rate))
+    }
+}
+
+impl Module for Dropout {
+    fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        as_rows(x, |x| cx.mask(x, self.0)?.map_or(Ok(x.clone()), |mask| cx.tape.dropout(x, mask)))
+    }
+
+    fn describe(&self) -> Description {
+        Description::new("Dropout").detail(self.0.to_string()).keeps_shape()
+    }
+}
+
+/// Adds to the stream every value that [`using`](crate::graph::FlowBuilder::using) hands it.
+pub struct StateAdd;
+
+impl Module for StateAdd {
+    fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let values: Vec<_> = cx.inputs().map(|(name, value)| (crate::text::quote(name), value.clone())).collect();
+        values.iter().try_fold(x.clone(), |sum, (name, value)| {
+            if value.shape() != x.shape() {
+                refuse!("cannot add {name} of shape {:?} to a stream of shape {:?}", value.dims(), x.dims());
+            }
+            cx.tape.add(&sum, value)
+        })
+    }
+
+    fn describe(&self) -> Description {
+        Description::new("StateAdd").keeps_shape().takes_named_inputs()
+    }
+}

@@ -1,0 +1,81 @@
+//! Work on all cores, and memory that is reused.
+//!
+//! Tasks write disjoint results, each summed in a fixed order, so no number depends on which thread ran what.
+
+use std::{
+    mem::MaybeUninit,
+    sync::{Mutex, PoisonError},
+};
+
+use candle_core::utils::barrier_pool;
+
+/// Multiply-adds, or the like, below which waking other threads costs more than it saves.
+const WORTH_SHARING: usize = 1 << 15;
+/// Values in one task of an element-wise kernel.
+const TASK: usize = 1 << 13;
+
+pub fn threads() -> usize {
+    barrier_pool().n_workers() + 1
+}
+
+/// Runs every task, on all cores if `work` is enough. A task must not call this again.
+pub fn for_each<T>(tasks: impl Iterator<Item = T> + Send, work: usize, run: impl Fn(T) + Sync) {
+    if work < WORTH_SHARING {
+        return tasks.for_each(run);
+    }
+    let tasks = Mutex::new(tasks);
+    let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
+    barrier_pool().execute(|_| std::iter::from_fn(next).for_each(&run));
+}
+
+/// `N` new matrices of `rows` rows, each row of each written by `fill(row, …)`.
+pub fn fill_rows<const N: usize>(
+    rows: usize,
+    widths: [usize; N],
+    fill: impl Fn(usize, [&mut [f32]; N]) + Sync,
+) -> [Vec<f32>; N] {
+    let mut results = widths.map(|width| Vec::with_capacity(rows * width));
+    let width: usize = widths.iter().sum();
+    let step = (TASK / width.max(1)).max(1);
+    let mut rest = results.each_mut().map(Vec::spare_capacity_mut);
+    let tasks = (0..rows).step_by(step).map(move |start| {
+        let rows = start..rows.min(start + step);
+        let parts: [_; N] = std::array::from_fn(|i| cut(&mut rest[i], rows.len() * widths[i]));
+        (rows, parts)
+    });
+    for_each(tasks, rows * width, |(rows, parts)| {
+        // Zeroing here, just before use, is nearly free: the lines are wanted in the cache anyway.
+        let mut parts = parts.map(zeroed);
+        rows.for_each(|row| fill(row, std::array::from_fn(|i| cut(&mut parts[i], widths[i]))));
+    });
+    for (result, width) in results.iter_mut().zip(widths) {
+        // SAFETY: the tasks cover `rows * width` values of the capacity, and each task zeroed its own.
+        unsafe { result.set_len(rows * width) };
+    }
+    results
+}
+
+fn cut<'a, T>(rest: &mut &'a mut [T], count: usize) -> &'a mut [T] {
+    let (head, tail) = std::mem::take(rest).split_at_mut(count);
+    *rest = tail;
+    head
+}
+
+fn zeroed(values: &mut [MaybeUninit<f32>]) -> &mut [f32] {
+    values.fill(MaybeUninit::new(0.0));
+    // SAFETY: every value has just been written.
+    unsafe { values.assume_init_mut() }
+}
+
+/// Tells the allocator to keep what is freed. A step frees and takes again hundreds of megabytes, which glibc would
+/// otherwise hand back to the kernel and fault in page by page.
+pub fn keep_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `mallopt` only sets the allocator's thresholds, under its own lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
+        // A thread's own arena is made of 64 MiB heaps, which are unmapped when empty whatever the thresholds say.
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}

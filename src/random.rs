@@ -1,0 +1,105 @@
+//! Randomness as a function of seed and place, so that nothing has to be saved to repeat it.
+//!
+//! This is SplitMix64, written out because stored runs resume on its exact values: a crate's generator is free to
+//! change between versions.
+
+use serde::{Deserialize, Serialize};
+
+/// A place in the space of random numbers. Also serves as a stable hash.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Key(pub u64);
+
+impl Key {
+    /// The key of this one's `part`.
+    pub fn with(self, part: u64) -> Self {
+        let mut z = (self.0.rotate_left(23) ^ part).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        Self(z ^ (z >> 31))
+    }
+
+    pub fn named(self, name: &str) -> Self {
+        name.bytes().fold(self.with(name.len() as u64), |key, byte| key.with(byte.into()))
+    }
+
+    pub fn draws(self) -> Draws {
+        Draws { key: self, drawn: 0 }
+    }
+}
+
+/// The sequence of numbers at a key.
+pub struct Draws {
+    key: Key,
+    drawn: u64,
+}
+
+impl Draws {
+    fn bits(&mut self) -> u64 {
+        self.drawn += 1;
+        self.key.with(self.drawn).0
+    }
+
+    /// Uniform in [0, 1).
+    pub fn unit(&mut self) -> f32 {
+        (self.bits() >> 40) as f32 / (1 << 24) as f32
+    }
+
+    /// Uniform in ±`bound`.
+    pub fn within(&mut self, bound: f32) -> f32 {
+        (2.0 * self.unit() - 1.0) * bound
+    }
+
+    /// Standard normal, by Box and Muller.
+    pub fn normal(&mut self) -> f32 {
+        (-2.0 * (1.0 - self.unit()).ln()).sqrt() * (std::f32::consts::TAU * self.unit()).cos()
+    }
+
+    /// Uniform in `0..end`, and 0 when that is empty.
+    pub fn below(&mut self, end: usize) -> usize {
+        ((u128::from(self.bits()) * end as u128) >> 64) as usize
+    }
+
+    pub fn pick<'a, T>(&mut self, items: &'a [T]) -> Option<&'a T> {
+        items.get(self.below(items.len()))
+    }
+
+    /// An index drawn in proportion to its weight, if any weight is above zero.
+    pub fn weighted(&mut self, weights: &[f64]) -> Option<usize> {
+        let mut left = f64::from(self.unit()) * weights.iter().sum::<f64>();
+        let crossed = weights.iter().position(|weight| {
+            left -= weight;
+            left < 0.0
+        });
+        crossed.or_else(|| weights.iter().rposition(|&weight| weight > 0.0))
+    }
+
+    pub fn shuffle<T>(&mut self, items: &mut [T]) {
+        for last in (1..items.len()).rev() {
+            items.swap(last, self.below(last + 1));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn draws_have_the_moments_of_their_distributions() {
+        let mut draws = Key(7).draws();
+        let moments = |values: Vec<f32>| {
+            let mean = values.iter().sum::<f32>() / values.len() as f32;
+            (mean, values.iter().map(|x| (x - mean).powi(2)).sum::<f32>() / values.len() as f32)
+        };
+        let (mean, variance) = moments((0..50_000).map(|_| draws.unit()).collect());
+        assert!((mean - 0.5).abs() < 0.01 && (variance - 1.0 / 12.0).abs() < 0.003);
+        let (mean, variance) = moments((0..50_000).map(|_| draws.normal()).collect());
+        assert!(mean.abs() < 0.02 && (variance - 1.0).abs() < 0.03);
+    }
+
+    #[test]
+    fn the_order_of_parts_matters() {
+        assert_ne!(Key(0).with(1).with(2), Key(0).with(2).with(1));
+        assert_ne!(Key(1).with(2), Key(2).with(1));
+    }
+}

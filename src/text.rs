@@ -1,0 +1,129 @@
+//! Text for people: safe to print, and short enough to read.
+
+use std::{borrow::Cow, fmt::Display, path::Path, time::Duration};
+
+/// Replaces what a terminal would obey with visible stand-ins. Line breaks stay.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let stand_in = |c: char| match c {
+        '\n' => c,
+        '\t' => ' ',
+        '\0'..='\x1f' => char::from_u32(0x2400 + c as u32).unwrap_or('\u{fffd}'),
+        // C1 controls, and the marks that reorder a line.
+        '\x7f'..='\u{9f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => '\u{fffd}',
+        _ => c,
+    };
+    if text.chars().all(|c| stand_in(c) == c) { text.into() } else { text.chars().map(stand_in).collect() }
+}
+
+/// [`printable`] text on one line.
+pub fn one_line(text: &str) -> String {
+    printable(text).replace('\n', "↵")
+}
+
+/// The first `most` characters, with an ellipsis if there were more.
+pub fn clip(text: &str, most: usize) -> Cow<'_, str> {
+    text.char_indices().nth(most).map_or(text.into(), |(end, _)| format!("{}…", &text[..end]).into())
+}
+
+/// A user's value as a message shows it.
+pub fn quote(text: &str) -> String {
+    format!("`{}`", one_line(&clip(text, 100)))
+}
+
+/// The first dozen items, with commas.
+pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    let mut items = items.into_iter();
+    let shown: Vec<_> = items.by_ref().take(12).map(|item| one_line(&clip(&item.to_string(), 100))).collect();
+    match items.count() {
+        0 if shown.is_empty() => "none".into(),
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// What would be right in place of `wrong`: the nearest choice if one is near, else all of them.
+pub fn suggest<T: AsRef<str>>(wrong: &str, choices: impl IntoIterator<Item = T>) -> String {
+    let choices: Vec<T> = choices.into_iter().collect();
+    let wrong = clip(wrong, 100).to_lowercase();
+    let scored = choices.iter().map(|choice| (strsim::jaro_winkler(&wrong, choice.as_ref()), choice.as_ref()));
+    match scored.rev().max_by(|a, b| a.0.total_cmp(&b.0)) {
+        Some((likeness, choice)) if likeness > 0.85 => format!("did you mean {}?", quote(choice)),
+        _ => format!("there are {}", list(choices.iter().map(AsRef::as_ref))),
+    }
+}
+
+/// One word for a POSIX shell, whatever it holds.
+pub fn shell_word(word: &str) -> String {
+    let plain = !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=:,@+".contains(c));
+    if plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}
+
+/// A path from the current folder where that is shorter.
+pub fn near(path: &Path) -> String {
+    let inside = std::env::current_dir().ok().and_then(|here| path.strip_prefix(here).ok());
+    inside.map_or(path, |rest| if rest.as_os_str().is_empty() { Path::new(".") } else { rest }).display().to_string()
+}
+
+/// `1 row`, `2 rows`.
+pub fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// `950`, `4.9M`.
+pub fn count(value: usize) -> String {
+    let unit = [(1e9, "B"), (1e6, "M"), (1e3, "k")].into_iter().find(|(size, _)| value as f64 >= *size);
+    unit.map_or(value.to_string(), |(size, letter)| format!("{:.1}{letter}", value as f64 / size))
+}
+
+/// `540 MB`, `1.2 GB`.
+pub fn bytes(value: u64) -> String {
+    match value as f64 {
+        size if size >= 1e9 => format!("{:.1} GB", size / 1e9),
+        size if size >= 1e6 => format!("{:.0} MB", size / 1e6),
+        size => format!("{:.0} kB", size / 1e3),
+    }
+}
+
+/// `45s`, `1m10s`, `2h05m`.
+pub fn duration(time: Duration) -> String {
+    match time.as_secs() {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        seconds => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+    }
+}
+
+/// About three significant digits, at any size.
+pub fn figure(value: f64) -> String {
+    match value.abs() {
+        0.0 => "0".into(),
+        0.01..10.0 => format!("{value:.3}"),
+        10.0..1000.0 => format!("{value:.1}"),
+        _ => format!("{value:.1e}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_codes_become_visible() {
+        assert_eq!(printable("a\x1b[2J\u{9b}\u{202e}\r\n東"), "a␛[2J\u{fffd}\u{fffd}␍\n東");
+    }
+
+    #[test]
+    fn a_near_miss_is_named_and_a_far_one_lists_the_choices() {
+        assert_eq!(suggest("lerning_rate", ["seed", "learning_rate"]), "did you mean `learning_rate`?");
+        assert_eq!(suggest("xyz", ["seed", "r"]), "there are seed, r");
+    }
+
+    #[test]
+    fn a_shell_reads_a_word_back_unchanged() {
+        for word in ["plain", "", "a b", "it's", "$HOME `id` \"x\"\n;*"] {
+            let script = format!("printf %s {}", shell_word(word));
+            let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
+            assert_eq!(output.stdout, word.as_bytes());
+        }
+    }
+}
