@@ -77,6 +77,11 @@ impl Error {
         Self { key: None, ..self }
     }
 
+    /// Takes `prefix` off the key that it blames.
+    pub(crate) fn under(self, prefix: &str) -> Self {
+        Self { key: self.key.as_deref().map(|key| key.trim_start_matches(prefix).into()), ..self }
+    }
+
     pub(crate) fn key(&self) -> Option<&str> {
         self.key.as_deref()
     }
@@ -122,6 +127,31 @@ impl<T, E: Into<io::Error>> FileResult<T> for Result<T, E> {
 fn cause(error: impl Into<io::Error>) -> String {
     let text = error.into().to_string();
     text.split(" (os error").next().unwrap_or_default().to_owned()
+}
+
+thread_local!(static CONTAINED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
+
+/// Runs another crate's code that panics on bad input, and gives the panic's message as the error.
+pub(crate) fn contain<T>(work: impl FnOnce() -> T + std::panic::UnwindSafe) -> Result<T, String> {
+    static QUIET: std::sync::Once = std::sync::Once::new();
+    QUIET.call_once(|| {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            if !CONTAINED.get() {
+                report(panic)
+            }
+        }));
+    });
+    CONTAINED.set(true);
+    let result = std::panic::catch_unwind(work);
+    CONTAINED.set(false);
+    result.map_err(|panic| {
+        panic
+            .downcast_ref::<String>()
+            .cloned()
+            .or(panic.downcast_ref::<&str>().map(|text| text.to_string()))
+            .unwrap_or_default()
+    })
 }
 
 /// An [`ErrorKind::Input`] error, from `format!` arguments.

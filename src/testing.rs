@@ -16,3 +16,16 @@ pub fn seeded(cases: u32) -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
+
+/// A file or folder among the reference cases.
+pub fn case(path: &str) -> String {
+    format!("{}/tests/reference/cases/{path}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// The defaults with a tiny model of a family, the reference pairs, and some `--set`s.
+pub fn experiment(family: &str, sets: &[&str]) -> crate::config::Experiment {
+    let start =
+        [format!("base_model={}", case(&format!("models/{family}"))), format!("data_dir={}", case("data/pairs"))];
+    let sets = start.iter().map(String::as_str).chain(sets.iter().copied()).map(|set| set.parse().unwrap());
+    crate::config::Experiment::bare(".".as_ref(), sets.collect()).unwrap()
+}

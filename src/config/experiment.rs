@@ -58,12 +58,19 @@ impl FromStr for Setting {
     }
 }
 
+impl std::fmt::Display for Setting {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}={}", self.key, super::show(&self.value))
+    }
+}
+
 impl Setting {
     pub fn new(key: &str, value: impl Into<Value>) -> Self {
         Self { key: key.into(), value: value.into() }
     }
 
-    fn covers(&self, key: &str) -> bool {
+    /// Whether it sets this key, a key inside it, or the key around it.
+    pub fn covers(&self, key: &str) -> bool {
         let (own, key) = (format!("{}.", self.key), format!("{key}."));
         own.starts_with(&key) || key.starts_with(&own)
     }
@@ -214,8 +221,10 @@ impl Experiment {
 
     /// Shows an error that blames a key at that key's line. Keys of graph.yaml begin with `graph.`.
     pub(crate) fn locate(&self, error: Error) -> Error {
-        match (error.key().and_then(|key| key.strip_prefix("graph.")).map(str::to_owned), &self.sources[3]) {
-            (Some(key), Some(source)) => source.locate(error.located().at_key(key)),
+        match &self.sources[3] {
+            Some(source) if error.key().is_some_and(|key| key.starts_with("graph.")) => {
+                source.locate(error.under("graph."))
+            }
             _ => Layers { sources: &self.sources, overrides: &self.overrides }.locate(error, None),
         }
     }
@@ -264,9 +273,14 @@ impl Experiment {
     /// Every file whose change would change this experiment.
     pub(crate) fn watched(&self) -> Vec<PathBuf> {
         let configs = ["seed", "splits", "ops", "graph"].into_iter().filter_map(|key| self.file_of(key));
+        configs.chain(self.inputs()).collect()
+    }
+
+    /// The template file and the seed file, where there are any.
+    pub(crate) fn inputs(&self) -> Vec<PathBuf> {
         let template =
             if let TemplateChoice::File(path) = &self.train.chat_template { Some(path.clone()) } else { None };
-        configs.chain(template).chain(self.data.seed_path.clone()).collect()
+        template.into_iter().chain(self.data.seed_path.clone()).collect()
     }
 
     /// Every key of the three files that have defaults.

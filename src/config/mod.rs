@@ -13,12 +13,12 @@ mod train;
 mod watch;
 mod yaml;
 
-pub use changes::{Change, Timing, changes, flatten};
+pub use changes::{Change, Timing, changes, flatten, show};
 pub use data::{DataConfig, InjectConfig, Op, OpName, OpSettings};
 pub use experiment::{Experiment, Setting, find_here};
 pub use graph::{Loop, Map, MergeOp, Part, Ready, Start, Step};
 pub use mix::{Channel, Mix, Selector};
-pub use reference::{DEFAULTS, description, schema};
+pub use reference::{default_text, description, schema};
 pub use source::Source;
 pub use train::{
     BadRows, Bias, Columns, DeviceChoice, Lora, Metric, Probe, Quantize, Scheduler, TargetModules, TemplateChoice,

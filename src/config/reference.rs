@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::{DataConfig, InjectConfig, Mix, Source, Step, TrainConfig};
 use crate::error::{Result, refuse};
 
-pub const DEFAULTS: &str = include_str!("../../configs/defaults.yaml");
+const DEFAULTS: &str = include_str!("../../configs/defaults.yaml");
 
 /// The files that have defaults. No key is in two of them, so a key alone names a setting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +41,7 @@ impl File {
 pub(super) struct About {
     file: File,
     comment: &'static str,
+    default: &'static str,
 }
 
 /// Every dotted key, from the layout of the defaults: `##` begins a file's section, and a comment describes the
@@ -54,9 +55,9 @@ pub(super) static KEYS: LazyLock<IndexMap<String, About>> = LazyLock::new(|| {
             comment = text;
         } else if let Some(group) = line.strip_suffix(':') {
             parent = group;
-        } else if let Some((name, _)) = line.split_once(": ") {
+        } else if let Some((name, default)) = line.split_once(": ") {
             let key = name.strip_prefix("  ").map_or(name.into(), |name| format!("{parent}.{name}"));
-            keys.insert(key, About { file, comment });
+            keys.insert(key, About { file, comment, default });
         }
     }
     keys
@@ -65,6 +66,11 @@ pub(super) static KEYS: LazyLock<IndexMap<String, About>> = LazyLock::new(|| {
 /// What a key, or the key around it, means.
 pub fn description(key: &str) -> &'static str {
     KEYS.get(key).or_else(|| KEYS.get(key.split('.').next()?)).map_or("", |about| about.comment)
+}
+
+/// A key's default, as the defaults file writes it.
+pub fn default_text(key: &str) -> &'static str {
+    KEYS.get(key).map_or("null", |about| about.default)
 }
 
 /// The JSON Schema of `train`, `data`, `inject`, `graph` or `mix`.

@@ -121,6 +121,11 @@ choices! {
 }
 
 impl Metric {
+    /// Whether more is better.
+    pub fn rises(self) -> bool {
+        matches!(self, Self::ExactMatch | Self::Chrf)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Loss => "loss",
@@ -253,6 +258,6 @@ impl TrainConfig {
 
     /// Whether more of `metric_for_best_model` is better.
     pub fn maximises(&self) -> bool {
-        self.greater_is_better.unwrap_or(matches!(self.metric_for_best_model, Metric::ExactMatch | Metric::Chrf))
+        self.greater_is_better.unwrap_or(self.metric_for_best_model.rises())
     }
 }

@@ -47,7 +47,7 @@ fn contents(path: &Path) -> Contents {
 
 impl Watch {
     /// Calls `changed`, on another thread, with the files whose contents have changed.
-    pub fn new(files: Vec<PathBuf>, changed: impl Fn(Vec<PathBuf>) + Send + 'static) -> Self {
+    pub fn new(files: Vec<PathBuf>, changed: impl FnMut(Vec<PathBuf>) + Send + 'static) -> Self {
         let folders = files.iter().flat_map(|file| [Some(file.clone()), file.canonicalize().ok()]);
         let folders: BTreeSet<PathBuf> = folders.filter_map(|file| Some(file?.parent()?.into())).collect();
         let mut watch = Self::polling(files, changed);
@@ -63,7 +63,7 @@ impl Watch {
     }
 
     /// The same by the timer alone.
-    pub fn polling(files: Vec<PathBuf>, changed: impl Fn(Vec<PathBuf>) + Send + 'static) -> Self {
+    pub fn polling(files: Vec<PathBuf>, mut changed: impl FnMut(Vec<PathBuf>) + Send + 'static) -> Self {
         let (signals, received) = mpsc::channel();
         let read = |files: &[PathBuf]| files.iter().map(|file| contents(file)).collect::<Vec<_>>();
         let mut known = read(&files);

@@ -200,7 +200,7 @@ impl HubRepo {
         {
             output.write_all(&buffer[..count]).writing(&partial)?;
             done += count as u64;
-            progress(Transfer { what: format!("downloading {file}"), done, total })?;
+            progress(Transfer { what: format!("downloading {file}"), done, total, in_bytes: true })?;
         }
         let name = super::file_name(blob);
         if is_hash(&name, 64) && digest([&partial])? != name {

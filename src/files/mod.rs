@@ -81,6 +81,12 @@ pub fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
+/// Copies a file's contents, and not its permissions.
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    let mut source = File::open(from).reading(from)?;
+    File::create(to).and_then(|mut copy| std::io::copy(&mut source, &mut copy)).map(drop).writing(to)
+}
+
 pub fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -17,6 +17,7 @@ pub struct Transfer {
     pub done: u64,
     /// 0 when it is not known.
     pub total: u64,
+    pub in_bytes: bool,
 }
 
 /// Told of progress. An error from it abandons the work.

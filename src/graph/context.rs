@@ -169,6 +169,14 @@ impl<'a> Context<'a> {
         Context::within(self.setting.clone(), self.place.clone(), self.tape.recording())
     }
 
+    /// Takes over the time that a context from [`Self::aside`] has charged.
+    pub(crate) fn absorb(&mut self, aside: &Context) {
+        for (node, time) in &aside.times {
+            *self.times.entry(*node).or_default() += *time;
+            self.clock += *time;
+        }
+    }
+
     pub(crate) fn compute(&self) -> &Compute {
         &self.setting.compute
     }

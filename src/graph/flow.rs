@@ -139,6 +139,24 @@ impl Graph {
         self.tree().hash(true).0
     }
 
+    /// The values kept for the backward pass, for each token, and the most that any one layer keeps.
+    /// With `checkpointing`, a layer keeps only its input until its own turn comes.
+    pub(crate) fn kept(&self, checkpointing: bool) -> (usize, usize) {
+        let (mut all, mut layer) = (0usize, 0);
+        for step in &self.flow.steps {
+            for module in &step.modules {
+                let (own, inner) = Self::of(&**module)
+                    .map_or((module.describe().kept, 0), |graph| graph.kept(checkpointing && !self.flow.layer));
+                let passes = if let Op::Loop(_, passes) = step.op { passes } else { 1 };
+                (all, layer) = (all.saturating_add(own.saturating_mul(passes)), layer.max(inner));
+            }
+        }
+        match self.flow.layer {
+            true => (if checkpointing { self.flow.input.unwrap_or(0) } else { all }, all),
+            false => (all, layer),
+        }
+    }
+
     /// Refuses any step by which a token could see a later token, another row or another batch.
     pub(crate) fn ensure_causal(&self) -> Result<()> {
         let graphs = self.modules();

@@ -88,6 +88,8 @@ pub struct Description {
     pub(crate) output: Width,
     pub(crate) named_inputs: bool,
     pub(crate) reach: Reach,
+    /// The values that it and its children keep for the backward pass, for each token.
+    pub(crate) kept: usize,
 }
 
 impl Description {
@@ -101,6 +103,7 @@ impl Description {
             output: Width::Unknown,
             named_inputs: false,
             reach: Reach::Token,
+            kept: 0,
         }
     }
 
@@ -131,6 +134,10 @@ impl Description {
 
     pub(crate) fn gives(self, output: usize) -> Self {
         Self { output: Width::Known(output), ..self }
+    }
+
+    pub(crate) fn keeping(self, kept: usize) -> Self {
+        Self { kept, ..self }
     }
 
     pub(crate) fn reaching(self, reach: Reach) -> Self {

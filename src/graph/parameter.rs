@@ -35,9 +35,15 @@ struct Shared {
     shape: Vec<usize>,
     init: Init,
     frozen: AtomicBool,
-    value: OnceLock<Matrix>,
+    value: OnceLock<Value>,
     /// Counts updates, so that what is derived from the value can be cached.
     version: AtomicU64,
+}
+
+enum Value {
+    Held(Matrix),
+    /// Read again at every use, so that a model can run in the memory of one tensor.
+    OnDemand(Box<dyn Fn() -> Result<Matrix> + Send + Sync>),
 }
 
 impl Parameter {
@@ -73,7 +79,7 @@ impl Parameter {
     /// Its values: a candle variable if it is trained.
     pub fn tensor(&self) -> Result<Tensor> {
         match self.matrix()? {
-            Matrix::Dense(tensor) => Ok(tensor.clone()),
+            Matrix::Dense(tensor) => Ok(tensor),
             blocks => Ok(blocks.widen(DType::F32)?),
         }
     }
@@ -82,8 +88,16 @@ impl Parameter {
         self.shape().iter().fold(1, |count, size| count.saturating_mul(*size))
     }
 
-    pub(crate) fn matrix(&self) -> Result<&Matrix> {
-        self.0.value.get().ok_or_else(|| bad!("{} has no values yet: initialize the graph first", quote(self.name())))
+    pub(crate) fn matrix(&self) -> Result<Matrix> {
+        match self.0.value.get() {
+            Some(Value::Held(matrix)) => Ok(matrix.clone()),
+            Some(Value::OnDemand(read)) => read(),
+            None => Err(bad!("{} has no values yet: initialize the graph first", quote(self.name()))),
+        }
+    }
+
+    pub(crate) fn bind_on_demand(&self, read: impl Fn() -> Result<Matrix> + Send + Sync + 'static) {
+        self.0.value.get_or_init(|| Value::OnDemand(Box::new(read)));
     }
 
     pub(crate) fn is_bound(&self) -> bool {
@@ -108,22 +122,24 @@ impl Parameter {
             }
             frozen => frozen,
         };
-        self.0.value.get_or_init(|| value);
+        self.0.value.get_or_init(|| Value::Held(value));
         Ok(())
     }
 
     /// Draws its values, unless it has some.
     pub(crate) fn draw(&self, key: Key, device: &Device) -> Result<()> {
-        if self.is_bound() {
-            return Ok(());
-        }
+        if self.is_bound() { Ok(()) } else { self.bind(Matrix::Dense(self.initial(key, device)?)) }
+    }
+
+    /// Its first values for a key.
+    pub(crate) fn initial(&self, key: Key, device: &Device) -> Result<Tensor> {
         let mut draws = key.named(self.name()).draws();
         let values = (0..self.count()).map(|_| match self.0.init {
             Init::Constant(value) => value,
             Init::Uniform(bound) => draws.within(bound),
             Init::Normal(deviation) => deviation * draws.normal(),
         });
-        self.bind(Matrix::Dense(Tensor::from_vec(values.collect(), self.shape(), device)?))
+        Ok(Tensor::from_vec(values.collect(), self.shape(), device)?)
     }
 
     /// Overwrites a trained parameter's values.

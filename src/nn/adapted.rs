@@ -23,9 +23,21 @@ pub trait Delta: Send + Sync {
     }
 
     /// What it adds to the stored weight `[out, in]` and to the bias, in f32, given those in f32.
-    fn merged(&self, weight: &Tensor, bias: Option<&Tensor>, scale: f32) -> Result<(Option<Tensor>, Option<Tensor>)>;
+    fn merged(&self, weight: &Tensor, bias: Option<&Tensor>, scale: f32) -> Result<Merged>;
 
     fn parameters(&self) -> Vec<Parameter>;
+}
+
+/// A delta as a change of a module's stored tensors.
+pub struct Merged {
+    pub weight: Option<Tensor>,
+    pub bias: Option<Tensor>,
+}
+
+impl Merged {
+    pub fn weight(change: Tensor) -> Self {
+        Self { weight: Some(change), bias: None }
+    }
 }
 
 /// A low-rank pair: `a: [rank, in]` and `b: [out, rank]`.

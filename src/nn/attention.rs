@@ -104,7 +104,8 @@ impl Module for Attention {
     }
 
     fn describe(&self) -> Description {
-        let Heads { query, key_value, window, .. } = self.heads;
+        let Heads { query, key_value, window, size, .. } = self.heads;
+        let kept = self.width + (2 + usize::from(self.normed)) * (query + key_value) * size;
         let mut detail = format!("{query} heads");
         detail.extend((key_value != query).then(|| format!(" on {key_value}")));
         detail.extend(window.map(|window| format!(", window {window}")));
@@ -112,6 +113,7 @@ impl Module for Attention {
             .path(&self.path)
             .detail(detail)
             .widths(self.width, self.width)
+            .keeping(kept)
             .reaching(Reach::Earlier)
     }
 

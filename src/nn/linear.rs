@@ -52,7 +52,7 @@ impl Linear {
         if x.dim(1)? != self.widths().0 {
             refuse!("{} takes a width of {}, but got {}", self.describe().name(), self.widths().0, x.dim(1)?);
         }
-        let (weight, bias) = (self.weight.matrix()?, self.bias.as_ref().map(Parameter::tensor).transpose()?);
+        let (weight, bias) = (&self.weight.matrix()?, self.bias.as_ref().map(Parameter::tensor).transpose()?);
         let deltas = Attached::in_force(cx, &self.path);
         let plain: Option<Vec<_>> =
             deltas.iter().map(|(delta, strength)| Some((delta.factors()?, *strength))).collect();
@@ -73,11 +73,11 @@ impl Module for Linear {
 
     fn describe(&self) -> Description {
         let (input, output) = self.widths();
-        Description::new("Linear").path(&self.path).widths(input, output).detail(if self.bias.is_some() {
-            "bias"
-        } else {
-            ""
-        })
+        Description::new("Linear")
+            .path(&self.path)
+            .widths(input, output)
+            .keeping(input)
+            .detail(if self.bias.is_some() { "bias" } else { "" })
     }
 
     fn parameters(&self) -> Vec<Parameter> {

@@ -64,7 +64,11 @@ impl Module for Mlp {
     fn describe(&self) -> Description {
         let (width, gated) = (self.linears[0].widths().0, self.linears.len() == 3 || self.is_fused());
         let detail = format!("{}{}", if gated { "gated " } else { "" }, self.activation.name());
-        Description::new("Mlp").path(&self.path).detail(detail).widths(width, width)
+        Description::new("Mlp")
+            .path(&self.path)
+            .detail(detail)
+            .widths(width, width)
+            .keeping(width + (2 + usize::from(gated)) * self.inner())
     }
 
     fn children(&self) -> Vec<Arc<dyn Module>> {

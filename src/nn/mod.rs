@@ -12,7 +12,7 @@ mod norm;
 mod rope;
 mod simple;
 
-pub(crate) use adapted::{Attached, Delta, Factors, Site, Strength};
+pub(crate) use adapted::{Attached, Delta, Factors, Merged, Site, Strength};
 pub use attention::Attention;
 pub(crate) use attention::{AttentionSpec, Projections};
 pub use control::{ArgmaxRouter, FixedRouter, LearnedHalt, SigmoidRouter, SoftmaxRouter, ThresholdHalt};

@@ -52,7 +52,7 @@ impl Module for Norm {
 
     fn describe(&self) -> Description {
         let (kind, width) = (if self.spec.centred { "LayerNorm" } else { "RmsNorm" }, self.weight.count());
-        Description::new(kind).path(&self.path).widths(width, width)
+        Description::new(kind).path(&self.path).widths(width, width).keeping(width)
     }
 
     fn parameters(&self) -> Vec<Parameter> {

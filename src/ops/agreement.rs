@@ -10,16 +10,15 @@ use crate::{
 };
 
 /// Each kernel's largest difference between two computes, relative to its largest value.
-pub fn compare(reference: &Compute, other: &Compute, seed: u64) -> Result<Vec<(&'static str, f32)>> {
-    let mut worst: Vec<(&'static str, f32)> = Vec::new();
-    for ((name, expected), (_, found)) in results(reference, seed)?.into_iter().zip(results(other, seed)?) {
-        let gap = difference(&expected, &found)?;
-        match worst.iter_mut().find(|(known, _)| *known == name) {
-            Some((_, most)) => *most = most.max(gap),
-            None => worst.push((name, gap)),
+pub fn compare(reference: &Compute, other: &Compute, seeds: std::ops::Range<u64>) -> Result<Vec<(&'static str, f32)>> {
+    let mut worst = indexmap::IndexMap::new();
+    for seed in seeds {
+        for ((name, expected), (_, found)) in results(reference, seed)?.into_iter().zip(results(other, seed)?) {
+            let most = worst.entry(name).or_insert(0f32);
+            *most = most.max(difference(&expected, &found)?);
         }
     }
-    Ok(worst)
+    Ok(worst.into_iter().collect())
 }
 
 /// What [`compare`] may find between correct kernels, with f32 as the reference.

@@ -106,9 +106,14 @@ impl Compute {
             Form::Portable => &Portable,
         }
     }
+}
 
-    /// How many logits to hold at once: a few megabytes on a CPU, enough to fill the card on a GPU.
-    pub fn logits_at_once(&self) -> usize {
-        if self.device.is_cpu() { 1 << 23 } else { 1 << 27 }
-    }
+/// How many logits to hold at once: what a CPU's last cache holds, or enough to keep a card busy.
+pub fn logits_at_once(on_gpu: bool) -> usize {
+    if on_gpu { 1 << 27 } else { 1 << 23 }
+}
+
+/// A flat f32 tensor's values. On a GPU this waits for all the work before it.
+pub fn to_host(values: &Tensor) -> Result<Vec<f32>> {
+    values.to_vec1()
 }

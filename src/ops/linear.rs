@@ -74,6 +74,19 @@ impl Tape {
             }
         })
     }
+
+    /// y = x ⊙ factors, for `x: [tokens, width]` and `factors: [width]` in f32.
+    pub fn scale_columns(&mut self, x: &Tensor, factors: &Tensor) -> Result<Tensor> {
+        let ((x, to_x), (factors, to_factors)) = (self.input(x), self.input(factors));
+        let factors = factors.to_dtype(x.dtype())?;
+        self.output(x.broadcast_mul(&factors)?, to_x.wanted() || to_factors.wanted(), move |dy, gradients| {
+            if to_factors.wanted() {
+                let sums = gradients.column_sums(&(&x * &dy)?)?;
+                gradients.add(to_factors, || Ok(sums))?;
+            }
+            gradients.add(to_x, || dy.broadcast_mul(&factors))
+        })
+    }
 }
 
 impl Saved {

@@ -20,9 +20,9 @@ mod tests;
 
 pub use activation::Activation;
 pub use attention::{Angles, Heads};
-pub use cpu::keep_heap;
+pub use cpu::{keep_heap, vector_instructions};
 pub use dropout::{Mask, Noise};
-pub use kernels::{AdamStep, Compute, Form, Kernels, Moments};
+pub use kernels::{AdamStep, Compute, Form, Kernels, Moments, logits_at_once, to_host};
 pub use linear::LowRank;
 pub use matrix::{Matrix, Quantization};
 pub use norm::NormSpec;

@@ -102,6 +102,31 @@ impl Tape {
         })
     }
 
+    /// The rows of `x` at `rows`, which may repeat.
+    pub fn gather(&mut self, x: &Tensor, rows: &[u32]) -> Result<Tensor> {
+        let ((x, to_x), picked) = (self.input(x), Tensor::new(rows, x.device())?);
+        // CUDA's `index_add` takes its indices one after another, so it gets only the repeats. Each other row of the
+        // gradient is looked up: the first that picked it, or a row of zeros.
+        let (mut first, mut repeats) = (vec![rows.len() as u32; x.dim(0)?], (Vec::new(), Vec::new()));
+        for (place, &row) in (0u32..).zip(rows) {
+            match first.get_mut(row as usize).filter(|known| **known == rows.len() as u32) {
+                Some(unknown) => *unknown = place,
+                None => repeats.extend([(place, row)]),
+            }
+        }
+        self.output(x.contiguous()?.index_select(&picked, 0)?, to_x.wanted(), move |dy, gradients| {
+            gradients.add(to_x, || {
+                let indices = |values: Vec<u32>| Tensor::new(values, dy.device());
+                let dx = dy.pad_with_zeros(0, 0, 1)?.index_select(&indices(first)?, 0)?;
+                if repeats.0.is_empty() {
+                    Ok(dx)
+                } else {
+                    dx.index_add(&indices(repeats.1)?, &dy.index_select(&indices(repeats.0)?, 0)?, 0)
+                }
+            })
+        })
+    }
+
     /// Cuts the last dimension into parts of the given widths.
     pub fn split(&mut self, x: &Tensor, widths: &[usize]) -> Result<Vec<Tensor>> {
         let (x, to_x) = self.input(x);
@@ -164,6 +189,10 @@ impl Gradients {
 
     pub fn take(&mut self, tensor: &Tensor) -> Option<Tensor> {
         self.sums.remove(&tensor.id())
+    }
+
+    pub fn has(&self, tensor: &Tensor) -> bool {
+        self.sums.contains_key(&tensor.id())
     }
 
     pub fn into_store(self) -> GradStore {

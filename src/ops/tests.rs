@@ -54,6 +54,21 @@ fn a_linear_with_adapters_and_dropout_matches_autograd() {
 }
 
 #[test]
+fn scaling_columns_matches_autograd() {
+    agrees(&[&[5, 7], &[7]], |tape, x| tape.scale_columns(&x[0], &x[1]), |x| x[0].broadcast_mul(&x[1]));
+}
+
+#[test]
+fn gathering_rows_matches_autograd() {
+    let rows = [3u32, 0, 3, 4, 3];
+    agrees(
+        &[&[6, 7]],
+        |tape, x| tape.gather(&x[0], &rows),
+        |x| x[0].index_select(&Tensor::new(&rows, &Device::Cpu)?, 0),
+    );
+}
+
+#[test]
 fn dropout_drops_its_rate_and_keeps_the_mean() {
     let ones = Tensor::ones((500, 400), DType::F32, &Device::Cpu).unwrap();
     let mask = Noise::new(Key(1)).mask(Key(2), Packing::single(0, 500).keys(), 400, 0.25);
@@ -170,10 +185,8 @@ fn plain_candle_code_between_operations_gets_its_gradients() {
 #[test]
 fn tuned_and_portable_kernels_agree_on_odd_shapes_in_every_precision() {
     for (dtype, seeds) in [(DType::F32, 0..24), (DType::BF16, 0..6), (DType::F16, 0..6)] {
-        for seed in seeds {
-            for (kernel, gap) in compare(&Compute::cpu(), &Compute::portable(&Device::Cpu, dtype), seed).unwrap() {
-                assert!(gap < tolerance(dtype), "{kernel} in {dtype:?} is off by {gap} with seed {seed}");
-            }
+        for (kernel, gap) in compare(&Compute::cpu(), &Compute::portable(&Device::Cpu, dtype), seeds).unwrap() {
+            assert!(gap < tolerance(dtype), "{kernel} in {dtype:?} is off by {gap}");
         }
     }
 }

@@ -12,6 +12,7 @@ use access::{Read, read, tensor, write};
 use attention::Attention;
 use candle_core::{D, DType, Result, Tensor, bail};
 use product::{Left, Product, Right};
+pub use simd::vector_instructions;
 use simd::vectorised;
 use stored::Stored;
 pub use threads::keep_heap;

@@ -11,6 +11,24 @@ macro_rules! vectorised {
 }
 pub(super) use vectorised;
 
+/// The instructions that the kernels use on this processor.
+pub fn vector_instructions() -> &'static str {
+    struct Lanes;
+    impl pulp::WithSimd for Lanes {
+        type Output = usize;
+
+        fn with_simd<S: pulp::Simd>(self, _: S) -> usize {
+            S::F32_LANES
+        }
+    }
+    match pulp::Arch::new().dispatch(Lanes) {
+        16 => "AVX-512",
+        8 => "AVX2",
+        4 => "NEON",
+        _ => "no vector instructions",
+    }
+}
+
 /// Independent running sums: enough to fill the widest vector, or to hide the latency of narrower ones.
 const LANES: usize = 32;
 

@@ -1,0 +1,85 @@
+//! LoHa and LoKr.
+
+use candle_core::Tensor;
+
+use super::values;
+use crate::{
+    error::Result,
+    graph::{Context, Parameter},
+    nn::{Delta, Factors, Merged, Site, Strength},
+    ops::Matrix,
+};
+
+/// LoHa: ΔW = scale · (B₁·A₁) ⊙ (B₂·A₂), held in whichever form is smaller.
+pub enum Hadamard {
+    /// The product of two rank-r matrices has rank r²: each pair of their terms gives one.
+    Factored(Factors),
+    Whole(Parameter),
+}
+
+impl Hadamard {
+    pub fn new([b1, a1, b2, a2]: [Tensor; 4]) -> Result<Self> {
+        let ((output, rank), input) = (b1.dims2()?, a1.dim(1)?);
+        let hold = |tensor: Tensor| Parameter::holding("loha", &tensor, false);
+        if rank * rank * (input + output) >= input * output {
+            return Ok(Self::Whole(hold((b1.matmul(&a1)? * b2.matmul(&a2)?)?)?));
+        }
+        let a = a1.unsqueeze(1)?.broadcast_mul(&a2.unsqueeze(0)?)?.flatten_to(1)?;
+        let b = b1.unsqueeze(2)?.broadcast_mul(&b2.unsqueeze(1)?)?.flatten_from(1)?;
+        Ok(Self::Factored(Factors { a: hold(a)?, b: hold(b)? }))
+    }
+}
+
+impl Delta for Hadamard {
+    fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
+        match self {
+            Self::Factored(factors) => factors.difference(site, strength, cx),
+            Self::Whole(change) => {
+                Ok((cx.tape.linear(site.x, Some(&change.matrix()?), None, Vec::new())? * f64::from(strength.scale))?)
+            }
+        }
+    }
+
+    fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {
+        match self {
+            Self::Factored(factors) => factors.merged(weight, None, scale),
+            Self::Whole(change) => Ok(Merged::weight((values(change, weight)? * f64::from(scale))?)),
+        }
+    }
+
+    fn parameters(&self) -> Vec<Parameter> {
+        match self {
+            Self::Factored(factors) => factors.parameters(),
+            Self::Whole(change) => vec![change.clone()],
+        }
+    }
+}
+
+/// LoKr: ΔW = scale · outer ⊗ inner, for `outer: [a, b]` and `inner: [c, d]`.
+pub struct Kronecker {
+    pub outer: Parameter,
+    pub inner: Parameter,
+}
+
+impl Delta for Kronecker {
+    /// With a row of x as the matrix X: `[b, d]`, the output is outer·X·innerᵀ: `[a, c]`.
+    fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
+        let (tokens, outer, inner) = (site.x.dim(0)?, self.outer.tensor()?, self.inner.tensor()?);
+        let ((a, b), (c, d)) = (outer.dims2()?, inner.dims2()?);
+        let right = cx.tape.linear(&site.x.reshape((tokens * b, d))?, Some(&Matrix::Dense(inner)), None, Vec::new())?;
+        let turned = right.reshape((tokens, b, c))?.t()?.reshape((tokens * c, b))?;
+        let both =
+            cx.tape.linear(&turned, Some(&Matrix::Dense((outer * f64::from(strength.scale))?)), None, Vec::new())?;
+        Ok(both.reshape((tokens, c, a))?.t()?.reshape((tokens, a * c))?)
+    }
+
+    fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {
+        let outer = (values(&self.outer, weight)? * f64::from(scale))?.unsqueeze(1)?.unsqueeze(3)?;
+        let inner = values(&self.inner, weight)?.unsqueeze(0)?.unsqueeze(2)?;
+        Ok(Merged::weight(outer.broadcast_mul(&inner)?.reshape(weight.shape())?))
+    }
+
+    fn parameters(&self) -> Vec<Parameter> {
+        vec![self.outer.clone(), self.inner.clone()]
+    }
+}

@@ -1,0 +1,146 @@
+//! llama.cpp's LoRA files.
+
+use std::{
+    fs::File,
+    io::{BufReader, BufWriter, Write},
+    path::Path,
+    sync::Arc,
+};
+
+use candle_core::{
+    DType, Device, Tensor,
+    quantized::{
+        GgmlDType, QTensor,
+        gguf_file::{self, Content, Value},
+    },
+};
+
+use super::Unplaced;
+use crate::{
+    adapter::{Adapter, Host, HostModule, Kind, Native, Part},
+    error::{Error, FileResult, Result, bad, refuse},
+    graph::Parameter,
+    nn::Factors,
+    text::quote,
+};
+
+const MARK: (&str, &str) = ("general.description", "A mix exported by loradeck");
+
+/// llama.cpp's name for each projection, by the end of its path.
+const NAMES: [(&str, &str); 13] = [
+    ("q_proj", "attn_q"),
+    ("k_proj", "attn_k"),
+    ("v_proj", "attn_v"),
+    ("qkv_proj", "attn_qkv"),
+    ("c_attn", "attn_qkv"),
+    ("o_proj", "attn_output"),
+    ("attn.c_proj", "attn_output"),
+    ("gate_proj", "ffn_gate"),
+    ("up_proj", "ffn_up"),
+    ("gate_up_proj", "ffn_up"),
+    ("c_fc", "ffn_up"),
+    ("down_proj", "ffn_down"),
+    ("mlp.c_proj", "ffn_down"),
+];
+
+fn names(module: &HostModule) -> Option<[String; 2]> {
+    let stem = match module.is_head {
+        true => "output".into(),
+        false => format!("blk.{}.{}", module.layer()?, NAMES.iter().find(|(end, _)| module.answers_to(end))?.1),
+    };
+    Some(["a", "b"].map(|half| format!("{stem}.weight.lora_{half}")))
+}
+
+fn architecture(host: &Host) -> Result<(&'static str, usize)> {
+    host.gguf.ok_or_else(|| bad!("llama.cpp has no architecture for a model built from graph.yaml"))
+}
+
+/// llama.cpp's `llama` turns neighbouring elements of a head together, where transformers turns its two halves. So
+/// in q's and k's B, row 2i + j of a head of size d is our row j·d/2 + i.
+fn reorder(b: Tensor, module: &HostModule, (architecture, size): (&str, usize), for_file: bool) -> Result<Tensor> {
+    if architecture != "llama" || !["q_proj", "k_proj"].contains(&module.leaf()) {
+        return Ok(b);
+    }
+    let (rows, rank) = b.dims2()?;
+    let head = if for_file { (2, size / 2) } else { (size / 2, 2) };
+    Ok(b.reshape((rows / size, head.0, head.1, rank))?.transpose(1, 2)?.reshape((rows, rank))?)
+}
+
+pub(super) fn read(path: &Path, host: &Host, device: &Device) -> Result<Adapter> {
+    let damaged =
+        |error: candle_core::Error| bad!("it is truncated, or is not a GGUF file ({})", Error::from(error).headline());
+    let mut reader = BufReader::new(File::open(path).reading(path)?);
+    let content = Content::read(&mut reader).map_err(damaged)?;
+    let (layout, text) =
+        (architecture(host)?, |key| content.metadata.get(key).and_then(|value| value.to_string().ok()));
+    for (key, wanted) in [("general.type", "adapter"), ("adapter.type", "lora"), ("general.architecture", layout.0)] {
+        if text(key).is_none_or(|found| found != wanted) {
+            refuse!(
+                "its `{key}` is {}, and this model needs `{wanted}`",
+                text(key).map_or("missing".into(), |found| quote(found))
+            );
+        }
+    }
+    if content.metadata.contains_key("adapter.alora.invocation_tokens") {
+        refuse!("it sets `adapter.alora.invocation_tokens`, which is not implemented");
+    }
+    let alpha = content.metadata.get("adapter.lora.alpha").map_or(Ok(0.0), Value::to_f32).map_err(damaged)?;
+    if !alpha.is_finite() {
+        refuse!("its `adapter.lora.alpha` is {alpha}");
+    }
+    let read =
+        |name: &String| Ok((name.clone(), content.tensor(&mut reader, name, &Device::Cpu)?.dequantize(&Device::Cpu)?));
+    let tensors = content.tensor_infos.keys().map(read).collect::<candle_core::Result<_>>().map_err(damaged)?;
+    let (mut file, mut parts) = (Unplaced { tensors, device, trained: false }, Vec::new());
+    for (module, [a, b]) in host.linears().filter_map(|module| Some((module, names(module)?))) {
+        let Some(&rank) = file.shape(&a).and_then(<[_]>::first).or(file.shape(&b).and_then(<[_]>::last)) else {
+            continue;
+        };
+        let (input, output) = module.widths();
+        let b = Parameter::holding(&b, &reorder(file.take(&b, &[output, rank])?, module, layout, false)?, false)?;
+        let delta = Arc::new(Factors { a: file.parameter(&a, &[rank, input])?, b });
+        let native =
+            Native { offers: &[Kind::SetScaleUnknown], scale: if alpha == 0.0 { 1.0 } else { alpha / rank as f32 } };
+        parts.push(Part { module: module.clone(), delta, is_bias: false, rank: Some(rank), native });
+    }
+    file.finish(Adapter { parts, method: "GGUF LoRA", ..Adapter::default() })
+}
+
+/// Whether [`write`] made this file.
+pub fn is_ours(path: &Path) -> bool {
+    let content = File::open(path).ok().and_then(|file| Content::read(&mut BufReader::new(file)).ok());
+    content.is_some_and(|content| {
+        content.metadata.get(MARK.0).is_some_and(|mark| mark.to_string().is_ok_and(|text| text == MARK.1))
+    })
+}
+
+/// Writes each module's A and B. All scale is in B, which an alpha of 0 tells llama.cpp.
+pub fn write(path: &Path, host: &Host, pairs: &[(&HostModule, [Tensor; 2])], dtype: DType) -> Result<()> {
+    let format = match dtype {
+        DType::F16 => GgmlDType::F16,
+        DType::BF16 => GgmlDType::BF16,
+        _ => GgmlDType::F32,
+    };
+    let (layout, mut tensors) = (architecture(host)?, Vec::new());
+    for (module, [a, b]) in pairs {
+        let names = names(module).ok_or_else(|| bad!("llama.cpp has no name for {}", quote(&module.path)))?;
+        for (name, values) in names.into_iter().zip([a.clone(), reorder(b.clone(), module, layout, true)?]) {
+            tensors.push((name, QTensor::quantize(&values, format)?));
+        }
+    }
+    let [kind, method, architecture, mark] =
+        ["adapter", "lora", layout.0, MARK.1].map(|text| Value::String(text.into()));
+    let metadata = [
+        ("general.architecture", &architecture),
+        ("general.type", &kind),
+        ("adapter.type", &method),
+        ("adapter.lora.alpha", &Value::F32(0.0)),
+        (MARK.0, &mark),
+    ];
+    let mut file = BufWriter::new(File::create(path).writing(path)?);
+    let tensors: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
+    gguf_file::write(&mut file, &metadata, &tensors)
+        .map_err(|error| std::io::Error::other(Error::from(error)))
+        .writing(path)?;
+    file.flush().writing(path)
+}

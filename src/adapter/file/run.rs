@@ -1,0 +1,28 @@
+//! Where the adapters are in a run's folder.
+
+use std::path::{Path, PathBuf};
+
+use crate::{
+    error::{Result, bad},
+    files::{entries, file_name},
+    text::near,
+};
+
+/// A run's checkpoints with their steps, oldest first.
+pub fn checkpoints(run: &Path) -> Result<Vec<(usize, PathBuf)>> {
+    let stepped = |path: PathBuf| Some((file_name(&path).strip_prefix("checkpoint-")?.parse().ok()?, path));
+    let mut found: Vec<_> = entries(run)?.into_iter().filter_map(stepped).collect();
+    found.sort();
+    Ok(found)
+}
+
+/// For a run, its `adapter/` or else its newest checkpoint. Anything else stands for itself.
+pub fn in_run(path: &str) -> Result<String> {
+    let run = Path::new(path);
+    if !run.is_absolute() || !run.join("run.json").exists() {
+        return Ok(path.into());
+    }
+    let found =
+        Some(run.join("adapter")).filter(|best| best.exists()).or(checkpoints(run)?.pop().map(|(_, newest)| newest));
+    Ok(found.ok_or_else(|| bad!("the run {} has no checkpoint yet", near(run)))?.to_string_lossy().into())
+}

@@ -1,0 +1,69 @@
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use super::{Output, subject::Mixed};
+use crate::{
+    data::Split,
+    error::{Error, Result, bad},
+    infer::{Scores, TextMetrics},
+    text::{near, plural},
+};
+
+/// Score a mix: the loss per trained token
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  loradeck eval mine --adapter a=runs/one --adapter b=runs/two --scale a=0.6 --scale 'b:*.mlp.*=0'"
+)]
+pub struct Args {
+    #[command(flatten)]
+    mixed: Mixed,
+    /// The rows to score [default: the test split, else val]
+    #[arg(long, value_name = "FILE")]
+    data: Option<PathBuf>,
+    /// Also generate each reply, for exact_match, chrf and wer
+    #[arg(long)]
+    generate: bool,
+}
+
+#[derive(Serialize)]
+struct Evaluation {
+    #[serde(flatten)]
+    scores: Scores,
+    #[serde(flatten)]
+    metrics: Option<TextMetrics>,
+}
+
+pub fn run(args: Args, output: &Output) -> Result<()> {
+    args.mixed.with(output, |subject| {
+        let encoder = subject.encoder()?;
+        let data = subject.rows(args.data.as_deref(), &[Split::Test, Split::Val], &encoder)?;
+        let data = data.ok_or_else(|| bad!("there is no test or val split to score: give `--data FILE`"))?;
+        let (deck, all, batch_size) =
+            (subject.loaded()?, (0..data.len()).collect::<Vec<_>>(), subject.experiment.train.eval_batch_size.get());
+        let scores =
+            deck.runner().score(&data, &all, batch_size, &mut || Ok(()), &mut output.counter("scoring", data.len()))?;
+        if !scores.loss.is_finite() {
+            return Err(Error::failure(format!(
+                "the loss is {}: at these scales the model's output is not finite",
+                scores.loss
+            )));
+        }
+        let generate = || {
+            TextMetrics::generate(
+                deck.runner(),
+                &encoder,
+                &data,
+                &mut || Ok(()),
+                &mut output.counter("generating", data.len()),
+            )
+        };
+        let (metrics, rows) = (args.generate.then(generate).transpose()?, plural(data.stats.rows, "row"));
+        let mut text =
+            format!("loss {:.4} over {} trained tokens in {rows} of {}", scores.loss, scores.tokens, near(&data.path));
+        text.extend(metrics.map(|TextMetrics { exact_match, chrf, wer }| {
+            format!("\nexact_match {exact_match:.3}  chrf {chrf:.2}  wer {wer:.3}")
+        }));
+        output.result(&Evaluation { scores, metrics }, text)
+    })
+}

@@ -1,0 +1,47 @@
+use serde_json::json;
+
+use super::{Output, subject::Mixed};
+use crate::{
+    error::{Result, refuse},
+    infer::{Decoder, Sampling},
+};
+
+/// Generate a reply under a mix
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    mixed: Mixed,
+    /// A user's turn, or raw text if the model has no chat template
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: String,
+    #[arg(long, value_name = "N", default_value_t = 256)]
+    max_new_tokens: usize,
+    /// 0 is greedy
+    #[arg(long, default_value_t = 0.0)]
+    temperature: f64,
+    /// Draw from the likeliest tokens that together have this probability
+    #[arg(long, default_value_t = 1.0)]
+    top_p: f64,
+    /// For the draws [default: the config's]
+    #[arg(long)]
+    seed: Option<u64>,
+}
+
+pub fn run(Args { mixed, prompt, max_new_tokens, temperature, top_p, seed }: Args, output: &Output) -> Result<()> {
+    if !(0.0..f64::INFINITY).contains(&temperature) || !(f64::MIN_POSITIVE..=1.0).contains(&top_p) {
+        refuse!("`--temperature` is 0 or more, and `--top-p` is above 0 and at most 1");
+    }
+    mixed.with(output, |subject| {
+        let encoder = subject.encoder()?;
+        let (prompt, deck) = (encoder.prompt(&prompt)?, subject.loaded()?);
+        let sampling =
+            Sampling { max_new_tokens, temperature, top_p, seed: seed.unwrap_or(subject.experiment.train.seed) };
+        let (mut count, start) = (output.counter("generating", max_new_tokens), std::time::Instant::now());
+        let ids = Decoder::new(deck.runner()).generate(&prompt, &[], &encoder.stops, &sampling, &mut |ids| {
+            count(ids.len());
+            Ok(())
+        })?;
+        let (text, seconds) = (encoder.lexicon.decode(&ids, false), start.elapsed().as_secs_f64());
+        output.result(&json!({"text": text, "token_ids": ids, "seconds": seconds}), &text)
+    })
+}

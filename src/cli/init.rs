@@ -1,0 +1,149 @@
+use std::{
+    fs::{self, File},
+    io::Write,
+    path::{Path, PathBuf},
+};
+
+use serde_json::{Value, json};
+
+use super::Output;
+use crate::{
+    config::{self, Columns},
+    data::Reader,
+    error::{FileResult, Result, refuse},
+    files::{Repo, absolute, relative},
+    text::{list, near, shell_word},
+};
+
+pub const DEMO: &str = "loradeck-demo";
+const DEMO_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+macro_rules! shipped {
+    ($folder:literal: $($name:literal),*) => {
+        [$(($name, include_str!(concat!("../../configs/", $folder, "/", $name)))),*]
+    };
+}
+
+const CLEANUP: [(&str, &str); 4] = shipped!("cleanup": "train.yaml", "data.yaml", "inject.yaml", "seed.txt");
+const BYTES: [(&str, &str); 2] = shipped!("bytes": "train.yaml", "graph.yaml");
+
+/// The keys that a new experiment shows, at their defaults.
+const STARTER: [&str; 13] = [
+    "system_prompt",
+    "max_seq_length",
+    "lora.r",
+    "lora.alpha",
+    "lora.dropout",
+    "lora.target_modules",
+    "learning_rate",
+    "num_epochs",
+    "train_batch_size",
+    "gradient_accumulation_steps",
+    "eval_steps",
+    "val_rows",
+    "gradient_checkpointing",
+];
+
+/// Write a commented experiment folder: the demo, or one for your data
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(default_value = ".")]
+    dir: PathBuf,
+    /// A hub id or a folder
+    #[arg(long, value_name = "ID_OR_DIR", default_value = DEMO_MODEL)]
+    model: String,
+    /// Your rows: JSON Lines, JSON, CSV, TSV, Parquet or text; or a folder with a train file
+    #[arg(long, value_name = "FILE")]
+    data: Option<PathBuf>,
+}
+
+pub fn run(args: Args, output: &Output) -> Result<()> {
+    let (folder, model) = (absolute(&args.dir), Repo::resolve(".".as_ref(), &args.model));
+    let root = if folder.ends_with("configs") { folder.with_file_name("") } else { folder.clone() };
+    // A JSON string is a YAML scalar, whatever it holds.
+    let scalar = |path: &Path| {
+        Value::from(if path.is_absolute() { relative(&root, path) } else { path.into() }.to_string_lossy()).to_string()
+    };
+    let model = Repo::open(&model).map(|_| scalar(model.as_ref()))?;
+    let files = match args.data.as_ref().map(absolute) {
+        Some(data) => vec![("train.yaml", starter(&model, &scalar(&data), guess_columns(&data, output)?))],
+        None => CLEANUP
+            .map(|(name, text)| {
+                (name, text.replace(&format!("base_model: {DEMO_MODEL}"), &format!("base_model: {model}")))
+            })
+            .into(),
+    };
+    let present: Vec<_> =
+        files.iter().map(|(name, _)| folder.join(name)).filter(|path| path.symlink_metadata().is_ok()).collect();
+    if !present.is_empty() {
+        refuse!("init overwrites nothing, and there is {} already", list(present.iter().map(|path| near(path))));
+    }
+    files
+        .iter()
+        .try_for_each(|(name, text)| create(&if name.ends_with(".yaml") { &folder } else { &root }.join(name), text))?;
+    let (names, place) = (files.iter().map(|(name, _)| name).collect::<Vec<_>>(), shell_word(&near(&folder)));
+    let text =
+        format!("wrote {} in {}\nNext:\n  loradeck check {place}\n  loradeck {place}", list(&names), near(&folder));
+    output.result(&json!({"folder": folder, "files": names}), text)
+}
+
+/// `columns` for a file whose names are not the usual ones. Its first row is read, so a bad file is found now.
+fn guess_columns(data: &Path, output: &Output) -> Result<Option<Columns>> {
+    let first_row = |columns| Reader { columns, skips: false }.read(data, &mut |row, _| row.map(|_| false));
+    let Some(error) = (!data.is_dir()).then(|| first_row(None).err()).flatten() else { return Ok(None) };
+    let offered = error
+        .to_string()
+        .lines()
+        .find_map(|line| serde_yaml::from_str::<Columns>(line.trim().strip_prefix("columns: ")?).ok());
+    let Some(columns) = offered.filter(|columns| first_row(Some(columns.clone())).is_ok()) else { return Err(error) };
+    output.note(format_args!(
+        "its columns have none of the usual names, so `columns` is a guess, which you should check: {}",
+        json!(columns)
+    ));
+    Ok(Some(columns))
+}
+
+fn starter(model: &str, data: &str, columns: Option<Columns>) -> String {
+    let entry = |key: &str, value: &str| {
+        let (indent, name) = key.split_once('.').map_or(("", key), |(_, name)| ("  ", name));
+        format!(
+            "{}{indent}# {}\n{indent}{name}: {value}\n",
+            if key == "lora.r" {
+                "\nlora:\n"
+            } else if key == "learning_rate" {
+                "\n"
+            } else {
+                ""
+            },
+            config::description(key)
+        )
+    };
+    let mut text = "# `loradeck schema` describes every key. Paths are relative to this folder.\n\n".to_owned();
+    text += &(entry("base_model", model) + &entry("data_dir", data));
+    text.extend(columns.map(|columns| entry("columns", &json!(columns).to_string())));
+    text + &STARTER.map(|key| entry(key, config::default_text(key))).concat()
+}
+
+fn create(path: &Path, text: &str) -> Result<()> {
+    fs::create_dir_all(path.with_file_name(""))
+        .and_then(|()| File::create_new(path)?.write_all(text.as_bytes()))
+        .writing(path)
+}
+
+/// Writes the files that are missing, so that edits to the others stay.
+pub fn write_demo(folder: &Path) -> Result<()> {
+    CLEANUP
+        .iter()
+        .filter(|(name, _)| !folder.join(name).exists())
+        .try_for_each(|(name, text)| create(&folder.join(name), text))
+}
+
+/// The byte model, beside the demo, whose sentences it learns.
+pub fn write_offline_demo() -> Result<PathBuf> {
+    let folder = absolute(DEMO).join("bytes");
+    let missing = BYTES.iter().filter(|(name, _)| !folder.join(name).exists());
+    missing
+        .into_iter()
+        .try_for_each(|(name, text)| create(&folder.join(name), &text.replace("../cleanup/seed.txt", "../seed.txt")))?;
+    Ok(folder)
+}

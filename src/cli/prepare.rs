@@ -1,0 +1,21 @@
+use serde_json::json;
+
+use super::{Output, subject::Config};
+use crate::{data::prepare, error::Result};
+
+/// Make the train, val and test files in data_dir from the seed file
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    config: Config,
+}
+
+pub fn run(args: Args, output: &Output) -> Result<()> {
+    let experiment = args.config.experiment()?;
+    let (outcome, _) = prepare(&experiment).map_err(|error| experiment.locate(error))?;
+    let [train, val, test] = outcome.rows;
+    output.result(
+        &json!({"data_dir": outcome.folder, "written": outcome.written, "train": train, "val": val, "test": test}),
+        &outcome,
+    )
+}

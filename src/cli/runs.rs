@@ -1,0 +1,60 @@
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::{Output, output::table, subject::runs_folder};
+use crate::{
+    config::show,
+    error::Result,
+    text::{clip, figure, near},
+    train::folder::{self, Record, differing},
+};
+
+/// List runs, with the settings in which they differ
+#[derive(clap::Args)]
+pub struct Args {
+    /// An experiment, or a folder of runs [default: here]
+    place: Option<PathBuf>,
+}
+
+pub fn run(args: Args, output: &Output) -> Result<()> {
+    let (folder, mut runs) = (runs_folder(args.place.as_deref())?, Vec::new());
+    for (run, record) in folder::list(&folder) {
+        record.map_or_else(|error| output.note(format_args!("warning: {error}")), |record| runs.push((run, record)));
+    }
+    let (value, text) = listing(&runs);
+    output.result(
+        &json!({"runs": value}),
+        if runs.is_empty() { format!("There is no run in {}.", near(&folder)) } else { text },
+    )
+}
+
+/// As JSON, and as a table.
+pub fn listing(runs: &[(PathBuf, Record)]) -> (Vec<Value>, String) {
+    let keys = differing(runs.iter().map(|(_, record)| record));
+    let row = |run: &Path, record: &Record| {
+        let best = record
+            .best
+            .map(|best| format!("{} {} at {}", best.metric.name(), figure(best.value), best.step))
+            .unwrap_or_default();
+        let own = [
+            near(run),
+            record.status.name().into(),
+            format!("{}/{}", record.step, record.total_steps),
+            record.loss.map(figure).unwrap_or_default(),
+            best,
+        ];
+        own.into_iter().chain(keys.iter().map(|key| clip(&show(&record.setting(key)), 30).into())).collect()
+    };
+    let object = |(run, record): &(PathBuf, Record)| {
+        let Record { name, status, started, step, total_steps, loss, best, error, .. } = record;
+        let settings: Value = keys.iter().map(|key| (key.clone(), record.setting(key))).collect();
+        json!({"run_dir": run, "name": name, "status": status, "started": started, "step": step, "total_steps": total_steps, "loss": loss, "best": best, "error": error, "settings": settings})
+    };
+    let heading =
+        ["run", "status", "step", "loss", "best eval"].map(String::from).into_iter().chain(keys.clone()).collect();
+    (
+        runs.iter().map(object).collect(),
+        table(std::iter::once(heading).chain(runs.iter().map(|(run, record)| row(run, record)))),
+    )
+}

@@ -1,0 +1,70 @@
+//! A sweep as a Slurm job array.
+
+use std::{
+    io::Write,
+    path::Path,
+    process::{Command, Stdio},
+};
+
+use serde_json::json;
+
+use super::{Output, sweep::Point};
+use crate::{
+    error::{Error, FileResult, Result},
+    text::{near, plural, shell_word},
+};
+
+pub fn command_line(point: &Point) -> Result<String> {
+    let program = std::env::current_exe().map_err(Error::failure)?.to_string_lossy().into_owned();
+    Ok(std::iter::once(&program).chain(&point.arguments).map(|word| shell_word(word)).collect::<Vec<_>>().join(" "))
+}
+
+/// `exec` lets Slurm's SIGTERM reach the trainer, which saves; and `--resume` makes a requeued job go on from there.
+fn script(points: &[&Point]) -> Result<String> {
+    let last = points.len() - 1;
+    let mut script = format!(
+        "#!/bin/sh\n#SBATCH --job-name=loradeck\n#SBATCH --array=0-{last}\n#SBATCH --requeue\n#SBATCH --open-mode=append\n"
+    );
+    script += "case \"$SLURM_ARRAY_TASK_ID\" in\n";
+    for (index, point) in points.iter().enumerate() {
+        script += &format!("{index}) exec {} ;;\n", command_line(point)?);
+    }
+    Ok(script + "esac\n")
+}
+
+pub fn submit(points: &[&Point], folder: &Path, options: &[String], dry_run: bool, output: &Output) -> Result<()> {
+    let script = script(points)?;
+    if dry_run {
+        return output.result(&json!({"script": script}), &script);
+    }
+    std::fs::create_dir_all(folder).writing(folder)?;
+    // The jobs start in the sweep's folder, so their logs go there and no path passes through sbatch's patterns.
+    let mut sbatch = Command::new("sbatch");
+    sbatch
+        .arg("--parsable")
+        .arg("--chdir")
+        .arg(folder)
+        .args(options)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    let answer = sbatch.spawn().and_then(|mut child| {
+        // If sbatch refuses its options it reads nothing, and its own message is the one to show.
+        let _ = child.stdin.take().map(|mut input| input.write_all(script.as_bytes()));
+        child.wait_with_output()
+    });
+    let answer = answer.map_err(|error| Error::failure(format!("cannot run sbatch: {error}")))?;
+    if !answer.status.success() {
+        return Err(Error::failure(format!(
+            "sbatch refused the job: {}",
+            String::from_utf8_lossy(&answer.stderr).trim()
+        )));
+    }
+    let job = String::from_utf8_lossy(&answer.stdout).trim().split(';').next().unwrap_or_default().to_owned();
+    let text = format!(
+        "submitted {} as job {job}\nTo see them: loradeck runs {}",
+        plural(points.len(), "point"),
+        shell_word(&near(folder))
+    );
+    output.result(&json!({"job_id": job, "folder": folder, "points": points.len()}), text)
+}

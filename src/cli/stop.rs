@@ -1,0 +1,36 @@
+use std::{path::PathBuf, time::Duration};
+
+use serde_json::json;
+
+use super::{Output, subject::find_run};
+use crate::{
+    error::Result,
+    text::{near, shell_word},
+    train::folder::{self, Record, Status},
+};
+
+/// Save a run and stop it, from any host that shares its folder
+#[derive(clap::Args)]
+pub struct Args {
+    /// A run's folder, or a part of its name [default: the one that is running]
+    run: Option<PathBuf>,
+}
+
+pub fn run(args: Args, output: &Output) -> Result<()> {
+    let run = find_run(args.run.as_deref(), |record| record.status == Status::Running)?;
+    let mut record = Record::read(&run)?;
+    if record.status == Status::Running {
+        folder::request_stop(&run)?;
+        output.note(format_args!("asked {} to save and stop", near(&run)));
+    }
+    while record.status == Status::Running {
+        std::thread::sleep(Duration::from_millis(100));
+        record = Record::read(&run)?;
+    }
+    let mut text =
+        format!("{} is {} at step {} of {}", near(&run), record.status.name(), record.step, record.total_steps);
+    text.extend(
+        (record.status != Status::Finished).then(|| format!("\nTo go on: loradeck resume {}", shell_word(&near(&run)))),
+    );
+    output.result(&json!({"run_dir": run, "status": record.status, "step": record.step}), text)
+}

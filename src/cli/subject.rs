@@ -1,0 +1,255 @@
+//! The flags that commands share, and how they pick an experiment, a mix and a run.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use super::Output;
+use crate::{
+    adapter::file::{Files, in_run},
+    config::{Channel, DeviceChoice, Experiment, Mix, Selector, Setting, Source, find_here},
+    data::{self, Dataset, Encoder, Split, Splits},
+    error::{Result, bad, refuse},
+    files::{Repo, absolute, file_name},
+    infer::Deck,
+    model::{Model, device::Placement},
+    text::{near, quote},
+    train::folder::{self, Record},
+};
+
+#[derive(clap::Args, Default)]
+pub struct Settings {
+    /// Change a config key, such as lora.r=8
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+    /// The base model: a hub id or a folder
+    #[arg(long, value_name = "ID_OR_DIR")]
+    pub model: Option<String>,
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long)]
+    pub device: Option<DeviceChoice>,
+}
+
+impl Settings {
+    pub fn all(&self) -> Result<Vec<Setting>> {
+        let named = [
+            self.model.as_deref().map(|model| Setting::new("base_model", model)),
+            self.device.map(|device| Setting::new("device", device.to_string())),
+        ];
+        self.set
+            .iter()
+            .map(|set| set.parse().map_err(|error: crate::Error| error.within("--set")))
+            .chain(named.into_iter().flatten().map(Ok))
+            .collect()
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Config {
+    /// A train file, or the folder of a train.yaml [default: train.yaml or configs/train.yaml here]
+    pub config: Option<PathBuf>,
+    #[command(flatten)]
+    pub settings: Settings,
+}
+
+impl Config {
+    /// An experiment that has a train file.
+    pub fn experiment(&self) -> Result<Experiment> {
+        Experiment::open(self.config.as_deref().unwrap_or(".".as_ref()), self.settings.all()?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Mixed {
+    #[command(flatten)]
+    pub config: Config,
+    /// Load an adapter: a folder, file, run or hub id [default: mix.yaml, else the newest run]
+    #[arg(long, value_name = "[NAME=]PATH")]
+    pub adapter: Vec<String>,
+    /// Set an adapter's slider, or a factor for its targets that match GLOB
+    #[arg(long, value_name = "NAME[:GLOB]=VALUE")]
+    pub scale: Vec<String>,
+}
+
+/// A model with its mix, without weights yet.
+pub struct Subject {
+    pub experiment: Experiment,
+    pub model: Arc<Model>,
+    mix: Mix,
+    remark: Option<String>,
+    output: Output,
+}
+
+impl Mixed {
+    /// The experiment and the mix that the flags name. `None` if they name nothing, and nothing is here.
+    /// The remark says where the mix came from, if not from the flags.
+    pub fn find(&self) -> Result<Option<(Experiment, Mix, Option<String>)>> {
+        let (Config { config, settings }, mut mix) = (&self.config, Mix::default());
+        for given in &self.adapter {
+            let named = given.split_once('=').filter(|(name, _)| !name.contains('/') && !Path::new(given).exists());
+            let path = Repo::resolve(".".as_ref(), named.map_or(given, |(_, path)| path));
+            let name = named.map_or_else(|| mix.name_for(&path), |(name, _)| name.into());
+            Mix::check_name(&name)?;
+            if mix.adapters.insert(name.clone(), Channel::new(path)).is_some() {
+                refuse!("two adapters are named {}", quote(&name));
+            }
+        }
+        let (place, mut overrides) = (absolute(config.as_deref().unwrap_or(".".as_ref())), settings.all()?);
+        let is_modelled = config.is_none() && overrides.iter().any(|setting| setting.key == "base_model");
+        let lone_mix = Some(if place.is_dir() { place.join("mix.yaml") } else { place.clone() })
+            .filter(|file| file.ends_with("mix.yaml") && file.exists());
+        let experiment = match (find_here(&place), lone_mix) {
+            _ if is_modelled => Experiment::bare(&place, overrides)?,
+            (None, Some(file)) if !file.with_file_name("train.yaml").exists() => {
+                let root = file.with_file_name("");
+                let model = Mix::parse(&Source::read(&file)?, &root)?
+                    .model
+                    .ok_or_else(|| bad!("{} names no `model`, and has no train.yaml beside it", near(&file)))?;
+                overrides.insert(0, Setting::new("base_model", model));
+                Experiment::bare(&root, overrides)?
+            }
+            (None, Some(file)) => Experiment::open(&file.with_file_name("train.yaml"), overrides)?,
+            (None, None) if config.is_none() => {
+                let Some(first) = mix.adapters.values().next() else { return Ok(None) };
+                let model = Files::find(&in_run(&first.path)?, &mut |_| Ok(()))?.base_model();
+                overrides.push(Setting::new(
+                    "base_model",
+                    model.ok_or_else(|| bad!("the adapter does not name its model: give `--model`"))?,
+                ));
+                Experiment::bare(&place, overrides)?
+            }
+            _ => Experiment::open(&place, overrides)?,
+        };
+        let mut remark = None;
+        if mix.adapters.is_empty() && !is_modelled {
+            (mix, remark) = default_mix(&experiment)?;
+        }
+        mix.model = experiment.train.base_model.clone().filter(|_| experiment.file().is_none());
+        for scale in &self.scale {
+            Selector::parse_setting(scale)
+                .and_then(|(slider, value)| mix.set(&slider, value))
+                .map_err(|error| error.within("--scale"))?;
+        }
+        Ok(Some((experiment, mix, remark)))
+    }
+
+    /// Runs a command on the subject, and shows its errors at their lines.
+    pub fn with<T>(&self, output: &Output, command: impl FnOnce(&Subject) -> Result<T>) -> Result<T> {
+        self.quietly(output, |subject| {
+            subject.remark.iter().for_each(|remark| output.note(remark));
+            command(subject)
+        })
+    }
+
+    /// The same for a command that does not use the mix.
+    pub fn quietly<T>(&self, output: &Output, command: impl FnOnce(&Subject) -> Result<T>) -> Result<T> {
+        let found = self.find()?.ok_or_else(|| bad!("there is no train.yaml here: give a CONFIG, or `--model`"));
+        let (experiment, mix, remark) = found?;
+        let model = Model::plan(&experiment, &mut output.progress()).map_err(|error| experiment.locate(error))?;
+        let subject = Subject { experiment, model: model.into(), mix, remark, output: output.clone() };
+        command(&subject).map_err(|error| subject.experiment.locate(error))
+    }
+}
+
+/// An experiment's mix.yaml, or else its newest run that has an adapter.
+pub fn default_mix(experiment: &Experiment) -> Result<(Mix, Option<String>)> {
+    if let Some(saved) = experiment.saved_mix()? {
+        return Ok((saved, Some(format!("using the mix in {}", near(&experiment.mix_file())))));
+    }
+    let mut runs = folder::runs_of(experiment).into_iter().map(|(run, _)| run.to_string_lossy().into_owned());
+    let Some(newest) = runs.find(|run| in_run(run).is_ok()) else { return Ok(Default::default()) };
+    let name = Some(experiment.name()).filter(|name| Mix::check_name(name).is_ok()).unwrap_or("run".into());
+    let remark = format!("using the adapter of the newest run, {}, as {}", near(newest.as_ref()), quote(&name));
+    Ok((Mix { model: None, adapters: [(name, Channel::new(newest))].into() }, Some(remark)))
+}
+
+impl Subject {
+    /// The adapters, for which the model needs no weights.
+    pub fn deck(&self) -> Result<Deck> {
+        let mut deck = Deck::new(self.model.clone());
+        deck.apply(&self.mix, &mut self.output.progress())?
+            .into_iter()
+            .for_each(|warning| self.output.note(format_args!("warning: {warning}")));
+        Ok(deck)
+    }
+
+    /// The weights on their device, and then the adapters.
+    pub fn loaded(&self) -> Result<Deck> {
+        let (placement, notices) = Placement::choose(&self.experiment.train)?;
+        notices.into_iter().for_each(|notice| self.output.note(notice));
+        self.model.bind_for(&self.experiment.train, &placement, &mut self.output.progress())?;
+        self.deck()
+    }
+
+    pub fn encoder(&self) -> Result<Encoder> {
+        Encoder::new(&self.model.lexicon, &self.experiment.train, data::now())
+    }
+
+    /// The rows of `file`, or else of the first of these splits that there is.
+    pub fn rows(&self, file: Option<&Path>, splits: &[Split], encoder: &Encoder) -> Result<Option<Dataset>> {
+        let progress = &mut self.output.progress();
+        let found = match (file, &self.experiment.train.data_dir) {
+            (Some(file), _) => Some(Dataset::of_file(&absolute(file), &self.experiment, encoder, progress)?),
+            (None, Some(_)) => {
+                let files = Splits::find(&self.experiment)?;
+                files.notices.iter().for_each(|notice| self.output.note(notice));
+                splits.iter().find_map(|&split| files.load(split, encoder, progress).transpose()).transpose()?
+            }
+            (None, None) => None,
+        };
+        found
+            .iter()
+            .flat_map(|data| data.stats.warnings(&file_name(&data.path)))
+            .for_each(|warning| self.output.note(format_args!("warning: {warning}")));
+        Ok(found)
+    }
+}
+
+/// Where runs are looked for: a folder of runs, an experiment's `output_dir`, or `runs` here.
+pub fn runs_folder(place: Option<&Path>) -> Result<PathBuf> {
+    let here = absolute(place.unwrap_or(".".as_ref()));
+    let demo = here.join(super::init::DEMO);
+    Ok(
+        match find_here(&here)
+            .or(Some(here.clone()).filter(|file| !file.is_dir()))
+            .or(find_here(&demo).filter(|_| !here.join("runs").exists()))
+        {
+            Some(file) => Experiment::load(file)?.train.output_dir,
+            None => Some(here.join("runs")).filter(|runs| runs.is_dir()).unwrap_or(here),
+        },
+    )
+}
+
+/// The run that a folder or a part of a name means. With neither, the only one that `fits`.
+pub fn find_run(given: Option<&Path>, fits: impl Fn(&Record) -> bool) -> Result<PathBuf> {
+    if let Some(run) = given.filter(|path| path.join(folder::RECORD).exists()) {
+        return Ok(absolute(run));
+    }
+    let (place, part) = given.map_or((None, None), |path| {
+        if path.exists() { (Some(path), None) } else { (None, Some(path.to_string_lossy())) }
+    });
+    let folder = runs_folder(place)?;
+    let mut runs: Vec<_> =
+        folder::list(&folder).into_iter().filter_map(|(run, record)| Some((run, record.ok()?))).collect();
+    runs.retain(|(run, _)| part.as_ref().is_none_or(|part| file_name(run).contains(&**part)));
+    if runs.iter().any(|(_, record)| fits(record)) {
+        runs.retain(|(_, record)| fits(record));
+    }
+    match (&runs[..], part) {
+        ([(only, _)], _) => Ok(only.clone()),
+        ([], Some(part)) => {
+            refuse!("{} is no run's folder, and no run in {} has it in its name", quote(&part), near(&folder))
+        }
+        ([], None) => refuse!("there is no run in {}", near(&folder)),
+        _ => Err(runs.iter().take(20).fold(bad!("several runs could be meant; name one:"), |error, (run, record)| {
+            error.note(format_args!(
+                "  {}  {}, step {} of {}",
+                near(run),
+                record.status.name(),
+                record.step,
+                record.total_steps
+            ))
+        })),
+    }
+}

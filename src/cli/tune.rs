@@ -1,0 +1,69 @@
+use std::{num::NonZeroUsize, path::PathBuf};
+
+use serde_json::json;
+
+use super::{Output, subject::Mixed};
+use crate::{
+    data::Split,
+    error::{Result, bad},
+    infer::Search,
+    text::{near, shell_word},
+};
+
+/// Search for the scales with the lowest loss
+#[derive(clap::Args)]
+#[command(after_help = "It reports on rows that it did not search on: the test split, or else every fifth row.")]
+pub struct Args {
+    #[command(flatten)]
+    mixed: Mixed,
+    /// The rows to search on [default: the val split]
+    #[arg(long, value_name = "FILE")]
+    data: Option<PathBuf>,
+    /// Search on at most this many rows
+    #[arg(long, value_name = "N", default_value = "128")]
+    rows: NonZeroUsize,
+    /// Also search a factor for each of N groups of layers
+    #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "3")]
+    layers: Option<NonZeroUsize>,
+    /// Write the result to mix.yaml
+    #[arg(long)]
+    save: bool,
+}
+
+pub fn run(args: Args, output: &Output) -> Result<()> {
+    args.mixed.with(output, |subject| {
+        let (experiment, encoder) = (&subject.experiment, subject.encoder()?);
+        let data = subject
+            .rows(args.data.as_deref(), &[Split::Val], &encoder)?
+            .ok_or_else(|| bad!("there is no val split to search on: give `--data FILE`"))?;
+        let test = args.data.is_none().then(|| subject.rows(None, &[Split::Test], &encoder)).transpose()?.flatten();
+        let (mut deck, batch_size) = (subject.loaded()?, experiment.train.eval_batch_size.get());
+        let search = Search {
+            layer_groups: args.layers.map(usize::from),
+            ..Search::new(&data, test.as_ref(), args.rows.get(), batch_size)?
+        };
+        let (bar, mut shown) = (output.bar("tuning", "{pos} trials"), None);
+        let tuned = search.run(&deck, &mut |best, trials| {
+            if shown.replace(trials) != Some(trials) {
+                bar.set_message(crate::text::one_line(&best.settings().join(" ")));
+                bar.set_position(trials as u64);
+            }
+            Ok(())
+        })?;
+        deck.apply(&tuned.mix, &mut output.progress())?;
+        let all: Vec<_> = (0..data.len()).collect();
+        let loss = deck
+            .runner()
+            .score(&data, &all, batch_size, &mut || Ok(()), &mut output.counter("scoring", all.len()))?
+            .loss;
+        if args.save {
+            tuned.mix.save(&experiment.mix_file(), &experiment.root)?;
+            output.note(format_args!("wrote {}", near(&experiment.mix_file())));
+        }
+        let scales = tuned.mix.settings();
+        let flags: Vec<_> = scales.iter().map(|scale| format!("--scale {}", shell_word(scale))).collect();
+        let held_out = json!({"rows": tuned.held_out_rows, "before": tuned.before, "after": tuned.after});
+        let text = format!("{tuned}\nOn all of {} it is {loss:.4}, with\n  {}", near(&data.path), flags.join(" "));
+        output.result(&json!({"loss": loss, "scales": scales, "held_out": held_out, "trials": tuned.trials}), text)
+    })
+}

@@ -1,0 +1,170 @@
+//! From a seed file to train, val and test files.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    fs::{self, File},
+    path::{Path, PathBuf},
+};
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{Content, Reader, Row, Split, inject::Injector, read::at_line};
+use crate::{
+    config::Experiment,
+    error::{FileResult, Result, bad},
+    files::{Staged, digest, read_json, write_json},
+    random::Key,
+    text::{near, plural},
+};
+
+/// What `prepare` last wrote in a folder, so that it replaces nothing else.
+#[derive(Default, Serialize, Deserialize)]
+struct Manifest {
+    /// All that the files were made from. Empty while they are being replaced.
+    recipe: serde_json::Value,
+    rows: [usize; 3],
+    /// For each file, the hashes that mean that nobody has edited it.
+    files: BTreeMap<String, Vec<String>>,
+}
+
+pub struct Outcome {
+    pub folder: PathBuf,
+    /// By [`Split`].
+    pub rows: [usize; 3],
+    pub skipped: usize,
+    /// False if the files were up to date.
+    pub written: bool,
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ([train, val, test], verb) = (self.rows, if self.written { "prepared" } else { "up to date:" });
+        write!(f, "{verb} {train} train, {val} val and {test} test rows in {}", near(&self.folder))?;
+        if self.skipped > 0 { write!(f, "; {} skipped", plural(self.skipped, "bad seed row")) } else { Ok(()) }
+    }
+}
+
+/// Writes the files if they are missing or stale. Nobody else prepares in that folder until the lock is dropped.
+pub fn prepare(experiment: &Experiment) -> Result<(Outcome, File)> {
+    let (folder, config) = (experiment.data_dir()?, &experiment.train);
+    let seed = experiment
+        .data
+        .seed_path
+        .as_ref()
+        .ok_or_else(|| bad!("there is nothing to prepare: data.yaml needs a `seed_path`"))?;
+    let hash = digest([seed]).map_err(|error| error.at_key("seed_path"))?;
+    let (data, inject) = (&experiment.data, &experiment.inject);
+    let recipe = json!([hash, data.splits, data.random_seed, inject, config.language, config.columns, config.bad_rows]);
+    if folder.is_file() {
+        return Err(bad!("with a `seed_path`, `data_dir` is the folder to write to, and {} is a file", near(folder))
+            .at_key("data_dir"));
+    }
+    let lock = fs::create_dir_all(folder).and_then(|()| File::open(folder)).writing(folder)?;
+    // Where folders cannot be locked, the writes are still whole.
+    let _ = lock.lock();
+
+    let record = folder.join(".prepared.json");
+    let mut manifest: Manifest = if record.exists() { read_json(&record)? } else { Manifest::default() };
+    let outcome = |rows, skipped, written| Outcome { folder: folder.into(), rows, skipped, written };
+    if manifest.recipe == recipe && manifest.files.keys().all(|name| folder.join(name).exists()) {
+        return Ok((outcome(manifest.rows, 0, false), lock));
+    }
+    let names = Split::ALL.map(|split| format!("{}.jsonl", split.name()));
+    for (name, path) in names.iter().map(|name| (name, folder.join(name))).filter(|(_, path)| path.exists()) {
+        if !manifest.files.get(name).is_some_and(|ours| digest([&path]).is_ok_and(|hash| ours.contains(&hash))) {
+            let error = bad!("{} must be prepared again, but it was edited or is not `prepare`'s own", near(&path));
+            return Err(
+                error.note("Move it away, choose another `data_dir`, or remove `seed_path` to train on it as it is.")
+            );
+        }
+    }
+    let (splits, skipped) = split(seed, experiment)?;
+    let (mut staged, mut fresh) = (Vec::new(), BTreeMap::new());
+    for (name, rows) in names.iter().zip(&splits).filter(|(_, rows)| !rows.is_empty()) {
+        let file = Staged::new(&folder.join(name))?;
+        fs::write(file.path(), lines(rows, seed, experiment)?).writing(&folder.join(name))?;
+        let hash = digest([file.path()])?;
+        manifest.files.entry(name.clone()).or_default().push(hash.clone());
+        fresh.insert(name.clone(), vec![hash]);
+        staged.push(file);
+    }
+    write_json(&record, &Manifest { recipe: json!(null), ..manifest })?;
+    staged.into_iter().try_for_each(Staged::publish)?;
+    for emptied in names
+        .iter()
+        .filter(|name| !fresh.contains_key(*name))
+        .map(|name| folder.join(name))
+        .filter(|path| path.exists())
+    {
+        fs::remove_file(&emptied).writing(&emptied)?;
+    }
+    let rows = splits.each_ref().map(Vec::len);
+    write_json(&record, &Manifest { recipe, rows, files: fresh })?;
+    Ok((outcome(rows, skipped, true), lock))
+}
+
+/// The seed's rows by split, and how many were skipped. Rows with the same clean text stay together.
+fn split(seed: &Path, experiment: &Experiment) -> Result<([Vec<Row>; 3], usize)> {
+    let (reader, mut groups, mut skipped) = (Reader::new(&experiment.train), IndexMap::<String, Vec<Row>>::new(), 0);
+    reader.read(seed, &mut |row, _| {
+        let keyed = row.and_then(|row| match &row.content {
+            Content::Text(clean) | Content::Pair { completion: clean, .. } => {
+                Ok((clean.to_lowercase().split_whitespace().collect::<Vec<_>>().join(" "), row))
+            }
+            Content::Chat { .. } => {
+                Err(at_line(bad!("a seed file holds pairs or clean sentences, not conversations"), seed, row.line, ""))
+            }
+        });
+        match keyed {
+            Ok((clean, row)) => groups.entry(clean).or_default().push(row),
+            Err(_) if reader.skips => skipped += 1,
+            Err(error) => return Err(error),
+        }
+        Ok(true)
+    })?;
+    let mut groups: Vec<_> = groups.into_values().collect();
+    Key(experiment.data.random_seed).named("split").draws().shuffle(&mut groups);
+    let (total, shares) = (groups.iter().map(Vec::len).sum::<usize>() as f64, &experiment.data.splits);
+    if total == 0.0 {
+        return Err(bad!("{} has no rows", near(seed)).at_key("seed_path"));
+    }
+    let ends = [shares.train, shares.train + shares.val].map(|share| ((share * total).round() as usize).max(1));
+    let (mut splits, mut placed) = (<[Vec<Row>; 3]>::default(), 0);
+    for group in groups {
+        let split = ends.iter().filter(|&&end| placed >= end).count();
+        placed += group.len();
+        splits[split].extend(group);
+    }
+    Ok((splits, skipped))
+}
+
+/// One split as JSON Lines. Given pairs are left as they are.
+fn lines(rows: &[Row], seed: &Path, experiment: &Experiment) -> Result<String> {
+    let injector = Injector::new(&experiment.inject, &experiment.train.language)?;
+    let clean = |row: &Row| if let Content::Text(clean) = &row.content { clean.clone() } else { String::new() };
+    let mut text = String::new();
+    for (index, row) in rows.iter().enumerate() {
+        let line = match &row.content {
+            Content::Pair { system: None, prompt, completion } => json!({"prompt": prompt, "completion": completion}),
+            Content::Pair { system, prompt, completion } => {
+                json!({"system": system, "prompt": prompt, "completion": completion})
+            }
+            _ if injector.is_idle() => {
+                let error = bad!(
+                    "a clean sentence needs `ops` in inject.yaml to make its input: with none, it would teach copying"
+                );
+                return Err(at_line(error, seed, row.line, &clean(row)));
+            }
+            _ => {
+                let draws = Key(experiment.data.random_seed).named(&clean(row)).with(index as u64).draws();
+                let (noisy, ops) = injector.inject(&clean(row), &clean(&rows[(index + 1) % rows.len()]), draws);
+                json!({"prompt": noisy, "completion": clean(row), "injected": ops})
+            }
+        };
+        text += &format!("{line}\n");
+    }
+    Ok(text)
+}

@@ -1,0 +1,181 @@
+//! Writes what the sliders say, as an adapter or as a whole model, and checks it by loading it again.
+
+mod merged;
+mod plain;
+
+use std::path::{Path, PathBuf};
+
+use candle_core::{DType, Device, Tensor};
+pub use merged::write_model;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    adapter::file::gguf,
+    config::{Channel, Mix},
+    data::{Content, Encoder},
+    error::{Error, FileResult, Result, refuse},
+    files::{Progress, Staged, Transfer, write_json},
+    infer::{Deck, Decoder},
+    model::Model,
+    text::{near, shell_word},
+};
+
+/// In an exported folder: what it was made from. It is also how `--force` knows an earlier export.
+const MANIFEST: &str = "loradeck-export.json";
+const TEXT: &str = "The night train to Lisbon leaves at nine, so please send the report before then.";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Format {
+    /// One plain LoRA in PEFT's layout
+    Peft,
+    /// A whole Hugging Face model folder
+    Merged,
+    /// One LoRA file for llama.cpp
+    GgufAdapter,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    F32,
+    F16,
+    Bf16,
+}
+
+impl From<Precision> for DType {
+    fn from(precision: Precision) -> Self {
+        [Self::F32, Self::F16, Self::BF16][precision as usize]
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub format: Format,
+    /// An absolute path.
+    pub out: PathBuf,
+    /// By default f32 for an adapter, and for a model the type that its weights have.
+    pub dtype: Option<Precision>,
+    pub force: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Exported {
+    pub path: PathBuf,
+    pub format: Format,
+    /// The largest difference between a logit of the export, loaded again, and of the live mix, on a built-in text.
+    pub max_logit_difference: f32,
+    /// Commands that serve it.
+    pub serve: Vec<String>,
+}
+
+impl std::fmt::Display for Exported {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (path, difference) = (near(&self.path), self.max_logit_difference);
+        write!(
+            f,
+            "exported {path}\nLoaded again, its logits differ from the live mix's by at most {difference:.1e}.\nTo serve it:"
+        )?;
+        self.serve.iter().try_for_each(|command| write!(f, "\n  {command}"))
+    }
+}
+
+/// The export appears whole and checked, or not at all.
+pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progress) -> Result<Exported> {
+    let (Request { format, out, .. }, model, dtype) = (request, &deck.model, request.dtype.map(DType::from));
+    ensure_replaceable(deck, request)?;
+    if *format != Format::Merged && model.blueprint.is_some() {
+        refuse!("a model with an edited graph exports only as a whole model: use `--format merged`");
+    }
+    let pairs = (*format != Format::Merged).then(|| plain::pairs(&deck.scales)).transpose()?.unwrap_or_default();
+    // The parents are made last, so that a failure leaves none behind.
+    let nearest = out.ancestors().find(|path| path.parent().is_some_and(Path::exists)).unwrap_or(out);
+    let staged = Staged::new(nearest)?;
+    let made = staged.path().join(out.strip_prefix(nearest).unwrap_or(out)).components().collect::<PathBuf>();
+    let folder = if *format == Format::GgufAdapter { made.parent().unwrap_or(&made) } else { &made };
+    std::fs::create_dir_all(folder).writing(out)?;
+
+    let (base, path) = (shell_word(&near(model.name().unwrap_or_default().as_ref())), shell_word(&near(out)));
+    let serve = match format {
+        Format::Peft => {
+            let rank = plain::write_peft(model, pairs, dtype.unwrap_or(DType::F32), &made)?;
+            // These are the ranks that vLLM offers.
+            let room = [32, 64, 128, 256, 320, 512].into_iter().find(|&room| room >= rank).unwrap_or(rank);
+            let flag = if rank > 16 { format!(" --max-lora-rank {room}") } else { String::new() };
+            vec![format!(
+                "vllm serve {base} --enable-lora --lora-modules {}{flag}",
+                shell_word(&format!("mix={}", near(out)))
+            )]
+        }
+        Format::GgufAdapter => {
+            gguf::write(&made, &model.host, &pairs, dtype.unwrap_or(DType::F32))?;
+            vec![format!("llama-server --model BASE.gguf --lora {path}")]
+        }
+        Format::Merged => {
+            write_model(model, &deck.scales, encoder, dtype, &made, progress)?;
+            match model.is_standard() {
+                true => vec![
+                    format!("vllm serve {path}"),
+                    format!("ollama create mix -f {}", shell_word(&near(&out.join("Modelfile")))),
+                ],
+                false => vec![format!("loradeck generate --model {path} --prompt TEXT")],
+            }
+        }
+    };
+    progress(Transfer { what: "checking the export".into(), done: 0, total: 0, in_bytes: false })?;
+    let max_logit_difference = difference(deck, encoder, *format, &made)?;
+    if *format != Format::GgufAdapter {
+        write_json(&made.join(MANIFEST), &serde_json::json!({"format": format, "scales": deck.mix.settings()}))?;
+    }
+    staged.publish()?;
+    Ok(Exported { path: out.clone(), format: *format, max_logit_difference, serve })
+}
+
+fn ensure_replaceable(deck: &Deck, Request { format, out, force, .. }: &Request) -> Result<()> {
+    if *format == Format::GgufAdapter && out.extension().is_none_or(|ending| ending != "gguf") {
+        refuse!("a GGUF adapter is one file, whose name ends in .gguf, and {} does not", near(out));
+    }
+    let Ok(real) = out.canonicalize() else { return Ok(()) };
+    let inputs = deck.mix.adapters.values().map(|channel| channel.path.as_str()).chain(deck.model.name());
+    if let Some(input) =
+        inputs.filter_map(|input| Path::new(input).canonicalize().ok()).find(|input| input.starts_with(&real))
+    {
+        refuse!("{} is an input of this export, and is never replaced", near(&input));
+    }
+    let is_folder = *format != Format::GgufAdapter;
+    let is_empty = is_folder && crate::files::entries(out).is_ok_and(|entries| entries.is_empty());
+    match (if is_folder { out.join(MANIFEST).exists() } else { gguf::is_ours(out) }, force) {
+        _ if is_empty => Ok(()),
+        (true, true) => Ok(()),
+        (true, false) => refuse!("{} exists; `--force` replaces it", near(out)),
+        (false, _) => refuse!("{} exists and is not an earlier export, so it is never replaced", near(out)),
+    }
+}
+
+fn difference(deck: &Deck, encoder: &Encoder, format: Format, made: &Path) -> Result<f32> {
+    let (path, quiet) = (made.to_string_lossy(), &mut |_| Ok(()));
+    let again = if format == Format::Merged {
+        let model = Model::named(&path)?;
+        model.bind_on_demand(0, quiet)?;
+        Deck::new(model)
+    } else {
+        let mut again = Deck::new(deck.model.clone());
+        again.apply(&Mix { model: None, adapters: [("mix".to_owned(), Channel::new(path))].into() }, quiet)?;
+        again
+    };
+    let encoded = encoder.encode(&Content::Text(TEXT.into()))?;
+    let ids: Vec<_> = encoded.sequences().flat_map(|sequence| sequence.ids()).take(24).collect();
+    let logits = |deck: &Deck| -> Result<Tensor> {
+        Ok(Decoder::new(deck.runner())
+            .logits(&ids, 0, &mut || Ok(()))?
+            .to_device(&Device::Cpu)?
+            .to_dtype(DType::F32)?)
+    };
+    let gaps = (logits(deck)? - logits(&again)?)?.abs()?.flatten_all()?.to_vec1::<f32>()?;
+    if !gaps.iter().all(|gap| gap.is_finite()) {
+        return Err(Error::failure(
+            "the export gives logits that are not finite, so it was not kept: try smaller scales or `--dtype f32`",
+        ));
+    }
+    Ok(gaps.into_iter().fold(0.0, f32::max))
+}

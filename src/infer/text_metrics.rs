@@ -1,0 +1,98 @@
+//! Greedy replies held against their references, over a whole corpus.
+
+use std::collections::HashMap;
+
+use serde::Serialize;
+
+use super::{Decoder, Runner, Sampling};
+use crate::{
+    data::{Dataset, Encoder},
+    error::Result,
+    graph::Pause,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct TextMetrics {
+    /// The share of replies that equal their reference, space at the ends aside.
+    pub exact_match: f64,
+    /// From 0 to 100, as sacrebleu's chrF2.
+    pub chrf: f64,
+    /// Word edits over reference words, as jiwer's.
+    pub wer: f64,
+}
+
+impl TextMetrics {
+    /// Generates the last reply of every sequence, to at most twice its reference's length and 16 tokens more.
+    /// `done` is told how many there have been.
+    pub fn generate(
+        runner: Runner,
+        encoder: &Encoder,
+        data: &Dataset,
+        pause: Pause,
+        done: &mut dyn FnMut(usize),
+    ) -> Result<Self> {
+        let (mut decoder, mut pairs) = (Decoder::new(runner), Vec::new());
+        for sequence in (0..data.len()).map(|index| data.sequence(index)) {
+            let (ids, reply) = (sequence.ids(), sequence.reply());
+            let (prompt, reference) = (&ids[..reply.start], &ids[reply]);
+            let sampling = Sampling::greedy(2 * reference.len() + 16);
+            let new = decoder.generate(
+                prompt,
+                &reference[..reference.len().min(64)],
+                &encoder.stops,
+                &sampling,
+                &mut |_| pause(),
+            )?;
+            pairs.push([&new[..], reference].map(|ids| encoder.lexicon.decode(ids, false)));
+            done(pairs.len());
+        }
+        Ok(Self::of(&pairs))
+    }
+
+    /// From pairs of a reply and its reference.
+    pub fn of(pairs: &[[String; 2]]) -> Self {
+        let exact = pairs.iter().filter(|[reply, reference]| reply.trim() == reference.trim()).count();
+        Self { exact_match: exact as f64 / pairs.len().max(1) as f64, chrf: chrf(pairs), wer: wer(pairs) }
+    }
+}
+
+/// The F-score, with recall counting double, of precision and recall averaged over character n-grams of 1 to 6.
+fn chrf(pairs: &[[String; 2]]) -> f64 {
+    // For each order: n-grams in the replies, in the references, and in both.
+    let mut orders = [[0usize; 3]; 6];
+    for pair in pairs {
+        let [reply, reference] =
+            pair.each_ref().map(|text| text.chars().filter(|c| !c.is_whitespace()).collect::<Vec<_>>());
+        for (n, [said, wanted, both]) in (1..).zip(&mut orders).filter(|(n, _)| reference.len() >= *n) {
+            let mut counts: HashMap<&[char], [usize; 2]> = HashMap::new();
+            for (side, text) in [&reply, &reference].into_iter().enumerate() {
+                text.windows(n).for_each(|gram| counts.entry(gram).or_default()[side] += 1);
+            }
+            for [in_reply, in_reference] in counts.into_values() {
+                (*said, *wanted, *both) =
+                    (*said + in_reply, *wanted + in_reference, *both + in_reply.min(in_reference));
+            }
+        }
+    }
+    let present: Vec<_> = orders.into_iter().filter(|[said, wanted, _]| *said > 0 && *wanted > 0).collect();
+    let mean = |side: usize| {
+        present.iter().map(|order| order[2] as f64 / order[side] as f64).sum::<f64>() / present.len().max(1) as f64
+    };
+    let (precision, recall) = (mean(0), mean(1));
+    if precision + recall == 0.0 { 0.0 } else { 100.0 * 5.0 * precision * recall / (4.0 * precision + recall) }
+}
+
+fn wer(pairs: &[[String; 2]]) -> f64 {
+    /// jiwer parts words at a space, or at any two or more white-space characters, but not at a lone line break.
+    fn words(text: &str) -> Vec<String> {
+        let characters: Vec<char> = text.trim().chars().collect();
+        let runs = characters.chunk_by(|a, b| a.is_whitespace() && b.is_whitespace());
+        let spaced: String = runs.map(|run| if let [lone] = run { *lone } else { ' ' }).collect();
+        spaced.split(' ').filter(|word| !word.is_empty()).map(String::from).collect()
+    }
+    let (edits, total) = pairs.iter().fold((0, 0), |(edits, total), [reply, reference]| {
+        let reference = words(reference);
+        (edits + strsim::generic_levenshtein(&words(reply), &reference), total + reference.len())
+    });
+    edits as f64 / total.max(1) as f64
+}

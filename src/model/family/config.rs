@@ -1,0 +1,184 @@
+//! config.json, as transformers 4 or 5 spells it.
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::{
+    error::{Error, Result, bad, refuse},
+    nn::{Activation, Rope},
+    text::{clip, quote},
+};
+
+const LARGEST_SIZE: usize = 1 << 24;
+const MOST_LAYERS: usize = 4096;
+
+/// Options that would change the numbers, and the only value besides null that is implemented for each.
+const FIXED: [(&str, Value); 7] = [
+    ("quantization_config", Value::Null),
+    ("attn_logit_softcapping", Value::Null),
+    ("final_logit_softcapping", Value::Null),
+    ("use_bidirectional_attention", Value::Bool(false)),
+    ("add_cross_attention", Value::Bool(false)),
+    ("scale_attn_by_inverse_layer_idx", Value::Bool(false)),
+    ("scale_attn_weights", Value::Bool(true)),
+];
+
+/// Other names for a key.
+const SYNONYMS: [(&str, &str); 8] = [
+    ("n_embd", "hidden_size"),
+    ("n_layer", "num_hidden_layers"),
+    ("n_head", "num_attention_heads"),
+    ("n_inner", "intermediate_size"),
+    ("layer_norm_epsilon", "rms_norm_eps"),
+    ("activation_function", "hidden_act"),
+    ("hidden_activation", "hidden_act"),
+    ("_sliding_window_pattern", "sliding_window_pattern"),
+];
+
+#[derive(Deserialize)]
+pub struct Config {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: Option<usize>,
+    pub num_hidden_layers: usize,
+    pub num_attention_heads: usize,
+    pub num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    pub rms_norm_eps: f32,
+    hidden_act: String,
+    pub n_positions: Option<usize>,
+    pub query_pre_attn_scalar: Option<f32>,
+    #[serde(default)]
+    pub tie_word_embeddings: bool,
+    #[serde(default)]
+    pub attention_bias: bool,
+    #[serde(default)]
+    pub mlp_bias: bool,
+
+    pub sliding_window: Option<usize>,
+    #[serde(default)]
+    pub use_sliding_window: bool,
+    pub max_window_layers: Option<usize>,
+    pub sliding_window_pattern: Option<usize>,
+    layer_types: Option<Vec<LayerType>>,
+
+    rope_theta: Option<f32>,
+    rope_local_base_freq: Option<f32>,
+    rope_scaling: Option<RopeConfig>,
+    rope_parameters: Option<RopeConfig>,
+    partial_rotary_factor: Option<f32>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum LayerType {
+    FullAttention,
+    SlidingAttention,
+}
+
+#[derive(Clone, Default, Deserialize)]
+struct RopeConfig {
+    rope_type: Option<String>,
+    r#type: Option<String>,
+    rope_theta: Option<f32>,
+    factor: Option<f32>,
+    low_freq_factor: Option<f32>,
+    high_freq_factor: Option<f32>,
+    original_max_position_embeddings: Option<f32>,
+    partial_rotary_factor: Option<f32>,
+    full_attention: Option<Box<Self>>,
+    sliding_attention: Option<Box<Self>>,
+}
+
+/// A dimension that is present, and neither 0 nor absurd.
+pub fn size(name: &str, size: Option<usize>) -> Result<usize> {
+    match size {
+        Some(size @ 1..=LARGEST_SIZE) => Ok(size),
+        Some(size) => refuse!("{name} is {size}, and must be from 1 to {LARGEST_SIZE}"),
+        None => refuse!("{name} is missing"),
+    }
+}
+
+impl Config {
+    pub fn parse(defaults: &str, mut given: Map<String, Value>) -> Result<Self> {
+        if let Some((key, _)) =
+            FIXED.iter().find(|(key, fixed)| given.get(*key).is_some_and(|value| !value.is_null() && value != fixed))
+        {
+            refuse!("`{key}` is {}, which is not implemented", clip(&given[*key].to_string(), 60));
+        }
+        for (synonym, key) in SYNONYMS {
+            let value = given.remove(synonym).filter(|value| !value.is_null());
+            given.extend(value.map(|value| (key.to_owned(), value)));
+        }
+        let mut all: Map<_, _> = serde_json::from_str(defaults).map_err(Error::failure)?;
+        all.extend(given);
+        let config: Self = serde_path_to_error::deserialize(Value::from(all))
+            .map_err(|error| bad!("{}", clip(&error.to_string(), 300)))?;
+        size("`vocab_size`", Some(config.vocab_size))?;
+        size("`hidden_size`", Some(config.hidden_size))?;
+        size("`num_attention_heads`", Some(config.num_attention_heads))?;
+        size("`head_dim`", Some(config.head_size()))?;
+        if config.num_hidden_layers > MOST_LAYERS {
+            refuse!("`num_hidden_layers` is {}, and the most is {MOST_LAYERS}", config.num_hidden_layers);
+        }
+        if config.layer_types.as_ref().is_some_and(|types| types.len() != config.num_hidden_layers) {
+            refuse!("`layer_types` does not have one entry for each layer");
+        }
+        Ok(config)
+    }
+
+    pub fn head_size(&self) -> usize {
+        self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads)
+    }
+
+    pub fn inner_size(&self) -> Result<usize> {
+        size("`intermediate_size`", self.intermediate_size)
+    }
+
+    pub fn activation(&self) -> Result<Activation> {
+        Ok(match self.hidden_act.as_str() {
+            "silu" | "swish" => Activation::Silu,
+            "gelu" => Activation::Gelu,
+            "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Activation::GeluTanh,
+            "relu" => Activation::Relu,
+            other => refuse!("the activation {} is not implemented", quote(other)),
+        })
+    }
+
+    /// A layer's window, if `layer_types` says that it slides, or in their absence if `slides`.
+    pub fn window(&self, layer: usize, slides: bool) -> Option<usize> {
+        let slides = self.layer_types.as_ref().map_or(slides, |types| types[layer] == LayerType::SlidingAttention);
+        self.sliding_window.filter(|_| slides)
+    }
+
+    /// The rotary frequencies, which in Gemma differ for the layers that slide.
+    pub fn rope(&self, slides: bool) -> Result<Rope> {
+        let given = self.rope_parameters.as_ref().or(self.rope_scaling.as_ref()).cloned().unwrap_or_default();
+        let local = self.rope_local_base_freq.filter(|_| slides);
+        let rope = match if slides { &given.sliding_attention } else { &given.full_attention } {
+            Some(own) => (**own).clone(),
+            None if local.is_some() => RopeConfig::default(),
+            None => given,
+        };
+        if let Some(share) = rope.partial_rotary_factor.or(self.partial_rotary_factor).filter(|&share| share != 1.0) {
+            refuse!("`partial_rotary_factor` is {share}, which is not implemented");
+        }
+        let need = |name: &str, value: Option<f32>| {
+            value.filter(|&value| value > 0.0).ok_or_else(|| bad!("RoPE needs a `{name}` above 0"))
+        };
+        let plain = Rope::new(need("rope_theta", rope.rope_theta.or(local).or(self.rope_theta))?, self.head_size());
+        Ok(match rope.rope_type.or(rope.r#type).as_deref() {
+            None | Some("default") => plain,
+            Some("linear") => plain.linear(need("factor", rope.factor)?),
+            Some("llama3") => {
+                let turns =
+                    (need("low_freq_factor", rope.low_freq_factor)?, need("high_freq_factor", rope.high_freq_factor)?);
+                let original = need("original_max_position_embeddings", rope.original_max_position_embeddings)?;
+                plain.llama3(need("factor", rope.factor)?, turns, original)
+            }
+            Some(other) => {
+                refuse!("the RoPE scaling {} is not implemented; there are default, linear, llama3", quote(other))
+            }
+        })
+    }
+}

@@ -1,0 +1,22 @@
+//! Llama 2 and 3, and SmolLM2.
+
+use super::{
+    Config, Family,
+    parts::{Ends, LAYERS},
+};
+use crate::{error::Result, graph::Graph};
+
+pub const FAMILY: Family = Family {
+    model_type: "llama",
+    defaults: r#"{"rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000}"#,
+    build,
+    layers: LAYERS,
+    gguf: "llama",
+    fan_in_fan_out: false,
+};
+
+fn build(config: &Config) -> Result<Graph> {
+    Ends::llama(config).around("Llama", config, LAYERS, |layer| {
+        layer.pre_norm(layer.attention(None, (config.attention_bias, config.attention_bias))?, layer.gated_mlp()?)
+    })
+}

@@ -1,0 +1,76 @@
+//! The pretrained families. Each is one file that lays shared parts out as its diagram shows them.
+
+mod config;
+mod gemma3;
+mod gpt2;
+mod llama;
+mod mistral;
+mod parts;
+mod phi3;
+mod qwen2;
+mod qwen3;
+
+use candle_core::DType;
+use config::Config;
+pub use config::size;
+use serde_json::{Map, Value};
+
+use crate::{
+    error::{Result, bad, refuse},
+    graph::Graph,
+    text::{list, quote},
+};
+
+const FAMILIES: [&Family; 7] =
+    [&llama::FAMILY, &qwen2::FAMILY, &qwen3::FAMILY, &mistral::FAMILY, &gemma3::FAMILY, &phi3::FAMILY, &gpt2::FAMILY];
+
+pub struct Family {
+    model_type: &'static str,
+    /// What transformers assumes for the keys that a config.json leaves out, as JSON.
+    defaults: &'static str,
+    build: fn(&Config) -> Result<Graph>,
+    /// What its layers' paths begin with.
+    pub layers: &'static str,
+    /// llama.cpp's name for it.
+    pub gguf: &'static str,
+    /// Its files hold linear weights as `[in, out]`.
+    pub fan_in_fan_out: bool,
+}
+
+pub struct Built {
+    pub family: &'static Family,
+    pub graph: Graph,
+    pub head_size: usize,
+    pub stored: DType,
+    pub notices: Vec<String>,
+}
+
+/// The graph that a config.json describes.
+pub fn build(given: Map<String, Value>) -> Result<Built> {
+    let model_type = given.get("model_type").and_then(Value::as_str).ok_or_else(|| bad!("it has no `model_type`"))?;
+    let Some(family) = FAMILIES.into_iter().find(|family| family.model_type == model_type) else {
+        refuse!(
+            "the family {} is not implemented; there are {}",
+            quote(model_type),
+            list(FAMILIES.map(|family| family.model_type))
+        );
+    };
+    let dropouts = ["attention_dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop"];
+    let dropouts: Vec<_> =
+        dropouts.into_iter().filter(|key| given.get(*key).and_then(Value::as_f64) > Some(0.0)).collect();
+    let notice =
+        (!dropouts.is_empty()).then(|| format!("the base model trains without its own dropout ({})", list(dropouts)));
+    let stored = match given.get("dtype").or(given.get("torch_dtype")).and_then(Value::as_str) {
+        Some("bfloat16") => DType::BF16,
+        Some("float16") => DType::F16,
+        _ => DType::F32,
+    };
+    let config = Config::parse(family.defaults, given)?;
+    Ok(Built {
+        family,
+        graph: (family.build)(&config)?,
+        head_size: config.head_size(),
+        stored,
+        notices: notice.into_iter().collect(),
+    })
+}

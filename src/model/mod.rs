@@ -1,0 +1,224 @@
+//! Language models: the pretrained families, graph.yaml, and the device that they run on.
+
+mod base;
+pub mod device;
+mod family;
+mod from_yaml;
+mod lexicon;
+mod weights;
+
+use std::{any::Any, collections::HashSet, sync::Arc};
+
+pub use base::Base;
+use candle_core::{DType, Device, Tensor};
+pub use lexicon::Lexicon;
+pub use weights::Weights;
+
+use crate::{
+    adapter::Host,
+    config::{Experiment, Quantize, TrainConfig},
+    error::{Result, bad, refuse},
+    files::{Progress, Repo},
+    graph::{Context, Graph, Module, Parameter},
+    nn::Linear,
+    ops::Compute,
+    random::Key,
+    text::quote,
+};
+
+/// The file, in a checkpoint or an adapter's folder, that holds a graph's new modules.
+pub const MODULES: &str = "modules.safetensors";
+
+/// A language model: its graph and its tokenizer.
+pub struct Model {
+    graph: Graph,
+    /// The graph's last step, and its index.
+    head: (usize, Arc<Linear>),
+    pub(crate) base: Option<Arc<Base>>,
+    /// The graph.yaml that it was built from.
+    pub(crate) blueprint: Option<String>,
+    pub(crate) lexicon: Arc<Lexicon>,
+    pub(crate) host: Host,
+    compute: std::sync::OnceLock<Compute>,
+}
+
+impl Model {
+    /// Loads a hub model, or a folder, onto a device in f32.
+    pub fn load(name: &str, device: &Device) -> Result<Self> {
+        let model = Self::named(&Repo::resolve(".".as_ref(), name))?;
+        model.bind(&Compute::new(device, DType::F32), Quantize::None, 0, &mut |_| Ok(()))?;
+        Ok(model)
+    }
+
+    /// The graph that runs: token ids in, logits out.
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// A base model as it is, without weights.
+    pub(crate) fn named(name: &str) -> Result<Self> {
+        let base = Base::open(name, &mut |_| Ok(()))?;
+        Self::of(base.graph.clone(), Some(Arc::new(base)), None)
+    }
+
+    /// An experiment's model, without weights.
+    pub(crate) fn plan(experiment: &Experiment, progress: Progress) -> Result<Self> {
+        let open = |name: &String| Base::open(name, progress).map(Arc::new).map_err(|error| error.at_key("base_model"));
+        Self::over(experiment.train.base_model.as_ref().map(open).transpose()?, experiment)
+    }
+
+    /// The same over a base that is open already, and may have its weights.
+    pub(crate) fn over(base: Option<Arc<Base>>, experiment: &Experiment) -> Result<Self> {
+        match (&experiment.graph, &base) {
+            (Some(steps), _) => {
+                let graph = from_yaml::build(steps, base.as_deref())?;
+                Self::of(graph, base, experiment.graph_text().map(Into::into))
+                    .map_err(|error| error.at_key(format_args!("graph.{}", steps.len().max(1) - 1)))
+            }
+            (None, Some(pretrained)) => Self::of(pretrained.graph.clone(), base, None),
+            (None, None) => refuse!("there is no model: give `base_model` or a graph.yaml"),
+        }
+    }
+
+    fn of(graph: Graph, base: Option<Arc<Base>>, blueprint: Option<String>) -> Result<Self> {
+        let lexicon = base.as_ref().map_or_else(|| Lexicon::bytes().map(Arc::new), |base| Ok(base.lexicon.clone()))?;
+        let head = graph
+            .last()
+            .and_then(|(index, last)| Some((index, (last as Arc<dyn Any + Send + Sync>).downcast::<Linear>().ok()?)));
+        let mut host = Host::of(&graph, head.as_ref().map_or("", |(_, head)| head.path()));
+        if let Some(base) = &base {
+            (host.gguf, host.fan_in_fan_out) = (base.gguf.filter(|_| blueprint.is_none()), base.fan_in_fan_out);
+        }
+        let Some(head) = head else {
+            refuse!("a language model's last step is `through` a linear layer, which gives the logits")
+        };
+        Ok(Self { graph, head, base, blueprint, lexicon, host, compute: Default::default() })
+    }
+
+    /// Refuses a graph that cannot be run or trained as a language model. Such a graph can still be drawn.
+    pub(crate) fn ensure_runs(&self) -> Result<()> {
+        let (about, tokens) = (self.graph.describe(), self.lexicon.size);
+        if about.named_inputs {
+            return Err(bad!("a language model has no inputs but its tokens").at_key("graph.0"));
+        }
+        let first = self.graph.modules().into_iter().find(|module| module.children().is_empty());
+        let ids = first
+            .and_then(|first| Some((&*first as &dyn Any).downcast_ref::<crate::nn::Embedding>()?.weight().shape()[0]));
+        if ids.is_none_or(|ids| ids < tokens) {
+            return Err(
+                bad!("a language model's first step is an embedding of the tokenizer's {tokens} ids").at_key("graph.0")
+            );
+        }
+        if self.vocabulary() < tokens {
+            let error = bad!("the last step gives {} logits, and the tokenizer has {tokens} ids", self.vocabulary());
+            return Err(error.at_key(format_args!("graph.{}", self.head.0)));
+        }
+        let mut names = HashSet::new();
+        if let Some(twice) = self.graph.parameters().iter().find(|parameter| !names.insert(parameter.name().to_owned()))
+        {
+            return Err(bad!("two modules have the parameter {}: give each a name of its own", quote(twice.name()))
+                .at_key("graph.0"));
+        }
+        self.graph.ensure_causal()
+    }
+
+    /// Reads the base's weights, unless they are there, and draws the new modules'.
+    pub(crate) fn bind(&self, compute: &Compute, quantize: Quantize, seed: u64, progress: Progress) -> Result<()> {
+        self.ensure_runs()?;
+        if let Some(base) = self.base.as_ref().filter(|base| base.compute.get().is_none()) {
+            Weights::open(base, progress)?.bind(base, compute, quantize, progress)?;
+            base.compute.get_or_init(|| compute.clone());
+        }
+        self.new_parameters().iter().try_for_each(|parameter| parameter.draw(Key(seed), &compute.device))?;
+        self.compute.get_or_init(|| compute.clone());
+        Ok(())
+    }
+
+    /// The same on the device that a config chose. A base that has its weights stays where it is.
+    pub(crate) fn bind_for(
+        &self,
+        config: &TrainConfig,
+        placement: &device::Placement,
+        progress: Progress,
+    ) -> Result<()> {
+        let known = self.compute.get().or(self.base.as_ref().and_then(|base| base.compute.get()));
+        self.bind(&known.cloned().map_or_else(|| placement.open(), Ok)?, config.quantize, config.seed, progress)
+    }
+
+    /// The same for a pass or two on the CPU, with the base's weights read as each is needed.
+    pub(crate) fn bind_on_demand(&self, seed: u64, progress: Progress) -> Result<()> {
+        self.base
+            .iter()
+            .try_for_each(|base| Weights::open(base, progress).map(|weights| weights.bind_on_demand(base)))?;
+        self.bind(&Compute::cpu(), Quantize::None, seed, progress)
+    }
+
+    pub(crate) fn compute(&self) -> Result<&Compute> {
+        self.compute.get().ok_or_else(|| crate::Error::failure("the model's weights are not loaded yet"))
+    }
+
+    /// The parameters of a graph's new modules, which train in full.
+    pub(crate) fn new_parameters(&self) -> Vec<Parameter> {
+        self.graph.parameters().into_iter().filter(Parameter::is_trained).collect()
+    }
+
+    /// Gives the new modules the values in a [`MODULES`] file.
+    pub(crate) fn restore_modules(&self, path: &std::path::Path) -> Result<()> {
+        let (file, parameters) = (crate::files::TensorFile::open(path)?, self.new_parameters());
+        let fits =
+            |parameter: &Parameter| file.entry(parameter.name()).is_ok_and(|entry| entry.shape == parameter.shape());
+        if file.names().len() != parameters.len() || !parameters.iter().all(fits) {
+            refuse!("{} holds the new modules of another graph.yaml than this model's", crate::text::near(path));
+        }
+        let device = &self.compute()?.device;
+        parameters.iter().try_for_each(|parameter| {
+            parameter.set(&file.read(parameter.name())?.to_dtype(DType::F32)?.to_device(device)?)
+        })
+    }
+
+    /// A hub id or a folder, for cards and adapter configs.
+    pub(crate) fn name(&self) -> Option<&str> {
+        self.base.as_ref().map(|base| base.name.as_str())
+    }
+
+    pub(crate) fn notices(&self) -> Vec<String> {
+        self.base.iter().flat_map(|base| base.notices.clone()).collect()
+    }
+
+    pub(crate) fn revision(&self) -> Option<String> {
+        self.base.as_ref()?.repo.revision()
+    }
+
+    /// Whether transformers could load it.
+    pub(crate) fn is_standard(&self) -> bool {
+        self.host.gguf.is_some()
+    }
+
+    /// How many positions it knows, if they are learned.
+    pub(crate) fn positions(&self) -> Option<usize> {
+        let learned =
+            self.graph.modules().into_iter().find(|module| (&**module as &dyn Any).is::<crate::nn::Positions>())?;
+        Some(learned.parameters().first()?.shape()[0])
+    }
+
+    pub(crate) fn vocabulary(&self) -> usize {
+        self.head.1.widths().1
+    }
+
+    /// Cuts `tokens` into the runs whose logits are held at once.
+    pub(crate) fn chunks(&self, tokens: usize) -> Result<impl Iterator<Item = std::ops::Range<usize>>> {
+        let most = (crate::ops::logits_at_once(!self.compute()?.device.is_cpu()) / self.vocabulary()).max(64);
+        let size = tokens.div_ceil(tokens.div_ceil(most).max(1)).max(1);
+        Ok((0..tokens).step_by(size).map(move |start| start..tokens.min(start + size)))
+    }
+
+    /// The stream before the output head, for the packed `ids`.
+    pub(crate) fn features(&self, ids: &[u32], cx: &mut Context) -> Result<Tensor> {
+        self.graph.features(&Tensor::new(ids, &cx.compute().device)?, cx)
+    }
+
+    /// The output head, which runs only on the tokens that need it.
+    pub(crate) fn logits(&self, features: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        cx.run(self.head.0, &*self.head.1, features)
+    }
+}

@@ -1,0 +1,171 @@
+//! A base model's safetensors files, and binding them to its graph.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use candle_core::{DType, Tensor};
+use serde::Deserialize;
+
+use super::Base;
+use crate::{
+    adapter::Host,
+    config::Quantize,
+    error::{Result, bad, refuse},
+    files::{Entry, Progress, TensorFile, Transfer, read_json},
+    graph::Parameter,
+    ops::{Compute, Form, Matrix, Quantization},
+    text::{near, plural, quote},
+};
+
+/// Tensors that older files hold and that nothing needs: masks, frequencies, and a copy of a tied head.
+const SPARE: [&str; 4] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq", "lm_head.weight"];
+
+pub struct Weights {
+    files: Vec<TensorFile>,
+    /// For each parameter's name: its file, its name there, and whether it is stored as `[in, out]`.
+    places: HashMap<String, (usize, String, bool)>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+/// The weights of the linear layers inside a model, which are all but the embeddings and the head.
+fn inner_linears(base: &Base) -> HashSet<usize> {
+    let head = base.graph.last().and_then(|(_, head)| head.describe().path).unwrap_or_default();
+    Host::of(&base.graph, &head)
+        .linears()
+        .filter(|module| !module.is_head)
+        .map(|module| module.weight.identity())
+        .collect()
+}
+
+impl Weights {
+    /// Fetches the files, and checks every name and shape against the graph.
+    pub fn open(base: &Base, progress: Progress) -> Result<Self> {
+        let (repo, model) = (&base.repo, near(base.name.as_ref()));
+        let paths = match repo.find("model.safetensors", progress)? {
+            Some(whole) => vec![whole],
+            None => {
+                let Some(index) = repo.find("model.safetensors.index.json", progress)? else {
+                    let missing =
+                        repo.get("model.safetensors", progress).err().unwrap_or_else(|| bad!("{model} has no weights"));
+                    return Err(missing
+                        .note("Pickles (pytorch_model.bin) are not read: save the model again with transformers."));
+                };
+                let shards: BTreeSet<_> = read_json::<Index>(&index)?.weight_map.into_values().collect();
+                shards.iter().map(|shard| repo.get(shard, progress)).collect::<Result<_>>()?
+            }
+        };
+        let files = paths.iter().map(|path| TensorFile::open(path)).collect::<Result<Vec<_>>>()?;
+        let stored =
+            files.iter().enumerate().flat_map(|(index, file)| file.names().into_iter().map(move |name| (name, index)));
+        let (mut stored, mut places, linears): (BTreeMap<_, _>, _, _) =
+            (stored.collect(), HashMap::new(), inner_linears(base));
+        for parameter in base.graph.parameters() {
+            // A model that was saved without its head lacks the first part of each name.
+            let (name, short) = (parameter.name(), parameter.name().split_once('.').unwrap_or_default().1);
+            let Some((found, file)) = stored.remove_entry(name).or_else(|| stored.remove_entry(short)) else {
+                refuse!("the weights of {model} lack {}, which its config calls for", quote(name));
+            };
+            let turned = base.fan_in_fan_out && linears.contains(&parameter.identity());
+            let mut shape = files[file].entry(&found)?.shape;
+            if turned {
+                shape.reverse();
+            }
+            if shape != parameter.shape() {
+                refuse!(
+                    "in the weights of {model}, {} is {shape:?}, and its config says {:?}",
+                    quote(name),
+                    parameter.shape()
+                );
+            }
+            places.insert(name.to_owned(), (file, found, turned));
+        }
+        stored.retain(|name, _| !SPARE.iter().any(|spare| name.ends_with(spare)));
+        if let Some(first) = stored.keys().next() {
+            refuse!(
+                "the weights of {model} hold {} that its config does not call for, such as {}",
+                plural(stored.len(), "tensor"),
+                quote(first)
+            );
+        }
+        Ok(Self { files, places })
+    }
+
+    fn place(&self, name: &str) -> Result<&(usize, String, bool)> {
+        self.places.get(name).ok_or_else(|| bad!("the base model has no {}", quote(name)))
+    }
+
+    /// A parameter's stored type and shape, and whether that is its transpose.
+    pub fn entry(&self, parameter: &str) -> Result<(Entry, bool)> {
+        let (file, name, turned) = self.place(parameter)?;
+        Ok((self.files[*file].entry(name)?, *turned))
+    }
+
+    /// A parameter's original values on the CPU, in its own shape.
+    pub fn read(&self, parameter: &str) -> Result<Tensor> {
+        let (file, name, turned) = self.place(parameter)?;
+        let tensor = self.files[*file].read(name)?;
+        Ok(if *turned { tensor.t()?.contiguous()? } else { tensor })
+    }
+
+    pub fn bind(&self, base: &Base, compute: &Compute, quantize: Quantize, progress: Progress) -> Result<()> {
+        let (parameters, linears) = (base.graph.parameters(), inner_linears(base));
+        let (mut done, total) = (0, parameters.iter().map(|parameter| 2 * parameter.count() as u64).sum());
+        for parameter in parameters.iter().filter(|parameter| !parameter.is_bound()) {
+            let (tensor, format) = (
+                self.read(parameter.name())?,
+                block_format(quantize).filter(|_| linears.contains(&parameter.identity())),
+            );
+            parameter.bind(match (format, tensor.dims()) {
+                (Some(_), [_, width]) if !width.is_multiple_of(Quantization::BLOCK) => {
+                    let error =
+                        bad!("`quantize` needs widths in multiples of 32, and {} has {width}", quote(parameter.name()));
+                    return Err(error.at_key("quantize"));
+                }
+                (Some(format), _) => Matrix::quantize(&tensor, format, &compute.device)?,
+                // The tuned product widens as it goes, so a matrix stays as small as it is stored.
+                (None, [_, _]) if compute.form == Form::Tuned => Matrix::Dense(tensor),
+                (None, _) => Matrix::Dense(tensor.to_device(&compute.device)?.to_dtype(compute.dtype)?),
+            })?;
+            done += 2 * parameter.count() as u64;
+            progress(Transfer { what: "loading the weights".into(), done, total, in_bytes: false })?;
+        }
+        Ok(())
+    }
+
+    /// Leaves the weights in their files, to be read at each use by the tuned CPU kernels.
+    pub fn bind_on_demand(self, base: &Base) {
+        let weights = std::sync::Arc::new(self);
+        base.compute.get_or_init(Compute::cpu);
+        for parameter in base.graph.parameters() {
+            let (weights, name) = (weights.clone(), parameter.name().to_owned());
+            parameter.bind_on_demand(move || {
+                let tensor = weights.read(&name)?;
+                Ok(Matrix::Dense(if tensor.rank() == 2 { tensor } else { tensor.to_dtype(DType::F32)? }))
+            });
+        }
+    }
+
+    /// The bytes that [`Self::bind`] will hold, for which no file is needed.
+    pub fn footprint(base: &Base, compute: &Compute, quantize: Quantize) -> u64 {
+        let linears = inner_linears(base);
+        let dense = if compute.form == Form::Tuned { base.stored } else { compute.dtype };
+        let bytes =
+            |parameter: &Parameter| match block_format(quantize).filter(|_| linears.contains(&parameter.identity())) {
+                Some(format) => parameter.count() / Quantization::BLOCK * format.block_bytes(),
+                None if parameter.shape().len() == 2 => parameter.count() * dense.size_in_bytes(),
+                None => parameter.count() * DType::F32.size_in_bytes(),
+            };
+        base.graph.parameters().iter().map(|parameter| bytes(parameter) as u64).sum()
+    }
+}
+
+fn block_format(quantize: Quantize) -> Option<Quantization> {
+    match quantize {
+        Quantize::None => None,
+        Quantize::Q8 => Some(Quantization::Q8),
+        Quantize::Q4 => Some(Quantization::Q4),
+    }
+}

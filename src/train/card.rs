@@ -1,0 +1,59 @@
+//! The model card beside an adapter. It names no path on the machine, since it is made to be shared.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::folder::Record;
+use crate::{files::file_name, text::printable};
+
+const SHOWN: [&str; 17] = [
+    "lora.r",
+    "lora.alpha",
+    "lora.dropout",
+    "lora.bias",
+    "lora.target_modules",
+    "lora.use_rslora",
+    "lora.use_dora",
+    "learning_rate",
+    "lr_scheduler_type",
+    "warmup_ratio",
+    "weight_decay",
+    "train_batch_size",
+    "gradient_accumulation_steps",
+    "max_seq_length",
+    "quantize",
+    "seed",
+    "system_prompt",
+];
+
+pub fn write(record: &Record, step: usize) -> String {
+    let setting = |key: &str| record.setting(key);
+    let model = setting("base_model")
+        .as_str()
+        .map(|name| if Path::new(name).is_absolute() { file_name(name.as_ref()) } else { name.into() });
+    let model = model.map(|name| name.split('@').next().unwrap_or_default().to_owned());
+    let mut front = json!({"library_name": "peft", "language": [setting("language")], "pipeline_tag": "text-generation", "tags": ["lora", "loradeck"]});
+    model.iter().for_each(|model| front["base_model"] = model.as_str().into());
+    // With `init_adapter`, that adapter's own config stands in place of `lora`.
+    let shown = SHOWN.into_iter().filter(|key| !key.starts_with("lora.") || setting("init_adapter").is_null());
+    let mut facts =
+        json!({"step": step, "of_steps": record.total_steps, "device": record.device, "data_sha256": record.data_hash});
+    record.model_revision.iter().for_each(|commit| facts["base_model_revision"] = commit.as_str().into());
+    record
+        .best
+        .iter()
+        .filter(|best| best.step == step)
+        .for_each(|best| facts[format!("eval_{}", best.metric.name())] = best.value.into());
+    shown.for_each(|key| facts[key] = setting(key));
+    let yaml = |value: &Value| serde_yaml::to_string(value).unwrap_or_default();
+    let indented: String = yaml(&facts).lines().map(|line| format!("    {line}\n")).collect();
+    let text = format!(
+        "---\n{}---\n\n# {}\n\nAn adapter for {}, trained with loradeck {}. Prompts should use the system prompt below, if there is one.\n\n{indented}",
+        yaml(&front),
+        crate::text::one_line(&record.name),
+        model.as_deref().unwrap_or("a model built from graph.yaml"),
+        record.version,
+    );
+    printable(&text).into()
+}

@@ -1,0 +1,201 @@
+//! Checkpoints: a PEFT adapter folder, plus all that an exact resume needs.
+//!
+//! Training waits only for a copy of the numbers. Another thread writes them, and removes older checkpoints only once
+//! the new one is whole on the disk.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    path::{Path, PathBuf},
+};
+
+use candle_core::{Device, Tensor};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    card,
+    folder::{Best, METRICS, Record},
+    journal::Mark,
+    learner::{Learner, LossScale},
+    optimiser::flat,
+};
+use crate::{
+    adapter::file::{self, PeftConfig, checkpoints},
+    error::{FileResult, Result, bad, refuse},
+    files::{Staged, TensorFile, copy, digest, entries, file_name, read_json, write_json, write_tensors, write_whole},
+    model::MODULES,
+    text::near,
+};
+
+const STATE: &str = "state.json";
+const MOMENTS: &str = "optimizer.safetensors";
+pub const ADAPTER: &str = "adapter";
+
+/// Where the loop is.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Position {
+    pub step: usize,
+    pub best: Option<Best>,
+    pub evaluated_at: Option<usize>,
+    /// The steps since the last row of metrics.
+    pub window: Window,
+    pub last_loss: Option<f64>,
+    /// The lines of the rows of the latest steps in a row that were not finite.
+    pub not_finite: Vec<Vec<usize>>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Window {
+    pub steps: usize,
+    pub loss_sum: f64,
+    pub tokens: usize,
+    pub grad_norm: f64,
+    pub learning_rate: f64,
+}
+
+/// state.json.
+#[derive(Serialize, Deserialize)]
+struct State {
+    position: Position,
+    journal: Mark,
+    updates: usize,
+    loss_scale: LossScale,
+    graph_hash: String,
+    /// The SHA-256 of each other file.
+    files: BTreeMap<String, String>,
+}
+
+/// A checkpoint in memory.
+pub struct Snapshot {
+    state: State,
+    config: Option<PeftConfig>,
+    adapter: Vec<(String, Tensor)>,
+    modules: Vec<(String, Tensor)>,
+    moments: Vec<(String, Tensor)>,
+}
+
+pub fn path(run: &Path, step: usize) -> PathBuf {
+    run.join(format!("checkpoint-{step}"))
+}
+
+fn graph_hash(learner: &Learner) -> String {
+    format!("{:016x}", learner.job.model.graph().structural_hash())
+}
+
+impl Snapshot {
+    pub fn take(learner: &Learner, position: &Position, journal: Mark, dropout: Option<f64>) -> Result<Self> {
+        let (optimiser, model) = (&learner.optimiser, &learner.job.model);
+        let parts = |buffer: &Tensor| {
+            optimiser.parts(&if buffer.device().is_cpu() { buffer.copy()? } else { buffer.to_device(&Device::Cpu)? })
+        };
+        let new: Vec<_> = model.new_parameters().iter().map(|parameter| parameter.name().to_owned()).collect();
+        let (modules, adapter) = parts(&optimiser.state.values)?.into_iter().partition(|(name, _)| new.contains(name));
+        let mut moments = Vec::new();
+        for (suffix, buffer) in [("exp_avg", &optimiser.state.first), ("exp_avg_sq", &optimiser.state.second)] {
+            moments.extend(parts(buffer)?.into_iter().map(|(name, values)| (format!("{name}.{suffix}"), values)));
+        }
+        let config = learner
+            .adapter
+            .lora
+            .clone()
+            .filter(|_| !learner.adapter.parts.is_empty())
+            .map(|config| config.for_model(model.name(), model.revision(), dropout));
+        let (updates, loss_scale, graph_hash) = (optimiser.updates, learner.loss_scale, graph_hash(learner));
+        let state =
+            State { position: position.clone(), journal, updates, loss_scale, graph_hash, files: BTreeMap::new() };
+        Ok(Self { state, config, adapter, modules, moments })
+    }
+
+    /// Writes the checkpoint, brings `adapter/` and the record up to date, and only then removes what is beyond `limit`.
+    pub fn save(mut self, run: &Path, record: &Record, limit: Option<usize>) -> Result<()> {
+        let (step, best, metrics) = (self.state.position.step, self.state.position.best, run.join(METRICS));
+        File::open(&metrics).and_then(|metrics| metrics.sync_data()).writing(&metrics)?;
+        let staged = Staged::folder(&path(run, step))?;
+        let folder = staged.path();
+        self.config.as_ref().map(|config| file::save(&folder, config, &self.adapter)).transpose()?;
+        (!self.modules.is_empty()).then(|| write_tensors(&folder.join(MODULES), &self.modules)).transpose()?;
+        write_tensors(&folder.join(MOMENTS), &self.moments)?;
+        self.state.files =
+            entries(&folder)?.iter().map(|file| Ok((file_name(file), digest([file])?))).collect::<Result<_>>()?;
+        write_json(&folder.join(STATE), &self.state)?;
+        staged.publish()?;
+        if best.is_none_or(|best| best.step == step) {
+            publish_adapter(run, step, record)?;
+        }
+        record.write(run)?;
+        rotate(run, step, best, limit)
+    }
+}
+
+/// Removes the oldest checkpoints beyond `limit`, but never that of `step` or the best.
+pub fn rotate(run: &Path, step: usize, best: Option<Best>, limit: Option<usize>) -> Result<()> {
+    let all = checkpoints(run)?;
+    let spare = all.iter().filter(|(other, _)| *other < step && best.is_none_or(|best| best.step != *other));
+    spare.take(limit.map_or(0, |limit| all.len().saturating_sub(limit))).try_for_each(|(_, old)| Staged::remove(old))
+}
+
+/// Makes `adapter/` that of a checkpoint, with a model card.
+pub fn publish_adapter(run: &Path, step: usize, record: &Record) -> Result<()> {
+    let (checkpoint, staged) = (path(run, step), Staged::folder(&run.join(ADAPTER))?);
+    for name in [file::CONFIG, file::WEIGHTS, MODULES].into_iter().filter(|name| checkpoint.join(name).exists()) {
+        copy(&checkpoint.join(name), &staged.path().join(name))?;
+    }
+    write_whole(&staged.path().join("README.md"), card::write(record, step))?;
+    staged.publish()
+}
+
+/// Gives the learner the newest checkpoint that is whole. A damaged one is moved aside, with a warning.
+pub fn restore(run: &Path, learner: &mut Learner, warnings: &mut Vec<String>) -> Result<(Position, Mark)> {
+    for (step, folder) in checkpoints(run)?.into_iter().rev() {
+        match verified(&folder) {
+            Ok(state) => return load(&folder, state, learner),
+            Err(damage) => {
+                let aside = (1..)
+                    .map(|number| run.join(format!("damaged-{step}-{number}")))
+                    .find(|aside| !aside.exists())
+                    .unwrap_or_default();
+                std::fs::rename(&folder, &aside).writing(&aside)?;
+                let (damage, aside) = (damage.headline(), file_name(&aside));
+                warnings.push(format!(
+                    "checkpoint-{step} is damaged ({damage}); it is now {aside}, and the run goes on from before it"
+                ));
+            }
+        }
+    }
+    Ok(Default::default())
+}
+
+fn verified(folder: &Path) -> Result<State> {
+    let state: State = read_json(&folder.join(STATE))?;
+    for (name, hash) in &state.files {
+        if digest([folder.join(name)])? != *hash {
+            refuse!("{name} is not as it was written");
+        }
+    }
+    Ok(state)
+}
+
+fn load(folder: &Path, state: State, learner: &mut Learner) -> Result<(Position, Mark)> {
+    if state.graph_hash != graph_hash(learner) {
+        refuse!("{} was trained on a model with another structure than this one has now", near(folder));
+    }
+    let present =
+        [file::WEIGHTS, MODULES, MOMENTS].into_iter().map(|name| folder.join(name)).filter(|file| file.exists());
+    let (files, optimiser) =
+        (present.map(|file| TensorFile::open(&file)).collect::<Result<Vec<_>>>()?, &mut learner.optimiser);
+    let (parameters, device) = (optimiser.parameters.clone(), optimiser.state.values.device().clone());
+    let buffer = |suffix: &str| {
+        let values = flat(&parameters, |parameter| {
+            let name = format!("{}{suffix}", parameter.name());
+            let file = files.iter().find(|file| file.entry(&name).is_ok_and(|entry| entry.shape == parameter.shape()));
+            file.ok_or_else(|| bad!("{} has no `{name}` of the shape that the run's config gives it", near(folder)))?
+                .read(&name)
+        });
+        Ok::<_, crate::Error>(values?.to_device(&device)?)
+    };
+    optimiser.state =
+        crate::ops::Moments { values: buffer("")?, first: buffer(".exp_avg")?, second: buffer(".exp_avg_sq")? };
+    (optimiser.updates, learner.loss_scale) = (state.updates, state.loss_scale);
+    learner.restored()?;
+    Ok((state.position, state.journal))
+}

@@ -1,0 +1,153 @@
+//! All that a run needs, checked, before any weight is read or any folder made.
+
+use std::{path::Path, sync::Arc};
+
+use jiff::civil::DateTime;
+
+use super::{
+    Plan,
+    folder::{self, Record},
+};
+use crate::{
+    adapter::{
+        Adapter,
+        file::{Files, in_run},
+    },
+    config::{Experiment, Setting, Timing},
+    data::Corpus,
+    error::{Result, bad, refuse},
+    files::Progress,
+    model::{Model, device::Placement},
+    text::{list, near},
+};
+
+/// What `resume --set` may change besides the live keys. These change how the numbers are reached, or where.
+const RESUMABLE: [&str; 9] = [
+    "gradient_checkpointing",
+    "quantize",
+    "train_batch_size",
+    "gradient_accumulation_steps",
+    "device",
+    "bf16",
+    "fp16",
+    "tf32",
+    "dataloader_num_workers",
+];
+
+#[derive(Clone)]
+pub struct Job {
+    pub experiment: Experiment,
+    pub model: Arc<Model>,
+    pub corpus: Arc<Corpus>,
+    pub placement: Placement,
+    /// The adapter to be trained, for its targets and shapes.
+    pub planned: Arc<Adapter>,
+    pub notices: Vec<String>,
+}
+
+impl Job {
+    /// `now` is the time for the chat template, if it is not the present.
+    pub fn plan(experiment: &Experiment, now: Option<DateTime>, progress: Progress) -> Result<Self> {
+        let model = Arc::new(Model::plan(experiment, progress)?);
+        let planned = Self::planned(experiment, &model, progress)?;
+        let corpus = Corpus::load(experiment, &model.lexicon, now.unwrap_or_else(crate::data::now), progress)?;
+        let (placement, notices) = Placement::choose(&experiment.train)?;
+        let job = Self::of(experiment, model, planned, Arc::new(corpus), placement)?;
+        Ok(Self { notices: [notices, job.notices].concat(), ..job })
+    }
+
+    pub fn of(
+        experiment: &Experiment,
+        model: Arc<Model>,
+        planned: Arc<Adapter>,
+        corpus: Arc<Corpus>,
+        placement: Placement,
+    ) -> Result<Self> {
+        model.ensure_runs()?;
+        if planned.parts.is_empty() && model.new_parameters().is_empty() {
+            return Err(
+                bad!("there is nothing to train: `lora.target_modules` picks no module").at_key("lora.target_modules")
+            );
+        }
+        let longest = corpus.val.iter().chain([&corpus.train]).map(|data| data.stats.longest).max().unwrap_or(0);
+        if let Some(known) = model.positions().filter(|&known| longest > known + 1) {
+            let error =
+                bad!("this model knows {known} positions, and a row has {longest} tokens: lower `max_seq_length`");
+            return Err(error.at_key("max_seq_length"));
+        }
+        let notices = [model.notices(), corpus.notices.clone(), corpus.warnings.clone()].concat();
+        Ok(Self { experiment: experiment.clone(), model, corpus, placement, planned, notices })
+    }
+
+    /// The adapter that an experiment would train, for which the model needs no weights.
+    pub fn planned(experiment: &Experiment, model: &Model, progress: Progress) -> Result<Arc<Adapter>> {
+        Self::adapter_on(experiment, model, &candle_core::Device::Cpu, progress).map(Arc::new)
+    }
+
+    pub(super) fn adapter_on(
+        experiment: &Experiment,
+        model: &Model,
+        device: &candle_core::Device,
+        progress: Progress,
+    ) -> Result<Adapter> {
+        let Some(source) = &experiment.train.init_adapter else {
+            return Adapter::plan(&model.host, &experiment.train.lora);
+        };
+        let mut load = || {
+            let adapter = Files::find(&in_run(source)?, progress)?.load(&model.host, device, true)?;
+            if adapter.lora.is_none() {
+                refuse!("training starts only from a PEFT LoRA, rsLoRA or DoRA, and this is {}", adapter.method);
+            }
+            Ok(adapter)
+        };
+        load().map_err(|error| error.at_key("init_adapter"))
+    }
+
+    /// Opens the device and reads the weights, unless that has been done.
+    pub fn bind(&self, progress: Progress) -> Result<()> {
+        self.model.bind_for(&self.experiment.train, &self.placement, progress)
+    }
+
+    pub fn schedule(&self) -> Plan {
+        Plan::new(&self.experiment.train, self.corpus.train.len())
+    }
+
+    pub fn trained_values(&self) -> usize {
+        self.planned.parameters().iter().chain(&self.model.new_parameters()).map(|parameter| parameter.count()).sum()
+    }
+
+    /// The job of a stored run. Of `overrides`, the live ones are left for the trainer to record as edits.
+    pub fn of_run(run: &Path, overrides: &[Setting], progress: Progress) -> Result<Self> {
+        let (record, stored) = (Record::read(run)?, folder::experiment(run)?);
+        let fixed: Vec<_> =
+            overrides.iter().filter(|setting| Timing::of(&setting.key) == Timing::NewRun).cloned().collect();
+        let experiment = stored.overridden(fixed)?;
+        let changed = crate::config::changes(&stored, &experiment);
+        if let Some(change) = changed.iter().find(|change| !RESUMABLE.contains(&change.key.as_str())) {
+            refuse!(
+                "a run cannot go on with another `{}`; beside the live keys it takes {}",
+                change.key,
+                list(RESUMABLE)
+            );
+        }
+        let rows = |experiment: &Experiment| {
+            experiment.train.train_batch_size.saturating_mul(experiment.train.gradient_accumulation_steps)
+        };
+        if rows(&stored) != rows(&experiment) {
+            refuse!(
+                "`train_batch_size` times `gradient_accumulation_steps` must stay {} for the run to go on",
+                rows(&stored)
+            );
+        }
+        let experiment = folder::portable_experiment(run)?.overridden(changed.iter().map(|change| change.setting()))?;
+        let job = Self::plan(&experiment, Some(record.template_time), progress)?;
+        if job.corpus.hash != record.data_hash {
+            let error = bad!(
+                "the data in {} has changed since this run began, so it cannot go on",
+                near(experiment.data_dir()?)
+            );
+            return Err(error.note("Put the old data back, or start a new run with `init_adapter` set to this one."));
+        }
+        Ok(job)
+    }
+}

@@ -1,0 +1,117 @@
+//! The rows of metrics.jsonl, and reading them as they are written.
+
+use std::{
+    fs::File,
+    io::{BufRead, BufReader, Seek, SeekFrom},
+    os::unix::fs::FileExt,
+    path::PathBuf,
+};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::config::Metric;
+
+/// A step's row, an evaluation's, a live edit's, or that of a step that was not applied. No number is ever NaN.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Row {
+    pub step: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epoch: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loss: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grad_norm: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub learning_rate: Option<f64>,
+    /// Trained tokens since the last such row.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_loss: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_exact_match: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_chrf: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_wer: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub changed: Option<Map<String, Value>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub skipped: Option<String>,
+}
+
+impl Row {
+    pub fn metric(&self, metric: Metric) -> Option<f64> {
+        match metric {
+            Metric::Loss => self.eval_loss,
+            Metric::ExactMatch => self.eval_exact_match,
+            Metric::Chrf => self.eval_chrf,
+            Metric::Wer => self.eval_wer,
+        }
+    }
+
+    /// Its numbers, under the names that the Hugging Face Trainer gives them in TensorBoard.
+    pub fn scalars(&self) -> impl Iterator<Item = (&'static str, f64)> {
+        let all = [
+            ("train/loss", self.loss),
+            ("train/grad_norm", self.grad_norm),
+            ("train/learning_rate", self.learning_rate),
+            ("train/epoch", self.epoch),
+            ("eval/loss", self.eval_loss),
+            ("eval/exact_match", self.eval_exact_match),
+            ("eval/chrf", self.eval_chrf),
+            ("eval/wer", self.eval_wer),
+        ];
+        all.into_iter().filter_map(|(name, value)| Some((name, value?)))
+    }
+}
+
+impl std::fmt::Display for Row {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "step {}", self.step)?;
+        for (name, value) in self.scalars() {
+            write!(f, "  {} {}", name.trim_start_matches("train/").replace('/', "_"), crate::text::figure(value))?;
+        }
+        self.changed.iter().flatten().try_for_each(|(key, value)| write!(f, "  {key} is now {value}"))?;
+        self.skipped.iter().try_for_each(|why| write!(f, "  not applied: {why}"))
+    }
+}
+
+/// Follows a metrics file. A last line that is not whole waits for its end.
+pub struct Tail {
+    path: PathBuf,
+    offset: u64,
+    /// The line that ends at `offset`, by which a rewound file is noticed.
+    last: Vec<u8>,
+}
+
+impl Tail {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, offset: 0, last: Vec::new() }
+    }
+
+    /// Whether a resume has cut the file back since the last read. If so, the next read starts from the top.
+    pub fn rewound(&mut self) -> bool {
+        let (mut found, start) = (vec![0; self.last.len()], self.offset - self.last.len() as u64);
+        let intact = self.offset == 0
+            || File::open(&self.path).and_then(|file| file.read_exact_at(&mut found, start)).is_ok()
+                && found == self.last;
+        if !intact {
+            *self = Self::new(std::mem::take(&mut self.path));
+        }
+        !intact
+    }
+
+    /// Gives `each` the rows that are new.
+    pub fn read(&mut self, mut each: impl FnMut(Row)) {
+        let Ok(mut file) = File::open(&self.path).map(BufReader::new) else { return };
+        let (mut line, placed) = (Vec::new(), file.seek(SeekFrom::Start(self.offset)).is_ok());
+        while placed && file.read_until(b'\n', &mut line).is_ok() && line.ends_with(b"\n") {
+            serde_json::from_slice(&line).into_iter().for_each(&mut each);
+            self.offset += line.len() as u64;
+            std::mem::swap(&mut self.last, &mut line);
+            line.clear();
+        }
+    }
+}

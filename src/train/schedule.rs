@@ -1,0 +1,81 @@
+//! How many steps a run has, which rows each takes, and at what rate, as in the Hugging Face Trainer.
+
+use std::{f64::consts::PI, ops::Range, time::Duration};
+
+use crate::{
+    config::{Scheduler, TrainConfig},
+    random::Key,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Plan {
+    sequences: usize,
+    /// Rows in a full step. An epoch's last step takes what is left.
+    rows: usize,
+    pub steps_per_epoch: usize,
+    pub total: usize,
+    pub warmup: usize,
+}
+
+impl Plan {
+    pub fn new(config: &TrainConfig, sequences: usize) -> Self {
+        let rows = config.train_batch_size.saturating_mul(config.gradient_accumulation_steps).get();
+        let steps_per_epoch = sequences.div_ceil(rows).max(1);
+        let total = config.max_steps.map_or((config.num_epochs * steps_per_epoch as f64).ceil() as usize, usize::from);
+        Self { sequences, rows, steps_per_epoch, total, warmup: (total as f64 * config.warmup_ratio).ceil() as usize }
+    }
+
+    /// The epoch of the step after `done` steps, and that step's stretch of the epoch's order.
+    pub fn place(self, done: usize) -> (usize, Range<usize>) {
+        let start = done % self.steps_per_epoch * self.rows;
+        (done / self.steps_per_epoch, start..self.sequences.min(start.saturating_add(self.rows)))
+    }
+
+    pub fn order(self, config: &TrainConfig, epoch: usize) -> Vec<usize> {
+        let mut order: Vec<_> = (0..self.sequences).collect();
+        if config.shuffle {
+            Key(config.seed).named("order").with(epoch as u64).draws().shuffle(&mut order);
+        }
+        order
+    }
+
+    /// The rate of the step after `done` steps.
+    pub fn learning_rate(self, config: &TrainConfig, done: usize) -> f64 {
+        /// Where `polynomial` ends, and the time scale of `inverse_sqrt` when there is no warm-up.
+        const FLOOR: f64 = 1e-7;
+        const SCALE: f64 = 10_000.0;
+        let (peak, t, warmup) = (config.learning_rate, done as f64, self.warmup as f64);
+        let progress = (t - warmup) / (self.total as f64 - warmup).max(1.0);
+        match config.lr_scheduler_type {
+            Scheduler::Constant => peak,
+            _ if done < self.warmup => peak * t / warmup,
+            Scheduler::ConstantWithWarmup => peak,
+            Scheduler::Linear => peak * (1.0 - progress),
+            Scheduler::Cosine | Scheduler::CosineWithRestarts => peak * (1.0 + (PI * progress).cos()) / 2.0,
+            Scheduler::Polynomial => (peak - FLOOR.min(peak)) * (1.0 - progress) + FLOOR.min(peak),
+            Scheduler::InverseSqrt if self.warmup == 0 => peak * (SCALE / (t + SCALE)).sqrt(),
+            Scheduler::InverseSqrt => peak * (warmup / t).sqrt(),
+        }
+    }
+}
+
+/// Running means of a step's seconds and tokens.
+#[derive(Default)]
+pub struct Pace(Option<(f64, f64)>);
+
+impl Pace {
+    pub fn add(&mut self, time: Duration, tokens: usize) {
+        let (seconds, tokens) = (time.as_secs_f64().max(1e-9), tokens as f64);
+        self.0 =
+            Some(self.0.map_or((seconds, tokens), |mean| (0.8 * mean.0 + 0.2 * seconds, 0.8 * mean.1 + 0.2 * tokens)));
+    }
+
+    pub fn tokens_per_second(&self) -> f64 {
+        self.0.map_or(0.0, |(seconds, tokens)| tokens / seconds)
+    }
+
+    /// At most some centuries, so that it is always a `Duration`.
+    pub fn seconds_for(&self, steps: usize) -> f64 {
+        self.0.map_or(0.0, |(seconds, _)| (seconds * steps as f64).min(1e10))
+    }
+}

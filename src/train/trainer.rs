@@ -1,0 +1,426 @@
+//! The loop: steps, logging, evaluation, checkpoints, live edits and stops.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Insight, Job, Plan,
+    checkpoint::{self, Position, Snapshot},
+    folder::{self, Best, Claim, Record, Status, Worker},
+    journal::{Edit, Journal},
+    learner::{Learner, Outcome},
+    metrics::Row,
+    ranks,
+};
+use crate::{
+    adapter::{Adapter, file},
+    config::{Experiment, Metric, Setting, Timing, changes, flatten},
+    error::{Error, ErrorKind, FileResult, Result},
+    files::{self, Staged, write_whole},
+    infer::TextMetrics,
+    text::{list, near, shell_word},
+};
+
+/// This many steps in a row that are not finite end a run.
+const MOST_NOT_FINITE: usize = 3;
+
+/// Whoever watches a run. The unit type watches nothing.
+pub trait Supervisor {
+    /// Called between layers. It may do other work, and says whether the run is to stop.
+    fn pause(&mut self) -> bool {
+        false
+    }
+
+    /// Called between steps.
+    fn direct(&mut self) -> Directive {
+        Directive::default()
+    }
+
+    fn hear(&mut self, _: News) {}
+}
+
+impl Supervisor for () {}
+
+#[derive(Default)]
+pub struct Directive {
+    pub stop: bool,
+    /// Live keys, from the next step on.
+    pub edits: Vec<Setting>,
+    pub wants_insight: bool,
+}
+
+#[derive(Clone)]
+pub enum News {
+    /// A step is done, with its tokens of every kind and the time that it took.
+    Step {
+        step: usize,
+        loss: Option<f64>,
+        tokens: usize,
+        time: Duration,
+        insight: Option<Insight>,
+    },
+    /// The config in force, at the start and after each edit.
+    Config(Box<Experiment>, Plan),
+    Evaluating,
+    Row(Row),
+    Saved(usize),
+    Notice(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Finished,
+    Stopped,
+}
+
+pub struct Trainer {
+    run: PathBuf,
+    /// With the live edits so far.
+    experiment: Experiment,
+    learner: Learner,
+    journal: Journal,
+    record: Record,
+    position: Position,
+    /// The checkpoint that is being written.
+    saving: Option<(usize, JoinHandle<Result<()>>)>,
+    notices: Vec<String>,
+    _claim: Claim,
+}
+
+impl Trainer {
+    /// A new run of a bound job, in `run` or else in a new folder. `socket` is where viewers can reach this process.
+    pub fn start(job: Job, run: Option<&Path>, socket: Option<&Path>) -> Result<Self> {
+        run.map(folder::ensure_unused).transpose()?;
+        let learner = Learner::new(job)?;
+        let (job, experiment) = (&learner.job, &learner.job.experiment);
+        let run = run.map_or_else(
+            || folder::reserve(experiment),
+            |run| std::fs::create_dir_all(run).writing(run).map(|()| run.into()),
+        )?;
+        let claim = Claim::take(&run)?;
+        folder::ensure_unused(&run)?;
+        experiment.write(&run.join(folder::CONFIG))?;
+        job.corpus.copy_prepared(&run.join(folder::DATA))?;
+        job.corpus
+            .encoder
+            .own_template
+            .iter()
+            .try_for_each(|template| write_whole(&run.join(folder::TEMPLATE), template))?;
+        if let Some(source) = &experiment.train.init_adapter {
+            let (staged, place) = (Staged::folder(&run.join(folder::INITIAL))?, file::in_run(source)?);
+            file::Files::find(&place, &mut |_| Ok(()))?.copy_to(&staged.path())?;
+            let modules = Path::new(&place).join(crate::model::MODULES);
+            modules.exists().then(|| files::copy(&modules, &staged.path().join(crate::model::MODULES))).transpose()?;
+            staged.publish()?;
+        }
+        let record = Record { worker: Some(Worker::this(socket)), ..Record::new(job, &run) };
+        record.write(&run)?;
+        Self::open(run, claim, learner, record, Vec::new())
+    }
+
+    /// Continues a run from its newest whole checkpoint, with the bound job of [`Job::of_run`].
+    pub fn resume(job: Job, run: &Path, overrides: &[Setting], socket: Option<&Path>) -> Result<Self> {
+        let claim = Claim::take(run)?;
+        Staged::sweep(run)?;
+        let (device, worker) = (job.placement.to_string(), Some(Worker::this(socket)));
+        let record = Record { status: Status::Running, error: None, device, worker, ..Record::read(run)? };
+        let (live, fixed): (_, Vec<_>) =
+            overrides.iter().cloned().partition(|setting| Timing::of(&setting.key) == Timing::Live);
+        let stored = folder::experiment(run)?;
+        let kept = stored.overridden(fixed)?;
+        (!changes(&stored, &kept).is_empty()).then(|| kept.write(&run.join(folder::CONFIG))).transpose()?;
+        Self::open(run.into(), claim, Learner::new(job)?, record, live)
+    }
+
+    fn open(run: PathBuf, claim: Claim, mut learner: Learner, record: Record, edits: Vec<Setting>) -> Result<Self> {
+        let mut notices = Vec::new();
+        let (position, mark) = checkpoint::restore(&run, &mut learner, &mut notices)?;
+        let (mut journal, warning) = Journal::open(&run, mark)?;
+        notices.extend(warning);
+        learner.job.notices.iter().for_each(|notice| journal.log(notice));
+        let experiment = folder::experiment(&run)?.overridden(journal.made().iter().flat_map(Edit::settings))?;
+        let mut trainer =
+            Self { run, experiment, learner, journal, record, position, saving: None, notices, _claim: claim };
+        trainer.propose(edits)?;
+        trainer.update_record().write(&trainer.run)?;
+        // The last writer may have died between a checkpoint and what follows it.
+        let shown = Some(trainer.position.best.map_or(trainer.position.step, |best| best.step))
+            .filter(|&step| checkpoint::path(&trainer.run, step).exists());
+        shown.map(|step| checkpoint::publish_adapter(&trainer.run, step, &trainer.record)).transpose()?;
+        checkpoint::rotate(&trainer.run, trainer.position.step, trainer.position.best, trainer.limit())?;
+        Ok(trainer)
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.run
+    }
+
+    pub fn adapter(&self) -> Arc<Adapter> {
+        self.learner.adapter.clone()
+    }
+
+    pub fn steps_done(&self) -> usize {
+        self.position.step
+    }
+
+    fn plan(&self) -> Plan {
+        Plan::new(&self.experiment.train, self.learner.job.corpus.train.len())
+    }
+
+    fn limit(&self) -> Option<usize> {
+        self.experiment.train.save_total_limit.map(usize::from)
+    }
+
+    fn update_record(&mut self) -> Record {
+        let Position { step, best, last_loss, .. } = self.position;
+        (self.record.step, self.record.best, self.record.loss) = (step, best, last_loss);
+        (self.record.total_steps, self.record.settings) = (self.plan().total, flatten(&self.experiment));
+        self.record.clone()
+    }
+
+    /// Trains until the end or a stop, and records how it went.
+    pub fn run(mut self, supervisor: &mut dyn Supervisor) -> Result<Ending> {
+        self.journal.log(&format!("training from step {} on {}", self.position.step, self.record.device));
+        std::mem::take(&mut self.notices).into_iter().for_each(|notice| self.notice(notice, supervisor));
+        supervisor.hear(News::Config(self.experiment.clone().into(), self.plan()));
+        let ending = self.steps(supervisor).and_then(|ending| self.conclude(ending, supervisor).map(|()| ending));
+        let saved = self.finish_saving(supervisor);
+        let ending = ending
+            .and_then(|ending| saved.and_then(|()| super::dismiss()).map(|()| ending))
+            .map_err(|error| self.advise(error));
+        (self.record.status, self.record.error) = match &ending {
+            Ok(Ending::Finished) => (Status::Finished, None),
+            Ok(Ending::Stopped) => (Status::Stopped, None),
+            Err(error) => (Status::Failed, Some(error.to_string())),
+        };
+        self.journal.log(&format!(
+            "{} at step {}. {}",
+            self.record.status.name(),
+            self.position.step,
+            self.record.error.as_deref().unwrap_or_default()
+        ));
+        self.record.worker = None;
+        let recorded = self.record.write(&self.run);
+        ending.and_then(|ending| recorded.map(|()| ending))
+    }
+
+    fn advise(&self, error: Error) -> Error {
+        let resume = format!("loradeck resume {}", shell_word(&near(&self.run)));
+        match error.kind() {
+            ErrorKind::OutOfMemory => error.within("out of memory").note(format_args!(
+                "The checkpoints are good. To go on in less memory: {resume} --set gradient_checkpointing=true --set quantize=q8"
+            )),
+            _ => error.note(format_args!("The checkpoints so far are good. To go on: {resume}")),
+        }
+    }
+
+    fn steps(&mut self, supervisor: &mut dyn Supervisor) -> Result<Ending> {
+        loop {
+            if self.saving.as_ref().is_some_and(|(_, writer)| writer.is_finished()) {
+                self.finish_saving(supervisor)?;
+            }
+            let directive = supervisor.direct();
+            self.make_edits(supervisor)?;
+            self.propose(directive.edits)?;
+            self.make_edits(supervisor)?;
+            if self.position.step >= self.plan().total {
+                return Ok(Ending::Finished);
+            }
+            if directive.stop || folder::stop_is_requested(&self.run) {
+                return Ok(Ending::Stopped);
+            }
+            // Ranks must agree on every step, so with several a stop waits for the step's end.
+            let (start, mut paused) = (Instant::now(), Duration::ZERO);
+            let mut pause = || {
+                let (began, stops) = (Instant::now(), supervisor.pause());
+                paused += began.elapsed();
+                if stops && ranks::count() == 1 { Err(Error::cancelled()) } else { Ok(()) }
+            };
+            match self.learner.step(&self.experiment.train, self.position.step, directive.wants_insight, &mut pause) {
+                Err(error) if error.kind() == ErrorKind::Cancelled => return Ok(Ending::Stopped),
+                outcome => self.account(outcome?, start.elapsed() - paused, supervisor)?,
+            }
+            let (config, step) = (&self.experiment.train, self.position.step);
+            let [logs, evaluates, saves] = [Some(config.logging_steps), config.eval_steps, config.save_steps]
+                .map(|every| every.is_some_and(|every| step % every == 0));
+            if logs {
+                self.log_window(supervisor)?;
+            }
+            // The last step is logged, evaluated and saved as the run concludes.
+            if step < self.plan().total && ((evaluates && self.evaluate(supervisor)?) | saves) {
+                self.save(supervisor)?;
+            }
+        }
+    }
+
+    fn conclude(&mut self, ending: Ending, supervisor: &mut dyn Supervisor) -> Result<()> {
+        let step = self.position.step;
+        if ending == Ending::Finished {
+            self.log_window(supervisor)?;
+            if self.position.evaluated_at != Some(step) {
+                self.evaluate(supervisor)?;
+            }
+            self.save(supervisor)?;
+            self.finish_saving(supervisor)?;
+            return self.write_model();
+        }
+        // A stop is saved first, since it may have only seconds. Its evaluation is then no part of the checkpoint, so
+        // a resume drops that row and gives the numbers of an unbroken run.
+        self.save(supervisor)?;
+        self.finish_saving(supervisor)?;
+        if self.position.evaluated_at != Some(step) && step > 0 && self.evaluate(supervisor)? {
+            let record = self.update_record();
+            checkpoint::publish_adapter(&self.run, step, &record)?;
+        }
+        Ok(())
+    }
+
+    /// A model from nothing ends as a folder that can be a `base_model`.
+    fn write_model(&self) -> Result<()> {
+        let model = &self.learner.job.model;
+        if model.base.is_some() {
+            return Ok(());
+        }
+        model.restore_modules(&self.run.join(checkpoint::ADAPTER).join(crate::model::MODULES))?;
+        let staged = Staged::folder(&self.run.join("model"))?;
+        crate::export::write_model(
+            model,
+            &Default::default(),
+            &self.learner.job.corpus.encoder,
+            None,
+            &staged.path(),
+            &mut |_| Ok(()),
+        )?;
+        staged.publish()
+    }
+
+    /// Keeps the settings that are live and would change something, as one edit.
+    fn propose(&mut self, settings: Vec<Setting>) -> Result<()> {
+        let wanted = if settings.is_empty() {
+            Vec::new()
+        } else {
+            changes(&self.experiment, &self.experiment.overridden(settings)?)
+        };
+        let changed: serde_json::Map<_, _> = wanted
+            .into_iter()
+            .filter(|change| change.timing() == Timing::Live)
+            .map(|change| (change.key, change.to))
+            .collect();
+        if changed.is_empty() { Ok(()) } else { self.journal.propose(Edit { step: self.position.step, changed }) }
+    }
+
+    fn make_edits(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
+        while let Some(edit) = self.journal.next_edit(self.position.step) {
+            self.experiment = self.experiment.overridden(edit.settings())?;
+            self.write(Row { step: self.position.step, changed: Some(edit.changed), ..Row::default() }, supervisor)?;
+            supervisor.hear(News::Config(self.experiment.clone().into(), self.plan()));
+        }
+        Ok(())
+    }
+
+    fn account(&mut self, outcome: Outcome, time: Duration, supervisor: &mut dyn Supervisor) -> Result<()> {
+        let (data, position, is_finite) = (&self.learner.job.corpus.train, &mut self.position, outcome.is_finite());
+        position.step += 1;
+        let (step, tokens) = (position.step, outcome.sequences.iter().map(|&index| data.sequence(index).len()).sum());
+        supervisor.hear(News::Step {
+            step,
+            loss: is_finite.then_some(outcome.loss),
+            tokens,
+            time,
+            insight: outcome.insight,
+        });
+        if is_finite {
+            let window = &mut position.window;
+            (window.steps, window.loss_sum, window.tokens) =
+                (window.steps + 1, window.loss_sum + outcome.loss, window.tokens + outcome.trained_tokens);
+            (window.grad_norm, window.learning_rate) = (outcome.grad_norm, outcome.learning_rate);
+            position.not_finite.clear();
+            return Ok(());
+        }
+        position.not_finite.push(outcome.sequences.iter().map(|&index| data.line_of(index)).collect());
+        let lines = position.not_finite.iter().map(list).collect::<Vec<_>>().join("; ");
+        let diverged = (position.not_finite.len() >= MOST_NOT_FINITE).then(|| {
+            Error::failure(format!(
+                "{MOST_NOT_FINITE} steps in a row were not finite, on lines {lines} of {}",
+                near(&data.path)
+            ))
+            .note("None of them was applied. A lower `learning_rate` is the usual cure.")
+        });
+        let why = format!("the loss is {} and the gradient's norm {}", outcome.loss as f32, outcome.grad_norm as f32);
+        self.write(Row { step, skipped: Some(why), ..Row::default() }, supervisor)?;
+        diverged.map_or(Ok(()), Err)
+    }
+
+    fn log_window(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
+        let (window, step) = (std::mem::take(&mut self.position.window), self.position.step);
+        if window.steps == 0 {
+            return Ok(());
+        }
+        self.position.last_loss = Some(window.loss_sum / window.steps as f64);
+        let (epoch, loss) = (Some(step as f64 / self.plan().steps_per_epoch as f64), self.position.last_loss);
+        let (grad_norm, learning_rate, tokens) =
+            (Some(window.grad_norm), Some(window.learning_rate), Some(window.tokens));
+        self.write(Row { step, epoch, loss, grad_norm, learning_rate, tokens, ..Row::default() }, supervisor)
+    }
+
+    /// Evaluates, if there are rows for it, and says whether this is the best so far.
+    fn evaluate(&mut self, supervisor: &mut dyn Supervisor) -> Result<bool> {
+        let (corpus, config, step) = (self.learner.job.corpus.clone(), &self.experiment.train, self.position.step);
+        let Some(val) = &corpus.val else { return Ok(false) };
+        supervisor.hear(News::Evaluating);
+        let mut pause = || {
+            supervisor.pause();
+            Ok(())
+        };
+        let (loss, metric) =
+            (self.learner.evaluate(val, config.eval_batch_size.get(), &mut pause)?, config.metric_for_best_model);
+        let mut row = Row { step, eval_loss: loss.is_finite().then_some(loss), ..Row::default() };
+        row.skipped = (!loss.is_finite()).then(|| format!("the evaluation's loss is {loss}"));
+        if metric != Metric::Loss {
+            let text = TextMetrics::generate(self.learner.runner(), &corpus.encoder, val, &mut pause, &mut |_| {})?;
+            (row.eval_exact_match, row.eval_chrf, row.eval_wer) =
+                (Some(text.exact_match), Some(text.chrf), Some(text.wer));
+        }
+        let improves = |&value: &f64| {
+            self.position
+                .best
+                .is_none_or(|best| if config.maximises() { value > best.value } else { value < best.value })
+        };
+        let best = row.metric(metric).filter(improves).map(|value| Best { step, metric, value });
+        (self.position.best, self.position.evaluated_at) = (best.or(self.position.best), Some(step));
+        self.write(row, supervisor).map(|()| best.is_some())
+    }
+
+    fn save(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
+        self.finish_saving(supervisor)?;
+        let config = &self.experiment.train;
+        let dropout = config.init_adapter.is_none().then_some(config.lora.dropout);
+        let snapshot = Snapshot::take(&self.learner, &self.position, self.journal.mark, dropout)?;
+        let (run, record, limit, step) = (self.run.clone(), self.update_record(), self.limit(), self.position.step);
+        self.saving = Some((step, std::thread::spawn(move || snapshot.save(&run, &record, limit))));
+        Ok(())
+    }
+
+    fn finish_saving(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
+        let Some((step, writer)) = self.saving.take() else { return Ok(()) };
+        writer.join().unwrap_or_else(|_| Err(Error::failure("the thread that writes checkpoints crashed")))?;
+        self.journal.log(&format!("saved checkpoint-{step}"));
+        supervisor.hear(News::Saved(step));
+        Ok(())
+    }
+
+    fn write(&mut self, row: Row, supervisor: &mut dyn Supervisor) -> Result<()> {
+        self.journal.write(&row)?;
+        supervisor.hear(News::Row(row));
+        Ok(())
+    }
+
+    fn notice(&mut self, notice: String, supervisor: &mut dyn Supervisor) {
+        self.journal.log(&notice);
+        supervisor.hear(News::Notice(notice));
+    }
+}
