@@ -1,22 +1,63 @@
-#![allow(dead_code, unused_imports)]
-mod adapter;
+//! LoRA fine-tuning on candle, with a live slider for every adapter.
+//!
+//! This is the library behind the `loradeck` program. It lets you build a [`graph`] from the modules in [`nn`] and
+//! your own, load a [`Model`], put adapters under sliders on a [`Deck`], and [`train`] an [`Experiment`].
+//!
+//! ```no_run
+//! use loradeck::{Deck, Experiment, Model, candle_core::Device};
+//!
+//! let experiment = Experiment::load("configs/cleanup")?.with("lora.r", "8")?;
+//! let run = loradeck::train(&experiment, None)?;
+//!
+//! let mut deck = Deck::new(Model::load("HuggingFaceTB/SmolLM2-135M-Instruct", &Device::Cpu)?);
+//! deck.attach("cleanup", &run.to_string_lossy())?;
+//! deck.set_scale("cleanup", None, 0.8)?;
+//! deck.set_scale("cleanup", Some("*.mlp.*"), 0.5)?;
+//! println!("{}", deck.generate("um so the the meeting is uh on tuesday", 32)?);
+//! # Ok::<(), loradeck::Error>(())
+//! ```
+
+// Each module uses only those below it.
 mod cli;
-mod config;
-mod engine;
+
 mod tui;
-pub use cli::main;
-mod data;
-mod error;
+
+mod engine;
+
+mod train;
+
 mod export;
-mod files;
-pub mod graph;
+
 mod infer;
+
+mod data;
+
 mod model;
+
+mod adapter;
+
 pub mod nn;
+
+pub mod graph;
+
 mod ops;
+
+mod config;
+
+mod files;
+
+mod error;
 mod random;
 #[cfg(test)]
 mod testing;
 mod text;
-mod train;
+
+pub use adapter::{Kind, Report};
+/// The version of candle whose tensors and devices this crate takes.
+pub use candle_core;
+pub use cli::main;
+pub use config::Experiment;
 pub use error::{Error, ErrorKind, Result};
+pub use infer::Deck;
+pub use model::Model;
+pub use train::train;

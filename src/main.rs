@@ -1,3 +1,5 @@
+//! The `loradeck` program.
+
 fn main() -> std::process::ExitCode {
     loradeck::main()
 }

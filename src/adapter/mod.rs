@@ -16,7 +16,7 @@ pub use control::Kind;
 use control::Native;
 pub use host::{Host, HostModule};
 pub use registry::{Registry, Target};
-pub use scales::{Report, Scales};
+pub use scales::{Globs, Report, Scales};
 
 use crate::{graph::Parameter, nn::Delta};
 

@@ -61,17 +61,16 @@ impl Scales {
             refuse!("no adapter is named {}; {}", quote(adapter), suggest(adapter, adapters.keys()));
         };
         let targets = &self.registry.targets()[span.clone()];
-        let mut sliders = vec![slider; targets.len()];
-        for (glob, value) in globs {
-            let matches = matcher(glob)?;
-            let mut matched =
-                sliders.iter_mut().zip(targets).filter(|(_, target)| matches(&target.part.module.path)).peekable();
-            if matched.peek().is_none() {
-                let paths = list(targets.iter().take(2).map(|target| &target.part.module.path));
-                refuse!("{} matches no target of {}, whose paths are like {paths}", quote(glob), quote(adapter));
-            }
-            matched.for_each(|(slider, _)| *slider *= value);
+        let (globs, paths) = (Globs::new(globs)?, || targets.iter().map(|target| &*target.part.module.path));
+        if let Some((idle, _)) = globs.0.iter().find(|(glob, _)| !paths().any(|path| glob.matches(path))) {
+            refuse!(
+                "{} matches no target of {}, whose paths are like {}",
+                quote(idle.pattern.as_str()),
+                quote(adapter),
+                list(paths().take(2))
+            );
         }
+        let sliders: Vec<_> = paths().map(|path| slider * globs.factor(path)).collect();
         if let Some(wild) = sliders.iter().chain([&slider]).find(|value| !(**value as f32).is_finite()) {
             refuse!("the scale of {} must be a finite number, not {wild:e}", quote(adapter));
         }
@@ -111,16 +110,39 @@ impl Scales {
     }
 }
 
-/// `*` crosses dots; `?` and `[0-3]` are as in a shell. A mixer has a glob for every layer, so the literal text at
-/// either end is tried first.
-fn matcher(glob: &str) -> Result<impl Fn(&str) -> bool> {
-    let pattern = Pattern::new(glob).map_err(|error| bad!("{} is no glob: {}", quote(glob), error.msg))?;
-    let start = glob.split(['*', '?', '[']).next().unwrap_or_default();
-    let end = glob.rsplit(['*', '?', ']']).next().unwrap_or_default();
-    let settled = glob.strip_prefix(start).and_then(|rest| rest.strip_suffix(end)) == Some("*");
-    Ok(move |path: &str| {
-        path.starts_with(start)
-            && path.ends_with(end)
-            && (settled && path.len() >= glob.len() - 1 || pattern.matches(path))
-    })
+/// A channel's globs with their values. `*` crosses dots; `?` and `[0-3]` are as in a shell.
+pub struct Globs<'a>(Vec<(Glob<'a>, f64)>);
+
+/// A mixer has a glob for every layer, so the literal text at either end is tried before the pattern.
+struct Glob<'a> {
+    pattern: Pattern,
+    start: &'a str,
+    end: &'a str,
+    /// There is only a `*` between them.
+    settled: bool,
+}
+
+impl<'a> Globs<'a> {
+    pub fn new(globs: &'a IndexMap<String, f64>) -> Result<Self> {
+        let compile = |(glob, value): (&'a String, &f64)| {
+            let pattern = Pattern::new(glob).map_err(|error| bad!("{} is no glob: {}", quote(glob), error.msg))?;
+            let start = glob.split(['*', '?', '[']).next().unwrap_or_default();
+            let end = glob.rsplit(['*', '?', ']']).next().unwrap_or_default();
+            let settled = glob.strip_prefix(start).and_then(|rest| rest.strip_suffix(end)) == Some("*");
+            Ok((Glob { pattern, start, end, settled }, *value))
+        };
+        globs.iter().map(compile).collect::<Result<_>>().map(Self)
+    }
+
+    /// The product of the values of those that match.
+    pub fn factor(&self, path: &str) -> f64 {
+        self.0.iter().filter(|(glob, _)| glob.matches(path)).map(|(_, value)| value).product()
+    }
+}
+
+impl Glob<'_> {
+    fn matches(&self, path: &str) -> bool {
+        let fits = path.starts_with(self.start) && path.ends_with(self.end);
+        fits && (self.settled && path.len() >= self.start.len() + self.end.len() || self.pattern.matches(path))
+    }
 }

@@ -208,7 +208,7 @@ fn report(heard: mpsc::Receiver<News>, output: &Output) {
             News::Evaluating => bar.set_message(" evaluating"),
             News::Row(row) if row.loss.is_none() || !Output::is_terminal() => output.note(row),
             News::Notice(notice) => output.note(notice),
-            News::Row(_) | News::Saved(_) => {}
+            News::Row(_) | News::Saved => {}
         }
     }
 }

@@ -14,7 +14,7 @@ mod watch;
 mod yaml;
 
 pub use changes::{Change, Timing, changes, flatten, show};
-pub use data::{DataConfig, InjectConfig, Op, OpName, OpSettings};
+pub use data::{DataConfig, InjectConfig, Op, OpName};
 pub use experiment::{Experiment, Setting, find_here};
 pub use graph::{Loop, Map, MergeOp, Part, Ready, Start, Step};
 pub use mix::{Channel, Mix, Selector};

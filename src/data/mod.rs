@@ -17,7 +17,7 @@ pub use batch::Batch;
 pub use corpus::{Corpus, Split, Splits};
 pub use dataset::{Dataset, Sample, Stats};
 pub use encode::{Encoder, Sequence};
-pub use prepare::{Outcome, prepare};
+pub use prepare::prepare;
 pub use read::Reader;
 pub use row::{Content, Row};
 

@@ -122,8 +122,8 @@ pub enum Event {
     Preview(Preview),
     Curve(Curve),
     Run(Box<RunView>),
-    /// The config in force in the run.
-    RunConfig(Box<Experiment>),
+    /// The config in force in the run, and the steps in its epoch.
+    RunConfig(Box<Experiment>, usize),
     Insight(Insight),
     Sample(Sample),
     /// A task's progress.
@@ -201,9 +201,13 @@ pub struct RunView {
     pub checkpoints: Vec<usize>,
 }
 
+pub fn checkpoint_steps(run: &std::path::Path) -> Vec<usize> {
+    crate::adapter::file::checkpoints(run).into_iter().flatten().map(|(step, _)| step).collect()
+}
+
 impl RunView {
     pub fn new(folder: PathBuf, phase: Phase, step: usize, total: usize) -> Self {
-        let mut view = Self {
+        Self {
             folder,
             phase,
             error: None,
@@ -215,14 +219,11 @@ impl RunView {
             memory: None,
             gpu: None,
             checkpoints: Vec::new(),
-        };
-        view.count_checkpoints();
-        view
+        }
     }
 
     pub fn count_checkpoints(&mut self) {
-        self.checkpoints =
-            crate::adapter::file::checkpoints(&self.folder).into_iter().flatten().map(|(step, _)| step).collect();
+        self.checkpoints = checkpoint_steps(&self.folder);
     }
 
     pub fn is_active(&self) -> bool {

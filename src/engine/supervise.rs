@@ -56,6 +56,7 @@ impl<'a> Session<'a> {
             next_poll: now,
             pace: Pace::default(),
         };
+        session.view.count_checkpoints();
         session.set_live(Some((path.clone(), adapter)));
         session.worker.board.edit_desk(|desk| {
             if desk.mix.adapters.values().all(|channel| channel.path != path) {
@@ -189,10 +190,10 @@ impl Supervisor for Session<'_> {
             }
             News::Config(experiment, plan) => {
                 view.total = plan.total;
-                board.post(Event::RunConfig(experiment));
+                board.post(Event::RunConfig(experiment, plan.steps_per_epoch));
             }
             News::Evaluating if view.phase == Phase::Training => view.phase = Phase::Evaluating,
-            News::Saved(_) => view.count_checkpoints(),
+            News::Saved => view.count_checkpoints(),
             News::Notice(notice) => board.notice(Weight::Passing, notice),
             News::Evaluating | News::Row(_) => {}
         }

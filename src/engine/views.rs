@@ -91,6 +91,16 @@ impl AdapterView {
 impl TargetView {
     pub const SKIPPED: &str = "skipped: its initial scale is 0";
 
+    /// The last part of its path.
+    pub fn leaf(&self) -> &str {
+        self.path.rsplit('.').next().unwrap_or_default()
+    }
+
+    /// A glob for it alone.
+    pub fn glob(&self) -> String {
+        glob::Pattern::escape(&self.path)
+    }
+
     /// Its layer's path.
     pub fn layer_name(&self) -> &str {
         self.layer.as_deref().map_or("outside the layers", |glob| glob.trim_end_matches(".*"))

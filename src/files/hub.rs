@@ -57,6 +57,7 @@ fn is_hash(text: &str, digits: usize) -> bool {
 struct Offer {
     commit: Option<String>,
     etag: Option<String>,
+    size: u64,
     response: Response<Body>,
 }
 
@@ -103,7 +104,7 @@ impl HubRepo {
         if offline() || under(".no_exist").is_some_and(|mark| mark.exists()) {
             return Ok(None);
         }
-        let Some(offer) = self.request(file, 0)? else {
+        let Some(offer) = self.request(file, None)? else {
             under(".no_exist").filter(|_| self.folder.exists()).map(|mark| create(&mark, "")).transpose()?;
             return Ok(None);
         };
@@ -112,7 +113,7 @@ impl HubRepo {
             return Err(unreachable("its answer names no commit, so HF_ENDPOINT or a proxy may be wrong"));
         };
         let blob = self.folder.join("blobs").join(&etag);
-        self.download(file, offer.response, &blob, progress)?;
+        self.download(file, offer.size, &blob, progress)?;
         let link = self.folder.join("snapshots").join(&commit).join(file);
         fs::create_dir_all(link.with_file_name("")).writing(&link)?;
         match std::os::unix::fs::symlink(Path::new("../../blobs").join(etag), &link) {
@@ -125,9 +126,9 @@ impl HubRepo {
         Ok(Some(link))
     }
 
-    /// Asks for a file from byte `from` on. Redirects are followed here, since the first answer names the commit,
+    /// Asks about a file, or with `from` for its bytes from there on. Redirects are followed here, since the first answer names the commit,
     /// and the token must not go to other hosts.
-    fn request(&self, file: &str, from: u64) -> Result<Option<Offer>> {
+    fn request(&self, file: &str, from: Option<u64>) -> Result<Option<Offer>> {
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let endpoint = endpoint.trim_end_matches('/');
         let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(home().join("token")).ok());
@@ -142,11 +143,11 @@ impl HubRepo {
         let revision = self.commit().unwrap_or_else(|| self.revision.replace('/', "%2F"));
         let (mut url, mut commit, mut etag) = (format!("{endpoint}/{}/resolve/{revision}/{file}", self.id), None, None);
         for _ in 0..8 {
-            let mut request = agent.get(&url);
+            let mut request = if from.is_some() { agent.get(&url) } else { agent.head(&url) };
             if let Some(token) = token.as_ref().filter(|_| url.starts_with(&format!("{endpoint}/"))) {
                 request = request.header("authorization", format!("Bearer {}", token.trim()));
             }
-            if from > 0 {
+            if let Some(from @ 1..) = from {
                 request = request.header("range", format!("bytes={from}-"));
             }
             let response = request.call().map_err(unreachable)?;
@@ -154,7 +155,10 @@ impl HubRepo {
             let tag = |name: &str| Some(header(name)?.trim_start_matches("W/").trim_matches('"').to_owned());
             (commit, etag) = (commit.or(header("x-repo-commit")), etag.or(tag("x-linked-etag")));
             match (response.status().as_u16(), header("location")) {
-                (200 | 206, _) => return Ok(Some(Offer { commit, etag: etag.or(tag("etag")), response })),
+                (200 | 206, _) => {
+                    let size = header("content-length").and_then(|size| size.parse().ok()).unwrap_or(0);
+                    return Ok(Some(Offer { commit, etag: etag.or(tag("etag")), size, response }));
+                }
                 (300..=399, Some(next)) => url = if next.starts_with('/') { format!("{endpoint}{next}") } else { next },
                 (404, _) => return Ok(None),
                 (401 | 403, _) if header("x-error-code").as_deref() == Some("GatedRepo") => {
@@ -175,7 +179,7 @@ impl HubRepo {
     }
 
     /// Continues any earlier attempt. Processes that want the same file take turns.
-    fn download(&self, file: &str, mut response: Response<Body>, blob: &Path, progress: Progress) -> Result<()> {
+    fn download(&self, file: &str, total: u64, blob: &Path, progress: Progress) -> Result<()> {
         let partial = blob.with_extension("incomplete");
         fs::create_dir_all(blob.with_file_name("")).writing(blob)?;
         let mut output = File::options().create(true).append(true).open(&partial).writing(&partial)?;
@@ -185,11 +189,8 @@ impl HubRepo {
                 .or_else(|error| if partial.exists() { Err(error) } else { Ok(()) })
                 .writing(&partial);
         }
-        let (total, mut done) =
-            (response.body().content_length().unwrap_or(0), output.metadata().writing(&partial)?.len());
-        if (1..total).contains(&done) {
-            response = self.request(file, done)?.ok_or_else(|| self.missing(file))?.response;
-        }
+        let mut done = Some(output.metadata().writing(&partial)?.len()).filter(|&done| done < total).unwrap_or(0);
+        let response = self.request(file, Some(done))?.ok_or_else(|| self.missing(file))?.response;
         if response.status() != 206 {
             done = 0;
             output.set_len(0).writing(&partial)?;

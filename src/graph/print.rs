@@ -18,13 +18,15 @@ pub struct Row<'a> {
     pub last: &'a Node,
     /// What it is to its parent: `router`, `halt`, or a branch's number.
     pub role: Option<String>,
+    /// Its index among its parent's children.
+    index: u64,
     /// The path of the nearest named node around it.
     parent: &'a str,
 }
 
 impl<'a> Row<'a> {
     pub fn root(node: &'a Node) -> Self {
-        Self { node, keys: vec![Key::default()], last: node, role: None, parent: "" }
+        Self { node, keys: vec![Key::default()], last: node, role: None, index: 0, parent: "" }
     }
 
     /// How many identical neighbours the row stands for.
@@ -44,9 +46,14 @@ impl<'a> Row<'a> {
                     row.keys.extend(keys);
                     row.last = child;
                 }
-                None => {
-                    rows.push(Row { node: child, keys: keys.collect(), last: child, role: role(node, index), parent })
-                }
+                None => rows.push(Row {
+                    node: child,
+                    keys: keys.collect(),
+                    last: child,
+                    role: role(node, index),
+                    index: index as u64,
+                    parent,
+                }),
             }
             previous = shape;
         }
@@ -91,6 +98,13 @@ impl<'a> Row<'a> {
             (None, Some(output)) => format!("→ {output}"),
             (width, _) => width.map(|width| width.to_string()).unwrap_or_default(),
         }
+    }
+
+    /// Whether a value that a context observed at the node `key` is this row's: one of its tags, or a gate's weights.
+    pub fn holds(&self, key: Key, name: &str) -> bool {
+        // A fork or a split records the tags of its branches.
+        let is_here = key == self.keys[0] || key.with(self.index) == self.keys[0] && !name.is_empty();
+        is_here && (name.is_empty() || self.node.tags.iter().chain(&self.node.inputs).any(|tag| tag == name))
     }
 
     /// Its inputs, what it is handed, and its tags.

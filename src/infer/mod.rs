@@ -11,7 +11,7 @@ mod tune;
 
 pub use deck::Deck;
 pub use generate::{Decoder, Sampling};
-pub use probe::{Assessment, Baseline, Probe};
+pub use probe::{Baseline, Probe};
 pub use score::{Runner, Scores};
 pub use text_metrics::TextMetrics;
-pub use tune::{Search, Tuned};
+pub use tune::Search;

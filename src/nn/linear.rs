@@ -39,10 +39,6 @@ impl Linear {
         &self.path
     }
 
-    pub(crate) fn weight(&self) -> &Parameter {
-        &self.weight
-    }
-
     /// Input and output.
     pub(crate) fn widths(&self) -> (usize, usize) {
         (self.weight.shape()[1], self.weight.shape()[0])

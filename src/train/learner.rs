@@ -301,7 +301,7 @@ pub fn follow() -> Result<()> {
             }
             Order::Step(config, done) => drop(learner.step(&config, done, false, &mut || Ok(()))?),
             Order::Evaluate(size) => {
-                drop(corpus.val.as_ref().map(|val| learner.evaluate(val, size, &mut || Ok(()))).transpose()?)
+                corpus.val.iter().try_for_each(|val| learner.evaluate(val, size, &mut || Ok(())).map(drop))?
             }
             Order::Begin(_) | Order::End => return Ok(()),
         }

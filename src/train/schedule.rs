@@ -21,8 +21,12 @@ impl Plan {
     pub fn new(config: &TrainConfig, sequences: usize) -> Self {
         let rows = config.train_batch_size.saturating_mul(config.gradient_accumulation_steps).get();
         let steps_per_epoch = sequences.div_ceil(rows).max(1);
-        let total = config.max_steps.map_or((config.num_epochs * steps_per_epoch as f64).ceil() as usize, usize::from);
+        let total = Self::steps(config, steps_per_epoch);
         Self { sequences, rows, steps_per_epoch, total, warmup: (total as f64 * config.warmup_ratio).ceil() as usize }
+    }
+
+    pub fn steps(config: &TrainConfig, steps_per_epoch: usize) -> usize {
+        config.max_steps.map_or((config.num_epochs * steps_per_epoch as f64).ceil() as usize, usize::from)
     }
 
     /// The epoch of the step after `done` steps, and that step's stretch of the epoch's order.

@@ -67,7 +67,7 @@ pub enum News {
     Config(Box<Experiment>, Plan),
     Evaluating,
     Row(Row),
-    Saved(usize),
+    Saved,
     Notice(String),
 }
 
@@ -409,7 +409,7 @@ impl Trainer {
         let Some((step, writer)) = self.saving.take() else { return Ok(()) };
         writer.join().unwrap_or_else(|_| Err(Error::failure("the thread that writes checkpoints crashed")))?;
         self.journal.log(&format!("saved checkpoint-{step}"));
-        supervisor.hear(News::Saved(step));
+        supervisor.hear(News::Saved);
         Ok(())
     }
 

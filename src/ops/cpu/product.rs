@@ -236,7 +236,7 @@ impl Task<'_> {
             let mut at = first;
             for four in steps {
                 for step in four {
-                    // SAFETY, here and below: `parts` checked that every (row, k) lies inside the operand.
+                    // SAFETY: `parts` checked that every (row, k) lies inside the operand.
                     unsafe { multiply(simd, &mut sums, at, left.row_stride, step) };
                     at = at.wrapping_add(left.column_stride);
                 }

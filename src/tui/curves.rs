@@ -1,0 +1,60 @@
+//! A run's history in bounded space, so that a million steps chart as fast as a hundred.
+
+use crate::train::metrics::Row;
+
+const MOST_POINTS: usize = 1024;
+const MOST_EDITS: usize = 256;
+
+/// Points, each the mean of `stride` values. When there are too many, neighbours merge.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Series {
+    /// The sums of steps and of values, and how many there are in them.
+    buckets: Vec<(f64, f64, usize)>,
+    stride: usize,
+    pub last: Option<f64>,
+}
+
+impl Series {
+    fn push(&mut self, step: usize, value: Option<f64>) {
+        let Some(value) = value else { return };
+        self.last = Some(value);
+        if self.buckets.len() > MOST_POINTS {
+            let sum =
+                |pair: &[(f64, f64, usize)]| pair.iter().fold((0.0, 0.0, 0), |a, b| (a.0 + b.0, a.1 + b.1, a.2 + b.2));
+            (self.buckets, self.stride) = (self.buckets.chunks(2).map(sum).collect(), 2 * self.stride.max(1));
+        }
+        match self.buckets.last_mut().filter(|bucket| bucket.2 < self.stride) {
+            Some(open) => *open = (open.0 + step as f64, open.1 + value, open.2 + 1),
+            None => self.buckets.push((step as f64, value, 1)),
+        }
+    }
+
+    pub fn points(&self) -> Vec<(f64, f64)> {
+        self.buckets.iter().map(|&(steps, values, count)| (steps / count as f64, values / count as f64)).collect()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Curves {
+    pub loss: Series,
+    pub eval_loss: Series,
+    pub learning_rate: Series,
+    pub grad_norm: Series,
+    /// The latest live edits.
+    pub edits: Vec<Row>,
+    pub step: usize,
+}
+
+impl Curves {
+    pub fn push(&mut self, row: Row) {
+        self.step = row.step;
+        self.loss.push(row.step, row.loss);
+        self.eval_loss.push(row.step, row.eval_loss);
+        self.learning_rate.push(row.step, row.learning_rate);
+        self.grad_norm.push(row.step, row.grad_norm);
+        if row.changed.is_some() {
+            self.edits.push(row);
+            self.edits.drain(..self.edits.len().saturating_sub(MOST_EDITS));
+        }
+    }
+}

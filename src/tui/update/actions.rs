@@ -1,0 +1,271 @@
+//! What the actions and a dialog's choices do.
+
+use super::{Effect, Update};
+use crate::{
+    config::{Change, Timing, flatten},
+    engine::protocol::{Command, Launch, Phase},
+    export::Format,
+    files::Repo,
+    text::{near, shell_word},
+    train::folder::Status,
+    tui::{
+        Parting,
+        action::{Action, BINDINGS, Listing, Scope, View},
+        dialog::{Deed, Dialog, Item, Purpose},
+        rows,
+        state::{Followed, Known, Link, Watched},
+        theme::SHIPPED,
+    },
+};
+
+impl Update<'_> {
+    pub(super) fn act(&mut self, action: Action) {
+        let state = &mut *self.state;
+        match action {
+            Action::Show(view) => state.view = view,
+            Action::Cycle(by) => {
+                state.view = View::ALL[(state.view as isize + by).rem_euclid(View::ALL.len() as isize) as usize]
+            }
+            Action::Train | Action::TrainAnyway | Action::Restart => self.train(action),
+            Action::Pause => match state.active_run().map(|run| run.phase) {
+                Some(phase) => self.send(Command::Pause(phase != Phase::Paused)),
+                None => state.tell("no run is training here"),
+            },
+            Action::Stop => self.stop(),
+            Action::ResumeShown => match state.shown_run() {
+                Some(run) => {
+                    self.resume(run.folder, if let Phase::Ended(status) = run.phase { status } else { Status::Running })
+                }
+                None => state.tell("there is no run to resume"),
+            },
+            Action::Help => self.show(Dialog::Help { scroll: 0 }),
+            Action::Palette => self.show(Dialog::pick("Commands", commands(), false)),
+            Action::Messages => {
+                let recent: Vec<_> = state.messages.iter().rev().cloned().collect();
+                self.show(Dialog::ask(
+                    "Messages, newest first",
+                    if recent.is_empty() { "None yet.".into() } else { recent.join("\n") },
+                    Vec::new(),
+                ));
+            }
+            Action::Themes => {
+                let item = |(name, _): (&str, _)| Item {
+                    label: name.into(),
+                    detail: String::new(),
+                    deed: Deed::Theme(name.into()),
+                };
+                self.show(Dialog::pick("Theme", SHIPPED.map(item).into(), false));
+            }
+            Action::Quit if state.active_run().is_some() && !state.quitting => {
+                let choices = vec![('d', "detach", Deed::Detach), ('x', "stop and quit", Deed::StopAndQuit)];
+                self.show(Dialog::ask("A run is training", "Detached, it goes on by itself, and `loradeck` here brings it back.\nStopped, it is saved, and can be resumed.", choices));
+            }
+            Action::Quit => self.effects.push(Effect::Quit(Parting::default())),
+            Action::Suspend => self.effects.push(Effect::Suspend),
+            Action::Redraw => self.effects.push(Effect::Redraw),
+            Action::Cancel if state.known.working.is_some() => self.send(Command::CancelTask),
+            Action::Cancel => {
+                state.list_mut().filter.clear();
+                (state.toast, state.desk.typed) = (None, state.desk.typed.take().filter(|_| state.view != View::Mixer));
+            }
+            Action::Move(by) => state.list_mut().cursor = state.list().cursor.saturating_add_signed(by),
+            Action::Fold => self.fold(None),
+            Action::Open(open) => self.fold(Some(open)),
+            Action::Filter => {
+                let start = state.list().filter.clone();
+                self.show(Dialog::input(Purpose::Filter, start));
+            }
+            Action::Slider(slide) => self.slider(slide),
+            Action::Mix(mixing) => self.mixing(mixing),
+            Action::OtherSplit => {
+                state.split = (state.split + 1) % state.known.data.as_ref().map_or(1, |data| data.splits.len().max(1))
+            }
+            Action::Runs(listing) => self.listing(listing),
+            Action::Edit => self.edit(),
+            Action::Apply => {
+                let live = state
+                    .pending()
+                    .into_iter()
+                    .filter(|change| change.timing() == Timing::Live)
+                    .collect::<Vec<Change>>();
+                match (live.is_empty(), self.vetted(live)) {
+                    (true, _) => self.state.tell("no live edit is pending"),
+                    (_, safe) => self.send(Command::Edit(safe)),
+                }
+            }
+        }
+    }
+
+    pub(super) fn perform(&mut self, deed: Deed) {
+        match deed {
+            Deed::Act(view, action) => {
+                self.state.view = view.unwrap_or(self.state.view);
+                self.act(action);
+            }
+            Deed::Send(command) => self.send(command),
+            Deed::Add(path) => self.add(Repo::resolve(".".as_ref(), &path)),
+            Deed::Ask(purpose) => {
+                let ending = match purpose {
+                    Purpose::Export(Format::Peft) => "-lora",
+                    Purpose::Export(Format::GgufAdapter) => ".gguf",
+                    _ => "-merged",
+                };
+                let experiment = &self.state.experiment;
+                self.show(Dialog::input(
+                    purpose,
+                    near(&experiment.root.join("exports").join(experiment.name() + ending)),
+                ));
+            }
+            Deed::Theme(name) => self.effects.push(Effect::Theme(name)),
+            Deed::StopByFile(run) => self.effects.push(Effect::StopByFile(run)),
+            Deed::Detach => {
+                let run = self.state.active_run().map(|run| shell_word(&near(&run.folder)));
+                let words = run.map(|run| format!("The run goes on. To come back: loradeck attach {run}"));
+                self.effects.push(Effect::Quit(Parting { words, signal: None }));
+            }
+            Deed::StopAndQuit if self.state.active_run().is_none() => self.act(Action::Quit),
+            Deed::StopAndQuit => {
+                self.state.quitting = true;
+                self.send(Command::Stop);
+            }
+            Deed::Offline => self.effects.push(Effect::Offline),
+        }
+    }
+
+    fn train(&mut self, action: Action) {
+        let state = &mut *self.state;
+        let launch = Command::Launch(Launch::New { from: None, ignore_memory: action == Action::TrainAnyway });
+        let problem = state.broken.get(&Watched::Config).or(state.known.problem.as_ref()).cloned();
+        match (state.active_run().map(|run| run.step), problem) {
+            _ if state.experiment.file().is_none() => {
+                state.tell("this is only the mixer: `loradeck init` writes a config to train with")
+            }
+            (Some(_), _) if action != Action::Restart => {
+                state.tell("a run is training: N starts a new one in its place")
+            }
+            (_, Some(problem)) if state.known.accepted.is_none() => {
+                self.configure(Vec::new());
+                self.show(Dialog::error("It cannot train yet", problem, Vec::new()));
+            }
+            (None, Some(problem)) if problem.kind() == crate::ErrorKind::Input => {
+                self.show(Dialog::error(
+                    "The config is broken",
+                    problem,
+                    vec![('y', "train with the last good one", Deed::Send(launch))],
+                ));
+            }
+            (Some(step), _) => {
+                let text = format!("The present run is saved at step {step} and stopped. It can be resumed.");
+                self.show(Dialog::ask("Start a new run?", text, vec![('y', "start", Deed::Send(launch))]));
+            }
+            (None, _) if state.known.launching => {}
+            (None, _) => self.send(launch),
+        }
+    }
+
+    fn stop(&mut self) {
+        let (run, deed) = match (self.state.active_run().cloned(), self.state.shown_run().filter(|run| run.is_active()))
+        {
+            (Some(run), _) => (run, Deed::Send(Command::Stop)),
+            (_, Some(run)) => (run.clone(), Deed::StopByFile(run.folder)),
+            _ if std::mem::take(&mut self.state.known.launching) => return self.send(Command::Stop),
+            _ => return self.state.tell("no run is training"),
+        };
+        let text = format!("It is at step {} of {}. It is saved first, and can be resumed.", run.step, run.total);
+        self.show(Dialog::ask("Stop the run?", text, vec![('y', "stop", deed)]));
+    }
+
+    fn resume(&mut self, run: std::path::PathBuf, status: Status) {
+        match status {
+            Status::Running | Status::Finished => self.state.tell(format_args!("that run is {}", status.name())),
+            _ if self.state.active_run().is_some() => self.state.tell("another run is training here: x stops it"),
+            _ => self.send(Command::Launch(Launch::Resume(run))),
+        }
+    }
+
+    /// Opens, closes or toggles the selected row. Closing what is closed goes to its parent.
+    pub(super) fn fold(&mut self, open: Option<bool>) {
+        let (twigs, list) = (rows::twigs(self.state), self.state.list_mut());
+        let Some(twig) = twigs.get(list.cursor) else { return };
+        if twig.open.is_some() && twig.open != open {
+            if !list.toggled.remove(&twig.id) {
+                list.toggled.insert(twig.id.clone());
+            }
+        } else if open == Some(false) {
+            list.cursor =
+                twigs[..list.cursor].iter().rposition(|above| above.depth < twig.depth).unwrap_or(list.cursor);
+        }
+    }
+
+    fn listing(&mut self, listing: Listing) {
+        let state = &mut *self.state;
+        let Some((run, record)) = rows::runs::sorted(state).get(state.list().cursor).map(|found| (*found).clone())
+        else {
+            return;
+        };
+        match listing {
+            Listing::Sort => state.sort = (state.sort + 1) % rows::runs::SORTS.len(),
+            Listing::Mark if state.marked.contains(&run) => state.marked.retain(|marked| *marked != run),
+            Listing::Mark => state.marked.push(run),
+            Listing::Resume => self.resume(run, record.status),
+            Listing::Branch if state.active_run().is_some() => state.tell("another run is training here: x stops it"),
+            Listing::Branch | Listing::Load => {
+                self.effects.push(Effect::Offer { run: Some(run), branch: listing == Listing::Branch })
+            }
+            Listing::Attach => {
+                state.view = View::Train;
+                state.followed = state
+                    .known
+                    .run
+                    .as_ref()
+                    .is_none_or(|own| own.folder != run)
+                    .then_some(Followed { run, record: None });
+                let socket = record
+                    .worker
+                    .filter(|worker| record.status == Status::Running && worker.is_here())
+                    .and_then(|worker| worker.socket);
+                if socket.is_some() && state.followed.is_some() {
+                    (state.link, state.known) = (Link::Joining { own: false, insists: false }, Known::default());
+                    self.effects.push(Effect::Join(socket));
+                    self.configure(Vec::new());
+                }
+            }
+        }
+    }
+
+    /// Opens the file that is broken, or else the one that has the selected key.
+    fn edit(&mut self) {
+        let (state, experiment) = (&*self.state, &self.state.experiment);
+        let mut files =
+            experiment.watched().into_iter().chain([experiment.mix_file()]).chain(state.theme.files.clone());
+        let broken = state.problem().and_then(|problem| {
+            files.find(|file| problem.headline().contains(&format!("{}:", crate::files::file_name(file))))
+        });
+        let selected = flatten(experiment).get_index(state.list().cursor).and_then(|(key, _)| experiment.file_of(key));
+        self.effects.push(Effect::Edit(broken.or(selected).unwrap_or(experiment.mix_file())));
+    }
+}
+
+/// Every action that makes sense by name.
+fn commands() -> Vec<Item> {
+    let views = View::ALL.iter().zip(1..).map(|(&view, key)| Item {
+        label: format!("go to {}", view.name()),
+        detail: key.to_string(),
+        deed: Deed::Act(None, Action::Show(view)),
+    });
+    let named = BINDINGS.iter().filter(|binding| {
+        binding.scope != Scope::Moving && binding.keys.iter().all(|(_, action)| *action == binding.action())
+    });
+    let mut named: Vec<_> = named.filter(|binding| binding.action() != Action::Palette).collect();
+    named.sort_by_key(|binding| binding.scope != Scope::Everywhere);
+    let item = |binding: &crate::tui::action::Binding| {
+        let view = match binding.scope {
+            Scope::Only(view) => Some(view),
+            Scope::Sliders => Some(View::Mixer),
+            _ => None,
+        };
+        let detail = view.map_or(binding.label(), |view| format!("{} in {}", binding.label(), view.name()));
+        Item { label: binding.help.into(), detail, deed: Deed::Act(view, binding.action()) }
+    };
+    named.into_iter().map(item).chain(views).collect()
+}

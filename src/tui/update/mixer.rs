@@ -1,0 +1,148 @@
+//! Changes to the mix. The handle moves here and now; the worker hears of it afterwards.
+
+use std::time::Duration;
+
+use super::{Effect, Update};
+use crate::{
+    config::{Channel, Mix, Selector},
+    engine::protocol::{Command, Task},
+    export::Format,
+    tui::{
+        action::{Mixing, Slide, View},
+        dialog::{Deed, Dialog, Item, Purpose},
+        rows,
+    },
+};
+
+/// Moves of one slider that are closer together than this are one step to undo.
+const ONE_GESTURE: Duration = Duration::from_millis(600);
+const MOST_UNDOS: usize = 200;
+
+impl Update<'_> {
+    pub(super) fn remember(&mut self) {
+        let history = &mut self.state.history;
+        history.undo.push(self.state.desk.mix.clone());
+        history.undo.drain(..history.undo.len().saturating_sub(MOST_UNDOS));
+        (history.redo, history.last_move) = (Vec::new(), None);
+    }
+
+    pub(super) fn change_mix(&mut self, change: impl FnOnce(&mut Mix)) {
+        let mut mix = self.state.desk.mix.clone();
+        change(&mut mix);
+        if mix != self.state.desk.mix {
+            self.remember();
+            self.state.desk.mix = mix;
+        }
+    }
+
+    pub(super) fn slide(&mut self, slider: &Selector, value: f64) {
+        let now = self.state.now;
+        let continues = self
+            .state
+            .history
+            .last_move
+            .as_ref()
+            .is_some_and(|(last, when)| last == slider && now.duration_since(*when) < ONE_GESTURE);
+        let set = |mix: &mut Mix| {
+            // A factor of 1 says nothing, so it is not kept.
+            if let (Ok(()), Some(glob), 1.0) = (mix.set(slider, value), &slider.glob, value) {
+                mix.adapters[&slider.adapter].scales.shift_remove(glob);
+            }
+        };
+        if continues {
+            set(&mut self.state.desk.mix)
+        } else {
+            self.change_mix(set)
+        }
+        self.state.history.last_move = Some((slider.clone(), now));
+    }
+
+    pub(super) fn slider(&mut self, slide: Slide) {
+        let twig = rows::selected(self.state).unwrap_or_default();
+        let Some(adapter) = twig.adapter else {
+            return self.state.tell("there is no slider until there is an adapter: t trains one");
+        };
+        match (slide, twig.slider) {
+            (Slide::By(by), Some(slider)) => {
+                self.slide(&slider, ((self.state.desk.mix.value(&slider) + by) * 1e6).round() / 1e6 + 0.0)
+            }
+            (Slide::By(by), None) => self.fold(Some(by > 0.0)),
+            (Slide::To(value), Some(slider)) => {
+                self.state.history.last_move = None;
+                self.slide(&slider, value);
+            }
+            (Slide::Type, Some(slider)) => self.show(Dialog::input(Purpose::Value(slider), "")),
+            (Slide::To(_) | Slide::Type, None) => self.state.tell("this row is a group: its sliders are inside it"),
+            (Slide::Mute, _) => self.change_mix(|mix| {
+                mix.adapters.get_mut(&adapter).into_iter().for_each(|own| (own.muted, own.solo) = (!own.muted, false))
+            }),
+            (Slide::Solo, _) => self.change_mix(|mix| {
+                mix.adapters.iter_mut().for_each(|(name, channel)| channel.solo = *name == adapter && !channel.solo)
+            }),
+            (Slide::Remove, _) => {
+                self.change_mix(|mix| drop(mix.adapters.shift_remove(&adapter)));
+                self.state.tell(format_args!("removed {adapter} from the mix; u undoes it"));
+            }
+        }
+    }
+
+    pub(super) fn add(&mut self, path: String) {
+        self.state.view = View::Mixer;
+        if let Some((name, _)) = self.state.desk.mix.adapters.iter().find(|(_, channel)| channel.path == path) {
+            return self.state.tell(format!("that is in the mix already, as {name}"));
+        }
+        self.change_mix(|mix| drop(mix.adapters.insert(mix.name_for(&path), Channel::new(path))));
+        self.state.list_mut().cursor = usize::MAX;
+    }
+
+    pub(super) fn mixing(&mut self, mixing: Mixing) {
+        let (state, is_empty) = (&mut *self.state, self.sent.mix.adapters.is_empty());
+        let history = &mut state.history;
+        match mixing {
+            Mixing::Save => self.effects.push(Effect::SaveMix(state.desk.mix.clone())),
+            Mixing::Undo | Mixing::Redo => {
+                let (from, to) = if mixing == Mixing::Undo {
+                    (&mut history.undo, &mut history.redo)
+                } else {
+                    (&mut history.redo, &mut history.undo)
+                };
+                let Some(mix) = from.pop() else { return state.tell("there is nothing further") };
+                to.push(std::mem::replace(&mut state.desk.mix, mix));
+                history.last_move = None;
+            }
+            Mixing::Flip => {
+                // B begins as what was last saved, or else as a copy of A.
+                let other = history.other.take().or(history.saved.clone()).unwrap_or(state.desk.mix.clone());
+                (history.other, history.on_b, history.last_move) =
+                    (Some(std::mem::replace(&mut state.desk.mix, other)), !history.on_b, None);
+            }
+            Mixing::Add => self.effects.push(Effect::Offer { run: None, branch: false }),
+            Mixing::Probe(by) => {
+                let count = state.known.preview.as_ref().map_or(0, |preview| preview.probes).max(1) as isize;
+                let by = if state.desk.typed.take().is_some() { 0 } else { by };
+                state.desk.probe = (state.desk.probe as isize + by).rem_euclid(count) as usize;
+            }
+            Mixing::Prompt => self.show(Dialog::input(Purpose::Prompt, "")),
+            Mixing::Tune { .. } | Mixing::Export if is_empty => {
+                state.tell("there is no adapter yet: t trains one, and o adds one")
+            }
+            Mixing::Tune { layers } => {
+                self.remember();
+                self.send(Command::Task(Task::Tune { layers }));
+            }
+            Mixing::Export => {
+                let formats = [
+                    (Format::Peft, "peft", "one LoRA, for PEFT and vLLM"),
+                    (Format::Merged, "merged", "a whole model, for transformers and Ollama"),
+                    (Format::GgufAdapter, "gguf-adapter", "one LoRA, for llama.cpp"),
+                ];
+                let item = |(format, label, detail): (_, &str, &str)| Item {
+                    label: label.into(),
+                    detail: detail.into(),
+                    deed: Deed::Ask(Purpose::Export(format)),
+                };
+                self.show(Dialog::pick("Export the mix as", formats.map(item).into(), false));
+            }
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! From a message to a new state, and to the effects that the runtime is to bring about.
+
+mod actions;
+mod files;
+mod input;
+mod mixer;
+mod worker;
+
+use std::{path::PathBuf, time::Duration};
+
+use super::{
+    Parting, Theme,
+    action::View,
+    dialog::Dialog,
+    follow::Found,
+    rows,
+    state::{Link, State},
+    view::Hits,
+};
+use crate::{
+    config::{Experiment, Mix},
+    engine::{
+        Incoming,
+        protocol::{Command, Focus},
+    },
+    error::Result,
+};
+
+pub const TOAST: Duration = Duration::from_secs(6);
+
+pub enum Message {
+    Input(crossterm::event::Event),
+    Worker(Incoming),
+    Found(Found),
+    Config(Box<Result<Experiment>>),
+    Mix(Result<Option<Mix>>),
+    Theme(Result<Theme>),
+    /// The outcome of an effect.
+    Saved(Result<Mix>),
+    Show(Dialog),
+    Tick,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    Send(Command),
+    /// Join the worker at a socket, or with `None` this experiment's own.
+    Join(Option<PathBuf>),
+    /// Find out whether this run went with its worker, and say so with this cause.
+    Autopsy(Option<PathBuf>, String),
+    SaveMix(Mix),
+    /// Offer the checkpoints of a run, or of all runs: for the mixer, or with `branch` to train from.
+    Offer {
+        run: Option<PathBuf>,
+        branch: bool,
+    },
+    StopByFile(PathBuf),
+    Edit(PathBuf),
+    Theme(String),
+    Offline,
+    Suspend,
+    Redraw,
+    Quit(Parting),
+}
+
+/// The state, with the effects asked for so far.
+struct Update<'a> {
+    state: &'a mut State,
+    effects: Vec<Effect>,
+    /// The desk as the worker has it.
+    sent: crate::engine::protocol::Desk,
+}
+
+pub fn update(state: &mut State, message: Message, hits: &Hits) -> Vec<Effect> {
+    let mut update = Update { sent: state.desk.clone(), state, effects: Vec::new() };
+    match message {
+        Message::Input(event) => update.input(event, hits),
+        Message::Worker(incoming) => update.worker(incoming),
+        Message::Found(found) => update.found(found),
+        Message::Config(loaded) => update.config(*loaded),
+        Message::Mix(loaded) => update.mix_file(loaded),
+        Message::Theme(loaded) => update.theme(loaded),
+        Message::Saved(saved) => update.saved(saved),
+        Message::Show(dialog) => update.show(dialog),
+        Message::Tick => {}
+    }
+    update.settle();
+    update.effects
+}
+
+impl Update<'_> {
+    fn send(&mut self, command: Command) {
+        if matches!(command, Command::Launch(_)) {
+            (self.state.known.launching, self.state.view) =
+                (true, if self.state.view == View::Runs { View::Train } else { self.state.view });
+        }
+        self.rejoin();
+        self.effects.push(Effect::Send(command));
+    }
+
+    fn rejoin(&mut self) {
+        if self.state.link == Link::Lost {
+            self.state.link = Link::Joining { own: true, insists: false };
+            self.effects.push(Effect::Join(None));
+            self.configure(Vec::new());
+        }
+    }
+
+    fn show(&mut self, dialog: Dialog) {
+        self.state.dialogs.push_back(dialog);
+    }
+
+    /// Keeps what follows from the rest in step with it, and tells the worker of a changed desk.
+    fn settle(&mut self) {
+        let state = &mut *self.state;
+        state.toast.take_if(|(_, since)| state.now.duration_since(*since) >= TOAST);
+        let twigs = rows::twigs(state);
+        state.list_mut().cursor = state.list().cursor.min(twigs.len().saturating_sub(1));
+        let wanted = state.interest().curves;
+        state.curves.retain(|run, _| wanted.contains(run));
+        state.desk.focus = match state.view {
+            View::Mixer => Focus::Mixer,
+            View::Targets => Focus::Targets,
+            _ => Focus::Elsewhere,
+        };
+        let selected = twigs.into_iter().nth(state.list().cursor).filter(|_| state.view == View::Mixer);
+        state.desk.slider =
+            selected.and_then(|twig| twig.slider.or(Some(crate::config::Selector::adapter(&twig.adapter?))));
+        if state.desk != self.sent && matches!(state.link, Link::Joined { .. }) {
+            self.effects.insert(0, Effect::Send(Command::Desk(state.desk.clone())));
+        }
+    }
+}

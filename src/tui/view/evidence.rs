@@ -1,0 +1,163 @@
+//! What the mix does to a probe: the two replies, the reference by probability, and the loss along the slider.
+
+use ratatui::{
+    layout::{Constraint::*, Layout, Rect},
+    text::Span,
+};
+use similar::{ChangeTag, TextDiff};
+
+use crate::{
+    engine::protocol::{Figures, Preview, Reply},
+    text::figure,
+    tui::{
+        state::State,
+        theme::Role,
+        widget::{
+            Painter,
+            chart::{Chart, Mark, Plot},
+            row, slider,
+            text::wrap,
+        },
+    },
+};
+
+const LABEL: u16 = 7;
+
+pub fn draw(p: &mut Painter, area: Rect, state: &State) {
+    let [upper, lower] = Layout::vertical([Length((area.height * 3 / 5).min(16)), Fill(1)]).areas(area);
+    let preview = state.known.preview.as_ref().filter(|_| state.known.ready);
+    let current = preview.filter(|preview| preview.stamp == state.desk.stamp());
+    probe(p, upper, state, preview, current.is_some());
+    curve(p, lower, state, current.and_then(|preview| preview.figures));
+}
+
+fn probe(p: &mut Painter, area: Rect, state: &State, preview: Option<&Preview>, is_current: bool) {
+    let title = match (&state.desk.typed, preview) {
+        (Some(_), _) => "Your prompt".into(),
+        (_, Some(Preview { probes: count @ 1.., .. })) => format!("Probe {}/{count}", state.desk.probe % count + 1),
+        _ => "Probe".into(),
+    };
+    let keys = p
+        .prose(
+            Role::Quiet,
+            if is_current || preview.is_none() { "`[]` other  `i` your own" } else { "computing…" },
+            u16::MAX,
+        )
+        .concat();
+    let inside = p.pane(area, &title, keys);
+    let preview = match (preview, state.busy()) {
+        (Some(Preview { failure: Some(failure), .. }), _) if is_current => {
+            return p.lines(inside, p.verbatim(Role::Warning, failure, inside.width));
+        }
+        (Some(preview), _) if !preview.input.is_empty() => preview,
+        (Some(_), _) if is_current => {
+            return p.empty(inside, "There is nothing to try the mix on.\n`i` types a prompt.");
+        }
+        (_, Some(busy)) => return p.empty(inside, &format!("{}…", busy.what)),
+        _ => return super::waiting(p, inside, state, "model"),
+    };
+    // What was computed for an older position is faint and unmarked, so it cannot pass for the present one.
+    let live = |role| if is_current { role } else { Role::Quiet };
+    let cursor = |reply: &Reply| (!reply.done && is_current).then(|| p.span(Role::Accent, '▌'));
+    let (base, mix) = (&preview.base, &preview.mix);
+    let words = TextDiff::from_words(&base.text, &mix.text);
+    let marked = words.iter_all_changes().filter(|change| change.tag() != ChangeTag::Delete).map(|change| {
+        let is_new = change.tag() == ChangeTag::Insert && base.done;
+        p.span(live(if is_new { Role::Different } else { Role::Text }), change.value())
+    });
+    let shade = |probability: f32| {
+        if probability >= 0.7 {
+            Role::Likely
+        } else if probability >= 0.2 {
+            Role::Unsure
+        } else {
+            Role::Unlikely
+        }
+    };
+    let shaded = preview.want.iter().map(|(token, probability)| p.span(live(shade(*probability)), token));
+    let parts = vec![
+        ("input", vec![p.span(Role::Text, &preview.input)]),
+        ("base", [p.span(Role::Quiet, &base.text)].into_iter().chain(cursor(base).filter(|_| mix.done)).collect()),
+        ("mix", marked.chain(cursor(mix)).collect()),
+        (if preview.has_reference { "want" } else { "P(base)" }, shaded.collect()),
+    ];
+    let legend = [(Role::Likely, ">70%"), (Role::Unsure, ">20%"), (Role::Unlikely, "less")]
+        .into_iter()
+        .flat_map(|(role, text)| [Span::raw(" "), p.span(role, text)]);
+    let legend: Vec<_> = [p.span(Role::Quiet, " P(token)")].into_iter().chain(legend).chain([Span::raw(" ")]).collect();
+    labelled(p, inside, parts);
+    p.right(Rect { y: inside.bottom(), height: area.height.min(1), ..inside }, legend);
+}
+
+/// Texts under one another, each after its label. The longest give up lines until all fit.
+pub fn labelled(p: &mut Painter, area: Rect, parts: Vec<(&str, Vec<Span<'static>>)>) {
+    let (label, height) =
+        (LABEL + u16::from(parts.iter().any(|(label, _)| label.len() >= LABEL.into())), usize::from(area.height));
+    let width = usize::from(area.width.saturating_sub(label));
+    let wrapped: Vec<_> = parts.into_iter().map(|(label, spans)| (label, wrap(spans, width))).collect();
+    let total = |most: usize| wrapped.iter().map(|(_, lines)| lines.len().min(most)).sum::<usize>();
+    let most = (1..=height).take_while(|&most| total(most) <= height).last().unwrap_or(1);
+    let (gap, mut at) = (usize::from(total(most) + wrapped.len() - 1 <= height && height >= 9), 0);
+    for (name, lines) in wrapped {
+        p.put(Rect { width: label.min(area.width), ..row(area, at) }, Role::Quiet, name);
+        for (index, line) in lines.iter().enumerate().take(most) {
+            let line =
+                line.iter().cloned().chain((index + 1 == most && lines.len() > most).then(|| p.span(Role::Quiet, '…')));
+            p.line(Rect { x: area.x + label, width: width as u16, ..row(area, at) }, line);
+            at += 1;
+        }
+        at += gap;
+    }
+}
+
+fn curve(p: &mut Painter, area: Rect, state: &State, figures: Option<Figures>) {
+    let Some(own) = &state.desk.slider else {
+        let inside = p.pane(
+            area,
+            "Loss",
+            figures
+                .iter()
+                .map(|figures| p.span(Role::Quiet, format_args!("base {}", figure(figures.base_loss.into()))))
+                .collect(),
+        );
+        return p.empty(inside, "The loss along the selected slider is drawn here.");
+    };
+    let inside = p.pane(area, &format!("Loss along {own}"), Vec::new());
+    let number = |pick: fn(Figures) -> f32| figures.map_or("…".into(), |figures| format!("{:.2}", pick(figures)));
+    let parts = [
+        ("mix ", Role::Key, number(|f| f.loss)),
+        (" · base ", Role::Text, number(|f| f.base_loss)),
+        (" · KL ", Role::Text, number(|f| f.divergence)),
+    ];
+    p.line(
+        inside,
+        parts
+            .into_iter()
+            .flat_map(|(name, role, value)| [p.span(Role::Quiet, name), p.span(role, value)])
+            .collect::<Vec<_>>(),
+    );
+    let (field, curve) = (crate::tui::widget::below(inside, 1), &state.known.curve);
+    let points = if Some(curve.stamp) == state.desk.curve_stamp() { curve.points.clone() } else { Vec::new() };
+    if points.is_empty() && state.active_run().is_some() {
+        return p.empty(field, "The curve fills in while the run is paused (`p`) or over.");
+    }
+    let here = figures
+        .map(|figures| (state.desk.mix.value(own), f64::from(figures.loss)))
+        .filter(|(value, _)| (slider::RANGE.0..=slider::RANGE.1).contains(value));
+    // Far from the trained scale the loss can be huge, and would flatten the part that matters.
+    let inner = points
+        .iter()
+        .filter(|(scale, _)| (0.0..=1.0).contains(scale))
+        .chain(&here)
+        .map(|point| point.1)
+        .fold(0.0, f64::max);
+    let points = points
+        .into_iter()
+        .map(|(scale, loss)| (scale, if inner > 0.0 { loss.min(2.0 * inner) } else { loss }))
+        .collect();
+    let plots = vec![
+        Plot { points, role: Role::First, mark: Mark::None },
+        Plot { points: here.into_iter().collect(), role: Role::Second, mark: Mark::Points('●') },
+    ];
+    Chart { plots, x: slider::RANGE, events: Vec::new(), ticks: vec![-1.0, 0.0, 1.0, 2.0] }.draw(p, field);
+}

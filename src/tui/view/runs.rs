@@ -1,0 +1,125 @@
+//! Every run, with the curves and the differences of those that are compared.
+
+use std::path::PathBuf;
+
+use ratatui::layout::{Constraint::*, Layout, Rect};
+
+use super::{chrome::status_role, columns};
+use crate::{
+    config::show,
+    files::file_name,
+    text::figure,
+    train::folder::{Record, differing},
+    tui::{
+        rows::runs::{SORTS, sorted},
+        state::State,
+        theme::Role,
+        widget::{
+            Painter, below,
+            chart::{Chart, Mark, Plot},
+            row,
+        },
+    },
+};
+
+const CURVES: [Role; 4] = [Role::First, Role::Second, Role::Third, Role::Fourth];
+
+/// What tells the `index`-th compared run from the others.
+fn token(index: usize) -> (char, Role) {
+    (char::from(b'A' + (index % 26) as u8), CURVES[index % CURVES.len()])
+}
+
+pub fn draw(p: &mut Painter, area: Rect, state: &State) {
+    let (runs, compared) = (sorted(state), state.compared());
+    let height = (runs.len().min(1000) as u16 + 3).clamp(6, (area.height / 2).max(6));
+    let [table, lower] =
+        Layout::vertical([if runs.is_empty() { Fill(1) } else { Length(height) }, Fill((!runs.is_empty()).into())])
+            .areas(area);
+    let inside =
+        p.pane(table, "Runs", vec![p.span(Role::Quiet, format_args!("{} by {}", runs.len(), SORTS[state.sort]))]);
+    if runs.is_empty() {
+        return p.empty(
+            inside,
+            if state.runs.is_some() { "There is no run yet.\n`t` starts one, and `loradeck sweep` many." } else { "" },
+        );
+    }
+    let keys = differing(runs.iter().map(|(_, record)| record));
+    let widths = if inside.width >= 100 { [1, 34, 11, 11, 6, 16, 0] } else { [1, 24, 11, 9, 6, 6, 0] };
+    for (column, heading) in
+        columns(inside, widths).into_iter().zip(["", "run", "status", "step", "loss", "best", "settings"])
+    {
+        p.put(column, Role::Quiet, heading);
+    }
+    p.list(below(inside, 1), state.list(), runs.len(), |p, index, line| {
+        let ([mark, name, status, step, loss, best, settings], (run, record)) = (columns(line, widths), runs[index]);
+        if let Some((letter, role)) = compared
+            .iter()
+            .position(|(other, _)| other == run)
+            .filter(|_| state.marked.contains(run) || !state.marked.is_empty())
+            .map(token)
+        {
+            p.put(mark, role, letter);
+        }
+        p.put(name, Role::Text, file_name(run));
+        p.put(status, status_role(record.status), record.status.name());
+        let live = state
+            .active_run()
+            .filter(|own| own.folder == *run)
+            .map(|own| own.step)
+            .or(state.curves.get(run).map(|curves| curves.step));
+        p.put(step, Role::Text, format_args!("{}/{}", live.unwrap_or(0).max(record.step), record.total_steps));
+        p.put(loss, Role::Text, record.loss.map(figure).unwrap_or_default());
+        record.best.into_iter().for_each(|own| {
+            let metric = (best.width > 6).then(|| p.span(Role::Quiet, format_args!(" {}", own.metric.name())));
+            p.line(best, [p.span(Role::Text, figure(own.value))].into_iter().chain(metric));
+        });
+        p.put(
+            settings,
+            Role::Quiet,
+            keys.iter().map(|key| format!("{key}={}", short(record, key))).collect::<Vec<_>>().join(" "),
+        );
+    });
+
+    let [left, right] = Layout::horizontal([Fill(3), Fill(2)]).areas(lower);
+    let inside = p.pane(left, "Loss", vec![p.span(Role::Quiet, "─ train  • eval")]);
+    let plots = compared.iter().enumerate().filter_map(|(index, (run, _))| {
+        let (curves, (letter, role)) = (state.curves.get(run)?, token(index));
+        Some([
+            Plot { points: curves.eval_loss.points(), role, mark: Mark::Points('•') },
+            Plot { points: curves.loss.points(), role, mark: Mark::End(letter) },
+        ])
+    });
+    let x = (0.0, compared.iter().map(|(_, record)| record.total_steps).max().unwrap_or(0).max(1) as f64);
+    Chart { plots: plots.flatten().collect(), x, ..Chart::default() }.draw(p, inside);
+    differences(p, right, &compared);
+}
+
+/// A setting, with only the last part of a path.
+fn short(record: &Record, key: &str) -> String {
+    Some(show(&record.setting(key)))
+        .map(|value| if value.starts_with('/') { file_name(value.as_ref()) } else { value })
+        .unwrap_or_default()
+}
+
+fn differences(p: &mut Painter, area: Rect, compared: &[&(PathBuf, Record)]) {
+    let (inside, keys) =
+        (p.pane(area, "Differences", Vec::new()), differing(compared.iter().map(|(_, record)| record)));
+    match compared {
+        [(_, Record { error: Some(error), .. })] => {
+            return p.lines(inside, p.verbatim(Role::Warning, error, inside.width));
+        }
+        [] | [_] => return p.empty(inside, "`space` marks a run. Marked runs are compared with the selected one."),
+        _ if keys.is_empty() => return p.empty(inside, "Their configs are the same."),
+        _ => {}
+    }
+    let lines = keys.iter().flat_map(|key| {
+        let values = compared.iter().enumerate().flat_map(|(index, (_, record))| {
+            [p.span(token(index).1, format_args!("  {} ", token(index).0)), p.span(Role::Text, short(record, key))]
+        });
+        crate::tui::widget::text::wrap(
+            [p.span(Role::Title, key)].into_iter().chain(values).collect(),
+            inside.width.into(),
+        )
+    });
+    lines.collect::<Vec<_>>().into_iter().enumerate().for_each(|(index, line)| p.line(row(inside, index), line));
+}

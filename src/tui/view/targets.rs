@@ -1,0 +1,144 @@
+//! The registry, with what each target's scale is and how much it has learnt.
+
+use ratatui::layout::{Constraint::*, Layout, Rect};
+
+use super::columns;
+use crate::{
+    adapter::Globs,
+    engine::views::{AdapterView, TargetView},
+    text::{count, figure, near, plural},
+    tui::{
+        rows::targets::{Row, rows},
+        state::State,
+        theme::Role,
+        widget::{Painter, below, slider},
+    },
+};
+
+pub fn draw(p: &mut Painter, area: Rect, state: &State) {
+    let [upper, lower] = Layout::vertical([Fill(1), Length(3)]).areas(area);
+    let (rows, mix, filter) =
+        (rows(state), &state.desk.mix, Some(&state.list().filter).filter(|filter| !filter.is_empty()));
+    let inside =
+        p.pane(upper, "Targets", filter.iter().map(|filter| p.span(Role::Accent, format_args!("/{filter}"))).collect());
+    if rows.is_empty() {
+        return match state.known.model {
+            Some(_) if state.experiment.file().is_none() => {
+                p.empty(inside, "There is no adapter: `2`, then `o`, adds one.")
+            }
+            _ => super::waiting(p, inside, state, "registry"),
+        };
+    }
+    let is_wide = inside.width >= 116;
+    let (track, bar) = if is_wide { (13, 16) } else { (7, 7) };
+    let widths = [0, if is_wide { 17 } else { 0 }, 3, if is_wide { 6 } else { 0 }, track + slider::FIGURE, 6, bar, bar];
+    for (column, heading) in columns(inside, widths).into_iter().zip([
+        "target",
+        "kind",
+        "  r",
+        "anchor",
+        "slider",
+        " scale",
+        "‖ΔW‖/‖W‖",
+        "gradient",
+    ]) {
+        p.put(
+            column,
+            Role::Quiet,
+            if is_wide { heading } else { heading.trim_end_matches("ient").trim_end_matches("/‖W‖") },
+        );
+    }
+    let globs: Vec<_> = mix.adapters.values().map(|channel| Globs::new(&channel.scales).ok()).collect();
+    p.list(below(inside, 1), state.list(), rows.len(), |p, index, line| {
+        let ([name, kind, rank, anchor, own, scale, size, gradient], Row { twig, label, adapter, span }) =
+            (columns(line, widths), &rows[index]);
+        let channel = mix.adapters.get_full(&adapter.name).filter(|_| !adapter.path.is_empty());
+        let is_heard = channel.is_some_and(|(.., channel)| mix.is_heard(channel));
+        p.line(
+            name,
+            [
+                p.span(Role::Quiet, twig.lead()),
+                p.span(if twig.depth == 0 && index != state.list().cursor { Role::Title } else { Role::Text }, label),
+            ],
+        );
+        if let Some(selector) = &twig.slider {
+            slider::draw(p, own, track, selector, mix.value(selector), is_heard);
+        }
+        for (column, role, values) in
+            [(size, Role::Second, sizes(state, adapter)), (gradient, Role::Third, gradients(state, adapter))]
+        {
+            let Some(part) = values.get(span.clone()).filter(|part| !part.is_empty()) else { continue };
+            let (mean, most) = (
+                part.iter().sum::<f32>() / part.len() as f32,
+                values.iter().copied().fold(f32::MIN_POSITIVE, f32::max),
+            );
+            let left =
+                p.right(column, is_wide.then(|| p.span(Role::Quiet, format_args!("{:>6}", figure(mean.into())))));
+            p.line(left, p.bar(role, (mean / most).into(), left.width));
+        }
+        let Some(target) = adapter.targets.get(span.start).filter(|_| twig.depth == 2) else { return };
+        p.put(kind, Role::Quiet, target.kind.name());
+        p.right(rank, target.rank.map(|rank| p.span(Role::Text, rank)));
+        let Some(value) = target.anchor else {
+            return p.put(Rect { width: line.right() - scale.x, ..scale }, Role::Warning, TargetView::SKIPPED);
+        };
+        p.right(anchor, [p.span(Role::Quiet, slider::figure(value.into()))]);
+        let factor = channel.map_or(1.0, |(at, _, channel)| {
+            f64::from(is_heard) * channel.scale * globs[at].as_ref().map_or(1.0, |globs| globs.factor(&target.path))
+        });
+        p.right(scale, [p.span(Role::Text, slider::figure(factor * f64::from(target.own_scale) + 0.0))]);
+    });
+
+    let Some(Row { twig, label, adapter, span }) = rows.get(state.list().cursor) else { return };
+    let (title, facts) = match &adapter.targets[span.clone()] {
+        [target] if twig.depth == 2 => {
+            let figures = [("‖ΔW‖/‖W‖", sizes(state, adapter)), ("gradient", gradients(state, adapter))];
+            let figures: String = figures
+                .iter()
+                .filter_map(|(name, values)| Some(format!(" · {name} {}", figure((*values.get(span.start)?).into()))))
+                .collect();
+            (
+                &target.path,
+                format!(
+                    "{} · {}{figures}",
+                    target.kind.name(),
+                    target.anchor.map_or(TargetView::SKIPPED.into(), |anchor| format!("anchor {anchor}"))
+                ),
+            )
+        }
+        targets => {
+            let kinds: indexmap::IndexSet<_> = targets.iter().map(|target| target.kind.name()).collect();
+            let place = if adapter.path.is_empty() { "what t would train".into() } else { near(adapter.path.as_ref()) };
+            let size = if twig.depth == 0 {
+                format!(" · {} parameters · {place}", count(adapter.parameters))
+            } else {
+                String::new()
+            };
+            (
+                label,
+                format!(
+                    "{} · {} · {}{size}",
+                    adapter.method,
+                    plural(targets.len(), "target"),
+                    crate::text::list(kinds)
+                ),
+            )
+        }
+    };
+    let inside = p.pane(lower, title, Vec::new());
+    p.put(inside, Role::Text, facts);
+}
+
+fn sizes<'a>(state: &'a State, adapter: &AdapterView) -> &'a [f32] {
+    state
+        .known
+        .sizes
+        .iter()
+        .find(|(name, _)| *name == adapter.name && !adapter.path.is_empty())
+        .map_or(&[], |(_, sizes)| sizes)
+}
+
+fn gradients<'a>(state: &'a State, adapter: &AdapterView) -> &'a [f32] {
+    let is_trained_here = state.known.run.as_ref().is_some_and(|run| run.folder == std::path::Path::new(&adapter.path));
+    if is_trained_here { &state.known.insight.grad_norms } else { &[] }
+}
