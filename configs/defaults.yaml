@@ -43,7 +43,7 @@ lora:
   bias: none
   # `all-linear` (not the output head), a list of names, or one regular expression for the whole path.
   target_modules: all-linear
-  # Scale by alpha / √r.
+  # Scale by alpha / sqrt(r).
   use_rslora: false
   # Train each output's magnitude apart from its direction.
   use_dora: false

@@ -15,7 +15,7 @@ lora:
 # These are live: a running job takes them from its next step.
 learning_rate: 5.0e-4
 lr_scheduler_type: cosine
-num_epochs: 2
+num_epochs: 1.5
 eval_steps: 15
 save_steps: 15
 

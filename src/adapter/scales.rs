@@ -47,7 +47,9 @@ impl Scales {
     pub fn of(registry: &Arc<Registry>, mix: &Mix) -> Result<(Self, Vec<Report>)> {
         let mut scales = Self::new(registry);
         let reports = mix.adapters.iter().map(|(name, channel)| {
-            scales.set(name, if mix.is_heard(channel) { channel.scale } else { 0.0 }, &channel.scales)
+            scales
+                .set(name, if mix.is_heard(channel) { channel.scale } else { 0.0 }, &channel.scales)
+                .map_err(|error| error.at_key(format_args!("adapters.{name}")))
         });
         let reports = reports.collect::<Result<_>>()?;
         Ok((scales, reports))

@@ -7,7 +7,6 @@ use crate::{
     data::Split,
     error::{Error, Result, bad},
     infer::{Scores, TextMetrics},
-    text::{near, plural},
 };
 
 /// Score a mix: the loss per trained token
@@ -58,9 +57,8 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
                 &mut output.counter("generating", data.len()),
             )
         };
-        let (metrics, rows) = (args.generate.then(generate).transpose()?, plural(data.stats.rows, "row"));
-        let mut text =
-            format!("loss {:.4} over {} trained tokens in {rows} of {}", scores.loss, scores.tokens, near(&data.path));
+        let metrics = args.generate.then(generate).transpose()?;
+        let mut text = format!("loss {:.4} over {} trained tokens in {}", scores.loss, scores.tokens, data.describe());
         text.extend(metrics.map(|TextMetrics { exact_match, chrf, wer }| {
             format!("\nexact_match {exact_match:.3}  chrf {chrf:.2}  wer {wer:.3}")
         }));

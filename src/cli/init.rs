@@ -15,7 +15,7 @@ use crate::{
     text::{list, near, shell_word},
 };
 
-pub const DEMO: &str = "loradeck-demo";
+pub(super) const DEMO: &str = "loradeck-demo";
 const DEMO_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 macro_rules! shipped {

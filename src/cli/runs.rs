@@ -2,12 +2,12 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::{Output, output::table, subject::runs_folder};
+use super::{Output, output::table, subject::known_runs};
 use crate::{
     config::show,
     error::Result,
     text::{clip, figure, near},
-    train::folder::{self, Record, differing},
+    train::folder::{Record, differing},
 };
 
 /// List runs, with the settings in which they differ
@@ -18,15 +18,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    let (folder, mut runs) = (runs_folder(args.place.as_deref())?, Vec::new());
-    for (run, record) in folder::list(&folder) {
-        record.map_or_else(|error| output.note(format_args!("warning: {error}")), |record| runs.push((run, record)));
-    }
+    let (folder, runs) = known_runs(args.place.as_deref())?;
     let (value, text) = listing(&runs);
-    output.result(
-        &json!({"runs": value}),
-        if runs.is_empty() { format!("There is no run in {}.", near(&folder)) } else { text },
-    )
+    output.result(&json!({"runs": value}), if runs.is_empty() { format!("There is no run in {folder}.") } else { text })
 }
 
 /// As JSON, and as a table.

@@ -2,9 +2,12 @@ use std::{path::PathBuf, time::Duration};
 
 use serde_json::json;
 
-use super::{Output, subject::find_run};
+use super::{
+    Output,
+    subject::{find_run, known_runs},
+};
 use crate::{
-    error::Result,
+    error::{Result, refuse},
     text::{near, shell_word},
     train::folder::{self, Record, Status},
 };
@@ -17,7 +20,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    let run = find_run(args.run.as_deref(), |record| record.status == Status::Running)?;
+    let is_running = |record: &Record| record.status == Status::Running;
+    if args.run.is_none() && !known_runs(None)?.1.iter().any(|(_, record)| is_running(record)) {
+        refuse!("no run is running here");
+    }
+    let run = find_run(args.run.as_deref(), is_running)?;
     let mut record = Record::read(&run)?;
     if record.status == Status::Running {
         folder::request_stop(&run)?;

@@ -11,7 +11,7 @@ use crate::{
     config::{Channel, DeviceChoice, Experiment, Mix, Selector, Setting, Source, find_here},
     data::{self, Dataset, Encoder, Split, Splits},
     error::{Result, bad, refuse},
-    files::{Repo, absolute, file_name},
+    files::{Repo, absolute, entries, file_name},
     infer::Deck,
     model::{Model, device::Placement},
     text::{near, quote},
@@ -206,19 +206,33 @@ impl Subject {
     }
 }
 
-/// Where runs are looked for: a folder of runs, an experiment's `output_dir`, or `runs` here.
-pub fn runs_folder(place: Option<&Path>) -> Result<PathBuf> {
+/// The runs of an experiment or in a folder of runs, newest first, and where they were looked for. In a folder that is
+/// neither, those of the experiments directly inside it.
+pub fn known_runs(place: Option<&Path>) -> Result<(String, Vec<(PathBuf, Record)>)> {
     let here = absolute(place.unwrap_or(".".as_ref()));
-    let demo = here.join(super::init::DEMO);
-    Ok(
-        match find_here(&here)
-            .or(Some(here.clone()).filter(|file| !file.is_dir()))
-            .or(find_here(&demo).filter(|_| !here.join("runs").exists()))
-        {
-            Some(file) => Experiment::load(file)?.train.output_dir,
-            None => Some(here.join("runs")).filter(|runs| runs.is_dir()).unwrap_or(here),
-        },
-    )
+    let folders = match find_here(&here).or(Some(here.clone()).filter(|file| !file.is_dir())) {
+        // A broken config must not hide the runs that it has made.
+        Some(file) if file.exists() => {
+            vec![Experiment::load(&file).map_or(file.with_file_name("runs"), |experiment| experiment.train.output_dir)]
+        }
+        Some(missing) => refuse!("there is no {}", near(&missing)),
+        None if here.join("runs").is_dir() => vec![here.join("runs")],
+        None => entries(&here)?
+            .into_iter()
+            .filter(|inner| find_here(inner).is_some())
+            .map(|inner| inner.join("runs"))
+            .chain([here])
+            .collect(),
+    };
+    let mut runs = Vec::new();
+    for (run, record) in folders.iter().flat_map(|folder| folder::list(folder)) {
+        record.map_or_else(
+            |error| Output::new(false).note(format_args!("warning: {error}")),
+            |record| runs.push((run, record)),
+        );
+    }
+    runs.sort_by_key(|(_, record)| std::cmp::Reverse(record.started));
+    Ok((folders.last().map(|folder| near(folder)).filter(|name| name != ".").unwrap_or("this folder".into()), runs))
 }
 
 /// The run that a folder or a part of a name means. With neither, the only one that `fits`.
@@ -229,9 +243,7 @@ pub fn find_run(given: Option<&Path>, fits: impl Fn(&Record) -> bool) -> Result<
     let (place, part) = given.map_or((None, None), |path| {
         if path.exists() { (Some(path), None) } else { (None, Some(path.to_string_lossy())) }
     });
-    let folder = runs_folder(place)?;
-    let mut runs: Vec<_> =
-        folder::list(&folder).into_iter().filter_map(|(run, record)| Some((run, record.ok()?))).collect();
+    let (folder, mut runs) = known_runs(place)?;
     runs.retain(|(run, _)| part.as_ref().is_none_or(|part| file_name(run).contains(&**part)));
     if runs.iter().any(|(_, record)| fits(record)) {
         runs.retain(|(_, record)| fits(record));
@@ -239,9 +251,9 @@ pub fn find_run(given: Option<&Path>, fits: impl Fn(&Record) -> bool) -> Result<
     match (&runs[..], part) {
         ([(only, _)], _) => Ok(only.clone()),
         ([], Some(part)) => {
-            refuse!("{} is no run's folder, and no run in {} has it in its name", quote(&part), near(&folder))
+            refuse!("{} is no run's folder, and no run in {folder} has it in its name", quote(&part))
         }
-        ([], None) => refuse!("there is no run in {}", near(&folder)),
+        ([], None) => refuse!("there is no run in {folder}"),
         _ => Err(runs.iter().take(20).fold(bad!("several runs could be meant; name one:"), |error, (run, record)| {
             error.note(format_args!(
                 "  {}  {}, step {} of {}",

@@ -130,8 +130,10 @@ fn points(experiment: &Experiment, grid: &[String], folder: &std::path::Path) ->
             .collect();
     }
     let point = |settings: Vec<Setting>| {
-        let (label, resolved) =
-            (settings.iter().map(ToString::to_string).collect::<Vec<_>>().join(","), experiment.overridden(settings)?);
+        let (label, resolved) = (
+            settings.iter().map(ToString::to_string).collect::<Vec<_>>().join(","),
+            experiment.overridden(settings).map_err(|error| error.within("a point of --grid"))?,
+        );
         let tame: String = label
             .chars()
             .take(100)

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     config::{Experiment, Setting, Timing, Watch, changes},
     engine::{Remote, Worker, spawn_detached},
-    error::{FileResult, Result},
+    error::{Error, ErrorKind, FileResult, Result},
     files::absolute,
     text::{self, figure, list, near, plural, shell_word},
     train::{
@@ -23,6 +23,9 @@ use crate::{
         memory, ranks,
     },
 };
+
+/// How long `--detach` waits to see its run begin.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Train in this process; a hang-up does not stop it, and Ctrl-C saves first
 #[derive(clap::Args)]
@@ -128,7 +131,30 @@ fn detach(run: &Path, name_folder: bool, output: &Output) -> Result<Exit> {
     std::fs::create_dir_all(run).writing(run)?;
     let mut arguments: Vec<OsString> = std::env::args_os().skip(1).filter(|argument| argument != "--detach").collect();
     arguments.extend(["--run-dir".into(), run.into()].into_iter().filter(|_| name_folder));
-    let (pid, shown) = (spawn_detached(arguments, &run.join(folder::LOG))?.id(), shell_word(&near(run)));
+    let (log, start) = (run.join(folder::LOG), std::time::Instant::now());
+    let earlier = std::fs::metadata(&log).map_or(0, |log| log.len() as usize);
+    let mut child = spawn_detached(arguments, &log)?;
+    let (pid, shown) = (child.id(), shell_word(&near(run)));
+    // Most mistakes show within moments, and are better heard here than found in a log. A download is not waited for.
+    while start.elapsed() < PATIENCE
+        && !Record::read(run).is_ok_and(|record| record.worker.is_some_and(|worker| worker.pid == pid))
+    {
+        match child.try_wait().map_err(Error::failure)? {
+            Some(status) if status.success() => break,
+            Some(status) => {
+                let said = std::fs::read(&log).reading(&log)?;
+                let said = String::from_utf8_lossy(said.get(earlier..).unwrap_or_default());
+                let kind = if status.code() == Some(2) { ErrorKind::Input } else { ErrorKind::Failure };
+                let _ = (earlier == 0 && !run.join(folder::RECORD).exists())
+                    .then(|| std::fs::remove_file(&log).and_then(|()| std::fs::remove_dir(run)));
+                return Err(Error::new(
+                    kind,
+                    said.split_once("error: ").map_or("the run was killed as it started", |(_, why)| why.trim_end()),
+                ));
+            }
+            None => std::thread::sleep(Duration::from_millis(10)),
+        }
+    }
     let text =
         format!("training in the background, in {}\n  loradeck attach {shown}\n  loradeck stop {shown}", near(run));
     output.result(&json!({"run_dir": run, "pid": pid}), text).map(|()| Exit::Done)

@@ -63,7 +63,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         let scales = tuned.mix.settings();
         let flags: Vec<_> = scales.iter().map(|scale| format!("--scale {}", shell_word(scale))).collect();
         let held_out = json!({"rows": tuned.held_out_rows, "before": tuned.before, "after": tuned.after});
-        let text = format!("{tuned}\nOn all of {} it is {loss:.4}, with\n  {}", near(&data.path), flags.join(" "));
+        let text = format!("{tuned}\nOn all {} it is {loss:.4}, with\n  {}", data.describe(), flags.join(" "));
         output.result(&json!({"loss": loss, "scales": scales, "held_out": held_out, "trials": tuned.trials}), text)
     })
 }

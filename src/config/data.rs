@@ -32,6 +32,7 @@ pub struct Splits {
 #[serde(deny_unknown_fields)]
 pub struct InjectConfig {
     pub sampling: Sampling,
+    #[serde(deserialize_with = "super::by_name")]
     pub ops: IndexMap<OpName, Op>,
 }
 

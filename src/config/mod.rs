@@ -19,7 +19,7 @@ pub use experiment::{Experiment, Setting, find_here};
 pub use graph::{Loop, Map, MergeOp, Part, Ready, Start, Step};
 pub use mix::{Channel, Mix, Selector};
 pub use reference::{default_text, description, schema};
-pub use source::Source;
+pub use source::{Source, by_name};
 pub use train::{
     BadRows, Bias, Columns, DeviceChoice, Lora, Metric, Probe, Quantize, Scheduler, TargetModules, TemplateChoice,
     TrainConfig,

@@ -1,12 +1,17 @@
 //! A config file's text, kept so that any later error can be shown at its line.
 
 use std::{
+    hash::Hash,
     ops::Range,
     path::{Path, PathBuf},
 };
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use indexmap::IndexMap;
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{DeserializeOwned, IntoDeserializer},
+};
 use serde_json::Value;
 use serde_path_to_error::Segment;
 use yamlpath::{Component, Document, Route};
@@ -38,7 +43,14 @@ impl Source {
     pub fn value(&self) -> Result<Value> {
         let parsed = yaml::parse(&self.text).map_err(|syntax| {
             let start = syntax.offset.map(|offset| self.text.floor_char_boundary(offset));
-            self.show(bad!("{}", clip(&syntax.message, 300)), start.map(|start| start..start))
+            let error = self.show(bad!("{}", clip(&syntax.message, 300)), start.map(|start| start..start));
+            // Neither can be seen on the line.
+            let unseen = [('\t', "a tab"), ('\u{a0}', "a no-break space")]
+                .into_iter()
+                .find_map(|(sign, name)| Some((1 + self.text.lines().position(|line| line.contains(sign))?, name)));
+            unseen.into_iter().fold(error, |error, (line, name)| {
+                error.note(format_args!("Line {line} has {name}, and YAML is laid out with plain spaces."))
+            })
         })?;
         yaml::plain(parsed, "").map_err(|error| self.locate(error))
     }
@@ -102,6 +114,26 @@ pub(super) fn typed<T: DeserializeOwned>(value: Value) -> Result<T> {
         let key = names.collect::<Vec<_>>().join(".");
         bad!("{}", reword(&key, &error.inner().to_string())).at_key(key)
     })
+}
+
+/// Reads a mapping whose keys are an enum. Read directly, such a key would be missing from an error's path.
+pub fn by_name<'de, D, K, V>(deserializer: D) -> Result<IndexMap<K, V>, D::Error>
+where
+    D: Deserializer<'de>,
+    K: DeserializeOwned + Hash + Eq,
+    V: Deserialize<'de>,
+{
+    #[derive(Hash, PartialEq, Eq)]
+    struct Named<K>(K);
+    impl<'de, K: DeserializeOwned> Deserialize<'de> for Named<K> {
+        fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+            K::deserialize(String::deserialize(deserializer)?.into_deserializer()).map(Self)
+        }
+    }
+    Ok(IndexMap::<Named<K>, V>::deserialize(deserializer)?
+        .into_iter()
+        .map(|(Named(key), value)| (key, value))
+        .collect())
 }
 
 /// serde's message in a user's words.

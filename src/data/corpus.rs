@@ -99,7 +99,9 @@ impl<'a> Splits<'a> {
             keep: &keep,
         };
         let file = self.files[split as usize].as_ref().filter(|_| limit != Some(0));
-        file.map(|file| Dataset::load(file, &selection, progress)).transpose()
+        let mut data = file.map(|file| Dataset::load(file, &selection, progress)).transpose()?;
+        data.iter_mut().for_each(|data| data.part = self.aside.as_ref().map(|_| split.name()));
+        Ok(data)
     }
 }
 

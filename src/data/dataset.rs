@@ -23,6 +23,8 @@ const SAMPLES: usize = 100;
 #[derive(Default)]
 pub struct Dataset {
     pub path: PathBuf,
+    /// Which part of the file it is, if not all.
+    pub part: Option<&'static str>,
     tokens: Vec<u32>,
     /// Where each sequence ends in `tokens`, and its row.
     sequences: Vec<(usize, u32)>,
@@ -55,6 +57,8 @@ pub struct Stats {
     pub unstopped: usize,
     /// How many rows lost each thing to the template.
     pub left_out: BTreeMap<String, usize>,
+    /// The first row's columns that are not read.
+    pub unread: Vec<String>,
     /// How many rows each inject op touched.
     pub injected: BTreeMap<String, usize>,
 }
@@ -149,6 +153,9 @@ impl Dataset {
         self.hashes
             .extend((!is_dropped).then(|| BuildHasherDefault::<DefaultHasher>::default().hash_one(&encoded.sequences)));
         self.lines.push(row.line as u32);
+        if stats.rows == 0 {
+            stats.unread.clone_from(&row.unread);
+        }
         (stats.rows, stats.cut, stats.dropped) =
             (stats.rows + 1, stats.cut + usize::from(encoded.cut), stats.dropped + usize::from(is_dropped));
         let left_out: Vec<_> = encoded.left_out.iter().map(|what| what.to_string()).collect();
@@ -179,6 +186,15 @@ impl Dataset {
             _ if stats.rows == 0 => Err(bad!("{file} has no rows")),
             _ => Err(bad!("{file} has nothing to train: its {rows} have no assistant turn")),
         }
+    }
+
+    /// Its rows, as a message names them.
+    pub fn describe(&self) -> String {
+        format!(
+            "{} of {}",
+            plural(self.stats.rows, &self.part.map_or("row".into(), |part| format!("{part} row"))),
+            near(&self.path)
+        )
     }
 
     /// How many sequences it has.
@@ -261,10 +277,18 @@ impl Stats {
             (self.dropped, format!("{} dropped, with nothing to train", rows(self.dropped))),
             (self.skipped, format!("{} skipped as bad; the first is {first}", rows(self.skipped))),
         ];
+        let unread = (!self.unread.is_empty())
+            .then(|| format!("these {split} columns are not read: {}", crate::text::list(&self.unread)));
         let left_out = self
             .left_out
             .iter()
             .map(|(what, count)| format!("the chat template leaves {what} out of {}", rows(*count)));
-        counted.into_iter().filter(|(count, _)| *count > 0).map(|(_, sentence)| sentence).chain(left_out).collect()
+        counted
+            .into_iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(_, sentence)| sentence)
+            .chain(left_out)
+            .chain(unread)
+            .collect()
     }
 }

@@ -20,6 +20,8 @@ pub struct Row {
     pub content: Content,
     /// The inject ops that made it, in a prepared file.
     pub ops: Vec<String>,
+    /// Its other columns that hold something.
+    pub unread: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -128,7 +130,8 @@ impl Row {
             },
         };
         let ops = cells.0.swap_remove("injected").and_then(|ops| serde_json::from_value(ops).ok()).unwrap_or_default();
-        Ok(Self { line, content, ops })
+        let unread = cells.0.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, _)| name).collect();
+        Ok(Self { line, content, ops, unread })
     }
 }
 

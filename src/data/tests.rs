@@ -1,1 +1,318 @@
+use std::{fs, path::Path, sync::Arc};
 
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::{inject::Injector, *};
+use crate::{
+    config::{Experiment, InjectConfig},
+    error::Result,
+    model::Model,
+    random::Key,
+    testing::{case, experiment, seeded},
+};
+
+fn read(name: &str, contents: impl AsRef<[u8]>) -> Result<Vec<Row>> {
+    let (folder, mut rows) = (tempfile::tempdir().unwrap(), Vec::new());
+    fs::write(folder.path().join(name), contents).unwrap();
+    Reader::default()
+        .read(&folder.path().join(name), &mut |row, _| row.map(|row| rows.push(row)).map(|()| true))
+        .map(|()| rows)
+}
+
+fn pair(prompt: &str, completion: &str) -> Content {
+    Content::Pair { system: None, prompt: prompt.into(), completion: completion.into() }
+}
+
+#[test]
+fn a_file_reads_the_same_however_it_was_saved() {
+    let utf16: Vec<u8> = "\u{feff}prompt\tcompletion\r\n\"a, \"\"é\"\"\r\nb\"\t1.50\r\nc\t42\r\n"
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
+    for (name, contents, lines) in [
+        ("a.csv", "prompt,completion\n\"a, \"\"é\"\"\nb\",1.50\nc,42".as_bytes(), [2, 4]),
+        ("a.CSV", "\u{feff}sep=;\r\nMy rows;;\r\n\r\nid;Answer ;QUESTION\r\n1;1.50;\"a, \"\"é\"\"\r\nb\"\r\n;;\r\n2;42;c;;\r\n".as_bytes(), [5, 8]),
+        ("a.tsv", &utf16, [2, 4]),
+        ("a.jsonl", "\u{feff}{\"raw\": \"a, \\\"é\\\"\\nb\", \"clean\": \"1.50\"}\r\n\r\n{\"Input\": \"c\", \"output\": 42}".as_bytes(), [1, 3]),
+        ("a.json", "[\n {\"instruction\": \"a, \\\"é\\\"\\nb\", \"input\": \"\",\n \"output\": \"1.50\"},\n {\"prompt\": \"c\", \"completion\": 42}\n]".as_bytes(), [2, 4]),
+    ] {
+        let found: Vec<_> = read(name, contents).unwrap().into_iter().map(|row| (row.line, row.content)).collect();
+        assert_eq!(found, [(lines[0], pair("a, \"é\"\nb", "1.50")), (lines[1], pair("c", "42"))], "{name}");
+    }
+}
+
+#[test]
+fn parquet_reads_like_the_rest() {
+    use parquet::{data_type::ByteArrayType, file::writer::SerializedFileWriter, schema::parser::parse_message_type};
+    let schema =
+        parse_message_type("message m { required binary prompt (UTF8); required binary completion (UTF8); }").unwrap();
+    let mut file = SerializedFileWriter::new(Vec::new(), schema.into(), Default::default()).unwrap();
+    let mut group = file.next_row_group().unwrap();
+    for text in ["é?", "é!"] {
+        let mut column = group.next_column().unwrap().unwrap();
+        column.typed::<ByteArrayType>().write_batch(&[text.into()], None, None).unwrap();
+        column.close().unwrap();
+    }
+    group.close().unwrap();
+    let bytes = file.into_inner().unwrap();
+    assert_eq!(read("a.parquet", &bytes).unwrap()[0].content, pair("é?", "é!"));
+    assert!(read("a.parquet", &bytes[..bytes.len() - 9]).unwrap_err().to_string().contains("is damaged"));
+}
+
+#[test]
+fn a_bad_row_is_an_error_with_its_line_and_cause() {
+    let huge = "x".repeat(17 << 20);
+    for (name, contents, expected) in [
+        (
+            "a.csv",
+            "Said,Meant\na,b".into(),
+            ":1: no known kind of row has the columns `Said`, `Meant`\nName the ones to read in train.yaml, such as\n  columns: {prompt: \"Said\", completion: \"Meant\"}",
+        ),
+        ("a.csv", "prompt,completion\na,b\nc, d,e".into(), ":3: the row has 3 values and the header 2"),
+        ("a.csv", "prompt,completion\na,\"b\nc,d\ne,\"f\"".into(), ":2: a quote opens a value and does not close it"),
+        ("a.csv", "prompt,completion\na,".into(), ":2: `completion` is empty"),
+        ("a.csv", "prompt,completion,Prompt\na,b,c".into(), "the same column twice"),
+        ("a.csv", b"prompt,completion\ncaf\xe9,b".to_vec(), ":2: this is not UTF-8"),
+        ("a.jsonl", "{\"text\": \"a\"}\n[1]".into(), ":2: a row must be an object"),
+        ("a.jsonl", r#"{"messages": [{"role": "robot", "content": "a"}]}"#.into(), "message 1: unknown role `robot`"),
+        ("a.json", "[{\"text\": \"a\"},\n{\"text\": }]".into(), ":2: this is not JSON"),
+        ("a.txt", format!("a\n{huge}").into(), ":2: the row is larger than the limit of 16 MiB"),
+        ("a.csv", format!("text\n{huge}").into(), ":2: the row is larger"),
+        ("a.json", format!("[\n\"{huge}\"]").into(), ":2: the row is larger"),
+        ("a.xlsx", Vec::new(), "is of no kind that can be read"),
+    ] {
+        let message = read(name, contents).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+fn encoder(template: Option<&str>, sets: &[&str]) -> Result<Encoder> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, template.unwrap_or_default()).unwrap();
+    let choice = format!("chat_template={}", template.map_or("auto".into(), |_| file.path().display().to_string()));
+    let lexicon = Model::named(&case("models/llama")).unwrap().lexicon;
+    Encoder::new(
+        &lexicon,
+        &experiment("llama", &[&[choice.as_str()], sets].concat()).train,
+        jiff::civil::date(2024, 7, 26).into(),
+    )
+}
+
+/// Each sequence as text, with the end-of-turn token as `$` and what is trained in brackets.
+fn masks(encoder: &Encoder, row: Value) -> (Vec<String>, Vec<&'static str>) {
+    let encoded = encoder.encode(&Row::of(row.as_object().unwrap().clone(), 1, None).unwrap().content).unwrap();
+    let marked = |sequence: Sequence| {
+        let pieces = encoder.lexicon.pieces(&sequence.ids()).into_iter().enumerate();
+        let text: String =
+            pieces.map(|(at, piece)| if sequence.is_trained(at) { format!("[{piece}]") } else { piece }).collect();
+        text.replace("][", "").replace("<|im_end|>", "$").replace("<|im_start|>", "^")
+    };
+    (encoded.sequences().map(marked).collect(), encoded.left_out.clone())
+}
+
+fn two_turns() -> Value {
+    json!({"conversations": [
+        {"from": "system", "value": "S"}, {"from": "human", "value": "1"}, {"from": "gpt", "value": "2"},
+        {"from": "human", "value": "3"}, {"from": "gpt", "value": "5"},
+    ]})
+}
+
+#[test]
+fn each_reply_is_trained_after_the_prompt_that_inference_would_give() {
+    let each = |body: &str, end: &str| format!("{{% for m in messages %}}{body}{{% endfor %}}{end}");
+    let open = "{% if add_generation_prompt %}a:{% endif %}";
+    for (quirk, template, expected) in [
+        (
+            "none",
+            each("{{ m.role[0] }}:{% generation %}{{ m.content }}{% endgeneration %}<|im_end|>;", open),
+            &["s:S$;u:1$;a:[2$];u:3$;a:[5$]"][..],
+        ),
+        (
+            "only the last reply has its thinking",
+            each(
+                "{{ m.role[0] }}:{% if loop.last and m.role == 'assistant' %}(){% endif %}{{ m.content }}<|im_end|>",
+                open,
+            ),
+            &["s:S$u:1$a:[()2$]", "s:S$u:1$a:2$u:3$a:[()5$]"],
+        ),
+        (
+            "the system prompt goes into the last message, if that is the user's",
+            each(
+                "{% if m.role == 'user' %}({% if loop.last %}{{ messages[0].content }}/{% endif %}{{ m.content }}){% elif m.role == 'assistant' %}{{ m.content }}<|im_end|>{% endif %}",
+                "",
+            ),
+            &["(S/1)[2$]", "(1)2$(S/3)[5$]"],
+        ),
+        (
+            "the text is closed by another token",
+            each(
+                "{{ m.role[0] }}:{{ m.content }}<|im_start|>;",
+                "{% if add_generation_prompt %}a:{% else %}{{ eos_token }}{% endif %}",
+            ),
+            &["s:S^;u:1^;a:[2^];u:3^;a:[5^]"],
+        ),
+    ] {
+        assert_eq!(
+            masks(&encoder(Some(&template), &[]).unwrap(), two_turns()),
+            (expected.iter().map(|text| text.to_string()).collect(), Vec::new()),
+            "{quirk}"
+        );
+    }
+    let deaf = each("{% if m.role != 'system' %}{{ m.content }}<|im_end|>{% endif %}", "");
+    assert_eq!(masks(&encoder(Some(&deaf), &[]).unwrap(), two_turns()).1, ["the system message"]);
+}
+
+#[test]
+fn tools_reach_the_template_as_python_would_write_them() {
+    let template = "{{ strftime_now('%d %b %Y') }} {{ tools | tojson }}{% for m in messages %}{{ m.content.strip() }}\
+        {% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{{ 'name' in m }}<|im_end|>{% endfor %}";
+    let call = json!({"function": {"name": "f", "arguments": "{\"b\": \"<é>\", \"a\": [1, 2.5]}"}});
+    let messages = json!([{"role": "user", "content": [{"type": "text", "text": "4"}, "2"], "name": null}, {"role": "assistant", "content": null, "tool_calls": [call]}]);
+    let (found, _) =
+        masks(&encoder(Some(template), &[]).unwrap(), json!({"messages": messages, "tools": "[{\"name\": \"f\"}]"}));
+    assert_eq!(
+        found,
+        [r#"26 Jul 2024 [{"name": "f"}]42False$[{"name": "f", "arguments": {"b": "<é>", "a": [1, 2.5]}}False$]"#]
+    );
+}
+
+#[test]
+fn without_a_template_text_is_joined_and_ended() {
+    let plain = encoder(None, &["chat_template=none"]).unwrap();
+    assert_eq!(masks(&plain, json!({"prompt": "1+1=", "completion": "2"})).0, ["<s>1+1=[2$]"]);
+    assert_eq!(
+        masks(&encoder(None, &["max_seq_length=3"]).unwrap(), json!({"text": "1;2;3".repeat(100_000)})).0,
+        ["<s>[1;]"]
+    );
+    assert!(plain.encode(&Content::Chat { messages: Vec::new(), tools: None, from: 0 }).is_err());
+}
+
+#[test]
+fn a_template_that_never_ends_is_stopped() {
+    let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% for c in range(9999) %}{% endfor %}{% endfor %}{% endfor %}";
+    assert!(encoder(Some(endless), &[]).err().unwrap().to_string().contains("does not end"));
+}
+
+fn injector(ops: Value, language: &str) -> Result<Injector> {
+    let config = json!({"sampling": {"ops_per_example_min": 1, "ops_per_example_max": 1}, "ops": ops});
+    Injector::new(&serde_json::from_value::<InjectConfig>(config).unwrap(), language)
+}
+
+#[test]
+fn each_op_makes_its_own_kind_of_noise() {
+    for (op, pattern) in [
+        (json!({"filler": {"words": ["um"]}}), r"^(um Go on|Go um on|Go on um) Monday\.$"),
+        (json!({"repetition": {"max_words": 1}}), r"\b(\w+) \1\b"),
+        (json!({"false_start": {"words": ["uh"]}}), r"^Go( on)? uh Go on Monday\.$"),
+        (json!({"stutter": 1}), r"^Go on Mo?- Monday\.$"),
+        (json!({"self_correction": {"words": ["no"]}}), r"^Go on (?!Mon)\w+day no Monday\.$"),
+        (json!({"typo": 1}), r"^Go on M(?!onday\.)[onday]{4,6}\.$"),
+        (json!({"drop_punctuation": 1}), "^Go on Monday$"),
+        (json!({"lowercase": {"always": true}}), r"^go on monday\.$"),
+    ] {
+        for seed in 0..20 {
+            let (noisy, applied) =
+                injector(op.clone(), "en-GB").unwrap().inject("Go on Monday.", "", Key(seed).draws());
+            assert!(
+                fancy_regex::Regex::new(pattern).unwrap().is_match(&noisy).unwrap() && applied.len() == 1,
+                "{op}: {noisy}"
+            );
+        }
+    }
+    assert!(
+        injector(json!({"filler": 1}), "fi")
+            .err()
+            .unwrap()
+            .to_string()
+            .contains("no word lists for the language `fi`; there are en, de")
+    );
+    assert!(injector(json!({"typo": 1}), "fi").is_ok());
+}
+
+fn seeded_experiment(folder: &Path, more: &[&str]) -> Experiment {
+    let sets = [
+        format!("seed_path={}", folder.join("seed.txt").display()),
+        format!("data_dir={}", folder.join("data").display()),
+    ];
+    experiment("llama", &[&[&sets[0], &sets[1], "ops.filler=1"], more].concat())
+}
+
+#[test]
+fn prepare_repeats_itself_leaks_nothing_and_replaces_only_its_own_files() {
+    let folder = tempfile::tempdir().unwrap();
+    let (with, file) = (
+        |more: &[&str]| prepare(&seeded_experiment(folder.path(), more)).map(|(outcome, _)| outcome),
+        |name: &str| folder.path().join("data").join(name),
+    );
+    fs::write(
+        folder.path().join("seed.txt"),
+        (0..100).map(|line| format!("Sentence {}.\n", line % 50)).collect::<String>(),
+    )
+    .unwrap();
+    assert_eq!(with(&[]).unwrap().rows, [80, 10, 10]);
+    let first = ["train.jsonl", "val.jsonl", "test.jsonl"].map(|name| fs::read_to_string(file(name)).unwrap());
+    assert!(
+        (0..50).all(|line| first.iter().filter(|text| text.contains(&format!(":\"Sentence {line}.\""))).count() == 1)
+    );
+    assert!(!with(&[]).unwrap().written && with(&["random_seed=1"]).unwrap().written && with(&[]).unwrap().written);
+    assert_eq!(fs::read_to_string(file("train.jsonl")).unwrap(), first[0]);
+
+    assert!(with(&["ops={}"]).err().unwrap().to_string().contains("it would teach copying"));
+    fs::write(file("val.jsonl"), "mine").unwrap();
+    assert!(with(&["random_seed=1"]).err().unwrap().to_string().contains("was edited"));
+    assert_eq!(["train.jsonl", "val.jsonl"].map(|name| fs::read_to_string(file(name)).unwrap()), [&first[0], "mine"]);
+}
+
+#[test]
+fn one_file_gives_a_seeded_share_to_validation_and_rows_are_counted() {
+    let load = |sets: &[&str]| {
+        let experiment =
+            experiment("llama", &[&[&*format!("data_dir={}", case("data/pairs/train.jsonl"))], sets].concat());
+        Corpus::load(
+            &experiment,
+            &Arc::clone(&Model::named(&case("models/llama")).unwrap().lexicon),
+            now(),
+            &mut |_| Ok(()),
+        )
+        .unwrap()
+    };
+    let lines = |corpus: Corpus| corpus.val.unwrap().samples.iter().map(|sample| sample.line).collect::<Vec<_>>();
+    let corpus = load(&["val_share=0.2"]);
+    assert_eq!(
+        (corpus.train.stats.rows, corpus.val.as_ref().unwrap().overlap(&corpus.train), lines(corpus).len()),
+        (16, 0, 4)
+    );
+    assert!(lines(load(&[])) == lines(load(&[])) && lines(load(&[])) != lines(load(&["random_seed=1"])));
+    let stats = load(&["val_rows=0", "max_seq_length=22"]).train.stats;
+    assert!(
+        stats.rows == 20
+            && stats.dropped > 0
+            && stats.cut == stats.dropped + stats.unstopped
+            && stats.sequences == 20 - stats.dropped
+    );
+}
+
+proptest! {
+    #![proptest_config(seeded(300))]
+
+    #[test]
+    fn any_text_gives_rows_or_an_error(
+        text in r#"(prompt|completion|messages|text|role|content|user|[,;\t"\n\r\[\]{}:]|": "|\PC{1,3}|null|\x00){0,40}"#,
+        start in prop::sample::select(&["", "prompt,completion\n", "[{\"text\": \"", "{\"messages\": [{\"role\": \"user\", "][..]),
+    ) {
+        for ending in Reader::ENDINGS {
+            let lines = read(&format!("a.{ending}"), format!("{start}{text}")).map(|rows| rows.into_iter().map(|row| row.line).collect::<Vec<_>>());
+            let name = format!("a.{ending}");
+            let is_sound = lines.map_or_else(|error| error.to_string().contains(&name), |lines| lines.is_sorted());
+            prop_assert!(is_sound);
+        }
+    }
+
+    #[test]
+    fn inject_takes_any_text_and_repeats_itself(clean in r"(\PC{0,6}| |Monday|\.\.\.|\n){0,8}", seed: u64) {
+        let ops = ["filler", "repetition", "false_start", "stutter", "self_correction", "typo", "drop_punctuation", "lowercase"];
+        let injector = injector(ops.map(|op| (op, json!({"always": true}))).into_iter().collect(), "en").unwrap();
+        prop_assert_eq!(injector.inject(&clean, &clean, Key(seed).draws()), injector.inject(&clean, &clean, Key(seed).draws()));
+    }
+}

@@ -200,7 +200,13 @@ impl Worker {
         };
         let wanted =
             |stage: &Stage| !stage.failed && (stage.setup.load || desk.focus == Focus::Mixer || task.is_some());
-        if self.stage.as_mut().is_some_and(|stage| stage.follow(&desk, &board) && wanted(stage)) {
+        if !self.stage.as_mut().is_some_and(|stage| stage.follow(&desk, &board)) {
+            // The desk has been put back, and is attended to next.
+            let mut inbox = board.inbox();
+            (inbox.working, inbox.task) = (false, inbox.task.take().or(task));
+            return;
+        }
+        if self.stage.as_ref().is_some_and(wanted) {
             let (mut post, model) =
                 (board.progress(Event::Loading), self.stage.as_ref().map(|stage| stage.setup.model.clone()));
             let replaced = || {

@@ -28,7 +28,11 @@ pub enum Incoming {
 }
 
 /// Sending never waits: threads of its own do the reading and the writing.
-pub struct Connection(Sender<Command>);
+pub struct Connection {
+    commands: Sender<Command>,
+    /// Hangs up once the last command has been written.
+    written: mpsc::Receiver<()>,
+}
 
 /// Starts this program again in a session of its own, with its messages going to `log`.
 pub fn spawn_detached(arguments: impl IntoIterator<Item = impl AsRef<std::ffi::OsStr>>, log: &Path) -> Result<Child> {
@@ -43,7 +47,7 @@ pub fn spawn_detached(arguments: impl IntoIterator<Item = impl AsRef<std::ffi::O
 impl Connection {
     /// Joins the worker at `socket`. With `may_start`, starts one if there is none.
     pub fn open(socket: Socket, may_start: bool, hear: impl Fn(Incoming) + Send + 'static) -> Self {
-        let (commands, waiting) = mpsc::channel::<Command>();
+        let ((commands, waiting), (writing, written)) = (mpsc::channel::<Command>(), mpsc::channel());
         std::thread::spawn(move || {
             let mut child = None;
             let ended = reach(&socket, may_start, &mut child).and_then(|stream| {
@@ -54,18 +58,25 @@ impl Connection {
                     drop((
                         waiting.into_iter().try_for_each::<_, io::Result<()>>(send),
                         closer.shutdown(std::net::Shutdown::Write),
+                        writing,
                     ))
                 });
                 listen(stream, &hear)
             });
             hear(Incoming::Lost(ended.err().unwrap_or_else(|| Error::failure(cause(&socket, child)))));
         });
-        Self(commands)
+        Self { commands, written }
+    }
+
+    /// Gives the last commands a moment to leave before the process ends.
+    pub fn close(self) {
+        drop(self.commands);
+        let _ = self.written.recv_timeout(Duration::from_millis(500));
     }
 
     pub fn send(&self, command: Command) {
         // If the worker is gone, `hear` is told.
-        let _ = self.0.send(command);
+        let _ = self.commands.send(command);
     }
 }
 

@@ -87,9 +87,9 @@ impl Scene<'_> {
 
 impl Previews {
     /// An adapter's values have changed, as after a step.
-    pub fn outdate(&mut self, path: &str) {
-        (self.scored, self.replied) = (false, false);
-        self.curve.stamp = Key::default();
+    pub fn outdate(&mut self, path: &str, board: &Board) {
+        (self.scored, self.replied, self.curve) = (false, false, Curve::default());
+        board.post(Event::Curve(Curve::default()));
         self.sizes.remove(path);
     }
 

@@ -136,7 +136,13 @@ pub fn scout(board: &Board, mut last: Option<Setup>) {
                 last = Some(setup.clone());
             }
             Err(error) if error.kind() == ErrorKind::Cancelled => {}
-            Err(error) => board.post(Event::Problem(Some(experiment.locate(error.clone())))),
+            Err(error) => {
+                // A graph that cannot be trained can still be drawn. Any other broken config leaves the trees as they were.
+                let is_drawable = error.key().is_some_and(|key| key.starts_with("graph."));
+                let is_idle = !board.inbox().running;
+                last.iter().filter(|_| is_idle && !is_drawable).for_each(|last| last.show(board));
+                board.post(Event::Problem(Some(experiment.locate(error.clone()))));
+            }
         }
         board.change(|inbox| {
             inbox.scouting = false;

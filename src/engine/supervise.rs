@@ -83,7 +83,7 @@ impl<'a> Session<'a> {
     fn set_live(&mut self, live: Option<(String, std::sync::Arc<crate::adapter::Adapter>)>) {
         if let Some(stage) = &mut self.worker.stage {
             stage.deck.set_live(live);
-            stage.previews.outdate(&self.path);
+            stage.previews.outdate(&self.path, &self.worker.board);
             stage.stale = true;
         }
     }
@@ -102,7 +102,7 @@ impl<'a> Session<'a> {
         let (start, board, is_watched) = (Instant::now(), self.worker.board.clone(), self.is_watched());
         let Some(stage) = self.worker.stage.as_mut().filter(|_| is_watched) else { return };
         (self.view.memory, self.view.gpu) = (Some(stage.setup.placement.used_memory()), stage.setup.placement.gpu());
-        stage.previews.outdate(&self.path);
+        stage.previews.outdate(&self.path, &board);
         let scene = Scene {
             board: &board,
             epoch: board.epoch(),
@@ -112,8 +112,7 @@ impl<'a> Session<'a> {
         };
         // A sample that fails or gives way is tried again at the next refresh.
         let _ = stage.previews.sample(&scene, &self.scales, self.view.step);
-        self.attended = board.epoch();
-        self.worker.attend(self.attended, false);
+        self.worker.attend(board.epoch(), false);
         self.next_refresh = Instant::now() + REFRESH.max(start.elapsed().div_f64(REFRESH_SHARE));
     }
 }

@@ -32,6 +32,8 @@ pub struct AdapterView {
     /// Empty for one that is only planned.
     pub path: String,
     pub method: String,
+    /// It is nothing but low-rank pairs.
+    pub is_plain: bool,
     pub parameters: usize,
     pub targets: Vec<TargetView>,
 }
@@ -66,7 +68,14 @@ impl AdapterView {
         };
         let parameters = adapter.parameters().iter().map(|parameter| parameter.count()).sum();
         let targets = Registry::new([(name, adapter)]).targets().iter().map(target).collect();
-        Self { name: name.into(), path: path.into(), method: adapter.method.into(), parameters, targets }
+        Self {
+            name: name.into(),
+            path: path.into(),
+            method: adapter.method.into(),
+            is_plain: adapter.parts.iter().all(|part| part.delta.factors().is_some()),
+            parameters,
+            targets,
+        }
     }
 
     pub fn all(deck: &Deck) -> Vec<Self> {

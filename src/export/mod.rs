@@ -74,8 +74,12 @@ impl std::fmt::Display for Exported {
         let (path, difference) = (near(&self.path), self.max_logit_difference);
         write!(
             f,
-            "exported {path}\nLoaded again, its logits differ from the live mix's by at most {difference:.1e}.\nTo serve it:"
+            "exported {path}\nLoaded again, its logits differ from the live mix's by at most {difference:.1e}.\n"
         )?;
+        if difference > 1e-2 {
+            f.write_str("Rounding to 16 bits commonly gives up to 1; in f32 it should be below 0.01.\n")?;
+        }
+        f.write_str("To serve it:")?;
         self.serve.iter().try_for_each(|command| write!(f, "\n  {command}"))
     }
 }

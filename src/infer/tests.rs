@@ -1,1 +1,223 @@
+use std::{fs, path::Path, sync::Arc};
 
+use candle_core::{Device, Tensor};
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::{
+    adapter::file::{CONFIG, WEIGHTS},
+    config::{Part, Step},
+    files::{TensorFile, write_tensors},
+    model::Model,
+    ops::agreement::difference,
+    testing::{case, experiment, seeded},
+};
+
+const IDS: [u32; 20] = [0, 9, 200, 31, 7, 7, 150, 66, 12, 250, 3, 88, 41, 5, 199, 23, 101, 77, 8, 30];
+const KINDS: [&str; 7] =
+    ["llama-lora", "llama-dora", "llama-loha", "llama-lokr", "llama-ia3", "llama-mlx", "llama.gguf"];
+
+fn deck(family: &str) -> Deck {
+    Deck::new(Model::load(&case(&format!("models/{family}")), &Device::Cpu).unwrap())
+}
+
+fn logits(deck: &Deck, ids: &[u32]) -> Tensor {
+    Decoder::new(deck.runner()).logits(ids, 0, &mut || Ok(())).unwrap()
+}
+
+fn bits(deck: &Deck) -> Vec<Vec<f32>> {
+    logits(deck, &IDS[..5]).to_vec2().unwrap()
+}
+
+/// Holds decoding with a cache, a token at a time, to the full pass.
+fn decodes_as_a_whole(deck: &Deck) -> bool {
+    let mut decoder = Decoder::new(deck.runner());
+    let steps: Vec<_> =
+        (1..=IDS.len()).map(|end| decoder.logits(&IDS[..end], end - 1, &mut || Ok(())).unwrap()).collect();
+    difference(&logits(deck, &IDS), &Tensor::cat(&steps, 0).unwrap()).unwrap() < 1e-4
+}
+
+#[test]
+fn every_family_decodes_as_its_full_pass() {
+    ["llama3", "qwen2", "qwen3", "mistral", "gemma3", "phi3", "gpt2"]
+        .into_iter()
+        .for_each(|family| assert!(decodes_as_a_whole(&deck(family)), "{family}"));
+}
+
+#[test]
+fn a_draft_changes_no_result_and_a_seed_repeats_a_sample() {
+    let deck = deck("llama");
+    let generate = |draft: &[u32], sampling| {
+        Decoder::new(deck.runner()).generate(&IDS, draft, &[], &sampling, &mut |_| Ok(())).unwrap()
+    };
+    let greedy = generate(&[], Sampling::greedy(12));
+    for draft in [greedy.clone(), [&greedy[..5], &IDS].concat(), IDS.to_vec(), [&greedy[..], &greedy].concat()] {
+        assert_eq!(generate(&draft, Sampling::greedy(12)), greedy);
+    }
+    let drawn = |seed, top_p| generate(&[], Sampling { temperature: 1.0, top_p, seed, ..Sampling::greedy(12) });
+    assert!(drawn(1, 1.0) == drawn(1, 1.0) && drawn(1, 1.0) != drawn(2, 1.0) && drawn(1, 1e-9) == greedy);
+}
+
+#[test]
+fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
+    let mut deck = deck("llama");
+    deck.attach("good", &case("adapters/llama-dora")).unwrap();
+    let (before, source) = (bits(&deck), case("adapters/llama-lora"));
+    let tensors = |change: fn(&mut Vec<(String, Tensor)>)| {
+        move |folder: &Path| {
+            let file = TensorFile::open(&folder.join(WEIGHTS)).unwrap();
+            let mut all = file.names().into_iter().map(|name| (name.clone(), file.read(&name).unwrap())).collect();
+            change(&mut all);
+            write_tensors(&folder.join(WEIGHTS), &all).unwrap();
+        }
+    };
+    let option = |key: &'static str, value: Value| {
+        move |folder: &Path| {
+            let mut config: Value = crate::files::read_json(&folder.join(CONFIG)).unwrap();
+            config[key] = value.clone();
+            fs::write(folder.join(CONFIG), config.to_string()).unwrap();
+        }
+    };
+    let mut attach = |damage: &dyn Fn(&Path)| {
+        let folder = tempfile::tempdir().unwrap();
+        [CONFIG, WEIGHTS]
+            .iter()
+            .for_each(|name| crate::files::copy(&Path::new(&source).join(name), &folder.path().join(name)).unwrap());
+        damage(folder.path());
+        let outcome =
+            deck.attach("other", folder.path().to_str().unwrap()).map(|()| deck.set_scale("other", None, 0.0).unwrap());
+        assert!(bits(&deck) == before && deck.mix.adapters.len() == 1 + usize::from(outcome.is_ok()));
+        deck.detach("other").and(outcome)
+    };
+    type Damage<'a> = &'a dyn Fn(&Path);
+    let damages: [(Damage, &str); 9] = [
+        (
+            &|folder| fs::write(folder.join(WEIGHTS), &fs::read(folder.join(WEIGHTS)).unwrap()[..9000]).unwrap(),
+            "is truncated",
+        ),
+        (&|folder| fs::rename(folder.join(WEIGHTS), folder.join("adapter_model.bin")).unwrap(), "is a pickle"),
+        (&tensors(|all| drop(all.pop())), "it has no tensor `base_model.model.model.layers.1."),
+        (
+            &tensors(|all| all.push(("stray".into(), all[0].1.clone()))),
+            "1 tensor found no place in this model, such as stray",
+        ),
+        (&tensors(|all| all[0].1 = (&all[0].1 * f64::NAN).unwrap()), "holds NaN"),
+        (&tensors(|all| all[0].1 = all[0].1.t().unwrap()), "it was made for another model"),
+        (&option("modules_to_save", json!(["lm_head"])), "it sets `modules_to_save`"),
+        (&option("init_lora_weights", json!("pissa")), "`pissa`, which changes the base model"),
+        (&option("peft_type", json!("VERA")), "`VERA`, which is not implemented"),
+    ];
+    for (damage, expected) in damages {
+        let message = attach(damage).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+    assert_eq!(attach(&option("a_later_key", json!(1))).unwrap().modified_total, 14);
+    let report = attach(&option("alpha_pattern", json!({"q_proj": 0}))).unwrap();
+    assert_eq!((report.modified_total, report.skipped_by_kind[&crate::Kind::SetScaleFactor]), (12, 2));
+    for (name, glob, value) in [("nobody", None, 1.0), ("good", None, f64::INFINITY), ("good", Some("*.q_prj"), 1.0)] {
+        assert!(deck.set_scale(name, glob, value).is_err() && bits(&deck) == before);
+    }
+}
+
+/// The expected figures are sacrebleu 2's and jiwer 4's.
+#[test]
+fn text_metrics_agree_with_the_usual_tools() {
+    let pairs = [
+        ["The cat sat on a mat.", "The cat sat on the mat."],
+        ["Zürich  is\nnear", "Zürich is near"],
+        ["Yes ", "Yes"],
+        ["", "No, not at all"],
+        ["a b c d", "ab"],
+    ];
+    let found = TextMetrics::of(&pairs.map(|pair| pair.map(String::from)));
+    assert_eq!(found.exact_match, 0.2);
+    assert!(
+        (found.chrf - 62.650695439242924).abs() < 1e-9 && (found.wer - 0.7333333333333333).abs() < 1e-12,
+        "{found:?}"
+    );
+}
+
+/// Steps over a stream of width 8, some of which are mistakes and some of which would cheat.
+fn steps() -> impl Strategy<Value = Vec<Step>> {
+    let linear = |input: usize| json!({"linear": {"input": input, "output": input}});
+    let leaves = vec![
+        linear(8),
+        linear(8),
+        linear(4),
+        json!({"attention": {"width": 8, "heads": 2}}),
+        json!({"attention": {"width": 4, "heads": 1}}),
+        json!("tanh"),
+        json!({"rms_norm": {"width": 8}}),
+    ];
+    let parts = prop::sample::select(leaves).prop_recursive(3, 12, 3, |part| {
+        let step = (0..14usize, part.clone(), part, any::<bool>()).prop_map(|(kind, a, b, flag)| {
+            let tag = if flag { "p" } else { "q" };
+            let router = |name: &str| json!({name: {"width": 8, "branches": 2}});
+            match kind {
+                0 => json!([{"through": a}, {"tag": tag}]),
+                1 | 2 => json!([{"also": a}]),
+                3 => json!([{"fork": a}, {"tag": tag}, {"through": "state_add"}, {"using": [tag]}]),
+                4 => json!([{"split": [a, b]}, {"merge": "mean"}]),
+                5 => json!([{"through": "state_add"}, {"using": [tag]}]),
+                6 | 7 => json!([{"loop": {"body": a, "for_n": 2}}]),
+                8 => json!([{"loop": {"body": a, "until_cond": {"threshold_halt": 1.0}, "max": 2}}]),
+                9 => json!([{"gate": {"router": router("softmax_router"), "branches": [a, b]}}]),
+                10 => json!([{"switch": {"router": if flag { json!({"fixed_router": 1}) } else { router("argmax_router") }, "branches": [a, b]}}]),
+                11 => json!([{"map": {"body": a, "batched": flag}}]),
+                12 => json!([{"map": {"body": a, "slices": 2, "batched": flag}}]),
+                _ => json!([{"split": [a, b]}, {"tag_group": tag}]),
+            }
+        });
+        prop::collection::vec(step, 1..3).prop_map(|steps| steps.iter().flat_map(|steps| steps.as_array().unwrap().clone()).collect())
+    });
+    parts.prop_map(|middle| {
+        let (embedding, head) =
+            (json!({"embedding": {"count": 257, "width": 8}}), json!({"linear": {"input": 8, "output": 257}}));
+        [embedding, middle, head].map(|part| Step::Through(serde_json::from_value::<Part>(part).unwrap())).into()
+    })
+}
+
+#[test]
+fn any_flow_is_refused_or_is_a_causal_model_that_decodes_as_its_full_pass() {
+    let (accepted, template) = (std::cell::Cell::new(0), experiment("llama", &[]));
+    let outcome = proptest::test_runner::TestRunner::new(seeded(400)).run(&steps(), |steps| {
+        let mut experiment = template.clone();
+        experiment.graph = Some(steps);
+        let bound = |model: Model| {
+            model.bind(&crate::ops::Compute::cpu(), crate::config::Quantize::None, 1, &mut |_| Ok(())).map(|()| model)
+        };
+        let Ok(deck) = Model::over(None, &experiment).and_then(bound).map(Deck::new) else { return Ok(()) };
+        accepted.update(|count| count + 1);
+        let [own, other] =
+            [IDS.to_vec(), [&IDS[..9], &[1; 11]].concat()].map(|ids| logits(&deck, &ids).narrow(0, 0, 9).unwrap());
+        prop_assert!(difference(&own, &other).unwrap() < 1e-5 && decodes_as_a_whole(&deck));
+        Ok(())
+    });
+    assert!(outcome.is_ok() && (80..380).contains(&accepted.get()), "{outcome:?}, with {} accepted", accepted.get());
+}
+
+#[test]
+fn after_any_history_only_the_last_values_matter_and_zeros_are_the_base() {
+    let (model, base) = (deck("llama").model, bits(&deck("llama")));
+    let moves = prop::collection::vec((0..KINDS.len(), 0..6u8, -20..40i32), 1..25);
+    let outcome = proptest::test_runner::TestRunner::new(seeded(30)).run(&moves, |moves| {
+        let mut deck = Deck::new(Arc::clone(&model));
+        for (name, what, value) in
+            moves.into_iter().map(|(kind, what, value)| (KINDS[kind], what, f64::from(value) / 20.0))
+        {
+            match (deck.adapter(name), what) {
+                (None, _) => deck.attach(name, &case(&format!("adapters/{name}"))).unwrap(),
+                (_, 0) => deck.detach(name).unwrap(),
+                _ => drop(deck.set_scale(name, (what == 1).then_some("model.layers.1.*"), value).unwrap()),
+            }
+        }
+        let mut fresh = Deck::new(Arc::clone(&model));
+        fresh.apply(&deck.mix, &mut |_| Ok(())).unwrap();
+        prop_assert!(bits(&fresh) == bits(&deck));
+        fresh.mix.adapters.keys().for_each(|name| drop(deck.set_scale(name, None, 0.0).unwrap()));
+        prop_assert!(bits(&deck) == base);
+        Ok(())
+    });
+    outcome.unwrap();
+}

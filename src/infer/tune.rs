@@ -45,7 +45,12 @@ impl std::fmt::Display for Tuned {
         write!(
             f,
             "tuned in {trials} trials\nOn {rows} that it did not search on, the loss went from {before:.4} to {after:.4}."
-        )
+        )?;
+        if after > before {
+            f.write_str("\nThat is WORSE: these scales suit only the rows searched. More rows would help.")
+        } else {
+            Ok(())
+        }
     }
 }
 

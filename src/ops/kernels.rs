@@ -115,5 +115,10 @@ pub fn logits_at_once(on_gpu: bool) -> usize {
 
 /// A flat f32 tensor's values. On a GPU this waits for all the work before it.
 pub fn to_host(values: &Tensor) -> Result<Vec<f32>> {
+    #[cfg(test)]
+    TRANSFERS.set(TRANSFERS.get() + 1);
     values.to_vec1()
 }
+
+#[cfg(test)]
+thread_local!(pub static TRANSFERS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });

@@ -22,6 +22,8 @@ pub use activation::Activation;
 pub use attention::{Angles, Heads};
 pub use cpu::{keep_heap, vector_instructions};
 pub use dropout::{Mask, Noise};
+#[cfg(test)]
+pub use kernels::TRANSFERS;
 pub use kernels::{AdamStep, Compute, Form, Kernels, Moments, logits_at_once, to_host};
 pub use linear::LowRank;
 pub use matrix::{Matrix, Quantization};

@@ -144,25 +144,43 @@ pub fn publish_adapter(run: &Path, step: usize, record: &Record) -> Result<()> {
     staged.publish()
 }
 
-/// Gives the learner the newest checkpoint that is whole. A damaged one is moved aside, with a warning.
-pub fn restore(run: &Path, learner: &mut Learner, warnings: &mut Vec<String>) -> Result<(Position, Mark)> {
-    for (step, folder) in checkpoints(run)?.into_iter().rev() {
-        match verified(&folder) {
-            Ok(state) => return load(&folder, state, learner),
-            Err(damage) => {
-                let aside = (1..)
-                    .map(|number| run.join(format!("damaged-{step}-{number}")))
-                    .find(|aside| !aside.exists())
-                    .unwrap_or_default();
-                std::fs::rename(&folder, &aside).writing(&aside)?;
-                let (damage, aside) = (damage.headline(), file_name(&aside));
-                warnings.push(format!(
-                    "checkpoint-{step} is damaged ({damage}); it is now {aside}, and the run goes on from before it"
-                ));
-            }
+/// Gives the learner the newest checkpoint that is whole. Newer, damaged ones are moved aside, with a warning.
+///
+/// A run that has saved and has no whole checkpoint left is refused: starting it again would write over its adapter.
+pub fn restore(
+    run: &Path,
+    learner: &mut Learner,
+    record: &Record,
+    warnings: &mut Vec<String>,
+) -> Result<(Position, Mark)> {
+    let mut damaged = Vec::new();
+    let whole = checkpoints(run)?.into_iter().rev().find_map(|(step, folder)| {
+        verified(&folder).map_err(|damage| damaged.push((step, damage))).ok().map(|state| (folder, state))
+    });
+    let Some((folder, state)) = whole else {
+        if record.step == 0 && damaged.is_empty() {
+            return Ok(Default::default());
         }
+        let error = damaged
+            .iter()
+            .fold(bad!("{} has no whole checkpoint to go on from", near(run)), |error, (step, damage)| {
+                error.note(format_args!("checkpoint-{step} is damaged: {}", damage.headline()))
+            });
+        return Err(error.note("Nothing was changed. A new run can start from its adapter, with `init_adapter`."));
+    };
+    let restored = load(&folder, state, learner)?;
+    for (step, damage) in damaged {
+        let aside = (1..)
+            .map(|number| run.join(format!("damaged-{step}-{number}")))
+            .find(|aside| !aside.exists())
+            .unwrap_or_default();
+        std::fs::rename(path(run, step), &aside).writing(&aside)?;
+        let (damage, aside) = (damage.headline(), file_name(&aside));
+        warnings.push(format!(
+            "checkpoint-{step} is damaged ({damage}); it is now {aside}, and the run goes on from before it"
+        ));
     }
-    Ok(Default::default())
+    Ok(restored)
 }
 
 fn verified(folder: &Path) -> Result<State> {

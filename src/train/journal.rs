@@ -118,6 +118,17 @@ impl Journal {
         write_json(&self.run.join(EDITS), &self.edits)
     }
 
+    /// Takes these keys out of the edits that are still to come, which would otherwise undo a resume's `--set`.
+    pub fn withdraw(&mut self, settings: &[Setting]) -> Result<()> {
+        let mut coming = self.edits.split_off(self.mark.edits);
+        coming
+            .iter_mut()
+            .for_each(|edit| edit.changed.retain(|key, _| settings.iter().all(|setting| !setting.covers(key))));
+        let had_any = !coming.is_empty();
+        self.edits.extend(coming.into_iter().filter(|edit| !edit.changed.is_empty()));
+        if had_any && !settings.is_empty() { write_json(&self.run.join(EDITS), &self.edits) } else { Ok(()) }
+    }
+
     /// The next edit that is due after `done` steps, now counted as made.
     pub fn next_edit(&mut self, done: usize) -> Option<Edit> {
         self.edits.get(self.mark.edits).filter(|edit| edit.step <= done).cloned().inspect(|_| self.mark.edits += 1)

@@ -63,15 +63,20 @@ impl Plan {
     }
 }
 
-/// Running means of a step's seconds and tokens.
+/// Running means of a step's seconds and tokens, and how many steps they have seen.
 #[derive(Default)]
-pub struct Pace(Option<(f64, f64)>);
+pub struct Pace(Option<(f64, f64)>, usize);
 
 impl Pace {
     pub fn add(&mut self, time: Duration, tokens: usize) {
         let (seconds, tokens) = (time.as_secs_f64().max(1e-9), tokens as f64);
-        self.0 =
-            Some(self.0.map_or((seconds, tokens), |mean| (0.8 * mean.0 + 0.2 * seconds, 0.8 * mean.1 + 0.2 * tokens)));
+        // A step counts by its share of the last ten seconds, so that short steps do not make the figures jump.
+        let weight = (seconds / 10.0).clamp(1.0 / (self.1 + 1) as f64, 1.0);
+        let blend = |mean: f64, value: f64| mean + weight * (value - mean);
+        *self = Self(
+            Some(self.0.map_or((seconds, tokens), |mean| (blend(mean.0, seconds), blend(mean.1, tokens)))),
+            self.1 + 1,
+        );
     }
 
     pub fn tokens_per_second(&self) -> f64 {

@@ -1,1 +1,87 @@
+use candle_core::{DType, Device, Tensor};
 
+use super::{Job, Plan, learner::Learner};
+use crate::{
+    config::Quantize,
+    ops::{Compute, TRANSFERS},
+    testing::{experiment, is_alone},
+};
+
+/// The reference cases have a warm-up in every schedule, and whole epochs.
+#[test]
+fn schedules_hold_without_a_warm_up_and_over_part_of_an_epoch() {
+    let rates = |sets: &[&str]| {
+        let config = experiment(
+            "llama",
+            &[&["learning_rate=1", "warmup_ratio=0", "train_batch_size=3", "num_epochs=1.1"], sets].concat(),
+        )
+        .train;
+        let plan = Plan::new(&config, 8);
+        assert_eq!(
+            (0..plan.total).map(|done| plan.place(done)).collect::<Vec<_>>(),
+            [(0, 0..3), (0, 3..6), (0, 6..8), (1, 0..3)]
+        );
+        [0, 2].map(|done| plan.learning_rate(&config, done) as f32)
+    };
+    assert_eq!(rates(&["lr_scheduler_type=cosine_with_restarts"]), [1.0, 0.5]);
+    assert_eq!(rates(&["lr_scheduler_type=inverse_sqrt"]), [1.0, (10_000f64 / 10_002.0).sqrt() as f32]);
+    assert_eq!(rates(&["warmup_ratio=1"]), [0.0, 0.5]);
+}
+
+/// Every candle call makes a tensor, and candle numbers the tensors of a process in order.
+#[test]
+fn the_calls_and_transfers_of_a_portable_step_do_not_grow_with_its_rows() {
+    if !is_alone("the_calls_and_transfers_of_a_portable_step") {
+        return;
+    }
+    let number = || {
+        format!("{:?}", Tensor::new(0u8, &Device::Cpu).unwrap().id())
+            .trim_matches(|c: char| !c.is_ascii_digit())
+            .parse::<usize>()
+            .unwrap()
+    };
+    let calls = [4, 16].map(|rows| {
+        let job =
+            Job::plan(&experiment("llama", &[&format!("train_batch_size={rows}")]), None, &mut |_| Ok(())).unwrap();
+        job.model.bind(&Compute::portable(&Device::Cpu, DType::BF16), Quantize::None, 0, &mut |_| Ok(())).unwrap();
+        let (config, mut learner) = (job.experiment.train.clone(), Learner::new(job).unwrap());
+        let before = (number(), TRANSFERS.get());
+        assert!(learner.step(&config, 0, false, &mut || Ok(())).unwrap().is_finite());
+        assert_eq!(TRANSFERS.get() - before.1, 1);
+        number() - before.0
+    });
+    assert_eq!(calls[0], calls[1]);
+    assert!(calls[0] < 2000, "{calls:?}");
+}
+
+/// On a CPU a read by the host leaves no trace, so the code of a step is searched for any that is not counted.
+#[test]
+fn nothing_else_in_a_step_reads_from_the_device() {
+    macro_rules! sources {
+        ($($path:literal),*) => { [$(($path, include_str!(concat!("../", $path, ".rs")))),*] };
+    }
+    let step = sources![
+        "ops/portable/mod",
+        "ops/portable/attention",
+        "ops/tape",
+        "ops/linear",
+        "ops/norm",
+        "ops/attention",
+        "ops/activation",
+        "ops/dropout",
+        "ops/matrix",
+        "nn/linear",
+        "nn/norm",
+        "nn/attention",
+        "nn/mlp",
+        "nn/embedding",
+        "adapter/delta/dora",
+        "train/optimiser"
+    ];
+    for (path, source) in step {
+        assert!(
+            ["to_vec0", "to_vec1", "to_vec2", "to_scalar", "Device::Cpu"].iter().all(|read| !source.contains(read)),
+            "{path}"
+        );
+    }
+}

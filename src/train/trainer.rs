@@ -138,9 +138,10 @@ impl Trainer {
 
     fn open(run: PathBuf, claim: Claim, mut learner: Learner, record: Record, edits: Vec<Setting>) -> Result<Self> {
         let mut notices = Vec::new();
-        let (position, mark) = checkpoint::restore(&run, &mut learner, &mut notices)?;
+        let (position, mark) = checkpoint::restore(&run, &mut learner, &record, &mut notices)?;
         let (mut journal, warning) = Journal::open(&run, mark)?;
         notices.extend(warning);
+        journal.withdraw(&edits)?;
         learner.job.notices.iter().for_each(|notice| journal.log(notice));
         let experiment = folder::experiment(&run)?.overridden(journal.made().iter().flat_map(Edit::settings))?;
         let mut trainer =

@@ -88,7 +88,9 @@ pub fn run(opening: Opening) -> Result<Parting> {
         runtime.draw().map_err(lost)?;
         runtime.begin(run, insists);
         // A terminal that cannot be written to has hung up.
-        Ok(runtime.turn(received).await.unwrap_or(Parting { words: None, signal: Some(libc::SIGHUP) }))
+        let parting = runtime.turn(received).await.unwrap_or(Parting { words: None, signal: Some(libc::SIGHUP) });
+        runtime.connection.1.take().into_iter().for_each(Connection::close);
+        Ok(parting)
     })
 }
 
@@ -259,12 +261,31 @@ impl Runtime {
 }
 
 /// The user's editor may be a command with arguments, so a shell runs it. The file's name is never read as shell.
+///
+/// Ctrl-Z stops the whole process group, and must stop this process with it or the shell never gets the terminal.
+/// Ctrl-C is the editor's alone.
 fn edit(file: &Path) -> Result<()> {
+    let dispose = |number, action: &libc::sigaction| {
+        // SAFETY: all zeros is a valid `sigaction`, and what is installed is the default, the ignoring, or the very
+        // handler that was there before.
+        unsafe {
+            let mut before = std::mem::zeroed();
+            libc::sigaction(number, action, &mut before);
+            before
+        }
+    };
+    // SAFETY: as above.
+    let plain = |handler| libc::sigaction { sa_sigaction: handler, ..unsafe { std::mem::zeroed() } };
+    let handlers = [(libc::SIGTSTP, libc::SIG_DFL), (libc::SIGINT, libc::SIG_IGN)]
+        .map(|(number, handler)| (number, dispose(number, &plain(handler))));
+    let editor =
+        ["VISUAL", "EDITOR"].into_iter().find_map(|name| std::env::var(name).ok().filter(|editor| !editor.is_empty()));
     let status = std::process::Command::new("sh")
-        .args(["-c", "trap '' INT; ${VISUAL:-${EDITOR:-vi}} \"$1\"", "sh"])
+        .args(["-c", &format!("{} \"$1\"", editor.as_deref().unwrap_or("vi")), "sh"])
         .arg(file)
-        .status()
-        .map_err(Error::failure)?;
+        .status();
+    handlers.iter().for_each(|(number, handler)| _ = dispose(*number, handler));
+    let status = status.map_err(Error::failure)?;
     if status.success() {
         Ok(())
     } else {

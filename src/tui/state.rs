@@ -14,7 +14,7 @@ use crate::{
     adapter::Report,
     config::{Change, Experiment, Mix, Selector, Timing, changes},
     engine::{
-        protocol::{Curve, Desk, Notice, Phase, Preview, RunView, Sample},
+        protocol::{Curve, Desk, Launch, Notice, Phase, Preview, RunView, Sample},
         views::{AdapterView, DataView, ModelView},
     },
     error::Error,
@@ -107,7 +107,9 @@ pub struct Known {
     pub sample: Option<Sample>,
     pub last_notice: Option<Notice>,
     /// A run has been asked for, and has not been heard of yet.
-    pub launching: bool,
+    pub launching: Option<Launch>,
+    /// Another's desk has come since ours was sent, so the worker may have had ours last.
+    pub desk_crossed: bool,
 }
 
 pub struct Followed {

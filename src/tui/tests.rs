@@ -1,1 +1,408 @@
+//! Screens, from states that are built here, and what keys do to them.
 
+use std::path::PathBuf;
+
+use crossterm::event::{Event as Input, KeyCode, KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
+use ratatui::{buffer::Buffer, layout::Rect};
+
+use super::{
+    Theme,
+    action::{BINDINGS, View, lookup},
+    curves::Curves,
+    follow::Found,
+    state::{Link, State},
+    theme::{Depth, Role, SHIPPED},
+    update::{Effect, Message, update},
+    view::{Hit, draw},
+};
+use crate::{
+    config::{Channel, Experiment, Mix, Selector, Setting},
+    engine::{
+        Incoming,
+        protocol::{Command, Curve, Event, Figures, Phase, Preview, Reply, RunView, Sample},
+        views::{AdapterView, DataView, ModelView},
+    },
+    testing::{assert_generated, case, experiment},
+    train::{Insight, Job, folder::Record, metrics::Row},
+};
+
+const RUN: &str = "/home/me/tidy/runs/20260101-090000-tidy";
+
+fn frame(state: &State, (width, height): (u16, u16)) -> Buffer {
+    let mut buffer = Buffer::empty(Rect::new(0, 0, width, height));
+    draw(state, &mut buffer);
+    buffer
+}
+
+fn screen(state: &State, size: (u16, u16)) -> String {
+    let line = |cells: &[ratatui::buffer::Cell]| {
+        let mut covered = 0;
+        let shown = cells
+            .iter()
+            .filter(|cell| std::mem::replace(&mut covered, unicode_width::UnicodeWidthStr::width(cell.symbol())) < 2);
+        format!("{}\n", shown.map(|cell| cell.symbol()).collect::<String>().trim_end())
+    };
+    frame(state, size).content.chunks(size.0.into()).map(line).collect()
+}
+
+fn send(state: &mut State, message: Message) -> Vec<Effect> {
+    let hits = draw(state, &mut Buffer::empty(Rect::new(0, 0, 80, 24)));
+    update(state, message, &hits)
+}
+
+fn press(state: &mut State, keys: &str) -> Vec<Effect> {
+    let code = |key| {
+        if key == '\n' {
+            KeyCode::Enter
+        } else if key == '\x1b' {
+            KeyCode::Esc
+        } else {
+            KeyCode::Char(key)
+        }
+    };
+    keys.chars().flat_map(|key| send(state, Message::Input(Input::Key(code(key).into())))).collect()
+}
+
+fn hear(state: &mut State, events: impl IntoIterator<Item = Event>) {
+    events.into_iter().for_each(|event| drop(send(state, Message::Worker(Incoming::Event(event)))));
+}
+
+/// Before the worker has said anything.
+fn opened() -> State {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(
+        folder.path().join("train.yaml"),
+        "base_model: owner/tiny\ndata_dir: data\nlearning_rate: 5e-4\nmax_steps: 90",
+    )
+    .unwrap();
+    let moved = serde_json::to_string(&Experiment::load(folder.path()).unwrap())
+        .unwrap()
+        .replace(folder.path().to_str().unwrap(), "/home/me/tidy");
+    State {
+        link: Link::Joined { own: true },
+        ..State::new(
+            serde_json::from_str(&moved).unwrap(),
+            Mix::default(),
+            Theme::load_for("default", Depth::True).unwrap(),
+            1,
+        )
+    }
+}
+
+fn planned() -> (State, Job) {
+    let (mut state, job) = (opened(), Job::plan(&experiment("llama", &[]), None, &mut |_| Ok(())).unwrap());
+    let (mut data, accepted) = (DataView::of(&job), state.experiment.clone());
+    data.splits[0].file = "data/train.jsonl".into();
+    let (model, adapter) = (ModelView::of(&job.model, "cpu f32".into()), AdapterView::of("tidy", "", &job.planned));
+    hear(
+        &mut state,
+        [
+            Event::Model(model.into()),
+            Event::Planned(adapter),
+            Event::Data(data.into()),
+            Event::Accepted(accepted.into()),
+            Event::Ready(true),
+        ],
+    );
+    (state, job)
+}
+
+fn curves(steps: usize) -> Curves {
+    let mut curves = Curves::default();
+    for step in 1..=steps {
+        let loss = 0.2 + 20.0 / (9 + step) as f64;
+        let (learning_rate, eval_loss) =
+            (Some(5e-4 * (step as f64 / 5.0).min((95.0 - step as f64) / 90.0)), (step % 15 == 0).then_some(loss + 0.2));
+        curves.push(Row {
+            step,
+            loss: Some(loss),
+            grad_norm: Some(1.0 + (step % 7) as f64 / 10.0),
+            learning_rate,
+            eval_loss,
+            ..Row::default()
+        });
+    }
+    curves
+}
+
+/// In the middle of a run, with a second adapter, a preview and another run.
+fn training() -> State {
+    let (mut state, job) = planned();
+    state.desk.mix.adapters = [
+        ("tidy".into(), Channel { scale: 0.8, ..Channel::new(RUN) }),
+        ("formal".into(), Channel { muted: true, ..Channel::new("owner/formal") }),
+    ]
+    .into();
+    state.desk.mix.adapters[0].scales.insert("*.v_proj".into(), 0.5);
+    let (speed, left) = (Some(395.0), Some(70.0));
+    let run = RunView {
+        loss: Some(0.59),
+        tokens_per_second: speed,
+        seconds_left: left,
+        memory: Some(810_000_000),
+        checkpoints: vec![15, 30],
+        ..RunView::new(RUN.into(), Phase::Training, 42, 90)
+    };
+    let (input, clean) = ("um so the the meeting is uh on tuesday".to_owned(), "So the meeting is on Tuesday.");
+    let (shares, running): (Vec<_>, _) =
+        ((1..=14).map(|target| target as f32 / 500.0).collect(), state.experiment.clone());
+    let report = crate::Report {
+        adapter: "tidy".into(),
+        modified_total: 14,
+        modified_by_kind: [(crate::Kind::SetScaleFactor, 14)].into(),
+        ..Default::default()
+    };
+    hear(
+        &mut state,
+        [
+            Event::Adapters(vec![
+                AdapterView::of("tidy", RUN, &job.planned),
+                AdapterView::of("formal", "owner/formal", &job.planned),
+            ]),
+            Event::Reports(vec![report]),
+            Event::Run(run.into()),
+            Event::RunConfig(running.into(), 45),
+            Event::Sample(Sample { step: 40, input: input.clone(), output: clean.into(), want: clean.into() }),
+            Event::Sizes(vec![("tidy".into(), shares.clone())]),
+            Event::Insight(Insight {
+                grad_norms: shares,
+                times: vec![(crate::random::Key::default().with(1), std::time::Duration::from_secs(1))],
+                values: Vec::new(),
+            }),
+        ],
+    );
+    press(&mut state, "2");
+    let (reply, stamp, along) =
+        (|text: &str| Reply { text: text.into(), done: true }, state.desk.stamp(), state.desk.curve_stamp().unwrap());
+    let (want, figures) = (
+        clean.split_inclusive(' ').map(|word| (word.into(), 0.9)).collect(),
+        Some(Figures { loss: 0.24, base_loss: 2.08, divergence: 1.31 }),
+    );
+    let preview = Preview {
+        stamp,
+        probes: 4,
+        input,
+        base: reply("I'm sorry, I can't attend meetings."),
+        mix: reply(clean),
+        want,
+        has_reference: true,
+        figures,
+        failure: None,
+    };
+    hear(
+        &mut state,
+        [
+            Event::Preview(preview),
+            Event::Curve(Curve {
+                stamp: along,
+                points: vec![(-1.0, 9.0), (0.0, 2.08), (0.5, 0.6), (1.0, 0.2), (2.0, 0.9)],
+            }),
+        ],
+    );
+
+    let record = |status: &str, rate: f64| -> Record {
+        let mut record = serde_json::to_value(
+            crate::files::read_json::<Record>(case("../../format-1/runs/first/run.json").as_ref()).unwrap(),
+        )
+        .unwrap();
+        (record["status"], record["settings"]["learning_rate"], record["total_steps"]) =
+            (status.into(), rate.into(), 90.into());
+        serde_json::from_value(record).unwrap()
+    };
+    let earlier = PathBuf::from(RUN.replace("0900", "0800"));
+    press(&mut state, "6");
+    send(
+        &mut state,
+        Message::Found(Found::List(vec![
+            (RUN.into(), record("running", 5e-4)),
+            (earlier.clone(), record("finished", 1e-3)),
+        ])),
+    );
+    press(&mut state, " j");
+    [(RUN.into(), 42), (earlier, 90)]
+        .into_iter()
+        .for_each(|(run, steps)| drop(send(&mut state, Message::Found(Found::Curves(run, curves(steps).into())))));
+    state
+}
+
+#[test]
+fn each_view_looks_as_it_should_small_and_large() {
+    for (name, mut state, sizes) in
+        [("training", training(), &[(80, 24), (140, 36)][..]), ("empty", planned().0, &[(80, 24)])]
+    {
+        for &size in sizes {
+            let mut all = String::new();
+            for view in View::ALL {
+                state.view = view;
+                all += &screen(&state, size);
+            }
+            insta::assert_snapshot!(format!("{name}_{}x{}", size.0, size.1), all);
+        }
+    }
+}
+
+#[test]
+fn every_size_from_nothing_draws_every_view_and_dialog() {
+    let mut states = [opened(), training()];
+    for keys in ["1", "2", "3", "4", "5", "6", "7", "?", ":", "q", "2=東", "3/"] {
+        for state in &mut states {
+            press(state, &format!("\x1b{keys}"));
+            let sides = || (0..14).chain([21, 40, 79, 117]);
+            sides()
+                .flat_map(|width| sides().map(move |height| (width, height)))
+                .chain([(1000, 60)])
+                .for_each(|size| assert_eq!(frame(state, size).area.as_size(), size.into()));
+        }
+    }
+}
+
+#[test]
+fn slider_keys_move_the_handle_at_once_and_tell_the_worker() {
+    let (mut state, slider) = (training(), Selector::adapter("tidy"));
+    for (keys, expected) in [
+        ("2l", 0.85),
+        ("hh", 0.75),
+        ("L", 1.0),
+        ("HH,", 0.49),
+        (".", 0.5),
+        ("0", 0.0),
+        ("r", 1.0),
+        ("=-7.5\n", -7.5),
+        ("u", 1.0),
+        ("U", -7.5),
+    ] {
+        let effects = press(&mut state, keys);
+        assert_eq!(
+            (state.desk.mix.value(&slider), effects.last()),
+            (expected, Some(&Effect::Send(Command::Desk(state.desk.clone())))),
+            "{keys}"
+        );
+    }
+    press(&mut state, "=nan\n");
+    assert!(screen(&state, (80, 24)).contains("must be a finite number"));
+    press(&mut state, "\x1bf0f");
+    assert_eq!(state.desk.mix.settings(), ["tidy=-7.5", "tidy:*.v_proj=0.5", "formal=0"]);
+    press(&mut state, "Gs");
+    assert_eq!(state.desk.mix.settings(), ["tidy=0", "tidy:*.v_proj=0.5", "formal=1"]);
+    press(&mut state, "sgj\nj\njH");
+    assert_eq!(state.desk.mix.adapters[0].scales["model.layers.0.self_attn.q_proj"], 0.75);
+}
+
+#[test]
+fn a_result_for_an_older_position_is_not_shown_as_current() {
+    let mut state = training();
+    press(&mut state, "2");
+    assert!(screen(&state, (80, 24)).contains("mix 0.24"));
+    press(&mut state, "l");
+    assert!(screen(&state, (80, 24)).contains("computing…") && !screen(&state, (80, 24)).contains("0.24"));
+}
+
+#[test]
+fn the_mouse_drags_a_slider() {
+    let mut state = training();
+    press(&mut state, "2");
+    let hits = draw(&state, &mut Buffer::empty(Rect::new(0, 0, 80, 24)));
+    let track = hits.iter().find(|(_, hit)| *hit == Hit::Track(Selector::adapter("tidy"))).unwrap().0;
+    for (kind, column, expected) in
+        [(MouseEventKind::Down(MouseButton::Left), track.x, -1.0), (MouseEventKind::Drag(MouseButton::Left), 79, 2.0)]
+    {
+        send(
+            &mut state,
+            Message::Input(Input::Mouse(MouseEvent { kind, column, row: track.y, modifiers: KeyModifiers::NONE })),
+        );
+        assert_eq!(state.desk.mix.adapters[0].scale, expected);
+    }
+}
+
+#[test]
+fn an_edit_that_would_remove_checkpoints_asks_first() {
+    let mut state = training();
+    let edited = state.experiment.with("save_total_limit", "1").unwrap();
+    let effects = send(&mut state, Message::Config(Ok(edited).into()));
+    assert!(matches!(&effects[..], [Effect::Send(Command::Configure { live, .. })] if live.is_empty()));
+    assert_eq!(press(&mut state, "y"), [Effect::Send(Command::Edit(vec![Setting::new("save_total_limit", 1)]))]);
+}
+
+#[test]
+fn a_long_run_keeps_few_points_and_their_shape() {
+    let points = curves(200_000).loss.points();
+    assert!(
+        (512..=1025).contains(&points.len())
+            && points.windows(2).all(|pair| pair[0].0 < pair[1].0 && pair[0].1 > pair[1].1)
+    );
+}
+
+#[test]
+fn themes_load_inherit_and_reduce() {
+    for (name, _) in SHIPPED {
+        let colours =
+            |depth| [Role::Text, Role::Accent, Role::Error].map(|role| Theme::load_for(name, depth).unwrap()[role].fg);
+        assert_eq!(colours(Depth::None), [None; 3]);
+        assert!(
+            colours(Depth::Sixteen)
+                .into_iter()
+                .flatten()
+                .all(|colour| !matches!(colour, ratatui::style::Color::Rgb(..) | ratatui::style::Color::Indexed(16..)))
+        );
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let load = |text: &str| {
+        std::fs::write(&file, text).map(|()| Theme::load_for(file.path().to_str().unwrap(), Depth::True)).unwrap()
+    };
+    let (own, dark) =
+        (load("inherits: dark\nstyles: {key: {fg: 208}}").unwrap(), Theme::load_for("dark", Depth::True).unwrap());
+    assert_eq!((own[Role::Key].fg, own[Role::Good]), (Some(ratatui::style::Color::Indexed(208)), dark[Role::Good]));
+    assert!(
+        load("styles:\n  key: {fg: rde}")
+            .unwrap_err()
+            .to_string()
+            .contains(":2: `styles.key.fg`: `rde` is not a colour")
+    );
+
+    let mut state = State { theme: Theme::load_for("mono", Depth::True).unwrap(), ..training() };
+    for keys in ["1", "2", "3", "4", "6", "7", "?"] {
+        press(&mut state, keys);
+        assert!(screen(&state, (140, 60)).is_ascii(), "{}", screen(&state, (140, 60)));
+    }
+}
+
+#[test]
+fn every_key_can_be_reached_and_the_manual_lists_it() {
+    let mut list = "| where | keys | does |\n| --- | --- | --- |\n".to_owned();
+    for binding in BINDINGS {
+        let keys = binding.label().split_whitespace().map(|key| format!("`{key}`")).collect::<Vec<_>>().join(" ");
+        list += &format!(
+            "| {} | {} | {} |\n",
+            binding.scope.name(),
+            if keys.is_empty() { "in the palette" } else { &keys },
+            binding.help
+        );
+        let is_reached = |&(key, action): &(&str, _)| {
+            key.is_empty() || View::ALL.into_iter().any(|view| lookup(key, view) == Some(action))
+        };
+        assert!(binding.keys.iter().all(is_reached), "{}", binding.help);
+    }
+    assert_generated("docs/workbench.md", "keys", &list);
+}
+
+/// Runs itself again in a pseudo-terminal, where it takes the screen and panics.
+#[test]
+fn a_panic_gives_the_terminal_back_before_it_speaks() {
+    use std::io::Read;
+    const INSIDE: &str = "LORADECK_TEST_INSIDE_PTY";
+    if std::env::var_os(INSIDE).is_some() {
+        let _screen = super::terminal::Screen::open(|_| {}).unwrap();
+        panic!("on purpose");
+    }
+    let mut command = portable_pty::CommandBuilder::new(std::env::current_exe().unwrap());
+    command.args(["a_panic_gives_the_terminal_back", "--nocapture"]);
+    command.env(INSIDE, "1");
+    let pair = portable_pty::native_pty_system().openpty(Default::default()).unwrap();
+    let (mut child, mut written) = (pair.slave.spawn_command(command).unwrap(), Vec::new());
+    drop(pair.slave);
+    // The read ends in an error when the other side closes.
+    let _ = pair.master.try_clone_reader().unwrap().read_to_end(&mut written);
+    let written = String::from_utf8_lossy(&written);
+    let [taken, given, said] = ["\x1b[?1049h", "\x1b[?1049l", "on purpose"].map(|mark| written.find(mark).unwrap());
+    assert!(taken < given && given < said && written[said..].contains("\r\n") && !child.wait().unwrap().success());
+}

@@ -56,8 +56,8 @@ struct File {
     inherits: Option<String>,
     ascii: Option<bool>,
     colour: Option<bool>,
-    #[serde(default)]
-    styles: HashMap<Role, Look>,
+    #[serde(default, deserialize_with = "crate::config::by_name")]
+    styles: indexmap::IndexMap<Role, Look>,
 }
 
 #[derive(Default, Deserialize)]
@@ -170,10 +170,10 @@ impl Theme {
 
     /// In an ASCII theme, replaces the signs that the workbench draws with. Users' own letters stay.
     pub fn finish(&self, screen: &mut Buffer) {
-        const SIGNS: [(&str, char); 14] = [
-            ("─–╌", '-'),
+        const SIGNS: [(&str, char); 15] = [
+            ("─–", '-'),
             ("━", '='),
-            ("│▌▏", '|'),
+            ("│▌‖", '|'),
             ("╭╮╰╯├└┼┤┴⊕", '+'),
             ("●◆•", 'o'),
             ("▸›→↳↵", '>'),
@@ -182,9 +182,10 @@ impl Theme {
             ("▲↑", '^'),
             ("·…▁▂", '.'),
             ("▃▄▅", ':'),
-            ("▆▇█■", '#'),
+            ("▆▇█┃", '#'),
             ("×", 'x'),
-            ("↻◇Σ≡⋮‖Δ³✓✗⟦⟧", '*'),
+            ("Δ", 'd'),
+            ("↻◇Σ≡⋮³✗", '*'),
         ];
         for cell in screen.content.iter_mut().filter(|cell| self.ascii && !cell.symbol().is_ascii()) {
             let is_braille = cell.symbol().starts_with(|c| ('\u{2801}'..='\u{28ff}').contains(&c));

@@ -149,7 +149,7 @@ impl Unplaced<'_> {
             let mut names: Vec<_> = self.tensors.keys().collect();
             names.sort();
             refuse!(
-                "{} found no place in this model, such as {}",
+                "{} found no place in this model, such as {}; was it made for another?",
                 plural(names.len(), "tensor"),
                 list(names.iter().take(2))
             );

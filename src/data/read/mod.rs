@@ -76,7 +76,12 @@ impl Reader {
             Some(_) => lines(path, &mut text, 0, &mut |line, text| {
                 hand_over(
                     line,
-                    text.map(|text| Row { line, content: Content::Text(text.trim_end().into()), ops: Vec::new() }),
+                    text.map(|text| Row {
+                        line,
+                        content: Content::Text(text.trim_end().into()),
+                        ops: Vec::new(),
+                        unread: Vec::new(),
+                    }),
                     "",
                 )
             }),

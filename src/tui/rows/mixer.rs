@@ -12,6 +12,8 @@ use crate::{
 pub struct Row {
     pub twig: Twig,
     pub label: String,
+    /// For an adapter: muted, solo, or the step that it has been trained to.
+    pub status: Option<String>,
     /// For a group: the values of its sliders.
     pub levels: Vec<f64>,
 }
@@ -21,7 +23,7 @@ pub fn rows(state: &State) -> Vec<Row> {
     for (index, (name, channel)) in state.desk.mix.adapters.iter().enumerate() {
         let twig = Twig::branch(0, name.clone(), index == 0, list).sliding(name, None);
         let (is_open, view) = (twig.is_open(), state.known.adapters.iter().find(|view| view.name == *name));
-        rows.push(Row { twig, label: title(state, name, channel), levels: Vec::new() });
+        rows.push(Row { twig, label: name.clone(), status: status(state, channel), levels: Vec::new() });
         for (group, sliders) in view
             .filter(|_| is_open)
             .into_iter()
@@ -33,7 +35,7 @@ pub fn rows(state: &State) -> Vec<Row> {
                 twig.is_open(),
                 sliders.iter().map(|slider| channel.scales.get(&slider.glob).copied().unwrap_or(1.0)).collect(),
             );
-            rows.push(Row { twig, label: group.into(), levels });
+            rows.push(Row { twig, label: group.into(), status: None, levels });
             for Slider { label, glob, targets } in sliders.into_iter().filter(|_| is_open) {
                 let twig = if targets.is_empty() {
                     Twig::leaf(2)
@@ -41,10 +43,11 @@ pub fn rows(state: &State) -> Vec<Row> {
                     Twig::branch(2, format!("{name}:{glob}"), false, list)
                 };
                 let inside = if twig.is_open() { targets } else { &[] };
-                rows.push(Row { twig: twig.sliding(name, Some(&glob)), label, levels: Vec::new() });
+                rows.push(Row { twig: twig.sliding(name, Some(&glob)), label, status: None, levels: Vec::new() });
                 let row = |target: &TargetView| Row {
                     twig: Twig::leaf(3).sliding(name, Some(&target.glob())),
                     label: target.leaf().into(),
+                    status: None,
                     levels: Vec::new(),
                 };
                 rows.extend(inside.iter().filter(|target| !target.is_bias).map(row));
@@ -54,14 +57,13 @@ pub fn rows(state: &State) -> Vec<Row> {
     rows
 }
 
-fn title(state: &State, name: &str, channel: &Channel) -> String {
+fn status(state: &State, channel: &Channel) -> Option<String> {
     let training = state.active_run().filter(|run| run.folder == std::path::Path::new(&channel.path));
-    let status = match (channel.solo, state.desk.mix.is_heard(channel)) {
+    match (channel.solo, state.desk.mix.is_heard(channel)) {
         (true, _) => Some("solo".into()),
         (_, false) => Some("muted".into()),
         _ => training.map(|run| format!("step {}", run.step)),
-    };
-    status.map_or(name.into(), |status| format!("{name} · {status}"))
+    }
 }
 
 struct Slider<'a> {

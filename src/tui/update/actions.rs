@@ -27,9 +27,9 @@ impl Update<'_> {
                 state.view = View::ALL[(state.view as isize + by).rem_euclid(View::ALL.len() as isize) as usize]
             }
             Action::Train | Action::TrainAnyway | Action::Restart => self.train(action),
-            Action::Pause => match state.active_run().map(|run| run.phase) {
+            Action::Pause => match state.active_run().filter(|_| state.followed.is_none()).map(|run| run.phase) {
                 Some(phase) => self.send(Command::Pause(phase != Phase::Paused)),
-                None => state.tell("no run is training here"),
+                None => state.tell("the run that is shown is not training here"),
             },
             Action::Stop => self.stop(),
             Action::ResumeShown => match state.shown_run() {
@@ -56,7 +56,7 @@ impl Update<'_> {
                 };
                 self.show(Dialog::pick("Theme", SHIPPED.map(item).into(), false));
             }
-            Action::Quit if state.active_run().is_some() && !state.quitting => {
+            Action::Quit if (state.active_run().is_some() || state.known.launching.is_some()) && !state.quitting => {
                 let choices = vec![('d', "detach", Deed::Detach), ('x', "stop and quit", Deed::StopAndQuit)];
                 self.show(Dialog::ask("A run is training", "Detached, it goes on by itself, and `loradeck` here brings it back.\nStopped, it is saved, and can be resumed.", choices));
             }
@@ -119,11 +119,16 @@ impl Update<'_> {
             Deed::Theme(name) => self.effects.push(Effect::Theme(name)),
             Deed::StopByFile(run) => self.effects.push(Effect::StopByFile(run)),
             Deed::Detach => {
-                let run = self.state.active_run().map(|run| shell_word(&near(&run.folder)));
-                let words = run.map(|run| format!("The run goes on. To come back: loradeck attach {run}"));
+                let run = self.state.active_run();
+                let how = if run.is_some_and(|run| run.phase == Phase::Paused) { "stays paused" } else { "goes on" };
+                let place = run.map_or(&self.state.experiment.root, |run| &run.folder);
+                let words = Some(format!("The run {how}. To come back: loradeck attach {}", shell_word(&near(place))));
                 self.effects.push(Effect::Quit(Parting { words, signal: None }));
             }
-            Deed::StopAndQuit if self.state.active_run().is_none() => self.act(Action::Quit),
+            Deed::StopAndQuit if self.state.active_run().is_none() => {
+                self.send(Command::Stop);
+                self.effects.push(Effect::Quit(Parting::default()));
+            }
             Deed::StopAndQuit => {
                 self.state.quitting = true;
                 self.send(Command::Stop);
@@ -158,20 +163,27 @@ impl Update<'_> {
                 let text = format!("The present run is saved at step {step} and stopped. It can be resumed.");
                 self.show(Dialog::ask("Start a new run?", text, vec![('y', "start", Deed::Send(launch))]));
             }
-            (None, _) if state.known.launching => {}
+            (None, _) if state.known.launching.is_some() => {}
             (None, _) => self.send(launch),
         }
     }
 
     fn stop(&mut self) {
-        let (run, deed) = match (self.state.active_run().cloned(), self.state.shown_run().filter(|run| run.is_active()))
-        {
-            (Some(run), _) => (run, Deed::Send(Command::Stop)),
-            (_, Some(run)) => (run.clone(), Deed::StopByFile(run.folder)),
-            _ if std::mem::take(&mut self.state.known.launching) => return self.send(Command::Stop),
+        let (run, deed) = match (
+            self.state.shown_run().filter(|run| run.is_active() && self.state.followed.is_some()),
+            self.state.active_run().cloned(),
+        ) {
+            (Some(run), _) => (run.clone(), Deed::StopByFile(run.folder)),
+            (_, Some(run)) => (run, Deed::Send(Command::Stop)),
+            _ if self.state.known.launching.take().is_some() => return self.send(Command::Stop),
             _ => return self.state.tell("no run is training"),
         };
-        let text = format!("It is at step {} of {}. It is saved first, and can be resumed.", run.step, run.total);
+        let text = format!(
+            "{} is at step {} of {}.\nIt is saved first, and can be resumed.",
+            crate::files::file_name(&run.folder),
+            run.step,
+            run.total
+        );
         self.show(Dialog::ask("Stop the run?", text, vec![('y', "stop", deed)]));
     }
 
@@ -214,12 +226,11 @@ impl Update<'_> {
             }
             Listing::Attach => {
                 state.view = View::Train;
-                state.followed = state
-                    .known
-                    .run
-                    .as_ref()
-                    .is_none_or(|own| own.folder != run)
-                    .then_some(Followed { run, record: None });
+                let (is_own, kept) = (
+                    state.known.run.as_ref().is_some_and(|own| own.folder == run),
+                    state.followed.take().filter(|followed| followed.run == run),
+                );
+                state.followed = kept.or(Some(Followed { run, record: None })).filter(|_| !is_own);
                 let socket = record
                     .worker
                     .filter(|worker| record.status == Status::Running && worker.is_here())

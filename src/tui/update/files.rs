@@ -19,6 +19,7 @@ impl Update<'_> {
     /// A broken file changes nothing, and its error stays until it reads well.
     fn sound<T>(&mut self, file: Watched, loaded: Result<T>) -> Option<T> {
         self.state.broken.remove(&file);
+        self.state.toast.take_if(|_| loaded.is_err());
         loaded.map_err(|error| self.state.broken.insert(file, error)).ok()
     }
 
@@ -33,8 +34,11 @@ impl Update<'_> {
         let changed = changes(self.state.config(), &experiment);
         let keys = list(changed.iter().map(|change| &change.key));
         self.state.tell(if changed.is_empty() { "config reloaded".into() } else { format!("config reloaded: {keys}") });
-        self.state.experiment = experiment;
-        let live = self.vetted(changed.into_iter().filter(|change| change.timing() == Timing::Live).collect());
+        // The worker may not have accepted the last save yet, and this one may take it back.
+        let since_last = changes(&std::mem::replace(&mut self.state.experiment, experiment), &self.state.experiment);
+        let changed: indexmap::IndexMap<_, _> =
+            changed.into_iter().chain(since_last).map(|change| (change.key.clone(), change)).collect();
+        let live = self.vetted(changed.into_values().filter(|change| change.timing() == Timing::Live).collect());
         self.configure(live);
     }
 

@@ -91,8 +91,8 @@ impl Update<'_> {
         if let Some((name, _)) = self.state.desk.mix.adapters.iter().find(|(_, channel)| channel.path == path) {
             return self.state.tell(format!("that is in the mix already, as {name}"));
         }
+        self.state.list_mut().cursor = rows::twigs(self.state).len();
         self.change_mix(|mix| drop(mix.adapters.insert(mix.name_for(&path), Channel::new(path))));
-        self.state.list_mut().cursor = usize::MAX;
     }
 
     pub(super) fn mixing(&mut self, mixing: Mixing) {
@@ -115,6 +115,9 @@ impl Update<'_> {
                 let other = history.other.take().or(history.saved.clone()).unwrap_or(state.desk.mix.clone());
                 (history.other, history.on_b, history.last_move) =
                     (Some(std::mem::replace(&mut state.desk.mix, other)), !history.on_b, None);
+                if history.other.as_ref() == Some(&state.desk.mix) {
+                    state.tell("A and B are the same so far: change this one, and f flips");
+                }
             }
             Mixing::Add => self.effects.push(Effect::Offer { run: None, branch: false }),
             Mixing::Probe(by) => {
@@ -136,12 +139,26 @@ impl Update<'_> {
                     (Format::Merged, "merged", "a whole model, for transformers and Ollama"),
                     (Format::GgufAdapter, "gguf-adapter", "one LoRA, for llama.cpp"),
                 ];
+                let mut heard = state.known.adapters.iter().filter(|view| {
+                    state
+                        .desk
+                        .mix
+                        .adapters
+                        .get(&view.name)
+                        .is_some_and(|own| state.desk.mix.is_heard(own) && own.scale != 0.0)
+                });
+                let is_plain = heard.all(|view| view.is_plain);
+                let formats = formats.into_iter().filter(|(format, ..)| is_plain || *format == Format::Merged);
                 let item = |(format, label, detail): (_, &str, &str)| Item {
                     label: label.into(),
                     detail: detail.into(),
                     deed: Deed::Ask(Purpose::Export(format)),
                 };
-                self.show(Dialog::pick("Export the mix as", formats.map(item).into(), false));
+                self.show(Dialog::pick(
+                    if is_plain { "Export the mix as" } else { "This mix is no plain LoRA, so it exports only as" },
+                    formats.map(item).collect(),
+                    false,
+                ));
             }
         }
     }

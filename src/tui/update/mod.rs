@@ -74,7 +74,11 @@ struct Update<'a> {
 pub fn update(state: &mut State, message: Message, hits: &Hits) -> Vec<Effect> {
     let mut update = Update { sent: state.desk.clone(), state, effects: Vec::new() };
     match message {
-        Message::Input(event) => update.input(event, hits),
+        Message::Input(event) => {
+            // A line in the footer has been read by the time that a key is pressed.
+            update.state.toast.take_if(|_| event.is_key());
+            update.input(event, hits);
+        }
         Message::Worker(incoming) => update.worker(incoming),
         Message::Found(found) => update.found(found),
         Message::Config(loaded) => update.config(*loaded),
@@ -90,9 +94,11 @@ pub fn update(state: &mut State, message: Message, hits: &Hits) -> Vec<Effect> {
 
 impl Update<'_> {
     fn send(&mut self, command: Command) {
-        if matches!(command, Command::Launch(_)) {
-            (self.state.known.launching, self.state.view) =
-                (true, if self.state.view == View::Runs { View::Train } else { self.state.view });
+        if let Command::Launch(launch) = &command {
+            self.state.known.launching = Some(launch.clone());
+            self.state.view = if self.state.view == View::Runs { View::Train } else { self.state.view };
+            // The data files are not watched, and may have changed.
+            self.configure(Vec::new());
         }
         self.rejoin();
         self.effects.push(Effect::Send(command));
@@ -127,6 +133,7 @@ impl Update<'_> {
         state.desk.slider =
             selected.and_then(|twig| twig.slider.or(Some(crate::config::Selector::adapter(&twig.adapter?))));
         if state.desk != self.sent && matches!(state.link, Link::Joined { .. }) {
+            state.known.desk_crossed = false;
             self.effects.insert(0, Effect::Send(Command::Desk(state.desk.clone())));
         }
     }

@@ -4,7 +4,7 @@ use super::{Effect, Update};
 use crate::{
     engine::{
         Incoming,
-        protocol::{Desk, Event, Notice, Phase, RunView, Weight},
+        protocol::{Command, Desk, Event, Notice, Phase, RunView, Weight},
     },
     error::{Error, ErrorKind},
     train::folder::Status,
@@ -55,9 +55,10 @@ impl Update<'_> {
             Event::Loading(transfer) => known.loading = transfer,
             Event::Working(transfer) => known.working = transfer,
             Event::Ready(ready) => known.ready = ready,
-            Event::Desk(desk) if desk.author == self.state.desk.author => {}
+            Event::Desk(desk) if desk.author == self.state.desk.author && !known.desk_crossed => {}
             // What is on screen and selected is each viewer's own, and is sent only when it changes here.
             Event::Desk(Desk { mix, probe, typed, .. }) => {
+                known.desk_crossed = true;
                 self.state.desk = Desk { mix, probe, typed, ..self.state.desk.clone() };
                 self.sent.clone_from(&self.state.desk);
             }
@@ -93,6 +94,7 @@ impl Update<'_> {
                 vec![('o', "open that example", Deed::Offline)],
             ));
         }
+        self.state.toast.take_if(|_| problem.is_some());
         self.state.known.problem = problem;
     }
 
@@ -101,8 +103,11 @@ impl Update<'_> {
         match notice.weight {
             Weight::Passing => self.state.tell(&notice.text),
             Weight::Result => self.show(Dialog::ask(title, rest, Vec::new())),
+            // The same cause, twice in a row, is said once.
+            Weight::Error if matches!(self.state.dialogs.back(), Some(Dialog::Message(open)) if open.text == notice.text) =>
+                {}
             Weight::Error => {
-                self.state.known.launching = false;
+                self.state.known.launching = None;
                 self.show(Dialog::error("That did not work", &notice.text, Vec::new()));
             }
         }
@@ -113,8 +118,8 @@ impl Update<'_> {
     fn run(&mut self, run: RunView) {
         let state = &mut *self.state;
         let before = state.known.run.as_ref().filter(|before| before.folder == run.folder).map(RunView::is_active);
-        if before != Some(true) && (run.is_active() || state.known.launching) {
-            (state.followed, state.known.launching) = (None, false);
+        if before != Some(true) && (run.is_active() || state.known.launching.is_some()) {
+            (state.followed, state.known.launching) = (None, None);
             state.known.sample.take_if(|_| before.is_none() && state.known.run.is_some());
         }
         state.followed.take_if(|followed| followed.run == run.folder);
@@ -123,7 +128,7 @@ impl Update<'_> {
             (Some(true), Phase::Ended(_), Some(error)) => {
                 state.dialogs.push_back(Dialog::error("The run has failed", error, Vec::new()))
             }
-            (Some(true), Phase::Ended(Status::Finished), _) => state.tell("the run has finished: 2 opens the Mixer"),
+            (Some(true), Phase::Ended(Status::Finished), _) => state.tell("the run has finished"),
             _ => {}
         }
         state.known.run = Some(run);
@@ -149,7 +154,10 @@ impl Update<'_> {
                 self.rejoin();
             }
             // A process that trains one run ends with it, which is no news.
-            Link::Joined { own: false } if known.run.is_some_and(|run| !run.is_active()) => self.rejoin(),
+            Link::Joined { own: false } if known.run.is_some_and(|run| !run.is_active()) => {
+                self.rejoin();
+                known.launching.into_iter().for_each(|launch| self.send(Command::Launch(launch)));
+            }
             _ => self.effects.push(Effect::Autopsy(run, cause.to_string())),
         }
     }

@@ -58,7 +58,7 @@ pub fn header(p: &mut Painter, area: Rect, state: &State) {
     let run = state.active_run().cloned().or_else(|| state.shown_run());
     let mut status = match (state.busy(), &run) {
         (Some(busy), _) => transfer(p, busy, area.width / 10),
-        _ if state.known.launching => vec![p.span(Role::Accent, "starting the run")],
+        _ if state.known.launching.is_some() => vec![p.span(Role::Accent, "starting the run")],
         (_, Some(run)) => {
             let (role, word) = phase(run);
             let speed = run
@@ -116,7 +116,7 @@ pub fn banner(p: &Painter, state: &State) -> Option<Banner> {
         let (place, _) = problem.headline().split_once(':').unwrap_or_default();
         let headline =
             &problem.headline()[place.rfind('/').filter(|_| place.ends_with(".yaml")).map_or(0, |slash| slash + 1)..];
-        return Some(Banner { text: p.span(Role::Error, format_args!(" ✗ {headline}")), keys: keys("`7` more ") });
+        return Some(Banner { text: p.span(Role::Error, format_args!(" ✗ {headline}")), keys: keys("press `7` ") });
     }
     let pending = state.pending();
     let names = text::list(pending.iter().map(|change| &change.key));
@@ -149,10 +149,10 @@ fn is_apt(binding: &Binding, state: &State) -> bool {
         Action::ResumeShown => {
             state.view == View::Train && matches!(shown, Some(Phase::Ended(status)) if status != Status::Finished)
         }
-        Action::Apply => !state.pending().is_empty(),
+        Action::Apply => state.pending().iter().any(|change| change.timing() == Timing::Live),
         Action::Move(_) => state.view != View::Train && !Scope::Sliders.holds_in(state.view),
         Action::Fold => matches!(state.view, View::Graph | View::Targets),
-        Action::Mix(Mixing::Add | Mixing::Prompt | Mixing::Probe(_)) => true,
+        Action::Mix(Mixing::Add) => true,
         Action::Slider(_) | Action::Mix(_) => has_sliders,
         Action::Help => false,
         _ => true,

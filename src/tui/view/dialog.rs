@@ -129,7 +129,16 @@ fn help(p: &mut Painter, body: Rect, scroll: usize, state: &State) -> String {
         }));
     }
     let count = (body.width.saturating_sub(4) / COLUMN).clamp(1, 2);
-    let inside = window(p, body, (count * COLUMN + 5, lines.len().div_ceil(count.into()) + 2), Role::Accent, "Keys");
+    let inside = window(
+        p,
+        body,
+        (
+            if body.width < COLUMN + 20 { body.width } else { count * COLUMN + 5 },
+            lines.len().div_ceil(count.into()) + 2,
+        ),
+        Role::Accent,
+        "Keys",
+    );
     let hidden = lines.len().saturating_sub(usize::from(inside.height * count));
     let mut lines = lines.into_iter().skip(scroll.min(hidden));
     for column in columns(inside, [if count == 2 { COLUMN } else { 0 }, 0]) {

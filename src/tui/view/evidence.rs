@@ -86,7 +86,7 @@ fn probe(p: &mut Painter, area: Rect, state: &State, preview: Option<&Preview>, 
         .flat_map(|(role, text)| [Span::raw(" "), p.span(role, text)]);
     let legend: Vec<_> = [p.span(Role::Quiet, " P(token)")].into_iter().chain(legend).chain([Span::raw(" ")]).collect();
     labelled(p, inside, parts);
-    p.right(Rect { y: inside.bottom(), height: area.height.min(1), ..inside }, legend);
+    p.right(Rect { y: inside.bottom(), height: area.height.min(1), ..inside }, p.over_line(legend));
 }
 
 /// Texts under one another, each after its label. The longest give up lines until all fit.
@@ -144,17 +144,18 @@ fn curve(p: &mut Painter, area: Rect, state: &State, figures: Option<Figures>) {
     let here = figures
         .map(|figures| (state.desk.mix.value(own), f64::from(figures.loss)))
         .filter(|(value, _)| (slider::RANGE.0..=slider::RANGE.1).contains(value));
-    // Far from the trained scale the loss can be huge, and would flatten the part that matters.
+    // Far from the trained scale the loss can be huge, and would flatten the part that matters, so that is left off.
     let inner = points
         .iter()
         .filter(|(scale, _)| (0.0..=1.0).contains(scale))
         .chain(&here)
         .map(|point| point.1)
         .fold(0.0, f64::max);
-    let points = points
-        .into_iter()
-        .map(|(scale, loss)| (scale, if inner > 0.0 { loss.min(2.0 * inner) } else { loss }))
-        .collect();
+    let between = |pair: &[(f64, f64)]| {
+        let ((x, y), (dx, dy)) = (pair[0], (pair[1].0 - pair[0].0, pair[1].1 - pair[0].1));
+        (0..=32).map(move |part| (x + dx * f64::from(part) / 32.0, y + dy * f64::from(part) / 32.0))
+    };
+    let points = points.windows(2).flat_map(between).filter(|(_, loss)| *loss <= 2.0 * inner).collect();
     let plots = vec![
         Plot { points, role: Role::First, mark: Mark::None },
         Plot { points: here.into_iter().collect(), role: Role::Second, mark: Mark::Points('●') },

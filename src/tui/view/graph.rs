@@ -7,7 +7,7 @@ use ratatui::{
     text::Span,
 };
 
-use super::columns;
+use super::{WIDEST, columns};
 use crate::{
     graph::Times,
     random::Key,
@@ -43,7 +43,7 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         );
     }
 
-    let is_wide = inside.width >= 110;
+    let (is_wide, narrowed) = (inside.width >= 110, |area: Rect| Rect { width: area.width.min(WIDEST), ..area });
     let widths = [
         0,
         if is_wide { 13 } else { 11 },
@@ -57,11 +57,13 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
             4
         },
     ];
-    for (column, heading) in columns(inside, widths).into_iter().zip(["module", "shape", "params", "trains", "time"]) {
+    for (column, heading) in
+        columns(narrowed(inside), widths).into_iter().zip(["module", "shape", "params", "trains", "time"])
+    {
         p.put(column, Role::Quiet, heading);
     }
     p.list(below(inside, 1), state.list(), rows.len(), |p, index, line| {
-        let ([name, shape, size, trains, time], row) = (columns(line, widths), &rows[index]);
+        let ([name, shape, size, trains, time], row) = (columns(narrowed(line), widths), &rows[index]);
         let node = row.node.node;
         p.line(name, label(p, row, state, is_wide));
         p.put(shape, Role::Quiet, row.node.shape().replace(" → ", if is_wide { " → " } else { "→" }));
@@ -70,6 +72,7 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
             Some(adapters) => p.put(trains, Role::Accent, adapters.join(", ")),
             None if node.parameters > 0 && node.trained == node.parameters => p.put(trains, Role::Good, "in full"),
             None if node.parameters > 0 && node.children.is_empty() => p.put(trains, Role::Quiet, "frozen"),
+            None if node.kind == "Linear" => p.put(trains, Role::Quiet, "shared"),
             None => {}
         }
         let share =

@@ -9,7 +9,10 @@ use crate::{
         rows::mixer::rows,
         state::State,
         theme::Role,
-        widget::{Painter, level, row, slider},
+        widget::{
+            Painter, level, row, slider,
+            text::{fit, width},
+        },
     },
 };
 
@@ -43,7 +46,7 @@ fn sliders(p: &mut Painter, area: Rect, state: &State) {
     }
     let (list, track) = (
         Rect { height: inside.height.saturating_sub(2), ..inside },
-        slider::track_width(inside.width.saturating_sub(24).clamp(10, 37)),
+        slider::track_width(inside.width.saturating_sub(32).clamp(10, 37)),
     );
     p.list(list, state.list(), rows.len(), |p, index, line| {
         let (twig, label, levels) = (&rows[index].twig, &rows[index].label, &rows[index].levels);
@@ -70,7 +73,17 @@ fn sliders(p: &mut Painter, area: Rect, state: &State) {
             (false, _, None) | (false, 0, _) => Role::Quiet,
             _ => Role::Text,
         };
-        p.line(left, [p.span(Role::Quiet, twig.lead()), p.span(role, label)]);
+        // The status must show, so it is the name that gives way.
+        let status = rows[index]
+            .status
+            .iter()
+            .map(|status| p.span(Role::Quiet, format_args!(" · {status}")))
+            .collect::<Vec<_>>();
+        let name = fit(
+            vec![p.span(Role::Quiet, twig.lead()), p.span(role, label)],
+            usize::from(left.width).saturating_sub(width(&status)),
+        );
+        p.line(left, [name, status].concat());
     });
     let selected = rows.get(state.list().cursor).and_then(|row| row.twig.adapter.as_ref());
     if let Some(report) = state.known.reports.iter().find(|report| Some(&report.adapter) == selected) {

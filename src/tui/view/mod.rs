@@ -24,6 +24,9 @@ use super::{
 };
 use crate::config::Selector;
 
+/// Tables stop growing here, so that the eye can follow a row.
+const WIDEST: u16 = 124;
+
 /// What a click on each part of the last frame means.
 pub type Hits = Vec<(Rect, Hit)>;
 

@@ -4,7 +4,10 @@ use std::path::PathBuf;
 
 use ratatui::layout::{Constraint::*, Layout, Rect};
 
-use super::{chrome::status_role, columns};
+use super::{
+    chrome::{phase, status_role},
+    columns,
+};
 use crate::{
     config::show,
     files::file_name,
@@ -16,7 +19,7 @@ use crate::{
         theme::Role,
         widget::{
             Painter, below,
-            chart::{Chart, Mark, Plot},
+            chart::{Chart, Mark, Plot, steps_axis},
             row,
         },
     },
@@ -44,7 +47,12 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         );
     }
     let keys = differing(runs.iter().map(|(_, record)| record));
-    let widths = if inside.width >= 100 { [1, 34, 11, 11, 6, 16, 0] } else { [1, 24, 11, 9, 6, 6, 0] };
+    let widths = {
+        let steps =
+            runs.iter().map(|(_, record)| 2 * record.total_steps.to_string().len() as u16 + 1).fold(5, u16::max);
+        let name = runs.iter().map(|(run, _)| file_name(run).len().min(48) as u16).fold(4, u16::max);
+        [1, name.min(inside.width / 3), 11, steps, 6, if inside.width >= 100 { 16 } else { 6 }, 0]
+    };
     for (column, heading) in
         columns(inside, widths).into_iter().zip(["", "run", "status", "step", "loss", "best", "settings"])
     {
@@ -61,12 +69,10 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
             p.put(mark, role, letter);
         }
         p.put(name, Role::Text, file_name(run));
-        p.put(status, status_role(record.status), record.status.name());
-        let live = state
-            .active_run()
-            .filter(|own| own.folder == *run)
-            .map(|own| own.step)
-            .or(state.curves.get(run).map(|curves| curves.step));
+        let own = state.active_run().filter(|own| own.folder == *run);
+        let (role, word) = own.map_or((status_role(record.status), record.status.name()), phase);
+        p.put(status, role, word);
+        let live = own.map(|own| own.step).or(state.curves.get(run).map(|curves| curves.step));
         p.put(step, Role::Text, format_args!("{}/{}", live.unwrap_or(0).max(record.step), record.total_steps));
         p.put(loss, Role::Text, record.loss.map(figure).unwrap_or_default());
         record.best.into_iter().for_each(|own| {
@@ -89,7 +95,9 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
             Plot { points: curves.loss.points(), role, mark: Mark::End(letter) },
         ])
     });
-    let x = (0.0, compared.iter().map(|(_, record)| record.total_steps).max().unwrap_or(0).max(1) as f64);
+    let done =
+        compared.iter().filter_map(|(run, _)| state.curves.get(run)).map(|curves| curves.step).max().unwrap_or(0);
+    let x = steps_axis(done, compared.iter().map(|(_, record)| record.total_steps).max().unwrap_or(0));
     Chart { plots: plots.flatten().collect(), x, ..Chart::default() }.draw(p, inside);
     differences(p, right, &compared);
 }

@@ -2,7 +2,7 @@
 
 use ratatui::layout::{Constraint::*, Layout, Rect};
 
-use super::columns;
+use super::{WIDEST, columns};
 use crate::{
     adapter::Globs,
     engine::views::{AdapterView, TargetView},
@@ -29,15 +29,15 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
             _ => super::waiting(p, inside, state, "registry"),
         };
     }
-    let is_wide = inside.width >= 116;
+    let (is_wide, narrowed) = (inside.width >= 116, |area: Rect| Rect { width: area.width.min(WIDEST), ..area });
     let (track, bar) = if is_wide { (13, 16) } else { (7, 7) };
     let widths = [0, if is_wide { 17 } else { 0 }, 3, if is_wide { 6 } else { 0 }, track + slider::FIGURE, 6, bar, bar];
-    for (column, heading) in columns(inside, widths).into_iter().zip([
+    for (column, heading) in columns(narrowed(inside), widths).into_iter().zip([
         "target",
         "kind",
         "  r",
         "anchor",
-        "slider",
+        "  slider",
         " scale",
         "‖ΔW‖/‖W‖",
         "gradient",
@@ -51,7 +51,7 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
     let globs: Vec<_> = mix.adapters.values().map(|channel| Globs::new(&channel.scales).ok()).collect();
     p.list(below(inside, 1), state.list(), rows.len(), |p, index, line| {
         let ([name, kind, rank, anchor, own, scale, size, gradient], Row { twig, label, adapter, span }) =
-            (columns(line, widths), &rows[index]);
+            (columns(narrowed(line), widths), &rows[index]);
         let channel = mix.adapters.get_full(&adapter.name).filter(|_| !adapter.path.is_empty());
         let is_heard = channel.is_some_and(|(.., channel)| mix.is_heard(channel));
         p.line(
@@ -76,9 +76,23 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
                 p.right(column, is_wide.then(|| p.span(Role::Quiet, format_args!("{:>6}", figure(mean.into())))));
             p.line(left, p.bar(role, (mean / most).into(), left.width));
         }
-        let Some(target) = adapter.targets.get(span.start).filter(|_| twig.depth == 2) else { return };
-        p.put(kind, Role::Quiet, target.kind.name());
-        p.right(rank, target.rank.map(|rank| p.span(Role::Text, rank)));
+        // A row that stands for several targets shows what they have in common.
+        let [target, others @ ..] = &adapter.targets[span.clone()] else { return };
+        p.put(
+            kind,
+            Role::Quiet,
+            if others.iter().all(|other| other.kind == target.kind) { target.kind.name() } else { "several" },
+        );
+        p.right(
+            rank,
+            target
+                .rank
+                .filter(|_| others.iter().all(|other| other.rank == target.rank))
+                .map(|rank| p.span(Role::Text, rank)),
+        );
+        if twig.depth < 2 {
+            return;
+        }
         let Some(value) = target.anchor else {
             return p.put(Rect { width: line.right() - scale.x, ..scale }, Role::Warning, TargetView::SKIPPED);
         };

@@ -17,7 +17,7 @@ use crate::{
         theme::Role,
         widget::{
             Painter, below,
-            chart::{Chart, Mark, Plot},
+            chart::{Chart, Mark, Plot, steps_axis},
             row,
         },
     },
@@ -32,7 +32,7 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
     let curves = state.curves.get(&run.folder).unwrap_or(&none);
     progress(p, top, &run, curves);
 
-    let x = (0.0, run.total.max(run.step).max(1) as f64);
+    let x = steps_axis(run.step, run.total);
     let edits = || curves.edits.iter().map(|edit| (edit.step as f64, '◆', Role::Warning));
     let plot = |series: &Series, role, mark| Plot { points: series.points(), role, mark };
     let latest = |p: &Painter, role, name: &str, series: &Series| {
@@ -164,7 +164,9 @@ fn welcome(p: &mut Painter, area: Rect, state: &State) {
     );
     let width = inside.width.min(70);
     let call = match state.busy() {
-        _ if known.launching => vec![p.span(Role::Accent, "Training starts as soon as the weights are here.")],
+        _ if known.launching.is_some() => {
+            vec![p.span(Role::Accent, "Training starts as soon as the weights are here.")]
+        }
         _ => p.prose(Role::Title, "Press `t` to train.", width).concat(),
     };
     lines.extend([Vec::new(), call, state.busy().map(|busy| chrome::transfer(p, busy, 20)).unwrap_or_default()]);

@@ -37,7 +37,7 @@ impl Chart {
     pub fn draw(&self, p: &mut Painter, area: Rect) {
         let values = || self.plots.iter().flat_map(|plot| &plot.points).map(|point| point.1);
         let (low, high) = (values().fold(0.0, f64::min), values().fold(0.0, f64::max));
-        if area.width < LABEL + 4 || area.height < 2 || !(high - low).is_finite() {
+        if area.width < LABEL + 4 || area.height < 2 || !(high - low).is_finite() || values().next().is_none() {
             return;
         }
         let high = round_up(high);
@@ -99,13 +99,18 @@ impl Chart {
         };
         p.put(axis, Role::Border, "─".repeat(axis.width.into()));
         for tick in if self.ticks.is_empty() { std::slice::from_ref(&self.x.1) } else { &self.ticks } {
-            p.put(on_axis(*tick, tick.to_string().len() as u16), Role::Quiet, tick);
+            p.line(on_axis(*tick, tick.to_string().len() as u16), p.over_line([p.span(Role::Quiet, tick)]));
         }
         let room = on_axis(self.x.1, self.x.1.to_string().len() as u16 + 1).x;
         for &(x, sign, role) in &self.events {
             p.put(Rect { x: on_axis(x, 1).x.min(room), ..on_axis(x, 1) }, role, sign);
         }
     }
+}
+
+/// The whole run, or while little of a long one is done, a round number of steps that leaves room to grow.
+pub fn steps_axis(done: usize, total: usize) -> (f64, f64) {
+    (0.0, round_up((1.5 * done as f64).max(100.0)).min(total as f64).max(done.max(1) as f64))
 }
 
 /// The next round number, so that the scale seldom moves.

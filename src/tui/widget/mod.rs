@@ -45,6 +45,12 @@ impl Painter<'_> {
         Span::styled(one_line(&text.to_string()), if role == Role::Text { Style::new() } else { self.theme[role] })
     }
 
+    /// The same spans, taking no colour from a line that they are written over.
+    pub fn over_line(&self, spans: impl IntoIterator<Item = Span<'static>>) -> Vec<Span<'static>> {
+        let ground = Style::reset().patch(self.theme[Role::Text]);
+        spans.into_iter().map(|span| Span::styled(span.content, ground.patch(span.style))).collect()
+    }
+
     pub fn widget(&mut self, area: Rect, widget: impl Widget) {
         let area = area.intersection(self.buffer.area);
         if !area.is_empty() {
@@ -103,8 +109,8 @@ impl Painter<'_> {
         let (edge, title) = (row(area.inner(Margin::new(1, 0)), 0), self.span(Role::Title, format_args!(" {title} ")));
         let fits = !note.is_empty() && text::width(&note) + title.width() + 3 <= edge.width.into();
         let note = [vec![Span::raw(" ")], note, vec![Span::raw(" ")]].concat();
-        let edge = if fits { self.right(edge, note) } else { edge };
-        self.line(edge, [title]);
+        let edge = if fits { self.right(edge, self.over_line(note)) } else { edge };
+        self.line(edge, self.over_line([title]));
         area.inner(Margin::new(2, 1))
     }
 
@@ -140,7 +146,7 @@ impl Painter<'_> {
         }
         if count > height && area.width > 0 {
             let thumb = top * (height - 1) / (count - height);
-            self.put(Rect { x: area.right() + 1, width: 1, ..row(area, thumb) }, Role::Accent, "█");
+            self.put(Rect { x: area.right() + 1, width: 1, ..row(area, thumb) }, Role::Accent, "┃");
         }
     }
 
