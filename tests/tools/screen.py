@@ -27,7 +27,8 @@ COLOURS = "#14171f #ff7b86 #86d993 #f0c36a #6cb8ff #e097f2 #62d6e0 #d5dae3".spli
 PALETTE = dict(zip(NAMES, COLOURS, strict=True))
 # How pyte spells the first sixteen of the 256 colours.
 PALETTE |= dict(zip(pyte.graphics.FG_BG_256[:16], [*COLOURS, "#555e72", *COLOURS[1:]], strict=True))
-LINES = {"─": "lr", "━": "LR", "│": "ud", "├": "udr", "└": "ur", "┼": "udlr", "╭": "dr", "╮": "dl", "╰": "ur", "╯": "ul"}
+LINES = {"─": "lr", "━": "LR", "┃": "UD",
+         "│": "ud", "├": "udr", "└": "ur", "┼": "udlr", "╭": "dr", "╮": "dl", "╰": "ur", "╯": "ul"}
 
 
 class Screen(pyte.Screen):

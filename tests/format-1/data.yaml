@@ -1,0 +1,2 @@
+seed_path: seed.txt
+splits: {train: 0.75, val: 0.25}

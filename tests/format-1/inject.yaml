@@ -1,0 +1,1 @@
+ops: {filler: 2, lowercase: {always: true}}

@@ -1,0 +1,7 @@
+sampling:
+  ops_per_example_min: 1
+  ops_per_example_max: 3
+ops:
+  filler: 2.0
+  lowercase:
+    always: true

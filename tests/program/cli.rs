@@ -1,0 +1,338 @@
+//! The commands, and what they say of bad input.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+#[test]
+fn bad_input_is_named_with_its_place_and_leaves_no_run() {
+    let project = Project::new("");
+    for (config, expected) in [
+        ("lerning_rate: 1", "train.yaml:3: unknown key `lerning_rate`; did you mean `learning_rate`?"),
+        (
+            "lora:\n  target_modules: [v_proj, q_prj]",
+            "train.yaml:4: no module matches `q_prj`; there are q_proj, k_proj",
+        ),
+        ("init_adapter: ./nowhere", "train.yaml:3: there is no folder nowhere"),
+        ("chat_template: gone.jinja", "train.yaml:3: cannot read gone.jinja"),
+        ("max_seq_length: 4", "train.yaml:3: data/train.jsonl: `max_seq_length` cuts all"),
+        ("train_rows: 0", "leaves nothing to train"),
+    ] {
+        project.configure(config);
+        project.fails("train", 2, expected);
+    }
+    project.configure("");
+    project.fails("train --model ./missing", 2, "there is no folder missing");
+    project.fails("train --model owner/model", 1, "is not in the cache, and HF_HUB_OFFLINE is set");
+    project.fails("train --set data_dir=gone.csv", 2, "cannot read gone.csv");
+    project.write("data/train.jsonl", project.read("data/train.jsonl") + "{\"prompt\": \"\u{1b}[2J\"\n");
+    let said = project.fails("train", 2, "data/train.jsonl:21: this is not JSON");
+    assert!(said.contains("21 | {\"prompt\": \"␛[2J\"") && !project.path("runs").exists());
+    assert_eq!(project.json("check --set bad_rows=skip")["train"]["skipped"], 1);
+}
+
+#[test]
+fn a_model_that_cannot_be_run_says_why() {
+    let edited = |change: &dyn Fn(&mut Value)| {
+        let project = Project::empty();
+        copy_tree(case("models/llama"), project.path("m"));
+        let mut config: Value = serde_json::from_str(&project.read("m/config.json")).unwrap();
+        change(&mut config);
+        project.write("m/config.json", config.to_string());
+        project
+    };
+    for (key, value, expected) in [
+        ("model_type", json!("mamba"), "the family `mamba` is not implemented; there are llama, qwen2"),
+        ("rope_parameters", json!({"rope_type": "yarn"}), "the RoPE scaling `yarn` is not implemented"),
+        ("quantization_config", json!({"bits": 4}), "`quantization_config`"),
+        ("hidden_act", json!("mish"), "the activation `mish` is not implemented"),
+        ("num_key_value_heads", json!(3), "cannot share"),
+        ("num_hidden_layers", json!(1_000_000_000), "the most is 4096"),
+        ("num_hidden_layers", json!(3), "lack `model.layers.2."),
+        ("num_hidden_layers", json!(1), "that its config does not call for"),
+        ("intermediate_size", json!(97), "is [96, 64], and its config says [97, 64]"),
+    ] {
+        edited(&|config| config[key] = value.clone()).fails("generate --model m --prompt a", 2, expected);
+    }
+    let project = edited(&|_| {});
+    project.write("m/model.safetensors", &fs::read(case("models/llama/model.safetensors")).unwrap()[..50_000]);
+    project.fails("generate --model m --prompt a", 2, "model.safetensors is truncated");
+}
+
+#[test]
+fn init_check_train_and_generate_follow_from_a_users_own_table() {
+    let project = Project::empty();
+    let rows: String = (0..30).map(|row| format!("um {row};Row {row}.\r\n")).collect();
+    project.write("my rows.csv", format!("\u{feff}Notes;\r\n\r\nSpoken;Written\r\n{rows}"));
+    json_of(project.command("init mine --model @models/llama --data").arg("my rows.csv"));
+    project.fails("init mine --model @models/llama", 2, "overwrites nothing");
+    let check = project.json("check mine");
+    assert_eq!([&check["train"]["rows"], &check["val"]["rows"], &check["targets"], &check["steps"]], [27, 3, 14, 12]);
+    assert_eq!((&check["learns_to_stop"], &check["overlap"]), (&json!(true), &json!(0)));
+    let trained: Vec<_> = check["row"].as_array().unwrap().iter().filter(|span| span["trained"] == true).collect();
+    assert!(trained.len() == 1 && trained[0]["text"].as_str().unwrap().ends_with(".<|im_end|>"));
+
+    let before = project.json("eval mine")["loss"].as_f64();
+    assert_eq!(project.json("train mine --set learning_rate=0.01")["status"], "finished");
+    assert!(project.json("eval mine")["loss"].as_f64() < before);
+    assert_eq!(project.json("eval mine --scale mine=0")["loss"].as_f64(), before);
+    let said = stderr(&project.command("generate mine --prompt um --max-new-tokens 2").output().unwrap());
+    assert!(said.contains("using the adapter of the newest run"));
+}
+
+#[test]
+fn a_config_with_every_key_trains_from_above_its_configs_folder() {
+    let project = Project::empty();
+    project.write("seed.txt", fs::read(format!("{ROOT}/configs/cleanup/seed.txt")).unwrap());
+    project
+        .write("configs/data.yaml", "seed_path: seed.txt\nsplits: {train: 0.8, val: 0.1, test: 0.1}\nrandom_seed: 1\n");
+    project.write(
+        "configs/inject.yaml",
+        "sampling: {ops_per_example_min: 1, ops_per_example_max: 2}\nops: {filler: 1, typo: {weight: 2}}\n",
+    );
+    let keys = "language: en, data_dir: data/out, max_seq_length: 200, train_rows: 12, val_rows: 2, \
+        lora: {r: 2, alpha: 4, dropout: 0.1, bias: none, target_modules: [q_proj], use_rslora: false, use_dora: false}, \
+        learning_rate: 2e-4, weight_decay: 0.01, warmup_ratio: 0.1, max_grad_norm: 1, adam_beta1: 0.9, adam_beta2: 0.99, \
+        adam_epsilon: 1e-8, num_epochs: 2, lr_scheduler_type: cosine, train_batch_size: 2, eval_batch_size: 2, \
+        gradient_accumulation_steps: 2, seed: 3, bf16: true, fp16: false, tf32: true, metric_for_best_model: eval_chrf, \
+        greater_is_better: true, save_total_limit: 1, logging_steps: 4, eval_steps: 3, save_steps: 2, dataloader_num_workers: 0";
+    project.write("configs/train.yaml", format!("{{base_model: {}, {keys}}}", json!(case("models/llama"))));
+    let said = stderr(&project.command("train --run-dir run").output().unwrap());
+    assert_eq!(said.matches("on a CPU the maths is f32").count(), 1, "{said}");
+    let steps = |key| project.rows("run", key).iter().map(|row| row["step"].clone()).collect::<Value>();
+    assert_eq!((steps("loss"), steps("eval_chrf")), (json!([4, 6]), json!([3, 6])));
+    assert_eq!(project.names("data/out"), [".prepared.json", "test.jsonl", "train.jsonl", "val.jsonl"]);
+    assert!(project.read("run/adapter/README.md").contains("language:\n- en"));
+}
+
+#[test]
+fn each_key_changes_what_is_trained_and_no_other_does() {
+    let project = Project::new("max_steps: 3\nwarmup_ratio: 0\nlearning_rate: 0.01\nval_rows: 2");
+    project.write("plain.jinja", "{% for m in messages %}{{ lead }}{{ m.content }}<|im_end|>{% endfor %}");
+    let trained = |run: &str, sets: &str| {
+        project.json(&format!(
+            "train --run-dir {run} {}",
+            sets.split(' ').map(|set| format!("--set {set} ")).collect::<String>()
+        ));
+        project.adapter_bytes(&format!("{run}/adapter"))
+    };
+    let mut seen = vec![trained("base", "seed=42")];
+    for (number, same) in [
+        "gradient_checkpointing=true",
+        "dataloader_num_workers=2",
+        "eval_batch_size=1",
+        "eval_steps=3",
+        "logging_steps=2",
+    ]
+    .iter()
+    .enumerate()
+    {
+        assert!(trained(&format!("same{number}"), same) == seen[0], "{same}");
+    }
+    let changes = "max_seq_length=40,train_rows=9,system_prompt=Tidy,chat_template=none val_rows=0,chat_template=plain.jinja,\
+        chat_template=plain.jinja template_args.lead=x,lora.r=3,lora.alpha=5,lora.dropout=0.5,lora.target_modules=.*q_proj,\
+        lora.use_rslora=true,lora.use_dora=true,learning_rate=0.02,weight_decay=0.5,warmup_ratio=0.5,max_grad_norm=0.01,\
+        adam_beta1=0.5,adam_beta2=0.5,adam_epsilon=0.01,max_steps=4,max_steps=null num_epochs=0.5,lr_scheduler_type=constant,\
+        train_batch_size=3,gradient_accumulation_steps=2,seed=1,shuffle=false,quantize=q8,quantize=q4,\
+        columns.prompt=completion columns.completion=prompt val_rows=0,eval_steps=1 greater_is_better=true";
+    for (number, change) in changes.split(',').enumerate() {
+        let adapter = trained(&format!("other{number}"), change);
+        assert!(!seen.contains(&adapter), "{change}");
+        seen.push(adapter);
+    }
+}
+
+#[test]
+fn a_job_that_cannot_fit_is_refused() {
+    let project = Project::new("");
+    project.write(
+        "graph.yaml",
+        "- through: {embedding: {count: 4000000, width: 4000000}}\n- through: {linear: {input: 4000000, output: 400}}",
+    );
+    project.fails("train", 2, "are free on cpu\nIt would not fit");
+}
+
+#[test]
+fn the_graph_and_the_registry_print_without_weights() {
+    let project = Project::empty();
+    copy_tree(case("models/llama"), project.path("m"));
+    fs::remove_file(project.path("m/model.safetensors")).unwrap();
+    assert_eq!(project.json("graph --model m")["children"][1]["path"], "model.layers.0");
+    assert!(project.command("graph --model m --format dot").output().unwrap().stdout.starts_with(b"digraph {"));
+    let adapters = "--adapter @adapters/llama-dora --adapter @adapters/llama-loha --adapter g=@adapters/llama.gguf --adapter @adapters/llama-ia3 --adapter @adapters/llama-mlx";
+    let registry = project.json(&format!("targets --model m {adapters} --scale g=2 --scale g:*.q_proj=-1"));
+    let first = |key: &str| {
+        registry["adapters"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|adapter| adapter["targets"][0][key].clone())
+            .collect::<Value>()
+    };
+    assert_eq!(
+        first("kind"),
+        json!(["set_scale_factor", "scaling_dict", "set_scale_unknown", "scale_layer", "scaling_scalar"])
+    );
+    assert_eq!(
+        (first("anchor"), first("scale")),
+        (json!([1.0, 2.5, 1.5, 1.0, 1.5]), json!([1.5, 2.5, -3.0, 1.0, 1.5]))
+    );
+    assert_eq!(
+        (&registry["total"], &registry["adapters"][2]["report"]["modified_by_kind"]),
+        (&json!(46), &json!({"set_scale_unknown": 14}))
+    );
+}
+
+#[test]
+fn tuning_does_as_well_as_a_grid_and_its_scales_can_be_given_back() {
+    let (project, mix) = (
+        Project::empty(),
+        "--model @models/llama --adapter a=@adapters/llama-lora --adapter b=@adapters/llama-rslora --data @data/pairs/train.jsonl",
+    );
+    let (tuned, loss) = (project.json(&format!("tune {mix}")), |scales: String| {
+        project.json(&format!("eval {mix} {scales}"))["loss"].as_f64().unwrap()
+    });
+    let grid = [0.0, 0.25, 0.5, 0.75, 1.0];
+    let best = grid
+        .iter()
+        .flat_map(|a| grid.map(|b| loss(format!("--scale a={a} --scale b={b}"))))
+        .fold(f64::INFINITY, f64::min);
+    assert!(tuned["loss"].as_f64().unwrap() <= best, "{tuned} against {best}");
+    assert_eq!(
+        tuned["loss"],
+        loss(
+            tuned["scales"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|scale| format!("--scale {} ", scale.as_str().unwrap()))
+                .collect()
+        )
+    );
+    assert_eq!(tuned["held_out"]["rows"], 4);
+}
+
+#[test]
+fn an_export_replaces_only_an_export_and_a_failed_one_leaves_nothing() {
+    let project = Project::empty();
+    copy_tree(case("adapters/llama-lora"), project.path("input"));
+    let export = |rest: &str| format!("export --model @models/llama --adapter a=input {rest}");
+    project.fails(&export("--adapter @adapters/llama-dora --format peft --out new/x"), 2, "use `--format merged`");
+    project.fails(&export("--scale a=1e9 --dtype f16 --format merged --out new/x"), 1, "not finite");
+    project.fails(&export("--format peft --out input --force"), 2, "is an input");
+    assert_eq!(project.names(""), ["input"]);
+    for rest in ["--format peft --out new/lora", "--format gguf-adapter --out new/a.gguf"] {
+        assert!(project.json(&export(rest))["max_logit_difference"].as_f64() < Some(1e-4));
+        project.fails(&export(rest), 2, "`--force` replaces it");
+        project.json(&export(&format!("{rest} --force")));
+    }
+    project.fails(&export("--format merged --out new --force"), 2, "is not an earlier export");
+    assert_eq!(project.names("new"), ["a.gguf", "lora"]);
+}
+
+#[test]
+fn an_adapter_on_a_tied_head_merges_without_changing_the_embedding() {
+    let project = Project::new("max_steps: 3\nlearning_rate: 0.05\nlora: {target_modules: [lm_head]}");
+    project.json("train");
+    assert!(project.json("export --format merged --dtype f32 --out out")["max_logit_difference"].as_f64() < Some(1e-3));
+    assert!(project.read("out/config.json").contains("\"tie_word_embeddings\": false"));
+}
+
+#[test]
+fn a_model_from_nothing_learns_and_then_takes_an_adapter() {
+    let project = Project::empty();
+    project.json(&format!(
+        "train {ROOT}/configs/bytes --run-dir first --set max_steps=25 --set train_batch_size=4 --set val_rows=4"
+    ));
+    let losses = project.rows("first", "loss");
+    assert!(losses[24]["loss"].as_f64().unwrap() < 0.7 * losses[0]["loss"].as_f64().unwrap());
+    project.json(&format!("train {ROOT}/configs/bytes-lora --model first/model --run-dir second --set max_steps=10"));
+    let loss = |scale| {
+        project.json(&format!(
+            "eval --model first/model --adapter a=second --scale a={scale} --data {ROOT}/configs/bytes-lora/shouts.txt"
+        ))["loss"]
+            .as_f64()
+    };
+    assert!(loss(1) < loss(0));
+}
+
+#[test]
+fn surgery_trains_exports_as_a_folder_and_refuses_what_would_cheat() {
+    let project = Project::new("max_steps: 3\nlearning_rate: 0.01");
+    let graph = |middle: &str| {
+        let ends = (
+            "- through: {base: model.embed_tokens}\n- through: {layers: {from: 0, to: 1}}",
+            "- through: {base: model.norm}\n- through: {base: lm_head}",
+        );
+        project.write("graph.yaml", format!("{}\n{middle}\n{}\n", ends.0, ends.1));
+    };
+    graph("");
+    assert_eq!(project.json("eval")["loss"], project.json("eval --model @models/llama --data data/val.jsonl")["loss"]);
+    for (middle, expected) in [
+        (
+            "- through: {linear: {input: 65, output: 64}}",
+            "graph.yaml:3: `new.2.linear` takes a width of 65, but gets 64",
+        ),
+        (
+            "- also:\n    - through: relu\n    - through: {base: model.nrom}",
+            "graph.yaml:5: the base model has no module `model.nrom`",
+        ),
+        (
+            "- through: state_add\n- using: [later]\n- tag: later",
+            "graph.yaml:3: a language model cannot train with this step: `later` is a forward",
+        ),
+        ("- loop: {body: relu, until_cond: {threshold_halt: 1}, max: 3}", "`ThresholdHalt` reads the whole batch"),
+        ("- loop: {body: relu, for_n: 10001}", "the most is 10000"),
+        ("- fork: {linear: {name: aside, input: 64, output: 2}}", "no gradient can reach `aside.weight`"),
+    ] {
+        graph(middle);
+        project.fails("train", 2, expected);
+    }
+    graph("- loop: {body: {layers: {from: 1, to: 1}}, for_n: 2}\n- also: {mlp: {width: 64, inner: 8}}");
+    let best = project.json("train")["best"]["value"].clone();
+    assert_eq!(project.json("eval")["loss"], best);
+    project.fails("export --format peft --out out", 2, "edited graph");
+    project.json("export --format merged --dtype f32 --out out");
+    assert_close(
+        &project.json("eval --model out --data data/val.jsonl")["loss"],
+        &best,
+        1e-5,
+        "the exported model's loss",
+    );
+}
+
+#[test]
+fn a_sweep_goes_on_past_failures_skips_what_is_done_and_passes_values_as_text() {
+    let (project, odd) = (Project::new("max_steps: 2\nval_rows: 2"), "it's \"$HOME\" `id`; a b");
+    let sweep = |more: &str| {
+        let mut command = project.command("sweep --json --grid lora.target_modules=[q_proj,v_proj],[nothing]");
+        command.args(["--grid", &format!("system_prompt={odd},plain")]).args(more.split_whitespace());
+        let output = command.output().unwrap();
+        (output.status.code(), serde_json::from_slice::<Value>(&output.stdout).unwrap(), stderr(&output))
+    };
+    // The job array's script trains the first point, as Slurm would run it.
+    project.write("array.sh", sweep("--slurm --dry-run").1["script"].as_str().unwrap());
+    assert!(
+        std::process::Command::new("sh")
+            .arg(project.path("array.sh"))
+            .env("SLURM_ARRAY_TASK_ID", "0")
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    let (status, result, said) = sweep("");
+    assert!(status == Some(1) && said.contains("4 points") && said.contains("1 finished already"), "{said}");
+    let runs = result["runs"].as_array().unwrap();
+    assert!(runs.len() == 2 && runs[0]["best"]["value"].as_f64() < runs[1]["best"]["value"].as_f64());
+    assert!(runs.iter().any(|run| run["settings"]["system_prompt"] == odd));
+    assert!(result["failed"][1]["error"].as_str().unwrap().contains("no module matches `nothing`"));
+    assert_eq!(project.json("runs")["runs"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn the_doctor_finds_the_cpu_well() {
+    assert_eq!(Project::empty().json("doctor")["ok"], true);
+}

@@ -1,0 +1,44 @@
+//! What is shipped loads.
+
+use crate::support::*;
+
+#[test]
+fn every_shipped_experiment_loads() {
+    let folders: Vec<_> = std::fs::read_dir(format!("{ROOT}/configs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.is_dir())
+        .collect();
+    assert_eq!(folders.len(), 4);
+    folders.iter().for_each(|folder| drop(loradeck::Experiment::load(folder).unwrap()));
+}
+
+/// Drawing needs shapes alone, so a config of SmolLM2's size stands in for the model.
+#[test]
+fn the_surgery_example_builds_on_a_model_of_its_shape() {
+    let project = Project::empty();
+    copy_tree(case("models/llama"), project.path("m"));
+    project.write(
+        "m/config.json",
+        project
+            .read("m/config.json")
+            .replace(": 64,", ": 576,")
+            .replace("\"num_hidden_layers\": 2", "\"num_hidden_layers\": 30"),
+    );
+    assert_eq!(project.json(&format!("check {ROOT}/configs/surgery --model m"))["targets"], 2 * 28);
+}
+
+#[test]
+fn the_library_loads_scales_and_trains() {
+    use loradeck::{Deck, Experiment, Model, candle_core::Device};
+    let project = Project::new("max_steps: 8\nval_rows: 0");
+    let run =
+        loradeck::train(&Experiment::load(project.path("")).unwrap().with("learning_rate", "0.03").unwrap(), None)
+            .unwrap();
+    let mut deck = Deck::new(Model::load(&case("models/llama"), &Device::Cpu).unwrap());
+    let base = deck.generate("Hello", 8).unwrap();
+    deck.attach("new", run.to_str().unwrap()).unwrap();
+    assert_ne!(deck.generate("Hello", 8).unwrap(), base);
+    assert_eq!(deck.set_scale("new", None, 0.0).unwrap().modified_total, 14);
+    assert_eq!(deck.generate("Hello", 8).unwrap(), base);
+}

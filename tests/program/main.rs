@@ -1,0 +1,11 @@
+//! Tests of the real binary. They need no network and no Python.
+
+mod cli;
+mod docs;
+mod hub;
+mod ranks;
+mod reference;
+mod runs;
+mod support;
+mod terminal;
+mod workbench;

@@ -1,0 +1,114 @@
+//! Several ranks. With the `mpi` feature these need `mpirun`.
+
+use crate::support::*;
+
+#[cfg(not(feature = "mpi"))]
+#[test]
+fn a_build_without_mpi_refuses_to_train_several_copies() {
+    let project = Project::new("");
+    let output = project.command("train").env("OMPI_COMM_WORLD_SIZE", "2").output().unwrap();
+    assert!(
+        output.status.code() == Some(2)
+            && stderr(&output).contains("this build has no MPI")
+            && !project.path("runs").exists()
+    );
+}
+
+#[cfg(feature = "mpi")]
+mod with_mpi {
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    /// 20 rows in batches of 3 end each epoch with a batch of 2, in which one of three ranks gets no row.
+    const CONFIG: &str = "lora: {r: 4, dropout: 0.2}\nlearning_rate: 0.003\ntrain_batch_size: 3\nval_rows: 5\neval_steps: 7\nsave_steps: 2";
+
+    fn launch(project: &Project, ranks: usize, words: &str) -> Command {
+        let mut command = Command::new("mpirun");
+        // Shared memory only, so that no rank opens a port beyond this machine.
+        command.args([
+            "--oversubscribe",
+            "--mca",
+            "btl",
+            "self,vader",
+            "--mca",
+            "oob_tcp_if_include",
+            "lo",
+            "-n",
+            &ranks.to_string(),
+            BINARY,
+        ]);
+        command
+            .args(words.split_whitespace())
+            .current_dir(project.path(""))
+            .stdin(Stdio::null())
+            .env("RAYON_NUM_THREADS", "1");
+        command.envs(
+            ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_mpi_yield_when_idle"]
+                .map(|name| (name, "1")),
+        );
+        command
+    }
+
+    #[track_caller]
+    fn assert_same_numbers(project: &Project, a: &str, b: &str) {
+        for key in ["loss", "grad_norm", "eval_loss"] {
+            let (a, b) = (project.rows(a, key), project.rows(b, key));
+            assert!(a.len() == b.len() && a.len() > 1);
+            a.iter()
+                .zip(&b)
+                .for_each(|(a, b)| assert_close(&a[key], &b[key], 1e-4, &format!("{key} at step {}", a["step"])));
+        }
+    }
+
+    #[test]
+    fn two_and_three_ranks_give_one_ranks_numbers() {
+        let project = Project::new(CONFIG);
+        project.json("train --run-dir 1");
+        for ranks in [2, 3] {
+            json_of(&mut launch(&project, ranks, &format!("train --run-dir {ranks}")));
+            assert_same_numbers(&project, &ranks.to_string(), "1");
+        }
+    }
+
+    #[test]
+    fn a_run_goes_on_with_another_count_after_a_stop_or_a_ranks_death() {
+        let project = Project::new(&format!("{CONFIG}\nmax_steps: 90").replace("0.003", "0.0005"));
+        project.json("train --run-dir whole");
+        let quiet = |words| launch(&project, 2, words).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        let mut job = quiet("train --run-dir run");
+        project.await_step("run", 3);
+        assert_eq!(project.json("stop run")["status"], "stopped");
+        assert!(job.wait().unwrap().success());
+
+        let (step, mut job) = (project.record("run")["step"].as_u64().unwrap(), quiet("resume run"));
+        project.await_step("run", step + 5);
+        let ranks =
+            String::from_utf8(Command::new("pgrep").args(["-P", &job.id().to_string()]).output().unwrap().stdout)
+                .unwrap();
+        signal(
+            ranks
+                .lines()
+                .flat_map(str::parse)
+                .find(|pid: &u32| project.record("run")["worker"]["pid"] != *pid)
+                .unwrap(),
+            "KILL",
+        );
+        assert!(!until("the job's end", || job.try_wait().unwrap()).success());
+
+        project.json("resume run");
+        assert_same_numbers(&project, "run", "whole");
+    }
+
+    #[test]
+    fn a_bad_row_ends_every_rank_with_its_message() {
+        let project = Project::new(CONFIG);
+        project.write("data/train.jsonl", "{\"prompt\": \"a\"}\n");
+        let output = launch(&project, 2, "train").output().unwrap();
+        assert!(
+            output.status.code() == Some(2) && stderr(&output).contains("data/train.jsonl:1:"),
+            "{}",
+            stderr(&output)
+        );
+    }
+}

@@ -1,0 +1,112 @@
+//! The numbers that transformers and PEFT give, on tiny models.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::*;
+
+struct Checker<'a> {
+    /// The kernels that a GPU runs, with these flags.
+    portable: Option<&'a str>,
+    /// For a loss. A gradient's norm has ten times as much.
+    tolerance: f64,
+}
+
+fn words(list: &Value) -> Vec<&str> {
+    list.as_array().unwrap().iter().map(|word| word.as_str().unwrap()).collect()
+}
+
+impl Checker<'_> {
+    fn command(&self, project: &Project, words: &[&str]) -> Command {
+        let mut command = project.command("");
+        command.args(words).current_dir(case(""));
+        self.portable.map(|flags| command.env("LORADECK_KERNELS", "portable").args(flags.split_whitespace()));
+        command
+    }
+
+    fn loss(&self, project: &Project, case: &Value, flags: &[&str]) {
+        let found =
+            json_of(&mut self.command(project, &[&["eval", "--data", case["data"].as_str().unwrap()], flags].concat()));
+        let [rows, expected] = [&found, case].map(|scores| scores["row_losses"].as_array().unwrap());
+        assert_eq!((&found["tokens"], rows.len()), (&case["tokens"], expected.len()), "{}", case["name"]);
+        for (found, expected) in rows.iter().zip(expected).chain([(&found["loss"], &case["loss"])]) {
+            assert_close(found, expected, self.tolerance, &format!("a loss of {}", case["name"]));
+        }
+    }
+
+    fn check(&self, case: &Value) {
+        let (project, text) = (Project::empty(), |key: &str| case[key].as_str().unwrap());
+        let out = project.path(if case["format"] == "gguf-adapter" { "out.gguf" } else { "out" }).display().to_string();
+        let run = |words: &[&str]| json_of(&mut self.command(&project, words));
+        match text("kind") {
+            "eval" => self.loss(&project, case, &words(&case["flags"])),
+            "generate" => {
+                let found = run(&[
+                    &["generate", "--prompt", text("prompt"), "--max-new-tokens", "16"],
+                    &words(&case["flags"])[..],
+                ]
+                .concat());
+                assert_eq!(found["token_ids"], case["token_ids"], "{}", case["name"]);
+            }
+            "train" => {
+                run(&["train", text("config"), "--run-dir", &out]);
+                let (rows, expected) = (project.rows("out", "loss"), case["steps"].as_array().unwrap());
+                assert_eq!(rows.len(), expected.len(), "{}", case["name"]);
+                for (row, expected) in rows.iter().zip(expected) {
+                    for (key, tolerance) in [
+                        ("step", 0.0),
+                        ("loss", self.tolerance),
+                        ("grad_norm", 10.0 * self.tolerance),
+                        ("learning_rate", 1e-6),
+                    ] {
+                        assert_close(
+                            &row[key],
+                            &expected[key],
+                            tolerance,
+                            &format!("{key} at step {} of {}", row["step"], case["name"]),
+                        );
+                    }
+                }
+                self.loss(&project, case, &["--model", text("model"), "--adapter", &format!("a={out}/adapter")]);
+            }
+            _ => {
+                let flags = words(&case["flags"]);
+                run(&[&["export", "--format", text("format"), "--dtype", "f32", "--out", &out], &flags[..]].concat());
+                let again = if case["format"] == "merged" {
+                    vec!["--model", &out]
+                } else {
+                    vec![flags[0], flags[1], "--adapter", &out]
+                };
+                self.loss(&project, case, &again);
+            }
+        }
+    }
+
+    fn check_all(&self, chosen: impl Fn(&str) -> bool, least: usize) {
+        let cases: Vec<Value> = serde_json::from_slice(&std::fs::read(case("cases.json")).unwrap()).unwrap();
+        let cases: Vec<_> = cases.iter().filter(|case| chosen(case["name"].as_str().unwrap())).collect();
+        assert!(cases.len() >= least);
+        cases.into_iter().for_each(|case| self.check(case));
+    }
+}
+
+#[test]
+fn the_tuned_kernels_give_the_reference_numbers() {
+    Checker { portable: None, tolerance: 1e-4 }.check_all(|_| true, 87);
+}
+
+#[test]
+fn the_portable_kernels_give_them_too() {
+    Checker { portable: Some(""), tolerance: 1e-4 }.check_all(|_| true, 87);
+}
+
+#[test]
+fn sixteen_bit_training_stays_near_them() {
+    let chosen = |name: &str| {
+        name.ends_with("/train")
+            || ["variants/dora", "variants/allbias", "kinds/together", "trainer/checkpointing"].contains(&name)
+    };
+    Checker { portable: Some("--set bf16=true"), tolerance: 2e-2 }.check_all(chosen, 12);
+    Checker { portable: Some("--set fp16=true"), tolerance: 3e-3 }.check_all(chosen, 12);
+}

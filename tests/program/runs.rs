@@ -1,0 +1,224 @@
+//! A run is never lost.
+
+use std::{fs, process::Command, time::Duration};
+
+use serde_json::json;
+
+use crate::support::*;
+
+const BUSY: &str = "max_steps: 60\nlora: {r: 4, dropout: 0.2}\nlearning_rate: 0.01\ntrain_batch_size: 2\ngradient_accumulation_steps: 2\n\
+                    logging_steps: 2\neval_steps: 7\nval_rows: 3\nsave_steps: 3\nsave_total_limit: 2";
+
+#[track_caller]
+fn assert_same_run(project: &Project, a: &str, b: &str) {
+    assert_eq!(project.read(&format!("{a}/metrics.jsonl")), project.read(&format!("{b}/metrics.jsonl")));
+    for folder in ["adapter", "checkpoint-60"] {
+        assert!(
+            project.adapter_bytes(&format!("{a}/{folder}")) == project.adapter_bytes(&format!("{b}/{folder}")),
+            "{folder}"
+        );
+    }
+}
+
+/// A run of [`BUSY`] that was stopped early, and the same unbroken.
+fn stopped() -> Project {
+    let project = Project::new(BUSY);
+    project.json("train --run-dir whole");
+    let mut child = project.spawn("train --run-dir run");
+    project.await_step("run", 10);
+    signal(child.id(), "TERM");
+    assert_eq!(child.wait().unwrap().code(), Some(143));
+    project
+}
+
+#[test]
+fn a_run_killed_at_many_moments_ends_as_the_unbroken_one() {
+    let project = Project::new(BUSY);
+    let mut child = project.spawn("train --run-dir killed --watch");
+    project.await_step("killed", 2);
+    // Frozen, it cannot reach its end before the edit has been saved.
+    signal(child.id(), "STOP");
+    project.configure(&BUSY.replace("0.01", "0.003").replace("0.2", "0.1"));
+    signal(child.id(), "CONT");
+    let edit = until("the edit", || project.rows("killed", "changed").pop());
+    assert_eq!(edit["changed"], json!({"lora.dropout": 0.1, "learning_rate": 0.003}));
+    let (mut kills, mut while_saving) = (0, 0);
+    let is_saving = || project.names("killed").iter().any(|name| name.starts_with(".partial"));
+    while child.try_wait().unwrap().is_none() {
+        child.kill().unwrap();
+        child.wait().unwrap();
+        (kills, while_saving) = (kills + 1, while_saving + usize::from(is_saving()));
+        child = project.spawn("resume killed");
+        let (pid, step) = (child.id(), project.record("killed")["step"].as_u64().unwrap());
+        // By turns: as it starts, in the middle of a checkpoint, and some way past one.
+        let is_ready = || project.record("killed")["worker"]["pid"] == pid;
+        let has_come = || match kills % 3 {
+            0 => true,
+            1 => {
+                is_ready()
+                    && is_saving()
+                    && project.rows("killed", "loss").last().is_some_and(|row| row["step"].as_u64() > Some(step + 2))
+            }
+            _ => is_ready() && project.record("killed")["step"].as_u64() > Some(step),
+        };
+        until("the moment", || (has_come() || child.try_wait().unwrap().is_some()).then_some(()));
+        std::thread::sleep(Duration::from_millis(if kills % 3 == 1 { 0 } else { kills * 7 % 30 }));
+    }
+    assert!(kills >= 6 && while_saving >= 1, "{kills} kills, {while_saving} while saving");
+
+    // The unbroken run is a copy taken back to before its first step, with the same edit still to come.
+    copy_tree(project.path("killed"), project.path("whole"));
+    project
+        .names("whole")
+        .iter()
+        .filter(|name| name.starts_with("checkpoint") || *name == "adapter")
+        .for_each(|name| fs::remove_dir_all(project.path("whole").join(name)).unwrap());
+    project.write("whole/run.json", project.read("whole/run.json").replace("\"finished\"", "\"stopped\""));
+    project.fails("resume whole", 2, "has no whole checkpoint to go on from");
+    project.write("whole/run.json", project.read("whole/run.json").replacen("\"step\": 60", "\"step\": 0", 1));
+    project.json("resume whole");
+    assert_same_run(&project, "killed", "whole");
+    assert_eq!(project.rows("killed", "changed"), [edit]);
+    assert_eq!(project.names("killed"), project.names("whole"));
+}
+
+#[test]
+fn signals_and_stop_save_first_a_hang_up_does_nothing_and_the_folder_can_move() {
+    let project = stopped();
+    assert!(project.path(&format!("run/checkpoint-{}", project.record("run")["step"])).exists());
+    for (name, status) in [("INT", 130), ("USR1", 138)] {
+        let (step, mut child) =
+            (project.record("run")["step"].as_u64().unwrap(), project.spawn("train --run-dir run --resume"));
+        project.await_step("run", step + 2);
+        signal(child.id(), "HUP");
+        project.await_step("run", step + 4);
+        signal(child.id(), name);
+        assert_eq!((child.wait().unwrap().code(), &project.record("run")["status"]), (Some(status), &json!("stopped")));
+    }
+    fs::rename(project.path("run"), project.path("moved")).unwrap();
+    project.json("resume moved");
+    assert_same_run(&project, "moved", "whole");
+    let best = format!("checkpoint-{}", project.record("moved")["best"]["step"]);
+    assert!(project.adapter_bytes("moved/adapter") == project.adapter_bytes(&format!("moved/{best}")));
+    assert_eq!(project.names("moved").iter().filter(|name| name.starts_with("checkpoint")).count(), 2);
+}
+
+#[test]
+fn a_run_has_one_writer_and_is_never_trained_over() {
+    let project = Project::new("max_steps: 1000000\nval_rows: 0");
+    project.fails("train --detach --set lora.target_modules=[nothing]", 2, "no module matches");
+    project.json("train --detach");
+    let run = project.only_run();
+    project.await_step(&run, 1);
+    project.fails(&format!("resume {run}"), 2, "a run has one writer");
+    project.fails(&format!("train --run-dir {run}"), 2, "never trained over");
+    project.fails("train --run-dir data", 2, "is not empty");
+    assert_eq!(project.json("stop")["status"], "stopped");
+
+    // A writer on another host is known by its heartbeat, where locks are not shared.
+    let mut record = project.record(&run);
+    (record["status"], record["worker"]) = (json!("running"), json!({"host": "elsewhere", "pid": 1, "socket": null}));
+    project.write(&format!("{run}/run.json"), record.to_string());
+    project.fails(&format!("resume {run}"), 2, "by process 1 on elsewhere");
+    fs::File::open(project.path(&run).join("lock")).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    assert_eq!(project.json("runs")["runs"][0]["status"], "interrupted");
+}
+
+#[test]
+fn runs_that_start_at_once_get_folders_of_their_own() {
+    let project = Project::new("max_steps: 1\nval_rows: 0");
+    let children: Vec<_> = (0..4).map(|_| project.spawn("train")).collect();
+    assert!(children.into_iter().all(|mut child| child.wait().unwrap().success()));
+    assert_eq!(project.names("runs").len(), 4);
+    project.fails("resume", 2, "several runs could be meant");
+}
+
+#[test]
+fn a_torn_line_and_a_damaged_checkpoint_are_told_and_lose_nothing() {
+    let project = stopped();
+    let newest = format!("run/checkpoint-{}/optimizer.safetensors", project.record("run")["step"]);
+    let mut bytes = fs::read(project.path(&newest)).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    project.write(&newest, bytes);
+    project.write("run/metrics.jsonl", project.read("run/metrics.jsonl") + "{\"step\": 9");
+    let said = project.fails("resume run", 0, "is damaged (optimizer.safetensors is not as it was written)");
+    assert!(
+        said.contains("metrics.jsonl was cut short")
+            && project.names("run").iter().any(|name| name.starts_with("damaged-"))
+    );
+    assert_same_run(&project, "run", "whole");
+}
+
+#[test]
+fn changed_data_a_newer_format_and_other_settings_are_refused() {
+    let project = stopped();
+    let (metrics, record, rows) =
+        (project.read("run/metrics.jsonl"), project.read("run/run.json"), project.read("data/train.jsonl"));
+    project.fails("resume run --set lora.r=8", 2, "cannot go on with another `lora.r`");
+    project.fails("resume run --set train_batch_size=1", 2, "must stay 4");
+    project.write("data/train.jsonl", rows.replacen('.', "!", 1));
+    project.fails("resume run", 2, "has changed since this run began");
+    project.write("data/train.jsonl", rows);
+    project.write("run/run.json", record.replace("\"format\": 1", "\"format\": 2"));
+    project.fails("resume run", 2, "has format 2");
+    project.write("run/run.json", record);
+    assert_eq!(project.read("run/metrics.jsonl"), metrics);
+    project.json(
+        "resume run --set train_batch_size=1 --set gradient_accumulation_steps=4 --set gradient_checkpointing=true",
+    );
+    assert_close(&project.record("run")["loss"], &project.record("whole")["loss"], 1e-3, "the last loss");
+}
+
+#[test]
+fn a_disk_that_takes_no_more_stops_the_run_and_leaves_its_checkpoints_good() {
+    let project = stopped();
+    // A limit on a file's size fails writes as a full disk does, and needs no privilege.
+    let script = "trap '' XFSZ; ulimit -f 100; exec \"$0\" resume run";
+    let output = Command::new("sh").args(["-c", script, BINARY]).current_dir(project.path("")).output().unwrap();
+    assert!(
+        output.status.code() == Some(1)
+            && stderr(&output).contains("cannot write")
+            && stderr(&output).contains("checkpoints so far are good"),
+        "{}",
+        stderr(&output)
+    );
+    project.json("resume run");
+    assert_same_run(&project, "run", "whole");
+}
+
+#[test]
+fn steps_that_are_not_finite_are_never_applied_and_three_name_their_rows() {
+    let project = Project::new(
+        "max_steps: 20\nlearning_rate: 1e30\nwarmup_ratio: 0\nshuffle: false\ntrain_batch_size: 2\nsave_steps: 1",
+    );
+    project.fails(
+        "train --run-dir run",
+        1,
+        "3 steps in a row were not finite, on lines 3, 4; 5, 6; 7, 8 of data/train.jsonl",
+    );
+    assert!(!project.read("run/metrics.jsonl").contains("null") && project.record("run")["status"] == "failed");
+    assert!(project.adapter_bytes("run/checkpoint-3") == project.adapter_bytes("run/checkpoint-1"));
+}
+
+#[test]
+fn a_resume_can_overrule_the_edit_that_ruined_a_run() {
+    let project = stopped();
+    project.write("run/edits.json", r#"[{"step": 57, "changed": {"learning_rate": 1e30, "save_steps": 100}}]"#);
+    project.json("resume run --set learning_rate=0.01");
+    assert_eq!(project.rows("run", "changed"), [json!({"step": 57, "changed": {"save_steps": 100}})]);
+    assert!(project.adapter_bytes("run/checkpoint-60") == project.adapter_bytes("whole/checkpoint-60"));
+}
+
+/// tests/format-1 was made by the first release, and is never made again.
+#[test]
+fn a_run_of_format_1_opens_resumes_and_mixes() {
+    let project = Project::empty();
+    copy_tree(format!("{ROOT}/tests/format-1"), project.path("old"));
+    assert_eq!(project.json("runs old")["runs"][0]["status"], "stopped");
+    let expected: serde_json::Value = serde_json::from_str(&project.read("old/expected.json")).unwrap();
+    assert_close(&project.json("eval old")["loss"], &expected["mix_loss"], 1e-4, "the saved mix's loss");
+    let resumed = project.json("resume old/runs/first");
+    assert_eq!(resumed["step"], expected["step"]);
+    assert_close(&resumed["loss"], &expected["loss"], 1e-3, "the last loss");
+    assert_close(&resumed["best"]["value"], &expected["best"], 1e-3, "the best loss");
+}

@@ -1,0 +1,110 @@
+//! The program in a pseudo-terminal, and the screen that it makes.
+
+use std::{
+    io::{Read, Write},
+    sync::{Arc, Mutex},
+};
+
+use portable_pty::{Child, CommandBuilder, MasterPty, PtySize, native_pty_system};
+
+use crate::support::*;
+
+pub struct Terminal {
+    pub parser: Arc<Mutex<vt100::Parser>>,
+    /// All that the program has written.
+    pub bytes: Arc<Mutex<Vec<u8>>>,
+    keys: Box<dyn Write + Send>,
+    child: Box<dyn Child + Send + Sync>,
+    _line: Box<dyn MasterPty + Send>,
+}
+
+impl Terminal {
+    pub fn open(project: &Project, words: &str, variables: &[(&str, &str)]) -> Self {
+        let (plain, mut command) = (project.command(words), CommandBuilder::new(BINARY));
+        command.args(plain.get_args());
+        command.cwd(project.path(""));
+        plain.get_envs().for_each(|(name, value)| command.env(name, value.unwrap_or_default()));
+        [("TERM", "xterm-256color"), ("VISUAL", "")]
+            .iter()
+            .chain(variables)
+            .for_each(|(name, value)| command.env(name, value));
+        let pair = native_pty_system().openpty(PtySize { rows: 32, cols: 120, ..PtySize::default() }).unwrap();
+        let (child, mut reader) = (pair.slave.spawn_command(command).unwrap(), pair.master.try_clone_reader().unwrap());
+        let (parser, bytes) = (
+            Arc::new(Mutex::new(vt100::Parser::new(32.try_into().unwrap(), 120.try_into().unwrap(), 0))),
+            Arc::new(Mutex::new(Vec::new())),
+        );
+        let terminal = Self {
+            parser: parser.clone(),
+            bytes: bytes.clone(),
+            keys: pair.master.take_writer().unwrap(),
+            child,
+            _line: pair.master,
+        };
+        std::thread::spawn(move || {
+            let (mut buffer, mut waiting) = ([0; 4096], Vec::new());
+            while let Ok(count @ 1..) = reader.read(&mut buffer) {
+                bytes.lock().unwrap().extend(&buffer[..count]);
+                // vt100 draws nothing for U+FFFD, where a terminal draws one cell.
+                waiting.extend(&buffer[..count]);
+                let text = waiting.utf8_chunks().next().map_or(String::new(), |chunk| chunk.valid().into());
+                waiting.drain(..text.len());
+                parser.lock().unwrap().process(text.replace('\u{fffd}', "?").as_bytes());
+            }
+        });
+        terminal.sees("1 Train");
+        terminal
+    }
+
+    pub fn press(&mut self, keys: &str) -> &mut Self {
+        self.keys.write_all(keys.as_bytes()).unwrap();
+        self
+    }
+
+    pub fn screen(&self) -> String {
+        self.parser.lock().unwrap().screen().contents()
+    }
+
+    #[track_caller]
+    pub fn finds<T>(&self, what: &str, find: impl Fn(&str) -> Option<T>) -> T {
+        struct ShowOnFailure<'a>(&'a Terminal);
+        impl Drop for ShowOnFailure<'_> {
+            fn drop(&mut self) {
+                std::thread::panicking().then(|| eprintln!("{}", self.0.screen()));
+            }
+        }
+        let _show = ShowOnFailure(self);
+        until(what, || find(&self.screen()))
+    }
+
+    #[track_caller]
+    pub fn sees(&self, text: &str) {
+        self.finds(text, |screen| screen.contains(text).then_some(()));
+    }
+
+    /// Whether the terminal is as a shell expects it.
+    pub fn is_restored(&self) -> bool {
+        let parser = self.parser.lock().unwrap();
+        let screen = parser.screen();
+        !screen.alternate_screen()
+            && !screen.hide_cursor()
+            && !screen.bracketed_paste()
+            && screen.mouse_protocol_mode() == vt100::MouseProtocolMode::None
+    }
+
+    pub fn signal(&self, name: &str) {
+        signal(self.child.process_id().unwrap(), name);
+    }
+
+    pub fn exit_status(&mut self) -> u32 {
+        until("the workbench's end", || self.child.try_wait().unwrap()).exit_code()
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        if self.child.try_wait().is_ok_and(|ended| ended.is_none()) {
+            self.signal("KILL");
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! The workbench, driven as a user drives it.
+
+use std::os::unix::{fs::MetadataExt, net::UnixStream};
+
+use serde_json::json;
+
+use crate::{support::*, terminal::Terminal};
+
+const ENDLESS: &str =
+    "max_steps: 1000000\nlr_scheduler_type: constant\nlearning_rate: 0.01\nval_rows: 3\nsave_steps: 10";
+
+/// Ends a test's endless run, even if the test fails.
+struct Stopper<'a>(&'a Project);
+
+impl Drop for Stopper<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.command("stop").output();
+    }
+}
+
+/// The mix's loss and the base's, once they are for the sliders as they stand.
+fn losses(screen: &str) -> Option<(f64, f64)> {
+    let (before, after) = screen.split_once(" · base ")?;
+    Some((before.rsplit(' ').next()?.parse().ok()?, after.split(' ').next()?.parse().ok()?))
+}
+
+fn line(screen: &str, label: &str) -> Option<String> {
+    Some(
+        screen
+            .lines()
+            .find_map(|line| line.split_once(&format!("││ {label:<7}")))?
+            .1
+            .trim_end_matches([' ', '│'])
+            .into(),
+    )
+}
+
+#[test]
+fn train_edit_the_config_move_a_slider_and_see_the_output_change() {
+    let project = Project::new(ENDLESS);
+    let (_stopper, mut terminal) = (Stopper(&project), Terminal::open(&project, "", &[]));
+    terminal.press("3").sees("model.layers.0–1 × 2");
+    terminal.press("4").sees("self_attn.q_proj");
+    terminal.press("1t").sees("● training");
+    let run = project.only_run();
+    project.await_step(&run, 30);
+
+    project.configure(&ENDLESS.replace("0.01", "0.002"));
+    let edit = until("the edit", || project.rows(&run, "changed").pop());
+    assert_eq!(edit["changed"], json!({"learning_rate": 0.002}));
+    project.await_step(&run, edit["step"].as_u64().unwrap() + 1);
+    assert_eq!(project.rows(&run, "loss").pop().unwrap()["learning_rate"], 0.002);
+
+    // A broken file changes nothing, not even the keys in it that are good.
+    for (broken, expected) in [
+        ("lerning_rate: 1", "train.yaml:8: unknown key"),
+        ("lora: {target_modules: [q_prj]}", "train.yaml:8: no module matches"),
+    ] {
+        project.configure(&format!("{ENDLESS}\n{broken}"));
+        terminal.sees(expected);
+    }
+    project.configure(&format!("{}\nseed: 7", ENDLESS.replace("0.01", "0.002")));
+    terminal.sees("1 change pending: seed");
+    project.configure(&ENDLESS.replace("0.01", "0.002").replace("1000000", "2"));
+    terminal.sees("it would end now");
+    terminal.press("n").sees("pending: max_steps");
+    assert_eq!(project.rows(&run, "changed").len(), 1);
+
+    terminal.press("p").sees("● paused");
+    terminal.press("2").finds("an adapter that matters", |screen| losses(screen).filter(|(mix, base)| mix != base));
+    terminal.finds("two replies", |screen| {
+        (line(screen, "mix")? != line(screen, "base")? && !line(screen, "base")?.is_empty()).then_some(())
+    });
+    terminal.press("0").finds("the base's loss", |screen| losses(screen).filter(|(mix, base)| mix == base));
+    terminal.finds("the base's reply", |screen| (line(screen, "mix")? == line(screen, "base")?).then_some(()));
+    terminal.press("=0.35\rLlw").sees("saved mix.yaml");
+    assert!(project.read("mix.yaml").contains("scale: 0.65"));
+    project.write("mix.yaml", project.read("mix.yaml").replace("0.65", "-0.4"));
+    terminal.sees("-0.40");
+
+    terminal.press("qx");
+    assert_eq!((terminal.exit_status(), &project.record(&run)["status"]), (0, &json!("stopped")));
+    until("the terminal", || terminal.is_restored().then_some(()));
+}
+
+#[test]
+fn a_run_outlives_its_viewers_and_a_dead_worker_is_reported() {
+    let project = Project::new(ENDLESS);
+    let (_stopper, mut terminal) = (Stopper(&project), Terminal::open(&project, "", &[]));
+    terminal.press("t").sees("● training");
+    terminal.press("2").sees("by projection");
+    terminal.press("H").sees("0.75");
+    let (run, step) = (project.only_run(), |run: &str| project.rows(run, "loss").len() as u64);
+    let socket = project.record(&run)["worker"]["socket"].as_str().unwrap().to_owned();
+    assert_eq!(std::fs::metadata(std::path::Path::new(&socket).parent().unwrap()).unwrap().mode() & 0o777, 0o700);
+    let stalled = UnixStream::connect(&socket).unwrap();
+
+    let mut second = Terminal::open(&project, "attach", &[]);
+    second.press("2").sees("0.75");
+    second.press("H");
+    terminal.sees("0.50");
+    terminal.signal("HUP");
+    second.signal("KILL");
+    assert_eq!(terminal.exit_status(), 129);
+
+    // Nobody is watching, so the run does not change; whoever comes finds the edit pending.
+    project.configure(&ENDLESS.replace("0.01", "0.002"));
+    project.await_step(&run, step(&run) + 20);
+    let mut terminal = Terminal::open(&project, "", &[]);
+    terminal.sees("1 change pending: learning_rate");
+    assert!(project.rows(&run, "changed").is_empty());
+    terminal.press("2").sees("0.50");
+    terminal.press("7a");
+    until("the edit", || project.rows(&run, "changed").pop());
+
+    signal(project.record(&run)["worker"]["pid"].as_u64().unwrap() as u32, "KILL");
+    terminal.sees("The worker is gone");
+    terminal.press("r").sees("● training");
+    let socket = project.record(&run)["worker"]["socket"].as_str().unwrap().to_owned();
+    terminal.press("xy").sees("● stopped");
+    terminal.press("q");
+    drop(stalled);
+    until("the idle worker's end", || (!std::path::Path::new(&socket).exists()).then_some(()));
+}
+
+#[test]
+fn sliders_change_no_bit_of_a_run() {
+    let project =
+        Project::new("max_steps: 60\nlearning_rate: 0.01\nval_rows: 3\neval_steps: 10\nlora: {use_dora: true}");
+    project.json("train --run-dir plain");
+    let mut terminal = Terminal::open(&project, "--adapter @adapters/llama-lora", &[]);
+    terminal.press("2t");
+    let (run, mut previews) = (project.only_run(), 0);
+    for keys in ["H", "0", "Gm", "gr"].iter().cycle().take_while(|_| project.record(&run)["status"] != "finished") {
+        terminal.press(keys).finds("a preview", losses);
+        std::thread::sleep(std::time::Duration::from_millis(30));
+        previews += 1;
+    }
+    assert!(previews > 1 && project.adapter_bytes(&format!("{run}/adapter")) == project.adapter_bytes("plain/adapter"));
+    assert_eq!(project.read(&format!("{run}/metrics.jsonl")), project.read("plain/metrics.jsonl"));
+}
+
+#[test]
+fn the_terminal_is_given_back_to_the_shell_to_an_editor_and_on_a_signal() {
+    let project = Project::new("");
+    let mut terminal = Terminal::open(&project, "", &[("EDITOR", "echo 'seed: 12345' >>")]);
+    terminal.press("\x1a");
+    until("the shell's turn", || terminal.is_restored().then_some(()));
+    until("the workbench's turn", || {
+        terminal.signal("CONT");
+        (!terminal.is_restored()).then_some(())
+    });
+    terminal.press("7e").sees("config reloaded: seed");
+    terminal.signal("TERM");
+    assert_eq!(terminal.exit_status(), 143);
+    until("the terminal", || terminal.is_restored().then_some(()));
+}
+
+#[test]
+fn users_text_stays_text_whether_it_is_data_or_typed_or_pasted() {
+    let project = Project::new("");
+    project.write(
+        "data/train.jsonl",
+        json!({"prompt": "東京\u{1b}]0;owned\u{7}\u{9b}2J 🙂", "completion": "x"}).to_string(),
+    );
+    let mut terminal = Terminal::open(&project, "", &[("NO_COLOR", "1")]);
+    terminal.press("5").sees("東京␛]0;owned␇");
+    terminal.press("\x1b[200~qt\x1b[201~2iqtx1\x1b[200~ q\rt\x1b[201~\r").sees("qtx1 q↵t");
+    let written = String::from_utf8_lossy(&terminal.bytes.lock().unwrap()).into_owned();
+    assert!(
+        !written.contains("\x1b]0;")
+            && !written.contains('\u{9b}')
+            && !written.contains("[38;")
+            && !project.path("runs").exists()
+    );
+}
+
+#[test]
+fn the_mixer_alone_adds_refuses_and_exports() {
+    let project = Project::empty();
+    let mut terminal = Terminal::open(&project, "--model @models/llama --adapter a=@adapters/llama-lora", &[]);
+    terminal.sees("set_scale_factor 14");
+    terminal.press(&format!("o{}\r", case("adapters/qwen3-lora"))).sees("made for another");
+    terminal.press(&format!("\ro{}\r", case("adapters/llama-ia3"))).sees("scale_layer 6");
+    terminal.press("ihello\r").finds("a preview", losses);
+    terminal.press("memerged\r\x15out\r").sees("exported out");
+    terminal.press("\rw").sees("saved mix.yaml");
+    assert_eq!(project.json("targets")["total"], 20);
+}
+
+#[test]
+fn auto_tune_moves_the_sliders_and_can_be_undone() {
+    let project = Project::new("");
+    let mut terminal = Terminal::open(&project, "--adapter a=@adapters/llama-lora --scale a=1.93", &[]);
+    terminal.press("2").sees("by projection");
+    terminal.press("a").sees("that it did not search on");
+    terminal
+        .press("\r")
+        .finds("a moved slider", |screen| (screen.contains("by layer") && !screen.contains("1.93")).then_some(()));
+    terminal.press("u").sees("1.93");
+}
+
+#[test]
+fn without_the_hub_the_demo_offers_the_example_that_needs_none() {
+    let project = Project::empty();
+    let mut terminal = Terminal::open(&project, "", &[]);
+    terminal.sees("The model hub cannot be reached");
+    terminal.press("o").sees("parameters in new modules");
+    assert_eq!(project.names("loradeck-demo"), ["bytes", "data.yaml", "inject.yaml", "seed.txt", "train.yaml"]);
+}

@@ -1,0 +1,170 @@
+#!/usr/bin/env python3
+"""Measure how the workbench responds, from outside it, through a pseudo-terminal.
+
+    latency.py LORADECK
+
+It trains the demo briefly in a temporary folder, so the model should be in the cache and the machine idle.
+A time runs from the write of a key or file to the arrival of the output that shows its effect.
+Needs what screen.py needs, and Linux.
+"""
+
+import json
+import mmap
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from screen import Terminal
+
+TINY = Path(__file__).resolve().parent.parent / "reference/cases/models/llama"
+KEY_REPEAT = 1 / 30
+
+
+def report(what: str, seconds: list[float]) -> None:
+    ordered = sorted(1000 * value for value in seconds)
+    high = f"p99 {ordered[len(ordered) * 99 // 100]:.1f}" if len(ordered) >= 100 else f"worst {ordered[-1]:.1f}"
+    print(f"{what}: median {statistics.median(ordered):.1f} ms, {high} ms, of {len(ordered)}", flush=True)
+
+
+def held_key(terminal: Terminal, keys: str, row: int | None = None, count: int = 300) -> list[float]:
+    """Each key changes the selection or the slider on `row`; other output does not count."""
+
+    def shown() -> object:
+        if row is not None:
+            return re.findall(r"-?\d\.\d\d │", terminal.screen.display[row])[:1]
+        return [line[1] for line in terminal.screen.display]
+
+    times = []
+    for index in range(count):
+        before, start = shown(), time.monotonic()
+        terminal.press(keys[index // 10 % len(keys)])
+        while shown() == before and terminal.read(5):
+            pass
+        times.append(terminal.last_output - start)
+        terminal.idle(start + KEY_REPEAT - time.monotonic())
+    return times
+
+
+def slider_to_loss(terminal: Terminal, rest: float) -> list[float]:
+    times = []
+    for key in "hhhhhllllllllllhhhhh":
+        terminal.idle(rest)
+        start = time.monotonic()
+        terminal.press(key)
+        terminal.wait("mix …")
+        times.append(terminal.wait(lambda text: re.search(r"mix \d", text)) - start)
+    return times
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of a process and its children, which is the workbench and its worker."""
+    children = [int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()]
+    fields = Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK") + sum(map(cpu_seconds, children))
+
+
+def traffic(terminal: Terminal, what: str, seconds: float) -> None:
+    received, spent = terminal.received, cpu_seconds(terminal.pid)
+    terminal.idle(seconds)
+    share = (cpu_seconds(terminal.pid) - spent) / seconds
+    print(f"{what}: {(terminal.received - received) / seconds:.0f} bytes/s, {100 * share:.2f}% CPU", flush=True)
+
+
+def saves(terminal: Terminal, config: Path) -> None:
+    for what, digits in [("a saved file shown", range(5)), ("the same by polling", range(5, 10))]:
+        times = []
+        for digit in digits:
+            terminal.idle(0.37)
+            text = re.sub(r"max_seq_length: \d+", f"max_seq_length: 20{digit}", config.read_text())
+            if digit < 5:
+                start = time.monotonic()
+                config.write_text(text)
+            else:
+                # A write through a mapping sends no event, like one from another host.
+                with config.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+                    start = time.monotonic()
+                    mapped[:] = text.encode()
+                    times.append(terminal.wait(f" 20{digit} ") - start)
+                continue
+            times.append(terminal.wait(f" 20{digit} ") - start)
+        report(what, times)
+
+
+def demo(binary: str, folder: Path) -> None:
+    subprocess.run([binary, "init", folder], check=True, capture_output=True)
+    terminal = Terminal([binary], folder=str(folder))
+    report("first frame", [terminal.wait("1 Train") - terminal.started])
+    terminal.wait("● ready")
+    terminal.press("7")
+    saves(terminal, folder / "train.yaml")
+    terminal.press("1t")
+    terminal.wait("training 1/")
+    traffic(terminal, "training, in the Train view", 10)
+    terminal.press("2")
+    terminal.wait(lambda text: re.search(r"mix \d", text))
+    report("key to frame, held while training", held_key(terminal, "hl", 3))
+    report("slider to probe loss while training", slider_to_loss(terminal, 0.7))
+    terminal.press("xy")
+    terminal.wait("● stopped")
+    report("slider to probe loss, idle", slider_to_loss(terminal, 0.4))
+    report("key to frame, idle", held_key(terminal, "hl", 3))
+    terminal.idle(7)
+    traffic(terminal, "idle", 10)
+    terminal.press("q")
+
+
+def large(binary: str, folder: Path) -> None:
+    """The trees of an 80-layer model, which need no weights, and runs of very different lengths."""
+    shutil.copytree(TINY, folder / "model")
+    (folder / "train.yaml").write_text(f"base_model: ./model\ndata_dir: {TINY}/../../data/pairs\nmax_steps: 1\n")
+    subprocess.run([binary, "train", folder, "--run-dir", folder / "runs/first"], check=True, capture_output=True)
+    for steps in (100, 1_000_000):
+        rows = (f'{{"step":{n},"loss":{2 + (n * 7919 % 97) / 97},"grad_norm":1,"learning_rate":1e-4}}\n' for n in range(1, steps + 1))
+        (folder / "runs/first/metrics.jsonl").write_text("".join(rows))
+        terminal = Terminal([binary], folder=str(folder))
+        report(f"a run of {steps} steps, read and first charted", [terminal.wait("─ train") - terminal.started])
+        times = []
+        for _ in range(100):
+            terminal.idle(0.01)
+            start = time.monotonic()
+            terminal.press("\x0c")
+            terminal.read(5)
+            times.append(terminal.last_output - start)
+        report(f"a run of {steps} steps, drawn again", times)
+        terminal.press("q")
+
+    for number in range(499):
+        shutil.copytree(folder / "runs/first", folder / f"runs/{number}", ignore=lambda _, names: set(names) - {"run.json"})
+    (folder / "runs/first/metrics.jsonl").write_text("")
+    config = json.loads((TINY / "config.json").read_text()) | {"num_hidden_layers": 80}
+    (folder / "deep").mkdir()
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(TINY / name, folder / "deep")
+    (folder / "deep/config.json").write_text(json.dumps(config))
+    (folder / "mix.yaml").write_text("adapters: {}")
+    terminal = Terminal([binary, ".", "--model", "deep"], folder=str(folder))
+    terminal.wait("1 Train")
+    terminal.idle(1)
+    start = time.monotonic()
+    terminal.press("6")
+    report("the Runs view with 500 runs", [terminal.wait("500 by") - start])
+    for keys, name in [("3", "graph"), ("4/proj\r", "targets, all unfolded")]:
+        terminal.press(keys)
+        terminal.wait("q_proj")
+        terminal.idle(0.3)
+        report(f"key to frame, in 80 layers' {name}", held_key(terminal, "jk", count=200))
+    terminal.press("q")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    for part in (demo, large):
+        with tempfile.TemporaryDirectory() as scratch:
+            part(str(Path(sys.argv[1]).resolve()), Path(scratch))
