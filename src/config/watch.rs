@@ -7,7 +7,7 @@ use std::{
     collections::BTreeSet,
     path::{Path, PathBuf},
     sync::mpsc::{self, RecvTimeoutError, Sender},
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use notify::{Config, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
@@ -69,17 +69,18 @@ impl Watch {
         let mut known = read(&files);
         std::thread::spawn(move || {
             while let Ok(Signal::Hint) | Err(RecvTimeoutError::Timeout) = received.recv_timeout(POLL) {
-                let mut now = read(&files);
-                while now != known {
-                    std::thread::sleep(SETTLE);
+                let (mut now, mut since) = (read(&files), Instant::now());
+                while now != known && since.elapsed() < SETTLE {
+                    std::thread::sleep(SETTLE / 8);
                     let later = read(&files);
-                    if later == now {
-                        let differing =
-                            files.iter().zip(now.iter().zip(&known)).filter(|(_, (now, known))| now != known);
-                        changed(differing.map(|(file, _)| file.clone()).collect());
-                        known = std::mem::take(&mut now);
+                    if later != now {
+                        (now, since) = (later, Instant::now());
                     }
-                    now = later;
+                }
+                if now != known {
+                    let differing = files.iter().zip(now.iter().zip(&known)).filter(|(_, (now, known))| now != known);
+                    changed(differing.map(|(file, _)| file.clone()).collect());
+                    known = now;
                 }
             }
         });
