@@ -32,7 +32,8 @@ pub fn experiment(family: &str, sets: &[&str]) -> crate::config::Experiment {
 
 /// Holds the part of a page between `<!-- name -->` and `<!-- end -->` to `text`. With `UPDATE_DOCS` set, writes it.
 pub fn assert_generated(page: &str, name: &str, text: &str) {
-    let (path, opening) = (format!("{}/{page}", env!("CARGO_MANIFEST_DIR")), format!("<!-- {name} -->\n"));
+    let path = format!("{}/{page}", env!("CARGO_MANIFEST_DIR"));
+    let opening = format!("<!-- {name} -->\n");
     let found = std::fs::read_to_string(&path).unwrap();
     let (before, rest) = found.split_once(&opening).unwrap();
     let wanted = format!("{before}{opening}{text}{}", &rest[rest.find("<!-- end -->").unwrap()..]);

@@ -69,8 +69,10 @@ impl HostModule {
 impl Host {
     pub fn of(graph: &Graph, head: &str) -> Self {
         let adaptable = graph.named_modules().into_iter().enumerate().filter_map(|(id, (path, module))| {
-            let (kind, mut parameters) = (&*module as &dyn Any, module.parameters().into_iter());
-            let (weight, bias) = (parameters.next().filter(|weight| !weight.is_trained())?, parameters.next());
+            let kind = &*module as &dyn Any;
+            let mut parameters = module.parameters().into_iter();
+            let weight = parameters.next().filter(|weight| !weight.is_trained())?;
+            let bias = parameters.next();
             let takes = kind.is::<Linear>() || kind.is::<Norm>() && bias.is_some();
             takes.then(|| HostModule { id, is_head: path == head, path: path.into(), weight, bias })
         });

@@ -63,7 +63,8 @@ impl Scales {
             refuse!("no adapter is named {}; {}", quote(adapter), suggest(adapter, adapters.keys()));
         };
         let targets = &self.registry.targets()[span.clone()];
-        let (globs, paths) = (Globs::new(globs)?, || targets.iter().map(|target| &*target.part.module.path));
+        let globs = Globs::new(globs)?;
+        let paths = || targets.iter().map(|target| &*target.part.module.path);
         if let Some((idle, _)) = globs.0.iter().find(|(glob, _)| !paths().any(|path| glob.matches(path))) {
             refuse!(
                 "{} matches no target of {}, whose paths are like {}",
@@ -79,7 +80,9 @@ impl Scales {
         let mut report = Report { adapter: adapter.into(), ..Report::default() };
         for ((target, slider), (control, set_to)) in targets.iter().zip(sliders).zip(&mut self.settings[span]) {
             *set_to = slider as f32;
-            target.anchor.inspect(|&anchor| control.set(anchor, *set_to));
+            if let Some(anchor) = target.anchor {
+                control.set(anchor, *set_to);
+            }
             let counts =
                 if target.anchor.is_some() { &mut report.modified_by_kind } else { &mut report.skipped_by_kind };
             *counts.entry(target.kind).or_default() += 1;

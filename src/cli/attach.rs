@@ -23,13 +23,15 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<Exit> {
     let run = find_run(args.run.as_deref(), |record| record.status == Status::Running)?;
-    let (record, theme) = (Record::read(&run)?, args.look.load()?);
+    let record = Record::read(&run)?;
+    let theme = args.look.load()?;
     // The files that it came from may be gone or broken, and the run must open all the same.
     let experiment = record
         .experiment
         .and_then(|file| Experiment::load(file).ok())
         .map_or_else(|| folder::portable_experiment(&run), Ok)?;
-    let (mut mix, path) = (Mix::default(), run.to_string_lossy());
+    let mut mix = Mix::default();
+    let path = run.to_string_lossy();
     if crate::adapter::file::in_run(&path).is_ok() {
         mix.adapters.insert(mix.name_for(&path), Channel::new(path));
     }

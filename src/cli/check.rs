@@ -18,37 +18,40 @@ pub struct Args {
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let experiment = args.config.experiment()?;
     let job = Job::plan(&experiment, None, &mut output.progress()).map_err(|error| experiment.locate(error))?;
-    let (corpus, plan, estimate, config) = (&job.corpus, job.schedule(), memory::estimate(&job), &experiment.train);
-    let (train, total) = (&corpus.train.stats, job.model.graph().tree().parameters);
-    let (sample, overlap) = (
-        corpus.train.samples.iter().find(|sample| sample.sequence.is_some()),
-        corpus.val.as_ref().map(|val| val.overlap(&corpus.train)),
-    );
+    let corpus = &job.corpus;
+    let plan = job.schedule();
+    let estimate = memory::estimate(&job);
+    let config = &experiment.train;
+    let train = &corpus.train.stats;
+    let total = job.model.graph().tree().parameters;
+    let sample = corpus.train.samples.iter().find(|sample| sample.sequence.is_some());
+    let overlap = corpus.val.as_ref().map(|val| val.overlap(&corpus.train));
 
     let stop = corpus.encoder.stops.first().map_or("a stop token".into(), |&id| job.model.lexicon.decode(&[id], true));
     let mut warnings = job.notices.clone();
-    warnings.extend((train.unstopped > 0).then(|| {
-        format!(
-            "{} of {} do not end with {stop}, and teach nothing about stopping",
-            train.unstopped,
-            plural(train.sequences, "train sequence")
-        )
-    }));
-    warnings.extend(
-        (train.duplicates > 0).then(|| format!("{} repeat an earlier one", plural(train.duplicates, "train row"))),
-    );
-    warnings.extend(
-        corpus
-            .val
-            .is_none()
-            .then(|| "there are no validation rows, so the last checkpoint will count as the best".into()),
-    );
+    if train.unstopped > 0 {
+        warnings.push({
+            format!(
+                "{} of {} do not end with {stop}, and teach nothing about stopping",
+                train.unstopped,
+                plural(train.sequences, "train sequence")
+            )
+        });
+    }
+    if train.duplicates > 0 {
+        warnings.push(format!("{} repeat an earlier one", plural(train.duplicates, "train row")));
+    }
+    if corpus.val.is_none() {
+        warnings.push("there are no validation rows, so the last checkpoint will count as the best".into());
+    }
     let learns_to_stop = train.unstopped < train.sequences;
 
     let leaves: indexmap::IndexSet<_> = job.planned.parts.iter().map(|part| part.module.leaf()).collect();
     let data = |name: &str, data: &Dataset| {
         let stats = &data.stats;
-        let (rows, tokens, trained) = (plural(stats.rows, "row"), count(stats.tokens), count(stats.trained_tokens));
+        let rows = plural(stats.rows, "row");
+        let tokens = count(stats.tokens);
+        let trained = count(stats.trained_tokens);
         let faults = format!("{} cut, {} dropped, {} repeated", stats.cut, stats.dropped, stats.duplicates);
         [
             name.into(),

@@ -21,7 +21,8 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     // No model is opened, but a config must name one.
     let settings = [vec![Setting::new("base_model", "none")], args.settings.all()?].concat();
     let (placement, notices) = Placement::choose(&Experiment::bare(".".as_ref(), settings)?.train)?;
-    let (device, gpu): (Device, _) = (placement.open()?.device, placement.gpu());
+    let device: Device = placement.open()?.device;
+    let gpu = placement.gpu();
     let dtypes = [DType::F32, DType::BF16, DType::F16]
         .into_iter()
         .filter(|dtype| *dtype != DType::BF16 || gpu.as_ref().is_none_or(|gpu| gpu.has_bf16));
@@ -30,8 +31,9 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
         .filter(|(_, on)| *on)
         .map(|(name, _)| name)
         .collect();
-    let (threads, vectors, free) =
-        (candle_core::utils::get_num_threads(), crate::ops::vector_instructions(), placement.free_memory());
+    let threads = candle_core::utils::get_num_threads();
+    let vectors = crate::ops::vector_instructions();
+    let free = placement.free_memory();
     let mut facts = vec![
         vec!["version".into(), format!("{}; features: {}", env!("CARGO_PKG_VERSION"), crate::text::list(&features))],
         vec![
@@ -50,8 +52,9 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     ];
     facts.extend(notices.iter().map(|notice| vec!["note".into(), notice.clone()]));
 
-    let (mut rows, mut checks, mut is_well) =
-        (indexmap::IndexMap::from([("kernel", vec!["kernel".to_owned()])]), Vec::new(), true);
+    let mut rows = indexmap::IndexMap::from([("kernel", vec!["kernel".to_owned()])]);
+    let mut checks = Vec::new();
+    let mut is_well = true;
     for dtype in dtypes {
         rows[0].push(dtype.as_str().into());
         for (kernel, gap) in agreement::compare(&Compute::cpu(), &Compute::portable(&device, dtype), 0..3)? {

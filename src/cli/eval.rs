@@ -38,8 +38,9 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         let encoder = subject.encoder()?;
         let data = subject.rows(args.data.as_deref(), &[Split::Test, Split::Val], &encoder)?;
         let data = data.ok_or_else(|| bad!("there is no test or val split to score: give `--data FILE`"))?;
-        let (deck, all, batch_size) =
-            (subject.loaded()?, (0..data.len()).collect::<Vec<_>>(), subject.experiment.train.eval_batch_size.get());
+        let deck = subject.loaded()?;
+        let all = (0..data.len()).collect::<Vec<_>>();
+        let batch_size = subject.experiment.train.eval_batch_size.get();
         let scores =
             deck.runner().score(&data, &all, batch_size, &mut || Ok(()), &mut output.counter("scoring", data.len()))?;
         if !scores.loss.is_finite() {

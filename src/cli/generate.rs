@@ -33,15 +33,18 @@ pub fn run(Args { mixed, prompt, max_new_tokens, temperature, top_p, seed }: Arg
     }
     mixed.with(output, |subject| {
         let encoder = subject.encoder()?;
-        let (prompt, deck) = (encoder.prompt(&prompt)?, subject.loaded()?);
+        let prompt = encoder.prompt(&prompt)?;
+        let deck = subject.loaded()?;
         let sampling =
             Sampling { max_new_tokens, temperature, top_p, seed: seed.unwrap_or(subject.experiment.train.seed) };
-        let (mut count, start) = (output.counter("generating", max_new_tokens), std::time::Instant::now());
+        let mut count = output.counter("generating", max_new_tokens);
+        let start = std::time::Instant::now();
         let ids = Decoder::new(deck.runner()).generate(&prompt, &[], &encoder.stops, &sampling, &mut |ids| {
             count(ids.len());
             Ok(())
         })?;
-        let (text, seconds) = (encoder.lexicon.decode(&ids, false), start.elapsed().as_secs_f64());
+        let text = encoder.lexicon.decode(&ids, false);
+        let seconds = start.elapsed().as_secs_f64();
         output.result(&json!({"text": text, "token_ids": ids, "seconds": seconds}), &text)
     })
 }

@@ -58,7 +58,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    let (folder, model) = (absolute(&args.dir), Repo::resolve(".".as_ref(), &args.model));
+    let folder = absolute(&args.dir);
+    let model = Repo::resolve(".".as_ref(), &args.model);
     let root = if folder.ends_with("configs") { folder.with_file_name("") } else { folder.clone() };
     // A JSON string is a YAML scalar, whatever it holds.
     let scalar = |path: &Path| {
@@ -78,10 +79,11 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     if !present.is_empty() {
         refuse!("init overwrites nothing, and there is {} already", list(present.iter().map(|path| near(path))));
     }
-    files
-        .iter()
-        .try_for_each(|(name, text)| create(&if name.ends_with(".yaml") { &folder } else { &root }.join(name), text))?;
-    let (names, place) = (files.iter().map(|(name, _)| name).collect::<Vec<_>>(), shell_word(&near(&folder)));
+    for (name, text) in &files {
+        create(&if name.ends_with(".yaml") { &folder } else { &root }.join(name), text)?;
+    }
+    let names = files.iter().map(|(name, _)| name).collect::<Vec<_>>();
+    let place = shell_word(&near(&folder));
     let text =
         format!("wrote {} in {}\nNext:\n  loradeck check {place}\n  loradeck {place}", list(&names), near(&folder));
     output.result(&json!({"folder": folder, "files": names}), text)
@@ -142,8 +144,8 @@ pub fn write_demo(folder: &Path) -> Result<()> {
 pub fn write_offline_demo() -> Result<PathBuf> {
     let folder = absolute(DEMO).join("bytes");
     let missing = BYTES.iter().filter(|(name, _)| !folder.join(name).exists());
-    missing
-        .into_iter()
-        .try_for_each(|(name, text)| create(&folder.join(name), &text.replace("../cleanup/seed.txt", "../seed.txt")))?;
+    for (name, text) in missing {
+        create(&folder.join(name), &text.replace("../cleanup/seed.txt", "../seed.txt"))?;
+    }
     Ok(folder)
 }

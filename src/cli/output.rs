@@ -75,7 +75,9 @@ impl Output {
     /// The bar for `what`, which replaces any other. Off a terminal it draws nothing.
     pub fn bar(&self, what: &str, figures: &str) -> ProgressBar {
         let mut shown = self.bar.lock().unwrap_or_else(PoisonError::into_inner);
-        shown.take_if(|(known, _)| known != what).inspect(|(_, bar)| bar.finish_and_clear());
+        if let Some((_, bar)) = shown.take_if(|(known, _)| known != what) {
+            bar.finish_and_clear();
+        }
         let new = || {
             let style = ProgressStyle::with_template(&format!("{{prefix}} {{bar:24}} {figures} {{wide_msg}}"));
             let bar = ProgressBar::no_length()
@@ -86,7 +88,9 @@ impl Output {
     }
 
     pub fn clear(&self) {
-        self.bar.lock().unwrap_or_else(PoisonError::into_inner).take().inspect(|(_, bar)| bar.finish_and_clear());
+        if let Some((_, bar)) = self.bar.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            bar.finish_and_clear();
+        }
     }
 
     /// Shows a download or a long read. Off a terminal, a large download gets one line.

@@ -36,8 +36,8 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     }
     let mut text =
         format!("{} is {} at step {} of {}", near(&run), record.status.name(), record.step, record.total_steps);
-    text.extend(
-        (record.status != Status::Finished).then(|| format!("\nTo go on: loradeck resume {}", shell_word(&near(&run)))),
-    );
+    if record.status != Status::Finished {
+        text.push_str(&format!("\nTo go on: loradeck resume {}", shell_word(&near(&run))));
+    }
     output.result(&json!({"run_dir": run, "status": record.status, "step": record.step}), text)
 }

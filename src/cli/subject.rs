@@ -85,7 +85,8 @@ impl Mixed {
     /// The experiment and the mix that the flags name. `None` if they name nothing, and nothing is here.
     /// The remark says where the mix came from, if not from the flags.
     pub fn find(&self) -> Result<Option<(Experiment, Mix, Option<String>)>> {
-        let (Config { config, settings }, mut mix) = (&self.config, Mix::default());
+        let Config { config, settings } = &self.config;
+        let mut mix = Mix::default();
         for given in &self.adapter {
             let named = given.split_once('=').filter(|(name, _)| !name.contains('/') && !Path::new(given).exists());
             let path = Repo::resolve(".".as_ref(), named.map_or(given, |(_, path)| path));
@@ -95,7 +96,8 @@ impl Mixed {
                 refuse!("two adapters are named {}", quote(&name));
             }
         }
-        let (place, mut overrides) = (absolute(config.as_deref().unwrap_or(".".as_ref())), settings.all()?);
+        let place = absolute(config.as_deref().unwrap_or(".".as_ref()));
+        let mut overrides = settings.all()?;
         let is_modelled = config.is_none() && overrides.iter().any(|setting| setting.key == "base_model");
         let lone_mix = Some(if place.is_dir() { place.join("mix.yaml") } else { place.clone() })
             .filter(|file| file.ends_with("mix.yaml") && file.exists());
@@ -137,7 +139,9 @@ impl Mixed {
     /// Runs a command on the subject, and shows its errors at their lines.
     pub fn with<T>(&self, output: &Output, command: impl FnOnce(&Subject) -> Result<T>) -> Result<T> {
         self.quietly(output, |subject| {
-            subject.remark.iter().for_each(|remark| output.note(remark));
+            if let Some(remark) = &subject.remark {
+                output.note(remark);
+            }
             command(subject)
         })
     }
@@ -168,16 +172,18 @@ impl Subject {
     /// The adapters, for which the model needs no weights.
     pub fn deck(&self) -> Result<Deck> {
         let mut deck = Deck::new(self.model.clone());
-        deck.apply(&self.mix, &mut self.output.progress())?
-            .into_iter()
-            .for_each(|warning| self.output.note(format_args!("warning: {warning}")));
+        for warning in deck.apply(&self.mix, &mut self.output.progress())? {
+            self.output.note(format_args!("warning: {warning}"));
+        }
         Ok(deck)
     }
 
     /// The weights on their device, and then the adapters.
     pub fn loaded(&self) -> Result<Deck> {
         let (placement, notices) = Placement::choose(&self.experiment.train)?;
-        notices.into_iter().for_each(|notice| self.output.note(notice));
+        for notice in notices {
+            self.output.note(notice);
+        }
         self.model.bind_for(&self.experiment.train, &placement, &mut self.output.progress())?;
         self.deck()
     }
@@ -193,15 +199,16 @@ impl Subject {
             (Some(file), _) => Some(Dataset::of_file(&absolute(file), &self.experiment, encoder, progress)?),
             (None, Some(_)) => {
                 let files = Splits::find(&self.experiment)?;
-                files.notices.iter().for_each(|notice| self.output.note(notice));
+                for notice in &files.notices {
+                    self.output.note(notice);
+                }
                 splits.iter().find_map(|&split| files.load(split, encoder, progress).transpose()).transpose()?
             }
             (None, None) => None,
         };
-        found
-            .iter()
-            .flat_map(|data| data.stats.warnings(&file_name(&data.path)))
-            .for_each(|warning| self.output.note(format_args!("warning: {warning}")));
+        for warning in found.iter().flat_map(|data| data.stats.warnings(&file_name(&data.path))) {
+            self.output.note(format_args!("warning: {warning}"));
+        }
         Ok(found)
     }
 }

@@ -93,7 +93,9 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
 
 /// Cuts at the commas that are outside brackets, and outside quotes that begin a value.
 fn values(text: &str) -> Vec<&str> {
-    let (mut depth, mut quote, mut at_start) = (0usize, None, true);
+    let mut depth = 0usize;
+    let mut quote = None;
+    let mut at_start = true;
     let is_cut = |c: char| {
         match (quote, c) {
             (Some(open), _) if c == open => quote = None,
@@ -130,10 +132,8 @@ fn points(experiment: &Experiment, grid: &[String], folder: &std::path::Path) ->
             .collect();
     }
     let point = |settings: Vec<Setting>| {
-        let (label, resolved) = (
-            settings.iter().map(ToString::to_string).collect::<Vec<_>>().join(","),
-            experiment.overridden(settings).map_err(|error| error.within("a point of --grid"))?,
-        );
+        let label = settings.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
+        let resolved = experiment.overridden(settings).map_err(|error| error.within("a point of --grid"))?;
         let tame: String = label
             .chars()
             .take(100)
@@ -161,8 +161,9 @@ async fn train_all(
     output: &Output,
 ) -> Result<(Vec<(String, String)>, Option<i32>)> {
     let listen = |kind| signal(kind).map_err(Error::failure);
-    let (mut interrupts, mut ends, _hangups) =
-        (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?, listen(SignalKind::hangup())?);
+    let mut interrupts = listen(SignalKind::interrupt())?;
+    let mut ends = listen(SignalKind::terminate())?;
+    let _hangups = listen(SignalKind::hangup())?;
     let mut slots: Vec<Option<(&Point, Child)>> = (0..devices.len().max(1)).map(|_| None).collect();
     let (mut failed, mut ended_by) = (Vec::new(), None);
     while slots.iter().any(Option::is_some) || ended_by.is_none() && !waiting.is_empty() {
@@ -172,7 +173,9 @@ async fn train_all(
                 let why = log.lines().rev().find_map(|line| line.strip_prefix("error: ")).unwrap_or("it was killed");
                 let succeeded = child.wait().is_ok_and(|status| status.success()) || ended_by.is_some();
                 output.note(format_args!("{}: {}", point.label, if succeeded { "done" } else { why }));
-                failed.extend((!succeeded).then(|| (point.label.clone(), why.into())));
+                if !succeeded {
+                    failed.push((point.label.clone(), why.into()));
+                }
             }
             if let Some(point) = waiting.pop_front_if(|_| slot.is_none() && ended_by.is_none()) {
                 output.note(format_args!(

@@ -18,16 +18,20 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let (views, scales, reports) = args.mixed.with(output, |subject| {
-        let (deck, experiment) = (subject.deck()?, &subject.experiment);
+        let deck = subject.deck()?;
+        let experiment = &subject.experiment;
         if !deck.mix.adapters.is_empty() {
             return Ok((AdapterView::all(&deck), deck.scales, deck.reports));
         }
-        let (name, planned) = (experiment.name(), Job::planned(experiment, &subject.model, &mut output.progress())?);
+        let name = experiment.name();
+        let planned = Job::planned(experiment, &subject.model, &mut output.progress())?;
         let mut scales = Scales::new(&Registry::new([(name.as_str(), &*planned)]));
         let report = scales.set(&name, 1.0, &Default::default())?;
         Ok((vec![AdapterView::of(&name, "", &planned)], scales, vec![report]))
     })?;
-    let (mut text, mut adapters, mut first) = (String::new(), Vec::new(), 0);
+    let mut text = String::new();
+    let mut adapters = Vec::new();
+    let mut first = 0;
     for (view, report) in views.iter().zip(reports) {
         let place = if view.path.is_empty() { "not trained yet".into() } else { near(view.path.as_ref()) };
         text += &format!(
@@ -40,8 +44,9 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         text += &tree(view, |index| (scales.slider(first + index), scales.scale(first + index)));
         let target = |(target, index): (&TargetView, usize)| {
             let TargetView { id, path, is_bias, kind, rank, anchor, .. } = target;
-            let (slider, scale, skipped) =
-                (scales.slider(index), scales.scale(index), anchor.is_none().then_some(TargetView::SKIPPED));
+            let slider = scales.slider(index);
+            let scale = scales.scale(index);
+            let skipped = anchor.is_none().then_some(TargetView::SKIPPED);
             json!({"id": id, "path": path, "adapter": view.name, "bias": is_bias, "kind": kind, "rank": rank, "anchor": anchor, "slider": slider, "scale": scale, "skipped": skipped})
         };
         let targets: Value = view.targets.iter().zip(first..).map(target).collect();
@@ -56,7 +61,8 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
 /// Layers, then their targets. Neighbouring layers that would print alike are one.
 fn tree(view: &AdapterView, setting: impl Fn(usize) -> (f32, f32)) -> String {
     let cells = |index: usize| {
-        let (target, (slider, scale)) = (&view.targets[index], setting(index));
+        let target = &view.targets[index];
+        let (slider, scale) = setting(index);
         let state = target
             .anchor
             .map_or(TargetView::SKIPPED.into(), |anchor| format!("anchor {anchor}  slider {slider}  scale {scale}"));

@@ -78,7 +78,8 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     if join_ranks()? {
         return Ok(Exit::Done);
     }
-    let (experiment, run_dir) = (args.config.experiment()?, args.run_dir.as_ref().map(absolute));
+    let experiment = args.config.experiment()?;
+    let run_dir = args.run_dir.as_ref().map(absolute);
     let start = match run_dir {
         Some(run) if args.resume && run.join(folder::RECORD).exists() => {
             // The command that started a run continues it, so only flags that are new count as changes.
@@ -94,7 +95,9 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
             Start::Resume(run, flagged.iter().map(|change| change.setting()).collect())
         }
         run_dir => {
-            run_dir.as_deref().map(folder::ensure_unused).transpose()?;
+            if let Some(run) = &run_dir {
+                folder::ensure_unused(run)?;
+            }
             Start::New(experiment.clone().into(), run_dir)
         }
     };
@@ -122,7 +125,10 @@ pub fn resume(args: ResumeArgs, output: &Output) -> Result<Exit> {
 fn join_ranks() -> Result<bool> {
     ranks::join()?;
     let follows = ranks::rank() > 0;
-    follows.then(crate::train::follow).transpose().map(|_| follows)
+    if follows {
+        crate::train::follow()?;
+    }
+    Ok(follows)
 }
 
 /// Runs this command again without `--detach`, in a session of its own.
@@ -131,10 +137,12 @@ fn detach(run: &Path, name_folder: bool, output: &Output) -> Result<Exit> {
     std::fs::create_dir_all(run).writing(run)?;
     let mut arguments: Vec<OsString> = std::env::args_os().skip(1).filter(|argument| argument != "--detach").collect();
     arguments.extend(["--run-dir".into(), run.into()].into_iter().filter(|_| name_folder));
-    let (log, start) = (run.join(folder::LOG), std::time::Instant::now());
+    let log = run.join(folder::LOG);
+    let start = std::time::Instant::now();
     let earlier = std::fs::metadata(&log).map_or(0, |log| log.len() as usize);
     let mut child = spawn_detached(arguments, &log)?;
-    let (pid, shown) = (child.id(), shell_word(&near(run)));
+    let pid = child.id();
+    let shown = shell_word(&near(run));
     // Most mistakes show within moments, and are better heard here than found in a log. A download is not waited for.
     while start.elapsed() < PATIENCE
         && !Record::read(run).is_ok_and(|record| record.worker.is_some_and(|worker| worker.pid == pid))
@@ -161,7 +169,8 @@ fn detach(run: &Path, name_folder: bool, output: &Output) -> Result<Exit> {
 }
 
 fn train(start: Start, manner: &Manner, watched: Option<&Experiment>, output: &Output) -> Result<Exit> {
-    let (worker, progress) = (Worker::for_one_run()?, &mut output.progress());
+    let worker = Worker::for_one_run()?;
+    let progress = &mut output.progress();
     let job = match &start {
         Start::New(experiment, _) => Job::plan(experiment, None, progress)?,
         Start::Resume(run, settings) if settings.is_empty() && Record::read(run)?.status == Status::Finished => {
@@ -172,8 +181,12 @@ fn train(start: Start, manner: &Manner, watched: Option<&Experiment>, output: &O
             folder::ensure_no_writer(run).and_then(|()| Job::of_run(run, settings, progress))?
         }
     };
-    job.notices.iter().for_each(|notice| output.note(notice));
-    (!manner.ignore_memory).then(|| memory::ensure_fits(&job, "`--ignore-memory`")).transpose()?;
+    for notice in &job.notices {
+        output.note(notice);
+    }
+    if !manner.ignore_memory {
+        memory::ensure_fits(&job, "`--ignore-memory`")?;
+    }
     job.bind(progress)?;
     let remote = worker.remote();
     worker.expect_run();
@@ -181,10 +194,11 @@ fn train(start: Start, manner: &Manner, watched: Option<&Experiment>, output: &O
         Start::New(_, run) => Trainer::start(job.clone(), run.as_deref(), Some(worker.socket()))?,
         Start::Resume(run, settings) => Trainer::resume(job.clone(), run, settings, Some(worker.socket()))?,
     };
-    let (run, _watch) =
-        (trainer.folder().to_owned(), watched.map(|experiment| watch(experiment, remote.clone(), output.clone())));
-    let (values, rows, from) =
-        (text::count(job.trained_values()), plural(job.corpus.train.stats.rows, "row"), trainer.steps_done());
+    let run = trainer.folder().to_owned();
+    let _watch = watched.map(|experiment| watch(experiment, remote.clone(), output.clone()));
+    let values = text::count(job.trained_values());
+    let rows = plural(job.corpus.train.stats.rows, "row");
+    let from = trainer.steps_done();
     let from = if from > 0 { format!(", from step {from}") } else { String::new() };
     output.note(format_args!("training {values} parameters on {rows} on {}{from}, in {}", job.placement, near(&run)));
     // Another thread prints, so that a terminal that has stalled does not stall the run.
@@ -204,9 +218,9 @@ fn watch(experiment: &Experiment, remote: Remote, output: Output) -> Watch {
             let (live, others): (Vec<_>, Vec<_>) =
                 changes(&last, &now).into_iter().partition(|change| change.timing() == Timing::Live);
             remote.edit(live.iter().map(|change| change.setting()).collect());
-            others.iter().for_each(|change| {
+            for change in &others {
                 output.note(format_args!("`{}` is not live, so this run keeps its own", change.key))
-            });
+            }
             last = now;
         }
         Err(error) => output.note(format_args!("the run keeps its last good config: {error}")),
@@ -215,7 +229,8 @@ fn watch(experiment: &Experiment, remote: Remote, output: Output) -> Watch {
 
 /// A bar on a terminal, and a line for each row of metrics off one.
 fn report(heard: mpsc::Receiver<News>, output: &Output) {
-    let (bar, mut pace) = (output.bar("training", "{pos}/{len}"), crate::train::Pace::default());
+    let bar = output.bar("training", "{pos}/{len}");
+    let mut pace = crate::train::Pace::default();
     for news in heard {
         match news {
             News::Config(_, plan) => bar.set_length(plan.total as u64),
@@ -240,7 +255,8 @@ fn report(heard: mpsc::Receiver<News>, output: &Output) {
 }
 
 fn summarise(run: &Path, output: &Output) -> Result<()> {
-    let (record, adapter) = (Record::read(run)?, run.join("adapter"));
+    let record = Record::read(run)?;
+    let adapter = run.join("adapter");
     let mut text = format!("{} at step {} of {}", record.status.name(), record.step, record.total_steps);
     text.extend(record.best.map(|best| {
         format!("; the best eval_{} is {}, at step {}", best.metric.name(), figure(best.value), best.step)

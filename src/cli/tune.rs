@@ -32,17 +32,20 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     args.mixed.with(output, |subject| {
-        let (experiment, encoder) = (&subject.experiment, subject.encoder()?);
+        let experiment = &subject.experiment;
+        let encoder = subject.encoder()?;
         let data = subject
             .rows(args.data.as_deref(), &[Split::Val], &encoder)?
             .ok_or_else(|| bad!("there is no val split to search on: give `--data FILE`"))?;
         let test = args.data.is_none().then(|| subject.rows(None, &[Split::Test], &encoder)).transpose()?.flatten();
-        let (mut deck, batch_size) = (subject.loaded()?, experiment.train.eval_batch_size.get());
+        let mut deck = subject.loaded()?;
+        let batch_size = experiment.train.eval_batch_size.get();
         let search = Search {
             layer_groups: args.layers.map(usize::from),
             ..Search::new(&data, test.as_ref(), args.rows.get(), batch_size)?
         };
-        let (bar, mut shown) = (output.bar("tuning", "{pos} trials"), None);
+        let bar = output.bar("tuning", "{pos} trials");
+        let mut shown = None;
         let tuned = search.run(&deck, &mut |best, trials| {
             if shown.replace(trials) != Some(trials) {
                 bar.set_message(crate::text::one_line(&best.settings().join(" ")));

@@ -34,7 +34,8 @@ impl Look {
 }
 
 pub fn run(mut args: Args) -> Result<Exit> {
-    let (mut found, theme) = (args.mixed.find()?, args.look.load()?);
+    let mut found = args.mixed.find()?;
+    let theme = args.look.load()?;
     let is_demo = found.is_none();
     if is_demo {
         init::write_demo(init::DEMO.as_ref())?;
@@ -54,6 +55,8 @@ fn offline() -> Result<(Experiment, Mix)> {
 
 pub fn open(opening: Opening) -> Result<Exit> {
     let parting = tui::run(opening)?;
-    parting.words.iter().for_each(|words| super::Output::new(false).note(words));
+    if let Some(words) = &parting.words {
+        super::Output::new(false).note(words);
+    }
     Ok(parting.signal.map_or(Exit::Done, Exit::Signal))
 }

@@ -46,7 +46,8 @@ impl FromStr for Setting {
 
     fn from_str(text: &str) -> Result<Self> {
         let Some((key, value)) = text.split_once('=') else { refuse!("{} is not KEY=VALUE", quote(text)) };
-        let (key, parsed) = (key.trim(), yaml::parse(value));
+        let key = key.trim();
+        let parsed = yaml::parse(value);
         // These take free text, in which a colon or a `#` is not YAML's.
         let free =
             ["system_prompt", "base_model", "data_dir", "output_dir", "init_adapter", "seed_path", "chat_template"];
@@ -71,7 +72,8 @@ impl Setting {
 
     /// Whether it sets this key, a key inside it, or the key around it.
     pub fn covers(&self, key: &str) -> bool {
-        let (own, key) = (format!("{}.", self.key), format!("{key}."));
+        let own = format!("{}.", self.key);
+        let key = format!("{key}.");
         own.starts_with(&key) || key.starts_with(&own)
     }
 
@@ -156,8 +158,9 @@ impl Experiment {
         if let Some(Setting { key, .. }) = overrides.iter().find(|setting| File::of(&setting.key).is_none()) {
             refuse!("--set: unknown key {}; {}", quote(key), suggest(key, KEYS.keys()));
         }
-        let (train, data, inject) =
-            (layers.typed(File::Train)?, layers.typed(File::Data)?, layers.typed(File::Inject)?);
+        let train = layers.typed(File::Train)?;
+        let data = layers.typed(File::Data)?;
+        let inject = layers.typed(File::Inject)?;
         let graph = sources[3].as_ref().map(Source::parse).transpose()?;
         let mut experiment = Self { root, train, data, inject, graph, sources, overrides };
         experiment.resolve_paths();
@@ -166,7 +169,8 @@ impl Experiment {
     }
 
     fn resolve_paths(&mut self) {
-        let (root, overrides) = (self.root.clone(), self.overrides.clone());
+        let root = self.root.clone();
+        let overrides = self.overrides.clone();
         self.map_paths(|key, path| {
             let base = if overrides.iter().any(|setting| setting.key == key) { Path::new(".") } else { &root };
             if ["base_model", "init_adapter"].contains(&key) {
@@ -192,10 +196,14 @@ impl Experiment {
             ("chat_template", template),
             ("seed_path", self.data.seed_path.as_mut()),
         ] {
-            path.into_iter().for_each(|path| *path = change(key, path));
+            if let Some(path) = path {
+                *path = change(key, path);
+            }
         }
         for (key, name) in [("base_model", &mut train.base_model), ("init_adapter", &mut train.init_adapter)] {
-            name.iter_mut().for_each(|name| *name = change(key, name.as_ref()).to_string_lossy().into());
+            if let Some(name) = name {
+                *name = change(key, name.as_ref()).to_string_lossy().into();
+            }
         }
     }
 
@@ -324,10 +332,9 @@ impl Layers<'_> {
             }
             merge(&mut values, given, &|key| !KEYS.contains_key(key));
         }
-        self.overrides
-            .iter()
-            .filter(|setting| File::of(&setting.key) == Some(file))
-            .for_each(|setting| setting.apply(&mut values));
+        for setting in self.overrides.iter().filter(|setting| File::of(&setting.key) == Some(file)) {
+            setting.apply(&mut values);
+        }
         typed(values.into()).map_err(|error| self.locate(error, Some(file)))
     }
 

@@ -91,7 +91,9 @@ impl Mix {
         for name in mix.adapters.keys() {
             Self::check_name(name).map_err(|error| source.locate(error.at_key(format_args!("adapters.{name}"))))?;
         }
-        mix.paths().for_each(|path| *path = Repo::resolve(root, path));
+        for path in mix.paths() {
+            *path = Repo::resolve(root, path);
+        }
         Ok(mix)
     }
 

@@ -47,7 +47,10 @@ pub(super) struct About {
 /// Every dotted key, from the layout of the defaults: `##` begins a file's section, and a comment describes the
 /// key below it.
 pub(super) static KEYS: LazyLock<IndexMap<String, About>> = LazyLock::new(|| {
-    let (mut keys, mut file, mut parent, mut comment) = (IndexMap::new(), File::Train, "", "");
+    let mut keys = IndexMap::new();
+    let mut file = File::Train;
+    let mut parent = "";
+    let mut comment = "";
     for line in DEFAULTS.lines() {
         if let Some(heading) = line.strip_prefix("## ") {
             file = File::ALL.into_iter().find(|file| heading.starts_with(file.name())).unwrap_or(file);
@@ -96,12 +99,18 @@ pub fn schema(name: &str) -> Result<Value> {
 
 /// Gives each property its default and description. One that has a default is not required.
 fn annotate(schema: &mut Value, defaults: &Map<String, Value>, parent: &str) {
-    schema.as_object_mut().map(|schema| schema.remove("required"));
+    if let Some(schema) = schema.as_object_mut() {
+        schema.remove("required");
+    }
     for (name, default) in defaults {
-        let (key, property) = (format!("{parent}{name}"), &mut schema["properties"][name]);
+        let key = format!("{parent}{name}");
+        let property = &mut schema["properties"][name];
         match (KEYS.get(&key), default) {
             (None, Value::Object(inner)) => annotate(property, inner, &format!("{key}.")),
-            _ => (property["description"], property["default"]) = (description(&key).into(), default.clone()),
+            _ => {
+                property["description"] = description(&key).into();
+                property["default"] = default.clone();
+            }
         }
     }
 }

@@ -70,7 +70,9 @@ impl Source {
 
     fn span(&self, key: &str) -> Option<Range<usize>> {
         let document = Document::new(self.text.as_str()).ok()?;
-        let (mut route, mut rest, mut span) = (Route::default(), key, None);
+        let mut route = Route::default();
+        let mut rest = key;
+        let mut span = None;
         while !rest.is_empty() {
             // A name may hold dots itself, as a glob does.
             let ends = rest.match_indices('.').map(|(at, _)| at).chain([rest.len()]);
@@ -84,7 +86,8 @@ impl Source {
                 break;
             };
             span = document.query_pretty(&longer).ok().map(|found| found.location.byte_span).or(span);
-            (route, rest) = (longer, rest.get(end + 1..).unwrap_or_default());
+            route = longer;
+            rest = rest.get(end + 1..).unwrap_or_default();
         }
         span.map(|(start, end)| start..end)
     }

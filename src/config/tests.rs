@@ -149,8 +149,10 @@ fn a_mix_survives_saving_and_moving_with_its_folder() {
 fn saves_are_seen_in_place_by_rename_through_a_link_and_without_events() {
     type Begin = fn(Vec<std::path::PathBuf>, Box<dyn Fn(Vec<std::path::PathBuf>) + Send>) -> Watch;
     for begin in [Watch::new, Watch::polling] as [Begin; 2] {
-        let (here, elsewhere) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        let (link, real) = (here.path().join("train.yaml"), elsewhere.path().join("real.yaml"));
+        let here = tempfile::tempdir().unwrap();
+        let elsewhere = tempfile::tempdir().unwrap();
+        let link = here.path().join("train.yaml");
+        let real = elsewhere.path().join("real.yaml");
         fs::write(&real, "0").unwrap();
         std::os::unix::fs::symlink(&real, &link).unwrap();
         let (sender, seen) = mpsc::channel();

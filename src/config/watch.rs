@@ -56,7 +56,9 @@ impl Watch {
         let config = Config::default().with_event_kinds(EventKindMask::CORE);
         watch._events =
             RecommendedWatcher::new(move |_| drop(hints.send(Signal::Hint)), config).ok().map(|mut events| {
-                folders.iter().for_each(|folder| drop(events.watch(folder, RecursiveMode::NonRecursive)));
+                for folder in &folders {
+                    let _ = events.watch(folder, RecursiveMode::NonRecursive);
+                }
                 events
             });
         watch

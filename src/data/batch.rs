@@ -21,7 +21,9 @@ impl Batch {
         let inputs: Vec<_> =
             rows.iter().map(|(sequence, ids)| &ids[..sequence.trained().next_back().unwrap_or(0)]).collect();
         let (packing, ids) = Packing::of(&inputs);
-        let (mut sources, mut targets, mut owners) = (Vec::new(), Vec::new(), Vec::new());
+        let mut sources = Vec::new();
+        let mut targets = Vec::new();
+        let mut owners = Vec::new();
         for (row, (sequence, ids)) in rows.iter().enumerate() {
             for position in sequence.trained() {
                 sources.push(packing.index(row, position - 1) as u32);

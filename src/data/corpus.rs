@@ -100,7 +100,9 @@ impl<'a> Splits<'a> {
         };
         let file = self.files[split as usize].as_ref().filter(|_| limit != Some(0));
         let mut data = file.map(|file| Dataset::load(file, &selection, progress)).transpose()?;
-        data.iter_mut().for_each(|data| data.part = self.aside.as_ref().map(|_| split.name()));
+        if let Some(data) = &mut data {
+            data.part = self.aside.as_ref().map(|_| split.name());
+        }
         Ok(data)
     }
 }
@@ -108,7 +110,8 @@ impl<'a> Splits<'a> {
 impl Dataset {
     /// Every row of a file.
     pub fn of_file(path: &Path, experiment: &Experiment, encoder: &Encoder, progress: Progress) -> Result<Self> {
-        let (reader, workers) = (&Reader::new(&experiment.train), experiment.train.dataloader_num_workers);
+        let reader = &Reader::new(&experiment.train);
+        let workers = experiment.train.dataloader_num_workers;
         Self::load(path, &Selection { reader, encoder, workers, limit: None, keep: &|_| true }, progress)
     }
 }
@@ -121,7 +124,8 @@ fn file_for(split: Split, entries: &[PathBuf]) -> Result<Option<PathBuf>> {
     };
     match &entries.iter().filter(named).collect::<Vec<_>>()[..] {
         several @ [first, _, ..] => {
-            let (folder, names) = (near(&first.with_file_name("")), list(several.iter().map(|path| file_name(path))));
+            let folder = near(&first.with_file_name(""));
+            let names = list(several.iter().map(|path| file_name(path)));
             Err(bad!("{folder} has several {} files, {names}; keep one", split.name()).at_key("data_dir"))
         }
         found => Ok(found.first().map(|path| path.to_path_buf())),
@@ -160,7 +164,8 @@ pub struct Corpus {
 
 impl Corpus {
     pub fn load(experiment: &Experiment, lexicon: &Arc<Lexicon>, now: DateTime, progress: Progress) -> Result<Self> {
-        let (encoder, splits) = (Arc::new(Encoder::new(lexicon, &experiment.train, now)?), Splits::find(experiment)?);
+        let encoder = Arc::new(Encoder::new(lexicon, &experiment.train, now)?);
+        let splits = Splits::find(experiment)?;
         let train = splits.load(Split::Train, &encoder, progress)?;
         let train =
             train.ok_or_else(|| bad!("`train_rows` is 0, which leaves nothing to train").at_key("train_rows"))?;
@@ -169,7 +174,8 @@ impl Corpus {
         let held = splits.files.iter().flatten().filter(|_| experiment.data.seed_path.is_some());
         let prepared =
             held.map(|path| Ok((file_name(path), File::open(path).reading(path)?))).collect::<Result<_>>()?;
-        let (notices, mut warnings) = (splits.notices.clone(), train.stats.warnings("train"));
+        let notices = splits.notices.clone();
+        let mut warnings = train.stats.warnings("train");
         if let Some(val) = &val {
             warnings.extend(val.stats.warnings("val"));
             warnings.extend(

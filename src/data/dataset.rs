@@ -96,7 +96,9 @@ impl Dataset {
             .num_threads(workers.map_or(0, |extra| extra + 1))
             .build()
             .map_err(Error::failure)?;
-        let (mut dataset, mut waiting, mut index) = (Self { path: path.into(), ..Self::default() }, Vec::new(), 0);
+        let mut dataset = Self { path: path.into(), ..Self::default() };
+        let mut waiting = Vec::new();
+        let mut index = 0;
         let take_in = |dataset: &mut Self, rows: Vec<Result<Row>>| {
             let encode = |row: Result<Row>| {
                 let row = row?;
@@ -121,7 +123,8 @@ impl Dataset {
             })
         };
         reader.read(path, &mut |row, share| {
-            let (is_bad, limit) = (row.is_err(), limit.unwrap_or(usize::MAX));
+            let is_bad = row.is_err();
+            let limit = limit.unwrap_or(usize::MAX);
             waiting.extend(Some(row).filter(|_| keep(index) || is_bad && !reader.skips));
             index += 1;
             // The first row goes alone, so that a template that never ends is found out at once.
@@ -150,21 +153,21 @@ impl Dataset {
             stats.unstopped += usize::from(!encoder.stops.contains(&sequence.ids()[sequence.reply().end - 1]));
         }
         let is_dropped = encoded.sequences.is_empty();
-        self.hashes
-            .extend((!is_dropped).then(|| BuildHasherDefault::<DefaultHasher>::default().hash_one(&encoded.sequences)));
+        if !is_dropped {
+            self.hashes.push(BuildHasherDefault::<DefaultHasher>::default().hash_one(&encoded.sequences));
+        }
         self.lines.push(row.line as u32);
         if stats.rows == 0 {
             stats.unread.clone_from(&row.unread);
         }
-        (stats.rows, stats.cut, stats.dropped) =
-            (stats.rows + 1, stats.cut + usize::from(encoded.cut), stats.dropped + usize::from(is_dropped));
+        stats.rows += 1;
+        stats.cut += usize::from(encoded.cut);
+        stats.dropped += usize::from(is_dropped);
         let left_out: Vec<_> = encoded.left_out.iter().map(|what| what.to_string()).collect();
         for (counts, names) in [(&mut stats.left_out, &left_out), (&mut stats.injected, &row.ops)] {
-            names
-                .iter()
-                .collect::<std::collections::BTreeSet<_>>()
-                .into_iter()
-                .for_each(|name| *counts.entry(name.clone()).or_default() += 1);
+            for name in names.iter().collect::<std::collections::BTreeSet<_>>() {
+                *counts.entry(name.clone()).or_default() += 1;
+            }
         }
         if self.samples.len() < SAMPLES {
             self.samples.push(Sample::of(row, encoded, (!is_dropped).then(|| self.sequences.len() - 1), encoder));
@@ -175,9 +178,11 @@ impl Dataset {
         self.hashes.sort_unstable();
         self.tokens.shrink_to_fit();
         let stats = &mut self.stats;
-        (stats.sequences, stats.tokens) = (self.sequences.len(), self.tokens.len());
+        stats.sequences = self.sequences.len();
+        stats.tokens = self.tokens.len();
         stats.duplicates = self.hashes.windows(2).filter(|pair| pair[0] == pair[1]).count();
-        let (file, rows) = (near(&self.path), plural(stats.rows, "row"));
+        let file = near(&self.path);
+        let rows = plural(stats.rows, "row");
         match (stats.sequences, stats.cut, &stats.first_skipped) {
             (1.., ..) => Ok(self),
             (_, 1.., _) => Err(bad!("{file}: `max_seq_length` cuts all that would be trained from its {rows}")
@@ -223,7 +228,9 @@ impl Dataset {
     /// How many sequences fall in each of `bins` equal ranges of length, from 1 to the longest.
     pub fn histogram(&self, bins: usize) -> Vec<usize> {
         let mut counts = vec![0; bins];
-        (0..self.len()).for_each(|index| counts[(self.sequence(index).len() - 1) * bins / self.stats.longest] += 1);
+        for index in 0..self.len() {
+            counts[(self.sequence(index).len() - 1) * bins / self.stats.longest] += 1;
+        }
         counts
     }
 }
@@ -254,7 +261,8 @@ impl Sample {
                 asked.and_then(|message| message["content"].as_str()).unwrap_or_default().into()
             }
         };
-        let (input, tokens) = (crate::text::clip(&input, 2000).into(), encoded.sequences().map(Sequence::len).sum());
+        let input = crate::text::clip(&input, 2000).into();
+        let tokens = encoded.sequences().map(Sequence::len).sum();
         Self {
             line: row.line,
             input,

@@ -121,7 +121,8 @@ impl Encoder {
         }
         let (stop, end_of_turn) = end_of_turn.unzip();
         let stops: indexmap::IndexSet<u32> = stop.into_iter().chain(lexicon.stops.iter().copied()).collect();
-        let (system_prompt, limit) = (config.system_prompt.clone(), config.max_seq_length);
+        let system_prompt = config.system_prompt.clone();
+        let limit = config.max_seq_length;
         Ok(Self {
             lexicon: lexicon.clone(),
             template,
@@ -190,10 +191,14 @@ impl Encoder {
         from: usize,
         encoded: &mut Encoded,
     ) -> Result<Vec<Marked>> {
-        let (count, messages) = (given.len(), self.with_system(given));
-        let (turns, tool_values) = (values(&messages), tools.map(|tools| Value::from(Serde(tools))));
+        let count = given.len();
+        let messages = self.with_system(given);
+        let turns = values(&messages);
+        let tool_values = tools.map(|tools| Value::from(Serde(tools)));
         let render = |turns: &[Value], open| template.render(turns, tool_values.as_ref(), open);
-        let (mut texts, mut unchecked, mut measure_at) = (Vec::<Marked>::new(), 0, 4 * self.limit.min(1 << 30));
+        let mut texts = Vec::<Marked>::new();
+        let mut unchecked = 0;
+        let mut measure_at = 4 * self.limit.min(1 << 30);
         for index in
             (from + messages.len() - count..messages.len()).filter(|&index| messages[index]["role"] == "assistant")
         {
@@ -237,7 +242,8 @@ impl Encoder {
     fn tokens(&self, marked: &Marked, specials: bool) -> Result<(Vec<u32>, bool)> {
         /// Tokens past the limit after which the rest of the text cannot change those before it.
         const MARGIN: usize = 64;
-        let (text, enough) = (marked.text.as_str(), self.limit.saturating_add(MARGIN));
+        let text = marked.text.as_str();
+        let enough = self.limit.saturating_add(MARGIN);
         let mut taken = enough.saturating_mul(8);
         let encoding = loop {
             let encoding = self.lexicon.tokenizer.encode(&text[..text.floor_char_boundary(taken)], specials);

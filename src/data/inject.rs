@@ -36,7 +36,8 @@ impl Injector {
         let primary = language.split(['-', '_']).next().unwrap_or_default();
         let words = LANGUAGES.iter().find(|words| words.language.eq_ignore_ascii_case(primary));
         let op = |(&name, given): (&OpName, &crate::config::Op)| {
-            let (settings, own) = (given.settings(), phrases(name));
+            let settings = given.settings();
+            let own = phrases(name);
             let phrases = match (settings.words.clone(), own, words) {
                 (Some(given), ..) => given,
                 (_, Some(own), Some(words)) => own(words).split(',').map(String::from).collect(),
@@ -71,19 +72,22 @@ impl Injector {
         let mut chosen: Vec<_> = (0..count).filter_map(|_| draws.weighted(&weights)).collect();
         chosen.extend((0..self.ops.len()).filter(|&index| self.ops[index].always));
         chosen.sort_unstable();
-        let (mut words, mut applied): (Vec<String>, _) =
-            (clean.split_whitespace().map(String::from).collect(), Vec::new());
+        let mut words: Vec<String> = clean.split_whitespace().map(String::from).collect();
+        let mut applied = Vec::new();
         for op in chosen.into_iter().map(|index| &self.ops[index]) {
             let before = words.clone();
             self.apply(op, &mut words, neighbour, &mut draws);
-            applied.extend((words != before).then_some(op.name));
+            if words != before {
+                applied.push(op.name);
+            }
         }
         (if applied.is_empty() { clean.into() } else { words.join(" ") }, applied)
     }
 
     fn apply(&self, op: &Op, words: &mut Vec<String>, neighbour: &str, draws: &mut Draws) -> Option<()> {
         let phrase = draws.pick(&op.phrases).cloned();
-        let (anywhere, length) = (draws.below(words.len()), 1 + draws.below(op.most_words));
+        let anywhere = draws.below(words.len());
+        let length = 1 + draws.below(op.most_words);
         let is_long = |word: &str| bare(word).chars().count() >= 4;
         let long = draws.pick(&(0..words.len()).filter(|&at| is_long(&words[at])).collect::<Vec<_>>()).copied();
         let said = |words: &[String]| words.iter().map(|word| bare(word).to_owned()).collect::<Vec<_>>();
@@ -123,7 +127,9 @@ impl Injector {
                 (0, Vec::new())
             }
             OpName::Lowercase => {
-                words.iter_mut().for_each(|word| *word = word.to_lowercase());
+                for word in words.iter_mut() {
+                    *word = word.to_lowercase();
+                }
                 (0, Vec::new())
             }
         };

@@ -41,7 +41,8 @@ pub struct Outcome {
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ([train, val, test], verb) = (self.rows, if self.written { "prepared" } else { "up to date:" });
+        let [train, val, test] = self.rows;
+        let verb = if self.written { "prepared" } else { "up to date:" };
         write!(f, "{verb} {train} train, {val} val and {test} test rows in {}", near(&self.folder))?;
         if self.skipped > 0 { write!(f, "; {} skipped", plural(self.skipped, "bad seed row")) } else { Ok(()) }
     }
@@ -49,14 +50,16 @@ impl fmt::Display for Outcome {
 
 /// Writes the files if they are missing or stale. Nobody else prepares in that folder until the lock is dropped.
 pub fn prepare(experiment: &Experiment) -> Result<(Outcome, File)> {
-    let (folder, config) = (experiment.data_dir()?, &experiment.train);
+    let folder = experiment.data_dir()?;
+    let config = &experiment.train;
     let seed = experiment
         .data
         .seed_path
         .as_ref()
         .ok_or_else(|| bad!("there is nothing to prepare: data.yaml needs a `seed_path`"))?;
     let hash = digest([seed]).map_err(|error| error.at_key("seed_path"))?;
-    let (data, inject) = (&experiment.data, &experiment.inject);
+    let data = &experiment.data;
+    let inject = &experiment.inject;
     let recipe = json!([hash, data.splits, data.random_seed, inject, config.language, config.columns, config.bad_rows]);
     if folder.is_file() {
         return Err(bad!("with a `seed_path`, `data_dir` is the folder to write to, and {} is a file", near(folder))
@@ -82,7 +85,8 @@ pub fn prepare(experiment: &Experiment) -> Result<(Outcome, File)> {
         }
     }
     let (splits, skipped) = split(seed, experiment)?;
-    let (mut staged, mut fresh) = (Vec::new(), BTreeMap::new());
+    let mut staged = Vec::new();
+    let mut fresh = BTreeMap::new();
     for (name, rows) in names.iter().zip(&splits).filter(|(_, rows)| !rows.is_empty()) {
         let file = Staged::new(&folder.join(name))?;
         fs::write(file.path(), lines(rows, seed, experiment)?).writing(&folder.join(name))?;
@@ -108,7 +112,9 @@ pub fn prepare(experiment: &Experiment) -> Result<(Outcome, File)> {
 
 /// The seed's rows by split, and how many were skipped. Rows with the same clean text stay together.
 fn split(seed: &Path, experiment: &Experiment) -> Result<([Vec<Row>; 3], usize)> {
-    let (reader, mut groups, mut skipped) = (Reader::new(&experiment.train), IndexMap::<String, Vec<Row>>::new(), 0);
+    let reader = Reader::new(&experiment.train);
+    let mut groups = IndexMap::<String, Vec<Row>>::new();
+    let mut skipped = 0;
     reader.read(seed, &mut |row, _| {
         let keyed = row.and_then(|row| match &row.content {
             Content::Text(clean) | Content::Pair { completion: clean, .. } => {
@@ -127,12 +133,14 @@ fn split(seed: &Path, experiment: &Experiment) -> Result<([Vec<Row>; 3], usize)>
     })?;
     let mut groups: Vec<_> = groups.into_values().collect();
     Key(experiment.data.random_seed).named("split").draws().shuffle(&mut groups);
-    let (total, shares) = (groups.iter().map(Vec::len).sum::<usize>() as f64, &experiment.data.splits);
+    let total = groups.iter().map(Vec::len).sum::<usize>() as f64;
+    let shares = &experiment.data.splits;
     if total == 0.0 {
         return Err(bad!("{} has no rows", near(seed)).at_key("seed_path"));
     }
     let ends = [shares.train, shares.train + shares.val].map(|share| ((share * total).round() as usize).max(1));
-    let (mut splits, mut placed) = (<[Vec<Row>; 3]>::default(), 0);
+    let mut splits = <[Vec<Row>; 3]>::default();
+    let mut placed = 0;
     for group in groups {
         let split = ends.iter().filter(|&&end| placed >= end).count();
         placed += group.len();

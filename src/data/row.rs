@@ -119,7 +119,8 @@ impl Row {
             }
             Shape::Pair(prompt, completion) => match (cells.take(prompt)?, cells.take(completion)?) {
                 (asked @ Value::Array(_), answered) => {
-                    let (asked, answered) = (turns(asked, prompt)?, turns(answered, completion)?);
+                    let asked = turns(asked, prompt)?;
+                    let answered = turns(answered, completion)?;
                     Content::Chat { from: asked.len(), messages: [asked, answered].concat(), tools: cells.tools()? }
                 }
                 (asked, answered) => Content::Pair {
@@ -215,7 +216,8 @@ fn turns(value: Value, column: &str) -> Result<Vec<Record>> {
 fn turn(given: Value) -> Result<Record> {
     let Value::Object(mut fields) = given else { refuse!("it must be an object with `role` and `content`") };
     let mut take = |names: [&str; 2]| names.iter().find_map(|name| fields.shift_remove(*name));
-    let (role, content) = (text(take(["role", "from"]).unwrap_or_default(), "role")?, take(["content", "value"]));
+    let role = text(take(["role", "from"]).unwrap_or_default(), "role")?;
+    let content = take(["content", "value"]);
     let role = match role.trim().to_lowercase().as_str() {
         "user" | "human" => "user",
         "assistant" | "gpt" | "model" => "assistant",

@@ -46,7 +46,9 @@ impl Template {
             jiff::fmt::strtime::format(format, now)
                 .map_err(|error| Failure::new(ErrorKind::InvalidOperation, error.to_string()))
         });
-        variables.into_iter().for_each(|(name, value)| environment.add_global(name, Serde(value)));
+        for (name, value) in variables {
+            environment.add_global(name, Serde(value));
+        }
         // `{% generation %}` only marks what to train, which is found here without it.
         let marks = Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})").map_err(Error::failure)?;
         for (name, source) in [("chat", Some(source)), ("tools", for_tools)] {

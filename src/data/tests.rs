@@ -13,7 +13,8 @@ use crate::{
 };
 
 fn read(name: &str, contents: impl AsRef<[u8]>) -> Result<Vec<Row>> {
-    let (folder, mut rows) = (tempfile::tempdir().unwrap(), Vec::new());
+    let folder = tempfile::tempdir().unwrap();
+    let mut rows = Vec::new();
     fs::write(folder.path().join(name), contents).unwrap();
     Reader::default()
         .read(&folder.path().join(name), &mut |row, _| row.map(|row| rows.push(row)).map(|()| true))
@@ -241,10 +242,8 @@ fn seeded_experiment(folder: &Path, more: &[&str]) -> Experiment {
 #[test]
 fn prepare_repeats_itself_leaks_nothing_and_replaces_only_its_own_files() {
     let folder = tempfile::tempdir().unwrap();
-    let (with, file) = (
-        |more: &[&str]| prepare(&seeded_experiment(folder.path(), more)).map(|(outcome, _)| outcome),
-        |name: &str| folder.path().join("data").join(name),
-    );
+    let with = |more: &[&str]| prepare(&seeded_experiment(folder.path(), more)).map(|(outcome, _)| outcome);
+    let file = |name: &str| folder.path().join("data").join(name);
     fs::write(
         folder.path().join("seed.txt"),
         (0..100).map(|line| format!("Sentence {}.\n", line % 50)).collect::<String>(),

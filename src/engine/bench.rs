@@ -73,7 +73,8 @@ impl Worker {
     }
 
     fn start_scout(&self) {
-        let (board, last) = (self.board.clone(), self.stage.as_ref().map(|stage| stage.setup.clone()));
+        let board = self.board.clone();
+        let last = self.stage.as_ref().map(|stage| stage.setup.clone());
         std::thread::spawn(move || scout::scout(&board, last));
     }
 
@@ -96,11 +97,15 @@ impl Worker {
                 let mut inbox = board.inbox();
                 let planned = inbox.configure.is_none() && !inbox.scouting;
                 let launch = inbox.launch.take_if(|_| planned);
-                (inbox.running, inbox.stop, inbox.paused) = (launch.is_some(), false, false);
+                inbox.running = launch.is_some();
+                inbox.stop = false;
+                inbox.paused = false;
                 inbox.edits.clear();
                 (inbox.setup.take(), launch)
             };
-            setup.into_iter().for_each(|setup| worker.adopt(setup));
+            if let Some(setup) = setup {
+                worker.adopt(setup);
+            }
             match launch {
                 Some(launch) => worker.launch(launch),
                 None => {
@@ -140,7 +145,8 @@ impl Worker {
     }
 
     fn prepare(&mut self, launch: Launch) -> Result<Trainer> {
-        let (board, setup) = (self.board.clone(), self.stage.as_ref().map(|stage| &stage.setup));
+        let board = self.board.clone();
+        let setup = self.stage.as_ref().map(|stage| &stage.setup);
         let mut post = board.progress(Event::Loading);
         let progress = &mut |transfer| if board.inbox().stop { Err(Error::cancelled()) } else { post(transfer) };
         let job = match &launch {
@@ -151,7 +157,9 @@ impl Worker {
                     .filter(same_weights)
                     .map(|setup| setup.model_for(&crate::train::folder::experiment(run)?))
                     .transpose()?;
-                kept.flatten().into_iter().for_each(|kept| (job.model, job.placement) = kept);
+                if let Some(kept) = kept.flatten() {
+                    (job.model, job.placement) = kept;
+                }
                 job
             }
             Launch::New { from, ignore_memory } => {
@@ -163,7 +171,9 @@ impl Worker {
                         job.experiment.overridden([Setting::new("init_adapter", from.to_string_lossy())])?;
                     job.planned = Job::planned(&job.experiment, &job.model, progress)?;
                 }
-                (!ignore_memory).then(|| memory::ensure_fits(&job, "`:train anyway`")).transpose()?;
+                if !ignore_memory {
+                    memory::ensure_fits(&job, "`:train anyway`")?;
+                }
                 job
             }
         };
@@ -182,8 +192,9 @@ impl Worker {
         let Setup { model, experiment, placement, .. } = &stage.setup;
         let bound = model.bind_for(&experiment.train, placement, progress).map_err(|error| experiment.locate(error));
         // Adapters that were read before the weights are on the CPU.
-        (stage.deck, stage.stale, stage.failed) =
-            (Deck::new(model.clone()), true, bound.as_ref().is_err_and(|error| error.kind() != ErrorKind::Cancelled));
+        stage.deck = Deck::new(model.clone());
+        stage.stale = true;
+        stage.failed = bound.as_ref().is_err_and(|error| error.kind() != ErrorKind::Cancelled);
         self.board.post(Event::Loading(None));
         self.board.post(Event::Ready(bound.is_ok()));
         bound
@@ -203,12 +214,13 @@ impl Worker {
         if !self.stage.as_mut().is_some_and(|stage| stage.follow(&desk, &board)) {
             // The desk has been put back, and is attended to next.
             let mut inbox = board.inbox();
-            (inbox.working, inbox.task) = (false, inbox.task.take().or(task));
+            inbox.working = false;
+            inbox.task = inbox.task.take().or(task);
             return;
         }
         if self.stage.as_ref().is_some_and(wanted) {
-            let (mut post, model) =
-                (board.progress(Event::Loading), self.stage.as_ref().map(|stage| stage.setup.model.clone()));
+            let mut post = board.progress(Event::Loading);
+            let model = self.stage.as_ref().map(|stage| stage.setup.model.clone());
             let replaced = || {
                 board
                     .inbox()
@@ -218,18 +230,18 @@ impl Worker {
                     .is_some_and(|(newer, model)| !Arc::ptr_eq(&newer.model, model))
             };
             let bound = self.bind(&mut |transfer| if replaced() { Err(Error::cancelled()) } else { post(transfer) });
-            bound
-                .err()
-                .filter(|error| error.kind() != ErrorKind::Cancelled)
-                .into_iter()
-                .for_each(|error| board.post(Event::Problem(Some(error))));
+            if let Some(error) = bound.err().filter(|error| error.kind() != ErrorKind::Cancelled) {
+                board.post(Event::Problem(Some(error)));
+            }
         }
         let Some(stage) = self.stage.as_mut().filter(|stage| stage.setup.model.compute().is_ok()) else {
             board.inbox().working = false;
             return;
         };
         if stage.follow(&desk, &board) {
-            task.into_iter().for_each(|task| stage.work(task, &board));
+            if let Some(task) = task {
+                stage.work(task, &board);
+            }
             stage.evidence(&board, epoch, &desk, idle);
         }
         board.inbox().working = false;
@@ -254,7 +266,9 @@ impl Stage {
                     .and_then(|key| key.strip_prefix("adapters."))
                     .filter(|_| self.stale || self.deck.mix.adapters.is_empty());
                 let mut mix = if blamed.is_some() { desk.mix.clone() } else { self.deck.mix.clone() };
-                blamed.map(|name| mix.adapters.shift_remove(name));
+                if let Some(name) = blamed {
+                    mix.adapters.shift_remove(name);
+                }
                 board.notice(Weight::Error, error);
                 board.edit_desk(|desk| desk.mix = mix);
                 self.stale &= blamed.is_some();
@@ -269,8 +283,8 @@ impl Stage {
     }
 
     fn evidence(&mut self, board: &Board, epoch: u64, desk: &Desk, idle: bool) {
-        let (scene, previews) =
-            (Scene { board, epoch, setup: &self.setup, deck: &self.deck, desk }, &mut self.previews);
+        let scene = Scene { board, epoch, setup: &self.setup, deck: &self.deck, desk };
+        let previews = &mut self.previews;
         let done = match desk.focus {
             _ if board.viewers.load(SeqCst) == 0 => Ok(()),
             Focus::Mixer => previews.preview(&scene).and_then(|()| if idle { previews.curve(&scene) } else { Ok(()) }),
@@ -280,7 +294,8 @@ impl Stage {
         // Whatever goes wrong here, memory included, costs only the preview.
         if let Some(error) = done.err().filter(|error| error.kind() != ErrorKind::Cancelled) {
             *previews = Previews::default();
-            let (stamp, probes) = (desk.stamp(), self.setup.probes.len());
+            let stamp = desk.stamp();
+            let probes = self.setup.probes.len();
             board.post(Event::Preview(Preview {
                 stamp,
                 probes,
@@ -312,8 +327,8 @@ impl Stage {
             self.setup.job.as_ref().ok_or_else(|| {
                 bad!("tuning needs rows: open the workbench on a config, or use `loradeck tune --data`")
             })?;
-        let (data, batch_size) =
-            (job.corpus.val.as_ref().unwrap_or(&job.corpus.train), job.experiment.train.eval_batch_size.get());
+        let data = job.corpus.val.as_ref().unwrap_or(&job.corpus.train);
+        let batch_size = job.experiment.train.eval_batch_size.get();
         let search = Search {
             layer_groups: layers.then_some(TUNING_GROUPS),
             ..Search::new(data, None, TUNING_ROWS, batch_size)?

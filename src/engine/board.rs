@@ -71,7 +71,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Board {
     pub fn post(&self, event: Event) {
         let Ok(line) = serde_json::to_string(&event) else { return };
-        let (mut posted, line) = (lock(&self.posted), line + "\n");
+        let mut posted = lock(&self.posted);
+        let line = line + "\n";
         if posted.events.get(&discriminant(&event)).is_none_or(|(_, known)| **known != line) {
             self.newest.send_modify(|newest| {
                 *newest += 1;
@@ -158,11 +159,17 @@ impl Board {
                 inbox.desk = desk.clone();
                 self.post(Event::Desk(desk));
             }
-            Command::Launch(launch) => (inbox.launch, inbox.stop) = (Some(launch), inbox.running),
+            Command::Launch(launch) => {
+                inbox.launch = Some(launch);
+                inbox.stop = inbox.running;
+            }
             Command::Edit(settings) => inbox.edits.extend(settings),
             Command::Pause(paused) => inbox.paused = paused,
             Command::Stop => (inbox.launch, inbox.stop) = (None, inbox.running),
-            Command::Task(task) => (inbox.task, inbox.cancel_task) = (Some(task), false),
+            Command::Task(task) => {
+                inbox.task = Some(task);
+                inbox.cancel_task = false;
+            }
             Command::CancelTask => (inbox.task, inbox.cancel_task) = (None, true),
         });
     }

@@ -47,7 +47,8 @@ pub fn spawn_detached(arguments: impl IntoIterator<Item = impl AsRef<std::ffi::O
 impl Connection {
     /// Joins the worker at `socket`. With `may_start`, starts one if there is none.
     pub fn open(socket: Socket, may_start: bool, hear: impl Fn(Incoming) + Send + 'static) -> Self {
-        let ((commands, waiting), (writing, written)) = (mpsc::channel::<Command>(), mpsc::channel());
+        let (commands, waiting) = mpsc::channel::<Command>();
+        let (writing, written) = mpsc::channel();
         std::thread::spawn(move || {
             let mut child = None;
             let ended = reach(&socket, may_start, &mut child).and_then(|stream| {
@@ -112,7 +113,9 @@ fn listen(stream: UnixStream, hear: &dyn Fn(Incoming)) -> Result<()> {
     hear(Incoming::Arrived(
         lines.by_ref().take_while(|line| !line.is_empty()).filter_map(|line| protocol::parse(&line).ok()).collect(),
     ));
-    lines.filter_map(|line| protocol::parse(&line).ok()).for_each(|event| hear(Incoming::Event(event)));
+    for event in lines.filter_map(|line| protocol::parse(&line).ok()) {
+        hear(Incoming::Event(event));
+    }
     Ok(())
 }
 

@@ -72,7 +72,8 @@ impl Scene<'_> {
         draft: &[u32],
         show: &mut dyn FnMut(Reply),
     ) -> Result<Vec<u32>> {
-        let (sampling, mut shown) = (Sampling::greedy(LONGEST_REPLY.max(2 * probe.reference.len())), 0);
+        let sampling = Sampling::greedy(LONGEST_REPLY.max(2 * probe.reference.len()));
+        let mut shown = 0;
         let ids = decoder.generate(&probe.prompt, draft, &self.setup.encoder.stops, &sampling, &mut |ids| {
             if std::mem::replace(&mut shown, ids.len()) != ids.len() {
                 show(Reply { text: self.text(ids), done: false });
@@ -88,14 +89,18 @@ impl Scene<'_> {
 impl Previews {
     /// An adapter's values have changed, as after a step.
     pub fn outdate(&mut self, path: &str, board: &Board) {
-        (self.scored, self.replied, self.curve) = (false, false, Curve::default());
+        self.scored = false;
+        self.replied = false;
+        self.curve = Curve::default();
         board.post(Event::Curve(Curve::default()));
         self.sizes.remove(path);
     }
 
     /// The figures first, since they are quickest, and then the two replies.
     pub fn preview(&mut self, scene: &Scene) -> Result<()> {
-        let (board, probes, stamp) = (scene.board, &scene.setup.probes, scene.desk.stamp());
+        let board = scene.board;
+        let probes = &scene.setup.probes;
+        let stamp = scene.desk.stamp();
         let typed = scene
             .desk
             .typed
@@ -115,14 +120,18 @@ impl Previews {
             self.curve.stamp = Key::default();
         }
         if self.preview.stamp != stamp {
-            (self.scored, self.replied, self.preview.figures, self.preview.mix) =
-                (false, false, None, Reply::default());
+            self.scored = false;
+            self.replied = false;
+            self.preview.figures = None;
+            self.preview.mix = Reply::default();
         }
-        (self.preview.stamp, self.preview.probes) = (stamp, probes.len());
-        let (known, preview) =
-            (self.probe.get_or_insert(Probed { probe: probe.clone(), reply: None, baseline: None }), &mut self.preview);
-        let (mut mix, mut base, pause) =
-            (scene.decoder(&scene.deck.scales), scene.decoder(&Scales::default()), &mut || board.still(scene.epoch));
+        self.preview.stamp = stamp;
+        self.preview.probes = probes.len();
+        let known = self.probe.get_or_insert(Probed { probe: probe.clone(), reply: None, baseline: None });
+        let preview = &mut self.preview;
+        let mut mix = scene.decoder(&scene.deck.scales);
+        let mut base = scene.decoder(&Scales::default());
+        let pause = &mut || board.still(scene.epoch);
         let base_reply = |known: &mut Probed, base: &mut Decoder, preview: &mut Preview| {
             let mut show = |reply| {
                 preview.base = reply;
@@ -222,11 +231,13 @@ impl Previews {
 
     /// ‖ΔW‖/‖W‖. For a low-rank pair ‖B·A‖² = Σ (BᵀB ⊙ A·Aᵀ), which needs nothing as large as W.
     fn size(&mut self, part: &Part) -> Result<f32> {
-        let (module, squares) = (&part.module, |x: &candle_core::Tensor| x.sqr()?.sum_all()?.to_scalar::<f32>());
+        let module = &part.module;
+        let squares = |x: &candle_core::Tensor| x.sqr()?.sum_all()?.to_scalar::<f32>();
         let weight = || Ok::<_, crate::Error>(module.weight.matrix()?.widen(DType::F32)?);
         let (change, base) = match part.delta.factors() {
             Some(factors) => {
-                let (a, b) = (factors.a.tensor()?.detach(), factors.b.tensor()?.detach());
+                let a = factors.a.tensor()?.detach();
+                let b = factors.b.tensor()?.detach();
                 let base = self
                     .base_squares
                     .get(&module.id)
@@ -240,14 +251,12 @@ impl Previews {
                 )
             }
             None => {
-                let (weight, bias) = (
-                    weight()?,
-                    module
-                        .bias
-                        .as_ref()
-                        .map(|bias| Ok::<_, crate::Error>(bias.tensor()?.to_dtype(DType::F32)?))
-                        .transpose()?,
-                );
+                let weight = weight()?;
+                let bias = module
+                    .bias
+                    .as_ref()
+                    .map(|bias| Ok::<_, crate::Error>(bias.tensor()?.to_dtype(DType::F32)?))
+                    .transpose()?;
                 let merged = part.delta.merged(&weight, bias.as_ref(), part.own_scale())?;
                 match merged.weight.zip(Some(weight)).or(merged.bias.zip(bias)) {
                     Some((change, base)) => (squares(&change)?, squares(&base)?),

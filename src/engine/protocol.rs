@@ -95,7 +95,8 @@ impl Desk {
 
     /// The same for the curve along the slider, which does not depend on where that slider is.
     pub fn curve_stamp(&self) -> Option<Key> {
-        let (mut others, slider) = (self.clone(), self.slider.as_ref()?);
+        let mut others = self.clone();
+        let slider = self.slider.as_ref()?;
         others.mix.set(slider, 0.0).ok()?;
         Some(others.stamp().named(&slider.to_string()))
     }

@@ -111,15 +111,16 @@ impl Setup {
 
     pub fn show(&self, board: &Board) {
         board.post(Event::Model(ModelView::of(&self.model, self.placement.to_string()).into()));
-        self.job
-            .iter()
-            .for_each(|job| board.post(Event::Planned(AdapterView::of(&self.experiment.name(), "", &job.planned))));
+        if let Some(job) = &self.job {
+            board.post(Event::Planned(AdapterView::of(&self.experiment.name(), "", &job.planned)));
+        }
     }
 }
 
 pub fn scout(board: &Board, mut last: Option<Setup>) {
     loop {
-        let (epoch, mut inbox) = (board.epoch(), board.inbox());
+        let epoch = board.epoch();
+        let mut inbox = board.inbox();
         inbox.scouting = inbox.configure.is_some();
         let Some((experiment, live, load)) = inbox.configure.take() else {
             drop(inbox);
@@ -140,7 +141,9 @@ pub fn scout(board: &Board, mut last: Option<Setup>) {
                 // A graph that cannot be trained can still be drawn. Any other broken config leaves the trees as they were.
                 let is_drawable = error.key().is_some_and(|key| key.starts_with("graph."));
                 let is_idle = !board.inbox().running;
-                last.iter().filter(|_| is_idle && !is_drawable).for_each(|last| last.show(board));
+                for last in last.iter().filter(|_| is_idle && !is_drawable) {
+                    last.show(board);
+                }
                 board.post(Event::Problem(Some(experiment.locate(error.clone()))));
             }
         }
@@ -168,9 +171,11 @@ fn plan(experiment: &Experiment, last: Option<&Setup>, board: &Board) -> Result<
     let (model, placement) = match last.map(|last| last.model_for(experiment)).transpose()?.flatten() {
         Some(kept) => kept,
         None => {
-            let (model, (placement, notices)) =
-                (Model::plan(experiment, progress)?, Placement::choose(&experiment.train)?);
-            notices.into_iter().chain(model.notices()).for_each(|notice| board.notice(Weight::Passing, notice));
+            let model = Model::plan(experiment, progress)?;
+            let (placement, notices) = Placement::choose(&experiment.train)?;
+            for notice in notices.into_iter().chain(model.notices()) {
+                board.notice(Weight::Passing, notice);
+            }
             (Arc::new(model), placement)
         }
     };
@@ -194,7 +199,8 @@ fn plan(experiment: &Experiment, last: Option<&Setup>, board: &Board) -> Result<
         None => Arc::new(Corpus::load(experiment, &model.lexicon, data::now(), progress)?),
     };
     let job = Job::of(experiment, model, planned, corpus, placement)?;
-    let (view, setup) = (DataView::of(&job), Setup::of(job)?);
+    let view = DataView::of(&job);
+    let setup = Setup::of(job)?;
     board.post(Event::Data(view.into()));
     Ok(setup)
 }

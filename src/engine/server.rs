@@ -59,7 +59,9 @@ impl Server {
         for kind in
             [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::user_defined1(), SignalKind::hangup()]
         {
-            let (mut arrivals, board, socket) = (signal(kind).map_err(Error::failure)?, board.clone(), socket.clone());
+            let mut arrivals = signal(kind).map_err(Error::failure)?;
+            let board = board.clone();
+            let socket = socket.clone();
             runtime.spawn(async move {
                 // Having a handler at all is what makes a hang-up harmless.
                 while arrivals.recv().await.is_some() && kind != SignalKind::hangup() {
@@ -116,7 +118,8 @@ async fn attend(stream: UnixStream, board: &Board) -> std::io::Result<()> {
     let (reader, mut writer) = stream.into_split();
     let tell = async {
         writer.write_all((serde_json::to_string(&Hello { version: VERSION.into() })? + "\n").as_bytes()).await?;
-        let (mut newest, mut seen) = (board.newest.subscribe(), 0);
+        let mut newest = board.newest.subscribe();
+        let mut seen = 0;
         // An empty line ends the state as it was on arrival.
         let mut end_of_past = "\n";
         while newest.wait_for(|&newest| newest > seen || !end_of_past.is_empty()).await.is_ok() {
@@ -129,7 +132,8 @@ async fn attend(stream: UnixStream, board: &Board) -> std::io::Result<()> {
         std::io::Result::Ok(())
     };
     let listen = async {
-        let (mut reader, mut line) = (BufReader::new(reader), String::new());
+        let mut reader = BufReader::new(reader);
+        let mut line = String::new();
         while (&mut reader).take(LONGEST_COMMAND).read_line(&mut line).await? > 0 {
             board.obey(protocol::parse(&std::mem::take(&mut line))?);
         }

@@ -42,7 +42,9 @@ pub(super) struct Session<'a> {
 
 impl<'a> Session<'a> {
     pub fn run(worker: &'a mut Worker, trainer: Trainer, hear: &'a mut dyn FnMut(&News)) -> Result<Ending> {
-        let (adapter, path, now) = (trainer.adapter(), trainer.folder().to_string_lossy().into_owned(), Instant::now());
+        let adapter = trainer.adapter();
+        let path = trainer.folder().to_string_lossy().into_owned();
+        let now = Instant::now();
         let view = RunView::new(trainer.folder().into(), Phase::Training, trainer.steps_done(), 0);
         let scales = Scales::new(&Registry::new([("", &*adapter)]));
         let mut session = Self {
@@ -61,7 +63,9 @@ impl<'a> Session<'a> {
         session.worker.board.edit_desk(|desk| {
             if desk.mix.adapters.values().all(|channel| channel.path != path) {
                 // Two adapters for the same job would add up, so the new one is heard alone until the user says otherwise.
-                desk.mix.adapters.values_mut().for_each(|channel| (channel.muted, channel.solo) = (true, false));
+                for channel in desk.mix.adapters.values_mut() {
+                    (channel.muted, channel.solo) = (true, false);
+                }
                 desk.mix.adapters.shift_insert(0, desk.mix.name_for(&path), Channel::new(&path));
             }
         });
@@ -75,7 +79,8 @@ impl<'a> Session<'a> {
         if session.view.checkpoints.is_empty() {
             session.worker.board.edit_desk(|desk| desk.mix.adapters.retain(|_, channel| channel.path != path));
         }
-        (session.view.error, session.view.seconds_left) = (ending.as_ref().err().map(ToString::to_string), None);
+        session.view.error = ending.as_ref().err().map(ToString::to_string);
+        session.view.seconds_left = None;
         session.enter(Phase::Ended(status));
         ending
     }
@@ -99,9 +104,12 @@ impl<'a> Session<'a> {
 
     /// Brings the sample and the desk's evidence up to the adapter as it is now.
     fn refresh(&mut self) {
-        let (start, board, is_watched) = (Instant::now(), self.worker.board.clone(), self.is_watched());
+        let start = Instant::now();
+        let board = self.worker.board.clone();
+        let is_watched = self.is_watched();
         let Some(stage) = self.worker.stage.as_mut().filter(|_| is_watched) else { return };
-        (self.view.memory, self.view.gpu) = (Some(stage.setup.placement.used_memory()), stage.setup.placement.gpu());
+        self.view.memory = Some(stage.setup.placement.used_memory());
+        self.view.gpu = stage.setup.placement.gpu();
         stage.previews.outdate(&self.path, &board);
         let scene = Scene {
             board: &board,
@@ -178,14 +186,18 @@ impl Supervisor for Session<'_> {
 
     fn hear(&mut self, news: News) {
         (self.hear)(&news);
-        let (board, view) = (&self.worker.board, &mut self.view);
+        let board = &self.worker.board;
+        let view = &mut self.view;
         match news {
             News::Step { step, loss, tokens, time, insight } => {
                 self.pace.add(time, tokens);
-                (view.step, view.loss, view.tokens_per_second) =
-                    (step, loss.or(view.loss), Some(self.pace.tokens_per_second()));
+                view.step = step;
+                view.loss = loss.or(view.loss);
+                view.tokens_per_second = Some(self.pace.tokens_per_second());
                 view.seconds_left = Some(self.pace.seconds_for(view.total.saturating_sub(step)));
-                insight.into_iter().for_each(|insight| board.post(Event::Insight(insight)));
+                if let Some(insight) = insight {
+                    board.post(Event::Insight(insight));
+                }
             }
             News::Config(experiment, plan) => {
                 view.total = plan.total;

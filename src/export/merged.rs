@@ -43,7 +43,8 @@ pub fn write_model(
             .map(|weights| weights.entry(source.name()))
             .transpose()?;
         let turned = model.is_standard() && stored.as_ref().is_some_and(|(_, turned)| *turned);
-        let (mut shape, own) = (source.shape().to_vec(), stored.map_or(DType::F32, |(entry, _)| entry.dtype));
+        let mut shape = source.shape().to_vec();
+        let own = stored.map_or(DType::F32, |(entry, _)| entry.dtype);
         if turned {
             shape.reverse();
         }
@@ -105,7 +106,8 @@ fn merge(
     original: &dyn Fn(&Parameter) -> Result<Tensor>,
 ) -> Result<Tensor> {
     let wide = |parameter| Ok::<_, crate::Error>(original(parameter)?.to_dtype(DType::F32)?);
-    let (weight, bias) = (wide(&module.weight)?, module.bias.as_ref().map(wide).transpose()?);
+    let weight = wide(&module.weight)?;
+    let bias = module.bias.as_ref().map(wide).transpose()?;
     let own_bias = bias.clone().filter(|_| wanted.identity() != module.weight.identity());
     changes(scales, module).try_fold(own_bias.clone().unwrap_or(weight.clone()), |sum, (delta, scale)| {
         let change = delta.merged(&weight, bias.as_ref(), scale)?;
@@ -117,7 +119,9 @@ fn merge(
 /// All of the folder but its weights.
 fn describe(model: &Model, encoder: &Encoder, dtype: Option<DType>, untied: bool, folder: &Path) -> Result<()> {
     model.lexicon.write(folder)?;
-    encoder.own_template.iter().try_for_each(|template| write_whole(&folder.join("chat_template.jinja"), template))?;
+    if let Some(template) = &encoder.own_template {
+        write_whole(&folder.join("chat_template.jinja"), template)?;
+    }
     let edit = |name: &str, change: &dyn Fn(&mut Map<String, Value>)| {
         let path = folder.join(name);
         let mut config = if path.exists() { read_json(&path)? } else { Map::new() };
@@ -125,9 +129,13 @@ fn describe(model: &Model, encoder: &Encoder, dtype: Option<DType>, untied: bool
         write_json(&path, &config)
     };
     edit("generation_config.json", &|config| drop(config.insert("eos_token_id".into(), encoder.stops.clone().into())))?;
-    model.blueprint.iter().try_for_each(|text| write_whole(&folder.join("graph.yaml"), text))?;
+    if let Some(text) = &model.blueprint {
+        write_whole(&folder.join("graph.yaml"), text)?;
+    }
     let described = if model.blueprint.is_some() { folder.join("base") } else { folder.into() };
-    model.base.iter().try_for_each(|base| base.write_blueprints(&described))?;
+    if let Some(base) = &model.base {
+        base.write_blueprints(&described)?;
+    }
     if !model.is_standard() {
         return Ok(());
     }
@@ -139,7 +147,9 @@ fn describe(model: &Model, encoder: &Encoder, dtype: Option<DType>, untied: bool
         });
         let key = if config.contains_key("torch_dtype") { "torch_dtype" } else { "dtype" };
         config.extend(name.map(|name| (key.into(), name.into())));
-        config.extend(untied.then(|| ("tie_word_embeddings".into(), false.into())));
+        if untied {
+            config.insert("tie_word_embeddings".into(), false.into());
+        }
     })?;
     // A Modelfile has no escape for three quotes in a row.
     let quoted = |text: &str| format!("\"\"\"{}\"\"\"", text.replace("\"\"\"", "\"\" \""));

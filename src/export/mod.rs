@@ -71,7 +71,8 @@ pub struct Exported {
 
 impl std::fmt::Display for Exported {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (path, difference) = (near(&self.path), self.max_logit_difference);
+        let path = near(&self.path);
+        let difference = self.max_logit_difference;
         write!(
             f,
             "exported {path}\nLoaded again, its logits differ from the live mix's by at most {difference:.1e}.\n"
@@ -86,7 +87,9 @@ impl std::fmt::Display for Exported {
 
 /// The export appears whole and checked, or not at all.
 pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progress) -> Result<Exported> {
-    let (Request { format, out, .. }, model, dtype) = (request, &deck.model, request.dtype.map(DType::from));
+    let Request { format, out, .. } = request;
+    let model = &deck.model;
+    let dtype = request.dtype.map(DType::from);
     ensure_replaceable(deck, request)?;
     if *format != Format::Merged && model.blueprint.is_some() {
         refuse!("a model with an edited graph exports only as a whole model: use `--format merged`");
@@ -99,7 +102,8 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
     let folder = if *format == Format::GgufAdapter { made.parent().unwrap_or(&made) } else { &made };
     std::fs::create_dir_all(folder).writing(out)?;
 
-    let (base, path) = (shell_word(&near(model.name().unwrap_or_default().as_ref())), shell_word(&near(out)));
+    let base = shell_word(&near(model.name().unwrap_or_default().as_ref()));
+    let path = shell_word(&near(out));
     let serve = match format {
         Format::Peft => {
             let rank = plain::write_peft(model, pairs, dtype.unwrap_or(DType::F32), &made)?;
@@ -157,7 +161,8 @@ fn ensure_replaceable(deck: &Deck, Request { format, out, force, .. }: &Request)
 }
 
 fn difference(deck: &Deck, encoder: &Encoder, format: Format, made: &Path) -> Result<f32> {
-    let (path, quiet) = (made.to_string_lossy(), &mut |_| Ok(()));
+    let path = made.to_string_lossy();
+    let quiet = &mut |_| Ok(());
     let again = if format == Format::Merged {
         let model = Model::named(&path)?;
         model.bind_on_demand(0, quiet)?;

@@ -16,7 +16,8 @@ use crate::{
 
 /// Each module's A and B, in the model's order, with all scale in B.
 pub fn pairs(scales: &Scales) -> Result<Vec<(&HostModule, [Tensor; 2])>> {
-    let (registry, mut terms) = (scales.registry(), BTreeMap::<_, (_, Vec<_>, Vec<_>)>::new());
+    let registry = scales.registry();
+    let mut terms = BTreeMap::<_, (_, Vec<_>, Vec<_>)>::new();
     for (name, span) in registry.adapters() {
         for index in span.clone().filter(|&index| scales.scale(index) != 0.0) {
             let part = &registry.targets()[index].part;

@@ -70,7 +70,9 @@ impl Staged {
         let made = self.path();
         let inside = if made.is_dir() { super::entries(&made)? } else { Vec::new() };
         let publish = || {
-            inside.iter().chain([&made]).try_for_each(|path| sync(path))?;
+            for path in inside.iter().chain([&made]) {
+                sync(path)?;
+            }
             if made.is_dir() && self.destination.exists() {
                 use rustix::fs::{CWD, RenameFlags, renameat_with};
                 // A folder cannot be renamed over another, and some file systems cannot exchange them either.

@@ -105,7 +105,9 @@ impl HubRepo {
             return Ok(None);
         }
         let Some(offer) = self.request(file, None)? else {
-            under(".no_exist").filter(|_| self.folder.exists()).map(|mark| create(&mark, "")).transpose()?;
+            if let Some(mark) = under(".no_exist").filter(|_| self.folder.exists()) {
+                create(&mark, "")?;
+            }
             return Ok(None);
         };
         let (Some(commit), Some(etag)) = (offer.commit.filter(|c| is_hash(c, 40)), offer.etag.filter(|e| is_plain(e)))
@@ -141,7 +143,9 @@ impl HubRepo {
             .timeout_recv_response(Some(Duration::from_secs(120)));
         let agent: Agent = config.build().into();
         let revision = self.commit().unwrap_or_else(|| self.revision.replace('/', "%2F"));
-        let (mut url, mut commit, mut etag) = (format!("{endpoint}/{}/resolve/{revision}/{file}", self.id), None, None);
+        let mut url = format!("{endpoint}/{}/resolve/{revision}/{file}", self.id);
+        let mut commit = None;
+        let mut etag = None;
         for _ in 0..8 {
             let mut request = if from.is_some() { agent.get(&url) } else { agent.head(&url) };
             if let Some(token) = token.as_ref().filter(|_| url.starts_with(&format!("{endpoint}/"))) {
@@ -153,7 +157,8 @@ impl HubRepo {
             let response = request.call().map_err(unreachable)?;
             let header = |name: &str| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
             let tag = |name: &str| Some(header(name)?.trim_start_matches("W/").trim_matches('"').to_owned());
-            (commit, etag) = (commit.or(header("x-repo-commit")), etag.or(tag("x-linked-etag")));
+            commit = commit.or(header("x-repo-commit"));
+            etag = etag.or(tag("x-linked-etag"));
             match (response.status().as_u16(), header("location")) {
                 (200 | 206, _) => {
                     let size = header("content-length").and_then(|size| size.parse().ok()).unwrap_or(0);
@@ -195,7 +200,8 @@ impl HubRepo {
             done = 0;
             output.set_len(0).writing(&partial)?;
         }
-        let (mut body, mut buffer) = (response.into_body().into_reader(), vec![0; 1 << 20]);
+        let mut body = response.into_body().into_reader();
+        let mut buffer = vec![0; 1 << 20];
         while let count @ 1.. =
             body.read(&mut buffer).map_err(|error| unreachable(format_args!("{file} broke off ({error})")))?
         {

@@ -94,7 +94,8 @@ pub fn file_name(path: &Path) -> String {
 /// The SHA-256 of some files' contents, one after another, in hexadecimal.
 pub fn digest<P: AsRef<Path>>(paths: impl IntoIterator<Item = P>) -> Result<String> {
     use sha2::Digest;
-    let (mut hash, mut buffer) = (sha2::Sha256::new(), vec![0; 1 << 16]);
+    let mut hash = sha2::Sha256::new();
+    let mut buffer = vec![0; 1 << 16];
     for path in paths {
         let path = path.as_ref();
         let mut file = File::open(path).reading(path)?;

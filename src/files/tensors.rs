@@ -50,7 +50,8 @@ impl Entry {
 impl TensorFile {
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::open(path).reading(path)?;
-        let (size, mut length) = (file.metadata().reading(path)?.len(), [0; 8]);
+        let size = file.metadata().reading(path)?.len();
+        let mut length = [0; 8];
         let length = file.read_exact_at(&mut length, 0).map_or(u64::MAX, |()| u64::from_le_bytes(length));
         if length > LARGEST_HEADER.min(size.saturating_sub(8)) {
             refuse!("{} is truncated, or is not a safetensors file: it ends inside its header", near(path));
@@ -59,7 +60,8 @@ impl TensorFile {
         file.read_exact_at(&mut header, 8).reading(path)?;
         let header: Metadata =
             serde_json::from_slice(&header).map_err(|error| bad!("{} has a damaged header: {error}", near(path)))?;
-        let (start, needed) = (8 + length, (8 + length).saturating_add(header.data_len() as u64));
+        let start = 8 + length;
+        let needed = (8 + length).saturating_add(header.data_len() as u64);
         if size < needed {
             refuse!("{} is truncated: it has {size} bytes, and its tensors need {needed}", near(path));
         }

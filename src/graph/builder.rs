@@ -232,7 +232,8 @@ impl FlowBuilder {
 
     fn call(mut self, call: &'static str, change: impl FnOnce(&mut Self) -> Result<()>) -> Self {
         if self.mistake.is_none() {
-            (self.origin.number, self.origin.call) = (self.origin.number + 1, call);
+            self.origin.number += 1;
+            self.origin.call = call;
             self.mistake = change(&mut self).err().map(|error| self.origin.blame(error));
         }
         self

@@ -20,7 +20,9 @@ impl Cache {
             Some(buffer) if buffer.dim(0)? >= past + count => buffer,
             small => {
                 let grown = Tensor::zeros(((past + count + 64).next_power_of_two(), width), new.dtype(), new.device())?;
-                small.map(|small| grown.slice_set(&small, 0, 0)).transpose()?;
+                if let Some(small) = small {
+                    grown.slice_set(&small, 0, 0)?;
+                }
                 grown
             }
         };

@@ -233,7 +233,8 @@ impl<'a> Context<'a> {
         inputs: Vec<(String, Tensor)>,
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        let (home, visit) = (self.place.node, self.place.visit.with(index as u64).with(pass as u64));
+        let home = self.place.node;
+        let visit = self.place.visit.with(index as u64).with(pass as u64);
         self.move_to(home.with(index as u64));
         let inner = Place { node: self.place.node, visit, sites: 0, inputs };
         let outer = std::mem::replace(&mut self.place, inner);
@@ -247,7 +248,9 @@ impl<'a> Context<'a> {
     fn move_to(&mut self, node: Key) {
         let now = Instant::now();
         *self.times.entry(self.place.node).or_default() += now - self.clock;
-        (self.clock, self.place.node, self.tape.owner) = (now, node, node);
+        self.clock = now;
+        self.place.node = node;
+        self.tape.owner = node;
     }
 
     pub(crate) fn pause(&mut self) -> Result<()> {
@@ -278,7 +281,9 @@ impl<'a> Context<'a> {
 
     /// Runs a layer without a tape, leaving one entry that runs it again with one.
     pub(super) fn checkpoint(&mut self, layer: &Graph, x: &Tensor) -> Result<Tensor> {
-        let (layer, setting, place) = (layer.clone(), self.setting.clone(), self.place.clone());
+        let layer = layer.clone();
+        let setting = self.setting.clone();
+        let place = self.place.clone();
         let (x, to_x) = self.tape.input(x);
         let outer = std::mem::replace(&mut self.tape, Tape::new(&setting.compute, false));
         let y = layer.forward(&x, self);

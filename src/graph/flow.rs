@@ -91,7 +91,9 @@ impl Graph {
 
     /// Every module inside, once each, parents before their children.
     pub(crate) fn modules(&self) -> Vec<Arc<dyn Module>> {
-        let (mut found, mut seen, mut waiting) = (Vec::new(), HashSet::new(), self.children());
+        let mut found = Vec::new();
+        let mut seen = HashSet::new();
+        let mut waiting = self.children();
         waiting.reverse();
         while let Some(module) = waiting.pop() {
             if seen.insert(Arc::as_ptr(&module).addr()) {
@@ -126,7 +128,9 @@ impl Graph {
 
     fn each_flow(&self, visit: impl Fn(&Flow)) {
         visit(&self.flow);
-        self.modules().iter().filter_map(|module| Self::of(&**module)).for_each(|graph| visit(&graph.flow));
+        for graph in self.modules().iter().filter_map(|module| Self::of(&**module)) {
+            visit(&graph.flow);
+        }
     }
 
     /// The graph as a tree, to print or inspect.
@@ -148,7 +152,8 @@ impl Graph {
                 let (own, inner) = Self::of(&**module)
                     .map_or((module.describe().kept, 0), |graph| graph.kept(checkpointing && !self.flow.layer));
                 let passes = if let Op::Loop(_, passes) = step.op { passes } else { 1 };
-                (all, layer) = (all.saturating_add(own.saturating_mul(passes)), layer.max(inner));
+                all = all.saturating_add(own.saturating_mul(passes));
+                layer = layer.max(inner);
             }
         }
         match self.flow.layer {

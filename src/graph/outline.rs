@@ -112,14 +112,19 @@ impl Walk {
         let Some(Graph { flow }) = Graph::of(module) else {
             return node.holding(module.children().iter().map(|child| self.module(&**child)).collect());
         };
-        (node.label, node.inputs) = (flow.label.clone(), [&flow.input_tags[..], &flow.inputs].concat());
+        node.label = flow.label.clone();
+        node.inputs = [&flow.input_tags[..], &flow.inputs].concat();
         node.holding(flow.steps.iter().map(|step| self.step(step)).collect())
     }
 
     fn step(&mut self, step: &Step) -> Node {
         let mut children: Vec<_> = step.modules.iter().map(|module| self.module(&**module)).collect();
-        children.iter_mut().take(step.consumers().len()).for_each(|child| child.using.clone_from(&step.using));
-        children.iter_mut().zip(step.inner_tags()).for_each(|(child, tag)| child.tags.push(tag));
+        for child in children.iter_mut().take(step.consumers().len()) {
+            child.using.clone_from(&step.using);
+        }
+        for (child, tag) in children.iter_mut().zip(step.inner_tags()) {
+            child.tags.push(tag);
+        }
         let (kind, detail) = match step.op {
             Op::Through => return Node { tags: step.tags.clone(), ..children.swap_remove(0) },
             Op::Also => ("also", String::new()),

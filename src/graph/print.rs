@@ -35,7 +35,8 @@ impl<'a> Row<'a> {
     }
 
     pub fn children(&self) -> Vec<Row<'a>> {
-        let (node, parent) = (self.node, self.node.path.as_deref().unwrap_or(self.parent));
+        let node = self.node;
+        let parent = self.node.path.as_deref().unwrap_or(self.parent);
         let mut rows: Vec<Row> = Vec::new();
         let mut previous = None;
         for (index, child) in node.children.iter().enumerate() {
@@ -119,10 +120,16 @@ impl<'a> Row<'a> {
     fn write(&self, f: &mut fmt::Formatter<'_>, lead: &str, indent: &str, repeats: usize) -> fmt::Result {
         let node = self.node;
         let mut parts = vec![self.role.iter().map(|role| format!("{role}: ")).collect::<String>() + &self.name()];
-        parts.extend((repeats > 1).then(|| format!("× {repeats}")));
+        if repeats > 1 {
+            parts.push(format!("× {repeats}"));
+        }
         parts.extend([self.about(), self.shape()]);
-        parts.extend((node.parameters > 0).then(|| format!("({})", text::count(node.parameters))));
-        parts.extend((node.trained > 0 && node.children.is_empty()).then(|| "trained".into()));
+        if node.parameters > 0 {
+            parts.push(format!("({})", text::count(node.parameters)));
+        }
+        if node.trained > 0 && node.children.is_empty() {
+            parts.push("trained".into());
+        }
         parts.extend(self.wiring());
         parts.retain(|part| !part.is_empty());
         writeln!(f, "{lead}{}", parts.join("  "))?;
@@ -217,16 +224,23 @@ impl Dot {
     }
 
     fn flow(&mut self, node: &Node, from: usize) -> usize {
-        let (name, id) = (node.label.as_ref().or(node.path.as_ref()), self.text.len());
-        name.inspect(|name| self.line(format_args!("subgraph cluster_{id} {{ label={};", quoted(name))));
+        let name = node.label.as_ref().or(node.path.as_ref());
+        let id = self.text.len();
+        if let Some(name) = name {
+            self.line(format_args!("subgraph cluster_{id} {{ label={};", quoted(name)));
+        }
         let mut scope = Scope::default();
         for input in &node.inputs {
             scope.tags.insert(input, self.vertex(input, "plain"));
         }
         let end = node.children.iter().fold(from, |from, child| self.node(child, from, &mut scope));
-        name.inspect(|_| self.line(format_args!("}}")));
+        if name.is_some() {
+            self.line(format_args!("}}"));
+        }
         for (name, user) in scope.uses {
-            scope.tags.get(name).inspect(|&&tagged| self.edge(tagged, user, name, "dashed"));
+            if let Some(&tagged) = scope.tags.get(name) {
+                self.edge(tagged, user, name, "dashed");
+            }
         }
         end
     }

@@ -14,15 +14,21 @@ use crate::error::{Result, refuse};
 impl Flow {
     pub fn run(&self, x: &Tensor, inputs: &[Tensor], steps: &[Step], cx: &mut Context) -> Result<Tensor> {
         let mut call = Call { flow: self, tags: HashMap::new() };
-        self.inputs.iter().zip(inputs).for_each(|(name, value)| call.tag(name, None, value, cx));
-        self.input_tags.iter().for_each(|name| call.tag(name, None, x, cx));
+        for (name, value) in self.inputs.iter().zip(inputs) {
+            call.tag(name, None, value, cx);
+        }
+        for name in &self.input_tags {
+            call.tag(name, None, x, cx);
+        }
         let mut stream = x.clone();
         for (index, step) in steps.iter().enumerate() {
             cx.pause()?;
             let handed = if step.op == Op::Through { call.handed(step, &stream)? } else { Vec::new() };
             stream = cx.enter(index, 0, handed, |cx| {
                 let y = call.step(step, &stream, cx)?;
-                step.tags.iter().for_each(|name| call.tag(name, None, &y, cx));
+                for name in &step.tags {
+                    call.tag(name, None, &y, cx);
+                }
                 Ok(y)
             })?;
         }
@@ -69,14 +75,16 @@ impl Call<'_> {
             }
             Op::Fork => {
                 let side = self.module(step, 0, 0, x, cx)?;
-                step.inner_tag.iter().for_each(|name| self.tag(name, None, &side, cx));
+                if let Some(name) = &step.inner_tag {
+                    self.tag(name, None, &side, cx);
+                }
                 Ok(x.clone())
             }
             Op::Split(merge) => self.split(step, merge, x, cx),
             Op::Loop(halting, passes) => self.repeat(step, halting, passes, x, cx),
             Op::Switch => {
-                let (choice, count) =
-                    (number(&self.module(step, 0, 0, x, cx)?, "a switch's router")?, step.modules.len() - 1);
+                let choice = number(&self.module(step, 0, 0, x, cx)?, "a switch's router")?;
+                let count = step.modules.len() - 1;
                 if choice.fract() != 0.0 || !(0.0..count as f32).contains(&choice) {
                     refuse!("a switch's router chose branch {choice}, and the branches are 0 to {}", count - 1);
                 }
@@ -115,7 +123,8 @@ impl Call<'_> {
     }
 
     fn gate(&self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let (weights, count) = (self.module(step, 0, 0, x, cx)?, step.modules.len() - 1);
+        let weights = self.module(step, 0, 0, x, cx)?;
+        let count = step.modules.len() - 1;
         if weights.dims().last() != Some(&count) {
             refuse!("a gate has {count} branches, and its router gave weights of shape {:?}", weights.dims());
         }

@@ -44,9 +44,11 @@ fn calls_agree(
     let x = Var::from_tensor(&random(1, &[3, 4])).unwrap();
     let variables = [graph.initialize(2, &Device::Cpu).unwrap(), vec![x.clone()]].concat();
     let mut cx = Context::training(&Device::Cpu, 0);
-    let (y, expected) = (ours(&graph, &x, &mut cx).unwrap(), plain(&ByHand(graph.parameters()), &x).unwrap());
+    let y = ours(&graph, &x, &mut cx).unwrap();
+    let expected = plain(&ByHand(graph.parameters()), &x).unwrap();
     assert!(difference(&expected, &y).unwrap() < 1e-5, "values of\n{graph:?}");
-    let (found, autograd) = (cx.backward(&y.sqr().unwrap()).unwrap(), expected.sqr().unwrap().backward().unwrap());
+    let found = cx.backward(&y.sqr().unwrap()).unwrap();
+    let autograd = expected.sqr().unwrap().backward().unwrap();
     for variable in &variables {
         match (autograd.get(variable), found.get(variable)) {
             (Some(expected), Some(found)) => {
@@ -220,7 +222,8 @@ fn checkpointing_repeats_dropout_and_changes_no_bit() {
 
 #[test]
 fn dropout_differs_by_node_and_pass_and_rests_outside_training() {
-    let (drop, ones) = (|| Dropout::new(0.5), Tensor::ones((40, 100), DType::F32, &Device::Cpu).unwrap());
+    let drop = || Dropout::new(0.5);
+    let ones = Tensor::ones((40, 100), DType::F32, &Device::Cpu).unwrap();
     for graph in [sequence![drop(), drop()].unwrap(), FlowBuilder::new().loop_body(drop()).for_n(2).build().unwrap()] {
         let kept = |mut cx| {
             graph.forward(&ones, &mut cx).unwrap().sign().unwrap().mean_all().unwrap().to_scalar::<f32>().unwrap()
@@ -309,7 +312,8 @@ fn time_is_charged_to_the_node_that_spent_it() {
         }
     }
     let graph = FlowBuilder::from(Identity).loop_body(Nap).for_n(3).build().unwrap();
-    let (tree, mut cx) = (graph.tree(), Context::inference(&Device::Cpu));
+    let tree = graph.tree();
+    let mut cx = Context::inference(&Device::Cpu);
     graph.forward(&random(0, &[1]), &mut cx).unwrap();
     let [all, nap] = [&[][..], &[1, 0]].map(|route| tree.time(route, &cx).unwrap());
     assert!(nap.as_millis() >= 6 && all >= nap + tree.time(&[0], &cx).unwrap());

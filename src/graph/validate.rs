@@ -55,7 +55,8 @@ pub(super) fn validate(mut flow: Flow) -> Result<Flow> {
         walk.step(step).map_err(|error| step.origin.blame(error))?;
     }
     flow.extent = Extent { nesting: walk.extent.nesting + 1, ..walk.extent };
-    (flow.input, flow.output) = (walk.input, Some(walk.stream));
+    flow.input = walk.input;
+    flow.output = Some(walk.stream);
     Ok(flow)
 }
 
@@ -94,11 +95,14 @@ impl Walk {
                 let y = self.apply(&*modules[0], x)?;
                 let repeats = passes > 1 || halting == Halting::Before;
                 let y = if repeats { self.agree(x, y, "what a loop's body takes and gives")? } else { y };
-                modules.get(1).map(|halt| self.apply(&**halt, y)).transpose()?;
+                if let Some(halt) = modules.get(1) {
+                    self.apply(&**halt, y)?;
+                }
                 y
             }
             Op::Switch | Op::Gate => {
-                let (routes, count) = (self.apply(&*modules[0], x)?, modules.len() - 1);
+                let routes = self.apply(&*modules[0], x)?;
+                let count = modules.len() - 1;
                 if step.op == Op::Gate {
                     self.agree(Width::Known(count), routes, "the branches and the router's weights")?;
                 }

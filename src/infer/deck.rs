@@ -70,7 +70,8 @@ impl Deck {
     pub fn generate(&self, prompt: &str, max_new_tokens: usize) -> Result<String> {
         let defaults = Experiment::bare(".".as_ref(), vec![Setting::new("base_model", self.model.name())])?;
         let encoder = Encoder::new(&self.model.lexicon, &defaults.train, crate::data::now())?;
-        let (sampling, prompt) = (Sampling::greedy(max_new_tokens), encoder.prompt(prompt)?);
+        let sampling = Sampling::greedy(max_new_tokens);
+        let prompt = encoder.prompt(prompt)?;
         let ids = Decoder::new(self.runner()).generate(&prompt, &[], &encoder.stops, &sampling, &mut |_| Ok(()))?;
         Ok(encoder.lexicon.decode(&ids, false))
     }
@@ -94,7 +95,9 @@ impl Deck {
 
     /// Loads what the mix names and sets its sliders, or on an error changes nothing. Gives any warnings.
     pub(crate) fn apply(&mut self, mix: &Mix, progress: Progress) -> Result<Vec<String>> {
-        let (mut loaded, mut warnings, mut modules) = (HashMap::new(), Vec::new(), None);
+        let mut loaded = HashMap::new();
+        let mut warnings = Vec::new();
+        let mut modules = None;
         let mut same = mix.adapters.len() == self.mix.adapters.len();
         for (index, (name, Channel { path, .. })) in mix.adapters.iter().enumerate() {
             let live = self.live.as_ref().filter(|(live, _)| live == path).map(|(_, adapter)| adapter);
@@ -120,8 +123,13 @@ impl Deck {
         let named = mix.adapters.iter().map(|(name, channel)| (name.as_str(), &*loaded[&channel.path]));
         let registry = if same { self.scales.registry().clone() } else { Registry::new(named) };
         let (scales, reports) = Scales::of(&registry, mix)?;
-        modules.filter(|_| self.live.is_none()).map(|file| self.model.restore_modules(&file)).transpose()?;
-        (self.mix, self.loaded, self.scales, self.reports) = (mix.clone(), loaded, scales, reports);
+        if let Some(file) = modules.filter(|_| self.live.is_none()) {
+            self.model.restore_modules(&file)?;
+        }
+        self.mix = mix.clone();
+        self.loaded = loaded;
+        self.scales = scales;
+        self.reports = reports;
         Ok(warnings)
     }
 
@@ -136,7 +144,8 @@ impl Deck {
     }
 
     fn mismatch(&self, name: &str, adapter: &Adapter) -> Option<String> {
-        let (made_for, model) = (adapter.base_model.as_deref()?, self.model.name()?);
+        let made_for = adapter.base_model.as_deref()?;
+        let model = self.model.name()?;
         let same = file_name(made_for.as_ref()).eq_ignore_ascii_case(&file_name(model.as_ref()));
         (!same).then(|| {
             format!("{} was made for {}, and the model is {}", quote(name), quote(made_for), near(model.as_ref()))

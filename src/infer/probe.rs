@@ -40,7 +40,8 @@ pub struct Assessment {
 
 impl Probe {
     fn of(input: &str, sequence: Sequence) -> Self {
-        let (ids, reply) = (sequence.ids(), sequence.reply());
+        let ids = sequence.ids();
+        let reply = sequence.reply();
         Self {
             input: input.into(),
             prompt: ids[..reply.start].into(),

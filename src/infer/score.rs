@@ -67,7 +67,8 @@ impl<'a> Runner<'a> {
             let batch = Batch::new(chosen.iter().map(|&index| data.sequence(index)));
             for (loss, owner) in self.losses(&batch, pause)?.into_iter().zip(&batch.owners) {
                 let (sum, count) = &mut rows[data.row_of(chosen[*owner])];
-                (*sum, *count) = (*sum + f64::from(loss), *count + 1);
+                *sum += f64::from(loss);
+                *count += 1;
             }
             done(index * batch_size + chosen.len());
         }

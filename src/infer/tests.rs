@@ -40,9 +40,9 @@ fn decodes_as_a_whole(deck: &Deck) -> bool {
 
 #[test]
 fn every_family_decodes_as_its_full_pass() {
-    ["llama3", "qwen2", "qwen3", "mistral", "gemma3", "phi3", "gpt2"]
-        .into_iter()
-        .for_each(|family| assert!(decodes_as_a_whole(&deck(family)), "{family}"));
+    for family in ["llama3", "qwen2", "qwen3", "mistral", "gemma3", "phi3", "gpt2"] {
+        assert!(decodes_as_a_whole(&deck(family)), "{family}");
+    }
 }
 
 #[test]
@@ -63,7 +63,8 @@ fn a_draft_changes_no_result_and_a_seed_repeats_a_sample() {
 fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
     let mut deck = deck("llama");
     deck.attach("good", &case("adapters/llama-dora")).unwrap();
-    let (before, source) = (bits(&deck), case("adapters/llama-lora"));
+    let before = bits(&deck);
+    let source = case("adapters/llama-lora");
     let tensors = |change: fn(&mut Vec<(String, Tensor)>)| {
         move |folder: &Path| {
             let file = TensorFile::open(&folder.join(WEIGHTS)).unwrap();
@@ -81,9 +82,9 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
     };
     let mut attach = |damage: &dyn Fn(&Path)| {
         let folder = tempfile::tempdir().unwrap();
-        [CONFIG, WEIGHTS]
-            .iter()
-            .for_each(|name| crate::files::copy(&Path::new(&source).join(name), &folder.path().join(name)).unwrap());
+        for name in [CONFIG, WEIGHTS].iter() {
+            crate::files::copy(&Path::new(&source).join(name), &folder.path().join(name)).unwrap();
+        }
         damage(folder.path());
         let outcome =
             deck.attach("other", folder.path().to_str().unwrap()).map(|()| deck.set_scale("other", None, 0.0).unwrap());
@@ -172,15 +173,16 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         prop::collection::vec(step, 1..3).prop_map(|steps| steps.iter().flat_map(|steps| steps.as_array().unwrap().clone()).collect())
     });
     parts.prop_map(|middle| {
-        let (embedding, head) =
-            (json!({"embedding": {"count": 257, "width": 8}}), json!({"linear": {"input": 8, "output": 257}}));
+        let embedding = json!({"embedding": {"count": 257, "width": 8}});
+        let head = json!({"linear": {"input": 8, "output": 257}});
         [embedding, middle, head].map(|part| Step::Through(serde_json::from_value::<Part>(part).unwrap())).into()
     })
 }
 
 #[test]
 fn any_flow_is_refused_or_is_a_causal_model_that_decodes_as_its_full_pass() {
-    let (accepted, template) = (std::cell::Cell::new(0), experiment("llama", &[]));
+    let accepted = std::cell::Cell::new(0);
+    let template = experiment("llama", &[]);
     let outcome = proptest::test_runner::TestRunner::new(seeded(400)).run(&steps(), |steps| {
         let mut experiment = template.clone();
         experiment.graph = Some(steps);
@@ -199,7 +201,8 @@ fn any_flow_is_refused_or_is_a_causal_model_that_decodes_as_its_full_pass() {
 
 #[test]
 fn after_any_history_only_the_last_values_matter_and_zeros_are_the_base() {
-    let (model, base) = (deck("llama").model, bits(&deck("llama")));
+    let model = deck("llama").model;
+    let base = bits(&deck("llama"));
     let moves = prop::collection::vec((0..KINDS.len(), 0..6u8, -20..40i32), 1..25);
     let outcome = proptest::test_runner::TestRunner::new(seeded(30)).run(&moves, |moves| {
         let mut deck = Deck::new(Arc::clone(&model));
@@ -215,7 +218,9 @@ fn after_any_history_only_the_last_values_matter_and_zeros_are_the_base() {
         let mut fresh = Deck::new(Arc::clone(&model));
         fresh.apply(&deck.mix, &mut |_| Ok(())).unwrap();
         prop_assert!(bits(&fresh) == bits(&deck));
-        fresh.mix.adapters.keys().for_each(|name| drop(deck.set_scale(name, None, 0.0).unwrap()));
+        for name in fresh.mix.adapters.keys() {
+            deck.set_scale(name, None, 0.0).unwrap();
+        }
         prop_assert!(bits(&deck) == base);
         Ok(())
     });

@@ -31,10 +31,13 @@ impl TextMetrics {
         pause: Pause,
         done: &mut dyn FnMut(usize),
     ) -> Result<Self> {
-        let (mut decoder, mut pairs) = (Decoder::new(runner), Vec::new());
+        let mut decoder = Decoder::new(runner);
+        let mut pairs = Vec::new();
         for sequence in (0..data.len()).map(|index| data.sequence(index)) {
-            let (ids, reply) = (sequence.ids(), sequence.reply());
-            let (prompt, reference) = (&ids[..reply.start], &ids[reply]);
+            let ids = sequence.ids();
+            let reply = sequence.reply();
+            let prompt = &ids[..reply.start];
+            let reference = &ids[reply];
             let sampling = Sampling::greedy(2 * reference.len() + 16);
             let new = decoder.generate(
                 prompt,
@@ -66,11 +69,14 @@ fn chrf(pairs: &[[String; 2]]) -> f64 {
         for (n, [said, wanted, both]) in (1..).zip(&mut orders).filter(|(n, _)| reference.len() >= *n) {
             let mut counts: HashMap<&[char], [usize; 2]> = HashMap::new();
             for (side, text) in [&reply, &reference].into_iter().enumerate() {
-                text.windows(n).for_each(|gram| counts.entry(gram).or_default()[side] += 1);
+                for gram in text.windows(n) {
+                    counts.entry(gram).or_default()[side] += 1;
+                }
             }
             for [in_reply, in_reference] in counts.into_values() {
-                (*said, *wanted, *both) =
-                    (*said + in_reply, *wanted + in_reference, *both + in_reply.min(in_reference));
+                *said += in_reply;
+                *wanted += in_reference;
+                *both += in_reply.min(in_reference);
             }
         }
     }

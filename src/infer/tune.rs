@@ -41,7 +41,8 @@ pub struct Tuned {
 
 impl std::fmt::Display for Tuned {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (Self { before, after, trials, .. }, rows) = (self, crate::text::plural(self.held_out_rows, "row"));
+        let Self { before, after, trials, .. } = self;
+        let rows = crate::text::plural(self.held_out_rows, "row");
         write!(
             f,
             "tuned in {trials} trials\nOn {rows} that it did not search on, the loss went from {before:.4} to {after:.4}."
@@ -147,7 +148,9 @@ impl State<'_, '_> {
     fn consider(&mut self, moves: &[(&Vec<Selector>, f64)]) -> Result<bool> {
         let mut mix = self.best.0.clone();
         for (sliders, value) in moves {
-            sliders.iter().try_for_each(|slider| mix.set(slider, (value * 1000.0).round() / 1000.0 + 0.0))?;
+            for slider in *sliders {
+                mix.set(slider, (value * 1000.0).round() / 1000.0 + 0.0)?;
+            }
         }
         let loss = match self.tried.get(&mix.settings()) {
             Some(&known) => known,

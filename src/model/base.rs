@@ -47,7 +47,8 @@ impl Base {
         };
         let mut base = Self::describe(name, &blueprint, Arc::new(Lexicon::bytes()?))?;
         let known = base.graph.last().and_then(|(_, head)| head.parameters().first().map(|weight| weight.shape()[0]));
-        (base.lexicon, base.repo) = (Arc::new(Lexicon::open(&repo, known.unwrap_or(0), progress)?), repo);
+        base.lexicon = Arc::new(Lexicon::open(&repo, known.unwrap_or(0), progress)?);
+        base.repo = repo;
         Ok(base)
     }
 
@@ -59,8 +60,10 @@ impl Base {
         );
         let base = if blueprint.ends_with("config.json") {
             let built = family::build(read_json(blueprint)?).map_err(|error| error.within(near(blueprint)))?;
-            let (family, blueprints) = (built.family, vec![blueprint.into()]);
-            let (layers, gguf) = (Some(family.layers), Some((family.gguf, built.head_size)));
+            let family = built.family;
+            let blueprints = vec![blueprint.into()];
+            let layers = Some(family.layers);
+            let gguf = Some((family.gguf, built.head_size));
             Self {
                 name,
                 repo,

@@ -54,7 +54,8 @@ pub fn gpus() -> Vec<Gpu> {
             .parse()
             .map_or_else(|_| nvml.device_by_uuid(name.as_str()), |index| nvml.device_by_index(index))
             .ok()?;
-        let (memory, load) = (card.memory_info().ok()?, card.utilization_rates().map_or(0, |rates| rates.gpu));
+        let memory = card.memory_info().ok()?;
+        let load = card.utilization_rates().map_or(0, |rates| rates.gpu);
         let has_bf16 = card.cuda_compute_capability().ok().is_none_or(|capability| capability.major >= 8);
         Some(Gpu { ordinal, name: card.name().ok()?, free: memory.free, total: memory.total, load, has_bf16 })
     };
@@ -82,7 +83,8 @@ impl Placement {
     fn among(config: &TrainConfig, gpus: &[Gpu], built_for_cuda: bool, portable: bool) -> Result<(Self, Vec<String>)> {
         const REMEDY: &str = "install with `cargo install --features cuda`";
         let local = LOCAL_RANK.get().and_then(|rank| gpus.get(rank % gpus.len().max(1)));
-        let (roomiest, mut notices) = (local.or(gpus.iter().rev().max_by_key(|gpu| gpu.free)), Vec::new());
+        let roomiest = local.or(gpus.iter().rev().max_by_key(|gpu| gpu.free));
+        let mut notices = Vec::new();
         let ordinal = match (config.device, built_for_cuda) {
             (DeviceChoice::Cpu, _) => None,
             (DeviceChoice::Cuda(_), false) => {
@@ -102,7 +104,9 @@ impl Placement {
             }
             (DeviceChoice::Cuda(ordinal), true) => Some(ordinal.or(roomiest.map(|gpu| gpu.ordinal)).unwrap_or(0)),
             (DeviceChoice::Auto, true) => {
-                notices.extend(roomiest.is_none().then(|| "no GPU is visible, so the CPU is used".into()));
+                if roomiest.is_none() {
+                    notices.push("no GPU is visible, so the CPU is used".into());
+                }
                 roomiest.map(|gpu| gpu.ordinal)
             }
         };
@@ -114,7 +118,9 @@ impl Placement {
         let dtype = match (config.bf16, config.fp16) {
             _ if ordinal.is_none() && !portable => {
                 let asked = config.bf16 == Some(true) || config.fp16 || config.tf32;
-                notices.extend(asked.then(|| "on a CPU the maths is f32: bf16, fp16 and tf32 have no effect".into()));
+                if asked {
+                    notices.push("on a CPU the maths is f32: bf16, fp16 and tf32 have no effect".into());
+                }
                 DType::F32
             }
             (_, true) => DType::F16,

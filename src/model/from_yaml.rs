@@ -144,7 +144,9 @@ impl Reader {
             Ready::Sigmoid => Activation::Sigmoid.into_module(),
             Ready::Dropout(rate) => Dropout::new(*rate).into_module(),
             Ready::Linear { name, input, output, bias, init } => {
-                let (path, input, output) = (path(name, "linear"), size(input)?, size(output)?);
+                let path = path(name, "linear");
+                let input = size(input)?;
+                let output = size(output)?;
                 let linear = match init {
                     Some(Start::Zeros) => Linear::starting(path, input, output, Init::Constant(0.0)),
                     Some(Start::Uniform) | None => Linear::new(path, input, output),

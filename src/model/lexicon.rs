@@ -55,7 +55,8 @@ impl Lexicon {
         let json = |path: Option<PathBuf>| path.map_or(Ok(Map::new()), |path| read_json(&path));
         let mut settings = json(optional("special_tokens_map.json")?)?;
         settings.extend(json(optional("tokenizer_config.json")?)?.into_iter().filter(|(_, value)| !value.is_null()));
-        let (jinja, generation) = (optional("chat_template.jinja")?, json(optional("generation_config.json")?)?);
+        let jinja = optional("chat_template.jinja")?;
+        let generation = json(optional("generation_config.json")?)?;
 
         let mut templates = match settings.remove("chat_template").and_then(|value| serde_json::from_value(value).ok())
         {
@@ -82,7 +83,9 @@ impl Lexicon {
                 ids(&format!("{name}_id")).first().and_then(|&id| tokenizer.id_to_token(id)),
             ) {
                 // GPT-2 names its tokens only by id. A chat model that names no BOS has none.
-                specials.extend((name == "eos_token" || template.is_none()).then(|| (name.into(), token.into())));
+                if name == "eos_token" || template.is_none() {
+                    specials.insert(name.into(), token.into());
+                }
             }
         }
         let own_eos = specials.get("eos_token").and_then(|token| tokenizer.token_to_id(token.as_str()?));
@@ -112,10 +115,8 @@ impl Lexicon {
         let model = json!({"type": "BPE", "vocab": vocab, "merges": []});
         let whole =
             json!({"version": "1.0", "added_tokens": [end], "pre_tokenizer": level, "decoder": level, "model": model});
-        let (tokenizer, specials) = (
-            whole.to_string().parse().map_err(Error::failure)?,
-            Map::from_iter([("eos_token".into(), BYTES_EOS.into())]),
-        );
+        let tokenizer = whole.to_string().parse().map_err(Error::failure)?;
+        let specials = Map::from_iter([("eos_token".into(), BYTES_EOS.into())]);
         Ok(Self {
             tokenizer,
             size: 257,

@@ -87,7 +87,8 @@ impl Model {
             .and_then(|(index, last)| Some((index, (last as Arc<dyn Any + Send + Sync>).downcast::<Linear>().ok()?)));
         let mut host = Host::of(&graph, head.as_ref().map_or("", |(_, head)| head.path()));
         if let Some(base) = &base {
-            (host.gguf, host.fan_in_fan_out) = (base.gguf.filter(|_| blueprint.is_none()), base.fan_in_fan_out);
+            host.gguf = base.gguf.filter(|_| blueprint.is_none());
+            host.fan_in_fan_out = base.fan_in_fan_out;
         }
         let Some(head) = head else {
             refuse!("a language model's last step is `through` a linear layer, which gives the logits")
@@ -97,7 +98,8 @@ impl Model {
 
     /// Refuses a graph that cannot be run or trained as a language model. Such a graph can still be drawn.
     pub(crate) fn ensure_runs(&self) -> Result<()> {
-        let (about, tokens) = (self.graph.describe(), self.lexicon.size);
+        let about = self.graph.describe();
+        let tokens = self.lexicon.size;
         if about.named_inputs {
             return Err(bad!("a language model has no inputs but its tokens").at_key("graph.0"));
         }
@@ -129,7 +131,9 @@ impl Model {
             Weights::open(base, progress)?.bind(base, compute, quantize, progress)?;
             base.compute.get_or_init(|| compute.clone());
         }
-        self.new_parameters().iter().try_for_each(|parameter| parameter.draw(Key(seed), &compute.device))?;
+        for parameter in self.new_parameters().iter() {
+            parameter.draw(Key(seed), &compute.device)?;
+        }
         self.compute.get_or_init(|| compute.clone());
         Ok(())
     }
@@ -147,9 +151,9 @@ impl Model {
 
     /// The same for a pass or two on the CPU, with the base's weights read as each is needed.
     pub(crate) fn bind_on_demand(&self, seed: u64, progress: Progress) -> Result<()> {
-        self.base
-            .iter()
-            .try_for_each(|base| Weights::open(base, progress).map(|weights| weights.bind_on_demand(base)))?;
+        if let Some(base) = &self.base {
+            Weights::open(base, progress).map(|weights| weights.bind_on_demand(base))?;
+        }
         self.bind(&Compute::cpu(), Quantize::None, seed, progress)
     }
 
@@ -164,7 +168,8 @@ impl Model {
 
     /// Gives the new modules the values in a [`MODULES`] file.
     pub(crate) fn restore_modules(&self, path: &std::path::Path) -> Result<()> {
-        let (file, parameters) = (crate::files::TensorFile::open(path)?, self.new_parameters());
+        let file = crate::files::TensorFile::open(path)?;
+        let parameters = self.new_parameters();
         let fits =
             |parameter: &Parameter| file.entry(parameter.name()).is_ok_and(|entry| entry.shape == parameter.shape());
         if file.names().len() != parameters.len() || !parameters.iter().all(fits) {

@@ -43,7 +43,8 @@ fn inner_linears(base: &Base) -> HashSet<usize> {
 impl Weights {
     /// Fetches the files, and checks every name and shape against the graph.
     pub fn open(base: &Base, progress: Progress) -> Result<Self> {
-        let (repo, model) = (&base.repo, near(base.name.as_ref()));
+        let repo = &base.repo;
+        let model = near(base.name.as_ref());
         let paths = match repo.find("model.safetensors", progress)? {
             Some(whole) => vec![whole],
             None => {
@@ -60,11 +61,13 @@ impl Weights {
         let files = paths.iter().map(|path| TensorFile::open(path)).collect::<Result<Vec<_>>>()?;
         let stored =
             files.iter().enumerate().flat_map(|(index, file)| file.names().into_iter().map(move |name| (name, index)));
-        let (mut stored, mut places, linears): (BTreeMap<_, _>, _, _) =
-            (stored.collect(), HashMap::new(), inner_linears(base));
+        let mut stored: BTreeMap<_, _> = stored.collect();
+        let mut places = HashMap::new();
+        let linears = inner_linears(base);
         for parameter in base.graph.parameters() {
             // A model that was saved without its head lacks the first part of each name.
-            let (name, short) = (parameter.name(), parameter.name().split_once('.').unwrap_or_default().1);
+            let name = parameter.name();
+            let short = parameter.name().split_once('.').unwrap_or_default().1;
             let Some((found, file)) = stored.remove_entry(name).or_else(|| stored.remove_entry(short)) else {
                 refuse!("the weights of {model} lack {}, which its config calls for", quote(name));
             };
@@ -111,13 +114,13 @@ impl Weights {
     }
 
     pub fn bind(&self, base: &Base, compute: &Compute, quantize: Quantize, progress: Progress) -> Result<()> {
-        let (parameters, linears) = (base.graph.parameters(), inner_linears(base));
-        let (mut done, total) = (0, parameters.iter().map(|parameter| 2 * parameter.count() as u64).sum());
+        let parameters = base.graph.parameters();
+        let linears = inner_linears(base);
+        let mut done = 0;
+        let total = parameters.iter().map(|parameter| 2 * parameter.count() as u64).sum();
         for parameter in parameters.iter().filter(|parameter| !parameter.is_bound()) {
-            let (tensor, format) = (
-                self.read(parameter.name())?,
-                block_format(quantize).filter(|_| linears.contains(&parameter.identity())),
-            );
+            let tensor = self.read(parameter.name())?;
+            let format = block_format(quantize).filter(|_| linears.contains(&parameter.identity()));
             parameter.bind(match (format, tensor.dims()) {
                 (Some(_), [_, width]) if !width.is_multiple_of(Quantization::BLOCK) => {
                     let error =
@@ -140,7 +143,8 @@ impl Weights {
         let weights = std::sync::Arc::new(self);
         base.compute.get_or_init(Compute::cpu);
         for parameter in base.graph.parameters() {
-            let (weights, name) = (weights.clone(), parameter.name().to_owned());
+            let weights = weights.clone();
+            let name = parameter.name().to_owned();
             parameter.bind_on_demand(move || {
                 let tensor = weights.read(&name)?;
                 Ok(Matrix::Dense(if tensor.rank() == 2 { tensor } else { tensor.to_dtype(DType::F32)? }))

@@ -64,7 +64,9 @@ impl Attention {
         if heads.size == 0 || heads.size % 2 == 1 && rope.is_some() || heads.window == Some(0) {
             refuse!("attention needs an even head size and a window of at least 1");
         }
-        let (width, fused, normed) = (output.widths().1, matches!(projections, Projections::Fused(_)), norms.is_some());
+        let width = output.widths().1;
+        let fused = matches!(projections, Projections::Fused(_));
+        let normed = norms.is_some();
         let mut children: Vec<Arc<dyn Module>> = match projections {
             Projections::Separate(linears) => linears.map(|linear| Arc::new(linear) as _).into(),
             Projections::Fused(linear) => vec![Arc::new(*linear)],
@@ -77,7 +79,8 @@ impl Attention {
 
 impl Module for Attention {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let (heads, packing) = (self.heads, cx.packing(x.dims2()?.0));
+        let heads = self.heads;
+        let packing = cx.packing(x.dims2()?.0);
         let mut index = 0;
         let mut next = |x: &Tensor, cx: &mut Context| {
             index += 1;
@@ -98,7 +101,8 @@ impl Module for Attention {
             let angles = cx.angles(frequencies, &packing)?;
             (q, k) = (cx.tape.rotate(&q, &angles)?, cx.tape.rotate(&k, &angles)?);
         }
-        let (k, v) = (cx.with_past(packing.past(), k)?, cx.with_past(packing.past(), v)?);
+        let k = cx.with_past(packing.past(), k)?;
+        let v = cx.with_past(packing.past(), v)?;
         let mixed = cx.tape.attend([&q, &k, &v], heads, &packing)?;
         next(&mixed, cx)
     }
@@ -107,7 +111,9 @@ impl Module for Attention {
         let Heads { query, key_value, window, size, .. } = self.heads;
         let kept = self.width + (2 + usize::from(self.normed)) * (query + key_value) * size;
         let mut detail = format!("{query} heads");
-        detail.extend((key_value != query).then(|| format!(" on {key_value}")));
+        if key_value != query {
+            detail.push_str(&format!(" on {key_value}"));
+        }
         detail.extend(window.map(|window| format!(", window {window}")));
         Description::new("Attention")
             .path(&self.path)

@@ -55,7 +55,8 @@ pub struct Positions(pub Embedding);
 
 impl Module for Positions {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let (packing, known) = (cx.packing(x.dim(0)?), self.0.weight.shape()[0]);
+        let packing = cx.packing(x.dim(0)?);
+        let known = self.0.weight.shape()[0];
         if packing.positions().any(|position| position >= known) {
             refuse!("this model knows {known} positions, and a row is longer");
         }

@@ -48,7 +48,8 @@ impl Linear {
         if x.dim(1)? != self.widths().0 {
             refuse!("{} takes a width of {}, but got {}", self.describe().name(), self.widths().0, x.dim(1)?);
         }
-        let (weight, bias) = (&self.weight.matrix()?, self.bias.as_ref().map(Parameter::tensor).transpose()?);
+        let weight = &self.weight.matrix()?;
+        let bias = self.bias.as_ref().map(Parameter::tensor).transpose()?;
         let deltas = Attached::in_force(cx, &self.path);
         let plain: Option<Vec<_>> =
             deltas.iter().map(|(delta, strength)| Some((delta.factors()?, *strength))).collect();

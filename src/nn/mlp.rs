@@ -62,7 +62,8 @@ impl Module for Mlp {
     }
 
     fn describe(&self) -> Description {
-        let (width, gated) = (self.linears[0].widths().0, self.linears.len() == 3 || self.is_fused());
+        let width = self.linears[0].widths().0;
+        let gated = self.linears.len() == 3 || self.is_fused();
         let detail = format!("{}{}", if gated { "gated " } else { "" }, self.activation.name());
         Description::new("Mlp")
             .path(&self.path)

@@ -42,8 +42,8 @@ impl Module for Norm {
         let gain = if self.from_one { (self.weight.tensor()? + 1.0)? } else { self.weight.tensor()? };
         let Some(bias) = &self.bias else { return cx.tape.norm(x, &gain, self.spec) };
         as_rows(x, |x| {
-            let (unbiased, shift) =
-                (cx.tape.norm(x, &gain, self.spec)?, cx.tape.linear(x, None, Some(&bias.tensor()?), Vec::new())?);
+            let unbiased = cx.tape.norm(x, &gain, self.spec)?;
+            let shift = cx.tape.linear(x, None, Some(&bias.tensor()?), Vec::new())?;
             let base = cx.tape.add(&unbiased, &shift)?;
             Site { x, base: &base, weight: &self.weight, bias: Some(bias) }
                 .adapt(&Attached::in_force(cx, &self.path), cx)
@@ -51,7 +51,8 @@ impl Module for Norm {
     }
 
     fn describe(&self) -> Description {
-        let (kind, width) = (if self.spec.centred { "LayerNorm" } else { "RmsNorm" }, self.weight.count());
+        let kind = if self.spec.centred { "LayerNorm" } else { "RmsNorm" };
+        let width = self.weight.count();
         Description::new(kind).path(&self.path).widths(width, width).keeping(width)
     }
 

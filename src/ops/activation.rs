@@ -46,7 +46,8 @@ impl Activation {
 impl Tape {
     /// y = f(x), or f(x)·up.
     pub fn activate(&mut self, f: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
-        let (kernels, (x, to_x)) = (self.kernels, self.input(x));
+        let kernels = self.kernels;
+        let (x, to_x) = self.input(x);
         let (up, to_up) = up.map(|up| self.input(up)).unzip();
         let y = kernels.activate(f, &x, up.as_ref())?;
         self.output(y, to_x.wanted() || to_up.is_some_and(|slot| slot.wanted()), move |dy, gradients| {

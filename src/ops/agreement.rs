@@ -33,7 +33,9 @@ pub fn tolerance(dtype: DType) -> f32 {
 /// max |a − b| / max |a|, and infinite if either holds a NaN.
 pub fn difference(a: &Tensor, b: &Tensor) -> Result<f32> {
     let values = |x: &Tensor| x.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>();
-    let (shapes_agree, a, b) = (a.shape() == b.shape(), values(a)?, values(b)?);
+    let shapes_agree = a.shape() == b.shape();
+    let a = values(a)?;
+    let b = values(b)?;
     let size = a.iter().fold(1e-3f32, |most, a| most.max(a.abs()));
     let gaps = a.iter().zip(&b).map(|(a, b)| (a - b).abs() / size);
     let worst = gaps.map(|gap| if gap.is_nan() { f32::INFINITY } else { gap }).fold(0.0, f32::max);
@@ -80,7 +82,8 @@ impl Trial<'_> {
             let (k, n) = (self.size(900), self.size(150));
             for (a, stored) in [(self.matrix(m, k)?, DType::BF16), (self.matrix(k, m)?.t()?, DType::F32)] {
                 for b in [self.matrix(k, n)?.to_dtype(stored)?, self.matrix(n, k)?.to_dtype(DType::F16)?.t()?] {
-                    let (b, onto) = (Matrix::Dense(b), self.matrix(m, n)?);
+                    let b = Matrix::Dense(b);
+                    let onto = self.matrix(m, n)?;
                     self.keep(
                         "product",
                         [kernels.product(&a, &b, 1.0, None)?, kernels.product(&a, &b, -0.5, Some(onto))?],
@@ -99,7 +102,9 @@ impl Trial<'_> {
     }
 
     fn rows(&mut self) -> Result<()> {
-        let (kernels, tokens, width) = (self.compute.kernels(), self.size(300), 4 + self.size(130));
+        let kernels = self.compute.kernels();
+        let tokens = self.size(300);
+        let width = 4 + self.size(130);
         let [x, up, dy] = [self.matrix(tokens, width)?, self.matrix(tokens, width)?, self.matrix(tokens, width)?];
         let weight = self.matrix(1, width)?.squeeze(0)?;
         self.keep("add", [kernels.add(&x, &up)?, kernels.repeat(&weight, tokens)?]);
@@ -123,17 +128,22 @@ impl Trial<'_> {
     }
 
     fn attention(&mut self) -> Result<()> {
-        let (kernels, key_value, size) = (self.compute.kernels(), self.size(3), 2 * self.size(20));
+        let kernels = self.compute.kernels();
+        let key_value = self.size(3);
+        let size = 2 * self.size(20);
         let window = (self.size(2) == 1).then(|| self.size(70));
         let heads =
             Heads { query: key_value * self.size(3), key_value, size, scale: 0.5 / (size as f32).sqrt(), window };
-        let (prefix, longest) = (self.draws.below(2) * self.size(40), [20, 300][self.draws.below(2)]);
+        let prefix = self.draws.below(2) * self.size(40);
+        let longest = [20, 300][self.draws.below(2)];
         let row = |id| [vec![0; prefix], vec![id; self.draws.below(longest) + usize::from(id == 1)]].concat();
         let rows: Vec<_> = (1..=3).map(row).collect();
         let batch = Packing::of(&rows.iter().map(Vec::as_slice).collect::<Vec<_>>()).0;
-        let (lone, cached) = (Packing::single(0, self.size(longest)), Packing::single(self.size(90), self.size(3)));
+        let lone = Packing::single(0, self.size(longest));
+        let cached = Packing::single(self.size(90), self.size(3));
         for packing in [batch, lone, cached] {
-            let (tokens, seen) = (packing.tokens(), packing.past() + packing.tokens());
+            let tokens = packing.tokens();
+            let seen = packing.past() + packing.tokens();
             let [q, dy] = [self.matrix(tokens, heads.query * size)?, self.matrix(tokens, heads.query * size)?];
             let [k, v] = [self.matrix(seen, key_value * size)?, self.matrix(seen, key_value * size)?];
             let frequencies: Vec<_> = (0..size / 2).map(|_| self.draws.unit()).collect();
@@ -147,9 +157,11 @@ impl Trial<'_> {
     }
 
     fn optimiser(&mut self) -> Result<()> {
-        let (kernels, count) = (self.compute.kernels(), self.size(40_000));
+        let kernels = self.compute.kernels();
+        let count = self.size(40_000);
         let mut flat = || Ok::<_, crate::Error>(self.matrix(1, count)?.squeeze(0)?.to_dtype(DType::F32)?);
-        let (gradient, mut state) = (flat()?, Moments { values: flat()?, first: flat()?, second: flat()?.exp()? });
+        let gradient = flat()?;
+        let mut state = Moments { values: flat()?, first: flat()?, second: flat()?.exp()? };
         let decayed = self.draws.below(count + 1);
         let step = AdamStep {
             gradient_scale: 0.7,

@@ -59,7 +59,9 @@ impl Angles {
 
 impl Tape {
     pub fn rotate(&mut self, x: &Tensor, angles: &Angles) -> Result<Tensor> {
-        let (kernels, (x, to_x), back) = (self.kernels, self.input(x), angles.opposite());
+        let kernels = self.kernels;
+        let (x, to_x) = self.input(x);
+        let back = angles.opposite();
         self.output(kernels.rotate(&x, angles)?, to_x.wanted(), move |dy, gradients| {
             gradients.add(to_x, || kernels.rotate(&dy, &back))
         })
@@ -67,7 +69,8 @@ impl Tape {
 
     /// y = softmax(scale · q·kᵀ)·v for each head, each token seeing its own row up to itself.
     pub fn attend(&mut self, qkv: [&Tensor; 3], heads: Heads, packing: &Arc<Packing>) -> Result<Tensor> {
-        let (kernels, packing) = (self.kernels, packing.clone());
+        let kernels = self.kernels;
+        let packing = packing.clone();
         let [(q, to_q), (k, to_k), (v, to_v)] = qkv.map(|x| self.input(x));
         let slots = [to_q, to_k, to_v];
         let y = kernels.attend([&q, &k, &v], heads, &packing)?;

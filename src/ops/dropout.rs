@@ -58,7 +58,8 @@ impl Noise {
 
 impl Tape {
     pub fn dropout(&mut self, x: &Tensor, mask: Mask) -> Result<Tensor> {
-        let (kernels, (x, to_x)) = (self.kernels, self.input(x));
+        let kernels = self.kernels;
+        let (x, to_x) = self.input(x);
         self.output(kernels.dropout(&x, &mask)?, to_x.wanted(), move |dy, gradients| {
             gradients.add(to_x, || kernels.dropout(&dy, &mask))
         })

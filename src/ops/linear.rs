@@ -42,8 +42,10 @@ impl Tape {
         }
         let mut saved = Vec::with_capacity(terms.len());
         for term in terms {
-            let ((a, to_a), (b, to_b)) = (self.input(&term.a), self.input(&term.b));
-            let (a, b) = (a.to_dtype(x.dtype())?, b.to_dtype(x.dtype())?);
+            let (a, to_a) = self.input(&term.a);
+            let (b, to_b) = self.input(&term.b);
+            let a = a.to_dtype(x.dtype())?;
+            let b = b.to_dtype(x.dtype())?;
             let dropped = term.mask.as_ref().map_or(Ok(x.clone()), |mask| kernels.dropout(&x, mask))?;
             let u = kernels.product(&dropped, &Matrix::Dense(a.t()?), term.scale, None)?;
             y = Some(kernels.product(&u, &Matrix::Dense(b.t()?), 1.0, y)?);
@@ -54,7 +56,8 @@ impl Tape {
         let reads_x = to_weight.is_some_and(Slot::wanted) || saved.iter().any(|term| term.to_a.wanted());
         let others = [Some(to_x), to_bias].into_iter().flatten().chain(saved.iter().map(|term| term.to_b));
         let wanted = reads_x || others.into_iter().any(Slot::wanted);
-        let (x, weight) = (reads_x.then_some(x), weight.cloned());
+        let x = reads_x.then_some(x);
+        let weight = weight.cloned();
         self.output(y, wanted, move |dy, gradients| {
             let mut dx = None;
             for term in saved {
@@ -77,7 +80,8 @@ impl Tape {
 
     /// y = x ⊙ factors, for `x: [tokens, width]` and `factors: [width]` in f32.
     pub fn scale_columns(&mut self, x: &Tensor, factors: &Tensor) -> Result<Tensor> {
-        let ((x, to_x), (factors, to_factors)) = (self.input(x), self.input(factors));
+        let (x, to_x) = self.input(x);
+        let (factors, to_factors) = self.input(factors);
         let factors = factors.to_dtype(x.dtype())?;
         self.output(x.broadcast_mul(&factors)?, to_x.wanted() || to_factors.wanted(), move |dy, gradients| {
             if to_factors.wanted() {
@@ -99,7 +103,8 @@ impl Saved {
         dx: Option<Tensor>,
         gradients: &mut Gradients,
     ) -> Result<Option<Tensor>> {
-        let (kernels, LowRank { a, b, scale, mask }) = (gradients.kernels, self.term);
+        let kernels = gradients.kernels;
+        let LowRank { a, b, scale, mask } = self.term;
         gradients
             .add(self.to_b, || kernels.product(&dy.t()?, &Matrix::Dense(self.u), 1.0, None)?.to_dtype(DType::F32))?;
         let du = kernels.product(dy, &Matrix::Dense(b), scale, None)?;

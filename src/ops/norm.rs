@@ -16,7 +16,8 @@ impl Tape {
     /// y = x / √(mean(x²) + ε) · weight, over each run of `weight`'s length: a whole row, or one head of it.
     pub fn norm(&mut self, x: &Tensor, weight: &Tensor, spec: NormSpec) -> Result<Tensor> {
         let kernels = self.kernels;
-        let ((x, to_x), (weight, to_weight)) = (self.input(x), self.input(weight));
+        let (x, to_x) = self.input(x);
+        let (weight, to_weight) = self.input(weight);
         let y = kernels.norm(&x, &weight, spec)?;
         self.output(y, to_x.wanted() || to_weight.wanted(), move |dy, gradients| {
             if to_weight.wanted() {

@@ -95,7 +95,8 @@ impl Tape {
     }
 
     pub fn add(&mut self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        let ((a, to_a), (b, to_b)) = (self.input(a), self.input(b));
+        let (a, to_a) = self.input(a);
+        let (b, to_b) = self.input(b);
         self.output(self.kernels.add(&a, &b)?, to_a.wanted() || to_b.wanted(), move |dy, gradients| {
             gradients.add(to_a, || Ok(dy.clone()))?;
             gradients.add(to_b, || Ok(dy))
@@ -107,7 +108,8 @@ impl Tape {
         let ((x, to_x), picked) = (self.input(x), Tensor::new(rows, x.device())?);
         // CUDA's `index_add` takes its indices one after another, so it gets only the repeats. Each other row of the
         // gradient is looked up: the first that picked it, or a row of zeros.
-        let (mut first, mut repeats) = (vec![rows.len() as u32; x.dim(0)?], (Vec::new(), Vec::new()));
+        let mut first = vec![rows.len() as u32; x.dim(0)?];
+        let mut repeats = (Vec::new(), Vec::new());
         for (place, &row) in (0u32..).zip(rows) {
             match first.get_mut(row as usize).filter(|known| **known == rows.len() as u32) {
                 Some(unknown) => *unknown = place,
@@ -140,7 +142,8 @@ impl Tape {
         let parts = cut.collect::<candle_core::Result<Vec<_>>>()?;
         if to_x.wanted() {
             let places: Vec<_> = parts.iter().map(|part| (part.id(), part.shape().clone())).collect();
-            let (dtype, device) = (x.dtype(), x.device().clone());
+            let dtype = x.dtype();
+            let device = x.device().clone();
             self.push(move |gradients| {
                 let found = places.into_iter().map(|(id, shape)| {
                     gradients.sums.remove(&id).map_or_else(|| Tensor::zeros(shape, dtype, &device), Ok)

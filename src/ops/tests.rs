@@ -22,7 +22,8 @@ fn agrees(
     let dy = random(99, expected.dims());
     let autograd = (&expected * &dy).unwrap().backward().unwrap();
     for compute in [Compute::cpu(), Compute::portable(&Device::Cpu, DType::F32)] {
-        let (mut tape, mut gradients) = (Tape::new(&compute, true), Gradients::new(&compute));
+        let mut tape = Tape::new(&compute, true);
+        let mut gradients = Gradients::new(&compute);
         let y = ours(&mut tape, &inputs).unwrap();
         assert!(difference(&expected, &y).unwrap() < 1e-5, "{:?} forward", compute.form);
         tape.backward(&y, dy.clone(), &mut gradients, &mut |_| Ok(())).unwrap();
@@ -156,7 +157,8 @@ fn attention_over_a_shared_prefix_matches_autograd() {
 
 #[test]
 fn the_loss_matches_autograd() {
-    let (logits, targets) = (Var::from_tensor(&random(1, &[3, 50])).unwrap(), [4, 49, 0]);
+    let logits = Var::from_tensor(&random(1, &[3, 50])).unwrap();
+    let targets = [4, 49, 0];
     let mean = candle_nn::loss::cross_entropy(&logits, &Tensor::new(&targets, &Device::Cpu).unwrap()).unwrap();
     let autograd = mean.backward().unwrap();
     for compute in [Compute::cpu(), Compute::portable(&Device::Cpu, DType::F32)] {

@@ -34,18 +34,22 @@ pub fn write(record: &Record, step: usize) -> String {
         .map(|name| if Path::new(name).is_absolute() { file_name(name.as_ref()) } else { name.into() });
     let model = model.map(|name| name.split('@').next().unwrap_or_default().to_owned());
     let mut front = json!({"library_name": "peft", "language": [setting("language")], "pipeline_tag": "text-generation", "tags": ["lora", "loradeck"]});
-    model.iter().for_each(|model| front["base_model"] = model.as_str().into());
+    if let Some(model) = &model {
+        front["base_model"] = model.as_str().into();
+    }
     // With `init_adapter`, that adapter's own config stands in place of `lora`.
     let shown = SHOWN.into_iter().filter(|key| !key.starts_with("lora.") || setting("init_adapter").is_null());
     let mut facts =
         json!({"step": step, "of_steps": record.total_steps, "device": record.device, "data_sha256": record.data_hash});
-    record.model_revision.iter().for_each(|commit| facts["base_model_revision"] = commit.as_str().into());
-    record
-        .best
-        .iter()
-        .filter(|best| best.step == step)
-        .for_each(|best| facts[format!("eval_{}", best.metric.name())] = best.value.into());
-    shown.for_each(|key| facts[key] = setting(key));
+    if let Some(commit) = &record.model_revision {
+        facts["base_model_revision"] = commit.as_str().into();
+    }
+    for best in record.best.iter().filter(|best| best.step == step) {
+        facts[format!("eval_{}", best.metric.name())] = best.value.into();
+    }
+    for key in shown {
+        facts[key] = setting(key);
+    }
     let yaml = |value: &Value| serde_yaml::to_string(value).unwrap_or_default();
     let indented: String = yaml(&facts).lines().map(|line| format!("    {line}\n")).collect();
     let text = format!(

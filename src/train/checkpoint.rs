@@ -84,7 +84,8 @@ fn graph_hash(learner: &Learner) -> String {
 
 impl Snapshot {
     pub fn take(learner: &Learner, position: &Position, journal: Mark, dropout: Option<f64>) -> Result<Self> {
-        let (optimiser, model) = (&learner.optimiser, &learner.job.model);
+        let optimiser = &learner.optimiser;
+        let model = &learner.job.model;
         let parts = |buffer: &Tensor| {
             optimiser.parts(&if buffer.device().is_cpu() { buffer.copy()? } else { buffer.to_device(&Device::Cpu)? })
         };
@@ -100,7 +101,9 @@ impl Snapshot {
             .clone()
             .filter(|_| !learner.adapter.parts.is_empty())
             .map(|config| config.for_model(model.name(), model.revision(), dropout));
-        let (updates, loss_scale, graph_hash) = (optimiser.updates, learner.loss_scale, graph_hash(learner));
+        let updates = optimiser.updates;
+        let loss_scale = learner.loss_scale;
+        let graph_hash = graph_hash(learner);
         let state =
             State { position: position.clone(), journal, updates, loss_scale, graph_hash, files: BTreeMap::new() };
         Ok(Self { state, config, adapter, modules, moments })
@@ -108,12 +111,18 @@ impl Snapshot {
 
     /// Writes the checkpoint, brings `adapter/` and the record up to date, and only then removes what is beyond `limit`.
     pub fn save(mut self, run: &Path, record: &Record, limit: Option<usize>) -> Result<()> {
-        let (step, best, metrics) = (self.state.position.step, self.state.position.best, run.join(METRICS));
+        let step = self.state.position.step;
+        let best = self.state.position.best;
+        let metrics = run.join(METRICS);
         File::open(&metrics).and_then(|metrics| metrics.sync_data()).writing(&metrics)?;
         let staged = Staged::folder(&path(run, step))?;
         let folder = staged.path();
-        self.config.as_ref().map(|config| file::save(&folder, config, &self.adapter)).transpose()?;
-        (!self.modules.is_empty()).then(|| write_tensors(&folder.join(MODULES), &self.modules)).transpose()?;
+        if let Some(config) = self.config.as_ref() {
+            file::save(&folder, config, &self.adapter)?;
+        }
+        if !self.modules.is_empty() {
+            write_tensors(&folder.join(MODULES), &self.modules)?;
+        }
         write_tensors(&folder.join(MOMENTS), &self.moments)?;
         self.state.files =
             entries(&folder)?.iter().map(|file| Ok((file_name(file), digest([file])?))).collect::<Result<_>>()?;
@@ -136,7 +145,8 @@ pub fn rotate(run: &Path, step: usize, best: Option<Best>, limit: Option<usize>)
 
 /// Makes `adapter/` that of a checkpoint, with a model card.
 pub fn publish_adapter(run: &Path, step: usize, record: &Record) -> Result<()> {
-    let (checkpoint, staged) = (path(run, step), Staged::folder(&run.join(ADAPTER))?);
+    let checkpoint = path(run, step);
+    let staged = Staged::folder(&run.join(ADAPTER))?;
     for name in [file::CONFIG, file::WEIGHTS, MODULES].into_iter().filter(|name| checkpoint.join(name).exists()) {
         copy(&checkpoint.join(name), &staged.path().join(name))?;
     }
@@ -175,7 +185,8 @@ pub fn restore(
             .find(|aside| !aside.exists())
             .unwrap_or_default();
         std::fs::rename(path(run, step), &aside).writing(&aside)?;
-        let (damage, aside) = (damage.headline(), file_name(&aside));
+        let damage = damage.headline();
+        let aside = file_name(&aside);
         warnings.push(format!(
             "checkpoint-{step} is damaged ({damage}); it is now {aside}, and the run goes on from before it"
         ));
@@ -199,9 +210,10 @@ fn load(folder: &Path, state: State, learner: &mut Learner) -> Result<(Position,
     }
     let present =
         [file::WEIGHTS, MODULES, MOMENTS].into_iter().map(|name| folder.join(name)).filter(|file| file.exists());
-    let (files, optimiser) =
-        (present.map(|file| TensorFile::open(&file)).collect::<Result<Vec<_>>>()?, &mut learner.optimiser);
-    let (parameters, device) = (optimiser.parameters.clone(), optimiser.state.values.device().clone());
+    let files = present.map(|file| TensorFile::open(&file)).collect::<Result<Vec<_>>>()?;
+    let optimiser = &mut learner.optimiser;
+    let parameters = optimiser.parameters.clone();
+    let device = optimiser.state.values.device().clone();
     let buffer = |suffix: &str| {
         let values = flat(&parameters, |parameter| {
             let name = format!("{}{suffix}", parameter.name());
@@ -213,7 +225,8 @@ fn load(folder: &Path, state: State, learner: &mut Learner) -> Result<(Position,
     };
     optimiser.state =
         crate::ops::Moments { values: buffer("")?, first: buffer(".exp_avg")?, second: buffer(".exp_avg_sq")? };
-    (optimiser.updates, learner.loss_scale) = (state.updates, state.loss_scale);
+    optimiser.updates = state.updates;
+    learner.loss_scale = state.loss_scale;
     learner.restored()?;
     Ok((state.position, state.journal))
 }

@@ -200,7 +200,8 @@ pub fn experiment(run: &Path) -> Result<Experiment> {
 /// The same as it can be used now: with the recorded model revision, with the run's own copies of prepared data,
 /// template and first adapter, and with any other files found again if the whole project has moved.
 pub fn portable_experiment(run: &Path) -> Result<Experiment> {
-    let (record, mut experiment) = (Record::stored(run)?, experiment(run)?);
+    let record = Record::stored(run)?;
+    let mut experiment = experiment(run)?;
     experiment.map_paths(|_, path| match path.is_absolute() && !path.exists() {
         true => {
             Some(resolve(run, relative(&record.origin, path))).filter(|moved| moved.exists()).unwrap_or(path.into())
@@ -212,13 +213,16 @@ pub fn portable_experiment(run: &Path) -> Result<Experiment> {
         *name = format!("{}@{commit}", name.split('@').next().unwrap_or_default());
     }
     if experiment.data.seed_path.take().is_some() {
-        (config.data_dir, config.columns) = (Some(run.join(DATA)), None);
+        config.data_dir = Some(run.join(DATA));
+        config.columns = None;
         experiment.inject.ops.clear();
     }
     if let TemplateChoice::File(path) = &mut config.chat_template {
         *path = run.join(TEMPLATE);
     }
-    config.init_adapter.iter_mut().for_each(|source| *source = run.join(INITIAL).to_string_lossy().into());
+    if let Some(source) = &mut config.init_adapter {
+        *source = run.join(INITIAL).to_string_lossy().into();
+    }
     let stored = self::experiment(run)?;
     stored.overridden(changes(&stored, &experiment).iter().map(Change::setting))
 }
@@ -322,8 +326,8 @@ impl Claim {
             std::thread::sleep(Duration::from_millis(attempt.min(1) * 25));
             lock.try_lock()
         });
-        let (locked, record) =
-            (attempts.find(|attempt| !matches!(attempt, Err(TryLockError::WouldBlock))), Record::stored(run).ok());
+        let locked = attempts.find(|attempt| !matches!(attempt, Err(TryLockError::WouldBlock)));
+        let record = Record::stored(run).ok();
         if locked.is_none_or(|locked| record.as_ref().is_some_and(|record| record.beats(run, locked.is_ok()))) {
             return Err(taken(run, record));
         }

@@ -118,7 +118,8 @@ impl Job {
 
     /// The job of a stored run. Of `overrides`, the live ones are left for the trainer to record as edits.
     pub fn of_run(run: &Path, overrides: &[Setting], progress: Progress) -> Result<Self> {
-        let (record, stored) = (Record::read(run)?, folder::experiment(run)?);
+        let record = Record::read(run)?;
+        let stored = folder::experiment(run)?;
         let fixed: Vec<_> =
             overrides.iter().filter(|setting| Timing::of(&setting.key) == Timing::NewRun).cloned().collect();
         let experiment = stored.overridden(fixed)?;

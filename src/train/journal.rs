@@ -63,7 +63,9 @@ impl Journal {
         let open = |name: &str| {
             File::options().create(true).append(true).read(true).open(run.join(name)).writing(&run.join(name))
         };
-        let (metrics, events, log) = (open(METRICS)?, open(tensorboard::FILE)?, open(LOG)?);
+        let metrics = open(METRICS)?;
+        let events = open(tensorboard::FILE)?;
+        let log = open(LOG)?;
         let mut warning = None;
         let mut cut = || {
             let length = metrics.metadata()?.len();
@@ -89,10 +91,10 @@ impl Journal {
     }
 
     pub fn write(&mut self, row: &Row) -> Result<()> {
-        let (path, opening) =
-            (self.run.join(METRICS), if self.mark.event_bytes == 0 { tensorboard::opening() } else { Vec::new() });
-        let (line, event) =
-            (serde_json::to_string(row).writing(&path)? + "\n", [opening, tensorboard::scalars(row)].concat());
+        let path = self.run.join(METRICS);
+        let opening = if self.mark.event_bytes == 0 { tensorboard::opening() } else { Vec::new() };
+        let line = serde_json::to_string(row).writing(&path)? + "\n";
+        let event = [opening, tensorboard::scalars(row)].concat();
         self.metrics.write_all(line.as_bytes()).writing(&path)?;
         self.events.write_all(&event).writing(&self.run.join(tensorboard::FILE))?;
         self.mark.metrics_bytes += line.len() as u64;
@@ -121,9 +123,9 @@ impl Journal {
     /// Takes these keys out of the edits that are still to come, which would otherwise undo a resume's `--set`.
     pub fn withdraw(&mut self, settings: &[Setting]) -> Result<()> {
         let mut coming = self.edits.split_off(self.mark.edits);
-        coming
-            .iter_mut()
-            .for_each(|edit| edit.changed.retain(|key, _| settings.iter().all(|setting| !setting.covers(key))));
+        for edit in &mut coming {
+            edit.changed.retain(|key, _| settings.iter().all(|setting| !setting.covers(key)));
+        }
         let had_any = !coming.is_empty();
         self.edits.extend(coming.into_iter().filter(|edit| !edit.changed.is_empty()));
         if had_any && !settings.is_empty() { write_json(&self.run.join(EDITS), &self.edits) } else { Ok(()) }

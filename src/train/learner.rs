@@ -90,17 +90,21 @@ impl Learner {
         if ranks::rank() == 0 {
             ranks::announce(&Order::Begin((job.experiment.clone(), job.corpus.now, job.corpus.hash.clone()).into()))?;
         }
-        let (model, config) = (&job.model, &job.experiment.train);
-        let (compute, modules) = (model.compute()?, model.new_parameters());
+        let model = &job.model;
+        let config = &job.experiment.train;
+        let compute = model.compute()?;
+        let modules = model.new_parameters();
         let adapter = Job::adapter_on(&job.experiment, model, &compute.device, &mut |_| Ok(()))?;
         adapter.initialize(config.seed, &compute.device)?;
         // The model may have been through another run in this process.
-        modules
-            .iter()
-            .try_for_each(|parameter| parameter.set(&parameter.initial(Key(config.seed), &compute.device)?))?;
+        for parameter in &modules {
+            parameter.set(&parameter.initial(Key(config.seed), &compute.device)?)?;
+        }
         if let Some(source) = config.init_adapter.as_ref().filter(|_| !modules.is_empty()) {
             let saved = std::path::Path::new(&crate::adapter::file::in_run(source)?).join(crate::model::MODULES);
-            saved.exists().then(|| model.restore_modules(&saved)).transpose()?;
+            if saved.exists() {
+                model.restore_modules(&saved)?;
+            }
         }
         let optimiser = Optimiser::new([adapter.parameters(), modules].concat(), compute)?;
         let loss_scale = LossScale { scale: FIRST_LOSS_SCALE, steady_steps: 0 };
@@ -117,11 +121,13 @@ impl Learner {
 
     /// Only a graph.yaml can hold a trained tensor that leads to no loss, so only then is a row tried.
     fn ensure_reached(&self) -> Result<()> {
-        let (model, config) = (&self.job.model, &self.job.experiment.train);
+        let model = &self.job.model;
+        let config = &self.job.experiment.train;
         if model.is_standard() {
             return Ok(());
         }
-        let (data, mut gradients) = (&self.job.corpus.train, Gradients::new(model.compute()?));
+        let data = &self.job.corpus.train;
+        let mut gradients = Gradients::new(model.compute()?);
         let shortest = (0..data.len()).map(|index| data.sequence(index)).min_by_key(|sequence| sequence.len());
         let cx = self.context(config, &Arc::new(Noise::new(Key::default())))?;
         pass(model, &Batch::new(shortest), 1.0, cx, &mut gradients, &mut Trace::default())?;
@@ -160,7 +166,8 @@ impl Learner {
         if ranks::rank() == 0 {
             ranks::announce(&Order::Step(config.clone().into(), done))?;
         }
-        let (corpus, compute) = (self.job.corpus.clone(), self.job.model.compute()?.clone());
+        let corpus = self.job.corpus.clone();
+        let compute = self.job.model.compute()?.clone();
         let plan = Plan::new(config, corpus.train.len());
         let (epoch, stretch) = plan.place(done);
         self.order.take_if(|(known, _)| *known != epoch);
@@ -169,12 +176,13 @@ impl Learner {
         let noise = Arc::new(Noise::new(Key(config.seed).named("dropout").with(done as u64)));
         let (gradient, scale, loss, grad_norm, trace) = loop {
             let scale = if compute.dtype == DType::F16 { self.loss_scale.scale } else { 1.0 };
-            let (mut gradients, mut trace) = (Gradients::new(&compute), Trace::default());
+            let mut gradients = Gradients::new(&compute);
+            let mut trace = Trace::default();
             for rows in
                 sequences.chunks(config.train_batch_size.get()).map(ranks::share).filter(|rows| !rows.is_empty())
             {
-                let (batch, mut pause) =
-                    (Batch::new(rows.iter().map(|&index| corpus.train.sequence(index))), || pause());
+                let batch = Batch::new(rows.iter().map(|&index| corpus.train.sequence(index)));
+                let mut pause = || pause();
                 let cx = self.context(config, &noise)?.pausing(&mut pause);
                 pass(&self.job.model, &batch, (scale / trained_tokens as f64) as f32, cx, &mut gradients, &mut trace)?;
             }
@@ -183,7 +191,8 @@ impl Learner {
             let (gradient, loss) = ranks::sum_both(self.optimiser.gather(gradients)?, loss)?;
             // The step's one transfer to the host.
             let found = crate::ops::to_host(&Tensor::cat(&[loss, compute.kernels().sum_of_squares(&gradient)?], 0)?)?;
-            let (loss, norm) = (f64::from(found[0]) / trained_tokens as f64, f64::from(found[1]).sqrt() / scale);
+            let loss = f64::from(found[0]) / trained_tokens as f64;
+            let norm = f64::from(found[1]).sqrt() / scale;
             if norm.is_finite() || !loss.is_finite() || scale <= 1.0 {
                 break (gradient, scale, loss, norm, trace);
             }
@@ -204,7 +213,8 @@ impl Learner {
     }
 
     fn insight(&self, trace: Trace, gradient: &Tensor, scale: f64) -> Result<Insight> {
-        let (kernels, on_host) = (crate::ops::Compute::cpu().kernels(), gradient.to_device(&Device::Cpu)?);
+        let kernels = crate::ops::Compute::cpu().kernels();
+        let on_host = gradient.to_device(&Device::Cpu)?;
         let squares = self
             .optimiser
             .parts(&on_host)?
@@ -268,17 +278,22 @@ fn pass(
     let mut d_chosen = Vec::new();
     for chunk in model.chunks(batch.targets.len())? {
         cx.pause()?;
-        let (rows, mut head) = (Var::from_tensor(&chosen.detach().narrow(0, chunk.start, chunk.len())?)?, cx.aside());
+        let rows = Var::from_tensor(&chosen.detach().narrow(0, chunk.start, chunk.len())?)?;
+        let mut head = cx.aside();
         let logits = model.logits(&rows, &mut head)?;
         let (losses, d_logits) =
             cx.compute().kernels().cross_entropy(&logits.detach(), &batch.targets[chunk], Some(weight))?;
-        d_logits.map(|d_logits| head.backward_from(&logits, d_logits, gradients)).transpose()?;
+        if let Some(d_logits) = d_logits {
+            head.backward_from(&logits, d_logits, gradients)?;
+        }
         d_chosen.extend(gradients.take(&rows));
         trace.losses.push(losses);
         cx.absorb(&head);
     }
     cx.backward_from(&chosen, Tensor::cat(&d_chosen, 0)?, gradients)?;
-    cx.times().iter().for_each(|(node, time)| *trace.times.entry(*node).or_default() += *time);
+    for (node, time) in cx.times().iter() {
+        *trace.times.entry(*node).or_default() += *time;
+    }
     trace.values = cx.observations().map(|(node, name, value)| (node, name.into(), value.detach())).collect();
     Ok(())
 }
@@ -292,11 +307,13 @@ pub fn follow() -> Result<()> {
         return Err(bad!("rank {} sees other data than rank 0 in {}", ranks::rank(), experiment.data_dir()?.display()));
     }
     job.bind(&mut |_| Ok(()))?;
-    let (corpus, mut learner) = (job.corpus.clone(), Learner::new(job)?);
+    let corpus = job.corpus.clone();
+    let mut learner = Learner::new(job)?;
     loop {
         match ranks::listen()? {
             Order::Restore { updates, loss_scale } => {
-                (learner.optimiser.updates, learner.loss_scale) = (updates, loss_scale);
+                learner.optimiser.updates = updates;
+                learner.loss_scale = loss_scale;
                 learner.restored()?;
             }
             Order::Step(config, done) => drop(learner.step(&config, done, false, &mut || Ok(()))?),

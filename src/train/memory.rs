@@ -43,8 +43,10 @@ struct Load {
 }
 
 fn heaviest(job: &Job, config: &TrainConfig) -> Load {
-    let (data, plan) = (&job.corpus.train, job.schedule());
-    let (order, size) = (plan.order(config, 0), config.train_batch_size.get());
+    let data = &job.corpus.train;
+    let plan = job.schedule();
+    let order = plan.order(config, 0);
+    let size = config.train_batch_size.get();
     let longest = order
         .iter()
         .enumerate()
@@ -54,12 +56,10 @@ fn heaviest(job: &Job, config: &TrainConfig) -> Load {
     measured.into_iter().filter_map(|index| order.chunks(size).nth(index)).fold(Load::default(), |most, rows| {
         let rows = &rows[..rows.len().div_ceil(ranks::count())];
         let ids: Vec<_> = rows.iter().map(|&index| data.sequence(index).ids()).collect();
-        let (tokens, longest) = (
-            Packing::of(&ids.iter().map(Vec::as_slice).collect::<Vec<_>>()).1.len(),
-            ids.iter().map(Vec::len).max().unwrap_or(0),
-        );
-        let (trained, padded) =
-            (rows.iter().map(|&index| data.sequence(index).trained().count()).sum(), rows.len() * longest);
+        let tokens = Packing::of(&ids.iter().map(Vec::as_slice).collect::<Vec<_>>()).1.len();
+        let longest = ids.iter().map(Vec::len).max().unwrap_or(0);
+        let trained = rows.iter().map(|&index| data.sequence(index).trained().count()).sum();
+        let padded = rows.len() * longest;
         Load {
             tokens: most.tokens.max(tokens),
             trained: most.trained.max(trained),
@@ -74,9 +74,12 @@ pub fn estimate(job: &Job) -> Estimate {
 }
 
 fn estimate_with(job: &Job, config: &TrainConfig) -> Estimate {
-    let (model, compute, load) = (&job.model, job.placement.kernels(), heaviest(job, config));
-    let (on_gpu, value, wide) =
-        (job.placement.ordinal.is_some(), compute.dtype.size_in_bytes() as u64, DType::F32.size_in_bytes() as u64);
+    let model = &job.model;
+    let compute = job.placement.kernels();
+    let load = heaviest(job, config);
+    let on_gpu = job.placement.ordinal.is_some();
+    let value = compute.dtype.size_in_bytes() as u64;
+    let wide = DType::F32.size_in_bytes() as u64;
     let weights = model.base.as_ref().map_or(0, |base| Weights::footprint(base, &compute, config.quantize));
     // Values in the modules and in the flat buffer, two moments, and the gradients loose and flat. A CPU also holds a
     // checkpoint's copy of three buffers while it is written, and the portable update makes about as many.
@@ -140,7 +143,8 @@ fn remedy(job: &Job, free: u64) -> Option<(String, u64)> {
     let precisions =
         [Quantize::None, Quantize::Q8, Quantize::Q4].into_iter().skip_while(|&quantize| quantize != given.quantize);
     precisions.flat_map(|quantize| sizes.iter().map(move |&size| (quantize, size))).find_map(|(quantize, size)| {
-        let (train_batch_size, gradient_accumulation_steps) = (size.try_into().ok()?, (rows / size).try_into().ok()?);
+        let train_batch_size = size.try_into().ok()?;
+        let gradient_accumulation_steps = (rows / size).try_into().ok()?;
         let config = TrainConfig {
             gradient_checkpointing: true,
             quantize,

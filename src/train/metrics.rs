@@ -73,7 +73,9 @@ impl std::fmt::Display for Row {
         for (name, value) in self.scalars() {
             write!(f, "  {} {}", name.trim_start_matches("train/").replace('/', "_"), crate::text::figure(value))?;
         }
-        self.changed.iter().flatten().try_for_each(|(key, value)| write!(f, "  {key} is now {value}"))?;
+        for (key, value) in self.changed.iter().flatten() {
+            write!(f, "  {key} is now {value}")?;
+        }
         self.skipped.iter().try_for_each(|why| write!(f, "  not applied: {why}"))
     }
 }
@@ -93,7 +95,8 @@ impl Tail {
 
     /// Whether a resume has cut the file back since the last read. If so, the next read starts from the top.
     pub fn rewound(&mut self) -> bool {
-        let (mut found, start) = (vec![0; self.last.len()], self.offset - self.last.len() as u64);
+        let mut found = vec![0; self.last.len()];
+        let start = self.offset - self.last.len() as u64;
         let intact = self.offset == 0
             || File::open(&self.path).and_then(|file| file.read_exact_at(&mut found, start)).is_ok()
                 && found == self.last;
@@ -106,9 +109,12 @@ impl Tail {
     /// Gives `each` the rows that are new.
     pub fn read(&mut self, mut each: impl FnMut(Row)) {
         let Ok(mut file) = File::open(&self.path).map(BufReader::new) else { return };
-        let (mut line, placed) = (Vec::new(), file.seek(SeekFrom::Start(self.offset)).is_ok());
+        let mut line = Vec::new();
+        let placed = file.seek(SeekFrom::Start(self.offset)).is_ok();
         while placed && file.read_until(b'\n', &mut line).is_ok() && line.ends_with(b"\n") {
-            serde_json::from_slice(&line).into_iter().for_each(&mut each);
+            if let Ok(row) = serde_json::from_slice(&line) {
+                each(row);
+            }
             self.offset += line.len() as u64;
             std::mem::swap(&mut self.last, &mut line);
             line.clear();

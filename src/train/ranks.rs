@@ -115,7 +115,8 @@ mod link {
     }
 
     pub fn broadcast(bytes: &mut Vec<u8>) {
-        let (world, mut length) = (SimpleCommunicator::world(), bytes.len() as u64);
+        let world = SimpleCommunicator::world();
+        let mut length = bytes.len() as u64;
         world.process_at_rank(0).broadcast_into(&mut length);
         bytes.resize(length as usize, 0);
         world.process_at_rank(0).broadcast_into(&mut bytes[..]);

@@ -48,7 +48,9 @@ impl Plan {
         /// Where `polynomial` ends, and the time scale of `inverse_sqrt` when there is no warm-up.
         const FLOOR: f64 = 1e-7;
         const SCALE: f64 = 10_000.0;
-        let (peak, t, warmup) = (config.learning_rate, done as f64, self.warmup as f64);
+        let peak = config.learning_rate;
+        let t = done as f64;
+        let warmup = self.warmup as f64;
         let progress = (t - warmup) / (self.total as f64 - warmup).max(1.0);
         match config.lr_scheduler_type {
             Scheduler::Constant => peak,
@@ -69,7 +71,8 @@ pub struct Pace(Option<(f64, f64)>, usize);
 
 impl Pace {
     pub fn add(&mut self, time: Duration, tokens: usize) {
-        let (seconds, tokens) = (time.as_secs_f64().max(1e-9), tokens as f64);
+        let seconds = time.as_secs_f64().max(1e-9);
+        let tokens = tokens as f64;
         // A step counts by its share of the last ten seconds, so that short steps do not make the figures jump.
         let weight = (seconds / 10.0).clamp(1.0 / (self.1 + 1) as f64, 1.0);
         let blend = |mean: f64, value: f64| mean + weight * (value - mean);

@@ -24,9 +24,8 @@ pub fn scalars(row: &Row) -> Vec<u8> {
 fn event(step: usize, rest: &[u8]) -> Vec<u8> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
     let data = [&[1 << 3 | 1], &now.to_le_bytes()[..], &[2 << 3], &varint(step), rest].concat();
-    let (length, masked) = ((data.len() as u64).to_le_bytes(), |bytes| {
-        crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
-    });
+    let length = (data.len() as u64).to_le_bytes();
+    let masked = |bytes| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
     [&length[..], &masked(&length), &data, &masked(&data)].concat()
 }
 

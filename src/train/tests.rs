@@ -44,7 +44,8 @@ fn the_calls_and_transfers_of_a_portable_step_do_not_grow_with_its_rows() {
         let job =
             Job::plan(&experiment("llama", &[&format!("train_batch_size={rows}")]), None, &mut |_| Ok(())).unwrap();
         job.model.bind(&Compute::portable(&Device::Cpu, DType::BF16), Quantize::None, 0, &mut |_| Ok(())).unwrap();
-        let (config, mut learner) = (job.experiment.train.clone(), Learner::new(job).unwrap());
+        let config = job.experiment.train.clone();
+        let mut learner = Learner::new(job).unwrap();
         let before = (number(), TRANSFERS.get());
         assert!(learner.step(&config, 0, false, &mut || Ok(())).unwrap().is_finite());
         assert_eq!(TRANSFERS.get() - before.1, 1);

@@ -94,9 +94,12 @@ pub struct Trainer {
 impl Trainer {
     /// A new run of a bound job, in `run` or else in a new folder. `socket` is where viewers can reach this process.
     pub fn start(job: Job, run: Option<&Path>, socket: Option<&Path>) -> Result<Self> {
-        run.map(folder::ensure_unused).transpose()?;
+        if let Some(run) = run {
+            folder::ensure_unused(run)?;
+        }
         let learner = Learner::new(job)?;
-        let (job, experiment) = (&learner.job, &learner.job.experiment);
+        let job = &learner.job;
+        let experiment = &learner.job.experiment;
         let run = run.map_or_else(
             || folder::reserve(experiment),
             |run| std::fs::create_dir_all(run).writing(run).map(|()| run.into()),
@@ -105,16 +108,17 @@ impl Trainer {
         folder::ensure_unused(&run)?;
         experiment.write(&run.join(folder::CONFIG))?;
         job.corpus.copy_prepared(&run.join(folder::DATA))?;
-        job.corpus
-            .encoder
-            .own_template
-            .iter()
-            .try_for_each(|template| write_whole(&run.join(folder::TEMPLATE), template))?;
+        if let Some(template) = &job.corpus.encoder.own_template {
+            write_whole(&run.join(folder::TEMPLATE), template)?;
+        }
         if let Some(source) = &experiment.train.init_adapter {
-            let (staged, place) = (Staged::folder(&run.join(folder::INITIAL))?, file::in_run(source)?);
+            let staged = Staged::folder(&run.join(folder::INITIAL))?;
+            let place = file::in_run(source)?;
             file::Files::find(&place, &mut |_| Ok(()))?.copy_to(&staged.path())?;
             let modules = Path::new(&place).join(crate::model::MODULES);
-            modules.exists().then(|| files::copy(&modules, &staged.path().join(crate::model::MODULES))).transpose()?;
+            if modules.exists() {
+                files::copy(&modules, &staged.path().join(crate::model::MODULES))?;
+            }
             staged.publish()?;
         }
         let record = Record { worker: Some(Worker::this(socket)), ..Record::new(job, &run) };
@@ -126,13 +130,16 @@ impl Trainer {
     pub fn resume(job: Job, run: &Path, overrides: &[Setting], socket: Option<&Path>) -> Result<Self> {
         let claim = Claim::take(run)?;
         Staged::sweep(run)?;
-        let (device, worker) = (job.placement.to_string(), Some(Worker::this(socket)));
+        let device = job.placement.to_string();
+        let worker = Some(Worker::this(socket));
         let record = Record { status: Status::Running, error: None, device, worker, ..Record::read(run)? };
         let (live, fixed): (_, Vec<_>) =
             overrides.iter().cloned().partition(|setting| Timing::of(&setting.key) == Timing::Live);
         let stored = folder::experiment(run)?;
         let kept = stored.overridden(fixed)?;
-        (!changes(&stored, &kept).is_empty()).then(|| kept.write(&run.join(folder::CONFIG))).transpose()?;
+        if !changes(&stored, &kept).is_empty() {
+            kept.write(&run.join(folder::CONFIG))?;
+        }
         Self::open(run.into(), claim, Learner::new(job)?, record, live)
     }
 
@@ -142,7 +149,9 @@ impl Trainer {
         let (mut journal, warning) = Journal::open(&run, mark)?;
         notices.extend(warning);
         journal.withdraw(&edits)?;
-        learner.job.notices.iter().for_each(|notice| journal.log(notice));
+        for notice in &learner.job.notices {
+            journal.log(notice);
+        }
         let experiment = folder::experiment(&run)?.overridden(journal.made().iter().flat_map(Edit::settings))?;
         let mut trainer =
             Self { run, experiment, learner, journal, record, position, saving: None, notices, _claim: claim };
@@ -151,7 +160,9 @@ impl Trainer {
         // The last writer may have died between a checkpoint and what follows it.
         let shown = Some(trainer.position.best.map_or(trainer.position.step, |best| best.step))
             .filter(|&step| checkpoint::path(&trainer.run, step).exists());
-        shown.map(|step| checkpoint::publish_adapter(&trainer.run, step, &trainer.record)).transpose()?;
+        if let Some(step) = shown {
+            checkpoint::publish_adapter(&trainer.run, step, &trainer.record)?;
+        }
         checkpoint::rotate(&trainer.run, trainer.position.step, trainer.position.best, trainer.limit())?;
         Ok(trainer)
     }
@@ -178,15 +189,20 @@ impl Trainer {
 
     fn update_record(&mut self) -> Record {
         let Position { step, best, last_loss, .. } = self.position;
-        (self.record.step, self.record.best, self.record.loss) = (step, best, last_loss);
-        (self.record.total_steps, self.record.settings) = (self.plan().total, flatten(&self.experiment));
+        self.record.step = step;
+        self.record.best = best;
+        self.record.loss = last_loss;
+        self.record.total_steps = self.plan().total;
+        self.record.settings = flatten(&self.experiment);
         self.record.clone()
     }
 
     /// Trains until the end or a stop, and records how it went.
     pub fn run(mut self, supervisor: &mut dyn Supervisor) -> Result<Ending> {
         self.journal.log(&format!("training from step {} on {}", self.position.step, self.record.device));
-        std::mem::take(&mut self.notices).into_iter().for_each(|notice| self.notice(notice, supervisor));
+        for notice in std::mem::take(&mut self.notices) {
+            self.notice(notice, supervisor);
+        }
         supervisor.hear(News::Config(self.experiment.clone().into(), self.plan()));
         let ending = self.steps(supervisor).and_then(|ending| self.conclude(ending, supervisor).map(|()| ending));
         let saved = self.finish_saving(supervisor);
@@ -235,9 +251,11 @@ impl Trainer {
                 return Ok(Ending::Stopped);
             }
             // Ranks must agree on every step, so with several a stop waits for the step's end.
-            let (start, mut paused) = (Instant::now(), Duration::ZERO);
+            let start = Instant::now();
+            let mut paused = Duration::ZERO;
             let mut pause = || {
-                let (began, stops) = (Instant::now(), supervisor.pause());
+                let began = Instant::now();
+                let stops = supervisor.pause();
                 paused += began.elapsed();
                 if stops && ranks::count() == 1 { Err(Error::cancelled()) } else { Ok(()) }
             };
@@ -245,7 +263,8 @@ impl Trainer {
                 Err(error) if error.kind() == ErrorKind::Cancelled => return Ok(Ending::Stopped),
                 outcome => self.account(outcome?, start.elapsed() - paused, supervisor)?,
             }
-            let (config, step) = (&self.experiment.train, self.position.step);
+            let config = &self.experiment.train;
+            let step = self.position.step;
             let [logs, evaluates, saves] = [Some(config.logging_steps), config.eval_steps, config.save_steps]
                 .map(|every| every.is_some_and(|every| step % every == 0));
             if logs {
@@ -324,9 +343,12 @@ impl Trainer {
     }
 
     fn account(&mut self, outcome: Outcome, time: Duration, supervisor: &mut dyn Supervisor) -> Result<()> {
-        let (data, position, is_finite) = (&self.learner.job.corpus.train, &mut self.position, outcome.is_finite());
+        let data = &self.learner.job.corpus.train;
+        let position = &mut self.position;
+        let is_finite = outcome.is_finite();
         position.step += 1;
-        let (step, tokens) = (position.step, outcome.sequences.iter().map(|&index| data.sequence(index).len()).sum());
+        let step = position.step;
+        let tokens = outcome.sequences.iter().map(|&index| data.sequence(index).len()).sum();
         supervisor.hear(News::Step {
             step,
             loss: is_finite.then_some(outcome.loss),
@@ -336,9 +358,11 @@ impl Trainer {
         });
         if is_finite {
             let window = &mut position.window;
-            (window.steps, window.loss_sum, window.tokens) =
-                (window.steps + 1, window.loss_sum + outcome.loss, window.tokens + outcome.trained_tokens);
-            (window.grad_norm, window.learning_rate) = (outcome.grad_norm, outcome.learning_rate);
+            window.steps += 1;
+            window.loss_sum += outcome.loss;
+            window.tokens += outcome.trained_tokens;
+            window.grad_norm = outcome.grad_norm;
+            window.learning_rate = outcome.learning_rate;
             position.not_finite.clear();
             return Ok(());
         }
@@ -357,34 +381,40 @@ impl Trainer {
     }
 
     fn log_window(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
-        let (window, step) = (std::mem::take(&mut self.position.window), self.position.step);
+        let window = std::mem::take(&mut self.position.window);
+        let step = self.position.step;
         if window.steps == 0 {
             return Ok(());
         }
         self.position.last_loss = Some(window.loss_sum / window.steps as f64);
-        let (epoch, loss) = (Some(step as f64 / self.plan().steps_per_epoch as f64), self.position.last_loss);
-        let (grad_norm, learning_rate, tokens) =
-            (Some(window.grad_norm), Some(window.learning_rate), Some(window.tokens));
+        let epoch = Some(step as f64 / self.plan().steps_per_epoch as f64);
+        let loss = self.position.last_loss;
+        let grad_norm = Some(window.grad_norm);
+        let learning_rate = Some(window.learning_rate);
+        let tokens = Some(window.tokens);
         self.write(Row { step, epoch, loss, grad_norm, learning_rate, tokens, ..Row::default() }, supervisor)
     }
 
     /// Evaluates, if there are rows for it, and says whether this is the best so far.
     fn evaluate(&mut self, supervisor: &mut dyn Supervisor) -> Result<bool> {
-        let (corpus, config, step) = (self.learner.job.corpus.clone(), &self.experiment.train, self.position.step);
+        let corpus = self.learner.job.corpus.clone();
+        let config = &self.experiment.train;
+        let step = self.position.step;
         let Some(val) = &corpus.val else { return Ok(false) };
         supervisor.hear(News::Evaluating);
         let mut pause = || {
             supervisor.pause();
             Ok(())
         };
-        let (loss, metric) =
-            (self.learner.evaluate(val, config.eval_batch_size.get(), &mut pause)?, config.metric_for_best_model);
+        let loss = self.learner.evaluate(val, config.eval_batch_size.get(), &mut pause)?;
+        let metric = config.metric_for_best_model;
         let mut row = Row { step, eval_loss: loss.is_finite().then_some(loss), ..Row::default() };
         row.skipped = (!loss.is_finite()).then(|| format!("the evaluation's loss is {loss}"));
         if metric != Metric::Loss {
             let text = TextMetrics::generate(self.learner.runner(), &corpus.encoder, val, &mut pause, &mut |_| {})?;
-            (row.eval_exact_match, row.eval_chrf, row.eval_wer) =
-                (Some(text.exact_match), Some(text.chrf), Some(text.wer));
+            row.eval_exact_match = Some(text.exact_match);
+            row.eval_chrf = Some(text.chrf);
+            row.eval_wer = Some(text.wer);
         }
         let improves = |&value: &f64| {
             self.position
@@ -392,7 +422,8 @@ impl Trainer {
                 .is_none_or(|best| if config.maximises() { value > best.value } else { value < best.value })
         };
         let best = row.metric(metric).filter(improves).map(|value| Best { step, metric, value });
-        (self.position.best, self.position.evaluated_at) = (best.or(self.position.best), Some(step));
+        self.position.best = best.or(self.position.best);
+        self.position.evaluated_at = Some(step);
         self.write(row, supervisor).map(|()| best.is_some())
     }
 
@@ -401,7 +432,10 @@ impl Trainer {
         let config = &self.experiment.train;
         let dropout = config.init_adapter.is_none().then_some(config.lora.dropout);
         let snapshot = Snapshot::take(&self.learner, &self.position, self.journal.mark, dropout)?;
-        let (run, record, limit, step) = (self.run.clone(), self.update_record(), self.limit(), self.position.step);
+        let run = self.run.clone();
+        let record = self.update_record();
+        let limit = self.limit();
+        let step = self.position.step;
         self.saving = Some((step, std::thread::spawn(move || snapshot.save(&run, &record, limit))));
         Ok(())
     }

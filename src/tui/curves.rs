@@ -21,7 +21,8 @@ impl Series {
         if self.buckets.len() > MOST_POINTS {
             let sum =
                 |pair: &[(f64, f64, usize)]| pair.iter().fold((0.0, 0.0, 0), |a, b| (a.0 + b.0, a.1 + b.1, a.2 + b.2));
-            (self.buckets, self.stride) = (self.buckets.chunks(2).map(sum).collect(), 2 * self.stride.max(1));
+            self.buckets = self.buckets.chunks(2).map(sum).collect();
+            self.stride = 2 * self.stride.max(1);
         }
         match self.buckets.last_mut().filter(|bucket| bucket.2 < self.stride) {
             Some(open) => *open = (open.0 + step as f64, open.1 + value, open.2 + 1),

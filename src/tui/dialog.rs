@@ -86,7 +86,8 @@ impl Dialog {
 impl Picker {
     /// The items that have every typed word, those that begin with it first.
     pub fn matching(&self) -> Vec<Item> {
-        let (typed, lower) = (self.input.value().trim(), self.input.value().trim().to_lowercase());
+        let typed = self.input.value().trim();
+        let lower = self.input.value().trim().to_lowercase();
         let has = |item: &&Item| {
             lower
                 .split_whitespace()

@@ -40,16 +40,17 @@ pub enum Found {
 pub fn follow(hear: impl Fn(Found) + Send + 'static) -> Sender<Interest> {
     let (sender, interests) = mpsc::channel::<Interest>();
     std::thread::spawn(move || {
-        let (mut interest, mut tails) = (Interest::default(), HashMap::<PathBuf, (Tail, Curves)>::new());
-        let (mut record, mut list, mut next_listing) = (None, None, Instant::now());
+        let mut interest = Interest::default();
+        let mut tails = HashMap::<PathBuf, (Tail, Curves)>::new();
+        let mut record = None;
+        let mut list = None;
+        let mut next_listing = Instant::now();
         loop {
             match interests.recv_timeout(POLL) {
                 Ok(newer) => {
                     let newer = interests.try_iter().last().unwrap_or(newer);
-                    (list, record) = (
-                        list.filter(|_| newer.list == interest.list),
-                        record.filter(|_| newer.record == interest.record),
-                    );
+                    list = list.filter(|_| newer.list == interest.list);
+                    record = record.filter(|_| newer.record == interest.record);
                     interest = newer;
                 }
                 Err(RecvTimeoutError::Timeout) => {}

@@ -5,7 +5,9 @@
 mod action;
 mod curves;
 mod dialog;
+mod editor;
 mod follow;
+mod offers;
 mod rows;
 mod runtime;
 mod state;

@@ -2,7 +2,7 @@
 
 use std::{
     collections::VecDeque,
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::mpsc,
     time::{Duration, Instant},
 };
@@ -16,23 +16,22 @@ use tokio::{
 
 use super::{
     Offline, Opening, Parting, Theme,
-    dialog::{Deed, Dialog, Item},
+    dialog::Dialog,
+    editor::edit,
     follow::{Interest, follow},
+    offers::{autopsy, offer},
     state::{Followed, Link, State},
     terminal::Screen,
     update::{Effect, Message, update},
     view::{self, Hits},
 };
 use crate::{
-    adapter::file::checkpoints,
     config::{Experiment, Mix, Watch},
     engine::{
         Connection, Incoming, Socket,
-        protocol::{Command, Event, Launch},
+        protocol::{Command, Event},
     },
     error::{Error, Result},
-    files::file_name,
-    text::{figure, near},
     train::folder::{self, Record, Status},
 };
 
@@ -54,9 +53,14 @@ struct Runtime {
     screen: Screen,
     hits: Hits,
     wakes: UnboundedSender<Wake>,
-    connection: (u64, Option<Connection>),
-    follower: (Interest, mpsc::Sender<Interest>),
-    watch: (Vec<PathBuf>, Option<Watch>),
+    connection: Option<Connection>,
+    /// How many connections there have been.
+    connections: u64,
+    follower: mpsc::Sender<Interest>,
+    /// What the follower was last sent.
+    interest: Interest,
+    watch: Option<Watch>,
+    watched: Vec<PathBuf>,
     offline: Option<Offline>,
 }
 
@@ -65,14 +69,15 @@ pub fn run(opening: Opening) -> Result<Parting> {
     tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::failure)?.block_on(async {
         let (wakes, received) = unbounded_channel();
         for number in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGTSTP] {
-            let (mut arrivals, wakes) = (signal(SignalKind::from_raw(number)).map_err(Error::failure)?, wakes.clone());
+            let mut arrivals = signal(SignalKind::from_raw(number)).map_err(Error::failure)?;
+            let wakes = wakes.clone();
             tokio::spawn(async move {
                 while arrivals.recv().await.is_some() && wakes.send(Wake::Signal(number)).is_ok() {}
             });
         }
         let (keys, found) = (wakes.clone(), wakes.clone());
         let screen = Screen::open(move |event| drop(keys.send(Wake::Message(Message::Input(event))))).map_err(lost)?;
-        let follower = (Interest::default(), follow(move |news| drop(found.send(Wake::Message(Message::Found(news))))));
+        let follower = follow(move |news| drop(found.send(Wake::Message(Message::Found(news)))));
         let Opening { experiment, mix, insists, run, theme, offline } = opening;
         let state = State::new(experiment, mix, theme, std::process::id().into());
         let mut runtime = Runtime {
@@ -80,16 +85,21 @@ pub fn run(opening: Opening) -> Result<Parting> {
             screen,
             hits: Hits::new(),
             wakes,
-            connection: (0, None),
+            connection: None,
+            connections: 0,
             follower,
-            watch: (Vec::new(), None),
+            interest: Interest::default(),
+            watch: None,
+            watched: Vec::new(),
             offline,
         };
         runtime.draw().map_err(lost)?;
         runtime.begin(run, insists);
         // A terminal that cannot be written to has hung up.
         let parting = runtime.turn(received).await.unwrap_or(Parting { words: None, signal: Some(libc::SIGHUP) });
-        runtime.connection.1.take().into_iter().for_each(Connection::close);
+        if let Some(connection) = runtime.connection.take() {
+            connection.close();
+        }
         Ok(parting)
     })
 }
@@ -107,9 +117,10 @@ impl Runtime {
             shown.filter(|(_, record)| record.status == Status::Running).and_then(|(_, record)| record.worker.as_ref());
         let socket = running.filter(|worker| worker.is_here()).and_then(|worker| worker.socket.clone());
         // Only looking at a run that is elsewhere is no reason to take memory here.
-        (state.followed, state.loads_at_once) =
-            (shown.map(|(run, _)| Followed { run: run.clone(), record: None }), running.is_none());
-        (state.can_go_offline, state.link) = (self.offline.is_some(), Link::Joining { own: socket.is_none(), insists });
+        state.followed = shown.map(|(run, _)| Followed { run: run.clone(), record: None });
+        state.loads_at_once = running.is_none();
+        state.can_go_offline = self.offline.is_some();
+        state.link = Link::Joining { own: socket.is_none(), insists };
         state.history.saved = state.experiment.saved_mix().ok().flatten();
         let configure = Command::Configure {
             experiment: state.experiment.clone().into(),
@@ -117,11 +128,12 @@ impl Runtime {
             load: state.loads_at_once,
         };
         self.join(socket);
-        self.connection.1.iter().for_each(|connection| connection.send(configure.clone()));
+        self.send(configure);
     }
 
     async fn turn(&mut self, mut received: UnboundedReceiver<Wake>) -> std::io::Result<Parting> {
-        let (mut next_frame, mut is_dirty) = (Instant::now(), true);
+        let mut next_frame = Instant::now();
+        let mut is_dirty = true;
         loop {
             self.keep_watch();
             let deadline = if is_dirty { next_frame } else { Instant::now() + TICK };
@@ -145,7 +157,8 @@ impl Runtime {
             }
             if is_dirty && (is_urgent || Instant::now() >= next_frame) {
                 let spent = Duration::from_secs_f64(self.draw()? as f64 / BYTES_PER_SECOND);
-                (next_frame, is_dirty) = (Instant::now() + if is_urgent { FRAME } else { FRAME.max(spent) }, false);
+                next_frame = Instant::now() + if is_urgent { FRAME } else { FRAME.max(spent) };
+                is_dirty = false;
             }
         }
     }
@@ -158,15 +171,16 @@ impl Runtime {
 
     /// Points the watcher and the follower at what the state needs now.
     fn keep_watch(&mut self) {
-        let (experiment, interest) = (&self.state.experiment, self.state.interest());
+        let experiment = &self.state.experiment;
+        let interest = self.state.interest();
         let files = [experiment.watched(), vec![experiment.mix_file()], self.state.theme.files.clone()].concat();
-        if files != self.watch.0 {
+        if files != self.watched {
             let wakes = self.wakes.clone();
-            self.watch =
-                (files.clone(), Some(Watch::new(files, move |changed| drop(wakes.send(Wake::Changed(changed))))));
+            self.watch = Some(Watch::new(files.clone(), move |changed| drop(wakes.send(Wake::Changed(changed)))));
+            self.watched = files;
         }
-        if interest != self.follower.0 && self.follower.1.send(interest.clone()).is_ok() {
-            self.follower.0 = interest;
+        if interest != self.interest && self.follower.send(interest.clone()).is_ok() {
+            self.interest = interest;
         }
     }
 
@@ -174,7 +188,7 @@ impl Runtime {
         let mut messages: VecDeque<_> = match wake {
             Wake::Message(message) => [message].into(),
             Wake::Worker(number, incoming) => {
-                (number == self.connection.0).then_some(Message::Worker(incoming)).into_iter().collect()
+                (number == self.connections).then_some(Message::Worker(incoming)).into_iter().collect()
             }
             Wake::Changed(files) => self.reload(&files),
             Wake::Signal(libc::SIGTSTP) => return self.bring_about(Effect::Suspend).map(|_| None),
@@ -193,8 +207,8 @@ impl Runtime {
     }
 
     fn reload(&self, files: &[PathBuf]) -> VecDeque<Message> {
-        let (State { experiment, theme, .. }, among) =
-            (&self.state, |own: &[PathBuf]| own.iter().any(|file| files.contains(file)));
+        let State { experiment, theme, .. } = &self.state;
+        let among = |own: &[PathBuf]| own.iter().any(|file| files.contains(file));
         let config = among(&experiment.watched()).then(|| Message::Config(experiment.reload().into()));
         let mix = among(&[experiment.mix_file()]).then(|| Message::Mix(experiment.saved_mix()));
         config
@@ -205,23 +219,32 @@ impl Runtime {
     }
 
     fn join(&mut self, socket: Option<PathBuf>) {
-        let (number, wakes, is_own) = (self.connection.0 + 1, self.wakes.clone(), socket.is_none());
+        self.connections += 1;
+        let number = self.connections;
+        let wakes = self.wakes.clone();
+        let is_own = socket.is_none();
         let hear = move |incoming| drop(wakes.send(Wake::Worker(number, incoming)));
         let socket = socket.map_or_else(|| Socket::of(&self.state.experiment), |path| Ok(Socket(path)));
-        self.connection = (
-            number,
-            socket
-                .map_err(|error| hear(Incoming::Lost(error)))
-                .ok()
-                .map(|socket| Connection::open(socket, is_own, hear)),
-        );
+        self.connection = match socket {
+            Ok(socket) => Some(Connection::open(socket, is_own, hear)),
+            Err(error) => {
+                hear(Incoming::Lost(error));
+                None
+            }
+        };
+    }
+
+    fn send(&self, command: Command) {
+        if let Some(connection) = &self.connection {
+            connection.send(command);
+        }
     }
 
     fn bring_about(&mut self, effect: Effect) -> std::io::Result<Option<Message>> {
         let failed = |title, error: Error| Message::Show(Dialog::error(title, error, Vec::new()));
         let experiment = &self.state.experiment;
         match effect {
-            Effect::Send(command) => self.connection.1.iter().for_each(|connection| connection.send(command.clone())),
+            Effect::Send(command) => self.send(command),
             Effect::Join(socket) => self.join(socket),
             Effect::Autopsy(run, cause) => return Ok(Some(Message::Show(autopsy(run, &cause)))),
             Effect::SaveMix(mix) => {
@@ -258,86 +281,4 @@ impl Runtime {
         self.state = State::new(experiment, mix, self.state.theme.clone(), self.state.desk.author);
         self.begin(None, false);
     }
-}
-
-/// The user's editor may be a command with arguments, so a shell runs it. The file's name is never read as shell.
-///
-/// Ctrl-Z stops the whole process group, and must stop this process with it or the shell never gets the terminal.
-/// Ctrl-C is the editor's alone.
-fn edit(file: &Path) -> Result<()> {
-    let dispose = |number, action: &libc::sigaction| {
-        // SAFETY: all zeros is a valid `sigaction`, and what is installed is the default, the ignoring, or the very
-        // handler that was there before.
-        unsafe {
-            let mut before = std::mem::zeroed();
-            libc::sigaction(number, action, &mut before);
-            before
-        }
-    };
-    // SAFETY: as above.
-    let plain = |handler| libc::sigaction { sa_sigaction: handler, ..unsafe { std::mem::zeroed() } };
-    let handlers = [(libc::SIGTSTP, libc::SIG_DFL), (libc::SIGINT, libc::SIG_IGN)]
-        .map(|(number, handler)| (number, dispose(number, &plain(handler))));
-    let editor =
-        ["VISUAL", "EDITOR"].into_iter().find_map(|name| std::env::var(name).ok().filter(|editor| !editor.is_empty()));
-    let status = std::process::Command::new("sh")
-        .args(["-c", &format!("{} \"$1\"", editor.as_deref().unwrap_or("vi")), "sh"])
-        .arg(file)
-        .status();
-    handlers.iter().for_each(|(number, handler)| _ = dispose(*number, handler));
-    let status = status.map_err(Error::failure)?;
-    if status.success() {
-        Ok(())
-    } else {
-        Err(Error::failure(format!("it ended with {status}; set EDITOR to your editor's command")))
-    }
-}
-
-fn autopsy(run: Option<PathBuf>, cause: &str) -> Dialog {
-    let unfinished = run
-        .and_then(|run| Some((Record::read(&run).ok()?, run)))
-        .filter(|(record, _)| record.status != Status::Finished);
-    let Some((record, run)) = unfinished else {
-        return Dialog::error(
-            "The worker is gone",
-            format_args!("{cause}\n\nClosing this starts another."),
-            Vec::new(),
-        );
-    };
-    let text = format!(
-        "{cause}\n\n{} is safe up to step {} of {}, and resumes exactly from there.",
-        near(&run),
-        record.step,
-        record.total_steps
-    );
-    Dialog::error("The worker is gone", text, vec![('r', "resume", Deed::Send(Command::Launch(Launch::Resume(run))))])
-}
-
-/// A picker of one run's checkpoints, or of every run's.
-fn offer(experiment: &Experiment, only: Option<&Path>, branch: bool) -> Dialog {
-    let runs =
-        only.map_or_else(|| folder::list(&experiment.train.output_dir), |run| vec![(run.into(), Record::read(run))]);
-    let mut items = Vec::new();
-    for (run, record) in runs.into_iter().filter_map(|(run, record)| Some((run, record.ok()?))) {
-        let item = |label: String, detail: String, path: PathBuf| {
-            let deed = if branch {
-                Deed::Send(Command::Launch(Launch::New { from: Some(path), ignore_memory: false }))
-            } else {
-                Deed::Add(path.to_string_lossy().into())
-            };
-            Item { label, detail, deed }
-        };
-        let (saved, best) = (
-            checkpoints(&run).unwrap_or_default(),
-            record.best.map(|best| format!("best: {} {}", best.metric.name(), figure(best.value))),
-        );
-        items.extend((!saved.is_empty()).then(|| item(file_name(&run), best.unwrap_or("newest".into()), run.clone())));
-        items.extend(
-            saved
-                .into_iter()
-                .rev()
-                .map(|(step, path)| item(format!("{} · step {step}", file_name(&run)), String::new(), path)),
-        );
-    }
-    Dialog::pick(if branch { "Start a new run from" } else { "Add an adapter" }, items, !branch)
 }

@@ -193,12 +193,11 @@ impl State {
     /// The run that the Train view shows.
     pub fn shown_run(&self) -> Option<RunView> {
         let Some(Followed { run, record }) = &self.followed else { return self.known.run.clone() };
-        let ((record, checkpoints), curves) = (record.as_ref()?, self.curves.get(run));
+        let (record, checkpoints) = record.as_ref()?;
+        let curves = self.curves.get(run);
         let phase = if record.status == Status::Running { Phase::Training } else { Phase::Ended(record.status) };
-        let (step, loss) = (
-            curves.map_or(0, |curves| curves.step).max(record.step),
-            curves.and_then(|curves| curves.loss.last).or(record.loss),
-        );
+        let step = curves.map_or(0, |curves| curves.step).max(record.step);
+        let loss = curves.and_then(|curves| curves.loss.last).or(record.loss);
         Some(RunView {
             loss,
             error: record.error.clone(),
@@ -243,7 +242,8 @@ impl State {
 
     /// What must be read from files for the screen as it is.
     pub fn interest(&self) -> Interest {
-        let (record, lists) = (self.followed.as_ref().map(|followed| followed.run.clone()), self.view == View::Runs);
+        let record = self.followed.as_ref().map(|followed| followed.run.clone());
+        let lists = self.view == View::Runs;
         let shown = record.clone().or(self.known.run.as_ref().map(|run| run.folder.clone()));
         let compared = if lists { self.compared() } else { Vec::new() };
         let curves = shown.into_iter().chain(compared.into_iter().map(|(run, _)| run.clone())).collect();

@@ -64,7 +64,9 @@ fn press(state: &mut State, keys: &str) -> Vec<Effect> {
 }
 
 fn hear(state: &mut State, events: impl IntoIterator<Item = Event>) {
-    events.into_iter().for_each(|event| drop(send(state, Message::Worker(Incoming::Event(event)))));
+    for event in events {
+        send(state, Message::Worker(Incoming::Event(event)));
+    }
 }
 
 /// Before the worker has said anything.
@@ -90,10 +92,13 @@ fn opened() -> State {
 }
 
 fn planned() -> (State, Job) {
-    let (mut state, job) = (opened(), Job::plan(&experiment("llama", &[]), None, &mut |_| Ok(())).unwrap());
-    let (mut data, accepted) = (DataView::of(&job), state.experiment.clone());
+    let mut state = opened();
+    let job = Job::plan(&experiment("llama", &[]), None, &mut |_| Ok(())).unwrap();
+    let mut data = DataView::of(&job);
+    let accepted = state.experiment.clone();
     data.splits[0].file = "data/train.jsonl".into();
-    let (model, adapter) = (ModelView::of(&job.model, "cpu f32".into()), AdapterView::of("tidy", "", &job.planned));
+    let model = ModelView::of(&job.model, "cpu f32".into());
+    let adapter = AdapterView::of("tidy", "", &job.planned);
     hear(
         &mut state,
         [
@@ -111,8 +116,8 @@ fn curves(steps: usize) -> Curves {
     let mut curves = Curves::default();
     for step in 1..=steps {
         let loss = 0.2 + 20.0 / (9 + step) as f64;
-        let (learning_rate, eval_loss) =
-            (Some(5e-4 * (step as f64 / 5.0).min((95.0 - step as f64) / 90.0)), (step % 15 == 0).then_some(loss + 0.2));
+        let learning_rate = Some(5e-4 * (step as f64 / 5.0).min((95.0 - step as f64) / 90.0));
+        let eval_loss = (step % 15 == 0).then_some(loss + 0.2);
         curves.push(Row {
             step,
             loss: Some(loss),
@@ -143,9 +148,10 @@ fn training() -> State {
         checkpoints: vec![15, 30],
         ..RunView::new(RUN.into(), Phase::Training, 42, 90)
     };
-    let (input, clean) = ("um so the the meeting is uh on tuesday".to_owned(), "So the meeting is on Tuesday.");
-    let (shares, running): (Vec<_>, _) =
-        ((1..=14).map(|target| target as f32 / 500.0).collect(), state.experiment.clone());
+    let input = "um so the the meeting is uh on tuesday".to_owned();
+    let clean = "So the meeting is on Tuesday.";
+    let shares: Vec<_> = (1..=14).map(|target| target as f32 / 500.0).collect();
+    let running = state.experiment.clone();
     let report = crate::Report {
         adapter: "tidy".into(),
         modified_total: 14,
@@ -172,12 +178,11 @@ fn training() -> State {
         ],
     );
     press(&mut state, "2");
-    let (reply, stamp, along) =
-        (|text: &str| Reply { text: text.into(), done: true }, state.desk.stamp(), state.desk.curve_stamp().unwrap());
-    let (want, figures) = (
-        clean.split_inclusive(' ').map(|word| (word.into(), 0.9)).collect(),
-        Some(Figures { loss: 0.24, base_loss: 2.08, divergence: 1.31 }),
-    );
+    let reply = |text: &str| Reply { text: text.into(), done: true };
+    let stamp = state.desk.stamp();
+    let along = state.desk.curve_stamp().unwrap();
+    let want = clean.split_inclusive(' ').map(|word| (word.into(), 0.9)).collect();
+    let figures = Some(Figures { loss: 0.24, base_loss: 2.08, divergence: 1.31 });
     let preview = Preview {
         stamp,
         probes: 4,
@@ -205,8 +210,9 @@ fn training() -> State {
             crate::files::read_json::<Record>(case("../../format-1/runs/first/run.json").as_ref()).unwrap(),
         )
         .unwrap();
-        (record["status"], record["settings"]["learning_rate"], record["total_steps"]) =
-            (status.into(), rate.into(), 90.into());
+        record["status"] = status.into();
+        record["settings"]["learning_rate"] = rate.into();
+        record["total_steps"] = 90.into();
         serde_json::from_value(record).unwrap()
     };
     let earlier = PathBuf::from(RUN.replace("0900", "0800"));
@@ -219,9 +225,9 @@ fn training() -> State {
         ])),
     );
     press(&mut state, " j");
-    [(RUN.into(), 42), (earlier, 90)]
-        .into_iter()
-        .for_each(|(run, steps)| drop(send(&mut state, Message::Found(Found::Curves(run, curves(steps).into())))));
+    for (run, steps) in [(RUN.into(), 42), (earlier, 90)] {
+        send(&mut state, Message::Found(Found::Curves(run, curves(steps).into())));
+    }
     state
 }
 
@@ -248,17 +254,17 @@ fn every_size_from_nothing_draws_every_view_and_dialog() {
         for state in &mut states {
             press(state, &format!("\x1b{keys}"));
             let sides = || (0..14).chain([21, 40, 79, 117]);
-            sides()
-                .flat_map(|width| sides().map(move |height| (width, height)))
-                .chain([(1000, 60)])
-                .for_each(|size| assert_eq!(frame(state, size).area.as_size(), size.into()));
+            for size in sides().flat_map(|width| sides().map(move |height| (width, height))).chain([(1000, 60)]) {
+                assert_eq!(frame(state, size).area.as_size(), size.into());
+            }
         }
     }
 }
 
 #[test]
 fn slider_keys_move_the_handle_at_once_and_tell_the_worker() {
-    let (mut state, slider) = (training(), Selector::adapter("tidy"));
+    let mut state = training();
+    let slider = Selector::adapter("tidy");
     for (keys, expected) in [
         ("2l", 0.85),
         ("hh", 0.75),
@@ -349,8 +355,8 @@ fn themes_load_inherit_and_reduce() {
     let load = |text: &str| {
         std::fs::write(&file, text).map(|()| Theme::load_for(file.path().to_str().unwrap(), Depth::True)).unwrap()
     };
-    let (own, dark) =
-        (load("inherits: dark\nstyles: {key: {fg: 208}}").unwrap(), Theme::load_for("dark", Depth::True).unwrap());
+    let own = load("inherits: dark\nstyles: {key: {fg: 208}}").unwrap();
+    let dark = Theme::load_for("dark", Depth::True).unwrap();
     assert_eq!((own[Role::Key].fg, own[Role::Good]), (Some(ratatui::style::Color::Indexed(208)), dark[Role::Good]));
     assert!(
         load("styles:\n  key: {fg: rde}")
@@ -398,7 +404,8 @@ fn a_panic_gives_the_terminal_back_before_it_speaks() {
     command.args(["a_panic_gives_the_terminal_back", "--nocapture"]);
     command.env(INSIDE, "1");
     let pair = portable_pty::native_pty_system().openpty(Default::default()).unwrap();
-    let (mut child, mut written) = (pair.slave.spawn_command(command).unwrap(), Vec::new());
+    let mut child = pair.slave.spawn_command(command).unwrap();
+    let mut written = Vec::new();
     drop(pair.slave);
     // The read ends in an error when the other side closes.
     let _ = pair.master.try_clone_reader().unwrap().read_to_end(&mut written);

@@ -135,7 +135,8 @@ impl Theme {
     }
 
     pub fn load_for(name: &str, depth: Depth) -> Result<Self> {
-        let (mut chain, mut files) = (Vec::<File>::new(), Vec::<PathBuf>::new());
+        let mut chain = Vec::<File>::new();
+        let mut files = Vec::<PathBuf>::new();
         let mut next = Some(name.to_owned());
         while let Some(name) = next {
             let path = resolve(files.last().and_then(|file| file.parent()).unwrap_or(".".as_ref()), &name);
@@ -190,7 +191,9 @@ impl Theme {
         for cell in screen.content.iter_mut().filter(|cell| self.ascii && !cell.symbol().is_ascii()) {
             let is_braille = cell.symbol().starts_with(|c| ('\u{2801}'..='\u{28ff}').contains(&c));
             let plain = SIGNS.iter().find(|(signs, _)| signs.contains(cell.symbol())).map(|(_, plain)| *plain);
-            plain.or(is_braille.then_some('*')).map(|plain| cell.set_char(plain));
+            if let Some(plain) = plain.or(is_braille.then_some('*')) {
+                cell.set_char(plain);
+            }
         }
     }
 }

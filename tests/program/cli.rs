@@ -187,13 +187,10 @@ fn the_graph_and_the_registry_print_without_weights() {
 
 #[test]
 fn tuning_does_as_well_as_a_grid_and_its_scales_can_be_given_back() {
-    let (project, mix) = (
-        Project::empty(),
-        "--model @models/llama --adapter a=@adapters/llama-lora --adapter b=@adapters/llama-rslora --data @data/pairs/train.jsonl",
-    );
-    let (tuned, loss) = (project.json(&format!("tune {mix}")), |scales: String| {
-        project.json(&format!("eval {mix} {scales}"))["loss"].as_f64().unwrap()
-    });
+    let project = Project::empty();
+    let mix = "--model @models/llama --adapter a=@adapters/llama-lora --adapter b=@adapters/llama-rslora --data @data/pairs/train.jsonl";
+    let tuned = project.json(&format!("tune {mix}"));
+    let loss = |scales: String| project.json(&format!("eval {mix} {scales}"))["loss"].as_f64().unwrap();
     let grid = [0.0, 0.25, 0.5, 0.75, 1.0];
     let best = grid
         .iter()
@@ -305,7 +302,8 @@ fn surgery_trains_exports_as_a_folder_and_refuses_what_would_cheat() {
 
 #[test]
 fn a_sweep_goes_on_past_failures_skips_what_is_done_and_passes_values_as_text() {
-    let (project, odd) = (Project::new("max_steps: 2\nval_rows: 2"), "it's \"$HOME\" `id`; a b");
+    let project = Project::new("max_steps: 2\nval_rows: 2");
+    let odd = "it's \"$HOME\" `id`; a b";
     let sweep = |more: &str| {
         let mut command = project.command("sweep --json --grid lora.target_modules=[q_proj,v_proj],[nothing]");
         command.args(["--grid", &format!("system_prompt={odd},plain")]).args(more.split_whitespace());

@@ -10,7 +10,9 @@ fn every_shipped_experiment_loads() {
         .filter(|path| path.is_dir())
         .collect();
     assert_eq!(folders.len(), 4);
-    folders.iter().for_each(|folder| drop(loradeck::Experiment::load(folder).unwrap()));
+    for folder in &folders {
+        loradeck::Experiment::load(folder).unwrap();
+    }
 }
 
 /// Drawing needs shapes alone, so a config of SmolLM2's size stands in for the model.

@@ -13,18 +13,19 @@ const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 /// Serves the tiny Llama as `open/model`, and as `gated/model` to the token `secret`. The first download of the
 /// weights breaks off. Gives its address and the requests so far.
 fn hub() -> (String, Arc<Mutex<Vec<String>>>) {
-    let (listener, requests) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(Vec::<String>::new())));
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let requests = Arc::new(Mutex::new(Vec::<String>::new()));
     let (address, log) = (format!("http://{}", listener.local_addr().unwrap()), requests.clone());
     std::thread::spawn(move || {
         let mut has_broken = false;
         for mut stream in listener.incoming().flatten() {
             let lines: Vec<_> =
                 BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-            let (request, path) = (lines.join("\n"), lines[0].split(' ').nth(1).unwrap());
-            let (name, from) = (
-                path.rsplit('/').next().unwrap(),
-                request.split_once("bytes=").map_or(0, |(_, rest)| rest.split('-').next().unwrap().parse().unwrap()),
-            );
+            let request = lines.join("\n");
+            let path = lines[0].split(' ').nth(1).unwrap();
+            let name = path.rsplit('/').next().unwrap();
+            let from =
+                request.split_once("bytes=").map_or(0, |(_, rest)| rest.split('-').next().unwrap().parse().unwrap());
             let (head, body) = match std::fs::read(case(&format!("models/llama/{name}"))) {
                 _ if path.starts_with("/gated") && !request.contains("Bearer secret") => {
                     ("401 No\r\nx-error-code: GatedRepo".into(), Vec::new())
@@ -55,7 +56,8 @@ fn hub() -> (String, Arc<Mutex<Vec<String>>>) {
 
 #[test]
 fn a_download_goes_on_where_it_broke_off_into_the_standard_cache() {
-    let (project, (address, requests)) = (Project::empty(), hub());
+    let project = Project::empty();
+    let (address, requests) = hub();
     let generate = |model: &str, token: &str| {
         let mut command = project.command(&format!("generate --prompt a --max-new-tokens 3 --model {model}"));
         command

@@ -53,11 +53,12 @@ mod with_mpi {
     #[track_caller]
     fn assert_same_numbers(project: &Project, a: &str, b: &str) {
         for key in ["loss", "grad_norm", "eval_loss"] {
-            let (a, b) = (project.rows(a, key), project.rows(b, key));
+            let a = project.rows(a, key);
+            let b = project.rows(b, key);
             assert!(a.len() == b.len() && a.len() > 1);
-            a.iter()
-                .zip(&b)
-                .for_each(|(a, b)| assert_close(&a[key], &b[key], 1e-4, &format!("{key} at step {}", a["step"])));
+            for (a, b) in a.iter().zip(&b) {
+                assert_close(&a[key], &b[key], 1e-4, &format!("{key} at step {}", a["step"]));
+            }
         }
     }
 
@@ -81,7 +82,8 @@ mod with_mpi {
         assert_eq!(project.json("stop run")["status"], "stopped");
         assert!(job.wait().unwrap().success());
 
-        let (step, mut job) = (project.record("run")["step"].as_u64().unwrap(), quiet("resume run"));
+        let step = project.record("run")["step"].as_u64().unwrap();
+        let mut job = quiet("resume run");
         project.await_step("run", step + 5);
         let ranks =
             String::from_utf8(Command::new("pgrep").args(["-P", &job.id().to_string()]).output().unwrap().stdout)

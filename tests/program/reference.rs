@@ -36,7 +36,8 @@ impl Checker<'_> {
     }
 
     fn check(&self, case: &Value) {
-        let (project, text) = (Project::empty(), |key: &str| case[key].as_str().unwrap());
+        let project = Project::empty();
+        let text = |key: &str| case[key].as_str().unwrap();
         let out = project.path(if case["format"] == "gguf-adapter" { "out.gguf" } else { "out" }).display().to_string();
         let run = |words: &[&str]| json_of(&mut self.command(&project, words));
         match text("kind") {
@@ -51,7 +52,8 @@ impl Checker<'_> {
             }
             "train" => {
                 run(&["train", text("config"), "--run-dir", &out]);
-                let (rows, expected) = (project.rows("out", "loss"), case["steps"].as_array().unwrap());
+                let rows = project.rows("out", "loss");
+                let expected = case["steps"].as_array().unwrap();
                 assert_eq!(rows.len(), expected.len(), "{}", case["name"]);
                 for (row, expected) in rows.iter().zip(expected) {
                     for (key, tolerance) in [
@@ -87,7 +89,9 @@ impl Checker<'_> {
         let cases: Vec<Value> = serde_json::from_slice(&std::fs::read(case("cases.json")).unwrap()).unwrap();
         let cases: Vec<_> = cases.iter().filter(|case| chosen(case["name"].as_str().unwrap())).collect();
         assert!(cases.len() >= least);
-        cases.into_iter().for_each(|case| self.check(case));
+        for case in cases {
+            self.check(case);
+        }
     }
 }
 

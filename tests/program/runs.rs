@@ -47,9 +47,11 @@ fn a_run_killed_at_many_moments_ends_as_the_unbroken_one() {
     while child.try_wait().unwrap().is_none() {
         child.kill().unwrap();
         child.wait().unwrap();
-        (kills, while_saving) = (kills + 1, while_saving + usize::from(is_saving()));
+        kills += 1;
+        while_saving += usize::from(is_saving());
         child = project.spawn("resume killed");
-        let (pid, step) = (child.id(), project.record("killed")["step"].as_u64().unwrap());
+        let pid = child.id();
+        let step = project.record("killed")["step"].as_u64().unwrap();
         // By turns: as it starts, in the middle of a checkpoint, and some way past one.
         let is_ready = || project.record("killed")["worker"]["pid"] == pid;
         let has_come = || match kills % 3 {
@@ -68,11 +70,9 @@ fn a_run_killed_at_many_moments_ends_as_the_unbroken_one() {
 
     // The unbroken run is a copy taken back to before its first step, with the same edit still to come.
     copy_tree(project.path("killed"), project.path("whole"));
-    project
-        .names("whole")
-        .iter()
-        .filter(|name| name.starts_with("checkpoint") || *name == "adapter")
-        .for_each(|name| fs::remove_dir_all(project.path("whole").join(name)).unwrap());
+    for name in project.names("whole").iter().filter(|name| name.starts_with("checkpoint") || *name == "adapter") {
+        fs::remove_dir_all(project.path("whole").join(name)).unwrap();
+    }
     project.write("whole/run.json", project.read("whole/run.json").replace("\"finished\"", "\"stopped\""));
     project.fails("resume whole", 2, "has no whole checkpoint to go on from");
     project.write("whole/run.json", project.read("whole/run.json").replacen("\"step\": 60", "\"step\": 0", 1));
@@ -87,8 +87,8 @@ fn signals_and_stop_save_first_a_hang_up_does_nothing_and_the_folder_can_move() 
     let project = stopped();
     assert!(project.path(&format!("run/checkpoint-{}", project.record("run")["step"])).exists());
     for (name, status) in [("INT", 130), ("USR1", 138)] {
-        let (step, mut child) =
-            (project.record("run")["step"].as_u64().unwrap(), project.spawn("train --run-dir run --resume"));
+        let step = project.record("run")["step"].as_u64().unwrap();
+        let mut child = project.spawn("train --run-dir run --resume");
         project.await_step("run", step + 2);
         signal(child.id(), "HUP");
         project.await_step("run", step + 4);
@@ -117,7 +117,8 @@ fn a_run_has_one_writer_and_is_never_trained_over() {
 
     // A writer on another host is known by its heartbeat, where locks are not shared.
     let mut record = project.record(&run);
-    (record["status"], record["worker"]) = (json!("running"), json!({"host": "elsewhere", "pid": 1, "socket": null}));
+    record["status"] = json!("running");
+    record["worker"] = json!({"host": "elsewhere", "pid": 1, "socket": null});
     project.write(&format!("{run}/run.json"), record.to_string());
     project.fails(&format!("resume {run}"), 2, "by process 1 on elsewhere");
     fs::File::open(project.path(&run).join("lock")).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
@@ -152,8 +153,9 @@ fn a_torn_line_and_a_damaged_checkpoint_are_told_and_lose_nothing() {
 #[test]
 fn changed_data_a_newer_format_and_other_settings_are_refused() {
     let project = stopped();
-    let (metrics, record, rows) =
-        (project.read("run/metrics.jsonl"), project.read("run/run.json"), project.read("data/train.jsonl"));
+    let metrics = project.read("run/metrics.jsonl");
+    let record = project.read("run/run.json");
+    let rows = project.read("data/train.jsonl");
     project.fails("resume run --set lora.r=8", 2, "cannot go on with another `lora.r`");
     project.fails("resume run --set train_batch_size=1", 2, "must stay 4");
     project.write("data/train.jsonl", rows.replacen('.', "!", 1));

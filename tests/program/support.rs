@@ -166,7 +166,8 @@ impl Project {
 
 #[track_caller]
 pub fn assert_close(found: &Value, expected: &Value, tolerance: f64, what: &str) {
-    let (found, expected) = (found.as_f64().unwrap(), expected.as_f64().unwrap());
+    let found = found.as_f64().unwrap();
+    let expected = expected.as_f64().unwrap();
     assert!(
         (found - expected).abs() <= tolerance * expected.abs() + 1e-12,
         "{what} is {found}, and should be {expected}"

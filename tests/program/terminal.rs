@@ -20,20 +20,21 @@ pub struct Terminal {
 
 impl Terminal {
     pub fn open(project: &Project, words: &str, variables: &[(&str, &str)]) -> Self {
-        let (plain, mut command) = (project.command(words), CommandBuilder::new(BINARY));
+        let plain = project.command(words);
+        let mut command = CommandBuilder::new(BINARY);
         command.args(plain.get_args());
         command.cwd(project.path(""));
-        plain.get_envs().for_each(|(name, value)| command.env(name, value.unwrap_or_default()));
-        [("TERM", "xterm-256color"), ("VISUAL", "")]
-            .iter()
-            .chain(variables)
-            .for_each(|(name, value)| command.env(name, value));
+        for (name, value) in plain.get_envs() {
+            command.env(name, value.unwrap_or_default());
+        }
+        for (name, value) in [("TERM", "xterm-256color"), ("VISUAL", "")].iter().chain(variables) {
+            command.env(name, value);
+        }
         let pair = native_pty_system().openpty(PtySize { rows: 32, cols: 120, ..PtySize::default() }).unwrap();
-        let (child, mut reader) = (pair.slave.spawn_command(command).unwrap(), pair.master.try_clone_reader().unwrap());
-        let (parser, bytes) = (
-            Arc::new(Mutex::new(vt100::Parser::new(32.try_into().unwrap(), 120.try_into().unwrap(), 0))),
-            Arc::new(Mutex::new(Vec::new())),
-        );
+        let child = pair.slave.spawn_command(command).unwrap();
+        let mut reader = pair.master.try_clone_reader().unwrap();
+        let parser = Arc::new(Mutex::new(vt100::Parser::new(32.try_into().unwrap(), 120.try_into().unwrap(), 0)));
+        let bytes = Arc::new(Mutex::new(Vec::new()));
         let terminal = Self {
             parser: parser.clone(),
             bytes: bytes.clone(),
@@ -42,7 +43,8 @@ impl Terminal {
             _line: pair.master,
         };
         std::thread::spawn(move || {
-            let (mut buffer, mut waiting) = ([0; 4096], Vec::new());
+            let mut buffer = [0; 4096];
+            let mut waiting = Vec::new();
             while let Ok(count @ 1..) = reader.read(&mut buffer) {
                 bytes.lock().unwrap().extend(&buffer[..count]);
                 // vt100 draws nothing for U+FFFD, where a terminal draws one cell.

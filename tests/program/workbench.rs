@@ -38,7 +38,8 @@ fn line(screen: &str, label: &str) -> Option<String> {
 #[test]
 fn train_edit_the_config_move_a_slider_and_see_the_output_change() {
     let project = Project::new(ENDLESS);
-    let (_stopper, mut terminal) = (Stopper(&project), Terminal::open(&project, "", &[]));
+    let _stopper = Stopper(&project);
+    let mut terminal = Terminal::open(&project, "", &[]);
     terminal.press("3").sees("model.layers.0–1 × 2");
     terminal.press("4").sees("self_attn.q_proj");
     terminal.press("1t").sees("● training");
@@ -86,7 +87,8 @@ fn train_edit_the_config_move_a_slider_and_see_the_output_change() {
 #[test]
 fn a_run_outlives_its_viewers_and_a_dead_worker_is_reported() {
     let project = Project::new(ENDLESS);
-    let (_stopper, mut terminal) = (Stopper(&project), Terminal::open(&project, "", &[]));
+    let _stopper = Stopper(&project);
+    let mut terminal = Terminal::open(&project, "", &[]);
     terminal.press("t").sees("● training");
     terminal.press("2").sees("by projection");
     terminal.press("H").sees("0.75");

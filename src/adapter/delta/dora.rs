@@ -30,13 +30,16 @@ impl Dora {
 
     /// ‖Wᵢ + s·Bᵢ·A‖² = ‖Wᵢ‖² + Bᵢ·(2s·A·Wᵢᵀ + s²·A·Aᵀ·Bᵢᵀ), which needs nothing as large as W.
     fn norms(&self, weight: &Parameter, cx: &Context) -> Result<Tensor> {
-        let (mut kept, version) = (self.norms.lock().unwrap_or_else(PoisonError::into_inner), self.factors.b.version());
+        let mut kept = self.norms.lock().unwrap_or_else(PoisonError::into_inner);
+        let version = self.factors.b.version();
         if let Some((_, norms)) = kept.as_ref().filter(|(kept, _)| *kept == version) {
             return Ok(norms.clone());
         }
         let squares = self.base_squares.get().cloned().map_or_else(|| row_squares(weight), Ok)?;
-        let (kernels, s) = (cx.compute().kernels(), self.initial);
-        let (a, b) = (self.factors.a.tensor()?.detach(), self.factors.b.tensor()?.detach());
+        let kernels = cx.compute().kernels();
+        let s = self.initial;
+        let a = self.factors.a.tensor()?.detach();
+        let b = self.factors.b.tensor()?.detach();
         let crossed = kernels.product(&a.to_dtype(cx.compute().dtype)?, &weight.matrix()?.t()?, 2.0 * s, None)?;
         let gram = kernels.product(&a, &(&a.t()?).into(), s * s, None)?;
         let terms = kernels.product(&gram, &(&b.t()?).into(), 1.0, Some(crossed.to_dtype(DType::F32)?))?;
@@ -48,7 +51,8 @@ impl Dora {
 impl Delta for Dora {
     /// With g = m / norm and x̃ the dropped input: (g − 1) ⊙ x̃·Wᵀ + g ⊙ s·x̃·Aᵀ·Bᵀ.
     fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
-        let (dtype, slider) = (site.x.dtype(), f64::from(strength.scale / self.initial));
+        let dtype = site.x.dtype();
+        let slider = f64::from(strength.scale / self.initial);
         let gain = (self.magnitude.tensor()? / self.norms(site.weight, cx)?)?;
         let (x, unbiased) = match (cx.mask(site.x, strength.dropout)?, site.bias) {
             (Some(mask), _) => {
@@ -61,7 +65,8 @@ impl Delta for Dora {
         // The gain goes into B, which is far smaller than the output.
         let b = self.factors.b.tensor()?.broadcast_mul(&gain.unsqueeze(1)?)?;
         let term = LowRank { a: self.factors.a.tensor()?, b, scale: strength.scale, mask: None };
-        let (low_rank, rescaled) = (cx.tape.linear(&x, None, None, vec![term])?, gain.affine(slider, -slider)?);
+        let low_rank = cx.tape.linear(&x, None, None, vec![term])?;
+        let rescaled = gain.affine(slider, -slider)?;
         let rescaled = cx.tape.scale_columns(&unbiased, &rescaled)?;
         cx.tape.add(&rescaled, &low_rank)
     }

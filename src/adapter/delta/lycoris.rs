@@ -19,7 +19,8 @@ pub enum Hadamard {
 
 impl Hadamard {
     pub fn new([b1, a1, b2, a2]: [Tensor; 4]) -> Result<Self> {
-        let ((output, rank), input) = (b1.dims2()?, a1.dim(1)?);
+        let (output, rank) = b1.dims2()?;
+        let input = a1.dim(1)?;
         let hold = |tensor: Tensor| Parameter::holding("loha", &tensor, false);
         if rank * rank * (input + output) >= input * output {
             return Ok(Self::Whole(hold((b1.matmul(&a1)? * b2.matmul(&a2)?)?)?));
@@ -64,8 +65,11 @@ pub struct Kronecker {
 impl Delta for Kronecker {
     /// With a row of x as the matrix X: `[b, d]`, the output is outer·X·innerᵀ: `[a, c]`.
     fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
-        let (tokens, outer, inner) = (site.x.dim(0)?, self.outer.tensor()?, self.inner.tensor()?);
-        let ((a, b), (c, d)) = (outer.dims2()?, inner.dims2()?);
+        let tokens = site.x.dim(0)?;
+        let outer = self.outer.tensor()?;
+        let inner = self.inner.tensor()?;
+        let (a, b) = outer.dims2()?;
+        let (c, d) = inner.dims2()?;
         let right = cx.tape.linear(&site.x.reshape((tokens * b, d))?, Some(&Matrix::Dense(inner)), None, Vec::new())?;
         let turned = right.reshape((tokens, b, c))?.t()?.reshape((tokens * c, b))?;
         let both =

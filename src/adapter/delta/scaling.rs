@@ -48,7 +48,8 @@ pub struct Bias(pub Parameter);
 
 impl Delta for Bias {
     fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
-        let (sum, base) = (self.0.tensor()?, site.bias.map(Parameter::tensor).transpose()?);
+        let sum = self.0.tensor()?;
+        let base = site.bias.map(Parameter::tensor).transpose()?;
         let change = base.map_or(Ok(sum.clone()), |base| sum - base.to_dtype(DType::F32)?)?;
         cx.tape.linear(site.x, None, Some(&(change * f64::from(strength.scale))?), Vec::new())
     }

@@ -71,8 +71,8 @@ pub(super) fn read(path: &Path, host: &Host, device: &Device) -> Result<Adapter>
         |error: candle_core::Error| bad!("it is truncated, or is not a GGUF file ({})", Error::from(error).headline());
     let mut reader = BufReader::new(File::open(path).reading(path)?);
     let content = Content::read(&mut reader).map_err(damaged)?;
-    let (layout, text) =
-        (architecture(host)?, |key| content.metadata.get(key).and_then(|value| value.to_string().ok()));
+    let layout = architecture(host)?;
+    let text = |key| content.metadata.get(key).and_then(|value| value.to_string().ok());
     for (key, wanted) in [("general.type", "adapter"), ("adapter.type", "lora"), ("general.architecture", layout.0)] {
         if text(key).is_none_or(|found| found != wanted) {
             refuse!(
@@ -91,7 +91,8 @@ pub(super) fn read(path: &Path, host: &Host, device: &Device) -> Result<Adapter>
     let read =
         |name: &String| Ok((name.clone(), content.tensor(&mut reader, name, &Device::Cpu)?.dequantize(&Device::Cpu)?));
     let tensors = content.tensor_infos.keys().map(read).collect::<candle_core::Result<_>>().map_err(damaged)?;
-    let (mut file, mut parts) = (Unplaced { tensors, device, trained: false }, Vec::new());
+    let mut file = Unplaced { tensors, device, trained: false };
+    let mut parts = Vec::new();
     for (module, [a, b]) in host.linears().filter_map(|module| Some((module, names(module)?))) {
         let Some(&rank) = file.shape(&a).and_then(<[_]>::first).or(file.shape(&b).and_then(<[_]>::last)) else {
             continue;
@@ -121,7 +122,8 @@ pub fn write(path: &Path, host: &Host, pairs: &[(&HostModule, [Tensor; 2])], dty
         DType::BF16 => GgmlDType::BF16,
         _ => GgmlDType::F32,
     };
-    let (layout, mut tensors) = (architecture(host)?, Vec::new());
+    let layout = architecture(host)?;
+    let mut tensors = Vec::new();
     for (module, [a, b]) in pairs {
         let names = names(module).ok_or_else(|| bad!("llama.cpp has no name for {}", quote(&module.path)))?;
         for (name, values) in names.into_iter().zip([a.clone(), reorder(b.clone(), module, layout, true)?]) {

@@ -35,8 +35,8 @@ pub(super) fn read(settings: serde_json::Value, host: &Host, file: &mut Unplaced
     }
     let mut parts = Vec::new();
     for module in host.linears() {
-        let ([a, b], (input, output)) =
-            (["a", "b"].map(|half| format!("{}.lora_{half}", module.path)), module.widths());
+        let [a, b] = ["a", "b"].map(|half| format!("{}.lora_{half}", module.path));
+        let (input, output) = module.widths();
         if file.shape(&a).or(file.shape(&b)).is_some() {
             let mut turned =
                 |name: &str, shape: [usize; 2]| Parameter::holding(name, &file.take(name, &shape)?.t()?, false);

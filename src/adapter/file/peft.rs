@@ -42,8 +42,8 @@ pub(super) fn read(settings: serde_json::Value, host: &Host, file: &mut Unplaced
             "LoHa" => (Arc::new(hadamard(module, rank, file)?), Some(rank), native),
             "LoKr" => (Arc::new(kronecker(module, rank, file)?), Some(rank), native),
             _ => {
-                let (on_input, (input, output)) =
-                    (feedforward.iter().any(|other| other.id == module.id), module.widths());
+                let on_input = feedforward.iter().any(|other| other.id == module.id);
+                let (input, output) = module.widths();
                 let vector = file.parameter(
                     &PeftConfig::tensor(module, "ia3_l"),
                     &if on_input { [1, input] } else { [output, 1] },
@@ -72,7 +72,8 @@ impl PeftConfig {
     }
 
     pub(in crate::adapter) fn lora(self, host: &Host, supply: Supply) -> Result<Adapter> {
-        let (targets, mut parts) = (self.targets(host)?, Vec::new());
+        let targets = self.targets(host)?;
+        let mut parts = Vec::new();
         for &Sized { module, rank, alpha } in &targets {
             let (input, output) = module.widths();
             let scale = (alpha / if self.use_rslora { (rank as f64).sqrt() } else { rank as f64 }) as f32;
@@ -116,7 +117,8 @@ impl PeftConfig {
 }
 
 fn hadamard(module: &HostModule, rank: usize, file: &mut Unplaced) -> Result<Hadamard> {
-    let (tall, wide) = ([module.widths().1, rank], [rank, module.widths().0]);
+    let tall = [module.widths().1, rank];
+    let wide = [rank, module.widths().0];
     let mut take = |name, shape: [usize; 2]| file.take(&PeftConfig::tensor(module, name), &shape);
     Hadamard::new([
         take("hada_w1_a", tall)?,
@@ -139,7 +141,8 @@ fn kronecker(module: &HostModule, rank: usize, file: &mut Unplaced) -> Result<Kr
         };
         Parameter::holding(whole, &values, false)
     };
-    let (outer, inner) = (factor("lokr_w1")?, factor("lokr_w2")?);
+    let outer = factor("lokr_w1")?;
+    let inner = factor("lokr_w2")?;
     let widths = (outer.shape()[1] * inner.shape()[1], outer.shape()[0] * inner.shape()[0]);
     if widths != module.widths() {
         refuse!(

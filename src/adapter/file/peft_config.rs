@@ -177,7 +177,8 @@ impl PeftConfig {
             Some(Layers::Several(layers)) => layers,
             None => &[],
         };
-        let (rank, alpha) = (lookup(&self.rank_pattern, self.r)?, lookup(&self.alpha_pattern, self.lora_alpha)?);
+        let rank = lookup(&self.rank_pattern, self.r)?;
+        let alpha = lookup(&self.alpha_pattern, self.lora_alpha)?;
         let mut targets = host.matching(&self.target_modules)?;
         targets.retain(|module| excluded.iter().all(|other| other.id != module.id));
         targets.retain(|module| layers.is_empty() || module.layer().is_some_and(|layer| layers.contains(&layer)));

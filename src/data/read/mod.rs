@@ -49,7 +49,8 @@ impl Reader {
     /// Gives `each` every row, or why it is bad, with the share of the file read so far, until it returns false.
     pub fn read(&self, path: &Path, each: &mut dyn FnMut(Result<Row>, f64) -> Result<bool>) -> Result<()> {
         let file = File::open(path).reading(path)?;
-        let (size, share) = (file.metadata().reading(path)?.len().max(1) as f64, Cell::new(0.0));
+        let size = file.metadata().reading(path)?.len().max(1) as f64;
+        let share = Cell::new(0.0);
         // The readers stop only for an error, so the visitor's own verdict waits here.
         let mut verdict = None;
         let mut hand_over = |line: usize, row: Result<Row>, text: &str| match each(
@@ -65,7 +66,8 @@ impl Reader {
         let counted =
             Counted { inner: &file, count: |bytes: &[u8]| share.set(share.get() + bytes.len() as f64 / size) };
         let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(counted);
-        let (mut text, columns) = (BufReader::with_capacity(1 << 16, decoded), self.columns.as_ref());
+        let mut text = BufReader::with_capacity(1 << 16, decoded);
+        let columns = self.columns.as_ref();
         let mut visit = |line, record: Result<Record>, text: &str| {
             hand_over(line, record.and_then(|record| Row::of(record, line, columns)), text)
         };
@@ -130,7 +132,8 @@ fn parquet(path: &Path, share: &Cell<f64>, visit: Visit) -> Result<()> {
     use parquet::file::reader::FileReader;
     let damaged = |cause: &dyn std::fmt::Display| bad!("{} is damaged, or is not a Parquet file: {cause}", near(path));
     let file = SerializedFileReader::new(File::open(path).reading(path)?).map_err(|error| damaged(&error))?;
-    let (total, mut rows) = (file.metadata().file_metadata().num_rows().max(1) as f64, None);
+    let total = file.metadata().file_metadata().num_rows().max(1) as f64;
+    let mut rows = None;
     for number in 1.. {
         // The crate's row reader panics on types that it lacks, and on some damage.
         let next = std::panic::AssertUnwindSafe(|| match &mut rows {

@@ -67,7 +67,9 @@ pub fn read(path: &Path, text: &mut dyn BufRead, columns: Option<&Columns>, visi
     let unparsed = RefCell::new(VecDeque::new());
     let teed = Counted { inner: start.chain(text), count: |bytes: &[u8]| unparsed.borrow_mut().extend(bytes) };
     let mut parser = parser(header.delimiter, teed.take(0));
-    let (mut cells, mut line, mut offset) = (ByteRecord::new(), 1, 0);
+    let mut cells = ByteRecord::new();
+    let mut line = 1;
+    let mut offset = 0;
     for index in 0.. {
         parser.get_mut().set_limit(LARGEST_ROW as u64);
         if !parser.read_byte_record(&mut cells).reading(path)? {
@@ -77,7 +79,8 @@ pub fn read(path: &Path, text: &mut dyn BufRead, columns: Option<&Columns>, visi
         let newlines = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count();
         let blank = raw.iter().take_while(|byte| b"\r\n".contains(byte)).count();
         let own_line = line + newlines(&raw[..blank]);
-        (line, offset) = (line + newlines(&raw), parser.position().byte());
+        line += newlines(&raw);
+        offset = parser.position().byte();
         if parser.get_ref().limit() == 0 {
             return Err(at_line(too_large(), path, own_line, ""));
         }
@@ -114,7 +117,8 @@ impl Header {
         if self.names.iter().zip(&cells).all(|(name, cell)| same_name(name, cell)) {
             refuse!("the row repeats the header");
         }
-        let (spaced, mut record) = (self.names.iter().any(|name| name.trim() != name), Record::new());
+        let spaced = self.names.iter().any(|name| name.trim() != name);
+        let mut record = Record::new();
         for (index, name) in self.names.iter().enumerate().filter(|(_, name)| !name.trim().is_empty()) {
             let cell = cells
                 .get(index)

@@ -32,7 +32,8 @@ fn build(config: &Config) -> Result<Graph> {
 }
 
 fn layer(layer: &Layer) -> Result<Graph> {
-    let (config, norm) = (layer.config, |name| layer.norm(name).plus_one());
+    let config = layer.config;
+    let norm = |name| layer.norm(name).plus_one();
     let slides = config.sliding_window_pattern.is_some_and(|every| !(layer.index + 1).is_multiple_of(every));
     let mut attention =
         layer.attention(config.window(layer.index, slides), (config.attention_bias, config.attention_bias))?;

@@ -38,11 +38,10 @@ fn build(config: &Config) -> Result<Graph> {
 }
 
 fn layer(layer: &Layer) -> Result<Graph> {
-    let (config, width) = (layer.config, layer.config.hidden_size);
-    let (norm, inner) = (
-        |name| Norm::layer(layer.path(name), width, config.rms_norm_eps),
-        config.intermediate_size.unwrap_or(4 * width),
-    );
+    let config = layer.config;
+    let width = layer.config.hidden_size;
+    let norm = |name| Norm::layer(layer.path(name), width, config.rms_norm_eps);
+    let inner = config.intermediate_size.unwrap_or(4 * width);
     let attention = Attention::of(AttentionSpec {
         path: layer.path("attn"),
         heads: layer.heads(None)?,

@@ -44,14 +44,16 @@ impl Layer<'_> {
     }
 
     pub fn heads(&self, window: Option<usize>) -> Result<Heads> {
-        let (query, head_size) = (self.config.num_attention_heads, self.config.head_size());
+        let query = self.config.num_attention_heads;
+        let head_size = self.config.head_size();
         let key_value = size("`num_key_value_heads`", self.config.num_key_value_heads.or(Some(query)))?;
         Ok(Heads { query, key_value, size: head_size, scale: (head_size as f32).sqrt().recip(), window })
     }
 
     /// Grouped-query attention with rotary positions. `biases` are for the projections in, and for the one out.
     pub fn attention(&self, window: Option<usize>, biases: (bool, bool)) -> Result<AttentionSpec> {
-        let (heads, width) = (self.heads(window)?, self.config.hidden_size);
+        let heads = self.heads(window)?;
+        let width = self.config.hidden_size;
         let projections = [("q", heads.query), ("k", heads.key_value), ("v", heads.key_value)]
             .map(|(name, count)| self.linear(&format!("self_attn.{name}_proj"), width, count * heads.size, biases.0));
         Ok(AttentionSpec {
@@ -65,7 +67,8 @@ impl Layer<'_> {
     }
 
     pub fn gated_mlp(&self) -> Result<Mlp> {
-        let (width, inner) = (self.config.hidden_size, self.config.inner_size()?);
+        let width = self.config.hidden_size;
+        let inner = self.config.inner_size()?;
         let linears = [("gate", width, inner), ("up", width, inner), ("down", inner, width)]
             .map(|(name, input, output)| self.linear(&format!("mlp.{name}_proj"), input, output, self.config.mlp_bias));
         Ok(Mlp::of(self.path("mlp"), linears, self.config.activation()?))

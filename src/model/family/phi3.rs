@@ -19,7 +19,8 @@ pub const FAMILY: Family = Family {
 };
 
 fn build(config: &Config) -> Result<Graph> {
-    let (width, inner) = (config.hidden_size, config.inner_size()?);
+    let width = config.hidden_size;
+    let inner = config.inner_size()?;
     Ends::llama(config).around("Phi-3", config, LAYERS, |layer| {
         let mut attention = layer.attention(config.window(layer.index, true), (false, false))?;
         let qkv = (attention.heads.query + 2 * attention.heads.key_value) * attention.heads.size;

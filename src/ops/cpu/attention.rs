@@ -39,7 +39,9 @@ pub struct Attention<'a> {
 impl Task {
     /// Each block's packed tokens, and their positions.
     fn blocks(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> + use<> {
-        let (own, before, (turn, turns)) = (self.own.clone(), self.before, self.turn);
+        let own = self.own.clone();
+        let before = self.before;
+        let (turn, turns) = self.turn;
         (0..own.len()).step_by(BLOCK).skip(turn).step_by(turns).map(move |start| {
             let end = own.len().min(start + BLOCK);
             (own.start + start..own.start + end, before + start..before + end)
@@ -51,11 +53,13 @@ impl<'a> Attention<'a> {
     pub fn forward(self) -> Vec<f32> {
         let size = self.heads.size;
         let tasks = self.run(|task| {
-            let (keys, values) = (self.visible(task, 1), self.visible(task, 2));
+            let keys = self.visible(task, 1);
+            let values = self.visible(task, 2);
             let (mut q, mut p) = (Vec::new(), Vec::new());
             for (tokens, positions) in task.blocks() {
                 self.stack(self.qkv[0], task.head, tokens, &mut q);
-                let (rows, seen) = (q.len() / size, self.probabilities(&q, &keys, positions, &mut p));
+                let rows = q.len() / size;
+                let seen = self.probabilities(&q, &keys, positions, &mut p);
                 let right = Right::rows(values.from(seen.start), values.stride);
                 Product { left: Left::rows(&p, seen.len()), right, size: [rows, seen.len(), size], scale: 1.0 }
                     .here(extend(&mut task.rows, q.len()), false);
@@ -68,13 +72,18 @@ impl<'a> Attention<'a> {
     pub fn backward(self, dy: &[f32]) -> [Vec<f32>; 3] {
         let Heads { size, scale, key_value, .. } = self.heads;
         let tasks = self.run(|task| {
-            let (keys, values) = (self.visible(task, 1), self.visible(task, 2));
+            let keys = self.visible(task, 1);
+            let values = self.visible(task, 2);
             task.sums = [(); 2].map(|()| vec![0.0; (task.before + task.own.len()) * size]);
-            let (mut q, mut dy_block, mut p, mut ds) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+            let mut q = Vec::new();
+            let mut dy_block = Vec::new();
+            let mut p = Vec::new();
+            let mut ds = Vec::new();
             for (tokens, positions) in task.blocks() {
                 self.stack(self.qkv[0], task.head, tokens.clone(), &mut q);
                 self.stack(dy, task.head, tokens, &mut dy_block);
-                let (rows, seen) = (q.len() / size, self.probabilities(&q, &keys, positions, &mut p));
+                let rows = q.len() / size;
+                let seen = self.probabilities(&q, &keys, positions, &mut p);
                 let count = seen.len();
                 ds.resize(p.len(), 0.0);
                 let right = Right::columns(values.from(seen.start), values.stride);
@@ -89,7 +98,8 @@ impl<'a> Attention<'a> {
                     .here(extend(&mut task.rows, q.len()), false);
                 for (sum, (weights, block, scale)) in task.sums.iter_mut().zip([(&ds, &q, scale), (&p, &dy_block, 1.0)])
                 {
-                    let (left, right) = (Left::columns(weights, count), Right::rows(block, size));
+                    let left = Left::columns(weights, count);
+                    let right = Right::rows(block, size);
                     Product { left, right, size: [count, rows, size], scale }.here(&mut sum[seen.start * size..], true);
                 }
             }
@@ -108,7 +118,8 @@ impl<'a> Attention<'a> {
     }
 
     fn run(self, work: impl Fn(&mut Task) + Sync) -> Vec<Task> {
-        let (packing, prefix) = (self.packing, self.packing.prefix());
+        let packing = self.packing;
+        let prefix = self.packing.prefix();
         let rows = packing.rows().iter().map(|own| (prefix + packing.past(), own.clone()));
         let mut spans: Vec<_> = rows.chain([(0, 0..prefix)]).filter(|(_, own)| !own.is_empty()).collect();
         spans.sort_by_key(|(_, own)| std::cmp::Reverse(own.len()));
@@ -127,7 +138,8 @@ impl<'a> Attention<'a> {
 
     /// The keys (1) or values (2) that a task sees, by position.
     fn visible(self, task: &Task, which: usize) -> Visible<'a> {
-        let (size, stride) = (self.heads.size, self.heads.key_value * self.heads.size);
+        let size = self.heads.size;
+        let stride = self.heads.key_value * self.heads.size;
         let all = &self.qkv[which][task.head * size..];
         if self.packing.prefix() == 0 || task.before == 0 {
             return Visible { values: all[task.own.start * stride..].into(), stride };
@@ -162,7 +174,8 @@ impl<'a> Attention<'a> {
 
     /// Fills `p` with the block's softmax over the positions that it gives back.
     fn probabilities(self, q: &[f32], keys: &Visible, positions: Range<usize>, p: &mut Vec<f32>) -> Range<usize> {
-        let (heads, seen) = (self.heads, self.heads.seen(positions.clone()));
+        let heads = self.heads;
+        let seen = self.heads.seen(positions.clone());
         let size = [q.len() / heads.size, heads.size, seen.len()];
         p.resize(size[0] * size[2], 0.0);
         let right = Right::columns(keys.from(seen.start), keys.stride);

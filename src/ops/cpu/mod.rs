@@ -55,7 +55,8 @@ impl Kernels for Tuned {
                 with(Right { values: lock.stored()?, stride: b.stride()[usize::from(transposed)], transposed }, size)
             }
             &Matrix::Blocks { ref blocks, format, transposed } => {
-                let ((rows, stride), bytes) = (blocks.shape().dims2()?, blocks.data()?);
+                let (rows, stride) = blocks.shape().dims2()?;
+                let bytes = blocks.data()?;
                 let size = if transposed { (stride, rows) } else { (rows, stride) };
                 with(Right { values: Stored::Blocks(format, &bytes), stride, transposed }, size)
             }
@@ -109,7 +110,8 @@ impl Kernels for Tuned {
     }
 
     fn activate(&self, f: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
-        let (width, gated) = (x.dim(D::Minus1)?, up.is_some());
+        let width = x.dim(D::Minus1)?;
+        let gated = up.is_some();
         map_rows([x, up.unwrap_or(x)], width, |_, [x, up], y| rows::activate(f, x, gated.then_some(up), y))
     }
 
@@ -120,7 +122,8 @@ impl Kernels for Tuned {
         up: Option<&Tensor>,
         dy: &Tensor,
     ) -> Result<(Tensor, Option<Tensor>)> {
-        let (width, gated) = (x.dim(D::Minus1)?.max(1), up.is_some());
+        let width = x.dim(D::Minus1)?.max(1);
+        let gated = up.is_some();
         let [dx, d_up] = read([x, up.unwrap_or(x), dy], |all| {
             fill_rows(x.elem_count() / width, [width, if gated { width } else { 0 }], |row, [dx, d_up]| {
                 let [x, up, dy] = all.map(|values| &values[row * width..][..width]);
@@ -138,7 +141,8 @@ impl Kernels for Tuned {
         let factor = weight.unwrap_or(1.0);
         let [losses, gradient] = read([logits], |[logits]| {
             fill_rows(count, [1, width], |row, [loss, p]| {
-                let (logits, target) = (&logits[row * width..][..width], targets[row] as usize);
+                let logits = &logits[row * width..][..width];
+                let target = targets[row] as usize;
                 p.copy_from_slice(logits);
                 loss[0] = vectorised!(simd::softmax(p, factor)) - logits[target];
                 p[target] -= factor;
@@ -172,7 +176,8 @@ fn map_rows<const N: usize>(
     width: usize,
     fill: impl Fn(usize, [&[f32]; N], &mut [f32]) + Sync,
 ) -> Result<Tensor> {
-    let (shape, width) = (inputs[0].shape(), width.max(1));
+    let shape = inputs[0].shape();
+    let width = width.max(1);
     if let Some(other) = inputs.iter().find(|input| input.shape() != shape) {
         bail!("the shapes {shape:?} and {:?} differ", other.shape());
     }

@@ -133,7 +133,8 @@ impl Product<'_> {
             m * k == 0 || (m - 1) * row_stride + (k - 1) * column_stride < values.len(),
             "the operand is too small"
         );
-        let (strips, tiles) = (n.div_ceil(ALIGN), m.div_ceil(TILE));
+        let strips = n.div_ceil(ALIGN);
+        let tiles = m.div_ceil(TILE);
         let widest = if self.by_dots() { 64 } else { BLOCK / self.depth() / ALIGN };
         let mut across = strips.div_ceil(widest).max(1);
         // Shallow panels are cheap to build again, and whole rows of the result are written faster.
@@ -197,7 +198,8 @@ impl Task<'_> {
     /// A panel is `V` vectors wide.
     #[inline(always)]
     fn blocks<S: Simd, const V: usize>(&self, simd: S, scratch: &mut [f32]) {
-        let (k, width) = (self.product.size[1], V * S::F32_LANES);
+        let k = self.product.size[1];
+        let width = V * S::F32_LANES;
         let (panels, scratch) = scratch.split_at_mut(BLOCK);
         for start in (0..k).step_by(self.product.depth()) {
             let depth = start..k.min(start + self.product.depth());
@@ -225,8 +227,10 @@ impl Task<'_> {
         depth: &Range<usize>,
         panels: &[f32],
     ) {
-        let (Product { left, size: [_, _, n], scale, .. }, width) = (self.product, V * S::F32_LANES);
-        let (scale, accumulate) = (simd.splat_f32s(scale), self.target.accumulate || depth.start > 0);
+        let Product { left, size: [_, _, n], scale, .. } = self.product;
+        let width = V * S::F32_LANES;
+        let scale = simd.splat_f32s(scale);
+        let accumulate = self.target.accumulate || depth.start > 0;
         let first = left.values[row * left.row_stride + depth.start * left.column_stride..].as_ptr();
         for (panel, column) in panels.chunks_exact(width * depth.len()).zip(self.columns.clone().step_by(width)) {
             let corner = self.target.start.wrapping_add(row * n + column);
@@ -304,8 +308,10 @@ unsafe fn store<S: Simd, const V: usize>(
 
 #[inline(always)]
 fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (S::as_simd_f32s(a), S::as_simd_f32s(b));
-    let ((a, a_odd), (b, b_odd)) = (a.as_chunks::<4>(), b.as_chunks::<4>());
+    let (a, a_rest) = S::as_simd_f32s(a);
+    let (b, b_rest) = S::as_simd_f32s(b);
+    let (a, a_odd) = a.as_chunks::<4>();
+    let (b, b_odd) = b.as_chunks::<4>();
     let mut sums = [simd.splat_f32s(0.0); 4];
     for (a, b) in a.iter().zip(b) {
         for i in 0..4 {
@@ -332,7 +338,8 @@ impl Right<'_> {
                 self.values.prefetch((row + 8) * self.stride + columns.start, columns.len());
                 let values = self.values.widen(row * self.stride + columns.start, &mut scratch[..columns.len()]);
                 let whole = values.chunks_exact(width);
-                let (count, rest) = (whole.len(), whole.remainder());
+                let count = whole.len();
+                let rest = whole.remainder();
                 for (panel, values) in whole.enumerate() {
                     panels[panel * size + k * width..][..width].copy_from_slice(values);
                 }

@@ -39,7 +39,8 @@ impl<'a> Stored<'a> {
             // A scale d and a minimum m, then 16 bytes whose low nibbles q come before their high ones: d·q + m.
             Self::Blocks(Quantization::Q4, bytes) => {
                 for (block, wide) in blocks::<20>(bytes, start, scratch) {
-                    let (scale, least) = (half_at(block, 0), half_at(block, 2));
+                    let scale = half_at(block, 0);
+                    let least = half_at(block, 2);
                     for i in 0..16 {
                         wide[i] = scale * (i32::from(block[4 + i]) & 15) as f32 + least;
                     }

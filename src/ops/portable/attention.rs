@@ -33,13 +33,17 @@ impl Grid {
         if let Some(grid) = packing.grid.get() {
             return Ok(grid);
         }
-        let (rows, prefix) = (packing.rows(), packing.prefix());
+        let rows = packing.rows();
+        let prefix = packing.prefix();
         let length = prefix + rows.iter().map(Range::len).max().unwrap_or(0);
-        let (mut tokens, mut cells) = (vec![0u32; rows.len() * length], vec![0u32; packing.tokens()]);
+        let mut tokens = vec![0u32; rows.len() * length];
+        let mut cells = vec![0u32; packing.tokens()];
         for (row, own) in rows.iter().enumerate().rev() {
             for position in 0..prefix + own.len() {
-                let (cell, token) = (row * length + position, packing.index(row, position));
-                (tokens[cell], cells[token]) = (token as u32, cell as u32);
+                let cell = row * length + position;
+                let token = packing.index(row, position);
+                tokens[cell] = token as u32;
+                cells[token] = cell as u32;
             }
         }
         let places =
@@ -105,12 +109,15 @@ struct Block {
 fn blocks(qkv: [&Tensor; 3], heads: Heads, packing: &Packing) -> Result<impl Iterator<Item = Result<Block>>> {
     let grid = Grid::of(packing, qkv[0].device())?;
     let q = grid.spread(&qkv[0].affine(heads.scale.into(), 0.0)?, heads)?;
-    let (k, v) = (grid.spread(qkv[1], heads)?, grid.spread(qkv[2], heads)?);
+    let k = grid.spread(qkv[1], heads)?;
+    let v = grid.spread(qkv[2], heads)?;
     Ok((0..grid.length).step_by(BLOCK).map(move |start| {
         let queries = start..grid.length.min(start + BLOCK);
         let positions = packing.past() + queries.start..packing.past() + queries.end;
         let keys = heads.seen(positions.clone());
-        let (q, k, v) = (stacked(&q, &queries, heads)?, stacked(&k, &keys, heads)?, stacked(&v, &keys, heads)?);
+        let q = stacked(&q, &queries, heads)?;
+        let k = stacked(&k, &keys, heads)?;
+        let v = stacked(&v, &keys, heads)?;
         let mut scores = matmul(&q, &k.t()?)?.to_dtype(DType::F32)?;
         if queries.len() > 1 {
             scores = scores.broadcast_add(&grid.mask(positions, heads, q.device())?)?;
@@ -137,7 +144,8 @@ pub fn forward(qkv: [&Tensor; 3], heads: Heads, packing: &Packing) -> Result<Ten
 
 /// dV = Pᵀ·dY; dP = dY·Vᵀ; dS = P·(dP − Σ P·dP); dQ = scale · dS·K; dK = dSᵀ·(scale · Q).
 pub fn backward(qkv: [&Tensor; 3], heads: Heads, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 3]> {
-    let (grid, dtype) = (Grid::of(packing, dy.device())?, dy.dtype());
+    let grid = Grid::of(packing, dy.device())?;
+    let dtype = dy.dtype();
     let mut dy = grid.spread(dy, heads)?;
     if let Some(read) = grid.read_cells(dtype)? {
         dy = dy.broadcast_mul(&read)?;
@@ -158,7 +166,8 @@ pub fn backward(qkv: [&Tensor; 3], heads: Heads, packing: &Packing, dy: &Tensor)
     // Every row's copy of the prefix has gathered some of its gradient.
     let packed = |sum: Option<Tensor>| {
         let Some(sum) = sum else { candle_core::bail!("attention over no tokens") };
-        let (all, prefix) = (grid.pack(&sum)?, packing.prefix());
+        let all = grid.pack(&sum)?;
+        let prefix = packing.prefix();
         if prefix > 0 {
             all.slice_set(&sum.narrow(2, 0, prefix)?.sum(0)?.transpose(0, 1)?.reshape((prefix, ()))?, 0, 0)?;
         }

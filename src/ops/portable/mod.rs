@@ -107,7 +107,8 @@ impl Kernels for Portable {
             }
             Activation::GeluTanh => {
                 // In f32, because x³ overflows f16 from x = 41.
-                let (wide, (c, d)) = (x.to_dtype(DType::F32)?, Activation::GELU_TANH);
+                let wide = x.to_dtype(DType::F32)?;
+                let (c, d) = Activation::GELU_TANH;
                 let square = wide.sqr()?;
                 let s = sigmoid(&(&wide * square.affine(d.into(), c.into())?)?)?;
                 let inner = (wide * square.affine((3.0 * d).into(), c.into())?)?;

@@ -18,13 +18,12 @@ pub struct Row<'a> {
 }
 
 pub fn rows(state: &State) -> Vec<Row<'_>> {
-    let (list, mut rows) = (&state.lists[View::Graph as usize], Vec::new());
+    let list = &state.lists[View::Graph as usize];
+    let mut rows = Vec::new();
     let filter = list.filter.to_lowercase();
-    state
-        .known
-        .model
-        .iter()
-        .for_each(|model| add(graph::Row::root(&model.tree), (0, 1), ["", ""], (list, &filter), &mut rows));
+    if let Some(model) = &state.known.model {
+        add(graph::Row::root(&model.tree), (0, 1), ["", ""], (list, &filter), &mut rows);
+    }
     rows
 }
 
@@ -42,7 +41,8 @@ fn add<'a>(
     } else {
         Twig::branch(depth, node.keys[0].0.to_string(), true, list)
     };
-    let (is_open, filter) = (twig.is_open(), if is_match(node.node, filter) { "" } else { filter });
+    let is_open = twig.is_open();
+    let filter = if is_match(node.node, filter) { "" } else { filter };
     let counts: Vec<_> = children.iter().map(|child| child.repeats(&node)).collect();
     rows.push(Row { twig, guides: lead.into(), node, repeats });
     for (index, child) in children.into_iter().enumerate().filter(|_| is_open) {

@@ -19,10 +19,12 @@ pub struct Row {
 }
 
 pub fn rows(state: &State) -> Vec<Row> {
-    let (list, mut rows) = (&state.lists[View::Mixer as usize], Vec::new());
+    let list = &state.lists[View::Mixer as usize];
+    let mut rows = Vec::new();
     for (index, (name, channel)) in state.desk.mix.adapters.iter().enumerate() {
         let twig = Twig::branch(0, name.clone(), index == 0, list).sliding(name, None);
-        let (is_open, view) = (twig.is_open(), state.known.adapters.iter().find(|view| view.name == *name));
+        let is_open = twig.is_open();
+        let view = state.known.adapters.iter().find(|view| view.name == *name);
         rows.push(Row { twig, label: name.clone(), status: status(state, channel), levels: Vec::new() });
         for (group, sliders) in view
             .filter(|_| is_open)
@@ -31,10 +33,9 @@ pub fn rows(state: &State) -> Vec<Row> {
             .filter(|(_, sliders)| !sliders.is_empty())
         {
             let twig = Twig::branch(1, format!("{name}:{group}"), group != "by layer", list).of(name);
-            let (is_open, levels) = (
-                twig.is_open(),
-                sliders.iter().map(|slider| channel.scales.get(&slider.glob).copied().unwrap_or(1.0)).collect(),
-            );
+            let is_open = twig.is_open();
+            let levels =
+                sliders.iter().map(|slider| channel.scales.get(&slider.glob).copied().unwrap_or(1.0)).collect();
             rows.push(Row { twig, label: group.into(), status: None, levels });
             for Slider { label, glob, targets } in sliders.into_iter().filter(|_| is_open) {
                 let twig = if targets.is_empty() {

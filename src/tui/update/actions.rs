@@ -66,7 +66,8 @@ impl Update<'_> {
             Action::Cancel if state.known.working.is_some() => self.send(Command::CancelTask),
             Action::Cancel => {
                 state.list_mut().filter.clear();
-                (state.toast, state.desk.typed) = (None, state.desk.typed.take().filter(|_| state.view != View::Mixer));
+                state.toast = None;
+                state.desk.typed = state.desk.typed.take().filter(|_| state.view != View::Mixer);
             }
             Action::Move(by) => state.list_mut().cursor = state.list().cursor.saturating_add_signed(by),
             Action::Fold => self.fold(None),
@@ -197,7 +198,8 @@ impl Update<'_> {
 
     /// Opens, closes or toggles the selected row. Closing what is closed goes to its parent.
     pub(super) fn fold(&mut self, open: Option<bool>) {
-        let (twigs, list) = (rows::twigs(self.state), self.state.list_mut());
+        let twigs = rows::twigs(self.state);
+        let list = self.state.list_mut();
         let Some(twig) = twigs.get(list.cursor) else { return };
         if twig.open.is_some() && twig.open != open {
             if !list.toggled.remove(&twig.id) {
@@ -226,17 +228,16 @@ impl Update<'_> {
             }
             Listing::Attach => {
                 state.view = View::Train;
-                let (is_own, kept) = (
-                    state.known.run.as_ref().is_some_and(|own| own.folder == run),
-                    state.followed.take().filter(|followed| followed.run == run),
-                );
+                let is_own = state.known.run.as_ref().is_some_and(|own| own.folder == run);
+                let kept = state.followed.take().filter(|followed| followed.run == run);
                 state.followed = kept.or(Some(Followed { run, record: None })).filter(|_| !is_own);
                 let socket = record
                     .worker
                     .filter(|worker| record.status == Status::Running && worker.is_here())
                     .and_then(|worker| worker.socket);
                 if socket.is_some() && state.followed.is_some() {
-                    (state.link, state.known) = (Link::Joining { own: false, insists: false }, Known::default());
+                    state.link = Link::Joining { own: false, insists: false };
+                    state.known = Known::default();
                     self.effects.push(Effect::Join(socket));
                     self.configure(Vec::new());
                 }
@@ -246,7 +247,8 @@ impl Update<'_> {
 
     /// Opens the file that is broken, or else the one that has the selected key.
     fn edit(&mut self) {
-        let (state, experiment) = (&*self.state, &self.state.experiment);
+        let state = &*self.state;
+        let experiment = &self.state.experiment;
         let mut files =
             experiment.watched().into_iter().chain([experiment.mix_file()]).chain(state.theme.files.clone());
         let broken = state.problem().and_then(|problem| {

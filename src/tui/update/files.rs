@@ -44,7 +44,8 @@ impl Update<'_> {
 
     /// The edits for the run, unless they would end it or remove checkpoints. Those it asks about.
     pub(super) fn vetted(&mut self, live: Vec<Change>) -> Vec<Setting> {
-        let (state, settings): (_, Vec<_>) = (&*self.state, live.iter().map(Change::setting).collect());
+        let state = &*self.state;
+        let settings: Vec<_> = live.iter().map(Change::setting).collect();
         let (Some(run), Some(running)) = (state.active_run(), &state.known.run_config) else { return Vec::new() };
         let Ok(edited) = running.overridden(settings.clone()) else { return Vec::new() };
         let total = Plan::steps(&edited.train, state.known.steps_per_epoch);
@@ -87,7 +88,9 @@ impl Update<'_> {
     }
 
     pub(super) fn theme(&mut self, loaded: Result<Theme>) {
-        self.sound(Watched::Theme, loaded).into_iter().for_each(|theme| self.state.theme = theme);
+        if let Some(theme) = self.sound(Watched::Theme, loaded) {
+            self.state.theme = theme;
+        }
     }
 
     pub(super) fn found(&mut self, found: Found) {
@@ -95,16 +98,14 @@ impl Update<'_> {
         match found {
             Found::Curves(run, curves) => drop(state.curves.insert(run, *curves)),
             Found::Record(run, record, checkpoints) => {
-                state
-                    .followed
-                    .as_mut()
-                    .filter(|followed| followed.run == run)
-                    .into_iter()
-                    .for_each(|followed| followed.record = Some((*record.clone(), checkpoints.clone())));
+                if let Some(followed) = state.followed.as_mut().filter(|followed| followed.run == run) {
+                    followed.record = Some((*record.clone(), checkpoints.clone()));
+                }
             }
             Found::List(runs) => {
                 // The selection stays on its run when others come or go.
-                let (cursor, sorted) = (crate::tui::action::View::Runs as usize, crate::tui::rows::runs::sorted);
+                let cursor = crate::tui::action::View::Runs as usize;
+                let sorted = crate::tui::rows::runs::sorted;
                 let selected = sorted(state).get(state.lists[cursor].cursor).map(|(run, _)| run.clone());
                 state.runs = Some(runs);
                 state.lists[cursor].cursor =

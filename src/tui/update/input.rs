@@ -79,7 +79,8 @@ impl Update<'_> {
                 edit(input);
                 *mistake = None;
                 if *purpose == Purpose::Filter {
-                    (self.state.lists[view].filter, self.state.lists[view].cursor) = (input.value().trim().into(), 0);
+                    self.state.lists[view].filter = input.value().trim().into();
+                    self.state.lists[view].cursor = 0;
                 }
             }
             Some(Dialog::Picker(picker)) => {
@@ -133,7 +134,9 @@ impl Update<'_> {
             _ => request = to_input_request(&Event::Key(key)),
         }
         self.state.dialogs.push_front(dialog);
-        request.into_iter().for_each(|request| self.edit_text(|input| _ = input.handle(request)));
+        if let Some(request) = request {
+            self.edit_text(|input| _ = input.handle(request));
+        }
     }
 
     fn submit(&mut self, purpose: &Purpose, text: &str) -> Result<()> {

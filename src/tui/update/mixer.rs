@@ -23,7 +23,8 @@ impl Update<'_> {
         let history = &mut self.state.history;
         history.undo.push(self.state.desk.mix.clone());
         history.undo.drain(..history.undo.len().saturating_sub(MOST_UNDOS));
-        (history.redo, history.last_move) = (Vec::new(), None);
+        history.redo = Vec::new();
+        history.last_move = None;
     }
 
     pub(super) fn change_mix(&mut self, change: impl FnOnce(&mut Mix)) {
@@ -74,7 +75,9 @@ impl Update<'_> {
             (Slide::Type, Some(slider)) => self.show(Dialog::input(Purpose::Value(slider), "")),
             (Slide::To(_) | Slide::Type, None) => self.state.tell("this row is a group: its sliders are inside it"),
             (Slide::Mute, _) => self.change_mix(|mix| {
-                mix.adapters.get_mut(&adapter).into_iter().for_each(|own| (own.muted, own.solo) = (!own.muted, false))
+                if let Some(own) = mix.adapters.get_mut(&adapter) {
+                    (own.muted, own.solo) = (!own.muted, false);
+                }
             }),
             (Slide::Solo, _) => self.change_mix(|mix| {
                 mix.adapters.iter_mut().for_each(|(name, channel)| channel.solo = *name == adapter && !channel.solo)
@@ -96,7 +99,8 @@ impl Update<'_> {
     }
 
     pub(super) fn mixing(&mut self, mixing: Mixing) {
-        let (state, is_empty) = (&mut *self.state, self.sent.mix.adapters.is_empty());
+        let state = &mut *self.state;
+        let is_empty = self.sent.mix.adapters.is_empty();
         let history = &mut state.history;
         match mixing {
             Mixing::Save => self.effects.push(Effect::SaveMix(state.desk.mix.clone())),
@@ -113,8 +117,9 @@ impl Update<'_> {
             Mixing::Flip => {
                 // B begins as what was last saved, or else as a copy of A.
                 let other = history.other.take().or(history.saved.clone()).unwrap_or(state.desk.mix.clone());
-                (history.other, history.on_b, history.last_move) =
-                    (Some(std::mem::replace(&mut state.desk.mix, other)), !history.on_b, None);
+                history.other = Some(std::mem::replace(&mut state.desk.mix, other));
+                history.on_b = !history.on_b;
+                history.last_move = None;
                 if history.other.as_ref() == Some(&state.desk.mix) {
                     state.tell("A and B are the same so far: change this one, and f flips");
                 }

@@ -48,8 +48,8 @@ impl Update<'_> {
             Event::Model(model) => known.model = Some(*model),
             Event::Planned(planned) => known.planned = Some(planned),
             Event::Data(data) => {
-                (self.state.split, known.data) =
-                    (self.state.split.min(data.splits.len().saturating_sub(1)), Some(*data))
+                self.state.split = self.state.split.min(data.splits.len().saturating_sub(1));
+                known.data = Some(*data);
             }
             Event::Scouting(transfer) => known.scouting = transfer,
             Event::Loading(transfer) => known.loading = transfer,
@@ -69,13 +69,16 @@ impl Update<'_> {
             Event::Curve(curve) => known.curve = curve,
             Event::Run(run) => self.run(*run),
             Event::RunConfig(experiment, steps_per_epoch) => {
-                (known.run_config, known.steps_per_epoch) = (Some(*experiment), steps_per_epoch)
+                known.run_config = Some(*experiment);
+                known.steps_per_epoch = steps_per_epoch;
             }
             Event::Insight(insight) => known.insight = insight,
             Event::Sample(sample) => known.sample = Some(sample),
             Event::Notices(notices) => {
                 let seen = known.last_notice.as_ref().map_or(0, |notice| notice.serial);
-                notices.into_iter().filter(|notice| notice.serial > seen).for_each(|notice| self.notice(notice));
+                for notice in notices.into_iter().filter(|notice| notice.serial > seen) {
+                    self.notice(notice);
+                }
             }
         }
     }
@@ -111,7 +114,9 @@ impl Update<'_> {
                 self.show(Dialog::error("That did not work", &notice.text, Vec::new()));
             }
         }
-        self.state.messages.extend((notice.weight != Weight::Passing).then(|| notice.text.clone()));
+        if notice.weight != Weight::Passing {
+            self.state.messages.push(notice.text.clone());
+        }
         self.state.known.last_notice = Some(notice);
     }
 
@@ -119,7 +124,8 @@ impl Update<'_> {
         let state = &mut *self.state;
         let before = state.known.run.as_ref().filter(|before| before.folder == run.folder).map(RunView::is_active);
         if before != Some(true) && (run.is_active() || state.known.launching.is_some()) {
-            (state.followed, state.known.launching) = (None, None);
+            state.followed = None;
+            state.known.launching = None;
             state.known.sample.take_if(|_| before.is_none() && state.known.run.is_some());
         }
         state.followed.take_if(|followed| followed.run == run.folder);
@@ -135,8 +141,8 @@ impl Update<'_> {
     }
 
     fn lost(&mut self, cause: Error) {
-        let (link, known) =
-            (std::mem::replace(&mut self.state.link, Link::Lost), std::mem::take(&mut self.state.known));
+        let link = std::mem::replace(&mut self.state.link, Link::Lost);
+        let known = std::mem::take(&mut self.state.known);
         let run = known.run.as_ref().map(|run| run.folder.clone());
         // The trees stay on screen until the next worker has drawn them.
         self.state.known = Known {
@@ -156,7 +162,9 @@ impl Update<'_> {
             // A process that trains one run ends with it, which is no news.
             Link::Joined { own: false } if known.run.is_some_and(|run| !run.is_active()) => {
                 self.rejoin();
-                known.launching.into_iter().for_each(|launch| self.send(Command::Launch(launch)));
+                if let Some(launch) = known.launching {
+                    self.send(Command::Launch(launch));
+                }
             }
             _ => self.effects.push(Effect::Autopsy(run, cause.to_string())),
         }

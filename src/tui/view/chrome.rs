@@ -140,7 +140,8 @@ impl Banner {
 
 /// Whether a hint is worth its room as things stand.
 fn is_apt(binding: &Binding, state: &State) -> bool {
-    let (is_running, shown) = (state.active_run().is_some(), state.shown_run().map(|run| run.phase));
+    let is_running = state.active_run().is_some();
+    let shown = state.shown_run().map(|run| run.phase);
     let has_sliders = !state.desk.mix.adapters.is_empty();
     match binding.action() {
         Action::Train => !is_running && state.experiment.file().is_some(),

@@ -15,12 +15,12 @@ use crate::{
 };
 
 pub fn draw(p: &mut Painter, area: Rect, state: &State) {
-    let (files, pending) = (state.config(), state.pending());
+    let files = state.config();
+    let pending = state.pending();
     let running = state.known.run_config.as_ref().filter(|_| state.active_run().is_some());
-    let (settings, problem) = (
-        flatten(files),
-        state.problem().map(|problem| p.verbatim(Role::Text, &problem.to_string(), area.width.saturating_sub(4))),
-    );
+    let settings = flatten(files);
+    let problem =
+        state.problem().map(|problem| p.verbatim(Role::Text, &problem.to_string(), area.width.saturating_sub(4)));
     let height = problem.as_ref().map_or(0, |lines| (lines.len().min(100) as u16 + 2).min(area.height / 2));
     let [top, upper, lower] = Layout::vertical([Length(height), Fill(1), Length(4)]).areas(area);
     if let Some(lines) = problem {

@@ -78,7 +78,8 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         (split.samples.len() < stats.rows).then(|| p.span(Role::Quiet, format_args!("first {}", split.samples.len())));
     let inside = p.pane(rows, "Rows", note.into_iter().collect());
     p.list(inside, state.list(), split.samples.len(), |p, index, line| {
-        let ([number, input], sample) = (columns(line, [3, 0]), &split.samples[index]);
+        let [number, input] = columns(line, [3, 0]);
+        let sample = &split.samples[index];
         p.right(number, [p.span(Role::Quiet, sample.line)]);
         p.line(
             input,
@@ -88,7 +89,9 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
                 .chain([p.span(Role::Text, &sample.input)]),
         );
     });
-    split.samples.get(state.list().cursor).into_iter().for_each(|sample| masked(p, shown, sample));
+    if let Some(sample) = split.samples.get(state.list().cursor) {
+        masked(p, shown, sample);
+    }
 }
 
 fn fault(sample: &Sample) -> Option<&'static str> {
@@ -97,8 +100,9 @@ fn fault(sample: &Sample) -> Option<&'static str> {
 
 fn histogram(p: &mut Painter, area: Rect, split: &SplitView) {
     let inside = p.pane(area, "Lengths", vec![p.span(Role::Quiet, format_args!("1 to {}", split.stats.longest))]);
-    let (cells, height, bins) =
-        (usize::from(inside.width).min(split.stats.longest), usize::from(inside.height), split.lengths.len());
+    let cells = usize::from(inside.width).min(split.stats.longest);
+    let height = usize::from(inside.height);
+    let bins = split.lengths.len();
     let sum = |cell: usize| {
         split.lengths[cell * bins / cells..((cell + 1) * bins / cells).max(cell * bins / cells + 1)]
             .iter()
@@ -154,7 +158,8 @@ fn masked(p: &mut Painter, area: Rect, sample: &Sample) {
             .flatten(),
     );
     // What is trained is at the end, so a long row gives up its middle.
-    let (height, head) = (usize::from(inside.height), usize::from(inside.height) / 3);
+    let height = usize::from(inside.height);
+    let head = usize::from(inside.height) / 3;
     if lines.len() > height && height > 2 {
         let hidden = lines.len() - height + 1;
         lines.splice(

@@ -59,8 +59,8 @@ fn window(p: &mut Painter, body: Rect, (width, height): (u16, usize), border: Ro
 /// A line of input, scrolled so that its cursor shows.
 fn field(p: &mut Painter, area: Rect, lead: &str, input: &Input) {
     let letters: Vec<_> = input.value().chars().chain([' ']).map(|letter| p.span(Role::Text, letter)).collect();
-    let (cursor, mut room) =
-        (input.cursor().min(letters.len() - 1), usize::from(area.width).saturating_sub(lead.len() + 2));
+    let cursor = input.cursor().min(letters.len() - 1);
+    let mut room = usize::from(area.width).saturating_sub(lead.len() + 2);
     let fits = |letter: &&Span| room.checked_sub(letter.width()).map(|left| room = left).is_some();
     let first = cursor - letters[..cursor].iter().rev().take_while(fits).count();
     let text = |letters: &[Span]| Span::raw(letters.iter().map(|letter| &*letter.content).collect::<String>());
@@ -86,15 +86,16 @@ fn tell(p: &mut Painter, body: Rect, Message { title, text, is_error, choices, s
     let keys = choices.iter().map(|(key, label, _)| format!("`{key}` {label}   ")).collect::<String>() + leave;
     let inside = window(p, body, (width, lines.len() + 4), if *is_error { Role::Error } else { Role::Accent }, title);
     let room = inside.height.saturating_sub(2);
-    let (hidden, last) =
-        (lines.len().saturating_sub(room.into()), row(inside, usize::from(inside.height).saturating_sub(1)));
+    let hidden = lines.len().saturating_sub(room.into());
+    let last = row(inside, usize::from(inside.height).saturating_sub(1));
     p.lines(Rect { height: room, ..inside }, lines.into_iter().skip(hidden.min(*scroll)));
     p.line(last, p.prose(Role::Text, &keys, u16::MAX).concat());
     if hidden > 0 { "`↑↓` scroll".into() } else { String::new() }
 }
 
 fn pick(p: &mut Painter, body: Rect, picker: &Picker) -> String {
-    let (items, height) = (picker.matching(), picker.items.len().clamp(3, 14) + 4);
+    let items = picker.matching();
+    let height = picker.items.len().clamp(3, 14) + 4;
     let inside = window(p, body, (76, height), Role::Accent, picker.title);
     field(p, row(inside, 0), "› ", &picker.input);
     if items.is_empty() {

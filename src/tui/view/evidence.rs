@@ -91,13 +91,14 @@ fn probe(p: &mut Painter, area: Rect, state: &State, preview: Option<&Preview>, 
 
 /// Texts under one another, each after its label. The longest give up lines until all fit.
 pub fn labelled(p: &mut Painter, area: Rect, parts: Vec<(&str, Vec<Span<'static>>)>) {
-    let (label, height) =
-        (LABEL + u16::from(parts.iter().any(|(label, _)| label.len() >= LABEL.into())), usize::from(area.height));
+    let label = LABEL + u16::from(parts.iter().any(|(label, _)| label.len() >= LABEL.into()));
+    let height = usize::from(area.height);
     let width = usize::from(area.width.saturating_sub(label));
     let wrapped: Vec<_> = parts.into_iter().map(|(label, spans)| (label, wrap(spans, width))).collect();
     let total = |most: usize| wrapped.iter().map(|(_, lines)| lines.len().min(most)).sum::<usize>();
     let most = (1..=height).take_while(|&most| total(most) <= height).last().unwrap_or(1);
-    let (gap, mut at) = (usize::from(total(most) + wrapped.len() - 1 <= height && height >= 9), 0);
+    let gap = usize::from(total(most) + wrapped.len() - 1 <= height && height >= 9);
+    let mut at = 0;
     for (name, lines) in wrapped {
         p.put(Rect { width: label.min(area.width), ..row(area, at) }, Role::Quiet, name);
         for (index, line) in lines.iter().enumerate().take(most) {
@@ -136,7 +137,8 @@ fn curve(p: &mut Painter, area: Rect, state: &State, figures: Option<Figures>) {
             .flat_map(|(name, role, value)| [p.span(Role::Quiet, name), p.span(role, value)])
             .collect::<Vec<_>>(),
     );
-    let (field, curve) = (crate::tui::widget::below(inside, 1), &state.known.curve);
+    let field = crate::tui::widget::below(inside, 1);
+    let curve = &state.known.curve;
     let points = if Some(curve.stamp) == state.desk.curve_stamp() { curve.points.clone() } else { Vec::new() };
     if points.is_empty() && state.active_run().is_some() {
         return p.empty(field, "The curve fills in while the run is paused (`p`) or over.");
@@ -152,7 +154,9 @@ fn curve(p: &mut Painter, area: Rect, state: &State, figures: Option<Figures>) {
         .map(|point| point.1)
         .fold(0.0, f64::max);
     let between = |pair: &[(f64, f64)]| {
-        let ((x, y), (dx, dy)) = (pair[0], (pair[1].0 - pair[0].0, pair[1].1 - pair[0].1));
+        let (x, y) = pair[0];
+        let dx = pair[1].0 - pair[0].0;
+        let dy = pair[1].1 - pair[0].1;
         (0..=32).map(move |part| (x + dx * f64::from(part) / 32.0, y + dy * f64::from(part) / 32.0))
     };
     let points = points.windows(2).flat_map(between).filter(|(_, loss)| *loss <= 2.0 * inner).collect();

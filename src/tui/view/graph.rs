@@ -29,7 +29,8 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
     let inside =
         p.pane(upper, "Graph", filter.iter().map(|filter| p.span(Role::Accent, format_args!("/{filter}"))).collect());
     let Some(model) = &state.known.model else { return super::waiting(p, inside, state, "graph") };
-    let (rows, mut totals) = (rows(state), Times::new());
+    let rows = rows(state);
+    let mut totals = Times::new();
     let whole = model.tree.total(Key::default(), &state.known.insight.times.iter().copied().collect(), &mut totals);
     let mut adapted: HashMap<&str, Vec<String>> = HashMap::new();
     for (adapter, target) in
@@ -43,7 +44,8 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         );
     }
 
-    let (is_wide, narrowed) = (inside.width >= 110, |area: Rect| Rect { width: area.width.min(WIDEST), ..area });
+    let is_wide = inside.width >= 110;
+    let narrowed = |area: Rect| Rect { width: area.width.min(WIDEST), ..area };
     let widths = [
         0,
         if is_wide { 13 } else { 11 },
@@ -63,7 +65,8 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         p.put(column, Role::Quiet, heading);
     }
     p.list(below(inside, 1), state.list(), rows.len(), |p, index, line| {
-        let ([name, shape, size, trains, time], row) = (columns(narrowed(line), widths), &rows[index]);
+        let [name, shape, size, trains, time] = columns(narrowed(line), widths);
+        let row = &rows[index];
         let node = row.node.node;
         p.line(name, label(p, row, state, is_wide));
         p.put(shape, Role::Quiet, row.node.shape().replace(" → ", if is_wide { " → " } else { "→" }));
@@ -83,11 +86,9 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
 
     let Some(Row { node: selected, .. }) = rows.get(state.list().cursor) else { return };
     let inside = p.pane(lower, selected.node.path.as_deref().unwrap_or(&selected.name()), Vec::new());
-    let (node, names) = (
-        selected.node,
-        adapters(state)
-            .filter(|adapter| adapter.targets.iter().any(|target| Some(&target.path) == selected.node.path.as_ref())),
-    );
+    let node = selected.node;
+    let names = adapters(state)
+        .filter(|adapter| adapter.targets.iter().any(|target| Some(&target.path) == selected.node.path.as_ref()));
     let names: indexmap::IndexSet<_> = names.map(|adapter| &adapter.name).collect();
     let facts = [
         Some(selected.about()).filter(|about| !about.is_empty()),
@@ -122,7 +123,9 @@ fn label(
     ];
     spans.extend(row.role.iter().map(|role| p.span(Role::Quiet, format_args!("{role}: "))));
     spans.push(p.span(if sign.is_empty() { Role::Text } else { Role::Third }, format_args!("{sign}{}", row.name())));
-    spans.extend((*repeats > 1).then(|| p.span(Role::Title, format_args!(" × {repeats}"))));
+    if *repeats > 1 {
+        spans.push(p.span(Role::Title, format_args!(" × {repeats}")));
+    }
     // A step's settings are its shape, so they come first. A module's are the first thing that can go.
     let about = p.span(Role::Quiet, format_args!("  {}", row.about()));
     spans.extend(Some(about.clone()).filter(|_| !sign.is_empty()));

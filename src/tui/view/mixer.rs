@@ -23,7 +23,9 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
 }
 
 fn sliders(p: &mut Painter, area: Rect, state: &State) {
-    let (mix, history, rows) = (&state.desk.mix, &state.history, rows(state));
+    let mix = &state.desk.mix;
+    let history = &state.history;
+    let rows = rows(state);
     let side = history.other.as_ref().map(|_| p.span(Role::Accent, if history.on_b { "mix B" } else { "mix A" }));
     let is_saved = history.saved.as_ref().map(|saved| saved.adapters == mix.adapters);
     let saved = is_saved.map(|is_saved| {
@@ -44,12 +46,12 @@ fn sliders(p: &mut Painter, area: Rect, state: &State) {
             &format!("There is no adapter yet.\n\n{train}`o` adds one from a run, a folder or the hub."),
         );
     }
-    let (list, track) = (
-        Rect { height: inside.height.saturating_sub(2), ..inside },
-        slider::track_width(inside.width.saturating_sub(32).clamp(10, 37)),
-    );
+    let list = Rect { height: inside.height.saturating_sub(2), ..inside };
+    let track = slider::track_width(inside.width.saturating_sub(32).clamp(10, 37));
     p.list(list, state.list(), rows.len(), |p, index, line| {
-        let (twig, label, levels) = (&rows[index].twig, &rows[index].label, &rows[index].levels);
+        let twig = &rows[index].twig;
+        let label = &rows[index].label;
+        let levels = &rows[index].levels;
         let is_heard =
             twig.adapter.as_ref().and_then(|name| mix.adapters.get(name)).is_some_and(|channel| mix.is_heard(channel));
         let left = match &twig.slider {

@@ -41,14 +41,17 @@ pub fn draw(state: &State, buffer: &mut Buffer) -> Hits {
     let area = buffer.area;
     buffer.set_style(area, state.theme[Role::Text]);
     let mut painter = Painter { buffer, theme: &state.theme, hits: Hits::new() };
-    let (p, line) = (&mut painter, Constraint::Length(1));
+    let p = &mut painter;
+    let line = Constraint::Length(1);
     let banner = chrome::banner(p, state);
     let [header, tabs, note, body, footer] =
         Layout::vertical([line, line, Constraint::Length(banner.is_some().into()), Constraint::Fill(1), line])
             .areas(area);
     chrome::header(p, header, state);
     chrome::tabs(p, tabs, state);
-    banner.into_iter().for_each(|banner| banner.draw(p, note));
+    if let Some(banner) = banner {
+        banner.draw(p, note);
+    }
     match state.view {
         View::Train => train::draw(p, body, state),
         View::Mixer => mixer::draw(p, body, state),
@@ -79,7 +82,8 @@ fn waiting(p: &mut Painter, area: Rect, state: &State, what: &str) {
 /// Columns of these widths, one cell apart. The one whose width is 0 takes what is left.
 fn columns<const N: usize>(area: Rect, widths: [u16; N]) -> [Rect; N] {
     let taken: u16 = widths.iter().map(|width| width + u16::from(*width > 0)).sum();
-    let (mut x, mut spare) = (area.x, area.width.saturating_sub(taken));
+    let mut x = area.x;
+    let mut spare = area.width.saturating_sub(taken);
     widths.map(|width| {
         let width = if width == 0 { std::mem::take(&mut spare) } else { width };
         let column = Rect { x, width, ..area }.intersection(area);

@@ -33,7 +33,8 @@ fn token(index: usize) -> (char, Role) {
 }
 
 pub fn draw(p: &mut Painter, area: Rect, state: &State) {
-    let (runs, compared) = (sorted(state), state.compared());
+    let runs = sorted(state);
+    let compared = state.compared();
     let height = (runs.len().min(1000) as u16 + 3).clamp(6, (area.height / 2).max(6));
     let [table, lower] =
         Layout::vertical([if runs.is_empty() { Fill(1) } else { Length(height) }, Fill((!runs.is_empty()).into())])
@@ -59,7 +60,8 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         p.put(column, Role::Quiet, heading);
     }
     p.list(below(inside, 1), state.list(), runs.len(), |p, index, line| {
-        let ([mark, name, status, step, loss, best, settings], (run, record)) = (columns(line, widths), runs[index]);
+        let [mark, name, status, step, loss, best, settings] = columns(line, widths);
+        let (run, record) = runs[index];
         if let Some((letter, role)) = compared
             .iter()
             .position(|(other, _)| other == run)
@@ -75,10 +77,10 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         let live = own.map(|own| own.step).or(state.curves.get(run).map(|curves| curves.step));
         p.put(step, Role::Text, format_args!("{}/{}", live.unwrap_or(0).max(record.step), record.total_steps));
         p.put(loss, Role::Text, record.loss.map(figure).unwrap_or_default());
-        record.best.into_iter().for_each(|own| {
+        if let Some(own) = record.best {
             let metric = (best.width > 6).then(|| p.span(Role::Quiet, format_args!(" {}", own.metric.name())));
             p.line(best, [p.span(Role::Text, figure(own.value))].into_iter().chain(metric));
-        });
+        }
         p.put(
             settings,
             Role::Quiet,
@@ -89,7 +91,8 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
     let [left, right] = Layout::horizontal([Fill(3), Fill(2)]).areas(lower);
     let inside = p.pane(left, "Loss", vec![p.span(Role::Quiet, "─ train  • eval")]);
     let plots = compared.iter().enumerate().filter_map(|(index, (run, _))| {
-        let (curves, (letter, role)) = (state.curves.get(run)?, token(index));
+        let curves = state.curves.get(run)?;
+        let (letter, role) = token(index);
         Some([
             Plot { points: curves.eval_loss.points(), role, mark: Mark::Points('•') },
             Plot { points: curves.loss.points(), role, mark: Mark::End(letter) },
@@ -110,8 +113,8 @@ fn short(record: &Record, key: &str) -> String {
 }
 
 fn differences(p: &mut Painter, area: Rect, compared: &[&(PathBuf, Record)]) {
-    let (inside, keys) =
-        (p.pane(area, "Differences", Vec::new()), differing(compared.iter().map(|(_, record)| record)));
+    let inside = p.pane(area, "Differences", Vec::new());
+    let keys = differing(compared.iter().map(|(_, record)| record));
     match compared {
         [(_, Record { error: Some(error), .. })] => {
             return p.lines(inside, p.verbatim(Role::Warning, error, inside.width));
@@ -129,5 +132,7 @@ fn differences(p: &mut Painter, area: Rect, compared: &[&(PathBuf, Record)]) {
             inside.width.into(),
         )
     });
-    lines.collect::<Vec<_>>().into_iter().enumerate().for_each(|(index, line)| p.line(row(inside, index), line));
+    for (index, line) in lines.collect::<Vec<_>>().into_iter().enumerate() {
+        p.line(row(inside, index), line);
+    }
 }

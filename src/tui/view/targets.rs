@@ -17,8 +17,9 @@ use crate::{
 
 pub fn draw(p: &mut Painter, area: Rect, state: &State) {
     let [upper, lower] = Layout::vertical([Fill(1), Length(3)]).areas(area);
-    let (rows, mix, filter) =
-        (rows(state), &state.desk.mix, Some(&state.list().filter).filter(|filter| !filter.is_empty()));
+    let rows = rows(state);
+    let mix = &state.desk.mix;
+    let filter = Some(&state.list().filter).filter(|filter| !filter.is_empty());
     let inside =
         p.pane(upper, "Targets", filter.iter().map(|filter| p.span(Role::Accent, format_args!("/{filter}"))).collect());
     if rows.is_empty() {
@@ -29,7 +30,8 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
             _ => super::waiting(p, inside, state, "registry"),
         };
     }
-    let (is_wide, narrowed) = (inside.width >= 116, |area: Rect| Rect { width: area.width.min(WIDEST), ..area });
+    let is_wide = inside.width >= 116;
+    let narrowed = |area: Rect| Rect { width: area.width.min(WIDEST), ..area };
     let (track, bar) = if is_wide { (13, 16) } else { (7, 7) };
     let widths = [0, if is_wide { 17 } else { 0 }, 3, if is_wide { 6 } else { 0 }, track + slider::FIGURE, 6, bar, bar];
     for (column, heading) in columns(narrowed(inside), widths).into_iter().zip([
@@ -50,8 +52,8 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
     }
     let globs: Vec<_> = mix.adapters.values().map(|channel| Globs::new(&channel.scales).ok()).collect();
     p.list(below(inside, 1), state.list(), rows.len(), |p, index, line| {
-        let ([name, kind, rank, anchor, own, scale, size, gradient], Row { twig, label, adapter, span }) =
-            (columns(narrowed(line), widths), &rows[index]);
+        let [name, kind, rank, anchor, own, scale, size, gradient] = columns(narrowed(line), widths);
+        let Row { twig, label, adapter, span } = &rows[index];
         let channel = mix.adapters.get_full(&adapter.name).filter(|_| !adapter.path.is_empty());
         let is_heard = channel.is_some_and(|(.., channel)| mix.is_heard(channel));
         p.line(
@@ -68,10 +70,8 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
             [(size, Role::Second, sizes(state, adapter)), (gradient, Role::Third, gradients(state, adapter))]
         {
             let Some(part) = values.get(span.clone()).filter(|part| !part.is_empty()) else { continue };
-            let (mean, most) = (
-                part.iter().sum::<f32>() / part.len() as f32,
-                values.iter().copied().fold(f32::MIN_POSITIVE, f32::max),
-            );
+            let mean = part.iter().sum::<f32>() / part.len() as f32;
+            let most = values.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
             let left =
                 p.right(column, is_wide.then(|| p.span(Role::Quiet, format_args!("{:>6}", figure(mean.into())))));
             p.line(left, p.bar(role, (mean / most).into(), left.width));

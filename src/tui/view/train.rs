@@ -25,7 +25,8 @@ use crate::{
 
 pub fn draw(p: &mut Painter, area: Rect, state: &State) {
     let Some(run) = state.shown_run() else { return welcome(p, area, state) };
-    let (none, sample_height) = (Curves::default(), if area.height >= 30 { 7 } else { 5 });
+    let none = Curves::default();
+    let sample_height = if area.height >= 30 { 7 } else { 5 };
     let [top, charts, bottom] = Layout::vertical([Length(4), Fill(1), Length(sample_height)]).areas(area);
     let [large, side] = Layout::horizontal([Fill(2), Fill(1)]).areas(charts);
     let [upper, lower] = Layout::vertical([Fill(1), Fill(1)]).areas(side);
@@ -130,7 +131,8 @@ fn welcome(p: &mut Painter, area: Rect, state: &State) {
         return p
             .empty(inside, "This is only the mixer: `2` opens it.\n`loradeck init` writes a config to train with.");
     }
-    let (known, config) = (&state.known, &state.config().train);
+    let known = &state.known;
+    let config = &state.config().train;
     let Some((model, planned, data)) =
         known.model.as_ref().zip(known.planned.as_ref()).zip(known.data.as_ref()).map(|((a, b), c)| (a, b, c))
     else {

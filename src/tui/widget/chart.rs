@@ -36,13 +36,15 @@ const LABEL: u16 = 7;
 impl Chart {
     pub fn draw(&self, p: &mut Painter, area: Rect) {
         let values = || self.plots.iter().flat_map(|plot| &plot.points).map(|point| point.1);
-        let (low, high) = (values().fold(0.0, f64::min), values().fold(0.0, f64::max));
+        let low = values().fold(0.0, f64::min);
+        let high = values().fold(0.0, f64::max);
         if area.width < LABEL + 4 || area.height < 2 || !(high - low).is_finite() || values().next().is_none() {
             return;
         }
         let high = round_up(high);
         let field = Rect { x: area.x + LABEL, width: area.width - LABEL, height: area.height - 1, ..area };
-        let (across, down) = (2 * usize::from(field.width), 4 * usize::from(field.height));
+        let across = 2 * usize::from(field.width);
+        let down = 4 * usize::from(field.height);
         let scale = |value: f64, (low, high): (f64, f64), dots: usize| {
             (((value - low) / (high - low) * (dots - 1) as f64).round() as usize).min(dots - 1)
         };
@@ -88,7 +90,9 @@ impl Chart {
                 Mark::Points(sign) => (sign, 0),
                 Mark::End(sign) => (sign, plot.points.len().saturating_sub(1)),
             };
-            plot.points[from..].iter().for_each(|point| p.put(cell(dot(point)), plot.role, sign));
+            for point in plot.points[from..].iter() {
+                p.put(cell(dot(point)), plot.role, sign);
+            }
         }
 
         let axis = Rect { y: field.bottom(), height: 1, ..field };

@@ -76,11 +76,9 @@ impl Painter<'_> {
     }
 
     pub fn lines(&mut self, area: Rect, lines: impl IntoIterator<Item = Vec<Span<'static>>>) {
-        lines
-            .into_iter()
-            .take(area.height.into())
-            .enumerate()
-            .for_each(|(index, line)| self.line(row(area, index), line));
+        for (index, line) in lines.into_iter().take(area.height.into()).enumerate() {
+            self.line(row(area, index), line);
+        }
     }
 
     /// Text in which `backticks` mark what to press or type, broken into lines.
@@ -106,7 +104,8 @@ impl Painter<'_> {
 
     pub fn framed(&mut self, area: Rect, border: Role, title: &str, note: Vec<Span<'static>>) -> Rect {
         self.widget(area, Block::bordered().border_type(BorderType::Rounded).border_style(self.theme[border]));
-        let (edge, title) = (row(area.inner(Margin::new(1, 0)), 0), self.span(Role::Title, format_args!(" {title} ")));
+        let edge = row(area.inner(Margin::new(1, 0)), 0);
+        let title = self.span(Role::Title, format_args!(" {title} "));
         let fits = !note.is_empty() && text::width(&note) + title.width() + 3 <= edge.width.into();
         let note = [vec![Span::raw(" ")], note, vec![Span::raw(" ")]].concat();
         let edge = if fits { self.right(edge, self.over_line(note)) } else { edge };
@@ -118,10 +117,9 @@ impl Painter<'_> {
     pub fn empty(&mut self, area: Rect, text: &str) {
         let lines = self.prose(Role::Quiet, text, area.width.min(64));
         let area = below(area, usize::from(area.height).saturating_sub(lines.len()) / 2);
-        lines
-            .into_iter()
-            .enumerate()
-            .for_each(|(index, line)| self.widget(row(area, index), Line::from(line).centered()));
+        for (index, line) in lines.into_iter().enumerate() {
+            self.widget(row(area, index), Line::from(line).centered());
+        }
     }
 
     /// Draws the rows of a list that are on screen, with the selected one marked, and makes them clickable.

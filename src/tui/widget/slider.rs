@@ -34,8 +34,9 @@ pub fn figure(value: f64) -> String {
 
 /// The track and its number, against the right edge of `area`. Gives what is left of it.
 pub fn draw(p: &mut Painter, area: Rect, width: u16, slider: &Selector, value: f64, is_heard: bool) -> Rect {
-    let (zero, handle, role) =
-        (cell_of(0.0, width), cell_of(value, width), if is_heard { Role::Accent } else { Role::Quiet });
+    let zero = cell_of(0.0, width);
+    let handle = cell_of(value, width);
+    let role = if is_heard { Role::Accent } else { Role::Quiet };
     let cell = |at: usize| match at {
         _ if at == handle && value < RANGE.0 => p.span(role, '←'),
         _ if at == handle && value > RANGE.1 => p.span(role, '→'),

@@ -22,7 +22,8 @@ pub fn fit(spans: Vec<Span<'static>>, cells: usize) -> Vec<Span<'static>> {
     if width(&spans) <= cells {
         return spans;
     }
-    let (mut left, mut kept) = (cells.saturating_sub(1), Vec::new());
+    let mut left = cells.saturating_sub(1);
+    let mut kept = Vec::new();
     for span in spans {
         if span.width() > left {
             kept.push(Span::styled(format!("{}…", start_of(&span.content, left)), span.style));
@@ -36,7 +37,10 @@ pub fn fit(spans: Vec<Span<'static>>, cells: usize) -> Vec<Span<'static>> {
 
 /// Breaks a line at spaces, and inside a word only if that is wider than a line. There is always one line at least.
 pub fn wrap(spans: Vec<Span<'static>>, cells: usize) -> Vec<Vec<Span<'static>>> {
-    let (mut lines, mut line, mut word, mut used) = (Vec::new(), Vec::new(), Vec::<Span>::new(), 0);
+    let mut lines = Vec::new();
+    let mut line = Vec::new();
+    let mut word = Vec::<Span>::new();
+    let mut used = 0;
     let pieces = spans
         .iter()
         .flat_map(|span| span.content.split_inclusive(' ').map(|piece| Span::styled(piece.to_owned(), span.style)));
@@ -56,7 +60,8 @@ pub fn wrap(spans: Vec<Span<'static>>, cells: usize) -> Vec<Vec<Span<'static>>> 
             while !rest.is_empty() {
                 let head = start_of(rest, cells.max(2).saturating_sub(used));
                 line.push(Span::styled(head.to_owned(), piece.style));
-                (used, rest) = (used + Span::raw(head).width(), &rest[head.len()..]);
+                used += Span::raw(head).width();
+                rest = &rest[head.len()..];
                 match rest {
                     "" | " " => break,
                     // Not even one character fits a whole line.

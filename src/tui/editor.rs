@@ -1,0 +1,38 @@
+//! Runs the user's editor on a file.
+
+use std::path::Path;
+
+use crate::error::{Error, Result};
+
+/// The user's editor may be a command with arguments, so a shell runs it. The file's name is never read as shell.
+///
+/// Ctrl-Z stops the whole process group, and must stop this process with it or the shell never gets the terminal.
+/// Ctrl-C is the editor's alone.
+pub fn edit(file: &Path) -> Result<()> {
+    let dispose = |number, action: &libc::sigaction| {
+        // SAFETY: all zeros is a valid `sigaction`, and what is installed is the default, the ignoring, or the very
+        // handler that was there before.
+        unsafe {
+            let mut before = std::mem::zeroed();
+            libc::sigaction(number, action, &mut before);
+            before
+        }
+    };
+    // SAFETY: as above.
+    let plain = |handler| libc::sigaction { sa_sigaction: handler, ..unsafe { std::mem::zeroed() } };
+    let handlers = [(libc::SIGTSTP, libc::SIG_DFL), (libc::SIGINT, libc::SIG_IGN)]
+        .map(|(number, handler)| (number, dispose(number, &plain(handler))));
+    let editor =
+        ["VISUAL", "EDITOR"].into_iter().find_map(|name| std::env::var(name).ok().filter(|editor| !editor.is_empty()));
+    let status = std::process::Command::new("sh")
+        .args(["-c", &format!("{} \"$1\"", editor.as_deref().unwrap_or("vi")), "sh"])
+        .arg(file)
+        .status();
+    handlers.iter().for_each(|(number, handler)| _ = dispose(*number, handler));
+    let status = status.map_err(Error::failure)?;
+    if status.success() {
+        Ok(())
+    } else {
+        Err(Error::failure(format!("it ended with {status}; set EDITOR to your editor's command")))
+    }
+}
