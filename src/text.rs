@@ -45,7 +45,11 @@ pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
 pub fn suggest<T: AsRef<str>>(wrong: &str, choices: impl IntoIterator<Item = T>) -> String {
     let choices: Vec<T> = choices.into_iter().collect();
     let wrong = clip(wrong, 100).to_lowercase();
-    let scored = choices.iter().map(|choice| (strsim::jaro_winkler(&wrong, choice.as_ref()), choice.as_ref()));
+    // Other tools put a word in front, as in `lora_alpha`.
+    let likeness = |choice: &str| {
+        strsim::jaro_winkler(&wrong, choice).max(if wrong.ends_with(&format!("_{choice}")) { 0.9 } else { 0.0 })
+    };
+    let scored = choices.iter().map(|choice| (likeness(choice.as_ref()), choice.as_ref()));
     match scored.rev().max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((likeness, choice)) if likeness > 0.85 => format!("did you mean {}?", quote(choice)),
         _ => format!("there are {}", list(choices.iter().map(AsRef::as_ref))),
@@ -115,6 +119,7 @@ mod tests {
     #[test]
     fn a_near_miss_is_named_and_a_far_one_lists_the_choices() {
         assert_eq!(suggest("lerning_rate", ["seed", "learning_rate"]), "did you mean `learning_rate`?");
+        assert_eq!(suggest("lora_alpha", ["r", "alpha"]), "did you mean `alpha`?");
         assert_eq!(suggest("xyz", ["seed", "r"]), "there are seed, r");
     }
 

@@ -7,8 +7,8 @@ use fancy_regex::Regex;
 use crate::{
     config::TargetModules,
     error::{Result, bad},
-    graph::{Graph, Parameter},
-    nn::{Linear, Norm},
+    graph::{Graph, Module, Parameter},
+    nn::{Embedding, Linear, Norm},
     text::{list, quote},
 };
 
@@ -17,6 +17,8 @@ use crate::{
 pub struct Host {
     pub modules: Vec<HostModule>,
     by_path: HashMap<Arc<str>, usize>,
+    /// Its frozen embeddings and its head, by path. PEFT may save copies of them with an adapter.
+    pub ends: Vec<(String, Parameter)>,
     /// llama.cpp's name for the family, and its head size.
     pub gguf: Option<(&'static str, usize)>,
     /// Files hold its linear weights as `[in, out]`.
@@ -78,7 +80,11 @@ impl Host {
         });
         let modules: Vec<_> = adaptable.collect();
         let by_path = modules.iter().enumerate().map(|(index, module)| (module.path.clone(), index)).collect();
-        Self { modules, by_path, ..Self::default() }
+        let end = |(path, module): (String, Arc<dyn Module>)| {
+            let weight = module.parameters().into_iter().next().filter(|weight| !weight.is_trained())?;
+            (path == head || (&*module as &dyn Any).is::<Embedding>()).then_some((path, weight))
+        };
+        Self { modules, by_path, ends: graph.named_modules().into_iter().filter_map(end).collect(), ..Self::default() }
     }
 
     pub fn get(&self, path: &str) -> Option<&HostModule> {

@@ -31,6 +31,8 @@ pub struct Adapter {
     pub base_model: Option<String>,
     /// Its settings, if it is a PEFT LoRA, which is what can be trained and saved.
     pub lora: Option<file::PeftConfig>,
+    /// The values of a graph.yaml's new modules, if they were trained beside it.
+    pub modules: Option<Vec<candle_core::Tensor>>,
 }
 
 #[derive(Clone)]

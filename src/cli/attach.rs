@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use super::{
     Exit,
-    subject::find_run,
+    find::find_run,
     workbench::{Look, open},
 };
 use crate::{

@@ -1,11 +1,15 @@
-use serde_json::json;
+use indexmap::IndexSet;
+use serde_json::{Value, json};
 
 use super::{Output, output::table, subject::Config};
 use crate::{
-    data::{Dataset, Sample},
+    data::{Dataset, Sample, Split, Splits, Stats},
     error::Result,
     text::{self, bytes, count, list, near, plural, printable},
-    train::{Job, memory},
+    train::{
+        Job,
+        memory::{self, Estimate},
+    },
 };
 
 /// Check everything short of training, which needs no weights
@@ -15,130 +19,144 @@ pub struct Args {
     config: Config,
 }
 
+struct Findings {
+    job: Job,
+    test: Option<Dataset>,
+    estimate: Estimate,
+}
+
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let experiment = args.config.experiment()?;
-    let job = Job::plan(&experiment, None, &mut output.progress()).map_err(|error| experiment.locate(error))?;
-    let corpus = &job.corpus;
-    let plan = job.schedule();
-    let estimate = memory::estimate(&job);
-    let config = &experiment.train;
-    let train = &corpus.train.stats;
-    let total = job.model.graph().tree().parameters;
-    let sample = corpus.train.samples.iter().find(|sample| sample.sequence.is_some());
-    let overlap = corpus.val.as_ref().map(|val| val.overlap(&corpus.train));
-
-    let stop = corpus.encoder.stops.first().map_or("a stop token".into(), |&id| job.model.lexicon.decode(&[id], true));
-    let mut warnings = job.notices.clone();
-    if train.unstopped > 0 {
-        warnings.push({
-            format!(
-                "{} of {} do not end with {stop}, and teach nothing about stopping",
-                train.unstopped,
-                plural(train.sequences, "train sequence")
-            )
-        });
-    }
-    if train.duplicates > 0 {
-        warnings.push(format!("{} repeat an earlier one", plural(train.duplicates, "train row")));
-    }
-    if corpus.val.is_none() {
-        warnings.push("there are no validation rows, so the last checkpoint will count as the best".into());
-    }
-    let learns_to_stop = train.unstopped < train.sequences;
-
-    let leaves: indexmap::IndexSet<_> = job.planned.parts.iter().map(|part| part.module.leaf()).collect();
-    let data = |name: &str, data: &Dataset| {
-        let stats = &data.stats;
-        let rows = plural(stats.rows, "row");
-        let tokens = count(stats.tokens);
-        let trained = count(stats.trained_tokens);
-        let faults = format!("{} cut, {} dropped, {} repeated", stats.cut, stats.dropped, stats.duplicates);
-        [
-            name.into(),
-            format!(
-                "{}: {rows}, {tokens} tokens, {trained} trained, longest {}; {faults}",
-                near(&data.path),
-                stats.longest
-            ),
-        ]
+    let find = || {
+        let progress = &mut output.progress();
+        let job = Job::plan(&experiment, None, progress)?;
+        let has_splits = experiment.data_dir()?.is_dir();
+        let test =
+            has_splits.then(|| Splits::find(&experiment, progress)?.load(Split::Test, &job.corpus.encoder, progress));
+        Ok(Findings { test: test.transpose()?.flatten(), estimate: memory::estimate(&job), job })
     };
-    let free = estimate.free.map(|free| format!(", of {} free", bytes(free))).unwrap_or_default();
-    let mut facts = vec![
-        [
-            "model".into(),
-            format!(
-                "{}, {} parameters, on {}",
-                near(job.model.name().unwrap_or("graph.yaml").as_ref()),
-                count(total),
-                job.placement
-            ),
-        ],
-        data("train", &corpus.train),
-    ];
-    facts.extend(corpus.val.iter().map(|val| data("val", val)));
-    facts.extend(overlap.map(|both| ["overlap".into(), format!("{} also in train", plural(both, "val row"))]));
-    facts.extend([
-        [
-            "stopping".into(),
-            if learns_to_stop {
-                format!("it will learn to end a reply with {stop}")
-            } else {
-                "IT WILL NOT LEARN TO STOP".into()
-            },
-        ],
-        ["targets".into(), format!("{} ({}): {}", job.planned.parts.len(), job.planned.method, list(leaves))],
-        [
-            "trained".into(),
-            format!(
-                "{} parameters, {:.2}% of the model's",
-                count(job.trained_values()),
-                100.0 * job.trained_values() as f64 / total as f64
-            ),
-        ],
-        [
-            "steps".into(),
-            format!(
-                "{} ({} an epoch, {} to warm up), of {} each",
-                plan.total,
-                plan.steps_per_epoch,
-                plan.warmup,
-                plural(config.train_batch_size.get().saturating_mul(config.gradient_accumulation_steps.get()), "row")
-            ),
-        ],
-        [
-            "memory".into(),
-            format!(
-                "about {} at the peak{free}: weights {}, training state {}, activations {}",
-                bytes(estimate.peak),
-                bytes(estimate.weights),
-                bytes(estimate.trained),
-                bytes(estimate.activations)
-            ),
-        ],
-    ]);
-    let mut text = table(facts.into_iter().map(Vec::from));
-    text.extend(sample.map(masked));
-    text.extend(
+    let findings = find().map_err(|error| experiment.locate(error))?;
+    output.result(&findings.json(), findings.text())?;
+    memory::ensure_fits(&findings.job, "`train --ignore-memory`")
+}
+
+impl Findings {
+    fn train(&self) -> &Stats {
+        &self.job.corpus.train.stats
+    }
+
+    fn sample(&self) -> Option<&Sample> {
+        self.job.corpus.train.samples.iter().find(|sample| sample.sequence.is_some())
+    }
+
+    fn overlap(&self) -> Option<usize> {
+        self.job.corpus.val.as_ref().map(|val| val.overlap(&self.job.corpus.train))
+    }
+
+    fn parameters(&self) -> usize {
+        self.job.model.graph().tree().parameters
+    }
+
+    fn stop(&self) -> String {
+        let first = self.job.corpus.encoder.stops.first();
+        first.map_or("a stop token".into(), |&id| self.job.model.lexicon.decode(&[id], true))
+    }
+
+    fn learns_to_stop(&self) -> bool {
+        self.train().unstopped < self.train().sequences
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let Stats { unstopped, sequences, duplicates, .. } = *self.train();
+        let mut warnings = self.job.notices.clone();
+        if let Some(test) = &self.test {
+            warnings.extend(test.stats.warnings("test"));
+            if let both @ 1.. = test.overlap(&self.job.corpus.train) {
+                warnings.push(format!("{} also in train", plural(both, "test row")));
+            }
+        }
+        if unstopped > 0 {
+            let (all, stop) = (plural(sequences, "train sequence"), self.stop());
+            warnings.push(format!("{unstopped} of {all} do not end with {stop}, and teach nothing about stopping"));
+        }
+        if duplicates > 0 {
+            warnings.push(format!("{} repeat an earlier one", plural(duplicates, "train row")));
+        }
+        if self.job.corpus.val.is_none() {
+            warnings.push("there are no validation rows, so the last checkpoint will count as the best".into());
+        }
         warnings
-            .iter()
-            .enumerate()
-            .map(|(index, warning)| format!("{}note: {warning}\n", if index == 0 { "\n" } else { "" })),
-    );
-    let spans = sample.map(|sample| {
-        sample
-            .runs
-            .iter()
-            .flatten()
-            .map(|(text, trained)| json!({"text": text, "trained": trained}))
-            .collect::<Vec<_>>()
-    });
-    let value = json!({
-        "train": train, "val": corpus.val.as_ref().map(|val| &val.stats), "overlap": overlap, "learns_to_stop": learns_to_stop, "row": spans,
-        "targets": job.planned.parts.len(), "trained_parameters": job.trained_values(), "parameters": total,
-        "steps": plan.total, "warmup_steps": plan.warmup, "device": job.placement.to_string(), "memory": estimate, "warnings": warnings,
-    });
-    output.result(&value, text)?;
-    memory::ensure_fits(&job, "`train --ignore-memory`")
+    }
+
+    fn text(&self) -> String {
+        let Self { job, test, estimate } = self;
+        let model = near(job.model.name().unwrap_or("graph.yaml").as_ref());
+        let mut facts =
+            vec![("model", format!("{model}, {} parameters, on {}", count(self.parameters()), job.placement))];
+        for (split, data) in
+            Split::ALL.into_iter().zip([Some(&job.corpus.train), job.corpus.val.as_ref(), test.as_ref()])
+        {
+            facts.extend(data.map(|data| (split.name(), counts(data))));
+        }
+        facts.extend(self.overlap().map(|both| ("overlap", format!("{} also in train", plural(both, "val row")))));
+        facts.push(match self.learns_to_stop() {
+            true => ("stopping", format!("it will learn to end a reply with {}", self.stop())),
+            false => ("stopping", "IT WILL NOT LEARN TO STOP".into()),
+        });
+
+        let leaves: IndexSet<_> = job.planned.parts.iter().map(|part| part.module.leaf()).collect();
+        facts.push(("targets", format!("{} ({}): {}", job.planned.parts.len(), job.planned.method, list(leaves))));
+        let share = 100.0 * job.trained_values() as f64 / self.parameters() as f64;
+        facts.push(("trained", format!("{} parameters, {share:.2}% of the model's", count(job.trained_values()))));
+        let plan = job.schedule();
+        let rows = plural(job.experiment.train.rows_in_a_step(), "row");
+        facts.push((
+            "steps",
+            format!("{} ({} an epoch, {} to warm up), of {rows} each", plan.total, plan.steps_per_epoch, plan.warmup),
+        ));
+        let free = estimate.free.map(|free| format!(", of {} free", bytes(free))).unwrap_or_default();
+        let [peak, weights, state, activations] =
+            [estimate.peak, estimate.weights, estimate.trained, estimate.activations].map(bytes);
+        facts.push((
+            "memory",
+            format!(
+                "about {peak} at the peak{free}: weights {weights}, training state {state}, activations {activations}"
+            ),
+        ));
+
+        let mut text = table(facts.into_iter().map(|(name, fact)| vec![name.into(), fact]));
+        text.extend(self.sample().map(masked));
+        text.push('\n');
+        text.extend(self.warnings().iter().map(|warning| format!("note: {warning}\n")));
+        text
+    }
+
+    fn json(&self) -> Value {
+        let Self { job, test, estimate } = self;
+        let span = |(text, trained): &(String, bool)| json!({"text": text, "trained": trained});
+        json!({
+            "train": self.train(),
+            "val": job.corpus.val.as_ref().map(|val| &val.stats),
+            "test": test.as_ref().map(|test| &test.stats),
+            "overlap": self.overlap(),
+            "learns_to_stop": self.learns_to_stop(),
+            "row": self.sample().map(|sample| sample.runs.iter().flatten().map(span).collect::<Value>()),
+            "targets": job.planned.parts.len(),
+            "trained_parameters": job.trained_values(),
+            "parameters": self.parameters(),
+            "steps": job.schedule().total,
+            "warmup_steps": job.schedule().warmup,
+            "device": job.placement.to_string(),
+            "memory": estimate,
+            "warnings": self.warnings(),
+        })
+    }
+}
+
+fn counts(data: &Dataset) -> String {
+    let Stats { rows, tokens, trained_tokens, longest, cut, dropped, duplicates, .. } = data.stats;
+    let sizes = format!("{}, {} tokens, {} trained", plural(rows, "row"), count(tokens), count(trained_tokens));
+    format!("{}: {sizes}, longest {longest}; {cut} cut, {dropped} dropped, {duplicates} repeated", near(&data.path))
 }
 
 fn masked(sample: &Sample) -> String {

@@ -1,6 +1,5 @@
 use std::{
-    fs::{self, File},
-    io::Write,
+    fs,
     path::{Path, PathBuf},
 };
 
@@ -9,9 +8,9 @@ use serde_json::{Value, json};
 use super::Output;
 use crate::{
     config::{self, Columns},
-    data::Reader,
+    data::{Layout, Reader},
     error::{FileResult, Result, refuse},
-    files::{Repo, absolute, relative},
+    files::{Repo, absolute, relative, write_whole},
     text::{list, near, shell_word},
 };
 
@@ -91,8 +90,10 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
 
 /// `columns` for a file whose names are not the usual ones. Its first row is read, so a bad file is found now.
 fn guess_columns(data: &Path, output: &Output) -> Result<Option<Columns>> {
-    let first_row = |columns| Reader { columns, skips: false }.read(data, &mut |row, _| row.map(|_| false));
-    let Some(error) = (!data.is_dir()).then(|| first_row(None).err()).flatten() else { return Ok(None) };
+    let layout = data.is_dir().then(|| Layout::of(data)).transpose()?;
+    let file = layout.as_ref().map_or(data, Layout::first_file);
+    let first_row = |columns| Reader { columns, skips: false }.read(file, &mut |row, _| row.map(|_| false));
+    let Err(error) = first_row(None) else { return Ok(None) };
     let offered = error
         .to_string()
         .lines()
@@ -127,9 +128,8 @@ fn starter(model: &str, data: &str, columns: Option<Columns>) -> String {
 }
 
 fn create(path: &Path, text: &str) -> Result<()> {
-    fs::create_dir_all(path.with_file_name(""))
-        .and_then(|()| File::create_new(path)?.write_all(text.as_bytes()))
-        .writing(path)
+    fs::create_dir_all(path.with_file_name("")).writing(path)?;
+    write_whole(path, text)
 }
 
 /// Writes the files that are missing, so that edits to the others stay.

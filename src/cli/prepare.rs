@@ -12,7 +12,10 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let experiment = args.config.experiment()?;
-    let (outcome, _) = prepare(&experiment).map_err(|error| experiment.locate(error))?;
+    let (outcome, _) = prepare(&experiment, &mut output.progress()).map_err(|error| experiment.locate(error))?;
+    for warning in &outcome.warnings {
+        output.note(format_args!("warning: {warning}"));
+    }
     let [train, val, test] = outcome.rows;
     output.result(
         &json!({"data_dir": outcome.folder, "written": outcome.written, "train": train, "val": val, "test": test}),

@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::{Output, output::table, subject::known_runs};
+use super::{Output, find::known_runs, output::table};
 use crate::{
     config::show,
     error::Result,

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{
     Output,
-    subject::{find_run, known_runs},
+    find::{find_run, known_runs},
 };
 use crate::{
     error::{Result, refuse},

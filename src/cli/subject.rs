@@ -1,4 +1,4 @@
-//! The flags that commands share, and how they pick an experiment, a mix and a run.
+//! The flags that commands share, and how they pick an experiment and a mix.
 
 use std::{
     path::{Path, PathBuf},
@@ -8,14 +8,14 @@ use std::{
 use super::Output;
 use crate::{
     adapter::file::{Files, in_run},
-    config::{Channel, DeviceChoice, Experiment, Mix, Selector, Setting, Source, find_here},
+    config::{Channel, DeviceChoice, Experiment, Mix, Selector, Setting, Source, find_here, flatten},
     data::{self, Dataset, Encoder, Split, Splits},
     error::{Result, bad, refuse},
-    files::{Repo, absolute, entries, file_name},
+    files::{Repo, absolute, file_name},
     infer::Deck,
     model::{Model, device::Placement},
-    text::{near, quote},
-    train::folder::{self, Record},
+    text::{list, near, quote},
+    train::folder,
 };
 
 #[derive(clap::Args, Default)]
@@ -156,15 +156,24 @@ impl Mixed {
     }
 }
 
+/// The keys that shape a prompt. An adapter does well only on prompts like those that it was trained on.
+const PROMPT_KEYS: [&str; 3] = ["system_prompt", "chat_template", "template_args"];
+
 /// An experiment's mix.yaml, or else its newest run that has an adapter.
 pub fn default_mix(experiment: &Experiment) -> Result<(Mix, Option<String>)> {
     if let Some(saved) = experiment.saved_mix()? {
         return Ok((saved, Some(format!("using the mix in {}", near(&experiment.mix_file())))));
     }
-    let mut runs = folder::runs_of(experiment).into_iter().map(|(run, _)| run.to_string_lossy().into_owned());
-    let Some(newest) = runs.find(|run| in_run(run).is_ok()) else { return Ok(Default::default()) };
+    let mut runs =
+        folder::runs_of(experiment).into_iter().map(|(run, record)| (run.to_string_lossy().into_owned(), record));
+    let Some((newest, record)) = runs.find(|(run, _)| in_run(run).is_ok()) else { return Ok(Default::default()) };
     let name = Some(experiment.name()).filter(|name| Mix::check_name(name).is_ok()).unwrap_or("run".into());
-    let remark = format!("using the adapter of the newest run, {}, as {}", near(newest.as_ref()), quote(&name));
+    let mut remark = format!("using the adapter of the newest run, {}, as {}", near(newest.as_ref()), quote(&name));
+    let settings = flatten(experiment);
+    let differing: Vec<_> = PROMPT_KEYS.into_iter().filter(|key| record.setting(key) != settings[*key]).collect();
+    if !differing.is_empty() {
+        remark += &format!("\nwarning: it was trained with another {}", list(differing));
+    }
     Ok((Mix { model: None, adapters: [(name, Channel::new(newest))].into() }, Some(remark)))
 }
 
@@ -198,7 +207,7 @@ impl Subject {
         let found = match (file, &self.experiment.train.data_dir) {
             (Some(file), _) => Some(Dataset::of_file(&absolute(file), &self.experiment, encoder, progress)?),
             (None, Some(_)) => {
-                let files = Splits::find(&self.experiment)?;
+                let files = Splits::find(&self.experiment, progress)?;
                 for notice in &files.notices {
                     self.output.note(notice);
                 }
@@ -210,65 +219,5 @@ impl Subject {
             self.output.note(format_args!("warning: {warning}"));
         }
         Ok(found)
-    }
-}
-
-/// The runs of an experiment or in a folder of runs, newest first, and where they were looked for. In a folder that is
-/// neither, those of the experiments directly inside it.
-pub fn known_runs(place: Option<&Path>) -> Result<(String, Vec<(PathBuf, Record)>)> {
-    let here = absolute(place.unwrap_or(".".as_ref()));
-    let folders = match find_here(&here).or(Some(here.clone()).filter(|file| !file.is_dir())) {
-        // A broken config must not hide the runs that it has made.
-        Some(file) if file.exists() => {
-            vec![Experiment::load(&file).map_or(file.with_file_name("runs"), |experiment| experiment.train.output_dir)]
-        }
-        Some(missing) => refuse!("there is no {}", near(&missing)),
-        None if here.join("runs").is_dir() => vec![here.join("runs")],
-        None => entries(&here)?
-            .into_iter()
-            .filter(|inner| find_here(inner).is_some())
-            .map(|inner| inner.join("runs"))
-            .chain([here])
-            .collect(),
-    };
-    let mut runs = Vec::new();
-    for (run, record) in folders.iter().flat_map(|folder| folder::list(folder)) {
-        record.map_or_else(
-            |error| Output::new(false).note(format_args!("warning: {error}")),
-            |record| runs.push((run, record)),
-        );
-    }
-    runs.sort_by_key(|(_, record)| std::cmp::Reverse(record.started));
-    Ok((folders.last().map(|folder| near(folder)).filter(|name| name != ".").unwrap_or("this folder".into()), runs))
-}
-
-/// The run that a folder or a part of a name means. With neither, the only one that `fits`.
-pub fn find_run(given: Option<&Path>, fits: impl Fn(&Record) -> bool) -> Result<PathBuf> {
-    if let Some(run) = given.filter(|path| path.join(folder::RECORD).exists()) {
-        return Ok(absolute(run));
-    }
-    let (place, part) = given.map_or((None, None), |path| {
-        if path.exists() { (Some(path), None) } else { (None, Some(path.to_string_lossy())) }
-    });
-    let (folder, mut runs) = known_runs(place)?;
-    runs.retain(|(run, _)| part.as_ref().is_none_or(|part| file_name(run).contains(&**part)));
-    if runs.iter().any(|(_, record)| fits(record)) {
-        runs.retain(|(_, record)| fits(record));
-    }
-    match (&runs[..], part) {
-        ([(only, _)], _) => Ok(only.clone()),
-        ([], Some(part)) => {
-            refuse!("{} is no run's folder, and no run in {folder} has it in its name", quote(&part))
-        }
-        ([], None) => refuse!("there is no run in {folder}"),
-        _ => Err(runs.iter().take(20).fold(bad!("several runs could be meant; name one:"), |error, (run, record)| {
-            error.note(format_args!(
-                "  {}  {}, step {} of {}",
-                near(run),
-                record.status.name(),
-                record.step,
-                record.total_steps
-            ))
-        })),
     }
 }

@@ -9,7 +9,8 @@ use serde_json::json;
 
 use super::{
     Exit, Output,
-    subject::{Config, Settings, find_run},
+    find::find_run,
+    subject::{Config, Settings},
 };
 use crate::{
     config::{Experiment, Setting, Timing, Watch, changes},

@@ -23,7 +23,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value = "128")]
     rows: NonZeroUsize,
     /// Also search a factor for each of N groups of layers
-    #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "3")]
+    #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true, default_missing_value = "3")]
     layers: Option<NonZeroUsize>,
     /// Write the result to mix.yaml
     #[arg(long)]

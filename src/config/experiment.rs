@@ -128,7 +128,17 @@ impl Experiment {
         let folder = file.parent().unwrap_or(Path::new("/"));
         let root = if file_name(folder) == "configs" { folder.parent().unwrap_or(folder) } else { folder };
         let beside = |name: &str| {
-            if file_name(&file) == File::Train.name() { Source::read_if_present(&folder.join(name)) } else { Ok(None) }
+            let (path, misnamed) = (folder.join(name), folder.join(name).with_extension("yml"));
+            match file_name(&file) == File::Train.name() {
+                true if misnamed.exists() && !path.exists() => {
+                    refuse!("{} would not be read: name it {name}", near(&misnamed))
+                }
+                true => Source::read_if_present(&path),
+                false if file_name(&file) == "train.yml" && (path.exists() || misnamed.exists()) => {
+                    refuse!("{name} is read only beside a train.yaml: give {} that name", near(&file))
+                }
+                false => Ok(None),
+            }
         };
         let sources = [
             Some(Source::read(&file)?),
@@ -161,7 +171,7 @@ impl Experiment {
         let train = layers.typed(File::Train)?;
         let data = layers.typed(File::Data)?;
         let inject = layers.typed(File::Inject)?;
-        let graph = sources[3].as_ref().map(Source::parse).transpose()?;
+        let graph = sources[3].as_ref().map(super::steps).transpose()?;
         let mut experiment = Self { root, train, data, inject, graph, sources, overrides };
         experiment.resolve_paths();
         experiment.validate().map_err(|error| experiment.locate(error))?;

@@ -11,6 +11,14 @@ use serde::{
     },
 };
 
+use super::{Source, source::typed};
+
+pub fn steps(source: &Source) -> crate::Result<Vec<Step>> {
+    typed(source.value()?).map_err(|error| {
+        source.locate(error).note("Each item of a list is one step, and a step holds its module: `- through: relu`.")
+    })
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Step {

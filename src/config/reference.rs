@@ -81,7 +81,7 @@ pub fn schema(name: &str) -> Result<Value> {
     let settings =
         schemars::generate::SchemaSettings::draft07().with(|settings| settings.inline_subschemas = name != "graph");
     let generator = settings.into_generator();
-    let (schema, file) = match name.trim_end_matches(".yaml") {
+    let (schema, file) = match name {
         "train" => (generator.into_root_schema_for::<TrainConfig>(), File::Train),
         "data" => (generator.into_root_schema_for::<DataConfig>(), File::Data),
         "inject" => (generator.into_root_schema_for::<InjectConfig>(), File::Inject),

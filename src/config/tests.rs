@@ -96,7 +96,7 @@ fn files_past_the_limits_are_refused() {
     for (text, expected) in [
         ("#".repeat((1 << 20) + 1), "larger than the limit of 1 MiB"),
         (wide, "aliases expand"),
-        (format!("k0: &k0 x\n{deep}"), "repetition limit"),
+        (format!("k0: &k0 x\n{deep}"), "aliases expand"),
         ("[".repeat(500_000), "brackets are open"),
     ] {
         assert!(load(text, &[]).unwrap_err().to_string().contains(expected), "{expected}");

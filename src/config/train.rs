@@ -253,7 +253,14 @@ impl TrainConfig {
         )?;
         let shape = self.columns.as_ref().map(|c| (c.prompt.is_some(), c.completion.is_some(), c.text.is_some()));
         let named = matches!(shape, None | Some((true, true, false) | (false, false, true)));
-        require(named, "columns", "needs `prompt` and `completion`, or `text` alone")
+        require(named, "columns", "needs `prompt` and `completion`, or `text` alone")?;
+        let differ =
+            self.columns.as_ref().is_none_or(|columns| columns.text.is_some() || columns.prompt != columns.completion);
+        require(differ, "columns", "names one column for both the prompt and the completion")
+    }
+
+    pub fn rows_in_a_step(&self) -> usize {
+        self.train_batch_size.saturating_mul(self.gradient_accumulation_steps).get()
     }
 
     /// Whether more of `metric_for_best_model` is better.

@@ -21,7 +21,8 @@ pub struct Syntax {
 impl From<serde_yaml::Error> for Syntax {
     fn from(error: serde_yaml::Error) -> Self {
         let message = error.to_string();
-        let message = message.split(" at line ").next().unwrap_or_default().into();
+        let message = message.split(" at line ").next().unwrap_or_default();
+        let message = message.replace("repetition limit exceeded", "its aliases expand too far");
         Self { message, offset: error.location().map(|location| location.index()) }
     }
 }

@@ -1,15 +1,14 @@
-//! A file's rows as tokens, in one flat buffer, with the counts that a user should see.
+//! A file's rows as tokens, in one flat buffer, with its first rows as a user is shown them.
 
 use std::{
-    collections::BTreeMap,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::{Content, Encoder, Reader, Row, Sequence, encode::Encoded, read::at_line};
+use super::{Content, Encoder, Reader, Row, Sequence, Stats, encode::Encoded, layout::Shards, read::at_line};
 use crate::{
     error::{Error, Result, bad},
     files::{Progress, Transfer, file_name},
@@ -28,39 +27,12 @@ pub struct Dataset {
     tokens: Vec<u32>,
     /// Where each sequence ends in `tokens`, and its row.
     sequences: Vec<(usize, u32)>,
-    /// Each row's line in the file.
+    /// Each row's line in the file. Shards count on from one another.
     lines: Vec<u32>,
     /// A hash of each row that has tokens, sorted.
     hashes: Vec<u64>,
     pub stats: Stats,
     pub samples: Vec<Sample>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Stats {
-    pub rows: usize,
-    /// More than the rows where a template rewrites earlier turns, and fewer where rows are dropped.
-    pub sequences: usize,
-    pub tokens: usize,
-    pub trained_tokens: usize,
-    pub longest: usize,
-    /// Rows that were cut at `max_seq_length`.
-    pub cut: usize,
-    /// Rows with nothing to train.
-    pub dropped: usize,
-    /// Bad rows under `bad_rows: skip`, and why the first was bad.
-    pub skipped: usize,
-    pub first_skipped: Option<String>,
-    /// Rows that repeat an earlier one.
-    pub duplicates: usize,
-    /// Sequences whose last trained token does not stop generation.
-    pub unstopped: usize,
-    /// How many rows lost each thing to the template.
-    pub left_out: BTreeMap<String, usize>,
-    /// The first row's columns that are not read.
-    pub unread: Vec<String>,
-    /// How many rows each inject op touched.
-    pub injected: BTreeMap<String, usize>,
 }
 
 /// One of the first rows, as the model sees it.
@@ -90,85 +62,64 @@ pub struct Selection<'a> {
 }
 
 impl Dataset {
-    pub fn load(path: &Path, selection: &Selection, progress: Progress) -> Result<Self> {
-        let Selection { reader, encoder, workers, limit, keep } = *selection;
-        let pool = rayon::ThreadPoolBuilder::new()
-            .num_threads(workers.map_or(0, |extra| extra + 1))
-            .build()
-            .map_err(Error::failure)?;
-        let mut dataset = Self { path: path.into(), ..Self::default() };
-        let mut waiting = Vec::new();
+    pub fn load(shards: &Shards, selection: &Selection, progress: Progress) -> Result<Self> {
+        let threads = selection.workers.map_or(0, |extra| extra + 1);
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(Error::failure)?;
+        let limit = selection.limit.unwrap_or(usize::MAX);
+        let mut dataset = Self { path: shards.name(), ..Self::default() };
         let mut index = 0;
-        let take_in = |dataset: &mut Self, rows: Vec<Result<Row>>| {
-            let encode = |row: Result<Row>| {
-                let row = row?;
-                encoder
-                    .encode(&row.content)
-                    .map_err(|error| at_line(error, path, row.line, ""))
-                    .map(|encoded| (row, encoded))
-            };
-            pool.install(|| rows.into_par_iter().map(encode).collect::<Vec<_>>()).into_iter().try_for_each(|row| {
-                match row {
-                    Ok((row, encoded)) => {
-                        dataset.push(row, &encoded, encoder);
-                        Ok(())
+        for (done, path) in shards.files().iter().enumerate() {
+            let lines_before = dataset.lines.last().map_or(0, |&line| line as usize);
+            let take_in = |dataset: &mut Self, rows: Vec<Result<Row>>| {
+                let encode = |row: Result<Row>| {
+                    let row = row?;
+                    let encoded =
+                        selection.encoder.encode(&row.content).map_err(|error| at_line(error, path, row.line, ""))?;
+                    Ok((Row { line: lines_before + row.line, ..row }, encoded))
+                };
+                for row in pool.install(|| rows.into_par_iter().map(encode).collect::<Vec<_>>()) {
+                    match row {
+                        Ok((row, encoded)) => dataset.push(row, &encoded, selection.encoder),
+                        Err(error) if selection.reader.skips => dataset.stats.count_skipped(&error),
+                        Err(error) => return Err(error),
                     }
-                    Err(error) if reader.skips => {
-                        dataset.stats.skipped += 1;
-                        dataset.stats.first_skipped.get_or_insert_with(|| error.headline().into());
-                        Ok(())
-                    }
-                    Err(error) => Err(error),
                 }
-            })
-        };
-        reader.read(path, &mut |row, share| {
-            let is_bad = row.is_err();
-            let limit = limit.unwrap_or(usize::MAX);
-            waiting.extend(Some(row).filter(|_| keep(index) || is_bad && !reader.skips));
-            index += 1;
-            // The first row goes alone, so that a template that never ends is found out at once.
-            if is_bad || waiting.len() >= CHUNK.min(limit - dataset.stats.rows).min(dataset.stats.rows + 1) {
-                take_in(&mut dataset, std::mem::take(&mut waiting))?;
-                progress(Transfer {
-                    what: format!("reading {}", file_name(path)),
-                    done: (share * 1000.0) as u64,
-                    total: 1000,
-                    in_bytes: false,
-                })?;
+                Ok(())
+            };
+            let mut waiting = Vec::new();
+            selection.reader.read(path, &mut |row, share| {
+                let is_bad = row.is_err();
+                if (selection.keep)(index) || is_bad && !selection.reader.skips {
+                    waiting.push(row);
+                }
+                index += 1;
+                // The first row goes alone, so that a template that never ends is found out at once.
+                if is_bad || waiting.len() >= CHUNK.min(limit - dataset.stats.rows).min(dataset.stats.rows + 1) {
+                    take_in(&mut dataset, std::mem::take(&mut waiting))?;
+                    let share = (done as f64 + share) / shards.files().len() as f64;
+                    progress(Transfer::share(format!("reading {}", file_name(&dataset.path)), share))?;
+                }
+                Ok(dataset.stats.rows < limit)
+            })?;
+            take_in(&mut dataset, waiting)?;
+            if dataset.stats.rows >= limit {
+                break;
             }
-            Ok(dataset.stats.rows < limit)
-        })?;
-        take_in(&mut dataset, waiting)?;
+        }
         dataset.finish()
     }
 
     fn push(&mut self, row: Row, encoded: &Encoded, encoder: &Encoder) {
-        let stats = &mut self.stats;
         for sequence in encoded.sequences() {
             self.tokens.extend(sequence.0);
-            self.sequences.push((self.tokens.len(), stats.rows as u32));
-            stats.trained_tokens += sequence.trained().count();
-            stats.longest = stats.longest.max(sequence.len());
-            stats.unstopped += usize::from(!encoder.stops.contains(&sequence.ids()[sequence.reply().end - 1]));
+            self.sequences.push((self.tokens.len(), self.stats.rows as u32));
         }
         let is_dropped = encoded.sequences.is_empty();
         if !is_dropped {
             self.hashes.push(BuildHasherDefault::<DefaultHasher>::default().hash_one(&encoded.sequences));
         }
         self.lines.push(row.line as u32);
-        if stats.rows == 0 {
-            stats.unread.clone_from(&row.unread);
-        }
-        stats.rows += 1;
-        stats.cut += usize::from(encoded.cut);
-        stats.dropped += usize::from(is_dropped);
-        let left_out: Vec<_> = encoded.left_out.iter().map(|what| what.to_string()).collect();
-        for (counts, names) in [(&mut stats.left_out, &left_out), (&mut stats.injected, &row.ops)] {
-            for name in names.iter().collect::<std::collections::BTreeSet<_>>() {
-                *counts.entry(name.clone()).or_default() += 1;
-            }
-        }
+        self.stats.count(&row, encoded, encoder);
         if self.samples.len() < SAMPLES {
             self.samples.push(Sample::of(row, encoded, (!is_dropped).then(|| self.sequences.len() - 1), encoder));
         }
@@ -178,8 +129,7 @@ impl Dataset {
         self.hashes.sort_unstable();
         self.tokens.shrink_to_fit();
         let stats = &mut self.stats;
-        stats.sequences = self.sequences.len();
-        stats.tokens = self.tokens.len();
+
         stats.duplicates = self.hashes.windows(2).filter(|pair| pair[0] == pair[1]).count();
         let file = near(&self.path);
         let rows = plural(stats.rows, "row");
@@ -272,31 +222,5 @@ impl Sample {
             cut: encoded.cut,
             ops: row.ops,
         }
-    }
-}
-
-impl Stats {
-    /// What went differently than a user may assume, in sentences.
-    pub fn warnings(&self, split: &str) -> Vec<String> {
-        let rows = |count| plural(count, &format!("{split} row"));
-        let first = self.first_skipped.as_deref().unwrap_or_default();
-        let counted = [
-            (self.cut, format!("{} cut at max_seq_length", rows(self.cut))),
-            (self.dropped, format!("{} dropped, with nothing to train", rows(self.dropped))),
-            (self.skipped, format!("{} skipped as bad; the first is {first}", rows(self.skipped))),
-        ];
-        let unread = (!self.unread.is_empty())
-            .then(|| format!("these {split} columns are not read: {}", crate::text::list(&self.unread)));
-        let left_out = self
-            .left_out
-            .iter()
-            .map(|(what, count)| format!("the chat template leaves {what} out of {}", rows(*count)));
-        counted
-            .into_iter()
-            .filter(|(count, _)| *count > 0)
-            .map(|(_, sentence)| sentence)
-            .chain(left_out)
-            .chain(unread)
-            .collect()
     }
 }

@@ -10,8 +10,10 @@ use jiff::civil::DateTime;
 use minijinja::{Value, value::Serde};
 
 use super::{
-    row::{Content, Record, message},
+    row::{Content, Record, is_trained_reply, message},
+    stats::Oddity,
     template::Template,
+    tokenise::{Token, Tokeniser},
 };
 use crate::{
     config::{TemplateChoice, TrainConfig},
@@ -39,6 +41,10 @@ impl<'a> Sequence<'a> {
         self.0.iter().map(|token| token & !TRAINED).collect()
     }
 
+    pub fn id(self, position: usize) -> u32 {
+        self.0[position] & !TRAINED
+    }
+
     pub fn is_trained(self, position: usize) -> bool {
         self.0[position] & TRAINED != 0
     }
@@ -62,6 +68,7 @@ pub struct Encoded {
     pub cut: bool,
     /// What the row has and the template did not write.
     pub left_out: Vec<&'static str>,
+    pub oddities: Vec<Oddity>,
 }
 
 impl Encoded {
@@ -79,6 +86,7 @@ struct Marked {
 
 pub struct Encoder {
     pub lexicon: Arc<Lexicon>,
+    tokeniser: Tokeniser,
     template: Option<Template>,
     /// The template's text, if it is not the model's own.
     pub own_template: Option<String>,
@@ -125,6 +133,7 @@ impl Encoder {
         let limit = config.max_seq_length;
         Ok(Self {
             lexicon: lexicon.clone(),
+            tokeniser: Tokeniser::new(lexicon),
             template,
             own_template,
             system_prompt,
@@ -149,6 +158,9 @@ impl Encoder {
 
     pub fn encode(&self, content: &Content) -> Result<Encoded> {
         let mut encoded = Encoded::default();
+        if content.has_empty_reply() {
+            encoded.oddities.push(Oddity::EmptyReply);
+        }
         let plain = |prompt: &str, completion: &str| {
             let eos = self.lexicon.eos().ok_or_else(|| bad!("the tokenizer has no EOS token to end the row with"))?;
             let text = [prompt, completion, eos].concat();
@@ -172,6 +184,9 @@ impl Encoder {
         for text in texts {
             let (tokens, cut) = self.tokens(&text, !templated)?;
             encoded.cut |= cut;
+            if self.has_doubled_end(&tokens) {
+                encoded.oddities.push(Oddity::DoubledEnd);
+            }
             encoded.sequences.extend(Some(tokens).filter(|tokens| tokens.iter().any(|token| token & TRAINED != 0)));
         }
         Ok(encoded)
@@ -199,10 +214,15 @@ impl Encoder {
         let mut texts = Vec::<Marked>::new();
         let mut unchecked = 0;
         let mut measure_at = 4 * self.limit.min(1 << 30);
-        for index in
-            (from + messages.len() - count..messages.len()).filter(|&index| messages[index]["role"] == "assistant")
+        for index in (from + messages.len() - count..messages.len()).filter(|&index| is_trained_reply(&messages[index]))
         {
-            let prompt = render(&turns[..index], true)?;
+            let prompt = match render(&turns[..index], true) {
+                Err(_) if index == 0 => {
+                    encoded.oddities.push(Oddity::UnpromptedReply);
+                    continue;
+                }
+                prompt => prompt?,
+            };
             // Each turn renders all before it, so a long conversation ends where the rest would be cut anyway.
             if prompt.len() > measure_at {
                 measure_at = 2 * prompt.len();
@@ -218,7 +238,14 @@ impl Encoder {
                 let stand_in =
                     render(&[&turns[..index], &values(&[message("assistant", PLACEHOLDER)])].concat(), false)?;
                 let before = stand_in.rfind(PLACEHOLDER).map_or(stand_in.as_str(), |at| &stand_in[..at]);
-                whole.floor_char_boundary(whole.bytes().zip(before.bytes()).take_while(|(a, b)| a == b).count())
+                let start =
+                    whole.floor_char_boundary(whole.bytes().zip(before.bytes()).take_while(|(a, b)| a == b).count());
+                if before == prompt && !prompt[start..].trim().is_empty() {
+                    refuse!(
+                        "the chat template begins this reply otherwise than its prompt does; has it reasoning, with thinking turned off?"
+                    );
+                }
+                start
             };
             let text = [&prompt, self.through_end_of_turn(&whole[start..], &messages[index])].concat();
             encoded.left_out.extend(messages[unchecked..=index].iter().filter_map(|message| left_out(message, &text)));
@@ -245,28 +272,34 @@ impl Encoder {
         let text = marked.text.as_str();
         let enough = self.limit.saturating_add(MARGIN);
         let mut taken = enough.saturating_mul(8);
-        let encoding = loop {
-            let encoding = self.lexicon.tokenizer.encode(&text[..text.floor_char_boundary(taken)], specials);
-            let encoding = encoding.map_err(|error| bad!("the tokenizer fails: {error}"))?;
-            if taken >= text.len() || encoding.len() > enough {
-                break encoding;
+        let tokens = loop {
+            let tokens = self.tokeniser.tokens(&text[..text.floor_char_boundary(taken)], specials)?;
+            if taken >= text.len() || tokens.len() > enough {
+                break tokens;
             }
             taken *= 2;
         };
-        let flagged = encoding.get_ids().iter().zip(encoding.get_offsets()).take(self.limit).enumerate().map(
-            |(at, (&id, &(left, right)))| {
-                if id as usize >= self.lexicon.size {
-                    refuse!(
-                        "the token {} is not among the model's {}",
-                        quote(&self.lexicon.decode(&[id], true)),
-                        self.lexicon.size
-                    );
-                }
-                let trained = at > 0 && marked.trained.iter().any(|span| left < span.end && right > span.start);
-                Ok(if trained { id | TRAINED } else { id })
-            },
-        );
-        Ok((flagged.collect::<Result<_>>()?, encoding.len() > self.limit))
+        let flag = |(position, Token { id, bytes }): (usize, &Token)| {
+            if *id as usize >= self.lexicon.size {
+                let token = quote(&self.lexicon.decode(&[*id], true));
+                refuse!("the token {token} is not among the model's {}", self.lexicon.size);
+            }
+            let is_trained = marked.trained.iter().any(|span| bytes.start < span.end && bytes.end > span.start);
+            Ok(if is_trained && position > 0 { id | TRAINED } else { *id })
+        };
+        let flagged = tokens.iter().take(self.limit).enumerate().map(flag).collect::<Result<_>>()?;
+        Ok((flagged, tokens.len() > self.limit))
+    }
+
+    /// Whether a text that had its own BOS or stop has been given another.
+    fn has_doubled_end(&self, tokens: &[u32]) -> bool {
+        let same = |pair: Option<&[u32; 2]>| {
+            pair.map(|pair| pair.map(|token| token & !TRAINED)).filter(|[a, b]| a == b).map(|[id, _]| id)
+        };
+        same(tokens.last_chunk()).is_some_and(|id| self.stops.contains(&id))
+            || same(tokens.first_chunk()).is_some_and(|id| {
+                self.lexicon.bos().and_then(|bos| self.lexicon.tokenizer.token_to_id(bos)) == Some(id)
+            })
     }
 }
 
@@ -281,8 +314,18 @@ fn left_out(message: &Record, text: &str) -> Option<&'static str> {
     if call.is_some_and(|name| !text.contains(name)) {
         return Some("a tool call");
     }
-    let word = message["content"].as_str()?.rsplit(|c: char| !c.is_alphanumeric()).find(|word| !word.is_empty())?;
-    (!text.contains(word)).then(|| match message["role"].as_str() {
+    let is_missing = |field: &str| {
+        let mut words = message
+            .get(field)
+            .and_then(serde_json::Value::as_str)
+            .unwrap_or_default()
+            .rsplit(|c: char| !c.is_alphanumeric());
+        words.find(|word| !word.is_empty()).is_some_and(|word| !text.contains(word))
+    };
+    if is_missing("reasoning_content") || is_missing("thinking") {
+        return Some("reasoning");
+    }
+    is_missing("content").then(|| match message["role"].as_str() {
         Some("user") => "a user message",
         Some("assistant") => "an assistant message",
         Some("tool") => "a tool's result",

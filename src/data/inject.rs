@@ -24,11 +24,23 @@ struct Op {
 }
 
 fn is_punctuation(c: char) -> bool {
-    ".,;:!?¡¿…\"“”„«»()[]—–、。！？".contains(c)
+    ".,;:!?¡¿…\"“”„«»()[]—–、。，！？".contains(c)
 }
 
 fn bare(word: &str) -> &str {
     word.trim_matches(is_punctuation)
+}
+
+/// Signs between words become spaces. Those inside a number stay, and Chinese and Japanese have no spaces.
+fn unpunctuated(text: &str) -> String {
+    let letters: Vec<char> = text.chars().collect();
+    let is_digit = |at: usize| letters.get(at).is_some_and(char::is_ascii_digit);
+    let kept = |(at, &letter): (usize, &char)| match letter {
+        '、' | '。' | '，' | '！' | '？' => None,
+        _ if !is_punctuation(letter) || is_digit(at.wrapping_sub(1)) && is_digit(at + 1) => Some(letter),
+        _ => Some(' '),
+    };
+    letters.iter().enumerate().filter_map(kept).collect()
 }
 
 impl Injector {
@@ -123,7 +135,7 @@ impl Injector {
                 (0, Vec::new())
             }
             OpName::DropPunctuation => {
-                *words = said(words);
+                *words = unpunctuated(&words.join(" ")).split_whitespace().map(String::from).collect();
                 (0, Vec::new())
             }
             OpName::Lowercase => {

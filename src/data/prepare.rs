@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     fmt,
     fs::{self, File},
+    io::{BufWriter, Write},
     path::{Path, PathBuf},
 };
 
@@ -11,11 +12,15 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Content, Reader, Row, Split, inject::Injector, read::at_line};
+use super::{
+    Content, Reader, Row, Split, Stats,
+    inject::Injector,
+    read::{REPORT_EVERY, at_line},
+};
 use crate::{
     config::Experiment,
     error::{FileResult, Result, bad},
-    files::{Staged, digest, read_json, write_json},
+    files::{Progress, Staged, Transfer, digest, read_json, write_json},
     random::Key,
     text::{near, plural},
 };
@@ -26,6 +31,8 @@ struct Manifest {
     /// All that the files were made from. Empty while they are being replaced.
     recipe: serde_json::Value,
     rows: [usize; 3],
+    #[serde(default)]
+    warnings: Vec<String>,
     /// For each file, the hashes that mean that nobody has edited it.
     files: BTreeMap<String, Vec<String>>,
 }
@@ -34,7 +41,7 @@ pub struct Outcome {
     pub folder: PathBuf,
     /// By [`Split`].
     pub rows: [usize; 3],
-    pub skipped: usize,
+    pub warnings: Vec<String>,
     /// False if the files were up to date.
     pub written: bool,
 }
@@ -43,13 +50,12 @@ impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [train, val, test] = self.rows;
         let verb = if self.written { "prepared" } else { "up to date:" };
-        write!(f, "{verb} {train} train, {val} val and {test} test rows in {}", near(&self.folder))?;
-        if self.skipped > 0 { write!(f, "; {} skipped", plural(self.skipped, "bad seed row")) } else { Ok(()) }
+        write!(f, "{verb} {train} train, {val} val and {test} test rows in {}", near(&self.folder))
     }
 }
 
 /// Writes the files if they are missing or stale. Nobody else prepares in that folder until the lock is dropped.
-pub fn prepare(experiment: &Experiment) -> Result<(Outcome, File)> {
+pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(Outcome, File)> {
     let folder = experiment.data_dir()?;
     let config = &experiment.train;
     let seed = experiment
@@ -71,25 +77,32 @@ pub fn prepare(experiment: &Experiment) -> Result<(Outcome, File)> {
 
     let record = folder.join(".prepared.json");
     let mut manifest: Manifest = if record.exists() { read_json(&record)? } else { Manifest::default() };
-    let outcome = |rows, skipped, written| Outcome { folder: folder.into(), rows, skipped, written };
-    if manifest.recipe == recipe && manifest.files.keys().all(|name| folder.join(name).exists()) {
-        return Ok((outcome(manifest.rows, 0, false), lock));
-    }
+    let outcome = |rows, warnings, written| Outcome { folder: folder.into(), rows, warnings, written };
     let names = Split::ALL.map(|split| format!("{}.jsonl", split.name()));
-    for (name, path) in names.iter().map(|name| (name, folder.join(name))).filter(|(_, path)| path.exists()) {
-        if !manifest.files.get(name).is_some_and(|ours| digest([&path]).is_ok_and(|hash| ours.contains(&hash))) {
-            let error = bad!("{} must be prepared again, but it was edited or is not `prepare`'s own", near(&path));
-            return Err(
-                error.note("Move it away, choose another `data_dir`, or remove `seed_path` to train on it as it is.")
-            );
-        }
+    let is_ours = |name: &String| {
+        manifest.files.get(name).is_some_and(|ours| digest([folder.join(name)]).is_ok_and(|hash| ours.contains(&hash)))
+    };
+    let edited =
+        names.iter().find(|name| folder.join(name).exists() && !is_ours(name)).map(|name| near(&folder.join(name)));
+    if manifest.recipe == recipe && manifest.files.keys().all(|name| folder.join(name).exists()) {
+        manifest
+            .warnings
+            .extend(edited.map(|file| format!("{file} has been edited since it was prepared, and is read as it is")));
+        return Ok((outcome(manifest.rows, manifest.warnings, false), lock));
     }
-    let (splits, skipped) = split(seed, experiment)?;
+    if let Some(file) = edited {
+        let error = bad!("{file} must be prepared again, but it was edited or is not `prepare`'s own");
+        return Err(
+            error.note("Move it away, choose another `data_dir`, or remove `seed_path` to train on it as it is.")
+        );
+    }
+    let (splits, stats) = split(seed, experiment, progress)?;
+    let mut unchanged = 0;
     let mut staged = Vec::new();
     let mut fresh = BTreeMap::new();
     for (name, rows) in names.iter().zip(&splits).filter(|(_, rows)| !rows.is_empty()) {
         let file = Staged::new(&folder.join(name))?;
-        fs::write(file.path(), lines(rows, seed, experiment)?).writing(&folder.join(name))?;
+        unchanged += write(rows, &file.path(), seed, experiment, progress)?;
         let hash = digest([file.path()])?;
         manifest.files.entry(name.clone()).or_default().push(hash.clone());
         fresh.insert(name.clone(), vec![hash]);
@@ -106,16 +119,21 @@ pub fn prepare(experiment: &Experiment) -> Result<(Outcome, File)> {
         fs::remove_file(&emptied).writing(&emptied)?;
     }
     let rows = splits.each_ref().map(Vec::len);
-    write_json(&record, &Manifest { recipe, rows, files: fresh })?;
-    Ok((outcome(rows, skipped, true), lock))
+    let warnings = warnings(&splits, &stats, unchanged, experiment);
+    write_json(&record, &Manifest { recipe, rows, warnings: warnings.clone(), files: fresh })?;
+    Ok((outcome(rows, warnings, true), lock))
 }
 
-/// The seed's rows by split, and how many were skipped. Rows with the same clean text stay together.
-fn split(seed: &Path, experiment: &Experiment) -> Result<([Vec<Row>; 3], usize)> {
+/// The seed's rows by split, and counts of what was not read. Rows with the same clean text stay together.
+fn split(seed: &Path, experiment: &Experiment, progress: Progress) -> Result<([Vec<Row>; 3], Stats)> {
     let reader = Reader::new(&experiment.train);
     let mut groups = IndexMap::<String, Vec<Row>>::new();
-    let mut skipped = 0;
-    reader.read(seed, &mut |row, _| {
+    let mut stats = Stats::default();
+    reader.read(seed, &mut |row, share| {
+        stats.rows += 1;
+        if stats.rows % REPORT_EVERY == 0 {
+            progress(Transfer::share("reading the seed file".into(), share))?;
+        }
         let keyed = row.and_then(|row| match &row.content {
             Content::Text(clean) | Content::Pair { completion: clean, .. } => {
                 Ok((clean.to_lowercase().split_whitespace().collect::<Vec<_>>().join(" "), row))
@@ -125,8 +143,11 @@ fn split(seed: &Path, experiment: &Experiment) -> Result<([Vec<Row>; 3], usize)>
             }
         });
         match keyed {
-            Ok((clean, row)) => groups.entry(clean).or_default().push(row),
-            Err(_) if reader.skips => skipped += 1,
+            Ok((clean, row)) => {
+                stats.count_unread(&row);
+                groups.entry(clean).or_insert_with(|| Vec::with_capacity(1)).push(row);
+            }
+            Err(error) if reader.skips => stats.count_skipped(&error),
             Err(error) => return Err(error),
         }
         Ok(true)
@@ -146,14 +167,34 @@ fn split(seed: &Path, experiment: &Experiment) -> Result<([Vec<Row>; 3], usize)>
         placed += group.len();
         splits[split].extend(group);
     }
-    Ok((splits, skipped))
+    Ok((splits, stats))
 }
 
-/// One split as JSON Lines. Given pairs are left as they are.
-fn lines(rows: &[Row], seed: &Path, experiment: &Experiment) -> Result<String> {
+/// What a user may not expect of the prepared rows, of which inject left some `unchanged`.
+fn warnings(splits: &[Vec<Row>; 3], stats: &Stats, unchanged: usize, experiment: &Experiment) -> Vec<String> {
+    let sentences = splits.iter().flatten().filter(|row| matches!(row.content, Content::Text(_))).count();
+    let mut warnings = stats.warnings("seed");
+    if sentences == 0 && !experiment.inject.ops.is_empty() {
+        warnings.push("inject's `ops` change nothing, since the seed file holds only pairs".into());
+    }
+    if 2 * unchanged > sentences {
+        warnings.push(format!(
+            "no op changed {unchanged} of {}, which will teach copying",
+            plural(sentences, "seed sentence")
+        ));
+    }
+    warnings
+}
+
+/// Writes one split as JSON Lines, with given pairs as they are. Gives how many sentences no op changed.
+fn write(rows: &[Row], path: &Path, seed: &Path, experiment: &Experiment, progress: Progress) -> Result<usize> {
+    fn clean(row: &Row) -> &str {
+        if let Content::Text(clean) = &row.content { clean } else { "" }
+    }
     let injector = Injector::new(&experiment.inject, &experiment.train.language)?;
-    let clean = |row: &Row| if let Content::Text(clean) = &row.content { clean.clone() } else { String::new() };
-    let mut text = String::new();
+    let folder = experiment.data_dir()?;
+    let mut file = BufWriter::new(File::create(path).writing(folder)?);
+    let mut unchanged = 0;
     for (index, row) in rows.iter().enumerate() {
         let line = match &row.content {
             Content::Pair { system: None, prompt, completion } => json!({"prompt": prompt, "completion": completion}),
@@ -164,15 +205,19 @@ fn lines(rows: &[Row], seed: &Path, experiment: &Experiment) -> Result<String> {
                 let error = bad!(
                     "a clean sentence needs `ops` in inject.yaml to make its input: with none, it would teach copying"
                 );
-                return Err(at_line(error, seed, row.line, &clean(row)));
+                return Err(at_line(error, seed, row.line, clean(row)));
             }
             _ => {
-                let draws = Key(experiment.data.random_seed).named(&clean(row)).with(index as u64).draws();
-                let (noisy, ops) = injector.inject(&clean(row), &clean(&rows[(index + 1) % rows.len()]), draws);
+                let draws = Key(experiment.data.random_seed).named(clean(row)).with(index as u64).draws();
+                let (noisy, ops) = injector.inject(clean(row), clean(&rows[(index + 1) % rows.len()]), draws);
+                unchanged += usize::from(ops.is_empty());
                 json!({"prompt": noisy, "completion": clean(row), "injected": ops})
             }
         };
-        text += &format!("{line}\n");
+        writeln!(file, "{line}").writing(folder)?;
+        if (index + 1) % REPORT_EVERY == 0 {
+            progress(Transfer::share("preparing the rows".into(), index as f64 / rows.len() as f64))?;
+        }
     }
-    Ok(text)
+    file.flush().writing(folder).map(|()| unchanged)
 }

@@ -10,6 +10,7 @@ use crate::{
 
 pub type Record = Map<String, Value>;
 
+const CHATS: [&str; 2] = ["messages", "conversations"];
 const PAIRS: [(&str, &str); 4] =
     [("prompt", "completion"), ("input", "output"), ("question", "answer"), ("raw", "clean")];
 
@@ -38,6 +39,25 @@ pub enum Content {
         tools: Option<Value>,
         from: usize,
     },
+}
+
+impl Content {
+    pub fn has_empty_reply(&self) -> bool {
+        let is_empty = |reply: &Record| {
+            reply["content"].as_str().is_some_and(|text| text.trim().is_empty()) && !reply.contains_key("tool_calls")
+        };
+        match self {
+            Self::Text(reply) | Self::Pair { completion: reply, .. } => reply.trim().is_empty(),
+            Self::Chat { messages, .. } => {
+                messages.iter().any(|message| is_trained_reply(message) && is_empty(message))
+            }
+        }
+    }
+}
+
+/// An assistant's turn, unless it has OpenAI's `weight` of 0.
+pub fn is_trained_reply(message: &Record) -> bool {
+    message["role"] == "assistant" && message.get("weight").and_then(Value::as_f64) != Some(0.0)
 }
 
 /// The columns that a row is read from.
@@ -71,8 +91,10 @@ impl<'a> Shape<'a> {
             Some(Columns { text, .. }) => text.as_deref().map(Self::Text).filter(fits),
             None => {
                 let pairs = PAIRS.map(|(prompt, completion)| Self::Pair(prompt, completion));
-                [Self::Chat("messages"), Self::Chat("conversations"), Self::Alpaca]
+                CHATS
+                    .map(Self::Chat)
                     .into_iter()
+                    .chain([Self::Alpaca])
                     .chain(pairs)
                     .chain([Self::Text("text")])
                     .find(fits)
@@ -83,13 +105,12 @@ impl<'a> Shape<'a> {
     /// Lists the columns that were found, and the YAML that would map them.
     pub fn none_fits(names: &[&str], columns: Option<&Columns>) -> Error {
         let found = list(names.iter().map(|name| quote(name.trim())));
-        let yaml = |name: &&str| Value::from(crate::text::clip(name.trim(), 100).as_ref()).to_string();
-        let mapping =
-            match &names.iter().filter(|name| !["", "id"].contains(&name.trim())).map(yaml).collect::<Vec<_>>()[..] {
-                [prompt, completion, ..] => format!("{{prompt: {prompt}, completion: {completion}}}"),
-                [text] => format!("{{text: {text}}}"),
-                [] => "{prompt: …, completion: …}".into(),
-            };
+        let yaml = |name: &str| Value::from(crate::text::clip(name.trim(), 100).as_ref()).to_string();
+        let mapping = match likeliest(names)[..] {
+            [prompt, completion, ..] => format!("{{prompt: {}, completion: {}}}", yaml(prompt), yaml(completion)),
+            [text] => format!("{{text: {}}}", yaml(text)),
+            [] => "{prompt: …, completion: …}".into(),
+        };
         let wanted = columns.iter().flat_map(|columns| [&columns.prompt, &columns.completion, &columns.text]).flatten();
         let problem = match columns {
             Some(_) => bad!("`columns` names {}, and the columns are {found}", list(wanted.map(|name| quote(name)))),
@@ -99,10 +120,31 @@ impl<'a> Shape<'a> {
     }
 }
 
+/// The columns, with the likeliest prompt first and the likeliest completion second.
+fn likeliest<'a>(names: &[&'a str]) -> Vec<&'a str> {
+    const ASKS: [&str; 9] =
+        ["prompt", "instruction", "question", "query", "input", "request", "source", "user", "text"];
+    const ANSWERS: [&str; 9] =
+        ["completion", "response", "answer", "output", "reply", "target", "summary", "assistant", "label"];
+    let is_index =
+        |name: &str| ["", "id", "index", "idx"].iter().any(|index| same_name(name, index)) || name.ends_with("_id");
+    let mut rest: Vec<_> = names.iter().copied().filter(|name| !is_index(name)).collect();
+    let known = [ASKS, ANSWERS].map(|usual| {
+        let place = usual.iter().find_map(|usual| rest.iter().position(|name| same_name(name, usual)));
+        place.map(|place| rest.remove(place))
+    });
+    let mut rest = rest.into_iter();
+    known.into_iter().filter_map(|known| known.or_else(|| rest.next())).collect()
+}
+
 impl Row {
     pub fn of(record: Record, line: usize, columns: Option<&Columns>) -> Result<Self> {
         let names: Vec<_> = record.keys().map(String::as_str).collect();
-        let shape = Shape::among(&names, columns).ok_or_else(|| Shape::none_fits(&names, columns))?;
+        // A table that mixes conversations and pairs has every column in every row.
+        let is_absent = |name: &&str| record[*name].is_null() && CHATS.iter().any(|chat| same_name(name, chat));
+        let present: Vec<_> = names.iter().copied().filter(|name| !is_absent(name)).collect();
+        let shape = Shape::among(&present, columns).or_else(|| Shape::among(&names, columns));
+        let shape = shape.ok_or_else(|| Shape::none_fits(&names, columns))?;
         let mut cells = Cells(record);
         let content = match shape {
             Shape::Text(column) => Content::Text(cells.required(column)?),
@@ -120,7 +162,10 @@ impl Row {
             Shape::Pair(prompt, completion) => match (cells.take(prompt)?, cells.take(completion)?) {
                 (asked @ Value::Array(_), answered) => {
                     let asked = turns(asked, prompt)?;
-                    let answered = turns(answered, completion)?;
+                    let answered = match answered {
+                        Value::String(reply) => vec![message("assistant", &reply)],
+                        other => turns(other, completion)?,
+                    };
                     Content::Chat { from: asked.len(), messages: [asked, answered].concat(), tools: cells.tools()? }
                 }
                 (asked, answered) => Content::Pair {
@@ -169,7 +214,9 @@ fn text(value: Value, name: &str) -> Result<String> {
         Value::String(text) => Ok(text),
         Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
         Value::Null => refuse!("{} is empty", quote(name)),
-        Value::Array(_) | Value::Object(_) => refuse!("{} must be text, but is a list or an object", quote(name)),
+        Value::Array(_) | Value::Object(_) => {
+            refuse!("{} must be text, but is a list, an object or binary data", quote(name))
+        }
     }
 }
 
@@ -218,6 +265,10 @@ fn turn(given: Value) -> Result<Record> {
     let mut take = |names: [&str; 2]| names.iter().find_map(|name| fields.shift_remove(*name));
     let role = text(take(["role", "from"]).unwrap_or_default(), "role")?;
     let content = take(["content", "value"]);
+    // OpenAI's older form of a tool call.
+    if let Some(call) = fields.shift_remove("function_call") {
+        fields.insert("tool_calls".into(), json!([{"type": "function", "function": call}]));
+    }
     let role = match role.trim().to_lowercase().as_str() {
         "user" | "human" => "user",
         "assistant" | "gpt" | "model" => "assistant",

@@ -1,17 +1,15 @@
 //! Chat templates, rendered as transformers renders them.
 
-use std::io::{self, Write};
+use std::{
+    cell::Cell,
+    io::{self, Write},
+};
 
 use fancy_regex::Regex;
 use jiff::civil::DateTime;
-use minijinja::{
-    Environment, Error as Failure, ErrorKind, Value,
-    syntax::SyntaxConfig,
-    value::{Kwargs, Serde},
-};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
+use minijinja::{Environment, Error as Failure, ErrorKind, Value, syntax::SyntaxConfig, value::Serde};
 
+use super::python_json::to_json;
 use crate::{
     error::{Error, Result, bad},
     text::clip,
@@ -20,6 +18,10 @@ use crate::{
 /// Instructions for one rendering. Real templates use about a hundred for each message.
 const FUEL: u64 = 2_000_000;
 const LARGEST_OUTPUT: usize = 64 << 20;
+/// The bytes that one rendering may copy as it builds up texts, which fuel does not count.
+const MOST_COPIED: usize = 512 << 20;
+
+thread_local!(static COPIED: Cell<usize> = const { Cell::new(0) });
 
 pub struct Template {
     environment: Environment<'static>,
@@ -49,18 +51,11 @@ impl Template {
         for (name, value) in variables {
             environment.add_global(name, Serde(value));
         }
-        // `{% generation %}` only marks what to train, which is found here without it.
-        let marks = Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})").map_err(Error::failure)?;
+        environment.add_test("affordable", is_affordable);
         for (name, source) in [("chat", Some(source)), ("tools", for_tools)] {
-            let plain = source.map(|source| {
-                marks.replace_all(source, |mark: &fancy_regex::Captures| {
-                    format!("{}{}{}", &mark[1], if mark.get(2).is_some() { "endif" } else { "if true" }, &mark[3])
-                })
-            });
-            plain
-                .map(|plain| environment.add_template_owned(name, plain.replace("\r\n", "\n")))
-                .transpose()
-                .map_err(failed)?;
+            if let Some(source) = source {
+                environment.add_template_owned(name, rewritten(source)?).map_err(failed)?;
+            }
         }
         Ok(Self { environment, has_tool_form: for_tools.is_some() })
     }
@@ -74,6 +69,7 @@ impl Template {
             ("documents", Value::from(())),
             ("add_generation_prompt", Value::from(open_turn)),
         ]);
+        COPIED.set(0);
         let mut output = Bounded(Vec::with_capacity(512));
         self.environment
             .get_template(name)
@@ -81,6 +77,29 @@ impl Template {
             .map_err(failed)?;
         String::from_utf8(output.0).map_err(Error::failure)
     }
+}
+
+/// The same template, on the same lines, as minijinja can run it within limits.
+fn rewritten(source: &str) -> Result<String> {
+    let rules = [
+        // `{% generation %}` only marks what to train, which is found here without it.
+        (r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", "${1}if true$2"),
+        (r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", "${1}endif$2"),
+        // Only a namespace carries a text from one pass of a loop to the next, so that is where it is measured.
+        (r"(\{%[-+]?\s*)set +(\w+\.\w+) *=", "${1}if $2 is affordable %}{% endif %}{% set $2 ="),
+    ];
+    rules.into_iter().try_fold(source.replace("\r\n", "\n"), |source, (pattern, replacement)| {
+        Ok(Regex::new(pattern).map_err(Error::failure)?.replace_all(&source, replacement).into_owned())
+    })
+}
+
+fn is_affordable(value: Value) -> Result<bool, Failure> {
+    let bytes = value.as_str().map_or_else(|| value.len().unwrap_or(0) * size_of::<Value>(), str::len);
+    COPIED.set(COPIED.get() + bytes);
+    if bytes > LARGEST_OUTPUT / 2 || COPIED.get() > MOST_COPIED {
+        return Err(Failure::new(ErrorKind::InvalidOperation, "it builds up a value that does not end"));
+    }
+    Ok(true)
 }
 
 fn failed(error: Failure) -> Error {
@@ -107,51 +126,5 @@ impl Write for Bounded {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-/// Python's `json.dumps`, as transformers calls it. Jinja's own filter would escape HTML.
-fn to_json(value: Value, options: Kwargs) -> Result<String, Failure> {
-    let invalid = |error: serde_json::Error| Failure::new(ErrorKind::InvalidOperation, error.to_string());
-    let mut value = serde_json::to_value(&value).map_err(invalid)?;
-    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
-        value.sort_all_objects();
-    }
-    let mut bytes = Vec::new();
-    match (options.get::<Option<usize>>("indent")?, options.get::<Option<Vec<String>>>("separators")?.as_deref()) {
-        (Some(indent), _) => value.serialize(&mut Serializer::with_formatter(
-            &mut bytes,
-            PrettyFormatter::with_indent(&vec![b' '; indent.min(64)]),
-        )),
-        (None, Some([items, keys])) => {
-            value.serialize(&mut Serializer::with_formatter(&mut bytes, Separated(items, keys)))
-        }
-        (None, _) => value.serialize(&mut Serializer::with_formatter(&mut bytes, Separated(", ", ": "))),
-    }
-    .map_err(invalid)?;
-    let text = String::from_utf8_lossy(&bytes);
-    if options.get::<Option<bool>>("ensure_ascii")? != Some(true) {
-        return Ok(text.into());
-    }
-    Ok(text
-        .encode_utf16()
-        .map(|unit| if unit < 128 { char::from(unit as u8).into() } else { format!("\\u{unit:04x}") })
-        .collect())
-}
-
-/// What stands between items, and after a key.
-struct Separated<'a>(&'a str, &'a str);
-
-impl Formatter for Separated<'_> {
-    fn begin_array_value<W: ?Sized + Write>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
-        writer.write_all(if first { b"" } else { self.0.as_bytes() })
-    }
-
-    fn begin_object_key<W: ?Sized + Write>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
-        self.begin_array_value(writer, first)
-    }
-
-    fn begin_object_value<W: ?Sized + Write>(&mut self, writer: &mut W) -> io::Result<()> {
-        writer.write_all(self.1.as_bytes())
     }
 }

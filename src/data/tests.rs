@@ -35,6 +35,8 @@ fn a_file_reads_the_same_however_it_was_saved() {
         ("a.csv", "prompt,completion\n\"a, \"\"é\"\"\nb\",1.50\nc,42".as_bytes(), [2, 4]),
         ("a.CSV", "\u{feff}sep=;\r\nMy rows;;\r\n\r\nid;Answer ;QUESTION\r\n1;1.50;\"a, \"\"é\"\"\r\nb\"\r\n;;\r\n2;42;c;;\r\n".as_bytes(), [5, 8]),
         ("a.tsv", &utf16, [2, 4]),
+        ("a.txt", &utf16, [2, 4]),
+        ("a.csv", "prompt,completion\r\"a, \"\"é\"\"\nb\",1.50\rc,42\r".as_bytes(), [2, 4]),
         ("a.jsonl", "\u{feff}{\"raw\": \"a, \\\"é\\\"\\nb\", \"clean\": \"1.50\"}\r\n\r\n{\"Input\": \"c\", \"output\": 42}".as_bytes(), [1, 3]),
         ("a.json", "[\n {\"instruction\": \"a, \\\"é\\\"\\nb\", \"input\": \"\",\n \"output\": \"1.50\"},\n {\"prompt\": \"c\", \"completion\": 42}\n]".as_bytes(), [2, 4]),
     ] {
@@ -47,7 +49,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
 fn parquet_reads_like_the_rest() {
     use parquet::{data_type::ByteArrayType, file::writer::SerializedFileWriter, schema::parser::parse_message_type};
     let schema =
-        parse_message_type("message m { required binary prompt (UTF8); required binary completion (UTF8); }").unwrap();
+        parse_message_type("message m { required binary prompt (UTF8); required binary completion; }").unwrap();
     let mut file = SerializedFileWriter::new(Vec::new(), schema.into(), Default::default()).unwrap();
     let mut group = file.next_row_group().unwrap();
     for text in ["é?", "é!"] {
@@ -81,6 +83,17 @@ fn a_bad_row_is_an_error_with_its_line_and_cause() {
         ("a.txt", format!("a\n{huge}").into(), ":2: the row is larger than the limit of 16 MiB"),
         ("a.csv", format!("text\n{huge}").into(), ":2: the row is larger"),
         ("a.json", format!("[\n\"{huge}\"]").into(), ":2: the row is larger"),
+        (
+            "a.csv",
+            "request,kind\nhello,chat\nsend it,text\nring,call".into(),
+            ":1: no known kind of row has the columns `request`, `kind`",
+        ),
+        (
+            "a.csv",
+            "ID,instruction,context,Response\n1,a,b,c".into(),
+            "{prompt: \"instruction\", completion: \"Response\"}",
+        ),
+        ("a.txt", "h\0i\0".into(), ":1: this is not UTF-8"),
         ("a.xlsx", Vec::new(), "is of no kind that can be read"),
     ] {
         let message = read(name, contents).unwrap_err().to_string();
@@ -179,6 +192,84 @@ fn tools_reach_the_template_as_python_would_write_them() {
 }
 
 #[test]
+fn json_in_a_template_has_pythons_numbers_and_layout() {
+    let template = "{{ tools | tojson(indent=1) }};{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}";
+    let row = json!({"messages": [{"role": "assistant", "content": "a"}], "tools": [{"x": [1e-5, 1e16, 0.0001, 2.0, 3], "y": {}}]});
+    let expected = "[\n {\n  \"x\": [\n   1e-05,\n   1e+16,\n   0.0001,\n   2.0,\n   3\n  ],\n  \"y\": {}\n }\n]";
+    let (found, _) = masks(&encoder(Some(template), &[]).unwrap(), row);
+    assert_eq!(found, [format!("{expected};[a$]")]);
+}
+
+#[test]
+fn a_messages_other_fields_are_honoured_or_reported() {
+    let template = "{{ messages[0].role[0] }};{% for m in messages %}{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }}<|im_end|>{% endfor %}";
+    let encoder = encoder(Some(template), &[]).unwrap();
+    let asked = json!({"role": "user", "content": "1"});
+    let row = json!({"prompt": null, "messages": [
+        {"role": "assistant", "content": "0"}, asked, {"role": "assistant", "content": "2", "weight": 0},
+        asked, {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}, "reasoning_content": "why"},
+    ]});
+    assert_eq!(masks(&encoder, row), (vec!["a;0$1$2$1$[f$]".into()], vec!["reasoning"]));
+    assert_eq!(masks(&encoder, json!({"messages": null, "prompt": [asked], "completion": "2"})).0, ["u;1$[2$]"]);
+    let oddities = |content| encoder.encode(&content).unwrap().oddities;
+    assert_eq!(oddities(pair("a", " ")), [stats::Oddity::EmptyReply]);
+    assert_eq!(oddities(Content::Text("<s>a".into())), [stats::Oddity::DoubledEnd]);
+    assert_eq!(oddities(pair("a", "b<|im_end|>")), [stats::Oddity::DoubledEnd]);
+}
+
+#[test]
+fn reasoning_after_a_prompt_that_has_closed_it_is_refused() {
+    let template = "{% for m in messages %}{% if m.role == 'assistant' %}({{ m.thinking }}){% endif %}{{ m.content }}<|im_end|>{% endfor %}{{ '()' if add_generation_prompt }}";
+    let row = json!({"messages": [{"role": "user", "content": "1"}, {"role": "assistant", "content": "2", "thinking": "why"}]});
+    let content = Row::of(row.as_object().unwrap().clone(), 1, None).unwrap().content;
+    assert!(
+        encoder(Some(template), &[])
+            .unwrap()
+            .encode(&content)
+            .err()
+            .unwrap()
+            .to_string()
+            .contains("thinking turned off")
+    );
+}
+
+#[test]
+fn shards_are_read_in_order_wherever_the_hub_puts_them_and_only_if_all_are_there() {
+    let load = |names: &[&str]| {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, number) in names.iter().zip(1..) {
+            fs::create_dir_all(folder.path().join(name).with_file_name("")).unwrap();
+            let mut row = json!({"prompt": number, "completion": "a"});
+            row[format!("extra{number}")] = 0.into();
+            fs::write(folder.path().join(name), row.to_string()).unwrap();
+        }
+        let experiment = experiment("llama", &[&format!("data_dir={}", folder.path().display())]);
+        Corpus::load(&experiment, &Model::named(&case("models/llama")).unwrap().lexicon, now(), &mut |_| Ok(()))
+    };
+    for names in [
+        ["train-00000-of-00002.jsonl", "train-00001-of-00002.jsonl"],
+        ["data/train-00000-of-00002-ab12.jsonl", "data/train-00001-of-00002-cd34.jsonl"],
+        ["train/0000.jsonl", "train/0001.jsonl"],
+    ] {
+        let corpus = load(&names).unwrap();
+        let rows: Vec<_> = corpus.train.samples.iter().map(|sample| (sample.line, sample.input.as_str())).collect();
+        assert_eq!(rows, [(1, "1"), (2, "2")]);
+        assert_eq!(corpus.warnings, ["these train columns are not read: extra1, extra2"]);
+    }
+    assert!(load(&["train-00000-of-00002.jsonl"]).err().unwrap().to_string().contains("is one of 2 shards, and 1"));
+    assert!(load(&["train.jsonl", "train.json"]).err().unwrap().to_string().contains("several train files"));
+    assert!(load(&["train.jsonl", "eval.jsonl"]).unwrap().warnings[0].ends_with("and not eval.jsonl"));
+}
+
+#[test]
+fn an_open_quote_that_swallows_rows_is_never_skipped() {
+    let file = tempfile::Builder::new().suffix(".csv").tempfile().unwrap();
+    fs::write(&file, "prompt,completion\na,b\n\"c,d\ne,f\ng,h\n").unwrap();
+    let error = Reader { columns: None, skips: true }.read(file.path(), &mut |_, _| Ok(true)).unwrap_err();
+    assert!(error.to_string().ends_with("The value runs on to line 5."), "{error}");
+}
+
+#[test]
 fn without_a_template_text_is_joined_and_ended() {
     let plain = encoder(None, &["chat_template=none"]).unwrap();
     assert_eq!(masks(&plain, json!({"prompt": "1+1=", "completion": "2"})).0, ["<s>1+1=[2$]"]);
@@ -192,7 +283,15 @@ fn without_a_template_text_is_joined_and_ended() {
 #[test]
 fn a_template_that_never_ends_is_stopped() {
     let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% for c in range(9999) %}{% endfor %}{% endfor %}{% endfor %}";
-    assert!(encoder(Some(endless), &[]).err().unwrap().to_string().contains("does not end"));
+    let growing = |step: &str| {
+        format!(
+            "{{% set ns = namespace(s='ab') %}}{}",
+            endless.replacen("{% endfor", &format!("{{%- set ns.s = {step} -%}}{{% endfor"), 1)
+        )
+    };
+    for template in [endless.into(), growing("ns.s ~ ns.s"), growing("ns.s + 'x'")] {
+        assert!(encoder(Some(&template), &[]).err().unwrap().to_string().contains("does not end"), "{template}");
+    }
 }
 
 fn injector(ops: Value, language: &str) -> Result<Injector> {
@@ -229,6 +328,12 @@ fn each_op_makes_its_own_kind_of_noise() {
             .contains("no word lists for the language `fi`; there are en, de")
     );
     assert!(injector(json!({"typo": 1}), "fi").is_ok());
+    let (bare, _) = injector(json!({"drop_punctuation": 1}), "en").unwrap().inject(
+        "So—yes,at 3.50: 你好，世界。",
+        "",
+        Key(0).draws(),
+    );
+    assert_eq!(bare, "So yes at 3.50 你好世界");
 }
 
 fn seeded_experiment(folder: &Path, more: &[&str]) -> Experiment {
@@ -242,7 +347,8 @@ fn seeded_experiment(folder: &Path, more: &[&str]) -> Experiment {
 #[test]
 fn prepare_repeats_itself_leaks_nothing_and_replaces_only_its_own_files() {
     let folder = tempfile::tempdir().unwrap();
-    let with = |more: &[&str]| prepare(&seeded_experiment(folder.path(), more)).map(|(outcome, _)| outcome);
+    let with =
+        |more: &[&str]| prepare(&seeded_experiment(folder.path(), more), &mut |_| Ok(())).map(|(outcome, _)| outcome);
     let file = |name: &str| folder.path().join("data").join(name);
     fs::write(
         folder.path().join("seed.txt"),
@@ -258,7 +364,9 @@ fn prepare_repeats_itself_leaks_nothing_and_replaces_only_its_own_files() {
     assert_eq!(fs::read_to_string(file("train.jsonl")).unwrap(), first[0]);
 
     assert!(with(&["ops={}"]).err().unwrap().to_string().contains("it would teach copying"));
+    assert_eq!(with(&[]).unwrap().warnings, [""; 0]);
     fs::write(file("val.jsonl"), "mine").unwrap();
+    assert!(with(&[]).unwrap().warnings[0].contains("has been edited"));
     assert!(with(&["random_seed=1"]).err().unwrap().to_string().contains("was edited"));
     assert_eq!(["train.jsonl", "val.jsonl"].map(|name| fs::read_to_string(file(name)).unwrap()), [&first[0], "mine"]);
 }

@@ -255,7 +255,11 @@ impl Stage {
             return true;
         }
         let registry = self.deck.scales.registry().clone();
+        let modules = self.deck.modules.clone();
         let applied = self.deck.apply(&desk.mix, &mut board.progress(Event::Loading));
+        if self.deck.modules != modules {
+            self.previews.forget_base();
+        }
         board.post(Event::Loading(None));
         match &applied {
             Ok(warnings) => warnings.iter().for_each(|warning| board.notice(Weight::Passing, warning)),

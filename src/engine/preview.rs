@@ -96,6 +96,17 @@ impl Previews {
         self.sizes.remove(path);
     }
 
+    /// The base model has changed, as when its new modules have.
+    pub fn forget_base(&mut self) {
+        if let Some(known) = &mut self.probe {
+            known.reply = None;
+            known.baseline = None;
+        }
+        self.scored = false;
+        self.replied = false;
+        self.curve = Curve::default();
+    }
+
     /// The figures first, since they are quickest, and then the two replies.
     pub fn preview(&mut self, scene: &Scene) -> Result<()> {
         let board = scene.board;

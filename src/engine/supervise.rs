@@ -111,6 +111,9 @@ impl<'a> Session<'a> {
         self.view.memory = Some(stage.setup.placement.used_memory());
         self.view.gpu = stage.setup.placement.gpu();
         stage.previews.outdate(&self.path, &board);
+        if stage.setup.model.blueprint.is_some() {
+            stage.previews.forget_base();
+        }
         let scene = Scene {
             board: &board,
             epoch: board.epoch(),

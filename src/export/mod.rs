@@ -94,7 +94,7 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
     if *format != Format::Merged && model.blueprint.is_some() {
         refuse!("a model with an edited graph exports only as a whole model: use `--format merged`");
     }
-    let pairs = (*format != Format::Merged).then(|| plain::pairs(&deck.scales)).transpose()?.unwrap_or_default();
+    let pairs = (*format != Format::Merged).then(|| plain::pairs(&deck.scales, dtype)).transpose()?.unwrap_or_default();
     // The parents are made last, so that a failure leaves none behind.
     let nearest = out.ancestors().find(|path| path.parent().is_some_and(Path::exists)).unwrap_or(out);
     let staged = Staged::new(nearest)?;
@@ -110,10 +110,12 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
             // These are the ranks that vLLM offers.
             let room = [32, 64, 128, 256, 320, 512].into_iter().find(|&room| room >= rank).unwrap_or(rank);
             let flag = if rank > 16 { format!(" --max-lora-rank {room}") } else { String::new() };
-            vec![format!(
-                "vllm serve {base} --enable-lora --lora-modules {}{flag}",
-                shell_word(&format!("mix={}", near(out)))
-            )]
+            let named = shell_word(&format!("mix={}", near(out)));
+            vec![if model.is_standard() {
+                format!("vllm serve {base} --enable-lora --lora-modules {named}{flag}")
+            } else {
+                format!("loradeck generate --model {base} --adapter {named} --prompt TEXT")
+            }]
         }
         Format::GgufAdapter => {
             gguf::write(&made, &model.host, &pairs, dtype.unwrap_or(DType::F32))?;

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Each module's A and B, in the model's order, with all scale in B.
-pub fn pairs(scales: &Scales) -> Result<Vec<(&HostModule, [Tensor; 2])>> {
+pub fn pairs(scales: &Scales, dtype: Option<DType>) -> Result<Vec<(&HostModule, [Tensor; 2])>> {
     let registry = scales.registry();
     let mut terms = BTreeMap::<_, (_, Vec<_>, Vec<_>)>::new();
     for (name, span) in registry.adapters() {
@@ -27,7 +27,15 @@ pub fn pairs(scales: &Scales) -> Result<Vec<(&HostModule, [Tensor; 2])>> {
             };
             let (_, all_a, all_b) = terms.entry(part.module.id).or_insert((&part.module, Vec::new(), Vec::new()));
             all_a.push(factors.a.tensor()?.detach().to_device(&Device::Cpu)?);
-            all_b.push((factors.b.tensor()?.detach().to_device(&Device::Cpu)? * f64::from(scales.scale(index)))?);
+            let b = (factors.b.tensor()?.detach().to_device(&Device::Cpu)? * f64::from(scales.scale(index)))?;
+            let largest = b.abs()?.max_all()?.to_dtype(dtype.unwrap_or(DType::F32))?.to_dtype(DType::F32)?;
+            if !largest.to_scalar::<f32>()?.is_finite() {
+                refuse!(
+                    "at its scale, {} has values too large to store: try a smaller one, or `--dtype f32`",
+                    quote(name)
+                );
+            }
+            all_b.push(b);
         }
     }
     if terms.is_empty() {

@@ -20,6 +20,13 @@ pub struct Transfer {
     pub in_bytes: bool,
 }
 
+impl Transfer {
+    /// For work of which only the share that is done is known.
+    pub fn share(what: String, share: f64) -> Self {
+        Self { what, done: (share * 1000.0) as u64, total: 1000, in_bytes: false }
+    }
+}
+
 /// Told of progress. An error from it abandons the work.
 pub type Progress<'a> = &'a mut dyn FnMut(Transfer) -> Result<()>;
 

@@ -101,6 +101,18 @@ impl TensorFile {
         }
     }
 
+    /// A checksum of the tensor's bytes, which are never all in memory.
+    pub fn checksum(&self, name: &str) -> Result<u32> {
+        let (start, end) = self.info(name)?.data_offsets;
+        let (mut sum, mut buffer) = (0, vec![0; 1 << 20]);
+        for at in (start..end).step_by(buffer.len()) {
+            let count = buffer.len().min(end - at);
+            self.file.read_exact_at(&mut buffer[..count], self.start + at as u64).reading(&self.path)?;
+            sum = crc32c::crc32c_append(sum, &buffer[..count]);
+        }
+        Ok(sum)
+    }
+
     fn read_as<T: WithDType + bytemuck::Pod>(&self, info: &TensorInfo) -> Result<Tensor> {
         let mut values: Vec<T> = bytemuck::zeroed_vec(info.shape.iter().product());
         let offset = self.start + info.data_offsets.0 as u64;

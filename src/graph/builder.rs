@@ -144,6 +144,7 @@ impl FlowBuilder {
                 let name = builder.claim(name.into())?;
                 builder.flow.inputs.push(name);
             }
+            builder.flow.inputs_origin = builder.origin.clone();
             Ok(())
         })
     }
@@ -177,6 +178,7 @@ impl FlowBuilder {
                 refuse!("{} takes no named inputs", closed.name());
             }
             step.using.extend(tags.into_iter().map(Into::into));
+            step.using_origin = builder.origin.clone();
             Ok(())
         })
     }
@@ -254,6 +256,7 @@ impl FlowBuilder {
                 op,
                 modules,
                 using: Vec::new(),
+                using_origin: origin.clone(),
                 over: None,
                 inner_tag: None,
                 tags: Vec::new(),

@@ -11,12 +11,12 @@ use candle_core::{Device, Tensor, Var};
 
 use super::{
     Context, Description, Module, Node, Parameter, Reach,
-    module::Width,
-    step::{Op, Source, Step},
+    module::{Role, Width},
+    step::{Op, Origin, Source, Step},
     validate::Extent,
 };
 use crate::{
-    error::{Result, bad, refuse},
+    error::{Error, Result, bad, refuse},
     random::Key,
     text::quote,
 };
@@ -36,12 +36,15 @@ pub(super) struct Flow {
     pub inputs: Vec<String>,
     /// Names for the main input.
     pub input_tags: Vec<String>,
+    /// The call that declared `inputs`.
+    pub inputs_origin: Origin,
     pub steps: Vec<Step>,
     /// The tags that forward references read, and their values from the previous call.
     pub remembered: HashSet<String>,
     pub state: Mutex<HashMap<String, Tensor>>,
     pub input: Option<usize>,
     pub output: Option<Width>,
+    pub takes_ids: bool,
     pub extent: Extent,
 }
 
@@ -162,6 +165,24 @@ impl Graph {
         }
     }
 
+    /// Puts an error at the innermost step that holds a module.
+    pub(crate) fn blame(&self, module: &dyn Module, error: Error) -> Error {
+        fn holds(outer: &dyn Module, inner: &dyn Module) -> bool {
+            std::ptr::addr_eq(outer, inner) || outer.children().iter().any(|child| holds(&**child, inner))
+        }
+        let mut own = self.flow.steps.iter().flat_map(|step| step.modules.iter().map(move |own| (step, &**own)));
+        let Some((step, holder)) = own.find(|(_, own)| holds(*own, module)) else { return error };
+        // A pretrained part has no place in a file.
+        match Self::of(holder).filter(|inner| inner.flow.steps.iter().any(|step| step.origin.key.is_some())) {
+            Some(inner) => inner.blame(module, error),
+            None => step.origin.blame(error),
+        }
+    }
+
+    pub(crate) fn blame_inputs(&self, error: Error) -> Error {
+        self.flow.inputs_origin.blame(error)
+    }
+
     /// Refuses any step by which a token could see a later token, another row or another batch.
     pub(crate) fn ensure_causal(&self) -> Result<()> {
         let graphs = self.modules();
@@ -225,6 +246,7 @@ impl Module for Graph {
             input: self.flow.input,
             output: self.flow.output.unwrap_or(Width::Unknown),
             named_inputs: !self.flow.inputs.is_empty(),
+            role: if self.flow.takes_ids { Role::TakesIds } else { Role::Plain },
             ..Description::new("flow")
         }
     }

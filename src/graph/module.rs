@@ -78,6 +78,20 @@ pub(crate) enum Reach {
     Batch,
 }
 
+/// What more `build` can check of a ready module.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Plain,
+    /// Its input is integers, and no other module's output.
+    TakesIds,
+    /// It adds what it is handed to its input.
+    AddsInputs,
+    /// It always gives this index.
+    Chooses(usize),
+    /// It scores each pair of tokens for this many heads.
+    Attends(usize),
+}
+
 /// What a module says of itself.
 #[derive(Clone, Debug)]
 pub struct Description {
@@ -88,6 +102,7 @@ pub struct Description {
     pub(crate) output: Width,
     pub(crate) named_inputs: bool,
     pub(crate) reach: Reach,
+    pub(crate) role: Role,
     /// The values that it and its children keep for the backward pass, for each token.
     pub(crate) kept: usize,
 }
@@ -103,6 +118,7 @@ impl Description {
             output: Width::Unknown,
             named_inputs: false,
             reach: Reach::Token,
+            role: Role::Plain,
             kept: 0,
         }
     }
@@ -142,6 +158,10 @@ impl Description {
 
     pub(crate) fn reaching(self, reach: Reach) -> Self {
         Self { reach, ..self }
+    }
+
+    pub(crate) fn playing(self, role: Role) -> Self {
+        Self { role, ..self }
     }
 
     /// How a message names the module.

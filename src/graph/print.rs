@@ -171,13 +171,15 @@ impl Node {
         let last = dot.node(self, input, &mut Scope::default());
         let output = dot.vertex("output", "plain");
         dot.edge(last, output, "", "solid");
-        dot.text + "}\n"
+        dot.text + &dot.edges + "}\n"
     }
 }
 
 #[derive(Default)]
 struct Dot {
     text: String,
+    /// They come last, since an edge inside a cluster would draw both its ends into that.
+    edges: String,
     vertices: usize,
 }
 
@@ -202,7 +204,7 @@ impl Dot {
     }
 
     fn edge(&mut self, from: usize, to: usize, label: &str, style: &str) {
-        self.line(format_args!("n{from} -> n{to} [label={}, style={style}];", quoted(label)));
+        self.edges += &format!("  n{from} -> n{to} [label={}, style={style}];\n", quoted(label));
     }
 
     /// Draws a node fed from the vertex `from`, and gives the vertex that its output leaves.
@@ -212,7 +214,7 @@ impl Dot {
             "flow" => self.flow(node, from),
             "also" | "fork" | "split" | "loop" | "switch" | "gate" | "map" => self.step(node, from, scope),
             kind => {
-                let title = [node.path.as_deref().unwrap_or_default(), kind, &Row::root(node).shape()].join(" ");
+                let title = [node.path.as_ref().unwrap_or(&node.detail), kind, &Row::root(node).shape()].join(" ");
                 let vertex = self.vertex(title.trim(), "box");
                 self.edge(from, vertex, "", "solid");
                 vertex

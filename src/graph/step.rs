@@ -52,6 +52,7 @@ pub(super) struct Step {
     /// A router comes before its branches, and a loop's body before its condition.
     pub modules: Vec<Shared>,
     pub using: Vec<String>,
+    pub using_origin: Origin,
     pub over: Option<String>,
     /// A fork's side output, or a split's group of branches.
     pub inner_tag: Option<String>,

@@ -149,8 +149,9 @@ fn a_switch_runs_one_branch() {
     agrees(FlowBuilder::new().switch(ArgmaxRouter::new("r", 4, 2), [linear("0"), linear("1")]), |w, x| {
         w.apply(&w.apply("r", x)?.mean(0)?.argmax(0)?.to_scalar::<u32>()?.to_string(), x)
     });
-    let graph = FlowBuilder::new().switch(FixedRouter::new(2), [Identity, Identity]).build().unwrap();
-    let error = graph.forward(&random(0, &[1]), &mut Context::inference(&Device::Cpu)).unwrap_err();
+    let graph = FlowBuilder::new().switch(Identity, [Identity, Identity]).build().unwrap();
+    let error =
+        graph.forward(&Tensor::new(&[2f32], &Device::Cpu).unwrap(), &mut Context::inference(&Device::Cpu)).unwrap_err();
     assert_eq!(error.to_string(), "a switch's router chose branch 2, and the branches are 0 to 1");
 }
 
@@ -259,6 +260,15 @@ fn build_names_the_first_mistake_and_its_step() {
         (new().gate(SoftmaxRouter::new("r", 4, 3), [Identity, Identity]), "differ in width: 2 and 3"),
         (new().through(linear("a")).map(Identity).slices(3), "a width of 4 has no 3 equal slices"),
         (new().through(Dropout::new(1.0)), "step 1 (`through`): a dropout rate"),
+        (new().switch(FixedRouter::new(2), [Identity, Identity]), "chooses branch 2, and the branches are 0 to 1"),
+        (
+            new().fork(Linear::new("a", 4, 3)).tag("t").through(StateAdd).using(["t"]),
+            "step 4 (`using`): the stream and `t` differ in width: 4 and 3",
+        ),
+        (
+            new().through(linear("a")).through(sequence![Embedding::new("e", 9, 4)]),
+            "takes token ids, but gets a width of 4",
+        ),
         (nested, "nest more than 64 deep"),
         (new().through(doubled), "more than 100000 nodes"),
     ] {

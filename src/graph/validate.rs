@@ -1,15 +1,15 @@
 //! What `build` checks once it has all the steps: references, widths and limits.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::{
     Graph, Module,
     flow::Flow,
-    module::Width,
+    module::{Role, Width},
     step::{Halting, Op, Source, Step},
 };
 use crate::{
-    error::{Result, refuse},
+    error::{Result, bad, refuse},
     text::{quote, suggest},
 };
 
@@ -48,12 +48,14 @@ pub(super) fn validate(mut flow: Flow) -> Result<Flow> {
     let later = flow.steps.iter().flat_map(|step| step.inner_tags().into_iter().chain(step.tags.clone())).collect();
     let inputs = flow.inputs.iter().map(|name| (name.clone(), Width::Unknown));
     let tags = inputs.chain(flow.input_tags.iter().map(|name| (name.clone(), Width::Same))).collect();
-    let mut walk = Walk { input: None, stream: Width::Same, tags, later, extent: Extent::LEAF };
+    let mut walk = Walk { input: None, takes_ids: false, stream: Width::Same, tags, later, extent: Extent::LEAF };
     for step in &mut flow.steps {
         step.using = step.using.drain(..).flat_map(|name| groups.get(&name).cloned().unwrap_or(vec![name])).collect();
         flow.remembered.extend(step.using.iter().filter(|name| !walk.tags.contains_key(*name)).cloned());
+        walk.handed(step).map_err(|error| step.using_origin.blame(error))?;
         walk.step(step).map_err(|error| step.origin.blame(error))?;
     }
+    flow.takes_ids = walk.takes_ids;
     flow.extent = Extent { nesting: walk.extent.nesting + 1, ..walk.extent };
     flow.input = walk.input;
     flow.output = Some(walk.stream);
@@ -63,10 +65,11 @@ pub(super) fn validate(mut flow: Flow) -> Result<Flow> {
 struct Walk {
     /// The width that the graph's input must have.
     input: Option<usize>,
+    takes_ids: bool,
     /// `Same` here means the same as the graph's input.
     stream: Width,
     tags: HashMap<String, Width>,
-    later: std::collections::HashSet<String>,
+    later: HashSet<String>,
     extent: Extent,
 }
 
@@ -103,6 +106,11 @@ impl Walk {
             Op::Switch | Op::Gate => {
                 let routes = self.apply(&*modules[0], x)?;
                 let count = modules.len() - 1;
+                if let Role::Chooses(branch) = modules[0].describe().role
+                    && branch >= count
+                {
+                    refuse!("the router chooses branch {branch}, and the branches are 0 to {}", count - 1);
+                }
                 if step.op == Op::Gate {
                     self.agree(Width::Known(count), routes, "the branches and the router's weights")?;
                 }
@@ -132,17 +140,28 @@ impl Walk {
         }
     }
 
-    fn references(&self, step: &Step) -> Result<()> {
-        let choices = || {
-            let mut names: Vec<_> = self.tags.keys().chain(&self.later).collect();
-            names.sort();
-            names.dedup();
-            names
-        };
-        if let Some(name) = step.using.iter().find(|name| !self.tags.contains_key(*name) && !self.later.contains(*name))
-        {
-            refuse!("nothing is tagged {}; {}", quote(name), suggest(name, choices()));
+    /// Checks what `using` hands to the step.
+    fn handed(&mut self, step: &Step) -> Result<()> {
+        let adds = step.consumers().iter().any(|module| module.describe().role == Role::AddsInputs);
+        for name in &step.using {
+            match self.tags.get(name) {
+                Some(&width) if adds && !matches!(step.op, Op::Map { .. }) => {
+                    self.agree(self.stream, width, &format!("the stream and {}", quote(name)))?;
+                }
+                None if !self.later.contains(name) => {
+                    let known: BTreeSet<_> = self.tags.keys().chain(&self.later).collect();
+                    let error = bad!("nothing is tagged {}; {}", quote(name), suggest(name, known));
+                    return Err(
+                        error.note("A nested flow sees only its own tags, and those that it declares as `input`.")
+                    );
+                }
+                _ => {}
+            }
         }
+        Ok(())
+    }
+
+    fn references(&self, step: &Step) -> Result<()> {
         if let Some(name) = step.over.as_ref().filter(|name| !self.tags.contains_key(*name)) {
             refuse!("a map runs over an earlier tag, and nothing before it is tagged {}", quote(name));
         }
@@ -162,6 +181,13 @@ impl Walk {
     /// The width that `module` gives for `x`.
     fn apply(&mut self, module: &dyn Module, x: Width) -> Result<Width> {
         let about = module.describe();
+        match self.resolve(x) {
+            Width::Known(width) if about.role == Role::TakesIds => {
+                refuse!("{} takes token ids, but gets a width of {width}", about.name())
+            }
+            Width::Same => self.takes_ids |= about.role == Role::TakesIds,
+            _ => {}
+        }
         match (about.input, self.resolve(x)) {
             (Some(takes), Width::Known(gets)) if takes != gets => {
                 refuse!("{} takes a width of {takes}, but gets {gets}", about.name())

@@ -2,6 +2,8 @@
 
 use std::{collections::HashMap, path::Path, sync::Arc};
 
+use candle_core::Device;
+
 use super::{Decoder, Runner, Sampling};
 use crate::{
     adapter::{
@@ -12,7 +14,7 @@ use crate::{
     data::Encoder,
     error::{Result, refuse},
     files::{Progress, Repo, file_name},
-    model::{MODULES, Model},
+    model::Model,
     text::{near, quote},
 };
 
@@ -26,6 +28,21 @@ pub struct Deck {
     loaded: HashMap<String, Arc<Adapter>>,
     /// The path of a run in progress. It stands for the adapter in training, and that run owns any new modules.
     live: Option<(String, Arc<Adapter>)>,
+    pub(crate) modules: Modules,
+}
+
+/// Whose values a graph's new modules have.
+#[derive(Clone, PartialEq)]
+pub(crate) enum Modules {
+    /// A run's or another deck's.
+    Unknown,
+    Untrained,
+    Of(String),
+}
+
+/// Each adapter's name and path.
+fn sources(mix: &Mix) -> impl Iterator<Item = (&str, &str)> {
+    mix.adapters.iter().map(|(name, channel)| (name.as_str(), channel.path.as_str()))
 }
 
 impl Deck {
@@ -38,6 +55,7 @@ impl Deck {
             reports: Vec::new(),
             loaded: HashMap::new(),
             live: None,
+            modules: Modules::Unknown,
         }
     }
 
@@ -91,56 +109,74 @@ impl Deck {
             self.loaded.remove(path);
         }
         self.live = live;
+        self.modules = Modules::Unknown;
     }
 
     /// Loads what the mix names and sets its sliders, or on an error changes nothing. Gives any warnings.
     pub(crate) fn apply(&mut self, mix: &Mix, progress: Progress) -> Result<Vec<String>> {
-        let mut loaded = HashMap::new();
-        let mut warnings = Vec::new();
-        let mut modules = None;
-        let mut same = mix.adapters.len() == self.mix.adapters.len();
-        for (index, (name, Channel { path, .. })) in mix.adapters.iter().enumerate() {
-            let live = self.live.as_ref().filter(|(live, _)| live == path).map(|(_, adapter)| adapter);
-            same &= self.loaded.contains_key(path)
-                && self
-                    .mix
-                    .adapters
-                    .get_index(index)
-                    .is_some_and(|(old, channel)| old == name && channel.path == *path);
-            let adapter = match self.loaded.get(path).or(live) {
+        let (mut loaded, mut warnings) = (HashMap::new(), Vec::new());
+        for (name, Channel { path, .. }) in &mix.adapters {
+            let adapter = match self.loaded.get(path).or(self.live_at(path)) {
                 Some(adapter) => adapter.clone(),
                 None => {
-                    let place = file::in_run(path).map_err(|error| error.at_key(format_args!("adapters.{name}")))?;
-                    modules = modules.or(Some(Path::new(&place).join(MODULES)).filter(|file| file.exists()));
                     let adapter =
-                        self.load(&place, progress).map_err(|error| error.at_key(format_args!("adapters.{name}")))?;
+                        self.load(path, progress).map_err(|error| error.at_key(format_args!("adapters.{name}")))?;
                     warnings.extend(self.mismatch(name, &adapter));
                     Arc::new(adapter)
                 }
             };
             loaded.insert(path.clone(), adapter);
         }
-        let named = mix.adapters.iter().map(|(name, channel)| (name.as_str(), &*loaded[&channel.path]));
-        let registry = if same { self.scales.registry().clone() } else { Registry::new(named) };
-        let (scales, reports) = Scales::of(&registry, mix)?;
-        if let Some(file) = modules.filter(|_| self.live.is_none()) {
-            self.model.restore_modules(&file)?;
-        }
+        let registry =
+            if sources(mix).eq(sources(&self.mix)) && loaded.keys().all(|path| self.loaded.contains_key(path)) {
+                self.scales.registry().clone()
+            } else {
+                Registry::new(sources(mix).map(|(name, path)| (name, &*loaded[path])))
+            };
+        (self.scales, self.reports) = Scales::of(&registry, mix)?;
         self.mix = mix.clone();
         self.loaded = loaded;
-        self.scales = scales;
-        self.reports = reports;
+        warnings.extend(self.choose_modules()?);
         Ok(warnings)
     }
 
-    fn load(&self, place: &str, progress: Progress) -> Result<Adapter> {
-        let folder = Path::new(place);
-        if folder.join(MODULES).exists() && !folder.join(file::CONFIG).exists() {
-            return Ok(Adapter { method: "new modules", ..Adapter::default() });
+    fn live_at(&self, path: &str) -> Option<&Arc<Adapter>> {
+        self.live.as_ref().filter(|(live, _)| live == path).map(|(_, adapter)| adapter)
+    }
+
+    /// New modules belong to the base, so only one set can be in force: that of the first adapter that brings any,
+    /// by preference one that is heard and not at 0. Says so if there was a choice.
+    fn choose_modules(&mut self) -> Result<Option<String>> {
+        if self.model.blueprint.is_none() || self.model.compute().is_err() || self.live.is_some() {
+            return Ok(None);
+        }
+        let mut bringers: Vec<_> =
+            self.mix.adapters.iter().filter(|(_, channel)| self.loaded[&channel.path].modules.is_some()).collect();
+        bringers.sort_by_key(|(_, channel)| (!self.mix.is_heard(channel), channel.scale == 0.0));
+        let chosen = bringers.first().map(|(_, channel)| &channel.path);
+        let wanted = chosen.map_or(Modules::Untrained, |path| Modules::Of(path.clone()));
+        if wanted == self.modules {
+            return Ok(None);
+        }
+        self.model.set_modules(chosen.and_then(|path| self.loaded[path].modules.as_deref()))?;
+        self.modules = wanted;
+        Ok(match bringers[..] {
+            [(name, _), _, ..] => {
+                Some(format!("several adapters bring new modules, and those of {} are in force", quote(name)))
+            }
+            _ => None,
+        })
+    }
+
+    fn load(&self, path: &str, progress: Progress) -> Result<Adapter> {
+        let place = file::in_run(path)?;
+        let modules = self.model.read_modules(place.as_ref())?;
+        if modules.is_some() && !Path::new(&place).join(file::CONFIG).exists() {
+            return Ok(Adapter { method: "new modules", modules, ..Adapter::default() });
         }
         // Shapes and names can be checked, and the registry shown, before the model has its weights.
-        let device = self.model.compute().map_or(&candle_core::Device::Cpu, |compute| &compute.device);
-        Files::find(place, progress)?.load(&self.model.host, device, false)
+        let device = self.model.compute().map_or(&Device::Cpu, |compute| &compute.device);
+        Ok(Adapter { modules, ..Files::find(&place, progress)?.load(&self.model.host, device, false)? })
     }
 
     fn mismatch(&self, name: &str, adapter: &Adapter) -> Option<String> {

@@ -61,6 +61,14 @@ fn a_draft_changes_no_result_and_a_seed_repeats_a_sample() {
 
 #[test]
 fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
+    /// PEFT saves this copy of the model's own weight with an adapter on the head.
+    const HEAD: &str = "base_model.model.lm_head.base_layer.weight";
+    fn embedding() -> Tensor {
+        TensorFile::open(case("models/llama/model.safetensors").as_ref())
+            .unwrap()
+            .read("model.embed_tokens.weight")
+            .unwrap()
+    }
     let mut deck = deck("llama");
     deck.attach("good", &case("adapters/llama-dora")).unwrap();
     let before = bits(&deck);
@@ -92,7 +100,7 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
         deck.detach("other").and(outcome)
     };
     type Damage<'a> = &'a dyn Fn(&Path);
-    let damages: [(Damage, &str); 9] = [
+    let damages: [(Damage, &str); 11] = [
         (
             &|folder| fs::write(folder.join(WEIGHTS), &fs::read(folder.join(WEIGHTS)).unwrap()[..9000]).unwrap(),
             "is truncated",
@@ -105,6 +113,11 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
         ),
         (&tensors(|all| all[0].1 = (&all[0].1 * f64::NAN).unwrap()), "holds NaN"),
         (&tensors(|all| all[0].1 = all[0].1.t().unwrap()), "it was made for another model"),
+        (&tensors(|all| all.push((HEAD.into(), (embedding() * 1.1).unwrap()))), "it has a `lm_head` of its own"),
+        (
+            &tensors(|all| all[0].0 = "base_model.model.model.embed_tokens.lora_embedding_A".into()),
+            "it adapts the embedding",
+        ),
         (&option("modules_to_save", json!(["lm_head"])), "it sets `modules_to_save`"),
         (&option("init_lora_weights", json!("pissa")), "`pissa`, which changes the base model"),
         (&option("peft_type", json!("VERA")), "`VERA`, which is not implemented"),
@@ -113,6 +126,7 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
         let message = attach(damage).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");
     }
+    assert_eq!(attach(&tensors(|all| all.push((HEAD.into(), embedding())))).unwrap().modified_total, 14);
     assert_eq!(attach(&option("a_later_key", json!(1))).unwrap().modified_total, 14);
     let report = attach(&option("alpha_pattern", json!({"q_proj": 0}))).unwrap();
     assert_eq!((report.modified_total, report.skipped_by_kind[&crate::Kind::SetScaleFactor]), (12, 2));

@@ -48,7 +48,7 @@ impl std::fmt::Display for Tuned {
             "tuned in {trials} trials\nOn {rows} that it did not search on, the loss went from {before:.4} to {after:.4}."
         )?;
         if after > before {
-            f.write_str("\nThat is WORSE: these scales suit only the rows searched. More rows would help.")
+            f.write_str("\nThat is WORSE: these scales suit only the rows searched. `loradeck tune --rows` takes more.")
         } else {
             Ok(())
         }

@@ -9,7 +9,7 @@ use candle_core::DType;
 
 use super::{Lexicon, family, from_yaml};
 use crate::{
-    config::Source,
+    config::{Source, steps},
     error::{FileResult, Result},
     files::{Progress, Repo, read_json},
     graph::{Graph, Parameter},
@@ -27,6 +27,8 @@ pub struct Base {
     pub layers: Option<&'static str>,
     pub gguf: Option<(&'static str, usize)>,
     pub fan_in_fan_out: bool,
+    /// The longest row that it was made for.
+    pub context: Option<usize>,
     /// The type that its config says its weights have.
     pub stored: DType,
     /// What a user should know of it.
@@ -72,6 +74,7 @@ impl Base {
                 layers,
                 gguf,
                 fan_in_fan_out: family.fan_in_fan_out,
+                context: built.context,
                 stored: built.stored,
                 notices: built.notices,
                 compute: OnceLock::new(),
@@ -84,7 +87,7 @@ impl Base {
                 .find(|path| path.exists());
             let inner = inner.map(|inner| Self::describe("", &inner, lexicon.clone())).transpose()?;
             let source = Source::read(blueprint)?;
-            let graph = from_yaml::build(&source.parse::<Vec<_>>()?, inner.as_ref())
+            let graph = from_yaml::build(&steps(&source)?, inner.as_ref())
                 .map_err(|error| source.locate(error.under("graph.")))?;
             let blueprints = std::iter::once(blueprint.into())
                 .chain(inner.iter().flat_map(|inner| inner.blueprints.clone()))
@@ -98,6 +101,7 @@ impl Base {
                 layers,
                 gguf: None,
                 fan_in_fan_out: false,
+                context: None,
                 stored: DType::F32,
                 notices: Vec::new(),
                 compute: OnceLock::new(),

@@ -138,10 +138,9 @@ impl Placement {
     }
 
     pub fn open(&self) -> Result<Compute> {
-        let unusable = |error| Error::from(error).within(format_args!("cannot use {}", self.device()));
-        let device = self.ordinal.map_or(Ok(Device::Cpu), Device::new_cuda).map_err(unusable)?;
-        candle_core::cuda::set_gemm_reduced_precision_f32(self.tf32);
-        Ok(Compute { device, ..self.kernels() })
+        let Some(ordinal) = self.ordinal else { return Ok(self.kernels()) };
+        Compute::cuda(ordinal, self.dtype, self.tf32)
+            .map_err(|error| Error::from(error).within(format_args!("cannot use {}", self.device())))
     }
 
     /// The form and type that it computes in, without opening it.

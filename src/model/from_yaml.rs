@@ -29,7 +29,7 @@ struct Reader {
 #[derive(Clone, Default)]
 struct Place {
     key: String,
-    /// The list indices in `key`, from which a module without a name gets its path.
+    /// Its number in each list around it, from which a module without a name gets its path.
     indices: String,
     depth: usize,
 }
@@ -50,12 +50,20 @@ impl Place {
 
 impl Reader {
     fn flow(&self, steps: &[Step], place: &Place) -> FlowBuilder {
-        let start = if place.depth > 0 { FlowBuilder::new().layer() } else { FlowBuilder::new() };
+        let mut flow = if place.depth > 0 { FlowBuilder::new().layer() } else { FlowBuilder::new() };
         let place = Place { depth: place.depth + 1, ..place.clone() };
-        steps.iter().enumerate().fold(start, |flow, (index, step)| {
-            let place = place.item(index);
-            self.step(flow.at_key(place.key()), step, &place)
-        })
+
+        let mut holders = 0;
+        for (index, step) in steps.iter().enumerate() {
+            // Only the steps that hold modules are numbered, so that a new label or tag renames nothing.
+            let place = Place { key: place.item(index).key, ..place.item(holders) };
+            holders += usize::from(!matches!(
+                step,
+                Step::Label(_) | Step::Tag(_) | Step::TagGroup(_) | Step::Input(_) | Step::Using(_) | Step::Merge(_)
+            ));
+            flow = self.step(flow.at_key(place.key()), step, &place);
+        }
+        flow
     }
 
     fn step(&self, flow: FlowBuilder, step: &Step, place: &Place) -> FlowBuilder {

@@ -128,6 +128,10 @@ impl Lexicon {
         })
     }
 
+    pub fn bos(&self) -> Option<&str> {
+        self.specials.get("bos_token")?.as_str()
+    }
+
     pub fn eos(&self) -> Option<&str> {
         self.specials.get("eos_token")?.as_str()
     }

@@ -5,29 +5,31 @@ pub mod device;
 mod family;
 mod from_yaml;
 mod lexicon;
+mod modules;
+mod soundness;
 mod weights;
 
-use std::{any::Any, collections::HashSet, sync::Arc};
+use std::{
+    any::Any,
+    sync::{Arc, OnceLock},
+};
 
 pub use base::Base;
 use candle_core::{DType, Device, Tensor};
 pub use lexicon::Lexicon;
+pub use modules::MODULES;
 pub use weights::Weights;
 
 use crate::{
     adapter::Host,
     config::{Experiment, Quantize, TrainConfig},
-    error::{Result, bad, refuse},
+    error::{Error, Result, refuse},
     files::{Progress, Repo},
-    graph::{Context, Graph, Module, Parameter},
+    graph::{Context, Graph},
     nn::Linear,
-    ops::Compute,
+    ops::{Compute, logits_at_once},
     random::Key,
-    text::quote,
 };
-
-/// The file, in a checkpoint or an adapter's folder, that holds a graph's new modules.
-pub const MODULES: &str = "modules.safetensors";
 
 /// A language model: its graph and its tokenizer.
 pub struct Model {
@@ -39,7 +41,13 @@ pub struct Model {
     pub(crate) blueprint: Option<String>,
     pub(crate) lexicon: Arc<Lexicon>,
     pub(crate) host: Host,
-    compute: std::sync::OnceLock<Compute>,
+    bound: OnceLock<Bound>,
+}
+
+/// Where a model has its weights, and the seed that its new modules were drawn with.
+struct Bound {
+    compute: Compute,
+    seed: u64,
 }
 
 impl Model {
@@ -93,35 +101,7 @@ impl Model {
         let Some(head) = head else {
             refuse!("a language model's last step is `through` a linear layer, which gives the logits")
         };
-        Ok(Self { graph, head, base, blueprint, lexicon, host, compute: Default::default() })
-    }
-
-    /// Refuses a graph that cannot be run or trained as a language model. Such a graph can still be drawn.
-    pub(crate) fn ensure_runs(&self) -> Result<()> {
-        let about = self.graph.describe();
-        let tokens = self.lexicon.size;
-        if about.named_inputs {
-            return Err(bad!("a language model has no inputs but its tokens").at_key("graph.0"));
-        }
-        let first = self.graph.modules().into_iter().find(|module| module.children().is_empty());
-        let ids = first
-            .and_then(|first| Some((&*first as &dyn Any).downcast_ref::<crate::nn::Embedding>()?.weight().shape()[0]));
-        if ids.is_none_or(|ids| ids < tokens) {
-            return Err(
-                bad!("a language model's first step is an embedding of the tokenizer's {tokens} ids").at_key("graph.0")
-            );
-        }
-        if self.vocabulary() < tokens {
-            let error = bad!("the last step gives {} logits, and the tokenizer has {tokens} ids", self.vocabulary());
-            return Err(error.at_key(format_args!("graph.{}", self.head.0)));
-        }
-        let mut names = HashSet::new();
-        if let Some(twice) = self.graph.parameters().iter().find(|parameter| !names.insert(parameter.name().to_owned()))
-        {
-            return Err(bad!("two modules have the parameter {}: give each a name of its own", quote(twice.name()))
-                .at_key("graph.0"));
-        }
-        self.graph.ensure_causal()
+        Ok(Self { graph, head, base, blueprint, lexicon, host, bound: OnceLock::new() })
     }
 
     /// Reads the base's weights, unless they are there, and draws the new modules'.
@@ -134,7 +114,7 @@ impl Model {
         for parameter in self.new_parameters().iter() {
             parameter.draw(Key(seed), &compute.device)?;
         }
-        self.compute.get_or_init(|| compute.clone());
+        self.bound.get_or_init(|| Bound { compute: compute.clone(), seed });
         Ok(())
     }
 
@@ -145,7 +125,7 @@ impl Model {
         placement: &device::Placement,
         progress: Progress,
     ) -> Result<()> {
-        let known = self.compute.get().or(self.base.as_ref().and_then(|base| base.compute.get()));
+        let known = self.compute().ok().or(self.base.as_ref().and_then(|base| base.compute.get()));
         self.bind(&known.cloned().map_or_else(|| placement.open(), Ok)?, config.quantize, config.seed, progress)
     }
 
@@ -157,28 +137,12 @@ impl Model {
         self.bind(&Compute::cpu(), Quantize::None, seed, progress)
     }
 
+    fn bound(&self) -> Result<&Bound> {
+        self.bound.get().ok_or_else(|| Error::failure("the model's weights are not loaded yet"))
+    }
+
     pub(crate) fn compute(&self) -> Result<&Compute> {
-        self.compute.get().ok_or_else(|| crate::Error::failure("the model's weights are not loaded yet"))
-    }
-
-    /// The parameters of a graph's new modules, which train in full.
-    pub(crate) fn new_parameters(&self) -> Vec<Parameter> {
-        self.graph.parameters().into_iter().filter(Parameter::is_trained).collect()
-    }
-
-    /// Gives the new modules the values in a [`MODULES`] file.
-    pub(crate) fn restore_modules(&self, path: &std::path::Path) -> Result<()> {
-        let file = crate::files::TensorFile::open(path)?;
-        let parameters = self.new_parameters();
-        let fits =
-            |parameter: &Parameter| file.entry(parameter.name()).is_ok_and(|entry| entry.shape == parameter.shape());
-        if file.names().len() != parameters.len() || !parameters.iter().all(fits) {
-            refuse!("{} holds the new modules of another graph.yaml than this model's", crate::text::near(path));
-        }
-        let device = &self.compute()?.device;
-        parameters.iter().try_for_each(|parameter| {
-            parameter.set(&file.read(parameter.name())?.to_dtype(DType::F32)?.to_device(device)?)
-        })
+        self.bound().map(|bound| &bound.compute)
     }
 
     /// A hub id or a folder, for cards and adapter configs.
@@ -210,9 +174,19 @@ impl Model {
         self.head.1.widths().1
     }
 
+    /// The width of the stream that the head takes.
+    pub(crate) fn width(&self) -> usize {
+        self.head.1.widths().0
+    }
+
+    /// For how many tokens the logits are held at once.
+    pub(crate) fn rows_of_logits(&self, on_gpu: bool) -> usize {
+        (logits_at_once(on_gpu) / self.vocabulary()).max(64)
+    }
+
     /// Cuts `tokens` into the runs whose logits are held at once.
     pub(crate) fn chunks(&self, tokens: usize) -> Result<impl Iterator<Item = std::ops::Range<usize>>> {
-        let most = (crate::ops::logits_at_once(!self.compute()?.device.is_cpu()) / self.vocabulary()).max(64);
+        let most = self.rows_of_logits(!self.compute()?.device.is_cpu());
         let size = tokens.div_ceil(tokens.div_ceil(most).max(1)).max(1);
         Ok((0..tokens).step_by(size).map(move |start| start..tokens.min(start + size)))
     }

@@ -17,7 +17,8 @@ use crate::{
 };
 
 /// Tensors that older files hold and that nothing needs: masks, frequencies, and a copy of a tied head.
-const SPARE: [&str; 4] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq", "lm_head.weight"];
+const SPARE: [&str; 4] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq", HEAD];
+const HEAD: &str = "lm_head.weight";
 
 pub struct Weights {
     files: Vec<TensorFile>,
@@ -84,6 +85,14 @@ impl Weights {
                 );
             }
             places.insert(name.to_owned(), (file, found, turned));
+        }
+        let tied = base.graph.last().and_then(|(_, head)| places.get(head.parameters().first()?.name()));
+        if let (Some(&copy), Some((file, name, _))) = (stored.get(HEAD), tied)
+            && files[copy].checksum(HEAD)? != files[*file].checksum(name)?
+        {
+            refuse!(
+                "the config of {model} ties `{HEAD}` to the embedding, and its weights have another: set `tie_word_embeddings` to false"
+            );
         }
         stored.retain(|name, _| !SPARE.iter().any(|spare| name.ends_with(spare)));
         if let Some(first) = stored.keys().next() {

@@ -5,7 +5,7 @@ use candle_core::Tensor;
 use super::{Linear, Norm, Rope};
 use crate::{
     error::{Result, refuse},
-    graph::{Context, Description, Module, Reach},
+    graph::{Context, Description, Module, Reach, Role},
     ops::Heads,
 };
 
@@ -121,6 +121,7 @@ impl Module for Attention {
             .widths(self.width, self.width)
             .keeping(kept)
             .reaching(Reach::Earlier)
+            .playing(Role::Attends(query))
     }
 
     fn children(&self) -> Vec<Arc<dyn Module>> {

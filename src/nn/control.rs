@@ -9,7 +9,7 @@ use candle_core::{D, DType, Device, Tensor};
 use super::{Activation, Linear, StateAdd};
 use crate::{
     error::Result,
-    graph::{Context, Description, Module, Reach},
+    graph::{Context, Description, Module, Reach, Role},
 };
 
 /// A module that finishes, in its own way, the scores that a linear layer gives.
@@ -28,7 +28,8 @@ macro_rules! scorer {
             fn describe(&self) -> Description {
                 let (input, scores) = self.0.widths();
                 let output = if $reach == Reach::Batch { 1 } else { scores };
-                Description::new(stringify!($name)).widths(input, output).takes_named_inputs().reaching($reach)
+                let about = Description::new(stringify!($name)).widths(input, output).reaching($reach);
+                about.takes_named_inputs().playing(Role::AddsInputs)
             }
 
             fn children(&self) -> Vec<Arc<dyn Module>> {
@@ -94,7 +95,11 @@ impl Module for FixedRouter {
     }
 
     fn describe(&self) -> Description {
-        Description::new("FixedRouter").detail(format!("branch {}", self.0)).gives(1).reaching(Reach::Nothing)
+        Description::new("FixedRouter")
+            .detail(format!("branch {}", self.0))
+            .gives(1)
+            .reaching(Reach::Nothing)
+            .playing(Role::Chooses(self.0))
     }
 }
 

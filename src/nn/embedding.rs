@@ -2,7 +2,7 @@ use candle_core::Tensor;
 
 use crate::{
     error::{Result, refuse},
-    graph::{Context, Description, Init, Module, Parameter, Reach},
+    graph::{Context, Description, Init, Module, Parameter, Reach, Role},
 };
 
 /// Looks up a vector for each integer id.
@@ -42,7 +42,11 @@ impl Module for Embedding {
 
     fn describe(&self) -> Description {
         let shape = self.weight.shape();
-        Description::new("Embedding").path(&self.path).detail(format!("{} ids", shape[0])).gives(shape[1])
+        Description::new("Embedding")
+            .path(&self.path)
+            .detail(format!("{} ids", shape[0]))
+            .gives(shape[1])
+            .playing(Role::TakesIds)
     }
 
     fn parameters(&self) -> Vec<Parameter> {

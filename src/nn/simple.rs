@@ -5,7 +5,7 @@ use candle_core::Tensor;
 use super::{Activation, as_rows};
 use crate::{
     error::{Result, refuse},
-    graph::{Context, Description, Module},
+    graph::{Context, Description, Module, Role},
 };
 
 /// Gives its input back.
@@ -69,6 +69,6 @@ impl Module for StateAdd {
     }
 
     fn describe(&self) -> Description {
-        Description::new("StateAdd").keeps_shape().takes_named_inputs()
+        Description::new("StateAdd").keeps_shape().takes_named_inputs().playing(Role::AddsInputs)
     }
 }

@@ -148,10 +148,11 @@ impl Trial<'_> {
             let [k, v] = [self.matrix(seen, key_value * size)?, self.matrix(seen, key_value * size)?];
             let frequencies: Vec<_> = (0..size / 2).map(|_| self.draws.unit()).collect();
             self.keep("rotation", [kernels.rotate(&q, &Angles::new(&frequencies, &packing, self.compute)?)?]);
-            self.keep("attention", [kernels.attend([&q, &k, &v], heads, &packing)?]);
+            let y = kernels.attend([&q, &k, &v], heads, &packing)?;
             if packing.past() == 0 {
-                self.keep("attention backward", kernels.attend_backward([&q, &k, &v], heads, &packing, &dy)?);
+                self.keep("attention backward", kernels.attend_backward([&q, &k, &v], heads, &packing, &y, &dy)?);
             }
+            self.keep("attention", [y]);
         }
         Ok(())
     }

@@ -74,8 +74,8 @@ impl Tape {
         let [(q, to_q), (k, to_k), (v, to_v)] = qkv.map(|x| self.input(x));
         let slots = [to_q, to_k, to_v];
         let y = kernels.attend([&q, &k, &v], heads, &packing)?;
-        self.output(y, slots.iter().any(|slot| slot.wanted()), move |dy, gradients| {
-            let found = kernels.attend_backward([&q, &k, &v], heads, &packing, &dy)?;
+        self.output_kept(y, slots.iter().any(|slot| slot.wanted()), move |y, dy, gradients| {
+            let found = kernels.attend_backward([&q, &k, &v], heads, &packing, &y, &dy)?;
             slots.into_iter().zip(found).try_for_each(|(slot, gradient)| gradients.add(slot, || Ok(gradient)))
         })
     }

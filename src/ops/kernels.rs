@@ -2,7 +2,15 @@
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use super::{Activation, Angles, Heads, Mask, Matrix, NormSpec, Packing, cpu::Tuned, portable::Portable};
+use super::{
+    Activation, Angles, Heads, Mask, Matrix, NormSpec, Packing,
+    cpu::{Tuned, trim_heap},
+    cuda,
+    portable::Portable,
+};
+
+/// The index at which candle selects a row of zeros.
+pub(super) const NOTHING: u32 = u32::MAX;
 
 /// Every result is a new tensor, in storage of its own.
 pub trait Kernels: Sync {
@@ -26,7 +34,15 @@ pub trait Kernels: Sync {
 
     /// Causal attention within each row of the packing. `k` and `v` begin with the packing's past.
     fn attend(&self, qkv: [&Tensor; 3], heads: Heads, packing: &Packing) -> Result<Tensor>;
-    fn attend_backward(&self, qkv: [&Tensor; 3], heads: Heads, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 3]>;
+    /// `y` is what [`Self::attend`] gave.
+    fn attend_backward(
+        &self,
+        qkv: [&Tensor; 3],
+        heads: Heads,
+        packing: &Packing,
+        y: &Tensor,
+        dy: &Tensor,
+    ) -> Result<[Tensor; 3]>;
 
     /// `f(x)`, times `up` if given.
     fn activate(&self, f: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor>;
@@ -100,6 +116,27 @@ impl Compute {
         Self { form: Form::Portable, ..Self::new(device, dtype) }
     }
 
+    /// The portable kernels on a card.
+    pub fn cuda(ordinal: usize, dtype: DType, tf32: bool) -> Result<Self> {
+        let compute = Self::portable(&cuda::open(ordinal)?, dtype);
+        candle_core::cuda::set_gemm_reduced_precision_f32(tf32);
+        compute.keep_memory(false).map(|()| compute)
+    }
+
+    /// While a run lasts, what one step frees is kept for the next. Afterwards it goes back to the system.
+    pub fn keep_memory(&self, is_training: bool) -> Result<()> {
+        /// Enough for previews.
+        const IDLE: u64 = 256 << 20;
+        if !is_training {
+            trim_heap();
+        }
+        if self.device.is_cpu() {
+            Ok(())
+        } else {
+            cuda::keep_freed(&self.device, if is_training { u64::MAX } else { IDLE })
+        }
+    }
+
     pub fn kernels(&self) -> &'static dyn Kernels {
         match self.form {
             Form::Tuned => &Tuned,
@@ -110,7 +147,7 @@ impl Compute {
 
 /// How many logits to hold at once: what a CPU's last cache holds, or enough to keep a card busy.
 pub fn logits_at_once(on_gpu: bool) -> usize {
-    if on_gpu { 1 << 27 } else { 1 << 23 }
+    if on_gpu { 1 << 26 } else { 1 << 23 }
 }
 
 /// A flat f32 tensor's values. On a GPU this waits for all the work before it.

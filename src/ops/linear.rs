@@ -41,12 +41,15 @@ impl Tape {
             y = Some(kernels.product(&x, &weight.t()?, 1.0, y)?);
         }
         let mut saved = Vec::with_capacity(terms.len());
-        for term in terms {
+        for mut term in terms {
             let (a, to_a) = self.input(&term.a);
             let (b, to_b) = self.input(&term.b);
             let a = a.to_dtype(x.dtype())?;
             let b = b.to_dtype(x.dtype())?;
             let dropped = term.mask.as_ref().map_or(Ok(x.clone()), |mask| kernels.dropout(&x, mask))?;
+            if let Some(mask) = &mut term.mask {
+                mask.shrink();
+            }
             let u = kernels.product(&dropped, &Matrix::Dense(a.t()?), term.scale, None)?;
             y = Some(kernels.product(&u, &Matrix::Dense(b.t()?), 1.0, y)?);
             saved.push(Saved { term: LowRank { a, b, ..term }, u, to_a, to_b });

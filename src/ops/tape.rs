@@ -9,7 +9,7 @@ use std::collections::{HashMap, HashSet};
 
 use candle_core::{CpuStorage, DType, Storage, StorageRef, Tensor, TensorId, Var, backprop::GradStore, op::BackpropOp};
 
-use super::{Compute, Kernels};
+use super::{Compute, Kernels, kernels::NOTHING};
 use crate::{error::Result, random::Key};
 
 type Backward = Box<dyn FnOnce(&mut Gradients) -> Result<()>>;
@@ -64,9 +64,28 @@ impl Tape {
             return Ok(y);
         }
         let y = into_variable(y)?;
-        let id = y.id();
-        self.push(move |gradients| gradients.sums.remove(&id).map_or(Ok(()), |dy| backward(dy, gradients)));
+        self.on_gradient(y.id(), backward);
         Ok(y)
+    }
+
+    /// The same for a backward pass that needs the result, which it gets before the result's gradient.
+    pub fn output_kept(
+        &mut self,
+        y: Tensor,
+        wanted: bool,
+        backward: impl FnOnce(Tensor, Tensor, &mut Gradients) -> Result<()> + 'static,
+    ) -> Result<Tensor> {
+        if !wanted {
+            return Ok(y);
+        }
+        let y = into_variable(y)?;
+        let kept = y.detach();
+        self.on_gradient(y.id(), move |dy, gradients| backward(kept, dy, gradients));
+        Ok(y)
+    }
+
+    fn on_gradient(&mut self, of: TensorId, backward: impl FnOnce(Tensor, &mut Gradients) -> Result<()> + 'static) {
+        self.push(move |gradients| gradients.sums.remove(&of).map_or(Ok(()), |dy| backward(dy, gradients)));
     }
 
     fn push(&mut self, backward: impl FnOnce(&mut Gradients) -> Result<()> + 'static) {
@@ -108,23 +127,24 @@ impl Tape {
         let ((x, to_x), picked) = (self.input(x), Tensor::new(rows, x.device())?);
         // CUDA's `index_add` takes its indices one after another, so it gets only the repeats. Each other row of the
         // gradient is looked up: the first that picked it, or a row of zeros.
-        let mut first = vec![rows.len() as u32; x.dim(0)?];
-        let mut repeats = (Vec::new(), Vec::new());
+        let mut first = vec![NOTHING; x.dim(0)?];
+        let (mut later_places, mut repeated_rows) = (Vec::new(), Vec::new());
         for (place, &row) in (0u32..).zip(rows) {
-            match first.get_mut(row as usize).filter(|known| **known == rows.len() as u32) {
-                Some(unknown) => *unknown = place,
-                None => repeats.extend([(place, row)]),
+            if let Some(unknown) = first.get_mut(row as usize).filter(|known| **known == NOTHING) {
+                *unknown = place;
+            } else {
+                later_places.push(place);
+                repeated_rows.push(row);
             }
         }
         self.output(x.contiguous()?.index_select(&picked, 0)?, to_x.wanted(), move |dy, gradients| {
             gradients.add(to_x, || {
-                let indices = |values: Vec<u32>| Tensor::new(values, dy.device());
-                let dx = dy.pad_with_zeros(0, 0, 1)?.index_select(&indices(first)?, 0)?;
-                if repeats.0.is_empty() {
-                    Ok(dx)
-                } else {
-                    dx.index_add(&indices(repeats.1)?, &dy.index_select(&indices(repeats.0)?, 0)?, 0)
+                let (dy, indices) = (dy.contiguous()?, |values: Vec<u32>| Tensor::new(values, dy.device()));
+                let dx = dy.index_select(&indices(first)?, 0)?;
+                if repeated_rows.is_empty() {
+                    return Ok(dx);
                 }
+                dx.index_add(&indices(repeated_rows)?, &dy.index_select(&indices(later_places)?, 0)?, 0)
             })
         })
     }

@@ -1,6 +1,7 @@
 //! A run's folder: its record, its one writer, and how others find it and ask it to stop.
 
 use std::{
+    cmp::Ordering,
     fs::{self, File, TryLockError},
     io::ErrorKind,
     path::{Path, PathBuf},
@@ -181,8 +182,14 @@ impl Record {
         self.settings.get(key).cloned().unwrap_or_default()
     }
 
+    /// The better first, among runs that are judged by the same metric.
+    pub fn compare(&self, other: &Self) -> Ordering {
+        let metric = |record: &Self| record.best.map_or(usize::MAX, |best| best.metric as usize);
+        metric(self).cmp(&metric(other)).then(self.rank().total_cmp(&other.rank()))
+    }
+
     /// Lower is better: its best metric, or without one its last loss. A run that has neither comes last.
-    pub fn rank(&self) -> f64 {
+    fn rank(&self) -> f64 {
         let rises = |best: Best| self.setting("greater_is_better").as_bool().unwrap_or(best.metric.rises());
         self.best.map(|best| if rises(best) { -best.value } else { best.value }).or(self.loss).unwrap_or(f64::INFINITY)
     }

@@ -75,7 +75,12 @@ impl Job {
                 bad!("this model knows {known} positions, and a row has {longest} tokens: lower `max_seq_length`");
             return Err(error.at_key("max_seq_length"));
         }
-        let notices = [model.notices(), corpus.notices.clone(), corpus.warnings.clone()].concat();
+        let mut notices = [model.notices(), corpus.notices.clone(), corpus.warnings.clone()].concat();
+        if let Some(context) =
+            model.base.as_ref().and_then(|base| base.context).filter(|&context| longest > context + 1)
+        {
+            notices.push(format!("a row has {longest} tokens, and the model was made for {context}"));
+        }
         Ok(Self { experiment: experiment.clone(), model, corpus, placement, planned, notices })
     }
 
@@ -112,6 +117,13 @@ impl Job {
         Plan::new(&self.experiment.train, self.corpus.train.len())
     }
 
+    /// Whether a checkpoint is written while steps are still to come.
+    pub fn saves_midway(&self) -> bool {
+        let config = &self.experiment.train;
+        let evaluates = config.eval_steps.filter(|_| self.corpus.val.is_some());
+        [config.save_steps, evaluates].into_iter().flatten().any(|every| every.get() < self.schedule().total)
+    }
+
     pub fn trained_values(&self) -> usize {
         self.planned.parameters().iter().chain(&self.model.new_parameters()).map(|parameter| parameter.count()).sum()
     }
@@ -131,14 +143,9 @@ impl Job {
                 list(RESUMABLE)
             );
         }
-        let rows = |experiment: &Experiment| {
-            experiment.train.train_batch_size.saturating_mul(experiment.train.gradient_accumulation_steps)
-        };
-        if rows(&stored) != rows(&experiment) {
-            refuse!(
-                "`train_batch_size` times `gradient_accumulation_steps` must stay {} for the run to go on",
-                rows(&stored)
-            );
+        let rows = stored.train.rows_in_a_step();
+        if experiment.train.rows_in_a_step() != rows {
+            refuse!("`train_batch_size` times `gradient_accumulation_steps` must stay {rows} for the run to go on");
         }
         let experiment = folder::portable_experiment(run)?.overridden(changed.iter().map(|change| change.setting()))?;
         let job = Self::plan(&experiment, Some(record.template_time), progress)?;

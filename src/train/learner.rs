@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Job, Plan, optimiser::Optimiser, ranks};
 use crate::{
-    adapter::{Adapter, Registry, Scales},
+    adapter::{Adapter, Registry, Scales, file::in_run},
     config::{Experiment, TrainConfig},
     data::{Batch, Dataset},
     error::{Result, bad},
@@ -97,14 +97,13 @@ impl Learner {
         let adapter = Job::adapter_on(&job.experiment, model, &compute.device, &mut |_| Ok(()))?;
         adapter.initialize(config.seed, &compute.device)?;
         // The model may have been through another run in this process.
-        for parameter in &modules {
-            parameter.set(&parameter.initial(Key(config.seed), &compute.device)?)?;
-        }
-        if let Some(source) = config.init_adapter.as_ref().filter(|_| !modules.is_empty()) {
-            let saved = std::path::Path::new(&crate::adapter::file::in_run(source)?).join(crate::model::MODULES);
-            if saved.exists() {
-                model.restore_modules(&saved)?;
-            }
+        let saved = match config.init_adapter.as_ref().filter(|_| !modules.is_empty()) {
+            Some(source) => model.read_modules(in_run(source)?.as_ref())?,
+            None => None,
+        };
+        match saved {
+            Some(saved) => model.set_modules(Some(&saved))?,
+            None => model.draw_modules(config.seed)?,
         }
         let optimiser = Optimiser::new([adapter.parameters(), modules].concat(), compute)?;
         let loss_scale = LossScale { scale: FIRST_LOSS_SCALE, steady_steps: 0 };
@@ -178,9 +177,7 @@ impl Learner {
             let scale = if compute.dtype == DType::F16 { self.loss_scale.scale } else { 1.0 };
             let mut gradients = Gradients::new(&compute);
             let mut trace = Trace::default();
-            for rows in
-                sequences.chunks(config.train_batch_size.get()).map(ranks::share).filter(|rows| !rows.is_empty())
-            {
+            for rows in ranks::share(&sequences).chunks(ranks::part_of(config.train_batch_size.get())) {
                 let batch = Batch::new(rows.iter().map(|&index| corpus.train.sequence(index)));
                 let mut pause = || pause();
                 let cx = self.context(config, &noise)?.pausing(&mut pause);
@@ -307,6 +304,7 @@ pub fn follow() -> Result<()> {
         return Err(bad!("rank {} sees other data than rank 0 in {}", ranks::rank(), experiment.data_dir()?.display()));
     }
     job.bind(&mut |_| Ok(()))?;
+    job.model.compute()?.keep_memory(true)?;
     let corpus = job.corpus.clone();
     let mut learner = Learner::new(job)?;
     loop {

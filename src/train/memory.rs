@@ -2,19 +2,20 @@
 
 use std::collections::BTreeSet;
 
-use candle_core::DType;
 use serde::Serialize;
 
 use super::{Job, ranks};
 use crate::{
     config::{Quantize, TrainConfig},
     error::{Result, bad},
-    graph::Node,
+    graph::Role,
     model::Weights,
-    ops::{Form, Packing},
+    ops::{Form, Packing, queries_at_once},
     text::bytes,
 };
 
+/// The bytes in an f32.
+const WIDE: u64 = 4;
 /// The program, its tokenizer and its scratch space; on a GPU, the CUDA context and cuBLAS.
 const PROCESS: u64 = 60_000_000;
 const CUDA: u64 = 700_000_000;
@@ -46,7 +47,7 @@ fn heaviest(job: &Job, config: &TrainConfig) -> Load {
     let data = &job.corpus.train;
     let plan = job.schedule();
     let order = plan.order(config, 0);
-    let size = config.train_batch_size.get();
+    let size = ranks::part_of(config.train_batch_size.get());
     let longest = order
         .iter()
         .enumerate()
@@ -54,7 +55,6 @@ fn heaviest(job: &Job, config: &TrainConfig) -> Load {
         .map_or(0, |(place, _)| place / size);
     let measured: BTreeSet<_> = (0..order.len().div_ceil(size).min(STEPS_MEASURED)).chain([longest]).collect();
     measured.into_iter().filter_map(|index| order.chunks(size).nth(index)).fold(Load::default(), |most, rows| {
-        let rows = &rows[..rows.len().div_ceil(ranks::count())];
         let ids: Vec<_> = rows.iter().map(|&index| data.sequence(index).ids()).collect();
         let tokens = Packing::of(&ids.iter().map(Vec::as_slice).collect::<Vec<_>>()).1.len();
         let longest = ids.iter().map(Vec::len).max().unwrap_or(0);
@@ -77,47 +77,52 @@ fn estimate_with(job: &Job, config: &TrainConfig) -> Estimate {
     let model = &job.model;
     let compute = job.placement.kernels();
     let load = heaviest(job, config);
-    let on_gpu = job.placement.ordinal.is_some();
-    let value = compute.dtype.size_in_bytes() as u64;
-    let wide = DType::F32.size_in_bytes() as u64;
     let weights = model.base.as_ref().map_or(0, |base| Weights::footprint(base, &compute, config.quantize));
-    // Values in the modules and in the flat buffer, two moments, and the gradients loose and flat. A CPU also holds a
-    // checkpoint's copy of three buffers while it is written, and the portable update makes about as many.
-    let trained = job.trained_values() as u64 * wide * 9;
-    let (kept, layer) = model.graph().kept(config.gradient_checkpointing);
-    let ranks: usize = job.planned.parts.iter().filter_map(|part| part.rank).sum();
-    // One layer's backward pass makes about as much as its forward pass kept; with checkpointing it needs both.
-    let per_token = kept as u64
-        + layer as u64 * (1 + u64::from(config.gradient_checkpointing))
-        + if config.gradient_checkpointing { 0 } else { ranks as u64 };
-    let logits = (load.trained as u64).min((crate::ops::logits_at_once(on_gpu) / model.vocabulary()).max(64) as u64)
-        * model.vocabulary() as u64;
-    let transient = if compute.form == Form::Tuned {
-        2 * logits * wide
-    } else {
-        let scores = (load.padded / load.longest.max(1) * load.longest.min(256) * load.longest) as u64
-            * most_heads(&model.graph().tree());
-        let widened = model
-            .host
-            .linears()
-            .filter(|module| !module.is_head)
-            .map(|module| module.weight.count() as u64)
-            .max()
-            .unwrap_or(0);
-        let widened = if config.quantize == Quantize::None { 0 } else { widened * (wide + value) };
-        (logits * (3 * wide + 2 * value)).max(scores * (4 * wide + value)) + widened
-    };
-    let activations = (load.tokens as u64).saturating_mul(per_token).saturating_mul(value).saturating_add(transient);
-    let other = if on_gpu { CUDA } else { PROCESS + job.corpus.train.stats.tokens as u64 * wide };
-    let peak = [weights, trained, activations, other].into_iter().fold(0, u64::saturating_add);
+    let buffer = (job.trained_values() as u64).saturating_mul(WIDE);
+    // The values in the modules and in the flat buffer, two moments, and the gradients.
+    let trained = buffer.saturating_mul(5);
+    // The update comes when the activations are gone: the gradients again, flat, and in the portable form its terms.
+    // A CPU also holds a checkpoint's copy of three buffers, while the next steps go on.
+    let (update, snapshot) =
+        if job.placement.ordinal.is_some() { (6, 0) } else { (1, u64::from(job.saves_midway()) * 3) };
+    let trained = trained.saturating_add(buffer.saturating_mul(snapshot));
+    let activations = activations(job, config, load);
+    let other =
+        if job.placement.ordinal.is_some() { CUDA } else { PROCESS + job.corpus.train.stats.tokens as u64 * WIDE };
+    let passing = activations.max(buffer.saturating_mul(update));
+    let peak = [weights, trained, passing, other].into_iter().fold(0, u64::saturating_add);
     // Weights that are loaded already have been taken from what is free.
     let free = job.placement.free_memory().map(|free| free + if model.compute().is_ok() { weights } else { 0 });
     Estimate { weights, trained, activations, other, peak, free }
 }
 
-fn most_heads(node: &Node) -> u64 {
-    let own = node.detail.split_once(" heads").and_then(|(count, _)| count.parse().ok());
-    node.children.iter().map(most_heads).chain(own).max().unwrap_or(0)
+/// What the forward pass keeps, and the most that the head or one layer's backward pass needs on top of that.
+fn activations(job: &Job, config: &TrainConfig, load: Load) -> u64 {
+    let (model, compute) = (&job.model, job.placement.kernels());
+    let value = compute.dtype.size_in_bytes() as u64;
+    let of_tokens = |values: usize| (values as u64).saturating_mul(load.tokens as u64 * value);
+    let (kept, layer) = model.graph().kept(config.gradient_checkpointing);
+    let ranks: usize = job.planned.parts.iter().filter_map(|part| part.rank).sum();
+    let kept = of_tokens(kept.saturating_add(if config.gradient_checkpointing { 0 } else { ranks }));
+
+    let rows = load.trained.min(model.rows_of_logits(job.placement.ordinal.is_some()));
+    let logits = rows as u64 * model.vocabulary() as u64;
+    // The stream, its trained tokens, and their gradient in parts and joined.
+    let head =
+        of_tokens(4 * model.width()) + logits * if compute.form == Form::Tuned { 2 * WIDE } else { value + 2 * WIDE };
+    // A backward pass makes about as much as its forward pass kept; with checkpointing it needs both.
+    let mut backward = of_tokens(layer).saturating_mul(1 + u64::from(config.gradient_checkpointing));
+    if compute.form == Form::Portable {
+        let modules = model.graph().modules();
+        let heads =
+            modules.iter().map(|module| if let Role::Attends(heads) = module.describe().role { heads } else { 0 });
+        let scores_each = load.padded * heads.max().unwrap_or(0);
+        let scores = (scores_each * queries_at_once(scores_each).min(load.longest)) as u64 * 2 * WIDE;
+        let linears = model.host.linears().filter(|module| !module.is_head && config.quantize != Quantize::None);
+        let widened = linears.map(|module| module.weight.count() as u64 * (WIDE + value)).max().unwrap_or(0);
+        backward = backward.saturating_add(scores.max(widened));
+    }
+    kept.saturating_add(head.max(backward))
 }
 
 /// Refuses a job that cannot fit, with the mildest settings under which it would, and the way to `insist`.
@@ -135,7 +140,7 @@ pub fn ensure_fits(job: &Job, insist: &str) -> Result<()> {
 
 fn remedy(job: &Job, free: u64) -> Option<(String, u64)> {
     let given = &job.experiment.train;
-    let rows = given.train_batch_size.saturating_mul(given.gradient_accumulation_steps).get();
+    let rows = given.rows_in_a_step();
     let sizes: Vec<_> = (1..=given.train_batch_size.get().min(job.corpus.train.len()))
         .rev()
         .filter(|size| rows.is_multiple_of(*size))

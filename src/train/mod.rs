@@ -11,6 +11,7 @@ pub mod metrics;
 mod optimiser;
 pub mod ranks;
 mod schedule;
+mod supervisor;
 mod tensorboard;
 #[cfg(test)]
 mod tests;
@@ -21,7 +22,8 @@ use std::path::{Path, PathBuf};
 pub use job::Job;
 pub use learner::{Insight, dismiss, follow};
 pub use schedule::{Pace, Plan};
-pub use trainer::{Directive, Ending, News, Supervisor, Trainer};
+pub use supervisor::{Directive, News, Supervisor};
+pub use trainer::{Ending, Trainer};
 
 use crate::{config::Experiment, error::Result};
 

@@ -48,6 +48,11 @@ pub fn share(rows: &[usize]) -> &[usize] {
     &rows[rows.len() * rank() / count()..rows.len() * (rank() + 1) / count()]
 }
 
+/// The most rows that a rank takes at once, when all of them together take `batch_size`.
+pub fn part_of(batch_size: usize) -> usize {
+    batch_size.div_ceil(count())
+}
+
 /// The sum of every rank's flat f32 tensor.
 pub fn sum(own: Tensor) -> Result<Tensor> {
     if count() == 1 { Ok(own) } else { Ok(Tensor::new(link::sum(&own.to_vec1()?), own.device())?) }

@@ -19,7 +19,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(config: &TrainConfig, sequences: usize) -> Self {
-        let rows = config.train_batch_size.saturating_mul(config.gradient_accumulation_steps).get();
+        let rows = config.rows_in_a_step();
         let steps_per_epoch = sequences.div_ceil(rows).max(1);
         let total = Self::steps(config, steps_per_epoch);
         Self { sequences, rows, steps_per_epoch, total, warmup: (total as f64 * config.warmup_ratio).ceil() as usize }

@@ -1,10 +1,14 @@
+use std::sync::Arc;
+
 use candle_core::{DType, Device, Tensor};
 
 use super::{Job, Plan, learner::Learner};
 use crate::{
-    config::Quantize,
+    config::{Experiment, Quantize},
+    infer::{Deck, Decoder},
+    model::Model,
     ops::{Compute, TRANSFERS},
-    testing::{experiment, is_alone},
+    testing::{case, experiment, is_alone},
 };
 
 /// The reference cases have a warm-up in every schedule, and whole epochs.
@@ -70,6 +74,7 @@ fn nothing_else_in_a_step_reads_from_the_device() {
         "ops/attention",
         "ops/activation",
         "ops/dropout",
+        "ops/cuda",
         "ops/matrix",
         "nn/linear",
         "nn/norm",
@@ -85,4 +90,39 @@ fn nothing_else_in_a_step_reads_from_the_device() {
             "{path}"
         );
     }
+}
+
+#[test]
+fn new_modules_follow_the_mix_and_not_its_history() {
+    let folder = tempfile::tempdir().unwrap();
+    let graph = "[through: {embedding: {count: 257, width: 8}}, through: {linear: {input: 8, output: 257}}]";
+    std::fs::write(folder.path().join("graph.yaml"), graph).unwrap();
+    std::fs::write(
+        folder.path().join("train.yaml"),
+        format!("{{data_dir: {}, max_steps: 2}}", serde_json::json!(case("data/text"))),
+    )
+    .unwrap();
+    let experiment = Experiment::load(folder.path()).unwrap();
+    let [a, b] = ["1", "2"]
+        .map(|seed| super::train(&experiment.with("seed", seed).unwrap(), None).unwrap().display().to_string());
+
+    let bits =
+        |deck: &Deck| Decoder::new(deck.runner()).logits(&[1, 2], 0, &mut || Ok(())).unwrap().to_vec2::<f32>().unwrap();
+
+    // The workbench loads the mix before the weights.
+    let model = Arc::new(Model::over(None, &experiment).unwrap());
+    Deck::new(Arc::clone(&model)).attach("a", &a).unwrap();
+    model.bind_on_demand(7, &mut |_| Ok(())).unwrap();
+    let mut deck = Deck::new(model);
+    let untrained = bits(&deck);
+    deck.attach("a", &a).unwrap();
+    let of_a = bits(&deck);
+    deck.attach("b", &b).unwrap();
+    assert!(of_a != untrained && bits(&deck) == of_a);
+    deck.set_scale("a", None, 0.0).unwrap();
+    assert!(bits(&deck) != of_a);
+    deck.detach("b").unwrap();
+    assert!(bits(&deck) == of_a);
+    deck.detach("a").unwrap();
+    assert!(bits(&deck) == untrained);
 }

@@ -47,6 +47,7 @@ fn a_model_that_cannot_be_run_says_why() {
         ("model_type", json!("mamba"), "the family `mamba` is not implemented; there are llama, qwen2"),
         ("rope_parameters", json!({"rope_type": "yarn"}), "the RoPE scaling `yarn` is not implemented"),
         ("quantization_config", json!({"bits": 4}), "`quantization_config`"),
+        ("rope_scaling", json!({"rope_type": "linear", "factor": 2}), "`rope_parameters` and `rope_scaling` disagree"),
         ("hidden_act", json!("mish"), "the activation `mish` is not implemented"),
         ("num_key_value_heads", json!(3), "cannot share"),
         ("num_hidden_layers", json!(1_000_000_000), "the most is 4096"),
@@ -56,6 +57,10 @@ fn a_model_that_cannot_be_run_says_why() {
     ] {
         edited(&|config| config[key] = value.clone()).fails("generate --model m --prompt a", 2, expected);
     }
+    let project = Project::empty();
+    copy_tree(case("models/llama3"), project.path("m"));
+    project.write("m/config.json", project.read("m/config.json").replace("embeddings\": false", "embeddings\": true"));
+    project.fails("generate --model m --prompt a", 2, "set `tie_word_embeddings` to false");
     let project = edited(&|_| {});
     project.write("m/model.safetensors", &fs::read(case("models/llama/model.safetensors")).unwrap()[..50_000]);
     project.fails("generate --model m --prompt a", 2, "model.safetensors is truncated");
@@ -218,6 +223,7 @@ fn an_export_replaces_only_an_export_and_a_failed_one_leaves_nothing() {
     let export = |rest: &str| format!("export --model @models/llama --adapter a=input {rest}");
     project.fails(&export("--adapter @adapters/llama-dora --format peft --out new/x"), 2, "use `--format merged`");
     project.fails(&export("--scale a=1e9 --dtype f16 --format merged --out new/x"), 1, "not finite");
+    project.fails(&export("--scale a=1e9 --dtype f16 --format peft --out new/x"), 2, "too large to store");
     project.fails(&export("--format peft --out input --force"), 2, "is an input");
     assert_eq!(project.names(""), ["input"]);
     for rest in ["--format peft --out new/lora", "--format gguf-adapter --out new/a.gguf"] {
@@ -281,6 +287,12 @@ fn surgery_trains_exports_as_a_folder_and_refuses_what_would_cheat() {
             "graph.yaml:3: a language model cannot train with this step: `later` is a forward",
         ),
         ("- loop: {body: relu, until_cond: {threshold_halt: 1}, max: 3}", "`ThresholdHalt` reads the whole batch"),
+        (
+            "- tag: a\n- also: {linear: {name: x, input: 64, output: 64}}\n- also: {linear: {name: x, input: 64, output: 64}}",
+            "graph.yaml:5: two modules have",
+        ),
+        ("- through: state_add\n- using: [nothing]", "graph.yaml:4: nothing is tagged"),
+        ("- relu", "`- through: relu`"),
         ("- loop: {body: relu, for_n: 10001}", "the most is 10000"),
         ("- fork: {linear: {name: aside, input: 64, output: 2}}", "no gradient can reach `aside.weight`"),
     ] {
@@ -290,6 +302,9 @@ fn surgery_trains_exports_as_a_folder_and_refuses_what_would_cheat() {
     graph("- loop: {body: {layers: {from: 1, to: 1}}, for_n: 2}\n- also: {mlp: {width: 64, inner: 8}}");
     let best = project.json("train")["best"]["value"].clone();
     assert_eq!(project.json("eval")["loss"], best);
+    let hash = project.json("graph")["structural_hash"].clone();
+    project.write("graph.yaml", format!("- label: mine\n{}", project.read("graph.yaml")));
+    assert_eq!((&project.json("graph")["structural_hash"], &project.json("eval")["loss"]), (&hash, &best));
     project.fails("export --format peft --out out", 2, "edited graph");
     project.json("export --format merged --dtype f32 --out out");
     assert_close(
@@ -328,6 +343,8 @@ fn a_sweep_goes_on_past_failures_skips_what_is_done_and_passes_values_as_text() 
     assert!(runs.iter().any(|run| run["settings"]["system_prompt"] == odd));
     assert!(result["failed"][1]["error"].as_str().unwrap().contains("no module matches `nothing`"));
     assert_eq!(project.json("runs")["runs"].as_array().unwrap().len(), 2);
+    project.write("data/train.jsonl", project.read("data/train.jsonl").replacen('.', "!", 1));
+    assert!(sweep("--dry-run").2.contains("0 finished already"));
 }
 
 #[test]

@@ -70,6 +70,12 @@ mod with_mpi {
             json_of(&mut launch(&project, ranks, &format!("train --run-dir {ranks}")));
             assert_same_numbers(&project, &ranks.to_string(), "1");
         }
+        json_of(&mut launch(
+            &project,
+            2,
+            "train --run-dir singly --set train_batch_size=1 --set gradient_accumulation_steps=3",
+        ));
+        assert_same_numbers(&project, "singly", "1");
     }
 
     #[test]

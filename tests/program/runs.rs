@@ -156,6 +156,7 @@ fn changed_data_a_newer_format_and_other_settings_are_refused() {
     let metrics = project.read("run/metrics.jsonl");
     let record = project.read("run/run.json");
     let rows = project.read("data/train.jsonl");
+    project.fails("resume run --set max_steps=3", 2, "cannot end at 3");
     project.fails("resume run --set lora.r=8", 2, "cannot go on with another `lora.r`");
     project.fails("resume run --set train_batch_size=1", 2, "must stay 4");
     project.write("data/train.jsonl", rows.replacen('.', "!", 1));
@@ -175,17 +176,19 @@ fn changed_data_a_newer_format_and_other_settings_are_refused() {
 fn a_disk_that_takes_no_more_stops_the_run_and_leaves_its_checkpoints_good() {
     let project = stopped();
     // A limit on a file's size fails writes as a full disk does, and needs no privilege.
-    let script = "trap '' XFSZ; ulimit -f 100; exec \"$0\" resume run";
-    let output = Command::new("sh").args(["-c", script, BINARY]).current_dir(project.path("")).output().unwrap();
-    assert!(
-        output.status.code() == Some(1)
-            && stderr(&output).contains("cannot write")
-            && stderr(&output).contains("checkpoints so far are good"),
-        "{}",
-        stderr(&output)
-    );
-    project.json("resume run");
-    assert_same_run(&project, "run", "whole");
+    for (words, advice) in
+        [("resume run", "checkpoints so far are good"), ("train --run-dir new", "No checkpoint was saved yet")]
+    {
+        let script = format!("trap '' XFSZ; ulimit -f 100; exec \"$0\" {words}");
+        let said =
+            stderr(&Command::new("sh").args(["-c", &script, BINARY]).current_dir(project.path("")).output().unwrap());
+        assert!(said.contains("cannot write") && said.contains(advice), "{said}");
+    }
+    for run in ["run", "new"] {
+        assert_eq!(project.record(run)["status"], "failed");
+        project.json(&format!("resume {run}"));
+        assert_same_run(&project, run, "whole");
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::{path::Path, sync::Arc};
 
-use candle_core::Tensor;
+use candle_core::{DType, Device, Tensor};
 
 use super::{CONFIG, PeftConfig, Unplaced, WEIGHTS, peft_config::Sized};
 use crate::{
@@ -28,6 +28,7 @@ pub fn save(folder: &Path, config: &PeftConfig, tensors: &[(String, Tensor)]) ->
 
 pub(super) fn read(settings: serde_json::Value, host: &Host, file: &mut Unplaced) -> Result<Adapter> {
     let config = PeftConfig::parse(settings)?;
+    drop_copies(host, file)?;
     let table = &[Kind::ScaleLayer, Kind::ScalingDict];
     let feedforward = config.feedforward_modules.as_ref().map_or(Ok(Vec::new()), |names| host.matching(names))?;
     let method = match config.peft_type.as_str() {
@@ -58,6 +59,45 @@ pub(super) fn read(settings: serde_json::Value, host: &Host, file: &mut Unplaced
         method,
         ..Adapter::default()
     })
+}
+
+/// What to do with an adapter that changes more of its model than is implemented.
+pub(super) const MERGE_IT: &str = "merge it into its model with PEFT, and use that as the base";
+
+/// With an adapter on the head, PEFT also saves the head's own weight, in case the vocabulary has grown.
+fn drop_copies(host: &Host, file: &mut Unplaced) -> Result<()> {
+    for (path, weight) in &host.ends {
+        let name = |end: &str| format!("base_model.model.{path}.{end}");
+        if file.shape(&name("lora_embedding_A")).is_some() {
+            refuse!("it adapts the embedding {}, which is not implemented; {MERGE_IT}", quote(path));
+        }
+        for copy in ["weight", "base_layer.weight"].into_iter().filter_map(|end| file.tensors.swap_remove(&name(end))) {
+            // Without the weights only the registry is shown, and the adapter is loaded again with them.
+            if copy.dims() != weight.shape() || weight.is_bound() && !is_copy(&copy, &weight.tensor()?)? {
+                refuse!("it has a {} of its own, which is not implemented; {MERGE_IT}", quote(path));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Whether two matrices are the same but for rounding to 16 bits.
+fn is_copy(a: &Tensor, b: &Tensor) -> Result<bool> {
+    const ROWS: usize = 1024;
+    let rows = a.dim(0)?;
+    for start in (0..rows).step_by(ROWS) {
+        let values = |x: &Tensor| {
+            x.narrow(0, start, ROWS.min(rows - start))?
+                .to_dtype(DType::F32)?
+                .flatten_all()?
+                .to_device(&Device::Cpu)?
+                .to_vec1::<f32>()
+        };
+        if values(a)?.iter().zip(values(b)?).any(|(a, b)| (a - b).abs() > b.abs() / 128.0 + 1e-7) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 impl PeftConfig {
@@ -112,7 +152,7 @@ impl PeftConfig {
         } else {
             "LoRA"
         };
-        Ok(Adapter { parts, method, base_model: None, lora: Some(self) }.sorted())
+        Ok(Adapter { parts, method, lora: Some(self), ..Adapter::default() }.sorted())
     }
 }
 

@@ -4,6 +4,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::peft::MERGE_IT;
 use crate::{
     adapter::{Host, HostModule, host::pattern_of},
     config::{Bias, Lora, TargetModules},
@@ -152,9 +153,7 @@ impl PeftConfig {
             other => !other.is_null() && other != false,
         };
         if let Some(option) = REFUSED.iter().find(|option| settings.get(option).is_some_and(is_set)) {
-            refuse!(
-                "it sets `{option}`, which is not implemented; merge it into its model with PEFT, and use that as the base"
-            );
+            refuse!("it sets `{option}`, which is not implemented; {MERGE_IT}");
         }
         if let Some(init) = settings["init_lora_weights"].as_str().filter(|init| !HARMLESS_INITS.contains(init)) {
             refuse!(
@@ -181,7 +180,11 @@ impl PeftConfig {
         let alpha = lookup(&self.alpha_pattern, self.lora_alpha)?;
         let mut targets = host.matching(&self.target_modules)?;
         targets.retain(|module| excluded.iter().all(|other| other.id != module.id));
-        targets.retain(|module| layers.is_empty() || module.layer().is_some_and(|layer| layers.contains(&layer)));
+        // PEFT keeps a target that is named by its whole path, whatever its layer.
+        let is_named = |module: &HostModule| matches!(&self.target_modules, TargetModules::Names(names) if names.iter().any(|name| **name == *module.path));
+        targets.retain(|module| {
+            layers.is_empty() || is_named(module) || module.layer().is_some_and(|layer| layers.contains(&layer))
+        });
         Ok(targets
             .into_iter()
             .map(|module| Sized { module, rank: rank(&module.path), alpha: alpha(&module.path) })

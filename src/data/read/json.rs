@@ -16,7 +16,7 @@ pub fn read(path: &Path, text: &mut dyn BufRead, visit: Visit) -> Result<()> {
     if text.fill_buf().reading(path)?.trim_ascii_start().starts_with(b"[") {
         return array(path, text, visit);
     }
-    lines(path, text, 0, &mut |line, text| match text {
+    lines(path, text, &mut |line, text| match text {
         Ok(text) => {
             let parsed = serde_json::from_str(text).map_err(|error| {
                 let error = syntax(&error);

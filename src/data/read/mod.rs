@@ -1,6 +1,7 @@
 //! Rows from a file, one at a time, so that a file never has to fit in memory.
 
 mod json;
+mod parquet;
 mod table;
 
 use std::{
@@ -11,7 +12,7 @@ use std::{
 };
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use parquet::file::reader::SerializedFileReader;
+
 use serde_json::Value;
 
 use super::row::{Content, Record, Row};
@@ -21,6 +22,8 @@ use crate::{
     text::{clip, list, near, one_line},
 };
 
+/// Rows between two reports of progress.
+pub const REPORT_EVERY: usize = 4096;
 const LARGEST_ROW: usize = 16 << 20;
 
 /// A line's number, and what was read there with its text. An error from the visitor ends the reading.
@@ -74,18 +77,19 @@ impl Reader {
         let outcome = match Self::ending(path) {
             Some("jsonl" | "ndjson" | "json") => json::read(path, &mut text, &mut visit),
             Some("csv" | "tsv") => table::read(path, &mut text, columns, &mut visit),
-            Some("parquet") => parquet(path, &share, &mut visit),
-            Some(_) => lines(path, &mut text, 0, &mut |line, text| {
-                hand_over(
+            Some("parquet") => parquet::read(path, &share, &mut visit),
+            // A spreadsheet's "Unicode Text" is a table.
+            Some(_) if table::has_tabbed_header(text.fill_buf().reading(path)?, columns) => {
+                table::read(path, &mut text, columns, &mut visit)
+            }
+            Some(_) => lines(path, &mut text, &mut |line, text| {
+                let row = |text: &str| Row {
                     line,
-                    text.map(|text| Row {
-                        line,
-                        content: Content::Text(text.trim_end().into()),
-                        ops: Vec::new(),
-                        unread: Vec::new(),
-                    }),
-                    "",
-                )
+                    content: Content::Text(text.trim_end().into()),
+                    ops: Vec::new(),
+                    unread: Vec::new(),
+                };
+                hand_over(line, text.map(row), "")
             }),
             None => refuse!("{} is of no kind that can be read; the endings are {}", near(path), list(Self::ENDINGS)),
         };
@@ -104,47 +108,29 @@ fn too_large() -> Error {
 }
 
 fn utf8(bytes: &[u8]) -> Result<&str> {
-    std::str::from_utf8(bytes).map_err(|_| bad!("this is not UTF-8 text; save the file as UTF-8"))
+    // UTF-16 with no byte-order mark would pass for UTF-8 with a NUL after each letter.
+    let text = std::str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    text.ok_or_else(|| bad!("this is not UTF-8 text; save the file as UTF-8"))
 }
 
-/// Each line that is not blank, numbered after the `before` that have been read.
-fn lines(
-    path: &Path,
-    text: &mut dyn BufRead,
-    before: usize,
-    each: &mut dyn FnMut(usize, Result<&str>) -> Result<()>,
-) -> Result<()> {
-    let mut bytes = Vec::new();
-    for line in before + 1.. {
+/// Each line that is not blank, with its number. A line ends in LF, CRLF or CR.
+fn lines(path: &Path, text: &mut dyn BufRead, each: &mut dyn FnMut(usize, Result<&str>) -> Result<()>) -> Result<()> {
+    let (mut bytes, mut number) = (Vec::new(), 1);
+    loop {
         bytes.clear();
         match text.take(LARGEST_ROW as u64 + 1).read_until(b'\n', &mut bytes).reading(path)? {
-            0 => break,
-            count if count > LARGEST_ROW => return Err(at_line(too_large(), path, line, "")),
-            _ if bytes.trim_ascii().is_empty() => {}
-            // Files that were joined keep each one's byte-order mark.
-            _ => each(line, utf8(&bytes).map(|text| text.trim_start_matches('\u{feff}')))?,
+            0 => return Ok(()),
+            count if count > LARGEST_ROW => return Err(at_line(too_large(), path, number, "")),
+            _ => {}
+        }
+        for line in bytes.trim_ascii_end().split(|&byte| byte == b'\r') {
+            if !line.trim_ascii().is_empty() {
+                // Files that were joined keep each one's byte-order mark.
+                each(number, utf8(line).map(|text| text.trim_start_matches('\u{feff}')))?;
+            }
+            number += 1;
         }
     }
-    Ok(())
-}
-
-fn parquet(path: &Path, share: &Cell<f64>, visit: Visit) -> Result<()> {
-    use parquet::file::reader::FileReader;
-    let damaged = |cause: &dyn std::fmt::Display| bad!("{} is damaged, or is not a Parquet file: {cause}", near(path));
-    let file = SerializedFileReader::new(File::open(path).reading(path)?).map_err(|error| damaged(&error))?;
-    let total = file.metadata().file_metadata().num_rows().max(1) as f64;
-    let mut rows = None;
-    for number in 1.. {
-        // The crate's row reader panics on types that it lacks, and on some damage.
-        let next = std::panic::AssertUnwindSafe(|| match &mut rows {
-            Some(rows) => Iterator::next(rows),
-            None => file.get_row_iter(None).map_or_else(|error| Some(Err(error)), |all| rows.insert(all).next()),
-        });
-        let Some(row) = crate::error::contain(next).map_err(|cause| damaged(&cause))? else { break };
-        share.set(number as f64 / total);
-        visit(number, record(row.map_err(|error| damaged(&error))?.to_json_value()), "")?;
-    }
-    Ok(())
 }
 
 fn record(value: Value) -> Result<Record> {

@@ -24,7 +24,7 @@ const FIXED: [(&str, Value); 7] = [
 ];
 
 /// Other names for a key.
-const SYNONYMS: [(&str, &str); 8] = [
+const SYNONYMS: [(&str, &str); 7] = [
     ("n_embd", "hidden_size"),
     ("n_layer", "num_hidden_layers"),
     ("n_head", "num_attention_heads"),
@@ -32,7 +32,6 @@ const SYNONYMS: [(&str, &str); 8] = [
     ("layer_norm_epsilon", "rms_norm_eps"),
     ("activation_function", "hidden_act"),
     ("hidden_activation", "hidden_act"),
-    ("_sliding_window_pattern", "sliding_window_pattern"),
 ];
 
 #[derive(Deserialize)]
@@ -47,6 +46,7 @@ pub struct Config {
     pub rms_norm_eps: f32,
     hidden_act: String,
     pub n_positions: Option<usize>,
+    pub max_position_embeddings: Option<usize>,
     pub query_pre_attn_scalar: Option<f32>,
     #[serde(default)]
     pub tie_word_embeddings: bool,
@@ -120,6 +120,11 @@ impl Config {
         size("`head_dim`", Some(config.head_size()))?;
         if config.num_hidden_layers > MOST_LAYERS {
             refuse!("`num_hidden_layers` is {}, and the most is {MOST_LAYERS}", config.num_hidden_layers);
+        }
+        if let (Some(new), Some(old)) = (&config.rope_parameters, &config.rope_scaling)
+            && new.full_attention.as_deref().unwrap_or(new).factor != old.factor
+        {
+            refuse!("its `rope_parameters` and `rope_scaling` disagree: put the scaling into `rope_parameters` alone");
         }
         if config.layer_types.as_ref().is_some_and(|types| types.len() != config.num_hidden_layers) {
             refuse!("`layer_types` does not have one entry for each layer");

@@ -41,6 +41,7 @@ pub struct Built {
     pub family: &'static Family,
     pub graph: Graph,
     pub head_size: usize,
+    pub context: Option<usize>,
     pub stored: DType,
     pub notices: Vec<String>,
 }
@@ -70,6 +71,7 @@ pub fn build(given: Map<String, Value>) -> Result<Built> {
         family,
         graph: (family.build)(&config)?,
         head_size: config.head_size(),
+        context: config.max_position_embeddings,
         stored,
         notices: notice.into_iter().collect(),
     })

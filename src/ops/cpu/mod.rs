@@ -2,6 +2,7 @@
 
 mod access;
 mod attention;
+mod heap;
 mod product;
 mod rows;
 mod simd;
@@ -11,11 +12,11 @@ mod threads;
 use access::{Read, read, tensor, write};
 use attention::Attention;
 use candle_core::{D, DType, Result, Tensor, bail};
+pub use heap::{keep_heap, trim_heap};
 use product::{Left, Product, Right};
 pub use simd::vector_instructions;
 use simd::vectorised;
 use stored::Stored;
-pub use threads::keep_heap;
 use threads::{fill_rows, for_each};
 
 use super::{Activation, AdamStep, Angles, Heads, Kernels, Mask, Matrix, Moments, NormSpec, Packing};
@@ -102,7 +103,14 @@ impl Kernels for Tuned {
         tensor(read(qkv, |qkv| Attention { qkv, heads, packing }.forward())?, qkv[0].shape())
     }
 
-    fn attend_backward(&self, qkv: [&Tensor; 3], heads: Heads, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 3]> {
+    fn attend_backward(
+        &self,
+        qkv: [&Tensor; 3],
+        heads: Heads,
+        packing: &Packing,
+        _: &Tensor,
+        dy: &Tensor,
+    ) -> Result<[Tensor; 3]> {
         let [q, k, v] = qkv;
         let [dq, dk, dv] =
             read([q, k, v, dy], |[q, k, v, dy]| Attention { qkv: [q, k, v], heads, packing }.backward(dy))?;

@@ -1,4 +1,4 @@
-//! Work on all cores, and memory that is reused.
+//! Work on all cores.
 //!
 //! Tasks write disjoint results, each summed in a fixed order, so no number depends on which thread ran what.
 
@@ -65,17 +65,4 @@ fn zeroed(values: &mut [MaybeUninit<f32>]) -> &mut [f32] {
     values.fill(MaybeUninit::new(0.0));
     // SAFETY: every value has just been written.
     unsafe { values.assume_init_mut() }
-}
-
-/// Tells the allocator to keep what is freed. A step frees and takes again hundreds of megabytes, which glibc would
-/// otherwise hand back to the kernel and fault in page by page.
-pub fn keep_heap() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: `mallopt` only sets the allocator's thresholds, under its own lock.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
-        // A thread's own arena is made of 64 MiB heaps, which are unmapped when empty whatever the thresholds say.
-        libc::mallopt(libc::M_ARENA_MAX, 1);
-    }
 }

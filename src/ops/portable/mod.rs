@@ -6,10 +6,11 @@
 mod attention;
 
 pub(super) use attention::Grid;
+pub use attention::queries_at_once;
 use candle_core::{D, DType, Result, Tensor};
 use candle_nn::ops::{sigmoid, softmax_last_dim};
 
-use super::{Activation, AdamStep, Angles, Heads, Kernels, Mask, Matrix, Moments, NormSpec, Packing, dropout::WINDOWS};
+use super::{Activation, AdamStep, Angles, Heads, Kernels, Mask, Matrix, Moments, NormSpec, Packing};
 
 pub struct Portable;
 
@@ -31,15 +32,7 @@ impl Kernels for Portable {
     }
 
     fn dropout(&self, x: &Tensor, mask: &Mask) -> Result<Tensor> {
-        let windows = match mask.table.windows.get() {
-            Some(windows) => windows,
-            None => {
-                let factors = Tensor::new(mask.table.factors.as_slice(), x.device())?.to_dtype(x.dtype())?;
-                let windows = factors.unfold(0, x.dim(1)?, 1)?.narrow(0, 0, WINDOWS)?.force_contiguous()?;
-                mask.table.windows.get_or_init(|| windows)
-            }
-        };
-        x * windows.index_select(&Tensor::new(&mask.offsets[..], x.device())?, 0)?
+        x * mask.factors_like(x)?
     }
 
     fn norm(&self, x: &Tensor, weight: &Tensor, spec: NormSpec) -> Result<Tensor> {
@@ -73,8 +66,15 @@ impl Kernels for Portable {
         attention::forward(qkv, heads, packing)
     }
 
-    fn attend_backward(&self, qkv: [&Tensor; 3], heads: Heads, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 3]> {
-        attention::backward(qkv, heads, packing, dy)
+    fn attend_backward(
+        &self,
+        qkv: [&Tensor; 3],
+        heads: Heads,
+        packing: &Packing,
+        y: &Tensor,
+        dy: &Tensor,
+    ) -> Result<[Tensor; 3]> {
+        attention::backward(qkv, heads, packing, y, dy)
     }
 
     fn activate(&self, f: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
@@ -122,15 +122,16 @@ impl Kernels for Portable {
     }
 
     fn cross_entropy(&self, logits: &Tensor, targets: &[u32], weight: Option<f32>) -> Result<(Tensor, Option<Tensor>)> {
-        let wide = logits.to_dtype(DType::F32)?.contiguous()?;
+        let logits = logits.contiguous()?;
         let targets = Tensor::new(targets, logits.device())?.unsqueeze(1)?;
-        let p = softmax_last_dim(&wide)?;
+        let mut p = softmax_last_dim(&logits.to_dtype(DType::F32)?)?;
         // log Σeˡ = max l − log max p, which cannot underflow as log p(target) can.
-        let log_sum = (wide.max_keepdim(1)? - p.max_keepdim(1)?.log()?)?;
-        let losses = (log_sum - wide.gather(&targets, 1)?)?.squeeze(1)?;
+        let log_sum = (logits.max_keepdim(1)?.to_dtype(DType::F32)? - p.max_keepdim(1)?.log()?)?;
+        let losses = (log_sum - logits.gather(&targets, 1)?.to_dtype(DType::F32)?)?.squeeze(1)?;
         let Some(weight) = weight else { return Ok((losses, None)) };
         p.scatter_add_set(&targets, &Tensor::full(-1f32, targets.shape(), p.device())?.contiguous()?, 1)?;
-        Ok((losses, Some(p.affine(weight.into(), 0.0)?.to_dtype(logits.dtype())?)))
+        p = p.affine(weight.into(), 0.0)?;
+        Ok((losses, Some(p.to_dtype(logits.dtype())?)))
     }
 
     fn sum_of_squares(&self, x: &Tensor) -> Result<Tensor> {
@@ -160,7 +161,13 @@ impl Kernels for Portable {
 /// candle's matmul, held on every device to the strides that cuBLAS takes, so that a test on a CPU finds a mismatch.
 fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     for operand in [a, b] {
-        if !operand.is_contiguous() && !operand.t()?.is_contiguous() {
+        // The batch's strides need no check, since a CPU holds them to the same rule.
+        let is_dense = |rows, columns, (down, across)| (across == 1 || columns == 1) && (down == columns || rows == 1);
+        let last = operand.rank().saturating_sub(2);
+        if let (&[rows, columns], &[down, across]) = (&operand.dims()[last..], &operand.stride()[last..])
+            && !is_dense(rows, columns, (down, across))
+            && !is_dense(columns, rows, (across, down))
+        {
             candle_core::bail!("a product's operand has the strides {:?}, which CUDA refuses", operand.stride());
         }
     }

@@ -10,7 +10,7 @@ pub fn sorted(state: &State) -> Vec<&(PathBuf, Record)> {
     let mut runs: Vec<_> = state.runs.iter().flatten().collect();
     let loss = |record: &Record| record.loss.unwrap_or(f64::INFINITY);
     runs.sort_by(|(a_run, a), (b_run, b)| match SORTS[state.sort] {
-        "best" => a.rank().total_cmp(&b.rank()),
+        "best" => a.compare(b),
         "loss" => loss(a).total_cmp(&loss(b)),
         "status" => a.status.cmp(&b.status),
         "name" => (&a.name, a_run).cmp(&(&b.name, b_run)),

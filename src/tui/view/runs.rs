@@ -76,7 +76,7 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         p.put(status, role, word);
         let live = own.map(|own| own.step).or(state.curves.get(run).map(|curves| curves.step));
         p.put(step, Role::Text, format_args!("{}/{}", live.unwrap_or(0).max(record.step), record.total_steps));
-        p.put(loss, Role::Text, record.loss.map(figure).unwrap_or_default());
+        p.put(loss, Role::Text, own.and_then(|own| own.loss).or(record.loss).map(figure).unwrap_or_default());
         if let Some(own) = record.best {
             let metric = (best.width > 6).then(|| p.span(Role::Quiet, format_args!(" {}", own.metric.name())));
             p.line(best, [p.span(Role::Text, figure(own.value))].into_iter().chain(metric));

@@ -8,8 +8,9 @@ use std::{
 
 use serde_json::json;
 
-use super::{Output, sweep::Point};
+use super::grid::Point;
 use crate::{
+    cli::Output,
     error::{Error, FileResult, Result},
     text::{near, plural, shell_word},
 };

@@ -1,5 +1,7 @@
 //! The loop: steps, logging, evaluation, checkpoints, live edits and stops.
 
+mod open;
+
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
@@ -8,68 +10,25 @@ use std::{
 };
 
 use super::{
-    Insight, Job, Plan,
+    News, Plan, Supervisor,
     checkpoint::{self, Position, Snapshot},
-    folder::{self, Best, Claim, Record, Status, Worker},
+    folder::{self, Best, Claim, Record, Status},
     journal::{Edit, Journal},
     learner::{Learner, Outcome},
     metrics::Row,
     ranks,
 };
 use crate::{
-    adapter::{Adapter, file},
-    config::{Experiment, Metric, Setting, Timing, changes, flatten},
-    error::{Error, ErrorKind, FileResult, Result},
-    files::{self, Staged, write_whole},
+    adapter::Adapter,
+    config::{Experiment, Metric, Quantize, Setting, Timing, changes, flatten},
+    error::{Error, ErrorKind, Result},
+    files::Staged,
     infer::TextMetrics,
     text::{list, near, shell_word},
 };
 
 /// This many steps in a row that are not finite end a run.
 const MOST_NOT_FINITE: usize = 3;
-
-/// Whoever watches a run. The unit type watches nothing.
-pub trait Supervisor {
-    /// Called between layers. It may do other work, and says whether the run is to stop.
-    fn pause(&mut self) -> bool {
-        false
-    }
-
-    /// Called between steps.
-    fn direct(&mut self) -> Directive {
-        Directive::default()
-    }
-
-    fn hear(&mut self, _: News) {}
-}
-
-impl Supervisor for () {}
-
-#[derive(Default)]
-pub struct Directive {
-    pub stop: bool,
-    /// Live keys, from the next step on.
-    pub edits: Vec<Setting>,
-    pub wants_insight: bool,
-}
-
-#[derive(Clone)]
-pub enum News {
-    /// A step is done, with its tokens of every kind and the time that it took.
-    Step {
-        step: usize,
-        loss: Option<f64>,
-        tokens: usize,
-        time: Duration,
-        insight: Option<Insight>,
-    },
-    /// The config in force, at the start and after each edit.
-    Config(Box<Experiment>, Plan),
-    Evaluating,
-    Row(Row),
-    Saved,
-    Notice(String),
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
@@ -85,88 +44,13 @@ pub struct Trainer {
     journal: Journal,
     record: Record,
     position: Position,
-    /// The checkpoint that is being written.
-    saving: Option<(usize, JoinHandle<Result<()>>)>,
+    /// The checkpoint that is being written, with what the record will be once it is whole.
+    saving: Option<(Record, JoinHandle<Result<()>>)>,
     notices: Vec<String>,
     _claim: Claim,
 }
 
 impl Trainer {
-    /// A new run of a bound job, in `run` or else in a new folder. `socket` is where viewers can reach this process.
-    pub fn start(job: Job, run: Option<&Path>, socket: Option<&Path>) -> Result<Self> {
-        if let Some(run) = run {
-            folder::ensure_unused(run)?;
-        }
-        let learner = Learner::new(job)?;
-        let job = &learner.job;
-        let experiment = &learner.job.experiment;
-        let run = run.map_or_else(
-            || folder::reserve(experiment),
-            |run| std::fs::create_dir_all(run).writing(run).map(|()| run.into()),
-        )?;
-        let claim = Claim::take(&run)?;
-        folder::ensure_unused(&run)?;
-        experiment.write(&run.join(folder::CONFIG))?;
-        job.corpus.copy_prepared(&run.join(folder::DATA))?;
-        if let Some(template) = &job.corpus.encoder.own_template {
-            write_whole(&run.join(folder::TEMPLATE), template)?;
-        }
-        if let Some(source) = &experiment.train.init_adapter {
-            let staged = Staged::folder(&run.join(folder::INITIAL))?;
-            let place = file::in_run(source)?;
-            file::Files::find(&place, &mut |_| Ok(()))?.copy_to(&staged.path())?;
-            let modules = Path::new(&place).join(crate::model::MODULES);
-            if modules.exists() {
-                files::copy(&modules, &staged.path().join(crate::model::MODULES))?;
-            }
-            staged.publish()?;
-        }
-        let record = Record { worker: Some(Worker::this(socket)), ..Record::new(job, &run) };
-        record.write(&run)?;
-        Self::open(run, claim, learner, record, Vec::new())
-    }
-
-    /// Continues a run from its newest whole checkpoint, with the bound job of [`Job::of_run`].
-    pub fn resume(job: Job, run: &Path, overrides: &[Setting], socket: Option<&Path>) -> Result<Self> {
-        let claim = Claim::take(run)?;
-        Staged::sweep(run)?;
-        let device = job.placement.to_string();
-        let worker = Some(Worker::this(socket));
-        let record = Record { status: Status::Running, error: None, device, worker, ..Record::read(run)? };
-        let (live, fixed): (_, Vec<_>) =
-            overrides.iter().cloned().partition(|setting| Timing::of(&setting.key) == Timing::Live);
-        let stored = folder::experiment(run)?;
-        let kept = stored.overridden(fixed)?;
-        if !changes(&stored, &kept).is_empty() {
-            kept.write(&run.join(folder::CONFIG))?;
-        }
-        Self::open(run.into(), claim, Learner::new(job)?, record, live)
-    }
-
-    fn open(run: PathBuf, claim: Claim, mut learner: Learner, record: Record, edits: Vec<Setting>) -> Result<Self> {
-        let mut notices = Vec::new();
-        let (position, mark) = checkpoint::restore(&run, &mut learner, &record, &mut notices)?;
-        let (mut journal, warning) = Journal::open(&run, mark)?;
-        notices.extend(warning);
-        journal.withdraw(&edits)?;
-        for notice in &learner.job.notices {
-            journal.log(notice);
-        }
-        let experiment = folder::experiment(&run)?.overridden(journal.made().iter().flat_map(Edit::settings))?;
-        let mut trainer =
-            Self { run, experiment, learner, journal, record, position, saving: None, notices, _claim: claim };
-        trainer.propose(edits)?;
-        trainer.update_record().write(&trainer.run)?;
-        // The last writer may have died between a checkpoint and what follows it.
-        let shown = Some(trainer.position.best.map_or(trainer.position.step, |best| best.step))
-            .filter(|&step| checkpoint::path(&trainer.run, step).exists());
-        if let Some(step) = shown {
-            checkpoint::publish_adapter(&trainer.run, step, &trainer.record)?;
-        }
-        checkpoint::rotate(&trainer.run, trainer.position.step, trainer.position.best, trainer.limit())?;
-        Ok(trainer)
-    }
-
     pub fn folder(&self) -> &Path {
         &self.run
     }
@@ -187,14 +71,10 @@ impl Trainer {
         self.experiment.train.save_total_limit.map(usize::from)
     }
 
-    fn update_record(&mut self) -> Record {
-        let Position { step, best, last_loss, .. } = self.position;
-        self.record.step = step;
-        self.record.best = best;
-        self.record.loss = last_loss;
-        self.record.total_steps = self.plan().total;
-        self.record.settings = flatten(&self.experiment);
-        self.record.clone()
+    fn record_now(&self) -> Record {
+        let Position { step, best, last_loss: loss, .. } = self.position;
+        let settings = flatten(&self.experiment);
+        Record { step, best, loss, total_steps: self.plan().total, settings, ..self.record.clone() }
     }
 
     /// Trains until the end or a stop, and records how it went.
@@ -204,8 +84,12 @@ impl Trainer {
             self.notice(notice, supervisor);
         }
         supervisor.hear(News::Config(self.experiment.clone().into(), self.plan()));
+        let compute = self.learner.job.model.compute()?.clone();
+        compute.keep_memory(true)?;
         let ending = self.steps(supervisor).and_then(|ending| self.conclude(ending, supervisor).map(|()| ending));
         let saved = self.finish_saving(supervisor);
+        // A card that has failed cannot do this either, and the run's own error says why.
+        let _ = compute.keep_memory(false);
         let ending = ending
             .and_then(|ending| saved.and_then(|()| super::dismiss()).map(|()| ending))
             .map_err(|error| self.advise(error));
@@ -227,11 +111,23 @@ impl Trainer {
 
     fn advise(&self, error: Error) -> Error {
         let resume = format!("loradeck resume {}", shell_word(&near(&self.run)));
+        let next = match self.record.step {
+            0 => format!("No checkpoint was saved yet. To start again: {resume}"),
+            step => format!("The checkpoints so far are good. To go on from step {step}: {resume}"),
+        };
+        let config = &self.experiment.train;
         match error.kind() {
-            ErrorKind::OutOfMemory => error.within("out of memory").note(format_args!(
-                "The checkpoints are good. To go on in less memory: {resume} --set gradient_checkpointing=true --set quantize=q8"
-            )),
-            _ => error.note(format_args!("The checkpoints so far are good. To go on: {resume}")),
+            // A checkpoint may hold the very weights that diverged.
+            _ if self.position.not_finite.len() >= MOST_NOT_FINITE => error,
+            ErrorKind::OutOfMemory => {
+                let leaner = match (config.gradient_checkpointing, config.quantize) {
+                    (false, _) => "gradient_checkpointing=true",
+                    (_, Quantize::None) => "quantize=q8",
+                    _ => "quantize=q4",
+                };
+                error.within("out of memory").note(format_args!("{next} --set {leaner}"))
+            }
+            _ => error.note(next),
         }
     }
 
@@ -293,8 +189,8 @@ impl Trainer {
         self.save(supervisor)?;
         self.finish_saving(supervisor)?;
         if self.position.evaluated_at != Some(step) && step > 0 && self.evaluate(supervisor)? {
-            let record = self.update_record();
-            checkpoint::publish_adapter(&self.run, step, &record)?;
+            self.record = self.record_now();
+            checkpoint::publish_adapter(&self.run, step, &self.record)?;
         }
         Ok(())
     }
@@ -305,7 +201,7 @@ impl Trainer {
         if model.base.is_some() {
             return Ok(());
         }
-        model.restore_modules(&self.run.join(checkpoint::ADAPTER).join(crate::model::MODULES))?;
+        model.set_modules(model.read_modules(&self.run.join(checkpoint::ADAPTER))?.as_deref())?;
         let staged = Staged::folder(&self.run.join("model"))?;
         crate::export::write_model(
             model,
@@ -433,17 +329,17 @@ impl Trainer {
         let dropout = config.init_adapter.is_none().then_some(config.lora.dropout);
         let snapshot = Snapshot::take(&self.learner, &self.position, self.journal.mark, dropout)?;
         let run = self.run.clone();
-        let record = self.update_record();
+        let record = self.record_now();
         let limit = self.limit();
-        let step = self.position.step;
-        self.saving = Some((step, std::thread::spawn(move || snapshot.save(&run, &record, limit))));
+        self.saving = Some((record.clone(), std::thread::spawn(move || snapshot.save(&run, &record, limit))));
         Ok(())
     }
 
     fn finish_saving(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
-        let Some((step, writer)) = self.saving.take() else { return Ok(()) };
+        let Some((record, writer)) = self.saving.take() else { return Ok(()) };
         writer.join().unwrap_or_else(|_| Err(Error::failure("the thread that writes checkpoints crashed")))?;
-        self.journal.log(&format!("saved checkpoint-{step}"));
+        self.journal.log(&format!("saved checkpoint-{}", record.step));
+        self.record = record;
         supervisor.hear(News::Saved);
         Ok(())
     }

@@ -1,0 +1,79 @@
+//! Which runs a user means.
+
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use super::Output;
+use crate::{
+    config::{Experiment, find_here},
+    error::{Result, bad, refuse},
+    files::{absolute, entries, file_name},
+    text::{near, quote},
+    train::folder::{self, Record},
+};
+
+/// The runs of an experiment or in a folder of runs, newest first, and where they were looked for. In a folder that is
+/// neither, those of the experiments directly inside it.
+pub fn known_runs(place: Option<&Path>) -> Result<(String, Vec<(PathBuf, Record)>)> {
+    let here = absolute(place.unwrap_or(".".as_ref()));
+    if here.join(folder::RECORD).exists() {
+        return Ok((near(&here), vec![(here.clone(), Record::read(&here)?)]));
+    }
+    // A broken config must not hide the runs that it has made.
+    let output_of = |file: PathBuf| {
+        Experiment::load(&file).map_or(file.with_file_name("runs"), |experiment| experiment.train.output_dir)
+    };
+    let folders: Vec<_> = match find_here(&here) {
+        _ if !here.exists() => refuse!("there is no {}", near(&here)),
+        _ if !here.is_dir() => vec![output_of(here.clone())],
+        Some(file) => vec![here.clone(), output_of(file)],
+        None if here.join("runs").is_dir() => vec![here.clone(), here.join("runs")],
+        None => {
+            entries(&here)?.iter().filter_map(|inner| find_here(inner)).map(output_of).chain([here.clone()]).collect()
+        }
+    };
+    let found: BTreeMap<_, _> = folders.iter().flat_map(|folder| folder::list(folder)).collect();
+    let mut runs = Vec::new();
+    for (run, record) in found {
+        match record {
+            Ok(record) => runs.push((run, record)),
+            Err(error) => Output::new(false).note(format_args!("warning: {error}")),
+        }
+    }
+    runs.sort_by_key(|(_, record)| Reverse(record.started));
+    Ok((if place.is_some() { near(&here) } else { "this folder".into() }, runs))
+}
+
+/// The run that a folder or a part of a name means. With neither, the only one that `fits`.
+pub fn find_run(given: Option<&Path>, fits: impl Fn(&Record) -> bool) -> Result<PathBuf> {
+    if let Some(run) = given.filter(|path| path.join(folder::RECORD).exists()) {
+        return Ok(absolute(run));
+    }
+    let (place, part) = given.map_or((None, None), |path| {
+        if path.exists() { (Some(path), None) } else { (None, Some(path.to_string_lossy())) }
+    });
+    let (folder, mut runs) = known_runs(place)?;
+    runs.retain(|(run, _)| part.as_ref().is_none_or(|part| file_name(run).contains(&**part)));
+    if runs.iter().any(|(_, record)| fits(record)) {
+        runs.retain(|(_, record)| fits(record));
+    }
+    match (&runs[..], part) {
+        ([(only, _)], _) => Ok(only.clone()),
+        ([], Some(part)) => {
+            refuse!("{} is no run's folder, and no run in {folder} has it in its name", quote(&part))
+        }
+        ([], None) => refuse!("there is no run in {folder}"),
+        _ => Err(runs.iter().take(20).fold(bad!("several runs could be meant; name one:"), |error, (run, record)| {
+            error.note(format_args!(
+                "  {}  {}, step {} of {}",
+                near(run),
+                record.status.name(),
+                record.step,
+                record.total_steps
+            ))
+        })),
+    }
+}

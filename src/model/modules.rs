@@ -1,0 +1,57 @@
+//! The new modules of a graph.yaml, which train in full and are saved beside the adapter.
+
+use std::path::Path;
+
+use candle_core::{DType, Tensor};
+
+use super::Model;
+use crate::{
+    error::{Result, refuse},
+    files::TensorFile,
+    graph::Parameter,
+    random::Key,
+    text::near,
+};
+
+/// Their file, in a checkpoint or an adapter's folder.
+pub const MODULES: &str = "modules.safetensors";
+
+impl Model {
+    pub(crate) fn new_parameters(&self) -> Vec<Parameter> {
+        self.graph.parameters().into_iter().filter(Parameter::is_trained).collect()
+    }
+
+    /// Their values on the CPU, if the folder has any. The model needs no weights for this.
+    pub(crate) fn read_modules(&self, folder: &Path) -> Result<Option<Vec<Tensor>>> {
+        let path = folder.join(MODULES);
+        if !path.exists() {
+            return Ok(None);
+        }
+        let (file, parameters) = (TensorFile::open(&path)?, self.new_parameters());
+        if self.blueprint.is_none() {
+            refuse!("{} was trained with a graph.yaml: give its experiment as CONFIG", near(folder));
+        }
+        let fits =
+            |parameter: &Parameter| file.entry(parameter.name()).is_ok_and(|entry| entry.shape == parameter.shape());
+        if file.names().len() != parameters.len() || !parameters.iter().all(fits) {
+            refuse!("{} holds new modules of other names or sizes than graph.yaml has now", near(&path));
+        }
+        parameters.iter().map(|parameter| file.read(parameter.name())).collect::<Result<_>>().map(Some)
+    }
+
+    /// Gives them what [`Self::read_modules`] read, or with `None` the values that they were bound with.
+    pub(crate) fn set_modules(&self, values: Option<&[Tensor]>) -> Result<()> {
+        let bound = self.bound()?;
+        let Some(values) = values else { return self.draw_modules(bound.seed) };
+        for (parameter, values) in self.new_parameters().iter().zip(values) {
+            parameter.set(&values.to_dtype(DType::F32)?.to_device(&bound.compute.device)?)?;
+        }
+        Ok(())
+    }
+
+    /// Gives them their first values for a seed.
+    pub(crate) fn draw_modules(&self, seed: u64) -> Result<()> {
+        let device = &self.compute()?.device;
+        self.new_parameters().iter().try_for_each(|parameter| parameter.set(&parameter.initial(Key(seed), device)?))
+    }
+}

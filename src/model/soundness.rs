@@ -1,0 +1,53 @@
+//! What a graph must be like to run as a language model. One that is not can still be drawn.
+
+use std::{any::Any, collections::HashSet};
+
+use super::Model;
+use crate::{
+    error::{Error, Result, bad},
+    graph::Module,
+    nn::Embedding,
+    text::quote,
+};
+
+impl Model {
+    pub(crate) fn ensure_runs(&self) -> Result<()> {
+        let graph = &self.graph;
+        let at = |module: &dyn Module, error: Error| graph.blame(module, error);
+        if graph.describe().named_inputs {
+            return Err(graph.blame_inputs(bad!("a language model has no inputs but its tokens")));
+        }
+        let tokens = self.lexicon.size;
+        let modules = graph.modules();
+        let first = modules
+            .iter()
+            .find(|module| module.children().is_empty())
+            .map_or(&*self.head.1 as &dyn Module, |first| &**first);
+        let ids = (first as &dyn Any).downcast_ref::<Embedding>().map_or(0, |embedding| embedding.weight().shape()[0]);
+        if ids < tokens {
+            return Err(at(
+                first,
+                bad!("a language model's first step is an embedding of the tokenizer's {tokens} ids"),
+            ));
+        }
+        if !(tokens..=ids).contains(&self.vocabulary()) {
+            let logits = self.vocabulary();
+            let error =
+                bad!("the last step gives {logits} logits; the tokenizer has {tokens} ids, and the embedding {ids}");
+            return Err(at(&*self.head.1, error));
+        }
+        let (mut seen, mut names) = (HashSet::new(), HashSet::new());
+        for module in &modules {
+            for parameter in module.parameters() {
+                if seen.insert(parameter.identity()) && !names.insert(parameter.name().to_owned()) {
+                    let name = quote(parameter.name());
+                    return Err(at(
+                        &**module,
+                        bad!("two modules have the parameter {name}: give each a name of its own"),
+                    ));
+                }
+            }
+        }
+        graph.ensure_causal()
+    }
+}

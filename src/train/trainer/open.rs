@@ -1,0 +1,103 @@
+//! Starting a run, and taking one up again.
+
+use std::path::{Path, PathBuf};
+
+use super::Trainer;
+use crate::{
+    adapter::file,
+    config::{Setting, Timing, changes},
+    error::{FileResult, Result, refuse},
+    files::{self, Staged, write_whole},
+    model::MODULES,
+    train::{
+        Job, Plan, checkpoint,
+        folder::{self, Claim, Record, Status, Worker},
+        journal::{Edit, Journal},
+        learner::Learner,
+    },
+};
+
+impl Trainer {
+    /// A new run of a bound job, in `run` or else in a new folder. `socket` is where viewers can reach this process.
+    pub fn start(job: Job, run: Option<&Path>, socket: Option<&Path>) -> Result<Self> {
+        if let Some(run) = run {
+            folder::ensure_unused(run)?;
+        }
+        let learner = Learner::new(job)?;
+        let job = &learner.job;
+        let experiment = &learner.job.experiment;
+        let run = run.map_or_else(
+            || folder::reserve(experiment),
+            |run| std::fs::create_dir_all(run).writing(run).map(|()| run.into()),
+        )?;
+        let claim = Claim::take(&run)?;
+        folder::ensure_unused(&run)?;
+        experiment.write(&run.join(folder::CONFIG))?;
+        job.corpus.copy_prepared(&run.join(folder::DATA))?;
+        if let Some(template) = &job.corpus.encoder.own_template {
+            write_whole(&run.join(folder::TEMPLATE), template)?;
+        }
+        if let Some(source) = &experiment.train.init_adapter {
+            let staged = Staged::folder(&run.join(folder::INITIAL))?;
+            let place = file::in_run(source)?;
+            file::Files::find(&place, &mut |_| Ok(()))?.copy_to(&staged.path())?;
+            let modules = Path::new(&place).join(MODULES);
+            if modules.exists() {
+                files::copy(&modules, &staged.path().join(MODULES))?;
+            }
+            staged.publish()?;
+        }
+        let record = Record { worker: Some(Worker::this(socket)), ..Record::new(job, &run) };
+        record.write(&run)?;
+        Self::open(run, claim, learner, record, Vec::new())
+    }
+
+    /// Continues a run from its newest whole checkpoint, with the bound job of [`Job::of_run`].
+    pub fn resume(job: Job, run: &Path, overrides: &[Setting], socket: Option<&Path>) -> Result<Self> {
+        let claim = Claim::take(run)?;
+        Staged::sweep(run)?;
+        let device = job.placement.to_string();
+        let worker = Some(Worker::this(socket));
+        let record = Record { status: Status::Running, error: None, device, worker, ..Record::read(run)? };
+        let (live, fixed): (_, Vec<_>) =
+            overrides.iter().cloned().partition(|setting| Timing::of(&setting.key) == Timing::Live);
+        let stored = folder::experiment(run)?;
+        let kept = stored.overridden(fixed)?;
+        if !changes(&stored, &kept).is_empty() {
+            kept.write(&run.join(folder::CONFIG))?;
+        }
+        Self::open(run.into(), claim, Learner::new(job)?, record, live)
+    }
+
+    fn open(run: PathBuf, claim: Claim, mut learner: Learner, record: Record, edits: Vec<Setting>) -> Result<Self> {
+        let mut notices = Vec::new();
+        let (position, mark) = checkpoint::restore(&run, &mut learner, &record, &mut notices)?;
+        if edits.iter().any(|edit| ["max_steps", "num_epochs"].contains(&edit.key.as_str())) {
+            let edited = folder::experiment(&run)?.overridden(edits.clone())?;
+            let total = Plan::new(&edited.train, learner.job.corpus.train.len()).total;
+            if total < position.step {
+                refuse!("the run has done {} steps, so it cannot end at {total}", position.step);
+            }
+        }
+        let (mut journal, warning) = Journal::open(&run, mark)?;
+        notices.extend(warning);
+        journal.withdraw(&edits)?;
+        for notice in &learner.job.notices {
+            journal.log(notice);
+        }
+        let experiment = folder::experiment(&run)?.overridden(journal.made().iter().flat_map(Edit::settings))?;
+        let mut trainer =
+            Self { run, experiment, learner, journal, record, position, saving: None, notices, _claim: claim };
+        trainer.propose(edits)?;
+        trainer.record = trainer.record_now();
+        trainer.record.write(&trainer.run)?;
+        // The last writer may have died between a checkpoint and what follows it.
+        let shown = Some(trainer.position.best.map_or(trainer.position.step, |best| best.step))
+            .filter(|&step| checkpoint::path(&trainer.run, step).exists());
+        if let Some(step) = shown {
+            checkpoint::publish_adapter(&trainer.run, step, &trainer.record)?;
+        }
+        checkpoint::rotate(&trainer.run, trainer.position.step, trainer.position.best, trainer.limit())?;
+        Ok(trainer)
+    }
+}

@@ -1,0 +1,123 @@
+//! What only the library can time. `cargo bench`, on an idle machine.
+
+use std::{collections::HashMap, error::Error, fs, hint::black_box, path::Path, time::Instant};
+
+use loradeck::{
+    Deck, Experiment, Model,
+    candle_core::{Device, Tensor, safetensors},
+    graph::{Context, FlowBuilder, Module},
+    nn::Linear,
+};
+use serde_json::json;
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+const CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reference/cases");
+
+fn used<T, E: Error + 'static>(result: std::result::Result<T, E>) -> Result<()> {
+    black_box(result?);
+    Ok(())
+}
+
+/// Each piece of work's median milliseconds, taken by turns so that a busy moment hits all alike.
+fn medians<const N: usize>(rounds: usize, mut work: [&mut dyn FnMut() -> Result<()>; N]) -> Result<[f64; N]> {
+    let mut times = [const { Vec::new() }; N];
+    for _ in 0..rounds {
+        for (work, times) in work.iter_mut().zip(&mut times) {
+            let start = Instant::now();
+            work()?;
+            times.push(start.elapsed().as_secs_f64() * 1e3);
+        }
+    }
+    Ok(times.map(|mut times| {
+        times.sort_by(f64::total_cmp);
+        times[rounds / 2]
+    }))
+}
+
+/// Our product against candle's, which is the `gemm` crate's, on the shapes of a SmolLM2 step.
+fn products() -> Result<()> {
+    for (tokens, input, output) in [(341, 576, 1536), (341, 1536, 576), (341, 576, 16), (341, 16, 1536), (1, 576, 1536)]
+    {
+        let graph = FlowBuilder::from(Linear::new("w", input, output).bias(false)).build()?;
+        let weight = graph.initialize(0, &Device::Cpu)?[0].detach().t()?;
+        let x = Tensor::rand(0f32, 1.0, (tokens, input), &Device::Cpu)?;
+        let mut cx = Context::inference(&Device::Cpu);
+        let mut ours = || used(graph.forward(&x, &mut cx));
+        let [ours] = medians(200, [&mut ours])?;
+        // Apart, because each has threads of its own that spin for a while after their work.
+        let [theirs] = medians(200, [&mut || used(x.matmul(&weight))])?;
+        println!("[{tokens}, {input}] by [{input}, {output}]: {:.2} times as fast as candle's", theirs / ours);
+    }
+    Ok(())
+}
+
+/// An experiment on a Llama so narrow that a step is nearly all bookkeeping.
+fn narrow(folder: &Path, layers: usize) -> Result<Experiment> {
+    const WIDTH: usize = 4;
+    let config = json!({
+        "model_type": "llama", "hidden_size": WIDTH, "intermediate_size": WIDTH, "num_attention_heads": 1,
+        "num_hidden_layers": layers, "vocab_size": 512, "tie_word_embeddings": true,
+    });
+    let mut shapes = vec![("embed_tokens".to_owned(), vec![512, WIDTH]), ("norm".to_owned(), vec![WIDTH])];
+    for layer in 0..layers {
+        let linears = ["self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"];
+        shapes.extend(linears.map(|name| (format!("layers.{layer}.{name}_proj"), vec![WIDTH, WIDTH])));
+        shapes
+            .extend(["input", "post_attention"].map(|name| (format!("layers.{layer}.{name}_layernorm"), vec![WIDTH])));
+    }
+    let weight = |(name, shape)| Ok((format!("model.{name}.weight"), Tensor::rand(-1f32, 1.0, shape, &Device::Cpu)?));
+    safetensors::save(
+        &shapes.into_iter().map(weight).collect::<Result<HashMap<_, _>>>()?,
+        folder.join("model.safetensors"),
+    )?;
+    fs::write(folder.join("config.json"), config.to_string())?;
+    fs::copy(format!("{CASES}/models/llama/tokenizer.json"), folder.join("tokenizer.json"))?;
+    fs::write(folder.join("tokenizer_config.json"), r#"{"eos_token": "<|im_end|>"}"#)?;
+    fs::write(folder.join("rows.txt"), "a")?;
+    fs::write(
+        folder.join("train.yaml"),
+        "{base_model: ., data_dir: rows.txt, lora: {r: 1}, save_steps: null, max_steps: 1}",
+    )?;
+    Ok(Experiment::load(folder)?)
+}
+
+/// More than walking SmolLM2's graph takes: a whole step on its 30 layers, with next to no arithmetic.
+fn walk() -> Result<()> {
+    const STEPS: usize = 200;
+    let folder = tempfile::tempdir()?;
+    let short = narrow(folder.path(), 30)?;
+    let long = short.with("max_steps", &(1 + STEPS).to_string())?;
+    let train = |experiment| used(loradeck::train(experiment, None));
+    let [short, long] = medians(3, [&mut || train(&short), &mut || train(&long)])?;
+    println!("a step on 30 layers of width 4: {:.1} ms", (long - short) / STEPS as f64);
+    Ok(())
+}
+
+fn sliders() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let run = loradeck::train(&narrow(folder.path(), 80)?, None)?;
+    let load = || Model::load(&folder.path().to_string_lossy(), &Device::Cpu).map(Deck::new);
+    let (bare, mut deck) = (load()?, load()?);
+    deck.attach("a", &run.to_string_lossy())?;
+    let targets = deck.set_scale("a", None, 0.0)?.modified_total;
+    let generate = |deck: &Deck| used(deck.generate("a", 20));
+    let [without, with] = medians(51, [&mut || generate(&bare), &mut || generate(&deck)])?;
+    println!("generating with an adapter at 0: {:.2} times as long as with none", with / without);
+
+    let [plain] = medians(1001, [&mut || used(deck.set_scale("a", None, 0.5))])?;
+    for layer in 0..80 {
+        deck.set_scale("a", Some(&format!("model.layers.{layer}.*")), 0.5)?;
+    }
+    let [by_layer] = medians(1001, [&mut || used(deck.set_scale("a", None, 0.5))])?;
+    println!(
+        "setting the {targets} targets of 80 layers: {plain:.3} ms, and {by_layer:.3} ms with a factor for each layer"
+    );
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    products()?;
+    walk()?;
+    sliders()
+}
