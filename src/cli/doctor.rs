@@ -6,7 +6,7 @@ use crate::{
     config::{Experiment, Setting},
     error::Result,
     model::device::{self, Placement},
-    ops::{Compute, agreement},
+    ops::{self, Compute, agreement},
     text::bytes,
 };
 
@@ -31,8 +31,8 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
         .filter(|(_, on)| *on)
         .map(|(name, _)| name)
         .collect();
-    let threads = candle_core::utils::get_num_threads();
-    let vectors = crate::ops::vector_instructions();
+    let threads = ops::threads();
+    let vectors = ops::vector_instructions();
     let free = placement.free_memory();
     let mut facts = vec![
         vec!["version".into(), format!("{}; features: {}", env!("CARGO_PKG_VERSION"), crate::text::list(&features))],

@@ -21,7 +21,7 @@ mod tests;
 
 pub use activation::Activation;
 pub use attention::{Angles, Heads};
-pub use cpu::{keep_heap, vector_instructions};
+pub use cpu::{keep_heap, threads, vector_instructions};
 pub use dropout::{Mask, Noise};
 #[cfg(test)]
 pub use kernels::TRANSFERS;

@@ -2,6 +2,7 @@
 
 mod access;
 mod attention;
+mod crew;
 mod heap;
 mod product;
 mod rows;
@@ -12,6 +13,7 @@ mod threads;
 use access::{Read, read, tensor, write};
 use attention::Attention;
 use candle_core::{D, DType, Result, Tensor, bail};
+pub use crew::threads;
 pub use heap::{keep_heap, trim_heap};
 use product::{Left, Product, Right};
 pub use simd::vector_instructions;

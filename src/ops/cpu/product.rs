@@ -9,8 +9,9 @@ use std::{cell::RefCell, ops::Range};
 use pulp::{Simd, WithSimd};
 
 use super::{
+    crew::threads,
     stored::{Stored, prefetch},
-    threads::{for_each, threads},
+    threads::for_each,
 };
 
 /// Rows in a tile. Six rows of two vectors are twelve sums, which with three operands fill AVX2's sixteen registers.

@@ -7,25 +7,21 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use candle_core::utils::barrier_pool;
+use super::crew;
 
 /// Multiply-adds, or the like, below which waking other threads costs more than it saves.
 const WORTH_SHARING: usize = 1 << 15;
 /// Values in one task of an element-wise kernel.
 const TASK: usize = 1 << 13;
 
-pub fn threads() -> usize {
-    barrier_pool().n_workers() + 1
-}
-
-/// Runs every task, on all cores if `work` is enough. A task must not call this again.
+/// Runs every task, on all cores if `work` is enough.
 pub fn for_each<T>(tasks: impl Iterator<Item = T> + Send, work: usize, run: impl Fn(T) + Sync) {
     if work < WORTH_SHARING {
         return tasks.for_each(run);
     }
     let tasks = Mutex::new(tasks);
     let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
-    barrier_pool().execute(|_| std::iter::from_fn(next).for_each(&run));
+    crew::together(&|| std::iter::from_fn(next).for_each(&run));
 }
 
 /// `N` new matrices of `rows` rows, each row of each written by `fill(row, …)`.
