@@ -100,8 +100,10 @@ impl From<candle_core::Error> for Error {
         }
         let message = error.to_string();
         // candle passes the driver's and cuBLAS's errors on as text.
-        let exhausted = ["OUT_OF_MEMORY", "ALLOC_FAILED"].iter().any(|code| message.contains(code));
-        Self::new(if exhausted { ErrorKind::OutOfMemory } else { ErrorKind::Failure }, message)
+        if ["OUT_OF_MEMORY", "ALLOC_FAILED"].iter().any(|code| message.contains(code)) {
+            return Self::new(ErrorKind::OutOfMemory, "the GPU is out of memory");
+        }
+        Self::failure(message)
     }
 }
 

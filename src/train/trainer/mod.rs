@@ -125,7 +125,7 @@ impl Trainer {
                     (_, Quantize::None) => "quantize=q8",
                     _ => "quantize=q4",
                 };
-                error.within("out of memory").note(format_args!("{next} --set {leaner}"))
+                error.note(format_args!("{next} --set {leaner}"))
             }
             _ => error.note(next),
         }
