@@ -24,6 +24,8 @@ pub enum ErrorKind {
 }
 
 /// An error whose first line stands alone, and whose further lines show the place and the remedy.
+///
+/// Its serde form passes between processes of one version, and is not for storing.
 #[derive(Clone, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {

@@ -1,16 +1,18 @@
 //! LoRA fine-tuning on candle, with a live slider for every adapter.
 //!
-//! This is the library behind the `loradeck` program. It lets you build a [`graph`] from the modules in [`nn`] and
-//! your own, load a [`Model`], put adapters under sliders on a [`Deck`], and [`train`] an [`Experiment`].
+//! This is the library behind the `loradeck` program. It lets you [`train`] an [`Experiment`], and put adapters under
+//! sliders on a [`Deck`], over that experiment's model or any [`Model`]. It also lets you build a [`graph`] from the
+//! modules in [`nn`] and your own, to train in a loop of your own. A graph takes adapters when it is written as an
+//! experiment's `graph.yaml`.
 //!
 //! ```no_run
-//! use loradeck::{Deck, Experiment, Model, candle_core::Device};
+//! use loradeck::{Deck, Experiment};
 //!
 //! let experiment = Experiment::load("configs/cleanup")?.with("lora.r", "8")?;
 //! let run = loradeck::train(&experiment, None)?;
 //!
-//! let mut deck = Deck::new(Model::load("HuggingFaceTB/SmolLM2-135M-Instruct", &Device::Cpu)?);
-//! deck.attach("cleanup", &run.to_string_lossy())?;
+//! let mut deck = Deck::for_experiment(&experiment)?;
+//! deck.load("cleanup", &run)?;
 //! deck.set_scale("cleanup", None, 0.8)?;
 //! deck.set_scale("cleanup", Some("*.mlp.*"), 0.5)?;
 //! println!("{}", deck.generate("um so the the meeting is uh on tuesday", 32)?);
@@ -55,6 +57,8 @@ mod text;
 pub use adapter::{Kind, Report};
 /// The version of candle whose tensors and devices this crate takes.
 pub use candle_core;
+/// Its optimisers, for a loop of your own.
+pub use candle_nn;
 pub use cli::main;
 pub use config::Experiment;
 pub use error::{Error, ErrorKind, Result};

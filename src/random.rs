@@ -80,6 +80,11 @@ impl Draws {
     }
 }
 
+/// Six hexadecimal digits, to tell names apart.
+pub fn short_hash(text: &str) -> String {
+    format!("{:06x}", Key::default().named(text).0 >> 40)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -3,12 +3,13 @@
 use std::{
     cmp::Reverse,
     collections::BTreeMap,
+    fmt::Display,
     path::{Path, PathBuf},
 };
 
 use super::Output;
 use crate::{
-    config::{Experiment, find_here},
+    config::{Experiment, find_here, root_of},
     error::{Result, bad, refuse},
     files::{absolute, entries, file_name},
     text::{near, quote},
@@ -22,9 +23,13 @@ pub fn known_runs(place: Option<&Path>) -> Result<(String, Vec<(PathBuf, Record)
     if here.join(folder::RECORD).exists() {
         return Ok((near(&here), vec![(here.clone(), Record::read(&here)?)]));
     }
+    let warn = |what: &dyn Display| Output::new(false).note(format_args!("warning: {what}"));
     // A broken config must not hide the runs that it has made.
     let output_of = |file: PathBuf| {
-        Experiment::load(&file).map_or(file.with_file_name("runs"), |experiment| experiment.train.output_dir)
+        Experiment::load(&file).map(|experiment| experiment.train.output_dir).unwrap_or_else(|error| {
+            warn(&error.headline());
+            root_of(&file).join("runs")
+        })
     };
     let folders: Vec<_> = match find_here(&here) {
         _ if !here.exists() => refuse!("there is no {}", near(&here)),
@@ -40,8 +45,11 @@ pub fn known_runs(place: Option<&Path>) -> Result<(String, Vec<(PathBuf, Record)
     for (run, record) in found {
         match record {
             Ok(record) => runs.push((run, record)),
-            Err(error) => Output::new(false).note(format_args!("warning: {error}")),
+            Err(error) => warn(&error),
         }
+    }
+    if here.is_file() {
+        runs.retain(|(_, record)| record.is_of(Some(&here)));
     }
     runs.sort_by_key(|(_, record)| Reverse(record.started));
     Ok((if place.is_some() { near(&here) } else { "this folder".into() }, runs))
@@ -57,9 +65,8 @@ pub fn find_run(given: Option<&Path>, fits: impl Fn(&Record) -> bool) -> Result<
     });
     let (folder, mut runs) = known_runs(place)?;
     runs.retain(|(run, _)| part.as_ref().is_none_or(|part| file_name(run).contains(&**part)));
-    if runs.iter().any(|(_, record)| fits(record)) {
-        runs.retain(|(_, record)| fits(record));
-    }
+    prefer(&mut runs, |(run, _)| part.as_ref().is_some_and(|part| file_name(run) == *part));
+    prefer(&mut runs, |(_, record)| fits(record));
     match (&runs[..], part) {
         ([(only, _)], _) => Ok(only.clone()),
         ([], Some(part)) => {
@@ -75,5 +82,12 @@ pub fn find_run(given: Option<&Path>, fits: impl Fn(&Record) -> bool) -> Result<
                 record.total_steps
             ))
         })),
+    }
+}
+
+/// Keeps those that are wanted, unless none is.
+fn prefer<T>(all: &mut Vec<T>, is_wanted: impl Fn(&T) -> bool) {
+    if all.iter().any(&is_wanted) {
+        all.retain(is_wanted);
     }
 }

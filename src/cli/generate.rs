@@ -3,7 +3,7 @@ use serde_json::json;
 use super::{Output, subject::Mixed};
 use crate::{
     error::{Result, refuse},
-    infer::{Decoder, Sampling},
+    infer::Sampling,
 };
 
 /// Generate a reply under a mix
@@ -39,10 +39,7 @@ pub fn run(Args { mixed, prompt, max_new_tokens, temperature, top_p, seed }: Arg
             Sampling { max_new_tokens, temperature, top_p, seed: seed.unwrap_or(subject.experiment.train.seed) };
         let mut count = output.counter("generating", max_new_tokens);
         let start = std::time::Instant::now();
-        let ids = Decoder::new(deck.runner()).generate(&prompt, &[], &encoder.stops, &sampling, &mut |ids| {
-            count(ids.len());
-            Ok(())
-        })?;
+        let ids = deck.reply(&prompt, &encoder.stops, &sampling, &mut count)?;
         let text = encoder.lexicon.decode(&ids, false);
         let seconds = start.elapsed().as_secs_f64();
         output.result(&json!({"text": text, "token_ids": ids, "seconds": seconds}), &text)

@@ -98,13 +98,9 @@ enum Exit {
     Signal(i32),
 }
 
-/// The whole program. It must be the first thing that `main` calls.
+/// The whole program. It is public only for the binary to call.
 #[doc(hidden)]
 pub fn main() -> ExitCode {
-    if std::env::var_os("CUDA_DEVICE_ORDER").is_none() {
-        // SAFETY: there is no other thread yet.
-        unsafe { std::env::set_var("CUDA_DEVICE_ORDER", "PCI_BUS_ID") };
-    }
     crate::ops::keep_heap();
     let cli = Cli::parse();
     let output = Output::new(cli.json);
@@ -148,7 +144,8 @@ fn run(cli: Cli, output: &Output) -> Result<Exit> {
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "loradeck", &mut script);
-            output.verbatim(&String::from_utf8_lossy(&script))
+            let script = String::from_utf8_lossy(&script);
+            output.result(&serde_json::json!({"script": script}), &script)
         }
     };
     done.map(|()| Exit::Done)

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     Exit, Output,
@@ -13,9 +13,10 @@ use super::{
     subject::{Config, Settings},
 };
 use crate::{
-    config::{Experiment, Setting, Timing, Watch, changes},
+    adapter::file::ADAPTER,
+    config::{Experiment, Setting, Timing, Watch, changes, flatten},
     engine::{Remote, Worker, spawn_detached},
-    error::{Error, ErrorKind, FileResult, Result},
+    error::{Error, ErrorKind, FileResult, Result, refuse},
     files::absolute,
     text::{self, figure, list, near, plural, shell_word},
     train::{
@@ -76,24 +77,15 @@ enum Start {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Exit> {
-    if join_ranks()? {
+    if join_ranks(&args.manner)? {
         return Ok(Exit::Done);
     }
     let experiment = args.config.experiment()?;
     let run_dir = args.run_dir.as_ref().map(absolute);
     let start = match run_dir {
         Some(run) if args.resume && run.join(folder::RECORD).exists() => {
-            // The command that started a run continues it, so only flags that are new count as changes.
-            let differing = changes(&folder::experiment(&run)?, &experiment);
-            let is_flag = |key: &str| experiment.overrides().iter().any(|setting| setting.covers(key));
-            let (flagged, others): (Vec<_>, Vec<_>) = differing.into_iter().partition(|change| is_flag(&change.key));
-            if !others.is_empty() {
-                output.note(format_args!(
-                    "the run goes on with its own config, in which these differ: {}",
-                    list(others.iter().map(|change| &change.key))
-                ));
-            }
-            Start::Resume(run, flagged.iter().map(|change| change.setting()).collect())
+            let settings = new_flags(&experiment, &run, output)?;
+            Start::Resume(run, settings)
         }
         run_dir => {
             if let Some(run) = &run_dir {
@@ -110,8 +102,25 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     }
 }
 
+/// The command that started a run continues it, live edits and all, so only flags that are new count as changes.
+fn new_flags(experiment: &Experiment, run: &Path, output: &Output) -> Result<Vec<Setting>> {
+    let is_flag = |key: &str| experiment.overrides().iter().any(|setting| setting.covers(key));
+    let differing = changes(&folder::experiment(run)?, experiment);
+    let (flagged, others): (Vec<_>, Vec<_>) = differing.into_iter().partition(|change| is_flag(&change.key));
+    let record = Record::read(run)?;
+    let is_edited = |(key, value): &(String, Value)| {
+        is_flag(key) && record.setting(key) != *value && flagged.iter().all(|change| change.key != *key)
+    };
+    let edited = flatten(experiment).into_iter().filter(is_edited).map(|(key, _)| key);
+    let kept: Vec<_> = others.into_iter().map(|change| change.key).chain(edited).collect();
+    if !kept.is_empty() {
+        output.note(format_args!("the run keeps its own {}; `loradeck resume --set` changes a run", list(kept)));
+    }
+    Ok(flagged.iter().map(|change| change.setting()).collect())
+}
+
 pub fn resume(args: ResumeArgs, output: &Output) -> Result<Exit> {
-    if join_ranks()? {
+    if join_ranks(&args.manner)? {
         return Ok(Exit::Done);
     }
     let run = find_run(args.run.as_deref(), |record| !matches!(record.status, Status::Finished | Status::Running))?;
@@ -123,8 +132,11 @@ pub fn resume(args: ResumeArgs, output: &Output) -> Result<Exit> {
 }
 
 /// Under a launcher, every rank but the first only follows. Says whether this was such a rank.
-fn join_ranks() -> Result<bool> {
+fn join_ranks(manner: &Manner) -> Result<bool> {
     ranks::join()?;
+    if manner.detach && ranks::count() > 1 {
+        refuse!("ranks cannot leave their launcher: put that in the background, and leave out `--detach`");
+    }
     let follows = ranks::rank() > 0;
     if follows {
         crate::train::follow()?;
@@ -151,15 +163,11 @@ fn detach(run: &Path, name_folder: bool, output: &Output) -> Result<Exit> {
         match child.try_wait().map_err(Error::failure)? {
             Some(status) if status.success() => break,
             Some(status) => {
-                let said = std::fs::read(&log).reading(&log)?;
-                let said = String::from_utf8_lossy(said.get(earlier..).unwrap_or_default());
+                let why = folder::error_in_log(run, earlier).unwrap_or("the run was killed as it started".into());
                 let kind = if status.code() == Some(2) { ErrorKind::Input } else { ErrorKind::Failure };
                 let _ = (earlier == 0 && !run.join(folder::RECORD).exists())
                     .then(|| std::fs::remove_file(&log).and_then(|()| std::fs::remove_dir(run)));
-                return Err(Error::new(
-                    kind,
-                    said.split_once("error: ").map_or("the run was killed as it started", |(_, why)| why.trim_end()),
-                ));
+                return Err(Error::new(kind, why));
             }
             None => std::thread::sleep(Duration::from_millis(10)),
         }
@@ -257,7 +265,7 @@ fn report(heard: mpsc::Receiver<News>, output: &Output) {
 
 fn summarise(run: &Path, output: &Output) -> Result<()> {
     let record = Record::read(run)?;
-    let adapter = run.join("adapter");
+    let adapter = run.join(ADAPTER);
     let mut text = format!("{} at step {} of {}", record.status.name(), record.step, record.total_steps);
     text.extend(record.best.map(|best| {
         format!("; the best eval_{} is {}, at step {}", best.metric.name(), figure(best.value), best.step)

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Experiment, Setting, reference::KEYS};
+use crate::{random::short_hash, text::plural};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Timing {
@@ -50,10 +51,10 @@ impl Change {
 pub fn flatten(experiment: &Experiment) -> IndexMap<String, Value> {
     let settings = Value::from(experiment.settings());
     let value = |key: &String| settings.pointer(&format!("/{}", key.replace('.', "/"))).cloned().unwrap_or_default();
-    let graph = experiment.graph.as_ref().map(|steps| {
-        let hash = crate::random::Key::default().named(&format!("{steps:?}"));
-        format!("{}, {:06x}", crate::text::plural(steps.len(), "step"), hash.0 >> 40)
-    });
+    let graph = experiment
+        .graph
+        .as_ref()
+        .map(|steps| format!("{}, {}", plural(steps.len(), "step"), short_hash(&format!("{steps:?}"))));
     KEYS.keys().map(|key| (key.clone(), value(key))).chain([("graph".into(), graph.into())]).collect()
 }
 

@@ -21,6 +21,8 @@ use crate::{
 };
 
 /// Everything that a run needs to know.
+///
+/// Its serde form passes between processes of one version. To store an experiment, keep its YAML files.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Experiment {
     /// The folder that the files' paths start from.
@@ -107,6 +109,12 @@ pub fn find_here(folder: &Path) -> Option<PathBuf> {
     ["train.yaml", "configs/train.yaml"].iter().map(|name| folder.join(name)).find(|path| path.exists())
 }
 
+/// The folder that the paths in a train file start from.
+pub fn root_of(file: &Path) -> &Path {
+    let folder = file.parent().unwrap_or(Path::new("/"));
+    folder.parent().filter(|_| file_name(folder) == "configs").unwrap_or(folder)
+}
+
 impl Experiment {
     /// Reads a train file, or the folder of a `train.yaml`, and the files beside it.
     pub fn load(config: impl AsRef<Path>) -> Result<Self> {
@@ -126,7 +134,6 @@ impl Experiment {
             false => config,
         };
         let folder = file.parent().unwrap_or(Path::new("/"));
-        let root = if file_name(folder) == "configs" { folder.parent().unwrap_or(folder) } else { folder };
         let beside = |name: &str| {
             let (path, misnamed) = (folder.join(name), folder.join(name).with_extension("yml"));
             match file_name(&file) == File::Train.name() {
@@ -146,7 +153,7 @@ impl Experiment {
             beside(File::Inject.name())?,
             beside("graph.yaml")?,
         ];
-        Self::assemble(root.into(), sources, overrides)
+        Self::assemble(root_of(&file).into(), sources, overrides)
     }
 
     /// The defaults, for commands that have a model and no config.

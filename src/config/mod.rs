@@ -15,7 +15,7 @@ mod yaml;
 
 pub use changes::{Change, Timing, changes, flatten, show};
 pub use data::{DataConfig, InjectConfig, Op, OpName};
-pub use experiment::{Experiment, Setting, find_here};
+pub use experiment::{Experiment, Setting, find_here, root_of};
 pub use graph::{Loop, Map, MergeOp, Part, Ready, Start, Step, steps};
 pub use mix::{Channel, Mix, Selector};
 pub use reference::{default_text, description, schema};

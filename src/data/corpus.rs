@@ -110,7 +110,7 @@ pub fn fingerprint(experiment: &Experiment) -> Result<String> {
         _ if experiment.data.seed_path.is_some() => {}
         folder if folder.is_dir() => {
             let Layout { train, val, .. } = Layout::of(folder)?;
-            files.extend([train].iter().chain(&val).flat_map(Shards::files).cloned());
+            files.extend([train].iter().chain(&val).flat_map(|shards| &shards.files).cloned());
         }
         file => files.push(file.into()),
     }
@@ -163,9 +163,13 @@ impl Corpus {
             .iter()
             .take(if val.is_some() && splits.aside.is_none() { 2 } else { 1 })
             .flatten()
-            .flat_map(Shards::files);
-        let held =
-            splits.files.iter().flatten().flat_map(Shards::files).filter(|_| experiment.data.seed_path.is_some());
+            .flat_map(|shards| &shards.files);
+        let held = splits
+            .files
+            .iter()
+            .flatten()
+            .flat_map(|shards| &shards.files)
+            .filter(|_| experiment.data.seed_path.is_some());
         let prepared =
             held.map(|path| Ok((file_name(path), File::open(path).reading(path)?))).collect::<Result<_>>()?;
         let notices = splits.notices.clone();

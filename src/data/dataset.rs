@@ -66,9 +66,9 @@ impl Dataset {
         let threads = selection.workers.map_or(0, |extra| extra + 1);
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(Error::failure)?;
         let limit = selection.limit.unwrap_or(usize::MAX);
-        let mut dataset = Self { path: shards.name(), ..Self::default() };
+        let mut dataset = Self { path: shards.name.clone(), ..Self::default() };
         let mut index = 0;
-        for (done, path) in shards.files().iter().enumerate() {
+        for (done, path) in shards.files.iter().enumerate() {
             let lines_before = dataset.lines.last().map_or(0, |&line| line as usize);
             let take_in = |dataset: &mut Self, rows: Vec<Result<Row>>| {
                 let encode = |row: Result<Row>| {
@@ -96,7 +96,7 @@ impl Dataset {
                 // The first row goes alone, so that a template that never ends is found out at once.
                 if is_bad || waiting.len() >= CHUNK.min(limit - dataset.stats.rows).min(dataset.stats.rows + 1) {
                     take_in(&mut dataset, std::mem::take(&mut waiting))?;
-                    let share = (done as f64 + share) / shards.files().len() as f64;
+                    let share = (done as f64 + share) / shards.files.len() as f64;
                     progress(Transfer::share(format!("reading {}", file_name(&dataset.path)), share))?;
                 }
                 Ok(dataset.stats.rows < limit)

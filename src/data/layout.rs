@@ -1,11 +1,14 @@
 //! Which of a folder's files are its splits, as people and the Hugging Face hub lay them out.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use super::Reader;
 use crate::{
     error::{Result, refuse},
-    files::{entries, file_name},
+    files::{entries, file_name, relative},
     text::{list, near},
 };
 
@@ -31,61 +34,68 @@ impl Split {
     pub fn name(self) -> &'static str {
         self.stems()[0]
     }
+
+    /// The split that a file or a folder is named for.
+    fn of(path: &Path) -> Option<Self> {
+        let stem = if is_data(path) { Name::of(path).stem } else { file_name(path).to_lowercase() };
+        Self::ALL.into_iter().find(|split| split.stems().contains(&stem.as_str()) && (is_data(path) || path.is_dir()))
+    }
 }
 
 /// One file, or the numbered parts of one, in order.
 #[derive(Clone)]
-pub struct Shards(Vec<PathBuf>);
+pub struct Shards {
+    /// Its file or folder, or a pattern such as `train-*.parquet`.
+    pub name: PathBuf,
+    pub files: Vec<PathBuf>,
+}
 
 impl Shards {
     pub fn one(file: &Path) -> Self {
-        Self(vec![file.into()])
-    }
-
-    pub fn files(&self) -> &[PathBuf] {
-        &self.0
-    }
-
-    /// Its file, or for several a pattern such as `train-*.parquet`.
-    pub fn name(&self) -> PathBuf {
-        match &self.0[..] {
-            [first, _, ..] => {
-                let start = file_name(first).split(char::is_numeric).next().unwrap_or_default().to_owned();
-                first.with_file_name(format!("{start}*.{}", Reader::ending(first).unwrap_or_default()))
-            }
-            only => only.first().cloned().unwrap_or_default(),
-        }
+        Self { name: file.into(), files: vec![file.into()] }
     }
 
     /// From `train.csv`, `train-00000-of-00002.parquet` and its fellows, or all the files in `train/`.
     fn among(found: &[PathBuf], split: Split) -> Result<Option<Self>> {
-        let is_named = |path: &&PathBuf| split.stems().contains(&Name::of(path).stem.as_str());
-        let named: Vec<_> =
-            found.iter().filter(|path| path.is_dir() || is_data(path)).filter(is_named).cloned().collect();
-        let files = match &named[..] {
+        let named: Vec<_> = found.iter().filter(|path| Split::of(path) == Some(split)).cloned().collect();
+        let names = |files: &[PathBuf]| list(files.iter().map(|path| file_name(path)));
+        let shards = match &named[..] {
             [] => return Ok(None),
-            [folder] if folder.is_dir() => entries(folder)?.into_iter().filter(|path| is_data(path)).collect(),
-            [first, _, ..]
-                if named.iter().any(|path| !Name::of(path).is_shard || path.extension() != first.extension()) =>
-            {
-                let names = list(named.iter().map(|path| file_name(path)));
-                refuse!("{} has several {} files, {names}; keep one", near(&first.with_file_name("")), split.name())
+            [folder] if folder.is_dir() => {
+                let files: Vec<_> = entries(folder)?.into_iter().filter(|path| is_data(path)).collect();
+                let is_stray = |path: &PathBuf| Split::of(path).is_some_and(|other| other != split);
+                if !are_alike(&files) || files.iter().any(is_stray) {
+                    refuse!("all of {} would be {} rows, and it mixes {}", near(folder), split.name(), names(&files));
+                }
+                Self { name: folder.clone(), files }
             }
-            _ => named,
+            [only] => Self::one(only),
+            [first, ..] => {
+                let numbers: BTreeSet<_> = named.iter().filter_map(|path| Name::of(path).number).collect();
+                if numbers.len() < named.len() || !are_alike(&named) {
+                    let folder = near(&first.with_file_name(""));
+                    refuse!("{folder} has several {} files, {}; keep one", split.name(), names(&named));
+                }
+                let pattern = format!("{}-*.{}", Name::of(first).stem, Reader::ending(first).unwrap_or_default());
+                Self { name: first.with_file_name(pattern), files: named }
+            }
         };
-        if let Some((first, count)) = files.first().and_then(|first| Some((first, Name::of(first).count?)))
-            && count != files.len()
-        {
-            refuse!("{} is one of {count} shards, and {} are there", near(first), files.len());
+        let Some(first) = shards.files.first() else { return Ok(None) };
+        match Name::of(first).count.filter(|&count| count != shards.files.len()) {
+            Some(count) => refuse!("{} is one of {count} shards, and {} are there", near(first), shards.files.len()),
+            None => Ok(Some(shards)),
         }
-        Ok((!files.is_empty()).then_some(Self(files)))
     }
+}
+
+fn are_alike(files: &[PathBuf]) -> bool {
+    files.windows(2).all(|pair| Reader::ending(&pair[0]) == Reader::ending(&pair[1]))
 }
 
 /// A name such as `train-00001-of-00004`, taken apart.
 struct Name {
     stem: String,
-    is_shard: bool,
+    number: Option<usize>,
     count: Option<usize>,
 }
 
@@ -93,48 +103,66 @@ impl Name {
     fn of(path: &Path) -> Self {
         let name = path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
         match name.split('-').collect::<Vec<_>>()[..] {
-            [stem, number, ref rest @ ..] if number.len() >= 4 && number.starts_with('0') => {
+            [stem, number, ref rest @ ..]
+                if number.len() >= 4 && (number.starts_with('0') || rest.starts_with(&["of"])) =>
+            {
                 let count = if let ["of", count, ..] = rest { count.parse().ok() } else { None };
-                Self { stem: stem.into(), is_shard: true, count }
+                Self { stem: stem.into(), number: number.parse().ok(), count }
             }
-            _ => Self { stem: name, is_shard: false, count: None },
+            _ => Self { stem: name, number: None, count: None },
         }
     }
 }
 
 fn is_data(path: &Path) -> bool {
-    Reader::ending(path).is_some() && !file_name(path).starts_with('.') && !path.is_dir()
+    Reader::ending(path).is_some() && !is_aside(path) && !path.is_dir()
+}
+
+/// What lies among data and is none.
+fn is_aside(path: &Path) -> bool {
+    let name = file_name(path).to_lowercase();
+    name.starts_with(['.', '_']) || name.starts_with("readme") || name.ends_with(".yaml")
 }
 
 pub struct Layout {
     pub(super) train: Shards,
     pub(super) val: Option<Shards>,
     pub(super) test: Option<Shards>,
-    /// Files beside the train file, and of its kind, that are in no split.
+    /// What looks like rows, by its kind, its name or its place, and is in no split.
     pub(super) unread: Vec<String>,
 }
 
 impl Layout {
     /// Of a folder, or of the `data` folder that a dataset from the hub has inside it.
     pub fn of(folder: &Path) -> Result<Self> {
-        let found = entries(folder)?;
-        let [train, val, test] = Split::ALL.map(|split| Shards::among(&found, split));
-        let Some(train) = train? else {
-            if folder.join("data").is_dir() {
-                return Self::of(&folder.join("data"));
+        let mut found = entries(folder)?;
+        let mut layout = match Split::ALL.map(|split| Shards::among(&found, split)) {
+            [Ok(Some(train)), val, test] => Self { train, val: val?, test: test?, unread: Vec::new() },
+            [Err(error), ..] => return Err(error),
+            _ if folder.join("data").is_dir() => Self::of(&folder.join("data"))?,
+            _ => {
+                let names = list(found.iter().map(|entry| file_name(entry)));
+                refuse!("{} has no train file, such as train.jsonl or train.csv; it has {names}", near(folder));
             }
-            let names = list(found.iter().map(|entry| file_name(entry)));
-            refuse!("{} has no train file, such as train.jsonl or train.csv; it has {names}", near(folder));
         };
-        let (val, test) = (val?, test?);
-        let is_read =
-            |path: &PathBuf| [&train].into_iter().chain(&val).chain(&test).any(|shards| shards.0.contains(path));
-        let is_alike = |path: &PathBuf| is_data(path) && path.extension() == train.0[0].extension();
-        let unread = found.iter().filter(|path| is_alike(path) && !is_read(path)).map(|path| file_name(path)).collect();
-        Ok(Self { train, val, test, unread })
+        let splits: Vec<_> = [&layout.train].into_iter().chain(&layout.val).chain(&layout.test).collect();
+        found.retain(|path| {
+            let name = file_name(path).to_lowercase();
+            let start = name.split('.').next().unwrap_or_default();
+            let is_named = start == "eval" || Split::ALL.iter().any(|split| split.stems().contains(&start));
+            is_named || is_data(path) && Reader::ending(path) == Reader::ending(layout.first_file())
+        });
+        for inner in splits.iter().filter(|shards| shards.name.is_dir() && shards.name.parent() == Some(folder)) {
+            found.extend(entries(&inner.name)?);
+        }
+        let read: BTreeSet<_> = splits.iter().flat_map(|shards| shards.files.iter().chain([&shards.name])).collect();
+        let unread = found.iter().filter(|path| !is_aside(path) && !read.contains(path));
+        let unread: Vec<_> = unread.map(|path| relative(folder, path).display().to_string()).collect();
+        layout.unread.extend(unread);
+        Ok(layout)
     }
 
     pub fn first_file(&self) -> &Path {
-        &self.train.0[0]
+        &self.train.files[0]
     }
 }

@@ -14,13 +14,12 @@ use crate::{
     config::{Channel, Mix},
     data::{Content, Encoder},
     error::{Error, FileResult, Result, refuse},
-    files::{Progress, Staged, Transfer, write_json},
+    files::{Progress, Staged, Transfer, entries, file_name, read_json, write_json},
     infer::{Deck, Decoder},
     model::Model,
     text::{near, shell_word},
 };
 
-/// In an exported folder: what it was made from. It is also how `--force` knows an earlier export.
 const MANIFEST: &str = "loradeck-export.json";
 const TEXT: &str = "The night train to Lisbon leaves at nine, so please send the report before then.";
 
@@ -85,6 +84,14 @@ impl std::fmt::Display for Exported {
     }
 }
 
+/// In an exported folder: what it was made from. It is also how `--force` knows an earlier export.
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    format: Format,
+    scales: Vec<String>,
+    files: Vec<String>,
+}
+
 /// The export appears whole and checked, or not at all.
 pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progress) -> Result<Exported> {
     let Request { format, out, .. } = request;
@@ -135,7 +142,8 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
     progress(Transfer { what: "checking the export".into(), done: 0, total: 0, in_bytes: false })?;
     let max_logit_difference = difference(deck, encoder, *format, &made)?;
     if *format != Format::GgufAdapter {
-        write_json(&made.join(MANIFEST), &serde_json::json!({"format": format, "scales": deck.mix.settings()}))?;
+        let files = entries(&made)?.iter().map(|file| file_name(file)).collect();
+        write_json(&made.join(MANIFEST), &Manifest { format: *format, scales: deck.mix.settings(), files })?;
     }
     staged.publish()?;
     Ok(Exported { path: out.clone(), format: *format, max_logit_difference, serve })
@@ -153,7 +161,14 @@ fn ensure_replaceable(deck: &Deck, Request { format, out, force, .. }: &Request)
         refuse!("{} is an input of this export, and is never replaced", near(&input));
     }
     let is_folder = *format != Format::GgufAdapter;
-    let is_empty = is_folder && crate::files::entries(out).is_ok_and(|entries| entries.is_empty());
+    let is_empty = is_folder && entries(out).is_ok_and(|entries| entries.is_empty());
+    if is_folder && out.join(MANIFEST).exists() {
+        let Manifest { files, .. } = read_json(&out.join(MANIFEST))?;
+        let is_added = |name: &String| name != MANIFEST && !files.contains(name);
+        if let Some(added) = entries(out)?.iter().map(|entry| file_name(entry)).find(is_added) {
+            refuse!("{} is no part of the earlier export, so its folder is not replaced", near(&out.join(added)));
+        }
+    }
     match (if is_folder { out.join(MANIFEST).exists() } else { gguf::is_ours(out) }, force) {
         _ if is_empty => Ok(()),
         (true, true) => Ok(()),

@@ -142,6 +142,7 @@ impl Graph {
     }
 
     /// A hash of the steps, their modules, shapes and settings. Labels and weights are not part of it.
+    /// Checkpoints record it, so it stays the same from one version to the next.
     pub fn structural_hash(&self) -> u64 {
         self.tree().hash(true).0
     }

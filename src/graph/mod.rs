@@ -6,8 +6,8 @@
 //! Any type can be a module. Written in plain candle operations, it trains beside the ready ones in [`crate::nn`]:
 //!
 //! ```
-//! use candle_core::{Device, Tensor};
-//! use candle_nn::{Optimizer, SGD};
+//! use loradeck::candle_core::{Device, Tensor};
+//! use loradeck::candle_nn::{Optimizer, SGD};
 //! use loradeck::graph::{Context, FlowBuilder, Init, Module, Parameter};
 //! use loradeck::nn::{Activation, Linear};
 //!

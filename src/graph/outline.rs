@@ -13,6 +13,7 @@ use crate::random::Key;
 
 /// A module or a step of a [`Graph`]. It prints as text, and serialises as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Node {
     /// A module's kind (`Linear`), `flow` for a graph, or the step: `also`, `fork`, `split`, `loop`, `switch`, `gate`

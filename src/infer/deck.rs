@@ -1,6 +1,6 @@
 //! A model with its adapters loaded and their sliders set.
 
-use std::{collections::HashMap, path::Path, sync::Arc};
+use std::{collections::HashMap, fmt, path::Path, sync::Arc};
 
 use candle_core::Device;
 
@@ -10,11 +10,12 @@ use crate::{
         Adapter, Registry, Report, Scales,
         file::{self, Files},
     },
-    config::{Channel, Experiment, Mix, Selector, Setting},
+    config::{Channel, Experiment, Mix, Selector, Setting, TrainConfig},
     data::Encoder,
-    error::{Result, refuse},
+    error::{Error, Result, refuse},
     files::{Progress, Repo, file_name},
-    model::Model,
+    model::{Model, device::Placement},
+    ops::all_finite,
     text::{near, quote},
 };
 
@@ -29,6 +30,14 @@ pub struct Deck {
     /// The path of a run in progress. It stands for the adapter in training, and that run owns any new modules.
     live: Option<(String, Arc<Adapter>)>,
     pub(crate) modules: Modules,
+    /// How [`Self::generate`] frames a prompt, if not by the defaults.
+    config: Option<TrainConfig>,
+}
+
+impl fmt::Debug for Deck {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Deck").field("model", &self.model).field("scales", &self.mix.settings()).finish_non_exhaustive()
+    }
 }
 
 /// Whose values a graph's new modules have.
@@ -56,21 +65,34 @@ impl Deck {
             loaded: HashMap::new(),
             live: None,
             modules: Modules::Unknown,
+            config: None,
         }
     }
 
-    /// Loads an adapter, from a folder, file, run or hub id, with its slider at 1. On an error nothing changes.
-    pub fn attach(&mut self, name: &str, source: &str) -> Result<()> {
+    /// The same on an experiment's model, with its graph, device, precision, template and system prompt.
+    pub fn for_experiment(experiment: &Experiment) -> Result<Self> {
+        let open = || {
+            let model = Model::plan(experiment, &mut |_| Ok(()))?;
+            model.bind_for(&experiment.train, &Placement::choose(&experiment.train)?.0, &mut |_| Ok(()))?;
+            Ok(Self { config: Some(experiment.train.clone()), ..Self::new(model) })
+        };
+        open().map_err(|error| experiment.locate(error))
+    }
+
+    /// Loads an adapter, from a folder, file, run or hub id, with its slider at 1, and gives any warnings. On an error
+    /// nothing changes. A source that is loaded under another name is not read again.
+    pub fn load(&mut self, name: &str, source: impl AsRef<Path>) -> Result<Vec<String>> {
         Mix::check_name(name)?;
         let mut mix = self.mix.clone();
-        if mix.adapters.insert(name.into(), Channel::new(Repo::resolve(".".as_ref(), source))).is_some() {
+        let channel = Channel::new(Repo::resolve(".".as_ref(), &source.as_ref().to_string_lossy()));
+        if mix.adapters.insert(name.into(), channel).is_some() {
             refuse!("an adapter is named {} already", quote(name));
         }
-        self.apply(&mix, &mut |_| Ok(())).map(drop)
+        self.apply(&mix, &mut |_| Ok(()))
     }
 
     /// Unloads an adapter, if there is one of that name.
-    pub fn detach(&mut self, name: &str) -> Result<()> {
+    pub fn unload(&mut self, name: &str) -> Result<()> {
         let mut mix = self.mix.clone();
         mix.adapters.shift_remove(name);
         self.apply(&mix, &mut |_| Ok(())).map(drop)
@@ -86,12 +108,30 @@ impl Deck {
 
     /// The greedy reply to a user's turn, or with no chat template the text that follows `prompt`.
     pub fn generate(&self, prompt: &str, max_new_tokens: usize) -> Result<String> {
-        let defaults = Experiment::bare(".".as_ref(), vec![Setting::new("base_model", self.model.name())])?;
-        let encoder = Encoder::new(&self.model.lexicon, &defaults.train, crate::data::now())?;
-        let sampling = Sampling::greedy(max_new_tokens);
-        let prompt = encoder.prompt(prompt)?;
-        let ids = Decoder::new(self.runner()).generate(&prompt, &[], &encoder.stops, &sampling, &mut |_| Ok(()))?;
+        let defaults = || Experiment::bare(".".as_ref(), vec![Setting::new("base_model", self.model.name())]);
+        let config = self.config.clone().map_or_else(|| defaults().map(|defaults| defaults.train), Ok)?;
+        let encoder = Encoder::new(&self.model.lexicon, &config, crate::data::now())?;
+        let ids =
+            self.reply(&encoder.prompt(prompt)?, &encoder.stops, &Sampling::greedy(max_new_tokens), &mut |_| {})?;
         Ok(encoder.lexicon.decode(&ids, false))
+    }
+
+    /// The new tokens after a prompt. `made` is told how many there are so far.
+    pub(crate) fn reply(
+        &self,
+        prompt: &[u32],
+        stops: &[u32],
+        sampling: &Sampling,
+        made: &mut dyn FnMut(usize),
+    ) -> Result<Vec<u32>> {
+        let mut decoder = Decoder::new(self.runner());
+        if !all_finite(&decoder.logits(prompt, prompt.len() - 1, &mut || Ok(()))?)? {
+            return Err(Error::failure("the logits are not finite: try smaller scales"));
+        }
+        decoder.generate(prompt, &[], stops, sampling, &mut |ids| {
+            made(ids.len());
+            Ok(())
+        })
     }
 
     pub(crate) fn runner(&self) -> Runner<'_> {
@@ -120,7 +160,7 @@ impl Deck {
                 Some(adapter) => adapter.clone(),
                 None => {
                     let adapter =
-                        self.load(path, progress).map_err(|error| error.at_key(format_args!("adapters.{name}")))?;
+                        self.read(path, progress).map_err(|error| error.at_key(format_args!("adapters.{name}")))?;
                     warnings.extend(self.mismatch(name, &adapter));
                     Arc::new(adapter)
                 }
@@ -168,7 +208,7 @@ impl Deck {
         })
     }
 
-    fn load(&self, path: &str, progress: Progress) -> Result<Adapter> {
+    fn read(&self, path: &str, progress: Progress) -> Result<Adapter> {
         let place = file::in_run(path)?;
         let modules = self.model.read_modules(place.as_ref())?;
         if modules.is_some() && !Path::new(&place).join(file::CONFIG).exists() {

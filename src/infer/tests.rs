@@ -70,7 +70,7 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
             .unwrap()
     }
     let mut deck = deck("llama");
-    deck.attach("good", &case("adapters/llama-dora")).unwrap();
+    deck.load("good", case("adapters/llama-dora")).unwrap();
     let before = bits(&deck);
     let source = case("adapters/llama-lora");
     let tensors = |change: fn(&mut Vec<(String, Tensor)>)| {
@@ -94,10 +94,9 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
             crate::files::copy(&Path::new(&source).join(name), &folder.path().join(name)).unwrap();
         }
         damage(folder.path());
-        let outcome =
-            deck.attach("other", folder.path().to_str().unwrap()).map(|()| deck.set_scale("other", None, 0.0).unwrap());
+        let outcome = deck.load("other", folder.path()).map(|_| deck.set_scale("other", None, 0.0).unwrap());
         assert!(bits(&deck) == before && deck.mix.adapters.len() == 1 + usize::from(outcome.is_ok()));
-        deck.detach("other").and(outcome)
+        deck.unload("other").and(outcome)
     };
     type Damage<'a> = &'a dyn Fn(&Path);
     let damages: [(Damage, &str); 11] = [
@@ -224,8 +223,8 @@ fn after_any_history_only_the_last_values_matter_and_zeros_are_the_base() {
             moves.into_iter().map(|(kind, what, value)| (KINDS[kind], what, f64::from(value) / 20.0))
         {
             match (deck.adapter(name), what) {
-                (None, _) => deck.attach(name, &case(&format!("adapters/{name}"))).unwrap(),
-                (_, 0) => deck.detach(name).unwrap(),
+                (None, _) => drop(deck.load(name, case(&format!("adapters/{name}"))).unwrap()),
+                (_, 0) => deck.unload(name).unwrap(),
                 _ => drop(deck.set_scale(name, (what == 1).then_some("model.layers.1.*"), value).unwrap()),
             }
         }

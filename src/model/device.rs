@@ -17,6 +17,8 @@ use crate::{
 /// Set to `portable`, a CPU runs the kernels that a GPU runs, in the precision that is asked for.
 const KERNELS: &str = "LORADECK_KERNELS";
 
+pub const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
+
 static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
 
 static LOCAL_RANK: OnceLock<usize> = OnceLock::new();
@@ -47,8 +49,8 @@ pub fn driver() -> Option<String> {
 pub fn gpus() -> Vec<Gpu> {
     let Some(nvml) = NVML.as_ref() else { return Vec::new() };
     let all = || (0..nvml.device_count().unwrap_or(0)).map(|index| index.to_string()).collect();
-    let visible: Vec<String> = std::env::var("CUDA_VISIBLE_DEVICES")
-        .map_or_else(|_| all(), |list| list.split(',').map(|name| name.trim().into()).collect());
+    let visible: Vec<String> =
+        std::env::var(VISIBLE).map_or_else(|_| all(), |list| list.split(',').map(|name| name.trim().into()).collect());
     let describe = |(ordinal, name): (usize, &String)| {
         let card = name
             .parse()

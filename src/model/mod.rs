@@ -11,6 +11,7 @@ mod weights;
 
 use std::{
     any::Any,
+    fmt,
     sync::{Arc, OnceLock},
 };
 
@@ -42,6 +43,12 @@ pub struct Model {
     pub(crate) lexicon: Arc<Lexicon>,
     pub(crate) host: Host,
     bound: OnceLock<Bound>,
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model").field("name", &self.name()).finish_non_exhaustive()
+    }
 }
 
 /// Where a model has its weights, and the seed that its new modules were drawn with.

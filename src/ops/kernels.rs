@@ -157,5 +157,9 @@ pub fn to_host(values: &Tensor) -> Result<Vec<f32>> {
     values.to_vec1()
 }
 
+pub fn all_finite(values: &Tensor) -> Result<bool> {
+    Ok(to_host(&values.flatten_all()?.to_dtype(DType::F32)?)?.iter().all(|value| value.is_finite()))
+}
+
 #[cfg(test)]
 thread_local!(pub static TRANSFERS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });

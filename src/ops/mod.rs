@@ -25,7 +25,7 @@ pub use cpu::{keep_heap, threads, vector_instructions};
 pub use dropout::{Mask, Noise};
 #[cfg(test)]
 pub use kernels::TRANSFERS;
-pub use kernels::{AdamStep, Compute, Form, Kernels, Moments, logits_at_once, to_host};
+pub use kernels::{AdamStep, Compute, Form, Kernels, Moments, all_finite, logits_at_once, to_host};
 pub use linear::LowRank;
 pub use matrix::{Matrix, Quantization};
 pub use norm::NormSpec;

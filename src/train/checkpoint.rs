@@ -3,11 +3,7 @@
 //! Training waits only for a copy of the numbers. Another thread writes them, and removes older checkpoints only once
 //! the new one is whole on the disk.
 
-use std::{
-    collections::BTreeMap,
-    fs::File,
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeMap, fs::File, path::Path};
 
 use candle_core::{Device, Tensor};
 use serde::{Deserialize, Serialize};
@@ -20,16 +16,16 @@ use super::{
     optimiser::flat,
 };
 use crate::{
-    adapter::file::{self, PeftConfig, checkpoints},
-    error::{FileResult, Result, bad, refuse},
+    adapter::file::{self, ADAPTER, PeftConfig, checkpoint as path, checkpoints},
+    error::{Error, FileResult, Result, bad, refuse},
     files::{Staged, TensorFile, copy, digest, entries, file_name, read_json, write_json, write_tensors, write_whole},
     model::MODULES,
+    ops::all_finite,
     text::near,
 };
 
 const STATE: &str = "state.json";
 const MOMENTS: &str = "optimizer.safetensors";
-pub const ADAPTER: &str = "adapter";
 
 /// Where the loop is.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -74,10 +70,6 @@ pub struct Snapshot {
     moments: Vec<(String, Tensor)>,
 }
 
-pub fn path(run: &Path, step: usize) -> PathBuf {
-    run.join(format!("checkpoint-{step}"))
-}
-
 fn graph_hash(learner: &Learner) -> String {
     format!("{:016x}", learner.job.model.graph().structural_hash())
 }
@@ -113,6 +105,11 @@ impl Snapshot {
     pub fn save(mut self, run: &Path, record: &Record, limit: Option<usize>) -> Result<()> {
         let step = self.state.position.step;
         let best = self.state.position.best;
+        for (name, values) in self.adapter.iter().chain(&self.modules) {
+            if !all_finite(values)? {
+                return Err(Error::failure(format!("step {step} has made `{name}` not finite, and is not saved")));
+            }
+        }
         let metrics = run.join(METRICS);
         File::open(&metrics).and_then(|metrics| metrics.sync_data()).writing(&metrics)?;
         let staged = Staged::folder(&path(run, step))?;
@@ -192,6 +189,11 @@ pub fn restore(
         ));
     }
     Ok(restored)
+}
+
+/// What is wrong with a checkpoint, if anything.
+pub fn damage(run: &Path, step: usize) -> Option<String> {
+    verified(&path(run, step)).err().map(|damage| damage.headline().into())
 }
 
 fn verified(folder: &Path) -> Result<State> {

@@ -14,6 +14,7 @@ use jiff::{Timestamp, civil::DateTime};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub use crate::adapter::file::RECORD;
 use crate::{
     config::{Change, Experiment, Metric, TemplateChoice, changes},
     error::{FileResult, Result, bad, refuse},
@@ -24,7 +25,6 @@ use crate::{
 /// The version of the folder's layout. Every later program opens every earlier one.
 const FORMAT: u64 = 1;
 
-pub const RECORD: &str = "run.json";
 pub const METRICS: &str = "metrics.jsonl";
 pub const LOG: &str = "worker.log";
 pub const CONFIG: &str = "config";
@@ -185,13 +185,19 @@ impl Record {
     /// The better first, among runs that are judged by the same metric.
     pub fn compare(&self, other: &Self) -> Ordering {
         let metric = |record: &Self| record.best.map_or(usize::MAX, |best| best.metric as usize);
-        metric(self).cmp(&metric(other)).then(self.rank().total_cmp(&other.rank()))
+        let order = |record: &Self| (record.status == Status::Failed, metric(record));
+        order(self).cmp(&order(other)).then(self.rank().total_cmp(&other.rank()))
     }
 
     /// Lower is better: its best metric, or without one its last loss. A run that has neither comes last.
     fn rank(&self) -> f64 {
         let rises = |best: Best| self.setting("greater_is_better").as_bool().unwrap_or(best.metric.rises());
         self.best.map(|best| if rises(best) { -best.value } else { best.value }).or(self.loss).unwrap_or(f64::INFINITY)
+    }
+
+    /// Whether it was made from a train file of that name. The folder may have moved since.
+    pub fn is_of(&self, file: Option<&Path>) -> bool {
+        self.experiment.as_deref().map(file_name) == file.map(file_name)
     }
 
     pub(super) fn write(&self, run: &Path) -> Result<()> {
@@ -258,9 +264,8 @@ pub fn list(output: &Path) -> Vec<(PathBuf, Result<Record>)> {
 
 /// The same for the runs of one experiment, which may share its folder with others'.
 pub fn runs_of(experiment: &Experiment) -> Vec<(PathBuf, Record)> {
-    let own = experiment.file().map(file_name);
     let readable = list(&experiment.train.output_dir).into_iter().filter_map(|(run, record)| Some((run, record.ok()?)));
-    readable.filter(|(_, record)| record.experiment.as_deref().map(file_name) == own).collect()
+    readable.filter(|(_, record)| record.is_of(experiment.file())).collect()
 }
 
 /// Makes a new `<date>-<time>-<name>` folder. Making it is what claims the name.
@@ -291,6 +296,13 @@ pub fn ensure_unused(run: &Path) -> Result<()> {
         Some(other) => refuse!("{} is not empty: it holds {}", near(run), crate::text::quote(&file_name(&other))),
         None => Ok(()),
     }
+}
+
+/// The error that a process has printed to a run's log, after its first `earlier` bytes.
+pub fn error_in_log(run: &Path, earlier: usize) -> Option<String> {
+    let log = fs::read(run.join(LOG)).ok()?;
+    let said = format!("\n{}", String::from_utf8_lossy(log.get(earlier..)?));
+    Some(said.rsplit_once("\nerror: ")?.1.trim_end().into())
 }
 
 /// Asks a run's writer, on any host, to save and stop.

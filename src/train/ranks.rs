@@ -32,6 +32,11 @@ pub fn join() -> Result<()> {
         let place = link::open()?;
         PLACE.get_or_init(|| place);
         crate::model::device::prefer_gpu(place.2);
+        // A scheduler signals every rank. The first saves, and needs the others until it dismisses them.
+        for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGUSR1, libc::SIGHUP].into_iter().filter(|_| rank() > 0) {
+            // SAFETY: ignoring a signal installs no code.
+            unsafe { libc::signal(signal, libc::SIG_IGN) };
+        }
     }
     Ok(())
 }

@@ -111,18 +111,18 @@ fn new_modules_follow_the_mix_and_not_its_history() {
 
     // The workbench loads the mix before the weights.
     let model = Arc::new(Model::over(None, &experiment).unwrap());
-    Deck::new(Arc::clone(&model)).attach("a", &a).unwrap();
+    Deck::new(Arc::clone(&model)).load("a", &a).unwrap();
     model.bind_on_demand(7, &mut |_| Ok(())).unwrap();
     let mut deck = Deck::new(model);
     let untrained = bits(&deck);
-    deck.attach("a", &a).unwrap();
+    deck.load("a", &a).unwrap();
     let of_a = bits(&deck);
-    deck.attach("b", &b).unwrap();
+    deck.load("b", &b).unwrap();
     assert!(of_a != untrained && bits(&deck) == of_a);
     deck.set_scale("a", None, 0.0).unwrap();
     assert!(bits(&deck) != of_a);
-    deck.detach("b").unwrap();
+    deck.unload("b").unwrap();
     assert!(bits(&deck) == of_a);
-    deck.detach("a").unwrap();
+    deck.unload("a").unwrap();
     assert!(bits(&deck) == untrained);
 }

@@ -99,7 +99,7 @@ fn sliders() -> Result<()> {
     let run = loradeck::train(&narrow(folder.path(), 80)?, None)?;
     let load = || Model::load(&folder.path().to_string_lossy(), &Device::Cpu).map(Deck::new);
     let (bare, mut deck) = (load()?, load()?);
-    deck.attach("a", &run.to_string_lossy())?;
+    deck.load("a", &run)?;
     let targets = deck.set_scale("a", None, 0.0)?.modified_total;
     let generate = |deck: &Deck| used(deck.generate("a", 20));
     let [without, with] = medians(51, [&mut || generate(&bare), &mut || generate(&deck)])?;

@@ -232,6 +232,8 @@ fn an_export_replaces_only_an_export_and_a_failed_one_leaves_nothing() {
         project.json(&export(&format!("{rest} --force")));
     }
     project.fails(&export("--format merged --out new --force"), 2, "is not an earlier export");
+    project.write("new/lora/notes.txt", "mine");
+    project.fails(&export("--format peft --out new/lora --force"), 2, "notes.txt is no part of the earlier export");
     assert_eq!(project.names("new"), ["a.gguf", "lora"]);
 }
 
@@ -345,6 +347,8 @@ fn a_sweep_goes_on_past_failures_skips_what_is_done_and_passes_values_as_text() 
     assert_eq!(project.json("runs")["runs"].as_array().unwrap().len(), 2);
     project.write("data/train.jsonl", project.read("data/train.jsonl").replacen('.', "!", 1));
     assert!(sweep("--dry-run").2.contains("0 finished already"));
+    assert!(sweep("--devices 3").1["failed"].as_array().unwrap().len() == 4, "a point took the CPU for GPU 3");
+    project.fails("sweep --grid lora.alpha=8,8.0", 2, "repeats a key or a value");
 }
 
 #[test]

@@ -39,8 +39,16 @@ fn the_library_loads_scales_and_trains() {
             .unwrap();
     let mut deck = Deck::new(Model::load(&case("models/llama"), &Device::Cpu).unwrap());
     let base = deck.generate("Hello", 8).unwrap();
-    deck.attach("new", run.to_str().unwrap()).unwrap();
+    deck.load("new", &run).unwrap();
     assert_ne!(deck.generate("Hello", 8).unwrap(), base);
     assert_eq!(deck.set_scale("new", None, 0.0).unwrap().modified_total, 14);
     assert_eq!(deck.generate("Hello", 8).unwrap(), base);
+    deck.set_scale("new", None, 1e38).unwrap();
+    assert!(deck.generate("Hello", 8).unwrap_err().to_string().contains("not finite"));
+
+    project.configure("system_prompt: Be brief.");
+    let mut deck = Deck::for_experiment(&Experiment::load(project.path("")).unwrap()).unwrap();
+    assert_ne!(deck.generate("Hello", 8).unwrap(), base);
+    assert!(deck.load("new", &run).unwrap().is_empty());
+    assert_eq!(project.json("generate --prompt Hello --max-new-tokens 8")["text"], deck.generate("Hello", 8).unwrap());
 }

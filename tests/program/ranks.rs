@@ -88,20 +88,23 @@ mod with_mpi {
         assert_eq!(project.json("stop run")["status"], "stopped");
         assert!(job.wait().unwrap().success());
 
-        let step = project.record("run")["step"].as_u64().unwrap();
-        let mut job = quiet("resume run");
-        project.await_step("run", step + 5);
-        let ranks =
-            String::from_utf8(Command::new("pgrep").args(["-P", &job.id().to_string()]).output().unwrap().stdout)
-                .unwrap();
-        signal(
-            ranks
-                .lines()
-                .flat_map(str::parse)
-                .find(|pid: &u32| project.record("run")["worker"]["pid"] != *pid)
-                .unwrap(),
-            "KILL",
-        );
+        let resumed = || {
+            let step = project.record("run")["step"].as_u64().unwrap();
+            let job = quiet("resume run");
+            project.await_step("run", step + 5);
+            let found = Command::new("pgrep").args(["-P", &job.id().to_string()]).output().unwrap().stdout;
+            let mut ranks: Vec<u32> = String::from_utf8(found).unwrap().lines().flat_map(str::parse).collect();
+            ranks.sort_by_key(|pid| project.record("run")["worker"]["pid"] == *pid);
+            (job, ranks)
+        };
+        // As a scheduler does it.
+        let (mut job, ranks) = resumed();
+        ranks.iter().for_each(|&rank| signal(rank, "TERM"));
+        job.wait().unwrap();
+        assert_eq!(project.record("run")["status"], "stopped");
+
+        let (mut job, ranks) = resumed();
+        signal(ranks[0], "KILL");
         assert!(!until("the job's end", || job.try_wait().unwrap()).success());
 
         project.json("resume run");

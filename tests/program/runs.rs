@@ -151,12 +151,56 @@ fn a_torn_line_and_a_damaged_checkpoint_are_told_and_lose_nothing() {
 }
 
 #[test]
+fn a_damaged_best_checkpoint_never_replaces_its_good_copy() {
+    let project = Project::new("max_steps: 6\neval_steps: 2\nlearning_rate: 0.01\ngreater_is_better: true");
+    assert_eq!(project.json("train --run-dir run")["best"]["step"], 2);
+    let good = project.adapter_bytes("run/adapter");
+    project.write("run/checkpoint-2/adapter_model.safetensors", &good[..100]);
+    project.fails("resume run --set max_steps=8", 0, "the best checkpoint, of step 2, is damaged");
+    assert!(project.adapter_bytes("run/adapter") == good);
+}
+
+#[test]
+fn a_name_or_a_train_file_means_its_own_run() {
+    let project = Project::new("max_steps: 1000000\nval_rows: 0");
+    project.write("other.yaml", project.read("train.yaml"));
+    project.json("train other.yaml --run-dir runs/seed=1 --set max_steps=1");
+    let mut child = project.spawn("train --run-dir runs/seed=10");
+    project.await_step("runs/seed=10", 1);
+    let told = ["stop seed=1", "stop other.yaml"].map(|words| project.command(words).output().unwrap());
+    let goes_on = child.try_wait().unwrap().is_none() && project.record("runs/seed=10")["status"] == "running";
+    child.kill().and_then(|()| child.wait()).unwrap();
+    assert!(goes_on, "{told:?}");
+}
+
+#[test]
+fn the_events_are_framed_as_tensorboard_reads_them_and_hold_each_loss() {
+    let project = stopped();
+    project.json("resume run");
+    let events = fs::read(project.path("run/events.out.tfevents.0.loradeck")).unwrap();
+    let masked = |bytes: &[u8]| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
+    let (mut rest, mut losses) = (&events[..], Vec::new());
+    while let Some((length, after)) = rest.split_first_chunk() {
+        let (event, end) = after[4..].split_at(u64::from_le_bytes(*length) as usize);
+        assert!(after[..4] == masked(length) && end[..4] == masked(event));
+        let values = event.windows(15).filter_map(|field| field.strip_prefix(b"train/loss\x15"));
+        losses.extend(values.map(|value| f32::from_le_bytes(value.try_into().unwrap())));
+        rest = &end[4..];
+    }
+    let logged: Vec<_> = project.rows("run", "loss").iter().map(|row| row["loss"].as_f64().unwrap() as f32).collect();
+    assert!(losses.len() == 30 && losses == logged);
+}
+
+#[test]
 fn changed_data_a_newer_format_and_other_settings_are_refused() {
     let project = stopped();
     let metrics = project.read("run/metrics.jsonl");
     let record = project.read("run/run.json");
     let rows = project.read("data/train.jsonl");
-    project.fails("resume run --set max_steps=3", 2, "cannot end at 3");
+    let config = project.read("run/config/train.yaml");
+    project.fails("resume run --set quantize=q8 --set max_steps=3", 2, "cannot end at 3");
+    project.fails("resume run --set quantize=q8 --set learning_rate=-1", 2, "must be 0 or more");
+    assert_eq!(project.read("run/config/train.yaml"), config);
     project.fails("resume run --set lora.r=8", 2, "cannot go on with another `lora.r`");
     project.fails("resume run --set train_batch_size=1", 2, "must stay 4");
     project.write("data/train.jsonl", rows.replacen('.', "!", 1));
@@ -203,6 +247,14 @@ fn steps_that_are_not_finite_are_never_applied_and_three_name_their_rows() {
     );
     assert!(!project.read("run/metrics.jsonl").contains("null") && project.record("run")["status"] == "failed");
     assert!(project.adapter_bytes("run/checkpoint-3") == project.adapter_bytes("run/checkpoint-1"));
+    for short in ["max_steps=1", "max_steps=2 --set val_rows=0"] {
+        project.fails(&format!("train --set {short}"), 1, "the run's last loss is not finite");
+    }
+    project.fails(
+        "train --set max_steps=1 --set val_rows=0 --set learning_rate=1e39",
+        1,
+        "not finite, and is not saved",
+    );
 }
 
 #[test]

@@ -14,13 +14,14 @@ use candle_core::{DType, Device, Tensor};
 use indexmap::IndexMap;
 pub use peft::save;
 pub use peft_config::PeftConfig;
-pub use run::{checkpoints, in_run};
+pub use run::{ADAPTER, RECORD, checkpoint, checkpoints, in_run};
 
 use super::{Adapter, Host};
 use crate::{
     error::{Result, bad, refuse},
     files::{Progress, Repo, TensorFile, file_name, read_json},
     graph::Parameter,
+    ops::all_finite,
     text::{list, near, plural, quote},
 };
 
@@ -134,7 +135,7 @@ impl Unplaced<'_> {
             );
         }
         let tensor = tensor.to_dtype(DType::F32)?;
-        if !tensor.flatten_all()?.to_vec1::<f32>()?.iter().all(|value| value.is_finite()) {
+        if !all_finite(&tensor)? {
             refuse!("{} holds NaN or infinite values", quote(name));
         }
         Ok(tensor.to_device(self.device)?)

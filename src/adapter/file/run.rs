@@ -8,9 +8,18 @@ use crate::{
     text::near,
 };
 
+pub const RECORD: &str = "run.json";
+/// The best checkpoint's adapter.
+pub const ADAPTER: &str = "adapter";
+const CHECKPOINT: &str = "checkpoint-";
+
+pub fn checkpoint(run: &Path, step: usize) -> PathBuf {
+    run.join(format!("{CHECKPOINT}{step}"))
+}
+
 /// A run's checkpoints with their steps, oldest first.
 pub fn checkpoints(run: &Path) -> Result<Vec<(usize, PathBuf)>> {
-    let stepped = |path: PathBuf| Some((file_name(&path).strip_prefix("checkpoint-")?.parse().ok()?, path));
+    let stepped = |path: PathBuf| Some((file_name(&path).strip_prefix(CHECKPOINT)?.parse().ok()?, path));
     let mut found: Vec<_> = entries(run)?.into_iter().filter_map(stepped).collect();
     found.sort();
     Ok(found)
@@ -19,10 +28,10 @@ pub fn checkpoints(run: &Path) -> Result<Vec<(usize, PathBuf)>> {
 /// For a run, its `adapter/` or else its newest checkpoint. Anything else stands for itself.
 pub fn in_run(path: &str) -> Result<String> {
     let run = Path::new(path);
-    if !run.is_absolute() || !run.join("run.json").exists() {
+    if !run.is_absolute() || !run.join(RECORD).exists() {
         return Ok(path.into());
     }
     let found =
-        Some(run.join("adapter")).filter(|best| best.exists()).or(checkpoints(run)?.pop().map(|(_, newest)| newest));
+        Some(run.join(ADAPTER)).filter(|best| best.exists()).or(checkpoints(run)?.pop().map(|(_, newest)| newest));
     Ok(found.ok_or_else(|| bad!("the run {} has no checkpoint yet", near(run)))?.to_string_lossy().into())
 }

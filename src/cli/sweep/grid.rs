@@ -2,7 +2,10 @@
 //!
 //! The same config and data give the same folders, which is how finished points are found again.
 
-use std::{collections::HashMap, path::PathBuf};
+use std::{
+    collections::{HashMap, HashSet},
+    path::PathBuf,
+};
 
 use serde_json::json;
 
@@ -10,7 +13,7 @@ use crate::{
     config::{Experiment, Setting, flatten},
     data::fingerprint,
     error::{Result, refuse},
-    random::Key,
+    random::short_hash,
     text::quote,
 };
 
@@ -37,7 +40,6 @@ impl Grid {
             let files = (experiment.train.data_dir.clone(), experiment.inputs());
             known.entry(files).or_insert_with(|| fingerprint(experiment).unwrap_or_default()).clone()
         };
-        let short_hash = |text: &str| format!("{:06x}", Key::default().named(text).0 >> 40);
         let shared_data = data_of(experiment);
         let mut settings = flatten(experiment);
         settings.retain(|key, _| key != "device");
@@ -76,7 +78,7 @@ fn combinations(axes: &[String]) -> Result<Vec<Vec<Setting>>> {
         if all.len() * settings.len() > MOST_POINTS {
             refuse!("the grid has more than {MOST_POINTS} points");
         }
-        let repeats_value = (1..settings.len()).any(|at| settings[..at].contains(&settings[at]));
+        let repeats_value = settings.iter().map(ToString::to_string).collect::<HashSet<_>>().len() < settings.len();
         if repeats_value || all[0].iter().any(|earlier| earlier.covers(key)) {
             refuse!("--grid: {} repeats a key or a value", quote(axis));
         }

@@ -19,7 +19,7 @@ use super::{
     ranks,
 };
 use crate::{
-    adapter::Adapter,
+    adapter::{Adapter, file::ADAPTER},
     config::{Experiment, Metric, Quantize, Setting, Timing, changes, flatten},
     error::{Error, ErrorKind, Result},
     files::Staged,
@@ -29,6 +29,7 @@ use crate::{
 
 /// This many steps in a row that are not finite end a run.
 const MOST_NOT_FINITE: usize = 3;
+const CURE: &str = "A lower `learning_rate` is the usual cure.";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
@@ -118,7 +119,7 @@ impl Trainer {
         let config = &self.experiment.train;
         match error.kind() {
             // A checkpoint may hold the very weights that diverged.
-            _ if self.position.not_finite.len() >= MOST_NOT_FINITE => error,
+            _ if self.has_diverged() => error,
             ErrorKind::OutOfMemory => {
                 let leaner = match (config.gradient_checkpointing, config.quantize) {
                     (false, _) => "gradient_checkpointing=true",
@@ -129,6 +130,15 @@ impl Trainer {
             }
             _ => error.note(next),
         }
+    }
+
+    /// Whether too many steps in a row were not finite, or the run has ended on one or on such an evaluation, with
+    /// no best checkpoint to fall back on.
+    fn has_diverged(&self) -> bool {
+        let Position { step, best, evaluated_at, ref not_finite, .. } = self.position;
+        let ends_badly =
+            step >= self.plan().total && best.is_none() && (!not_finite.is_empty() || evaluated_at == Some(step));
+        ends_badly || not_finite.len() >= MOST_NOT_FINITE
     }
 
     fn steps(&mut self, supervisor: &mut dyn Supervisor) -> Result<Ending> {
@@ -182,6 +192,9 @@ impl Trainer {
             }
             self.save(supervisor)?;
             self.finish_saving(supervisor)?;
+            if self.has_diverged() {
+                return Err(Error::failure("the run's last loss is not finite").note(CURE));
+            }
             return self.write_model();
         }
         // A stop is saved first, since it may have only seconds. Its evaluation is then no part of the checkpoint, so
@@ -201,7 +214,7 @@ impl Trainer {
         if model.base.is_some() {
             return Ok(());
         }
-        model.set_modules(model.read_modules(&self.run.join(checkpoint::ADAPTER))?.as_deref())?;
+        model.set_modules(model.read_modules(&self.run.join(ADAPTER))?.as_deref())?;
         let staged = Staged::folder(&self.run.join("model"))?;
         crate::export::write_model(
             model,
@@ -232,6 +245,9 @@ impl Trainer {
     fn make_edits(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
         while let Some(edit) = self.journal.next_edit(self.position.step) {
             self.experiment = self.experiment.overridden(edit.settings())?;
+            if self.experiment.train.init_adapter.is_some() && edit.changed.contains_key("lora.dropout") {
+                self.notice("`lora.dropout` has no effect here: `init_adapter` keeps its own".into(), supervisor);
+            }
             self.write(Row { step: self.position.step, changed: Some(edit.changed), ..Row::default() }, supervisor)?;
             supervisor.hear(News::Config(self.experiment.clone().into(), self.plan()));
         }
@@ -269,7 +285,7 @@ impl Trainer {
                 "{MOST_NOT_FINITE} steps in a row were not finite, on lines {lines} of {}",
                 near(&data.path)
             ))
-            .note("None of them was applied. A lower `learning_rate` is the usual cure.")
+            .note(format_args!("None of them was applied. {CURE}"))
         });
         let why = format!("the loss is {} and the gradient's norm {}", outcome.loss as f32, outcome.grad_norm as f32);
         self.write(Row { step, skipped: Some(why), ..Row::default() }, supervisor)?;

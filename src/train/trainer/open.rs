@@ -49,7 +49,7 @@ impl Trainer {
         }
         let record = Record { worker: Some(Worker::this(socket)), ..Record::new(job, &run) };
         record.write(&run)?;
-        Self::open(run, claim, learner, record, Vec::new())
+        Self::open(run, claim, learner, record, &[])
     }
 
     /// Continues a run from its newest whole checkpoint, with the bound job of [`Job::of_run`].
@@ -59,25 +59,26 @@ impl Trainer {
         let device = job.placement.to_string();
         let worker = Some(Worker::this(socket));
         let record = Record { status: Status::Running, error: None, device, worker, ..Record::read(run)? };
-        let (live, fixed): (_, Vec<_>) =
+        Self::open(run.into(), claim, Learner::new(job)?, record, overrides)
+    }
+
+    fn open(run: PathBuf, claim: Claim, mut learner: Learner, record: Record, overrides: &[Setting]) -> Result<Self> {
+        // Whatever can refuse the overrides comes before any of them is written.
+        let stored = folder::experiment(&run)?;
+        let wanted = stored.overridden(overrides.to_vec())?;
+        let mut notices = Vec::new();
+        let (position, mark) = checkpoint::restore(&run, &mut learner, &record, &mut notices)?;
+        let total = Plan::new(&wanted.train, learner.job.corpus.train.len()).total;
+        if total < position.step
+            && overrides.iter().any(|edit| ["max_steps", "num_epochs"].contains(&edit.key.as_str()))
+        {
+            refuse!("the run has done {} steps, so it cannot end at {total}", position.step);
+        }
+        let (edits, fixed): (Vec<_>, _) =
             overrides.iter().cloned().partition(|setting| Timing::of(&setting.key) == Timing::Live);
-        let stored = folder::experiment(run)?;
         let kept = stored.overridden(fixed)?;
         if !changes(&stored, &kept).is_empty() {
             kept.write(&run.join(folder::CONFIG))?;
-        }
-        Self::open(run.into(), claim, Learner::new(job)?, record, live)
-    }
-
-    fn open(run: PathBuf, claim: Claim, mut learner: Learner, record: Record, edits: Vec<Setting>) -> Result<Self> {
-        let mut notices = Vec::new();
-        let (position, mark) = checkpoint::restore(&run, &mut learner, &record, &mut notices)?;
-        if edits.iter().any(|edit| ["max_steps", "num_epochs"].contains(&edit.key.as_str())) {
-            let edited = folder::experiment(&run)?.overridden(edits.clone())?;
-            let total = Plan::new(&edited.train, learner.job.corpus.train.len()).total;
-            if total < position.step {
-                refuse!("the run has done {} steps, so it cannot end at {total}", position.step);
-            }
         }
         let (mut journal, warning) = Journal::open(&run, mark)?;
         notices.extend(warning);
@@ -92,10 +93,14 @@ impl Trainer {
         trainer.record = trainer.record_now();
         trainer.record.write(&trainer.run)?;
         // The last writer may have died between a checkpoint and what follows it.
-        let shown = Some(trainer.position.best.map_or(trainer.position.step, |best| best.step))
-            .filter(|&step| checkpoint::path(&trainer.run, step).exists());
-        if let Some(step) = shown {
-            checkpoint::publish_adapter(&trainer.run, step, &trainer.record)?;
+        let shown = trainer.position.best.map_or(trainer.position.step, |best| best.step);
+        if file::checkpoint(&trainer.run, shown).exists() {
+            match checkpoint::damage(&trainer.run, shown) {
+                None => checkpoint::publish_adapter(&trainer.run, shown, &trainer.record)?,
+                Some(damage) => trainer.notices.push(format!(
+                    "the best checkpoint, of step {shown}, is damaged ({damage}); adapter/ stays as it is"
+                )),
+            }
         }
         checkpoint::rotate(&trainer.run, trainer.position.step, trainer.position.best, trainer.limit())?;
         Ok(trainer)
