@@ -45,9 +45,12 @@ pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
 pub fn suggest<T: AsRef<str>>(wrong: &str, choices: impl IntoIterator<Item = T>) -> String {
     let choices: Vec<T> = choices.into_iter().collect();
     let wrong = clip(wrong, 100).to_lowercase();
-    // Other tools put a word in front, as in `lora_alpha`.
+    // Other tools put a word in front, as in `lora_alpha`, or keep the initials, as in `lr`.
     let likeness = |choice: &str| {
-        strsim::jaro_winkler(&wrong, choice).max(if wrong.ends_with(&format!("_{choice}")) { 0.9 } else { 0.0 })
+        let initials: String = choice.split('_').filter_map(|word| word.chars().next()).collect();
+        let is_akin =
+            wrong.ends_with(&format!("_{choice}")) || initials.len() > 1 && wrong == initials && !choice.contains('.');
+        strsim::jaro_winkler(&wrong, choice).max(if is_akin { 0.9 } else { 0.0 })
     };
     let scored = choices.iter().map(|choice| (likeness(choice.as_ref()), choice.as_ref()));
     match scored.rev().max_by(|a, b| a.0.total_cmp(&b.0)) {

@@ -123,7 +123,7 @@ fn starter(model: &str, data: &str, columns: Option<Columns>) -> String {
     };
     let mut text = "# `loradeck schema` describes every key. Paths are relative to this folder.\n\n".to_owned();
     text += &(entry("base_model", model) + &entry("data_dir", data));
-    text.extend(columns.map(|columns| entry("columns", &json!(columns).to_string())));
+    text.extend(columns.map(|columns| entry("columns", &format!("{} # a guess: check it", json!(columns)))));
     text + &STARTER.map(|key| entry(key, config::default_text(key))).concat()
 }
 

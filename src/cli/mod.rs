@@ -20,14 +20,18 @@ mod train;
 mod tune;
 mod workbench;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use clap::{CommandFactory, Parser, Subcommand};
 use output::Output;
 
 use crate::{
     engine::{Socket, Worker},
-    error::{ErrorKind, Result},
+    error::{Error, ErrorKind, Result, bad},
+    text::{quote, suggest},
     train::ranks,
 };
 
@@ -102,6 +106,10 @@ enum Exit {
 #[doc(hidden)]
 pub fn main() -> ExitCode {
     crate::ops::keep_heap();
+    if let Some(error) = mistyped_command() {
+        Output::new(false).error(&error);
+        return 2.into();
+    }
     let cli = Cli::parse();
     let output = Output::new(cli.json);
     let result = run(cli, &output);
@@ -116,6 +124,16 @@ pub fn main() -> ExitCode {
     };
     ranks::leave(result.is_err().then_some(status));
     status.into()
+}
+
+/// The first word may be a command or a path, and clap takes one that is neither for a path.
+fn mistyped_command() -> Option<Error> {
+    let word = std::env::args_os().nth(1)?.into_string().ok()?;
+    let cli = Cli::command();
+    let is_word = !word.is_empty() && word.chars().all(char::is_alphabetic) && word != "help";
+    let commands = cli.get_subcommands().filter(|command| !command.is_hide_set()).map(clap::Command::get_name);
+    (is_word && cli.find_subcommand(&word).is_none() && !Path::new(&word).exists())
+        .then(|| bad!("{} is no command, and no file or folder here; {}", quote(&word), suggest(&word, commands)))
 }
 
 fn run(cli: Cli, output: &Output) -> Result<Exit> {

@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 
 use super::{Output, find::known_runs, output::table};
 use crate::{
-    config::show,
     error::Result,
     text::{clip, figure, near},
     train::folder::{Record, differing},
@@ -38,7 +37,7 @@ pub fn listing(runs: &[(PathBuf, Record)]) -> (Vec<Value>, String) {
             record.loss.map(figure).unwrap_or_default(),
             best,
         ];
-        own.into_iter().chain(keys.iter().map(|key| clip(&show(&record.setting(key)), 30).into())).collect()
+        own.into_iter().chain(keys.iter().map(|key| clip(&record.brief(key), 30).into())).collect()
     };
     let object = |(run, record): &(PathBuf, Record)| {
         let Record { name, status, started, step, total_steps, loss, best, error, .. } = record;

@@ -10,7 +10,7 @@ use crate::{
     adapter::file::{Files, in_run},
     config::{Channel, DeviceChoice, Experiment, Mix, Selector, Setting, Source, find_here, flatten},
     data::{self, Dataset, Encoder, Split, Splits},
-    error::{Result, bad, refuse},
+    error::{FileResult, Result, bad, refuse},
     files::{Repo, absolute, file_name},
     infer::Deck,
     model::{Model, device::Placement},
@@ -161,12 +161,21 @@ const PROMPT_KEYS: [&str; 3] = ["system_prompt", "chat_template", "template_args
 
 /// An experiment's mix.yaml, or else its newest run that has an adapter.
 pub fn default_mix(experiment: &Experiment) -> Result<(Mix, Option<String>)> {
-    if let Some(saved) = experiment.saved_mix()? {
-        return Ok((saved, Some(format!("using the mix in {}", near(&experiment.mix_file())))));
-    }
     let mut runs =
         folder::runs_of(experiment).into_iter().map(|(run, record)| (run.to_string_lossy().into_owned(), record));
-    let Some((newest, record)) = runs.find(|(run, _)| in_run(run).is_ok()) else { return Ok(Default::default()) };
+    let newest = runs.find(|(run, _)| in_run(run).is_ok());
+    if let Some(saved) = experiment.saved_mix()? {
+        let file = experiment.mix_file();
+        let written = file.metadata().and_then(|about| about.modified()).reading(&file)?;
+        let mut remark = format!("using the mix in {}", near(&file));
+        if let Some((run, _)) = newest
+            .filter(|(_, record)| jiff::Timestamp::try_from(written).is_ok_and(|written| written < record.started))
+        {
+            remark += &format!("\nwarning: {} is newer than that file; `--adapter` takes it", near(run.as_ref()));
+        }
+        return Ok((saved, Some(remark)));
+    }
+    let Some((newest, record)) = newest else { return Ok(Default::default()) };
     let name = Some(experiment.name()).filter(|name| Mix::check_name(name).is_ok()).unwrap_or("run".into());
     let mut remark = format!("using the adapter of the newest run, {}, as {}", near(newest.as_ref()), quote(&name));
     let settings = flatten(experiment);

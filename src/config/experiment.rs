@@ -301,6 +301,18 @@ impl Experiment {
         configs.chain(self.inputs()).collect()
     }
 
+    /// The user's own files that look like splits, as they are there now. Prepared ones follow from [`Self::inputs`].
+    pub(crate) fn data_files(&self) -> Vec<PathBuf> {
+        let Some(place) = self.train.data_dir.as_ref().filter(|_| self.data.seed_path.is_none()) else {
+            return Vec::new();
+        };
+        let is_split = |file: &PathBuf| {
+            let name = file_name(file).to_lowercase();
+            ["train", "val", "dev", "test"].iter().any(|split| name.starts_with(split)) && !name.ends_with(".yaml")
+        };
+        files::entries(place).map_or(vec![place.clone()], |all| all.into_iter().filter(is_split).collect())
+    }
+
     /// The template file and the seed file, where there are any.
     pub(crate) fn inputs(&self) -> Vec<PathBuf> {
         let template =

@@ -79,6 +79,12 @@ impl fmt::Display for Selector {
 }
 
 impl Channel {
+    /// The last part of its path that says more than that it is an adapter.
+    pub fn origin(&self) -> String {
+        let mut names = Path::new(&self.path).ancestors().map(file_name);
+        names.find(|name| name != "adapter" && !name.starts_with("adapter_")).unwrap_or_default()
+    }
+
     pub fn new(path: impl Into<String>) -> Self {
         Self { path: path.into(), scale: 1.0, muted: false, solo: false, scales: IndexMap::new() }
     }
@@ -120,9 +126,7 @@ impl Mix {
 
     /// A name that is free, for the adapter at `path`.
     pub fn name_for(&self, path: &str) -> String {
-        let path = Path::new(path);
-        let generic = |path: &&Path| file_name(path) == "adapter" || file_name(path).starts_with("adapter_");
-        let own = file_name(path.ancestors().find(|path| !generic(path)).unwrap_or(path));
+        let own = Channel::new(path).origin();
         // A run's folder begins with its date and time.
         let dated = own.get(..16).is_some_and(|start| start.chars().all(|c| c.is_ascii_digit() || c == '-'));
         let stem = own[if dated { 16 } else { 0 }..].trim_end_matches(".gguf").replace([':', '='], "-");

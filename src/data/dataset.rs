@@ -81,6 +81,9 @@ impl Dataset {
                     match row {
                         Ok((row, encoded)) => dataset.push(row, &encoded, selection.encoder),
                         Err(error) if selection.reader.skips => dataset.stats.count_skipped(&error),
+                        Err(error) if dataset.stats.rows > 0 => {
+                            return Err(error.note("`bad_rows: skip` passes over such rows."));
+                        }
                         Err(error) => return Err(error),
                     }
                 }

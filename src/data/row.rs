@@ -122,15 +122,16 @@ impl<'a> Shape<'a> {
 
 /// The columns, with the likeliest prompt first and the likeliest completion second.
 fn likeliest<'a>(names: &[&'a str]) -> Vec<&'a str> {
-    const ASKS: [&str; 9] =
-        ["prompt", "instruction", "question", "query", "input", "request", "source", "user", "text"];
-    const ANSWERS: [&str; 9] =
-        ["completion", "response", "answer", "output", "reply", "target", "summary", "assistant", "label"];
-    let is_index =
-        |name: &str| ["", "id", "index", "idx"].iter().any(|index| same_name(name, index)) || name.ends_with("_id");
+    const ASKS: &[&str] =
+        &["prompt", "instruction", "question", "query", "input", "request", "source", "user", "message", "text"];
+    const ANSWERS: &[&str] =
+        &["completion", "response", "answer", "output", "reply", "target", "summary", "assistant", "label"];
+    let ends_in =
+        |name: &str, word: &str| name.trim().rsplit([' ', '_', '-']).next().is_some_and(|last| same_name(last, word));
+    let is_index = |name: &str| ["", "#", "id", "index", "idx", "no.", "number"].iter().any(|word| ends_in(name, word));
     let mut rest: Vec<_> = names.iter().copied().filter(|name| !is_index(name)).collect();
     let known = [ASKS, ANSWERS].map(|usual| {
-        let place = usual.iter().find_map(|usual| rest.iter().position(|name| same_name(name, usual)));
+        let place = usual.iter().find_map(|usual| rest.iter().position(|name| ends_in(name, usual)));
         place.map(|place| rest.remove(place))
     });
     let mut rest = rest.into_iter();

@@ -352,6 +352,6 @@ impl Stage {
             Ok(())
         })?;
         board.edit_desk(|desk| desk.mix = tuned.mix.clone());
-        Ok(format!("{tuned}\n`u` undoes it, and `w` saves it."))
+        Ok(format!("{tuned}\nThe rows are among the {}.\n`u` undoes it, and `w` saves it.", data.describe()))
     }
 }

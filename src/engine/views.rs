@@ -17,12 +17,14 @@ pub struct ModelView {
     /// Such as `cpu f32`.
     pub device: String,
     pub tree: Node,
+    /// It is a graph.yaml's.
+    pub is_edited: bool,
 }
 
 impl ModelView {
     pub fn of(model: &Model, device: String) -> Self {
         let name = model.name().map_or("graph.yaml".into(), |name| crate::files::file_name(name.as_ref()));
-        Self { name, device, tree: model.graph().tree() }
+        Self { name, device, tree: model.graph().tree(), is_edited: model.blueprint.is_some() }
     }
 }
 

@@ -88,6 +88,8 @@ impl std::fmt::Display for Exported {
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     format: Format,
+    /// Each adapter's name and where it came from.
+    adapters: Vec<(String, String)>,
     scales: Vec<String>,
     files: Vec<String>,
 }
@@ -143,7 +145,8 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
     let max_logit_difference = difference(deck, encoder, *format, &made)?;
     if *format != Format::GgufAdapter {
         let files = entries(&made)?.iter().map(|file| file_name(file)).collect();
-        write_json(&made.join(MANIFEST), &Manifest { format: *format, scales: deck.mix.settings(), files })?;
+        let adapters = deck.mix.adapters.iter().map(|(name, channel)| (name.clone(), channel.origin())).collect();
+        write_json(&made.join(MANIFEST), &Manifest { format: *format, adapters, scales: deck.mix.settings(), files })?;
     }
     staged.publish()?;
     Ok(Exported { path: out.clone(), format: *format, max_logit_difference, serve })

@@ -14,9 +14,10 @@ use jiff::{Timestamp, civil::DateTime};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::metrics::last_step;
 pub use crate::adapter::file::RECORD;
 use crate::{
-    config::{Change, Experiment, Metric, TemplateChoice, changes},
+    config::{Change, Experiment, Metric, TemplateChoice, changes, show},
     error::{FileResult, Result, bad, refuse},
     files::{entries, file_name, read_json, relative, resolve, write_json},
     text::near,
@@ -195,6 +196,22 @@ impl Record {
         self.best.map(|best| if rises(best) { -best.value } else { best.value }).or(self.loss).unwrap_or(f64::INFINITY)
     }
 
+    /// A setting as text, with only the last part of a path.
+    pub fn brief(&self, key: &str) -> String {
+        let value = show(&self.setting(key));
+        if value.starts_with('/') { file_name(value.as_ref()) } else { value }
+    }
+
+    /// The same, for a run in progress with the step and loss of its newest row.
+    fn up_to_date(mut self, run: &Path) -> Self {
+        if self.status == Status::Running
+            && let Some(row) = last_step(&run.join(METRICS))
+        {
+            (self.step, self.loss) = (self.step.max(row.step), row.loss);
+        }
+        self
+    }
+
     /// Whether it was made from a train file of that name. The folder may have moved since.
     pub fn is_of(&self, file: Option<&Path>) -> bool {
         self.experiment.as_deref().map(file_name) == file.map(file_name)
@@ -257,7 +274,10 @@ pub fn list(output: &Path) -> Vec<(PathBuf, Result<Record>)> {
     let is_run = |path: &PathBuf| path.join(RECORD).exists();
     let found =
         inside(output).flat_map(|path| if is_run(&path) { vec![path] } else { inside(&path).filter(is_run).collect() });
-    let mut runs: Vec<_> = found.map(|run| (Record::read(&run), run)).map(|(record, run)| (run, record)).collect();
+    let mut runs: Vec<_> = found
+        .map(|run| (Record::read(&run).map(|record| record.up_to_date(&run)), run))
+        .map(|(record, run)| (run, record))
+        .collect();
     runs.sort_by_key(|(_, record)| std::cmp::Reverse(record.as_ref().ok().map(|record| record.started)));
     runs
 }

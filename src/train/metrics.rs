@@ -4,7 +4,7 @@ use std::{
     fs::File,
     io::{BufRead, BufReader, Seek, SeekFrom},
     os::unix::fs::FileExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use serde::{Deserialize, Serialize};
@@ -78,6 +78,15 @@ impl std::fmt::Display for Row {
         }
         self.skipped.iter().try_for_each(|why| write!(f, "  not applied: {why}"))
     }
+}
+
+/// The newest row that has a loss, if it is near the file's end.
+pub fn last_step(path: &Path) -> Option<Row> {
+    let offset = path.metadata().ok()?.len().saturating_sub(4096);
+    let mut last = None;
+    Tail { offset, ..Tail::new(path.into()) }
+        .read(|row| last = Some(row).filter(|row| row.loss.is_some()).or(last.take()));
+    last
 }
 
 /// Follows a metrics file. A last line that is not whole waits for its end.

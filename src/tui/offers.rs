@@ -13,24 +13,21 @@ use crate::{
 };
 
 /// Says why the worker is gone, and offers to resume the run that went with it.
-pub fn autopsy(run: Option<PathBuf>, cause: &str) -> Dialog {
+pub fn autopsy(run: Option<PathBuf>, cause: &str, may_end: bool) -> Option<Dialog> {
+    const TITLE: &str = "The worker is gone";
+    let is_cut_off = |record: &Record| matches!(record.status, Status::Running | Status::Interrupted);
     let unfinished = run
         .and_then(|run| Some((Record::read(&run).ok()?, run)))
-        .filter(|(record, _)| record.status != Status::Finished);
-    let Some((record, run)) = unfinished else {
-        return Dialog::error(
-            "The worker is gone",
-            format_args!("{cause}\n\nClosing this starts another."),
-            Vec::new(),
-        );
+        .filter(|(record, _)| is_cut_off(record) || !may_end && record.status != Status::Finished);
+    let Some((Record { step, total_steps, .. }, run)) = unfinished else {
+        return (!may_end)
+            .then(|| Dialog::error(TITLE, format_args!("{cause}\n\nClosing this starts another."), Vec::new()));
     };
     let text = format!(
-        "{cause}\n\n{} is safe up to step {} of {}, and resumes exactly from there.",
-        near(&run),
-        record.step,
-        record.total_steps
+        "{cause}\n\n{} is safe up to step {step} of {total_steps}, and resumes exactly from there.",
+        near(&run)
     );
-    Dialog::error("The worker is gone", text, vec![('r', "resume", Deed::Send(Command::Launch(Launch::Resume(run))))])
+    Some(Dialog::error(TITLE, text, vec![('r', "resume", Deed::Send(Command::Launch(Launch::Resume(run))))]))
 }
 
 /// A picker of one run's checkpoints, or of every run's.

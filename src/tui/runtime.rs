@@ -60,7 +60,8 @@ struct Runtime {
     /// What the follower was last sent.
     interest: Interest,
     watch: Option<Watch>,
-    watched: Vec<PathBuf>,
+    /// Its files, and the `data_dir` whose files it has too.
+    watched: (Vec<PathBuf>, Option<PathBuf>),
     offline: Option<Offline>,
 }
 
@@ -90,7 +91,7 @@ pub fn run(opening: Opening) -> Result<Parting> {
             follower,
             interest: Interest::default(),
             watch: None,
-            watched: Vec::new(),
+            watched: Default::default(),
             offline,
         };
         runtime.draw().map_err(lost)?;
@@ -174,10 +175,12 @@ impl Runtime {
         let experiment = &self.state.experiment;
         let interest = self.state.interest();
         let files = [experiment.watched(), vec![experiment.mix_file()], self.state.theme.files.clone()].concat();
-        if files != self.watched {
+        let wanted = (files, experiment.train.data_dir.clone());
+        if wanted != self.watched {
             let wakes = self.wakes.clone();
-            self.watch = Some(Watch::new(files.clone(), move |changed| drop(wakes.send(Wake::Changed(changed)))));
-            self.watched = files;
+            let files = [wanted.0.clone(), experiment.data_files()].concat();
+            self.watch = Some(Watch::new(files, move |changed| drop(wakes.send(Wake::Changed(changed)))));
+            self.watched = wanted;
         }
         if interest != self.interest && self.follower.send(interest.clone()).is_ok() {
             self.interest = interest;
@@ -209,7 +212,8 @@ impl Runtime {
     fn reload(&self, files: &[PathBuf]) -> VecDeque<Message> {
         let State { experiment, theme, .. } = &self.state;
         let among = |own: &[PathBuf]| own.iter().any(|file| files.contains(file));
-        let config = among(&experiment.watched()).then(|| Message::Config(experiment.reload().into()));
+        let config = (among(&experiment.watched()) || among(&experiment.data_files()))
+            .then(|| Message::Config(experiment.reload().into()));
         let mix = among(&[experiment.mix_file()]).then(|| Message::Mix(experiment.saved_mix()));
         config
             .into_iter()
@@ -246,7 +250,7 @@ impl Runtime {
         match effect {
             Effect::Send(command) => self.send(command),
             Effect::Join(socket) => self.join(socket),
-            Effect::Autopsy(run, cause) => return Ok(Some(Message::Show(autopsy(run, &cause)))),
+            Effect::Autopsy { run, cause, may_end } => return Ok(autopsy(run, &cause, may_end).map(Message::Show)),
             Effect::SaveMix(mix) => {
                 return Ok(Some(Message::Saved(mix.save(&experiment.mix_file(), &experiment.root).map(|()| mix))));
             }

@@ -223,6 +223,10 @@ impl State {
         broken(Watched::Config).or(self.known.problem.as_ref()).or(broken(Watched::Mix)).or(broken(Watched::Theme))
     }
 
+    pub fn is_mix_saved(&self) -> bool {
+        self.history.saved.as_ref().is_some_and(|saved| saved.adapters == self.desk.mix.adapters)
+    }
+
     /// What the worker is busy with.
     pub fn busy(&self) -> Option<&Transfer> {
         self.known.working.as_ref().or(self.known.loading.as_ref()).or(self.known.scouting.as_ref())

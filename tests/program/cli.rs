@@ -24,6 +24,8 @@ fn bad_input_is_named_with_its_place_and_leaves_no_run() {
         project.fails("train", 2, expected);
     }
     project.configure("");
+    project.fails("chek .", 2, "did you mean `check`?");
+    project.fails("train --set lr=1", 2, "did you mean `learning_rate`?");
     project.fails("train --model ./missing", 2, "there is no folder missing");
     project.fails("train --model owner/model", 1, "is not in the cache, and HF_HUB_OFFLINE is set");
     project.fails("train --set data_dir=gone.csv", 2, "cannot read gone.csv");
@@ -85,6 +87,16 @@ fn init_check_train_and_generate_follow_from_a_users_own_table() {
     assert_eq!(project.json("eval mine --scale mine=0")["loss"].as_f64(), before);
     let said = stderr(&project.command("generate mine --prompt um --max-new-tokens 2").output().unwrap());
     assert!(said.contains("using the adapter of the newest run"));
+    project.json("tune mine --rows 1 --save");
+    project.json("train mine --set max_steps=1");
+    project.fails("targets mine", 0, "is newer than that file");
+
+    project.write("desk.csv", "Ticket #,Notes,Our Reply,Customer Message\n1,late,Sorry.,Where is it\n");
+    project.fails(
+        "init desk --model @models/llama --data desk.csv",
+        0,
+        r#""prompt":"Customer Message","completion":"Our Reply""#,
+    );
 }
 
 #[test]

@@ -110,6 +110,7 @@ fn a_run_has_one_writer_and_is_never_trained_over() {
     project.json("train --detach");
     let run = project.only_run();
     project.await_step(&run, 1);
+    assert!(project.json("runs")["runs"][0]["loss"].is_number());
     project.fails(&format!("resume {run}"), 2, "a run has one writer");
     project.fails(&format!("train --run-dir {run}"), 2, "never trained over");
     project.fails("train --run-dir data", 2, "is not empty");

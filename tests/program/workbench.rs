@@ -200,6 +200,45 @@ fn auto_tune_moves_the_sliders_and_can_be_undone() {
         .press("\r")
         .finds("a moved slider", |screen| (screen.contains("by layer") && !screen.contains("1.93")).then_some(()));
     terminal.press("u").sees("1.93");
+    terminal.press("Hq").sees("--scale=a=1.68");
+}
+
+#[test]
+fn the_data_and_the_probes_follow_their_files() {
+    let project = Project::new("");
+    let rows = project.read("data/train.jsonl");
+    project.write("data/train.jsonl", format!("{rows}{{\"prompt\": \"a\"}}\n"));
+    let mut terminal = Terminal::open(&project, "--adapter @adapters/llama-lora", &[]);
+    terminal.press("5").sees("train.jsonl:21");
+    project.write("data/train.jsonl", format!("{{\"prompt\": \"mended\", \"completion\": \"b\"}}\n{rows}"));
+    terminal.sees("mended");
+    project.configure("probes: [my own probe]");
+    terminal.press("2").sees("my own probe");
+}
+
+#[test]
+fn the_runs_view_follows_a_sweep_and_attaches_resumes_mixes_and_branches() {
+    let project = Project::new(ENDLESS);
+    let _stopper = Stopper(&project);
+    let mut terminal = Terminal::open(&project, "", &[]);
+    terminal.press("6").sees("There is no run yet");
+    let mut sweep = project.spawn("sweep --grid seed=5 --grid lora.r=2");
+    terminal.sees("2, 5");
+    terminal.press("\r").sees("tok/s");
+    terminal.press("xy").sees("● stopped");
+    assert!(sweep.wait().unwrap().success());
+    terminal.press("6").sees("stopped  ");
+    assert!(!terminal.screen().contains("The worker is gone"));
+
+    terminal.press("m").sees("Add an adapter");
+    terminal.press("step\r").sees("from checkpoint-");
+    terminal.press("6r").sees("● training");
+    terminal.press("xy").sees("● stopped");
+    terminal.press("6").sees("stopped  ");
+    terminal.press("n").sees("Start a new run from");
+    terminal.press("\r").sees("● training");
+    let branch = until("the branch", || project.names("runs").into_iter().find(|name| !name.starts_with("sweep")));
+    assert!(project.path(&format!("runs/{branch}/config/init_adapter")).exists());
 }
 
 #[test]

@@ -19,41 +19,38 @@ pub struct Row<'a> {
 
 pub fn rows(state: &State) -> Vec<Row<'_>> {
     let list = &state.lists[View::Graph as usize];
-    let mut rows = Vec::new();
-    let filter = list.filter.to_lowercase();
-    if let Some(model) = &state.known.model {
-        add(graph::Row::root(&model.tree), (0, 1), ["", ""], (list, &filter), &mut rows);
-    }
-    rows
+    let Some(model) = &state.known.model else { return Vec::new() };
+    let mut tree = Tree { list, is_edited: model.is_edited, rows: Vec::new() };
+    tree.add(graph::Row::root(&model.tree), (0, 1), ["", ""], &list.filter.to_lowercase());
+    tree.rows
 }
 
-fn add<'a>(
-    node: graph::Row<'a>,
-    (depth, repeats): (usize, usize),
-    [lead, indent]: [&str; 2],
-    (list, filter): (&List, &str),
-    rows: &mut Vec<Row<'a>>,
-) {
-    let mut children = node.children();
-    children.retain(|child| filter.is_empty() || holds(child.node, filter));
-    let twig = if children.is_empty() {
-        Twig::leaf(depth)
-    } else {
-        Twig::branch(depth, node.keys[0].0.to_string(), true, list)
-    };
-    let is_open = twig.is_open();
-    let filter = if is_match(node.node, filter) { "" } else { filter };
-    let counts: Vec<_> = children.iter().map(|child| child.repeats(&node)).collect();
-    rows.push(Row { twig, guides: lead.into(), node, repeats });
-    for (index, child) in children.into_iter().enumerate().filter(|_| is_open) {
-        let (branch, trunk) = if index + 1 == counts.len() { ("└", " ") } else { ("├", "│") };
-        add(
-            child,
-            (depth + 1, counts[index]),
-            [&format!("{indent}{branch}─"), &format!("{indent}{trunk} ")],
-            (list, filter),
-            rows,
-        );
+struct Tree<'a> {
+    list: &'a List,
+    is_edited: bool,
+    rows: Vec<Row<'a>>,
+}
+
+impl<'a> Tree<'a> {
+    fn add(&mut self, node: graph::Row<'a>, (depth, repeats): (usize, usize), [lead, indent]: [&str; 2], filter: &str) {
+        let mut children = node.children();
+        children.retain(|child| filter.is_empty() || holds(child.node, filter));
+        // In an edited graph, the pretrained parts would push the edits off the screen.
+        let begins_open = !(self.is_edited && node.node.path.is_some() && node.node.trained == 0);
+        let twig = if children.is_empty() {
+            Twig::leaf(depth)
+        } else {
+            Twig::branch(depth, node.keys[0].0.to_string(), begins_open, self.list)
+        };
+        let is_open = twig.is_open();
+        let filter = if is_match(node.node, filter) { "" } else { filter };
+        let counts: Vec<_> = children.iter().map(|child| child.repeats(&node)).collect();
+        self.rows.push(Row { twig, guides: lead.into(), node, repeats });
+        for (index, child) in children.into_iter().enumerate().filter(|_| is_open) {
+            let (branch, trunk) = if index + 1 == counts.len() { ("└", " ") } else { ("├", "│") };
+            let guides = [format!("{indent}{branch}─"), format!("{indent}{trunk} ")];
+            self.add(child, (depth + 1, counts[index]), [&guides[0], &guides[1]], filter);
+        }
     }
 }
 

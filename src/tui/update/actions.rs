@@ -13,7 +13,7 @@ use crate::{
         action::{Action, BINDINGS, Listing, Scope, View},
         dialog::{Deed, Dialog, Item, Purpose},
         rows,
-        state::{Followed, Known, Link, Watched},
+        state::{Followed, Known, Link, State, Watched},
         theme::SHIPPED,
     },
 };
@@ -60,7 +60,7 @@ impl Update<'_> {
                 let choices = vec![('d', "detach", Deed::Detach), ('x', "stop and quit", Deed::StopAndQuit)];
                 self.show(Dialog::ask("A run is training", "Detached, it goes on by itself, and `loradeck` here brings it back.\nStopped, it is saved, and can be resumed.", choices));
             }
-            Action::Quit => self.effects.push(Effect::Quit(Parting::default())),
+            Action::Quit => self.quit(),
             Action::Suspend => self.effects.push(Effect::Suspend),
             Action::Redraw => self.effects.push(Effect::Redraw),
             Action::Cancel if state.known.working.is_some() => self.send(Command::CancelTask),
@@ -112,10 +112,11 @@ impl Update<'_> {
                     _ => "-merged",
                 };
                 let experiment = &self.state.experiment;
-                self.show(Dialog::input(
-                    purpose,
-                    near(&experiment.root.join("exports").join(experiment.name() + ending)),
-                ));
+                let numbers = std::iter::once(String::new()).chain((2..).map(|number| format!("-{number}")));
+                let mut paths =
+                    numbers.map(|number| experiment.root.join("exports").join(experiment.name() + &number + ending));
+                let free = paths.find(|path| !path.exists()).unwrap_or_default();
+                self.show(Dialog::input(purpose, near(&free)));
             }
             Deed::Theme(name) => self.effects.push(Effect::Theme(name)),
             Deed::StopByFile(run) => self.effects.push(Effect::StopByFile(run)),
@@ -128,7 +129,7 @@ impl Update<'_> {
             }
             Deed::StopAndQuit if self.state.active_run().is_none() => {
                 self.send(Command::Stop);
-                self.effects.push(Effect::Quit(Parting::default()));
+                self.quit();
             }
             Deed::StopAndQuit => {
                 self.state.quitting = true;
@@ -136,6 +137,24 @@ impl Update<'_> {
             }
             Deed::Offline => self.effects.push(Effect::Offline),
         }
+    }
+
+    /// A mix that was worked on and not saved ends with the worker, so the way back to it is left in the terminal.
+    pub(super) fn quit(&mut self) {
+        let State { desk, history, experiment, .. } = &*self.state;
+        let subject = match experiment.file() {
+            Some(file) => vec![near(file)],
+            None => {
+                experiment.train.base_model.iter().flat_map(|model| ["--model".into(), near(model.as_ref())]).collect()
+            }
+        };
+        let adapters =
+            desk.mix.adapters.iter().map(|(name, own)| format!("--adapter={name}={}", near(own.path.as_ref())));
+        let scales = desk.mix.settings().into_iter().map(|scale| format!("--scale={scale}"));
+        let command: Vec<_> = subject.into_iter().chain(adapters).chain(scales).map(|word| shell_word(&word)).collect();
+        let words = (!history.undo.is_empty() && !desk.mix.adapters.is_empty() && !self.state.is_mix_saved())
+            .then(|| format!("The mix was not saved. To have it back:\n  loradeck {}", command.join(" ")));
+        self.effects.push(Effect::Quit(Parting { words, signal: None }));
     }
 
     fn train(&mut self, action: Action) {
@@ -250,7 +269,9 @@ impl Update<'_> {
         let state = &*self.state;
         let experiment = &self.state.experiment;
         let mut files =
-            experiment.watched().into_iter().chain([experiment.mix_file()]).chain(state.theme.files.clone());
+            [experiment.watched(), experiment.data_files(), vec![experiment.mix_file()], state.theme.files.clone()]
+                .concat()
+                .into_iter();
         let broken = state.problem().and_then(|problem| {
             files.find(|file| problem.headline().contains(&format!("{}:", crate::files::file_name(file))))
         });

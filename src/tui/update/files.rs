@@ -33,7 +33,7 @@ impl Update<'_> {
         // Only what this save changed is applied. What differed before it stays pending.
         let changed = changes(self.state.config(), &experiment);
         let keys = list(changed.iter().map(|change| &change.key));
-        self.state.tell(if changed.is_empty() { "config reloaded".into() } else { format!("config reloaded: {keys}") });
+        self.state.tell(if changed.is_empty() { "files reloaded".into() } else { format!("config reloaded: {keys}") });
         // The worker may not have accepted the last save yet, and this one may take it back.
         let since_last = changes(&std::mem::replace(&mut self.state.experiment, experiment), &self.state.experiment);
         let changed: indexmap::IndexMap<_, _> =

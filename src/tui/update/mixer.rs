@@ -56,6 +56,9 @@ impl Update<'_> {
             self.change_mix(set)
         }
         self.state.history.last_move = Some((slider.clone(), now));
+        if self.state.desk.mix.adapters.get(&slider.adapter).is_some_and(|channel| channel.muted) {
+            self.state.toast = Some(("it is muted: m lets it be heard".into(), now));
+        }
     }
 
     pub(super) fn slider(&mut self, slide: Slide) {

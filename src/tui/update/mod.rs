@@ -46,8 +46,13 @@ pub enum Effect {
     Send(Command),
     /// Join the worker at a socket, or with `None` this experiment's own.
     Join(Option<PathBuf>),
-    /// Find out whether this run went with its worker, and say so with this cause.
-    Autopsy(Option<PathBuf>, String),
+    /// Find out whether this run went with its worker, and say so with this cause. A worker that `may_end` with its
+    /// run is news only if the run was cut off.
+    Autopsy {
+        run: Option<PathBuf>,
+        cause: String,
+        may_end: bool,
+    },
     SaveMix(Mix),
     /// Offer the checkpoints of a run, or of all runs: for the mixer, or with `branch` to train from.
     Offer {
@@ -97,7 +102,7 @@ impl Update<'_> {
         if let Command::Launch(launch) = &command {
             self.state.known.launching = Some(launch.clone());
             self.state.view = if self.state.view == View::Runs { View::Train } else { self.state.view };
-            // The data files are not watched, and may have changed.
+            // A data file may be new, or saved this very moment.
             self.configure(Vec::new());
         }
         self.rejoin();

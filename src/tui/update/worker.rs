@@ -9,7 +9,6 @@ use crate::{
     error::{Error, ErrorKind},
     train::folder::Status,
     tui::{
-        Parting,
         dialog::{Deed, Dialog},
         state::{Followed, Known, Link},
     },
@@ -130,7 +129,7 @@ impl Update<'_> {
         }
         state.followed.take_if(|followed| followed.run == run.folder);
         match (before, run.phase, &run.error) {
-            (.., Phase::Ended(_), _) if state.quitting => self.effects.push(Effect::Quit(Parting::default())),
+            (.., Phase::Ended(_), _) if state.quitting => return self.quit(),
             (Some(true), Phase::Ended(_), Some(error)) => {
                 state.dialogs.push_back(Dialog::error("The run has failed", error, Vec::new()))
             }
@@ -154,19 +153,20 @@ impl Update<'_> {
         };
         self.state.followed = self.state.followed.take().or(run.clone().map(|run| Followed { run, record: None }));
         match link {
-            _ if self.state.quitting => self.effects.push(Effect::Quit(Parting::default())),
+            _ if self.state.quitting => self.quit(),
             Link::Joining { own: false, .. } => {
                 self.state.tell(format_args!("following the run's files only: {}", cause.headline()));
                 self.rejoin();
             }
-            // A process that trains one run ends with it, which is no news.
-            Link::Joined { own: false } if known.run.is_some_and(|run| !run.is_active()) => {
+            // A process that trains one run ends with it, perhaps before its last word has been sent.
+            Link::Joined { own: false } => {
+                self.effects.push(Effect::Autopsy { run, cause: cause.to_string(), may_end: true });
                 self.rejoin();
                 if let Some(launch) = known.launching {
                     self.send(Command::Launch(launch));
                 }
             }
-            _ => self.effects.push(Effect::Autopsy(run, cause.to_string())),
+            _ => self.effects.push(Effect::Autopsy { run, cause: cause.to_string(), may_end: false }),
         }
     }
 }

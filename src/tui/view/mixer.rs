@@ -27,12 +27,9 @@ fn sliders(p: &mut Painter, area: Rect, state: &State) {
     let history = &state.history;
     let rows = rows(state);
     let side = history.other.as_ref().map(|_| p.span(Role::Accent, if history.on_b { "mix B" } else { "mix A" }));
-    let is_saved = history.saved.as_ref().map(|saved| saved.adapters == mix.adapters);
-    let saved = is_saved.map(|is_saved| {
-        p.span(
-            Role::Quiet,
-            format_args!("{}{}", if side.is_some() { " · " } else { "" }, if is_saved { "saved" } else { "changed" }),
-        )
+    let saved = (!mix.adapters.is_empty()).then(|| {
+        let word = if state.is_mix_saved() { "saved" } else { "not saved" };
+        p.span(Role::Quiet, format_args!("{}{word}", if side.is_some() { " · " } else { "" }))
     });
     let inside = p.pane(area, "Adapters", side.into_iter().chain(saved).collect());
     if rows.is_empty() {
@@ -46,7 +43,7 @@ fn sliders(p: &mut Painter, area: Rect, state: &State) {
             &format!("There is no adapter yet.\n\n{train}`o` adds one from a run, a folder or the hub."),
         );
     }
-    let list = Rect { height: inside.height.saturating_sub(2), ..inside };
+    let list = Rect { height: inside.height.saturating_sub(3), ..inside };
     let track = slider::track_width(inside.width.saturating_sub(32).clamp(10, 37));
     p.list(list, state.list(), rows.len(), |p, index, line| {
         let twig = &rows[index].twig;
@@ -88,15 +85,15 @@ fn sliders(p: &mut Painter, area: Rect, state: &State) {
         p.line(left, [name, status].concat());
     });
     let selected = rows.get(state.list().cursor).and_then(|row| row.twig.adapter.as_ref());
+    let from_end = |back: usize| row(inside, usize::from(inside.height).saturating_sub(back));
+    if let Some(channel) = selected.and_then(|name| mix.adapters.get(name)) {
+        p.put(from_end(3), Role::Quiet, format_args!("from {}", channel.origin()));
+    }
     if let Some(report) = state.known.reports.iter().find(|report| Some(&report.adapter) == selected) {
         let set = report.modified_by_kind.iter().map(|(kind, count)| format!("{} {count}", kind.name()));
         let kinds: Vec<_> =
             set.chain(report.skipped_by_kind.values().map(|count| format!("{count} skipped"))).collect();
-        p.put(
-            row(inside, usize::from(inside.height).saturating_sub(2)),
-            Role::Quiet,
-            format_args!("{} set", plural(report.modified_total, "target")),
-        );
-        p.put(row(inside, usize::from(inside.height).saturating_sub(1)), Role::Quiet, kinds.join(" · "));
+        p.put(from_end(2), Role::Quiet, format_args!("{} set", plural(report.modified_total, "target")));
+        p.put(from_end(1), Role::Quiet, kinds.join(" · "));
     }
 }

@@ -1,6 +1,6 @@
 //! Every run, with the curves and the differences of those that are compared.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use ratatui::layout::{Constraint::*, Layout, Rect};
 
@@ -9,7 +9,6 @@ use super::{
     columns,
 };
 use crate::{
-    config::show,
     files::file_name,
     text::figure,
     train::folder::{Record, differing},
@@ -51,7 +50,7 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
     let widths = {
         let steps =
             runs.iter().map(|(_, record)| 2 * record.total_steps.to_string().len() as u16 + 1).fold(5, u16::max);
-        let name = runs.iter().map(|(run, _)| file_name(run).len().min(48) as u16).fold(4, u16::max);
+        let name = runs.iter().map(|(run, _)| title(run).len().min(48) as u16).fold(4, u16::max);
         [1, name.min(inside.width / 3), 11, steps, 6, if inside.width >= 100 { 16 } else { 6 }, 0]
     };
     for (column, heading) in
@@ -70,7 +69,7 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         {
             p.put(mark, role, letter);
         }
-        p.put(name, Role::Text, file_name(run));
+        p.put(name, Role::Text, title(run));
         let own = state.active_run().filter(|own| own.folder == *run);
         let (role, word) = own.map_or((status_role(record.status), record.status.name()), phase);
         p.put(status, role, word);
@@ -84,7 +83,7 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         p.put(
             settings,
             Role::Quiet,
-            keys.iter().map(|key| format!("{key}={}", short(record, key))).collect::<Vec<_>>().join(" "),
+            keys.iter().map(|key| format!("{key}={}", record.brief(key))).collect::<Vec<_>>().join(" "),
         );
     });
 
@@ -105,11 +104,11 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
     differences(p, right, &compared);
 }
 
-/// A setting, with only the last part of a path.
-fn short(record: &Record, key: &str) -> String {
-    Some(show(&record.setting(key)))
-        .map(|value| if value.starts_with('/') { file_name(value.as_ref()) } else { value })
-        .unwrap_or_default()
+/// Its folder's name. A sweep's points all have the same keys, so there the values alone.
+fn title(run: &Path) -> String {
+    let name = file_name(run);
+    let values: Vec<_> = name.split(',').filter_map(|setting| Some(setting.split_once('=')?.1)).collect();
+    if values.len() > 1 { values.join(", ") } else { name }
 }
 
 fn differences(p: &mut Painter, area: Rect, compared: &[&(PathBuf, Record)]) {
@@ -125,7 +124,7 @@ fn differences(p: &mut Painter, area: Rect, compared: &[&(PathBuf, Record)]) {
     }
     let lines = keys.iter().flat_map(|key| {
         let values = compared.iter().enumerate().flat_map(|(index, (_, record))| {
-            [p.span(token(index).1, format_args!("  {} ", token(index).0)), p.span(Role::Text, short(record, key))]
+            [p.span(token(index).1, format_args!("  {} ", token(index).0)), p.span(Role::Text, record.brief(key))]
         });
         crate::tui::widget::text::wrap(
             [p.span(Role::Title, key)].into_iter().chain(values).collect(),
