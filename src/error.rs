@@ -172,4 +172,5 @@ macro_rules! refuse {
     };
 }
 
-pub(crate) use {bad, refuse};
+pub(crate) use bad;
+pub(crate) use refuse;

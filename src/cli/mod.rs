@@ -2,6 +2,7 @@
 
 mod attach;
 mod check;
+mod detach;
 mod doctor;
 mod eval;
 mod export;
@@ -11,6 +12,7 @@ mod graph;
 mod init;
 mod output;
 mod prepare;
+mod report;
 mod runs;
 mod stop;
 mod subject;

@@ -1,33 +1,29 @@
 use std::{
-    ffi::OsString,
     path::{Path, PathBuf},
     sync::mpsc,
-    time::Duration,
 };
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{
     Exit, Output,
+    detach::detach,
     find::find_run,
+    report::{report, summarise},
     subject::{Config, Settings},
 };
 use crate::{
-    adapter::file::ADAPTER,
     config::{Experiment, Setting, Timing, Watch, changes, flatten},
-    engine::{Remote, Worker, spawn_detached},
-    error::{Error, ErrorKind, FileResult, Result, refuse},
+    engine::{Remote, Worker},
+    error::{Result, refuse},
     files::absolute,
-    text::{self, figure, list, near, plural, shell_word},
+    text::{self, list, near, plural},
     train::{
-        Ending, Job, News, Trainer,
+        Ending, Job, Trainer,
         folder::{self, Record, Status},
         memory, ranks,
     },
 };
-
-/// How long `--detach` waits to see its run begin.
-const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Train in this process; a hang-up does not stop it, and Ctrl-C saves first
 #[derive(clap::Args)]
@@ -144,39 +140,6 @@ fn join_ranks(manner: &Manner) -> Result<bool> {
     Ok(follows)
 }
 
-/// Runs this command again without `--detach`, in a session of its own.
-fn detach(run: &Path, name_folder: bool, output: &Output) -> Result<Exit> {
-    folder::ensure_no_writer(run)?;
-    std::fs::create_dir_all(run).writing(run)?;
-    let mut arguments: Vec<OsString> = std::env::args_os().skip(1).filter(|argument| argument != "--detach").collect();
-    arguments.extend(["--run-dir".into(), run.into()].into_iter().filter(|_| name_folder));
-    let log = run.join(folder::LOG);
-    let start = std::time::Instant::now();
-    let earlier = std::fs::metadata(&log).map_or(0, |log| log.len() as usize);
-    let mut child = spawn_detached(arguments, &log)?;
-    let pid = child.id();
-    let shown = shell_word(&near(run));
-    // Most mistakes show within moments, and are better heard here than found in a log. A download is not waited for.
-    while start.elapsed() < PATIENCE
-        && !Record::read(run).is_ok_and(|record| record.worker.is_some_and(|worker| worker.pid == pid))
-    {
-        match child.try_wait().map_err(Error::failure)? {
-            Some(status) if status.success() => break,
-            Some(status) => {
-                let why = folder::error_in_log(run, earlier).unwrap_or("the run was killed as it started".into());
-                let kind = if status.code() == Some(2) { ErrorKind::Input } else { ErrorKind::Failure };
-                let _ = (earlier == 0 && !run.join(folder::RECORD).exists())
-                    .then(|| std::fs::remove_file(&log).and_then(|()| std::fs::remove_dir(run)));
-                return Err(Error::new(kind, why));
-            }
-            None => std::thread::sleep(Duration::from_millis(10)),
-        }
-    }
-    let text =
-        format!("training in the background, in {}\n  loradeck attach {shown}\n  loradeck stop {shown}", near(run));
-    output.result(&json!({"run_dir": run, "pid": pid}), text).map(|()| Exit::Done)
-}
-
 fn train(start: Start, manner: &Manner, watched: Option<&Experiment>, output: &Output) -> Result<Exit> {
     let worker = Worker::for_one_run()?;
     let progress = &mut output.progress();
@@ -234,48 +197,4 @@ fn watch(experiment: &Experiment, remote: Remote, output: Output) -> Watch {
         }
         Err(error) => output.note(format_args!("the run keeps its last good config: {error}")),
     })
-}
-
-/// A bar on a terminal, and a line for each row of metrics off one.
-fn report(heard: mpsc::Receiver<News>, output: &Output) {
-    let bar = output.bar("training", "{pos}/{len}");
-    let mut pace = crate::train::Pace::default();
-    for news in heard {
-        match news {
-            News::Config(_, plan) => bar.set_length(plan.total as u64),
-            News::Step { step, loss, tokens, time, .. } => {
-                pace.add(time, tokens);
-                let left = text::duration(Duration::from_secs_f64(
-                    pace.seconds_for(bar.length().unwrap_or(0) as usize - step),
-                ));
-                bar.set_message(format!(
-                    " loss {}  {:.0} tok/s  {left} left",
-                    loss.map_or("-".into(), figure),
-                    pace.tokens_per_second()
-                ));
-                bar.set_position(step as u64);
-            }
-            News::Evaluating => bar.set_message(" evaluating"),
-            News::Row(row) if row.loss.is_none() || !Output::is_terminal() => output.note(row),
-            News::Notice(notice) => output.note(notice),
-            News::Row(_) | News::Saved => {}
-        }
-    }
-}
-
-fn summarise(run: &Path, output: &Output) -> Result<()> {
-    let record = Record::read(run)?;
-    let adapter = run.join(ADAPTER);
-    let mut text = format!("{} at step {} of {}", record.status.name(), record.step, record.total_steps);
-    text.extend(record.best.map(|best| {
-        format!("; the best eval_{} is {}, at step {}", best.metric.name(), figure(best.value), best.step)
-    }));
-    text += &match (record.status, run.join("model")) {
-        (Status::Finished, model) if model.exists() => format!("\nThe model is in {}", near(&model)),
-        (Status::Finished, _) => format!("\nThe adapter is in {}", near(&adapter)),
-        _ => format!("\nTo go on: loradeck resume {}", shell_word(&near(run))),
-    };
-    let Record { status, step, total_steps, loss, best, .. } = record;
-    let value = json!({"run_dir": run, "adapter": adapter, "status": status, "step": step, "total_steps": total_steps, "loss": loss, "best": best});
-    output.result(&value, text)
 }

@@ -4,6 +4,7 @@ mod changes;
 mod data;
 mod experiment;
 mod graph;
+mod layers;
 mod mix;
 mod reference;
 mod source;
@@ -15,8 +16,9 @@ mod yaml;
 
 pub use changes::{Change, Timing, changes, flatten, show};
 pub use data::{DataConfig, InjectConfig, Op, OpName};
-pub use experiment::{Experiment, Setting, find_here, root_of};
+pub use experiment::{Experiment, find_here, root_of};
 pub use graph::{Loop, Map, MergeOp, Part, Ready, Start, Step, steps};
+pub use layers::Setting;
 pub use mix::{Channel, Mix, Selector};
 pub use reference::{default_text, description, schema};
 pub use source::{Source, by_name};

@@ -12,6 +12,7 @@ pub mod protocol;
 mod scout;
 mod server;
 mod socket;
+mod stage;
 mod supervise;
 pub mod views;
 

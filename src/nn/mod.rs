@@ -15,6 +15,7 @@ mod simple;
 pub(crate) use adapted::{Attached, Delta, Factors, Merged, Site, Strength};
 pub use attention::Attention;
 pub(crate) use attention::{AttentionSpec, Projections};
+use candle_core::Tensor;
 pub use control::{ArgmaxRouter, FixedRouter, LearnedHalt, SigmoidRouter, SoftmaxRouter, ThresholdHalt};
 pub use embedding::Embedding;
 pub(crate) use embedding::Positions;
@@ -26,7 +27,6 @@ pub use simple::{Dropout, Identity, StateAdd};
 
 use crate::error::Result;
 pub use crate::ops::Activation;
-use candle_core::Tensor;
 
 /// Applies `f` to a stream of any rank as a matrix of rows.
 fn as_rows(x: &Tensor, f: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {

@@ -12,7 +12,6 @@ use std::{
 };
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
-
 use serde_json::Value;
 
 use super::row::{Content, Record, Row};

@@ -1,0 +1,60 @@
+//! What is printed of a run, as it goes and when it ends.
+
+use std::{path::Path, sync::mpsc, time::Duration};
+
+use serde_json::json;
+
+use super::Output;
+use crate::{
+    adapter::file::ADAPTER,
+    error::Result,
+    text::{self, figure, near, shell_word},
+    train::{
+        News,
+        folder::{Record, Status},
+    },
+};
+
+/// A bar on a terminal, and a line for each row of metrics off one.
+pub fn report(heard: mpsc::Receiver<News>, output: &Output) {
+    let bar = output.bar("training", "{pos}/{len}");
+    let mut pace = crate::train::Pace::default();
+    for news in heard {
+        match news {
+            News::Config(_, plan) => bar.set_length(plan.total as u64),
+            News::Step { step, loss, tokens, time, .. } => {
+                pace.add(time, tokens);
+                let left = text::duration(Duration::from_secs_f64(
+                    pace.seconds_for(bar.length().unwrap_or(0) as usize - step),
+                ));
+                bar.set_message(format!(
+                    " loss {}  {:.0} tok/s  {left} left",
+                    loss.map_or("-".into(), figure),
+                    pace.tokens_per_second()
+                ));
+                bar.set_position(step as u64);
+            }
+            News::Evaluating => bar.set_message(" evaluating"),
+            News::Row(row) if row.loss.is_none() || !Output::is_terminal() => output.note(row),
+            News::Notice(notice) => output.note(notice),
+            News::Row(_) | News::Saved => {}
+        }
+    }
+}
+
+pub fn summarise(run: &Path, output: &Output) -> Result<()> {
+    let record = Record::read(run)?;
+    let adapter = run.join(ADAPTER);
+    let mut text = format!("{} at step {} of {}", record.status.name(), record.step, record.total_steps);
+    text.extend(record.best.map(|best| {
+        format!("; the best eval_{} is {}, at step {}", best.metric.name(), figure(best.value), best.step)
+    }));
+    text += &match (record.status, run.join("model")) {
+        (Status::Finished, model) if model.exists() => format!("\nThe model is in {}", near(&model)),
+        (Status::Finished, _) => format!("\nThe adapter is in {}", near(&adapter)),
+        _ => format!("\nTo go on: loradeck resume {}", shell_word(&near(run))),
+    };
+    let Record { status, step, total_steps, loss, best, .. } = record;
+    let value = json!({"run_dir": run, "adapter": adapter, "status": status, "step": step, "total_steps": total_steps, "loss": loss, "best": best});
+    output.result(&value, text)
+}

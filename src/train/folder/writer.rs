@@ -1,0 +1,100 @@
+//! A run's one writer: its lock, whether it is alive, and how it is asked to stop.
+
+use std::{
+    fs::{self, File, TryLockError},
+    path::{Path, PathBuf},
+    sync::mpsc::{self, RecvTimeoutError, Sender},
+    time::{Duration, SystemTime},
+};
+
+use super::{LOCK, Record, Status};
+use crate::{
+    error::{FileResult, Result, bad},
+    text::near,
+};
+
+const STOP: &str = "stop";
+
+/// The writer touches its lock this often. Where hosts do not share locks, a run counts as alive for `SILENCE` after.
+const HEARTBEAT: Duration = Duration::from_secs(10);
+const SILENCE: Duration = Duration::from_secs(60);
+
+impl Record {
+    pub(super) fn is_alive(&self, run: &Path) -> bool {
+        let locked = File::open(run.join(LOCK)).map(|lock| lock.try_lock_shared());
+        matches!(locked, Ok(Err(TryLockError::WouldBlock))) || self.beats(run, matches!(locked, Ok(Ok(()))))
+    }
+
+    /// Whether its writer has been heard from lately, in a case where the lock cannot say.
+    fn beats(&self, run: &Path, locks_work: bool) -> bool {
+        let is_fresh = |touched: SystemTime| touched.elapsed().ok().is_none_or(|silence| silence < SILENCE);
+        let unseen = self.worker.as_ref().is_some_and(|worker| !worker.is_here() || !locks_work);
+        self.status == Status::Running
+            && unseen
+            && fs::metadata(run.join(LOCK)).and_then(|lock| lock.modified()).is_ok_and(is_fresh)
+    }
+}
+
+/// Asks a run's writer, on any host, to save and stop.
+pub fn request_stop(run: &Path) -> Result<()> {
+    fs::write(run.join(STOP), "").writing(&run.join(STOP))
+}
+
+pub fn stop_is_requested(run: &Path) -> bool {
+    run.join(STOP).exists()
+}
+
+/// Refuses a run that is being trained, before any time is spent on loading it.
+pub fn ensure_no_writer(run: &Path) -> Result<()> {
+    Record::read(run)
+        .ok()
+        .filter(|record| record.status == Status::Running)
+        .map_or(Ok(()), |record| Err(taken(run, Some(record))))
+}
+
+fn taken(run: &Path, record: Option<Record>) -> crate::Error {
+    let by =
+        record.and_then(|record| record.worker).map(|worker| format!(" by process {} on {}", worker.pid, worker.host));
+    bad!("{} is being trained{}, and a run has one writer", near(run), by.unwrap_or_default())
+        .note("`loradeck attach` shows it, and `loradeck stop` ends it.")
+}
+
+/// The right to write to a run's folder, until this is dropped or the process ends.
+pub struct Claim {
+    run: PathBuf,
+    lock: File,
+    _heartbeat: Sender<()>,
+}
+
+impl Claim {
+    pub fn take(run: &Path) -> Result<Self> {
+        let path = run.join(LOCK);
+        let lock = File::options().create(true).append(true).read(true).open(&path).writing(&path)?;
+        // Someone who only looks holds the lock for an instant.
+        let mut attempts = (0..20).map(|attempt| {
+            std::thread::sleep(Duration::from_millis(attempt.min(1) * 25));
+            lock.try_lock()
+        });
+        let locked = attempts.find(|attempt| !matches!(attempt, Err(TryLockError::WouldBlock)));
+        let record = Record::stored(run).ok();
+        if locked.is_none_or(|locked| record.as_ref().is_some_and(|record| record.beats(run, locked.is_ok()))) {
+            return Err(taken(run, record));
+        }
+        let (_heartbeat, ended) = mpsc::channel();
+        lock.set_modified(SystemTime::now()).writing(&path)?;
+        let touched = lock.try_clone().writing(&path)?;
+        std::thread::spawn(move || {
+            while ended.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
+                let _ = touched.set_modified(SystemTime::now());
+            }
+        });
+        let _ = fs::remove_file(run.join(STOP));
+        Ok(Self { run: run.into(), lock, _heartbeat })
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let _ = (fs::remove_file(self.run.join(STOP)), self.lock.unlock());
+    }
+}
