@@ -2,14 +2,15 @@
 
 /// Tells the allocator to keep what is freed. A step frees and takes again hundreds of megabytes, which glibc would
 /// otherwise hand back to the kernel and fault in page by page.
+///
+/// That holds for the main thread, which trains. The others keep arenas of their own: sharing one makes tokenising
+/// three times as slow.
 pub fn keep_heap() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: `mallopt` only sets the allocator's thresholds, under its own lock.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
-        // A thread's own arena is made of 64 MiB heaps, which are unmapped when empty whatever the thresholds say.
-        libc::mallopt(libc::M_ARENA_MAX, 1);
     }
 }
 
