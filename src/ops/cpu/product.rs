@@ -110,7 +110,8 @@ impl Product<'_> {
 
     fn run(self, target: Target, threads: usize) {
         let (target, [m, k, n]) = (&target, self.size);
-        let work = if threads > 1 { m * k * n } else { 0 };
+        // A product of so few rows waits for memory, and takes as long as one of several.
+        let work = if threads > 1 { m.max(FEW) * k * n } else { 0 };
         for_each(self.parts(threads), work, |(rows, columns)| {
             pulp::Arch::new().dispatch(Task { product: self, target: *target, rows, columns });
         });
@@ -181,18 +182,37 @@ impl WithSimd for Task<'_> {
 impl Task<'_> {
     #[inline(always)]
     fn dots<S: Simd>(&self, simd: S, scratch: &mut [f32]) {
-        let Product { left, right, size: [_, k, n], scale } = self.product;
+        let Product { left, right, size: [m, k, _], .. } = self.product;
+        let is_even = m == 1 && k.is_multiple_of(4 * S::F32_LANES) && right.stride.is_multiple_of(2);
+        // Generation with bf16 weights spends most of its time here.
+        if let Some(pairs) = right.values.pairs().filter(|_| is_even) {
+            let (evens, odds) = scratch[..k].split_at_mut(k / 2);
+            for ((even, odd), pair) in evens.iter_mut().zip(&mut *odds).zip(left.values.as_chunks().0) {
+                [*even, *odd] = *pair;
+            }
+            for column in self.columns.clone() {
+                right.values.prefetch((column + 4) * right.stride, k);
+                self.put(0, column, dot_pairs(simd, evens, odds, &pairs[column * right.stride / 2..][..k / 2]));
+            }
+            return;
+        }
         for column in self.columns.clone() {
             right.values.prefetch((column + 4) * right.stride, k);
             let stored = right.values.widen(column * right.stride, &mut scratch[..k]);
             for row in self.rows.clone() {
-                let value = scale * dot(simd, &left.values[row * left.row_stride..][..k], stored);
-                // SAFETY: the element is this task's, and is initialised if it is to be added to.
-                unsafe {
-                    let at = self.target.start.add(row * n + column);
-                    at.write(if self.target.accumulate { at.read() + value } else { value });
-                }
+                self.put(row, column, dot(simd, &left.values[row * left.row_stride..][..k], stored));
             }
+        }
+    }
+
+    /// Writes, or adds, one of this task's sums.
+    #[inline(always)]
+    fn put(&self, row: usize, column: usize, sum: f32) {
+        let Product { size: [_, _, n], scale, .. } = self.product;
+        // SAFETY: the element is this task's, and is initialised if it is to be added to.
+        unsafe {
+            let at = self.target.start.add(row * n + column);
+            at.write(if self.target.accumulate { at.read() + scale * sum } else { scale * sum });
         }
     }
 
@@ -326,6 +346,24 @@ fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
     a_rest.iter().zip(b_rest).fold(simd.reduce_sum_f32s(sum), |sum, (a, b)| sum + a * b)
 }
 
+/// A bf16 is the top half of an f32, so a pair of them widens by a shift and a mask, without leaving the registers.
+/// All three are a whole number of pairs of vectors.
+#[inline(always)]
+fn dot_pairs<S: Simd>(simd: S, evens: &[f32], odds: &[f32], pairs: &[u32]) -> f32 {
+    let (evens, odds) = (S::as_simd_f32s(evens).0.as_chunks::<2>().0, S::as_simd_f32s(odds).0.as_chunks::<2>().0);
+    let (half, top) = (simd.splat_u32s(16), simd.splat_u32s(0xffff_0000));
+    let mut sums = [[simd.splat_f32s(0.0); 2]; 2];
+    for ((evens, odds), pairs) in evens.iter().zip(odds).zip(S::as_simd_u32s(pairs).0.as_chunks::<2>().0) {
+        for i in 0..2 {
+            let first = simd.transmute_f32s_u32s(simd.wrapping_dyn_shl_u32s(pairs[i], half));
+            let second = simd.transmute_f32s_u32s(simd.and_u32s(pairs[i], top));
+            sums[i] =
+                [simd.mul_add_e_f32s(evens[i], first, sums[i][0]), simd.mul_add_e_f32s(odds[i], second, sums[i][1])];
+        }
+    }
+    simd.reduce_sum_f32s(simd.add_f32s(simd.add_f32s(sums[0][0], sums[0][1]), simd.add_f32s(sums[1][0], sums[1][1])))
+}
+
 impl Right<'_> {
     /// Lays a block out as panels `[depth, width]`, one after another. What lies beyond the last column is zero.
     #[inline(always)]
@@ -399,9 +437,18 @@ mod tests {
     #[test]
     fn every_vector_width_gives_the_same_product() {
         let mut draws = Key(1).draws();
-        for ([m, k, n], transposed) in [([13, 801, 77], true), ([7, 35, 130], false), ([2, 70, 9], true)] {
-            let [a, b] = [m * k, k * n].map(|count| (0..count).map(|_| draws.within(1.0)).collect::<Vec<_>>());
-            let right = if transposed { Right::columns(&b, k) } else { Right::rows(&b, n) };
+        let shapes = [
+            ([13, 801, 77], true),
+            ([7, 35, 130], false),
+            ([2, 70, 9], true),
+            ([1, 192, 67], true),
+            ([1, 96, 5], true),
+        ];
+        for ([m, k, n], transposed) in shapes {
+            let a: Vec<_> = (0..m * k).map(|_| draws.within(1.0)).collect();
+            let stored: Vec<_> = (0..k * n).map(|_| half::bf16::from_f32(draws.within(1.0))).collect();
+            let b: Vec<f32> = stored.iter().map(|&value| value.into()).collect();
+            let right = Right { values: Stored::Bf16(&stored), stride: if transposed { k } else { n }, transposed };
             let product = Product { left: Left::rows(&a, k), right, size: [m, k, n], scale: 0.5 };
             let check = |run: &dyn Fn(Task)| {
                 let mut result = vec![1.0; m * n];
@@ -412,6 +459,7 @@ mod tests {
                     assert!((value - 1.0 - 0.5 * (0..k).map(term).sum::<f32>()).abs() < 1e-4);
                 }
             };
+            check(&|task| pulp::Arch::new().dispatch(task));
             check(&|task| task.with_simd(pulp::Scalar));
             check(&|task| task.with_simd(pulp::Scalar128b));
             check(&|task| task.with_simd(pulp::Scalar512b));

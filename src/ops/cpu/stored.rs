@@ -53,6 +53,13 @@ impl<'a> Stored<'a> {
         scratch
     }
 
+    /// bf16 values two to a word, the first in its low half.
+    #[inline(always)]
+    pub fn pairs(self) -> Option<&'a [u32]> {
+        let Self::Bf16(values) = self else { return None };
+        bytemuck::try_cast_slice(values).ok().filter(|_| cfg!(target_endian = "little"))
+    }
+
     /// Asks for `count` values from `start` on to be brought into the cache.
     #[inline(always)]
     pub fn prefetch(self, start: usize, count: usize) {
