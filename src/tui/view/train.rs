@@ -84,8 +84,9 @@ fn progress(p: &mut Painter, area: Rect, run: &RunView, curves: &Curves) {
     };
     let speed = run.tokens_per_second.map(|speed| format!("{speed:.0} tokens/s"));
     let edit = curves.edits.last().map(|edit| format!("◆ {}", edit.to_string().replace("  ", ": ").replace('`', "'")));
-    let facts =
-        [Some(format!("step {} of {}", run.step, run.total)), next, chrome::time_left(run), speed, memory, edit];
+    // The header has it too, so it is the first to give way.
+    let time_left = chrome::time_left(run).filter(|_| inside.width >= 100);
+    let facts = [Some(format!("step {} of {}", run.step, run.total)), next, time_left, speed, memory, edit];
     p.line(
         row(inside, 1),
         p.prose(Role::Text, &facts.into_iter().flatten().collect::<Vec<_>>().join("  ·  "), u16::MAX).concat(),
