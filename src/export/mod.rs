@@ -17,6 +17,7 @@ use crate::{
     files::{Progress, Staged, Transfer, entries, file_name, read_json, write_json},
     infer::{Deck, Decoder},
     model::Model,
+    ops::all_finite,
     text::{near, shell_word},
 };
 
@@ -200,11 +201,11 @@ fn difference(deck: &Deck, encoder: &Encoder, format: Format, made: &Path) -> Re
             .to_device(&Device::Cpu)?
             .to_dtype(DType::F32)?)
     };
-    let gaps = (logits(deck)? - logits(&again)?)?.abs()?.flatten_all()?.to_vec1::<f32>()?;
-    if !gaps.iter().all(|gap| gap.is_finite()) {
+    let gaps = (logits(deck)? - logits(&again)?)?.abs()?;
+    if !all_finite(&gaps)? {
         return Err(Error::failure(
             "the export gives logits that are not finite, so it was not kept: try smaller scales or `--dtype f32`",
         ));
     }
-    Ok(gaps.into_iter().fold(0.0, f32::max))
+    Ok(gaps.max_all()?.to_scalar()?)
 }

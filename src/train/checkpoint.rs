@@ -16,7 +16,7 @@ use super::{
     optimiser::flat,
 };
 use crate::{
-    adapter::file::{self, ADAPTER, PeftConfig, checkpoint as path, checkpoints},
+    adapter::file::{self, ADAPTER, PeftConfig, checkpoints},
     error::{Error, FileResult, Result, bad, refuse},
     files::{Staged, TensorFile, copy, digest, entries, file_name, read_json, write_json, write_tensors, write_whole},
     model::MODULES,
@@ -112,7 +112,7 @@ impl Snapshot {
         }
         let metrics = run.join(METRICS);
         File::open(&metrics).and_then(|metrics| metrics.sync_data()).writing(&metrics)?;
-        let staged = Staged::folder(&path(run, step))?;
+        let staged = Staged::folder(&file::checkpoint(run, step))?;
         let folder = staged.path();
         if let Some(config) = self.config.as_ref() {
             file::save(&folder, config, &self.adapter)?;
@@ -142,7 +142,7 @@ pub fn rotate(run: &Path, step: usize, best: Option<Best>, limit: Option<usize>)
 
 /// Makes `adapter/` that of a checkpoint, with a model card.
 pub fn publish_adapter(run: &Path, step: usize, record: &Record) -> Result<()> {
-    let checkpoint = path(run, step);
+    let checkpoint = file::checkpoint(run, step);
     let staged = Staged::folder(&run.join(ADAPTER))?;
     for name in [file::CONFIG, file::WEIGHTS, MODULES].into_iter().filter(|name| checkpoint.join(name).exists()) {
         copy(&checkpoint.join(name), &staged.path().join(name))?;
@@ -181,7 +181,7 @@ pub fn restore(
             .map(|number| run.join(format!("damaged-{step}-{number}")))
             .find(|aside| !aside.exists())
             .unwrap_or_default();
-        std::fs::rename(path(run, step), &aside).writing(&aside)?;
+        std::fs::rename(file::checkpoint(run, step), &aside).writing(&aside)?;
         let damage = damage.headline();
         let aside = file_name(&aside);
         warnings.push(format!(
@@ -193,7 +193,7 @@ pub fn restore(
 
 /// What is wrong with a checkpoint, if anything.
 pub fn damage(run: &Path, step: usize) -> Option<String> {
-    verified(&path(run, step)).err().map(|damage| damage.headline().into())
+    verified(&file::checkpoint(run, step)).err().map(|damage| damage.headline().into())
 }
 
 fn verified(folder: &Path) -> Result<State> {
