@@ -250,7 +250,9 @@ impl Runtime {
         match effect {
             Effect::Send(command) => self.send(command),
             Effect::Join(socket) => self.join(socket),
-            Effect::Autopsy { run, cause, may_end } => return Ok(autopsy(run, &cause, may_end).map(Message::Show)),
+            Effect::Autopsy { run, cause, may_end } => {
+                return Ok(Some(autopsy(run, &cause, may_end).map_or(Message::Rejoin, Message::Show)));
+            }
             Effect::SaveMix(mix) => {
                 return Ok(Some(Message::Saved(mix.save(&experiment.mix_file(), &experiment.root).map(|()| mix))));
             }

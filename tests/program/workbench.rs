@@ -120,7 +120,6 @@ fn a_run_outlives_its_viewers_and_a_dead_worker_is_reported() {
     signal(killed as u32, "KILL");
     terminal.sees("The worker is gone");
     terminal.press("r");
-    // For a moment after its death, the old worker's run can still read as training.
     until("the next worker", || worker().filter(|&pid| pid != killed));
     terminal.finds("its steps", |screen| (screen.contains("● training") && screen.contains("tok/s")).then_some(()));
     let socket = project.record(&run)["worker"]["socket"].as_str().unwrap().to_owned();

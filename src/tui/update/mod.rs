@@ -38,6 +38,8 @@ pub enum Message {
     /// The outcome of an effect.
     Saved(Result<Mix>),
     Show(Dialog),
+    /// A worker that is gone had ended with its run.
+    Rejoin,
     Tick,
 }
 
@@ -91,6 +93,7 @@ pub fn update(state: &mut State, message: Message, hits: &Hits) -> Vec<Effect> {
         Message::Theme(loaded) => update.theme(loaded),
         Message::Saved(saved) => update.saved(saved),
         Message::Show(dialog) => update.show(dialog),
+        Message::Rejoin => update.rejoin(),
         Message::Tick => {}
     }
     update.settle();

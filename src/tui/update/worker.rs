@@ -158,15 +158,18 @@ impl Update<'_> {
                 self.state.tell(format_args!("following the run's files only: {}", cause.headline()));
                 self.rejoin();
             }
-            // A process that trains one run ends with it, perhaps before its last word has been sent.
-            Link::Joined { own: false } => {
-                self.effects.push(Effect::Autopsy { run, cause: cause.to_string(), may_end: true });
+            // A process that trains one run ends with it, which is no news.
+            Link::Joined { own: false } if known.run.is_some_and(|run| !run.is_active()) => {
                 self.rejoin();
                 if let Some(launch) = known.launching {
                     self.send(Command::Launch(launch));
                 }
             }
-            _ => self.effects.push(Effect::Autopsy { run, cause: cause.to_string(), may_end: false }),
+            // It may also end before its last word is sent. Joining must wait: a killed worker's socket lingers.
+            _ => {
+                let may_end = link == Link::Joined { own: false };
+                self.effects.push(Effect::Autopsy { run, cause: cause.to_string(), may_end });
+            }
         }
     }
 }
