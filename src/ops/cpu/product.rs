@@ -10,19 +10,30 @@ use pulp::{Simd, WithSimd};
 
 use super::{
     crew::threads,
+    simd::lanes,
     stored::{Stored, prefetch},
     threads::for_each,
 };
 
 /// Rows in a tile. Six rows of two vectors are twelve sums, which with three operands fill AVX2's sixteen registers.
+/// AVX-512 and NEON have thirty-two, and take six rows of four.
 const TILE: usize = 6;
-/// Blocks begin at multiples of this: whole panels on every processor, and whole blocks of a quantised weight.
+/// Blocks begin at multiples of this, and so are whole blocks of a quantised weight.
 const ALIGN: usize = 32;
 /// The most rows of the right-hand side in one block, and the most values.
 const DEPTH: usize = 768;
 const BLOCK: usize = 56 * 1024;
+/// Building a panel takes about as long as sweeping this many tiles over it.
+const PACKING: usize = 4;
+/// Values in a cache line.
+const LINE: usize = 16;
 /// Up to this many rows, dot products with the stored rows beat building panels.
 const FEW: usize = 4;
+
+/// Tasks take columns in strips of this many, which are whole panels.
+const fn strip(lanes: usize) -> usize {
+    if lanes >= 16 { 4 * lanes } else { ALIGN }
+}
 
 /// A matrix whose element (i, j) lies at `i·row_stride + j·column_stride`.
 #[derive(Clone, Copy)]
@@ -112,7 +123,7 @@ impl Product<'_> {
         let (target, [m, k, n]) = (&target, self.size);
         // A product of so few rows waits for memory, and takes as long as one of several.
         let work = if threads > 1 { m.max(FEW) * k * n } else { 0 };
-        for_each(self.parts(threads), work, |(rows, columns)| {
+        for_each(self.parts(threads, strip(lanes())), work, |(rows, columns)| {
             pulp::Arch::new().dispatch(Task { product: self, target: *target, rows, columns });
         });
     }
@@ -128,27 +139,32 @@ impl Product<'_> {
     }
 
     /// Cuts the result into tasks, by columns first, since tasks that share columns each build the same panels.
-    fn parts(self, threads: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> + Send {
+    fn parts(self, threads: usize, strip: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> + Send {
         let [m, k, n] = self.size;
         let Self { left: Left { values, row_stride, column_stride }, .. } = self;
         assert!(
             m * k == 0 || (m - 1) * row_stride + (k - 1) * column_stride < values.len(),
             "the operand is too small"
         );
-        let strips = n.div_ceil(ALIGN);
+        let strips = n.div_ceil(strip);
         let tiles = m.div_ceil(TILE);
-        let widest = if self.by_dots() { 64 } else { BLOCK / self.depth() / ALIGN };
+        let widest = if self.by_dots() { 2048 / strip } else { BLOCK / self.depth() / strip };
         let mut across = strips.div_ceil(widest).max(1);
         // Shallow panels are cheap to build again, and whole rows of the result are written faster.
         if self.depth() > 2 * ALIGN || tiles < threads {
             across = across.next_multiple_of(threads).min(strips.max(1));
         }
-        let down = if across.is_multiple_of(threads) || across > 4 * threads { 1 } else { threads.min(tiles) };
+        // The columns that would leave threads idle in the last round are cut by rows too.
+        let last = across % threads;
+        let time = |down: &usize| (last * down).div_ceil(threads) * (tiles.div_ceil(*down) + PACKING);
+        let down = (1..=threads.min(tiles)).min_by_key(time).unwrap_or(1);
         let share = |part: usize, parts: usize, units: usize, unit: usize, end: usize| {
             part * units / parts * unit..end.min((part + 1) * units / parts * unit)
         };
-        (0..across * down)
-            .map(move |i| (share(i % down, down, tiles, TILE, m), share(i / down, across, strips, ALIGN, n)))
+        (0..across).flat_map(move |i| {
+            let down = if i < across - last { 1 } else { down };
+            (0..down).map(move |j| (share(j, down, tiles, TILE, m), share(i, across, strips, strip, n)))
+        })
     }
 }
 
@@ -170,10 +186,13 @@ impl WithSimd for Task<'_> {
         let needed = (BLOCK + 8 * DEPTH + BLOCK / ALIGN).max(self.product.size[1]) + 16;
         scratch.resize(scratch.len().max(needed), 0.0);
         let aligned = scratch.as_ptr().align_offset(64).min(16);
-        match (self.product.by_dots(), S::F32_LANES) {
-            (true, _) => self.dots(simd, &mut scratch[aligned..]),
-            (false, 8..) => self.blocks::<S, 2>(simd, &mut scratch[aligned..]),
-            (false, _) => self.blocks::<S, 4>(simd, &mut scratch[aligned..]),
+        let room = &mut scratch[aligned..];
+        match (S::F32_LANES, self.columns.len()) {
+            _ if self.product.by_dots() => self.dots(simd, room),
+            // An adapter's rank would fill only part of a wide panel.
+            (16, ..=16) => self.blocks::<S, 1>(simd, room),
+            (16, ..=32) | (8, _) => self.blocks::<S, 2>(simd, room),
+            _ => self.blocks::<S, 4>(simd, room),
         }
         SCRATCH.set(scratch);
     }
@@ -255,7 +274,9 @@ impl Task<'_> {
         let first = left.values[row * left.row_stride + depth.start * left.column_stride..].as_ptr();
         for (panel, column) in panels.chunks_exact(width * depth.len()).zip(self.columns.clone().step_by(width)) {
             let corner = self.target.start.wrapping_add(row * n + column);
-            (0..R).for_each(|r| prefetch(corner.wrapping_add(r * n + width - 1)));
+            for r in 0..R {
+                (1..=width / LINE).for_each(|line| prefetch(corner.wrapping_add(r * n + line * LINE - 1)));
+            }
             let mut sums = [[simd.splat_f32s(0.0); V]; R];
             let (steps, odd) = S::as_simd_f32s(panel).0.as_chunks::<V>().0.as_chunks::<4>();
             let mut at = first;
@@ -433,13 +454,15 @@ mod tests {
     use super::*;
     use crate::random::Key;
 
-    /// AVX-512, NEON and plain processors differ from this machine in their vectors' width, which pulp can imitate.
+    /// Other processors differ from this one in their vectors' width, which pulp can imitate.
     #[test]
     fn every_vector_width_gives_the_same_product() {
         let mut draws = Key(1).draws();
         let shapes = [
             ([13, 801, 77], true),
             ([7, 35, 130], false),
+            ([50, 9, 16], false),
+            ([25, 768, 350], false),
             ([2, 70, 9], true),
             ([1, 192, 67], true),
             ([1, 96, 5], true),
@@ -450,19 +473,20 @@ mod tests {
             let b: Vec<f32> = stored.iter().map(|&value| value.into()).collect();
             let right = Right { values: Stored::Bf16(&stored), stride: if transposed { k } else { n }, transposed };
             let product = Product { left: Left::rows(&a, k), right, size: [m, k, n], scale: 0.5 };
-            let check = |run: &dyn Fn(Task)| {
+            let check = |lanes, run: &dyn Fn(Task)| {
                 let mut result = vec![1.0; m * n];
                 let target = product.target(&mut result, true);
-                product.parts(3).for_each(|(rows, columns)| run(Task { product, target, rows, columns }));
+                product.parts(3, strip(lanes)).for_each(|(rows, columns)| run(Task { product, target, rows, columns }));
                 for (at, value) in result.iter().enumerate() {
                     let term = |i| a[at / n * k + i] * b[if transposed { at % n * k + i } else { i * n + at % n }];
                     assert!((value - 1.0 - 0.5 * (0..k).map(term).sum::<f32>()).abs() < 1e-4);
                 }
             };
-            check(&|task| pulp::Arch::new().dispatch(task));
-            check(&|task| task.with_simd(pulp::Scalar));
-            check(&|task| task.with_simd(pulp::Scalar128b));
-            check(&|task| task.with_simd(pulp::Scalar512b));
+            check(lanes(), &|task| pulp::Arch::new().dispatch(task));
+            check(1, &|task| task.with_simd(pulp::Scalar));
+            check(4, &|task| task.with_simd(pulp::Scalar128b));
+            check(8, &|task| task.with_simd(pulp::Scalar256b));
+            check(16, &|task| task.with_simd(pulp::Scalar512b));
         }
     }
 }

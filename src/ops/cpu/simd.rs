@@ -3,7 +3,7 @@
 /// Compiles an expression once for each instruction set, and runs the best. What it calls must be inlined.
 macro_rules! vectorised {
     ($body:expr) => {
-        pulp::Arch::new().dispatch(
+        $crate::ops::cpu::simd::dispatch(
             #[inline(always)]
             || $body,
         )
@@ -11,8 +11,15 @@ macro_rules! vectorised {
 }
 pub(super) use vectorised;
 
-/// The instructions that the kernels use on this processor.
-pub fn vector_instructions() -> &'static str {
+/// The bound makes the closure a plain `FnOnce`. One that could be called twice would be reached through a shim, which
+/// is not always inlined, and is then compiled for no vector instructions but the baseline's.
+#[inline(always)]
+pub fn dispatch<T>(body: impl FnOnce() -> T) -> T {
+    pulp::Arch::new().dispatch(body)
+}
+
+/// The values in a vector of this processor.
+pub fn lanes() -> usize {
     struct Lanes;
     impl pulp::WithSimd for Lanes {
         type Output = usize;
@@ -21,7 +28,12 @@ pub fn vector_instructions() -> &'static str {
             S::F32_LANES
         }
     }
-    match pulp::Arch::new().dispatch(Lanes) {
+    pulp::Arch::new().dispatch(Lanes)
+}
+
+/// The instructions that the kernels use on this processor.
+pub fn vector_instructions() -> &'static str {
+    match lanes() {
         16 => "AVX-512",
         8 => "AVX2",
         4 => "NEON",
