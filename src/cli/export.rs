@@ -18,7 +18,7 @@ pub struct Args {
     /// A new folder, or for gguf-adapter a .gguf file
     #[arg(long, value_name = "PATH")]
     out: PathBuf,
-    /// [default: f32 for an adapter, and for a model the type that its weights have]
+    /// [default: f32 for an adapter, and for a model the type of its weights, or f32 if that type would lose the mix]
     #[arg(long, value_enum)]
     dtype: Option<Precision>,
     /// Replace an earlier export

@@ -12,6 +12,7 @@ use crate::{
     files::{Entry, Progress, Transfer, read_json, write_json, write_tensors_by, write_whole},
     graph::Parameter,
     model::{Model, Weights},
+    random::Key,
 };
 
 /// A tensor of the new file.
@@ -32,10 +33,7 @@ pub fn write_model(
     progress: Progress,
 ) -> Result<()> {
     let weights = model.base.as_ref().map(|base| Weights::open(base, progress)).transpose()?;
-    let original = |parameter: &Parameter| match &weights {
-        Some(weights) if !parameter.is_trained() => weights.read(parameter.name()),
-        _ => Ok(parameter.tensor()?.detach().to_device(&Device::Cpu)?),
-    };
+
     let output = |source: Parameter, name: String| {
         let stored = weights
             .as_ref()
@@ -83,12 +81,43 @@ pub fn write_model(
         })?;
         let Output { source, module, turned, .. } = &outputs[index];
         let values = match module.filter(|module| changes(scales, module).next().is_some()) {
-            Some(module) => merge(scales, module, source, &original)?,
-            None => original(source)?,
+            Some(module) => merge(scales, module, source, weights.as_ref())?,
+            None => original(source, weights.as_ref())?,
         };
         Ok(if *turned { values.t()? } else { values })
     })?;
     describe(model, encoder, dtype, untied.is_some(), folder)
+}
+
+/// The share of the mix that is left once the weights are rounded to `dtype`, or else to their own type: the rounded
+/// change, projected on the exact one. A change below half a weight's last place is lost, as a short run's often is.
+pub fn share_kept(model: &Model, scales: &Scales, dtype: Option<DType>, progress: Progress) -> Result<f64> {
+    const SAMPLED: usize = 16;
+    const ROWS: usize = 256;
+    let weights = model.base.as_ref().map(|base| Weights::open(base, progress)).transpose()?;
+    let mut changed: Vec<_> =
+        model.host.modules.iter().filter(|module| changes(scales, module).next().is_some()).collect();
+    Key::default().draws().shuffle(&mut changed);
+    let (mut kept, mut whole) = (0.0, 0.0);
+    for module in changed.into_iter().take(SAMPLED) {
+        let first_rows = |all: Tensor| all.narrow(0, 0, all.dim(0)?.min(ROWS));
+        let sum = first_rows(merge(scales, module, &module.weight, weights.as_ref())?)?;
+        let stored = first_rows(original(&module.weight, weights.as_ref())?)?;
+        let rounded = sum.to_dtype(dtype.unwrap_or(stored.dtype()))?;
+        let change = |weight: Tensor| weight.to_dtype(DType::F64)? - stored.to_dtype(DType::F64)?;
+        let exact = change(sum)?;
+        kept += (change(rounded)? * &exact)?.sum_all()?.to_scalar::<f64>()?;
+        whole += exact.sqr()?.sum_all()?.to_scalar::<f64>()?;
+    }
+    Ok(if whole > 0.0 { kept / whole } else { 1.0 })
+}
+
+/// A parameter as it is stored, never quantised.
+fn original(parameter: &Parameter, weights: Option<&Weights>) -> Result<Tensor> {
+    match weights {
+        Some(weights) if !parameter.is_trained() => weights.read(parameter.name()),
+        _ => Ok(parameter.tensor()?.detach().to_device(&Device::Cpu)?),
+    }
 }
 
 /// The deltas on a module that are not at 0, with their scales.
@@ -99,13 +128,8 @@ fn changes<'a>(scales: &'a Scales, module: &'a HostModule) -> impl Iterator<Item
 }
 
 /// A module's weight or bias, whichever `wanted` is, with its changes.
-fn merge(
-    scales: &Scales,
-    module: &HostModule,
-    wanted: &Parameter,
-    original: &dyn Fn(&Parameter) -> Result<Tensor>,
-) -> Result<Tensor> {
-    let wide = |parameter| Ok::<_, crate::Error>(original(parameter)?.to_dtype(DType::F32)?);
+fn merge(scales: &Scales, module: &HostModule, wanted: &Parameter, weights: Option<&Weights>) -> Result<Tensor> {
+    let wide = |parameter| Ok::<_, crate::Error>(original(parameter, weights)?.to_dtype(DType::F32)?);
     let weight = wide(&module.weight)?;
     let bias = module.bias.as_ref().map(wide).transpose()?;
     let own_bias = bias.clone().filter(|_| wanted.identity() != module.weight.identity());

@@ -22,6 +22,8 @@ use crate::{
 };
 
 const MANIFEST: &str = "loradeck-export.json";
+/// A merged model that would keep less of the mix than this is not what the sliders say.
+const LEAST_KEPT: f64 = 0.95;
 const TEXT: &str = "The night train to Lisbon leaves at nine, so please send the report before then.";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -54,7 +56,7 @@ pub struct Request {
     pub format: Format,
     /// An absolute path.
     pub out: PathBuf,
-    /// By default f32 for an adapter, and for a model the type that its weights have.
+    /// By default f32 for an adapter, and for a model the type that its weights have, unless that would lose the mix.
     pub dtype: Option<Precision>,
     pub force: bool,
 }
@@ -67,6 +69,8 @@ pub struct Exported {
     pub max_logit_difference: f32,
     /// Commands that serve it.
     pub serve: Vec<String>,
+    /// What rounding does to a merged mix, if that matters.
+    pub warning: Option<String>,
 }
 
 impl std::fmt::Display for Exported {
@@ -77,7 +81,9 @@ impl std::fmt::Display for Exported {
             f,
             "exported {path}\nLoaded again, its logits differ from the live mix's by at most {difference:.1e}.\n"
         )?;
-        if difference > 1e-2 {
+        if let Some(warning) = &self.warning {
+            writeln!(f, "{warning}")?;
+        } else if difference > 1e-2 {
             f.write_str("Rounding to 16 bits commonly gives up to 1; in f32 it should be below 0.01.\n")?;
         }
         f.write_str("To serve it:")?;
@@ -99,8 +105,8 @@ struct Manifest {
 pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progress) -> Result<Exported> {
     let Request { format, out, .. } = request;
     let model = &deck.model;
-    let dtype = request.dtype.map(DType::from);
     ensure_replaceable(deck, request)?;
+    let (dtype, warning) = precision(deck, request, progress)?;
     if *format != Format::Merged && model.blueprint.is_some() {
         refuse!("a model with an edited graph exports only as a whole model: use `--format merged`");
     }
@@ -150,7 +156,26 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
         write_json(&made.join(MANIFEST), &Manifest { format: *format, adapters, scales: deck.mix.settings(), files })?;
     }
     staged.publish()?;
-    Ok(Exported { path: out.clone(), format: *format, max_logit_difference, serve })
+    Ok(Exported { path: out.clone(), format: *format, max_logit_difference, serve, warning })
+}
+
+/// The type to write, if not the format's default, and what the user should know of it.
+fn precision(deck: &Deck, request: &Request, progress: Progress) -> Result<(Option<DType>, Option<String>)> {
+    let asked = request.dtype.map(DType::from);
+    let is_merged = request.format == Format::Merged;
+    let kept = is_merged.then(|| merged::share_kept(&deck.model, &deck.scales, asked, progress)).transpose()?;
+    let Some(lost) = kept.filter(|&kept| kept < LEAST_KEPT).map(|kept| (100.0 * (1.0 - kept)).round()) else {
+        return Ok((asked, None));
+    };
+    let warning = match asked {
+        Some(dtype) => {
+            format!("Rounding to {} has lost {lost}% of the mix. `--dtype f32` keeps all of it.", dtype.as_str())
+        }
+        None => format!(
+            "It is in f32, since the base's own 16 bits would lose {lost}% of so slight a mix. So would a server that rounds it."
+        ),
+    };
+    Ok((asked.or(Some(DType::F32)), Some(warning)))
 }
 
 fn ensure_replaceable(deck: &Deck, Request { format, out, force, .. }: &Request) -> Result<()> {
