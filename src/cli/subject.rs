@@ -9,12 +9,12 @@ use super::Output;
 use crate::{
     adapter::file::{Files, in_run},
     config::{Channel, DeviceChoice, Experiment, Mix, Selector, Setting, Source, find_here, flatten},
-    data::{self, Dataset, Encoder, Split, Splits},
+    data::{self, Dataset, Encoder, Reader, Split, Splits},
     error::{FileResult, Result, bad, refuse},
     files::{Repo, absolute, file_name},
     infer::Deck,
     model::{Model, device::Placement},
-    text::{list, near, quote},
+    text::{list, near, quote, shell_word},
     train::folder,
 };
 
@@ -54,9 +54,23 @@ pub struct Config {
 }
 
 impl Config {
+    /// CONFIG, or the current folder.
+    fn place(&self) -> Result<&Path> {
+        let place = self.config.as_deref().unwrap_or(".".as_ref());
+        // JSON is YAML too.
+        if Reader::ending(place).is_some_and(|ending| ending != "json") && !place.is_dir() {
+            refuse!(
+                "{} holds rows, and is no config; `loradeck init --data {}` writes one",
+                near(place),
+                shell_word(&near(place))
+            );
+        }
+        Ok(place)
+    }
+
     /// An experiment that has a train file.
     pub fn experiment(&self) -> Result<Experiment> {
-        Experiment::open(self.config.as_deref().unwrap_or(".".as_ref()), self.settings.all()?)
+        Experiment::open(self.place()?, self.settings.all()?)
     }
 }
 
@@ -96,7 +110,7 @@ impl Mixed {
                 refuse!("two adapters are named {}", quote(&name));
             }
         }
-        let place = absolute(config.as_deref().unwrap_or(".".as_ref()));
+        let place = absolute(self.config.place()?);
         let mut overrides = settings.all()?;
         let is_modelled = config.is_none() && overrides.iter().any(|setting| setting.key == "base_model");
         let lone_mix = Some(if place.is_dir() { place.join("mix.yaml") } else { place.clone() })

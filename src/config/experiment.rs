@@ -195,6 +195,11 @@ impl Experiment {
         }
     }
 
+    /// The line of a key in that file, if it is written there.
+    pub(crate) fn line_of(&self, key: &str) -> Option<usize> {
+        self.sources[File::of(key)? as usize].as_ref()?.line_of(key)
+    }
+
     pub(crate) fn graph_text(&self) -> Option<&str> {
         self.sources[3].as_ref().map(|source| source.text.as_str())
     }
@@ -227,18 +232,6 @@ impl Experiment {
     pub(crate) fn watched(&self) -> Vec<PathBuf> {
         let configs = ["seed", "splits", "ops", "graph"].into_iter().filter_map(|key| self.file_of(key));
         configs.chain(self.inputs()).collect()
-    }
-
-    /// The user's own files that look like splits, as they are there now. Prepared ones follow from [`Self::inputs`].
-    pub(crate) fn data_files(&self) -> Vec<PathBuf> {
-        let Some(place) = self.train.data_dir.as_ref().filter(|_| self.data.seed_path.is_none()) else {
-            return Vec::new();
-        };
-        let is_split = |file: &PathBuf| {
-            let name = file_name(file).to_lowercase();
-            ["train", "val", "dev", "test"].iter().any(|split| name.starts_with(split)) && !name.ends_with(".yaml")
-        };
-        files::entries(place).map_or(vec![place.clone()], |all| all.into_iter().filter(is_split).collect())
     }
 
     /// The template file and the seed file, where there are any.

@@ -68,6 +68,14 @@ impl Source {
         self.show(error, span)
     }
 
+    pub fn line_of(&self, key: &str) -> Option<usize> {
+        self.span(key).map(|span| self.line_at(span.start))
+    }
+
+    fn line_at(&self, offset: usize) -> usize {
+        1 + self.text[..offset].matches('\n').count()
+    }
+
     fn span(&self, key: &str) -> Option<Range<usize>> {
         let document = Document::new(self.text.as_str()).ok()?;
         let mut route = Route::default();
@@ -96,7 +104,7 @@ impl Source {
         let Some(span) = span else { return error.within(near(&self.path)).located() };
         let start = self.text[..span.start].rfind('\n').map_or(0, |newline| newline + 1);
         let line = self.text[start..].lines().next().unwrap_or_default();
-        let number = 1 + self.text[..start].matches('\n').count();
+        let number = self.line_at(start);
         // Measured in what is shown, where control codes have become visible.
         let shown = |end: usize| printable(&line[..line.floor_char_boundary(end - start)]).len();
         let snippet = Snippet::source(printable(line)).line_start(number);

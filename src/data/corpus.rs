@@ -1,6 +1,11 @@
 //! An experiment's data: its splits, and their rows as tokens.
 
-use std::{fs::File, io::Seek, path::Path, sync::Arc};
+use std::{
+    fs::File,
+    io::Seek,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use jiff::civil::DateTime;
 
@@ -17,7 +22,7 @@ use crate::{
     files::{Progress, Transfer, digest, file_name},
     model::Lexicon,
     random::Key,
-    text::{list, plural},
+    text::{list, near, plural},
 };
 
 /// The files in `data_dir`, prepared first if they come from a seed file.
@@ -56,9 +61,12 @@ impl<'a> Splits<'a> {
         }
         if place.is_dir() {
             let Layout { train, val, test, unread } = Layout::of(place).map_err(|error| error.at_key("data_dir"))?;
+            let folder = near(&train.name.with_file_name(""));
             splits.files = [Some(train), val, test];
             if !unread.is_empty() && experiment.data.seed_path.is_none() {
-                splits.warnings.push(format!("only train, val and test files are read, and not {}", list(unread)));
+                splits
+                    .warnings
+                    .push(format!("only the train, val and test files in {folder} are read, and not {}", list(unread)));
             }
         } else {
             File::open(place).reading(place).map_err(|error| error.at_key("data_dir"))?;
@@ -101,6 +109,14 @@ fn reader_for(experiment: &Experiment, path: &Path) -> Reader {
     let is_prepared =
         experiment.data.seed_path.is_some() && config.data_dir.as_ref().is_some_and(|folder| path.starts_with(folder));
     Reader { columns: config.columns.clone().filter(|_| !is_prepared), ..Reader::new(config) }
+}
+
+/// The files of the user's own splits, as they are there now. Prepared ones follow from the experiment's inputs.
+pub fn own_files(experiment: &Experiment) -> Vec<PathBuf> {
+    match experiment.train.data_dir.as_ref().filter(|_| experiment.data.seed_path.is_none()) {
+        Some(folder) if folder.is_dir() => Layout::of(folder).map(|layout| layout.files()).unwrap_or_default(),
+        file => file.cloned().into_iter().collect(),
+    }
 }
 
 /// A hash of the user's own files that an experiment's tokens come from.

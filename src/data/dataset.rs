@@ -29,6 +29,8 @@ pub struct Dataset {
     sequences: Vec<(usize, u32)>,
     /// Each row's line in the file. Shards count on from one another.
     lines: Vec<u32>,
+    /// For each bad row that was skipped, how many rows came before it.
+    skipped: Vec<u32>,
     /// A hash of each row that has tokens, sorted.
     hashes: Vec<u64>,
     pub stats: Stats,
@@ -80,7 +82,10 @@ impl Dataset {
                 for row in pool.install(|| rows.into_par_iter().map(encode).collect::<Vec<_>>()) {
                     match row {
                         Ok((row, encoded)) => dataset.push(row, &encoded, selection.encoder),
-                        Err(error) if selection.reader.skips => dataset.stats.count_skipped(&error),
+                        Err(error) if selection.reader.skips => {
+                            dataset.skipped.push(dataset.stats.rows as u32);
+                            dataset.stats.count_skipped(&error);
+                        }
                         Err(error) if dataset.stats.rows > 0 => {
                             return Err(error.note("`bad_rows: skip` passes over such rows."));
                         }
@@ -167,6 +172,15 @@ impl Dataset {
 
     pub fn row_of(&self, sequence: usize) -> usize {
         self.sequences[sequence].1 as usize
+    }
+
+    /// A value for each row, in the file's order, with none for each row that was skipped.
+    pub fn in_file_order<T: Clone>(&self, values: impl Iterator<Item = Option<T>>) -> Vec<Option<T>> {
+        let mut all = vec![None; self.stats.rows + self.skipped.len()];
+        for (row, value) in values.enumerate() {
+            all[row + self.skipped.partition_point(|&before| before as usize <= row)] = value;
+        }
+        all
     }
 
     pub fn line_of(&self, sequence: usize) -> usize {

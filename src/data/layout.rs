@@ -121,7 +121,7 @@ fn is_data(path: &Path) -> bool {
 /// What lies among data and is none.
 fn is_aside(path: &Path) -> bool {
     let name = file_name(path).to_lowercase();
-    name.starts_with(['.', '_']) || name.starts_with("readme") || name.ends_with(".yaml")
+    name.starts_with(['.', '_', '~']) || name.starts_with("readme") || name.ends_with(".yaml")
 }
 
 pub struct Layout {
@@ -160,6 +160,19 @@ impl Layout {
         let unread: Vec<_> = unread.map(|path| relative(folder, path).display().to_string()).collect();
         layout.unread.extend(unread);
         Ok(layout)
+    }
+
+    /// Those in which a file that comes or goes could change the layout of `folder`.
+    pub fn folders(folder: &Path) -> Vec<PathBuf> {
+        let places = [folder.into(), folder.join("data")].into_iter().filter(|place: &PathBuf| place.is_dir());
+        let splits = |place: &Path| {
+            entries(place).into_iter().flatten().filter(|inner| inner.is_dir() && Split::of(inner).is_some())
+        };
+        places.flat_map(|place| splits(&place).chain([place])).collect()
+    }
+
+    pub(super) fn files(self) -> Vec<PathBuf> {
+        [self.train].into_iter().chain(self.val).chain(self.test).flat_map(|shards| shards.files).collect()
     }
 
     pub fn first_file(&self) -> &Path {

@@ -18,7 +18,7 @@ mod tokenise;
 mod words;
 
 pub use batch::Batch;
-pub use corpus::{Corpus, Splits, fingerprint};
+pub use corpus::{Corpus, Splits, fingerprint, own_files};
 pub use dataset::{Dataset, Sample};
 pub use encode::{Encoder, Sequence};
 pub use layout::{Layout, Split};

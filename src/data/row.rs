@@ -11,6 +11,8 @@ use crate::{
 pub type Record = Map<String, Value>;
 
 const CHATS: [&str; 2] = ["messages", "conversations"];
+/// What a message's text may be called.
+pub const SAID: [&str; 2] = ["content", "value"];
 const PAIRS: [(&str, &str); 4] =
     [("prompt", "completion"), ("input", "output"), ("question", "answer"), ("raw", "clean")];
 
@@ -177,7 +179,8 @@ impl Row {
             },
         };
         let ops = cells.0.swap_remove("injected").and_then(|ops| serde_json::from_value(ops).ok()).unwrap_or_default();
-        let unread = cells.0.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, _)| name).collect();
+        let unread =
+            cells.0.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, _)| name.trim().into()).collect();
         Ok(Self { line, content, ops, unread })
     }
 }
@@ -188,6 +191,9 @@ impl Cells {
     fn take(&mut self, name: &str) -> Result<Value> {
         let mut found = self.0.iter_mut().filter(|(key, _)| same_name(key, name));
         match (found.next(), found.next()) {
+            (Some((first, _)), Some((second, _))) if first == second.trim() => {
+                refuse!("two columns are named {}", quote(first))
+            }
             (Some((first, _)), Some((second, _))) => {
                 refuse!("{} and {} are the same column twice", quote(first), quote(second))
             }
@@ -265,7 +271,7 @@ fn turn(given: Value) -> Result<Record> {
     let Value::Object(mut fields) = given else { refuse!("it must be an object with `role` and `content`") };
     let mut take = |names: [&str; 2]| names.iter().find_map(|name| fields.shift_remove(*name));
     let role = text(take(["role", "from"]).unwrap_or_default(), "role")?;
-    let content = take(["content", "value"]);
+    let content = take(SAID);
     // OpenAI's older form of a tool call.
     if let Some(call) = fields.shift_remove("function_call") {
         fields.insert("tool_calls".into(), json!([{"type": "function", "function": call}]));

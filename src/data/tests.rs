@@ -38,11 +38,22 @@ fn a_file_reads_the_same_however_it_was_saved() {
         ("a.txt", &utf16, [2, 4]),
         ("a.csv", "prompt,completion\r\"a, \"\"é\"\"\nb\",1.50\rc,42\r".as_bytes(), [2, 4]),
         ("a.jsonl", "\u{feff}{\"raw\": \"a, \\\"é\\\"\\nb\", \"clean\": \"1.50\"}\r\n\r\n{\"Input\": \"c\", \"output\": 42}".as_bytes(), [1, 3]),
+        ("a.jsonl", br#"{"prompt": "a, \"\u00e9\"\nb", "completion": 1.50}
+            {"id": 1, "prompt": "c", "completion": 42}"#, [1, 2]),
         ("a.json", "[\n {\"instruction\": \"a, \\\"é\\\"\\nb\", \"input\": \"\",\n \"output\": \"1.50\"},\n {\"prompt\": \"c\", \"completion\": 42}\n]".as_bytes(), [2, 4]),
     ] {
         let found: Vec<_> = read(name, contents).unwrap().into_iter().map(|row| (row.line, row.content)).collect();
         assert_eq!(found, [(lines[0], pair("a, \"é\"\nb", "1.50")), (lines[1], pair("c", "42"))], "{name}");
     }
+}
+
+#[test]
+fn a_number_that_stands_for_text_keeps_its_digits() {
+    let rows = read("a.json", r#"[{"question": -1E3, "answer": 265252859812191058636308480000000}]"#).unwrap();
+    assert_eq!(rows[0].content, pair("-1E3", "265252859812191058636308480000000"));
+    let rows = read("a.jsonl", r#"{"messages": [{"role": "assistant", "content": 2.50, "weight": 0}]}"#).unwrap();
+    let Content::Chat { messages, .. } = &rows[0].content else { panic!() };
+    assert_eq!((&messages[0]["content"], &messages[0]["weight"]), (&json!("2.50"), &json!(0)));
 }
 
 #[test]
@@ -79,6 +90,15 @@ fn a_bad_row_is_an_error_with_its_line_and_cause() {
         ("a.csv", b"prompt,completion\ncaf\xe9,b".to_vec(), ":2: this is not UTF-8"),
         ("a.jsonl", "{\"text\": \"a\"}\n[1]".into(), ":2: a row must be an object"),
         ("a.jsonl", r#"{"messages": [{"role": "robot", "content": "a"}]}"#.into(), "message 1: unknown role `robot`"),
+        ("a.csv", "text,text\na,b".into(), "two columns are named `text`"),
+        ("a.jsonl", r#"{"text": "a", "text": "b"}"#.into(), "`text` is in one object twice"),
+        (
+            "a.json",
+            r#"[{"messages": [{"role": "user", "content": "a", "role": "assistant"}]}]"#.into(),
+            "`role` is in one object twice",
+        ),
+        ("a.jsonl", r#"{"text": "\ud800"}"#.into(), ":1: `text` is not JSON"),
+        ("a.jsonl", r#"{"text": "a"} {"text": "b"}"#.into(), ":1: this is not JSON: trailing characters at column 15"),
         ("a.json", "[{\"text\": \"a\"},\n{\"text\": }]".into(), ":2: this is not JSON"),
         ("a.txt", format!("a\n{huge}").into(), ":2: the row is larger than the limit of 16 MiB"),
         ("a.csv", format!("text\n{huge}").into(), ":2: the row is larger"),

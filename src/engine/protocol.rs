@@ -97,7 +97,8 @@ impl Desk {
     pub fn curve_stamp(&self) -> Option<Key> {
         let mut others = self.clone();
         let slider = self.slider.as_ref()?;
-        others.mix.set(slider, 0.0).ok()?;
+        // At 0, muting it would make no difference.
+        others.mix.set(slider, 1.0).ok()?;
         Some(others.stamp().named(&slider.to_string()))
     }
 }
@@ -200,6 +201,7 @@ pub struct RunView {
     pub gpu: Option<Gpu>,
     /// The steps of the checkpoints that there are.
     pub checkpoints: Vec<usize>,
+    pub data_hash: Option<String>,
 }
 
 pub fn checkpoint_steps(run: &std::path::Path) -> Vec<usize> {
@@ -220,6 +222,7 @@ impl RunView {
             memory: None,
             gpu: None,
             checkpoints: Vec::new(),
+            data_hash: None,
         }
     }
 

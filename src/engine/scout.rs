@@ -1,6 +1,10 @@
 //! Turns each new config into a plan, reusing all of the last one that still holds.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use super::{
     board::Board,
@@ -51,15 +55,17 @@ pub struct Setup {
     /// Whether to load the weights before they are needed.
     pub load: bool,
     /// The sizes and times of the files that the tokens came from.
-    sources: Vec<Option<(u64, std::time::SystemTime)>>,
+    sources: Vec<Stamp>,
 }
 
-fn sources(experiment: &Experiment) -> Vec<Option<(u64, std::time::SystemTime)>> {
-    let folder =
-        experiment.train.data_dir.iter().flat_map(|place| crate::files::entries(place).unwrap_or(vec![place.clone()]));
-    let about =
-        |file: std::path::PathBuf| std::fs::metadata(file).and_then(|about| Ok((about.len(), about.modified()?))).ok();
-    experiment.inputs().into_iter().chain(folder).map(about).collect()
+type Stamp = (PathBuf, Option<(u64, SystemTime)>);
+
+fn sources(experiment: &Experiment) -> Vec<Stamp> {
+    let stamp = |file: PathBuf| {
+        let about = file.metadata().and_then(|about| Ok((about.len(), about.modified()?)));
+        (file, about.ok())
+    };
+    experiment.inputs().into_iter().chain(data::own_files(experiment)).map(stamp).collect()
 }
 
 impl Setup {

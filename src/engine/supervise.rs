@@ -45,7 +45,10 @@ impl<'a> Session<'a> {
         let adapter = trainer.adapter();
         let path = trainer.folder().to_string_lossy().into_owned();
         let now = Instant::now();
-        let view = RunView::new(trainer.folder().into(), Phase::Training, trainer.steps_done(), 0);
+        let view = RunView {
+            data_hash: Some(trainer.data_hash().into()),
+            ..RunView::new(trainer.folder().into(), Phase::Training, trainer.steps_done(), 0)
+        };
         let scales = Scales::new(&Registry::new([("", &*adapter)]));
         let mut session = Self {
             worker,

@@ -130,6 +130,7 @@ pub struct DataView {
     pub splits: Vec<SplitView>,
     pub warnings: Vec<String>,
     pub steps: usize,
+    pub hash: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -159,6 +160,11 @@ impl DataView {
             .into_iter()
             .filter_map(split)
             .collect();
-        Self { splits, warnings: job.corpus.warnings.clone(), steps: job.schedule().total }
+        Self {
+            splits,
+            warnings: job.corpus.warnings.clone(),
+            steps: job.schedule().total,
+            hash: job.corpus.hash.clone(),
+        }
     }
 }

@@ -161,7 +161,7 @@ impl Deck {
                 None => {
                     let adapter =
                         self.read(path, progress).map_err(|error| error.at_key(format_args!("adapters.{name}")))?;
-                    warnings.extend(self.mismatch(name, &adapter));
+                    warnings.extend(self.mismatch(name, &adapter).or_else(|| self.other_graph(name, path)));
                     Arc::new(adapter)
                 }
             };
@@ -217,6 +217,13 @@ impl Deck {
         // Shapes and names can be checked, and the registry shown, before the model has its weights.
         let device = self.model.compute().map_or(&Device::Cpu, |compute| &compute.device);
         Ok(Adapter { modules, ..Files::find(&place, progress)?.load(&self.model.host, device, false)? })
+    }
+
+    fn other_graph(&self, name: &str, path: &str) -> Option<String> {
+        let trained_on = file::graph_hash(file::in_run(path).ok()?.as_ref())?;
+        (trained_on != self.model.graph().structural_hash()).then(|| {
+            format!("{} was trained on another graph than this model has; its run's config/ has that one", quote(name))
+        })
     }
 
     fn mismatch(&self, name: &str, adapter: &Adapter) -> Option<String> {

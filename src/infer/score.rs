@@ -26,7 +26,7 @@ pub struct Runner<'a> {
 pub struct Scores {
     pub loss: f64,
     pub tokens: usize,
-    /// For each row of the file, unless it has nothing trained or was not scored.
+    /// For each row of the file, unless it was skipped as bad, has nothing trained or was not scored.
     pub row_losses: Vec<Option<f64>>,
 }
 
@@ -73,7 +73,8 @@ impl<'a> Runner<'a> {
             done(index * batch_size + chosen.len());
         }
         let (sum, tokens) = rows.iter().fold((0.0, 0), |(sum, tokens), row| (sum + row.0, tokens + row.1));
-        let row_losses = rows.into_iter().map(|(sum, count)| (count > 0).then(|| sum / count as f64)).collect();
+        let row_losses =
+            data.in_file_order(rows.into_iter().map(|(sum, count)| (count > 0).then(|| sum / count as f64)));
         Ok(Scores { loss: sum / tokens.max(1) as f64, tokens, row_losses })
     }
 }

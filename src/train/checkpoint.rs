@@ -16,7 +16,7 @@ use super::{
     optimiser::flat,
 };
 use crate::{
-    adapter::file::{self, ADAPTER, PeftConfig, checkpoints},
+    adapter::file::{self, ADAPTER, PeftConfig, STATE, checkpoints},
     error::{Error, FileResult, Result, bad, refuse},
     files::{Staged, TensorFile, copy, digest, entries, file_name, read_json, write_json, write_tensors, write_whole},
     model::MODULES,
@@ -24,7 +24,6 @@ use crate::{
     text::near,
 };
 
-const STATE: &str = "state.json";
 const MOMENTS: &str = "optimizer.safetensors";
 
 /// Where the loop is.

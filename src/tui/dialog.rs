@@ -58,6 +58,7 @@ pub enum Deed {
     Send(Command),
     Add(String),
     Ask(Purpose),
+    SaveMix,
     Theme(String),
     StopByFile(PathBuf),
     Detach,

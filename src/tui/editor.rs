@@ -2,13 +2,20 @@
 
 use std::path::Path;
 
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    files::file_name,
+};
+
+/// The editors that are known to take `+LINE`. Another might take it for a file's name.
+const TAKE_A_LINE: [&str; 11] =
+    ["vi", "vim", "nvim", "nano", "pico", "emacs", "emacsclient", "micro", "hx", "kak", "joe"];
 
 /// The user's editor may be a command with arguments, so a shell runs it. The file's name is never read as shell.
 ///
 /// Ctrl-Z stops the whole process group, and must stop this process with it or the shell never gets the terminal.
 /// Ctrl-C is the editor's alone.
-pub fn edit(file: &Path) -> Result<()> {
+pub fn edit(file: &Path, line: Option<usize>) -> Result<()> {
     let dispose = |number, action: &libc::sigaction| {
         // SAFETY: all zeros is a valid `sigaction`, and what is installed is the default, the ignoring, or the very
         // handler that was there before.
@@ -24,8 +31,11 @@ pub fn edit(file: &Path) -> Result<()> {
         .map(|(number, handler)| (number, dispose(number, &plain(handler))));
     let editor =
         ["VISUAL", "EDITOR"].into_iter().find_map(|name| std::env::var(name).ok().filter(|editor| !editor.is_empty()));
+    let editor = editor.as_deref().unwrap_or("vi");
+    let program = file_name(editor.split_whitespace().next().unwrap_or_default().as_ref());
     let status = std::process::Command::new("sh")
-        .args(["-c", &format!("{} \"$1\"", editor.as_deref().unwrap_or("vi")), "sh"])
+        .args(["-c", &format!("{editor} \"$@\""), "sh"])
+        .args(line.filter(|_| TAKE_A_LINE.contains(&program.as_str())).map(|line| format!("+{line}")))
         .arg(file)
         .status();
     handlers.iter().for_each(|(number, handler)| _ = dispose(*number, handler));

@@ -27,6 +27,7 @@ use super::{
 };
 use crate::{
     config::{Experiment, Mix, Watch},
+    data::{Layout, own_files},
     engine::{
         Connection, Incoming, Socket,
         protocol::{Command, Event},
@@ -62,6 +63,7 @@ struct Runtime {
     watch: Option<Watch>,
     /// Its files, and the `data_dir` whose files it has too.
     watched: (Vec<PathBuf>, Option<PathBuf>),
+    data_files: Vec<PathBuf>,
     offline: Option<Offline>,
 }
 
@@ -92,6 +94,7 @@ pub fn run(opening: Opening) -> Result<Parting> {
             interest: Interest::default(),
             watch: None,
             watched: Default::default(),
+            data_files: Vec::new(),
             offline,
         };
         runtime.draw().map_err(lost)?;
@@ -103,6 +106,14 @@ pub fn run(opening: Opening) -> Result<Parting> {
         }
         Ok(parting)
     })
+}
+
+/// The splits' files, and their folders, whose times tell when a file comes or goes. The experiment's own folder
+/// changes for other reasons too, and is left out.
+fn data_files(experiment: &Experiment) -> Vec<PathBuf> {
+    let own = experiment.train.data_dir.iter().filter(|_| experiment.data.seed_path.is_none());
+    let folders = own.flat_map(|place| Layout::folders(place)).filter(|folder| *folder != experiment.root);
+    folders.chain(own_files(experiment)).collect()
 }
 
 impl Runtime {
@@ -178,7 +189,8 @@ impl Runtime {
         let wanted = (files, experiment.train.data_dir.clone());
         if wanted != self.watched {
             let wakes = self.wakes.clone();
-            let files = [wanted.0.clone(), experiment.data_files()].concat();
+            self.data_files = data_files(experiment);
+            let files = [wanted.0.clone(), self.data_files.clone()].concat();
             self.watch = Some(Watch::new(files, move |changed| drop(wakes.send(Wake::Changed(changed)))));
             self.watched = wanted;
         }
@@ -193,7 +205,12 @@ impl Runtime {
             Wake::Worker(number, incoming) => {
                 (number == self.connections).then_some(Message::Worker(incoming)).into_iter().collect()
             }
-            Wake::Changed(files) => self.reload(&files),
+            Wake::Changed(files) => {
+                if data_files(&self.state.experiment) != self.data_files {
+                    self.watched = Default::default();
+                }
+                self.reload(&files)
+            }
             Wake::Signal(libc::SIGTSTP) => return self.bring_about(Effect::Suspend).map(|_| None),
             Wake::Signal(signal) => return Ok(Some(Parting { words: None, signal: Some(signal) })),
         };
@@ -212,7 +229,7 @@ impl Runtime {
     fn reload(&self, files: &[PathBuf]) -> VecDeque<Message> {
         let State { experiment, theme, .. } = &self.state;
         let among = |own: &[PathBuf]| own.iter().any(|file| files.contains(file));
-        let config = (among(&experiment.watched()) || among(&experiment.data_files()))
+        let config = (among(&experiment.watched()) || among(&self.data_files))
             .then(|| Message::Config(experiment.reload().into()));
         let mix = among(&[experiment.mix_file()]).then(|| Message::Mix(experiment.saved_mix()));
         config
@@ -261,10 +278,10 @@ impl Runtime {
                 return Ok(folder::request_stop(&run).err().map(|error| failed("The run was not stopped", error)));
             }
             Effect::Theme(name) => return Ok(Some(Message::Theme(Theme::load(&name)))),
-            Effect::Edit(file) => {
+            Effect::Edit(file, line) => {
                 return Ok(self
                     .screen
-                    .lend(|| edit(&file))?
+                    .lend(|| edit(&file, line))?
                     .err()
                     .map(|error| failed("The editor did not run", error)));
             }

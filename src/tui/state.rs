@@ -215,7 +215,23 @@ impl State {
     pub fn pending(&self) -> Vec<Change> {
         let running = self.known.run_config.as_ref().filter(|_| self.active_run().is_some());
         let all = running.map(|running| changes(running, self.config())).unwrap_or_default();
-        all.into_iter().filter(|change| change.timing() != Timing::AtOnce).collect()
+        all.into_iter().filter(|change| change.timing() != Timing::AtOnce).chain(self.data_change()).collect()
+    }
+
+    /// The rows in the files, if they are no longer those that the run has read.
+    pub fn data_change(&self) -> Option<Change> {
+        let (from, to) = (self.active_run()?.data_hash.as_deref()?, self.known.data.as_ref()?.hash.as_str());
+        (from != to).then(|| Change { key: "the data".into(), from: from.into(), to: to.into() })
+    }
+
+    /// What a stop means for the worker's run. It has its own copy of prepared rows, and none of the user's.
+    pub fn after_a_stop(&self) -> &'static str {
+        match self.data_change().filter(|_| self.config().data.seed_path.is_none()) {
+            Some(_) => {
+                "It is saved first. The data has changed, and it can be resumed only on the data that it began with."
+            }
+            None => "It is saved first, and can be resumed.",
+        }
     }
 
     pub fn problem(&self) -> Option<&Error> {

@@ -232,6 +232,31 @@ fn training() -> State {
 }
 
 #[test]
+fn saving_asks_before_it_drops_an_adapter_that_the_user_did_not_remove() {
+    let saves = |effects: Vec<Effect>| effects.iter().any(|effect| matches!(effect, Effect::SaveMix(_)));
+    let mut state = training();
+    state.history.saved = Some(state.desk.mix.clone());
+    press(&mut state, "2");
+    state.history.undo.push(state.desk.mix.clone());
+    state.desk.mix.adapters.shift_remove("formal");
+    assert!(saves(press(&mut state, "w")));
+    state.history.undo.clear();
+    assert!(!saves(press(&mut state, "w")) && screen(&state, (80, 24)).contains("The saved mix has formal"));
+    assert!(saves(press(&mut state, "y")));
+}
+
+#[test]
+fn muting_an_adapter_outdates_its_curve_and_moving_it_does_not() {
+    let mut state = training();
+    press(&mut state, "2");
+    let stamp = state.desk.curve_stamp();
+    press(&mut state, "H");
+    assert_eq!(state.desk.curve_stamp(), stamp);
+    press(&mut state, "m");
+    assert_ne!(state.desk.curve_stamp(), stamp);
+}
+
+#[test]
 fn each_view_looks_as_it_should_small_and_large() {
     for (name, mut state, sizes) in
         [("training", training(), &[(80, 24), (140, 36)][..]), ("empty", planned().0, &[(80, 24)])]

@@ -24,6 +24,7 @@ fn bad_input_is_named_with_its_place_and_leaves_no_run() {
         project.fails("train", 2, expected);
     }
     project.configure("");
+    project.fails("check data/train.jsonl", 2, "`loradeck init --data data/train.jsonl` writes one");
     project.fails("chek .", 2, "did you mean `check`?");
     project.fails("train --set lr=1", 2, "did you mean `learning_rate`?");
     project.fails("train --model ./missing", 2, "there is no folder missing");
@@ -33,6 +34,18 @@ fn bad_input_is_named_with_its_place_and_leaves_no_run() {
     let said = project.fails("train", 2, "data/train.jsonl:21: this is not JSON");
     assert!(said.contains("21 | {\"prompt\": \"␛[2J\"") && !project.path("runs").exists());
     assert_eq!(project.json("check --set bad_rows=skip")["train"]["skipped"], 1);
+}
+
+#[test]
+fn a_skipped_row_keeps_its_place_among_the_losses() {
+    let project = Project::new("bad_rows: skip");
+    project.write("clean.jsonl", "{\"text\": \"one two\"}\n{\"text\": \"three four\"}");
+    project.write("mixed.jsonl", format!("0\n{}\n2", project.read("clean.jsonl").replace('\n', "\n1\n{}\n")));
+    let clean = &project.json("eval --data clean.jsonl")["row_losses"];
+    assert_eq!(
+        project.json("eval --data mixed.jsonl")["row_losses"],
+        json!([null, clean[0], null, null, clean[1], null])
+    );
 }
 
 #[test]
@@ -250,6 +263,29 @@ fn an_export_replaces_only_an_export_and_a_failed_one_leaves_nothing() {
 }
 
 #[test]
+fn a_mix_that_rounding_would_lose_is_merged_in_f32_unless_another_type_is_asked_for() {
+    let project = Project::empty();
+    let export = |out: &str, rest: &str| {
+        let said = project.json(&format!(
+            "export --model @models/llama --adapter a=@adapters/llama-lora --format merged --out {out} {rest}"
+        ));
+        let config: Value = serde_json::from_str(&project.read(&format!("{out}/config.json"))).unwrap();
+        (config["dtype"].as_str().unwrap().to_owned(), said)
+    };
+    for (out, scale) in [("strong", "--scale a=1"), ("none", "--scale a=0")] {
+        let (dtype, said) = export(out, scale);
+        assert!(dtype == "bfloat16" && said["warning"].is_null(), "{said}");
+    }
+    let (dtype, said) = export("slight", "--scale a=0.001");
+    assert!(dtype == "float32" && said["max_logit_difference"].as_f64() < Some(1e-4), "{said}");
+    let (dtype, said) = export("asked", "--scale a=0.001 --dtype bf16");
+    assert!(
+        dtype == "bfloat16" && said["warning"].as_str().unwrap().starts_with("Rounding to bf16 has lost"),
+        "{said}"
+    );
+}
+
+#[test]
 fn an_adapter_on_a_tied_head_merges_without_changing_the_embedding() {
     let project = Project::new("max_steps: 3\nlearning_rate: 0.05\nlora: {target_modules: [lm_head]}");
     project.json("train");
@@ -319,6 +355,11 @@ fn surgery_trains_exports_as_a_folder_and_refuses_what_would_cheat() {
     let hash = project.json("graph")["structural_hash"].clone();
     project.write("graph.yaml", format!("- label: mine\n{}", project.read("graph.yaml")));
     assert_eq!((&project.json("graph")["structural_hash"], &project.json("eval")["loss"]), (&hash, &best));
+    assert!(!project.fails("eval", 0, "").contains("another graph"));
+    let trained = project.read("graph.yaml");
+    project.write("graph.yaml", trained.replace("for_n: 2", "for_n: 3"));
+    project.fails("eval", 0, "was trained on another graph");
+    project.write("graph.yaml", trained);
     project.fails("export --format peft --out out", 2, "edited graph");
     project.json("export --format merged --dtype f32 --out out");
     assert_close(

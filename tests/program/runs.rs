@@ -237,6 +237,29 @@ fn a_disk_that_takes_no_more_stops_the_run_and_leaves_its_checkpoints_good() {
 }
 
 #[test]
+fn a_read_only_folder_is_refused_and_left_as_it_was() {
+    let project = stopped();
+    let before = (project.names("run"), project.read("run/run.json"), project.read("run/metrics.jsonl"));
+    let chmod =
+        |mode| assert!(Command::new("chmod").args(["-R", mode]).arg(project.path("run")).status().unwrap().success());
+    chmod("a-w");
+    for words in ["resume run", "train --run-dir run/new"] {
+        // Root writes anywhere, unless it gives that right up.
+        let wrapper = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"];
+        let wrapper = if rustix::process::geteuid().is_root() { &wrapper[..] } else { &[] };
+        let mut command = Command::new("env");
+        let said = stderr(
+            &command.args(wrapper).arg(BINARY).args(words.split(' ')).current_dir(project.path("")).output().unwrap(),
+        );
+        assert!(said.contains("cannot write run/") && said.contains("Permission denied"), "{said}");
+    }
+    assert_eq!((project.names("run"), project.read("run/run.json"), project.read("run/metrics.jsonl")), before);
+    chmod("u+w");
+    project.json("resume run");
+    assert_same_run(&project, "run", "whole");
+}
+
+#[test]
 fn steps_that_are_not_finite_are_never_applied_and_three_name_their_rows() {
     let project = Project::new(
         "max_steps: 20\nlearning_rate: 1e30\nwarmup_ratio: 0\nshuffle: false\ntrain_batch_size: 2\nsave_steps: 1",

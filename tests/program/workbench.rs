@@ -1,6 +1,9 @@
 //! The workbench, driven as a user drives it.
 
-use std::os::unix::{fs::MetadataExt, net::UnixStream};
+use std::os::unix::{
+    fs::{MetadataExt, PermissionsExt},
+    net::UnixStream,
+};
 
 use serde_json::json;
 
@@ -67,6 +70,11 @@ fn train_edit_the_config_move_a_slider_and_see_the_output_change() {
     terminal.press("n").sees("pending: max_steps");
     assert_eq!(project.rows(&run, "changed").len(), 1);
 
+    project.write("data/train.jsonl", project.read("data/train.jsonl").repeat(2));
+    terminal.sees("pending: max_steps, the data");
+    terminal.press("x").sees("The data has changed");
+    terminal.press("n");
+
     terminal.press("p").sees("● paused");
     terminal.press("2").finds("an adapter that matters", |screen| losses(screen).filter(|(mix, base)| mix != base));
     terminal.finds("two replies", |screen| {
@@ -127,6 +135,45 @@ fn a_run_outlives_its_viewers_and_a_dead_worker_is_reported() {
     terminal.press("q");
     drop(stalled);
     until("the idle worker's end", || (!std::path::Path::new(&socket).exists()).then_some(()));
+}
+
+#[test]
+fn the_data_follows_its_files_however_deep_they_lie() {
+    let project = Project::empty();
+    let rows = |count| "{\"text\": \"one two\"}\n".repeat(count);
+    project.configure("");
+    project.write("data/train/a.jsonl", rows(3));
+    let terminal = Terminal::open(&project, "", &[]);
+    terminal.sees("3 train rows");
+    for (file, count, expected) in [
+        ("train/a", 4, "4 train rows"),
+        ("train/b", 1, "5 train rows"),
+        ("train/b", 2, "6 train rows"),
+        ("dev", 7, "7 val rows"),
+    ] {
+        project.write(&format!("data/{file}.jsonl"), rows(count));
+        terminal.sees(expected);
+    }
+    project.write("data/train/b.csv", "");
+    terminal.sees("it mixes");
+    std::fs::rename(project.path("data/train/b.csv"), project.path("data/train/~$b.csv")).unwrap();
+    terminal.finds("the end of the error", |screen| (!screen.contains("it mixes")).then_some(()));
+}
+
+#[test]
+fn the_editor_opens_at_the_mistake_or_at_the_selected_key() {
+    let project = Project::new("");
+    project.write("train.yaml", format!("# A comment.\n{}", project.read("train.yaml")));
+    project.write("bin/vi", "#!/bin/sh\necho \"$1\" > opened");
+    std::fs::set_permissions(project.path("bin/vi"), std::fs::Permissions::from_mode(0o755)).unwrap();
+    let mut terminal = Terminal::open(&project, "", &[("EDITOR", "bin/vi")]);
+    terminal.press("7e");
+    until("the key's line", || (project.read("opened") == "+2\n").then_some(()));
+    until("the workbench's turn", || (!terminal.is_restored()).then_some(()));
+    project.configure("\n\nlerning_rate: 1");
+    terminal.sees("unknown key");
+    terminal.press("e");
+    until("the mistake's line", || (project.read("opened") == "+5\n").then_some(()));
 }
 
 #[test]

@@ -4,13 +4,15 @@ use std::path::{Path, PathBuf};
 
 use crate::{
     error::{Result, bad},
-    files::{entries, file_name},
+    files::{entries, file_name, read_json},
     text::near,
 };
 
 pub const RECORD: &str = "run.json";
 /// The best checkpoint's adapter.
 pub const ADAPTER: &str = "adapter";
+/// In a checkpoint: what a resume needs besides tensors.
+pub const STATE: &str = "state.json";
 const CHECKPOINT: &str = "checkpoint-";
 
 pub fn checkpoint(run: &Path, step: usize) -> PathBuf {
@@ -34,4 +36,11 @@ pub fn in_run(path: &str) -> Result<String> {
     let found =
         Some(run.join(ADAPTER)).filter(|best| best.exists()).or(checkpoints(run)?.pop().map(|(_, newest)| newest));
     Ok(found.ok_or_else(|| bad!("the run {} has no checkpoint yet", near(run)))?.to_string_lossy().into())
+}
+
+/// The structural hash of the graph that an adapter was trained on, if it lies in its run.
+pub fn graph_hash(adapter: &Path) -> Option<u64> {
+    let run = adapter.parent().filter(|run| run.join(RECORD).exists())?;
+    let state: serde_json::Value = read_json(&checkpoints(run).ok()?.pop()?.1.join(STATE)).ok()?;
+    u64::from_str_radix(state["graph_hash"].as_str()?, 16).ok()
 }

@@ -6,35 +6,92 @@ use std::{
     path::Path,
 };
 
-use serde::de::{self, Deserializer, SeqAccess, Visitor};
-use serde_json::Value;
+use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::{Value, value::RawValue};
 
-use super::{LARGEST_ROW, Visit, at_line, lines, record, too_large};
-use crate::error::{Error, FileResult, Result, bad};
+use super::{LARGEST_ROW, Visit, at_line, lines, too_large};
+use crate::{
+    data::row::{Record, SAID},
+    error::{Error, FileResult, Result, bad, refuse},
+    text::quote,
+};
 
 pub fn read(path: &Path, text: &mut dyn BufRead, visit: Visit) -> Result<()> {
     if text.fill_buf().reading(path)?.trim_ascii_start().starts_with(b"[") {
         return array(path, text, visit);
     }
     lines(path, text, &mut |line, text| match text {
-        Ok(text) => {
-            let parsed = serde_json::from_str(text).map_err(|error| {
-                let error = syntax(&error);
-                if text.trim() == "{" {
-                    error.note("Write one object on each line, or all of them in one array.")
-                } else {
-                    error
-                }
-            });
-            visit(line, parsed.and_then(record), text)
-        }
+        Ok(text) => visit(line, record(text), text),
         Err(error) => visit(line, Err(error), ""),
     })
 }
 
+/// A number is text as it was written, as in a table: 1.50 keeps its 0, and a long one its digits.
+fn record(text: &str) -> Result<Record> {
+    let in_message =
+        |name: &str, written: &str| if SAID.contains(&name) { cell(name, written) } else { parse(name, written) };
+    object(text, |name, written| {
+        if !written.starts_with('[') {
+            return cell(name, written);
+        }
+        let item = |item: &RawValue| match item.get() {
+            message if message.starts_with('{') => object(message, in_message).map(Value::Object),
+            other => parse(name, other),
+        };
+        parse::<Vec<_>>(name, written)?.into_iter().map(item).collect()
+    })
+}
+
+/// Each field as `read` makes it from its name and text.
+fn object(text: &str, read: impl Fn(&str, &str) -> Result<Value>) -> Result<Record> {
+    let mut parser = serde_json::Deserializer::from_str(text);
+    let fields = parser.deserialize_map(Fields).and_then(|fields| parser.end().map(|()| fields));
+    let fields = fields.map_err(|error| match text.trim() {
+        "{" => syntax(&error).note("Write one object on each line, or all of them in one array."),
+        _ if error.is_data() => bad!("a row must be an object, such as {{\"prompt\": …, \"completion\": …}}"),
+        _ => syntax(&error),
+    })?;
+    let mut record = Record::new();
+    for (name, written) in fields {
+        if record.contains_key(&name) {
+            refuse!("{} is in one object twice", quote(&name));
+        }
+        let value = read(&name, written.get())?;
+        record.insert(name, value);
+    }
+    Ok(record)
+}
+
+fn cell(name: &str, written: &str) -> Result<Value> {
+    let is_number = written.starts_with(|first: char| first == '-' || first.is_ascii_digit());
+    if is_number { Ok(written.into()) } else { parse(name, written) }
+}
+
+fn parse<'a, T: Deserialize<'a>>(name: &str, written: &'a str) -> Result<T> {
+    serde_json::from_str(written).map_err(|error| bad!("{} is not JSON: {}", quote(name), cause(&error)))
+}
+
+/// Reads an object's fields as they were written, repeated names too.
+struct Fields;
+
+impl<'de> Visitor<'de> for Fields {
+    type Value = Vec<(String, &'de RawValue)>;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Self::Value, A::Error> {
+        std::iter::from_fn(|| fields.next_entry().transpose()).collect()
+    }
+}
+
+fn cause(error: &serde_json::Error) -> String {
+    error.to_string().split(" at line ").next().unwrap_or_default().into()
+}
+
 fn syntax(error: &serde_json::Error) -> Error {
-    let message = error.to_string();
-    bad!("this is not JSON: {} at column {}", message.split(" at line ").next().unwrap_or_default(), error.column())
+    bad!("this is not JSON: {} at column {}", cause(error), error.column())
 }
 
 /// Where the parser is. It reads a byte at a time, so this is exact.
@@ -70,9 +127,9 @@ impl<'de> Visitor<'de> for Elements<'_, '_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut elements: A) -> Result<(), A::Error> {
-        while let Some(value) = elements.next_element::<Value>()? {
+        while let Some(row) = elements.next_element::<Box<RawValue>>()? {
             self.1.bytes.set(0);
-            (self.0)(self.1.start.take().unwrap_or(1), record(value), "").map_err(de::Error::custom)?;
+            (self.0)(self.1.start.take().unwrap_or(1), record(row.get()), row.get()).map_err(de::Error::custom)?;
         }
         Ok(())
     }

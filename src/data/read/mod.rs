@@ -132,11 +132,10 @@ fn lines(path: &Path, text: &mut dyn BufRead, each: &mut dyn FnMut(usize, Result
     }
 }
 
-fn record(value: Value) -> Result<Record> {
-    match value {
-        Value::Object(record) => Ok(record),
-        _ => refuse!("a row must be an object, such as {{\"prompt\": …, \"completion\": …}}"),
-    }
+/// A second column of the same name stays apart, so that reading it is refused.
+fn put(record: &mut Record, name: String, value: Value) {
+    let name = if record.contains_key(&name) { name + " " } else { name };
+    record.insert(name, value);
 }
 
 /// Shows `count` all that passes through it.

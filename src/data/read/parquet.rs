@@ -8,7 +8,7 @@ use parquet::{
 };
 use serde_json::{Value, json};
 
-use super::Visit;
+use super::{Visit, put};
 use crate::{
     data::row::Record,
     error::{FileResult, Result, bad, contain},
@@ -40,7 +40,9 @@ pub fn read(path: &Path, share: &Cell<f64>, visit: Visit) -> Result<()> {
 }
 
 fn record(row: &Row) -> Record {
-    row.get_column_iter().map(|(name, field)| (name.clone(), value(field))).collect()
+    let mut record = Record::new();
+    row.get_column_iter().for_each(|(name, field)| put(&mut record, name.clone(), value(field)));
+    record
 }
 
 /// As the crate's own conversion, which would write bytes in base64, and 0.1 in 32 bits as 0.10000000149011612.

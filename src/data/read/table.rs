@@ -10,7 +10,7 @@ use std::{
 use csv::{ByteRecord, ReaderBuilder};
 use serde_json::Value;
 
-use super::{Counted, LARGEST_ROW, Visit, at_line, too_large, utf8};
+use super::{Counted, LARGEST_ROW, Visit, at_line, put, too_large, utf8};
 use crate::{
     config::Columns,
     data::row::{Record, Shape, same_name},
@@ -168,9 +168,7 @@ impl Header {
                 .get(index)
                 .map(|cell| if spaced { cell.trim() } else { cell })
                 .filter(|cell| !cell.trim().is_empty());
-            // A second column of the same name stays apart, so that reading it is refused.
-            let name = if record.contains_key(name.trim()) { format!("{} ", name.trim()) } else { name.trim().into() };
-            record.insert(name, cell.map_or(Value::Null, |cell| cell.replace("\r\n", "\n").into()));
+            put(&mut record, name.trim().into(), cell.map_or(Value::Null, |cell| cell.replace("\r\n", "\n").into()));
         }
         Ok(record)
     }

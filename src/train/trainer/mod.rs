@@ -60,6 +60,10 @@ impl Trainer {
         self.learner.adapter.clone()
     }
 
+    pub fn data_hash(&self) -> &str {
+        &self.record.data_hash
+    }
+
     pub fn steps_done(&self) -> usize {
         self.position.step
     }

@@ -3,6 +3,7 @@
 use super::{Effect, Update};
 use crate::{
     config::{Change, Timing, flatten},
+    data::own_files,
     engine::protocol::{Command, Launch, Phase},
     export::Format,
     files::Repo,
@@ -58,7 +59,11 @@ impl Update<'_> {
             }
             Action::Quit if (state.active_run().is_some() || state.known.launching.is_some()) && !state.quitting => {
                 let choices = vec![('d', "detach", Deed::Detach), ('x', "stop and quit", Deed::StopAndQuit)];
-                self.show(Dialog::ask("A run is training", "Detached, it goes on by itself, and `loradeck` here brings it back.\nStopped, it is saved, and can be resumed.", choices));
+                let text = format!(
+                    "Detached, it goes on by itself, and `loradeck` here brings it back.\nOr stop it. {}",
+                    state.after_a_stop()
+                );
+                self.show(Dialog::ask("A run is training", text, choices));
             }
             Action::Quit => self.quit(),
             Action::Suspend => self.effects.push(Effect::Suspend),
@@ -118,6 +123,7 @@ impl Update<'_> {
                 let free = paths.find(|path| !path.exists()).unwrap_or_default();
                 self.show(Dialog::input(purpose, near(&free)));
             }
+            Deed::SaveMix => self.effects.push(Effect::SaveMix(self.state.desk.mix.clone())),
             Deed::Theme(name) => self.effects.push(Effect::Theme(name)),
             Deed::StopByFile(run) => self.effects.push(Effect::StopByFile(run)),
             Deed::Detach => {
@@ -180,7 +186,7 @@ impl Update<'_> {
                 ));
             }
             (Some(step), _) => {
-                let text = format!("The present run is saved at step {step} and stopped. It can be resumed.");
+                let text = format!("The present run stops at step {step}. {}", state.after_a_stop());
                 self.show(Dialog::ask("Start a new run?", text, vec![('y', "start", Deed::Send(launch))]));
             }
             (None, _) if state.known.launching.is_some() => {}
@@ -199,10 +205,11 @@ impl Update<'_> {
             _ => return self.state.tell("no run is training"),
         };
         let text = format!(
-            "{} is at step {} of {}.\nIt is saved first, and can be resumed.",
+            "{} is at step {} of {}.\n{}",
             crate::files::file_name(&run.folder),
             run.step,
-            run.total
+            run.total,
+            self.state.after_a_stop()
         );
         self.show(Dialog::ask("Stop the run?", text, vec![('y', "stop", deed)]));
     }
@@ -264,19 +271,23 @@ impl Update<'_> {
         }
     }
 
-    /// Opens the file that is broken, or else the one that has the selected key.
+    /// Opens the file that is broken at its mistake, or else the one that has the selected key at that key.
     fn edit(&mut self) {
         let state = &*self.state;
         let experiment = &self.state.experiment;
-        let mut files =
-            [experiment.watched(), experiment.data_files(), vec![experiment.mix_file()], state.theme.files.clone()]
-                .concat()
-                .into_iter();
+        let files =
+            [experiment.watched(), own_files(experiment), vec![experiment.mix_file()], state.theme.files.clone()];
         let broken = state.problem().and_then(|problem| {
-            files.find(|file| problem.headline().contains(&format!("{}:", crate::files::file_name(file))))
+            files.concat().into_iter().find_map(|file| {
+                let (_, after) = problem.headline().split_once(&format!("{}:", crate::files::file_name(&file)))?;
+                Some((file, after.split(':').next()?.parse().ok()))
+            })
         });
-        let selected = flatten(experiment).get_index(state.list().cursor).and_then(|(key, _)| experiment.file_of(key));
-        self.effects.push(Effect::Edit(broken.or(selected).unwrap_or(experiment.mix_file())));
+        let selected = flatten(experiment)
+            .get_index(state.list().cursor)
+            .and_then(|(key, _)| Some((experiment.file_of(key)?, experiment.line_of(key))));
+        let (file, line) = broken.or(selected).unwrap_or((experiment.mix_file(), None));
+        self.effects.push(Effect::Edit(file, line));
     }
 }
 

@@ -7,10 +7,12 @@ use crate::{
     config::{Channel, Mix, Selector},
     engine::protocol::{Command, Task},
     export::Format,
+    text::{list, quote},
     tui::{
         action::{Mixing, Slide, View},
         dialog::{Deed, Dialog, Item, Purpose},
         rows,
+        state::State,
     },
 };
 
@@ -101,12 +103,26 @@ impl Update<'_> {
         self.change_mix(|mix| drop(mix.adapters.insert(mix.name_for(&path), Channel::new(path))));
     }
 
+    /// Asks first if the file has adapters that were never on the desk, such as one that could not be loaded.
+    fn save_mix(&mut self) {
+        let State { history, desk, .. } = &*self.state;
+        let mixes = || history.undo.iter().chain(&history.redo).chain(&history.other).chain([&desk.mix]);
+        let was_here = |path: &str| mixes().any(|mix| mix.adapters.values().any(|channel| channel.path == path));
+        let saved = history.saved.iter().flat_map(|saved| &saved.adapters);
+        let lost: Vec<_> = saved.filter(|(_, channel)| !was_here(&channel.path)).map(|(name, _)| quote(name)).collect();
+        if lost.is_empty() {
+            return self.perform(Deed::SaveMix);
+        }
+        let text = format!("The saved mix has {}, and this one does not.", list(lost));
+        self.show(Dialog::ask("Replace the saved mix?", text, vec![('y', "replace", Deed::SaveMix)]));
+    }
+
     pub(super) fn mixing(&mut self, mixing: Mixing) {
         let state = &mut *self.state;
         let is_empty = self.sent.mix.adapters.is_empty();
         let history = &mut state.history;
         match mixing {
-            Mixing::Save => self.effects.push(Effect::SaveMix(state.desk.mix.clone())),
+            Mixing::Save => self.save_mix(),
             Mixing::Undo | Mixing::Redo => {
                 let (from, to) = if mixing == Mixing::Undo {
                     (&mut history.undo, &mut history.redo)

@@ -62,7 +62,7 @@ pub enum Effect {
         branch: bool,
     },
     StopByFile(PathBuf),
-    Edit(PathBuf),
+    Edit(PathBuf, Option<usize>),
     Theme(String),
     Offline,
     Suspend,

@@ -32,8 +32,14 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
     }
     let is_wide = inside.width >= 116;
     let narrowed = |area: Rect| Rect { width: area.width.min(WIDEST), ..area };
-    let (track, bar) = if is_wide { (13, 16) } else { (7, 7) };
-    let widths = [0, if is_wide { 17 } else { 0 }, 3, if is_wide { 6 } else { 0 }, track + slider::FIGURE, 6, bar, bar];
+    // What a narrow window leaves out is in the pane below, for the selected row.
+    let (kind, anchor, track, bar) = match inside.width {
+        _ if is_wide => (17, 6, 13, 16),
+        90.. => (17, 6, 7, 7),
+        76.. => (16, 0, 7, 5),
+        _ => (0, 0, 7, 7),
+    };
+    let widths = [0, kind, 3, anchor, track + slider::FIGURE, 6, bar, bar];
     for (column, heading) in columns(narrowed(inside), widths).into_iter().zip([
         "target",
         "kind",

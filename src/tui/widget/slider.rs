@@ -29,7 +29,11 @@ pub fn value_at(cell: u16, width: u16) -> f64 {
 }
 
 pub fn figure(value: f64) -> String {
-    if value.abs() < 100.0 { format!("{value:.2}") } else { format!("{value:.0e}") }
+    match value {
+        -9.99..=99.99 => format!("{value:.2}"),
+        -99.9..=999.9 => format!("{value:.1}"),
+        _ => format!("{value:.0e}"),
+    }
 }
 
 /// The track and its number, against the right edge of `area`. Gives what is left of it.
