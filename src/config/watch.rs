@@ -5,7 +5,7 @@
 
 use std::{
     collections::BTreeSet,
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::mpsc::{self, RecvTimeoutError, Sender},
     time::{Duration, Instant, SystemTime},
 };
@@ -15,8 +15,9 @@ use notify::{Config, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 /// How long contents must stay the same before they count as saved.
 const SETTLE: Duration = Duration::from_millis(80);
 const POLL: Duration = Duration::from_secs(1);
-/// A file larger than this is compared by its size and time.
+/// A file larger than this, or later in the list, is compared by its size and time.
 const LARGEST_COMPARED: u64 = 1 << 20;
+const MOST_COMPARED: usize = 16;
 
 /// Watches until it is dropped.
 pub struct Watch {
@@ -36,9 +37,9 @@ enum Contents {
     Large(u64, Option<SystemTime>),
 }
 
-fn contents(path: &Path) -> Contents {
+fn contents((place, path): (usize, &PathBuf)) -> Contents {
     match std::fs::metadata(path) {
-        Ok(about) if about.len() > LARGEST_COMPARED || !about.is_file() => {
+        Ok(about) if about.len() > LARGEST_COMPARED || place >= MOST_COMPARED || !about.is_file() => {
             Contents::Large(about.len(), about.modified().ok())
         }
         _ => std::fs::read(path).map_or(Contents::Missing, Contents::Small),
@@ -67,7 +68,7 @@ impl Watch {
     /// The same by the timer alone.
     pub fn polling(files: Vec<PathBuf>, mut changed: impl FnMut(Vec<PathBuf>) + Send + 'static) -> Self {
         let (signals, received) = mpsc::channel();
-        let read = |files: &[PathBuf]| files.iter().map(|file| contents(file)).collect::<Vec<_>>();
+        let read = |files: &[PathBuf]| files.iter().enumerate().map(contents).collect::<Vec<_>>();
         let mut known = read(&files);
         std::thread::spawn(move || {
             while let Ok(Signal::Hint) | Err(RecvTimeoutError::Timeout) = received.recv_timeout(POLL) {

@@ -111,10 +111,14 @@ fn reader_for(experiment: &Experiment, path: &Path) -> Reader {
     Reader { columns: config.columns.clone().filter(|_| !is_prepared), ..Reader::new(config) }
 }
 
-/// The files of the user's own splits, as they are there now. Prepared ones follow from the experiment's inputs.
+/// The files of the user's own splits, as they are there now, and the folders whose times tell when one comes or goes.
+/// The experiment's own folder changes for other reasons too, and prepared files follow from its inputs.
 pub fn own_files(experiment: &Experiment) -> Vec<PathBuf> {
     match experiment.train.data_dir.as_ref().filter(|_| experiment.data.seed_path.is_none()) {
-        Some(folder) if folder.is_dir() => Layout::of(folder).map(|layout| layout.files()).unwrap_or_default(),
+        Some(place) if place.is_dir() => {
+            let folders = Layout::folders(place).into_iter().filter(|folder| *folder != experiment.root);
+            folders.chain(Layout::of(place).into_iter().flat_map(Layout::files)).collect()
+        }
         file => file.cloned().into_iter().collect(),
     }
 }

@@ -163,7 +163,7 @@ impl Layout {
     }
 
     /// Those in which a file that comes or goes could change the layout of `folder`.
-    pub fn folders(folder: &Path) -> Vec<PathBuf> {
+    pub(super) fn folders(folder: &Path) -> Vec<PathBuf> {
         let places = [folder.into(), folder.join("data")].into_iter().filter(|place: &PathBuf| place.is_dir());
         let splits = |place: &Path| {
             entries(place).into_iter().flatten().filter(|inner| inner.is_dir() && Split::of(inner).is_some())

@@ -99,6 +99,8 @@ fn a_bad_row_is_an_error_with_its_line_and_cause() {
         ),
         ("a.jsonl", r#"{"text": "\ud800"}"#.into(), ":1: `text` is not JSON"),
         ("a.jsonl", r#"{"text": "a"} {"text": "b"}"#.into(), ":1: this is not JSON: trailing characters at column 15"),
+        ("a.jsonl", r#"{"messages": [{},]}"#.into(), ":1: this is not JSON: trailing comma"),
+        ("a.json", "[{\"text\": \"a\",\n}]".into(), ":2: this is not JSON: trailing comma"),
         ("a.json", "[{\"text\": \"a\"},\n{\"text\": }]".into(), ":2: this is not JSON"),
         ("a.txt", format!("a\n{huge}").into(), ":2: the row is larger than the limit of 16 MiB"),
         ("a.csv", format!("text\n{huge}").into(), ":2: the row is larger"),

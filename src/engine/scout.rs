@@ -199,14 +199,16 @@ fn plan(experiment: &Experiment, last: Option<&Setup>, board: &Board) -> Result<
     }
     let planned = Job::planned(experiment, &model, progress)?;
     post_if_idle(Event::Planned(AdapterView::of(&experiment.name(), "", &planned)));
-    let unchanged = last.filter(|last| !last.differs(experiment, &DATA_KEYS) && last.sources == sources(experiment));
+    // Taken before the files are read, so that one that is saved meanwhile is read again.
+    let sources = sources(experiment);
+    let unchanged = last.filter(|last| !last.differs(experiment, &DATA_KEYS) && last.sources == sources);
     let corpus = match unchanged.and_then(|last| last.job.as_ref()) {
         Some(job) => job.corpus.clone(),
         None => Arc::new(Corpus::load(experiment, &model.lexicon, data::now(), progress)?),
     };
     let job = Job::of(experiment, model, planned, corpus, placement)?;
     let view = DataView::of(&job);
-    let setup = Setup::of(job)?;
+    let setup = Setup { sources, ..Setup::of(job)? };
     board.post(Event::Data(view.into()));
     Ok(setup)
 }

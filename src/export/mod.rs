@@ -139,9 +139,10 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
         }
         Format::Merged => {
             write_model(model, &deck.scales, encoder, dtype, &made, progress)?;
+            let flag = if warning.is_some() && dtype == Some(DType::F32) { " --dtype float32" } else { "" };
             match model.is_standard() {
                 true => vec![
-                    format!("vllm serve {path}"),
+                    format!("vllm serve {path}{flag}"),
                     format!("ollama create mix -f {}", shell_word(&near(&out.join("Modelfile")))),
                 ],
                 false => vec![format!("loradeck generate --model {path} --prompt TEXT")],

@@ -1,7 +1,7 @@
 //! The event loop, and the effects.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeSet, VecDeque},
     path::PathBuf,
     sync::mpsc,
     time::{Duration, Instant},
@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     config::{Experiment, Mix, Watch},
-    data::{Layout, own_files},
+    data::own_files,
     engine::{
         Connection, Incoming, Socket,
         protocol::{Command, Event},
@@ -63,7 +63,8 @@ struct Runtime {
     watch: Option<Watch>,
     /// Its files, and the `data_dir` whose files it has too.
     watched: (Vec<PathBuf>, Option<PathBuf>),
-    data_files: Vec<PathBuf>,
+    /// Those that have gone stay here, since they may come back.
+    data_files: BTreeSet<PathBuf>,
     offline: Option<Offline>,
 }
 
@@ -94,7 +95,7 @@ pub fn run(opening: Opening) -> Result<Parting> {
             interest: Interest::default(),
             watch: None,
             watched: Default::default(),
-            data_files: Vec::new(),
+            data_files: BTreeSet::new(),
             offline,
         };
         runtime.draw().map_err(lost)?;
@@ -106,14 +107,6 @@ pub fn run(opening: Opening) -> Result<Parting> {
         }
         Ok(parting)
     })
-}
-
-/// The splits' files, and their folders, whose times tell when a file comes or goes. The experiment's own folder
-/// changes for other reasons too, and is left out.
-fn data_files(experiment: &Experiment) -> Vec<PathBuf> {
-    let own = experiment.train.data_dir.iter().filter(|_| experiment.data.seed_path.is_none());
-    let folders = own.flat_map(|place| Layout::folders(place)).filter(|folder| *folder != experiment.root);
-    folders.chain(own_files(experiment)).collect()
 }
 
 impl Runtime {
@@ -188,14 +181,24 @@ impl Runtime {
         let files = [experiment.watched(), vec![experiment.mix_file()], self.state.theme.files.clone()].concat();
         let wanted = (files, experiment.train.data_dir.clone());
         if wanted != self.watched {
-            let wakes = self.wakes.clone();
-            self.data_files = data_files(experiment);
-            let files = [wanted.0.clone(), self.data_files.clone()].concat();
-            self.watch = Some(Watch::new(files, move |changed| drop(wakes.send(Wake::Changed(changed)))));
             self.watched = wanted;
+            self.data_files.clear();
+            self.watch = None;
+            self.watch_files();
         }
         if interest != self.interest && self.follower.send(interest.clone()).is_ok() {
             self.interest = interest;
+        }
+    }
+
+    /// Starts the watcher, or starts it again if there are data files that it lacks.
+    fn watch_files(&mut self) {
+        let known = self.data_files.len();
+        self.data_files.extend(own_files(&self.state.experiment));
+        if self.watch.is_none() || self.data_files.len() > known {
+            let wakes = self.wakes.clone();
+            let files = self.watched.0.iter().chain(&self.data_files).cloned().collect();
+            self.watch = Some(Watch::new(files, move |changed| drop(wakes.send(Wake::Changed(changed)))));
         }
     }
 
@@ -206,9 +209,7 @@ impl Runtime {
                 (number == self.connections).then_some(Message::Worker(incoming)).into_iter().collect()
             }
             Wake::Changed(files) => {
-                if data_files(&self.state.experiment) != self.data_files {
-                    self.watched = Default::default();
-                }
+                self.watch_files();
                 self.reload(&files)
             }
             Wake::Signal(libc::SIGTSTP) => return self.bring_about(Effect::Suspend).map(|_| None),
@@ -229,7 +230,7 @@ impl Runtime {
     fn reload(&self, files: &[PathBuf]) -> VecDeque<Message> {
         let State { experiment, theme, .. } = &self.state;
         let among = |own: &[PathBuf]| own.iter().any(|file| files.contains(file));
-        let config = (among(&experiment.watched()) || among(&self.data_files))
+        let config = (among(&experiment.watched()) || files.iter().any(|file| self.data_files.contains(file)))
             .then(|| Message::Config(experiment.reload().into()));
         let mix = among(&[experiment.mix_file()]).then(|| Message::Mix(experiment.saved_mix()));
         config

@@ -218,10 +218,15 @@ impl State {
         all.into_iter().filter(|change| change.timing() != Timing::AtOnce).chain(self.data_change()).collect()
     }
 
-    /// The rows in the files, if they are no longer those that the run has read.
-    pub fn data_change(&self) -> Option<Change> {
+    /// The rows in the run's files, if they are no longer those that it has read.
+    fn data_change(&self) -> Option<Change> {
+        let files = |experiment: &Experiment| (experiment.train.data_dir.clone(), experiment.train.val_rows == Some(0));
         let (from, to) = (self.active_run()?.data_hash.as_deref()?, self.known.data.as_ref()?.hash.as_str());
-        (from != to).then(|| Change { key: "the data".into(), from: from.into(), to: to.into() })
+        (from != to && files(self.known.run_config.as_ref()?) == files(self.config())).then(|| Change {
+            key: "the data".into(),
+            from: from.into(),
+            to: to.into(),
+        })
     }
 
     /// What a stop means for the worker's run. It has its own copy of prepared rows, and none of the user's.
@@ -230,7 +235,7 @@ impl State {
             Some(_) => {
                 "It is saved first. The data has changed, and it can be resumed only on the data that it began with."
             }
-            None => "It is saved first, and can be resumed.",
+            None => "It is saved first, and can be resumed on the same data.",
         }
     }
 

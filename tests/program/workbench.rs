@@ -161,6 +161,19 @@ fn the_data_follows_its_files_however_deep_they_lie() {
 }
 
 #[test]
+fn a_data_file_beside_the_config_may_go_and_come_back() {
+    let project = Project::empty();
+    project.configure("");
+    project.write("train.jsonl", "{\"text\": \"one two\"}\n");
+    let terminal = Terminal::open(&project, "--set data_dir=.", &[]);
+    terminal.sees("1 train row");
+    std::fs::rename(project.path("train.jsonl"), project.path("old")).unwrap();
+    terminal.sees("has no train file");
+    project.write("train.jsonl", project.read("old").repeat(2));
+    terminal.sees("2 train rows");
+}
+
+#[test]
 fn the_editor_opens_at_the_mistake_or_at_the_selected_key() {
     let project = Project::new("");
     project.write("train.yaml", format!("# A comment.\n{}", project.read("train.yaml")));

@@ -49,7 +49,8 @@ fn object(text: &str, read: impl Fn(&str, &str) -> Result<Value>) -> Result<Reco
     let fields = fields.map_err(|error| match text.trim() {
         "{" => syntax(&error).note("Write one object on each line, or all of them in one array."),
         _ if error.is_data() => bad!("a row must be an object, such as {{\"prompt\": …, \"completion\": …}}"),
-        _ => syntax(&error),
+        // Passing over a value, the parser has no word for a trailing comma.
+        _ => syntax(&serde_json::from_str::<Value>(text).err().unwrap_or(error)),
     })?;
     let mut record = Record::new();
     for (name, written) in fields {
@@ -101,6 +102,8 @@ struct Position {
     /// The present element's first line, and its bytes so far.
     start: Cell<Option<usize>>,
     bytes: Cell<usize>,
+    /// The last two bytes that are not blank.
+    tail: Cell<[u8; 2]>,
 }
 
 struct Tracked<'a>(&'a mut dyn BufRead, &'a Position);
@@ -110,6 +113,7 @@ impl Read for Tracked<'_> {
         let (count, at) = (self.0.read(buffer)?, self.1);
         for byte in &buffer[..count] {
             at.newlines.update(|newlines| newlines + usize::from(*byte == b'\n'));
+            at.tail.update(|tail| if byte.is_ascii_whitespace() { tail } else { [tail[1], *byte] });
             at.start.update(|start| start.or((!b" \t\r\n,[".contains(byte)).then_some(at.newlines.get() + 1)));
         }
         at.bytes.update(|bytes| bytes + count);
@@ -141,6 +145,9 @@ fn array(path: &Path, text: &mut dyn BufRead, visit: Visit) -> Result<()> {
     parser.deserialize_seq(Elements(visit, &position)).and_then(|()| parser.end()).map_err(|error| {
         match error.is_io() {
             true => at_line(bad!("{}", io::Error::from(error)), path, position.start.get().unwrap_or(1), ""),
+            false if matches!(&position.tail.get(), b",}" | b",]") => {
+                at_line(bad!("this is not JSON: trailing comma"), path, error.line(), "")
+            }
             false => at_line(syntax(&error), path, error.line(), ""),
         }
     })

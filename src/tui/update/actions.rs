@@ -1,5 +1,7 @@
 //! What the actions and a dialog's choices do.
 
+use std::path::{Component, Path, PathBuf};
+
 use super::{Effect, Update};
 use crate::{
     config::{Change, Timing, flatten},
@@ -214,7 +216,7 @@ impl Update<'_> {
         self.show(Dialog::ask("Stop the run?", text, vec![('y', "stop", deed)]));
     }
 
-    fn resume(&mut self, run: std::path::PathBuf, status: Status) {
+    fn resume(&mut self, run: PathBuf, status: Status) {
         match status {
             Status::Running | Status::Finished => self.state.tell(format_args!("that run is {}", status.name())),
             _ if self.state.active_run().is_some() => self.state.tell("another run is training here: x stops it"),
@@ -278,10 +280,12 @@ impl Update<'_> {
         let files =
             [experiment.watched(), own_files(experiment), vec![experiment.mix_file()], state.theme.files.clone()];
         let broken = state.problem().and_then(|problem| {
-            files.concat().into_iter().find_map(|file| {
-                let (_, after) = problem.headline().split_once(&format!("{}:", crate::files::file_name(&file)))?;
-                Some((file, after.split(':').next()?.parse().ok()))
-            })
+            let mut parts = problem.headline().split(':');
+            // The worker names a file from its own folder, so only the path's end says anything.
+            let place = Path::new(parts.next()?).components().filter(|part| matches!(part, Component::Normal(_)));
+            let place: PathBuf = place.collect();
+            let file = files.concat().into_iter().find(|file| file.ends_with(&place))?;
+            Some((file, parts.next().and_then(|line| line.parse().ok())))
         });
         let selected = flatten(experiment)
             .get_index(state.list().cursor)
