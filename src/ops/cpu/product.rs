@@ -29,6 +29,9 @@ const PACKING: usize = 4;
 const LINE: usize = 16;
 /// Up to this many rows, dot products with the stored rows beat building panels.
 const FEW: usize = 4;
+/// One core gets more from memory by reading in several places at once, and asking this many values ahead.
+const STREAMS: usize = 4;
+const AHEAD: usize = 512;
 
 /// Tasks take columns in strips of this many, which are whole panels.
 const fn strip(lanes: usize) -> usize {
@@ -202,21 +205,28 @@ impl Task<'_> {
     #[inline(always)]
     fn dots<S: Simd>(&self, simd: S, scratch: &mut [f32]) {
         let Product { left, right, size: [m, k, _], .. } = self.product;
-        let is_even = m == 1 && k.is_multiple_of(4 * S::F32_LANES) && right.stride.is_multiple_of(2);
+        let is_even = m == 1 && k.is_multiple_of(2 * S::F32_LANES) && right.stride.is_multiple_of(2);
         // Generation with bf16 weights spends most of its time here.
         if let Some(pairs) = right.values.pairs().filter(|_| is_even) {
             let (evens, odds) = scratch[..k].split_at_mut(k / 2);
             for ((even, odd), pair) in evens.iter_mut().zip(&mut *odds).zip(left.values.as_chunks().0) {
                 [*even, *odd] = *pair;
             }
-            for column in self.columns.clone() {
-                right.values.prefetch((column + 4) * right.stride, k);
-                self.put(0, column, dot_pairs(simd, evens, odds, &pairs[column * right.stride / 2..][..k / 2]));
+            let Range { start, end } = self.columns;
+            let apart = (end - start).div_ceil(STREAMS);
+            for first in start..start + apart {
+                let columns: [_; STREAMS] = std::array::from_fn(|stream| first + stream * apart);
+                let stored = columns.map(|column| &pairs[column.min(end - 1) * right.stride / 2..][..k / 2]);
+                for (column, sum) in columns.into_iter().zip(dot_pairs(simd, evens, odds, stored)) {
+                    if column < end {
+                        self.put(0, column, sum);
+                    }
+                }
             }
             return;
         }
         for column in self.columns.clone() {
-            right.values.prefetch((column + 4) * right.stride, k);
+            right.values.prefetch(column * right.stride + AHEAD.max(4 * right.stride), k);
             let stored = right.values.widen(column * right.stride, &mut scratch[..k]);
             for row in self.rows.clone() {
                 self.put(row, column, dot(simd, &left.values[row * left.row_stride..][..k], stored));
@@ -368,21 +378,26 @@ fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
 }
 
 /// A bf16 is the top half of an f32, so a pair of them widens by a shift and a mask, without leaving the registers.
-/// All three are a whole number of pairs of vectors.
+/// All are a whole number of vectors.
 #[inline(always)]
-fn dot_pairs<S: Simd>(simd: S, evens: &[f32], odds: &[f32], pairs: &[u32]) -> f32 {
-    let (evens, odds) = (S::as_simd_f32s(evens).0.as_chunks::<2>().0, S::as_simd_f32s(odds).0.as_chunks::<2>().0);
+fn dot_pairs<S: Simd>(simd: S, evens: &[f32], odds: &[f32], stored: [&[u32]; STREAMS]) -> [f32; STREAMS] {
+    let (evens, odds) = (S::as_simd_f32s(evens).0, S::as_simd_f32s(odds).0);
+    let stored = stored.map(|pairs| &S::as_simd_u32s(pairs).0[..evens.len()]);
     let (half, top) = (simd.splat_u32s(16), simd.splat_u32s(0xffff_0000));
-    let mut sums = [[simd.splat_f32s(0.0); 2]; 2];
-    for ((evens, odds), pairs) in evens.iter().zip(odds).zip(S::as_simd_u32s(pairs).0.as_chunks::<2>().0) {
-        for i in 0..2 {
+    let mut sums = [[simd.splat_f32s(0.0); 2]; STREAMS];
+    for (i, (&evens, &odds)) in evens.iter().zip(odds).enumerate() {
+        for (sums, pairs) in sums.iter_mut().zip(stored) {
+            prefetch(pairs.as_ptr().wrapping_add(i).wrapping_byte_add(2 * AHEAD));
             let first = simd.transmute_f32s_u32s(simd.wrapping_dyn_shl_u32s(pairs[i], half));
             let second = simd.transmute_f32s_u32s(simd.and_u32s(pairs[i], top));
-            sums[i] =
-                [simd.mul_add_e_f32s(evens[i], first, sums[i][0]), simd.mul_add_e_f32s(odds[i], second, sums[i][1])];
+            *sums = [simd.mul_add_e_f32s(evens, first, sums[0]), simd.mul_add_e_f32s(odds, second, sums[1])];
         }
     }
-    simd.reduce_sum_f32s(simd.add_f32s(simd.add_f32s(sums[0][0], sums[0][1]), simd.add_f32s(sums[1][0], sums[1][1])))
+    let mut totals = [0.0; STREAMS];
+    for (total, [first, second]) in totals.iter_mut().zip(sums) {
+        *total = simd.reduce_sum_f32s(simd.add_f32s(first, second));
+    }
+    totals
 }
 
 impl Right<'_> {
@@ -466,6 +481,8 @@ mod tests {
             ([2, 70, 9], true),
             ([1, 192, 67], true),
             ([1, 96, 5], true),
+            ([1, 32, 1], true),
+            ([1, 40, 7], true),
         ];
         for ([m, k, n], transposed) in shapes {
             let a: Vec<_> = (0..m * k).map(|_| draws.within(1.0)).collect();
