@@ -5,6 +5,7 @@ mod docs;
 mod hub;
 mod ranks;
 mod reference;
+mod released;
 mod runs;
 mod support;
 mod terminal;

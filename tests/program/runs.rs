@@ -289,17 +289,3 @@ fn a_resume_can_overrule_the_edit_that_ruined_a_run() {
     assert_eq!(project.rows("run", "changed"), [json!({"step": 57, "changed": {"save_steps": 100}})]);
     assert!(project.adapter_bytes("run/checkpoint-60") == project.adapter_bytes("whole/checkpoint-60"));
 }
-
-/// tests/format-1 was made by the first release, and is never made again.
-#[test]
-fn a_run_of_format_1_opens_resumes_and_mixes() {
-    let project = Project::empty();
-    copy_tree(format!("{ROOT}/tests/format-1"), project.path("old"));
-    assert_eq!(project.json("runs old")["runs"][0]["status"], "stopped");
-    let expected: serde_json::Value = serde_json::from_str(&project.read("old/expected.json")).unwrap();
-    assert_close(&project.json("eval old")["loss"], &expected["mix_loss"], 1e-4, "the saved mix's loss");
-    let resumed = project.json("resume old/runs/first");
-    assert_eq!(resumed["step"], expected["step"]);
-    assert_close(&resumed["loss"], &expected["loss"], 1e-3, "the last loss");
-    assert_close(&resumed["best"]["value"], &expected["best"], 1e-3, "the best loss");
-}

@@ -1,0 +1,54 @@
+base_model: /tmp/example/model
+language: en
+data_dir: /tmp/example/data/train.jsonl
+max_seq_length: 1024
+train_rows: null
+val_rows: 0
+val_share: 0.1
+system_prompt: Tidy.
+chat_template: auto
+template_args: {}
+columns: null
+bad_rows: error
+dataloader_num_workers: null
+lora:
+  r: 2
+  alpha: 4.0
+  dropout: 0.3
+  bias: none
+  target_modules:
+  - q_proj
+  - v_proj
+  - down_proj
+  use_rslora: false
+  use_dora: true
+init_adapter: null
+learning_rate: 0.01
+weight_decay: 0.1
+warmup_ratio: 0.05
+max_grad_norm: 1.0
+adam_beta1: 0.9
+adam_beta2: 0.999
+adam_epsilon: 1e-8
+num_epochs: 3.0
+max_steps: 4
+lr_scheduler_type: constant
+train_batch_size: 3
+eval_batch_size: 8
+gradient_accumulation_steps: 1
+shuffle: true
+seed: 42
+device: auto
+bf16: null
+fp16: false
+tf32: false
+gradient_checkpointing: false
+quantize: none
+output_dir: /tmp/example/variants/dora/runs
+logging_steps: 1
+eval_steps: 50
+save_steps: 50
+save_total_limit: 3
+metric_for_best_model: loss
+greater_is_better: null
+probes: []

@@ -1,0 +1,78 @@
+//! What the runs of a released version depend on: the graph's hash, dropout's masks, and the stored files.
+//!
+//! Everything in tests/format-1 was written by release 950b4ff, and is never written again. If one of these tests
+//! fails, users' runs would refuse to resume or would go on with other numbers, so it is the code that must change.
+
+use serde_json::Value;
+
+use crate::support::*;
+
+fn recorded(file: &str) -> serde_json::Map<String, Value> {
+    serde_json::from_slice(&std::fs::read(format!("{ROOT}/tests/format-1/{file}")).unwrap()).unwrap()
+}
+
+/// A project with a copy of tests/format-1 in `old`.
+fn old_project() -> Project {
+    let project = Project::empty();
+    copy_tree(format!("{ROOT}/tests/format-1"), project.path("old"));
+    project
+}
+
+/// Holds each step's row to a recorded pair of loss and gradient norm.
+fn assert_steps(rows: &[Value], expected: &Value, name: &str) {
+    let expected = expected.as_array().unwrap();
+    assert_eq!(rows.len(), expected.len(), "{name}");
+    for (row, pair) in rows.iter().zip(expected) {
+        assert_close(&row["loss"], &pair[0], 2e-5, &format!("the loss of {name} at step {}", row["step"]));
+        assert_close(&row["grad_norm"], &pair[1], 2e-4, &format!("the norm of {name} at step {}", row["step"]));
+    }
+}
+
+#[test]
+fn a_run_of_format_1_opens_resumes_and_mixes() {
+    let project = old_project();
+    assert_eq!(project.json("runs old")["runs"][0]["status"], "stopped");
+    let expected = recorded("expected.json");
+    assert_close(&project.json("eval old")["loss"], &expected["mix_loss"], 1e-4, "the saved mix's loss");
+    let resumed = project.json("resume old/runs/first");
+    assert_eq!(resumed["step"], expected["step"]);
+    assert_close(&resumed["loss"], &expected["loss"], 1e-3, "the last loss");
+    assert_close(&resumed["best"]["value"], &expected["best"], 1e-3, "the best loss");
+}
+
+#[test]
+fn plain_dora_q4_checkpointed_and_graph_runs_resume_with_the_released_numbers() {
+    let project = old_project();
+    let variants = recorded("variants/expected.json");
+    assert_eq!(variants.len(), 5);
+    for (name, expected) in variants {
+        let run = format!("old/variants/{name}/run");
+        project.json(&format!("resume {run} --set max_steps=8"));
+        assert_steps(&project.rows(&run, "loss")[4..], &expected, &name);
+    }
+}
+
+/// Dropout is on every linear layer, so the numbers change if the mask of any one of them does.
+#[test]
+fn each_family_keeps_its_released_hash_and_dropout_masks() {
+    let families = recorded("families.json");
+    assert_eq!(families.len(), 8);
+    for (name, expected) in families {
+        let project = Project::empty();
+        let config = serde_json::json!({
+            "base_model": case(&format!("models/{name}")),
+            "data_dir": case("data/pairs"),
+            "lora": {"r": 4, "dropout": 0.4, "target_modules": "all-linear"},
+            "learning_rate": 0.02,
+            "warmup_ratio": 0,
+            "train_batch_size": 3,
+            "logging_steps": 1,
+            "max_steps": 3,
+            "val_rows": 0,
+        });
+        project.write("train.yaml", config.to_string());
+        assert_eq!(project.json("graph")["structural_hash"], expected["structural_hash"], "{name}");
+        project.json("train --run-dir run");
+        assert_steps(&project.rows("run", "loss"), &expected["steps"], &name);
+    }
+}
