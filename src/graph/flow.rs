@@ -141,12 +141,6 @@ impl Graph {
         Node::of(self)
     }
 
-    /// A hash of the steps, their modules, shapes and settings. Labels and weights are not part of it.
-    /// Checkpoints record it, so it stays the same from one version to the next.
-    pub fn structural_hash(&self) -> u64 {
-        self.tree().hash(true).0
-    }
-
     /// The values kept for the backward pass, for each token, and the most that any one layer keeps.
     /// With `checkpointing`, a layer keeps only its input until its own turn comes.
     pub(crate) fn kept(&self, checkpointing: bool) -> (usize, usize) {

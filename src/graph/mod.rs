@@ -45,13 +45,16 @@
 mod builder;
 mod cache;
 mod context;
+mod fingerprint;
 mod flow;
 mod module;
+mod operation;
 mod outline;
 mod parameter;
 mod print;
 mod run;
 mod step;
+mod structural_hash;
 #[cfg(test)]
 mod tests;
 mod validate;
@@ -60,9 +63,11 @@ pub use builder::{FlowBuilder, LoopBuilder, MapBuilder};
 pub(crate) use cache::Cache;
 pub use context::Context;
 pub(crate) use context::{Pause, Times};
+pub(crate) use fingerprint::Fingerprint;
 pub use flow::Graph;
 pub use module::{Description, IntoModule, Module};
 pub(crate) use module::{Reach, Role};
+pub(crate) use operation::Operation;
 pub use outline::Node;
 pub use parameter::{Init, Parameter};
 pub(crate) use print::Row;

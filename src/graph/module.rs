@@ -4,7 +4,7 @@ use std::{any::Any, sync::Arc};
 
 use candle_core::Tensor;
 
-use super::{Context, Parameter};
+use super::{Context, Operation, Parameter};
 use crate::error::Result;
 
 /// A function of one tensor. It never changes: all that differs between calls is in the [`Context`].
@@ -86,10 +86,6 @@ pub(crate) enum Role {
     TakesIds,
     /// It adds what it is handed to its input.
     AddsInputs,
-    /// It always gives this index.
-    Chooses(usize),
-    /// It scores each pair of tokens for this many heads.
-    Attends(usize),
 }
 
 /// What a module says of itself.
@@ -103,6 +99,7 @@ pub struct Description {
     pub(crate) named_inputs: bool,
     pub(crate) reach: Reach,
     pub(crate) role: Role,
+    pub(crate) operation: Operation,
     /// The values that it and its children keep for the backward pass, for each token.
     pub(crate) kept: usize,
 }
@@ -119,6 +116,7 @@ impl Description {
             named_inputs: false,
             reach: Reach::Token,
             role: Role::Plain,
+            operation: Operation::Other,
             kept: 0,
         }
     }
@@ -162,6 +160,10 @@ impl Description {
 
     pub(crate) fn playing(self, role: Role) -> Self {
         Self { role, ..self }
+    }
+
+    pub(crate) fn computing(self, operation: Operation) -> Self {
+        Self { operation, ..self }
     }
 
     /// How a message names the module.

@@ -5,7 +5,7 @@ use std::{collections::HashSet, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Context, Graph, Merge, Module, Times,
+    Context, Description, Graph, Merge, Module, Times,
     module::Width,
     step::{Halting, Op, Source, Step},
 };
@@ -45,7 +45,11 @@ pub struct Node {
 
 impl Node {
     pub(super) fn of(graph: &Graph) -> Self {
-        Walk::default().module(graph)
+        Self::worded(graph, Wording { module: |about| (about.kind.clone(), about.detail.clone()), step: step_words })
+    }
+
+    pub(super) fn worded(graph: &Graph, wording: Wording) -> Self {
+        Walk { wording, counted: HashSet::new() }.module(graph)
     }
 
     /// The time that a context has spent in this tree's node at `route`, children included, forward and backward.
@@ -85,8 +89,14 @@ impl Node {
     }
 }
 
-#[derive(Default)]
+/// Where a tree takes each node's kind and detail from.
+pub(super) struct Wording {
+    pub module: fn(&Description) -> (String, String),
+    pub step: fn(&Step) -> (&'static str, String),
+}
+
 struct Walk {
+    wording: Wording,
     counted: HashSet<usize>,
 }
 
@@ -98,14 +108,8 @@ impl Walk {
             Width::Same => about.input,
             Width::Unknown => None,
         };
-        let mut node = Node {
-            kind: about.kind,
-            path: about.path,
-            detail: about.detail,
-            input: about.input,
-            output,
-            ..Node::default()
-        };
+        let (kind, detail) = (self.wording.module)(&about);
+        let mut node = Node { kind, path: about.path, detail, input: about.input, output, ..Node::default() };
         for parameter in module.parameters().iter().filter(|parameter| self.counted.insert(parameter.identity())) {
             node.parameters = node.parameters.saturating_add(parameter.count());
             node.trained = node.trained.saturating_add(if parameter.is_trained() { parameter.count() } else { 0 });
@@ -126,27 +130,35 @@ impl Walk {
         for (child, tag) in children.iter_mut().zip(step.inner_tags()) {
             child.tags.push(tag);
         }
-        let (kind, detail) = match step.op {
-            Op::Through => return Node { tags: step.tags.clone(), ..children.swap_remove(0) },
-            Op::Also => ("also", String::new()),
-            Op::Fork => ("fork", String::new()),
-            Op::Split(Some(Merge::Mean)) => ("split", "mean".into()),
-            Op::Split(_) => ("split", "add".into()),
-            Op::Loop(Halting::Never, passes) => ("loop", format!("{passes} passes")),
-            Op::Loop(Halting::Before, passes) => ("loop", format!("0 to {passes} passes")),
-            Op::Loop(Halting::After, passes) => ("loop", format!("1 to {passes} passes")),
-            Op::Switch => ("switch", format!("one of {}", children.len() - 1)),
-            Op::Gate => ("gate", format!("weighted sum of {}", children.len() - 1)),
-            Op::Map { source, batched } => {
-                let parts = match (source, &step.over) {
-                    (Source::Slices(count), _) => format!("{count} slices"),
-                    (_, Some(tag)) => format!("each row of {tag}"),
-                    _ => "each row".into(),
-                };
-                ("map", if batched { parts + ", batched" } else { parts })
-            }
-        };
+        if step.op == Op::Through {
+            return Node { tags: step.tags.clone(), ..children.swap_remove(0) };
+        }
+        let (kind, detail) = (self.wording.step)(step);
         let using = step.over.iter().cloned().collect();
         Node { kind: kind.into(), detail, tags: step.tags.clone(), using, ..Node::default() }.holding(children)
+    }
+}
+
+/// The kind and detail that are shown for a step.
+fn step_words(step: &Step) -> (&'static str, String) {
+    match step.op {
+        Op::Through => ("through", String::new()),
+        Op::Also => ("also", String::new()),
+        Op::Fork => ("fork", String::new()),
+        Op::Split(Some(Merge::Mean)) => ("split", "mean".into()),
+        Op::Split(_) => ("split", "add".into()),
+        Op::Loop(Halting::Never, passes) => ("loop", format!("{passes} passes")),
+        Op::Loop(Halting::Before, passes) => ("loop", format!("0 to {passes} passes")),
+        Op::Loop(Halting::After, passes) => ("loop", format!("1 to {passes} passes")),
+        Op::Switch => ("switch", format!("one of {}", step.modules.len() - 1)),
+        Op::Gate => ("gate", format!("weighted sum of {}", step.modules.len() - 1)),
+        Op::Map { source, batched } => {
+            let parts = match (source, &step.over) {
+                (Source::Slices(count), _) => format!("{count} slices"),
+                (_, Some(tag)) => format!("each row of {tag}"),
+                _ => "each row".into(),
+            };
+            ("map", if batched { parts + ", batched" } else { parts })
+        }
     }
 }

@@ -289,6 +289,30 @@ fn the_hash_covers_structure_and_not_labels() {
 }
 
 #[test]
+fn the_fingerprint_covers_what_is_computed_and_not_how_it_is_grouped_or_named() {
+    let of = |flow: FlowBuilder| super::Fingerprint::of(&flow.build().unwrap());
+    let norm = |epsilon| Norm::rms("n", 4, epsilon);
+    let flat = |epsilon, tag| {
+        let start = FlowBuilder::from(linear("a")).tag(tag).through(norm(epsilon)).also(linear("b"));
+        start.through(StateAdd).using([tag])
+    };
+    let block = FlowBuilder::from(norm(1e-5)).label("block").path("block").through(Identity).tag("unused");
+    let nested = FlowBuilder::from(linear("a")).tag("x").through(block.also(FlowBuilder::from(linear("b"))));
+    assert_eq!(of(flat(1e-5, "x")), of(nested.through(StateAdd).using(["x"])));
+    assert_eq!(of(flat(1e-5, "x")), of(flat(1e-5, "renamed")));
+
+    let start = || FlowBuilder::from(linear("a")).tag("x").through(norm(1e-5));
+    for other in [
+        flat(1e-6, "x"),
+        start().through(linear("b")).through(StateAdd).using(["x"]),
+        start().also(linear("c")).through(StateAdd).using(["x"]),
+        start().tag("y").also(linear("b")).through(StateAdd).using(["y"]),
+    ] {
+        assert_ne!(of(flat(1e-5, "x")), of(other));
+    }
+}
+
+#[test]
 fn the_tree_prints_every_construct_and_folds_identical_layers() {
     let layer = |index| FlowBuilder::new().path(format!("layers.{index}")).also(linear(&format!("layers.{index}.w")));
     let graph = (0..3).fold(FlowBuilder::new().label("a \"net\"").tag("x"), |flow, index| flow.through(layer(index)));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::{
-    Graph, Module,
+    Graph, Module, Operation,
     flow::Flow,
     module::{Role, Width},
     step::{Halting, Op, Source, Step},
@@ -106,7 +106,7 @@ impl Walk {
             Op::Switch | Op::Gate => {
                 let routes = self.apply(&*modules[0], x)?;
                 let count = modules.len() - 1;
-                if let Role::Chooses(branch) = modules[0].describe().role
+                if let Operation::FixedRouter { branch } = modules[0].describe().operation
                     && branch >= count
                 {
                     refuse!("the router chooses branch {branch}, and the branches are 0 to {}", count - 1);

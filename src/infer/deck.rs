@@ -220,8 +220,8 @@ impl Deck {
     }
 
     fn other_graph(&self, name: &str, path: &str) -> Option<String> {
-        let trained_on = file::graph_hash(file::in_run(path).ok()?.as_ref())?;
-        (trained_on != self.model.graph().structural_hash()).then(|| {
+        let trained_on = file::TrainedOn::of_adapter(file::in_run(path).ok()?.as_ref())?;
+        (trained_on.is(self.model.graph()) == Some(false)).then(|| {
             format!("{} was trained on another graph than this model has; its run's config/ has that one", quote(name))
         })
     }

@@ -5,7 +5,7 @@ use candle_core::Tensor;
 use super::{Linear, Norm, Rope};
 use crate::{
     error::{Result, refuse},
-    graph::{Context, Description, Module, Reach, Role},
+    graph::{Context, Description, Module, Operation, Reach},
     ops::Heads,
 };
 
@@ -97,7 +97,7 @@ impl Module for Attention {
         if self.normed {
             (q, k) = (next(&q, cx)?, next(&k, cx)?);
         }
-        if let Some(Rope(frequencies)) = &self.rope {
+        if let Some(Rope { frequencies, .. }) = &self.rope {
             let angles = cx.angles(frequencies, &packing)?;
             (q, k) = (cx.tape.rotate(&q, &angles)?, cx.tape.rotate(&k, &angles)?);
         }
@@ -121,7 +121,7 @@ impl Module for Attention {
             .widths(self.width, self.width)
             .keeping(kept)
             .reaching(Reach::Earlier)
-            .playing(Role::Attends(query))
+            .computing(Operation::Attention { heads: self.heads, rope: self.rope.as_ref().map(|rope| rope.settings) })
     }
 
     fn children(&self) -> Vec<Arc<dyn Module>> {

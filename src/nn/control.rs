@@ -9,7 +9,7 @@ use candle_core::{D, DType, Device, Tensor};
 use super::{Activation, Linear, StateAdd};
 use crate::{
     error::Result,
-    graph::{Context, Description, Module, Reach, Role},
+    graph::{Context, Description, Module, Operation, Reach, Role},
 };
 
 /// A module that finishes, in its own way, the scores that a linear layer gives.
@@ -29,7 +29,7 @@ macro_rules! scorer {
                 let (input, scores) = self.0.widths();
                 let output = if $reach == Reach::Batch { 1 } else { scores };
                 let about = Description::new(stringify!($name)).widths(input, output).reaching($reach);
-                about.takes_named_inputs().playing(Role::AddsInputs)
+                about.takes_named_inputs().playing(Role::AddsInputs).computing(Operation::$name)
             }
 
             fn children(&self) -> Vec<Arc<dyn Module>> {
@@ -99,7 +99,7 @@ impl Module for FixedRouter {
             .detail(format!("branch {}", self.0))
             .gives(1)
             .reaching(Reach::Nothing)
-            .playing(Role::Chooses(self.0))
+            .computing(Operation::FixedRouter { branch: self.0 })
     }
 }
 
@@ -119,6 +119,10 @@ impl Module for ThresholdHalt {
     }
 
     fn describe(&self) -> Description {
-        Description::new("ThresholdHalt").detail(format!("above {}", self.0)).gives(1).reaching(Reach::Batch)
+        Description::new("ThresholdHalt")
+            .detail(format!("above {}", self.0))
+            .gives(1)
+            .reaching(Reach::Batch)
+            .computing(Operation::ThresholdHalt { threshold: self.0 })
     }
 }

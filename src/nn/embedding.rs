@@ -2,7 +2,7 @@ use candle_core::Tensor;
 
 use crate::{
     error::{Result, refuse},
-    graph::{Context, Description, Init, Module, Parameter, Reach, Role},
+    graph::{Context, Description, Init, Module, Operation, Parameter, Reach, Role},
 };
 
 /// Looks up a vector for each integer id.
@@ -47,6 +47,7 @@ impl Module for Embedding {
             .detail(format!("{} ids", shape[0]))
             .gives(shape[1])
             .playing(Role::TakesIds)
+            .computing(Operation::Embedding { count: shape[0], scale: self.scale })
     }
 
     fn parameters(&self) -> Vec<Parameter> {
@@ -70,7 +71,7 @@ impl Module for Positions {
     fn describe(&self) -> Description {
         let shape = self.0.weight.shape();
         let about = Description::new("Positions").path(&self.0.path).detail(format!("up to {}", shape[0]));
-        about.widths(shape[1], shape[1]).reaching(Reach::Earlier)
+        about.widths(shape[1], shape[1]).reaching(Reach::Earlier).computing(Operation::Positions { count: shape[0] })
     }
 
     fn parameters(&self) -> Vec<Parameter> {

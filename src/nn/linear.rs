@@ -3,7 +3,7 @@ use candle_core::Tensor;
 use super::{Attached, Site, as_rows};
 use crate::{
     error::{Result, refuse},
-    graph::{Context, Description, Init, Module, Parameter},
+    graph::{Context, Description, Init, Module, Operation, Parameter},
 };
 
 /// y = x·Wᵀ + b. This is the module that takes adapters.
@@ -75,6 +75,7 @@ impl Module for Linear {
             .widths(input, output)
             .keeping(input)
             .detail(if self.bias.is_some() { "bias" } else { "" })
+            .computing(Operation::Linear { has_bias: self.bias.is_some() })
     }
 
     fn parameters(&self) -> Vec<Parameter> {

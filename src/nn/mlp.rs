@@ -5,7 +5,7 @@ use candle_core::Tensor;
 use super::{Activation, Linear};
 use crate::{
     error::Result,
-    graph::{Context, Description, Module},
+    graph::{Context, Description, Module, Operation},
 };
 
 /// A transformer's feed-forward block.
@@ -70,6 +70,7 @@ impl Module for Mlp {
             .detail(detail)
             .widths(width, width)
             .keeping(width + (2 + usize::from(gated)) * self.inner())
+            .computing(Operation::Mlp { activation: self.activation, is_gated: gated })
     }
 
     fn children(&self) -> Vec<Arc<dyn Module>> {

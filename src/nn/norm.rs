@@ -3,7 +3,7 @@ use candle_core::Tensor;
 use super::{Attached, Site, as_rows};
 use crate::{
     error::Result,
-    graph::{Context, Description, Init, Module, Parameter},
+    graph::{Context, Description, Init, Module, Operation, Parameter},
     ops::NormSpec,
 };
 
@@ -53,7 +53,11 @@ impl Module for Norm {
     fn describe(&self) -> Description {
         let kind = if self.spec.centred { "LayerNorm" } else { "RmsNorm" };
         let width = self.weight.count();
-        Description::new(kind).path(&self.path).widths(width, width).keeping(width)
+        Description::new(kind)
+            .path(&self.path)
+            .widths(width, width)
+            .keeping(width)
+            .computing(Operation::Norm { spec: self.spec, adds_one: self.from_one })
     }
 
     fn parameters(&self) -> Vec<Parameter> {

@@ -2,28 +2,47 @@
 
 use std::f32::consts::TAU;
 
-/// Radians for each position, for each pair of a head's elements.
+use crate::random::Key;
+
+/// The rotary position embedding of one attention layer.
 #[derive(Clone)]
-pub struct Rope(pub(super) Vec<f32>);
+pub struct Rope {
+    /// Radians for each position, for each pair of a head's elements.
+    pub(super) frequencies: Vec<f32>,
+    /// A hash of the numbers that the frequencies come from, for the graph's fingerprint. The frequencies themselves
+    /// cannot be hashed, because `powf` may round differently on another machine.
+    pub(super) settings: Key,
+}
+
+fn with_setting(settings: Key, name: &str, numbers: &[f32]) -> Key {
+    numbers.iter().fold(settings.named(name), |key, number| key.with(number.to_bits().into()))
+}
 
 impl Rope {
     /// θ^(−2i/size)
     pub fn new(theta: f32, size: usize) -> Self {
-        Self((0..size / 2).map(|i| theta.powf((2 * i) as f32 / size as f32).recip()).collect())
+        Self {
+            frequencies: (0..size / 2).map(|i| theta.powf((2 * i) as f32 / size as f32).recip()).collect(),
+            settings: with_setting(Key(size as u64), "theta", &[theta]),
+        }
     }
 
     /// Slows every frequency by `factor`.
     pub fn linear(self, factor: f32) -> Self {
-        Self(self.0.into_iter().map(|frequency| frequency / factor).collect())
+        Self {
+            frequencies: self.frequencies.into_iter().map(|frequency| frequency / factor).collect(),
+            settings: with_setting(self.settings, "linear", &[factor]),
+        }
     }
 
     /// Llama 3 slows the waves that turn fewer than `low` times in the `original` context, keeps those that turn more
     /// than `high` times, and blends between.
     pub fn llama3(self, factor: f32, (low, high): (f32, f32), original: f32) -> Self {
-        let scaled = self.0.into_iter().map(|frequency| {
+        let scaled = self.frequencies.into_iter().map(|frequency| {
             let kept = ((original / (TAU / frequency) - low) / (high - low)).clamp(0.0, 1.0);
             (1.0 - kept) * frequency / factor + kept * frequency
         });
-        Self(scaled.collect())
+        let settings = with_setting(self.settings, "llama3", &[factor, low, high, original]);
+        Self { frequencies: scaled.collect(), settings }
     }
 }

@@ -5,7 +5,7 @@ use candle_core::Tensor;
 use super::{Activation, as_rows};
 use crate::{
     error::{Result, refuse},
-    graph::{Context, Description, Module, Role},
+    graph::{Context, Description, Module, Operation, Role},
 };
 
 /// Gives its input back.
@@ -17,7 +17,7 @@ impl Module for Identity {
     }
 
     fn describe(&self) -> Description {
-        Description::new("Identity").keeps_shape()
+        Description::new("Identity").keeps_shape().computing(Operation::Identity)
     }
 }
 
@@ -27,7 +27,7 @@ impl Module for Activation {
     }
 
     fn describe(&self) -> Description {
-        Description::new("Activation").detail(self.name()).keeps_shape()
+        Description::new("Activation").detail(self.name()).keeps_shape().computing(Operation::Activation(*self))
     }
 }
 
@@ -50,7 +50,10 @@ impl Module for Dropout {
     }
 
     fn describe(&self) -> Description {
-        Description::new("Dropout").detail(self.0.to_string()).keeps_shape()
+        Description::new("Dropout")
+            .detail(self.0.to_string())
+            .keeps_shape()
+            .computing(Operation::Dropout { rate: self.0 })
     }
 }
 
@@ -69,6 +72,10 @@ impl Module for StateAdd {
     }
 
     fn describe(&self) -> Description {
-        Description::new("StateAdd").keeps_shape().takes_named_inputs().playing(Role::AddsInputs)
+        Description::new("StateAdd")
+            .keeps_shape()
+            .takes_named_inputs()
+            .playing(Role::AddsInputs)
+            .computing(Operation::StateAdd)
     }
 }

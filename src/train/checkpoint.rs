@@ -16,7 +16,7 @@ use super::{
     optimiser::flat,
 };
 use crate::{
-    adapter::file::{self, ADAPTER, PeftConfig, STATE, checkpoints},
+    adapter::file::{self, ADAPTER, PeftConfig, STATE, TrainedOn, checkpoints},
     error::{Error, FileResult, Result, bad, refuse},
     files::{Staged, TensorFile, copy, digest, entries, file_name, read_json, write_json, write_tensors, write_whole},
     model::MODULES,
@@ -55,7 +55,8 @@ struct State {
     journal: Mark,
     updates: usize,
     loss_scale: LossScale,
-    graph_hash: String,
+    #[serde(flatten)]
+    trained_on: TrainedOn,
     /// The SHA-256 of each other file.
     files: BTreeMap<String, String>,
 }
@@ -67,10 +68,6 @@ pub struct Snapshot {
     adapter: Vec<(String, Tensor)>,
     modules: Vec<(String, Tensor)>,
     moments: Vec<(String, Tensor)>,
-}
-
-fn graph_hash(learner: &Learner) -> String {
-    format!("{:016x}", learner.job.model.graph().structural_hash())
 }
 
 impl Snapshot {
@@ -94,9 +91,9 @@ impl Snapshot {
             .map(|config| config.for_model(model.name(), model.revision(), dropout));
         let updates = optimiser.updates;
         let loss_scale = learner.loss_scale;
-        let graph_hash = graph_hash(learner);
+        let trained_on = TrainedOn::new(model.graph());
         let state =
-            State { position: position.clone(), journal, updates, loss_scale, graph_hash, files: BTreeMap::new() };
+            State { position: position.clone(), journal, updates, loss_scale, trained_on, files: BTreeMap::new() };
         Ok(Self { state, config, adapter, modules, moments })
     }
 
@@ -206,8 +203,10 @@ fn verified(folder: &Path) -> Result<State> {
 }
 
 fn load(folder: &Path, state: State, learner: &mut Learner) -> Result<(Position, Mark)> {
-    if state.graph_hash != graph_hash(learner) {
-        refuse!("{} was trained on a model with another structure than this one has now", near(folder));
+    match state.trained_on.is(learner.job.model.graph()) {
+        Some(true) => {}
+        Some(false) => refuse!("{} was trained on a model with another structure than this one has now", near(folder)),
+        None => refuse!("{} was written by a newer loradeck: upgrade this one", near(folder)),
     }
     let present =
         [file::WEIGHTS, MODULES, MOMENTS].into_iter().map(|name| folder.join(name)).filter(|file| file.exists());

@@ -8,7 +8,7 @@ use super::{Job, ranks};
 use crate::{
     config::{Quantize, TrainConfig},
     error::{Result, bad},
-    graph::Role,
+    graph::Operation,
     model::Weights,
     ops::{Form, Packing, queries_at_once},
     text::bytes,
@@ -114,8 +114,9 @@ fn activations(job: &Job, config: &TrainConfig, load: Load) -> u64 {
     let mut backward = of_tokens(layer).saturating_mul(1 + u64::from(config.gradient_checkpointing));
     if compute.form == Form::Portable {
         let modules = model.graph().modules();
-        let heads =
-            modules.iter().map(|module| if let Role::Attends(heads) = module.describe().role { heads } else { 0 });
+        let heads = modules.iter().map(|module| {
+            if let Operation::Attention { heads, .. } = module.describe().operation { heads.query } else { 0 }
+        });
         let scores_each = load.padded * heads.max().unwrap_or(0);
         let scores = (scores_each * queries_at_once(scores_each).min(load.longest)) as u64 * 2 * WIDE;
         let linears = model.host.linears().filter(|module| !module.is_head && config.quantize != Quantize::None);

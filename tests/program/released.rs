@@ -76,3 +76,26 @@ fn each_family_keeps_its_released_hash_and_dropout_masks() {
         assert_steps(&project.rows("run", "loss"), &expected["steps"], &name);
     }
 }
+
+#[test]
+fn a_resume_is_decided_by_the_fingerprint_and_its_version() {
+    let project = Project::new("max_steps: 2\nval_rows: 0");
+    copy_tree(case("models/llama"), project.path("model"));
+    project.json("train --model ./model --run-dir run");
+    let (config, state) = (project.read("model/config.json"), project.read("run/checkpoint-2/state.json"));
+    let edited = |text: &str, pointer: &str, value: Value| {
+        let mut json: Value = serde_json::from_str(text).unwrap();
+        *json.pointer_mut(pointer).unwrap() = value;
+        json.to_string()
+    };
+
+    // The structural hash does not see this setting.
+    project.write("model/config.json", edited(&config, "/rms_norm_eps", 0.01.into()));
+    project.fails("resume run --set max_steps=3", 2, "another structure");
+    project.write("model/config.json", config);
+
+    project.write("run/checkpoint-2/state.json", edited(&state, "/fingerprint/version", 3.into()));
+    project.fails("resume run --set max_steps=3", 2, "written by a newer loradeck");
+    project.write("run/checkpoint-2/state.json", edited(&state, "/graph_hash", "0".into()));
+    assert_eq!(project.json("resume run --set max_steps=3")["step"], 3);
+}

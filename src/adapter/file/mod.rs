@@ -14,7 +14,7 @@ use candle_core::{DType, Device, Tensor};
 use indexmap::IndexMap;
 pub use peft::save;
 pub use peft_config::PeftConfig;
-pub use run::{ADAPTER, RECORD, STATE, checkpoint, checkpoints, graph_hash, in_run};
+pub use run::{ADAPTER, RECORD, STATE, TrainedOn, checkpoint, checkpoints, in_run};
 
 use super::{Adapter, Host};
 use crate::{

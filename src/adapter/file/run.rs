@@ -2,9 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use crate::{
     error::{Result, bad},
     files::{entries, file_name, read_json},
+    graph::{Fingerprint, Graph},
     text::near,
 };
 
@@ -38,9 +41,28 @@ pub fn in_run(path: &str) -> Result<String> {
     Ok(found.ok_or_else(|| bad!("the run {} has no checkpoint yet", near(run)))?.to_string_lossy().into())
 }
 
-/// The structural hash of the graph that an adapter was trained on, if it lies in its run.
-pub fn graph_hash(adapter: &Path) -> Option<u64> {
-    let run = adapter.parent().filter(|run| run.join(RECORD).exists())?;
-    let state: serde_json::Value = read_json(&checkpoints(run).ok()?.pop()?.1.join(STATE)).ok()?;
-    u64::from_str_radix(state["graph_hash"].as_str()?, 16).ok()
+/// The part of a checkpoint's state.json that says which graph it was trained on.
+#[derive(Serialize, Deserialize)]
+pub struct TrainedOn {
+    /// The structural hash, in hexadecimal. It decides only where there is no fingerprint.
+    graph_hash: String,
+    /// The first release wrote none.
+    fingerprint: Option<Fingerprint>,
+}
+
+impl TrainedOn {
+    pub fn new(graph: &Graph) -> Self {
+        Self { graph_hash: format!("{:016x}", graph.structural_hash()), fingerprint: Some(Fingerprint::of(graph)) }
+    }
+
+    /// What the newest checkpoint says, if the adapter lies in its run.
+    pub fn of_adapter(adapter: &Path) -> Option<Self> {
+        let run = adapter.parent().filter(|run| run.join(RECORD).exists())?;
+        read_json(&checkpoints(run).ok()?.pop()?.1.join(STATE)).ok()
+    }
+
+    /// Whether that graph was `graph`, or `None` if only a newer release can tell.
+    pub fn is(&self, graph: &Graph) -> Option<bool> {
+        self.fingerprint.clone().unwrap_or_else(|| Fingerprint::structural(self.graph_hash.clone())).matches(graph)
+    }
 }

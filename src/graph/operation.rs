@@ -1,0 +1,56 @@
+//! What each ready module computes, as data.
+//!
+//! A module's kind and detail are text for people, and may be reworded. Code that must know what a module does, such
+//! as the hashes that checkpoints store, reads its [`Operation`] instead.
+
+use crate::{
+    ops::{Activation, Heads, NormSpec},
+    random::Key,
+};
+
+/// A module's function, with every setting that changes its result. Its parameters and children are not repeated here.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Operation {
+    /// A graph, which is known by its steps, or a library user's module, which is known by its description.
+    Other,
+    Identity,
+    StateAdd,
+    Activation(Activation),
+    Dropout {
+        rate: f32,
+    },
+    Linear {
+        has_bias: bool,
+    },
+    Embedding {
+        count: usize,
+        scale: Option<f64>,
+    },
+    Positions {
+        count: usize,
+    },
+    Norm {
+        spec: NormSpec,
+        /// The gain is 1 + weight.
+        adds_one: bool,
+    },
+    Attention {
+        heads: Heads,
+        /// A hash of the settings that the rotary frequencies come from.
+        rope: Option<Key>,
+    },
+    Mlp {
+        activation: Activation,
+        is_gated: bool,
+    },
+    SoftmaxRouter,
+    SigmoidRouter,
+    ArgmaxRouter,
+    FixedRouter {
+        branch: usize,
+    },
+    LearnedHalt,
+    ThresholdHalt {
+        threshold: f64,
+    },
+}
