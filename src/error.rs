@@ -100,12 +100,10 @@ impl From<candle_core::Error> for Error {
         if let candle_core::Error::WithBacktrace { inner, .. } = error {
             return Self::from(*inner);
         }
-        let message = error.to_string();
-        // candle passes the driver's and cuBLAS's errors on as text.
-        if ["OUT_OF_MEMORY", "ALLOC_FAILED"].iter().any(|code| message.contains(code)) {
+        if loradeck_ops::cuda::is_out_of_memory(&error) {
             return Self::new(ErrorKind::OutOfMemory, "the GPU is out of memory");
         }
-        Self::failure(message)
+        Self::failure(error)
     }
 }
 

@@ -42,14 +42,13 @@ pub mod nn;
 
 pub mod graph;
 
-mod ops;
+use loradeck_ops as ops;
 
 mod config;
 
 mod files;
 
 mod error;
-mod random;
 #[cfg(test)]
 mod testing;
 mod text;
@@ -64,4 +63,5 @@ pub use config::Experiment;
 pub use error::{Error, ErrorKind, Result};
 pub use infer::Deck;
 pub use model::Model;
+use ops::random;
 pub use train::train;

@@ -63,6 +63,13 @@ impl Output {
         self.current().map_or_else(write, |bar| bar.suspend(write));
     }
 
+    /// Names each fused kernel that failed its check on the card.
+    pub fn warn_of_kernels(&self, compute: &crate::ops::Compute) {
+        for warning in crate::model::kernel_check::warnings(compute) {
+            self.note(format_args!("warning: {warning}"));
+        }
+    }
+
     pub fn error(&self, error: &Error) {
         self.clear();
         self.note(format_args!("error: {error}"));

@@ -217,6 +217,7 @@ impl Subject {
             self.output.note(notice);
         }
         self.model.bind_for(&self.experiment.train, &placement, &mut self.output.progress())?;
+        self.output.warn_of_kernels(self.model.compute()?);
         self.deck()
     }
 

@@ -160,6 +160,7 @@ fn train(start: Start, manner: &Manner, watched: Option<&Experiment>, output: &O
         memory::ensure_fits(&job, "`--ignore-memory`")?;
     }
     job.bind(progress)?;
+    output.warn_of_kernels(job.model.compute()?);
     let remote = worker.remote();
     worker.expect_run();
     let trainer = match &start {

@@ -2,8 +2,13 @@
 
 use std::sync::Arc;
 
+use candle_core::Device;
+
 use super::Sequence;
-use crate::ops::Packing;
+use crate::{
+    error::Result,
+    ops::{BatchIndices, Packing},
+};
 
 pub struct Batch {
     pub ids: Vec<u32>,
@@ -32,5 +37,10 @@ impl Batch {
             }
         }
         Self { ids, packing: Arc::new(packing), sources, targets, owners }
+    }
+
+    /// All its indices on a device, in one upload.
+    pub fn upload(&self, device: &Device) -> Result<BatchIndices> {
+        Ok(BatchIndices::upload(&self.packing, &self.ids, &self.sources, &self.targets, device)?)
     }
 }

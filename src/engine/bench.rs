@@ -20,6 +20,7 @@ use crate::{
     config::Setting,
     error::{Error, ErrorKind, Result, bad},
     infer::Deck,
+    model::kernel_check,
     train::{Ending, Job, News, Trainer, memory},
 };
 
@@ -174,6 +175,9 @@ impl Worker {
         };
         let Setup { model, experiment, placement, .. } = &stage.setup;
         let bound = model.bind_for(&experiment.train, placement, progress).map_err(|error| experiment.locate(error));
+        for warning in model.compute().into_iter().flat_map(kernel_check::warnings) {
+            self.board.notice(Weight::Error, warning);
+        }
         // Adapters that were read before the weights are on the CPU.
         stage.deck = Deck::new(model.clone());
         stage.stale = true;

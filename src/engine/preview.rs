@@ -244,11 +244,11 @@ impl Previews {
     fn size(&mut self, part: &Part) -> Result<f32> {
         let module = &part.module;
         let squares = |x: &candle_core::Tensor| x.sqr()?.sum_all()?.to_scalar::<f32>();
-        let weight = || Ok::<_, crate::Error>(module.weight.matrix()?.widen(DType::F32)?);
+        let weight = || Ok::<_, crate::Error>(module.weight.matrix()?.to_dtype(DType::F32)?);
         let (change, base) = match part.delta.factors() {
             Some(factors) => {
-                let a = factors.a.tensor()?.detach();
-                let b = factors.b.tensor()?.detach();
+                let a = factors.a.values()?;
+                let b = factors.b.values()?;
                 let base = self
                     .base_squares
                     .get(&module.id)

@@ -14,7 +14,7 @@ use crate::{
     error::Error,
     export,
     files::Transfer,
-    model::device::Gpu,
+    model::gpu::Gpu,
     random::Key,
     train::{Insight, folder::Status},
 };

@@ -116,7 +116,7 @@ pub fn share_kept(model: &Model, scales: &Scales, dtype: Option<DType>, progress
 fn original(parameter: &Parameter, weights: Option<&Weights>) -> Result<Tensor> {
     match weights {
         Some(weights) if !parameter.is_trained() => weights.read(parameter.name()),
-        _ => Ok(parameter.tensor()?.detach().to_device(&Device::Cpu)?),
+        _ => Ok(parameter.values()?.to_device(&Device::Cpu)?),
     }
 }
 

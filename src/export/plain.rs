@@ -26,8 +26,8 @@ pub fn pairs(scales: &Scales, dtype: Option<DType>) -> Result<Vec<(&HostModule, 
                 refuse!("{} {what}, so this mix cannot be one: use `--format merged`", quote(name));
             };
             let (_, all_a, all_b) = terms.entry(part.module.id).or_insert((&part.module, Vec::new(), Vec::new()));
-            all_a.push(factors.a.tensor()?.detach().to_device(&Device::Cpu)?);
-            let b = (factors.b.tensor()?.detach().to_device(&Device::Cpu)? * f64::from(scales.scale(index)))?;
+            all_a.push(factors.a.values()?.to_device(&Device::Cpu)?);
+            let b = (factors.b.values()?.to_device(&Device::Cpu)? * f64::from(scales.scale(index)))?;
             let largest = b.abs()?.max_all()?.to_dtype(dtype.unwrap_or(DType::F32))?.to_dtype(DType::F32)?;
             if !largest.to_scalar::<f32>()?.is_finite() {
                 refuse!(

@@ -35,8 +35,7 @@ fn variable(name: &str) -> Option<String> {
 }
 
 fn home() -> PathBuf {
-    let caches = variable("XDG_CACHE_HOME").map_or_else(|| super::absolute("~/.cache"), PathBuf::from);
-    variable("HF_HOME").map_or_else(|| caches.join("huggingface"), super::absolute)
+    variable("HF_HOME").map_or_else(|| super::cache_home().join("huggingface"), super::absolute)
 }
 
 fn offline() -> bool {

@@ -67,6 +67,11 @@ pub fn absolute(path: impl AsRef<Path>) -> PathBuf {
     resolve(Path::new("."), path)
 }
 
+/// The user's folder for caches.
+pub fn cache_home() -> PathBuf {
+    absolute(std::env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()).unwrap_or("~/.cache".into()))
+}
+
 /// The way from one absolute path to another.
 pub fn relative(from: &Path, to: &Path) -> PathBuf {
     let shared = from.components().zip(to.components()).take_while(|(a, b)| a == b).count();

@@ -252,7 +252,9 @@ impl FlowBuilder {
                 _ => {}
             }
             let origin = builder.origin.clone();
+            let first = modules.first().filter(|_| matches!(op, Op::Through | Op::Also));
             builder.flow.steps.push(Step {
+                leading_norm: first.and_then(|first| super::NormParameters::leading(&**first)),
                 op,
                 modules,
                 using: Vec::new(),

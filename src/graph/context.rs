@@ -10,9 +10,9 @@ use std::{
 use candle_core::{DType, Device, Tensor, backprop::GradStore};
 use indexmap::IndexMap;
 
-use super::{Cache, Graph, Module};
+use super::{Cache, Graph, Module, NormParameters};
 use crate::{
-    error::{Result, refuse},
+    error::{Error, Result, refuse},
     ops::{Angles, Compute, Gradients, Mask, Noise, Packing, Tape},
     random::Key,
 };
@@ -25,7 +25,7 @@ pub type Times = HashMap<Key, Duration>;
 
 /// One pass through a graph: its mode, its randomness, its tape, and what it observed.
 pub struct Context<'a> {
-    pub(crate) tape: Tape,
+    pub(crate) tape: Tape<Error>,
     setting: Setting,
     place: Place,
     cache: Option<&'a mut Cache>,
@@ -57,6 +57,8 @@ struct Place {
     /// Sites handed out in this visit.
     sites: u64,
     inputs: Vec<(String, Tensor)>,
+    /// The norm that will take this node's result.
+    next_norm: Option<NormParameters>,
 }
 
 struct Observed {
@@ -149,11 +151,11 @@ impl<'a> Context<'a> {
             refuse!("gradients need a context made by `Context::training`");
         }
         let mut gradients = Gradients::new(self.compute());
-        self.backward_from(loss, loss.ones_like()?, &mut gradients)?;
+        self.backward_from(loss.clone(), loss.ones_like()?, &mut gradients)?;
         Ok(gradients.into_store())
     }
 
-    pub(crate) fn backward_from(&mut self, y: &Tensor, dy: Tensor, gradients: &mut Gradients) -> Result<()> {
+    pub(crate) fn backward_from(&mut self, y: Tensor, dy: Tensor, gradients: &mut Gradients) -> Result<()> {
         let mut tape = std::mem::replace(&mut self.tape, Tape::new(&self.setting.compute, true));
         let home = self.place.node;
         let done = tape.backward(y, dy, gradients, &mut |owner| {
@@ -201,7 +203,7 @@ impl<'a> Context<'a> {
     pub(crate) fn mask(&mut self, x: &Tensor, rate: f32) -> Result<Option<Mask>> {
         let Some(noise) = self.setting.noise.clone().filter(|_| rate > 0.0) else { return Ok(None) };
         let (tokens, width) = x.dims2()?;
-        Ok(Some(noise.mask(self.site(), self.packing(tokens).keys(), width, rate)))
+        Ok(Some(noise.mask(self.site(), &self.packing(tokens), width, rate)))
     }
 
     /// The rotary angles for these frequencies, made once for all the layers that share them.
@@ -210,7 +212,7 @@ impl<'a> Context<'a> {
         if let Some(angles) = self.angles.get(&key) {
             return Ok(angles.clone());
         }
-        let angles = Angles::new(frequencies, packing, self.compute())?;
+        let angles = self.compute().backend.rope_angles(frequencies, packing, &self.compute().device)?;
         Ok(self.angles.entry(key).or_insert(angles).clone())
     }
 
@@ -236,12 +238,21 @@ impl<'a> Context<'a> {
         let home = self.place.node;
         let visit = self.place.visit.with(index as u64).with(pass as u64);
         self.move_to(home.with(index as u64));
-        let inner = Place { node: self.place.node, visit, sites: 0, inputs };
+        let inner = Place { node: self.place.node, visit, sites: 0, inputs, next_norm: None };
         let outer = std::mem::replace(&mut self.place, inner);
         let result = work(self);
         self.move_to(home);
         self.place = Place { node: home, ..outer };
         result
+    }
+
+    /// Says which norm will take the running node's result, if the backend can use that.
+    pub(super) fn expect_norm(&mut self, norm: Option<&NormParameters>) {
+        self.place.next_norm = norm.filter(|_| self.compute().kind.merges_nodes()).cloned();
+    }
+
+    pub(super) fn take_next_norm(&mut self) -> Option<NormParameters> {
+        self.place.next_norm.take()
     }
 
     /// Charges the time so far to the running node, and makes another the running one.
@@ -266,9 +277,9 @@ impl<'a> Context<'a> {
         self.observed.insert((self.place.node, tag.into()), observed);
     }
 
-    /// Each tag's node, name and value. A gate's weights go under the empty name.
-    pub(crate) fn observations(&self) -> impl Iterator<Item = (Key, &str, &Tensor)> {
-        self.observed.iter().map(|((node, tag), seen)| (*node, tag.as_str(), &seen.value))
+    /// Removes each tag's node, name and value. A gate's weights go under the empty name.
+    pub(crate) fn take_observations(&mut self) -> impl Iterator<Item = (Key, String, Tensor)> + use<> {
+        std::mem::take(&mut self.observed).into_iter().map(|((node, tag), seen)| (node, tag, seen.value))
     }
 
     pub(crate) fn times(&self) -> &Times {
@@ -281,6 +292,8 @@ impl<'a> Context<'a> {
 
     /// Runs a layer without a tape, leaving one entry that runs it again with one.
     pub(super) fn checkpoint(&mut self, layer: &Graph, x: &Tensor) -> Result<Tensor> {
+        // The next layer runs on another tape, which could not use a norm that was computed on this one.
+        self.take_next_norm();
         let layer = layer.clone();
         let setting = self.setting.clone();
         let place = self.place.clone();
@@ -292,10 +305,11 @@ impl<'a> Context<'a> {
         // A copy, because a layer may give back its input or a value that it also tagged.
         self.tape.output(y?.detach().force_contiguous()?, true, move |dy, gradients| {
             let mut again = Context { angles, ..Context::within(setting, place, true) };
-            let x = if to_x.wanted() { candle_core::Var::from_tensor(&x)?.into_inner() } else { x };
-            let y = layer.forward(&x, &mut again)?;
-            again.backward_from(&y, dy, gradients)?;
-            gradients.take(&x).map_or(Ok(()), |dx| gradients.add(to_x, || Ok(dx)))
+            let input = if to_x.wanted() { candle_core::Var::from_tensor(&x)?.into_inner() } else { x.clone() };
+            drop(x);
+            let y = layer.forward(&input, &mut again)?;
+            again.backward_from(y, dy, gradients)?;
+            Ok(gradients.take(&input).map_or(Ok(()), |dx| gradients.add(to_x, || Ok(dx)))?)
         })
     }
 }

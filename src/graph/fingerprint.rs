@@ -16,7 +16,6 @@ use super::{
     Description, Graph, Merge, Module, Operation,
     flow::Flow,
     step::{Halting, Op, Source, Step},
-    structural_hash::activation_word,
 };
 use crate::random::Key;
 
@@ -127,22 +126,20 @@ fn operation(about: &Description) -> Key {
         Operation::Other => named("other").named(&about.kind).named(&about.detail),
         Operation::Identity => named("identity"),
         Operation::StateAdd => named("sum"),
-        Operation::Activation(activation) => named(activation_word(activation)),
+        Operation::Activation(activation) => named(activation.name()),
         Operation::Dropout { rate } => named("dropout").with(float(rate)),
         Operation::Linear { .. } => named("linear"),
         Operation::Embedding { scale, .. } => named("embedding").with(scale.unwrap_or(1.0).to_bits()),
         Operation::Positions { .. } => named("positions"),
-        Operation::Norm { spec, adds_one } => {
-            named("norm").with(float(spec.epsilon)).with(spec.centred.into()).with(adds_one.into())
+        Operation::Norm(spec) => {
+            named("norm").with(float(spec.epsilon)).with(spec.centred.into()).with(spec.adds_one.into())
         }
         Operation::Attention { heads, rope } => {
             let sizes = [heads.query, heads.key_value, heads.size, heads.window.unwrap_or(0)];
             let settings = sizes.map(|size| Key(size as u64)).into_iter().chain(rope);
             apply(named("attention").with(float(heads.scale)), settings)
         }
-        Operation::Mlp { activation, is_gated } => {
-            named("mlp").named(activation_word(activation)).with(is_gated.into())
-        }
+        Operation::Mlp { activation, is_gated } => named("mlp").named(activation.name()).with(is_gated.into()),
         Operation::SoftmaxRouter => named("softmax router"),
         Operation::SigmoidRouter => named("sigmoid router"),
         Operation::ArgmaxRouter => named("argmax router"),

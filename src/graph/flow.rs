@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result, bad, refuse},
+    ops::BackendKind,
     random::Key,
     text::quote,
 };
@@ -143,12 +144,15 @@ impl Graph {
 
     /// The values kept for the backward pass, for each token, and the most that any one layer keeps.
     /// With `checkpointing`, a layer keeps only its input until its own turn comes.
-    pub(crate) fn kept(&self, checkpointing: bool) -> (usize, usize) {
+    pub(crate) fn kept(&self, checkpointing: bool, backend: BackendKind) -> (usize, usize) {
         let (mut all, mut layer) = (0usize, 0);
+        let kept =
+            |about: Description| about.kept - if backend.recomputes_activations() { about.recomputable } else { 0 };
         for step in &self.flow.steps {
             for module in &step.modules {
-                let (own, inner) = Self::of(&**module)
-                    .map_or((module.describe().kept, 0), |graph| graph.kept(checkpointing && !self.flow.layer));
+                let (own, inner) = Self::of(&**module).map_or((kept(module.describe()), 0), |graph| {
+                    graph.kept(checkpointing && !self.flow.layer, backend)
+                });
                 let passes = if let Op::Loop(_, passes) = step.op { passes } else { 1 };
                 all = all.saturating_add(own.saturating_mul(passes));
                 layer = layer.max(inner);

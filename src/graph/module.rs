@@ -102,6 +102,8 @@ pub struct Description {
     pub(crate) operation: Operation,
     /// The values that it and its children keep for the backward pass, for each token.
     pub(crate) kept: usize,
+    /// How many of those a backend may compute again instead.
+    pub(crate) recomputable: usize,
 }
 
 impl Description {
@@ -118,6 +120,7 @@ impl Description {
             role: Role::Plain,
             operation: Operation::Other,
             kept: 0,
+            recomputable: 0,
         }
     }
 
@@ -152,6 +155,10 @@ impl Description {
 
     pub(crate) fn keeping(self, kept: usize) -> Self {
         Self { kept, ..self }
+    }
+
+    pub(crate) fn recomputing(self, recomputable: usize) -> Self {
+        Self { recomputable, ..self }
     }
 
     pub(crate) fn reaching(self, reach: Reach) -> Self {

@@ -29,11 +29,7 @@ pub(crate) enum Operation {
     Positions {
         count: usize,
     },
-    Norm {
-        spec: NormSpec,
-        /// The gain is 1 + weight.
-        adds_one: bool,
-    },
+    Norm(NormSpec),
     Attention {
         heads: Heads,
         /// A hash of the settings that the rotary frequencies come from.

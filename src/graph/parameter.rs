@@ -1,7 +1,7 @@
 //! A named tensor that has a shape from the start and gets its values later.
 
 use std::sync::{
-    Arc, OnceLock,
+    Arc, Mutex, MutexGuard, PoisonError,
     atomic::{AtomicBool, AtomicU64, Ordering},
 };
 
@@ -35,22 +35,30 @@ struct Shared {
     shape: Vec<usize>,
     init: Init,
     frozen: AtomicBool,
-    value: OnceLock<Value>,
+    value: Mutex<Option<Value>>,
     /// Counts updates, so that what is derived from the value can be cached.
     version: AtomicU64,
 }
 
+#[derive(Clone)]
 enum Value {
     Held(Matrix),
+    /// A part of the optimiser's buffer, which an update changes in place.
+    View {
+        view: Tensor,
+        /// A variable with the same values, made only if plain candle code asks for one, and kept until they change.
+        /// candle has no variables that are views, and its autograd would give the view a gradient as large as the buffer.
+        variable: Option<Tensor>,
+    },
     /// Read again at every use, so that a model can run in the memory of one tensor.
-    OnDemand(Box<dyn Fn() -> Result<Matrix> + Send + Sync>),
+    OnDemand(Arc<dyn Fn() -> Result<Matrix> + Send + Sync>),
 }
 
 impl Parameter {
     /// A trained parameter. It has no values until [`Graph::initialize`](super::Graph::initialize).
     pub fn new(name: impl Into<String>, shape: &[usize], init: Init) -> Self {
         let (name, shape) = (name.into(), shape.to_vec());
-        Self(Arc::new(Shared { name, shape, init, frozen: false.into(), value: OnceLock::new(), version: 0.into() }))
+        Self(Arc::new(Shared { name, shape, init, frozen: false.into(), value: Mutex::default(), version: 0.into() }))
     }
 
     /// A parameter with the given values, in f32.
@@ -78,30 +86,51 @@ impl Parameter {
 
     /// Its values: a candle variable if it is trained.
     pub fn tensor(&self) -> Result<Tensor> {
+        if let Some(Value::View { view, variable }) = &mut *self.value() {
+            let copy = variable.take().map_or_else(|| Var::from_tensor(&view.detach()).map(Var::into_inner), Ok)?;
+            return Ok(variable.insert(copy).clone());
+        }
+        self.operand()
+    }
+
+    /// Its values, with no copy, as an input of one of the tape's operations. Plain candle code takes [`Self::tensor`].
+    pub(crate) fn operand(&self) -> Result<Tensor> {
         match self.matrix()? {
             Matrix::Dense(tensor) => Ok(tensor),
-            blocks => Ok(blocks.widen(DType::F32)?),
+            blocks => Ok(blocks.to_dtype(DType::F32)?),
         }
+    }
+
+    /// Its values, with no copy and no gradient. An update of a trained parameter changes them in place.
+    pub(crate) fn values(&self) -> Result<Tensor> {
+        Ok(self.operand()?.detach())
+    }
+
+    fn value(&self) -> MutexGuard<'_, Option<Value>> {
+        self.0.value.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn count(&self) -> usize {
         self.shape().iter().fold(1, |count, size| count.saturating_mul(*size))
     }
 
+    /// Its values as they are stored, as the weight of one of the tape's operations.
     pub(crate) fn matrix(&self) -> Result<Matrix> {
-        match self.0.value.get() {
-            Some(Value::Held(matrix)) => Ok(matrix.clone()),
+        let value = self.value().clone();
+        match value {
+            Some(Value::Held(matrix)) => Ok(matrix),
+            Some(Value::View { view, .. }) => Ok(Matrix::Dense(view)),
             Some(Value::OnDemand(read)) => read(),
             None => Err(bad!("{} has no values yet: initialize the graph first", quote(self.name()))),
         }
     }
 
     pub(crate) fn bind_on_demand(&self, read: impl Fn() -> Result<Matrix> + Send + Sync + 'static) {
-        self.0.value.get_or_init(|| Value::OnDemand(Box::new(read)));
+        self.value().get_or_insert_with(|| Value::OnDemand(Arc::new(read)));
     }
 
     pub(crate) fn is_bound(&self) -> bool {
-        self.0.value.get().is_some()
+        self.value().is_some()
     }
 
     /// The same for clones, and different for all others that are alive.
@@ -122,7 +151,7 @@ impl Parameter {
             }
             frozen => frozen,
         };
-        self.0.value.get_or_init(|| Value::Held(value));
+        self.value().get_or_insert(Value::Held(value));
         Ok(())
     }
 
@@ -144,8 +173,26 @@ impl Parameter {
 
     /// Overwrites a trained parameter's values.
     pub(crate) fn set(&self, values: &Tensor) -> Result<()> {
+        self.mark_changed();
+        Ok(self.values()?.slice_set(&values.reshape(self.shape())?.contiguous()?, 0, 0)?)
+    }
+
+    /// Gives up its own storage for a `view` of the optimiser's buffer, which holds the same values.
+    pub(crate) fn become_view(&self, view: Tensor) {
+        *self.value() = Some(Value::View { view, variable: None });
+    }
+
+    /// The variable that [`Self::tensor`] has made of a view, if it has made one since the last change.
+    pub(crate) fn variable_copy(&self) -> Option<Tensor> {
+        if let Some(Value::View { variable, .. }) = &*self.value() { variable.clone() } else { None }
+    }
+
+    /// Notes that its values have been changed in place.
+    pub(crate) fn mark_changed(&self) {
         self.0.version.fetch_add(1, Ordering::Relaxed);
-        Ok(Var::from_tensor(&self.tensor()?)?.set(&values.reshape(self.shape())?)?)
+        if let Some(Value::View { variable, .. }) = &mut *self.value() {
+            *variable = None;
+        }
     }
 
     pub(crate) fn version(&self) -> u64 {

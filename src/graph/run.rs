@@ -20,11 +20,14 @@ impl Flow {
         for name in &self.input_tags {
             call.tag(name, None, x, cx);
         }
+        let norm_after = cx.take_next_norm();
         let mut stream = x.clone();
         for (index, step) in steps.iter().enumerate() {
             cx.pause()?;
+            let next_norm = steps.get(index + 1).map_or(&norm_after, |next| &next.leading_norm);
             let handed = if step.op == Op::Through { call.handed(step, &stream)? } else { Vec::new() };
             stream = cx.enter(index, 0, handed, |cx| {
+                cx.expect_norm(next_norm.as_ref());
                 let y = call.step(step, &stream, cx)?;
                 for name in &step.tags {
                     call.tag(name, None, &y, cx);
@@ -71,7 +74,10 @@ impl Call<'_> {
             Op::Through => step.modules[0].forward(x, cx),
             Op::Also => {
                 let y = self.module(step, 0, 0, x, cx)?;
-                cx.tape.add(x, &y)
+                match cx.take_next_norm() {
+                    Some(norm) => cx.tape.add_before_norm(x, &y, &norm.weights()?),
+                    None => cx.tape.add(x, &y),
+                }
             }
             Op::Fork => {
                 let side = self.module(step, 0, 0, x, cx)?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Module;
+use super::{Module, NormParameters};
 
 pub(super) type Shared = Arc<dyn Module>;
 
@@ -59,6 +59,8 @@ pub(super) struct Step {
     /// Names for the stream after the step.
     pub tags: Vec<String>,
     pub origin: Origin,
+    /// The norm that it first applies to the stream, if it begins with one.
+    pub leading_norm: Option<NormParameters>,
 }
 
 /// Which call of the builder made a step, for messages.

@@ -9,7 +9,6 @@ use super::{
     outline::Wording,
     step::{Halting, Op, Source, Step},
 };
-use crate::ops::Activation;
 
 impl Graph {
     /// A hash of the steps, their modules, shapes and settings. Labels and weights are not part of it.
@@ -19,36 +18,24 @@ impl Graph {
     }
 }
 
-/// The name by which both stored hashes know an activation.
-pub(super) fn activation_word(activation: Activation) -> &'static str {
-    match activation {
-        Activation::Relu => "relu",
-        Activation::Silu => "silu",
-        Activation::Gelu => "gelu",
-        Activation::GeluTanh => "gelu_tanh",
-        Activation::Tanh => "tanh",
-        Activation::Sigmoid => "sigmoid",
-    }
-}
-
 fn module_words(about: &Description) -> (String, String) {
     let (kind, detail) = match about.operation {
         Operation::Other => (about.kind.as_str(), about.detail.clone()),
         Operation::Identity => ("Identity", String::new()),
         Operation::StateAdd => ("StateAdd", String::new()),
-        Operation::Activation(activation) => ("Activation", activation_word(activation).into()),
+        Operation::Activation(activation) => ("Activation", activation.name().into()),
         Operation::Dropout { rate } => ("Dropout", rate.to_string()),
         Operation::Linear { has_bias } => ("Linear", if has_bias { "bias" } else { "" }.into()),
         Operation::Embedding { count, .. } => ("Embedding", format!("{count} ids")),
         Operation::Positions { count } => ("Positions", format!("up to {count}")),
-        Operation::Norm { spec, .. } => (if spec.centred { "LayerNorm" } else { "RmsNorm" }, String::new()),
+        Operation::Norm(spec) => (if spec.centred { "LayerNorm" } else { "RmsNorm" }, String::new()),
         Operation::Attention { heads, .. } => {
             let shared = (heads.key_value != heads.query).then(|| format!(" on {}", heads.key_value));
             let window = heads.window.map(|window| format!(", window {window}"));
             ("Attention", format!("{} heads{}{}", heads.query, shared.unwrap_or_default(), window.unwrap_or_default()))
         }
         Operation::Mlp { activation, is_gated } => {
-            ("Mlp", format!("{}{}", if is_gated { "gated " } else { "" }, activation_word(activation)))
+            ("Mlp", format!("{}{}", if is_gated { "gated " } else { "" }, activation.name()))
         }
         Operation::SoftmaxRouter => ("SoftmaxRouter", String::new()),
         Operation::SigmoidRouter => ("SigmoidRouter", String::new()),

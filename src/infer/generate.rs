@@ -8,7 +8,7 @@ use super::Runner;
 use crate::{
     error::Result,
     graph::{Cache, Pause},
-    ops::Packing,
+    ops::{BatchIndices, Packing},
     random::Key,
 };
 
@@ -66,9 +66,10 @@ impl<'a> Decoder<'a> {
         let past = self.cached.iter().zip(&ids[..from]).take_while(|(a, b)| a == b).count();
         self.cached.truncate(past);
         let mut pause = || pause();
-        let mut cx =
-            self.runner.context(Arc::new(Packing::single(past, ids.len() - past)), &mut pause)?.cached(&mut self.cache);
-        let features = self.runner.model.features(&ids[past..], &mut cx)?.detach();
+        let packing = Arc::new(Packing::single(past, ids.len() - past));
+        let indices = BatchIndices::upload(&packing, &ids[past..], &[], &[], &self.runner.model.compute()?.device)?;
+        let mut cx = self.runner.context(packing, &mut pause)?.cached(&mut self.cache);
+        let features = self.runner.model.features(&indices.ids, &mut cx)?.detach();
         let logits = self.runner.model.logits(&features.narrow(0, from - past, ids.len() - from)?, &mut cx)?;
         self.cached.extend(&ids[past..]);
         Ok(logits.detach())

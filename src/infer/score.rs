@@ -12,7 +12,7 @@ use crate::{
     graph::{Context, Pause},
     model::Model,
     nn::Attached,
-    ops::Packing,
+    ops::{Compute, Packing},
 };
 
 /// A model under one setting of the sliders, outside training.
@@ -42,13 +42,16 @@ impl<'a> Runner<'a> {
     /// The loss of each trained token.
     fn losses(&self, batch: &Batch, pause: Pause) -> Result<Vec<f32>> {
         let mut cx = self.context(batch.packing.clone(), pause)?;
-        let features = self.model.features(&batch.ids, &mut cx)?.detach();
-        let chosen = features.index_select(&Tensor::new(batch.sources.as_slice(), features.device())?, 0)?;
+        let Compute { backend, device, .. } = self.model.compute()?;
+        let indices = batch.upload(device)?;
+        let features = self.model.features(&indices.ids, &mut cx)?.detach();
+        let chosen = backend.select_rows(&features, &indices.sources.rows)?;
         let mut losses = Vec::new();
         for chunk in self.model.chunks(batch.targets.len())? {
             cx.pause()?;
             let logits = self.model.logits(&chosen.narrow(0, chunk.start, chunk.len())?, &mut cx)?;
-            losses.push(cx.compute().kernels().cross_entropy(&logits, &batch.targets[chunk], None)?.0);
+            let targets = indices.targets.narrow(0, chunk.start, chunk.len())?;
+            losses.push(backend.cross_entropy(logits, &targets, None)?.0);
         }
         Ok(Tensor::cat(&losses, 0)?.to_vec1()?)
     }

@@ -1,25 +1,26 @@
-//! Choosing the device and the precision, and asking a device about its memory.
+//! Choosing the device, the precision and the backend, and asking a device about its memory.
 
-use std::sync::{LazyLock, OnceLock};
+use std::sync::OnceLock;
 
 use candle_core::{DType, Device};
-use nvml_wrapper::Nvml;
-use serde::{Deserialize, Serialize};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
+use super::{
+    gpu::{self, Gpu},
+    kernel_check::{Cached, checked_compute},
+};
 use crate::{
     config::{DeviceChoice, TrainConfig},
     error::{Error, Result, bad},
-    ops::Compute,
+    ops::{
+        BackendKind, Compute,
+        cuda::{self, AMPERE, Card},
+    },
     text,
 };
 
-/// Set to `portable`, a CPU runs the kernels that a GPU runs, in the precision that is asked for.
+/// Set to `portable`, any device uses the composed backend, in the precision that is asked for.
 const KERNELS: &str = "LORADECK_KERNELS";
-
-pub const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
-
-static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
 
 static LOCAL_RANK: OnceLock<usize> = OnceLock::new();
 
@@ -28,84 +29,66 @@ pub fn prefer_gpu(local_rank: usize) {
     LOCAL_RANK.get_or_init(|| local_rank);
 }
 
-/// A card that this process may use.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Gpu {
-    /// Among the visible ones.
-    pub ordinal: usize,
-    pub name: String,
-    pub free: u64,
-    pub total: u64,
-    /// Percent of the time that it was busy, lately.
-    pub load: u32,
-    pub has_bf16: bool,
+/// What this build can use of the machine's GPUs.
+enum Gpus {
+    /// The build has no CUDA. This is the name of a card that it could otherwise use.
+    NotBuiltIn(Option<String>),
+    Visible(Vec<Gpu>),
 }
 
-pub fn driver() -> Option<String> {
-    NVML.as_ref()?.sys_driver_version().ok()
-}
-
-/// The cards in `CUDA_VISIBLE_DEVICES`, or all of them. NVML counts in bus order, which `main` asks of CUDA too.
-pub fn gpus() -> Vec<Gpu> {
-    let Some(nvml) = NVML.as_ref() else { return Vec::new() };
-    let all = || (0..nvml.device_count().unwrap_or(0)).map(|index| index.to_string()).collect();
-    let visible: Vec<String> =
-        std::env::var(VISIBLE).map_or_else(|_| all(), |list| list.split(',').map(|name| name.trim().into()).collect());
-    let describe = |(ordinal, name): (usize, &String)| {
-        let card = name
-            .parse()
-            .map_or_else(|_| nvml.device_by_uuid(name.as_str()), |index| nvml.device_by_index(index))
-            .ok()?;
-        let memory = card.memory_info().ok()?;
-        let load = card.utilization_rates().map_or(0, |rates| rates.gpu);
-        let has_bf16 = card.cuda_compute_capability().ok().is_none_or(|capability| capability.major >= 8);
-        Some(Gpu { ordinal, name: card.name().ok()?, free: memory.free, total: memory.total, load, has_bf16 })
-    };
-    visible.iter().enumerate().map_while(describe).collect()
-}
-
-/// Where a job will run. Choosing touches no card, so `check` can do it too.
+/// Where a job will run. Choosing loads nothing onto a card, so `check` can do it too.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
     /// `None` is the CPU.
     pub ordinal: Option<usize>,
     pub dtype: DType,
+    pub backend: BackendKind,
     tf32: bool,
-    portable: bool,
 }
 
 impl Placement {
     /// The choice, and what a user should be told of it.
     pub fn choose(config: &TrainConfig) -> Result<(Self, Vec<String>)> {
-        let gpus = if config.device == DeviceChoice::Cpu { Vec::new() } else { gpus() };
+        let mut notices = Vec::new();
+        let gpus = match config.device {
+            DeviceChoice::Cpu => Gpus::Visible(Vec::new()),
+            _ if !cfg!(feature = "cuda") => Gpus::NotBuiltIn(gpu::unused_card()),
+            _ => {
+                let cards =
+                    cuda::cards().map_err(|error| notices.push(format!("CUDA does not start: {}", Error::from(error))));
+                Gpus::Visible(cards.iter().flatten().map(Gpu::of).collect())
+            }
+        };
         let portable = std::env::var(KERNELS).is_ok_and(|form| form == "portable");
-        Self::among(config, &gpus, cfg!(feature = "cuda"), portable)
+        Self::among(config, &gpus, portable).map(|(placement, more)| (placement, [notices, more].concat()))
     }
 
-    fn among(config: &TrainConfig, gpus: &[Gpu], built_for_cuda: bool, portable: bool) -> Result<(Self, Vec<String>)> {
+    fn among(config: &TrainConfig, found: &Gpus, portable: bool) -> Result<(Self, Vec<String>)> {
         const REMEDY: &str = "install with `cargo install --features cuda`";
+        let gpus = if let Gpus::Visible(gpus) = found { &gpus[..] } else { &[] };
         let local = LOCAL_RANK.get().and_then(|rank| gpus.get(rank % gpus.len().max(1)));
         let roomiest = local.or(gpus.iter().rev().max_by_key(|gpu| gpu.free));
         let mut notices = Vec::new();
-        let ordinal = match (config.device, built_for_cuda) {
+        let ordinal = match (config.device, found) {
             (DeviceChoice::Cpu, _) => None,
-            (DeviceChoice::Cuda(_), false) => {
+            (DeviceChoice::Cuda(_), Gpus::NotBuiltIn(_)) => {
                 return Err(bad!("this build cannot use a GPU: {REMEDY}").at_key("device"));
             }
-            (DeviceChoice::Auto, false) => {
+            (DeviceChoice::Auto, Gpus::NotBuiltIn(unused)) => {
                 notices.extend(
-                    roomiest
-                        .map(|gpu| format!("TRAINING ON THE CPU: this build cannot use your {}; {REMEDY}", gpu.name)),
+                    unused
+                        .iter()
+                        .map(|name| format!("TRAINING ON THE CPU: this build cannot use your {name}; {REMEDY}")),
                 );
                 None
             }
-            (DeviceChoice::Cuda(Some(ordinal)), true) if !gpus.is_empty() && ordinal >= gpus.len() => {
+            (DeviceChoice::Cuda(Some(ordinal)), _) if !gpus.is_empty() && ordinal >= gpus.len() => {
                 return Err(
                     bad!("there is no cuda:{ordinal}: the visible GPUs are 0 to {}", gpus.len() - 1).at_key("device")
                 );
             }
-            (DeviceChoice::Cuda(ordinal), true) => Some(ordinal.or(roomiest.map(|gpu| gpu.ordinal)).unwrap_or(0)),
-            (DeviceChoice::Auto, true) => {
+            (DeviceChoice::Cuda(ordinal), _) => Some(ordinal.or(roomiest.map(|gpu| gpu.ordinal)).unwrap_or(0)),
+            (DeviceChoice::Auto, _) => {
                 if roomiest.is_none() {
                     notices.push("no GPU is visible, so the CPU is used".into());
                 }
@@ -133,21 +116,49 @@ impl Placement {
             (None, _) if ordinal.is_some() && has_bf16 => DType::BF16,
             _ => DType::F32,
         };
-        Ok((
-            Self { ordinal, dtype, tf32: config.tf32 && ordinal.is_some(), portable: portable || ordinal.is_some() },
-            notices,
-        ))
+        let is_old = gpu.is_some_and(|gpu| gpu.capability < AMPERE);
+        if is_old && !portable {
+            notices.push(
+                "the fused kernels need compute capability 8.0, so this GPU uses the slower composed ones".into(),
+            );
+        }
+        let backend = match ordinal {
+            _ if portable || is_old => BackendKind::Composed,
+            Some(_) => BackendKind::Fused,
+            None => BackendKind::Cpu,
+        };
+        Ok((Self { ordinal, dtype, backend, tf32: config.tf32 && ordinal.is_some() }, notices))
     }
 
+    /// Opens the device. On a card's first use, this checks the fused kernels on it.
     pub fn open(&self) -> Result<Compute> {
-        let Some(ordinal) = self.ordinal else { return Ok(self.kernels()) };
-        Compute::cuda(ordinal, self.dtype, self.tf32)
-            .map_err(|error| Error::from(error).within(format_args!("cannot use {}", self.device())))
+        let compute = self.compute_on(&self.open_device()?, self.dtype, Cached::Trust)?;
+        cuda::set_tf32(self.tf32);
+        Ok(compute)
     }
 
-    /// The form and type that it computes in, without opening it.
-    pub fn kernels(&self) -> Compute {
-        if self.portable { Compute::portable(&Device::Cpu, self.dtype) } else { Compute::cpu() }
+    pub fn open_device(&self) -> Result<Device> {
+        if self.ordinal.is_none() {
+            return Ok(Device::Cpu);
+        }
+        // Kernels are checked against exact f32 products.
+        cuda::set_tf32(false);
+        let opened = self.card().and_then(|card| Ok(cuda::open(&card)?));
+        opened.map_err(|error| error.within(format_args!("cannot use {}", self.device())))
+    }
+
+    /// The backend for a type, on the device that [`Self::open_device`] gave.
+    pub fn compute_on(&self, device: &Device, dtype: DType, cached: Cached) -> Result<Compute> {
+        match self.backend {
+            BackendKind::Cpu => Ok(Compute::cpu()),
+            BackendKind::Composed => Ok(Compute::composed(device, dtype)),
+            BackendKind::Fused => checked_compute(device, &self.card()?, dtype, cached),
+        }
+    }
+
+    fn card(&self) -> Result<Card> {
+        let card = cuda::cards()?.into_iter().find(|card| Some(card.ordinal) == self.ordinal);
+        card.ok_or_else(|| Error::failure("CUDA sees no such GPU"))
     }
 
     pub fn device(&self) -> DeviceChoice {
@@ -155,7 +166,7 @@ impl Placement {
     }
 
     pub fn gpu(&self) -> Option<Gpu> {
-        self.ordinal.and_then(|ordinal| gpus().into_iter().nth(ordinal))
+        self.ordinal.and_then(|_| self.card().ok()).map(|card| Gpu::of(&card))
     }
 
     /// The bytes that are free for this process, within any cgroup's limit.
@@ -208,20 +219,24 @@ mod tests {
 
     #[test]
     fn the_device_and_precision_follow_the_config_and_the_cards() {
-        let card = |ordinal, free, has_bf16| Gpu { ordinal, name: "Card".into(), free, total: 9, load: 0, has_bf16 };
+        let card = |ordinal, free, has_bf16| {
+            let capability = if has_bf16 { (8, 6) } else { (7, 5) };
+            Gpu { ordinal, name: "Card".into(), free, total: 9, load: 0, has_bf16, capability }
+        };
         let cards = [card(0, 1, false), card(1, 5, true)];
         for (sets, built, expected) in [
             (&[][..], true, "cuda:1 bf16: using cuda:1"),
             (&["bf16=false", "tf32=true"], true, "cuda:1 tf32"),
             (&["fp16=true", "device=cuda"], true, "cuda:1 f16"),
-            (&["device=cuda:0"], true, "cuda:0 f32"),
+            (&["device=cuda:0"], true, "cuda:0 f32: using cuda:0, Card, with 0 kB free; the fused kernels need"),
             (&["device=cuda:0", "bf16=true"], true, "this GPU has no bf16"),
             (&["device=cuda:2"], true, "there is no cuda:2"),
             (&["device=cpu", "bf16=true"], true, "cpu f32: on a CPU the maths is f32"),
             (&[], false, "cpu f32: TRAINING ON THE CPU"),
             (&["device=cuda"], false, "this build cannot use a GPU"),
         ] {
-            let chosen = Placement::among(&experiment("llama", sets).train, &cards, built, false);
+            let gpus = if built { Gpus::Visible(cards.to_vec()) } else { Gpus::NotBuiltIn(Some("Card".into())) };
+            let chosen = Placement::among(&experiment("llama", sets).train, &gpus, false);
             let told = chosen.map_or_else(
                 |error| error.to_string(),
                 |(placement, notices)| format!("{placement}: {}", notices.join("; ")),

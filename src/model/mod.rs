@@ -4,6 +4,8 @@ mod base;
 pub mod device;
 mod family;
 mod from_yaml;
+pub mod gpu;
+pub mod kernel_check;
 mod lexicon;
 mod modules;
 mod soundness;
@@ -28,7 +30,7 @@ use crate::{
     files::{Progress, Repo},
     graph::{Context, Graph},
     nn::Linear,
-    ops::{Compute, logits_at_once},
+    ops::{BackendKind, Compute},
     random::Key,
 };
 
@@ -187,20 +189,20 @@ impl Model {
     }
 
     /// For how many tokens the logits are held at once.
-    pub(crate) fn rows_of_logits(&self, on_gpu: bool) -> usize {
-        (logits_at_once(on_gpu) / self.vocabulary()).max(64)
+    pub(crate) fn rows_of_logits(&self, backend: BackendKind) -> usize {
+        (backend.logits_at_once() / self.vocabulary()).max(64)
     }
 
     /// Cuts `tokens` into the runs whose logits are held at once.
     pub(crate) fn chunks(&self, tokens: usize) -> Result<impl Iterator<Item = std::ops::Range<usize>>> {
-        let most = self.rows_of_logits(!self.compute()?.device.is_cpu());
+        let most = self.rows_of_logits(self.compute()?.kind);
         let size = tokens.div_ceil(tokens.div_ceil(most).max(1)).max(1);
         Ok((0..tokens).step_by(size).map(move |start| start..tokens.min(start + size)))
     }
 
     /// The stream before the output head, for the packed `ids`.
-    pub(crate) fn features(&self, ids: &[u32], cx: &mut Context) -> Result<Tensor> {
-        self.graph.features(&Tensor::new(ids, &cx.compute().device)?, cx)
+    pub(crate) fn features(&self, ids: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        self.graph.features(ids, cx)
     }
 
     /// The output head, which runs only on the tokens that need it.

@@ -12,7 +12,7 @@ use crate::{
     error::{Result, bad, refuse},
     files::{Entry, Progress, TensorFile, Transfer, read_json},
     graph::Parameter,
-    ops::{Compute, Form, Matrix, Quantization},
+    ops::{BackendKind, Compute, Matrix, Quantization},
     text::{near, plural, quote},
 };
 
@@ -138,8 +138,10 @@ impl Weights {
                 }
                 (Some(format), _) => Matrix::quantize(&tensor, format, &compute.device)?,
                 // The tuned product widens as it goes, so a matrix stays as small as it is stored.
-                (None, [_, _]) if compute.form == Form::Tuned => Matrix::Dense(tensor),
-                (None, _) => Matrix::Dense(tensor.to_device(&compute.device)?.to_dtype(compute.dtype)?),
+                (None, [_, _]) if compute.kind == BackendKind::Cpu => Matrix::Dense(tensor),
+                (None, [_, _]) => Matrix::Dense(tensor.to_device(&compute.device)?.to_dtype(compute.dtype)?),
+                // Norms' weights and biases are in f32 whatever the activations are.
+                (None, _) => Matrix::Dense(tensor.to_dtype(DType::F32)?.to_device(&compute.device)?),
             })?;
             done += 2 * parameter.count() as u64;
             progress(Transfer { what: "loading the weights".into(), done, total, in_bytes: false })?;
@@ -162,9 +164,9 @@ impl Weights {
     }
 
     /// The bytes that [`Self::bind`] will hold, for which no file is needed.
-    pub fn footprint(base: &Base, compute: &Compute, quantize: Quantize) -> u64 {
+    pub fn footprint(base: &Base, backend: BackendKind, dtype: DType, quantize: Quantize) -> u64 {
         let linears = inner_linears(base);
-        let dense = if compute.form == Form::Tuned { base.stored } else { compute.dtype };
+        let dense = if backend == BackendKind::Cpu { base.stored } else { dtype };
         let bytes =
             |parameter: &Parameter| match block_format(quantize).filter(|_| linears.contains(&parameter.identity())) {
                 Some(format) => parameter.count() / Quantization::BLOCK * format.block_bytes(),

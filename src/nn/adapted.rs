@@ -50,7 +50,7 @@ pub struct Factors {
 impl Factors {
     pub fn term(&self, x: &Tensor, strength: Strength, cx: &mut Context) -> Result<LowRank> {
         let mask = cx.mask(x, strength.dropout)?;
-        Ok(LowRank { a: self.a.tensor()?, b: self.b.tensor()?, scale: strength.scale, mask })
+        Ok(LowRank { a: self.a.operand()?, b: self.b.operand()?, scale: strength.scale, mask })
     }
 }
 
@@ -70,7 +70,7 @@ pub struct Strength {
     pub dropout: f32,
 }
 
-type Applied = (Arc<dyn Delta>, Strength);
+pub(super) type Applied = (Arc<dyn Delta>, Strength);
 
 /// The deltas in force, by module path. One whose scale is 0 is not here, and so costs nothing.
 #[derive(Default)]

@@ -15,10 +15,11 @@ pub struct Attention {
     width: usize,
     heads: Heads,
     rope: Option<Rope>,
-    /// The projections in, then any norms of q and k, then the projection out.
-    children: Vec<Arc<dyn Module>>,
-    fused: bool,
-    normed: bool,
+    /// q, k and v, or one that gives them side by side. As children, they come before the norms and the output.
+    projections: Vec<Arc<Linear>>,
+    /// Of each head of q and of k, or none.
+    norms: Vec<Arc<Norm>>,
+    output: Arc<Linear>,
 }
 
 pub enum Projections {
@@ -65,15 +66,12 @@ impl Attention {
             refuse!("attention needs an even head size and a window of at least 1");
         }
         let width = output.widths().1;
-        let fused = matches!(projections, Projections::Fused(_));
-        let normed = norms.is_some();
-        let mut children: Vec<Arc<dyn Module>> = match projections {
-            Projections::Separate(linears) => linears.map(|linear| Arc::new(linear) as _).into(),
-            Projections::Fused(linear) => vec![Arc::new(*linear)],
+        let projections = match projections {
+            Projections::Separate(linears) => linears.map(Arc::new).into(),
+            Projections::Fused(linear) => vec![linear.into()],
         };
-        children.extend(norms.into_iter().flatten().map(|norm| Arc::new(norm) as _));
-        children.push(Arc::new(output));
-        Ok(Self { path, width, heads, rope, children, fused, normed })
+        let norms = norms.into_iter().flatten().map(Arc::new).collect();
+        Ok(Self { path, width, heads, rope, projections, norms, output: output.into() })
     }
 }
 
@@ -81,35 +79,26 @@ impl Module for Attention {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let heads = self.heads;
         let packing = cx.packing(x.dims2()?.0);
-        let mut index = 0;
-        let mut next = |x: &Tensor, cx: &mut Context| {
-            index += 1;
-            cx.run(index - 1, &*self.children[index - 1], x)
-        };
-        let [mut q, mut k, v] = if self.fused {
-            let together = next(x, cx)?;
-            let parts =
-                cx.tape.split(&together, &[heads.query, heads.key_value, heads.key_value].map(|n| n * heads.size))?;
-            [0, 1, 2].map(|part| parts[part].clone())
-        } else {
-            [next(x, cx)?, next(x, cx)?, next(x, cx)?]
-        };
-        if self.normed {
-            (q, k) = (next(&q, cx)?, next(&k, cx)?);
+        let mut qkv = Linear::each_of(&self.projections, x, cx)?;
+        if let [together] = &qkv[..] {
+            qkv = cx.tape.split(together, &[heads.query, heads.key_value, heads.key_value].map(|n| n * heads.size))?;
+        }
+        for (index, norm) in self.norms.iter().enumerate() {
+            qkv[index] = cx.run(self.projections.len() + index, &**norm, &qkv[index])?;
         }
         if let Some(Rope { frequencies, .. }) = &self.rope {
             let angles = cx.angles(frequencies, &packing)?;
-            (q, k) = (cx.tape.rotate(&q, &angles)?, cx.tape.rotate(&k, &angles)?);
+            [qkv[0], qkv[1]] = cx.tape.rope([&qkv[0], &qkv[1]], &angles)?;
         }
-        let k = cx.with_past(packing.past(), k)?;
-        let v = cx.with_past(packing.past(), v)?;
-        let mixed = cx.tape.attend([&q, &k, &v], heads, &packing)?;
-        next(&mixed, cx)
+        let k = cx.with_past(packing.past(), qkv[1].clone())?;
+        let v = cx.with_past(packing.past(), qkv[2].clone())?;
+        let mixed = cx.tape.attention([&qkv[0], &k, &v], heads, &packing)?;
+        cx.run(self.projections.len() + self.norms.len(), &*self.output, &mixed)
     }
 
     fn describe(&self) -> Description {
         let Heads { query, key_value, window, size, .. } = self.heads;
-        let kept = self.width + (2 + usize::from(self.normed)) * (query + key_value) * size;
+        let kept = self.width + (2 + usize::from(!self.norms.is_empty())) * (query + key_value) * size;
         let mut detail = format!("{query} heads");
         if key_value != query {
             detail.push_str(&format!(" on {key_value}"));
@@ -125,6 +114,8 @@ impl Module for Attention {
     }
 
     fn children(&self) -> Vec<Arc<dyn Module>> {
-        self.children.clone()
+        let projections = self.projections.iter().map(|linear| linear.clone() as Arc<dyn Module>);
+        let norms = self.norms.iter().map(|norm| norm.clone() as Arc<dyn Module>);
+        projections.chain(norms).chain([self.output.clone() as Arc<dyn Module>]).collect()
     }
 }

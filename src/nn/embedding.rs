@@ -35,7 +35,13 @@ impl Embedding {
 impl Module for Embedding {
     fn forward(&self, ids: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let table = self.weight.tensor()?;
-        let rows = table.index_select(&ids.flatten_all()?, 0)?.to_dtype(cx.compute().dtype)?;
+        let flat_ids = ids.flatten_all()?;
+        // A table that is trained gets its gradient from candle.
+        let rows = match table.track_op() {
+            true => table.index_select(&flat_ids, 0)?,
+            false => cx.compute().backend.select_rows(&table, &flat_ids)?,
+        };
+        let rows = rows.to_dtype(cx.compute().dtype)?;
         let rows = self.scale.map_or(Ok(rows.clone()), |scale| rows * scale)?;
         Ok(rows.reshape([ids.dims(), &[table.dim(1)?]].concat())?)
     }
@@ -65,7 +71,7 @@ impl Module for Positions {
         if packing.positions().any(|position| position >= known) {
             refuse!("this model knows {known} positions, and a row is longer");
         }
-        self.0.forward(&Tensor::from_iter(packing.positions().map(|position| position as u32), x.device())?, cx)
+        self.0.forward(packing.positions_on(x.device())?, cx)
     }
 
     fn describe(&self) -> Description {

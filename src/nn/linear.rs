@@ -1,9 +1,12 @@
+use std::sync::Arc;
+
 use candle_core::Tensor;
 
-use super::{Attached, Site, as_rows};
+use super::{Attached, Site, adapted::Applied, as_rows};
 use crate::{
     error::{Result, refuse},
     graph::{Context, Description, Init, Module, Operation, Parameter},
+    ops::Projection,
 };
 
 /// y = x·Wᵀ + b. This is the module that takes adapters.
@@ -44,22 +47,41 @@ impl Linear {
         (self.weight.shape()[1], self.weight.shape()[0])
     }
 
-    fn rows(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+    /// Applies the running node's first children, which are these layers, to the same `x`.
+    ///
+    /// On a GPU they are one operation, unless an adapter needs a layer's own output, as DoRA does.
+    pub(super) fn each_of(layers: &[Arc<Self>], x: &Tensor, cx: &mut Context) -> Result<Vec<Tensor>> {
+        let is_low_rank =
+            |layer: &Arc<Self>| Attached::in_force(cx, &layer.path).iter().all(|(delta, _)| delta.factors().is_some());
+        if !cx.compute().kind.merges_nodes() || x.rank() != 2 || !layers.iter().all(is_low_rank) {
+            return layers.iter().enumerate().map(|(index, layer)| cx.run(index, &**layer, x)).collect();
+        }
+        // Each layer is still entered as its own node, since its dropout masks depend on that.
+        let projection = |(index, layer): (usize, &Arc<Self>)| {
+            cx.enter(index, 0, Vec::new(), |cx| layer.projection(x, &Attached::in_force(cx, &layer.path), cx))
+        };
+        let projections = layers.iter().enumerate().map(projection).collect::<Result<_>>()?;
+        cx.tape.linears(x, projections)
+    }
+
+    /// The layer as an operation of the tape, with those of `deltas` that are low-rank terms.
+    fn projection(&self, x: &Tensor, deltas: &[Applied], cx: &mut Context) -> Result<Projection> {
         if x.dim(1)? != self.widths().0 {
             refuse!("{} takes a width of {}, but got {}", self.describe().name(), self.widths().0, x.dim(1)?);
         }
-        let weight = &self.weight.matrix()?;
-        let bias = self.bias.as_ref().map(Parameter::tensor).transpose()?;
+        let weight = Some(self.weight.matrix()?);
+        let bias = self.bias.as_ref().map(Parameter::operand).transpose()?;
+        let terms = deltas.iter().filter_map(|(delta, strength)| Some(delta.factors()?.term(x, *strength, cx)));
+        Ok(Projection { weight, bias, terms: terms.collect::<Result<_>>()? })
+    }
+
+    fn rows(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let deltas = Attached::in_force(cx, &self.path);
-        let plain: Option<Vec<_>> =
-            deltas.iter().map(|(delta, strength)| Some((delta.factors()?, *strength))).collect();
-        if let Some(plain) = plain {
-            let terms =
-                plain.into_iter().map(|(factors, strength)| factors.term(x, strength, cx)).collect::<Result<_>>()?;
-            return cx.tape.linear(x, Some(weight), bias.as_ref(), terms);
-        }
-        let base = cx.tape.linear(x, Some(weight), bias.as_ref(), Vec::new())?;
-        Site { x, base: &base, weight: &self.weight, bias: self.bias.as_ref() }.adapt(&deltas, cx)
+        let is_low_rank = deltas.iter().all(|(delta, _)| delta.factors().is_some());
+        let (as_terms, afterwards) = if is_low_rank { (&deltas[..], &[][..]) } else { (&[][..], &deltas[..]) };
+        let projection = self.projection(x, as_terms, cx)?;
+        let base = cx.tape.linears(x, vec![projection])?.remove(0);
+        Site { x, base: &base, weight: &self.weight, bias: self.bias.as_ref() }.adapt(afterwards, cx)
     }
 }
 

@@ -53,7 +53,7 @@ impl Mlp {
 impl Module for Mlp {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let last = self.linears.len() - 1;
-        let mut parts = (0..last).map(|index| cx.run(index, &*self.linears[index], x)).collect::<Result<Vec<_>>>()?;
+        let mut parts = Linear::each_of(&self.linears[..last], x, cx)?;
         if self.is_fused() {
             parts = cx.tape.split(&parts[0], &[self.inner(); 2])?;
         }
@@ -70,6 +70,7 @@ impl Module for Mlp {
             .detail(detail)
             .widths(width, width)
             .keeping(width + (2 + usize::from(gated)) * self.inner())
+            .recomputing(self.inner())
             .computing(Operation::Mlp { activation: self.activation, is_gated: gated })
     }
 

@@ -78,9 +78,10 @@ impl Snapshot {
             optimiser.parts(&if buffer.device().is_cpu() { buffer.copy()? } else { buffer.to_device(&Device::Cpu)? })
         };
         let new: Vec<_> = model.new_parameters().iter().map(|parameter| parameter.name().to_owned()).collect();
-        let (modules, adapter) = parts(&optimiser.state.values)?.into_iter().partition(|(name, _)| new.contains(name));
+        let (modules, adapter) =
+            parts(&optimiser.state().values)?.into_iter().partition(|(name, _)| new.contains(name));
         let mut moments = Vec::new();
-        for (suffix, buffer) in [("exp_avg", &optimiser.state.first), ("exp_avg_sq", &optimiser.state.second)] {
+        for (suffix, buffer) in [("exp_avg", &optimiser.state().first), ("exp_avg_sq", &optimiser.state().second)] {
             moments.extend(parts(buffer)?.into_iter().map(|(name, values)| (format!("{name}.{suffix}"), values)));
         }
         let config = learner
@@ -213,7 +214,7 @@ fn load(folder: &Path, state: State, learner: &mut Learner) -> Result<(Position,
     let files = present.map(|file| TensorFile::open(&file)).collect::<Result<Vec<_>>>()?;
     let optimiser = &mut learner.optimiser;
     let parameters = optimiser.parameters.clone();
-    let device = optimiser.state.values.device().clone();
+    let device = optimiser.state().values.device().clone();
     let buffer = |suffix: &str| {
         let values = flat(&parameters, |parameter| {
             let name = format!("{}{suffix}", parameter.name());
@@ -223,10 +224,10 @@ fn load(folder: &Path, state: State, learner: &mut Learner) -> Result<(Position,
         });
         Ok::<_, crate::Error>(values?.to_device(&device)?)
     };
-    optimiser.state =
+    let stored =
         crate::ops::Moments { values: buffer("")?, first: buffer(".exp_avg")?, second: buffer(".exp_avg_sq")? };
     optimiser.updates = state.updates;
     learner.loss_scale = state.loss_scale;
-    learner.restored()?;
+    learner.restore(Some(stored))?;
     Ok((state.position, state.journal))
 }

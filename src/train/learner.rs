@@ -14,7 +14,7 @@ use crate::{
     graph::{Context, Pause, Times},
     infer::Runner,
     model::Model,
-    ops::{Gradients, Noise},
+    ops::{Gradients, Moments, Noise},
     random::Key,
     text::quote,
 };
@@ -82,7 +82,8 @@ enum Order {
 struct Trace {
     losses: Vec<Tensor>,
     times: Times,
-    values: Vec<(Key, String, Tensor)>,
+    /// The tagged values, if they are wanted. They would otherwise hold memory through the backward pass.
+    values: Option<Vec<(Key, String, Tensor)>>,
 }
 
 impl Learner {
@@ -126,12 +127,13 @@ impl Learner {
             return Ok(());
         }
         let data = &self.job.corpus.train;
-        let mut gradients = Gradients::new(model.compute()?);
+        let mut gradients = self.optimiser.begin_step()?;
         let shortest = (0..data.len()).map(|index| data.sequence(index)).min_by_key(|sequence| sequence.len());
         let cx = self.context(config, &Arc::new(Noise::new(Key::default())))?;
-        pass(model, &Batch::new(shortest), 1.0, cx, &mut gradients, &mut Trace::default())?;
+        pass(model, &Batch::new(shortest), 1.0, cx, &mut gradients.sums, &mut Trace::default())?;
+        self.optimiser.flat_gradient(&mut gradients)?;
         let reached =
-            |parameter: &&crate::graph::Parameter| parameter.tensor().is_ok_and(|tensor| gradients.has(&tensor));
+            |parameter: &&crate::graph::Parameter| parameter.operand().is_ok_and(|view| gradients.sums.has(&view));
         match self.optimiser.parameters.iter().find(|parameter| !reached(parameter)) {
             Some(idle) => {
                 Err(bad!("no gradient can reach {}: nothing that it computes leads to the loss", quote(idle.name())))
@@ -148,16 +150,21 @@ impl Learner {
             .checkpointing(config.gradient_checkpointing))
     }
 
-    /// After the optimiser's state has been read on rank 0: gives it to the modules, and to the other ranks.
-    pub fn restored(&mut self) -> Result<()> {
+    /// Gives every rank's optimiser the state that rank 0 has read. The other ranks pass `None`.
+    pub fn restore(&mut self, stored: Option<Moments>) -> Result<()> {
         if ranks::rank() == 0 {
             ranks::announce(&Order::Restore { updates: self.optimiser.updates, loss_scale: self.loss_scale })?;
         }
-        let state = &mut self.optimiser.state;
-        for buffer in [&mut state.values, &mut state.first, &mut state.second] {
-            *buffer = ranks::sum(if ranks::rank() == 0 { buffer.clone() } else { buffer.zeros_like()? })?;
-        }
-        self.optimiser.publish()
+        let share = |buffer: fn(&Moments) -> &Tensor| match &stored {
+            Some(stored) => ranks::sum(buffer(stored).clone()),
+            None => ranks::sum(buffer(self.optimiser.state()).zeros_like()?),
+        };
+        let state = Moments {
+            values: share(|state| &state.values)?,
+            first: share(|state| &state.first)?,
+            second: share(|state| &state.second)?,
+        };
+        self.optimiser.restore(state)
     }
 
     /// The step after `done` steps. If `pause` abandons it, nothing has changed.
@@ -175,19 +182,20 @@ impl Learner {
         let noise = Arc::new(Noise::new(Key(config.seed).named("dropout").with(done as u64)));
         let (gradient, scale, loss, grad_norm, trace) = loop {
             let scale = if compute.dtype == DType::F16 { self.loss_scale.scale } else { 1.0 };
-            let mut gradients = Gradients::new(&compute);
-            let mut trace = Trace::default();
+            let mut gradients = self.optimiser.begin_step()?;
+            let mut trace = Trace { values: wants_insight.then(Vec::new), ..Trace::default() };
             for rows in ranks::share(&sequences).chunks(ranks::part_of(config.train_batch_size.get())) {
                 let batch = Batch::new(rows.iter().map(|&index| corpus.train.sequence(index)));
                 let mut pause = || pause();
                 let cx = self.context(config, &noise)?.pausing(&mut pause);
-                pass(&self.job.model, &batch, (scale / trained_tokens as f64) as f32, cx, &mut gradients, &mut trace)?;
+                let weight = (scale / trained_tokens as f64) as f32;
+                pass(&self.job.model, &batch, weight, cx, &mut gradients.sums, &mut trace)?;
             }
             let zero = Tensor::zeros(1, DType::F32, &compute.device)?;
-            let loss = Tensor::cat(&[&trace.losses[..], &[zero]].concat(), 0)?.sum_keepdim(0)?;
-            let (gradient, loss) = ranks::sum_both(self.optimiser.gather(gradients)?, loss)?;
+            let loss = compute.backend.sum(&Tensor::cat(&[&trace.losses[..], &[zero]].concat(), 0)?)?;
+            let (gradient, loss) = ranks::sum_both(self.optimiser.flat_gradient(&mut gradients)?, loss)?;
             // The step's one transfer to the host.
-            let found = crate::ops::to_host(&Tensor::cat(&[loss, compute.kernels().sum_of_squares(&gradient)?], 0)?)?;
+            let found = crate::ops::to_host(&Tensor::cat(&[loss, compute.backend.sum_of_squares(&gradient)?], 0)?)?;
             let loss = f64::from(found[0]) / trained_tokens as f64;
             let norm = f64::from(found[1]).sqrt() / scale;
             if norm.is_finite() || !loss.is_finite() || scale <= 1.0 {
@@ -210,13 +218,13 @@ impl Learner {
     }
 
     fn insight(&self, trace: Trace, gradient: &Tensor, scale: f64) -> Result<Insight> {
-        let kernels = crate::ops::Compute::cpu().kernels();
+        let backend = crate::ops::Compute::cpu().backend;
         let on_host = gradient.to_device(&Device::Cpu)?;
         let squares = self
             .optimiser
             .parts(&on_host)?
             .into_iter()
-            .map(|(name, part)| Ok((name, kernels.sum_of_squares(&part)?.to_vec1::<f32>()?[0])));
+            .map(|(name, part)| Ok((name, backend.sum_of_squares(&part)?.to_vec1::<f32>()?[0])));
         let squares = squares.collect::<Result<HashMap<_, _>>>()?;
         let norm = |part: &crate::adapter::Part| {
             part.delta.parameters().iter().filter_map(|own| squares.get(own.name())).sum::<f32>().sqrt() / scale as f32
@@ -226,7 +234,7 @@ impl Learner {
             let figures = if name.is_empty() { value.mean(0)? } else { value.sqr()?.mean_all()?.sqrt()? };
             Ok((node, name, figures.flatten_all()?.to_vec1()?))
         };
-        let values = trace.values.into_iter().map(summary).collect::<Result<_>>()?;
+        let values = trace.values.into_iter().flatten().map(summary).collect::<Result<_>>()?;
         Ok(Insight {
             times: trace.times.into_iter().collect(),
             values,
@@ -270,28 +278,32 @@ fn pass(
     trace: &mut Trace,
 ) -> Result<()> {
     let mut cx = cx.packed(batch.packing.clone());
-    let features = model.features(&batch.ids, &mut cx)?;
-    let chosen = cx.tape.gather(&features, &batch.sources)?;
+    let indices = batch.upload(&cx.compute().device)?;
+    let chosen =
+        model.features(&indices.ids, &mut cx).and_then(|features| cx.tape.gather(&features, &indices.sources))?;
+    let observations = cx.take_observations().map(|(node, name, value)| (node, name, value.detach()));
+    trace.values = trace.values.is_some().then(move || observations.collect());
     let mut d_chosen = Vec::new();
     for chunk in model.chunks(batch.targets.len())? {
         cx.pause()?;
         let rows = Var::from_tensor(&chosen.detach().narrow(0, chunk.start, chunk.len())?)?;
+        let targets = indices.targets.narrow(0, chunk.start, chunk.len())?;
         let mut head = cx.aside();
         let logits = model.logits(&rows, &mut head)?;
-        let (losses, d_logits) =
-            cx.compute().kernels().cross_entropy(&logits.detach(), &batch.targets[chunk], Some(weight))?;
+        let (losses, d_logits) = cx.compute().backend.cross_entropy(logits.detach(), &targets, Some(weight))?;
         if let Some(d_logits) = d_logits {
-            head.backward_from(&logits, d_logits, gradients)?;
+            head.backward_from(logits, d_logits, gradients)?;
         }
         d_chosen.extend(gradients.take(&rows));
         trace.losses.push(losses);
         cx.absorb(&head);
     }
-    cx.backward_from(&chosen, Tensor::cat(&d_chosen, 0)?, gradients)?;
+    let joined = Tensor::cat(&d_chosen, 0)?;
+    drop(d_chosen);
+    cx.backward_from(chosen, joined, gradients)?;
     for (node, time) in cx.times().iter() {
         *trace.times.entry(*node).or_default() += *time;
     }
-    trace.values = cx.observations().map(|(node, name, value)| (node, name.into(), value.detach())).collect();
     Ok(())
 }
 
@@ -312,7 +324,7 @@ pub fn follow() -> Result<()> {
             Order::Restore { updates, loss_scale } => {
                 learner.optimiser.updates = updates;
                 learner.loss_scale = loss_scale;
-                learner.restored()?;
+                learner.restore(None)?;
             }
             Order::Step(config, done) => drop(learner.step(&config, done, false, &mut || Ok(()))?),
             Order::Evaluate(size) => {

@@ -9,8 +9,8 @@ use crate::{
     config::{Quantize, TrainConfig},
     error::{Result, bad},
     graph::Operation,
-    model::Weights,
-    ops::{Form, Packing, queries_at_once},
+    model::{Weights, device::Placement},
+    ops::{BackendKind, Packing, queries_at_once},
     text::bytes,
 };
 
@@ -74,21 +74,18 @@ pub fn estimate(job: &Job) -> Estimate {
 }
 
 fn estimate_with(job: &Job, config: &TrainConfig) -> Estimate {
+    let Placement { backend, dtype, ordinal, .. } = job.placement;
     let model = &job.model;
-    let compute = job.placement.kernels();
     let load = heaviest(job, config);
-    let weights = model.base.as_ref().map_or(0, |base| Weights::footprint(base, &compute, config.quantize));
+    let weights = model.base.as_ref().map_or(0, |base| Weights::footprint(base, backend, dtype, config.quantize));
     let buffer = (job.trained_values() as u64).saturating_mul(WIDE);
-    // The values in the modules and in the flat buffer, two moments, and the gradients.
-    let trained = buffer.saturating_mul(5);
-    // The update comes when the activations are gone: the gradients again, flat, and in the portable form its terms.
-    // A CPU also holds a checkpoint's copy of three buffers, while the next steps go on.
-    let (update, snapshot) =
-        if job.placement.ordinal.is_some() { (6, 0) } else { (1, u64::from(job.saves_midway()) * 3) };
-    let trained = trained.saturating_add(buffer.saturating_mul(snapshot));
+    // The values, two moments and the gradient. A CPU also holds a checkpoint's copy of three, while the steps go on.
+    let snapshot = if ordinal.is_none() && job.saves_midway() { 3 } else { 0 };
+    let trained = buffer.saturating_mul(4 + snapshot);
+    // The update comes when the activations are gone. The composed form makes a tensor for each of its terms.
+    let update = if backend == BackendKind::Composed { 4 } else { 0 };
     let activations = activations(job, config, load);
-    let other =
-        if job.placement.ordinal.is_some() { CUDA } else { PROCESS + job.corpus.train.stats.tokens as u64 * WIDE };
+    let other = if ordinal.is_some() { CUDA } else { PROCESS + job.corpus.train.stats.tokens as u64 * WIDE };
     let passing = activations.max(buffer.saturating_mul(update));
     let peak = [weights, trained, passing, other].into_iter().fold(0, u64::saturating_add);
     // Weights that are loaded already have been taken from what is free.
@@ -98,32 +95,50 @@ fn estimate_with(job: &Job, config: &TrainConfig) -> Estimate {
 
 /// What the forward pass keeps, and the most that the head or one layer's backward pass needs on top of that.
 fn activations(job: &Job, config: &TrainConfig, load: Load) -> u64 {
-    let (model, compute) = (&job.model, job.placement.kernels());
-    let value = compute.dtype.size_in_bytes() as u64;
+    let (model, backend) = (&job.model, job.placement.backend);
+    let value = job.placement.dtype.size_in_bytes() as u64;
     let of_tokens = |values: usize| (values as u64).saturating_mul(load.tokens as u64 * value);
-    let (kept, layer) = model.graph().kept(config.gradient_checkpointing);
+    let (kept, layer) = model.graph().kept(config.gradient_checkpointing, backend);
     let ranks: usize = job.planned.parts.iter().filter_map(|part| part.rank).sum();
     let kept = of_tokens(kept.saturating_add(if config.gradient_checkpointing { 0 } else { ranks }));
 
-    let rows = load.trained.min(model.rows_of_logits(job.placement.ordinal.is_some()));
-    let logits = rows as u64 * model.vocabulary() as u64;
-    // The stream, its trained tokens, and their gradient in parts and joined.
-    let head =
-        of_tokens(4 * model.width()) + logits * if compute.form == Form::Tuned { 2 * WIDE } else { value + 2 * WIDE };
-    // A backward pass makes about as much as its forward pass kept; with checkpointing it needs both.
-    let mut backward = of_tokens(layer).saturating_mul(1 + u64::from(config.gradient_checkpointing));
-    if compute.form == Form::Portable {
-        let modules = model.graph().modules();
-        let heads = modules.iter().map(|module| {
-            if let Operation::Attention { heads, .. } = module.describe().operation { heads.query } else { 0 }
-        });
-        let scores_each = load.padded * heads.max().unwrap_or(0);
-        let scores = (scores_each * queries_at_once(scores_each).min(load.longest)) as u64 * 2 * WIDE;
-        let linears = model.host.linears().filter(|module| !module.is_head && config.quantize != Quantize::None);
-        let widened = linears.map(|module| module.weight.count() as u64 * (WIDE + value)).max().unwrap_or(0);
-        backward = backward.saturating_add(scores.max(widened));
-    }
-    kept.saturating_add(head.max(backward))
+    let logits = load.trained.min(model.rows_of_logits(backend)) as u64 * model.vocabulary() as u64;
+    let bytes_for_a_logit = match backend {
+        BackendKind::Cpu => 2 * WIDE,
+        BackendKind::Composed => value + 2 * WIDE,
+        BackendKind::Fused => value,
+    };
+    // The stream's trained tokens, and their gradient in parts and joined.
+    let head = of_tokens(3 * model.width()) + logits * bytes_for_a_logit;
+
+    let inner = || model.host.linears().filter(|module| !module.is_head);
+    let largest_quantized = inner()
+        .filter(|_| config.quantize != Quantize::None)
+        .map(|module| module.weight.count() as u64)
+        .max()
+        .unwrap_or(0);
+    // With checkpointing, a layer's backward pass first makes again what its forward pass would have kept.
+    let again = if config.gradient_checkpointing { of_tokens(layer) } else { 0 };
+    let backward = match backend {
+        // A backward pass makes about as much as its forward pass kept.
+        BackendKind::Cpu => of_tokens(layer),
+        BackendKind::Composed => {
+            let modules = model.graph().modules();
+            let heads = modules.iter().map(|module| match module.describe().operation {
+                Operation::Attention { heads, .. } => heads.query,
+                _ => 0,
+            });
+            let scores_each = load.padded * heads.max().unwrap_or(0);
+            let scores = (scores_each * queries_at_once(scores_each).min(load.longest)) as u64 * 2 * WIDE;
+            of_tokens(layer).saturating_mul(2).saturating_add(scores.max(largest_quantized * (WIDE + value)))
+        }
+        // The stream's gradient, and one linear layer's input, output and dequantised weight.
+        BackendKind::Fused => {
+            let widest = inner().map(|module| module.widths().0 + module.widths().1).max().unwrap_or(0);
+            of_tokens(model.width() + widest).saturating_add(largest_quantized * value)
+        }
+    };
+    kept.saturating_add(head.max(again.saturating_add(backward)))
 }
 
 /// Refuses a job that cannot fit, with the mildest settings under which it would, and the way to `insist`.

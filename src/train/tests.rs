@@ -7,7 +7,7 @@ use crate::{
     config::{Experiment, Quantize},
     infer::{Deck, Decoder},
     model::Model,
-    ops::{Compute, TRANSFERS},
+    ops::{Compute, transfers_to_host},
     testing::{case, experiment, is_alone},
 };
 
@@ -47,12 +47,12 @@ fn the_calls_and_transfers_of_a_portable_step_do_not_grow_with_its_rows() {
     let calls = [4, 16].map(|rows| {
         let job =
             Job::plan(&experiment("llama", &[&format!("train_batch_size={rows}")]), None, &mut |_| Ok(())).unwrap();
-        job.model.bind(&Compute::portable(&Device::Cpu, DType::BF16), Quantize::None, 0, &mut |_| Ok(())).unwrap();
+        job.model.bind(&Compute::composed(&Device::Cpu, DType::BF16), Quantize::None, 0, &mut |_| Ok(())).unwrap();
         let config = job.experiment.train.clone();
         let mut learner = Learner::new(job).unwrap();
-        let before = (number(), TRANSFERS.get());
+        let before = (number(), transfers_to_host());
         assert!(learner.step(&config, 0, false, &mut || Ok(())).unwrap().is_finite());
-        assert_eq!(TRANSFERS.get() - before.1, 1);
+        assert_eq!(transfers_to_host() - before.1, 1);
         number() - before.0
     });
     assert_eq!(calls[0], calls[1]);
@@ -66,16 +66,28 @@ fn nothing_else_in_a_step_reads_from_the_device() {
         ($($path:literal),*) => { [$(($path, include_str!(concat!("../", $path, ".rs")))),*] };
     }
     let step = sources![
-        "ops/portable/mod",
-        "ops/portable/attention",
-        "ops/tape",
-        "ops/linear",
-        "ops/norm",
-        "ops/attention",
-        "ops/activation",
-        "ops/dropout",
-        "ops/cuda",
-        "ops/matrix",
+        "ops/src/composed/mod",
+        "ops/src/composed/attention",
+        "ops/src/composed/lora",
+        "ops/src/backend",
+        "ops/src/tape",
+        "ops/src/gradients",
+        "ops/src/linear",
+        "ops/src/norm",
+        "ops/src/attention",
+        "ops/src/rope",
+        "ops/src/rows",
+        "ops/src/activation",
+        "ops/src/dropout",
+        "ops/src/indices",
+        "ops/src/matrix",
+        "ops/src/cuda/fused/mod",
+        "ops/src/cuda/fused/attention",
+        "ops/src/cuda/fused/elementwise",
+        "ops/src/cuda/fused/lora",
+        "ops/src/cuda/fused/matmul",
+        "ops/src/cuda/fused/norm",
+        "ops/src/cuda/fused/rows",
         "nn/linear",
         "nn/norm",
         "nn/attention",

@@ -36,13 +36,13 @@ impl Dora {
             return Ok(norms.clone());
         }
         let squares = self.base_squares.get().cloned().map_or_else(|| row_squares(weight), Ok)?;
-        let kernels = cx.compute().kernels();
+        let backend = &cx.compute().backend;
         let s = self.initial;
-        let a = self.factors.a.tensor()?.detach();
-        let b = self.factors.b.tensor()?.detach();
-        let crossed = kernels.product(&a.to_dtype(cx.compute().dtype)?, &weight.matrix()?.t()?, 2.0 * s, None)?;
-        let gram = kernels.product(&a, &(&a.t()?).into(), s * s, None)?;
-        let terms = kernels.product(&gram, &(&b.t()?).into(), 1.0, Some(crossed.to_dtype(DType::F32)?))?;
+        let a = self.factors.a.values()?;
+        let b = self.factors.b.values()?;
+        let crossed = backend.matmul(&a.to_dtype(cx.compute().dtype)?, &weight.matrix()?.t()?, 2.0 * s, None)?;
+        let gram = backend.matmul(&a, &(&a.t()?).into(), s * s, None)?;
+        let terms = backend.matmul(&gram, &(&b.t()?).into(), 1.0, Some(crossed.to_dtype(DType::F32)?))?;
         let norms = ((terms.t()? * b)?.sum(1)? + self.base_squares.get_or_init(|| squares))?.sqrt()?;
         Ok(kept.insert((version, norms)).1.clone())
     }
@@ -64,7 +64,7 @@ impl Delta for Dora {
         };
         // The gain goes into B, which is far smaller than the output.
         let b = self.factors.b.tensor()?.broadcast_mul(&gain.unsqueeze(1)?)?;
-        let term = LowRank { a: self.factors.a.tensor()?, b, scale: strength.scale, mask: None };
+        let term = LowRank { a: self.factors.a.operand()?, b, scale: strength.scale, mask: None };
         let low_rank = cx.tape.linear(&x, None, None, vec![term])?;
         let rescaled = gain.affine(slider, -slider)?;
         let rescaled = cx.tape.scale_columns(&unbiased, &rescaled)?;

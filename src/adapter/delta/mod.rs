@@ -14,10 +14,10 @@ use crate::{error::Result, graph::Parameter};
 
 /// ‖Wᵢ‖² for each output i, in f32.
 pub fn row_squares(weight: &Parameter) -> Result<Tensor> {
-    Ok(weight.matrix()?.widen(DType::F32)?.sqr()?.sum(1)?)
+    Ok(weight.matrix()?.to_dtype(DType::F32)?.sqr()?.sum(1)?)
 }
 
 /// A parameter's values, with no gradient, on the device of `beside`.
 fn values(parameter: &Parameter, beside: &Tensor) -> Result<Tensor> {
-    Ok(parameter.tensor()?.detach().to_device(beside.device())?)
+    Ok(parameter.values()?.to_device(beside.device())?)
 }

@@ -13,7 +13,7 @@ use super::grid::Point;
 use crate::{
     cli::Output,
     error::{Error, FileResult, Result},
-    model::device::VISIBLE,
+    model::gpu::VISIBLE,
     train::folder::{self, Record, Status},
 };
 

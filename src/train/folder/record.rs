@@ -15,6 +15,7 @@ use crate::{
     config::{Metric, show},
     error::{Result, refuse},
     files::{file_name, read_json, write_json},
+    model::kernel_check::KernelsUsed,
     text::near,
     train::{Job, metrics::last_step},
 };
@@ -48,6 +49,8 @@ pub struct Record {
     pub started: Timestamp,
     pub version: String,
     pub device: String,
+    /// The kernels that its latest writer used. The first release did not record them.
+    pub kernels: Option<KernelsUsed>,
     pub model_revision: Option<String>,
     pub data_hash: String,
     pub template_time: DateTime,
@@ -102,6 +105,7 @@ impl Record {
             started: Timestamp::now(),
             version: env!("CARGO_PKG_VERSION").into(),
             device: job.placement.to_string(),
+            kernels: job.model.compute().ok().map(KernelsUsed::of),
             model_revision: job.model.base.as_ref().and_then(|base| base.repo.revision()),
             data_hash: job.corpus.hash.clone(),
             template_time: job.corpus.now,

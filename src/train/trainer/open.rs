@@ -8,7 +8,10 @@ use crate::{
     config::{Setting, Timing, changes},
     error::{FileResult, Result, refuse},
     files::{self, Staged, write_whole},
-    model::MODULES,
+    model::{
+        MODULES,
+        kernel_check::{self, KernelsUsed},
+    },
     train::{
         Job, Plan, checkpoint,
         folder::{self, Claim, Record, Status, Worker},
@@ -57,8 +60,9 @@ impl Trainer {
         let claim = Claim::take(run)?;
         Staged::sweep(run)?;
         let device = job.placement.to_string();
+        let kernels = Some(KernelsUsed::of(job.model.compute()?));
         let worker = Some(Worker::this(socket));
-        let record = Record { status: Status::Running, error: None, device, worker, ..Record::read(run)? };
+        let record = Record { status: Status::Running, error: None, device, kernels, worker, ..Record::read(run)? };
         Self::open(run.into(), claim, Learner::new(job)?, record, overrides)
     }
 
@@ -83,7 +87,7 @@ impl Trainer {
         let (mut journal, warning) = Journal::open(&run, mark)?;
         notices.extend(warning);
         journal.withdraw(&edits)?;
-        for notice in &learner.job.notices {
+        for notice in learner.job.notices.iter().chain(&kernel_check::warnings(learner.job.model.compute()?)) {
             journal.log(notice);
         }
         let experiment = folder::experiment(&run)?.overridden(journal.made().iter().flat_map(Edit::settings))?;

@@ -1,43 +1,56 @@
-// What a CUDA kernel's source needs in order to compile for the CPU, and to be found by name.
+// What a CUDA kernel's source needs in order to compile for the CPU, and to be found by its name.
 #pragma once
-
-#define __device__ inline
-#define __host__
-#define __global__
-#define __forceinline__
-#define __shared__ static
 
 #include <cassert>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 
-#pragma push_macro("__device__")
+#include "launch.h"
+
 #undef __device__
-#define __device__
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cuda_fp8.h>
-#undef __device__
-#pragma pop_macro("__device__")
 #undef __forceinline__
-#define __forceinline__
+#undef __global__
+#undef __grid_constant__
 #undef __shared__
+#define __device__ inline
+#define __forceinline__
+#define __global__
+#define __grid_constant__
 #define __shared__ static
 
-extern uint3 threadIdx, blockIdx;
-extern dim3 blockDim, gridDim;
+inline void __syncthreads() { wait_for_block(); }
+inline void __syncwarp(unsigned = ~0u) {
+  run_as_warp([](void **) {}, nullptr);
+}
 
-// Lets each other thread of the block run up to its next barrier.
-void __syncthreads();
-// Gives what the thread at `lane ^ mask` gave.
-double exchange(double own, int mask);
+template <class T>
+T __shfl_xor_sync(unsigned, T own, int distance, int = 32) {
+  struct Exchange {
+    T given, got;
+    int distance;
+  } exchange = {own, own, distance};
+  run_as_warp(
+      [](void **lanes) {
+        for (int lane = 0; lane < 32; lane++) {
+          auto *own = static_cast<Exchange *>(lanes[lane]);
+          own->got = static_cast<Exchange *>(lanes[lane ^ own->distance])->given;
+        }
+      },
+      &exchange);
+  return exchange.got;
+}
 
-template <class T> T __shfl_xor_sync(unsigned, T own, int mask, int = 32) { return T(exchange(double(own), mask)); }
 template <class T> T atomicAdd(T *sum, T term) { return std::exchange(*sum, T(*sum + term)); }
 template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
+
+inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) { return (uint64_t(high) << 32 | low) >> shift % 32; }
+inline float __fdividef(float a, float b) { return a / b; }
 
 using std::isnan;
 inline double rsqrt(double x) { return 1 / std::sqrt(x); }
@@ -48,24 +61,26 @@ inline float normcdff(float x) { return normcdf(x); }
   template <class T> T name(T x) { return T(function(float(x))); }
 HALF(hexp, expf) HALF(hlog, logf) HALF(hsin, sinf) HALF(hcos, cosf) HALF(hsqrt, sqrtf)
 
-struct Kernel {
-  void (*function)();
-  // Calls it with the arguments as cuLaunchKernel has them.
-  void (*call)(void (*)(), void **);
-  bool has_barriers;
-};
-
-bool enlist(const char *name, Kernel);
-
-template <class... A, size_t... I> void unpack(void (*kernel)(A...), void **arguments, std::index_sequence<I...>) {
-  kernel(*static_cast<A *>(arguments[I])...);
+// A plain pointer has no size, so it counts as the rest of its allocation. A `Span` counts itself when it is copied.
+template <class T>
+void inspect_argument(const T &argument) {
+  if constexpr (std::is_pointer_v<T>) count_pointer(argument);
+  else [[maybe_unused]] T copy = argument;
 }
 
-template <class... A> Kernel kernel_of(void (*kernel)(A...), bool has_barriers) {
-  auto call = [](void (*kernel)(), void **arguments) {
-    unpack(reinterpret_cast<void (*)(A...)>(kernel), arguments, std::index_sequence_for<A...>());
+template <class... A, size_t... I>
+Kernel describe_kernel(const char *name, void (*function)(A...), std::index_sequence<I...>) {
+  auto call = [](void (*function)(), void **arguments) {
+    reinterpret_cast<void (*)(A...)>(function)(*static_cast<A *>(arguments[I])...);
   };
-  return {reinterpret_cast<void (*)()>(kernel), call, has_barriers};
+  auto inspect = [](void **arguments) { (inspect_argument(*static_cast<A *>(arguments[I])), ...); };
+  return {name, reinterpret_cast<void (*)()>(function), call, inspect};
 }
 
-#define KERNEL(name, has_barriers) static bool enlisted_##name = enlist(#name, kernel_of(name, has_barriers));
+template <class... A>
+bool register_function(const char *name, void (*function)(A...)) {
+  return register_kernel(describe_kernel(name, function, std::index_sequence_for<A...>()));
+}
+
+// For candle's kernels.
+#define REGISTER(name) static bool registered_##name = register_function(#name, name);

@@ -1,5 +1,73 @@
+// What the parts of the stand-in share: kernels and modules, the running thread, and the card's memory.
 #pragma once
-#include "kernel.h"
 
-const Kernel *find_kernel(const char *name);
-void launch(const Kernel *, dim3 grid, dim3 block, void **arguments);
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <cstddef>
+#include <string>
+
+struct Kernel {
+  const char *name;
+  void (*function)();
+  // Calls `function` with the arguments as cuLaunchKernel has them.
+  void (*call)(void (*function)(), void **arguments);
+  // Checks and counts the memory that those arguments point to.
+  void (*inspect)(void **arguments);
+  // The dynamic shared memory that it may be launched with.
+  size_t most_shared = 48 << 10;
+};
+
+inline float to_float(__nv_bfloat16 x) { return float(x); }
+// The toolkit's own conversion is slow on a CPU.
+inline float to_float(__half x) { return __builtin_bit_cast(_Float16, __half_raw(x).x); }
+
+// modules.cpp: what is registered belongs to the module that is being loaded.
+bool register_kernel(Kernel);
+bool register_global(const char *name, const void *address, size_t bytes);
+
+// launch.cpp
+extern uint3 threadIdx, blockIdx;
+extern dim3 blockDim, gridDim;
+void launch(const Kernel &, dim3 grid, dim3 block, size_t shared_bytes, void **arguments);
+// Whether a kernel has faulted. As on a card, nothing works after that.
+extern bool has_faulted;
+// Reports what the running kernel did wrong, and ends it.
+[[noreturn]] void fault(const char *format, ...);
+void wait_for_block();
+// Waits for the warp's 32 lanes, then calls `action` once with what each of them gave.
+void run_as_warp(void (*action)(void **lanes), void *own);
+void *dynamic_shared(size_t bytes);
+// Faults unless the bytes are in dynamic shared memory, and aligned to their number.
+void check_shared(const void *address, size_t bytes);
+void start_copy(void *to, const void *from, size_t bytes);
+void finish_copies();
+
+// memory.cpp
+extern const bool computes;
+extern bool is_inspecting, has_stray_span;
+extern size_t used_bytes;
+bool is_allocated(const void *address, size_t bytes);
+void count_span(const void *address, size_t bytes, int passes);
+void count_pointer(const void *address);
+void count_launch(const std::string &name);
+
+// cards.cpp: the card of the current context.
+size_t card_bytes();
+int card_capability();
+size_t card_shared_bytes();
+
+enum Status {
+  OK = 0,
+  INVALID_VALUE = 1,
+  OUT_OF_MEMORY = 2,
+  NO_DEVICE = 100,
+  INVALID_DEVICE = 101,
+  INVALID_IMAGE = 200,
+  INVALID_CONTEXT = 201,
+  NO_BINARY_FOR_GPU = 209,
+  FILE_NOT_FOUND = 301,
+  NOT_FOUND = 500,
+  ILLEGAL_ADDRESS = 700,
+};

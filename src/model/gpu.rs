@@ -1,0 +1,68 @@
+//! The GPUs that this process may use.
+//!
+//! CUDA says which cards there are, in which order, and what they can do, so every form of `CUDA_VISIBLE_DEVICES` and
+//! of `CUDA_DEVICE_ORDER` works. NVML is asked only for a card's load and free memory, by the card's UUID, because it
+//! can tell those without opening the card. Where it does not answer, as under MIG, CUDA gives the free memory.
+
+use std::sync::LazyLock;
+
+use nvml_wrapper::Nvml;
+use serde::{Deserialize, Serialize};
+
+use crate::ops::cuda::{self, AMPERE, Card};
+
+pub const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
+
+static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
+
+/// A card as it is now.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gpu {
+    /// Among the visible ones.
+    pub ordinal: usize,
+    pub name: String,
+    pub free: u64,
+    pub total: u64,
+    /// Percent of the time that it was busy, lately. It is 0 if NVML does not say.
+    pub load: u32,
+    pub has_bf16: bool,
+    /// Its compute capability, as major and minor version.
+    pub capability: (u32, u32),
+}
+
+impl Gpu {
+    pub fn of(card: &Card) -> Self {
+        let monitored = NVML.as_ref().and_then(|nvml| nvml.device_by_uuid(uuid(card)).ok());
+        let memory = monitored.as_ref().and_then(|device| device.memory_info().ok());
+        // A card that cannot even be opened has no memory to give.
+        let from_cuda = || (cuda::free_memory(card.ordinal).unwrap_or(0), card.total_bytes);
+        let (free, total) = memory.map_or_else(from_cuda, |memory| (memory.free, memory.total));
+        Self {
+            ordinal: card.ordinal,
+            name: card.name.clone(),
+            free,
+            total,
+            load: monitored.and_then(|device| device.utilization_rates().ok()).map_or(0, |rates| rates.gpu),
+            has_bf16: card.capability >= AMPERE,
+            capability: card.capability,
+        }
+    }
+}
+
+/// A card's UUID as NVML and `nvidia-smi` write it.
+pub fn uuid(card: &Card) -> String {
+    let hex = format!("{:032x}", u128::from_be_bytes(card.uuid));
+    format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
+}
+
+/// The driver's version, such as 580.65.06.
+pub fn driver() -> Option<String> {
+    NVML.as_ref()?.sys_driver_version().ok()
+}
+
+/// For a build without CUDA, which has only NVML to ask: the name of a card that it is leaving unused.
+pub fn unused_card() -> Option<String> {
+    let list = std::env::var(VISIBLE).unwrap_or_else(|_| "0".into());
+    let first = list.split(',').next().map(str::trim).filter(|first| !first.is_empty() && !first.starts_with('-'))?;
+    NVML.as_ref()?.device_by_index(first.parse().unwrap_or(0)).ok()?.name().ok()
+}

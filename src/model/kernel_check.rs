@@ -1,0 +1,132 @@
+//! Decides which fused CUDA kernels a card may use, and remembers that.
+//!
+//! A kernel is used only after it has agreed with its composed form on the card. The verdicts are cached for each card,
+//! driver, build and element type, so only the first start pays for the check. The cache is only a cache: if it cannot
+//! be read or written, the check runs again.
+
+use std::path::PathBuf;
+
+use candle_core::{DType, Device};
+use serde::{Deserialize, Serialize};
+
+use super::gpu;
+use crate::{
+    error::{Error, ErrorKind, Result},
+    files::{self, read_json, write_json},
+    ops::{
+        BackendKind, Compute,
+        agreement::Kernel,
+        cuda::{self, Card, FusedKernels, KernelCheck, Verdict},
+    },
+    random::Key,
+    text::{list, near},
+};
+
+/// A folder with `bf16.fatbin`, `f16.fatbin` and `f32.fatbin`, which take the place of the built-in kernels.
+const KERNEL_DIR: &str = "LORADECK_KERNEL_DIR";
+
+/// Whether verdicts that are cached are believed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Cached {
+    Trust,
+    /// Check again, except a kernel that has crashed, which would end this process's use of the card too.
+    Recheck,
+}
+
+/// The fused backend for an open card, with the composed form in place of each kernel that has not passed.
+pub fn checked_compute(device: &Device, card: &Card, dtype: DType, cached: Cached) -> Result<Compute> {
+    let folder = std::env::var_os(KERNEL_DIR).filter(|folder| !folder.is_empty());
+    let file = folder.map(|folder| files::absolute(folder).join(format!("{}.fatbin", dtype.as_str())));
+    let kernels = match FusedKernels::load(device, dtype, file.as_deref()).map_err(Error::from) {
+        Ok(kernels) => kernels,
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
+        Err(error) => {
+            let source = file.map_or("the built-in kernels".into(), |file| near(&file));
+            let reason = format!("cannot load {source}: {}", error.headline());
+            let checks =
+                Kernel::ALL.map(|kernel| KernelCheck { kernel, verdict: Verdict::Fails { reason: reason.clone() } });
+            return Ok(Compute { checks: checks.into(), ..Compute::composed(device, dtype) });
+        }
+    };
+    let cache = cache_file(card, dtype, file)?;
+    let stored: Vec<KernelCheck> = read_json(&cache).unwrap_or_default();
+    let mut checks = stored.clone();
+    checks.retain(|check| cached == Cached::Trust || matches!(check.verdict, Verdict::Crashes { .. }));
+    let mut crash = None;
+    for kernel in Kernel::ALL {
+        if crash.is_none() && checks.iter().all(|check| check.kernel != kernel) {
+            let verdict = kernels.check(kernel)?;
+            crash = matches!(verdict, Verdict::Crashes { .. }).then_some(kernel);
+            checks.push(KernelCheck { kernel, verdict });
+        }
+    }
+    let is_saved = checks == stored
+        || cache.parent().is_some_and(|folder| std::fs::create_dir_all(folder).is_ok())
+            && write_json(&cache, &checks).is_ok();
+    let Some(kernel) = crash else { return Ok(kernels.into_compute(checks)) };
+    let error = Error::failure(format!("the fused kernel `{kernel}` crashed the GPU's context in its check"));
+    Err(error.note(match is_saved {
+        true => "Start loradeck again: it will use that kernel's composed form from now on.",
+        false => "Start loradeck again with LORADECK_KERNELS=portable, which uses no fused kernel.",
+    }))
+}
+
+fn cache_file(card: &Card, dtype: DType, kernels: Option<PathBuf>) -> Result<PathBuf> {
+    let parts = [
+        gpu::uuid(card),
+        card.name.clone(),
+        format!("{:?} {}", gpu::driver(), cuda::driver_version()?),
+        cuda::build_id().into(),
+        files::digest(kernels)?,
+    ];
+    let key = parts.iter().fold(Key::default(), |key, part| key.named(part));
+    Ok(files::cache_home().join(format!("loradeck/kernels/{:016x}-{}.json", key.0, dtype.as_str())))
+}
+
+/// What is wrong with a kernel, as the rest of a sentence that begins with its name.
+pub fn fault(verdict: &Verdict) -> Option<String> {
+    match verdict {
+        Verdict::Agrees { .. } | Verdict::Unsupported => None,
+        Verdict::Disagrees { difference: Some(difference) } => {
+            Some(format!("differs from the composed form by {difference:.0e} of the largest value"))
+        }
+        Verdict::Disagrees { difference: None } => Some("gives values that are not finite".into()),
+        Verdict::Fails { reason } => Some(format!("does not run ({reason})")),
+        Verdict::Crashes { reason } => Some(format!("has crashed ({reason})")),
+    }
+}
+
+/// A warning for each fault that the check found, with the kernels that have it.
+pub fn warnings(compute: &Compute) -> Vec<String> {
+    let mut by_fault = indexmap::IndexMap::<_, Vec<_>>::new();
+    for check in compute.checks.iter() {
+        if let Some(fault) = fault(&check.verdict) {
+            by_fault.entry(fault).or_default().push(format!("`{}`", check.kernel));
+        }
+    }
+    let warning = |(fault, names): (String, Vec<String>)| {
+        let subject = if names.len() == 1 { "the fused kernel" } else { "each of the fused kernels" };
+        format!("{subject} {} {fault} on this GPU, so the slower composed form is used instead", list(names))
+    };
+    by_fault.into_iter().map(warning).collect()
+}
+
+/// Which kernels a run computes with, for run.json.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KernelsUsed {
+    backend: BackendKind,
+    /// The fused kernels that passed their check, and those that the composed form replaces. The names are text, so
+    /// that a record stays readable whichever kernels a release has.
+    fused: Vec<String>,
+    composed: Vec<String>,
+}
+
+impl KernelsUsed {
+    pub fn of(compute: &Compute) -> Self {
+        let names = |is_fused: bool| {
+            let checks = compute.checks.iter().filter(|check| check.verdict.agrees() == is_fused);
+            checks.map(|check| check.kernel.to_string()).collect()
+        };
+        Self { backend: compute.kind, fused: names(true), composed: names(false) }
+    }
+}

@@ -1,0 +1,172 @@
+// What all the kernels share: the element type, how a kernel is declared, vector loads and stores, and warp sums.
+#pragma once
+
+#include <hardware.cuh>
+
+#include <type_traits>
+
+using bf16 = __nv_bfloat16;
+using f16 = __half;
+using f32 = float;
+
+// How a kernel is launched. The host reads this from the module, so tile sizes can be tuned with nvcc alone.
+struct Geometry {
+  unsigned threads;
+  unsigned shared_bytes;
+  // How much of the work a block takes in x, y and z. Each kernel says what its work is.
+  unsigned tile_x = 1, tile_y = 1, tile_z = 1;
+};
+
+#define JOIN(name, type) loradeck_##name##_##type
+#define SYMBOL(name, type) JOIN(name, type)
+// Begins the definition of the kernel `loradeck_NAME_TYPE`, given a constant `Geometry` and the parameters.
+#define KERNEL(name, geometry, ...) \
+  EXPORT_KERNEL(SYMBOL(name, ELEMENT), SYMBOL(name##_geometry, ELEMENT), geometry, __VA_ARGS__)
+
+#define INLINE static __device__ __forceinline__
+
+template <class T> using In = Span<const T, 1>;
+template <class T> using Out = Span<T, 1>;
+template <class T> using InOut = Span<T, 2>;
+
+using Element = ELEMENT;
+constexpr bool IS_F32 = std::is_same_v<Element, float>;
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffff;
+constexpr float LOG2_E = 1.4426950408889634f;
+
+// Most kernels give each thread this many neighbouring elements, which are 16 bytes in a 16-bit type.
+constexpr int VECTOR = 8;
+// For a kernel whose work in x is elements, with one vector for each thread.
+constexpr Geometry ELEMENTWISE = {256, 0, 256 * VECTOR};
+// For a kernel whose work is rows in x and their columns in y, with one vector for each thread.
+constexpr Geometry ROWWISE = {128, 0, 1, 128 * VECTOR};
+
+INLINE size_t elementwise_index() { return (size_t(blockIdx.x) * ELEMENTWISE.threads + threadIdx.x) * VECTOR; }
+INLINE int rowwise_column() { return (blockIdx.y * ROWWISE.threads + threadIdx.x) * VECTOR; }
+
+// How many elements of the vector at `index` lie within `size`.
+INLINE int elements_left(size_t index, size_t size) {
+  return index >= size ? 0 : size - index < VECTOR ? int(size - index) : VECTOR;
+}
+
+// Two neighbouring elements in registers. In a 16-bit type they share one, with the first in its low half.
+template <class T> using PairOf = std::conditional_t<sizeof(T) == 2, uint32_t, float2>;
+using Pair = PairOf<Element>;
+
+template <class T>
+INLINE PairOf<T> pack(float first, float second) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    __nv_bfloat162_raw raw = __floats2bfloat162_rn(first, second);
+    return raw.x | uint32_t(raw.y) << 16;
+  } else if constexpr (std::is_same_v<T, f16>) {
+    __half2_raw raw = __floats2half2_rn(first, second);
+    return raw.x | uint32_t(raw.y) << 16;
+  } else {
+    return {first, second};
+  }
+}
+
+template <class T>
+INLINE float2 unpack(PairOf<T> pair) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  } else if constexpr (std::is_same_v<T, f16>) {
+    return {__half2float(__half_raw{uint16_t(pair)}), __half2float(__half_raw{uint16_t(pair >> 16)})};
+  } else {
+    return pair;
+  }
+}
+
+// N neighbouring elements as they are stored, which one instruction loads or stores, or two for eight in f32.
+template <class T, int N>
+struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Packed {
+  PairOf<T> pairs[N / 2];
+};
+
+// N values to compute with.
+template <int N>
+struct Floats {
+  float values[N];
+
+  __device__ float &operator[](int index) { return values[index]; }
+  __device__ float operator[](int index) const { return values[index]; }
+};
+using Vector = Floats<VECTOR>;
+
+template <class T, int N>
+INLINE Packed<T, N> pack(const Floats<N> &floats) {
+  Packed<T, N> packed;
+#pragma unroll
+  for (int i = 0; i < N / 2; i++) packed.pairs[i] = pack<T>(floats[2 * i], floats[2 * i + 1]);
+  return packed;
+}
+
+template <class T, int N>
+INLINE Floats<N> unpack(const Packed<T, N> &packed) {
+  Floats<N> floats;
+#pragma unroll
+  for (int i = 0; i < N / 2; i++) {
+    float2 pair = unpack<T>(packed.pairs[i]);
+    floats[2 * i] = pair.x, floats[2 * i + 1] = pair.y;
+  }
+  return floats;
+}
+
+INLINE bool is_aligned(const void *address, size_t bytes) { return reinterpret_cast<size_t>(address) % bytes == 0; }
+
+// Loads N elements that lie `stride` apart from `index` on. Only the first `count` exist, and the rest are zero.
+// `count` may be any number. Whole, aligned vectors are fast, and all others still work.
+template <int N = VECTOR, class Stored, int PASSES, class T = std::remove_const_t<Stored>>
+INLINE Packed<T, N> load_packed(const Span<Stored, PASSES> &span, size_t index, int count, int stride = 1) {
+  if (stride == 1 && count >= N && is_aligned(span.data + index, alignof(Packed<T, N>))) {
+    return *reinterpret_cast<const Packed<T, N> *>(span.at(index, N));
+  }
+  Floats<N> floats;
+#pragma unroll
+  for (int i = 0; i < N; i++) floats[i] = i < count ? float(*span.at(index + size_t(i) * stride, 1)) : 0.0f;
+  return pack<T>(floats);
+}
+
+// Loads as `load_packed` does, and converts to f32.
+template <int N = VECTOR, class Stored, int PASSES>
+INLINE Floats<N> load(const Span<Stored, PASSES> &span, size_t index, int count, int stride = 1) {
+  return unpack(load_packed<N>(span, index, count, stride));
+}
+
+// Stores the first `count` of N values from `index` on. `count` may be any number.
+template <int N, class T, int PASSES>
+INLINE void store(const Span<T, PASSES> &span, size_t index, int count, const Floats<N> &floats) {
+  if (count >= N && is_aligned(span.data + index, alignof(Packed<T, N>))) {
+    *reinterpret_cast<Packed<T, N> *>(span.at(index, N)) = pack<T>(floats);
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < N; i++) {
+    if (i < count) *span.at(index + i, 1) = T(floats[i]);
+  }
+}
+
+INLINE Vector add(Vector a, const Vector &b) {
+#pragma unroll
+  for (int i = 0; i < VECTOR; i++) a[i] += b[i];
+  return a;
+}
+
+// Each lane gets the sum over its aligned group of `LANES` lanes. The whole warp must call it.
+template <int LANES = WARP>
+INLINE float lane_sum(float value) {
+#pragma unroll
+  for (int distance = LANES / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+  return value;
+}
+
+// Each lane gets the maximum over its aligned group of `LANES` lanes. The whole warp must call it.
+template <int LANES = WARP>
+INLINE float lane_max(float value) {
+#pragma unroll
+  for (int distance = LANES / 2; distance > 0; distance /= 2) {
+    value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  }
+  return value;
+}

@@ -1,0 +1,73 @@
+// Cross-entropy of logits [rows, vocabulary], with a block for each row. The work is rows.
+//
+// One pass keeps a running maximum and sum. In training, a second pass overwrites the logits with their gradient.
+#pragma once
+
+#include "common.cuh"
+
+constexpr int LOSS_WARPS = 16;
+
+struct LossPartials {
+  float largest[LOSS_WARPS], sums[LOSS_WARPS];
+};
+
+constexpr Geometry LOSS_GEOMETRY = {LOSS_WARPS * WARP, sizeof(LossPartials)};
+
+// e^(x − largest), which is 0 for x = −∞ even if nothing larger has been seen.
+INLINE float relative_exp(float x, float largest) { return x == -INFINITY ? 0.0f : fast_exp2((x - largest) * LOG2_E); }
+
+// A row's softmax is e^(logit − largest) / sum.
+struct Softmax {
+  float largest, sum;
+};
+
+// Writes the row's loss. It ends with a barrier, after which no thread reads another thread's logits.
+template <class Logits>
+INLINE Softmax row_loss(const Logits &logits, int width, uint32_t target, const Out<float> &losses) {
+  size_t start = size_t(blockIdx.x) * width;
+  float target_logit = target < uint32_t(width) ? float(*logits.at(start + target, 1)) : NAN;
+  float largest = -INFINITY, sum = 0.0f;
+#pragma unroll 2
+  for (int column = threadIdx.x * VECTOR; column < width; column += LOSS_GEOMETRY.threads * VECTOR) {
+    Vector x = load(logits, start + column, width - column);
+    float most = largest;
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++) most = fmaxf(most, x[i] = column + i < width ? x[i] : -INFINITY);
+    sum *= relative_exp(largest, most);
+    largest = most;
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++) sum += relative_exp(x[i], largest);
+  }
+  auto &partials = shared_memory<LossPartials>();
+  float warp_largest = lane_max(largest), warp_sum = lane_sum(sum * relative_exp(largest, warp_largest));
+  if (threadIdx.x % WARP == 0) {
+    partials.largest[threadIdx.x / WARP] = warp_largest, partials.sums[threadIdx.x / WARP] = warp_sum;
+  }
+  __syncthreads();
+  Softmax row = {-INFINITY, 0.0f};
+  for (int warp = 0; warp < LOSS_WARPS; warp++) row.largest = fmaxf(row.largest, partials.largest[warp]);
+  for (int warp = 0; warp < LOSS_WARPS; warp++) row.sum += partials.sums[warp] * relative_exp(partials.largest[warp], row.largest);
+  if (threadIdx.x == 0) *losses.at(blockIdx.x, 1) = row.largest - target_logit + logf(row.sum);
+  return row;
+}
+
+KERNEL(cross_entropy, LOSS_GEOMETRY, In<Element> logits, In<uint32_t> targets, Out<float> losses, int width) {
+  row_loss(logits, width, *targets.at(blockIdx.x, 1), losses);
+}
+
+// Also overwrites the logits with weight · (softmax − one-hot).
+KERNEL(cross_entropy_gradient, LOSS_GEOMETRY, InOut<Element> logits, In<uint32_t> targets, Out<float> losses, int width,
+       float weight) {
+  uint32_t target = *targets.at(blockIdx.x, 1);
+  Softmax row = row_loss(logits, width, target, losses);
+  size_t start = size_t(blockIdx.x) * width;
+  float factor = weight / row.sum;
+  for (int column = threadIdx.x * VECTOR; column < width; column += LOSS_GEOMETRY.threads * VECTOR) {
+    Vector x = load(logits, start + column, width - column);
+#pragma unroll
+    for (int i = 0; i < VECTOR; i++) {
+      x[i] = factor * relative_exp(x[i], row.largest) - (uint32_t(column + i) == target ? weight : 0.0f);
+    }
+    store(logits, start + column, width - column, x);
+  }
+}

@@ -1,0 +1,153 @@
+//! The operations that a device provides.
+//!
+//! Every method's default body composes candle calls or simpler methods. A backend overrides what it can do faster,
+//! and the default stays as its test oracle and its fallback. Methods take and give tensors that no autograd follows.
+//! A result is in storage of its own, unless the method takes a tensor by value, whose storage it may then reuse.
+
+use candle_core::{DType, Device, Result, Tensor};
+
+use crate::{
+    Activation, AdamStep, Angles, Heads, Mask, Matrix, Moments, NormWeights, Packing, Selection,
+    attention::Attended,
+    composed,
+    lora::{LoraExpansion, LoraGradient, LoraProjection},
+    rope::Direction,
+};
+
+pub trait Backend: Send + Sync {
+    /// `onto + scale·a·b` for `a: [m, k]` and `b: [k, n]`, in `a`'s type.
+    fn matmul(&self, a: &Tensor, b: &Matrix, scale: f32, onto: Option<Tensor>) -> Result<Tensor> {
+        composed::matmul(a, b, scale, onto)
+    }
+
+    /// The sum of two tensors of one shape.
+    fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        a + b
+    }
+
+    /// Adds `term` to `sum` in place. Both are in f32, and `sum` is contiguous.
+    fn accumulate(&self, sum: &Tensor, term: &Tensor) -> Result<()> {
+        sum.slice_set(&(sum + term)?, 0, 0)
+    }
+
+    /// `[count, n]`, each row of which is `row: [n]`.
+    fn repeat(&self, row: &Tensor, count: usize) -> Result<Tensor> {
+        row.broadcast_left(count)?.force_contiguous()
+    }
+
+    /// The rows of `x: [n, width]` at the u32 indices `rows`, which may repeat.
+    fn select_rows(&self, x: &Tensor, rows: &Tensor) -> Result<Tensor> {
+        x.contiguous()?.index_select(rows, 0)
+    }
+
+    /// The gradient of [`Self::select_rows`]: for each row of its input, the sum of the rows of `dy` that came from it.
+    fn select_rows_backward(&self, dy: &Tensor, selection: &Selection) -> Result<Tensor> {
+        composed::select_rows_backward(dy, selection)
+    }
+
+    /// A copy of `width` columns of `x` from `start` on, along its last dimension.
+    fn copy_columns(&self, x: &Tensor, start: usize, width: usize) -> Result<Tensor> {
+        x.narrow(x.rank().saturating_sub(1), start, width)?.force_contiguous()
+    }
+
+    /// Zeroes what the mask drops of `x: [tokens, width]`, and scales up the rest. It is its own backward pass.
+    fn dropout(&self, x: &Tensor, mask: &Mask) -> Result<Tensor> {
+        x * mask.factors_like(x)?
+    }
+
+    /// Each job's `[tokens, rank]` result. All the jobs have the same tokens.
+    fn lora_project(&self, jobs: &[LoraProjection]) -> Result<Vec<Tensor>> {
+        jobs.iter().map(|job| composed::lora_project(self, job)).collect()
+    }
+
+    /// Each job's `[tokens, width]` result, in `dtype`.
+    fn lora_expand(&self, tokens: usize, dtype: DType, jobs: &[LoraExpansion]) -> Result<Vec<Tensor>> {
+        jobs.iter().map(|job| composed::lora_expand(self, tokens, dtype, job)).collect()
+    }
+
+    /// Adds each job's product to its sum. All the jobs have the same tokens, and no two have the same sum.
+    fn lora_gradients(&self, jobs: &[LoraGradient]) -> Result<()> {
+        jobs.iter().try_for_each(|job| composed::lora_gradient(self, job))
+    }
+
+    /// Normalises each run of the weight's length in `x`: a whole row, or one head of it.
+    fn norm(&self, x: &Tensor, norm: &NormWeights) -> Result<Tensor> {
+        composed::norm(x, norm)
+    }
+
+    /// `x + residual`, and that sum's norm.
+    fn add_and_norm(&self, x: &Tensor, residual: &Tensor, norm: &NormWeights) -> Result<[Tensor; 2]> {
+        let sum = self.add(x, residual)?;
+        let normed = self.norm(&sum, norm)?;
+        Ok([sum, normed])
+    }
+
+    /// The gradient of a norm's input `x`, plus any gradient that `x` has had `earlier`.
+    fn norm_backward(&self, x: &Tensor, norm: &NormWeights, dy: &Tensor, earlier: Option<&Tensor>) -> Result<Tensor> {
+        composed::norm_backward(x, norm, dy, earlier)
+    }
+
+    /// The rotary angles of a packing's tokens. `frequencies` has one for each pair of a head's elements.
+    fn rope_angles(&self, frequencies: &[f32], packing: &Packing, device: &Device) -> Result<Angles> {
+        composed::rope_angles(frequencies, packing, device)
+    }
+
+    /// Turns each head of q and of k, which are `[tokens, heads·size]`, by its token's angles.
+    fn rope(&self, [q, k]: [&Tensor; 2], angles: &Angles, direction: Direction) -> Result<[Tensor; 2]> {
+        composed::rope([q, k], angles, direction)
+    }
+
+    /// Causal attention within each row of the packing, for `q: [tokens, query heads·size]`. k and v are
+    /// `[past + tokens, key heads·size]`.
+    fn attention(&self, qkv: [&Tensor; 3], heads: Heads, packing: &Packing) -> Result<Attended> {
+        Ok(Attended { y: composed::attention::forward(qkv, heads, packing)?, log_sums: None })
+    }
+
+    /// The gradients of q, k and v, given what [`Self::attention`] gave for a packing with no past.
+    fn attention_backward(
+        &self,
+        qkv: [&Tensor; 3],
+        heads: Heads,
+        packing: &Packing,
+        attended: &Attended,
+        dy: &Tensor,
+    ) -> Result<[Tensor; 3]> {
+        composed::attention::backward(qkv, heads, packing, &attended.y, dy)
+    }
+
+    /// `f(x)`, times `up` if that is given.
+    fn activate(&self, f: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
+        composed::activate(f, x, up)
+    }
+
+    /// The gradient of `x` in `f(x)`.
+    fn activate_backward(&self, f: Activation, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
+        dy * composed::slope(f, x)?
+    }
+
+    /// The gradients of `gate` and of `up` in `f(gate)·up`.
+    fn gated_backward(&self, f: Activation, gate: Tensor, up: Tensor, dy: &Tensor) -> Result<[Tensor; 2]> {
+        Ok([((dy * composed::slope(f, &gate)?)? * up)?, composed::activate(f, &gate, Some(dy))?])
+    }
+
+    /// The f32 loss of each row of `logits: [rows, vocabulary]`, given its u32 target. With a `weight`, it also gives
+    /// the gradient of `weight · Σ loss` by the logits.
+    fn cross_entropy(&self, logits: Tensor, targets: &Tensor, weight: Option<f32>) -> Result<(Tensor, Option<Tensor>)> {
+        composed::cross_entropy(&logits, targets, weight)
+    }
+
+    /// Σx of an f32 tensor, as a tensor of one element.
+    fn sum(&self, x: &Tensor) -> Result<Tensor> {
+        x.flatten_all()?.sum_keepdim(0)
+    }
+
+    /// Σx² of an f32 tensor, as a tensor of one element.
+    fn sum_of_squares(&self, x: &Tensor) -> Result<Tensor> {
+        composed::sum_of_squares(x)
+    }
+
+    /// One AdamW update of the flat f32 buffers, in place.
+    fn adamw(&self, state: &Moments, gradient: &Tensor, step: &AdamStep) -> Result<()> {
+        composed::adamw(state, gradient, step)
+    }
+}

@@ -1,0 +1,125 @@
+//! The kernels that treat each row by itself.
+
+use super::simd::{dot, exp, sigmoid, sum, sum_pairs, vectorised};
+use crate::{Activation, AdamStep, NormSpec};
+
+/// The row's mean (0 for RMS norm), and 1/√(variance + ε).
+#[inline(always)]
+fn statistics(x: &[f32], spec: NormSpec) -> (f32, f32) {
+    let mean = if spec.centred { sum(x) / x.len() as f32 } else { 0.0 };
+    let variance = sum_pairs(x, x, |x, _| (x - mean) * (x - mean)) / x.len() as f32;
+    (mean, (variance + spec.epsilon).sqrt().recip())
+}
+
+pub fn norm(x: &[f32], weight: &[f32], spec: NormSpec, y: &mut [f32]) {
+    vectorised!({
+        let (mean, factor) = statistics(x, spec);
+        y.iter_mut().zip(x).zip(weight).for_each(|((y, x), weight)| *y = (x - mean) * factor * weight);
+    });
+}
+
+/// With n the normalised x, r the factor that made it, and g = dy·weight: dx = r·(g − n·mean(g·n) − [mean g]).
+pub fn norm_backward(x: &[f32], weight: &[f32], spec: NormSpec, dy: &[f32], dx: &mut [f32]) {
+    vectorised!({
+        let ((mean, factor), count) = (statistics(x, spec), x.len() as f32);
+        dx.iter_mut().zip(dy).zip(weight).for_each(|((g, dy), weight)| *g = dy * weight);
+        let along = sum_pairs(dx, x, |g, x| g * (x - mean)) * factor * factor / count;
+        let shift = if spec.centred { sum(dx) / count } else { 0.0 };
+        dx.iter_mut().zip(x).for_each(|(g, x)| *g = factor * (*g - (x - mean) * along - shift));
+    });
+}
+
+pub fn add_to(sum: &mut [f32], term: &[f32]) {
+    vectorised!(sum.iter_mut().zip(term).for_each(|(sum, term)| *sum += term));
+}
+
+/// Turns each head of one token. `sign` is the factor on the sines.
+pub fn rope(x: &[f32], cos: &[f32], sin: &[f32], sign: f32, y: &mut [f32]) {
+    let (half, sin) = (cos.len(), &sin[..cos.len()]);
+    vectorised!(for (x, y) in x.chunks_exact(2 * half).zip(y.chunks_exact_mut(2 * half)) {
+        let ((x1, x2), (y1, y2)) = (x.split_at(half), y.split_at_mut(half));
+        for i in 0..half {
+            let sin = sign * sin[i];
+            (y1[i], y2[i]) = (x1[i] * cos[i] - x2[i] * sin, x2[i] * cos[i] + x1[i] * sin);
+        }
+    });
+}
+
+/// Runs `$body` with `$curve` bound to the function's (value, slope), in a loop compiled for that function alone.
+macro_rules! with_curve {
+    ($f:expr, $curve:ident => $body:expr) => {
+        with_curve!(@ $f, $curve, $body, Relu Silu Gelu GeluTanh Tanh Sigmoid)
+    };
+    (@ $f:expr, $curve:ident, $body:expr, $($name:ident)*) => {
+        match $f {
+            $(Activation::$name => vectorised!({
+                #[inline(always)]
+                fn $curve(x: f32) -> (f32, f32) {
+                    curve(Activation::$name, x)
+                }
+                $body
+            }),)*
+        }
+    };
+}
+
+#[inline(always)]
+fn curve(f: Activation, x: f32) -> (f32, f32) {
+    match f {
+        Activation::Relu => (if x < 0.0 { 0.0 } else { x }, f32::from(u8::from(x > 0.0))),
+        Activation::Silu => {
+            let s = sigmoid(x);
+            (x * s, s * (1.0 + x * (1.0 - s)))
+        }
+        Activation::Gelu => {
+            let below = 0.5 + 0.5 * candle_core::cpu::erf::erf_f32(x * std::f32::consts::FRAC_1_SQRT_2);
+            (x * below, below + x * Activation::NORMAL_PEAK * exp(-0.5 * x * x))
+        }
+        Activation::GeluTanh => {
+            let (c, d) = Activation::GELU_TANH;
+            let s = sigmoid(x * (c + d * x * x));
+            (x * s, s * (1.0 + x * (1.0 - s) * (c + 3.0 * d * x * x)))
+        }
+        Activation::Tanh => (x.tanh(), 1.0 - x.tanh().powi(2)),
+        Activation::Sigmoid => (sigmoid(x), sigmoid(x) * (1.0 - sigmoid(x))),
+    }
+}
+
+pub fn activate(f: Activation, x: &[f32], up: Option<&[f32]>, y: &mut [f32]) {
+    with_curve!(f, at => {
+        for (y, &x) in y.iter_mut().zip(x) {
+            *y = at(x).0;
+        }
+        y.iter_mut().zip(up.unwrap_or_default()).for_each(|(y, up)| *y *= up);
+    });
+}
+
+pub fn activate_backward(f: Activation, x: &[f32], up: Option<&[f32]>, dy: &[f32], dx: &mut [f32], d_up: &mut [f32]) {
+    with_curve!(f, at => match up {
+        Some(up) => {
+            for ((dx, d_up), ((&x, up), dy)) in dx.iter_mut().zip(d_up).zip(x.iter().zip(up).zip(dy)) {
+                let (value, slope) = at(x);
+                (*dx, *d_up) = (dy * up * slope, dy * value);
+            }
+        }
+        None => {
+            for ((dx, &x), dy) in dx.iter_mut().zip(x).zip(dy) {
+                *dx = dy * at(x).1;
+            }
+        }
+    });
+}
+
+pub fn sum_of_squares(x: &[f32]) -> f64 {
+    x.chunks(4096).map(|run| f64::from(vectorised!(dot(run, run)))).sum()
+}
+
+pub fn adamw([values, first, second]: [&mut [f32]; 3], gradient: &[f32], step: &AdamStep, keep: f32) {
+    let [scale, beta1, rest1, beta2, rest2, rate, unbias, epsilon, _] = step.factors();
+    vectorised!(for (((w, m), v), g) in values.iter_mut().zip(first).zip(second).zip(gradient) {
+        let g = g * scale;
+        *m = beta1 * *m + rest1 * g;
+        *v = beta2 * *v + rest2 * g * g;
+        *w = keep * *w - rate * *m / (v.sqrt() * unbias + epsilon);
+    });
+}

@@ -1,0 +1,144 @@
+//! Arithmetic written so that the compiler vectorises it, for whichever instructions this processor has.
+
+/// Compiles an expression once for each instruction set, and runs the best. What it calls must be inlined.
+macro_rules! vectorised {
+    ($body:expr) => {
+        $crate::cpu::simd::dispatch(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(super) use vectorised;
+
+/// The bound makes the closure a plain `FnOnce`. One that could be called twice would be reached through a shim, which
+/// is not always inlined, and is then compiled for no vector instructions but the baseline's.
+#[inline(always)]
+pub fn dispatch<T>(body: impl FnOnce() -> T) -> T {
+    pulp::Arch::new().dispatch(body)
+}
+
+/// The values in a vector of this processor.
+pub fn lanes() -> usize {
+    struct Lanes;
+    impl pulp::WithSimd for Lanes {
+        type Output = usize;
+
+        fn with_simd<S: pulp::Simd>(self, _: S) -> usize {
+            S::F32_LANES
+        }
+    }
+    pulp::Arch::new().dispatch(Lanes)
+}
+
+/// The instructions that the kernels use on this processor.
+pub fn vector_instructions() -> &'static str {
+    match lanes() {
+        16 => "AVX-512",
+        8 => "AVX2",
+        4 => "NEON",
+        _ => "no vector instructions",
+    }
+}
+
+/// Independent running sums: enough to fill the widest vector, or to hide the latency of narrower ones.
+const LANES: usize = 32;
+
+/// Σ term(aᵢ, bᵢ).
+#[inline(always)]
+pub fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
+    let (a, a_rest) = a.as_chunks::<LANES>();
+    let (b, b_rest) = b.as_chunks::<LANES>();
+    let mut sums = [0.0; LANES];
+    for (a, b) in a.iter().zip(b) {
+        for lane in 0..LANES {
+            sums[lane] += term(a[lane], b[lane]);
+        }
+    }
+    for ((sum, &a), &b) in sums.iter_mut().zip(a_rest).zip(b_rest) {
+        *sum += term(a, b);
+    }
+    fold(sums, |a, b| a + b)
+}
+
+#[inline(always)]
+fn fold(mut lanes: [f32; LANES], join: impl Fn(f32, f32) -> f32) -> f32 {
+    for half in [16, 8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] = join(lanes[lane], lanes[lane + half]);
+        }
+    }
+    lanes[0]
+}
+
+#[inline(always)]
+pub fn sum(values: &[f32]) -> f32 {
+    sum_pairs(values, values, |value, _| value)
+}
+
+#[inline(always)]
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    sum_pairs(a, b, |a, b| a * b)
+}
+
+#[inline(always)]
+fn max(values: &[f32]) -> f32 {
+    let larger = |a: f32, b: f32| if a > b { a } else { b };
+    let (chunks, rest) = values.as_chunks::<LANES>();
+    let mut most = [f32::NEG_INFINITY; LANES];
+    for chunk in chunks {
+        for lane in 0..LANES {
+            most[lane] = larger(most[lane], chunk[lane]);
+        }
+    }
+    for (most, &value) in most.iter_mut().zip(rest) {
+        *most = larger(*most, value);
+    }
+    fold(most, larger)
+}
+
+/// eˣ to two parts in 10⁷, as 2ⁿ·eʳ with |r| ≤ ln 2 / 2. NaN stays NaN.
+///
+/// It is flat beyond ±60. Nothing here can tell 10⁻²⁶ from 0, and smaller values would breed subnormal numbers, which
+/// many processors handle a hundred times more slowly.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    /// Adding 1.5·2²³ leaves the nearest integer in the low bits.
+    const ROUND: f32 = 12_582_912.0;
+    /// ln 2 in two parts, the first short enough that n times it is exact.
+    const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
+    let x = x.clamp(-60.0, 60.0);
+    let shifted = x * std::f32::consts::LOG2_E + ROUND;
+    let n = shifted - ROUND;
+    let r = x - n * LN_2.0 - n * LN_2.1;
+    let series =
+        1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
+    series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+/// Replaces scores by `weight` times their softmax, and gives log Σeˣ.
+#[inline(always)]
+pub fn softmax(scores: &mut [f32], weight: f32) -> f32 {
+    let most = max(scores);
+    scores.iter_mut().for_each(|score| *score = exp(*score - most));
+    let total = sum(scores);
+    let factor = weight / total;
+    scores.iter_mut().for_each(|score| *score *= factor);
+    most + total.ln()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn exp_is_accurate_and_keeps_nan() {
+        for x in (-5900..5900).map(|step| step as f32 / 100.0) {
+            assert!((f64::from(super::exp(x)) / f64::from(x).exp() - 1.0).abs() < 3e-7, "at {x}");
+        }
+        assert!(super::exp(f32::NAN).is_nan());
+    }
+}

@@ -1,0 +1,111 @@
+//! The check that a fused kernel must pass on a card before it is used there.
+//!
+//! Each kernel runs by itself on small, awkward shapes, and is compared with the composed form in f32 on the same card.
+//! The backend then uses the kernels that agreed, and the composed form of the others.
+
+use std::{path::Path, sync::Arc};
+
+use candle_core::{DType, Device, Error, Result};
+use serde::{Deserialize, Serialize};
+
+use super::{driver::Module, fused::Fused, is_out_of_memory, launch::TooLittleSharedMemory};
+use crate::{
+    BackendKind, Compute,
+    agreement::{self, Kernel},
+};
+
+/// How one kernel did.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KernelCheck {
+    pub kernel: Kernel,
+    #[serde(flatten)]
+    pub verdict: Verdict,
+}
+
+/// A `difference` is the largest one from the composed form, relative to that form's largest value.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "verdict", rename_all = "snake_case")]
+pub enum Verdict {
+    Agrees {
+        difference: f32,
+    },
+    /// The difference is `None` if the kernel gave a value that is not finite.
+    Disagrees {
+        difference: Option<f32>,
+    },
+    /// It could not be loaded or launched.
+    Fails {
+        reason: String,
+    },
+    /// It faulted, and nothing more will run on the card in this process.
+    Crashes {
+        reason: String,
+    },
+    /// It needs more shared memory than this card has, which is no fault of the kernel's.
+    Unsupported,
+}
+
+impl Verdict {
+    /// Whether the kernel is used.
+    pub fn agrees(&self) -> bool {
+        matches!(self, Self::Agrees { .. })
+    }
+
+    /// Whether something is wrong with the kernel.
+    pub fn is_fault(&self) -> bool {
+        !self.agrees() && *self != Self::Unsupported
+    }
+
+    /// Compares one kernel of a `candidate` with the composed form on the same device. An error is one that says
+    /// nothing about the candidate: the memory is full, or the composed form itself fails.
+    pub fn of(kernel: Kernel, candidate: &Compute) -> Result<Self> {
+        let expected = agreement::run(kernel, &Compute::composed(&candidate.device, DType::F32), 0)?;
+        Ok(match agreement::run(kernel, candidate, 0) {
+            Ok(found) => {
+                let difference = agreement::differences(&expected, &found).map(|(_, gap)| gap).fold(0.0, f32::max);
+                match difference < agreement::fused_tolerance(candidate.dtype) {
+                    true => Self::Agrees { difference },
+                    false => Self::Disagrees { difference: Some(difference).filter(|gap| gap.is_finite()) },
+                }
+            }
+            Err(Error::Cuda(error)) if error.is::<TooLittleSharedMemory>() => Self::Unsupported,
+            Err(error) if is_out_of_memory(&error) => return Err(error),
+            Err(error) if candidate.device.synchronize().is_err() => Self::Crashes { reason: first_line(&error) },
+            Err(error) => Self::Fails { reason: first_line(&error) },
+        })
+    }
+}
+
+fn first_line(error: &Error) -> String {
+    error.to_string().lines().next().unwrap_or_default().into()
+}
+
+/// The fused kernels for one element type, loaded on a card and not yet trusted.
+pub struct FusedKernels {
+    module: Arc<Module>,
+    device: Device,
+    dtype: DType,
+}
+
+impl FusedKernels {
+    /// Loads the kernels that were built in, or else a `file` that was compiled from kernels/module.cu.
+    pub fn load(device: &Device, dtype: DType, file: Option<&Path>) -> Result<Self> {
+        Ok(Self { module: Module::load(device, dtype, file)?.into(), device: device.clone(), dtype })
+    }
+
+    /// Runs one kernel's check, with no other fused kernel in use.
+    pub fn check(&self, kernel: Kernel) -> Result<Verdict> {
+        Verdict::of(kernel, &self.using(vec![kernel]))
+    }
+
+    /// The backend that uses the kernels that have agreed.
+    pub fn into_compute(self, checks: Vec<KernelCheck>) -> Compute {
+        let trusted = checks.iter().filter(|check| check.verdict.agrees()).map(|check| check.kernel).collect();
+        Compute { checks: checks.into(), ..self.using(trusted) }
+    }
+
+    pub(super) fn using(&self, kernels: Vec<Kernel>) -> Compute {
+        let backend = Arc::new(Fused::new(self.module.clone(), &self.device, self.dtype, kernels));
+        Compute { kind: BackendKind::Fused, backend, ..Compute::composed(&self.device, self.dtype) }
+    }
+}

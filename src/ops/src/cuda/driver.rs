@@ -1,0 +1,320 @@
+//! Every call of the CUDA driver and of cuBLAS that does not go through candle.
+
+use std::{
+    collections::HashMap,
+    ffi::{CString, c_void},
+    os::unix::ffi::OsStrExt,
+    path::Path,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use candle_core::{
+    DType, Device, Error, Result, Storage, Tensor, bail,
+    cuda::{
+        CudaStorageSlice, WrapErr,
+        cudarc::{
+            cublas,
+            driver::{
+                CudaContext, CudaStream, DevicePtr, DriverError, result,
+                sys::{self, CUdevice_attribute, CUfunction_attribute, CUmemPool_attribute, CUresult},
+            },
+        },
+    },
+};
+
+use super::{
+    Card,
+    launch::{Argument, Gemm, TooLittleSharedMemory},
+};
+
+/// The cards that CUDA lets this process use, in its order. This opens none of them.
+pub fn cards() -> Result<Vec<Card>> {
+    match result::init() {
+        Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => return Ok(Vec::new()),
+        started => started.w()?,
+    }
+    let describe = |ordinal| {
+        let device = result::device::get(ordinal)?;
+        // SAFETY: `device` is one that the driver has just given.
+        let (major, minor, total) = unsafe {
+            (
+                result::device::get_attribute(
+                    device,
+                    CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                )?,
+                result::device::get_attribute(
+                    device,
+                    CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                )?,
+                result::device::total_mem(device)?,
+            )
+        };
+        Ok::<_, DriverError>(Card {
+            ordinal: ordinal as usize,
+            name: result::device::get_name(device)?,
+            uuid: bytemuck::cast(result::device::get_uuid(device)?.bytes),
+            capability: (major as u32, minor as u32),
+            total_bytes: total as u64,
+        })
+    };
+    (0..result::device::get_count().w()?).map(|ordinal| describe(ordinal).w()).collect()
+}
+
+/// The newest CUDA version that the driver supports, as 1000·major + 10·minor.
+pub fn driver_version() -> Result<i32> {
+    let mut version = 0;
+    // SAFETY: the driver writes one `int`.
+    unsafe { sys::cuDriverGetVersion(&raw mut version) }.result().w()?;
+    Ok(version)
+}
+
+/// What differs between two builds whose kernels may behave differently.
+pub fn build_id() -> &'static str {
+    concat!(env!("CARGO_PKG_VERSION"), "-", env!("KERNELS_HASH"))
+}
+
+/// A card's free bytes. CUDA tells that only to a process that has the card open, so this opens it for a moment.
+pub fn free_memory(ordinal: usize) -> Result<u64> {
+    let _context = CudaContext::new(ordinal).w()?;
+    Ok(result::mem_get_info().w()?.0 as u64)
+}
+
+/// Opens a card with one stream, on which everything happens in order whichever thread asks for it.
+pub fn open(card: &Card) -> Result<Device> {
+    let device = Device::new_cuda_with_stream(card.ordinal)?;
+    let cuda = device.as_cuda_device()?;
+    // SAFETY: the two events that would be made for every tensor only order several streams, and there is one.
+    unsafe { cuda.disable_event_tracking() };
+    // candle's kernels are PTX for the one compute capability that was chosen when they were built.
+    let kernels = &candle_core::cuda::kernels::FILL;
+    if let Err(error) = cuda.get_or_load_func("fill_f32", kernels) {
+        if super::is_out_of_memory(&error) {
+            return Err(error);
+        }
+        let target = kernels.ptx().lines().find_map(|line| line.strip_prefix(".target ")).unwrap_or("another GPU");
+        let ((major, minor), version) = (card.capability, driver_version()?);
+        return Err(Error::msg(format!(
+            "the driver cannot load this build's code, which is for {target}, on a GPU of compute capability \
+             {major}.{minor}\nBuild again with CUDA_COMPUTE_CAP={major}{minor}, and with a toolkit no newer than CUDA \
+             {}.{}.\n{error}",
+            version / 1000,
+            version % 1000 / 10
+        )));
+    }
+    keep_memory(&device, false).map(|()| device)
+}
+
+/// Lets f32 matrix products round their inputs to TensorFloat-32, in the whole process.
+pub fn set_tf32(allowed: bool) {
+    candle_core::cuda::set_gemm_reduced_precision_f32(allowed);
+}
+
+/// Sets how many freed bytes the driver keeps for this process. By default it gives them all back at each transfer to
+/// the host, and every step would map its memory anew.
+pub fn keep_memory(device: &Device, is_training: bool) -> Result<()> {
+    /// Enough for previews.
+    const IDLE: u64 = 256 << 20;
+    let mut bytes = if is_training { u64::MAX } else { IDLE };
+    let card = device.as_cuda_device()?.cuda_stream().context().cu_device();
+    let threshold = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+    // SAFETY: the card is open, and this attribute is a u64. A card that has no pool fails, and loses only speed.
+    let _ = unsafe {
+        result::device::get_mem_pool(card)
+            .and_then(|pool| result::mem_pool::set_attribute(pool, threshold, (&raw mut bytes).cast()))
+    };
+    device.synchronize()
+}
+
+/// Where a tensor's first element is in the card's memory.
+pub fn address(tensor: &Tensor) -> Result<u64> {
+    let (storage, layout) = tensor.storage_and_layout();
+    let Storage::Cuda(storage) = &*storage else { bail!("a kernel was given a tensor that is not on the GPU") };
+    let start = match &storage.slice {
+        CudaStorageSlice::BF16(slice) => slice.device_ptr(slice.stream()).0,
+        CudaStorageSlice::F16(slice) => slice.device_ptr(slice.stream()).0,
+        CudaStorageSlice::F32(slice) => slice.device_ptr(slice.stream()).0,
+        CudaStorageSlice::U32(slice) => slice.device_ptr(slice.stream()).0,
+        _ => bail!("no kernel takes {:?}", tensor.dtype()),
+    };
+    Ok(start + (layout.start_offset() * tensor.dtype().size_in_bytes()) as u64)
+}
+
+/// A matrix product by cuBLAS, with sums in f32.
+///
+/// # Safety
+/// The spans must hold matrices of the given sizes and type.
+pub unsafe fn gemm(device: &Device, gemm: &Gemm) -> Result<()> {
+    use cublas::sys::{cublasComputeType_t as Precision, cublasGemmAlgo_t, cublasOperation_t, cudaDataType};
+    let device = device.as_cuda_device()?;
+    let dtype = match gemm.dtype {
+        DType::BF16 => cudaDataType::CUDA_R_16BF,
+        DType::F16 => cudaDataType::CUDA_R_16F,
+        DType::F32 => cudaDataType::CUDA_R_32F,
+        other => bail!("there is no matrix product in {other:?}"),
+    };
+    let uses_tf32 = gemm.dtype == DType::F32 && candle_core::cuda::gemm_reduced_precision_f32();
+    let precision = if uses_tf32 { Precision::CUBLAS_COMPUTE_32F_FAST_TF32 } else { Precision::CUBLAS_COMPUTE_32F };
+    // cuBLAS stores by columns, so it sees each of our matrices transposed, and computes cᵀ = bᵀ·aᵀ.
+    let [m, k, n] = gemm.size;
+    let layout = |by_columns, rows, columns| match by_columns {
+        true => (cublasOperation_t::CUBLAS_OP_T, rows),
+        false => (cublasOperation_t::CUBLAS_OP_N, columns),
+    };
+    let ((op_a, stride_a), (op_b, stride_b)) = (layout(gemm.a.1, m, k), layout(gemm.b.1, k, n));
+    device.cuda_stream().context().bind_to_thread().w()?;
+    // SAFETY: the caller vouches for the matrices, and the two factors are f32, as the precision asks.
+    unsafe {
+        cublas::result::gemm_ex(
+            *device.cublas_handle().handle(),
+            op_b,
+            op_a,
+            n,
+            m,
+            k,
+            (&raw const gemm.scale).cast(),
+            gemm.b.0.address() as *const c_void,
+            dtype,
+            stride_b,
+            gemm.a.0.address() as *const c_void,
+            dtype,
+            stride_a,
+            (&raw const gemm.keep).cast(),
+            gemm.c.address() as *mut c_void,
+            dtype,
+            n,
+            precision,
+            cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+        )
+    }
+    .w()
+}
+
+/// The fat binary that build.rs made for an element type.
+fn built_in_image(dtype: DType) -> Result<&'static [u8]> {
+    /// The driver reads an image's header as 64-bit words.
+    #[repr(C, align(16))]
+    struct Aligned<Bytes: ?Sized>(Bytes);
+    macro_rules! image {
+        ($file:literal) => {{
+            static IMAGE: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/", $file)));
+            Ok(&IMAGE.0)
+        }};
+    }
+    match dtype {
+        DType::BF16 => image!("bf16.fatbin"),
+        DType::F16 => image!("f16.fatbin"),
+        DType::F32 => image!("f32.fatbin"),
+        other => bail!("there are no fused kernels for {other:?}"),
+    }
+}
+
+/// `Geometry` in common.cuh: how a kernel is launched.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Geometry {
+    threads: u32,
+    shared_bytes: u32,
+    /// How much of the work a block takes in x, y and z.
+    tile: [u32; 3],
+}
+
+#[derive(Clone, Copy)]
+struct Function {
+    handle: sys::CUfunction,
+    geometry: Geometry,
+}
+
+impl Function {
+    fn blocks(&self, work: [usize; 3]) -> [usize; 3] {
+        std::array::from_fn(|axis| work[axis].div_ceil(self.geometry.tile[axis].max(1) as usize))
+    }
+}
+
+/// Our kernels for one element type, loaded on a card.
+pub struct Module {
+    stream: Arc<CudaStream>,
+    handle: sys::CUmodule,
+    dtype: DType,
+    /// Those that have been used, by name.
+    functions: Mutex<HashMap<&'static str, Function>>,
+}
+
+// SAFETY: the driver's handles may be used from any thread that has made their context current, as every method does.
+unsafe impl Send for Module {}
+// SAFETY: as for `Send`; the driver serialises calls itself.
+unsafe impl Sync for Module {}
+
+impl Module {
+    /// Loads the kernels that were built in, or else those in `file`.
+    pub fn load(device: &Device, dtype: DType, file: Option<&Path>) -> Result<Self> {
+        let stream = device.as_cuda_device()?.cuda_stream();
+        stream.context().bind_to_thread().w()?;
+        let handle = match file {
+            Some(file) => result::module::load(CString::new(file.as_os_str().as_bytes()).map_err(Error::wrap)?),
+            // SAFETY: the image is a whole fat binary, which is never freed.
+            None => unsafe { result::module::load_data(built_in_image(dtype)?.as_ptr().cast()) },
+        };
+        Ok(Self { handle: handle.w()?, stream, dtype, functions: Mutex::default() })
+    }
+
+    /// Finds a kernel, and makes the card's context current on this thread.
+    fn function(&self, name: &'static str) -> Result<Function> {
+        self.stream.context().bind_to_thread().w()?;
+        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(function) = functions.get(name) {
+            return Ok(*function);
+        }
+        let symbol =
+            |suffix| CString::new(format!("loradeck_{name}{suffix}_{}", self.dtype.as_str())).map_err(Error::wrap);
+        let mut geometry = Geometry::default();
+        // SAFETY: the module is loaded, and the constant's size is checked before it is copied.
+        let handle = unsafe {
+            let (address, bytes) = result::module::get_global(self.handle, symbol("_geometry")?).w()?;
+            if bytes != size_of::<Geometry>() {
+                bail!("the kernel {name} is of another version");
+            }
+            result::memcpy_dtoh_sync(std::slice::from_mut(&mut geometry), address).w()?;
+            result::module::get_function(self.handle, symbol("")?).w()?
+        };
+        let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function has just been found.
+        match unsafe { result::function::set_function_attribute(handle, limit, geometry.shared_bytes.try_into()?) } {
+            Err(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE)) => Err(Error::Cuda(TooLittleSharedMemory.into())),
+            set => set.w().map(|()| *functions.entry(name).or_insert(Function { handle, geometry })),
+        }
+    }
+
+    /// How many blocks a kernel takes for this much work in x, y and z.
+    pub fn blocks(&self, name: &'static str, work: [usize; 3]) -> Result<[usize; 3]> {
+        Ok(self.function(name)?.blocks(work))
+    }
+
+    /// Queues a kernel with enough blocks for this much work in x, y and z. Each kernel says what its work is.
+    ///
+    /// # Safety
+    /// The arguments must have the types of the kernel's parameters, and the sizes among them must be those of the
+    /// tensors.
+    pub unsafe fn launch(&self, name: &'static str, work: [usize; 3], arguments: &[&dyn Argument]) -> Result<()> {
+        if work.contains(&0) {
+            return Ok(());
+        }
+        let function = self.function(name)?;
+        let [x, y, z] = function.blocks(work).map(u32::try_from);
+        let Geometry { threads, shared_bytes, .. } = function.geometry;
+        let mut pointers: Vec<*mut c_void> =
+            arguments.iter().map(|argument| std::ptr::from_ref(*argument).cast_mut().cast()).collect();
+        let (grid, block, stream) = ((x?, y?, z?), (threads, 1, 1), self.stream.cu_stream());
+        // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
+        unsafe { result::launch_kernel(function.handle, grid, block, shared_bytes, stream, &mut pointers) }.w()
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // A card that has failed cannot do this, and then has nothing left to free.
+        if self.stream.synchronize().is_ok() {
+            // SAFETY: nothing else has the handle, and its last kernel has ended.
+            let _ = unsafe { result::module::unload(self.handle) };
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! Launches the kernels of lora.cuh and dropout.cuh. Each struct here is the one of the same name there.
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::Fused;
+use crate::{
+    cuda::launch::{Argument, Span, arguments, int},
+    get_or_try_init,
+    lora::{LoraExpansion, LoraGradient, LoraProjection},
+};
+
+/// The most jobs, or terms, in one launch.
+const MOST_JOBS: usize = 8;
+/// The kernels read their wide operand again for every 16 ranks. Above this rank, cuBLAS takes the products.
+const MOST_RANK: usize = 64;
+
+/// Whether the kernels take a factor of `[width, rank]`.
+pub fn is_thin(factor: &Tensor) -> bool {
+    factor.dims2().is_ok_and(|(_, rank)| rank <= MOST_RANK)
+}
+
+pub fn fits_one_launch(job: &LoraExpansion) -> bool {
+    job.terms.len() <= MOST_JOBS && job.terms.iter().all(|term| is_thin(term.factor))
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Mask<'a> {
+    table: Span<'a>,
+    token_keys: Span<'a>,
+    place: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Factor<'a> {
+    values: Span<'a>,
+    width: i32,
+    rank: i32,
+    width_stride: i32,
+    rank_stride: i32,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct ProjectJob<'a> {
+    x: Span<'a>,
+    factor: Factor<'a>,
+    mask: Mask<'a>,
+    u: Span<'a>,
+    scale: f32,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct ExpandTerm<'a> {
+    u: Span<'a>,
+    factor: Factor<'a>,
+    mask: Mask<'a>,
+    scale: f32,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct ExpandJob<'a> {
+    y: Span<'a>,
+    bias: Span<'a>,
+    width: i32,
+    first_term: i32,
+    end_term: i32,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct GradientJob<'a> {
+    x: Span<'a>,
+    u: Span<'a>,
+    mask: Mask<'a>,
+    sum: Factor<'a>,
+    scale: f32,
+}
+
+#[repr(C)]
+struct Jobs<Job>([Job; MOST_JOBS]);
+
+arguments!(Mask<'_>, Jobs<ProjectJob<'_>>, Jobs<ExpandTerm<'_>>, Jobs<ExpandJob<'_>>, Jobs<GradientJob<'_>>);
+
+impl<Job: Copy + Default> Jobs<Job> {
+    /// Up to `MOST_JOBS` jobs, and empty ones after them.
+    fn of(jobs: &[Job]) -> Self {
+        Self(std::array::from_fn(|index| jobs.get(index).copied().unwrap_or_default()))
+    }
+}
+
+impl<'a> Factor<'a> {
+    fn of(factor: &'a Tensor) -> Result<Self> {
+        let (width, rank) = factor.dims2()?;
+        let (width_stride, rank_stride) = if factor.is_contiguous() { (rank, 1) } else { (1, width) };
+        Ok(Self {
+            values: Span::matrix(factor, DType::F32)?,
+            width: int(width)?,
+            rank: int(rank)?,
+            width_stride: int(width_stride)?,
+            rank_stride: int(rank_stride)?,
+        })
+    }
+}
+
+/// The largest of some sizes, which is the work of a launch that has them all.
+fn largest(sizes: impl Iterator<Item = i32>) -> usize {
+    sizes.max().unwrap_or(0) as usize
+}
+
+fn contiguous<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Result<Vec<Tensor>> {
+    tensors.map(Tensor::contiguous).collect()
+}
+
+impl Fused {
+    /// A mask for `[tokens, width]`, and the factor on what it keeps. The first use of its table draws the table.
+    fn mask<'a>(&self, mask: Option<&'a crate::Mask>, tokens: usize, width: usize) -> Result<(Mask<'a>, f32)> {
+        let Some(crate::Mask { table, place, packing }) = mask else { return Ok((Mask::default(), 1.0)) };
+        if table.width != width {
+            bail!("a dropout mask of width {} does not fit a width of {width}", table.width);
+        }
+        // The kernels read two words at a time.
+        let words = table.len().div_ceil(32) + 1;
+        let bits = get_or_try_init(&table.bits, || {
+            let bits = self.output(words, DType::U32)?;
+            let to = Span::new(&bits, DType::U32, words)?;
+            // SAFETY: these are the parameters in dropout.cuh.
+            unsafe { self.module.launch("dropout_table", [words, 1, 1], &[&to, &table.key.0, &table.rate]) }?;
+            Ok(bits)
+        })?;
+        let token_keys = Span::new(&packing.indices(&self.device)?.keys, DType::U32, 2 * tokens)?;
+        Ok((Mask { table: Span::new(bits, DType::U32, words)?, token_keys, place: place.0 }, table.kept_factor()))
+    }
+
+    pub(super) fn launch_dropout(&self, x: &Tensor, mask: &crate::Mask) -> Result<Tensor> {
+        let (x, y, (tokens, width)) = (x.contiguous()?, self.output(x.shape(), self.dtype)?, x.dims2()?);
+        let (mask, factor) = self.mask(Some(mask), tokens, width)?;
+        let (from, to) = (Span::new(&x, self.dtype, tokens * width)?, Span::new(&y, self.dtype, tokens * width)?);
+        // SAFETY: these are the parameters in dropout.cuh, and the mask is for these tokens and this width.
+        unsafe { self.module.launch("dropout", [tokens, width, 1], &[&from, &to, &mask, &int(width)?, &factor]) }?;
+        Ok(y)
+    }
+
+    pub(super) fn launch_lora_project(&self, jobs: &[LoraProjection]) -> Result<Vec<Tensor>> {
+        let tokens = jobs.first().map_or(Ok(0), |job| job.x.dim(0))?;
+        let inputs = contiguous(jobs.iter().map(|job| job.x))?;
+        let results = jobs.iter().map(|job| self.output((tokens, job.factor.dim(1)?), self.dtype));
+        let results = results.collect::<Result<Vec<_>>>()?;
+        let described = jobs.iter().zip(&inputs).zip(&results).map(|((job, x), u)| {
+            let (width, rank) = job.factor.dims2()?;
+            let (mask, kept_factor) = self.mask(job.mask, tokens, width)?;
+            let (x, u) = (Span::new(x, self.dtype, tokens * width)?, Span::new(u, self.dtype, tokens * rank)?);
+            Ok(ProjectJob { x, factor: Factor::of(job.factor)?, mask, u, scale: job.scale * kept_factor })
+        });
+        for jobs in described.collect::<Result<Vec<_>>>()?.chunks(MOST_JOBS) {
+            let work = [largest(jobs.iter().map(|job| job.factor.rank)), jobs.len(), tokens];
+            // SAFETY: these are the parameters in lora.cuh, and each job's tensors have its factor's sizes.
+            unsafe { self.module.launch("lora_project", work, &[&Jobs::of(jobs), &int(tokens)?]) }?;
+        }
+        Ok(results)
+    }
+
+    /// Each job must fit one launch. They share one if they fit it together.
+    pub(super) fn launch_lora_expand(&self, tokens: usize, jobs: &[LoraExpansion]) -> Result<Vec<Tensor>> {
+        if jobs.len() > 1 && jobs.iter().map(|job| job.terms.len().max(1)).sum::<usize>() > MOST_JOBS {
+            let (first, second) = jobs.split_at(jobs.len() / 2);
+            return Ok([self.launch_lora_expand(tokens, first)?, self.launch_lora_expand(tokens, second)?].concat());
+        }
+        let result = |job: &LoraExpansion| match job.bias.or(job.terms.first().map(|term| term.factor)) {
+            Some(part) => self.output((tokens, part.dim(0)?), self.dtype),
+            None => bail!("an expansion needs a bias or a term"),
+        };
+        let results = jobs.iter().map(result).collect::<Result<Vec<_>>>()?;
+        let (mut described, mut terms) = (Vec::new(), Vec::new());
+        for (job, y) in jobs.iter().zip(&results) {
+            let (width, first_term) = (y.dim(1)?, int(terms.len())?);
+            for term in &job.terms {
+                let (own_width, rank) = term.factor.dims2()?;
+                if own_width != width {
+                    bail!("a term of width {own_width} cannot be added to a width of {width}");
+                }
+                let (mask, scale) = self.mask(term.mask, tokens, width)?;
+                let u = Span::new(term.u, self.dtype, tokens * rank)?;
+                terms.push(ExpandTerm { u, factor: Factor::of(term.factor)?, mask, scale });
+            }
+            let (y, bias) = (Span::new(y, self.dtype, tokens * width)?, Span::optional(job.bias, DType::F32, width)?);
+            described.push(ExpandJob { y, bias, width: int(width)?, first_term, end_term: int(terms.len())? });
+        }
+        let work = [largest(described.iter().map(|job| job.width)), tokens, described.len()];
+        let arguments: [&dyn Argument; 3] = [&Jobs::of(&described), &Jobs::of(&terms), &int(tokens)?];
+        // SAFETY: these are the parameters in lora.cuh, all the terms are in the list, and each has its job's sizes.
+        unsafe { self.module.launch("lora_expand", work, &arguments) }?;
+        Ok(results)
+    }
+
+    pub(super) fn launch_lora_gradients(&self, jobs: &[LoraGradient]) -> Result<()> {
+        let tokens = jobs.first().map_or(Ok(0), |job| job.x.dim(0))?;
+        let inputs = contiguous(jobs.iter().map(|job| job.x))?;
+        let described = jobs.iter().zip(&inputs).map(|(job, x)| {
+            let (width, rank) = job.sum.dims2()?;
+            let (mask, scale) = self.mask(job.mask, tokens, width)?;
+            let (x, u) = (Span::new(x, self.dtype, tokens * width)?, Span::new(job.u, self.dtype, tokens * rank)?);
+            Ok(GradientJob { x, u, mask, sum: Factor::of(&job.sum)?, scale })
+        });
+        for jobs in described.collect::<Result<Vec<_>>>()?.chunks(MOST_JOBS) {
+            let sums = || jobs.iter().map(|job| job.sum);
+            let work = [largest(sums().map(|sum| sum.rank)), jobs.len(), largest(sums().map(|sum| sum.width))];
+            // SAFETY: these are the parameters in lora.cuh, and each job's tensors have its sum's sizes.
+            unsafe { self.module.launch("lora_gradient", work, &[&Jobs::of(jobs), &int(tokens)?]) }?;
+        }
+        Ok(())
+    }
+}

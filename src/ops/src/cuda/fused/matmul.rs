@@ -1,0 +1,51 @@
+//! Matrix products by cuBLAS, which adds to its result in the same pass, and the dequantisation of their weights.
+
+use candle_core::{Result, Tensor, bail, quantized::QTensor};
+
+use super::Fused;
+use crate::{
+    Quantization,
+    cuda::{
+        driver,
+        launch::{Gemm, Span, int, is_dense},
+    },
+};
+
+impl Fused {
+    /// `onto + scale·a·b`, in the storage of `onto` if that is given.
+    pub(super) fn launch_gemm(&self, a: &Tensor, b: &Tensor, scale: f32, onto: Option<Tensor>) -> Result<Tensor> {
+        let ((m, k), (depth, n)) = (a.dims2()?, b.dims2()?);
+        if depth != k || onto.as_ref().is_some_and(|onto| onto.dims() != [m, n]) {
+            bail!("cannot multiply [{m}, {k}] by [{depth}, {n}]");
+        }
+        let dense = |x: &Tensor| if is_dense(x) { Ok(x.clone()) } else { x.contiguous() };
+        let (a, b) = (dense(a)?, dense(b)?);
+        let keep = if onto.is_some() { 1.0 } else { 0.0 };
+        let c = onto.map_or_else(|| self.output((m, n), self.dtype), |onto| onto.contiguous())?;
+        let gemm = Gemm {
+            dtype: self.dtype,
+            size: [int(m)?, int(k)?, int(n)?],
+            a: (Span::matrix(&a, self.dtype)?, !a.is_contiguous()),
+            b: (Span::matrix(&b, self.dtype)?, !b.is_contiguous()),
+            c: Span::new(&c, self.dtype, m * n)?,
+            scale,
+            keep,
+        };
+        // SAFETY: the sizes are the tensors' own.
+        unsafe { driver::gemm(&self.device, &gemm) }?;
+        Ok(c)
+    }
+
+    /// A quantised weight in the activations' type.
+    pub(super) fn launch_dequantize(&self, weight: &QTensor, format: Quantization) -> Result<Tensor> {
+        let name = match format {
+            Quantization::Q8 => "dequantize_q8",
+            Quantization::Q4 => "dequantize_q4",
+        };
+        let (y, size) = (self.output(weight.shape(), self.dtype)?, weight.shape().elem_count());
+        let (blocks, to) = (Span::blocks(weight)?, Span::new(&y, self.dtype, size)?);
+        // SAFETY: these are the parameters in dequantize.cuh, and `format` is the one that the weight was made in.
+        unsafe { self.module.launch(name, [size, 1, 1], &[&blocks, &to]) }?;
+        Ok(y)
+    }
+}

@@ -1,0 +1,240 @@
+//! The backend of our own CUDA kernels.
+//!
+//! This file decides for each operation whether its kernel runs: only if it has passed its check, and only for tensors
+//! of the type that it was checked in. Otherwise the composed form does. The other files launch the kernels.
+//!
+//! There are no workspaces. Every result and every temporary comes from the driver's stream-ordered pool, which costs no
+//! launch, so a preview that runs between two backward operations has nothing of theirs to overwrite.
+
+mod attention;
+mod elementwise;
+mod lora;
+mod matmul;
+mod norm;
+mod rows;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+};
+
+use candle_core::{DType, Device, Result, Shape, Tensor};
+
+use super::driver::Module;
+use crate::{
+    Activation, AdamStep, Angles, Backend, Heads, Mask, Matrix, Moments, NormWeights, Packing, Selection,
+    agreement::Kernel,
+    attention::Attended,
+    composed::{self, Composed},
+    lora::{LoraExpansion, LoraGradient, LoraProjection},
+    rope::Direction,
+};
+
+pub struct Fused {
+    module: Arc<Module>,
+    device: Device,
+    dtype: DType,
+    trusted: Vec<Kernel>,
+    /// Each set of rotary frequencies that has been uploaded, by its bits.
+    frequencies: Mutex<HashMap<Vec<u32>, Tensor>>,
+}
+
+impl Fused {
+    pub fn new(module: Arc<Module>, device: &Device, dtype: DType, trusted: Vec<Kernel>) -> Self {
+        Self { module, device: device.clone(), dtype, trusted, frequencies: Mutex::default() }
+    }
+
+    fn trusts(&self, kernel: Kernel) -> bool {
+        self.trusted.contains(&kernel)
+    }
+
+    /// Whether a kernel is to run on activations like `x`.
+    fn runs(&self, kernel: Kernel, x: &Tensor) -> bool {
+        self.trusts(kernel) && x.dtype() == self.dtype && x.elem_count() > 0
+    }
+
+    /// A tensor for a kernel to fill.
+    fn output(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+        // SAFETY: the memory is the card's, so the host cannot read it unwritten, and every kernel fills its results.
+        unsafe { Tensor::empty(shape, dtype, &self.device) }
+    }
+}
+
+impl Backend for Fused {
+    fn matmul(&self, a: &Tensor, b: &Matrix, scale: f32, onto: Option<Tensor>) -> Result<Tensor> {
+        let b = match b {
+            Matrix::Blocks { blocks, format, transposed } if self.runs(Kernel::Dequantize, a) => {
+                let stored = self.launch_dequantize(blocks, *format)?;
+                if *transposed { stored.t()? } else { stored }
+            }
+            _ => b.to_dtype(a.dtype())?,
+        };
+        if self.runs(Kernel::Matmul, a) {
+            self.launch_gemm(a, &b, scale, onto)
+        } else {
+            Composed.matmul(a, &Matrix::Dense(b), scale, onto)
+        }
+    }
+
+    fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        if self.runs(Kernel::Rows, a) && a.shape() == b.shape() { self.launch_add(a, b) } else { Composed.add(a, b) }
+    }
+
+    fn accumulate(&self, sum: &Tensor, term: &Tensor) -> Result<()> {
+        if self.trusts(Kernel::Optimizer) { self.launch_accumulate(sum, term) } else { Composed.accumulate(sum, term) }
+    }
+
+    fn select_rows(&self, x: &Tensor, rows: &Tensor) -> Result<Tensor> {
+        if self.runs(Kernel::Rows, x) && rows.dtype() == DType::U32 {
+            self.launch_select_rows(x, rows)
+        } else {
+            Composed.select_rows(x, rows)
+        }
+    }
+
+    fn select_rows_backward(&self, dy: &Tensor, selection: &Selection) -> Result<Tensor> {
+        if self.runs(Kernel::Rows, dy) {
+            self.launch_sum_rows(dy, selection)
+        } else {
+            Composed.select_rows_backward(dy, selection)
+        }
+    }
+
+    fn copy_columns(&self, x: &Tensor, start: usize, width: usize) -> Result<Tensor> {
+        if self.runs(Kernel::Rows, x) && x.rank() == 2 {
+            self.launch_copy_columns(x, start, width)
+        } else {
+            Composed.copy_columns(x, start, width)
+        }
+    }
+
+    fn dropout(&self, x: &Tensor, mask: &Mask) -> Result<Tensor> {
+        if self.runs(Kernel::Dropout, x) { self.launch_dropout(x, mask) } else { Composed.dropout(x, mask) }
+    }
+
+    fn lora_project(&self, jobs: &[LoraProjection]) -> Result<Vec<Tensor>> {
+        if jobs.iter().all(|job| self.runs(Kernel::Lora, job.x) && lora::is_thin(job.factor)) {
+            return self.launch_lora_project(jobs);
+        }
+        jobs.iter().map(|job| composed::lora_project(self, job)).collect()
+    }
+
+    fn lora_expand(&self, tokens: usize, dtype: DType, jobs: &[LoraExpansion]) -> Result<Vec<Tensor>> {
+        if self.trusts(Kernel::Lora) && dtype == self.dtype && jobs.iter().all(lora::fits_one_launch) {
+            return self.launch_lora_expand(tokens, jobs);
+        }
+        jobs.iter().map(|job| composed::lora_expand(self, tokens, dtype, job)).collect()
+    }
+
+    fn lora_gradients(&self, jobs: &[LoraGradient]) -> Result<()> {
+        if jobs.iter().all(|job| self.runs(Kernel::Lora, job.x) && lora::is_thin(&job.sum)) {
+            return self.launch_lora_gradients(jobs);
+        }
+        jobs.iter().try_for_each(|job| composed::lora_gradient(self, job))
+    }
+
+    fn norm(&self, x: &Tensor, norm: &NormWeights) -> Result<Tensor> {
+        if self.runs(Kernel::Norm, x) { self.launch_norm(x, None, norm) } else { Composed.norm(x, norm) }
+    }
+
+    fn add_and_norm(&self, x: &Tensor, residual: &Tensor, norm: &NormWeights) -> Result<[Tensor; 2]> {
+        if !self.runs(Kernel::Norm, x) || x.shape() != residual.shape() {
+            return Composed.add_and_norm(x, residual, norm);
+        }
+        let sum = self.output(x.shape(), self.dtype)?;
+        let normed = self.launch_norm(x, Some([&residual.contiguous()?, &sum]), norm)?;
+        Ok([sum, normed])
+    }
+
+    fn norm_backward(&self, x: &Tensor, norm: &NormWeights, dy: &Tensor, earlier: Option<&Tensor>) -> Result<Tensor> {
+        if self.runs(Kernel::Norm, x) {
+            self.launch_norm_backward(x, norm, dy, earlier)
+        } else {
+            Composed.norm_backward(x, norm, dy, earlier)
+        }
+    }
+
+    fn rope_angles(&self, frequencies: &[f32], packing: &Packing, device: &Device) -> Result<Angles> {
+        if self.trusts(Kernel::Rope) {
+            self.launch_rope_angles(frequencies, packing)
+        } else {
+            Composed.rope_angles(frequencies, packing, device)
+        }
+    }
+
+    fn rope(&self, qk: [&Tensor; 2], angles: &Angles, direction: Direction) -> Result<[Tensor; 2]> {
+        if self.runs(Kernel::Rope, qk[0]) {
+            self.launch_rope(qk, angles, direction)
+        } else {
+            Composed.rope(qk, angles, direction)
+        }
+    }
+
+    fn attention(&self, qkv: [&Tensor; 3], heads: Heads, packing: &Packing) -> Result<Attended> {
+        match attention::Variant::for_heads(heads).filter(|variant| self.runs(variant.kernel, qkv[0])) {
+            Some(variant) => self.launch_attention(variant, qkv, heads, packing),
+            None => Composed.attention(qkv, heads, packing),
+        }
+    }
+
+    fn attention_backward(
+        &self,
+        qkv: [&Tensor; 3],
+        heads: Heads,
+        packing: &Packing,
+        attended: &Attended,
+        dy: &Tensor,
+    ) -> Result<[Tensor; 3]> {
+        // Only the fused forward pass gives the sums.
+        match attention::Variant::for_heads(heads).zip(attended.log_sums.as_ref()) {
+            Some((variant, log_sums)) => {
+                self.launch_attention_backward(variant, qkv, heads, packing, [&attended.y, log_sums, dy])
+            }
+            None => Composed.attention_backward(qkv, heads, packing, attended, dy),
+        }
+    }
+
+    fn activate(&self, f: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
+        if self.runs(Kernel::Activation, x) { self.launch_activation(f, x, up) } else { Composed.activate(f, x, up) }
+    }
+
+    fn activate_backward(&self, f: Activation, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
+        if self.runs(Kernel::Activation, x) {
+            self.launch_activation_backward(f, x, dy)
+        } else {
+            Composed.activate_backward(f, x, dy)
+        }
+    }
+
+    fn gated_backward(&self, f: Activation, gate: Tensor, up: Tensor, dy: &Tensor) -> Result<[Tensor; 2]> {
+        if self.runs(Kernel::Activation, &gate) {
+            self.launch_gated_backward(f, &gate, &up, dy)
+        } else {
+            Composed.gated_backward(f, gate, up, dy)
+        }
+    }
+
+    fn cross_entropy(&self, logits: Tensor, targets: &Tensor, weight: Option<f32>) -> Result<(Tensor, Option<Tensor>)> {
+        if self.runs(Kernel::CrossEntropy, &logits) {
+            self.launch_cross_entropy(&logits, targets, weight)
+        } else {
+            Composed.cross_entropy(logits, targets, weight)
+        }
+    }
+
+    fn sum(&self, x: &Tensor) -> Result<Tensor> {
+        if self.trusts(Kernel::Optimizer) { self.launch_sum(x, false) } else { Composed.sum(x) }
+    }
+
+    fn sum_of_squares(&self, x: &Tensor) -> Result<Tensor> {
+        if self.trusts(Kernel::Optimizer) { self.launch_sum(x, true) } else { Composed.sum_of_squares(x) }
+    }
+
+    fn adamw(&self, state: &Moments, gradient: &Tensor, step: &AdamStep) -> Result<()> {
+        if self.trusts(Kernel::Optimizer) {
+            self.launch_adamw(state, gradient, step)
+        } else {
+            Composed.adamw(state, gradient, step)
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! What a launch is made of. The `repr(C)` types here and in `fused/` mirror the structs of the same name in kernels/.
+
+use std::{fmt, marker::PhantomData};
+
+use candle_core::{DType, Result, Tensor, bail, quantized::QTensor};
+
+use super::driver;
+
+/// A value that a kernel can take as a parameter.
+///
+/// # Safety
+/// It must have the layout that the C++ type has.
+pub unsafe trait Argument {}
+
+/// Declares `repr(C)` types, or plain numbers, as arguments.
+macro_rules! arguments {
+    ($($type:ty),*) => {$(
+        // SAFETY: the type is a number, or a `repr(C)` copy of a struct in kernels/ that the kernels' check exercises.
+        unsafe impl $crate::cuda::launch::Argument for $type {}
+    )*};
+}
+pub(super) use arguments;
+
+arguments!(i32, u64, f32, Span<'_>);
+
+/// A size as a kernel's `int`.
+pub fn int(size: usize) -> Result<i32> {
+    Ok(size.try_into()?)
+}
+
+/// A tensor's elements on the card. It borrows the tensor, so the memory cannot be freed before the launch.
+/// The default is an absent argument.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Span<'a> {
+    address: u64,
+    size: u64,
+    tensor: PhantomData<&'a Tensor>,
+}
+
+impl<'a> Span<'a> {
+    /// Refuses a tensor that is not `size` contiguous elements of `dtype`. Kernels rely on that to stay in bounds.
+    pub fn new(tensor: &'a Tensor, dtype: DType, size: usize) -> Result<Self> {
+        if !tensor.is_contiguous() {
+            bail!("a kernel needs a contiguous tensor, and got the strides {:?}", tensor.stride());
+        }
+        Self::dense(tensor, dtype, size)
+    }
+
+    /// As [`Self::new`] for a tensor that is there, and otherwise an absent argument.
+    pub fn optional(tensor: Option<&'a Tensor>, dtype: DType, size: usize) -> Result<Self> {
+        tensor.map_or(Ok(Self::default()), |tensor| Self::new(tensor, dtype, size))
+    }
+
+    /// The elements of a matrix that is stored by rows or by columns, with no gaps.
+    pub fn matrix(tensor: &'a Tensor, dtype: DType) -> Result<Self> {
+        if !is_dense(tensor) {
+            bail!("a kernel needs a matrix without gaps, and got the strides {:?}", tensor.stride());
+        }
+        Self::dense(tensor, dtype, tensor.elem_count())
+    }
+
+    /// A quantised weight's blocks, as 16-bit words.
+    pub fn blocks(weight: &'a QTensor) -> Result<Self> {
+        let size = weight.shape().elem_count() / weight.dtype().block_size() * weight.dtype().type_size() / 2;
+        Ok(Self { address: weight.device_ptr()? as u64, size: size as u64, tensor: PhantomData })
+    }
+
+    fn dense(tensor: &'a Tensor, dtype: DType, size: usize) -> Result<Self> {
+        if tensor.dtype() != dtype || tensor.elem_count() != size {
+            bail!("a kernel needs {size} elements of {dtype:?}, and got {:?} of {:?}", tensor.shape(), tensor.dtype());
+        }
+        Ok(Self { address: driver::address(tensor)?, size: size as u64, tensor: PhantomData })
+    }
+
+    #[cfg(feature = "cuda")]
+    pub fn address(self) -> u64 {
+        self.address
+    }
+}
+
+/// Whether a tensor is a matrix that is stored by rows or by columns, with no gaps.
+pub fn is_dense(matrix: &Tensor) -> bool {
+    matrix.rank() == 2 && (matrix.is_contiguous() || matrix.is_fortran_contiguous())
+}
+
+/// `c = scale·a·b + keep·c` for `a: [m, k]`, `b: [k, n]` and `c: [m, n]`, all of one type. `c` is stored by rows.
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+pub struct Gemm<'a> {
+    pub dtype: DType,
+    /// m, k and n.
+    pub size: [i32; 3],
+    /// Each with whether it is stored by columns.
+    pub a: (Span<'a>, bool),
+    pub b: (Span<'a>, bool),
+    pub c: Span<'a>,
+    pub scale: f32,
+    pub keep: f32,
+}
+
+/// A kernel needs more shared memory than this card gives a block.
+#[derive(Debug)]
+pub struct TooLittleSharedMemory;
+
+impl fmt::Display for TooLittleSharedMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("this GPU has too little shared memory for the kernel")
+    }
+}
+
+impl std::error::Error for TooLittleSharedMemory {}

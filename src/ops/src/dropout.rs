@@ -1,0 +1,115 @@
+//! Dropout masks that are a function of step, place and token.
+//!
+//! A step draws one table of noise for each width. A token's mask is the window of that table at an offset hashed from
+//! its place, so a mask costs one lookup on any device and is made again in the backward pass instead of being kept.
+//! Released runs resume on these exact masks. kernels/dropout.cuh computes the same function on a card.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, OnceLock, PoisonError},
+};
+
+use candle_core::Tensor;
+
+use crate::{Packing, Tape, get_or_try_init, random::Key, tape::TapeError};
+
+/// How many different masks a step has for each width.
+const WINDOWS: usize = 2048;
+
+/// One step's noise.
+pub struct Noise {
+    key: Key,
+    /// By width and rate.
+    tables: Mutex<HashMap<(usize, u32), Arc<Table>>>,
+}
+
+/// The noise for one width. Each backend makes the form of it that it needs, the first time that it does.
+pub(crate) struct Table {
+    /// Element i is dropped if draw i at this key is below `rate`.
+    pub key: Key,
+    pub rate: f32,
+    pub width: usize,
+    factors: OnceLock<Vec<f32>>,
+    /// The composed form: the factors as `[WINDOWS, width]` on the device.
+    windows: OnceLock<Tensor>,
+    /// The fused form: a bit for each element, on the device.
+    pub bits: OnceLock<Tensor>,
+}
+
+/// Which elements of a `[tokens, width]` tensor are dropped, at one place in the model.
+pub struct Mask {
+    pub(crate) table: Arc<Table>,
+    /// A token's offset is a hash of this and of the token's key in the packing.
+    pub(crate) place: Key,
+    pub(crate) packing: Arc<Packing>,
+}
+
+impl Table {
+    pub fn len(&self) -> usize {
+        WINDOWS + self.width
+    }
+
+    /// The factor on what is kept.
+    pub fn kept_factor(&self) -> f32 {
+        1.0 / (1.0 - self.rate)
+    }
+
+    /// Each element's factor: 0, or [`Self::kept_factor`].
+    pub fn factors(&self) -> &[f32] {
+        self.factors.get_or_init(|| {
+            let mut draws = self.key.draws();
+            (0..self.len()).map(|_| if draws.unit() < self.rate { 0.0 } else { self.kept_factor() }).collect()
+        })
+    }
+}
+
+impl Mask {
+    /// Where a packed token's mask begins in the table.
+    pub(crate) fn offset(&self, token: usize) -> usize {
+        (self.place.with(self.packing.keys()[token].0).0 % WINDOWS as u64) as usize
+    }
+
+    /// The factors as `[tokens, width]`, on the device of `x` and in its type.
+    pub(crate) fn factors_like(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        let windows = get_or_try_init(&self.table.windows, || {
+            let factors = Tensor::new(self.table.factors(), x.device())?.to_dtype(x.dtype())?;
+            factors.unfold(0, self.table.width, 1)?.narrow(0, 0, WINDOWS)?.force_contiguous()
+        })?;
+        let offsets = (0..self.packing.tokens()).map(|token| self.offset(token) as u32);
+        windows.index_select(&Tensor::from_iter(offsets, x.device())?, 0)
+    }
+}
+
+impl Noise {
+    pub fn new(key: Key) -> Self {
+        Self { key, tables: Mutex::default() }
+    }
+
+    /// The mask at one place in the model, for a packing's tokens.
+    pub fn mask(&self, place: Key, packing: &Arc<Packing>, width: usize, rate: f32) -> Mask {
+        let mut tables = self.tables.lock().unwrap_or_else(PoisonError::into_inner);
+        let table = tables.entry((width, rate.to_bits())).or_insert_with(|| {
+            let key = self.key.with(width as u64);
+            Arc::new(Table {
+                key,
+                rate,
+                width,
+                factors: OnceLock::new(),
+                windows: OnceLock::new(),
+                bits: OnceLock::new(),
+            })
+        });
+        Mask { table: table.clone(), place: self.key.with(place.0), packing: packing.clone() }
+    }
+}
+
+impl<E: TapeError> Tape<E> {
+    /// Zeroes what the mask drops of `x: [tokens, width]`, and scales up the rest.
+    pub fn dropout(&mut self, x: &Tensor, mask: Mask) -> Result<Tensor, E> {
+        let backend = self.backend.clone();
+        let (x, to_x) = self.input(x);
+        self.output(backend.dropout(&x, &mask)?, to_x.wanted(), move |dy, gradients| {
+            Ok(gradients.add(to_x, || backend.dropout(&dy, &mask))?)
+        })
+    }
+}

@@ -1,0 +1,101 @@
+//! A batch's indices on the device. They are joined on the host and uploaded once, since each upload stalls a GPU.
+
+use std::sync::Arc;
+
+use candle_core::{Device, Result, Tensor, bail};
+
+use crate::{Packing, get_or_try_init};
+
+/// What a pass needs of a batch, as u32 tensors.
+pub struct BatchIndices {
+    /// The packed token ids.
+    pub ids: Tensor,
+    /// For each trained token, the packed token that predicts it.
+    pub sources: Selection,
+    /// For each trained token, its id.
+    pub targets: Tensor,
+}
+
+/// Some rows of a matrix, which may repeat.
+#[derive(Clone)]
+pub struct Selection {
+    pub rows: Tensor,
+    /// The reverse map: row r is at `places[starts[r]..starts[r + 1]]` of `rows`.
+    pub(crate) starts: Tensor,
+    pub(crate) places: Tensor,
+    /// The same two lists on the host.
+    pub(crate) on_host: Arc<[Vec<u32>; 2]>,
+}
+
+/// What the kernels need of a packing, as u32 tensors with an entry for each token.
+pub(crate) struct TokenIndices {
+    pub positions: Tensor,
+    /// The end of the packed tokens that can see it.
+    pub row_ends: Tensor,
+    /// Its dropout key, as two words with the low one first.
+    pub keys: Tensor,
+}
+
+impl BatchIndices {
+    /// Uploads these lists together with the packing's own. `sources` and `targets` may be empty.
+    pub fn upload(packing: &Packing, ids: &[u32], sources: &[u32], targets: &[u32], device: &Device) -> Result<Self> {
+        let on_host = reverse(sources, packing.tokens())?;
+        let [positions, row_ends, keys] = packing.token_lists();
+        let [positions, row_ends, keys, ids, targets, rows, starts, places] =
+            upload([&positions, &row_ends, &keys, ids, targets, sources, &on_host[0], &on_host[1]], device)?;
+        packing.on_device.get_or_init(|| TokenIndices { positions, row_ends, keys });
+        Ok(Self { ids, targets, sources: Selection { rows, starts, places, on_host: on_host.into() } })
+    }
+}
+
+impl Packing {
+    /// Each packed token's position in its row, as a u32 tensor.
+    pub fn positions_on(&self, device: &Device) -> Result<&Tensor> {
+        Ok(&self.indices(device)?.positions)
+    }
+
+    /// The packing's indices on the device. They are uploaded here unless a [`BatchIndices`] has brought them along.
+    pub(crate) fn indices(&self, device: &Device) -> Result<&TokenIndices> {
+        get_or_try_init(&self.on_device, || {
+            let [positions, row_ends, keys] = upload(self.token_lists().each_ref().map(Vec::as_slice), device)?;
+            Ok(TokenIndices { positions, row_ends, keys })
+        })
+    }
+
+    fn token_lists(&self) -> [Vec<u32>; 3] {
+        let own_ends = self.rows().iter().flat_map(|row| row.clone().map(|_| row.end));
+        let row_ends = std::iter::repeat_n(self.tokens(), self.prefix()).chain(own_ends);
+        [
+            self.positions().map(|position| position as u32).collect(),
+            row_ends.map(|end| end as u32).collect(),
+            self.keys().iter().flat_map(|key| [key.0 as u32, (key.0 >> 32) as u32]).collect(),
+        ]
+    }
+}
+
+/// The `starts` and `places` of a selection among `count` rows.
+fn reverse(rows: &[u32], count: usize) -> Result<[Vec<u32>; 2]> {
+    let mut starts = vec![0; count + 1];
+    for &row in rows {
+        let Some(next) = starts.get_mut(row as usize + 1) else { bail!("there is no row {row} among {count}") };
+        *next += 1;
+    }
+    for row in 0..count {
+        starts[row + 1] += starts[row];
+    }
+    let mut places: Vec<_> = (0..rows.len() as u32).collect();
+    places.sort_by_key(|&place| rows[place as usize]);
+    Ok([starts, places])
+}
+
+/// Each list as a view of one tensor.
+fn upload<const N: usize>(lists: [&[u32]; N], device: &Device) -> Result<[Tensor; N]> {
+    let joined = Tensor::new(lists.concat(), device)?;
+    let mut views = lists.map(|_| joined.clone());
+    let mut start = 0;
+    for (view, list) in views.iter_mut().zip(lists) {
+        *view = joined.narrow(0, start, list.len())?;
+        start += list.len();
+    }
+    Ok(views)
+}

@@ -1,0 +1,114 @@
+//! Where each row of a batch lies in one `[tokens, hidden]` matrix with no padding.
+
+use std::{ops::Range, sync::OnceLock};
+
+use crate::{composed::Grid, indices::TokenIndices, random::Key};
+
+/// A prefix that every row begins with, stored once, and then each row's own tokens.
+pub struct Packing {
+    prefix: usize,
+    rows: Vec<Range<usize>>,
+    past: usize,
+    keys: Vec<Key>,
+    /// The composed attention's index tensors, made by the first layer and used by all.
+    pub(crate) grid: OnceLock<Grid>,
+    pub(crate) on_device: OnceLock<TokenIndices>,
+}
+
+impl Packing {
+    /// Packs rows of token ids, and gives the packed ids.
+    pub fn of(rows: &[&[u32]]) -> (Self, Vec<u32>) {
+        let prefix = match rows {
+            [first, rest @ ..] if !rest.is_empty() => {
+                let shared = |row: &&[u32]| first.iter().zip(*row).take_while(|(a, b)| a == b).count();
+                rest.iter().map(shared).min().unwrap_or(0)
+            }
+            _ => 0,
+        };
+        let chain = |from: Key, ids: &[u32]| -> Vec<Key> {
+            let next = |key: &mut Key, &id: &u32| {
+                *key = key.with(id.into());
+                Some(*key)
+            };
+            ids.iter().scan(from, next).collect()
+        };
+        let mut ids = rows.first().map_or(Vec::new(), |row| row[..prefix].to_vec());
+        let mut keys = chain(Key::default(), &ids);
+        let after_prefix = keys.last().copied().unwrap_or_default();
+        let own = rows.iter().map(|row| {
+            let start = ids.len();
+            ids.extend(&row[prefix..]);
+            keys.extend(chain(after_prefix, &row[prefix..]));
+            start..ids.len()
+        });
+        let rows = own.collect();
+        (Self { prefix, rows, past: 0, keys, grid: OnceLock::new(), on_device: OnceLock::new() }, ids)
+    }
+
+    /// One row of `tokens`, after `past` tokens whose keys and values are cached.
+    pub fn single(past: usize, tokens: usize) -> Self {
+        let keys = (past..past + tokens).map(|position| Key::default().with(position as u64)).collect();
+        Self {
+            prefix: 0,
+            rows: std::iter::once(0..tokens).collect(),
+            past,
+            keys,
+            grid: OnceLock::new(),
+            on_device: OnceLock::new(),
+        }
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.keys.len()
+    }
+
+    pub fn prefix(&self) -> usize {
+        self.prefix
+    }
+
+    pub fn past(&self) -> usize {
+        self.past
+    }
+
+    /// Each row's tokens after the prefix.
+    pub fn rows(&self) -> &[Range<usize>] {
+        &self.rows
+    }
+
+    /// Where the token at `position` of `row` is packed.
+    pub fn index(&self, row: usize, position: usize) -> usize {
+        if position < self.prefix { position } else { self.rows[row].start + position - self.prefix }
+    }
+
+    /// Each packed token's position in its row.
+    pub fn positions(&self) -> impl Iterator<Item = usize> {
+        let start = self.past + self.prefix;
+        (0..self.prefix).chain(self.rows.iter().flat_map(move |row| start..start + row.len()))
+    }
+
+    /// For each token, a hash of its row up to it. Dropout is keyed on this, so a row gets the same masks however
+    /// it is batched and whichever rows it shares a prefix with.
+    pub fn keys(&self) -> &[Key] {
+        &self.keys
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_common_prefix_is_stored_once() {
+        let (packing, ids) = Packing::of(&[&[7, 8, 1, 2], &[7, 8, 3], &[7, 8]]);
+        assert_eq!(ids, [7, 8, 1, 2, 3]);
+        assert_eq!(packing.positions().collect::<Vec<_>>(), [0, 1, 2, 3, 2]);
+        assert_eq!((packing.index(1, 1), packing.index(1, 2)), (1, 4));
+    }
+
+    #[test]
+    fn a_tokens_key_does_not_depend_on_its_neighbours() {
+        let (together, _) = Packing::of(&[&[7, 8, 1, 2], &[7, 8, 3]]);
+        let (alone, _) = Packing::of(&[&[7, 8, 3]]);
+        assert_eq!([0, 1, 2].map(|at| together.keys()[together.index(1, at)]), alone.keys());
+    }
+}

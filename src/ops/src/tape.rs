@@ -1,0 +1,163 @@
+//! Reverse-mode differentiation on a tape of our own, joined to candle's autograd.
+//!
+//! A tape keeps only what each backward pass needs and frees it as it goes, where candle keeps every intermediate
+//! until the end. The two mix freely: an operation's result is a candle variable, so plain candle code downstream
+//! records itself as usual, and when such a result comes back into an operation, the stretch of candle's graph
+//! behind it becomes one entry on the tape.
+
+use std::{collections::HashSet, sync::Arc};
+
+use candle_core::{CpuStorage, Storage, StorageRef, Tensor, TensorId, Var, op::BackpropOp};
+
+use crate::{
+    Backend, BackendKind, Compute, Gradients, activation::Activated, gradients::Slot, norm::EarlyNorm, random::Key,
+};
+
+/// The error type of a tape's user. A backward pass may run the user's code, so its errors pass through the tape.
+pub trait TapeError: From<candle_core::Error> + 'static {}
+
+impl<E: From<candle_core::Error> + 'static> TapeError for E {}
+
+type Backward<E> = Box<dyn FnOnce(&mut Gradients) -> Result<(), E>>;
+
+/// Runs operations, and records their backward passes.
+pub struct Tape<E = candle_core::Error> {
+    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) kind: BackendKind,
+    /// `None` when no gradients are wanted.
+    entries: Option<Vec<(Key, Backward<E>)>>,
+    /// The results of plain candle code that already have an entry.
+    bridged: HashSet<TensorId>,
+    /// The latest activation's result and how to compute it again, for the linear layer that takes it.
+    pub(crate) recomputable: Option<(TensorId, Activated)>,
+    /// A norm that was computed together with the residual add before it, until it is asked for.
+    pub(crate) early_norm: Option<EarlyNorm>,
+    /// The graph node that new entries are charged to.
+    pub owner: Key,
+}
+
+impl<E: TapeError> Tape<E> {
+    pub fn new(compute: &Compute, recording: bool) -> Self {
+        Self {
+            backend: compute.backend.clone(),
+            kind: compute.kind,
+            entries: recording.then(Vec::new),
+            bridged: HashSet::new(),
+            recomputable: None,
+            early_norm: None,
+            owner: Key::default(),
+        }
+    }
+
+    pub fn recording(&self) -> bool {
+        self.entries.is_some()
+    }
+
+    /// Declares an operation's input, and gives its plain value and the slot for its gradient.
+    pub fn input(&mut self, x: &Tensor) -> (Tensor, Slot) {
+        let wanted = self.recording() && x.track_op();
+        if wanted && !x.is_variable() && self.bridged.insert(x.id()) {
+            let root = x.clone();
+            self.push(move |gradients| Ok(gradients.through_candle(&root)?));
+        }
+        (x.detach(), Slot(wanted.then(|| x.id())))
+    }
+
+    /// Declares the result of an operation, which must be in storage of its own. If its gradient is `wanted`,
+    /// `backward` is called with it.
+    pub fn output(
+        &mut self,
+        y: Tensor,
+        wanted: bool,
+        backward: impl FnOnce(Tensor, &mut Gradients) -> Result<(), E> + 'static,
+    ) -> Result<Tensor, E> {
+        if !wanted {
+            return Ok(y);
+        }
+        let y = into_variable(y)?;
+        self.on_gradient(&y, backward);
+        Ok(y)
+    }
+
+    /// Declares several results, each with whether its gradient is wanted. `backward` is called if any has one.
+    pub(crate) fn outputs(
+        &mut self,
+        results: impl IntoIterator<Item = (Tensor, bool)>,
+        backward: impl FnOnce(Vec<Option<Tensor>>, &mut Gradients) -> candle_core::Result<()> + 'static,
+    ) -> Result<Vec<Tensor>, E> {
+        let declare = |(y, wanted)| if wanted { into_variable(y) } else { Ok(y) };
+        let results = results.into_iter().map(declare).collect::<candle_core::Result<Vec<_>>>()?;
+        if results.iter().any(Tensor::is_variable) {
+            let ids: Vec<_> = results.iter().map(Tensor::id).collect();
+            self.push(move |gradients| {
+                let found: Vec<_> = ids.into_iter().map(|id| gradients.take_by_id(id)).collect();
+                if found.iter().any(Option::is_some) { Ok(backward(found, gradients)?) } else { Ok(()) }
+            });
+        }
+        Ok(results)
+    }
+
+    /// Records `backward` for a result that is a variable already.
+    pub(crate) fn on_gradient(
+        &mut self,
+        y: &Tensor,
+        backward: impl FnOnce(Tensor, &mut Gradients) -> Result<(), E> + 'static,
+    ) {
+        let id = y.id();
+        self.push(move |gradients| gradients.take_by_id(id).map_or(Ok(()), |dy| backward(dy, gradients)));
+    }
+
+    fn push(&mut self, backward: impl FnOnce(&mut Gradients) -> Result<(), E> + 'static) {
+        if let Some(entries) = &mut self.entries {
+            entries.push((self.owner, Box::new(backward)));
+        }
+    }
+
+    /// Adds to `gradients` what follows from `y` having the gradient `dy`, and empties the tape. `y` is taken so that
+    /// its memory is free during the pass. `between` is told the owner of each entry before it runs, and may abandon
+    /// the pass.
+    pub fn backward(
+        &mut self,
+        y: Tensor,
+        dy: Tensor,
+        gradients: &mut Gradients,
+        between: &mut dyn FnMut(Key) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let slot = self.input(&y).1;
+        drop(y);
+        gradients.add(slot, || Ok(dy))?;
+        self.bridged.clear();
+        (self.recomputable, self.early_norm) = (None, None);
+        while let Some((owner, backward)) = self.entries.as_mut().and_then(Vec::pop) {
+            between(owner)?;
+            backward(gradients)?;
+        }
+        Ok(())
+    }
+
+    /// y = a + b, for two tensors of one shape.
+    pub fn add(&mut self, a: &Tensor, b: &Tensor) -> Result<Tensor, E> {
+        let sum = self.backend.add(&a.detach(), &b.detach())?;
+        self.declare_sum(sum, a, b)
+    }
+
+    /// Declares that `sum`, which has been computed, is a + b.
+    pub(crate) fn declare_sum(&mut self, sum: Tensor, a: &Tensor, b: &Tensor) -> Result<Tensor, E> {
+        let [to_a, to_b] = [a, b].map(|term| self.input(term).1);
+        self.output(sum, to_a.wanted() || to_b.wanted(), move |dy, gradients| {
+            gradients.add(to_a, || Ok(dy.clone()))?;
+            Ok(gradients.add(to_b, || Ok(dy))?)
+        })
+    }
+}
+
+/// Marks a tensor as a variable. `Var::from_tensor` would copy every activation, so this moves the storage instead,
+/// which is why no other tensor may share it.
+pub(crate) fn into_variable(fresh: Tensor) -> candle_core::Result<Tensor> {
+    if !fresh.is_contiguous() || fresh.layout().start_offset() != 0 {
+        return Ok(Var::from_tensor(&fresh)?.into_inner());
+    }
+    let lock = StorageRef::rwlock(&fresh.storage_and_layout().0);
+    let storage = std::mem::replace(&mut *lock.write(), Storage::Cpu(CpuStorage::U8(Vec::new())));
+    Ok(Tensor::from_storage(storage, fresh.shape(), BackpropOp::none(), true))
+}

@@ -1,0 +1,287 @@
+//! Each hand-written backward pass against candle's autograd, and each backend against the other.
+
+use std::sync::Arc;
+
+use candle_core::{D, DType, Device, Result, Tensor, Var};
+
+use crate::{
+    agreement::{Kernel, compare, difference, tolerance},
+    cuda::Verdict,
+    random::Key,
+    *,
+};
+
+/// Seeded values in ±1.
+fn random(seed: u64, shape: &[usize]) -> Tensor {
+    let mut draws = Key(seed).draws();
+    let values = (0..shape.iter().product()).map(|_| draws.within(1.0)).collect();
+    Tensor::from_vec(values, shape, &Device::Cpu).unwrap()
+}
+
+fn both_backends() -> [Compute; 2] {
+    [Compute::cpu(), Compute::composed(&Device::Cpu, DType::F32)]
+}
+
+/// Holds `ours` to the value and gradients of `plain`, on both backends.
+fn agrees(
+    shapes: &[&[usize]],
+    ours: impl Fn(&mut Tape, &[Tensor]) -> Result<Tensor>,
+    plain: impl Fn(&[Tensor]) -> Result<Tensor>,
+) {
+    let variable = |(seed, shape)| Var::from_tensor(&random(seed, shape)).unwrap().into_inner();
+    let inputs: Vec<_> = (0..).zip(shapes.iter().copied()).map(variable).collect();
+    let expected = plain(&inputs).unwrap();
+    let dy = random(99, expected.dims());
+    let autograd = (&expected * &dy).unwrap().backward().unwrap();
+    for compute in both_backends() {
+        let mut tape = Tape::new(&compute, true);
+        let mut gradients = Gradients::new(&compute);
+        let y = ours(&mut tape, &inputs).unwrap();
+        assert!(difference(&expected, &y).unwrap() < 1e-5, "{:?} forward", compute.kind);
+        tape.backward(y, dy.clone(), &mut gradients, &mut |_| Ok(())).unwrap();
+        for (index, input) in inputs.iter().enumerate() {
+            let gap = difference(autograd.get(input).unwrap(), &gradients.take(input).unwrap()).unwrap();
+            assert!(gap < 2e-5, "{:?} gradient {index} is off by {gap}", compute.kind);
+        }
+    }
+}
+
+#[test]
+fn a_linear_with_adapters_and_dropout_matches_autograd() {
+    let mask = || Noise::new(Key(1)).mask(Key(2), &Packing::single(0, 9).into(), 21, 0.3);
+    let ones = Tensor::ones((9, 21), DType::F32, &Device::Cpu).unwrap();
+    let kept = Compute::cpu().backend.dropout(&ones, &mask()).unwrap();
+    agrees(
+        &[&[9, 21], &[13, 21], &[13], &[3, 21], &[13, 3], &[5, 21], &[13, 5]],
+        |tape, x| {
+            let term = |at: usize, scale, mask| LowRank { a: x[at].clone(), b: x[at + 1].clone(), scale, mask };
+            let terms = vec![term(3, 1.5, None), term(5, -0.5, Some(mask()))];
+            tape.linear(&x[0], Some(&Matrix::Dense(x[1].clone())), Some(&x[2]), terms)
+        },
+        |x| {
+            let first = (x[0].matmul(&x[3].t()?)?.matmul(&x[4].t()?)? * 1.5)?;
+            let second = ((&x[0] * &kept)?.matmul(&x[5].t()?)?.matmul(&x[6].t()?)? * -0.5)?;
+            x[0].matmul(&x[1].t()?)?.broadcast_add(&x[2])? + first + second
+        },
+    );
+}
+
+/// An MLP: two projections of one input, an activation that is computed again for the backward pass, and a third.
+#[test]
+fn projections_that_share_an_input_match_autograd() {
+    agrees(
+        &[&[9, 7], &[11, 7], &[11, 7], &[2, 7], &[11, 2], &[3, 11], &[7, 3]],
+        |tape, x| {
+            let term = |at: usize| vec![LowRank { a: x[at].clone(), b: x[at + 1].clone(), scale: 0.5, mask: None }];
+            let layer = |at: usize, terms| Projection { weight: Some(Matrix::Dense(x[at].clone())), bias: None, terms };
+            let parts = tape.linears(&x[0], vec![layer(1, Vec::new()), layer(1, Vec::new()), layer(2, term(3))])?;
+            let hidden = tape.activate(Activation::Silu, &parts[1], Some(&parts[2]))?;
+            tape.linear(&hidden, None, None, term(5))
+        },
+        |x| {
+            let term = |input: &Tensor, at: usize| input.matmul(&x[at].t()?)?.matmul(&x[at + 1].t()?)? * 0.5;
+            let up = (x[0].matmul(&x[2].t()?)? + term(&x[0], 3)?)?;
+            term(&(x[0].matmul(&x[1].t()?)?.silu()? * up)?, 5)
+        },
+    );
+}
+
+#[test]
+fn a_norm_that_is_computed_with_its_residual_add_matches_autograd_even_if_another_follows() {
+    for expected in [2, 3] {
+        agrees(
+            &[&[5, 9], &[5, 9], &[9], &[9]],
+            |tape, x| {
+                let spec = NormSpec { epsilon: 1e-3, centred: false, adds_one: true };
+                let norm = |at: usize| NormWeights { weight: x[at].clone(), bias: Some(x[5 - at].clone()), spec };
+                let sum = tape.add_before_norm(&x[0], &x[1], &norm(expected))?;
+                let normed = tape.norm(&sum, &norm(2))?;
+                tape.add(&sum, &normed)
+            },
+            |x| {
+                let sum = (&x[0] + &x[1])?;
+                let unit = sum.broadcast_div(&(sum.sqr()?.mean_keepdim(1)? + 1e-3)?.sqrt()?)?;
+                unit.broadcast_mul(&(&x[2] + 1.0)?)?.broadcast_add(&x[3])? + sum
+            },
+        );
+    }
+}
+
+/// In bf16, 1 + 2⁻⁹ is 1. The gain must still move a result that lies near the middle between two bf16 values.
+#[test]
+fn a_gain_of_one_plus_weight_is_not_rounded_to_the_activations_type() {
+    let x = random(1, &[8, 64]).to_dtype(DType::BF16).unwrap();
+    let weight = Tensor::full(1f32 / 512.0, 64, &Device::Cpu).unwrap();
+    let norm = NormWeights { weight, bias: None, spec: NormSpec { epsilon: 1e-6, centred: false, adds_one: true } };
+    let exact = Compute::cpu().backend.norm(&x.to_dtype(DType::F32).unwrap(), &norm).unwrap();
+    let found = Compute::composed(&Device::Cpu, DType::BF16).backend.norm(&x, &norm).unwrap();
+    assert_eq!(difference(&exact.to_dtype(DType::BF16).unwrap(), &found).unwrap(), 0.0);
+}
+
+#[test]
+fn scaling_columns_matches_autograd() {
+    agrees(&[&[5, 7], &[7]], |tape, x| tape.scale_columns(&x[0], &x[1]), |x| x[0].broadcast_mul(&x[1]));
+}
+
+#[test]
+fn gathering_rows_matches_autograd() {
+    let rows = [3u32, 0, 3, 4, 3];
+    let selection = BatchIndices::upload(&Packing::single(0, 6), &[], &rows, &[], &Device::Cpu).unwrap().sources;
+    agrees(
+        &[&[6, 7]],
+        |tape, x| tape.gather(&x[0], &selection),
+        |x| x[0].index_select(&Tensor::new(&rows, &Device::Cpu)?, 0),
+    );
+}
+
+#[test]
+fn dropout_drops_its_rate_and_keeps_the_mean() {
+    let ones = Tensor::ones((500, 400), DType::F32, &Device::Cpu).unwrap();
+    let mask = Noise::new(Key(1)).mask(Key(2), &Packing::single(0, 500).into(), 400, 0.25);
+    let kept = Compute::cpu().backend.dropout(&ones, &mask).unwrap().flatten_all().unwrap().to_vec1::<f32>().unwrap();
+    let dropped = kept.iter().filter(|&&value| value == 0.0).count() as f32 / kept.len() as f32;
+    assert!((dropped - 0.25).abs() < 0.03);
+    assert!(kept.iter().all(|&value| value == 0.0 || value == 1.0 / 0.75));
+}
+
+#[test]
+fn both_norms_match_autograd() {
+    for centred in [false, true] {
+        agrees(
+            &[&[7, 38], &[19]],
+            |tape, x| {
+                let spec = NormSpec { epsilon: 1e-3, centred, adds_one: false };
+                tape.norm(&x[0], &NormWeights { weight: x[1].clone(), bias: None, spec })
+            },
+            |x| {
+                let runs = x[0].reshape((14, 19))?;
+                let runs = if centred { runs.broadcast_sub(&runs.mean_keepdim(1)?)? } else { runs };
+                let size = (runs.sqr()?.mean_keepdim(1)? + 1e-3)?.sqrt()?;
+                runs.broadcast_div(&size)?.broadcast_mul(&x[1])?.reshape((7, 38))
+            },
+        );
+    }
+}
+
+#[test]
+fn gated_activations_match_autograd() {
+    for f in Activation::ALL {
+        let plain = |x: &Tensor| match f {
+            Activation::Relu => x.relu(),
+            Activation::Silu => x.silu(),
+            Activation::Gelu => x.gelu_erf(),
+            Activation::GeluTanh => x.gelu(),
+            Activation::Tanh => x.tanh(),
+            Activation::Sigmoid => (x.neg()?.exp()? + 1.0)?.recip(),
+        };
+        agrees(&[&[5, 37], &[5, 37]], |tape, x| tape.activate(f, &x[0], Some(&x[1])), |x| plain(&x[0])? * &x[1]);
+        agrees(&[&[5, 37]], |tape, x| tape.activate(f, &x[0], None), |x| plain(&x[0]));
+    }
+}
+
+#[test]
+fn rotation_matches_autograd() {
+    let angles = Compute::cpu().backend.rope_angles(&[1.0, 0.3, 0.01], &Packing::single(4, 5), &Device::Cpu).unwrap();
+    let plain = |x: &Tensor| {
+        let heads = x.reshape((1, 5, (), 6))?.transpose(1, 2)?;
+        candle_nn::rotary_emb::rope_slow(&heads, &angles.cos, &angles.sin)?.transpose(1, 2)?.reshape(x.shape())
+    };
+    agrees(
+        &[&[5, 12], &[5, 6]],
+        |tape, x| Tensor::cat(&tape.rope([&x[0], &x[1]], &angles)?, 1),
+        |x| Tensor::cat(&[plain(&x[0])?, plain(&x[1])?], 1),
+    );
+}
+
+#[test]
+fn attention_over_a_shared_prefix_matches_autograd() {
+    let rows = [[vec![0; 5], vec![1; 40]].concat(), vec![0; 5], [vec![0; 5], vec![2; 3]].concat()];
+    let tokens = 48;
+    for window in [None, Some(7)] {
+        let heads = Heads { query: 4, key_value: 2, size: 6, scale: 0.4, window };
+        let packing = Arc::new(Packing::of(&rows.each_ref().map(Vec::as_slice)).0);
+        let mut mask = vec![f32::NEG_INFINITY; tokens * tokens];
+        for (row, ids) in rows.iter().enumerate() {
+            for (query, key) in (0..ids.len()).flat_map(|query| (0..=query).map(move |key| (query, key))) {
+                if window.is_none_or(|window| query - key < window) {
+                    mask[packing.index(row, query) * tokens + packing.index(row, key)] = 0.0;
+                }
+            }
+        }
+        let mask = Tensor::from_vec(mask, (tokens, tokens), &Device::Cpu).unwrap();
+        agrees(
+            &[&[tokens, 24], &[tokens, 12], &[tokens, 12]],
+            |tape, x| tape.attention([&x[0], &x[1], &x[2]], heads, &packing),
+            |x| {
+                let head = |h: usize| {
+                    let part = |which: usize, head: usize| x[which].narrow(1, 6 * head, 6)?.contiguous();
+                    let scores = ((part(0, h)?.matmul(&part(1, h / 2)?.t()?)? * 0.4)? + &mask)?;
+                    candle_nn::ops::softmax(&scores, D::Minus1)?.matmul(&part(2, h / 2)?)
+                };
+                Tensor::cat(&[head(0)?, head(1)?, head(2)?, head(3)?], 1)
+            },
+        );
+    }
+}
+
+#[test]
+fn the_loss_matches_autograd() {
+    let logits = Var::from_tensor(&random(1, &[3, 50])).unwrap();
+    let targets = Tensor::new(&[4u32, 49, 0], &Device::Cpu).unwrap();
+    let mean = candle_nn::loss::cross_entropy(&logits, &targets).unwrap();
+    let autograd = mean.backward().unwrap();
+    for compute in both_backends() {
+        let (losses, gradient) = compute.backend.cross_entropy(logits.detach(), &targets, Some(1.0 / 3.0)).unwrap();
+        assert!(difference(&mean, &losses.mean_all().unwrap()).unwrap() < 1e-6);
+        assert!(difference(autograd.get(&logits).unwrap(), &gradient.unwrap()).unwrap() < 1e-6);
+    }
+}
+
+#[test]
+fn plain_candle_code_between_operations_gets_its_gradients() {
+    agrees(
+        &[&[1, 10], &[1, 10], &[4]],
+        |tape, x| {
+            let sum = tape.add(&x[0].sin()?, &x[1])?.sqr()?;
+            let parts = tape.split(&sum, &[4, 2, 4])?;
+            tape.add(&parts[0].broadcast_mul(&x[2])?, &(&parts[2] * sum.narrow(1, 3, 4)?)?)?.cos()
+        },
+        |x| {
+            let sum = (x[0].sin()? + &x[1])?.sqr()?;
+            (sum.narrow(1, 0, 4)?.broadcast_mul(&x[2])? + (sum.narrow(1, 6, 4)? * sum.narrow(1, 3, 4)?)?)?.cos()
+        },
+    );
+}
+
+#[test]
+fn the_cpu_and_composed_backends_agree_on_odd_shapes_in_every_precision() {
+    for (dtype, seeds) in [(DType::F32, 0..24), (DType::BF16, 0..6), (DType::F16, 0..6)] {
+        for (kernel, gap) in compare(&Compute::cpu(), &Compute::composed(&Device::Cpu, dtype), seeds).unwrap() {
+            assert!(gap < tolerance(dtype), "{kernel} in {dtype:?} is off by {gap}");
+        }
+    }
+}
+
+#[test]
+fn the_check_finds_a_kernel_that_is_wrong_or_fails_and_blames_no_other() {
+    struct Faulty;
+    impl Backend for Faulty {
+        fn activate_backward(&self, _: Activation, _: &Tensor, dy: &Tensor) -> Result<Tensor> {
+            Ok(dy.clone())
+        }
+
+        fn sum(&self, x: &Tensor) -> Result<Tensor> {
+            x.sum_keepdim(0)? * f64::NAN
+        }
+
+        fn dropout(&self, _: &Tensor, _: &Mask) -> Result<Tensor> {
+            candle_core::bail!("no such kernel")
+        }
+    }
+    let faulty = Compute { backend: Arc::new(Faulty), ..Compute::composed(&Device::Cpu, DType::F32) };
+    let verdict = |kernel| Verdict::of(kernel, &faulty).unwrap();
+    assert!(matches!(verdict(Kernel::Activation), Verdict::Disagrees { difference: Some(0.1..) }));
+    assert_eq!(verdict(Kernel::Optimizer), Verdict::Disagrees { difference: None });
+    assert_eq!(verdict(Kernel::Dropout), Verdict::Fails { reason: "no such kernel".into() });
+    assert_eq!(verdict(Kernel::Norm), Verdict::Agrees { difference: 0.0 });
+}
