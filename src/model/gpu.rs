@@ -26,7 +26,8 @@ pub struct Gpu {
     /// Percent of the time that it was busy, lately. It is 0 if NVML does not say.
     pub load: u32,
     pub has_bf16: bool,
-    /// Its compute capability, as major and minor version.
+    /// Its compute capability, as major and minor version. A worker of the first release does not send it.
+    #[serde(default)]
     pub capability: (u32, u32),
 }
 
@@ -34,6 +35,8 @@ impl Gpu {
     pub fn of(card: &Card) -> Self {
         let monitored = NVML.as_ref().and_then(|nvml| nvml.device_by_uuid(uuid(card)).ok());
         let memory = monitored.as_ref().and_then(|device| device.memory_info().ok());
+        // For a MIG instance, NVML may give the figures of the whole card.
+        let memory = memory.filter(|memory| memory.total.abs_diff(card.total_bytes) < card.total_bytes / 5);
         // A card that cannot even be opened has no memory to give.
         let from_cuda = || (cuda::free_memory(card.ordinal).unwrap_or(0), card.total_bytes);
         let (free, total) = memory.map_or_else(from_cuda, |memory| (memory.free, memory.total));

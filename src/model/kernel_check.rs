@@ -51,12 +51,20 @@ pub fn checked_compute(device: &Device, card: &Card, dtype: DType, cached: Cache
     let cache = cache_file(card, dtype, file)?;
     let stored: Vec<KernelCheck> = read_json(&cache).unwrap_or_default();
     let mut checks = stored.clone();
-    checks.retain(|check| cached == Cached::Trust || matches!(check.verdict, Verdict::Crashes { .. }));
+    checks.retain(|check| match check.verdict {
+        Verdict::Crashes { .. } => true,
+        // Its cause may have passed, and trying again costs little.
+        Verdict::Fails { .. } => false,
+        _ => cached == Cached::Trust,
+    });
     let mut crash = None;
     for kernel in Kernel::ALL {
         if crash.is_none() && checks.iter().all(|check| check.kernel != kernel) {
-            let verdict = kernels.check(kernel)?;
-            crash = matches!(verdict, Verdict::Crashes { .. }).then_some(kernel);
+            let mut verdict = kernels.check(kernel)?;
+            if let Verdict::Crashes { reason } = &mut verdict {
+                *reason += &format!("; delete {} to try it again", cache.display());
+                crash = Some(kernel);
+            }
             checks.push(KernelCheck { kernel, verdict });
         }
     }
@@ -106,7 +114,7 @@ pub fn warnings(compute: &Compute) -> Vec<String> {
     }
     let warning = |(fault, names): (String, Vec<String>)| {
         let subject = if names.len() == 1 { "the fused kernel" } else { "each of the fused kernels" };
-        format!("{subject} {} {fault} on this GPU, so the slower composed form is used instead", list(names))
+        format!("{subject} {} {fault}, so this GPU uses the slower composed form instead", list(names))
     };
     by_fault.into_iter().map(warning).collect()
 }

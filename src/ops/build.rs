@@ -31,7 +31,7 @@ fn main() -> Result<()> {
         let compiler = Command::new(&nvcc)
             .args(["--fatbin", "-std=c++17", "-O3", "-Ikernels/card", "kernels/module.cu", "-arch=compute_80"])
             .args([format!("-code=compute_80,{}", codes.join(",")), format!("-DELEMENT={element}")])
-            .arg("-o")
+            .args(["-Xfatbin=-compress-all", "-o"])
             .arg(&image)
             .spawn();
         (image, compiler)

@@ -87,6 +87,7 @@ fn nothing_else_in_a_step_reads_from_the_device() {
         "ops/src/cuda/fused/lora",
         "ops/src/cuda/fused/matmul",
         "ops/src/cuda/fused/norm",
+        "ops/src/cuda/fused/rope",
         "ops/src/cuda/fused/rows",
         "nn/linear",
         "nn/norm",

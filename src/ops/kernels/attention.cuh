@@ -66,15 +66,18 @@ struct alignas(16) Tile {
     auto each_chunk = [&](int round, auto copy) {
       int chunk = round * ATTENTION_THREADS + threadIdx.x, row = chunk / CHUNKS, column = chunk % CHUNKS * CHUNK;
       size_t index = (size_t(first + row) * heads + head) * size + column;
-      copy(reinterpret_cast<Packed<Element, CHUNK> *>(&values[row][column]), index, first + row < end ? size - column : 0);
+      copy(reinterpret_cast<Packed<Element, CHUNK> *>(&values[row][column]), index,
+           first + row < end ? size - column : 0);
     };
     constexpr int ROUNDS = ROWS * CHUNKS / ATTENTION_THREADS;
     if (size % CHUNK == 0 && is_aligned(x.data, 16)) {
 #pragma unroll 4
       for (int round = 0; round < ROUNDS; round++) {
         each_chunk(round, [&](auto *to, size_t index, int count) {
-          if (count > 0) copy_async<16>(to, x.at(index, CHUNK));
-          else *to = {};
+          if (count > 0)
+            copy_async<16>(to, x.at(index, CHUNK));
+          else
+            *to = {};
         });
       }
     } else {
@@ -154,7 +157,8 @@ struct WarpSums {
   }
 
   // Writes the lane's first (0) or second (1) row, as the head of `size` elements that begins at `index`.
-  __device__ __forceinline__ void store_row(int half, const Out<Element> &out, size_t index, int size) const {
+  template <class T>
+  __device__ __forceinline__ void store_row(int half, const Out<T> &out, size_t index, int size) const {
 #pragma unroll
     for (int n = 0; n < Shape::COLUMNS / 8; n++) {
       int column = Shape::warp_column() + 8 * n + 2 * lane_column();
@@ -244,9 +248,11 @@ struct QueryBlock {
     tile.fill(x, problem.query_heads, head, problem.size, first, problem.tokens);
   }
 
-  __device__ __forceinline__ void fill_keys(Tile<Shape::STEP, Shape::SIZE> &tile, const In<Element> &x, int step) const {
+  __device__ __forceinline__ void fill_keys(Tile<Shape::STEP, Shape::SIZE> &tile, const In<Element> &x,
+                                            int step) const {
     int key_head = head / (problem.query_heads / problem.key_heads);
-    tile.fill(x, problem.key_heads, key_head, problem.size, first_key(step), step < shared_steps ? shared_end : own_end);
+    tile.fill(x, problem.key_heads, key_head, problem.size, first_key(step),
+              step < shared_steps ? shared_end : own_end);
   }
 
   // Turns a step's products into scores, with −∞ where the query does not see the key.
@@ -255,7 +261,8 @@ struct QueryBlock {
     for (int half = 0; half < 2; half++) {
       int key = problem.past + min(tokens[half], problem.tokens - 1);
       bool is_shared = step < shared_steps;
-      int start = (is_shared ? positions[half] - problem.window + 1 : first_own_key(key, positions[half])) - first_key(step);
+      int start =
+          (is_shared ? positions[half] - problem.window + 1 : first_own_key(key, positions[half])) - first_key(step);
       int end = (is_shared ? min(problem.shared, key + 1) : key + 1) - first_key(step);
 #pragma unroll
       for (int n = 0; n < Shape::STEP / 8; n++) {

@@ -11,7 +11,10 @@
 
 template <int SIZE>
 using BackwardShape = std::conditional_t<IS_F32, Tiling<SIZE, SIZE <= 128 ? 1 : 4, 16>,
-                                         Tiling<SIZE, SIZE <= 128 ? 1 : SIZE / 128, SIZE <= 64 ? 64 : SIZE <= 128 ? 32 : 16>>;
+                                         Tiling<SIZE, SIZE <= 128 ? 1 : SIZE / 128,
+                                                SIZE <= 64    ? 64
+                                                : SIZE <= 128 ? 32
+                                                              : 16>>;
 
 template <class Shape>
 using BackwardRows = WarpRows<Shape::SIZE, !IS_F32 && Shape::SIZE <= 64>;
@@ -93,22 +96,53 @@ struct KeyGradientTiles {
   } stages[Shape::STAGES];
 };
 
-// Writes dK and dV. A block takes a tile of keys, and every query that sees them in each head of their group. Its
-// scores are transposed: rows are keys, and columns are queries. The work is key heads in x and tokens in y.
+// How the tiles of keys are dealt to blocks. The queries that see a tile may be shared out among several blocks: a
+// prefix is seen by the whole batch, and a few key heads have too few tiles to fill a card. Such blocks write f32 sums,
+// as [block, row of the tile, key heads · size], and another kernel adds those up.
+struct KeyParts {
+  int tile_rows;
+  // The first `shared_tiles` have `shared_parts` blocks each, and the others `own_parts`. The second number is no
+  // larger.
+  int shared_tiles, shared_parts, own_parts;
+
+  __device__ int parts(int tile) const { return tile < shared_tiles ? shared_parts : own_parts; }
+
+  __device__ int first_block(int tile) const {
+    return min(tile, shared_tiles) * shared_parts + max(tile - shared_tiles, 0) * own_parts;
+  }
+
+  __device__ int tile(int block) const {
+    int own = block - shared_tiles * shared_parts;
+    return own < 0 ? block / shared_parts : shared_tiles + own / own_parts;
+  }
+};
+
+struct KeyGradients {
+  Out<Element> dk, dv;
+  // Absent if no tile has several blocks.
+  Out<float> partial_dk, partial_dv;
+};
+
+// Writes dK and dV. A block takes a tile of keys, and its part of the queries that see them in the heads of their
+// group. Its scores are transposed: rows are keys, and columns are queries. The work is key heads in x, and in y a
+// tile's rows for each block.
 template <class Shape>
 INLINE void key_gradient(const Attention &problem, const BackwardInputs &in, const In<float> &deltas,
-                         const Out<Element> &dk, const Out<Element> &dv) {
+                         const KeyParts &split, const KeyGradients &out) {
   auto &tiles = shared_memory<KeyGradientTiles<Shape>>();
   int key_head = blockIdx.x, group = problem.query_heads / problem.key_heads;
-  int first = blockIdx.y * Shape::ROWS, last = min(first + Shape::ROWS, problem.tokens) - 1;
+  int tile = split.tile(blockIdx.y), parts = split.parts(tile), part = blockIdx.y - split.first_block(tile);
+  int first = tile * Shape::ROWS, last = min(first + Shape::ROWS, problem.tokens) - 1;
   // Shared keys are seen from every row.
   int end = first < problem.shared ? problem.tokens : min(int(*problem.row_ends.at(last, 1)), last + problem.window);
   int steps_in_head = (end - first + Shape::STEP - 1) / Shape::STEP;
-  auto first_query = [&](int step) { return first + step % steps_in_head * Shape::STEP; };
+  auto steps_before = [&](int part) { return int(size_t(group) * steps_in_head * part / parts); };
+  int skipped = steps_before(part), steps = steps_before(part + 1) - skipped;
+  auto first_query = [&](int step) { return first + (skipped + step) % steps_in_head * Shape::STEP; };
 
   auto fill = [&](int step, int stage) {
     auto &to = tiles.stages[stage];
-    int head = key_head * group + step / steps_in_head, start = first_query(step);
+    int head = key_head * group + (skipped + step) / steps_in_head, start = first_query(step);
     to.q.fill(in.q, problem.query_heads, head, problem.size, start, end);
     to.dy.fill(in.dy, problem.query_heads, head, problem.size, start, end);
     if (int column = threadIdx.x; column < Shape::STEP) {
@@ -134,7 +168,7 @@ INLINE void key_gradient(const Attention &problem, const BackwardInputs &in, con
 
   BackwardRows<Shape> key_rows(tiles.k.values[Shape::warp_row()]), value_rows(tiles.v.values[Shape::warp_row()]);
   WarpSums<Shape> key_sums, value_sums;
-  for_each_step<Shape::STAGES>(group * steps_in_head, fill, [&](int step, int stage) {
+  for_each_step<Shape::STAGES>(steps, fill, [&](int step, int stage) {
     auto &queries = tiles.stages[stage];
     int start = first_query(step);
     float p[Shape::STEP / 8][4], ds[Shape::STEP / 8][4];
@@ -153,7 +187,8 @@ INLINE void key_gradient(const Attention &problem, const BackwardInputs &in, con
 #pragma unroll
         for (int i = 2 * half; i < 2 * half + 2; i++) {
           int column = score_column(n, i), query = start + column;
-          if (query < keys[half] || query >= seen_until[half] || queries.positions[column] >= horizon[half]) p[n][i] = 0.0f;
+          if (query < keys[half] || query >= seen_until[half] || queries.positions[column] >= horizon[half])
+            p[n][i] = 0.0f;
         }
       }
     }
@@ -162,7 +197,8 @@ INLINE void key_gradient(const Attention &problem, const BackwardInputs &in, con
 #pragma unroll
     for (int n = 0; n < Shape::STEP / 8; n++) {
 #pragma unroll
-      for (int i = 0; i < 4; i++) ds[n][i] = problem.score_gradient(p[n][i], ds[n][i], queries.deltas[score_column(n, i)]);
+      for (int i = 0; i < 4; i++)
+        ds[n][i] = problem.score_gradient(p[n][i], ds[n][i], queries.deltas[score_column(n, i)]);
     }
     key_sums.add_product(ds, queries.q);
   });
@@ -170,11 +206,33 @@ INLINE void key_gradient(const Attention &problem, const BackwardInputs &in, con
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     if (keys[half] > last) continue;
-    size_t index = (size_t(keys[half]) * problem.key_heads + key_head) * problem.size;
+    size_t row = parts == 1 ? keys[half] : size_t(blockIdx.y) * Shape::ROWS + keys[half] - first;
+    size_t index = (row * problem.key_heads + key_head) * problem.size;
     key_sums.scale_row(half, problem.scale);
-    key_sums.store_row(half, dk, index, problem.size);
-    value_sums.store_row(half, dv, index, problem.size);
+    if (parts == 1) {
+      key_sums.store_row(half, out.dk, index, problem.size);
+      value_sums.store_row(half, out.dv, index, problem.size);
+    } else {
+      key_sums.store_row(half, out.partial_dk, index, problem.size);
+      value_sums.store_row(half, out.partial_dv, index, problem.size);
+    }
   }
+}
+
+// Adds up the sums of the tiles that had several blocks, in order. Those tiles come first, and dk and dv are their
+// keys. The work is those keys in x, key heads · size in y, and in z two: for dk and for dv.
+KERNEL(attention_dkv_sum, ROWWISE, KeyParts split, In<float> partial_dk, In<float> partial_dv, Out<Element> dk,
+       Out<Element> dv, int width) {
+  int key = blockIdx.x, tile = key / split.tile_rows, column = rowwise_column();
+  if (column >= width) return;
+  In<float> partials = blockIdx.z == 0 ? partial_dk : partial_dv;
+  Vector sum = {};
+#pragma unroll 4
+  for (int part = 0; part < split.parts(tile); part++) {
+    size_t row = size_t(split.first_block(tile) + part) * split.tile_rows + key % split.tile_rows;
+    sum = add(sum, load(partials, row * width + column, width - column));
+  }
+  store(blockIdx.z == 0 ? dk : dv, size_t(key) * width + column, width - column, sum);
 }
 
 template <class Shape>
@@ -182,13 +240,13 @@ constexpr Geometry QUERY_GRADIENT_GEOMETRY = {ATTENTION_THREADS, sizeof(QueryGra
 template <class Shape>
 constexpr Geometry KEY_GRADIENT_GEOMETRY = {ATTENTION_THREADS, sizeof(KeyGradientTiles<Shape>), 1, Shape::ROWS};
 
-#define ATTENTION_BACKWARD(SIZE)                                                                \
-  KERNEL(attention_dq_##SIZE, QUERY_GRADIENT_GEOMETRY<BackwardShape<SIZE>>, Attention problem,  \
-         BackwardInputs in, In<Element> y, Out<Element> dq, Out<float> deltas) {                \
-    query_gradient<BackwardShape<SIZE>>(problem, in, y, dq, deltas);                            \
-  }                                                                                             \
-  KERNEL(attention_dkv_##SIZE, KEY_GRADIENT_GEOMETRY<BackwardShape<SIZE>>, Attention problem,   \
-         BackwardInputs in, In<float> deltas, Out<Element> dk, Out<Element> dv) {               \
-    key_gradient<BackwardShape<SIZE>>(problem, in, deltas, dk, dv);                             \
+#define ATTENTION_BACKWARD(SIZE)                                                                                  \
+  KERNEL(attention_dq_##SIZE, QUERY_GRADIENT_GEOMETRY<BackwardShape<SIZE>>, Attention problem, BackwardInputs in, \
+         In<Element> y, Out<Element> dq, Out<float> deltas) {                                                     \
+    query_gradient<BackwardShape<SIZE>>(problem, in, y, dq, deltas);                                              \
+  }                                                                                                               \
+  KERNEL(attention_dkv_##SIZE, KEY_GRADIENT_GEOMETRY<BackwardShape<SIZE>>, Attention problem, BackwardInputs in,  \
+         In<float> deltas, KeyParts split, KeyGradients out) {                                                    \
+    key_gradient<BackwardShape<SIZE>>(problem, in, deltas, split, out);                                           \
   }
 FOR_EACH_HEAD_SIZE(ATTENTION_BACKWARD)

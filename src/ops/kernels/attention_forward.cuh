@@ -7,7 +7,10 @@
 
 template <int SIZE>
 using ForwardShape = std::conditional_t<IS_F32, Tiling<SIZE, SIZE <= 128 ? 1 : 4, 16>,
-                                        Tiling<SIZE, SIZE <= 256 ? 1 : 2, SIZE <= 96 ? 64 : SIZE <= 128 ? 32 : 16>>;
+                                        Tiling<SIZE, SIZE <= 256 ? 1 : 2,
+                                               SIZE <= 96    ? 64
+                                               : SIZE <= 128 ? 32
+                                                             : 16>>;
 
 template <class Shape>
 struct ForwardTiles {
@@ -16,8 +19,8 @@ struct ForwardTiles {
 };
 
 template <class Shape>
-INLINE void attention_forward(const Attention &problem, const In<Element> &q, const In<Element> &k, const In<Element> &v,
-                              const Out<Element> &y, const Out<float> &log_sums) {
+INLINE void attention_forward(const Attention &problem, const In<Element> &q, const In<Element> &k,
+                              const In<Element> &v, const Out<Element> &y, const Out<float> &log_sums) {
   auto &tiles = shared_memory<ForwardTiles<Shape>>();
   QueryBlock<Shape> block(problem);
   auto fill = [&](int step, int stage) {
@@ -70,9 +73,9 @@ INLINE void attention_forward(const Attention &problem, const In<Element> &q, co
 template <class Shape>
 constexpr Geometry FORWARD_GEOMETRY = {ATTENTION_THREADS, sizeof(ForwardTiles<Shape>), 1, Shape::ROWS};
 
-#define ATTENTION_FORWARD(SIZE)                                                                                 \
+#define ATTENTION_FORWARD(SIZE)                                                                                   \
   KERNEL(attention_##SIZE, FORWARD_GEOMETRY<ForwardShape<SIZE>>, Attention problem, In<Element> q, In<Element> k, \
-         In<Element> v, Out<Element> y, Out<float> log_sums) {                                                  \
-    attention_forward<ForwardShape<SIZE>>(problem, q, k, v, y, log_sums);                                       \
+         In<Element> v, Out<Element> y, Out<float> log_sums) {                                                    \
+    attention_forward<ForwardShape<SIZE>>(problem, q, k, v, y, log_sums);                                         \
   }
 FOR_EACH_HEAD_SIZE(ATTENTION_FORWARD)

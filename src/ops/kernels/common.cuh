@@ -25,9 +25,12 @@ struct Geometry {
 
 #define INLINE static __device__ __forceinline__
 
-template <class T> using In = Span<const T, 1>;
-template <class T> using Out = Span<T, 1>;
-template <class T> using InOut = Span<T, 2>;
+template <class T>
+using In = Span<const T, 1>;
+template <class T>
+using Out = Span<T, 1>;
+template <class T>
+using InOut = Span<T, 2>;
 
 using Element = ELEMENT;
 constexpr bool IS_F32 = std::is_same_v<Element, float>;
@@ -51,7 +54,8 @@ INLINE int elements_left(size_t index, size_t size) {
 }
 
 // Two neighbouring elements in registers. In a 16-bit type they share one, with the first in its low half.
-template <class T> using PairOf = std::conditional_t<sizeof(T) == 2, uint32_t, float2>;
+template <class T>
+using PairOf = std::conditional_t<sizeof(T) == 2, uint32_t, float2>;
 using Pair = PairOf<Element>;
 
 template <class T>

@@ -19,7 +19,8 @@ KERNEL(dequantize_q8, ELEMENTWISE, In<uint16_t> blocks, Out<Element> y) {
   store(y, index, VECTOR, values);
 }
 
-// Q4_1: an f16 scale d and minimum m, then 16 bytes whose low nibbles q come before their high ones. A value is d·q + m.
+// Q4_1: an f16 scale d and minimum m, then 16 bytes whose low nibbles q come before their high ones.
+// A value is d·q + m.
 KERNEL(dequantize_q4, ELEMENTWISE, In<uint16_t> blocks, Out<Element> y) {
   size_t index = elementwise_index();
   if (index >= y.size) return;

@@ -45,8 +45,10 @@ INLINE void apply_mask(Packed<T, VECTOR> &x, uint32_t bits) {
 #pragma unroll
   for (int i = 0; i < VECTOR / 2; i++) {
     bool keeps_first = bits >> 2 * i & 1, keeps_second = bits >> 2 * i & 2;
-    if constexpr (sizeof(T) == 2) x.pairs[i] &= (keeps_first ? 0xffffu : 0u) | (keeps_second ? 0xffff0000u : 0u);
-    else x.pairs[i] = {keeps_first ? x.pairs[i].x : 0.0f, keeps_second ? x.pairs[i].y : 0.0f};
+    if constexpr (sizeof(T) == 2)
+      x.pairs[i] &= (keeps_first ? 0xffffu : 0u) | (keeps_second ? 0xffff0000u : 0u);
+    else
+      x.pairs[i] = {keeps_first ? x.pairs[i].x : 0.0f, keeps_second ? x.pairs[i].y : 0.0f};
   }
 }
 

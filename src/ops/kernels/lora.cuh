@@ -152,7 +152,8 @@ KERNEL(lora_expand, EXPAND_GEOMETRY, const __grid_constant__ Jobs<ExpandJob> lis
 #pragma unroll
       for (int n = 0; n < 4; n++) {
         int own = first_column + lane_row() / 2 * 8 + 2 * n + lane_row() % 2, count = own < width ? rank - r : 0;
-        factor[n] = pack<Element>(load<4>(term.factor.values, term.factor.index(own, r), count, term.factor.rank_stride));
+        factor[n] =
+            pack<Element>(load<4>(term.factor.values, term.factor.index(own, r), count, term.factor.rank_stride));
       }
 #pragma unroll
       for (int tile = 0; tile < EXPAND_TILES; tile++) {
@@ -197,8 +198,10 @@ struct GradientJob {
 template <class T>
 INLINE PairOf<T> interleave(const Packed<T, VECTOR> &first, const Packed<T, VECTOR> &second, int i) {
   PairOf<T> a = first.pairs[i / 2], b = second.pairs[i / 2];
-  if constexpr (sizeof(T) == 2) return i % 2 ? a >> 16 | (b & 0xffff0000) : (a & 0xffff) | b << 16;
-  else return i % 2 ? float2{a.y, b.y} : float2{a.x, b.x};
+  if constexpr (sizeof(T) == 2)
+    return i % 2 ? a >> 16 | (b & 0xffff0000) : (a & 0xffff) | b << 16;
+  else
+    return i % 2 ? float2{a.y, b.y} : float2{a.x, b.x};
 }
 
 constexpr Geometry GRADIENT_GEOMETRY = {LORA_WARPS * WARP, sizeof(WarpPartials<32>), 16, 1, 8 * VECTOR};

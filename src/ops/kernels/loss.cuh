@@ -46,7 +46,8 @@ INLINE Softmax row_loss(const Logits &logits, int width, uint32_t target, const 
   __syncthreads();
   Softmax row = {-INFINITY, 0.0f};
   for (int warp = 0; warp < LOSS_WARPS; warp++) row.largest = fmaxf(row.largest, partials.largest[warp]);
-  for (int warp = 0; warp < LOSS_WARPS; warp++) row.sum += partials.sums[warp] * relative_exp(partials.largest[warp], row.largest);
+  for (int warp = 0; warp < LOSS_WARPS; warp++)
+    row.sum += partials.sums[warp] * relative_exp(partials.largest[warp], row.largest);
   if (threadIdx.x == 0) *losses.at(blockIdx.x, 1) = row.largest - target_logit + logf(row.sum);
   return row;
 }

@@ -21,7 +21,8 @@ struct Norm {
   template <class Visit>
   __device__ __forceinline__ void each_vector(Visit visit) const {
 #pragma unroll 2
-    for (int column = threadIdx.x % WARP * VECTOR; column < width; column += WARP * VECTOR) visit(column, width - column);
+    for (int column = threadIdx.x % WARP * VECTOR; column < width; column += WARP * VECTOR)
+      visit(column, width - column);
   }
 
   // What is subtracted from the row that `read(column, count)` gives.

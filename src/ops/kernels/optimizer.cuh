@@ -9,7 +9,7 @@ struct SumPartials {
   float sums[SUM_WARPS];
 };
 
-constexpr Geometry SUM_GEOMETRY = {SUM_WARPS * WARP, sizeof(SumPartials), SUM_WARPS * WARP * SUM_VECTORS * VECTOR};
+constexpr Geometry SUM_GEOMETRY = {SUM_WARPS * WARP, sizeof(SumPartials), SUM_WARPS * WARP * SUM_VECTORS *VECTOR};
 
 // Each block writes the sum of its elements, or of their squares. The work is elements.
 KERNEL(partial_sums, SUM_GEOMETRY, In<float> x, Out<float> sums, int squares) {

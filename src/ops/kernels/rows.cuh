@@ -4,8 +4,10 @@
 #include "common.cuh"
 
 // A copy reads only as much of its source as it writes, so its traffic is counted as two passes over the result.
-template <class T> using PartlyIn = Span<const T, 0>;
-template <class T> using Copied = Span<T, 2>;
+template <class T>
+using PartlyIn = Span<const T, 0>;
+template <class T>
+using Copied = Span<T, 2>;
 
 // y = a + b. The work is elements.
 KERNEL(add, ELEMENTWISE, In<Element> a, In<Element> b, Out<Element> y) {

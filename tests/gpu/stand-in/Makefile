@@ -6,8 +6,9 @@ INCLUDE := $(BUILD)/toolkit/targets/x86_64-linux/include
 KERNELS := $(abspath ../../../src/ops/kernels)
 
 # Where cargo found the source of candle's kernels, and the PTX that nvcc made of it.
-CANDLE := $(dir $(shell grep -o -m 1 '[^ ]*/src/lib.rs' $$(ls -t $(BUILD)/*/deps/candle_kernels-*.d | head -n 1)))
-CANDLE_PTX := $(dir $(shell ls -t $(BUILD)/*/build/candle-kernels-*/out/affine.ptx | head -n 1))
+PROFILES := $(BUILD)/release $(BUILD)/../debug
+CANDLE := $(dir $(shell grep -o -m 1 '[^ ]*/src/lib.rs' $$(ls -t $(addsuffix /deps/candle_kernels-*.d,$(PROFILES)) 2>/dev/null | head -n 1)))
+CANDLE_PTX := $(dir $(shell ls -t $(addsuffix /build/candle-kernels-*/out/affine.ptx,$(PROFILES)) 2>/dev/null | head -n 1))
 
 COMPILE := g++ -std=c++17 -O2 -ftree-vectorize -march=native -fno-strict-aliasing -U_FORTIFY_SOURCE -w -fmax-errors=5 -fPIC \
   -fno-semantic-interposition -I $(CURDIR) -I $(INCLUDE) -I $(INCLUDE)/cccl

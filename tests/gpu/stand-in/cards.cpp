@@ -60,15 +60,15 @@ const std::vector<Card> visible = [] {
 thread_local const Card *current;
 const bool nvml_answers = !getenv("STAND_IN_NO_NVML");
 enum { NVML_NOT_SUPPORTED = 3, NVML_NOT_FOUND = 6 };
-
-size_t shared_bytes_of(int capability) {
-  return (capability == 90 || capability == 100 ? 227 : capability == 80 ? 163 : capability > 80 ? 99 : 64) << 10;
-}
 }  // namespace
 
 size_t card_bytes() { return current ? current->bytes : 0; }
 int card_capability() { return current ? current->capability : 0; }
-size_t card_shared_bytes() { return shared_bytes_of(card_capability()); }
+
+size_t card_shared_bytes() {
+  int capability = card_capability();
+  return (capability == 90 || capability == 100 ? 227 : capability == 80 ? 163 : capability > 80 ? 99 : 64) << 10;
+}
 
 #define SUCCEEDS(name) int name() { return OK; }
 #define UNUSED(name) int name() { return NOT_FOUND; }
@@ -77,12 +77,14 @@ size_t card_shared_bytes() { return shared_bytes_of(card_capability()); }
 extern "C" {
 SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuEventRecord) SUCCEEDS(cuEventDestroy_v2) SUCCEEDS(cuMemPoolSetAttribute)
 SUCCEEDS(cuModuleUnload) SUCCEEDS(cuStreamDestroy_v2) SUCCEEDS(cuStreamWaitEvent)
-SUCCEEDS(cublasDestroy_v2) SUCCEEDS(cublasSetStream_v2) SUCCEEDS(nvmlInit_v2) SUCCEEDS(nvmlShutdown)
-SUCCEEDS(curandDestroyGenerator) SUCCEEDS(curandSetPseudoRandomGeneratorSeed) SUCCEEDS(curandSetStream)
+SUCCEEDS(cublasSetStream_v2) SUCCEEDS(nvmlInit_v2) SUCCEEDS(nvmlShutdown)
+SUCCEEDS(curandSetPseudoRandomGeneratorSeed) SUCCEEDS(curandSetStream)
 GIVES_HANDLE(cuDeviceGetMemPool) GIVES_HANDLE(cuEventCreate) GIVES_HANDLE(cuStreamCreate)
 GIVES_HANDLE(cublasCreate_v2) GIVES_HANDLE(curandCreateGenerator)
 UNUSED(cuCtxDestroy_v2) UNUSED(cuMemAlloc_v2) UNUSED(cuMemFree_v2) UNUSED(cuMemcpyPeerAsync)
 
+int cublasDestroy_v2() { return has_faulted; }
+int curandDestroyGenerator() { return has_faulted ? 999 : 0; }
 int cuInit() { return visible.empty() ? NO_DEVICE : OK; }
 int cuDriverGetVersion(int *version) { return *version = 13000, OK; }
 int cuDeviceGetCount(int *count) { return *count = visible.size(), OK; }
@@ -102,12 +104,11 @@ int cuMemGetInfo_v2(size_t *free, size_t *total) {
 }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
-  enum { CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97, MEMORY_POOLS_SUPPORTED = 115 };
+  enum { CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, MEMORY_POOLS_SUPPORTED = 115 };
   int capability = visible[device].capability;
   switch (attribute) {
     case CAPABILITY_MAJOR: return *value = capability / 10, OK;
     case CAPABILITY_MINOR: return *value = capability % 10, OK;
-    case MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return *value = shared_bytes_of(capability), OK;
     case MEMORY_POOLS_SUPPORTED: return *value = 1, OK;
     default: return INVALID_VALUE;
   }

@@ -9,21 +9,26 @@ enum { CUBLAS_INVALID_VALUE = 7, CUBLAS_EXECUTION_FAILED = 13, CUBLAS_NOT_SUPPOR
 
 float load(const void *values, int type, size_t at) {
   if (type == F32) return static_cast<const float *>(values)[at];
-  return type == F16 ? to_float(static_cast<const __half *>(values)[at]) : to_float(static_cast<const __nv_bfloat16 *>(values)[at]);
+  return type == F16 ? to_float(static_cast<const __half *>(values)[at])
+                     : to_float(static_cast<const __nv_bfloat16 *>(values)[at]);
 }
 
 void store(void *values, int type, size_t at, float value) {
-  if (type == F32) static_cast<float *>(values)[at] = value;
-  else if (type == F16) static_cast<__half *>(values)[at] = value;
-  else static_cast<__nv_bfloat16 *>(values)[at] = value;
+  if (type == F32)
+    static_cast<float *>(values)[at] = value;
+  else if (type == F16)
+    static_cast<__half *>(values)[at] = value;
+  else
+    static_cast<__nv_bfloat16 *>(values)[at] = value;
 }
 }  // namespace
 
 extern "C" {
 // C = alpha · op(A)·op(B) + beta · C, in column-major order. With a beta of 0, C is not read.
-int cublasGemmStridedBatchedEx(void *, int transpose_a, int transpose_b, int m, int n, int k, const float *alpha, const void *a,
-                               int type, int lda, long long stride_a, const void *b, int type_b, int ldb, long long stride_b,
-                               const float *beta, void *c, int type_c, int ldc, long long stride_c, int batches) {
+int cublasGemmStridedBatchedEx(void *, int transpose_a, int transpose_b, int m, int n, int k, const float *alpha,
+                               const void *a, int type, int lda, long long stride_a, const void *b, int type_b, int ldb,
+                               long long stride_b, const float *beta, void *c, int type_c, int ldc, long long stride_c,
+                               int batches) {
   if (has_faulted) return CUBLAS_EXECUTION_FAILED;
   if (type_b != type || type_c != type) return CUBLAS_NOT_SUPPORTED;
   auto fits = [&](const void *matrix, int rows, int columns, int leading, long long stride, bool is_transposed) {
@@ -31,7 +36,8 @@ int cublasGemmStridedBatchedEx(void *, int transpose_a, int transpose_b, int m, 
     size_t elements = rows && columns ? (batches - 1) * stride + size_t(columns - 1) * leading + rows : 0;
     return leading >= std::max(1, rows) && is_allocated(matrix, elements * (type == F32 ? 4 : 2));
   };
-  if (!fits(a, m, k, lda, stride_a, transpose_a) || !fits(b, k, n, ldb, stride_b, transpose_b) || !fits(c, m, n, ldc, stride_c, false)) {
+  if (!fits(a, m, k, lda, stride_a, transpose_a) || !fits(b, k, n, ldb, stride_b, transpose_b) ||
+      !fits(c, m, n, ldc, stride_c, false)) {
     return CUBLAS_INVALID_VALUE;
   }
   count_launch("cublas");
@@ -40,7 +46,8 @@ int cublasGemmStridedBatchedEx(void *, int transpose_a, int transpose_b, int m, 
     constexpr size_t ROWS = 64;
     std::vector<float> left(ROWS * k), right(size_t(n) * k);
     for (size_t j = 0; j < size_t(n); j++)
-      for (size_t l = 0; l < size_t(k); l++) right[j * k + l] = load(b, type, batch * stride_b + (transpose_b ? l * ldb + j : j * ldb + l));
+      for (size_t l = 0; l < size_t(k); l++)
+        right[j * k + l] = load(b, type, batch * stride_b + (transpose_b ? l * ldb + j : j * ldb + l));
     for (size_t first = 0; first < size_t(m); first += ROWS) {
       size_t rows = std::min(ROWS, m - first);
       for (size_t l = 0; l < size_t(k); l++)
@@ -60,9 +67,10 @@ int cublasGemmStridedBatchedEx(void *, int transpose_a, int transpose_b, int m, 
   return OK;
 }
 
-int cublasGemmEx(void *handle, int transpose_a, int transpose_b, int m, int n, int k, const float *alpha, const void *a, int type_a,
-                 int lda, const void *b, int type_b, int ldb, const float *beta, void *c, int type_c, int ldc) {
-  return cublasGemmStridedBatchedEx(handle, transpose_a, transpose_b, m, n, k, alpha, a, type_a, lda, 0, b, type_b, ldb, 0, beta, c,
-                                    type_c, ldc, 0, 1);
+int cublasGemmEx(void *handle, int transpose_a, int transpose_b, int m, int n, int k, const float *alpha, const void *a,
+                 int type_a, int lda, const void *b, int type_b, int ldb, const float *beta, void *c, int type_c,
+                 int ldc) {
+  return cublasGemmStridedBatchedEx(handle, transpose_a, transpose_b, m, n, k, alpha, a, type_a, lda, 0, b, type_b, ldb,
+                                    0, beta, c, type_c, ldc, 0, 1);
 }
 }

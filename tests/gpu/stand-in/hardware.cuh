@@ -8,10 +8,10 @@
 
 // The second macro gets the symbols after their own macros have been expanded.
 #define EXPORT_KERNEL(...) REGISTER_KERNEL(__VA_ARGS__)
-#define REGISTER_KERNEL(symbol, geometry_symbol, geometry, ...)                                            \
-  static void symbol(__VA_ARGS__);                                                                         \
-  static const Geometry geometry_symbol = geometry;                                                        \
-  static bool registered_##symbol =                                                                        \
+#define REGISTER_KERNEL(symbol, geometry_symbol, geometry, ...)                                                    \
+  static void symbol(__VA_ARGS__);                                                                                 \
+  static const Geometry geometry_symbol = geometry;                                                                \
+  static bool registered_##symbol =                                                                                \
       register_function(#symbol, symbol) && register_global(#geometry_symbol, &geometry_symbol, sizeof(Geometry)); \
   static void symbol(__VA_ARGS__)
 
@@ -64,7 +64,8 @@ void load_matrices(uint32_t (&pairs)[4], const void *row) {
             return TRANSPOSED ? lane(8 * matrix + column)->row[row] : lane(8 * matrix + row)->row[column];
           };
           for (int index = 0; index < 32; index++) {
-            lane(index)->pairs[matrix] = element(index / 4, index % 4 * 2) | element(index / 4, index % 4 * 2 + 1) << 16;
+            lane(index)->pairs[matrix] = element(index / 4, index % 4 * 2) | element(index / 4, index % 4 * 2 + 1)
+                                                                                 << 16;
           }
         }
       },

@@ -83,7 +83,8 @@ void resume(Thread &thread) {
 }
 
 void report(const char *message) {
-  fprintf(stderr, "stand-in: %s faults in block (%u, %u, %u): %s\n", running->name, blockIdx.x, blockIdx.y, blockIdx.z, message);
+  fprintf(stderr, "stand-in: %s faults in block (%u, %u, %u): %s\n", running->name, blockIdx.x, blockIdx.y, blockIdx.z,
+          message);
   has_faulted = true;
 }
 
@@ -118,7 +119,8 @@ void run_warp(Thread *lanes, unsigned count, const std::vector<unsigned> &order)
     if (waiting == 0) return;
     void *operands[32];
     for (unsigned lane = 0; lane < 32; lane++) {
-      if (waiting < 32 || lanes[lane].action != lanes[0].action) return report("only some lanes reach a warp's instruction");
+      if (waiting < 32 || lanes[lane].action != lanes[0].action)
+        return report("only some lanes reach a warp's instruction");
       operands[lane] = lanes[lane].operands, lanes[lane].state = Thread::READY;
     }
     lanes[0].action(operands);
@@ -168,7 +170,8 @@ void run_as_warp(void (*action)(void **), void *own) {
 }
 
 void *dynamic_shared(size_t bytes) {
-  if (bytes > size_t(shared_end - shared_start)) fault("it needs %zu bytes of shared memory, and was given fewer", bytes);
+  if (bytes > size_t(shared_end - shared_start))
+    fault("it needs %zu bytes of shared memory, and was given fewer", bytes);
   return shared_start;
 }
 

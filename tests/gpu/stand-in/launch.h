@@ -6,7 +6,10 @@
 #include <cuda_fp8.h>
 
 #include <cstddef>
+#include <cstdlib>
 #include <string>
+
+inline const bool computes = !getenv("STAND_IN_DRY");
 
 struct Kernel {
   const char *name;
@@ -45,7 +48,6 @@ void start_copy(void *to, const void *from, size_t bytes);
 void finish_copies();
 
 // memory.cpp
-extern const bool computes;
 extern bool is_inspecting, has_stray_span;
 extern size_t used_bytes;
 bool is_allocated(const void *address, size_t bytes);

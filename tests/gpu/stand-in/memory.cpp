@@ -7,7 +7,6 @@
 
 #include "launch.h"
 
-const bool computes = !getenv("STAND_IN_DRY");
 bool is_inspecting, has_stray_span;
 size_t used_bytes;
 
@@ -45,10 +44,13 @@ int wait() {
 void log_transfer(size_t bytes) {
   FILE *log = getenv("STAND_IN_LOG") ? fopen(getenv("STAND_IN_LOG"), "a") : nullptr;
   if (!log) return;
-  fprintf(log, R"({"to_host": %zu, "launches": %zu, "uploads": %zu, "waits": %zu, "other_bytes": %zu, "peak_bytes": %zu, "kernels": {)",
-          bytes, counts.launches, counts.uploads, counts.waits, counts.other_bytes, peak_bytes);
+  fprintf(
+      log,
+      R"({"to_host": %zu, "launches": %zu, "uploads": %zu, "waits": %zu, "other_bytes": %zu, "peak_bytes": %zu, "kernels": {)",
+      bytes, counts.launches, counts.uploads, counts.waits, counts.other_bytes, peak_bytes);
   const char *separator = "";
-  for (auto &[name, count] : counts.kernels) fprintf(log, R"(%s"%s": %zu)", separator, name.c_str(), count), separator = ", ";
+  for (auto &[name, count] : counts.kernels)
+    fprintf(log, R"(%s"%s": %zu)", separator, name.c_str(), count), separator = ", ";
   fputs("}}\n", log);
   fclose(log);
 }
@@ -63,7 +65,10 @@ void count_span(const void *address, size_t bytes, int passes) {
 
 void count_pointer(const void *address) { counts.other_bytes += bytes_left(address); }
 
-void count_launch(const std::string &name) { counts.launches++, counts.kernels[name]++, has_queued_work = true; }
+void count_launch(const std::string &name) {
+  std::lock_guard guard(mutex);
+  counts.launches++, counts.kernels[name]++, has_queued_work = true;
+}
 
 extern "C" {
 int cuStreamSynchronize() { return wait(); }
@@ -130,6 +135,7 @@ int cuMemcpyDtoH_v2(void *to, const void *from, size_t bytes) {
 }
 
 int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes) {
+  std::lock_guard guard(mutex);
   if (!is_allocated(from, bytes)) return INVALID_VALUE;
   int status = wait();
   log_transfer(bytes);

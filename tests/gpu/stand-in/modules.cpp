@@ -42,7 +42,9 @@ int load_image(Module **module, const char *image) {
 }
 }  // namespace
 
-bool register_kernel(Kernel kernel) { return (loading ? *loading : built_in()).kernels.emplace(kernel.name, kernel).second; }
+bool register_kernel(Kernel kernel) {
+  return (loading ? *loading : built_in()).kernels.emplace(kernel.name, kernel).second;
+}
 
 bool register_global(const char *name, const void *address, size_t bytes) {
   return (loading ? *loading : built_in()).globals.emplace(name, std::pair(address, bytes)).second;

@@ -80,13 +80,14 @@ __device__ void load_matrices(uint32_t (&pairs)[4], const void *row) {
 template <class Half>
 __device__ void tensor_core_mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 
-#define TENSOR_CORE_MMA(Half, type)                                                                          \
-  template <>                                                                                                \
+#define TENSOR_CORE_MMA(Half, type)                                                                               \
+  template <>                                                                                                     \
   inline __device__ void tensor_core_mma<Half>(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                              \
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                           \
-                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                            \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                            \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                           \
+                 ".f32 "                                                                                          \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                \
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                 \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                 \
   }
 TENSOR_CORE_MMA(__nv_bfloat16, "bf16")
 TENSOR_CORE_MMA(__half, "f16")

@@ -205,7 +205,7 @@ impl Trial<'_> {
     }
 
     /// Attention with heads of more than `above` elements, and at most `most`. The aligned shape has the largest heads
-    /// and a prefix. The other has a window, and may have no prefix.
+    /// and a prefix. The other has a window and groups of three heads, and may have no prefix.
     fn attention(&mut self, above: usize, most: usize, is_aligned: bool) -> Result<()> {
         let size = if is_aligned { most } else { self.between(above + 1, most - 1) | 1 };
         // The smallest heads have the largest tiles, and cost the least.
@@ -215,7 +215,7 @@ impl Trial<'_> {
             _ => 20,
         };
         let key_value = if most <= 64 { 2 } else { 1 };
-        let query = key_value * if is_aligned { 2 } else { self.between(1, 3) };
+        let query = key_value * if is_aligned { 2 } else { 3 };
         let window = (!is_aligned).then(|| self.between(2, tile + tile / 2));
         let heads = Heads { query, key_value, size, scale: (size as f32).sqrt().recip(), window };
         let prefix =

@@ -1,7 +1,7 @@
 //! Every call of the CUDA driver and of cuBLAS that does not go through candle.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap, btree_map::Entry},
     ffi::{CString, c_void},
     os::unix::ffi::OsStrExt,
     path::Path,
@@ -80,7 +80,17 @@ pub fn free_memory(ordinal: usize) -> Result<u64> {
 }
 
 /// Opens a card with one stream, on which everything happens in order whichever thread asks for it.
+///
+/// A card stays open until the process ends. Closing one that has faulted would panic inside cudarc, and hide the error.
 pub fn open(card: &Card) -> Result<Device> {
+    static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
+    match OPEN.lock().unwrap_or_else(PoisonError::into_inner).entry(card.ordinal) {
+        Entry::Occupied(known) => Ok(known.get().clone()),
+        Entry::Vacant(new) => Ok(new.insert(open_anew(card)?).clone()),
+    }
+}
+
+fn open_anew(card: &Card) -> Result<Device> {
     let device = Device::new_cuda_with_stream(card.ordinal)?;
     let cuda = device.as_cuda_device()?;
     // SAFETY: the two events that would be made for every tensor only order several streams, and there is one.
@@ -139,7 +149,7 @@ pub fn address(tensor: &Tensor) -> Result<u64> {
     Ok(start + (layout.start_offset() * tensor.dtype().size_in_bytes()) as u64)
 }
 
-/// A matrix product by cuBLAS, with sums in f32.
+/// A matrix product by cuBLAS, in its default precision for each type, which is also PyTorch's.
 ///
 /// # Safety
 /// The spans must hold matrices of the given sizes and type.
@@ -224,12 +234,6 @@ struct Function {
     geometry: Geometry,
 }
 
-impl Function {
-    fn blocks(&self, work: [usize; 3]) -> [usize; 3] {
-        std::array::from_fn(|axis| work[axis].div_ceil(self.geometry.tile[axis].max(1) as usize))
-    }
-}
-
 /// Our kernels for one element type, loaded on a card.
 pub struct Module {
     stream: Arc<CudaStream>,
@@ -276,6 +280,9 @@ impl Module {
             result::memcpy_dtoh_sync(std::slice::from_mut(&mut geometry), address).w()?;
             result::module::get_function(self.handle, symbol("")?).w()?
         };
+        if geometry.tile.contains(&0) {
+            bail!("the kernel {name} has an empty tile");
+        }
         let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the function has just been found.
         match unsafe { result::function::set_function_attribute(handle, limit, geometry.shared_bytes.try_into()?) } {
@@ -284,9 +291,9 @@ impl Module {
         }
     }
 
-    /// How many blocks a kernel takes for this much work in x, y and z.
-    pub fn blocks(&self, name: &'static str, work: [usize; 3]) -> Result<[usize; 3]> {
-        Ok(self.function(name)?.blocks(work))
+    /// How much of the work one of a kernel's blocks takes, in x, y and z.
+    pub fn tile(&self, name: &'static str) -> Result<[usize; 3]> {
+        Ok(self.function(name)?.geometry.tile.map(|size| size as usize))
     }
 
     /// Queues a kernel with enough blocks for this much work in x, y and z. Each kernel says what its work is.
@@ -299,8 +306,8 @@ impl Module {
             return Ok(());
         }
         let function = self.function(name)?;
-        let [x, y, z] = function.blocks(work).map(u32::try_from);
-        let Geometry { threads, shared_bytes, .. } = function.geometry;
+        let Geometry { threads, shared_bytes, tile } = function.geometry;
+        let [x, y, z] = [0, 1, 2].map(|axis| u32::try_from(work[axis].div_ceil(tile[axis] as usize)));
         let mut pointers: Vec<*mut c_void> =
             arguments.iter().map(|argument| std::ptr::from_ref(*argument).cast_mut().cast()).collect();
         let (grid, block, stream) = ((x?, y?, z?), (threads, 1, 1), self.stream.cu_stream());

@@ -54,7 +54,7 @@ impl Module {
         no_cuda()
     }
 
-    pub fn blocks(&self, _: &'static str, _: [usize; 3]) -> Result<[usize; 3]> {
+    pub fn tile(&self, _: &'static str) -> Result<[usize; 3]> {
         match *self {}
     }
 

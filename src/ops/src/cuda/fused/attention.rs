@@ -1,20 +1,14 @@
-//! Launches flash attention and the rotary embedding before it.
-
-use std::sync::PoisonError;
+//! Launches flash attention.
 
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::Fused;
 use crate::{
-    Angles, Heads, Packing,
+    Heads, Packing,
     agreement::Kernel,
     attention::Attended,
     cuda::launch::{Span, arguments, int},
-    rope::Direction,
 };
-
-/// The elements that a thread takes: `VECTOR` in common.cuh.
-const VECTOR: usize = 8;
 
 /// The attention kernels that are compiled for one head size. They also take any smaller head.
 #[derive(Clone, Copy)]
@@ -61,7 +55,56 @@ struct Attention<'a> {
 #[repr(C)]
 struct BackwardInputs<'a>([Span<'a>; 5]);
 
-arguments!(Attention<'_>, BackwardInputs<'_>);
+/// `KeyGradients` in attention_backward.cuh: dk and dv, and their partial sums.
+#[repr(C)]
+struct KeyGradients<'a>([Span<'a>; 4]);
+
+/// `KeyParts` in attention_backward.cuh: how many blocks share the queries of each tile of keys.
+#[repr(C)]
+struct KeyParts {
+    tile_rows: i32,
+    shared_tiles: i32,
+    shared_parts: i32,
+    own_parts: i32,
+}
+
+arguments!(Attention<'_>, BackwardInputs<'_>, KeyGradients<'_>, KeyParts);
+
+impl KeyParts {
+    fn new(tile_rows: usize, heads: Heads, packing: &Packing) -> Result<Self> {
+        /// A few for each multiprocessor of a large card. It is a constant so that sums do not depend on the card.
+        const ENOUGH_BLOCKS: usize = 512;
+        const MOST_PARTS: usize = 64;
+        let tokens = packing.tokens();
+        let blocks = heads.key_value * tokens.div_ceil(tile_rows);
+        let own_parts = (ENOUGH_BLOCKS / blocks).clamp(1, heads.group().div_ceil(2));
+        // A block for the prefix then has no more queries than the one for the start of the longest row.
+        let longest = packing.prefix() + packing.rows().iter().map(|row| row.len()).max().unwrap_or(0);
+        let shared_parts = own_parts * tokens.div_ceil(longest.max(1)).min(MOST_PARTS);
+        Ok(Self {
+            tile_rows: int(tile_rows)?,
+            shared_tiles: int(packing.prefix().div_ceil(tile_rows))?,
+            shared_parts: int(shared_parts)?,
+            own_parts: int(own_parts)?,
+        })
+    }
+
+    /// The rows of all the blocks that have the tiles of the first `keys` keys.
+    fn block_rows(&self, keys: usize) -> usize {
+        let tiles = keys.div_ceil(self.tile_rows as usize);
+        let shared = tiles.min(self.shared_tiles as usize);
+        (shared * self.shared_parts as usize + (tiles - shared) * self.own_parts as usize) * self.tile_rows as usize
+    }
+
+    /// How many of the first keys are in tiles that have several blocks.
+    fn split_keys(&self, tokens: usize) -> usize {
+        match (self.shared_parts, self.own_parts) {
+            (1, _) => 0,
+            (_, 1) => tokens.min(self.shared_tiles as usize * self.tile_rows as usize),
+            _ => tokens,
+        }
+    }
+}
 
 impl Fused {
     fn attention_problem<'a>(&self, heads: Heads, packing: &'a Packing) -> Result<Attention<'a>> {
@@ -123,67 +166,30 @@ impl Fused {
         let keys = |tensor| Span::new(tensor, self.dtype, tokens * heads.key_value * heads.size);
         let figures = |tensor| Span::new(tensor, DType::F32, heads.query * tokens);
         let inputs = BackwardInputs([queries(&q)?, keys(&k)?, keys(&v)?, queries(&dy)?, figures(log_sums)?]);
-        let [y, to_q, to_k, to_v, deltas] = [queries(y)?, queries(&dq)?, keys(&dk)?, keys(&dv)?, figures(&deltas)?];
+        let [y, to_q, deltas] = [queries(y)?, queries(&dq)?, figures(&deltas)?];
+        let work = [heads.query, tokens, 1];
         // SAFETY: these are the parameters in attention_backward.cuh, and the tensors have the problem's sizes.
+        unsafe { self.module.launch(variant.query_gradient, work, &[&problem, &inputs, &y, &to_q, &deltas]) }?;
+
+        let split = KeyParts::new(self.module.tile(variant.key_gradient)?[1], heads, packing)?;
+        let (split_keys, width) = (split.split_keys(tokens), heads.key_value * heads.size);
+        let partial_size = split.block_rows(split_keys) * width;
+        let partial = || (split_keys > 0).then(|| self.output(partial_size, DType::F32)).transpose();
+        let (partial_dk, partial_dv) = (partial()?, partial()?);
+        let partial = |sums| Span::optional(sums, DType::F32, partial_size);
+        let [from_k, from_v] = [partial(partial_dk.as_ref())?, partial(partial_dv.as_ref())?];
+        let out = KeyGradients([keys(&dk)?, keys(&dv)?, from_k, from_v]);
+        let work = [heads.key_value, split.block_rows(tokens), 1];
+        // SAFETY: as above, and the partial sums have a row for each row of each block that writes them.
+        unsafe { self.module.launch(variant.key_gradient, work, &[&problem, &inputs, &deltas, &split, &out]) }?;
+
+        let (first_dk, first_dv) = (dk.narrow(0, 0, split_keys)?, dv.narrow(0, 0, split_keys)?);
+        let first = |tensor| Span::new(tensor, self.dtype, split_keys * width);
+        let (to_k, to_v, work) = (first(&first_dk)?, first(&first_dv)?, [split_keys, width, 2]);
+        // SAFETY: as above, and the work is the keys that have partial sums.
         unsafe {
-            self.module.launch(
-                variant.query_gradient,
-                [heads.query, tokens, 1],
-                &[&problem, &inputs, &y, &to_q, &deltas],
-            )?;
-            self.module.launch(
-                variant.key_gradient,
-                [heads.key_value, tokens, 1],
-                &[&problem, &inputs, &deltas, &to_k, &to_v],
-            )
+            self.module.launch("attention_dkv_sum", work, &[&split, &from_k, &from_v, &to_k, &to_v, &int(width)?])
         }?;
         Ok([dq, dk, dv])
     }
-
-    pub(super) fn launch_rope_angles(&self, frequencies: &[f32], packing: &Packing) -> Result<Angles> {
-        let mut uploaded = self.frequencies.lock().unwrap_or_else(PoisonError::into_inner);
-        let bits: &[u32] = bytemuck::cast_slice(frequencies);
-        let on_device = match uploaded.get(bits) {
-            Some(known) => known,
-            None => uploaded.entry(bits.into()).or_insert(Tensor::new(frequencies, &self.device)?),
-        };
-        let (tokens, half) = (packing.tokens(), frequencies.len());
-        let angles =
-            Angles { cos: self.output((tokens, half), DType::F32)?, sin: self.output((tokens, half), DType::F32)? };
-        let positions = Span::new(packing.positions_on(&self.device)?, DType::U32, tokens)?;
-        let (frequencies, [cos, sin]) = (Span::new(on_device, DType::F32, half)?, angle_spans(&angles)?);
-        // SAFETY: these are the parameters in rope.cuh, and there is an angle for each token and frequency.
-        unsafe { self.module.launch("rope_angles", [tokens, half, 1], &[&positions, &frequencies, &cos, &sin]) }?;
-        Ok(angles)
-    }
-
-    pub(super) fn launch_rope(
-        &self,
-        [q, k]: [&Tensor; 2],
-        angles: &Angles,
-        direction: Direction,
-    ) -> Result<[Tensor; 2]> {
-        let (q, k, (tokens, half)) = (q.contiguous()?, k.contiguous()?, angles.cos.dims2()?);
-        let turned = [self.output(q.shape(), self.dtype)?, self.output(k.shape(), self.dtype)?];
-        let [query_heads, key_heads] = [q.dim(1)?, k.dim(1)?].map(|width| width / (2 * half).max(1));
-        let span = |tensor, heads: usize| Span::new(tensor, self.dtype, tokens * heads * 2 * half);
-        let [q, to_q] = [span(&q, query_heads)?, span(&turned[0], query_heads)?];
-        let [k, to_k] = [span(&k, key_heads)?, span(&turned[1], key_heads)?];
-        let [cos, sin] = angle_spans(angles)?;
-        let work = [tokens, (query_heads + key_heads) * half.div_ceil(VECTOR), 1];
-        let (query_heads, key_heads, half, sign) = (int(query_heads)?, int(key_heads)?, int(half)?, direction.sign());
-        // SAFETY: these are the parameters in rope.cuh, and the tensors are whole heads of the angles' tokens.
-        unsafe {
-            self.module.launch(
-                "rope",
-                work,
-                &[&q, &k, &to_q, &to_k, &cos, &sin, &query_heads, &key_heads, &half, &sign],
-            )
-        }?;
-        Ok(turned)
-    }
-}
-
-fn angle_spans(Angles { cos, sin }: &Angles) -> Result<[Span<'_>; 2]> {
-    Ok([Span::new(cos, DType::F32, cos.elem_count())?, Span::new(sin, DType::F32, cos.elem_count())?])
 }

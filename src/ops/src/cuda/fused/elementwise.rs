@@ -76,7 +76,7 @@ impl Fused {
     pub(super) fn launch_sum(&self, x: &Tensor, squares: bool) -> Result<Tensor> {
         let (x, size) = (x.contiguous()?, x.elem_count());
         let work = [size.max(1), 1, 1];
-        let [blocks, ..] = self.module.blocks("partial_sums", work)?;
+        let blocks = work[0].div_ceil(self.module.tile("partial_sums")?[0]);
         let sums = self.output(blocks, DType::F32)?;
         let (from, to) = (Span::new(&x, DType::F32, size)?, Span::new(&sums, DType::F32, blocks)?);
         // SAFETY: these are the parameters in optimizer.cuh, and there is a sum for each block.

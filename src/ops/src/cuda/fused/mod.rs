@@ -11,6 +11,7 @@ mod elementwise;
 mod lora;
 mod matmul;
 mod norm;
+mod rope;
 mod rows;
 
 use std::{
