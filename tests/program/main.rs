@@ -2,6 +2,8 @@
 
 mod cli;
 mod docs;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod hub;
 mod ranks;
 mod reference;

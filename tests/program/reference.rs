@@ -6,11 +6,15 @@ use serde_json::Value;
 
 use crate::support::*;
 
-struct Checker<'a> {
-    /// The kernels that a GPU runs, with these flags.
-    portable: Option<&'a str>,
+/// Makes a CPU run the composed backend, in the precision that is asked for.
+const COMPOSED: [(&str, &str); 1] = [("LORADECK_KERNELS", "portable")];
+
+pub struct Checker<'a> {
+    /// Environment variables and flags for every command.
+    pub variables: &'a [(&'a str, &'a str)],
+    pub flags: &'a str,
     /// For a loss. A gradient's norm has ten times as much.
-    tolerance: f64,
+    pub tolerance: f64,
 }
 
 fn words(list: &Value) -> Vec<&str> {
@@ -21,7 +25,7 @@ impl Checker<'_> {
     fn command(&self, project: &Project, words: &[&str]) -> Command {
         let mut command = project.command("");
         command.args(words).current_dir(case(""));
-        self.portable.map(|flags| command.env("LORADECK_KERNELS", "portable").args(flags.split_whitespace()));
+        command.envs(self.variables.iter().copied()).args(self.flags.split_whitespace());
         command
     }
 
@@ -85,7 +89,7 @@ impl Checker<'_> {
         }
     }
 
-    fn check_all(&self, chosen: impl Fn(&str) -> bool, least: usize) {
+    pub fn check_all(&self, chosen: impl Fn(&str) -> bool, least: usize) {
         let cases: Vec<Value> = serde_json::from_slice(&std::fs::read(case("cases.json")).unwrap()).unwrap();
         let cases: Vec<_> = cases.iter().filter(|case| chosen(case["name"].as_str().unwrap())).collect();
         assert!(cases.len() >= least);
@@ -93,24 +97,29 @@ impl Checker<'_> {
             self.check(case);
         }
     }
+
+    /// Holds training in bf16 and in fp16 to the tolerances that the manual states.
+    pub fn check_sixteen_bits(variables: &[(&str, &str)]) {
+        let chosen = |name: &str| {
+            name.ends_with("/train")
+                || ["variants/dora", "variants/allbias", "kinds/together", "trainer/checkpointing"].contains(&name)
+        };
+        Checker { variables, flags: "--set bf16=true", tolerance: 2e-2 }.check_all(chosen, 12);
+        Checker { variables, flags: "--set fp16=true", tolerance: 3e-3 }.check_all(chosen, 12);
+    }
 }
 
 #[test]
 fn the_tuned_kernels_give_the_reference_numbers() {
-    Checker { portable: None, tolerance: 1e-4 }.check_all(|_| true, 87);
+    Checker { variables: &[], flags: "", tolerance: 1e-4 }.check_all(|_| true, 87);
 }
 
 #[test]
-fn the_portable_kernels_give_them_too() {
-    Checker { portable: Some(""), tolerance: 1e-4 }.check_all(|_| true, 87);
+fn the_composed_kernels_give_them_too() {
+    Checker { variables: &COMPOSED, flags: "", tolerance: 1e-4 }.check_all(|_| true, 87);
 }
 
 #[test]
 fn sixteen_bit_training_stays_near_them() {
-    let chosen = |name: &str| {
-        name.ends_with("/train")
-            || ["variants/dora", "variants/allbias", "kinds/together", "trainer/checkpointing"].contains(&name)
-    };
-    Checker { portable: Some("--set bf16=true"), tolerance: 2e-2 }.check_all(chosen, 12);
-    Checker { portable: Some("--set fp16=true"), tolerance: 3e-3 }.check_all(chosen, 12);
+    Checker::check_sixteen_bits(&COMPOSED);
 }

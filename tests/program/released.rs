@@ -42,12 +42,18 @@ fn a_run_of_format_1_opens_resumes_and_mixes() {
 
 #[test]
 fn plain_dora_q4_checkpointed_and_graph_runs_resume_with_the_released_numbers() {
-    let project = old_project();
+    resume_variants(&[], "");
+    resume_variants(&[("LORADECK_KERNELS", "portable")], "");
+}
+
+/// Resumes each stored run with these environment variables and flags.
+pub fn resume_variants(variables: &[(&str, &str)], flags: &str) {
+    let project = old_project().with(variables);
     let variants = recorded("variants/expected.json");
     assert_eq!(variants.len(), 5);
     for (name, expected) in variants {
         let run = format!("old/variants/{name}/run");
-        project.json(&format!("resume {run} --set max_steps=8"));
+        project.json(&format!("resume {run} --set max_steps=8 {flags}"));
         assert_steps(&project.rows(&run, "loss")[4..], &expected, &name);
     }
 }

@@ -50,11 +50,21 @@ pub fn json_of(command: &mut Command) -> Value {
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
-pub struct Project(TempDir);
+pub struct Project {
+    folder: TempDir,
+    /// Environment variables for the program.
+    variables: Vec<(String, String)>,
+}
 
 impl Project {
     pub fn empty() -> Self {
-        Self(tempfile::tempdir().unwrap())
+        Self { folder: tempfile::tempdir().unwrap(), variables: Vec::new() }
+    }
+
+    /// Sets environment variables for every command from now on.
+    pub fn with(mut self, variables: &[(&str, &str)]) -> Self {
+        self.variables.extend(variables.iter().map(|(name, value)| (name.to_string(), value.to_string())));
+        self
     }
 
     /// A train.yaml for the tiny Llama, with `more` lines, and 20 train and 20 val rows.
@@ -74,7 +84,7 @@ impl Project {
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.folder.path().join(name)
     }
 
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
@@ -101,13 +111,14 @@ impl Project {
                 .filter(|(start, _)| start.is_empty() || start.ends_with('='))
                 .map_or(word.into(), |(start, path)| format!("{start}{}", case(path)))
         };
-        command.args(words.split_whitespace().map(word)).current_dir(self.0.path()).stdin(Stdio::null());
+        command.args(words.split_whitespace().map(word)).current_dir(self.folder.path()).stdin(Stdio::null());
         // One thread each, since the tests run side by side.
         command
             .env("RAYON_NUM_THREADS", "1")
             .env("HF_HUB_OFFLINE", "1")
             .env("HF_HOME", self.path("hub"))
-            .env("CUDA_VISIBLE_DEVICES", "");
+            .env("CUDA_VISIBLE_DEVICES", "")
+            .envs(self.variables.clone());
         command
     }
 

@@ -40,7 +40,12 @@ fn line(screen: &str, label: &str) -> Option<String> {
 
 #[test]
 fn train_edit_the_config_move_a_slider_and_see_the_output_change() {
-    let project = Project::new(ENDLESS);
+    train_edit_and_slide(&[]);
+}
+
+/// The workbench's main job, with these environment variables.
+pub fn train_edit_and_slide(variables: &[(&str, &str)]) {
+    let project = Project::new(ENDLESS).with(variables);
     let _stopper = Stopper(&project);
     let mut terminal = Terminal::open(&project, "", &[]);
     terminal.press("3").sees("model.layers.0–1 × 2");

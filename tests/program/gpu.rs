@@ -1,0 +1,214 @@
+//! The CUDA build on the stand-in for the driver. `tests/gpu/test` runs these.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::{reference::Checker, released, support::*, workbench};
+
+/// The tests share one cache of the kernels' check, unless they are about that check.
+const ON_GPU: [(&str, &str); 2] = [("CUDA_VISIBLE_DEVICES", "0"), ("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"))];
+const SHORT: &str =
+    "max_steps: 3\nlogging_steps: 1\nval_rows: 0\nlearning_rate: 0.01\nlora: {dropout: 0.1}\nbf16: false";
+
+/// A short run's project, with a cache of its own.
+fn fresh_project() -> Project {
+    let project = Project::new(SHORT).with(&ON_GPU);
+    let cache = project.path("cache");
+    project.with(&[("XDG_CACHE_HOME", cache.to_str().unwrap())])
+}
+
+/// Trains into a folder, and gives all that the program said.
+fn train(project: &Project, run: &str) -> String {
+    let output = project.command(&format!("train --run-dir {run}")).output().unwrap();
+    assert!(output.status.success(), "{}", stderr(&output));
+    stderr(&output)
+}
+
+fn assert_has_the_cpus_numbers(project: &Project, run: &str) {
+    project.json(&format!("train --device cpu --run-dir {run}-cpu"));
+    let (found, expected) = (project.rows(run, "loss"), project.rows(&format!("{run}-cpu"), "loss"));
+    assert_eq!(found.len(), expected.len());
+    for (found, expected) in found.iter().zip(&expected) {
+        assert_close(&found["loss"], &expected["loss"], 1e-4, "a loss");
+        assert_close(&found["grad_norm"], &expected["grad_norm"], 1e-3, "a gradient's norm");
+    }
+}
+
+/// The names of the kernels that a command launches.
+fn launched(project: &Project, words: &str) -> Vec<String> {
+    project.write("launches", "");
+    json_of(project.command(words).env("STAND_IN_LOG", project.path("launches")));
+    let transfers = project.read("launches");
+    let transfers = transfers.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    transfers
+        .flat_map(|transfer| transfer["kernels"].as_object().unwrap().keys().cloned().collect::<Vec<_>>())
+        .collect()
+}
+
+/// Makes the project load f32 kernels in whose source each file has had one text replaced by another.
+fn plant(project: Project, edits: &[(&str, &str, &str)]) -> Project {
+    let folder = project.path("kernels");
+    copy_tree(format!("{ROOT}/src/ops/kernels"), &folder);
+    for (file, right, wrong) in edits {
+        let source = project.read(&format!("kernels/{file}"));
+        assert!(source.contains(right), "{file} has no `{right}`");
+        project.write(&format!("kernels/{file}"), source.replacen(right, wrong, 1));
+    }
+    let folder = folder.to_str().unwrap();
+    let targets = [format!("CHANGED={folder}"), format!("{folder}/f32.fatbin")];
+    let mut make = Command::new("make");
+    assert!(
+        make.args(["--silent", "-C", &format!("{ROOT}/tests/gpu/stand-in")]).args(targets).status().unwrap().success()
+    );
+    project.with(&[("LORADECK_KERNEL_DIR", folder)])
+}
+
+#[test]
+fn the_fused_kernels_give_the_reference_numbers() {
+    let project = Project::new(SHORT).with(&ON_GPU);
+    train(&project, "run");
+    let kernels = &project.record("run")["kernels"];
+    assert_eq!((&kernels["backend"], &kernels["composed"]), (&json!("fused"), &json!([])));
+    assert_eq!(kernels["fused"].as_array().unwrap().len(), 15);
+    Checker { variables: &ON_GPU, flags: "--device cuda --set bf16=false", tolerance: 1e-4 }.check_all(|_| true, 87);
+}
+
+#[test]
+fn sixteen_bit_training_on_the_fused_kernels_stays_near_them() {
+    Checker::check_sixteen_bits(&ON_GPU);
+}
+
+#[test]
+fn released_runs_resume_on_a_gpu_with_their_own_dropout_masks() {
+    released::resume_variants(&ON_GPU, "--set device=cuda --set bf16=false");
+}
+
+#[test]
+fn the_workbench_trains_and_slides_on_a_gpu() {
+    workbench::train_edit_and_slide(&ON_GPU);
+}
+
+#[test]
+fn a_step_launches_only_our_kernels_cublas_and_copies() {
+    for family in ["llama", "gemma3", "gpt2", "phi3", "qwen2"] {
+        let project = Project::new(SHORT).with(&ON_GPU);
+        let words = format!("train --model @models/{family} --set bf16=true");
+        project.json(&words);
+        let names = launched(&project, &words);
+        assert!(
+            names.contains(&"loradeck_attention_dkv_64_bf16".into())
+                && names.contains(&"loradeck_lora_gradient_bf16".into())
+        );
+        // Gemma scales its embeddings with one of candle's, and weights that are stored in f32 are cast as they load.
+        let allowed = ["loradeck_", "cublas", "memcpy", "memset", "copy2d_", "affine_bf16", "cast_"];
+        let others: Vec<_> = names.iter().filter(|name| !allowed.iter().any(|start| name.starts_with(start))).collect();
+        assert!(others.is_empty(), "{family} launches {others:?}");
+    }
+}
+
+#[test]
+fn the_order_of_threads_and_blocks_changes_no_bit() {
+    let project = Project::new(SHORT).with(&ON_GPU);
+    let adapters = ["forward", "backward", "shuffled"].map(|order| {
+        json_of(project.command(&format!("train --set bf16=true --run-dir {order}")).env("STAND_IN_ORDER", order));
+        project.adapter_bytes(&format!("{order}/adapter"))
+    });
+    assert!(adapters[0] == adapters[1] && adapters[0] == adapters[2]);
+}
+
+#[test]
+fn a_wrong_kernel_and_one_without_its_barrier_are_named_and_replaced() {
+    let wrong_sign = ("rope.cuh", "x1[i] * c[i] - x2[i]", "x1[i] * c[i] + x2[i]");
+    let project = plant(fresh_project(), &[wrong_sign, ("lora.cuh", "__syncthreads();", "")]);
+    // The second start has the verdicts from the cache, and warns all the same.
+    for run in ["first", "second"] {
+        let said = train(&project, run);
+        assert!(said.contains("warning: the fused kernel `rope` differs from the composed form"), "{said}");
+        assert!(said.contains("warning: the fused kernel `lora` gives values that are not finite"), "{said}");
+        assert_eq!(project.record(run)["kernels"]["composed"], json!(["lora", "rope"]));
+        assert!(project.read(&format!("{run}/worker.log")).contains("`rope`"));
+    }
+    assert_has_the_cpus_numbers(&project, "second");
+
+    // The folder has no kernels for the other two types.
+    let output = project.command("doctor --json").output().unwrap();
+    let found: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let faults = found["fused"].as_array().unwrap().iter().filter(|row| row["dtype"] == "f32" && row["ok"] == false);
+    assert_eq!(faults.map(|row| row["kernel"].as_str().unwrap()).collect::<Vec<_>>(), ["lora", "rope"]);
+    assert_eq!((output.status.code(), &found["ok"]), (Some(1), &json!(false)));
+}
+
+#[test]
+fn a_kernel_that_crashes_is_left_out_from_the_next_start_on() {
+    let project = plant(fresh_project(), &[("norm.cuh", "if (norm_row() >= norm.rows) return;", "")]);
+    let said = project.fails("train --run-dir first", 1, "the fused kernel `norm` crashed");
+    assert!(said.contains("of a tensor of") && said.contains("Start loradeck again"), "{said}");
+    assert!(train(&project, "second").contains("warning: the fused kernel `norm` has crashed"));
+    assert_eq!(project.record("second")["kernels"]["composed"], json!(["norm"]));
+    assert_has_the_cpus_numbers(&project, "second");
+}
+
+#[test]
+fn kernels_that_do_not_load_are_all_replaced() {
+    let project = fresh_project().with(&[("LORADECK_KERNEL_DIR", "kernels")]);
+    project.write("kernels/f32.fatbin", "not a module");
+    assert!(train(&project, "run").contains("cannot load kernels/f32.fatbin"));
+    assert_eq!(project.record("run")["kernels"]["backend"], "composed");
+    assert_has_the_cpus_numbers(&project, "run");
+}
+
+#[test]
+fn the_check_runs_once_for_each_card_and_driver() {
+    let mut project = fresh_project().with(&[("STAND_IN_CARDS", "9.0,9.0")]);
+    for (card, driver, is_new) in
+        [("0", "1", true), ("0", "1", false), ("1", "1", true), ("0", "2", true), ("0", "1", false)]
+    {
+        project = project.with(&[("CUDA_VISIBLE_DEVICES", card), ("STAND_IN_DRIVER", driver)]);
+        // The model has no heads of this size.
+        let has_checked = launched(&project, "eval --set val_rows=1").contains(&"loradeck_attention_512_f32".into());
+        assert_eq!(has_checked, is_new, "card {card} with driver {driver}");
+    }
+}
+
+#[test]
+fn cards_are_found_through_cuda_whatever_nvml_says() {
+    let cards = [("STAND_IN_CARDS", "8.6:24000,9.0:80000,8.0:40000")];
+    for (visible, nvml, expected) in [
+        ("0,1,2", "STAND_IN_NO_NVML", "using cuda:1, Stand-in 1, with 80.0 GB free"),
+        ("2,0", "UNUSED", "using cuda:0, Stand-in 2, with 40.0 GB free"),
+        ("GPU-a0a0,GPU-a2", "UNUSED", "using cuda:1, Stand-in 2, with 40.0 GB free"),
+        ("", "UNUSED", "no GPU is visible"),
+    ] {
+        let project = Project::new(SHORT).with(&cards).with(&[("CUDA_VISIBLE_DEVICES", visible), (nvml, "1")]);
+        let warnings = project.json("check")["warnings"].to_string();
+        assert!(warnings.contains(expected), "{warnings}");
+    }
+}
+
+#[test]
+fn one_binary_serves_capability_8_and_up_and_refuses_an_older_card_clearly() {
+    for (card, composed) in [("8.0", json!([])), ("8.9", json!(["attention512"])), ("12.0", json!(["attention512"]))] {
+        let project = fresh_project().with(&[("STAND_IN_CARDS", card)]);
+        assert!(!train(&project, "run").contains("warning"));
+        assert_eq!(project.record("run")["kernels"]["composed"], composed, "{card}");
+    }
+    let small = fresh_project().with(&[("STAND_IN_CARDS", "8.6")]);
+    small.json("train --set bf16=true --run-dir run");
+    assert_eq!(small.record("run")["kernels"]["composed"], json!([]));
+    fresh_project().with(&[("STAND_IN_CARDS", "7.5")]).fails("train", 1, "Build again with CUDA_COMPUTE_CAP=75");
+}
+
+#[test]
+fn a_step_at_full_size_stays_within_its_launches_traffic_and_memory() {
+    let count = |word: &str| {
+        let job = json_of(Command::new(format!("{ROOT}/tests/gpu/count")).args([BINARY, word]))[0].clone();
+        assert_close(&job["estimate_bytes"], &job["peak_bytes"], 0.05, "the estimate");
+        move |key: &str| job[key].as_u64().unwrap()
+    };
+    let chat = count("0.5B, 8 ");
+    assert!(chat("launches") <= 1500 && chat("uploads") == 1 && chat("waits") == 1);
+    let long = count("1B");
+    assert!(long("other_bytes") <= 60_000_000_000 && long("peak_bytes") <= 7_000_000_000);
+    assert!(count("q4")("peak_bytes") <= 9_000_000_000);
+}
