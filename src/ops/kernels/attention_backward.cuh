@@ -101,8 +101,7 @@ struct KeyGradientTiles {
 // as [block, row of the tile, key heads · size], and another kernel adds those up.
 struct KeyParts {
   int tile_rows;
-  // The first `shared_tiles` have `shared_parts` blocks each, and the others `own_parts`. The second number is no
-  // larger.
+  // The first `shared_tiles` have `shared_parts` blocks each. The others have `own_parts`, which is no more.
   int shared_tiles, shared_parts, own_parts;
 
   __device__ int parts(int tile) const { return tile < shared_tiles ? shared_parts : own_parts; }

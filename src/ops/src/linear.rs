@@ -1,7 +1,7 @@
 //! Linear layers with their low-rank adapters, as one operation for all the layers that share an input.
 //!
-//! The bias and the adapters' terms are written first, and the base product is then added to them by the matrix
-//! product itself. So no output is passed over a second time. The backward pass does the same for the input's gradient.
+//! The base product and the adapters' terms are summed by the matrix products themselves, so no output is passed over
+//! a second time. The backward pass does the same for the input's gradient.
 
 use std::sync::Arc;
 
@@ -144,19 +144,12 @@ fn forward(
     let mut all = backend.lora_project(&jobs.collect::<Vec<_>>())?.into_iter();
     let projected: Vec<Vec<_>> = layers.iter().map(|layer| all.by_ref().take(layer.terms.len()).collect()).collect();
 
-    let expands = |layer: &Layer| layer.bias.is_some() || !layer.terms.is_empty();
-    let jobs = layers.iter().zip(&projected).filter(|(layer, _)| expands(layer)).map(|(layer, projected)| {
+    let jobs = layers.iter().zip(&projected).map(|(layer, projected)| {
+        let products = layer.weight.iter().map(|weight| Ok((x, weight.t()?))).collect::<candle_core::Result<_>>()?;
         let terms = layer.terms.iter().zip(projected).map(|(term, u)| LoraTerm { u, factor: &term.b, mask: None });
-        LoraExpansion { bias: layer.bias.as_ref(), terms: terms.collect() }
+        Ok(LoraExpansion { bias: layer.bias.as_ref(), products, terms: terms.collect() })
     });
-    let mut expanded = backend.lora_expand(x.dim(0)?, x.dtype(), &jobs.collect::<Vec<_>>())?.into_iter();
-
-    let result = |layer: &Layer| match (&layer.weight, if expands(layer) { expanded.next() } else { None }) {
-        (Some(weight), onto) => backend.matmul(x, &weight.t()?, 1.0, onto),
-        (None, Some(y)) => Ok(y),
-        (None, None) => candle_core::bail!("a linear layer needs a weight, a bias or an adapter"),
-    };
-    let results = layers.iter().map(result).collect::<candle_core::Result<_>>()?;
+    let results = backend.lora_expand(x.dim(0)?, x.dtype(), &jobs.collect::<candle_core::Result<Vec<_>>>()?)?;
     Ok((projected, results))
 }
 
@@ -200,26 +193,16 @@ impl Saved {
         }
         // The input's memory is freed before its gradient takes as much again.
         drop(x);
-        if !to_x.wanted() {
-            return Ok(());
-        }
-
-        let mut dx = None;
-        if let Some(first) = du.first() {
-            let terms = terms.iter().zip(&du).map(|(Reached { term, .. }, u)| LoraTerm {
-                u,
-                factor: &term.a_transposed,
-                mask: term.mask.as_ref(),
-            });
-            let job = LoraExpansion { bias: None, terms: terms.collect() };
-            dx = backend.lora_expand(first.dim(0)?, first.dtype(), &[job])?.pop();
-        }
-        for ((layer, _), dy) in reached() {
-            if let Some(weight) = &layer.weight {
-                dx = Some(backend.matmul(dy, weight, 1.0, dx)?);
-            }
-        }
-        dx.map_or(Ok(()), |dx| gradients.add(to_x, || Ok(dx)))
+        let products: Vec<_> = reached().filter_map(|((layer, _), dy)| Some((dy, layer.weight.clone()?))).collect();
+        // A layer that is only a bias does not depend on its input.
+        let Some(like) = du.first().or(products.first().map(|(dy, _)| *dy)) else { return Ok(()) };
+        let terms = terms.iter().zip(&du).map(|(Reached { term, .. }, u)| LoraTerm {
+            u,
+            factor: &term.a_transposed,
+            mask: term.mask.as_ref(),
+        });
+        let job = LoraExpansion { bias: None, products, terms: terms.collect() };
+        gradients.add(to_x, || Ok(backend.lora_expand(like.dim(0)?, like.dtype(), &[job])?.remove(0)))
     }
 }
 

@@ -5,7 +5,7 @@
 
 use candle_core::Tensor;
 
-use crate::Mask;
+use crate::{Mask, Matrix};
 
 /// `scale · dropout(x)·factor`, for `x: [tokens, width]`.
 pub struct LoraProjection<'a> {
@@ -15,9 +15,13 @@ pub struct LoraProjection<'a> {
     pub scale: f32,
 }
 
-/// `bias + Σ terms`, for an f32 `bias: [width]`. It has a bias or at least one term.
+/// `bias + Σ products + Σ terms`, for an f32 `bias: [width]`. It has at least one of these parts.
+///
+/// The products are the base layers'. They are part of the job so that the backend chooses what is added to what.
 pub struct LoraExpansion<'a> {
     pub bias: Option<&'a Tensor>,
+    /// Each is a `[tokens, k]` matrix, and the `[k, width]` weight that it is multiplied by.
+    pub products: Vec<(&'a Tensor, Matrix)>,
     pub terms: Vec<LoraTerm<'a>>,
 }
 

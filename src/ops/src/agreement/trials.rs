@@ -156,8 +156,11 @@ impl Trial<'_> {
         let terms = |range: std::ops::Range<usize>| {
             parts[range].iter().map(|(_, u, factor, mask, _)| LoraTerm { u, factor, mask: mask.as_ref() }).collect()
         };
-        let jobs = [(None, 0..2), (Some(&bias), 2..3), (Some(&bias), 0..0)]
-            .map(|(bias, range)| LoraExpansion { bias, terms: terms(range) });
+        let jobs = [(None, 0..2), (Some(&bias), 2..3), (Some(&bias), 0..0)].map(|(bias, range)| LoraExpansion {
+            bias,
+            products: Vec::new(),
+            terms: terms(range),
+        });
         self.keep("lora", self.backend.lora_expand(tokens, self.compute.dtype, &jobs)?)?;
 
         let jobs =

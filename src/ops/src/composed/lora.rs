@@ -1,6 +1,6 @@
 //! The thin products of a LoRA branch, composed of a backend's own matrix product, dropout and add.
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{Context, DType, Result, Tensor};
 
 use crate::{
     Backend, Mask, Matrix,
@@ -22,18 +22,25 @@ pub fn lora_expand(
     job: &LoraExpansion,
 ) -> Result<Tensor> {
     let mut y = job.bias.map(|bias| backend.repeat(&bias.to_dtype(dtype)?, tokens)).transpose()?;
-    for term in &job.terms {
-        let factor = Matrix::Dense(term.factor.t()?);
-        y = Some(match term.mask {
-            None => backend.matmul(term.u, &factor, 1.0, y)?,
-            Some(mask) => {
-                let own = backend.dropout(&backend.matmul(term.u, &factor, 1.0, None)?, mask)?;
-                y.map_or(Ok(own.clone()), |y| backend.add(&y, &own))?
-            }
-        });
+    // A product adds itself to what is there at no cost, and a masked term does not, so those terms come first.
+    for (term, mask) in job.terms.iter().filter_map(|term| Some((term, term.mask?))) {
+        let own = backend.dropout(&backend.matmul(term.u, &Matrix::Dense(term.factor.t()?), 1.0, None)?, mask)?;
+        y = Some(y.map_or(Ok(own.clone()), |y| backend.add(&y, &own))?);
     }
-    let Some(y) = y else { bail!("an expansion needs a bias or a term") };
-    Ok(y)
+    let mut y = add_products(backend, job, y)?;
+    for term in job.terms.iter().filter(|term| term.mask.is_none()) {
+        y = Some(backend.matmul(term.u, &Matrix::Dense(term.factor.t()?), 1.0, y)?);
+    }
+    y.context("a linear layer needs a weight, a bias or an adapter")
+}
+
+/// Adds a job's base products to `y`.
+pub fn add_products(
+    backend: &(impl Backend + ?Sized),
+    job: &LoraExpansion,
+    y: Option<Tensor>,
+) -> Result<Option<Tensor>> {
+    job.products.iter().try_fold(y, |y, (x, weight)| backend.matmul(x, weight, 1.0, y).map(Some))
 }
 
 pub fn lora_gradient(backend: &(impl Backend + ?Sized), job: &LoraGradient) -> Result<()> {

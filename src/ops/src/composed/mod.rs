@@ -9,7 +9,7 @@ mod lora;
 pub use attention::{Grid, queries_at_once};
 use candle_core::{D, DType, Device, Result, Tensor};
 use candle_nn::ops::{sigmoid, softmax_last_dim};
-pub use lora::{lora_expand, lora_gradient, lora_project};
+pub use lora::{add_products, lora_expand, lora_gradient, lora_project};
 
 use crate::{
     Activation, AdamStep, Angles, Backend, Matrix, Moments, NormSpec, NormWeights, Packing, Selection, rope::Direction,

@@ -163,13 +163,13 @@ impl Fused {
         Ok(results)
     }
 
-    /// Each job must fit one launch. They share one if they fit it together.
-    pub(super) fn launch_lora_expand(&self, tokens: usize, jobs: &[LoraExpansion]) -> Result<Vec<Tensor>> {
+    /// The sum of each job's bias and terms. Each job must fit one launch. They share one if they fit it together.
+    pub(super) fn launch_lora_expand(&self, tokens: usize, jobs: &[&LoraExpansion]) -> Result<Vec<Tensor>> {
         if jobs.len() > 1 && jobs.iter().map(|job| job.terms.len().max(1)).sum::<usize>() > MOST_JOBS {
             let (first, second) = jobs.split_at(jobs.len() / 2);
             return Ok([self.launch_lora_expand(tokens, first)?, self.launch_lora_expand(tokens, second)?].concat());
         }
-        let result = |job: &LoraExpansion| match job.bias.or(job.terms.first().map(|term| term.factor)) {
+        let result = |job: &&LoraExpansion| match job.bias.or(job.terms.first().map(|term| term.factor)) {
             Some(part) => self.output((tokens, part.dim(0)?), self.dtype),
             None => bail!("an expansion needs a bias or a term"),
         };

@@ -19,7 +19,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use candle_core::{DType, Device, Result, Shape, Tensor};
+use candle_core::{Context, DType, Device, Result, Shape, Tensor};
 
 use super::driver::Module;
 use crate::{
@@ -122,7 +122,15 @@ impl Backend for Fused {
 
     fn lora_expand(&self, tokens: usize, dtype: DType, jobs: &[LoraExpansion]) -> Result<Vec<Tensor>> {
         if self.trusts(Kernel::Lora) && dtype == self.dtype && jobs.iter().all(lora::fits_one_launch) {
-            return self.launch_lora_expand(tokens, jobs);
+            // The kernel only writes, and cuBLAS then reads that while it is busy with its product.
+            let starts = |job: &&LoraExpansion| job.bias.is_some() || !job.terms.is_empty();
+            let mut started =
+                self.launch_lora_expand(tokens, &jobs.iter().filter(starts).collect::<Vec<_>>())?.into_iter();
+            let finish = |job| {
+                let y = if starts(&job) { started.next() } else { None };
+                composed::add_products(self, job, y)?.context("a linear layer needs a weight, a bias or an adapter")
+            };
+            return jobs.iter().map(finish).collect();
         }
         jobs.iter().map(|job| composed::lora_expand(self, tokens, dtype, job)).collect()
     }
