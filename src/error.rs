@@ -1,8 +1,16 @@
-//! The one error type: a message for a person, and a kind that picks the exit status.
+//! The one error type.
+//!
+//! An error is data: its kind, the file, line and config key at fault, what would have been right, and the sentences
+//! that say so. It becomes text only where it is shown, so code that needs one of those parts never reads the message.
 
-use std::{fmt, io, path::Path};
+use std::{
+    fmt, io,
+    path::{Path, PathBuf},
+};
 
 use serde::{Deserialize, Serialize};
+
+use crate::text::{display_path, suggest};
 
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -23,27 +31,67 @@ pub enum ErrorKind {
     Failure,
 }
 
-/// An error whose first line stands alone, and whose further lines show the place and the remedy.
+/// An error. As text, its first line stands alone, and further lines show the place and the remedy.
 ///
 /// Its serde form passes between processes of one version, and is not for storing.
-#[derive(Clone, PartialEq, Serialize, Deserialize, thiserror::Error)]
-#[error("{message}")]
-pub struct Error {
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Details {
     kind: ErrorKind,
+    /// Where it happened, innermost first.
+    places: Vec<Place>,
     message: String,
-    /// The dotted config key at fault, until whoever holds the file's text turns it into a line.
+    candidates: Option<Candidates>,
+    /// The lines after the first.
+    notes: Vec<String>,
+    /// The dotted config key at fault.
     key: Option<String>,
+    /// Whether that key's file and line have been looked up.
+    is_located: bool,
+    /// A config key, and a value for it that would probably fix the error.
+    suggested_setting: Option<(String, serde_json::Value)>,
+    /// Further errors that were found together with this one.
+    others: Vec<Error>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+enum Place {
+    File {
+        path: PathBuf,
+        line: Option<usize>,
+    },
+    /// Any other place, such as a flag or a step of a graph.
+    Described(String),
+}
+
+/// A name that was not found, and the names that there are.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Candidates {
+    given: String,
+    known: Vec<String>,
 }
 
 impl Error {
     /// An error of the given kind.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string(), key: None }
+        Self(Box::new(Details {
+            kind,
+            places: Vec::new(),
+            message: message.to_string(),
+            candidates: None,
+            notes: Vec::new(),
+            key: None,
+            is_located: false,
+            suggested_setting: None,
+            others: Vec::new(),
+        }))
     }
 
     /// What sort of thing went wrong.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     pub(crate) fn failure(message: impl fmt::Display) -> Self {
@@ -54,46 +102,135 @@ impl Error {
         Self::new(ErrorKind::Cancelled, "cancelled")
     }
 
-    pub(crate) fn headline(&self) -> &str {
-        self.message.lines().next().unwrap_or_default()
+    /// Fails with all of `errors` as one, unless there are none. The first gives the kind and the headline.
+    pub(crate) fn all(errors: impl IntoIterator<Item = Self>) -> Result<()> {
+        let mut errors = errors.into_iter().flat_map(Self::into_each);
+        let Some(mut first) = errors.next() else { return Ok(()) };
+        first.0.others = errors.collect();
+        Err(first)
     }
 
-    /// Says where it happened, in front of the message.
-    pub(crate) fn within(self, place: impl fmt::Display) -> Self {
-        Self { message: format!("{place}: {}", self.message), ..self }
+    /// This error and each that was found together with it, one by one.
+    pub(crate) fn into_each(mut self) -> impl Iterator<Item = Self> {
+        let others = std::mem::take(&mut self.0.others);
+        std::iter::once(self).chain(others)
     }
 
-    /// Adds a line after the message.
-    pub(crate) fn note(self, line: impl fmt::Display) -> Self {
-        Self { message: format!("{}\n{line}", self.message), ..self }
+    /// Changes this error and each that was found together with it.
+    pub(crate) fn map_each(mut self, mut change: impl FnMut(Self) -> Self) -> Self {
+        let others = std::mem::take(&mut self.0.others);
+        let mut first = change(self);
+        first.0.others.extend(others.into_iter().map(change));
+        first
     }
 
-    /// Blames a config key, unless a more exact one is blamed already.
-    pub(crate) fn at_key(mut self, key: impl fmt::Display) -> Self {
-        self.key.get_or_insert_with(|| key.to_string());
+    /// Says in which file it happened, and on which line, counting from 1. That is shown in front of the message.
+    pub(crate) fn in_file(mut self, path: &Path, line: Option<usize>) -> Self {
+        self.0.places.push(Place::File { path: path.into(), line });
         self
     }
 
-    /// Blames no key any more.
-    pub(crate) fn located(self) -> Self {
-        Self { key: None, ..self }
+    /// Says where it happened, when that is not a file. That is shown in front of the message.
+    pub(crate) fn within(mut self, place: impl fmt::Display) -> Self {
+        self.0.places.push(Place::Described(place.to_string()));
+        self
+    }
+
+    /// Says that the name `given` is not among those that are `known`. The nearest, or all, follow the message.
+    pub(crate) fn with_candidates<T: AsRef<str>>(mut self, given: &str, known: impl IntoIterator<Item = T>) -> Self {
+        let known = known.into_iter().map(|name| name.as_ref().into()).collect();
+        self.0.candidates = Some(Candidates { given: given.into(), known });
+        self
+    }
+
+    /// Adds a line after the message.
+    pub(crate) fn note(mut self, line: impl fmt::Display) -> Self {
+        self.0.notes.push(line.to_string());
+        self
+    }
+
+    /// Records a setting that would probably fix the error, for code that can try it. This changes no text.
+    pub(crate) fn suggesting(mut self, key: &str, value: serde_json::Value) -> Self {
+        self.0.suggested_setting = Some((key.into(), value));
+        self
+    }
+
+    /// Blames a config key, unless a more exact one is still waiting to be located.
+    pub(crate) fn at_key(mut self, key: impl fmt::Display) -> Self {
+        if self.key().is_none() {
+            (self.0.key, self.0.is_located) = (Some(key.to_string()), false);
+        }
+        self
+    }
+
+    /// Notes that the blamed key's file and line have been looked up, so that nothing does it again.
+    pub(crate) fn located(mut self) -> Self {
+        self.0.is_located = true;
+        self
     }
 
     /// Takes `prefix` off the key that it blames.
-    pub(crate) fn under(self, prefix: &str) -> Self {
-        Self { key: self.key.as_deref().map(|key| key.trim_start_matches(prefix).into()), ..self }
+    pub(crate) fn strip_key_prefix(mut self, prefix: &str) -> Self {
+        self.0.key = self.0.key.take().map(|key| key.trim_start_matches(prefix).into());
+        self
     }
 
+    /// The config key that it blames, as long as that has not been located.
     pub(crate) fn key(&self) -> Option<&str> {
-        self.key.as_deref()
+        self.0.key.as_deref().filter(|_| !self.0.is_located)
+    }
+
+    /// The outermost file that it names, and the line there. That is the one for a user to open.
+    pub(crate) fn location(&self) -> Option<(&Path, Option<usize>)> {
+        self.0.places.iter().rev().find_map(|place| match place {
+            Place::File { path, line } => Some((path.as_path(), *line)),
+            Place::Described(_) => None,
+        })
+    }
+
+    /// The value that [`Self::suggesting`] recorded for this key.
+    pub(crate) fn suggested_value(&self, key: &str) -> Option<&serde_json::Value> {
+        self.0.suggested_setting.as_ref().filter(|(own, _)| own == key).map(|(_, value)| value)
+    }
+
+    /// The first line of its text.
+    pub(crate) fn headline(&self) -> String {
+        self.headline_with(display_path)
+    }
+
+    /// The first line of its text, with each file shown as `show_path` gives it.
+    pub(crate) fn headline_with(&self, show_path: impl Fn(&Path) -> String) -> String {
+        self.sentence(show_path).lines().next().unwrap_or_default().into()
+    }
+
+    /// The places, the message and the candidates.
+    fn sentence(&self, show_path: impl Fn(&Path) -> String) -> String {
+        let places = self.0.places.iter().rev().map(|place| match place {
+            Place::File { path, line: Some(line) } => format!("{}:{line}: ", show_path(path)),
+            Place::File { path, line: None } => format!("{}: ", show_path(path)),
+            Place::Described(place) => format!("{place}: "),
+        });
+        let candidates =
+            self.0.candidates.iter().map(|Candidates { given, known }| format!("; {}", suggest(given, known)));
+        places.chain([self.0.message.clone()]).chain(candidates).collect()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.sentence(display_path))?;
+        self.0.notes.iter().try_for_each(|note| write!(f, "\n{note}"))?;
+        self.0.others.iter().try_for_each(|other| write!(f, "\n{other}"))
     }
 }
 
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {}", self.kind, self.message)
+        write!(f, "{:?}: {self}", self.kind())
     }
 }
+
+impl std::error::Error for Error {}
 
 impl From<candle_core::Error> for Error {
     fn from(error: candle_core::Error) -> Self {
@@ -117,12 +254,12 @@ pub(crate) trait FileResult<T> {
 impl<T, E: Into<io::Error>> FileResult<T> for Result<T, E> {
     fn reading(self, path: &Path) -> Result<T> {
         self.map_err(|error| {
-            Error::new(ErrorKind::Input, format!("cannot read {}: {}", crate::text::near(path), cause(error)))
+            Error::new(ErrorKind::Input, format!("cannot read {}: {}", display_path(path), cause(error)))
         })
     }
 
     fn writing(self, path: &Path) -> Result<T> {
-        self.map_err(|error| Error::failure(format!("cannot write {}: {}", crate::text::near(path), cause(error))))
+        self.map_err(|error| Error::failure(format!("cannot write {}: {}", display_path(path), cause(error))))
     }
 }
 
@@ -157,18 +294,18 @@ pub(crate) fn contain<T>(work: impl FnOnce() -> T + std::panic::UnwindSafe) -> R
 }
 
 /// An [`ErrorKind::Input`] error, from `format!` arguments.
-macro_rules! bad {
+macro_rules! input_error {
     ($($message:tt)*) => {
         $crate::error::Error::new($crate::error::ErrorKind::Input, format!($($message)*))
     };
 }
 
 /// Returns an [`ErrorKind::Input`] error.
-macro_rules! refuse {
+macro_rules! bail {
     ($($message:tt)*) => {
-        return Err($crate::error::bad!($($message)*))
+        return Err($crate::error::input_error!($($message)*))
     };
 }
 
-pub(crate) use bad;
-pub(crate) use refuse;
+pub(crate) use bail;
+pub(crate) use input_error;

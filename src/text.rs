@@ -66,7 +66,7 @@ pub fn shell_word(word: &str) -> String {
 }
 
 /// A path from the current folder where that is shorter.
-pub fn near(path: &Path) -> String {
+pub fn display_path(path: &Path) -> String {
     let inside = std::env::current_dir().ok().and_then(|here| path.strip_prefix(here).ok());
     inside.map_or(path, |rest| if rest.as_os_str().is_empty() { Path::new(".") } else { rest }).display().to_string()
 }

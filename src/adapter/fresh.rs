@@ -5,7 +5,7 @@ use candle_core::{DType, Device};
 use super::{Adapter, Host, delta::row_squares, file::PeftConfig};
 use crate::{
     config::Lora,
-    error::{Result, bad},
+    error::{Result, input_error},
     graph::{Init, Parameter},
     ops::Matrix,
     random::Key,
@@ -17,7 +17,7 @@ impl Adapter {
         let targets = host.select(&lora.target_modules)?;
         let widest = targets.iter().map(|module| module.widths().0.max(module.widths().1)).max();
         if let Some(widest) = widest.filter(|&widest| lora.r.get() > widest) {
-            return Err(bad!("`lora.r` is {}, and no target is wider than {widest}", lora.r).at_key("lora.r"));
+            return Err(input_error!("`lora.r` is {}, and no target is wider than {widest}", lora.r).at_key("lora.r"));
         }
         let config = PeftConfig::new(lora, host.names_for(&targets), host.fan_in_fan_out);
         config.lora(host, &mut |name, shape| {

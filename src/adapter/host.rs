@@ -6,7 +6,7 @@ use fancy_regex::Regex;
 
 use crate::{
     config::TargetModules,
-    error::{Result, bad},
+    error::{Result, input_error},
     graph::{Graph, Module, Parameter},
     nn::{Embedding, Linear, Norm},
     text::{list, quote},
@@ -117,7 +117,7 @@ impl Host {
         let chosen = self.matching(targets).map_err(|error| error.at_key(KEY))?;
         let unmatched = |name: &str| {
             let leaves: indexmap::IndexSet<_> = self.linears().map(HostModule::leaf).collect();
-            bad!("no module matches {}; there are {}", quote(name), list(leaves))
+            input_error!("no module matches {}; there are {}", quote(name), list(leaves))
         };
         match targets {
             TargetModules::Pattern(pattern) if chosen.is_empty() && pattern != "all-linear" => Err(unmatched(pattern)
@@ -148,5 +148,5 @@ impl Host {
 /// A regular expression for a whole path, after `lead`.
 pub(super) fn pattern_of(pattern: &str, lead: &str) -> Result<Regex> {
     Regex::new(&format!("^{lead}(?:{pattern})$"))
-        .map_err(|error| bad!("{} is no regular expression: {error}", quote(pattern)))
+        .map_err(|error| input_error!("{} is no regular expression: {error}", quote(pattern)))
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Kind, Registry, control::Control};
 use crate::{
     config::Mix,
-    error::{Result, bad, refuse},
+    error::{Result, bail, input_error},
     nn::{Attached, Strength},
     text::{list, quote, suggest},
 };
@@ -60,13 +60,13 @@ impl Scales {
     pub fn set(&mut self, adapter: &str, slider: f64, globs: &IndexMap<String, f64>) -> Result<Report> {
         let adapters = self.registry.adapters();
         let Some(span) = adapters.get(adapter).cloned() else {
-            refuse!("no adapter is named {}; {}", quote(adapter), suggest(adapter, adapters.keys()));
+            bail!("no adapter is named {}; {}", quote(adapter), suggest(adapter, adapters.keys()));
         };
         let targets = &self.registry.targets()[span.clone()];
         let globs = Globs::new(globs)?;
         let paths = || targets.iter().map(|target| &*target.part.module.path);
         if let Some((idle, _)) = globs.0.iter().find(|(glob, _)| !paths().any(|path| glob.matches(path))) {
-            refuse!(
+            bail!(
                 "{} matches no target of {}, whose paths are like {}",
                 quote(idle.pattern.as_str()),
                 quote(adapter),
@@ -75,7 +75,7 @@ impl Scales {
         }
         let sliders: Vec<_> = paths().map(|path| slider * globs.factor(path)).collect();
         if let Some(wild) = sliders.iter().chain([&slider]).find(|value| !(**value as f32).is_finite()) {
-            refuse!("the scale of {} must be a finite number, not {wild:e}", quote(adapter));
+            bail!("the scale of {} must be a finite number, not {wild:e}", quote(adapter));
         }
         let mut report = Report { adapter: adapter.into(), ..Report::default() };
         for ((target, slider), (control, set_to)) in targets.iter().zip(sliders).zip(&mut self.settings[span]) {
@@ -130,7 +130,8 @@ struct Glob<'a> {
 impl<'a> Globs<'a> {
     pub fn new(globs: &'a IndexMap<String, f64>) -> Result<Self> {
         let compile = |(glob, value): (&'a String, &f64)| {
-            let pattern = Pattern::new(glob).map_err(|error| bad!("{} is no glob: {}", quote(glob), error.msg))?;
+            let pattern =
+                Pattern::new(glob).map_err(|error| input_error!("{} is no glob: {}", quote(glob), error.msg))?;
             let start = glob.split(['*', '?', '[']).next().unwrap_or_default();
             let end = glob.rsplit(['*', '?', ']']).next().unwrap_or_default();
             let settled = glob.strip_prefix(start).and_then(|rest| rest.strip_suffix(end)) == Some("*");

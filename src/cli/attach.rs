@@ -9,7 +9,7 @@ use crate::{
     config::{Channel, Experiment, Mix},
     error::Result,
     train::folder::{self, Record, Status},
-    tui::Opening,
+    tui::StartOptions,
 };
 
 /// Open the workbench on a run
@@ -35,5 +35,5 @@ pub fn run(args: Args) -> Result<Exit> {
     if crate::adapter::file::in_run(&path).is_ok() {
         mix.adapters.insert(mix.name_for(&path), Channel::new(path));
     }
-    open(Opening { experiment, mix, insists: false, run: Some(run), theme, offline: None })
+    open(StartOptions { experiment, mix, insists: false, run: Some(run), theme, offline: None })
 }

@@ -5,7 +5,7 @@ use super::{Output, output::table, subject::Config};
 use crate::{
     data::{Dataset, Sample, Split, Splits, Stats},
     error::Result,
-    text::{self, bytes, count, list, near, plural, printable},
+    text::{self, bytes, count, display_path, list, plural, printable},
     train::{
         Job,
         memory::{self, Estimate},
@@ -59,7 +59,7 @@ impl Findings {
 
     fn stop(&self) -> String {
         let first = self.job.corpus.encoder.stops.first();
-        first.map_or("a stop token".into(), |&id| self.job.model.lexicon.decode(&[id], true))
+        first.map_or("a stop token".into(), |&id| self.job.model.tokenizer.decode(&[id], true))
     }
 
     fn learns_to_stop(&self) -> bool {
@@ -90,7 +90,7 @@ impl Findings {
 
     fn text(&self) -> String {
         let Self { job, test, estimate } = self;
-        let model = near(job.model.name().unwrap_or("graph.yaml").as_ref());
+        let model = display_path(job.model.name().unwrap_or("graph.yaml").as_ref());
         let mut facts =
             vec![("model", format!("{model}, {} parameters, on {}", count(self.parameters()), job.placement))];
         for (split, data) in
@@ -156,7 +156,10 @@ impl Findings {
 fn counts(data: &Dataset) -> String {
     let Stats { rows, tokens, trained_tokens, longest, cut, dropped, duplicates, .. } = data.stats;
     let sizes = format!("{}, {} tokens, {} trained", plural(rows, "row"), count(tokens), count(trained_tokens));
-    format!("{}: {sizes}, longest {longest}; {cut} cut, {dropped} dropped, {duplicates} repeated", near(&data.path))
+    format!(
+        "{}: {sizes}, longest {longest}; {cut} cut, {dropped} dropped, {duplicates} repeated",
+        display_path(&data.path)
+    )
 }
 
 fn masked(sample: &Sample) -> String {

@@ -8,7 +8,7 @@ use super::{Exit, Output};
 use crate::{
     engine::spawn_detached,
     error::{Error, ErrorKind, FileResult, Result},
-    text::{near, shell_word},
+    text::{display_path, shell_word},
     train::folder::{self, Record},
 };
 
@@ -26,7 +26,7 @@ pub fn detach(run: &Path, name_folder: bool, output: &Output) -> Result<Exit> {
     let earlier = std::fs::metadata(&log).map_or(0, |log| log.len() as usize);
     let mut child = spawn_detached(arguments, &log)?;
     let pid = child.id();
-    let shown = shell_word(&near(run));
+    let shown = shell_word(&display_path(run));
     // Most mistakes show within moments, and are better heard here than found in a log. A download is not waited for.
     while start.elapsed() < PATIENCE
         && !Record::read(run).is_ok_and(|record| record.worker.is_some_and(|worker| worker.pid == pid))
@@ -43,7 +43,9 @@ pub fn detach(run: &Path, name_folder: bool, output: &Output) -> Result<Exit> {
             None => std::thread::sleep(Duration::from_millis(10)),
         }
     }
-    let text =
-        format!("training in the background, in {}\n  loradeck attach {shown}\n  loradeck stop {shown}", near(run));
+    let text = format!(
+        "training in the background, in {}\n  loradeck attach {shown}\n  loradeck stop {shown}",
+        display_path(run)
+    );
     output.result(&json!({"run_dir": run, "pid": pid}), text).map(|()| Exit::Done)
 }

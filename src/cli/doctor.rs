@@ -101,7 +101,7 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
         "fused": fused,
     });
     output.result(&value, text)?;
-    Ok(if is_well { Exit::Done } else { Exit::Unwell })
+    Ok(if is_well { Exit::Done } else { Exit::CheckFailed })
 }
 
 fn check_composed(device: &Device, dtype: DType) -> Result<impl Iterator<Item = ComposedCheck>> {

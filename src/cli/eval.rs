@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::{Output, subject::Mixed};
 use crate::{
     data::Split,
-    error::{Error, Result, bad},
+    error::{Error, Result, input_error},
     infer::{Scores, TextMetrics},
 };
 
@@ -37,7 +37,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     args.mixed.with(output, |subject| {
         let encoder = subject.encoder()?;
         let data = subject.rows(args.data.as_deref(), &[Split::Test, Split::Val], &encoder)?;
-        let data = data.ok_or_else(|| bad!("there is no test or val split to score: give `--data FILE`"))?;
+        let data = data.ok_or_else(|| input_error!("there is no test or val split to score: give `--data FILE`"))?;
         let deck = subject.loaded()?;
         let all = (0..data.len()).collect::<Vec<_>>();
         let batch_size = subject.experiment.train.eval_batch_size.get();

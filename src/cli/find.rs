@@ -10,9 +10,9 @@ use std::{
 use super::Output;
 use crate::{
     config::{Experiment, find_here, root_of},
-    error::{Result, bad, refuse},
+    error::{Result, bail, input_error},
     files::{absolute, entries, file_name},
-    text::{near, quote},
+    text::{display_path, quote},
     train::folder::{self, Record},
 };
 
@@ -21,7 +21,7 @@ use crate::{
 pub fn known_runs(place: Option<&Path>) -> Result<(String, Vec<(PathBuf, Record)>)> {
     let here = absolute(place.unwrap_or(".".as_ref()));
     if here.join(folder::RECORD).exists() {
-        return Ok((near(&here), vec![(here.clone(), Record::read(&here)?)]));
+        return Ok((display_path(&here), vec![(here.clone(), Record::read(&here)?)]));
     }
     let warn = |what: &dyn Display| Output::new(false).note(format_args!("warning: {what}"));
     // A broken config must not hide the runs that it has made.
@@ -32,7 +32,7 @@ pub fn known_runs(place: Option<&Path>) -> Result<(String, Vec<(PathBuf, Record)
         })
     };
     let folders: Vec<_> = match find_here(&here) {
-        _ if !here.exists() => refuse!("there is no {}", near(&here)),
+        _ if !here.exists() => bail!("there is no {}", display_path(&here)),
         _ if !here.is_dir() => vec![output_of(here.clone())],
         Some(file) => vec![here.clone(), output_of(file)],
         None if here.join("runs").is_dir() => vec![here.clone(), here.join("runs")],
@@ -52,7 +52,7 @@ pub fn known_runs(place: Option<&Path>) -> Result<(String, Vec<(PathBuf, Record)
         runs.retain(|(_, record)| record.is_of(Some(&here)));
     }
     runs.sort_by_key(|(_, record)| Reverse(record.started));
-    Ok((if place.is_some() { near(&here) } else { "this folder".into() }, runs))
+    Ok((if place.is_some() { display_path(&here) } else { "this folder".into() }, runs))
 }
 
 /// The run that a folder or a part of a name means. With neither, the only one that `fits`.
@@ -70,18 +70,21 @@ pub fn find_run(given: Option<&Path>, fits: impl Fn(&Record) -> bool) -> Result<
     match (&runs[..], part) {
         ([(only, _)], _) => Ok(only.clone()),
         ([], Some(part)) => {
-            refuse!("{} is no run's folder, and no run in {folder} has it in its name", quote(&part))
+            bail!("{} is no run's folder, and no run in {folder} has it in its name", quote(&part))
         }
-        ([], None) => refuse!("there is no run in {folder}"),
-        _ => Err(runs.iter().take(20).fold(bad!("several runs could be meant; name one:"), |error, (run, record)| {
-            error.note(format_args!(
-                "  {}  {}, step {} of {}",
-                near(run),
-                record.status.name(),
-                record.step,
-                record.total_steps
-            ))
-        })),
+        ([], None) => bail!("there is no run in {folder}"),
+        _ => Err(runs.iter().take(20).fold(
+            input_error!("several runs could be meant; name one:"),
+            |error, (run, record)| {
+                error.note(format_args!(
+                    "  {}  {}, step {} of {}",
+                    display_path(run),
+                    record.status.name(),
+                    record.step,
+                    record.total_steps
+                ))
+            },
+        )),
     }
 }
 

@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::{Output, subject::Mixed};
 use crate::{
-    error::{Result, refuse},
+    error::{Result, bail},
     infer::Sampling,
 };
 
@@ -29,7 +29,7 @@ pub struct Args {
 
 pub fn run(Args { mixed, prompt, max_new_tokens, temperature, top_p, seed }: Args, output: &Output) -> Result<()> {
     if !(0.0..f64::INFINITY).contains(&temperature) || !(f64::MIN_POSITIVE..=1.0).contains(&top_p) {
-        refuse!("`--temperature` is 0 or more, and `--top-p` is above 0 and at most 1");
+        bail!("`--temperature` is 0 or more, and `--top-p` is above 0 and at most 1");
     }
     mixed.with(output, |subject| {
         let encoder = subject.encoder()?;
@@ -40,7 +40,7 @@ pub fn run(Args { mixed, prompt, max_new_tokens, temperature, top_p, seed }: Arg
         let mut count = output.counter("generating", max_new_tokens);
         let start = std::time::Instant::now();
         let ids = deck.reply(&prompt, &encoder.stops, &sampling, &mut count)?;
-        let text = encoder.lexicon.decode(&ids, false);
+        let text = encoder.tokenizer.decode(&ids, false);
         let seconds = start.elapsed().as_secs_f64();
         output.result(&json!({"text": text, "token_ids": ids, "seconds": seconds}), &text)
     })

@@ -9,9 +9,9 @@ use super::Output;
 use crate::{
     config::{self, Columns},
     data::{Layout, Reader},
-    error::{FileResult, Result, refuse},
+    error::{FileResult, Result, bail},
     files::{Repo, absolute, relative, write_whole},
-    text::{list, near, shell_word},
+    text::{display_path, list, shell_word},
 };
 
 pub(super) const DEMO: &str = "loradeck-demo";
@@ -76,15 +76,18 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     let present: Vec<_> =
         files.iter().map(|(name, _)| folder.join(name)).filter(|path| path.symlink_metadata().is_ok()).collect();
     if !present.is_empty() {
-        refuse!("init overwrites nothing, and there is {} already", list(present.iter().map(|path| near(path))));
+        bail!("init overwrites nothing, and there is {} already", list(present.iter().map(|path| display_path(path))));
     }
     for (name, text) in &files {
         create(&if name.ends_with(".yaml") { &folder } else { &root }.join(name), text)?;
     }
     let names = files.iter().map(|(name, _)| name).collect::<Vec<_>>();
-    let place = shell_word(&near(&folder));
-    let text =
-        format!("wrote {} in {}\nNext:\n  loradeck check {place}\n  loradeck {place}", list(&names), near(&folder));
+    let place = shell_word(&display_path(&folder));
+    let text = format!(
+        "wrote {} in {}\nNext:\n  loradeck check {place}\n  loradeck {place}",
+        list(&names),
+        display_path(&folder)
+    );
     output.result(&json!({"folder": folder, "files": names}), text)
 }
 

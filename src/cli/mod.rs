@@ -32,7 +32,7 @@ use output::Output;
 
 use crate::{
     engine::{Socket, Worker},
-    error::{Error, ErrorKind, Result, bad},
+    error::{Error, ErrorKind, Result, input_error},
     text::{quote, suggest},
     train::ranks,
 };
@@ -100,7 +100,7 @@ enum Exit {
     #[default]
     Done,
     /// It printed its result, and the result is bad news.
-    Unwell,
+    CheckFailed,
     Signal(i32),
 }
 
@@ -117,7 +117,7 @@ pub fn main() -> ExitCode {
     let result = run(cli, &output);
     let status = match &result {
         Ok(Exit::Done) => 0,
-        Ok(Exit::Unwell) => 1,
+        Ok(Exit::CheckFailed) => 1,
         Ok(Exit::Signal(signal)) => 128 + *signal as u8,
         Err(error) => {
             output.error(error);
@@ -134,8 +134,9 @@ fn mistyped_command() -> Option<Error> {
     let cli = Cli::command();
     let is_word = !word.is_empty() && word.chars().all(char::is_alphabetic) && word != "help";
     let commands = cli.get_subcommands().filter(|command| !command.is_hide_set()).map(clap::Command::get_name);
-    (is_word && cli.find_subcommand(&word).is_none() && !Path::new(&word).exists())
-        .then(|| bad!("{} is no command, and no file or folder here; {}", quote(&word), suggest(&word, commands)))
+    (is_word && cli.find_subcommand(&word).is_none() && !Path::new(&word).exists()).then(|| {
+        input_error!("{} is no command, and no file or folder here; {}", quote(&word), suggest(&word, commands))
+    })
 }
 
 fn run(cli: Cli, output: &Output) -> Result<Exit> {

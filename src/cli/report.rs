@@ -8,7 +8,7 @@ use super::Output;
 use crate::{
     adapter::file::ADAPTER,
     error::Result,
-    text::{self, figure, near, shell_word},
+    text::{self, display_path, figure, shell_word},
     train::{
         News,
         folder::{Record, Status},
@@ -50,9 +50,9 @@ pub fn summarise(run: &Path, output: &Output) -> Result<()> {
         format!("; the best eval_{} is {}, at step {}", best.metric.name(), figure(best.value), best.step)
     }));
     text += &match (record.status, run.join("model")) {
-        (Status::Finished, model) if model.exists() => format!("\nThe model is in {}", near(&model)),
-        (Status::Finished, _) => format!("\nThe adapter is in {}", near(&adapter)),
-        _ => format!("\nTo go on: loradeck resume {}", shell_word(&near(run))),
+        (Status::Finished, model) if model.exists() => format!("\nThe model is in {}", display_path(&model)),
+        (Status::Finished, _) => format!("\nThe adapter is in {}", display_path(&adapter)),
+        _ => format!("\nTo go on: loradeck resume {}", shell_word(&display_path(run))),
     };
     let Record { status, step, total_steps, loss, best, .. } = record;
     let value = json!({"run_dir": run, "adapter": adapter, "status": status, "step": step, "total_steps": total_steps, "loss": loss, "best": best});

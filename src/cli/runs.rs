@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{Output, find::known_runs, output::table};
 use crate::{
     error::Result,
-    text::{clip, figure, near},
+    text::{clip, display_path, figure},
     train::folder::{Record, differing},
 };
 
@@ -31,7 +31,7 @@ pub fn listing(runs: &[(PathBuf, Record)]) -> (Vec<Value>, String) {
             .map(|best| format!("{} {} at {}", best.metric.name(), figure(best.value), best.step))
             .unwrap_or_default();
         let own = [
-            near(run),
+            display_path(run),
             record.status.name().into(),
             format!("{}/{}", record.step, record.total_steps),
             record.loss.map(figure).unwrap_or_default(),

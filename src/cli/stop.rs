@@ -7,8 +7,8 @@ use super::{
     find::{find_run, known_runs},
 };
 use crate::{
-    error::{Result, refuse},
-    text::{near, shell_word},
+    error::{Result, bail},
+    text::{display_path, shell_word},
     train::folder::{self, Record, Status},
 };
 
@@ -22,22 +22,22 @@ pub struct Args {
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let is_running = |record: &Record| record.status == Status::Running;
     if args.run.is_none() && !known_runs(None)?.1.iter().any(|(_, record)| is_running(record)) {
-        refuse!("no run is running here");
+        bail!("no run is running here");
     }
     let run = find_run(args.run.as_deref(), is_running)?;
     let mut record = Record::read(&run)?;
     if record.status == Status::Running {
         folder::request_stop(&run)?;
-        output.note(format_args!("asked {} to save and stop", near(&run)));
+        output.note(format_args!("asked {} to save and stop", display_path(&run)));
     }
     while record.status == Status::Running {
         std::thread::sleep(Duration::from_millis(100));
         record = Record::read(&run)?;
     }
     let mut text =
-        format!("{} is {} at step {} of {}", near(&run), record.status.name(), record.step, record.total_steps);
+        format!("{} is {} at step {} of {}", display_path(&run), record.status.name(), record.step, record.total_steps);
     if record.status != Status::Finished {
-        text.push_str(&format!("\nTo go on: loradeck resume {}", shell_word(&near(&run))));
+        text.push_str(&format!("\nTo go on: loradeck resume {}", shell_word(&display_path(&run))));
     }
     output.result(&json!({"run_dir": run, "status": record.status, "step": record.step}), text)
 }

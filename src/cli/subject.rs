@@ -10,11 +10,11 @@ use crate::{
     adapter::file::{Files, in_run},
     config::{Channel, DeviceChoice, Experiment, Mix, Selector, Setting, Source, find_here, flatten},
     data::{self, Dataset, Encoder, Reader, Split, Splits},
-    error::{FileResult, Result, bad, refuse},
+    error::{FileResult, Result, bail, input_error},
     files::{Repo, absolute, file_name},
     infer::Deck,
     model::{Model, device::Placement},
-    text::{list, near, quote, shell_word},
+    text::{display_path, list, quote, shell_word},
     train::folder,
 };
 
@@ -59,10 +59,10 @@ impl Config {
         let place = self.config.as_deref().unwrap_or(".".as_ref());
         // JSON is YAML too.
         if Reader::ending(place).is_some_and(|ending| ending != "json") && !place.is_dir() {
-            refuse!(
+            bail!(
                 "{} holds rows, and is no config; `loradeck init --data {}` writes one",
-                near(place),
-                shell_word(&near(place))
+                display_path(place),
+                shell_word(&display_path(place))
             );
         }
         Ok(place)
@@ -107,7 +107,7 @@ impl Mixed {
             let name = named.map_or_else(|| mix.name_for(&path), |(name, _)| name.into());
             Mix::check_name(&name)?;
             if mix.adapters.insert(name.clone(), Channel::new(path)).is_some() {
-                refuse!("two adapters are named {}", quote(&name));
+                bail!("two adapters are named {}", quote(&name));
             }
         }
         let place = absolute(self.config.place()?);
@@ -119,9 +119,9 @@ impl Mixed {
             _ if is_modelled => Experiment::bare(&place, overrides)?,
             (None, Some(file)) if !file.with_file_name("train.yaml").exists() => {
                 let root = file.with_file_name("");
-                let model = Mix::parse(&Source::read(&file)?, &root)?
-                    .model
-                    .ok_or_else(|| bad!("{} names no `model`, and has no train.yaml beside it", near(&file)))?;
+                let model = Mix::parse(&Source::read(&file)?, &root)?.model.ok_or_else(|| {
+                    input_error!("{} names no `model`, and has no train.yaml beside it", display_path(&file))
+                })?;
                 overrides.insert(0, Setting::new("base_model", model));
                 Experiment::bare(&root, overrides)?
             }
@@ -131,7 +131,7 @@ impl Mixed {
                 let model = Files::find(&in_run(&first.path)?, &mut |_| Ok(()))?.base_model();
                 overrides.push(Setting::new(
                     "base_model",
-                    model.ok_or_else(|| bad!("the adapter does not name its model: give `--model`"))?,
+                    model.ok_or_else(|| input_error!("the adapter does not name its model: give `--model`"))?,
                 ));
                 Experiment::bare(&place, overrides)?
             }
@@ -162,7 +162,8 @@ impl Mixed {
 
     /// The same for a command that does not use the mix.
     pub fn quietly<T>(&self, output: &Output, command: impl FnOnce(&Subject) -> Result<T>) -> Result<T> {
-        let found = self.find()?.ok_or_else(|| bad!("there is no train.yaml here: give a CONFIG, or `--model`"));
+        let found =
+            self.find()?.ok_or_else(|| input_error!("there is no train.yaml here: give a CONFIG, or `--model`"));
         let (experiment, mix, remark) = found?;
         let model = Model::plan(&experiment, &mut output.progress()).map_err(|error| experiment.locate(error))?;
         let subject = Subject { experiment, model: model.into(), mix, remark, output: output.clone() };
@@ -181,17 +182,19 @@ pub fn default_mix(experiment: &Experiment) -> Result<(Mix, Option<String>)> {
     if let Some(saved) = experiment.saved_mix()? {
         let file = experiment.mix_file();
         let written = file.metadata().and_then(|about| about.modified()).reading(&file)?;
-        let mut remark = format!("using the mix in {}", near(&file));
+        let mut remark = format!("using the mix in {}", display_path(&file));
         if let Some((run, _)) = newest
             .filter(|(_, record)| jiff::Timestamp::try_from(written).is_ok_and(|written| written < record.started))
         {
-            remark += &format!("\nwarning: {} is newer than that file; `--adapter` takes it", near(run.as_ref()));
+            remark +=
+                &format!("\nwarning: {} is newer than that file; `--adapter` takes it", display_path(run.as_ref()));
         }
         return Ok((saved, Some(remark)));
     }
     let Some((newest, record)) = newest else { return Ok(Default::default()) };
     let name = Some(experiment.name()).filter(|name| Mix::check_name(name).is_ok()).unwrap_or("run".into());
-    let mut remark = format!("using the adapter of the newest run, {}, as {}", near(newest.as_ref()), quote(&name));
+    let mut remark =
+        format!("using the adapter of the newest run, {}, as {}", display_path(newest.as_ref()), quote(&name));
     let settings = flatten(experiment);
     let differing: Vec<_> = PROMPT_KEYS.into_iter().filter(|key| record.setting(key) != settings[*key]).collect();
     if !differing.is_empty() {
@@ -222,7 +225,7 @@ impl Subject {
     }
 
     pub fn encoder(&self) -> Result<Encoder> {
-        Encoder::new(&self.model.lexicon, &self.experiment.train, data::now())
+        Encoder::new(&self.model.tokenizer, &self.experiment.train, data::now())
     }
 
     /// The rows of `file`, or else of the first of these splits that there is.

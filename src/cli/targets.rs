@@ -5,7 +5,7 @@ use crate::{
     adapter::{Registry, Scales},
     engine::views::{AdapterView, TargetView},
     error::Result,
-    text::{count, near, plural},
+    text::{count, display_path, plural},
     train::Job,
 };
 
@@ -33,7 +33,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     let mut adapters = Vec::new();
     let mut first = 0;
     for (view, report) in views.iter().zip(reports) {
-        let place = if view.path.is_empty() { "not trained yet".into() } else { near(view.path.as_ref()) };
+        let place = if view.path.is_empty() { "not trained yet".into() } else { display_path(view.path.as_ref()) };
         text += &format!(
             "{}  {}, {}, {} parameters  ({place})\n",
             view.name,

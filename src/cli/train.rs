@@ -15,9 +15,9 @@ use super::{
 use crate::{
     config::{Experiment, Setting, Timing, Watch, changes, flatten},
     engine::{Remote, Worker},
-    error::{Result, refuse},
+    error::{Result, bail},
     files::absolute,
-    text::{self, list, near, plural},
+    text::{self, display_path, list, plural},
     train::{
         Ending, Job, Trainer,
         folder::{self, Record, Status},
@@ -131,7 +131,7 @@ pub fn resume(args: ResumeArgs, output: &Output) -> Result<Exit> {
 fn join_ranks(manner: &Manner) -> Result<bool> {
     ranks::join()?;
     if manner.detach && ranks::count() > 1 {
-        refuse!("ranks cannot leave their launcher: put that in the background, and leave out `--detach`");
+        bail!("ranks cannot leave their launcher: put that in the background, and leave out `--detach`");
     }
     let follows = ranks::rank() > 0;
     if follows {
@@ -173,7 +173,11 @@ fn train(start: Start, manner: &Manner, watched: Option<&Experiment>, output: &O
     let rows = plural(job.corpus.train.stats.rows, "row");
     let from = trainer.steps_done();
     let from = if from > 0 { format!(", from step {from}") } else { String::new() };
-    output.note(format_args!("training {values} parameters on {rows} on {}{from}, in {}", job.placement, near(&run)));
+    output.note(format_args!(
+        "training {values} parameters on {rows} on {}{from}, in {}",
+        job.placement,
+        display_path(&run)
+    ));
     // Another thread prints, so that a terminal that has stalled does not stall the run.
     let (sender, heard) = mpsc::channel();
     let ending = std::thread::scope(|scope| {

@@ -5,9 +5,9 @@ use serde_json::json;
 use super::{Output, subject::Mixed};
 use crate::{
     data::Split,
-    error::{Result, bad},
+    error::{Result, input_error},
     infer::Search,
-    text::{near, shell_word},
+    text::{display_path, shell_word},
 };
 
 /// Search for the scales with the lowest loss
@@ -36,7 +36,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         let encoder = subject.encoder()?;
         let data = subject
             .rows(args.data.as_deref(), &[Split::Val], &encoder)?
-            .ok_or_else(|| bad!("there is no val split to search on: give `--data FILE`"))?;
+            .ok_or_else(|| input_error!("there is no val split to search on: give `--data FILE`"))?;
         let test = args.data.is_none().then(|| subject.rows(None, &[Split::Test], &encoder)).transpose()?.flatten();
         let mut deck = subject.loaded()?;
         let batch_size = experiment.train.eval_batch_size.get();
@@ -61,7 +61,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
             .loss;
         if args.save {
             tuned.mix.save(&experiment.mix_file(), &experiment.root)?;
-            output.note(format_args!("wrote {}", near(&experiment.mix_file())));
+            output.note(format_args!("wrote {}", display_path(&experiment.mix_file())));
         }
         let scales = tuned.mix.settings();
         let flags: Vec<_> = scales.iter().map(|scale| format!("--scale {}", shell_word(scale))).collect();

@@ -3,8 +3,8 @@ use std::io::IsTerminal;
 use super::{Exit, init, subject::Mixed};
 use crate::{
     config::{Experiment, Mix},
-    error::{Result, bad},
-    tui::{self, Opening, Theme},
+    error::{Result, input_error},
+    tui::{self, StartOptions, Theme},
 };
 
 #[derive(clap::Args)]
@@ -26,7 +26,7 @@ impl Look {
     pub fn load(&self) -> Result<Theme> {
         let theme = Theme::load(&self.theme)?;
         if !std::io::stdout().is_terminal() || !std::io::stdin().is_terminal() {
-            return Err(bad!("the workbench needs a terminal")
+            return Err(input_error!("the workbench needs a terminal")
                 .note("`loradeck train CONFIG` trains without one, and `loradeck --help` lists the rest."));
         }
         Ok(theme)
@@ -42,9 +42,9 @@ pub fn run(mut args: Args) -> Result<Exit> {
         args.mixed.config.config = Some(init::DEMO.into());
         found = args.mixed.find()?;
     }
-    let (experiment, mix, _) = found.ok_or_else(|| bad!("the demo has no train.yaml"))?;
+    let (experiment, mix, _) = found.ok_or_else(|| input_error!("the demo has no train.yaml"))?;
     let insists = !args.mixed.adapter.is_empty() || !args.mixed.scale.is_empty();
-    open(Opening { experiment, mix, insists, run: None, theme, offline: is_demo.then_some(offline as fn() -> _) })
+    open(StartOptions { experiment, mix, insists, run: None, theme, offline: is_demo.then_some(offline as fn() -> _) })
 }
 
 /// The example that needs no download.
@@ -53,7 +53,7 @@ fn offline() -> Result<(Experiment, Mix)> {
     super::subject::default_mix(&experiment).map(|(mix, _)| (experiment, mix))
 }
 
-pub fn open(opening: Opening) -> Result<Exit> {
+pub fn open(opening: StartOptions) -> Result<Exit> {
     let parting = tui::run(opening)?;
     if let Some(words) = &parting.words {
         super::Output::new(false).note(words);

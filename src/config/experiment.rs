@@ -11,9 +11,9 @@ use super::{
     reference::{File, KEYS},
 };
 use crate::{
-    error::{Error, FileResult, Result, bad, refuse},
+    error::{Error, FileResult, Result, bail, input_error},
     files::{self, Repo, absolute, file_name, resolve, write_whole},
-    text::{near, quote, suggest},
+    text::{display_path, quote, suggest},
 };
 
 /// Everything that a run needs to know.
@@ -57,8 +57,9 @@ impl Experiment {
     pub(crate) fn open(config: &Path, overrides: Vec<Setting>) -> Result<Self> {
         let config = absolute(config);
         let file = match config.is_dir() {
-            true => find_here(&config)
-                .ok_or_else(|| bad!("{} has no train.yaml; `loradeck init` writes one", near(&config)))?,
+            true => find_here(&config).ok_or_else(|| {
+                input_error!("{} has no train.yaml; `loradeck init` writes one", display_path(&config))
+            })?,
             false => config,
         };
         let folder = file.parent().unwrap_or(Path::new("/"));
@@ -66,11 +67,11 @@ impl Experiment {
             let (path, misnamed) = (folder.join(name), folder.join(name).with_extension("yml"));
             match file_name(&file) == File::Train.name() {
                 true if misnamed.exists() && !path.exists() => {
-                    refuse!("{} would not be read: name it {name}", near(&misnamed))
+                    bail!("{} would not be read: name it {name}", display_path(&misnamed))
                 }
                 true => Source::read_if_present(&path),
                 false if file_name(&file) == "train.yml" && (path.exists() || misnamed.exists()) => {
-                    refuse!("{name} is read only beside a train.yaml: give {} that name", near(&file))
+                    bail!("{name} is read only beside a train.yaml: give {} that name", display_path(&file))
                 }
                 false => Ok(None),
             }
@@ -101,7 +102,7 @@ impl Experiment {
     fn assemble(root: PathBuf, sources: [Option<Source>; 4], overrides: Vec<Setting>) -> Result<Self> {
         let layers = Layers { sources: &sources, overrides: &overrides };
         if let Some(Setting { key, .. }) = overrides.iter().find(|setting| File::of(&setting.key).is_none()) {
-            refuse!("--set: unknown key {}; {}", quote(key), suggest(key, KEYS.keys()));
+            bail!("--set: unknown key {}; {}", quote(key), suggest(key, KEYS.keys()));
         }
         let train = layers.typed(File::Train)?;
         let data = layers.typed(File::Data)?;
@@ -157,7 +158,7 @@ impl Experiment {
         self.data.validate()?;
         self.inject.validate()?;
         if self.train.base_model.is_none() && self.graph.is_none() {
-            return Err(bad!("`base_model` is required: a hub id or a folder").at_key("base_model"));
+            return Err(input_error!("`base_model` is required: a hub id or a folder").at_key("base_model"));
         }
         if self.file().is_some() {
             self.data_dir()?;
@@ -169,14 +170,14 @@ impl Experiment {
         self.train
             .data_dir
             .as_deref()
-            .ok_or_else(|| bad!("`data_dir` is required: a folder or a file of rows").at_key("data_dir"))
+            .ok_or_else(|| input_error!("`data_dir` is required: a folder or a file of rows").at_key("data_dir"))
     }
 
     /// Shows an error that blames a key at that key's line. Keys of graph.yaml begin with `graph.`.
     pub(crate) fn locate(&self, error: Error) -> Error {
         match &self.sources[3] {
             Some(source) if error.key().is_some_and(|key| key.starts_with("graph.")) => {
-                source.locate(error.under("graph."))
+                source.locate(error.strip_key_prefix("graph."))
             }
             _ => Layers { sources: &self.sources, overrides: &self.overrides }.locate(error, None),
         }

@@ -12,7 +12,7 @@ use super::{
     yaml,
 };
 use crate::{
-    error::{Error, Result, bad, refuse},
+    error::{Error, Result, bail, input_error},
     text::quote,
 };
 
@@ -27,7 +27,7 @@ impl FromStr for Setting {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let Some((key, value)) = text.split_once('=') else { refuse!("{} is not KEY=VALUE", quote(text)) };
+        let Some((key, value)) = text.split_once('=') else { bail!("{} is not KEY=VALUE", quote(text)) };
         let key = key.trim();
         let parsed = yaml::parse(value);
         // These take free text, in which a colon or a `#` is not YAML's.
@@ -36,7 +36,7 @@ impl FromStr for Setting {
         if free.contains(&key) && !["null", ""].contains(&value) && !value.starts_with(['"', '\'']) {
             return Ok(Self::new(key, value));
         }
-        let parsed = parsed.map_err(|syntax| bad!("{} is not YAML: {}", quote(value), syntax.message))?;
+        let parsed = parsed.map_err(|syntax| input_error!("{} is not YAML: {}", quote(value), syntax.message))?;
         Ok(Self { key: key.into(), value: yaml::plain(parsed, key)? })
     }
 }
@@ -98,7 +98,7 @@ impl Layers<'_> {
             if let Some((key, home)) =
                 given.keys().find_map(|key| Some((key, File::of(key).filter(|home| *home != file)?)))
             {
-                return Err(source.locate(bad!("`{key}` belongs in {}", home.name()).at_key(key)));
+                return Err(source.locate(input_error!("`{key}` belongs in {}", home.name()).at_key(key)));
             }
             merge(&mut values, given, &|key| !KEYS.contains_key(key));
         }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Source;
 use crate::{
-    error::{FileResult, Result, bad, refuse},
+    error::{FileResult, Result, bail, input_error},
     files::{Repo, file_name, write_whole},
     text::{quote, suggest},
 };
@@ -61,10 +61,8 @@ impl Selector {
 
     /// `NAME[:GLOB]=VALUE`
     pub fn parse_setting(text: &str) -> Result<(Self, f64)> {
-        let Some((selector, value)) = text.rsplit_once('=') else {
-            refuse!("{} is not NAME[:GLOB]=VALUE", quote(text))
-        };
-        let value = value.trim().parse().map_err(|_| bad!("{} is not a number", quote(value)))?;
+        let Some((selector, value)) = text.rsplit_once('=') else { bail!("{} is not NAME[:GLOB]=VALUE", quote(text)) };
+        let value = value.trim().parse().map_err(|_| input_error!("{} is not a number", quote(value)))?;
         let (adapter, glob) =
             selector.split_once(':').map_or((selector, None), |(name, glob)| (name, Some(glob.into())));
         Ok((Self { adapter: adapter.into(), glob }, value))
@@ -119,7 +117,7 @@ impl Mix {
 
     pub fn check_name(name: &str) -> Result<()> {
         if name.is_empty() || name.contains([':', '=']) {
-            refuse!("{} cannot name an adapter: a name is not empty, and has no `:` or `=`", quote(name));
+            bail!("{} cannot name an adapter: a name is not empty, and has no `:` or `=`", quote(name));
         }
         Ok(())
     }
@@ -144,14 +142,10 @@ impl Mix {
 
     pub fn set(&mut self, slider: &Selector, value: f64) -> Result<()> {
         if !(value as f32).is_finite() {
-            refuse!("the scale of {} must be a finite number, not {value:e}", quote(&slider.to_string()));
+            bail!("the scale of {} must be a finite number, not {value:e}", quote(&slider.to_string()));
         }
         let Some(channel) = self.adapters.get_mut(&slider.adapter) else {
-            refuse!(
-                "no adapter is named {}; {}",
-                quote(&slider.adapter),
-                suggest(&slider.adapter, self.adapters.keys())
-            );
+            bail!("no adapter is named {}; {}", quote(&slider.adapter), suggest(&slider.adapter, self.adapters.keys()));
         };
         match &slider.glob {
             None => channel.scale = value,

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde_json::{Map, Value};
 
 use super::{DataConfig, InjectConfig, Mix, Source, Step, TrainConfig};
-use crate::error::{Result, refuse};
+use crate::error::{Result, bail};
 
 const DEFAULTS: &str = include_str!("../../configs/defaults.yaml");
 
@@ -87,7 +87,7 @@ pub fn schema(name: &str) -> Result<Value> {
         "inject" => (generator.into_root_schema_for::<InjectConfig>(), File::Inject),
         "graph" => return Ok(generator.into_root_schema_for::<Vec<Step>>().into()),
         "mix" => return Ok(generator.into_root_schema_for::<Mix>().into()),
-        _ => refuse!("there is no config file {}; there are train, data, inject, graph, mix", crate::text::quote(name)),
+        _ => bail!("there is no config file {}; there are train, data, inject, graph, mix", crate::text::quote(name)),
     };
     let mut schema = Value::from(schema);
     annotate(&mut schema, &file.defaults()?, "");

@@ -18,9 +18,9 @@ use yamlpath::{Component, Document, Route};
 
 use super::yaml;
 use crate::{
-    error::{Error, Result, bad},
+    error::{Error, Result, input_error},
     files::read_text,
-    text::{clip, near, printable, quote, suggest},
+    text::{clip, printable, quote, suggest},
 };
 
 const LARGEST_FILE: u64 = 1 << 20;
@@ -43,7 +43,7 @@ impl Source {
     pub fn value(&self) -> Result<Value> {
         let parsed = yaml::parse(&self.text).map_err(|syntax| {
             let start = syntax.offset.map(|offset| self.text.floor_char_boundary(offset));
-            let error = self.show(bad!("{}", clip(&syntax.message, 300)), start.map(|start| start..start));
+            let error = self.show(input_error!("{}", clip(&syntax.message, 300)), start.map(|start| start..start));
             // Neither can be seen on the line.
             let unseen = [('\t', "a tab"), ('\u{a0}', "a no-break space")]
                 .into_iter()
@@ -101,7 +101,7 @@ impl Source {
     }
 
     fn show(&self, error: Error, span: Option<Range<usize>>) -> Error {
-        let Some(span) = span else { return error.within(near(&self.path)).located() };
+        let Some(span) = span else { return error.in_file(&self.path, None).located() };
         let start = self.text[..span.start].rfind('\n').map_or(0, |newline| newline + 1);
         let line = self.text[start..].lines().next().unwrap_or_default();
         let number = self.line_at(start);
@@ -110,7 +110,7 @@ impl Source {
         let snippet = Snippet::source(printable(line)).line_start(number);
         let snippet = snippet.annotation(AnnotationKind::Primary.span(shown(span.start)..shown(span.end)));
         let drawn = Renderer::plain().term_width(100).render(&[Group::with_level(Level::ERROR).element(snippet)]);
-        error.within(format_args!("{}:{number}", near(&self.path))).note(drawn).located()
+        error.in_file(&self.path, Some(number)).note(drawn).located()
     }
 }
 
@@ -123,7 +123,7 @@ pub(super) fn typed<T: DeserializeOwned>(value: Value) -> Result<T> {
             Segment::Unknown => None,
         });
         let key = names.collect::<Vec<_>>().join(".");
-        bad!("{}", reword(&key, &error.inner().to_string())).at_key(key)
+        input_error!("{}", reword(&key, &error.inner().to_string())).at_key(key)
     })
 }
 

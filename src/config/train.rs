@@ -5,7 +5,7 @@ use std::{fmt, num::NonZeroUsize, path::PathBuf, str::FromStr};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Result, bad};
+use crate::error::{Result, input_error};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -214,7 +214,7 @@ impl From<DeviceChoice> for String {
 
 /// An error at `key`, unless `holds`.
 pub(super) fn require(holds: bool, key: &str, rule: impl fmt::Display) -> Result<()> {
-    if holds { Ok(()) } else { Err(bad!("`{key}` {rule}").at_key(key)) }
+    if holds { Ok(()) } else { Err(input_error!("`{key}` {rule}").at_key(key)) }
 }
 
 impl TrainConfig {

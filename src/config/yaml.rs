@@ -6,7 +6,7 @@ use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_yaml::Value as Yaml;
 
-use crate::error::{Result, bad};
+use crate::error::{Result, input_error};
 
 /// What a file may come to with its aliases expanded, counting a value as 16 bytes and its text.
 const LARGEST_EXPANDED: usize = 16 << 20;
@@ -47,8 +47,10 @@ pub fn parse(text: &str) -> Result<Yaml, Syntax> {
 pub fn plain(yaml: Yaml, key: &str) -> Result<Value> {
     let below = |name: &dyn fmt::Display| if key.is_empty() { name.to_string() } else { format!("{key}.{name}") };
     Ok(match yaml {
-        Yaml::Number(number) if !number.is_finite() => return Err(bad!("`{key}` must be a finite number").at_key(key)),
-        Yaml::Tagged(tagged) => return Err(bad!("the tag `{}` means nothing here", tagged.tag).at_key(key)),
+        Yaml::Number(number) if !number.is_finite() => {
+            return Err(input_error!("`{key}` must be a finite number").at_key(key));
+        }
+        Yaml::Tagged(tagged) => return Err(input_error!("the tag `{}` means nothing here", tagged.tag).at_key(key)),
         Yaml::Sequence(items) => {
             items.into_iter().enumerate().map(|(index, item)| plain(item, &below(&index))).collect::<Result<_>>()?
         }
@@ -62,7 +64,7 @@ pub fn plain(yaml: Yaml, key: &str) -> Result<Value> {
             };
             Value::Object(entries.into_iter().map(entry).collect::<Result<_>>()?)
         }
-        scalar => serde_json::to_value(scalar).map_err(|error| bad!("{error}").at_key(key))?,
+        scalar => serde_json::to_value(scalar).map_err(|error| input_error!("{error}").at_key(key))?,
     })
 }
 

@@ -18,11 +18,11 @@ use super::{
 };
 use crate::{
     config::Experiment,
-    error::{FileResult, Result, bad},
+    error::{FileResult, Result, input_error},
     files::{Progress, Transfer, digest, file_name},
-    model::Lexicon,
+    model::Tokenizer,
     random::Key,
-    text::{list, near, plural},
+    text::{display_path, list, plural},
 };
 
 /// The files in `data_dir`, prepared first if they come from a seed file.
@@ -57,11 +57,13 @@ impl<'a> Splits<'a> {
             splits.warnings = outcome.warnings;
             splits._lock = Some(lock);
         } else if !experiment.inject.ops.is_empty() {
-            return Err(bad!("inject's `ops` work on a seed file, and data.yaml has no `seed_path`").at_key("ops"));
+            return Err(
+                input_error!("inject's `ops` work on a seed file, and data.yaml has no `seed_path`").at_key("ops")
+            );
         }
         if place.is_dir() {
             let Layout { train, val, test, unread } = Layout::of(place).map_err(|error| error.at_key("data_dir"))?;
-            let folder = near(&train.name.with_file_name(""));
+            let folder = display_path(&train.name.with_file_name(""));
             splits.files = [Some(train), val, test];
             if !unread.is_empty() && experiment.data.seed_path.is_none() {
                 splits
@@ -171,12 +173,17 @@ pub struct Corpus {
 }
 
 impl Corpus {
-    pub fn load(experiment: &Experiment, lexicon: &Arc<Lexicon>, now: DateTime, progress: Progress) -> Result<Self> {
-        let encoder = Arc::new(Encoder::new(lexicon, &experiment.train, now)?);
+    pub fn load(
+        experiment: &Experiment,
+        tokenizer: &Arc<Tokenizer>,
+        now: DateTime,
+        progress: Progress,
+    ) -> Result<Self> {
+        let encoder = Arc::new(Encoder::new(tokenizer, &experiment.train, now)?);
         let splits = Splits::find(experiment, progress)?;
         let train = splits.load(Split::Train, &encoder, progress)?;
-        let train =
-            train.ok_or_else(|| bad!("`train_rows` is 0, which leaves nothing to train").at_key("train_rows"))?;
+        let train = train
+            .ok_or_else(|| input_error!("`train_rows` is 0, which leaves nothing to train").at_key("train_rows"))?;
         let val = splits.load(Split::Val, &encoder, progress)?;
         let read = splits
             .files

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Content, Encoder, Reader, Row, Sequence, Stats, encode::Encoded, layout::Shards, read::at_line};
 use crate::{
-    error::{Error, Result, bad},
+    error::{Error, Result, input_error},
     files::{Progress, Transfer, file_name},
-    text::{near, plural},
+    text::{display_path, plural},
 };
 
 /// Rows that are tokenised together, and the first rows that are kept to be shown.
@@ -139,15 +139,15 @@ impl Dataset {
         let stats = &mut self.stats;
 
         stats.duplicates = self.hashes.windows(2).filter(|pair| pair[0] == pair[1]).count();
-        let file = near(&self.path);
+        let file = display_path(&self.path);
         let rows = plural(stats.rows, "row");
         match (stats.sequences, stats.cut, &stats.first_skipped) {
             (1.., ..) => Ok(self),
-            (_, 1.., _) => Err(bad!("{file}: `max_seq_length` cuts all that would be trained from its {rows}")
+            (_, 1.., _) => Err(input_error!("{file}: `max_seq_length` cuts all that would be trained from its {rows}")
                 .at_key("max_seq_length")),
-            (.., Some(first)) if stats.rows == 0 => Err(bad!("{file} has only bad rows, such as {first}")),
-            _ if stats.rows == 0 => Err(bad!("{file} has no rows")),
-            _ => Err(bad!("{file} has nothing to train: its {rows} have no assistant turn")),
+            (.., Some(first)) if stats.rows == 0 => Err(input_error!("{file} has only bad rows, such as {first}")),
+            _ if stats.rows == 0 => Err(input_error!("{file} has no rows")),
+            _ => Err(input_error!("{file} has nothing to train: its {rows} have no assistant turn")),
         }
     }
 
@@ -156,7 +156,7 @@ impl Dataset {
         format!(
             "{} of {}",
             plural(self.stats.rows, &self.part.map_or("row".into(), |part| format!("{part} row"))),
-            near(&self.path)
+            display_path(&self.path)
         )
     }
 
@@ -206,7 +206,7 @@ impl Sample {
     fn of(row: Row, encoded: &Encoded, sequence: Option<usize>, encoder: &Encoder) -> Self {
         let runs = |sequence: Sequence| {
             let mut runs: Vec<(String, bool)> = Vec::new();
-            for (position, piece) in encoder.lexicon.pieces(&sequence.ids()).into_iter().enumerate() {
+            for (position, piece) in encoder.tokenizer.pieces(&sequence.ids()).into_iter().enumerate() {
                 match runs.last_mut().filter(|(_, trained)| *trained == sequence.is_trained(position)) {
                     Some((text, _)) => text.push_str(&piece),
                     None => runs.push((piece, sequence.is_trained(position))),
@@ -216,7 +216,7 @@ impl Sample {
         };
         let input = match (row.content, encoded.sequences().last()) {
             (Content::Text(_), Some(sequence)) => {
-                encoder.lexicon.decode(&sequence.ids()[..sequence.reply().start], false)
+                encoder.tokenizer.decode(&sequence.ids()[..sequence.reply().start], false)
             }
             (Content::Text(text) | Content::Pair { prompt: text, .. }, _) => text,
             (Content::Chat { messages, .. }, _) => {

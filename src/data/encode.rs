@@ -17,9 +17,9 @@ use super::{
 };
 use crate::{
     config::{TemplateChoice, TrainConfig},
-    error::{Result, bad, refuse},
+    error::{Result, bail, input_error},
     files::read_text,
-    model::Lexicon,
+    model::Tokenizer,
     text::quote,
 };
 
@@ -85,7 +85,7 @@ struct Marked {
 }
 
 pub struct Encoder {
-    pub lexicon: Arc<Lexicon>,
+    pub tokenizer: Arc<Tokenizer>,
     tokeniser: Tokeniser,
     template: Option<Template>,
     /// The template's text, if it is not the model's own.
@@ -98,42 +98,44 @@ pub struct Encoder {
 }
 
 impl Encoder {
-    pub fn new(lexicon: &Arc<Lexicon>, config: &TrainConfig, now: DateTime) -> Result<Self> {
-        Self::build(lexicon, config, now).map_err(|error| error.at_key("chat_template"))
+    pub fn new(tokenizer: &Arc<Tokenizer>, config: &TrainConfig, now: DateTime) -> Result<Self> {
+        Self::build(tokenizer, config, now).map_err(|error| error.at_key("chat_template"))
     }
 
-    fn build(lexicon: &Arc<Lexicon>, config: &TrainConfig, now: DateTime) -> Result<Self> {
+    fn build(tokenizer: &Arc<Tokenizer>, config: &TrainConfig, now: DateTime) -> Result<Self> {
         let own_template =
             if let TemplateChoice::File(path) = &config.chat_template { Some(read_text(path, 1 << 20)?) } else { None };
         let (source, for_tools) = match config.chat_template {
-            TemplateChoice::Auto => (lexicon.template.as_deref(), lexicon.tool_template.as_deref()),
+            TemplateChoice::Auto => (tokenizer.template.as_deref(), tokenizer.tool_template.as_deref()),
             _ => (own_template.as_deref(), None),
         };
-        let variables = lexicon.specials.clone().into_iter().chain(config.template_args.clone()).collect();
+        let variables = tokenizer.specials.clone().into_iter().chain(config.template_args.clone()).collect();
         let template = source.map(|source| Template::new(source, for_tools, variables, now)).transpose()?;
         if template.is_none() && config.system_prompt.is_some() {
-            return Err(bad!("`system_prompt` needs a chat template, and there is none").at_key("system_prompt"));
+            return Err(
+                input_error!("`system_prompt` needs a chat template, and there is none").at_key("system_prompt")
+            );
         }
         let mut end_of_turn = None;
         if let Some(template) = &template {
             let text =
                 template.render(&values(&[message("user", "Hi"), message("assistant", PLACEHOLDER)]), None, false)?;
             let Some((_, after)) = text.split_once(PLACEHOLDER) else {
-                refuse!("the chat template does not write the assistant's reply")
+                bail!("the chat template does not write the assistant's reply")
             };
-            let specials = lexicon.tokenizer.get_added_tokens_decoder().into_iter().filter(|(_, token)| token.special);
+            let specials = tokenizer.inner.get_added_tokens_decoder().into_iter().filter(|(_, token)| token.special);
             let placed = specials.filter_map(|(id, token)| {
                 Some((after.find(&token.content)?, std::cmp::Reverse(token.content.len()), id, token.content))
             });
             end_of_turn = placed.min().map(|(.., id, text)| (id, text));
         }
         let (stop, end_of_turn) = end_of_turn.unzip();
-        let stops: indexmap::IndexSet<u32> = stop.into_iter().chain(lexicon.stops.iter().copied()).collect();
+        let stops: indexmap::IndexSet<u32> = stop.into_iter().chain(tokenizer.stops.iter().copied()).collect();
         let system_prompt = config.system_prompt.clone();
         let limit = config.max_seq_length;
         Ok(Self {
-            lexicon: lexicon.clone(),
-            tokeniser: Tokeniser::new(lexicon),
+            tokenizer: tokenizer.clone(),
+            tokeniser: Tokeniser::new(tokenizer),
             template,
             own_template,
             system_prompt,
@@ -150,8 +152,8 @@ impl Encoder {
         let (ids, cut) = self
             .tokens(&Marked { text: rendered.unwrap_or(text.into()), trained: Vec::new() }, self.template.is_none())?;
         match (ids.is_empty(), cut) {
-            (true, _) => refuse!("the prompt is empty"),
-            (_, true) => refuse!("the prompt is longer than `max_seq_length`, {} tokens", self.limit),
+            (true, _) => bail!("the prompt is empty"),
+            (_, true) => bail!("the prompt is longer than `max_seq_length`, {} tokens", self.limit),
             _ => Ok(ids),
         }
     }
@@ -162,14 +164,17 @@ impl Encoder {
             encoded.oddities.push(Oddity::EmptyReply);
         }
         let plain = |prompt: &str, completion: &str| {
-            let eos = self.lexicon.eos().ok_or_else(|| bad!("the tokenizer has no EOS token to end the row with"))?;
+            let eos = self
+                .tokenizer
+                .eos()
+                .ok_or_else(|| input_error!("the tokenizer has no EOS token to end the row with"))?;
             let text = [prompt, completion, eos].concat();
             Ok::<_, crate::Error>(vec![Marked { trained: std::iter::once(prompt.len()..text.len()).collect(), text }])
         };
         let (texts, templated) = match (content, &self.template) {
             (Content::Text(text), _) => (plain("", text)?, false),
             (Content::Pair { system: Some(_), .. } | Content::Chat { .. }, None) => {
-                refuse!("a conversation needs a chat template, and there is none; set `chat_template` to a file")
+                bail!("a conversation needs a chat template, and there is none; set `chat_template` to a file")
             }
             (Content::Pair { prompt, completion, .. }, None) => (plain(prompt, completion)?, false),
             (Content::Pair { system, prompt, completion }, Some(template)) => {
@@ -241,7 +246,7 @@ impl Encoder {
                 let start =
                     whole.floor_char_boundary(whole.bytes().zip(before.bytes()).take_while(|(a, b)| a == b).count());
                 if before == prompt && !prompt[start..].trim().is_empty() {
-                    refuse!(
+                    bail!(
                         "the chat template begins this reply otherwise than its prompt does; has it reasoning, with thinking turned off?"
                     );
                 }
@@ -280,9 +285,9 @@ impl Encoder {
             taken *= 2;
         };
         let flag = |(position, Token { id, bytes }): (usize, &Token)| {
-            if *id as usize >= self.lexicon.size {
-                let token = quote(&self.lexicon.decode(&[*id], true));
-                refuse!("the token {token} is not among the model's {}", self.lexicon.size);
+            if *id as usize >= self.tokenizer.size {
+                let token = quote(&self.tokenizer.decode(&[*id], true));
+                bail!("the token {token} is not among the model's {}", self.tokenizer.size);
             }
             let is_trained = marked.trained.iter().any(|span| bytes.start < span.end && bytes.end > span.start);
             Ok(if is_trained && position > 0 { id | TRAINED } else { *id })
@@ -298,7 +303,7 @@ impl Encoder {
         };
         same(tokens.last_chunk()).is_some_and(|id| self.stops.contains(&id))
             || same(tokens.first_chunk()).is_some_and(|id| {
-                self.lexicon.bos().and_then(|bos| self.lexicon.tokenizer.token_to_id(bos)) == Some(id)
+                self.tokenizer.bos().and_then(|bos| self.tokenizer.inner.token_to_id(bos)) == Some(id)
             })
     }
 }

@@ -3,7 +3,7 @@
 use super::words::{LANGUAGES, Words};
 use crate::{
     config::{InjectConfig, OpName},
-    error::{Result, bad},
+    error::{Result, input_error},
     random::Draws,
     text::{list, quote},
 };
@@ -56,8 +56,10 @@ impl Injector {
                 (_, None, _) => Vec::new(),
                 (.., None) => {
                     let known = list(LANGUAGES.iter().map(|words| words.language));
-                    let error =
-                        bad!("inject has no word lists for the language {}; there are {known}", quote(language));
+                    let error = input_error!(
+                        "inject has no word lists for the language {}; there are {known}",
+                        quote(language)
+                    );
                     return Err(error
                         .note(format_args!("Or give `{}` its own `words` in inject.yaml.", name.name()))
                         .at_key("language"));

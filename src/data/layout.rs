@@ -7,9 +7,9 @@ use std::{
 
 use super::Reader;
 use crate::{
-    error::{Result, refuse},
+    error::{Result, bail},
     files::{entries, file_name, relative},
-    text::{list, near},
+    text::{display_path, list},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +65,12 @@ impl Shards {
                 let files: Vec<_> = entries(folder)?.into_iter().filter(|path| is_data(path)).collect();
                 let is_stray = |path: &PathBuf| Split::of(path).is_some_and(|other| other != split);
                 if !are_alike(&files) || files.iter().any(is_stray) {
-                    refuse!("all of {} would be {} rows, and it mixes {}", near(folder), split.name(), names(&files));
+                    bail!(
+                        "all of {} would be {} rows, and it mixes {}",
+                        display_path(folder),
+                        split.name(),
+                        names(&files)
+                    );
                 }
                 Self { name: folder.clone(), files }
             }
@@ -73,8 +78,8 @@ impl Shards {
             [first, ..] => {
                 let numbers: BTreeSet<_> = named.iter().filter_map(|path| Name::of(path).number).collect();
                 if numbers.len() < named.len() || !are_alike(&named) {
-                    let folder = near(&first.with_file_name(""));
-                    refuse!("{folder} has several {} files, {}; keep one", split.name(), names(&named));
+                    let folder = display_path(&first.with_file_name(""));
+                    bail!("{folder} has several {} files, {}; keep one", split.name(), names(&named));
                 }
                 let pattern = format!("{}-*.{}", Name::of(first).stem, Reader::ending(first).unwrap_or_default());
                 Self { name: first.with_file_name(pattern), files: named }
@@ -82,7 +87,9 @@ impl Shards {
         };
         let Some(first) = shards.files.first() else { return Ok(None) };
         match Name::of(first).count.filter(|&count| count != shards.files.len()) {
-            Some(count) => refuse!("{} is one of {count} shards, and {} are there", near(first), shards.files.len()),
+            Some(count) => {
+                bail!("{} is one of {count} shards, and {} are there", display_path(first), shards.files.len())
+            }
             None => Ok(Some(shards)),
         }
     }
@@ -142,7 +149,7 @@ impl Layout {
             _ if folder.join("data").is_dir() => Self::of(&folder.join("data"))?,
             _ => {
                 let names = list(found.iter().map(|entry| file_name(entry)));
-                refuse!("{} has no train file, such as train.jsonl or train.csv; it has {names}", near(folder));
+                bail!("{} has no train file, such as train.jsonl or train.csv; it has {names}", display_path(folder));
             }
         };
         let splits: Vec<_> = [&layout.train].into_iter().chain(&layout.val).chain(&layout.test).collect();

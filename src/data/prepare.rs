@@ -19,10 +19,10 @@ use super::{
 };
 use crate::{
     config::Experiment,
-    error::{FileResult, Result, bad},
+    error::{FileResult, Result, input_error},
     files::{Progress, Staged, Transfer, digest, read_json, write_json},
     random::Key,
-    text::{near, plural},
+    text::{display_path, plural},
 };
 
 /// What `prepare` last wrote in a folder, so that it replaces nothing else.
@@ -50,7 +50,7 @@ impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [train, val, test] = self.rows;
         let verb = if self.written { "prepared" } else { "up to date:" };
-        write!(f, "{verb} {train} train, {val} val and {test} test rows in {}", near(&self.folder))
+        write!(f, "{verb} {train} train, {val} val and {test} test rows in {}", display_path(&self.folder))
     }
 }
 
@@ -62,14 +62,17 @@ pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(Outcome, 
         .data
         .seed_path
         .as_ref()
-        .ok_or_else(|| bad!("there is nothing to prepare: data.yaml needs a `seed_path`"))?;
+        .ok_or_else(|| input_error!("there is nothing to prepare: data.yaml needs a `seed_path`"))?;
     let hash = digest([seed]).map_err(|error| error.at_key("seed_path"))?;
     let data = &experiment.data;
     let inject = &experiment.inject;
     let recipe = json!([hash, data.splits, data.random_seed, inject, config.language, config.columns, config.bad_rows]);
     if folder.is_file() {
-        return Err(bad!("with a `seed_path`, `data_dir` is the folder to write to, and {} is a file", near(folder))
-            .at_key("data_dir"));
+        return Err(input_error!(
+            "with a `seed_path`, `data_dir` is the folder to write to, and {} is a file",
+            display_path(folder)
+        )
+        .at_key("data_dir"));
     }
     let lock = fs::create_dir_all(folder).and_then(|()| File::open(folder)).writing(folder)?;
     // Where folders cannot be locked, the writes are still whole.
@@ -82,8 +85,10 @@ pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(Outcome, 
     let is_ours = |name: &String| {
         manifest.files.get(name).is_some_and(|ours| digest([folder.join(name)]).is_ok_and(|hash| ours.contains(&hash)))
     };
-    let edited =
-        names.iter().find(|name| folder.join(name).exists() && !is_ours(name)).map(|name| near(&folder.join(name)));
+    let edited = names
+        .iter()
+        .find(|name| folder.join(name).exists() && !is_ours(name))
+        .map(|name| display_path(&folder.join(name)));
     if manifest.recipe == recipe && manifest.files.keys().all(|name| folder.join(name).exists()) {
         manifest
             .warnings
@@ -91,7 +96,7 @@ pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(Outcome, 
         return Ok((outcome(manifest.rows, manifest.warnings, false), lock));
     }
     if let Some(file) = edited {
-        let error = bad!("{file} must be prepared again, but it was edited or is not `prepare`'s own");
+        let error = input_error!("{file} must be prepared again, but it was edited or is not `prepare`'s own");
         return Err(
             error.note("Move it away, choose another `data_dir`, or remove `seed_path` to train on it as it is.")
         );
@@ -138,9 +143,12 @@ fn split(seed: &Path, experiment: &Experiment, progress: Progress) -> Result<([V
             Content::Text(clean) | Content::Pair { completion: clean, .. } => {
                 Ok((clean.to_lowercase().split_whitespace().collect::<Vec<_>>().join(" "), row))
             }
-            Content::Chat { .. } => {
-                Err(at_line(bad!("a seed file holds pairs or clean sentences, not conversations"), seed, row.line, ""))
-            }
+            Content::Chat { .. } => Err(at_line(
+                input_error!("a seed file holds pairs or clean sentences, not conversations"),
+                seed,
+                row.line,
+                "",
+            )),
         });
         match keyed {
             Ok((clean, row)) => {
@@ -157,7 +165,7 @@ fn split(seed: &Path, experiment: &Experiment, progress: Progress) -> Result<([V
     let total = groups.iter().map(Vec::len).sum::<usize>() as f64;
     let shares = &experiment.data.splits;
     if total == 0.0 {
-        return Err(bad!("{} has no rows", near(seed)).at_key("seed_path"));
+        return Err(input_error!("{} has no rows", display_path(seed)).at_key("seed_path"));
     }
     let ends = [shares.train, shares.train + shares.val].map(|share| ((share * total).round() as usize).max(1));
     let mut splits = <[Vec<Row>; 3]>::default();
@@ -202,7 +210,7 @@ fn write(rows: &[Row], path: &Path, seed: &Path, experiment: &Experiment, progre
                 json!({"system": system, "prompt": prompt, "completion": completion})
             }
             _ if injector.is_idle() => {
-                let error = bad!(
+                let error = input_error!(
                     "a clean sentence needs `ops` in inject.yaml to make its input: with none, it would teach copying"
                 );
                 return Err(at_line(error, seed, row.line, clean(row)));

@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     config::Columns,
-    error::{Error, Result, bad, refuse},
+    error::{Error, Result, bail, input_error},
     text::{list, quote},
 };
 
@@ -115,8 +115,10 @@ impl<'a> Shape<'a> {
         };
         let wanted = columns.iter().flat_map(|columns| [&columns.prompt, &columns.completion, &columns.text]).flatten();
         let problem = match columns {
-            Some(_) => bad!("`columns` names {}, and the columns are {found}", list(wanted.map(|name| quote(name)))),
-            None => bad!("no known kind of row has the columns {found}"),
+            Some(_) => {
+                input_error!("`columns` names {}, and the columns are {found}", list(wanted.map(|name| quote(name))))
+            }
+            None => input_error!("no known kind of row has the columns {found}"),
         };
         problem.note(format_args!("Name the ones to read in train.yaml, such as\n  columns: {mapping}"))
     }
@@ -192,10 +194,10 @@ impl Cells {
         let mut found = self.0.iter_mut().filter(|(key, _)| same_name(key, name));
         match (found.next(), found.next()) {
             (Some((first, _)), Some((second, _))) if first == second.trim() => {
-                refuse!("two columns are named {}", quote(first))
+                bail!("two columns are named {}", quote(first))
             }
             (Some((first, _)), Some((second, _))) => {
-                refuse!("{} and {} are the same column twice", quote(first), quote(second))
+                bail!("{} and {} are the same column twice", quote(first), quote(second))
             }
             (found, _) => Ok(found.map(|(_, value)| value.take()).unwrap_or_default()),
         }
@@ -220,9 +222,9 @@ fn text(value: Value, name: &str) -> Result<String> {
     match value {
         Value::String(text) => Ok(text),
         Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
-        Value::Null => refuse!("{} is empty", quote(name)),
+        Value::Null => bail!("{} is empty", quote(name)),
         Value::Array(_) | Value::Object(_) => {
-            refuse!("{} must be text, but is a list, an object or binary data", quote(name))
+            bail!("{} must be text, but is a list, an object or binary data", quote(name))
         }
     }
 }
@@ -231,9 +233,8 @@ fn text(value: Value, name: &str) -> Result<String> {
 fn parsed(value: Value, name: &str) -> Result<Value> {
     match value {
         Value::String(text) if text.trim().is_empty() => Ok(Value::Null),
-        Value::String(text) => {
-            serde_json::from_str(&text).map_err(|error| bad!("{} is text that is not JSON: {error}", quote(name)))
-        }
+        Value::String(text) => serde_json::from_str(&text)
+            .map_err(|error| input_error!("{} is text that is not JSON: {error}", quote(name))),
         other => Ok(other),
     }
 }
@@ -257,7 +258,7 @@ pub fn message(role: &str, content: &str) -> Record {
 
 fn turns(value: Value, column: &str) -> Result<Vec<Record>> {
     let Value::Array(turns) = without_nulls(parsed(value, column)?) else {
-        refuse!("{} must be a list of messages", quote(column))
+        bail!("{} must be a list of messages", quote(column))
     };
     turns
         .into_iter()
@@ -268,7 +269,7 @@ fn turns(value: Value, column: &str) -> Result<Vec<Record>> {
 
 /// One message, as templates expect it: a known role, text content, and parsed arguments.
 fn turn(given: Value) -> Result<Record> {
-    let Value::Object(mut fields) = given else { refuse!("it must be an object with `role` and `content`") };
+    let Value::Object(mut fields) = given else { bail!("it must be an object with `role` and `content`") };
     let mut take = |names: [&str; 2]| names.iter().find_map(|name| fields.shift_remove(*name));
     let role = text(take(["role", "from"]).unwrap_or_default(), "role")?;
     let content = take(SAID);
@@ -282,7 +283,7 @@ fn turn(given: Value) -> Result<Record> {
         "system" => "system",
         "developer" => "developer",
         "tool" | "function" | "ipython" | "observation" => "tool",
-        _ => refuse!("unknown role {}; there are system, user, assistant, tool", quote(&role)),
+        _ => bail!("unknown role {}; there are system, user, assistant, tool", quote(&role)),
     };
     let content = match content {
         Some(Value::Array(parts)) => {
@@ -290,7 +291,7 @@ fn turn(given: Value) -> Result<Record> {
                 part.as_str()
                     .or(part["text"].as_str())
                     .map(String::from)
-                    .ok_or_else(|| bad!("it has a part that is not text"))
+                    .ok_or_else(|| input_error!("it has a part that is not text"))
             };
             parts.iter().map(part).collect::<Result<String>>()?
         }

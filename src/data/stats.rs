@@ -75,7 +75,7 @@ impl Stats {
 
     pub(super) fn count_skipped(&mut self, why: &crate::Error) {
         self.skipped += 1;
-        self.first_skipped.get_or_insert_with(|| why.headline().into());
+        self.first_skipped.get_or_insert_with(|| why.headline());
     }
 
     /// What went differently than a user may assume, in sentences.

@@ -11,7 +11,7 @@ use minijinja::{Environment, Error as Failure, ErrorKind, Value, syntax::SyntaxC
 
 use super::python_json::to_json;
 use crate::{
-    error::{Error, Result, bad},
+    error::{Error, Result, input_error},
     text::clip,
 };
 
@@ -106,10 +106,12 @@ fn failed(error: Failure) -> Error {
     let line = error.line().map(|line| format!(" at its line {line}")).unwrap_or_default();
     match (error.kind(), error.detail()) {
         (ErrorKind::OutOfFuel, _) => {
-            bad!("the chat template does not end: it was stopped{line} after {FUEL} instructions")
+            input_error!("the chat template does not end: it was stopped{line} after {FUEL} instructions")
         }
-        (ErrorKind::WriteFailure, _) => bad!("the chat template writes more than {} MiB", LARGEST_OUTPUT >> 20),
-        (kind, detail) => bad!("the chat template fails{line}: {}", clip(detail.unwrap_or(&kind.to_string()), 300)),
+        (ErrorKind::WriteFailure, _) => input_error!("the chat template writes more than {} MiB", LARGEST_OUTPUT >> 20),
+        (kind, detail) => {
+            input_error!("the chat template fails{line}: {}", clip(detail.unwrap_or(&kind.to_string()), 300))
+        }
     }
 }
 

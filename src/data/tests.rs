@@ -127,9 +127,9 @@ fn encoder(template: Option<&str>, sets: &[&str]) -> Result<Encoder> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, template.unwrap_or_default()).unwrap();
     let choice = format!("chat_template={}", template.map_or("auto".into(), |_| file.path().display().to_string()));
-    let lexicon = Model::named(&case("models/llama")).unwrap().lexicon;
+    let tokenizer = Model::named(&case("models/llama")).unwrap().tokenizer;
     Encoder::new(
-        &lexicon,
+        &tokenizer,
         &experiment("llama", &[&[choice.as_str()], sets].concat()).train,
         jiff::civil::date(2024, 7, 26).into(),
     )
@@ -139,7 +139,7 @@ fn encoder(template: Option<&str>, sets: &[&str]) -> Result<Encoder> {
 fn masks(encoder: &Encoder, row: Value) -> (Vec<String>, Vec<&'static str>) {
     let encoded = encoder.encode(&Row::of(row.as_object().unwrap().clone(), 1, None).unwrap().content).unwrap();
     let marked = |sequence: Sequence| {
-        let pieces = encoder.lexicon.pieces(&sequence.ids()).into_iter().enumerate();
+        let pieces = encoder.tokenizer.pieces(&sequence.ids()).into_iter().enumerate();
         let text: String =
             pieces.map(|(at, piece)| if sequence.is_trained(at) { format!("[{piece}]") } else { piece }).collect();
         text.replace("][", "").replace("<|im_end|>", "$").replace("<|im_start|>", "^")
@@ -266,7 +266,7 @@ fn shards_are_read_in_order_wherever_the_hub_puts_them_and_only_if_all_are_there
             fs::write(folder.path().join(name), row.to_string()).unwrap();
         }
         let experiment = experiment("llama", &[&format!("data_dir={}", folder.path().display())]);
-        Corpus::load(&experiment, &Model::named(&case("models/llama")).unwrap().lexicon, now(), &mut |_| Ok(()))
+        Corpus::load(&experiment, &Model::named(&case("models/llama")).unwrap().tokenizer, now(), &mut |_| Ok(()))
     };
     for names in [
         ["train-00000-of-00002.jsonl", "train-00001-of-00002.jsonl"],
@@ -414,7 +414,7 @@ fn one_file_gives_a_seeded_share_to_validation_and_rows_are_counted() {
             experiment("llama", &[&[&*format!("data_dir={}", case("data/pairs/train.jsonl"))], sets].concat());
         Corpus::load(
             &experiment,
-            &Arc::clone(&Model::named(&case("models/llama")).unwrap().lexicon),
+            &Arc::clone(&Model::named(&case("models/llama")).unwrap().tokenizer),
             now(),
             &mut |_| Ok(()),
         )

@@ -13,8 +13,8 @@ use std::{
 use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
 
 use crate::{
-    error::{Result, bad},
-    model::Lexicon,
+    error::{Result, input_error},
+    model::Tokenizer,
 };
 
 /// The most pieces that are remembered, and the most bytes in one.
@@ -29,7 +29,7 @@ pub struct Token {
 }
 
 pub struct Tokeniser {
-    lexicon: Arc<Lexicon>,
+    tokenizer: Arc<Tokenizer>,
     words: Option<Words>,
 }
 
@@ -42,13 +42,13 @@ struct Words {
 }
 
 impl Tokeniser {
-    pub fn new(lexicon: &Arc<Lexicon>) -> Self {
-        let mut tokeniser = Self { lexicon: lexicon.clone(), words: Words::of(lexicon) };
+    pub fn new(tokenizer: &Arc<Tokenizer>) -> Self {
+        let mut tokeniser = Self { tokenizer: tokenizer.clone(), words: Words::of(tokenizer) };
         let mark = tokeniser.words.iter().flat_map(|words| &words.marks).next().map_or("", String::as_str);
         let trial = format!("A cafe\u{301}, it's  1234 5{mark} x\n y{mark}z ");
         if [false, true]
             .into_iter()
-            .any(|specials| tokeniser.tokens(&trial, specials) != whole(lexicon, &trial, specials))
+            .any(|specials| tokeniser.tokens(&trial, specials) != whole(tokenizer, &trial, specials))
         {
             tokeniser.words = None;
         }
@@ -57,7 +57,7 @@ impl Tokeniser {
 
     /// With `specials`, also those that the tokenizer adds by itself.
     pub fn tokens(&self, text: &str, specials: bool) -> Result<Vec<Token>> {
-        let Some(words) = &self.words else { return whole(&self.lexicon, text, specials) };
+        let Some(words) = &self.words else { return whole(&self.tokenizer, text, specials) };
         let mut tokens = if specials { words.opening.clone() } else { Vec::new() };
         let mut learnt = HashMap::new();
         let known = words.known.read().unwrap_or_else(PoisonError::into_inner);
@@ -65,7 +65,7 @@ impl Tokeniser {
             let (start, piece) = (piece.start, &text[piece]);
             let own = match known.get(piece).or(learnt.get(piece)) {
                 Some(own) => own,
-                None => learnt.entry(piece).or_insert(whole(&self.lexicon, piece, false)?.into()),
+                None => learnt.entry(piece).or_insert(whole(&self.tokenizer, piece, false)?.into()),
             };
             tokens.extend(
                 own.iter().map(|Token { id, bytes }| Token { id: *id, bytes: start + bytes.start..start + bytes.end }),
@@ -81,20 +81,21 @@ impl Tokeniser {
     }
 }
 
-fn whole(lexicon: &Lexicon, text: &str, specials: bool) -> Result<Vec<Token>> {
-    let encoding = lexicon.tokenizer.encode(text, specials).map_err(|error| bad!("the tokenizer fails: {error}"))?;
+fn whole(tokenizer: &Tokenizer, text: &str, specials: bool) -> Result<Vec<Token>> {
+    let encoding =
+        tokenizer.inner.encode(text, specials).map_err(|error| input_error!("the tokenizer fails: {error}"))?;
     let token = |(&id, &(start, end))| Token { id, bytes: start..end };
     Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(token).collect())
 }
 
 impl Words {
     /// `None` if a token could reach across one of the cuts.
-    fn of(lexicon: &Lexicon) -> Option<Self> {
+    fn of(tokenizer: &Tokenizer) -> Option<Self> {
         let mut trial = PreTokenizedString::from("to be, 1 or");
-        lexicon.tokenizer.get_pre_tokenizer()?.pre_tokenize(&mut trial).ok()?;
+        tokenizer.inner.get_pre_tokenizer()?.pre_tokenize(&mut trial).ok()?;
         let starts: Vec<_> =
             trial.get_splits(OffsetReferential::Original, OffsetType::Byte).iter().map(|split| split.1.0).collect();
-        let added = lexicon.tokenizer.get_added_tokens_decoder().into_values();
+        let added = tokenizer.inner.get_added_tokens_decoder().into_values();
         let (marks, others): (Vec<_>, Vec<_>) =
             added.partition(|token| mark_at(&token.content) == Some(&token.content));
         let reaches = marks.iter().chain(&others).any(|token| token.lstrip || token.rstrip || token.single_word)
@@ -105,7 +106,7 @@ impl Words {
             return None;
         }
         let marks = marks.into_iter().map(|token| token.content).collect();
-        Some(Self { marks, opening: whole(lexicon, "", true).ok()?, known: RwLock::default() })
+        Some(Self { marks, opening: whole(tokenizer, "", true).ok()?, known: RwLock::default() })
     }
 
     /// Cuts around each mark, and before each space that follows anything but white space.
@@ -150,7 +151,7 @@ mod tests {
         edit(&mut description);
         crate::files::write_json(&folder.path().join("tokenizer.json"), &description).unwrap();
         crate::files::copy(case("models/llama/config.json").as_ref(), &folder.path().join("config.json")).unwrap();
-        Tokeniser::new(&Model::named(folder.path().to_str().unwrap()).unwrap().lexicon)
+        Tokeniser::new(&Model::named(folder.path().to_str().unwrap()).unwrap().tokenizer)
     }
 
     #[test]
@@ -172,7 +173,7 @@ mod tests {
                 |(text, specials)| {
                     proptest::prop_assert_eq!(
                         tokeniser.tokens(&text, specials),
-                        whole(&tokeniser.lexicon, &text, specials)
+                        whole(&tokeniser.tokenizer, &text, specials)
                     );
                     Ok(())
                 },

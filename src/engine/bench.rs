@@ -9,7 +9,7 @@ use super::{
     Remote, Socket,
     board::Board,
     preview::Previews,
-    protocol::{Event, Focus, Launch, Weight},
+    protocol::{Event, Focus, Launch, Severity},
     scout::{self, Setup},
     server::Server,
     stage::Stage,
@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     config::Setting,
-    error::{Error, ErrorKind, Result, bad},
+    error::{Error, ErrorKind, Result, input_error},
     infer::Deck,
     model::kernel_check,
     train::{Ending, Job, News, Trainer, memory},
@@ -122,7 +122,7 @@ impl Worker {
             // A run that fails says so in its own view.
             Ok(trainer) => drop(Session::run(self, trainer, &mut |_| {})),
             Err(error) if error.kind() == ErrorKind::Cancelled => {}
-            Err(error) => self.board.notice(Weight::Error, error),
+            Err(error) => self.board.notice(Severity::Error, error),
         }
         self.board.post(Event::Loading(None));
         self.board.change(|inbox| inbox.setup = inbox.setup.take().or(accepted));
@@ -149,7 +149,7 @@ impl Worker {
             Launch::New { from, ignore_memory } => {
                 let mut job = setup
                     .and_then(|setup| setup.job.clone())
-                    .ok_or_else(|| bad!("there is no good config to train with"))?;
+                    .ok_or_else(|| input_error!("there is no good config to train with"))?;
                 if let Some(from) = from {
                     job.experiment =
                         job.experiment.overridden([Setting::new("init_adapter", from.to_string_lossy())])?;
@@ -176,7 +176,7 @@ impl Worker {
         let Setup { model, experiment, placement, .. } = &stage.setup;
         let bound = model.bind_for(&experiment.train, placement, progress).map_err(|error| experiment.locate(error));
         for warning in model.compute().into_iter().flat_map(kernel_check::warnings) {
-            self.board.notice(Weight::Error, warning);
+            self.board.notice(Severity::Error, warning);
         }
         // Adapters that were read before the weights are on the CPU.
         stage.deck = Deck::new(model.clone());
@@ -190,15 +190,15 @@ impl Worker {
     /// Does what the desk asks for, until it is done or the inbox has changed since `epoch`.
     pub(super) fn attend(&mut self, epoch: u64, idle: bool) {
         let board = self.board.clone();
-        let (desk, task) = {
+        let (mixer_state, task) = {
             let mut inbox = board.inbox();
             let task = inbox.task.take();
             inbox.working = task.is_some();
-            (inbox.desk.clone(), task)
+            (inbox.mixer_state.clone(), task)
         };
         let wanted =
-            |stage: &Stage| !stage.failed && (stage.setup.load || desk.focus == Focus::Mixer || task.is_some());
-        if !self.stage.as_mut().is_some_and(|stage| stage.follow(&desk, &board)) {
+            |stage: &Stage| !stage.failed && (stage.setup.load || mixer_state.focus == Focus::Mixer || task.is_some());
+        if !self.stage.as_mut().is_some_and(|stage| stage.follow(&mixer_state, &board)) {
             // The desk has been put back, and is attended to next.
             let mut inbox = board.inbox();
             inbox.working = false;
@@ -225,11 +225,11 @@ impl Worker {
             board.inbox().working = false;
             return;
         };
-        if stage.follow(&desk, &board) {
+        if stage.follow(&mixer_state, &board) {
             if let Some(task) = task {
                 stage.work(task, &board);
             }
-            stage.evidence(&board, epoch, &desk, idle);
+            stage.evidence(&board, epoch, &mixer_state, idle);
         }
         board.inbox().working = false;
     }

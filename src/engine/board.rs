@@ -13,7 +13,7 @@ use std::{
 use tokio::sync::watch;
 
 use super::{
-    protocol::{Command, Desk, Event, Launch, Notice, Task, Weight},
+    protocol::{Command, Event, Launch, MixerState, Notice, Severity, Task},
     scout::Setup,
 };
 use crate::{
@@ -52,7 +52,7 @@ pub struct Inbox {
     pub scouting: bool,
     /// From the scout.
     pub setup: Option<Setup>,
-    pub desk: Desk,
+    pub mixer_state: MixerState,
     pub launch: Option<Launch>,
     /// From a launch's being taken until its run has ended.
     pub running: bool,
@@ -89,10 +89,10 @@ impl Board {
         events
     }
 
-    pub fn notice(&self, weight: Weight, text: impl ToString) {
+    pub fn notice(&self, severity: Severity, text: impl ToString) {
         let mut posted = lock(&self.posted);
         let serial = posted.notices.last().map_or(1, |last| last.serial + 1);
-        posted.notices.push(Notice { serial, weight, text: text.to_string() });
+        posted.notices.push(Notice { serial, severity, text: text.to_string() });
         let excess = posted.notices.len().saturating_sub(NOTICES_KEPT);
         let notices = posted.notices.split_off(excess);
         posted.notices.clone_from(&notices);
@@ -139,11 +139,11 @@ impl Board {
     }
 
     /// Changes the desk as the worker's own doing.
-    pub fn edit_desk(&self, edit: impl FnOnce(&mut Desk)) {
+    pub fn edit_mixer_state(&self, edit: impl FnOnce(&mut MixerState)) {
         self.change(|inbox| {
-            edit(&mut inbox.desk);
-            inbox.desk.author = 0;
-            self.post(Event::Desk(inbox.desk.clone()));
+            edit(&mut inbox.mixer_state);
+            inbox.mixer_state.author = 0;
+            self.post(Event::MixerState(inbox.mixer_state.clone()));
         });
     }
 
@@ -154,10 +154,11 @@ impl Board {
                 let earlier = inbox.configure.take().map(|(_, live, _)| live).unwrap_or_default();
                 inbox.configure = Some((*experiment, [earlier, live].concat(), load));
             }
-            Command::Desk(desk) => {
-                inbox.cancel_task |= desk.mix != inbox.desk.mix && desk.focus == inbox.desk.focus;
-                inbox.desk = desk.clone();
-                self.post(Event::Desk(desk));
+            Command::MixerState(mixer_state) => {
+                inbox.cancel_task |=
+                    mixer_state.mix != inbox.mixer_state.mix && mixer_state.focus == inbox.mixer_state.focus;
+                inbox.mixer_state = mixer_state.clone();
+                self.post(Event::MixerState(mixer_state));
             }
             Command::Launch(launch) => {
                 inbox.launch = Some(launch);

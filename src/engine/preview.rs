@@ -7,7 +7,7 @@ use candle_core::DType;
 
 use super::{
     board::Board,
-    protocol::{Curve, Desk, Event, Figures, Preview, Reply, Sample},
+    protocol::{Curve, Event, Figures, MixerState, Preview, Reply, Sample},
     scout::Setup,
 };
 use crate::{
@@ -29,7 +29,7 @@ pub struct Scene<'a> {
     pub epoch: u64,
     pub setup: &'a Setup,
     pub deck: &'a Deck,
-    pub desk: &'a Desk,
+    pub mixer_state: &'a MixerState,
 }
 
 #[derive(Default)]
@@ -61,7 +61,7 @@ impl Scene<'_> {
     }
 
     fn text(&self, ids: &[u32]) -> String {
-        self.setup.model.lexicon.decode(ids, false).trim_end_matches('\u{fffd}').into()
+        self.setup.model.tokenizer.decode(ids, false).trim_end_matches('\u{fffd}').into()
     }
 
     /// A greedy reply, shown as it grows.
@@ -111,14 +111,14 @@ impl Previews {
     pub fn preview(&mut self, scene: &Scene) -> Result<()> {
         let board = scene.board;
         let probes = &scene.setup.probes;
-        let stamp = scene.desk.stamp();
+        let stamp = scene.mixer_state.stamp();
         let typed = scene
-            .desk
+            .mixer_state
             .typed
             .clone()
             .map(|text| Probe::given(&config::Probe::Prompt(text), &scene.setup.encoder))
             .transpose()?;
-        let Some(probe) = typed.as_ref().or(probes.get(scene.desk.probe % probes.len().max(1))) else {
+        let Some(probe) = typed.as_ref().or(probes.get(scene.mixer_state.probe % probes.len().max(1))) else {
             board.post(Event::Preview(Preview { stamp, ..Preview::default() }));
             return Ok(());
         };
@@ -160,9 +160,10 @@ impl Previews {
             let baseline = known.baseline.insert(baseline);
             let found = probe.assess(&reference, baseline, &mut mix, pause)?;
             if !found.loss.is_finite() || !found.divergence.is_finite() {
-                crate::error::refuse!("at these scales the model's output is not finite");
+                crate::error::bail!("at these scales the model's output is not finite");
             }
-            preview.want = scene.setup.model.lexicon.pieces(&reference).into_iter().zip(found.probabilities).collect();
+            preview.want =
+                scene.setup.model.tokenizer.pieces(&reference).into_iter().zip(found.probabilities).collect();
             preview.figures =
                 Some(Figures { loss: found.loss, base_loss: baseline.loss, divergence: found.divergence });
             board.post(Event::Preview(preview.clone()));
@@ -189,7 +190,8 @@ impl Previews {
 
     /// The probe's loss along the selected slider.
     pub fn curve(&mut self, scene: &Scene) -> Result<()> {
-        let (Some(stamp), Some(slider), Some(known)) = (scene.desk.curve_stamp(), &scene.desk.slider, &self.probe)
+        let (Some(stamp), Some(slider), Some(known)) =
+            (scene.mixer_state.curve_stamp(), &scene.mixer_state.slider, &self.probe)
         else {
             return Ok(());
         };
@@ -198,7 +200,7 @@ impl Previews {
         }
         for value in CURVE {
             let Err(place) = self.curve.points.binary_search_by(|point| point.0.total_cmp(&value)) else { continue };
-            let mut mix = scene.desk.mix.clone();
+            let mut mix = scene.mixer_state.mix.clone();
             mix.set(slider, value)?;
             let mut decoder = scene.decoder(&Scales::of(scene.deck.scales.registry(), &mix)?.0);
             let loss =

@@ -36,7 +36,7 @@ pub enum Command {
         live: Vec<Setting>,
         load: bool,
     },
-    Desk(Desk),
+    MixerState(MixerState),
     /// Stops any run, and starts one.
     Launch(Launch),
     Edit(Vec<Setting>),
@@ -64,7 +64,7 @@ pub enum Task {
 
 /// What all viewers share: the mix, and what to show evidence for.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Desk {
+pub struct MixerState {
     pub mix: Mix,
     /// Which of the probes, unless a prompt was typed.
     pub probe: usize,
@@ -85,7 +85,7 @@ pub enum Focus {
     Targets,
 }
 
-impl Desk {
+impl MixerState {
     /// Names what a preview depends on. A result with another stamp is for an older position.
     pub fn stamp(&self) -> Key {
         let paths = self.mix.adapters.values().map(|channel| channel.path.clone());
@@ -116,7 +116,7 @@ pub enum Event {
     Scouting(Option<Transfer>),
     Loading(Option<Transfer>),
     Ready(bool),
-    Desk(Desk),
+    MixerState(MixerState),
     Adapters(Vec<AdapterView>),
     Reports(Vec<Report>),
     /// ‖ΔW‖/‖W‖ at a slider of 1, for each target of each adapter.
@@ -238,14 +238,14 @@ impl RunView {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Notice {
     pub serial: u64,
-    pub weight: Weight,
+    pub severity: Severity,
     pub text: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Weight {
+pub enum Severity {
     /// A line in the footer.
-    Passing,
+    Info,
     /// A box that waits to be read.
     Result,
     Error,

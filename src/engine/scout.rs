@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     board::Board,
-    protocol::{Event, Weight},
+    protocol::{Event, Severity},
     views::{AdapterView, DataView, ModelView},
 };
 use crate::{
@@ -180,7 +180,7 @@ fn plan(experiment: &Experiment, last: Option<&Setup>, board: &Board) -> Result<
             let model = Model::plan(experiment, progress)?;
             let (placement, notices) = Placement::choose(&experiment.train)?;
             for notice in notices.into_iter().chain(model.notices()) {
-                board.notice(Weight::Passing, notice);
+                board.notice(Severity::Info, notice);
             }
             (Arc::new(model), placement)
         }
@@ -194,7 +194,7 @@ fn plan(experiment: &Experiment, last: Option<&Setup>, board: &Board) -> Result<
     post_if_idle(Event::Model(ModelView::of(&model, placement.to_string()).into()));
     model.ensure_runs()?;
     if experiment.file().is_none() {
-        let encoder = Arc::new(Encoder::new(&model.lexicon, &experiment.train, data::now())?);
+        let encoder = Arc::new(Encoder::new(&model.tokenizer, &experiment.train, data::now())?);
         return Setup::new(experiment, model, placement, encoder);
     }
     let planned = Job::planned(experiment, &model, progress)?;
@@ -204,7 +204,7 @@ fn plan(experiment: &Experiment, last: Option<&Setup>, board: &Board) -> Result<
     let unchanged = last.filter(|last| !last.differs(experiment, &DATA_KEYS) && last.sources == sources);
     let corpus = match unchanged.and_then(|last| last.job.as_ref()) {
         Some(job) => job.corpus.clone(),
-        None => Arc::new(Corpus::load(experiment, &model.lexicon, data::now(), progress)?),
+        None => Arc::new(Corpus::load(experiment, &model.tokenizer, data::now(), progress)?),
     };
     let job = Job::of(experiment, model, planned, corpus, placement)?;
     let view = DataView::of(&job);

@@ -5,12 +5,12 @@ use std::sync::{Arc, atomic::Ordering::SeqCst};
 use super::{
     board::Board,
     preview::{Previews, Scene},
-    protocol::{Desk, Event, Focus, Preview, Task, Weight},
+    protocol::{Event, Focus, MixerState, Preview, Severity, Task},
     scout::Setup,
     views::AdapterView,
 };
 use crate::{
-    error::{Error, ErrorKind, Result, bad},
+    error::{Error, ErrorKind, Result, input_error},
     export::export,
     files::Transfer,
     infer::{Deck, Search},
@@ -34,31 +34,31 @@ pub(super) struct Stage {
 
 impl Stage {
     /// Loads the desk's mix. One that cannot be loaded is refused, and the desk goes back to what was there.
-    pub fn follow(&mut self, desk: &Desk, board: &Board) -> bool {
-        if !self.stale && self.deck.mix == desk.mix {
+    pub fn follow(&mut self, mixer_state: &MixerState, board: &Board) -> bool {
+        if !self.stale && self.deck.mix == mixer_state.mix {
             return true;
         }
         let registry = self.deck.scales.registry().clone();
         let modules = self.deck.modules.clone();
-        let applied = self.deck.apply(&desk.mix, &mut board.progress(Event::Loading));
+        let applied = self.deck.apply(&mixer_state.mix, &mut board.progress(Event::Loading));
         if self.deck.modules != modules {
             self.previews.forget_base();
         }
         board.post(Event::Loading(None));
         match &applied {
-            Ok(warnings) => warnings.iter().for_each(|warning| board.notice(Weight::Passing, warning)),
+            Ok(warnings) => warnings.iter().for_each(|warning| board.notice(Severity::Info, warning)),
             Err(error) => {
                 // Of a mix that was never loaded, all but the adapter at fault is worth another try.
                 let blamed = error
                     .key()
                     .and_then(|key| key.strip_prefix("adapters."))
                     .filter(|_| self.stale || self.deck.mix.adapters.is_empty());
-                let mut mix = if blamed.is_some() { desk.mix.clone() } else { self.deck.mix.clone() };
+                let mut mix = if blamed.is_some() { mixer_state.mix.clone() } else { self.deck.mix.clone() };
                 if let Some(name) = blamed {
                     mix.adapters.shift_remove(name);
                 }
-                board.notice(Weight::Error, error);
-                board.edit_desk(|desk| desk.mix = mix);
+                board.notice(Severity::Error, error);
+                board.edit_mixer_state(|mixer_state| mixer_state.mix = mix);
                 self.stale &= blamed.is_some();
                 return false;
             }
@@ -70,10 +70,10 @@ impl Stage {
         true
     }
 
-    pub fn evidence(&mut self, board: &Board, epoch: u64, desk: &Desk, idle: bool) {
-        let scene = Scene { board, epoch, setup: &self.setup, deck: &self.deck, desk };
+    pub fn evidence(&mut self, board: &Board, epoch: u64, mixer_state: &MixerState, idle: bool) {
+        let scene = Scene { board, epoch, setup: &self.setup, deck: &self.deck, mixer_state };
         let previews = &mut self.previews;
-        let done = match desk.focus {
+        let done = match mixer_state.focus {
             _ if board.viewers.load(SeqCst) == 0 => Ok(()),
             Focus::Mixer => previews.preview(&scene).and_then(|()| if idle { previews.curve(&scene) } else { Ok(()) }),
             Focus::Targets => previews.sizes(&scene),
@@ -82,7 +82,7 @@ impl Stage {
         // Whatever goes wrong here, memory included, costs only the preview.
         if let Some(error) = done.err().filter(|error| error.kind() != ErrorKind::Cancelled) {
             *previews = Previews::default();
-            let stamp = desk.stamp();
+            let stamp = mixer_state.stamp();
             let probes = self.setup.probes.len();
             board.post(Event::Preview(Preview {
                 stamp,
@@ -104,17 +104,16 @@ impl Stage {
         };
         board.post(Event::Working(None));
         match done {
-            Ok(result) => board.notice(Weight::Result, result),
-            Err(error) if error.kind() == ErrorKind::Cancelled => board.notice(Weight::Passing, "cancelled"),
-            Err(error) => board.notice(Weight::Error, error),
+            Ok(result) => board.notice(Severity::Result, result),
+            Err(error) if error.kind() == ErrorKind::Cancelled => board.notice(Severity::Info, "cancelled"),
+            Err(error) => board.notice(Severity::Error, error),
         }
     }
 
     fn tune(&self, layers: bool, board: &Board, progress: crate::files::Progress) -> Result<String> {
-        let job =
-            self.setup.job.as_ref().ok_or_else(|| {
-                bad!("tuning needs rows: open the workbench on a config, or use `loradeck tune --data`")
-            })?;
+        let job = self.setup.job.as_ref().ok_or_else(|| {
+            input_error!("tuning needs rows: open the workbench on a config, or use `loradeck tune --data`")
+        })?;
         let data = job.corpus.val.as_ref().unwrap_or(&job.corpus.train);
         let batch_size = job.experiment.train.eval_batch_size.get();
         let search = Search {
@@ -131,11 +130,11 @@ impl Stage {
             })?;
             if *best != shown {
                 shown = best.clone();
-                board.edit_desk(|desk| desk.mix = best.clone());
+                board.edit_mixer_state(|mixer_state| mixer_state.mix = best.clone());
             }
             Ok(())
         })?;
-        board.edit_desk(|desk| desk.mix = tuned.mix.clone());
+        board.edit_mixer_state(|mixer_state| mixer_state.mix = tuned.mix.clone());
         Ok(format!("{tuned}\nThe rows are among the {}.\n`u` undoes it, and `w` saves it.", data.describe()))
     }
 }

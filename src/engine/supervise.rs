@@ -8,7 +8,7 @@ use std::{
 use super::{
     Worker,
     preview::Scene,
-    protocol::{Event, Phase, RunView, Weight},
+    protocol::{Event, Phase, RunView, Severity},
 };
 use crate::{
     adapter::{Registry, Scales},
@@ -63,13 +63,13 @@ impl<'a> Session<'a> {
         };
         session.view.count_checkpoints();
         session.set_live(Some((path.clone(), adapter)));
-        session.worker.board.edit_desk(|desk| {
-            if desk.mix.adapters.values().all(|channel| channel.path != path) {
+        session.worker.board.edit_mixer_state(|mixer_state| {
+            if mixer_state.mix.adapters.values().all(|channel| channel.path != path) {
                 // Two adapters for the same job would add up, so the new one is heard alone until the user says otherwise.
-                for channel in desk.mix.adapters.values_mut() {
+                for channel in mixer_state.mix.adapters.values_mut() {
                     (channel.muted, channel.solo) = (true, false);
                 }
-                desk.mix.adapters.shift_insert(0, desk.mix.name_for(&path), Channel::new(&path));
+                mixer_state.mix.adapters.shift_insert(0, mixer_state.mix.name_for(&path), Channel::new(&path));
             }
         });
         let ending = trainer.run(&mut session);
@@ -80,7 +80,10 @@ impl<'a> Session<'a> {
         session.set_live(None);
         session.view.count_checkpoints();
         if session.view.checkpoints.is_empty() {
-            session.worker.board.edit_desk(|desk| desk.mix.adapters.retain(|_, channel| channel.path != path));
+            session
+                .worker
+                .board
+                .edit_mixer_state(|mixer_state| mixer_state.mix.adapters.retain(|_, channel| channel.path != path));
         }
         session.view.error = ending.as_ref().err().map(ToString::to_string);
         session.view.seconds_left = None;
@@ -114,7 +117,7 @@ impl<'a> Session<'a> {
         self.view.memory = Some(stage.setup.placement.used_memory());
         self.view.gpu = stage.setup.placement.gpu();
         stage.previews.outdate(&self.path, &board);
-        if stage.setup.model.blueprint.is_some() {
+        if stage.setup.model.graph_source.is_some() {
             stage.previews.forget_base();
         }
         let scene = Scene {
@@ -122,7 +125,7 @@ impl<'a> Session<'a> {
             epoch: board.epoch(),
             setup: &stage.setup,
             deck: &stage.deck,
-            desk: &Default::default(),
+            mixer_state: &Default::default(),
         };
         // A sample that fails or gives way is tried again at the next refresh.
         let _ = stage.previews.sample(&scene, &self.scales, self.view.step);
@@ -211,7 +214,7 @@ impl Supervisor for Session<'_> {
             }
             News::Evaluating if view.phase == Phase::Training => view.phase = Phase::Evaluating,
             News::Saved => view.count_checkpoints(),
-            News::Notice(notice) => board.notice(Weight::Passing, notice),
+            News::Notice(notice) => board.notice(Severity::Info, notice),
             News::Evaluating | News::Row(_) => {}
         }
         self.enter(self.view.phase);

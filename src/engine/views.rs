@@ -24,7 +24,7 @@ pub struct ModelView {
 impl ModelView {
     pub fn of(model: &Model, device: String) -> Self {
         let name = model.name().map_or("graph.yaml".into(), |name| crate::files::file_name(name.as_ref()));
-        Self { name, device, tree: model.graph().tree(), is_edited: model.blueprint.is_some() }
+        Self { name, device, tree: model.graph().tree(), is_edited: model.graph_source.is_some() }
     }
 }
 

@@ -64,9 +64,7 @@ pub fn write_model(
     let untied = head.filter(|head| changes(scales, head).next().is_some());
     if let Some(head) = untied {
         if !model.is_standard() {
-            crate::error::refuse!(
-                "an adapter on a tied output head cannot be merged into a model with an edited graph"
-            );
+            crate::error::bail!("an adapter on a tied output head cannot be merged into a model with an edited graph");
         }
         outputs.push(output(head.weight.clone(), format!("{}.weight", head.path))?);
     }
@@ -142,7 +140,7 @@ fn merge(scales: &Scales, module: &HostModule, wanted: &Parameter, weights: Opti
 
 /// All of the folder but its weights.
 fn describe(model: &Model, encoder: &Encoder, dtype: Option<DType>, untied: bool, folder: &Path) -> Result<()> {
-    model.lexicon.write(folder)?;
+    model.tokenizer.write(folder)?;
     if let Some(template) = &encoder.own_template {
         write_whole(&folder.join("chat_template.jinja"), template)?;
     }
@@ -153,12 +151,12 @@ fn describe(model: &Model, encoder: &Encoder, dtype: Option<DType>, untied: bool
         write_json(&path, &config)
     };
     edit("generation_config.json", &|config| drop(config.insert("eos_token_id".into(), encoder.stops.clone().into())))?;
-    if let Some(text) = &model.blueprint {
+    if let Some(text) = &model.graph_source {
         write_whole(&folder.join("graph.yaml"), text)?;
     }
-    let described = if model.blueprint.is_some() { folder.join("base") } else { folder.into() };
+    let described = if model.graph_source.is_some() { folder.join("base") } else { folder.into() };
     if let Some(base) = &model.base {
-        base.write_blueprints(&described)?;
+        base.write_graph_sources(&described)?;
     }
     if !model.is_standard() {
         return Ok(());
@@ -179,7 +177,7 @@ fn describe(model: &Model, encoder: &Encoder, dtype: Option<DType>, untied: bool
     let quoted = |text: &str| format!("\"\"\"{}\"\"\"", text.replace("\"\"\"", "\"\" \""));
     let system = encoder.system_prompt.iter().map(|system| format!("SYSTEM {}\n", quoted(system)));
     let stops =
-        encoder.stops.iter().map(|&id| format!("PARAMETER stop {}\n", quoted(&model.lexicon.decode(&[id], true))));
+        encoder.stops.iter().map(|&id| format!("PARAMETER stop {}\n", quoted(&model.tokenizer.decode(&[id], true))));
     write_whole(
         &folder.join("Modelfile"),
         std::iter::once("FROM .\n".into()).chain(system).chain(stops).collect::<String>(),

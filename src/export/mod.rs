@@ -13,12 +13,12 @@ use crate::{
     adapter::file::gguf,
     config::{Channel, Mix},
     data::{Content, Encoder},
-    error::{Error, FileResult, Result, refuse},
+    error::{Error, FileResult, Result, bail},
     files::{Progress, Staged, Transfer, entries, file_name, read_json, write_json},
     infer::{Deck, Decoder},
     model::Model,
     ops::all_finite,
-    text::{near, shell_word},
+    text::{display_path, shell_word},
 };
 
 const MANIFEST: &str = "loradeck-export.json";
@@ -75,7 +75,7 @@ pub struct Exported {
 
 impl std::fmt::Display for Exported {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let path = near(&self.path);
+        let path = display_path(&self.path);
         let difference = self.max_logit_difference;
         write!(
             f,
@@ -107,8 +107,8 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
     let model = &deck.model;
     ensure_replaceable(deck, request)?;
     let (dtype, warning) = precision(deck, request, progress)?;
-    if *format != Format::Merged && model.blueprint.is_some() {
-        refuse!("a model with an edited graph exports only as a whole model: use `--format merged`");
+    if *format != Format::Merged && model.graph_source.is_some() {
+        bail!("a model with an edited graph exports only as a whole model: use `--format merged`");
     }
     let pairs = (*format != Format::Merged).then(|| plain::pairs(&deck.scales, dtype)).transpose()?.unwrap_or_default();
     // The parents are made last, so that a failure leaves none behind.
@@ -118,15 +118,15 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
     let folder = if *format == Format::GgufAdapter { made.parent().unwrap_or(&made) } else { &made };
     std::fs::create_dir_all(folder).writing(out)?;
 
-    let base = shell_word(&near(model.name().unwrap_or_default().as_ref()));
-    let path = shell_word(&near(out));
+    let base = shell_word(&display_path(model.name().unwrap_or_default().as_ref()));
+    let path = shell_word(&display_path(out));
     let serve = match format {
         Format::Peft => {
             let rank = plain::write_peft(model, pairs, dtype.unwrap_or(DType::F32), &made)?;
             // These are the ranks that vLLM offers.
             let room = [32, 64, 128, 256, 320, 512].into_iter().find(|&room| room >= rank).unwrap_or(rank);
             let flag = if rank > 16 { format!(" --max-lora-rank {room}") } else { String::new() };
-            let named = shell_word(&format!("mix={}", near(out)));
+            let named = shell_word(&format!("mix={}", display_path(out)));
             vec![if model.is_standard() {
                 format!("vllm serve {base} --enable-lora --lora-modules {named}{flag}")
             } else {
@@ -143,7 +143,7 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
             match model.is_standard() {
                 true => vec![
                     format!("vllm serve {path}{flag}"),
-                    format!("ollama create mix -f {}", shell_word(&near(&out.join("Modelfile")))),
+                    format!("ollama create mix -f {}", shell_word(&display_path(&out.join("Modelfile")))),
                 ],
                 false => vec![format!("loradeck generate --model {path} --prompt TEXT")],
             }
@@ -181,14 +181,14 @@ fn precision(deck: &Deck, request: &Request, progress: Progress) -> Result<(Opti
 
 fn ensure_replaceable(deck: &Deck, Request { format, out, force, .. }: &Request) -> Result<()> {
     if *format == Format::GgufAdapter && out.extension().is_none_or(|ending| ending != "gguf") {
-        refuse!("a GGUF adapter is one file, whose name ends in .gguf, and {} does not", near(out));
+        bail!("a GGUF adapter is one file, whose name ends in .gguf, and {} does not", display_path(out));
     }
     let Ok(real) = out.canonicalize() else { return Ok(()) };
     let inputs = deck.mix.adapters.values().map(|channel| channel.path.as_str()).chain(deck.model.name());
     if let Some(input) =
         inputs.filter_map(|input| Path::new(input).canonicalize().ok()).find(|input| input.starts_with(&real))
     {
-        refuse!("{} is an input of this export, and is never replaced", near(&input));
+        bail!("{} is an input of this export, and is never replaced", display_path(&input));
     }
     let is_folder = *format != Format::GgufAdapter;
     let is_empty = is_folder && entries(out).is_ok_and(|entries| entries.is_empty());
@@ -196,14 +196,14 @@ fn ensure_replaceable(deck: &Deck, Request { format, out, force, .. }: &Request)
         let Manifest { files, .. } = read_json(&out.join(MANIFEST))?;
         let is_added = |name: &String| name != MANIFEST && !files.contains(name);
         if let Some(added) = entries(out)?.iter().map(|entry| file_name(entry)).find(is_added) {
-            refuse!("{} is no part of the earlier export, so its folder is not replaced", near(&out.join(added)));
+            bail!("{} is no part of the earlier export, so its folder is not replaced", display_path(&out.join(added)));
         }
     }
     match (if is_folder { out.join(MANIFEST).exists() } else { gguf::is_ours(out) }, force) {
         _ if is_empty => Ok(()),
         (true, true) => Ok(()),
-        (true, false) => refuse!("{} exists; `--force` replaces it", near(out)),
-        (false, _) => refuse!("{} exists and is not an earlier export, so it is never replaced", near(out)),
+        (true, false) => bail!("{} exists; `--force` replaces it", display_path(out)),
+        (false, _) => bail!("{} exists and is not an earlier export, so it is never replaced", display_path(out)),
     }
 }
 

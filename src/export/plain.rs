@@ -9,7 +9,7 @@ use crate::{
         HostModule, Scales,
         file::{self, PeftConfig},
     },
-    error::{Result, refuse},
+    error::{Result, bail},
     model::Model,
     text::quote,
 };
@@ -23,14 +23,14 @@ pub fn pairs(scales: &Scales, dtype: Option<DType>) -> Result<Vec<(&HostModule, 
             let part = &registry.targets()[index].part;
             let Some(factors) = part.delta.factors() else {
                 let what = if part.is_bias { "has trained biases" } else { "is no plain LoRA" };
-                refuse!("{} {what}, so this mix cannot be one: use `--format merged`", quote(name));
+                bail!("{} {what}, so this mix cannot be one: use `--format merged`", quote(name));
             };
             let (_, all_a, all_b) = terms.entry(part.module.id).or_insert((&part.module, Vec::new(), Vec::new()));
             all_a.push(factors.a.values()?.to_device(&Device::Cpu)?);
             let b = (factors.b.values()?.to_device(&Device::Cpu)? * f64::from(scales.scale(index)))?;
             let largest = b.abs()?.max_all()?.to_dtype(dtype.unwrap_or(DType::F32))?.to_dtype(DType::F32)?;
             if !largest.to_scalar::<f32>()?.is_finite() {
-                refuse!(
+                bail!(
                     "at its scale, {} has values too large to store: try a smaller one, or `--dtype f32`",
                     quote(name)
                 );
@@ -39,7 +39,7 @@ pub fn pairs(scales: &Scales, dtype: Option<DType>) -> Result<Vec<(&HostModule, 
         }
     }
     if terms.is_empty() {
-        refuse!("no adapter is above or below 0, so there is no adapter to export");
+        bail!("no adapter is above or below 0, so there is no adapter to export");
     }
     terms.into_values().map(|(module, a, b)| Ok((module, [Tensor::cat(&a, 0)?, Tensor::cat(&b, 1)?]))).collect()
 }

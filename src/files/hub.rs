@@ -19,8 +19,8 @@ use ureq::{
 
 use super::{Progress, Transfer, digest, write_whole};
 use crate::{
-    error::{Error, ErrorKind, FileResult, Result, bad, refuse},
-    text::{near, quote},
+    error::{Error, ErrorKind, FileResult, Result, bail, input_error},
+    text::{display_path, quote},
 };
 
 pub struct HubRepo {
@@ -84,8 +84,8 @@ impl HubRepo {
             (true, _) => {
                 Error::new(ErrorKind::Network, format!("{file} of {id} is not in the cache, and HF_HUB_OFFLINE is set"))
             }
-            (_, Some(_)) if self.folder.exists() => bad!("{id} on the hub has no {file}"),
-            _ => bad!(
+            (_, Some(_)) if self.folder.exists() => input_error!("{id} on the hub has no {file}"),
+            _ => input_error!(
                 "{id} is no folder here, and the hub has no {file} by that name at revision {}",
                 quote(&self.revision)
             ),
@@ -94,7 +94,7 @@ impl HubRepo {
 
     pub fn fetch(&self, file: &str, progress: Progress) -> Result<Option<PathBuf>> {
         if !is_plain(file) {
-            refuse!("{} names the file {}, which is not a plain name", quote(&self.id), quote(file));
+            bail!("{} names the file {}, which is not a plain name", quote(&self.id), quote(file));
         }
         let under = |part: &str| self.commit.get().map(|commit| self.folder.join(part).join(commit).join(file));
         if let Some(cached) = under("snapshots").filter(|path| path.exists()) {
@@ -166,13 +166,9 @@ impl HubRepo {
                 (300..=399, Some(next)) => url = if next.starts_with('/') { format!("{endpoint}{next}") } else { next },
                 (404, _) => return Ok(None),
                 (401 | 403, _) if header("x-error-code").as_deref() == Some("GatedRepo") => {
-                    refuse!(
-                        "{} is gated: accept its terms at {endpoint}/{}, and set HF_TOKEN",
-                        quote(&self.id),
-                        self.id
-                    )
+                    bail!("{} is gated: accept its terms at {endpoint}/{}, and set HF_TOKEN", quote(&self.id), self.id)
                 }
-                (401 | 403, _) => refuse!(
+                (401 | 403, _) => bail!(
                     "{} is no folder here, and the hub refuses it: check the name, and set HF_TOKEN if it is private or gated",
                     quote(&self.id)
                 ),
@@ -213,7 +209,7 @@ impl HubRepo {
             fs::remove_file(&partial).writing(&partial)?;
             return Err(unreachable(format_args!(
                 "{file} arrived damaged, and was removed from {}",
-                near(&self.folder)
+                display_path(&self.folder)
             )));
         }
         output.sync_all().and_then(|()| fs::rename(&partial, blob)).writing(blob)

@@ -17,8 +17,8 @@ use serde::de::DeserializeOwned;
 pub use tensors::{Entry, TensorFile, write_tensors, write_tensors_by};
 
 use crate::{
-    error::{FileResult, Result, bad, refuse},
-    text::{self, near},
+    error::{FileResult, Result, bail, input_error},
+    text::{self, display_path},
 };
 
 /// A text file of at most `limit` bytes, in UTF-8 or what its byte-order mark says.
@@ -26,12 +26,12 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path).and_then(|file| file.take(limit.saturating_add(1)).read_to_end(&mut bytes)).reading(path)?;
     if bytes.len() as u64 > limit {
-        refuse!("{} is larger than the limit of {} MiB", near(path), limit >> 20);
+        bail!("{} is larger than the limit of {} MiB", display_path(path), limit >> 20);
     }
     let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed {
         let line = 1 + text.split('\u{fffd}').next().unwrap_or_default().matches('\n').count();
-        refuse!("{}:{line}: this is not {} text; save the file as UTF-8", near(path), encoding.name());
+        bail!("{}:{line}: this is not {} text; save the file as UTF-8", display_path(path), encoding.name());
     }
     Ok(text.into_owned())
 }
@@ -39,7 +39,7 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let text = read_text(path, 64 << 20)?;
     let parsed = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&text));
-    parsed.map_err(|error| bad!("{}: {}", near(path), text::clip(&error.to_string(), 300)))
+    parsed.map_err(|error| input_error!("{}: {}", display_path(path), text::clip(&error.to_string(), 300)))
 }
 
 /// `path` from `base`, with a leading `~` as the home folder, and with no `.` or `..` left in it.

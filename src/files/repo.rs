@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::hub::HubRepo;
 use crate::{
-    error::{Result, bad, refuse},
-    text::near,
+    error::{Result, bail, input_error},
+    text::display_path,
 };
 
 /// How far a download, or any other long read, has come.
@@ -48,9 +48,9 @@ impl Repo {
             Some(repo) => Ok(Self::Hub(repo)),
             None if Path::new(name).is_dir() => Ok(Self::Folder(name.into())),
             None if Path::new(name).exists() => {
-                refuse!("{} is a file, and a folder or a hub id is needed", near(name.as_ref()))
+                bail!("{} is a file, and a folder or a hub id is needed", display_path(name.as_ref()))
             }
-            None => refuse!("there is no folder {}", near(name.as_ref())),
+            None => bail!("there is no folder {}", display_path(name.as_ref())),
         }
     }
 
@@ -64,7 +64,7 @@ impl Repo {
 
     pub fn get(&self, file: &str, progress: Progress) -> Result<PathBuf> {
         self.find(file, progress)?.ok_or_else(|| match self {
-            Self::Folder(folder) => bad!("{} has no {file}", near(folder)),
+            Self::Folder(folder) => input_error!("{} has no {file}", display_path(folder)),
             Self::Hub(repo) => repo.missing(file),
         })
     }

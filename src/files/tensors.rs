@@ -19,8 +19,8 @@ use safetensors::{
 };
 
 use crate::{
-    error::{Error, FileResult, Result, bad, refuse},
-    text::{near, quote},
+    error::{Error, FileResult, Result, bail, input_error},
+    text::{display_path, quote},
 };
 
 const LARGEST_HEADER: u64 = 100 << 20;
@@ -54,16 +54,16 @@ impl TensorFile {
         let mut length = [0; 8];
         let length = file.read_exact_at(&mut length, 0).map_or(u64::MAX, |()| u64::from_le_bytes(length));
         if length > LARGEST_HEADER.min(size.saturating_sub(8)) {
-            refuse!("{} is truncated, or is not a safetensors file: it ends inside its header", near(path));
+            bail!("{} is truncated, or is not a safetensors file: it ends inside its header", display_path(path));
         }
         let mut header = vec![0; length as usize];
         file.read_exact_at(&mut header, 8).reading(path)?;
-        let header: Metadata =
-            serde_json::from_slice(&header).map_err(|error| bad!("{} has a damaged header: {error}", near(path)))?;
+        let header: Metadata = serde_json::from_slice(&header)
+            .map_err(|error| input_error!("{} has a damaged header: {error}", display_path(path)))?;
         let start = 8 + length;
         let needed = (8 + length).saturating_add(header.data_len() as u64);
         if size < needed {
-            refuse!("{} is truncated: it has {size} bytes, and its tensors need {needed}", near(path));
+            bail!("{} is truncated: it has {size} bytes, and its tensors need {needed}", display_path(path));
         }
         Ok(Self { path: path.into(), file, header, start })
     }
@@ -74,7 +74,7 @@ impl TensorFile {
     }
 
     fn info(&self, name: &str) -> Result<&TensorInfo> {
-        self.header.info(name).ok_or_else(|| bad!("{} has no tensor {}", near(&self.path), quote(name)))
+        self.header.info(name).ok_or_else(|| input_error!("{} has no tensor {}", display_path(&self.path), quote(name)))
     }
 
     pub fn entry(&self, name: &str) -> Result<Entry> {
@@ -83,9 +83,9 @@ impl TensorFile {
             Dtype::F32 => DType::F32,
             Dtype::BF16 => DType::BF16,
             Dtype::F16 => DType::F16,
-            other => refuse!(
+            other => bail!(
                 "{}: {} is stored as {other}; only F32, BF16 and F16 can be read",
-                near(&self.path),
+                display_path(&self.path),
                 quote(name)
             ),
         };

@@ -9,7 +9,7 @@ use super::{
     validate::validate,
 };
 use crate::{
-    error::{Error, Result, refuse},
+    error::{Error, Result, bail},
     text::quote,
 };
 
@@ -130,7 +130,7 @@ impl FlowBuilder {
             let name = builder.claim(name.into())?;
             let step = builder.open_branches()?;
             if let Some(earlier) = step.inner_tag.replace(name) {
-                refuse!("these branches are already the group {}", quote(&earlier));
+                bail!("these branches are already the group {}", quote(&earlier));
             }
             step.inner_tags().into_iter().try_for_each(|tag| builder.claim(tag).map(drop))
         })
@@ -172,10 +172,10 @@ impl FlowBuilder {
     pub fn using(self, tags: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.call("using", |builder| {
             let Some(step) = builder.flow.steps.last_mut().filter(|step| !matches!(step.op, Op::Split(Some(_)))) else {
-                refuse!("there is no module just before it to hand the values to");
+                bail!("there is no module just before it to hand the values to");
             };
             if let Some(closed) = step.consumers().iter().map(|m| m.describe()).find(|about| !about.named_inputs) {
-                refuse!("{} takes no named inputs", closed.name());
+                bail!("{} takes no named inputs", closed.name());
             }
             step.using.extend(tags.into_iter().map(Into::into));
             step.using_origin = builder.origin.clone();
@@ -246,9 +246,9 @@ impl FlowBuilder {
             builder.one_stream()?;
             let modules = modules.into_iter().map(IntoModule::into_module).collect::<Result<Vec<_>>>()?;
             match (op, modules.len()) {
-                (Op::Split(_), ..2) | (Op::Switch | Op::Gate, ..3) => refuse!("it needs two or more branches"),
-                (Op::Loop(_, 0), _) => refuse!("a loop needs at least one pass"),
-                (Op::Map { source: Source::Slices(0), .. }, _) => refuse!("a map needs at least one slice"),
+                (Op::Split(_), ..2) | (Op::Switch | Op::Gate, ..3) => bail!("it needs two or more branches"),
+                (Op::Loop(_, 0), _) => bail!("a loop needs at least one pass"),
+                (Op::Map { source: Source::Slices(0), .. }, _) => bail!("a map needs at least one slice"),
                 _ => {}
             }
             let origin = builder.origin.clone();
@@ -271,23 +271,23 @@ impl FlowBuilder {
     fn open_branches(&mut self) -> Result<&mut Step> {
         match self.flow.steps.last_mut() {
             Some(step) if step.op == Op::Split(None) => Ok(step),
-            _ => refuse!("there is only one stream: it needs a `split` before it"),
+            _ => bail!("there is only one stream: it needs a `split` before it"),
         }
     }
 
     fn one_stream(&mut self) -> Result<()> {
         match self.open_branches() {
-            Ok(step) => refuse!("{} branches are open: `merge` them first", step.modules.len()),
+            Ok(step) => bail!("{} branches are open: `merge` them first", step.modules.len()),
             Err(_) => Ok(()),
         }
     }
 
     fn claim(&mut self, name: String) -> Result<String> {
         if name.is_empty() {
-            refuse!("a name cannot be empty");
+            bail!("a name cannot be empty");
         }
         if !self.names.insert(name.clone()) {
-            refuse!("the name {} is used twice", quote(&name));
+            bail!("the name {} is used twice", quote(&name));
         }
         Ok(name)
     }

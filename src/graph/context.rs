@@ -12,7 +12,7 @@ use indexmap::IndexMap;
 
 use super::{Cache, Graph, Module, NormParameters};
 use crate::{
-    error::{Error, Result, refuse},
+    error::{Error, Result, bail},
     ops::{Angles, Compute, Gradients, Mask, Noise, Packing, Tape},
     random::Key,
 };
@@ -148,7 +148,7 @@ impl<'a> Context<'a> {
     /// The gradient of the sum of `loss` by every trained parameter and candle variable that it came from.
     pub fn backward(&mut self, loss: &Tensor) -> Result<GradStore> {
         if !self.tape.recording() {
-            refuse!("gradients need a context made by `Context::training`");
+            bail!("gradients need a context made by `Context::training`");
         }
         let mut gradients = Gradients::new(self.compute());
         self.backward_from(loss.clone(), loss.ones_like()?, &mut gradients)?;

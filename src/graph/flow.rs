@@ -16,7 +16,7 @@ use super::{
     validate::Extent,
 };
 use crate::{
-    error::{Error, Result, bad, refuse},
+    error::{Error, Result, bail, input_error},
     ops::BackendKind,
     random::Key,
     text::quote,
@@ -67,7 +67,7 @@ impl Graph {
     /// Runs a graph that declares more [`input`](super::FlowBuilder::input)s.
     pub fn forward_with(&self, x: &Tensor, inputs: &[Tensor], cx: &mut Context) -> Result<Tensor> {
         if inputs.len() != self.flow.inputs.len() {
-            refuse!("the graph declares {} more inputs, and was given {}", self.flow.inputs.len(), inputs.len());
+            bail!("the graph declares {} more inputs, and was given {}", self.flow.inputs.len(), inputs.len());
         }
         self.flow.run(x, inputs, &self.flow.steps, cx)
     }
@@ -189,7 +189,9 @@ impl Graph {
             let mut tagged: HashSet<_> = graph.flow.inputs.iter().chain(&graph.flow.input_tags).cloned().collect();
             for step in &graph.flow.steps {
                 if let Some(reason) = leak(step, &tagged) {
-                    return Err(step.origin.blame(bad!("a language model cannot train with this step: {reason}")));
+                    return Err(step
+                        .origin
+                        .blame(input_error!("a language model cannot train with this step: {reason}")));
                 }
                 tagged.extend(step.inner_tags().into_iter().chain(step.tags.clone()));
             }

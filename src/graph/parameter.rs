@@ -8,7 +8,7 @@ use std::sync::{
 use candle_core::{DType, Device, Tensor, Var};
 
 use crate::{
-    error::{Result, bad},
+    error::{Result, input_error},
     ops::Matrix,
     random::Key,
     text::quote,
@@ -121,7 +121,7 @@ impl Parameter {
             Some(Value::Held(matrix)) => Ok(matrix),
             Some(Value::View { view, .. }) => Ok(Matrix::Dense(view)),
             Some(Value::OnDemand(read)) => read(),
-            None => Err(bad!("{} has no values yet: initialize the graph first", quote(self.name()))),
+            None => Err(input_error!("{} has no values yet: initialize the graph first", quote(self.name()))),
         }
     }
 

@@ -9,7 +9,7 @@ use super::{
     flow::Flow,
     step::{Halting, Op, Source, Step},
 };
-use crate::error::{Result, refuse};
+use crate::error::{Result, bail};
 
 impl Flow {
     pub fn run(&self, x: &Tensor, inputs: &[Tensor], steps: &[Step], cx: &mut Context) -> Result<Tensor> {
@@ -92,7 +92,7 @@ impl Call<'_> {
                 let choice = number(&self.module(step, 0, 0, x, cx)?, "a switch's router")?;
                 let count = step.modules.len() - 1;
                 if choice.fract() != 0.0 || !(0.0..count as f32).contains(&choice) {
-                    refuse!("a switch's router chose branch {choice}, and the branches are 0 to {}", count - 1);
+                    bail!("a switch's router chose branch {choice}, and the branches are 0 to {}", count - 1);
                 }
                 self.module(step, 1 + choice as usize, 0, x, cx)
             }
@@ -132,7 +132,7 @@ impl Call<'_> {
         let weights = self.module(step, 0, 0, x, cx)?;
         let count = step.modules.len() - 1;
         if weights.dims().last() != Some(&count) {
-            refuse!("a gate has {count} branches, and its router gave weights of shape {:?}", weights.dims());
+            bail!("a gate has {count} branches, and its router gave weights of shape {:?}", weights.dims());
         }
         cx.observe("", None, &weights);
         let term = |index: usize| {
@@ -151,7 +151,7 @@ impl Call<'_> {
         };
         let size = x.dim(axis)?;
         if size == 0 || size % count != 0 {
-            refuse!("a map cannot cut a dimension of {size} into {count} equal parts");
+            bail!("a map cannot cut a dimension of {size} into {count} equal parts");
         }
         if batched {
             let y = self.module(step, 0, 0, &x.reshape(((), size / count))?, cx)?;
@@ -171,6 +171,6 @@ fn sum(terms: &[Tensor], cx: &mut Context) -> Result<Tensor> {
 fn number(value: &Tensor, giver: &str) -> Result<f32> {
     match value.flatten_all()?.to_dtype(DType::F32)?.to_vec1()?[..] {
         [number] => Ok(number),
-        _ => refuse!("{giver} must give one number, and gave the shape {:?}", value.dims()),
+        _ => bail!("{giver} must give one number, and gave the shape {:?}", value.dims()),
     }
 }

@@ -9,7 +9,7 @@ use super::{
     step::{Halting, Op, Source, Step},
 };
 use crate::{
-    error::{Result, bad, refuse},
+    error::{Result, bail, input_error},
     text::{quote, suggest},
 };
 
@@ -109,7 +109,7 @@ impl Walk {
                 if let Operation::FixedRouter { branch } = modules[0].describe().operation
                     && branch >= count
                 {
-                    refuse!("the router chooses branch {branch}, and the branches are 0 to {}", count - 1);
+                    bail!("the router chooses branch {branch}, and the branches are 0 to {}", count - 1);
                 }
                 if step.op == Op::Gate {
                     self.agree(Width::Known(count), routes, "the branches and the router's weights")?;
@@ -131,10 +131,10 @@ impl Walk {
         }
         self.extent = self.extent.and(inner);
         match self.extent {
-            Extent { nesting: MAX_NESTING.., .. } => refuse!("graphs nest more than {MAX_NESTING} deep"),
-            Extent { nodes, .. } if nodes > MAX_NODES => refuse!("the graph has more than {MAX_NODES} nodes"),
+            Extent { nesting: MAX_NESTING.., .. } => bail!("graphs nest more than {MAX_NESTING} deep"),
+            Extent { nodes, .. } if nodes > MAX_NODES => bail!("the graph has more than {MAX_NODES} nodes"),
             Extent { passes, .. } if passes > MAX_PASSES => {
-                refuse!("loops make {passes} passes, counting those inside others, and the most is {MAX_PASSES}")
+                bail!("loops make {passes} passes, counting those inside others, and the most is {MAX_PASSES}")
             }
             _ => Ok(()),
         }
@@ -150,7 +150,7 @@ impl Walk {
                 }
                 None if !self.later.contains(name) => {
                     let known: BTreeSet<_> = self.tags.keys().chain(&self.later).collect();
-                    let error = bad!("nothing is tagged {}; {}", quote(name), suggest(name, known));
+                    let error = input_error!("nothing is tagged {}; {}", quote(name), suggest(name, known));
                     return Err(
                         error.note("A nested flow sees only its own tags, and those that it declares as `input`.")
                     );
@@ -163,12 +163,12 @@ impl Walk {
 
     fn references(&self, step: &Step) -> Result<()> {
         if let Some(name) = step.over.as_ref().filter(|name| !self.tags.contains_key(*name)) {
-            refuse!("a map runs over an earlier tag, and nothing before it is tagged {}", quote(name));
+            bail!("a map runs over an earlier tag, and nothing before it is tagged {}", quote(name));
         }
         for (index, module) in step.modules.iter().enumerate() {
             let handed = if index < step.consumers().len() { step.using.len() } else { 0 };
             if let Some(wanted) = Graph::of(&**module).map(|graph| graph.flow.inputs.len()).filter(|&n| n != handed) {
-                refuse!("the nested graph declares {wanted} more inputs, and `using` hands it {handed}");
+                bail!("the nested graph declares {wanted} more inputs, and `using` hands it {handed}");
             }
         }
         Ok(())
@@ -183,14 +183,14 @@ impl Walk {
         let about = module.describe();
         match self.resolve(x) {
             Width::Known(width) if about.role == Role::TakesIds => {
-                refuse!("{} takes token ids, but gets a width of {width}", about.name())
+                bail!("{} takes token ids, but gets a width of {width}", about.name())
             }
             Width::Same => self.takes_ids |= about.role == Role::TakesIds,
             _ => {}
         }
         match (about.input, self.resolve(x)) {
             (Some(takes), Width::Known(gets)) if takes != gets => {
-                refuse!("{} takes a width of {takes}, but gets {gets}", about.name())
+                bail!("{} takes a width of {takes}, but gets {gets}", about.name())
             }
             (Some(takes), Width::Same) => self.input = Some(takes),
             _ => {}
@@ -200,7 +200,7 @@ impl Walk {
 
     fn agree(&mut self, a: Width, b: Width, what: &str) -> Result<Width> {
         Ok(match (self.resolve(a), self.resolve(b)) {
-            (Width::Known(a), Width::Known(b)) if a != b => refuse!("{what} differ in width: {a} and {b}"),
+            (Width::Known(a), Width::Known(b)) if a != b => bail!("{what} differ in width: {a} and {b}"),
             (Width::Known(width), Width::Same) | (Width::Same, Width::Known(width)) => {
                 self.input = Some(width);
                 Width::Known(width)
@@ -222,7 +222,7 @@ impl Walk {
             self.agree(self.stream, Width::Known(part.saturating_mul(count)), "the stream and the slices together")?;
         }
         Ok(match (self.resolve(self.stream), about.output) {
-            (Width::Known(width), _) if width % count != 0 => refuse!("a width of {width} has no {count} equal slices"),
+            (Width::Known(width), _) if width % count != 0 => bail!("a width of {width} has no {count} equal slices"),
             (_, Width::Known(part)) => Width::Known(part.saturating_mul(count)),
             (stream, Width::Same) => stream,
             (_, Width::Unknown) => Width::Unknown,

@@ -12,11 +12,11 @@ use crate::{
     },
     config::{Channel, Experiment, Mix, Selector, Setting, TrainConfig},
     data::Encoder,
-    error::{Error, Result, refuse},
+    error::{Error, Result, bail},
     files::{Progress, Repo, file_name},
     model::{Model, device::Placement},
     ops::all_finite,
-    text::{near, quote},
+    text::{display_path, quote},
 };
 
 /// A model with adapters under sliders. With every slider at 0 it is the base model, bit for bit.
@@ -86,7 +86,7 @@ impl Deck {
         let mut mix = self.mix.clone();
         let channel = Channel::new(Repo::resolve(".".as_ref(), &source.as_ref().to_string_lossy()));
         if mix.adapters.insert(name.into(), channel).is_some() {
-            refuse!("an adapter is named {} already", quote(name));
+            bail!("an adapter is named {} already", quote(name));
         }
         self.apply(&mix, &mut |_| Ok(()))
     }
@@ -110,10 +110,10 @@ impl Deck {
     pub fn generate(&self, prompt: &str, max_new_tokens: usize) -> Result<String> {
         let defaults = || Experiment::bare(".".as_ref(), vec![Setting::new("base_model", self.model.name())]);
         let config = self.config.clone().map_or_else(|| defaults().map(|defaults| defaults.train), Ok)?;
-        let encoder = Encoder::new(&self.model.lexicon, &config, crate::data::now())?;
+        let encoder = Encoder::new(&self.model.tokenizer, &config, crate::data::now())?;
         let ids =
             self.reply(&encoder.prompt(prompt)?, &encoder.stops, &Sampling::greedy(max_new_tokens), &mut |_| {})?;
-        Ok(encoder.lexicon.decode(&ids, false))
+        Ok(encoder.tokenizer.decode(&ids, false))
     }
 
     /// The new tokens after a prompt. `made` is told how many there are so far.
@@ -187,7 +187,7 @@ impl Deck {
     /// New modules belong to the base, so only one set can be in force: that of the first adapter that brings any,
     /// by preference one that is heard and not at 0. Says so if there was a choice.
     fn choose_modules(&mut self) -> Result<Option<String>> {
-        if self.model.blueprint.is_none() || self.model.compute().is_err() || self.live.is_some() {
+        if self.model.graph_source.is_none() || self.model.compute().is_err() || self.live.is_some() {
             return Ok(None);
         }
         let mut bringers: Vec<_> =
@@ -231,7 +231,12 @@ impl Deck {
         let model = self.model.name()?;
         let same = file_name(made_for.as_ref()).eq_ignore_ascii_case(&file_name(model.as_ref()));
         (!same).then(|| {
-            format!("{} was made for {}, and the model is {}", quote(name), quote(made_for), near(model.as_ref()))
+            format!(
+                "{} was made for {}, and the model is {}",
+                quote(name),
+                quote(made_for),
+                display_path(model.as_ref())
+            )
         })
     }
 }

@@ -6,7 +6,7 @@ use super::{Decoder, Sampling};
 use crate::{
     config,
     data::{Content, Dataset, Encoder, Sequence},
-    error::{Result, bad},
+    error::{Result, input_error},
     graph::Pause,
 };
 
@@ -60,8 +60,10 @@ impl Probe {
                     prompt: prompt.clone(),
                     completion: completion.clone(),
                 })?;
-                let sequence =
-                    encoded.sequences().next().ok_or_else(|| bad!("the probe is longer than `max_seq_length`"))?;
+                let sequence = encoded
+                    .sequences()
+                    .next()
+                    .ok_or_else(|| input_error!("the probe is longer than `max_seq_length`"))?;
                 Ok(Self::of(prompt, sequence))
             }
         }

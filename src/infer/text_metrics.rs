@@ -46,7 +46,7 @@ impl TextMetrics {
                 &sampling,
                 &mut |_| pause(),
             )?;
-            pairs.push([&new[..], reference].map(|ids| encoder.lexicon.decode(ids, false)));
+            pairs.push([&new[..], reference].map(|ids| encoder.tokenizer.decode(ids, false)));
             done(pairs.len());
         }
         Ok(Self::of(&pairs))

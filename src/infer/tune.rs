@@ -12,7 +12,7 @@ use crate::{
     adapter::Scales,
     config::{Mix, Selector},
     data::Dataset,
-    error::{Result, refuse},
+    error::{Result, bail},
 };
 
 const GRID: [f64; 5] = [0.0, 0.5, 1.0, 1.5, -0.5];
@@ -68,7 +68,7 @@ impl<'a> Search<'a> {
         let (mut held, mut rows): (Vec<_>, Vec<_>) = (0..data.len()).partition(aside);
         held.extend(other.iter().flat_map(|other| 0..other.len()));
         if held.is_empty() || rows.is_empty() {
-            refuse!("tuning needs two rows or more: some to search on, and some to report on");
+            bail!("tuning needs two rows or more: some to search on, and some to report on");
         }
         held.truncate(limit);
         rows.truncate(limit);
@@ -83,7 +83,7 @@ impl<'a> Search<'a> {
             .filter(|(name, channel)| deck.mix.is_heard(channel) && !layers(deck, name).is_empty());
         let names: Vec<_> = heard.map(|(name, _)| name.as_str()).collect();
         if names.is_empty() {
-            refuse!("there is no adapter to tune");
+            bail!("there is no adapter to tune");
         }
         let mut state =
             State { search: self, deck, watch, best: (deck.mix.clone(), f64::INFINITY), tried: HashMap::new() };

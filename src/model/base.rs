@@ -7,14 +7,14 @@ use std::{
 
 use candle_core::DType;
 
-use super::{Lexicon, family, from_yaml};
+use super::{Tokenizer, family, from_yaml};
 use crate::{
     config::{Source, steps},
     error::{FileResult, Result},
     files::{Progress, Repo, read_json},
     graph::{Graph, Parameter},
     ops::Compute,
-    text::near,
+    text::display_path,
 };
 
 pub struct Base {
@@ -22,7 +22,7 @@ pub struct Base {
     pub name: String,
     pub repo: Repo,
     pub graph: Graph,
-    pub lexicon: Arc<Lexicon>,
+    pub tokenizer: Arc<Tokenizer>,
     /// What its layers' paths begin with.
     pub layers: Option<&'static str>,
     pub gguf: Option<(&'static str, usize)>,
@@ -36,41 +36,42 @@ pub struct Base {
     /// Where its weights are, once they have been read.
     pub(super) compute: OnceLock<Compute>,
     /// Its config.json or graph.yaml, then those of the models that it was cut from.
-    blueprints: Vec<PathBuf>,
+    graph_sources: Vec<PathBuf>,
 }
 
 impl Base {
     /// `name` is an absolute path or a hub id.
     pub fn open(name: &str, progress: Progress) -> Result<Self> {
         let repo = Repo::open(name)?;
-        let blueprint = match &repo {
+        let graph_source = match &repo {
             Repo::Folder(folder) if folder.join("graph.yaml").exists() => folder.join("graph.yaml"),
             _ => repo.get("config.json", progress)?,
         };
-        let mut base = Self::describe(name, &blueprint, Arc::new(Lexicon::bytes()?))?;
+        let mut base = Self::describe(name, &graph_source, Arc::new(Tokenizer::bytes()?))?;
         let known = base.graph.last().and_then(|(_, head)| head.parameters().first().map(|weight| weight.shape()[0]));
-        base.lexicon = Arc::new(Lexicon::open(&repo, known.unwrap_or(0), progress)?);
+        base.tokenizer = Arc::new(Tokenizer::open(&repo, known.unwrap_or(0), progress)?);
         base.repo = repo;
         Ok(base)
     }
 
     /// The graph in a config.json, or in a graph.yaml whose own base is described in `base/` beside it.
-    fn describe(name: &str, blueprint: &Path, lexicon: Arc<Lexicon>) -> Result<Self> {
+    fn describe(name: &str, graph_source: &Path, tokenizer: Arc<Tokenizer>) -> Result<Self> {
         let (name, repo) = (
             if Path::new(name).is_absolute() { name } else { name.split('@').next().unwrap_or(name) }.into(),
             Repo::Folder(name.into()),
         );
-        let base = if blueprint.ends_with("config.json") {
-            let built = family::build(read_json(blueprint)?).map_err(|error| error.within(near(blueprint)))?;
+        let base = if graph_source.ends_with("config.json") {
+            let built =
+                family::build(read_json(graph_source)?).map_err(|error| error.within(display_path(graph_source)))?;
             let family = built.family;
-            let blueprints = vec![blueprint.into()];
+            let graph_sources = vec![graph_source.into()];
             let layers = Some(family.layers);
             let gguf = Some((family.gguf, built.head_size));
             Self {
                 name,
                 repo,
                 graph: built.graph,
-                lexicon,
+                tokenizer,
                 layers,
                 gguf,
                 fan_in_fan_out: family.fan_in_fan_out,
@@ -78,26 +79,26 @@ impl Base {
                 stored: built.stored,
                 notices: built.notices,
                 compute: OnceLock::new(),
-                blueprints,
+                graph_sources,
             }
         } else {
             let inner = ["base/graph.yaml", "base/config.json"]
                 .iter()
-                .map(|file| blueprint.with_file_name(file))
+                .map(|file| graph_source.with_file_name(file))
                 .find(|path| path.exists());
-            let inner = inner.map(|inner| Self::describe("", &inner, lexicon.clone())).transpose()?;
-            let source = Source::read(blueprint)?;
+            let inner = inner.map(|inner| Self::describe("", &inner, tokenizer.clone())).transpose()?;
+            let source = Source::read(graph_source)?;
             let graph = from_yaml::build(&steps(&source)?, inner.as_ref())
-                .map_err(|error| source.locate(error.under("graph.")))?;
-            let blueprints = std::iter::once(blueprint.into())
-                .chain(inner.iter().flat_map(|inner| inner.blueprints.clone()))
+                .map_err(|error| source.locate(error.strip_key_prefix("graph.")))?;
+            let graph_sources = std::iter::once(graph_source.into())
+                .chain(inner.iter().flat_map(|inner| inner.graph_sources.clone()))
                 .collect();
             let layers = inner.and_then(|inner| inner.layers);
             Self {
                 name,
                 repo,
                 graph,
-                lexicon,
+                tokenizer,
                 layers,
                 gguf: None,
                 fan_in_fan_out: false,
@@ -105,7 +106,7 @@ impl Base {
                 stored: DType::F32,
                 notices: Vec::new(),
                 compute: OnceLock::new(),
-                blueprints,
+                graph_sources,
             }
         };
         base.graph.parameters().iter().for_each(Parameter::freeze);
@@ -113,11 +114,11 @@ impl Base {
     }
 
     /// Writes what describes its graph into a folder.
-    pub fn write_blueprints(&self, folder: &Path) -> Result<()> {
+    pub fn write_graph_sources(&self, folder: &Path) -> Result<()> {
         let mut folder = folder.to_owned();
-        for blueprint in &self.blueprints {
+        for graph_source in &self.graph_sources {
             std::fs::create_dir_all(&folder).writing(&folder)?;
-            crate::files::copy(blueprint, &folder.join(crate::files::file_name(blueprint)))?;
+            crate::files::copy(graph_source, &folder.join(crate::files::file_name(graph_source)))?;
             folder.push("base");
         }
         Ok(())

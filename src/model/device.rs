@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     config::{DeviceChoice, TrainConfig},
-    error::{Error, Result, bad},
+    error::{Error, Result, input_error},
     ops::{
         BackendKind, Compute,
         cuda::{self, AMPERE, Card},
@@ -72,7 +72,7 @@ impl Placement {
         let ordinal = match (config.device, found) {
             (DeviceChoice::Cpu, _) => None,
             (DeviceChoice::Cuda(_), Gpus::NotBuiltIn(_)) => {
-                return Err(bad!("this build cannot use a GPU: {REMEDY}").at_key("device"));
+                return Err(input_error!("this build cannot use a GPU: {REMEDY}").at_key("device"));
             }
             (DeviceChoice::Auto, Gpus::NotBuiltIn(unused)) => {
                 notices.extend(
@@ -83,9 +83,8 @@ impl Placement {
                 None
             }
             (DeviceChoice::Cuda(Some(ordinal)), _) if !gpus.is_empty() && ordinal >= gpus.len() => {
-                return Err(
-                    bad!("there is no cuda:{ordinal}: the visible GPUs are 0 to {}", gpus.len() - 1).at_key("device")
-                );
+                return Err(input_error!("there is no cuda:{ordinal}: the visible GPUs are 0 to {}", gpus.len() - 1)
+                    .at_key("device"));
             }
             (DeviceChoice::Cuda(ordinal), _) => Some(ordinal.or(roomiest.map(|gpu| gpu.ordinal)).unwrap_or(0)),
             (DeviceChoice::Auto, _) => {
@@ -110,7 +109,7 @@ impl Placement {
             }
             (_, true) => DType::F16,
             (Some(true), _) if !has_bf16 => {
-                return Err(bad!("this GPU has no bf16; `fp16: true` would work").at_key("bf16"));
+                return Err(input_error!("this GPU has no bf16; `fp16: true` would work").at_key("bf16"));
             }
             (Some(true), _) => DType::BF16,
             (None, _) if ordinal.is_some() && has_bf16 => DType::BF16,

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use super::Base;
 use crate::{
     config::{Loop, Map, MergeOp, Part, Ready, Start, Step},
-    error::{Result, bad, refuse},
+    error::{Result, bail, input_error},
     graph::{FlowBuilder, Graph, Init, IntoModule, MAX_NESTING, Merge, Module},
     nn::*,
     text::{quote, suggest},
@@ -71,7 +71,7 @@ impl Reader {
         let several = |parts: &[Part], field: &str| -> Vec<_> {
             parts.iter().enumerate().map(|(index, part)| self.part(part, &place.field(field).item(index))).collect()
         };
-        let mistake = |message: &str| Err::<Identity, _>(bad!("{message}"));
+        let mistake = |message: &str| Err::<Identity, _>(input_error!("{message}"));
         match step {
             Step::Label(label) => flow.label(label),
             // Each layer is a step of its own, so that the tree folds them and checkpointing sees them.
@@ -127,7 +127,9 @@ impl Reader {
 
     fn part(&self, part: &Part, place: &Place) -> Result<Arc<dyn Module>> {
         match part {
-            Part::Flow(_) if place.depth >= MAX_NESTING => Err(bad!("graphs nest more than {MAX_NESTING} deep")),
+            Part::Flow(_) if place.depth >= MAX_NESTING => {
+                Err(input_error!("graphs nest more than {MAX_NESTING} deep"))
+            }
             Part::Flow(steps) => self.flow(steps, place).into_module(),
             Part::Ready(ready) => self.ready(ready, place),
         }
@@ -173,7 +175,7 @@ impl Reader {
                 let wanted = activation.as_deref().unwrap_or(Activation::Silu.name());
                 let Some(activation) = Activation::ALL.into_iter().find(|activation| activation.name() == wanted)
                 else {
-                    refuse!(
+                    bail!(
                         "unknown activation {}; {}",
                         quote(wanted),
                         suggest(wanted, Activation::ALL.map(Activation::name))
@@ -198,21 +200,21 @@ impl Reader {
     }
 
     fn pretrained(&self, path: &str) -> Result<Arc<dyn Module>> {
-        let Some(named) = &self.named else { refuse!("a part of the base model needs `base_model` in train.yaml") };
+        let Some(named) = &self.named else { bail!("a part of the base model needs `base_model` in train.yaml") };
         named.get(path).cloned().ok_or_else(|| {
             let mut paths: Vec<_> = named.keys().collect();
             paths.sort_by_key(|path| (path.len(), *path));
-            bad!("the base model has no module {}; {}", quote(path), suggest(path, paths))
+            input_error!("the base model has no module {}; {}", quote(path), suggest(path, paths))
         })
     }
 
     fn layers(&self, from: usize, to: usize) -> Result<Vec<Arc<dyn Module>>> {
         let layer = |index| self.pretrained(&format!("{}.{index}", self.layers.unwrap_or("layers")));
         if from > to {
-            refuse!("the layers run from {from} to {to}, which is backwards");
+            bail!("the layers run from {from} to {to}, which is backwards");
         }
         match (0..).take_while(|&index| layer(index).is_ok()).last() {
-            Some(last) if to > last => refuse!("there is no layer {to}: the base model's are 0 to {last}"),
+            Some(last) if to > last => bail!("there is no layer {to}: the base model's are 0 to {last}"),
             _ => (from..=to).map(layer).collect(),
         }
     }

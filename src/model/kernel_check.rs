@@ -19,7 +19,7 @@ use crate::{
         cuda::{self, Card, FusedKernels, KernelCheck, Verdict},
     },
     random::Key,
-    text::{list, near},
+    text::{display_path, list},
 };
 
 /// A folder with `bf16.fatbin`, `f16.fatbin` and `f32.fatbin`, which take the place of the built-in kernels.
@@ -41,7 +41,7 @@ pub fn checked_compute(device: &Device, card: &Card, dtype: DType, cached: Cache
         Ok(kernels) => kernels,
         Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
         Err(error) => {
-            let source = file.map_or("the built-in kernels".into(), |file| near(&file));
+            let source = file.map_or("the built-in kernels".into(), |file| display_path(&file));
             let reason = format!("cannot load {source}: {}", error.headline());
             let checks =
                 Kernel::ALL.map(|kernel| KernelCheck { kernel, verdict: Verdict::Fails { reason: reason.clone() } });

@@ -6,9 +6,9 @@ mod family;
 mod from_yaml;
 pub mod gpu;
 pub mod kernel_check;
-mod lexicon;
 mod modules;
 mod soundness;
+mod tokenizer;
 mod weights;
 
 use std::{
@@ -19,14 +19,14 @@ use std::{
 
 pub use base::Base;
 use candle_core::{DType, Device, Tensor};
-pub use lexicon::Lexicon;
 pub use modules::MODULES;
+pub use tokenizer::Tokenizer;
 pub use weights::Weights;
 
 use crate::{
     adapter::Host,
     config::{Experiment, Quantize, TrainConfig},
-    error::{Error, Result, refuse},
+    error::{Error, Result, bail},
     files::{Progress, Repo},
     graph::{Context, Graph},
     nn::Linear,
@@ -41,8 +41,8 @@ pub struct Model {
     head: (usize, Arc<Linear>),
     pub(crate) base: Option<Arc<Base>>,
     /// The graph.yaml that it was built from.
-    pub(crate) blueprint: Option<String>,
-    pub(crate) lexicon: Arc<Lexicon>,
+    pub(crate) graph_source: Option<String>,
+    pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) host: Host,
     bound: OnceLock<Bound>,
 }
@@ -93,24 +93,25 @@ impl Model {
                     .map_err(|error| error.at_key(format_args!("graph.{}", steps.len().max(1) - 1)))
             }
             (None, Some(pretrained)) => Self::of(pretrained.graph.clone(), base, None),
-            (None, None) => refuse!("there is no model: give `base_model` or a graph.yaml"),
+            (None, None) => bail!("there is no model: give `base_model` or a graph.yaml"),
         }
     }
 
-    fn of(graph: Graph, base: Option<Arc<Base>>, blueprint: Option<String>) -> Result<Self> {
-        let lexicon = base.as_ref().map_or_else(|| Lexicon::bytes().map(Arc::new), |base| Ok(base.lexicon.clone()))?;
+    fn of(graph: Graph, base: Option<Arc<Base>>, graph_source: Option<String>) -> Result<Self> {
+        let tokenizer =
+            base.as_ref().map_or_else(|| Tokenizer::bytes().map(Arc::new), |base| Ok(base.tokenizer.clone()))?;
         let head = graph
             .last()
             .and_then(|(index, last)| Some((index, (last as Arc<dyn Any + Send + Sync>).downcast::<Linear>().ok()?)));
         let mut host = Host::of(&graph, head.as_ref().map_or("", |(_, head)| head.path()));
         if let Some(base) = &base {
-            host.gguf = base.gguf.filter(|_| blueprint.is_none());
+            host.gguf = base.gguf.filter(|_| graph_source.is_none());
             host.fan_in_fan_out = base.fan_in_fan_out;
         }
         let Some(head) = head else {
-            refuse!("a language model's last step is `through` a linear layer, which gives the logits")
+            bail!("a language model's last step is `through` a linear layer, which gives the logits")
         };
-        Ok(Self { graph, head, base, blueprint, lexicon, host, bound: OnceLock::new() })
+        Ok(Self { graph, head, base, graph_source, tokenizer, host, bound: OnceLock::new() })
     }
 
     /// Reads the base's weights, unless they are there, and draws the new modules'.

@@ -6,11 +6,11 @@ use candle_core::{DType, Tensor};
 
 use super::Model;
 use crate::{
-    error::{Result, refuse},
+    error::{Result, bail},
     files::TensorFile,
     graph::Parameter,
     random::Key,
-    text::near,
+    text::display_path,
 };
 
 /// Their file, in a checkpoint or an adapter's folder.
@@ -28,13 +28,13 @@ impl Model {
             return Ok(None);
         }
         let (file, parameters) = (TensorFile::open(&path)?, self.new_parameters());
-        if self.blueprint.is_none() {
-            refuse!("{} was trained with a graph.yaml: give its experiment as CONFIG", near(folder));
+        if self.graph_source.is_none() {
+            bail!("{} was trained with a graph.yaml: give its experiment as CONFIG", display_path(folder));
         }
         let fits =
             |parameter: &Parameter| file.entry(parameter.name()).is_ok_and(|entry| entry.shape == parameter.shape());
         if file.names().len() != parameters.len() || !parameters.iter().all(fits) {
-            refuse!("{} holds new modules of other names or sizes than graph.yaml has now", near(&path));
+            bail!("{} holds new modules of other names or sizes than graph.yaml has now", display_path(&path));
         }
         parameters.iter().map(|parameter| file.read(parameter.name())).collect::<Result<_>>().map(Some)
     }

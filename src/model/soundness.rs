@@ -4,7 +4,7 @@ use std::{any::Any, collections::HashSet};
 
 use super::Model;
 use crate::{
-    error::{Error, Result, bad},
+    error::{Error, Result, input_error},
     graph::Module,
     nn::Embedding,
     text::quote,
@@ -15,9 +15,9 @@ impl Model {
         let graph = &self.graph;
         let at = |module: &dyn Module, error: Error| graph.blame(module, error);
         if graph.describe().named_inputs {
-            return Err(graph.blame_inputs(bad!("a language model has no inputs but its tokens")));
+            return Err(graph.blame_inputs(input_error!("a language model has no inputs but its tokens")));
         }
-        let tokens = self.lexicon.size;
+        let tokens = self.tokenizer.size;
         let modules = graph.modules();
         let first = modules
             .iter()
@@ -27,13 +27,14 @@ impl Model {
         if ids < tokens {
             return Err(at(
                 first,
-                bad!("a language model's first step is an embedding of the tokenizer's {tokens} ids"),
+                input_error!("a language model's first step is an embedding of the tokenizer's {tokens} ids"),
             ));
         }
         if !(tokens..=ids).contains(&self.vocabulary()) {
             let logits = self.vocabulary();
-            let error =
-                bad!("the last step gives {logits} logits; the tokenizer has {tokens} ids, and the embedding {ids}");
+            let error = input_error!(
+                "the last step gives {logits} logits; the tokenizer has {tokens} ids, and the embedding {ids}"
+            );
             return Err(at(&*self.head.1, error));
         }
         let (mut seen, mut names) = (HashSet::new(), HashSet::new());
@@ -43,7 +44,7 @@ impl Model {
                     let name = quote(parameter.name());
                     return Err(at(
                         &**module,
-                        bad!("two modules have the parameter {name}: give each a name of its own"),
+                        input_error!("two modules have the parameter {name}: give each a name of its own"),
                     ));
                 }
             }

@@ -9,11 +9,11 @@ use super::Base;
 use crate::{
     adapter::Host,
     config::Quantize,
-    error::{Result, bad, refuse},
+    error::{Result, bail, input_error},
     files::{Entry, Progress, TensorFile, Transfer, read_json},
     graph::Parameter,
     ops::{BackendKind, Compute, Matrix, Quantization},
-    text::{near, plural, quote},
+    text::{display_path, plural, quote},
 };
 
 /// Tensors that older files hold and that nothing needs: masks, frequencies, and a copy of a tied head.
@@ -45,13 +45,15 @@ impl Weights {
     /// Fetches the files, and checks every name and shape against the graph.
     pub fn open(base: &Base, progress: Progress) -> Result<Self> {
         let repo = &base.repo;
-        let model = near(base.name.as_ref());
+        let model = display_path(base.name.as_ref());
         let paths = match repo.find("model.safetensors", progress)? {
             Some(whole) => vec![whole],
             None => {
                 let Some(index) = repo.find("model.safetensors.index.json", progress)? else {
-                    let missing =
-                        repo.get("model.safetensors", progress).err().unwrap_or_else(|| bad!("{model} has no weights"));
+                    let missing = repo
+                        .get("model.safetensors", progress)
+                        .err()
+                        .unwrap_or_else(|| input_error!("{model} has no weights"));
                     return Err(missing
                         .note("Pickles (pytorch_model.bin) are not read: save the model again with transformers."));
                 };
@@ -70,7 +72,7 @@ impl Weights {
             let name = parameter.name();
             let short = parameter.name().split_once('.').unwrap_or_default().1;
             let Some((found, file)) = stored.remove_entry(name).or_else(|| stored.remove_entry(short)) else {
-                refuse!("the weights of {model} lack {}, which its config calls for", quote(name));
+                bail!("the weights of {model} lack {}, which its config calls for", quote(name));
             };
             let turned = base.fan_in_fan_out && linears.contains(&parameter.identity());
             let mut shape = files[file].entry(&found)?.shape;
@@ -78,7 +80,7 @@ impl Weights {
                 shape.reverse();
             }
             if shape != parameter.shape() {
-                refuse!(
+                bail!(
                     "in the weights of {model}, {} is {shape:?}, and its config says {:?}",
                     quote(name),
                     parameter.shape()
@@ -90,13 +92,13 @@ impl Weights {
         if let (Some(&copy), Some((file, name, _))) = (stored.get(HEAD), tied)
             && files[copy].checksum(HEAD)? != files[*file].checksum(name)?
         {
-            refuse!(
+            bail!(
                 "the config of {model} ties `{HEAD}` to the embedding, and its weights have another: set `tie_word_embeddings` to false"
             );
         }
         stored.retain(|name, _| !SPARE.iter().any(|spare| name.ends_with(spare)));
         if let Some(first) = stored.keys().next() {
-            refuse!(
+            bail!(
                 "the weights of {model} hold {} that its config does not call for, such as {}",
                 plural(stored.len(), "tensor"),
                 quote(first)
@@ -106,7 +108,7 @@ impl Weights {
     }
 
     fn place(&self, name: &str) -> Result<&(usize, String, bool)> {
-        self.places.get(name).ok_or_else(|| bad!("the base model has no {}", quote(name)))
+        self.places.get(name).ok_or_else(|| input_error!("the base model has no {}", quote(name)))
     }
 
     /// A parameter's stored type and shape, and whether that is its transpose.
@@ -132,8 +134,10 @@ impl Weights {
             let format = block_format(quantize).filter(|_| linears.contains(&parameter.identity()));
             parameter.bind(match (format, tensor.dims()) {
                 (Some(_), [_, width]) if !width.is_multiple_of(Quantization::BLOCK) => {
-                    let error =
-                        bad!("`quantize` needs widths in multiples of 32, and {} has {width}", quote(parameter.name()));
+                    let error = input_error!(
+                        "`quantize` needs widths in multiples of 32, and {} has {width}",
+                        quote(parameter.name())
+                    );
                     return Err(error.at_key("quantize"));
                 }
                 (Some(format), _) => Matrix::quantize(&tensor, format, &compute.device)?,

@@ -4,7 +4,7 @@ use candle_core::Tensor;
 
 use super::{Linear, Norm, Rope};
 use crate::{
-    error::{Result, refuse},
+    error::{Result, bail},
     graph::{Context, Description, Module, Operation, Reach},
     ops::Heads,
 };
@@ -43,7 +43,7 @@ impl Attention {
     /// `heads` heads that share the width, with rotary positions and no biases.
     pub fn new(path: impl Into<String>, width: usize, heads: usize) -> Result<Self> {
         if heads == 0 || width == 0 || !width.is_multiple_of(heads.saturating_mul(2)) {
-            refuse!("a width of {width} does not divide into {heads} heads of an even size");
+            bail!("a width of {width} does not divide into {heads} heads of an even size");
         }
         let (path, size) = (path.into(), width / heads);
         let linear = |name: &str| Linear::new(format!("{path}.{name}_proj"), width, width).bias(false);
@@ -60,10 +60,10 @@ impl Attention {
     pub(crate) fn of(spec: AttentionSpec) -> Result<Self> {
         let AttentionSpec { path, heads, rope, projections, norms, output } = spec;
         if heads.key_value == 0 || !heads.query.is_multiple_of(heads.key_value) {
-            refuse!("{} query heads cannot share {} key and value heads evenly", heads.query, heads.key_value);
+            bail!("{} query heads cannot share {} key and value heads evenly", heads.query, heads.key_value);
         }
         if heads.size == 0 || heads.size % 2 == 1 && rope.is_some() || heads.window == Some(0) {
-            refuse!("attention needs an even head size and a window of at least 1");
+            bail!("attention needs an even head size and a window of at least 1");
         }
         let width = output.widths().1;
         let projections = match projections {

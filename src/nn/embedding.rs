@@ -1,7 +1,7 @@
 use candle_core::Tensor;
 
 use crate::{
-    error::{Result, refuse},
+    error::{Result, bail},
     graph::{Context, Description, Init, Module, Operation, Parameter, Reach, Role},
 };
 
@@ -69,7 +69,7 @@ impl Module for Positions {
         let packing = cx.packing(x.dim(0)?);
         let known = self.0.weight.shape()[0];
         if packing.positions().any(|position| position >= known) {
-            refuse!("this model knows {known} positions, and a row is longer");
+            bail!("this model knows {known} positions, and a row is longer");
         }
         self.0.forward(packing.positions_on(x.device())?, cx)
     }

@@ -4,7 +4,7 @@ use candle_core::Tensor;
 
 use super::{Attached, Site, adapted::Applied, as_rows};
 use crate::{
-    error::{Result, refuse},
+    error::{Result, bail},
     graph::{Context, Description, Init, Module, Operation, Parameter},
     ops::Projection,
 };
@@ -67,7 +67,7 @@ impl Linear {
     /// The layer as an operation of the tape, with those of `deltas` that are low-rank terms.
     fn projection(&self, x: &Tensor, deltas: &[Applied], cx: &mut Context) -> Result<Projection> {
         if x.dim(1)? != self.widths().0 {
-            refuse!("{} takes a width of {}, but got {}", self.describe().name(), self.widths().0, x.dim(1)?);
+            bail!("{} takes a width of {}, but got {}", self.describe().name(), self.widths().0, x.dim(1)?);
         }
         let weight = Some(self.weight.matrix()?);
         let bias = self.bias.as_ref().map(Parameter::operand).transpose()?;

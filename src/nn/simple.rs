@@ -4,7 +4,7 @@ use candle_core::Tensor;
 
 use super::{Activation, as_rows};
 use crate::{
-    error::{Result, refuse},
+    error::{Result, bail},
     graph::{Context, Description, Module, Operation, Role},
 };
 
@@ -38,7 +38,7 @@ impl Dropout {
     /// `rate` is from 0 up to, but not including, 1.
     pub fn new(rate: f32) -> Result<Self> {
         if !(0.0..1.0).contains(&rate) {
-            refuse!("a dropout rate is at least 0 and below 1, not {rate}");
+            bail!("a dropout rate is at least 0 and below 1, not {rate}");
         }
         Ok(Self(rate))
     }
@@ -65,7 +65,7 @@ impl Module for StateAdd {
         let values: Vec<_> = cx.inputs().map(|(name, value)| (crate::text::quote(name), value.clone())).collect();
         values.iter().try_fold(x.clone(), |sum, (name, value)| {
             if value.shape() != x.shape() {
-                refuse!("cannot add {name} of shape {:?} to a stream of shape {:?}", value.dims(), x.dims());
+                bail!("cannot add {name} of shape {:?} to a stream of shape {:?}", value.dims(), x.dims());
             }
             cx.tape.add(&sum, value)
         })

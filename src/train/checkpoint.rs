@@ -17,11 +17,11 @@ use super::{
 };
 use crate::{
     adapter::file::{self, ADAPTER, PeftConfig, STATE, TrainedOn, checkpoints},
-    error::{Error, FileResult, Result, bad, refuse},
+    error::{Error, FileResult, Result, bail, input_error},
     files::{Staged, TensorFile, copy, digest, entries, file_name, read_json, write_json, write_tensors, write_whole},
     model::MODULES,
     ops::all_finite,
-    text::near,
+    text::display_path,
 };
 
 const MOMENTS: &str = "optimizer.safetensors";
@@ -165,11 +165,10 @@ pub fn restore(
         if record.step == 0 && damaged.is_empty() {
             return Ok(Default::default());
         }
-        let error = damaged
-            .iter()
-            .fold(bad!("{} has no whole checkpoint to go on from", near(run)), |error, (step, damage)| {
-                error.note(format_args!("checkpoint-{step} is damaged: {}", damage.headline()))
-            });
+        let error = damaged.iter().fold(
+            input_error!("{} has no whole checkpoint to go on from", display_path(run)),
+            |error, (step, damage)| error.note(format_args!("checkpoint-{step} is damaged: {}", damage.headline())),
+        );
         return Err(error.note("Nothing was changed. A new run can start from its adapter, with `init_adapter`."));
     };
     let restored = load(&folder, state, learner)?;
@@ -190,14 +189,14 @@ pub fn restore(
 
 /// What is wrong with a checkpoint, if anything.
 pub fn damage(run: &Path, step: usize) -> Option<String> {
-    verified(&file::checkpoint(run, step)).err().map(|damage| damage.headline().into())
+    verified(&file::checkpoint(run, step)).err().map(|damage| damage.headline())
 }
 
 fn verified(folder: &Path) -> Result<State> {
     let state: State = read_json(&folder.join(STATE))?;
     for (name, hash) in &state.files {
         if digest([folder.join(name)])? != *hash {
-            refuse!("{name} is not as it was written");
+            bail!("{name} is not as it was written");
         }
     }
     Ok(state)
@@ -206,8 +205,10 @@ fn verified(folder: &Path) -> Result<State> {
 fn load(folder: &Path, state: State, learner: &mut Learner) -> Result<(Position, Mark)> {
     match state.trained_on.is(learner.job.model.graph()) {
         Some(true) => {}
-        Some(false) => refuse!("{} was trained on a model with another structure than this one has now", near(folder)),
-        None => refuse!("{} was written by a newer loradeck: upgrade this one", near(folder)),
+        Some(false) => {
+            bail!("{} was trained on a model with another structure than this one has now", display_path(folder))
+        }
+        None => bail!("{} was written by a newer loradeck: upgrade this one", display_path(folder)),
     }
     let present =
         [file::WEIGHTS, MODULES, MOMENTS].into_iter().map(|name| folder.join(name)).filter(|file| file.exists());
@@ -219,8 +220,10 @@ fn load(folder: &Path, state: State, learner: &mut Learner) -> Result<(Position,
         let values = flat(&parameters, |parameter| {
             let name = format!("{}{suffix}", parameter.name());
             let file = files.iter().find(|file| file.entry(&name).is_ok_and(|entry| entry.shape == parameter.shape()));
-            file.ok_or_else(|| bad!("{} has no `{name}` of the shape that the run's config gives it", near(folder)))?
-                .read(&name)
+            file.ok_or_else(|| {
+                input_error!("{} has no `{name}` of the shape that the run's config gives it", display_path(folder))
+            })?
+            .read(&name)
         });
         Ok::<_, crate::Error>(values?.to_device(&device)?)
     };

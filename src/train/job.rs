@@ -15,10 +15,10 @@ use crate::{
     },
     config::{Experiment, Setting, Timing},
     data::Corpus,
-    error::{Result, bad, refuse},
+    error::{Result, bail, input_error},
     files::Progress,
     model::{Model, device::Placement},
-    text::{list, near},
+    text::{display_path, list},
 };
 
 /// What `resume --set` may change besides the live keys. These change how the numbers are reached, or where.
@@ -50,7 +50,7 @@ impl Job {
     pub fn plan(experiment: &Experiment, now: Option<DateTime>, progress: Progress) -> Result<Self> {
         let model = Arc::new(Model::plan(experiment, progress)?);
         let planned = Self::planned(experiment, &model, progress)?;
-        let corpus = Corpus::load(experiment, &model.lexicon, now.unwrap_or_else(crate::data::now), progress)?;
+        let corpus = Corpus::load(experiment, &model.tokenizer, now.unwrap_or_else(crate::data::now), progress)?;
         let (placement, notices) = Placement::choose(&experiment.train)?;
         let job = Self::of(experiment, model, planned, Arc::new(corpus), placement)?;
         Ok(Self { notices: [notices, job.notices].concat(), ..job })
@@ -65,14 +65,14 @@ impl Job {
     ) -> Result<Self> {
         model.ensure_runs()?;
         if planned.parts.is_empty() && model.new_parameters().is_empty() {
-            return Err(
-                bad!("there is nothing to train: `lora.target_modules` picks no module").at_key("lora.target_modules")
-            );
+            return Err(input_error!("there is nothing to train: `lora.target_modules` picks no module")
+                .at_key("lora.target_modules"));
         }
         let longest = corpus.val.iter().chain([&corpus.train]).map(|data| data.stats.longest).max().unwrap_or(0);
         if let Some(known) = model.positions().filter(|&known| longest > known + 1) {
-            let error =
-                bad!("this model knows {known} positions, and a row has {longest} tokens: lower `max_seq_length`");
+            let error = input_error!(
+                "this model knows {known} positions, and a row has {longest} tokens: lower `max_seq_length`"
+            );
             return Err(error.at_key("max_seq_length"));
         }
         let mut notices = [model.notices(), corpus.notices.clone(), corpus.warnings.clone()].concat();
@@ -101,7 +101,7 @@ impl Job {
         let mut load = || {
             let adapter = Files::find(&in_run(source)?, progress)?.load(&model.host, device, true)?;
             if adapter.lora.is_none() {
-                refuse!("training starts only from a PEFT LoRA, rsLoRA or DoRA, and this is {}", adapter.method);
+                bail!("training starts only from a PEFT LoRA, rsLoRA or DoRA, and this is {}", adapter.method);
             }
             Ok(adapter)
         };
@@ -137,7 +137,7 @@ impl Job {
         let experiment = stored.overridden(fixed)?;
         let changed = crate::config::changes(&stored, &experiment);
         if let Some(change) = changed.iter().find(|change| !RESUMABLE.contains(&change.key.as_str())) {
-            refuse!(
+            bail!(
                 "a run cannot go on with another `{}`; beside the live keys it takes {}",
                 change.key,
                 list(RESUMABLE)
@@ -145,14 +145,14 @@ impl Job {
         }
         let rows = stored.train.rows_in_a_step();
         if experiment.train.rows_in_a_step() != rows {
-            refuse!("`train_batch_size` times `gradient_accumulation_steps` must stay {rows} for the run to go on");
+            bail!("`train_batch_size` times `gradient_accumulation_steps` must stay {rows} for the run to go on");
         }
         let experiment = folder::portable_experiment(run)?.overridden(changed.iter().map(|change| change.setting()))?;
         let job = Self::plan(&experiment, Some(record.template_time), progress)?;
         if job.corpus.hash != record.data_hash {
-            let error = bad!(
+            let error = input_error!(
                 "the data in {} has changed since this run began, so it cannot go on",
-                near(experiment.data_dir()?)
+                display_path(experiment.data_dir()?)
             );
             return Err(error.note("Put the old data back, or start a new run with `init_adapter` set to this one."));
         }

@@ -10,7 +10,7 @@ use crate::{
     adapter::{Adapter, Registry, Scales, file::in_run},
     config::{Experiment, TrainConfig},
     data::{Batch, Dataset},
-    error::{Result, bad},
+    error::{Result, input_error},
     graph::{Context, Pause, Times},
     infer::Runner,
     model::Model,
@@ -135,9 +135,10 @@ impl Learner {
         let reached =
             |parameter: &&crate::graph::Parameter| parameter.operand().is_ok_and(|view| gradients.sums.has(&view));
         match self.optimiser.parameters.iter().find(|parameter| !reached(parameter)) {
-            Some(idle) => {
-                Err(bad!("no gradient can reach {}: nothing that it computes leads to the loss", quote(idle.name())))
-            }
+            Some(idle) => Err(input_error!(
+                "no gradient can reach {}: nothing that it computes leads to the loss",
+                quote(idle.name())
+            )),
             None => Ok(()),
         }
     }
@@ -313,7 +314,11 @@ pub fn follow() -> Result<()> {
     let (experiment, now, hash) = *begin;
     let job = Job::plan(&experiment, Some(now), &mut |_| Ok(()))?;
     if job.corpus.hash != hash {
-        return Err(bad!("rank {} sees other data than rank 0 in {}", ranks::rank(), experiment.data_dir()?.display()));
+        return Err(input_error!(
+            "rank {} sees other data than rank 0 in {}",
+            ranks::rank(),
+            experiment.data_dir()?.display()
+        ));
     }
     job.bind(&mut |_| Ok(()))?;
     job.model.compute()?.keep_memory(true)?;

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::{Job, ranks};
 use crate::{
     config::{Quantize, TrainConfig},
-    error::{Result, bad},
+    error::{Result, input_error},
     graph::Operation,
     model::{Weights, device::Placement},
     ops::{BackendKind, Packing, queries_at_once},
@@ -145,8 +145,12 @@ fn activations(job: &Job, config: &TrainConfig, load: Load) -> u64 {
 pub fn ensure_fits(job: &Job, insist: &str) -> Result<()> {
     let Estimate { peak, free, .. } = estimate(job);
     let Some(free) = free.filter(|&free| peak > free) else { return Ok(()) };
-    let error =
-        bad!("this job needs about {}, and {} are free on {}", bytes(peak), bytes(free), job.placement.device());
+    let error = input_error!(
+        "this job needs about {}, and {} are free on {}",
+        bytes(peak),
+        bytes(free),
+        job.placement.device()
+    );
     let remedy = match remedy(job, free) {
         Some((flags, peak)) => format!("It would fit, in about {}, with {flags}", bytes(peak)),
         None => "It would not fit with checkpointing, q4 and one row at a time either: shorten the rows, or take a smaller model".into(),

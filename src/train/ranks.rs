@@ -136,7 +136,7 @@ mod link {
 #[cfg(not(feature = "mpi"))]
 mod link {
     pub fn open() -> crate::Result<(usize, usize, usize)> {
-        let error = crate::error::bad!(
+        let error = crate::error::input_error!(
             "this build has no MPI, so {} ranks would each train a copy of their own",
             super::launched()
         );

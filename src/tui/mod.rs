@@ -32,7 +32,7 @@ use crate::{
 /// Makes the example that needs no download.
 pub type Offline = fn() -> Result<(Experiment, Mix)>;
 
-pub struct Opening {
+pub struct StartOptions {
     pub experiment: Experiment,
     pub mix: Mix,
     /// The mix came from flags, so it replaces that of a worker that is there already.
@@ -44,7 +44,7 @@ pub struct Opening {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Parting {
+pub struct ExitInfo {
     /// To be printed once the terminal is back.
     pub words: Option<String>,
     pub signal: Option<i32>,

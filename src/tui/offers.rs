@@ -8,7 +8,7 @@ use crate::{
     config::Experiment,
     engine::protocol::{Command, Launch},
     files::file_name,
-    text::{figure, near},
+    text::{display_path, figure},
     train::folder::{self, Record, Status},
 };
 
@@ -25,7 +25,7 @@ pub fn autopsy(run: Option<PathBuf>, cause: &str, may_end: bool) -> Option<Dialo
     };
     let text = format!(
         "{cause}\n\n{} is safe up to step {step} of {total_steps}, and resumes exactly from there.",
-        near(&run)
+        display_path(&run)
     );
     Some(Dialog::error(TITLE, text, vec![('r', "resume", Deed::Send(Command::Launch(Launch::Resume(run))))]))
 }

@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use super::{
-    Offline, Opening, Parting, Theme,
+    ExitInfo, Offline, StartOptions, Theme,
     dialog::Dialog,
     editor::edit,
     follow::{Interest, follow},
@@ -68,7 +68,7 @@ struct Runtime {
     offline: Option<Offline>,
 }
 
-pub fn run(opening: Opening) -> Result<Parting> {
+pub fn run(opening: StartOptions) -> Result<ExitInfo> {
     let lost = |error| Error::failure(format!("the terminal cannot be used: {error}"));
     tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::failure)?.block_on(async {
         let (wakes, received) = unbounded_channel();
@@ -82,7 +82,7 @@ pub fn run(opening: Opening) -> Result<Parting> {
         let (keys, found) = (wakes.clone(), wakes.clone());
         let screen = Screen::open(move |event| drop(keys.send(Wake::Message(Message::Input(event))))).map_err(lost)?;
         let follower = follow(move |news| drop(found.send(Wake::Message(Message::Found(news)))));
-        let Opening { experiment, mix, insists, run, theme, offline } = opening;
+        let StartOptions { experiment, mix, insists, run, theme, offline } = opening;
         let state = State::new(experiment, mix, theme, std::process::id().into());
         let mut runtime = Runtime {
             state,
@@ -101,7 +101,7 @@ pub fn run(opening: Opening) -> Result<Parting> {
         runtime.draw().map_err(lost)?;
         runtime.begin(run, insists);
         // A terminal that cannot be written to has hung up.
-        let parting = runtime.turn(received).await.unwrap_or(Parting { words: None, signal: Some(libc::SIGHUP) });
+        let parting = runtime.turn(received).await.unwrap_or(ExitInfo { words: None, signal: Some(libc::SIGHUP) });
         if let Some(connection) = runtime.connection.take() {
             connection.close();
         }
@@ -136,7 +136,7 @@ impl Runtime {
         self.send(configure);
     }
 
-    async fn turn(&mut self, mut received: UnboundedReceiver<Wake>) -> std::io::Result<Parting> {
+    async fn turn(&mut self, mut received: UnboundedReceiver<Wake>) -> std::io::Result<ExitInfo> {
         let mut next_frame = Instant::now();
         let mut is_dirty = true;
         loop {
@@ -202,7 +202,7 @@ impl Runtime {
         }
     }
 
-    fn handle(&mut self, wake: Wake) -> std::io::Result<Option<Parting>> {
+    fn handle(&mut self, wake: Wake) -> std::io::Result<Option<ExitInfo>> {
         let mut messages: VecDeque<_> = match wake {
             Wake::Message(message) => [message].into(),
             Wake::Worker(number, incoming) => {
@@ -213,7 +213,7 @@ impl Runtime {
                 self.reload(&files)
             }
             Wake::Signal(libc::SIGTSTP) => return self.bring_about(Effect::Suspend).map(|_| None),
-            Wake::Signal(signal) => return Ok(Some(Parting { words: None, signal: Some(signal) })),
+            Wake::Signal(signal) => return Ok(Some(ExitInfo { words: None, signal: Some(signal) })),
         };
         while let Some(message) = messages.pop_front() {
             self.state.now = Instant::now();
@@ -302,7 +302,7 @@ impl Runtime {
     }
 
     fn switch(&mut self, (experiment, mix): (Experiment, Mix)) {
-        self.state = State::new(experiment, mix, self.state.theme.clone(), self.state.desk.author);
+        self.state = State::new(experiment, mix, self.state.theme.clone(), self.state.mixer_state.author);
         self.begin(None, false);
     }
 }

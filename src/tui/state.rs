@@ -14,7 +14,7 @@ use crate::{
     adapter::Report,
     config::{Change, Experiment, Mix, Selector, Timing, changes},
     engine::{
-        protocol::{Curve, Desk, Launch, Notice, Phase, Preview, RunView, Sample},
+        protocol::{Curve, Launch, MixerState, Notice, Phase, Preview, RunView, Sample},
         views::{AdapterView, DataView, ModelView},
     },
     error::Error,
@@ -45,7 +45,7 @@ pub struct State {
     pub link: Link,
     pub known: Known,
 
-    pub desk: Desk,
+    pub mixer_state: MixerState,
     pub history: History,
 
     /// A run that is shown from its files, in place of the worker's.
@@ -157,7 +157,7 @@ impl State {
             broken: HashMap::new(),
             link: Link::Lost,
             known: Known::default(),
-            desk: Desk { mix, author, ..Desk::default() },
+            mixer_state: MixerState { mix, author, ..MixerState::default() },
             history: History::default(),
             followed: None,
             curves: HashMap::new(),
@@ -245,7 +245,7 @@ impl State {
     }
 
     pub fn is_mix_saved(&self) -> bool {
-        self.history.saved.as_ref().is_some_and(|saved| saved.adapters == self.desk.mix.adapters)
+        self.history.saved.as_ref().is_some_and(|saved| saved.adapters == self.mixer_state.mix.adapters)
     }
 
     /// What the worker is busy with.

@@ -133,12 +133,12 @@ fn curves(steps: usize) -> Curves {
 /// In the middle of a run, with a second adapter, a preview and another run.
 fn training() -> State {
     let (mut state, job) = planned();
-    state.desk.mix.adapters = [
+    state.mixer_state.mix.adapters = [
         ("tidy".into(), Channel { scale: 0.8, ..Channel::new(RUN) }),
         ("formal".into(), Channel { muted: true, ..Channel::new("owner/formal") }),
     ]
     .into();
-    state.desk.mix.adapters[0].scales.insert("*.v_proj".into(), 0.5);
+    state.mixer_state.mix.adapters[0].scales.insert("*.v_proj".into(), 0.5);
     let (speed, left) = (Some(395.0), Some(70.0));
     let run = RunView {
         loss: Some(0.59),
@@ -179,8 +179,8 @@ fn training() -> State {
     );
     press(&mut state, "2");
     let reply = |text: &str| Reply { text: text.into(), done: true };
-    let stamp = state.desk.stamp();
-    let along = state.desk.curve_stamp().unwrap();
+    let stamp = state.mixer_state.stamp();
+    let along = state.mixer_state.curve_stamp().unwrap();
     let want = clean.split_inclusive(' ').map(|word| (word.into(), 0.9)).collect();
     let figures = Some(Figures { loss: 0.24, base_loss: 2.08, divergence: 1.31 });
     let preview = Preview {
@@ -235,10 +235,10 @@ fn training() -> State {
 fn saving_asks_before_it_drops_an_adapter_that_the_user_did_not_remove() {
     let saves = |effects: Vec<Effect>| effects.iter().any(|effect| matches!(effect, Effect::SaveMix(_)));
     let mut state = training();
-    state.history.saved = Some(state.desk.mix.clone());
+    state.history.saved = Some(state.mixer_state.mix.clone());
     press(&mut state, "2");
-    state.history.undo.push(state.desk.mix.clone());
-    state.desk.mix.adapters.shift_remove("formal");
+    state.history.undo.push(state.mixer_state.mix.clone());
+    state.mixer_state.mix.adapters.shift_remove("formal");
     assert!(saves(press(&mut state, "w")));
     state.history.undo.clear();
     assert!(!saves(press(&mut state, "w")) && screen(&state, (80, 24)).contains("The saved mix has formal"));
@@ -249,11 +249,11 @@ fn saving_asks_before_it_drops_an_adapter_that_the_user_did_not_remove() {
 fn muting_an_adapter_outdates_its_curve_and_moving_it_does_not() {
     let mut state = training();
     press(&mut state, "2");
-    let stamp = state.desk.curve_stamp();
+    let stamp = state.mixer_state.curve_stamp();
     press(&mut state, "H");
-    assert_eq!(state.desk.curve_stamp(), stamp);
+    assert_eq!(state.mixer_state.curve_stamp(), stamp);
     press(&mut state, "m");
-    assert_ne!(state.desk.curve_stamp(), stamp);
+    assert_ne!(state.mixer_state.curve_stamp(), stamp);
 }
 
 #[test]
@@ -304,19 +304,19 @@ fn slider_keys_move_the_handle_at_once_and_tell_the_worker() {
     ] {
         let effects = press(&mut state, keys);
         assert_eq!(
-            (state.desk.mix.value(&slider), effects.last()),
-            (expected, Some(&Effect::Send(Command::Desk(state.desk.clone())))),
+            (state.mixer_state.mix.value(&slider), effects.last()),
+            (expected, Some(&Effect::Send(Command::MixerState(state.mixer_state.clone())))),
             "{keys}"
         );
     }
     press(&mut state, "=nan\n");
     assert!(screen(&state, (80, 24)).contains("must be a finite number"));
     press(&mut state, "\x1bf0f");
-    assert_eq!(state.desk.mix.settings(), ["tidy=-7.5", "tidy:*.v_proj=0.5", "formal=0"]);
+    assert_eq!(state.mixer_state.mix.settings(), ["tidy=-7.5", "tidy:*.v_proj=0.5", "formal=0"]);
     press(&mut state, "Gs");
-    assert_eq!(state.desk.mix.settings(), ["tidy=0", "tidy:*.v_proj=0.5", "formal=1"]);
+    assert_eq!(state.mixer_state.mix.settings(), ["tidy=0", "tidy:*.v_proj=0.5", "formal=1"]);
     press(&mut state, "sgj\nj\njH");
-    assert_eq!(state.desk.mix.adapters[0].scales["model.layers.0.self_attn.q_proj"], 0.75);
+    assert_eq!(state.mixer_state.mix.adapters[0].scales["model.layers.0.self_attn.q_proj"], 0.75);
 }
 
 #[test]
@@ -341,7 +341,7 @@ fn the_mouse_drags_a_slider() {
             &mut state,
             Message::Input(Input::Mouse(MouseEvent { kind, column, row: track.y, modifiers: KeyModifiers::NONE })),
         );
-        assert_eq!(state.desk.mix.adapters[0].scale, expected);
+        assert_eq!(state.mixer_state.mix.adapters[0].scale, expected);
     }
 }
 

@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use crate::{
     config::Source,
-    error::{Result, bad, refuse},
+    error::{Result, bail, input_error},
     files::resolve,
     text::{list, quote},
 };
@@ -142,12 +142,12 @@ impl Theme {
             let path = resolve(files.last().and_then(|file| file.parent()).unwrap_or(".".as_ref()), &name);
             let source = match SHIPPED.iter().find(|(shipped, _)| *shipped == name) {
                 _ if chain.len() > DEEPEST_INHERITANCE => {
-                    refuse!("themes inherit from each other in a circle, through {}", quote(&name))
+                    bail!("themes inherit from each other in a circle, through {}", quote(&name))
                 }
                 Some((_, text)) => Source { path: name.clone().into(), text: text.to_string() },
                 None if path.exists() => Source::read(files.push_mut(path))?,
                 None => {
-                    return Err(bad!(
+                    return Err(input_error!(
                         "{} is no file, and the themes are {}",
                         quote(&name),
                         list(SHIPPED.map(|(name, _)| name))

@@ -18,7 +18,7 @@ use candle_core::{
 use super::Unplaced;
 use crate::{
     adapter::{Adapter, Host, HostModule, Kind, Native, Part},
-    error::{Error, FileResult, Result, bad, refuse},
+    error::{Error, FileResult, Result, bail, input_error},
     graph::Parameter,
     nn::Factors,
     text::quote,
@@ -52,7 +52,7 @@ fn names(module: &HostModule) -> Option<[String; 2]> {
 }
 
 fn architecture(host: &Host) -> Result<(&'static str, usize)> {
-    host.gguf.ok_or_else(|| bad!("llama.cpp has no architecture for a model built from graph.yaml"))
+    host.gguf.ok_or_else(|| input_error!("llama.cpp has no architecture for a model built from graph.yaml"))
 }
 
 /// llama.cpp's `llama` turns neighbouring elements of a head together, where transformers turns its two halves. So
@@ -67,26 +67,27 @@ fn reorder(b: Tensor, module: &HostModule, (architecture, size): (&str, usize), 
 }
 
 pub(super) fn read(path: &Path, host: &Host, device: &Device) -> Result<Adapter> {
-    let damaged =
-        |error: candle_core::Error| bad!("it is truncated, or is not a GGUF file ({})", Error::from(error).headline());
+    let damaged = |error: candle_core::Error| {
+        input_error!("it is truncated, or is not a GGUF file ({})", Error::from(error).headline())
+    };
     let mut reader = BufReader::new(File::open(path).reading(path)?);
     let content = Content::read(&mut reader).map_err(damaged)?;
     let layout = architecture(host)?;
     let text = |key| content.metadata.get(key).and_then(|value| value.to_string().ok());
     for (key, wanted) in [("general.type", "adapter"), ("adapter.type", "lora"), ("general.architecture", layout.0)] {
         if text(key).is_none_or(|found| found != wanted) {
-            refuse!(
+            bail!(
                 "its `{key}` is {}, and this model needs `{wanted}`",
                 text(key).map_or("missing".into(), |found| quote(found))
             );
         }
     }
     if content.metadata.contains_key("adapter.alora.invocation_tokens") {
-        refuse!("it sets `adapter.alora.invocation_tokens`, which is not implemented");
+        bail!("it sets `adapter.alora.invocation_tokens`, which is not implemented");
     }
     let alpha = content.metadata.get("adapter.lora.alpha").map_or(Ok(0.0), Value::to_f32).map_err(damaged)?;
     if !alpha.is_finite() {
-        refuse!("its `adapter.lora.alpha` is {alpha}");
+        bail!("its `adapter.lora.alpha` is {alpha}");
     }
     let read =
         |name: &String| Ok((name.clone(), content.tensor(&mut reader, name, &Device::Cpu)?.dequantize(&Device::Cpu)?));
@@ -125,7 +126,7 @@ pub fn write(path: &Path, host: &Host, pairs: &[(&HostModule, [Tensor; 2])], dty
     let layout = architecture(host)?;
     let mut tensors = Vec::new();
     for (module, [a, b]) in pairs {
-        let names = names(module).ok_or_else(|| bad!("llama.cpp has no name for {}", quote(&module.path)))?;
+        let names = names(module).ok_or_else(|| input_error!("llama.cpp has no name for {}", quote(&module.path)))?;
         for (name, values) in names.into_iter().zip([a.clone(), reorder(b.clone(), module, layout, true)?]) {
             tensors.push((name, QTensor::quantize(&values, format)?));
         }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use super::{Unplaced, typed};
 use crate::{
     adapter::{Adapter, Host, Kind, Native, Part},
-    error::{Result, refuse},
+    error::{Result, bail},
     graph::Parameter,
     nn::Factors,
     text::quote,
@@ -28,7 +28,7 @@ struct Settings {
 pub(super) fn read(settings: serde_json::Value, host: &Host, file: &mut Unplaced) -> Result<Adapter> {
     let Config { fine_tune_type, lora_parameters: Settings { rank, scale } } = typed(settings)?;
     if let Some(other) = fine_tune_type.filter(|method| method != "lora") {
-        refuse!(
+        bail!(
             "its `fine_tune_type` is {}, which is not implemented; fuse it with mlx-lm, and use that as the base",
             quote(&other)
         );

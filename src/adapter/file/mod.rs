@@ -18,11 +18,11 @@ pub use run::{ADAPTER, RECORD, STATE, TrainedOn, checkpoint, checkpoints, in_run
 
 use super::{Adapter, Host};
 use crate::{
-    error::{Result, bad, refuse},
+    error::{Result, bail, input_error},
     files::{Progress, Repo, TensorFile, file_name, read_json},
     graph::Parameter,
     ops::all_finite,
-    text::{list, near, plural, quote},
+    text::{display_path, list, plural, quote},
 };
 
 pub const CONFIG: &str = "adapter_config.json";
@@ -46,7 +46,7 @@ impl Files {
                 }
                 Some("bin" | "pt" | "pth" | "ckpt" | "pkl") => Err(pickle(path)),
                 _ if file_name(path) == CONFIG => Self::find(&path.with_file_name("").to_string_lossy(), progress),
-                _ => refuse!("{} is no adapter: give its folder, or a .safetensors or .gguf file", near(path)),
+                _ => bail!("{} is no adapter: give its folder, or a .safetensors or .gguf file", display_path(path)),
             };
         }
         let repo = Repo::open(name)?;
@@ -58,7 +58,7 @@ impl Files {
         }
         Err(repo
             .find("adapter_model.bin", progress)?
-            .map_or_else(|| bad!("{} has no {WEIGHTS}", near(path)), |file| pickle(&file)))
+            .map_or_else(|| input_error!("{} has no {WEIGHTS}", display_path(path)), |file| pickle(&file)))
     }
 
     /// The model that the adapter says it was made for.
@@ -79,7 +79,9 @@ impl Files {
     /// With `trained`, its parameters take gradients.
     pub fn load(&self, host: &Host, device: &Device, trained: bool) -> Result<Adapter> {
         let (path, tensors, settings) = match self {
-            Self::Gguf(path) => return gguf::read(path, host, device).map_err(|error| error.within(near(path))),
+            Self::Gguf(path) => {
+                return gguf::read(path, host, device).map_err(|error| error.within(display_path(path)));
+            }
             Self::Safetensors { config, weights } => {
                 (weights, TensorFile::open(weights)?, read_json::<serde_json::Value>(config)?)
             }
@@ -95,19 +97,19 @@ impl Files {
         let adapter = reader(settings, host, &mut unplaced).and_then(|adapter| unplaced.finish(adapter));
         Ok(Adapter {
             base_model: self.base_model(),
-            ..adapter.map_err(|error| error.within(near(&path.with_file_name(""))))?
+            ..adapter.map_err(|error| error.within(display_path(&path.with_file_name(""))))?
         })
     }
 }
 
 fn pickle(path: &Path) -> crate::Error {
-    bad!("{} is a pickle, which can run code when it is opened", near(path))
+    input_error!("{} is a pickle, which can run code when it is opened", display_path(path))
         .note("If you trust it, load it in PEFT and save it with `save_pretrained(folder, safe_serialization=True)`.")
 }
 
 fn typed<T: serde::de::DeserializeOwned>(settings: serde_json::Value) -> Result<T> {
     serde_path_to_error::deserialize(settings)
-        .map_err(|error| bad!("{CONFIG}: {}", crate::text::clip(&error.to_string(), 300)))
+        .map_err(|error| input_error!("{CONFIG}: {}", crate::text::clip(&error.to_string(), 300)))
 }
 
 /// A file's tensors that have not found their place yet.
@@ -125,10 +127,10 @@ impl Unplaced<'_> {
     /// The tensor in f32 on the device, if it has this shape and is finite.
     fn take(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let Some(tensor) = self.tensors.swap_remove(name) else {
-            refuse!("it has no tensor {}: it is incomplete, or was made for another model", quote(name));
+            bail!("it has no tensor {}: it is incomplete, or was made for another model", quote(name));
         };
         if tensor.dims() != shape || shape.contains(&0) {
-            refuse!(
+            bail!(
                 "{} has the shape {:?}, and this model needs {shape:?}: it was made for another model",
                 quote(name),
                 tensor.dims()
@@ -136,7 +138,7 @@ impl Unplaced<'_> {
         }
         let tensor = tensor.to_dtype(DType::F32)?;
         if !all_finite(&tensor)? {
-            refuse!("{} holds NaN or infinite values", quote(name));
+            bail!("{} holds NaN or infinite values", quote(name));
         }
         Ok(tensor.to_device(self.device)?)
     }
@@ -149,14 +151,14 @@ impl Unplaced<'_> {
         if !self.tensors.is_empty() {
             let mut names: Vec<_> = self.tensors.keys().collect();
             names.sort();
-            refuse!(
+            bail!(
                 "{} found no place in this model, such as {}; was it made for another?",
                 plural(names.len(), "tensor"),
                 list(names.iter().take(2))
             );
         }
         if adapter.parts.is_empty() {
-            refuse!("it adapts no module of this model");
+            bail!("it adapts no module of this model");
         }
         Ok(adapter.sorted())
     }

@@ -11,7 +11,7 @@ use crate::{
         delta::{Bias, Dora, Hadamard, Ia3, Kronecker},
     },
     config,
-    error::{Result, refuse},
+    error::{Result, bail},
     files::{write_json, write_tensors},
     graph::Parameter,
     nn::{Delta, Factors},
@@ -69,12 +69,12 @@ fn drop_copies(host: &Host, file: &mut Unplaced) -> Result<()> {
     for (path, weight) in &host.ends {
         let name = |end: &str| format!("base_model.model.{path}.{end}");
         if file.shape(&name("lora_embedding_A")).is_some() {
-            refuse!("it adapts the embedding {}, which is not implemented; {MERGE_IT}", quote(path));
+            bail!("it adapts the embedding {}, which is not implemented; {MERGE_IT}", quote(path));
         }
         for copy in ["weight", "base_layer.weight"].into_iter().filter_map(|end| file.tensors.swap_remove(&name(end))) {
             // Without the weights only the registry is shown, and the adapter is loaded again with them.
             if copy.dims() != weight.shape() || weight.is_bound() && !is_copy(&copy, &weight.tensor()?)? {
-                refuse!("it has a {} of its own, which is not implemented; {MERGE_IT}", quote(path));
+                bail!("it has a {} of its own, which is not implemented; {MERGE_IT}", quote(path));
             }
         }
     }
@@ -177,7 +177,7 @@ fn kronecker(module: &HostModule, rank: usize, file: &mut Unplaced) -> Result<Kr
                 file.take(&tall, &[rows, rank])?.matmul(&file.take(&wide, &[rank, columns])?)?
             }
             (Some(&[rows, columns]), ..) => file.take(&whole, &[rows, columns])?,
-            _ => refuse!("it has no matrix {}: it is incomplete, or was made for another model", quote(&whole)),
+            _ => bail!("it has no matrix {}: it is incomplete, or was made for another model", quote(&whole)),
         };
         Parameter::holding(whole, &values, false)
     };
@@ -185,7 +185,7 @@ fn kronecker(module: &HostModule, rank: usize, file: &mut Unplaced) -> Result<Kr
     let inner = factor("lokr_w2")?;
     let widths = (outer.shape()[1] * inner.shape()[1], outer.shape()[0] * inner.shape()[0]);
     if widths != module.widths() {
-        refuse!(
+        bail!(
             "its factors for {} make a layer of {widths:?}, not {:?}: it was made for another model",
             module.path,
             module.widths()

@@ -8,7 +8,7 @@ use super::peft::MERGE_IT;
 use crate::{
     adapter::{Host, HostModule, host::pattern_of},
     config::{Bias, Lora, TargetModules},
-    error::{Result, refuse},
+    error::{Result, bail},
     text::quote,
 };
 
@@ -153,10 +153,10 @@ impl PeftConfig {
             other => !other.is_null() && other != false,
         };
         if let Some(option) = REFUSED.iter().find(|option| settings.get(option).is_some_and(is_set)) {
-            refuse!("it sets `{option}`, which is not implemented; {MERGE_IT}");
+            bail!("it sets `{option}`, which is not implemented; {MERGE_IT}");
         }
         if let Some(init) = settings["init_lora_weights"].as_str().filter(|init| !HARMLESS_INITS.contains(init)) {
-            refuse!(
+            bail!(
                 "its `init_lora_weights` is {}, which changes the base model; convert it to a plain LoRA with PEFT",
                 quote(init)
             );
@@ -164,7 +164,7 @@ impl PeftConfig {
         if let Some(other) =
             settings["peft_type"].as_str().filter(|name| !["LORA", "LOHA", "LOKR", "IA3"].contains(name))
         {
-            refuse!("its `peft_type` is {}, which is not implemented; there are LORA, LOHA, LOKR, IA3", quote(other));
+            bail!("its `peft_type` is {}, which is not implemented; there are LORA, LOHA, LOKR, IA3", quote(other));
         }
         super::typed(settings)
     }

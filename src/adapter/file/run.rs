@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    error::{Result, bad},
+    error::{Result, input_error},
     files::{entries, file_name, read_json},
     graph::{Fingerprint, Graph},
-    text::near,
+    text::display_path,
 };
 
 pub const RECORD: &str = "run.json";
@@ -38,7 +38,10 @@ pub fn in_run(path: &str) -> Result<String> {
     }
     let found =
         Some(run.join(ADAPTER)).filter(|best| best.exists()).or(checkpoints(run)?.pop().map(|(_, newest)| newest));
-    Ok(found.ok_or_else(|| bad!("the run {} has no checkpoint yet", near(run)))?.to_string_lossy().into())
+    Ok(found
+        .ok_or_else(|| input_error!("the run {} has no checkpoint yet", display_path(run)))?
+        .to_string_lossy()
+        .into())
 }
 
 /// The part of a checkpoint's state.json that says which graph it was trained on.

@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::{
     config::{Experiment, Setting, flatten},
     data::fingerprint,
-    error::{Result, refuse},
+    error::{Result, bail},
     random::short_hash,
     text::quote,
 };
@@ -72,15 +72,15 @@ impl Grid {
 fn combinations(axes: &[String]) -> Result<Vec<Vec<Setting>>> {
     let mut all: Vec<Vec<Setting>> = vec![Vec::new()];
     for axis in axes {
-        let Some((key, listed)) = axis.split_once('=') else { refuse!("--grid: {} is not KEY=A,B", quote(axis)) };
+        let Some((key, listed)) = axis.split_once('=') else { bail!("--grid: {} is not KEY=A,B", quote(axis)) };
         let settings = values(listed).into_iter().map(|value| format!("{key}={value}").parse());
         let settings = settings.collect::<Result<Vec<Setting>>>()?;
         if all.len() * settings.len() > MOST_POINTS {
-            refuse!("the grid has more than {MOST_POINTS} points");
+            bail!("the grid has more than {MOST_POINTS} points");
         }
         let repeats_value = settings.iter().map(ToString::to_string).collect::<HashSet<_>>().len() < settings.len();
         if repeats_value || all[0].iter().any(|earlier| earlier.covers(key)) {
-            refuse!("--grid: {} repeats a key or a value", quote(axis));
+            bail!("--grid: {} repeats a key or a value", quote(axis));
         }
         let with_each = |start: &Vec<Setting>| {
             settings.iter().map(|last| [start, std::slice::from_ref(last)].concat()).collect::<Vec<_>>()

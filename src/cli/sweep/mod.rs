@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{Exit, Output, runs, subject::Config};
 use crate::{
     error::{Error, Result},
-    text::{near, plural},
+    text::{display_path, plural},
     train::folder::{Record, Status},
 };
 
@@ -48,7 +48,7 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     output.note(format_args!(
         "{} in {}, {} finished already",
         plural(points.len(), "point"),
-        near(&folder),
+        display_path(&folder),
         points.len() - waiting.len()
     ));
     if args.slurm && !waiting.is_empty() {
@@ -68,5 +68,5 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     text.extend(failed.iter().map(|(label, why)| format!("{label} failed: {why}\n")));
     let failures: Vec<_> = failed.iter().map(|(point, error)| json!({"point": point, "error": error})).collect();
     output.result(&json!({"runs": value, "failed": failures}), text)?;
-    Ok(signal.map_or(if failed.is_empty() { Exit::Done } else { Exit::Unwell }, Exit::Signal))
+    Ok(signal.map_or(if failed.is_empty() { Exit::Done } else { Exit::CheckFailed }, Exit::Signal))
 }

@@ -12,7 +12,7 @@ use super::grid::Point;
 use crate::{
     cli::Output,
     error::{Error, FileResult, Result},
-    text::{near, plural, shell_word},
+    text::{display_path, plural, shell_word},
 };
 
 pub fn command_line(point: &Point) -> Result<String> {
@@ -65,7 +65,7 @@ pub fn submit(points: &[&Point], folder: &Path, options: &[String], dry_run: boo
     let text = format!(
         "submitted {} as job {job}\nTo see them: loradeck runs {}",
         plural(points.len(), "point"),
-        shell_word(&near(folder))
+        shell_word(&display_path(folder))
     );
     output.result(&json!({"job_id": job, "folder": folder, "points": points.len()}), text)
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, value::RawValue};
 use super::{LARGEST_ROW, Visit, at_line, lines, too_large};
 use crate::{
     data::row::{Record, SAID},
-    error::{Error, FileResult, Result, bad, refuse},
+    error::{Error, FileResult, Result, bail, input_error},
     text::quote,
 };
 
@@ -48,14 +48,14 @@ fn object(text: &str, read: impl Fn(&str, &str) -> Result<Value>) -> Result<Reco
     let fields = parser.deserialize_map(Fields).and_then(|fields| parser.end().map(|()| fields));
     let fields = fields.map_err(|error| match text.trim() {
         "{" => syntax(&error).note("Write one object on each line, or all of them in one array."),
-        _ if error.is_data() => bad!("a row must be an object, such as {{\"prompt\": …, \"completion\": …}}"),
+        _ if error.is_data() => input_error!("a row must be an object, such as {{\"prompt\": …, \"completion\": …}}"),
         // Passing over a value, the parser has no word for a trailing comma.
         _ => syntax(&serde_json::from_str::<Value>(text).err().unwrap_or(error)),
     })?;
     let mut record = Record::new();
     for (name, written) in fields {
         if record.contains_key(&name) {
-            refuse!("{} is in one object twice", quote(&name));
+            bail!("{} is in one object twice", quote(&name));
         }
         let value = read(&name, written.get())?;
         record.insert(name, value);
@@ -69,7 +69,7 @@ fn cell(name: &str, written: &str) -> Result<Value> {
 }
 
 fn parse<'a, T: Deserialize<'a>>(name: &str, written: &'a str) -> Result<T> {
-    serde_json::from_str(written).map_err(|error| bad!("{} is not JSON: {}", quote(name), cause(&error)))
+    serde_json::from_str(written).map_err(|error| input_error!("{} is not JSON: {}", quote(name), cause(&error)))
 }
 
 /// Reads an object's fields as they were written, repeated names too.
@@ -92,7 +92,7 @@ fn cause(error: &serde_json::Error) -> String {
 }
 
 fn syntax(error: &serde_json::Error) -> Error {
-    bad!("this is not JSON: {} at column {}", cause(error), error.column())
+    input_error!("this is not JSON: {} at column {}", cause(error), error.column())
 }
 
 /// Where the parser is. It reads a byte at a time, so this is exact.
@@ -144,9 +144,9 @@ fn array(path: &Path, text: &mut dyn BufRead, visit: Visit) -> Result<()> {
     let mut parser = serde_json::Deserializer::from_reader(Tracked(text, &position));
     parser.deserialize_seq(Elements(visit, &position)).and_then(|()| parser.end()).map_err(|error| {
         match error.is_io() {
-            true => at_line(bad!("{}", io::Error::from(error)), path, position.start.get().unwrap_or(1), ""),
+            true => at_line(input_error!("{}", io::Error::from(error)), path, position.start.get().unwrap_or(1), ""),
             false if matches!(&position.tail.get(), b",}" | b",]") => {
-                at_line(bad!("this is not JSON: trailing comma"), path, error.line(), "")
+                at_line(input_error!("this is not JSON: trailing comma"), path, error.line(), "")
             }
             false => at_line(syntax(&error), path, error.line(), ""),
         }

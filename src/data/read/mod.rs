@@ -17,8 +17,8 @@ use serde_json::Value;
 use super::row::{Content, Record, Row};
 use crate::{
     config::{BadRows, Columns, TrainConfig},
-    error::{Error, FileResult, Result, bad, refuse},
-    text::{clip, list, near, one_line},
+    error::{Error, FileResult, Result, bail, input_error},
+    text::{clip, display_path, list, one_line},
 };
 
 /// Rows between two reports of progress.
@@ -90,7 +90,9 @@ impl Reader {
                 };
                 hand_over(line, text.map(row), "")
             }),
-            None => refuse!("{} is of no kind that can be read; the endings are {}", near(path), list(Self::ENDINGS)),
+            None => {
+                bail!("{} is of no kind that can be read; the endings are {}", display_path(path), list(Self::ENDINGS))
+            }
         };
         verdict.unwrap_or(outcome)
     }
@@ -98,18 +100,18 @@ impl Reader {
 
 /// Puts the file and line before an error, and the line's text after it.
 pub fn at_line(error: Error, path: &Path, line: usize, text: &str) -> Error {
-    let error = error.within(format_args!("{}:{line}", near(path)));
+    let error = error.in_file(path, Some(line));
     if text.is_empty() { error } else { error.note(format_args!("{line} | {}", one_line(&clip(text.trim_end(), 160)))) }
 }
 
 fn too_large() -> Error {
-    bad!("the row is larger than the limit of {} MiB", LARGEST_ROW >> 20)
+    input_error!("the row is larger than the limit of {} MiB", LARGEST_ROW >> 20)
 }
 
 fn utf8(bytes: &[u8]) -> Result<&str> {
     // UTF-16 with no byte-order mark would pass for UTF-8 with a NUL after each letter.
     let text = std::str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    text.ok_or_else(|| bad!("this is not UTF-8 text; save the file as UTF-8"))
+    text.ok_or_else(|| input_error!("this is not UTF-8 text; save the file as UTF-8"))
 }
 
 /// Each line that is not blank, with its number. A line ends in LF, CRLF or CR.

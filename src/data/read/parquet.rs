@@ -11,17 +11,20 @@ use serde_json::{Value, json};
 use super::{Visit, put};
 use crate::{
     data::row::Record,
-    error::{FileResult, Result, bad, contain},
-    text::near,
+    error::{FileResult, Result, contain, input_error},
+    text::display_path,
 };
 
 /// Keeps `share` at the share of the rows that has been read.
 pub fn read(path: &Path, share: &Cell<f64>, visit: Visit) -> Result<()> {
     let damaged = |cause: &dyn Display| match cause.to_string() {
         cause if cause.contains("Disabled feature") => {
-            bad!("{} is compressed with Brotli; save it with Snappy, gzip, LZ4 or Zstandard", near(path))
+            input_error!(
+                "{} is compressed with Brotli; save it with Snappy, gzip, LZ4 or Zstandard",
+                display_path(path)
+            )
         }
-        cause => bad!("{} is damaged, or is not a Parquet file: {cause}", near(path)),
+        cause => input_error!("{} is damaged, or is not a Parquet file: {cause}", display_path(path)),
     };
     let file = SerializedFileReader::new(File::open(path).reading(path)?).map_err(|error| damaged(&error))?;
     let total = file.metadata().file_metadata().num_rows().max(1) as f64;

@@ -14,8 +14,8 @@ use super::{Counted, LARGEST_ROW, Visit, at_line, put, too_large, utf8};
 use crate::{
     config::Columns,
     data::row::{Record, Shape, same_name},
-    error::{FileResult, Result, refuse},
-    text::{near, quote},
+    error::{FileResult, Result, bail},
+    text::{display_path, quote},
 };
 
 /// How far down the header may be, below titles and notes, and how much is read to find it.
@@ -68,7 +68,7 @@ fn header(path: &Path, start: &[u8], columns: Option<&Columns>) -> Result<Header
     }
     match candidates.iter().find(|(header, ..)| header.named().len() > 1).or(candidates.first()) {
         Some((likeliest, line, _)) => Err(at_line(Shape::none_fits(&likeliest.named(), columns), path, *line, "")),
-        None => refuse!("{} is empty", near(path)),
+        None => bail!("{} is empty", display_path(path)),
     }
 }
 
@@ -145,7 +145,7 @@ impl Header {
 
     fn record(&self, cells: &ByteRecord, raw: &str) -> Result<Record> {
         if !is_as_written(cells, raw) {
-            refuse!(
+            bail!(
                 "a quote opens a value and does not close it; put the whole value in quotes, and double those inside it"
             );
         }
@@ -153,13 +153,13 @@ impl Header {
         let width = self.names.iter().rposition(|name| !name.trim().is_empty()).map_or(0, |last| last + 1);
         if cells.iter().skip(width).any(|cell| !cell.trim().is_empty()) {
             let delimiter = quote(&char::from(self.delimiter).to_string().replace('\t', "tab"));
-            refuse!(
+            bail!(
                 "the row has {} values and the header {width}; a value with a {delimiter} in it needs quotes",
                 cells.len()
             );
         }
         if self.names.iter().zip(&cells).all(|(name, cell)| same_name(name, cell)) {
-            refuse!("the row repeats the header");
+            bail!("the row repeats the header");
         }
         let spaced = self.names.iter().any(|name| name.trim() != name);
         let mut record = Record::new();

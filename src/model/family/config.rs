@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::{
-    error::{Error, Result, bad, refuse},
+    error::{Error, Result, bail, input_error},
     nn::{Activation, Rope},
     text::{clip, quote},
 };
@@ -94,8 +94,8 @@ struct RopeConfig {
 pub fn size(name: &str, size: Option<usize>) -> Result<usize> {
     match size {
         Some(size @ 1..=LARGEST_SIZE) => Ok(size),
-        Some(size) => refuse!("{name} is {size}, and must be from 1 to {LARGEST_SIZE}"),
-        None => refuse!("{name} is missing"),
+        Some(size) => bail!("{name} is {size}, and must be from 1 to {LARGEST_SIZE}"),
+        None => bail!("{name} is missing"),
     }
 }
 
@@ -104,7 +104,7 @@ impl Config {
         if let Some((key, _)) =
             FIXED.iter().find(|(key, fixed)| given.get(*key).is_some_and(|value| !value.is_null() && value != fixed))
         {
-            refuse!("`{key}` is {}, which is not implemented", clip(&given[*key].to_string(), 60));
+            bail!("`{key}` is {}, which is not implemented", clip(&given[*key].to_string(), 60));
         }
         for (synonym, key) in SYNONYMS {
             let value = given.remove(synonym).filter(|value| !value.is_null());
@@ -113,21 +113,21 @@ impl Config {
         let mut all: Map<_, _> = serde_json::from_str(defaults).map_err(Error::failure)?;
         all.extend(given);
         let config: Self = serde_path_to_error::deserialize(Value::from(all))
-            .map_err(|error| bad!("{}", clip(&error.to_string(), 300)))?;
+            .map_err(|error| input_error!("{}", clip(&error.to_string(), 300)))?;
         size("`vocab_size`", Some(config.vocab_size))?;
         size("`hidden_size`", Some(config.hidden_size))?;
         size("`num_attention_heads`", Some(config.num_attention_heads))?;
         size("`head_dim`", Some(config.head_size()))?;
         if config.num_hidden_layers > MOST_LAYERS {
-            refuse!("`num_hidden_layers` is {}, and the most is {MOST_LAYERS}", config.num_hidden_layers);
+            bail!("`num_hidden_layers` is {}, and the most is {MOST_LAYERS}", config.num_hidden_layers);
         }
         if let (Some(new), Some(old)) = (&config.rope_parameters, &config.rope_scaling)
             && new.full_attention.as_deref().unwrap_or(new).factor != old.factor
         {
-            refuse!("its `rope_parameters` and `rope_scaling` disagree: put the scaling into `rope_parameters` alone");
+            bail!("its `rope_parameters` and `rope_scaling` disagree: put the scaling into `rope_parameters` alone");
         }
         if config.layer_types.as_ref().is_some_and(|types| types.len() != config.num_hidden_layers) {
-            refuse!("`layer_types` does not have one entry for each layer");
+            bail!("`layer_types` does not have one entry for each layer");
         }
         Ok(config)
     }
@@ -146,7 +146,7 @@ impl Config {
             "gelu" => Activation::Gelu,
             "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Activation::GeluTanh,
             "relu" => Activation::Relu,
-            other => refuse!("the activation {} is not implemented", quote(other)),
+            other => bail!("the activation {} is not implemented", quote(other)),
         })
     }
 
@@ -166,10 +166,10 @@ impl Config {
             None => given,
         };
         if let Some(share) = rope.partial_rotary_factor.or(self.partial_rotary_factor).filter(|&share| share != 1.0) {
-            refuse!("`partial_rotary_factor` is {share}, which is not implemented");
+            bail!("`partial_rotary_factor` is {share}, which is not implemented");
         }
         let need = |name: &str, value: Option<f32>| {
-            value.filter(|&value| value > 0.0).ok_or_else(|| bad!("RoPE needs a `{name}` above 0"))
+            value.filter(|&value| value > 0.0).ok_or_else(|| input_error!("RoPE needs a `{name}` above 0"))
         };
         let plain = Rope::new(need("rope_theta", rope.rope_theta.or(local).or(self.rope_theta))?, self.head_size());
         Ok(match rope.rope_type.or(rope.r#type).as_deref() {
@@ -182,7 +182,7 @@ impl Config {
                 plain.llama3(need("factor", rope.factor)?, turns, original)
             }
             Some(other) => {
-                refuse!("the RoPE scaling {} is not implemented; there are default, linear, llama3", quote(other))
+                bail!("the RoPE scaling {} is not implemented; there are default, linear, llama3", quote(other))
             }
         })
     }

@@ -16,7 +16,7 @@ pub use config::size;
 use serde_json::{Map, Value};
 
 use crate::{
-    error::{Result, bad, refuse},
+    error::{Result, bail, input_error},
     graph::Graph,
     text::{list, quote},
 };
@@ -48,9 +48,10 @@ pub struct Built {
 
 /// The graph that a config.json describes.
 pub fn build(given: Map<String, Value>) -> Result<Built> {
-    let model_type = given.get("model_type").and_then(Value::as_str).ok_or_else(|| bad!("it has no `model_type`"))?;
+    let model_type =
+        given.get("model_type").and_then(Value::as_str).ok_or_else(|| input_error!("it has no `model_type`"))?;
     let Some(family) = FAMILIES.into_iter().find(|family| family.model_type == model_type) else {
-        refuse!(
+        bail!(
             "the family {} is not implemented; there are {}",
             quote(model_type),
             list(FAMILIES.map(|family| family.model_type))

@@ -16,9 +16,9 @@ pub use writer::{ensure_no_writer, request_stop, stop_is_requested};
 pub use crate::adapter::file::RECORD;
 use crate::{
     config::{Change, Experiment, TemplateChoice, changes},
-    error::{FileResult, Result, bad, refuse},
+    error::{FileResult, Result, bail, input_error},
     files::{entries, file_name, relative, resolve},
-    text::near,
+    text::display_path,
 };
 
 pub const METRICS: &str = "metrics.jsonl";
@@ -99,20 +99,20 @@ pub fn reserve(experiment: &Experiment) -> Result<PathBuf> {
             made => return made.writing(&run).map(|()| run),
         }
     }
-    refuse!("{} has no free name left", near(output))
+    bail!("{} has no free name left", display_path(output))
 }
 
 /// Refuses a folder that holds a run, or anything but what a start that failed leaves.
 pub fn ensure_unused(run: &Path) -> Result<()> {
     if run.join(RECORD).exists() {
-        return Err(bad!("{} holds a run already, and a run is never trained over", near(run))
+        return Err(input_error!("{} holds a run already, and a run is never trained over", display_path(run))
             .note("Add `--resume` to continue it."));
     }
     let started = run.join(LOCK).exists();
     let ours =
         |name: &str| name == LOG || started && ([LOCK, CONFIG, DATA].contains(&name) || name.starts_with(".partial-"));
     match run.exists().then(|| entries(run)).transpose()?.into_iter().flatten().find(|entry| !ours(&file_name(entry))) {
-        Some(other) => refuse!("{} is not empty: it holds {}", near(run), crate::text::quote(&file_name(&other))),
+        Some(other) => bail!("{} is not empty: it holds {}", display_path(run), crate::text::quote(&file_name(&other))),
         None => Ok(()),
     }
 }

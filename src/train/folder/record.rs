@@ -13,10 +13,10 @@ use serde_json::Value;
 use super::{METRICS, RECORD};
 use crate::{
     config::{Metric, show},
-    error::{Result, refuse},
+    error::{Result, bail},
     files::{file_name, read_json, write_json},
     model::kernel_check::KernelsUsed,
-    text::near,
+    text::display_path,
     train::{Job, metrics::last_step},
 };
 
@@ -139,7 +139,7 @@ impl Record {
         }
         let path = run.join(RECORD);
         if !path.exists() {
-            refuse!("{} is not a run: it has no {RECORD}", near(run));
+            bail!("{} is not a run: it has no {RECORD}", display_path(run));
         }
         let record = read_json::<Self>(&path);
         match record
@@ -147,7 +147,9 @@ impl Record {
             .map_or_else(|_| read_json::<Version>(&path).map(|version| version.format), |record| Ok(record.format))?
         {
             ..=FORMAT => record,
-            newer => refuse!("{} has format {newer}, and this loradeck reads up to {FORMAT}: upgrade it", near(run)),
+            newer => {
+                bail!("{} has format {newer}, and this loradeck reads up to {FORMAT}: upgrade it", display_path(run))
+            }
         }
     }
 

@@ -9,8 +9,8 @@ use std::{
 
 use super::{LOCK, Record, Status};
 use crate::{
-    error::{FileResult, Result, bad},
-    text::near,
+    error::{FileResult, Result, input_error},
+    text::display_path,
 };
 
 const STOP: &str = "stop";
@@ -55,7 +55,7 @@ pub fn ensure_no_writer(run: &Path) -> Result<()> {
 fn taken(run: &Path, record: Option<Record>) -> crate::Error {
     let by =
         record.and_then(|record| record.worker).map(|worker| format!(" by process {} on {}", worker.pid, worker.host));
-    bad!("{} is being trained{}, and a run has one writer", near(run), by.unwrap_or_default())
+    input_error!("{} is being trained{}, and a run has one writer", display_path(run), by.unwrap_or_default())
         .note("`loradeck attach` shows it, and `loradeck stop` ends it.")
 }
 

@@ -24,7 +24,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     files::Staged,
     infer::TextMetrics,
-    text::{list, near, shell_word},
+    text::{display_path, list, shell_word},
 };
 
 /// This many steps in a row that are not finite end a run.
@@ -115,7 +115,7 @@ impl Trainer {
     }
 
     fn advise(&self, error: Error) -> Error {
-        let resume = format!("loradeck resume {}", shell_word(&near(&self.run)));
+        let resume = format!("loradeck resume {}", shell_word(&display_path(&self.run)));
         let next = match self.record.step {
             0 => format!("No checkpoint was saved yet. To start again: {resume}"),
             step => format!("The checkpoints so far are good. To go on from step {step}: {resume}"),
@@ -287,7 +287,7 @@ impl Trainer {
         let diverged = (position.not_finite.len() >= MOST_NOT_FINITE).then(|| {
             Error::failure(format!(
                 "{MOST_NOT_FINITE} steps in a row were not finite, on lines {lines} of {}",
-                near(&data.path)
+                display_path(&data.path)
             ))
             .note(format_args!("None of them was applied. {CURE}"))
         });

@@ -6,7 +6,7 @@ use super::Trainer;
 use crate::{
     adapter::file,
     config::{Setting, Timing, changes},
-    error::{FileResult, Result, refuse},
+    error::{FileResult, Result, bail},
     files::{self, Staged, write_whole},
     model::{
         MODULES,
@@ -76,7 +76,7 @@ impl Trainer {
         if total < position.step
             && overrides.iter().any(|edit| ["max_steps", "num_epochs"].contains(&edit.key.as_str()))
         {
-            refuse!("the run has done {} steps, so it cannot end at {total}", position.step);
+            bail!("the run has done {} steps, so it cannot end at {total}", position.step);
         }
         let (edits, fixed): (Vec<_>, _) =
             overrides.iter().cloned().partition(|setting| Timing::of(&setting.key) == Timing::Live);

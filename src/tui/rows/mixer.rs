@@ -21,7 +21,7 @@ pub struct Row {
 pub fn rows(state: &State) -> Vec<Row> {
     let list = &state.lists[View::Mixer as usize];
     let mut rows = Vec::new();
-    for (index, (name, channel)) in state.desk.mix.adapters.iter().enumerate() {
+    for (index, (name, channel)) in state.mixer_state.mix.adapters.iter().enumerate() {
         let twig = Twig::branch(0, name.clone(), index == 0, list).sliding(name, None);
         let is_open = twig.is_open();
         let view = state.known.adapters.iter().find(|view| view.name == *name);
@@ -60,7 +60,7 @@ pub fn rows(state: &State) -> Vec<Row> {
 
 fn status(state: &State, channel: &Channel) -> Option<String> {
     let training = state.active_run().filter(|run| run.folder == std::path::Path::new(&channel.path));
-    match (channel.solo, state.desk.mix.is_heard(channel)) {
+    match (channel.solo, state.mixer_state.mix.is_heard(channel)) {
         (true, _) => Some("solo".into()),
         (_, false) => Some("muted".into()),
         _ => training.map(|run| format!("step {}", run.step)),

@@ -1,6 +1,6 @@
 //! What the actions and a dialog's choices do.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::PathBuf;
 
 use super::{Effect, Update};
 use crate::{
@@ -9,10 +9,10 @@ use crate::{
     engine::protocol::{Command, Launch, Phase},
     export::Format,
     files::Repo,
-    text::{near, shell_word},
+    text::{display_path, shell_word},
     train::folder::Status,
     tui::{
-        Parting,
+        ExitInfo,
         action::{Action, BINDINGS, Listing, Scope, View},
         dialog::{Deed, Dialog, Item, Purpose},
         rows,
@@ -74,7 +74,7 @@ impl Update<'_> {
             Action::Cancel => {
                 state.list_mut().filter.clear();
                 state.toast = None;
-                state.desk.typed = state.desk.typed.take().filter(|_| state.view != View::Mixer);
+                state.mixer_state.typed = state.mixer_state.typed.take().filter(|_| state.view != View::Mixer);
             }
             Action::Move(by) => state.list_mut().cursor = state.list().cursor.saturating_add_signed(by),
             Action::Fold => self.fold(None),
@@ -123,17 +123,18 @@ impl Update<'_> {
                 let mut paths =
                     numbers.map(|number| experiment.root.join("exports").join(experiment.name() + &number + ending));
                 let free = paths.find(|path| !path.exists()).unwrap_or_default();
-                self.show(Dialog::input(purpose, near(&free)));
+                self.show(Dialog::input(purpose, display_path(&free)));
             }
-            Deed::SaveMix => self.effects.push(Effect::SaveMix(self.state.desk.mix.clone())),
+            Deed::SaveMix => self.effects.push(Effect::SaveMix(self.state.mixer_state.mix.clone())),
             Deed::Theme(name) => self.effects.push(Effect::Theme(name)),
             Deed::StopByFile(run) => self.effects.push(Effect::StopByFile(run)),
             Deed::Detach => {
                 let run = self.state.active_run();
                 let how = if run.is_some_and(|run| run.phase == Phase::Paused) { "stays paused" } else { "goes on" };
                 let place = run.map_or(&self.state.experiment.root, |run| &run.folder);
-                let words = Some(format!("The run {how}. To come back: loradeck attach {}", shell_word(&near(place))));
-                self.effects.push(Effect::Quit(Parting { words, signal: None }));
+                let words =
+                    Some(format!("The run {how}. To come back: loradeck attach {}", shell_word(&display_path(place))));
+                self.effects.push(Effect::Quit(ExitInfo { words, signal: None }));
             }
             Deed::StopAndQuit if self.state.active_run().is_none() => {
                 self.send(Command::Stop);
@@ -149,20 +150,26 @@ impl Update<'_> {
 
     /// A mix that was worked on and not saved ends with the worker, so the way back to it is left in the terminal.
     pub(super) fn quit(&mut self) {
-        let State { desk, history, experiment, .. } = &*self.state;
+        let State { mixer_state, history, experiment, .. } = &*self.state;
         let subject = match experiment.file() {
-            Some(file) => vec![near(file)],
-            None => {
-                experiment.train.base_model.iter().flat_map(|model| ["--model".into(), near(model.as_ref())]).collect()
-            }
+            Some(file) => vec![display_path(file)],
+            None => experiment
+                .train
+                .base_model
+                .iter()
+                .flat_map(|model| ["--model".into(), display_path(model.as_ref())])
+                .collect(),
         };
-        let adapters =
-            desk.mix.adapters.iter().map(|(name, own)| format!("--adapter={name}={}", near(own.path.as_ref())));
-        let scales = desk.mix.settings().into_iter().map(|scale| format!("--scale={scale}"));
+        let adapters = mixer_state
+            .mix
+            .adapters
+            .iter()
+            .map(|(name, own)| format!("--adapter={name}={}", display_path(own.path.as_ref())));
+        let scales = mixer_state.mix.settings().into_iter().map(|scale| format!("--scale={scale}"));
         let command: Vec<_> = subject.into_iter().chain(adapters).chain(scales).map(|word| shell_word(&word)).collect();
-        let words = (!history.undo.is_empty() && !desk.mix.adapters.is_empty() && !self.state.is_mix_saved())
+        let words = (!history.undo.is_empty() && !mixer_state.mix.adapters.is_empty() && !self.state.is_mix_saved())
             .then(|| format!("The mix was not saved. To have it back:\n  loradeck {}", command.join(" ")));
-        self.effects.push(Effect::Quit(Parting { words, signal: None }));
+        self.effects.push(Effect::Quit(ExitInfo { words, signal: None }));
     }
 
     fn train(&mut self, action: Action) {
@@ -279,14 +286,8 @@ impl Update<'_> {
         let experiment = &self.state.experiment;
         let files =
             [experiment.watched(), own_files(experiment), vec![experiment.mix_file()], state.theme.files.clone()];
-        let broken = state.problem().and_then(|problem| {
-            let mut parts = problem.headline().split(':');
-            // The worker names a file from its own folder, so only the path's end says anything.
-            let place = Path::new(parts.next()?).components().filter(|part| matches!(part, Component::Normal(_)));
-            let place: PathBuf = place.collect();
-            let file = files.concat().into_iter().find(|file| file.ends_with(&place))?;
-            Some((file, parts.next().and_then(|line| line.parse().ok())))
-        });
+        let broken = state.problem().and_then(crate::Error::location).map(|(file, line)| (file.to_owned(), line));
+        let broken = broken.filter(|(file, _)| files.iter().flatten().any(|own| own == file));
         let selected = flatten(experiment)
             .get_index(state.list().cursor)
             .and_then(|(key, _)| Some((experiment.file_of(key)?, experiment.line_of(key))));

@@ -5,7 +5,7 @@ use crate::{
     config::{Change, Experiment, Mix, Setting, Timing, changes},
     engine::protocol::Command,
     error::Result,
-    text::{list, near, plural},
+    text::{display_path, list, plural},
     train::Plan,
     tui::{
         Theme,
@@ -81,7 +81,7 @@ impl Update<'_> {
         match saved {
             Ok(mix) => {
                 self.state.history.saved = Some(mix);
-                self.state.tell(format!("saved {}", near(&self.state.experiment.mix_file())));
+                self.state.tell(format!("saved {}", display_path(&self.state.experiment.mix_file())));
             }
             Err(error) => self.show(Dialog::error("The mix was not saved", error, Vec::new())),
         }

@@ -7,7 +7,7 @@ use tui_input::{Input, InputRequest, backend::crossterm::to_input_request};
 use super::{Effect, Update};
 use crate::{
     engine::protocol::{Command, Task},
-    error::{Result, bad},
+    error::{Result, input_error},
     export::Request,
     text::quote,
     tui::{
@@ -142,13 +142,13 @@ impl Update<'_> {
     fn submit(&mut self, purpose: &Purpose, text: &str) -> Result<()> {
         match purpose {
             Purpose::Value(slider) => {
-                let value = text.parse().map_err(|_| bad!("{} is not a number", quote(text)))?;
-                self.state.desk.mix.clone().set(slider, value)?;
+                let value = text.parse().map_err(|_| input_error!("{} is not a number", quote(text)))?;
+                self.state.mixer_state.mix.clone().set(slider, value)?;
                 self.state.history.last_move = None;
                 self.slide(slider, value);
             }
-            Purpose::Prompt => self.state.desk.typed = Some(text.to_owned()).filter(|text| !text.is_empty()),
-            Purpose::Export(_) if text.is_empty() => return Err(bad!("type a path")),
+            Purpose::Prompt => self.state.mixer_state.typed = Some(text.to_owned()).filter(|text| !text.is_empty()),
+            Purpose::Export(_) if text.is_empty() => return Err(input_error!("type a path")),
             &Purpose::Export(format) => {
                 self.send(Command::Task(Task::Export(Request {
                     format,

@@ -23,18 +23,18 @@ const MOST_UNDOS: usize = 200;
 impl Update<'_> {
     pub(super) fn remember(&mut self) {
         let history = &mut self.state.history;
-        history.undo.push(self.state.desk.mix.clone());
+        history.undo.push(self.state.mixer_state.mix.clone());
         history.undo.drain(..history.undo.len().saturating_sub(MOST_UNDOS));
         history.redo = Vec::new();
         history.last_move = None;
     }
 
     pub(super) fn change_mix(&mut self, change: impl FnOnce(&mut Mix)) {
-        let mut mix = self.state.desk.mix.clone();
+        let mut mix = self.state.mixer_state.mix.clone();
         change(&mut mix);
-        if mix != self.state.desk.mix {
+        if mix != self.state.mixer_state.mix {
             self.remember();
-            self.state.desk.mix = mix;
+            self.state.mixer_state.mix = mix;
         }
     }
 
@@ -53,12 +53,12 @@ impl Update<'_> {
             }
         };
         if continues {
-            set(&mut self.state.desk.mix)
+            set(&mut self.state.mixer_state.mix)
         } else {
             self.change_mix(set)
         }
         self.state.history.last_move = Some((slider.clone(), now));
-        if self.state.desk.mix.adapters.get(&slider.adapter).is_some_and(|channel| channel.muted) {
+        if self.state.mixer_state.mix.adapters.get(&slider.adapter).is_some_and(|channel| channel.muted) {
             self.state.toast = Some(("it is muted: m lets it be heard".into(), now));
         }
     }
@@ -70,7 +70,7 @@ impl Update<'_> {
         };
         match (slide, twig.slider) {
             (Slide::By(by), Some(slider)) => {
-                self.slide(&slider, ((self.state.desk.mix.value(&slider) + by) * 1e6).round() / 1e6 + 0.0)
+                self.slide(&slider, ((self.state.mixer_state.mix.value(&slider) + by) * 1e6).round() / 1e6 + 0.0)
             }
             (Slide::By(by), None) => self.fold(Some(by > 0.0)),
             (Slide::To(value), Some(slider)) => {
@@ -96,7 +96,7 @@ impl Update<'_> {
 
     pub(super) fn add(&mut self, path: String) {
         self.state.view = View::Mixer;
-        if let Some((name, _)) = self.state.desk.mix.adapters.iter().find(|(_, channel)| channel.path == path) {
+        if let Some((name, _)) = self.state.mixer_state.mix.adapters.iter().find(|(_, channel)| channel.path == path) {
             return self.state.tell(format!("that is in the mix already, as {name}"));
         }
         self.state.list_mut().cursor = rows::twigs(self.state).len();
@@ -105,8 +105,8 @@ impl Update<'_> {
 
     /// Asks first if the file has adapters that were never on the desk, such as one that could not be loaded.
     fn save_mix(&mut self) {
-        let State { history, desk, .. } = &*self.state;
-        let mixes = || history.undo.iter().chain(&history.redo).chain(&history.other).chain([&desk.mix]);
+        let State { history, mixer_state, .. } = &*self.state;
+        let mixes = || history.undo.iter().chain(&history.redo).chain(&history.other).chain([&mixer_state.mix]);
         let was_here = |path: &str| mixes().any(|mix| mix.adapters.values().any(|channel| channel.path == path));
         let saved = history.saved.iter().flat_map(|saved| &saved.adapters);
         let lost: Vec<_> = saved.filter(|(_, channel)| !was_here(&channel.path)).map(|(name, _)| quote(name)).collect();
@@ -130,24 +130,24 @@ impl Update<'_> {
                     (&mut history.redo, &mut history.undo)
                 };
                 let Some(mix) = from.pop() else { return state.tell("there is nothing further") };
-                to.push(std::mem::replace(&mut state.desk.mix, mix));
+                to.push(std::mem::replace(&mut state.mixer_state.mix, mix));
                 history.last_move = None;
             }
             Mixing::Flip => {
                 // B begins as what was last saved, or else as a copy of A.
-                let other = history.other.take().or(history.saved.clone()).unwrap_or(state.desk.mix.clone());
-                history.other = Some(std::mem::replace(&mut state.desk.mix, other));
+                let other = history.other.take().or(history.saved.clone()).unwrap_or(state.mixer_state.mix.clone());
+                history.other = Some(std::mem::replace(&mut state.mixer_state.mix, other));
                 history.on_b = !history.on_b;
                 history.last_move = None;
-                if history.other.as_ref() == Some(&state.desk.mix) {
+                if history.other.as_ref() == Some(&state.mixer_state.mix) {
                     state.tell("A and B are the same so far: change this one, and f flips");
                 }
             }
             Mixing::Add => self.effects.push(Effect::Offer { run: None, branch: false }),
             Mixing::Probe(by) => {
                 let count = state.known.preview.as_ref().map_or(0, |preview| preview.probes).max(1) as isize;
-                let by = if state.desk.typed.take().is_some() { 0 } else { by };
-                state.desk.probe = (state.desk.probe as isize + by).rem_euclid(count) as usize;
+                let by = if state.mixer_state.typed.take().is_some() { 0 } else { by };
+                state.mixer_state.probe = (state.mixer_state.probe as isize + by).rem_euclid(count) as usize;
             }
             Mixing::Prompt => self.show(Dialog::input(Purpose::Prompt, "")),
             Mixing::Tune { .. } | Mixing::Export if is_empty => {
@@ -165,11 +165,11 @@ impl Update<'_> {
                 ];
                 let mut heard = state.known.adapters.iter().filter(|view| {
                     state
-                        .desk
+                        .mixer_state
                         .mix
                         .adapters
                         .get(&view.name)
-                        .is_some_and(|own| state.desk.mix.is_heard(own) && own.scale != 0.0)
+                        .is_some_and(|own| state.mixer_state.mix.is_heard(own) && own.scale != 0.0)
                 });
                 let is_plain = heard.all(|view| view.is_plain);
                 let formats = formats.into_iter().filter(|(format, ..)| is_plain || *format == Format::Merged);

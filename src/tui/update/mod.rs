@@ -9,7 +9,7 @@ mod worker;
 use std::{path::PathBuf, time::Duration};
 
 use super::{
-    Parting, Theme,
+    ExitInfo, Theme,
     action::View,
     dialog::Dialog,
     follow::Found,
@@ -67,7 +67,7 @@ pub enum Effect {
     Offline,
     Suspend,
     Redraw,
-    Quit(Parting),
+    Quit(ExitInfo),
 }
 
 /// The state, with the effects asked for so far.
@@ -75,11 +75,11 @@ struct Update<'a> {
     state: &'a mut State,
     effects: Vec<Effect>,
     /// The desk as the worker has it.
-    sent: crate::engine::protocol::Desk,
+    sent: crate::engine::protocol::MixerState,
 }
 
 pub fn update(state: &mut State, message: Message, hits: &Hits) -> Vec<Effect> {
-    let mut update = Update { sent: state.desk.clone(), state, effects: Vec::new() };
+    let mut update = Update { sent: state.mixer_state.clone(), state, effects: Vec::new() };
     match message {
         Message::Input(event) => {
             // A line in the footer has been read by the time that a key is pressed.
@@ -132,17 +132,17 @@ impl Update<'_> {
         state.list_mut().cursor = state.list().cursor.min(twigs.len().saturating_sub(1));
         let wanted = state.interest().curves;
         state.curves.retain(|run, _| wanted.contains(run));
-        state.desk.focus = match state.view {
+        state.mixer_state.focus = match state.view {
             View::Mixer => Focus::Mixer,
             View::Targets => Focus::Targets,
             _ => Focus::Elsewhere,
         };
         let selected = twigs.into_iter().nth(state.list().cursor).filter(|_| state.view == View::Mixer);
-        state.desk.slider =
+        state.mixer_state.slider =
             selected.and_then(|twig| twig.slider.or(Some(crate::config::Selector::adapter(&twig.adapter?))));
-        if state.desk != self.sent && matches!(state.link, Link::Joined { .. }) {
+        if state.mixer_state != self.sent && matches!(state.link, Link::Joined { .. }) {
             state.known.desk_crossed = false;
-            self.effects.insert(0, Effect::Send(Command::Desk(state.desk.clone())));
+            self.effects.insert(0, Effect::Send(Command::MixerState(state.mixer_state.clone())));
         }
     }
 }

@@ -4,7 +4,7 @@ use super::{Effect, Update};
 use crate::{
     engine::{
         Incoming,
-        protocol::{Command, Desk, Event, Notice, Phase, RunView, Weight},
+        protocol::{Command, Event, MixerState, Notice, Phase, RunView, Severity},
     },
     error::{Error, ErrorKind},
     train::folder::Status,
@@ -25,7 +25,7 @@ impl Update<'_> {
                 self.state.link = Link::Joined { own };
                 for event in events {
                     match event {
-                        Event::Desk(desk) if insists || desk.mix.adapters.is_empty() => {}
+                        Event::MixerState(mixer_state) if insists || mixer_state.mix.adapters.is_empty() => {}
                         // What was said before we came is for the list of messages alone.
                         Event::Notices(notices) => {
                             self.state.messages.extend(notices.iter().map(|notice| notice.text.clone()));
@@ -34,7 +34,7 @@ impl Update<'_> {
                         event => self.event(event),
                     }
                 }
-                self.sent = Desk::default();
+                self.sent = MixerState::default();
             }
         }
     }
@@ -54,12 +54,13 @@ impl Update<'_> {
             Event::Loading(transfer) => known.loading = transfer,
             Event::Working(transfer) => known.working = transfer,
             Event::Ready(ready) => known.ready = ready,
-            Event::Desk(desk) if desk.author == self.state.desk.author && !known.desk_crossed => {}
+            Event::MixerState(mixer_state)
+                if mixer_state.author == self.state.mixer_state.author && !known.desk_crossed => {}
             // What is on screen and selected is each viewer's own, and is sent only when it changes here.
-            Event::Desk(Desk { mix, probe, typed, .. }) => {
+            Event::MixerState(MixerState { mix, probe, typed, .. }) => {
                 known.desk_crossed = true;
-                self.state.desk = Desk { mix, probe, typed, ..self.state.desk.clone() };
-                self.sent.clone_from(&self.state.desk);
+                self.state.mixer_state = MixerState { mix, probe, typed, ..self.state.mixer_state.clone() };
+                self.sent.clone_from(&self.state.mixer_state);
             }
             Event::Adapters(adapters) => known.adapters = adapters,
             Event::Reports(reports) => known.reports = reports,
@@ -102,18 +103,18 @@ impl Update<'_> {
 
     fn notice(&mut self, notice: Notice) {
         let (title, rest) = notice.text.split_once('\n').unwrap_or((&notice.text, ""));
-        match notice.weight {
-            Weight::Passing => self.state.tell(&notice.text),
-            Weight::Result => self.show(Dialog::ask(title, rest, Vec::new())),
+        match notice.severity {
+            Severity::Info => self.state.tell(&notice.text),
+            Severity::Result => self.show(Dialog::ask(title, rest, Vec::new())),
             // The same cause, twice in a row, is said once.
-            Weight::Error if matches!(self.state.dialogs.back(), Some(Dialog::Message(open)) if open.text == notice.text) =>
+            Severity::Error if matches!(self.state.dialogs.back(), Some(Dialog::Message(open)) if open.text == notice.text) =>
                 {}
-            Weight::Error => {
+            Severity::Error => {
                 self.state.known.launching = None;
                 self.show(Dialog::error("That did not work", &notice.text, Vec::new()));
             }
         }
-        if notice.weight != Weight::Passing {
+        if notice.severity != Severity::Info {
             self.state.messages.push(notice.text.clone());
         }
         self.state.known.last_notice = Some(notice);

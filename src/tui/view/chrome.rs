@@ -113,9 +113,10 @@ pub fn banner(p: &Painter, state: &State) -> Option<Banner> {
     let keys = |text: &str| p.prose(Role::Quiet, text, u16::MAX).concat();
     if let Some(problem) = state.problem().filter(|_| state.view != View::Config) {
         // The file's folder says nothing here, and would push the cause off the line.
-        let (place, _) = problem.headline().split_once(':').unwrap_or_default();
-        let headline =
-            &problem.headline()[place.rfind('/').filter(|_| place.ends_with(".yaml")).map_or(0, |slash| slash + 1)..];
+        let is_config = |path: &std::path::Path| path.extension().is_some_and(|extension| extension == "yaml");
+        let headline = problem.headline_with(|path| {
+            if is_config(path) { crate::files::file_name(path) } else { text::display_path(path) }
+        });
         return Some(Banner { text: p.span(Role::Error, format_args!(" ✗ {headline}")), keys: keys("press `7` ") });
     }
     let pending = state.pending();
@@ -142,7 +143,7 @@ impl Banner {
 fn is_apt(binding: &Binding, state: &State) -> bool {
     let is_running = state.active_run().is_some();
     let shown = state.shown_run().map(|run| run.phase);
-    let has_sliders = !state.desk.mix.adapters.is_empty();
+    let has_sliders = !state.mixer_state.mix.adapters.is_empty();
     match binding.action() {
         Action::Train => !is_running && state.experiment.file().is_some(),
         Action::Pause => is_running,

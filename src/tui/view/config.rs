@@ -6,7 +6,7 @@ use super::columns;
 use crate::{
     config::{Timing, default_text, description, flatten, show},
     files::file_name,
-    text::near,
+    text::display_path,
     tui::{
         state::State,
         theme::Role,
@@ -29,7 +29,7 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         p.lines(inside, lines);
     }
 
-    let title = files.file().map_or("Defaults".into(), near);
+    let title = files.file().map_or("Defaults".into(), display_path);
     let inside = p.pane(upper, &title, vec![p.span(Role::Quiet, "defaults are faint")]);
     let widths = [27, 0, 9, if inside.width >= 130 { inside.width - 90 } else { 0 }];
     for (column, heading) in columns(inside, widths).into_iter().zip(["key", "value", "an edit", "meaning"]) {
@@ -42,7 +42,7 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         };
         let shown = |value| {
             Some(show(value))
-                .map(|text| if text.starts_with('/') { near(text.as_ref()) } else { text })
+                .map(|text| if text.starts_with('/') { display_path(text.as_ref()) } else { text })
                 .unwrap_or_default()
         };
         let is_default = format!("{key}={}", default_text(key))

@@ -26,15 +26,17 @@ const LABEL: u16 = 7;
 pub fn draw(p: &mut Painter, area: Rect, state: &State) {
     let [upper, lower] = Layout::vertical([Length((area.height * 3 / 5).min(16)), Fill(1)]).areas(area);
     let preview = state.known.preview.as_ref().filter(|_| state.known.ready);
-    let current = preview.filter(|preview| preview.stamp == state.desk.stamp());
+    let current = preview.filter(|preview| preview.stamp == state.mixer_state.stamp());
     probe(p, upper, state, preview, current.is_some());
     curve(p, lower, state, current.and_then(|preview| preview.figures));
 }
 
 fn probe(p: &mut Painter, area: Rect, state: &State, preview: Option<&Preview>, is_current: bool) {
-    let title = match (&state.desk.typed, preview) {
+    let title = match (&state.mixer_state.typed, preview) {
         (Some(_), _) => "Your prompt".into(),
-        (_, Some(Preview { probes: count @ 1.., .. })) => format!("Probe {}/{count}", state.desk.probe % count + 1),
+        (_, Some(Preview { probes: count @ 1.., .. })) => {
+            format!("Probe {}/{count}", state.mixer_state.probe % count + 1)
+        }
         _ => "Probe".into(),
     };
     let keys = p
@@ -112,7 +114,7 @@ pub fn labelled(p: &mut Painter, area: Rect, parts: Vec<(&str, Vec<Span<'static>
 }
 
 fn curve(p: &mut Painter, area: Rect, state: &State, figures: Option<Figures>) {
-    let Some(own) = &state.desk.slider else {
+    let Some(own) = &state.mixer_state.slider else {
         let inside = p.pane(
             area,
             "Loss",
@@ -139,12 +141,12 @@ fn curve(p: &mut Painter, area: Rect, state: &State, figures: Option<Figures>) {
     );
     let field = crate::tui::widget::below(inside, 1);
     let curve = &state.known.curve;
-    let points = if Some(curve.stamp) == state.desk.curve_stamp() { curve.points.clone() } else { Vec::new() };
+    let points = if Some(curve.stamp) == state.mixer_state.curve_stamp() { curve.points.clone() } else { Vec::new() };
     if points.is_empty() && state.active_run().is_some() {
         return p.empty(field, "The curve fills in while the run is paused (`p`) or over.");
     }
     let here = figures
-        .map(|figures| (state.desk.mix.value(own), f64::from(figures.loss)))
+        .map(|figures| (state.mixer_state.mix.value(own), f64::from(figures.loss)))
         .filter(|(value, _)| (slider::RANGE.0..=slider::RANGE.1).contains(value));
     // Far from the trained scale the loss can be huge, and would flatten the part that matters, so that is left off.
     let inner = points

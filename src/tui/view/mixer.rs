@@ -23,7 +23,7 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
 }
 
 fn sliders(p: &mut Painter, area: Rect, state: &State) {
-    let mix = &state.desk.mix;
+    let mix = &state.mixer_state.mix;
     let history = &state.history;
     let rows = rows(state);
     let side = history.other.as_ref().map(|_| p.span(Role::Accent, if history.on_b { "mix B" } else { "mix A" }));

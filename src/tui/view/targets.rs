@@ -6,7 +6,7 @@ use super::{WIDEST, columns};
 use crate::{
     adapter::Globs,
     engine::views::{AdapterView, TargetView},
-    text::{count, figure, near, plural},
+    text::{count, display_path, figure, plural},
     tui::{
         rows::targets::{Row, rows},
         state::State,
@@ -18,7 +18,7 @@ use crate::{
 pub fn draw(p: &mut Painter, area: Rect, state: &State) {
     let [upper, lower] = Layout::vertical([Fill(1), Length(3)]).areas(area);
     let rows = rows(state);
-    let mix = &state.desk.mix;
+    let mix = &state.mixer_state.mix;
     let filter = Some(&state.list().filter).filter(|filter| !filter.is_empty());
     let inside =
         p.pane(upper, "Targets", filter.iter().map(|filter| p.span(Role::Accent, format_args!("/{filter}"))).collect());
@@ -128,7 +128,8 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         }
         targets => {
             let kinds: indexmap::IndexSet<_> = targets.iter().map(|target| target.kind.name()).collect();
-            let place = if adapter.path.is_empty() { "what t would train".into() } else { near(adapter.path.as_ref()) };
+            let place =
+                if adapter.path.is_empty() { "what t would train".into() } else { display_path(adapter.path.as_ref()) };
             let size = if twig.depth == 0 {
                 format!(" · {} parameters · {place}", count(adapter.parameters))
             } else {

@@ -173,7 +173,7 @@ fn welcome(p: &mut Painter, area: Rect, state: &State) {
         _ => p.prose(Role::Title, "Press `t` to train.", width).concat(),
     };
     lines.extend([Vec::new(), call, state.busy().map(|busy| chrome::transfer(p, busy, 20)).unwrap_or_default()]);
-    let file = state.experiment.file().map(text::near).unwrap_or_default().replace('`', "'");
+    let file = state.experiment.file().map(text::display_path).unwrap_or_default().replace('`', "'");
     lines.extend(p.prose(Role::Quiet, &format!("Then `2` opens the Mixer, where the adapter has a live slider.\nSave {file} at any time, and the run follows."), width));
     let card = below(inside, usize::from(inside.height).saturating_sub(lines.len()) / 2);
     p.lines(Rect { x: card.x + (card.width - width) / 2, width, ..card }, lines);

@@ -7,16 +7,15 @@ use std::{
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use tokenizers::Tokenizer;
 
 use crate::{
-    error::{Error, Result, bad},
+    error::{Error, Result, input_error},
     files::{self, Progress, Repo, read_json, read_text, write_json, write_whole},
-    text::near,
+    text::display_path,
 };
 
-pub struct Lexicon {
-    pub tokenizer: Tokenizer,
+pub struct Tokenizer {
+    pub inner: tokenizers::Tokenizer,
     /// Ids from this one on have no place in the model.
     pub size: usize,
     /// The chat template, and the one for rows with tools if the model has another.
@@ -45,10 +44,11 @@ struct Named {
 
 const BYTES_EOS: &str = "<|end|>";
 
-impl Lexicon {
+impl Tokenizer {
     pub fn open(repo: &Repo, size: usize, progress: Progress) -> Result<Self> {
         let path = repo.get("tokenizer.json", progress)?;
-        let mut tokenizer = Tokenizer::from_file(&path).map_err(|error| bad!("{} is damaged: {error}", near(&path)))?;
+        let mut tokenizer = tokenizers::Tokenizer::from_file(&path)
+            .map_err(|error| input_error!("{} is damaged: {error}", display_path(&path)))?;
         tokenizer.with_padding(None).with_truncation(None).map_err(Error::failure)?;
         let mut files = vec![path];
         let mut optional = |name: &str| repo.find(name, progress).inspect(|path| files.extend(path.clone()));
@@ -95,7 +95,15 @@ impl Lexicon {
                 .get_vocab_size(true)
                 .max(tokenizer.get_added_tokens_decoder().keys().max().map_or(0, |&id| id as usize + 1)),
         );
-        Ok(Self { tokenizer, size, template, tool_template: templates.remove("tool_use"), specials, stops, files })
+        Ok(Self {
+            inner: tokenizer,
+            size,
+            template,
+            tool_template: templates.remove("tool_use"),
+            specials,
+            stops,
+            files,
+        })
     }
 
     /// For a model from nothing: each byte is the token of its value, and 256 ends a text.
@@ -118,7 +126,7 @@ impl Lexicon {
         let tokenizer = whole.to_string().parse().map_err(Error::failure)?;
         let specials = Map::from_iter([("eos_token".into(), BYTES_EOS.into())]);
         Ok(Self {
-            tokenizer,
+            inner: tokenizer,
             size: 257,
             template: None,
             tool_template: None,
@@ -138,19 +146,19 @@ impl Lexicon {
 
     /// Ids as text. With `special`, special tokens are shown too.
     pub fn decode(&self, ids: &[u32], special: bool) -> String {
-        self.tokenizer.decode(ids, !special).unwrap_or_default()
+        self.inner.decode(ids, !special).unwrap_or_default()
     }
 
     /// Each token's share of the text. One that ends inside a character gets none, and the next gets all of it.
     pub fn pieces(&self, ids: &[u32]) -> Vec<String> {
-        let mut stream = self.tokenizer.decode_stream(false);
+        let mut stream = self.inner.decode_stream(false);
         ids.iter().map(|&id| stream.step(id).ok().flatten().unwrap_or_default()).collect()
     }
 
     /// Writes its files into a model folder.
     pub fn write(&self, folder: &Path) -> Result<()> {
         if self.files.is_empty() {
-            write_whole(&folder.join("tokenizer.json"), self.tokenizer.to_string(false).map_err(Error::failure)?)?;
+            write_whole(&folder.join("tokenizer.json"), self.inner.to_string(false).map_err(Error::failure)?)?;
             write_json(&folder.join("tokenizer_config.json"), &self.specials)?;
         }
         self.files.iter().try_for_each(|file| files::copy(file, &folder.join(files::file_name(file))))
