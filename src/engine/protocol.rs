@@ -16,8 +16,9 @@ use crate::{
     files::Transfer,
     model::gpu::Gpu,
     random::Key,
-    train::{Insight, folder::Status},
 };
+// These travel in events, so a viewer imports them from here.
+pub use crate::train::{Insight, folder::Status};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
