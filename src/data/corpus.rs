@@ -10,11 +10,12 @@ use std::{
 use jiff::civil::DateTime;
 
 use super::{
-    Dataset, Encoder, Reader, Split,
+    DataWarning, Dataset, Encoder, Reader, Split,
     dataset::Selection,
     layout::{Layout, Shards},
     prepare,
     read::REPORT_EVERY,
+    stats::RowCount,
 };
 use crate::{
     config::Experiment,
@@ -22,7 +23,7 @@ use crate::{
     files::{Progress, Transfer, digest, file_name},
     model::Tokenizer,
     random::Key,
-    text::{display_path, list, plural},
+    text::{display_path, list},
 };
 
 /// The files in `data_dir`, prepared first if they come from a seed file.
@@ -167,7 +168,10 @@ pub struct Corpus {
     pub hash: String,
     /// What was done, and what went differently than a user may assume.
     pub notices: Vec<String>,
+    /// The text of each of `data_warnings`.
     pub warnings: Vec<String>,
+    #[allow(dead_code)]
+    pub data_warnings: Vec<DataWarning>,
     /// Prepared files, held open: a run keeps a copy of what was read, whatever is prepared there later.
     prepared: Vec<(String, File)>,
 }
@@ -200,14 +204,16 @@ impl Corpus {
         let prepared =
             held.map(|path| Ok((file_name(path), File::open(path).reading(path)?))).collect::<Result<_>>()?;
         let notices = splits.notices.clone();
-        let mut warnings = [splits.warnings.clone(), train.stats.warnings("train")].concat();
+        let mut data_warnings: Vec<_> = splits.warnings.iter().cloned().map(DataWarning::Files).collect();
+        data_warnings.extend(train.stats.data_warnings("train"));
         if let Some(val) = &val {
-            warnings.extend(val.stats.warnings("val"));
-            if let both @ 1.. = val.overlap(&train) {
-                warnings.push(format!("{} also in train", plural(both, "val row")));
+            data_warnings.extend(val.stats.data_warnings("val"));
+            if let count @ 1.. = val.overlap(&train) {
+                data_warnings.push(DataWarning::AlsoInTrain(RowCount { count, split: "val".into() }));
             }
         }
-        Ok(Self { hash: digest(read)?, encoder, train, val, now, notices, warnings, prepared })
+        let warnings = data_warnings.iter().map(DataWarning::to_string).collect();
+        Ok(Self { hash: digest(read)?, encoder, train, val, now, notices, warnings, data_warnings, prepared })
     }
 
     /// Copies the prepared files, if there are any, into a new folder.

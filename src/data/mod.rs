@@ -25,7 +25,7 @@ pub use layout::{Layout, Split};
 pub use prepare::prepare;
 pub use read::Reader;
 pub use row::{Content, Row};
-pub use stats::Stats;
+pub use stats::{DataWarning, Stats};
 
 /// The local time, for chat templates and the names of runs.
 pub fn now() -> jiff::civil::DateTime {

@@ -107,11 +107,15 @@ impl<'a> Shape<'a> {
     /// Lists the columns that were found, and the YAML that would map them.
     pub fn none_fits(names: &[&str], columns: Option<&Columns>) -> Error {
         let found = list(names.iter().map(|name| quote(name.trim())));
-        let yaml = |name: &str| Value::from(crate::text::clip(name.trim(), 100).as_ref()).to_string();
-        let mapping = match likeliest(names)[..] {
-            [prompt, completion, ..] => format!("{{prompt: {}, completion: {}}}", yaml(prompt), yaml(completion)),
-            [text] => format!("{{text: {}}}", yaml(text)),
-            [] => "{prompt: …, completion: …}".into(),
+        let shown = |name: &str| Value::from(crate::text::clip(name.trim(), 100).as_ref());
+        let (mapping, guess) = match likeliest(names)[..] {
+            [prompt, completion, ..] => {
+                let (prompt, completion) = (shown(prompt), shown(completion));
+                let mapping = format!("{{prompt: {prompt}, completion: {completion}}}");
+                (mapping, Some(json!({"prompt": prompt, "completion": completion})))
+            }
+            [text] => (format!("{{text: {}}}", shown(text)), Some(json!({"text": shown(text)}))),
+            [] => ("{prompt: …, completion: …}".into(), None),
         };
         let wanted = columns.iter().flat_map(|columns| [&columns.prompt, &columns.completion, &columns.text]).flatten();
         let problem = match columns {
@@ -120,7 +124,11 @@ impl<'a> Shape<'a> {
             }
             None => input_error!("no known kind of row has the columns {found}"),
         };
-        problem.note(format_args!("Name the ones to read in train.yaml, such as\n  columns: {mapping}"))
+        let error = problem.note(format_args!("Name the ones to read in train.yaml, such as\n  columns: {mapping}"));
+        match guess {
+            Some(guess) => error.suggesting("columns", guess),
+            None => error,
+        }
     }
 }
 

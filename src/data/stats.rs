@@ -1,6 +1,9 @@
 //! The counts that a user should see of their rows.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -78,31 +81,92 @@ impl Stats {
         self.first_skipped.get_or_insert_with(|| why.headline());
     }
 
-    /// What went differently than a user may assume, in sentences.
-    pub fn warnings(&self, split: &str) -> Vec<String> {
-        let rows = |count| plural(count, &format!("{split} row"));
-        let first = self.first_skipped.as_deref().unwrap_or_default();
-        let counted = [
-            (self.cut, "cut at max_seq_length".into()),
-            (self.dropped, "dropped, with nothing to train".into()),
-            (self.skipped, format!("skipped as bad; the first is {first}")),
-        ];
-        let odd = self.oddities.iter().map(|(oddity, &count)| {
-            let what = match oddity {
-                Oddity::EmptyReply => "with an empty reply, which teaches the model to say nothing",
-                Oddity::DoubledEnd => "with a first or last token twice: leave BOS and the stop out of the text",
-                Oddity::UnpromptedReply => "opening with a reply, which has no prompt and is not trained",
-            };
-            (count, what.into())
-        });
-        let present = counted.into_iter().chain(odd).filter(|(count, _)| *count > 0);
-        let mut warnings: Vec<_> = present.map(|(count, what)| format!("{} {what}", rows(count))).collect();
-        for (what, &count) in &self.left_out {
-            warnings.push(format!("the chat template leaves {what} out of {}", rows(count)));
+    /// Everything in these counts that a user may not expect. `split` names the rows, such as "train".
+    pub fn data_warnings(&self, split: &str) -> Vec<DataWarning> {
+        let rows = |count| RowCount { count, split: split.into() };
+        let mut warnings = Vec::new();
+        if self.cut > 0 {
+            warnings.push(DataWarning::Truncated(rows(self.cut)));
+        }
+        if self.dropped > 0 {
+            warnings.push(DataWarning::Dropped(rows(self.dropped)));
+        }
+        if self.skipped > 0 {
+            let first_error = self.first_skipped.clone().unwrap_or_default();
+            warnings.push(DataWarning::Skipped { rows: rows(self.skipped), first_error });
+        }
+        for (&issue, &count) in self.oddities.iter().filter(|(_, count)| **count > 0) {
+            warnings.push(DataWarning::Suspicious { rows: rows(count), issue });
+        }
+        for (part, &count) in &self.left_out {
+            warnings.push(DataWarning::OmittedByTemplate { rows: rows(count), part: part.clone() });
         }
         if !self.unread.is_empty() {
-            warnings.push(format!("these {split} columns are not read: {}", list(&self.unread)));
+            warnings.push(DataWarning::UnreadColumns { split: split.into(), columns: self.unread.clone() });
         }
         warnings
+    }
+
+    /// The text of each of [`Self::data_warnings`].
+    pub fn warnings(&self, split: &str) -> Vec<String> {
+        self.data_warnings(split).iter().map(DataWarning::to_string).collect()
+    }
+}
+
+/// Something about the data that a user may not expect. `Display` gives the sentence that is shown.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum DataWarning {
+    /// Rows were cut at `max_seq_length`.
+    Truncated(RowCount),
+    /// Rows have no trained token, and were left out.
+    Dropped(RowCount),
+    /// Bad rows were passed over under `bad_rows: skip`.
+    Skipped { rows: RowCount, first_error: String },
+    /// Rows are trained as they are written, but probably have a mistake.
+    Suspicious { rows: RowCount, issue: Oddity },
+    /// The chat template did not render a part of some rows, such as "the system message".
+    OmittedByTemplate { rows: RowCount, part: String },
+    /// Columns hold values that nothing reads.
+    UnreadColumns { split: String, columns: BTreeSet<String> },
+    /// Evaluation rows are in the training split too.
+    AlsoInTrain(RowCount),
+    /// A warning about the data's files. It is only text, because `prepare` stores its warnings in its manifest.
+    Files(String),
+}
+
+/// A number of rows of one split, which is shown as "3 train rows".
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RowCount {
+    pub count: usize,
+    pub split: String,
+}
+
+impl fmt::Display for RowCount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&plural(self.count, &format!("{} row", self.split)))
+    }
+}
+
+impl fmt::Display for DataWarning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Truncated(rows) => write!(f, "{rows} cut at max_seq_length"),
+            Self::Dropped(rows) => write!(f, "{rows} dropped, with nothing to train"),
+            Self::Skipped { rows, first_error } => write!(f, "{rows} skipped as bad; the first is {first_error}"),
+            Self::Suspicious { rows, issue } => {
+                let description = match issue {
+                    Oddity::EmptyReply => "with an empty reply, which teaches the model to say nothing",
+                    Oddity::DoubledEnd => "with a first or last token twice: leave BOS and the stop out of the text",
+                    Oddity::UnpromptedReply => "opening with a reply, which has no prompt and is not trained",
+                };
+                write!(f, "{rows} {description}")
+            }
+            Self::OmittedByTemplate { rows, part } => write!(f, "the chat template leaves {part} out of {rows}"),
+            Self::UnreadColumns { split, columns } => {
+                write!(f, "these {split} columns are not read: {}", list(columns))
+            }
+            Self::AlsoInTrain(rows) => write!(f, "{rows} also in train"),
+            Self::Files(text) => f.write_str(text),
+        }
     }
 }
