@@ -10,7 +10,7 @@ use std::{
 use candle_core::{Device, Tensor, Var};
 
 use super::{
-    Context, Description, Module, Node, Parameter, Reach,
+    Context, Description, Module, Node, NodeKind, Parameter, Reach,
     module::{Role, Width},
     step::{Op, Origin, Source, Step},
     validate::Extent,
@@ -248,7 +248,7 @@ impl Module for Graph {
             output: self.flow.output.unwrap_or(Width::Unknown),
             named_inputs: !self.flow.inputs.is_empty(),
             role: if self.flow.takes_ids { Role::TakesIds } else { Role::Plain },
-            ..Description::new("flow")
+            ..Description::new(NodeKind::Flow.identifier())
         }
     }
 

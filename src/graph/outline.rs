@@ -5,7 +5,7 @@ use std::{collections::HashSet, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Context, Description, Graph, Merge, Module, Times,
+    Context, Description, Graph, Merge, Module, NodeKind, Times,
     module::Width,
     step::{Halting, Op, Source, Step},
 };
@@ -44,6 +44,11 @@ pub struct Node {
 }
 
 impl Node {
+    /// Its [`kind`](Self::kind) as an enum, or `None` for a module that no code needs to tell from the others.
+    pub(crate) fn known_kind(&self) -> Option<NodeKind> {
+        NodeKind::parse(&self.kind)
+    }
+
     pub(super) fn of(graph: &Graph) -> Self {
         Self::worded(graph, Wording { module: |about| (about.kind.clone(), about.detail.clone()), step: step_words })
     }
@@ -141,24 +146,25 @@ impl Walk {
 
 /// The kind and detail that are shown for a step.
 fn step_words(step: &Step) -> (&'static str, String) {
-    match step.op {
-        Op::Through => ("through", String::new()),
-        Op::Also => ("also", String::new()),
-        Op::Fork => ("fork", String::new()),
-        Op::Split(Some(Merge::Mean)) => ("split", "mean".into()),
-        Op::Split(_) => ("split", "add".into()),
-        Op::Loop(Halting::Never, passes) => ("loop", format!("{passes} passes")),
-        Op::Loop(Halting::Before, passes) => ("loop", format!("0 to {passes} passes")),
-        Op::Loop(Halting::After, passes) => ("loop", format!("1 to {passes} passes")),
-        Op::Switch => ("switch", format!("one of {}", step.modules.len() - 1)),
-        Op::Gate => ("gate", format!("weighted sum of {}", step.modules.len() - 1)),
+    let (kind, detail) = match step.op {
+        Op::Through => (NodeKind::Through, String::new()),
+        Op::Also => (NodeKind::Also, String::new()),
+        Op::Fork => (NodeKind::Fork, String::new()),
+        Op::Split(Some(Merge::Mean)) => (NodeKind::Split, "mean".into()),
+        Op::Split(_) => (NodeKind::Split, "add".into()),
+        Op::Loop(Halting::Never, passes) => (NodeKind::Loop, format!("{passes} passes")),
+        Op::Loop(Halting::Before, passes) => (NodeKind::Loop, format!("0 to {passes} passes")),
+        Op::Loop(Halting::After, passes) => (NodeKind::Loop, format!("1 to {passes} passes")),
+        Op::Switch => (NodeKind::Switch, format!("one of {}", step.modules.len() - 1)),
+        Op::Gate => (NodeKind::Gate, format!("weighted sum of {}", step.modules.len() - 1)),
         Op::Map { source, batched } => {
             let parts = match (source, &step.over) {
                 (Source::Slices(count), _) => format!("{count} slices"),
                 (_, Some(tag)) => format!("each row of {tag}"),
                 _ => "each row".into(),
             };
-            ("map", if batched { parts + ", batched" } else { parts })
+            (NodeKind::Map, if batched { parts + ", batched" } else { parts })
         }
-    }
+    };
+    (kind.identifier(), detail)
 }

@@ -5,7 +5,7 @@ use std::{
     fmt::{self, Write},
 };
 
-use super::Node;
+use super::{Node, NodeKind};
 use crate::{random::Key, text};
 
 /// A line of the tree as people read it: identical neighbours are one row, and a nameless flow that is all of its
@@ -41,7 +41,7 @@ impl<'a> Row<'a> {
         let mut previous = None;
         for (index, child) in node.children.iter().enumerate() {
             let keys = self.keys.iter().map(|key| key.with(index as u64));
-            let shape = (node.kind == "flow" && !child.children.is_empty()).then(|| child.hash(false));
+            let shape = (node.is_flow() && !child.children.is_empty()).then(|| child.hash(false));
             match rows.last_mut().filter(|_| shape.is_some() && shape == previous) {
                 Some(row) => {
                     row.keys.extend(keys);
@@ -59,7 +59,7 @@ impl<'a> Row<'a> {
             previous = shape;
         }
         match &rows[..] {
-            [only] if node.kind != "flow" && only.node.is_nameless_flow() => only.children(),
+            [only] if !node.is_flow() && only.node.is_nameless_flow() => only.children(),
             _ => rows,
         }
     }
@@ -82,10 +82,10 @@ impl<'a> Row<'a> {
     /// Its kind, unless that is its name, and its settings.
     pub fn about(&self) -> String {
         let node = self.node;
-        let kind = Some(node.kind.as_str()).filter(|kind| *kind != "flow" && node.path.is_some());
-        let meaning = match node.kind.as_str() {
-            "also" => "x + m(x)",
-            "fork" => "aside; x goes on",
+        let kind = Some(node.kind.as_str()).filter(|_| !node.is_flow() && node.path.is_some());
+        let meaning = match node.known_kind() {
+            Some(NodeKind::Also) => "x + m(x)",
+            Some(NodeKind::Fork) => "aside; x goes on",
             _ => &node.detail,
         };
         text::one_line(
@@ -143,11 +143,11 @@ impl<'a> Row<'a> {
 }
 
 fn role(parent: &Node, index: usize) -> Option<String> {
-    match (parent.kind.as_str(), index) {
-        ("switch" | "gate", 0) => Some("router".into()),
-        ("switch" | "gate", _) => Some((index - 1).to_string()),
-        ("split", _) => Some(index.to_string()),
-        ("loop", 1) => Some("halt".into()),
+    match (parent.known_kind(), index) {
+        (Some(NodeKind::Switch | NodeKind::Gate), 0) => Some("router".into()),
+        (Some(NodeKind::Switch | NodeKind::Gate), _) => Some((index - 1).to_string()),
+        (Some(NodeKind::Split), _) => Some(index.to_string()),
+        (Some(NodeKind::Loop), 1) => Some("halt".into()),
         _ => None,
     }
 }
@@ -159,9 +159,13 @@ impl fmt::Display for Node {
 }
 
 impl Node {
+    fn is_flow(&self) -> bool {
+        self.known_kind() == Some(NodeKind::Flow)
+    }
+
     fn is_nameless_flow(&self) -> bool {
         let unwired = self.inputs.is_empty() && self.tags.is_empty() && self.using.is_empty();
-        self.kind == "flow" && self.path.is_none() && self.label.is_none() && unwired
+        self.is_flow() && self.path.is_none() && self.label.is_none() && unwired
     }
 
     /// The data flow in Graphviz's DOT language.
@@ -210,11 +214,20 @@ impl Dot {
     /// Draws a node fed from the vertex `from`, and gives the vertex that its output leaves.
     fn node<'a>(&mut self, node: &'a Node, from: usize, scope: &mut Scope<'a>) -> usize {
         let first = self.vertices + 1;
-        let end = match node.kind.as_str() {
-            "flow" => self.flow(node, from),
-            "also" | "fork" | "split" | "loop" | "switch" | "gate" | "map" => self.step(node, from, scope),
-            kind => {
-                let title = [node.path.as_ref().unwrap_or(&node.detail), kind, &Row::root(node).shape()].join(" ");
+        let end = match node.known_kind() {
+            Some(NodeKind::Flow) => self.flow(node, from),
+            Some(
+                NodeKind::Also
+                | NodeKind::Fork
+                | NodeKind::Split
+                | NodeKind::Loop
+                | NodeKind::Switch
+                | NodeKind::Gate
+                | NodeKind::Map,
+            ) => self.step(node, from, scope),
+            Some(NodeKind::Through | NodeKind::Linear) | None => {
+                let title = [node.path.as_ref().unwrap_or(&node.detail), node.kind.as_str(), &Row::root(node).shape()]
+                    .join(" ");
                 let vertex = self.vertex(title.trim(), "box");
                 self.edge(from, vertex, "", "solid");
                 vertex
@@ -250,17 +263,21 @@ impl Dot {
     fn step<'a>(&mut self, node: &'a Node, from: usize, scope: &mut Scope<'a>) -> usize {
         let first = self.vertices + 1;
         let ends: Vec<_> = node.children.iter().map(|child| self.node(child, from, scope)).collect();
-        if node.kind == "fork" {
+        if node.known_kind() == Some(NodeKind::Fork) {
             return from;
         }
-        let title = if node.kind == "also" { "+".into() } else { format!("{}: {}", node.kind, node.detail) };
+        let title = if node.known_kind() == Some(NodeKind::Also) {
+            "+".into()
+        } else {
+            format!("{}: {}", node.kind, node.detail)
+        };
         let join = self.vertex(&title, "ellipse");
         for (index, end) in ends.into_iter().enumerate() {
             self.edge(end, join, &role(node, index).unwrap_or_default(), "solid");
         }
-        match node.kind.as_str() {
-            "also" => self.edge(from, join, "", "solid"),
-            "loop" => self.edge(join, first, "again", "dotted"),
+        match node.known_kind() {
+            Some(NodeKind::Also) => self.edge(from, join, "", "solid"),
+            Some(NodeKind::Loop) => self.edge(join, first, "again", "dotted"),
             _ => {}
         }
         join

@@ -5,7 +5,7 @@ use candle_core::Tensor;
 use super::{Attached, Site, adapted::Applied, as_rows};
 use crate::{
     error::{Result, bail},
-    graph::{Context, Description, Init, Module, Operation, Parameter},
+    graph::{Context, Description, Init, Module, NodeKind, Operation, Parameter},
     ops::Projection,
 };
 
@@ -92,7 +92,7 @@ impl Module for Linear {
 
     fn describe(&self) -> Description {
         let (input, output) = self.widths();
-        Description::new("Linear")
+        Description::new(NodeKind::Linear.identifier())
             .path(&self.path)
             .widths(input, output)
             .keeping(input)
