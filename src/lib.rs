@@ -28,6 +28,8 @@ mod engine;
 
 mod train;
 
+mod runs;
+
 mod export;
 
 mod infer;

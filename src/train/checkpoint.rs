@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     card,
-    folder::{Best, METRICS, Record},
+    folder::{Best, METRICS, Record, write_record},
     journal::Mark,
     learner::{Learner, LossScale},
     optimiser::flat,
@@ -125,7 +125,7 @@ impl Snapshot {
         if best.is_none_or(|best| best.step == step) {
             publish_adapter(run, step, record)?;
         }
-        record.write(run)?;
+        write_record(run, record)?;
         rotate(run, step, best, limit)
     }
 }

@@ -7,7 +7,6 @@ mod job;
 mod journal;
 mod learner;
 pub mod memory;
-pub mod metrics;
 mod optimiser;
 pub mod ranks;
 mod schedule;
@@ -25,6 +24,7 @@ pub use schedule::{Pace, Plan};
 pub use supervisor::{Directive, News, Supervisor};
 pub use trainer::{Ending, Trainer};
 
+pub use crate::runs::metrics;
 use crate::{config::Experiment, error::Result};
 
 /// Trains an experiment to its end in this process, and gives the run's folder.

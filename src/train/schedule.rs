@@ -26,7 +26,7 @@ impl Plan {
     }
 
     pub fn steps(config: &TrainConfig, steps_per_epoch: usize) -> usize {
-        config.max_steps.map_or((config.num_epochs * steps_per_epoch as f64).ceil() as usize, usize::from)
+        crate::runs::total_steps(config, steps_per_epoch)
     }
 
     /// The epoch of the step after `done` steps, and that step's stretch of the epoch's order.

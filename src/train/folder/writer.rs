@@ -7,33 +7,16 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{LOCK, Record, Status};
 use crate::{
     error::{FileResult, Result, input_error},
+    runs::{LOCK, Record, Status},
     text::display_path,
 };
 
 const STOP: &str = "stop";
 
-/// The writer touches its lock this often. Where hosts do not share locks, a run counts as alive for `SILENCE` after.
+/// How often the writer touches its lock file, which shows that it is alive to hosts that cannot see the lock.
 const HEARTBEAT: Duration = Duration::from_secs(10);
-const SILENCE: Duration = Duration::from_secs(60);
-
-impl Record {
-    pub(super) fn is_alive(&self, run: &Path) -> bool {
-        let locked = File::open(run.join(LOCK)).map(|lock| lock.try_lock_shared());
-        matches!(locked, Ok(Err(TryLockError::WouldBlock))) || self.beats(run, matches!(locked, Ok(Ok(()))))
-    }
-
-    /// Whether its writer has been heard from lately, in a case where the lock cannot say.
-    fn beats(&self, run: &Path, locks_work: bool) -> bool {
-        let is_fresh = |touched: SystemTime| touched.elapsed().ok().is_none_or(|silence| silence < SILENCE);
-        let unseen = self.worker.as_ref().is_some_and(|worker| !worker.is_here() || !locks_work);
-        self.status == Status::Running
-            && unseen
-            && fs::metadata(run.join(LOCK)).and_then(|lock| lock.modified()).is_ok_and(is_fresh)
-    }
-}
 
 /// Asks a run's writer, on any host, to save and stop.
 pub fn request_stop(run: &Path) -> Result<()> {
@@ -77,7 +60,9 @@ impl Claim {
         });
         let locked = attempts.find(|attempt| !matches!(attempt, Err(TryLockError::WouldBlock)));
         let record = Record::stored(run).ok();
-        if locked.is_none_or(|locked| record.as_ref().is_some_and(|record| record.beats(run, locked.is_ok()))) {
+        if locked
+            .is_none_or(|locked| record.as_ref().is_some_and(|record| record.has_recent_heartbeat(run, locked.is_ok())))
+        {
             return Err(taken(run, record));
         }
         let (_heartbeat, ended) = mpsc::channel();

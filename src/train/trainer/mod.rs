@@ -110,7 +110,7 @@ impl Trainer {
             self.record.error.as_deref().unwrap_or_default()
         ));
         self.record.worker = None;
-        let recorded = self.record.write(&self.run);
+        let recorded = folder::write_record(&self.run, &self.record);
         ending.and_then(|ending| recorded.map(|()| ending))
     }
 

@@ -50,8 +50,8 @@ impl Trainer {
             }
             staged.publish()?;
         }
-        let record = Record { worker: Some(Worker::this(socket)), ..Record::new(job, &run) };
-        record.write(&run)?;
+        let record = Record { worker: Some(Worker::this(socket)), ..folder::new_record(job, &run) };
+        folder::write_record(&run, &record)?;
         Self::open(run, claim, learner, record, &[])
     }
 
@@ -95,7 +95,7 @@ impl Trainer {
             Self { run, experiment, learner, journal, record, position, saving: None, notices, _claim: claim };
         trainer.propose(edits)?;
         trainer.record = trainer.record_now();
-        trainer.record.write(&trainer.run)?;
+        folder::write_record(&trainer.run, &trainer.record)?;
         // The last writer may have died between a checkpoint and what follows it.
         let shown = trainer.position.best.map_or(trainer.position.step, |best| best.step);
         if file::checkpoint(&trainer.run, shown).exists() {

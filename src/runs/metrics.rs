@@ -1,4 +1,7 @@
-//! The rows of metrics.jsonl, and reading them as they are written.
+//! The rows of a run's metrics.jsonl, and a reader that follows the file while it is being written.
+//!
+//! The file only grows, except that a resume truncates it to the last checkpoint. [`Tail`] notices that and starts
+//! again.
 
 use std::{
     fs::File,
@@ -12,7 +15,8 @@ use serde_json::{Map, Value};
 
 use crate::config::Metric;
 
-/// A step's row, an evaluation's, a live edit's, or that of a step that was not applied. No number is ever NaN.
+/// One line of metrics.jsonl. It describes a training step, an evaluation, a live edit or a skipped step, and only the
+/// fields of that kind are set. No number is ever NaN.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Row {
     pub step: usize,
@@ -24,7 +28,7 @@ pub struct Row {
     pub grad_norm: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub learning_rate: Option<f64>,
-    /// Trained tokens since the last such row.
+    /// The number of tokens trained on since the previous row that has this field.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokens: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -35,13 +39,16 @@ pub struct Row {
     pub eval_chrf: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_wer: Option<f64>,
+    /// The config keys that a live edit changed, with their new values.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub changed: Option<Map<String, Value>>,
+    /// Why this step's update was not applied.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub skipped: Option<String>,
 }
 
 impl Row {
+    /// The value of an evaluation metric, if this row has it.
     pub fn metric(&self, metric: Metric) -> Option<f64> {
         match metric {
             Metric::Loss => self.eval_loss,
@@ -51,7 +58,7 @@ impl Row {
         }
     }
 
-    /// Its numbers, under the names that the Hugging Face Trainer gives them in TensorBoard.
+    /// The row's numbers, under the names that the Hugging Face Trainer gives them in TensorBoard.
     pub fn scalars(&self) -> impl Iterator<Item = (&'static str, f64)> {
         let all = [
             ("train/loss", self.loss),
@@ -80,7 +87,7 @@ impl std::fmt::Display for Row {
     }
 }
 
-/// The newest row that has a loss, if it is near the file's end.
+/// The newest row that has a training loss, if there is one in the last 4 KiB of the file.
 pub fn last_step(path: &Path) -> Option<Row> {
     let offset = path.metadata().ok()?.len().saturating_sub(4096);
     let mut last = None;
@@ -89,11 +96,11 @@ pub fn last_step(path: &Path) -> Option<Row> {
     last
 }
 
-/// Follows a metrics file. A last line that is not whole waits for its end.
+/// Follows a metrics file as `tail -f` does. An incomplete last line is left until its newline has been written.
 pub struct Tail {
     path: PathBuf,
     offset: u64,
-    /// The line that ends at `offset`, by which a rewound file is noticed.
+    /// The line that ends at `offset`. If the file no longer has it there, the file was truncated.
     last: Vec<u8>,
 }
 
@@ -102,7 +109,7 @@ impl Tail {
         Self { path, offset: 0, last: Vec::new() }
     }
 
-    /// Whether a resume has cut the file back since the last read. If so, the next read starts from the top.
+    /// Whether a resume has truncated the file since the last read. If so, the next read starts from the beginning.
     pub fn rewound(&mut self) -> bool {
         let mut found = vec![0; self.last.len()];
         let start = self.offset - self.last.len() as u64;
@@ -115,7 +122,7 @@ impl Tail {
         !intact
     }
 
-    /// Gives `each` the rows that are new.
+    /// Calls `each` with every row that was added since the last read. Lines that are not valid rows are skipped.
     pub fn read(&mut self, mut each: impl FnMut(Row)) {
         let Ok(mut file) = File::open(&self.path).map(BufReader::new) else { return };
         let mut line = Vec::new();

@@ -1,0 +1,18 @@
+//! The names of the files in a run folder, each relative to that folder.
+
+pub use crate::adapter::file::RECORD;
+
+/// One JSON row for each logged step, evaluation and live edit.
+pub const METRICS: &str = "metrics.jsonl";
+/// The text log of every process that has trained the run.
+pub const LOG: &str = "worker.log";
+/// The folder that holds the experiment that the run began with.
+pub const CONFIG: &str = "config";
+/// The run's own copy of data that was prepared from a seed file.
+pub const DATA: &str = "data";
+/// The run's own copy of a chat template that came from a file.
+pub const TEMPLATE: &str = "config/chat_template.jinja";
+/// The run's own copy of `init_adapter`.
+pub const INITIAL: &str = "config/init_adapter";
+/// The file that the training process keeps locked, and touches as a heartbeat.
+pub const LOCK: &str = "lock";

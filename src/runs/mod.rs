@@ -1,0 +1,15 @@
+//! Reads run folders: their record (run.json), their metrics, their stored experiment, and whether they are running.
+//!
+//! Nothing in this module writes a file or touches a tensor, so a viewer may use it on a run that another process is
+//! training. Everything that writes to a run folder is in `train`.
+
+mod layout;
+mod listing;
+pub mod metrics;
+mod record;
+mod stored_config;
+
+pub use layout::{CONFIG, DATA, INITIAL, LOCK, LOG, METRICS, RECORD, TEMPLATE};
+pub use listing::{list, runs_of};
+pub use record::{Best, FORMAT, Record, Status, Worker, differing, total_steps};
+pub use stored_config::{experiment, portable_experiment};

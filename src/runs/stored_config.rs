@@ -1,0 +1,51 @@
+//! Loads the experiment that is stored in a run folder, either exactly as stored or adjusted so that it can be rerun.
+
+use std::path::Path;
+
+use super::{
+    layout::{CONFIG, DATA, INITIAL, TEMPLATE},
+    record::Record,
+};
+use crate::{
+    config::{Change, Experiment, TemplateChoice, changes},
+    error::Result,
+    files::{relative, resolve},
+};
+
+/// The experiment that the run began with, exactly as stored.
+pub fn experiment(run: &Path) -> Result<Experiment> {
+    Experiment::load(run.join(CONFIG))
+}
+
+/// The run's stored experiment, adjusted so that it loads what the run really used.
+///
+/// The model is pinned to the recorded revision. Prepared data, the chat template and `init_adapter` point at the run's
+/// own copies. Any other path that no longer exists is looked up relative to the run, in case the whole project has
+/// moved.
+pub fn portable_experiment(run: &Path) -> Result<Experiment> {
+    let record = Record::stored(run)?;
+    let mut experiment = experiment(run)?;
+    experiment.map_paths(|_, path| match path.is_absolute() && !path.exists() {
+        true => {
+            Some(resolve(run, relative(&record.origin, path))).filter(|moved| moved.exists()).unwrap_or(path.into())
+        }
+        false => path.into(),
+    });
+    let config = &mut experiment.train;
+    if let (Some(name), Some(commit)) = (&mut config.base_model, &record.model_revision) {
+        *name = format!("{}@{commit}", name.split('@').next().unwrap_or_default());
+    }
+    if experiment.data.seed_path.take().is_some() {
+        config.data_dir = Some(run.join(DATA));
+        config.columns = None;
+        experiment.inject.ops.clear();
+    }
+    if let TemplateChoice::File(path) = &mut config.chat_template {
+        *path = run.join(TEMPLATE);
+    }
+    if let Some(source) = &mut config.init_adapter {
+        *source = run.join(INITIAL).to_string_lossy().into();
+    }
+    let stored = self::experiment(run)?;
+    stored.overridden(changes(&stored, &experiment).iter().map(Change::setting))
+}
