@@ -4,31 +4,8 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Experiment, Setting, reference::KEYS};
+use super::{declare::Timing, experiment::Experiment, keys::KEYS, layers::Setting};
 use crate::{random::short_hash, text::plural};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Timing {
-    /// A running job takes it from its next step.
-    Live,
-    /// It is no part of training.
-    AtOnce,
-    NewRun,
-}
-
-impl Timing {
-    pub fn of(key: &str) -> Self {
-        match key {
-            "learning_rate" | "weight_decay" | "max_grad_norm" | "adam_beta1" | "adam_beta2" | "adam_epsilon" => {
-                Self::Live
-            }
-            "lr_scheduler_type" | "warmup_ratio" | "num_epochs" | "max_steps" | "lora.dropout" => Self::Live,
-            "logging_steps" | "eval_steps" | "eval_batch_size" | "save_steps" | "save_total_limit" => Self::Live,
-            "probes" => Self::AtOnce,
-            _ => Self::NewRun,
-        }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Change {

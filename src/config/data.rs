@@ -1,24 +1,10 @@
-//! data.yaml and inject.yaml.
+//! The types of the values in data.yaml and inject.yaml. The keys themselves are declared in `keys.rs`.
 
-use std::path::PathBuf;
-
-use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{
     Deserialize, Deserializer, Serialize,
     de::{self, MapAccess, Visitor, value::MapAccessDeserializer},
 };
-
-use super::train::require;
-use crate::error::Result;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct DataConfig {
-    pub seed_path: Option<PathBuf>,
-    pub splits: Splits,
-    pub random_seed: u64,
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -26,21 +12,6 @@ pub struct Splits {
     pub train: f64,
     pub val: f64,
     pub test: f64,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct InjectConfig {
-    pub sampling: Sampling,
-    #[serde(deserialize_with = "super::by_name")]
-    pub ops: IndexMap<OpName, Op>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Sampling {
-    pub ops_per_example_min: usize,
-    pub ops_per_example_max: usize,
 }
 
 /// In the order that they are applied to a row.
@@ -126,44 +97,5 @@ impl<'de> Deserialize<'de> for Op {
             }
         }
         deserializer.deserialize_any(Either)
-    }
-}
-
-impl DataConfig {
-    pub(super) fn validate(&self) -> Result<()> {
-        let Splits { train, val, test } = self.splits;
-        require(train > 0.0 && val >= 0.0 && test >= 0.0, "splits", "needs `train` above 0, and no share below 0")?;
-        let sum = train + val + test;
-        require((sum - 1.0).abs() < 1e-6, "splits", format_args!("must sum to 1, but sum to {}", sum as f32))
-    }
-}
-
-impl InjectConfig {
-    const MOST_OPS: usize = 100;
-
-    pub(super) fn validate(&self) -> Result<()> {
-        let Sampling { ops_per_example_min: least, ops_per_example_max: most } = self.sampling;
-        require(
-            least <= most,
-            "sampling.ops_per_example_min",
-            format_args!("is {least}, above the maximum of {most}"),
-        )?;
-        require(most <= Self::MOST_OPS, "sampling.ops_per_example_max", format_args!("is at most {}", Self::MOST_OPS))?;
-        for (op, settings) in self.ops.iter().map(|(op, given)| (*op, given.settings())) {
-            let key = format!("ops.{}", op.name());
-            require(settings.weight() >= 0.0, &key, "needs a weight of 0 or more")?;
-            if let Some(words) = &settings.words {
-                let speaks = matches!(op, OpName::Filler | OpName::FalseStart | OpName::SelfCorrection);
-                require(speaks, &format!("{key}.words"), "is only for filler, false_start and self_correction")?;
-                require(!words.is_empty(), &format!("{key}.words"), "needs at least one word")?;
-            }
-            let repeats = matches!(op, OpName::Repetition | OpName::FalseStart);
-            require(
-                repeats || settings.max_words.is_none(),
-                &format!("{key}.max_words"),
-                "is only for repetition and false_start",
-            )?;
-        }
-        Ok(())
     }
 }

@@ -6,9 +6,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
-    DataConfig, InjectConfig, Mix, Setting, Source, Step, TemplateChoice, TrainConfig,
-    layers::Layers,
-    reference::{File, KEYS},
+    declare::{ConfigStruct, File},
+    graph::{Step, steps},
+    keys::{DataConfig, InjectConfig, KEYS, TrainConfig, takes_hub_id},
+    layers::{Layers, Setting},
+    mix::Mix,
+    source::Source,
+    train::TemplateChoice,
 };
 use crate::{
     error::{Error, FileResult, Result, bail, input_error},
@@ -107,7 +111,7 @@ impl Experiment {
         let train = layers.typed(File::Train)?;
         let data = layers.typed(File::Data)?;
         let inject = layers.typed(File::Inject)?;
-        let graph = sources[3].as_ref().map(super::steps).transpose()?;
+        let graph = sources[3].as_ref().map(steps).transpose()?;
         let mut experiment = Self { root, train, data, inject, graph, sources, overrides };
         experiment.resolve_paths();
         experiment.validate().map_err(|error| experiment.locate(error))?;
@@ -119,11 +123,7 @@ impl Experiment {
         let overrides = self.overrides.clone();
         self.map_paths(|key, path| {
             let base = if overrides.iter().any(|setting| setting.key == key) { Path::new(".") } else { &root };
-            if ["base_model", "init_adapter"].contains(&key) {
-                Repo::resolve(base, &path.to_string_lossy()).into()
-            } else {
-                resolve(base, path)
-            }
+            if takes_hub_id(key) { Repo::resolve(base, &path.to_string_lossy()).into() } else { resolve(base, path) }
         });
         // They must mean the same when another process, in another folder, reads the files again.
         let settings = self.settings();
@@ -134,23 +134,9 @@ impl Experiment {
 
     /// Replaces every path, and every name that may be one, by what `change` gives for its key.
     pub(crate) fn map_paths(&mut self, change: impl Fn(&str, &Path) -> PathBuf) {
-        let train = &mut self.train;
-        let template = if let TemplateChoice::File(path) = &mut train.chat_template { Some(path) } else { None };
-        for (key, path) in [
-            ("data_dir", train.data_dir.as_mut()),
-            ("output_dir", Some(&mut train.output_dir)),
-            ("chat_template", template),
-            ("seed_path", self.data.seed_path.as_mut()),
-        ] {
-            if let Some(path) = path {
-                *path = change(key, path);
-            }
-        }
-        for (key, name) in [("base_model", &mut train.base_model), ("init_adapter", &mut train.init_adapter)] {
-            if let Some(name) = name {
-                *name = change(key, name.as_ref()).to_string_lossy().into();
-            }
-        }
+        self.train.map_paths("", &change);
+        self.data.map_paths("", &change);
+        self.inject.map_paths("", &change);
     }
 
     fn validate(&self) -> Result<()> {
@@ -231,8 +217,9 @@ impl Experiment {
 
     /// Every file whose change would change this experiment.
     pub(crate) fn watched(&self) -> Vec<PathBuf> {
-        let configs = ["seed", "splits", "ops", "graph"].into_iter().filter_map(|key| self.file_of(key));
-        configs.chain(self.inputs()).collect()
+        let Some(train_file) = self.file() else { return self.inputs() };
+        let beside = [File::Data.name(), File::Inject.name(), "graph.yaml"].map(|name| train_file.with_file_name(name));
+        std::iter::once(train_file.into()).chain(beside).chain(self.inputs()).collect()
     }
 
     /// The template file and the seed file, where there are any.

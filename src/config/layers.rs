@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
 use super::{
-    Source,
-    reference::{File, KEYS},
-    source::typed,
+    declare::File,
+    keys::{KEYS, takes_free_text},
+    source::{Source, typed},
     yaml,
 };
 use crate::{
@@ -30,10 +30,7 @@ impl FromStr for Setting {
         let Some((key, value)) = text.split_once('=') else { bail!("{} is not KEY=VALUE", quote(text)) };
         let key = key.trim();
         let parsed = yaml::parse(value);
-        // These take free text, in which a colon or a `#` is not YAML's.
-        let free =
-            ["system_prompt", "base_model", "data_dir", "output_dir", "init_adapter", "seed_path", "chat_template"];
-        if free.contains(&key) && !["null", ""].contains(&value) && !value.starts_with(['"', '\'']) {
+        if takes_free_text(key) && !["null", ""].contains(&value) && !value.starts_with(['"', '\'']) {
             return Ok(Self::new(key, value));
         }
         let parsed = parsed.map_err(|syntax| input_error!("{} is not YAML: {}", quote(value), syntax.message))?;

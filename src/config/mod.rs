@@ -2,28 +2,39 @@
 
 mod changes;
 mod data;
+mod declare;
 mod experiment;
 mod graph;
+#[allow(dead_code)]
+pub mod keys;
 mod layers;
 mod mix;
 mod reference;
+mod rules;
 mod source;
+#[allow(dead_code)]
+mod sweep_hash;
 #[cfg(test)]
 mod tests;
 mod train;
 mod watch;
 mod yaml;
 
-pub use changes::{Change, Timing, changes, flatten, show};
-pub use data::{DataConfig, InjectConfig, Op, OpName};
+pub use changes::{Change, changes, flatten, show};
+pub use data::{Op, OpName};
+pub use declare::Timing;
 pub use experiment::{Experiment, find_here, root_of};
 pub use graph::{Loop, Map, MergeOp, Part, Ready, Start, Step, steps};
+#[allow(unused_imports)]
+pub use keys::{DataConfig, InjectConfig, Lora, TrainConfig, default_text, description};
 pub use layers::Setting;
 pub use mix::{Channel, Mix, Selector};
-pub use reference::{default_text, description, schema};
+pub use reference::schema;
+#[allow(unused_imports)]
 pub use source::{Source, by_name};
+#[allow(unused_imports)]
+pub use sweep_hash::sweep_settings;
 pub use train::{
-    BadRows, Bias, Columns, DeviceChoice, Lora, Metric, Probe, Quantize, Scheduler, TargetModules, TemplateChoice,
-    TrainConfig,
+    BadRows, Bias, Columns, DeviceChoice, Metric, Probe, Quantize, Scheduler, TargetModules, TemplateChoice,
 };
 pub use watch::Watch;

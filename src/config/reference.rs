@@ -1,79 +1,45 @@
-//! The defaults, and what is derived from them: each key's description, and the JSON Schema.
+//! What is generated from the key table: the text of `configs/defaults.yaml`, the default values, and the JSON Schema.
 
-use std::sync::LazyLock;
-
-use indexmap::IndexMap;
 use serde_json::{Map, Value};
 
-use super::{DataConfig, InjectConfig, Mix, Source, Step, TrainConfig};
+use super::{
+    declare::File,
+    graph::Step,
+    keys::{DataConfig, InjectConfig, KEYS, TrainConfig, description},
+    mix::Mix,
+    source::Source,
+};
 use crate::error::{Result, bail};
 
-const DEFAULTS: &str = include_str!("../../configs/defaults.yaml");
-
-/// The files that have defaults. No key is in two of them, so a key alone names a setting.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum File {
-    Train,
-    Data,
-    Inject,
+/// The text of `configs/defaults.yaml`: every key with its description and its default.
+pub(super) fn defaults_yaml() -> String {
+    let mut text = "# Every key, with its default. This file is built into the program.\n\
+        # The comment above a key is its description in the manual, the schema and the workbench.\n"
+        .to_owned();
+    let (mut last_file, mut last_parent) = (None, None);
+    for key in KEYS.values() {
+        if key.section.is_some() || last_file != Some(key.file) {
+            let title = key.section.map(|title| format!(": {title}")).unwrap_or_default();
+            text += &format!("\n## {}{title}\n\n", key.file.name());
+        }
+        let (parent, name) = key.name.split_once('.').map_or((None, &*key.name), |(parent, name)| (Some(parent), name));
+        if let Some(parent) = parent.filter(|_| parent != last_parent) {
+            text += &format!("{parent}:\n");
+        }
+        let indent = if parent.is_some() { "  " } else { "" };
+        text += &format!("{indent}# {}\n{indent}{name}: {}\n", key.description, key.default);
+        (last_file, last_parent) = (Some(key.file), parent);
+    }
+    text
 }
 
 impl File {
-    pub const ALL: [Self; 3] = [Self::Train, Self::Data, Self::Inject];
-
-    pub fn name(self) -> &'static str {
-        ["train.yaml", "data.yaml", "inject.yaml"][self as usize]
-    }
-
-    /// The file that a dotted key belongs in.
-    pub fn of(key: &str) -> Option<Self> {
-        let first = key.split('.').next();
-        KEYS.iter().find(|(known, _)| known.split('.').next() == first).map(|(_, about)| about.file)
-    }
-
+    /// The default values of this file's keys, nested as they are in the file.
     pub fn defaults(self) -> Result<Map<String, Value>> {
-        let mut all: Map<_, _> = Source { path: "defaults.yaml".into(), text: DEFAULTS.into() }.parse()?;
+        let mut all: Map<_, _> = Source { path: "defaults.yaml".into(), text: defaults_yaml() }.parse()?;
         all.retain(|key, _| Self::of(key) == Some(self));
         Ok(all)
     }
-}
-
-pub(super) struct About {
-    file: File,
-    comment: &'static str,
-    default: &'static str,
-}
-
-/// Every dotted key, from the layout of the defaults: `##` begins a file's section, and a comment describes the
-/// key below it.
-pub(super) static KEYS: LazyLock<IndexMap<String, About>> = LazyLock::new(|| {
-    let mut keys = IndexMap::new();
-    let mut file = File::Train;
-    let mut parent = "";
-    let mut comment = "";
-    for line in DEFAULTS.lines() {
-        if let Some(heading) = line.strip_prefix("## ") {
-            file = File::ALL.into_iter().find(|file| heading.starts_with(file.name())).unwrap_or(file);
-        } else if let Some(text) = line.trim_start().strip_prefix("# ") {
-            comment = text;
-        } else if let Some(group) = line.strip_suffix(':') {
-            parent = group;
-        } else if let Some((name, default)) = line.split_once(": ") {
-            let key = name.strip_prefix("  ").map_or(name.into(), |name| format!("{parent}.{name}"));
-            keys.insert(key, About { file, comment, default });
-        }
-    }
-    keys
-});
-
-/// What a key, or the key around it, means.
-pub fn description(key: &str) -> &'static str {
-    KEYS.get(key).or_else(|| KEYS.get(key.split('.').next()?)).map_or("", |about| about.comment)
-}
-
-/// A key's default, as the defaults file writes it.
-pub fn default_text(key: &str) -> &'static str {
-    KEYS.get(key).map_or("null", |about| about.default)
 }
 
 /// The JSON Schema of `train`, `data`, `inject`, `graph` or `mix`.

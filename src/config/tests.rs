@@ -117,7 +117,7 @@ fn every_key_has_a_default_a_description_and_a_place_in_the_schema() {
 #[test]
 fn the_manual_lists_every_key() {
     let mut list = "| key | default | an edit takes effect | meaning |\n| --- | --- | --- | --- |\n".to_owned();
-    for key in super::reference::KEYS.keys() {
+    for key in keys::KEYS.keys() {
         let timing = ["live", "at once", "in a new run"][Timing::of(key) as usize];
         list += &format!("| `{key}` | `{}` | {timing} | {} |\n", default_text(key), description(key));
     }

@@ -1,0 +1,291 @@
+//! The table of config keys, and the queries that other modules use in place of keeping lists of keys.
+//!
+//! Each key is declared once. The config structs, the defaults, the JSON Schema, `configs/defaults.yaml` and the table
+//! in `docs/config.md` all come from that declaration:
+//!
+//! ```text
+//! /// The description that users see.
+//! name: Type = "the default, as YAML", property, property(value);
+//! ```
+//!
+//! [`Properties`] lists the properties. A field with no default is a nested struct whose keys are `name.inner`, and
+//! `#[section = "title"]` begins a section of `configs/defaults.yaml`.
+//!
+//! To add a key, declare it here and run the tests with `UPDATE_DOCS=1`, which rewrites the two generated files.
+
+use std::{
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
+
+use indexmap::IndexMap;
+
+use super::{
+    data::{Op, OpName, Splits},
+    declare::{
+        ConfigStruct, File, HoldsPath, Key, Properties,
+        Timing::{self, AtOnce, Live},
+        config_struct,
+    },
+    source::by_name,
+    train::{BadRows, Bias, Columns, DeviceChoice, Metric, Probe, Quantize, Scheduler, TargetModules, TemplateChoice},
+};
+
+// The keys of train.yaml.
+config_struct! {
+    pub struct TrainConfig {
+        #[section = "model and data"]
+        /// A hub id (`owner/name`, or `owner/name@revision`) or a folder. Required unless there is a graph.yaml.
+        base_model: Option<String> = "null", path_or_hub_id, changes_tokens, changes_weights;
+        /// The language of the data. It picks inject's word lists, and goes on the model card.
+        language: String = "en", changes_tokens;
+        /// A folder with `train` and perhaps `val` and `test` files, or one file. Required.
+        data_dir: Option<PathBuf> = "null", path, changes_tokens;
+        /// Rows are cut on the right at this many tokens.
+        max_seq_length: usize = "1024", changes_tokens, model_card(7), starter(2);
+        /// Train on the first N rows. `null` is all.
+        train_rows: Option<usize> = "null", changes_tokens;
+        /// Evaluate on the first N validation rows. `null` is all, and 0 is none.
+        val_rows: Option<usize> = "null", changes_tokens, starter(6);
+        /// The share of rows set aside for validation when `data_dir` is one file.
+        val_share: f64 = "0.1", changes_tokens;
+        /// The system turn for rows that have none of their own.
+        system_prompt: Option<String> = "null", free_text, changes_tokens, changes_prompt, model_card(10), starter(1);
+        /// `auto` (the model's), `none`, or a Jinja file.
+        #[schemars(with = "String")]
+        chat_template: TemplateChoice = "auto", path, changes_tokens, changes_prompt;
+        /// More variables for the chat template, such as `{enable_thinking: false}`.
+        template_args: serde_json::Map<String, serde_json::Value> = "{}", changes_tokens, changes_prompt;
+        /// Which columns to read: `{prompt: …, completion: …}` or `{text: …}`. `null` finds the usual names.
+        columns: Option<Columns> = "null", changes_tokens;
+        /// What a row that cannot be read does: `error`, or `skip` and count it.
+        bad_rows: BadRows = "error", changes_tokens;
+        /// Threads that tokenise beside the main one. 0 is none extra, and `null` is one for each other core.
+        dataloader_num_workers: Option<usize> = "null", resumable(4);
+
+        #[section = "the adapter"]
+        lora: Lora;
+        /// Start from this PEFT LoRA adapter (a folder, run or hub id). Its own config then replaces `lora`.
+        init_adapter: Option<String> = "null", path_or_hub_id;
+
+        #[section = "the optimiser"]
+        /// The peak learning rate.
+        learning_rate: f64 = "2.0e-4", timing(Live), model_card(2), starter(4);
+        /// AdamW's decay. Biases and norms have none.
+        weight_decay: f64 = "0.0", timing(Live), model_card(5);
+        /// The share of the steps over which the rate rises from 0.
+        warmup_ratio: f64 = "0.05", timing(Live), model_card(4);
+        /// Gradients are clipped to this joint norm. 0 is no clipping.
+        max_grad_norm: f64 = "1.0", timing(Live);
+        /// The decay of Adam's mean gradient.
+        adam_beta1: f64 = "0.9", timing(Live);
+        /// The decay of Adam's mean squared gradient.
+        adam_beta2: f64 = "0.999", timing(Live);
+        /// Added to Adam's denominator.
+        adam_epsilon: f64 = "1.0e-8", timing(Live);
+        /// Passes over the training rows. It may be fractional.
+        num_epochs: f64 = "3.0", timing(Live), sets_run_length, starter(4);
+        /// Train for exactly this many steps, whatever `num_epochs` says.
+        max_steps: Option<NonZeroUsize> = "null", timing(Live), sets_run_length;
+        /// `linear`, `cosine`, `cosine_with_restarts`, `polynomial`, `inverse_sqrt`, `constant_with_warmup` or
+        /// `constant`.
+        lr_scheduler_type: Scheduler = "linear", timing(Live), model_card(3);
+        /// Rows in a batch, over all ranks.
+        train_batch_size: NonZeroUsize = "8", resumable(2), model_card(6), starter(4);
+        /// Rows in an evaluation batch. It changes no result.
+        eval_batch_size: NonZeroUsize = "8", timing(Live);
+        /// Batches in a step.
+        gradient_accumulation_steps: NonZeroUsize = "1", resumable(2), model_card(6), starter(4);
+        /// Draw a new order of rows for each epoch.
+        shuffle: bool = "true";
+        /// Seeds the first weights, the order of rows and dropout.
+        seed: u64 = "42", model_card(9);
+
+        #[section = "device, precision and memory"]
+        /// `auto` (the GPU with the most free memory, else the CPU), `cpu`, `cuda` or `cuda:N`.
+        #[schemars(with = "String")]
+        device: DeviceChoice = "auto", changes_weights, resumable(3);
+        /// Compute in bfloat16. `null` does so on a GPU that has it. A CPU computes in f32.
+        bf16: Option<bool> = "null", changes_weights, resumable(3);
+        /// Compute in float16 on a GPU, with loss scaling.
+        fp16: bool = "false", changes_weights, resumable(3);
+        /// Let f32 products on a GPU use TensorFloat-32.
+        tf32: bool = "false", changes_weights, resumable(3);
+        /// Keep one activation for each layer, and compute the rest again in the backward pass.
+        gradient_checkpointing: bool = "false", resumable(1), starter(7);
+        /// Hold the frozen linear layers in `q8` or `q4` blocks, or `none`.
+        quantize: Quantize = "none", changes_weights, resumable(1), model_card(8);
+
+        #[section = "bookkeeping"]
+        /// Where new runs go.
+        output_dir: PathBuf = "runs", path;
+        /// Write a row of metrics after every N steps.
+        logging_steps: NonZeroUsize = "1", timing(Live);
+        /// Evaluate after every N steps, and after the last. `null` is after the last only.
+        eval_steps: Option<NonZeroUsize> = "50", timing(Live), starter(5);
+        /// Save a checkpoint after every N steps, after the last, and at each new best. `null` is only those two.
+        save_steps: Option<NonZeroUsize> = "50", timing(Live);
+        /// Keep at most N checkpoints, but always the newest and the best. `null` keeps all.
+        save_total_limit: Option<NonZeroUsize> = "3", timing(Live);
+        /// What picks the best checkpoint: `loss`, `exact_match`, `chrf` or `wer`, with or without `eval_`.
+        metric_for_best_model: Metric = "loss";
+        /// Whether more of that metric is better. `null` knows from the metric.
+        greater_is_better: Option<bool> = "null";
+        /// Prompts for the Mixer: texts, or `{prompt: …, completion: …}`. None means validation rows.
+        probes: Vec<Probe> = "[]", timing(AtOnce);
+    }
+}
+
+// The keys under `lora` in train.yaml.
+config_struct! {
+    pub struct Lora {
+        /// The rank.
+        r: NonZeroUsize = "16", model_card(1), starter(3);
+        /// The update is scaled by alpha / r.
+        alpha: f64 = "32.0", model_card(1), starter(3);
+        /// Dropout on the adapter's input.
+        dropout: f64 = "0.05", timing(Live), model_card(1), starter(3);
+        /// Biases to train: `none`, `all`, or `lora_only` (those of the target modules).
+        bias: Bias = "none", model_card(1);
+        /// `all-linear` (not the output head), a list of names, or one regular expression for the whole path.
+        target_modules: TargetModules = "all-linear", model_card(1), starter(3);
+        /// Scale by alpha / sqrt(r).
+        use_rslora: bool = "false", model_card(1);
+        /// Train each output's magnitude apart from its direction.
+        use_dora: bool = "false", model_card(1);
+    }
+}
+
+// The keys of data.yaml.
+config_struct! {
+    pub struct DataConfig {
+        /// Pairs or clean sentences, from which `prepare` makes the files in `data_dir`.
+        seed_path: Option<PathBuf> = "null", path, changes_tokens;
+        /// The shares of the seed rows. They sum to 1, and one that is left out is 0.
+        splits: Splits = "{train: 0.8, val: 0.1, test: 0.1}", changes_tokens;
+        /// Seeds the split and inject, and the validation share of a single file.
+        random_seed: u64 = "42", changes_tokens;
+    }
+}
+
+// The keys of inject.yaml.
+config_struct! {
+    pub struct InjectConfig {
+        sampling: Sampling;
+        /// Each op's weight, or `{weight, always, …}` with its own settings.
+        #[serde(deserialize_with = "by_name")]
+        ops: IndexMap<OpName, Op> = "{}", changes_tokens;
+    }
+}
+
+// The keys under `sampling` in inject.yaml.
+config_struct! {
+    pub struct Sampling {
+        /// The fewest ops drawn for a row.
+        ops_per_example_min: usize = "1", changes_tokens;
+        /// The most ops drawn for a row.
+        ops_per_example_max: usize = "3", changes_tokens;
+    }
+}
+
+/// Every key by its dotted name, in the order of declaration, which is also the manual's order.
+pub(super) static KEYS: LazyLock<IndexMap<String, Key>> = LazyLock::new(|| {
+    let files =
+        [TrainConfig::keys(File::Train, ""), DataConfig::keys(File::Data, ""), InjectConfig::keys(File::Inject, "")];
+    files.into_iter().flatten().map(|key| (key.name.clone(), key)).collect()
+});
+
+/// The dotted names of the keys that have a property, in the order of the table.
+fn names_where(has_property: impl Fn(&Properties) -> bool) -> Vec<&'static str> {
+    KEYS.values().filter(|key| has_property(&key.properties)).map(|key| key.name.as_str()).collect()
+}
+
+/// The dotted names of the keys that have a position in a list, sorted by that position.
+fn names_by_position(position: impl Fn(&Properties) -> Option<u8>) -> Vec<&'static str> {
+    let mut names = names_where(|properties| position(properties).is_some());
+    names.sort_by_key(|name| position(&KEYS[*name].properties));
+    names
+}
+
+/// The keys that `resume --set` accepts besides the live ones, in the order in which its error lists them.
+pub fn resumable() -> Vec<&'static str> {
+    names_by_position(|key| key.resumable)
+}
+
+/// The settings that a run's model card lists, in the card's order.
+pub fn on_model_card() -> Vec<&'static str> {
+    names_by_position(|key| key.model_card)
+}
+
+/// The keys that `loradeck init` writes into a new train.yaml at their defaults, in that file's order.
+pub fn in_starter_config() -> Vec<&'static str> {
+    names_by_position(|key| key.starter)
+}
+
+/// The keys on which the tokenised rows depend. When one changes, the data must be loaded again.
+pub fn changing_tokens() -> Vec<&'static str> {
+    names_where(|key| key.changes_tokens)
+}
+
+/// The keys on which the base model's weights in memory depend. When one changes, the model must be loaded again.
+pub fn changing_weights() -> Vec<&'static str> {
+    names_where(|key| key.changes_weights)
+}
+
+/// The keys on which the text of a prompt depends, for warning that an adapter was trained on different prompts.
+pub fn changing_prompt() -> Vec<&'static str> {
+    names_where(|key| key.changes_prompt)
+}
+
+/// The keys that set a run's total number of steps, for refusing an edit that would end a run before its last step.
+pub fn setting_run_length() -> Vec<&'static str> {
+    names_where(|key| key.sets_run_length)
+}
+
+/// The description of a key, or of the key that contains it, such as `splits` for `splits.val`. Empty if it is unknown.
+pub fn description(key: &str) -> &'static str {
+    KEYS.get(key).or_else(|| KEYS.get(key.split('.').next()?)).map_or("", |key| key.description)
+}
+
+/// A key's default as YAML text, for showing or for writing into a config file.
+pub fn default_text(key: &str) -> &'static str {
+    KEYS.get(key).map_or("null", |key| key.default)
+}
+
+/// Whether `--set` takes this key's value as it is typed, so that a colon or a `#` in it is not read as YAML.
+pub(super) fn takes_free_text(key: &str) -> bool {
+    KEYS.get(key).is_some_and(|Key { properties: key, .. }| key.free_text || key.path || key.path_or_hub_id)
+}
+
+/// Whether this key's value may be a hub id in place of a path.
+pub(super) fn takes_hub_id(key: &str) -> bool {
+    KEYS.get(key).is_some_and(|key| key.properties.path_or_hub_id)
+}
+
+impl Timing {
+    /// When an edit of this dotted key takes effect. Anything that is not in the table needs a new run.
+    pub fn of(key: &str) -> Self {
+        KEYS.get(key).map_or(Self::NewRun, |key| key.properties.timing)
+    }
+}
+
+impl File {
+    /// The file that a dotted key belongs in, judged by its first part.
+    pub fn of(key: &str) -> Option<Self> {
+        let first = key.split('.').next();
+        KEYS.values().find(|known| known.name.split('.').next() == first).map(|known| known.file)
+    }
+}
+
+impl TrainConfig {
+    /// How many rows one optimiser step trains on.
+    pub fn rows_in_a_step(&self) -> usize {
+        self.train_batch_size.saturating_mul(self.gradient_accumulation_steps).get()
+    }
+
+    /// Whether a higher `metric_for_best_model` is better.
+    pub fn maximises(&self) -> bool {
+        self.greater_is_better.unwrap_or(self.metric_for_best_model.rises())
+    }
+}
