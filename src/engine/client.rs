@@ -1,4 +1,4 @@
-//! A viewer's end of the socket, and starting a worker that outlives its terminal.
+//! A viewer's connection to a worker, and the starting of a worker process that outlives its terminal.
 
 use std::{
     fs::File,
@@ -14,27 +14,28 @@ use std::{
 };
 
 use super::{
-    Socket,
     protocol::{self, Command, Event, Hello, VERSION},
+    socket::Socket,
 };
 use crate::error::{Error, FileResult, Result};
 
+/// What a connection reports to its viewer.
 pub enum Incoming {
-    /// The worker's state on arrival.
+    /// The connection is open, and these events are the worker's current state.
     Arrived(Vec<Event>),
     Event(Event),
-    /// The worker is gone, or could not be had, and why.
+    /// The worker has gone or could not be reached, for this reason. Nothing follows it.
     Lost(Error),
 }
 
-/// Sending never waits: threads of its own do the reading and the writing.
+/// A connection to a worker. Background threads do the reading and writing, so sending never blocks.
 pub struct Connection {
     commands: Sender<Command>,
-    /// Hangs up once the last command has been written.
+    /// Disconnects once the writing thread has written the last command.
     written: mpsc::Receiver<()>,
 }
 
-/// Starts this program again in a session of its own, with its messages going to `log`.
+/// Starts this program again with `arguments`, in a new session and with its stderr appended to `log`.
 pub fn spawn_detached(arguments: impl IntoIterator<Item = impl AsRef<std::ffi::OsStr>>, log: &Path) -> Result<Child> {
     let errors = File::options().create(true).append(true).open(log).writing(log)?;
     let mut command = process::Command::new(std::env::current_exe().map_err(Error::failure)?);
@@ -45,13 +46,14 @@ pub fn spawn_detached(arguments: impl IntoIterator<Item = impl AsRef<std::ffi::O
 }
 
 impl Connection {
-    /// Joins the worker at `socket`. With `may_start`, starts one if there is none.
-    pub fn open(socket: Socket, may_start: bool, hear: impl Fn(Incoming) + Send + 'static) -> Self {
+    /// Connects to the worker at `socket` in the background. With `may_start`, it starts a worker if there is none.
+    /// `on_incoming` is called on the reading thread.
+    pub fn open(socket: Socket, may_start: bool, on_incoming: impl Fn(Incoming) + Send + 'static) -> Self {
         let (commands, waiting) = mpsc::channel::<Command>();
         let (writing, written) = mpsc::channel();
         std::thread::spawn(move || {
             let mut child = None;
-            let ended = reach(&socket, may_start, &mut child).and_then(|stream| {
+            let ended = connect_or_spawn(&socket, may_start, &mut child).and_then(|stream| {
                 let mut writer = stream.try_clone().map_err(Error::failure)?;
                 let send = move |command| writer.write_all((serde_json::to_string(&command)? + "\n").as_bytes());
                 let closer = stream.try_clone().map_err(Error::failure)?;
@@ -62,26 +64,29 @@ impl Connection {
                         writing,
                     ))
                 });
-                listen(stream, &hear)
+                receive_events(stream, &on_incoming)
             });
-            hear(Incoming::Lost(ended.err().unwrap_or_else(|| Error::failure(cause(&socket, child)))));
+            on_incoming(Incoming::Lost(ended.err().unwrap_or_else(|| Error::failure(exit_reason(&socket, child)))));
         });
         Self { commands, written }
     }
 
-    /// Gives the last commands a moment to leave before the process ends.
+    /// Closes the connection, waiting up to half a second for the queued commands to be written.
     pub fn close(self) {
         drop(self.commands);
         let _ = self.written.recv_timeout(Duration::from_millis(500));
     }
 
+    /// Queues a command for the worker.
     pub fn send(&self, command: Command) {
-        // If the worker is gone, `hear` is told.
+        // If the worker is gone, `on_incoming` is told so.
         let _ = self.commands.send(command);
     }
 }
 
-fn reach(socket: &Socket, may_start: bool, child: &mut Option<Child>) -> Result<UnixStream> {
+/// Connects to `socket`. If that fails and `may_start`, it starts a worker, stores it in `child`, and retries for about
+/// ten seconds.
+fn connect_or_spawn(socket: &Socket, may_start: bool, child: &mut Option<Child>) -> Result<UnixStream> {
     for attempt in 0..2000 {
         match UnixStream::connect(socket.path()) {
             Ok(stream) => return Ok(stream),
@@ -99,10 +104,11 @@ fn reach(socket: &Socket, may_start: bool, child: &mut Option<Child>) -> Result<
             Err(_) => std::thread::sleep(Duration::from_millis(5)),
         }
     }
-    Err(Error::failure(cause(socket, child.take())).within("the worker did not start"))
+    Err(Error::failure(exit_reason(socket, child.take())).within("the worker did not start"))
 }
 
-fn listen(stream: UnixStream, hear: &dyn Fn(Incoming)) -> Result<()> {
+/// Checks the worker's version, and then passes on its events until the connection ends.
+fn receive_events(stream: UnixStream, on_incoming: &dyn Fn(Incoming)) -> Result<()> {
     let mut lines = BufReader::new(stream).lines().map_while(io::Result::ok);
     let Some(hello) = lines.next() else { return Ok(()) };
     let version = protocol::parse::<Hello>(&hello).map_or("unknown".into(), |hello| hello.version);
@@ -110,31 +116,31 @@ fn listen(stream: UnixStream, hear: &dyn Fn(Incoming)) -> Result<()> {
         return Err(Error::failure(format!("its worker is loradeck {version}, and this is {VERSION}")));
     }
     // A line that does not parse holds a number that is not finite, which JSON cannot carry. A newer one will come.
-    hear(Incoming::Arrived(
+    on_incoming(Incoming::Arrived(
         lines.by_ref().take_while(|line| !line.is_empty()).filter_map(|line| protocol::parse(&line).ok()).collect(),
     ));
     for event in lines.filter_map(|line| protocol::parse(&line).ok()) {
-        hear(Incoming::Event(event));
+        on_incoming(Incoming::Event(event));
     }
     Ok(())
 }
 
-/// Why a worker has gone, as far as can be known.
-fn cause(socket: &Socket, child: Option<Child>) -> String {
+/// Explains why a worker has gone, from its exit status if it is our child and from the first lines of its stderr.
+fn exit_reason(socket: &Socket, child: Option<Child>) -> String {
     let status = child.and_then(|mut child| {
         std::thread::sleep(Duration::from_millis(100));
         child.try_wait().ok().flatten()
     });
     let log = std::fs::read_to_string(socket.log()).unwrap_or_default();
-    let last_words: String = log.lines().take(6).map(|line| format!("\n{line}")).collect();
+    let stderr_lines: String = log.lines().take(6).map(|line| format!("\n{line}")).collect();
     let how = match status.map(|status| (status.signal(), status.code())) {
         Some((Some(libc::SIGKILL), _)) => {
             "it was killed (signal 9), by someone or by the kernel for want of memory".into()
         }
         Some((Some(signal), _)) => format!("it was ended by signal {signal}"),
         Some((_, Some(code))) => format!("it exited with status {code}"),
-        _ if last_words.is_empty() => "it ended without a word, as when it is killed or memory runs out".into(),
+        _ if stderr_lines.is_empty() => "it ended without a word, as when it is killed or memory runs out".into(),
         _ => "it ended".to_owned(),
     };
-    how + &last_words
+    how + &stderr_lines
 }

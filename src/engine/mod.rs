@@ -1,22 +1,30 @@
-//! The worker, and what its viewers say to it.
+//! The worker process, which trains and computes previews, and the protocol by which viewers talk to it. A viewer is a
+//! terminal workbench that is connected to the worker's socket.
 //!
-//! A worker is a process with three threads. The *server* owns the socket and the signals, and never waits for the
-//! others. The *scout* turns configs into plans, which needs no weights. The *bench* owns the device: it trains, and
-//! serves previews between the layers of a step, since candle's CUDA device is for one thread. They meet on a *board*.
+//! A worker has three threads, which communicate only through the state in `shared.rs`:
+//!
+//! - The server thread (`server.rs`) owns the socket and the signals, and never waits for the others' work.
+//! - The planner thread (`planner.rs`) validates each new config and tokenizes its data, which needs no weights.
+//! - The device thread (`worker.rs`, `device_thread.rs`) owns the tensors. It trains, and computes previews between the
+//!   layers of a step, because candle's CUDA device may be used by only one thread.
 
-mod bench;
-mod board;
 mod client;
+mod delta_norms;
+mod device_thread;
+mod loaded_model;
+mod log;
+mod planner;
 mod preview;
 pub mod protocol;
-mod scout;
 mod server;
+mod setup;
+mod shared;
 mod socket;
-mod stage;
-mod supervise;
+mod supervisor;
 pub mod views;
+mod worker;
 
-pub use bench::Worker;
-pub use board::Remote;
 pub use client::{Connection, Incoming, spawn_detached};
+pub use shared::Remote;
 pub use socket::Socket;
+pub use worker::Worker;

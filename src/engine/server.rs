@@ -1,4 +1,5 @@
-//! The worker's socket and signals.
+//! The server thread, which accepts viewers on the worker's socket and handles signals. It only moves messages to and
+//! from the shared state, so it stays responsive while the device is busy. Only the worker's own user may connect.
 
 use std::{
     fs::{self, File},
@@ -12,38 +13,42 @@ use tokio::{
     net::{UnixListener, UnixStream},
     signal::unix::{SignalKind, signal},
 };
+use tracing::{info, warn};
 
 use super::{
-    Socket,
-    board::Board,
     protocol::{self, Hello, VERSION},
+    shared::SharedState,
+    socket::Socket,
 };
 use crate::error::{Error, FileResult, Result};
 
-const LONGEST_COMMAND: u64 = 64 << 20;
-/// How long a worker with no run and no viewer waits for one.
-const LINGER: Duration = Duration::from_secs(3);
+/// The longest line that is read as a command.
+const MAX_COMMAND_BYTES: u64 = 64 << 20;
+/// How long a worker with no run and no viewer waits for a connection before it exits.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Listens until it is dropped.
+/// A guard for the server thread's socket, whose file it removes when dropped.
 pub struct Server(Socket);
 
 impl Drop for Server {
     fn drop(&mut self) {
-        remove(&self.0);
+        remove_files(&self.0);
     }
 }
 
-fn remove(socket: &Socket) {
+/// Removes the socket's file, and the file for the worker's stderr if that is empty.
+fn remove_files(socket: &Socket) {
     let _ = fs::remove_file(socket.path());
     if fs::metadata(socket.log()).is_ok_and(|log| log.len() == 0) {
         let _ = fs::remove_file(socket.log());
     }
 }
 
+/// Binds the socket, replacing a file that a dead worker has left behind.
 fn bind(socket: &Socket) -> std::io::Result<net::UnixListener> {
     // Two workers that start at once take turns, so neither mistakes the other's new socket for a dead one.
-    let turn = File::open(socket.path().with_file_name(""))?;
-    turn.lock()?;
+    let folder_lock = File::open(socket.path().with_file_name(""))?;
+    folder_lock.lock()?;
     if net::UnixStream::connect(socket.path()).is_err() {
         let _ = fs::remove_file(socket.path());
     }
@@ -51,8 +56,10 @@ fn bind(socket: &Socket) -> std::io::Result<net::UnixListener> {
 }
 
 impl Server {
-    /// With `exits_when_idle`, the process ends once it has neither a run nor a viewer.
-    pub fn start(socket: Socket, board: Arc<Board>, exits_when_idle: bool) -> Result<Self> {
+    /// Starts the server thread. SIGINT, SIGTERM and SIGUSR1 make an active run save and stop; with no run, or on a
+    /// second SIGINT, they end the process. With `exits_when_idle`, it also ends once it has neither a run nor a
+    /// viewer.
+    pub fn start(socket: Socket, shared: Arc<SharedState>, exits_when_idle: bool) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::failure)?;
         let inside = runtime.enter();
         let listener = bind(&socket).and_then(UnixListener::from_std).writing(socket.path())?;
@@ -60,52 +67,57 @@ impl Server {
             [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::user_defined1(), SignalKind::hangup()]
         {
             let mut arrivals = signal(kind).map_err(Error::failure)?;
-            let board = board.clone();
+            let shared = shared.clone();
             let socket = socket.clone();
             runtime.spawn(async move {
-                // Having a handler at all is what makes a hang-up harmless.
+                // SIGHUP is caught only so that it does not end the process.
                 while arrivals.recv().await.is_some() && kind != SignalKind::hangup() {
-                    let repeated = board.signal.swap(kind.as_raw_value(), SeqCst) == libc::SIGINT
+                    info!("received signal {}", kind.as_raw_value());
+                    let repeated = shared.signal.swap(kind.as_raw_value(), SeqCst) == libc::SIGINT
                         && kind == SignalKind::interrupt();
-                    if repeated || !board.inbox().running {
-                        remove(&socket);
+                    if repeated || !shared.inbox().running {
+                        remove_files(&socket);
                         std::process::exit(128 + kind.as_raw_value());
                     }
-                    board.change(|inbox| (inbox.stop, inbox.launch) = (true, None));
+                    shared.change(|inbox| (inbox.stop, inbox.launch) = (true, None));
                 }
             });
         }
         drop(inside);
-        let own = socket.clone();
-        std::thread::spawn(move || runtime.block_on(accept(listener, own, board, exits_when_idle)));
+        let served_socket = socket.clone();
+        std::thread::spawn(move || runtime.block_on(accept_viewers(listener, served_socket, shared, exits_when_idle)));
         Ok(Self(socket))
     }
 }
 
-async fn accept(listener: UnixListener, socket: Socket, board: Arc<Board>, exits_when_idle: bool) {
+/// Accepts connections for ever, and serves each in a task of its own.
+async fn accept_viewers(listener: UnixListener, socket: Socket, shared: Arc<SharedState>, exits_when_idle: bool) {
     loop {
-        match tokio::time::timeout(LINGER, listener.accept()).await {
+        match tokio::time::timeout(IDLE_TIMEOUT, listener.accept()).await {
             Ok(Ok((stream, _)))
                 if stream.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw()) =>
             {
-                let board = board.clone();
-                board.viewers.fetch_add(1, SeqCst);
-                board.change(|_| {});
+                let shared = shared.clone();
+                let viewers = shared.viewers.fetch_add(1, SeqCst) + 1;
+                info!(viewers, "a viewer connected");
+                // This wakes the device thread, which computes previews only while there is a viewer.
+                shared.change(|_| {});
                 tokio::spawn(async move {
-                    let _ = attend(stream, &board).await;
-                    board.viewers.fetch_sub(1, SeqCst);
+                    let _ = serve_viewer(stream, &shared).await;
+                    let viewers = shared.viewers.fetch_sub(1, SeqCst) - 1;
+                    info!(viewers, "a viewer disconnected");
                 });
             }
             Ok(_) => tokio::time::sleep(Duration::from_millis(50)).await,
             Err(_) => {
-                let inbox = board.inbox();
+                let inbox = shared.inbox();
                 if exits_when_idle
-                    && board.viewers.load(SeqCst) == 0
+                    && shared.viewers.load(SeqCst) == 0
                     && !inbox.running
                     && inbox.launch.is_none()
-                    && !inbox.working
+                    && !inbox.task_is_running
                 {
-                    remove(&socket);
+                    remove_files(&socket);
                     std::process::exit(0);
                 }
             }
@@ -113,39 +125,41 @@ async fn accept(listener: UnixListener, socket: Socket, board: Arc<Board>, exits
     }
 }
 
-/// A viewer that stops reading holds up only its own task, and then gets the newest of everything.
-async fn attend(stream: UnixStream, board: &Board) -> std::io::Result<()> {
+/// Sends events to one viewer and receives its commands, until it disconnects. A viewer that stops reading blocks only
+/// this task, and gets the latest event of each kind when it reads again.
+async fn serve_viewer(stream: UnixStream, shared: &SharedState) -> std::io::Result<()> {
     let (reader, mut writer) = stream.into_split();
-    let tell = async {
+    let send_events = async {
         writer.write_all((serde_json::to_string(&Hello { version: VERSION.into() })? + "\n").as_bytes()).await?;
-        let mut newest = board.newest.subscribe();
+        let mut latest = shared.latest_event.subscribe();
         let mut seen = 0;
-        // An empty line ends the state as it was on arrival.
-        let mut end_of_past = "\n";
-        while newest.wait_for(|&newest| newest > seen || !end_of_past.is_empty()).await.is_ok() {
-            for (number, line) in board.since(seen) {
+        // An empty line follows the events that were already there when the viewer connected.
+        let mut end_of_snapshot = "\n";
+        while latest.wait_for(|&latest| latest > seen || !end_of_snapshot.is_empty()).await.is_ok() {
+            for (number, line) in shared.events_after(seen) {
                 writer.write_all(line.as_bytes()).await?;
                 seen = number;
             }
-            writer.write_all(std::mem::take(&mut end_of_past).as_bytes()).await?;
+            writer.write_all(std::mem::take(&mut end_of_snapshot).as_bytes()).await?;
         }
         std::io::Result::Ok(())
     };
-    let listen = async {
+    let receive_commands = async {
         let mut reader = BufReader::new(reader);
         let mut line = String::new();
-        while (&mut reader).take(LONGEST_COMMAND).read_line(&mut line).await? > 0 {
-            board.obey(protocol::parse(&std::mem::take(&mut line))?);
+        while (&mut reader).take(MAX_COMMAND_BYTES).read_line(&mut line).await? > 0 {
+            let command = protocol::parse(&std::mem::take(&mut line));
+            shared.receive(command.inspect_err(|error| warn!("cannot parse a viewer's command: {error}"))?);
         }
         Ok(())
     };
-    // A viewer's last commands count even if it has gone before they are read.
-    let tell = async {
-        let _ = tell.await;
+    // A failed write must not end the connection, because a viewer that has left may have sent commands before that.
+    let send_events = async {
+        let _ = send_events.await;
         std::future::pending().await
     };
     tokio::select! {
-        ended = tell => ended,
-        ended = listen => ended,
+        ended = send_events => ended,
+        ended = receive_commands => ended,
     }
 }

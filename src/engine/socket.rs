@@ -1,7 +1,7 @@
-//! Where workers listen.
+//! The paths of workers' sockets.
 //!
-//! Sockets lie in a folder under /tmp that only their owner can enter. A socket's path may have only about a hundred
-//! bytes, which rules out the run's folder, and `XDG_RUNTIME_DIR` is removed at logout.
+//! Sockets are in a folder under /tmp that only their owner can enter. They cannot be in the run's folder, because a
+//! socket's path is limited to about a hundred bytes, nor in `XDG_RUNTIME_DIR`, which is removed at logout.
 
 use std::{
     fs::{self, DirBuilder},
@@ -15,11 +15,12 @@ use crate::{
     random::Key,
 };
 
+/// The path of a worker's Unix socket.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Socket(pub PathBuf);
 
 impl Socket {
-    /// The one that every workbench on this experiment shares.
+    /// The socket that all workbenches share if they have the same config file, overrides and protocol version.
     pub fn of(experiment: &Experiment) -> Result<Self> {
         let file = experiment.file().map_or(experiment.mix_file(), Into::into);
         let file = file
@@ -30,21 +31,22 @@ impl Socket {
         Self::named(Key::default().named(&name))
     }
 
-    /// One for this process alone.
+    /// A socket that is unique to this process.
     pub fn private() -> Result<Self> {
         Self::named(Key(std::process::id().into()).with(jiff::Timestamp::now().as_nanosecond() as u64))
     }
 
+    /// The socket for `key`. Creates the user's socket folder, and fails if anyone else could enter it.
     fn named(key: Key) -> Result<Self> {
         let user = rustix::process::geteuid().as_raw();
         let folder = PathBuf::from(format!("/tmp/loradeck-{user}"));
-        let about = DirBuilder::new()
+        let metadata = DirBuilder::new()
             .mode(0o700)
             .recursive(true)
             .create(&folder)
             .and_then(|()| fs::symlink_metadata(&folder))
             .writing(&folder)?;
-        if !about.is_dir() || about.uid() != user || about.mode() & 0o077 != 0 {
+        if !metadata.is_dir() || metadata.uid() != user || metadata.mode() & 0o077 != 0 {
             return Err(Error::failure(format!(
                 "{} must be a folder that only you can enter; remove it",
                 folder.display()
@@ -57,7 +59,7 @@ impl Socket {
         &self.0
     }
 
-    /// Where a worker that a workbench started writes what it cannot tell it.
+    /// The file that receives the stderr, such as a panic's message, of a worker that a workbench started.
     pub fn log(&self) -> PathBuf {
         self.0.with_extension("log")
     }

@@ -1,4 +1,5 @@
-//! The model, its adapters and its data as plain values, for the workbench and the command line alike.
+//! Descriptions of a model, its adapters and its data that hold no tensors. They travel to viewers in events, and the
+//! command line prints from them too.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,13 +12,14 @@ use crate::{
     train::Job,
 };
 
+/// A model's name, device and graph.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ModelView {
     pub name: String,
-    /// Such as `cpu f32`.
+    /// The device and precision, such as `cpu f32`.
     pub device: String,
     pub tree: Node,
-    /// It is a graph.yaml's.
+    /// Whether the graph comes from a graph.yaml.
     pub is_edited: bool,
 }
 
@@ -28,31 +30,34 @@ impl ModelView {
     }
 }
 
+/// An adapter and the modules that it changes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct AdapterView {
     pub name: String,
-    /// Empty for one that is only planned.
+    /// Where it was loaded from. It is empty for an adapter that is only planned.
     pub path: String,
     pub method: String,
-    /// It is nothing but low-rank pairs.
+    /// Whether it consists only of low-rank pairs.
     pub is_plain: bool,
+    /// The number of values in its parameters.
     pub parameters: usize,
     pub targets: Vec<TargetView>,
 }
 
+/// One weight or bias that an adapter changes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TargetView {
-    /// The module's place among the graph's named modules.
+    /// The module's index among the graph's named modules.
     pub id: usize,
     pub path: String,
     pub is_bias: bool,
     pub kind: Kind,
     pub rank: Option<usize>,
-    /// `None` if its initial scale is 0, for which the setters skip it.
+    /// The initial scale, to which its slider is relative. It is `None` if that is 0, in which case no slider applies.
     pub anchor: Option<f32>,
-    /// What its difference is multiplied by when its sliders are at 1.
+    /// The factor on its weight change when its sliders are at 1.
     pub own_scale: f32,
-    /// A glob for its layer.
+    /// A glob that matches its layer's modules, or `None` outside the layers.
     pub layer: Option<String>,
 }
 
@@ -80,6 +85,7 @@ impl AdapterView {
         }
     }
 
+    /// The views of the deck's loaded adapters, in the order of the mix.
     pub fn all(deck: &Deck) -> Vec<Self> {
         deck.mix
             .adapters
@@ -88,7 +94,7 @@ impl AdapterView {
             .collect()
     }
 
-    /// Its targets' indices, in runs that share a layer.
+    /// The ranges of `targets` that each belong to one layer.
     pub fn layers(&self) -> Vec<std::ops::Range<usize>> {
         let mut end = 0;
         let run = |run: &[TargetView]| {
@@ -100,14 +106,15 @@ impl AdapterView {
 }
 
 impl TargetView {
+    /// What is shown for a target to which no slider applies.
     pub const SKIPPED: &str = "skipped: its initial scale is 0";
 
-    /// The last part of its path.
+    /// The last component of its path, such as `q_proj`.
     pub fn leaf(&self) -> &str {
         self.path.rsplit('.').next().unwrap_or_default()
     }
 
-    /// A glob for it alone.
+    /// A glob that matches only this target.
     pub fn glob(&self) -> String {
         glob::Pattern::escape(&self.path)
     }
@@ -117,7 +124,7 @@ impl TargetView {
         self.layer.as_deref().map_or("outside the layers", |glob| glob.trim_end_matches(".*"))
     }
 
-    /// Its path from its layer on.
+    /// Its path within its layer, such as `self_attn.q_proj`.
     pub fn name(&self) -> String {
         let own =
             self.path.strip_prefix(self.layer_name()).map_or(self.path.as_str(), |rest| rest.trim_start_matches('.'));
@@ -125,21 +132,26 @@ impl TargetView {
     }
 }
 
+/// A summary of a job's tokenized data.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DataView {
     pub splits: Vec<SplitView>,
     pub warnings: Vec<String>,
+    /// The number of steps that a run on this data would take.
     pub steps: usize,
+    /// The hash of the data, to compare with that of a run.
     pub hash: String,
 }
 
+/// A summary of the training or the validation split.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SplitView {
     pub name: String,
     pub file: String,
     pub stats: Stats,
-    /// Counts of sequences in equal ranges of length, from 1 to the longest.
+    /// A histogram of sequence lengths, in equal bins from 1 to the longest.
     pub lengths: Vec<usize>,
+    /// The first rows, as the model sees them.
     pub samples: Vec<Sample>,
 }
 

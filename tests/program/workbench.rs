@@ -1,4 +1,5 @@
-//! The workbench, driven as a user drives it.
+//! Tests that drive the workbench through a pseudo-terminal as a user would: they press keys, edit files, and read the
+//! screen.
 
 use std::os::unix::{
     fs::{MetadataExt, PermissionsExt},
@@ -9,25 +10,27 @@ use serde_json::json;
 
 use crate::{support::*, terminal::Terminal};
 
+/// A config whose run goes on until it is stopped.
 const ENDLESS: &str =
     "max_steps: 1000000\nlr_scheduler_type: constant\nlearning_rate: 0.01\nval_rows: 3\nsave_steps: 10";
 
 /// Ends a test's endless run, even if the test fails.
-struct Stopper<'a>(&'a Project);
+struct StopOnDrop<'a>(&'a Project);
 
-impl Drop for Stopper<'_> {
+impl Drop for StopOnDrop<'_> {
     fn drop(&mut self) {
         let _ = self.0.command("stop").output();
     }
 }
 
-/// The mix's loss and the base's, once they are for the sliders as they stand.
+/// The mix's loss and the base model's, as the Mixer shows them, or `None` while they are not on screen.
 fn losses(screen: &str) -> Option<(f64, f64)> {
     let (before, after) = screen.split_once(" · base ")?;
     Some((before.rsplit(' ').next()?.parse().ok()?, after.split(' ').next()?.parse().ok()?))
 }
 
-fn line(screen: &str, label: &str) -> Option<String> {
+/// The text after `label` in the preview pane.
+fn reply_line(screen: &str, label: &str) -> Option<String> {
     Some(
         screen
             .lines()
@@ -43,10 +46,10 @@ fn train_edit_the_config_move_a_slider_and_see_the_output_change() {
     train_edit_and_slide(&[]);
 }
 
-/// The workbench's main job, with these environment variables.
+/// Trains, edits the config during the run, and moves a slider, with these environment variables set.
 pub fn train_edit_and_slide(variables: &[(&str, &str)]) {
     let project = Project::new(ENDLESS).with(variables);
-    let _stopper = Stopper(&project);
+    let _stop_on_drop = StopOnDrop(&project);
     let mut terminal = Terminal::open(&project, "", &[]);
     terminal.press("3").sees("model.layers.0–1 × 2");
     terminal.press("4").sees("self_attn.q_proj");
@@ -83,10 +86,12 @@ pub fn train_edit_and_slide(variables: &[(&str, &str)]) {
     terminal.press("p").sees("● paused");
     terminal.press("2").finds("an adapter that matters", |screen| losses(screen).filter(|(mix, base)| mix != base));
     terminal.finds("two replies", |screen| {
-        (line(screen, "mix")? != line(screen, "base")? && !line(screen, "base")?.is_empty()).then_some(())
+        (reply_line(screen, "mix")? != reply_line(screen, "base")? && !reply_line(screen, "base")?.is_empty())
+            .then_some(())
     });
     terminal.press("0").finds("the base's loss", |screen| losses(screen).filter(|(mix, base)| mix == base));
-    terminal.finds("the base's reply", |screen| (line(screen, "mix")? == line(screen, "base")?).then_some(()));
+    terminal
+        .finds("the base's reply", |screen| (reply_line(screen, "mix")? == reply_line(screen, "base")?).then_some(()));
     terminal.press("=0.35\rLlw").sees("saved mix.yaml");
     assert!(project.read("mix.yaml").contains("scale: 0.65"));
     project.write("mix.yaml", project.read("mix.yaml").replace("0.65", "-0.4"));
@@ -100,7 +105,7 @@ pub fn train_edit_and_slide(variables: &[(&str, &str)]) {
 #[test]
 fn a_run_outlives_its_viewers_and_a_dead_worker_is_reported() {
     let project = Project::new(ENDLESS);
-    let _stopper = Stopper(&project);
+    let _stop_on_drop = StopOnDrop(&project);
     let mut terminal = Terminal::open(&project, "", &[]);
     terminal.press("t").sees("● training");
     terminal.press("2").sees("by projection");
@@ -140,6 +145,43 @@ fn a_run_outlives_its_viewers_and_a_dead_worker_is_reported() {
     terminal.press("q");
     drop(stalled);
     until("the idle worker's end", || (!std::path::Path::new(&socket).exists()).then_some(()));
+}
+
+#[test]
+fn the_log_records_loading_commands_saves_and_errors() {
+    for (level, logs_sliders) in [("", false), ("debug", true)] {
+        let project = Project::new(ENDLESS).with(&[("RUST_LOG", level)]);
+        let _stop_on_drop = StopOnDrop(&project);
+        let mut terminal = Terminal::open(&project, "", &[]);
+        terminal.press("t").sees("● training");
+        let run = project.only_run();
+        let log = || project.read(&format!("{run}/worker.log"));
+        until("a save", || log().contains("INFO finished saving").then_some(()));
+        terminal.press("2").sees("by projection");
+        terminal.press("H").sees("0.75");
+        terminal.press("p").sees("● paused");
+        project.configure(&format!("{ENDLESS}\nlora: {{target_modules: [q_prj]}}"));
+        terminal.sees("no module matches");
+        terminal.press("xy").sees("● stopped");
+
+        let log = log();
+        let mut rest = log.as_str();
+        for expected in [
+            "INFO worker started",
+            "INFO loading the data",
+            "INFO loaded the weights",
+            "training from step 0",
+            "saved checkpoint-10",
+            "INFO command: Pause(true)",
+            "ERROR rejected the config",
+            "INFO command: Stop",
+            "stopped at step",
+        ] {
+            rest = rest.split_once(expected).unwrap_or_else(|| panic!("no `{expected}` in its place:\n{log}")).1;
+        }
+        assert_eq!(log.contains("DEBUG command: MixerState"), logs_sliders, "{log}");
+        assert!(!String::from_utf8_lossy(&terminal.bytes.lock().unwrap()).contains("INFO"));
+    }
 }
 
 #[test]
@@ -195,7 +237,7 @@ fn the_editor_opens_at_the_mistake_or_at_the_selected_key() {
 }
 
 #[test]
-fn sliders_change_no_bit_of_a_run() {
+fn moving_sliders_leaves_a_run_bit_identical() {
     let project =
         Project::new("max_steps: 60\nlearning_rate: 0.01\nval_rows: 3\neval_steps: 10\nlora: {use_dora: true}");
     project.json("train --run-dir plain");
@@ -288,7 +330,7 @@ fn the_data_and_the_probes_follow_their_files() {
 #[test]
 fn the_runs_view_follows_a_sweep_and_attaches_resumes_mixes_and_branches() {
     let project = Project::new(ENDLESS);
-    let _stopper = Stopper(&project);
+    let _stop_on_drop = StopOnDrop(&project);
     let mut terminal = Terminal::open(&project, "", &[]);
     terminal.press("6").sees("There is no run yet");
     let mut sweep = project.spawn("sweep --grid seed=5 --grid lora.r=2");

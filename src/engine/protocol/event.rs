@@ -1,0 +1,79 @@
+//! The events that a worker sends to its viewers.
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    mixer_state::MixerState,
+    preview::{Curve, Preview, Sample},
+    run::RunView,
+};
+use crate::{
+    adapter::Report,
+    config::Experiment,
+    engine::views::{AdapterView, DataView, ModelView},
+    error::Error,
+    files::Transfer,
+    train::Insight,
+};
+
+/// The latest value of one part of the worker's state. It replaces the previous event of the same variant.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Event {
+    /// The last config that was planned without error.
+    Accepted(Box<Experiment>),
+    /// Why the latest config was rejected or its weights could not be loaded. `None` clears the error.
+    Problem(Option<Error>),
+    /// The model's name, device and graph.
+    Model(Box<ModelView>),
+    /// The adapter that a run would train.
+    Planned(AdapterView),
+    /// Statistics and sample rows of the tokenized data.
+    Data(Box<DataView>),
+    /// The planner's progress, or `None` when it is idle.
+    Scouting(Option<Transfer>),
+    /// The progress of loading weights or adapters, or `None` when nothing is being loaded.
+    Loading(Option<Transfer>),
+    /// Whether the weights are on the device.
+    Ready(bool),
+    /// The mixer state, after a viewer or the worker has changed it.
+    MixerState(MixerState),
+    /// The adapters of the mix that are loaded.
+    Adapters(Vec<AdapterView>),
+    /// How many targets each of the mix's scale settings matched.
+    Reports(Vec<Report>),
+    /// For each adapter's name, ‖ΔW‖/‖W‖ of each of its targets with its sliders at 1.
+    Sizes(Vec<(String, Vec<f32>)>),
+    Preview(Preview),
+    Curve(Curve),
+    /// The progress of the active run, or the outcome of the last one.
+    Run(Box<RunView>),
+    /// The run's config with its live edits, and the number of steps in an epoch.
+    RunConfig(Box<Experiment>, usize),
+    /// Measurements from inside a recent training step.
+    Insight(Insight),
+    Sample(Sample),
+    /// The progress of an export or a tuning task, or `None` when there is none.
+    Working(Option<Transfer>),
+    /// The most recent messages for the user, oldest first.
+    Notices(Vec<Notice>),
+}
+
+/// A message for the user.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Notice {
+    /// Counts up from 1, so that a viewer can tell which notices it has already shown.
+    pub serial: u64,
+    pub severity: Severity,
+    pub text: String,
+}
+
+/// What kind of message a notice is, which decides how a viewer shows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Severity {
+    /// A passing remark, shown as a line in the footer.
+    Info,
+    /// A task's result, shown in a dialog until it is dismissed.
+    Result,
+    /// A failure, or a warning that must not be missed.
+    Error,
+}

@@ -1,0 +1,55 @@
+//! The state of the mixer, which every viewer of a worker shares. It travels in both directions: a viewer sends it as a
+//! command, and the worker repeats it to all viewers as an event.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    config::{Mix, Selector},
+    random::Key,
+};
+
+/// The adapters with their scales, and what to compute previews for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct MixerState {
+    pub mix: Mix,
+    /// The index of the probe (an example prompt) to preview. It wraps around.
+    pub probe: usize,
+    /// A prompt that the user typed, which is previewed in place of the probe.
+    pub typed: Option<String>,
+    /// The selected slider, along which the loss curve is computed.
+    pub slider: Option<Selector>,
+    pub focus: Focus,
+    /// The id of the viewer that set this state, so that it can ignore its own echo. 0 stands for the worker.
+    pub author: u64,
+}
+
+/// Which view is on screen. The worker computes only what that view shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Focus {
+    /// A view that needs nothing computed.
+    #[default]
+    Elsewhere,
+    /// The Mixer view, which shows a preview and a loss curve.
+    Mixer,
+    /// The Targets view, which shows the norm of each target's weight change.
+    Targets,
+}
+
+impl MixerState {
+    /// A hash of everything here on which a preview depends. A preview that carries another hash is out of date.
+    pub fn stamp(&self) -> Key {
+        let paths = self.mix.adapters.values().map(|channel| channel.path.clone());
+        let texts = self.mix.settings().into_iter().chain(paths).chain(self.typed.clone());
+        texts.fold(Key(self.probe as u64), |key, text| key.named(&text))
+    }
+
+    /// A hash of everything here on which the loss curve depends, which excludes the selected slider's own value. It is
+    /// `None` if no valid slider is selected.
+    pub fn curve_stamp(&self) -> Option<Key> {
+        let mut others = self.clone();
+        let slider = self.slider.as_ref()?;
+        // The fixed value is not 0, because the hash would then be the same whether or not the adapter is muted.
+        others.mix.set(slider, 1.0).ok()?;
+        Some(others.stamp().named(&slider.to_string()))
+    }
+}

@@ -1,0 +1,25 @@
+//! The messages between a worker and its viewers: one JSON object on each line of the socket.
+//!
+//! The worker sends a [`Hello`], then its current state as [`Event`]s, then an empty line, and then each new event. A
+//! viewer sends [`Command`]s. An event is the latest value of one part of the worker's state, never a difference from
+//! the previous value, so a viewer that connects late or falls behind needs only the last event of each kind.
+//!
+//! The names of fields and variants are the JSON's keys. A change to any type that travels here needs a new protocol
+//! number in [`VERSION`].
+
+mod command;
+mod event;
+mod mixer_state;
+mod preview;
+mod run;
+mod wire;
+
+pub use command::{Command, Launch, Task};
+pub use event::{Event, Notice, Severity};
+pub use mixer_state::{Focus, MixerState};
+pub use preview::{Curve, Figures, Preview, Reply, Sample};
+pub use run::{Phase, RunView, checkpoint_steps};
+pub use wire::{Hello, VERSION, parse};
+
+// Events carry this type, so a viewer imports it from here and does not depend on `train`.
+pub use crate::train::Insight;

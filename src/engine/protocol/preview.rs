@@ -1,0 +1,63 @@
+//! The results of running the model on a probe, as they are sent to viewers. A probe is an example prompt, usually with
+//! a reference reply.
+
+use serde::{Deserialize, Serialize};
+
+use crate::random::Key;
+
+/// Generated text, which is sent repeatedly as it grows.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Reply {
+    pub text: String,
+    pub done: bool,
+}
+
+/// How the base model and the mix of adapters respond to one probe.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Preview {
+    /// The `MixerState::stamp` of the state for which this was computed.
+    pub stamp: Key,
+    /// How many probes there are. With no probe and no typed prompt, the other fields are empty.
+    pub probes: usize,
+    pub input: String,
+    pub base: Reply,
+    pub mix: Reply,
+    /// The reference's tokens, each with its probability under the mix.
+    pub want: Vec<(String, f32)>,
+    /// Whether the probe has a reference. If not, the base model's reply is used as one.
+    pub has_reference: bool,
+    /// `None` until the reference has been scored.
+    pub figures: Option<Figures>,
+    /// Why the preview could not be computed.
+    pub failure: Option<String>,
+}
+
+/// How well the mix and the base model predict a probe's reference.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Figures {
+    /// The cross-entropy under the mix.
+    pub loss: f32,
+    /// The cross-entropy under the base model.
+    pub base_loss: f32,
+    /// KL(mix ‖ base).
+    pub divergence: f32,
+}
+
+/// A probe's loss as a function of the selected slider's value.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Curve {
+    /// The `MixerState::curve_stamp` of the state for which this was computed.
+    pub stamp: Key,
+    /// The `(scale, loss)` pairs that have been computed so far, sorted by scale.
+    pub points: Vec<(f64, f64)>,
+}
+
+/// The reply to the first probe from the adapter in training, alone and at scale 1.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    pub step: usize,
+    pub input: String,
+    pub output: String,
+    /// The probe's reference.
+    pub want: String,
+}

@@ -1,0 +1,75 @@
+//! A training run's progress, as it is sent to viewers.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{model::gpu::Gpu, train::folder::Status};
+
+/// What a run is doing at the moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    Training,
+    Evaluating,
+    Paused,
+    Stopping,
+    Ended(Status),
+}
+
+/// A snapshot of a run's progress.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RunView {
+    pub folder: PathBuf,
+    pub phase: Phase,
+    /// Why the run failed.
+    pub error: Option<String>,
+    /// The number of steps that are done.
+    pub step: usize,
+    /// The number of steps in the whole run.
+    pub total: usize,
+    pub loss: Option<f64>,
+    pub tokens_per_second: Option<f64>,
+    pub seconds_left: Option<f64>,
+    /// The bytes of memory in use on the device.
+    pub memory: Option<u64>,
+    pub gpu: Option<Gpu>,
+    /// The steps of the checkpoints that are on disk.
+    pub checkpoints: Vec<usize>,
+    /// The hash of the run's data, by which a viewer notices that the data files have changed since.
+    pub data_hash: Option<String>,
+}
+
+/// Lists the steps of the checkpoints in a run's folder. A folder that cannot be read has none.
+pub fn checkpoint_steps(run: &Path) -> Vec<usize> {
+    crate::adapter::file::checkpoints(run).into_iter().flatten().map(|(step, _)| step).collect()
+}
+
+impl RunView {
+    /// A view with nothing measured yet.
+    pub fn new(folder: PathBuf, phase: Phase, step: usize, total: usize) -> Self {
+        Self {
+            folder,
+            phase,
+            error: None,
+            step,
+            total,
+            loss: None,
+            tokens_per_second: None,
+            seconds_left: None,
+            memory: None,
+            gpu: None,
+            checkpoints: Vec::new(),
+            data_hash: None,
+        }
+    }
+
+    /// Updates `checkpoints` from the run's folder.
+    pub fn list_checkpoints(&mut self) {
+        self.checkpoints = checkpoint_steps(&self.folder);
+    }
+
+    /// Whether the run has not ended. A paused run is active.
+    pub fn is_active(&self) -> bool {
+        !matches!(self.phase, Phase::Ended(_))
+    }
+}

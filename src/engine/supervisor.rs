@@ -1,0 +1,243 @@
+//! The link between a training run and the worker. The trainer calls it between layers and between steps. It publishes
+//! the run's progress, passes on pauses, stops and live edits, and lends the device to viewers' previews.
+
+use std::{
+    sync::atomic::Ordering::SeqCst,
+    time::{Duration, Instant},
+};
+
+use tracing::{debug, error, info};
+
+use super::{
+    device_thread::DeviceThread,
+    preview::PreviewContext,
+    protocol::{Event, Phase, RunView, Severity},
+};
+use crate::{
+    adapter::{Registry, Scales},
+    config::Channel,
+    error::Result,
+    train::{
+        Directive, Ending, News, Pace, Supervisor, Trainer,
+        folder::{self, Status},
+    },
+};
+
+/// The shortest time between two refreshes of the previews during training.
+const MIN_REFRESH_INTERVAL: Duration = Duration::from_secs(1);
+/// The largest share of a run's time that those refreshes may take.
+const MAX_REFRESH_SHARE: f64 = 0.08;
+/// How often the run's folder is checked for a stop request, which is how another host stops a run.
+const STOP_POLL_INTERVAL: Duration = Duration::from_millis(250);
+
+/// The worker's [`Supervisor`] for one run.
+pub struct RunSupervisor<'a> {
+    device: &'a mut DeviceThread,
+    on_news: &'a mut dyn FnMut(&News),
+    view: RunView,
+    /// Scales that apply only the adapter in training, at 1.
+    scales: Scales,
+    /// The run's folder, which is the path of the adapter in training in the mix.
+    path: String,
+    /// The last version of the inbox whose requests have been served.
+    served_version: u64,
+    next_refresh: Instant,
+    next_poll: Instant,
+    pace: Pace,
+}
+
+impl<'a> RunSupervisor<'a> {
+    /// Adds the adapter in training to the mix, trains until the run ends, and publishes the outcome.
+    pub fn run(device: &'a mut DeviceThread, trainer: Trainer, on_news: &'a mut dyn FnMut(&News)) -> Result<Ending> {
+        let adapter = trainer.adapter();
+        let path = trainer.folder().to_string_lossy().into_owned();
+        let now = Instant::now();
+        let view = RunView {
+            data_hash: Some(trainer.data_hash().into()),
+            ..RunView::new(trainer.folder().into(), Phase::Training, trainer.steps_done(), 0)
+        };
+        let scales = Scales::new(&Registry::new([("", &*adapter)]));
+        let mut supervisor = Self {
+            device,
+            on_news,
+            view,
+            scales,
+            path: path.clone(),
+            served_version: 0,
+            next_refresh: now,
+            next_poll: now,
+            pace: Pace::default(),
+        };
+        supervisor.view.list_checkpoints();
+        supervisor.set_live(Some((path.clone(), adapter)));
+        supervisor.device.shared.edit_mixer_state(|mixer_state| {
+            if mixer_state.mix.adapters.values().all(|channel| channel.path != path) {
+                // Two adapters for the same task would add up, so the others are muted until the user unmutes them.
+                for channel in mixer_state.mix.adapters.values_mut() {
+                    (channel.muted, channel.solo) = (true, false);
+                }
+                mixer_state.mix.adapters.shift_insert(0, mixer_state.mix.name_for(&path), Channel::new(&path));
+            }
+        });
+        let ending = trainer.run(&mut supervisor);
+        if let Err(error) = &ending {
+            error!("the run failed: {}", error.headline());
+        }
+        let status = ending.as_ref().map_or(Status::Failed, |ending| {
+            if *ending == Ending::Finished { Status::Finished } else { Status::Stopped }
+        });
+        supervisor.refresh_previews();
+        supervisor.set_live(None);
+        supervisor.view.list_checkpoints();
+        if supervisor.view.checkpoints.is_empty() {
+            supervisor
+                .device
+                .shared
+                .edit_mixer_state(|mixer_state| mixer_state.mix.adapters.retain(|_, channel| channel.path != path));
+        }
+        supervisor.view.error = ending.as_ref().err().map(ToString::to_string);
+        supervisor.view.seconds_left = None;
+        supervisor.set_phase(Phase::Ended(status));
+        ending
+    }
+
+    /// Makes the run's path in the mix stand for the adapter in memory, or with `None` for the files on disk again.
+    fn set_live(&mut self, live: Option<(String, std::sync::Arc<crate::adapter::Adapter>)>) {
+        if let Some(loaded) = &mut self.device.loaded {
+            loaded.deck.set_live(live);
+            loaded.previews.invalidate_adapter(&self.path, &self.device.shared);
+            loaded.mix_is_stale = true;
+        }
+    }
+
+    /// Sets the run's phase, and publishes its view.
+    fn set_phase(&mut self, phase: Phase) {
+        if self.view.phase != phase {
+            debug!(step = self.view.step, "phase: {phase:?}");
+        }
+        self.view.phase = phase;
+        self.device.shared.publish(Event::Run(self.view.clone().into()));
+    }
+
+    fn has_viewers(&self) -> bool {
+        self.device.shared.viewers.load(SeqCst) > 0
+    }
+
+    /// Recomputes the sample and the previews with the adapter's current weights, if any viewer is connected.
+    fn refresh_previews(&mut self) {
+        let start = Instant::now();
+        let shared = self.device.shared.clone();
+        let has_viewers = self.has_viewers();
+        let Some(loaded) = self.device.loaded.as_mut().filter(|_| has_viewers) else { return };
+        self.view.memory = Some(loaded.setup.placement.used_memory());
+        self.view.gpu = loaded.setup.placement.gpu();
+        loaded.previews.invalidate_adapter(&self.path, &shared);
+        if loaded.setup.model.graph_source.is_some() {
+            loaded.previews.invalidate_base();
+        }
+        let context = PreviewContext {
+            shared: &shared,
+            inbox_version: shared.inbox_version(),
+            setup: &loaded.setup,
+            deck: &loaded.deck,
+            mixer_state: &Default::default(),
+        };
+        // A sample that fails or is interrupted is tried again at the next refresh.
+        let _ = loaded.previews.sample(&context, &self.scales, self.view.step);
+        self.device.serve_requests(shared.inbox_version(), false);
+        self.next_refresh = Instant::now() + MIN_REFRESH_INTERVAL.max(start.elapsed().div_f64(MAX_REFRESH_SHARE));
+    }
+}
+
+impl Supervisor for RunSupervisor<'_> {
+    fn pause(&mut self) -> bool {
+        let shared = self.device.shared.clone();
+        loop {
+            if Instant::now() >= self.next_poll {
+                self.next_poll = Instant::now() + STOP_POLL_INTERVAL;
+                if folder::stop_is_requested(&self.view.folder) && self.view.phase != Phase::Stopping {
+                    info!("found a stop request in the run's folder");
+                    shared.change(|inbox| inbox.stop = true);
+                }
+            }
+            let inbox_version = shared.inbox_version();
+            if inbox_version == self.served_version && self.view.phase != Phase::Paused {
+                return self.view.phase == Phase::Stopping;
+            }
+            let (stop, paused) = {
+                let mut inbox = shared.inbox();
+                // A newer setup waits until the run has ended, except for its probes, which apply at once.
+                if let Some((loaded, newer)) = self
+                    .device
+                    .loaded
+                    .as_mut()
+                    .zip(inbox.setup.as_mut())
+                    .filter(|(loaded, newer)| loaded.setup.model.name() == newer.model.name())
+                {
+                    loaded.setup.probes.clone_from(&newer.probes);
+                }
+                (inbox.stop, inbox.paused)
+            };
+            match (stop, paused, self.view.phase) {
+                (true, ..) => self.set_phase(Phase::Stopping),
+                (_, true, _) => self.set_phase(Phase::Paused),
+                (.., Phase::Paused) => self.set_phase(Phase::Training),
+                _ => {}
+            }
+            if std::mem::replace(&mut self.served_version, inbox_version) != inbox_version && !stop {
+                self.device.serve_requests(inbox_version, paused);
+            }
+            if paused && !stop {
+                shared.wait(inbox_version, STOP_POLL_INTERVAL);
+            }
+        }
+    }
+
+    fn direct(&mut self) -> Directive {
+        let due = Instant::now() >= self.next_refresh;
+        if due {
+            self.refresh_previews();
+        }
+        let stop = self.pause();
+        if self.view.phase == Phase::Evaluating {
+            self.set_phase(Phase::Training);
+        }
+        Directive {
+            stop,
+            edits: std::mem::take(&mut self.device.shared.inbox().edits),
+            wants_insight: due && self.has_viewers(),
+        }
+    }
+
+    fn hear(&mut self, news: News) {
+        (self.on_news)(&news);
+        let shared = &self.device.shared;
+        let view = &mut self.view;
+        match news {
+            News::Step { step, loss, tokens, time, insight } => {
+                debug!(step, loss, tokens, ?time, "finished a step");
+                self.pace.add(time, tokens);
+                view.step = step;
+                view.loss = loss.or(view.loss);
+                view.tokens_per_second = Some(self.pace.tokens_per_second());
+                view.seconds_left = Some(self.pace.seconds_for(view.total.saturating_sub(step)));
+                if let Some(insight) = insight {
+                    shared.publish(Event::Insight(insight));
+                }
+            }
+            News::Config(experiment, plan) => {
+                view.total = plan.total;
+                shared.publish(Event::RunConfig(experiment, plan.steps_per_epoch));
+            }
+            News::Evaluating if view.phase == Phase::Training => view.phase = Phase::Evaluating,
+            News::Saved => {
+                view.list_checkpoints();
+                info!("finished saving; the checkpoints on disk are of steps {:?}", view.checkpoints);
+            }
+            // The trainer has written its notices to the log itself.
+            News::Notice(notice) => shared.publish_notice(Severity::Info, notice),
+            News::Evaluating | News::Row(_) => {}
+        }
+        self.set_phase(self.view.phase);
+    }
+}

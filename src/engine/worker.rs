@@ -1,0 +1,179 @@
+//! The worker's entry points and its main loop, which run on the device thread.
+//!
+//! There are two kinds of worker. `loradeck train` makes one for a single run that it has prepared itself. The
+//! workbench starts one as a detached process, which launches runs on command and exits when it has neither a run nor a
+//! viewer.
+
+use std::{
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::Duration,
+};
+
+use tracing::info;
+
+use super::{
+    device_thread::DeviceThread,
+    log::Log,
+    planner,
+    protocol::{Event, Launch, Severity, VERSION},
+    server::Server,
+    setup::Setup,
+    shared::{Remote, SharedState},
+    socket::Socket,
+    supervisor::RunSupervisor,
+    views::DataView,
+};
+use crate::{
+    config::Setting,
+    error::{Error, ErrorKind, Result, input_error},
+    train::{Ending, Job, News, Trainer, memory},
+};
+
+/// The worker of this process. The thread that calls its methods is the device thread.
+pub struct Worker {
+    device: DeviceThread,
+    socket: Socket,
+    log: Log,
+    _server: Server,
+}
+
+impl Worker {
+    /// Starts a worker on a socket of its own, for a process that trains one run and then ends.
+    pub fn for_one_run() -> Result<Self> {
+        Self::listening(Socket::private()?, false)
+    }
+
+    /// Starts the log and the server thread.
+    fn listening(socket: Socket, exits_when_idle: bool) -> Result<Self> {
+        let log = Log::start();
+        info!(pid = std::process::id(), version = %VERSION, "worker started");
+        let shared = Arc::new(SharedState::default());
+        let server = Server::start(socket.clone(), shared.clone(), exits_when_idle)?;
+        Ok(Self { device: DeviceThread { shared, loaded: None }, socket, log, _server: server })
+    }
+
+    /// A handle by which other threads of this process can reach the worker.
+    pub fn remote(&self) -> Remote {
+        Remote(self.device.shared.clone())
+    }
+
+    pub fn socket(&self) -> &std::path::Path {
+        self.socket.path()
+    }
+
+    /// Marks a run as active, so that from now on a signal lets it save before the process ends.
+    pub fn expect_run(&self) {
+        self.device.shared.change(|inbox| inbox.running = true);
+    }
+
+    /// Starts the planner thread, which may reuse the current setup.
+    fn start_planner(&self) {
+        let shared = self.device.shared.clone();
+        let last = self.device.loaded.as_ref().map(|loaded| loaded.setup.clone());
+        std::thread::spawn(move || planner::run(&shared, last));
+    }
+
+    /// Trains a run whose weights and data the caller has loaded. Viewers can attach to it, and `on_news` is called
+    /// with everything that the trainer reports.
+    pub fn host(mut self, trainer: Trainer, job: Job, on_news: &mut dyn FnMut(&News)) -> Result<Ending> {
+        info!("loaded the data, and the weights on {}", job.placement);
+        self.device.shared.publish(Event::Data(DataView::of(&job).into()));
+        self.device.use_setup(Setup::from_job(job)?);
+        self.start_planner();
+        self.train(trainer, on_news)
+    }
+
+    /// Trains until the run ends, and meanwhile writes the log to the run's folder.
+    fn train(&mut self, trainer: Trainer, on_news: &mut dyn FnMut(&News)) -> Result<Ending> {
+        let _log_file = self.log.write_to_run(trainer.folder());
+        RunSupervisor::run(&mut self.device, trainer, on_news)
+    }
+
+    /// Serves viewers on `socket`, and returns the number of the signal that stopped it. The server thread ends the
+    /// process if there is neither a viewer nor a run.
+    pub fn serve(socket: Socket) -> Result<i32> {
+        let mut worker = Self::listening(socket, true)?;
+        worker.start_planner();
+        let shared = worker.device.shared.clone();
+        while shared.signal.load(SeqCst) == 0 {
+            let inbox_version = shared.inbox_version();
+            let (setup, launch) = {
+                let mut inbox = shared.inbox();
+                let planner_is_idle = inbox.configure.is_none() && !inbox.is_planning;
+                let launch = inbox.launch.take_if(|_| planner_is_idle);
+                inbox.running = launch.is_some();
+                inbox.stop = false;
+                inbox.paused = false;
+                inbox.edits.clear();
+                (inbox.setup.take(), launch)
+            };
+            if let Some(setup) = setup {
+                worker.device.use_setup(setup);
+            }
+            match launch {
+                Some(launch) => worker.launch(launch),
+                None => {
+                    worker.device.serve_requests(inbox_version, true);
+                    shared.wait(inbox_version, Duration::from_secs(3600));
+                }
+            }
+        }
+        Ok(shared.signal.load(SeqCst))
+    }
+
+    /// Starts or resumes a run, and trains until it ends. Afterwards the viewers' config applies again, since a resumed
+    /// run brings its own.
+    fn launch(&mut self, launch: Launch) {
+        let accepted = self.device.loaded.as_ref().map(|loaded| loaded.setup.clone());
+        match self.prepare_trainer(launch) {
+            // A run's failure reaches viewers in its `RunView`.
+            Ok(trainer) => drop(self.train(trainer, &mut |_| {})),
+            Err(error) if error.kind() == ErrorKind::Cancelled => info!("the launch was cancelled"),
+            Err(error) => self.device.shared.notice(Severity::Error, error),
+        }
+        self.device.shared.publish(Event::Loading(None));
+        self.device.shared.change(|inbox| inbox.setup = inbox.setup.take().or(accepted));
+    }
+
+    /// Builds the job for a launch, loads its weights unless the current ones fit, and opens the run's folder.
+    fn prepare_trainer(&mut self, launch: Launch) -> Result<Trainer> {
+        let shared = self.device.shared.clone();
+        let setup = self.device.loaded.as_ref().map(|loaded| &loaded.setup);
+        let mut report = shared.progress(Event::Loading);
+        let progress = &mut |transfer| if shared.inbox().stop { Err(Error::cancelled()) } else { report(transfer) };
+        let job = match &launch {
+            Launch::Resume(run) => {
+                let mut job = Job::of_run(run, &[], progress)?;
+                let same_weights = |setup: &&Setup| setup.model.revision() == job.model.revision();
+                let kept = setup
+                    .filter(same_weights)
+                    .map(|setup| setup.model_for(&crate::train::folder::experiment(run)?))
+                    .transpose()?;
+                if let Some(kept) = kept.flatten() {
+                    (job.model, job.placement) = kept;
+                }
+                job
+            }
+            Launch::New { from, ignore_memory } => {
+                let mut job = setup
+                    .and_then(|setup| setup.job.clone())
+                    .ok_or_else(|| input_error!("there is no good config to train with"))?;
+                if let Some(from) = from {
+                    job.experiment =
+                        job.experiment.overridden([Setting::new("init_adapter", from.to_string_lossy())])?;
+                    job.planned = Job::planned(&job.experiment, &job.model, progress)?;
+                }
+                if !ignore_memory {
+                    memory::ensure_fits(&job, "`:train anyway`")?;
+                }
+                job
+            }
+        };
+        self.device.use_setup(Setup::from_job(job.clone())?);
+        self.device.load_weights(progress)?;
+        match launch {
+            Launch::Resume(run) => Trainer::resume(job, &run, &[], Some(self.socket())),
+            Launch::New { .. } => Trainer::start(job, None, Some(self.socket())),
+        }
+    }
+}
