@@ -17,7 +17,10 @@ use super::{
     protocol::{self, Command, Event, Hello, VERSION},
     socket::Socket,
 };
-use crate::error::{Error, FileResult, Result};
+use crate::{
+    error::{Error, FileResult, Result},
+    train,
+};
 
 /// What a connection reports to its viewer.
 pub enum Incoming {
@@ -43,6 +46,12 @@ pub fn spawn_detached(arguments: impl IntoIterator<Item = impl AsRef<std::ffi::O
     // SAFETY: `setsid` is a bare system call, which is safe between fork and exec.
     unsafe { command.pre_exec(|| rustix::process::setsid().map(drop).map_err(Into::into)) };
     command.spawn().map_err(|error| Error::failure(format!("cannot start a worker: {error}")))
+}
+
+/// Asks a run to save and stop by way of a file in its folder, for a viewer that cannot connect to the run's worker.
+#[allow(dead_code)]
+pub fn request_stop(run: &Path) -> Result<()> {
+    train::folder::request_stop(run)
 }
 
 impl Connection {

@@ -24,7 +24,7 @@ use tracing_subscriber::{
 };
 
 use super::protocol::Command;
-use crate::{config::Setting, data, text::one_line, train::folder::LOG};
+use crate::{config::Setting, data, runs::LOG, text::one_line};
 
 /// How many lines are kept while no run is active. The oldest are dropped first.
 const MAX_BUFFERED_LINES: usize = 500;

@@ -24,6 +24,8 @@ mod supervisor;
 pub mod views;
 mod worker;
 
+#[allow(unused_imports)]
+pub use client::request_stop;
 pub use client::{Connection, Incoming, spawn_detached};
 pub use shared::Remote;
 pub use socket::Socket;

@@ -17,10 +17,8 @@ use crate::{
     adapter::{Registry, Scales},
     config::Channel,
     error::Result,
-    train::{
-        Directive, Ending, News, Pace, Supervisor, Trainer,
-        folder::{self, Status},
-    },
+    runs::Status,
+    train::{Directive, Ending, News, Pace, Supervisor, Trainer, folder},
 };
 
 /// The shortest time between two refreshes of the previews during training.

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     adapter::{Adapter, Kind, Registry},
-    data::{Dataset, Sample, Stats},
+    data::{DataWarning, Dataset, Sample, Stats},
     graph::Node,
     infer::Deck,
     model::Model,
@@ -136,7 +136,9 @@ impl TargetView {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DataView {
     pub splits: Vec<SplitView>,
+    /// The text of each of `data_warnings`.
     pub warnings: Vec<String>,
+    pub data_warnings: Vec<DataWarning>,
     /// The number of steps that a run on this data would take.
     pub steps: usize,
     /// The hash of the data, to compare with that of a run.
@@ -175,6 +177,7 @@ impl DataView {
         Self {
             splits,
             warnings: job.corpus.warnings.clone(),
+            data_warnings: job.corpus.data_warnings.clone(),
             steps: job.schedule().total,
             hash: job.corpus.hash.clone(),
         }

@@ -26,6 +26,7 @@ use super::{
 use crate::{
     config::Setting,
     error::{Error, ErrorKind, Result, input_error},
+    runs,
     train::{Ending, Job, News, Trainer, memory},
 };
 
@@ -145,10 +146,8 @@ impl Worker {
             Launch::Resume(run) => {
                 let mut job = Job::of_run(run, &[], progress)?;
                 let same_weights = |setup: &&Setup| setup.model.revision() == job.model.revision();
-                let kept = setup
-                    .filter(same_weights)
-                    .map(|setup| setup.model_for(&crate::train::folder::experiment(run)?))
-                    .transpose()?;
+                let kept =
+                    setup.filter(same_weights).map(|setup| setup.model_for(&runs::experiment(run)?)).transpose()?;
                 if let Some(kept) = kept.flatten() {
                     (job.model, job.placement) = kept;
                 }

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
+    Insight,
     mixer_state::MixerState,
     preview::{Curve, Preview, Sample},
     run::RunView,
@@ -13,7 +14,6 @@ use crate::{
     engine::views::{AdapterView, DataView, ModelView},
     error::Error,
     files::Transfer,
-    train::Insight,
 };
 
 /// The latest value of one part of the worker's state. It replaces the previous event of the same variant.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{model::gpu::Gpu, train::folder::Status};
+use crate::{model::gpu::Gpu, runs::Status};
 
 /// What a run is doing at the moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
