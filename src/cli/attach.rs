@@ -1,9 +1,11 @@
+//! `loradeck attach`: opens the workbench on a run, with that run's adapter loaded if it has saved one.
+
 use std::path::PathBuf;
 
 use super::{
-    Exit,
-    find::find_run,
-    workbench::{Look, open},
+    exit::Exit,
+    find_run::find_run,
+    workbench::{ThemeArgs, open},
 };
 use crate::{
     config::{Channel, Experiment, Mix},
@@ -18,14 +20,14 @@ pub struct Args {
     /// A run's folder, or a part of its name [default: the one that is running]
     run: Option<PathBuf>,
     #[command(flatten)]
-    look: Look,
+    theme_args: ThemeArgs,
 }
 
 pub fn run(args: Args) -> Result<Exit> {
     let run = find_run(args.run.as_deref(), |record| record.status == Status::Running)?;
     let record = Record::read(&run)?;
-    let theme = args.look.load()?;
-    // The files that it came from may be gone or broken, and the run must open all the same.
+    let theme = args.theme_args.load()?;
+    // The run's original config files may be gone or broken. Then the copy in the run's folder is used.
     let experiment = record
         .experiment
         .and_then(|file| Experiment::load(file).ok())

@@ -1,7 +1,15 @@
+//! `loradeck check`: does everything that training would do before it loads the weights, and reports the result.
+//!
+//! The report covers the data, the loss mask of one row, the adapter's targets, the number of steps and a memory
+//! estimate. The command fails, after printing it, if the run would not fit in memory.
+
 use indexmap::IndexSet;
 use serde_json::{Value, json};
 
-use super::{Output, output::table, subject::Config};
+use super::{
+    args::ExperimentArgs,
+    output::{Output, table},
+};
 use crate::{
     data::{Dataset, Sample, Split, Splits, Stats},
     error::Result,
@@ -16,68 +24,76 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    config: Config,
+    experiment_args: ExperimentArgs,
 }
 
-struct Findings {
+/// A planned run, with what the report needs besides.
+struct CheckReport {
     job: Job,
+    /// The test split, which training itself does not load.
     test: Option<Dataset>,
     estimate: Estimate,
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    let experiment = args.config.experiment()?;
-    let find = || {
+    let experiment = args.experiment_args.load()?;
+    let build_report = || {
         let progress = &mut output.progress();
         let job = Job::plan(&experiment, None, progress)?;
         let has_splits = experiment.data_dir()?.is_dir();
         let test =
             has_splits.then(|| Splits::find(&experiment, progress)?.load(Split::Test, &job.corpus.encoder, progress));
-        Ok(Findings { test: test.transpose()?.flatten(), estimate: memory::estimate(&job), job })
+        Ok(CheckReport { test: test.transpose()?.flatten(), estimate: memory::estimate(&job), job })
     };
-    let findings = find().map_err(|error| experiment.locate(error))?;
-    output.result(&findings.json(), findings.text())?;
-    memory::ensure_fits(&findings.job, "`train --ignore-memory`")
+    let report = build_report().map_err(|error| experiment.locate(error))?;
+    output.result(&report.json(), report.text())?;
+    memory::ensure_fits(&report.job, "`train --ignore-memory`")
 }
 
-impl Findings {
-    fn train(&self) -> &Stats {
+impl CheckReport {
+    fn train_stats(&self) -> &Stats {
         &self.job.corpus.train.stats
     }
 
+    /// The first sampled train row that was not dropped, to show as an example.
     fn sample(&self) -> Option<&Sample> {
         self.job.corpus.train.samples.iter().find(|sample| sample.sequence.is_some())
     }
 
-    fn overlap(&self) -> Option<usize> {
+    /// How many val rows are also in the train split, or `None` if there is no val split.
+    fn val_overlap(&self) -> Option<usize> {
         self.job.corpus.val.as_ref().map(|val| val.overlap(&self.job.corpus.train))
     }
 
+    /// The number of parameters in the model.
     fn parameters(&self) -> usize {
         self.job.model.graph().tree().parameters
     }
 
-    fn stop(&self) -> String {
+    /// The text of the first token that ends a reply.
+    fn stop_token(&self) -> String {
         let first = self.job.corpus.encoder.stops.first();
         first.map_or("a stop token".into(), |&id| self.job.model.tokenizer.decode(&[id], true))
     }
 
+    /// Whether at least one train sequence ends with a stop token.
     fn learns_to_stop(&self) -> bool {
-        self.train().unstopped < self.train().sequences
+        self.train_stats().unstopped < self.train_stats().sequences
     }
 
     fn warnings(&self) -> Vec<String> {
-        let Stats { unstopped, sequences, duplicates, .. } = *self.train();
+        let Stats { unstopped, sequences, duplicates, .. } = *self.train_stats();
         let mut warnings = self.job.notices.clone();
         if let Some(test) = &self.test {
             warnings.extend(test.stats.warnings("test"));
-            if let both @ 1.. = test.overlap(&self.job.corpus.train) {
-                warnings.push(format!("{} also in train", plural(both, "test row")));
+            if let shared_rows @ 1.. = test.overlap(&self.job.corpus.train) {
+                warnings.push(format!("{} also in train", plural(shared_rows, "test row")));
             }
         }
         if unstopped > 0 {
-            let (all, stop) = (plural(sequences, "train sequence"), self.stop());
-            warnings.push(format!("{unstopped} of {all} do not end with {stop}, and teach nothing about stopping"));
+            let (all, stop_token) = (plural(sequences, "train sequence"), self.stop_token());
+            warnings
+                .push(format!("{unstopped} of {all} do not end with {stop_token}, and teach nothing about stopping"));
         }
         if duplicates > 0 {
             warnings.push(format!("{} repeat an earlier one", plural(duplicates, "train row")));
@@ -91,41 +107,48 @@ impl Findings {
     fn text(&self) -> String {
         let Self { job, test, estimate } = self;
         let model = display_path(job.model.name().unwrap_or("graph.yaml").as_ref());
-        let mut facts =
+        let mut summary =
             vec![("model", format!("{model}, {} parameters, on {}", count(self.parameters()), job.placement))];
         for (split, data) in
             Split::ALL.into_iter().zip([Some(&job.corpus.train), job.corpus.val.as_ref(), test.as_ref()])
         {
-            facts.extend(data.map(|data| (split.name(), counts(data))));
+            summary.extend(data.map(|data| (split.name(), describe_dataset(data))));
         }
-        facts.extend(self.overlap().map(|both| ("overlap", format!("{} also in train", plural(both, "val row")))));
-        facts.push(match self.learns_to_stop() {
-            true => ("stopping", format!("it will learn to end a reply with {}", self.stop())),
+        summary.extend(
+            self.val_overlap()
+                .map(|shared_rows| ("overlap", format!("{} also in train", plural(shared_rows, "val row")))),
+        );
+        summary.push(match self.learns_to_stop() {
+            true => ("stopping", format!("it will learn to end a reply with {}", self.stop_token())),
             false => ("stopping", "IT WILL NOT LEARN TO STOP".into()),
         });
 
-        let leaves: IndexSet<_> = job.planned.parts.iter().map(|part| part.module.leaf()).collect();
-        facts.push(("targets", format!("{} ({}): {}", job.planned.parts.len(), job.planned.method, list(leaves))));
-        let share = 100.0 * job.trained_values() as f64 / self.parameters() as f64;
-        facts.push(("trained", format!("{} parameters, {share:.2}% of the model's", count(job.trained_values()))));
+        let module_names: IndexSet<_> = job.planned.parts.iter().map(|part| part.module.leaf()).collect();
+        summary
+            .push(("targets", format!("{} ({}): {}", job.planned.parts.len(), job.planned.method, list(module_names))));
+        let trained_percent = 100.0 * job.trained_values() as f64 / self.parameters() as f64;
+        summary.push((
+            "trained",
+            format!("{} parameters, {trained_percent:.2}% of the model's", count(job.trained_values())),
+        ));
         let plan = job.schedule();
         let rows = plural(job.experiment.train.rows_in_a_step(), "row");
-        facts.push((
+        summary.push((
             "steps",
             format!("{} ({} an epoch, {} to warm up), of {rows} each", plan.total, plan.steps_per_epoch, plan.warmup),
         ));
         let free = estimate.free.map(|free| format!(", of {} free", bytes(free))).unwrap_or_default();
         let [peak, weights, state, activations] =
             [estimate.peak, estimate.weights, estimate.trained, estimate.activations].map(bytes);
-        facts.push((
+        summary.push((
             "memory",
             format!(
                 "about {peak} at the peak{free}: weights {weights}, training state {state}, activations {activations}"
             ),
         ));
 
-        let mut text = table(facts.into_iter().map(|(name, fact)| vec![name.into(), fact]));
-        text.extend(self.sample().map(masked));
+        let mut text = table(summary.into_iter().map(|(name, fact)| vec![name.into(), fact]));
+        text.extend(self.sample().map(show_loss_mask));
         text.push('\n');
         text.extend(self.warnings().iter().map(|warning| format!("note: {warning}\n")));
         text
@@ -135,10 +158,10 @@ impl Findings {
         let Self { job, test, estimate } = self;
         let span = |(text, trained): &(String, bool)| json!({"text": text, "trained": trained});
         json!({
-            "train": self.train(),
+            "train": self.train_stats(),
             "val": job.corpus.val.as_ref().map(|val| &val.stats),
             "test": test.as_ref().map(|test| &test.stats),
-            "overlap": self.overlap(),
+            "overlap": self.val_overlap(),
             "learns_to_stop": self.learns_to_stop(),
             "row": self.sample().map(|sample| sample.runs.iter().flatten().map(span).collect::<Value>()),
             "targets": job.planned.parts.len(),
@@ -153,7 +176,8 @@ impl Findings {
     }
 }
 
-fn counts(data: &Dataset) -> String {
+/// One line with a dataset's path and its counts of rows and tokens.
+fn describe_dataset(data: &Dataset) -> String {
     let Stats { rows, tokens, trained_tokens, longest, cut, dropped, duplicates, .. } = data.stats;
     let sizes = format!("{}, {} tokens, {} trained", plural(rows, "row"), count(tokens), count(trained_tokens));
     format!(
@@ -162,7 +186,8 @@ fn counts(data: &Dataset) -> String {
     )
 }
 
-fn masked(sample: &Sample) -> String {
+/// Shows a row after templating, with brackets around the text that counts towards the loss.
+fn show_loss_mask(sample: &Sample) -> String {
     let marked = |(text, trained): &(String, bool)| {
         let text = printable(&text::clip(text, 1500)).into_owned();
         if *trained { format!("⟦{text}⟧") } else { text }

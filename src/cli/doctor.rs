@@ -1,14 +1,19 @@
-//! `loradeck doctor`: what the device is, and whether its kernels give the right numbers.
+//! `loradeck doctor`: describes the device, and checks that its kernels give the right numbers.
 //!
-//! The composed backend on the device is compared with the CPU's. On a GPU, each fused kernel is then compared with the
-//! composed one, as at the card's first use, and the cached verdicts are replaced.
+//! The composed backend, which is made of plain candle calls, runs on the device and is compared with the CPU backend.
+//! On a GPU, each fused CUDA kernel is then compared with the composed one, as at the GPU's first use, and the cached
+//! results of that check are replaced.
 
 use candle_core::{DType, Device};
 use indexmap::IndexMap;
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Exit, Output, output::table, subject::Settings};
+use super::{
+    args::OverrideArgs,
+    exit::Exit,
+    output::{Output, table},
+};
 use crate::{
     config::{Experiment, Setting},
     error::Result,
@@ -28,7 +33,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    settings: Settings,
+    overrides: OverrideArgs,
 }
 
 /// How a composed operation on the device compares with the CPU's.
@@ -40,6 +45,7 @@ struct ComposedCheck {
     ok: bool,
 }
 
+/// How a fused CUDA kernel compares with its composed form, in one dtype.
 #[derive(Serialize)]
 struct FusedCheck {
     #[serde(flatten)]
@@ -50,7 +56,7 @@ struct FusedCheck {
 
 pub fn run(args: Args, output: &Output) -> Result<Exit> {
     // No model is opened, but a config must name one.
-    let settings = [vec![Setting::new("base_model", "none")], args.settings.all()?].concat();
+    let settings = [vec![Setting::new("base_model", "none")], args.overrides.settings()?].concat();
     let (placement, mut notices) = Placement::choose(&Experiment::bare(".".as_ref(), settings)?.train)?;
     let device = placement.open_device()?;
     let (gpu, free) = (placement.gpu(), placement.free_memory());
@@ -70,28 +76,28 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
 
     let features = [("cuda", cfg!(feature = "cuda")), ("mpi", cfg!(feature = "mpi"))];
     let features: Vec<_> = features.into_iter().filter(|(_, on)| *on).map(|(name, _)| name).collect();
-    let is_composed_well = composed.iter().all(|check| check.ok);
-    let is_fused_well = fused.iter().all(|check| check.ok);
-    let mut text = facts(&placement, gpu.as_ref(), free, &features, &notices);
-    text += &by_type(
+    let is_composed_ok = composed.iter().all(|check| check.ok);
+    let is_fused_ok = fused.iter().all(|check| check.ok);
+    let mut text = system_info(&placement, gpu.as_ref(), free, &features, &notices);
+    text += &table_by_dtype(
         "kernel",
-        composed.iter().map(|check| (check.kernel.into(), check.dtype, cell(check.ok, check.difference))),
+        composed.iter().map(|check| (check.kernel.into(), check.dtype, result_cell(check.ok, check.difference))),
     );
-    text += match is_composed_well {
+    text += match is_composed_ok {
         true => "Every kernel agrees with the CPU's tuned one.",
         false => "SOME KERNELS DISAGREE with the CPU's tuned ones.",
     };
     if !fused.is_empty() {
         let cells = fused.iter().map(|row| (row.check.kernel.to_string(), row.dtype, fused_cell(&row.check.verdict)));
-        text += &format!("\n{}", by_type("fused kernel", cells));
-        text += match is_fused_well {
+        text += &format!("\n{}", table_by_dtype("fused kernel", cells));
+        text += match is_fused_ok {
             true => "Every fused kernel that fits this GPU agrees with its composed form, and is used.",
             false => "SOME FUSED KERNELS ARE FAULTY. Their composed forms are used instead, which is slower.",
         };
     }
-    let is_well = is_composed_well && is_fused_well;
+    let is_ok = is_composed_ok && is_fused_ok;
     let value = json!({
-        "ok": is_well,
+        "ok": is_ok,
         "device": placement.to_string(),
         "gpu": gpu,
         "driver": gpu::driver(),
@@ -101,9 +107,10 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
         "fused": fused,
     });
     output.result(&value, text)?;
-    Ok(if is_well { Exit::Done } else { Exit::CheckFailed })
+    Ok(if is_ok { Exit::Success } else { Exit::CheckFailed })
 }
 
+/// Runs every operation with the composed backend on `device`, and compares the results with the CPU backend's.
 fn check_composed(device: &Device, dtype: DType) -> Result<impl Iterator<Item = ComposedCheck>> {
     let differences = agreement::compare(&Compute::cpu(), &Compute::composed(device, dtype), 0..2)?;
     Ok(differences.into_iter().map(move |(kernel, difference)| ComposedCheck {
@@ -114,23 +121,31 @@ fn check_composed(device: &Device, dtype: DType) -> Result<impl Iterator<Item = 
     }))
 }
 
-fn facts(placement: &Placement, gpu: Option<&Gpu>, free: Option<u64>, features: &[&str], notices: &[String]) -> String {
-    let card = gpu.map(|Gpu { name, total, capability: (major, minor), .. }| {
+/// A table of the version, device, driver, memory and CPU, followed by the notices.
+fn system_info(
+    placement: &Placement,
+    gpu: Option<&Gpu>,
+    free: Option<u64>,
+    features: &[&str],
+    notices: &[String],
+) -> String {
+    let gpu_details = gpu.map(|Gpu { name, total, capability: (major, minor), .. }| {
         format!(", {name} with {}, compute capability {major}.{minor}", bytes(*total))
     });
-    let facts = [
+    let system_info = [
         ("version", format!("{}; features: {}", env!("CARGO_PKG_VERSION"), crate::text::list(features))),
-        ("device", format!("{placement}{}", card.unwrap_or_default())),
+        ("device", format!("{placement}{}", gpu_details.unwrap_or_default())),
         ("driver", gpu::driver().map_or("no NVIDIA driver".into(), |version| format!("NVIDIA {version}"))),
         ("memory", free.map_or("unknown".into(), |free| format!("{} free", bytes(free)))),
         ("cpu", format!("{} threads, {}", ops::threads(), ops::vector_instructions())),
     ];
     let notes = notices.iter().map(|notice| ("note", notice.clone()));
-    table(facts.into_iter().chain(notes).map(|(name, fact)| vec![name.into(), fact]))
+    table(system_info.into_iter().chain(notes).map(|(name, fact)| vec![name.into(), fact]))
 }
 
-/// A table with a row for each kernel and a column for each type, between empty lines. `cells` come a type at a time.
-fn by_type(heading: &str, cells: impl Iterator<Item = (String, &'static str, String)>) -> String {
+/// A table with a row for each kernel and a column for each dtype, between empty lines. `cells` yields `(kernel, dtype,
+/// text)`, grouped by dtype.
+fn table_by_dtype(heading: &str, cells: impl Iterator<Item = (String, &'static str, String)>) -> String {
     let (mut header, mut rows) = (vec![heading.to_owned()], IndexMap::new());
     for (kernel, dtype, cell) in cells {
         if header.last().is_none_or(|last| last != dtype) {
@@ -141,14 +156,14 @@ fn by_type(heading: &str, cells: impl Iterator<Item = (String, &'static str, Str
     format!("\n{}\n", table([header].into_iter().chain(rows.into_values())))
 }
 
-fn cell(agrees: bool, difference: f32) -> String {
+fn result_cell(agrees: bool, difference: f32) -> String {
     format!("{} {difference:.0e}", if agrees { "ok" } else { "WRONG" })
 }
 
 fn fused_cell(verdict: &Verdict) -> String {
     match verdict {
-        Verdict::Agrees { difference } => cell(true, *difference),
-        Verdict::Disagrees { difference } => cell(false, difference.unwrap_or(f32::NAN)),
+        Verdict::Agrees { difference } => result_cell(true, *difference),
+        Verdict::Disagrees { difference } => result_cell(false, difference.unwrap_or(f32::NAN)),
         Verdict::Fails { .. } => "FAILS".into(),
         Verdict::Crashes { .. } => "CRASHES".into(),
         Verdict::Unsupported => "too large".into(),

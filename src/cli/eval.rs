@@ -1,8 +1,10 @@
+//! `loradeck eval`: computes a mix's loss on a dataset, and with `--generate` also the text metrics of its replies.
+
 use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::{Output, subject::Mixed};
+use super::{args::MixArgs, output::Output, session::Session};
 use crate::{
     data::Split,
     error::{Error, Result, input_error},
@@ -16,7 +18,7 @@ use crate::{
 )]
 pub struct Args {
     #[command(flatten)]
-    mixed: Mixed,
+    mix_args: MixArgs,
     /// The rows to score [default: the test split, else val]
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
@@ -25,6 +27,7 @@ pub struct Args {
     generate: bool,
 }
 
+/// The result as `--json` prints it.
 #[derive(Serialize)]
 struct Evaluation {
     #[serde(flatten)]
@@ -34,15 +37,20 @@ struct Evaluation {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    args.mixed.with(output, |subject| {
-        let encoder = subject.encoder()?;
-        let data = subject.rows(args.data.as_deref(), &[Split::Test, Split::Val], &encoder)?;
+    Session::with_mix(&args.mix_args, output, |session| {
+        let encoder = session.encoder()?;
+        let data = session.load_dataset(args.data.as_deref(), &[Split::Test, Split::Val], &encoder)?;
         let data = data.ok_or_else(|| input_error!("there is no test or val split to score: give `--data FILE`"))?;
-        let deck = subject.loaded()?;
-        let all = (0..data.len()).collect::<Vec<_>>();
-        let batch_size = subject.experiment.train.eval_batch_size.get();
-        let scores =
-            deck.runner().score(&data, &all, batch_size, &mut || Ok(()), &mut output.counter("scoring", data.len()))?;
+        let deck = session.load_deck()?;
+        let all_rows = (0..data.len()).collect::<Vec<_>>();
+        let batch_size = session.experiment.train.eval_batch_size.get();
+        let scores = deck.runner().score(
+            &data,
+            &all_rows,
+            batch_size,
+            &mut || Ok(()),
+            &mut output.counter("scoring", data.len()),
+        )?;
         if !scores.loss.is_finite() {
             return Err(Error::failure(format!(
                 "the loss is {}: at these scales the model's output is not finite",

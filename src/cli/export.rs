@@ -1,6 +1,8 @@
+//! `loradeck export`: the flags for `crate::export`, which writes a mix as one adapter or as a merged model.
+
 use std::path::PathBuf;
 
-use super::{Output, subject::Mixed};
+use super::{args::MixArgs, output::Output, session::Session};
 use crate::{
     error::Result,
     export::{Format, Precision, Request, export},
@@ -12,7 +14,7 @@ use crate::{
 #[command(after_help = "Example:\n  loradeck export mine --scale mine=0.8 --format gguf-adapter --out mine.gguf")]
 pub struct Args {
     #[command(flatten)]
-    mixed: Mixed,
+    mix_args: MixArgs,
     #[arg(long, value_enum)]
     format: Format,
     /// A new folder, or for gguf-adapter a .gguf file
@@ -26,12 +28,13 @@ pub struct Args {
     force: bool,
 }
 
-pub fn run(Args { mixed, format, out, dtype, force }: Args, output: &Output) -> Result<()> {
-    mixed.with(output, |subject| {
-        // The check needs one short pass, so no device is taken and the model never has to fit in memory.
-        subject.model.bind_on_demand(subject.experiment.train.seed, &mut output.progress())?;
+pub fn run(Args { mix_args, format, out, dtype, force }: Args, output: &Output) -> Result<()> {
+    Session::with_mix(&mix_args, output, |session| {
+        // Verifying the export takes one short forward pass. It runs on the CPU and reads each weight when it is
+        // needed, so the model never has to fit in memory.
+        session.model.bind_on_demand(session.experiment.train.seed, &mut output.progress())?;
         let request = Request { format, out: absolute(out), dtype, force };
-        let exported = export(&subject.deck()?, &subject.encoder()?, &request, &mut output.progress())?;
+        let exported = export(&session.deck_without_weights()?, &session.encoder()?, &request, &mut output.progress())?;
         output.result(&exported, &exported)
     })
 }

@@ -1,6 +1,8 @@
+//! `loradeck generate`: generates one reply to a prompt, with the mix's adapters applied.
+
 use serde_json::json;
 
-use super::{Output, subject::Mixed};
+use super::{args::MixArgs, output::Output, session::Session};
 use crate::{
     error::{Result, bail},
     infer::Sampling,
@@ -10,7 +12,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    mixed: Mixed,
+    mix_args: MixArgs,
     /// A user's turn, or raw text if the model has no chat template
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: String,
@@ -27,19 +29,19 @@ pub struct Args {
     seed: Option<u64>,
 }
 
-pub fn run(Args { mixed, prompt, max_new_tokens, temperature, top_p, seed }: Args, output: &Output) -> Result<()> {
+pub fn run(Args { mix_args, prompt, max_new_tokens, temperature, top_p, seed }: Args, output: &Output) -> Result<()> {
     if !(0.0..f64::INFINITY).contains(&temperature) || !(f64::MIN_POSITIVE..=1.0).contains(&top_p) {
         bail!("`--temperature` is 0 or more, and `--top-p` is above 0 and at most 1");
     }
-    mixed.with(output, |subject| {
-        let encoder = subject.encoder()?;
+    Session::with_mix(&mix_args, output, |session| {
+        let encoder = session.encoder()?;
         let prompt = encoder.prompt(&prompt)?;
-        let deck = subject.loaded()?;
+        let deck = session.load_deck()?;
         let sampling =
-            Sampling { max_new_tokens, temperature, top_p, seed: seed.unwrap_or(subject.experiment.train.seed) };
-        let mut count = output.counter("generating", max_new_tokens);
+            Sampling { max_new_tokens, temperature, top_p, seed: seed.unwrap_or(session.experiment.train.seed) };
+        let mut on_token = output.counter("generating", max_new_tokens);
         let start = std::time::Instant::now();
-        let ids = deck.reply(&prompt, &encoder.stops, &sampling, &mut count)?;
+        let ids = deck.reply(&prompt, &encoder.stops, &sampling, &mut on_token)?;
         let text = encoder.tokenizer.decode(&ids, false);
         let seconds = start.elapsed().as_secs_f64();
         output.result(&json!({"text": text, "token_ids": ids, "seconds": seconds}), &text)

@@ -1,11 +1,13 @@
-use super::{Output, subject::Mixed};
+//! `loradeck graph`: prints the model's modules as a tree, as JSON or in Graphviz's DOT format. It needs no weights.
+
+use super::{args::MixArgs, output::Output, session::Session};
 use crate::error::Result;
 
 /// Print the model's graph
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    mixed: Mixed,
+    mix_args: MixArgs,
     #[arg(long, value_enum, default_value = "tree")]
     format: Format,
 }
@@ -18,7 +20,7 @@ enum Format {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    let graph = args.mixed.quietly(output, |subject| Ok(subject.model.graph().clone()))?;
+    let graph = Session::with_model(&args.mix_args, output, |session| Ok(session.model.graph().clone()))?;
     let tree = graph.tree();
     let mut value = serde_json::to_value(&tree).map_err(crate::Error::failure)?;
     value["structural_hash"] = format!("{:016x}", graph.structural_hash()).into();

@@ -1,30 +1,22 @@
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+//! `loradeck init`: writes a new experiment folder, either the demo or a commented train.yaml for the user's data.
+//!
+//! It never overwrites a file.
+
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::Output;
+use super::{
+    demo::{DEMO_FILES, DEMO_MODEL, write_with_parents},
+    output::Output,
+};
 use crate::{
     config::{self, Columns},
     data::{Layout, Reader},
-    error::{FileResult, Result, bail},
-    files::{Repo, absolute, relative, write_whole},
+    error::{Result, bail},
+    files::{Repo, absolute, relative},
     text::{display_path, list, shell_word},
 };
-
-pub(super) const DEMO: &str = "loradeck-demo";
-const DEMO_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-
-macro_rules! shipped {
-    ($folder:literal: $($name:literal),*) => {
-        [$(($name, include_str!(concat!("../../configs/", $folder, "/", $name)))),*]
-    };
-}
-
-const CLEANUP: [(&str, &str); 4] = shipped!("cleanup": "train.yaml", "data.yaml", "inject.yaml", "seed.txt");
-const BYTES: [(&str, &str); 2] = shipped!("bytes": "train.yaml", "graph.yaml");
 
 /// The keys that a new experiment shows, at their defaults.
 const STARTER: [&str; 13] = [
@@ -60,48 +52,51 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     let folder = absolute(&args.dir);
     let model = Repo::resolve(".".as_ref(), &args.model);
     let root = if folder.ends_with("configs") { folder.with_file_name("") } else { folder.clone() };
-    // A JSON string is a YAML scalar, whatever it holds.
-    let scalar = |path: &Path| {
+    // Paths are written as JSON strings, which are valid YAML whatever characters they hold.
+    let yaml_path = |path: &Path| {
         Value::from(if path.is_absolute() { relative(&root, path) } else { path.into() }.to_string_lossy()).to_string()
     };
-    let model = Repo::open(&model).map(|_| scalar(model.as_ref()))?;
+    let model = Repo::open(&model).map(|_| yaml_path(model.as_ref()))?;
     let files = match args.data.as_ref().map(absolute) {
-        Some(data) => vec![("train.yaml", starter(&model, &scalar(&data), guess_columns(&data, output)?))],
-        None => CLEANUP
+        Some(data) => vec![("train.yaml", starter_config(&model, &yaml_path(&data), guess_columns(&data, output)?))],
+        None => DEMO_FILES
             .map(|(name, text)| {
                 (name, text.replace(&format!("base_model: {DEMO_MODEL}"), &format!("base_model: {model}")))
             })
             .into(),
     };
-    let present: Vec<_> =
+    let existing: Vec<_> =
         files.iter().map(|(name, _)| folder.join(name)).filter(|path| path.symlink_metadata().is_ok()).collect();
-    if !present.is_empty() {
-        bail!("init overwrites nothing, and there is {} already", list(present.iter().map(|path| display_path(path))));
+    if !existing.is_empty() {
+        bail!("init overwrites nothing, and there is {} already", list(existing.iter().map(|path| display_path(path))));
     }
     for (name, text) in &files {
-        create(&if name.ends_with(".yaml") { &folder } else { &root }.join(name), text)?;
+        write_with_parents(&if name.ends_with(".yaml") { &folder } else { &root }.join(name), text)?;
     }
     let names = files.iter().map(|(name, _)| name).collect::<Vec<_>>();
-    let place = shell_word(&display_path(&folder));
+    let folder_argument = shell_word(&display_path(&folder));
     let text = format!(
-        "wrote {} in {}\nNext:\n  loradeck check {place}\n  loradeck {place}",
+        "wrote {} in {}\nNext:\n  loradeck check {folder_argument}\n  loradeck {folder_argument}",
         list(&names),
         display_path(&folder)
     );
     output.result(&json!({"folder": folder, "files": names}), text)
 }
 
-/// `columns` for a file whose names are not the usual ones. Its first row is read, so a bad file is found now.
+/// Reads the first row of `data`, so that a bad file is reported now. If its columns have none of the usual names,
+/// returns the `columns` setting that the reader suggests, provided that the row can be read with it.
 fn guess_columns(data: &Path, output: &Output) -> Result<Option<Columns>> {
     let layout = data.is_dir().then(|| Layout::of(data)).transpose()?;
     let file = layout.as_ref().map_or(data, Layout::first_file);
-    let first_row = |columns| Reader { columns, skips: false }.read(file, &mut |row, _| row.map(|_| false));
-    let Err(error) = first_row(None) else { return Ok(None) };
-    let offered = error
+    let read_first_row = |columns| Reader { columns, skips: false }.read(file, &mut |row, _| row.map(|_| false));
+    let Err(error) = read_first_row(None) else { return Ok(None) };
+    let suggested = error
         .to_string()
         .lines()
         .find_map(|line| serde_yaml::from_str::<Columns>(line.trim().strip_prefix("columns: ")?).ok());
-    let Some(columns) = offered.filter(|columns| first_row(Some(columns.clone())).is_ok()) else { return Err(error) };
+    let Some(columns) = suggested.filter(|columns| read_first_row(Some(columns.clone())).is_ok()) else {
+        return Err(error);
+    };
     output.note(format_args!(
         "its columns have none of the usual names, so `columns` is a guess, which you should check: {}",
         json!(columns)
@@ -109,7 +104,8 @@ fn guess_columns(data: &Path, output: &Output) -> Result<Option<Columns>> {
     Ok(Some(columns))
 }
 
-fn starter(model: &str, data: &str, columns: Option<Columns>) -> String {
+/// The text of a new train.yaml, with each key's description as a comment. `model` and `data` are already quoted.
+fn starter_config(model: &str, data: &str, columns: Option<Columns>) -> String {
     let entry = |key: &str, value: &str| {
         let (indent, name) = key.split_once('.').map_or(("", key), |(_, name)| ("  ", name));
         format!(
@@ -128,27 +124,4 @@ fn starter(model: &str, data: &str, columns: Option<Columns>) -> String {
     text += &(entry("base_model", model) + &entry("data_dir", data));
     text.extend(columns.map(|columns| entry("columns", &format!("{} # a guess: check it", json!(columns)))));
     text + &STARTER.map(|key| entry(key, config::default_text(key))).concat()
-}
-
-fn create(path: &Path, text: &str) -> Result<()> {
-    fs::create_dir_all(path.with_file_name("")).writing(path)?;
-    write_whole(path, text)
-}
-
-/// Writes the files that are missing, so that edits to the others stay.
-pub fn write_demo(folder: &Path) -> Result<()> {
-    CLEANUP
-        .iter()
-        .filter(|(name, _)| !folder.join(name).exists())
-        .try_for_each(|(name, text)| create(&folder.join(name), text))
-}
-
-/// The byte model, beside the demo, whose sentences it learns.
-pub fn write_offline_demo() -> Result<PathBuf> {
-    let folder = absolute(DEMO).join("bytes");
-    let missing = BYTES.iter().filter(|(name, _)| !folder.join(name).exists());
-    for (name, text) in missing {
-        create(&folder.join(name), &text.replace("../cleanup/seed.txt", "../seed.txt"))?;
-    }
-    Ok(folder)
 }

@@ -1,173 +1,34 @@
-//! Arguments and printing.
+//! The command line: it parses arguments, calls the rest of the crate, and prints the result.
+//!
+//! `dispatch` is the entry point. Each command has a file of its own name, with its clap `Args` and a `run` function.
+//! The doc comments on clap items are the `--help` text. The commands share `args` (common flags), `selection` (which
+//! experiment and mix those mean), `session` (loading them), `find_run` and `output` (all printing).
 
+mod args;
 mod attach;
 mod check;
+mod demo;
 mod detach;
+mod dispatch;
 mod doctor;
 mod eval;
+mod exit;
 mod export;
-mod find;
+mod find_run;
 mod generate;
 mod graph;
 mod init;
 mod output;
 mod prepare;
-mod report;
 mod runs;
+mod selection;
+mod session;
 mod stop;
-mod subject;
 mod sweep;
 mod targets;
 mod train;
+mod train_report;
 mod tune;
 mod workbench;
 
-use std::{
-    path::{Path, PathBuf},
-    process::ExitCode,
-};
-
-use clap::{CommandFactory, Parser, Subcommand};
-use output::Output;
-
-use crate::{
-    engine::{Socket, Worker},
-    error::{Error, ErrorKind, Result, input_error},
-    text::{quote, suggest},
-    train::ranks,
-};
-
-const EXAMPLES: &str = "\
-Examples:
-  loradeck                                  open the workbench here, or on the demo
-  loradeck init mine --data pairs.csv       write an experiment for your own rows
-  loradeck check mine                       see what would be trained
-  loradeck train mine --set lora.r=8        train with no screen
-  loradeck generate mine --prompt 'um hi'   try the newest run's adapter
-  loradeck --model M --adapter a=DIR        only the mixer
-  loradeck export mine --format merged --out model";
-
-/// A terminal workbench for LoRA fine-tuning. With no command, opens the workbench.
-#[derive(Parser)]
-#[command(name = "loradeck", version, after_help = EXAMPLES, args_conflicts_with_subcommands = true, max_term_width = 110)]
-struct Cli {
-    #[command(subcommand)]
-    command: Option<Command>,
-    #[command(flatten)]
-    workbench: workbench::Args,
-    /// Print one JSON object on stdout, and all else on stderr
-    #[arg(long, global = true)]
-    json: bool,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    Init(init::Args),
-    Check(check::Args),
-    Prepare(prepare::Args),
-    Train(train::Args),
-    Resume(train::ResumeArgs),
-    Attach(attach::Args),
-    Stop(stop::Args),
-    Runs(runs::Args),
-    Sweep(sweep::Args),
-    Graph(graph::Args),
-    Targets(targets::Args),
-    Eval(eval::Args),
-    Generate(generate::Args),
-    Tune(tune::Args),
-    Export(export::Args),
-    Doctor(doctor::Args),
-    /// Print a config file's JSON Schema, for editors
-    Schema {
-        #[arg(default_value = "train", value_parser = ["train", "data", "inject", "graph", "mix"])]
-        file: String,
-    },
-    /// Print completions for a shell
-    Completions {
-        shell: clap_complete::Shell,
-    },
-    /// What the workbench starts
-    #[command(hide = true)]
-    Worker {
-        socket: PathBuf,
-    },
-}
-
-/// How a command ended, if it did not fail.
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Exit {
-    #[default]
-    Done,
-    /// It printed its result, and the result is bad news.
-    CheckFailed,
-    Signal(i32),
-}
-
-/// The whole program. It is public only for the binary to call.
-#[doc(hidden)]
-pub fn main() -> ExitCode {
-    crate::ops::keep_heap();
-    if let Some(error) = mistyped_command() {
-        Output::new(false).error(&error);
-        return 2.into();
-    }
-    let cli = Cli::parse();
-    let output = Output::new(cli.json);
-    let result = run(cli, &output);
-    let status = match &result {
-        Ok(Exit::Done) => 0,
-        Ok(Exit::CheckFailed) => 1,
-        Ok(Exit::Signal(signal)) => 128 + *signal as u8,
-        Err(error) => {
-            output.error(error);
-            if error.kind() == ErrorKind::Input { 2 } else { 1 }
-        }
-    };
-    ranks::leave(result.is_err().then_some(status));
-    status.into()
-}
-
-/// The first word may be a command or a path, and clap takes one that is neither for a path.
-fn mistyped_command() -> Option<Error> {
-    let word = std::env::args_os().nth(1)?.into_string().ok()?;
-    let cli = Cli::command();
-    let is_word = !word.is_empty() && word.chars().all(char::is_alphabetic) && word != "help";
-    let commands = cli.get_subcommands().filter(|command| !command.is_hide_set()).map(clap::Command::get_name);
-    (is_word && cli.find_subcommand(&word).is_none() && !Path::new(&word).exists()).then(|| {
-        input_error!("{} is no command, and no file or folder here; {}", quote(&word), suggest(&word, commands))
-    })
-}
-
-fn run(cli: Cli, output: &Output) -> Result<Exit> {
-    let done = match cli.command {
-        None => return workbench::run(cli.workbench),
-        Some(Command::Attach(args)) => return attach::run(args),
-        Some(Command::Train(args)) => return train::run(args, output),
-        Some(Command::Resume(args)) => return train::resume(args, output),
-        Some(Command::Sweep(args)) => return sweep::run(args, output),
-        Some(Command::Doctor(args)) => return doctor::run(args, output),
-        Some(Command::Worker { socket }) => return Worker::serve(Socket(socket)).map(Exit::Signal),
-        Some(Command::Init(args)) => init::run(args, output),
-        Some(Command::Check(args)) => check::run(args, output),
-        Some(Command::Prepare(args)) => prepare::run(args, output),
-        Some(Command::Stop(args)) => stop::run(args, output),
-        Some(Command::Runs(args)) => runs::run(args, output),
-        Some(Command::Graph(args)) => graph::run(args, output),
-        Some(Command::Targets(args)) => targets::run(args, output),
-        Some(Command::Eval(args)) => eval::run(args, output),
-        Some(Command::Generate(args)) => generate::run(args, output),
-        Some(Command::Tune(args)) => tune::run(args, output),
-        Some(Command::Export(args)) => export::run(args, output),
-        Some(Command::Schema { file }) => {
-            crate::config::schema(&file).and_then(|schema| output.result(&schema, format_args!("{schema:#}")))
-        }
-        Some(Command::Completions { shell }) => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "loradeck", &mut script);
-            let script = String::from_utf8_lossy(&script);
-            output.result(&serde_json::json!({"script": script}), &script)
-        }
-    };
-    done.map(|()| Exit::Done)
-}
+pub use dispatch::main;

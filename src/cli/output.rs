@@ -1,4 +1,7 @@
-//! All that the commands print. Results go to stdout and the rest to stderr, and neither fails when nobody reads it.
+//! Everything that the commands print, including progress bars and tables.
+//!
+//! Results go to stdout, and notes, errors and progress go to stderr. A closed pipe is not an error. Control characters
+//! are made visible, so that text from a data file or a model cannot send escape codes to the terminal.
 
 use std::{
     fmt::Display,
@@ -17,10 +20,12 @@ use crate::{
     text::{one_line, printable},
 };
 
+/// A handle on stdout and stderr. Its clones share one progress bar.
 #[derive(Clone)]
 pub struct Output {
+    /// Whether results are printed as JSON.
     pub json: bool,
-    /// The bar on stderr, with what it is for.
+    /// The progress bar that is on stderr now, with its label.
     bar: Arc<Mutex<Option<(String, ProgressBar)>>>,
 }
 
@@ -29,27 +34,28 @@ impl Output {
         Self { json, bar: Arc::default() }
     }
 
+    /// Whether stderr is a terminal, where progress bars can be drawn.
     pub fn is_terminal() -> bool {
         io::stderr().is_terminal()
     }
 
-    /// A command's one result: `value` with `--json`, and `text` without.
+    /// Prints a command's result on stdout: `value` with `--json`, and `text` without.
     pub fn result(&self, value: &impl Serialize, text: impl Display) -> Result<()> {
         if !self.json {
-            return self.verbatim(&format!("{}\n", printable(text.to_string().trim_end_matches('\n'))));
+            return self.write_stdout(&format!("{}\n", printable(text.to_string().trim_end_matches('\n'))));
         }
-        // JSON lets some control codes stand as they are.
+        // JSON allows some control characters unescaped, so those are escaped here.
         let escaped = |c: char| {
             if printable(&c.to_string()) == c.to_string() { c.into() } else { format!("\\u{:04x}", c as u32) }
         };
-        self.verbatim(
+        self.write_stdout(
             &(serde_json::to_string(value).map_err(Error::failure)?.chars().map(escaped).collect::<String>() + "\n"),
         )
     }
 
-    /// For text that is the program's own, or that is not for a terminal.
-    pub fn verbatim(&self, text: &str) -> Result<()> {
-        self.clear();
+    /// Writes `text` to stdout with no escaping. Only a full disk counts as a failure.
+    pub fn write_stdout(&self, text: &str) -> Result<()> {
+        self.clear_bar();
         match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
             Err(error) if error.kind() == io::ErrorKind::StorageFull => {
                 Err(Error::failure(format!("cannot write the result: {error}")))
@@ -58,49 +64,53 @@ impl Output {
         }
     }
 
+    /// Prints a line on stderr, above the progress bar if there is one.
     pub fn note(&self, text: impl Display) {
         let write = || drop(io::stderr().write_all(format!("{}\n", printable(&text.to_string())).as_bytes()));
-        self.current().map_or_else(write, |bar| bar.suspend(write));
+        self.current_bar().map_or_else(write, |bar| bar.suspend(write));
     }
 
-    /// Names each fused kernel that failed its check on the card.
-    pub fn warn_of_kernels(&self, compute: &crate::ops::Compute) {
+    /// Prints a warning for each fused kernel that failed its check on the GPU.
+    pub fn warn_of_faulty_kernels(&self, compute: &crate::ops::Compute) {
         for warning in crate::model::kernel_check::warnings(compute) {
             self.note(format_args!("warning: {warning}"));
         }
     }
 
+    /// Removes the progress bar and prints an error on stderr.
     pub fn error(&self, error: &Error) {
-        self.clear();
+        self.clear_bar();
         self.note(format_args!("error: {error}"));
     }
 
-    fn current(&self) -> Option<ProgressBar> {
+    fn current_bar(&self) -> Option<ProgressBar> {
         self.bar.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(|(_, bar)| bar.clone())
     }
 
-    /// The bar for `what`, which replaces any other. Off a terminal it draws nothing.
-    pub fn bar(&self, what: &str, figures: &str) -> ProgressBar {
+    /// Returns the progress bar with this label, replacing any other. `counts_template` is the indicatif template for
+    /// the text after the bar. Nothing is drawn unless stderr is a terminal.
+    pub fn bar(&self, label: &str, counts_template: &str) -> ProgressBar {
         let mut shown = self.bar.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, bar)) = shown.take_if(|(known, _)| known != what) {
+        if let Some((_, bar)) = shown.take_if(|(shown_label, _)| shown_label != label) {
             bar.finish_and_clear();
         }
         let new = || {
-            let style = ProgressStyle::with_template(&format!("{{prefix}} {{bar:24}} {figures} {{wide_msg}}"));
+            let style = ProgressStyle::with_template(&format!("{{prefix}} {{bar:24}} {counts_template} {{wide_msg}}"));
             let bar = ProgressBar::no_length()
                 .with_style(style.unwrap_or(ProgressStyle::default_bar()).progress_chars("━╸─"));
-            (what.into(), bar.with_prefix(one_line(what)))
+            (label.into(), bar.with_prefix(one_line(label)))
         };
         shown.get_or_insert_with(new).1.clone()
     }
 
-    pub fn clear(&self) {
+    pub fn clear_bar(&self) {
         if let Some((_, bar)) = self.bar.lock().unwrap_or_else(PoisonError::into_inner).take() {
             bar.finish_and_clear();
         }
     }
 
-    /// Shows a download or a long read. Off a terminal, a large download gets one line.
+    /// Returns a callback that shows the progress of a download or a long read. When stderr is not a terminal, a large
+    /// download is announced in one line.
     pub fn progress(&self) -> impl FnMut(Transfer) -> Result<()> {
         move |Transfer { what, done, total, in_bytes }| {
             let bar =
@@ -114,16 +124,16 @@ impl Output {
         }
     }
 
-    /// Shows how many of `total` things are done.
-    pub fn counter(&self, what: &str, total: usize) -> impl FnMut(usize) {
-        let bar = self.bar(what, "{pos}/{len} {eta}");
+    /// Shows a progress bar for `total` items, and returns a callback that takes the number done.
+    pub fn counter(&self, label: &str, total: usize) -> impl FnMut(usize) {
+        let bar = self.bar(label, "{pos}/{len} {eta}");
         bar.set_length(total as u64);
         bar.enable_steady_tick(Duration::from_secs(1));
         move |done| bar.set_position(done as u64)
     }
 }
 
-/// Rows in aligned columns.
+/// Formats rows of cells as left-aligned columns, two spaces apart.
 pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let rows: Vec<Vec<_>> = rows.into_iter().map(|row| row.iter().map(|cell| one_line(cell)).collect()).collect();
     let width =

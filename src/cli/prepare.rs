@@ -1,17 +1,19 @@
+//! `loradeck prepare`: generates an experiment's train, val and test files from its seed file.
+
 use serde_json::json;
 
-use super::{Output, subject::Config};
+use super::{args::ExperimentArgs, output::Output};
 use crate::{data::prepare, error::Result};
 
 /// Make the train, val and test files in data_dir from the seed file
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    config: Config,
+    experiment_args: ExperimentArgs,
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    let experiment = args.config.experiment()?;
+    let experiment = args.experiment_args.load()?;
     let (outcome, _) = prepare(&experiment, &mut output.progress()).map_err(|error| experiment.locate(error))?;
     for warning in &outcome.warnings {
         output.note(format_args!("warning: {warning}"));

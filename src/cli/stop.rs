@@ -1,10 +1,14 @@
+//! `loradeck stop`: asks a run to save and stop, and waits until it has.
+//!
+//! The request is a file in the run's folder, so it works from any host that shares that folder.
+
 use std::{path::PathBuf, time::Duration};
 
 use serde_json::json;
 
 use super::{
-    Output,
-    find::{find_run, known_runs},
+    find_run::{find_run, list_runs},
+    output::Output,
 };
 use crate::{
     error::{Result, bail},
@@ -21,7 +25,7 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let is_running = |record: &Record| record.status == Status::Running;
-    if args.run.is_none() && !known_runs(None)?.1.iter().any(|(_, record)| is_running(record)) {
+    if args.run.is_none() && !list_runs(None)?.1.iter().any(|(_, record)| is_running(record)) {
         bail!("no run is running here");
     }
     let run = find_run(args.run.as_deref(), is_running)?;

@@ -1,6 +1,14 @@
+//! `loradeck targets`: prints the modules that each adapter changes, with their sliders and scales.
+//!
+//! If the mix is empty, it shows the adapter that the experiment would train. It needs no model weights.
+
 use serde_json::{Value, json};
 
-use super::{Output, output::table, subject::Mixed};
+use super::{
+    args::MixArgs,
+    output::{Output, table},
+    session::Session,
+};
 use crate::{
     adapter::{Registry, Scales},
     engine::views::{AdapterView, TargetView},
@@ -13,35 +21,36 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    mixed: Mixed,
+    mix_args: MixArgs,
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    let (views, scales, reports) = args.mixed.with(output, |subject| {
-        let deck = subject.deck()?;
-        let experiment = &subject.experiment;
+    let (views, scales, reports) = Session::with_mix(&args.mix_args, output, |session| {
+        let deck = session.deck_without_weights()?;
+        let experiment = &session.experiment;
         if !deck.mix.adapters.is_empty() {
             return Ok((AdapterView::all(&deck), deck.scales, deck.reports));
         }
         let name = experiment.name();
-        let planned = Job::planned(experiment, &subject.model, &mut output.progress())?;
+        let planned = Job::planned(experiment, &session.model, &mut output.progress())?;
         let mut scales = Scales::new(&Registry::new([(name.as_str(), &*planned)]));
         let report = scales.set(&name, 1.0, &Default::default())?;
         Ok((vec![AdapterView::of(&name, "", &planned)], scales, vec![report]))
     })?;
     let mut text = String::new();
     let mut adapters = Vec::new();
-    let mut first = 0;
+    // The registry numbers the targets of all adapters in one sequence.
+    let mut first_target = 0;
     for (view, report) in views.iter().zip(reports) {
-        let place = if view.path.is_empty() { "not trained yet".into() } else { display_path(view.path.as_ref()) };
+        let origin = if view.path.is_empty() { "not trained yet".into() } else { display_path(view.path.as_ref()) };
         text += &format!(
-            "{}  {}, {}, {} parameters  ({place})\n",
+            "{}  {}, {}, {} parameters  ({origin})\n",
             view.name,
             view.method,
             plural(view.targets.len(), "target"),
             count(view.parameters)
         );
-        text += &tree(view, |index| (scales.slider(first + index), scales.scale(first + index)));
+        text += &layer_tree(view, |index| (scales.slider(first_target + index), scales.scale(first_target + index)));
         let target = |(target, index): (&TargetView, usize)| {
             let TargetView { id, path, is_bias, kind, rank, anchor, .. } = target;
             let slider = scales.slider(index);
@@ -49,20 +58,21 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
             let skipped = anchor.is_none().then_some(TargetView::SKIPPED);
             json!({"id": id, "path": path, "adapter": view.name, "bias": is_bias, "kind": kind, "rank": rank, "anchor": anchor, "slider": slider, "scale": scale, "skipped": skipped})
         };
-        let targets: Value = view.targets.iter().zip(first..).map(target).collect();
+        let targets: Value = view.targets.iter().zip(first_target..).map(target).collect();
         adapters.push(
             json!({"name": view.name, "path": view.path, "method": view.method, "report": report, "targets": targets}),
         );
-        first += view.targets.len();
+        first_target += view.targets.len();
     }
-    output.result(&json!({"adapters": adapters, "total": first}), text)
+    output.result(&json!({"adapters": adapters, "total": first_target}), text)
 }
 
-/// Layers, then their targets. Neighbouring layers that would print alike are one.
-fn tree(view: &AdapterView, setting: impl Fn(usize) -> (f32, f32)) -> String {
+/// Draws an adapter's layers and their targets as a tree. Consecutive layers that would print alike are shown once.
+/// `slider_and_scale` takes a target's index within this adapter.
+fn layer_tree(view: &AdapterView, slider_and_scale: impl Fn(usize) -> (f32, f32)) -> String {
     let cells = |index: usize| {
         let target = &view.targets[index];
-        let (slider, scale) = setting(index);
+        let (slider, scale) = slider_and_scale(index);
         let state = target
             .anchor
             .map_or(TargetView::SKIPPED.into(), |anchor| format!("anchor {anchor}  slider {slider}  scale {scale}"));
@@ -78,7 +88,7 @@ fn tree(view: &AdapterView, setting: impl Fn(usize) -> (f32, f32)) -> String {
     let groups: Vec<_> = layers.chunk_by(|a, b| a.1 == b.1).collect();
     let mut text = String::new();
     for (index, group) in groups.iter().enumerate() {
-        let (branch, trunk) = if index + 1 == groups.len() { ("└─", "  ") } else { ("├─", "│ ") };
+        let (branch, indent) = if index + 1 == groups.len() { ("└─", "  ") } else { ("├─", "│ ") };
         let last = group.last().filter(|_| group.len() > 1).and_then(|(name, _)| name.rsplit('.').next());
         text += &format!(
             "{branch} {}{}\n",
@@ -88,7 +98,7 @@ fn tree(view: &AdapterView, setting: impl Fn(usize) -> (f32, f32)) -> String {
         let lines: Vec<_> = group[0].1.lines().collect();
         text.extend(
             lines.iter().enumerate().map(|(index, line)| {
-                format!("{trunk} {} {line}\n", if index + 1 == lines.len() { "└─" } else { "├─" })
+                format!("{indent} {} {line}\n", if index + 1 == lines.len() { "└─" } else { "├─" })
             }),
         );
     }

@@ -1,3 +1,8 @@
+//! `loradeck train` and `loradeck resume`: train in this process, without the terminal UI.
+//!
+//! The process also serves the worker's socket, so `loradeck attach` can watch the run. Under MPI every process runs
+//! the same command, and only MPI rank 0 reads the config and prints.
+
 use std::{
     path::{Path, PathBuf},
     sync::mpsc,
@@ -6,11 +11,12 @@ use std::{
 use serde_json::Value;
 
 use super::{
-    Exit, Output,
+    args::{ExperimentArgs, OverrideArgs},
     detach::detach,
-    find::find_run,
-    report::{report, summarise},
-    subject::{Config, Settings},
+    exit::Exit,
+    find_run::find_run,
+    output::Output,
+    train_report::{print_progress, print_summary},
 };
 use crate::{
     config::{Experiment, Setting, Timing, Watch, changes, flatten},
@@ -32,7 +38,7 @@ use crate::{
 )]
 pub struct Args {
     #[command(flatten)]
-    config: Config,
+    experiment_args: ExperimentArgs,
     /// The run's folder [default: a new one under output_dir]
     #[arg(long, value_name = "DIR")]
     run_dir: Option<PathBuf>,
@@ -43,7 +49,7 @@ pub struct Args {
     #[arg(long)]
     watch: bool,
     #[command(flatten)]
-    manner: Manner,
+    launch: LaunchArgs,
 }
 
 /// Continue a run from its last checkpoint
@@ -52,13 +58,14 @@ pub struct ResumeArgs {
     /// A run's folder, or a part of its name [default: the one that is unfinished]
     run: Option<PathBuf>,
     #[command(flatten)]
-    settings: Settings,
+    overrides: OverrideArgs,
     #[command(flatten)]
-    manner: Manner,
+    launch: LaunchArgs,
 }
 
+/// The flags that `train` and `resume` share.
 #[derive(clap::Args)]
-struct Manner {
+struct LaunchArgs {
     /// Train in the background, and return at once
     #[arg(long)]
     detach: bool,
@@ -67,20 +74,23 @@ struct Manner {
     ignore_memory: bool,
 }
 
+/// Whether training begins a new run or continues one.
 enum Start {
+    /// A new run of this experiment, in this folder or else in a new one under `output_dir`.
     New(Box<Experiment>, Option<PathBuf>),
+    /// The run in this folder, with these settings changed.
     Resume(PathBuf, Vec<Setting>),
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Exit> {
-    if join_ranks(&args.manner)? {
-        return Ok(Exit::Done);
+    if run_if_follower(&args.launch)? {
+        return Ok(Exit::Success);
     }
-    let experiment = args.config.experiment()?;
+    let experiment = args.experiment_args.load()?;
     let run_dir = args.run_dir.as_ref().map(absolute);
     let start = match run_dir {
         Some(run) if args.resume && run.join(folder::RECORD).exists() => {
-            let settings = new_flags(&experiment, &run, output)?;
+            let settings = changed_overrides(&experiment, &run, output)?;
             Start::Resume(run, settings)
         }
         run_dir => {
@@ -90,64 +100,69 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
             Start::New(experiment.clone().into(), run_dir)
         }
     };
-    match (args.manner.detach, start) {
+    match (args.launch.detach, start) {
         (true, Start::New(_, None)) => detach(&folder::reserve(&experiment)?, true, output),
         (true, Start::New(_, Some(run)) | Start::Resume(run, _)) => detach(&run, false, output),
-        (false, start) => train(start, &args.manner, args.watch.then_some(&experiment), output)
+        (false, start) => train(start, &args.launch, args.watch.then_some(&experiment), output)
             .map_err(|error| experiment.locate(error)),
     }
 }
 
-/// The command that started a run continues it, live edits and all, so only flags that are new count as changes.
-fn new_flags(experiment: &Experiment, run: &Path, output: &Output) -> Result<Vec<Setting>> {
-    let is_flag = |key: &str| experiment.overrides().iter().any(|setting| setting.covers(key));
+/// The settings that `train --resume` changes in `run`: the overrides that differ from those that it started with.
+///
+/// Repeating the command that started a run must continue it as it is. So edits made while it ran are kept, and so are
+/// its own values where the config files have changed since. A note names the keys that are kept.
+fn changed_overrides(experiment: &Experiment, run: &Path, output: &Output) -> Result<Vec<Setting>> {
+    let is_overridden = |key: &str| experiment.overrides().iter().any(|setting| setting.covers(key));
     let differing = changes(&folder::experiment(run)?, experiment);
-    let (flagged, others): (Vec<_>, Vec<_>) = differing.into_iter().partition(|change| is_flag(&change.key));
+    let (overridden, others): (Vec<_>, Vec<_>) = differing.into_iter().partition(|change| is_overridden(&change.key));
     let record = Record::read(run)?;
-    let is_edited = |(key, value): &(String, Value)| {
-        is_flag(key) && record.setting(key) != *value && flagged.iter().all(|change| change.key != *key)
+    let was_edited_live = |(key, value): &(String, Value)| {
+        is_overridden(key) && record.setting(key) != *value && overridden.iter().all(|change| change.key != *key)
     };
-    let edited = flatten(experiment).into_iter().filter(is_edited).map(|(key, _)| key);
+    let edited = flatten(experiment).into_iter().filter(was_edited_live).map(|(key, _)| key);
     let kept: Vec<_> = others.into_iter().map(|change| change.key).chain(edited).collect();
     if !kept.is_empty() {
         output.note(format_args!("the run keeps its own {}; `loradeck resume --set` changes a run", list(kept)));
     }
-    Ok(flagged.iter().map(|change| change.setting()).collect())
+    Ok(overridden.iter().map(|change| change.setting()).collect())
 }
 
 pub fn resume(args: ResumeArgs, output: &Output) -> Result<Exit> {
-    if join_ranks(&args.manner)? {
-        return Ok(Exit::Done);
+    if run_if_follower(&args.launch)? {
+        return Ok(Exit::Success);
     }
     let run = find_run(args.run.as_deref(), |record| !matches!(record.status, Status::Finished | Status::Running))?;
-    if args.manner.detach {
+    if args.launch.detach {
         detach(&run, false, output)
     } else {
-        train(Start::Resume(run, args.settings.all()?), &args.manner, None, output)
+        train(Start::Resume(run, args.overrides.settings()?), &args.launch, None, output)
     }
 }
 
-/// Under a launcher, every rank but the first only follows. Says whether this was such a rank.
-fn join_ranks(manner: &Manner) -> Result<bool> {
+/// Joins the MPI job, if there is one. In a process other than MPI rank 0, this computes the steps that rank 0 sends
+/// until the run ends, and returns true.
+fn run_if_follower(launch: &LaunchArgs) -> Result<bool> {
     ranks::join()?;
-    if manner.detach && ranks::count() > 1 {
+    if launch.detach && ranks::count() > 1 {
         bail!("ranks cannot leave their launcher: put that in the background, and leave out `--detach`");
     }
-    let follows = ranks::rank() > 0;
-    if follows {
+    let is_follower = ranks::rank() > 0;
+    if is_follower {
         crate::train::follow()?;
     }
-    Ok(follows)
+    Ok(is_follower)
 }
 
-fn train(start: Start, manner: &Manner, watched: Option<&Experiment>, output: &Output) -> Result<Exit> {
+/// Trains in the foreground until the run finishes or is stopped. Edits to the files of `watched` are applied live.
+fn train(start: Start, launch: &LaunchArgs, watched: Option<&Experiment>, output: &Output) -> Result<Exit> {
     let worker = Worker::for_one_run()?;
     let progress = &mut output.progress();
     let job = match &start {
         Start::New(experiment, _) => Job::plan(experiment, None, progress)?,
         Start::Resume(run, settings) if settings.is_empty() && Record::read(run)?.status == Status::Finished => {
             crate::train::dismiss()?;
-            return summarise(run, output).map(|()| Exit::Done);
+            return print_summary(run, output).map(|()| Exit::Success);
         }
         Start::Resume(run, settings) => {
             folder::ensure_no_writer(run).and_then(|()| Job::of_run(run, settings, progress))?
@@ -156,11 +171,11 @@ fn train(start: Start, manner: &Manner, watched: Option<&Experiment>, output: &O
     for notice in &job.notices {
         output.note(notice);
     }
-    if !manner.ignore_memory {
+    if !launch.ignore_memory {
         memory::ensure_fits(&job, "`--ignore-memory`")?;
     }
     job.bind(progress)?;
-    output.warn_of_kernels(job.model.compute()?);
+    output.warn_of_faulty_kernels(job.model.compute()?);
     let remote = worker.remote();
     worker.expect_run();
     let trainer = match &start {
@@ -168,37 +183,39 @@ fn train(start: Start, manner: &Manner, watched: Option<&Experiment>, output: &O
         Start::Resume(run, settings) => Trainer::resume(job.clone(), run, settings, Some(worker.socket()))?,
     };
     let run = trainer.folder().to_owned();
-    let _watch = watched.map(|experiment| watch(experiment, remote.clone(), output.clone()));
-    let values = text::count(job.trained_values());
+    let _watch = watched.map(|experiment| watch_config(experiment, remote.clone(), output.clone()));
+    let parameters = text::count(job.trained_values());
     let rows = plural(job.corpus.train.stats.rows, "row");
     let from = trainer.steps_done();
     let from = if from > 0 { format!(", from step {from}") } else { String::new() };
     output.note(format_args!(
-        "training {values} parameters on {rows} on {}{from}, in {}",
+        "training {parameters} parameters on {rows} on {}{from}, in {}",
         job.placement,
         display_path(&run)
     ));
     // Another thread prints, so that a terminal that has stalled does not stall the run.
-    let (sender, heard) = mpsc::channel();
+    let (sender, updates) = mpsc::channel();
     let ending = std::thread::scope(|scope| {
-        scope.spawn(|| report(heard, output));
+        scope.spawn(|| print_progress(updates, output));
         worker.host(trainer, job, &mut move |news| drop(sender.send(news.clone())))
     })?;
-    summarise(&run, output)?;
-    Ok(remote.signal().filter(|_| ending == Ending::Stopped).map_or(Exit::Done, Exit::Signal))
+    print_summary(&run, output)?;
+    Ok(remote.signal().filter(|_| ending == Ending::Stopped).map_or(Exit::Success, Exit::Signal))
 }
 
-fn watch(experiment: &Experiment, remote: Remote, output: Output) -> Watch {
+/// Watches the experiment's files until the result is dropped. Changes to live keys are sent to the run, and any other
+/// change gets a note.
+fn watch_config(experiment: &Experiment, remote: Remote, output: Output) -> Watch {
     let mut last = experiment.clone();
     Watch::new(experiment.watched(), move |_| match last.reload() {
-        Ok(now) => {
+        Ok(reloaded) => {
             let (live, others): (Vec<_>, Vec<_>) =
-                changes(&last, &now).into_iter().partition(|change| change.timing() == Timing::Live);
+                changes(&last, &reloaded).into_iter().partition(|change| change.timing() == Timing::Live);
             remote.edit(live.iter().map(|change| change.setting()).collect());
             for change in &others {
                 output.note(format_args!("`{}` is not live, so this run keeps its own", change.key))
             }
-            last = now;
+            last = reloaded;
         }
         Err(error) => output.note(format_args!("the run keeps its last good config: {error}")),
     })

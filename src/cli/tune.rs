@@ -1,8 +1,12 @@
+//! `loradeck tune`: searches for the adapter scales with the lowest loss, and prints them as `--scale` flags.
+//!
+//! The search itself is in `infer`. It uses a limited number of rows, so the best mix is then scored on all of them.
+
 use std::{num::NonZeroUsize, path::PathBuf};
 
 use serde_json::json;
 
-use super::{Output, subject::Mixed};
+use super::{args::MixArgs, output::Output, session::Session};
 use crate::{
     data::Split,
     error::{Result, input_error},
@@ -15,7 +19,7 @@ use crate::{
 #[command(after_help = "It reports on rows that it did not search on: the test split, or else every fifth row.")]
 pub struct Args {
     #[command(flatten)]
-    mixed: Mixed,
+    mix_args: MixArgs,
     /// The rows to search on [default: the val split]
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
@@ -31,33 +35,34 @@ pub struct Args {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    args.mixed.with(output, |subject| {
-        let experiment = &subject.experiment;
-        let encoder = subject.encoder()?;
-        let data = subject
-            .rows(args.data.as_deref(), &[Split::Val], &encoder)?
+    Session::with_mix(&args.mix_args, output, |session| {
+        let experiment = &session.experiment;
+        let encoder = session.encoder()?;
+        let data = session
+            .load_dataset(args.data.as_deref(), &[Split::Val], &encoder)?
             .ok_or_else(|| input_error!("there is no val split to search on: give `--data FILE`"))?;
-        let test = args.data.is_none().then(|| subject.rows(None, &[Split::Test], &encoder)).transpose()?.flatten();
-        let mut deck = subject.loaded()?;
+        let test =
+            args.data.is_none().then(|| session.load_dataset(None, &[Split::Test], &encoder)).transpose()?.flatten();
+        let mut deck = session.load_deck()?;
         let batch_size = experiment.train.eval_batch_size.get();
         let search = Search {
             layer_groups: args.layers.map(usize::from),
             ..Search::new(&data, test.as_ref(), args.rows.get(), batch_size)?
         };
         let bar = output.bar("tuning", "{pos} trials");
-        let mut shown = None;
+        let mut shown_trials = None;
         let tuned = search.run(&deck, &mut |best, trials| {
-            if shown.replace(trials) != Some(trials) {
+            if shown_trials.replace(trials) != Some(trials) {
                 bar.set_message(crate::text::one_line(&best.settings().join(" ")));
                 bar.set_position(trials as u64);
             }
             Ok(())
         })?;
         deck.apply(&tuned.mix, &mut output.progress())?;
-        let all: Vec<_> = (0..data.len()).collect();
+        let all_rows: Vec<_> = (0..data.len()).collect();
         let loss = deck
             .runner()
-            .score(&data, &all, batch_size, &mut || Ok(()), &mut output.counter("scoring", all.len()))?
+            .score(&data, &all_rows, batch_size, &mut || Ok(()), &mut output.counter("scoring", all_rows.len()))?
             .loss;
         if args.save {
             tuned.mix.save(&experiment.mix_file(), &experiment.root)?;

@@ -1,6 +1,14 @@
+//! `loradeck` with no command: opens the terminal UI on the chosen experiment, or on the demo if there is none.
+
 use std::io::IsTerminal;
 
-use super::{Exit, init, subject::Mixed};
+use super::{
+    args::MixArgs,
+    demo,
+    exit::Exit,
+    output::Output,
+    selection::{Selection, default_mix},
+};
 use crate::{
     config::{Experiment, Mix},
     error::{Result, input_error},
@@ -10,19 +18,21 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    mixed: Mixed,
+    mix_args: MixArgs,
     #[command(flatten)]
-    look: Look,
+    theme_args: ThemeArgs,
 }
 
+/// The flag of the commands that open the terminal UI.
 #[derive(clap::Args)]
-pub struct Look {
+pub struct ThemeArgs {
     /// default, dark, light, contrast, mono, or a YAML file
     #[arg(long, value_name = "NAME_OR_FILE", default_value = "default")]
     theme: String,
 }
 
-impl Look {
+impl ThemeArgs {
+    /// Loads the theme. Also fails unless stdin and stdout are a terminal, which the UI needs.
     pub fn load(&self) -> Result<Theme> {
         let theme = Theme::load(&self.theme)?;
         if !std::io::stdout().is_terminal() || !std::io::stdin().is_terminal() {
@@ -34,29 +44,37 @@ impl Look {
 }
 
 pub fn run(mut args: Args) -> Result<Exit> {
-    let mut found = args.mixed.find()?;
-    let theme = args.look.load()?;
-    let is_demo = found.is_none();
+    let mut selection = Selection::from_args(&args.mix_args)?;
+    let theme = args.theme_args.load()?;
+    let is_demo = selection.is_none();
     if is_demo {
-        init::write_demo(init::DEMO.as_ref())?;
-        args.mixed.config.config = Some(init::DEMO.into());
-        found = args.mixed.find()?;
+        demo::write_demo(demo::DEMO_FOLDER.as_ref())?;
+        args.mix_args.experiment_args.config = Some(demo::DEMO_FOLDER.into());
+        selection = Selection::from_args(&args.mix_args)?;
     }
-    let (experiment, mix, _) = found.ok_or_else(|| input_error!("the demo has no train.yaml"))?;
-    let insists = !args.mixed.adapter.is_empty() || !args.mixed.scale.is_empty();
-    open(StartOptions { experiment, mix, insists, run: None, theme, offline: is_demo.then_some(offline as fn() -> _) })
+    let Selection { experiment, mix, .. } = selection.ok_or_else(|| input_error!("the demo has no train.yaml"))?;
+    let is_mix_from_flags = !args.mix_args.adapter.is_empty() || !args.mix_args.scale.is_empty();
+    open(StartOptions {
+        experiment,
+        mix,
+        insists: is_mix_from_flags,
+        run: None,
+        theme,
+        offline: is_demo.then_some(offline_demo as fn() -> _),
+    })
 }
 
-/// The example that needs no download.
-fn offline() -> Result<(Experiment, Mix)> {
-    let experiment = Experiment::load(init::write_offline_demo()?)?;
-    super::subject::default_mix(&experiment).map(|(mix, _)| (experiment, mix))
+/// Writes and loads the demo that needs no download. The UI offers it when the hub cannot be reached.
+fn offline_demo() -> Result<(Experiment, Mix)> {
+    let experiment = Experiment::load(demo::write_offline_demo()?)?;
+    default_mix(&experiment).map(|(mix, _)| (experiment, mix))
 }
 
-pub fn open(opening: StartOptions) -> Result<Exit> {
-    let parting = tui::run(opening)?;
-    if let Some(words) = &parting.words {
-        super::Output::new(false).note(words);
+/// Runs the terminal UI until it quits, and then prints its exit message.
+pub fn open(options: StartOptions) -> Result<Exit> {
+    let exit_info = tui::run(options)?;
+    if let Some(message) = &exit_info.words {
+        Output::new(false).note(message);
     }
-    Ok(parting.signal.map_or(Exit::Done, Exit::Signal))
+    Ok(exit_info.signal.map_or(Exit::Success, Exit::Signal))
 }

@@ -1,4 +1,7 @@
-//! A whole model with a mix in its weights: the originals and the changes summed in f32 and cast once, a tensor at a time.
+//! Writes a whole Hugging Face model folder with a mix merged into its weights.
+//!
+//! Each original weight and its adapters' changes are summed in f32 and cast once. Tensors are written one at a time,
+//! so the model never has to fit in memory.
 
 use std::path::Path;
 
@@ -15,15 +18,19 @@ use crate::{
     random::Key,
 };
 
-/// A tensor of the new file.
-struct Output<'a> {
+/// One tensor of the exported model.safetensors.
+struct OutputTensor<'a> {
     source: Parameter,
     /// The module whose adapters change it, if any can.
     module: Option<&'a HostModule>,
+    /// Its name, dtype and shape in the file.
     entry: Entry,
-    turned: bool,
+    /// Whether the file stores it as `[in, out]`, as GPT-2's checkpoints do.
+    transposed: bool,
 }
 
+/// Writes the model, with the adapters merged at `scales`, into `folder`. With no `dtype`, each base weight keeps its
+/// stored dtype and trained parameters are f32.
 pub fn write_model(
     model: &Model,
     scales: &Scales,
@@ -34,42 +41,47 @@ pub fn write_model(
 ) -> Result<()> {
     let weights = model.base.as_ref().map(|base| Weights::open(base, progress)).transpose()?;
 
-    let output = |source: Parameter, name: String| {
+    let output_tensor = |source: Parameter, name: String| {
         let stored = weights
             .as_ref()
             .filter(|_| !source.is_trained())
             .map(|weights| weights.entry(source.name()))
             .transpose()?;
-        let turned = model.is_standard() && stored.as_ref().is_some_and(|(_, turned)| *turned);
+        let transposed = model.is_standard() && stored.as_ref().is_some_and(|(_, transposed)| *transposed);
         let mut shape = source.shape().to_vec();
-        let own = stored.map_or(DType::F32, |(entry, _)| entry.dtype);
-        if turned {
+        let stored_dtype = stored.map_or(DType::F32, |(entry, _)| entry.dtype);
+        if transposed {
             shape.reverse();
         }
         let module = name.rsplit_once('.').and_then(|(path, _)| model.host.get(path));
-        Ok(Output { source, module, entry: Entry { name, dtype: dtype.unwrap_or(own), shape }, turned })
+        Ok(OutputTensor {
+            source,
+            module,
+            entry: Entry { name, dtype: dtype.unwrap_or(stored_dtype), shape },
+            transposed,
+        })
     };
     let mut outputs = model
         .graph()
         .parameters()
         .into_iter()
-        .map(|source| output(source.clone(), source.name().into()))
+        .map(|source| output_tensor(source.clone(), source.name().into()))
         .collect::<Result<Vec<_>>>()?;
-    // An adapter on a head that shares the embedding's weight must not change the embedding.
+    // An adapter on a head that is tied to the embedding must not change the embedding, so the head is untied.
     let head = model
         .host
         .modules
         .iter()
         .find(|module| module.is_head && module.weight.name() != format!("{}.weight", module.path));
-    let untied = head.filter(|head| changes(scales, head).next().is_some());
+    let untied = head.filter(|head| active_deltas(scales, head).next().is_some());
     if let Some(head) = untied {
         if !model.is_standard() {
             crate::error::bail!("an adapter on a tied output head cannot be merged into a model with an edited graph");
         }
-        outputs.push(output(head.weight.clone(), format!("{}.weight", head.path))?);
+        outputs.push(output_tensor(head.weight.clone(), format!("{}.weight", head.path))?);
     }
 
-    let entries: Vec<_> = outputs.iter().map(|output| output.entry.clone()).collect();
+    let entries: Vec<_> = outputs.iter().map(|output_tensor| output_tensor.entry.clone()).collect();
     write_tensors_by(&folder.join("model.safetensors"), &entries, |index| {
         progress(Transfer {
             what: "writing the model".into(),
@@ -77,91 +89,104 @@ pub fn write_model(
             total: entries.len() as u64,
             in_bytes: false,
         })?;
-        let Output { source, module, turned, .. } = &outputs[index];
-        let values = match module.filter(|module| changes(scales, module).next().is_some()) {
+        let OutputTensor { source, module, transposed, .. } = &outputs[index];
+        let values = match module.filter(|module| active_deltas(scales, module).next().is_some()) {
             Some(module) => merge(scales, module, source, weights.as_ref())?,
-            None => original(source, weights.as_ref())?,
+            None => read_original(source, weights.as_ref())?,
         };
-        Ok(if *turned { values.t()? } else { values })
+        Ok(if *transposed { values.t()? } else { values })
     })?;
-    describe(model, encoder, dtype, untied.is_some(), folder)
+    write_config_files(model, encoder, dtype, untied.is_some(), folder)
 }
 
-/// The share of the mix that is left once the weights are rounded to `dtype`, or else to their own type: the rounded
-/// change, projected on the exact one. A change below half a weight's last place is lost, as a short run's often is.
-pub fn share_kept(model: &Model, scales: &Scales, dtype: Option<DType>, progress: Progress) -> Result<f64> {
-    const SAMPLED: usize = 16;
-    const ROWS: usize = 256;
+/// Estimates the fraction of the mix that survives rounding the merged weights to `dtype`, or else to their stored
+/// dtype. It is ⟨rounded change, exact change⟩ / ‖exact change‖², over the first rows of a sample of modules. Rounding
+/// loses a change below half of a weight's last place, and a short run's changes are often that small.
+pub fn retained_fraction(model: &Model, scales: &Scales, dtype: Option<DType>, progress: Progress) -> Result<f64> {
+    const SAMPLED_MODULES: usize = 16;
+    const SAMPLED_ROWS: usize = 256;
     let weights = model.base.as_ref().map(|base| Weights::open(base, progress)).transpose()?;
     let mut changed: Vec<_> =
-        model.host.modules.iter().filter(|module| changes(scales, module).next().is_some()).collect();
+        model.host.modules.iter().filter(|module| active_deltas(scales, module).next().is_some()).collect();
     Key::default().draws().shuffle(&mut changed);
-    let (mut kept, mut whole) = (0.0, 0.0);
-    for module in changed.into_iter().take(SAMPLED) {
-        let first_rows = |all: Tensor| all.narrow(0, 0, all.dim(0)?.min(ROWS));
+    let (mut projection, mut squared_norm) = (0.0, 0.0);
+    for module in changed.into_iter().take(SAMPLED_MODULES) {
+        let first_rows = |all: Tensor| all.narrow(0, 0, all.dim(0)?.min(SAMPLED_ROWS));
         let sum = first_rows(merge(scales, module, &module.weight, weights.as_ref())?)?;
-        let stored = first_rows(original(&module.weight, weights.as_ref())?)?;
+        let stored = first_rows(read_original(&module.weight, weights.as_ref())?)?;
         let rounded = sum.to_dtype(dtype.unwrap_or(stored.dtype()))?;
         let change = |weight: Tensor| weight.to_dtype(DType::F64)? - stored.to_dtype(DType::F64)?;
         let exact = change(sum)?;
-        kept += (change(rounded)? * &exact)?.sum_all()?.to_scalar::<f64>()?;
-        whole += exact.sqr()?.sum_all()?.to_scalar::<f64>()?;
+        projection += (change(rounded)? * &exact)?.sum_all()?.to_scalar::<f64>()?;
+        squared_norm += exact.sqr()?.sum_all()?.to_scalar::<f64>()?;
     }
-    Ok(if whole > 0.0 { kept / whole } else { 1.0 })
+    Ok(if squared_norm > 0.0 { projection / squared_norm } else { 1.0 })
 }
 
-/// A parameter as it is stored, never quantised.
-fn original(parameter: &Parameter, weights: Option<&Weights>) -> Result<Tensor> {
+/// A parameter's values on the CPU. A base weight is read from its file, because the loaded one may be quantised.
+fn read_original(parameter: &Parameter, weights: Option<&Weights>) -> Result<Tensor> {
     match weights {
         Some(weights) if !parameter.is_trained() => weights.read(parameter.name()),
         _ => Ok(parameter.values()?.to_device(&Device::Cpu)?),
     }
 }
 
-/// The deltas on a module that are not at 0, with their scales.
-fn changes<'a>(scales: &'a Scales, module: &'a HostModule) -> impl Iterator<Item = (&'a dyn crate::nn::Delta, f32)> {
+/// The adapters' deltas on a module whose scale is not 0, each with its scale.
+fn active_deltas<'a>(
+    scales: &'a Scales,
+    module: &'a HostModule,
+) -> impl Iterator<Item = (&'a dyn crate::nn::Delta, f32)> {
     let targets =
         scales.registry().targets().iter().enumerate().filter(|(_, target)| target.part.module.id == module.id);
     targets.map(|(index, target)| (&*target.part.delta, scales.scale(index))).filter(|(_, scale)| *scale != 0.0)
 }
 
-/// A module's weight or bias, whichever `wanted` is, with its changes.
+/// Returns `wanted`, which is the module's weight or its bias, in f32 with the adapters' changes added.
 fn merge(scales: &Scales, module: &HostModule, wanted: &Parameter, weights: Option<&Weights>) -> Result<Tensor> {
-    let wide = |parameter| Ok::<_, crate::Error>(original(parameter, weights)?.to_dtype(DType::F32)?);
-    let weight = wide(&module.weight)?;
-    let bias = module.bias.as_ref().map(wide).transpose()?;
-    let own_bias = bias.clone().filter(|_| wanted.identity() != module.weight.identity());
-    changes(scales, module).try_fold(own_bias.clone().unwrap_or(weight.clone()), |sum, (delta, scale)| {
+    let read_f32 = |parameter| Ok::<_, crate::Error>(read_original(parameter, weights)?.to_dtype(DType::F32)?);
+    let weight = read_f32(&module.weight)?;
+    let bias = module.bias.as_ref().map(read_f32).transpose()?;
+    let wanted_bias = bias.clone().filter(|_| wanted.identity() != module.weight.identity());
+    active_deltas(scales, module).try_fold(wanted_bias.clone().unwrap_or(weight.clone()), |sum, (delta, scale)| {
         let change = delta.merged(&weight, bias.as_ref(), scale)?;
-        Ok(if own_bias.is_some() { change.bias } else { change.weight }
+        Ok(if wanted_bias.is_some() { change.bias } else { change.weight }
             .map_or(Ok(sum.clone()), |change| sum + change)?)
     })
 }
 
-/// All of the folder but its weights.
-fn describe(model: &Model, encoder: &Encoder, dtype: Option<DType>, untied: bool, folder: &Path) -> Result<()> {
+/// Writes everything in the folder except the weights: the tokenizer, chat template, configs, any graph.yaml, and a
+/// Modelfile for Ollama. `untied` says that the head no longer shares the embedding's weight.
+fn write_config_files(
+    model: &Model,
+    encoder: &Encoder,
+    dtype: Option<DType>,
+    untied: bool,
+    folder: &Path,
+) -> Result<()> {
     model.tokenizer.write(folder)?;
     if let Some(template) = &encoder.own_template {
         write_whole(&folder.join("chat_template.jinja"), template)?;
     }
-    let edit = |name: &str, change: &dyn Fn(&mut Map<String, Value>)| {
+    let edit_json = |name: &str, change: &dyn Fn(&mut Map<String, Value>)| {
         let path = folder.join(name);
         let mut config = if path.exists() { read_json(&path)? } else { Map::new() };
         change(&mut config);
         write_json(&path, &config)
     };
-    edit("generation_config.json", &|config| drop(config.insert("eos_token_id".into(), encoder.stops.clone().into())))?;
+    edit_json("generation_config.json", &|config| {
+        drop(config.insert("eos_token_id".into(), encoder.stops.clone().into()))
+    })?;
     if let Some(text) = &model.graph_source {
         write_whole(&folder.join("graph.yaml"), text)?;
     }
-    let described = if model.graph_source.is_some() { folder.join("base") } else { folder.into() };
+    let base_folder = if model.graph_source.is_some() { folder.join("base") } else { folder.into() };
     if let Some(base) = &model.base {
-        base.write_graph_sources(&described)?;
+        base.write_graph_sources(&base_folder)?;
     }
     if !model.is_standard() {
         return Ok(());
     }
-    edit("config.json", &|config| {
+    edit_json("config.json", &|config| {
         let name = dtype.map(|dtype| match dtype {
             DType::BF16 => "bfloat16",
             DType::F16 => "float16",

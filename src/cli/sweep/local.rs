@@ -1,4 +1,6 @@
-//! A sweep on this machine: a process for each point, one at a time or one on each GPU.
+//! Runs a sweep on this machine, with a child process for each point: one at a time, or one on each GPU.
+//!
+//! SIGINT and SIGTERM are passed on to the children as SIGTERM, so they save before they stop. SIGHUP is ignored.
 
 use std::{
     collections::VecDeque,
@@ -11,26 +13,27 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::grid::Point;
 use crate::{
-    cli::Output,
+    cli::output::Output,
     error::{Error, FileResult, Result},
     model::gpu::VISIBLE,
     train::folder::{self, Record, Status},
 };
 
-/// Gives the points that failed with their reasons, and any signal that ended the sweep.
+/// Trains the `pending` points. Returns the label and error message of each that failed, and the signal that stopped
+/// the sweep, if one did.
 pub async fn train_all(
-    mut waiting: VecDeque<&Point>,
+    mut pending: VecDeque<&Point>,
     devices: &[usize],
     output: &Output,
 ) -> Result<(Vec<(String, String)>, Option<i32>)> {
     let listen = |kind| signal(kind).map_err(Error::failure);
     let mut interrupts = listen(SignalKind::interrupt())?;
-    let mut ends = listen(SignalKind::terminate())?;
+    let mut terminations = listen(SignalKind::terminate())?;
     let _hangups = listen(SignalKind::hangup())?;
-    let mut slots: Vec<Option<Running>> = (0..devices.len().max(1)).map(|_| None).collect();
-    let (mut failed, mut ended_by) = (Vec::new(), None);
-    while slots.iter().any(Option::is_some) || ended_by.is_none() && !waiting.is_empty() {
-        let mut tell = |point: &Point, outcome: Result<Status>| match outcome {
+    let mut slots: Vec<Option<RunningPoint>> = (0..devices.len().max(1)).map(|_| None).collect();
+    let (mut failed, mut stop_signal) = (Vec::new(), None);
+    while slots.iter().any(Option::is_some) || stop_signal.is_none() && !pending.is_empty() {
+        let mut report_outcome = |point: &Point, outcome: Result<Status>| match outcome {
             Ok(status) => output.note(format_args!("{}: {}", point.label, status.name())),
             Err(error) => {
                 output.note(format_args!("{}: {error}", point.label));
@@ -39,60 +42,63 @@ pub async fn train_all(
         };
         for (index, slot) in slots.iter_mut().enumerate() {
             if let Some(ended) = slot.take_if(|running| !matches!(running.child.try_wait(), Ok(None))) {
-                tell(ended.point, ended.outcome(ended_by.is_some()));
+                report_outcome(ended.point, ended.outcome(stop_signal.is_some()));
             }
-            if let Some(point) = waiting.pop_front_if(|_| slot.is_none() && ended_by.is_none()) {
+            if let Some(point) = pending.pop_front_if(|_| slot.is_none() && stop_signal.is_none()) {
                 let gpu = devices.get(index);
                 let place = gpu.map(|gpu| format!(" on GPU {gpu}")).unwrap_or_default();
                 output.note(format_args!("{}: training{place}", point.label));
-                *slot = Running::start(point, gpu).map_err(|error| tell(point, Err(error))).ok();
+                *slot = RunningPoint::start(point, gpu).map_err(|error| report_outcome(point, Err(error))).ok();
             }
         }
-        let arrived = tokio::select! {
+        let received = tokio::select! {
             _ = interrupts.recv() => libc::SIGINT,
-            _ = ends.recv() => libc::SIGTERM,
+            _ = terminations.recv() => libc::SIGTERM,
             () = tokio::time::sleep(Duration::from_millis(50)) => continue,
         };
-        ended_by = Some(arrived);
-        for Running { child, .. } in slots.iter().flatten() {
+        stop_signal = Some(received);
+        for RunningPoint { child, .. } in slots.iter().flatten() {
             let _ =
                 rustix::process::kill_process(rustix::process::Pid::from_child(child), rustix::process::Signal::TERM);
         }
     }
-    Ok((failed, ended_by))
+    Ok((failed, stop_signal))
 }
 
-struct Running<'a> {
+/// A point and the process that is training it.
+struct RunningPoint<'a> {
     point: &'a Point,
     child: Child,
-    /// The bytes of its log that earlier attempts wrote.
-    earlier: usize,
+    /// The length of the run's log before this process started. Errors before it are from earlier attempts.
+    log_offset: usize,
 }
 
-impl<'a> Running<'a> {
+impl<'a> RunningPoint<'a> {
+    /// Starts the point's process, with its stderr appended to the run's log, and with only `gpu` visible if given.
     fn start(point: &'a Point, gpu: Option<&usize>) -> Result<Self> {
         let log = point.run.join(folder::LOG);
-        let errors = std::fs::create_dir_all(&point.run)
+        let log_file = std::fs::create_dir_all(&point.run)
             .and_then(|()| File::options().create(true).append(true).open(&log))
             .writing(&log)?;
-        let earlier = errors.metadata().reading(&log)?.len() as usize;
+        let log_offset = log_file.metadata().reading(&log)?.len() as usize;
         let mut command = Command::new(std::env::current_exe().map_err(Error::failure)?);
-        command.args(&point.arguments).stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors);
+        command.args(&point.arguments).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log_file);
         if let Some(&gpu) = gpu {
-            // Numbers count among the GPUs that this process can see.
-            let among = |list: String| list.split(',').nth(gpu).unwrap_or_default().into();
-            let visible = std::env::var(VISIBLE).map_or(gpu.to_string(), among);
+            // `--devices` indexes the GPUs that this process can see, which CUDA_VISIBLE_DEVICES may already limit.
+            let nth_visible = |list: String| list.split(',').nth(gpu).unwrap_or_default().into();
+            let visible = std::env::var(VISIBLE).map_or(gpu.to_string(), nth_visible);
             command.env(VISIBLE, visible).args(["--device", "cuda"]);
         }
-        Ok(Self { point, child: command.spawn().map_err(Error::failure)?, earlier })
+        Ok(Self { point, child: command.spawn().map_err(Error::failure)?, log_offset })
     }
 
-    /// How it has ended. A point that the sweep `has_signalled` may not have begun its run.
-    fn outcome(mut self, has_signalled: bool) -> Result<Status> {
-        if self.child.wait().is_ok_and(|status| status.success()) || has_signalled {
+    /// Waits for the process, and returns the run's status or the error in its log. A process that `was_signalled` has
+    /// not failed, even if it ended before it created its run.
+    fn outcome(mut self, was_signalled: bool) -> Result<Status> {
+        if self.child.wait().is_ok_and(|status| status.success()) || was_signalled {
             return Ok(Record::read(&self.point.run).map_or(Status::Stopped, |record| record.status));
         }
-        let why = folder::error_in_log(&self.point.run, self.earlier);
-        Err(Error::failure(why.as_deref().and_then(|why| why.lines().next()).unwrap_or("it was killed")))
+        let message = folder::error_in_log(&self.point.run, self.log_offset);
+        Err(Error::failure(message.as_deref().and_then(|message| message.lines().next()).unwrap_or("it was killed")))
     }
 }

@@ -1,3 +1,8 @@
+//! `loradeck sweep`: trains one run for each combination of settings in a grid, here or as a Slurm job array.
+//!
+//! A sweep keeps no state of its own. Each point has a fixed folder and is trained by `loradeck train --resume`, so
+//! running a sweep again skips the finished points and continues the others.
+
 mod grid;
 mod local;
 mod slurm;
@@ -5,7 +10,7 @@ mod slurm;
 use grid::Grid;
 use serde_json::json;
 
-use super::{Exit, Output, runs, subject::Config};
+use super::{args::ExperimentArgs, exit::Exit, output::Output, runs};
 use crate::{
     error::{Error, Result},
     text::{display_path, plural},
@@ -20,7 +25,7 @@ use crate::{
 )]
 pub struct Args {
     #[command(flatten)]
-    config: Config,
+    experiment_args: ExperimentArgs,
     /// A key and its values; one with a comma in it goes in quotes or brackets
     #[arg(long, value_name = "KEY=A,B", required = true)]
     grid: Vec<String>,
@@ -39,9 +44,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Exit> {
-    let experiment = args.config.experiment()?;
+    let experiment = args.experiment_args.load()?;
     let Grid { folder, points } = Grid::new(&experiment, &args.grid)?;
-    let waiting: Vec<_> = points
+    let pending: Vec<_> = points
         .iter()
         .filter(|point| !Record::read(&point.run).is_ok_and(|record| record.status == Status::Finished))
         .collect();
@@ -49,24 +54,24 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
         "{} in {}, {} finished already",
         plural(points.len(), "point"),
         display_path(&folder),
-        points.len() - waiting.len()
+        points.len() - pending.len()
     ));
-    if args.slurm && !waiting.is_empty() {
-        return slurm::submit(&waiting, &folder, &args.sbatch_options, args.dry_run, output).map(|()| Exit::Done);
+    if args.slurm && !pending.is_empty() {
+        return slurm::submit(&pending, &folder, &args.sbatch_options, args.dry_run, output).map(|()| Exit::Success);
     }
     if args.dry_run {
-        let commands = waiting.iter().map(|point| slurm::command_line(point)).collect::<Result<Vec<_>>>()?;
-        return output.result(&json!({"commands": commands}), commands.join("\n")).map(|()| Exit::Done);
+        let commands = pending.iter().map(|point| slurm::command_line(point)).collect::<Result<Vec<_>>>()?;
+        return output.result(&json!({"commands": commands}), commands.join("\n")).map(|()| Exit::Success);
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::failure)?;
-    let (failed, signal) = runtime.block_on(local::train_all(waiting.into(), &args.devices, output))?;
+    let (failed, signal) = runtime.block_on(local::train_all(pending.into(), &args.devices, output))?;
 
     let mut ranked: Vec<_> =
         points.iter().filter_map(|point| Some((point.run.clone(), Record::read(&point.run).ok()?))).collect();
     ranked.sort_by(|(_, a), (_, b)| a.compare(b));
-    let (value, mut text) = runs::listing(&ranked);
-    text.extend(failed.iter().map(|(label, why)| format!("{label} failed: {why}\n")));
+    let (value, mut text) = runs::format_runs(&ranked);
+    text.extend(failed.iter().map(|(label, message)| format!("{label} failed: {message}\n")));
     let failures: Vec<_> = failed.iter().map(|(point, error)| json!({"point": point, "error": error})).collect();
     output.result(&json!({"runs": value, "failed": failures}), text)?;
-    Ok(signal.map_or(if failed.is_empty() { Exit::Done } else { Exit::CheckFailed }, Exit::Signal))
+    Ok(signal.map_or(if failed.is_empty() { Exit::Success } else { Exit::CheckFailed }, Exit::Signal))
 }

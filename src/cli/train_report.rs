@@ -1,10 +1,10 @@
-//! What is printed of a run, as it goes and when it ends.
+//! What `train` and `resume` print: progress while the run trains, and a summary when it ends.
 
 use std::{path::Path, sync::mpsc, time::Duration};
 
 use serde_json::json;
 
-use super::Output;
+use super::output::Output;
 use crate::{
     adapter::file::ADAPTER,
     error::Result,
@@ -15,20 +15,21 @@ use crate::{
     },
 };
 
-/// A bar on a terminal, and a line for each row of metrics off one.
-pub fn report(heard: mpsc::Receiver<News>, output: &Output) {
+/// Prints the trainer's updates until the channel closes. A terminal gets a progress bar and the evaluations. Anything
+/// else gets a line for each row of metrics.
+pub fn print_progress(updates: mpsc::Receiver<News>, output: &Output) {
     let bar = output.bar("training", "{pos}/{len}");
     let mut pace = crate::train::Pace::default();
-    for news in heard {
+    for news in updates {
         match news {
             News::Config(_, plan) => bar.set_length(plan.total as u64),
             News::Step { step, loss, tokens, time, .. } => {
                 pace.add(time, tokens);
-                let left = text::duration(Duration::from_secs_f64(
+                let time_left = text::duration(Duration::from_secs_f64(
                     pace.seconds_for(bar.length().unwrap_or(0) as usize - step),
                 ));
                 bar.set_message(format!(
-                    " loss {}  {:.0} tok/s  {left} left",
+                    " loss {}  {:.0} tok/s  {time_left} left",
                     loss.map_or("-".into(), figure),
                     pace.tokens_per_second()
                 ));
@@ -42,7 +43,8 @@ pub fn report(heard: mpsc::Receiver<News>, output: &Output) {
     }
 }
 
-pub fn summarise(run: &Path, output: &Output) -> Result<()> {
+/// Prints the command's result: the run's status, its best evaluation, and where its output is or how to resume it.
+pub fn print_summary(run: &Path, output: &Output) -> Result<()> {
     let record = Record::read(run)?;
     let adapter = run.join(ADAPTER);
     let mut text = format!("{} at step {} of {}", record.status.name(), record.step, record.total_steps);

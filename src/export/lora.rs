@@ -1,4 +1,6 @@
-//! A mix as one plain LoRA: Σ sᵢ·Bᵢ·Aᵢ is the scaled Bs side by side, times the As stacked.
+//! Combines a mix of LoRA adapters into one plain LoRA, and writes it in PEFT's layout.
+//!
+//! The combination is exact: Σ sᵢ·Bᵢ·Aᵢ = [s₁·B₁ … sₙ·Bₙ] · [A₁; …; Aₙ], so the ranks add up.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -14,18 +16,20 @@ use crate::{
     text::quote,
 };
 
-/// Each module's A and B, in the model's order, with all scale in B.
-pub fn pairs(scales: &Scales, dtype: Option<DType>) -> Result<Vec<(&HostModule, [Tensor; 2])>> {
+/// Returns `[A, B]` for each adapted module, in the model's order. A is `[rank, in]` and B is `[out, rank]`, with the
+/// scales multiplied into B. Fails if an adapter with a non-zero scale is not a plain LoRA, or if B would overflow
+/// `dtype`.
+pub fn concatenated_factors(scales: &Scales, dtype: Option<DType>) -> Result<Vec<(&HostModule, [Tensor; 2])>> {
     let registry = scales.registry();
-    let mut terms = BTreeMap::<_, (_, Vec<_>, Vec<_>)>::new();
-    for (name, span) in registry.adapters() {
-        for index in span.clone().filter(|&index| scales.scale(index) != 0.0) {
+    let mut by_module = BTreeMap::<_, (_, Vec<_>, Vec<_>)>::new();
+    for (name, target_range) in registry.adapters() {
+        for index in target_range.clone().filter(|&index| scales.scale(index) != 0.0) {
             let part = &registry.targets()[index].part;
             let Some(factors) = part.delta.factors() else {
                 let what = if part.is_bias { "has trained biases" } else { "is no plain LoRA" };
                 bail!("{} {what}, so this mix cannot be one: use `--format merged`", quote(name));
             };
-            let (_, all_a, all_b) = terms.entry(part.module.id).or_insert((&part.module, Vec::new(), Vec::new()));
+            let (_, all_a, all_b) = by_module.entry(part.module.id).or_insert((&part.module, Vec::new(), Vec::new()));
             all_a.push(factors.a.values()?.to_device(&Device::Cpu)?);
             let b = (factors.b.values()?.to_device(&Device::Cpu)? * f64::from(scales.scale(index)))?;
             let largest = b.abs()?.max_all()?.to_dtype(dtype.unwrap_or(DType::F32))?.to_dtype(DType::F32)?;
@@ -38,22 +42,22 @@ pub fn pairs(scales: &Scales, dtype: Option<DType>) -> Result<Vec<(&HostModule, 
             all_b.push(b);
         }
     }
-    if terms.is_empty() {
+    if by_module.is_empty() {
         bail!("no adapter is above or below 0, so there is no adapter to export");
     }
-    terms.into_values().map(|(module, a, b)| Ok((module, [Tensor::cat(&a, 0)?, Tensor::cat(&b, 1)?]))).collect()
+    by_module.into_values().map(|(module, a, b)| Ok((module, [Tensor::cat(&a, 0)?, Tensor::cat(&b, 1)?]))).collect()
 }
 
-/// Pads every pair to one rank, with alpha = r, so that servers that ignore rsLoRA and rank patterns get it right.
-/// Gives the rank.
+/// Writes the `[A, B]` pairs as a PEFT adapter in `folder`, and returns its rank. All pairs are zero-padded to the
+/// largest rank and alpha equals that rank, so servers that ignore rsLoRA and rank patterns still scale it correctly.
 pub fn write_peft(model: &Model, pairs: Vec<(&HostModule, [Tensor; 2])>, dtype: DType, folder: &Path) -> Result<usize> {
     let rank = pairs.iter().map(|(_, [a, _])| a.dims()[0]).max().unwrap_or(0);
     let names = model.host.names_for(&pairs.iter().map(|(module, _)| *module).collect::<Vec<_>>());
     let mut tensors = Vec::new();
     for (module, [a, b]) in &pairs {
-        let spare = rank - a.dim(0)?;
-        tensors.push((PeftConfig::tensor(module, "lora_A.weight"), a.pad_with_zeros(0, 0, spare)?.to_dtype(dtype)?));
-        tensors.push((PeftConfig::tensor(module, "lora_B.weight"), b.pad_with_zeros(1, 0, spare)?.to_dtype(dtype)?));
+        let padding = rank - a.dim(0)?;
+        tensors.push((PeftConfig::tensor(module, "lora_A.weight"), a.pad_with_zeros(0, 0, padding)?.to_dtype(dtype)?));
+        tensors.push((PeftConfig::tensor(module, "lora_B.weight"), b.pad_with_zeros(1, 0, padding)?.to_dtype(dtype)?));
     }
     let config =
         PeftConfig::plain(rank, names, model.host.fan_in_fan_out).for_model(model.name(), model.revision(), None);

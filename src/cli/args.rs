@@ -1,0 +1,84 @@
+//! The groups of flags that several commands share. Each group contains the one before it.
+//!
+//! The doc comments on the fields are the `--help` text.
+
+use std::path::{Path, PathBuf};
+
+use crate::{
+    config::{DeviceChoice, Experiment, Setting},
+    data::Reader,
+    error::{Result, bail},
+    text::{display_path, shell_word},
+};
+
+/// The flags that override config keys for one command.
+#[derive(clap::Args, Default)]
+pub struct OverrideArgs {
+    /// Change a config key, such as lora.r=8
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+    /// The base model: a hub id or a folder
+    #[arg(long, value_name = "ID_OR_DIR")]
+    pub model: Option<String>,
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long)]
+    pub device: Option<DeviceChoice>,
+}
+
+impl OverrideArgs {
+    /// The overrides as config settings. `--model` and `--device` come last, so they win over `--set`.
+    pub fn settings(&self) -> Result<Vec<Setting>> {
+        let shorthands = [
+            self.model.as_deref().map(|model| Setting::new("base_model", model)),
+            self.device.map(|device| Setting::new("device", device.to_string())),
+        ];
+        self.set
+            .iter()
+            .map(|set| set.parse().map_err(|error: crate::Error| error.within("--set")))
+            .chain(shorthands.into_iter().flatten().map(Ok))
+            .collect()
+    }
+}
+
+/// The flags that choose an experiment: the path of its config, and overrides.
+#[derive(clap::Args)]
+pub struct ExperimentArgs {
+    /// A train file, or the folder of a train.yaml [default: train.yaml or configs/train.yaml here]
+    pub config: Option<PathBuf>,
+    #[command(flatten)]
+    pub overrides: OverrideArgs,
+}
+
+impl ExperimentArgs {
+    /// The CONFIG argument, or else the current folder. Fails if CONFIG is a data file.
+    pub fn path(&self) -> Result<&Path> {
+        let path = self.config.as_deref().unwrap_or(".".as_ref());
+        // A .json file may be a config, because JSON is valid YAML.
+        if Reader::ending(path).is_some_and(|ending| ending != "json") && !path.is_dir() {
+            bail!(
+                "{} holds rows, and is no config; `loradeck init --data {}` writes one",
+                display_path(path),
+                shell_word(&display_path(path))
+            );
+        }
+        Ok(path)
+    }
+
+    /// Loads the experiment with the overrides applied. Fails if there is no train file.
+    pub fn load(&self) -> Result<Experiment> {
+        Experiment::open(self.path()?, self.overrides.settings()?)
+    }
+}
+
+/// The flags that choose an experiment and a mix, which is a set of adapters with their scales.
+#[derive(clap::Args)]
+pub struct MixArgs {
+    #[command(flatten)]
+    pub experiment_args: ExperimentArgs,
+    /// Load an adapter: a folder, file, run or hub id [default: mix.yaml, else the newest run]
+    #[arg(long, value_name = "[NAME=]PATH")]
+    pub adapter: Vec<String>,
+    /// Set an adapter's slider, or a factor for its targets that match GLOB
+    #[arg(long, value_name = "NAME[:GLOB]=VALUE")]
+    pub scale: Vec<String>,
+}

@@ -1,0 +1,104 @@
+//! Finds runs on disk from what the user typed: a run's folder, a part of its name, an experiment, or nothing.
+
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    fmt::Display,
+    path::{Path, PathBuf},
+};
+
+use super::output::Output;
+use crate::{
+    config::{Experiment, find_here, root_of},
+    error::{Result, bail, input_error},
+    files::{absolute, entries, file_name},
+    text::{display_path, quote},
+    train::folder::{self, Record},
+};
+
+/// Lists the runs at `location`, newest first, after a description of that location for use in messages.
+///
+/// The location may be a run, a train file, an experiment's folder or a folder of runs, and defaults to the current
+/// folder. In any other folder, this lists the runs of the experiments directly inside it.
+pub fn list_runs(location: Option<&Path>) -> Result<(String, Vec<(PathBuf, Record)>)> {
+    let path = absolute(location.unwrap_or(".".as_ref()));
+    if path.join(folder::RECORD).exists() {
+        return Ok((display_path(&path), vec![(path.clone(), Record::read(&path)?)]));
+    }
+    let warn = |what: &dyn Display| Output::new(false).note(format_args!("warning: {what}"));
+    // A broken config must not hide the runs that it has made.
+    let output_dir_of = |file: PathBuf| {
+        Experiment::load(&file).map(|experiment| experiment.train.output_dir).unwrap_or_else(|error| {
+            warn(&error.headline());
+            root_of(&file).join("runs")
+        })
+    };
+    let folders: Vec<_> = match find_here(&path) {
+        _ if !path.exists() => bail!("there is no {}", display_path(&path)),
+        _ if !path.is_dir() => vec![output_dir_of(path.clone())],
+        Some(file) => vec![path.clone(), output_dir_of(file)],
+        None if path.join("runs").is_dir() => vec![path.clone(), path.join("runs")],
+        None => entries(&path)?
+            .iter()
+            .filter_map(|inner| find_here(inner))
+            .map(output_dir_of)
+            .chain([path.clone()])
+            .collect(),
+    };
+    let found: BTreeMap<_, _> = folders.iter().flat_map(|folder| folder::list(folder)).collect();
+    let mut runs = Vec::new();
+    for (run, record) in found {
+        match record {
+            Ok(record) => runs.push((run, record)),
+            Err(error) => warn(&error),
+        }
+    }
+    if path.is_file() {
+        runs.retain(|(_, record)| record.is_of(Some(&path)));
+    }
+    runs.sort_by_key(|(_, record)| Reverse(record.started));
+    Ok((if location.is_some() { display_path(&path) } else { "this folder".into() }, runs))
+}
+
+/// Returns the folder of the one run that `given` means, which is a path or a part of a run's name.
+///
+/// Among several matches, an exact name wins, and then a run that `is_preferred`. If several are still left, the error
+/// lists them.
+pub fn find_run(given: Option<&Path>, is_preferred: impl Fn(&Record) -> bool) -> Result<PathBuf> {
+    if let Some(run) = given.filter(|path| path.join(folder::RECORD).exists()) {
+        return Ok(absolute(run));
+    }
+    let (location, name_part) = given.map_or((None, None), |path| {
+        if path.exists() { (Some(path), None) } else { (None, Some(path.to_string_lossy())) }
+    });
+    let (folder, mut runs) = list_runs(location)?;
+    runs.retain(|(run, _)| name_part.as_ref().is_none_or(|name_part| file_name(run).contains(&**name_part)));
+    retain_if_any(&mut runs, |(run, _)| name_part.as_ref().is_some_and(|name_part| file_name(run) == *name_part));
+    retain_if_any(&mut runs, |(_, record)| is_preferred(record));
+    match (&runs[..], name_part) {
+        ([(only, _)], _) => Ok(only.clone()),
+        ([], Some(name_part)) => {
+            bail!("{} is no run's folder, and no run in {folder} has it in its name", quote(&name_part))
+        }
+        ([], None) => bail!("there is no run in {folder}"),
+        _ => Err(runs.iter().take(20).fold(
+            input_error!("several runs could be meant; name one:"),
+            |error, (run, record)| {
+                error.note(format_args!(
+                    "  {}  {}, step {} of {}",
+                    display_path(run),
+                    record.status.name(),
+                    record.step,
+                    record.total_steps
+                ))
+            },
+        )),
+    }
+}
+
+/// Keeps only the wanted items, or all of the items if none is wanted.
+fn retain_if_any<T>(all: &mut Vec<T>, is_wanted: impl Fn(&T) -> bool) {
+    if all.iter().any(&is_wanted) {
+        all.retain(is_wanted);
+    }
+}

@@ -1,0 +1,134 @@
+//! Decides which experiment and which mix the flags mean.
+//!
+//! Flags come first. What they leave open is taken from the folder: the experiment from its train file, and the mix
+//! from mix.yaml or else from the newest run. No weights are read here.
+
+use std::path::Path;
+
+use super::args::{ExperimentArgs, MixArgs};
+use crate::{
+    adapter::file::{Files, in_run},
+    config::{Channel, Experiment, Mix, Selector, Setting, Source, find_here, flatten},
+    error::{FileResult, Result, bail, input_error},
+    files::{Repo, absolute},
+    text::{display_path, list, quote},
+    train::folder,
+};
+
+/// The experiment and the mix that a command works on.
+pub struct Selection {
+    pub experiment: Experiment,
+    pub mix: Mix,
+    /// Tells the user where the mix came from, if not from the flags.
+    pub mix_note: Option<String>,
+}
+
+impl Selection {
+    /// Resolves the flags. Returns `None` if they name no config, model or adapter, and the current folder has no
+    /// train file or mix.yaml.
+    pub fn from_args(args: &MixArgs) -> Result<Option<Self>> {
+        let mut mix = mix_of_adapter_flags(&args.adapter)?;
+        let ExperimentArgs { config, overrides } = &args.experiment_args;
+        let path = absolute(args.experiment_args.path()?);
+        let overrides = overrides.settings()?;
+        // A model with no CONFIG means just that model, whatever the current folder holds.
+        let is_model_only = config.is_none() && overrides.iter().any(|setting| setting.key == "base_model");
+        let experiment = match is_model_only {
+            true => Some(Experiment::bare(&path, overrides)?),
+            false => find_experiment(&path, config.is_some(), overrides, &mix)?,
+        };
+        let Some(experiment) = experiment else { return Ok(None) };
+        let mut mix_note = None;
+        if mix.adapters.is_empty() && !is_model_only {
+            (mix, mix_note) = default_mix(&experiment)?;
+        }
+        mix.model = experiment.train.base_model.clone().filter(|_| experiment.file().is_none());
+        for scale in &args.scale {
+            Selector::parse_setting(scale)
+                .and_then(|(slider, value)| mix.set(&slider, value))
+                .map_err(|error| error.within("--scale"))?;
+        }
+        Ok(Some(Self { experiment, mix, mix_note }))
+    }
+}
+
+/// Builds a mix from the values of `--adapter`, each of which is `PATH` or `NAME=PATH`.
+fn mix_of_adapter_flags(flags: &[String]) -> Result<Mix> {
+    let mut mix = Mix::default();
+    for flag in flags {
+        // A path may contain `=` too, as the runs of a sweep do.
+        let named = flag.split_once('=').filter(|(name, _)| !name.contains('/') && !Path::new(flag).exists());
+        let path = Repo::resolve(".".as_ref(), named.map_or(flag, |(_, path)| path));
+        let name = named.map_or_else(|| mix.name_for(&path), |(name, _)| name.into());
+        Mix::check_name(&name)?;
+        if mix.adapters.insert(name.clone(), Channel::new(path)).is_some() {
+            bail!("two adapters are named {}", quote(&name));
+        }
+    }
+    Ok(mix)
+}
+
+/// Loads the experiment at `path`. Without a train file, makes one from the defaults for the model that mix.yaml names.
+/// Without that either, and unless the user gave the path, it uses the model that the first adapter of `mix` names.
+fn find_experiment(
+    path: &Path,
+    is_path_given: bool,
+    mut overrides: Vec<Setting>,
+    mix: &Mix,
+) -> Result<Option<Experiment>> {
+    let mix_file = Some(if path.is_dir() { path.join("mix.yaml") } else { path.to_owned() })
+        .filter(|file| file.ends_with("mix.yaml") && file.exists());
+    let experiment = match (find_here(path), mix_file) {
+        (None, Some(file)) if !file.with_file_name("train.yaml").exists() => {
+            let root = file.with_file_name("");
+            let model = Mix::parse(&Source::read(&file)?, &root)?.model.ok_or_else(|| {
+                input_error!("{} names no `model`, and has no train.yaml beside it", display_path(&file))
+            })?;
+            overrides.insert(0, Setting::new("base_model", model));
+            Experiment::bare(&root, overrides)?
+        }
+        (None, Some(file)) => Experiment::open(&file.with_file_name("train.yaml"), overrides)?,
+        (None, None) if !is_path_given => {
+            let Some(first) = mix.adapters.values().next() else { return Ok(None) };
+            let model = Files::find(&in_run(&first.path)?, &mut |_| Ok(()))?
+                .base_model()
+                .ok_or_else(|| input_error!("the adapter does not name its model: give `--model`"))?;
+            overrides.push(Setting::new("base_model", model));
+            Experiment::bare(path, overrides)?
+        }
+        _ => Experiment::open(path, overrides)?,
+    };
+    Ok(Some(experiment))
+}
+
+/// The keys that shape a prompt. An adapter does well only on prompts like those that it was trained on.
+const PROMPT_KEYS: [&str; 3] = ["system_prompt", "chat_template", "template_args"];
+
+/// The mix to use when no `--adapter` is given, and a note for the user that says where it came from. It is the
+/// experiment's mix.yaml, or else the adapter of its newest run that has one, or else empty.
+pub fn default_mix(experiment: &Experiment) -> Result<(Mix, Option<String>)> {
+    let mut runs =
+        folder::runs_of(experiment).into_iter().map(|(run, record)| (run.to_string_lossy().into_owned(), record));
+    let newest = runs.find(|(run, _)| in_run(run).is_ok());
+    if let Some(saved) = experiment.saved_mix()? {
+        let file = experiment.mix_file();
+        let saved_at = file.metadata().and_then(|metadata| metadata.modified()).reading(&file)?;
+        let mut note = format!("using the mix in {}", display_path(&file));
+        if let Some((run, _)) = newest
+            .filter(|(_, record)| jiff::Timestamp::try_from(saved_at).is_ok_and(|saved_at| saved_at < record.started))
+        {
+            note += &format!("\nwarning: {} is newer than that file; `--adapter` takes it", display_path(run.as_ref()));
+        }
+        return Ok((saved, Some(note)));
+    }
+    let Some((newest, record)) = newest else { return Ok(Default::default()) };
+    let name = Some(experiment.name()).filter(|name| Mix::check_name(name).is_ok()).unwrap_or("run".into());
+    let mut note =
+        format!("using the adapter of the newest run, {}, as {}", display_path(newest.as_ref()), quote(&name));
+    let settings = flatten(experiment);
+    let differing: Vec<_> = PROMPT_KEYS.into_iter().filter(|key| record.setting(key) != settings[*key]).collect();
+    if !differing.is_empty() {
+        note += &format!("\nwarning: it was trained with another {}", list(differing));
+    }
+    Ok((Mix { model: None, adapters: [(name, Channel::new(newest))].into() }, Some(note)))
+}

@@ -1,0 +1,94 @@
+//! Loads the model, adapters and data for the commands that work on a mix, such as `eval`, `generate` and `export`.
+//!
+//! Opening a session reads only the model's config and tokenizer. Each command then loads what it needs, so `graph` and
+//! `targets` work without the weights.
+
+use std::{path::Path, sync::Arc};
+
+use super::{args::MixArgs, output::Output, selection::Selection};
+use crate::{
+    config::{Experiment, Mix},
+    data::{self, Dataset, Encoder, Split, Splits},
+    error::{Result, input_error},
+    files::{absolute, file_name},
+    infer::Deck,
+    model::{Model, device::Placement},
+};
+
+/// An experiment, its model and a mix, for the length of one command. The model's weights are not loaded yet.
+pub struct Session {
+    pub experiment: Experiment,
+    pub model: Arc<Model>,
+    mix: Mix,
+    /// Says where the mix came from, if not from the flags.
+    mix_note: Option<String>,
+    output: Output,
+}
+
+impl Session {
+    /// Runs a `command` that uses the mix, after telling the user where the mix came from. An error that blames a
+    /// config key gets that key's file and line.
+    pub fn with_mix<T>(args: &MixArgs, output: &Output, command: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        Self::with_model(args, output, |session| {
+            if let Some(note) = &session.mix_note {
+                output.note(note);
+            }
+            command(session)
+        })
+    }
+
+    /// Runs a `command` that needs only the model, and prints nothing about the mix. An error that blames a config key
+    /// gets that key's file and line.
+    pub fn with_model<T>(args: &MixArgs, output: &Output, command: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        let Selection { experiment, mix, mix_note } = Selection::from_args(args)?
+            .ok_or_else(|| input_error!("there is no train.yaml here: give a CONFIG, or `--model`"))?;
+        let model = Model::plan(&experiment, &mut output.progress()).map_err(|error| experiment.locate(error))?;
+        let session = Self { experiment, model: model.into(), mix, mix_note, output: output.clone() };
+        command(&session).map_err(|error| session.experiment.locate(error))
+    }
+
+    /// Loads the mix's adapters and sets their scales. This does not load the model's weights.
+    pub fn deck_without_weights(&self) -> Result<Deck> {
+        let mut deck = Deck::new(self.model.clone());
+        for warning in deck.apply(&self.mix, &mut self.output.progress())? {
+            self.output.note(format_args!("warning: {warning}"));
+        }
+        Ok(deck)
+    }
+
+    /// Loads the model's weights onto the configured device, and then the mix's adapters.
+    pub fn load_deck(&self) -> Result<Deck> {
+        let (placement, notices) = Placement::choose(&self.experiment.train)?;
+        for notice in notices {
+            self.output.note(notice);
+        }
+        self.model.bind_for(&self.experiment.train, &placement, &mut self.output.progress())?;
+        self.output.warn_of_faulty_kernels(self.model.compute()?);
+        self.deck_without_weights()
+    }
+
+    /// The encoder that turns rows and prompts into tokens, with the experiment's chat template.
+    pub fn encoder(&self) -> Result<Encoder> {
+        Encoder::new(&self.model.tokenizer, &self.experiment.train, data::now())
+    }
+
+    /// Tokenises `file`, or else the first of `splits` that the experiment has, and prints any warnings about it.
+    pub fn load_dataset(&self, file: Option<&Path>, splits: &[Split], encoder: &Encoder) -> Result<Option<Dataset>> {
+        let progress = &mut self.output.progress();
+        let dataset = match (file, &self.experiment.train.data_dir) {
+            (Some(file), _) => Some(Dataset::of_file(&absolute(file), &self.experiment, encoder, progress)?),
+            (None, Some(_)) => {
+                let files = Splits::find(&self.experiment, progress)?;
+                for notice in &files.notices {
+                    self.output.note(notice);
+                }
+                splits.iter().find_map(|&split| files.load(split, encoder, progress).transpose()).transpose()?
+            }
+            (None, None) => None,
+        };
+        for warning in dataset.iter().flat_map(|data| data.stats.warnings(&file_name(&data.path))) {
+            self.output.note(format_args!("warning: {warning}"));
+        }
+        Ok(dataset)
+    }
+}
