@@ -4,6 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
@@ -90,10 +91,7 @@ fn guess_columns(data: &Path, output: &Output) -> Result<Option<Columns>> {
     let file = layout.as_ref().map_or(data, Layout::first_file);
     let read_first_row = |columns| Reader { columns, skips: false }.read(file, &mut |row, _| row.map(|_| false));
     let Err(error) = read_first_row(None) else { return Ok(None) };
-    let suggested = error
-        .to_string()
-        .lines()
-        .find_map(|line| serde_yaml::from_str::<Columns>(line.trim().strip_prefix("columns: ")?).ok());
+    let suggested = error.suggested_value("columns").and_then(|value| Columns::deserialize(value).ok());
     let Some(columns) = suggested.filter(|columns| read_first_row(Some(columns.clone())).is_ok()) else {
         return Err(error);
     };

@@ -1,4 +1,4 @@
-//! The commands, and what they say of bad input.
+//! Tests of each command from the command line: its results, and its messages and exit status on bad input.
 
 use std::fs;
 
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 #[test]
-fn bad_input_is_named_with_its_place_and_leaves_no_run() {
+fn bad_input_is_reported_with_its_file_and_line_and_leaves_no_run() {
     let project = Project::new("");
     for (config, expected) in [
         ("lerning_rate: 1", "train.yaml:3: unknown key `lerning_rate`; did you mean `learning_rate`?"),
@@ -31,8 +31,8 @@ fn bad_input_is_named_with_its_place_and_leaves_no_run() {
     project.fails("train --model owner/model", 1, "is not in the cache, and HF_HUB_OFFLINE is set");
     project.fails("train --set data_dir=gone.csv", 2, "cannot read gone.csv");
     project.write("data/train.jsonl", project.read("data/train.jsonl") + "{\"prompt\": \"\u{1b}[2J\"\n");
-    let said = project.fails("train", 2, "data/train.jsonl:21: this is not JSON");
-    assert!(said.contains("21 | {\"prompt\": \"␛[2J\"") && !project.path("runs").exists());
+    let printed = project.fails("train", 2, "data/train.jsonl:21: this is not JSON");
+    assert!(printed.contains("21 | {\"prompt\": \"␛[2J\"") && !project.path("runs").exists());
     assert_eq!(project.json("check --set bad_rows=skip")["train"]["skipped"], 1);
 }
 
@@ -98,8 +98,8 @@ fn init_check_train_and_generate_follow_from_a_users_own_table() {
     assert_eq!(project.json("train mine --set learning_rate=0.01")["status"], "finished");
     assert!(project.json("eval mine")["loss"].as_f64() < before);
     assert_eq!(project.json("eval mine --scale mine=0")["loss"].as_f64(), before);
-    let said = stderr(&project.command("generate mine --prompt um --max-new-tokens 2").output().unwrap());
-    assert!(said.contains("using the adapter of the newest run"));
+    let printed = stderr(&project.command("generate mine --prompt um --max-new-tokens 2").output().unwrap());
+    assert!(printed.contains("using the adapter of the newest run"));
     project.json("tune mine --rows 1 --save");
     project.json("train mine --set max_steps=1");
     project.fails("targets mine", 0, "is newer than that file");
@@ -129,8 +129,8 @@ fn a_config_with_every_key_trains_from_above_its_configs_folder() {
         gradient_accumulation_steps: 2, seed: 3, bf16: true, fp16: false, tf32: true, metric_for_best_model: eval_chrf, \
         greater_is_better: true, save_total_limit: 1, logging_steps: 4, eval_steps: 3, save_steps: 2, dataloader_num_workers: 0";
     project.write("configs/train.yaml", format!("{{base_model: {}, {keys}}}", json!(case("models/llama"))));
-    let said = stderr(&project.command("train --run-dir run").output().unwrap());
-    assert_eq!(said.matches("on a CPU the maths is f32").count(), 1, "{said}");
+    let printed = stderr(&project.command("train --run-dir run").output().unwrap());
+    assert_eq!(printed.matches("on a CPU the maths is f32").count(), 1, "{printed}");
     let steps = |key| project.rows("run", key).iter().map(|row| row["step"].clone()).collect::<Value>();
     assert_eq!((steps("loss"), steps("eval_chrf")), (json!([4, 6]), json!([3, 6])));
     assert_eq!(project.names("data/out"), [".prepared.json", "test.jsonl", "train.jsonl", "val.jsonl"]);
@@ -266,22 +266,22 @@ fn an_export_replaces_only_an_export_and_a_failed_one_leaves_nothing() {
 fn a_mix_that_rounding_would_lose_is_merged_in_f32_unless_another_type_is_asked_for() {
     let project = Project::empty();
     let export = |out: &str, rest: &str| {
-        let said = project.json(&format!(
+        let printed = project.json(&format!(
             "export --model @models/llama --adapter a=@adapters/llama-lora --format merged --out {out} {rest}"
         ));
         let config: Value = serde_json::from_str(&project.read(&format!("{out}/config.json"))).unwrap();
-        (config["dtype"].as_str().unwrap().to_owned(), said)
+        (config["dtype"].as_str().unwrap().to_owned(), printed)
     };
     for (out, scale) in [("strong", "--scale a=1"), ("none", "--scale a=0")] {
-        let (dtype, said) = export(out, scale);
-        assert!(dtype == "bfloat16" && said["warning"].is_null(), "{said}");
+        let (dtype, printed) = export(out, scale);
+        assert!(dtype == "bfloat16" && printed["warning"].is_null(), "{printed}");
     }
-    let (dtype, said) = export("slight", "--scale a=0.001");
-    assert!(dtype == "float32" && said["max_logit_difference"].as_f64() < Some(1e-4), "{said}");
-    let (dtype, said) = export("asked", "--scale a=0.001 --dtype bf16");
+    let (dtype, printed) = export("slight", "--scale a=0.001");
+    assert!(dtype == "float32" && printed["max_logit_difference"].as_f64() < Some(1e-4), "{printed}");
+    let (dtype, printed) = export("asked", "--scale a=0.001 --dtype bf16");
     assert!(
-        dtype == "bfloat16" && said["warning"].as_str().unwrap().starts_with("Rounding to bf16 has lost"),
-        "{said}"
+        dtype == "bfloat16" && printed["warning"].as_str().unwrap().starts_with("Rounding to bf16 has lost"),
+        "{printed}"
     );
 }
 
@@ -294,7 +294,7 @@ fn an_adapter_on_a_tied_head_merges_without_changing_the_embedding() {
 }
 
 #[test]
-fn a_model_from_nothing_learns_and_then_takes_an_adapter() {
+fn a_model_trained_from_scratch_learns_and_then_takes_an_adapter() {
     let project = Project::empty();
     project.json(&format!(
         "train {ROOT}/configs/bytes --run-dir first --set max_steps=25 --set train_batch_size=4 --set val_rows=4"
@@ -312,7 +312,7 @@ fn a_model_from_nothing_learns_and_then_takes_an_adapter() {
 }
 
 #[test]
-fn surgery_trains_exports_as_a_folder_and_refuses_what_would_cheat() {
+fn an_edited_graph_trains_and_exports_and_invalid_graphs_are_refused() {
     let project = Project::new("max_steps: 3\nlearning_rate: 0.01");
     let graph = |middle: &str| {
         let ends = (
@@ -373,10 +373,10 @@ fn surgery_trains_exports_as_a_folder_and_refuses_what_would_cheat() {
 #[test]
 fn a_sweep_goes_on_past_failures_skips_what_is_done_and_passes_values_as_text() {
     let project = Project::new("max_steps: 2\nval_rows: 2");
-    let odd = "it's \"$HOME\" `id`; a b";
+    let needs_quoting = "it's \"$HOME\" `id`; a b";
     let sweep = |more: &str| {
         let mut command = project.command("sweep --json --grid lora.target_modules=[q_proj,v_proj],[nothing]");
-        command.args(["--grid", &format!("system_prompt={odd},plain")]).args(more.split_whitespace());
+        command.args(["--grid", &format!("system_prompt={needs_quoting},plain")]).args(more.split_whitespace());
         let output = command.output().unwrap();
         (output.status.code(), serde_json::from_slice::<Value>(&output.stdout).unwrap(), stderr(&output))
     };
@@ -391,11 +391,11 @@ fn a_sweep_goes_on_past_failures_skips_what_is_done_and_passes_values_as_text() 
             .status
             .success()
     );
-    let (status, result, said) = sweep("");
-    assert!(status == Some(1) && said.contains("4 points") && said.contains("1 finished already"), "{said}");
+    let (status, result, printed) = sweep("");
+    assert!(status == Some(1) && printed.contains("4 points") && printed.contains("1 finished already"), "{printed}");
     let runs = result["runs"].as_array().unwrap();
     assert!(runs.len() == 2 && runs[0]["best"]["value"].as_f64() < runs[1]["best"]["value"].as_f64());
-    assert!(runs.iter().any(|run| run["settings"]["system_prompt"] == odd));
+    assert!(runs.iter().any(|run| run["settings"]["system_prompt"] == needs_quoting));
     assert!(result["failed"][1]["error"].as_str().unwrap().contains("no module matches `nothing`"));
     assert_eq!(project.json("runs")["runs"].as_array().unwrap().len(), 2);
     project.write("data/train.jsonl", project.read("data/train.jsonl").replacen('.', "!", 1));
@@ -405,6 +405,6 @@ fn a_sweep_goes_on_past_failures_skips_what_is_done_and_passes_values_as_text() 
 }
 
 #[test]
-fn the_doctor_finds_the_cpu_well() {
+fn doctor_passes_on_the_cpu() {
     assert_eq!(Project::empty().json("doctor")["ok"], true);
 }

@@ -1,4 +1,4 @@
-//! What is shipped loads.
+//! Tests that the example experiments in configs/ load, and that the library works as its documentation shows.
 
 use crate::support::*;
 
@@ -15,7 +15,7 @@ fn every_shipped_experiment_loads() {
     }
 }
 
-/// Drawing needs shapes alone, so a config of SmolLM2's size stands in for the model.
+/// `check` needs only shapes, so the tiny Llama with SmolLM2's sizes in its config stands in for that model.
 #[test]
 fn the_surgery_example_builds_on_a_model_of_its_shape() {
     let project = Project::empty();

@@ -1,4 +1,4 @@
-//! Downloads, from a hub that the test plays on the loopback address.
+//! Tests of model downloads, against a mock Hugging Face hub that the test serves on the loopback address.
 
 use std::{
     io::{BufRead, BufReader, Write},
@@ -10,9 +10,9 @@ use crate::support::*;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
-/// Serves the tiny Llama as `open/model`, and as `gated/model` to the token `secret`. The first download of the
-/// weights breaks off. Gives its address and the requests so far.
-fn hub() -> (String, Arc<Mutex<Vec<String>>>) {
+/// Serves the tiny Llama as `open/model`, and as `gated/model` to the token `secret`. The first download of the weights
+/// is cut short. Returns the server's URL and a log of the requests that it has received.
+fn start_mock_hub() -> (String, Arc<Mutex<Vec<String>>>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let requests = Arc::new(Mutex::new(Vec::<String>::new()));
     let (address, log) = (format!("http://{}", listener.local_addr().unwrap()), requests.clone());
@@ -55,9 +55,9 @@ fn hub() -> (String, Arc<Mutex<Vec<String>>>) {
 }
 
 #[test]
-fn a_download_goes_on_where_it_broke_off_into_the_standard_cache() {
+fn an_interrupted_download_resumes_into_the_hugging_face_cache() {
     let project = Project::empty();
-    let (address, requests) = hub();
+    let (address, requests) = start_mock_hub();
     let generate = |model: &str, token: &str| {
         let mut command = project.command(&format!("generate --prompt a --max-new-tokens 3 --model {model}"));
         command
@@ -75,8 +75,8 @@ fn a_download_goes_on_where_it_broke_off_into_the_standard_cache() {
     assert_eq!(project.read("hub/hub/models--open--model/refs/main"), COMMIT);
     assert!(project.path(&format!("hub/hub/models--open--model/snapshots/{COMMIT}/model.safetensors")).is_symlink());
 
-    let asked = requests.lock().unwrap().len();
-    assert!(generate("open/model", "").status.success() && requests.lock().unwrap().len() == asked);
+    let request_count = requests.lock().unwrap().len();
+    assert!(generate("open/model", "").status.success() && requests.lock().unwrap().len() == request_count);
     assert!(stderr(&generate("gated/model", "")).contains("`gated/model` is gated: accept its terms"));
     assert!(generate("gated/model", "secret").status.success());
     assert!(stderr(&generate("absent/model", "")).contains("is no folder here, and the hub has no config.json"));

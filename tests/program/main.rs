@@ -1,4 +1,6 @@
-//! Tests of the real binary. They need no network and no Python.
+//! End-to-end tests that run the real `loradeck` binary on tiny models. They need no network and no Python.
+//!
+//! `support` and `terminal` hold the shared helpers, and every other module holds tests.
 
 mod cli;
 mod docs;

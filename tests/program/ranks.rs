@@ -1,4 +1,4 @@
-//! Several ranks. With the `mpi` feature these need `mpirun`.
+//! Tests of data-parallel training over MPI, where a rank is one process. With the `mpi` feature they need `mpirun`.
 
 use crate::support::*;
 
@@ -23,7 +23,8 @@ mod with_mpi {
     /// 20 rows in batches of 3 end each epoch with a batch of 2, in which one of three ranks gets no row.
     const CONFIG: &str = "lora: {r: 4, dropout: 0.2}\nlearning_rate: 0.003\ntrain_batch_size: 3\nval_rows: 5\neval_steps: 7\nsave_steps: 2";
 
-    fn launch(project: &Project, ranks: usize, words: &str) -> Command {
+    /// A command that runs the binary in `ranks` processes on this machine.
+    fn mpirun(project: &Project, ranks: usize, words: &str) -> Command {
         let mut command = Command::new("mpirun");
         // Shared memory only, so that no rank opens a port beyond this machine.
         command.args([
@@ -63,14 +64,14 @@ mod with_mpi {
     }
 
     #[test]
-    fn two_and_three_ranks_give_one_ranks_numbers() {
+    fn two_and_three_processes_give_the_same_numbers_as_one() {
         let project = Project::new(CONFIG);
         project.json("train --run-dir 1");
         for ranks in [2, 3] {
-            json_of(&mut launch(&project, ranks, &format!("train --run-dir {ranks}")));
+            json_of(&mut mpirun(&project, ranks, &format!("train --run-dir {ranks}")));
             assert_same_numbers(&project, &ranks.to_string(), "1");
         }
-        json_of(&mut launch(
+        json_of(&mut mpirun(
             &project,
             2,
             "train --run-dir singly --set train_batch_size=1 --set gradient_accumulation_steps=3",
@@ -79,31 +80,32 @@ mod with_mpi {
     }
 
     #[test]
-    fn a_run_goes_on_with_another_count_after_a_stop_or_a_ranks_death() {
+    fn a_run_resumes_with_another_process_count_after_a_stop_or_a_killed_process() {
         let project = Project::new(&format!("{CONFIG}\nmax_steps: 90").replace("0.003", "0.0005"));
         project.json("train --run-dir whole");
-        let quiet = |words| launch(&project, 2, words).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-        let mut job = quiet("train --run-dir run");
+        let spawn_quietly =
+            |words| mpirun(&project, 2, words).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        let mut job = spawn_quietly("train --run-dir run");
         project.await_step("run", 3);
         assert_eq!(project.json("stop run")["status"], "stopped");
         assert!(job.wait().unwrap().success());
 
-        let resumed = || {
+        let resume_on_two_ranks = || {
             let step = project.record("run")["step"].as_u64().unwrap();
-            let job = quiet("resume run");
+            let job = spawn_quietly("resume run");
             project.await_step("run", step + 5);
             let found = Command::new("pgrep").args(["-P", &job.id().to_string()]).output().unwrap().stdout;
             let mut ranks: Vec<u32> = String::from_utf8(found).unwrap().lines().flat_map(str::parse).collect();
             ranks.sort_by_key(|pid| project.record("run")["worker"]["pid"] == *pid);
             (job, ranks)
         };
-        // As a scheduler does it.
-        let (mut job, ranks) = resumed();
+        // A scheduler such as Slurm sends SIGTERM to every process.
+        let (mut job, ranks) = resume_on_two_ranks();
         ranks.iter().for_each(|&rank| signal(rank, "TERM"));
         job.wait().unwrap();
         assert_eq!(project.record("run")["status"], "stopped");
 
-        let (mut job, ranks) = resumed();
+        let (mut job, ranks) = resume_on_two_ranks();
         signal(ranks[0], "KILL");
         assert!(!until("the job's end", || job.try_wait().unwrap()).success());
 
@@ -115,7 +117,7 @@ mod with_mpi {
     fn a_bad_row_ends_every_rank_with_its_message() {
         let project = Project::new(CONFIG);
         project.write("data/train.jsonl", "{\"prompt\": \"a\"}\n");
-        let output = launch(&project, 2, "train").output().unwrap();
+        let output = mpirun(&project, 2, "train").output().unwrap();
         assert!(
             output.status.code() == Some(2) && stderr(&output).contains("data/train.jsonl:1:"),
             "{}",

@@ -1,4 +1,7 @@
-//! The numbers that transformers and PEFT give, on tiny models.
+//! Compares the binary's losses, gradient norms and generated tokens with those of transformers and PEFT.
+//!
+//! The expected numbers, for tiny models, are in tests/reference/cases/cases.json, which tests/reference/make.py
+//! writes.
 
 use std::process::Command;
 
@@ -9,27 +12,29 @@ use crate::support::*;
 /// Makes a CPU run the composed backend, in the precision that is asked for.
 const COMPOSED: [(&str, &str); 1] = [("LORADECK_KERNELS", "portable")];
 
+/// Runs reference cases with one backend and precision.
 pub struct Checker<'a> {
     /// Environment variables and flags for every command.
     pub variables: &'a [(&'a str, &'a str)],
     pub flags: &'a str,
-    /// For a loss. A gradient's norm has ten times as much.
+    /// The relative tolerance for a loss. That for a gradient norm is ten times as large.
     pub tolerance: f64,
 }
 
-fn words(list: &Value) -> Vec<&str> {
+fn strings(list: &Value) -> Vec<&str> {
     list.as_array().unwrap().iter().map(|word| word.as_str().unwrap()).collect()
 }
 
 impl Checker<'_> {
-    fn command(&self, project: &Project, words: &[&str]) -> Command {
+    fn command(&self, project: &Project, arguments: &[&str]) -> Command {
         let mut command = project.command("");
-        command.args(words).current_dir(case(""));
+        command.args(arguments).current_dir(case(""));
         command.envs(self.variables.iter().copied()).args(self.flags.split_whitespace());
         command
     }
 
-    fn loss(&self, project: &Project, case: &Value, flags: &[&str]) {
+    /// Runs `eval` with `flags`, and compares the mean loss and each row's loss with those of the case.
+    fn check_loss(&self, project: &Project, case: &Value, flags: &[&str]) {
         let found =
             json_of(&mut self.command(project, &[&["eval", "--data", case["data"].as_str().unwrap()], flags].concat()));
         let [rows, expected] = [&found, case].map(|scores| scores["row_losses"].as_array().unwrap());
@@ -39,17 +44,18 @@ impl Checker<'_> {
         }
     }
 
+    /// Runs one case, whose `kind` is eval, generate, train or export.
     fn check(&self, case: &Value) {
         let project = Project::empty();
         let text = |key: &str| case[key].as_str().unwrap();
         let out = project.path(if case["format"] == "gguf-adapter" { "out.gguf" } else { "out" }).display().to_string();
-        let run = |words: &[&str]| json_of(&mut self.command(&project, words));
+        let run = |arguments: &[&str]| json_of(&mut self.command(&project, arguments));
         match text("kind") {
-            "eval" => self.loss(&project, case, &words(&case["flags"])),
+            "eval" => self.check_loss(&project, case, &strings(&case["flags"])),
             "generate" => {
                 let found = run(&[
                     &["generate", "--prompt", text("prompt"), "--max-new-tokens", "16"],
-                    &words(&case["flags"])[..],
+                    &strings(&case["flags"])[..],
                 ]
                 .concat());
                 assert_eq!(found["token_ids"], case["token_ids"], "{}", case["name"]);
@@ -74,52 +80,53 @@ impl Checker<'_> {
                         );
                     }
                 }
-                self.loss(&project, case, &["--model", text("model"), "--adapter", &format!("a={out}/adapter")]);
+                self.check_loss(&project, case, &["--model", text("model"), "--adapter", &format!("a={out}/adapter")]);
             }
             _ => {
-                let flags = words(&case["flags"]);
+                let flags = strings(&case["flags"]);
                 run(&[&["export", "--format", text("format"), "--dtype", "f32", "--out", &out], &flags[..]].concat());
-                let again = if case["format"] == "merged" {
+                let export_flags = if case["format"] == "merged" {
                     vec!["--model", &out]
                 } else {
                     vec![flags[0], flags[1], "--adapter", &out]
                 };
-                self.loss(&project, case, &again);
+                self.check_loss(&project, case, &export_flags);
             }
         }
     }
 
-    pub fn check_all(&self, chosen: impl Fn(&str) -> bool, least: usize) {
+    /// Runs each case whose name `is_chosen`, and asserts that there are at least `min_cases` of them.
+    pub fn check_all(&self, is_chosen: impl Fn(&str) -> bool, min_cases: usize) {
         let cases: Vec<Value> = serde_json::from_slice(&std::fs::read(case("cases.json")).unwrap()).unwrap();
-        let cases: Vec<_> = cases.iter().filter(|case| chosen(case["name"].as_str().unwrap())).collect();
-        assert!(cases.len() >= least);
+        let cases: Vec<_> = cases.iter().filter(|case| is_chosen(case["name"].as_str().unwrap())).collect();
+        assert!(cases.len() >= min_cases);
         for case in cases {
             self.check(case);
         }
     }
 
-    /// Holds training in bf16 and in fp16 to the tolerances that the manual states.
+    /// Checks that training in bf16 and in fp16 stays within the tolerances that the manual states.
     pub fn check_sixteen_bits(variables: &[(&str, &str)]) {
-        let chosen = |name: &str| {
+        let is_chosen = |name: &str| {
             name.ends_with("/train")
                 || ["variants/dora", "variants/allbias", "kinds/together", "trainer/checkpointing"].contains(&name)
         };
-        Checker { variables, flags: "--set bf16=true", tolerance: 2e-2 }.check_all(chosen, 12);
-        Checker { variables, flags: "--set fp16=true", tolerance: 3e-3 }.check_all(chosen, 12);
+        Checker { variables, flags: "--set bf16=true", tolerance: 2e-2 }.check_all(is_chosen, 12);
+        Checker { variables, flags: "--set fp16=true", tolerance: 3e-3 }.check_all(is_chosen, 12);
     }
 }
 
 #[test]
-fn the_tuned_kernels_give_the_reference_numbers() {
+fn the_cpu_backend_gives_the_reference_numbers() {
     Checker { variables: &[], flags: "", tolerance: 1e-4 }.check_all(|_| true, 87);
 }
 
 #[test]
-fn the_composed_kernels_give_them_too() {
+fn the_composed_backend_gives_the_reference_numbers() {
     Checker { variables: &COMPOSED, flags: "", tolerance: 1e-4 }.check_all(|_| true, 87);
 }
 
 #[test]
-fn sixteen_bit_training_stays_near_them() {
+fn sixteen_bit_training_stays_near_the_reference_numbers() {
     Checker::check_sixteen_bits(&COMPOSED);
 }

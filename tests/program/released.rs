@@ -1,4 +1,4 @@
-//! What the runs of a released version depend on: the graph's hash, dropout's masks, and the stored files.
+//! Tests that what a released version stored still works: graph hashes, dropout masks, run files and sweep folders.
 //!
 //! Everything in tests/format-1 was written by release 950b4ff, and is never written again. If one of these tests
 //! fails, users' runs would refuse to resume or would go on with other numbers, so it is the code that must change.
@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::support::*;
 
+/// Reads a JSON file of expected values from tests/format-1.
 fn recorded(file: &str) -> serde_json::Map<String, Value> {
     serde_json::from_slice(&std::fs::read(format!("{ROOT}/tests/format-1/{file}")).unwrap()).unwrap()
 }
@@ -18,7 +19,7 @@ fn old_project() -> Project {
     project
 }
 
-/// Holds each step's row to a recorded pair of loss and gradient norm.
+/// Asserts that each row of metrics matches its recorded pair of loss and gradient norm.
 fn assert_steps(rows: &[Value], expected: &Value, name: &str) {
     let expected = expected.as_array().unwrap();
     assert_eq!(rows.len(), expected.len(), "{name}");
@@ -104,4 +105,40 @@ fn a_resume_is_decided_by_the_fingerprint_and_its_version() {
     project.fails("resume run --set max_steps=3", 2, "written by a newer loradeck");
     project.write("run/checkpoint-2/state.json", edited(&state, "/graph_hash", "0".into()));
     assert_eq!(project.json("resume run --set max_steps=3")["step"], 3);
+}
+
+/// A sweep finds its finished points by their folders' names, so new names would train every point again.
+///
+/// The names hash absolute paths, so the config reaches the temporary folder through `/proc/self/cwd`. A dry run opens
+/// no model. The expected names were printed by the released binary.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_sweep_and_its_points_keep_their_released_folder_names() {
+    let project = Project::empty();
+    let config =
+        "base_model: owner/model\ndata_dir: /proc/self/cwd/data\noutput_dir: /proc/self/cwd/runs\nlora: {r: 4}\n";
+    project.write("data/train.jsonl", "{\"text\": \"one two\"}\n");
+    project.write("tiny.yaml", config);
+    project.write("g/train.yaml", config);
+    project.write(
+        "g/graph.yaml",
+        "- through: {base: model.embed_tokens}\n- loop: {body: {layers: {from: 0, to: 1}}, for_n: 2}\n\
+         - also: {mlp: {width: 64, inner: 8}}\n- through: {base: lm_head}\n",
+    );
+    let run_folders = |arguments: &str| -> Vec<String> {
+        let result = project.json(&format!("sweep --dry-run {arguments}"));
+        let folder = |command: &Value| {
+            let (_, rest) = command.as_str().unwrap().split_once("--run-dir /proc/self/cwd/runs/").unwrap();
+            rest.split(' ').next().unwrap().to_owned()
+        };
+        result["commands"].as_array().unwrap().iter().map(folder).collect()
+    };
+    // The device is no part of a name.
+    for device in ["", "--device cpu"] {
+        assert_eq!(
+            run_folders(&format!("tiny.yaml --grid seed=1 --grid system_prompt=plain,a/b {device}")),
+            ["sweep-tiny-bbae86/seed=1,system_prompt=plain", "sweep-tiny-bbae86/seed=1,system_prompt=a_b-3d6bbc"]
+        );
+    }
+    assert_eq!(run_folders("g --grid seed=1"), ["sweep-g-aa8567/seed=1"]);
 }

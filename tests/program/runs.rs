@@ -1,4 +1,6 @@
-//! A run is never lost.
+//! Tests that a run survives kills, signals, damaged files and a full disk.
+//!
+//! Most of them interrupt a run, resume it, and compare its files byte for byte with those of an uninterrupted run.
 
 use std::{fs, process::Command, time::Duration};
 
@@ -6,9 +8,11 @@ use serde_json::json;
 
 use crate::support::*;
 
-const BUSY: &str = "max_steps: 60\nlora: {r: 4, dropout: 0.2}\nlearning_rate: 0.01\ntrain_batch_size: 2\ngradient_accumulation_steps: 2\n\
+/// A run of 60 steps that uses dropout, gradient accumulation, evaluation and the pruning of checkpoints.
+const FULL_CONFIG: &str = "max_steps: 60\nlora: {r: 4, dropout: 0.2}\nlearning_rate: 0.01\ntrain_batch_size: 2\ngradient_accumulation_steps: 2\n\
                     logging_steps: 2\neval_steps: 7\nval_rows: 3\nsave_steps: 3\nsave_total_limit: 2";
 
+/// Asserts that two runs have identical metrics, final adapters and last checkpoints.
 #[track_caller]
 fn assert_same_run(project: &Project, a: &str, b: &str) {
     assert_eq!(project.read(&format!("{a}/metrics.jsonl")), project.read(&format!("{b}/metrics.jsonl")));
@@ -20,9 +24,9 @@ fn assert_same_run(project: &Project, a: &str, b: &str) {
     }
 }
 
-/// A run of [`BUSY`] that was stopped early, and the same unbroken.
-fn stopped() -> Project {
-    let project = Project::new(BUSY);
+/// A project with two runs of [`FULL_CONFIG`]: `whole` has finished, and `run` was stopped early by SIGTERM.
+fn stopped_project() -> Project {
+    let project = Project::new(FULL_CONFIG);
     project.json("train --run-dir whole");
     let mut child = project.spawn("train --run-dir run");
     project.await_step("run", 10);
@@ -32,13 +36,13 @@ fn stopped() -> Project {
 }
 
 #[test]
-fn a_run_killed_at_many_moments_ends_as_the_unbroken_one() {
-    let project = Project::new(BUSY);
+fn a_run_killed_at_many_moments_ends_like_an_uninterrupted_one() {
+    let project = Project::new(FULL_CONFIG);
     let mut child = project.spawn("train --run-dir killed --watch");
     project.await_step("killed", 2);
     // Frozen, it cannot reach its end before the edit has been saved.
     signal(child.id(), "STOP");
-    project.configure(&BUSY.replace("0.01", "0.003").replace("0.2", "0.1"));
+    project.configure(&FULL_CONFIG.replace("0.01", "0.003").replace("0.2", "0.1"));
     signal(child.id(), "CONT");
     let edit = until("the edit", || project.rows("killed", "changed").pop());
     assert_eq!(edit["changed"], json!({"lora.dropout": 0.1, "learning_rate": 0.003}));
@@ -52,9 +56,9 @@ fn a_run_killed_at_many_moments_ends_as_the_unbroken_one() {
         child = project.spawn("resume killed");
         let pid = child.id();
         let step = project.record("killed")["step"].as_u64().unwrap();
-        // By turns: as it starts, in the middle of a checkpoint, and some way past one.
+        // The kills take turns: as the process starts, while it writes a checkpoint, and some time after one.
         let is_ready = || project.record("killed")["worker"]["pid"] == pid;
-        let has_come = || match kills % 3 {
+        let is_time_to_kill = || match kills % 3 {
             0 => true,
             1 => {
                 is_ready()
@@ -63,12 +67,12 @@ fn a_run_killed_at_many_moments_ends_as_the_unbroken_one() {
             }
             _ => is_ready() && project.record("killed")["step"].as_u64() > Some(step),
         };
-        until("the moment", || (has_come() || child.try_wait().unwrap().is_some()).then_some(()));
+        until("the moment", || (is_time_to_kill() || child.try_wait().unwrap().is_some()).then_some(()));
         std::thread::sleep(Duration::from_millis(if kills % 3 == 1 { 0 } else { kills * 7 % 30 }));
     }
     assert!(kills >= 6 && while_saving >= 1, "{kills} kills, {while_saving} while saving");
 
-    // The unbroken run is a copy taken back to before its first step, with the same edit still to come.
+    // The run to compare with is a copy, reset to before its first step, that will replay the same edit.
     copy_tree(project.path("killed"), project.path("whole"));
     for name in project.names("whole").iter().filter(|name| name.starts_with("checkpoint") || *name == "adapter") {
         fs::remove_dir_all(project.path("whole").join(name)).unwrap();
@@ -84,7 +88,7 @@ fn a_run_killed_at_many_moments_ends_as_the_unbroken_one() {
 
 #[test]
 fn signals_and_stop_save_first_a_hang_up_does_nothing_and_the_folder_can_move() {
-    let project = stopped();
+    let project = stopped_project();
     assert!(project.path(&format!("run/checkpoint-{}", project.record("run")["step"])).exists());
     for (name, status) in [("INT", 130), ("USR1", 138)] {
         let step = project.record("run")["step"].as_u64().unwrap();
@@ -136,16 +140,16 @@ fn runs_that_start_at_once_get_folders_of_their_own() {
 }
 
 #[test]
-fn a_torn_line_and_a_damaged_checkpoint_are_told_and_lose_nothing() {
-    let project = stopped();
+fn a_truncated_metrics_line_and_a_damaged_checkpoint_are_reported_and_lose_nothing() {
+    let project = stopped_project();
     let newest = format!("run/checkpoint-{}/optimizer.safetensors", project.record("run")["step"]);
     let mut bytes = fs::read(project.path(&newest)).unwrap();
     *bytes.last_mut().unwrap() ^= 1;
     project.write(&newest, bytes);
     project.write("run/metrics.jsonl", project.read("run/metrics.jsonl") + "{\"step\": 9");
-    let said = project.fails("resume run", 0, "is damaged (optimizer.safetensors is not as it was written)");
+    let message = project.fails("resume run", 0, "is damaged (optimizer.safetensors is not as it was written)");
     assert!(
-        said.contains("metrics.jsonl was cut short")
+        message.contains("metrics.jsonl was cut short")
             && project.names("run").iter().any(|name| name.starts_with("damaged-"))
     );
     assert_same_run(&project, "run", "whole");
@@ -162,28 +166,28 @@ fn a_damaged_best_checkpoint_never_replaces_its_good_copy() {
 }
 
 #[test]
-fn a_name_or_a_train_file_means_its_own_run() {
+fn stop_with_an_exact_name_or_a_train_file_leaves_other_runs_alone() {
     let project = Project::new("max_steps: 1000000\nval_rows: 0");
     project.write("other.yaml", project.read("train.yaml"));
     project.json("train other.yaml --run-dir runs/seed=1 --set max_steps=1");
     let mut child = project.spawn("train --run-dir runs/seed=10");
     project.await_step("runs/seed=10", 1);
-    let told = ["stop seed=1", "stop other.yaml"].map(|words| project.command(words).output().unwrap());
-    let goes_on = child.try_wait().unwrap().is_none() && project.record("runs/seed=10")["status"] == "running";
+    let outputs = ["stop seed=1", "stop other.yaml"].map(|words| project.command(words).output().unwrap());
+    let is_still_running = child.try_wait().unwrap().is_none() && project.record("runs/seed=10")["status"] == "running";
     child.kill().and_then(|()| child.wait()).unwrap();
-    assert!(goes_on, "{told:?}");
+    assert!(is_still_running, "{outputs:?}");
 }
 
 #[test]
 fn the_events_are_framed_as_tensorboard_reads_them_and_hold_each_loss() {
-    let project = stopped();
+    let project = stopped_project();
     project.json("resume run");
     let events = fs::read(project.path("run/events.out.tfevents.0.loradeck")).unwrap();
-    let masked = |bytes: &[u8]| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
+    let masked_crc = |bytes: &[u8]| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
     let (mut rest, mut losses) = (&events[..], Vec::new());
     while let Some((length, after)) = rest.split_first_chunk() {
         let (event, end) = after[4..].split_at(u64::from_le_bytes(*length) as usize);
-        assert!(after[..4] == masked(length) && end[..4] == masked(event));
+        assert!(after[..4] == masked_crc(length) && end[..4] == masked_crc(event));
         let values = event.windows(15).filter_map(|field| field.strip_prefix(b"train/loss\x15"));
         losses.extend(values.map(|value| f32::from_le_bytes(value.try_into().unwrap())));
         rest = &end[4..];
@@ -194,7 +198,7 @@ fn the_events_are_framed_as_tensorboard_reads_them_and_hold_each_loss() {
 
 #[test]
 fn changed_data_a_newer_format_and_other_settings_are_refused() {
-    let project = stopped();
+    let project = stopped_project();
     let metrics = project.read("run/metrics.jsonl");
     let record = project.read("run/run.json");
     let rows = project.read("data/train.jsonl");
@@ -218,16 +222,16 @@ fn changed_data_a_newer_format_and_other_settings_are_refused() {
 }
 
 #[test]
-fn a_disk_that_takes_no_more_stops_the_run_and_leaves_its_checkpoints_good() {
-    let project = stopped();
+fn a_full_disk_stops_the_run_and_leaves_its_checkpoints_intact() {
+    let project = stopped_project();
     // A limit on a file's size fails writes as a full disk does, and needs no privilege.
     for (words, advice) in
         [("resume run", "checkpoints so far are good"), ("train --run-dir new", "No checkpoint was saved yet")]
     {
         let script = format!("trap '' XFSZ; ulimit -f 100; exec \"$0\" {words}");
-        let said =
+        let message =
             stderr(&Command::new("sh").args(["-c", &script, BINARY]).current_dir(project.path("")).output().unwrap());
-        assert!(said.contains("cannot write") && said.contains(advice), "{said}");
+        assert!(message.contains("cannot write") && message.contains(advice), "{message}");
     }
     for run in ["run", "new"] {
         assert_eq!(project.record(run)["status"], "failed");
@@ -238,7 +242,7 @@ fn a_disk_that_takes_no_more_stops_the_run_and_leaves_its_checkpoints_good() {
 
 #[test]
 fn a_read_only_folder_is_refused_and_left_as_it_was() {
-    let project = stopped();
+    let project = stopped_project();
     let before = (project.names("run"), project.read("run/run.json"), project.read("run/metrics.jsonl"));
     let chmod =
         |mode| assert!(Command::new("chmod").args(["-R", mode]).arg(project.path("run")).status().unwrap().success());
@@ -248,10 +252,10 @@ fn a_read_only_folder_is_refused_and_left_as_it_was() {
         let wrapper = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"];
         let wrapper = if rustix::process::geteuid().is_root() { &wrapper[..] } else { &[] };
         let mut command = Command::new("env");
-        let said = stderr(
+        let message = stderr(
             &command.args(wrapper).arg(BINARY).args(words.split(' ')).current_dir(project.path("")).output().unwrap(),
         );
-        assert!(said.contains("cannot write run/") && said.contains("Permission denied"), "{said}");
+        assert!(message.contains("cannot write run/") && message.contains("Permission denied"), "{message}");
     }
     assert_eq!((project.names("run"), project.read("run/run.json"), project.read("run/metrics.jsonl")), before);
     chmod("u+w");
@@ -283,7 +287,7 @@ fn steps_that_are_not_finite_are_never_applied_and_three_name_their_rows() {
 
 #[test]
 fn a_resume_can_overrule_the_edit_that_ruined_a_run() {
-    let project = stopped();
+    let project = stopped_project();
     project.write("run/edits.json", r#"[{"step": 57, "changed": {"learning_rate": 1e30, "save_steps": 100}}]"#);
     project.json("resume run --set learning_rate=0.01");
     assert_eq!(project.rows("run", "changed"), [json!({"step": 57, "changed": {"save_steps": 100}})]);

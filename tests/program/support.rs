@@ -1,4 +1,4 @@
-//! A folder in which to run the program on the tiny reference models.
+//! Helpers for the end-to-end tests. The main one is [`Project`], a temporary folder in which to run the binary.
 
 use std::{
     fs,
@@ -11,13 +11,15 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_loradeck");
+/// The repository's root folder.
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
+/// The absolute path of a fixture in tests/reference/cases, such as `models/llama`.
 pub fn case(path: &str) -> String {
     format!("{ROOT}/tests/reference/cases/{path}")
 }
 
-/// Waits until `ready` gives something. The limit only ends a test that has failed.
+/// Polls `ready` until it returns a value. Panics after a minute, naming `what` it was waiting for.
 #[track_caller]
 pub fn until<T>(what: &str, mut ready: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
@@ -30,6 +32,7 @@ pub fn until<T>(what: &str, mut ready: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// Sends a signal, named as `kill` names it, such as `TERM`.
 pub fn signal(pid: u32, name: &str) {
     assert!(Command::new("sh").args(["-c", &format!("kill -{name} {pid}")]).status().unwrap().success());
 }
@@ -42,7 +45,7 @@ pub fn stderr(output: &Output) -> String {
     String::from_utf8_lossy(&output.stderr).into()
 }
 
-/// The one JSON object that a command that went well has printed.
+/// Runs a command with `--json`, asserts that it succeeds, and parses what it printed.
 #[track_caller]
 pub fn json_of(command: &mut Command) -> Value {
     let output = command.arg("--json").output().unwrap();
@@ -50,6 +53,7 @@ pub fn json_of(command: &mut Command) -> Value {
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
+/// A temporary working folder for the binary. All relative paths in its methods start there.
 pub struct Project {
     folder: TempDir,
     /// Environment variables for the program.
@@ -67,19 +71,20 @@ impl Project {
         self
     }
 
-    /// A train.yaml for the tiny Llama, with `more` lines, and 20 train and 20 val rows.
-    pub fn new(more: &str) -> Self {
+    /// A project with 20 train rows, 20 val rows, and a train.yaml for the tiny Llama that ends with `extra_lines`.
+    pub fn new(extra_lines: &str) -> Self {
         let project = Self::empty();
         project.write("data/train.jsonl", fs::read(case("data/pairs/train.jsonl")).unwrap());
         project.write("data/val.jsonl", fs::read(case("data/chat/train.jsonl")).unwrap());
-        project.configure(more);
+        project.configure(extra_lines);
         project
     }
 
-    pub fn configure(&self, more: &str) {
+    /// Replaces train.yaml with one for the tiny Llama. `extra_lines` begin at its line 3.
+    pub fn configure(&self, extra_lines: &str) {
         self.write(
             "train.yaml",
-            format!("base_model: {}\ndata_dir: data\n{more}\n", Value::from(case("models/llama"))),
+            format!("base_model: {}\ndata_dir: data\n{extra_lines}\n", Value::from(case("models/llama"))),
         );
     }
 
@@ -92,10 +97,12 @@ impl Project {
         fs::write(self.path(name), contents).unwrap();
     }
 
+    /// A file's text, or an empty string if it cannot be read.
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap_or_default()
     }
 
+    /// The sorted names of a folder's entries, or none if the folder is missing.
     pub fn names(&self, folder: &str) -> Vec<String> {
         let entries = fs::read_dir(self.path(folder)).into_iter().flatten();
         let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
@@ -103,7 +110,8 @@ impl Project {
         names
     }
 
-    /// The program with some words, of which `@path` is among the reference cases.
+    /// A command that runs the binary offline and on the CPU, with `words` split at whitespace as its arguments. In a
+    /// word, `@path` at the start or after `=` stands for the fixture [`case`]`(path)`.
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(BINARY);
         let word = |word: &str| {
@@ -122,29 +130,32 @@ impl Project {
         command
     }
 
+    /// Runs the binary with `--json`, asserts that it succeeds, and parses what it printed.
     #[track_caller]
     pub fn json(&self, words: &str) -> Value {
         json_of(&mut self.command(words))
     }
 
-    /// Holds that a command ends with this status and says this, and gives all that it said.
+    /// Runs the binary, asserts that it exits with `status` and that its stderr contains `expected`, and returns its
+    /// stderr. A `status` of 0 checks a warning.
     #[track_caller]
     pub fn fails(&self, words: &str, status: i32, expected: &str) -> String {
         let output = self.command(words).output().unwrap();
-        let said = stderr(&output);
+        let error_output = stderr(&output);
         assert!(
-            output.status.code() == Some(status) && said.contains(expected),
-            "`{words}` gave {} and said:\n{said}",
+            output.status.code() == Some(status) && error_output.contains(expected),
+            "`{words}` gave {} and said:\n{error_output}",
             output.status
         );
-        said
+        error_output
     }
 
+    /// Starts the binary in the background, discarding its output.
     pub fn spawn(&self, words: &str) -> Child {
         self.command(words).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
     }
 
-    /// The whole rows of a run's metrics that have `key`.
+    /// The rows of a run's metrics.jsonl that have `key`. A half-written last line is skipped.
     pub fn rows(&self, run: &str, key: &str) -> Vec<Value> {
         let rows = self
             .read(&format!("{run}/metrics.jsonl"))
@@ -154,6 +165,7 @@ impl Project {
         rows.into_iter().filter(|row| row.get(key).is_some()).collect()
     }
 
+    /// Waits until a run has logged the loss of `step` or of a later step.
     #[track_caller]
     pub fn await_step(&self, run: &str, step: u64) {
         until(&format!("step {step}"), || {
@@ -161,6 +173,7 @@ impl Project {
         });
     }
 
+    /// A run's run.json, or null if it has none yet.
     pub fn record(&self, run: &str) -> Value {
         serde_json::from_str(&self.read(&format!("{run}/run.json"))).unwrap_or_default()
     }
@@ -169,12 +182,13 @@ impl Project {
         fs::read(self.path(folder).join("adapter_model.safetensors")).unwrap()
     }
 
-    /// The folder of the only run under `runs`.
+    /// Waits for a run to appear under `runs`, and returns its relative path.
     pub fn only_run(&self) -> String {
         until("a run", || self.names("runs").pop().map(|name| format!("runs/{name}")))
     }
 }
 
+/// Asserts that two JSON numbers agree within a relative `tolerance`.
 #[track_caller]
 pub fn assert_close(found: &Value, expected: &Value, tolerance: f64, what: &str) {
     let found = found.as_f64().unwrap();

@@ -1,4 +1,4 @@
-//! The program in a pseudo-terminal, and the screen that it makes.
+//! Runs the binary in a pseudo-terminal and emulates the screen, so that a test can press keys and read what is shown.
 
 use std::{
     io::{Read, Write},
@@ -9,22 +9,25 @@ use portable_pty::{Child, CommandBuilder, MasterPty, PtySize, native_pty_system}
 
 use crate::support::*;
 
+/// A running workbench on a screen of 120 columns by 32 rows. Dropping it kills the process.
 pub struct Terminal {
     pub parser: Arc<Mutex<vt100::Parser>>,
     /// All that the program has written.
     pub bytes: Arc<Mutex<Vec<u8>>>,
     keys: Box<dyn Write + Send>,
     child: Box<dyn Child + Send + Sync>,
-    _line: Box<dyn MasterPty + Send>,
+    /// Kept so that the pseudo-terminal stays open.
+    _master: Box<dyn MasterPty + Send>,
 }
 
 impl Terminal {
+    /// Starts the workbench with these arguments and environment variables, and waits for its first frame.
     pub fn open(project: &Project, words: &str, variables: &[(&str, &str)]) -> Self {
-        let plain = project.command(words);
+        let base_command = project.command(words);
         let mut command = CommandBuilder::new(BINARY);
-        command.args(plain.get_args());
+        command.args(base_command.get_args());
         command.cwd(project.path(""));
-        for (name, value) in plain.get_envs() {
+        for (name, value) in base_command.get_envs() {
             command.env(name, value.unwrap_or_default());
         }
         for (name, value) in [("TERM", "xterm-256color"), ("VISUAL", "")].iter().chain(variables) {
@@ -40,17 +43,17 @@ impl Terminal {
             bytes: bytes.clone(),
             keys: pair.master.take_writer().unwrap(),
             child,
-            _line: pair.master,
+            _master: pair.master,
         };
         std::thread::spawn(move || {
             let mut buffer = [0; 4096];
-            let mut waiting = Vec::new();
+            let mut undecoded = Vec::new();
             while let Ok(count @ 1..) = reader.read(&mut buffer) {
                 bytes.lock().unwrap().extend(&buffer[..count]);
                 // vt100 draws nothing for U+FFFD, where a terminal draws one cell.
-                waiting.extend(&buffer[..count]);
-                let text = waiting.utf8_chunks().next().map_or(String::new(), |chunk| chunk.valid().into());
-                waiting.drain(..text.len());
+                undecoded.extend(&buffer[..count]);
+                let text = undecoded.utf8_chunks().next().map_or(String::new(), |chunk| chunk.valid().into());
+                undecoded.drain(..text.len());
                 parser.lock().unwrap().process(text.replace('\u{fffd}', "?").as_bytes());
             }
         });
@@ -67,6 +70,7 @@ impl Terminal {
         self.parser.lock().unwrap().screen().contents()
     }
 
+    /// Waits until `find` returns a value for the screen's text. On a timeout, the screen is printed.
     #[track_caller]
     pub fn finds<T>(&self, what: &str, find: impl Fn(&str) -> Option<T>) -> T {
         struct ShowOnFailure<'a>(&'a Terminal);
@@ -79,6 +83,7 @@ impl Terminal {
         until(what, || find(&self.screen()))
     }
 
+    /// Waits until `text` is on the screen.
     #[track_caller]
     pub fn sees(&self, text: &str) {
         self.finds(text, |screen| screen.contains(text).then_some(()));
