@@ -10,7 +10,7 @@ use super::{
 use crate::{
     config::{Channel, Experiment, Mix},
     error::Result,
-    train::folder::{self, Record, Status},
+    runs::{self, Record, Status},
     tui::StartOptions,
 };
 
@@ -31,7 +31,7 @@ pub fn run(args: Args) -> Result<Exit> {
     let experiment = record
         .experiment
         .and_then(|file| Experiment::load(file).ok())
-        .map_or_else(|| folder::portable_experiment(&run), Ok)?;
+        .map_or_else(|| runs::portable_experiment(&run), Ok)?;
     let mut mix = Mix::default();
     let path = run.to_string_lossy();
     if crate::adapter::file::in_run(&path).is_ok() {

@@ -8,8 +8,9 @@ use super::{exit::Exit, output::Output};
 use crate::{
     engine::spawn_detached,
     error::{Error, ErrorKind, FileResult, Result},
+    runs::{self, Record},
     text::{display_path, shell_word},
-    train::folder::{self, Record},
+    train::folder,
 };
 
 /// How long `--detach` waits to see its run begin.
@@ -22,7 +23,7 @@ pub fn detach(run: &Path, add_run_dir_flag: bool, output: &Output) -> Result<Exi
     std::fs::create_dir_all(run).writing(run)?;
     let mut arguments: Vec<OsString> = std::env::args_os().skip(1).filter(|argument| argument != "--detach").collect();
     arguments.extend(["--run-dir".into(), run.into()].into_iter().filter(|_| add_run_dir_flag));
-    let log = run.join(folder::LOG);
+    let log = run.join(runs::LOG);
     let start = std::time::Instant::now();
     let log_offset = std::fs::metadata(&log).map_or(0, |log| log.len() as usize);
     let mut child = spawn_detached(arguments, &log)?;
@@ -40,7 +41,7 @@ pub fn detach(run: &Path, add_run_dir_flag: bool, output: &Output) -> Result<Exi
                     folder::error_in_log(run, log_offset).unwrap_or("the run was killed as it started".into());
                 let kind = if status.code() == Some(2) { ErrorKind::Input } else { ErrorKind::Failure };
                 // Remove the folder if it holds nothing but the log of this failed start.
-                let _ = (log_offset == 0 && !run.join(folder::RECORD).exists())
+                let _ = (log_offset == 0 && !run.join(runs::RECORD).exists())
                     .then(|| std::fs::remove_file(&log).and_then(|()| std::fs::remove_dir(run)));
                 return Err(Error::new(kind, message));
             }

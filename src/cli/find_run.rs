@@ -12,8 +12,8 @@ use crate::{
     config::{Experiment, find_here, root_of},
     error::{Result, bail, input_error},
     files::{absolute, entries, file_name},
+    runs::{self, Record},
     text::{display_path, quote},
-    train::folder::{self, Record},
 };
 
 /// Lists the runs at `location`, newest first, after a description of that location for use in messages.
@@ -22,7 +22,7 @@ use crate::{
 /// folder. In any other folder, this lists the runs of the experiments directly inside it.
 pub fn list_runs(location: Option<&Path>) -> Result<(String, Vec<(PathBuf, Record)>)> {
     let path = absolute(location.unwrap_or(".".as_ref()));
-    if path.join(folder::RECORD).exists() {
+    if path.join(runs::RECORD).exists() {
         return Ok((display_path(&path), vec![(path.clone(), Record::read(&path)?)]));
     }
     let warn = |what: &dyn Display| Output::new(false).note(format_args!("warning: {what}"));
@@ -45,7 +45,7 @@ pub fn list_runs(location: Option<&Path>) -> Result<(String, Vec<(PathBuf, Recor
             .chain([path.clone()])
             .collect(),
     };
-    let found: BTreeMap<_, _> = folders.iter().flat_map(|folder| folder::list(folder)).collect();
+    let found: BTreeMap<_, _> = folders.iter().flat_map(|folder| runs::list(folder)).collect();
     let mut runs = Vec::new();
     for (run, record) in found {
         match record {
@@ -65,7 +65,7 @@ pub fn list_runs(location: Option<&Path>) -> Result<(String, Vec<(PathBuf, Recor
 /// Among several matches, an exact name wins, and then a run that `is_preferred`. If several are still left, the error
 /// lists them.
 pub fn find_run(given: Option<&Path>, is_preferred: impl Fn(&Record) -> bool) -> Result<PathBuf> {
-    if let Some(run) = given.filter(|path| path.join(folder::RECORD).exists()) {
+    if let Some(run) = given.filter(|path| path.join(runs::RECORD).exists()) {
         return Ok(absolute(run));
     }
     let (location, name_part) = given.map_or((None, None), |path| {

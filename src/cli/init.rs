@@ -106,20 +106,20 @@ fn guess_columns(data: &Path, output: &Output) -> Result<Option<Columns>> {
 fn starter_config(model: &str, data: &str, columns: Option<Columns>) -> String {
     let entry = |key: &str, value: &str| {
         let (indent, name) = key.split_once('.').map_or(("", key), |(_, name)| ("  ", name));
-        format!(
-            "{}{indent}# {}\n{indent}{name}: {value}\n",
-            if key == "lora.r" {
-                "\nlora:\n"
-            } else if key == "learning_rate" {
-                "\n"
-            } else {
-                ""
-            },
-            config::description(key)
-        )
+        format!("{indent}# {}\n{indent}{name}: {value}\n", config::description(key))
     };
     let mut text = "# `loradeck schema` describes every key. Paths are relative to this folder.\n\n".to_owned();
     text += &(entry("base_model", model) + &entry("data_dir", data));
     text.extend(columns.map(|columns| entry("columns", &format!("{} # a guess: check it", json!(columns)))));
-    text + &STARTER.map(|key| entry(key, config::default_text(key))).concat()
+    // Dotted keys such as `lora.r` go under their section's heading, with an empty line around the section.
+    let mut current_section = None;
+    for key in STARTER {
+        let section = key.split_once('.').map(|(section, _)| section);
+        if section != current_section {
+            text += &section.map_or("\n".into(), |section| format!("\n{section}:\n"));
+            current_section = section;
+        }
+        text += &entry(key, config::default_text(key));
+    }
+    text
 }

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     error::Result,
+    runs::{Record, differing},
     text::{clip, display_path, figure},
-    train::folder::{Record, differing},
 };
 
 /// List runs, with the settings in which they differ

@@ -11,8 +11,8 @@ use crate::{
     config::{Channel, Experiment, Mix, Selector, Setting, Source, find_here, flatten},
     error::{FileResult, Result, bail, input_error},
     files::{Repo, absolute},
+    runs,
     text::{display_path, list, quote},
-    train::folder,
 };
 
 /// The experiment and the mix that a command works on.
@@ -108,7 +108,7 @@ const PROMPT_KEYS: [&str; 3] = ["system_prompt", "chat_template", "template_args
 /// experiment's mix.yaml, or else the adapter of its newest run that has one, or else empty.
 pub fn default_mix(experiment: &Experiment) -> Result<(Mix, Option<String>)> {
     let mut runs =
-        folder::runs_of(experiment).into_iter().map(|(run, record)| (run.to_string_lossy().into_owned(), record));
+        runs::runs_of(experiment).into_iter().map(|(run, record)| (run.to_string_lossy().into_owned(), record));
     let newest = runs.find(|(run, _)| in_run(run).is_ok());
     if let Some(saved) = experiment.saved_mix()? {
         let file = experiment.mix_file();

@@ -12,8 +12,9 @@ use super::{
 };
 use crate::{
     error::{Result, bail},
+    runs::{Record, Status},
     text::{display_path, shell_word},
-    train::folder::{self, Record, Status},
+    train::folder,
 };
 
 /// Save a run and stop it, from any host that shares its folder

@@ -23,12 +23,9 @@ use crate::{
     engine::{Remote, Worker},
     error::{Result, bail},
     files::absolute,
+    runs::{self, Record, Status},
     text::{self, display_path, list, plural},
-    train::{
-        Ending, Job, Trainer,
-        folder::{self, Record, Status},
-        memory, ranks,
-    },
+    train::{Ending, Job, Trainer, folder, memory, ranks},
 };
 
 /// Train in this process; a hang-up does not stop it, and Ctrl-C saves first
@@ -89,7 +86,7 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     let experiment = args.experiment_args.load()?;
     let run_dir = args.run_dir.as_ref().map(absolute);
     let start = match run_dir {
-        Some(run) if args.resume && run.join(folder::RECORD).exists() => {
+        Some(run) if args.resume && run.join(runs::RECORD).exists() => {
             let settings = changed_overrides(&experiment, &run, output)?;
             Start::Resume(run, settings)
         }
@@ -114,7 +111,7 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
 /// its own values where the config files have changed since. A note names the keys that are kept.
 fn changed_overrides(experiment: &Experiment, run: &Path, output: &Output) -> Result<Vec<Setting>> {
     let is_overridden = |key: &str| experiment.overrides().iter().any(|setting| setting.covers(key));
-    let differing = changes(&folder::experiment(run)?, experiment);
+    let differing = changes(&runs::experiment(run)?, experiment);
     let (overridden, others): (Vec<_>, Vec<_>) = differing.into_iter().partition(|change| is_overridden(&change.key));
     let record = Record::read(run)?;
     let was_edited_live = |(key, value): &(String, Value)| {

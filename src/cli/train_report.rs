@@ -8,11 +8,9 @@ use super::output::Output;
 use crate::{
     adapter::file::ADAPTER,
     error::Result,
+    runs::{Record, Status},
     text::{self, display_path, figure, shell_word},
-    train::{
-        News,
-        folder::{Record, Status},
-    },
+    train::News,
 };
 
 /// Prints the trainer's updates until the channel closes. A terminal gets a progress bar and the evaluations. Anything

@@ -16,7 +16,8 @@ use crate::{
     cli::output::Output,
     error::{Error, FileResult, Result},
     model::gpu::VISIBLE,
-    train::folder::{self, Record, Status},
+    runs::{self, Record, Status},
+    train::folder,
 };
 
 /// Trains the `pending` points. Returns the label and error message of each that failed, and the signal that stopped
@@ -76,7 +77,7 @@ struct RunningPoint<'a> {
 impl<'a> RunningPoint<'a> {
     /// Starts the point's process, with its stderr appended to the run's log, and with only `gpu` visible if given.
     fn start(point: &'a Point, gpu: Option<&usize>) -> Result<Self> {
-        let log = point.run.join(folder::LOG);
+        let log = point.run.join(runs::LOG);
         let log_file = std::fs::create_dir_all(&point.run)
             .and_then(|()| File::options().create(true).append(true).open(&log))
             .writing(&log)?;

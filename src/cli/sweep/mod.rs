@@ -13,8 +13,8 @@ use serde_json::json;
 use super::{args::ExperimentArgs, exit::Exit, output::Output, runs};
 use crate::{
     error::{Error, Result},
+    runs::{Record, Status},
     text::{display_path, plural},
-    train::folder::{Record, Status},
 };
 
 /// Train every point of a grid, going on past failures and skipping what is finished
