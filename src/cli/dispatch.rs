@@ -32,7 +32,8 @@ Examples:
 
 /// A terminal workbench for LoRA fine-tuning. With no command, opens the workbench.
 #[derive(Parser)]
-#[command(name = "loradeck", version, after_help = EXAMPLES, args_conflicts_with_subcommands = true, max_term_width = 110)]
+#[command(name = "loradeck", version, after_help = EXAMPLES)]
+#[command(args_conflicts_with_subcommands = true, max_term_width = 110)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,

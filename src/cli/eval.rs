@@ -13,9 +13,8 @@ use crate::{
 
 /// Score a mix: the loss per trained token
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  loradeck eval mine --adapter a=runs/one --adapter b=runs/two --scale a=0.6 --scale 'b:*.mlp.*=0'"
-)]
+#[command(after_help = "Example:\n  loradeck eval mine --adapter a=runs/one --adapter b=runs/two \
+                  --scale a=0.6 --scale 'b:*.mlp.*=0'")]
 pub struct Args {
     #[command(flatten)]
     mix_args: MixArgs,

@@ -47,7 +47,18 @@ pub fn format_runs(runs: &[(PathBuf, Record)]) -> (Vec<Value>, String) {
     let to_json = |(run, record): &(PathBuf, Record)| {
         let Record { name, status, started, step, total_steps, loss, best, error, .. } = record;
         let settings: Value = keys.iter().map(|key| (key.clone(), record.setting(key))).collect();
-        json!({"run_dir": run, "name": name, "status": status, "started": started, "step": step, "total_steps": total_steps, "loss": loss, "best": best, "error": error, "settings": settings})
+        json!({
+            "run_dir": run,
+            "name": name,
+            "status": status,
+            "started": started,
+            "step": step,
+            "total_steps": total_steps,
+            "loss": loss,
+            "best": best,
+            "error": error,
+            "settings": settings,
+        })
     };
     let heading =
         ["run", "status", "step", "loss", "best eval"].map(String::from).into_iter().chain(keys.clone()).collect();

@@ -56,7 +56,18 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
             let slider = scales.slider(index);
             let scale = scales.scale(index);
             let skipped = anchor.is_none().then_some(TargetView::SKIPPED);
-            json!({"id": id, "path": path, "adapter": view.name, "bias": is_bias, "kind": kind, "rank": rank, "anchor": anchor, "slider": slider, "scale": scale, "skipped": skipped})
+            json!({
+                "id": id,
+                "path": path,
+                "adapter": view.name,
+                "bias": is_bias,
+                "kind": kind,
+                "rank": rank,
+                "anchor": anchor,
+                "slider": slider,
+                "scale": scale,
+                "skipped": skipped,
+            })
         };
         let targets: Value = view.targets.iter().zip(first_target..).map(target).collect();
         adapters.push(

@@ -30,9 +30,8 @@ use crate::{
 
 /// Train in this process; a hang-up does not stop it, and Ctrl-C saves first
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  loradeck train mine --set learning_rate=1e-4 --detach\n  mpirun -n 4 loradeck train mine --run-dir runs/big --resume"
-)]
+#[command(after_help = "Examples:\n  loradeck train mine --set learning_rate=1e-4 --detach\n  \
+                  mpirun -n 4 loradeck train mine --run-dir runs/big --resume")]
 pub struct Args {
     #[command(flatten)]
     experiment_args: ExperimentArgs,

@@ -55,6 +55,14 @@ pub fn print_summary(run: &Path, output: &Output) -> Result<()> {
         _ => format!("\nTo go on: loradeck resume {}", shell_word(&display_path(run))),
     };
     let Record { status, step, total_steps, loss, best, .. } = record;
-    let value = json!({"run_dir": run, "adapter": adapter, "status": status, "step": step, "total_steps": total_steps, "loss": loss, "best": best});
+    let value = json!({
+        "run_dir": run,
+        "adapter": adapter,
+        "status": status,
+        "step": step,
+        "total_steps": total_steps,
+        "loss": loss,
+        "best": best,
+    });
     output.result(&value, text)
 }

@@ -14,6 +14,7 @@ use crate::{
     ops::all_finite,
 };
 
+/// The text whose logits are compared. Any text would do.
 const SAMPLE_TEXT: &str = "The night train to Lisbon leaves at nine, so please send the report before then.";
 
 /// The largest absolute difference between the logits of `deck` and of the export at `exported`, on a short fixed text.

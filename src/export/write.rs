@@ -23,6 +23,7 @@ use crate::{
 /// The fraction of the mix's weight change that must survive rounding. Below it, a merged model is written in f32, or
 /// gets a warning if the user chose its dtype.
 const MIN_RETAINED: f64 = 0.95;
+
 /// Exports the deck's mix at its current scales. The output appears complete and verified, or not at all.
 pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progress) -> Result<Exported> {
     let Request { format, out, .. } = request;
@@ -103,7 +104,8 @@ fn choose_dtype(deck: &Deck, request: &Request, progress: Progress) -> Result<(O
             )
         }
         None => format!(
-            "It is in f32, since the base's own 16 bits would lose {lost_percent}% of so slight a mix. So would a server that rounds it."
+            "It is in f32, since the base's own 16 bits would lose {lost_percent}% of so slight a mix. \
+             So would a server that rounds it."
         ),
     };
     Ok((requested.or(Some(DType::F32)), Some(warning)))

@@ -122,12 +122,13 @@ fn a_config_with_every_key_trains_from_above_its_configs_folder() {
         "configs/inject.yaml",
         "sampling: {ops_per_example_min: 1, ops_per_example_max: 2}\nops: {filler: 1, typo: {weight: 2}}\n",
     );
-    let keys = "language: en, data_dir: data/out, max_seq_length: 200, train_rows: 12, val_rows: 2, \
-        lora: {r: 2, alpha: 4, dropout: 0.1, bias: none, target_modules: [q_proj], use_rslora: false, use_dora: false}, \
-        learning_rate: 2e-4, weight_decay: 0.01, warmup_ratio: 0.1, max_grad_norm: 1, adam_beta1: 0.9, adam_beta2: 0.99, \
-        adam_epsilon: 1e-8, num_epochs: 2, lr_scheduler_type: cosine, train_batch_size: 2, eval_batch_size: 2, \
-        gradient_accumulation_steps: 2, seed: 3, bf16: true, fp16: false, tf32: true, metric_for_best_model: eval_chrf, \
-        greater_is_better: true, save_total_limit: 1, logging_steps: 4, eval_steps: 3, save_steps: 2, dataloader_num_workers: 0";
+    let keys = "language: en, data_dir: data/out, max_seq_length: 200, train_rows: 12, val_rows: 2, lora: {r: 2, \
+        alpha: 4, dropout: 0.1, bias: none, target_modules: [q_proj], use_rslora: false, use_dora: false}, \
+        learning_rate: 2e-4, weight_decay: 0.01, warmup_ratio: 0.1, max_grad_norm: 1, adam_beta1: 0.9, \
+        adam_beta2: 0.99, adam_epsilon: 1e-8, num_epochs: 2, lr_scheduler_type: cosine, train_batch_size: 2, \
+        eval_batch_size: 2, gradient_accumulation_steps: 2, seed: 3, bf16: true, fp16: false, tf32: true, \
+        metric_for_best_model: eval_chrf, greater_is_better: true, save_total_limit: 1, logging_steps: 4, \
+        eval_steps: 3, save_steps: 2, dataloader_num_workers: 0";
     project.write("configs/train.yaml", format!("{{base_model: {}, {keys}}}", json!(case("models/llama"))));
     let printed = stderr(&project.command("train --run-dir run").output().unwrap());
     assert_eq!(printed.matches("on a CPU the maths is f32").count(), 1, "{printed}");
@@ -161,11 +162,12 @@ fn each_key_changes_what_is_trained_and_no_other_does() {
     {
         assert!(trained(&format!("same{number}"), same) == seen[0], "{same}");
     }
-    let changes = "max_seq_length=40,train_rows=9,system_prompt=Tidy,chat_template=none val_rows=0,chat_template=plain.jinja,\
-        chat_template=plain.jinja template_args.lead=x,lora.r=3,lora.alpha=5,lora.dropout=0.5,lora.target_modules=.*q_proj,\
-        lora.use_rslora=true,lora.use_dora=true,learning_rate=0.02,weight_decay=0.5,warmup_ratio=0.5,max_grad_norm=0.01,\
-        adam_beta1=0.5,adam_beta2=0.5,adam_epsilon=0.01,max_steps=4,max_steps=null num_epochs=0.5,lr_scheduler_type=constant,\
-        train_batch_size=3,gradient_accumulation_steps=2,seed=1,shuffle=false,quantize=q8,quantize=q4,\
+    let changes = "max_seq_length=40,train_rows=9,system_prompt=Tidy,chat_template=none val_rows=0,\
+        chat_template=plain.jinja,chat_template=plain.jinja template_args.lead=x,lora.r=3,lora.alpha=5,\
+        lora.dropout=0.5,lora.target_modules=.*q_proj,lora.use_rslora=true,lora.use_dora=true,learning_rate=0.02,\
+        weight_decay=0.5,warmup_ratio=0.5,max_grad_norm=0.01,adam_beta1=0.5,adam_beta2=0.5,adam_epsilon=0.01,\
+        max_steps=4,max_steps=null num_epochs=0.5,lr_scheduler_type=constant,train_batch_size=3,\
+        gradient_accumulation_steps=2,seed=1,shuffle=false,quantize=q8,quantize=q4,\
         columns.prompt=completion columns.completion=prompt val_rows=0,eval_steps=1 greater_is_better=true";
     for (number, change) in changes.split(',').enumerate() {
         let adapter = trained(&format!("other{number}"), change);
@@ -191,7 +193,8 @@ fn the_graph_and_the_registry_print_without_weights() {
     fs::remove_file(project.path("m/model.safetensors")).unwrap();
     assert_eq!(project.json("graph --model m")["children"][1]["path"], "model.layers.0");
     assert!(project.command("graph --model m --format dot").output().unwrap().stdout.starts_with(b"digraph {"));
-    let adapters = "--adapter @adapters/llama-dora --adapter @adapters/llama-loha --adapter g=@adapters/llama.gguf --adapter @adapters/llama-ia3 --adapter @adapters/llama-mlx";
+    let adapters = "--adapter @adapters/llama-dora --adapter @adapters/llama-loha \
+        --adapter g=@adapters/llama.gguf --adapter @adapters/llama-ia3 --adapter @adapters/llama-mlx";
     let registry = project.json(&format!("targets --model m {adapters} --scale g=2 --scale g:*.q_proj=-1"));
     let first = |key: &str| {
         registry["adapters"]
@@ -218,7 +221,8 @@ fn the_graph_and_the_registry_print_without_weights() {
 #[test]
 fn tuning_does_as_well_as_a_grid_and_its_scales_can_be_given_back() {
     let project = Project::empty();
-    let mix = "--model @models/llama --adapter a=@adapters/llama-lora --adapter b=@adapters/llama-rslora --data @data/pairs/train.jsonl";
+    let mix = "--model @models/llama --adapter a=@adapters/llama-lora --adapter b=@adapters/llama-rslora \
+        --data @data/pairs/train.jsonl";
     let tuned = project.json(&format!("tune {mix}"));
     let loss = |scales: String| project.json(&format!("eval {mix} {scales}"))["loss"].as_f64().unwrap();
     let grid = [0.0, 0.25, 0.5, 0.75, 1.0];
@@ -338,7 +342,8 @@ fn an_edited_graph_trains_and_exports_and_invalid_graphs_are_refused() {
         ),
         ("- loop: {body: relu, until_cond: {threshold_halt: 1}, max: 3}", "`ThresholdHalt` reads the whole batch"),
         (
-            "- tag: a\n- also: {linear: {name: x, input: 64, output: 64}}\n- also: {linear: {name: x, input: 64, output: 64}}",
+            "- tag: a\n- also: {linear: {name: x, input: 64, output: 64}}\n\
+             - also: {linear: {name: x, input: 64, output: 64}}",
             "graph.yaml:5: two modules have",
         ),
         ("- through: state_add\n- using: [nothing]", "graph.yaml:4: nothing is tagged"),

@@ -21,7 +21,8 @@ mod with_mpi {
     use super::*;
 
     /// 20 rows in batches of 3 end each epoch with a batch of 2, in which one of three ranks gets no row.
-    const CONFIG: &str = "lora: {r: 4, dropout: 0.2}\nlearning_rate: 0.003\ntrain_batch_size: 3\nval_rows: 5\neval_steps: 7\nsave_steps: 2";
+    const CONFIG: &str = "lora: {r: 4, dropout: 0.2}\nlearning_rate: 0.003\ntrain_batch_size: 3\n\
+                          val_rows: 5\neval_steps: 7\nsave_steps: 2";
 
     /// A command that runs the binary in `ranks` processes on this machine.
     fn mpirun(project: &Project, ranks: usize, words: &str) -> Command {

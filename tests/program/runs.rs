@@ -9,8 +9,8 @@ use serde_json::json;
 use crate::support::*;
 
 /// A run of 60 steps that uses dropout, gradient accumulation, evaluation and the pruning of checkpoints.
-const FULL_CONFIG: &str = "max_steps: 60\nlora: {r: 4, dropout: 0.2}\nlearning_rate: 0.01\ntrain_batch_size: 2\ngradient_accumulation_steps: 2\n\
-                    logging_steps: 2\neval_steps: 7\nval_rows: 3\nsave_steps: 3\nsave_total_limit: 2";
+const FULL_CONFIG: &str = "max_steps: 60\nlora: {r: 4, dropout: 0.2}\nlearning_rate: 0.01\ntrain_batch_size: 2\n\
+    gradient_accumulation_steps: 2\nlogging_steps: 2\neval_steps: 7\nval_rows: 3\nsave_steps: 3\nsave_total_limit: 2";
 
 /// Asserts that two runs have identical metrics, final adapters and last checkpoints.
 #[track_caller]

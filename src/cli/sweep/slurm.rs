@@ -26,7 +26,8 @@ pub fn command_line(point: &Point) -> Result<String> {
 fn script(points: &[&Point]) -> Result<String> {
     let last = points.len() - 1;
     let mut script = format!(
-        "#!/bin/sh\n#SBATCH --job-name=loradeck\n#SBATCH --array=0-{last}\n#SBATCH --requeue\n#SBATCH --open-mode=append\n"
+        "#!/bin/sh\n#SBATCH --job-name=loradeck\n#SBATCH --array=0-{last}\n\
+         #SBATCH --requeue\n#SBATCH --open-mode=append\n"
     );
     script += "case \"$SLURM_ARRAY_TASK_ID\" in\n";
     for (index, point) in points.iter().enumerate() {
