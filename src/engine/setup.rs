@@ -9,35 +9,13 @@ use super::{
     views::{AdapterView, ModelView},
 };
 use crate::{
-    config::{Experiment, changes},
+    config::{Experiment, changes, keys},
     data::{self, Corpus, Encoder},
     error::Result,
     infer::Probe,
     model::{Model, device::Placement},
     train::Job,
 };
-
-/// The keys on which the weights in memory depend, and those on which the tokens do.
-const WEIGHT_KEYS: [&str; 6] = ["base_model", "device", "bf16", "fp16", "tf32", "quantize"];
-const DATA_KEYS: [&str; 17] = [
-    "base_model",
-    "language",
-    "data_dir",
-    "max_seq_length",
-    "train_rows",
-    "val_rows",
-    "val_share",
-    "system_prompt",
-    "chat_template",
-    "template_args",
-    "columns",
-    "bad_rows",
-    "seed_path",
-    "splits",
-    "random_seed",
-    "sampling",
-    "ops",
-];
 
 /// An accepted config, with its model, tokenizer and data. The weights may or may not be loaded yet.
 #[derive(Clone)]
@@ -106,16 +84,14 @@ impl Setup {
         Self { job: Some(job), ..self }
     }
 
-    /// Whether any of these keys, or a key inside one, is different in `other`.
+    /// Whether any of these dotted config keys has a different value in `other`.
     fn differs(&self, other: &Experiment, keys: &[&str]) -> bool {
-        changes(&self.experiment, other)
-            .iter()
-            .any(|change| keys.contains(&change.key.split('.').next().unwrap_or_default()))
+        changes(&self.experiment, other).iter().any(|change| keys.contains(&change.key.as_str()))
     }
 
     /// A model for `experiment` that shares this setup's weights, or `None` if it needs other weights.
     pub fn model_for(&self, experiment: &Experiment) -> Result<Option<(Arc<Model>, Placement)>> {
-        let model = match (self.differs(experiment, &WEIGHT_KEYS), self.differs(experiment, &["graph"])) {
+        let model = match (self.differs(experiment, &keys::changing_weights()), self.differs(experiment, &["graph"])) {
             (true, _) => return Ok(None),
             (_, true) => Arc::new(Model::over(self.model.base.clone(), experiment)?),
             _ => self.model.clone(),
@@ -125,7 +101,7 @@ impl Setup {
 
     /// The tokenized data, if it is still valid for `experiment`, whose files now have the versions `data_files`.
     pub fn corpus_for(&self, experiment: &Experiment, data_files: &[FileVersion]) -> Option<Arc<Corpus>> {
-        let is_valid = !self.differs(experiment, &DATA_KEYS) && self.data_files == data_files;
+        let is_valid = !self.differs(experiment, &keys::changing_tokens()) && self.data_files == data_files;
         self.job.as_ref().filter(|_| is_valid).map(|job| job.corpus.clone())
     }
 
