@@ -10,7 +10,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::{display_path, suggest};
+use crate::text::{display_path, nearest, suggest};
 
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -124,6 +124,18 @@ impl Error {
         first
     }
 
+    /// Keeps at most `limit` of the errors that were found together. If any are dropped, `note` follows the last.
+    pub(crate) fn truncated(mut self, limit: usize, note: impl fmt::Display) -> Self {
+        if self.0.others.len() >= limit {
+            self.0.others.truncate(limit.saturating_sub(1));
+            match self.0.others.last_mut() {
+                Some(last) => last.0.notes.push(note.to_string()),
+                None => self.0.notes.push(note.to_string()),
+            }
+        }
+        self
+    }
+
     /// Says in which file it happened, and on which line, counting from 1. That is shown in front of the message.
     pub(crate) fn in_file(mut self, path: &Path, line: Option<usize>) -> Self {
         self.0.places.push(Place::File { path: path.into(), line });
@@ -191,6 +203,11 @@ impl Error {
     /// The value that [`Self::suggesting`] recorded for this key.
     pub(crate) fn suggested_value(&self, key: &str) -> Option<&serde_json::Value> {
         self.0.suggested_setting.as_ref().filter(|(own, _)| own == key).map(|(_, value)| value)
+    }
+
+    /// The known name that was probably meant, if [`Self::with_candidates`] was given one that is near enough.
+    pub(crate) fn nearest_candidate(&self) -> Option<&str> {
+        self.0.candidates.as_ref().and_then(|Candidates { given, known }| nearest(given, known))
     }
 
     /// The first line of its text.

@@ -4,7 +4,7 @@ use std::{borrow::Cow, fmt::Display, path::Path, time::Duration};
 
 /// Replaces what a terminal would obey with visible stand-ins. Line breaks stay.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let stand_in = |c: char| match c {
+    let replacement = |c: char| match c {
         '\n' => c,
         '\t' => ' ',
         '\0'..='\x1f' => char::from_u32(0x2400 + c as u32).unwrap_or('\u{fffd}'),
@@ -12,7 +12,7 @@ pub fn printable(text: &str) -> Cow<'_, str> {
         '\x7f'..='\u{9f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => '\u{fffd}',
         _ => c,
     };
-    if text.chars().all(|c| stand_in(c) == c) { text.into() } else { text.chars().map(stand_in).collect() }
+    if text.chars().all(|c| replacement(c) == c) { text.into() } else { text.chars().map(replacement).collect() }
 }
 
 /// [`printable`] text on one line.
@@ -41,22 +41,27 @@ pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     }
 }
 
-/// What would be right in place of `wrong`: the nearest choice if one is near, else all of them.
+/// The hint that follows an unknown name: "did you mean …?" if a choice is near it, and otherwise the list of choices.
 pub fn suggest<T: AsRef<str>>(wrong: &str, choices: impl IntoIterator<Item = T>) -> String {
     let choices: Vec<T> = choices.into_iter().collect();
+    match nearest(wrong, &choices) {
+        Some(choice) => format!("did you mean {}?", quote(choice)),
+        None => format!("there are {}", list(choices.iter().map(AsRef::as_ref))),
+    }
+}
+
+/// The choice that is most like `wrong`, if it is near enough to be what was meant. The first of equals wins.
+pub fn nearest<'a, T: AsRef<str>>(wrong: &str, choices: &'a [T]) -> Option<&'a str> {
     let wrong = clip(wrong, 100).to_lowercase();
     // Other tools put a word in front, as in `lora_alpha`, or keep the initials, as in `lr`.
-    let likeness = |choice: &str| {
+    let similarity = |choice: &str| {
         let initials: String = choice.split('_').filter_map(|word| word.chars().next()).collect();
-        let is_akin =
+        let is_alias =
             wrong.ends_with(&format!("_{choice}")) || initials.len() > 1 && wrong == initials && !choice.contains('.');
-        strsim::jaro_winkler(&wrong, choice).max(if is_akin { 0.9 } else { 0.0 })
+        strsim::jaro_winkler(&wrong, choice).max(if is_alias { 0.9 } else { 0.0 })
     };
-    let scored = choices.iter().map(|choice| (likeness(choice.as_ref()), choice.as_ref()));
-    match scored.rev().max_by(|a, b| a.0.total_cmp(&b.0)) {
-        Some((likeness, choice)) if likeness > 0.85 => format!("did you mean {}?", quote(choice)),
-        _ => format!("there are {}", list(choices.iter().map(AsRef::as_ref))),
-    }
+    let scored = choices.iter().map(|choice| (similarity(choice.as_ref()), choice.as_ref()));
+    scored.rev().max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(score, _)| *score > 0.85).map(|(_, choice)| choice)
 }
 
 /// One word for a POSIX shell, whatever it holds.

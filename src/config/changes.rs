@@ -39,15 +39,3 @@ pub fn changes(from: &Experiment, to: &Experiment) -> Vec<Change> {
     let pairs = flatten(from).into_iter().zip(flatten(to).into_values());
     pairs.filter(|((_, from), to)| from != to).map(|((key, from), to)| Change { key, from, to }).collect()
 }
-
-/// A setting's value as a user would type it.
-pub fn show(value: &Value) -> String {
-    match (value, value.as_f64()) {
-        (Value::String(text), _) => text.clone(),
-        (Value::Number(number), Some(small)) if number.is_f64() && small != 0.0 && small.abs() < 0.01 => {
-            format!("{small:e}")
-        }
-        (Value::Number(number), Some(float)) if number.is_f64() => float.to_string(),
-        (other, _) => other.to_string(),
-    }
-}

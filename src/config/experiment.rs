@@ -8,8 +8,8 @@ use serde_json::{Map, Value};
 use super::{
     declare::{ConfigStruct, File},
     graph::{Step, steps},
-    keys::{DataConfig, InjectConfig, KEYS, TrainConfig, takes_hub_id},
-    layers::{Layers, Setting},
+    keys::{DataConfig, InjectConfig, TrainConfig, takes_hub_id},
+    layers::{Layers, Mistakes, Setting},
     mix::Mix,
     source::Source,
     train::TemplateChoice,
@@ -17,8 +17,12 @@ use super::{
 use crate::{
     error::{Error, FileResult, Result, bail, input_error},
     files::{self, Repo, absolute, file_name, resolve, write_whole},
-    text::{display_path, quote, suggest},
+    text::display_path,
 };
+
+/// The index of graph.yaml in an experiment's sources, after the three of [`File`].
+const GRAPH: usize = 3;
+const DATA_DIR_RULE: &str = "is required: a folder or a file of rows";
 
 /// Everything that a run needs to know.
 ///
@@ -103,21 +107,38 @@ impl Experiment {
         Self::assemble(self.root.clone(), self.sources.clone(), self.overrides.iter().cloned().chain(more).collect())
     }
 
+    /// Layers the files and overrides over the defaults, and checks the result. The error holds every mistake.
     fn assemble(root: PathBuf, sources: [Option<Source>; 4], overrides: Vec<Setting>) -> Result<Self> {
-        let layers = Layers { sources: &sources, overrides: &overrides };
-        if let Some(Setting { key, .. }) = overrides.iter().find(|setting| File::of(&setting.key).is_none()) {
-            bail!("--set: unknown key {}; {}", quote(key), suggest(key, KEYS.keys()));
+        let layers = Layers::new(&sources, &overrides);
+        let mut mistakes = Mistakes::default();
+        layers.check_override_keys(&mut mistakes);
+        let train: Option<TrainConfig> = layers.read(File::Train, &mut mistakes);
+        let data: Option<DataConfig> = layers.read(File::Data, &mut mistakes);
+        let inject: Option<InjectConfig> = layers.read(File::Inject, &mut mistakes);
+        let graph = sources[GRAPH].as_ref().and_then(|source| steps(source).map_err(|e| mistakes.errors.push(e)).ok());
+
+        let mut rules = mistakes.rules();
+        if let Some(train) = &train {
+            train.validate(&mut rules);
+            let has_model = train.base_model.is_some() || sources[GRAPH].is_some();
+            rules.require(has_model, "base_model", "is required: a hub id or a folder");
+            let has_train_file = sources[File::Train as usize].is_some();
+            rules.require(train.data_dir.is_some() || !has_train_file, "data_dir", DATA_DIR_RULE);
         }
-        let train = layers.typed(File::Train)?;
-        let data = layers.typed(File::Data)?;
-        let inject = layers.typed(File::Inject)?;
-        let graph = sources[3].as_ref().map(steps).transpose()?;
+        data.iter().for_each(|data| data.validate(&mut rules));
+        inject.iter().for_each(|inject| inject.validate(&mut rules));
+        mistakes.errors.extend(rules.errors.into_iter().map(|error| layers.locate_one(error, None)));
+        layers.report(mistakes)?;
+
+        let (Some(train), Some(data), Some(inject)) = (train, data, inject) else {
+            return Err(Error::failure("a config file could not be read, and no cause was found"));
+        };
         let mut experiment = Self { root, train, data, inject, graph, sources, overrides };
         experiment.resolve_paths();
-        experiment.validate().map_err(|error| experiment.locate(error))?;
         Ok(experiment)
     }
 
+    /// Makes every path absolute. One from a file starts at the root, and one from `--set` at the current folder.
     fn resolve_paths(&mut self) {
         let root = self.root.clone();
         let overrides = self.overrides.clone();
@@ -139,39 +160,25 @@ impl Experiment {
         self.inject.map_paths("", &change);
     }
 
-    fn validate(&self) -> Result<()> {
-        self.train.validate()?;
-        self.data.validate()?;
-        self.inject.validate()?;
-        if self.train.base_model.is_none() && self.graph.is_none() {
-            return Err(input_error!("`base_model` is required: a hub id or a folder").at_key("base_model"));
-        }
-        if self.file().is_some() {
-            self.data_dir()?;
-        }
-        Ok(())
-    }
-
+    /// `data_dir`, which only an experiment without a train file can lack.
     pub(crate) fn data_dir(&self) -> Result<&Path> {
-        self.train
-            .data_dir
-            .as_deref()
-            .ok_or_else(|| input_error!("`data_dir` is required: a folder or a file of rows").at_key("data_dir"))
+        self.train.data_dir.as_deref().ok_or_else(|| input_error!("`data_dir` {DATA_DIR_RULE}").at_key("data_dir"))
     }
 
     /// Shows an error that blames a key at that key's line. Keys of graph.yaml begin with `graph.`.
     pub(crate) fn locate(&self, error: Error) -> Error {
-        match &self.sources[3] {
+        let layers = Layers::new(&self.sources, &self.overrides);
+        error.map_each(|error| match &self.sources[GRAPH] {
             Some(source) if error.key().is_some_and(|key| key.starts_with("graph.")) => {
                 source.locate(error.strip_key_prefix("graph."))
             }
-            _ => Layers { sources: &self.sources, overrides: &self.overrides }.locate(error, None),
-        }
+            _ => layers.locate_one(error, None),
+        })
     }
 
     /// The train file, unless this is only the defaults.
     pub(crate) fn file(&self) -> Option<&Path> {
-        self.sources[0].as_ref().map(|source| source.path.as_path())
+        self.sources[File::Train as usize].as_ref().map(|source| source.path.as_path())
     }
 
     /// The file that a key is in, or would be.
@@ -188,7 +195,7 @@ impl Experiment {
     }
 
     pub(crate) fn graph_text(&self) -> Option<&str> {
-        self.sources[3].as_ref().map(|source| source.text.as_str())
+        self.sources[GRAPH].as_ref().map(|source| source.text.as_str())
     }
 
     pub(crate) fn overrides(&self) -> &[Setting] {

@@ -11,10 +11,11 @@ use serde::{
     },
 };
 
-use super::{Source, source::typed};
+use super::{deserialize::deserialize, source::Source};
 
+/// Parses a graph.yaml. The error holds the first mistake of each top-level step that has one.
 pub fn steps(source: &Source) -> crate::Result<Vec<Step>> {
-    typed(source.value()?).map_err(|error| {
+    deserialize(source.value()?).map_err(|error| {
         source.locate(error).note("Each item of a list is one step, and a step holds its module: `- through: relu`.")
     })
 }

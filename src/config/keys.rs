@@ -28,7 +28,7 @@ use super::{
         Timing::{self, AtOnce, Live},
         config_struct,
     },
-    source::by_name,
+    deserialize::by_name,
     train::{BadRows, Bias, Columns, DeviceChoice, Metric, Probe, Quantize, Scheduler, TargetModules, TemplateChoice},
 };
 

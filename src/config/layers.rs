@@ -1,4 +1,6 @@
-//! How a value is arrived at: the defaults, then the files, then each `--set`.
+//! Layers the config: the defaults, then the files over them, then each `--set` over those.
+//!
+//! It also traces an error back through those layers, to the `--set` or the line that gave the value at fault.
 
 use std::str::FromStr;
 
@@ -7,8 +9,10 @@ use serde_json::{Map, Value};
 
 use super::{
     declare::File,
+    deserialize::{MAX_ERRORS_SHOWN, deserialize_leniently, limit_errors},
     keys::{KEYS, takes_free_text},
-    source::{Source, typed},
+    rules::Rules,
+    source::{Locator, Source},
     yaml,
 };
 use crate::{
@@ -40,7 +44,7 @@ impl FromStr for Setting {
 
 impl std::fmt::Display for Setting {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}={}", self.key, super::show(&self.value))
+        write!(f, "{}={}", self.key, show(&self.value))
     }
 }
 
@@ -49,20 +53,21 @@ impl Setting {
         Self { key: key.into(), value: value.into() }
     }
 
-    /// Whether it sets this key, a key inside it, or the key around it.
+    /// Whether this setting is for `key`, for a key inside `key`, or for a key that contains `key`.
     pub fn covers(&self, key: &str) -> bool {
         let own = format!("{}.", self.key);
         let key = format!("{key}.");
         own.starts_with(&key) || key.starts_with(&own)
     }
 
+    /// Writes this setting into the nested values of its file.
     fn apply(&self, values: &mut Map<String, Value>) {
         let nested = self
             .key
             .rsplit('.')
             .fold(self.value.clone(), |value, name| Value::Object(Map::from_iter([(name.into(), value)])));
         let Value::Object(nested) = nested else { return };
-        // A whole mapping replaces what is there, and a key inside one joins it.
+        // `--set splits={…}` replaces the whole mapping, while `--set splits.val=…` keeps its other entries.
         if KEYS.contains_key(&self.key) && !self.key.contains('.') {
             return values.extend(nested);
         }
@@ -70,7 +75,20 @@ impl Setting {
     }
 }
 
-/// Lays `over` on `base`, going inside the mappings that `enter` picks. An empty key over a mapping keeps it.
+/// Formats a setting's value as a user would type it: text without quotes, and a small number as `2e-4`.
+pub fn show(value: &Value) -> String {
+    match (value, value.as_f64()) {
+        (Value::String(text), _) => text.clone(),
+        (Value::Number(number), Some(small)) if number.is_f64() && small != 0.0 && small.abs() < 0.01 => {
+            format!("{small:e}")
+        }
+        (Value::Number(number), Some(float)) if number.is_f64() => float.to_string(),
+        (other, _) => other.to_string(),
+    }
+}
+
+/// Merges `over` into `base`. Two mappings are merged key by key if `enter` accepts their name, and any other value
+/// replaces the old one, except that `null` leaves a mapping as it is.
 fn merge(base: &mut Map<String, Value>, over: Map<String, Value>, enter: &dyn Fn(&str) -> bool) {
     for (key, value) in over {
         match (base.get_mut(&key), value) {
@@ -81,42 +99,118 @@ fn merge(base: &mut Map<String, Value>, over: Map<String, Value>, enter: &dyn Fn
     }
 }
 
-/// What lies over the defaults.
+/// The files and the `--set` flags that lie over the defaults.
 pub(super) struct Layers<'a> {
-    pub sources: &'a [Option<Source>; 4],
-    pub overrides: &'a [Setting],
+    /// Indexed by [`File`], with graph.yaml last.
+    files: [Option<Locator<'a>>; 4],
+    overrides: &'a [Setting],
 }
 
-impl Layers<'_> {
-    pub fn typed<T: DeserializeOwned>(&self, file: File) -> Result<T> {
-        let mut values = file.defaults()?;
-        if let Some(source) = &self.sources[file as usize] {
-            let given: Map<_, _> = source.parse()?;
-            if let Some((key, home)) =
-                given.keys().find_map(|key| Some((key, File::of(key).filter(|home| *home != file)?)))
-            {
-                return Err(source.locate(input_error!("`{key}` belongs in {}", home.name()).at_key(key)));
-            }
-            merge(&mut values, given, &|key| !KEYS.contains_key(key));
+/// The mistakes found so far in one load of the config.
+#[derive(Default)]
+pub(super) struct Mistakes {
+    /// Each has been given its file and line, or its `--set`.
+    pub errors: Vec<Error>,
+    /// The dotted keys whose values could not be read, so that their defaults stand in for them.
+    unread_keys: Vec<String>,
+}
+
+impl Mistakes {
+    /// Records the key that `error` blames as unread. For a misspelt key, the one that was probably meant is too.
+    fn mark_unread(&mut self, error: &Error) {
+        let key = error.key().unwrap_or_default();
+        let parent = &key[..key.rfind('.').map_or(0, |dot| dot + 1)];
+        self.unread_keys.extend(error.nearest_candidate().map(|meant| format!("{parent}{meant}")));
+        self.unread_keys.extend(error.key().map(String::from));
+    }
+
+    /// A checker for the rules, which skips those about keys that could not be read.
+    pub fn rules(&self) -> Rules {
+        Rules::skipping(self.unread_keys.clone())
+    }
+}
+
+impl<'a> Layers<'a> {
+    pub fn new(sources: &'a [Option<Source>; 4], overrides: &'a [Setting]) -> Self {
+        Self { files: sources.each_ref().map(|source| source.as_ref().map(Locator::new)), overrides }
+    }
+
+    /// Adds an error for each `--set` whose key is in no file.
+    pub fn check_override_keys(&self, mistakes: &mut Mistakes) {
+        let unknown = self.overrides.iter().filter(|setting| File::of(&setting.key).is_none());
+        for Setting { key, .. } in unknown.take(MAX_ERRORS_SHOWN + 1) {
+            let error = input_error!("unknown key {}", quote(key)).with_candidates(key, KEYS.keys()).within("--set");
+            mistakes.mark_unread(&error);
+            mistakes.errors.push(error);
         }
+    }
+
+    /// Reads one file's keys through all the layers, and adds what is wrong with them to `mistakes`.
+    ///
+    /// A wrong value is replaced by its default, so that the rules can still be checked on the rest. Returns `None` if
+    /// the file cannot be read at all.
+    pub fn read<T: DeserializeOwned>(&self, file: File, mistakes: &mut Mistakes) -> Option<T> {
+        let (defaults, mut given) = match file.defaults().and_then(|defaults| Ok((defaults, self.given_in(file)?))) {
+            Ok(both) => both,
+            Err(error) => {
+                mistakes.errors.push(error);
+                return None;
+            }
+        };
+        let other_home = |key: &str| File::of(key).filter(|home| *home != file);
+        for (key, home) in given.keys().filter_map(|key| Some((key, other_home(key)?))).take(MAX_ERRORS_SHOWN + 1) {
+            let error = input_error!("`{key}` belongs in {}", home.name()).at_key(key);
+            mistakes.mark_unread(&error);
+            mistakes.errors.push(self.locate_in(Some(file), error));
+        }
+        given.retain(|key, _| other_home(key).is_none());
+
+        let mut values = defaults.clone();
+        merge(&mut values, given, &|key| !KEYS.contains_key(key));
         for setting in self.overrides.iter().filter(|setting| File::of(&setting.key) == Some(file)) {
             setting.apply(&mut values);
         }
-        typed(values.into()).map_err(|error| self.locate(error, Some(file)))
+        let mut errors = Vec::new();
+        let config = deserialize_leniently(values.into(), &defaults.into(), &mut errors);
+        for error in errors {
+            mistakes.mark_unread(&error);
+            mistakes.errors.push(self.locate_one(error, Some(file)));
+        }
+        config
     }
 
-    pub fn locate(&self, error: Error, file: Option<File>) -> Error {
+    /// The values that are written in a file. A file that is absent has none.
+    fn given_in(&self, file: File) -> Result<Map<String, Value>> {
+        self.files[file as usize].as_ref().map_or_else(|| Ok(Map::new()), |locator| locator.source.parse())
+    }
+
+    /// Fails with all of `mistakes`, if there are any: those of `--set` first, and then those of each file by line.
+    pub fn report(&self, mistakes: Mistakes) -> Result<()> {
+        let mut errors: Vec<_> = mistakes.errors.into_iter().flat_map(Error::into_each).collect();
+        errors.sort_by_key(|error| {
+            let (path, line) = error.location()?;
+            let file = self.files.iter().flatten().position(|locator| locator.source.path == path);
+            Some((file, line.unwrap_or(usize::MAX)))
+        });
+        Error::all(errors).map_err(limit_errors)
+    }
+
+    /// Shows an error at the `--set` or the line that gave the key which it blames. `file` is the file to look in, if
+    /// the key's name does not tell, as that of an unknown key does not.
+    pub fn locate_one(&self, error: Error, file: Option<File>) -> Error {
         let Some(key) = error.key() else { return error };
-        if let Some(setting) = self.overrides.iter().rfind(|setting| setting.covers(key)) {
-            return if setting.key == "base_model" {
-                error
-            } else {
-                error.within(format_args!("--set {}", setting.key))
-            }
-            .located();
+        match self.overrides.iter().rfind(|setting| setting.covers(key)) {
+            // The user may have typed `--model` for this one, so naming `--set` could mislead.
+            Some(setting) if setting.key == "base_model" => error.located(),
+            Some(setting) => error.within(format_args!("--set {}", setting.key)).located(),
+            None => self.locate_in(file.or(File::of(key)), error),
         }
-        match file.or(File::of(key)).and_then(|file| self.sources[file as usize].as_ref()) {
-            Some(source) => source.locate(error),
+    }
+
+    /// Shows an error at its key's line in `file`, if the experiment has that file.
+    fn locate_in(&self, file: Option<File>, error: Error) -> Error {
+        match file.and_then(|file| self.files[file as usize].as_ref()) {
+            Some(locator) => locator.locate(error),
             None => error.located(),
         }
     }

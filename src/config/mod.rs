@@ -3,6 +3,7 @@
 mod changes;
 mod data;
 mod declare;
+mod deserialize;
 mod experiment;
 mod graph;
 #[allow(dead_code)]
@@ -20,18 +21,18 @@ mod train;
 mod watch;
 mod yaml;
 
-pub use changes::{Change, changes, flatten, show};
+pub use changes::{Change, changes, flatten};
 pub use data::{Op, OpName};
 pub use declare::Timing;
+pub use deserialize::by_name;
 pub use experiment::{Experiment, find_here, root_of};
 pub use graph::{Loop, Map, MergeOp, Part, Ready, Start, Step, steps};
 #[allow(unused_imports)]
 pub use keys::{DataConfig, InjectConfig, Lora, TrainConfig, default_text, description};
-pub use layers::Setting;
+pub use layers::{Setting, show};
 pub use mix::{Channel, Mix, Selector};
 pub use reference::schema;
-#[allow(unused_imports)]
-pub use source::{Source, by_name};
+pub use source::Source;
 #[allow(unused_imports)]
 pub use sweep_hash::sweep_settings;
 pub use train::{

@@ -1,30 +1,26 @@
-//! A config file's text, kept so that any later error can be shown at its line.
+//! A config file's text, which is kept after parsing so that any later error can be shown at the line of its key.
 
 use std::{
-    hash::Hash,
+    cell::OnceCell,
     ops::Range,
     path::{Path, PathBuf},
 };
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
-use indexmap::IndexMap;
-use serde::{
-    Deserialize, Deserializer, Serialize,
-    de::{DeserializeOwned, IntoDeserializer},
-};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
-use serde_path_to_error::Segment;
 use yamlpath::{Component, Document, Route};
 
-use super::yaml;
+use super::{deserialize::deserialize, yaml};
 use crate::{
     error::{Error, Result, input_error},
     files::read_text,
-    text::{clip, printable, quote, suggest},
+    text::{clip, printable},
 };
 
-const LARGEST_FILE: u64 = 1 << 20;
+const MAX_FILE_BYTES: u64 = 1 << 20;
 
+/// A YAML file's path and its text, with `\n` line ends.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Source {
     pub path: PathBuf,
@@ -33,18 +29,21 @@ pub struct Source {
 
 impl Source {
     pub fn read(path: &Path) -> Result<Self> {
-        Ok(Self { path: path.into(), text: read_text(path, LARGEST_FILE)?.replace("\r\n", "\n") })
+        Ok(Self { path: path.into(), text: read_text(path, MAX_FILE_BYTES)?.replace("\r\n", "\n") })
     }
 
+    /// Reads the file if there is one. A broken link counts as present, so that it is reported.
     pub fn read_if_present(path: &Path) -> Result<Option<Self>> {
         (path.exists() || path.is_symlink()).then(|| Self::read(path)).transpose()
     }
 
+    /// The file as a tree of JSON values. A syntax error is shown at its line.
     pub fn value(&self) -> Result<Value> {
         let parsed = yaml::parse(&self.text).map_err(|syntax| {
             let start = syntax.offset.map(|offset| self.text.floor_char_boundary(offset));
-            let error = self.show(input_error!("{}", clip(&syntax.message, 300)), start.map(|start| start..start));
-            // Neither can be seen on the line.
+            let error =
+                self.with_snippet(input_error!("{}", clip(&syntax.message, 300)), start.map(|start| start..start));
+            // A tab or a no-break space looks like a plain space in the snippet, so the error names it.
             let unseen = [('\t', "a tab"), ('\u{a0}', "a no-break space")]
                 .into_iter()
                 .find_map(|(sign, name)| Some((1 + self.text.lines().position(|line| line.contains(sign))?, name)));
@@ -55,34 +54,68 @@ impl Source {
         yaml::plain(parsed, "").map_err(|error| self.locate(error))
     }
 
-    /// The file as one typed value. An empty file is an empty mapping.
+    /// The file as a `T`, or all of its mistakes, each at its line. An empty file is an empty mapping.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
         let value = self.value()?;
-        typed(if value.is_null() { Value::Object(Default::default()) } else { value })
+        deserialize(if value.is_null() { Value::Object(Default::default()) } else { value })
             .map_err(|error| self.locate(error))
     }
 
-    /// Shows an error at the line of the key that it blames, or of the nearest key around it that the file has.
+    /// Shows each error in `error` at the line of the key that it blames, or of the nearest enclosing key in the file.
     pub fn locate(&self, error: Error) -> Error {
-        let span = error.key().and_then(|key| self.span(key));
-        self.show(error, span)
+        let locator = Locator::new(self);
+        error.map_each(|error| locator.locate(error))
     }
 
+    /// The line of a dotted key, or of the nearest enclosing key in the file, counting from 1.
     pub fn line_of(&self, key: &str) -> Option<usize> {
-        self.span(key).map(|span| self.line_at(span.start))
+        Locator::new(self).span(key).map(|span| self.line_at(span.start))
     }
 
     fn line_at(&self, offset: usize) -> usize {
         1 + self.text[..offset].matches('\n').count()
     }
 
+    /// Puts this file on an error. With a `span` of bytes, it also adds the line number and the underlined line.
+    fn with_snippet(&self, error: Error, span: Option<Range<usize>>) -> Error {
+        let Some(span) = span else { return error.in_file(&self.path, None).located() };
+        let start = self.text[..span.start].rfind('\n').map_or(0, |newline| newline + 1);
+        let line = self.text[start..].lines().next().unwrap_or_default();
+        let number = self.line_at(start);
+        // Offsets are measured in the printable line, where a control code has become a longer character.
+        let shown = |end: usize| printable(&line[..line.floor_char_boundary(end - start)]).len();
+        let snippet = Snippet::source(printable(line)).line_start(number);
+        let snippet = snippet.annotation(AnnotationKind::Primary.span(shown(span.start)..shown(span.end)));
+        let drawn = Renderer::plain().term_width(100).render(&[Group::with_level(Level::ERROR).element(snippet)]);
+        error.in_file(&self.path, Some(number)).note(drawn).located()
+    }
+}
+
+/// Finds the lines of keys in one [`Source`]. The text is parsed once, however many errors there are to locate.
+pub(super) struct Locator<'a> {
+    pub source: &'a Source,
+    document: OnceCell<Option<Document>>,
+}
+
+impl<'a> Locator<'a> {
+    pub fn new(source: &'a Source) -> Self {
+        Self { source, document: OnceCell::new() }
+    }
+
+    /// Shows one error at the line of the key that it blames, or of the nearest enclosing key in the file.
+    pub fn locate(&self, error: Error) -> Error {
+        let span = error.key().and_then(|key| self.span(key));
+        self.source.with_snippet(error, span)
+    }
+
+    /// The bytes of a dotted key and its value, or those of the nearest enclosing key in the file.
     fn span(&self, key: &str) -> Option<Range<usize>> {
-        let document = Document::new(self.text.as_str()).ok()?;
+        let document = self.document.get_or_init(|| Document::new(self.source.text.as_str()).ok()).as_ref()?;
         let mut route = Route::default();
         let mut rest = key;
         let mut span = None;
         while !rest.is_empty() {
-            // A name may hold dots itself, as a glob does.
+            // A name may itself contain dots, as a glob does, so each dot is tried as the end of the name.
             let ends = rest.match_indices('.').map(|(at, _)| at).chain([rest.len()]);
             let parts = ends.flat_map(|end| {
                 let index = rest[..end].parse().ok().map(|index| (Component::Index(index), end));
@@ -99,91 +132,4 @@ impl Source {
         }
         span.map(|(start, end)| start..end)
     }
-
-    fn show(&self, error: Error, span: Option<Range<usize>>) -> Error {
-        let Some(span) = span else { return error.in_file(&self.path, None).located() };
-        let start = self.text[..span.start].rfind('\n').map_or(0, |newline| newline + 1);
-        let line = self.text[start..].lines().next().unwrap_or_default();
-        let number = self.line_at(start);
-        // Measured in what is shown, where control codes have become visible.
-        let shown = |end: usize| printable(&line[..line.floor_char_boundary(end - start)]).len();
-        let snippet = Snippet::source(printable(line)).line_start(number);
-        let snippet = snippet.annotation(AnnotationKind::Primary.span(shown(span.start)..shown(span.end)));
-        let drawn = Renderer::plain().term_width(100).render(&[Group::with_level(Level::ERROR).element(snippet)]);
-        error.in_file(&self.path, Some(number)).note(drawn).located()
-    }
-}
-
-/// A value as a type. An error blames the key, and says what would be right.
-pub(super) fn typed<T: DeserializeOwned>(value: Value) -> Result<T> {
-    serde_path_to_error::deserialize(value).map_err(|error| {
-        let names = error.path().iter().filter_map(|segment| match segment {
-            Segment::Seq { index } => Some(index.to_string()),
-            Segment::Map { key } | Segment::Enum { variant: key } => Some(key.clone()),
-            Segment::Unknown => None,
-        });
-        let key = names.collect::<Vec<_>>().join(".");
-        input_error!("{}", reword(&key, &error.inner().to_string())).at_key(key)
-    })
-}
-
-/// Reads a mapping whose keys are an enum. Read directly, such a key would be missing from an error's path.
-pub fn by_name<'de, D, K, V>(deserializer: D) -> Result<IndexMap<K, V>, D::Error>
-where
-    D: Deserializer<'de>,
-    K: DeserializeOwned + Hash + Eq,
-    V: Deserialize<'de>,
-{
-    #[derive(Hash, PartialEq, Eq)]
-    struct Named<K>(K);
-    impl<'de, K: DeserializeOwned> Deserialize<'de> for Named<K> {
-        fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-            K::deserialize(String::deserialize(deserializer)?.into_deserializer()).map(Self)
-        }
-    }
-    Ok(IndexMap::<Named<K>, V>::deserialize(deserializer)?
-        .into_iter()
-        .map(|(Named(key), value)| (key, value))
-        .collect())
-}
-
-/// serde's message in a user's words.
-fn reword(key: &str, message: &str) -> String {
-    let subject = if key.is_empty() { "the file".into() } else { quote(key) };
-    for (opening, what) in [("unknown field `", "key"), ("unknown variant `", "value")] {
-        if let Some((wrong, rest)) = message.strip_prefix(opening).and_then(|rest| rest.rsplit_once("`, expected ")) {
-            return format!("unknown {what} {}; {}", quote(wrong), suggest(wrong, rest.split('`').skip(1).step_by(2)));
-        }
-    }
-    if let Some(name) = message.strip_prefix("missing field ") {
-        return format!("{name} is required");
-    }
-    let mismatch = ["invalid type: ", "invalid value: "].iter().find_map(|opening| message.strip_prefix(opening));
-    let Some((found, wanted)) = mismatch.and_then(|rest| rest.rsplit_once(", expected ")) else {
-        return format!("{subject}: {}", clip(message, 300));
-    };
-    let wanted = match wanted {
-        "f64" | "f32" => "a number",
-        "usize" | "u64" | "u32" => "a whole number, 0 or more",
-        "a nonzero usize" => "a whole number, 1 or more",
-        "a boolean" => "true or false",
-        "a string" | "path string" if found.contains(char::is_numeric) => "text (put a number in quotes)",
-        "a string" | "path string" => "text",
-        "map with a single key" => "one name with its settings",
-        "a sequence" => "a list",
-        "string or map" => "a name",
-        other if other.starts_with("struct ") || other == "a map" => "a mapping of keys to values",
-        other => other,
-    };
-    let found = match found {
-        "null" | "unit value" => "empty".into(),
-        "sequence" => "a list".into(),
-        "map" => "a mapping".into(),
-        _ => clip(found.trim_start_matches("floating point ").trim_start_matches("integer "), 100).replacen(
-            "string ",
-            "the text ",
-            1,
-        ),
-    };
-    format!("{subject} must be {wanted}, but is {found}")
 }

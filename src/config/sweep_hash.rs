@@ -38,3 +38,48 @@ fn select_hashed(mut settings: IndexMap<String, Value>, defaults: &IndexMap<Stri
     hashed.extend(settings);
     hashed
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn experiment() -> Experiment {
+        Experiment::bare("/experiment".as_ref(), vec![Setting::new("base_model", "owner/model")]).unwrap()
+    }
+
+    /// If this fails, finished sweeps would get new folder names and be trained again.
+    #[test]
+    fn the_hashed_text_never_changes() {
+        let expected = concat!(
+            r#"{"base_model":"owner/model","language":"en","data_dir":null,"max_seq_length":1024,"train_rows":null,"#,
+            r#""val_rows":null,"val_share":0.1,"system_prompt":null,"chat_template":"auto","template_args":{},"#,
+            r#""columns":null,"bad_rows":"error","dataloader_num_workers":null,"lora.r":16,"lora.alpha":32.0,"#,
+            r#""lora.dropout":0.05,"lora.bias":"none","lora.target_modules":"all-linear","lora.use_rslora":false,"#,
+            r#""lora.use_dora":false,"init_adapter":null,"learning_rate":0.0002,"weight_decay":0.0,"#,
+            r#""warmup_ratio":0.05,"max_grad_norm":1.0,"adam_beta1":0.9,"adam_beta2":0.999,"adam_epsilon":1e-8,"#,
+            r#""num_epochs":3.0,"max_steps":null,"lr_scheduler_type":"linear","train_batch_size":8,"#,
+            r#""eval_batch_size":8,"gradient_accumulation_steps":1,"shuffle":true,"seed":42,"bf16":null,"#,
+            r#""fp16":false,"tf32":false,"gradient_checkpointing":false,"quantize":"none","#,
+            r#""output_dir":"/experiment/runs","logging_steps":1,"eval_steps":50,"save_steps":50,"save_total_limit":3,"#,
+            r#""metric_for_best_model":"loss","greater_is_better":null,"probes":[],"seed_path":null,"#,
+            r#""splits":{"train":0.8,"val":0.1,"test":0.1},"random_seed":42,"sampling.ops_per_example_min":1,"#,
+            r#""sampling.ops_per_example_max":3,"ops":{},"graph":null}"#,
+        );
+        assert_eq!(json!(sweep_settings(&experiment()).unwrap()).to_string(), expected);
+    }
+
+    #[test]
+    fn a_later_key_is_hashed_only_when_it_is_not_at_its_default() {
+        let with_later_key = |value: i32| {
+            let mut settings = flatten(&experiment());
+            settings.shift_insert(0, "later".into(), value.into());
+            settings
+        };
+        let hashed_text = |value| json!(select_hashed(with_later_key(value), &with_later_key(1))).to_string();
+        let without = json!(sweep_settings(&experiment()).unwrap()).to_string();
+        assert_eq!(hashed_text(1), without);
+        assert_eq!(hashed_text(2), format!(r#"{},"later":2}}"#, without.strip_suffix('}').unwrap()));
+    }
+}

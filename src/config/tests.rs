@@ -1,3 +1,5 @@
+//! Tests of loading, layering, reporting and watching config files, and of the files generated from the key table.
+
 use std::{fs, path::Path, sync::mpsc, time::Duration};
 
 use proptest::prelude::*;
@@ -49,6 +51,96 @@ fn each_kind_of_mistake_names_its_line_and_cause() {
         assert!(mistake(more).starts_with(expected), "{}", mistake(more));
     }
     assert!(load("base_model: m", &[]).unwrap_err().to_string().contains("`data_dir` is required"));
+}
+
+/// The first line of each error that loading these files gives, without the folder.
+fn headlines(files: &[(&str, &str)], sets: &[&str]) -> Vec<String> {
+    let folder = tempfile::tempdir().unwrap();
+    files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
+    let error = Experiment::open(folder.path(), sets.iter().map(|set| set.parse().unwrap()).collect()).unwrap_err();
+    error.into_each().map(|error| error.headline_with(crate::files::file_name)).collect()
+}
+
+#[test]
+fn every_mistake_in_every_file_is_reported_at_once_in_order_of_line() {
+    let train = "base_model: m\nsead: 1\nweight_decay: -1\nlora:\n  r: x\n  alpa: 2\n  dropout: 3\nops: {}\n\
+        probes:\n- [1]\n- fine\n- [2]\n";
+    let files = [
+        ("train.yaml", train),
+        ("data.yaml", "random_seed: x\nsplits: {train: 0.5}"),
+        ("inject.yaml", "ops: ["),
+        ("graph.yaml", "- through: rellu\n- through: relu\n- merge: ad"),
+    ];
+    let expected = [
+        "--set: unknown key `shufle`; did you mean `shuffle`?",
+        "--set adam_beta1: `adam_beta1` must be at least 0",
+        "train.yaml:2: unknown key `sead`; did you mean `seed`?",
+        "train.yaml:3: `weight_decay` must be 0 or more",
+        "train.yaml:5: `lora.r` must be a whole number",
+        "train.yaml:6: unknown key `alpa`",
+        "train.yaml:7: `lora.dropout` must be at least 0",
+        "train.yaml:8: `ops` belongs in inject.yaml",
+        "train.yaml:10: `probes.0`: give a text",
+        "train.yaml:12: `probes.2`: give a text",
+        "train.yaml: `data_dir` is required",
+        "data.yaml:1: `random_seed` must be a whole number",
+        "data.yaml:2: `splits` must sum to 1",
+        "inject.yaml:",
+        "graph.yaml:1: unknown value `rellu`",
+        "graph.yaml:3: unknown value `ad`",
+    ];
+    let found = headlines(&files, &["shufle=true", "adam_beta1=2"]);
+    assert_eq!(found.len(), expected.len(), "{found:#?}");
+    assert!(found.iter().zip(expected).all(|(found, expected)| found.starts_with(expected)), "{found:#?}");
+}
+
+#[test]
+fn one_mistake_causes_no_second_error() {
+    for (name, text) in [
+        ("train.yaml", "base_model: m\ndata_dr: d"),
+        ("train.yaml", "base_model: [m]\ndata_dir: d"),
+        ("train.yaml", "base_model: m\ndata_dir: d\ncolumns: {}"),
+        ("train.yaml", "base_model: m\ndata_dir: d\ncolumns: {promt: q, completion: a}"),
+        ("train.yaml", "base_model: m\ndata_dir: d\nquantize: {a: b}"),
+        ("train.yaml", "base_model: m\ndata_dir: d\nlora: 4"),
+        ("train.yaml", "- a list"),
+        ("data.yaml", "splits: {train: 0.7, vall: 0.3}"),
+        ("data.yaml", "splits: {train: -1}"),
+        ("inject.yaml", "sampling: {ops_per_example_min: 5, ops_per_example_max: x}"),
+        ("inject.yaml", "ops: {filler: {words: [1]}}"),
+    ] {
+        let found = headlines(&[("train.yaml", LEAST), (name, text)], &[]);
+        assert_eq!(found.len(), 1, "{found:#?}");
+    }
+}
+
+#[test]
+fn only_twenty_errors_are_shown() {
+    for (count, has_more) in [(20, false), (21, true), (20_000, true)] {
+        let unknown_keys: String = (0..count).map(|number| format!("x{number}: 1\n")).collect();
+        let error = load(format!("{LEAST}{unknown_keys}"), &[]).unwrap_err();
+        assert_eq!(error.to_string().ends_with("\nThere are more errors; only 20 are shown."), has_more);
+        let lines: Vec<_> = error.into_each().map(|error| error.location().unwrap().1.unwrap()).collect();
+        assert_eq!(lines, Vec::from_iter(3..23));
+    }
+}
+
+#[test]
+fn the_defaults_file_is_generated_from_the_key_table() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/configs/defaults.yaml");
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        fs::write(path, reference::defaults_yaml()).unwrap();
+    }
+    assert_eq!(fs::read_to_string(path).unwrap(), reference::defaults_yaml(), "run the tests with UPDATE_DOCS=1");
+}
+
+#[test]
+fn printed_lists_of_keys_follow_their_positions() {
+    assert_eq!(
+        keys::resumable().join(" "),
+        "gradient_checkpointing quantize train_batch_size gradient_accumulation_steps device bf16 fp16 tf32 \
+         dataloader_num_workers"
+    );
 }
 
 #[test]

@@ -1,0 +1,177 @@
+//! Turns a tree of values into a Rust type, and reports everything in it that does not fit.
+//!
+//! serde stops at the first error. So the offending value is taken out, or reset to its default, and the tree is read
+//! again. The number of passes is limited, which keeps the cost proportional to the size of the file.
+
+use std::{collections::HashMap, hash::Hash};
+
+use indexmap::IndexMap;
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeOwned, IntoDeserializer},
+};
+use serde_json::Value;
+use serde_path_to_error::Segment;
+
+use crate::{
+    error::{Error, Result, input_error},
+    text::{clip, quote},
+};
+
+/// The most errors that are shown for one load of the config.
+pub(super) const MAX_ERRORS_SHOWN: usize = 20;
+
+/// Enough passes to find one error more than are shown. Removing a value may cost further passes that report nothing,
+/// when the mapping around it then lacks a required key.
+const MAX_PASSES: usize = 4 * MAX_ERRORS_SHOWN;
+
+/// Reads `value` as a `T`. The error holds every mistake that was found, each blaming its dotted key.
+pub(super) fn deserialize<T: DeserializeOwned>(value: Value) -> Result<T> {
+    let mut errors = Vec::new();
+    let parsed = deserialize_leniently(value, &Value::Null, &mut errors);
+    Error::all(errors).map_err(limit_errors)?;
+    parsed.ok_or_else(|| Error::failure("a config value could not be read, and no cause was found"))
+}
+
+/// Reads `value` as a `T`, adding an error to `errors` for each part that does not fit, and using that part of
+/// `defaults` in its place. Returns `None` if there are too many errors, or if what remains is not a `T`.
+pub(super) fn deserialize_leniently<T: DeserializeOwned>(
+    mut value: Value,
+    defaults: &Value,
+    errors: &mut Vec<Error>,
+) -> Option<T> {
+    let mut blamed_keys: Vec<String> = Vec::new();
+    // How many items have been removed from each list, by the list's key.
+    let mut removed_items: HashMap<String, usize> = HashMap::new();
+    for _ in 0..MAX_PASSES {
+        let error = match serde_path_to_error::deserialize(&value) {
+            Ok(parsed) => return Some(parsed),
+            Err(error) => error,
+        };
+        let path: Vec<_> = error.path().iter().filter(|segment| !matches!(segment, Segment::Unknown)).collect();
+        let mut names: Vec<_> = path.iter().map(|segment| segment_name(segment)).collect();
+        // An item of a list is removed whole. The later items then move up, but must be blamed by their first index.
+        let list_item = path.iter().enumerate().find_map(|(depth, segment)| match segment {
+            Segment::Seq { index } => Some((depth, *index)),
+            _ => None,
+        });
+        let to_discard = names[..list_item.map_or(names.len(), |(depth, _)| depth + 1)].to_vec();
+        if let Some((depth, index)) = list_item {
+            let removed = removed_items.entry(names[..depth].join(".")).or_default();
+            names[depth] = (index + *removed).to_string();
+            *removed += 1;
+        }
+        let key = names.join(".");
+        // An error in a mapping from which a value has been removed may be only the result of removing it.
+        if !blamed_keys.iter().any(|earlier| is_within(earlier, &key)) {
+            errors.push(explain(&key, &error.inner().to_string()).at_key(&key));
+            blamed_keys.push(key);
+        }
+        if blamed_keys.len() > MAX_ERRORS_SHOWN {
+            break;
+        }
+        discard(&mut value, defaults, &to_discard)?;
+    }
+    None
+}
+
+fn segment_name(segment: &Segment) -> String {
+    match segment {
+        Segment::Seq { index } => index.to_string(),
+        Segment::Map { key } | Segment::Enum { variant: key } => key.clone(),
+        Segment::Unknown => String::new(),
+    }
+}
+
+/// Whether the dotted key `inner` is `outer` or lies inside it. Every key lies inside the empty key.
+pub(super) fn is_within(inner: &str, outer: &str) -> bool {
+    outer.is_empty() || inner.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
+/// Resets the value at `path` to its default, or removes it if it has none. If the path leads further than the tree
+/// does, the last value on it is taken. Returns `None` if there is nothing to take.
+fn discard(value: &mut Value, defaults: &Value, path: &[String]) -> Option<()> {
+    let (name, deeper) = path.split_first()?;
+    match value {
+        Value::Array(items) => drop(items.remove(name.parse().ok().filter(|index| *index < items.len())?)),
+        Value::Object(entries) => {
+            let entry = entries.get_mut(name)?;
+            if discard(entry, &defaults[name], deeper).is_none() {
+                match defaults.get(name) {
+                    Some(default) => *entry = default.clone(),
+                    None => drop(entries.shift_remove(name)),
+                }
+            }
+        }
+        _ => return None,
+    }
+    Some(())
+}
+
+/// Keeps the first [`MAX_ERRORS_SHOWN`] errors of those in `error`. If there were more, a last line says so.
+pub(super) fn limit_errors(error: Error) -> Error {
+    error.truncated(MAX_ERRORS_SHOWN, format_args!("There are more errors; only {MAX_ERRORS_SHOWN} are shown."))
+}
+
+/// Deserializes a mapping whose keys are an enum, for `#[serde(deserialize_with)]`. Each key is read as a string first,
+/// because it would otherwise be missing from the path of an error.
+pub fn by_name<'de, D, K, V>(deserializer: D) -> Result<IndexMap<K, V>, D::Error>
+where
+    D: Deserializer<'de>,
+    K: DeserializeOwned + Hash + Eq,
+    V: Deserialize<'de>,
+{
+    #[derive(Hash, PartialEq, Eq)]
+    struct Named<K>(K);
+    impl<'de, K: DeserializeOwned> Deserialize<'de> for Named<K> {
+        fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+            K::deserialize(String::deserialize(deserializer)?.into_deserializer()).map(Self)
+        }
+    }
+    Ok(IndexMap::<Named<K>, V>::deserialize(deserializer)?
+        .into_iter()
+        .map(|(Named(key), value)| (key, value))
+        .collect())
+}
+
+/// The error for serde's `message` about the value at `key`, with Rust's type names replaced by a user's words.
+fn explain(key: &str, message: &str) -> Error {
+    let subject = if key.is_empty() { "the file".into() } else { quote(key) };
+    for (opening, what) in [("unknown field `", "key"), ("unknown variant `", "value")] {
+        if let Some((wrong, rest)) = message.strip_prefix(opening).and_then(|rest| rest.rsplit_once("`, expected ")) {
+            return input_error!("unknown {what} {}", quote(wrong))
+                .with_candidates(wrong, rest.split('`').skip(1).step_by(2));
+        }
+    }
+    if let Some(name) = message.strip_prefix("missing field ") {
+        return input_error!("{name} is required");
+    }
+    let mismatch = ["invalid type: ", "invalid value: "].iter().find_map(|opening| message.strip_prefix(opening));
+    let Some((found, wanted)) = mismatch.and_then(|rest| rest.rsplit_once(", expected ")) else {
+        return input_error!("{subject}: {}", clip(message, 300));
+    };
+    let wanted = match wanted {
+        "f64" | "f32" => "a number",
+        "usize" | "u64" | "u32" => "a whole number, 0 or more",
+        "a nonzero usize" => "a whole number, 1 or more",
+        "a boolean" => "true or false",
+        "a string" | "path string" if found.contains(char::is_numeric) => "text (put a number in quotes)",
+        "a string" | "path string" => "text",
+        "map with a single key" => "one name with its settings",
+        "a sequence" => "a list",
+        "string or map" => "a name",
+        other if other.starts_with("struct ") || other == "a map" => "a mapping of keys to values",
+        other => other,
+    };
+    let found = match found {
+        "null" | "unit value" => "empty".into(),
+        "sequence" => "a list".into(),
+        "map" => "a mapping".into(),
+        _ => clip(found.trim_start_matches("floating point ").trim_start_matches("integer "), 100).replacen(
+            "string ",
+            "the text ",
+            1,
+        ),
+    };
+    input_error!("{subject} must be {wanted}, but is {found}")
+}
