@@ -94,6 +94,7 @@ impl Error {
         self.0.kind
     }
 
+    /// An [`ErrorKind::Failure`] error.
     pub(crate) fn failure(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Failure, message)
     }
@@ -263,8 +264,9 @@ impl From<candle_core::Error> for Error {
 
 /// Names the file in a failed read or write.
 pub(crate) trait FileResult<T> {
-    /// A file that cannot be read is the user's to mend.
+    /// Turns a failed read into "cannot read PATH". It is an [`ErrorKind::Input`] error, since the user can fix it.
     fn reading(self, path: &Path) -> Result<T>;
+    /// Turns a failed write into "cannot write PATH", which is an [`ErrorKind::Failure`].
     fn writing(self, path: &Path) -> Result<T>;
 }
 
@@ -280,27 +282,28 @@ impl<T, E: Into<io::Error>> FileResult<T> for Result<T, E> {
     }
 }
 
+/// The text of an I/O error, without its `(os error N)` ending.
 fn cause(error: impl Into<io::Error>) -> String {
     let text = error.into().to_string();
     text.split(" (os error").next().unwrap_or_default().to_owned()
 }
 
-thread_local!(static CONTAINED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
+thread_local!(static IS_CATCHING_PANIC: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
 
-/// Runs another crate's code that panics on bad input, and gives the panic's message as the error.
+/// Runs another crate's code that may panic on bad input. A panic is not printed, and its message is the error.
 pub(crate) fn contain<T>(work: impl FnOnce() -> T + std::panic::UnwindSafe) -> Result<T, String> {
-    static QUIET: std::sync::Once = std::sync::Once::new();
-    QUIET.call_once(|| {
+    static INSTALL_HOOK: std::sync::Once = std::sync::Once::new();
+    INSTALL_HOOK.call_once(|| {
         let report = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
-            if !CONTAINED.get() {
+            if !IS_CATCHING_PANIC.get() {
                 report(panic)
             }
         }));
     });
-    CONTAINED.set(true);
+    IS_CATCHING_PANIC.set(true);
     let result = std::panic::catch_unwind(work);
-    CONTAINED.set(false);
+    IS_CATCHING_PANIC.set(false);
     result.map_err(|panic| {
         panic
             .downcast_ref::<String>()

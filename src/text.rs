@@ -1,8 +1,11 @@
-//! Text for people: safe to print, and short enough to read.
+//! Formats text, numbers and paths for people to read.
+//!
+//! Text from a file or a flag may hold terminal control codes or be very long, so it is made printable and clipped
+//! before it goes into a message.
 
 use std::{borrow::Cow, fmt::Display, path::Path, time::Duration};
 
-/// Replaces what a terminal would obey with visible stand-ins. Line breaks stay.
+/// Replaces terminal control codes with visible characters, and tabs with spaces. Line breaks stay.
 pub fn printable(text: &str) -> Cow<'_, str> {
     let replacement = |c: char| match c {
         '\n' => c,
@@ -15,22 +18,22 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     if text.chars().all(|c| replacement(c) == c) { text.into() } else { text.chars().map(replacement).collect() }
 }
 
-/// [`printable`] text on one line.
+/// Makes text [`printable`], and replaces each line break with `↵`.
 pub fn one_line(text: &str) -> String {
     printable(text).replace('\n', "↵")
 }
 
-/// The first `most` characters, with an ellipsis if there were more.
-pub fn clip(text: &str, most: usize) -> Cow<'_, str> {
-    text.char_indices().nth(most).map_or(text.into(), |(end, _)| format!("{}…", &text[..end]).into())
+/// The first `max_chars` characters, with an ellipsis if there were more.
+pub fn clip(text: &str, max_chars: usize) -> Cow<'_, str> {
+    text.char_indices().nth(max_chars).map_or(text.into(), |(end, _)| format!("{}…", &text[..end]).into())
 }
 
-/// A user's value as a message shows it.
+/// A user's value for a message: in backticks, on one line, and clipped to 100 characters.
 pub fn quote(text: &str) -> String {
     format!("`{}`", one_line(&clip(text, 100)))
 }
 
-/// The first dozen items, with commas.
+/// Joins the first twelve items with commas, and says how many more there are. No items give `none`.
 pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     let mut items = items.into_iter();
     let shown: Vec<_> = items.by_ref().take(12).map(|item| one_line(&clip(&item.to_string(), 100))).collect();
@@ -64,30 +67,30 @@ pub fn nearest<'a, T: AsRef<str>>(wrong: &str, choices: &'a [T]) -> Option<&'a s
     scored.rev().max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(score, _)| *score > 0.85).map(|(_, choice)| choice)
 }
 
-/// One word for a POSIX shell, whatever it holds.
+/// Quotes text, if necessary, so that a POSIX shell reads it as one word.
 pub fn shell_word(word: &str) -> String {
     let plain = !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=:,@+".contains(c));
     if plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
-/// A path from the current folder where that is shorter.
+/// A path for a message: relative to the current folder if it is inside it, and otherwise as it is.
 pub fn display_path(path: &Path) -> String {
     let inside = std::env::current_dir().ok().and_then(|here| path.strip_prefix(here).ok());
     inside.map_or(path, |rest| if rest.as_os_str().is_empty() { Path::new(".") } else { rest }).display().to_string()
 }
 
-/// `1 row`, `2 rows`.
+/// A count with its noun, such as `1 row` or `2 rows`.
 pub fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// `950`, `4.9M`.
+/// A count in short form, such as `950` or `4.9M`.
 pub fn count(value: usize) -> String {
     let unit = [(1e9, "B"), (1e6, "M"), (1e3, "k")].into_iter().find(|(size, _)| value as f64 >= *size);
     unit.map_or(value.to_string(), |(size, letter)| format!("{:.1}{letter}", value as f64 / size))
 }
 
-/// `540 MB`, `1.2 GB`.
+/// A size in decimal units, such as `540 MB` or `1.2 GB`.
 pub fn bytes(value: u64) -> String {
     match value as f64 {
         size if size >= 1e9 => format!("{:.1} GB", size / 1e9),
@@ -96,7 +99,7 @@ pub fn bytes(value: u64) -> String {
     }
 }
 
-/// `45s`, `1m10s`, `2h05m`.
+/// A duration in at most two units, such as `45s`, `1m10s` or `2h05m`.
 pub fn duration(time: Duration) -> String {
     match time.as_secs() {
         seconds @ ..60 => format!("{seconds}s"),
@@ -105,7 +108,7 @@ pub fn duration(time: Duration) -> String {
     }
 }
 
-/// About three significant digits, at any size.
+/// A number with about three significant digits, in scientific notation if it is very small or large.
 pub fn figure(value: f64) -> String {
     match value.abs() {
         0.0 => "0".into(),

@@ -1,4 +1,4 @@
-//! How two experiments differ, and when each difference can take effect.
+//! Compares two experiments key by key, for live edits, resuming, and deciding what must be loaded again.
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::{declare::Timing, experiment::Experiment, keys::KEYS, layers::Setting};
 use crate::{random::short_hash, text::plural};
 
+/// One key whose value differs between two experiments.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Change {
     pub key: String,
@@ -15,16 +16,19 @@ pub struct Change {
 }
 
 impl Change {
+    /// When this change can take effect.
     pub fn timing(&self) -> Timing {
         Timing::of(&self.key)
     }
 
+    /// The `--set` that makes this change.
     pub fn setting(&self) -> Setting {
         Setting::new(&self.key, self.to.clone())
     }
 }
 
-/// Every setting by its dotted key, in the manual's order. A graph is summed up by a hash.
+/// Every setting by its dotted key, in the manual's order. A last entry, `graph`, holds the number of steps in
+/// graph.yaml and a hash of them, or `null`.
 pub fn flatten(experiment: &Experiment) -> IndexMap<String, Value> {
     let settings = Value::from(experiment.settings());
     let value = |key: &String| settings.pointer(&format!("/{}", key.replace('.', "/"))).cloned().unwrap_or_default();
@@ -35,6 +39,7 @@ pub fn flatten(experiment: &Experiment) -> IndexMap<String, Value> {
     KEYS.keys().map(|key| (key.clone(), value(key))).chain([("graph".into(), graph.into())]).collect()
 }
 
+/// The settings that differ between two experiments, in the manual's order.
 pub fn changes(from: &Experiment, to: &Experiment) -> Vec<Change> {
     let pairs = flatten(from).into_iter().zip(flatten(to).into_values());
     pairs.filter(|((_, from), to)| from != to).map(|((key, from), to)| Change { key, from, to }).collect()

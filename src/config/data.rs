@@ -1,4 +1,7 @@
 //! The types of the values in data.yaml and inject.yaml. The keys themselves are declared in `keys.rs`.
+//!
+//! Doc comments on the `JsonSchema` types are published by `loradeck schema`, so notes for readers of the code are
+//! plain comments.
 
 use schemars::JsonSchema;
 use serde::{
@@ -6,6 +9,7 @@ use serde::{
     de::{self, MapAccess, Visitor, value::MapAccessDeserializer},
 };
 
+// The value of `splits`: the fraction of the seed rows that goes into each file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Splits {
@@ -36,6 +40,7 @@ pub enum Op {
     Settings(OpSettings),
 }
 
+// The settings of one op, which is a kind of noise that inject adds to clean text.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct OpSettings {
@@ -53,6 +58,7 @@ pub struct OpSettings {
 }
 
 impl Op {
+    /// The op's settings, with a lone weight expanded to the full form.
     pub fn settings(&self) -> OpSettings {
         match self {
             Self::Weight(weight) => OpSettings { weight: Some(*weight), ..OpSettings::default() },
@@ -62,22 +68,24 @@ impl Op {
 }
 
 impl OpSettings {
+    /// How likely the op is to be drawn, with the default applied.
     pub fn weight(&self) -> f64 {
         self.weight.unwrap_or(if self.always { 0.0 } else { 1.0 })
     }
 }
 
 impl OpName {
+    /// The op's name in inject.yaml.
     pub fn name(self) -> String {
         serde_json::to_value(self).ok().and_then(|name| Some(name.as_str()?.into())).unwrap_or_default()
     }
 }
 
-// By hand, because an untagged enum would hide which setting is wrong.
+// This is written by hand because an untagged enum would hide which setting is wrong.
 impl<'de> Deserialize<'de> for Op {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either;
-        impl<'de> Visitor<'de> for Either {
+        struct OpVisitor;
+        impl<'de> Visitor<'de> for OpVisitor {
             type Value = Op;
 
             fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
@@ -96,6 +104,6 @@ impl<'de> Deserialize<'de> for Op {
                 OpSettings::deserialize(MapAccessDeserializer::new(map)).map(Op::Settings)
             }
         }
-        deserializer.deserialize_any(Either)
+        deserializer.deserialize_any(OpVisitor)
     }
 }

@@ -1,4 +1,7 @@
-//! An experiment: a folder's config files, over the defaults and under any `--set`, with every path resolved.
+//! An experiment: a folder's config files, layered over the defaults and under any `--set`.
+//!
+//! An experiment that exists has passed every check, and all its paths are absolute. It keeps the text of its files, so
+//! that it can be overridden again, and so that a later error can be shown at its line.
 
 use std::path::{Path, PathBuf};
 
@@ -35,17 +38,18 @@ pub struct Experiment {
     pub(crate) data: DataConfig,
     pub(crate) inject: InjectConfig,
     pub(crate) graph: Option<Vec<Step>>,
-    /// By [`File`], and then graph.yaml.
+    /// The files as they were read, indexed by [`File`] and then by [`GRAPH`].
     sources: [Option<Source>; 4],
+    /// Each `--set`, in the order given.
     overrides: Vec<Setting>,
 }
 
-/// The train file that `folder` has, if any.
+/// The train file of `folder`, if it has one: `train.yaml`, or else `configs/train.yaml`.
 pub fn find_here(folder: &Path) -> Option<PathBuf> {
     ["train.yaml", "configs/train.yaml"].iter().map(|name| folder.join(name)).find(|path| path.exists())
 }
 
-/// The folder that the paths in a train file start from.
+/// The folder that the paths in a train file start from: the file's own folder, or its parent if that is `configs`.
 pub fn root_of(file: &Path) -> &Path {
     let folder = file.parent().unwrap_or(Path::new("/"));
     folder.parent().filter(|_| file_name(folder) == "configs").unwrap_or(folder)
@@ -57,11 +61,13 @@ impl Experiment {
         Self::open(config.as_ref(), Vec::new())
     }
 
-    /// The same experiment with one key changed, as by `--set KEY=VALUE`. The value is YAML.
+    /// Returns a copy of this experiment with one key changed, as by `--set KEY=VALUE`. The value is YAML.
     pub fn with(&self, key: &str, value: &str) -> Result<Self> {
         self.overridden([format!("{key}={value}").parse()?])
     }
 
+    /// Reads a train file, or the folder of a `train.yaml`, and applies `overrides`. The other config files are read
+    /// only beside a file that is named `train.yaml`.
     pub(crate) fn open(config: &Path, overrides: Vec<Setting>) -> Result<Self> {
         let config = absolute(config);
         let file = match config.is_dir() {
@@ -93,16 +99,17 @@ impl Experiment {
         Self::assemble(root_of(&file).into(), sources, overrides)
     }
 
-    /// The defaults, for commands that have a model and no config.
+    /// An experiment of only the defaults and `overrides`, for commands that have a model and no config file.
     pub(crate) fn bare(root: &Path, overrides: Vec<Setting>) -> Result<Self> {
         Self::assemble(absolute(root), Default::default(), overrides)
     }
 
-    /// The same files as they are now.
+    /// Reads this experiment's files from disk again, and keeps its overrides.
     pub(crate) fn reload(&self) -> Result<Self> {
         self.file().map_or_else(|| Ok(self.clone()), |file| Self::open(file, self.overrides.clone()))
     }
 
+    /// Returns a copy with more overrides after its own. No file is read again.
     pub(crate) fn overridden(&self, more: impl IntoIterator<Item = Setting>) -> Result<Self> {
         Self::assemble(self.root.clone(), self.sources.clone(), self.overrides.iter().cloned().chain(more).collect())
     }
@@ -146,14 +153,14 @@ impl Experiment {
             let base = if overrides.iter().any(|setting| setting.key == key) { Path::new(".") } else { &root };
             if takes_hub_id(key) { Repo::resolve(base, &path.to_string_lossy()).into() } else { resolve(base, path) }
         });
-        // They must mean the same when another process, in another folder, reads the files again.
+        // The overrides get the absolute paths too, because a process in another folder may apply them again.
         let settings = self.settings();
         for setting in self.overrides.iter_mut().filter(|setting| setting.value.is_string()) {
             setting.value = settings.get(&setting.key).cloned().unwrap_or(setting.value.take());
         }
     }
 
-    /// Replaces every path, and every name that may be one, by what `change` gives for its key.
+    /// Replaces the value of every key that may be a path by what `change` returns for that key and value.
     pub(crate) fn map_paths(&mut self, change: impl Fn(&str, &Path) -> PathBuf) {
         self.train.map_paths("", &change);
         self.data.map_paths("", &change);
@@ -189,11 +196,12 @@ impl Experiment {
         }
     }
 
-    /// The line of a key in that file, if it is written there.
+    /// The line of a key in its file, or that of the nearest enclosing key, if either is written there.
     pub(crate) fn line_of(&self, key: &str) -> Option<usize> {
         self.sources[File::of(key)? as usize].as_ref()?.line_of(key)
     }
 
+    /// The text of graph.yaml, if there is one.
     pub(crate) fn graph_text(&self) -> Option<&str> {
         self.sources[GRAPH].as_ref().map(|source| source.text.as_str())
     }
@@ -202,7 +210,7 @@ impl Experiment {
         &self.overrides
     }
 
-    /// The folder's name for a `train.yaml`, and the file's for any other.
+    /// The experiment's name: that of its root folder for a `train.yaml`, and the file's stem for any other file.
     pub(crate) fn name(&self) -> String {
         match self.file().filter(|file| file_name(file) != File::Train.name()) {
             Some(file) => file.file_stem().unwrap_or_default().to_string_lossy().into(),
@@ -210,6 +218,7 @@ impl Experiment {
         }
     }
 
+    /// Where this experiment's mix is saved, whether or not that file exists.
     pub(crate) fn mix_file(&self) -> PathBuf {
         match self.file() {
             Some(file) if file_name(file) == File::Train.name() => file.with_file_name("mix.yaml"),
@@ -218,6 +227,7 @@ impl Experiment {
         }
     }
 
+    /// Reads the mix from [`Self::mix_file`], if that exists.
     pub(crate) fn saved_mix(&self) -> Result<Option<Mix>> {
         Source::read_if_present(&self.mix_file())?.map(|source| Mix::parse(&source, &self.root)).transpose()
     }
@@ -236,22 +246,25 @@ impl Experiment {
         template.into_iter().chain(self.data.seed_path.clone()).collect()
     }
 
-    /// Every key of the three files that have defaults.
+    /// The values of train.yaml, data.yaml and inject.yaml in one mapping, nested as in the files, with defaults filled
+    /// in.
     pub(crate) fn settings(&self) -> Map<String, Value> {
-        self.files().into_iter().flat_map(|(_, values)| values).collect()
+        self.values_by_file().into_iter().flat_map(|(_, values)| values).collect()
     }
 
-    fn files(&self) -> [(File, Map<String, Value>); 3] {
+    /// The complete values of each file that has defaults.
+    fn values_by_file(&self) -> [(File, Map<String, Value>); 3] {
         fn object(config: &impl Serialize) -> Map<String, Value> {
             serde_json::to_value(config).ok().and_then(|value| value.as_object().cloned()).unwrap_or_default()
         }
         [(File::Train, object(&self.train)), (File::Data, object(&self.data)), (File::Inject, object(&self.inject))]
     }
 
-    /// Writes the files with nothing left to a default, a flag or the current folder.
+    /// Writes the config files into `folder` with every value spelled out, so that they depend on no default, flag or
+    /// current folder.
     pub(crate) fn write(&self, folder: &Path) -> Result<()> {
         std::fs::create_dir_all(folder).writing(folder)?;
-        for (file, values) in self.files() {
+        for (file, values) in self.values_by_file() {
             let path = folder.join(file.name());
             files::write_whole(&path, serde_yaml::to_string(&values).map_err(std::io::Error::other).writing(&path)?)?;
         }

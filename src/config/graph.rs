@@ -1,4 +1,7 @@
-//! graph.yaml: the builder's steps as a list.
+//! The types of graph.yaml, which lists the graph builder's calls as steps.
+//!
+//! Doc comments on the `JsonSchema` types are published by `loradeck schema`, so notes for readers of the code are
+//! plain comments. A sweep's folder name hashes the `Debug` text of these types, so their names are a stored format.
 
 use std::num::NonZeroUsize;
 
@@ -20,6 +23,7 @@ pub fn steps(source: &Source) -> crate::Result<Vec<Step>> {
     })
 }
 
+// One call of the graph builder. Each variant is named after its builder method.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Step {
@@ -39,6 +43,7 @@ pub enum Step {
     Map(Map),
 }
 
+// How a `merge` step combines the outputs of a `split`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum MergeOp {
@@ -161,11 +166,11 @@ pub enum Start {
     Zeros,
 }
 
-// By hand, because an untagged enum would hide where the mistake is.
+// This is written by hand because an untagged enum would hide where the mistake is.
 impl<'de> Deserialize<'de> for Part {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either;
-        impl<'de> Visitor<'de> for Either {
+        struct PartVisitor;
+        impl<'de> Visitor<'de> for PartVisitor {
             type Value = Part;
 
             fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
@@ -184,6 +189,6 @@ impl<'de> Deserialize<'de> for Part {
                 Vec::deserialize(SeqAccessDeserializer::new(steps)).map(Part::Flow)
             }
         }
-        deserializer.deserialize_any(Either)
+        deserializer.deserialize_any(PartVisitor)
     }
 }

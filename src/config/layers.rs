@@ -38,7 +38,7 @@ impl FromStr for Setting {
             return Ok(Self::new(key, value));
         }
         let parsed = parsed.map_err(|syntax| input_error!("{} is not YAML: {}", quote(value), syntax.message))?;
-        Ok(Self { key: key.into(), value: yaml::plain(parsed, key)? })
+        Ok(Self { key: key.into(), value: yaml::to_json(parsed, key)? })
     }
 }
 

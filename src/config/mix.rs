@@ -1,4 +1,7 @@
-//! mix.yaml: the adapters that are loaded, and every slider.
+//! mix.yaml: which adapters are loaded for inference, and the scale of each, as a whole and by target module.
+//!
+//! Doc comments on the `JsonSchema` types are published by `loradeck schema`, so notes for readers of the code are
+//! plain comments.
 
 use std::{fmt, path::Path};
 
@@ -6,13 +9,14 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Source;
+use super::source::Source;
 use crate::{
     error::{FileResult, Result, bail, input_error},
     files::{Repo, file_name, write_whole},
-    text::{quote, suggest},
+    text::quote,
 };
 
+// The contents of mix.yaml.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Mix {
@@ -47,7 +51,7 @@ fn one() -> f64 {
     1.0
 }
 
-/// One slider: an adapter's own, or that of its targets that match a glob.
+/// Names one scale in a mix: an adapter's overall scale, or the factor for its target modules that match a glob.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Selector {
     pub adapter: String,
@@ -55,11 +59,12 @@ pub struct Selector {
 }
 
 impl Selector {
+    /// The selector of an adapter's overall scale.
     pub fn adapter(name: &str) -> Self {
         Self { adapter: name.into(), glob: None }
     }
 
-    /// `NAME[:GLOB]=VALUE`
+    /// Parses `NAME[:GLOB]=VALUE`, as `--scale` takes it.
     pub fn parse_setting(text: &str) -> Result<(Self, f64)> {
         let Some((selector, value)) = text.rsplit_once('=') else { bail!("{} is not NAME[:GLOB]=VALUE", quote(text)) };
         let value = value.trim().parse().map_err(|_| input_error!("{} is not a number", quote(value)))?;
@@ -77,19 +82,20 @@ impl fmt::Display for Selector {
 }
 
 impl Channel {
-    /// The last part of its path that says more than that it is an adapter.
+    /// The last component of the path that is not `adapter` or `adapter_…`, such as the name of the run.
     pub fn origin(&self) -> String {
         let mut names = Path::new(&self.path).ancestors().map(file_name);
         names.find(|name| name != "adapter" && !name.starts_with("adapter_")).unwrap_or_default()
     }
 
+    /// The adapter at `path`, at scale 1.
     pub fn new(path: impl Into<String>) -> Self {
         Self { path: path.into(), scale: 1.0, muted: false, solo: false, scales: IndexMap::new() }
     }
 }
 
 impl Mix {
-    /// Paths in the file are from `root`.
+    /// Parses a mix.yaml, whose relative paths start at `root`.
     pub fn parse(source: &Source, root: &Path) -> Result<Self> {
         let mut mix: Self = source.parse()?;
         for name in mix.adapters.keys() {
@@ -101,6 +107,7 @@ impl Mix {
         Ok(mix)
     }
 
+    /// Writes the mix to `file`. Paths inside `root` are written relative to it, so that the folder can be moved.
     pub fn save(&self, file: &Path, root: &Path) -> Result<()> {
         let mut mix = self.clone();
         for path in mix.paths() {
@@ -115,6 +122,7 @@ impl Mix {
         self.model.iter_mut().chain(self.adapters.values_mut().map(|channel| &mut channel.path))
     }
 
+    /// Fails if `name` could not be written in `NAME[:GLOB]=VALUE`.
     pub fn check_name(name: &str) -> Result<()> {
         if name.is_empty() || name.contains([':', '=']) {
             bail!("{} cannot name an adapter: a name is not empty, and has no `:` or `=`", quote(name));
@@ -122,7 +130,7 @@ impl Mix {
         Ok(())
     }
 
-    /// A name that is free, for the adapter at `path`.
+    /// A name for the adapter at `path` that no adapter in this mix has yet.
     pub fn name_for(&self, path: &str) -> String {
         let own = Channel::new(path).origin();
         // A run's folder begins with its date and time.
@@ -133,40 +141,43 @@ impl Mix {
         std::iter::once(stem.into()).chain(numbered).find(|name| !self.adapters.contains_key(name)).unwrap_or_default()
     }
 
-    pub fn value(&self, slider: &Selector) -> f64 {
-        let channel = self.adapters.get(&slider.adapter);
+    /// The scale that a selector names, or 1 if it has not been set.
+    pub fn value(&self, selector: &Selector) -> f64 {
+        let channel = self.adapters.get(&selector.adapter);
         let value = channel
-            .and_then(|channel| slider.glob.as_ref().map_or(Some(&channel.scale), |glob| channel.scales.get(glob)));
+            .and_then(|channel| selector.glob.as_ref().map_or(Some(&channel.scale), |glob| channel.scales.get(glob)));
         value.copied().unwrap_or(1.0)
     }
 
-    pub fn set(&mut self, slider: &Selector, value: f64) -> Result<()> {
+    /// Sets the scale that a selector names. The adapter must be in the mix, and the value finite as an `f32`.
+    pub fn set(&mut self, selector: &Selector, value: f64) -> Result<()> {
         if !(value as f32).is_finite() {
-            bail!("the scale of {} must be a finite number, not {value:e}", quote(&slider.to_string()));
+            bail!("the scale of {} must be a finite number, not {value:e}", quote(&selector.to_string()));
         }
-        let Some(channel) = self.adapters.get_mut(&slider.adapter) else {
-            bail!("no adapter is named {}; {}", quote(&slider.adapter), suggest(&slider.adapter, self.adapters.keys()));
+        let Some(channel) = self.adapters.get_mut(&selector.adapter) else {
+            let error = input_error!("no adapter is named {}", quote(&selector.adapter));
+            return Err(error.with_candidates(&selector.adapter, self.adapters.keys()));
         };
-        match &slider.glob {
+        match &selector.glob {
             None => channel.scale = value,
             Some(glob) => drop(channel.scales.insert(glob.clone(), value)),
         }
         Ok(())
     }
 
-    /// Whether an adapter is heard: it is solo, or it is not muted and no other is solo.
+    /// Whether an adapter is applied: it is solo, or it is not muted and no other is solo.
     pub fn is_heard(&self, channel: &Channel) -> bool {
         channel.solo || !channel.muted && self.adapters.values().all(|other| !other.solo)
     }
 
-    /// Every slider that is set, as `--scale` takes them.
+    /// Every scale that is set, as `--scale` takes them. An adapter that is not applied has a scale of 0.
     pub fn settings(&self) -> Vec<String> {
-        let of = |(name, channel): (&String, &Channel)| {
+        let scales_of = |(name, channel): (&String, &Channel)| {
             let own = format!("{name}={}", if self.is_heard(channel) { channel.scale } else { 0.0 });
             std::iter::once(own)
                 .chain(channel.scales.iter().map(|(glob, value)| format!("{name}:{glob}={value}")))
                 .collect::<Vec<_>>()
         };
-        self.adapters.iter().flat_map(of).collect()
+        self.adapters.iter().flat_map(scales_of).collect()
     }
 }

@@ -1,4 +1,8 @@
-//! The only source of settings: typed YAML files, their diagnostics, their differences, and watching them.
+//! The config: the only source of settings.
+//!
+//! `keys` declares every key. An `Experiment` layers the YAML files and `--set` flags over the defaults, checks them,
+//! and keeps their text so that a later error can be shown at its line. `changes` compares two experiments, and `Watch`
+//! notices when their files are edited.
 
 mod changes;
 mod data;

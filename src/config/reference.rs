@@ -63,7 +63,8 @@ pub fn schema(name: &str) -> Result<Value> {
     Ok(schema)
 }
 
-/// Gives each property its default and description. One that has a default is not required.
+/// Adds the default and the description to each property of `schema`, and marks none as required. `parent` is empty, or
+/// the dotted key of `schema` followed by a dot.
 fn annotate(schema: &mut Value, defaults: &Map<String, Value>, parent: &str) {
     if let Some(schema) = schema.as_object_mut() {
         schema.remove("required");

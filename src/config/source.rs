@@ -51,7 +51,7 @@ impl Source {
                 error.note(format_args!("Line {line} has {name}, and YAML is laid out with plain spaces."))
             })
         })?;
-        yaml::plain(parsed, "").map_err(|error| self.locate(error))
+        yaml::to_json(parsed, "").map_err(|error| self.locate(error))
     }
 
     /// The file as a `T`, or all of its mistakes, each at its line. An empty file is an empty mapping.

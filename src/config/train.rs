@@ -1,4 +1,7 @@
 //! The types of the values in train.yaml. The keys themselves are declared in `keys.rs`.
+//!
+//! Doc comments on the `JsonSchema` types are published by `loradeck schema`, so notes for readers of the code are
+//! plain comments.
 
 use std::{
     fmt,
@@ -11,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::declare::HoldsPath;
 
+// The value of `lora.target_modules`. A pattern is `all-linear` or a regular expression.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "give `all-linear`, a regular expression, or a list of names")]
 pub enum TargetModules {
@@ -18,6 +22,7 @@ pub enum TargetModules {
     Names(Vec<String>),
 }
 
+// The value of `columns`: the names of the dataset columns to read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Columns {
@@ -29,6 +34,7 @@ pub struct Columns {
     pub text: Option<String>,
 }
 
+// One item of `probes`: a prompt on which the Mixer compares adapters, perhaps with its expected completion.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, deny_unknown_fields, expecting = "give a text, or `{prompt: …, completion: …}`")]
 pub enum Probe {
@@ -36,6 +42,7 @@ pub enum Probe {
     Pair { prompt: String, completion: String },
 }
 
+/// Declares enums whose variants are written in snake case in the config.
 macro_rules! choices {
     ($($name:ident { $($(#[$extra:meta])* $variant:ident),* })*) => {$(
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -58,11 +65,12 @@ choices! {
 }
 
 impl Metric {
-    /// Whether more is better.
+    /// Whether a higher value of this metric is better.
     pub fn rises(self) -> bool {
         matches!(self, Self::ExactMatch | Self::Chrf)
     }
 
+    /// The metric's name in the config and in metrics files.
     pub fn name(self) -> &'static str {
         match self {
             Self::Loss => "loss",
@@ -73,6 +81,7 @@ impl Metric {
     }
 }
 
+/// The value of `chat_template`: the model's own template, no template, or a Jinja file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(from = "String", into = "String")]
 pub enum TemplateChoice {
@@ -109,12 +118,13 @@ impl From<TemplateChoice> for String {
     }
 }
 
+/// The value of `device`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum DeviceChoice {
     Auto,
     Cpu,
-    /// The one with the most free memory, if none is named.
+    /// A GPU by its ordinal. Without one, it is the GPU with the most free memory.
     Cuda(Option<usize>),
 }
 

@@ -1,4 +1,4 @@
-//! Tells when files have changed.
+//! Watches files, and calls back when their contents have changed.
 //!
 //! An event is only a hint: editors save by rename, links point elsewhere, and network file systems send nothing. So
 //! the folders are watched, contents are compared, and they are compared on a timer too.
@@ -13,36 +13,39 @@ use std::{
 use notify::{Config, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 
 /// How long contents must stay the same before they count as saved.
-const SETTLE: Duration = Duration::from_millis(80);
-const POLL: Duration = Duration::from_secs(1);
-/// A file larger than this, or later in the list, is compared by its size and time.
-const LARGEST_COMPARED: u64 = 1 << 20;
-const MOST_COMPARED: usize = 16;
+const SETTLE_TIME: Duration = Duration::from_millis(80);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// A file larger than this is compared by its size and modification time, and not by its bytes.
+const MAX_COMPARED_BYTES: u64 = 1 << 20;
+/// Only this many files, from the start of the list, are compared by their bytes.
+const MAX_COMPARED_FILES: usize = 16;
 
-/// Watches until it is dropped.
+/// Watches a list of files on a background thread, until it is dropped.
 pub struct Watch {
     signals: Sender<Signal>,
     _events: Option<RecommendedWatcher>,
 }
 
+/// A message to the watching thread.
 enum Signal {
-    Hint,
-    End,
+    FileEvent,
+    Stop,
 }
 
+/// What is remembered of a file, to tell whether it has changed.
 #[derive(PartialEq)]
-enum Contents {
+enum Snapshot {
     Missing,
-    Small(Vec<u8>),
-    Large(u64, Option<SystemTime>),
+    Bytes(Vec<u8>),
+    SizeAndTime(u64, Option<SystemTime>),
 }
 
-fn contents((place, path): (usize, &PathBuf)) -> Contents {
+fn snapshot((index, path): (usize, &PathBuf)) -> Snapshot {
     match std::fs::metadata(path) {
-        Ok(about) if about.len() > LARGEST_COMPARED || place >= MOST_COMPARED || !about.is_file() => {
-            Contents::Large(about.len(), about.modified().ok())
+        Ok(metadata) if metadata.len() > MAX_COMPARED_BYTES || index >= MAX_COMPARED_FILES || !metadata.is_file() => {
+            Snapshot::SizeAndTime(metadata.len(), metadata.modified().ok())
         }
-        _ => std::fs::read(path).map_or(Contents::Missing, Contents::Small),
+        _ => std::fs::read(path).map_or(Snapshot::Missing, Snapshot::Bytes),
     }
 }
 
@@ -56,7 +59,7 @@ impl Watch {
         // Without the mask, reading a file would be an event. If events cannot be had, the timer is enough.
         let config = Config::default().with_event_kinds(EventKindMask::CORE);
         watch._events =
-            RecommendedWatcher::new(move |_| drop(hints.send(Signal::Hint)), config).ok().map(|mut events| {
+            RecommendedWatcher::new(move |_| drop(hints.send(Signal::FileEvent)), config).ok().map(|mut events| {
                 for folder in &folders {
                     let _ = events.watch(folder, RecursiveMode::NonRecursive);
                 }
@@ -65,16 +68,16 @@ impl Watch {
         watch
     }
 
-    /// The same by the timer alone.
+    /// Calls `changed` as [`Self::new`] does, but checks only on a timer and uses no file system events.
     pub fn polling(files: Vec<PathBuf>, mut changed: impl FnMut(Vec<PathBuf>) + Send + 'static) -> Self {
         let (signals, received) = mpsc::channel();
-        let read = |files: &[PathBuf]| files.iter().enumerate().map(contents).collect::<Vec<_>>();
+        let read = |files: &[PathBuf]| files.iter().enumerate().map(snapshot).collect::<Vec<_>>();
         let mut known = read(&files);
         std::thread::spawn(move || {
-            while let Ok(Signal::Hint) | Err(RecvTimeoutError::Timeout) = received.recv_timeout(POLL) {
+            while let Ok(Signal::FileEvent) | Err(RecvTimeoutError::Timeout) = received.recv_timeout(POLL_INTERVAL) {
                 let (mut now, mut since) = (read(&files), Instant::now());
-                while now != known && since.elapsed() < SETTLE {
-                    std::thread::sleep(SETTLE / 8);
+                while now != known && since.elapsed() < SETTLE_TIME {
+                    std::thread::sleep(SETTLE_TIME / 8);
                     let later = read(&files);
                     if later != now {
                         (now, since) = (later, Instant::now());
@@ -93,6 +96,6 @@ impl Watch {
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        let _ = self.signals.send(Signal::End);
+        let _ = self.signals.send(Signal::Stop);
     }
 }

@@ -1,4 +1,7 @@
-//! YAML text to a tree of plain values, within limits.
+//! Parses YAML text into a tree of JSON values.
+//!
+//! A small file can cost much time or memory, through nested brackets or aliases, so both are limited before the tree
+//! is built.
 
 use std::{cell::Cell, fmt};
 
@@ -8,17 +11,18 @@ use serde_yaml::Value as Yaml;
 
 use crate::error::{Result, input_error};
 
-/// What a file may come to with its aliases expanded, counting a value as 16 bytes and its text.
-const LARGEST_EXPANDED: usize = 16 << 20;
+/// The largest size of a file with its aliases expanded. Each value counts as 16 bytes plus its text.
+const MAX_EXPANDED_BYTES: usize = 16 << 20;
 /// The parser's time grows with the square of the brackets that are open at once.
-const DEEPEST_BRACKETS: usize = 1000;
+const MAX_OPEN_BRACKETS: usize = 1000;
 
-pub struct Syntax {
+/// Why some text is not acceptable YAML, and the byte offset of the mistake if that is known.
+pub struct SyntaxError {
     pub message: String,
     pub offset: Option<usize>,
 }
 
-impl From<serde_yaml::Error> for Syntax {
+impl From<serde_yaml::Error> for SyntaxError {
     fn from(error: serde_yaml::Error) -> Self {
         let message = error.to_string();
         let message = message.split(" at line ").next().unwrap_or_default();
@@ -28,39 +32,45 @@ impl From<serde_yaml::Error> for Syntax {
 }
 
 /// Parses one document, and applies its merge keys.
-pub fn parse(text: &str) -> Result<Yaml, Syntax> {
+pub fn parse(text: &str) -> Result<Yaml, SyntaxError> {
     let mut open = 0usize;
     let too_deep = text.bytes().position(|byte| {
         open = (open + usize::from(b"[{".contains(&byte))).saturating_sub(usize::from(b"]}".contains(&byte)));
-        open > DEEPEST_BRACKETS
+        open > MAX_OPEN_BRACKETS
     });
     if too_deep.is_some() {
-        return Err(Syntax { message: format!("more than {DEEPEST_BRACKETS} brackets are open"), offset: too_deep });
+        return Err(SyntaxError {
+            message: format!("more than {MAX_OPEN_BRACKETS} brackets are open"),
+            offset: too_deep,
+        });
     }
-    Budget(&Cell::new(LARGEST_EXPANDED)).deserialize(serde_yaml::Deserializer::from_str(text))?;
+    Budget(&Cell::new(MAX_EXPANDED_BYTES)).deserialize(serde_yaml::Deserializer::from_str(text))?;
     let mut value: Yaml = serde_yaml::from_str(text)?;
     value.apply_merge()?;
     Ok(value)
 }
 
-/// The same tree as JSON, in which every number is finite. An error names its key.
-pub fn plain(yaml: Yaml, key: &str) -> Result<Value> {
-    let below = |name: &dyn fmt::Display| if key.is_empty() { name.to_string() } else { format!("{key}.{name}") };
+/// Converts a YAML tree to JSON, refusing tags and non-finite numbers. `key` is the dotted key of the tree itself, from
+/// which an error builds the key that it blames.
+pub fn to_json(yaml: Yaml, key: &str) -> Result<Value> {
+    let child_key = |name: &dyn fmt::Display| if key.is_empty() { name.to_string() } else { format!("{key}.{name}") };
     Ok(match yaml {
         Yaml::Number(number) if !number.is_finite() => {
             return Err(input_error!("`{key}` must be a finite number").at_key(key));
         }
         Yaml::Tagged(tagged) => return Err(input_error!("the tag `{}` means nothing here", tagged.tag).at_key(key)),
-        Yaml::Sequence(items) => {
-            items.into_iter().enumerate().map(|(index, item)| plain(item, &below(&index))).collect::<Result<_>>()?
-        }
+        Yaml::Sequence(items) => items
+            .into_iter()
+            .enumerate()
+            .map(|(index, item)| to_json(item, &child_key(&index)))
+            .collect::<Result<_>>()?,
         Yaml::Mapping(entries) => {
             let entry = |(name, value)| {
-                let name = match plain(name, key)? {
+                let name = match to_json(name, key)? {
                     Value::String(name) => name,
                     other => other.to_string(),
                 };
-                plain(value, &below(&name)).map(|value| (name, value))
+                to_json(value, &child_key(&name)).map(|value| (name, value))
             };
             Value::Object(entries.into_iter().map(entry).collect::<Result<_>>()?)
         }
@@ -73,10 +83,11 @@ pub fn plain(yaml: Yaml, key: &str) -> Result<Value> {
 #[derive(Clone, Copy)]
 struct Budget<'a>(&'a Cell<usize>);
 
-/// A mapping's key, with the keys before it.
+/// Reads one key of a mapping, and fails if it is in the set of that mapping's earlier keys.
 struct KeySeed<'a, 'b>(Budget<'a>, &'b mut std::collections::HashSet<String>);
 
 impl Budget<'_> {
+    /// Takes the cost of one value, with `text` bytes of text, from the bytes that are left.
     fn spend<E: de::Error>(self, text: usize) -> Result<(), E> {
         let left =
             self.0.get().checked_sub(16 + text).ok_or_else(|| E::custom("its aliases expand to more than 16 MiB"))?;
@@ -93,6 +104,7 @@ impl<'de> DeserializeSeed<'de> for Budget<'_> {
     }
 }
 
+/// Implements the `Visitor` methods for scalars that have no text.
 macro_rules! scalars {
     ($($visit:ident($($kind:ty)?)),*) => {$(
         fn $visit<E: de::Error>(self $(, _: $kind)?) -> Result<(), E> {

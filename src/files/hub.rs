@@ -17,33 +17,43 @@ use ureq::{
     tls::{RootCerts, TlsConfig},
 };
 
-use super::{Progress, Transfer, digest, write_whole};
+use super::{
+    atomic::write_whole,
+    paths::{absolute, cache_home, file_name},
+    progress::{Progress, Transfer},
+    read::digest,
+};
 use crate::{
     error::{Error, ErrorKind, FileResult, Result, bail, input_error},
     text::{display_path, quote},
 };
 
+/// One revision of a model repository on the hub.
 pub struct HubRepo {
     id: String,
+    /// A branch, tag or commit, as the user gave it.
     revision: String,
+    /// The commit that `revision` names. It is known from the cache, or else from the first download.
     commit: OnceLock<String>,
+    /// The repository's folder in the cache.
     folder: PathBuf,
 }
 
-fn variable(name: &str) -> Option<String> {
+/// The value of an environment variable, unless it is unset or empty.
+fn env_var(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn home() -> PathBuf {
-    variable("HF_HOME").map_or_else(|| super::cache_home().join("huggingface"), super::absolute)
+fn hf_home() -> PathBuf {
+    env_var("HF_HOME").map_or_else(|| cache_home().join("huggingface"), absolute)
 }
 
-fn offline() -> bool {
-    variable("HF_HUB_OFFLINE").is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
+fn is_offline() -> bool {
+    env_var("HF_HUB_OFFLINE").is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
 }
 
-/// Whether a name is safe as one part of a path or an address.
-fn is_plain(name: &str) -> bool {
+/// Whether a name is safe to use as one component of a path or a URL.
+fn is_safe_name(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
@@ -53,7 +63,7 @@ fn is_hash(text: &str, digits: usize) -> bool {
 }
 
 /// The hub's answer for a file that it has.
-struct Offer {
+struct RemoteFile {
     commit: Option<String>,
     etag: Option<String>,
     size: u64,
@@ -61,13 +71,13 @@ struct Offer {
 }
 
 impl HubRepo {
-    /// `name`, `owner/name`, or either with `@revision`.
+    /// Parses `name`, `owner/name`, or either with `@revision`. Returns `None` if the text cannot be a hub id.
     pub fn parse(text: &str) -> Option<Self> {
         let (id, revision) = text.split_once('@').unwrap_or((text, "main"));
-        if id.split('/').count() > 2 || !id.split('/').chain(revision.split('/')).all(is_plain) {
+        if id.split('/').count() > 2 || !id.split('/').chain(revision.split('/')).all(is_safe_name) {
             return None;
         }
-        let cache = variable("HF_HUB_CACHE").map_or_else(|| home().join("hub"), super::absolute);
+        let cache = env_var("HF_HUB_CACHE").map_or_else(|| hf_home().join("hub"), absolute);
         let folder = cache.join(format!("models--{}", id.replace('/', "--")));
         let known = fs::read_to_string(folder.join("refs").join(revision)).unwrap_or_else(|_| revision.into());
         let commit = if is_hash(known.trim(), 40) { known.trim().to_owned().into() } else { OnceLock::new() };
@@ -78,9 +88,10 @@ impl HubRepo {
         self.commit.get().cloned()
     }
 
+    /// The error to report when [`Self::fetch`] did not find `file`.
     pub fn missing(&self, file: &str) -> Error {
         let id = quote(&self.id);
-        match (offline(), self.commit.get()) {
+        match (is_offline(), self.commit.get()) {
             (true, _) => {
                 Error::new(ErrorKind::Network, format!("{file} of {id} is not in the cache, and HF_HUB_OFFLINE is set"))
             }
@@ -92,29 +103,32 @@ impl HubRepo {
         }
     }
 
+    /// The path of `file` in the cache, downloading it if it is not there. Returns `None` if the hub has no such file,
+    /// or if it is not cached and `HF_HUB_OFFLINE` is set.
     pub fn fetch(&self, file: &str, progress: Progress) -> Result<Option<PathBuf>> {
-        if !is_plain(file) {
+        if !is_safe_name(file) {
             bail!("{} names the file {}, which is not a plain name", quote(&self.id), quote(file));
         }
-        let under = |part: &str| self.commit.get().map(|commit| self.folder.join(part).join(commit).join(file));
-        if let Some(cached) = under("snapshots").filter(|path| path.exists()) {
+        let cache_path = |part: &str| self.commit.get().map(|commit| self.folder.join(part).join(commit).join(file));
+        if let Some(cached) = cache_path("snapshots").filter(|path| path.exists()) {
             return Ok(Some(cached));
         }
-        if offline() || under(".no_exist").is_some_and(|mark| mark.exists()) {
+        if is_offline() || cache_path(".no_exist").is_some_and(|marker| marker.exists()) {
             return Ok(None);
         }
-        let Some(offer) = self.request(file, None)? else {
-            if let Some(mark) = under(".no_exist").filter(|_| self.folder.exists()) {
-                create(&mark, "")?;
+        let Some(remote) = self.request(file, None)? else {
+            if let Some(marker) = cache_path(".no_exist").filter(|_| self.folder.exists()) {
+                write_with_parents(&marker, "")?;
             }
             return Ok(None);
         };
-        let (Some(commit), Some(etag)) = (offer.commit.filter(|c| is_hash(c, 40)), offer.etag.filter(|e| is_plain(e)))
+        let (Some(commit), Some(etag)) =
+            (remote.commit.filter(|c| is_hash(c, 40)), remote.etag.filter(|e| is_safe_name(e)))
         else {
-            return Err(unreachable("its answer names no commit, so HF_ENDPOINT or a proxy may be wrong"));
+            return Err(network_error("its answer names no commit, so HF_ENDPOINT or a proxy may be wrong"));
         };
         let blob = self.folder.join("blobs").join(&etag);
-        self.download(file, offer.size, &blob, progress)?;
+        self.download(file, remote.size, &blob, progress)?;
         let link = self.folder.join("snapshots").join(&commit).join(file);
         fs::create_dir_all(link.with_file_name("")).writing(&link)?;
         match std::os::unix::fs::symlink(Path::new("../../blobs").join(etag), &link) {
@@ -122,17 +136,18 @@ impl HubRepo {
             _ => {}
         }
         if self.commit.set(commit.clone()).is_ok() {
-            create(&self.folder.join("refs").join(&self.revision), &commit)?;
+            write_with_parents(&self.folder.join("refs").join(&self.revision), &commit)?;
         }
         Ok(Some(link))
     }
 
-    /// Asks about a file, or with `from` for its bytes from there on. Redirects are followed here, since the first answer names the commit,
-    /// and the token must not go to other hosts.
-    fn request(&self, file: &str, from: Option<u64>) -> Result<Option<Offer>> {
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+    /// Sends a HEAD request for `file`, or with `from` a GET request for its bytes from that offset on. Returns `None`
+    /// for a 404. Redirects are followed here, because only the first response names the commit, and because the token
+    /// must not be sent to other hosts.
+    fn request(&self, file: &str, from: Option<u64>) -> Result<Option<RemoteFile>> {
+        let endpoint = env_var("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let endpoint = endpoint.trim_end_matches('/');
-        let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(home().join("token")).ok());
+        let token = env_var("HF_TOKEN").or_else(|| fs::read_to_string(hf_home().join("token")).ok());
         let config = Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .user_agent(concat!("loradeck/", env!("CARGO_PKG_VERSION")))
@@ -153,7 +168,7 @@ impl HubRepo {
             if let Some(from @ 1..) = from {
                 request = request.header("range", format!("bytes={from}-"));
             }
-            let response = request.call().map_err(unreachable)?;
+            let response = request.call().map_err(network_error)?;
             let header = |name: &str| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
             let tag = |name: &str| Some(header(name)?.trim_start_matches("W/").trim_matches('"').to_owned());
             commit = commit.or(header("x-repo-commit"));
@@ -161,7 +176,7 @@ impl HubRepo {
             match (response.status().as_u16(), header("location")) {
                 (200 | 206, _) => {
                     let size = header("content-length").and_then(|size| size.parse().ok()).unwrap_or(0);
-                    return Ok(Some(Offer { commit, etag: etag.or(tag("etag")), size, response }));
+                    return Ok(Some(RemoteFile { commit, etag: etag.or(tag("etag")), size, response }));
                 }
                 (300..=399, Some(next)) => url = if next.starts_with('/') { format!("{endpoint}{next}") } else { next },
                 (404, _) => return Ok(None),
@@ -172,13 +187,14 @@ impl HubRepo {
                     "{} is no folder here, and the hub refuses it: check the name, and set HF_TOKEN if it is private or gated",
                     quote(&self.id)
                 ),
-                (status, _) => return Err(unreachable(format_args!("it answered {status} for {file}"))),
+                (status, _) => return Err(network_error(format_args!("it answered {status} for {file}"))),
             }
         }
-        Err(unreachable("it redirects without end"))
+        Err(network_error("it redirects without end"))
     }
 
-    /// Continues any earlier attempt. Processes that want the same file take turns.
+    /// Downloads `file`, of `total` bytes, to `blob`, resuming any earlier attempt. A lock makes processes that want
+    /// the same file take turns.
     fn download(&self, file: &str, total: u64, blob: &Path, progress: Progress) -> Result<()> {
         let partial = blob.with_extension("incomplete");
         fs::create_dir_all(blob.with_file_name("")).writing(blob)?;
@@ -198,16 +214,16 @@ impl HubRepo {
         let mut body = response.into_body().into_reader();
         let mut buffer = vec![0; 1 << 20];
         while let count @ 1.. =
-            body.read(&mut buffer).map_err(|error| unreachable(format_args!("{file} broke off ({error})")))?
+            body.read(&mut buffer).map_err(|error| network_error(format_args!("{file} broke off ({error})")))?
         {
             output.write_all(&buffer[..count]).writing(&partial)?;
             done += count as u64;
             progress(Transfer { what: format!("downloading {file}"), done, total, in_bytes: true })?;
         }
-        let name = super::file_name(blob);
+        let name = file_name(blob);
         if is_hash(&name, 64) && digest([&partial])? != name {
             fs::remove_file(&partial).writing(&partial)?;
-            return Err(unreachable(format_args!(
+            return Err(network_error(format_args!(
                 "{file} arrived damaged, and was removed from {}",
                 display_path(&self.folder)
             )));
@@ -216,11 +232,11 @@ impl HubRepo {
     }
 }
 
-fn create(path: &Path, contents: &str) -> Result<()> {
+fn write_with_parents(path: &Path, contents: &str) -> Result<()> {
     fs::create_dir_all(path.with_file_name("")).writing(path)?;
     write_whole(path, contents)
 }
 
-fn unreachable(cause: impl std::fmt::Display) -> Error {
+fn network_error(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Network, format!("cannot download from the model hub: {cause}"))
 }

@@ -1,48 +1,28 @@
-//! A folder of model or adapter files, on disk or on the hub.
+//! One interface to the files of a model or an adapter, whether they are in a local folder or on the Hugging Face hub.
 
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
-
-use super::hub::HubRepo;
+use super::{hub::HubRepo, paths, progress::Progress};
 use crate::{
     error::{Result, bail, input_error},
     text::display_path,
 };
 
-/// How far a download, or any other long read, has come.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Transfer {
-    pub what: String,
-    pub done: u64,
-    /// 0 when it is not known.
-    pub total: u64,
-    pub in_bytes: bool,
-}
-
-impl Transfer {
-    /// For work of which only the share that is done is known.
-    pub fn share(what: String, share: f64) -> Self {
-        Self { what, done: (share * 1000.0) as u64, total: 1000, in_bytes: false }
-    }
-}
-
-/// Told of progress. An error from it abandons the work.
-pub type Progress<'a> = &'a mut dyn FnMut(Transfer) -> Result<()>;
-
+/// Where the files of a model or an adapter come from.
 pub enum Repo {
     Folder(PathBuf),
     Hub(HubRepo),
 }
 
 impl Repo {
-    /// A name as a file in `base` gives it: an absolute path if it is or looks like a path, else the hub id.
+    /// Decides whether `name` is a path or a hub id. If it exists under `base`, or cannot be a hub id, it is returned
+    /// as an absolute path. Otherwise it is returned unchanged.
     pub fn resolve(base: &Path, name: &str) -> String {
-        let path = super::resolve(base, name);
+        let path = paths::resolve(base, name);
         if path.exists() || HubRepo::parse(name).is_none() { path.to_string_lossy().into() } else { name.into() }
     }
 
-    /// Opens what [`Self::resolve`] gave.
+    /// Opens an absolute path or a hub id, as [`Self::resolve`] returns them. Nothing is downloaded yet.
     pub fn open(name: &str) -> Result<Self> {
         match HubRepo::parse(name) {
             Some(repo) => Ok(Self::Hub(repo)),
@@ -54,7 +34,7 @@ impl Repo {
         }
     }
 
-    /// The file on disk, fetched if need be, or `None` if the repository has no such file.
+    /// The local path of `file`, which is downloaded if necessary, or `None` if the repository has no such file.
     pub fn find(&self, file: &str, progress: Progress) -> Result<Option<PathBuf>> {
         match self {
             Self::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.exists())),
@@ -62,6 +42,7 @@ impl Repo {
         }
     }
 
+    /// The local path of `file`, which is downloaded if necessary. It is an error if the repository has no such file.
     pub fn get(&self, file: &str, progress: Progress) -> Result<PathBuf> {
         self.find(file, progress)?.ok_or_else(|| match self {
             Self::Folder(folder) => input_error!("{} has no {file}", display_path(folder)),

@@ -1,4 +1,4 @@
-//! Safetensors files, a tensor at a time.
+//! Reads and writes safetensors files one tensor at a time, so that a whole file is never in memory.
 //!
 //! They are read rather than mapped: mapped pages count as the process's memory beside the copies made of them, and a
 //! file cut short under a mapping kills the process.
@@ -23,17 +23,18 @@ use crate::{
     text::{display_path, quote},
 };
 
-const LARGEST_HEADER: u64 = 100 << 20;
+const MAX_HEADER_BYTES: u64 = 100 << 20;
 
+/// An open safetensors file, of which only the header has been read.
 pub struct TensorFile {
     path: PathBuf,
     file: File,
     header: Metadata,
-    /// Where the tensors' bytes begin.
+    /// The offset in the file at which the tensors' bytes begin.
     start: u64,
 }
 
-/// A tensor that is to be written.
+/// The name, dtype and shape of a tensor in a file, without its values.
 #[derive(Clone)]
 pub struct Entry {
     pub name: String,
@@ -42,18 +43,20 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// The size of the tensor's values in bytes.
     pub fn bytes(&self) -> usize {
         self.shape.iter().product::<usize>() * self.dtype.size_in_bytes()
     }
 }
 
 impl TensorFile {
+    /// Reads the header, and checks that the file is long enough for the tensors that it lists.
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::open(path).reading(path)?;
         let size = file.metadata().reading(path)?.len();
         let mut length = [0; 8];
         let length = file.read_exact_at(&mut length, 0).map_or(u64::MAX, |()| u64::from_le_bytes(length));
-        if length > LARGEST_HEADER.min(size.saturating_sub(8)) {
+        if length > MAX_HEADER_BYTES.min(size.saturating_sub(8)) {
             bail!("{} is truncated, or is not a safetensors file: it ends inside its header", display_path(path));
         }
         let mut header = vec![0; length as usize];
@@ -68,7 +71,7 @@ impl TensorFile {
         Ok(Self { path: path.into(), file, header, start })
     }
 
-    /// In the order that they are stored.
+    /// The names of the tensors, in the order in which they are stored.
     pub fn names(&self) -> Vec<String> {
         self.header.offset_keys()
     }
@@ -77,22 +80,22 @@ impl TensorFile {
         self.header.info(name).ok_or_else(|| input_error!("{} has no tensor {}", display_path(&self.path), quote(name)))
     }
 
+    /// A tensor's dtype and shape. It is an error if the dtype is not F32, BF16 or F16.
     pub fn entry(&self, name: &str) -> Result<Entry> {
         let info = self.info(name)?;
         let dtype = match info.dtype {
             Dtype::F32 => DType::F32,
             Dtype::BF16 => DType::BF16,
             Dtype::F16 => DType::F16,
-            other => bail!(
-                "{}: {} is stored as {other}; only F32, BF16 and F16 can be read",
-                display_path(&self.path),
-                quote(name)
-            ),
+            other => {
+                let error = input_error!("{} is stored as {other}; only F32, BF16 and F16 can be read", quote(name));
+                return Err(error.in_file(&self.path, None));
+            }
         };
         Ok(Entry { name: name.into(), dtype, shape: info.shape.clone() })
     }
 
-    /// The tensor on the CPU, in its stored type.
+    /// Reads a tensor onto the CPU, in its stored dtype.
     pub fn read(&self, name: &str) -> Result<Tensor> {
         match self.entry(name)?.dtype {
             DType::BF16 => self.read_as::<bf16>(self.info(name)?),
@@ -101,7 +104,7 @@ impl TensorFile {
         }
     }
 
-    /// A checksum of the tensor's bytes, which are never all in memory.
+    /// The CRC-32C of a tensor's bytes, which are read in chunks.
     pub fn checksum(&self, name: &str) -> Result<u32> {
         let (start, end) = self.info(name)?.data_offsets;
         let (mut sum, mut buffer) = (0, vec![0; 1 << 20]);
@@ -121,6 +124,7 @@ impl TensorFile {
     }
 }
 
+/// Writes named tensors to a safetensors file, each in its own dtype. The write is not atomic.
 pub fn write_tensors(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
     let entry = |(name, tensor): &(String, Tensor)| Entry {
         name: name.clone(),
@@ -130,8 +134,13 @@ pub fn write_tensors(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
     write_tensors_by(path, &tensors.iter().map(entry).collect::<Vec<_>>(), |index| Ok(tensors[index].1.clone()))
 }
 
-/// Writes the entries, asking `make` for each one's values only when its turn comes.
-pub fn write_tensors_by(path: &Path, entries: &[Entry], mut make: impl FnMut(usize) -> Result<Tensor>) -> Result<()> {
+/// Writes a safetensors file of `entries`. `tensor_at(index)` is called for each entry only when it is about to be
+/// written, and its result is converted to that entry's shape and dtype.
+pub fn write_tensors_by(
+    path: &Path,
+    entries: &[Entry],
+    mut tensor_at: impl FnMut(usize) -> Result<Tensor>,
+) -> Result<()> {
     let mut end = 0;
     let infos = entries.iter().map(|entry| {
         let start = end;
@@ -141,22 +150,23 @@ pub fn write_tensors_by(path: &Path, entries: &[Entry], mut make: impl FnMut(usi
             TensorInfo { dtype: entry.dtype.into(), shape: entry.shape.clone(), data_offsets: (start, end) },
         )
     });
-    // transformers refuses a file without this mark.
-    let mark = HashMap::from([("format".into(), "pt".into())]);
+    // transformers refuses a file without this metadata.
+    let metadata = HashMap::from([("format".into(), "pt".into())]);
     let mut header =
-        serde_json::to_vec(&Metadata::new(Some(mark), infos.collect()).map_err(Error::failure)?).writing(path)?;
+        serde_json::to_vec(&Metadata::new(Some(metadata), infos.collect()).map_err(Error::failure)?).writing(path)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     let mut file = File::create(path).writing(path)?;
     file.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat()).writing(path)?;
     for (index, entry) in entries.iter().enumerate() {
-        let values = make(index)?.detach().reshape(entry.shape.as_slice())?.flatten_all()?;
-        const RUN: usize = 1 << 20;
-        for start in (0..values.elem_count()).step_by(RUN) {
-            let run = values.narrow(0, start, RUN.min(values.elem_count() - start))?.to_dtype(entry.dtype)?;
+        let values = tensor_at(index)?.detach().reshape(entry.shape.as_slice())?.flatten_all()?;
+        const CHUNK_ELEMENTS: usize = 1 << 20;
+        for start in (0..values.elem_count()).step_by(CHUNK_ELEMENTS) {
+            let chunk =
+                values.narrow(0, start, CHUNK_ELEMENTS.min(values.elem_count() - start))?.to_dtype(entry.dtype)?;
             match entry.dtype {
-                DType::BF16 => file.write_all(bytemuck::cast_slice(&run.to_vec1::<bf16>()?)),
-                DType::F16 => file.write_all(bytemuck::cast_slice(&run.to_vec1::<f16>()?)),
-                _ => file.write_all(bytemuck::cast_slice(&run.to_vec1::<f32>()?)),
+                DType::BF16 => file.write_all(bytemuck::cast_slice(&chunk.to_vec1::<bf16>()?)),
+                DType::F16 => file.write_all(bytemuck::cast_slice(&chunk.to_vec1::<f16>()?)),
+                _ => file.write_all(bytemuck::cast_slice(&chunk.to_vec1::<f32>()?)),
             }
             .writing(path)?;
         }

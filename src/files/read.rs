@@ -1,0 +1,66 @@
+//! Reads, lists, copies and hashes files. Every error names the file, and text is read only up to a size limit.
+
+use std::{
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use serde::de::DeserializeOwned;
+
+use crate::{
+    error::{FileResult, Result, bail, input_error},
+    text::{self, display_path},
+};
+
+/// Reads a text file of at most `limit` bytes. It is UTF-8, unless a byte-order mark names another encoding.
+pub fn read_text(path: &Path, limit: u64) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path).and_then(|file| file.take(limit.saturating_add(1)).read_to_end(&mut bytes)).reading(path)?;
+    if bytes.len() as u64 > limit {
+        bail!("{} is larger than the limit of {} MiB", display_path(path), limit >> 20);
+    }
+    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed {
+        let line = 1 + text.split('\u{fffd}').next().unwrap_or_default().matches('\n').count();
+        let error = input_error!("this is not {} text; save the file as UTF-8", encoding.name());
+        return Err(error.in_file(path, Some(line)));
+    }
+    Ok(text.into_owned())
+}
+
+/// Reads a JSON file of at most 64 MiB as a `T`. An error names the field that does not fit.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let text = read_text(path, 64 << 20)?;
+    let parsed = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&text));
+    parsed.map_err(|error| input_error!("{}", text::clip(&error.to_string(), 300)).in_file(path, None))
+}
+
+/// The paths of a folder's entries, sorted by name.
+pub fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let listed = std::fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<PathBuf> = listed.reading(folder)?;
+    paths.sort();
+    Ok(paths)
+}
+
+/// Copies a file's contents, and not its permissions.
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    let mut source = File::open(from).reading(from)?;
+    File::create(to).and_then(|mut copy| std::io::copy(&mut source, &mut copy)).map(drop).writing(to)
+}
+
+/// The SHA-256 of the concatenated contents of some files, in hexadecimal.
+pub fn digest<P: AsRef<Path>>(paths: impl IntoIterator<Item = P>) -> Result<String> {
+    use sha2::Digest;
+    let mut hash = sha2::Sha256::new();
+    let mut buffer = vec![0; 1 << 16];
+    for path in paths {
+        let path = path.as_ref();
+        let mut file = File::open(path).reading(path)?;
+        while let count @ 1.. = file.read(&mut buffer).reading(path)? {
+            hash.update(&buffer[..count]);
+        }
+    }
+    Ok(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+}
