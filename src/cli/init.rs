@@ -12,29 +12,12 @@ use super::{
     output::Output,
 };
 use crate::{
-    config::{self, Columns},
+    config::{self, Columns, keys},
     data::{Layout, Reader},
     error::{Result, bail},
     files::{Repo, absolute, relative},
     text::{display_path, list, shell_word},
 };
-
-/// The keys that a new experiment shows, at their defaults.
-const STARTER: [&str; 13] = [
-    "system_prompt",
-    "max_seq_length",
-    "lora.r",
-    "lora.alpha",
-    "lora.dropout",
-    "lora.target_modules",
-    "learning_rate",
-    "num_epochs",
-    "train_batch_size",
-    "gradient_accumulation_steps",
-    "eval_steps",
-    "val_rows",
-    "gradient_checkpointing",
-];
 
 /// Write a commented experiment folder: the demo, or one for your data
 #[derive(clap::Args)]
@@ -113,7 +96,7 @@ fn starter_config(model: &str, data: &str, columns: Option<Columns>) -> String {
     text.extend(columns.map(|columns| entry("columns", &format!("{} # a guess: check it", json!(columns)))));
     // Dotted keys such as `lora.r` go under their section's heading, with an empty line around the section.
     let mut current_section = None;
-    for key in STARTER {
+    for key in keys::in_starter_config() {
         let section = key.split_once('.').map(|(section, _)| section);
         if section != current_section {
             text += &section.map_or("\n".into(), |section| format!("\n{section}:\n"));

@@ -8,7 +8,7 @@ use std::path::Path;
 use super::args::{ExperimentArgs, MixArgs};
 use crate::{
     adapter::file::{Files, in_run},
-    config::{Channel, Experiment, Mix, Selector, Setting, Source, find_here, flatten},
+    config::{Channel, Experiment, Mix, Selector, Setting, Source, find_here, flatten, keys},
     error::{FileResult, Result, bail, input_error},
     files::{Repo, absolute},
     runs,
@@ -101,9 +101,6 @@ fn find_experiment(
     Ok(Some(experiment))
 }
 
-/// The keys that shape a prompt. An adapter does well only on prompts like those that it was trained on.
-const PROMPT_KEYS: [&str; 3] = ["system_prompt", "chat_template", "template_args"];
-
 /// The mix to use when no `--adapter` is given, and a note for the user that says where it came from. It is the
 /// experiment's mix.yaml, or else the adapter of its newest run that has one, or else empty.
 pub fn default_mix(experiment: &Experiment) -> Result<(Mix, Option<String>)> {
@@ -125,8 +122,10 @@ pub fn default_mix(experiment: &Experiment) -> Result<(Mix, Option<String>)> {
     let name = Some(experiment.name()).filter(|name| Mix::check_name(name).is_ok()).unwrap_or("run".into());
     let mut note =
         format!("using the adapter of the newest run, {}, as {}", display_path(newest.as_ref()), quote(&name));
+    // An adapter does well only on prompts like those that it was trained on.
     let settings = flatten(experiment);
-    let differing: Vec<_> = PROMPT_KEYS.into_iter().filter(|key| record.setting(key) != settings[*key]).collect();
+    let differing: Vec<_> =
+        keys::changing_prompt().into_iter().filter(|key| record.setting(key) != settings[*key]).collect();
     if !differing.is_empty() {
         note += &format!("\nwarning: it was trained with another {}", list(differing));
     }

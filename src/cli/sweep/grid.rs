@@ -11,7 +11,7 @@ use std::{
 use serde_json::json;
 
 use crate::{
-    config::{Experiment, Setting, flatten},
+    config::{Experiment, Setting, sweep_settings},
     data::fingerprint,
     error::{Result, bail},
     random::short_hash,
@@ -46,9 +46,7 @@ impl Grid {
             data_hashes.entry(files).or_insert_with(|| fingerprint(experiment).unwrap_or_default()).clone()
         };
         let base_data_hash = data_hash_of(experiment);
-        let mut settings = flatten(experiment);
-        settings.retain(|key, _| key != "device");
-        let hash = short_hash(&json!([settings, base_data_hash]).to_string());
+        let hash = short_hash(&json!([sweep_settings(experiment)?, base_data_hash]).to_string());
         let folder = experiment.train.output_dir.join(format!("sweep-{}-{hash}", experiment.name()));
 
         let point = |mut settings: Vec<Setting>| {
