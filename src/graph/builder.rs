@@ -1,11 +1,15 @@
-//! The fluent way to write a graph.
+//! [`FlowBuilder`], the fluent way to write a graph.
+//!
+//! Each method appends a step or changes the last one. The first error is kept, with the call that caused it, until
+//! `build` returns it. Checks that need all the steps are in `validate`. The stream is the tensor that passes from each
+//! step to the next.
 
 use std::{collections::HashSet, sync::Arc};
 
 use super::{
-    Graph, IntoModule, Merge, Module,
+    Graph, IntoModule, Merge, Module, NormParameters, Operation,
     flow::Flow,
-    step::{Halting, Op, Origin, Source, Step},
+    step::{BuilderCall, HaltCheck, MapSource, Step, StepOp},
     validate::validate,
 };
 use crate::{
@@ -15,7 +19,7 @@ use crate::{
 
 /// Builds a [`Graph`] in the order that data flows through it.
 ///
-/// No step panics or returns a `Result`. The first mistake is kept, and [`build`](Self::build) returns it:
+/// No step panics or returns a `Result`. The first error is kept, and [`build`](Self::build) returns it:
 ///
 /// ```
 /// use loradeck::{graph::FlowBuilder, nn::Linear};
@@ -27,9 +31,10 @@ use crate::{
 #[must_use]
 pub struct FlowBuilder {
     flow: Flow,
+    /// The tags, groups and inputs that have been named so far.
     names: HashSet<String>,
-    origin: Origin,
-    mistake: Option<Error>,
+    origin: BuilderCall,
+    first_error: Option<Error>,
 }
 
 impl FlowBuilder {
@@ -55,13 +60,13 @@ impl FlowBuilder {
         self
     }
 
-    /// Makes this a unit that gradient checkpointing runs again.
+    /// Makes this graph a unit that gradient checkpointing recomputes.
     pub(crate) fn layer(mut self) -> Self {
-        self.flow.layer = true;
+        self.flow.is_layer = true;
         self
     }
 
-    /// Blames the following steps' mistakes on a config key.
+    /// Locates any error in the following steps at a config key.
     pub(crate) fn at_key(mut self, key: String) -> Self {
         self.origin.key = Some(key);
         self
@@ -69,17 +74,17 @@ impl FlowBuilder {
 
     /// x → m(x)
     pub fn through(self, module: impl IntoModule) -> Self {
-        self.add("through", Op::Through, [module])
+        self.add_step("through", StepOp::Through, [module])
     }
 
     /// x → x + m(x)
     pub fn also(self, module: impl IntoModule) -> Self {
-        self.add("also", Op::Also, [module])
+        self.add_step("also", StepOp::Also, [module])
     }
 
     /// Runs m(x) aside, and the stream goes on unchanged. A [`tag`](Self::tag) straight after names the side output.
     pub fn fork(self, module: impl IntoModule) -> Self {
-        self.add("fork", Op::Fork, [module])
+        self.add_step("fork", StepOp::Fork, [module])
     }
 
     /// Opens two or more branches on the stream, which [`merge`](Self::merge) closes.
@@ -89,7 +94,8 @@ impl FlowBuilder {
     /// use loradeck::graph::{Context, FlowBuilder, Merge, Module};
     /// use loradeck::{modules, nn::{Activation, Identity}};
     ///
-    /// let graph = FlowBuilder::new().split(modules![Identity, Activation::Relu]).tag_group("way").merge(Merge::Mean).build()?;
+    /// let branches = FlowBuilder::new().split(modules![Identity, Activation::Relu]);
+    /// let graph = branches.tag_group("way").merge(Merge::Mean).build()?;
     ///
     /// let mut cx = Context::inference(&Device::Cpu);
     /// let y = graph.forward(&Tensor::new(&[-2f32, 4.0], &Device::Cpu)?, &mut cx)?;
@@ -99,13 +105,13 @@ impl FlowBuilder {
     /// # Ok::<(), loradeck::Error>(())
     /// ```
     pub fn split(self, branches: impl IntoIterator<Item = impl IntoModule>) -> Self {
-        self.add("split", Op::Split(None), branches)
+        self.add_step("split", StepOp::Split(None), branches)
     }
 
     /// Makes the open branches one stream again.
     pub fn merge(self, merge: Merge) -> Self {
         self.call("merge", |builder| {
-            builder.open_branches()?.op = Op::Split(Some(merge));
+            builder.open_branches()?.op = StepOp::Split(Some(merge));
             Ok(())
         })
     }
@@ -113,10 +119,10 @@ impl FlowBuilder {
     /// Names the stream, for [`using`](Self::using) and [`Context::tagged`](super::Context::tagged).
     pub fn tag(self, name: impl Into<String>) -> Self {
         self.call("tag", |builder| {
-            builder.one_stream()?;
-            let name = builder.claim(name.into())?;
+            builder.ensure_merged()?;
+            let name = builder.reserve_name(name.into())?;
             match builder.flow.steps.last_mut() {
-                Some(step) if step.op == Op::Fork && step.inner_tag.is_none() => step.inner_tag = Some(name),
+                Some(step) if step.op == StepOp::Fork && step.inner_tag.is_none() => step.inner_tag = Some(name),
                 Some(step) => step.tags.push(name),
                 None => builder.flow.input_tags.push(name),
             }
@@ -127,12 +133,12 @@ impl FlowBuilder {
     /// Tags the open branches `name_0`, `name_1`, …; `name` stands for all of them.
     pub fn tag_group(self, name: impl Into<String>) -> Self {
         self.call("tag_group", |builder| {
-            let name = builder.claim(name.into())?;
+            let name = builder.reserve_name(name.into())?;
             let step = builder.open_branches()?;
             if let Some(earlier) = step.inner_tag.replace(name) {
                 bail!("these branches are already the group {}", quote(&earlier));
             }
-            step.inner_tags().into_iter().try_for_each(|tag| builder.claim(tag).map(drop))
+            step.inner_tags().into_iter().try_for_each(|tag| builder.reserve_name(tag).map(drop))
         })
     }
 
@@ -141,7 +147,7 @@ impl FlowBuilder {
     pub fn input(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.call("input", |builder| {
             for name in names {
-                let name = builder.claim(name.into())?;
+                let name = builder.reserve_name(name.into())?;
                 builder.flow.inputs.push(name);
             }
             builder.flow.inputs_origin = builder.origin.clone();
@@ -171,10 +177,13 @@ impl FlowBuilder {
     /// ```
     pub fn using(self, tags: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.call("using", |builder| {
-            let Some(step) = builder.flow.steps.last_mut().filter(|step| !matches!(step.op, Op::Split(Some(_)))) else {
+            let Some(step) = builder.flow.steps.last_mut().filter(|step| !matches!(step.op, StepOp::Split(Some(_))))
+            else {
                 bail!("there is no module just before it to hand the values to");
             };
-            if let Some(closed) = step.consumers().iter().map(|m| m.describe()).find(|about| !about.named_inputs) {
+            if let Some(closed) =
+                step.consumers().iter().map(|m| m.describe()).find(|description| !description.named_inputs)
+            {
                 bail!("{} takes no named inputs", closed.name());
             }
             step.using.extend(tags.into_iter().map(Into::into));
@@ -203,7 +212,7 @@ impl FlowBuilder {
 
     /// The router gives one index, and only that branch runs.
     pub fn switch(self, router: impl IntoModule, branches: impl IntoIterator<Item = impl IntoModule>) -> Self {
-        self.add("switch", Op::Switch, routed(router, branches))
+        self.add_step("switch", StepOp::Switch, router_and_branches(router, branches))
     }
 
     /// Σ wᵢ·mᵢ(x), with w = router(x) of shape `[…, n]`. The router normalises, not the gate.
@@ -218,7 +227,7 @@ impl FlowBuilder {
     /// # Ok::<(), loradeck::Error>(())
     /// ```
     pub fn gate(self, router: impl IntoModule, experts: impl IntoIterator<Item = impl IntoModule>) -> Self {
-        self.add("gate", Op::Gate, routed(router, experts))
+        self.add_step("gate", StepOp::Gate, router_and_branches(router, experts))
     }
 
     /// Applies `body` to each of several parts, and joins the results.
@@ -228,33 +237,37 @@ impl FlowBuilder {
 
     /// Checks the whole, and gives the graph or the first mistake.
     pub fn build(self) -> Result<Graph> {
-        let built = self.call("build", |builder| builder.one_stream());
-        built.mistake.map_or_else(|| validate(built.flow).map(Graph::new), Err)
+        let built = self.call("build", |builder| builder.ensure_merged());
+        built.first_error.map_or_else(|| validate(built.flow).map(Graph::new), Err)
     }
 
+    /// Counts one call of the builder and applies its `change`, unless an earlier call has failed.
     fn call(mut self, call: &'static str, change: impl FnOnce(&mut Self) -> Result<()>) -> Self {
-        if self.mistake.is_none() {
+        if self.first_error.is_none() {
             self.origin.number += 1;
             self.origin.call = call;
-            self.mistake = change(&mut self).err().map(|error| self.origin.blame(error));
+            self.first_error = change(&mut self).err().map(|error| self.origin.blame(error));
         }
         self
     }
 
-    fn add(self, call: &'static str, op: Op, modules: impl IntoIterator<Item = impl IntoModule>) -> Self {
+    /// Appends a step, for the builder's method named `call`.
+    fn add_step(self, call: &'static str, op: StepOp, modules: impl IntoIterator<Item = impl IntoModule>) -> Self {
         self.call(call, |builder| {
-            builder.one_stream()?;
+            builder.ensure_merged()?;
             let modules = modules.into_iter().map(IntoModule::into_module).collect::<Result<Vec<_>>>()?;
             match (op, modules.len()) {
-                (Op::Split(_), ..2) | (Op::Switch | Op::Gate, ..3) => bail!("it needs two or more branches"),
-                (Op::Loop(_, 0), _) => bail!("a loop needs at least one pass"),
-                (Op::Map { source: Source::Slices(0), .. }, _) => bail!("a map needs at least one slice"),
+                (StepOp::Split(_), ..2) | (StepOp::Switch | StepOp::Gate, ..3) => {
+                    bail!("it needs two or more branches")
+                }
+                (StepOp::Loop(_, 0), _) => bail!("a loop needs at least one pass"),
+                (StepOp::Map { source: MapSource::Slices(0), .. }, _) => bail!("a map needs at least one slice"),
                 _ => {}
             }
             let origin = builder.origin.clone();
-            let first = modules.first().filter(|_| matches!(op, Op::Through | Op::Also));
+            let first = modules.first().filter(|_| matches!(op, StepOp::Through | StepOp::Also));
             builder.flow.steps.push(Step {
-                leading_norm: first.and_then(|first| super::NormParameters::leading(&**first)),
+                leading_norm: first.and_then(|first| leading_norm(&**first)),
                 op,
                 modules,
                 using: Vec::new(),
@@ -268,21 +281,24 @@ impl FlowBuilder {
         })
     }
 
+    /// The last step, which must be a split that has not been merged.
     fn open_branches(&mut self) -> Result<&mut Step> {
         match self.flow.steps.last_mut() {
-            Some(step) if step.op == Op::Split(None) => Ok(step),
+            Some(step) if step.op == StepOp::Split(None) => Ok(step),
             _ => bail!("there is only one stream: it needs a `split` before it"),
         }
     }
 
-    fn one_stream(&mut self) -> Result<()> {
+    /// Fails if a split has not been merged.
+    fn ensure_merged(&mut self) -> Result<()> {
         match self.open_branches() {
             Ok(step) => bail!("{} branches are open: `merge` them first", step.modules.len()),
             Err(_) => Ok(()),
         }
     }
 
-    fn claim(&mut self, name: String) -> Result<String> {
+    /// Reserves a name for a tag, group or input. It must be new and not empty.
+    fn reserve_name(&mut self, name: String) -> Result<String> {
         if name.is_empty() {
             bail!("a name cannot be empty");
         }
@@ -299,7 +315,8 @@ impl IntoModule for FlowBuilder {
     }
 }
 
-fn routed(
+/// The modules of a switch or gate: the router, then the branches.
+fn router_and_branches(
     router: impl IntoModule,
     branches: impl IntoIterator<Item = impl IntoModule>,
 ) -> Vec<Result<Arc<dyn Module>>> {
@@ -316,17 +333,17 @@ pub struct LoopBuilder {
 impl LoopBuilder {
     /// Exactly `passes` passes.
     pub fn for_n(self, passes: usize) -> FlowBuilder {
-        self.builder.add("for_n", Op::Loop(Halting::Never, passes), [self.body])
+        self.builder.add_step("for_n", StepOp::Loop(HaltCheck::Never, passes), [self.body])
     }
 
     /// Asks `halt` before each pass, and stops when it gives a value above 0: from 0 to `max` passes.
     pub fn while_cond(self, halt: impl IntoModule, max: usize) -> FlowBuilder {
-        self.builder.add("while_cond", Op::Loop(Halting::Before, max), [self.body, halt.into_module()])
+        self.builder.add_step("while_cond", StepOp::Loop(HaltCheck::Before, max), [self.body, halt.into_module()])
     }
 
     /// Asks `halt` after each pass, and stops when it gives a value above 0: from 1 to `max` passes.
     pub fn until_cond(self, halt: impl IntoModule, max: usize) -> FlowBuilder {
-        self.builder.add("until_cond", Op::Loop(Halting::After, max), [self.body, halt.into_module()])
+        self.builder.add_step("until_cond", StepOp::Loop(HaltCheck::After, max), [self.body, halt.into_module()])
     }
 }
 
@@ -346,12 +363,12 @@ impl MapBuilder {
 
     /// Each row of the stream, as `[1, …]`.
     pub fn each(self) -> FlowBuilder {
-        self.of("each", Source::Rows)
+        self.finish("each", MapSource::Rows)
     }
 
     /// Each row of an earlier tag. The result replaces the stream.
     pub fn over(self, tag: impl Into<String>) -> FlowBuilder {
-        let mut builder = self.of("over", Source::Tag);
+        let mut builder = self.finish("over", MapSource::Tag);
         if let Some(step) = builder.flow.steps.last_mut() {
             step.over = Some(tag.into());
         }
@@ -360,10 +377,20 @@ impl MapBuilder {
 
     /// Each of `count` equal parts of the last dimension.
     pub fn slices(self, count: usize) -> FlowBuilder {
-        self.of("slices", Source::Slices(count))
+        self.finish("slices", MapSource::Slices(count))
     }
 
-    fn of(self, call: &'static str, source: Source) -> FlowBuilder {
-        self.builder.add(call, Op::Map { source, batched: self.batched }, [self.body])
+    fn finish(self, call: &'static str, source: MapSource) -> FlowBuilder {
+        self.builder.add_step(call, StepOp::Map { source, batched: self.batched }, [self.body])
     }
+}
+
+/// The norm that a module first applies to its input, if it begins with one.
+fn leading_norm(module: &dyn Module) -> Option<NormParameters> {
+    if let Some(graph) = Graph::of(module) {
+        return graph.flow.steps.first()?.leading_norm.clone();
+    }
+    let Operation::Norm(spec) = module.describe().operation else { return None };
+    let mut parameters = module.parameters().into_iter();
+    Some(NormParameters { weight: parameters.next()?, bias: parameters.next(), spec })
 }

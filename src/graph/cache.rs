@@ -1,4 +1,4 @@
-//! The keys and values of the tokens that have been through a model, for decoding one row.
+//! The KV cache: the attention keys and values of the tokens that have been through a model, for decoding one row.
 
 use std::collections::HashMap;
 
@@ -6,14 +6,16 @@ use candle_core::Tensor;
 
 use crate::{error::Result, random::Key};
 
+/// A growing buffer for the keys, and one for the values, of every attention call in a graph.
 #[derive(Default)]
 pub struct Cache {
-    /// `[capacity, width]`, by place in the graph and loop pass.
+    /// Each is `[capacity, width]`. The map's key tells apart nodes, loop passes, and keys from values.
     buffers: HashMap<Key, Tensor>,
 }
 
 impl Cache {
-    /// Writes `new` after the first `past` rows at `place`, and gives all the rows up to its end.
+    /// Writes `new: [count, width]` after the first `past` rows of the buffer at `place`, and returns `[past + count,
+    /// width]`.
     pub fn extend(&mut self, place: Key, past: usize, new: &Tensor) -> Result<Tensor> {
         let (count, width) = new.dims2()?;
         let buffer = match self.buffers.remove(&place) {

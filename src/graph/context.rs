@@ -1,4 +1,8 @@
-//! All that differs from one call of a graph to the next.
+//! [`Context`], which carries everything that differs from one call of a graph to the next.
+//!
+//! Modules are immutable, so the tape, the batch's packing, the adapters, the KV cache and the dropout seed all travel
+//! here. The context also tracks which node is running. Dropout masks are derived from that position, which makes
+//! recomputation and resuming exact, so the way its keys are derived must never change.
 
 use std::{
     any::Any,
@@ -10,7 +14,7 @@ use std::{
 use candle_core::{DType, Device, Tensor, backprop::GradStore};
 use indexmap::IndexMap;
 
-use super::{Cache, Graph, Module, NormParameters};
+use super::{Cache, NormParameters};
 use crate::{
     error::{Error, Result, bail},
     ops::{Angles, Compute, Gradients, Mask, Noise, Packing, Tape},
@@ -26,8 +30,8 @@ pub type Times = HashMap<Key, Duration>;
 /// One pass through a graph: its mode, its randomness, its tape, and what it observed.
 pub struct Context<'a> {
     pub(crate) tape: Tape<Error>,
-    setting: Setting,
-    place: Place,
+    state: PassState,
+    position: Position,
     cache: Option<&'a mut Cache>,
     pause: Option<Pause<'a>>,
     /// Keep only each layer's input, and run the layer again for its backward pass.
@@ -35,32 +39,37 @@ pub struct Context<'a> {
     angles: HashMap<Key, Angles>,
     observed: IndexMap<(Key, String), Observed>,
     times: Times,
+    /// When time was last added to `times`.
     clock: Instant,
 }
 
-/// What a recomputation must share with the first pass.
+/// The state that a checkpointed layer's recomputation must share with its first forward pass.
 #[derive(Clone)]
-struct Setting {
+struct PassState {
     compute: Compute,
     packing: Option<Arc<Packing>>,
     /// `None` outside training, where nothing is dropped.
     noise: Option<Arc<Noise>>,
-    /// The adapters and their scales, whose type is not the graph's business.
+    /// The adapters and their scales. The type is erased because `nn` defines it, and `graph` cannot import `nn`.
     attachment: Option<Arc<dyn Any + Send + Sync>>,
 }
 
+/// The position in the graph that is running.
 #[derive(Clone, Default)]
-struct Place {
+struct Position {
+    /// Identifies the node by the child indices that lead to it.
     node: Key,
-    /// The node, with the pass of every loop around it.
+    /// Identifies this run of the node: it also covers the pass of every loop around it.
     visit: Key,
-    /// Sites handed out in this visit.
+    /// How many keys `next_site_key` has given out in this visit.
     sites: u64,
+    /// The named inputs from `using`.
     inputs: Vec<(String, Tensor)>,
     /// The norm that will take this node's result.
     next_norm: Option<NormParameters>,
 }
 
+/// The latest value of a tag, or a gate's weights.
 struct Observed {
     group: Option<String>,
     value: Tensor,
@@ -77,21 +86,21 @@ impl<'a> Context<'a> {
         Self::new(&Compute::new(device, DType::F32), Some(Arc::new(Noise::new(Key(seed)))))
     }
 
-    /// With `noise`, a training pass.
+    /// A training pass if `noise` is given to seed its dropout, and otherwise an inference pass.
     pub(crate) fn new(compute: &Compute, noise: Option<Arc<Noise>>) -> Self {
         let recording = noise.is_some();
-        Self::within(
-            Setting { compute: compute.clone(), packing: None, noise, attachment: None },
-            Place::default(),
+        Self::from_parts(
+            PassState { compute: compute.clone(), packing: None, noise, attachment: None },
+            Position::default(),
             recording,
         )
     }
 
-    fn within(setting: Setting, place: Place, recording: bool) -> Self {
+    fn from_parts(state: PassState, position: Position, recording: bool) -> Self {
         Self {
-            tape: Tape::new(&setting.compute, recording),
-            setting,
-            place,
+            tape: Tape::new(&state.compute, recording),
+            state,
+            position,
             cache: None,
             pause: None,
             checkpointing: false,
@@ -102,31 +111,36 @@ impl<'a> Context<'a> {
         }
     }
 
+    /// Sets the layout of the batch's rows in the stream.
     pub(crate) fn packed(mut self, packing: Arc<Packing>) -> Self {
-        self.setting.packing = Some(packing);
+        self.state.packing = Some(packing);
         self
     }
 
+    /// Sets the adapters that modules apply in this pass.
     pub(crate) fn attaching(mut self, attachment: Arc<dyn Any + Send + Sync>) -> Self {
-        self.setting.attachment = Some(attachment);
+        self.state.attachment = Some(attachment);
         self
     }
 
+    /// Makes attention read and extend a KV cache.
     pub(crate) fn cached(self, cache: &'a mut Cache) -> Self {
         Self { cache: Some(cache), ..self }
     }
 
+    /// Sets the callback that is called between layers.
     pub(crate) fn pausing(self, pause: Pause<'a>) -> Self {
         Self { pause: Some(pause), ..self }
     }
 
+    /// Turns gradient checkpointing on or off.
     pub(crate) fn checkpointing(self, checkpointing: bool) -> Self {
         Self { checkpointing, ..self }
     }
 
     /// Whether this is a training pass.
     pub fn is_training(&self) -> bool {
-        self.setting.noise.is_some()
+        self.state.noise.is_some()
     }
 
     /// A value handed to the running module by [`using`](super::FlowBuilder::using).
@@ -134,9 +148,9 @@ impl<'a> Context<'a> {
         self.inputs().find(|(known, _)| *known == name).map(|(_, value)| value)
     }
 
-    /// All such values, in the order that they were named.
+    /// All the values from [`using`](super::FlowBuilder::using), in the order that they were named.
     pub fn inputs(&self) -> impl Iterator<Item = (&str, &Tensor)> {
-        self.place.inputs.iter().map(|(name, value)| (name.as_str(), value))
+        self.position.inputs.iter().map(|(name, value)| (name.as_str(), value))
     }
 
     /// The latest value of a tag, or the values of a group's tags, in any graph that has run in this context.
@@ -155,23 +169,25 @@ impl<'a> Context<'a> {
         Ok(gradients.into_store())
     }
 
+    /// Backpropagates `dy`, the gradient of `y`, into `gradients`, and leaves the tape empty.
     pub(crate) fn backward_from(&mut self, y: Tensor, dy: Tensor, gradients: &mut Gradients) -> Result<()> {
-        let mut tape = std::mem::replace(&mut self.tape, Tape::new(&self.setting.compute, true));
-        let home = self.place.node;
+        let mut tape = std::mem::replace(&mut self.tape, Tape::new(&self.state.compute, true));
+        let previous_node = self.position.node;
         let done = tape.backward(y, dy, gradients, &mut |owner| {
             self.move_to(owner);
             self.pause()
         });
-        self.move_to(home);
+        self.move_to(previous_node);
         done
     }
 
-    /// A context for a short side calculation at this place, with a tape of its own.
+    /// A context for a short side calculation at the running node, with a tape of its own.
     pub(crate) fn aside(&self) -> Context<'static> {
-        Context::within(self.setting.clone(), self.place.clone(), self.tape.recording())
+        Context::from_parts(self.state.clone(), self.position.clone(), self.tape.recording())
     }
 
-    /// Takes over the time that a context from [`Self::aside`] has charged.
+    /// Adds the times that a context from [`Self::aside`] has recorded, so that they are not counted for the running
+    /// node too.
     pub(crate) fn absorb(&mut self, aside: &Context) {
         for (node, time) in &aside.times {
             *self.times.entry(*node).or_default() += *time;
@@ -180,30 +196,31 @@ impl<'a> Context<'a> {
     }
 
     pub(crate) fn compute(&self) -> &Compute {
-        &self.setting.compute
+        &self.state.compute
     }
 
+    /// The value given to [`Self::attaching`], if it is a `T`.
     pub(crate) fn attachment<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
-        self.setting.attachment.clone()?.downcast().ok()
+        self.state.attachment.clone()?.downcast().ok()
     }
 
     /// The batch's packing. Without one, the stream's `tokens` rows are one sequence.
     pub(crate) fn packing(&self, tokens: usize) -> Arc<Packing> {
-        let fitting = self.setting.packing.clone().filter(|packing| packing.tokens() == tokens);
+        let fitting = self.state.packing.clone().filter(|packing| packing.tokens() == tokens);
         fitting.unwrap_or_else(|| Arc::new(Packing::single(0, tokens)))
     }
 
-    /// A key for the next thing in this visit to this node that needs one of its own.
-    fn site(&mut self) -> Key {
-        self.place.sites += 1;
-        self.place.visit.named("site").with(self.place.sites)
+    /// A new key for each call within this visit to the node. It identifies one dropout mask or one KV cache buffer.
+    fn next_site_key(&mut self) -> Key {
+        self.position.sites += 1;
+        self.position.visit.named("site").with(self.position.sites)
     }
 
     /// A dropout mask for `x: [tokens, width]`, or `None` if nothing is to be dropped.
     pub(crate) fn mask(&mut self, x: &Tensor, rate: f32) -> Result<Option<Mask>> {
-        let Some(noise) = self.setting.noise.clone().filter(|_| rate > 0.0) else { return Ok(None) };
+        let Some(noise) = self.state.noise.clone().filter(|_| rate > 0.0) else { return Ok(None) };
         let (tokens, width) = x.dims2()?;
-        Ok(Some(noise.mask(self.site(), &self.packing(tokens), width, rate)))
+        Ok(Some(noise.mask(self.next_site_key(), &self.packing(tokens), width, rate)))
     }
 
     /// The rotary angles for these frequencies, made once for all the layers that share them.
@@ -216,15 +233,11 @@ impl<'a> Context<'a> {
         Ok(self.angles.entry(key).or_insert(angles).clone())
     }
 
-    /// `new` after the cached rows of the `past` tokens, when decoding.
-    pub(crate) fn with_past(&mut self, past: usize, new: Tensor) -> Result<Tensor> {
-        let site = self.site();
+    /// Appends `new: [tokens, width]` to the KV cache, and returns `[past + tokens, width]`. Without a cache, it
+    /// returns `new`.
+    pub(crate) fn extend_kv_cache(&mut self, past: usize, new: Tensor) -> Result<Tensor> {
+        let site = self.next_site_key();
         self.cache.as_mut().map_or(Ok(new.clone()), |cache| cache.extend(site, past, &new))
-    }
-
-    /// Runs the `index`-th child of the running node.
-    pub(crate) fn run(&mut self, index: usize, module: &dyn Module, x: &Tensor) -> Result<Tensor> {
-        self.enter(index, 0, Vec::new(), |cx| module.forward(x, cx))
     }
 
     /// Does `work` as the `index`-th child of the running node, on the given pass, with named inputs.
@@ -235,35 +248,36 @@ impl<'a> Context<'a> {
         inputs: Vec<(String, Tensor)>,
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        let home = self.place.node;
-        let visit = self.place.visit.with(index as u64).with(pass as u64);
-        self.move_to(home.with(index as u64));
-        let inner = Place { node: self.place.node, visit, sites: 0, inputs, next_norm: None };
-        let outer = std::mem::replace(&mut self.place, inner);
+        let previous_node = self.position.node;
+        let visit = self.position.visit.with(index as u64).with(pass as u64);
+        self.move_to(previous_node.with(index as u64));
+        let inner = Position { node: self.position.node, visit, sites: 0, inputs, next_norm: None };
+        let outer = std::mem::replace(&mut self.position, inner);
         let result = work(self);
-        self.move_to(home);
-        self.place = Place { node: home, ..outer };
+        self.move_to(previous_node);
+        self.position = Position { node: previous_node, ..outer };
         result
     }
 
     /// Says which norm will take the running node's result, if the backend can use that.
     pub(super) fn expect_norm(&mut self, norm: Option<&NormParameters>) {
-        self.place.next_norm = norm.filter(|_| self.compute().kind.merges_nodes()).cloned();
+        self.position.next_norm = norm.filter(|_| self.compute().kind.merges_nodes()).cloned();
     }
 
     pub(super) fn take_next_norm(&mut self) -> Option<NormParameters> {
-        self.place.next_norm.take()
+        self.position.next_norm.take()
     }
 
-    /// Charges the time so far to the running node, and makes another the running one.
+    /// Adds the elapsed time to the running node, and makes `node` the running one.
     fn move_to(&mut self, node: Key) {
         let now = Instant::now();
-        *self.times.entry(self.place.node).or_default() += now - self.clock;
+        *self.times.entry(self.position.node).or_default() += now - self.clock;
         self.clock = now;
-        self.place.node = node;
+        self.position.node = node;
         self.tape.owner = node;
     }
 
+    /// Calls the between-layers callback, if there is one. Its time is not counted for any node.
     pub(crate) fn pause(&mut self) -> Result<()> {
         let Some(pause) = &mut self.pause else { return Ok(()) };
         let start = Instant::now();
@@ -272,9 +286,10 @@ impl<'a> Context<'a> {
         result
     }
 
+    /// Records a tagged value at the running node.
     pub(super) fn observe(&mut self, tag: &str, group: Option<&str>, value: &Tensor) {
         let observed = Observed { group: group.map(Into::into), value: value.clone() };
-        self.observed.insert((self.place.node, tag.into()), observed);
+        self.observed.insert((self.position.node, tag.into()), observed);
     }
 
     /// Removes each tag's node, name and value. A gate's weights go under the empty name.
@@ -290,25 +305,28 @@ impl<'a> Context<'a> {
         self.checkpointing && self.tape.recording()
     }
 
-    /// Runs a layer without a tape, leaving one entry that runs it again with one.
-    pub(super) fn checkpoint(&mut self, layer: &Graph, x: &Tensor) -> Result<Tensor> {
+    /// Gradient checkpointing: runs a layer without recording, and records one backward step that runs it again.
+    pub(super) fn checkpoint(
+        &mut self,
+        x: &Tensor,
+        forward: impl Fn(&Tensor, &mut Context) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
         // The next layer runs on another tape, which could not use a norm that was computed on this one.
         self.take_next_norm();
-        let layer = layer.clone();
-        let setting = self.setting.clone();
-        let place = self.place.clone();
+        let state = self.state.clone();
+        let position = self.position.clone();
         let (x, to_x) = self.tape.input(x);
-        let outer = std::mem::replace(&mut self.tape, Tape::new(&setting.compute, false));
-        let y = layer.forward(&x, self);
+        let outer = std::mem::replace(&mut self.tape, Tape::new(&state.compute, false));
+        let y = forward(&x, self);
         self.tape = outer;
         let angles = self.angles.clone();
         // A copy, because a layer may give back its input or a value that it also tagged.
         self.tape.output(y?.detach().force_contiguous()?, true, move |dy, gradients| {
-            let mut again = Context { angles, ..Context::within(setting, place, true) };
+            let mut recompute_cx = Context { angles, ..Context::from_parts(state, position, true) };
             let input = if to_x.wanted() { candle_core::Var::from_tensor(&x)?.into_inner() } else { x.clone() };
             drop(x);
-            let y = layer.forward(&input, &mut again)?;
-            again.backward_from(y, dy, gradients)?;
+            let y = forward(&input, &mut recompute_cx)?;
+            recompute_cx.backward_from(y, dy, gradients)?;
             Ok(gradients.take(&input).map_or(Ok(()), |dx| gradients.add(to_x, || Ok(dx)))?)
         })
     }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Description, Graph, Merge, Module, Operation,
     flow::Flow,
-    step::{Halting, Op, Source, Step},
+    step::{HaltCheck, MapSource, Step, StepOp},
 };
 use crate::random::Key;
 
@@ -28,10 +28,11 @@ pub struct Fingerprint {
 }
 
 impl Fingerprint {
-    /// [`Graph::structural_hash`], which is all that the first release stored.
+    /// The version whose hash is [`Graph::structural_hash`].
     const STRUCTURAL: u32 = 1;
     const CURRENT: u32 = 2;
 
+    /// The fingerprint of `graph` by the current method.
     pub fn of(graph: &Graph) -> Self {
         Self { version: Self::CURRENT, hash: format!("{:016x}", flow(&graph.flow, named("input"), &[]).0) }
     }
@@ -58,10 +59,12 @@ fn named(name: &str) -> Key {
     Key::default().named(name)
 }
 
+/// The hash of an operation's result, from the hashes of its arguments in order.
 fn apply(operation: Key, arguments: impl IntoIterator<Item = Key>) -> Key {
     arguments.into_iter().fold(operation, |hash, argument| hash.with(argument.0))
 }
 
+/// The hash of a graph's output, where `x` is the hash of its input.
 fn flow(flow: &Flow, x: Key, inputs: &Inputs) -> Key {
     // As when the graph runs, inputs are found by name if all are there, and else by their order.
     let find = |name: &String| inputs.iter().find(|(given, _)| given == name).map(|(_, value)| *value);
@@ -76,38 +79,42 @@ fn flow(flow: &Flow, x: Key, inputs: &Inputs) -> Key {
     })
 }
 
+/// The hash of a step's output. The hashes of the tags that are set inside the step are added to `tags`.
 fn step(step: &Step, x: Key, tags: &mut HashMap<String, Key>) -> Key {
     let tagged = |name: &String| tags.get(name).copied().unwrap_or(named("previous call"));
-    let handed: Vec<_> = step.using.iter().map(|name| (name.as_str(), tagged(name))).collect();
+    let named_inputs: Vec<_> = step.using.iter().map(|name| (name.as_str(), tagged(name))).collect();
     let x = step.over.as_ref().map_or(x, tagged);
     let run = |(index, own): (usize, &std::sync::Arc<dyn Module>)| {
-        module(&**own, x, if index < step.consumers().len() { &handed } else { &[] })
+        module(&**own, x, if index < step.consumers().len() { &named_inputs } else { &[] })
     };
     let results: Vec<_> = step.modules.iter().enumerate().map(run).collect();
     tags.extend(step.inner_tags().into_iter().zip(results.iter().copied()));
     let operation = match step.op {
-        Op::Through => return results[0],
-        Op::Fork => return x,
-        Op::Also => return apply(named("sum"), [x, results[0]]),
-        Op::Split(Some(Merge::Mean)) => named("mean"),
-        Op::Split(_) => named("sum"),
-        Op::Loop(Halting::Never, passes) => named("repeat").with(passes as u64).with(x.0),
-        Op::Loop(Halting::Before, passes) => named("while").with(passes as u64).with(x.0),
-        Op::Loop(Halting::After, passes) => named("until").with(passes as u64).with(x.0),
-        Op::Switch => named("switch"),
-        Op::Gate => named("gate"),
-        Op::Map { source: Source::Slices(count), batched } => named("slices").with(count as u64).with(batched.into()),
-        Op::Map { batched, .. } => named("rows").with(batched.into()),
+        StepOp::Through => return results[0],
+        StepOp::Fork => return x,
+        StepOp::Also => return apply(named("sum"), [x, results[0]]),
+        StepOp::Split(Some(Merge::Mean)) => named("mean"),
+        StepOp::Split(_) => named("sum"),
+        StepOp::Loop(HaltCheck::Never, passes) => named("repeat").with(passes as u64).with(x.0),
+        StepOp::Loop(HaltCheck::Before, passes) => named("while").with(passes as u64).with(x.0),
+        StepOp::Loop(HaltCheck::After, passes) => named("until").with(passes as u64).with(x.0),
+        StepOp::Switch => named("switch"),
+        StepOp::Gate => named("gate"),
+        StepOp::Map { source: MapSource::Slices(count), batched } => {
+            named("slices").with(count as u64).with(batched.into())
+        }
+        StepOp::Map { batched, .. } => named("rows").with(batched.into()),
     };
     apply(operation, results)
 }
 
+/// The hash of a module's output, where `x` is the hash of its input.
 fn module(module: &dyn Module, x: Key, inputs: &Inputs) -> Key {
     if let Some(graph) = Graph::of(module) {
         return flow(&graph.flow, x, inputs);
     }
-    let about = module.describe();
-    if matches!(about.operation, Operation::Identity) {
+    let description = module.describe();
+    if matches!(description.operation, Operation::Identity) {
         return x;
     }
     let parameters = module
@@ -117,13 +124,14 @@ fn module(module: &dyn Module, x: Key, inputs: &Inputs) -> Key {
     // How a module wires its children is part of its operation, so each child is hashed as a function by itself.
     let children = module.children().into_iter().map(|child| self::module(&*child, named("input"), &[]));
     let arguments = std::iter::once(x).chain(inputs.iter().map(|(_, value)| *value));
-    apply(operation(&about), parameters.chain(children).chain(arguments))
+    apply(operation(&description), parameters.chain(children).chain(arguments))
 }
 
-fn operation(about: &Description) -> Key {
+/// The hash of a module's operation and settings.
+fn operation(description: &Description) -> Key {
     let float = |value: f32| u64::from(value.to_bits());
-    match about.operation {
-        Operation::Other => named("other").named(&about.kind).named(&about.detail),
+    match description.operation {
+        Operation::Other => named("other").named(&description.kind).named(&description.detail),
         Operation::Identity => named("identity"),
         Operation::StateAdd => named("sum"),
         Operation::Activation(activation) => named(activation.name()),

@@ -1,19 +1,20 @@
-//! A built graph, and what can be asked of it.
+//! A built [`Graph`]: its data, how it is run, and queries about its modules, parameters, memory and causality.
+//!
+//! The steps never change after `build`. The only mutable state here is the values that forward references carry from
+//! one call to the next.
 
 use std::{
     any::Any,
     collections::{HashMap, HashSet},
-    fmt,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use candle_core::{Device, Tensor, Var};
 
 use super::{
-    Context, Description, Module, Node, NodeKind, Parameter, Reach,
+    Context, Description, Module, NodeKind, Parameter, Reach,
     module::{Role, Width},
-    step::{Op, Origin, Source, Step},
-    validate::Extent,
+    step::{BuilderCall, MapSource, Step, StepOp},
 };
 use crate::{
     error::{Error, Result, bail, input_error},
@@ -28,25 +29,38 @@ pub struct Graph {
     pub(super) flow: Arc<Flow>,
 }
 
+/// The contents of a [`Graph`]. The builder fills in the steps, and `validate` fills in what is inferred from them.
 #[derive(Default)]
 pub(super) struct Flow {
     pub label: Option<String>,
     pub path: Option<String>,
-    pub layer: bool,
+    /// Whether gradient checkpointing treats this graph as one unit to recompute.
+    pub is_layer: bool,
     /// The inputs after the main one.
     pub inputs: Vec<String>,
     /// Names for the main input.
     pub input_tags: Vec<String>,
     /// The call that declared `inputs`.
-    pub inputs_origin: Origin,
+    pub inputs_origin: BuilderCall,
     pub steps: Vec<Step>,
-    /// The tags that forward references read, and their values from the previous call.
-    pub remembered: HashSet<String>,
+    /// The tags that forward references read.
+    pub forward_referenced: HashSet<String>,
+    /// The values that those tags had in the previous call.
     pub state: Mutex<HashMap<String, Tensor>>,
+    /// The widths of the input and the output, as far as `build` could infer them.
     pub input: Option<usize>,
     pub output: Option<Width>,
     pub takes_ids: bool,
-    pub extent: Extent,
+    pub size: GraphSize,
+}
+
+/// How large a module is with all that is inside it. A graph keeps its own, so shared parts are never walked twice.
+#[derive(Clone, Copy, Default)]
+pub(super) struct GraphSize {
+    pub nesting: usize,
+    pub nodes: usize,
+    /// The most times that loops run any one node.
+    pub passes: usize,
 }
 
 impl Flow {
@@ -60,6 +74,7 @@ impl Graph {
         Self { flow: Arc::new(flow) }
     }
 
+    /// The module as a graph, if it is one.
     pub(crate) fn of(module: &dyn Module) -> Option<&Self> {
         (module as &dyn Any).downcast_ref()
     }
@@ -79,11 +94,11 @@ impl Graph {
 
     /// The last step's index and module, if it is a plain `through`.
     pub(crate) fn last(&self) -> Option<(usize, Arc<dyn Module>)> {
-        let step = self.flow.steps.last().filter(|step| step.op == Op::Through)?;
+        let step = self.flow.steps.last().filter(|step| step.op == StepOp::Through)?;
         Some((self.flow.steps.len() - 1, step.modules[0].clone()))
     }
 
-    /// Gives every parameter that has no values its first ones, and returns the trained ones for an optimiser.
+    /// Initialises every trained parameter that has no values yet, and returns all trained ones for an optimiser.
     pub fn initialize(&self, seed: u64, device: &Device) -> Result<Vec<Var>> {
         let trained = self.parameters().into_iter().filter(Parameter::is_trained).enumerate();
         let variable = |(index, parameter): (usize, Parameter)| {
@@ -97,11 +112,11 @@ impl Graph {
     pub(crate) fn modules(&self) -> Vec<Arc<dyn Module>> {
         let mut found = Vec::new();
         let mut seen = HashSet::new();
-        let mut waiting = self.children();
-        waiting.reverse();
-        while let Some(module) = waiting.pop() {
+        let mut stack = self.children();
+        stack.reverse();
+        while let Some(module) = stack.pop() {
             if seen.insert(Arc::as_ptr(&module).addr()) {
-                waiting.extend(module.children().into_iter().rev());
+                stack.extend(module.children().into_iter().rev());
                 found.push(module);
             }
         }
@@ -122,62 +137,60 @@ impl Graph {
 
     /// Forgets the values that forward references read, here and in nested graphs.
     pub fn reset_state(&self) {
-        self.each_flow(|flow| flow.state().clear());
+        self.for_each_flow(|flow| flow.state().clear());
     }
 
-    /// Keeps those values, but lets no gradient flow back through them.
+    /// Keeps the values that forward references read, but lets no gradient flow back through them.
     pub fn detach_state(&self) {
-        self.each_flow(|flow| flow.state().values_mut().for_each(|value| *value = value.detach()));
+        self.for_each_flow(|flow| flow.state().values_mut().for_each(|value| *value = value.detach()));
     }
 
-    fn each_flow(&self, visit: impl Fn(&Flow)) {
+    /// Visits this graph and every graph nested in it.
+    fn for_each_flow(&self, visit: impl Fn(&Flow)) {
         visit(&self.flow);
         for graph in self.modules().iter().filter_map(|module| Self::of(&**module)) {
             visit(&graph.flow);
         }
     }
 
-    /// The graph as a tree, to print or inspect.
-    pub fn tree(&self) -> Node {
-        Node::of(self)
-    }
-
-    /// The values kept for the backward pass, for each token, and the most that any one layer keeps.
-    /// With `checkpointing`, a layer keeps only its input until its own turn comes.
+    /// Estimates how many activation values are saved for the backward pass, per token: in the whole graph, and in its
+    /// largest layer. With `checkpointing`, a layer saves only its input until it is recomputed.
     pub(crate) fn kept(&self, checkpointing: bool, backend: BackendKind) -> (usize, usize) {
         let (mut all, mut layer) = (0usize, 0);
-        let kept =
-            |about: Description| about.kept - if backend.recomputes_activations() { about.recomputable } else { 0 };
+        let saved = |description: Description| {
+            description.saved_activations - if backend.recomputes_activations() { description.recomputable } else { 0 }
+        };
         for step in &self.flow.steps {
             for module in &step.modules {
-                let (own, inner) = Self::of(&**module).map_or((kept(module.describe()), 0), |graph| {
-                    graph.kept(checkpointing && !self.flow.layer, backend)
+                let (own, inner) = Self::of(&**module).map_or((saved(module.describe()), 0), |graph| {
+                    graph.kept(checkpointing && !self.flow.is_layer, backend)
                 });
-                let passes = if let Op::Loop(_, passes) = step.op { passes } else { 1 };
+                let passes = if let StepOp::Loop(_, passes) = step.op { passes } else { 1 };
                 all = all.saturating_add(own.saturating_mul(passes));
                 layer = layer.max(inner);
             }
         }
-        match self.flow.layer {
+        match self.flow.is_layer {
             true => (if checkpointing { self.flow.input.unwrap_or(0) } else { all }, all),
             false => (all, layer),
         }
     }
 
-    /// Puts an error at the innermost step that holds a module.
+    /// Locates `error` at the innermost step that contains `module`.
     pub(crate) fn blame(&self, module: &dyn Module, error: Error) -> Error {
-        fn holds(outer: &dyn Module, inner: &dyn Module) -> bool {
-            std::ptr::addr_eq(outer, inner) || outer.children().iter().any(|child| holds(&**child, inner))
+        fn contains(outer: &dyn Module, inner: &dyn Module) -> bool {
+            std::ptr::addr_eq(outer, inner) || outer.children().iter().any(|child| contains(&**child, inner))
         }
         let mut own = self.flow.steps.iter().flat_map(|step| step.modules.iter().map(move |own| (step, &**own)));
-        let Some((step, holder)) = own.find(|(_, own)| holds(*own, module)) else { return error };
-        // A pretrained part has no place in a file.
+        let Some((step, holder)) = own.find(|(_, own)| contains(*own, module)) else { return error };
+        // The steps inside a pretrained part are in no config file, so the step that contains it is blamed.
         match Self::of(holder).filter(|inner| inner.flow.steps.iter().any(|step| step.origin.key.is_some())) {
             Some(inner) => inner.blame(module, error),
             None => step.origin.blame(error),
         }
     }
 
+    /// Locates `error` at the call that declared the graph's extra inputs.
     pub(crate) fn blame_inputs(&self, error: Error) -> Error {
         self.flow.inputs_origin.blame(error)
     }
@@ -188,7 +201,7 @@ impl Graph {
         for graph in std::iter::once(self).chain(graphs.iter().filter_map(|module| Self::of(&**module))) {
             let mut tagged: HashSet<_> = graph.flow.inputs.iter().chain(&graph.flow.input_tags).cloned().collect();
             for step in &graph.flow.steps {
-                if let Some(reason) = leak(step, &tagged) {
+                if let Some(reason) = causality_violation(step, &tagged) {
                     return Err(step
                         .origin
                         .blame(input_error!("a language model cannot train with this step: {reason}")));
@@ -200,15 +213,17 @@ impl Graph {
     }
 }
 
-fn leak(step: &Step, tagged: &HashSet<String>) -> Option<String> {
-    fn positional(module: &dyn Module) -> Option<Description> {
-        let own = Some(module.describe()).filter(|about| about.reach > Reach::Token);
-        own.or_else(|| module.children().iter().find_map(|child| positional(&**child)))
+/// Why `step` would break causality, if it would. `tagged` has the tags that are set before it.
+fn causality_violation(step: &Step, tagged: &HashSet<String>) -> Option<String> {
+    fn first_position_dependent(module: &dyn Module) -> Option<Description> {
+        let own = Some(module.describe()).filter(|description| description.reach > Reach::Token);
+        own.or_else(|| module.children().iter().find_map(|child| first_position_dependent(&**child)))
     }
     if let Some(name) = step.using.iter().find(|name| !tagged.contains(*name)) {
         return Some(format!("{} is a forward reference, which would carry one batch into the next", quote(name)));
     }
-    if let Some(reader) = step.modules.iter().map(|module| module.describe()).find(|about| about.reach == Reach::Batch)
+    if let Some(reader) =
+        step.modules.iter().map(|module| module.describe()).find(|description| description.reach == Reach::Batch)
     {
         return Some(format!(
             "{} reads the whole batch, so a token would see later tokens and other rows",
@@ -216,15 +231,15 @@ fn leak(step: &Step, tagged: &HashSet<String>) -> Option<String> {
         ));
     }
     match step.op {
-        Op::Switch if step.modules[0].describe().reach > Reach::Nothing => {
+        StepOp::Switch if step.modules[0].describe().reach > Reach::Nothing => {
             Some("a switch's router would choose for the whole batch from its data".into())
         }
-        Op::Loop(..) if step.modules.len() > 1 => {
+        StepOp::Loop(..) if step.modules.len() > 1 => {
             Some("the halt would decide for the whole batch from its data".into())
         }
-        Op::Map { source, batched } if batched == matches!(source, Source::Slices(_)) => {
-            let about = positional(&*step.modules[0])?;
-            Some(format!("this map hides the batch's rows and positions from {}", about.name()))
+        StepOp::Map { source, batched } if batched == matches!(source, MapSource::Slices(_)) => {
+            let description = first_position_dependent(&*step.modules[0])?;
+            Some(format!("this map hides the batch's rows and positions from {}", description.name()))
         }
         _ => None,
     }
@@ -233,8 +248,9 @@ fn leak(step: &Step, tagged: &HashSet<String>) -> Option<String> {
 impl Module for Graph {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let flow = &self.flow;
-        if flow.layer && flow.inputs.is_empty() && cx.wants_checkpoint() {
-            return cx.checkpoint(self, x);
+        if flow.is_layer && flow.inputs.is_empty() && cx.wants_checkpoint() {
+            let layer = self.clone();
+            return cx.checkpoint(x, move |x, cx| layer.forward(x, cx));
         }
         let by_name: Option<Vec<_>> = flow.inputs.iter().map(|name| cx.input(name).cloned()).collect();
         let inputs = by_name.unwrap_or_else(|| cx.inputs().map(|(_, value)| value.clone()).collect());
@@ -254,11 +270,5 @@ impl Module for Graph {
 
     fn children(&self) -> Vec<Arc<dyn Module>> {
         self.flow.steps.iter().flat_map(|step| step.modules.clone()).collect()
-    }
-}
-
-impl fmt::Debug for Graph {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&self.tree(), f)
     }
 }

@@ -45,13 +45,13 @@
 mod builder;
 mod cache;
 mod context;
+mod dot;
 mod fingerprint;
 mod flow;
 mod module;
 mod next_norm;
 mod node_kind;
 mod operation;
-mod outline;
 mod parameter;
 mod print;
 mod run;
@@ -59,6 +59,7 @@ mod step;
 mod structural_hash;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod validate;
 
 pub use builder::{FlowBuilder, LoopBuilder, MapBuilder};
@@ -72,10 +73,10 @@ pub(crate) use module::{Reach, Role};
 pub(crate) use next_norm::NormParameters;
 pub(crate) use node_kind::NodeKind;
 pub(crate) use operation::Operation;
-pub use outline::Node;
 pub use parameter::{Init, Parameter};
 pub(crate) use print::Row;
 pub use step::Merge;
+pub use tree::Node;
 pub(crate) use validate::MAX_NESTING;
 
 /// A graph that runs its modules one after another.

@@ -1,4 +1,7 @@
-//! The trait that everything in a graph implements.
+//! The [`Module`] trait that everything in a graph implements, and the [`Description`] that a module gives of itself.
+//!
+//! Validation, the printed tree, the stored hashes and the memory estimate all work from descriptions, so none of them
+//! needs weights or a forward pass.
 
 use std::{any::Any, sync::Arc};
 
@@ -71,24 +74,27 @@ pub(crate) enum Width {
 /// Which rows of the input one row of the output depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Reach {
+    /// The output ignores the input.
     Nothing,
+    /// Only the same token.
     Token,
     /// Its position, or the tokens before it in its row of the batch.
     Earlier,
+    /// Any token of the batch.
     Batch,
 }
 
-/// What more `build` can check of a ready module.
+/// A special way in which a ready module treats its inputs, which `build` checks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     Plain,
     /// Its input is integers, and no other module's output.
     TakesIds,
-    /// It adds what it is handed to its input.
+    /// It adds its named inputs to its main input, so their widths must match.
     AddsInputs,
 }
 
-/// What a module says of itself.
+/// A module's name, widths and settings, as far as they are known without running it.
 #[derive(Clone, Debug)]
 pub struct Description {
     pub(crate) kind: String,
@@ -100,8 +106,8 @@ pub struct Description {
     pub(crate) reach: Reach,
     pub(crate) role: Role,
     pub(crate) operation: Operation,
-    /// The values that it and its children keep for the backward pass, for each token.
-    pub(crate) kept: usize,
+    /// How many values it and its children save for the backward pass, per token.
+    pub(crate) saved_activations: usize,
     /// How many of those a backend may compute again instead.
     pub(crate) recomputable: usize,
 }
@@ -119,7 +125,7 @@ impl Description {
             reach: Reach::Token,
             role: Role::Plain,
             operation: Operation::Other,
-            kept: 0,
+            saved_activations: 0,
             recomputable: 0,
         }
     }
@@ -136,7 +142,7 @@ impl Description {
 
     /// The last dimensions that it takes and gives.
     pub fn widths(self, input: usize, output: usize) -> Self {
-        Self { input: Some(input), ..self.gives(output) }
+        Self { input: Some(input), ..self.with_output_width(output) }
     }
 
     /// It gives the shape that it takes.
@@ -149,32 +155,40 @@ impl Description {
         Self { named_inputs: true, ..self }
     }
 
-    pub(crate) fn gives(self, output: usize) -> Self {
+    /// Sets the last dimension of its output, and leaves that of its input unknown.
+    pub(crate) fn with_output_width(self, output: usize) -> Self {
         Self { output: Width::Known(output), ..self }
     }
 
-    pub(crate) fn keeping(self, kept: usize) -> Self {
-        Self { kept, ..self }
+    pub(crate) fn with_saved_activations(self, saved_activations: usize) -> Self {
+        Self { saved_activations, ..self }
     }
 
-    pub(crate) fn recomputing(self, recomputable: usize) -> Self {
+    pub(crate) fn with_recomputable(self, recomputable: usize) -> Self {
         Self { recomputable, ..self }
     }
 
-    pub(crate) fn reaching(self, reach: Reach) -> Self {
+    pub(crate) fn with_reach(self, reach: Reach) -> Self {
         Self { reach, ..self }
     }
 
-    pub(crate) fn playing(self, role: Role) -> Self {
+    pub(crate) fn with_role(self, role: Role) -> Self {
         Self { role, ..self }
     }
 
-    pub(crate) fn computing(self, operation: Operation) -> Self {
+    pub(crate) fn with_operation(self, operation: Operation) -> Self {
         Self { operation, ..self }
     }
 
     /// How a message names the module.
     pub(crate) fn name(&self) -> String {
         crate::text::quote(self.path.as_deref().unwrap_or(&self.kind))
+    }
+}
+
+impl Context<'_> {
+    /// Runs the `index`-th child of the running node.
+    pub(crate) fn run(&mut self, index: usize, module: &dyn Module, x: &Tensor) -> Result<Tensor> {
+        self.enter(index, 0, Vec::new(), |cx| module.forward(x, cx))
     }
 }

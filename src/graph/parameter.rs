@@ -1,4 +1,7 @@
-//! A named tensor that has a shape from the start and gets its values later.
+//! [`Parameter`], a named tensor that has a shape from the start and gets its values later.
+//!
+//! A graph can therefore be built, checked and printed before any weight is loaded. The values are then initialised,
+//! bound from a file, or replaced by a view of the optimiser's flat buffer.
 
 use std::sync::{
     Arc, Mutex, MutexGuard, PoisonError,
@@ -28,9 +31,10 @@ pub enum Init {
 
 /// A module's weight. Clones share it, which is how weights are tied.
 #[derive(Clone)]
-pub struct Parameter(Arc<Shared>);
+pub struct Parameter(Arc<ParameterData>);
 
-struct Shared {
+/// What the clones of a parameter share.
+struct ParameterData {
     name: String,
     shape: Vec<usize>,
     init: Init,
@@ -40,14 +44,16 @@ struct Shared {
     version: AtomicU64,
 }
 
+/// Where a parameter's values are.
 #[derive(Clone)]
 enum Value {
-    Held(Matrix),
+    Owned(Matrix),
     /// A part of the optimiser's buffer, which an update changes in place.
     View {
         view: Tensor,
         /// A variable with the same values, made only if plain candle code asks for one, and kept until they change.
-        /// candle has no variables that are views, and its autograd would give the view a gradient as large as the buffer.
+        /// candle has no variables that are views, and its autograd would give the view a gradient as large as the
+        /// buffer.
         variable: Option<Tensor>,
     },
     /// Read again at every use, so that a model can run in the memory of one tensor.
@@ -58,7 +64,14 @@ impl Parameter {
     /// A trained parameter. It has no values until [`Graph::initialize`](super::Graph::initialize).
     pub fn new(name: impl Into<String>, shape: &[usize], init: Init) -> Self {
         let (name, shape) = (name.into(), shape.to_vec());
-        Self(Arc::new(Shared { name, shape, init, frozen: false.into(), value: Mutex::default(), version: 0.into() }))
+        Self(Arc::new(ParameterData {
+            name,
+            shape,
+            init,
+            frozen: false.into(),
+            value: Mutex::default(),
+            version: 0.into(),
+        }))
     }
 
     /// A parameter with the given values, in f32.
@@ -110,6 +123,7 @@ impl Parameter {
         self.0.value.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The number of elements.
     pub(crate) fn count(&self) -> usize {
         self.shape().iter().fold(1, |count, size| count.saturating_mul(*size))
     }
@@ -118,32 +132,34 @@ impl Parameter {
     pub(crate) fn matrix(&self) -> Result<Matrix> {
         let value = self.value().clone();
         match value {
-            Some(Value::Held(matrix)) => Ok(matrix),
+            Some(Value::Owned(matrix)) => Ok(matrix),
             Some(Value::View { view, .. }) => Ok(Matrix::Dense(view)),
             Some(Value::OnDemand(read)) => read(),
             None => Err(input_error!("{} has no values yet: initialize the graph first", quote(self.name()))),
         }
     }
 
+    /// Makes every use call `read` for the values, unless it has values already.
     pub(crate) fn bind_on_demand(&self, read: impl Fn() -> Result<Matrix> + Send + Sync + 'static) {
         self.value().get_or_insert_with(|| Value::OnDemand(Arc::new(read)));
     }
 
+    /// Whether it has values.
     pub(crate) fn is_bound(&self) -> bool {
         self.value().is_some()
     }
 
-    /// The same for clones, and different for all others that are alive.
+    /// An id that clones share and no other living parameter has, by which tied weights are recognised.
     pub(crate) fn identity(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }
 
-    /// Its values are to come from a file and stay as they are.
+    /// Marks it as not trained. Call this before binding its values.
     pub(crate) fn freeze(&self) {
         self.0.frozen.store(true, Ordering::Relaxed);
     }
 
-    /// Gives it its values, unless it has some.
+    /// Sets its values, unless it has some. A trained parameter's become an f32 variable.
     pub(crate) fn bind(&self, value: Matrix) -> Result<()> {
         let value = match value {
             Matrix::Dense(tensor) if self.is_trained() => {
@@ -151,16 +167,16 @@ impl Parameter {
             }
             frozen => frozen,
         };
-        self.value().get_or_insert(Value::Held(value));
+        self.value().get_or_insert(Value::Owned(value));
         Ok(())
     }
 
-    /// Draws its values, unless it has some.
+    /// Initialises its values by its [`Init`], unless it has some.
     pub(crate) fn draw(&self, key: Key, device: &Device) -> Result<()> {
         if self.is_bound() { Ok(()) } else { self.bind(Matrix::Dense(self.initial(key, device)?)) }
     }
 
-    /// Its first values for a key.
+    /// The initial values that its [`Init`] gives for `key` and its name. They are not stored.
     pub(crate) fn initial(&self, key: Key, device: &Device) -> Result<Tensor> {
         let mut draws = key.named(self.name()).draws();
         let values = (0..self.count()).map(|_| match self.0.init {
@@ -195,6 +211,7 @@ impl Parameter {
         }
     }
 
+    /// A number that grows whenever its values change.
     pub(crate) fn version(&self) -> u64 {
         self.0.version.load(Ordering::Relaxed)
     }

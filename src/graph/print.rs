@@ -1,20 +1,21 @@
-//! The tree as rows of text, and as DOT.
+//! Turns a tree of [`Node`]s into rows for people to read, both for the printed tree and for the TUI's graph view.
+//!
+//! Identical neighbouring layers are folded into one row, and an unnamed graph that is the whole body of a step is
+//! replaced by its own steps.
 
-use std::{
-    collections::HashMap,
-    fmt::{self, Write},
-};
+use std::fmt;
 
 use super::{Node, NodeKind};
 use crate::{random::Key, text};
 
-/// A line of the tree as people read it: identical neighbours are one row, and a nameless flow that is all of its
-/// parent's body gives way to its steps.
+/// One line of the displayed tree. It stands for one node, or for several with an identical structure.
 #[derive(Clone, Debug)]
 pub struct Row<'a> {
+    /// The first of the nodes that this row stands for.
     pub node: &'a Node,
-    /// The keys of the nodes that this row stands for, and the first and last of them.
+    /// The keys of all the nodes that this row stands for, by which their times and observed values are found.
     pub keys: Vec<Key>,
+    /// The last of the nodes that this row stands for.
     pub last: &'a Node,
     /// What it is to its parent: `router`, `halt`, or a branch's number.
     pub role: Option<String>,
@@ -34,6 +35,7 @@ impl<'a> Row<'a> {
         self.keys.len() / parent.keys.len()
     }
 
+    /// The rows one level below this one.
     pub fn children(&self) -> Vec<Row<'a>> {
         let node = self.node;
         let parent = self.node.path.as_deref().unwrap_or(self.parent);
@@ -41,8 +43,8 @@ impl<'a> Row<'a> {
         let mut previous = None;
         for (index, child) in node.children.iter().enumerate() {
             let keys = self.keys.iter().map(|key| key.with(index as u64));
-            let shape = (node.is_flow() && !child.children.is_empty()).then(|| child.hash(false));
-            match rows.last_mut().filter(|_| shape.is_some() && shape == previous) {
+            let structure = (node.is_flow() && !child.children.is_empty()).then(|| child.hash(false));
+            match rows.last_mut().filter(|_| structure.is_some() && structure == previous) {
                 Some(row) => {
                     row.keys.extend(keys);
                     row.last = child;
@@ -56,7 +58,7 @@ impl<'a> Row<'a> {
                     parent,
                 }),
             }
-            previous = shape;
+            previous = structure;
         }
         match &rows[..] {
             [only] if !node.is_flow() && only.node.is_nameless_flow() => only.children(),
@@ -79,7 +81,7 @@ impl<'a> Row<'a> {
         text::one_line(&name)
     }
 
-    /// Its kind, unless that is its name, and its settings.
+    /// A short description: the node's kind, unless that is shown as its name, and its settings.
     pub fn about(&self) -> String {
         let node = self.node;
         let kind = Some(node.kind.as_str()).filter(|_| !node.is_flow() && node.path.is_some());
@@ -93,6 +95,7 @@ impl<'a> Row<'a> {
         )
     }
 
+    /// The input and output widths as text, such as `576 → 1536`. Equal widths are shown once.
     pub fn shape(&self) -> String {
         match (self.node.input, self.node.output) {
             (Some(input), Some(output)) if input != output => format!("{input} → {output}"),
@@ -108,7 +111,7 @@ impl<'a> Row<'a> {
         is_here && (name.is_empty() || self.node.tags.iter().chain(&self.node.inputs).any(|tag| tag == name))
     }
 
-    /// Its inputs, what it is handed, and its tags.
+    /// The node's connections as text: `in #x` for an input, `← #x` for a value from `using`, and `#x` for a tag.
     pub fn wiring(&self) -> Vec<String> {
         let lists = [("in #", &self.node.inputs), ("← #", &self.node.using), ("#", &self.node.tags)];
         lists
@@ -117,6 +120,7 @@ impl<'a> Row<'a> {
             .collect()
     }
 
+    /// Writes this row after `lead`, and the rows below it after `indent`.
     fn write(&self, f: &mut fmt::Formatter<'_>, lead: &str, indent: &str, repeats: usize) -> fmt::Result {
         let node = self.node;
         let mut parts = vec![self.role.iter().map(|role| format!("{role}: ")).collect::<String>() + &self.name()];
@@ -142,7 +146,8 @@ impl<'a> Row<'a> {
     }
 }
 
-fn role(parent: &Node, index: usize) -> Option<String> {
+/// What the `index`-th child is to `parent`: `router`, `halt`, or a branch's number.
+pub(super) fn role(parent: &Node, index: usize) -> Option<String> {
     match (parent.known_kind(), index) {
         (Some(NodeKind::Switch | NodeKind::Gate), 0) => Some("router".into()),
         (Some(NodeKind::Switch | NodeKind::Gate), _) => Some((index - 1).to_string()),
@@ -167,123 +172,4 @@ impl Node {
         let unwired = self.inputs.is_empty() && self.tags.is_empty() && self.using.is_empty();
         self.is_flow() && self.path.is_none() && self.label.is_none() && unwired
     }
-
-    /// The data flow in Graphviz's DOT language.
-    pub fn to_dot(&self) -> String {
-        let mut dot = Dot { text: "digraph {\n  node [shape=box, style=rounded];\n".into(), ..Dot::default() };
-        let input = dot.vertex("input", "plain");
-        let last = dot.node(self, input, &mut Scope::default());
-        let output = dot.vertex("output", "plain");
-        dot.edge(last, output, "", "solid");
-        dot.text + &dot.edges + "}\n"
-    }
-}
-
-#[derive(Default)]
-struct Dot {
-    text: String,
-    /// They come last, since an edge inside a cluster would draw both its ends into that.
-    edges: String,
-    vertices: usize,
-}
-
-/// One graph's tags, and the vertices that use them. Edges wait for its end, since a tag may come after its use.
-#[derive(Default)]
-struct Scope<'a> {
-    tags: HashMap<&'a str, usize>,
-    uses: Vec<(&'a str, usize)>,
-}
-
-impl Dot {
-    fn line(&mut self, line: fmt::Arguments) {
-        // Writing to a string cannot fail.
-        let _ = writeln!(self.text, "  {line}");
-    }
-
-    fn vertex(&mut self, label: &str, shape: &str) -> usize {
-        self.vertices += 1;
-        let id = self.vertices;
-        self.line(format_args!("n{id} [label={}, shape={shape}];", quoted(label)));
-        id
-    }
-
-    fn edge(&mut self, from: usize, to: usize, label: &str, style: &str) {
-        self.edges += &format!("  n{from} -> n{to} [label={}, style={style}];\n", quoted(label));
-    }
-
-    /// Draws a node fed from the vertex `from`, and gives the vertex that its output leaves.
-    fn node<'a>(&mut self, node: &'a Node, from: usize, scope: &mut Scope<'a>) -> usize {
-        let first = self.vertices + 1;
-        let end = match node.known_kind() {
-            Some(NodeKind::Flow) => self.flow(node, from),
-            Some(
-                NodeKind::Also
-                | NodeKind::Fork
-                | NodeKind::Split
-                | NodeKind::Loop
-                | NodeKind::Switch
-                | NodeKind::Gate
-                | NodeKind::Map,
-            ) => self.step(node, from, scope),
-            Some(NodeKind::Through | NodeKind::Linear) | None => {
-                let title = [node.path.as_ref().unwrap_or(&node.detail), node.kind.as_str(), &Row::root(node).shape()]
-                    .join(" ");
-                let vertex = self.vertex(title.trim(), "box");
-                self.edge(from, vertex, "", "solid");
-                vertex
-            }
-        };
-        scope.uses.extend(node.using.iter().map(|name| (name.as_str(), first.min(self.vertices))));
-        scope.tags.extend(node.tags.iter().map(|name| (name.as_str(), end)));
-        end
-    }
-
-    fn flow(&mut self, node: &Node, from: usize) -> usize {
-        let name = node.label.as_ref().or(node.path.as_ref());
-        let id = self.text.len();
-        if let Some(name) = name {
-            self.line(format_args!("subgraph cluster_{id} {{ label={};", quoted(name)));
-        }
-        let mut scope = Scope::default();
-        for input in &node.inputs {
-            scope.tags.insert(input, self.vertex(input, "plain"));
-        }
-        let end = node.children.iter().fold(from, |from, child| self.node(child, from, &mut scope));
-        if name.is_some() {
-            self.line(format_args!("}}"));
-        }
-        for (name, user) in scope.uses {
-            if let Some(&tagged) = scope.tags.get(name) {
-                self.edge(tagged, user, name, "dashed");
-            }
-        }
-        end
-    }
-
-    fn step<'a>(&mut self, node: &'a Node, from: usize, scope: &mut Scope<'a>) -> usize {
-        let first = self.vertices + 1;
-        let ends: Vec<_> = node.children.iter().map(|child| self.node(child, from, scope)).collect();
-        if node.known_kind() == Some(NodeKind::Fork) {
-            return from;
-        }
-        let title = if node.known_kind() == Some(NodeKind::Also) {
-            "+".into()
-        } else {
-            format!("{}: {}", node.kind, node.detail)
-        };
-        let join = self.vertex(&title, "ellipse");
-        for (index, end) in ends.into_iter().enumerate() {
-            self.edge(end, join, &role(node, index).unwrap_or_default(), "solid");
-        }
-        match node.known_kind() {
-            Some(NodeKind::Also) => self.edge(from, join, "", "solid"),
-            Some(NodeKind::Loop) => self.edge(join, first, "again", "dotted"),
-            _ => {}
-        }
-        join
-    }
-}
-
-fn quoted(label: &str) -> String {
-    format!("\"{}\"", text::one_line(label).replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;"))
 }

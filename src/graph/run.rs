@@ -1,4 +1,7 @@
-//! What each step computes.
+//! The forward pass of a graph: what each kind of step computes.
+//!
+//! Every module is run through [`Context::enter`] with its index and loop pass. Dropout masks, the KV cache and timings
+//! are keyed on those.
 
 use std::collections::HashMap;
 
@@ -7,11 +10,12 @@ use candle_core::{D, DType, Tensor};
 use super::{
     Context, Merge,
     flow::Flow,
-    step::{Halting, Op, Source, Step},
+    step::{HaltCheck, MapSource, Step, StepOp},
 };
 use crate::error::{Result, bail};
 
 impl Flow {
+    /// Runs `steps`, which are all or the first of this graph's, on `x` and the declared extra `inputs`.
     pub fn run(&self, x: &Tensor, inputs: &[Tensor], steps: &[Step], cx: &mut Context) -> Result<Tensor> {
         let mut call = Call { flow: self, tags: HashMap::new() };
         for (name, value) in self.inputs.iter().zip(inputs) {
@@ -25,8 +29,8 @@ impl Flow {
         for (index, step) in steps.iter().enumerate() {
             cx.pause()?;
             let next_norm = steps.get(index + 1).map_or(&norm_after, |next| &next.leading_norm);
-            let handed = if step.op == Op::Through { call.handed(step, &stream)? } else { Vec::new() };
-            stream = cx.enter(index, 0, handed, |cx| {
+            let named_inputs = if step.op == StepOp::Through { call.named_inputs(step, &stream)? } else { Vec::new() };
+            stream = cx.enter(index, 0, named_inputs, |cx| {
                 cx.expect_norm(next_norm.as_ref());
                 let y = call.step(step, &stream, cx)?;
                 for name in &step.tags {
@@ -35,8 +39,8 @@ impl Flow {
                 Ok(y)
             })?;
         }
-        if !self.remembered.is_empty() {
-            self.state().extend(call.tags.into_iter().filter(|(name, _)| self.remembered.contains(name)));
+        if !self.forward_referenced.is_empty() {
+            self.state().extend(call.tags.into_iter().filter(|(name, _)| self.forward_referenced.contains(name)));
         }
         Ok(stream)
     }
@@ -49,13 +53,15 @@ struct Call<'a> {
 }
 
 impl Call<'_> {
+    /// Stores a tagged value for later steps, and records it in the context.
     fn tag(&mut self, name: &str, group: Option<&str>, value: &Tensor, cx: &mut Context) {
         cx.observe(name, group, value);
         self.tags.insert(name.into(), value.clone());
     }
 
-    /// What `using` hands to a module whose input is `x`.
-    fn handed(&self, step: &Step, x: &Tensor) -> Result<Vec<(String, Tensor)>> {
+    /// The named inputs that `using` passes to a module whose input is `x`. A forward reference reads the previous
+    /// call's value, or zeros shaped like `x`.
+    fn named_inputs(&self, step: &Step, x: &Tensor) -> Result<Vec<(String, Tensor)>> {
         let value = |name: &String| {
             let known = self.tags.get(name).cloned().or_else(|| self.flow.state().get(name).cloned());
             Ok((name.clone(), known.map_or_else(|| x.zeros_like(), Ok)?))
@@ -65,39 +71,39 @@ impl Call<'_> {
 
     /// Runs the step's `index`-th module.
     fn module(&self, step: &Step, index: usize, pass: usize, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let handed = if index < step.consumers().len() { self.handed(step, x)? } else { Vec::new() };
-        cx.enter(index, pass, handed, |cx| step.modules[index].forward(x, cx))
+        let named_inputs = if index < step.consumers().len() { self.named_inputs(step, x)? } else { Vec::new() };
+        cx.enter(index, pass, named_inputs, |cx| step.modules[index].forward(x, cx))
     }
 
     fn step(&mut self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         match step.op {
-            Op::Through => step.modules[0].forward(x, cx),
-            Op::Also => {
+            StepOp::Through => step.modules[0].forward(x, cx),
+            StepOp::Also => {
                 let y = self.module(step, 0, 0, x, cx)?;
                 match cx.take_next_norm() {
                     Some(norm) => cx.tape.add_before_norm(x, &y, &norm.weights()?),
                     None => cx.tape.add(x, &y),
                 }
             }
-            Op::Fork => {
+            StepOp::Fork => {
                 let side = self.module(step, 0, 0, x, cx)?;
                 if let Some(name) = &step.inner_tag {
                     self.tag(name, None, &side, cx);
                 }
                 Ok(x.clone())
             }
-            Op::Split(merge) => self.split(step, merge, x, cx),
-            Op::Loop(halting, passes) => self.repeat(step, halting, passes, x, cx),
-            Op::Switch => {
-                let choice = number(&self.module(step, 0, 0, x, cx)?, "a switch's router")?;
+            StepOp::Split(merge) => self.split(step, merge, x, cx),
+            StepOp::Loop(halting, passes) => self.run_loop(step, halting, passes, x, cx),
+            StepOp::Switch => {
+                let choice = read_scalar(&self.module(step, 0, 0, x, cx)?, "a switch's router")?;
                 let count = step.modules.len() - 1;
                 if choice.fract() != 0.0 || !(0.0..count as f32).contains(&choice) {
                     bail!("a switch's router chose branch {choice}, and the branches are 0 to {}", count - 1);
                 }
                 self.module(step, 1 + choice as usize, 0, x, cx)
             }
-            Op::Gate => self.gate(step, x, cx),
-            Op::Map { source, batched } => {
+            StepOp::Gate => self.gate(step, x, cx),
+            StepOp::Map { source, batched } => {
                 let x = step.over.as_ref().and_then(|tag| self.tags.get(tag)).unwrap_or(x);
                 self.map(step, source, batched, x, cx)
             }
@@ -114,12 +120,12 @@ impl Call<'_> {
         Ok(if merge == Some(Merge::Mean) { (sum / branches.len() as f64)? } else { sum })
     }
 
-    fn repeat(&self, step: &Step, halting: Halting, passes: usize, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+    fn run_loop(&self, step: &Step, halting: HaltCheck, passes: usize, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let mut stream = x.clone();
         for pass in 0..passes {
-            // Asking after each pass is asking before each but the first.
-            let asks = halting == Halting::Before || halting == Halting::After && pass > 0;
-            if asks && number(&self.module(step, 1, pass, &stream, cx)?, "a loop's condition")? > 0.0 {
+            // Checking after each pass is the same as checking before every pass but the first.
+            let checks_halt = halting == HaltCheck::Before || halting == HaltCheck::After && pass > 0;
+            if checks_halt && read_scalar(&self.module(step, 1, pass, &stream, cx)?, "a loop's condition")? > 0.0 {
                 break;
             }
             cx.pause()?;
@@ -143,9 +149,9 @@ impl Call<'_> {
         sum(&terms, cx)
     }
 
-    fn map(&self, step: &Step, source: Source, batched: bool, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+    fn map(&self, step: &Step, source: MapSource, batched: bool, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let (axis, count) = match source {
-            Source::Slices(count) => (x.rank().saturating_sub(1), count),
+            MapSource::Slices(count) => (x.rank().saturating_sub(1), count),
             _ if batched => return self.module(step, 0, 0, x, cx),
             _ => (0, x.dim(0)?),
         };
@@ -168,9 +174,10 @@ fn sum(terms: &[Tensor], cx: &mut Context) -> Result<Tensor> {
     terms[1..].iter().try_fold(terms[0].clone(), |sum, term| cx.tape.add(&sum, term))
 }
 
-fn number(value: &Tensor, giver: &str) -> Result<f32> {
+/// Reads a tensor of one element. `producer` names the module that returned it, for the error.
+fn read_scalar(value: &Tensor, producer: &str) -> Result<f32> {
     match value.flatten_all()?.to_dtype(DType::F32)?.to_vec1()?[..] {
-        [number] => Ok(number),
-        _ => bail!("{giver} must give one number, and gave the shape {:?}", value.dims()),
+        [scalar] => Ok(scalar),
+        _ => bail!("{producer} must give one number, and gave the shape {:?}", value.dims()),
     }
 }

@@ -1,10 +1,11 @@
-//! The steps that a graph is a list of.
+//! The steps that a graph is a list of. They are plain data: `builder` makes them, `validate` checks them, and `run`
+//! executes them.
 
 use std::sync::Arc;
 
 use super::{Module, NormParameters};
 
-pub(super) type Shared = Arc<dyn Module>;
+pub(super) type SharedModule = Arc<dyn Module>;
 
 /// How open branches become one stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,63 +17,73 @@ pub enum Merge {
     Mean,
 }
 
+/// What a step does with its modules. Each variant is named after the builder's method that makes it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Op {
+pub(super) enum StepOp {
     Through,
     Also,
     Fork,
     /// `None` while the branches are open.
     Split(Option<Merge>),
-    Loop(Halting, usize),
+    /// A loop, with its greatest number of passes.
+    Loop(HaltCheck, usize),
     Switch,
     Gate,
     Map {
-        source: Source,
+        source: MapSource,
         batched: bool,
     },
 }
 
+/// When a loop evaluates its halt condition: never, before each pass, or after each pass.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Halting {
+pub(super) enum HaltCheck {
     Never,
     Before,
     After,
 }
 
+/// The parts that a map applies its body to.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Source {
+pub(super) enum MapSource {
+    /// The rows of the stream.
     Rows,
     /// The rows of [`Step::over`].
     Tag,
+    /// This many equal parts of the last dimension.
     Slices(usize),
 }
 
+/// One step of a graph. The stream is the tensor that passes from each step to the next.
 pub(super) struct Step {
-    pub op: Op,
+    pub op: StepOp,
     /// A router comes before its branches, and a loop's body before its condition.
-    pub modules: Vec<Shared>,
+    pub modules: Vec<SharedModule>,
+    /// The tags whose values are passed to its modules as named inputs.
     pub using: Vec<String>,
-    pub using_origin: Origin,
+    pub using_origin: BuilderCall,
+    /// The tag whose rows a map runs over.
     pub over: Option<String>,
-    /// A fork's side output, or a split's group of branches.
+    /// The name of a fork's side output, or of a split's group of branches.
     pub inner_tag: Option<String>,
     /// Names for the stream after the step.
     pub tags: Vec<String>,
-    pub origin: Origin,
+    pub origin: BuilderCall,
     /// The norm that it first applies to the stream, if it begins with one.
     pub leading_norm: Option<NormParameters>,
 }
 
 /// Which call of the builder made a step, for messages.
 #[derive(Clone, Default)]
-pub(super) struct Origin {
+pub(super) struct BuilderCall {
     pub number: usize,
     pub call: &'static str,
-    /// The place in a file that the call stands for.
+    /// The config key that the call stands for, if the graph comes from a file.
     pub key: Option<String>,
 }
 
-impl Origin {
+impl BuilderCall {
+    /// Locates `error` at this call's config key, or else at its number and name.
     pub fn blame(&self, error: crate::Error) -> crate::Error {
         match &self.key {
             Some(key) => error.at_key(key),
@@ -83,14 +94,16 @@ impl Origin {
 
 impl Step {
     /// The modules that `using` hands values to.
-    pub fn consumers(&self) -> &[Shared] {
-        if matches!(self.op, Op::Split(_)) { &self.modules } else { &self.modules[..1] }
+    pub fn consumers(&self) -> &[SharedModule] {
+        if matches!(self.op, StepOp::Split(_)) { &self.modules } else { &self.modules[..1] }
     }
 
     /// The tags set inside the step: a fork's side output, or one for each branch.
     pub fn inner_tags(&self) -> Vec<String> {
         match (&self.inner_tag, self.op) {
-            (Some(group), Op::Split(_)) => (0..self.modules.len()).map(|index| format!("{group}_{index}")).collect(),
+            (Some(group), StepOp::Split(_)) => {
+                (0..self.modules.len()).map(|index| format!("{group}_{index}")).collect()
+            }
             (tag, _) => tag.iter().cloned().collect(),
         }
     }

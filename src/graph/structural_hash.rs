@@ -1,26 +1,29 @@
-//! The words that [`Graph::structural_hash`] is computed from.
+//! The text that [`Graph::structural_hash`] is computed from.
 //!
-//! The first release hashed the graph's tree with the text that it displayed. That hash is public, and it is all that
-//! the checkpoints of that release have, so it must never change. Its words are therefore kept here, apart from the
-//! text on screen, which is free to change. Do not edit them.
+//! The hash covers the graph's tree with a kind and a detail for each node. It is public, and checkpoints with a
+//! version 1 fingerprint have nothing else, so it must never change. Its text is therefore kept here, apart from the
+//! text on screen, which is free to change. Do not edit these strings.
 
 use super::{
     Description, Graph, Merge, Node, Operation,
-    outline::Wording,
-    step::{Halting, Op, Source, Step},
+    step::{HaltCheck, MapSource, Step, StepOp},
+    tree::NodeWording,
 };
 
 impl Graph {
     /// A hash of the steps, their modules, shapes and settings. Labels and weights are not part of it.
     /// Checkpoints record it, so it stays the same from one version to the next.
     pub fn structural_hash(&self) -> u64 {
-        Node::worded(self, Wording { module: module_words, step: step_words }).hash(true).0
+        Node::with_wording(self, NodeWording { module: module_kind_and_detail, step: step_kind_and_detail })
+            .hash(true)
+            .0
     }
 }
 
-fn module_words(about: &Description) -> (String, String) {
-    let (kind, detail) = match about.operation {
-        Operation::Other => (about.kind.as_str(), about.detail.clone()),
+/// The kind and detail that are hashed for a module.
+fn module_kind_and_detail(description: &Description) -> (String, String) {
+    let (kind, detail) = match description.operation {
+        Operation::Other => (description.kind.as_str(), description.detail.clone()),
         Operation::Identity => ("Identity", String::new()),
         Operation::StateAdd => ("StateAdd", String::new()),
         Operation::Activation(activation) => ("Activation", activation.name().into()),
@@ -47,27 +50,28 @@ fn module_words(about: &Description) -> (String, String) {
     (kind.into(), detail)
 }
 
-fn step_words(step: &Step) -> (&'static str, String) {
+/// The kind and detail that are hashed for a step.
+fn step_kind_and_detail(step: &Step) -> (&'static str, String) {
     let branches = step.modules.len() - 1;
     match step.op {
-        Op::Through => ("through", String::new()),
-        Op::Also => ("also", String::new()),
-        Op::Fork => ("fork", String::new()),
-        Op::Split(merge) => ("split", if merge == Some(Merge::Mean) { "mean" } else { "add" }.into()),
-        Op::Loop(halting, passes) => {
+        StepOp::Through => ("through", String::new()),
+        StepOp::Also => ("also", String::new()),
+        StepOp::Fork => ("fork", String::new()),
+        StepOp::Split(merge) => ("split", if merge == Some(Merge::Mean) { "mean" } else { "add" }.into()),
+        StepOp::Loop(halting, passes) => {
             let least = match halting {
-                Halting::Never => "",
-                Halting::Before => "0 to ",
-                Halting::After => "1 to ",
+                HaltCheck::Never => "",
+                HaltCheck::Before => "0 to ",
+                HaltCheck::After => "1 to ",
             };
             ("loop", format!("{least}{passes} passes"))
         }
-        Op::Switch => ("switch", format!("one of {branches}")),
-        Op::Gate => ("gate", format!("weighted sum of {branches}")),
-        Op::Map { source, batched } => {
+        StepOp::Switch => ("switch", format!("one of {branches}")),
+        StepOp::Gate => ("gate", format!("weighted sum of {branches}")),
+        StepOp::Map { source, batched } => {
             let suffix = if batched { ", batched" } else { "" };
             match (source, &step.over) {
-                (Source::Slices(count), _) => ("map", format!("{count} slices{suffix}")),
+                (MapSource::Slices(count), _) => ("map", format!("{count} slices{suffix}")),
                 (_, Some(tag)) => ("map", format!("each row of {tag}{suffix}")),
                 _ => ("map", format!("each row{suffix}")),
             }

@@ -1,4 +1,5 @@
-//! Each construct against the same sum written by hand, and each mistake that `build` reports.
+//! Tests each kind of step against the same computation in plain candle, then the errors of `build`, the hashes and the
+//! printed tree.
 
 use std::sync::Arc;
 
@@ -22,9 +23,9 @@ fn linear(name: &str) -> Linear {
 }
 
 /// A graph's linear layers, as plain candle code.
-struct ByHand(Vec<Parameter>);
+struct PlainLayers(Vec<Parameter>);
 
-impl ByHand {
+impl PlainLayers {
     fn get(&self, name: &str) -> Option<Tensor> {
         Some(self.0.iter().find(|parameter| parameter.name() == name)?.tensor().unwrap())
     }
@@ -35,17 +36,18 @@ impl ByHand {
     }
 }
 
-fn calls_agree(
+/// Asserts that `ours`, which calls the graph, and `plain` give the same values and gradients.
+fn assert_calls_match(
     flow: FlowBuilder,
     ours: impl Fn(&Graph, &Tensor, &mut Context) -> Result<Tensor>,
-    plain: impl Fn(&ByHand, &Tensor) -> Plain,
+    plain: impl Fn(&PlainLayers, &Tensor) -> Plain,
 ) {
     let graph = flow.build().unwrap();
     let x = Var::from_tensor(&random(1, &[3, 4])).unwrap();
     let variables = [graph.initialize(2, &Device::Cpu).unwrap(), vec![x.clone()]].concat();
     let mut cx = Context::training(&Device::Cpu, 0);
     let y = ours(&graph, &x, &mut cx).unwrap();
-    let expected = plain(&ByHand(graph.parameters()), &x).unwrap();
+    let expected = plain(&PlainLayers(graph.parameters()), &x).unwrap();
     assert!(difference(&expected, &y).unwrap() < 1e-5, "values of\n{graph:?}");
     let found = cx.backward(&y.sqr().unwrap()).unwrap();
     let autograd = expected.sqr().unwrap().backward().unwrap();
@@ -59,13 +61,13 @@ fn calls_agree(
     }
 }
 
-fn agrees(flow: FlowBuilder, plain: impl Fn(&ByHand, &Tensor) -> Plain) {
-    calls_agree(flow, |graph, x, cx| graph.forward(x, cx), plain);
+fn assert_matches_plain(flow: FlowBuilder, plain: impl Fn(&PlainLayers, &Tensor) -> Plain) {
+    assert_calls_match(flow, |graph, x, cx| graph.forward(x, cx), plain);
 }
 
 #[test]
 fn through_also_and_nesting() {
-    agrees(FlowBuilder::from(linear("a")).also(sequence![linear("b"), Activation::Tanh]), |w, x| {
+    assert_matches_plain(FlowBuilder::from(linear("a")).also(sequence![linear("b"), Activation::Tanh]), |w, x| {
         let h = w.apply("a", x)?;
         &h + w.apply("b", &h)?.tanh()?
     });
@@ -73,7 +75,7 @@ fn through_also_and_nesting() {
 
 #[test]
 fn a_fork_leaves_the_stream_and_its_tag_names_the_side() {
-    agrees(
+    assert_matches_plain(
         FlowBuilder::new().fork(linear("a")).tag("side").through(linear("b")).through(StateAdd).using(["side"]),
         |w, x| w.apply("b", x)? + w.apply("a", x)?,
     );
@@ -82,8 +84,8 @@ fn a_fork_leaves_the_stream_and_its_tag_names_the_side() {
 #[test]
 fn branches_merge_and_a_group_stands_for_all_of_them() {
     let open = || FlowBuilder::new().split([linear("a"), linear("b")]).tag_group("g");
-    agrees(open().merge(Merge::Mean), |w, x| (w.apply("a", x)? + w.apply("b", x)?)? / 2.0);
-    agrees(open().merge(Merge::Add).through(StateAdd).using(["g", "g_1"]), |w, x| {
+    assert_matches_plain(open().merge(Merge::Mean), |w, x| (w.apply("a", x)? + w.apply("b", x)?)? / 2.0);
+    assert_matches_plain(open().merge(Merge::Add).through(StateAdd).using(["g", "g_1"]), |w, x| {
         (w.apply("a", x)? * 2.0)? + (w.apply("b", x)? * 3.0)?
     });
 }
@@ -91,9 +93,11 @@ fn branches_merge_and_a_group_stands_for_all_of_them() {
 #[test]
 fn using_reaches_each_branch_a_loops_body_and_a_router() {
     let start = || FlowBuilder::new().tag("x").through(linear("a"));
-    agrees(start().split([StateAdd, StateAdd]).using(["x"]).merge(Merge::Add), |w, x| (w.apply("a", x)? + x)? * 2.0);
-    agrees(start().loop_body(StateAdd).for_n(3).using(["x"]), |w, x| w.apply("a", x)? + (x * 3.0)?);
-    agrees(start().gate(SigmoidRouter::new("r", 4, 2), [Identity, Identity]).using(["x"]), |w, x| {
+    assert_matches_plain(start().split([StateAdd, StateAdd]).using(["x"]).merge(Merge::Add), |w, x| {
+        (w.apply("a", x)? + x)? * 2.0
+    });
+    assert_matches_plain(start().loop_body(StateAdd).for_n(3).using(["x"]), |w, x| w.apply("a", x)? + (x * 3.0)?);
+    assert_matches_plain(start().gate(SigmoidRouter::new("r", 4, 2), [Identity, Identity]).using(["x"]), |w, x| {
         let h = w.apply("a", x)?;
         h.broadcast_mul(&(w.apply("r", &(&h + x)?)?.neg()?.exp()? + 1.0)?.recip()?.sum_keepdim(1)?)
     });
@@ -102,7 +106,7 @@ fn using_reaches_each_branch_a_loops_body_and_a_router() {
 #[test]
 fn more_inputs_come_in_order_or_from_using() {
     let inner = || FlowBuilder::new().input(["p", "q"]).through(linear("a")).through(StateAdd).using(["q"]);
-    calls_agree(
+    assert_calls_match(
         inner(),
         |graph, x, cx| graph.forward_with(x, &[x.cos()?, x.sin()?], cx),
         |w, x| w.apply("a", x)? + x.sin()?,
@@ -110,8 +114,8 @@ fn more_inputs_come_in_order_or_from_using() {
     let outer = |names: [&str; 2]| {
         FlowBuilder::new().tag(names[0]).through(linear("b")).tag(names[1]).through(inner()).using(names)
     };
-    agrees(outer(["q", "p"]), |w, x| w.apply("a", &w.apply("b", x)?)? + x);
-    agrees(outer(["first", "second"]), |w, x| w.apply("a", &w.apply("b", x)?)? + w.apply("b", x)?);
+    assert_matches_plain(outer(["q", "p"]), |w, x| w.apply("a", &w.apply("b", x)?)? + x);
+    assert_matches_plain(outer(["first", "second"]), |w, x| w.apply("a", &w.apply("b", x)?)? + w.apply("b", x)?);
 }
 
 #[test]
@@ -124,20 +128,20 @@ fn a_forward_reference_reads_the_previous_call_until_detached_or_reset() {
             graph.forward(x, cx)
         }
     };
-    calls_agree(cell(), twice(|_| {}), |w, x| w.apply("a", &(x + w.apply("a", x)?)?));
-    calls_agree(cell(), twice(Graph::detach_state), |w, x| w.apply("a", &(x + w.apply("a", x)?.detach())?));
-    calls_agree(cell(), twice(Graph::reset_state), |w, x| w.apply("a", x));
+    assert_calls_match(cell(), twice(|_| {}), |w, x| w.apply("a", &(x + w.apply("a", x)?)?));
+    assert_calls_match(cell(), twice(Graph::detach_state), |w, x| w.apply("a", &(x + w.apply("a", x)?.detach())?));
+    assert_calls_match(cell(), twice(Graph::reset_state), |w, x| w.apply("a", x));
 }
 
 #[test]
 fn loops_share_weights_and_halt_before_or_after_a_pass() {
-    let passes = |count| move |w: &ByHand, x: &Tensor| (0..count).try_fold(x.clone(), |x, _| w.apply("a", &x));
+    let passes = |count| move |w: &PlainLayers, x: &Tensor| (0..count).try_fold(x.clone(), |x, _| w.apply("a", &x));
     let body = || FlowBuilder::new().loop_body(linear("a"));
-    agrees(body().for_n(3), passes(3));
-    agrees(body().while_cond(ThresholdHalt::new(-9.0), 4), passes(0));
-    agrees(body().until_cond(ThresholdHalt::new(-9.0), 4), passes(1));
-    agrees(body().while_cond(ThresholdHalt::new(9.0), 4), passes(4));
-    agrees(body().until_cond(LearnedHalt::new("h", 4), 4), |w, x| {
+    assert_matches_plain(body().for_n(3), passes(3));
+    assert_matches_plain(body().while_cond(ThresholdHalt::new(-9.0), 4), passes(0));
+    assert_matches_plain(body().until_cond(ThresholdHalt::new(-9.0), 4), passes(1));
+    assert_matches_plain(body().while_cond(ThresholdHalt::new(9.0), 4), passes(4));
+    assert_matches_plain(body().until_cond(LearnedHalt::new("h", 4), 4), |w, x| {
         let halts = |x: &Tensor| w.apply("h", x)?.mean_all()?.to_scalar::<f32>().map(|score| score > 0.0);
         (1..4).try_fold(w.apply("a", x)?, |x, _| if halts(&x)? { Ok(x) } else { w.apply("a", &x) })
     });
@@ -145,10 +149,13 @@ fn loops_share_weights_and_halt_before_or_after_a_pass() {
 
 #[test]
 fn a_switch_runs_one_branch() {
-    agrees(FlowBuilder::new().switch(FixedRouter::new(1), [linear("a"), linear("b")]), |w, x| w.apply("b", x));
-    agrees(FlowBuilder::new().switch(ArgmaxRouter::new("r", 4, 2), [linear("0"), linear("1")]), |w, x| {
-        w.apply(&w.apply("r", x)?.mean(0)?.argmax(0)?.to_scalar::<u32>()?.to_string(), x)
+    assert_matches_plain(FlowBuilder::new().switch(FixedRouter::new(1), [linear("a"), linear("b")]), |w, x| {
+        w.apply("b", x)
     });
+    assert_matches_plain(
+        FlowBuilder::new().switch(ArgmaxRouter::new("r", 4, 2), [linear("0"), linear("1")]),
+        |w, x| w.apply(&w.apply("r", x)?.mean(0)?.argmax(0)?.to_scalar::<u32>()?.to_string(), x),
+    );
     let graph = FlowBuilder::new().switch(Identity, [Identity, Identity]).build().unwrap();
     let error =
         graph.forward(&Tensor::new(&[2f32], &Device::Cpu).unwrap(), &mut Context::inference(&Device::Cpu)).unwrap_err();
@@ -157,16 +164,19 @@ fn a_switch_runs_one_branch() {
 
 #[test]
 fn a_gate_weighs_its_branches() {
-    agrees(FlowBuilder::new().gate(SoftmaxRouter::new("r", 4, 2), modules![linear("a"), Identity]), |w, x| {
-        let weights = candle_nn::ops::softmax(&w.apply("r", x)?, D::Minus1)?;
-        w.apply("a", x)?.broadcast_mul(&weights.narrow(1, 0, 1)?)? + x.broadcast_mul(&weights.narrow(1, 1, 1)?)?
-    });
+    assert_matches_plain(
+        FlowBuilder::new().gate(SoftmaxRouter::new("r", 4, 2), modules![linear("a"), Identity]),
+        |w, x| {
+            let weights = candle_nn::ops::softmax(&w.apply("r", x)?, D::Minus1)?;
+            w.apply("a", x)?.broadcast_mul(&weights.narrow(1, 0, 1)?)? + x.broadcast_mul(&weights.narrow(1, 1, 1)?)?
+        },
+    );
 }
 
 /// Subtracts the mean of all that it is given, which shows what one call sees.
-struct Centre;
+struct SubtractMean;
 
-impl Module for Centre {
+impl Module for SubtractMean {
     fn forward(&self, x: &Tensor, _: &mut Context) -> Result<Tensor> {
         Ok(x.broadcast_sub(&x.mean_all()?)?)
     }
@@ -176,20 +186,20 @@ impl Module for Centre {
 fn maps_see_one_part_at_a_time_unless_batched() {
     let by_row = |x: &Tensor| x.broadcast_sub(&x.mean_keepdim(1)?);
     let start = || FlowBuilder::new().tag("x").through(linear("a"));
-    agrees(start().map(Centre).each(), |w, x| by_row(&w.apply("a", x)?));
-    agrees(start().map(Centre).over("x"), |_, x| by_row(x));
-    agrees(start().map(Centre).batched().over("x"), |_, x| x.broadcast_sub(&x.mean_all()?));
-    let halves = |w: &ByHand, x: &Tensor| {
+    assert_matches_plain(start().map(SubtractMean).each(), |w, x| by_row(&w.apply("a", x)?));
+    assert_matches_plain(start().map(SubtractMean).over("x"), |_, x| by_row(x));
+    assert_matches_plain(start().map(SubtractMean).batched().over("x"), |_, x| x.broadcast_sub(&x.mean_all()?));
+    let halves = |w: &PlainLayers, x: &Tensor| {
         Tensor::cat(&[w.apply("s", &x.narrow(1, 0, 2)?)?, w.apply("s", &x.narrow(1, 2, 2)?)?], 1)
     };
-    agrees(FlowBuilder::new().map(Linear::new("s", 2, 3)).slices(2), halves);
-    agrees(FlowBuilder::new().map(Linear::new("s", 2, 3)).batched().slices(2), halves);
+    assert_matches_plain(FlowBuilder::new().map(Linear::new("s", 2, 3)).slices(2), halves);
+    assert_matches_plain(FlowBuilder::new().map(Linear::new("s", 2, 3)).batched().slices(2), halves);
 }
 
 /// A user's module with a ready one inside it, between plain candle operations.
-struct Sandwich(Arc<Linear>);
+struct WrappedLinear(Arc<Linear>);
 
-impl Module for Sandwich {
+impl Module for WrappedLinear {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         Ok((self.0.forward(&x.sin()?, cx)? * x)?)
     }
@@ -201,7 +211,7 @@ impl Module for Sandwich {
 
 #[test]
 fn a_users_module_mixes_plain_candle_with_ready_modules() {
-    agrees(FlowBuilder::from(linear("a")).also(Sandwich(Arc::new(linear("b")))), |w, x| {
+    assert_matches_plain(FlowBuilder::from(linear("a")).also(WrappedLinear(Arc::new(linear("b")))), |w, x| {
         let h = w.apply("a", x)?;
         &h + (w.apply("b", &h.sin()?)? * &h)?
     });
@@ -209,7 +219,8 @@ fn a_users_module_mixes_plain_candle_with_ready_modules() {
 
 #[test]
 fn checkpointing_repeats_dropout_and_changes_no_bit() {
-    let layer = || FlowBuilder::new().layer().also(sequence![Dropout::new(0.5), Attention::new("a", 4, 2), Centre]);
+    let layer =
+        || FlowBuilder::new().layer().also(sequence![Dropout::new(0.5), Attention::new("a", 4, 2), SubtractMean]);
     let graph = FlowBuilder::new().loop_body(layer()).for_n(2).through(layer()).build().unwrap();
     let variables = graph.initialize(0, &Device::Cpu).unwrap();
     let gradients = |checkpointing| {
@@ -222,7 +233,7 @@ fn checkpointing_repeats_dropout_and_changes_no_bit() {
 }
 
 #[test]
-fn dropout_differs_by_node_and_pass_and_rests_outside_training() {
+fn dropout_differs_by_node_and_pass_and_is_off_outside_training() {
     let drop = || Dropout::new(0.5);
     let ones = Tensor::ones((40, 100), DType::F32, &Device::Cpu).unwrap();
     for graph in [sequence![drop(), drop()].unwrap(), FlowBuilder::new().loop_body(drop()).for_n(2).build().unwrap()] {
@@ -338,18 +349,18 @@ a \"net\"  4  (58)  in #x
 
 #[test]
 fn time_is_charged_to_the_node_that_spent_it() {
-    struct Nap;
-    impl Module for Nap {
+    struct Sleep;
+    impl Module for Sleep {
         fn forward(&self, x: &Tensor, _: &mut Context) -> Result<Tensor> {
             std::thread::sleep(std::time::Duration::from_millis(2));
             Ok(x.clone())
         }
     }
-    let graph = FlowBuilder::from(Identity).loop_body(Nap).for_n(3).build().unwrap();
+    let graph = FlowBuilder::from(Identity).loop_body(Sleep).for_n(3).build().unwrap();
     let tree = graph.tree();
     let mut cx = Context::inference(&Device::Cpu);
     graph.forward(&random(0, &[1]), &mut cx).unwrap();
-    let [all, nap] = [&[][..], &[1, 0]].map(|route| tree.time(route, &cx).unwrap());
-    assert!(nap.as_millis() >= 6 && all >= nap + tree.time(&[0], &cx).unwrap());
+    let [all, sleep_time] = [&[][..], &[1, 0]].map(|route| tree.time(route, &cx).unwrap());
+    assert!(sleep_time.as_millis() >= 6 && all >= sleep_time + tree.time(&[0], &cx).unwrap());
     assert_eq!(tree.time(&[2], &cx), None);
 }

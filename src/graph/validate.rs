@@ -1,156 +1,159 @@
-//! What `build` checks once it has all the steps: references, widths and limits.
+//! The checks that `build` makes once it has all the steps: references to tags, widths, and limits on size.
+//!
+//! Widths are inferred in one pass over the steps. A width that is not known passes every check, and is left to the
+//! forward pass.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::{
     Graph, Module, Operation,
-    flow::Flow,
+    flow::{Flow, GraphSize},
     module::{Role, Width},
-    step::{Halting, Op, Source, Step},
+    step::{HaltCheck, MapSource, Step, StepOp},
 };
 use crate::{
     error::{Result, bail, input_error},
-    text::{quote, suggest},
+    text::quote,
 };
 
+/// How deep graphs may nest, which bounds the recursion of everything that walks them.
 pub const MAX_NESTING: usize = 64;
 const MAX_NODES: usize = 100_000;
 const MAX_PASSES: usize = 10_000;
 
-/// How large a module is with all that is inside it. A graph keeps its own, so shared parts are never walked twice.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Extent {
-    nesting: usize,
-    nodes: usize,
-    /// The most times that loops run any one node.
-    passes: usize,
-}
-
-impl Extent {
+impl GraphSize {
     const LEAF: Self = Self { nesting: 0, nodes: 1, passes: 1 };
 
     fn of(module: &dyn Module) -> Self {
         match Graph::of(module) {
-            Some(graph) => graph.flow.extent,
-            None => module.children().iter().fold(Self::LEAF, |sum, child| sum.and(Self::of(&**child))),
+            Some(graph) => graph.flow.size,
+            None => module.children().iter().fold(Self::LEAF, |sum, child| sum.combine(Self::of(&**child))),
         }
     }
 
-    fn and(self, other: Self) -> Self {
+    /// The size of two parts side by side.
+    fn combine(self, other: Self) -> Self {
         let nodes = self.nodes.saturating_add(other.nodes);
         Self { nesting: self.nesting.max(other.nesting), nodes, passes: self.passes.max(other.passes) }
     }
 }
 
+/// Checks a graph, expands tag groups in `using`, and fills in its widths, size and forward references.
 pub(super) fn validate(mut flow: Flow) -> Result<Flow> {
-    let groups = flow.steps.iter().filter(|step| matches!(step.op, Op::Split(_)));
+    let groups = flow.steps.iter().filter(|step| matches!(step.op, StepOp::Split(_)));
     let groups: HashMap<_, _> = groups.filter_map(|step| Some((step.inner_tag.clone()?, step.inner_tags()))).collect();
-    let later = flow.steps.iter().flat_map(|step| step.inner_tags().into_iter().chain(step.tags.clone())).collect();
+    let all_tags = flow.steps.iter().flat_map(|step| step.inner_tags().into_iter().chain(step.tags.clone())).collect();
     let inputs = flow.inputs.iter().map(|name| (name.clone(), Width::Unknown));
     let tags = inputs.chain(flow.input_tags.iter().map(|name| (name.clone(), Width::Same))).collect();
-    let mut walk = Walk { input: None, takes_ids: false, stream: Width::Same, tags, later, extent: Extent::LEAF };
+    let mut validator =
+        Validator { input: None, takes_ids: false, stream: Width::Same, tags, all_tags, size: GraphSize::LEAF };
     for step in &mut flow.steps {
         step.using = step.using.drain(..).flat_map(|name| groups.get(&name).cloned().unwrap_or(vec![name])).collect();
-        flow.remembered.extend(step.using.iter().filter(|name| !walk.tags.contains_key(*name)).cloned());
-        walk.handed(step).map_err(|error| step.using_origin.blame(error))?;
-        walk.step(step).map_err(|error| step.origin.blame(error))?;
+        flow.forward_referenced.extend(step.using.iter().filter(|name| !validator.tags.contains_key(*name)).cloned());
+        validator.check_using(step).map_err(|error| step.using_origin.blame(error))?;
+        validator.step(step).map_err(|error| step.origin.blame(error))?;
     }
-    flow.takes_ids = walk.takes_ids;
-    flow.extent = Extent { nesting: walk.extent.nesting + 1, ..walk.extent };
-    flow.input = walk.input;
-    flow.output = Some(walk.stream);
+    flow.takes_ids = validator.takes_ids;
+    flow.size = GraphSize { nesting: validator.size.nesting + 1, ..validator.size };
+    flow.input = validator.input;
+    flow.output = Some(validator.stream);
     Ok(flow)
 }
 
-struct Walk {
+/// What is known so far in the pass over one graph's steps.
+struct Validator {
     /// The width that the graph's input must have.
     input: Option<usize>,
     takes_ids: bool,
-    /// `Same` here means the same as the graph's input.
+    /// The width after the steps so far. `Same` here means the same as the graph's input.
     stream: Width,
     tags: HashMap<String, Width>,
-    later: HashSet<String>,
-    extent: Extent,
+    /// Every tag that any step sets, which is what a forward reference may name.
+    all_tags: HashSet<String>,
+    size: GraphSize,
 }
 
-impl Walk {
+impl Validator {
     fn step(&mut self, step: &Step) -> Result<()> {
-        self.limits(step)?;
-        self.references(step)?;
+        self.check_limits(step)?;
+        self.check_references(step)?;
         let (x, modules) = (self.stream, &step.modules);
         self.stream = match step.op {
-            Op::Through => self.apply(&*modules[0], x)?,
-            Op::Also => {
-                let y = self.apply(&*modules[0], x)?;
-                self.agree(x, y, "the stream and what `also` adds to it")?
+            StepOp::Through => self.output_width(&*modules[0], x)?,
+            StepOp::Also => {
+                let y = self.output_width(&*modules[0], x)?;
+                self.unify(x, y, "the stream and what `also` adds to it")?
             }
-            Op::Fork => {
-                let side = self.apply(&*modules[0], x)?;
+            StepOp::Fork => {
+                let side = self.output_width(&*modules[0], x)?;
                 self.tags.extend(step.inner_tags().into_iter().map(|tag| (tag, side)));
                 x
             }
-            Op::Split(_) => {
+            StepOp::Split(_) => {
                 let y = self.branches(modules, x)?;
                 self.tags.extend(step.inner_tags().into_iter().map(|tag| (tag, y)));
                 y
             }
-            Op::Loop(halting, passes) => {
-                let y = self.apply(&*modules[0], x)?;
-                let repeats = passes > 1 || halting == Halting::Before;
-                let y = if repeats { self.agree(x, y, "what a loop's body takes and gives")? } else { y };
+            StepOp::Loop(halting, passes) => {
+                let y = self.output_width(&*modules[0], x)?;
+                let repeats = passes > 1 || halting == HaltCheck::Before;
+                let y = if repeats { self.unify(x, y, "what a loop's body takes and gives")? } else { y };
                 if let Some(halt) = modules.get(1) {
-                    self.apply(&**halt, y)?;
+                    self.output_width(&**halt, y)?;
                 }
                 y
             }
-            Op::Switch | Op::Gate => {
-                let routes = self.apply(&*modules[0], x)?;
+            StepOp::Switch | StepOp::Gate => {
+                let routes = self.output_width(&*modules[0], x)?;
                 let count = modules.len() - 1;
                 if let Operation::FixedRouter { branch } = modules[0].describe().operation
                     && branch >= count
                 {
                     bail!("the router chooses branch {branch}, and the branches are 0 to {}", count - 1);
                 }
-                if step.op == Op::Gate {
-                    self.agree(Width::Known(count), routes, "the branches and the router's weights")?;
+                if step.op == StepOp::Gate {
+                    self.unify(Width::Known(count), routes, "the branches and the router's weights")?;
                 }
                 self.branches(&modules[1..], x)?
             }
-            Op::Map { source: Source::Slices(count), .. } => self.slices(&*modules[0], count)?,
-            Op::Map { .. } => self.apply(&*modules[0], step.over.as_ref().map_or(x, |tag| self.tags[tag]))?,
+            StepOp::Map { source: MapSource::Slices(count), .. } => self.slices(&*modules[0], count)?,
+            StepOp::Map { .. } => {
+                self.output_width(&*modules[0], step.over.as_ref().map_or(x, |tag| self.tags[tag]))?
+            }
         };
         self.tags.extend(step.tags.iter().map(|tag| (tag.clone(), self.stream)));
         Ok(())
     }
 
-    fn limits(&mut self, step: &Step) -> Result<()> {
-        let start = if step.op == Op::Through { Extent::default() } else { Extent::LEAF };
-        let mut inner = step.modules.iter().fold(start, |sum, module| sum.and(Extent::of(&**module)));
-        if let Op::Loop(_, passes) = step.op {
+    /// Adds the step to the graph's size, and fails if that is over a limit.
+    fn check_limits(&mut self, step: &Step) -> Result<()> {
+        let start = if step.op == StepOp::Through { GraphSize::default() } else { GraphSize::LEAF };
+        let mut inner = step.modules.iter().fold(start, |sum, module| sum.combine(GraphSize::of(&**module)));
+        if let StepOp::Loop(_, passes) = step.op {
             inner.passes = inner.passes.saturating_mul(passes);
         }
-        self.extent = self.extent.and(inner);
-        match self.extent {
-            Extent { nesting: MAX_NESTING.., .. } => bail!("graphs nest more than {MAX_NESTING} deep"),
-            Extent { nodes, .. } if nodes > MAX_NODES => bail!("the graph has more than {MAX_NODES} nodes"),
-            Extent { passes, .. } if passes > MAX_PASSES => {
+        self.size = self.size.combine(inner);
+        match self.size {
+            GraphSize { nesting: MAX_NESTING.., .. } => bail!("graphs nest more than {MAX_NESTING} deep"),
+            GraphSize { nodes, .. } if nodes > MAX_NODES => bail!("the graph has more than {MAX_NODES} nodes"),
+            GraphSize { passes, .. } if passes > MAX_PASSES => {
                 bail!("loops make {passes} passes, counting those inside others, and the most is {MAX_PASSES}")
             }
             _ => Ok(()),
         }
     }
 
-    /// Checks what `using` hands to the step.
-    fn handed(&mut self, step: &Step) -> Result<()> {
+    /// Checks that the tags in the step's `using` exist, and that those to be added to the stream have its width.
+    fn check_using(&mut self, step: &Step) -> Result<()> {
         let adds = step.consumers().iter().any(|module| module.describe().role == Role::AddsInputs);
         for name in &step.using {
             match self.tags.get(name) {
-                Some(&width) if adds && !matches!(step.op, Op::Map { .. }) => {
-                    self.agree(self.stream, width, &format!("the stream and {}", quote(name)))?;
+                Some(&width) if adds && !matches!(step.op, StepOp::Map { .. }) => {
+                    self.unify(self.stream, width, &format!("the stream and {}", quote(name)))?;
                 }
-                None if !self.later.contains(name) => {
-                    let known: BTreeSet<_> = self.tags.keys().chain(&self.later).collect();
-                    let error = input_error!("nothing is tagged {}; {}", quote(name), suggest(name, known));
+                None if !self.all_tags.contains(name) => {
+                    let known: BTreeSet<_> = self.tags.keys().chain(&self.all_tags).collect();
+                    let error = input_error!("nothing is tagged {}", quote(name)).with_candidates(name, known);
                     return Err(
                         error.note("A nested flow sees only its own tags, and those that it declares as `input`.")
                     );
@@ -161,44 +164,51 @@ impl Walk {
         Ok(())
     }
 
-    fn references(&self, step: &Step) -> Result<()> {
+    /// Checks that a map's tag is set earlier, and that a nested graph gets as many inputs as it declares.
+    fn check_references(&self, step: &Step) -> Result<()> {
         if let Some(name) = step.over.as_ref().filter(|name| !self.tags.contains_key(*name)) {
             bail!("a map runs over an earlier tag, and nothing before it is tagged {}", quote(name));
         }
         for (index, module) in step.modules.iter().enumerate() {
-            let handed = if index < step.consumers().len() { step.using.len() } else { 0 };
-            if let Some(wanted) = Graph::of(&**module).map(|graph| graph.flow.inputs.len()).filter(|&n| n != handed) {
-                bail!("the nested graph declares {wanted} more inputs, and `using` hands it {handed}");
+            let given = if index < step.consumers().len() { step.using.len() } else { 0 };
+            if let Some(wanted) = Graph::of(&**module).map(|graph| graph.flow.inputs.len()).filter(|&n| n != given) {
+                bail!("the nested graph declares {wanted} more inputs, and `using` hands it {given}");
             }
         }
         Ok(())
     }
 
+    /// Replaces `Same` by the graph's input width, once that is known.
     fn resolve(&self, width: Width) -> Width {
         if width == Width::Same { self.input.map_or(width, Width::Known) } else { width }
     }
 
-    /// The width that `module` gives for `x`.
-    fn apply(&mut self, module: &dyn Module, x: Width) -> Result<Width> {
-        let about = module.describe();
+    /// Checks that `module` takes the width `x`, and returns the width of its output.
+    fn output_width(&mut self, module: &dyn Module, x: Width) -> Result<Width> {
+        let description = module.describe();
         match self.resolve(x) {
-            Width::Known(width) if about.role == Role::TakesIds => {
-                bail!("{} takes token ids, but gets a width of {width}", about.name())
+            Width::Known(width) if description.role == Role::TakesIds => {
+                bail!("{} takes token ids, but gets a width of {width}", description.name())
             }
-            Width::Same => self.takes_ids |= about.role == Role::TakesIds,
+            Width::Same => self.takes_ids |= description.role == Role::TakesIds,
             _ => {}
         }
-        match (about.input, self.resolve(x)) {
+        match (description.input, self.resolve(x)) {
             (Some(takes), Width::Known(gets)) if takes != gets => {
-                bail!("{} takes a width of {takes}, but gets {gets}", about.name())
+                bail!("{} takes a width of {takes}, but gets {gets}", description.name())
             }
             (Some(takes), Width::Same) => self.input = Some(takes),
             _ => {}
         }
-        Ok(if about.output == Width::Same { about.input.map_or(x, Width::Known) } else { about.output })
+        Ok(if description.output == Width::Same {
+            description.input.map_or(x, Width::Known)
+        } else {
+            description.output
+        })
     }
 
-    fn agree(&mut self, a: Width, b: Width, what: &str) -> Result<Width> {
+    /// Requires two widths to be equal, and returns the better known. `what` names them in the error.
+    fn unify(&mut self, a: Width, b: Width, what: &str) -> Result<Width> {
         Ok(match (self.resolve(a), self.resolve(b)) {
             (Width::Known(a), Width::Known(b)) if a != b => bail!("{what} differ in width: {a} and {b}"),
             (Width::Known(width), Width::Same) | (Width::Same, Width::Known(width)) => {
@@ -209,19 +219,21 @@ impl Walk {
         })
     }
 
+    /// The output width that all the branches must share.
     fn branches(&mut self, modules: &[std::sync::Arc<dyn Module>], x: Width) -> Result<Width> {
-        modules.iter().try_fold(Width::Unknown, |sofar, module| {
-            let y = self.apply(&**module, x)?;
-            self.agree(sofar, y, "the branches")
+        modules.iter().try_fold(Width::Unknown, |common, module| {
+            let y = self.output_width(&**module, x)?;
+            self.unify(common, y, "the branches")
         })
     }
 
+    /// The output width of a map of `body` over `count` slices of the stream.
     fn slices(&mut self, body: &dyn Module, count: usize) -> Result<Width> {
-        let about = body.describe();
-        if let Some(part) = about.input {
-            self.agree(self.stream, Width::Known(part.saturating_mul(count)), "the stream and the slices together")?;
+        let description = body.describe();
+        if let Some(part) = description.input {
+            self.unify(self.stream, Width::Known(part.saturating_mul(count)), "the stream and the slices together")?;
         }
-        Ok(match (self.resolve(self.stream), about.output) {
+        Ok(match (self.resolve(self.stream), description.output) {
             (Width::Known(width), _) if width % count != 0 => bail!("a width of {width} has no {count} equal slices"),
             (_, Width::Known(part)) => Width::Known(part.saturating_mul(count)),
             (stream, Width::Same) => stream,

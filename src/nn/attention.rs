@@ -1,3 +1,8 @@
+//! Causal self-attention, with grouped queries, rotary positions, norms on q and k, and a sliding window as options.
+//!
+//! The projections and norms are child modules, so adapters attach to them by their paths. The attention itself is one
+//! operation of the tape.
+
 use std::sync::Arc;
 
 use candle_core::Tensor;
@@ -17,24 +22,26 @@ pub struct Attention {
     rope: Option<Rope>,
     /// q, k and v, or one that gives them side by side. As children, they come before the norms and the output.
     projections: Vec<Arc<Linear>>,
-    /// Of each head of q and of k, or none.
+    /// The norms that are applied to each head of q and of k. Empty if the model has none.
     norms: Vec<Arc<Norm>>,
     output: Arc<Linear>,
 }
 
+/// The linear layers that give the queries, keys and values.
 pub enum Projections {
     /// q, k and v.
     Separate([Linear; 3]),
-    /// The three side by side.
+    /// One layer whose output is q, k and v side by side.
     Fused(Box<Linear>),
 }
 
+/// The parts from which a model family assembles an [`Attention`].
 pub struct AttentionSpec {
     pub path: String,
     pub heads: Heads,
     pub rope: Option<Rope>,
     pub projections: Projections,
-    /// For each head of q and of k.
+    /// The norms that are applied to each head of q and of k.
     pub norms: Option<[Norm; 2]>,
     pub output: Linear,
 }
@@ -57,6 +64,7 @@ impl Attention {
         })
     }
 
+    /// Assembles the module, and checks that its numbers of heads, head size and window are possible.
     pub(crate) fn of(spec: AttentionSpec) -> Result<Self> {
         let AttentionSpec { path, heads, rope, projections, norms, output } = spec;
         if heads.key_value == 0 || !heads.query.is_multiple_of(heads.key_value) {
@@ -79,9 +87,9 @@ impl Module for Attention {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let heads = self.heads;
         let packing = cx.packing(x.dims2()?.0);
-        let mut qkv = Linear::each_of(&self.projections, x, cx)?;
-        if let [together] = &qkv[..] {
-            qkv = cx.tape.split(together, &[heads.query, heads.key_value, heads.key_value].map(|n| n * heads.size))?;
+        let mut qkv = Linear::forward_all(&self.projections, x, cx)?;
+        if let [fused] = &qkv[..] {
+            qkv = cx.tape.split(fused, &[heads.query, heads.key_value, heads.key_value].map(|n| n * heads.size))?;
         }
         for (index, norm) in self.norms.iter().enumerate() {
             qkv[index] = cx.run(self.projections.len() + index, &**norm, &qkv[index])?;
@@ -90,15 +98,15 @@ impl Module for Attention {
             let angles = cx.angles(frequencies, &packing)?;
             [qkv[0], qkv[1]] = cx.tape.rope([&qkv[0], &qkv[1]], &angles)?;
         }
-        let k = cx.with_past(packing.past(), qkv[1].clone())?;
-        let v = cx.with_past(packing.past(), qkv[2].clone())?;
-        let mixed = cx.tape.attention([&qkv[0], &k, &v], heads, &packing)?;
-        cx.run(self.projections.len() + self.norms.len(), &*self.output, &mixed)
+        let k = cx.extend_kv_cache(packing.past(), qkv[1].clone())?;
+        let v = cx.extend_kv_cache(packing.past(), qkv[2].clone())?;
+        let attended = cx.tape.attention([&qkv[0], &k, &v], heads, &packing)?;
+        cx.run(self.projections.len() + self.norms.len(), &*self.output, &attended)
     }
 
     fn describe(&self) -> Description {
         let Heads { query, key_value, window, size, .. } = self.heads;
-        let kept = self.width + (2 + usize::from(!self.norms.is_empty())) * (query + key_value) * size;
+        let saved_activations = self.width + (2 + usize::from(!self.norms.is_empty())) * (query + key_value) * size;
         let mut detail = format!("{query} heads");
         if key_value != query {
             detail.push_str(&format!(" on {key_value}"));
@@ -108,9 +116,12 @@ impl Module for Attention {
             .path(&self.path)
             .detail(detail)
             .widths(self.width, self.width)
-            .keeping(kept)
-            .reaching(Reach::Earlier)
-            .computing(Operation::Attention { heads: self.heads, rope: self.rope.as_ref().map(|rope| rope.settings) })
+            .with_saved_activations(saved_activations)
+            .with_reach(Reach::Earlier)
+            .with_operation(Operation::Attention {
+                heads: self.heads,
+                rope: self.rope.as_ref().map(|rope| rope.settings),
+            })
     }
 
     fn children(&self) -> Vec<Arc<dyn Module>> {

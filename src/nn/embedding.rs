@@ -1,3 +1,5 @@
+//! Embedding tables: one for token ids, and one for learned absolute positions.
+
 use candle_core::Tensor;
 
 use crate::{
@@ -5,7 +7,7 @@ use crate::{
     graph::{Context, Description, Init, Module, Operation, Parameter, Reach, Role},
 };
 
-/// Looks up a vector for each integer id.
+/// Looks up a vector for each integer id: `[…]` to `[…, width]`, from a weight `[count, width]`.
 pub struct Embedding {
     path: String,
     weight: Parameter,
@@ -23,10 +25,12 @@ impl Embedding {
         }
     }
 
+    /// Multiplies the output by `scale`, as Gemma does by √width.
     pub(crate) fn scaled(self, scale: f64) -> Self {
         Self { scale: Some(scale), ..self }
     }
 
+    /// The table, which a tied output head shares.
     pub(crate) fn weight(&self) -> &Parameter {
         &self.weight
     }
@@ -51,9 +55,9 @@ impl Module for Embedding {
         Description::new("Embedding")
             .path(&self.path)
             .detail(format!("{} ids", shape[0]))
-            .gives(shape[1])
-            .playing(Role::TakesIds)
-            .computing(Operation::Embedding { count: shape[0], scale: self.scale })
+            .with_output_width(shape[1])
+            .with_role(Role::TakesIds)
+            .with_operation(Operation::Embedding { count: shape[0], scale: self.scale })
     }
 
     fn parameters(&self) -> Vec<Parameter> {
@@ -61,7 +65,8 @@ impl Module for Embedding {
     }
 }
 
-/// The learned vector of each token's position, as in GPT-2.
+/// The learned vector of each token's position, as in GPT-2. It returns `[tokens, width]`, and reads only the number of
+/// rows of its input.
 pub struct Positions(pub Embedding);
 
 impl Module for Positions {
@@ -76,8 +81,11 @@ impl Module for Positions {
 
     fn describe(&self) -> Description {
         let shape = self.0.weight.shape();
-        let about = Description::new("Positions").path(&self.0.path).detail(format!("up to {}", shape[0]));
-        about.widths(shape[1], shape[1]).reaching(Reach::Earlier).computing(Operation::Positions { count: shape[0] })
+        let description = Description::new("Positions").path(&self.0.path).detail(format!("up to {}", shape[0]));
+        description
+            .widths(shape[1], shape[1])
+            .with_reach(Reach::Earlier)
+            .with_operation(Operation::Positions { count: shape[0] })
     }
 
     fn parameters(&self) -> Vec<Parameter> {

@@ -1,3 +1,7 @@
+//! A transformer's feed-forward block, plain or gated (as in SwiGLU).
+//!
+//! Its linear layers are child modules, so adapters attach to them by their paths.
+
 use std::sync::Arc;
 
 use candle_core::Tensor;
@@ -11,7 +15,7 @@ use crate::{
 /// A transformer's feed-forward block.
 pub struct Mlp {
     path: String,
-    /// The last projects back down. Before it: the gate and up projections, or one linear.
+    /// The last is the down projection. Before it come the gate and up projections, or a single layer.
     linears: Vec<Arc<Linear>>,
     activation: Activation,
 }
@@ -35,27 +39,29 @@ impl Mlp {
         Self::of(path, linears, activation)
     }
 
-    /// From two or three linears. A first of twice the last's input width is the gate and up projections in one.
+    /// Builds it from two or three layers. If the first gives twice the width that the last takes, it is the gate and
+    /// up projections fused into one.
     pub(crate) fn of<const N: usize>(path: String, linears: [Linear; N], activation: Activation) -> Self {
         const { assert!(N == 2 || N == 3) };
         Self { path, linears: linears.map(Arc::new).into(), activation }
     }
 
-    fn inner(&self) -> usize {
+    fn inner_width(&self) -> usize {
         self.linears[self.linears.len() - 1].widths().0
     }
 
+    /// Whether the gate and up projections are one layer.
     fn is_fused(&self) -> bool {
-        self.linears[0].widths().1 != self.inner()
+        self.linears[0].widths().1 != self.inner_width()
     }
 }
 
 impl Module for Mlp {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let last = self.linears.len() - 1;
-        let mut parts = Linear::each_of(&self.linears[..last], x, cx)?;
+        let mut parts = Linear::forward_all(&self.linears[..last], x, cx)?;
         if self.is_fused() {
-            parts = cx.tape.split(&parts[0], &[self.inner(); 2])?;
+            parts = cx.tape.split(&parts[0], &[self.inner_width(); 2])?;
         }
         let hidden = cx.tape.activate(self.activation, &parts[0], parts.get(1))?;
         cx.run(last, &*self.linears[last], &hidden)
@@ -69,9 +75,9 @@ impl Module for Mlp {
             .path(&self.path)
             .detail(detail)
             .widths(width, width)
-            .keeping(width + (2 + usize::from(gated)) * self.inner())
-            .recomputing(self.inner())
-            .computing(Operation::Mlp { activation: self.activation, is_gated: gated })
+            .with_saved_activations(width + (2 + usize::from(gated)) * self.inner_width())
+            .with_recomputable(self.inner_width())
+            .with_operation(Operation::Mlp { activation: self.activation, is_gated: gated })
     }
 
     fn children(&self) -> Vec<Arc<dyn Module>> {

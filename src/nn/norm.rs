@@ -1,6 +1,8 @@
+//! RMSNorm and LayerNorm as one module. Only a norm with a bias takes adapters, which may train that bias.
+
 use candle_core::Tensor;
 
-use super::{Attached, Site, as_rows};
+use super::{Attached, Site, flatten::as_rows};
 use crate::{
     error::Result,
     graph::{Context, Description, Init, Module, NormParameters, Operation, Parameter},
@@ -45,14 +47,18 @@ impl Module for Norm {
         // An adapter can train the bias.
         as_rows(x, |x| {
             let base = cx.tape.norm(x, &weights)?;
-            Site { x, base: &base, weight, bias: Some(bias) }.adapt(&Attached::in_force(cx, &self.path), cx)
+            Site { x, base: &base, weight, bias: Some(bias) }.adapt(&Attached::from_context(cx, &self.path), cx)
         })
     }
 
     fn describe(&self) -> Description {
         let NormParameters { weight, spec, .. } = &self.parameters;
         let (kind, width) = (if spec.centred { "LayerNorm" } else { "RmsNorm" }, weight.count());
-        Description::new(kind).path(&self.path).widths(width, width).keeping(width).computing(Operation::Norm(*spec))
+        Description::new(kind)
+            .path(&self.path)
+            .widths(width, width)
+            .with_saved_activations(width)
+            .with_operation(Operation::Norm(*spec))
     }
 
     fn parameters(&self) -> Vec<Parameter> {

@@ -1,4 +1,5 @@
-//! What only the library can time. `cargo bench`, on an idle machine.
+//! Benchmarks that need the library and cannot be run through the program: the CPU matmul, the overhead of a training
+//! step, and the cost of setting scales. Run `cargo bench` on an idle machine.
 
 use std::{collections::HashMap, error::Error, fs, hint::black_box, path::Path, time::Instant};
 
@@ -14,12 +15,13 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reference/cases");
 
-fn used<T, E: Error + 'static>(result: std::result::Result<T, E>) -> Result<()> {
+/// Keeps the compiler from optimising a result away.
+fn consume<T, E: Error + 'static>(result: std::result::Result<T, E>) -> Result<()> {
     black_box(result?);
     Ok(())
 }
 
-/// Each piece of work's median milliseconds, taken by turns so that a busy moment hits all alike.
+/// The median milliseconds of each closure. They run in turn, so that a busy moment affects all alike.
 fn medians<const N: usize>(rounds: usize, mut work: [&mut dyn FnMut() -> Result<()>; N]) -> Result<[f64; N]> {
     let mut times = [const { Vec::new() }; N];
     for _ in 0..rounds {
@@ -35,25 +37,25 @@ fn medians<const N: usize>(rounds: usize, mut work: [&mut dyn FnMut() -> Result<
     }))
 }
 
-/// Our product against candle's, which is the `gemm` crate's, on the shapes of a SmolLM2 step.
-fn products() -> Result<()> {
+/// Times our matmul against candle's, which is the `gemm` crate's, on the shapes of a SmolLM2 step.
+fn bench_matmul() -> Result<()> {
     for (tokens, input, output) in [(341, 576, 1536), (341, 1536, 576), (341, 576, 16), (341, 16, 1536), (1, 576, 1536)]
     {
         let graph = FlowBuilder::from(Linear::new("w", input, output).bias(false)).build()?;
         let weight = graph.initialize(0, &Device::Cpu)?[0].detach().t()?;
         let x = Tensor::rand(0f32, 1.0, (tokens, input), &Device::Cpu)?;
         let mut cx = Context::inference(&Device::Cpu);
-        let mut ours = || used(graph.forward(&x, &mut cx));
+        let mut ours = || consume(graph.forward(&x, &mut cx));
         let [ours] = medians(200, [&mut ours])?;
-        // Apart, because each has threads of its own that spin for a while after their work.
-        let [theirs] = medians(200, [&mut || used(x.matmul(&weight))])?;
+        // They are timed separately, because each has its own threads, which spin for a while after their work.
+        let [theirs] = medians(200, [&mut || consume(x.matmul(&weight))])?;
         println!("[{tokens}, {input}] by [{input}, {output}]: {:.2} times as fast as candle's", theirs / ours);
     }
     Ok(())
 }
 
-/// An experiment on a Llama so narrow that a step is nearly all bookkeeping.
-fn narrow(folder: &Path, layers: usize) -> Result<Experiment> {
+/// Writes an experiment on a Llama so narrow that a step is nearly all overhead.
+fn narrow_experiment(folder: &Path, layers: usize) -> Result<Experiment> {
     const WIDTH: usize = 4;
     let config = json!({
         "model_type": "llama", "hidden_size": WIDTH, "intermediate_size": WIDTH, "num_attention_heads": 1,
@@ -82,34 +84,35 @@ fn narrow(folder: &Path, layers: usize) -> Result<Experiment> {
     Ok(Experiment::load(folder)?)
 }
 
-/// More than walking SmolLM2's graph takes: a whole step on its 30 layers, with next to no arithmetic.
-fn walk() -> Result<()> {
+/// Times a training step on 30 layers with almost no arithmetic, which bounds the overhead of SmolLM2's graph.
+fn bench_step_overhead() -> Result<()> {
     const STEPS: usize = 200;
     let folder = tempfile::tempdir()?;
-    let short = narrow(folder.path(), 30)?;
+    let short = narrow_experiment(folder.path(), 30)?;
     let long = short.with("max_steps", &(1 + STEPS).to_string())?;
-    let train = |experiment| used(loradeck::train(experiment, None));
+    let train = |experiment| consume(loradeck::train(experiment, None));
     let [short, long] = medians(3, [&mut || train(&short), &mut || train(&long)])?;
     println!("a step on 30 layers of width 4: {:.1} ms", (long - short) / STEPS as f64);
     Ok(())
 }
 
-fn sliders() -> Result<()> {
+/// Times generation with an adapter at scale 0, and setting an adapter's scale on 80 layers.
+fn bench_scales() -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let run = loradeck::train(&narrow(folder.path(), 80)?, None)?;
+    let run = loradeck::train(&narrow_experiment(folder.path(), 80)?, None)?;
     let load = || Model::load(&folder.path().to_string_lossy(), &Device::Cpu).map(Deck::new);
     let (bare, mut deck) = (load()?, load()?);
     deck.load("a", &run)?;
     let targets = deck.set_scale("a", None, 0.0)?.modified_total;
-    let generate = |deck: &Deck| used(deck.generate("a", 20));
+    let generate = |deck: &Deck| consume(deck.generate("a", 20));
     let [without, with] = medians(51, [&mut || generate(&bare), &mut || generate(&deck)])?;
     println!("generating with an adapter at 0: {:.2} times as long as with none", with / without);
 
-    let [plain] = medians(1001, [&mut || used(deck.set_scale("a", None, 0.5))])?;
+    let [plain] = medians(1001, [&mut || consume(deck.set_scale("a", None, 0.5))])?;
     for layer in 0..80 {
         deck.set_scale("a", Some(&format!("model.layers.{layer}.*")), 0.5)?;
     }
-    let [by_layer] = medians(1001, [&mut || used(deck.set_scale("a", None, 0.5))])?;
+    let [by_layer] = medians(1001, [&mut || consume(deck.set_scale("a", None, 0.5))])?;
     println!(
         "setting the {targets} targets of 80 layers: {plain:.3} ms, and {by_layer:.3} ms with a factor for each layer"
     );
@@ -117,7 +120,7 @@ fn sliders() -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    products()?;
-    walk()?;
-    sliders()
+    bench_matmul()?;
+    bench_step_overhead()?;
+    bench_scales()
 }

@@ -1,6 +1,6 @@
-//! Routers for gates and switches, and halts for loops.
+//! Routers, which weigh or choose the branches of a gate or switch, and halt conditions for loops.
 //!
-//! A learned router adds whatever `using` hands it to its input.
+//! The learned ones score their input with a linear layer, after adding to it any named inputs from `using`.
 
 use std::sync::Arc;
 
@@ -12,8 +12,8 @@ use crate::{
     graph::{Context, Description, Module, Operation, Reach, Role},
 };
 
-/// A module that finishes, in its own way, the scores that a linear layer gives.
-macro_rules! scorer {
+/// Defines a module that applies a linear layer, and then the given expression to its scores.
+macro_rules! linear_scorer {
     ($(#[$doc:meta])* $name:ident, $reach:expr, |$scores:ident, $cx:pat_param| $finish:expr) => {
         $(#[$doc])*
         pub struct $name(Arc<Linear>);
@@ -28,8 +28,8 @@ macro_rules! scorer {
             fn describe(&self) -> Description {
                 let (input, scores) = self.0.widths();
                 let output = if $reach == Reach::Batch { 1 } else { scores };
-                let about = Description::new(stringify!($name)).widths(input, output).reaching($reach);
-                about.takes_named_inputs().playing(Role::AddsInputs).computing(Operation::$name)
+                let description = Description::new(stringify!($name)).widths(input, output).with_reach($reach);
+                description.takes_named_inputs().with_role(Role::AddsInputs).with_operation(Operation::$name)
             }
 
             fn children(&self) -> Vec<Arc<dyn Module>> {
@@ -39,7 +39,8 @@ macro_rules! scorer {
     };
 }
 
-macro_rules! routers {
+/// Gives each router its constructor.
+macro_rules! router_constructors {
     ($($name:ident),*) => {$(
         impl $name {
             /// Scores `branches` branches from a stream of this `width`.
@@ -50,27 +51,28 @@ macro_rules! routers {
     )*};
 }
 
-scorer! {
+linear_scorer! {
     /// For a gate: each row's weights, which sum to 1.
-    SoftmaxRouter, Reach::Token, |scores, _| candle_nn::ops::softmax(&scores.to_dtype(DType::F32)?, D::Minus1)?.to_dtype(scores.dtype())?
+    SoftmaxRouter, Reach::Token, |scores, _|
+        candle_nn::ops::softmax(&scores.to_dtype(DType::F32)?, D::Minus1)?.to_dtype(scores.dtype())?
 }
 
-scorer! {
+linear_scorer! {
     /// For a gate: each row's weights, each between 0 and 1 by itself.
     SigmoidRouter, Reach::Token, |scores, cx| cx.tape.activate(Activation::Sigmoid, &scores, None)?
 }
 
-scorer! {
+linear_scorer! {
     /// For a switch: the branch with the highest mean score over all rows. No gradient passes through the choice.
     ArgmaxRouter, Reach::Batch, |scores, _| scores.reshape(((), scores.dim(D::Minus1)?))?.mean(0)?.argmax_keepdim(0)?
 }
 
-scorer! {
+linear_scorer! {
     /// For a loop: halts when the mean over all rows of a linear score is above 0. No gradient passes through that.
     LearnedHalt, Reach::Batch, |scores, _| scores.mean_all()?
 }
 
-routers!(SoftmaxRouter, SigmoidRouter, ArgmaxRouter);
+router_constructors!(SoftmaxRouter, SigmoidRouter, ArgmaxRouter);
 
 impl LearnedHalt {
     /// Scores a stream of this `width`.
@@ -97,9 +99,9 @@ impl Module for FixedRouter {
     fn describe(&self) -> Description {
         Description::new("FixedRouter")
             .detail(format!("branch {}", self.0))
-            .gives(1)
-            .reaching(Reach::Nothing)
-            .computing(Operation::FixedRouter { branch: self.0 })
+            .with_output_width(1)
+            .with_reach(Reach::Nothing)
+            .with_operation(Operation::FixedRouter { branch: self.0 })
     }
 }
 
@@ -121,8 +123,8 @@ impl Module for ThresholdHalt {
     fn describe(&self) -> Description {
         Description::new("ThresholdHalt")
             .detail(format!("above {}", self.0))
-            .gives(1)
-            .reaching(Reach::Batch)
-            .computing(Operation::ThresholdHalt { threshold: self.0 })
+            .with_output_width(1)
+            .with_reach(Reach::Batch)
+            .with_operation(Operation::ThresholdHalt { threshold: self.0 })
     }
 }

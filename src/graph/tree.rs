@@ -1,13 +1,16 @@
-//! The graph as a tree of plain data, made by walking the steps that run.
+//! A graph as a tree of plain data, which can be printed, hashed, or sent to another process as JSON.
+//!
+//! The tree is made by walking the steps that run. A node's key is derived from the child indices on the way to it, as
+//! in a [`Context`], so the times that a context records can be looked up in the tree.
 
-use std::{collections::HashSet, time::Duration};
+use std::{collections::HashSet, fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
     Context, Description, Graph, Merge, Module, NodeKind, Times,
     module::Width,
-    step::{Halting, Op, Source, Step},
+    step::{HaltCheck, MapSource, Step, StepOp},
 };
 use crate::random::Key;
 
@@ -49,12 +52,20 @@ impl Node {
         NodeKind::parse(&self.kind)
     }
 
-    pub(super) fn of(graph: &Graph) -> Self {
-        Self::worded(graph, Wording { module: |about| (about.kind.clone(), about.detail.clone()), step: step_words })
+    /// The tree of `graph`, with the text that is displayed.
+    fn of(graph: &Graph) -> Self {
+        Self::with_wording(
+            graph,
+            NodeWording {
+                module: |description| (description.kind.clone(), description.detail.clone()),
+                step: step_kind_and_detail,
+            },
+        )
     }
 
-    pub(super) fn worded(graph: &Graph, wording: Wording) -> Self {
-        Walk { wording, counted: HashSet::new() }.module(graph)
+    /// The tree of `graph`, with each node's kind and detail given by `wording`.
+    pub(super) fn with_wording(graph: &Graph, wording: NodeWording) -> Self {
+        TreeBuilder { wording, counted: HashSet::new() }.module(graph)
     }
 
     /// The time that a context has spent in this tree's node at `route`, children included, forward and backward.
@@ -65,7 +76,8 @@ impl Node {
         Some(node.total(key, cx.times(), &mut Times::new()))
     }
 
-    /// Adds to `totals` the time of this node, whose key is `key`, and of each node below it.
+    /// Records in `totals` the time of this node and of each node below it, children included, and returns this node's.
+    /// `key` is this node's key, and `own` has each node's time without its children.
     pub(crate) fn total(&self, key: Key, own: &Times, totals: &mut Times) -> Duration {
         let below = (0..).zip(&self.children).map(|(index, child)| child.total(key.with(index), own, totals));
         let total = below.sum::<Duration>() + own.get(&key).copied().unwrap_or_default();
@@ -85,7 +97,8 @@ impl Node {
         self.children.iter().fold(own, |key, child| key.with(child.hash(named).0))
     }
 
-    fn holding(mut self, children: Vec<Node>) -> Self {
+    /// Sets the children, and adds their parameter counts to this node's.
+    fn with_children(mut self, children: Vec<Node>) -> Self {
         for child in &children {
             self.parameters = self.parameters.saturating_add(child.parameters);
             self.trained = self.trained.saturating_add(child.trained);
@@ -94,37 +107,40 @@ impl Node {
     }
 }
 
-/// Where a tree takes each node's kind and detail from.
-pub(super) struct Wording {
+/// The functions that give each node's kind and detail. The display and the structural hash each have their own.
+pub(super) struct NodeWording {
     pub module: fn(&Description) -> (String, String),
     pub step: fn(&Step) -> (&'static str, String),
 }
 
-struct Walk {
-    wording: Wording,
+/// Builds the nodes of one tree.
+struct TreeBuilder {
+    wording: NodeWording,
+    /// The parameters seen so far, so that tied ones are counted once.
     counted: HashSet<usize>,
 }
 
-impl Walk {
+impl TreeBuilder {
     fn module(&mut self, module: &dyn Module) -> Node {
-        let about = module.describe();
-        let output = match about.output {
+        let description = module.describe();
+        let output = match description.output {
             Width::Known(width) => Some(width),
-            Width::Same => about.input,
+            Width::Same => description.input,
             Width::Unknown => None,
         };
-        let (kind, detail) = (self.wording.module)(&about);
-        let mut node = Node { kind, path: about.path, detail, input: about.input, output, ..Node::default() };
+        let (kind, detail) = (self.wording.module)(&description);
+        let mut node =
+            Node { kind, path: description.path, detail, input: description.input, output, ..Node::default() };
         for parameter in module.parameters().iter().filter(|parameter| self.counted.insert(parameter.identity())) {
             node.parameters = node.parameters.saturating_add(parameter.count());
             node.trained = node.trained.saturating_add(if parameter.is_trained() { parameter.count() } else { 0 });
         }
         let Some(Graph { flow }) = Graph::of(module) else {
-            return node.holding(module.children().iter().map(|child| self.module(&**child)).collect());
+            return node.with_children(module.children().iter().map(|child| self.module(&**child)).collect());
         };
         node.label = flow.label.clone();
         node.inputs = [&flow.input_tags[..], &flow.inputs].concat();
-        node.holding(flow.steps.iter().map(|step| self.step(step)).collect())
+        node.with_children(flow.steps.iter().map(|step| self.step(step)).collect())
     }
 
     fn step(&mut self, step: &Step) -> Node {
@@ -135,31 +151,31 @@ impl Walk {
         for (child, tag) in children.iter_mut().zip(step.inner_tags()) {
             child.tags.push(tag);
         }
-        if step.op == Op::Through {
+        if step.op == StepOp::Through {
             return Node { tags: step.tags.clone(), ..children.swap_remove(0) };
         }
         let (kind, detail) = (self.wording.step)(step);
         let using = step.over.iter().cloned().collect();
-        Node { kind: kind.into(), detail, tags: step.tags.clone(), using, ..Node::default() }.holding(children)
+        Node { kind: kind.into(), detail, tags: step.tags.clone(), using, ..Node::default() }.with_children(children)
     }
 }
 
 /// The kind and detail that are shown for a step.
-fn step_words(step: &Step) -> (&'static str, String) {
+fn step_kind_and_detail(step: &Step) -> (&'static str, String) {
     let (kind, detail) = match step.op {
-        Op::Through => (NodeKind::Through, String::new()),
-        Op::Also => (NodeKind::Also, String::new()),
-        Op::Fork => (NodeKind::Fork, String::new()),
-        Op::Split(Some(Merge::Mean)) => (NodeKind::Split, "mean".into()),
-        Op::Split(_) => (NodeKind::Split, "add".into()),
-        Op::Loop(Halting::Never, passes) => (NodeKind::Loop, format!("{passes} passes")),
-        Op::Loop(Halting::Before, passes) => (NodeKind::Loop, format!("0 to {passes} passes")),
-        Op::Loop(Halting::After, passes) => (NodeKind::Loop, format!("1 to {passes} passes")),
-        Op::Switch => (NodeKind::Switch, format!("one of {}", step.modules.len() - 1)),
-        Op::Gate => (NodeKind::Gate, format!("weighted sum of {}", step.modules.len() - 1)),
-        Op::Map { source, batched } => {
+        StepOp::Through => (NodeKind::Through, String::new()),
+        StepOp::Also => (NodeKind::Also, String::new()),
+        StepOp::Fork => (NodeKind::Fork, String::new()),
+        StepOp::Split(Some(Merge::Mean)) => (NodeKind::Split, "mean".into()),
+        StepOp::Split(_) => (NodeKind::Split, "add".into()),
+        StepOp::Loop(HaltCheck::Never, passes) => (NodeKind::Loop, format!("{passes} passes")),
+        StepOp::Loop(HaltCheck::Before, passes) => (NodeKind::Loop, format!("0 to {passes} passes")),
+        StepOp::Loop(HaltCheck::After, passes) => (NodeKind::Loop, format!("1 to {passes} passes")),
+        StepOp::Switch => (NodeKind::Switch, format!("one of {}", step.modules.len() - 1)),
+        StepOp::Gate => (NodeKind::Gate, format!("weighted sum of {}", step.modules.len() - 1)),
+        StepOp::Map { source, batched } => {
             let parts = match (source, &step.over) {
-                (Source::Slices(count), _) => format!("{count} slices"),
+                (MapSource::Slices(count), _) => format!("{count} slices"),
                 (_, Some(tag)) => format!("each row of {tag}"),
                 _ => "each row".into(),
             };
@@ -167,4 +183,17 @@ fn step_words(step: &Step) -> (&'static str, String) {
         }
     };
     (kind.identifier(), detail)
+}
+
+impl Graph {
+    /// The graph as a tree, to print or inspect.
+    pub fn tree(&self) -> Node {
+        Node::of(self)
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.tree(), f)
+    }
 }

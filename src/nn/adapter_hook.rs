@@ -1,6 +1,7 @@
-//! How a module takes adapters: output = base + Σ strength · difference.
+//! How a module takes adapters: output = base + Σ scale · delta(x).
 //!
-//! Modules never hold adapters. The context brings them, so one set of weights serves a run and its previews at once.
+//! Modules never hold adapters. They look them up in the context by their path, so one set of weights serves a training
+//! run and its previews at once.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -14,7 +15,7 @@ use crate::{
 
 /// What one adapter changes in one module.
 pub trait Delta: Send + Sync {
-    /// What it adds to the module's output.
+    /// What it adds to the module's output, `[tokens, out]`, with the scale and dropout applied.
     fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor>;
 
     /// Its factors, if the difference is `scale · x·Aᵀ·Bᵀ`. A linear layer then computes it in its own pass.
@@ -25,16 +26,18 @@ pub trait Delta: Send + Sync {
     /// What it adds to the stored weight `[out, in]` and to the bias, in f32, given those in f32.
     fn merged(&self, weight: &Tensor, bias: Option<&Tensor>, scale: f32) -> Result<Merged>;
 
+    /// The adapter's own tensors for this module.
     fn parameters(&self) -> Vec<Parameter>;
 }
 
-/// A delta as a change of a module's stored tensors.
+/// What merging a delta adds to a module's stored weight and bias. `None` leaves that tensor as it is.
 pub struct Merged {
     pub weight: Option<Tensor>,
     pub bias: Option<Tensor>,
 }
 
 impl Merged {
+    /// A change of the weight alone.
     pub fn weight(change: Tensor) -> Self {
         Self { weight: Some(change), bias: None }
     }
@@ -48,21 +51,24 @@ pub struct Factors {
 }
 
 impl Factors {
+    /// The factors as a LoRA term of the tape's linear operation, with a dropout mask for `x: [tokens, in]`.
     pub fn term(&self, x: &Tensor, strength: Strength, cx: &mut Context) -> Result<LowRank> {
         let mask = cx.mask(x, strength.dropout)?;
         Ok(LowRank { a: self.a.operand()?, b: self.b.operand()?, scale: strength.scale, mask })
     }
 }
 
-/// A module in the middle of its forward pass.
+/// What a delta may read of the module that it adapts, during the forward pass.
 pub struct Site<'a> {
+    /// The module's input, `[tokens, in]`.
     pub x: &'a Tensor,
-    /// Its output with no adapter.
+    /// The module's output with no adapter, `[tokens, out]`.
     pub base: &'a Tensor,
     pub weight: &'a Parameter,
     pub bias: Option<&'a Parameter>,
 }
 
+/// How a delta is applied in one pass.
 #[derive(Clone, Copy)]
 pub struct Strength {
     pub scale: f32,
@@ -70,11 +76,11 @@ pub struct Strength {
     pub dropout: f32,
 }
 
-pub(super) type Applied = (Arc<dyn Delta>, Strength);
+pub(super) type ActiveDelta = (Arc<dyn Delta>, Strength);
 
-/// The deltas in force, by module path. One whose scale is 0 is not here, and so costs nothing.
+/// The active deltas, by module path. One whose scale is 0 is left out, and so costs nothing.
 #[derive(Default)]
-pub struct Attached(HashMap<Arc<str>, Vec<Applied>>);
+pub struct Attached(HashMap<Arc<str>, Vec<ActiveDelta>>);
 
 impl Attached {
     pub fn add(&mut self, path: &Arc<str>, delta: &Arc<dyn Delta>, strength: Strength) {
@@ -83,19 +89,20 @@ impl Attached {
         }
     }
 
-    pub fn at(&self, path: &str) -> &[Applied] {
+    /// The active deltas of the module at `path`.
+    pub fn at(&self, path: &str) -> &[ActiveDelta] {
         self.0.get(path).map_or(&[], Vec::as_slice)
     }
 
-    /// The deltas that a context brings to a module.
-    pub(super) fn in_force(cx: &Context, path: &str) -> Vec<Applied> {
+    /// The deltas that the context has for the module at `path`.
+    pub(super) fn from_context(cx: &Context, path: &str) -> Vec<ActiveDelta> {
         cx.attachment::<Self>().map_or(Vec::new(), |attached| attached.at(path).to_vec())
     }
 }
 
 impl Site<'_> {
     /// The base's output plus each delta's difference from it.
-    pub(super) fn adapt(&self, deltas: &[Applied], cx: &mut Context) -> Result<Tensor> {
+    pub(super) fn adapt(&self, deltas: &[ActiveDelta], cx: &mut Context) -> Result<Tensor> {
         deltas.iter().try_fold(self.base.clone(), |y, (delta, strength)| {
             let difference = delta.difference(self, *strength, cx)?;
             cx.tape.add(&y, &difference)

@@ -1,8 +1,8 @@
-//! The modules that have no parameters.
+//! The modules that have no parameters: the identity, activations, dropout, and the sum of named inputs.
 
 use candle_core::Tensor;
 
-use super::{Activation, as_rows};
+use super::{Activation, flatten::as_rows};
 use crate::{
     error::{Result, bail},
     graph::{Context, Description, Module, Operation, Role},
@@ -17,7 +17,7 @@ impl Module for Identity {
     }
 
     fn describe(&self) -> Description {
-        Description::new("Identity").keeps_shape().computing(Operation::Identity)
+        Description::new("Identity").keeps_shape().with_operation(Operation::Identity)
     }
 }
 
@@ -27,7 +27,7 @@ impl Module for Activation {
     }
 
     fn describe(&self) -> Description {
-        Description::new("Activation").detail(self.name()).keeps_shape().computing(Operation::Activation(*self))
+        Description::new("Activation").detail(self.name()).keeps_shape().with_operation(Operation::Activation(*self))
     }
 }
 
@@ -53,7 +53,7 @@ impl Module for Dropout {
         Description::new("Dropout")
             .detail(self.0.to_string())
             .keeps_shape()
-            .computing(Operation::Dropout { rate: self.0 })
+            .with_operation(Operation::Dropout { rate: self.0 })
     }
 }
 
@@ -75,7 +75,7 @@ impl Module for StateAdd {
         Description::new("StateAdd")
             .keeps_shape()
             .takes_named_inputs()
-            .playing(Role::AddsInputs)
-            .computing(Operation::StateAdd)
+            .with_role(Role::AddsInputs)
+            .with_operation(Operation::StateAdd)
     }
 }
