@@ -1,4 +1,4 @@
-//! The right-hand side of a matrix product: a weight as it is stored, read either way round.
+//! The right operand of a matmul: a weight as it is stored, dense or quantised, and possibly transposed.
 
 use std::sync::Arc;
 
@@ -17,34 +17,42 @@ pub enum Quantization {
 }
 
 impl Quantization {
-    /// Values in a block. A row must be whole blocks.
+    /// The number of values in a block. A row must be a whole number of blocks.
     pub const BLOCK: usize = 32;
 
-    fn format(self) -> GgmlDType {
+    fn ggml_dtype(self) -> GgmlDType {
         match self {
             Self::Q8 => GgmlDType::Q8_0,
             Self::Q4 => GgmlDType::Q4_1,
         }
     }
 
+    /// The size of one block in bytes.
     pub fn block_bytes(self) -> usize {
-        self.format().type_size()
+        self.ggml_dtype().type_size()
     }
 }
 
+/// A weight in its stored form. Clones share the storage.
 #[derive(Clone)]
 pub enum Matrix {
     Dense(Tensor),
-    Blocks { blocks: Arc<QTensor>, format: Quantization, transposed: bool },
+    /// A quantised weight. Its blocks cannot be rearranged, so transposing only flips the flag.
+    Blocks {
+        blocks: Arc<QTensor>,
+        format: Quantization,
+        transposed: bool,
+    },
 }
 
 impl Matrix {
     /// Quantises a matrix that is on the CPU, onto `device`.
     pub fn quantize(weight: &Tensor, format: Quantization, device: &Device) -> Result<Self> {
-        let blocks = Arc::new(QTensor::quantize_onto(weight, format.format(), device)?);
+        let blocks = Arc::new(QTensor::quantize_onto(weight, format.ggml_dtype(), device)?);
         Ok(Self::Blocks { blocks, format, transposed: false })
     }
 
+    /// The transpose, as a view with no gradient.
     pub fn t(&self) -> Result<Self> {
         Ok(match self {
             Self::Dense(tensor) => Self::Dense(tensor.detach().t()?),
@@ -54,10 +62,10 @@ impl Matrix {
         })
     }
 
-    /// The values in `dtype`: a view where they are stored so, else a copy.
+    /// The values as a dense tensor with no gradient: a view if they are stored in `dtype`, and otherwise a copy.
     pub fn to_dtype(&self, dtype: DType) -> Result<Tensor> {
         match self {
-            // Casting the stored order, and turning it afterwards, keeps the copy contiguous.
+            // Casting the stored order, and transposing afterwards, keeps the copy contiguous.
             Self::Dense(tensor) if tensor.rank() == 2 && !tensor.is_contiguous() => {
                 tensor.detach().t()?.to_dtype(dtype)?.t()
             }

@@ -1,22 +1,24 @@
-//! Where each row of a batch lies in one `[tokens, hidden]` matrix with no padding.
+//! Describes where each row of a batch lies in one `[tokens, hidden]` matrix with no padding.
+//!
+//! Rows often begin alike, with a system prompt for example. That common prefix is stored and computed once.
 
 use std::{ops::Range, sync::OnceLock};
 
-use crate::{composed::Grid, indices::TokenIndices, random::Key};
+use crate::{composed::PaddedGrid, indices::TokenIndices, random::Key};
 
-/// A prefix that every row begins with, stored once, and then each row's own tokens.
+/// The layout of a packed batch: a prefix that every row begins with, stored once, and then each row's own tokens.
 pub struct Packing {
     prefix: usize,
     rows: Vec<Range<usize>>,
     past: usize,
     keys: Vec<Key>,
     /// The composed attention's index tensors, made by the first layer and used by all.
-    pub(crate) grid: OnceLock<Grid>,
+    pub(crate) grid: OnceLock<PaddedGrid>,
     pub(crate) on_device: OnceLock<TokenIndices>,
 }
 
 impl Packing {
-    /// Packs rows of token ids, and gives the packed ids.
+    /// Packs rows of token ids, and returns the layout with the packed ids.
     pub fn of(rows: &[&[u32]]) -> (Self, Vec<u32>) {
         let prefix = match rows {
             [first, rest @ ..] if !rest.is_empty() => {
@@ -25,7 +27,7 @@ impl Packing {
             }
             _ => 0,
         };
-        let chain = |from: Key, ids: &[u32]| -> Vec<Key> {
+        let running_hashes = |from: Key, ids: &[u32]| -> Vec<Key> {
             let next = |key: &mut Key, &id: &u32| {
                 *key = key.with(id.into());
                 Some(*key)
@@ -33,15 +35,15 @@ impl Packing {
             ids.iter().scan(from, next).collect()
         };
         let mut ids = rows.first().map_or(Vec::new(), |row| row[..prefix].to_vec());
-        let mut keys = chain(Key::default(), &ids);
+        let mut keys = running_hashes(Key::default(), &ids);
         let after_prefix = keys.last().copied().unwrap_or_default();
-        let own = rows.iter().map(|row| {
+        let row_ranges = rows.iter().map(|row| {
             let start = ids.len();
             ids.extend(&row[prefix..]);
-            keys.extend(chain(after_prefix, &row[prefix..]));
+            keys.extend(running_hashes(after_prefix, &row[prefix..]));
             start..ids.len()
         });
-        let rows = own.collect();
+        let rows = row_ranges.collect();
         (Self { prefix, rows, past: 0, keys, grid: OnceLock::new(), on_device: OnceLock::new() }, ids)
     }
 
@@ -58,24 +60,27 @@ impl Packing {
         }
     }
 
+    /// The number of packed tokens.
     pub fn tokens(&self) -> usize {
         self.keys.len()
     }
 
+    /// The length of the prefix that all rows share.
     pub fn prefix(&self) -> usize {
         self.prefix
     }
 
+    /// The number of earlier tokens in the KV cache. It is 0 except when decoding.
     pub fn past(&self) -> usize {
         self.past
     }
 
-    /// Each row's tokens after the prefix.
+    /// The packed indices of each row's tokens after the prefix.
     pub fn rows(&self) -> &[Range<usize>] {
         &self.rows
     }
 
-    /// Where the token at `position` of `row` is packed.
+    /// The packed index of the token at `position` of `row`.
     pub fn index(&self, row: usize, position: usize) -> usize {
         if position < self.prefix { position } else { self.rows[row].start + position - self.prefix }
     }
@@ -107,8 +112,8 @@ mod tests {
 
     #[test]
     fn a_tokens_key_does_not_depend_on_its_neighbours() {
-        let (together, _) = Packing::of(&[&[7, 8, 1, 2], &[7, 8, 3]]);
+        let (batched, _) = Packing::of(&[&[7, 8, 1, 2], &[7, 8, 3]]);
         let (alone, _) = Packing::of(&[&[7, 8, 3]]);
-        assert_eq!([0, 1, 2].map(|at| together.keys()[together.index(1, at)]), alone.keys());
+        assert_eq!([0, 1, 2].map(|at| batched.keys()[batched.index(1, at)]), alone.keys());
     }
 }

@@ -1,16 +1,16 @@
-//! Randomness as a function of seed and place, so that nothing has to be saved to repeat it.
+//! Random numbers as a pure function of a key, as in JAX, so that no generator state has to be saved to repeat them.
 //!
 //! This is SplitMix64, written out because stored runs resume on its exact values: a crate's generator is free to
 //! change between versions.
 
 use serde::{Deserialize, Serialize};
 
-/// A place in the space of random numbers. Also serves as a stable hash.
+/// A seed from which further seeds and random numbers are derived. It also serves as a stable hash.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Key(pub u64);
 
 impl Key {
-    /// The key of this one's `part`.
+    /// Derives a new key from this one and a number, like JAX's `fold_in`.
     pub fn with(self, part: u64) -> Self {
         let mut z = (self.0.rotate_left(23) ^ part).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -18,16 +18,18 @@ impl Key {
         Self(z ^ (z >> 31))
     }
 
+    /// Derives a new key from this one and a string.
     pub fn named(self, name: &str) -> Self {
         name.bytes().fold(self.with(name.len() as u64), |key, byte| key.with(byte.into()))
     }
 
+    /// A random number generator that is seeded with this key.
     pub fn draws(self) -> Draws {
         Draws { key: self, drawn: 0 }
     }
 }
 
-/// The sequence of numbers at a key.
+/// A random number generator. Its n-th number depends only on its key and n.
 pub struct Draws {
     key: Key,
     drawn: u64,
@@ -59,6 +61,7 @@ impl Draws {
         ((u128::from(self.bits()) * end as u128) >> 64) as usize
     }
 
+    /// One of `items`, chosen uniformly, or `None` if there are none.
     pub fn pick<'a, T>(&mut self, items: &'a [T]) -> Option<&'a T> {
         items.get(self.below(items.len()))
     }
@@ -73,6 +76,7 @@ impl Draws {
         crossed.or_else(|| weights.iter().rposition(|&weight| weight > 0.0))
     }
 
+    /// Shuffles in place, by Fisher and Yates.
     pub fn shuffle<T>(&mut self, items: &mut [T]) {
         for last in (1..items.len()).rev() {
             items.swap(last, self.below(last + 1));
@@ -80,7 +84,7 @@ impl Draws {
     }
 }
 
-/// Six hexadecimal digits, to tell names apart.
+/// A stable hash of `text` as six hexadecimal digits, to tell names apart.
 pub fn short_hash(text: &str) -> String {
     format!("{:06x}", Key::default().named(text).0 >> 40)
 }

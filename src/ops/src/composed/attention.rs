@@ -1,9 +1,10 @@
-//! Attention as products batched over rows and heads.
+//! Causal attention in plain candle calls, as matmuls that are batched over sequences and heads.
 //!
-//! Rows are laid out side by side, each with its own copy of the prefix and padded on the right. Causality then hides
-//! the padding, so one mask serves all rows. The query heads that share a key head are stacked into one matrix.
+//! The packed tokens are unpacked into a padded grid `[rows, length]`, in which each row has its own copy of the prefix
+//! and is padded on the right. Causality then hides the padding, so one mask serves all rows. The query heads that
+//! share a key head are stacked into one matrix.
 //!
-//! On long rows the cost is in passes over the scores, so as much as can be is left to the products.
+//! On long rows most time goes into passes over the scores, so as much work as possible is folded into the matmuls.
 
 use std::{
     collections::HashMap,
@@ -16,31 +17,32 @@ use candle_core::{D, DType, Device, Result, Tensor};
 use super::{NOTHING, dense_matmul};
 use crate::{Heads, Packing};
 
-/// The query positions that are scored at once, when each has this many scores over all rows and heads.
+/// How many query positions to score at once, when each has `scores_each` scores over all rows and heads.
 pub fn queries_at_once(scores_each: usize) -> usize {
     const SCORES: usize = 1 << 25;
     (SCORES / scores_each.max(1) / 16 * 16).clamp(16, 256)
 }
 
-/// How a packing maps to and from `[rows, length]`.
-pub struct Grid {
+/// The mapping between packed tokens and the padded grid `[rows, length]`, with the causal masks made so far.
+pub struct PaddedGrid {
     rows: usize,
     length: usize,
     /// `None` for a single row, which is its own grid.
-    places: Option<Places>,
+    indices: Option<GridIndices>,
     masks: Mutex<HashMap<MaskShape, Tensor>>,
 }
 
-struct Places {
+/// The index tensors that gather packed tokens into the grid's cells, and back.
+struct GridIndices {
     /// For each cell, its packed token. Padding has none.
     tokens: Tensor,
-    /// The same with none for the prefix's copies either.
+    /// For each cell, its packed token, but none for padding or for the prefix's copies after the first row.
     originals: Tensor,
     /// For each packed token, its first cell.
     cells: Tensor,
 }
 
-/// The last query is at the last key's position.
+/// All that a causal mask depends on, as the key of their cache. The last query is at the last key's position.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct MaskShape {
     queries: usize,
@@ -49,38 +51,40 @@ struct MaskShape {
     window: usize,
 }
 
-impl Grid {
-    fn of<'a>(packing: &'a Packing, device: &Device) -> Result<&'a Self> {
+impl PaddedGrid {
+    /// The packing's grid, which is built on first use.
+    fn for_packing<'a>(packing: &'a Packing, device: &Device) -> Result<&'a Self> {
         if let Some(grid) = packing.grid.get() {
             return Ok(grid);
         }
         let rows = packing.rows().len();
         let length = packing.prefix() + packing.rows().iter().map(Range::len).max().unwrap_or(0);
-        let places = (rows > 1).then(|| Places::of(packing, length, device)).transpose()?;
-        Ok(packing.grid.get_or_init(|| Self { rows, length, places, masks: Mutex::default() }))
+        let indices = (rows > 1).then(|| GridIndices::new(packing, length, device)).transpose()?;
+        Ok(packing.grid.get_or_init(|| Self { rows, length, indices, masks: Mutex::default() }))
     }
 
-    /// `[tokens, key heads · n]` as a view of `[rows, key heads, length, n]`, taking the tokens that `which` picks.
-    fn spread(&self, x: &Tensor, heads: Heads, which: fn(&Places) -> &Tensor) -> Result<Tensor> {
+    /// Unpacks `[tokens, key heads · n]` into `[rows, key heads, length, n]`, by the indices that `which` picks.
+    fn unpack(&self, x: &Tensor, heads: Heads, which: fn(&GridIndices) -> &Tensor) -> Result<Tensor> {
         let width = x.dim(1)? / heads.key_value;
-        let cells = match &self.places {
-            Some(places) => x.contiguous()?.index_select(which(places), 0)?,
+        let cells = match &self.indices {
+            Some(indices) => x.contiguous()?.index_select(which(indices), 0)?,
             None => x.clone(),
         };
         cells.reshape((self.rows, (), heads.key_value, width))?.transpose(1, 2)
     }
 
-    /// The reverse of [`Self::spread`], reading the prefix from the first row.
+    /// Packs `[rows, key heads, length, n]` into `[tokens, key heads · n]`, reading the prefix from the first row.
     fn pack(&self, x: &Tensor) -> Result<Tensor> {
         let cells = x.transpose(1, 2)?.force_contiguous()?.reshape((self.rows * self.length, ()))?;
-        match &self.places {
-            Some(places) => cells.index_select(&places.cells, 0),
+        match &self.indices {
+            Some(indices) => cells.index_select(&indices.cells, 0),
             None => Ok(cells),
         }
     }
 
-    /// Puts −∞ where a query does not see a key. Unless the window cuts in, that is only among the last keys.
-    fn hide(&self, scores: Tensor, queries: usize, heads: Heads) -> Result<Tensor> {
+    /// Puts −∞ in `scores: [rows, key heads, queries · group, keys]` where a query does not see a key. Unless a sliding
+    /// window applies, only the last `queries` keys need masking.
+    fn apply_causal_mask(&self, scores: Tensor, queries: usize, heads: Heads) -> Result<Tensor> {
         let all = scores.dim(3)?;
         let window = heads.window.filter(|&window| window < all);
         let keys = if window.is_some() { all } else { queries };
@@ -95,8 +99,8 @@ impl Grid {
     }
 }
 
-impl Places {
-    fn of(packing: &Packing, length: usize, device: &Device) -> Result<Self> {
+impl GridIndices {
+    fn new(packing: &Packing, length: usize, device: &Device) -> Result<Self> {
         let mut tokens = vec![NOTHING; packing.rows().len() * length];
         let mut originals = tokens.clone();
         let mut cells = vec![NOTHING; packing.tokens()];
@@ -117,7 +121,7 @@ impl Places {
 }
 
 impl MaskShape {
-    /// `[queries · group, keys]`
+    /// The additive mask `[queries · group, keys]`: 0 where a key is visible, and −∞ elsewhere.
     fn mask(self, device: &Device) -> Result<Tensor> {
         let mut mask = vec![f32::NEG_INFINITY; self.queries * self.group * self.keys];
         for (row, scores) in mask.chunks_exact_mut(self.keys).enumerate() {
@@ -129,61 +133,66 @@ impl MaskShape {
 }
 
 /// A layer's queries, keys and values on the grid.
-struct Spread<'a> {
-    grid: &'a Grid,
+struct PaddedQkv<'a> {
+    grid: &'a PaddedGrid,
     heads: Heads,
     past: usize,
-    /// Scaled.
+    /// Already multiplied by the attention scale.
     q: Tensor,
-    /// Contiguous, so that a product takes any stretch of their positions as it lies.
+    /// k and v are contiguous, so that a matmul can take any range of their positions without a copy.
     k: Tensor,
     v: Tensor,
 }
 
-/// One block of queries.
-struct Block {
-    /// Among the grid's positions.
+/// One block of queries, with its attention weights.
+struct QueryBlock {
+    /// The queries' positions in the grid.
     queries: Range<usize>,
     keys: Range<usize>,
     /// `[rows, key heads, queries · group, size]`
     q: Tensor,
-    /// The softmax, which was taken in f32.
+    /// `[rows, key heads, queries · group, keys]`: the softmax of the scores, which was taken in f32.
     p: Tensor,
 }
 
-impl<'a> Spread<'a> {
+impl<'a> PaddedQkv<'a> {
     fn new([q, k, v]: [&Tensor; 3], heads: Heads, packing: &'a Packing) -> Result<Self> {
-        let grid = Grid::of(packing, q.device())?;
-        let spread = |x: &Tensor| grid.spread(x, heads, |places| &places.tokens);
-        let q = spread(&q.affine(heads.scale.into(), 0.0)?)?;
-        Ok(Self { grid, heads, past: packing.past(), q, k: spread(k)?.contiguous()?, v: spread(v)?.contiguous()? })
+        let grid = PaddedGrid::for_packing(packing, q.device())?;
+        let unpack = |x: &Tensor| grid.unpack(x, heads, |indices| &indices.tokens);
+        let q = unpack(&q.affine(heads.scale.into(), 0.0)?)?;
+        Ok(Self { grid, heads, past: packing.past(), q, k: unpack(k)?.contiguous()?, v: unpack(v)?.contiguous()? })
     }
 
-    fn blocks(&self) -> impl Iterator<Item = Result<Block>> {
-        let Grid { rows, length, .. } = *self.grid;
+    fn blocks(&self) -> impl Iterator<Item = Result<QueryBlock>> {
+        let PaddedGrid { rows, length, .. } = *self.grid;
         let size = queries_at_once(rows * self.heads.query * (self.past + length));
         (0..length).step_by(size).map(move |start| self.block(start..length.min(start + size)))
     }
 
-    fn block(&self, queries: Range<usize>) -> Result<Block> {
+    fn block(&self, queries: Range<usize>) -> Result<QueryBlock> {
         let keys = self.heads.seen(self.past + queries.start..self.past + queries.end);
         let q = self.stacked(&self.q, &queries)?;
-        let mut scores = dense_matmul(&q, &at(&self.k, &keys)?.t()?)?;
+        let mut scores = dense_matmul(&q, &narrow_positions(&self.k, &keys)?.t()?)?;
         if queries.len() > 1 {
-            scores = self.grid.hide(scores, queries.len(), self.heads)?;
+            scores = self.grid.apply_causal_mask(scores, queries.len(), self.heads)?;
         }
         scores = scores.to_dtype(DType::F32)?;
         scores = candle_nn::ops::softmax_last_dim(&scores)?;
-        Ok(Block { p: scores.to_dtype(q.dtype())?, queries, keys, q })
+        Ok(QueryBlock { p: scores.to_dtype(q.dtype())?, queries, keys, q })
     }
 
-    /// Some positions of a spread tensor, as contiguous `[rows, key heads, positions · group, size]`.
+    /// Some positions of an unpacked tensor, as contiguous `[rows, key heads, positions · group, size]`.
     fn stacked(&self, x: &Tensor, positions: &Range<usize>) -> Result<Tensor> {
-        at(x, positions)?.contiguous()?.reshape((self.grid.rows, self.heads.key_value, (), self.heads.size))
+        narrow_positions(x, positions)?.contiguous()?.reshape((
+            self.grid.rows,
+            self.heads.key_value,
+            (),
+            self.heads.size,
+        ))
     }
 
-    /// Blocks of stacked query rows, back in packed form.
-    fn joined(&self, blocks: &[Tensor]) -> Result<Tensor> {
+    /// Concatenates the blocks' stacked query rows, and packs them as `[tokens, query heads · size]`.
+    fn concat_and_pack(&self, blocks: &[Tensor]) -> Result<Tensor> {
         self.grid.pack(&Tensor::cat(blocks, 2)?.reshape((
             self.grid.rows,
             self.heads.key_value,
@@ -193,33 +202,34 @@ impl<'a> Spread<'a> {
     }
 }
 
-fn at(x: &Tensor, positions: &Range<usize>) -> Result<Tensor> {
+fn narrow_positions(x: &Tensor, positions: &Range<usize>) -> Result<Tensor> {
     x.narrow(2, positions.start, positions.len())
 }
 
+/// softmax(scale · Q·Kᵀ)·V for packed tokens, as `[tokens, query heads · size]`.
 pub fn forward(qkv: [&Tensor; 3], heads: Heads, packing: &Packing) -> Result<Tensor> {
-    let layer = Spread::new(qkv, heads, packing)?;
-    let weighted = |block: Block| dense_matmul(&block.p, &at(&layer.v, &block.keys)?);
-    layer.joined(&layer.blocks().map(|block| weighted(block?)).collect::<Result<Vec<_>>>()?)
+    let layer = PaddedQkv::new(qkv, heads, packing)?;
+    let weighted = |block: QueryBlock| dense_matmul(&block.p, &narrow_positions(&layer.v, &block.keys)?);
+    layer.concat_and_pack(&layer.blocks().map(|block| weighted(block?)).collect::<Result<Vec<_>>>()?)
 }
 
 /// dV = Pᵀ·dY; dP = dY·Vᵀ; dS = P ⊙ (dP − Σ P ⊙ dP); dQ = scale · dS·K; dK = dSᵀ·(scale · Q).
 ///
 /// A query's Σ P ⊙ dP equals its Σ dY ⊙ Y, so the whole bracket is one product: [dY, dY ⊙ Y]·[V, −1]ᵀ.
 pub fn backward(qkv: [&Tensor; 3], heads: Heads, packing: &Packing, y: &Tensor, dy: &Tensor) -> Result<[Tensor; 3]> {
-    let layer = Spread::new(qkv, heads, packing)?;
+    let layer = PaddedQkv::new(qkv, heads, packing)?;
     let (grid, dtype) = (layer.grid, dy.dtype());
-    let dy_y = grid.spread(&(dy * y)?, heads, |places| &places.originals)?;
-    let dy = grid.spread(dy, heads, |places| &places.originals)?;
+    let dy_y = grid.unpack(&(dy * y)?, heads, |indices| &indices.originals)?;
+    let dy = grid.unpack(dy, heads, |indices| &indices.originals)?;
     let v_and_minus_one = Tensor::cat(&[&layer.v, &layer.v.affine(0.0, -1.0)?], D::Minus1)?;
     let mut dq = Vec::new();
     let mut sums: [Option<Tensor>; 2] = [None, None];
     for block in layer.blocks() {
-        let Block { queries, keys, q, p } = block?;
+        let QueryBlock { queries, keys, q, p } = block?;
         let dy = layer.stacked(&dy, &queries)?;
         let both = Tensor::cat(&[&dy, &layer.stacked(&dy_y, &queries)?], D::Minus1)?;
-        let ds = (&p * dense_matmul(&both, &at(&v_and_minus_one, &keys)?.t()?)?)?;
-        dq.push(dense_matmul(&ds, &at(&layer.k, &keys)?)?);
+        let ds = (&p * dense_matmul(&both, &narrow_positions(&v_and_minus_one, &keys)?.t()?)?)?;
+        dq.push(dense_matmul(&ds, &narrow_positions(&layer.k, &keys)?)?);
         for (sum, part) in sums.iter_mut().zip([dense_matmul(&ds.t()?, &q)?, dense_matmul(&p.t()?, &dy)?]) {
             let part = part.to_dtype(DType::F32)?.pad_with_zeros(2, keys.start, grid.length - keys.end)?;
             *sum = Some(sum.take().map_or(Ok(part.clone()), |sum| sum + part)?);
@@ -235,5 +245,5 @@ pub fn backward(qkv: [&Tensor; 3], heads: Heads, packing: &Packing, y: &Tensor, 
         all.to_dtype(dtype)
     };
     let [dk, dv] = sums;
-    Ok([layer.joined(&dq)?.affine(heads.scale.into(), 0.0)?, packed(dk)?, packed(dv)?])
+    Ok([layer.concat_and_pack(&dq)?.affine(heads.scale.into(), 0.0)?, packed(dk)?, packed(dv)?])
 }

@@ -6,7 +6,7 @@
 pub mod attention;
 mod lora;
 
-pub use attention::{Grid, queries_at_once};
+pub use attention::{PaddedGrid, queries_at_once};
 use candle_core::{D, DType, Device, Result, Tensor};
 use candle_nn::ops::{sigmoid, softmax_last_dim};
 pub use lora::{add_products, lora_expand, lora_gradient, lora_project};

@@ -1,47 +1,49 @@
-//! A CPU tensor's values as slices, without a copy.
+//! Borrows a CPU tensor's values as slices, so that the kernels work on candle's storage without a copy.
 
 use candle_core::{CpuStorage, Device, Result, Shape, Storage, StorageRef, Tensor, bail};
 
-use super::stored::Stored;
+use super::stored::StoredWeights;
 
 /// A tensor's storage, locked for reading, from the tensor's first element on.
-pub struct Read<'a> {
+pub struct ReadGuard<'a> {
     storage: StorageRef<'a>,
     start: usize,
 }
 
-impl<'a> Read<'a> {
+impl<'a> ReadGuard<'a> {
     pub fn new(tensor: &'a Tensor) -> Self {
         let (storage, layout) = tensor.storage_and_layout();
         Self { storage, start: layout.start_offset() }
     }
 
-    pub fn stored(&self) -> Result<Stored<'_>> {
+    /// The values in whichever float type they have.
+    pub fn stored(&self) -> Result<StoredWeights<'_>> {
         match &*self.storage {
-            Storage::Cpu(CpuStorage::F32(values)) => Ok(Stored::F32(&values[self.start..])),
-            Storage::Cpu(CpuStorage::BF16(values)) => Ok(Stored::Bf16(&values[self.start..])),
-            Storage::Cpu(CpuStorage::F16(values)) => Ok(Stored::F16(&values[self.start..])),
+            Storage::Cpu(CpuStorage::F32(values)) => Ok(StoredWeights::F32(&values[self.start..])),
+            Storage::Cpu(CpuStorage::BF16(values)) => Ok(StoredWeights::Bf16(&values[self.start..])),
+            Storage::Cpu(CpuStorage::F16(values)) => Ok(StoredWeights::F16(&values[self.start..])),
             _ => bail!("the CPU kernels take f32, bf16 or f16 weights on the CPU"),
         }
     }
 
+    /// The values, which must be f32.
     pub fn floats(&self) -> Result<&[f32]> {
         match self.stored() {
-            Ok(Stored::F32(values)) => Ok(values),
+            Ok(StoredWeights::F32(values)) => Ok(values),
             _ => bail!("the CPU kernels take f32 tensors on the CPU"),
         }
     }
 }
 
-/// Calls `use_them` with each tensor's values in row order.
-pub fn read<const N: usize, T>(tensors: [&Tensor; N], use_them: impl FnOnce([&[f32]; N]) -> T) -> Result<T> {
+/// Calls `consume` with each f32 tensor's values in row-major order. A strided tensor is copied first.
+pub fn read<const N: usize, T>(tensors: [&Tensor; N], consume: impl FnOnce([&[f32]; N]) -> T) -> Result<T> {
     let ordered = tensors.iter().map(|tensor| tensor.contiguous()).collect::<Result<Vec<_>>>()?;
-    let locks: Vec<_> = ordered.iter().map(Read::new).collect();
+    let locks: Vec<_> = ordered.iter().map(ReadGuard::new).collect();
     let mut slices: [&[f32]; N] = [&[]; N];
     for ((slice, lock), tensor) in slices.iter_mut().zip(&locks).zip(tensors) {
         *slice = &lock.floats()?[..tensor.elem_count()];
     }
-    Ok(use_them(slices))
+    Ok(consume(slices))
 }
 
 /// Calls `change` with a contiguous tensor's values, to be changed in place.
@@ -53,6 +55,7 @@ pub fn write<T>(tensor: &Tensor, change: impl FnOnce(&mut [f32]) -> T) -> Result
     }
 }
 
+/// Wraps `values` as a CPU tensor.
 pub fn tensor(values: Vec<f32>, shape: impl Into<Shape>) -> Result<Tensor> {
     Tensor::from_vec(values, shape.into(), &Device::Cpu)
 }

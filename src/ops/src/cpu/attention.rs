@@ -1,34 +1,38 @@
-//! Attention, one task for each row and key head.
+//! Causal attention on the CPU, forward and backward, with one or more tasks for each sequence and key head.
 //!
-//! The query heads that share a key head are stacked, so that one product scores them all. Tasks fill buffers of
-//! their own, which are gathered in a fixed order: the prefix's keys get gradient from every row.
+//! The query heads that share a key head are stacked, so that one matmul scores them all. The keys of the shared prefix
+//! get gradient from every sequence, so tasks fill buffers of their own, which are then summed in a fixed order.
 
 use std::{borrow::Cow, ops::Range};
 
 use super::{
-    product::{Left, Product, Right},
+    matmul::{Left, Matmul, Right},
+    parallel::for_each,
     simd::{dot, softmax, vectorised},
-    threads::for_each,
 };
 use crate::{Heads, Packing};
 
-/// Query positions scored at once.
-const BLOCK: usize = 32;
-/// A long row is shared among up to this many tasks, which take its blocks in turn.
-const TURNS: usize = 4;
+/// How many query positions are scored at once.
+const QUERY_BLOCK: usize = 32;
+/// A long sequence is shared among up to this many tasks, which take its query blocks round-robin.
+const MAX_SHARDS: usize = 4;
 
+/// The work on one key head for some query blocks of one sequence, with the buffers for its results.
 struct Task {
-    /// Packed tokens that all of the queries see, then the queries' own.
-    before: usize,
-    own: Range<usize>,
+    /// How many earlier tokens all of the queries see: the shared prefix and the cached tokens.
+    earlier_tokens: usize,
+    /// The packed indices of the sequence's own tokens, which are the queries.
+    own_tokens: Range<usize>,
     head: usize,
-    turn: (usize, usize),
-    /// Stacked rows for each block in turn: the output, or the queries' gradient.
+    /// This task's index among those that share the sequence and head, and their number.
+    shard: (usize, usize),
+    /// `[queries · group, head size]`, block after block: the output, or the queries' gradient.
     rows: Vec<f32>,
     /// The gradients of the keys and values that the task sees.
-    sums: [Vec<f32>; 2],
+    kv_gradients: [Vec<f32>; 2],
 }
 
+/// One layer's inputs: q `[tokens, query heads · size]`, and k and v `[past + tokens, key heads · size]`.
 #[derive(Clone, Copy)]
 pub struct Attention<'a> {
     pub qkv: [&'a [f32]; 3],
@@ -37,19 +41,20 @@ pub struct Attention<'a> {
 }
 
 impl Task {
-    /// Each block's packed tokens, and their positions.
+    /// For each query block of this task, the packed indices of its tokens and their positions in the sequence.
     fn blocks(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> + use<> {
-        let own = self.own.clone();
-        let before = self.before;
-        let (turn, turns) = self.turn;
-        (0..own.len()).step_by(BLOCK).skip(turn).step_by(turns).map(move |start| {
-            let end = own.len().min(start + BLOCK);
-            (own.start + start..own.start + end, before + start..before + end)
+        let own_tokens = self.own_tokens.clone();
+        let earlier_tokens = self.earlier_tokens;
+        let (shard, shards) = self.shard;
+        (0..own_tokens.len()).step_by(QUERY_BLOCK).skip(shard).step_by(shards).map(move |start| {
+            let end = own_tokens.len().min(start + QUERY_BLOCK);
+            (own_tokens.start + start..own_tokens.start + end, earlier_tokens + start..earlier_tokens + end)
         })
     }
 }
 
 impl<'a> Attention<'a> {
+    /// softmax(scale · Q·Kᵀ)·V, shaped like q.
     pub fn forward(self) -> Vec<f32> {
         let size = self.heads.size;
         let tasks = self.run(|task| {
@@ -60,9 +65,9 @@ impl<'a> Attention<'a> {
                 self.stack(self.qkv[0], task.head, tokens, &mut q);
                 let rows = q.len() / size;
                 let seen = self.probabilities(&q, &keys, positions, &mut p);
-                let right = Right::rows(values.from(seen.start), values.stride);
-                Product { left: Left::rows(&p, seen.len()), right, size: [rows, seen.len(), size], scale: 1.0 }
-                    .here(extend(&mut task.rows, q.len()), false);
+                let right = Right::rows(values.starting_at(seen.start), values.stride);
+                Matmul { left: Left::rows(&p, seen.len()), right, size: [rows, seen.len(), size], scale: 1.0 }
+                    .compute_on_this_thread(extend(&mut task.rows, q.len()), false);
             }
         });
         self.unstack(&tasks)
@@ -74,7 +79,7 @@ impl<'a> Attention<'a> {
         let tasks = self.run(|task| {
             let keys = self.visible(task, 1);
             let values = self.visible(task, 2);
-            task.sums = [(); 2].map(|()| vec![0.0; (task.before + task.own.len()) * size]);
+            task.kv_gradients = [(); 2].map(|()| vec![0.0; (task.earlier_tokens + task.own_tokens.len()) * size]);
             let mut q = Vec::new();
             let mut dy_block = Vec::new();
             let mut p = Vec::new();
@@ -86,28 +91,33 @@ impl<'a> Attention<'a> {
                 let seen = self.probabilities(&q, &keys, positions, &mut p);
                 let count = seen.len();
                 ds.resize(p.len(), 0.0);
-                let right = Right::columns(values.from(seen.start), values.stride);
-                Product { left: Left::rows(&dy_block, size), right, size: [rows, size, count], scale: 1.0 }
-                    .here(&mut ds, false);
+                let right = Right::columns(values.starting_at(seen.start), values.stride);
+                Matmul { left: Left::rows(&dy_block, size), right, size: [rows, size, count], scale: 1.0 }
+                    .compute_on_this_thread(&mut ds, false);
                 vectorised!(for (ds, p) in ds.chunks_exact_mut(count).zip(p.chunks_exact(count)) {
                     let mean = dot(ds, p);
                     ds.iter_mut().zip(p).for_each(|(ds, p)| *ds = p * (*ds - mean));
                 });
-                let right = Right::rows(keys.from(seen.start), keys.stride);
-                Product { left: Left::rows(&ds, count), right, size: [rows, count, size], scale }
-                    .here(extend(&mut task.rows, q.len()), false);
-                for (sum, (weights, block, scale)) in task.sums.iter_mut().zip([(&ds, &q, scale), (&p, &dy_block, 1.0)])
+                let right = Right::rows(keys.starting_at(seen.start), keys.stride);
+                Matmul { left: Left::rows(&ds, count), right, size: [rows, count, size], scale }
+                    .compute_on_this_thread(extend(&mut task.rows, q.len()), false);
+                for (sum, (weights, block, scale)) in
+                    task.kv_gradients.iter_mut().zip([(&ds, &q, scale), (&p, &dy_block, 1.0)])
                 {
                     let left = Left::columns(weights, count);
                     let right = Right::rows(block, size);
-                    Product { left, right, size: [count, rows, size], scale }.here(&mut sum[seen.start * size..], true);
+                    Matmul { left, right, size: [count, rows, size], scale }
+                        .compute_on_this_thread(&mut sum[seen.start * size..], true);
                 }
             }
         });
         let [dk, dv] = [0, 1].map(|which| {
             let mut total = vec![0.0; self.qkv[1].len()];
             for task in &tasks {
-                for (token, part) in (0..task.before).chain(task.own.clone()).zip(task.sums[which].chunks_exact(size)) {
+                for (token, part) in (0..task.earlier_tokens)
+                    .chain(task.own_tokens.clone())
+                    .zip(task.kv_gradients[which].chunks_exact(size))
+                {
                     let sums = &mut total[(token * key_value + task.head) * size..];
                     sums.iter_mut().zip(part).for_each(|(sum, part)| *sum += part);
                 }
@@ -117,50 +127,64 @@ impl<'a> Attention<'a> {
         [self.unstack(&tasks), dk, dv]
     }
 
+    /// Plans the tasks, longest first, runs `work` on each in parallel, and returns them with their results.
     fn run(self, work: impl Fn(&mut Task) + Sync) -> Vec<Task> {
         let packing = self.packing;
         let prefix = self.packing.prefix();
-        let rows = packing.rows().iter().map(|own| (prefix + packing.past(), own.clone()));
-        let mut spans: Vec<_> = rows.chain([(0, 0..prefix)]).filter(|(_, own)| !own.is_empty()).collect();
-        spans.sort_by_key(|(_, own)| std::cmp::Reverse(own.len()));
+        let rows = packing.rows().iter().map(|own_tokens| (prefix + packing.past(), own_tokens.clone()));
+        let mut spans: Vec<_> = rows.chain([(0, 0..prefix)]).filter(|(_, own_tokens)| !own_tokens.is_empty()).collect();
+        spans.sort_by_key(|(_, own_tokens)| std::cmp::Reverse(own_tokens.len()));
         let mut tasks = Vec::new();
-        for (before, own) in spans {
-            let turns = (own.len() / (4 * BLOCK)).clamp(1, TURNS);
-            for (head, turn) in (0..self.heads.key_value).flat_map(|head| (0..turns).map(move |turn| (head, turn))) {
-                let turn = (turn, turns);
-                tasks.push(Task { before, own: own.clone(), head, turn, rows: Vec::new(), sums: Default::default() });
+        for (earlier_tokens, own_tokens) in spans {
+            let shards = (own_tokens.len() / (4 * QUERY_BLOCK)).clamp(1, MAX_SHARDS);
+            for (head, shard) in (0..self.heads.key_value).flat_map(|head| (0..shards).map(move |shard| (head, shard)))
+            {
+                let shard = (shard, shards);
+                tasks.push(Task {
+                    earlier_tokens,
+                    own_tokens: own_tokens.clone(),
+                    head,
+                    shard,
+                    rows: Vec::new(),
+                    kv_gradients: Default::default(),
+                });
             }
         }
-        let pairs: usize = tasks.iter().map(|task| task.own.len() * (task.before + task.own.len())).sum();
+        let pairs: usize =
+            tasks.iter().map(|task| task.own_tokens.len() * (task.earlier_tokens + task.own_tokens.len())).sum();
         for_each(tasks.iter_mut(), pairs * self.heads.group() * self.heads.size, work);
         tasks
     }
 
-    /// The keys (1) or values (2) that a task sees, by position.
-    fn visible(self, task: &Task, which: usize) -> Visible<'a> {
+    /// The keys (`which` = 1) or values (2) that a task sees. They are copied only if a prefix lies apart from them.
+    fn visible(self, task: &Task, which: usize) -> VisibleRows<'a> {
         let size = self.heads.size;
         let stride = self.heads.key_value * self.heads.size;
         let all = &self.qkv[which][task.head * size..];
-        if self.packing.prefix() == 0 || task.before == 0 {
-            return Visible { values: all[task.own.start * stride..].into(), stride };
+        if self.packing.prefix() == 0 || task.earlier_tokens == 0 {
+            return VisibleRows { values: all[task.own_tokens.start * stride..].into(), stride };
         }
-        let mut gathered = Vec::with_capacity((task.before + task.own.len()) * size);
-        (0..task.before).chain(task.own.clone()).for_each(|token| gathered.extend(&all[token * stride..][..size]));
-        Visible { values: gathered.into(), stride: size }
+        let mut gathered = Vec::with_capacity((task.earlier_tokens + task.own_tokens.len()) * size);
+        (0..task.earlier_tokens)
+            .chain(task.own_tokens.clone())
+            .for_each(|token| gathered.extend(&all[token * stride..][..size]));
+        VisibleRows { values: gathered.into(), stride: size }
     }
 
-    /// Where one token's group of query heads lies.
+    /// The range, within q, of one token's query heads that share the key head `head`.
     fn group(self, token: usize, head: usize) -> Range<usize> {
         let width = self.heads.group() * self.heads.size;
         let start = (token * self.heads.key_value + head) * width;
         start..start + width
     }
 
+    /// Gathers the query heads of key head `head` for `tokens` into `block: [tokens · group, size]`.
     fn stack(self, all: &[f32], head: usize, tokens: Range<usize>, block: &mut Vec<f32>) {
         block.clear();
         tokens.for_each(|token| block.extend(&all[self.group(token, head)]));
     }
 
+    /// Scatters the tasks' stacked results into one matrix shaped like q.
     fn unstack(self, tasks: &[Task]) -> Vec<f32> {
         let mut all = vec![0.0; self.qkv[0].len()];
         for task in tasks {
@@ -172,18 +196,18 @@ impl<'a> Attention<'a> {
         all
     }
 
-    /// Fills `p` with the block's softmax over the positions that it gives back.
-    fn probabilities(self, q: &[f32], keys: &Visible, positions: Range<usize>, p: &mut Vec<f32>) -> Range<usize> {
+    /// Fills `p: [queries · group, keys]` with a block's attention weights, and returns the positions of those keys.
+    fn probabilities(self, q: &[f32], keys: &VisibleRows, positions: Range<usize>, p: &mut Vec<f32>) -> Range<usize> {
         let heads = self.heads;
         let seen = self.heads.seen(positions.clone());
         let size = [q.len() / heads.size, heads.size, seen.len()];
         p.resize(size[0] * size[2], 0.0);
-        let right = Right::columns(keys.from(seen.start), keys.stride);
-        Product { left: Left::rows(q, heads.size), right, size, scale: heads.scale }.here(p, false);
+        let right = Right::columns(keys.starting_at(seen.start), keys.stride);
+        Matmul { left: Left::rows(q, heads.size), right, size, scale: heads.scale }.compute_on_this_thread(p, false);
         vectorised!(for (row, scores) in p.chunks_exact_mut(seen.len()).enumerate() {
             let position = positions.start + row / heads.group();
-            let own = heads.seen(position..position + 1);
-            let (first, end) = (own.start - seen.start, own.end - seen.start);
+            let window = heads.seen(position..position + 1);
+            let (first, end) = (window.start - seen.start, window.end - seen.start);
             softmax(&mut scores[first..end], 1.0);
             scores[..first].fill(0.0);
             scores[end..].fill(0.0);
@@ -192,17 +216,19 @@ impl<'a> Attention<'a> {
     }
 }
 
-struct Visible<'a> {
+/// One head's keys or values in order of position, `stride` apart.
+struct VisibleRows<'a> {
     values: Cow<'a, [f32]>,
     stride: usize,
 }
 
-impl Visible<'_> {
-    fn from(&self, position: usize) -> &[f32] {
+impl VisibleRows<'_> {
+    fn starting_at(&self, position: usize) -> &[f32] {
         &self.values[position * self.stride..]
     }
 }
 
+/// Appends `more` zeros and returns them, to be overwritten.
 fn extend(values: &mut Vec<f32>, more: usize) -> &mut [f32] {
     let start = values.len();
     values.resize(start + more, 0.0);

@@ -1,4 +1,4 @@
-//! What glibc's allocator does with freed memory.
+//! Tunes when glibc's allocator returns freed memory to the operating system. On other platforms this does nothing.
 
 /// Tells the allocator to keep what is freed. A step frees and takes again hundreds of megabytes, which glibc would
 /// otherwise hand back to the kernel and fault in page by page.
@@ -14,7 +14,7 @@ pub fn keep_heap() {
     }
 }
 
-/// Hands what is free back to the kernel after all.
+/// Returns the memory that is free now to the operating system, even after [`keep_heap`].
 pub fn trim_heap() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: `malloc_trim` touches only free memory, under the allocator's own lock.

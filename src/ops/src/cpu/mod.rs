@@ -1,70 +1,80 @@
-//! The kernels tuned for a CPU: f32, fused, vectorised for the processor found at run time, and on all cores.
+//! The backend that is tuned for a CPU.
+//!
+//! Its kernels compute in f32, use the vector instructions that are found at run time, and run on all cores. This file
+//! implements [`Backend`] by borrowing each tensor's values as a slice and handing them to a kernel.
 
 mod access;
 mod attention;
-mod crew;
 mod heap;
-mod product;
+mod matmul;
+mod parallel;
 mod rows;
 mod simd;
 mod stored;
-mod threads;
+mod thread_pool;
 
-use access::{Read, read, tensor, write};
+use access::{ReadGuard, read, tensor, write};
 use attention::Attention;
 use candle_core::{D, DType, Result, Tensor, bail};
-pub use crew::threads;
 pub use heap::{keep_heap, trim_heap};
-use product::{Left, Product, Right};
+use matmul::{Left, Matmul, Right};
+use parallel::{fill_rows, for_each};
 pub use simd::vector_instructions;
 use simd::vectorised;
-use stored::Stored;
-use threads::{fill_rows, for_each};
+use stored::StoredWeights;
+pub use thread_pool::threads;
 
 use crate::{
     Activation, AdamStep, Angles, Backend, Heads, Mask, Matrix, Moments, NormWeights, Packing, attention::Attended,
     rope::Direction,
 };
 
+/// The CPU backend. It has no state.
 pub struct Cpu;
 
 impl Backend for Cpu {
-    fn matmul(&self, a: &Tensor, b: &Matrix, scale: f32, onto: Option<Tensor>) -> Result<Tensor> {
+    fn matmul(&self, a: &Tensor, b: &Matrix, scale: f32, accumulator: Option<Tensor>) -> Result<Tensor> {
         let (m, k) = a.dims2()?;
-        let with = |right: Right, (depth, n): (usize, usize)| {
-            if depth != k || onto.as_ref().is_some_and(|onto| onto.dims() != [m, n]) {
+        let multiply_by = |right: Right, (depth, n): (usize, usize)| {
+            if depth != k || accumulator.as_ref().is_some_and(|accumulator| accumulator.dims() != [m, n]) {
                 bail!("cannot multiply [{m}, {k}] by [{depth}, {n}]");
             }
-            let lock = Read::new(a);
+            let lock = ReadGuard::new(a);
             let left = Left { values: lock.floats()?, row_stride: a.stride()[0], column_stride: a.stride()[1] };
-            let product = Product { left, right, size: [m, k, n], scale };
-            match &onto {
-                Some(onto) => write(onto, |result| product.add_to(result)).map(|()| onto.clone()),
-                None => tensor(product.compute(), (m, n)),
+            let matmul = Matmul { left, right, size: [m, k, n], scale };
+            match &accumulator {
+                Some(accumulator) => write(accumulator, |result| matmul.add_to(result)).map(|()| accumulator.clone()),
+                None => tensor(matmul.compute(), (m, n)),
             }
         };
         match b {
-            // A tall transposed left side is read a cache line for every six values. Turned round, it is packed.
-            Matrix::Dense(b) if a.stride()[1] != 1 && b.dim(1)? < m && b.dtype() == DType::F32 && onto.is_none() => {
-                let turned = self.matmul(&b.detach().t()?, &Matrix::Dense(a.t()?), scale, None)?;
-                let [values] = read([&turned], |[turned]| {
-                    fill_rows(m, [turned.len() / m], |row, [out]| {
-                        out.iter_mut().zip(turned[row..].iter().step_by(m)).for_each(|(out, value)| *out = *value);
+            // A tall, transposed `a` would cost a cache line for every six values read. Computing (bᵀ·aᵀ)ᵀ makes it
+            // the right operand, which is packed into panels.
+            Matrix::Dense(b)
+                if a.stride()[1] != 1 && b.dim(1)? < m && b.dtype() == DType::F32 && accumulator.is_none() =>
+            {
+                let transposed = self.matmul(&b.detach().t()?, &Matrix::Dense(a.t()?), scale, None)?;
+                let [values] = read([&transposed], |[transposed]| {
+                    fill_rows(m, [transposed.len() / m], |row, [out]| {
+                        out.iter_mut().zip(transposed[row..].iter().step_by(m)).for_each(|(out, value)| *out = *value);
                     })
                 })?;
                 tensor(values, (m, b.dim(1)?))
             }
             Matrix::Dense(b) => {
                 let b = if b.stride().contains(&1) { b.clone() } else { b.force_contiguous()? };
-                let (size, lock) = (b.dims2()?, Read::new(&b));
+                let (size, lock) = (b.dims2()?, ReadGuard::new(&b));
                 let transposed = b.stride()[1] != 1;
-                with(Right { values: lock.stored()?, stride: b.stride()[usize::from(transposed)], transposed }, size)
+                multiply_by(
+                    Right { values: lock.stored()?, stride: b.stride()[usize::from(transposed)], transposed },
+                    size,
+                )
             }
             &Matrix::Blocks { ref blocks, format, transposed } => {
                 let (rows, stride) = blocks.shape().dims2()?;
                 let bytes = blocks.data()?;
                 let size = if transposed { (stride, rows) } else { (rows, stride) };
-                with(Right { values: Stored::Blocks(format, &bytes), stride, transposed }, size)
+                multiply_by(Right { values: StoredWeights::Blocks(format, &bytes), stride, transposed }, size)
             }
         }
     }
@@ -121,12 +131,12 @@ impl Backend for Cpu {
     fn rope(&self, [q, k]: [&Tensor; 2], angles: &Angles, direction: Direction) -> Result<[Tensor; 2]> {
         let half = angles.cos.dim(1)?;
         read([&angles.cos, &angles.sin], |[cos, sin]| {
-            let turn = |x: &Tensor| {
+            let apply_rope = |x: &Tensor| {
                 map_rows([x], x.dim(1)?, |row, [x], y| {
                     rows::rope(x, &cos[row * half..][..half], &sin[row * half..], direction.sign(), y);
                 })
             };
-            Ok([turn(q)?, turn(k)?])
+            Ok([apply_rope(q)?, apply_rope(k)?])
         })?
     }
 
@@ -194,12 +204,14 @@ impl Backend for Cpu {
     }
 
     fn adamw(&self, state: &Moments, gradient: &Tensor, step: &AdamStep) -> Result<()> {
-        const RUN: usize = 1 << 14;
+        const CHUNK: usize = 1 << 14;
         let update = |values: &mut [f32], first: &mut [f32], second: &mut [f32], gradient: &[f32]| {
-            for (part, keep) in [(0..step.decayed, step.decay_factor as f32), (step.decayed..gradient.len(), 1.0)] {
-                let [w, m, v] = [&mut *values, first, second].map(|all| all[part.clone()].chunks_mut(RUN));
-                let runs = w.zip(m).zip(v).zip(gradient[part.clone()].chunks(RUN));
-                for_each(runs, part.len(), |(((w, m), v), g)| rows::adamw([w, m, v], g, step, keep));
+            for (part, decay_factor) in
+                [(0..step.decayed, step.decay_factor as f32), (step.decayed..gradient.len(), 1.0)]
+            {
+                let [w, m, v] = [&mut *values, first, second].map(|all| all[part.clone()].chunks_mut(CHUNK));
+                let chunks = w.zip(m).zip(v).zip(gradient[part.clone()].chunks(CHUNK));
+                for_each(chunks, part.len(), |(((w, m), v), g)| rows::adamw([w, m, v], g, step, decay_factor));
             }
         };
         read([gradient], |[g]| {
@@ -208,7 +220,8 @@ impl Backend for Cpu {
     }
 }
 
-/// A new tensor shaped like the inputs, each run of `width` values made from the same run of each input.
+/// Builds a tensor with the inputs' common shape. `fill(row, input_rows, output_row)` writes each row of `width`
+/// values.
 fn map_rows<const N: usize>(
     inputs: [&Tensor; N],
     width: usize,

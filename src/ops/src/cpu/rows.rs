@@ -1,4 +1,5 @@
-//! The kernels that treat each row by itself.
+//! The CPU kernels that work on one row at a time: norms, RoPE, activations and AdamW. The caller runs rows in
+//! parallel.
 
 use super::simd::{dot, exp, sigmoid, sum, sum_pairs, vectorised};
 use crate::{Activation, AdamStep, NormSpec};
@@ -11,6 +12,7 @@ fn statistics(x: &[f32], spec: NormSpec) -> (f32, f32) {
     (mean, (variance + spec.epsilon).sqrt().recip())
 }
 
+/// y = (x − mean) / √(variance + ε) · weight
 pub fn norm(x: &[f32], weight: &[f32], spec: NormSpec, y: &mut [f32]) {
     vectorised!({
         let (mean, factor) = statistics(x, spec);
@@ -33,7 +35,7 @@ pub fn add_to(sum: &mut [f32], term: &[f32]) {
     vectorised!(sum.iter_mut().zip(term).for_each(|(sum, term)| *sum += term));
 }
 
-/// Turns each head of one token. `sign` is the factor on the sines.
+/// Applies the rotary position embedding to each head of one token. `sign` multiplies the sines.
 pub fn rope(x: &[f32], cos: &[f32], sin: &[f32], sign: f32, y: &mut [f32]) {
     let (half, sin) = (cos.len(), &sin[..cos.len()]);
     vectorised!(for (x, y) in x.chunks_exact(2 * half).zip(y.chunks_exact_mut(2 * half)) {
@@ -45,17 +47,18 @@ pub fn rope(x: &[f32], cos: &[f32], sin: &[f32], sign: f32, y: &mut [f32]) {
     });
 }
 
-/// Runs `$body` with `$curve` bound to the function's (value, slope), in a loop compiled for that function alone.
-macro_rules! with_curve {
-    ($f:expr, $curve:ident => $body:expr) => {
-        with_curve!(@ $f, $curve, $body, Relu Silu Gelu GeluTanh Tanh Sigmoid)
+/// Runs `$body` with `$value_and_derivative` bound to the activation `$f`. The body is compiled once for each
+/// activation, so that its loop has no branch on `$f`.
+macro_rules! with_activation {
+    ($f:expr, $value_and_derivative:ident => $body:expr) => {
+        with_activation!(@ $f, $value_and_derivative, $body, Relu Silu Gelu GeluTanh Tanh Sigmoid)
     };
-    (@ $f:expr, $curve:ident, $body:expr, $($name:ident)*) => {
+    (@ $f:expr, $value_and_derivative:ident, $body:expr, $($name:ident)*) => {
         match $f {
             $(Activation::$name => vectorised!({
                 #[inline(always)]
-                fn $curve(x: f32) -> (f32, f32) {
-                    curve(Activation::$name, x)
+                fn $value_and_derivative(x: f32) -> (f32, f32) {
+                    value_and_derivative(Activation::$name, x)
                 }
                 $body
             }),)*
@@ -63,8 +66,9 @@ macro_rules! with_curve {
     };
 }
 
+/// The activation's value and derivative at `x`.
 #[inline(always)]
-fn curve(f: Activation, x: f32) -> (f32, f32) {
+fn value_and_derivative(f: Activation, x: f32) -> (f32, f32) {
     match f {
         Activation::Relu => (if x < 0.0 { 0.0 } else { x }, f32::from(u8::from(x > 0.0))),
         Activation::Silu => {
@@ -72,8 +76,8 @@ fn curve(f: Activation, x: f32) -> (f32, f32) {
             (x * s, s * (1.0 + x * (1.0 - s)))
         }
         Activation::Gelu => {
-            let below = 0.5 + 0.5 * candle_core::cpu::erf::erf_f32(x * std::f32::consts::FRAC_1_SQRT_2);
-            (x * below, below + x * Activation::NORMAL_PEAK * exp(-0.5 * x * x))
+            let cdf = 0.5 + 0.5 * candle_core::cpu::erf::erf_f32(x * std::f32::consts::FRAC_1_SQRT_2);
+            (x * cdf, cdf + x * Activation::NORMAL_PEAK * exp(-0.5 * x * x))
         }
         Activation::GeluTanh => {
             let (c, d) = Activation::GELU_TANH;
@@ -85,41 +89,45 @@ fn curve(f: Activation, x: f32) -> (f32, f32) {
     }
 }
 
+/// y = f(x), multiplied by `up` in a gated MLP.
 pub fn activate(f: Activation, x: &[f32], up: Option<&[f32]>, y: &mut [f32]) {
-    with_curve!(f, at => {
+    with_activation!(f, evaluate => {
         for (y, &x) in y.iter_mut().zip(x) {
-            *y = at(x).0;
+            *y = evaluate(x).0;
         }
         y.iter_mut().zip(up.unwrap_or_default()).for_each(|(y, up)| *y *= up);
     });
 }
 
+/// dx = dy·f′(x). With `up`, dx = dy·up·f′(x) and d_up = dy·f(x).
 pub fn activate_backward(f: Activation, x: &[f32], up: Option<&[f32]>, dy: &[f32], dx: &mut [f32], d_up: &mut [f32]) {
-    with_curve!(f, at => match up {
+    with_activation!(f, evaluate => match up {
         Some(up) => {
             for ((dx, d_up), ((&x, up), dy)) in dx.iter_mut().zip(d_up).zip(x.iter().zip(up).zip(dy)) {
-                let (value, slope) = at(x);
-                (*dx, *d_up) = (dy * up * slope, dy * value);
+                let (value, derivative) = evaluate(x);
+                (*dx, *d_up) = (dy * up * derivative, dy * value);
             }
         }
         None => {
             for ((dx, &x), dy) in dx.iter_mut().zip(x).zip(dy) {
-                *dx = dy * at(x).1;
+                *dx = dy * evaluate(x).1;
             }
         }
     });
 }
 
 pub fn sum_of_squares(x: &[f32]) -> f64 {
-    x.chunks(4096).map(|run| f64::from(vectorised!(dot(run, run)))).sum()
+    x.chunks(4096).map(|chunk| f64::from(vectorised!(dot(chunk, chunk)))).sum()
 }
 
-pub fn adamw([values, first, second]: [&mut [f32]; 3], gradient: &[f32], step: &AdamStep, keep: f32) {
-    let [scale, beta1, rest1, beta2, rest2, rate, unbias, epsilon, _] = step.factors();
+/// One AdamW update, in place, of the parameters and their first and second moments.
+pub fn adamw([values, first, second]: [&mut [f32]; 3], gradient: &[f32], step: &AdamStep, decay_factor: f32) {
+    let [scale, beta1, one_minus_beta1, beta2, one_minus_beta2, step_size, bias_correction, epsilon, _] =
+        step.factors();
     vectorised!(for (((w, m), v), g) in values.iter_mut().zip(first).zip(second).zip(gradient) {
         let g = g * scale;
-        *m = beta1 * *m + rest1 * g;
-        *v = beta2 * *v + rest2 * g * g;
-        *w = keep * *w - rate * *m / (v.sqrt() * unbias + epsilon);
+        *m = beta1 * *m + one_minus_beta1 * g;
+        *v = beta2 * *v + one_minus_beta2 * g * g;
+        *w = decay_factor * *w - step_size * *m / (v.sqrt() * bias_correction + epsilon);
     });
 }

@@ -1,4 +1,7 @@
-//! Arithmetic written so that the compiler vectorises it, for whichever instructions this processor has.
+//! Reductions, exp and softmax, written so that the compiler vectorises them.
+//!
+//! The instruction set is chosen at run time by `vectorised!`. Only inlined code is compiled for that set, which is why
+//! these functions are `#[inline(always)]`.
 
 /// Compiles an expression once for each instruction set, and runs the best. What it calls must be inlined.
 macro_rules! vectorised {
@@ -11,6 +14,8 @@ macro_rules! vectorised {
 }
 pub(super) use vectorised;
 
+/// Runs `body` with the best instruction set enabled.
+///
 /// The bound makes the closure a plain `FnOnce`. One that could be called twice would be reached through a shim, which
 /// is not always inlined, and is then compiled for no vector instructions but the baseline's.
 #[inline(always)]
@@ -18,7 +23,7 @@ pub fn dispatch<T>(body: impl FnOnce() -> T) -> T {
     pulp::Arch::new().dispatch(body)
 }
 
-/// The values in a vector of this processor.
+/// How many f32 values a vector of this processor holds.
 pub fn lanes() -> usize {
     struct Lanes;
     impl pulp::WithSimd for Lanes {
@@ -61,6 +66,7 @@ pub fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
     fold(sums, |a, b| a + b)
 }
 
+/// Reduces the lanes to one value, pairwise.
 #[inline(always)]
 fn fold(mut lanes: [f32; LANES], join: impl Fn(f32, f32) -> f32) -> f32 {
     for half in [16, 8, 4, 2, 1] {
@@ -85,16 +91,16 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
 fn max(values: &[f32]) -> f32 {
     let larger = |a: f32, b: f32| if a > b { a } else { b };
     let (chunks, rest) = values.as_chunks::<LANES>();
-    let mut most = [f32::NEG_INFINITY; LANES];
+    let mut maximum = [f32::NEG_INFINITY; LANES];
     for chunk in chunks {
         for lane in 0..LANES {
-            most[lane] = larger(most[lane], chunk[lane]);
+            maximum[lane] = larger(maximum[lane], chunk[lane]);
         }
     }
-    for (most, &value) in most.iter_mut().zip(rest) {
-        *most = larger(*most, value);
+    for (maximum, &value) in maximum.iter_mut().zip(rest) {
+        *maximum = larger(*maximum, value);
     }
-    fold(most, larger)
+    fold(maximum, larger)
 }
 
 /// eˣ to two parts in 10⁷, as 2ⁿ·eʳ with |r| ≤ ln 2 / 2. NaN stays NaN.
@@ -124,12 +130,12 @@ pub fn sigmoid(x: f32) -> f32 {
 /// Replaces scores by `weight` times their softmax, and gives log Σeˣ.
 #[inline(always)]
 pub fn softmax(scores: &mut [f32], weight: f32) -> f32 {
-    let most = max(scores);
-    scores.iter_mut().for_each(|score| *score = exp(*score - most));
+    let maximum = max(scores);
+    scores.iter_mut().for_each(|score| *score = exp(*score - maximum));
     let total = sum(scores);
     let factor = weight / total;
     scores.iter_mut().for_each(|score| *score *= factor);
-    most + total.ln()
+    maximum + total.ln()
 }
 
 #[cfg(test)]

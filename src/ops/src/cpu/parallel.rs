@@ -1,4 +1,4 @@
-//! Work on all cores.
+//! Parallel loops on top of the thread pool.
 //!
 //! Tasks write disjoint results, each summed in a fixed order, so no number depends on which thread ran what.
 
@@ -7,24 +7,24 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use super::crew;
+use super::thread_pool;
 
 /// Multiply-adds, or the like, below which waking other threads costs more than it saves.
-const WORTH_SHARING: usize = 1 << 15;
-/// Values in one task of an element-wise kernel.
-const TASK: usize = 1 << 13;
+const MIN_PARALLEL_WORK: usize = 1 << 15;
+/// How many values one task of an element-wise kernel writes.
+const VALUES_PER_TASK: usize = 1 << 13;
 
-/// Runs every task, on all cores if `work` is enough.
+/// Runs every task. `work` estimates their total multiply-adds, and a small total stays on this thread.
 pub fn for_each<T>(tasks: impl Iterator<Item = T> + Send, work: usize, run: impl Fn(T) + Sync) {
-    if work < WORTH_SHARING {
+    if work < MIN_PARALLEL_WORK {
         return tasks.for_each(run);
     }
     let tasks = Mutex::new(tasks);
     let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
-    crew::together(&|| std::iter::from_fn(next).for_each(&run));
+    thread_pool::broadcast(&|| std::iter::from_fn(next).for_each(&run));
 }
 
-/// `N` new matrices of `rows` rows, each row of each written by `fill(row, …)`.
+/// Builds `N` matrices `[rows, widths[i]]` in parallel. `fill(row, outputs)` writes that row of each of them.
 pub fn fill_rows<const N: usize>(
     rows: usize,
     widths: [usize; N],
@@ -32,17 +32,17 @@ pub fn fill_rows<const N: usize>(
 ) -> [Vec<f32>; N] {
     let mut results = widths.map(|width| Vec::with_capacity(rows * width));
     let width: usize = widths.iter().sum();
-    let step = (TASK / width.max(1)).max(1);
+    let step = (VALUES_PER_TASK / width.max(1)).max(1);
     let mut rest = results.each_mut().map(Vec::spare_capacity_mut);
     let tasks = (0..rows).step_by(step).map(move |start| {
         let rows = start..rows.min(start + step);
-        let parts: [_; N] = std::array::from_fn(|i| cut(&mut rest[i], rows.len() * widths[i]));
+        let parts: [_; N] = std::array::from_fn(|i| split_off_front(&mut rest[i], rows.len() * widths[i]));
         (rows, parts)
     });
     for_each(tasks, rows * width, |(rows, parts)| {
         // Zeroing here, just before use, is nearly free: the lines are wanted in the cache anyway.
         let mut parts = parts.map(zeroed);
-        rows.for_each(|row| fill(row, std::array::from_fn(|i| cut(&mut parts[i], widths[i]))));
+        rows.for_each(|row| fill(row, std::array::from_fn(|i| split_off_front(&mut parts[i], widths[i]))));
     });
     for (result, width) in results.iter_mut().zip(widths) {
         // SAFETY: the tasks cover `rows * width` values of the capacity, and each task zeroed its own.
@@ -51,7 +51,8 @@ pub fn fill_rows<const N: usize>(
     results
 }
 
-fn cut<'a, T>(rest: &mut &'a mut [T], count: usize) -> &'a mut [T] {
+/// Splits the first `count` elements off `rest` and returns them.
+fn split_off_front<'a, T>(rest: &mut &'a mut [T], count: usize) -> &'a mut [T] {
     let (head, tail) = std::mem::take(rest).split_at_mut(count);
     *rest = tail;
     head

@@ -1,0 +1,122 @@
+//! A thread pool that runs one closure on every worker that gets a core in time.
+//!
+//! A training step broadcasts thousands of short jobs, so idle workers spin before they sleep. Candle's pool waits for
+//! every thread to arrive for each job, which makes a step three times as long once another program takes a core. This
+//! pool waits only for the workers that have begun.
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{
+        LazyLock, Mutex, PoisonError, RwLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+    thread::{self, Thread},
+    time::{Duration, Instant},
+};
+
+/// How long a thread polls before it sleeps.
+const SPIN_TIME: Duration = Duration::from_micros(300);
+
+type Job<'a> = &'a (dyn Fn() + Sync);
+
+/// The job being broadcast. A worker holds the read lock for as long as it runs the job.
+static JOB: RwLock<Option<Job<'static>>> = RwLock::new(None);
+/// Counts broadcasts, so that a worker notices a new one.
+static GENERATION: AtomicUsize = AtomicUsize::new(0);
+static WORKER_PANICKED: AtomicBool = AtomicBool::new(false);
+/// Held by the one thread that is broadcasting.
+static BROADCAST_LOCK: Mutex<()> = Mutex::new(());
+static WORKERS: LazyLock<Vec<Thread>> = LazyLock::new(|| {
+    let start = |_| Some(thread::Builder::new().name("kernels".into()).spawn(worker_loop).ok()?.thread().clone());
+    (1..threads()).map_while(start).collect()
+});
+
+/// The number of threads to compute on: the physical cores or `RAYON_NUM_THREADS`, within what a container or a
+/// scheduler allows.
+pub fn threads() -> usize {
+    static COUNT: LazyLock<usize> = LazyLock::new(|| {
+        candle_core::utils::get_num_threads().min(thread::available_parallelism().map_or(1, usize::from))
+    });
+    *COUNT
+}
+
+/// Calls `work` on this thread and on every free worker, and returns when all those calls have returned. If another
+/// thread is broadcasting, `work` runs on this thread alone.
+pub fn broadcast(work: Job) {
+    let Ok(broadcasting) = BROADCAST_LOCK.try_lock() else { return work() };
+    // SAFETY: a worker uses the reference only under the read lock, and it is taken back under the write lock before
+    // this function returns, even after a panic.
+    set_job(Some(unsafe { std::mem::transmute::<Job, Job<'static>>(work) }));
+    GENERATION.fetch_add(1, Ordering::Release);
+    let own_result = catch_unwind(AssertUnwindSafe(|| {
+        WORKERS.iter().for_each(Thread::unpark);
+        work();
+    }));
+    set_job(None);
+    let failed = WORKER_PANICKED.swap(false, Ordering::Relaxed);
+    drop(broadcasting);
+    assert!(own_result.is_ok() && !failed, "a kernel panicked");
+}
+
+/// Publishes or withdraws the job, after waiting for any worker that is still running the previous one.
+fn set_job(work: Option<Job<'static>>) {
+    let lock = spin(|| JOB.try_write().ok());
+    *lock.unwrap_or_else(|| JOB.write().unwrap_or_else(PoisonError::into_inner)) = work;
+}
+
+fn worker_loop() {
+    let mut seen = 0;
+    loop {
+        let Some(generation) =
+            spin(|| Some(GENERATION.load(Ordering::Acquire)).filter(|&generation| generation != seen))
+        else {
+            thread::park();
+            continue;
+        };
+        seen = generation;
+        if let Ok(lock) = JOB.try_read()
+            && let Some(work) = *lock
+            && catch_unwind(AssertUnwindSafe(work)).is_err()
+        {
+            WORKER_PANICKED.store(true, Ordering::Relaxed);
+        }
+    }
+}
+
+/// Polls until there is a value, or returns `None` after [`SPIN_TIME`].
+fn spin<T>(poll: impl Fn() -> Option<T>) -> Option<T> {
+    let start = Instant::now();
+    while start.elapsed() < SPIN_TIME {
+        if let Some(found) = poll() {
+            return Some(found);
+        }
+        std::hint::spin_loop();
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn broadcast_finishes_its_work_despite_other_callers_and_an_earlier_panic() {
+        assert!(catch_unwind(|| broadcast(&|| panic!("on purpose"))).is_err());
+        let broadcast_repeatedly = || {
+            for _ in 0..200 {
+                let (taken, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
+                broadcast(&|| {
+                    while taken.fetch_add(1, Ordering::Relaxed) < 20 {
+                        thread::yield_now();
+                        done.fetch_add(1, Ordering::Relaxed);
+                    }
+                });
+                assert_eq!(done.into_inner(), 20);
+            }
+        };
+        thread::scope(|scope| {
+            scope.spawn(broadcast_repeatedly);
+            broadcast_repeatedly();
+        });
+    }
+}
