@@ -58,7 +58,7 @@ mod text;
 pub use adapter::{Kind, Report};
 /// The version of candle whose tensors and devices this crate takes.
 pub use candle_core;
-/// Its optimisers, for a loop of your own.
+/// candle's optimisers, for a training loop of your own.
 pub use candle_nn;
 pub use cli::main;
 pub use config::Experiment;

@@ -1,28 +1,29 @@
-//! What the unit tests share.
+//! Helpers that the unit tests share: seeded inputs, the reference cases, and checks of generated docs.
 
 use candle_core::{Device, Tensor};
 
 use crate::random::Key;
 
-/// Seeded values in ±1.
+/// A CPU tensor of seeded uniform values between -1 and 1.
 pub fn random(seed: u64, shape: &[usize]) -> Tensor {
     let mut draws = Key(seed).draws();
     let values = (0..shape.iter().product()).map(|_| draws.within(1.0)).collect();
     Tensor::from_vec(values, shape, &Device::Cpu).unwrap()
 }
 
-/// The same `cases` cases on every run.
+/// A proptest config that tries `cases` cases, which are identical on every run.
 pub fn seeded(cases: u32) -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
-/// A file or folder among the reference cases.
+/// The absolute path of a file or folder under tests/reference/cases.
 pub fn case(path: &str) -> String {
     format!("{}/tests/reference/cases/{path}", env!("CARGO_MANIFEST_DIR"))
 }
 
-/// The defaults with a tiny model of a family, the reference pairs, and some `--set`s.
+/// A default experiment on the tiny reference model of `family` and the reference pairs, with `sets` applied as
+/// `--set`s.
 pub fn experiment(family: &str, sets: &[&str]) -> crate::config::Experiment {
     let start =
         [format!("base_model={}", case(&format!("models/{family}"))), format!("data_dir={}", case("data/pairs"))];
@@ -30,7 +31,8 @@ pub fn experiment(family: &str, sets: &[&str]) -> crate::config::Experiment {
     crate::config::Experiment::bare(".".as_ref(), sets.collect()).unwrap()
 }
 
-/// Holds the part of a page between `<!-- name -->` and `<!-- end -->` to `text`. With `UPDATE_DOCS` set, writes it.
+/// Asserts that the part of a docs page between `<!-- name -->` and `<!-- end -->` equals `text`. With `UPDATE_DOCS`
+/// set, it rewrites that part instead.
 pub fn assert_generated(page: &str, name: &str, text: &str) {
     let path = format!("{}/{page}", env!("CARGO_MANIFEST_DIR"));
     let opening = format!("<!-- {name} -->\n");
@@ -43,7 +45,8 @@ pub fn assert_generated(page: &str, name: &str, text: &str) {
     }
 }
 
-/// Whether the test of this name has its process to itself. If not, it is run in one, and must pass there.
+/// For a test that needs a process to itself. Returns true in that process. Anywhere else, it runs the test `name` in a
+/// new process, asserts that it passes, and returns false.
 pub fn is_alone(name: &str) -> bool {
     const ALONE: &str = "LORADECK_TEST_ALONE";
     if std::env::var_os(ALONE).is_some() {

@@ -1,4 +1,5 @@
-//! A pretrained model's folder or hub repository: its graph and tokenizer, which come before its weights.
+//! Opens a pretrained model from a folder or the hub. Only its graph and tokenizer are read here; the weights are
+//! loaded later, by `weights`.
 
 use std::{
     path::{Path, PathBuf},
@@ -7,40 +8,46 @@ use std::{
 
 use candle_core::DType;
 
-use super::{Tokenizer, family, from_yaml};
+use super::{
+    family,
+    from_yaml::{self, Pretrained},
+    tokenizer::Tokenizer,
+};
 use crate::{
     config::{Source, steps},
     error::{FileResult, Result},
     files::{Progress, Repo, read_json},
     graph::{Graph, Parameter},
     ops::Compute,
-    text::display_path,
 };
 
+/// A pretrained model, whose parameters are all frozen.
 pub struct Base {
-    /// Without any revision.
+    /// Its hub id or folder, without any `@revision`.
     pub name: String,
     pub repo: Repo,
     pub graph: Graph,
     pub tokenizer: Arc<Tokenizer>,
-    /// What its layers' paths begin with.
+    /// The prefix of its layers' paths, such as `model.layers`.
     pub layers: Option<&'static str>,
+    /// Its architecture's name in llama.cpp, and its attention head size. A model from a graph.yaml has none.
     pub gguf: Option<(&'static str, usize)>,
+    /// Whether its files hold linear weights as `[in, out]`.
     pub fan_in_fan_out: bool,
-    /// The longest row that it was made for.
+    /// The context length that it was trained for.
     pub context: Option<usize>,
-    /// The type that its config says its weights have.
+    /// The dtype of its weight files, according to its config.
     pub stored: DType,
-    /// What a user should know of it.
+    /// Messages about it for the user.
     pub notices: Vec<String>,
-    /// Where its weights are, once they have been read.
+    /// The device and backend that hold its weights, once they are loaded.
     pub(super) compute: OnceLock<Compute>,
-    /// Its config.json or graph.yaml, then those of the models that it was cut from.
+    /// Its config.json or graph.yaml, followed by those of the models that it was built from.
     graph_sources: Vec<PathBuf>,
 }
 
 impl Base {
-    /// `name` is an absolute path or a hub id.
+    /// Opens the model that `name` gives, as an absolute path or a hub id.
     pub fn open(name: &str, progress: Progress) -> Result<Self> {
         let repo = Repo::open(name)?;
         let graph_source = match &repo {
@@ -54,15 +61,14 @@ impl Base {
         Ok(base)
     }
 
-    /// The graph in a config.json, or in a graph.yaml whose own base is described in `base/` beside it.
+    /// Builds the graph from a config.json, or from a graph.yaml whose own base is described in `base/` beside it.
     fn describe(name: &str, graph_source: &Path, tokenizer: Arc<Tokenizer>) -> Result<Self> {
         let (name, repo) = (
             if Path::new(name).is_absolute() { name } else { name.split('@').next().unwrap_or(name) }.into(),
             Repo::Folder(name.into()),
         );
         let base = if graph_source.ends_with("config.json") {
-            let built =
-                family::build(read_json(graph_source)?).map_err(|error| error.within(display_path(graph_source)))?;
+            let built = family::build(read_json(graph_source)?).map_err(|error| error.in_file(graph_source, None))?;
             let family = built.family;
             let graph_sources = vec![graph_source.into()];
             let layers = Some(family.layers);
@@ -88,7 +94,7 @@ impl Base {
                 .find(|path| path.exists());
             let inner = inner.map(|inner| Self::describe("", &inner, tokenizer.clone())).transpose()?;
             let source = Source::read(graph_source)?;
-            let graph = from_yaml::build(&steps(&source)?, inner.as_ref())
+            let graph = from_yaml::build(&steps(&source)?, inner.as_ref().map(Self::pretrained))
                 .map_err(|error| source.locate(error.strip_key_prefix("graph.")))?;
             let graph_sources = std::iter::once(graph_source.into())
                 .chain(inner.iter().flat_map(|inner| inner.graph_sources.clone()))
@@ -113,7 +119,12 @@ impl Base {
         Ok(base)
     }
 
-    /// Writes what describes its graph into a folder.
+    /// The parts of this model that a graph.yaml can refer to.
+    pub(super) fn pretrained(&self) -> Pretrained<'_> {
+        Pretrained { graph: &self.graph, layers: self.layers }
+    }
+
+    /// Copies the files that describe its graph into `folder`, each base one `base/` deeper.
     pub fn write_graph_sources(&self, folder: &Path) -> Result<()> {
         let mut folder = folder.to_owned();
         for graph_source in &self.graph_sources {

@@ -1,40 +1,53 @@
-//! graph.yaml's steps, handed to the builder.
+//! Builds a graph from the steps of a graph.yaml, by translating each step into a call on [`FlowBuilder`].
+//!
+//! A module without a name gets a path from its position in the file. Those paths name the tensors in checkpoints, so
+//! they must stay stable.
 
 use std::{collections::HashMap, sync::Arc};
 
-use super::Base;
 use crate::{
     config::{Loop, Map, MergeOp, Part, Ready, Start, Step},
     error::{Result, bail, input_error},
     graph::{FlowBuilder, Graph, Init, IntoModule, MAX_NESTING, Merge, Module},
     nn::*,
-    text::{quote, suggest},
+    text::quote,
 };
 
 /// The norms' ε, as in Llama and GPT-2.
 const EPSILON: f32 = 1e-5;
 
-/// An error blames a key that begins with `graph.`.
-pub fn build(steps: &[Step], base: Option<&Base>) -> Result<Graph> {
-    let named = base.map(|base| base.graph.named_modules().into_iter().collect());
-    Reader { named, layers: base.and_then(|base| base.layers) }.flow(steps, &Place::default()).build()
+/// The parts of a base model that graph.yaml can refer to.
+#[derive(Clone, Copy)]
+pub struct Pretrained<'a> {
+    pub graph: &'a Graph,
+    /// The prefix of its layers' paths, such as `model.layers`.
+    pub layers: Option<&'static str>,
 }
 
-struct Reader {
+/// Builds the graph that `steps` describe. An error blames a config key that begins with `graph.`.
+pub fn build(steps: &[Step], base: Option<Pretrained>) -> Result<Graph> {
+    let named = base.map(|base| base.graph.named_modules().into_iter().collect());
+    GraphBuilder { named, layers: base.and_then(|base| base.layers) }.flow(steps, &Location::default()).build()
+}
+
+/// Translates steps, and looks up the base model's modules for them.
+struct GraphBuilder {
+    /// The base model's modules by path, if there is a base model.
     named: Option<HashMap<String, Arc<dyn Module>>>,
     layers: Option<&'static str>,
 }
 
-/// Where in the file a step or module is.
+/// Where a step or module is in graph.yaml.
 #[derive(Clone, Default)]
-struct Place {
+struct Location {
+    /// Its dotted config key, after `graph`.
     key: String,
-    /// Its number in each list around it, from which a module without a name gets its path.
+    /// Its index in each enclosing list, from which a module without a name gets its path.
     indices: String,
     depth: usize,
 }
 
-impl Place {
+impl Location {
     fn item(&self, index: usize) -> Self {
         Self { key: format!("{}.{index}", self.key), indices: format!("{}.{index}", self.indices), depth: self.depth }
     }
@@ -48,30 +61,30 @@ impl Place {
     }
 }
 
-impl Reader {
-    fn flow(&self, steps: &[Step], place: &Place) -> FlowBuilder {
-        let mut flow = if place.depth > 0 { FlowBuilder::new().layer() } else { FlowBuilder::new() };
-        let place = Place { depth: place.depth + 1, ..place.clone() };
+impl GraphBuilder {
+    fn flow(&self, steps: &[Step], location: &Location) -> FlowBuilder {
+        let mut flow = if location.depth > 0 { FlowBuilder::new().layer() } else { FlowBuilder::new() };
+        let location = Location { depth: location.depth + 1, ..location.clone() };
 
-        let mut holders = 0;
+        let mut module_steps = 0;
         for (index, step) in steps.iter().enumerate() {
             // Only the steps that hold modules are numbered, so that a new label or tag renames nothing.
-            let place = Place { key: place.item(index).key, ..place.item(holders) };
-            holders += usize::from(!matches!(
+            let location = Location { key: location.item(index).key, ..location.item(module_steps) };
+            module_steps += usize::from(!matches!(
                 step,
                 Step::Label(_) | Step::Tag(_) | Step::TagGroup(_) | Step::Input(_) | Step::Using(_) | Step::Merge(_)
             ));
-            flow = self.step(flow.at_key(place.key()), step, &place);
+            flow = self.step(flow.at_key(location.key()), step, &location);
         }
         flow
     }
 
-    fn step(&self, flow: FlowBuilder, step: &Step, place: &Place) -> FlowBuilder {
-        let one = |part, field: &str| self.part(part, &place.field(field));
+    fn step(&self, flow: FlowBuilder, step: &Step, location: &Location) -> FlowBuilder {
+        let one = |part, field: &str| self.part(part, &location.field(field));
         let several = |parts: &[Part], field: &str| -> Vec<_> {
-            parts.iter().enumerate().map(|(index, part)| self.part(part, &place.field(field).item(index))).collect()
+            parts.iter().enumerate().map(|(index, part)| self.part(part, &location.field(field).item(index))).collect()
         };
-        let mistake = |message: &str| Err::<Identity, _>(input_error!("{message}"));
+        let invalid = |message: &str| Err::<Identity, _>(input_error!("{message}"));
         match step {
             Step::Label(label) => flow.label(label),
             // Each layer is a step of its own, so that the tree folds them and checkpointing sees them.
@@ -107,11 +120,11 @@ impl Reader {
                         flow.loop_body(body).until_cond(one(halt, "loop.until_cond"), *max)
                     }
                     _ => flow
-                        .through(mistake("a loop needs `for_n`, or `max` with one of `while_cond` and `until_cond`")),
+                        .through(invalid("a loop needs `for_n`, or `max` with one of `while_cond` and `until_cond`")),
                 }
             }
             Step::Map(Map { over: Some(_), slices: Some(_), .. }) => {
-                flow.through(mistake("a map takes `over` or `slices`, not both"))
+                flow.through(invalid("a map takes `over` or `slices`, not both"))
             }
             Step::Map(Map { body, over, slices, batched }) => {
                 let map = flow.map(one(body, "map.body"));
@@ -125,20 +138,23 @@ impl Reader {
         }
     }
 
-    fn part(&self, part: &Part, place: &Place) -> Result<Arc<dyn Module>> {
+    /// Builds a step's operand, which is either a nested list of steps or a ready-made module.
+    fn part(&self, part: &Part, location: &Location) -> Result<Arc<dyn Module>> {
         match part {
-            Part::Flow(_) if place.depth >= MAX_NESTING => {
+            Part::Flow(_) if location.depth >= MAX_NESTING => {
                 Err(input_error!("graphs nest more than {MAX_NESTING} deep"))
             }
-            Part::Flow(steps) => self.flow(steps, place).into_module(),
-            Part::Ready(ready) => self.ready(ready, place),
+            Part::Flow(steps) => self.flow(steps, location).into_module(),
+            Part::Ready(ready) => self.ready(ready, location),
         }
-        .map_err(|error| error.at_key(place.key()))
+        .map_err(|error| error.at_key(location.key()))
     }
 
-    fn ready(&self, ready: &Ready, place: &Place) -> Result<Arc<dyn Module>> {
-        let path =
-            |name: &Option<String>, kind: &str| name.clone().unwrap_or_else(|| format!("new{}.{kind}", place.indices));
+    /// Builds one of the ready-made modules of [`crate::nn`], or finds one of the base model's.
+    fn ready(&self, ready: &Ready, location: &Location) -> Result<Arc<dyn Module>> {
+        let path = |name: &Option<String>, kind: &str| {
+            name.clone().unwrap_or_else(|| format!("new{}.{kind}", location.indices))
+        };
         match ready {
             Ready::Base(path) => self.pretrained(path),
             Ready::Layers { from, to } => {
@@ -175,11 +191,8 @@ impl Reader {
                 let wanted = activation.as_deref().unwrap_or(Activation::Silu.name());
                 let Some(activation) = Activation::ALL.into_iter().find(|activation| activation.name() == wanted)
                 else {
-                    bail!(
-                        "unknown activation {}; {}",
-                        quote(wanted),
-                        suggest(wanted, Activation::ALL.map(Activation::name))
-                    );
+                    let error = input_error!("unknown activation {}", quote(wanted));
+                    return Err(error.with_candidates(wanted, Activation::ALL.map(Activation::name)));
                 };
                 let make = if *gated == Some(false) { Mlp::new } else { Mlp::gated };
                 make(path(name, "mlp"), size(width)?, size(inner)?, activation).into_module()
@@ -199,15 +212,17 @@ impl Reader {
         }
     }
 
+    /// The base model's module at `path`.
     fn pretrained(&self, path: &str) -> Result<Arc<dyn Module>> {
         let Some(named) = &self.named else { bail!("a part of the base model needs `base_model` in train.yaml") };
         named.get(path).cloned().ok_or_else(|| {
             let mut paths: Vec<_> = named.keys().collect();
             paths.sort_by_key(|path| (path.len(), *path));
-            input_error!("the base model has no module {}; {}", quote(path), suggest(path, paths))
+            input_error!("the base model has no module {}", quote(path)).with_candidates(path, paths)
         })
     }
 
+    /// The base model's layers `from..=to`.
     fn layers(&self, from: usize, to: usize) -> Result<Vec<Arc<dyn Module>>> {
         let layer = |index| self.pretrained(&format!("{}.{index}", self.layers.unwrap_or("layers")));
         if from > to {

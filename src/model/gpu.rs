@@ -11,27 +11,29 @@ use serde::{Deserialize, Serialize};
 
 use crate::ops::cuda::{self, AMPERE, Card};
 
+/// The environment variable that limits which GPUs a process sees.
 pub const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
 
 static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
 
-/// A card as it is now.
+/// A GPU's properties, and its current memory (in bytes) and load.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Gpu {
-    /// Among the visible ones.
+    /// Its index among the visible GPUs.
     pub ordinal: usize,
     pub name: String,
     pub free: u64,
     pub total: u64,
-    /// Percent of the time that it was busy, lately. It is 0 if NVML does not say.
+    /// Its recent utilisation in percent, or 0 if NVML does not say.
     pub load: u32,
     pub has_bf16: bool,
-    /// Its compute capability, as major and minor version. A worker of the first release does not send it.
+    /// Its compute capability, as major and minor version. An older worker may not send it.
     #[serde(default)]
     pub capability: (u32, u32),
 }
 
 impl Gpu {
+    /// Queries the current state of a CUDA device.
     pub fn of(card: &Card) -> Self {
         let monitored = NVML.as_ref().and_then(|nvml| nvml.device_by_uuid(uuid(card)).ok());
         let memory = monitored.as_ref().and_then(|device| device.memory_info().ok());
@@ -63,7 +65,7 @@ pub fn driver() -> Option<String> {
     NVML.as_ref()?.sys_driver_version().ok()
 }
 
-/// For a build without CUDA, which has only NVML to ask: the name of a card that it is leaving unused.
+/// The name of the first visible GPU, according to NVML. A build without CUDA uses it to warn that the GPU is idle.
 pub fn unused_card() -> Option<String> {
     let list = std::env::var(VISIBLE).unwrap_or_else(|_| "0".into());
     let first = list.split(',').next().map(str::trim).filter(|first| !first.is_empty() && !first.starts_with('-'))?;

@@ -25,7 +25,7 @@ use crate::{
 /// A folder with `bf16.fatbin`, `f16.fatbin` and `f32.fatbin`, which take the place of the built-in kernels.
 const KERNEL_DIR: &str = "LORADECK_KERNEL_DIR";
 
-/// Whether verdicts that are cached are believed.
+/// Whether to use cached verdicts or to check the kernels again.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Cached {
     Trust,
@@ -79,6 +79,7 @@ pub fn checked_compute(device: &Device, card: &Card, dtype: DType, cached: Cache
     }))
 }
 
+/// The cache file for this GPU, driver, build and dtype, and for the override file `kernels` if there is one.
 fn cache_file(card: &Card, dtype: DType, kernels: Option<PathBuf>) -> Result<PathBuf> {
     let parts = [
         gpu::uuid(card),
@@ -130,6 +131,7 @@ pub struct KernelsUsed {
 }
 
 impl KernelsUsed {
+    /// Lists the kernels that a backend uses.
     pub fn of(compute: &Compute) -> Self {
         let names = |is_fused: bool| {
             let checks = compute.checks.iter().filter(|check| check.verdict.agrees() == is_fused);

@@ -1,4 +1,7 @@
-//! Language models: the pretrained families, graph.yaml, and the device that they run on.
+//! Language models: the pretrained families, models built from graph.yaml, and the device that they run on.
+//!
+//! A [`Model`] is made in two stages. It is first built as a graph and a tokenizer without weights, which is enough to
+//! check a config and estimate memory. Binding it then loads the weights onto a device.
 
 mod base;
 pub mod device;
@@ -7,8 +10,8 @@ mod from_yaml;
 pub mod gpu;
 pub mod kernel_check;
 mod modules;
-mod soundness;
 mod tokenizer;
+mod validate;
 mod weights;
 
 use std::{
@@ -37,14 +40,16 @@ use crate::{
 /// A language model: its graph and its tokenizer.
 pub struct Model {
     graph: Graph,
-    /// The graph's last step, and its index.
+    /// The output head, which is the graph's last step, with that step's index.
     head: (usize, Arc<Linear>),
+    /// The pretrained model, unless this one is trained from scratch.
     pub(crate) base: Option<Arc<Base>>,
-    /// The graph.yaml that it was built from.
+    /// The text of the graph.yaml that it was built from, if any.
     pub(crate) graph_source: Option<String>,
     pub(crate) tokenizer: Arc<Tokenizer>,
+    /// The modules that adapters can attach to.
     pub(crate) host: Host,
-    bound: OnceLock<Bound>,
+    bound: OnceLock<Binding>,
 }
 
 impl fmt::Debug for Model {
@@ -53,8 +58,8 @@ impl fmt::Debug for Model {
     }
 }
 
-/// Where a model has its weights, and the seed that its new modules were drawn with.
-struct Bound {
+/// The device and backend that hold a model's weights, and the seed that initialised its new modules.
+struct Binding {
     compute: Compute,
     seed: u64,
 }
@@ -72,23 +77,23 @@ impl Model {
         &self.graph
     }
 
-    /// A base model as it is, without weights.
+    /// Opens a pretrained model by hub id or absolute path, without loading its weights.
     pub(crate) fn named(name: &str) -> Result<Self> {
         let base = Base::open(name, &mut |_| Ok(()))?;
         Self::of(base.graph.clone(), Some(Arc::new(base)), None)
     }
 
-    /// An experiment's model, without weights.
+    /// Builds an experiment's model without loading its weights.
     pub(crate) fn plan(experiment: &Experiment, progress: Progress) -> Result<Self> {
         let open = |name: &String| Base::open(name, progress).map(Arc::new).map_err(|error| error.at_key("base_model"));
         Self::over(experiment.train.base_model.as_ref().map(open).transpose()?, experiment)
     }
 
-    /// The same over a base that is open already, and may have its weights.
+    /// Builds an experiment's model over a base that is already open, and whose weights may already be loaded.
     pub(crate) fn over(base: Option<Arc<Base>>, experiment: &Experiment) -> Result<Self> {
         match (&experiment.graph, &base) {
             (Some(steps), _) => {
-                let graph = from_yaml::build(steps, base.as_deref())?;
+                let graph = from_yaml::build(steps, base.as_deref().map(Base::pretrained))?;
                 Self::of(graph, base, experiment.graph_text().map(Into::into))
                     .map_err(|error| error.at_key(format_args!("graph.{}", steps.len().max(1) - 1)))
             }
@@ -114,7 +119,7 @@ impl Model {
         Ok(Self { graph, head, base, graph_source, tokenizer, host, bound: OnceLock::new() })
     }
 
-    /// Reads the base's weights, unless they are there, and draws the new modules'.
+    /// Loads the base's weights, unless they are loaded already, and initialises the new modules from `seed`.
     pub(crate) fn bind(&self, compute: &Compute, quantize: Quantize, seed: u64, progress: Progress) -> Result<()> {
         self.ensure_runs()?;
         if let Some(base) = self.base.as_ref().filter(|base| base.compute.get().is_none()) {
@@ -124,11 +129,11 @@ impl Model {
         for parameter in self.new_parameters().iter() {
             parameter.draw(Key(seed), &compute.device)?;
         }
-        self.bound.get_or_init(|| Bound { compute: compute.clone(), seed });
+        self.bound.get_or_init(|| Binding { compute: compute.clone(), seed });
         Ok(())
     }
 
-    /// The same on the device that a config chose. A base that has its weights stays where it is.
+    /// Loads the weights onto `placement` as `config` asks. A base that is already loaded stays on its device.
     pub(crate) fn bind_for(
         &self,
         config: &TrainConfig,
@@ -139,7 +144,7 @@ impl Model {
         self.bind(&known.cloned().map_or_else(|| placement.open(), Ok)?, config.quantize, config.seed, progress)
     }
 
-    /// The same for a pass or two on the CPU, with the base's weights read as each is needed.
+    /// Prepares the model for a pass or two on the CPU, reading each of the base's weights only when it is used.
     pub(crate) fn bind_on_demand(&self, seed: u64, progress: Progress) -> Result<()> {
         if let Some(base) = &self.base {
             Weights::open(base, progress).map(|weights| weights.bind_on_demand(base))?;
@@ -147,15 +152,16 @@ impl Model {
         self.bind(&Compute::cpu(), Quantize::None, seed, progress)
     }
 
-    fn bound(&self) -> Result<&Bound> {
+    fn bound(&self) -> Result<&Binding> {
         self.bound.get().ok_or_else(|| Error::failure("the model's weights are not loaded yet"))
     }
 
+    /// The device and backend that hold the weights. Fails if they are not loaded.
     pub(crate) fn compute(&self) -> Result<&Compute> {
         self.bound().map(|bound| &bound.compute)
     }
 
-    /// A hub id or a folder, for cards and adapter configs.
+    /// The base model's hub id or folder, for model cards and adapter configs.
     pub(crate) fn name(&self) -> Option<&str> {
         self.base.as_ref().map(|base| base.name.as_str())
     }
@@ -164,16 +170,17 @@ impl Model {
         self.base.iter().flat_map(|base| base.notices.clone()).collect()
     }
 
+    /// The base model's commit, if it came from the hub.
     pub(crate) fn revision(&self) -> Option<String> {
         self.base.as_ref()?.repo.revision()
     }
 
-    /// Whether transformers could load it.
+    /// Whether it is an unchanged pretrained architecture, which transformers could load.
     pub(crate) fn is_standard(&self) -> bool {
         self.host.gguf.is_some()
     }
 
-    /// How many positions it knows, if they are learned.
+    /// The number of positions, if the model has learned position embeddings.
     pub(crate) fn positions(&self) -> Option<usize> {
         let learned =
             self.graph.modules().into_iter().find(|module| (&**module as &dyn Any).is::<crate::nn::Positions>())?;
@@ -184,29 +191,29 @@ impl Model {
         self.head.1.widths().1
     }
 
-    /// The width of the stream that the head takes.
+    /// The hidden size that the output head takes.
     pub(crate) fn width(&self) -> usize {
         self.head.1.widths().0
     }
 
-    /// For how many tokens the logits are held at once.
+    /// The most tokens whose logits are held in memory at once.
     pub(crate) fn rows_of_logits(&self, backend: BackendKind) -> usize {
         (backend.logits_at_once() / self.vocabulary()).max(64)
     }
 
-    /// Cuts `tokens` into the runs whose logits are held at once.
+    /// Splits `0..tokens` into near-equal ranges, each small enough for its logits to be held at once.
     pub(crate) fn chunks(&self, tokens: usize) -> Result<impl Iterator<Item = std::ops::Range<usize>>> {
         let most = self.rows_of_logits(self.compute()?.kind);
         let size = tokens.div_ceil(tokens.div_ceil(most).max(1)).max(1);
         Ok((0..tokens).step_by(size).map(move |start| start..tokens.min(start + size)))
     }
 
-    /// The stream before the output head, for the packed `ids`.
+    /// Runs everything before the output head: packed `ids`, `[tokens]`, give hidden states, `[tokens, width]`.
     pub(crate) fn features(&self, ids: &Tensor, cx: &mut Context) -> Result<Tensor> {
         self.graph.features(ids, cx)
     }
 
-    /// The output head, which runs only on the tokens that need it.
+    /// Runs the output head: `features`, `[tokens, width]`, give logits, `[tokens, vocabulary]`.
     pub(crate) fn logits(&self, features: &Tensor, cx: &mut Context) -> Result<Tensor> {
         cx.run(self.head.0, &*self.head.1, features)
     }

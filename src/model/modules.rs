@@ -1,4 +1,5 @@
-//! The new modules of a graph.yaml, which train in full and are saved beside the adapter.
+//! The new modules of a graph.yaml, meaning those that do not come from the base model. They are trained in full, and
+//! saved beside the adapter.
 
 use std::path::Path;
 
@@ -13,15 +14,16 @@ use crate::{
     text::display_path,
 };
 
-/// Their file, in a checkpoint or an adapter's folder.
+/// The file that holds the new modules' parameters, in a checkpoint or an adapter's folder.
 pub const MODULES: &str = "modules.safetensors";
 
 impl Model {
+    /// The parameters of the new modules.
     pub(crate) fn new_parameters(&self) -> Vec<Parameter> {
         self.graph.parameters().into_iter().filter(Parameter::is_trained).collect()
     }
 
-    /// Their values on the CPU, if the folder has any. The model needs no weights for this.
+    /// Reads the new modules' values from `folder` onto the CPU, if it has any. The model's weights need not be loaded.
     pub(crate) fn read_modules(&self, folder: &Path) -> Result<Option<Vec<Tensor>>> {
         let path = folder.join(MODULES);
         if !path.exists() {
@@ -39,7 +41,7 @@ impl Model {
         parameters.iter().map(|parameter| file.read(parameter.name())).collect::<Result<_>>().map(Some)
     }
 
-    /// Gives them what [`Self::read_modules`] read, or with `None` the values that they were bound with.
+    /// Sets the new modules to what [`Self::read_modules`] returned, or with `None` back to their initial values.
     pub(crate) fn set_modules(&self, values: Option<&[Tensor]>) -> Result<()> {
         let bound = self.bound()?;
         let Some(values) = values else { return self.draw_modules(bound.seed) };
@@ -49,7 +51,7 @@ impl Model {
         Ok(())
     }
 
-    /// Gives them their first values for a seed.
+    /// Initialises the new modules from `seed`.
     pub(crate) fn draw_modules(&self, seed: u64) -> Result<()> {
         let device = &self.compute()?.device;
         self.new_parameters().iter().try_for_each(|parameter| parameter.set(&parameter.initial(Key(seed), device)?))

@@ -1,4 +1,6 @@
-//! A model's tokenizer, with its chat template and special tokens.
+//! Loads a model's tokenizer, with its chat template and special tokens, from the files that transformers saves.
+//!
+//! A model that is trained from scratch gets a built-in byte-level tokenizer instead.
 
 use std::{
     collections::HashMap,
@@ -14,21 +16,24 @@ use crate::{
     text::display_path,
 };
 
+/// A Hugging Face tokenizer, with the settings that templates and generation need.
 pub struct Tokenizer {
     pub inner: tokenizers::Tokenizer,
-    /// Ids from this one on have no place in the model.
+    /// The number of ids that both the tokenizer and the model know.
     pub size: usize,
-    /// The chat template, and the one for rows with tools if the model has another.
+    /// The chat template.
     pub template: Option<String>,
+    /// The template for rows with tools, if the model has a separate one.
     pub tool_template: Option<String>,
     /// `bos_token`, `eos_token` and the like, which templates read.
     pub specials: Map<String, Value>,
-    /// The tokenizer's EOS, and every `eos_token_id` in the model's configs.
+    /// The ids that end generation: the tokenizer's EOS, and every `eos_token_id` in the model's configs.
     pub stops: Vec<u32>,
     /// The files that it came from, which an export copies.
     files: Vec<PathBuf>,
 }
 
+/// The two forms that `chat_template` can take in tokenizer_config.json.
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum Templates {
@@ -42,9 +47,11 @@ struct Named {
     template: String,
 }
 
+/// The end-of-text token of the byte-level tokenizer.
 const BYTES_EOS: &str = "<|end|>";
 
 impl Tokenizer {
+    /// Loads the tokenizer of `repo`, for a model whose vocabulary has `size` ids.
     pub fn open(repo: &Repo, size: usize, progress: Progress) -> Result<Self> {
         let path = repo.get("tokenizer.json", progress)?;
         let mut tokenizer = tokenizers::Tokenizer::from_file(&path)
@@ -106,7 +113,7 @@ impl Tokenizer {
         })
     }
 
-    /// For a model from nothing: each byte is the token of its value, and 256 ends a text.
+    /// The tokenizer for a model trained from scratch: each byte's id is its value, and id 256 ends a text.
     pub fn bytes() -> Result<Self> {
         // The byte-level scheme writes printable bytes as themselves, and the others as U+0100 on.
         let mut spare = 0x100..;
@@ -149,7 +156,8 @@ impl Tokenizer {
         self.inner.decode(ids, !special).unwrap_or_default()
     }
 
-    /// Each token's share of the text. One that ends inside a character gets none, and the next gets all of it.
+    /// The text of each token. A token that ends inside a character gets an empty string, and the next gets the whole
+    /// character.
     pub fn pieces(&self, ids: &[u32]) -> Vec<String> {
         let mut stream = self.inner.decode_stream(false);
         ids.iter().map(|&id| stream.step(id).ok().flatten().unwrap_or_default()).collect()

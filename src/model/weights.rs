@@ -1,11 +1,14 @@
-//! A base model's safetensors files, and binding them to its graph.
+//! Reads a base model's safetensors files, and loads their tensors into the parameters of its graph.
+//!
+//! Every name and shape is checked against the graph before any tensor is loaded. Tensors are then loaded one at a
+//! time, and quantised as they are loaded.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use candle_core::{DType, Tensor};
 use serde::Deserialize;
 
-use super::Base;
+use super::base::Base;
 use crate::{
     adapter::Host,
     config::Quantize,
@@ -17,21 +20,23 @@ use crate::{
 };
 
 /// Tensors that older files hold and that nothing needs: masks, frequencies, and a copy of a tied head.
-const SPARE: [&str; 4] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq", HEAD];
+const IGNORED_TENSORS: [&str; 4] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq", HEAD];
 const HEAD: &str = "lm_head.weight";
 
+/// A base model's open weight files.
 pub struct Weights {
     files: Vec<TensorFile>,
-    /// For each parameter's name: its file, its name there, and whether it is stored as `[in, out]`.
-    places: HashMap<String, (usize, String, bool)>,
+    /// For each parameter's name: the index of its file, its name there, and whether it is stored as `[in, out]`.
+    locations: HashMap<String, (usize, String, bool)>,
 }
 
+/// model.safetensors.index.json, which maps each tensor to its shard.
 #[derive(Deserialize)]
 struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-/// The weights of the linear layers inside a model, which are all but the embeddings and the head.
+/// The identities of the linear layers' weights, except the head's. Only these are quantised or stored transposed.
 fn inner_linears(base: &Base) -> HashSet<usize> {
     let head = base.graph.last().and_then(|(_, head)| head.describe().path).unwrap_or_default();
     Host::of(&base.graph, &head)
@@ -65,7 +70,7 @@ impl Weights {
         let stored =
             files.iter().enumerate().flat_map(|(index, file)| file.names().into_iter().map(move |name| (name, index)));
         let mut stored: BTreeMap<_, _> = stored.collect();
-        let mut places = HashMap::new();
+        let mut locations = HashMap::new();
         let linears = inner_linears(base);
         for parameter in base.graph.parameters() {
             // A model that was saved without its head lacks the first part of each name.
@@ -74,9 +79,9 @@ impl Weights {
             let Some((found, file)) = stored.remove_entry(name).or_else(|| stored.remove_entry(short)) else {
                 bail!("the weights of {model} lack {}, which its config calls for", quote(name));
             };
-            let turned = base.fan_in_fan_out && linears.contains(&parameter.identity());
+            let transposed = base.fan_in_fan_out && linears.contains(&parameter.identity());
             let mut shape = files[file].entry(&found)?.shape;
-            if turned {
+            if transposed {
                 shape.reverse();
             }
             if shape != parameter.shape() {
@@ -86,17 +91,18 @@ impl Weights {
                     parameter.shape()
                 );
             }
-            places.insert(name.to_owned(), (file, found, turned));
+            locations.insert(name.to_owned(), (file, found, transposed));
         }
-        let tied = base.graph.last().and_then(|(_, head)| places.get(head.parameters().first()?.name()));
+        let tied = base.graph.last().and_then(|(_, head)| locations.get(head.parameters().first()?.name()));
         if let (Some(&copy), Some((file, name, _))) = (stored.get(HEAD), tied)
             && files[copy].checksum(HEAD)? != files[*file].checksum(name)?
         {
             bail!(
-                "the config of {model} ties `{HEAD}` to the embedding, and its weights have another: set `tie_word_embeddings` to false"
+                "the config of {model} ties `{HEAD}` to the embedding, and its weights have another: \
+                 set `tie_word_embeddings` to false"
             );
         }
-        stored.retain(|name, _| !SPARE.iter().any(|spare| name.ends_with(spare)));
+        stored.retain(|name, _| !IGNORED_TENSORS.iter().any(|ignored| name.ends_with(ignored)));
         if let Some(first) = stored.keys().next() {
             bail!(
                 "the weights of {model} hold {} that its config does not call for, such as {}",
@@ -104,26 +110,27 @@ impl Weights {
                 quote(first)
             );
         }
-        Ok(Self { files, places })
+        Ok(Self { files, locations })
     }
 
-    fn place(&self, name: &str) -> Result<&(usize, String, bool)> {
-        self.places.get(name).ok_or_else(|| input_error!("the base model has no {}", quote(name)))
+    fn location(&self, name: &str) -> Result<&(usize, String, bool)> {
+        self.locations.get(name).ok_or_else(|| input_error!("the base model has no {}", quote(name)))
     }
 
-    /// A parameter's stored type and shape, and whether that is its transpose.
+    /// A parameter's stored dtype and shape, and whether it is stored transposed.
     pub fn entry(&self, parameter: &str) -> Result<(Entry, bool)> {
-        let (file, name, turned) = self.place(parameter)?;
-        Ok((self.files[*file].entry(name)?, *turned))
+        let (file, name, transposed) = self.location(parameter)?;
+        Ok((self.files[*file].entry(name)?, *transposed))
     }
 
-    /// A parameter's original values on the CPU, in its own shape.
+    /// A parameter's values on the CPU, in the stored dtype and the parameter's shape.
     pub fn read(&self, parameter: &str) -> Result<Tensor> {
-        let (file, name, turned) = self.place(parameter)?;
+        let (file, name, transposed) = self.location(parameter)?;
         let tensor = self.files[*file].read(name)?;
-        Ok(if *turned { tensor.t()?.contiguous()? } else { tensor })
+        Ok(if *transposed { tensor.t()?.contiguous()? } else { tensor })
     }
 
+    /// Loads every parameter that has no values yet onto the device, quantised or cast as needed.
     pub fn bind(&self, base: &Base, compute: &Compute, quantize: Quantize, progress: Progress) -> Result<()> {
         let parameters = base.graph.parameters();
         let linears = inner_linears(base);
@@ -141,7 +148,7 @@ impl Weights {
                     return Err(error.at_key("quantize"));
                 }
                 (Some(format), _) => Matrix::quantize(&tensor, format, &compute.device)?,
-                // The tuned product widens as it goes, so a matrix stays as small as it is stored.
+                // The CPU matmul upcasts as it goes, so a matrix can stay in its stored dtype.
                 (None, [_, _]) if compute.kind == BackendKind::Cpu => Matrix::Dense(tensor),
                 (None, [_, _]) => Matrix::Dense(tensor.to_device(&compute.device)?.to_dtype(compute.dtype)?),
                 // Norms' weights and biases are in f32 whatever the activations are.
@@ -153,7 +160,7 @@ impl Weights {
         Ok(())
     }
 
-    /// Leaves the weights in their files, to be read at each use by the tuned CPU kernels.
+    /// Leaves the weights in their files, to be read each time that the CPU backend uses one.
     pub fn bind_on_demand(self, base: &Base) {
         let weights = std::sync::Arc::new(self);
         base.compute.get_or_init(Compute::cpu);
@@ -167,7 +174,7 @@ impl Weights {
         }
     }
 
-    /// The bytes that [`Self::bind`] will hold, for which no file is needed.
+    /// The bytes that [`Self::bind`] will allocate. This needs only the graph, not the files.
     pub fn footprint(base: &Base, backend: BackendKind, dtype: DType, quantize: Quantize) -> u64 {
         let linears = inner_linears(base);
         let dense = if backend == BackendKind::Cpu { base.stored } else { dtype };

@@ -1,7 +1,7 @@
-//! Checkpoints: a PEFT adapter folder, plus all that an exact resume needs.
+//! Saves and restores checkpoints. Each is a PEFT adapter folder, plus all that an exact resume needs.
 //!
-//! Training waits only for a copy of the numbers. Another thread writes them, and removes older checkpoints only once
-//! the new one is whole on the disk.
+//! Training waits only while the tensors are copied. Another thread writes them, and removes older checkpoints only
+//! once the new one is completely on disk. Every file is hashed, so a resume can skip a damaged checkpoint.
 
 use std::{collections::BTreeMap, fs::File, path::Path};
 
@@ -9,11 +9,8 @@ use candle_core::{Device, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    card,
-    folder::{Best, METRICS, Record, write_record},
-    journal::Mark,
-    learner::{Learner, LossScale},
-    optimiser::flat,
+    folder::write_record, journal::JournalPosition, loss_scale::LossScale, model_card, optimiser::flat,
+    state::TrainState,
 };
 use crate::{
     adapter::file::{self, ADAPTER, PeftConfig, STATE, TrainedOn, checkpoints},
@@ -21,26 +18,30 @@ use crate::{
     files::{Staged, TensorFile, copy, digest, entries, file_name, read_json, write_json, write_tensors, write_whole},
     model::MODULES,
     ops::all_finite,
+    runs::{Best, METRICS, Record},
     text::display_path,
 };
 
-const MOMENTS: &str = "optimizer.safetensors";
+const OPTIMIZER_FILE: &str = "optimizer.safetensors";
 
-/// Where the loop is.
+/// The training loop's own state, which a checkpoint stores.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Position {
+pub struct LoopState {
+    /// The number of finished steps.
     pub step: usize,
     pub best: Option<Best>,
+    /// The step of the latest evaluation.
     pub evaluated_at: Option<usize>,
     /// The steps since the last row of metrics.
-    pub window: Window,
+    pub window: LogWindow,
     pub last_loss: Option<f64>,
-    /// The lines of the rows of the latest steps in a row that were not finite.
+    /// For each step in the current streak of non-finite steps, the line numbers of its rows in the data file.
     pub not_finite: Vec<Vec<usize>>,
 }
 
+/// The figures of the steps since the last row of metrics. The gradient norm and the rate are those of the latest step.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Window {
+pub struct LogWindow {
     pub steps: usize,
     pub loss_sum: f64,
     pub tokens: usize,
@@ -48,22 +49,22 @@ pub struct Window {
     pub learning_rate: f64,
 }
 
-/// state.json.
+/// The contents of a checkpoint's state.json.
 #[derive(Serialize, Deserialize)]
-struct State {
-    position: Position,
-    journal: Mark,
+struct CheckpointState {
+    position: LoopState,
+    journal: JournalPosition,
     updates: usize,
     loss_scale: LossScale,
     #[serde(flatten)]
     trained_on: TrainedOn,
-    /// The SHA-256 of each other file.
+    /// The SHA-256 of every other file in the checkpoint.
     files: BTreeMap<String, String>,
 }
 
-/// A checkpoint in memory.
+/// A checkpoint that has been copied to host memory and not yet written.
 pub struct Snapshot {
-    state: State,
+    state: CheckpointState,
     config: Option<PeftConfig>,
     adapter: Vec<(String, Tensor)>,
     modules: Vec<(String, Tensor)>,
@@ -71,9 +72,15 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub fn take(learner: &Learner, position: &Position, journal: Mark, dropout: Option<f64>) -> Result<Self> {
-        let optimiser = &learner.optimiser;
-        let model = &learner.job.model;
+    /// Copies the parameters and the optimiser's state. `dropout` is the value to record in the adapter's config.
+    pub fn take(
+        train_state: &TrainState,
+        position: &LoopState,
+        journal: JournalPosition,
+        dropout: Option<f64>,
+    ) -> Result<Self> {
+        let optimiser = &train_state.optimiser;
+        let model = &train_state.job.model;
         let parts = |buffer: &Tensor| {
             optimiser.parts(&if buffer.device().is_cpu() { buffer.copy()? } else { buffer.to_device(&Device::Cpu)? })
         };
@@ -84,21 +91,27 @@ impl Snapshot {
         for (suffix, buffer) in [("exp_avg", &optimiser.state().first), ("exp_avg_sq", &optimiser.state().second)] {
             moments.extend(parts(buffer)?.into_iter().map(|(name, values)| (format!("{name}.{suffix}"), values)));
         }
-        let config = learner
+        let config = train_state
             .adapter
             .lora
             .clone()
-            .filter(|_| !learner.adapter.parts.is_empty())
+            .filter(|_| !train_state.adapter.parts.is_empty())
             .map(|config| config.for_model(model.name(), model.revision(), dropout));
         let updates = optimiser.updates;
-        let loss_scale = learner.loss_scale;
+        let loss_scale = train_state.loss_scale;
         let trained_on = TrainedOn::new(model.graph());
-        let state =
-            State { position: position.clone(), journal, updates, loss_scale, trained_on, files: BTreeMap::new() };
+        let state = CheckpointState {
+            position: position.clone(),
+            journal,
+            updates,
+            loss_scale,
+            trained_on,
+            files: BTreeMap::new(),
+        };
         Ok(Self { state, config, adapter, modules, moments })
     }
 
-    /// Writes the checkpoint, brings `adapter/` and the record up to date, and only then removes what is beyond `limit`.
+    /// Writes the checkpoint, updates `adapter/` and run.json, and only then removes the checkpoints beyond `limit`.
     pub fn save(mut self, run: &Path, record: &Record, limit: Option<usize>) -> Result<()> {
         let step = self.state.position.step;
         let best = self.state.position.best;
@@ -117,7 +130,7 @@ impl Snapshot {
         if !self.modules.is_empty() {
             write_tensors(&folder.join(MODULES), &self.modules)?;
         }
-        write_tensors(&folder.join(MOMENTS), &self.moments)?;
+        write_tensors(&folder.join(OPTIMIZER_FILE), &self.moments)?;
         self.state.files =
             entries(&folder)?.iter().map(|file| Ok((file_name(file), digest([file])?))).collect::<Result<_>>()?;
         write_json(&folder.join(STATE), &self.state)?;
@@ -137,29 +150,30 @@ pub fn rotate(run: &Path, step: usize, best: Option<Best>, limit: Option<usize>)
     spare.take(limit.map_or(0, |limit| all.len().saturating_sub(limit))).try_for_each(|(_, old)| Staged::remove(old))
 }
 
-/// Makes `adapter/` that of a checkpoint, with a model card.
+/// Replaces the run's `adapter/` folder with the adapter of checkpoint `step` and a model card.
 pub fn publish_adapter(run: &Path, step: usize, record: &Record) -> Result<()> {
     let checkpoint = file::checkpoint(run, step);
     let staged = Staged::folder(&run.join(ADAPTER))?;
     for name in [file::CONFIG, file::WEIGHTS, MODULES].into_iter().filter(|name| checkpoint.join(name).exists()) {
         copy(&checkpoint.join(name), &staged.path().join(name))?;
     }
-    write_whole(&staged.path().join("README.md"), card::write(record, step))?;
+    write_whole(&staged.path().join("README.md"), model_card::render(record, step))?;
     staged.publish()
 }
 
-/// Gives the learner the newest checkpoint that is whole. Newer, damaged ones are moved aside, with a warning.
+/// Loads the newest intact checkpoint into `train_state`. Newer, damaged ones are renamed, each with a warning.
 ///
-/// A run that has saved and has no whole checkpoint left is refused: starting it again would write over its adapter.
+/// A run that has saved before but has no intact checkpoint is refused, because starting again would overwrite its
+/// adapter.
 pub fn restore(
     run: &Path,
-    learner: &mut Learner,
+    train_state: &mut TrainState,
     record: &Record,
     warnings: &mut Vec<String>,
-) -> Result<(Position, Mark)> {
+) -> Result<(LoopState, JournalPosition)> {
     let mut damaged = Vec::new();
     let whole = checkpoints(run)?.into_iter().rev().find_map(|(step, folder)| {
-        verified(&folder).map_err(|damage| damaged.push((step, damage))).ok().map(|state| (folder, state))
+        read_verified(&folder).map_err(|damage| damaged.push((step, damage))).ok().map(|state| (folder, state))
     });
     let Some((folder, state)) = whole else {
         if record.step == 0 && damaged.is_empty() {
@@ -171,7 +185,7 @@ pub fn restore(
         );
         return Err(error.note("Nothing was changed. A new run can start from its adapter, with `init_adapter`."));
     };
-    let restored = load(&folder, state, learner)?;
+    let restored = load(&folder, state, train_state)?;
     for (step, damage) in damaged {
         let aside = (1..)
             .map(|number| run.join(format!("damaged-{step}-{number}")))
@@ -189,11 +203,12 @@ pub fn restore(
 
 /// What is wrong with a checkpoint, if anything.
 pub fn damage(run: &Path, step: usize) -> Option<String> {
-    verified(&file::checkpoint(run, step)).err().map(|damage| damage.headline())
+    read_verified(&file::checkpoint(run, step)).err().map(|damage| damage.headline())
 }
 
-fn verified(folder: &Path) -> Result<State> {
-    let state: State = read_json(&folder.join(STATE))?;
+/// Reads a checkpoint's state.json, and checks every other file against its hash.
+fn read_verified(folder: &Path) -> Result<CheckpointState> {
+    let state: CheckpointState = read_json(&folder.join(STATE))?;
     for (name, hash) in &state.files {
         if digest([folder.join(name)])? != *hash {
             bail!("{name} is not as it was written");
@@ -202,8 +217,9 @@ fn verified(folder: &Path) -> Result<State> {
     Ok(state)
 }
 
-fn load(folder: &Path, state: State, learner: &mut Learner) -> Result<(Position, Mark)> {
-    match state.trained_on.is(learner.job.model.graph()) {
+/// Loads a checkpoint's tensors into the optimiser, after checking that the model still has the same structure.
+fn load(folder: &Path, state: CheckpointState, train_state: &mut TrainState) -> Result<(LoopState, JournalPosition)> {
+    match state.trained_on.is(train_state.job.model.graph()) {
         Some(true) => {}
         Some(false) => {
             bail!("{} was trained on a model with another structure than this one has now", display_path(folder))
@@ -211,9 +227,9 @@ fn load(folder: &Path, state: State, learner: &mut Learner) -> Result<(Position,
         None => bail!("{} was written by a newer loradeck: upgrade this one", display_path(folder)),
     }
     let present =
-        [file::WEIGHTS, MODULES, MOMENTS].into_iter().map(|name| folder.join(name)).filter(|file| file.exists());
+        [file::WEIGHTS, MODULES, OPTIMIZER_FILE].into_iter().map(|name| folder.join(name)).filter(|file| file.exists());
     let files = present.map(|file| TensorFile::open(&file)).collect::<Result<Vec<_>>>()?;
-    let optimiser = &mut learner.optimiser;
+    let optimiser = &mut train_state.optimiser;
     let parameters = optimiser.parameters.clone();
     let device = optimiser.state().values.device().clone();
     let buffer = |suffix: &str| {
@@ -230,7 +246,7 @@ fn load(folder: &Path, state: State, learner: &mut Learner) -> Result<(Position,
     let stored =
         crate::ops::Moments { values: buffer("")?, first: buffer(".exp_avg")?, second: buffer(".exp_avg_sq")? };
     optimiser.updates = state.updates;
-    learner.loss_scale = state.loss_scale;
-    learner.restore(Some(stored))?;
+    train_state.loss_scale = state.loss_scale;
+    train_state.restore(Some(stored))?;
     Ok((state.position, state.journal))
 }

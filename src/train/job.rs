@@ -1,13 +1,12 @@
-//! All that a run needs, checked, before any weight is read or any folder made.
+//! A training job: an experiment with its model, data and device chosen and checked.
+//!
+//! Planning reads no weights and creates no folder, so mistakes are reported quickly and `check` can plan a job too.
 
 use std::{path::Path, sync::Arc};
 
 use jiff::civil::DateTime;
 
-use super::{
-    Plan,
-    folder::{self, Record},
-};
+use super::schedule::Schedule;
 use crate::{
     adapter::{
         Adapter,
@@ -18,6 +17,7 @@ use crate::{
     error::{Result, bail, input_error},
     files::Progress,
     model::{Model, device::Placement},
+    runs::{self, Record},
     text::{display_path, list},
 };
 
@@ -34,19 +34,21 @@ const RESUMABLE: [&str; 9] = [
     "dataloader_num_workers",
 ];
 
+/// Everything that a run needs. The model has no weights until [`Self::bind`] is called.
 #[derive(Clone)]
 pub struct Job {
     pub experiment: Experiment,
     pub model: Arc<Model>,
     pub corpus: Arc<Corpus>,
     pub placement: Placement,
-    /// The adapter to be trained, for its targets and shapes.
+    /// The adapter that will be trained, without values. It gives the target modules and the shapes.
     pub planned: Arc<Adapter>,
+    /// Messages for the user that came up during planning.
     pub notices: Vec<String>,
 }
 
 impl Job {
-    /// `now` is the time for the chat template, if it is not the present.
+    /// Loads and checks an experiment's model and data. `now` overrides the time that the chat template sees.
     pub fn plan(experiment: &Experiment, now: Option<DateTime>, progress: Progress) -> Result<Self> {
         let model = Arc::new(Model::plan(experiment, progress)?);
         let planned = Self::planned(experiment, &model, progress)?;
@@ -56,6 +58,7 @@ impl Job {
         Ok(Self { notices: [notices, job.notices].concat(), ..job })
     }
 
+    /// Builds a job from parts that are already loaded, and checks that they fit together.
     pub fn of(
         experiment: &Experiment,
         model: Arc<Model>,
@@ -89,6 +92,7 @@ impl Job {
         Self::adapter_on(experiment, model, &candle_core::Device::Cpu, progress).map(Arc::new)
     }
 
+    /// The adapter to train: `init_adapter` loaded onto `device`, or else a new one as the `lora` keys describe.
     pub(super) fn adapter_on(
         experiment: &Experiment,
         model: &Model,
@@ -113,8 +117,9 @@ impl Job {
         self.model.bind_for(&self.experiment.train, &self.placement, progress)
     }
 
-    pub fn schedule(&self) -> Plan {
-        Plan::new(&self.experiment.train, self.corpus.train.len())
+    /// The run's schedule, before any live edit.
+    pub fn schedule(&self) -> Schedule {
+        Schedule::new(&self.experiment.train, self.corpus.train.len())
     }
 
     /// Whether a checkpoint is written while steps are still to come.
@@ -124,14 +129,16 @@ impl Job {
         [config.save_steps, evaluates].into_iter().flatten().any(|every| every.get() < self.schedule().total)
     }
 
+    /// The number of trainable values, in the adapter and in graph.yaml's new modules.
     pub fn trained_values(&self) -> usize {
         self.planned.parameters().iter().chain(&self.model.new_parameters()).map(|parameter| parameter.count()).sum()
     }
 
-    /// The job of a stored run. Of `overrides`, the live ones are left for the trainer to record as edits.
+    /// The job that resumes a stored run. Overrides of live keys are not applied here: the trainer records them as
+    /// edits.
     pub fn of_run(run: &Path, overrides: &[Setting], progress: Progress) -> Result<Self> {
         let record = Record::read(run)?;
-        let stored = folder::experiment(run)?;
+        let stored = runs::experiment(run)?;
         let fixed: Vec<_> =
             overrides.iter().filter(|setting| Timing::of(&setting.key) == Timing::NewRun).cloned().collect();
         let experiment = stored.overridden(fixed)?;
@@ -147,7 +154,7 @@ impl Job {
         if experiment.train.rows_in_a_step() != rows {
             bail!("`train_batch_size` times `gradient_accumulation_steps` must stay {rows} for the run to go on");
         }
-        let experiment = folder::portable_experiment(run)?.overridden(changed.iter().map(|change| change.setting()))?;
+        let experiment = runs::portable_experiment(run)?.overridden(changed.iter().map(|change| change.setting()))?;
         let job = Self::plan(&experiment, Some(record.template_time), progress)?;
         if job.corpus.hash != record.data_hash {
             let error = input_error!(

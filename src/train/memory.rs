@@ -1,10 +1,12 @@
-//! The peak memory of a job, estimated from shapes and from its longest batch.
+//! Estimates a job's peak memory from the model's shapes and its largest batch, without loading any weights.
+//!
+//! A job that cannot fit is refused before it starts, with the smallest change of settings that would make it fit.
 
 use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::{Job, ranks};
+use super::{job::Job, ranks};
 use crate::{
     config::{Quantize, TrainConfig},
     error::{Result, input_error},
@@ -15,52 +17,59 @@ use crate::{
 };
 
 /// The bytes in an f32.
-const WIDE: u64 = 4;
-/// The program, its tokenizer and its scratch space; on a GPU, the CUDA context and cuBLAS.
-const PROCESS: u64 = 60_000_000;
-const CUDA: u64 = 700_000_000;
-/// Steps whose batches are measured. The longest row's batch is always among them.
+const F32_BYTES: u64 = 4;
+/// The bytes taken on a CPU by the program, its tokenizer and its scratch space.
+const PROCESS_OVERHEAD: u64 = 60_000_000;
+/// The bytes taken on a GPU by the CUDA context and cuBLAS.
+const CUDA_OVERHEAD: u64 = 700_000_000;
+/// How many of the first epoch's batches are measured. The batch with the longest row is always measured too.
 const STEPS_MEASURED: usize = 2000;
 
+/// A job's estimated memory, in bytes.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Estimate {
     pub weights: u64,
     /// The trained values, their gradients and the optimiser's state.
     pub trained: u64,
     pub activations: u64,
+    /// Fixed overhead, and on a CPU the tokenized data.
     pub other: u64,
     pub peak: u64,
+    /// What the device has available for the job, if that is known.
     pub free: Option<u64>,
 }
 
-/// A batch's size as the kernels see it.
+/// The sizes of a batch that decide its memory.
 #[derive(Clone, Copy, Default)]
-struct Load {
+struct BatchSize {
+    /// The tokens after packing.
     tokens: usize,
+    /// The tokens that count towards the loss.
     trained: usize,
-    /// Rows times the longest of them.
+    /// The number of rows times the length of the longest.
     padded: usize,
     longest: usize,
 }
 
-fn heaviest(job: &Job, config: &TrainConfig) -> Load {
+/// The maximum of each size over the measured batches.
+fn largest_batch(job: &Job, config: &TrainConfig) -> BatchSize {
     let data = &job.corpus.train;
     let plan = job.schedule();
     let order = plan.order(config, 0);
-    let size = ranks::part_of(config.train_batch_size.get());
+    let size = ranks::per_rank_batch_size(config.train_batch_size.get());
     let longest = order
         .iter()
         .enumerate()
         .max_by_key(|(_, index)| data.sequence(**index).len())
         .map_or(0, |(place, _)| place / size);
     let measured: BTreeSet<_> = (0..order.len().div_ceil(size).min(STEPS_MEASURED)).chain([longest]).collect();
-    measured.into_iter().filter_map(|index| order.chunks(size).nth(index)).fold(Load::default(), |most, rows| {
+    measured.into_iter().filter_map(|index| order.chunks(size).nth(index)).fold(BatchSize::default(), |most, rows| {
         let ids: Vec<_> = rows.iter().map(|&index| data.sequence(index).ids()).collect();
         let tokens = Packing::of(&ids.iter().map(Vec::as_slice).collect::<Vec<_>>()).1.len();
         let longest = ids.iter().map(Vec::len).max().unwrap_or(0);
         let trained = rows.iter().map(|&index| data.sequence(index).trained().count()).sum();
         let padded = rows.len() * longest;
-        Load {
+        BatchSize {
             tokens: most.tokens.max(tokens),
             trained: most.trained.max(trained),
             padded: most.padded.max(padded),
@@ -69,6 +78,7 @@ fn heaviest(job: &Job, config: &TrainConfig) -> Load {
     })
 }
 
+/// Estimates the memory of a job with its own config.
 pub fn estimate(job: &Job) -> Estimate {
     estimate_with(job, &job.experiment.train)
 }
@@ -76,39 +86,45 @@ pub fn estimate(job: &Job) -> Estimate {
 fn estimate_with(job: &Job, config: &TrainConfig) -> Estimate {
     let Placement { backend, dtype, ordinal, .. } = job.placement;
     let model = &job.model;
-    let load = heaviest(job, config);
+    let batch = largest_batch(job, config);
     let weights = model.base.as_ref().map_or(0, |base| Weights::footprint(base, backend, dtype, config.quantize));
-    let buffer = (job.trained_values() as u64).saturating_mul(WIDE);
-    // The values, two moments and the gradient. A CPU also holds a checkpoint's copy of three, while the steps go on.
+    let buffer = (job.trained_values() as u64).saturating_mul(F32_BYTES);
+    // There are four buffers: values, two moments and gradient. On a CPU, a checkpoint's copy of the first three shares
+    // that memory while training goes on.
     let snapshot = if ordinal.is_none() && job.saves_midway() { 3 } else { 0 };
     let trained = buffer.saturating_mul(4 + snapshot);
-    // The update comes when the activations are gone. The composed form makes a tensor for each of its terms.
+    // The update runs after the activations are freed. The composed backend allocates a temporary for each of its
+    // terms.
     let update = if backend == BackendKind::Composed { 4 } else { 0 };
-    let activations = activations(job, config, load);
-    let other = if ordinal.is_some() { CUDA } else { PROCESS + job.corpus.train.stats.tokens as u64 * WIDE };
-    let passing = activations.max(buffer.saturating_mul(update));
-    let peak = [weights, trained, passing, other].into_iter().fold(0, u64::saturating_add);
+    let activations = activations(job, config, batch);
+    let other = if ordinal.is_some() {
+        CUDA_OVERHEAD
+    } else {
+        PROCESS_OVERHEAD + job.corpus.train.stats.tokens as u64 * F32_BYTES
+    };
+    let transient = activations.max(buffer.saturating_mul(update));
+    let peak = [weights, trained, transient, other].into_iter().fold(0, u64::saturating_add);
     // Weights that are loaded already have been taken from what is free.
     let free = job.placement.free_memory().map(|free| free + if model.compute().is_ok() { weights } else { 0 });
     Estimate { weights, trained, activations, other, peak, free }
 }
 
-/// What the forward pass keeps, and the most that the head or one layer's backward pass needs on top of that.
-fn activations(job: &Job, config: &TrainConfig, load: Load) -> u64 {
+/// The bytes that the forward pass saves, plus the most that the head or one layer's backward pass needs on top.
+fn activations(job: &Job, config: &TrainConfig, batch: BatchSize) -> u64 {
     let (model, backend) = (&job.model, job.placement.backend);
-    let value = job.placement.dtype.size_in_bytes() as u64;
-    let of_tokens = |values: usize| (values as u64).saturating_mul(load.tokens as u64 * value);
+    let value_bytes = job.placement.dtype.size_in_bytes() as u64;
+    let of_tokens = |values: usize| (values as u64).saturating_mul(batch.tokens as u64 * value_bytes);
     let (kept, layer) = model.graph().kept(config.gradient_checkpointing, backend);
-    let ranks: usize = job.planned.parts.iter().filter_map(|part| part.rank).sum();
-    let kept = of_tokens(kept.saturating_add(if config.gradient_checkpointing { 0 } else { ranks }));
+    let lora_ranks: usize = job.planned.parts.iter().filter_map(|part| part.rank).sum();
+    let kept = of_tokens(kept.saturating_add(if config.gradient_checkpointing { 0 } else { lora_ranks }));
 
-    let logits = load.trained.min(model.rows_of_logits(backend)) as u64 * model.vocabulary() as u64;
+    let logits = batch.trained.min(model.rows_of_logits(backend)) as u64 * model.vocabulary() as u64;
     let bytes_for_a_logit = match backend {
-        BackendKind::Cpu => 2 * WIDE,
-        BackendKind::Composed => value + 2 * WIDE,
-        BackendKind::Fused => value,
+        BackendKind::Cpu => 2 * F32_BYTES,
+        BackendKind::Composed => value_bytes + 2 * F32_BYTES,
+        BackendKind::Fused => value_bytes,
     };
-    // The stream's trained tokens, and their gradient in parts and joined.
+    // The hidden states of the trained tokens, and their gradient both in chunks and concatenated.
     let head = of_tokens(3 * model.width()) + logits * bytes_for_a_logit;
 
     let inner = || model.host.linears().filter(|module| !module.is_head);
@@ -117,10 +133,10 @@ fn activations(job: &Job, config: &TrainConfig, load: Load) -> u64 {
         .map(|module| module.weight.count() as u64)
         .max()
         .unwrap_or(0);
-    // With checkpointing, a layer's backward pass first makes again what its forward pass would have kept.
-    let again = if config.gradient_checkpointing { of_tokens(layer) } else { 0 };
+    // With gradient checkpointing, a layer's backward pass first recomputes that layer's activations.
+    let recomputed = if config.gradient_checkpointing { of_tokens(layer) } else { 0 };
     let backward = match backend {
-        // A backward pass makes about as much as its forward pass kept.
+        // A backward pass allocates about as much as its forward pass saved.
         BackendKind::Cpu => of_tokens(layer),
         BackendKind::Composed => {
             let modules = model.graph().modules();
@@ -128,21 +144,22 @@ fn activations(job: &Job, config: &TrainConfig, load: Load) -> u64 {
                 Operation::Attention { heads, .. } => heads.query,
                 _ => 0,
             });
-            let scores_each = load.padded * heads.max().unwrap_or(0);
-            let scores = (scores_each * queries_at_once(scores_each).min(load.longest)) as u64 * 2 * WIDE;
-            of_tokens(layer).saturating_mul(2).saturating_add(scores.max(largest_quantized * (WIDE + value)))
+            let scores_each = batch.padded * heads.max().unwrap_or(0);
+            let scores = (scores_each * queries_at_once(scores_each).min(batch.longest)) as u64 * 2 * F32_BYTES;
+            of_tokens(layer).saturating_mul(2).saturating_add(scores.max(largest_quantized * (F32_BYTES + value_bytes)))
         }
-        // The stream's gradient, and one linear layer's input, output and dequantised weight.
+        // The hidden states' gradient, and one linear layer's input, output and dequantised weight.
         BackendKind::Fused => {
             let widest = inner().map(|module| module.widths().0 + module.widths().1).max().unwrap_or(0);
-            of_tokens(model.width() + widest).saturating_add(largest_quantized * value)
+            of_tokens(model.width() + widest).saturating_add(largest_quantized * value_bytes)
         }
     };
-    kept.saturating_add(head.max(again.saturating_add(backward)))
+    kept.saturating_add(head.max(recomputed.saturating_add(backward)))
 }
 
-/// Refuses a job that cannot fit, with the mildest settings under which it would, and the way to `insist`.
-pub fn ensure_fits(job: &Job, insist: &str) -> Result<()> {
+/// Refuses a job that cannot fit. The error suggests settings that would fit, and names `override_hint` as the way to
+/// try anyway.
+pub fn ensure_fits(job: &Job, override_hint: &str) -> Result<()> {
     let Estimate { peak, free, .. } = estimate(job);
     let Some(free) = free.filter(|&free| peak > free) else { return Ok(()) };
     let error = input_error!(
@@ -151,14 +168,18 @@ pub fn ensure_fits(job: &Job, insist: &str) -> Result<()> {
         bytes(free),
         job.placement.device()
     );
-    let remedy = match remedy(job, free) {
+    let smaller_settings = match smaller_settings(job, free) {
         Some((flags, peak)) => format!("It would fit, in about {}, with {flags}", bytes(peak)),
-        None => "It would not fit with checkpointing, q4 and one row at a time either: shorten the rows, or take a smaller model".into(),
+        None => "It would not fit with checkpointing, q4 and one row at a time either: \
+                 shorten the rows, or take a smaller model"
+            .into(),
     };
-    Err(error.note(format_args!("{remedy}.\n{insist} tries anyway.")))
+    Err(error.note(format_args!("{smaller_settings}.\n{override_hint} tries anyway.")))
 }
 
-fn remedy(job: &Job, free: u64) -> Option<(String, u64)> {
+/// The `--set` flags of the mildest change that fits in `free` bytes, and the peak with them. It turns on gradient
+/// checkpointing, then tries smaller batches with the same rows per step, then quantisation.
+fn smaller_settings(job: &Job, free: u64) -> Option<(String, u64)> {
     let given = &job.experiment.train;
     let rows = given.rows_in_a_step();
     let sizes: Vec<_> = (1..=given.train_batch_size.get().min(job.corpus.train.len()))

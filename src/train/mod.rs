@@ -1,35 +1,48 @@
-//! Training: the loop, its optimiser and schedule, and the run's folder.
+//! Training: the loop, its optimiser and schedule, checkpoints, and everything that writes to a run folder.
+//!
+//! A [`Job`] is an experiment that has been checked and is ready to load. A [`Trainer`] runs the loop over it and owns
+//! the run folder, while `state` does the arithmetic of each step on every MPI rank. Reading run folders is the job of
+//! [`crate::runs`].
 
-mod card;
 mod checkpoint;
+mod diagnostics;
 pub mod folder;
+mod follower;
+mod forward_backward;
 mod job;
 mod journal;
-mod learner;
+mod loss_scale;
 pub mod memory;
+mod model_card;
 mod optimiser;
+mod rank_command;
 pub mod ranks;
 mod schedule;
+mod state;
 mod supervisor;
 mod tensorboard;
 #[cfg(test)]
 mod tests;
+mod throughput;
 mod trainer;
 
 use std::path::{Path, PathBuf};
 
+pub use diagnostics::Insight;
+pub use follower::follow;
 pub use job::Job;
-pub use learner::{Insight, dismiss, follow};
-pub use schedule::{Pace, Plan};
+pub use rank_command::dismiss;
+pub use schedule::Schedule as Plan;
 pub use supervisor::{Directive, News, Supervisor};
+pub use throughput::Pace;
 pub use trainer::{Ending, Trainer};
 
 pub use crate::runs::metrics;
 use crate::{config::Experiment, error::Result};
 
-/// Trains an experiment to its end in this process, and gives the run's folder.
+/// Trains an experiment to its end in this process, and returns the run's folder.
 ///
-/// That is `run_dir`, which must not hold a run, or else a new folder under the experiment's `output_dir`.
+/// The folder is `run_dir`, which must not already hold a run, or else a new one under the experiment's `output_dir`.
 pub fn train(experiment: &Experiment, run_dir: Option<&Path>) -> Result<PathBuf> {
     let train = || {
         let job = Job::plan(experiment, None, &mut |_| Ok(()))?;

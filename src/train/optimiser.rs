@@ -1,7 +1,8 @@
-//! AdamW and clipping over one flat f32 buffer, so that their cost in calls does not grow with the model.
+//! AdamW with gradient clipping over one flat f32 buffer, so that the number of kernel calls does not grow with the
+//! model.
 //!
-//! The parameters are views of that buffer, and the backward pass adds their gradients to views of a second one. So a
-//! step gathers nothing before its update, and hands nothing out after it.
+//! The parameters are views of that buffer, and the backward pass adds their gradients to views of a second one. A step
+//! therefore copies nothing before or after its update.
 
 use candle_core::{Tensor, Var};
 
@@ -12,12 +13,15 @@ use crate::{
     ops::{AdamStep, Compute, Gradients, Moments},
 };
 
+/// The AdamW optimiser, which owns the values of all trained parameters.
 pub struct Optimiser {
-    /// Those that decay come first. Biases and norms do not.
+    /// The trained parameters in buffer order. Those with weight decay come first.
     pub parameters: Vec<Parameter>,
+    /// How many values at the start of the buffer have weight decay.
     decayed: usize,
+    /// The values and Adam's two moments, each a flat `[values]` tensor.
     state: Moments,
-    /// Steps that have been applied.
+    /// The number of updates applied, for Adam's bias correction. Skipped steps do not count.
     pub updates: usize,
     compute: Compute,
 }
@@ -28,6 +32,7 @@ pub struct StepGradients {
     flat: Tensor,
 }
 
+/// Whether weight decay applies. It does to matrices and DoRA's magnitudes, and not to biases and norms.
 fn decays(parameter: &Parameter) -> bool {
     parameter.shape().len() > 1 || parameter.name().ends_with("lora_magnitude_vector")
 }
@@ -52,7 +57,7 @@ impl Optimiser {
         &self.state
     }
 
-    /// Takes over a stored state, which is on this optimiser's device.
+    /// Replaces the values and moments with stored ones, which must be on this optimiser's device.
     pub fn restore(&mut self, Moments { values, first, second }: Moments) -> Result<()> {
         self.state.values.slice_set(&values, 0, 0)?;
         (self.state.first, self.state.second) = (first, second);
@@ -69,8 +74,8 @@ impl Optimiser {
         Ok(StepGradients { sums, flat })
     }
 
-    /// The flat gradient, completed with what plain candle code has sent to the parameters' variables. A parameter that
-    /// no row reached has zeros.
+    /// The flat `[values]` gradient, after adding the gradients that came through plain candle operations. A parameter
+    /// that no row reached has zeros.
     pub fn flat_gradient(&self, gradients: &mut StepGradients) -> Result<Tensor> {
         for parameter in &self.parameters {
             if let Some(variable) = parameter.variable_copy() {
@@ -80,6 +85,7 @@ impl Optimiser {
         Ok(gradients.flat.clone())
     }
 
+    /// Cuts a flat `[values]` tensor into one view for each parameter, in that parameter's shape.
     fn views<'a>(&'a self, flat: &'a Tensor) -> impl Iterator<Item = candle_core::Result<Tensor>> + 'a {
         self.parameters.iter().scan(0, move |start, parameter| {
             let view = flat.narrow(0, *start, parameter.count()).and_then(|part| part.reshape(parameter.shape()));
@@ -97,7 +103,7 @@ impl Optimiser {
             .collect()
     }
 
-    /// Applies `gradient · scale`, whose norm is `norm`.
+    /// Clips and applies the gradient `gradient · scale`, whose L2 norm is `norm`. `gradient` is flat, `[values]`.
     pub fn update(
         &mut self,
         gradient: &Tensor,
@@ -107,9 +113,10 @@ impl Optimiser {
         config: &TrainConfig,
     ) -> Result<()> {
         /// What PyTorch adds to the norm that it clips by.
-        const GUARD: f64 = 1e-6;
+        const CLIP_EPSILON: f64 = 1e-6;
         self.updates += 1;
-        let clip = if config.max_grad_norm > 0.0 { (config.max_grad_norm / (norm + GUARD)).min(1.0) } else { 1.0 };
+        let clip =
+            if config.max_grad_norm > 0.0 { (config.max_grad_norm / (norm + CLIP_EPSILON)).min(1.0) } else { 1.0 };
         let bias_correction = |beta: f64| 1.0 - beta.powf(self.updates as f64);
         let step = AdamStep {
             gradient_scale: scale * clip,
@@ -126,7 +133,7 @@ impl Optimiser {
     }
 }
 
-/// One tensor for each parameter, flattened and joined. A lone tensor is not copied.
+/// Flattens and concatenates the tensor that `values` gives for each parameter. A single tensor is not copied.
 pub fn flat(parameters: &[Parameter], mut values: impl FnMut(&Parameter) -> Result<Tensor>) -> Result<Tensor> {
     let parts = parameters.iter().map(|parameter| Ok(values(parameter)?.flatten_all()?)).collect::<Result<Vec<_>>>()?;
     Ok(Tensor::cat(&parts, 0)?)

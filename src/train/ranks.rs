@@ -1,6 +1,7 @@
-//! The seam to MPI: a share of the rows, a sum across ranks, and rank 0's word to the others.
+//! Data parallelism over MPI: each rank's share of the rows, all-reduce, and broadcasts from rank 0.
 //!
-//! With one rank, which is all that the plain build has, each of these does nothing.
+//! "Rank" here means an MPI process, not LoRA's rank. This is the only file that calls MPI. With a single rank, which
+//! is all that a build without the `mpi` feature supports, every collective returns its input.
 
 use std::sync::OnceLock;
 
@@ -9,30 +10,34 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::error::{Error, Result};
 
-/// This rank, how many there are, and this one's number on its own host.
-static PLACE: OnceLock<(usize, usize, usize)> = OnceLock::new();
+/// This process's rank, the world size, and its local rank on its host.
+static TOPOLOGY: OnceLock<(usize, usize, usize)> = OnceLock::new();
 
+/// This process's MPI rank.
 pub fn rank() -> usize {
-    PLACE.get().map_or(0, |place| place.0)
+    TOPOLOGY.get().map_or(0, |topology| topology.0)
 }
 
+/// The number of ranks, which PyTorch calls the world size.
 pub fn count() -> usize {
-    PLACE.get().map_or(1, |place| place.1)
+    TOPOLOGY.get().map_or(1, |topology| topology.1)
 }
 
-/// The ranks that a launcher says it has started. `sbatch` alone sets `SLURM_NTASKS`, so only `srun`'s count is read.
-fn launched() -> usize {
+/// The number of ranks that a launcher says it started. `SLURM_NTASKS` is ignored, because `sbatch` sets it even when
+/// only one process runs.
+fn launched_ranks() -> usize {
     let counts = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"].into_iter();
     counts.filter_map(|name| std::env::var(name).ok()?.parse().ok()).next().unwrap_or(1)
 }
 
-/// Joins the other ranks, if a launcher started any.
+/// Initialises MPI, if a launcher started more than one rank.
 pub fn join() -> Result<()> {
-    if launched() > 1 {
-        let place = link::open()?;
-        PLACE.get_or_init(|| place);
-        crate::model::device::prefer_gpu(place.2);
-        // A scheduler signals every rank. The first saves, and needs the others until it dismisses them.
+    if launched_ranks() > 1 {
+        let topology = backend::open()?;
+        TOPOLOGY.get_or_init(|| topology);
+        crate::model::device::prefer_gpu(topology.2);
+        // A job scheduler signals every rank. Rank 0 then saves a checkpoint and needs the others until it releases
+        // them, so they ignore the signal.
         for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGUSR1, libc::SIGHUP].into_iter().filter(|_| rank() > 0) {
             // SAFETY: ignoring a signal installs no code.
             unsafe { libc::signal(signal, libc::SIG_IGN) };
@@ -41,53 +46,54 @@ pub fn join() -> Result<()> {
     Ok(())
 }
 
-/// Ends this rank's part. After a failure that ends every rank, since the others would wait for ever.
+/// Shuts MPI down. With the exit status of a `failure` it aborts every rank, since the others would wait for ever.
 pub fn leave(failure: Option<u8>) {
     if count() > 1 {
-        link::close(failure);
+        backend::close(failure);
     }
 }
 
-/// This rank's part of some rows. It may be empty.
+/// This rank's contiguous share of `rows`. It may be empty.
 pub fn share(rows: &[usize]) -> &[usize] {
     &rows[rows.len() * rank() / count()..rows.len() * (rank() + 1) / count()]
 }
 
-/// The most rows that a rank takes at once, when all of them together take `batch_size`.
-pub fn part_of(batch_size: usize) -> usize {
+/// The most rows that one rank takes at once, when all ranks together take `batch_size`.
+pub fn per_rank_batch_size(batch_size: usize) -> usize {
     batch_size.div_ceil(count())
 }
 
-/// The sum of every rank's flat f32 tensor.
-pub fn sum(own: Tensor) -> Result<Tensor> {
-    if count() == 1 { Ok(own) } else { Ok(Tensor::new(link::sum(&own.to_vec1()?), own.device())?) }
+/// The elementwise sum over all ranks of a flat f32 tensor, `[n]`. The values pass through host memory.
+pub fn all_reduce(own: Tensor) -> Result<Tensor> {
+    if count() == 1 { Ok(own) } else { Ok(Tensor::new(backend::sum(&own.to_vec1()?), own.device())?) }
 }
 
-/// Two sums in one exchange.
-pub fn sum_both(a: Tensor, b: Tensor) -> Result<(Tensor, Tensor)> {
+/// Sums two flat f32 tensors over all ranks in a single exchange.
+pub fn all_reduce_pair(a: Tensor, b: Tensor) -> Result<(Tensor, Tensor)> {
     if count() == 1 {
         return Ok((a, b));
     }
-    let both = sum(Tensor::cat(&[&a, &b], 0)?)?;
+    let both = all_reduce(Tensor::cat(&[&a, &b], 0)?)?;
     Ok((both.narrow(0, 0, a.elem_count())?, both.narrow(0, a.elem_count(), b.elem_count())?))
 }
 
-/// On rank 0: tells the others, which [`listen`].
-pub fn announce(order: &impl Serialize) -> Result<()> {
+/// On rank 0, sends a message to all other ranks, which must call [`receive`].
+pub fn broadcast(message: &impl Serialize) -> Result<()> {
     if count() > 1 {
-        link::broadcast(&mut serde_json::to_vec(order).map_err(Error::failure)?);
+        backend::broadcast(&mut serde_json::to_vec(message).map_err(Error::failure)?);
     }
     Ok(())
 }
 
-pub fn listen<T: DeserializeOwned>() -> Result<T> {
+/// On any rank but 0, waits for the next [`broadcast`].
+pub fn receive<T: DeserializeOwned>() -> Result<T> {
     let mut bytes = Vec::new();
-    link::broadcast(&mut bytes);
+    backend::broadcast(&mut bytes);
     serde_json::from_slice(&bytes).map_err(|error| Error::failure(format!("the ranks run different versions: {error}")))
 }
 
 #[cfg(feature = "mpi")]
-mod link {
+mod backend {
     use std::cell::RefCell;
 
     use mpi::{Threading, collective::SystemOperation, environment::Universe, topology::SimpleCommunicator, traits::*};
@@ -101,14 +107,14 @@ mod link {
         let (universe, _) = mpi::initialize_with_threading(Threading::Funneled)
             .ok_or_else(|| Error::failure("MPI has been started twice"))?;
         let world = universe.world();
-        let place = (world.rank() as usize, world.size() as usize, world.split_shared(world.rank()).rank() as usize);
+        let topology = (world.rank() as usize, world.size() as usize, world.split_shared(world.rank()).rank() as usize);
         UNIVERSE.set(Some(universe));
-        if place.1 == 1 {
+        if topology.1 == 1 {
             return Err(Error::failure(
                 "several tasks were launched, but MPI does not connect them: try `srun --mpi=pmix`",
             ));
         }
-        Ok(place)
+        Ok(topology)
     }
 
     pub fn close(failure: Option<u8>) {
@@ -134,11 +140,11 @@ mod link {
 }
 
 #[cfg(not(feature = "mpi"))]
-mod link {
+mod backend {
     pub fn open() -> crate::Result<(usize, usize, usize)> {
         let error = crate::error::input_error!(
             "this build has no MPI, so {} ranks would each train a copy of their own",
-            super::launched()
+            super::launched_ranks()
         );
         Err(error.note("Install with `cargo install --features mpi`, or launch one task."))
     }

@@ -1,23 +1,30 @@
-//! How many steps a run has, which rows each takes, and at what rate, as in the Hugging Face Trainer.
+//! The schedule of a run: how many steps it has, which rows each step takes, and at what learning rate.
+//!
+//! The formulas are those of the Hugging Face Trainer. Everything is a function of the config and the step number, so a
+//! resumed or edited run needs no scheduler state.
 
-use std::{f64::consts::PI, ops::Range, time::Duration};
+use std::{f64::consts::PI, ops::Range};
 
 use crate::{
     config::{Scheduler, TrainConfig},
     random::Key,
 };
 
+/// The step counts of a run.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Plan {
+pub struct Schedule {
     sequences: usize,
-    /// Rows in a full step. An epoch's last step takes what is left.
+    /// The rows in a full step. The last step of an epoch takes whatever is left.
     rows: usize,
     pub steps_per_epoch: usize,
+    /// The number of steps in the run.
     pub total: usize,
+    /// The number of warm-up steps.
     pub warmup: usize,
 }
 
-impl Plan {
+impl Schedule {
+    /// The schedule for a training set of `sequences` rows.
     pub fn new(config: &TrainConfig, sequences: usize) -> Self {
         let rows = config.rows_in_a_step();
         let steps_per_epoch = sequences.div_ceil(rows).max(1);
@@ -29,12 +36,14 @@ impl Plan {
         crate::runs::total_steps(config, steps_per_epoch)
     }
 
-    /// The epoch of the step after `done` steps, and that step's stretch of the epoch's order.
-    pub fn place(self, done: usize) -> (usize, Range<usize>) {
+    /// For the step after `done` finished steps: its epoch, and the range that it takes from that epoch's
+    /// [`Self::order`].
+    pub fn rows_of_step(self, done: usize) -> (usize, Range<usize>) {
         let start = done % self.steps_per_epoch * self.rows;
         (done / self.steps_per_epoch, start..self.sequences.min(start.saturating_add(self.rows)))
     }
 
+    /// The dataset indices in the order in which an epoch visits them.
     pub fn order(self, config: &TrainConfig, epoch: usize) -> Vec<usize> {
         let mut order: Vec<_> = (0..self.sequences).collect();
         if config.shuffle {
@@ -43,11 +52,11 @@ impl Plan {
         order
     }
 
-    /// The rate of the step after `done` steps.
+    /// The learning rate of the step after `done` finished steps.
     pub fn learning_rate(self, config: &TrainConfig, done: usize) -> f64 {
-        /// Where `polynomial` ends, and the time scale of `inverse_sqrt` when there is no warm-up.
-        const FLOOR: f64 = 1e-7;
-        const SCALE: f64 = 10_000.0;
+        /// The rate at which `polynomial` ends, and the time scale of `inverse_sqrt` when there is no warm-up.
+        const FINAL_RATE: f64 = 1e-7;
+        const TIME_SCALE: f64 = 10_000.0;
         let peak = config.learning_rate;
         let t = done as f64;
         let warmup = self.warmup as f64;
@@ -58,36 +67,9 @@ impl Plan {
             Scheduler::ConstantWithWarmup => peak,
             Scheduler::Linear => peak * (1.0 - progress),
             Scheduler::Cosine | Scheduler::CosineWithRestarts => peak * (1.0 + (PI * progress).cos()) / 2.0,
-            Scheduler::Polynomial => (peak - FLOOR.min(peak)) * (1.0 - progress) + FLOOR.min(peak),
-            Scheduler::InverseSqrt if self.warmup == 0 => peak * (SCALE / (t + SCALE)).sqrt(),
+            Scheduler::Polynomial => (peak - FINAL_RATE.min(peak)) * (1.0 - progress) + FINAL_RATE.min(peak),
+            Scheduler::InverseSqrt if self.warmup == 0 => peak * (TIME_SCALE / (t + TIME_SCALE)).sqrt(),
             Scheduler::InverseSqrt => peak * (warmup / t).sqrt(),
         }
-    }
-}
-
-/// Running means of a step's seconds and tokens, and how many steps they have seen.
-#[derive(Default)]
-pub struct Pace(Option<(f64, f64)>, usize);
-
-impl Pace {
-    pub fn add(&mut self, time: Duration, tokens: usize) {
-        let seconds = time.as_secs_f64().max(1e-9);
-        let tokens = tokens as f64;
-        // A step counts by its share of the last ten seconds, so that short steps do not make the figures jump.
-        let weight = (seconds / 10.0).clamp(1.0 / (self.1 + 1) as f64, 1.0);
-        let blend = |mean: f64, value: f64| mean + weight * (value - mean);
-        *self = Self(
-            Some(self.0.map_or((seconds, tokens), |mean| (blend(mean.0, seconds), blend(mean.1, tokens)))),
-            self.1 + 1,
-        );
-    }
-
-    pub fn tokens_per_second(&self) -> f64 {
-        self.0.map_or(0.0, |(seconds, tokens)| tokens / seconds)
-    }
-
-    /// At most some centuries, so that it is always a `Duration`.
-    pub fn seconds_for(&self, steps: usize) -> f64 {
-        self.0.map_or(0.0, |(seconds, _)| (seconds * steps as f64).min(1e10))
     }
 }

@@ -1,49 +1,57 @@
-//! What passes between a run and whoever watches it.
+//! The callbacks by which a caller observes and controls a run, like `TrainerCallback` in transformers.
+//!
+//! They are called on the training thread, so a callback may use the device, for example to serve a preview.
 
 use std::time::Duration;
 
-use super::{Insight, Plan, metrics::Row};
-use crate::config::{Experiment, Setting};
+use super::{diagnostics::Insight, schedule::Schedule};
+use crate::{
+    config::{Experiment, Setting},
+    runs::metrics::Row,
+};
 
-/// Whoever watches a run. The unit type watches nothing.
+/// Callbacks from the training loop. `()` implements it by doing nothing.
 pub trait Supervisor {
-    /// Called between layers. It may do other work, and says whether the run is to stop.
+    /// Called between layers, where it may do other work. Returns whether the run should stop.
     fn pause(&mut self) -> bool {
         false
     }
 
-    /// Called between steps.
+    /// Called before each step, to ask what the loop should do next.
     fn direct(&mut self) -> Directive {
         Directive::default()
     }
 
+    /// Called with each event of the run.
     fn hear(&mut self, _: News) {}
 }
 
 impl Supervisor for () {}
 
+/// What the caller asks of the training loop before a step.
 #[derive(Default)]
 pub struct Directive {
+    /// Save a checkpoint and stop.
     pub stop: bool,
-    /// Live keys, from the next step on.
+    /// Changes to live config keys, which apply from the next step on.
     pub edits: Vec<Setting>,
+    /// Collect diagnostics during the next step.
     pub wants_insight: bool,
 }
 
+/// An event in a run.
 #[derive(Clone)]
 pub enum News {
-    /// A step is done, with its tokens of every kind and the time that it took.
-    Step {
-        step: usize,
-        loss: Option<f64>,
-        tokens: usize,
-        time: Duration,
-        insight: Option<Insight>,
-    },
-    /// The config in force, at the start and after each edit.
-    Config(Box<Experiment>, Plan),
+    /// A step has finished. `tokens` counts prompts too, and `loss` is `None` if the step was skipped as not finite.
+    Step { step: usize, loss: Option<f64>, tokens: usize, time: Duration, insight: Option<Insight> },
+    /// The config and schedule in force. This is sent at the start and after each live edit.
+    Config(Box<Experiment>, Schedule),
+    /// An evaluation has begun.
     Evaluating,
+    /// A row was appended to metrics.jsonl.
     Row(Row),
+    /// A checkpoint is completely on disk.
     Saved,
+    /// A message for the user.
     Notice(String),
 }

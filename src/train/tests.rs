@@ -1,8 +1,10 @@
+//! Tests of training that need private items: the schedule, the cost of a step, and graph.yaml's new modules.
+
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
 
-use super::{Job, Plan, learner::Learner};
+use super::{job::Job, schedule::Schedule, state::TrainState};
 use crate::{
     config::{Experiment, Quantize},
     infer::{Deck, Decoder},
@@ -20,9 +22,9 @@ fn schedules_hold_without_a_warm_up_and_over_part_of_an_epoch() {
             &[&["learning_rate=1", "warmup_ratio=0", "train_batch_size=3", "num_epochs=1.1"], sets].concat(),
         )
         .train;
-        let plan = Plan::new(&config, 8);
+        let plan = Schedule::new(&config, 8);
         assert_eq!(
-            (0..plan.total).map(|done| plan.place(done)).collect::<Vec<_>>(),
+            (0..plan.total).map(|done| plan.rows_of_step(done)).collect::<Vec<_>>(),
             [(0, 0..3), (0, 3..6), (0, 6..8), (1, 0..3)]
         );
         [0, 2].map(|done| plan.learning_rate(&config, done) as f32)
@@ -49,9 +51,9 @@ fn the_calls_and_transfers_of_a_portable_step_do_not_grow_with_its_rows() {
             Job::plan(&experiment("llama", &[&format!("train_batch_size={rows}")]), None, &mut |_| Ok(())).unwrap();
         job.model.bind(&Compute::composed(&Device::Cpu, DType::BF16), Quantize::None, 0, &mut |_| Ok(())).unwrap();
         let config = job.experiment.train.clone();
-        let mut learner = Learner::new(job).unwrap();
+        let mut train_state = TrainState::new(job).unwrap();
         let before = (number(), transfers_to_host());
-        assert!(learner.step(&config, 0, false, &mut || Ok(())).unwrap().is_finite());
+        assert!(train_state.step(&config, 0, false, &mut || Ok(())).unwrap().is_finite());
         assert_eq!(transfers_to_host() - before.1, 1);
         number() - before.0
     });
@@ -59,7 +61,7 @@ fn the_calls_and_transfers_of_a_portable_step_do_not_grow_with_its_rows() {
     assert!(calls[0] < 2000, "{calls:?}");
 }
 
-/// On a CPU a read by the host leaves no trace, so the code of a step is searched for any that is not counted.
+/// A read from the device cannot be observed on a CPU, so the source of a step is searched for uncounted reads.
 #[test]
 fn nothing_else_in_a_step_reads_from_the_device() {
     macro_rules! sources {
@@ -106,7 +108,7 @@ fn nothing_else_in_a_step_reads_from_the_device() {
 }
 
 #[test]
-fn new_modules_follow_the_mix_and_not_its_history() {
+fn new_modules_depend_only_on_the_current_mix() {
     let folder = tempfile::tempdir().unwrap();
     let graph = "[through: {embedding: {count: 257, width: 8}}, through: {linear: {input: 8, output: 257}}]";
     std::fs::write(folder.path().join("graph.yaml"), graph).unwrap();

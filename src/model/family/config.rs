@@ -1,4 +1,5 @@
-//! config.json, as transformers 4 or 5 spells it.
+//! Parses a model's config.json, in the spelling of transformers 4 or 5. An option that would change the model's
+//! numbers and is not implemented is refused, never ignored.
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -9,11 +10,11 @@ use crate::{
     text::{clip, quote},
 };
 
-const LARGEST_SIZE: usize = 1 << 24;
-const MOST_LAYERS: usize = 4096;
+const MAX_SIZE: usize = 1 << 24;
+const MAX_LAYERS: usize = 4096;
 
 /// Options that would change the numbers, and the only value besides null that is implemented for each.
-const FIXED: [(&str, Value); 7] = [
+const UNSUPPORTED_OPTIONS: [(&str, Value); 7] = [
     ("quantization_config", Value::Null),
     ("attn_logit_softcapping", Value::Null),
     ("final_logit_softcapping", Value::Null),
@@ -23,8 +24,8 @@ const FIXED: [(&str, Value); 7] = [
     ("scale_attn_weights", Value::Bool(true)),
 ];
 
-/// Other names for a key.
-const SYNONYMS: [(&str, &str); 7] = [
+/// Pairs of another spelling of a key, and the name used here.
+const KEY_ALIASES: [(&str, &str); 7] = [
     ("n_embd", "hidden_size"),
     ("n_layer", "num_hidden_layers"),
     ("n_head", "num_attention_heads"),
@@ -34,6 +35,7 @@ const SYNONYMS: [(&str, &str); 7] = [
     ("hidden_activation", "hidden_act"),
 ];
 
+/// The keys of config.json that any family reads, under their Llama names.
 #[derive(Deserialize)]
 pub struct Config {
     pub vocab_size: usize,
@@ -76,6 +78,7 @@ enum LayerType {
     SlidingAttention,
 }
 
+/// `rope_parameters` or `rope_scaling`. It may hold separate settings for each type of layer.
 #[derive(Clone, Default, Deserialize)]
 struct RopeConfig {
     rope_type: Option<String>,
@@ -90,23 +93,25 @@ struct RopeConfig {
     sliding_attention: Option<Box<Self>>,
 }
 
-/// A dimension that is present, and neither 0 nor absurd.
+/// Checks that the dimension `name` is present and within range, and returns it.
 pub fn size(name: &str, size: Option<usize>) -> Result<usize> {
     match size {
-        Some(size @ 1..=LARGEST_SIZE) => Ok(size),
-        Some(size) => bail!("{name} is {size}, and must be from 1 to {LARGEST_SIZE}"),
+        Some(size @ 1..=MAX_SIZE) => Ok(size),
+        Some(size) => bail!("{name} is {size}, and must be from 1 to {MAX_SIZE}"),
         None => bail!("{name} is missing"),
     }
 }
 
 impl Config {
+    /// Parses and checks `given`, taking missing keys from the JSON text `defaults`.
     pub fn parse(defaults: &str, mut given: Map<String, Value>) -> Result<Self> {
-        if let Some((key, _)) =
-            FIXED.iter().find(|(key, fixed)| given.get(*key).is_some_and(|value| !value.is_null() && value != fixed))
+        if let Some((key, _)) = UNSUPPORTED_OPTIONS
+            .iter()
+            .find(|(key, fixed)| given.get(*key).is_some_and(|value| !value.is_null() && value != fixed))
         {
             bail!("`{key}` is {}, which is not implemented", clip(&given[*key].to_string(), 60));
         }
-        for (synonym, key) in SYNONYMS {
+        for (synonym, key) in KEY_ALIASES {
             let value = given.remove(synonym).filter(|value| !value.is_null());
             given.extend(value.map(|value| (key.to_owned(), value)));
         }
@@ -118,8 +123,8 @@ impl Config {
         size("`hidden_size`", Some(config.hidden_size))?;
         size("`num_attention_heads`", Some(config.num_attention_heads))?;
         size("`head_dim`", Some(config.head_size()))?;
-        if config.num_hidden_layers > MOST_LAYERS {
-            bail!("`num_hidden_layers` is {}, and the most is {MOST_LAYERS}", config.num_hidden_layers);
+        if config.num_hidden_layers > MAX_LAYERS {
+            bail!("`num_hidden_layers` is {}, and the most is {MAX_LAYERS}", config.num_hidden_layers);
         }
         if let (Some(new), Some(old)) = (&config.rope_parameters, &config.rope_scaling)
             && new.full_attention.as_deref().unwrap_or(new).factor != old.factor
@@ -150,17 +155,18 @@ impl Config {
         })
     }
 
-    /// A layer's window, if `layer_types` says that it slides, or in their absence if `slides`.
-    pub fn window(&self, layer: usize, slides: bool) -> Option<usize> {
-        let slides = self.layer_types.as_ref().map_or(slides, |types| types[layer] == LayerType::SlidingAttention);
-        self.sliding_window.filter(|_| slides)
+    /// A layer's sliding window, if it has one. `layer_types` decides that if present, and otherwise `is_sliding`.
+    pub fn window(&self, layer: usize, is_sliding: bool) -> Option<usize> {
+        let is_sliding =
+            self.layer_types.as_ref().map_or(is_sliding, |types| types[layer] == LayerType::SlidingAttention);
+        self.sliding_window.filter(|_| is_sliding)
     }
 
-    /// The rotary frequencies, which in Gemma differ for the layers that slide.
-    pub fn rope(&self, slides: bool) -> Result<Rope> {
+    /// The rotary embedding of a layer. In Gemma, sliding-window layers have their own base frequency.
+    pub fn rope(&self, is_sliding: bool) -> Result<Rope> {
         let given = self.rope_parameters.as_ref().or(self.rope_scaling.as_ref()).cloned().unwrap_or_default();
-        let local = self.rope_local_base_freq.filter(|_| slides);
-        let rope = match if slides { &given.sliding_attention } else { &given.full_attention } {
+        let local = self.rope_local_base_freq.filter(|_| is_sliding);
+        let rope = match if is_sliding { &given.sliding_attention } else { &given.full_attention } {
             Some(own) => (**own).clone(),
             None if local.is_some() => RopeConfig::default(),
             None => given,

@@ -2,7 +2,7 @@
 
 use super::{
     Config, Family, llama,
-    parts::{Ends, LAYERS, Layer},
+    parts::{LAYERS, Layer, OuterModules},
 };
 use crate::{
     error::Result,
@@ -25,18 +25,21 @@ pub const FAMILY: Family = Family {
 };
 
 fn build(config: &Config) -> Result<Graph> {
-    let Ends { embedding, positions, norm } = Ends::llama(config);
-    let ends =
-        Ends { embedding: embedding.scaled((config.hidden_size as f64).sqrt()), positions, norm: norm.plus_one() };
-    ends.around("Gemma 3", config, LAYERS, layer)
+    let OuterModules { embedding, positions, norm } = OuterModules::llama(config);
+    let outer = OuterModules {
+        embedding: embedding.scaled((config.hidden_size as f64).sqrt()),
+        positions,
+        norm: norm.plus_one(),
+    };
+    outer.build_model("Gemma 3", config, LAYERS, layer)
 }
 
 fn layer(layer: &Layer) -> Result<Graph> {
     let config = layer.config;
     let norm = |name| layer.norm(name).plus_one();
-    let slides = config.sliding_window_pattern.is_some_and(|every| !(layer.index + 1).is_multiple_of(every));
+    let is_sliding = config.sliding_window_pattern.is_some_and(|every| !(layer.index + 1).is_multiple_of(every));
     let mut attention =
-        layer.attention(config.window(layer.index, slides), (config.attention_bias, config.attention_bias))?;
+        layer.attention(config.window(layer.index, is_sliding), (config.attention_bias, config.attention_bias))?;
     attention.norms = Some(layer.head_norms().map(Norm::plus_one));
     attention.heads.scale = config.query_pre_attn_scalar.map_or(attention.heads.scale, |size| size.sqrt().recip());
     layer

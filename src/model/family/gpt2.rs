@@ -1,10 +1,10 @@
-//! GPT-2: learned positions, layer norms, biases everywhere, and weights stored the other way round.
+//! GPT-2, which has learned positions, layer norms and biases everywhere, and stores linear weights as `[in, out]`.
 
 use std::sync::Arc;
 
 use super::{
     Config, Family,
-    parts::{Ends, Layer},
+    parts::{Layer, OuterModules},
     size,
 };
 use crate::{
@@ -25,7 +25,7 @@ pub const FAMILY: Family = Family {
 
 fn build(config: &Config) -> Result<Graph> {
     let width = config.hidden_size;
-    let ends = Ends {
+    let outer = OuterModules {
         embedding: Embedding::new("transformer.wte", config.vocab_size, width),
         positions: Some(Arc::new(Positions(Embedding::new(
             "transformer.wpe",
@@ -34,7 +34,7 @@ fn build(config: &Config) -> Result<Graph> {
         )))),
         norm: Norm::layer("transformer.ln_f", width, config.rms_norm_eps),
     };
-    ends.around("GPT-2", config, FAMILY.layers, layer)
+    outer.build_model("GPT-2", config, FAMILY.layers, layer)
 }
 
 fn layer(layer: &Layer) -> Result<Graph> {

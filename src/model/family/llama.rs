@@ -2,7 +2,7 @@
 
 use super::{
     Config, Family,
-    parts::{Ends, LAYERS},
+    parts::{LAYERS, OuterModules},
 };
 use crate::{error::Result, graph::Graph};
 
@@ -16,7 +16,7 @@ pub const FAMILY: Family = Family {
 };
 
 fn build(config: &Config) -> Result<Graph> {
-    Ends::llama(config).around("Llama", config, LAYERS, |layer| {
+    OuterModules::llama(config).build_model("Llama", config, LAYERS, |layer| {
         layer.pre_norm(layer.attention(None, (config.attention_bias, config.attention_bias))?, layer.gated_mlp()?)
     })
 }

@@ -1,6 +1,8 @@
-//! The pretrained families. Each is one file that lays shared parts out as its diagram shows them.
+//! The pretrained architectures. Each family is one file that assembles the shared parts in `parts`, with the module
+//! paths that transformers uses, so that weights and PEFT adapters load by name.
 
 mod config;
+mod definition;
 mod gemma3;
 mod gpt2;
 mod llama;
@@ -13,6 +15,7 @@ mod qwen3;
 use candle_core::DType;
 use config::Config;
 pub use config::size;
+use definition::Family;
 use serde_json::{Map, Value};
 
 use crate::{
@@ -24,30 +27,20 @@ use crate::{
 const FAMILIES: [&Family; 7] =
     [&llama::FAMILY, &qwen2::FAMILY, &qwen3::FAMILY, &mistral::FAMILY, &gemma3::FAMILY, &phi3::FAMILY, &gpt2::FAMILY];
 
-pub struct Family {
-    model_type: &'static str,
-    /// What transformers assumes for the keys that a config.json leaves out, as JSON.
-    defaults: &'static str,
-    build: fn(&Config) -> Result<Graph>,
-    /// What its layers' paths begin with.
-    pub layers: &'static str,
-    /// llama.cpp's name for it.
-    pub gguf: &'static str,
-    /// Its files hold linear weights as `[in, out]`.
-    pub fan_in_fan_out: bool,
-}
-
-pub struct Built {
+/// A graph without weights, and what its config.json says about it.
+pub struct BuiltModel {
     pub family: &'static Family,
     pub graph: Graph,
     pub head_size: usize,
+    /// The context length that the model was trained for.
     pub context: Option<usize>,
+    /// The dtype of its weight files.
     pub stored: DType,
     pub notices: Vec<String>,
 }
 
-/// The graph that a config.json describes.
-pub fn build(given: Map<String, Value>) -> Result<Built> {
+/// Builds the graph that the contents of a config.json describe.
+pub fn build(given: Map<String, Value>) -> Result<BuiltModel> {
     let model_type =
         given.get("model_type").and_then(Value::as_str).ok_or_else(|| input_error!("it has no `model_type`"))?;
     let Some(family) = FAMILIES.into_iter().find(|family| family.model_type == model_type) else {
@@ -68,7 +61,7 @@ pub fn build(given: Map<String, Value>) -> Result<Built> {
         _ => DType::F32,
     };
     let config = Config::parse(family.defaults, given)?;
-    Ok(Built {
+    Ok(BuiltModel {
         family,
         graph: (family.build)(&config)?,
         head_size: config.head_size(),

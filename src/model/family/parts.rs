@@ -1,4 +1,4 @@
-//! The parts that the families share, with their Hugging Face paths.
+//! The building blocks that the model families share. Every module gets the path that it has in transformers.
 
 use std::sync::Arc;
 
@@ -11,9 +11,10 @@ use crate::{
     sequence,
 };
 
+/// The prefix of the layers' paths in Llama and its relatives.
 pub const LAYERS: &str = "model.layers";
 
-/// One layer of a model.
+/// Builds the modules of one transformer layer.
 pub struct Layer<'a> {
     pub config: &'a Config,
     pub index: usize,
@@ -21,19 +22,22 @@ pub struct Layer<'a> {
 }
 
 impl Layer<'_> {
+    /// The full path of this layer's module `name`.
     pub fn path(&self, name: &str) -> String {
         format!("{}.{name}", self.path)
     }
 
+    /// An empty graph for this layer.
     pub fn flow(&self) -> FlowBuilder {
         FlowBuilder::new().path(&self.path).layer()
     }
 
+    /// An RMSNorm over the hidden size.
     pub fn norm(&self, name: &str) -> Norm {
         Norm::rms(self.path(name), self.config.hidden_size, self.config.rms_norm_eps)
     }
 
-    /// The norms of each head of q and of k.
+    /// The RMSNorms that are applied to each head of q and of k.
     pub fn head_norms(&self) -> [Norm; 2] {
         ["self_attn.q_norm", "self_attn.k_norm"]
             .map(|name| Norm::rms(self.path(name), self.config.head_size(), self.config.rms_norm_eps))
@@ -43,6 +47,7 @@ impl Layer<'_> {
         Linear::new(self.path(name), input, output).bias(bias)
     }
 
+    /// The attention heads' counts, size and scale, with an optional sliding `window`.
     pub fn heads(&self, window: Option<usize>) -> Result<Heads> {
         let query = self.config.num_attention_heads;
         let head_size = self.config.head_size();
@@ -50,7 +55,7 @@ impl Layer<'_> {
         Ok(Heads { query, key_value, size: head_size, scale: (head_size as f32).sqrt().recip(), window })
     }
 
-    /// Grouped-query attention with rotary positions. `biases` are for the projections in, and for the one out.
+    /// Grouped-query attention with RoPE. `biases` says whether q, k and v have a bias, and whether the output has one.
     pub fn attention(&self, window: Option<usize>, biases: (bool, bool)) -> Result<AttentionSpec> {
         let heads = self.heads(window)?;
         let width = self.config.hidden_size;
@@ -66,6 +71,7 @@ impl Layer<'_> {
         })
     }
 
+    /// The MLP `down(activation(gate(x)) · up(x))`.
     pub fn gated_mlp(&self) -> Result<Mlp> {
         let width = self.config.hidden_size;
         let inner = self.config.inner_size()?;
@@ -83,21 +89,22 @@ impl Layer<'_> {
     }
 }
 
-/// What comes before and after the layers.
-pub struct Ends {
+/// The modules outside the layers: the token embedding, any learned positions, and the final norm.
+pub struct OuterModules {
     pub embedding: Embedding,
     pub positions: Option<Arc<dyn crate::graph::Module>>,
     pub norm: Norm,
 }
 
-impl Ends {
+impl OuterModules {
     pub fn llama(config: &Config) -> Self {
         let embedding = Embedding::new("model.embed_tokens", config.vocab_size, config.hidden_size);
         Self { embedding, positions: None, norm: Norm::rms("model.norm", config.hidden_size, config.rms_norm_eps) }
     }
 
-    /// Embedding, layers, norm and head.
-    pub fn around(
+    /// Builds the whole model: embedding, layers, final norm and head. `layers` is the prefix of the layers' paths, and
+    /// `layer` builds each one.
+    pub fn build_model(
         self,
         label: &str,
         config: &Config,

@@ -2,7 +2,7 @@
 
 use super::{
     Config, Family, llama,
-    parts::{Ends, LAYERS},
+    parts::{LAYERS, OuterModules},
 };
 use crate::{
     error::Result,
@@ -21,7 +21,7 @@ pub const FAMILY: Family = Family {
 fn build(config: &Config) -> Result<Graph> {
     let width = config.hidden_size;
     let inner = config.inner_size()?;
-    Ends::llama(config).around("Phi-3", config, LAYERS, |layer| {
+    OuterModules::llama(config).build_model("Phi-3", config, LAYERS, |layer| {
         let mut attention = layer.attention(config.window(layer.index, true), (false, false))?;
         let qkv = (attention.heads.query + 2 * attention.heads.key_value) * attention.heads.size;
         attention.projections = Projections::Fused(layer.linear("self_attn.qkv_proj", width, qkv, false).into());

@@ -2,7 +2,7 @@
 
 use super::{
     Config, Family,
-    parts::{Ends, LAYERS},
+    parts::{LAYERS, OuterModules},
     qwen2,
 };
 use crate::{error::Result, graph::Graph, nn::AttentionSpec};
@@ -19,7 +19,7 @@ pub const FAMILY: Family = Family {
 };
 
 fn build(config: &Config) -> Result<Graph> {
-    Ends::llama(config).around("Qwen3", config, LAYERS, |layer| {
+    OuterModules::llama(config).build_model("Qwen3", config, LAYERS, |layer| {
         let attention = layer.attention(qwen2::window(layer), (config.attention_bias, config.attention_bias))?;
         layer.pre_norm(AttentionSpec { norms: Some(layer.head_norms()), ..attention }, layer.gated_mlp()?)
     })

@@ -1,7 +1,9 @@
-//! A run's folder: what is in it, and how one is made and found.
+//! Creates run folders, and controls who may write to one. A run has a single writer, and is never trained over.
+//!
+//! The folder's layout and everything that only reads it are in [`crate::runs`].
 
+mod lock;
 mod record;
-mod writer;
 
 use std::{
     fs,
@@ -9,9 +11,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub(super) use lock::RunLock;
+pub use lock::{ensure_no_writer, request_stop, stop_is_requested};
 pub(super) use record::{new_record, write_record};
-pub(super) use writer::Claim;
-pub use writer::{ensure_no_writer, request_stop, stop_is_requested};
 
 #[allow(unused_imports)]
 pub use crate::runs::*;
@@ -22,7 +24,8 @@ use crate::{
     text::display_path,
 };
 
-/// Makes a new `<date>-<time>-<name>` folder. Making it is what claims the name.
+/// Creates a new `<date>-<time>-<name>` folder under `output_dir`. Creation is atomic, so two processes never get the
+/// same one.
 pub fn reserve(experiment: &Experiment) -> Result<PathBuf> {
     let output = &experiment.train.output_dir;
     fs::create_dir_all(output).writing(output)?;
@@ -37,7 +40,7 @@ pub fn reserve(experiment: &Experiment) -> Result<PathBuf> {
     bail!("{} has no free name left", display_path(output))
 }
 
-/// Refuses a folder that holds a run, or anything but what a start that failed leaves.
+/// Refuses a folder that holds a run, or anything other than the leftovers of a failed start.
 pub fn ensure_unused(run: &Path) -> Result<()> {
     if run.join(RECORD).exists() {
         return Err(input_error!("{} holds a run already, and a run is never trained over", display_path(run))

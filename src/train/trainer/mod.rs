@@ -1,4 +1,7 @@
-//! The loop: steps, logging, evaluation, checkpoints, live edits and stops.
+//! The training loop: steps, logging, evaluation, checkpoints, live edits and stopping.
+//!
+//! It runs on rank 0 only, and is the single writer of the run folder. A run that is stopped and resumed produces the
+//! same numbers as one that ran without a break. Starting and resuming are in `open`.
 
 mod open;
 
@@ -10,13 +13,14 @@ use std::{
 };
 
 use super::{
-    News, Plan, Supervisor,
-    checkpoint::{self, Position, Snapshot},
-    folder::{self, Best, Claim, Record, Status},
-    journal::{Edit, Journal},
-    learner::{Learner, Outcome},
-    metrics::Row,
+    checkpoint::{self, LoopState, Snapshot},
+    folder::{self, RunLock},
+    journal::{Journal, LiveEdit},
+    rank_command::dismiss,
     ranks,
+    schedule::Schedule,
+    state::{StepResult, TrainState},
+    supervisor::{News, Supervisor},
 };
 use crate::{
     adapter::{Adapter, file::ADAPTER},
@@ -24,31 +28,37 @@ use crate::{
     error::{Error, ErrorKind, Result},
     files::Staged,
     infer::TextMetrics,
+    runs::{Best, Record, Status, metrics::Row},
     text::{display_path, list, shell_word},
 };
 
-/// This many steps in a row that are not finite end a run.
-const MOST_NOT_FINITE: usize = 3;
-const CURE: &str = "A lower `learning_rate` is the usual cure.";
+/// A run fails after this many consecutive steps whose loss or gradient is not finite.
+const MAX_NON_FINITE_STEPS: usize = 3;
+const DIVERGENCE_HINT: &str = "A lower `learning_rate` is the usual cure.";
 
+/// How a run ended, if it did not fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Finished,
     Stopped,
 }
 
+/// A run that is open for training, with its folder locked.
 pub struct Trainer {
+    /// The run folder.
     run: PathBuf,
-    /// With the live edits so far.
+    /// The experiment, with the live edits so far applied.
     experiment: Experiment,
-    learner: Learner,
+    train_state: TrainState,
     journal: Journal,
+    /// The run.json that is on disk.
     record: Record,
-    position: Position,
-    /// The checkpoint that is being written, with what the record will be once it is whole.
+    position: LoopState,
+    /// The thread that is writing a checkpoint, and the record that will be current once it has finished.
     saving: Option<(Record, JoinHandle<Result<()>>)>,
+    /// Messages from opening the run, which are sent when the loop starts.
     notices: Vec<String>,
-    _claim: Claim,
+    _lock: RunLock,
 }
 
 impl Trainer {
@@ -57,7 +67,7 @@ impl Trainer {
     }
 
     pub fn adapter(&self) -> Arc<Adapter> {
-        self.learner.adapter.clone()
+        self.train_state.adapter.clone()
     }
 
     pub fn data_hash(&self) -> &str {
@@ -68,36 +78,37 @@ impl Trainer {
         self.position.step
     }
 
-    fn plan(&self) -> Plan {
-        Plan::new(&self.experiment.train, self.learner.job.corpus.train.len())
+    fn schedule(&self) -> Schedule {
+        Schedule::new(&self.experiment.train, self.train_state.job.corpus.train.len())
     }
 
-    fn limit(&self) -> Option<usize> {
+    fn checkpoint_limit(&self) -> Option<usize> {
         self.experiment.train.save_total_limit.map(usize::from)
     }
 
-    fn record_now(&self) -> Record {
-        let Position { step, best, last_loss: loss, .. } = self.position;
+    /// The record, updated with the loop's current step, loss and settings.
+    fn current_record(&self) -> Record {
+        let LoopState { step, best, last_loss: loss, .. } = self.position;
         let settings = flatten(&self.experiment);
-        Record { step, best, loss, total_steps: self.plan().total, settings, ..self.record.clone() }
+        Record { step, best, loss, total_steps: self.schedule().total, settings, ..self.record.clone() }
     }
 
-    /// Trains until the end or a stop, and records how it went.
+    /// Trains until the last step or a stop, and writes the final status to run.json.
     pub fn run(mut self, supervisor: &mut dyn Supervisor) -> Result<Ending> {
         self.journal.log(&format!("training from step {} on {}", self.position.step, self.record.device));
         for notice in std::mem::take(&mut self.notices) {
             self.notice(notice, supervisor);
         }
-        supervisor.hear(News::Config(self.experiment.clone().into(), self.plan()));
-        let compute = self.learner.job.model.compute()?.clone();
+        supervisor.hear(News::Config(self.experiment.clone().into(), self.schedule()));
+        let compute = self.train_state.job.model.compute()?.clone();
         compute.keep_memory(true)?;
-        let ending = self.steps(supervisor).and_then(|ending| self.conclude(ending, supervisor).map(|()| ending));
+        let ending = self.run_steps(supervisor).and_then(|ending| self.finish_run(ending, supervisor).map(|()| ending));
         let saved = self.finish_saving(supervisor);
-        // A card that has failed cannot do this either, and the run's own error says why.
+        // This fails too if the GPU has failed, and then the run's own error is the one to report.
         let _ = compute.keep_memory(false);
         let ending = ending
-            .and_then(|ending| saved.and_then(|()| super::dismiss()).map(|()| ending))
-            .map_err(|error| self.advise(error));
+            .and_then(|ending| saved.and_then(|()| dismiss()).map(|()| ending))
+            .map_err(|error| self.add_resume_hint(error));
         (self.record.status, self.record.error) = match &ending {
             Ok(Ending::Finished) => (Status::Finished, None),
             Ok(Ending::Stopped) => (Status::Stopped, None),
@@ -114,7 +125,8 @@ impl Trainer {
         ending.and_then(|ending| recorded.map(|()| ending))
     }
 
-    fn advise(&self, error: Error) -> Error {
+    /// Adds the command that resumes the run to an error, with a leaner setting if memory ran out.
+    fn add_resume_hint(&self, error: Error) -> Error {
         let resume = format!("loradeck resume {}", shell_word(&display_path(&self.run)));
         let next = match self.record.step {
             0 => format!("No checkpoint was saved yet. To start again: {resume}"),
@@ -136,25 +148,26 @@ impl Trainer {
         }
     }
 
-    /// Whether too many steps in a row were not finite, or the run has ended on one or on such an evaluation, with
-    /// no best checkpoint to fall back on.
+    /// Whether too many consecutive steps were not finite, or the run's last step or evaluation was not finite and
+    /// there is no best checkpoint to fall back on.
     fn has_diverged(&self) -> bool {
-        let Position { step, best, evaluated_at, ref not_finite, .. } = self.position;
+        let LoopState { step, best, evaluated_at, ref not_finite, .. } = self.position;
         let ends_badly =
-            step >= self.plan().total && best.is_none() && (!not_finite.is_empty() || evaluated_at == Some(step));
-        ends_badly || not_finite.len() >= MOST_NOT_FINITE
+            step >= self.schedule().total && best.is_none() && (!not_finite.is_empty() || evaluated_at == Some(step));
+        ends_badly || not_finite.len() >= MAX_NON_FINITE_STEPS
     }
 
-    fn steps(&mut self, supervisor: &mut dyn Supervisor) -> Result<Ending> {
+    /// Runs steps, with their logging, evaluation and checkpoints, until the schedule ends or a stop is requested.
+    fn run_steps(&mut self, supervisor: &mut dyn Supervisor) -> Result<Ending> {
         loop {
             if self.saving.as_ref().is_some_and(|(_, writer)| writer.is_finished()) {
                 self.finish_saving(supervisor)?;
             }
             let directive = supervisor.direct();
-            self.make_edits(supervisor)?;
-            self.propose(directive.edits)?;
-            self.make_edits(supervisor)?;
-            if self.position.step >= self.plan().total {
+            self.apply_due_edits(supervisor)?;
+            self.queue_edit(directive.edits)?;
+            self.apply_due_edits(supervisor)?;
+            if self.position.step >= self.schedule().total {
                 return Ok(Ending::Finished);
             }
             if directive.stop || folder::stop_is_requested(&self.run) {
@@ -169,9 +182,10 @@ impl Trainer {
                 paused += began.elapsed();
                 if stops && ranks::count() == 1 { Err(Error::cancelled()) } else { Ok(()) }
             };
-            match self.learner.step(&self.experiment.train, self.position.step, directive.wants_insight, &mut pause) {
+            match self.train_state.step(&self.experiment.train, self.position.step, directive.wants_insight, &mut pause)
+            {
                 Err(error) if error.kind() == ErrorKind::Cancelled => return Ok(Ending::Stopped),
-                outcome => self.account(outcome?, start.elapsed() - paused, supervisor)?,
+                result => self.record_step(result?, start.elapsed() - paused, supervisor)?,
             }
             let config = &self.experiment.train;
             let step = self.position.step;
@@ -180,14 +194,15 @@ impl Trainer {
             if logs {
                 self.log_window(supervisor)?;
             }
-            // The last step is logged, evaluated and saved as the run concludes.
-            if step < self.plan().total && ((evaluates && self.evaluate(supervisor)?) | saves) {
+            // The last step is evaluated and saved by `finish_run`.
+            if step < self.schedule().total && ((evaluates && self.evaluate(supervisor)?) | saves) {
                 self.save(supervisor)?;
             }
         }
     }
 
-    fn conclude(&mut self, ending: Ending, supervisor: &mut dyn Supervisor) -> Result<()> {
+    /// Does the last evaluation and checkpoint of a run that has finished or been stopped.
+    fn finish_run(&mut self, ending: Ending, supervisor: &mut dyn Supervisor) -> Result<()> {
         let step = self.position.step;
         if ending == Ending::Finished {
             self.log_window(supervisor)?;
@@ -197,24 +212,24 @@ impl Trainer {
             self.save(supervisor)?;
             self.finish_saving(supervisor)?;
             if self.has_diverged() {
-                return Err(Error::failure("the run's last loss is not finite").note(CURE));
+                return Err(Error::failure("the run's last loss is not finite").note(DIVERGENCE_HINT));
             }
             return self.write_model();
         }
-        // A stop is saved first, since it may have only seconds. Its evaluation is then no part of the checkpoint, so
-        // a resume drops that row and gives the numbers of an unbroken run.
+        // A stop saves before it evaluates, since a scheduler may kill the process within seconds. The evaluation is
+        // then not part of the checkpoint, so a resume drops that row and matches an unbroken run.
         self.save(supervisor)?;
         self.finish_saving(supervisor)?;
         if self.position.evaluated_at != Some(step) && step > 0 && self.evaluate(supervisor)? {
-            self.record = self.record_now();
+            self.record = self.current_record();
             checkpoint::publish_adapter(&self.run, step, &self.record)?;
         }
         Ok(())
     }
 
-    /// A model from nothing ends as a folder that can be a `base_model`.
+    /// For a model trained from scratch, writes a `model/` folder that can be used as a `base_model`.
     fn write_model(&self) -> Result<()> {
-        let model = &self.learner.job.model;
+        let model = &self.train_state.job.model;
         if model.base.is_some() {
             return Ok(());
         }
@@ -223,7 +238,7 @@ impl Trainer {
         crate::export::write_model(
             model,
             &Default::default(),
-            &self.learner.job.corpus.encoder,
+            &self.train_state.job.corpus.encoder,
             None,
             &staged.path(),
             &mut |_| Ok(()),
@@ -231,8 +246,8 @@ impl Trainer {
         staged.publish()
     }
 
-    /// Keeps the settings that are live and would change something, as one edit.
-    fn propose(&mut self, settings: Vec<Setting>) -> Result<()> {
+    /// Queues, as one edit, those of `settings` that are live keys and differ from the current config.
+    fn queue_edit(&mut self, settings: Vec<Setting>) -> Result<()> {
         let wanted = if settings.is_empty() {
             Vec::new()
         } else {
@@ -243,59 +258,69 @@ impl Trainer {
             .filter(|change| change.timing() == Timing::Live)
             .map(|change| (change.key, change.to))
             .collect();
-        if changed.is_empty() { Ok(()) } else { self.journal.propose(Edit { step: self.position.step, changed }) }
+        if changed.is_empty() {
+            Ok(())
+        } else {
+            self.journal.queue_edit(LiveEdit { step: self.position.step, changed })
+        }
     }
 
-    fn make_edits(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
+    /// Applies the queued edits that are due at this step, and logs each as a row of metrics.
+    fn apply_due_edits(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
         while let Some(edit) = self.journal.next_edit(self.position.step) {
             self.experiment = self.experiment.overridden(edit.settings())?;
             if self.experiment.train.init_adapter.is_some() && edit.changed.contains_key("lora.dropout") {
                 self.notice("`lora.dropout` has no effect here: `init_adapter` keeps its own".into(), supervisor);
             }
-            self.write(Row { step: self.position.step, changed: Some(edit.changed), ..Row::default() }, supervisor)?;
-            supervisor.hear(News::Config(self.experiment.clone().into(), self.plan()));
+            self.write_row(
+                Row { step: self.position.step, changed: Some(edit.changed), ..Row::default() },
+                supervisor,
+            )?;
+            supervisor.hear(News::Config(self.experiment.clone().into(), self.schedule()));
         }
         Ok(())
     }
 
-    fn account(&mut self, outcome: Outcome, time: Duration, supervisor: &mut dyn Supervisor) -> Result<()> {
-        let data = &self.learner.job.corpus.train;
+    /// Counts a finished step and reports it. Fails if too many consecutive steps were not finite.
+    fn record_step(&mut self, result: StepResult, time: Duration, supervisor: &mut dyn Supervisor) -> Result<()> {
+        let data = &self.train_state.job.corpus.train;
         let position = &mut self.position;
-        let is_finite = outcome.is_finite();
+        let is_finite = result.is_finite();
         position.step += 1;
         let step = position.step;
-        let tokens = outcome.sequences.iter().map(|&index| data.sequence(index).len()).sum();
+        let tokens = result.sequences.iter().map(|&index| data.sequence(index).len()).sum();
         supervisor.hear(News::Step {
             step,
-            loss: is_finite.then_some(outcome.loss),
+            loss: is_finite.then_some(result.loss),
             tokens,
             time,
-            insight: outcome.insight,
+            insight: result.insight,
         });
         if is_finite {
             let window = &mut position.window;
             window.steps += 1;
-            window.loss_sum += outcome.loss;
-            window.tokens += outcome.trained_tokens;
-            window.grad_norm = outcome.grad_norm;
-            window.learning_rate = outcome.learning_rate;
+            window.loss_sum += result.loss;
+            window.tokens += result.trained_tokens;
+            window.grad_norm = result.grad_norm;
+            window.learning_rate = result.learning_rate;
             position.not_finite.clear();
             return Ok(());
         }
-        position.not_finite.push(outcome.sequences.iter().map(|&index| data.line_of(index)).collect());
+        position.not_finite.push(result.sequences.iter().map(|&index| data.line_of(index)).collect());
         let lines = position.not_finite.iter().map(list).collect::<Vec<_>>().join("; ");
-        let diverged = (position.not_finite.len() >= MOST_NOT_FINITE).then(|| {
+        let diverged = (position.not_finite.len() >= MAX_NON_FINITE_STEPS).then(|| {
             Error::failure(format!(
-                "{MOST_NOT_FINITE} steps in a row were not finite, on lines {lines} of {}",
+                "{MAX_NON_FINITE_STEPS} steps in a row were not finite, on lines {lines} of {}",
                 display_path(&data.path)
             ))
-            .note(format_args!("None of them was applied. {CURE}"))
+            .note(format_args!("None of them was applied. {DIVERGENCE_HINT}"))
         });
-        let why = format!("the loss is {} and the gradient's norm {}", outcome.loss as f32, outcome.grad_norm as f32);
-        self.write(Row { step, skipped: Some(why), ..Row::default() }, supervisor)?;
+        let why = format!("the loss is {} and the gradient's norm {}", result.loss as f32, result.grad_norm as f32);
+        self.write_row(Row { step, skipped: Some(why), ..Row::default() }, supervisor)?;
         diverged.map_or(Ok(()), Err)
     }
 
+    /// Writes a row of metrics for the steps since the last such row, if there were any.
     fn log_window(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
         let window = std::mem::take(&mut self.position.window);
         let step = self.position.step;
@@ -303,17 +328,17 @@ impl Trainer {
             return Ok(());
         }
         self.position.last_loss = Some(window.loss_sum / window.steps as f64);
-        let epoch = Some(step as f64 / self.plan().steps_per_epoch as f64);
+        let epoch = Some(step as f64 / self.schedule().steps_per_epoch as f64);
         let loss = self.position.last_loss;
         let grad_norm = Some(window.grad_norm);
         let learning_rate = Some(window.learning_rate);
         let tokens = Some(window.tokens);
-        self.write(Row { step, epoch, loss, grad_norm, learning_rate, tokens, ..Row::default() }, supervisor)
+        self.write_row(Row { step, epoch, loss, grad_norm, learning_rate, tokens, ..Row::default() }, supervisor)
     }
 
-    /// Evaluates, if there are rows for it, and says whether this is the best so far.
+    /// Evaluates on the validation rows, if there are any. Returns whether the result is the best so far.
     fn evaluate(&mut self, supervisor: &mut dyn Supervisor) -> Result<bool> {
-        let corpus = self.learner.job.corpus.clone();
+        let corpus = self.train_state.job.corpus.clone();
         let config = &self.experiment.train;
         let step = self.position.step;
         let Some(val) = &corpus.val else { return Ok(false) };
@@ -322,12 +347,12 @@ impl Trainer {
             supervisor.pause();
             Ok(())
         };
-        let loss = self.learner.evaluate(val, config.eval_batch_size.get(), &mut pause)?;
+        let loss = self.train_state.evaluate(val, config.eval_batch_size.get(), &mut pause)?;
         let metric = config.metric_for_best_model;
         let mut row = Row { step, eval_loss: loss.is_finite().then_some(loss), ..Row::default() };
         row.skipped = (!loss.is_finite()).then(|| format!("the evaluation's loss is {loss}"));
         if metric != Metric::Loss {
-            let text = TextMetrics::generate(self.learner.runner(), &corpus.encoder, val, &mut pause, &mut |_| {})?;
+            let text = TextMetrics::generate(self.train_state.runner(), &corpus.encoder, val, &mut pause, &mut |_| {})?;
             row.eval_exact_match = Some(text.exact_match);
             row.eval_chrf = Some(text.chrf);
             row.eval_wer = Some(text.wer);
@@ -340,21 +365,23 @@ impl Trainer {
         let best = row.metric(metric).filter(improves).map(|value| Best { step, metric, value });
         self.position.best = best.or(self.position.best);
         self.position.evaluated_at = Some(step);
-        self.write(row, supervisor).map(|()| best.is_some())
+        self.write_row(row, supervisor).map(|()| best.is_some())
     }
 
+    /// Copies the current state, and starts writing it as a checkpoint on another thread.
     fn save(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
         self.finish_saving(supervisor)?;
         let config = &self.experiment.train;
         let dropout = config.init_adapter.is_none().then_some(config.lora.dropout);
-        let snapshot = Snapshot::take(&self.learner, &self.position, self.journal.mark, dropout)?;
+        let snapshot = Snapshot::take(&self.train_state, &self.position, self.journal.position, dropout)?;
         let run = self.run.clone();
-        let record = self.record_now();
-        let limit = self.limit();
+        let record = self.current_record();
+        let limit = self.checkpoint_limit();
         self.saving = Some((record.clone(), std::thread::spawn(move || snapshot.save(&run, &record, limit))));
         Ok(())
     }
 
+    /// Waits for the checkpoint that is being written, if there is one.
     fn finish_saving(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
         let Some((record, writer)) = self.saving.take() else { return Ok(()) };
         writer.join().unwrap_or_else(|_| Err(Error::failure("the thread that writes checkpoints crashed")))?;
@@ -364,7 +391,7 @@ impl Trainer {
         Ok(())
     }
 
-    fn write(&mut self, row: Row, supervisor: &mut dyn Supervisor) -> Result<()> {
+    fn write_row(&mut self, row: Row, supervisor: &mut dyn Supervisor) -> Result<()> {
         self.journal.write(&row)?;
         supervisor.hear(News::Row(row));
         Ok(())

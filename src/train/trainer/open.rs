@@ -1,4 +1,7 @@
-//! Starting a run, and taking one up again.
+//! Opens a run for training, either by creating its folder or by resuming it from a checkpoint.
+//!
+//! A new run copies its config, prepared data, template and `init_adapter` into its folder, so that it can be resumed
+//! after the originals have changed.
 
 use std::path::{Path, PathBuf};
 
@@ -12,36 +15,40 @@ use crate::{
         MODULES,
         kernel_check::{self, KernelsUsed},
     },
+    runs::{self, Record, Status, Worker},
     train::{
-        Job, Plan, checkpoint,
-        folder::{self, Claim, Record, Status, Worker},
-        journal::{Edit, Journal},
-        learner::Learner,
+        checkpoint,
+        folder::{self, RunLock},
+        job::Job,
+        journal::{Journal, LiveEdit},
+        schedule::Schedule,
+        state::TrainState,
     },
 };
 
 impl Trainer {
-    /// A new run of a bound job, in `run` or else in a new folder. `socket` is where viewers can reach this process.
+    /// Starts a new run in the folder `run`, or else in a new one. The job's weights must be loaded. `socket` is where
+    /// viewers can reach this process.
     pub fn start(job: Job, run: Option<&Path>, socket: Option<&Path>) -> Result<Self> {
         if let Some(run) = run {
             folder::ensure_unused(run)?;
         }
-        let learner = Learner::new(job)?;
-        let job = &learner.job;
-        let experiment = &learner.job.experiment;
+        let train_state = TrainState::new(job)?;
+        let job = &train_state.job;
+        let experiment = &train_state.job.experiment;
         let run = run.map_or_else(
             || folder::reserve(experiment),
             |run| std::fs::create_dir_all(run).writing(run).map(|()| run.into()),
         )?;
-        let claim = Claim::take(&run)?;
+        let lock = RunLock::take(&run)?;
         folder::ensure_unused(&run)?;
-        experiment.write(&run.join(folder::CONFIG))?;
-        job.corpus.copy_prepared(&run.join(folder::DATA))?;
+        experiment.write(&run.join(runs::CONFIG))?;
+        job.corpus.copy_prepared(&run.join(runs::DATA))?;
         if let Some(template) = &job.corpus.encoder.own_template {
-            write_whole(&run.join(folder::TEMPLATE), template)?;
+            write_whole(&run.join(runs::TEMPLATE), template)?;
         }
         if let Some(source) = &experiment.train.init_adapter {
-            let staged = Staged::folder(&run.join(folder::INITIAL))?;
+            let staged = Staged::folder(&run.join(runs::INITIAL))?;
             let place = file::in_run(source)?;
             file::Files::find(&place, &mut |_| Ok(()))?.copy_to(&staged.path())?;
             let modules = Path::new(&place).join(MODULES);
@@ -52,27 +59,34 @@ impl Trainer {
         }
         let record = Record { worker: Some(Worker::this(socket)), ..folder::new_record(job, &run) };
         folder::write_record(&run, &record)?;
-        Self::open(run, claim, learner, record, &[])
+        Self::open(run, lock, train_state, record, &[])
     }
 
-    /// Continues a run from its newest whole checkpoint, with the bound job of [`Job::of_run`].
+    /// Continues a run from its newest intact checkpoint. `job` comes from [`Job::of_run`], with its weights loaded.
     pub fn resume(job: Job, run: &Path, overrides: &[Setting], socket: Option<&Path>) -> Result<Self> {
-        let claim = Claim::take(run)?;
+        let lock = RunLock::take(run)?;
         Staged::sweep(run)?;
         let device = job.placement.to_string();
         let kernels = Some(KernelsUsed::of(job.model.compute()?));
         let worker = Some(Worker::this(socket));
         let record = Record { status: Status::Running, error: None, device, kernels, worker, ..Record::read(run)? };
-        Self::open(run.into(), claim, Learner::new(job)?, record, overrides)
+        Self::open(run.into(), lock, TrainState::new(job)?, record, overrides)
     }
 
-    fn open(run: PathBuf, claim: Claim, mut learner: Learner, record: Record, overrides: &[Setting]) -> Result<Self> {
-        // Whatever can refuse the overrides comes before any of them is written.
-        let stored = folder::experiment(&run)?;
+    /// Restores the newest checkpoint, if there is one, opens the journal and applies `overrides`.
+    fn open(
+        run: PathBuf,
+        lock: RunLock,
+        mut train_state: TrainState,
+        record: Record,
+        overrides: &[Setting],
+    ) -> Result<Self> {
+        // The overrides are fully checked before any of them is written.
+        let stored = runs::experiment(&run)?;
         let wanted = stored.overridden(overrides.to_vec())?;
         let mut notices = Vec::new();
-        let (position, mark) = checkpoint::restore(&run, &mut learner, &record, &mut notices)?;
-        let total = Plan::new(&wanted.train, learner.job.corpus.train.len()).total;
+        let (position, journal_position) = checkpoint::restore(&run, &mut train_state, &record, &mut notices)?;
+        let total = Schedule::new(&wanted.train, train_state.job.corpus.train.len()).total;
         if total < position.step
             && overrides.iter().any(|edit| ["max_steps", "num_epochs"].contains(&edit.key.as_str()))
         {
@@ -82,21 +96,22 @@ impl Trainer {
             overrides.iter().cloned().partition(|setting| Timing::of(&setting.key) == Timing::Live);
         let kept = stored.overridden(fixed)?;
         if !changes(&stored, &kept).is_empty() {
-            kept.write(&run.join(folder::CONFIG))?;
+            kept.write(&run.join(runs::CONFIG))?;
         }
-        let (mut journal, warning) = Journal::open(&run, mark)?;
+        let (mut journal, warning) = Journal::open(&run, journal_position)?;
         notices.extend(warning);
-        journal.withdraw(&edits)?;
-        for notice in learner.job.notices.iter().chain(&kernel_check::warnings(learner.job.model.compute()?)) {
+        journal.cancel_pending_edits(&edits)?;
+        for notice in train_state.job.notices.iter().chain(&kernel_check::warnings(train_state.job.model.compute()?)) {
             journal.log(notice);
         }
-        let experiment = folder::experiment(&run)?.overridden(journal.made().iter().flat_map(Edit::settings))?;
+        let experiment =
+            runs::experiment(&run)?.overridden(journal.applied_edits().iter().flat_map(LiveEdit::settings))?;
         let mut trainer =
-            Self { run, experiment, learner, journal, record, position, saving: None, notices, _claim: claim };
-        trainer.propose(edits)?;
-        trainer.record = trainer.record_now();
+            Self { run, experiment, train_state, journal, record, position, saving: None, notices, _lock: lock };
+        trainer.queue_edit(edits)?;
+        trainer.record = trainer.current_record();
         folder::write_record(&trainer.run, &trainer.record)?;
-        // The last writer may have died between a checkpoint and what follows it.
+        // The previous process may have died after writing a checkpoint but before updating `adapter/` or rotating.
         let shown = trainer.position.best.map_or(trainer.position.step, |best| best.step);
         if file::checkpoint(&trainer.run, shown).exists() {
             match checkpoint::damage(&trainer.run, shown) {
@@ -106,7 +121,7 @@ impl Trainer {
                 )),
             }
         }
-        checkpoint::rotate(&trainer.run, trainer.position.step, trainer.position.best, trainer.limit())?;
+        checkpoint::rotate(&trainer.run, trainer.position.step, trainer.position.best, trainer.checkpoint_limit())?;
         Ok(trainer)
     }
 }

@@ -1,11 +1,10 @@
-//! The model card beside an adapter. It names no path on the machine, since it is made to be shared.
+//! The model card (README.md) that is written beside an adapter. It is meant to be shared, so it names no local path.
 
 use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::folder::Record;
-use crate::{files::file_name, text::printable};
+use crate::{files::file_name, runs::Record, text::printable};
 
 const SHOWN: [&str; 17] = [
     "lora.r",
@@ -27,13 +26,19 @@ const SHOWN: [&str; 17] = [
     "system_prompt",
 ];
 
-pub fn write(record: &Record, step: usize) -> String {
+/// The Markdown of the card for the adapter of checkpoint `step`, with the hub's YAML front matter.
+pub fn render(record: &Record, step: usize) -> String {
     let setting = |key: &str| record.setting(key);
     let model = setting("base_model")
         .as_str()
         .map(|name| if Path::new(name).is_absolute() { file_name(name.as_ref()) } else { name.into() });
     let model = model.map(|name| name.split('@').next().unwrap_or_default().to_owned());
-    let mut front = json!({"library_name": "peft", "language": [setting("language")], "pipeline_tag": "text-generation", "tags": ["lora", "loradeck"]});
+    let mut front = json!({
+        "library_name": "peft",
+        "language": [setting("language")],
+        "pipeline_tag": "text-generation",
+        "tags": ["lora", "loradeck"],
+    });
     if let Some(model) = &model {
         front["base_model"] = model.as_str().into();
     }
@@ -53,7 +58,8 @@ pub fn write(record: &Record, step: usize) -> String {
     let yaml = |value: &Value| serde_yaml::to_string(value).unwrap_or_default();
     let indented: String = yaml(&facts).lines().map(|line| format!("    {line}\n")).collect();
     let text = format!(
-        "---\n{}---\n\n# {}\n\nAn adapter for {}, trained with loradeck {}. Prompts should use the system prompt below, if there is one.\n\n{indented}",
+        "---\n{}---\n\n# {}\n\nAn adapter for {}, trained with loradeck {}. \
+         Prompts should use the system prompt below, if there is one.\n\n{indented}",
         yaml(&front),
         crate::text::one_line(&record.name),
         model.as_deref().unwrap_or("a model built from graph.yaml"),

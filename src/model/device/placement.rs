@@ -1,17 +1,18 @@
-//! Choosing the device, the precision and the backend, and asking a device about its memory.
+//! Chooses the device, the precision and the backend for a job, and opens that device.
+//!
+//! Choosing is separate from opening and loads nothing onto a GPU, so `check` can report the choice cheaply.
 
 use std::sync::OnceLock;
 
 use candle_core::{DType, Device};
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-use super::{
-    gpu::{self, Gpu},
-    kernel_check::{Cached, checked_compute},
-};
 use crate::{
     config::{DeviceChoice, TrainConfig},
     error::{Error, Result, input_error},
+    model::{
+        gpu::{self, Gpu},
+        kernel_check::{Cached, checked_compute},
+    },
     ops::{
         BackendKind, Compute,
         cuda::{self, AMPERE, Card},
@@ -19,27 +20,27 @@ use crate::{
     text,
 };
 
-/// Set to `portable`, any device uses the composed backend, in the precision that is asked for.
-const KERNELS: &str = "LORADECK_KERNELS";
+/// If this is set to `portable`, every device uses the composed backend, in the precision that the config asks for.
+const KERNELS_VARIABLE: &str = "LORADECK_KERNELS";
 
 static LOCAL_RANK: OnceLock<usize> = OnceLock::new();
 
-/// Makes `auto` and `cuda` mean the card of this rank among those on its host.
+/// Makes `auto` and `cuda` choose the GPU that matches this process's MPI rank on its host.
 pub fn prefer_gpu(local_rank: usize) {
     LOCAL_RANK.get_or_init(|| local_rank);
 }
 
 /// What this build can use of the machine's GPUs.
 enum Gpus {
-    /// The build has no CUDA. This is the name of a card that it could otherwise use.
+    /// The build has no CUDA. This holds the name of a GPU that it could otherwise use.
     NotBuiltIn(Option<String>),
     Visible(Vec<Gpu>),
 }
 
-/// Where a job will run. Choosing loads nothing onto a card, so `check` can do it too.
+/// The device, precision and backend with which a job will run.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
-    /// `None` is the CPU.
+    /// The CUDA device's index, or `None` for the CPU.
     pub ordinal: Option<usize>,
     pub dtype: DType,
     pub backend: BackendKind,
@@ -47,7 +48,7 @@ pub struct Placement {
 }
 
 impl Placement {
-    /// The choice, and what a user should be told of it.
+    /// Chooses a placement for a config on this machine. Also returns notices that explain the choice to the user.
     pub fn choose(config: &TrainConfig) -> Result<(Self, Vec<String>)> {
         let mut notices = Vec::new();
         let gpus = match config.device {
@@ -59,15 +60,17 @@ impl Placement {
                 Gpus::Visible(cards.iter().flatten().map(Gpu::of).collect())
             }
         };
-        let portable = std::env::var(KERNELS).is_ok_and(|form| form == "portable");
-        Self::among(config, &gpus, portable).map(|(placement, more)| (placement, [notices, more].concat()))
+        let portable = std::env::var(KERNELS_VARIABLE).is_ok_and(|value| value == "portable");
+        Self::choose_among(config, &gpus, portable).map(|(placement, more)| (placement, [notices, more].concat()))
     }
 
-    fn among(config: &TrainConfig, found: &Gpus, portable: bool) -> Result<(Self, Vec<String>)> {
+    /// Chooses among the given GPUs. Unless the config names one, it prefers this rank's, then that with most free
+    /// memory.
+    fn choose_among(config: &TrainConfig, found: &Gpus, portable: bool) -> Result<(Self, Vec<String>)> {
         const REMEDY: &str = "install with `cargo install --features cuda`";
         let gpus = if let Gpus::Visible(gpus) = found { &gpus[..] } else { &[] };
         let local = LOCAL_RANK.get().and_then(|rank| gpus.get(rank % gpus.len().max(1)));
-        let roomiest = local.or(gpus.iter().rev().max_by_key(|gpu| gpu.free));
+        let preferred = local.or(gpus.iter().rev().max_by_key(|gpu| gpu.free));
         let mut notices = Vec::new();
         let ordinal = match (config.device, found) {
             (DeviceChoice::Cpu, _) => None,
@@ -86,12 +89,12 @@ impl Placement {
                 return Err(input_error!("there is no cuda:{ordinal}: the visible GPUs are 0 to {}", gpus.len() - 1)
                     .at_key("device"));
             }
-            (DeviceChoice::Cuda(ordinal), _) => Some(ordinal.or(roomiest.map(|gpu| gpu.ordinal)).unwrap_or(0)),
+            (DeviceChoice::Cuda(ordinal), _) => Some(ordinal.or(preferred.map(|gpu| gpu.ordinal)).unwrap_or(0)),
             (DeviceChoice::Auto, _) => {
-                if roomiest.is_none() {
+                if preferred.is_none() {
                     notices.push("no GPU is visible, so the CPU is used".into());
                 }
-                roomiest.map(|gpu| gpu.ordinal)
+                preferred.map(|gpu| gpu.ordinal)
             }
         };
         let gpu = ordinal.and_then(|ordinal| gpus.get(ordinal));
@@ -129,24 +132,25 @@ impl Placement {
         Ok((Self { ordinal, dtype, backend, tf32: config.tf32 && ordinal.is_some() }, notices))
     }
 
-    /// Opens the device. On a card's first use, this checks the fused kernels on it.
+    /// Opens the device and its backend. The first time that a GPU is used, this checks the fused kernels on it.
     pub fn open(&self) -> Result<Compute> {
         let compute = self.compute_on(&self.open_device()?, self.dtype, Cached::Trust)?;
         cuda::set_tf32(self.tf32);
         Ok(compute)
     }
 
+    /// Opens only the candle device, without a backend.
     pub fn open_device(&self) -> Result<Device> {
         if self.ordinal.is_none() {
             return Ok(Device::Cpu);
         }
-        // Kernels are checked against exact f32 products.
+        // TF32 stays off for now, because the fused kernels are checked against exact f32 matmuls.
         cuda::set_tf32(false);
         let opened = self.card().and_then(|card| Ok(cuda::open(&card)?));
         opened.map_err(|error| error.within(format_args!("cannot use {}", self.device())))
     }
 
-    /// The backend for a type, on the device that [`Self::open_device`] gave.
+    /// The backend for `dtype` on a device that [`Self::open_device`] returned.
     pub fn compute_on(&self, device: &Device, dtype: DType, cached: Cached) -> Result<Compute> {
         match self.backend {
             BackendKind::Cpu => Ok(Compute::cpu()),
@@ -155,38 +159,14 @@ impl Placement {
         }
     }
 
-    fn card(&self) -> Result<Card> {
+    pub(super) fn card(&self) -> Result<Card> {
         let card = cuda::cards()?.into_iter().find(|card| Some(card.ordinal) == self.ordinal);
         card.ok_or_else(|| Error::failure("CUDA sees no such GPU"))
     }
 
+    /// The chosen device, as the config's `device` key would name it.
     pub fn device(&self) -> DeviceChoice {
         self.ordinal.map_or(DeviceChoice::Cpu, |ordinal| DeviceChoice::Cuda(Some(ordinal)))
-    }
-
-    pub fn gpu(&self) -> Option<Gpu> {
-        self.ordinal.and_then(|_| self.card().ok()).map(|card| Gpu::of(&card))
-    }
-
-    /// The bytes that are free for this process, within any cgroup's limit.
-    pub fn free_memory(&self) -> Option<u64> {
-        if self.ordinal.is_some() {
-            return self.gpu().map(|gpu| gpu.free);
-        }
-        let mut system = System::new().ok()?;
-        system.refresh_memory();
-        let own =
-            this_process(&mut system).and_then(sysinfo::Process::cgroup_limits).or_else(|| system.cgroup_limits());
-        let allowed = own.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-        Some(system.available_memory().min(allowed)).filter(|&free| free > 0)
-    }
-
-    /// The bytes in use: the card's, or this process's.
-    pub fn used_memory(&self) -> u64 {
-        self.gpu().map_or_else(
-            || System::new().ok().and_then(|mut system| Some(this_process(&mut system)?.memory())).unwrap_or(0),
-            |gpu| gpu.total - gpu.free,
-        )
     }
 }
 
@@ -199,16 +179,6 @@ impl std::fmt::Display for Placement {
             if self.tf32 && self.dtype == DType::F32 { "tf32" } else { self.dtype.as_str() }
         )
     }
-}
-
-fn this_process(system: &mut System) -> Option<&sysinfo::Process> {
-    let pid = sysinfo::get_current_pid().ok()?;
-    system.refresh_processes_specifics(
-        ProcessesToUpdate::Some(&[pid]),
-        false,
-        ProcessRefreshKind::nothing().with_memory(),
-    );
-    system.process(pid)
 }
 
 #[cfg(test)]
@@ -235,7 +205,7 @@ mod tests {
             (&["device=cuda"], false, "this build cannot use a GPU"),
         ] {
             let gpus = if built { Gpus::Visible(cards.to_vec()) } else { Gpus::NotBuiltIn(Some("Card".into())) };
-            let chosen = Placement::among(&experiment("llama", sets).train, &gpus, false);
+            let chosen = Placement::choose_among(&experiment("llama", sets).train, &gpus, false);
             let told = chosen.map_or_else(
                 |error| error.to_string(),
                 |(placement, notices)| format!("{placement}: {}", notices.join("; ")),

@@ -1,4 +1,6 @@
-//! A run's one writer: its lock, whether it is alive, and how it is asked to stop.
+//! The lock that gives a run folder a single writer, and the file by which that writer is asked to stop.
+//!
+//! Both are files in the run folder, so they work between hosts that share a file system.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -32,28 +34,31 @@ pub fn ensure_no_writer(run: &Path) -> Result<()> {
     Record::read(run)
         .ok()
         .filter(|record| record.status == Status::Running)
-        .map_or(Ok(()), |record| Err(taken(run, Some(record))))
+        .map_or(Ok(()), |record| Err(already_training_error(run, Some(record))))
 }
 
-fn taken(run: &Path, record: Option<Record>) -> crate::Error {
+fn already_training_error(run: &Path, record: Option<Record>) -> crate::Error {
     let by =
         record.and_then(|record| record.worker).map(|worker| format!(" by process {} on {}", worker.pid, worker.host));
     input_error!("{} is being trained{}, and a run has one writer", display_path(run), by.unwrap_or_default())
         .note("`loradeck attach` shows it, and `loradeck stop` ends it.")
 }
 
-/// The right to write to a run's folder, until this is dropped or the process ends.
-pub struct Claim {
+/// The exclusive right to write to a run folder, held until this is dropped or the process ends.
+pub struct RunLock {
     run: PathBuf,
     lock: File,
+    /// Dropping this ends the thread that touches the lock file.
     _heartbeat: Sender<()>,
 }
 
-impl Claim {
+impl RunLock {
+    /// Locks the run, starts the heartbeat and clears any old stop request. Fails if another process is training it.
     pub fn take(run: &Path) -> Result<Self> {
         let path = run.join(LOCK);
         let lock = File::options().create(true).append(true).read(true).open(&path).writing(&path)?;
-        // Someone who only looks holds the lock for an instant.
+        // A reader that checks whether the run is alive holds the lock for an instant, so the lock is tried several
+        // times.
         let mut attempts = (0..20).map(|attempt| {
             std::thread::sleep(Duration::from_millis(attempt.min(1) * 25));
             lock.try_lock()
@@ -63,7 +68,7 @@ impl Claim {
         if locked
             .is_none_or(|locked| record.as_ref().is_some_and(|record| record.has_recent_heartbeat(run, locked.is_ok())))
         {
-            return Err(taken(run, record));
+            return Err(already_training_error(run, record));
         }
         let (_heartbeat, ended) = mpsc::channel();
         lock.set_modified(SystemTime::now()).writing(&path)?;
@@ -78,7 +83,7 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for RunLock {
     fn drop(&mut self) {
         let _ = (fs::remove_file(self.run.join(STOP)), self.lock.unlock());
     }

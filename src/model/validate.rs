@@ -1,4 +1,5 @@
-//! What a graph must be like to run as a language model. One that is not can still be drawn.
+//! Checks that a graph can run as a causal language model. This is separate from building it, so that a graph that
+//! fails the check can still be drawn.
 
 use std::{any::Any, collections::HashSet};
 
@@ -11,6 +12,8 @@ use crate::{
 };
 
 impl Model {
+    /// Checks that the graph takes only tokens, starts with an embedding and ends with logits that fit the tokenizer,
+    /// names each parameter once, and is causal.
     pub(crate) fn ensure_runs(&self) -> Result<()> {
         let graph = &self.graph;
         let at = |module: &dyn Module, error: Error| graph.blame(module, error);

@@ -1,0 +1,44 @@
+//! Asks the chosen device how much memory is free and in use. For the CPU, that takes any cgroup limit into account.
+
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
+use super::placement::Placement;
+use crate::model::gpu::Gpu;
+
+impl Placement {
+    /// The current state of the chosen GPU, or `None` on the CPU.
+    pub fn gpu(&self) -> Option<Gpu> {
+        self.ordinal.and_then(|_| self.card().ok()).map(|card| Gpu::of(&card))
+    }
+
+    /// The bytes that are free for this process, within any cgroup's limit.
+    pub fn free_memory(&self) -> Option<u64> {
+        if self.ordinal.is_some() {
+            return self.gpu().map(|gpu| gpu.free);
+        }
+        let mut system = System::new().ok()?;
+        system.refresh_memory();
+        let own =
+            this_process(&mut system).and_then(sysinfo::Process::cgroup_limits).or_else(|| system.cgroup_limits());
+        let allowed = own.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+        Some(system.available_memory().min(allowed)).filter(|&free| free > 0)
+    }
+
+    /// The bytes in use: on a GPU by all processes, and on the CPU by this process.
+    pub fn used_memory(&self) -> u64 {
+        self.gpu().map_or_else(
+            || System::new().ok().and_then(|mut system| Some(this_process(&mut system)?.memory())).unwrap_or(0),
+            |gpu| gpu.total - gpu.free,
+        )
+    }
+}
+
+fn this_process(system: &mut System) -> Option<&sysinfo::Process> {
+    let pid = sysinfo::get_current_pid().ok()?;
+    system.refresh_processes_specifics(
+        ProcessesToUpdate::Some(&[pid]),
+        false,
+        ProcessRefreshKind::nothing().with_memory(),
+    );
+    system.process(pid)
+}

@@ -1,0 +1,56 @@
+//! Per-node timings, activation sizes and gradient norms of one training step, for the workbench.
+//!
+//! Collecting them copies the whole gradient to the host, so it is done only on steps for which a viewer asks.
+
+use std::{collections::HashMap, time::Duration};
+
+use candle_core::{DType, Device, Tensor};
+use serde::{Deserialize, Serialize};
+
+use super::{forward_backward::PassRecord, optimiser::Optimiser};
+use crate::{adapter::Adapter, error::Result, random::Key};
+
+/// The diagnostics of one step, which the Graph and Targets views show.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Insight {
+    /// The time spent in each graph node, excluding its children.
+    pub times: Vec<(Key, Duration)>,
+    /// Entries of (node, tag, values). A tagged value gives its root mean square. A gate has an empty tag, and gives
+    /// the mean weight of each branch.
+    pub values: Vec<(Key, String, Vec<f32>)>,
+    /// The gradient's L2 norm for each of the adapter's parts, in their order.
+    pub grad_norms: Vec<f32>,
+}
+
+impl Insight {
+    /// Summarises a step. `gradient` is the flat `[parameters]` gradient, still multiplied by the loss `scale`.
+    pub(super) fn collect(
+        optimiser: &Optimiser,
+        adapter: &Adapter,
+        record: PassRecord,
+        gradient: &Tensor,
+        scale: f64,
+    ) -> Result<Self> {
+        let backend = crate::ops::Compute::cpu().backend;
+        let on_host = gradient.to_device(&Device::Cpu)?;
+        let squares = optimiser
+            .parts(&on_host)?
+            .into_iter()
+            .map(|(name, part)| Ok((name, backend.sum_of_squares(&part)?.to_vec1::<f32>()?[0])));
+        let squares = squares.collect::<Result<HashMap<_, _>>>()?;
+        let norm = |part: &crate::adapter::Part| {
+            part.delta.parameters().iter().filter_map(|own| squares.get(own.name())).sum::<f32>().sqrt() / scale as f32
+        };
+        let summary = |(node, name, value): (Key, String, Tensor)| {
+            let value = value.to_dtype(DType::F32)?;
+            let figures = if name.is_empty() { value.mean(0)? } else { value.sqr()?.mean_all()?.sqrt()? };
+            Ok((node, name, figures.flatten_all()?.to_vec1()?))
+        };
+        let values = record.values.into_iter().flatten().map(summary).collect::<Result<_>>()?;
+        Ok(Self {
+            times: record.times.into_iter().collect(),
+            values,
+            grad_norms: adapter.parts.iter().map(norm).collect(),
+        })
+    }
+}

@@ -1,0 +1,36 @@
+//! The main loop of every MPI rank except rank 0. These ranks only compute: they never write to the run folder.
+
+use super::{job::Job, rank_command::RankCommand, ranks, state::TrainState};
+use crate::error::{Result, input_error};
+
+/// Loads the job that rank 0 broadcasts, then carries out its commands until it ends the run.
+pub fn follow() -> Result<()> {
+    let RankCommand::Begin(begin) = ranks::receive()? else { return Ok(()) };
+    let (experiment, now, hash) = *begin;
+    let job = Job::plan(&experiment, Some(now), &mut |_| Ok(()))?;
+    if job.corpus.hash != hash {
+        return Err(input_error!(
+            "rank {} sees other data than rank 0 in {}",
+            ranks::rank(),
+            experiment.data_dir()?.display()
+        ));
+    }
+    job.bind(&mut |_| Ok(()))?;
+    job.model.compute()?.keep_memory(true)?;
+    let corpus = job.corpus.clone();
+    let mut train_state = TrainState::new(job)?;
+    loop {
+        match ranks::receive()? {
+            RankCommand::Restore { updates, loss_scale } => {
+                train_state.optimiser.updates = updates;
+                train_state.loss_scale = loss_scale;
+                train_state.restore(None)?;
+            }
+            RankCommand::Step(config, done) => drop(train_state.step(&config, done, false, &mut || Ok(()))?),
+            RankCommand::Evaluate(size) => {
+                corpus.val.iter().try_for_each(|val| train_state.evaluate(val, size, &mut || Ok(())).map(drop))?
+            }
+            RankCommand::Begin(_) | RankCommand::End => return Ok(()),
+        }
+    }
+}

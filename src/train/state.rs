@@ -1,0 +1,222 @@
+//! The state that training changes (adapter, optimiser and loss scale), and the optimiser step that changes it.
+//!
+//! Every MPI rank holds one and runs the same step on its share of the rows. Rank 0 broadcasts each call before it
+//! makes it, and the other ranks repeat it. Row order and dropout depend only on the seed and the step number, so no
+//! random generator needs saving. Logging and checkpoints belong to the trainer.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Tensor};
+
+use super::{
+    diagnostics::Insight,
+    forward_backward::{PassRecord, forward_backward},
+    job::Job,
+    loss_scale::LossScale,
+    optimiser::Optimiser,
+    rank_command::RankCommand,
+    ranks,
+    schedule::Schedule,
+};
+use crate::{
+    adapter::{Adapter, Registry, Scales, file::in_run},
+    config::TrainConfig,
+    data::{Batch, Dataset},
+    error::{Result, input_error},
+    graph::{Context, Pause},
+    infer::Runner,
+    ops::{Moments, Noise},
+    random::Key,
+    text::quote,
+};
+
+/// A job together with the values that training changes.
+pub struct TrainState {
+    pub job: Job,
+    pub adapter: Arc<Adapter>,
+    /// Applies the trained adapter alone, at scale 1. The workbench's sliders do not affect training.
+    pub scales: Scales,
+    pub optimiser: Optimiser,
+    pub loss_scale: LossScale,
+    /// The current epoch, and the cached order of its sequences.
+    order: Option<(usize, Vec<usize>)>,
+}
+
+/// The figures of one optimiser step, over all ranks.
+pub struct StepResult {
+    /// The mean loss per trained token.
+    pub loss: f64,
+    /// The L2 norm of the gradient before clipping.
+    pub grad_norm: f64,
+    pub learning_rate: f64,
+    /// The dataset indices of the step's rows.
+    pub sequences: Vec<usize>,
+    pub trained_tokens: usize,
+    pub insight: Option<Insight>,
+}
+
+impl StepResult {
+    /// Whether the loss and the gradient norm are finite. If not, the update was skipped.
+    pub fn is_finite(&self) -> bool {
+        self.loss.is_finite() && self.grad_norm.is_finite()
+    }
+}
+
+impl TrainState {
+    /// Initialises the adapter, the new modules and the optimiser for a job whose weights are loaded.
+    pub fn new(job: Job) -> Result<Self> {
+        if ranks::rank() == 0 {
+            ranks::broadcast(&RankCommand::Begin(
+                (job.experiment.clone(), job.corpus.now, job.corpus.hash.clone()).into(),
+            ))?;
+        }
+        let model = &job.model;
+        let config = &job.experiment.train;
+        let compute = model.compute()?;
+        let modules = model.new_parameters();
+        let adapter = Job::adapter_on(&job.experiment, model, &compute.device, &mut |_| Ok(()))?;
+        adapter.initialize(config.seed, &compute.device)?;
+        // The new modules are always reset, because the model may have been trained by an earlier run in this process.
+        let saved = match config.init_adapter.as_ref().filter(|_| !modules.is_empty()) {
+            Some(source) => model.read_modules(in_run(source)?.as_ref())?,
+            None => None,
+        };
+        match saved {
+            Some(saved) => model.set_modules(Some(&saved))?,
+            None => model.draw_modules(config.seed)?,
+        }
+        let optimiser = Optimiser::new([adapter.parameters(), modules].concat(), compute)?;
+        let loss_scale = LossScale::default();
+        let train_state = Self {
+            scales: Scales::new(&Registry::new([("", &adapter)])),
+            adapter: adapter.into(),
+            optimiser,
+            loss_scale,
+            order: None,
+            job,
+        };
+        train_state.ensure_parameters_get_gradients().map(|()| train_state)
+    }
+
+    /// Refuses a model with a trained parameter that does not affect the loss, by running the shortest row forward and
+    /// backward. Only a graph.yaml can have such a parameter, so standard models skip this.
+    fn ensure_parameters_get_gradients(&self) -> Result<()> {
+        let model = &self.job.model;
+        let config = &self.job.experiment.train;
+        if model.is_standard() {
+            return Ok(());
+        }
+        let data = &self.job.corpus.train;
+        let mut gradients = self.optimiser.begin_step()?;
+        let shortest = (0..data.len()).map(|index| data.sequence(index)).min_by_key(|sequence| sequence.len());
+        let cx = self.context(config, &Arc::new(Noise::new(Key::default())))?;
+        forward_backward(model, &Batch::new(shortest), 1.0, cx, &mut gradients.sums, &mut PassRecord::default())?;
+        self.optimiser.flat_gradient(&mut gradients)?;
+        let reached =
+            |parameter: &&crate::graph::Parameter| parameter.operand().is_ok_and(|view| gradients.sums.has(&view));
+        match self.optimiser.parameters.iter().find(|parameter| !reached(parameter)) {
+            Some(unreached) => Err(input_error!(
+                "no gradient can reach {}: nothing that it computes leads to the loss",
+                quote(unreached.name())
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// A context for a training pass, with the adapter attached and with dropout drawn from `noise`.
+    fn context<'p>(&self, config: &TrainConfig, noise: &Arc<Noise>) -> Result<Context<'p>> {
+        let own = self.adapter.lora.as_ref().filter(|_| config.init_adapter.is_some());
+        let attached = self.scales.attached(own.map_or(config.lora.dropout, |own| own.lora_dropout) as f32);
+        Ok(Context::new(self.job.model.compute()?, Some(noise.clone()))
+            .attaching(attached)
+            .checkpointing(config.gradient_checkpointing))
+    }
+
+    /// Gives every rank's optimiser the state that rank 0 has read from a checkpoint. The other ranks pass `None`.
+    pub fn restore(&mut self, stored: Option<Moments>) -> Result<()> {
+        if ranks::rank() == 0 {
+            ranks::broadcast(&RankCommand::Restore { updates: self.optimiser.updates, loss_scale: self.loss_scale })?;
+        }
+        let share = |buffer: fn(&Moments) -> &Tensor| match &stored {
+            Some(stored) => ranks::all_reduce(buffer(stored).clone()),
+            None => ranks::all_reduce(buffer(self.optimiser.state()).zeros_like()?),
+        };
+        let state = Moments {
+            values: share(|state| &state.values)?,
+            first: share(|state| &state.first)?,
+            second: share(|state| &state.second)?,
+        };
+        self.optimiser.restore(state)
+    }
+
+    /// Runs the optimiser step that follows `done` finished steps, accumulating gradients over its batches.
+    ///
+    /// `pause` is called between layers. If it returns an error, the step is abandoned and no parameter has changed.
+    pub fn step(&mut self, config: &TrainConfig, done: usize, wants_insight: bool, pause: Pause) -> Result<StepResult> {
+        if ranks::rank() == 0 {
+            ranks::broadcast(&RankCommand::Step(config.clone().into(), done))?;
+        }
+        let corpus = self.job.corpus.clone();
+        let compute = self.job.model.compute()?.clone();
+        let schedule = Schedule::new(config, corpus.train.len());
+        let (epoch, range) = schedule.rows_of_step(done);
+        self.order.take_if(|(known, _)| *known != epoch);
+        let sequences = self.order.get_or_insert_with(|| (epoch, schedule.order(config, epoch))).1[range].to_vec();
+        let trained_tokens: usize = sequences.iter().map(|&index| corpus.train.sequence(index).trained().count()).sum();
+        let noise = Arc::new(Noise::new(Key(config.seed).named("dropout").with(done as u64)));
+        let (gradient, scale, loss, grad_norm, record) = loop {
+            let scale = if compute.dtype == DType::F16 { self.loss_scale.value() } else { 1.0 };
+            let mut gradients = self.optimiser.begin_step()?;
+            let mut record = PassRecord { values: wants_insight.then(Vec::new), ..PassRecord::default() };
+            for rows in ranks::share(&sequences).chunks(ranks::per_rank_batch_size(config.train_batch_size.get())) {
+                let batch = Batch::new(rows.iter().map(|&index| corpus.train.sequence(index)));
+                let mut pause = || pause();
+                let cx = self.context(config, &noise)?.pausing(&mut pause);
+                let weight = (scale / trained_tokens as f64) as f32;
+                forward_backward(&self.job.model, &batch, weight, cx, &mut gradients.sums, &mut record)?;
+            }
+            let zero = Tensor::zeros(1, DType::F32, &compute.device)?;
+            let loss = compute.backend.sum(&Tensor::cat(&[&record.losses[..], &[zero]].concat(), 0)?)?;
+            let (gradient, loss) = ranks::all_reduce_pair(self.optimiser.flat_gradient(&mut gradients)?, loss)?;
+            // The loss and the gradient norm are read together, as the step's only transfer to the host.
+            let on_host = crate::ops::to_host(&Tensor::cat(&[loss, compute.backend.sum_of_squares(&gradient)?], 0)?)?;
+            let loss = f64::from(on_host[0]) / trained_tokens as f64;
+            let norm = f64::from(on_host[1]).sqrt() / scale;
+            if norm.is_finite() || !loss.is_finite() || scale <= 1.0 {
+                break (gradient, scale, loss, norm, record);
+            }
+            // The scaled fp16 gradient overflowed, so the step is repeated with a smaller scale.
+            self.loss_scale.halve();
+        };
+        let learning_rate = schedule.learning_rate(config, done);
+        let mut result = StepResult { loss, grad_norm, learning_rate, sequences, trained_tokens, insight: None };
+        if result.is_finite() {
+            self.optimiser.update(&gradient, scale.recip(), grad_norm, learning_rate, config)?;
+            self.loss_scale.count_good_step();
+            result.insight = wants_insight
+                .then(|| Insight::collect(&self.optimiser, &self.adapter, record, &gradient, scale))
+                .transpose()?;
+        }
+        Ok(result)
+    }
+
+    /// Runs the model for inference, with the adapter as it is now.
+    pub fn runner(&self) -> Runner<'_> {
+        Runner::new(&self.job.model, &self.scales)
+    }
+
+    /// The mean loss per trained token of `data`. Each rank scores its share of the rows.
+    pub fn evaluate(&self, data: &Dataset, batch_size: usize, pause: Pause) -> Result<f64> {
+        if ranks::rank() == 0 {
+            ranks::broadcast(&RankCommand::Evaluate(batch_size))?;
+        }
+        let all: Vec<_> = (0..data.len()).collect();
+        let own = self.runner().score(data, ranks::share(&all), batch_size, pause, &mut |_| {})?;
+        let share = Tensor::new(&[own.loss * own.tokens as f64 / data.stats.trained_tokens as f64], &Device::Cpu)?;
+        Ok(if ranks::count() == 1 {
+            own.loss
+        } else {
+            ranks::all_reduce(share.to_dtype(DType::F32)?)?.to_vec1::<f32>()?[0].into()
+        })
+    }
+}
