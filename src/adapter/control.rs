@@ -1,4 +1,7 @@
-//! The five ways in which adapter libraries let a scale be set, and the setter for each.
+//! Models the five ways in which adapter libraries let a scale be set.
+//!
+//! Each target has a control, whose setting at load time is its *anchor*. A slider always multiplies the anchor and
+//! never the current setting, so the result does not depend on earlier slider moves.
 
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +23,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// As reports and the Targets view name it.
+    /// Its name in reports and in the Targets view.
     pub fn name(self) -> &'static str {
         match self {
             Self::SetScaleFactor => "set_scale_factor",
@@ -32,22 +35,27 @@ impl Kind {
     }
 }
 
-/// An adapted module as its own library leaves it after loading.
+/// How an adapter's own library scales one module after loading it.
 #[derive(Clone, Copy)]
-pub(super) struct Native {
-    pub offers: &'static [Kind],
+pub(super) struct NativeScale {
+    /// The kinds of control that the library offers on this module.
+    pub controls: &'static [Kind],
+    /// The scale after loading, such as α/r.
     pub scale: f32,
 }
 
-impl Native {
+impl NativeScale {
+    /// The controls of a PEFT LoRA layer, at this scale.
     pub fn lora(scale: f32) -> Self {
-        Self { offers: &[Kind::ScaleLayer, Kind::ScalingDict, Kind::SetScaleFactor], scale }
+        Self { controls: &[Kind::ScaleLayer, Kind::ScalingDict, Kind::SetScaleFactor], scale }
     }
 
+    /// The kind of control to use: of those offered, the first in the order of [`Kind`].
     pub fn kind(self) -> Kind {
-        self.offers.iter().copied().min().unwrap_or(Kind::ScalingScalar)
+        self.controls.iter().copied().min().unwrap_or(Kind::ScalingScalar)
     }
 
+    /// The control as it is after loading.
     pub fn control(self) -> Control {
         match self.kind() {
             Kind::SetScaleFactor => Control::Factor { initial: self.scale, factor: 1.0 },
@@ -57,17 +65,20 @@ impl Native {
     }
 }
 
-/// One target's scale. Each adapter has a control of its own on a module, so a table's entry, an absolute scale and
-/// a plain number are all one number here.
+/// The state of one target's scale. Each adapter has its own control on a module, so a table's entry, an absolute scale
+/// and a plain number are all `Absolute` here.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Control {
+    /// The scale is `initial * factor`.
     Factor { initial: f32, factor: f32 },
+    /// The scale is set directly.
     Absolute(f32),
+    /// The scale is `strength`, which is reset to `initial` before it is multiplied.
     Multiplier { initial: f32, strength: f32 },
 }
 
 impl Control {
-    /// What the module's difference is multiplied by.
+    /// The number that the adapter's change to the module's output is multiplied by.
     pub fn scale(self) -> f32 {
         match self {
             Self::Factor { initial, factor } => initial * factor,
@@ -75,12 +86,13 @@ impl Control {
         }
     }
 
-    /// Its present setting in its own units, or `None` if the scale is 0, which no slider can multiply.
+    /// The current setting in the control's own units, to be kept as the anchor. `None` if the scale is 0, which no
+    /// slider can change by multiplying.
     pub fn anchor(self) -> Option<f32> {
         (self.scale() != 0.0).then_some(if let Self::Factor { factor, .. } = self { factor } else { self.scale() })
     }
 
-    /// The setter. What it writes depends on the anchor and the slider alone, so history never matters.
+    /// Sets the control to `slider` times its value at load time, whatever it was set to before.
     pub fn set(&mut self, anchor: f32, slider: f32) {
         match self {
             Self::Factor { factor: setting, .. } | Self::Absolute(setting) => *setting = anchor * slider,

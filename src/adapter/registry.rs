@@ -1,4 +1,4 @@
-//! Every place where an adapter meets the model.
+//! Lists every target of the loaded adapters, with the kind of its scale control and its setting at load time.
 
 use std::{ops::Range, sync::Arc};
 
@@ -6,30 +6,33 @@ use indexmap::IndexMap;
 
 use super::{Adapter, Kind, Part};
 
-/// A pure function of the adapters as they were loaded, so building it again moves no anchor.
+/// The targets of some adapters. It is immutable and depends only on the adapters as they were loaded, so building it
+/// again gives the same anchors.
 #[derive(Default)]
 pub struct Registry {
-    /// Each adapter's stretch of `targets`.
+    /// Each adapter's range in `targets`.
     adapters: IndexMap<String, Range<usize>>,
     targets: Vec<Target>,
 }
 
+/// One part of one adapter, with what is needed to set its scale.
 pub struct Target {
     pub part: Part,
     pub kind: Kind,
-    /// The control's setting when it was loaded. `None` if the scale was 0.
+    /// The control's setting at load time, which sliders multiply. `None` if the scale was 0.
     pub anchor: Option<f32>,
 }
 
 impl Registry {
+    /// Lists the parts of the named adapters, in order.
     pub fn new<'a>(adapters: impl IntoIterator<Item = (&'a str, &'a Adapter)>) -> Arc<Self> {
         let mut registry = Self::default();
         for (name, adapter) in adapters {
             let start = registry.targets.len();
             let target = |part: &Part| Target {
                 part: part.clone(),
-                kind: part.native.kind(),
-                anchor: part.native.control().anchor(),
+                kind: part.native_scale.kind(),
+                anchor: part.native_scale.control().anchor(),
             };
             registry.targets.extend(adapter.parts.iter().map(target));
             registry.adapters.insert(name.into(), start..registry.targets.len());
@@ -41,7 +44,7 @@ impl Registry {
         &self.targets
     }
 
-    /// Each adapter's name, and where its targets lie among all of them.
+    /// Each adapter's name, and its range in [`Self::targets`].
     pub fn adapters(&self) -> &IndexMap<String, Range<usize>> {
         &self.adapters
     }

@@ -1,5 +1,7 @@
-//! The scale of every target. The setters write here and never into a module, so a run and a preview each have their
-//! own over the same weights.
+//! Holds the current scale of every target, and sets it from sliders and globs.
+//!
+//! Scales are kept here and never in a module, so a training run and a preview can use different scales over the same
+//! weights.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -12,9 +14,10 @@ use crate::{
     config::Mix,
     error::{Result, bail, input_error},
     nn::{Attached, Strength},
-    text::{list, quote, suggest},
+    text::{list, quote},
 };
 
+/// A scale for each target of a [`Registry`]. Methods take a target as its index there.
 #[derive(Clone, Default)]
 pub struct Scales {
     registry: Arc<Registry>,
@@ -30,20 +33,21 @@ pub struct Report {
     pub adapter: String,
     /// How many targets were set.
     pub modified_total: usize,
-    /// The same, by their control.
+    /// How many targets were set, by their kind of control.
     pub modified_by_kind: BTreeMap<Kind, usize>,
-    /// The targets that were left because their initial scale is 0, by their control.
+    /// How many targets were left alone because their initial scale is 0, by their kind of control.
     pub skipped_by_kind: BTreeMap<Kind, usize>,
 }
 
 impl Scales {
-    /// Every adapter as it was loaded.
+    /// Scales with every slider at 1, so that each adapter acts as it was loaded.
     pub fn new(registry: &Arc<Registry>) -> Self {
-        let settings = registry.targets().iter().map(|target| (target.part.native.control(), 1.0)).collect();
+        let settings = registry.targets().iter().map(|target| (target.part.native_scale.control(), 1.0)).collect();
         Self { registry: registry.clone(), settings }
     }
 
-    /// The sliders of a mix, with each adapter's report.
+    /// Scales for the sliders of a mix, and a report for each adapter. An adapter that is muted, or silenced by
+    /// another's solo, is set to 0.
     pub fn of(registry: &Arc<Registry>, mix: &Mix) -> Result<(Self, Vec<Report>)> {
         let mut scales = Self::new(registry);
         let reports = mix.adapters.iter().map(|(name, channel)| {
@@ -59,29 +63,31 @@ impl Scales {
     /// On an error nothing changes.
     pub fn set(&mut self, adapter: &str, slider: f64, globs: &IndexMap<String, f64>) -> Result<Report> {
         let adapters = self.registry.adapters();
-        let Some(span) = adapters.get(adapter).cloned() else {
-            bail!("no adapter is named {}; {}", quote(adapter), suggest(adapter, adapters.keys()));
+        let Some(range) = adapters.get(adapter).cloned() else {
+            return Err(
+                input_error!("no adapter is named {}", quote(adapter)).with_candidates(adapter, adapters.keys())
+            );
         };
-        let targets = &self.registry.targets()[span.clone()];
+        let targets = &self.registry.targets()[range.clone()];
         let globs = Globs::new(globs)?;
         let paths = || targets.iter().map(|target| &*target.part.module.path);
-        if let Some((idle, _)) = globs.0.iter().find(|(glob, _)| !paths().any(|path| glob.matches(path))) {
+        if let Some((unmatched, _)) = globs.0.iter().find(|(glob, _)| !paths().any(|path| glob.matches(path))) {
             bail!(
                 "{} matches no target of {}, whose paths are like {}",
-                quote(idle.pattern.as_str()),
+                quote(unmatched.pattern.as_str()),
                 quote(adapter),
                 list(paths().take(2))
             );
         }
         let sliders: Vec<_> = paths().map(|path| slider * globs.factor(path)).collect();
-        if let Some(wild) = sliders.iter().chain([&slider]).find(|value| !(**value as f32).is_finite()) {
-            bail!("the scale of {} must be a finite number, not {wild:e}", quote(adapter));
+        if let Some(not_finite) = sliders.iter().chain([&slider]).find(|value| !(**value as f32).is_finite()) {
+            bail!("the scale of {} must be a finite number, not {not_finite:e}", quote(adapter));
         }
         let mut report = Report { adapter: adapter.into(), ..Report::default() };
-        for ((target, slider), (control, set_to)) in targets.iter().zip(sliders).zip(&mut self.settings[span]) {
-            *set_to = slider as f32;
+        for ((target, slider), (control, stored_slider)) in targets.iter().zip(sliders).zip(&mut self.settings[range]) {
+            *stored_slider = slider as f32;
             if let Some(anchor) = target.anchor {
-                control.set(anchor, *set_to);
+                control.set(anchor, *stored_slider);
             }
             let counts =
                 if target.anchor.is_some() { &mut report.modified_by_kind } else { &mut report.skipped_by_kind };
@@ -95,17 +101,17 @@ impl Scales {
         &self.registry
     }
 
-    /// The product of a target's sliders.
+    /// The product of a target's adapter slider and the globs that match it.
     pub fn slider(&self, target: usize) -> f32 {
         self.settings[target].1
     }
 
-    /// What a target's difference is multiplied by.
+    /// The number that a target's change to its module's output is multiplied by.
     pub fn scale(&self, target: usize) -> f32 {
         self.settings[target].0.scale()
     }
 
-    /// What a forward pass takes. `dropout` acts only in training.
+    /// The adapters with their scales, in the form that a forward pass takes. `dropout` acts only in training.
     pub fn attached(&self, dropout: f32) -> Arc<Attached> {
         let mut attached = Attached::default();
         for (index, target) in self.registry.targets().iter().enumerate() {
@@ -115,16 +121,18 @@ impl Scales {
     }
 }
 
-/// A channel's globs with their values. `*` crosses dots; `?` and `[0-3]` are as in a shell.
+/// An adapter's globs over module paths, each with its factor. `*` also matches dots; `?` and `[0-3]` are as in a
+/// shell.
 pub struct Globs<'a>(Vec<(Glob<'a>, f64)>);
 
-/// A mixer has a glob for every layer, so the literal text at either end is tried before the pattern.
+/// A compiled glob. The mixer has one for every layer, so its literal prefix and suffix are compared first, which is
+/// much faster than the pattern.
 struct Glob<'a> {
     pattern: Pattern,
-    start: &'a str,
-    end: &'a str,
-    /// There is only a `*` between them.
-    settled: bool,
+    prefix: &'a str,
+    suffix: &'a str,
+    /// Whether there is only a `*` between the prefix and the suffix, so that the pattern is not needed.
+    is_single_star: bool,
 }
 
 impl<'a> Globs<'a> {
@@ -132,15 +140,15 @@ impl<'a> Globs<'a> {
         let compile = |(glob, value): (&'a String, &f64)| {
             let pattern =
                 Pattern::new(glob).map_err(|error| input_error!("{} is no glob: {}", quote(glob), error.msg))?;
-            let start = glob.split(['*', '?', '[']).next().unwrap_or_default();
-            let end = glob.rsplit(['*', '?', ']']).next().unwrap_or_default();
-            let settled = glob.strip_prefix(start).and_then(|rest| rest.strip_suffix(end)) == Some("*");
-            Ok((Glob { pattern, start, end, settled }, *value))
+            let prefix = glob.split(['*', '?', '[']).next().unwrap_or_default();
+            let suffix = glob.rsplit(['*', '?', ']']).next().unwrap_or_default();
+            let is_single_star = glob.strip_prefix(prefix).and_then(|rest| rest.strip_suffix(suffix)) == Some("*");
+            Ok((Glob { pattern, prefix, suffix, is_single_star }, *value))
         };
         globs.iter().map(compile).collect::<Result<_>>().map(Self)
     }
 
-    /// The product of the values of those that match.
+    /// The product of the factors of the globs that match `path`.
     pub fn factor(&self, path: &str) -> f64 {
         self.0.iter().filter(|(glob, _)| glob.matches(path)).map(|(_, value)| value).product()
     }
@@ -148,7 +156,8 @@ impl<'a> Globs<'a> {
 
 impl Glob<'_> {
     fn matches(&self, path: &str) -> bool {
-        let fits = path.starts_with(self.start) && path.ends_with(self.end);
-        fits && (self.settled && path.len() >= self.start.len() + self.end.len() || self.pattern.matches(path))
+        let fits = path.starts_with(self.prefix) && path.ends_with(self.suffix);
+        fits && (self.is_single_star && path.len() >= self.prefix.len() + self.suffix.len()
+            || self.pattern.matches(path))
     }
 }

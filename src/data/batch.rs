@@ -1,4 +1,5 @@
-//! Sequences packed for one pass, with the tokens to be predicted.
+//! Packs sequences for one forward pass, and lists the tokens that the loss is computed on. There is no padding: the
+//! sequences are joined, with their common prefix stored once.
 
 use std::sync::Arc;
 
@@ -10,36 +11,41 @@ use crate::{
     ops::{BatchIndices, Packing},
 };
 
+/// The inputs and targets of one forward pass, on the CPU.
 pub struct Batch {
+    /// The packed input ids, `[tokens]`.
     pub ids: Vec<u32>,
+    /// Where each sequence is in `ids`.
     pub packing: Arc<Packing>,
-    /// For each trained token: the packed token that predicts it, its id, and its sequence's place in the batch.
+    /// For each trained token, the index in `ids` of the token that predicts it, `[targets]`.
     pub sources: Vec<u32>,
+    /// The id of each trained token, `[targets]`.
     pub targets: Vec<u32>,
-    pub owners: Vec<usize>,
+    /// For each trained token, the index of its sequence in the batch, `[targets]`.
+    pub target_sequences: Vec<usize>,
 }
 
 impl Batch {
     pub fn new<'a>(sequences: impl IntoIterator<Item = Sequence<'a>>) -> Self {
         let rows: Vec<_> = sequences.into_iter().map(|sequence| (sequence, sequence.ids())).collect();
-        // The last trained token, and all after it, predict nothing.
+        // The last trained token and those after it predict nothing that is trained, so they are not inputs.
         let inputs: Vec<_> =
             rows.iter().map(|(sequence, ids)| &ids[..sequence.trained().next_back().unwrap_or(0)]).collect();
         let (packing, ids) = Packing::of(&inputs);
         let mut sources = Vec::new();
         let mut targets = Vec::new();
-        let mut owners = Vec::new();
+        let mut target_sequences = Vec::new();
         for (row, (sequence, ids)) in rows.iter().enumerate() {
             for position in sequence.trained() {
                 sources.push(packing.index(row, position - 1) as u32);
                 targets.push(ids[position]);
-                owners.push(row);
+                target_sequences.push(row);
             }
         }
-        Self { ids, packing: Arc::new(packing), sources, targets, owners }
+        Self { ids, packing: Arc::new(packing), sources, targets, target_sequences }
     }
 
-    /// All its indices on a device, in one upload.
+    /// Copies all its indices to a device in one transfer.
     pub fn upload(&self, device: &Device) -> Result<BatchIndices> {
         Ok(BatchIndices::upload(&self.packing, &self.ids, &self.sources, &self.targets, device)?)
     }

@@ -1,4 +1,7 @@
-//! A file's rows as tokens, in one flat buffer, with its first rows as a user is shown them.
+//! Holds one split's rows as tokens.
+//!
+//! Rows are read in order and encoded in parallel, a chunk at a time. All the tokens are kept in one flat buffer, and
+//! only the first rows are also kept as text, to be shown to the user.
 
 use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
@@ -8,81 +11,92 @@ use std::{
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::{Content, Encoder, Reader, Row, Sequence, Stats, encode::Encoded, layout::Shards, read::at_line};
+use super::{Content, Encoder, Reader, Row, Sequence, Stats, encode::EncodedRow, layout::Shards, read::error_at_line};
 use crate::{
     error::{Error, Result, input_error},
     files::{Progress, Transfer, file_name},
     text::{display_path, plural},
 };
 
-/// Rows that are tokenised together, and the first rows that are kept to be shown.
-const CHUNK: usize = 2048;
-const SAMPLES: usize = 100;
+/// The most rows that are encoded in parallel at once.
+const ROWS_PER_CHUNK: usize = 2048;
+/// How many of the first rows are kept as samples.
+const MAX_SAMPLES: usize = 100;
 
+/// The token sequences of one split. A row gives any number of sequences, so row and sequence indices differ.
 #[derive(Default)]
 pub struct Dataset {
+    /// Its file or folder, or a pattern for its shards.
     pub path: PathBuf,
-    /// Which part of the file it is, if not all.
+    /// The split's name, if it is only some of the rows of its file.
     pub part: Option<&'static str>,
+    /// All the sequences one after another, in the representation of [`Sequence`].
     tokens: Vec<u32>,
-    /// Where each sequence ends in `tokens`, and its row.
+    /// For each sequence, where it ends in `tokens` and the index of its row.
     sequences: Vec<(usize, u32)>,
-    /// Each row's line in the file. Shards count on from one another.
+    /// Each row's line in the file. A shard's numbers continue from the last row of the shard before.
     lines: Vec<u32>,
     /// For each bad row that was skipped, how many rows came before it.
     skipped: Vec<u32>,
-    /// A hash of each row that has tokens, sorted.
-    hashes: Vec<u64>,
+    /// A hash of each row that has tokens, sorted, for finding duplicates. These are never stored.
+    row_hashes: Vec<u64>,
     pub stats: Stats,
     pub samples: Vec<Sample>,
 }
 
-/// One of the first rows, as the model sees it.
+/// One of a dataset's first rows, as text that shows what the model is trained on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
     pub line: usize,
-    /// The user's last words in it, or the first half of its text.
+    /// The user's message before the last reply, or the first half of a text row.
     pub input: String,
-    /// Its last sequence, unless it was dropped.
+    /// The index in the dataset of its last sequence, unless the row was dropped.
     pub sequence: Option<usize>,
-    /// For each of its sequences, runs of text with whether they are trained.
+    /// For each of its first eight sequences, consecutive runs of text and whether each is trained.
     pub runs: Vec<Vec<(String, bool)>>,
+    /// The number of tokens in all its sequences.
     pub tokens: usize,
+    /// Whether it was truncated at `max_seq_length`.
     pub cut: bool,
+    /// The inject ops that made its prompt.
     pub ops: Vec<String>,
 }
 
-/// Which of a file's rows to take, and how.
-pub struct Selection<'a> {
+/// Which of a file's rows [`Dataset::load`] takes, and how it reads and encodes them.
+pub struct LoadOptions<'a> {
     pub reader: &'a Reader,
     pub encoder: &'a Encoder,
-    /// Threads beside the calling one.
+    /// How many threads to use besides one, or `None` for one on each core.
     pub workers: Option<usize>,
+    /// The most rows to take.
     pub limit: Option<usize>,
-    /// By a row's index in the file.
+    /// Whether to take the row at this index in the file.
     pub keep: &'a dyn Fn(usize) -> bool,
 }
 
 impl Dataset {
-    pub fn load(shards: &Shards, selection: &Selection, progress: Progress) -> Result<Self> {
-        let threads = selection.workers.map_or(0, |extra| extra + 1);
+    /// Reads and encodes the rows of the shards. It is an error if they give nothing to train.
+    pub fn load(shards: &Shards, options: &LoadOptions, progress: Progress) -> Result<Self> {
+        let threads = options.workers.map_or(0, |extra| extra + 1);
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(Error::failure)?;
-        let limit = selection.limit.unwrap_or(usize::MAX);
+        let limit = options.limit.unwrap_or(usize::MAX);
         let mut dataset = Self { path: shards.name.clone(), ..Self::default() };
         let mut index = 0;
-        for (done, path) in shards.files.iter().enumerate() {
+        for (shard_index, path) in shards.files.iter().enumerate() {
             let lines_before = dataset.lines.last().map_or(0, |&line| line as usize);
-            let take_in = |dataset: &mut Self, rows: Vec<Result<Row>>| {
+            let encode_chunk = |dataset: &mut Self, rows: Vec<Result<Row>>| {
                 let encode = |row: Result<Row>| {
                     let row = row?;
-                    let encoded =
-                        selection.encoder.encode(&row.content).map_err(|error| at_line(error, path, row.line, ""))?;
+                    let encoded = options
+                        .encoder
+                        .encode(&row.content)
+                        .map_err(|error| error_at_line(error, path, row.line, ""))?;
                     Ok((Row { line: lines_before + row.line, ..row }, encoded))
                 };
                 for row in pool.install(|| rows.into_par_iter().map(encode).collect::<Vec<_>>()) {
                     match row {
-                        Ok((row, encoded)) => dataset.push(row, &encoded, selection.encoder),
-                        Err(error) if selection.reader.skips => {
+                        Ok((row, encoded)) => dataset.push(row, &encoded, options.encoder),
+                        Err(error) if options.reader.skips => {
                             dataset.skipped.push(dataset.stats.rows as u32);
                             dataset.stats.count_skipped(&error);
                         }
@@ -94,22 +108,23 @@ impl Dataset {
                 }
                 Ok(())
             };
-            let mut waiting = Vec::new();
-            selection.reader.read(path, &mut |row, share| {
+            let mut pending = Vec::new();
+            options.reader.read(path, &mut |row, fraction| {
                 let is_bad = row.is_err();
-                if (selection.keep)(index) || is_bad && !selection.reader.skips {
-                    waiting.push(row);
+                if (options.keep)(index) || is_bad && !options.reader.skips {
+                    pending.push(row);
                 }
                 index += 1;
-                // The first row goes alone, so that a template that never ends is found out at once.
-                if is_bad || waiting.len() >= CHUNK.min(limit - dataset.stats.rows).min(dataset.stats.rows + 1) {
-                    take_in(&mut dataset, std::mem::take(&mut waiting))?;
-                    let share = (done as f64 + share) / shards.files.len() as f64;
-                    progress(Transfer::share(format!("reading {}", file_name(&dataset.path)), share))?;
+                // Chunks start at one row and grow, so that a template that never ends fails at once.
+                if is_bad || pending.len() >= ROWS_PER_CHUNK.min(limit - dataset.stats.rows).min(dataset.stats.rows + 1)
+                {
+                    encode_chunk(&mut dataset, std::mem::take(&mut pending))?;
+                    let fraction = (shard_index as f64 + fraction) / shards.files.len() as f64;
+                    progress(Transfer::share(format!("reading {}", file_name(&dataset.path)), fraction))?;
                 }
                 Ok(dataset.stats.rows < limit)
             })?;
-            take_in(&mut dataset, waiting)?;
+            encode_chunk(&mut dataset, pending)?;
             if dataset.stats.rows >= limit {
                 break;
             }
@@ -117,28 +132,28 @@ impl Dataset {
         dataset.finish()
     }
 
-    fn push(&mut self, row: Row, encoded: &Encoded, encoder: &Encoder) {
+    fn push(&mut self, row: Row, encoded: &EncodedRow, encoder: &Encoder) {
         for sequence in encoded.sequences() {
             self.tokens.extend(sequence.0);
             self.sequences.push((self.tokens.len(), self.stats.rows as u32));
         }
         let is_dropped = encoded.sequences.is_empty();
         if !is_dropped {
-            self.hashes.push(BuildHasherDefault::<DefaultHasher>::default().hash_one(&encoded.sequences));
+            self.row_hashes.push(BuildHasherDefault::<DefaultHasher>::default().hash_one(&encoded.sequences));
         }
         self.lines.push(row.line as u32);
-        self.stats.count(&row, encoded, encoder);
-        if self.samples.len() < SAMPLES {
-            self.samples.push(Sample::of(row, encoded, (!is_dropped).then(|| self.sequences.len() - 1), encoder));
+        self.stats.count_row(&row, encoded, encoder);
+        if self.samples.len() < MAX_SAMPLES {
+            self.samples.push(Sample::new(row, encoded, (!is_dropped).then(|| self.sequences.len() - 1), encoder));
         }
     }
 
+    /// Counts duplicates, and explains why if no row gave a sequence.
     fn finish(mut self) -> Result<Self> {
-        self.hashes.sort_unstable();
+        self.row_hashes.sort_unstable();
         self.tokens.shrink_to_fit();
         let stats = &mut self.stats;
-
-        stats.duplicates = self.hashes.windows(2).filter(|pair| pair[0] == pair[1]).count();
+        stats.duplicates = self.row_hashes.windows(2).filter(|pair| pair[0] == pair[1]).count();
         let file = display_path(&self.path);
         let rows = plural(stats.rows, "row");
         match (stats.sequences, stats.cut, &stats.first_skipped) {
@@ -151,7 +166,7 @@ impl Dataset {
         }
     }
 
-    /// Its rows, as a message names them.
+    /// Its size and file for a message, such as "16 train rows of data.csv".
     pub fn describe(&self) -> String {
         format!(
             "{} of {}",
@@ -170,11 +185,13 @@ impl Dataset {
         Sequence(&self.tokens[start..self.sequences[index].0])
     }
 
+    /// The index of the row that a sequence comes from.
     pub fn row_of(&self, sequence: usize) -> usize {
         self.sequences[sequence].1 as usize
     }
 
-    /// A value for each row, in the file's order, with none for each row that was skipped.
+    /// Takes a value for each loaded row, and inserts `None` where a bad row was skipped, so that the result lines up
+    /// with the file.
     pub fn in_file_order<T: Clone>(&self, values: impl Iterator<Item = Option<T>>) -> Vec<Option<T>> {
         let mut all = vec![None; self.stats.rows + self.skipped.len()];
         for (row, value) in values.enumerate() {
@@ -183,13 +200,14 @@ impl Dataset {
         all
     }
 
+    /// The line on which a sequence's row starts.
     pub fn line_of(&self, sequence: usize) -> usize {
         self.lines[self.row_of(sequence)] as usize
     }
 
     /// How many of its rows are also in `other`.
     pub fn overlap(&self, other: &Self) -> usize {
-        self.hashes.iter().filter(|hash| other.hashes.binary_search(hash).is_ok()).count()
+        self.row_hashes.iter().filter(|hash| other.row_hashes.binary_search(hash).is_ok()).count()
     }
 
     /// How many sequences fall in each of `bins` equal ranges of length, from 1 to the longest.
@@ -203,7 +221,7 @@ impl Dataset {
 }
 
 impl Sample {
-    fn of(row: Row, encoded: &Encoded, sequence: Option<usize>, encoder: &Encoder) -> Self {
+    fn new(row: Row, encoded: &EncodedRow, sequence: Option<usize>, encoder: &Encoder) -> Self {
         let runs = |sequence: Sequence| {
             let mut runs: Vec<(String, bool)> = Vec::new();
             for (position, piece) in encoder.tokenizer.pieces(&sequence.ids()).into_iter().enumerate() {
@@ -220,12 +238,12 @@ impl Sample {
             }
             (Content::Text(text) | Content::Pair { prompt: text, .. }, _) => text,
             (Content::Chat { messages, .. }, _) => {
-                let asked = messages
+                let last_user_message = messages
                     .iter()
                     .rev()
                     .skip_while(|message| message["role"] != "assistant")
                     .find(|message| message["role"] == "user");
-                asked.and_then(|message| message["content"].as_str()).unwrap_or_default().into()
+                last_user_message.and_then(|message| message["content"].as_str()).unwrap_or_default().into()
             }
         };
         let input = crate::text::clip(&input, 2000).into();

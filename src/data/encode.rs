@@ -1,19 +1,20 @@
-//! The one function from a row to ids and a mask, for training, evaluation, previews and the Data view.
+//! Turns a row into token ids and a loss mask. Training, evaluation, previews and the Data view all use this code.
 //!
-//! A reply is trained after exactly the prompt that inference would give it. Measuring prefixes in one rendering of
-//! the whole conversation would be wrong for the templates that rewrite earlier turns (Qwen3), move the system prompt
-//! (Mistral) or close the text (Phi-3).
+//! Each reply is trained after exactly the prompt that inference would give it, so a conversation is rendered once for
+//! each reply. Measuring prefixes in one rendering of the whole conversation would be wrong for templates that rewrite
+//! earlier turns (Qwen3), move the system prompt (Mistral) or append a closing token (Phi-3).
 
 use std::{ops::Range, sync::Arc};
 
 use jiff::civil::DateTime;
 use minijinja::{Value, value::Serde};
+use serde::{Deserialize, Serialize};
 
 use super::{
+    cached_tokenizer::{CachedTokenizer, Token},
     row::{Content, Record, is_trained_reply, message},
-    stats::Oddity,
-    template::Template,
-    tokenise::{Token, Tokeniser},
+    sequence::{Sequence, TRAINED},
+    template::ChatTemplate,
 };
 use crate::{
     config::{TemplateChoice, TrainConfig},
@@ -23,81 +24,66 @@ use crate::{
     text::quote,
 };
 
-/// Stands for a reply, to show where a template puts one.
-const PLACEHOLDER: &str = "Zq9ReplyStandsHere7";
+/// Rendered in place of a reply, to find where a template puts replies and what it writes after them.
+const REPLY_PLACEHOLDER: &str = "Zq9ReplyStandsHere7";
 
-/// Token ids, each with a flag in its top bit for whether it is trained.
-#[derive(Clone, Copy)]
-pub struct Sequence<'a>(pub(super) &'a [u32]);
-
-const TRAINED: u32 = 1 << 31;
-
-impl<'a> Sequence<'a> {
-    pub fn len(self) -> usize {
-        self.0.len()
-    }
-
-    pub fn ids(self) -> Vec<u32> {
-        self.0.iter().map(|token| token & !TRAINED).collect()
-    }
-
-    pub fn id(self, position: usize) -> u32 {
-        self.0[position] & !TRAINED
-    }
-
-    pub fn is_trained(self, position: usize) -> bool {
-        self.0[position] & TRAINED != 0
-    }
-
-    pub fn trained(self) -> impl DoubleEndedIterator<Item = usize> + 'a {
-        (0..self.len()).filter(move |&position| self.is_trained(position))
-    }
-
-    /// The positions of its last run of trained tokens. A text row is trained whole, so that gives its second half.
-    pub fn reply(self) -> Range<usize> {
-        let end = self.trained().next_back().map_or(self.len(), |last| last + 1);
-        let start = (0..end).rfind(|&position| !self.is_trained(position)).map_or(0, |before| before + 1);
-        if start <= 1 { end.div_ceil(2)..end } else { start..end }
-    }
+/// A probable mistake in a row. The row is still trained as it is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RowIssue {
+    /// A trained reply is blank.
+    EmptyReply,
+    /// The text has a BOS or stop token of its own, and was given a second.
+    #[serde(rename = "doubled_end")]
+    DuplicateBosOrStop,
+    /// The conversation opens with a reply for which the template can render no prompt, so that reply is not trained.
+    #[serde(rename = "unprompted_reply")]
+    ReplyWithoutPrompt,
 }
 
+/// A row's token sequences, and what was noticed while encoding it.
 #[derive(Default)]
-pub struct Encoded {
-    /// Only those with something to train.
+pub struct EncodedRow {
+    /// The sequences that have a trained token, in the representation of [`Sequence`].
     pub(super) sequences: Vec<Vec<u32>>,
+    /// Whether the row was truncated at `max_seq_length`.
     pub cut: bool,
-    /// What the row has and the template did not write.
-    pub left_out: Vec<&'static str>,
-    pub oddities: Vec<Oddity>,
+    /// The parts of the row that the chat template did not render, as a warning names them.
+    pub omitted_by_template: Vec<&'static str>,
+    pub issues: Vec<RowIssue>,
 }
 
-impl Encoded {
+impl EncodedRow {
     pub fn sequences(&self) -> impl Iterator<Item = Sequence<'_>> {
         self.sequences.iter().map(|tokens| Sequence(tokens))
     }
 }
 
-/// Text, and the byte ranges in it that are trained.
+/// A rendered text, and the byte ranges in it that are trained.
 #[derive(Default)]
-struct Marked {
+struct TextWithSpans {
     text: String,
     trained: Vec<Range<usize>>,
 }
 
+/// Encodes rows and prompts with a model's tokenizer and an experiment's chat template.
 pub struct Encoder {
     pub tokenizer: Arc<Tokenizer>,
-    tokeniser: Tokeniser,
-    template: Option<Template>,
-    /// The template's text, if it is not the model's own.
+    cached_tokenizer: CachedTokenizer,
+    template: Option<ChatTemplate>,
+    /// The chat template's source, if it comes from the config's `chat_template` file and not from the model.
     pub own_template: Option<String>,
+    /// Added to each conversation that has no system message.
     pub system_prompt: Option<String>,
-    limit: usize,
+    max_seq_length: usize,
+    /// The special token with which the template ends a reply. Nothing after it is trained.
     end_of_turn: Option<String>,
-    /// Generation ends on any of these.
+    /// The ids of the tokens that end generation: the end-of-turn token first, then the model's own.
     pub stops: Vec<u32>,
 }
 
 impl Encoder {
+    /// Compiles the chat template that the config chooses. `now` is the time that the template is told.
     pub fn new(tokenizer: &Arc<Tokenizer>, config: &TrainConfig, now: DateTime) -> Result<Self> {
         Self::build(tokenizer, config, now).map_err(|error| error.at_key("chat_template"))
     }
@@ -105,12 +91,12 @@ impl Encoder {
     fn build(tokenizer: &Arc<Tokenizer>, config: &TrainConfig, now: DateTime) -> Result<Self> {
         let own_template =
             if let TemplateChoice::File(path) = &config.chat_template { Some(read_text(path, 1 << 20)?) } else { None };
-        let (source, for_tools) = match config.chat_template {
+        let (source, tool_source) = match config.chat_template {
             TemplateChoice::Auto => (tokenizer.template.as_deref(), tokenizer.tool_template.as_deref()),
             _ => (own_template.as_deref(), None),
         };
         let variables = tokenizer.specials.clone().into_iter().chain(config.template_args.clone()).collect();
-        let template = source.map(|source| Template::new(source, for_tools, variables, now)).transpose()?;
+        let template = source.map(|source| ChatTemplate::new(source, tool_source, variables, now)).transpose()?;
         if template.is_none() && config.system_prompt.is_some() {
             return Err(
                 input_error!("`system_prompt` needs a chat template, and there is none").at_key("system_prompt")
@@ -118,50 +104,60 @@ impl Encoder {
         }
         let mut end_of_turn = None;
         if let Some(template) = &template {
-            let text =
-                template.render(&values(&[message("user", "Hi"), message("assistant", PLACEHOLDER)]), None, false)?;
-            let Some((_, after)) = text.split_once(PLACEHOLDER) else {
+            let text = template.render(
+                &template_values(&[message("user", "Hi"), message("assistant", REPLY_PLACEHOLDER)]),
+                None,
+                false,
+            )?;
+            let Some((_, after)) = text.split_once(REPLY_PLACEHOLDER) else {
                 bail!("the chat template does not write the assistant's reply")
             };
-            let specials = tokenizer.inner.get_added_tokens_decoder().into_iter().filter(|(_, token)| token.special);
-            let placed = specials.filter_map(|(id, token)| {
+            // The end-of-turn token is the first special token after the reply, and the longest if several start there.
+            let special_tokens =
+                tokenizer.inner.get_added_tokens_decoder().into_iter().filter(|(_, token)| token.special);
+            let after_reply = special_tokens.filter_map(|(id, token)| {
                 Some((after.find(&token.content)?, std::cmp::Reverse(token.content.len()), id, token.content))
             });
-            end_of_turn = placed.min().map(|(.., id, text)| (id, text));
+            end_of_turn = after_reply.min().map(|(.., id, text)| (id, text));
         }
         let (stop, end_of_turn) = end_of_turn.unzip();
         let stops: indexmap::IndexSet<u32> = stop.into_iter().chain(tokenizer.stops.iter().copied()).collect();
         let system_prompt = config.system_prompt.clone();
-        let limit = config.max_seq_length;
+        let max_seq_length = config.max_seq_length;
         Ok(Self {
             tokenizer: tokenizer.clone(),
-            tokeniser: Tokeniser::new(tokenizer),
+            cached_tokenizer: CachedTokenizer::new(tokenizer),
             template,
             own_template,
             system_prompt,
-            limit,
+            max_seq_length,
             end_of_turn,
             stops: stops.into_iter().collect(),
         })
     }
 
-    /// The ids that ask for a reply to `text`: a user's turn, or with no template the text itself.
+    /// The token ids that ask the model for a reply to `text`. They are a user's turn, or the bare text if there is no
+    /// chat template.
     pub fn prompt(&self, text: &str) -> Result<Vec<u32>> {
-        let messages = values(&self.with_system(vec![message("user", text)]));
+        let messages = template_values(&self.with_system_prompt(vec![message("user", text)]));
         let rendered = self.template.as_ref().map(|template| template.render(&messages, None, true)).transpose()?;
-        let (ids, cut) = self
-            .tokens(&Marked { text: rendered.unwrap_or(text.into()), trained: Vec::new() }, self.template.is_none())?;
+        let (ids, cut) = self.tokenize(
+            &TextWithSpans { text: rendered.unwrap_or(text.into()), trained: Vec::new() },
+            self.template.is_none(),
+        )?;
         match (ids.is_empty(), cut) {
             (true, _) => bail!("the prompt is empty"),
-            (_, true) => bail!("the prompt is longer than `max_seq_length`, {} tokens", self.limit),
+            (_, true) => bail!("the prompt is longer than `max_seq_length`, {} tokens", self.max_seq_length),
             _ => Ok(ids),
         }
     }
 
-    pub fn encode(&self, content: &Content) -> Result<Encoded> {
-        let mut encoded = Encoded::default();
+    /// Encodes a row. A text, or a pair without a chat template, is joined and ended with EOS. Anything else goes
+    /// through the template.
+    pub fn encode(&self, content: &Content) -> Result<EncodedRow> {
+        let mut encoded = EncodedRow::default();
         if content.has_empty_reply() {
-            encoded.oddities.push(Oddity::EmptyReply);
+            encoded.issues.push(RowIssue::EmptyReply);
         }
         let plain = |prompt: &str, completion: &str| {
             let eos = self
@@ -169,7 +165,10 @@ impl Encoder {
                 .eos()
                 .ok_or_else(|| input_error!("the tokenizer has no EOS token to end the row with"))?;
             let text = [prompt, completion, eos].concat();
-            Ok::<_, crate::Error>(vec![Marked { trained: std::iter::once(prompt.len()..text.len()).collect(), text }])
+            Ok::<_, crate::Error>(vec![TextWithSpans {
+                trained: std::iter::once(prompt.len()..text.len()).collect(),
+                text,
+            }])
         };
         let (texts, templated) = match (content, &self.template) {
             (Content::Text(text), _) => (plain("", text)?, false),
@@ -180,71 +179,91 @@ impl Encoder {
             (Content::Pair { system, prompt, completion }, Some(template)) => {
                 let system = system.iter().map(|system| message("system", system));
                 let messages = system.chain([message("user", prompt), message("assistant", completion)]).collect();
-                (self.conversation(template, messages, None, 0, &mut encoded)?, true)
+                (self.render_conversation(template, messages, None, 0, &mut encoded)?, true)
             }
-            (Content::Chat { messages, tools, from }, Some(template)) => {
-                (self.conversation(template, messages.clone(), tools.as_ref(), *from, &mut encoded)?, true)
-            }
+            (Content::Chat { messages, tools, first_trained }, Some(template)) => (
+                self.render_conversation(template, messages.clone(), tools.as_ref(), *first_trained, &mut encoded)?,
+                true,
+            ),
         };
         for text in texts {
-            let (tokens, cut) = self.tokens(&text, !templated)?;
+            let (tokens, cut) = self.tokenize(&text, !templated)?;
             encoded.cut |= cut;
-            if self.has_doubled_end(&tokens) {
-                encoded.oddities.push(Oddity::DoubledEnd);
+            if self.has_duplicate_bos_or_stop(&tokens) {
+                encoded.issues.push(RowIssue::DuplicateBosOrStop);
             }
             encoded.sequences.extend(Some(tokens).filter(|tokens| tokens.iter().any(|token| token & TRAINED != 0)));
         }
         Ok(encoded)
     }
 
-    fn with_system(&self, mut messages: Vec<Record>) -> Vec<Record> {
-        let has_own = messages.first().is_some_and(|first| first["role"] == "system" || first["role"] == "developer");
-        messages.splice(0..0, self.system_prompt.iter().filter(|_| !has_own).map(|system| message("system", system)));
+    /// Puts the configured system prompt first, unless the conversation has a system message already.
+    fn with_system_prompt(&self, mut messages: Vec<Record>) -> Vec<Record> {
+        let has_system_message =
+            messages.first().is_some_and(|first| first["role"] == "system" || first["role"] == "developer");
+        messages.splice(
+            0..0,
+            self.system_prompt.iter().filter(|_| !has_system_message).map(|system| message("system", system)),
+        );
         messages
     }
 
-    fn conversation(
+    /// Renders each trained reply after its own prompt, and records truncation, issues and omitted parts in `encoded`.
+    ///
+    /// When a prompt starts with the previous reply's text, the two share one text with several trained spans. So most
+    /// templates give one text for the whole conversation.
+    fn render_conversation(
         &self,
-        template: &Template,
+        template: &ChatTemplate,
         given: Vec<Record>,
         tools: Option<&serde_json::Value>,
-        from: usize,
-        encoded: &mut Encoded,
-    ) -> Result<Vec<Marked>> {
+        first_trained: usize,
+        encoded: &mut EncodedRow,
+    ) -> Result<Vec<TextWithSpans>> {
         let count = given.len();
-        let messages = self.with_system(given);
-        let turns = values(&messages);
+        let messages = self.with_system_prompt(given);
+        let turns = template_values(&messages);
         let tool_values = tools.map(|tools| Value::from(Serde(tools)));
-        let render = |turns: &[Value], open| template.render(turns, tool_values.as_ref(), open);
-        let mut texts = Vec::<Marked>::new();
-        let mut unchecked = 0;
-        let mut measure_at = 4 * self.limit.min(1 << 30);
-        for index in (from + messages.len() - count..messages.len()).filter(|&index| is_trained_reply(&messages[index]))
+        let render = |turns: &[Value], add_generation_prompt| {
+            template.render(turns, tool_values.as_ref(), add_generation_prompt)
+        };
+        let mut texts = Vec::<TextWithSpans>::new();
+        let mut first_unchecked = 0;
+        let mut next_length_check = 4 * self.max_seq_length.min(1 << 30);
+        for index in
+            (first_trained + messages.len() - count..messages.len()).filter(|&index| is_trained_reply(&messages[index]))
         {
             let prompt = match render(&turns[..index], true) {
                 Err(_) if index == 0 => {
-                    encoded.oddities.push(Oddity::UnpromptedReply);
+                    encoded.issues.push(RowIssue::ReplyWithoutPrompt);
                     continue;
                 }
                 prompt => prompt?,
             };
-            // Each turn renders all before it, so a long conversation ends where the rest would be cut anyway.
-            if prompt.len() > measure_at {
-                measure_at = 2 * prompt.len();
-                encoded.cut = self.tokens(&Marked { text: prompt.clone(), trained: Vec::new() }, false)?.1;
+            // Each turn renders all the turns before it, which takes quadratic time. So stop once the prompt alone is
+            // too long.
+            if prompt.len() > next_length_check {
+                next_length_check = 2 * prompt.len();
+                encoded.cut = self.tokenize(&TextWithSpans { text: prompt.clone(), trained: Vec::new() }, false)?.1;
                 if encoded.cut {
                     break;
                 }
             }
-            let whole = render(&turns[..=index], false)?;
-            let start = if whole.starts_with(&prompt) {
+            let with_reply = render(&turns[..=index], false)?;
+            // Find where the reply starts. If the template writes the prompt differently once a reply follows it,
+            // compare with a rendering of a placeholder reply.
+            let start = if with_reply.starts_with(&prompt) {
                 prompt.len()
             } else {
-                let stand_in =
-                    render(&[&turns[..index], &values(&[message("assistant", PLACEHOLDER)])].concat(), false)?;
-                let before = stand_in.rfind(PLACEHOLDER).map_or(stand_in.as_str(), |at| &stand_in[..at]);
-                let start =
-                    whole.floor_char_boundary(whole.bytes().zip(before.bytes()).take_while(|(a, b)| a == b).count());
+                let with_placeholder = render(
+                    &[&turns[..index], &template_values(&[message("assistant", REPLY_PLACEHOLDER)])].concat(),
+                    false,
+                )?;
+                let before = with_placeholder
+                    .rfind(REPLY_PLACEHOLDER)
+                    .map_or(with_placeholder.as_str(), |at| &with_placeholder[..at]);
+                let start = with_reply
+                    .floor_char_boundary(with_reply.bytes().zip(before.bytes()).take_while(|(a, b)| a == b).count());
                 if before == prompt && !prompt[start..].trim().is_empty() {
                     bail!(
                         "the chat template begins this reply otherwise than its prompt does; has it reasoning, with thinking turned off?"
@@ -252,68 +271,74 @@ impl Encoder {
                 }
                 start
             };
-            let text = [&prompt, self.through_end_of_turn(&whole[start..], &messages[index])].concat();
-            encoded.left_out.extend(messages[unchecked..=index].iter().filter_map(|message| left_out(message, &text)));
+            let text = [&prompt, self.through_end_of_turn(&with_reply[start..], &messages[index])].concat();
+            encoded
+                .omitted_by_template
+                .extend(messages[first_unchecked..=index].iter().filter_map(|message| omitted_part(message, &text)));
             let tool = tools.and_then(|tools| tools[0]["function"]["name"].as_str().or(tools[0]["name"].as_str()));
-            encoded.left_out.extend(tool.filter(|name| !prompt.contains(name)).map(|_| "the tools"));
-            unchecked = index + 1;
+            encoded.omitted_by_template.extend(tool.filter(|name| !prompt.contains(name)).map(|_| "the tools"));
+            first_unchecked = index + 1;
             let mut trained = texts.pop_if(|last| prompt.starts_with(&last.text)).unwrap_or_default().trained;
             trained.push(prompt.len()..text.len());
-            texts.push(Marked { text, trained });
+            texts.push(TextWithSpans { text, trained });
         }
         Ok(texts)
     }
 
+    /// Cuts a rendered reply after its end-of-turn token, passing over any that the message's own text contains.
     fn through_end_of_turn<'a>(&self, reply: &'a str, message: &Record) -> &'a str {
         let Some(end) = self.end_of_turn.as_deref() else { return reply };
         let quoted = message["content"].as_str().map_or(0, |content| content.matches(end).count());
         reply.match_indices(end).nth(quoted).map_or(reply, |(at, _)| &reply[..at + end.len()])
     }
 
-    /// A text's flagged tokens up to the limit, and whether there were more.
-    fn tokens(&self, marked: &Marked, specials: bool) -> Result<(Vec<u32>, bool)> {
-        /// Tokens past the limit after which the rest of the text cannot change those before it.
+    /// Returns at most `max_seq_length` ids with their [`TRAINED`] flags, and whether the text was truncated. Of a very
+    /// long text, only as much is tokenized as is needed.
+    fn tokenize(&self, input: &TextWithSpans, add_special_tokens: bool) -> Result<(Vec<u32>, bool)> {
+        /// With this many tokens past the limit, the rest of the text cannot change the tokens within it.
         const MARGIN: usize = 64;
-        let text = marked.text.as_str();
-        let enough = self.limit.saturating_add(MARGIN);
-        let mut taken = enough.saturating_mul(8);
+        let text = input.text.as_str();
+        let enough_tokens = self.max_seq_length.saturating_add(MARGIN);
+        let mut prefix_bytes = enough_tokens.saturating_mul(8);
         let tokens = loop {
-            let tokens = self.tokeniser.tokens(&text[..text.floor_char_boundary(taken)], specials)?;
-            if taken >= text.len() || tokens.len() > enough {
+            let tokens =
+                self.cached_tokenizer.tokens(&text[..text.floor_char_boundary(prefix_bytes)], add_special_tokens)?;
+            if prefix_bytes >= text.len() || tokens.len() > enough_tokens {
                 break tokens;
             }
-            taken *= 2;
+            prefix_bytes *= 2;
         };
         let flag = |(position, Token { id, bytes }): (usize, &Token)| {
             if *id as usize >= self.tokenizer.size {
                 let token = quote(&self.tokenizer.decode(&[*id], true));
                 bail!("the token {token} is not among the model's {}", self.tokenizer.size);
             }
-            let is_trained = marked.trained.iter().any(|span| bytes.start < span.end && bytes.end > span.start);
+            let is_trained = input.trained.iter().any(|span| bytes.start < span.end && bytes.end > span.start);
             Ok(if is_trained && position > 0 { id | TRAINED } else { *id })
         };
-        let flagged = tokens.iter().take(self.limit).enumerate().map(flag).collect::<Result<_>>()?;
-        Ok((flagged, tokens.len() > self.limit))
+        let flagged = tokens.iter().take(self.max_seq_length).enumerate().map(flag).collect::<Result<_>>()?;
+        Ok((flagged, tokens.len() > self.max_seq_length))
     }
 
-    /// Whether a text that had its own BOS or stop has been given another.
-    fn has_doubled_end(&self, tokens: &[u32]) -> bool {
-        let same = |pair: Option<&[u32; 2]>| {
+    /// Whether a sequence starts with BOS twice, or ends with the same stop token twice.
+    fn has_duplicate_bos_or_stop(&self, tokens: &[u32]) -> bool {
+        let repeated_id = |pair: Option<&[u32; 2]>| {
             pair.map(|pair| pair.map(|token| token & !TRAINED)).filter(|[a, b]| a == b).map(|[id, _]| id)
         };
-        same(tokens.last_chunk()).is_some_and(|id| self.stops.contains(&id))
-            || same(tokens.first_chunk()).is_some_and(|id| {
+        repeated_id(tokens.last_chunk()).is_some_and(|id| self.stops.contains(&id))
+            || repeated_id(tokens.first_chunk()).is_some_and(|id| {
                 self.tokenizer.bos().and_then(|bos| self.tokenizer.inner.token_to_id(bos)) == Some(id)
             })
     }
 }
 
-fn values(messages: &[Record]) -> Vec<Value> {
+fn template_values(messages: &[Record]) -> Vec<Value> {
     messages.iter().map(|message| Value::from(Serde(message))).collect()
 }
 
-/// What of a message is missing from its rendering. Templates trim and escape, so its last word stands for it.
-fn left_out(message: &Record, text: &str) -> Option<&'static str> {
+/// Names the part of a message that is missing from the rendered `text`, if there is one. Templates trim and escape, so
+/// only the last word of each field is searched for.
+fn omitted_part(message: &Record, text: &str) -> Option<&'static str> {
     let call =
         message.get("tool_calls").and_then(|calls| calls[0]["function"]["name"].as_str().or(calls[0]["name"].as_str()));
     if call.is_some_and(|name| !text.contains(name)) {

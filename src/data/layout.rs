@@ -1,17 +1,21 @@
-//! Which of a folder's files are its splits, as people and the Hugging Face hub lay them out.
+//! Finds the train, validation and test files in a folder, as people and the Hugging Face hub lay them out.
+//!
+//! An ambiguous or incomplete set of files is an error, and files that look like data but are in no split are reported,
+//! so that rows are never left out silently.
 
 use std::{
     collections::BTreeSet,
     path::{Path, PathBuf},
 };
 
-use super::Reader;
+use super::read::data_extension;
 use crate::{
     error::{Result, bail},
     files::{entries, file_name, relative},
     text::{display_path, list},
 };
 
+/// One of a dataset's three parts. As a `usize`, it is its index in [`Self::ALL`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Split {
     Train,
@@ -22,7 +26,7 @@ pub enum Split {
 impl Split {
     pub const ALL: [Self; 3] = [Self::Train, Self::Val, Self::Test];
 
-    /// What its files may be called. The first is its own name.
+    /// The names that its file or folder may have, without an extension. The first is the split's own name.
     fn stems(self) -> &'static [&'static str] {
         match self {
             Self::Train => &["train"],
@@ -36,16 +40,18 @@ impl Split {
     }
 
     /// The split that a file or a folder is named for.
-    fn of(path: &Path) -> Option<Self> {
-        let stem = if is_data(path) { Name::of(path).stem } else { file_name(path).to_lowercase() };
-        Self::ALL.into_iter().find(|split| split.stems().contains(&stem.as_str()) && (is_data(path) || path.is_dir()))
+    fn from_path(path: &Path) -> Option<Self> {
+        let stem = if is_data_file(path) { ShardName::parse(path).stem } else { file_name(path).to_lowercase() };
+        Self::ALL
+            .into_iter()
+            .find(|split| split.stems().contains(&stem.as_str()) && (is_data_file(path) || path.is_dir()))
     }
 }
 
-/// One file, or the numbered parts of one, in order.
+/// The files of one split: a single file, or numbered shards in order.
 #[derive(Clone)]
 pub struct Shards {
-    /// Its file or folder, or a pattern such as `train-*.parquet`.
+    /// What messages call it: its file or folder, or a pattern such as `train-*.parquet`.
     pub name: PathBuf,
     pub files: Vec<PathBuf>,
 }
@@ -55,16 +61,17 @@ impl Shards {
         Self { name: file.into(), files: vec![file.into()] }
     }
 
-    /// From `train.csv`, `train-00000-of-00002.parquet` and its fellows, or all the files in `train/`.
-    fn among(found: &[PathBuf], split: Split) -> Result<Option<Self>> {
-        let named: Vec<_> = found.iter().filter(|path| Split::of(path) == Some(split)).cloned().collect();
+    /// Finds a split among a folder's entries: `train.csv`, shards such as `train-00000-of-00002.parquet`, or all the
+    /// files in `train/`.
+    fn find(found: &[PathBuf], split: Split) -> Result<Option<Self>> {
+        let named: Vec<_> = found.iter().filter(|path| Split::from_path(path) == Some(split)).cloned().collect();
         let names = |files: &[PathBuf]| list(files.iter().map(|path| file_name(path)));
         let shards = match &named[..] {
             [] => return Ok(None),
             [folder] if folder.is_dir() => {
-                let files: Vec<_> = entries(folder)?.into_iter().filter(|path| is_data(path)).collect();
-                let is_stray = |path: &PathBuf| Split::of(path).is_some_and(|other| other != split);
-                if !are_alike(&files) || files.iter().any(is_stray) {
+                let files: Vec<_> = entries(folder)?.into_iter().filter(|path| is_data_file(path)).collect();
+                let is_other_split = |path: &PathBuf| Split::from_path(path).is_some_and(|other| other != split);
+                if !have_same_extension(&files) || files.iter().any(is_other_split) {
                     bail!(
                         "all of {} would be {} rows, and it mixes {}",
                         display_path(folder),
@@ -76,17 +83,18 @@ impl Shards {
             }
             [only] => Self::one(only),
             [first, ..] => {
-                let numbers: BTreeSet<_> = named.iter().filter_map(|path| Name::of(path).number).collect();
-                if numbers.len() < named.len() || !are_alike(&named) {
+                let numbers: BTreeSet<_> = named.iter().filter_map(|path| ShardName::parse(path).number).collect();
+                if numbers.len() < named.len() || !have_same_extension(&named) {
                     let folder = display_path(&first.with_file_name(""));
                     bail!("{folder} has several {} files, {}; keep one", split.name(), names(&named));
                 }
-                let pattern = format!("{}-*.{}", Name::of(first).stem, Reader::ending(first).unwrap_or_default());
+                let pattern =
+                    format!("{}-*.{}", ShardName::parse(first).stem, data_extension(first).unwrap_or_default());
                 Self { name: first.with_file_name(pattern), files: named }
             }
         };
         let Some(first) = shards.files.first() else { return Ok(None) };
-        match Name::of(first).count.filter(|&count| count != shards.files.len()) {
+        match ShardName::parse(first).count.filter(|&count| count != shards.files.len()) {
             Some(count) => {
                 bail!("{} is one of {count} shards, and {} are there", display_path(first), shards.files.len())
             }
@@ -95,19 +103,19 @@ impl Shards {
     }
 }
 
-fn are_alike(files: &[PathBuf]) -> bool {
-    files.windows(2).all(|pair| Reader::ending(&pair[0]) == Reader::ending(&pair[1]))
+fn have_same_extension(files: &[PathBuf]) -> bool {
+    files.windows(2).all(|pair| data_extension(&pair[0]) == data_extension(&pair[1]))
 }
 
-/// A name such as `train-00001-of-00004`, taken apart.
-struct Name {
+/// A file name such as `train-00001-of-00004`, as its stem, its shard number and the number of shards.
+struct ShardName {
     stem: String,
     number: Option<usize>,
     count: Option<usize>,
 }
 
-impl Name {
-    fn of(path: &Path) -> Self {
+impl ShardName {
+    fn parse(path: &Path) -> Self {
         let name = path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
         match name.split('-').collect::<Vec<_>>()[..] {
             [stem, number, ref rest @ ..]
@@ -121,30 +129,33 @@ impl Name {
     }
 }
 
-fn is_data(path: &Path) -> bool {
-    Reader::ending(path).is_some() && !is_aside(path) && !path.is_dir()
+/// Whether a path is a file that can be read as rows, and is not ignored.
+fn is_data_file(path: &Path) -> bool {
+    data_extension(path).is_some() && !is_ignored(path) && !path.is_dir()
 }
 
-/// What lies among data and is none.
-fn is_aside(path: &Path) -> bool {
+/// Whether a file is of a kind that is often beside data and holds no rows: hidden, temporary, a README or YAML.
+fn is_ignored(path: &Path) -> bool {
     let name = file_name(path).to_lowercase();
     name.starts_with(['.', '_', '~']) || name.starts_with("readme") || name.ends_with(".yaml")
 }
 
+/// The files of each split in a folder.
 pub struct Layout {
     pub(super) train: Shards,
     pub(super) val: Option<Shards>,
     pub(super) test: Option<Shards>,
-    /// What looks like rows, by its kind, its name or its place, and is in no split.
-    pub(super) unread: Vec<String>,
+    /// The relative paths of files that are in no split but look like data, by their extension, name or folder.
+    pub(super) unread_files: Vec<String>,
 }
 
 impl Layout {
-    /// Of a folder, or of the `data` folder that a dataset from the hub has inside it.
+    /// Finds the splits in a folder. If it has no train file, looks in its `data` folder, as a dataset from the hub
+    /// has.
     pub fn of(folder: &Path) -> Result<Self> {
         let mut found = entries(folder)?;
-        let mut layout = match Split::ALL.map(|split| Shards::among(&found, split)) {
-            [Ok(Some(train)), val, test] => Self { train, val: val?, test: test?, unread: Vec::new() },
+        let mut layout = match Split::ALL.map(|split| Shards::find(&found, split)) {
+            [Ok(Some(train)), val, test] => Self { train, val: val?, test: test?, unread_files: Vec::new() },
             [Err(error), ..] => return Err(error),
             _ if folder.join("data").is_dir() => Self::of(&folder.join("data"))?,
             _ => {
@@ -157,31 +168,33 @@ impl Layout {
             let name = file_name(path).to_lowercase();
             let start = name.split('.').next().unwrap_or_default();
             let is_named = start == "eval" || Split::ALL.iter().any(|split| split.stems().contains(&start));
-            is_named || is_data(path) && Reader::ending(path) == Reader::ending(layout.first_file())
+            is_named || is_data_file(path) && data_extension(path) == data_extension(layout.first_file())
         });
         for inner in splits.iter().filter(|shards| shards.name.is_dir() && shards.name.parent() == Some(folder)) {
             found.extend(entries(&inner.name)?);
         }
         let read: BTreeSet<_> = splits.iter().flat_map(|shards| shards.files.iter().chain([&shards.name])).collect();
-        let unread = found.iter().filter(|path| !is_aside(path) && !read.contains(path));
-        let unread: Vec<_> = unread.map(|path| relative(folder, path).display().to_string()).collect();
-        layout.unread.extend(unread);
+        let unread_files = found.iter().filter(|path| !is_ignored(path) && !read.contains(path));
+        let unread_files: Vec<_> = unread_files.map(|path| relative(folder, path).display().to_string()).collect();
+        layout.unread_files.extend(unread_files);
         Ok(layout)
     }
 
-    /// Those in which a file that comes or goes could change the layout of `folder`.
+    /// The folders in which adding or removing a file could change the layout of `folder`.
     pub(super) fn folders(folder: &Path) -> Vec<PathBuf> {
         let places = [folder.into(), folder.join("data")].into_iter().filter(|place: &PathBuf| place.is_dir());
         let splits = |place: &Path| {
-            entries(place).into_iter().flatten().filter(|inner| inner.is_dir() && Split::of(inner).is_some())
+            entries(place).into_iter().flatten().filter(|inner| inner.is_dir() && Split::from_path(inner).is_some())
         };
         places.flat_map(|place| splits(&place).chain([place])).collect()
     }
 
+    /// The files of all the splits.
     pub(super) fn files(self) -> Vec<PathBuf> {
         [self.train].into_iter().chain(self.val).chain(self.test).flat_map(|shards| shards.files).collect()
     }
 
+    /// The first file of the train split.
     pub fn first_file(&self) -> &Path {
         &self.train.files[0]
     }

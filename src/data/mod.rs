@@ -1,6 +1,17 @@
-//! From users' files to batches: rows, chat templates, masks, `prepare` and inject.
+//! Turns a user's data files into batches of tokens.
+//!
+//! The data passes through these steps:
+//!
+//! 1. `layout` finds the train, validation and test files. If the experiment has a seed file, `prepare` writes them
+//!    first, and `inject` makes noisy inputs from its clean sentences.
+//! 2. `read` parses each file into records, and `row` turns a record into a text, a pair or a conversation.
+//! 3. `encode` applies the chat template, tokenizes, and marks the tokens that the loss is computed on.
+//! 4. `dataset` holds one split's tokens, `corpus` holds all that a run needs, and `batch` packs sequences for a pass.
 
 mod batch;
+mod cached_tokenizer;
+mod clock;
+mod columns;
 mod corpus;
 mod dataset;
 mod encode;
@@ -10,24 +21,27 @@ mod prepare;
 mod python_json;
 mod read;
 mod row;
+mod sequence;
+mod source_files;
+mod splits;
 mod stats;
 mod template;
 #[cfg(test)]
 mod tests;
-mod tokenise;
-mod words;
+mod warning;
+mod word_lists;
 
 pub use batch::Batch;
-pub use corpus::{Corpus, Splits, fingerprint, own_files};
+pub use clock::now;
+pub use corpus::Corpus;
 pub use dataset::{Dataset, Sample};
-pub use encode::{Encoder, Sequence};
+pub use encode::Encoder;
 pub use layout::{Layout, Split};
 pub use prepare::prepare;
 pub use read::Reader;
 pub use row::{Content, Row};
-pub use stats::{DataWarning, Stats};
-
-/// The local time, for chat templates and the names of runs.
-pub fn now() -> jiff::civil::DateTime {
-    jiff::ZonedDateTime::now().datetime()
-}
+pub use sequence::Sequence;
+pub use source_files::{fingerprint, own_files};
+pub use splits::Splits;
+pub use stats::Stats;
+pub use warning::DataWarning;

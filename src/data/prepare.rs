@@ -1,4 +1,7 @@
-//! From a seed file to train, val and test files.
+//! Writes train, validation and test files from a seed file, adding noise to its clean sentences.
+//!
+//! The output depends only on the seed file and the config. A manifest in the folder records both, with a hash of each
+//! file written, so up-to-date files are kept and a file that the user wrote or edited is never replaced.
 
 use std::{
     collections::BTreeMap,
@@ -15,7 +18,7 @@ use serde_json::json;
 use super::{
     Content, Reader, Row, Split, Stats,
     inject::Injector,
-    read::{REPORT_EVERY, at_line},
+    read::{ROWS_PER_PROGRESS_REPORT, error_at_line},
 };
 use crate::{
     config::Experiment,
@@ -25,28 +28,30 @@ use crate::{
     text::{display_path, plural},
 };
 
-/// What `prepare` last wrote in a folder, so that it replaces nothing else.
+/// The contents of `.prepared.json`: what `prepare` last wrote in a folder.
 #[derive(Default, Serialize, Deserialize)]
 struct Manifest {
-    /// All that the files were made from. Empty while they are being replaced.
+    /// The seed file's hash and the settings that the files were made with. It is null while they are being replaced.
     recipe: serde_json::Value,
+    /// The number of rows in each split.
     rows: [usize; 3],
     #[serde(default)]
     warnings: Vec<String>,
-    /// For each file, the hashes that mean that nobody has edited it.
+    /// For each file, the hashes that count as unedited. While it is being replaced, both the old and the new one do.
     files: BTreeMap<String, Vec<String>>,
 }
 
-pub struct Outcome {
+/// What [`prepare`] found or did. `Display` gives a line for the user.
+pub struct PrepareOutcome {
     pub folder: PathBuf,
-    /// By [`Split`].
+    /// The number of rows in each split, indexed by [`Split`].
     pub rows: [usize; 3],
     pub warnings: Vec<String>,
     /// False if the files were up to date.
     pub written: bool,
 }
 
-impl fmt::Display for Outcome {
+impl fmt::Display for PrepareOutcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [train, val, test] = self.rows;
         let verb = if self.written { "prepared" } else { "up to date:" };
@@ -54,8 +59,9 @@ impl fmt::Display for Outcome {
     }
 }
 
-/// Writes the files if they are missing or stale. Nobody else prepares in that folder until the lock is dropped.
-pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(Outcome, File)> {
+/// Writes the splits in `data_dir` if they are missing or stale. Also returns a lock on that folder: no other process
+/// prepares there until it is dropped.
+pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(PrepareOutcome, File)> {
     let folder = experiment.data_dir()?;
     let config = &experiment.train;
     let seed = experiment
@@ -66,6 +72,7 @@ pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(Outcome, 
     let hash = digest([seed]).map_err(|error| error.at_key("seed_path"))?;
     let data = &experiment.data;
     let inject = &experiment.inject;
+    // This is stored in manifests, so changing its members or their order makes every prepared folder stale.
     let recipe = json!([hash, data.splits, data.random_seed, inject, config.language, config.columns, config.bad_rows]);
     if folder.is_file() {
         return Err(input_error!(
@@ -75,19 +82,19 @@ pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(Outcome, 
         .at_key("data_dir"));
     }
     let lock = fs::create_dir_all(folder).and_then(|()| File::open(folder)).writing(folder)?;
-    // Where folders cannot be locked, the writes are still whole.
+    // Some file systems cannot lock a folder. Each file is still written atomically there.
     let _ = lock.lock();
 
-    let record = folder.join(".prepared.json");
-    let mut manifest: Manifest = if record.exists() { read_json(&record)? } else { Manifest::default() };
-    let outcome = |rows, warnings, written| Outcome { folder: folder.into(), rows, warnings, written };
+    let manifest_path = folder.join(".prepared.json");
+    let mut manifest: Manifest = if manifest_path.exists() { read_json(&manifest_path)? } else { Manifest::default() };
+    let outcome = |rows, warnings, written| PrepareOutcome { folder: folder.into(), rows, warnings, written };
     let names = Split::ALL.map(|split| format!("{}.jsonl", split.name()));
-    let is_ours = |name: &String| {
+    let is_unedited = |name: &String| {
         manifest.files.get(name).is_some_and(|ours| digest([folder.join(name)]).is_ok_and(|hash| ours.contains(&hash)))
     };
     let edited = names
         .iter()
-        .find(|name| folder.join(name).exists() && !is_ours(name))
+        .find(|name| folder.join(name).exists() && !is_unedited(name))
         .map(|name| display_path(&folder.join(name)));
     if manifest.recipe == recipe && manifest.files.keys().all(|name| folder.join(name).exists()) {
         manifest
@@ -101,49 +108,51 @@ pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(Outcome, 
             error.note("Move it away, choose another `data_dir`, or remove `seed_path` to train on it as it is.")
         );
     }
-    let (splits, stats) = split(seed, experiment, progress)?;
+    let (splits, stats) = split_seed_rows(seed, experiment, progress)?;
     let mut unchanged = 0;
     let mut staged = Vec::new();
-    let mut fresh = BTreeMap::new();
+    let mut new_hashes = BTreeMap::new();
     for (name, rows) in names.iter().zip(&splits).filter(|(_, rows)| !rows.is_empty()) {
         let file = Staged::new(&folder.join(name))?;
-        unchanged += write(rows, &file.path(), seed, experiment, progress)?;
+        unchanged += write_split(rows, &file.path(), seed, experiment, progress)?;
         let hash = digest([file.path()])?;
         manifest.files.entry(name.clone()).or_default().push(hash.clone());
-        fresh.insert(name.clone(), vec![hash]);
+        new_hashes.insert(name.clone(), vec![hash]);
         staged.push(file);
     }
-    write_json(&record, &Manifest { recipe: json!(null), ..manifest })?;
+    // Record the new hashes before publishing the files, so that after a crash they are not taken for the user's.
+    write_json(&manifest_path, &Manifest { recipe: json!(null), ..manifest })?;
     staged.into_iter().try_for_each(Staged::publish)?;
     for emptied in names
         .iter()
-        .filter(|name| !fresh.contains_key(*name))
+        .filter(|name| !new_hashes.contains_key(*name))
         .map(|name| folder.join(name))
         .filter(|path| path.exists())
     {
         fs::remove_file(&emptied).writing(&emptied)?;
     }
     let rows = splits.each_ref().map(Vec::len);
-    let warnings = warnings(&splits, &stats, unchanged, experiment);
-    write_json(&record, &Manifest { recipe, rows, warnings: warnings.clone(), files: fresh })?;
+    let warnings = seed_warnings(&splits, &stats, unchanged, experiment);
+    write_json(&manifest_path, &Manifest { recipe, rows, warnings: warnings.clone(), files: new_hashes })?;
     Ok((outcome(rows, warnings, true), lock))
 }
 
-/// The seed's rows by split, and counts of what was not read. Rows with the same clean text stay together.
-fn split(seed: &Path, experiment: &Experiment, progress: Progress) -> Result<([Vec<Row>; 3], Stats)> {
+/// Shuffles the seed file's rows into the three splits, and counts skipped rows and unread columns. Rows with the same
+/// clean text go to the same split, so that none leaks into evaluation.
+fn split_seed_rows(seed: &Path, experiment: &Experiment, progress: Progress) -> Result<([Vec<Row>; 3], Stats)> {
     let reader = Reader::new(&experiment.train);
     let mut groups = IndexMap::<String, Vec<Row>>::new();
     let mut stats = Stats::default();
-    reader.read(seed, &mut |row, share| {
+    reader.read(seed, &mut |row, fraction| {
         stats.rows += 1;
-        if stats.rows % REPORT_EVERY == 0 {
-            progress(Transfer::share("reading the seed file".into(), share))?;
+        if stats.rows % ROWS_PER_PROGRESS_REPORT == 0 {
+            progress(Transfer::share("reading the seed file".into(), fraction))?;
         }
         let keyed = row.and_then(|row| match &row.content {
             Content::Text(clean) | Content::Pair { completion: clean, .. } => {
                 Ok((clean.to_lowercase().split_whitespace().collect::<Vec<_>>().join(" "), row))
             }
-            Content::Chat { .. } => Err(at_line(
+            Content::Chat { .. } => Err(error_at_line(
                 input_error!("a seed file holds pairs or clean sentences, not conversations"),
                 seed,
                 row.line,
@@ -152,7 +161,7 @@ fn split(seed: &Path, experiment: &Experiment, progress: Progress) -> Result<([V
         });
         match keyed {
             Ok((clean, row)) => {
-                stats.count_unread(&row);
+                stats.count_unread_columns(&row);
                 groups.entry(clean).or_insert_with(|| Vec::with_capacity(1)).push(row);
             }
             Err(error) if reader.skips => stats.count_skipped(&error),
@@ -178,8 +187,8 @@ fn split(seed: &Path, experiment: &Experiment, progress: Progress) -> Result<([V
     Ok((splits, stats))
 }
 
-/// What a user may not expect of the prepared rows, of which inject left some `unchanged`.
-fn warnings(splits: &[Vec<Row>; 3], stats: &Stats, unchanged: usize, experiment: &Experiment) -> Vec<String> {
+/// What a user may not expect of the prepared rows. `unchanged` is the number of sentences that no op changed.
+fn seed_warnings(splits: &[Vec<Row>; 3], stats: &Stats, unchanged: usize, experiment: &Experiment) -> Vec<String> {
     let sentences = splits.iter().flatten().filter(|row| matches!(row.content, Content::Text(_))).count();
     let mut warnings = stats.warnings("seed");
     if sentences == 0 && !experiment.inject.ops.is_empty() {
@@ -194,8 +203,9 @@ fn warnings(splits: &[Vec<Row>; 3], stats: &Stats, unchanged: usize, experiment:
     warnings
 }
 
-/// Writes one split as JSON Lines, with given pairs as they are. Gives how many sentences no op changed.
-fn write(rows: &[Row], path: &Path, seed: &Path, experiment: &Experiment, progress: Progress) -> Result<usize> {
+/// Writes one split as JSON Lines. A pair is written as it is, and a clean sentence becomes the completion of a noisy
+/// prompt. Returns how many sentences no op changed.
+fn write_split(rows: &[Row], path: &Path, seed: &Path, experiment: &Experiment, progress: Progress) -> Result<usize> {
     fn clean(row: &Row) -> &str {
         if let Content::Text(clean) = &row.content { clean } else { "" }
     }
@@ -209,11 +219,11 @@ fn write(rows: &[Row], path: &Path, seed: &Path, experiment: &Experiment, progre
             Content::Pair { system, prompt, completion } => {
                 json!({"system": system, "prompt": prompt, "completion": completion})
             }
-            _ if injector.is_idle() => {
+            _ if injector.changes_nothing() => {
                 let error = input_error!(
                     "a clean sentence needs `ops` in inject.yaml to make its input: with none, it would teach copying"
                 );
-                return Err(at_line(error, seed, row.line, clean(row)));
+                return Err(error_at_line(error, seed, row.line, clean(row)));
             }
             _ => {
                 let draws = Key(experiment.data.random_seed).named(clean(row)).with(index as u64).draws();
@@ -223,7 +233,7 @@ fn write(rows: &[Row], path: &Path, seed: &Path, experiment: &Experiment, progre
             }
         };
         writeln!(file, "{line}").writing(folder)?;
-        if (index + 1) % REPORT_EVERY == 0 {
+        if (index + 1) % ROWS_PER_PROGRESS_REPORT == 0 {
             progress(Transfer::share("preparing the rows".into(), index as f64 / rows.len() as f64))?;
         }
     }

@@ -1,8 +1,10 @@
-//! Python's `json.dumps`, as transformers gives it to chat templates. Jinja's own filter would escape HTML.
+//! Implements the `tojson` filter that transformers gives to chat templates, which is Python's `json.dumps`. Jinja's
+//! own filter would escape HTML, and so give other tokens than the model was trained on.
 
 use minijinja::{Error, ErrorKind, value::Kwargs};
 use serde_json::{Number, Value};
 
+/// The `tojson` filter. It takes `indent`, `separators`, `sort_keys` and `ensure_ascii`, as `json.dumps` does.
 pub fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
     let mut value =
         serde_json::to_value(&value).map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?;
@@ -15,7 +17,7 @@ pub fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error
         Some([comma, colon]) => (comma.as_str(), colon.as_str()),
         _ => (if indent.is_some() { "," } else { ", " }, ": "),
     };
-    let text = Layout { indent, comma, colon }.write(&value, 0);
+    let text = JsonStyle { indent, comma, colon }.write(&value, 0);
     if options.get::<Option<bool>>("ensure_ascii")? != Some(true) {
         return Ok(text);
     }
@@ -23,13 +25,14 @@ pub fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error
     Ok(text.encode_utf16().map(escaped).collect())
 }
 
-struct Layout<'a> {
+/// The indentation and separators to write JSON with.
+struct JsonStyle<'a> {
     indent: Option<usize>,
     comma: &'a str,
     colon: &'a str,
 }
 
-impl Layout<'_> {
+impl JsonStyle<'_> {
     fn write(&self, value: &Value, depth: usize) -> String {
         let line =
             |depth: usize| self.indent.map(|indent| format!("\n{}", " ".repeat(indent * depth))).unwrap_or_default();
@@ -52,7 +55,8 @@ impl Layout<'_> {
     }
 }
 
-/// Both languages turn to an exponent below 1e-4 and from 1e16 on. Python gives it a sign and two digits.
+/// Formats a number as Python does. Both Rust and Python use an exponent below 1e-4 and from 1e16 on, but Python gives
+/// it a sign and at least two digits.
 fn number_as_python(number: &Number) -> String {
     let Some(text) = number.as_f64().filter(|_| number.is_f64()).map(|float| format!("{float:?}")) else {
         return number.to_string();

@@ -1,49 +1,48 @@
-//! What a row is, and how it is found in a record's columns.
+//! Defines a row of training data, and builds one from the columns of a record.
+//!
+//! Every supported dataset format becomes one of three contents: a text, a prompt with its completion, or a
+//! conversation. Messages in the OpenAI and ShareGPT styles are normalized here to the form that chat templates expect.
 
 use serde_json::{Map, Value, json};
 
+use super::columns::{CHAT_COLUMNS, RowFormat, same_column_name};
 use crate::{
     config::Columns,
-    error::{Error, Result, bail, input_error},
-    text::{list, quote},
+    error::{Result, bail, input_error},
+    text::quote,
 };
 
+/// A JSON object with its keys in order: either a row's columns as a file gives them, or one chat message.
 pub type Record = Map<String, Value>;
 
-const CHATS: [&str; 2] = ["messages", "conversations"];
-/// What a message's text may be called.
-pub const SAID: [&str; 2] = ["content", "value"];
-const PAIRS: [(&str, &str); 4] =
-    [("prompt", "completion"), ("input", "output"), ("question", "answer"), ("raw", "clean")];
+/// The keys that may hold a message's text: OpenAI's, then ShareGPT's.
+pub const CONTENT_KEYS: [&str; 2] = ["content", "value"];
 
+/// One example from a data file, before it is tokenized.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Row {
-    /// Its line in its file, or in Parquet its number.
+    /// The line on which it starts, counting from 1. In a Parquet file this is the row's number.
     pub line: usize,
     pub content: Content,
-    /// The inject ops that made it, in a prepared file.
+    /// The inject ops that made its prompt, if it comes from a prepared file.
     pub ops: Vec<String>,
-    /// Its other columns that hold something.
-    pub unread: Vec<String>,
+    /// The names of its columns that hold a value and are not used.
+    pub unread_columns: Vec<String>,
 }
 
+/// What a row holds.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Content {
+    /// Plain text, all of which is trained.
     Text(String),
-    Pair {
-        system: Option<String>,
-        prompt: String,
-        completion: String,
-    },
-    /// Assistant turns are trained from index `from` on.
-    Chat {
-        messages: Vec<Record>,
-        tools: Option<Value>,
-        from: usize,
-    },
+    /// A prompt and its completion. Only the completion is trained.
+    Pair { system: Option<String>, prompt: String, completion: String },
+    /// A conversation. The assistant's messages at index `first_trained` and later are trained.
+    Chat { messages: Vec<Record>, tools: Option<Value>, first_trained: usize },
 }
 
 impl Content {
+    /// Whether a text that would be trained is blank. A reply that only calls a tool does not count as blank.
     pub fn has_empty_reply(&self) -> bool {
         let is_empty = |reply: &Record| {
             reply["content"].as_str().is_some_and(|text| text.trim().is_empty()) && !reply.contains_key("tool_calls")
@@ -57,149 +56,72 @@ impl Content {
     }
 }
 
-/// An assistant's turn, unless it has OpenAI's `weight` of 0.
+/// Whether a message is the assistant's and has not been excluded from the loss by OpenAI's `weight: 0`.
 pub fn is_trained_reply(message: &Record) -> bool {
     message["role"] == "assistant" && message.get("weight").and_then(Value::as_f64) != Some(0.0)
 }
 
-/// The columns that a row is read from.
-#[derive(Clone, Copy)]
-pub enum Shape<'a> {
-    Text(&'a str),
-    Pair(&'a str, &'a str),
-    Alpaca,
-    Chat(&'a str),
-}
-
-/// Headers are matched whatever their case, and whatever space is around them.
-pub fn same_name(a: &str, b: &str) -> bool {
-    let (a, b) = (a.trim(), b.trim());
-    a.eq_ignore_ascii_case(b) || !a.is_ascii() && a.to_lowercase() == b.to_lowercase()
-}
-
-impl<'a> Shape<'a> {
-    /// The first shape whose columns are all there.
-    pub fn among(names: &[&str], columns: Option<&'a Columns>) -> Option<Self> {
-        let has = |wanted: &str| names.iter().any(|name| same_name(name, wanted));
-        let fits = |shape: &Self| match *shape {
-            Self::Text(column) | Self::Chat(column) => has(column),
-            Self::Pair(prompt, completion) => has(prompt) && has(completion),
-            Self::Alpaca => has("instruction") && has("output"),
-        };
-        match columns {
-            Some(Columns { prompt: Some(prompt), completion: Some(completion), .. }) => {
-                Some(Self::Pair(prompt, completion)).filter(fits)
-            }
-            Some(Columns { text, .. }) => text.as_deref().map(Self::Text).filter(fits),
-            None => {
-                let pairs = PAIRS.map(|(prompt, completion)| Self::Pair(prompt, completion));
-                CHATS
-                    .map(Self::Chat)
-                    .into_iter()
-                    .chain([Self::Alpaca])
-                    .chain(pairs)
-                    .chain([Self::Text("text")])
-                    .find(fits)
-            }
-        }
-    }
-
-    /// Lists the columns that were found, and the YAML that would map them.
-    pub fn none_fits(names: &[&str], columns: Option<&Columns>) -> Error {
-        let found = list(names.iter().map(|name| quote(name.trim())));
-        let shown = |name: &str| Value::from(crate::text::clip(name.trim(), 100).as_ref());
-        let (mapping, guess) = match likeliest(names)[..] {
-            [prompt, completion, ..] => {
-                let (prompt, completion) = (shown(prompt), shown(completion));
-                let mapping = format!("{{prompt: {prompt}, completion: {completion}}}");
-                (mapping, Some(json!({"prompt": prompt, "completion": completion})))
-            }
-            [text] => (format!("{{text: {}}}", shown(text)), Some(json!({"text": shown(text)}))),
-            [] => ("{prompt: …, completion: …}".into(), None),
-        };
-        let wanted = columns.iter().flat_map(|columns| [&columns.prompt, &columns.completion, &columns.text]).flatten();
-        let problem = match columns {
-            Some(_) => {
-                input_error!("`columns` names {}, and the columns are {found}", list(wanted.map(|name| quote(name))))
-            }
-            None => input_error!("no known kind of row has the columns {found}"),
-        };
-        let error = problem.note(format_args!("Name the ones to read in train.yaml, such as\n  columns: {mapping}"));
-        match guess {
-            Some(guess) => error.suggesting("columns", guess),
-            None => error,
-        }
-    }
-}
-
-/// The columns, with the likeliest prompt first and the likeliest completion second.
-fn likeliest<'a>(names: &[&'a str]) -> Vec<&'a str> {
-    const ASKS: &[&str] =
-        &["prompt", "instruction", "question", "query", "input", "request", "source", "user", "message", "text"];
-    const ANSWERS: &[&str] =
-        &["completion", "response", "answer", "output", "reply", "target", "summary", "assistant", "label"];
-    let ends_in =
-        |name: &str, word: &str| name.trim().rsplit([' ', '_', '-']).next().is_some_and(|last| same_name(last, word));
-    let is_index = |name: &str| ["", "#", "id", "index", "idx", "no.", "number"].iter().any(|word| ends_in(name, word));
-    let mut rest: Vec<_> = names.iter().copied().filter(|name| !is_index(name)).collect();
-    let known = [ASKS, ANSWERS].map(|usual| {
-        let place = usual.iter().find_map(|usual| rest.iter().position(|name| ends_in(name, usual)));
-        place.map(|place| rest.remove(place))
-    });
-    let mut rest = rest.into_iter();
-    known.into_iter().filter_map(|known| known.or_else(|| rest.next())).collect()
-}
-
 impl Row {
-    pub fn of(record: Record, line: usize, columns: Option<&Columns>) -> Result<Self> {
+    /// Builds a row from the columns that the config's `columns` names, or without it from the usual column names.
+    pub fn from_record(record: Record, line: usize, columns: Option<&Columns>) -> Result<Self> {
         let names: Vec<_> = record.keys().map(String::as_str).collect();
         // A table that mixes conversations and pairs has every column in every row.
-        let is_absent = |name: &&str| record[*name].is_null() && CHATS.iter().any(|chat| same_name(name, chat));
+        let is_absent =
+            |name: &&str| record[*name].is_null() && CHAT_COLUMNS.iter().any(|chat| same_column_name(name, chat));
         let present: Vec<_> = names.iter().copied().filter(|name| !is_absent(name)).collect();
-        let shape = Shape::among(&present, columns).or_else(|| Shape::among(&names, columns));
-        let shape = shape.ok_or_else(|| Shape::none_fits(&names, columns))?;
+        let format = RowFormat::detect(&present, columns).or_else(|| RowFormat::detect(&names, columns));
+        let format = format.ok_or_else(|| RowFormat::unknown_columns_error(&names, columns))?;
         let mut cells = Cells(record);
-        let content = match shape {
-            Shape::Text(column) => Content::Text(cells.required(column)?),
-            Shape::Chat(column) => {
-                let own = cells.optional("system")?.map(|system| message("system", &system));
-                let mut messages = turns(cells.take(column)?, column)?;
-                messages.splice(0..0, own.filter(|_| messages.first().is_none_or(|first| first["role"] != "system")));
-                Content::Chat { messages, tools: cells.tools()?, from: 0 }
+        let content = match format {
+            RowFormat::Text(column) => Content::Text(cells.required(column)?),
+            RowFormat::Chat(column) => {
+                let system_message = cells.optional("system")?.map(|system| message("system", &system));
+                let mut messages = parse_messages(cells.take(column)?, column)?;
+                messages.splice(
+                    0..0,
+                    system_message.filter(|_| messages.first().is_none_or(|first| first["role"] != "system")),
+                );
+                Content::Chat { messages, tools: cells.tools()?, first_trained: 0 }
             }
-            Shape::Alpaca => {
+            RowFormat::Alpaca => {
                 let parts = [Some(cells.required("instruction")?), cells.optional("input")?];
                 let prompt = parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n");
                 Content::Pair { system: cells.optional("system")?, prompt, completion: cells.required("output")? }
             }
-            Shape::Pair(prompt, completion) => match (cells.take(prompt)?, cells.take(completion)?) {
-                (asked @ Value::Array(_), answered) => {
-                    let asked = turns(asked, prompt)?;
-                    let answered = match answered {
+            RowFormat::Pair(prompt, completion) => match (cells.take(prompt)?, cells.take(completion)?) {
+                (prompt_value @ Value::Array(_), completion_value) => {
+                    let prompt_value = parse_messages(prompt_value, prompt)?;
+                    let completion_value = match completion_value {
                         Value::String(reply) => vec![message("assistant", &reply)],
-                        other => turns(other, completion)?,
+                        other => parse_messages(other, completion)?,
                     };
-                    Content::Chat { from: asked.len(), messages: [asked, answered].concat(), tools: cells.tools()? }
+                    Content::Chat {
+                        first_trained: prompt_value.len(),
+                        messages: [prompt_value, completion_value].concat(),
+                        tools: cells.tools()?,
+                    }
                 }
-                (asked, answered) => Content::Pair {
+                (prompt_value, completion_value) => Content::Pair {
                     system: cells.optional("system")?,
-                    prompt: text(asked, prompt)?,
-                    completion: text(answered, completion)?,
+                    prompt: cell_text(prompt_value, prompt)?,
+                    completion: cell_text(completion_value, completion)?,
                 },
             },
         };
         let ops = cells.0.swap_remove("injected").and_then(|ops| serde_json::from_value(ops).ok()).unwrap_or_default();
-        let unread =
+        let unread_columns =
             cells.0.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, _)| name.trim().into()).collect();
-        Ok(Self { line, content, ops, unread })
+        Ok(Self { line, content, ops, unread_columns })
     }
 }
 
+/// A record whose values are taken out as they are used, so that those left over are the unread columns.
 struct Cells(Record);
 
 impl Cells {
+    /// Takes a column's value, which is null if there is no such column. Two columns of that name are an error.
     fn take(&mut self, name: &str) -> Result<Value> {
-        let mut found = self.0.iter_mut().filter(|(key, _)| same_name(key, name));
+        let mut found = self.0.iter_mut().filter(|(key, _)| same_column_name(key, name));
         match (found.next(), found.next()) {
             (Some((first, _)), Some((second, _))) if first == second.trim() => {
                 bail!("two columns are named {}", quote(first))
@@ -211,22 +133,26 @@ impl Cells {
         }
     }
 
+    /// Takes a column's text, which must be there.
     fn required(&mut self, name: &str) -> Result<String> {
-        text(self.take(name)?, name)
+        cell_text(self.take(name)?, name)
     }
 
+    /// Takes a column's text, unless it is missing or empty.
     fn optional(&mut self, name: &str) -> Result<Option<String>> {
         let value = Some(self.take(name)?).filter(|value| !value.is_null() && value != "");
-        value.map(|value| text(value, name)).transpose()
+        value.map(|value| cell_text(value, name)).transpose()
     }
 
+    /// Takes the tool definitions, unless there are none.
     fn tools(&mut self) -> Result<Option<Value>> {
-        let tools = without_nulls(parsed(self.take("tools")?, "tools")?);
+        let tools = without_nulls(parse_if_text(self.take("tools")?, "tools")?);
         Ok(Some(tools).filter(|tools| !tools.is_null() && *tools != json!([])))
     }
 }
 
-fn text(value: Value, name: &str) -> Result<String> {
+/// Converts a string, number or boolean to text. `name` is the column or key, for the error.
+fn cell_text(value: Value, name: &str) -> Result<String> {
     match value {
         Value::String(text) => Ok(text),
         Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
@@ -237,8 +163,8 @@ fn text(value: Value, name: &str) -> Result<String> {
     }
 }
 
-/// A value that tables and some APIs hold as JSON text.
-fn parsed(value: Value, name: &str) -> Result<Value> {
+/// Parses a string as JSON, and returns any other value as it is. Tables and some APIs hold nested values as JSON text.
+fn parse_if_text(value: Value, name: &str) -> Result<Value> {
     match value {
         Value::String(text) if text.trim().is_empty() => Ok(Value::Null),
         Value::String(text) => serde_json::from_str(&text)
@@ -247,7 +173,8 @@ fn parsed(value: Value, name: &str) -> Result<Value> {
     }
 }
 
-/// Parquet gives every row every field, and a template tells a null one from an absent one.
+/// Removes null fields at every depth. Parquet gives every row every field, and a chat template treats a null field
+/// differently from a missing one.
 fn without_nulls(value: Value) -> Value {
     match value {
         Value::Object(fields) => fields
@@ -260,27 +187,30 @@ fn without_nulls(value: Value) -> Value {
     }
 }
 
+/// A chat message with only a role and a text.
 pub fn message(role: &str, content: &str) -> Record {
     Record::from_iter([("role".into(), role.into()), ("content".into(), content.into())])
 }
 
-fn turns(value: Value, column: &str) -> Result<Vec<Record>> {
-    let Value::Array(turns) = without_nulls(parsed(value, column)?) else {
+/// Reads a column's value as a list of chat messages.
+fn parse_messages(value: Value, column: &str) -> Result<Vec<Record>> {
+    let Value::Array(turns) = without_nulls(parse_if_text(value, column)?) else {
         bail!("{} must be a list of messages", quote(column))
     };
     turns
         .into_iter()
         .zip(1..)
-        .map(|(given, number)| turn(given).map_err(|error| error.within(format_args!("message {number}"))))
+        .map(|(given, number)| normalize_message(given).map_err(|error| error.within(format_args!("message {number}"))))
         .collect()
 }
 
-/// One message, as templates expect it: a known role, text content, and parsed arguments.
-fn turn(given: Value) -> Result<Record> {
+/// Converts a message to the form that chat templates expect: a known role, text content, and tool calls whose
+/// arguments are parsed. Its other fields are kept.
+fn normalize_message(given: Value) -> Result<Record> {
     let Value::Object(mut fields) = given else { bail!("it must be an object with `role` and `content`") };
     let mut take = |names: [&str; 2]| names.iter().find_map(|name| fields.shift_remove(*name));
-    let role = text(take(["role", "from"]).unwrap_or_default(), "role")?;
-    let content = take(SAID);
+    let role = cell_text(take(["role", "from"]).unwrap_or_default(), "role")?;
+    let content = take(CONTENT_KEYS);
     // OpenAI's older form of a tool call.
     if let Some(call) = fields.shift_remove("function_call") {
         fields.insert("tool_calls".into(), json!([{"type": "function", "function": call}]));
@@ -304,7 +234,7 @@ fn turn(given: Value) -> Result<Record> {
             parts.iter().map(part).collect::<Result<String>>()?
         }
         None if fields.contains_key("tool_calls") => String::new(),
-        other => text(other.unwrap_or_default(), "content")?,
+        other => cell_text(other.unwrap_or_default(), "content")?,
     };
     if fields.get("tool_calls") == Some(&json!([])) {
         fields.shift_remove("tool_calls");
@@ -312,8 +242,9 @@ fn turn(given: Value) -> Result<Record> {
     for call in fields.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
         let place = if call.get("function").is_some() { "/function/arguments" } else { "/arguments" };
         if let Some(arguments) = call.pointer_mut(place) {
-            *arguments =
-                Some(parsed(arguments.take(), "arguments")?).filter(|value| !value.is_null()).unwrap_or(json!({}));
+            *arguments = Some(parse_if_text(arguments.take(), "arguments")?)
+                .filter(|value| !value.is_null())
+                .unwrap_or(json!({}));
         }
     }
     Ok(message(role, &content).into_iter().chain(fields).collect())

@@ -1,4 +1,7 @@
-//! Chat templates, rendered as transformers renders them.
+//! Renders Jinja chat templates as transformers renders them.
+//!
+//! A template comes with a downloaded model and is not trusted, so its instructions, its output and the values that it
+//! builds are all limited.
 
 use std::{
     cell::Cell,
@@ -7,7 +10,7 @@ use std::{
 
 use fancy_regex::Regex;
 use jiff::civil::DateTime;
-use minijinja::{Environment, Error as Failure, ErrorKind, Value, syntax::SyntaxConfig, value::Serde};
+use minijinja::{Environment, Error as JinjaError, ErrorKind, Value, syntax::SyntaxConfig, value::Serde};
 
 use super::python_json::to_json;
 use crate::{
@@ -15,72 +18,76 @@ use crate::{
     text::clip,
 };
 
-/// Instructions for one rendering. Real templates use about a hundred for each message.
+/// The most instructions for one rendering. Real templates use about a hundred for each message.
 const FUEL: u64 = 2_000_000;
-const LARGEST_OUTPUT: usize = 64 << 20;
-/// The bytes that one rendering may copy as it builds up texts, which fuel does not count.
-const MOST_COPIED: usize = 512 << 20;
+const MAX_OUTPUT_BYTES: usize = 64 << 20;
+/// The most bytes that one rendering may copy as it builds up values, which fuel does not count.
+const MAX_COPIED_BYTES: usize = 512 << 20;
 
-thread_local!(static COPIED: Cell<usize> = const { Cell::new(0) });
+thread_local!(static COPIED_BYTES: Cell<usize> = const { Cell::new(0) });
 
-pub struct Template {
+/// A compiled chat template, and optionally a second one for conversations that have tools.
+pub struct ChatTemplate {
     environment: Environment<'static>,
-    has_tool_form: bool,
+    has_tool_template: bool,
 }
 
-impl Template {
-    /// `for_tools` serves rows that have tools. The template takes `now` for the time, however long a run lasts.
+impl ChatTemplate {
+    /// Compiles `source`, and `tool_source` for rows that have tools. `variables` are the template's globals.
+    /// `strftime_now` always formats `now`, so a row renders the same however long a run lasts.
     pub fn new(
         source: &str,
-        for_tools: Option<&str>,
+        tool_source: Option<&str>,
         variables: serde_json::Map<String, serde_json::Value>,
         now: DateTime,
     ) -> Result<Self> {
         let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failed)?);
+        environment
+            .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(template_error)?);
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", to_json);
         environment.add_function("raise_exception", |message: String| {
-            Err::<Value, _>(Failure::new(ErrorKind::InvalidOperation, message))
+            Err::<Value, _>(JinjaError::new(ErrorKind::InvalidOperation, message))
         });
         environment.add_function("strftime_now", move |format: &str| {
             jiff::fmt::strtime::format(format, now)
-                .map_err(|error| Failure::new(ErrorKind::InvalidOperation, error.to_string()))
+                .map_err(|error| JinjaError::new(ErrorKind::InvalidOperation, error.to_string()))
         });
         for (name, value) in variables {
             environment.add_global(name, Serde(value));
         }
-        environment.add_test("affordable", is_affordable);
-        for (name, source) in [("chat", Some(source)), ("tools", for_tools)] {
+        environment.add_test("affordable", charge_copy);
+        for (name, source) in [("chat", Some(source)), ("tools", tool_source)] {
             if let Some(source) = source {
-                environment.add_template_owned(name, rewritten(source)?).map_err(failed)?;
+                environment.add_template_owned(name, rewrite_source(source)?).map_err(template_error)?;
             }
         }
-        Ok(Self { environment, has_tool_form: for_tools.is_some() })
+        Ok(Self { environment, has_tool_template: tool_source.is_some() })
     }
 
-    /// With `open_turn`, it ends with the prompt for the assistant's next turn.
-    pub fn render(&self, messages: &[Value], tools: Option<&Value>, open_turn: bool) -> Result<String> {
-        let name = if tools.is_some() && self.has_tool_form { "tools" } else { "chat" };
+    /// Renders a conversation. With `add_generation_prompt`, the text ends with the opening of the assistant's next
+    /// turn.
+    pub fn render(&self, messages: &[Value], tools: Option<&Value>, add_generation_prompt: bool) -> Result<String> {
+        let name = if tools.is_some() && self.has_tool_template { "tools" } else { "chat" };
         let context = Value::from_pairs([
             ("messages", Value::from(messages.to_vec())),
             ("tools", tools.cloned().unwrap_or(Value::from(()))),
             ("documents", Value::from(())),
-            ("add_generation_prompt", Value::from(open_turn)),
+            ("add_generation_prompt", Value::from(add_generation_prompt)),
         ]);
-        COPIED.set(0);
-        let mut output = Bounded(Vec::with_capacity(512));
+        COPIED_BYTES.set(0);
+        let mut output = BoundedBuffer(Vec::with_capacity(512));
         self.environment
             .get_template(name)
             .and_then(|template| template.render_captured_to(context, &mut output))
-            .map_err(failed)?;
+            .map_err(template_error)?;
         String::from_utf8(output.0).map_err(Error::failure)
     }
 }
 
-/// The same template, on the same lines, as minijinja can run it within limits.
-fn rewritten(source: &str) -> Result<String> {
+/// Removes the tags that minijinja lacks and adds the checks of [`charge_copy`]. Line numbers stay as they are.
+fn rewrite_source(source: &str) -> Result<String> {
     let rules = [
         // `{% generation %}` only marks what to train, which is found here without it.
         (r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", "${1}if true$2"),
@@ -93,33 +100,38 @@ fn rewritten(source: &str) -> Result<String> {
     })
 }
 
-fn is_affordable(value: Value) -> Result<bool, Failure> {
+/// The Jinja test `affordable`, which is run before each assignment to a namespace. It counts the old value's bytes as
+/// copied, and fails if a limit is passed.
+fn charge_copy(value: Value) -> Result<bool, JinjaError> {
     let bytes = value.as_str().map_or_else(|| value.len().unwrap_or(0) * size_of::<Value>(), str::len);
-    COPIED.set(COPIED.get() + bytes);
-    if bytes > LARGEST_OUTPUT / 2 || COPIED.get() > MOST_COPIED {
-        return Err(Failure::new(ErrorKind::InvalidOperation, "it builds up a value that does not end"));
+    COPIED_BYTES.set(COPIED_BYTES.get() + bytes);
+    if bytes > MAX_OUTPUT_BYTES / 2 || COPIED_BYTES.get() > MAX_COPIED_BYTES {
+        return Err(JinjaError::new(ErrorKind::InvalidOperation, "it builds up a value that does not end"));
     }
     Ok(true)
 }
 
-fn failed(error: Failure) -> Error {
+fn template_error(error: JinjaError) -> Error {
     let line = error.line().map(|line| format!(" at its line {line}")).unwrap_or_default();
     match (error.kind(), error.detail()) {
         (ErrorKind::OutOfFuel, _) => {
             input_error!("the chat template does not end: it was stopped{line} after {FUEL} instructions")
         }
-        (ErrorKind::WriteFailure, _) => input_error!("the chat template writes more than {} MiB", LARGEST_OUTPUT >> 20),
+        (ErrorKind::WriteFailure, _) => {
+            input_error!("the chat template writes more than {} MiB", MAX_OUTPUT_BYTES >> 20)
+        }
         (kind, detail) => {
             input_error!("the chat template fails{line}: {}", clip(detail.unwrap_or(&kind.to_string()), 300))
         }
     }
 }
 
-struct Bounded(Vec<u8>);
+/// An output buffer that refuses to grow past [`MAX_OUTPUT_BYTES`].
+struct BoundedBuffer(Vec<u8>);
 
-impl Write for Bounded {
+impl Write for BoundedBuffer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > LARGEST_OUTPUT {
+        if self.0.len() + bytes.len() > MAX_OUTPUT_BYTES {
             Err(io::ErrorKind::FileTooLarge.into())
         } else {
             self.0.write(bytes)

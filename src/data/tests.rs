@@ -1,3 +1,5 @@
+//! Tests reading files, chat templates and loss masks, finding splits, `prepare` and inject.
+
 use std::{fs, path::Path, sync::Arc};
 
 use proptest::prelude::*;
@@ -12,6 +14,7 @@ use crate::{
     testing::{case, experiment, seeded},
 };
 
+/// Writes `contents` to a temporary file called `name`, and reads its rows.
 fn read(name: &str, contents: impl AsRef<[u8]>) -> Result<Vec<Row>> {
     let folder = tempfile::tempdir().unwrap();
     let mut rows = Vec::new();
@@ -123,28 +126,31 @@ fn a_bad_row_is_an_error_with_its_line_and_cause() {
     }
 }
 
-fn encoder(template: Option<&str>, sets: &[&str]) -> Result<Encoder> {
+/// An encoder for the test Llama, with this chat template or the model's own, and `key=value` overrides.
+fn encoder(template: Option<&str>, overrides: &[&str]) -> Result<Encoder> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, template.unwrap_or_default()).unwrap();
     let choice = format!("chat_template={}", template.map_or("auto".into(), |_| file.path().display().to_string()));
     let tokenizer = Model::named(&case("models/llama")).unwrap().tokenizer;
     Encoder::new(
         &tokenizer,
-        &experiment("llama", &[&[choice.as_str()], sets].concat()).train,
+        &experiment("llama", &[&[choice.as_str()], overrides].concat()).train,
         jiff::civil::date(2024, 7, 26).into(),
     )
 }
 
-/// Each sequence as text, with the end-of-turn token as `$` and what is trained in brackets.
-fn masks(encoder: &Encoder, row: Value) -> (Vec<String>, Vec<&'static str>) {
-    let encoded = encoder.encode(&Row::of(row.as_object().unwrap().clone(), 1, None).unwrap().content).unwrap();
+/// Encodes a row. Returns each sequence as text, and the parts that the template omitted. In the text, `<|im_end|>` is
+/// `$`, `<|im_start|>` is `^`, and trained tokens are in brackets.
+fn render_masks(encoder: &Encoder, row: Value) -> (Vec<String>, Vec<&'static str>) {
+    let encoded =
+        encoder.encode(&Row::from_record(row.as_object().unwrap().clone(), 1, None).unwrap().content).unwrap();
     let marked = |sequence: Sequence| {
         let pieces = encoder.tokenizer.pieces(&sequence.ids()).into_iter().enumerate();
         let text: String =
             pieces.map(|(at, piece)| if sequence.is_trained(at) { format!("[{piece}]") } else { piece }).collect();
         text.replace("][", "").replace("<|im_end|>", "$").replace("<|im_start|>", "^")
     };
-    (encoded.sequences().map(marked).collect(), encoded.left_out.clone())
+    (encoded.sequences().map(marked).collect(), encoded.omitted_by_template.clone())
 }
 
 fn two_turns() -> Value {
@@ -190,13 +196,13 @@ fn each_reply_is_trained_after_the_prompt_that_inference_would_give() {
         ),
     ] {
         assert_eq!(
-            masks(&encoder(Some(&template), &[]).unwrap(), two_turns()),
+            render_masks(&encoder(Some(&template), &[]).unwrap(), two_turns()),
             (expected.iter().map(|text| text.to_string()).collect(), Vec::new()),
             "{quirk}"
         );
     }
-    let deaf = each("{% if m.role != 'system' %}{{ m.content }}<|im_end|>{% endif %}", "");
-    assert_eq!(masks(&encoder(Some(&deaf), &[]).unwrap(), two_turns()).1, ["the system message"]);
+    let ignores_system = each("{% if m.role != 'system' %}{{ m.content }}<|im_end|>{% endif %}", "");
+    assert_eq!(render_masks(&encoder(Some(&ignores_system), &[]).unwrap(), two_turns()).1, ["the system message"]);
 }
 
 #[test]
@@ -205,8 +211,10 @@ fn tools_reach_the_template_as_python_would_write_them() {
         {% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{{ 'name' in m }}<|im_end|>{% endfor %}";
     let call = json!({"function": {"name": "f", "arguments": "{\"b\": \"<é>\", \"a\": [1, 2.5]}"}});
     let messages = json!([{"role": "user", "content": [{"type": "text", "text": "4"}, "2"], "name": null}, {"role": "assistant", "content": null, "tool_calls": [call]}]);
-    let (found, _) =
-        masks(&encoder(Some(template), &[]).unwrap(), json!({"messages": messages, "tools": "[{\"name\": \"f\"}]"}));
+    let (found, _) = render_masks(
+        &encoder(Some(template), &[]).unwrap(),
+        json!({"messages": messages, "tools": "[{\"name\": \"f\"}]"}),
+    );
     assert_eq!(
         found,
         [r#"26 Jul 2024 [{"name": "f"}]42False$[{"name": "f", "arguments": {"b": "<é>", "a": [1, 2.5]}}False$]"#]
@@ -218,7 +226,7 @@ fn json_in_a_template_has_pythons_numbers_and_layout() {
     let template = "{{ tools | tojson(indent=1) }};{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}";
     let row = json!({"messages": [{"role": "assistant", "content": "a"}], "tools": [{"x": [1e-5, 1e16, 0.0001, 2.0, 3], "y": {}}]});
     let expected = "[\n {\n  \"x\": [\n   1e-05,\n   1e+16,\n   0.0001,\n   2.0,\n   3\n  ],\n  \"y\": {}\n }\n]";
-    let (found, _) = masks(&encoder(Some(template), &[]).unwrap(), row);
+    let (found, _) = render_masks(&encoder(Some(template), &[]).unwrap(), row);
     assert_eq!(found, [format!("{expected};[a$]")]);
 }
 
@@ -226,24 +234,27 @@ fn json_in_a_template_has_pythons_numbers_and_layout() {
 fn a_messages_other_fields_are_honoured_or_reported() {
     let template = "{{ messages[0].role[0] }};{% for m in messages %}{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }}<|im_end|>{% endfor %}";
     let encoder = encoder(Some(template), &[]).unwrap();
-    let asked = json!({"role": "user", "content": "1"});
+    let user_message = json!({"role": "user", "content": "1"});
     let row = json!({"prompt": null, "messages": [
-        {"role": "assistant", "content": "0"}, asked, {"role": "assistant", "content": "2", "weight": 0},
-        asked, {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}, "reasoning_content": "why"},
+        {"role": "assistant", "content": "0"}, user_message, {"role": "assistant", "content": "2", "weight": 0},
+        user_message, {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}, "reasoning_content": "why"},
     ]});
-    assert_eq!(masks(&encoder, row), (vec!["a;0$1$2$1$[f$]".into()], vec!["reasoning"]));
-    assert_eq!(masks(&encoder, json!({"messages": null, "prompt": [asked], "completion": "2"})).0, ["u;1$[2$]"]);
-    let oddities = |content| encoder.encode(&content).unwrap().oddities;
-    assert_eq!(oddities(pair("a", " ")), [stats::Oddity::EmptyReply]);
-    assert_eq!(oddities(Content::Text("<s>a".into())), [stats::Oddity::DoubledEnd]);
-    assert_eq!(oddities(pair("a", "b<|im_end|>")), [stats::Oddity::DoubledEnd]);
+    assert_eq!(render_masks(&encoder, row), (vec!["a;0$1$2$1$[f$]".into()], vec!["reasoning"]));
+    assert_eq!(
+        render_masks(&encoder, json!({"messages": null, "prompt": [user_message], "completion": "2"})).0,
+        ["u;1$[2$]"]
+    );
+    let issues = |content| encoder.encode(&content).unwrap().issues;
+    assert_eq!(issues(pair("a", " ")), [encode::RowIssue::EmptyReply]);
+    assert_eq!(issues(Content::Text("<s>a".into())), [encode::RowIssue::DuplicateBosOrStop]);
+    assert_eq!(issues(pair("a", "b<|im_end|>")), [encode::RowIssue::DuplicateBosOrStop]);
 }
 
 #[test]
 fn reasoning_after_a_prompt_that_has_closed_it_is_refused() {
     let template = "{% for m in messages %}{% if m.role == 'assistant' %}({{ m.thinking }}){% endif %}{{ m.content }}<|im_end|>{% endfor %}{{ '()' if add_generation_prompt }}";
     let row = json!({"messages": [{"role": "user", "content": "1"}, {"role": "assistant", "content": "2", "thinking": "why"}]});
-    let content = Row::of(row.as_object().unwrap().clone(), 1, None).unwrap().content;
+    let content = Row::from_record(row.as_object().unwrap().clone(), 1, None).unwrap().content;
     assert!(
         encoder(Some(template), &[])
             .unwrap()
@@ -308,12 +319,12 @@ fn an_open_quote_that_swallows_rows_is_never_skipped() {
 #[test]
 fn without_a_template_text_is_joined_and_ended() {
     let plain = encoder(None, &["chat_template=none"]).unwrap();
-    assert_eq!(masks(&plain, json!({"prompt": "1+1=", "completion": "2"})).0, ["<s>1+1=[2$]"]);
+    assert_eq!(render_masks(&plain, json!({"prompt": "1+1=", "completion": "2"})).0, ["<s>1+1=[2$]"]);
     assert_eq!(
-        masks(&encoder(None, &["max_seq_length=3"]).unwrap(), json!({"text": "1;2;3".repeat(100_000)})).0,
+        render_masks(&encoder(None, &["max_seq_length=3"]).unwrap(), json!({"text": "1;2;3".repeat(100_000)})).0,
         ["<s>[1;]"]
     );
-    assert!(plain.encode(&Content::Chat { messages: Vec::new(), tools: None, from: 0 }).is_err());
+    assert!(plain.encode(&Content::Chat { messages: Vec::new(), tools: None, first_trained: 0 }).is_err());
 }
 
 #[test]
@@ -330,6 +341,7 @@ fn a_template_that_never_ends_is_stopped() {
     }
 }
 
+/// An injector that draws exactly one of `ops` for each row.
 fn injector(ops: Value, language: &str) -> Result<Injector> {
     let config = json!({"sampling": {"ops_per_example_min": 1, "ops_per_example_max": 1}, "ops": ops});
     Injector::new(&serde_json::from_value::<InjectConfig>(config).unwrap(), language)
@@ -372,19 +384,20 @@ fn each_op_makes_its_own_kind_of_noise() {
     assert_eq!(bare, "So yes at 3.50 你好世界");
 }
 
-fn seeded_experiment(folder: &Path, more: &[&str]) -> Experiment {
-    let sets = [
+fn experiment_with_seed_file(folder: &Path, more: &[&str]) -> Experiment {
+    let overrides = [
         format!("seed_path={}", folder.join("seed.txt").display()),
         format!("data_dir={}", folder.join("data").display()),
     ];
-    experiment("llama", &[&[&sets[0], &sets[1], "ops.filler=1"], more].concat())
+    experiment("llama", &[&[&overrides[0], &overrides[1], "ops.filler=1"], more].concat())
 }
 
 #[test]
 fn prepare_repeats_itself_leaks_nothing_and_replaces_only_its_own_files() {
     let folder = tempfile::tempdir().unwrap();
-    let with =
-        |more: &[&str]| prepare(&seeded_experiment(folder.path(), more), &mut |_| Ok(())).map(|(outcome, _)| outcome);
+    let with = |more: &[&str]| {
+        prepare(&experiment_with_seed_file(folder.path(), more), &mut |_| Ok(())).map(|(outcome, _)| outcome)
+    };
     let file = |name: &str| folder.path().join("data").join(name);
     fs::write(
         folder.path().join("seed.txt"),
@@ -409,9 +422,9 @@ fn prepare_repeats_itself_leaks_nothing_and_replaces_only_its_own_files() {
 
 #[test]
 fn one_file_gives_a_seeded_share_to_validation_and_rows_are_counted() {
-    let load = |sets: &[&str]| {
+    let load = |overrides: &[&str]| {
         let experiment =
-            experiment("llama", &[&[&*format!("data_dir={}", case("data/pairs/train.jsonl"))], sets].concat());
+            experiment("llama", &[&[&*format!("data_dir={}", case("data/pairs/train.jsonl"))], overrides].concat());
         Corpus::load(
             &experiment,
             &Arc::clone(&Model::named(&case("models/llama")).unwrap().tokenizer),
@@ -444,11 +457,11 @@ proptest! {
         text in r#"(prompt|completion|messages|text|role|content|user|[,;\t"\n\r\[\]{}:]|": "|\PC{1,3}|null|\x00){0,40}"#,
         start in prop::sample::select(&["", "prompt,completion\n", "[{\"text\": \"", "{\"messages\": [{\"role\": \"user\", "][..]),
     ) {
-        for ending in Reader::ENDINGS {
-            let lines = read(&format!("a.{ending}"), format!("{start}{text}")).map(|rows| rows.into_iter().map(|row| row.line).collect::<Vec<_>>());
-            let name = format!("a.{ending}");
-            let is_sound = lines.map_or_else(|error| error.to_string().contains(&name), |lines| lines.is_sorted());
-            prop_assert!(is_sound);
+        for extension in read::EXTENSIONS {
+            let lines = read(&format!("a.{extension}"), format!("{start}{text}")).map(|rows| rows.into_iter().map(|row| row.line).collect::<Vec<_>>());
+            let name = format!("a.{extension}");
+            let is_valid = lines.map_or_else(|error| error.to_string().contains(&name), |lines| lines.is_sorted());
+            prop_assert!(is_valid);
         }
     }
 

@@ -1,4 +1,7 @@
-//! A model with its adapters loaded and their sliders set.
+//! Defines [`Deck`]: a model with a mix of adapters loaded and their sliders set.
+//!
+//! Every change goes through `Deck::apply`, which takes a whole mix and reads only the adapters that are not loaded
+//! yet. The result depends on that mix alone, and not on the changes before it.
 
 use std::{collections::HashMap, fmt, path::Path, sync::Arc};
 
@@ -24,13 +27,15 @@ pub struct Deck {
     pub(crate) model: Arc<Model>,
     pub(crate) mix: Mix,
     pub(crate) scales: Scales,
+    /// For each adapter, what setting its scale last did.
     pub(crate) reports: Vec<Report>,
-    /// By the path that the mix gives.
+    /// The loaded adapters, by their paths in the mix.
     loaded: HashMap<String, Arc<Adapter>>,
-    /// The path of a run in progress. It stands for the adapter in training, and that run owns any new modules.
+    /// The path of a run in progress, and the adapter that it is training, which is used in place of that run's files.
+    /// While this is set, the run owns the weights of any new modules.
     live: Option<(String, Arc<Adapter>)>,
-    pub(crate) modules: Modules,
-    /// How [`Self::generate`] frames a prompt, if not by the defaults.
+    pub(crate) modules: NewModuleWeights,
+    /// The config from which [`Self::generate`] takes its chat template and system prompt, or `None` for the defaults.
     config: Option<TrainConfig>,
 }
 
@@ -40,17 +45,19 @@ impl fmt::Debug for Deck {
     }
 }
 
-/// Whose values a graph's new modules have.
+/// Where the current weights of the new modules in a graph.yaml came from.
 #[derive(Clone, PartialEq)]
-pub(crate) enum Modules {
-    /// A run's or another deck's.
+pub(crate) enum NewModuleWeights {
+    /// A training run or another deck may have set them.
     Unknown,
+    /// They have their initial values.
     Untrained,
-    Of(String),
+    /// They were saved with the adapter at this path.
+    FromAdapter(String),
 }
 
 /// Each adapter's name and path.
-fn sources(mix: &Mix) -> impl Iterator<Item = (&str, &str)> {
+fn names_and_paths(mix: &Mix) -> impl Iterator<Item = (&str, &str)> {
     mix.adapters.iter().map(|(name, channel)| (name.as_str(), channel.path.as_str()))
 }
 
@@ -64,12 +71,13 @@ impl Deck {
             reports: Vec::new(),
             loaded: HashMap::new(),
             live: None,
-            modules: Modules::Unknown,
+            modules: NewModuleWeights::Unknown,
             config: None,
         }
     }
 
-    /// The same on an experiment's model, with its graph, device, precision, template and system prompt.
+    /// A deck with no adapters on an experiment's model, with its graph, device, precision, chat template and system
+    /// prompt.
     pub fn for_experiment(experiment: &Experiment) -> Result<Self> {
         let open = || {
             let model = Model::plan(experiment, &mut |_| Ok(()))?;
@@ -116,91 +124,97 @@ impl Deck {
         Ok(encoder.tokenizer.decode(&ids, false))
     }
 
-    /// The new tokens after a prompt. `made` is told how many there are so far.
+    /// Generates the tokens that follow a prompt, and fails if the logits are not finite. `on_token_count` is called
+    /// with the number generated so far.
     pub(crate) fn reply(
         &self,
         prompt: &[u32],
         stops: &[u32],
         sampling: &Sampling,
-        made: &mut dyn FnMut(usize),
+        on_token_count: &mut dyn FnMut(usize),
     ) -> Result<Vec<u32>> {
         let mut decoder = Decoder::new(self.runner());
         if !all_finite(&decoder.logits(prompt, prompt.len() - 1, &mut || Ok(()))?)? {
             return Err(Error::failure("the logits are not finite: try smaller scales"));
         }
         decoder.generate(prompt, &[], stops, sampling, &mut |ids| {
-            made(ids.len());
+            on_token_count(ids.len());
             Ok(())
         })
     }
 
+    /// The model under the current scales.
     pub(crate) fn runner(&self) -> Runner<'_> {
         Runner::new(&self.model, &self.scales)
     }
 
+    /// The loaded adapter that has this name in the mix.
     pub(crate) fn adapter(&self, name: &str) -> Option<&Arc<Adapter>> {
         self.loaded.get(&self.mix.adapters.get(name)?.path)
     }
 
-    /// Makes `path` stand for an adapter in training, or with `None` lets that run's files stand for it again.
-    /// It takes effect at the next [`Self::apply`].
+    /// Uses an adapter that is being trained in place of the files at its run's path. `None` goes back to the files.
+    /// This takes effect at the next [`Self::apply`].
     pub(crate) fn set_live(&mut self, live: Option<(String, Arc<Adapter>)>) {
         for (path, _) in self.live.iter().chain(&live) {
             self.loaded.remove(path);
         }
         self.live = live;
-        self.modules = Modules::Unknown;
+        self.modules = NewModuleWeights::Unknown;
     }
 
-    /// Loads what the mix names and sets its sliders, or on an error changes nothing. Gives any warnings.
+    /// Loads the adapters that the mix names and sets their sliders, and returns any warnings. If an adapter or a
+    /// slider is refused, nothing changes.
     pub(crate) fn apply(&mut self, mix: &Mix, progress: Progress) -> Result<Vec<String>> {
         let (mut loaded, mut warnings) = (HashMap::new(), Vec::new());
         for (name, Channel { path, .. }) in &mix.adapters {
-            let adapter = match self.loaded.get(path).or(self.live_at(path)) {
+            let adapter = match self.loaded.get(path).or(self.live_adapter_at(path)) {
                 Some(adapter) => adapter.clone(),
                 None => {
-                    let adapter =
-                        self.read(path, progress).map_err(|error| error.at_key(format_args!("adapters.{name}")))?;
-                    warnings.extend(self.mismatch(name, &adapter).or_else(|| self.other_graph(name, path)));
+                    let adapter = self
+                        .read_adapter(path, progress)
+                        .map_err(|error| error.at_key(format_args!("adapters.{name}")))?;
+                    warnings.extend(self.base_model_warning(name, &adapter).or_else(|| self.graph_warning(name, path)));
                     Arc::new(adapter)
                 }
             };
             loaded.insert(path.clone(), adapter);
         }
-        let registry =
-            if sources(mix).eq(sources(&self.mix)) && loaded.keys().all(|path| self.loaded.contains_key(path)) {
-                self.scales.registry().clone()
-            } else {
-                Registry::new(sources(mix).map(|(name, path)| (name, &*loaded[path])))
-            };
+        let registry = if names_and_paths(mix).eq(names_and_paths(&self.mix))
+            && loaded.keys().all(|path| self.loaded.contains_key(path))
+        {
+            self.scales.registry().clone()
+        } else {
+            Registry::new(names_and_paths(mix).map(|(name, path)| (name, &*loaded[path])))
+        };
         (self.scales, self.reports) = Scales::of(&registry, mix)?;
         self.mix = mix.clone();
         self.loaded = loaded;
-        warnings.extend(self.choose_modules()?);
+        warnings.extend(self.select_new_module_weights()?);
         Ok(warnings)
     }
 
-    fn live_at(&self, path: &str) -> Option<&Arc<Adapter>> {
+    fn live_adapter_at(&self, path: &str) -> Option<&Arc<Adapter>> {
         self.live.as_ref().filter(|(live, _)| live == path).map(|(_, adapter)| adapter)
     }
 
-    /// New modules belong to the base, so only one set can be in force: that of the first adapter that brings any,
-    /// by preference one that is heard and not at 0. Says so if there was a choice.
-    fn choose_modules(&mut self) -> Result<Option<String>> {
+    /// Sets the weights of the graph's new modules. They are part of the base model, so only one adapter's can be used:
+    /// the first that has any, preferring one that is not muted and not at 0. Returns a warning if several have some.
+    fn select_new_module_weights(&mut self) -> Result<Option<String>> {
         if self.model.graph_source.is_none() || self.model.compute().is_err() || self.live.is_some() {
             return Ok(None);
         }
-        let mut bringers: Vec<_> =
+        let mut with_modules: Vec<_> =
             self.mix.adapters.iter().filter(|(_, channel)| self.loaded[&channel.path].modules.is_some()).collect();
-        bringers.sort_by_key(|(_, channel)| (!self.mix.is_heard(channel), channel.scale == 0.0));
-        let chosen = bringers.first().map(|(_, channel)| &channel.path);
-        let wanted = chosen.map_or(Modules::Untrained, |path| Modules::Of(path.clone()));
+        with_modules.sort_by_key(|(_, channel)| (!self.mix.is_heard(channel), channel.scale == 0.0));
+        let chosen = with_modules.first().map(|(_, channel)| &channel.path);
+        let wanted = chosen.map_or(NewModuleWeights::Untrained, |path| NewModuleWeights::FromAdapter(path.clone()));
         if wanted == self.modules {
             return Ok(None);
         }
         self.model.set_modules(chosen.and_then(|path| self.loaded[path].modules.as_deref()))?;
         self.modules = wanted;
-        Ok(match bringers[..] {
+        Ok(match with_modules[..] {
             [(name, _), _, ..] => {
                 Some(format!("several adapters bring new modules, and those of {} are in force", quote(name)))
             }
@@ -208,25 +222,28 @@ impl Deck {
         })
     }
 
-    fn read(&self, path: &str, progress: Progress) -> Result<Adapter> {
-        let place = file::in_run(path)?;
-        let modules = self.model.read_modules(place.as_ref())?;
-        if modules.is_some() && !Path::new(&place).join(file::CONFIG).exists() {
+    /// Reads an adapter, and any weights of new modules beside it, from a folder, file, run or hub id.
+    fn read_adapter(&self, path: &str, progress: Progress) -> Result<Adapter> {
+        let adapter_path = file::in_run(path)?;
+        let modules = self.model.read_modules(adapter_path.as_ref())?;
+        if modules.is_some() && !Path::new(&adapter_path).join(file::CONFIG).exists() {
             return Ok(Adapter { method: "new modules", modules, ..Adapter::default() });
         }
         // Shapes and names can be checked, and the registry shown, before the model has its weights.
         let device = self.model.compute().map_or(&Device::Cpu, |compute| &compute.device);
-        Ok(Adapter { modules, ..Files::find(&place, progress)?.load(&self.model.host, device, false)? })
+        Ok(Adapter { modules, ..Files::find(&adapter_path, progress)?.load(&self.model.host, device, false)? })
     }
 
-    fn other_graph(&self, name: &str, path: &str) -> Option<String> {
+    /// A warning if the adapter is in a run that was trained on another graph.
+    fn graph_warning(&self, name: &str, path: &str) -> Option<String> {
         let trained_on = file::TrainedOn::of_adapter(file::in_run(path).ok()?.as_ref())?;
         (trained_on.is(self.model.graph()) == Some(false)).then(|| {
             format!("{} was trained on another graph than this model has; its run's config/ has that one", quote(name))
         })
     }
 
-    fn mismatch(&self, name: &str, adapter: &Adapter) -> Option<String> {
+    /// A warning if the adapter names another base model. Only the last parts of the two names are compared.
+    fn base_model_warning(&self, name: &str, adapter: &Adapter) -> Option<String> {
         let made_for = adapter.base_model.as_deref()?;
         let model = self.model.name()?;
         let same = file_name(made_for.as_ref()).eq_ignore_ascii_case(&file_name(model.as_ref()));

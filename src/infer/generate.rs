@@ -1,4 +1,7 @@
-//! Decoding one row, with a cache of keys and values.
+//! Generates text for one sequence at a time, with a KV cache.
+//!
+//! A sampled token depends only on the logits, the seed and the token's index, so a reply is the same however it is
+//! split into forward passes.
 
 use std::sync::Arc;
 
@@ -12,10 +15,11 @@ use crate::{
     random::Key,
 };
 
+/// How to choose each new token, and how many to generate at most.
 #[derive(Clone, Copy)]
 pub struct Sampling {
     pub max_new_tokens: usize,
-    /// 0 is greedy.
+    /// What the logits are divided by. At 0, the likeliest token is always chosen.
     pub temperature: f64,
     /// Draw from the likeliest tokens that together have this probability.
     pub top_p: f64,
@@ -27,81 +31,89 @@ impl Sampling {
         Self { max_new_tokens, temperature: 0.0, top_p: 1.0, seed: 0 }
     }
 
-    /// The token that each row of logits chooses, the first of them as new token number `first`.
-    pub(super) fn choose(&self, logits: &Tensor, first: usize) -> Result<Vec<u32>> {
+    /// Chooses a token for each row of `logits`, `[rows, vocab]`. `first_index` is the first row's index among the new
+    /// tokens, which selects its random draw.
+    pub(super) fn choose(&self, logits: &Tensor, first_index: usize) -> Result<Vec<u32>> {
         if self.temperature == 0.0 {
             return Ok(logits.argmax(D::Minus1)?.to_vec1()?);
         }
-        let draw = |(logits, number): (Vec<f32>, usize)| {
+        let draw = |(logits, token_index): (Vec<f32>, usize)| {
             let mut ranked: Vec<_> = logits.into_iter().zip(0u32..).collect();
             ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
             let mut weights: Vec<_> =
                 ranked.iter().map(|(logit, _)| (f64::from(logit - ranked[0].0) / self.temperature).exp()).collect();
-            let mut left = self.top_p * weights.iter().sum::<f64>();
-            let enough = weights.iter().position(|weight| {
-                left -= weight;
-                left <= 0.0
+            let mut remaining_mass = self.top_p * weights.iter().sum::<f64>();
+            let last_kept = weights.iter().position(|weight| {
+                remaining_mass -= weight;
+                remaining_mass <= 0.0
             });
-            weights.truncate(enough.map_or(usize::MAX, |last| last + 1));
-            ranked[Key(self.seed).with(number as u64).draws().weighted(&weights).unwrap_or(0)].1
+            weights.truncate(last_kept.map_or(usize::MAX, |last| last + 1));
+            ranked[Key(self.seed).with(token_index as u64).draws().weighted(&weights).unwrap_or(0)].1
         };
-        Ok(logits.to_dtype(DType::F32)?.to_vec2()?.into_iter().zip(first..).map(draw).collect())
+        Ok(logits.to_dtype(DType::F32)?.to_vec2()?.into_iter().zip(first_index..).map(draw).collect())
     }
 }
 
-/// Remembers what it has been through, so a prompt that begins like the last one costs only its new tokens.
+/// Runs a model with a KV cache that is kept between calls, so a prompt that begins like the last one costs only its
+/// new tokens.
 pub struct Decoder<'a> {
     runner: Runner<'a>,
     cache: Cache,
-    cached: Vec<u32>,
+    /// The tokens whose keys and values are in `cache`.
+    cached_ids: Vec<u32>,
 }
 
 impl<'a> Decoder<'a> {
     pub fn new(runner: Runner<'a>) -> Self {
-        Self { runner, cache: Cache::default(), cached: Vec::new() }
+        Self { runner, cache: Cache::default(), cached_ids: Vec::new() }
     }
 
-    /// The logits after each of `ids[from..]`.
+    /// The logits that follow each of `ids[from..]`, as `[ids.len() - from, vocab]`. `pause` is called between layers.
     pub fn logits(&mut self, ids: &[u32], from: usize, pause: Pause) -> Result<Tensor> {
-        let past = self.cached.iter().zip(&ids[..from]).take_while(|(a, b)| a == b).count();
-        self.cached.truncate(past);
+        let past = self.cached_ids.iter().zip(&ids[..from]).take_while(|(a, b)| a == b).count();
+        self.cached_ids.truncate(past);
         let mut pause = || pause();
         let packing = Arc::new(Packing::single(past, ids.len() - past));
         let indices = BatchIndices::upload(&packing, &ids[past..], &[], &[], &self.runner.model.compute()?.device)?;
         let mut cx = self.runner.context(packing, &mut pause)?.cached(&mut self.cache);
         let features = self.runner.model.features(&indices.ids, &mut cx)?.detach();
         let logits = self.runner.model.logits(&features.narrow(0, from - past, ids.len() - from)?, &mut cx)?;
-        self.cached.extend(&ids[past..]);
+        self.cached_ids.extend(&ids[past..]);
         Ok(logits.detach())
     }
 
-    /// The new tokens, with the stop that ended them if one did.
+    /// Returns the new tokens, including the stop token if one ended them.
     ///
-    /// `draft` is a guess at them, checked in one pass, and it changes no result. `watch` is shown them as they
-    /// come, and between layers; an error from it abandons the work.
+    /// `draft` is a guess at the new tokens. It is verified in one forward pass, as in speculative decoding, so it
+    /// saves time and never changes the result. `on_progress` is called between layers with the tokens so far, and an
+    /// error from it stops generation.
     pub fn generate(
         &mut self,
         prompt: &[u32],
         mut draft: &[u32],
         stops: &[u32],
         sampling: &Sampling,
-        watch: &mut dyn FnMut(&[u32]) -> Result<()>,
+        on_progress: &mut dyn FnMut(&[u32]) -> Result<()>,
     ) -> Result<Vec<u32>> {
-        let mut new: Vec<u32> = Vec::new();
-        let ended =
-            |new: &[u32]| new.len() >= sampling.max_new_tokens || new.last().is_some_and(|last| stops.contains(last));
-        while !ended(&new) {
-            let guessed = &draft[..draft.len().min(sampling.max_new_tokens - new.len() - 1)];
-            let logits =
-                self.logits(&[prompt, &new, guessed].concat(), prompt.len() + new.len() - 1, &mut || watch(&new))?;
-            for (index, token) in sampling.choose(&logits, new.len())?.into_iter().enumerate() {
-                new.push(token);
-                if ended(&new) || guessed.get(index) != Some(&token) {
+        let mut new_tokens: Vec<u32> = Vec::new();
+        let is_finished = |new_tokens: &[u32]| {
+            new_tokens.len() >= sampling.max_new_tokens || new_tokens.last().is_some_and(|last| stops.contains(last))
+        };
+        while !is_finished(&new_tokens) {
+            let draft_tokens = &draft[..draft.len().min(sampling.max_new_tokens - new_tokens.len() - 1)];
+            let logits = self.logits(
+                &[prompt, &new_tokens, draft_tokens].concat(),
+                prompt.len() + new_tokens.len() - 1,
+                &mut || on_progress(&new_tokens),
+            )?;
+            for (index, token) in sampling.choose(&logits, new_tokens.len())?.into_iter().enumerate() {
+                new_tokens.push(token);
+                if is_finished(&new_tokens) || draft_tokens.get(index) != Some(&token) {
                     break;
                 }
             }
             draft = &[];
         }
-        Ok(new)
+        Ok(new_tokens)
     }
 }

@@ -1,4 +1,5 @@
-//! Running a model with adapters: scores, generation, text metrics, and the search for scales.
+//! Runs a model with adapters outside training: loss on a dataset, generation, text metrics, slider previews, and the
+//! search for the best scales.
 
 mod deck;
 mod generate;

@@ -1,4 +1,6 @@
-//! The evidence beside a slider: how likely a mix finds one reference reply, and how far it is from the base.
+//! Computes the preview that is shown beside a slider: how likely a mix finds one reference reply, and how far its
+//! predictions are from the base model's. Both come from one teacher-forced forward pass, so they can follow a slider
+//! as it moves.
 
 use candle_core::{D, DType, Tensor};
 
@@ -10,45 +12,52 @@ use crate::{
     graph::Pause,
 };
 
-/// Longer references are scored on their beginning, so that a slider stays quick.
-const LONGEST_REFERENCE: usize = 96;
+/// A longer reference is cut to this many tokens, so that a preview stays fast.
+const MAX_REFERENCE_TOKENS: usize = 96;
 
+/// One prompt to preview a mix on, and the reply that is expected.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Probe {
-    /// What the user said.
+    /// The user's message, for display.
     pub input: String,
+    /// The token ids of the whole prompt, with the chat template applied.
     pub prompt: Vec<u32>,
-    /// Empty if nobody has said what the reply should be.
+    /// The token ids of the expected reply. It is empty if none was given.
     pub reference: Vec<u32>,
 }
 
-/// A model's log-probabilities at each token of a reference, and its loss on it.
+/// A model's predictions along a reference reply.
 pub struct Baseline {
-    logs: Tensor,
-    own: Vec<f32>,
+    /// The log-probabilities at each position, `[reference tokens, vocab]`.
+    log_probs: Tensor,
+    /// The log-probability of each of the reference's own tokens.
+    reference_log_probs: Vec<f32>,
     pub loss: f32,
 }
 
-pub struct Assessment {
+/// How a mix does on a probe.
+pub struct ProbeResult {
+    /// The probability that it gives to each token of the reference.
     pub probabilities: Vec<f32>,
     pub loss: f32,
     /// KL(mix ‖ base), as a mean over the reference's tokens.
     pub divergence: f32,
-    /// The greedy reply, for as long as it follows the reference and one token more.
+    /// The start of its greedy reply: the tokens that agree with the reference, and the first that does not.
     pub greedy: Vec<u32>,
 }
 
 impl Probe {
-    fn of(input: &str, sequence: Sequence) -> Self {
+    fn from_sequence(input: &str, sequence: Sequence) -> Self {
         let ids = sequence.ids();
         let reply = sequence.reply();
         Self {
             input: input.into(),
             prompt: ids[..reply.start].into(),
-            reference: ids[reply].iter().copied().take(LONGEST_REFERENCE).collect(),
+            reference: ids[reply].iter().copied().take(MAX_REFERENCE_TOKENS).collect(),
         }
     }
 
+    /// Encodes a probe that the user wrote.
     pub fn given(probe: &config::Probe, encoder: &Encoder) -> Result<Self> {
         match probe {
             config::Probe::Prompt(text) => {
@@ -64,39 +73,48 @@ impl Probe {
                     .sequences()
                     .next()
                     .ok_or_else(|| input_error!("the probe is longer than `max_seq_length`"))?;
-                Ok(Self::of(prompt, sequence))
+                Ok(Self::from_sequence(prompt, sequence))
             }
         }
     }
 
-    /// A dataset's first rows.
+    /// A probe for each of a dataset's sample rows, except those that were dropped.
     pub fn among(data: &Dataset) -> impl Iterator<Item = Self> {
-        data.samples.iter().filter_map(|sample| Some(Self::of(&sample.input, data.sequence(sample.sequence?))))
+        data.samples
+            .iter()
+            .filter_map(|sample| Some(Self::from_sequence(&sample.input, data.sequence(sample.sequence?))))
     }
 
-    /// `reference` is the probe's own, or in its place the base model's reply. It is not empty.
+    /// Runs the decoder's model along `reference`, which must not be empty. It is the probe's own reference, or the
+    /// base model's reply if the probe has none.
     pub fn baseline(&self, reference: &[u32], decoder: &mut Decoder, pause: Pause) -> Result<Baseline> {
         let ids = [&self.prompt, &reference[..reference.len().saturating_sub(1)]].concat();
         let logits = decoder.logits(&ids, self.prompt.len() - 1, pause)?.to_dtype(DType::F32)?;
-        let logs = candle_nn::ops::log_softmax(&logits, D::Minus1)?;
-        let own: Vec<f32> =
-            logs.gather(&Tensor::new(reference, logs.device())?.unsqueeze(1)?, 1)?.squeeze(1)?.to_vec1()?;
-        Ok(Baseline { loss: -own.iter().sum::<f32>() / own.len() as f32, logs, own })
+        let log_probs = candle_nn::ops::log_softmax(&logits, D::Minus1)?;
+        let reference_log_probs: Vec<f32> =
+            log_probs.gather(&Tensor::new(reference, log_probs.device())?.unsqueeze(1)?, 1)?.squeeze(1)?.to_vec1()?;
+        Ok(Baseline {
+            loss: -reference_log_probs.iter().sum::<f32>() / reference_log_probs.len() as f32,
+            log_probs,
+            reference_log_probs,
+        })
     }
 
+    /// Runs the decoder's model along `reference`, and compares it with `base`, the base model's predictions on the
+    /// same tokens.
     pub fn assess(
         &self,
         reference: &[u32],
         base: &Baseline,
         decoder: &mut Decoder,
         pause: Pause,
-    ) -> Result<Assessment> {
-        let Baseline { logs, own, loss } = self.baseline(reference, decoder, pause)?;
-        let divergence = (logs.exp()? * (&logs - &base.logs)?)?.sum(1)?.mean(0)?.to_scalar::<f32>()?;
-        let mut greedy = Sampling::greedy(0).choose(&logs, 0)?;
+    ) -> Result<ProbeResult> {
+        let Baseline { log_probs, reference_log_probs, loss } = self.baseline(reference, decoder, pause)?;
+        let divergence = (log_probs.exp()? * (&log_probs - &base.log_probs)?)?.sum(1)?.mean(0)?.to_scalar::<f32>()?;
+        let mut greedy = Sampling::greedy(0).choose(&log_probs, 0)?;
         greedy.truncate(1 + greedy.iter().zip(reference).take_while(|(a, b)| a == b).count());
-        Ok(Assessment {
-            probabilities: own.into_iter().map(f32::exp).collect(),
+        Ok(ProbeResult {
+            probabilities: reference_log_probs.into_iter().map(f32::exp).collect(),
             loss,
             divergence: divergence.max(0.0),
             greedy,

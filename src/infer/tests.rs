@@ -1,3 +1,5 @@
+//! Tests decoding with a KV cache, refusing bad adapters, text metrics, and that sliders do not depend on earlier moves.
+
 use std::{fs, path::Path, sync::Arc};
 
 use candle_core::{Device, Tensor};
@@ -15,7 +17,7 @@ use crate::{
 };
 
 const IDS: [u32; 20] = [0, 9, 200, 31, 7, 7, 150, 66, 12, 250, 3, 88, 41, 5, 199, 23, 101, 77, 8, 30];
-const KINDS: [&str; 7] =
+const ADAPTERS: [&str; 7] =
     ["llama-lora", "llama-dora", "llama-loha", "llama-lokr", "llama-ia3", "llama-mlx", "llama.gguf"];
 
 fn deck(family: &str) -> Deck {
@@ -26,12 +28,13 @@ fn logits(deck: &Deck, ids: &[u32]) -> Tensor {
     Decoder::new(deck.runner()).logits(ids, 0, &mut || Ok(())).unwrap()
 }
 
-fn bits(deck: &Deck) -> Vec<Vec<f32>> {
+/// The logits of a short prompt, for comparing two decks bit for bit.
+fn exact_logits(deck: &Deck) -> Vec<Vec<f32>> {
     logits(deck, &IDS[..5]).to_vec2().unwrap()
 }
 
-/// Holds decoding with a cache, a token at a time, to the full pass.
-fn decodes_as_a_whole(deck: &Deck) -> bool {
+/// Whether decoding a token at a time with the KV cache gives the logits of one full forward pass.
+fn cached_decoding_matches_full_pass(deck: &Deck) -> bool {
     let mut decoder = Decoder::new(deck.runner());
     let steps: Vec<_> =
         (1..=IDS.len()).map(|end| decoder.logits(&IDS[..end], end - 1, &mut || Ok(())).unwrap()).collect();
@@ -39,9 +42,9 @@ fn decodes_as_a_whole(deck: &Deck) -> bool {
 }
 
 #[test]
-fn every_family_decodes_as_its_full_pass() {
+fn cached_decoding_matches_the_full_pass_in_every_family() {
     for family in ["llama3", "qwen2", "qwen3", "mistral", "gemma3", "phi3", "gpt2"] {
-        assert!(decodes_as_a_whole(&deck(family)), "{family}");
+        assert!(cached_decoding_matches_full_pass(&deck(family)), "{family}");
     }
 }
 
@@ -71,9 +74,9 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
     }
     let mut deck = deck("llama");
     deck.load("good", case("adapters/llama-dora")).unwrap();
-    let before = bits(&deck);
+    let before = exact_logits(&deck);
     let source = case("adapters/llama-lora");
-    let tensors = |change: fn(&mut Vec<(String, Tensor)>)| {
+    let edit_tensors = |change: fn(&mut Vec<(String, Tensor)>)| {
         move |folder: &Path| {
             let file = TensorFile::open(&folder.join(WEIGHTS)).unwrap();
             let mut all = file.names().into_iter().map(|name| (name.clone(), file.read(&name).unwrap())).collect();
@@ -81,56 +84,56 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
             write_tensors(&folder.join(WEIGHTS), &all).unwrap();
         }
     };
-    let option = |key: &'static str, value: Value| {
+    let edit_config = |key: &'static str, value: Value| {
         move |folder: &Path| {
             let mut config: Value = crate::files::read_json(&folder.join(CONFIG)).unwrap();
             config[key] = value.clone();
             fs::write(folder.join(CONFIG), config.to_string()).unwrap();
         }
     };
-    let mut attach = |damage: &dyn Fn(&Path)| {
+    let mut load_corrupted = |corrupt: &dyn Fn(&Path)| {
         let folder = tempfile::tempdir().unwrap();
         for name in [CONFIG, WEIGHTS].iter() {
             crate::files::copy(&Path::new(&source).join(name), &folder.path().join(name)).unwrap();
         }
-        damage(folder.path());
+        corrupt(folder.path());
         let outcome = deck.load("other", folder.path()).map(|_| deck.set_scale("other", None, 0.0).unwrap());
-        assert!(bits(&deck) == before && deck.mix.adapters.len() == 1 + usize::from(outcome.is_ok()));
+        assert!(exact_logits(&deck) == before && deck.mix.adapters.len() == 1 + usize::from(outcome.is_ok()));
         deck.unload("other").and(outcome)
     };
-    type Damage<'a> = &'a dyn Fn(&Path);
-    let damages: [(Damage, &str); 11] = [
+    type Corruption<'a> = &'a dyn Fn(&Path);
+    let corruptions: [(Corruption, &str); 11] = [
         (
             &|folder| fs::write(folder.join(WEIGHTS), &fs::read(folder.join(WEIGHTS)).unwrap()[..9000]).unwrap(),
             "is truncated",
         ),
         (&|folder| fs::rename(folder.join(WEIGHTS), folder.join("adapter_model.bin")).unwrap(), "is a pickle"),
-        (&tensors(|all| drop(all.pop())), "it has no tensor `base_model.model.model.layers.1."),
+        (&edit_tensors(|all| drop(all.pop())), "it has no tensor `base_model.model.model.layers.1."),
         (
-            &tensors(|all| all.push(("stray".into(), all[0].1.clone()))),
+            &edit_tensors(|all| all.push(("stray".into(), all[0].1.clone()))),
             "1 tensor found no place in this model, such as stray",
         ),
-        (&tensors(|all| all[0].1 = (&all[0].1 * f64::NAN).unwrap()), "holds NaN"),
-        (&tensors(|all| all[0].1 = all[0].1.t().unwrap()), "it was made for another model"),
-        (&tensors(|all| all.push((HEAD.into(), (embedding() * 1.1).unwrap()))), "it has a `lm_head` of its own"),
+        (&edit_tensors(|all| all[0].1 = (&all[0].1 * f64::NAN).unwrap()), "holds NaN"),
+        (&edit_tensors(|all| all[0].1 = all[0].1.t().unwrap()), "it was made for another model"),
+        (&edit_tensors(|all| all.push((HEAD.into(), (embedding() * 1.1).unwrap()))), "it has a `lm_head` of its own"),
         (
-            &tensors(|all| all[0].0 = "base_model.model.model.embed_tokens.lora_embedding_A".into()),
+            &edit_tensors(|all| all[0].0 = "base_model.model.model.embed_tokens.lora_embedding_A".into()),
             "it adapts the embedding",
         ),
-        (&option("modules_to_save", json!(["lm_head"])), "it sets `modules_to_save`"),
-        (&option("init_lora_weights", json!("pissa")), "`pissa`, which changes the base model"),
-        (&option("peft_type", json!("VERA")), "`VERA`, which is not implemented"),
+        (&edit_config("modules_to_save", json!(["lm_head"])), "it sets `modules_to_save`"),
+        (&edit_config("init_lora_weights", json!("pissa")), "`pissa`, which changes the base model"),
+        (&edit_config("peft_type", json!("VERA")), "`VERA`, which is not implemented"),
     ];
-    for (damage, expected) in damages {
-        let message = attach(damage).unwrap_err().to_string();
+    for (corrupt, expected) in corruptions {
+        let message = load_corrupted(corrupt).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");
     }
-    assert_eq!(attach(&tensors(|all| all.push((HEAD.into(), embedding())))).unwrap().modified_total, 14);
-    assert_eq!(attach(&option("a_later_key", json!(1))).unwrap().modified_total, 14);
-    let report = attach(&option("alpha_pattern", json!({"q_proj": 0}))).unwrap();
+    assert_eq!(load_corrupted(&edit_tensors(|all| all.push((HEAD.into(), embedding())))).unwrap().modified_total, 14);
+    assert_eq!(load_corrupted(&edit_config("a_later_key", json!(1))).unwrap().modified_total, 14);
+    let report = load_corrupted(&edit_config("alpha_pattern", json!({"q_proj": 0}))).unwrap();
     assert_eq!((report.modified_total, report.skipped_by_kind[&crate::Kind::SetScaleFactor]), (12, 2));
     for (name, glob, value) in [("nobody", None, 1.0), ("good", None, f64::INFINITY), ("good", Some("*.q_prj"), 1.0)] {
-        assert!(deck.set_scale(name, glob, value).is_err() && bits(&deck) == before);
+        assert!(deck.set_scale(name, glob, value).is_err() && exact_logits(&deck) == before);
     }
 }
 
@@ -152,7 +155,8 @@ fn text_metrics_agree_with_the_usual_tools() {
     );
 }
 
-/// Steps over a stream of width 8, some of which are mistakes and some of which would cheat.
+/// Random graph.yaml steps over hidden states of width 8. Some have mismatched shapes, and some would let a token see
+/// later ones.
 fn steps() -> impl Strategy<Value = Vec<Step>> {
     let linear = |input: usize| json!({"linear": {"input": input, "output": input}});
     let leaves = vec![
@@ -206,35 +210,35 @@ fn any_flow_is_refused_or_is_a_causal_model_that_decodes_as_its_full_pass() {
         accepted.update(|count| count + 1);
         let [own, other] =
             [IDS.to_vec(), [&IDS[..9], &[1; 11]].concat()].map(|ids| logits(&deck, &ids).narrow(0, 0, 9).unwrap());
-        prop_assert!(difference(&own, &other).unwrap() < 1e-5 && decodes_as_a_whole(&deck));
+        prop_assert!(difference(&own, &other).unwrap() < 1e-5 && cached_decoding_matches_full_pass(&deck));
         Ok(())
     });
     assert!(outcome.is_ok() && (80..380).contains(&accepted.get()), "{outcome:?}, with {} accepted", accepted.get());
 }
 
 #[test]
-fn after_any_history_only_the_last_values_matter_and_zeros_are_the_base() {
+fn only_the_last_slider_values_matter_and_all_zeros_give_the_base_model() {
     let model = deck("llama").model;
-    let base = bits(&deck("llama"));
-    let moves = prop::collection::vec((0..KINDS.len(), 0..6u8, -20..40i32), 1..25);
+    let base = exact_logits(&deck("llama"));
+    let moves = prop::collection::vec((0..ADAPTERS.len(), 0..6u8, -20..40i32), 1..25);
     let outcome = proptest::test_runner::TestRunner::new(seeded(30)).run(&moves, |moves| {
         let mut deck = Deck::new(Arc::clone(&model));
-        for (name, what, value) in
-            moves.into_iter().map(|(kind, what, value)| (KINDS[kind], what, f64::from(value) / 20.0))
+        for (name, action, value) in
+            moves.into_iter().map(|(kind, action, value)| (ADAPTERS[kind], action, f64::from(value) / 20.0))
         {
-            match (deck.adapter(name), what) {
+            match (deck.adapter(name), action) {
                 (None, _) => drop(deck.load(name, case(&format!("adapters/{name}"))).unwrap()),
                 (_, 0) => deck.unload(name).unwrap(),
-                _ => drop(deck.set_scale(name, (what == 1).then_some("model.layers.1.*"), value).unwrap()),
+                _ => drop(deck.set_scale(name, (action == 1).then_some("model.layers.1.*"), value).unwrap()),
             }
         }
         let mut fresh = Deck::new(Arc::clone(&model));
         fresh.apply(&deck.mix, &mut |_| Ok(())).unwrap();
-        prop_assert!(bits(&fresh) == bits(&deck));
+        prop_assert!(exact_logits(&fresh) == exact_logits(&deck));
         for name in fresh.mix.adapters.keys() {
             deck.set_scale(name, None, 0.0).unwrap();
         }
-        prop_assert!(bits(&deck) == base);
+        prop_assert!(exact_logits(&deck) == base);
         Ok(())
     });
     outcome.unwrap();

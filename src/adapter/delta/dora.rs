@@ -1,4 +1,4 @@
-//! DoRA: W′ = m ⊙ (W + s·B·A) / ‖W + s·B·A‖, with a magnitude m and a norm for each output.
+//! Implements DoRA: W′ = m ⊙ (W + s·B·A) / ‖W + s·B·A‖, with a magnitude m and a norm for each output.
 //!
 //! s stays at its initial value, and a slider multiplies the whole of W′ − W. No gradient flows through the norm.
 
@@ -6,7 +6,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use candle_core::{DType, Tensor};
 
-use super::{row_squares, values};
+use super::tensors::{squared_row_norms, values_beside};
 use crate::{
     error::Result,
     graph::{Context, Parameter},
@@ -14,37 +14,43 @@ use crate::{
     ops::LowRank,
 };
 
+/// A DoRA on one linear layer.
 pub struct Dora {
     factors: Factors,
+    /// m, `[out]`.
     magnitude: Parameter,
-    initial: f32,
-    base_squares: OnceLock<Tensor>,
-    /// The norms, and the version of B that they are for.
+    /// s, the scale at load time.
+    initial_scale: f32,
+    /// ‖Wᵢ‖², `[out]`. It is computed once, since W is frozen.
+    base_squared_norms: OnceLock<Tensor>,
+    /// The cached result of [`Self::norms`], with the version of B that it was computed for.
     norms: Mutex<Option<(u64, Tensor)>>,
 }
 
 impl Dora {
-    pub fn new(factors: Factors, magnitude: Parameter, initial: f32) -> Self {
-        Self { factors, magnitude, initial, base_squares: OnceLock::new(), norms: Mutex::default() }
+    pub fn new(factors: Factors, magnitude: Parameter, initial_scale: f32) -> Self {
+        Self { factors, magnitude, initial_scale, base_squared_norms: OnceLock::new(), norms: Mutex::default() }
     }
 
-    /// ‖Wᵢ + s·Bᵢ·A‖² = ‖Wᵢ‖² + Bᵢ·(2s·A·Wᵢᵀ + s²·A·Aᵀ·Bᵢᵀ), which needs nothing as large as W.
+    /// The row norms of W + s·B·A, `[out]`.
+    ///
+    /// They come from ‖Wᵢ + s·Bᵢ·A‖² = ‖Wᵢ‖² + Bᵢ·(2s·A·Wᵢᵀ + s²·A·Aᵀ·Bᵢᵀ), which needs no temporary as large as W.
     fn norms(&self, weight: &Parameter, cx: &Context) -> Result<Tensor> {
-        let mut kept = self.norms.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cached = self.norms.lock().unwrap_or_else(PoisonError::into_inner);
         let version = self.factors.b.version();
-        if let Some((_, norms)) = kept.as_ref().filter(|(kept, _)| *kept == version) {
+        if let Some((_, norms)) = cached.as_ref().filter(|(cached_version, _)| *cached_version == version) {
             return Ok(norms.clone());
         }
-        let squares = self.base_squares.get().cloned().map_or_else(|| row_squares(weight), Ok)?;
+        let squares = self.base_squared_norms.get().cloned().map_or_else(|| squared_row_norms(weight), Ok)?;
         let backend = &cx.compute().backend;
-        let s = self.initial;
+        let s = self.initial_scale;
         let a = self.factors.a.values()?;
         let b = self.factors.b.values()?;
-        let crossed = backend.matmul(&a.to_dtype(cx.compute().dtype)?, &weight.matrix()?.t()?, 2.0 * s, None)?;
+        let cross_term = backend.matmul(&a.to_dtype(cx.compute().dtype)?, &weight.matrix()?.t()?, 2.0 * s, None)?;
         let gram = backend.matmul(&a, &(&a.t()?).into(), s * s, None)?;
-        let terms = backend.matmul(&gram, &(&b.t()?).into(), 1.0, Some(crossed.to_dtype(DType::F32)?))?;
-        let norms = ((terms.t()? * b)?.sum(1)? + self.base_squares.get_or_init(|| squares))?.sqrt()?;
-        Ok(kept.insert((version, norms)).1.clone())
+        let terms = backend.matmul(&gram, &(&b.t()?).into(), 1.0, Some(cross_term.to_dtype(DType::F32)?))?;
+        let norms = ((terms.t()? * b)?.sum(1)? + self.base_squared_norms.get_or_init(|| squares))?.sqrt()?;
+        Ok(cached.insert((version, norms)).1.clone())
     }
 }
 
@@ -52,7 +58,7 @@ impl Delta for Dora {
     /// With g = m / norm and x̃ the dropped input: (g − 1) ⊙ x̃·Wᵀ + g ⊙ s·x̃·Aᵀ·Bᵀ.
     fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
         let dtype = site.x.dtype();
-        let slider = f64::from(strength.scale / self.initial);
+        let slider = f64::from(strength.scale / self.initial_scale);
         let gain = (self.magnitude.tensor()? / self.norms(site.weight, cx)?)?;
         let (x, unbiased) = match (cx.mask(site.x, strength.dropout)?, site.bias) {
             (Some(mask), _) => {
@@ -72,13 +78,13 @@ impl Delta for Dora {
     }
 
     fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {
-        let moved = self
+        let adapted = self
             .factors
-            .merged(weight, None, self.initial)?
+            .merged(weight, None, self.initial_scale)?
             .weight
             .map_or(Ok(weight.clone()), |change| weight + change)?;
-        let gain = (values(&self.magnitude, weight)?.unsqueeze(1)? / moved.sqr()?.sum_keepdim(1)?.sqrt()?)?;
-        Ok(Merged::weight(((moved.broadcast_mul(&gain)? - weight)? * f64::from(scale / self.initial))?))
+        let gain = (values_beside(&self.magnitude, weight)?.unsqueeze(1)? / adapted.sqr()?.sum_keepdim(1)?.sqrt()?)?;
+        Ok(Merged::weight(((adapted.broadcast_mul(&gain)? - weight)? * f64::from(scale / self.initial_scale))?))
     }
 
     fn parameters(&self) -> Vec<Parameter> {

@@ -1,8 +1,8 @@
-//! LoRA: ΔW = scale · B·A.
+//! Implements LoRA: ΔW = scale · B·A, with A `[rank, in]` and B `[out, rank]`.
 
 use candle_core::Tensor;
 
-use super::values;
+use super::tensors::values_beside;
 use crate::{
     error::Result,
     graph::{Context, Parameter},
@@ -20,7 +20,9 @@ impl Delta for Factors {
     }
 
     fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {
-        Ok(Merged::weight((values(&self.b, weight)? * f64::from(scale))?.matmul(&values(&self.a, weight)?)?))
+        Ok(Merged::weight(
+            (values_beside(&self.b, weight)? * f64::from(scale))?.matmul(&values_beside(&self.a, weight)?)?,
+        ))
     }
 
     fn parameters(&self) -> Vec<Parameter> {

@@ -1,4 +1,4 @@
-//! llama.cpp's LoRA files.
+//! Reads and writes llama.cpp's GGUF LoRA files, translating tensor names and the order of rows in attention heads.
 
 use std::{
     fs::File,
@@ -15,19 +15,20 @@ use candle_core::{
     },
 };
 
-use super::Unplaced;
+use super::pending::PendingTensors;
 use crate::{
-    adapter::{Adapter, Host, HostModule, Kind, Native, Part},
+    adapter::{Adapter, Host, HostModule, Kind, NativeScale, Part},
     error::{Error, FileResult, Result, bail, input_error},
     graph::Parameter,
     nn::Factors,
     text::quote,
 };
 
-const MARK: (&str, &str) = ("general.description", "A mix exported by loradeck");
+/// The metadata key and value by which an exported file is recognized, so that it may be overwritten.
+const EXPORT_MARKER: (&str, &str) = ("general.description", "A mix exported by loradeck");
 
 /// llama.cpp's name for each projection, by the end of its path.
-const NAMES: [(&str, &str); 13] = [
+const PROJECTION_NAMES: [(&str, &str); 13] = [
     ("q_proj", "attn_q"),
     ("k_proj", "attn_k"),
     ("v_proj", "attn_v"),
@@ -43,36 +44,48 @@ const NAMES: [(&str, &str); 13] = [
     ("mlp.c_proj", "ffn_down"),
 ];
 
-fn names(module: &HostModule) -> Option<[String; 2]> {
+/// The GGUF names of a module's A and B, or `None` if llama.cpp has no name for the module.
+fn tensor_names(module: &HostModule) -> Option<[String; 2]> {
     let stem = match module.is_head {
         true => "output".into(),
-        false => format!("blk.{}.{}", module.layer()?, NAMES.iter().find(|(end, _)| module.answers_to(end))?.1),
+        false => {
+            format!("blk.{}.{}", module.layer()?, PROJECTION_NAMES.iter().find(|(end, _)| module.matches_name(end))?.1)
+        }
     };
-    Some(["a", "b"].map(|half| format!("{stem}.weight.lora_{half}")))
+    Some(["a", "b"].map(|factor| format!("{stem}.weight.lora_{factor}")))
 }
 
-fn architecture(host: &Host) -> Result<(&'static str, usize)> {
-    host.gguf.ok_or_else(|| input_error!("llama.cpp has no architecture for a model built from graph.yaml"))
+/// llama.cpp's name for the model's architecture, and the size of an attention head.
+fn architecture(base_modules: &Host) -> Result<(&'static str, usize)> {
+    base_modules.gguf.ok_or_else(|| input_error!("llama.cpp has no architecture for a model built from graph.yaml"))
 }
 
-/// llama.cpp's `llama` turns neighbouring elements of a head together, where transformers turns its two halves. So
-/// in q's and k's B, row 2i + j of a head of size d is our row j·d/2 + i.
-fn reorder(b: Tensor, module: &HostModule, (architecture, size): (&str, usize), for_file: bool) -> Result<Tensor> {
+/// Permutes the rows of q_proj's or k_proj's B `[out, rank]` to GGUF's order, or back from it.
+///
+/// RoPE in llama.cpp's `llama` rotates neighbouring elements of a head together, whereas transformers pairs the head's
+/// two halves. So in a head of size d, GGUF's row 2i + j is our row j·d/2 + i.
+fn permute_rope_rows(
+    b: Tensor,
+    module: &HostModule,
+    (architecture, head_size): (&str, usize),
+    to_gguf: bool,
+) -> Result<Tensor> {
     if architecture != "llama" || !["q_proj", "k_proj"].contains(&module.leaf()) {
         return Ok(b);
     }
     let (rows, rank) = b.dims2()?;
-    let head = if for_file { (2, size / 2) } else { (size / 2, 2) };
-    Ok(b.reshape((rows / size, head.0, head.1, rank))?.transpose(1, 2)?.reshape((rows, rank))?)
+    let head = if to_gguf { (2, head_size / 2) } else { (head_size / 2, 2) };
+    Ok(b.reshape((rows / head_size, head.0, head.1, rank))?.transpose(1, 2)?.reshape((rows, rank))?)
 }
 
-pub(super) fn read(path: &Path, host: &Host, device: &Device) -> Result<Adapter> {
-    let damaged = |error: candle_core::Error| {
+/// Loads a GGUF LoRA, dequantizing its tensors. Its scale is α/rank, or 1 if α is 0 or missing.
+pub(super) fn read(path: &Path, base_modules: &Host, device: &Device) -> Result<Adapter> {
+    let read_error = |error: candle_core::Error| {
         input_error!("it is truncated, or is not a GGUF file ({})", Error::from(error).headline())
     };
     let mut reader = BufReader::new(File::open(path).reading(path)?);
-    let content = Content::read(&mut reader).map_err(damaged)?;
-    let layout = architecture(host)?;
+    let content = Content::read(&mut reader).map_err(read_error)?;
+    let layout = architecture(base_modules)?;
     let text = |key| content.metadata.get(key).and_then(|value| value.to_string().ok());
     for (key, wanted) in [("general.type", "adapter"), ("adapter.type", "lora"), ("general.architecture", layout.0)] {
         if text(key).is_none_or(|found| found != wanted) {
@@ -85,25 +98,28 @@ pub(super) fn read(path: &Path, host: &Host, device: &Device) -> Result<Adapter>
     if content.metadata.contains_key("adapter.alora.invocation_tokens") {
         bail!("it sets `adapter.alora.invocation_tokens`, which is not implemented");
     }
-    let alpha = content.metadata.get("adapter.lora.alpha").map_or(Ok(0.0), Value::to_f32).map_err(damaged)?;
+    let alpha = content.metadata.get("adapter.lora.alpha").map_or(Ok(0.0), Value::to_f32).map_err(read_error)?;
     if !alpha.is_finite() {
         bail!("its `adapter.lora.alpha` is {alpha}");
     }
     let read =
         |name: &String| Ok((name.clone(), content.tensor(&mut reader, name, &Device::Cpu)?.dequantize(&Device::Cpu)?));
-    let tensors = content.tensor_infos.keys().map(read).collect::<candle_core::Result<_>>().map_err(damaged)?;
-    let mut file = Unplaced { tensors, device, trained: false };
+    let tensors = content.tensor_infos.keys().map(read).collect::<candle_core::Result<_>>().map_err(read_error)?;
+    let mut file = PendingTensors { tensors, device, trainable: false };
     let mut parts = Vec::new();
-    for (module, [a, b]) in host.linears().filter_map(|module| Some((module, names(module)?))) {
+    for (module, [a, b]) in base_modules.linears().filter_map(|module| Some((module, tensor_names(module)?))) {
         let Some(&rank) = file.shape(&a).and_then(<[_]>::first).or(file.shape(&b).and_then(<[_]>::last)) else {
             continue;
         };
         let (input, output) = module.widths();
-        let b = Parameter::holding(&b, &reorder(file.take(&b, &[output, rank])?, module, layout, false)?, false)?;
+        let b =
+            Parameter::holding(&b, &permute_rope_rows(file.take(&b, &[output, rank])?, module, layout, false)?, false)?;
         let delta = Arc::new(Factors { a: file.parameter(&a, &[rank, input])?, b });
-        let native =
-            Native { offers: &[Kind::SetScaleUnknown], scale: if alpha == 0.0 { 1.0 } else { alpha / rank as f32 } };
-        parts.push(Part { module: module.clone(), delta, is_bias: false, rank: Some(rank), native });
+        let native_scale = NativeScale {
+            controls: &[Kind::SetScaleUnknown],
+            scale: if alpha == 0.0 { 1.0 } else { alpha / rank as f32 },
+        };
+        parts.push(Part { module: module.clone(), delta, is_bias: false, rank: Some(rank), native_scale });
     }
     file.finish(Adapter { parts, method: "GGUF LoRA", ..Adapter::default() })
 }
@@ -112,33 +128,38 @@ pub(super) fn read(path: &Path, host: &Host, device: &Device) -> Result<Adapter>
 pub fn is_ours(path: &Path) -> bool {
     let content = File::open(path).ok().and_then(|file| Content::read(&mut BufReader::new(file)).ok());
     content.is_some_and(|content| {
-        content.metadata.get(MARK.0).is_some_and(|mark| mark.to_string().is_ok_and(|text| text == MARK.1))
+        content
+            .metadata
+            .get(EXPORT_MARKER.0)
+            .is_some_and(|marker| marker.to_string().is_ok_and(|text| text == EXPORT_MARKER.1))
     })
 }
 
-/// Writes each module's A and B. All scale is in B, which an alpha of 0 tells llama.cpp.
-pub fn write(path: &Path, host: &Host, pairs: &[(&HostModule, [Tensor; 2])], dtype: DType) -> Result<()> {
+/// Writes each module's A `[rank, in]` and B `[out, rank]`. B must include the scale, since the file's alpha of 0 makes
+/// llama.cpp apply none.
+pub fn write(path: &Path, base_modules: &Host, pairs: &[(&HostModule, [Tensor; 2])], dtype: DType) -> Result<()> {
     let format = match dtype {
         DType::F16 => GgmlDType::F16,
         DType::BF16 => GgmlDType::BF16,
         _ => GgmlDType::F32,
     };
-    let layout = architecture(host)?;
+    let layout = architecture(base_modules)?;
     let mut tensors = Vec::new();
     for (module, [a, b]) in pairs {
-        let names = names(module).ok_or_else(|| input_error!("llama.cpp has no name for {}", quote(&module.path)))?;
-        for (name, values) in names.into_iter().zip([a.clone(), reorder(b.clone(), module, layout, true)?]) {
+        let names =
+            tensor_names(module).ok_or_else(|| input_error!("llama.cpp has no name for {}", quote(&module.path)))?;
+        for (name, values) in names.into_iter().zip([a.clone(), permute_rope_rows(b.clone(), module, layout, true)?]) {
             tensors.push((name, QTensor::quantize(&values, format)?));
         }
     }
-    let [kind, method, architecture, mark] =
-        ["adapter", "lora", layout.0, MARK.1].map(|text| Value::String(text.into()));
+    let [kind, method, architecture, marker] =
+        ["adapter", "lora", layout.0, EXPORT_MARKER.1].map(|text| Value::String(text.into()));
     let metadata = [
         ("general.architecture", &architecture),
         ("general.type", &kind),
         ("adapter.type", &method),
         ("adapter.lora.alpha", &Value::F32(0.0)),
-        (MARK.0, &mark),
+        (EXPORT_MARKER.0, &marker),
     ];
     let mut file = BufWriter::new(File::create(path).writing(path)?);
     let tensors: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();

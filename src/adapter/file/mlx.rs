@@ -1,32 +1,35 @@
-//! mlx-lm's LoRA: the factors are stored transposed, and `scale` is not divided by the rank.
+//! Reads mlx-lm's LoRA adapters. Their factors are stored transposed, as A `[in, rank]` and B `[rank, out]`, and their
+//! `scale` is not divided by the rank.
 
 use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::{Unplaced, typed};
+use super::pending::PendingTensors;
 use crate::{
-    adapter::{Adapter, Host, Kind, Native, Part},
+    adapter::{Adapter, Host, Kind, NativeScale, Part, peft_config::deserialize_config},
     error::{Result, bail},
     graph::Parameter,
     nn::Factors,
     text::quote,
 };
 
+/// The fields of mlx-lm's `adapter_config.json` that are used here.
 #[derive(Deserialize)]
-struct Config {
+struct MlxConfig {
     fine_tune_type: Option<String>,
-    lora_parameters: Settings,
+    lora_parameters: LoraParameters,
 }
 
 #[derive(Deserialize)]
-struct Settings {
+struct LoraParameters {
     rank: usize,
     scale: f32,
 }
 
-pub(super) fn read(settings: serde_json::Value, host: &Host, file: &mut Unplaced) -> Result<Adapter> {
-    let Config { fine_tune_type, lora_parameters: Settings { rank, scale } } = typed(settings)?;
+/// Builds an adapter with a part for each linear layer that has factors in the file.
+pub(super) fn read(settings: serde_json::Value, base_modules: &Host, file: &mut PendingTensors) -> Result<Adapter> {
+    let MlxConfig { fine_tune_type, lora_parameters: LoraParameters { rank, scale } } = deserialize_config(settings)?;
     if let Some(other) = fine_tune_type.filter(|method| method != "lora") {
         bail!(
             "its `fine_tune_type` is {}, which is not implemented; fuse it with mlx-lm, and use that as the base",
@@ -34,15 +37,15 @@ pub(super) fn read(settings: serde_json::Value, host: &Host, file: &mut Unplaced
         );
     }
     let mut parts = Vec::new();
-    for module in host.linears() {
-        let [a, b] = ["a", "b"].map(|half| format!("{}.lora_{half}", module.path));
+    for module in base_modules.linears() {
+        let [a, b] = ["a", "b"].map(|factor| format!("{}.lora_{factor}", module.path));
         let (input, output) = module.widths();
         if file.shape(&a).or(file.shape(&b)).is_some() {
-            let mut turned =
+            let mut transposed =
                 |name: &str, shape: [usize; 2]| Parameter::holding(name, &file.take(name, &shape)?.t()?, false);
-            let delta = Arc::new(Factors { a: turned(&a, [input, rank])?, b: turned(&b, [rank, output])? });
-            let native = Native { offers: &[Kind::ScalingScalar], scale };
-            parts.push(Part { module: module.clone(), delta, is_bias: false, rank: Some(rank), native });
+            let delta = Arc::new(Factors { a: transposed(&a, [input, rank])?, b: transposed(&b, [rank, output])? });
+            let native_scale = NativeScale { controls: &[Kind::ScalingScalar], scale };
+            parts.push(Part { module: module.clone(), delta, is_bias: false, rank: Some(rank), native_scale });
         }
     }
     Ok(Adapter { parts, method: "mlx-lm LoRA", ..Adapter::default() })

@@ -1,14 +1,16 @@
-//! PEFT's LoRA, LoHa, LoKr and IA³. A LoRA's parameters are named as its file names them.
+//! Reads PEFT's LoRA, DoRA, LoHa, LoKr and IA³ adapters, and saves a LoRA. A LoRA's parameters have the names of its
+//! tensors in the file, so saving needs no translation.
 
 use std::{path::Path, sync::Arc};
 
 use candle_core::{DType, Device, Tensor};
 
-use super::{CONFIG, PeftConfig, Unplaced, WEIGHTS, peft_config::Sized};
+use super::pending::PendingTensors;
 use crate::{
     adapter::{
-        Adapter, Host, HostModule, Kind, Native, Part,
-        delta::{Bias, Dora, Hadamard, Ia3, Kronecker},
+        Adapter, Host, HostModule, Kind, NativeScale, Part,
+        delta::{Bias, Dora, Ia3, LoHa, LoKr},
+        peft_config::{CONFIG, MERGE_ADVICE, PeftConfig, RankedTarget},
     },
     config,
     error::{Result, bail},
@@ -18,76 +20,91 @@ use crate::{
     text::quote,
 };
 
-/// Gives the parameter of a name and shape.
-type Supply<'a> = &'a mut dyn FnMut(&str, &[usize]) -> Result<Parameter>;
+/// The name of a PEFT adapter's tensor file.
+pub const WEIGHTS: &str = "adapter_model.safetensors";
 
+/// The PEFT adapter types other than LoRA, which can be loaded but not trained.
+#[derive(Clone, Copy)]
+enum LoadOnlyType {
+    LoHa,
+    LoKr,
+    Ia3,
+}
+
+/// Gives the parameter with a name and shape, either from a file or newly created.
+type ParameterSource<'a> = &'a mut dyn FnMut(&str, &[usize]) -> Result<Parameter>;
+
+/// Writes an adapter's tensors and config into a folder, in PEFT's format.
 pub fn save(folder: &Path, config: &PeftConfig, tensors: &[(String, Tensor)]) -> Result<()> {
     write_tensors(&folder.join(WEIGHTS), tensors)?;
     write_json(&folder.join(CONFIG), config)
 }
 
-pub(super) fn read(settings: serde_json::Value, host: &Host, file: &mut Unplaced) -> Result<Adapter> {
+/// Builds an adapter from the JSON of its config, taking its tensors from `file`.
+pub(super) fn read(settings: serde_json::Value, base_modules: &Host, file: &mut PendingTensors) -> Result<Adapter> {
     let config = PeftConfig::parse(settings)?;
-    drop_copies(host, file)?;
-    let table = &[Kind::ScaleLayer, Kind::ScalingDict];
-    let feedforward = config.feedforward_modules.as_ref().map_or(Ok(Vec::new()), |names| host.matching(names))?;
-    let method = match config.peft_type.as_str() {
-        "LOHA" => "LoHa",
-        "LOKR" => "LoKr",
-        "IA3" => "IA³",
-        _ => return config.lora(host, &mut |name, shape| file.parameter(name, shape)),
+    discard_base_weight_copies(base_modules, file)?;
+    let lycoris_controls = &[Kind::ScaleLayer, Kind::ScalingDict];
+    let feedforward =
+        config.feedforward_modules.as_ref().map_or(Ok(Vec::new()), |names| base_modules.matching(names))?;
+    let (adapter_type, method) = match config.peft_type.as_str() {
+        "LOHA" => (LoadOnlyType::LoHa, "LoHa"),
+        "LOKR" => (LoadOnlyType::LoKr, "LoKr"),
+        "IA3" => (LoadOnlyType::Ia3, "IA³"),
+        _ => return config.build_lora(base_modules, &mut |name, shape| file.parameter(name, shape)),
     };
-    let part = |Sized { module, rank, alpha }: Sized| {
-        let native = Native { offers: table, scale: (alpha / rank as f64) as f32 };
-        let (delta, rank, native): (Arc<dyn Delta>, _, _) = match method {
-            "LoHa" => (Arc::new(hadamard(module, rank, file)?), Some(rank), native),
-            "LoKr" => (Arc::new(kronecker(module, rank, file)?), Some(rank), native),
-            _ => {
+    let part = |RankedTarget { module, rank, alpha }: RankedTarget| {
+        let native_scale = NativeScale { controls: lycoris_controls, scale: (alpha / rank as f64) as f32 };
+        let (delta, rank, native_scale): (Arc<dyn Delta>, _, _) = match adapter_type {
+            LoadOnlyType::LoHa => (Arc::new(read_loha(module, rank, file)?), Some(rank), native_scale),
+            LoadOnlyType::LoKr => (Arc::new(read_lokr(module, rank, file)?), Some(rank), native_scale),
+            LoadOnlyType::Ia3 => {
                 let on_input = feedforward.iter().any(|other| other.id == module.id);
                 let (input, output) = module.widths();
                 let vector = file.parameter(
                     &PeftConfig::tensor(module, "ia3_l"),
                     &if on_input { [1, input] } else { [output, 1] },
                 )?;
-                (Arc::new(Ia3 { vector, on_input }), None, Native { offers: &[Kind::ScaleLayer], scale: 1.0 })
+                (Arc::new(Ia3 { vector, on_input }), None, NativeScale { controls: &[Kind::ScaleLayer], scale: 1.0 })
             }
         };
-        Ok(Part { module: module.clone(), delta, is_bias: false, rank, native })
+        Ok(Part { module: module.clone(), delta, is_bias: false, rank, native_scale })
     };
     Ok(Adapter {
-        parts: config.targets(host)?.into_iter().map(part).collect::<Result<_>>()?,
+        parts: config.targets(base_modules)?.into_iter().map(part).collect::<Result<_>>()?,
         method,
         ..Adapter::default()
     })
 }
 
-/// What to do with an adapter that changes more of its model than is implemented.
-pub(super) const MERGE_IT: &str = "merge it into its model with PEFT, and use that as the base";
-
-/// With an adapter on the head, PEFT also saves the head's own weight, in case the vocabulary has grown.
-fn drop_copies(host: &Host, file: &mut Unplaced) -> Result<()> {
-    for (path, weight) in &host.ends {
-        let name = |end: &str| format!("base_model.model.{path}.{end}");
+/// Removes the file's copies of the base model's embeddings and head. PEFT saves those with an adapter on the head, in
+/// case the vocabulary has grown. A copy that differs from the base's weight is an error.
+fn discard_base_weight_copies(base_modules: &Host, file: &mut PendingTensors) -> Result<()> {
+    for (path, weight) in &base_modules.embeddings_and_head {
+        let name = |suffix: &str| format!("base_model.model.{path}.{suffix}");
         if file.shape(&name("lora_embedding_A")).is_some() {
-            bail!("it adapts the embedding {}, which is not implemented; {MERGE_IT}", quote(path));
+            bail!("it adapts the embedding {}, which is not implemented; {MERGE_ADVICE}", quote(path));
         }
-        for copy in ["weight", "base_layer.weight"].into_iter().filter_map(|end| file.tensors.swap_remove(&name(end))) {
-            // Without the weights only the registry is shown, and the adapter is loaded again with them.
-            if copy.dims() != weight.shape() || weight.is_bound() && !is_copy(&copy, &weight.tensor()?)? {
-                bail!("it has a {} of its own, which is not implemented; {MERGE_IT}", quote(path));
+        for copy in
+            ["weight", "base_layer.weight"].into_iter().filter_map(|suffix| file.tensors.swap_remove(&name(suffix)))
+        {
+            // Before the model has its weights, only shapes can be compared. The adapter is loaded again once it has
+            // them.
+            if copy.dims() != weight.shape() || weight.is_bound() && !equal_within_rounding(&copy, &weight.tensor()?)? {
+                bail!("it has a {} of its own, which is not implemented; {MERGE_ADVICE}", quote(path));
             }
         }
     }
     Ok(())
 }
 
-/// Whether two matrices are the same but for rounding to 16 bits.
-fn is_copy(a: &Tensor, b: &Tensor) -> Result<bool> {
-    const ROWS: usize = 1024;
+/// Whether two matrices of the same shape are equal except for rounding to 16 bits.
+fn equal_within_rounding(a: &Tensor, b: &Tensor) -> Result<bool> {
+    const ROWS_PER_CHUNK: usize = 1024;
     let rows = a.dim(0)?;
-    for start in (0..rows).step_by(ROWS) {
+    for start in (0..rows).step_by(ROWS_PER_CHUNK) {
         let values = |x: &Tensor| {
-            x.narrow(0, start, ROWS.min(rows - start))?
+            x.narrow(0, start, ROWS_PER_CHUNK.min(rows - start))?
                 .to_dtype(DType::F32)?
                 .flatten_all()?
                 .to_device(&Device::Cpu)?
@@ -101,7 +118,7 @@ fn is_copy(a: &Tensor, b: &Tensor) -> Result<bool> {
 }
 
 impl PeftConfig {
-    /// The name in a file of one of a module's tensors.
+    /// The full name in a PEFT file of a module's tensor, such as `lora_A.weight`.
     pub fn tensor(module: &HostModule, name: &str) -> String {
         format!("base_model.model.{}.{name}", module.path)
     }
@@ -111,17 +128,21 @@ impl PeftConfig {
         Self::tensor(module, if wrapped { "base_layer.bias" } else { "bias" })
     }
 
-    pub(in crate::adapter) fn lora(self, host: &Host, supply: Supply) -> Result<Adapter> {
-        let targets = self.targets(host)?;
+    /// Builds the LoRA or DoRA that this config describes, with any trained biases. Both loading a file and creating a
+    /// new adapter use this, with different sources of parameters.
+    pub(in crate::adapter) fn build_lora(self, base_modules: &Host, get_parameter: ParameterSource) -> Result<Adapter> {
+        let targets = self.targets(base_modules)?;
         let mut parts = Vec::new();
-        for &Sized { module, rank, alpha } in &targets {
+        for &RankedTarget { module, rank, alpha } in &targets {
             let (input, output) = module.widths();
             let scale = (alpha / if self.use_rslora { (rank as f64).sqrt() } else { rank as f64 }) as f32;
-            let mut own = |name, shape: &[usize]| supply(&Self::tensor(module, name), shape);
-            let factors =
-                Factors { a: own("lora_A.weight", &[rank, input])?, b: own("lora_B.weight", &[output, rank])? };
+            let mut parameter = |name, shape: &[usize]| get_parameter(&Self::tensor(module, name), shape);
+            let factors = Factors {
+                a: parameter("lora_A.weight", &[rank, input])?,
+                b: parameter("lora_B.weight", &[output, rank])?,
+            };
             let delta: Arc<dyn Delta> = match self.use_dora {
-                true => Arc::new(Dora::new(factors, own("lora_magnitude_vector", &[output])?, scale)),
+                true => Arc::new(Dora::new(factors, parameter("lora_magnitude_vector", &[output])?, scale)),
                 false => Arc::new(factors),
             };
             parts.push(Part {
@@ -129,19 +150,19 @@ impl PeftConfig {
                 delta,
                 is_bias: false,
                 rank: Some(rank),
-                native: Native::lora(scale),
+                native_scale: NativeScale::lora(scale),
             });
         }
-        for (module, base) in host.modules.iter().filter_map(|module| Some((module, module.bias.as_ref()?))) {
+        for (module, base) in base_modules.modules.iter().filter_map(|module| Some((module, module.bias.as_ref()?))) {
             let wrapped = targets.iter().any(|target| target.module.id == module.id);
             if self.bias == config::Bias::All || self.bias == config::Bias::LoraOnly && wrapped {
-                let delta = Arc::new(Bias(supply(&Self::bias_tensor(module, wrapped), base.shape())?));
+                let delta = Arc::new(Bias(get_parameter(&Self::bias_tensor(module, wrapped), base.shape())?));
                 parts.push(Part {
                     module: module.clone(),
                     delta,
                     is_bias: true,
                     rank: None,
-                    native: Native::lora(1.0),
+                    native_scale: NativeScale::lora(1.0),
                 });
             }
         }
@@ -156,22 +177,19 @@ impl PeftConfig {
     }
 }
 
-fn hadamard(module: &HostModule, rank: usize, file: &mut Unplaced) -> Result<Hadamard> {
+/// Takes a module's four LoHa factors from the file.
+fn read_loha(module: &HostModule, rank: usize, file: &mut PendingTensors) -> Result<LoHa> {
     let tall = [module.widths().1, rank];
     let wide = [rank, module.widths().0];
     let mut take = |name, shape: [usize; 2]| file.take(&PeftConfig::tensor(module, name), &shape);
-    Hadamard::new([
-        take("hada_w1_a", tall)?,
-        take("hada_w1_b", wide)?,
-        take("hada_w2_a", tall)?,
-        take("hada_w2_b", wide)?,
-    ])
+    LoHa::new([take("hada_w1_a", tall)?, take("hada_w1_b", wide)?, take("hada_w2_a", tall)?, take("hada_w2_b", wide)?])
 }
 
-fn kronecker(module: &HostModule, rank: usize, file: &mut Unplaced) -> Result<Kronecker> {
+/// Takes a module's two LoKr factors from the file, and checks that their Kronecker product has the module's shape.
+fn read_lokr(module: &HostModule, rank: usize, file: &mut PendingTensors) -> Result<LoKr> {
     // Each factor is stored whole, or as a low-rank pair.
     let mut factor = |name: &str| {
-        let [whole, tall, wide] = ["", "_a", "_b"].map(|end| PeftConfig::tensor(module, &format!("{name}{end}")));
+        let [whole, tall, wide] = ["", "_a", "_b"].map(|suffix| PeftConfig::tensor(module, &format!("{name}{suffix}")));
         let values = match (file.shape(&whole), file.shape(&tall), file.shape(&wide)) {
             (None, Some(&[rows, _]), Some(&[_, columns])) => {
                 file.take(&tall, &[rows, rank])?.matmul(&file.take(&wide, &[rank, columns])?)?
@@ -191,5 +209,5 @@ fn kronecker(module: &HostModule, rank: usize, file: &mut Unplaced) -> Result<Kr
             module.widths()
         );
     }
-    Ok(Kronecker { outer, inner })
+    Ok(LoKr { outer, inner })
 }

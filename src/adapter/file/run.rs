@@ -1,4 +1,5 @@
-//! Where the adapters are in a run's folder.
+//! Finds the adapters in a training run's folder, and tells which graph they were trained on. This is below `train`, so
+//! that inference can load from a run without depending on the trainer.
 
 use std::path::{Path, PathBuf};
 
@@ -11,26 +12,29 @@ use crate::{
     text::display_path,
 };
 
+/// The file that describes a run. A folder that has one is a run's folder.
 pub const RECORD: &str = "run.json";
-/// The best checkpoint's adapter.
+/// The folder in a run that holds the best checkpoint's adapter.
 pub const ADAPTER: &str = "adapter";
-/// In a checkpoint: what a resume needs besides tensors.
+/// The file in a checkpoint that holds what resuming needs besides tensors.
 pub const STATE: &str = "state.json";
-const CHECKPOINT: &str = "checkpoint-";
+const CHECKPOINT_PREFIX: &str = "checkpoint-";
 
+/// The path of a run's checkpoint at this step, whether or not it exists.
 pub fn checkpoint(run: &Path, step: usize) -> PathBuf {
-    run.join(format!("{CHECKPOINT}{step}"))
+    run.join(format!("{CHECKPOINT_PREFIX}{step}"))
 }
 
 /// A run's checkpoints with their steps, oldest first.
 pub fn checkpoints(run: &Path) -> Result<Vec<(usize, PathBuf)>> {
-    let stepped = |path: PathBuf| Some((file_name(&path).strip_prefix(CHECKPOINT)?.parse().ok()?, path));
-    let mut found: Vec<_> = entries(run)?.into_iter().filter_map(stepped).collect();
+    let with_step = |path: PathBuf| Some((file_name(&path).strip_prefix(CHECKPOINT_PREFIX)?.parse().ok()?, path));
+    let mut found: Vec<_> = entries(run)?.into_iter().filter_map(with_step).collect();
     found.sort();
     Ok(found)
 }
 
-/// For a run, its `adapter/` or else its newest checkpoint. Anything else stands for itself.
+/// If `path` is a run's folder, returns the path of its best adapter, or else of its newest checkpoint. Any other path
+/// or hub id is returned as it is.
 pub fn in_run(path: &str) -> Result<String> {
     let run = Path::new(path);
     if !run.is_absolute() || !run.join(RECORD).exists() {
@@ -49,7 +53,7 @@ pub fn in_run(path: &str) -> Result<String> {
 pub struct TrainedOn {
     /// The structural hash, in hexadecimal. It decides only where there is no fingerprint.
     graph_hash: String,
-    /// The first release wrote none.
+    /// Missing from checkpoints that the first release wrote.
     fingerprint: Option<Fingerprint>,
 }
 
@@ -58,13 +62,13 @@ impl TrainedOn {
         Self { graph_hash: format!("{:016x}", graph.structural_hash()), fingerprint: Some(Fingerprint::of(graph)) }
     }
 
-    /// What the newest checkpoint says, if the adapter lies in its run.
+    /// Reads it from the newest checkpoint of the run that contains this adapter folder, if there is such a run.
     pub fn of_adapter(adapter: &Path) -> Option<Self> {
         let run = adapter.parent().filter(|run| run.join(RECORD).exists())?;
         read_json(&checkpoints(run).ok()?.pop()?.1.join(STATE)).ok()
     }
 
-    /// Whether that graph was `graph`, or `None` if only a newer release can tell.
+    /// Whether the checkpoint was trained on `graph`, or `None` if its fingerprint is of a version too new to compare.
     pub fn is(&self, graph: &Graph) -> Option<bool> {
         self.fingerprint.clone().unwrap_or_else(|| Fingerprint::structural(self.graph_hash.clone())).matches(graph)
     }

@@ -1,19 +1,26 @@
-//! PEFT's `adapter_config.json`.
+//! Reads and writes PEFT's `adapter_config.json`, and works out which modules it targets.
+//!
+//! Unknown keys are ignored, so that files from newer versions of PEFT load. Options that are known to change the
+//! numbers and are not implemented are refused.
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::peft::MERGE_IT;
+use super::base_modules::{Host, HostModule, full_match_regex};
 use crate::{
-    adapter::{Host, HostModule, host::pattern_of},
     config::{Bias, Lora, TargetModules},
-    error::{Result, bail},
-    text::quote,
+    error::{Result, bail, input_error},
+    text::{clip, quote},
 };
 
-/// Options that change the numbers and are not implemented, when they are set to anything.
-const REFUSED: [&str; 15] = [
+/// The name of an adapter's config file, in both PEFT and mlx-lm.
+pub const CONFIG: &str = "adapter_config.json";
+/// The advice that ends an error about an adapter feature that is not implemented.
+pub const MERGE_ADVICE: &str = "merge it into its model with PEFT, and use that as the base";
+
+/// PEFT options that change the numbers and are not implemented. A config that sets any of them is refused.
+const UNSUPPORTED_OPTIONS: [&str; 15] = [
     "modules_to_save",
     "lora_bias",
     "layer_replication",
@@ -30,9 +37,11 @@ const REFUSED: [&str; 15] = [
     "lora_ga_config",
     "monteclora_config",
 ];
-/// The other ways of initialising change the base model's weights, which the adapter then depends on.
-const HARMLESS_INITS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+/// The named values of `init_lora_weights` that leave the base model's weights alone. The others change those weights,
+/// and the adapter then depends on the change.
+const SUPPORTED_INITS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
+/// The fields of `adapter_config.json` that are used here, under PEFT's names.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PeftConfig {
     pub peft_type: String,
@@ -42,10 +51,10 @@ pub struct PeftConfig {
     pub base_model_name_or_path: Option<String>,
     #[serde(default)]
     pub revision: Option<String>,
-    /// PEFT's own default stands for a missing `r` or alpha.
-    #[serde(default = "eight")]
+    /// A missing `r` or alpha is 8, as in PEFT.
+    #[serde(default = "default_rank_or_alpha")]
     pub r: usize,
-    #[serde(default = "eight", alias = "alpha", serialize_with = "whole_if_possible")]
+    #[serde(default = "default_rank_or_alpha", alias = "alpha", serialize_with = "serialize_alpha")]
     pub lora_alpha: f64,
     #[serde(default)]
     pub lora_dropout: f64,
@@ -70,6 +79,7 @@ pub struct PeftConfig {
     pub feedforward_modules: Option<TargetModules>,
 }
 
+/// The value of `layers_to_transform`: one layer's index, or a list.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(untagged)]
 enum Layers {
@@ -77,7 +87,7 @@ enum Layers {
     Several(Vec<usize>),
 }
 
-fn eight<T: From<u8>>() -> T {
+fn default_rank_or_alpha<T: From<u8>>() -> T {
     8.into()
 }
 
@@ -85,8 +95,8 @@ fn no_bias() -> Bias {
     Bias::None
 }
 
-/// Some servers type alpha as an integer.
-fn whole_if_possible<S: serde::Serializer>(alpha: &f64, serializer: S) -> Result<S::Ok, S::Error> {
+/// Writes alpha as an integer if it is one, because some inference servers accept nothing else.
+fn serialize_alpha<S: serde::Serializer>(alpha: &f64, serializer: S) -> Result<S::Ok, S::Error> {
     if *alpha == (*alpha as i64) as f64 {
         serializer.serialize_i64(*alpha as i64)
     } else {
@@ -94,14 +104,15 @@ fn whole_if_possible<S: serde::Serializer>(alpha: &f64, serializer: S) -> Result
     }
 }
 
-/// A target, with the rank and alpha that apply to it.
-pub struct Sized<'a> {
+/// A targeted module, with its rank and alpha after `rank_pattern` and `alpha_pattern`.
+pub struct RankedTarget<'a> {
     pub module: &'a HostModule,
     pub rank: usize,
     pub alpha: f64,
 }
 
 impl PeftConfig {
+    /// The config of a LoRA that is trained with these `lora` settings.
     pub fn new(lora: &Lora, target_modules: TargetModules, fan_in_fan_out: bool) -> Self {
         Self {
             lora_alpha: lora.alpha,
@@ -113,7 +124,7 @@ impl PeftConfig {
         }
     }
 
-    /// A LoRA whose scale is 1.
+    /// The config of a LoRA with alpha equal to `r`, so that its scale is 1.
     pub fn plain(r: usize, target_modules: TargetModules, fan_in_fan_out: bool) -> Self {
         Self {
             peft_type: "LORA".into(),
@@ -136,7 +147,7 @@ impl PeftConfig {
         }
     }
 
-    /// The same, naming the model that it is for, and with the dropout that is in force if that is given.
+    /// Sets the base model's name and revision, and replaces the dropout if one is given.
     pub fn for_model(self, name: Option<&str>, revision: Option<String>, dropout: Option<f64>) -> Self {
         Self {
             base_model_name_or_path: name.map(Into::into),
@@ -146,16 +157,17 @@ impl PeftConfig {
         }
     }
 
+    /// Reads a config, and refuses one whose type or options are not implemented.
     pub(super) fn parse(settings: Value) -> Result<Self> {
         let is_set = |value: &Value| match value {
             Value::Array(items) => !items.is_empty(),
             Value::Object(entries) => !entries.is_empty(),
             other => !other.is_null() && other != false,
         };
-        if let Some(option) = REFUSED.iter().find(|option| settings.get(option).is_some_and(is_set)) {
-            bail!("it sets `{option}`, which is not implemented; {MERGE_IT}");
+        if let Some(option) = UNSUPPORTED_OPTIONS.iter().find(|option| settings.get(option).is_some_and(is_set)) {
+            bail!("it sets `{option}`, which is not implemented; {MERGE_ADVICE}");
         }
-        if let Some(init) = settings["init_lora_weights"].as_str().filter(|init| !HARMLESS_INITS.contains(init)) {
+        if let Some(init) = settings["init_lora_weights"].as_str().filter(|init| !SUPPORTED_INITS.contains(init)) {
             bail!(
                 "its `init_lora_weights` is {}, which changes the base model; convert it to a plain LoRA with PEFT",
                 quote(init)
@@ -166,37 +178,49 @@ impl PeftConfig {
         {
             bail!("its `peft_type` is {}, which is not implemented; there are LORA, LOHA, LOKR, IA3", quote(other));
         }
-        super::typed(settings)
+        deserialize_config(settings)
     }
 
-    pub(super) fn targets<'a>(&self, host: &'a Host) -> Result<Vec<Sized<'a>>> {
-        let excluded = self.exclude_modules.as_ref().map_or(Ok(Vec::new()), |names| host.matching(names))?;
+    /// The modules that `target_modules` picks, less those that `exclude_modules` or `layers_to_transform` rule out.
+    pub(super) fn targets<'a>(&self, base_modules: &'a Host) -> Result<Vec<RankedTarget<'a>>> {
+        let excluded = self.exclude_modules.as_ref().map_or(Ok(Vec::new()), |names| base_modules.matching(names))?;
         let layers = match &self.layers_to_transform {
             Some(Layers::One(layer)) => std::slice::from_ref(layer),
             Some(Layers::Several(layers)) => layers,
             None => &[],
         };
-        let rank = lookup(&self.rank_pattern, self.r)?;
-        let alpha = lookup(&self.alpha_pattern, self.lora_alpha)?;
-        let mut targets = host.matching(&self.target_modules)?;
+        let rank = pattern_lookup(&self.rank_pattern, self.r)?;
+        let alpha = pattern_lookup(&self.alpha_pattern, self.lora_alpha)?;
+        let mut targets = base_modules.matching(&self.target_modules)?;
         targets.retain(|module| excluded.iter().all(|other| other.id != module.id));
         // PEFT keeps a target that is named by its whole path, whatever its layer.
-        let is_named = |module: &HostModule| matches!(&self.target_modules, TargetModules::Names(names) if names.iter().any(|name| **name == *module.path));
+        let is_named = |module: &HostModule| match &self.target_modules {
+            TargetModules::Names(names) => names.iter().any(|name| **name == *module.path),
+            TargetModules::Pattern(_) => false,
+        };
         targets.retain(|module| {
             layers.is_empty() || is_named(module) || module.layer().is_some_and(|layer| layers.contains(&layer))
         });
         Ok(targets
             .into_iter()
-            .map(|module| Sized { module, rank: rank(&module.path), alpha: alpha(&module.path) })
+            .map(|module| RankedTarget { module, rank: rank(&module.path), alpha: alpha(&module.path) })
             .collect())
     }
 }
 
-/// The value of the first pattern that matches a dotted end of a path.
-fn lookup<T: Copy>(patterns: &Option<IndexMap<String, T>>, default: T) -> Result<impl Fn(&str) -> T> {
-    let compiled = patterns.iter().flatten().map(|(pattern, value)| Ok((pattern_of(pattern, r"(?:.*\.)?")?, *value)));
+/// Compiles `rank_pattern` or `alpha_pattern` to a function from a module's path to its value. The first pattern that
+/// matches the path, or a suffix after a dot, gives the value.
+fn pattern_lookup<T: Copy>(patterns: &Option<IndexMap<String, T>>, default: T) -> Result<impl Fn(&str) -> T> {
+    let compiled =
+        patterns.iter().flatten().map(|(pattern, value)| Ok((full_match_regex(pattern, r"(?:.*\.)?")?, *value)));
     let compiled = compiled.collect::<Result<Vec<_>>>()?;
     Ok(move |path: &str| {
         compiled.iter().find(|(pattern, _)| pattern.is_match(path).unwrap_or(false)).map_or(default, |found| found.1)
     })
+}
+
+/// Deserializes an adapter's config file. An error names the field at fault.
+pub fn deserialize_config<T: serde::de::DeserializeOwned>(settings: Value) -> Result<T> {
+    serde_path_to_error::deserialize(settings)
+        .map_err(|error| input_error!("{}", clip(&error.to_string(), 300)).within(CONFIG))
 }

@@ -1,8 +1,9 @@
-//! A new LoRA, to be trained.
+//! Creates a new LoRA for training. Its shapes are planned first and its values are set later, so that a config can be
+//! checked before the model's weights are loaded.
 
 use candle_core::{DType, Device};
 
-use super::{Adapter, Host, delta::row_squares, file::PeftConfig};
+use super::{Adapter, Host, delta::squared_row_norms, peft_config::PeftConfig};
 use crate::{
     config::Lora,
     error::{Result, input_error},
@@ -12,15 +13,16 @@ use crate::{
 };
 
 impl Adapter {
-    /// Its shapes, for which the model needs no weights. A starts uniform in ±1/√in, and B at zero.
-    pub fn plan(host: &Host, lora: &Lora) -> Result<Self> {
-        let targets = host.select(&lora.target_modules)?;
+    /// Creates a LoRA whose parameters have shapes but no values. A `[r, in]` will start uniform in ±1/√in, and B
+    /// `[out, r]` at zero.
+    pub fn plan(base_modules: &Host, lora: &Lora) -> Result<Self> {
+        let targets = base_modules.select(&lora.target_modules)?;
         let widest = targets.iter().map(|module| module.widths().0.max(module.widths().1)).max();
         if let Some(widest) = widest.filter(|&widest| lora.r.get() > widest) {
             return Err(input_error!("`lora.r` is {}, and no target is wider than {widest}", lora.r).at_key("lora.r"));
         }
-        let config = PeftConfig::new(lora, host.names_for(&targets), host.fan_in_fan_out);
-        config.lora(host, &mut |name, shape| {
+        let config = PeftConfig::new(lora, base_modules.names_for(&targets), base_modules.fan_in_fan_out);
+        config.build_lora(base_modules, &mut |name, shape| {
             let init = if name.ends_with("lora_A.weight") {
                 Init::Uniform((shape[1] as f32).sqrt().recip())
             } else {
@@ -30,14 +32,17 @@ impl Adapter {
         })
     }
 
-    /// Gives a planned adapter the values with which it changes nothing.
+    /// Gives a planned adapter initial values with which it does not change the model's output. A trained bias starts
+    /// as the base's bias, and DoRA's magnitude as the row norms of the base's weight.
     pub fn initialize(&self, seed: u64, device: &Device) -> Result<()> {
         for part in &self.parts {
             match (&part.delta.parameters()[..], &part.module.bias) {
                 ([bias], Some(base)) if part.is_bias => {
                     bias.bind(Matrix::Dense(base.tensor()?.to_dtype(DType::F32)?))?
                 }
-                ([_, _, magnitude], _) => magnitude.bind(Matrix::Dense(row_squares(&part.module.weight)?.sqrt()?))?,
+                ([_, _, magnitude], _) => {
+                    magnitude.bind(Matrix::Dense(squared_row_norms(&part.module.weight)?.sqrt()?))?
+                }
                 _ => {}
             }
         }

@@ -1,0 +1,55 @@
+//! Defines an adapter in memory: a list of parts, each of which changes one module of the base model. Every adapter
+//! type and file format is loaded into this form.
+
+use std::sync::Arc;
+
+use super::{HostModule, NativeScale, peft_config::PeftConfig};
+use crate::{graph::Parameter, nn::Delta};
+
+/// An adapter that is loaded or being trained. Clones share their parameters.
+#[derive(Clone, Default)]
+pub struct Adapter {
+    /// Its parts, in the order of the model's modules.
+    pub parts: Vec<Part>,
+    /// Its type for display, such as `LoRA`, `DoRA` or `IA³`.
+    pub method: &'static str,
+    /// The model that its file says it was made for.
+    pub base_model: Option<String>,
+    /// Its PEFT config, if it is a PEFT LoRA. Only those can be trained and saved.
+    pub lora: Option<PeftConfig>,
+    /// The weights of the new modules in a graph.yaml, if they were trained together with it.
+    pub modules: Option<Vec<candle_core::Tensor>>,
+}
+
+/// An adapter's change to one module's weight or bias.
+#[derive(Clone)]
+pub struct Part {
+    pub module: HostModule,
+    /// Computes the change.
+    pub delta: Arc<dyn Delta>,
+    /// Whether it changes the module's bias, and not its weight.
+    pub is_bias: bool,
+    /// Its rank, if its type has one.
+    pub rank: Option<usize>,
+    pub(super) native_scale: NativeScale,
+}
+
+impl Adapter {
+    /// The parameters of all its parts.
+    pub fn parameters(&self) -> Vec<Parameter> {
+        self.parts.iter().flat_map(|part| part.delta.parameters()).collect()
+    }
+
+    /// Puts the parts in the order of the model's modules, each weight before its bias.
+    pub(super) fn sorted(mut self) -> Self {
+        self.parts.sort_by_key(|part| (part.module.id, part.is_bias));
+        self
+    }
+}
+
+impl Part {
+    /// The scale at which the library that wrote the adapter would run this part, such as α/r for a LoRA.
+    pub fn own_scale(&self) -> f32 {
+        self.native_scale.scale
+    }
+}

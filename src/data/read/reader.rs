@@ -1,0 +1,98 @@
+//! Opens a data file, decodes its text, and passes it to the parser for its format.
+//!
+//! A byte-order mark selects UTF-16, and anything else must be UTF-8. A bad row reaches the caller as an error value
+//! and does not end the reading, so the caller can decide to skip it.
+
+use std::{
+    cell::Cell,
+    fs::File,
+    io::{BufRead, BufReader},
+    path::Path,
+};
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+use super::{
+    extension::{EXTENSIONS, data_extension},
+    json, parquet,
+    stream::{InspectReader, error_at_line, for_each_line},
+    table,
+};
+use crate::{
+    config::{BadRows, Columns, TrainConfig},
+    data::row::{Content, Record, Row},
+    error::{Error, FileResult, Result, bail},
+    text::{display_path, list},
+};
+
+/// How many rows a caller should handle between two reports of progress.
+pub const ROWS_PER_PROGRESS_REPORT: usize = 4096;
+
+/// Reads the rows of data files, with an experiment's settings.
+#[derive(Clone, Default)]
+pub struct Reader {
+    /// Which columns to read, if they do not have the usual names.
+    pub columns: Option<Columns>,
+    /// Whether the config says `bad_rows: skip`. [`Self::read`] reports bad rows either way, and its callers act on
+    /// this.
+    pub skips: bool,
+}
+
+impl Reader {
+    pub fn new(config: &TrainConfig) -> Self {
+        Self { columns: config.columns.clone(), skips: config.bad_rows == BadRows::Skip }
+    }
+
+    /// Calls `on_row` with each row, or with the reason why it is bad, and the fraction of the file read so far.
+    /// Reading stops when `on_row` returns false or an error.
+    pub fn read(&self, path: &Path, on_row: &mut dyn FnMut(Result<Row>, f64) -> Result<bool>) -> Result<()> {
+        let file = File::open(path).reading(path)?;
+        let size = file.metadata().reading(path)?.len().max(1) as f64;
+        let fraction_read = Cell::new(0.0);
+        // Only an error stops a parser. So when `on_row` asks to stop, its result is kept here and the parser is given
+        // a placeholder error.
+        let mut early_exit = None;
+        let mut emit = |line: usize, row: Result<Row>, text: &str| match on_row(
+            row.map_err(|error| error_at_line(error, path, line, text)),
+            fraction_read.get(),
+        ) {
+            Ok(true) => Ok(()),
+            last => {
+                early_exit = Some(last.map(drop));
+                Err(Error::cancelled())
+            }
+        };
+        let counted = InspectReader {
+            inner: &file,
+            inspect: |bytes: &[u8]| fraction_read.set(fraction_read.get() + bytes.len() as f64 / size),
+        };
+        let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(counted);
+        let mut text = BufReader::with_capacity(1 << 16, decoded);
+        let columns = self.columns.as_ref();
+        let mut visit = |line, record: Result<Record>, text: &str| {
+            emit(line, record.and_then(|record| Row::from_record(record, line, columns)), text)
+        };
+        let outcome = match data_extension(path) {
+            Some("jsonl" | "ndjson" | "json") => json::read(path, &mut text, &mut visit),
+            Some("csv" | "tsv") => table::read(path, &mut text, columns, &mut visit),
+            Some("parquet") => parquet::read(path, &fraction_read, &mut visit),
+            // A spreadsheet's "Unicode Text" is a table.
+            Some(_) if table::has_tabbed_header(text.fill_buf().reading(path)?, columns) => {
+                table::read(path, &mut text, columns, &mut visit)
+            }
+            Some(_) => for_each_line(path, &mut text, &mut |line, text| {
+                let row = |text: &str| Row {
+                    line,
+                    content: Content::Text(text.trim_end().into()),
+                    ops: Vec::new(),
+                    unread_columns: Vec::new(),
+                };
+                emit(line, text.map(row), "")
+            }),
+            None => {
+                bail!("{} is of no kind that can be read; the endings are {}", display_path(path), list(EXTENSIONS))
+            }
+        };
+        early_exit.unwrap_or(outcome)
+    }
+}

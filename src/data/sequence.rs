@@ -1,0 +1,43 @@
+//! Defines a token sequence with its loss mask. The mask is kept in the top bit of each id, so a dataset takes four
+//! bytes a token.
+
+use std::ops::Range;
+
+/// A borrowed sequence of token ids, each of which may have the [`TRAINED`] flag.
+#[derive(Clone, Copy)]
+pub struct Sequence<'a>(pub(super) &'a [u32]);
+
+/// The bit that is set in a token's id if the loss is computed on that token.
+pub(super) const TRAINED: u32 = 1 << 31;
+
+impl<'a> Sequence<'a> {
+    pub fn len(self) -> usize {
+        self.0.len()
+    }
+
+    /// The token ids without their flags.
+    pub fn ids(self) -> Vec<u32> {
+        self.0.iter().map(|token| token & !TRAINED).collect()
+    }
+
+    pub fn id(self, position: usize) -> u32 {
+        self.0[position] & !TRAINED
+    }
+
+    pub fn is_trained(self, position: usize) -> bool {
+        self.0[position] & TRAINED != 0
+    }
+
+    /// The positions of the trained tokens, in order.
+    pub fn trained(self) -> impl DoubleEndedIterator<Item = usize> + 'a {
+        (0..self.len()).filter(move |&position| self.is_trained(position))
+    }
+
+    /// The positions that generation should reproduce: the last run of trained tokens. A text row is trained from its
+    /// start, so for one of those it is the second half.
+    pub fn reply(self) -> Range<usize> {
+        let end = self.trained().next_back().map_or(self.len(), |last| last + 1);
+        let start = (0..end).rfind(|&position| !self.is_trained(position)).map_or(0, |before| before + 1);
+        if start <= 1 { end.div_ceil(2)..end } else { start..end }
+    }
+}

@@ -1,0 +1,69 @@
+//! Defines the warnings about a user's data, and their wording. Code that treats some warnings specially matches on the
+//! variant, never on the text.
+
+use std::{collections::BTreeSet, fmt};
+
+use serde::{Deserialize, Serialize};
+
+use super::encode::RowIssue;
+use crate::text::{list, plural};
+
+/// Something about the data that a user may not expect. `Display` gives the sentence that is shown.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum DataWarning {
+    /// Rows were cut at `max_seq_length`.
+    Truncated(RowCount),
+    /// Rows have no trained token, and were left out.
+    Dropped(RowCount),
+    /// Bad rows were passed over under `bad_rows: skip`.
+    Skipped { rows: RowCount, first_error: String },
+    /// Rows are trained as they are written, but probably have a mistake.
+    Suspicious { rows: RowCount, issue: RowIssue },
+    /// The chat template did not render a part of some rows, such as "the system message".
+    OmittedByTemplate { rows: RowCount, part: String },
+    /// Columns hold values that nothing reads.
+    UnreadColumns { split: String, columns: BTreeSet<String> },
+    /// Evaluation rows are in the training split too.
+    AlsoInTrain(RowCount),
+    /// A warning about the data's files. It is only text, because `prepare` stores its warnings in its manifest.
+    Files(String),
+}
+
+/// A number of rows of one split, which is shown as "3 train rows".
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RowCount {
+    pub count: usize,
+    pub split: String,
+}
+
+impl fmt::Display for RowCount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&plural(self.count, &format!("{} row", self.split)))
+    }
+}
+
+impl fmt::Display for DataWarning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Truncated(rows) => write!(f, "{rows} cut at max_seq_length"),
+            Self::Dropped(rows) => write!(f, "{rows} dropped, with nothing to train"),
+            Self::Skipped { rows, first_error } => write!(f, "{rows} skipped as bad; the first is {first_error}"),
+            Self::Suspicious { rows, issue } => {
+                let description = match issue {
+                    RowIssue::EmptyReply => "with an empty reply, which teaches the model to say nothing",
+                    RowIssue::DuplicateBosOrStop => {
+                        "with a first or last token twice: leave BOS and the stop out of the text"
+                    }
+                    RowIssue::ReplyWithoutPrompt => "opening with a reply, which has no prompt and is not trained",
+                };
+                write!(f, "{rows} {description}")
+            }
+            Self::OmittedByTemplate { rows, part } => write!(f, "the chat template leaves {part} out of {rows}"),
+            Self::UnreadColumns { split, columns } => {
+                write!(f, "these {split} columns are not read: {}", list(columns))
+            }
+            Self::AlsoInTrain(rows) => write!(f, "{rows} also in train"),
+            Self::Files(text) => f.write_str(text),
+        }
+    }
+}
