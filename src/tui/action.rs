@@ -1,7 +1,11 @@
-//! The one table of actions. It feeds the keys, the footer, the help, the palette and the manual's list.
+//! The actions that a user can take, and the table that binds keys to them.
+//!
+//! `BINDINGS` is the only list of keys. Key lookup, the footer, the help dialog, the command palette and the table in
+//! docs/workbench.md are all made from it.
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
+/// One of the workbench's tabs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum View {
     #[default]
@@ -15,6 +19,7 @@ pub enum View {
 }
 
 impl View {
+    /// Every view, in the order of the tabs.
     pub const ALL: [Self; 7] =
         [Self::Train, Self::Mixer, Self::Graph, Self::Targets, Self::Data, Self::Runs, Self::Config];
 
@@ -23,12 +28,16 @@ impl View {
     }
 }
 
+/// What a key, a click or an entry of the command palette does. `BINDINGS` has the help text of each.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Action {
-    Show(View),
-    Cycle(isize),
+    ShowView(View),
+    /// Move this many tabs to the right, wrapping around.
+    CycleView(isize),
     Train,
+    /// Train even if the memory estimate says that the run will not fit.
     TrainAnyway,
+    /// Stop the present run, and start a new one with the edited config.
     Restart,
     Pause,
     Stop,
@@ -41,65 +50,79 @@ pub enum Action {
     Suspend,
     Redraw,
     Cancel,
+    /// Move the selection down by this many rows, or up if it is negative.
     Move(isize),
-    Fold,
-    Open(bool),
+    ToggleExpanded,
+    SetExpanded(bool),
     Filter,
-    Slider(Slide),
-    Mix(Mixing),
-    OtherSplit,
-    Runs(Listing),
+    Slider(SliderAction),
+    Mix(MixAction),
+    NextSplit,
+    Runs(RunAction),
     Edit,
+    /// Give the run the pending edits that it can take while it trains.
     Apply,
 }
 
-/// What acts on the selected slider, or on its adapter.
+/// An action on the selected slider, or on the adapter that it belongs to.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Slide {
+pub enum SliderAction {
+    /// Add this to the slider's value.
     By(f64),
+    /// Set the slider to this value.
     To(f64),
+    /// Open a dialog in which to type a value.
     Type,
     Mute,
     Solo,
     Remove,
 }
 
+/// An action on the mix as a whole, or on its preview.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Mixing {
+pub enum MixAction {
     Save,
     Undo,
     Redo,
-    Flip,
+    /// Swap the mix with a second one that is kept for comparison.
+    SwapAB,
     Add,
+    /// Move this far through the probes, which are the prompts on which the mix is previewed.
     Probe(isize),
     Prompt,
+    /// Search for the scales with the lowest loss. With `layers`, groups of layers get scales of their own.
     Tune { layers: bool },
     Export,
 }
 
+/// An action on the run that is selected in the Runs view.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Listing {
+pub enum RunAction {
     Attach,
     Mark,
     Sort,
     Resume,
+    /// Start a new run from one of its checkpoints.
     Branch,
+    /// Add one of its checkpoints to the mix.
     Load,
 }
 
-/// The views in which a binding holds.
+/// The views in which a binding applies. It is also the heading under which the help lists the binding.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
     Everywhere,
-    Moving,
+    /// Every view. These keys move through lists, and are left out of the command palette.
+    Navigation,
+    /// The views that have sliders, which are Mixer and Targets.
     Sliders,
     Only(View),
 }
 
 impl Scope {
-    pub fn holds_in(self, view: View) -> bool {
+    pub fn applies_in(self, view: View) -> bool {
         match self {
-            Self::Everywhere | Self::Moving => true,
+            Self::Everywhere | Self::Navigation => true,
             Self::Sliders => matches!(view, View::Mixer | View::Targets),
             Self::Only(own) => own == view,
         }
@@ -108,18 +131,19 @@ impl Scope {
     pub fn name(self) -> &'static str {
         match self {
             Self::Everywhere => "Everywhere",
-            Self::Moving => "Moving",
+            Self::Navigation => "Moving",
             Self::Sliders => "Sliders",
             Self::Only(view) => view.name(),
         }
     }
 }
 
+/// One line of the help: related keys and what they do.
 pub struct Binding {
     pub scope: Scope,
-    /// Each key with its action. With no key, it is in the palette only.
+    /// Each key, as [`key_name`] spells it, with its action. An empty name puts the action in the palette only.
     pub keys: &'static [(&'static str, Action)],
-    /// Its word in the footer, or nothing.
+    /// The word that the footer shows for it. If it is empty, the footer leaves the binding out.
     pub hint: &'static str,
     pub help: &'static str,
 }
@@ -133,12 +157,12 @@ const fn bind(
     Binding { scope, keys, hint, help }
 }
 
-/// A view's own bindings come before those that hold everywhere, and so win over them.
+/// Every key binding. The first match wins, so a view's own bindings come before those that apply everywhere.
 #[rustfmt::skip]
 pub const BINDINGS: &[Binding] = {
     use Action::*;
     use Scope::*;
-    use Slide::{By, To};
+    use SliderAction::{By, To};
     const MIXER: Scope = Only(View::Mixer);
     const RUNS: Scope = Only(View::Runs);
     &[
@@ -147,41 +171,41 @@ pub const BINDINGS: &[Binding] = {
         bind(Sliders, &[(",", Slider(By(-0.01))), (".", Slider(By(0.01)))], "", "move it by 0.01"),
         bind(Sliders, &[("0", Slider(To(0.0)))], "", "set the slider to 0"),
         bind(Sliders, &[("r", Slider(To(1.0)))], "", "set the slider back to 1"),
-        bind(Sliders, &[("=", Slider(Slide::Type))], "type", "type a value"),
-        bind(Sliders, &[("m", Slider(Slide::Mute))], "mute", "mute the adapter"),
-        bind(Sliders, &[("s", Slider(Slide::Solo))], "solo", "solo the adapter"),
-        bind(Sliders, &[("w", Mix(Mixing::Save))], "save", "write the mix to mix.yaml"),
-        bind(Sliders, &[("u", Mix(Mixing::Undo))], "", "undo"),
-        bind(Sliders, &[("U", Mix(Mixing::Redo))], "", "redo"),
-        bind(MIXER, &[("i", Mix(Mixing::Prompt))], "", "type a prompt"),
-        bind(MIXER, &[("[", Mix(Mixing::Probe(-1))), ("]", Mix(Mixing::Probe(1)))], "", "the previous or next probe"),
-        bind(MIXER, &[("o", Mix(Mixing::Add))], "add", "add an adapter or checkpoint"),
-        bind(MIXER, &[("d", Slider(Slide::Remove))], "", "remove the adapter from the mix"),
-        bind(MIXER, &[("f", Mix(Mixing::Flip))], "flip", "flip between mixes A and B"),
-        bind(MIXER, &[("a", Mix(Mixing::Tune { layers: false }))], "auto-tune", "auto-tune the adapters' sliders"),
-        bind(MIXER, &[("A", Mix(Mixing::Tune { layers: true }))], "", "auto-tune groups of layers too"),
-        bind(MIXER, &[("e", Mix(Mixing::Export))], "export", "export the mix"),
+        bind(Sliders, &[("=", Slider(SliderAction::Type))], "type", "type a value"),
+        bind(Sliders, &[("m", Slider(SliderAction::Mute))], "mute", "mute the adapter"),
+        bind(Sliders, &[("s", Slider(SliderAction::Solo))], "solo", "solo the adapter"),
+        bind(Sliders, &[("w", Mix(MixAction::Save))], "save", "write the mix to mix.yaml"),
+        bind(Sliders, &[("u", Mix(MixAction::Undo))], "", "undo"),
+        bind(Sliders, &[("U", Mix(MixAction::Redo))], "", "redo"),
+        bind(MIXER, &[("i", Mix(MixAction::Prompt))], "", "type a prompt"),
+        bind(MIXER, &[("[", Mix(MixAction::Probe(-1))), ("]", Mix(MixAction::Probe(1)))], "", "the previous or next probe"),
+        bind(MIXER, &[("o", Mix(MixAction::Add))], "add", "add an adapter or checkpoint"),
+        bind(MIXER, &[("d", Slider(SliderAction::Remove))], "", "remove the adapter from the mix"),
+        bind(MIXER, &[("f", Mix(MixAction::SwapAB))], "flip", "flip between mixes A and B"),
+        bind(MIXER, &[("a", Mix(MixAction::Tune { layers: false }))], "auto-tune", "auto-tune the adapters' sliders"),
+        bind(MIXER, &[("A", Mix(MixAction::Tune { layers: true }))], "", "auto-tune groups of layers too"),
+        bind(MIXER, &[("e", Mix(MixAction::Export))], "export", "export the mix"),
         bind(Only(View::Graph), &[("/", Filter)], "filter", "filter the graph"),
         bind(Only(View::Targets), &[("/", Filter)], "filter", "filter the targets"),
-        bind(Only(View::Data), &[("s", OtherSplit)], "train/val", "show the other split"),
-        bind(RUNS, &[("enter", Runs(Listing::Attach))], "attach", "attach to the run, or show its curves"),
-        bind(RUNS, &[("space", Runs(Listing::Mark))], "mark", "mark the run, to compare"),
-        bind(RUNS, &[("s", Runs(Listing::Sort))], "sort", "sort by the next column"),
-        bind(RUNS, &[("m", Runs(Listing::Load))], "to mixer", "put one of its checkpoints in the mixer"),
-        bind(RUNS, &[("r", Runs(Listing::Resume))], "resume", "resume the run"),
-        bind(RUNS, &[("n", Runs(Listing::Branch))], "new from it", "start a new run from one of its checkpoints"),
+        bind(Only(View::Data), &[("s", NextSplit)], "train/val", "show the other split"),
+        bind(RUNS, &[("enter", Runs(RunAction::Attach))], "attach", "attach to the run, or show its curves"),
+        bind(RUNS, &[("space", Runs(RunAction::Mark))], "mark", "mark the run, to compare"),
+        bind(RUNS, &[("s", Runs(RunAction::Sort))], "sort", "sort by the next column"),
+        bind(RUNS, &[("m", Runs(RunAction::Load))], "to mixer", "put one of its checkpoints in the mixer"),
+        bind(RUNS, &[("r", Runs(RunAction::Resume))], "resume", "resume the run"),
+        bind(RUNS, &[("n", Runs(RunAction::Branch))], "new from it", "start a new run from one of its checkpoints"),
         bind(Only(View::Config), &[("e", Edit)], "edit", "open the file in $EDITOR"),
         bind(Only(View::Config), &[("a", Apply)], "apply", "give the run its pending live edits"),
-        bind(Moving, &[("↑", Move(-1)), ("↓", Move(1)), ("k", Move(-1)), ("j", Move(1))], "move", "move up or down"),
-        bind(Moving, &[("pgup", Move(-10)), ("pgdn", Move(10))], "", "move by ten"),
-        bind(Moving, &[("g", Move(isize::MIN)), ("G", Move(isize::MAX)), ("home", Move(isize::MIN)), ("end", Move(isize::MAX))], "", "go to the top or the bottom"),
-        bind(Moving, &[("enter", Fold)], "fold", "fold or unfold"),
-        bind(Moving, &[("←", Open(false)), ("→", Open(true)), ("h", Open(false)), ("l", Open(true))], "", "the same, where there is no slider"),
+        bind(Navigation, &[("↑", Move(-1)), ("↓", Move(1)), ("k", Move(-1)), ("j", Move(1))], "move", "move up or down"),
+        bind(Navigation, &[("pgup", Move(-10)), ("pgdn", Move(10))], "", "move by ten"),
+        bind(Navigation, &[("g", Move(isize::MIN)), ("G", Move(isize::MAX)), ("home", Move(isize::MIN)), ("end", Move(isize::MAX))], "", "go to the top or the bottom"),
+        bind(Navigation, &[("enter", ToggleExpanded)], "fold", "fold or unfold"),
+        bind(Navigation, &[("←", SetExpanded(false)), ("→", SetExpanded(true)), ("h", SetExpanded(false)), ("l", SetExpanded(true))], "", "the same, where there is no slider"),
         bind(Everywhere, &[
-            ("1", Show(View::Train)), ("2", Show(View::Mixer)), ("3", Show(View::Graph)), ("4", Show(View::Targets)),
-            ("5", Show(View::Data)), ("6", Show(View::Runs)), ("7", Show(View::Config)),
+            ("1", ShowView(View::Train)), ("2", ShowView(View::Mixer)), ("3", ShowView(View::Graph)), ("4", ShowView(View::Targets)),
+            ("5", ShowView(View::Data)), ("6", ShowView(View::Runs)), ("7", ShowView(View::Config)),
         ], "", "go to a view"),
-        bind(Everywhere, &[("tab", Cycle(1)), ("shift-tab", Cycle(-1))], "views", "the next or previous view"),
+        bind(Everywhere, &[("tab", CycleView(1)), ("shift-tab", CycleView(-1))], "views", "the next or previous view"),
         bind(Everywhere, &[("t", Train)], "train", "train"),
         bind(Everywhere, &[("p", Pause)], "pause", "pause the run, or go on"),
         bind(Everywhere, &[("x", Stop)], "stop", "save the run and stop it"),
@@ -200,6 +224,7 @@ pub const BINDINGS: &[Binding] = {
 };
 
 impl Binding {
+    /// The action of its first key, which a click on its hint runs.
     pub fn action(&self) -> Action {
         self.keys[0].1
     }
@@ -207,12 +232,12 @@ impl Binding {
     /// All its keys, as the help and the manual list them.
     pub fn label(&self) -> String {
         match self.keys {
-            [(first, Action::Show(_)), .., (last, _)] => format!("{first}–{last}"),
+            [(first, Action::ShowView(_)), .., (last, _)] => format!("{first}–{last}"),
             keys => keys.iter().map(|(key, _)| *key).collect::<Vec<_>>().join(" "),
         }
     }
 
-    /// Its key, or its first pair of keys.
+    /// Its first key, or its first two if they are opposites such as `←→`, as the footer shows it.
     pub fn short_label(&self) -> String {
         match self.keys {
             [(first, a), (second, b), ..] if a != b && first.chars().count() == 1 => format!("{first}{second}"),
@@ -221,8 +246,8 @@ impl Binding {
     }
 }
 
-/// A key as the table spells it.
-pub fn spell(key: KeyEvent) -> Option<String> {
+/// The name of a key in `BINDINGS`, such as `ctrl-c` or `pgup`. It is `None` for a key that cannot be bound.
+pub fn key_name(key: KeyEvent) -> Option<String> {
     let name = match key.code {
         _ if key.modifiers.contains(KeyModifiers::ALT) => return None,
         KeyCode::Char(letter) if key.modifiers.contains(KeyModifiers::CONTROL) => {
@@ -247,7 +272,8 @@ pub fn spell(key: KeyEvent) -> Option<String> {
     Some(name.into())
 }
 
+/// The action that the key with this name has in this view.
 pub fn lookup(key: &str, view: View) -> Option<Action> {
-    let holding = BINDINGS.iter().filter(|binding| binding.scope.holds_in(view));
+    let holding = BINDINGS.iter().filter(|binding| binding.scope.applies_in(view));
     holding.flat_map(|binding| binding.keys).find(|(bound, _)| *bound == key).map(|(_, action)| *action)
 }

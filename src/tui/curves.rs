@@ -1,16 +1,18 @@
-//! A run's history in bounded space, so that a million steps chart as fast as a hundred.
+//! A run's metrics as curves of bounded size, so that a million steps are charted as fast as a hundred.
 
 use crate::train::metrics::Row;
 
-const MOST_POINTS: usize = 1024;
-const MOST_EDITS: usize = 256;
+const MAX_POINTS: usize = 1024;
+const MAX_EDITS: usize = 256;
 
-/// Points, each the mean of `stride` values. When there are too many, neighbours merge.
+/// One metric over the steps of a run. Each point is the mean of up to `stride` values. When there are more than
+/// `MAX_POINTS`, neighbouring points are merged in pairs and the stride doubles.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Series {
-    /// The sums of steps and of values, and how many there are in them.
+    /// For each point: the sum of its steps, the sum of its values, and how many values it has.
     buckets: Vec<(f64, f64, usize)>,
     stride: usize,
+    /// The newest value, not averaged.
     pub last: Option<f64>,
 }
 
@@ -18,7 +20,7 @@ impl Series {
     fn push(&mut self, step: usize, value: Option<f64>) {
         let Some(value) = value else { return };
         self.last = Some(value);
-        if self.buckets.len() > MOST_POINTS {
+        if self.buckets.len() > MAX_POINTS {
             let sum =
                 |pair: &[(f64, f64, usize)]| pair.iter().fold((0.0, 0.0, 0), |a, b| (a.0 + b.0, a.1 + b.1, a.2 + b.2));
             self.buckets = self.buckets.chunks(2).map(sum).collect();
@@ -30,23 +32,27 @@ impl Series {
         }
     }
 
+    /// The points as `(step, value)`.
     pub fn points(&self) -> Vec<(f64, f64)> {
         self.buckets.iter().map(|&(steps, values, count)| (steps / count as f64, values / count as f64)).collect()
     }
 }
 
+/// The curves of one run.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Curves {
     pub loss: Series,
     pub eval_loss: Series,
     pub learning_rate: Series,
     pub grad_norm: Series,
-    /// The latest live edits.
+    /// The newest rows that record a config edit made while the run was training.
     pub edits: Vec<Row>,
+    /// The step of the newest row.
     pub step: usize,
 }
 
 impl Curves {
+    /// Adds the next row of the run's metrics file.
     pub fn push(&mut self, row: Row) {
         self.step = row.step;
         self.loss.push(row.step, row.loss);
@@ -55,7 +61,7 @@ impl Curves {
         self.grad_norm.push(row.step, row.grad_norm);
         if row.changed.is_some() {
             self.edits.push(row);
-            self.edits.drain(..self.edits.len().saturating_sub(MOST_EDITS));
+            self.edits.drain(..self.edits.len().saturating_sub(MAX_EDITS));
         }
     }
 }

@@ -1,4 +1,6 @@
-//! What can lie over a view and take the keys.
+//! The dialogs that can be shown over a view. While one is open, it takes all the keys.
+//!
+//! A dialog is plain data. Each choice holds a `DialogAction` and not a closure, so that tests can compare them.
 
 use std::path::PathBuf;
 
@@ -7,99 +9,114 @@ use tui_input::Input;
 use super::action::{Action, View};
 use crate::{config::Selector, engine::protocol::Command, export::Format};
 
+/// An open dialog, with what has been typed in it and how far it is scrolled.
 #[derive(Clone, Debug)]
 pub enum Dialog {
     Help { scroll: usize },
-    Message(Message),
-    Input { purpose: Purpose, input: Input, mistake: Option<String> },
+    Message(MessageBox),
+    /// One line of text input. `error` says why the text that was last submitted was refused.
+    Input { purpose: InputPurpose, input: Input, error: Option<String> },
     Picker(Picker),
 }
 
+/// Text to read, with any choices that it offers.
 #[derive(Clone, Debug)]
-pub struct Message {
+pub struct MessageBox {
     pub title: String,
     pub text: String,
     pub is_error: bool,
-    /// Besides Escape, which does nothing.
-    pub choices: Vec<(char, &'static str, Deed)>,
+    /// Each choice's key, label and action. Escape always closes the box without choosing.
+    pub choices: Vec<(char, &'static str, DialogAction)>,
     pub scroll: usize,
 }
 
+/// What the text of an input dialog is for.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Purpose {
+pub enum InputPurpose {
+    /// The value of this slider.
     Value(Selector),
+    /// A prompt on which to preview the mix.
     Prompt,
+    /// The filter of the view's list, which applies as it is typed.
     Filter,
     Export(Format),
 }
 
+/// A list that is searched by typing, such as the command palette.
 #[derive(Clone, Debug)]
 pub struct Picker {
     pub title: &'static str,
-    pub items: Vec<Item>,
+    pub items: Vec<PickerItem>,
     pub input: Input,
     pub cursor: usize,
-    /// What is typed may also be an adapter's path or hub id.
-    pub takes_paths: bool,
+    /// The typed text itself can be chosen, as an adapter's path or hub id.
+    pub accepts_paths: bool,
 }
 
+/// One entry of a [`Picker`]. The label is shown at the left, and the detail at the right.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Item {
+pub struct PickerItem {
     pub label: String,
     pub detail: String,
-    pub deed: Deed,
+    pub action: DialogAction,
 }
 
 /// What a choice in a dialog does.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Deed {
-    /// In the given view, if it needs one.
-    Act(Option<View>, Action),
+pub enum DialogAction {
+    /// Run an action, after switching to the view if one is given.
+    Run(Option<View>, Action),
     Send(Command),
-    Add(String),
-    Ask(Purpose),
+    /// Add the adapter with this path or hub id to the mix.
+    AddAdapter(String),
+    Export(Format),
     SaveMix,
-    Theme(String),
-    StopByFile(PathBuf),
+    LoadTheme(String),
+    /// Stop the run in this folder, which another process is training.
+    StopViaFile(PathBuf),
+    /// Quit, and leave the run training.
     Detach,
     StopAndQuit,
-    Offline,
+    OpenOfflineExample,
 }
 
 impl Dialog {
-    pub fn ask(title: &str, text: impl ToString, choices: Vec<(char, &'static str, Deed)>) -> Self {
-        Self::Message(Message { title: title.into(), text: text.to_string(), is_error: false, choices, scroll: 0 })
+    /// A message box. Text in backticks is highlighted as a key.
+    pub fn message(title: &str, text: impl ToString, choices: Vec<(char, &'static str, DialogAction)>) -> Self {
+        Self::Message(MessageBox { title: title.into(), text: text.to_string(), is_error: false, choices, scroll: 0 })
     }
 
-    pub fn error(title: &str, text: impl ToString, choices: Vec<(char, &'static str, Deed)>) -> Self {
-        Self::Message(Message { title: title.into(), text: text.to_string(), is_error: true, choices, scroll: 0 })
+    /// A message box with an error's border. Backticks in its text are shown as they are.
+    pub fn error(title: &str, text: impl ToString, choices: Vec<(char, &'static str, DialogAction)>) -> Self {
+        Self::Message(MessageBox { title: title.into(), text: text.to_string(), is_error: true, choices, scroll: 0 })
     }
 
-    pub fn input(purpose: Purpose, start: impl Into<String>) -> Self {
-        Self::Input { purpose, input: Input::new(start.into()), mistake: None }
+    /// An input dialog that begins with the text `start`.
+    pub fn input(purpose: InputPurpose, start: impl Into<String>) -> Self {
+        Self::Input { purpose, input: Input::new(start.into()), error: None }
     }
 
-    pub fn pick(title: &'static str, items: Vec<Item>, takes_paths: bool) -> Self {
-        Self::Picker(Picker { title, items, input: Input::default(), cursor: 0, takes_paths })
+    pub fn picker(title: &'static str, items: Vec<PickerItem>, accepts_paths: bool) -> Self {
+        Self::Picker(Picker { title, items, input: Input::default(), cursor: 0, accepts_paths })
     }
 }
 
 impl Picker {
-    /// The items that have every typed word, those that begin with it first.
-    pub fn matching(&self) -> Vec<Item> {
+    /// The items that contain every typed word. Those whose label begins with the typed text come first.
+    pub fn matching(&self) -> Vec<PickerItem> {
         let typed = self.input.value().trim();
         let lower = self.input.value().trim().to_lowercase();
-        let has = |item: &&Item| {
+        let has = |item: &&PickerItem| {
             lower
                 .split_whitespace()
                 .all(|word| [&item.label, &item.detail].iter().any(|text| text.to_lowercase().contains(word)))
         };
         let mut items: Vec<_> = self.items.iter().filter(has).cloned().collect();
         items.sort_by_key(|item| !item.label.starts_with(&lower));
-        let own = (self.takes_paths && !typed.is_empty()).then(|| Item {
+        let own = (self.accepts_paths && !typed.is_empty()).then(|| PickerItem {
             label: typed.into(),
             detail: "as a path or hub id".into(),
-            deed: Deed::Add(typed.into()),
+            action: DialogAction::AddAdapter(typed.into()),
         });
         items.into_iter().chain(own).collect()
     }

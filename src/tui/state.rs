@@ -1,4 +1,6 @@
-//! All that the workbench knows.
+//! The state of the workbench, and the values that are derived from it.
+//!
+//! `update` changes it and `view` reads it. It holds plain data only: no file, socket or tensor.
 
 use std::{
     cell::Cell,
@@ -9,7 +11,7 @@ use std::{
 
 use ratatui::layout::Rect;
 
-use super::{Theme, action::View, curves::Curves, dialog::Dialog, follow::Interest};
+use super::{action::View, curves::Curves, dialog::Dialog, message::RunQuery, theme::Theme};
 use crate::{
     adapter::Report,
     config::{Change, Experiment, Mix, Selector, Timing, changes},
@@ -25,123 +27,190 @@ use crate::{
     },
 };
 
+/// Everything that the workbench knows.
 pub struct State {
+    /// When the present message arrived. The runtime sets it, so that `update` reads no clock.
     pub now: Instant,
     pub theme: Theme,
     pub view: View,
-    /// The first is on screen, and the others wait.
+    /// The open dialogs. The first is on screen, and the others wait their turn.
     pub dialogs: VecDeque<Dialog>,
-    /// A line in the footer, and when it came.
+    /// A short message in the footer, and when it appeared.
     pub toast: Option<(String, Instant)>,
+    /// The recent messages, oldest first, which the `!` key shows.
     pub messages: Vec<String>,
+    /// The user chose to stop the run and quit, so the workbench exits when the run has ended.
     pub quitting: bool,
-    pub can_go_offline: bool,
+    pub has_offline_example: bool,
     /// Whether the worker is to load the weights before anything needs them.
-    pub loads_at_once: bool,
+    pub preload_weights: bool,
 
-    /// The files as they last read well, and what is wrong with each that does not.
+    /// The config as it was when its files last loaded without an error.
     pub experiment: Experiment,
-    pub broken: HashMap<Watched, Error>,
-    pub link: Link,
-    pub known: Known,
+    /// The error of each watched file that does not load at present.
+    pub file_errors: HashMap<WatchedFile, Error>,
+    pub connection: ConnectionState,
+    pub worker: WorkerState,
 
+    /// The mix, the probe and the selected slider. The worker is sent a copy whenever they change.
     pub mixer_state: MixerState,
-    pub history: History,
+    pub history: MixHistory,
 
-    /// A run that is shown from its files, in place of the worker's.
-    pub followed: Option<Followed>,
+    /// A run that is shown from its files, in place of the run of the connected worker.
+    pub followed: Option<FollowedRun>,
+    /// The curves of the runs on screen, by run folder.
     pub curves: HashMap<PathBuf, Curves>,
+    /// The runs in the output folder, or `None` until they have been listed.
     pub runs: Option<Vec<(PathBuf, Record)>>,
+    /// The runs that are marked for comparison in the Runs view.
     pub marked: Vec<PathBuf>,
-    pub sort: usize,
+    pub run_order: RunOrder,
+    /// The index of the data split that the Data view shows.
     pub split: usize,
 
-    /// By [`View`].
-    pub lists: [List; 7],
-    /// The slider that the mouse holds, and its track.
+    /// The state of each view's list, indexed by [`View`].
+    pub lists: [ListState; 7],
+    /// The slider that is being dragged with the mouse, and where its track is on screen.
     pub dragging: Option<(Selector, Rect)>,
 }
 
+/// A kind of file that is reloaded when it is saved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Watched {
+pub enum WatchedFile {
     Config,
     Mix,
     Theme,
 }
 
+/// The state of the connection to a worker. `is_own` is true for this experiment's own worker, and false for a process
+/// that was joined because it is training a run.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Link {
-    /// To the worker of a run, or to this experiment's own. With `insists`, our mix replaces the worker's.
-    Joining {
-        own: bool,
+pub enum ConnectionState {
+    /// Waiting for the worker's first events. With `insists`, our mix replaces the one that the worker has.
+    Connecting {
+        is_own: bool,
         insists: bool,
     },
-    Joined {
-        own: bool,
+    Connected {
+        is_own: bool,
     },
-    /// The worker is gone, and another is started once the user has read why.
+    /// There is no worker. Another is started once the user has read why the last one is gone.
     Lost,
 }
 
-/// What the worker has said.
+/// The newest value of each thing that the worker reports. Most fields mirror one variant of its `Event`.
 #[derive(Default)]
-pub struct Known {
+pub struct WorkerState {
+    /// The last config that the worker accepted.
     pub accepted: Option<Experiment>,
+    /// Why the worker could not use the newest config.
     pub problem: Option<Error>,
     pub model: Option<ModelView>,
+    /// The adapter that a new run would train.
     pub planned: Option<AdapterView>,
     pub data: Option<DataView>,
-    pub scouting: Option<Transfer>,
+    /// The progress of reading the model's description and the data.
+    pub planning: Option<Transfer>,
+    /// The progress of fetching and loading the weights.
     pub loading: Option<Transfer>,
+    /// The progress of a task that can be cancelled: auto-tuning or an export.
     pub working: Option<Transfer>,
+    /// The weights are loaded, so previews can be computed.
     pub ready: bool,
+    /// The adapters of the mix that are loaded.
     pub adapters: Vec<AdapterView>,
+    /// For each adapter, how many of its targets had their scale set.
     pub reports: Vec<Report>,
+    /// For each adapter by name, ‖ΔW‖/‖W‖ of each of its targets.
     pub sizes: Vec<(String, Vec<f32>)>,
     pub preview: Option<Preview>,
+    /// The loss as a function of the selected slider.
     pub curve: Curve,
     pub run: Option<RunView>,
+    /// The config that the run is using, with the live edits that it has taken.
     pub run_config: Option<Experiment>,
     pub steps_per_epoch: usize,
+    /// Measurements from the run: gradient norms, and the time and the values of the graph's nodes.
     pub insight: Insight,
     pub sample: Option<Sample>,
+    /// The newest notice that has been handled, so that none is shown twice.
     pub last_notice: Option<Notice>,
-    /// A run has been asked for, and has not been heard of yet.
+    /// A run that has been requested, and that the worker has not reported yet.
     pub launching: Option<Launch>,
-    /// Another's desk has come since ours was sent, so the worker may have had ours last.
-    pub desk_crossed: bool,
+    /// Another viewer's mixer state has arrived since ours was sent. The worker may have applied ours after it, so the
+    /// echo of ours must not be ignored.
+    pub saw_other_viewer: bool,
 }
 
-pub struct Followed {
+/// A run that is shown by reading its folder.
+pub struct FollowedRun {
     pub run: PathBuf,
-    /// With its checkpoints, once it has been read.
+    /// Its record and the steps of its checkpoints, once they have been read.
     pub record: Option<(Record, Vec<usize>)>,
 }
 
+/// The other versions of the mix: those for undo and redo, the A/B alternative, and the saved one.
 #[derive(Default)]
-pub struct History {
+pub struct MixHistory {
     pub undo: Vec<Mix>,
     pub redo: Vec<Mix>,
-    /// Moves of one slider in quick succession are undone together.
+    /// The slider that was moved last, and when. Moves of one slider in quick succession are undone together.
     pub last_move: Option<(Selector, Instant)>,
-    /// The mix that is not on the desk, and whether the one that is is B.
+    /// Whichever of the mixes A and B is not in use. It is `None` until they are first swapped.
     pub other: Option<Mix>,
+    /// The mix in use is B.
     pub on_b: bool,
     /// What mix.yaml holds.
     pub saved: Option<Mix>,
 }
 
+/// The selection, scrolling, folding and filter of one view's list.
 #[derive(Default)]
-pub struct List {
+pub struct ListState {
     pub cursor: usize,
-    /// The first row on screen. Drawing moves it, since only that knows the height.
+    /// The first row on screen. Drawing updates it, because only drawing knows the height of the list.
     pub top: Cell<usize>,
-    /// The rows that are folded the other way than they began.
+    /// The ids of the rows that the user has expanded or collapsed, away from their default.
     pub toggled: HashSet<String>,
     pub filter: String,
 }
 
+/// The column by which the Runs view is sorted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RunOrder {
+    Newest,
+    Best,
+    Loss,
+    Status,
+    Name,
+}
+
+impl RunOrder {
+    /// The word that the Runs view shows for this order.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Newest => "newest",
+            Self::Best => "best",
+            Self::Loss => "loss",
+            Self::Status => "status",
+            Self::Name => "name",
+        }
+    }
+
+    /// The order that the sort key switches to.
+    pub fn next(self) -> Self {
+        match self {
+            Self::Newest => Self::Best,
+            Self::Best => Self::Loss,
+            Self::Loss => Self::Status,
+            Self::Status => Self::Name,
+            Self::Name => Self::Newest,
+        }
+    }
+}
+
 impl State {
+    /// The state before a worker is connected. `author` tells this viewer's changes of the mix from other viewers'.
     pub fn new(experiment: Experiment, mix: Mix, theme: Theme, author: u64) -> Self {
         Self {
             now: Instant::now(),
@@ -151,48 +220,50 @@ impl State {
             toast: None,
             messages: Vec::new(),
             quitting: false,
-            can_go_offline: false,
-            loads_at_once: true,
+            has_offline_example: false,
+            preload_weights: true,
             experiment,
-            broken: HashMap::new(),
-            link: Link::Lost,
-            known: Known::default(),
+            file_errors: HashMap::new(),
+            connection: ConnectionState::Lost,
+            worker: WorkerState::default(),
             mixer_state: MixerState { mix, author, ..MixerState::default() },
-            history: History::default(),
+            history: MixHistory::default(),
             followed: None,
             curves: HashMap::new(),
             runs: None,
             marked: Vec::new(),
-            sort: 0,
+            run_order: RunOrder::Newest,
             split: 0,
             lists: Default::default(),
             dragging: None,
         }
     }
 
-    pub fn list(&self) -> &List {
+    /// The list of the view that is showing.
+    pub fn list(&self) -> &ListState {
         &self.lists[self.view as usize]
     }
 
-    pub fn list_mut(&mut self) -> &mut List {
+    pub fn list_mut(&mut self) -> &mut ListState {
         &mut self.lists[self.view as usize]
     }
 
-    pub fn tell(&mut self, text: impl ToString) {
-        const KEPT: usize = 100;
+    /// Shows a message in the footer, and keeps it in the list of recent messages.
+    pub fn show_toast(&mut self, text: impl ToString) {
+        const MAX_MESSAGES: usize = 100;
         self.toast = Some((text.to_string(), self.now));
         self.messages.push(text.to_string());
-        self.messages.drain(..self.messages.len().saturating_sub(KEPT));
+        self.messages.drain(..self.messages.len().saturating_sub(MAX_MESSAGES));
     }
 
     /// The worker's run, if it has not ended.
     pub fn active_run(&self) -> Option<&RunView> {
-        self.known.run.as_ref().filter(|run| run.is_active())
+        self.worker.run.as_ref().filter(|run| run.is_active())
     }
 
     /// The run that the Train view shows.
     pub fn shown_run(&self) -> Option<RunView> {
-        let Some(Followed { run, record }) = &self.followed else { return self.known.run.clone() };
+        let Some(FollowedRun { run, record }) = &self.followed else { return self.worker.run.clone() };
         let (record, checkpoints) = record.as_ref()?;
         let curves = self.curves.get(run);
         let phase = if record.status == Status::Running { Phase::Training } else { Phase::Ended(record.status) };
@@ -206,31 +277,32 @@ impl State {
         })
     }
 
-    /// The last good config.
+    /// The last config that the worker accepted, or else the one that was loaded from the files.
     pub fn config(&self) -> &Experiment {
-        self.known.accepted.as_ref().unwrap_or(&self.experiment)
+        self.worker.accepted.as_ref().unwrap_or(&self.experiment)
     }
 
     /// How the files differ from what the run is using.
-    pub fn pending(&self) -> Vec<Change> {
-        let running = self.known.run_config.as_ref().filter(|_| self.active_run().is_some());
+    pub fn pending_changes(&self) -> Vec<Change> {
+        let running = self.worker.run_config.as_ref().filter(|_| self.active_run().is_some());
         let all = running.map(|running| changes(running, self.config())).unwrap_or_default();
         all.into_iter().filter(|change| change.timing() != Timing::AtOnce).chain(self.data_change()).collect()
     }
 
-    /// The rows in the run's files, if they are no longer those that it has read.
+    /// A change that stands for edited data: the run's data files are the same ones, but their hash differs.
     fn data_change(&self) -> Option<Change> {
         let files = |experiment: &Experiment| (experiment.train.data_dir.clone(), experiment.train.val_rows == Some(0));
-        let (from, to) = (self.active_run()?.data_hash.as_deref()?, self.known.data.as_ref()?.hash.as_str());
-        (from != to && files(self.known.run_config.as_ref()?) == files(self.config())).then(|| Change {
+        let (from, to) = (self.active_run()?.data_hash.as_deref()?, self.worker.data.as_ref()?.hash.as_str());
+        (from != to && files(self.worker.run_config.as_ref()?) == files(self.config())).then(|| Change {
             key: "the data".into(),
             from: from.into(),
             to: to.into(),
         })
     }
 
-    /// What a stop means for the worker's run. It has its own copy of prepared rows, and none of the user's.
-    pub fn after_a_stop(&self) -> &'static str {
+    /// Tells the user whether the worker's run could be resumed after a stop. A run keeps its own copy of rows that
+    /// were prepared from a seed file, but no copy of the user's own data files.
+    pub fn stop_explanation(&self) -> &'static str {
         match self.data_change().filter(|_| self.config().data.seed_path.is_none()) {
             Some(_) => {
                 "It is saved first. The data has changed, and it can be resumed only on the data that it began with."
@@ -239,23 +311,41 @@ impl State {
         }
     }
 
+    /// The error to show, if there are any: the config's first, then the worker's, the mix's and the theme's.
     pub fn problem(&self) -> Option<&Error> {
-        let broken = |file| self.broken.get(&file);
-        broken(Watched::Config).or(self.known.problem.as_ref()).or(broken(Watched::Mix)).or(broken(Watched::Theme))
+        let broken = |file| self.file_errors.get(&file);
+        broken(WatchedFile::Config)
+            .or(self.worker.problem.as_ref())
+            .or(broken(WatchedFile::Mix))
+            .or(broken(WatchedFile::Theme))
     }
 
     pub fn is_mix_saved(&self) -> bool {
         self.history.saved.as_ref().is_some_and(|saved| saved.adapters == self.mixer_state.mix.adapters)
     }
 
-    /// What the worker is busy with.
-    pub fn busy(&self) -> Option<&Transfer> {
-        self.known.working.as_ref().or(self.known.loading.as_ref()).or(self.known.scouting.as_ref())
+    /// The progress of whatever the worker is busy with, other than training.
+    pub fn current_progress(&self) -> Option<&Transfer> {
+        self.worker.working.as_ref().or(self.worker.loading.as_ref()).or(self.worker.planning.as_ref())
+    }
+
+    /// The runs that the Runs view lists, in the chosen order.
+    pub fn sorted_runs(&self) -> Vec<&(PathBuf, Record)> {
+        let mut runs: Vec<_> = self.runs.iter().flatten().collect();
+        let loss = |record: &Record| record.loss.unwrap_or(f64::INFINITY);
+        runs.sort_by(|(a_run, a), (b_run, b)| match self.run_order {
+            RunOrder::Newest => b.started.cmp(&a.started),
+            RunOrder::Best => a.compare(b),
+            RunOrder::Loss => loss(a).total_cmp(&loss(b)),
+            RunOrder::Status => a.status.cmp(&b.status),
+            RunOrder::Name => (&a.name, a_run).cmp(&(&b.name, b_run)),
+        });
+        runs
     }
 
     /// The runs whose curves the Runs view overlays: those that are marked, and the selected one.
-    pub fn compared(&self) -> Vec<&(PathBuf, Record)> {
-        let sorted = super::rows::runs::sorted(self);
+    pub fn compared_runs(&self) -> Vec<&(PathBuf, Record)> {
+        let sorted = self.sorted_runs();
         let selected = sorted.get(self.lists[View::Runs as usize].cursor).filter(|(run, _)| !self.marked.contains(run));
         self.marked
             .iter()
@@ -265,18 +355,18 @@ impl State {
             .collect()
     }
 
-    /// What must be read from files for the screen as it is.
-    pub fn interest(&self) -> Interest {
+    /// What the follower thread must read from the run folders for the present screen.
+    pub fn run_query(&self) -> RunQuery {
         let record = self.followed.as_ref().map(|followed| followed.run.clone());
         let lists = self.view == View::Runs;
-        let shown = record.clone().or(self.known.run.as_ref().map(|run| run.folder.clone()));
-        let compared = if lists { self.compared() } else { Vec::new() };
+        let shown = record.clone().or(self.worker.run.as_ref().map(|run| run.folder.clone()));
+        let compared = if lists { self.compared_runs() } else { Vec::new() };
         let curves = shown.into_iter().chain(compared.into_iter().map(|(run, _)| run.clone())).collect();
         let step = self
-            .known
+            .worker
             .run
             .as_ref()
             .map_or(0, |run| run.step + run.checkpoints.len() + usize::from(run.phase == Phase::Training));
-        Interest { curves, record, list: lists.then(|| self.experiment.train.output_dir.clone()), step }
+        RunQuery { curves, record, list: lists.then(|| self.experiment.train.output_dir.clone()), step }
     }
 }

@@ -1,4 +1,5 @@
-//! Screens, from states that are built here, and what keys do to them.
+//! Tests of the workbench without a worker. They build a state, send it keys and events, and check the screen and the
+//! effects.
 
 use std::path::PathBuf;
 
@@ -8,12 +9,14 @@ use ratatui::{buffer::Buffer, layout::Rect};
 use super::{
     Theme,
     action::{BINDINGS, View, lookup},
+    click::ClickTarget,
     curves::Curves,
-    follow::Found,
-    state::{Link, State},
-    theme::{Depth, Role, SHIPPED},
-    update::{Effect, Message, update},
-    view::{Hit, draw},
+    message::{Effect, Message, RunUpdate},
+    runtime::effects::resolve_live_edit,
+    state::{ConnectionState, State},
+    theme::{BUILT_IN_THEMES, ColourDepth, Role},
+    update::update,
+    view::draw,
 };
 use crate::{
     config::{Channel, Experiment, Mix, Selector, Setting},
@@ -34,6 +37,7 @@ fn frame(state: &State, (width, height): (u16, u16)) -> Buffer {
     buffer
 }
 
+/// The frame as text, with the cell that a wide character covers left out.
 fn screen(state: &State, size: (u16, u16)) -> String {
     let line = |cells: &[ratatui::buffer::Cell]| {
         let mut covered = 0;
@@ -45,11 +49,23 @@ fn screen(state: &State, size: (u16, u16)) -> String {
     frame(state, size).content.chunks(size.0.into()).map(line).collect()
 }
 
+/// Runs `update` and returns its effects. A live edit is resolved here, as the runtime would resolve it.
 fn send(state: &mut State, message: Message) -> Vec<Effect> {
-    let hits = draw(state, &mut Buffer::empty(Rect::new(0, 0, 80, 24)));
-    update(state, message, &hits)
+    let click_targets = draw(state, &mut Buffer::empty(Rect::new(0, 0, 80, 24)));
+    let mut effects = Vec::new();
+    for effect in update(state, message, &click_targets) {
+        match effect {
+            Effect::ResolveLiveEdit(edit) => {
+                let answer = resolve_live_edit(state, edit);
+                effects.extend(send(state, answer));
+            }
+            effect => effects.push(effect),
+        }
+    }
+    effects
 }
 
+/// Presses each character as a key. `\n` is Enter, and `\x1b` is Escape.
 fn press(state: &mut State, keys: &str) -> Vec<Effect> {
     let code = |key| {
         if key == '\n' {
@@ -63,13 +79,14 @@ fn press(state: &mut State, keys: &str) -> Vec<Effect> {
     keys.chars().flat_map(|key| send(state, Message::Input(Input::Key(code(key).into())))).collect()
 }
 
-fn hear(state: &mut State, events: impl IntoIterator<Item = Event>) {
+/// Delivers events as if the worker had sent them.
+fn receive(state: &mut State, events: impl IntoIterator<Item = Event>) {
     for event in events {
         send(state, Message::Worker(Incoming::Event(event)));
     }
 }
 
-/// Before the worker has said anything.
+/// A workbench whose worker has not sent any event yet.
 fn opened() -> State {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(
@@ -81,16 +98,17 @@ fn opened() -> State {
         .unwrap()
         .replace(folder.path().to_str().unwrap(), "/home/me/tidy");
     State {
-        link: Link::Joined { own: true },
+        connection: ConnectionState::Connected { is_own: true },
         ..State::new(
             serde_json::from_str(&moved).unwrap(),
             Mix::default(),
-            Theme::load_for("default", Depth::True).unwrap(),
+            Theme::load_for("default", ColourDepth::True).unwrap(),
             1,
         )
     }
 }
 
+/// A workbench whose worker has read the model and the data, with no run yet.
 fn planned() -> (State, Job) {
     let mut state = opened();
     let job = Job::plan(&experiment("llama", &[]), None, &mut |_| Ok(())).unwrap();
@@ -99,7 +117,7 @@ fn planned() -> (State, Job) {
     data.splits[0].file = "data/train.jsonl".into();
     let model = ModelView::of(&job.model, "cpu f32".into());
     let adapter = AdapterView::of("tidy", "", &job.planned);
-    hear(
+    receive(
         &mut state,
         [
             Event::Model(model.into()),
@@ -130,7 +148,7 @@ fn curves(steps: usize) -> Curves {
     curves
 }
 
-/// In the middle of a run, with a second adapter, a preview and another run.
+/// A workbench in the middle of a run, with a second adapter, a preview and an earlier run.
 fn training() -> State {
     let (mut state, job) = planned();
     state.mixer_state.mix.adapters = [
@@ -158,7 +176,7 @@ fn training() -> State {
         modified_by_kind: [(crate::Kind::SetScaleFactor, 14)].into(),
         ..Default::default()
     };
-    hear(
+    receive(
         &mut state,
         [
             Event::Adapters(vec![
@@ -194,7 +212,7 @@ fn training() -> State {
         figures,
         failure: None,
     };
-    hear(
+    receive(
         &mut state,
         [
             Event::Preview(preview),
@@ -219,14 +237,14 @@ fn training() -> State {
     press(&mut state, "6");
     send(
         &mut state,
-        Message::Found(Found::List(vec![
+        Message::Runs(RunUpdate::List(vec![
             (RUN.into(), record("running", 5e-4)),
             (earlier.clone(), record("finished", 1e-3)),
         ])),
     );
     press(&mut state, " j");
     for (run, steps) in [(RUN.into(), 42), (earlier, 90)] {
-        send(&mut state, Message::Found(Found::Curves(run, curves(steps).into())));
+        send(&mut state, Message::Runs(RunUpdate::Curves(run, curves(steps).into())));
     }
     state
 }
@@ -332,8 +350,12 @@ fn a_result_for_an_older_position_is_not_shown_as_current() {
 fn the_mouse_drags_a_slider() {
     let mut state = training();
     press(&mut state, "2");
-    let hits = draw(&state, &mut Buffer::empty(Rect::new(0, 0, 80, 24)));
-    let track = hits.iter().find(|(_, hit)| *hit == Hit::Track(Selector::adapter("tidy"))).unwrap().0;
+    let click_targets = draw(&state, &mut Buffer::empty(Rect::new(0, 0, 80, 24)));
+    let track = click_targets
+        .iter()
+        .find(|(_, target)| *target == ClickTarget::SliderTrack(Selector::adapter("tidy")))
+        .unwrap()
+        .0;
     for (kind, column, expected) in
         [(MouseEventKind::Down(MouseButton::Left), track.x, -1.0), (MouseEventKind::Drag(MouseButton::Left), 79, 2.0)]
     {
@@ -349,7 +371,7 @@ fn the_mouse_drags_a_slider() {
 fn an_edit_that_would_remove_checkpoints_asks_first() {
     let mut state = training();
     let edited = state.experiment.with("save_total_limit", "1").unwrap();
-    let effects = send(&mut state, Message::Config(Ok(edited).into()));
+    let effects = send(&mut state, Message::ConfigLoaded(Ok(edited).into()));
     assert!(matches!(&effects[..], [Effect::Send(Command::Configure { live, .. })] if live.is_empty()));
     assert_eq!(press(&mut state, "y"), [Effect::Send(Command::Edit(vec![Setting::new("save_total_limit", 1)]))]);
 }
@@ -365,12 +387,12 @@ fn a_long_run_keeps_few_points_and_their_shape() {
 
 #[test]
 fn themes_load_inherit_and_reduce() {
-    for (name, _) in SHIPPED {
+    for (name, _) in BUILT_IN_THEMES {
         let colours =
             |depth| [Role::Text, Role::Accent, Role::Error].map(|role| Theme::load_for(name, depth).unwrap()[role].fg);
-        assert_eq!(colours(Depth::None), [None; 3]);
+        assert_eq!(colours(ColourDepth::None), [None; 3]);
         assert!(
-            colours(Depth::Sixteen)
+            colours(ColourDepth::Sixteen)
                 .into_iter()
                 .flatten()
                 .all(|colour| !matches!(colour, ratatui::style::Color::Rgb(..) | ratatui::style::Color::Indexed(16..)))
@@ -378,10 +400,10 @@ fn themes_load_inherit_and_reduce() {
     }
     let file = tempfile::NamedTempFile::new().unwrap();
     let load = |text: &str| {
-        std::fs::write(&file, text).map(|()| Theme::load_for(file.path().to_str().unwrap(), Depth::True)).unwrap()
+        std::fs::write(&file, text).map(|()| Theme::load_for(file.path().to_str().unwrap(), ColourDepth::True)).unwrap()
     };
     let own = load("inherits: dark\nstyles: {key: {fg: 208}}").unwrap();
-    let dark = Theme::load_for("dark", Depth::True).unwrap();
+    let dark = Theme::load_for("dark", ColourDepth::True).unwrap();
     assert_eq!((own[Role::Key].fg, own[Role::Good]), (Some(ratatui::style::Color::Indexed(208)), dark[Role::Good]));
     assert!(
         load("styles:\n  key: {fg: rde}")
@@ -390,7 +412,7 @@ fn themes_load_inherit_and_reduce() {
             .contains(":2: `styles.key.fg`: `rde` is not a colour")
     );
 
-    let mut state = State { theme: Theme::load_for("mono", Depth::True).unwrap(), ..training() };
+    let mut state = State { theme: Theme::load_for("mono", ColourDepth::True).unwrap(), ..training() };
     for keys in ["1", "2", "3", "4", "6", "7", "?"] {
         press(&mut state, keys);
         assert!(screen(&state, (140, 60)).is_ascii(), "{}", screen(&state, (140, 60)));
@@ -422,7 +444,7 @@ fn a_panic_gives_the_terminal_back_before_it_speaks() {
     use std::io::Read;
     const INSIDE: &str = "LORADECK_TEST_INSIDE_PTY";
     if std::env::var_os(INSIDE).is_some() {
-        let _screen = super::terminal::Screen::open(|_| {}).unwrap();
+        let _screen = super::runtime::terminal::Screen::open(|_| {}).unwrap();
         panic!("on purpose");
     }
     let mut command = portable_pty::CommandBuilder::new(std::env::current_exe().unwrap());

@@ -1,4 +1,7 @@
-//! Themes: a style for each role, reduced to the colours that the terminal has.
+//! Themes, which give a style to each role that text can have.
+//!
+//! A theme is a YAML file that may inherit from another, and in the end from `default`. Its colours are reduced to
+//! those that the terminal supports when it is loaded.
 
 use std::{collections::HashMap, ops::Index, path::PathBuf};
 
@@ -16,15 +19,17 @@ use crate::{
     text::{list, quote},
 };
 
-pub const SHIPPED: [(&str, &str); 5] = [
+/// The name and the YAML text of each theme that is compiled in.
+pub const BUILT_IN_THEMES: [(&str, &str); 5] = [
     ("default", include_str!("../../themes/default.yaml")),
     ("dark", include_str!("../../themes/dark.yaml")),
     ("light", include_str!("../../themes/light.yaml")),
     ("contrast", include_str!("../../themes/contrast.yaml")),
     ("mono", include_str!("../../themes/mono.yaml")),
 ];
-const DEEPEST_INHERITANCE: usize = 8;
+const MAX_INHERITANCE_DEPTH: usize = 8;
 
+/// What a piece of text is for. Views choose roles, and never colours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
@@ -39,32 +44,38 @@ pub enum Role {
     Good,
     Warning,
     Error,
+    /// Words of the mix's reply that are not in the base model's.
     Different,
+    /// Tokens that count towards the loss.
     Trained,
+    /// This and the next two shade a token by its probability, from high to low.
     Likely,
     Unsure,
     Unlikely,
+    /// This and the next three tell the curves of a chart apart.
     First,
     Second,
     Third,
     Fourth,
 }
 
+/// A theme file as it is written.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct File {
+struct ThemeFile {
     inherits: Option<String>,
     ascii: Option<bool>,
     colour: Option<bool>,
     #[serde(default, deserialize_with = "crate::config::by_name")]
-    styles: indexmap::IndexMap<Role, Look>,
+    styles: indexmap::IndexMap<Role, StyleSpec>,
 }
 
+/// One role's style, as it is written in a theme file.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Look {
-    fg: Option<Paint>,
-    bg: Option<Paint>,
+struct StyleSpec {
+    fg: Option<ColourSpec>,
+    bg: Option<ColourSpec>,
     bold: bool,
     dim: bool,
     italic: bool,
@@ -72,11 +83,12 @@ struct Look {
     reverse: bool,
 }
 
+/// A colour as it is written in a theme file: a name, a number up to 255, or `#rrggbb`.
 #[derive(Deserialize)]
 #[serde(try_from = "serde_json::Value")]
-struct Paint(Color);
+struct ColourSpec(Color);
 
-impl TryFrom<serde_json::Value> for Paint {
+impl TryFrom<serde_json::Value> for ColourSpec {
     type Error = String;
 
     fn try_from(value: serde_json::Value) -> Result<Self, String> {
@@ -87,15 +99,17 @@ impl TryFrom<serde_json::Value> for Paint {
     }
 }
 
+/// How many colours a terminal can show: none, 16, 256 or 24 bits' worth.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Depth {
+pub enum ColourDepth {
     None,
     Sixteen,
     Indexed,
     True,
 }
 
-impl Depth {
+impl ColourDepth {
+    /// Reads the depth from `NO_COLOR`, `COLORTERM` and `TERM`.
     fn of_terminal() -> Self {
         let variable = |name| std::env::var(name).unwrap_or_default();
         match (variable("TERM"), variable("COLORTERM").as_str()) {
@@ -106,6 +120,7 @@ impl Depth {
         }
     }
 
+    /// The nearest colour that this depth has, or `None` if it has no colours.
     fn reduce(self, colour: Color) -> Option<Color> {
         let exact: anstyle::Color = match (self, colour) {
             (Self::None, _) => return None,
@@ -118,9 +133,10 @@ impl Depth {
     }
 }
 
+/// A loaded theme. Indexing it with a [`Role`] gives that role's style.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Theme {
-    /// As it was asked for.
+    /// The name or path by which it was asked for.
     pub name: String,
     /// The files that it was read from.
     pub files: Vec<PathBuf>,
@@ -129,19 +145,20 @@ pub struct Theme {
 }
 
 impl Theme {
-    /// A shipped theme by its name, or a file.
+    /// Loads a built-in theme by its name, or a theme file by its path, for the terminal in use.
     pub fn load(name: &str) -> Result<Self> {
-        Self::load_for(name, Depth::of_terminal())
+        Self::load_for(name, ColourDepth::of_terminal())
     }
 
-    pub fn load_for(name: &str, depth: Depth) -> Result<Self> {
-        let mut chain = Vec::<File>::new();
+    /// Loads a theme and those that it inherits from, with colours reduced to `depth`.
+    pub fn load_for(name: &str, depth: ColourDepth) -> Result<Self> {
+        let mut chain = Vec::<ThemeFile>::new();
         let mut files = Vec::<PathBuf>::new();
         let mut next = Some(name.to_owned());
         while let Some(name) = next {
             let path = resolve(files.last().and_then(|file| file.parent()).unwrap_or(".".as_ref()), &name);
-            let source = match SHIPPED.iter().find(|(shipped, _)| *shipped == name) {
-                _ if chain.len() > DEEPEST_INHERITANCE => {
+            let source = match BUILT_IN_THEMES.iter().find(|(shipped, _)| *shipped == name) {
+                _ if chain.len() > MAX_INHERITANCE_DEPTH => {
                     bail!("themes inherit from each other in a circle, through {}", quote(&name))
                 }
                 Some((_, text)) => Source { path: name.clone().into(), text: text.to_string() },
@@ -150,27 +167,27 @@ impl Theme {
                     return Err(input_error!(
                         "{} is no file, and the themes are {}",
                         quote(&name),
-                        list(SHIPPED.map(|(name, _)| name))
+                        list(BUILT_IN_THEMES.map(|(name, _)| name))
                     ));
                 }
             };
-            let file: File = source.parse()?;
+            let file: ThemeFile = source.parse()?;
             next = file.inherits.clone().or((name != "default").then(|| "default".into()));
             chain.push(file);
         }
-        let depth = if chain.iter().find_map(|file| file.colour) == Some(false) { Depth::None } else { depth };
+        let depth = if chain.iter().find_map(|file| file.colour) == Some(false) { ColourDepth::None } else { depth };
         let ascii = chain.iter().find_map(|file| file.ascii) == Some(true);
         let styles = chain
             .into_iter()
             .rev()
             .flat_map(|file| file.styles)
-            .map(|(role, look)| (role, look.style(depth)))
+            .map(|(role, spec)| (role, spec.style(depth)))
             .collect();
         Ok(Self { name: name.into(), files, styles, ascii })
     }
 
-    /// In an ASCII theme, replaces the signs that the workbench draws with. Users' own letters stay.
-    pub fn finish(&self, screen: &mut Buffer) {
+    /// If the theme is ASCII only, replaces the symbols that the workbench draws with. Other non-ASCII text stays.
+    pub fn apply_ascii_fallback(&self, screen: &mut Buffer) {
         const SIGNS: [(&str, char); 15] = [
             ("─–", '-'),
             ("━", '='),
@@ -207,9 +224,9 @@ impl Index<Role> for Theme {
     }
 }
 
-impl Look {
-    fn style(self, depth: Depth) -> Style {
-        let paint = |paint: Option<Paint>| paint.and_then(|Paint(colour)| depth.reduce(colour));
+impl StyleSpec {
+    fn style(self, depth: ColourDepth) -> Style {
+        let paint = |paint: Option<ColourSpec>| paint.and_then(|ColourSpec(colour)| depth.reduce(colour));
         let flags = [
             (self.bold, Modifier::BOLD),
             (self.dim, Modifier::DIM),

@@ -1,51 +1,58 @@
-//! The graph as a folding tree.
+//! The rows of the Graph view: the model's graph as a collapsible tree that can be filtered.
 
-use super::Twig;
+use super::tree::TreeRow;
 use crate::{
     graph,
     tui::{
         action::View,
-        state::{List, State},
+        state::{ListState, State},
     },
 };
 
+/// One visible node of the graph.
 pub struct Row<'a> {
-    pub twig: Twig,
+    pub tree_row: TreeRow,
     /// The lines that join it to its parents.
     pub guides: String,
     pub node: graph::Row<'a>,
+    /// How many identical nodes this row stands for, such as the layers of a decoder.
     pub repeats: usize,
 }
 
+/// The visible rows, from top to bottom.
 pub fn rows(state: &State) -> Vec<Row<'_>> {
     let list = &state.lists[View::Graph as usize];
-    let Some(model) = &state.known.model else { return Vec::new() };
+    let Some(model) = &state.worker.model else { return Vec::new() };
     let mut tree = Tree { list, is_edited: model.is_edited, rows: Vec::new() };
     tree.add(graph::Row::root(&model.tree), (0, 1), ["", ""], &list.filter.to_lowercase());
     tree.rows
 }
 
+/// Collects the rows during a depth-first walk of the graph.
 struct Tree<'a> {
-    list: &'a List,
+    list: &'a ListState,
+    /// graph.yaml has changed the pretrained graph.
     is_edited: bool,
     rows: Vec<Row<'a>>,
 }
 
 impl<'a> Tree<'a> {
+    /// Adds a node's row, and if that is expanded its children's. `lead` is the guide lines of this row, and `indent`
+    /// begins those of its children. Everything under a node that matches `filter` is kept.
     fn add(&mut self, node: graph::Row<'a>, (depth, repeats): (usize, usize), [lead, indent]: [&str; 2], filter: &str) {
         let mut children = node.children();
-        children.retain(|child| filter.is_empty() || holds(child.node, filter));
+        children.retain(|child| filter.is_empty() || subtree_matches(child.node, filter));
         // In an edited graph, the pretrained parts would push the edits off the screen.
-        let begins_open = !(self.is_edited && node.node.path.is_some() && node.node.trained == 0);
-        let twig = if children.is_empty() {
-            Twig::leaf(depth)
+        let open_by_default = !(self.is_edited && node.node.path.is_some() && node.node.trained == 0);
+        let tree_row = if children.is_empty() {
+            TreeRow::leaf(depth)
         } else {
-            Twig::branch(depth, node.keys[0].0.to_string(), begins_open, self.list)
+            TreeRow::branch(depth, node.keys[0].0.to_string(), open_by_default, self.list)
         };
-        let is_open = twig.is_open();
+        let is_open = tree_row.is_open();
         let filter = if is_match(node.node, filter) { "" } else { filter };
         let counts: Vec<_> = children.iter().map(|child| child.repeats(&node)).collect();
-        self.rows.push(Row { twig, guides: lead.into(), node, repeats });
+        self.rows.push(Row { tree_row, guides: lead.into(), node, repeats });
         for (index, child) in children.into_iter().enumerate().filter(|_| is_open) {
             let (branch, trunk) = if index + 1 == counts.len() { ("└", " ") } else { ("├", "│") };
             let guides = [format!("{indent}{branch}─"), format!("{indent}{trunk} ")];
@@ -54,11 +61,12 @@ impl<'a> Tree<'a> {
     }
 }
 
+/// Whether the node's own path, label, kind or tags contain the lower-case filter.
 fn is_match(node: &graph::Node, filter: &str) -> bool {
     let mut texts = node.path.iter().chain(&node.label).chain([&node.kind]).chain(&node.tags).chain(&node.using);
     !filter.is_empty() && texts.any(|text| text.to_lowercase().contains(filter))
 }
 
-fn holds(node: &graph::Node, filter: &str) -> bool {
-    is_match(node, filter) || node.children.iter().any(|child| holds(child, filter))
+fn subtree_matches(node: &graph::Node, filter: &str) -> bool {
+    is_match(node, filter) || node.children.iter().any(|child| subtree_matches(child, filter))
 }

@@ -1,16 +1,17 @@
-//! Each adapter, which unfolds into its layers and its projections.
+//! The rows of the Mixer view: each adapter, and under it sliders for its layers, its projections and any other globs.
 
 use indexmap::IndexSet;
 
-use super::Twig;
+use super::tree::TreeRow;
 use crate::{
     config::Channel,
     engine::views::{AdapterView, TargetView},
     tui::{action::View, state::State},
 };
 
+/// One visible row of the Mixer view.
 pub struct Row {
-    pub twig: Twig,
+    pub tree_row: TreeRow,
     pub label: String,
     /// For an adapter: muted, solo, or the step that it has been trained to.
     pub status: Option<String>,
@@ -18,35 +19,41 @@ pub struct Row {
     pub levels: Vec<f64>,
 }
 
+/// The visible rows, from top to bottom.
 pub fn rows(state: &State) -> Vec<Row> {
     let list = &state.lists[View::Mixer as usize];
     let mut rows = Vec::new();
     for (index, (name, channel)) in state.mixer_state.mix.adapters.iter().enumerate() {
-        let twig = Twig::branch(0, name.clone(), index == 0, list).sliding(name, None);
-        let is_open = twig.is_open();
-        let view = state.known.adapters.iter().find(|view| view.name == *name);
-        rows.push(Row { twig, label: name.clone(), status: status(state, channel), levels: Vec::new() });
-        for (group, sliders) in view
+        let tree_row = TreeRow::branch(0, name.clone(), index == 0, list).with_slider(name, None);
+        let is_open = tree_row.is_open();
+        let view = state.worker.adapters.iter().find(|view| view.name == *name);
+        rows.push(Row { tree_row, label: name.clone(), status: status(state, channel), levels: Vec::new() });
+        for Group { label: group, open_by_default, sliders } in view
             .filter(|_| is_open)
             .into_iter()
             .flat_map(|view| groups(view, channel))
-            .filter(|(_, sliders)| !sliders.is_empty())
+            .filter(|group| !group.sliders.is_empty())
         {
-            let twig = Twig::branch(1, format!("{name}:{group}"), group != "by layer", list).of(name);
-            let is_open = twig.is_open();
+            let tree_row = TreeRow::branch(1, format!("{name}:{group}"), open_by_default, list).with_adapter(name);
+            let is_open = tree_row.is_open();
             let levels =
                 sliders.iter().map(|slider| channel.scales.get(&slider.glob).copied().unwrap_or(1.0)).collect();
-            rows.push(Row { twig, label: group.into(), status: None, levels });
+            rows.push(Row { tree_row, label: group.into(), status: None, levels });
             for Slider { label, glob, targets } in sliders.into_iter().filter(|_| is_open) {
-                let twig = if targets.is_empty() {
-                    Twig::leaf(2)
+                let tree_row = if targets.is_empty() {
+                    TreeRow::leaf(2)
                 } else {
-                    Twig::branch(2, format!("{name}:{glob}"), false, list)
+                    TreeRow::branch(2, format!("{name}:{glob}"), false, list)
                 };
-                let inside = if twig.is_open() { targets } else { &[] };
-                rows.push(Row { twig: twig.sliding(name, Some(&glob)), label, status: None, levels: Vec::new() });
+                let inside = if tree_row.is_open() { targets } else { &[] };
+                rows.push(Row {
+                    tree_row: tree_row.with_slider(name, Some(&glob)),
+                    label,
+                    status: None,
+                    levels: Vec::new(),
+                });
                 let row = |target: &TargetView| Row {
-                    twig: Twig::leaf(3).sliding(name, Some(&target.glob())),
+                    tree_row: TreeRow::leaf(3).with_slider(name, Some(&target.glob())),
                     label: target.leaf().into(),
                     status: None,
                     levels: Vec::new(),
@@ -67,13 +74,22 @@ fn status(state: &State, channel: &Channel) -> Option<String> {
     }
 }
 
+/// A heading under an adapter, with the sliders that it folds.
+struct Group<'a> {
+    label: &'static str,
+    open_by_default: bool,
+    sliders: Vec<Slider<'a>>,
+}
+
+/// A slider that scales the targets whose paths match `glob`. A layer's slider expands to show its `targets`.
 struct Slider<'a> {
     label: String,
     glob: String,
     targets: &'a [TargetView],
 }
 
-fn groups<'a>(view: &'a AdapterView, channel: &Channel) -> [(&'static str, Vec<Slider<'a>>); 3] {
+/// An adapter's sliders: one for each layer, one for each kind of projection, and one for each other glob in the mix.
+fn groups<'a>(view: &'a AdapterView, channel: &Channel) -> [Group<'a>; 3] {
     let layer = |span: std::ops::Range<usize>| {
         let first = &view.targets[span.start];
         Some(Slider {
@@ -103,5 +119,9 @@ fn groups<'a>(view: &'a AdapterView, channel: &Channel) -> [(&'static str, Vec<S
         .filter(|glob| !is_listed(glob))
         .map(|glob| Slider { label: glob.clone(), glob: glob.clone(), targets: &[] })
         .collect();
-    [("by layer", layers), ("by projection", projections), ("other globs", others)]
+    [
+        Group { label: "by layer", open_by_default: false, sliders: layers },
+        Group { label: "by projection", open_by_default: true, sliders: projections },
+        Group { label: "other globs", open_by_default: true, sliders: others },
+    ]
 }

@@ -1,6 +1,9 @@
-//! What the worker says, and what happens when it is gone.
+//! Handles the worker's events, and the start and the end of the connection to it.
+//!
+//! An event is the newest value of one part of the worker's state, so most are simply stored.
 
-use super::{Effect, Update};
+use super::context::Update;
+use crate::tui::message::Effect;
 use crate::{
     engine::{
         Incoming,
@@ -9,29 +12,33 @@ use crate::{
     error::{Error, ErrorKind},
     train::folder::Status,
     tui::{
-        dialog::{Deed, Dialog},
-        state::{Followed, Known, Link},
+        dialog::{Dialog, DialogAction},
+        state::{ConnectionState, FollowedRun, WorkerState},
     },
 };
 
 impl Update<'_> {
-    pub(super) fn worker(&mut self, incoming: Incoming) {
+    /// Handles one event, the loss of the connection, or the worker's whole state, which arrives on connecting.
+    pub(super) fn handle_worker(&mut self, incoming: Incoming) {
         match incoming {
-            Incoming::Event(event) => self.event(event),
-            Incoming::Lost(cause) => self.lost(cause),
+            Incoming::Event(event) => self.handle_event(event),
+            Incoming::Lost(cause) => self.handle_lost(cause),
             Incoming::Arrived(events) => {
-                let (own, insists) =
-                    if let Link::Joining { own, insists } = self.state.link { (own, insists) } else { (true, false) };
-                self.state.link = Link::Joined { own };
+                let (is_own, insists) = if let ConnectionState::Connecting { is_own, insists } = self.state.connection {
+                    (is_own, insists)
+                } else {
+                    (true, false)
+                };
+                self.state.connection = ConnectionState::Connected { is_own };
                 for event in events {
                     match event {
                         Event::MixerState(mixer_state) if insists || mixer_state.mix.adapters.is_empty() => {}
-                        // What was said before we came is for the list of messages alone.
+                        // Notices from before this connection go into the list of messages, and are not shown again.
                         Event::Notices(notices) => {
                             self.state.messages.extend(notices.iter().map(|notice| notice.text.clone()));
-                            self.state.known.last_notice = notices.last().cloned();
+                            self.state.worker.last_notice = notices.last().cloned();
                         }
-                        event => self.event(event),
+                        event => self.handle_event(event),
                     }
                 }
                 self.sent = MixerState::default();
@@ -39,94 +46,98 @@ impl Update<'_> {
         }
     }
 
-    fn event(&mut self, event: Event) {
-        let known = &mut self.state.known;
+    fn handle_event(&mut self, event: Event) {
+        let worker = &mut self.state.worker;
         match event {
-            Event::Accepted(experiment) => known.accepted = Some(*experiment),
-            Event::Problem(problem) => self.problem(problem),
-            Event::Model(model) => known.model = Some(*model),
-            Event::Planned(planned) => known.planned = Some(planned),
+            Event::Accepted(experiment) => worker.accepted = Some(*experiment),
+            Event::Problem(problem) => self.handle_problem(problem),
+            Event::Model(model) => worker.model = Some(*model),
+            Event::Planned(planned) => worker.planned = Some(planned),
             Event::Data(data) => {
                 self.state.split = self.state.split.min(data.splits.len().saturating_sub(1));
-                known.data = Some(*data);
+                worker.data = Some(*data);
             }
-            Event::Scouting(transfer) => known.scouting = transfer,
-            Event::Loading(transfer) => known.loading = transfer,
-            Event::Working(transfer) => known.working = transfer,
-            Event::Ready(ready) => known.ready = ready,
+            Event::Scouting(transfer) => worker.planning = transfer,
+            Event::Loading(transfer) => worker.loading = transfer,
+            Event::Working(transfer) => worker.working = transfer,
+            Event::Ready(ready) => worker.ready = ready,
             Event::MixerState(mixer_state)
-                if mixer_state.author == self.state.mixer_state.author && !known.desk_crossed => {}
-            // What is on screen and selected is each viewer's own, and is sent only when it changes here.
+                if mixer_state.author == self.state.mixer_state.author && !worker.saw_other_viewer => {}
+            // The view and the selected slider are each viewer's own, so they are not taken from the worker.
             Event::MixerState(MixerState { mix, probe, typed, .. }) => {
-                known.desk_crossed = true;
+                worker.saw_other_viewer = true;
                 self.state.mixer_state = MixerState { mix, probe, typed, ..self.state.mixer_state.clone() };
                 self.sent.clone_from(&self.state.mixer_state);
             }
-            Event::Adapters(adapters) => known.adapters = adapters,
-            Event::Reports(reports) => known.reports = reports,
-            Event::Sizes(sizes) => known.sizes = sizes,
-            Event::Preview(preview) => known.preview = Some(preview),
-            Event::Curve(curve) => known.curve = curve,
-            Event::Run(run) => self.run(*run),
+            Event::Adapters(adapters) => worker.adapters = adapters,
+            Event::Reports(reports) => worker.reports = reports,
+            Event::Sizes(sizes) => worker.sizes = sizes,
+            Event::Preview(preview) => worker.preview = Some(preview),
+            Event::Curve(curve) => worker.curve = curve,
+            Event::Run(run) => self.handle_run(*run),
             Event::RunConfig(experiment, steps_per_epoch) => {
-                known.run_config = Some(*experiment);
-                known.steps_per_epoch = steps_per_epoch;
+                worker.run_config = Some(*experiment);
+                worker.steps_per_epoch = steps_per_epoch;
             }
-            Event::Insight(insight) => known.insight = insight,
-            Event::Sample(sample) => known.sample = Some(sample),
+            Event::Insight(insight) => worker.insight = insight,
+            Event::Sample(sample) => worker.sample = Some(sample),
             Event::Notices(notices) => {
-                let seen = known.last_notice.as_ref().map_or(0, |notice| notice.serial);
+                let seen = worker.last_notice.as_ref().map_or(0, |notice| notice.serial);
                 for notice in notices.into_iter().filter(|notice| notice.serial > seen) {
-                    self.notice(notice);
+                    self.handle_notice(notice);
                 }
             }
         }
     }
 
-    fn problem(&mut self, problem: Option<Error>) {
+    /// Stores why the worker cannot use the config. If the hub is unreachable, it offers the offline example.
+    fn handle_problem(&mut self, problem: Option<Error>) {
         if let Some(error) =
-            problem.as_ref().filter(|error| error.kind() == ErrorKind::Network && self.state.can_go_offline)
+            problem.as_ref().filter(|error| error.kind() == ErrorKind::Network && self.state.has_offline_example)
         {
             let text = format!(
                 "{}\n\nThere is an example that needs no download: a small model that learns English letter by letter.",
                 error.headline()
             );
-            self.show(Dialog::error(
+            self.show_dialog(Dialog::error(
                 "The model hub cannot be reached",
                 text,
-                vec![('o', "open that example", Deed::Offline)],
+                vec![('o', "open that example", DialogAction::OpenOfflineExample)],
             ));
         }
         self.state.toast.take_if(|_| problem.is_some());
-        self.state.known.problem = problem;
+        self.state.worker.problem = problem;
     }
 
-    fn notice(&mut self, notice: Notice) {
+    /// Shows a notice as a toast or in a dialog, according to its severity.
+    fn handle_notice(&mut self, notice: Notice) {
         let (title, rest) = notice.text.split_once('\n').unwrap_or((&notice.text, ""));
         match notice.severity {
-            Severity::Info => self.state.tell(&notice.text),
-            Severity::Result => self.show(Dialog::ask(title, rest, Vec::new())),
-            // The same cause, twice in a row, is said once.
+            Severity::Info => self.state.show_toast(&notice.text),
+            Severity::Result => self.show_dialog(Dialog::message(title, rest, Vec::new())),
+            // An error that is already waiting in the last dialog is not shown again.
             Severity::Error if matches!(self.state.dialogs.back(), Some(Dialog::Message(open)) if open.text == notice.text) =>
                 {}
             Severity::Error => {
-                self.state.known.launching = None;
-                self.show(Dialog::error("That did not work", &notice.text, Vec::new()));
+                self.state.worker.launching = None;
+                self.show_dialog(Dialog::error("That did not work", &notice.text, Vec::new()));
             }
         }
         if notice.severity != Severity::Info {
             self.state.messages.push(notice.text.clone());
         }
-        self.state.known.last_notice = Some(notice);
+        self.state.worker.last_notice = Some(notice);
     }
 
-    fn run(&mut self, run: RunView) {
+    /// Stores the run's progress. A run that has just started replaces any followed run, and one that ends is
+    /// announced.
+    fn handle_run(&mut self, run: RunView) {
         let state = &mut *self.state;
-        let before = state.known.run.as_ref().filter(|before| before.folder == run.folder).map(RunView::is_active);
-        if before != Some(true) && (run.is_active() || state.known.launching.is_some()) {
+        let before = state.worker.run.as_ref().filter(|before| before.folder == run.folder).map(RunView::is_active);
+        if before != Some(true) && (run.is_active() || state.worker.launching.is_some()) {
             state.followed = None;
-            state.known.launching = None;
-            state.known.sample.take_if(|_| before.is_none() && state.known.run.is_some());
+            state.worker.launching = None;
+            state.worker.sample.take_if(|_| before.is_none() && state.worker.run.is_some());
         }
         state.followed.take_if(|followed| followed.run == run.folder);
         match (before, run.phase, &run.error) {
@@ -134,42 +145,45 @@ impl Update<'_> {
             (Some(true), Phase::Ended(_), Some(error)) => {
                 state.dialogs.push_back(Dialog::error("The run has failed", error, Vec::new()))
             }
-            (Some(true), Phase::Ended(Status::Finished), _) => state.tell("the run has finished"),
+            (Some(true), Phase::Ended(Status::Finished), _) => state.show_toast("the run has finished"),
             _ => {}
         }
-        state.known.run = Some(run);
+        state.worker.run = Some(run);
     }
 
-    fn lost(&mut self, cause: Error) {
-        let link = std::mem::replace(&mut self.state.link, Link::Lost);
-        let known = std::mem::take(&mut self.state.known);
-        let run = known.run.as_ref().map(|run| run.folder.clone());
-        // The trees stay on screen until the next worker has drawn them.
-        self.state.known = Known {
-            model: known.model,
-            planned: known.planned,
-            data: known.data,
-            adapters: known.adapters,
-            ..Known::default()
+    /// Forgets the lost worker, and follows its run from the files. An expected loss reconnects at once, and any other
+    /// is reported first.
+    fn handle_lost(&mut self, cause: Error) {
+        let connection = std::mem::replace(&mut self.state.connection, ConnectionState::Lost);
+        let worker = std::mem::take(&mut self.state.worker);
+        let run = worker.run.as_ref().map(|run| run.folder.clone());
+        // The graph, the adapters and the data stay on screen until the next worker has sent its own.
+        self.state.worker = WorkerState {
+            model: worker.model,
+            planned: worker.planned,
+            data: worker.data,
+            adapters: worker.adapters,
+            ..WorkerState::default()
         };
-        self.state.followed = self.state.followed.take().or(run.clone().map(|run| Followed { run, record: None }));
-        match link {
+        self.state.followed = self.state.followed.take().or(run.clone().map(|run| FollowedRun { run, record: None }));
+        match connection {
             _ if self.state.quitting => self.quit(),
-            Link::Joining { own: false, .. } => {
-                self.state.tell(format_args!("following the run's files only: {}", cause.headline()));
-                self.rejoin();
+            ConnectionState::Connecting { is_own: false, .. } => {
+                self.state.show_toast(format_args!("following the run's files only: {}", cause.headline()));
+                self.reconnect_if_lost();
             }
-            // A process that trains one run ends with it, which is no news.
-            Link::Joined { own: false } if known.run.is_some_and(|run| !run.is_active()) => {
-                self.rejoin();
-                if let Some(launch) = known.launching {
+            // A process that trains one run exits with it, so the user need not be told.
+            ConnectionState::Connected { is_own: false } if worker.run.is_some_and(|run| !run.is_active()) => {
+                self.reconnect_if_lost();
+                if let Some(launch) = worker.launching {
                     self.send(Command::Launch(launch));
                 }
             }
-            // It may also end before its last word is sent. Joining must wait: a killed worker's socket lingers.
+            // Such a process may also exit before its last event is sent, so the run's record decides. Reconnecting
+            // waits for that, because the socket of a killed worker lingers.
             _ => {
-                let may_end = link == Link::Joined { own: false };
-                self.effects.push(Effect::Autopsy { run, cause: cause.to_string(), may_end });
+                let exit_expected = connection == ConnectionState::Connected { is_own: false };
+                self.effects.push(Effect::ReportWorkerLost { run, cause: cause.to_string(), exit_expected });
             }
         }
     }

@@ -1,10 +1,10 @@
-//! The header, the tabs, the banner and the footer.
+//! Draws what surrounds every view: the header, the tabs, the banner and the footer.
 
 use std::time::Duration;
 
 use ratatui::{layout::Rect, text::Span};
 
-use super::Hit;
+use crate::tui::click::ClickTarget;
 use crate::{
     config::Timing,
     engine::protocol::{Phase, RunView},
@@ -12,13 +12,14 @@ use crate::{
     text::{self, figure, plural},
     train::folder::Status,
     tui::{
-        action::{Action, BINDINGS, Binding, Mixing, Scope, View},
+        action::{Action, BINDINGS, Binding, MixAction, Scope, View},
         state::State,
         theme::Role,
         widget::{Painter, text::width},
     },
 };
 
+/// The role and the word with which a run's phase is shown.
 pub fn phase(run: &RunView) -> (Role, &'static str) {
     match run.phase {
         Phase::Training => (Role::Good, "training"),
@@ -42,23 +43,32 @@ pub fn time_left(run: &RunView) -> Option<String> {
     run.seconds_left.map(|seconds| format!("{} left", text::duration(Duration::from_secs_f64(seconds))))
 }
 
-pub fn transfer(p: &Painter, Transfer { what, done, total, in_bytes }: &Transfer, bar: u16) -> Vec<Span<'static>> {
+/// A line of progress: what is being done, and if its total is known, a bar `bar` cells wide and the amount done.
+pub fn transfer(
+    painter: &Painter,
+    Transfer { what, done, total, in_bytes }: &Transfer,
+    bar: u16,
+) -> Vec<Span<'static>> {
     let share = *done as f64 / *total as f64;
     let figures = if *in_bytes {
         format!(" {} of {}", text::bytes(*done), text::bytes(*total))
     } else {
         format!(" {:>3.0}%", 100.0 * share)
     };
-    let measured =
-        p.bar(Role::Accent, share, bar).into_iter().chain([p.span(Role::Quiet, figures)]).filter(|_| *total > 0);
-    [p.span(Role::Accent, format_args!("{what} "))].into_iter().chain(measured).collect()
+    let measured = painter
+        .bar(Role::Accent, share, bar)
+        .into_iter()
+        .chain([painter.span(Role::Quiet, figures)])
+        .filter(|_| *total > 0);
+    [painter.span(Role::Accent, format_args!("{what} "))].into_iter().chain(measured).collect()
 }
 
-pub fn header(p: &mut Painter, area: Rect, state: &State) {
+/// Draws the top line: the experiment, model and device at the left, and what the worker is doing at the right.
+pub fn header(painter: &mut Painter, area: Rect, state: &State) {
     let run = state.active_run().cloned().or_else(|| state.shown_run());
-    let mut status = match (state.busy(), &run) {
-        (Some(busy), _) => transfer(p, busy, area.width / 10),
-        _ if state.known.launching.is_some() => vec![p.span(Role::Accent, "starting the run")],
+    let mut status = match (state.current_progress(), &run) {
+        (Some(busy), _) => transfer(painter, busy, area.width / 10),
+        _ if state.worker.launching.is_some() => vec![painter.span(Role::Accent, "starting the run")],
         (_, Some(run)) => {
             let (role, word) = phase(run);
             let speed = run
@@ -68,58 +78,67 @@ pub fn header(p: &mut Painter, area: Rect, state: &State) {
             let figures =
                 run.loss.map(|loss| format!("loss {}", figure(loss))).into_iter().chain(speed).chain(time_left(run));
             vec![
-                p.span(role, format_args!("● {word} ")),
-                p.span(Role::Text, format_args!("{}/{}", run.step, run.total)),
-                p.span(Role::Quiet, figures.map(|part| format!("  {part}")).collect::<String>()),
+                painter.span(role, format_args!("● {word} ")),
+                painter.span(Role::Text, format_args!("{}/{}", run.step, run.total)),
+                painter.span(Role::Quiet, figures.map(|part| format!("  {part}")).collect::<String>()),
             ]
         }
-        _ if state.known.ready => vec![p.span(Role::Good, "● ready")],
+        _ if state.worker.ready => vec![painter.span(Role::Good, "● ready")],
         _ => Vec::new(),
     };
     status.push(Span::raw(" "));
-    let left = p.right(area, status);
-    let mut title =
-        vec![p.span(Role::Brand, " loradeck "), p.span(Role::Title, format_args!(" {}", state.experiment.name()))];
-    for part in state.known.model.iter().flat_map(|model| [&model.name, &model.device]) {
-        let part = p.span(Role::Quiet, format_args!(" · {part}"));
+    let left = painter.right_aligned(area, status);
+    let mut title = vec![
+        painter.span(Role::Brand, " loradeck "),
+        painter.span(Role::Title, format_args!(" {}", state.experiment.name())),
+    ];
+    for part in state.worker.model.iter().flat_map(|model| [&model.name, &model.device]) {
+        let part = painter.span(Role::Quiet, format_args!(" · {part}"));
         title.extend(Some(part).filter(|part| width(&title) + part.width() <= left.width.into()));
     }
-    p.line(left, title);
+    painter.line(left, title);
 }
 
-pub fn tabs(p: &mut Painter, area: Rect, state: &State) {
+pub fn tabs(painter: &mut Painter, area: Rect, state: &State) {
     let mut x = area.x;
     for (view, key) in View::ALL.into_iter().zip(1..) {
         let spans = match view == state.view {
-            true => vec![p.span(Role::Selection, format_args!("[{key} {}]", view.name()))],
+            true => vec![painter.span(Role::Selection, format_args!("[{key} {}]", view.name()))],
             false => {
-                vec![p.span(Role::Key, format_args!(" {key} ")), p.span(Role::Quiet, format_args!("{} ", view.name()))]
+                vec![
+                    painter.span(Role::Key, format_args!(" {key} ")),
+                    painter.span(Role::Quiet, format_args!("{} ", view.name())),
+                ]
             }
         };
         let tab = Rect { x, width: width(&spans) as u16, ..area }.intersection(area);
         x += tab.width;
-        p.hits.push((tab, Hit::Act(Action::Show(view))));
-        p.line(tab, spans);
+        painter.click_targets.push((tab, ClickTarget::Action(Action::ShowView(view))));
+        painter.line(tab, spans);
     }
 }
 
-/// What must not be missed in any view, with what to press.
+/// A line under the tabs for something that must be seen in every view, with the keys that deal with it.
 pub struct Banner {
     text: Span<'static>,
     keys: Vec<Span<'static>>,
 }
 
-pub fn banner(p: &Painter, state: &State) -> Option<Banner> {
-    let keys = |text: &str| p.prose(Role::Quiet, text, u16::MAX).concat();
+/// The banner for an error in a file, or else for pending config changes, if there is either.
+pub fn banner(painter: &Painter, state: &State) -> Option<Banner> {
+    let keys = |text: &str| painter.wrap_with_keys(Role::Quiet, text, u16::MAX).concat();
     if let Some(problem) = state.problem().filter(|_| state.view != View::Config) {
-        // The file's folder says nothing here, and would push the cause off the line.
+        // A config file is shown without its folder, which would push the cause off the line.
         let is_config = |path: &std::path::Path| path.extension().is_some_and(|extension| extension == "yaml");
         let headline = problem.headline_with(|path| {
             if is_config(path) { crate::files::file_name(path) } else { text::display_path(path) }
         });
-        return Some(Banner { text: p.span(Role::Error, format_args!(" ✗ {headline}")), keys: keys("press `7` ") });
+        return Some(Banner {
+            text: painter.span(Role::Error, format_args!(" ✗ {headline}")),
+            keys: keys("press `7` "),
+        });
     }
-    let pending = state.pending();
+    let pending = state.pending_changes();
     let names = text::list(pending.iter().map(|change| &change.key));
     let how = match (pending.iter().all(|change| change.timing() == Timing::Live), state.view) {
         (true, View::Config) => "`a` applies ",
@@ -127,20 +146,20 @@ pub fn banner(p: &Painter, state: &State) -> Option<Banner> {
         _ => "`N` starts a new run ",
     };
     (!pending.is_empty()).then(|| Banner {
-        text: p.span(Role::Warning, format_args!(" ◆ {} pending: {names}", plural(pending.len(), "change"))),
+        text: painter.span(Role::Warning, format_args!(" ◆ {} pending: {names}", plural(pending.len(), "change"))),
         keys: keys(how),
     })
 }
 
 impl Banner {
-    pub fn draw(self, p: &mut Painter, area: Rect) {
-        let left = p.right(area, self.keys);
-        p.line(left, [self.text]);
+    pub fn draw(self, painter: &mut Painter, area: Rect) {
+        let left = painter.right_aligned(area, self.keys);
+        painter.line(left, [self.text]);
     }
 }
 
-/// Whether a hint is worth its room as things stand.
-fn is_apt(binding: &Binding, state: &State) -> bool {
+/// Whether the binding is useful in the present state, and so is worth room in the footer.
+fn is_hint_relevant(binding: &Binding, state: &State) -> bool {
     let is_running = state.active_run().is_some();
     let shown = state.shown_run().map(|run| run.phase);
     let has_sliders = !state.mixer_state.mix.adapters.is_empty();
@@ -151,39 +170,41 @@ fn is_apt(binding: &Binding, state: &State) -> bool {
         Action::ResumeShown => {
             state.view == View::Train && matches!(shown, Some(Phase::Ended(status)) if status != Status::Finished)
         }
-        Action::Apply => state.pending().iter().any(|change| change.timing() == Timing::Live),
-        Action::Move(_) => state.view != View::Train && !Scope::Sliders.holds_in(state.view),
-        Action::Fold => matches!(state.view, View::Graph | View::Targets),
-        Action::Mix(Mixing::Add) => true,
+        Action::Apply => state.pending_changes().iter().any(|change| change.timing() == Timing::Live),
+        Action::Move(_) => state.view != View::Train && !Scope::Sliders.applies_in(state.view),
+        Action::ToggleExpanded => matches!(state.view, View::Graph | View::Targets),
+        Action::Mix(MixAction::Add) => true,
         Action::Slider(_) | Action::Mix(_) => has_sliders,
         Action::Help => false,
         _ => true,
     }
 }
 
-pub fn footer(p: &mut Painter, area: Rect, state: &State) {
-    let hint = |p: &Painter, binding: &Binding| {
+/// Draws the bottom line: as many key hints as fit, and at the right the toast or the hint for help.
+pub fn footer(painter: &mut Painter, area: Rect, state: &State) {
+    let hint = |painter: &Painter, binding: &Binding| {
         [
-            p.span(Role::Key, format_args!(" {}", binding.short_label())),
-            p.span(Role::Quiet, format_args!(" {} ", binding.hint)),
+            painter.span(Role::Key, format_args!(" {}", binding.short_label())),
+            painter.span(Role::Quiet, format_args!(" {} ", binding.hint)),
         ]
     };
-    let toast = match (&state.toast, &state.known.working) {
-        (_, Some(_)) => p.prose(Role::Quiet, "`esc` cancels ", u16::MAX).concat(),
-        (Some((text, _)), _) => vec![p.span(Role::Warning, format_args!(" {text} "))],
-        _ => {
-            BINDINGS.iter().filter(|binding| binding.action() == Action::Help).flat_map(|help| hint(p, help)).collect()
-        }
+    let toast = match (&state.toast, &state.worker.working) {
+        (_, Some(_)) => painter.wrap_with_keys(Role::Quiet, "`esc` cancels ", u16::MAX).concat(),
+        (Some((text, _)), _) => vec![painter.span(Role::Warning, format_args!(" {text} "))],
+        _ => BINDINGS
+            .iter()
+            .filter(|binding| binding.action() == Action::Help)
+            .flat_map(|help| hint(painter, help))
+            .collect(),
     };
-    let mut room = p.right(area, toast);
-    for binding in BINDINGS
-        .iter()
-        .filter(|binding| !binding.hint.is_empty() && binding.scope.holds_in(state.view) && is_apt(binding, state))
-    {
-        let spans = hint(p, binding);
+    let mut room = painter.right_aligned(area, toast);
+    for binding in BINDINGS.iter().filter(|binding| {
+        !binding.hint.is_empty() && binding.scope.applies_in(state.view) && is_hint_relevant(binding, state)
+    }) {
+        let spans = hint(painter, binding);
         let Some(left) = room.width.checked_sub(width(&spans) as u16) else { break };
-        p.hits.push((Rect { width: room.width - left, ..room }, Hit::Act(binding.action())));
-        p.line(room, spans);
+        painter.click_targets.push((Rect { width: room.width - left, ..room }, ClickTarget::Action(binding.action())));
+        painter.line(room, spans);
         room = Rect { x: room.right() - left, width: left, ..room };
     }
 }

@@ -1,8 +1,8 @@
-//! Every setting in force, when an edit of it takes effect, and what is wrong with the files.
+//! Draws the Config view: every setting, when an edit of it takes effect, and any error in the files.
 
 use ratatui::layout::{Constraint::*, Layout, Rect};
 
-use super::columns;
+use super::layout::columns;
 use crate::{
     config::{Timing, default_text, description, flatten, show},
     files::file_name,
@@ -14,28 +14,35 @@ use crate::{
     },
 };
 
-pub fn draw(p: &mut Painter, area: Rect, state: &State) {
+pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let files = state.config();
-    let pending = state.pending();
-    let running = state.known.run_config.as_ref().filter(|_| state.active_run().is_some());
+    let pending = state.pending_changes();
+    let running = state.worker.run_config.as_ref().filter(|_| state.active_run().is_some());
     let settings = flatten(files);
-    let problem =
-        state.problem().map(|problem| p.verbatim(Role::Text, &problem.to_string(), area.width.saturating_sub(4)));
+    let problem = state
+        .problem()
+        .map(|problem| painter.wrap_plain(Role::Text, &problem.to_string(), area.width.saturating_sub(4)));
     let height = problem.as_ref().map_or(0, |lines| (lines.len().min(100) as u16 + 2).min(area.height / 2));
     let [top, upper, lower] = Layout::vertical([Length(height), Fill(1), Length(4)]).areas(area);
     if let Some(lines) = problem {
-        let kept = if state.known.accepted.is_some() { "the last good config stays · `e` edits" } else { "`e` edits" };
-        let inside = p.framed(top, Role::Error, "Error", p.prose(Role::Quiet, kept, u16::MAX).concat());
-        p.lines(inside, lines);
+        let kept =
+            if state.worker.accepted.is_some() { "the last good config stays · `e` edits" } else { "`e` edits" };
+        let inside = painter.pane_with_border(
+            top,
+            Role::Error,
+            "Error",
+            painter.wrap_with_keys(Role::Quiet, kept, u16::MAX).concat(),
+        );
+        painter.lines(inside, lines);
     }
 
     let title = files.file().map_or("Defaults".into(), display_path);
-    let inside = p.pane(upper, &title, vec![p.span(Role::Quiet, "defaults are faint")]);
+    let inside = painter.pane(upper, &title, vec![painter.span(Role::Quiet, "defaults are faint")]);
     let widths = [27, 0, 9, if inside.width >= 130 { inside.width - 90 } else { 0 }];
     for (column, heading) in columns(inside, widths).into_iter().zip(["key", "value", "an edit", "meaning"]) {
-        p.put(column, Role::Quiet, heading);
+        painter.text(column, Role::Quiet, heading);
     }
-    p.list(below(inside, 1), state.list(), settings.len(), |p, index, line| {
+    painter.list(below(inside, 1), state.list(), settings.len(), |painter, index, line| {
         let ([name, value, timing, meaning], Some((key, setting))) = (columns(line, widths), settings.get_index(index))
         else {
             return;
@@ -48,31 +55,34 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         let is_default = format!("{key}={}", default_text(key))
             .parse::<crate::config::Setting>()
             .is_ok_and(|default| show(&default.value) == show(setting));
-        p.put(name, Role::Text, key);
+        painter.text(name, Role::Text, key);
         match pending.iter().find(|change| change.key == *key).filter(|_| running.is_some()) {
-            Some(change) => p.line(
+            Some(change) => painter.line(
                 value,
                 [
-                    p.span(Role::Text, shown(&change.from)),
-                    p.span(Role::Warning, format_args!(" → {} (pending)", shown(&change.to))),
+                    painter.span(Role::Text, shown(&change.from)),
+                    painter.span(Role::Warning, format_args!(" → {} (pending)", shown(&change.to))),
                 ],
             ),
-            None => p.put(value, if is_default { Role::Quiet } else { Role::Accent }, shown(setting)),
+            None => painter.text(value, if is_default { Role::Quiet } else { Role::Accent }, shown(setting)),
         }
         match Timing::of(key) {
-            Timing::Live => p.put(timing, Role::Good, "● live"),
-            Timing::AtOnce => p.put(timing, Role::Good, "● at once"),
-            Timing::NewRun => p.put(timing, Role::Quiet, "  new run"),
+            Timing::Live => painter.text(timing, Role::Good, "● live"),
+            Timing::AtOnce => painter.text(timing, Role::Good, "● at once"),
+            Timing::NewRun => painter.text(timing, Role::Quiet, "  new run"),
         }
-        p.put(meaning, Role::Quiet, description(key).replace('`', ""));
+        painter.text(meaning, Role::Quiet, description(key).replace('`', ""));
     });
 
     let Some((key, _)) = settings.get_index(state.list().cursor) else { return };
-    let inside =
-        p.pane(lower, key, files.file_of(key).iter().map(|file| p.span(Role::Quiet, file_name(file))).collect());
-    p.lines(
+    let inside = painter.pane(
+        lower,
+        key,
+        files.file_of(key).iter().map(|file| painter.span(Role::Quiet, file_name(file))).collect(),
+    );
+    painter.lines(
         inside,
-        p.prose(
+        painter.wrap_with_keys(
             Role::Text,
             if key == "graph" { "The steps in graph.yaml, if there is one." } else { description(key) },
             inside.width,

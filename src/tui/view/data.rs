@@ -1,11 +1,11 @@
-//! Rows as the model sees them.
+//! Draws the Data view: a split's statistics, a histogram of its lengths, and its rows as the model sees them.
 
 use ratatui::{
     layout::{Constraint::*, Layout, Rect},
     text::Span,
 };
 
-use super::columns;
+use super::layout::columns;
 use crate::{
     data::Sample,
     engine::views::SplitView,
@@ -13,17 +13,17 @@ use crate::{
     tui::{
         state::State,
         theme::Role,
-        widget::{Painter, level, row, text::wrap},
+        widget::{Painter, block_glyph, row, text::wrap},
     },
 };
 
-pub fn draw(p: &mut Painter, area: Rect, state: &State) {
-    let Some((data, split)) = state.known.data.as_ref().and_then(|data| Some((data, data.splits.get(state.split)?)))
+pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
+    let Some((data, split)) = state.worker.data.as_ref().and_then(|data| Some((data, data.splits.get(state.split)?)))
     else {
-        let inside = p.pane(area, "Data", Vec::new());
+        let inside = painter.pane(area, "Data", Vec::new());
         return match state.experiment.file() {
-            Some(_) => super::waiting(p, inside, state, "data"),
-            None => p.empty(inside, "There is no data: this is only the mixer, which `2` opens."),
+            Some(_) => super::layout::waiting(painter, inside, state, "data"),
+            None => painter.placeholder(inside, "There is no data: this is only the mixer, which `2` opens."),
         };
     };
     let [top, bottom] = Layout::vertical([Length(6), Fill(1)]).areas(area);
@@ -34,19 +34,19 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         [
             Span::raw(" "),
             if other.name == split.name {
-                p.span(Role::Accent, format_args!("[{}]", other.name))
+                painter.span(Role::Accent, format_args!("[{}]", other.name))
             } else {
-                p.span(Role::Quiet, &other.name)
+                painter.span(Role::Quiet, &other.name)
             },
         ]
     });
-    let inside = p.pane(facts, &split.file, names.skip(1).collect());
+    let inside = painter.pane(facts, &split.file, names.skip(1).collect());
     let stats = &split.stats;
-    let tally = |number: usize, what: &str| {
-        p.span(if number > 0 { Role::Warning } else { Role::Quiet }, format_args!("{number} {what}  "))
+    let counter = |number: usize, what: &str| {
+        painter.span(if number > 0 { Role::Warning } else { Role::Quiet }, format_args!("{number} {what}  "))
     };
     let mut lines = vec![
-        vec![p.span(
+        vec![painter.span(
             Role::Text,
             format_args!(
                 "{} · {} tokens · {} trained",
@@ -56,50 +56,53 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
             ),
         )],
         vec![
-            tally(stats.cut, "cut"),
-            tally(stats.dropped, "dropped"),
-            tally(stats.skipped, "skipped"),
-            tally(stats.duplicates, "repeated"),
+            counter(stats.cut, "cut"),
+            counter(stats.dropped, "dropped"),
+            counter(stats.skipped, "skipped"),
+            counter(stats.duplicates, "repeated"),
         ],
     ];
     lines.extend(
         data.warnings
             .iter()
             .filter(|warning| !warning.contains("cut at") && !warning.contains("dropped,"))
-            .map(|warning| vec![p.span(Role::Warning, warning)]),
+            .map(|warning| vec![painter.span(Role::Warning, warning)]),
     );
     let injected = (!stats.injected.is_empty())
         .then(|| format!("inject: {}", list(stats.injected.iter().map(|(op, rows)| format!("{op} {rows}")))));
-    lines.extend(injected.iter().flat_map(|text| p.verbatim(Role::Quiet, text, inside.width)));
-    p.lines(inside, lines);
-    histogram(p, lengths, split);
+    lines.extend(injected.iter().flat_map(|text| painter.wrap_plain(Role::Quiet, text, inside.width)));
+    painter.lines(inside, lines);
+    histogram(painter, lengths, split);
 
-    let note =
-        (split.samples.len() < stats.rows).then(|| p.span(Role::Quiet, format_args!("first {}", split.samples.len())));
-    let inside = p.pane(rows, "Rows", note.into_iter().collect());
-    p.list(inside, state.list(), split.samples.len(), |p, index, line| {
+    let note = (split.samples.len() < stats.rows)
+        .then(|| painter.span(Role::Quiet, format_args!("first {}", split.samples.len())));
+    let inside = painter.pane(rows, "Rows", note.into_iter().collect());
+    painter.list(inside, state.list(), split.samples.len(), |painter, index, line| {
         let [number, input] = columns(line, [3, 0]);
         let sample = &split.samples[index];
-        p.right(number, [p.span(Role::Quiet, sample.line)]);
-        p.line(
+        painter.right_aligned(number, [painter.span(Role::Quiet, sample.line)]);
+        painter.line(
             input,
-            fault(sample)
-                .map(|fault| p.span(Role::Warning, format_args!("{fault} ")))
+            truncation_label(sample)
+                .map(|truncation_label| painter.span(Role::Warning, format_args!("{truncation_label} ")))
                 .into_iter()
-                .chain([p.span(Role::Text, &sample.input)]),
+                .chain([painter.span(Role::Text, &sample.input)]),
         );
     });
     if let Some(sample) = split.samples.get(state.list().cursor) {
-        masked(p, shown, sample);
+        sample_with_mask(painter, shown, sample);
     }
 }
 
-fn fault(sample: &Sample) -> Option<&'static str> {
+/// The word that flags a row that was dropped or cut short.
+fn truncation_label(sample: &Sample) -> Option<&'static str> {
     if sample.sequence.is_none() { Some("dropped") } else { sample.cut.then_some("cut") }
 }
 
-fn histogram(p: &mut Painter, area: Rect, split: &SplitView) {
-    let inside = p.pane(area, "Lengths", vec![p.span(Role::Quiet, format_args!("1 to {}", split.stats.longest))]);
+/// Draws the histogram of the rows' lengths in tokens, merging bins to fit the width.
+fn histogram(painter: &mut Painter, area: Rect, split: &SplitView) {
+    let inside =
+        painter.pane(area, "Lengths", vec![painter.span(Role::Quiet, format_args!("1 to {}", split.stats.longest))]);
     let cells = usize::from(inside.width).min(split.stats.longest);
     let height = usize::from(inside.height);
     let bins = split.lengths.len();
@@ -113,9 +116,9 @@ fn histogram(p: &mut Painter, area: Rect, split: &SplitView) {
         let bar = |cell| {
             Some(sum(cell) / most * height as f64 - (height - 1 - line) as f64)
                 .filter(|&above| above > 0.0)
-                .map_or(' ', level)
+                .map_or(' ', block_glyph)
         };
-        p.put(
+        painter.text(
             row(inside, line),
             Role::First,
             (0..usize::from(inside.width)).map(|at| bar(at * cells / usize::from(inside.width))).collect::<String>(),
@@ -123,16 +126,17 @@ fn histogram(p: &mut Painter, area: Rect, split: &SplitView) {
     }
 }
 
-fn masked(p: &mut Painter, area: Rect, sample: &Sample) {
+/// Draws a row after the chat template, with the tokens that count towards the loss highlighted.
+fn sample_with_mask(painter: &mut Painter, area: Rect, sample: &Sample) {
     let title = format!(
         "Line {} · {}{}",
         sample.line,
         plural(sample.tokens, "token"),
-        fault(sample).map(|fault| format!(" · {fault}")).unwrap_or_default()
+        truncation_label(sample).map(|truncation_label| format!(" · {truncation_label}")).unwrap_or_default()
     );
-    let inside = p.pane(area, &title, vec![p.span(Role::Trained, "trained")]);
+    let inside = painter.pane(area, &title, vec![painter.span(Role::Trained, "trained")]);
     if sample.runs.is_empty() {
-        return p.empty(inside, "This row has nothing to train, so it is left out.");
+        return painter.placeholder(inside, "This row has nothing to train, so it is left out.");
     }
     let mut lines = Vec::new();
     for runs in &sample.runs {
@@ -140,7 +144,7 @@ fn masked(p: &mut Painter, area: Rect, sample: &Sample) {
         for (piece, trained) in
             runs.iter().flat_map(|(text, trained)| text.split_inclusive('\n').map(move |piece| (piece, *trained)))
         {
-            line.push(p.span(if trained { Role::Trained } else { Role::Quiet }, piece));
+            line.push(painter.span(if trained { Role::Trained } else { Role::Quiet }, piece));
             lines.extend(
                 piece
                     .ends_with('\n')
@@ -153,19 +157,19 @@ fn masked(p: &mut Painter, area: Rect, sample: &Sample) {
     }
     lines.extend(
         (!sample.ops.is_empty())
-            .then(|| p.verbatim(Role::Accent, &format!("inject: {}", sample.ops.join(", ")), inside.width))
+            .then(|| painter.wrap_plain(Role::Accent, &format!("inject: {}", sample.ops.join(", ")), inside.width))
             .into_iter()
             .flatten(),
     );
-    // What is trained is at the end, so a long row gives up its middle.
+    // The trained tokens are at the end, so it is the middle of a long row that is left out.
     let height = usize::from(inside.height);
     let head = usize::from(inside.height) / 3;
     if lines.len() > height && height > 2 {
         let hidden = lines.len() - height + 1;
         lines.splice(
             head..head + hidden,
-            [vec![p.span(Role::Warning, format_args!("… {} …", plural(hidden, "more line")))]],
+            [vec![painter.span(Role::Warning, format_args!("… {} …", plural(hidden, "more line")))]],
         );
     }
-    p.lines(inside, lines);
+    painter.lines(inside, lines);
 }

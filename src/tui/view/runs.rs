@@ -1,4 +1,4 @@
-//! Every run, with the curves and the differences of those that are compared.
+//! Draws the Runs view: a table of all runs, and the loss curves and config differences of those being compared.
 
 use std::path::{Path, PathBuf};
 
@@ -6,42 +6,44 @@ use ratatui::layout::{Constraint::*, Layout, Rect};
 
 use super::{
     chrome::{phase, status_role},
-    columns,
+    layout::columns,
 };
 use crate::{
     files::file_name,
     text::figure,
     train::folder::{Record, differing},
     tui::{
-        rows::runs::{SORTS, sorted},
         state::State,
         theme::Role,
         widget::{
             Painter, below,
-            chart::{Chart, Mark, Plot, steps_axis},
+            chart::{Chart, Mark, Plot, step_axis_range},
             row,
         },
     },
 };
 
-const CURVES: [Role; 4] = [Role::First, Role::Second, Role::Third, Role::Fourth];
+const CURVE_ROLES: [Role; 4] = [Role::First, Role::Second, Role::Third, Role::Fourth];
 
-/// What tells the `index`-th compared run from the others.
-fn token(index: usize) -> (char, Role) {
-    (char::from(b'A' + (index % 26) as u8), CURVES[index % CURVES.len()])
+/// The letter and the role that identify the `index`-th compared run in the table, the chart and the differences.
+fn letter_and_colour(index: usize) -> (char, Role) {
+    (char::from(b'A' + (index % 26) as u8), CURVE_ROLES[index % CURVE_ROLES.len()])
 }
 
-pub fn draw(p: &mut Painter, area: Rect, state: &State) {
-    let runs = sorted(state);
-    let compared = state.compared();
+pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
+    let runs = state.sorted_runs();
+    let compared = state.compared_runs();
     let height = (runs.len().min(1000) as u16 + 3).clamp(6, (area.height / 2).max(6));
     let [table, lower] =
         Layout::vertical([if runs.is_empty() { Fill(1) } else { Length(height) }, Fill((!runs.is_empty()).into())])
             .areas(area);
-    let inside =
-        p.pane(table, "Runs", vec![p.span(Role::Quiet, format_args!("{} by {}", runs.len(), SORTS[state.sort]))]);
+    let inside = painter.pane(
+        table,
+        "Runs",
+        vec![painter.span(Role::Quiet, format_args!("{} by {}", runs.len(), state.run_order.name()))],
+    );
     if runs.is_empty() {
-        return p.empty(
+        return painter.placeholder(
             inside,
             if state.runs.is_some() { "There is no run yet.\n`t` starts one, and `loradeck sweep` many." } else { "" },
         );
@@ -56,31 +58,31 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
     for (column, heading) in
         columns(inside, widths).into_iter().zip(["", "run", "status", "step", "loss", "best", "settings"])
     {
-        p.put(column, Role::Quiet, heading);
+        painter.text(column, Role::Quiet, heading);
     }
-    p.list(below(inside, 1), state.list(), runs.len(), |p, index, line| {
+    painter.list(below(inside, 1), state.list(), runs.len(), |painter, index, line| {
         let [mark, name, status, step, loss, best, settings] = columns(line, widths);
         let (run, record) = runs[index];
         if let Some((letter, role)) = compared
             .iter()
             .position(|(other, _)| other == run)
             .filter(|_| state.marked.contains(run) || !state.marked.is_empty())
-            .map(token)
+            .map(letter_and_colour)
         {
-            p.put(mark, role, letter);
+            painter.text(mark, role, letter);
         }
-        p.put(name, Role::Text, title(run));
+        painter.text(name, Role::Text, title(run));
         let own = state.active_run().filter(|own| own.folder == *run);
         let (role, word) = own.map_or((status_role(record.status), record.status.name()), phase);
-        p.put(status, role, word);
+        painter.text(status, role, word);
         let live = own.map(|own| own.step).or(state.curves.get(run).map(|curves| curves.step));
-        p.put(step, Role::Text, format_args!("{}/{}", live.unwrap_or(0).max(record.step), record.total_steps));
-        p.put(loss, Role::Text, own.and_then(|own| own.loss).or(record.loss).map(figure).unwrap_or_default());
+        painter.text(step, Role::Text, format_args!("{}/{}", live.unwrap_or(0).max(record.step), record.total_steps));
+        painter.text(loss, Role::Text, own.and_then(|own| own.loss).or(record.loss).map(figure).unwrap_or_default());
         if let Some(own) = record.best {
-            let metric = (best.width > 6).then(|| p.span(Role::Quiet, format_args!(" {}", own.metric.name())));
-            p.line(best, [p.span(Role::Text, figure(own.value))].into_iter().chain(metric));
+            let metric = (best.width > 6).then(|| painter.span(Role::Quiet, format_args!(" {}", own.metric.name())));
+            painter.line(best, [painter.span(Role::Text, figure(own.value))].into_iter().chain(metric));
         }
-        p.put(
+        painter.text(
             settings,
             Role::Quiet,
             keys.iter().map(|key| format!("{key}={}", record.brief(key))).collect::<Vec<_>>().join(" "),
@@ -88,10 +90,10 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
     });
 
     let [left, right] = Layout::horizontal([Fill(3), Fill(2)]).areas(lower);
-    let inside = p.pane(left, "Loss", vec![p.span(Role::Quiet, "─ train  • eval")]);
+    let inside = painter.pane(left, "Loss", vec![painter.span(Role::Quiet, "─ train  • eval")]);
     let plots = compared.iter().enumerate().filter_map(|(index, (run, _))| {
         let curves = state.curves.get(run)?;
-        let (letter, role) = token(index);
+        let (letter, role) = letter_and_colour(index);
         Some([
             Plot { points: curves.eval_loss.points(), role, mark: Mark::Points('•') },
             Plot { points: curves.loss.points(), role, mark: Mark::End(letter) },
@@ -99,39 +101,46 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
     });
     let done =
         compared.iter().filter_map(|(run, _)| state.curves.get(run)).map(|curves| curves.step).max().unwrap_or(0);
-    let x = steps_axis(done, compared.iter().map(|(_, record)| record.total_steps).max().unwrap_or(0));
-    Chart { plots: plots.flatten().collect(), x, ..Chart::default() }.draw(p, inside);
-    differences(p, right, &compared);
+    let x = step_axis_range(done, compared.iter().map(|(_, record)| record.total_steps).max().unwrap_or(0));
+    Chart { plots: plots.flatten().collect(), x, ..Chart::default() }.draw(painter, inside);
+    differences(painter, right, &compared);
 }
 
-/// Its folder's name. A sweep's points all have the same keys, so there the values alone.
+/// A run's name in the table, which is its folder's name. The runs of a sweep are named `key=value,key=value` with the
+/// same keys, so for them only the values are shown.
 fn title(run: &Path) -> String {
     let name = file_name(run);
     let values: Vec<_> = name.split(',').filter_map(|setting| Some(setting.split_once('=')?.1)).collect();
     if values.len() > 1 { values.join(", ") } else { name }
 }
 
-fn differences(p: &mut Painter, area: Rect, compared: &[&(PathBuf, Record)]) {
-    let inside = p.pane(area, "Differences", Vec::new());
+/// Draws the settings in which the compared runs differ. For a single run that failed, it draws the error.
+fn differences(painter: &mut Painter, area: Rect, compared: &[&(PathBuf, Record)]) {
+    let inside = painter.pane(area, "Differences", Vec::new());
     let keys = differing(compared.iter().map(|(_, record)| record));
     match compared {
         [(_, Record { error: Some(error), .. })] => {
-            return p.lines(inside, p.verbatim(Role::Warning, error, inside.width));
+            return painter.lines(inside, painter.wrap_plain(Role::Warning, error, inside.width));
         }
-        [] | [_] => return p.empty(inside, "`space` marks a run. Marked runs are compared with the selected one."),
-        _ if keys.is_empty() => return p.empty(inside, "Their configs are the same."),
+        [] | [_] => {
+            return painter.placeholder(inside, "`space` marks a run. Marked runs are compared with the selected one.");
+        }
+        _ if keys.is_empty() => return painter.placeholder(inside, "Their configs are the same."),
         _ => {}
     }
     let lines = keys.iter().flat_map(|key| {
         let values = compared.iter().enumerate().flat_map(|(index, (_, record))| {
-            [p.span(token(index).1, format_args!("  {} ", token(index).0)), p.span(Role::Text, record.brief(key))]
+            [
+                painter.span(letter_and_colour(index).1, format_args!("  {} ", letter_and_colour(index).0)),
+                painter.span(Role::Text, record.brief(key)),
+            ]
         });
         crate::tui::widget::text::wrap(
-            [p.span(Role::Title, key)].into_iter().chain(values).collect(),
+            [painter.span(Role::Title, key)].into_iter().chain(values).collect(),
             inside.width.into(),
         )
     });
     for (index, line) in lines.collect::<Vec<_>>().into_iter().enumerate() {
-        p.line(row(inside, index), line);
+        painter.line(row(inside, index), line);
     }
 }

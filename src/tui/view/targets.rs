@@ -1,8 +1,9 @@
-//! The registry, with what each target's scale is and how much it has learnt.
+//! Draws the Targets view: each module that an adapter changes, with its scale, the size of its update and its
+//! gradient.
 
 use ratatui::layout::{Constraint::*, Layout, Rect};
 
-use super::{WIDEST, columns};
+use super::layout::{MAX_TABLE_WIDTH, columns};
 use crate::{
     adapter::Globs,
     engine::views::{AdapterView, TargetView},
@@ -15,23 +16,26 @@ use crate::{
     },
 };
 
-pub fn draw(p: &mut Painter, area: Rect, state: &State) {
+pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let [upper, lower] = Layout::vertical([Fill(1), Length(3)]).areas(area);
     let rows = rows(state);
     let mix = &state.mixer_state.mix;
     let filter = Some(&state.list().filter).filter(|filter| !filter.is_empty());
-    let inside =
-        p.pane(upper, "Targets", filter.iter().map(|filter| p.span(Role::Accent, format_args!("/{filter}"))).collect());
+    let inside = painter.pane(
+        upper,
+        "Targets",
+        filter.iter().map(|filter| painter.span(Role::Accent, format_args!("/{filter}"))).collect(),
+    );
     if rows.is_empty() {
-        return match state.known.model {
+        return match state.worker.model {
             Some(_) if state.experiment.file().is_none() => {
-                p.empty(inside, "There is no adapter: `2`, then `o`, adds one.")
+                painter.placeholder(inside, "There is no adapter: `2`, then `o`, adds one.")
             }
-            _ => super::waiting(p, inside, state, "registry"),
+            _ => super::layout::waiting(painter, inside, state, "registry"),
         };
     }
     let is_wide = inside.width >= 116;
-    let narrowed = |area: Rect| Rect { width: area.width.min(WIDEST), ..area };
+    let narrowed = |area: Rect| Rect { width: area.width.min(MAX_TABLE_WIDTH), ..area };
     // What a narrow window leaves out is in the pane below, for the selected row.
     let (kind, anchor, track, bar) = match inside.width {
         _ if is_wide => (17, 6, 13, 16),
@@ -39,7 +43,7 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         76.. => (16, 0, 7, 5),
         _ => (0, 0, 7, 7),
     };
-    let widths = [0, kind, 3, anchor, track + slider::FIGURE, 6, bar, bar];
+    let widths = [0, kind, 3, anchor, track + slider::VALUE_WIDTH, 6, bar, bar];
     for (column, heading) in columns(narrowed(inside), widths).into_iter().zip([
         "target",
         "kind",
@@ -47,30 +51,29 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
         "anchor",
         "  slider",
         " scale",
-        "‖ΔW‖/‖W‖",
-        "gradient",
+        if is_wide { "‖ΔW‖/‖W‖" } else { "‖ΔW‖" },
+        if is_wide { "gradient" } else { "grad" },
     ]) {
-        p.put(
-            column,
-            Role::Quiet,
-            if is_wide { heading } else { heading.trim_end_matches("ient").trim_end_matches("/‖W‖") },
-        );
+        painter.text(column, Role::Quiet, heading);
     }
     let globs: Vec<_> = mix.adapters.values().map(|channel| Globs::new(&channel.scales).ok()).collect();
-    p.list(below(inside, 1), state.list(), rows.len(), |p, index, line| {
+    painter.list(below(inside, 1), state.list(), rows.len(), |painter, index, line| {
         let [name, kind, rank, anchor, own, scale, size, gradient] = columns(narrowed(line), widths);
-        let Row { twig, label, adapter, span } = &rows[index];
+        let Row { tree_row, label, adapter, span } = &rows[index];
         let channel = mix.adapters.get_full(&adapter.name).filter(|_| !adapter.path.is_empty());
         let is_heard = channel.is_some_and(|(.., channel)| mix.is_heard(channel));
-        p.line(
+        painter.line(
             name,
             [
-                p.span(Role::Quiet, twig.lead()),
-                p.span(if twig.depth == 0 && index != state.list().cursor { Role::Title } else { Role::Text }, label),
+                painter.span(Role::Quiet, tree_row.prefix()),
+                painter.span(
+                    if tree_row.depth == 0 && index != state.list().cursor { Role::Title } else { Role::Text },
+                    label,
+                ),
             ],
         );
-        if let Some(selector) = &twig.slider {
-            slider::draw(p, own, track, selector, mix.value(selector), is_heard);
+        if let Some(selector) = &tree_row.slider {
+            slider::draw(painter, own, track, selector, mix.value(selector), is_heard);
         }
         for (column, role, values) in
             [(size, Role::Second, sizes(state, adapter)), (gradient, Role::Third, gradients(state, adapter))]
@@ -78,40 +81,45 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
             let Some(part) = values.get(span.clone()).filter(|part| !part.is_empty()) else { continue };
             let mean = part.iter().sum::<f32>() / part.len() as f32;
             let most = values.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
-            let left =
-                p.right(column, is_wide.then(|| p.span(Role::Quiet, format_args!("{:>6}", figure(mean.into())))));
-            p.line(left, p.bar(role, (mean / most).into(), left.width));
+            let left = painter.right_aligned(
+                column,
+                is_wide.then(|| painter.span(Role::Quiet, format_args!("{:>6}", figure(mean.into())))),
+            );
+            painter.line(left, painter.bar(role, (mean / most).into(), left.width));
         }
         // A row that stands for several targets shows what they have in common.
         let [target, others @ ..] = &adapter.targets[span.clone()] else { return };
-        p.put(
+        painter.text(
             kind,
             Role::Quiet,
             if others.iter().all(|other| other.kind == target.kind) { target.kind.name() } else { "several" },
         );
-        p.right(
+        painter.right_aligned(
             rank,
             target
                 .rank
                 .filter(|_| others.iter().all(|other| other.rank == target.rank))
-                .map(|rank| p.span(Role::Text, rank)),
+                .map(|rank| painter.span(Role::Text, rank)),
         );
-        if twig.depth < 2 {
+        if tree_row.depth < 2 {
             return;
         }
         let Some(value) = target.anchor else {
-            return p.put(Rect { width: line.right() - scale.x, ..scale }, Role::Warning, TargetView::SKIPPED);
+            return painter.text(Rect { width: line.right() - scale.x, ..scale }, Role::Warning, TargetView::SKIPPED);
         };
-        p.right(anchor, [p.span(Role::Quiet, slider::figure(value.into()))]);
+        painter.right_aligned(anchor, [painter.span(Role::Quiet, slider::format_value(value.into()))]);
         let factor = channel.map_or(1.0, |(at, _, channel)| {
             f64::from(is_heard) * channel.scale * globs[at].as_ref().map_or(1.0, |globs| globs.factor(&target.path))
         });
-        p.right(scale, [p.span(Role::Text, slider::figure(factor * f64::from(target.own_scale) + 0.0))]);
+        painter.right_aligned(
+            scale,
+            [painter.span(Role::Text, slider::format_value(factor * f64::from(target.own_scale) + 0.0))],
+        );
     });
 
-    let Some(Row { twig, label, adapter, span }) = rows.get(state.list().cursor) else { return };
+    let Some(Row { tree_row, label, adapter, span }) = rows.get(state.list().cursor) else { return };
     let (title, facts) = match &adapter.targets[span.clone()] {
-        [target] if twig.depth == 2 => {
+        [target] if tree_row.depth == 2 => {
             let figures = [("‖ΔW‖/‖W‖", sizes(state, adapter)), ("gradient", gradients(state, adapter))];
             let figures: String = figures
                 .iter()
@@ -130,7 +138,7 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
             let kinds: indexmap::IndexSet<_> = targets.iter().map(|target| target.kind.name()).collect();
             let place =
                 if adapter.path.is_empty() { "what t would train".into() } else { display_path(adapter.path.as_ref()) };
-            let size = if twig.depth == 0 {
+            let size = if tree_row.depth == 0 {
                 format!(" · {} parameters · {place}", count(adapter.parameters))
             } else {
                 String::new()
@@ -146,20 +154,23 @@ pub fn draw(p: &mut Painter, area: Rect, state: &State) {
             )
         }
     };
-    let inside = p.pane(lower, title, Vec::new());
-    p.put(inside, Role::Text, facts);
+    let inside = painter.pane(lower, title, Vec::new());
+    painter.text(inside, Role::Text, facts);
 }
 
+/// ‖ΔW‖/‖W‖ for each of the adapter's targets. It is empty until the worker has measured them.
 fn sizes<'a>(state: &'a State, adapter: &AdapterView) -> &'a [f32] {
     state
-        .known
+        .worker
         .sizes
         .iter()
         .find(|(name, _)| *name == adapter.name && !adapter.path.is_empty())
         .map_or(&[], |(_, sizes)| sizes)
 }
 
+/// The gradient norm of each of the adapter's targets. It is empty unless the worker's run trains this adapter.
 fn gradients<'a>(state: &'a State, adapter: &AdapterView) -> &'a [f32] {
-    let is_trained_here = state.known.run.as_ref().is_some_and(|run| run.folder == std::path::Path::new(&adapter.path));
-    if is_trained_here { &state.known.insight.grad_norms } else { &[] }
+    let is_trained_here =
+        state.worker.run.as_ref().is_some_and(|run| run.folder == std::path::Path::new(&adapter.path));
+    if is_trained_here { &state.worker.insight.grad_norms } else { &[] }
 }

@@ -1,11 +1,12 @@
-//! The run: its progress, its curves, and a sample that improves as it trains.
+//! Draws the Train view: a run's progress, its curves and a sample of its output, or before any run, what would be
+//! trained.
 
 use ratatui::{
     layout::{Constraint::*, Layout, Rect},
     text::Span,
 };
 
-use super::{chrome, evidence::labelled};
+use super::{chrome, preview::labelled_texts};
 use crate::{
     engine::protocol::{Phase, RunView},
     files::file_name,
@@ -17,59 +18,64 @@ use crate::{
         theme::Role,
         widget::{
             Painter, below,
-            chart::{Chart, Mark, Plot, steps_axis},
+            chart::{Chart, Mark, Plot, step_axis_range},
             row,
         },
     },
 };
 
-pub fn draw(p: &mut Painter, area: Rect, state: &State) {
-    let Some(run) = state.shown_run() else { return welcome(p, area, state) };
+pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
+    let Some(run) = state.shown_run() else { return welcome(painter, area, state) };
     let none = Curves::default();
     let sample_height = if area.height >= 30 { 7 } else { 5 };
     let [top, charts, bottom] = Layout::vertical([Length(4), Fill(1), Length(sample_height)]).areas(area);
     let [large, side] = Layout::horizontal([Fill(2), Fill(1)]).areas(charts);
     let [upper, lower] = Layout::vertical([Fill(1), Fill(1)]).areas(side);
     let curves = state.curves.get(&run.folder).unwrap_or(&none);
-    progress(p, top, &run, curves);
+    progress(painter, top, &run, curves);
 
-    let x = steps_axis(run.step, run.total);
+    let x = step_axis_range(run.step, run.total);
     let edits = || curves.edits.iter().map(|edit| (edit.step as f64, '◆', Role::Warning));
     let plot = |series: &Series, role, mark| Plot { points: series.points(), role, mark };
-    let latest = |p: &Painter, role, name: &str, series: &Series| {
-        series.last.map(|value| p.span(role, format_args!("{name}{}", figure(value))))
+    let latest = |painter: &Painter, role, name: &str, series: &Series| {
+        series.last.map(|value| painter.span(role, format_args!("{name}{}", figure(value))))
     };
-    let mut legend: Vec<_> = latest(p, Role::First, "─ train ", &curves.loss)
+    let mut legend: Vec<_> = latest(painter, Role::First, "─ train ", &curves.loss)
         .into_iter()
-        .chain(latest(p, Role::Second, "  • eval ", &curves.eval_loss))
+        .chain(latest(painter, Role::Second, "  • eval ", &curves.eval_loss))
         .collect();
     legend.extend(
-        [p.span(Role::Quiet, "  ▲ saved"), p.span(Role::Quiet, if curves.edits.is_empty() { "" } else { "  ◆ edit" })]
-            .into_iter()
-            .filter(|_| large.width >= 64),
+        [
+            painter.span(Role::Quiet, "  ▲ saved"),
+            painter.span(Role::Quiet, if curves.edits.is_empty() { "" } else { "  ◆ edit" }),
+        ]
+        .into_iter()
+        .filter(|_| large.width >= 64),
     );
-    let inside = p.pane(large, "Loss", legend);
+    let inside = painter.pane(large, "Loss", legend);
     let plots =
         vec![plot(&curves.loss, Role::First, Mark::None), plot(&curves.eval_loss, Role::Second, Mark::Points('•'))];
     let events = run.checkpoints.iter().map(|&step| (step as f64, '▲', Role::Good)).chain(edits()).collect();
-    Chart { plots, x, events, ticks: Vec::new() }.draw(p, inside);
+    Chart { plots, x, events, ticks: Vec::new() }.draw(painter, inside);
     for (area, title, series, role) in [
         (upper, "Learning rate", &curves.learning_rate, Role::Third),
         (lower, "Gradient norm", &curves.grad_norm, Role::Fourth),
     ] {
-        let inside = p.pane(area, title, latest(p, role, "", series).into_iter().collect());
+        let inside = painter.pane(area, title, latest(painter, role, "", series).into_iter().collect());
         Chart { plots: vec![plot(series, role, Mark::None)], x, events: edits().collect(), ticks: Vec::new() }
-            .draw(p, inside);
+            .draw(painter, inside);
     }
-    sample(p, bottom, &run, state);
+    sample(painter, bottom, &run, state);
 }
 
-fn progress(p: &mut Painter, area: Rect, run: &RunView, curves: &Curves) {
+/// Draws the top pane: the progress bar, and a line with the step, the speed, the memory and the last live edit.
+fn progress(painter: &mut Painter, area: Rect, run: &RunView, curves: &Curves) {
     let (role, word) = chrome::phase(run);
-    let inside = p.pane(area, &file_name(&run.folder), vec![p.span(role, word)]);
+    let inside = painter.pane(area, &file_name(&run.folder), vec![painter.span(role, word)]);
     let share = run.step as f64 / run.total.max(1) as f64;
-    let left = p.right(row(inside, 0), [p.span(Role::Title, format_args!("{:>4.0}%", 100.0 * share))]);
-    p.line(left, p.bar(role, share, left.width));
+    let left =
+        painter.right_aligned(row(inside, 0), [painter.span(Role::Title, format_args!("{:>4.0}%", 100.0 * share))]);
+    painter.line(left, painter.bar(role, share, left.width));
     let memory = match (&run.gpu, run.memory) {
         (Some(gpu), _) => {
             Some(format!("GPU {}% busy, {} of {}", gpu.load, bytes(gpu.total - gpu.free), bytes(gpu.total)))
@@ -84,28 +90,31 @@ fn progress(p: &mut Painter, area: Rect, run: &RunView, curves: &Curves) {
     };
     let speed = run.tokens_per_second.map(|speed| format!("{speed:.0} tokens/s"));
     let edit = curves.edits.last().map(|edit| format!("◆ {}", edit.to_string().replace("  ", ": ").replace('`', "'")));
-    // The header has it too, so it is the first to give way.
+    // The header also shows the time left, so a narrow pane leaves it out.
     let time_left = chrome::time_left(run).filter(|_| inside.width >= 100);
     let facts = [Some(format!("step {} of {}", run.step, run.total)), next, time_left, speed, memory, edit];
-    p.line(
+    painter.line(
         row(inside, 1),
-        p.prose(Role::Text, &facts.into_iter().flatten().collect::<Vec<_>>().join("  ·  "), u16::MAX).concat(),
+        painter
+            .wrap_with_keys(Role::Text, &facts.into_iter().flatten().collect::<Vec<_>>().join("  ·  "), u16::MAX)
+            .concat(),
     );
 }
 
-fn sample(p: &mut Painter, area: Rect, run: &RunView, state: &State) {
+/// Draws the bottom pane: the newest sample that the run generated, or the error if the run failed.
+fn sample(painter: &mut Painter, area: Rect, run: &RunView, state: &State) {
     if let Some(error) = &run.error {
-        let inside = p.framed(area, Role::Error, "Why it failed", Vec::new());
-        return p.lines(inside, p.verbatim(Role::Text, error, inside.width));
+        let inside = painter.pane_with_border(area, Role::Error, "Why it failed", Vec::new());
+        return painter.lines(inside, painter.wrap_plain(Role::Text, error, inside.width));
     }
-    let sample = state.known.sample.as_ref().filter(|_| state.followed.is_none());
-    let inside = p.pane(
+    let sample = state.worker.sample.as_ref().filter(|_| state.followed.is_none());
+    let inside = painter.pane(
         area,
         "Sample",
-        sample.iter().map(|sample| p.span(Role::Quiet, format_args!("at step {}", sample.step))).collect(),
+        sample.iter().map(|sample| painter.span(Role::Quiet, format_args!("at step {}", sample.step))).collect(),
     );
     let Some(sample) = sample else {
-        return p.empty(
+        return painter.placeholder(
             inside,
             if state.followed.is_some() {
                 "`2` shows what its adapter does."
@@ -117,27 +126,27 @@ fn sample(p: &mut Painter, area: Rect, run: &RunView, state: &State) {
     let role = if sample.output.trim() == sample.want.trim() { Role::Good } else { Role::Accent };
     let parts =
         [("input", Role::Text, &sample.input), ("output", role, &sample.output), ("want", Role::Quiet, &sample.want)];
-    let parts: Vec<(&str, Vec<Span>)> = parts
-        .into_iter()
-        .filter(|(label, _, text)| *label != "want" || !text.is_empty())
-        .map(|(label, role, text)| (label, vec![p.span(role, text)]))
-        .collect();
-    labelled(p, inside, parts);
+    let count = if sample.want.is_empty() { 2 } else { 3 };
+    let parts: Vec<(&str, Vec<Span>)> =
+        parts.into_iter().take(count).map(|(label, role, text)| (label, vec![painter.span(role, text)])).collect();
+    labelled_texts(painter, inside, parts);
 }
 
-/// Before any run: what `t` would do.
-fn welcome(p: &mut Painter, area: Rect, state: &State) {
-    let inside = p.pane(area, "Train", Vec::new());
+/// Draws the summary that is shown before any run: the model, the adapter, the data and the number of steps.
+fn welcome(painter: &mut Painter, area: Rect, state: &State) {
+    let inside = painter.pane(area, "Train", Vec::new());
     if state.experiment.file().is_none() {
-        return p
-            .empty(inside, "This is only the mixer: `2` opens it.\n`loradeck init` writes a config to train with.");
+        return painter.placeholder(
+            inside,
+            "This is only the mixer: `2` opens it.\n`loradeck init` writes a config to train with.",
+        );
     }
-    let known = &state.known;
+    let worker = &state.worker;
     let config = &state.config().train;
     let Some((model, planned, data)) =
-        known.model.as_ref().zip(known.planned.as_ref()).zip(known.data.as_ref()).map(|((a, b), c)| (a, b, c))
+        worker.model.as_ref().zip(worker.planned.as_ref()).zip(worker.data.as_ref()).map(|((a, b), c)| (a, b, c))
     else {
-        return super::waiting(p, inside, state, "model and its data");
+        return super::layout::waiting(painter, inside, state, "model and its data");
     };
     let rows: Vec<_> =
         data.splits.iter().map(|split| plural(split.stats.rows, &format!("{} row", split.name))).collect();
@@ -160,21 +169,30 @@ fn welcome(p: &mut Painter, area: Rect, state: &State) {
     facts.extend(data.splits[0].samples.first().map(|sample| ("such as", sample.input.clone())));
     let mut lines: Vec<_> = facts
         .into_iter()
-        .map(|(label, fact)| vec![p.span(Role::Quiet, format_args!("{label:<9}")), p.span(Role::Text, fact)])
+        .map(|(label, fact)| {
+            vec![painter.span(Role::Quiet, format_args!("{label:<9}")), painter.span(Role::Text, fact)]
+        })
         .collect();
     lines.extend(
-        data.warnings.iter().take(3).map(|warning| vec![p.span(Role::Warning, format_args!("{:<9}{warning}", "note"))]),
+        data.warnings
+            .iter()
+            .take(3)
+            .map(|warning| vec![painter.span(Role::Warning, format_args!("{:<9}{warning}", "note"))]),
     );
     let width = inside.width.min(70);
-    let call = match state.busy() {
-        _ if known.launching.is_some() => {
-            vec![p.span(Role::Accent, "Training starts as soon as the weights are here.")]
+    let call = match state.current_progress() {
+        _ if worker.launching.is_some() => {
+            vec![painter.span(Role::Accent, "Training starts as soon as the weights are here.")]
         }
-        _ => p.prose(Role::Title, "Press `t` to train.", width).concat(),
+        _ => painter.wrap_with_keys(Role::Title, "Press `t` to train.", width).concat(),
     };
-    lines.extend([Vec::new(), call, state.busy().map(|busy| chrome::transfer(p, busy, 20)).unwrap_or_default()]);
+    lines.extend([
+        Vec::new(),
+        call,
+        state.current_progress().map(|busy| chrome::transfer(painter, busy, 20)).unwrap_or_default(),
+    ]);
     let file = state.experiment.file().map(text::display_path).unwrap_or_default().replace('`', "'");
-    lines.extend(p.prose(Role::Quiet, &format!("Then `2` opens the Mixer, where the adapter has a live slider.\nSave {file} at any time, and the run follows."), width));
+    lines.extend(painter.wrap_with_keys(Role::Quiet, &format!("Then `2` opens the Mixer, where the adapter has a live slider.\nSave {file} at any time, and the run follows."), width));
     let card = below(inside, usize::from(inside.height).saturating_sub(lines.len()) / 2);
-    p.lines(Rect { x: card.x + (card.width - width) / 2, width, ..card }, lines);
+    painter.lines(Rect { x: card.x + (card.width - width) / 2, width, ..card }, lines);
 }

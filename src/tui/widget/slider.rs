@@ -1,18 +1,19 @@
-//! A slider's track, which shows −1 to 2.
+//! Draws a slider, and converts between its values and the cells of its track.
 
 use ratatui::layout::Rect;
 
 use super::Painter;
 use crate::{
     config::Selector,
-    tui::{theme::Role, view::Hit},
+    tui::{click::ClickTarget, theme::Role},
 };
 
+/// The values that the track shows. A value outside them is drawn as an arrow at that end.
 pub const RANGE: (f64, f64) = (-1.0, 2.0);
-/// The cells of the number beside the track.
-pub const FIGURE: u16 = 6;
+/// The width of the number beside the track.
+pub const VALUE_WIDTH: u16 = 6;
 
-/// The widest track in `cells` on which 0 and 1 each fall on a cell.
+/// The widest track that fits in `cells` and on which the values 0 and 1 each fall exactly on a cell.
 pub fn track_width(cells: u16) -> u16 {
     cells.saturating_sub(1) / 3 * 3 + 1
 }
@@ -22,13 +23,14 @@ fn cell_of(value: f64, width: u16) -> usize {
         as usize
 }
 
-/// What a click on a cell means, to the nearest 0.05.
+/// The value for a click on this cell of a track that is `width` cells wide, to the nearest 0.05.
 pub fn value_at(cell: u16, width: u16) -> f64 {
     let value = RANGE.0 + (RANGE.1 - RANGE.0) * f64::from(cell) / f64::from(width.max(2) - 1);
     (value.min(RANGE.1) * 20.0).round() / 20.0 + 0.0
 }
 
-pub fn figure(value: f64) -> String {
+/// A value in at most five characters, with as many decimals as fit.
+pub fn format_value(value: f64) -> String {
     match value {
         -9.99..=99.99 => format!("{value:.2}"),
         -99.9..=999.9 => format!("{value:.1}"),
@@ -36,22 +38,28 @@ pub fn figure(value: f64) -> String {
     }
 }
 
-/// The track and its number, against the right edge of `area`. Gives what is left of it.
-pub fn draw(p: &mut Painter, area: Rect, width: u16, slider: &Selector, value: f64, is_heard: bool) -> Rect {
+/// Draws the track and its number against the right edge of `area`, and returns the part that is left of them. The
+/// slider of an adapter that is muted is faint.
+pub fn draw(painter: &mut Painter, area: Rect, width: u16, slider: &Selector, value: f64, is_heard: bool) -> Rect {
     let zero = cell_of(0.0, width);
     let handle = cell_of(value, width);
     let role = if is_heard { Role::Accent } else { Role::Quiet };
     let cell = |at: usize| match at {
-        _ if at == handle && value < RANGE.0 => p.span(role, '←'),
-        _ if at == handle && value > RANGE.1 => p.span(role, '→'),
-        _ if at == handle => p.span(role, '●'),
-        _ if at == zero => p.span(Role::Quiet, '┼'),
-        _ if (zero.min(handle)..zero.max(handle)).contains(&at) => p.span(role, '━'),
-        _ => p.span(Role::Border, '─'),
+        _ if at == handle && value < RANGE.0 => painter.span(role, '←'),
+        _ if at == handle && value > RANGE.1 => painter.span(role, '→'),
+        _ if at == handle => painter.span(role, '●'),
+        _ if at == zero => painter.span(Role::Quiet, '┼'),
+        _ if (zero.min(handle)..zero.max(handle)).contains(&at) => painter.span(role, '━'),
+        _ => painter.span(Role::Border, '─'),
     };
-    let number =
-        p.span(if is_heard { Role::Text } else { Role::Quiet }, format_args!("{:>1$}", figure(value), FIGURE.into()));
+    let number = painter.span(
+        if is_heard { Role::Text } else { Role::Quiet },
+        format_args!("{:>1$}", format_value(value), VALUE_WIDTH.into()),
+    );
     let spans: Vec<_> = (0..width.into()).map(cell).chain([number]).collect();
-    p.hits.push((Rect { x: area.right().saturating_sub(width + FIGURE), width, ..area }, Hit::Track(slider.clone())));
-    p.right(area, spans)
+    painter.click_targets.push((
+        Rect { x: area.right().saturating_sub(width + VALUE_WIDTH), width, ..area },
+        ClickTarget::SliderTrack(slider.clone()),
+    ));
+    painter.right_aligned(area, spans)
 }

@@ -1,4 +1,4 @@
-//! Styled text, measured in cells.
+//! Measures, truncates and wraps styled text. Widths are in terminal cells, of which a wide character takes two.
 
 use ratatui::text::Span;
 use unicode_width::UnicodeWidthChar;
@@ -7,8 +7,8 @@ pub fn width(spans: &[Span]) -> usize {
     spans.iter().map(Span::width).sum()
 }
 
-/// The longest start of `text` that takes at most `cells`.
-fn start_of(text: &str, cells: usize) -> &str {
+/// The longest prefix of `text` that is at most `cells` wide.
+fn prefix_within(text: &str, cells: usize) -> &str {
     let mut used = 0;
     let over = text.char_indices().find(|(_, c)| {
         used += c.width().unwrap_or(0);
@@ -26,7 +26,7 @@ pub fn fit(spans: Vec<Span<'static>>, cells: usize) -> Vec<Span<'static>> {
     let mut kept = Vec::new();
     for span in spans {
         if span.width() > left {
-            kept.push(Span::styled(format!("{}…", start_of(&span.content, left)), span.style));
+            kept.push(Span::styled(format!("{}…", prefix_within(&span.content, left)), span.style));
             break;
         }
         left -= span.width();
@@ -58,7 +58,7 @@ pub fn wrap(spans: Vec<Span<'static>>, cells: usize) -> Vec<Vec<Span<'static>>> 
         for piece in word.drain(..) {
             let mut rest = &*piece.content;
             while !rest.is_empty() {
-                let head = start_of(rest, cells.max(2).saturating_sub(used));
+                let head = prefix_within(rest, cells.max(2).saturating_sub(used));
                 line.push(Span::styled(head.to_owned(), piece.style));
                 used += Span::raw(head).width();
                 rest = &rest[head.len()..];

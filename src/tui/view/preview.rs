@@ -1,4 +1,7 @@
-//! What the mix does to a probe: the two replies, the reference by probability, and the loss along the slider.
+//! Draws the right half of the Mixer view, which shows what the mix does.
+//!
+//! The upper pane has the replies of the base model and of the mix to one prompt, and the reference reply shaded by
+//! each token's probability. The lower pane charts the loss against the selected slider.
 
 use ratatui::{
     layout::{Constraint::*, Layout, Rect},
@@ -21,17 +24,18 @@ use crate::{
     },
 };
 
-const LABEL: u16 = 7;
+const LABEL_WIDTH: u16 = 7;
 
-pub fn draw(p: &mut Painter, area: Rect, state: &State) {
+pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let [upper, lower] = Layout::vertical([Length((area.height * 3 / 5).min(16)), Fill(1)]).areas(area);
-    let preview = state.known.preview.as_ref().filter(|_| state.known.ready);
+    let preview = state.worker.preview.as_ref().filter(|_| state.worker.ready);
     let current = preview.filter(|preview| preview.stamp == state.mixer_state.stamp());
-    probe(p, upper, state, preview, current.is_some());
-    curve(p, lower, state, current.and_then(|preview| preview.figures));
+    probe(painter, upper, state, preview, current.is_some());
+    curve(painter, lower, state, current.and_then(|preview| preview.figures));
 }
 
-fn probe(p: &mut Painter, area: Rect, state: &State, preview: Option<&Preview>, is_current: bool) {
+/// Draws the upper pane. `is_current` is false while the preview is still that of an earlier mix or prompt.
+fn probe(painter: &mut Painter, area: Rect, state: &State, preview: Option<&Preview>, is_current: bool) {
     let title = match (&state.mixer_state.typed, preview) {
         (Some(_), _) => "Your prompt".into(),
         (_, Some(Preview { probes: count @ 1.., .. })) => {
@@ -39,33 +43,33 @@ fn probe(p: &mut Painter, area: Rect, state: &State, preview: Option<&Preview>, 
         }
         _ => "Probe".into(),
     };
-    let keys = p
-        .prose(
+    let keys = painter
+        .wrap_with_keys(
             Role::Quiet,
             if is_current || preview.is_none() { "`[]` other  `i` your own" } else { "computing…" },
             u16::MAX,
         )
         .concat();
-    let inside = p.pane(area, &title, keys);
-    let preview = match (preview, state.busy()) {
+    let inside = painter.pane(area, &title, keys);
+    let preview = match (preview, state.current_progress()) {
         (Some(Preview { failure: Some(failure), .. }), _) if is_current => {
-            return p.lines(inside, p.verbatim(Role::Warning, failure, inside.width));
+            return painter.lines(inside, painter.wrap_plain(Role::Warning, failure, inside.width));
         }
         (Some(preview), _) if !preview.input.is_empty() => preview,
         (Some(_), _) if is_current => {
-            return p.empty(inside, "There is nothing to try the mix on.\n`i` types a prompt.");
+            return painter.placeholder(inside, "There is nothing to try the mix on.\n`i` types a prompt.");
         }
-        (_, Some(busy)) => return p.empty(inside, &format!("{}…", busy.what)),
-        _ => return super::waiting(p, inside, state, "model"),
+        (_, Some(busy)) => return painter.placeholder(inside, &format!("{}…", busy.what)),
+        _ => return super::layout::waiting(painter, inside, state, "model"),
     };
-    // What was computed for an older position is faint and unmarked, so it cannot pass for the present one.
+    // A preview of an earlier mix is drawn faint and without highlights, so that it is not taken for the present one.
     let live = |role| if is_current { role } else { Role::Quiet };
-    let cursor = |reply: &Reply| (!reply.done && is_current).then(|| p.span(Role::Accent, '▌'));
+    let cursor = |reply: &Reply| (!reply.done && is_current).then(|| painter.span(Role::Accent, '▌'));
     let (base, mix) = (&preview.base, &preview.mix);
     let words = TextDiff::from_words(&base.text, &mix.text);
     let marked = words.iter_all_changes().filter(|change| change.tag() != ChangeTag::Delete).map(|change| {
         let is_new = change.tag() == ChangeTag::Insert && base.done;
-        p.span(live(if is_new { Role::Different } else { Role::Text }), change.value())
+        painter.span(live(if is_new { Role::Different } else { Role::Text }), change.value())
     });
     let shade = |probability: f32| {
         if probability >= 0.7 {
@@ -76,24 +80,28 @@ fn probe(p: &mut Painter, area: Rect, state: &State, preview: Option<&Preview>, 
             Role::Unlikely
         }
     };
-    let shaded = preview.want.iter().map(|(token, probability)| p.span(live(shade(*probability)), token));
+    let shaded = preview.want.iter().map(|(token, probability)| painter.span(live(shade(*probability)), token));
     let parts = vec![
-        ("input", vec![p.span(Role::Text, &preview.input)]),
-        ("base", [p.span(Role::Quiet, &base.text)].into_iter().chain(cursor(base).filter(|_| mix.done)).collect()),
+        ("input", vec![painter.span(Role::Text, &preview.input)]),
+        (
+            "base",
+            [painter.span(Role::Quiet, &base.text)].into_iter().chain(cursor(base).filter(|_| mix.done)).collect(),
+        ),
         ("mix", marked.chain(cursor(mix)).collect()),
         (if preview.has_reference { "want" } else { "P(base)" }, shaded.collect()),
     ];
     let legend = [(Role::Likely, ">70%"), (Role::Unsure, ">20%"), (Role::Unlikely, "less")]
         .into_iter()
-        .flat_map(|(role, text)| [Span::raw(" "), p.span(role, text)]);
-    let legend: Vec<_> = [p.span(Role::Quiet, " P(token)")].into_iter().chain(legend).chain([Span::raw(" ")]).collect();
-    labelled(p, inside, parts);
-    p.right(Rect { y: inside.bottom(), height: area.height.min(1), ..inside }, p.over_line(legend));
+        .flat_map(|(role, text)| [Span::raw(" "), painter.span(role, text)]);
+    let legend: Vec<_> =
+        [painter.span(Role::Quiet, " P(token)")].into_iter().chain(legend).chain([Span::raw(" ")]).collect();
+    labelled_texts(painter, inside, parts);
+    painter.right_aligned(Rect { y: inside.bottom(), height: area.height.min(1), ..inside }, painter.on_border(legend));
 }
 
-/// Texts under one another, each after its label. The longest give up lines until all fit.
-pub fn labelled(p: &mut Painter, area: Rect, parts: Vec<(&str, Vec<Span<'static>>)>) {
-    let label = LABEL + u16::from(parts.iter().any(|(label, _)| label.len() >= LABEL.into()));
+/// Draws wrapped texts under one another, each after its label. The longest are cut short until all fit.
+pub fn labelled_texts(painter: &mut Painter, area: Rect, parts: Vec<(&str, Vec<Span<'static>>)>) {
+    let label = LABEL_WIDTH + u16::from(parts.iter().any(|(label, _)| label.len() >= LABEL_WIDTH.into()));
     let height = usize::from(area.height);
     let width = usize::from(area.width.saturating_sub(label));
     let wrapped: Vec<_> = parts.into_iter().map(|(label, spans)| (label, wrap(spans, width))).collect();
@@ -102,53 +110,57 @@ pub fn labelled(p: &mut Painter, area: Rect, parts: Vec<(&str, Vec<Span<'static>
     let gap = usize::from(total(most) + wrapped.len() - 1 <= height && height >= 9);
     let mut at = 0;
     for (name, lines) in wrapped {
-        p.put(Rect { width: label.min(area.width), ..row(area, at) }, Role::Quiet, name);
+        painter.text(Rect { width: label.min(area.width), ..row(area, at) }, Role::Quiet, name);
         for (index, line) in lines.iter().enumerate().take(most) {
-            let line =
-                line.iter().cloned().chain((index + 1 == most && lines.len() > most).then(|| p.span(Role::Quiet, '…')));
-            p.line(Rect { x: area.x + label, width: width as u16, ..row(area, at) }, line);
+            let line = line
+                .iter()
+                .cloned()
+                .chain((index + 1 == most && lines.len() > most).then(|| painter.span(Role::Quiet, '…')));
+            painter.line(Rect { x: area.x + label, width: width as u16, ..row(area, at) }, line);
             at += 1;
         }
         at += gap;
     }
 }
 
-fn curve(p: &mut Painter, area: Rect, state: &State, figures: Option<Figures>) {
+/// Draws the lower pane. `figures` has the losses of the present mix, once they have been computed.
+fn curve(painter: &mut Painter, area: Rect, state: &State, figures: Option<Figures>) {
     let Some(own) = &state.mixer_state.slider else {
-        let inside = p.pane(
+        let inside = painter.pane(
             area,
             "Loss",
             figures
                 .iter()
-                .map(|figures| p.span(Role::Quiet, format_args!("base {}", figure(figures.base_loss.into()))))
+                .map(|figures| painter.span(Role::Quiet, format_args!("base {}", figure(figures.base_loss.into()))))
                 .collect(),
         );
-        return p.empty(inside, "The loss along the selected slider is drawn here.");
+        return painter.placeholder(inside, "The loss along the selected slider is drawn here.");
     };
-    let inside = p.pane(area, &format!("Loss along {own}"), Vec::new());
+    let inside = painter.pane(area, &format!("Loss along {own}"), Vec::new());
     let number = |pick: fn(Figures) -> f32| figures.map_or("…".into(), |figures| format!("{:.2}", pick(figures)));
     let parts = [
         ("mix ", Role::Key, number(|f| f.loss)),
         (" · base ", Role::Text, number(|f| f.base_loss)),
         (" · KL ", Role::Text, number(|f| f.divergence)),
     ];
-    p.line(
+    painter.line(
         inside,
         parts
             .into_iter()
-            .flat_map(|(name, role, value)| [p.span(Role::Quiet, name), p.span(role, value)])
+            .flat_map(|(name, role, value)| [painter.span(Role::Quiet, name), painter.span(role, value)])
             .collect::<Vec<_>>(),
     );
     let field = crate::tui::widget::below(inside, 1);
-    let curve = &state.known.curve;
+    let curve = &state.worker.curve;
     let points = if Some(curve.stamp) == state.mixer_state.curve_stamp() { curve.points.clone() } else { Vec::new() };
     if points.is_empty() && state.active_run().is_some() {
-        return p.empty(field, "The curve fills in while the run is paused (`p`) or over.");
+        return painter.placeholder(field, "The curve fills in while the run is paused (`p`) or over.");
     }
     let here = figures
         .map(|figures| (state.mixer_state.mix.value(own), f64::from(figures.loss)))
         .filter(|(value, _)| (slider::RANGE.0..=slider::RANGE.1).contains(value));
-    // Far from the trained scale the loss can be huge, and would flatten the part that matters, so that is left off.
+    // Far from the trained scale the loss can be huge, which would flatten the rest of the curve. So points above twice
+    // the highest loss between the scales 0 and 1 are left out.
     let inner = points
         .iter()
         .filter(|(scale, _)| (0.0..=1.0).contains(scale))
@@ -166,5 +178,5 @@ fn curve(p: &mut Painter, area: Rect, state: &State, figures: Option<Figures>) {
         Plot { points, role: Role::First, mark: Mark::None },
         Plot { points: here.into_iter().collect(), role: Role::Second, mark: Mark::Points('●') },
     ];
-    Chart { plots, x: slider::RANGE, events: Vec::new(), ticks: vec![-1.0, 0.0, 1.0, 2.0] }.draw(p, field);
+    Chart { plots, x: slider::RANGE, events: Vec::new(), ticks: vec![-1.0, 0.0, 1.0, 2.0] }.draw(painter, field);
 }

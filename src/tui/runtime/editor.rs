@@ -1,4 +1,4 @@
-//! Runs the user's editor on a file.
+//! Runs the user's editor on a file, and waits for it to exit.
 
 use std::path::Path;
 
@@ -8,15 +8,16 @@ use crate::{
 };
 
 /// The editors that are known to take `+LINE`. Another might take it for a file's name.
-const TAKE_A_LINE: [&str; 11] =
+const ACCEPT_LINE_ARGUMENT: [&str; 11] =
     ["vi", "vim", "nvim", "nano", "pico", "emacs", "emacsclient", "micro", "hx", "kak", "joe"];
 
-/// The user's editor may be a command with arguments, so a shell runs it. The file's name is never read as shell.
+/// Opens `file` in `$VISUAL`, `$EDITOR` or vi. The editor may be a command with arguments, so a shell runs it. The
+/// file's name is passed as an argument, and is never parsed by the shell.
 ///
-/// Ctrl-Z stops the whole process group, and must stop this process with it or the shell never gets the terminal.
-/// Ctrl-C is the editor's alone.
+/// While the editor runs, SIGTSTP has its default action. Ctrl-Z stops the whole process group, and unless this process
+/// stops too, the shell never gets the terminal back. SIGINT is ignored, so Ctrl-C reaches only the editor.
 pub fn edit(file: &Path, line: Option<usize>) -> Result<()> {
-    let dispose = |number, action: &libc::sigaction| {
+    let set_handler = |number, action: &libc::sigaction| {
         // SAFETY: all zeros is a valid `sigaction`, and what is installed is the default, the ignoring, or the very
         // handler that was there before.
         unsafe {
@@ -28,17 +29,17 @@ pub fn edit(file: &Path, line: Option<usize>) -> Result<()> {
     // SAFETY: as above.
     let plain = |handler| libc::sigaction { sa_sigaction: handler, ..unsafe { std::mem::zeroed() } };
     let handlers = [(libc::SIGTSTP, libc::SIG_DFL), (libc::SIGINT, libc::SIG_IGN)]
-        .map(|(number, handler)| (number, dispose(number, &plain(handler))));
+        .map(|(number, handler)| (number, set_handler(number, &plain(handler))));
     let editor =
         ["VISUAL", "EDITOR"].into_iter().find_map(|name| std::env::var(name).ok().filter(|editor| !editor.is_empty()));
     let editor = editor.as_deref().unwrap_or("vi");
     let program = file_name(editor.split_whitespace().next().unwrap_or_default().as_ref());
     let status = std::process::Command::new("sh")
         .args(["-c", &format!("{editor} \"$@\""), "sh"])
-        .args(line.filter(|_| TAKE_A_LINE.contains(&program.as_str())).map(|line| format!("+{line}")))
+        .args(line.filter(|_| ACCEPT_LINE_ARGUMENT.contains(&program.as_str())).map(|line| format!("+{line}")))
         .arg(file)
         .status();
-    handlers.iter().for_each(|(number, handler)| _ = dispose(*number, handler));
+    handlers.iter().for_each(|(number, handler)| _ = set_handler(*number, handler));
     let status = status.map_err(Error::failure)?;
     if status.success() {
         Ok(())

@@ -1,0 +1,129 @@
+//! The types that pass between `update` and the runtime: a `Message` goes into `update`, and `Effect`s come out.
+//!
+//! `update` does no input or output. When it needs an answer from the disk, it returns an effect, and the runtime
+//! answers with a message before it handles anything else.
+
+use std::path::PathBuf;
+
+use super::{curves::Curves, dialog::Dialog, options::ExitInfo, theme::Theme};
+use crate::{
+    config::{Experiment, Mix, Setting},
+    engine::{Incoming, protocol::Command},
+    error::Result,
+    export::Format,
+    train::folder::Record,
+};
+
+/// Something that has happened. It is the only input of `update`.
+pub enum Message {
+    /// A key, a paste, the mouse or a resize.
+    Input(crossterm::event::Event),
+    /// An event from the worker, or the start or the end of the connection to it.
+    Worker(Incoming),
+    /// The follower thread has read something new from the run folders.
+    Runs(RunUpdate),
+    /// The config files were read again, because they or the data files changed.
+    ConfigLoaded(Box<Result<Experiment>>),
+    /// mix.yaml was read again. `None` means that there is no such file.
+    MixLoaded(Result<Option<Mix>>),
+    /// A theme was read, because the user chose it or its file changed.
+    ThemeLoaded(Result<Theme>),
+    /// The answer to [`Effect::SaveMix`], with the mix that was written.
+    MixSaved(Result<Mix>),
+    /// The answer to [`Effect::ResolveAdapter`]: an absolute path or a hub id.
+    AdapterResolved(String),
+    /// The answer to [`Effect::ResolveExportPath`].
+    ExportPathResolved(Format, PathBuf),
+    /// The answer to [`Effect::ResolveLiveEdit`]: the run's config with the edit, or `None` if that is not valid.
+    LiveEditResolved(LiveEdit, Option<Box<Experiment>>),
+    /// The answer to [`Effect::FindLocalWorker`], if there is such a worker: its socket.
+    LocalWorkerFound(PathBuf),
+    /// An effect has a dialog for the user, such as an error or a list of checkpoints.
+    ShowDialog(Dialog),
+    /// The worker exited normally with its run, so a new one can be started without telling the user.
+    Reconnect,
+    /// Time has passed, so the toast may have expired.
+    Tick,
+}
+
+/// Work that `update` asks the runtime to do, because it needs a file, a socket or the terminal.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    /// Send a command to the worker.
+    Send(Command),
+    /// Connect to the worker at this socket. With `None`, connect to the experiment's own, starting it if need be.
+    Connect(Option<PathBuf>),
+    /// Find out whether this run is being trained by a worker on this host.
+    FindLocalWorker(Box<Record>),
+    /// Read the record of the run that a lost worker was training, and tell the user the `cause` and what is safe.
+    ReportWorkerLost {
+        run: Option<PathBuf>,
+        cause: String,
+        /// The worker was due to exit with its run, so the user is told only if the run was cut off.
+        exit_expected: bool,
+    },
+    /// Write this mix to the experiment's mix.yaml.
+    SaveMix(Mix),
+    /// Show a picker of the checkpoints of one run, or of all runs.
+    PickCheckpoint {
+        run: Option<PathBuf>,
+        /// The chosen checkpoint starts a new run. Otherwise it is added to the mix.
+        for_new_run: bool,
+    },
+    /// Decide whether this text names a local file or a hub repository.
+    ResolveAdapter(String),
+    /// Ask where to export, suggesting a path that does not exist yet.
+    AskExportPath(Format),
+    /// Make the path that the user typed for an export absolute.
+    ResolveExportPath(Format, String),
+    /// Apply an edit to a copy of the run's config. That resolves the config's paths, which reads the disk.
+    ResolveLiveEdit(LiveEdit),
+    /// Stop a run that another process trains, by writing the stop file in its folder.
+    StopViaFile(PathBuf),
+    /// Open the user's editor at `problem` if that is in one of the experiment's own files, or else at `selected`.
+    OpenEditor { problem: Option<FileLocation>, selected: FileLocation },
+    /// Read the theme that has this name or path.
+    LoadTheme(String),
+    /// Write the example that needs no download, and open it in place of the present experiment.
+    OpenOfflineExample,
+    /// Give the terminal to the shell and stop the process, as Ctrl-Z does.
+    Suspend,
+    /// Write the next frame in full.
+    Redraw,
+    /// Leave the event loop.
+    Quit(ExitInfo),
+}
+
+/// A file, and a line in it counting from 1.
+pub type FileLocation = (PathBuf, Option<usize>);
+
+/// New values for config keys that can change while a run trains.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LiveEdit {
+    pub settings: Vec<Setting>,
+    /// The values come from a config file that was just saved, and not from the Config view's apply key.
+    pub is_from_reload: bool,
+}
+
+/// What the follower thread should keep reading from the run folders.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RunQuery {
+    /// The runs whose curves are wanted.
+    pub curves: Vec<PathBuf>,
+    /// A run whose run.json is wanted, because no connected worker reports on it.
+    pub record: Option<PathBuf>,
+    /// A folder whose runs are to be listed.
+    pub list: Option<PathBuf>,
+    /// A number that changes as the worker's run advances. A changed query makes the thread read at once.
+    pub step: usize,
+}
+
+/// Something new that the follower thread has read.
+pub enum RunUpdate {
+    /// A run's folder, and its curves so far.
+    Curves(PathBuf, Box<Curves>),
+    /// A run's folder, its record, and the steps of its checkpoints.
+    Record(PathBuf, Box<Record>, Vec<usize>),
+    /// Every readable run in the folder of runs.
+    List(Vec<(PathBuf, Record)>),
+}

@@ -1,0 +1,59 @@
+//! Hot reload: watches the files that the state was read from, and reads them again when they change.
+
+use std::{collections::BTreeSet, path::PathBuf};
+
+use crate::{
+    config::Watch,
+    data::own_files,
+    tui::{message::Message, state::State, theme::Theme},
+};
+
+/// Watches the config files, the data files, mix.yaml and the theme's files.
+#[derive(Default)]
+pub struct FileWatcher {
+    watch: Option<Watch>,
+    /// The watched files other than data files.
+    files: Vec<PathBuf>,
+    /// The `data_dir` in which `data_files` were found.
+    data_dir: Option<PathBuf>,
+    /// Every data file seen so far. One that was deleted stays here, since it may come back.
+    data_files: BTreeSet<PathBuf>,
+}
+
+impl FileWatcher {
+    /// Starts watching afresh if the state now names other files. `on_change` is given the files that change.
+    pub fn sync(&mut self, state: &State, on_change: impl Fn(Vec<PathBuf>) + Send + 'static) {
+        let files = settings_files(state);
+        let data_dir = &state.experiment.train.data_dir;
+        if files != self.files || *data_dir != self.data_dir {
+            *self = Self { files, data_dir: data_dir.clone(), ..Self::default() };
+            self.add_new_data_files(state, on_change);
+        }
+    }
+
+    /// Looks for data files that are not watched yet, and restarts the watch if there are any or if it is not running.
+    pub fn add_new_data_files(&mut self, state: &State, on_change: impl Fn(Vec<PathBuf>) + Send + 'static) {
+        let count_before = self.data_files.len();
+        self.data_files.extend(own_files(&state.experiment));
+        if self.watch.is_none() || self.data_files.len() > count_before {
+            self.watch = Some(Watch::new(self.files.iter().chain(&self.data_files).cloned().collect(), on_change));
+        }
+    }
+
+    /// Reads again whichever of the config, the mix and the theme depends on the `changed` files.
+    pub fn reload(&self, state: &State, changed: &[PathBuf]) -> Vec<Message> {
+        let State { experiment, theme, .. } = state;
+        let any_changed = |files: &[PathBuf]| files.iter().any(|file| changed.contains(file));
+        let has_new_data = changed.iter().any(|file| self.data_files.contains(file));
+        let config = (any_changed(&experiment.watched()) || has_new_data)
+            .then(|| Message::ConfigLoaded(experiment.reload().into()));
+        let mix = any_changed(&[experiment.mix_file()]).then(|| Message::MixLoaded(experiment.saved_mix()));
+        let theme = any_changed(&theme.files).then(|| Message::ThemeLoaded(Theme::load(&theme.name)));
+        [config, mix, theme].into_iter().flatten().collect()
+    }
+}
+
+/// The files that the config, the mix and the theme are read from.
+pub fn settings_files(state: &State) -> Vec<PathBuf> {
+    [state.experiment.watched(), vec![state.experiment.mix_file()], state.theme.files.clone()].concat()
+}

@@ -1,0 +1,70 @@
+//! Handles the keys of the Runs view, and what the follower thread reads from the run folders.
+
+use std::path::PathBuf;
+
+use super::context::Update;
+use crate::tui::{
+    action::{RunAction, View},
+    message::{Effect, RunUpdate},
+    state::{ConnectionState, FollowedRun, WorkerState},
+};
+
+impl Update<'_> {
+    /// Acts on the selected run. It does nothing if the list is empty.
+    pub(super) fn handle_run_action(&mut self, action: RunAction) {
+        let state = &mut *self.state;
+        let Some((run, record)) = state.sorted_runs().get(state.list().cursor).map(|found| (*found).clone()) else {
+            return;
+        };
+        match action {
+            RunAction::Sort => state.run_order = state.run_order.next(),
+            RunAction::Mark if state.marked.contains(&run) => state.marked.retain(|marked| *marked != run),
+            RunAction::Mark => state.marked.push(run),
+            RunAction::Resume => self.resume(run, record.status),
+            RunAction::Branch if state.active_run().is_some() => {
+                state.show_toast("another run is training here: x stops it")
+            }
+            RunAction::Branch | RunAction::Load => {
+                self.effects.push(Effect::PickCheckpoint { run: Some(run), for_new_run: action == RunAction::Branch })
+            }
+            RunAction::Attach => {
+                state.view = View::Train;
+                let is_own = state.worker.run.as_ref().is_some_and(|own| own.folder == run);
+                let kept = state.followed.take().filter(|followed| followed.run == run);
+                state.followed = kept.or(Some(FollowedRun { run, record: None })).filter(|_| !is_own);
+                if state.followed.is_some() {
+                    self.effects.push(Effect::FindLocalWorker(record.into()));
+                }
+            }
+        }
+    }
+
+    /// Leaves the present worker for the one at `socket`, which is training the run that the user chose.
+    pub(super) fn attach_to_worker(&mut self, socket: PathBuf) {
+        self.state.connection = ConnectionState::Connecting { is_own: false, insists: false };
+        self.state.worker = WorkerState::default();
+        self.effects.push(Effect::Connect(Some(socket)));
+        self.configure(Vec::new());
+    }
+
+    /// Stores what the follower thread has read.
+    pub(super) fn handle_run_update(&mut self, news: RunUpdate) {
+        let state = &mut *self.state;
+        match news {
+            RunUpdate::Curves(run, curves) => drop(state.curves.insert(run, *curves)),
+            RunUpdate::Record(run, record, checkpoints) => {
+                if let Some(followed) = state.followed.as_mut().filter(|followed| followed.run == run) {
+                    followed.record = Some((*record.clone(), checkpoints.clone()));
+                }
+            }
+            RunUpdate::List(runs) => {
+                // The selection stays on its run when others come or go.
+                let view = View::Runs as usize;
+                let selected = state.sorted_runs().get(state.lists[view].cursor).map(|(run, _)| run.clone());
+                state.runs = Some(runs);
+                state.lists[view].cursor =
+                    state.sorted_runs().iter().position(|(run, _)| Some(run) == selected.as_ref()).unwrap_or(0);
+            }
+        }
+    }
+}

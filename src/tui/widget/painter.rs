@@ -1,0 +1,165 @@
+//! `Painter`, through which all drawing goes.
+//!
+//! It styles text by role, removes control codes, clips to the frame so that no window is too small, and records the
+//! clickable areas.
+
+use ratatui::{
+    buffer::Buffer,
+    layout::{Margin, Rect},
+    style::Style,
+    text::{Line, Span},
+    widgets::{Block, BorderType, Widget},
+};
+
+use super::text;
+use crate::text::one_line;
+use crate::tui::{
+    Theme,
+    click::{ClickTarget, ClickTargets},
+    state::List,
+    theme::Role,
+};
+
+/// The frame that is being drawn, with its theme and the clickable areas recorded so far.
+pub struct Painter<'a> {
+    pub buffer: &'a mut Buffer,
+    pub theme: &'a Theme,
+    pub click_targets: ClickTargets,
+}
+
+/// The `index`-th line of an area. It has no height if the area has fewer lines.
+pub fn row(area: Rect, index: usize) -> Rect {
+    let y = area.y.saturating_add(index.min(area.height.into()) as u16);
+    Rect { y, height: u16::from(index < area.height.into()), ..area }
+}
+
+/// An area without its first `count` lines.
+pub fn below(area: Rect, count: usize) -> Rect {
+    let count = count.min(area.height.into()) as u16;
+    Rect { y: area.y + count, height: area.height - count, ..area }
+}
+
+impl Painter<'_> {
+    /// Text in a role's style. All text becomes a span here, which is what keeps control codes off the terminal.
+    pub fn span(&self, role: Role, text: impl ToString) -> Span<'static> {
+        Span::styled(one_line(&text.to_string()), if role == Role::Text { Style::new() } else { self.theme[role] })
+    }
+
+    /// Restyles spans that are to be written over a border, so that they do not inherit its colour.
+    pub fn on_border(&self, spans: impl IntoIterator<Item = Span<'static>>) -> Vec<Span<'static>> {
+        let ground = Style::reset().patch(self.theme[Role::Text]);
+        spans.into_iter().map(|span| Span::styled(span.content, ground.patch(span.style))).collect()
+    }
+
+    /// Renders a ratatui widget, clipped to the frame.
+    pub fn widget(&mut self, area: Rect, widget: impl Widget) {
+        let area = area.intersection(self.buffer.area);
+        if !area.is_empty() {
+            widget.render(area, self.buffer);
+        }
+    }
+
+    /// Draws spans on the first line of an area, ending in an ellipsis if they are too long.
+    pub fn line(&mut self, area: Rect, spans: impl IntoIterator<Item = Span<'static>>) {
+        self.widget(row(area, 0), Line::from(text::fit(spans.into_iter().collect(), area.width.into())));
+    }
+
+    /// Draws text of one role on the first line of an area.
+    pub fn text(&mut self, area: Rect, role: Role, text: impl ToString) {
+        self.line(area, [self.span(role, text)]);
+    }
+
+    /// Draws spans against the right edge of an area, and returns the part of the area that is left of them.
+    pub fn right_aligned(&mut self, area: Rect, spans: impl IntoIterator<Item = Span<'static>>) -> Rect {
+        let spans: Vec<_> = spans.into_iter().collect();
+        let width = text::width(&spans).min(area.width.into()) as u16;
+        self.line(Rect { x: area.right() - width, width, ..area }, spans);
+        Rect { width: area.width.saturating_sub(width + u16::from(width > 0)), ..area }
+    }
+
+    pub fn lines(&mut self, area: Rect, lines: impl IntoIterator<Item = Vec<Span<'static>>>) {
+        for (index, line) in lines.into_iter().take(area.height.into()).enumerate() {
+            self.line(row(area, index), line);
+        }
+    }
+
+    /// Wraps text to `width`. Whatever is between backticks is styled as a key to press, and the backticks are removed.
+    pub fn wrap_with_keys(&self, role: Role, text: &str, width: u16) -> Vec<Vec<Span<'static>>> {
+        let spans = |line: &str| {
+            line.split('`')
+                .enumerate()
+                .map(|(index, part)| self.span(if index % 2 == 1 { Role::Key } else { role }, part))
+                .collect()
+        };
+        text.lines().flat_map(|line| text::wrap(spans(line), width.into())).collect()
+    }
+
+    /// Wraps text to `width`, leaving any backticks in it.
+    pub fn wrap_plain(&self, role: Role, text: &str, width: u16) -> Vec<Vec<Span<'static>>> {
+        text.lines().flat_map(|line| text::wrap(vec![self.span(role, line)], width.into())).collect()
+    }
+
+    /// Draws a box with a title, and `note` at the right of its top edge if that fits. It returns the area inside.
+    pub fn pane(&mut self, area: Rect, title: &str, note: Vec<Span<'static>>) -> Rect {
+        self.pane_with_border(area, Role::Border, title, note)
+    }
+
+    /// Draws a [`Self::pane`] whose border has the given role, and returns the area inside.
+    pub fn pane_with_border(&mut self, area: Rect, border: Role, title: &str, note: Vec<Span<'static>>) -> Rect {
+        self.widget(area, Block::bordered().border_type(BorderType::Rounded).border_style(self.theme[border]));
+        let edge = row(area.inner(Margin::new(1, 0)), 0);
+        let title = self.span(Role::Title, format_args!(" {title} "));
+        let fits = !note.is_empty() && text::width(&note) + title.width() + 3 <= edge.width.into();
+        let note = [vec![Span::raw(" ")], note, vec![Span::raw(" ")]].concat();
+        let edge = if fits { self.right_aligned(edge, self.on_border(note)) } else { edge };
+        self.line(edge, self.on_border([title]));
+        area.inner(Margin::new(2, 1))
+    }
+
+    /// Draws faint text in the middle of a pane that has nothing else to show.
+    pub fn placeholder(&mut self, area: Rect, text: &str) {
+        let lines = self.wrap_with_keys(Role::Quiet, text, area.width.min(64));
+        let area = below(area, usize::from(area.height).saturating_sub(lines.len()) / 2);
+        for (index, line) in lines.into_iter().enumerate() {
+            self.widget(row(area, index), Line::from(line).centered());
+        }
+    }
+
+    /// Draws a scrolling list of `count` rows, with the selected one marked. `draw` is called with the index and the
+    /// line of each visible row, and each is made clickable.
+    pub fn list(&mut self, area: Rect, list: &ListState, count: usize, mut draw: impl FnMut(&mut Self, usize, Rect)) {
+        let height = usize::from(area.height).max(1);
+        let top = list
+            .top
+            .get()
+            .clamp((list.cursor + 1).saturating_sub(height), list.cursor)
+            .min(count.saturating_sub(height));
+        list.top.set(top);
+        for index in (top..count).take(area.height.into()) {
+            let line = row(area, index - top);
+            let wide =
+                Rect { x: line.x.saturating_sub(1), width: line.width + 2, ..line }.intersection(self.buffer.area);
+            self.click_targets.push((wide, ClickTarget::Row(index)));
+            if index == list.cursor {
+                self.buffer.set_style(wide, self.theme[Role::Selection]);
+                self.text(Rect { width: 1, ..wide }, Role::Key, "▌");
+            }
+            draw(self, index, line);
+        }
+        if count > height && area.width > 0 {
+            let thumb = top * (height - 1) / (count - height);
+            self.text(Rect { x: area.right() + 1, width: 1, ..row(area, thumb) }, Role::Accent, "┃");
+        }
+    }
+
+    /// A progress bar of `width` cells, of which the fraction `share` is filled.
+    pub fn bar(&self, role: Role, share: f64, width: u16) -> [Span<'static>; 2] {
+        let filled = ((share.clamp(0.0, 1.0) * f64::from(width)).round() as usize).min(width.into());
+        [self.span(role, "━".repeat(filled)), self.span(Role::Border, "─".repeat(usize::from(width) - filled))]
+    }
+}
+
+/// The block character that fills the fraction `share` of a cell's height, and at least an eighth.
+pub fn block_glyph(share: f64) -> char {
+    ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][((share * 7.0).round() as usize).min(7)]
+}
