@@ -91,7 +91,9 @@ pub enum MixAction {
     Probe(isize),
     Prompt,
     /// Search for the scales with the lowest loss. With `layers`, groups of layers get scales of their own.
-    Tune { layers: bool },
+    Tune {
+        layers: bool,
+    },
     Export,
 }
 

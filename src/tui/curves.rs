@@ -1,6 +1,6 @@
 //! A run's metrics as curves of bounded size, so that a million steps are charted as fast as a hundred.
 
-use crate::train::metrics::Row;
+use crate::runs::metrics::Row;
 
 const MAX_POINTS: usize = 1024;
 const MAX_EDITS: usize = 256;

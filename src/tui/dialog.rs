@@ -12,10 +12,16 @@ use crate::{config::Selector, engine::protocol::Command, export::Format};
 /// An open dialog, with what has been typed in it and how far it is scrolled.
 #[derive(Clone, Debug)]
 pub enum Dialog {
-    Help { scroll: usize },
+    Help {
+        scroll: usize,
+    },
     Message(MessageBox),
     /// One line of text input. `error` says why the text that was last submitted was refused.
-    Input { purpose: InputPurpose, input: Input, error: Option<String> },
+    Input {
+        purpose: InputPurpose,
+        input: Input,
+        error: Option<String>,
+    },
     Picker(Picker),
 }
 

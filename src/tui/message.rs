@@ -11,7 +11,7 @@ use crate::{
     engine::{Incoming, protocol::Command},
     error::Result,
     export::Format,
-    train::folder::Record,
+    runs::Record,
 };
 
 /// Something that has happened. It is the only input of `update`.

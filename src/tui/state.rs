@@ -16,15 +16,12 @@ use crate::{
     adapter::Report,
     config::{Change, Experiment, Mix, Selector, Timing, changes},
     engine::{
-        protocol::{Curve, Launch, MixerState, Notice, Phase, Preview, RunView, Sample},
+        protocol::{Curve, Insight, Launch, MixerState, Notice, Phase, Preview, RunView, Sample},
         views::{AdapterView, DataView, ModelView},
     },
     error::Error,
     files::Transfer,
-    train::{
-        Insight,
-        folder::{Record, Status},
-    },
+    runs::{Record, Status},
 };
 
 /// Everything that the workbench knows.

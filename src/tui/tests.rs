@@ -22,11 +22,12 @@ use crate::{
     config::{Channel, Experiment, Mix, Selector, Setting},
     engine::{
         Incoming,
-        protocol::{Command, Curve, Event, Figures, Phase, Preview, Reply, RunView, Sample},
+        protocol::{Command, Curve, Event, Figures, Insight, Phase, Preview, Reply, RunView, Sample},
         views::{AdapterView, DataView, ModelView},
     },
+    runs::{Record, metrics::Row},
     testing::{assert_generated, case, experiment},
-    train::{Insight, Job, folder::Record, metrics::Row},
+    train::Job,
 };
 
 const RUN: &str = "/home/me/tidy/runs/20260101-090000-tidy";

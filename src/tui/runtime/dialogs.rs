@@ -8,8 +8,8 @@ use crate::{
     engine::protocol::{Command, Launch},
     export::Format,
     files::file_name,
+    runs::{self, Record, Status},
     text::{display_path, figure},
-    train::folder::{self, Record, Status},
     tui::dialog::{Dialog, DialogAction, InputPurpose, PickerItem},
 };
 
@@ -36,7 +36,7 @@ pub fn worker_lost(run: Option<PathBuf>, cause: &str, exit_expected: bool) -> Op
 /// and is otherwise added to the mix.
 pub fn checkpoint_picker(experiment: &Experiment, only: Option<&Path>, for_new_run: bool) -> Dialog {
     let runs =
-        only.map_or_else(|| folder::list(&experiment.train.output_dir), |run| vec![(run.into(), Record::read(run))]);
+        only.map_or_else(|| runs::list(&experiment.train.output_dir), |run| vec![(run.into(), Record::read(run))]);
     let mut items = Vec::new();
     for (run, record) in runs.into_iter().filter_map(|(run, record)| Some((run, record.ok()?))) {
         let item = |label: String, detail: String, path: PathBuf| {

@@ -10,9 +10,9 @@ use super::{
 };
 use crate::{
     data::own_files,
+    engine::request_stop,
     error::{Error, Result},
     files::{Repo, absolute},
-    train::folder,
     tui::{
         dialog::Dialog,
         message::{Effect, LiveEdit, Message},
@@ -47,7 +47,7 @@ pub(super) fn execute(session: &mut Session, effect: Effect) -> std::io::Result<
         Effect::AskExportPath(format) => Some(Message::ShowDialog(dialogs::export_path(experiment, format))),
         Effect::ResolveExportPath(format, path) => Some(Message::ExportPathResolved(format, absolute(path))),
         Effect::ResolveLiveEdit(edit) => Some(resolve_live_edit(&session.state, edit)),
-        Effect::StopViaFile(run) => error_dialog("The run was not stopped", folder::request_stop(&run)),
+        Effect::StopViaFile(run) => error_dialog("The run was not stopped", request_stop(&run)),
         Effect::OpenEditor { problem, selected } => {
             let editable = [settings_files(&session.state), own_files(experiment)].concat();
             let (file, line) = problem.filter(|(file, _)| editable.contains(file)).unwrap_or(selected);

@@ -9,13 +9,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::train::{
-    folder::{self, Record},
-    metrics::Tail,
-};
-use crate::tui::{
-    curves::Curves,
-    message::{RunQuery, RunUpdate},
+use crate::{
+    runs::{self, Record, metrics::Tail},
+    tui::{
+        curves::Curves,
+        message::{RunQuery, RunUpdate},
+    },
 };
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -47,8 +46,8 @@ pub fn spawn(on_event: impl Fn(RunUpdate) + Send + 'static) -> Sender<RunQuery> 
             if let Some(folder) = query.list.as_ref().filter(|_| list.is_none() || Instant::now() >= next_listing) {
                 let start = Instant::now();
                 let runs: Vec<_> =
-                    folder::list(folder).into_iter().filter_map(|(run, record)| Some((run, record.ok()?))).collect();
-                let has_running_run = runs.iter().any(|(_, record)| record.status == folder::Status::Running);
+                    runs::list(folder).into_iter().filter_map(|(run, record)| Some((run, record.ok()?))).collect();
+                let has_running_run = runs.iter().any(|(_, record)| record.status == runs::Status::Running);
                 next_listing = start
                     + start.elapsed().div_f64(if has_running_run {
                         10.0 * LISTING_TIME_SHARE
@@ -73,9 +72,8 @@ pub fn spawn(on_event: impl Fn(RunUpdate) + Send + 'static) -> Sender<RunQuery> 
             }
             tails.retain(|run, _| query.curves.contains(run));
             for run in &query.curves {
-                let (tail, curves) = tails
-                    .entry(run.clone())
-                    .or_insert_with(|| (Tail::new(run.join(folder::METRICS)), Curves::default()));
+                let (tail, curves) =
+                    tails.entry(run.clone()).or_insert_with(|| (Tail::new(run.join(runs::METRICS)), Curves::default()));
                 let mut changed = tail.rewound();
                 if changed {
                     *curves = Curves::default();

@@ -7,7 +7,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::terminal::Screen;
 use crate::{
     engine::{Connection, Incoming, Socket, protocol::Command},
-    train::folder::{self, Record, Status},
+    runs::{self, Record, Status},
     tui::{
         message::Message,
         options::MakeOfflineExample,
@@ -46,7 +46,7 @@ impl Session {
         let state = &mut self.state;
         let runs = match run {
             Some(run) => Record::read(&run).map(|record| (run, record)).into_iter().collect(),
-            None => state.experiment.file().map(|_| folder::runs_of(&state.experiment)).unwrap_or_default(),
+            None => state.experiment.file().map(|_| runs::runs_of(&state.experiment)).unwrap_or_default(),
         };
         let shown = runs.iter().find(|(_, record)| record.status == Status::Running).or(runs.first());
         let running =

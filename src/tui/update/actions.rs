@@ -4,7 +4,7 @@
 use super::{context::Update, palette::palette_items};
 use crate::{
     engine::protocol::{Command, Phase},
-    train::folder::Status,
+    runs::Status,
     tui::{
         action::{Action, View},
         dialog::{Dialog, DialogAction, InputPurpose, PickerItem},

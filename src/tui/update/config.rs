@@ -6,8 +6,8 @@ use super::context::Update;
 use crate::{
     config::{Experiment, Setting, Timing, flatten},
     engine::protocol::Command,
+    runs::total_steps,
     text::plural,
-    train::Plan,
     tui::{
         dialog::{Dialog, DialogAction},
         message::{Effect, LiveEdit},
@@ -36,7 +36,7 @@ impl Update<'_> {
     fn confirm_if_destructive(&mut self, settings: Vec<Setting>, edited: &Experiment) -> Vec<Setting> {
         let state = &*self.state;
         let (Some(run), Some(running)) = (state.active_run(), &state.worker.run_config) else { return Vec::new() };
-        let total = Plan::steps(&edited.train, state.worker.steps_per_epoch);
+        let total = total_steps(&edited.train, state.worker.steps_per_epoch);
         let limit = |experiment: &Experiment| experiment.train.save_total_limit.map_or(usize::MAX, usize::from);
         let text = if total <= run.step + 1 && total < run.total {
             format!("The run would have {}, and has done {}: it would end now.", plural(total, "step"), run.step)

@@ -5,7 +5,6 @@ use ratatui::layout::Position;
 use tui_input::{Input, InputRequest, backend::crossterm::to_input_request};
 
 use super::context::Update;
-use crate::tui::message::Effect;
 use crate::{
     error::{Result, input_error},
     text::quote,
@@ -13,6 +12,7 @@ use crate::{
         action::{Action, key_name, lookup},
         click::{ClickTarget, ClickTargets},
         dialog::{Dialog, InputPurpose},
+        message::Effect,
         widget::slider,
     },
 };
@@ -128,7 +128,7 @@ impl Update<'_> {
             },
             (Dialog::Input { purpose, input, error }, "enter") => match self.submit(purpose, input.value().trim()) {
                 Ok(()) => return,
-                Err(error) => *error = Some(error.to_string()),
+                Err(refusal) => *error = Some(refusal.to_string()),
             },
             (Dialog::Picker(picker), "enter") => {
                 return picker

@@ -3,7 +3,6 @@
 use std::{path::PathBuf, time::Duration};
 
 use super::context::Update;
-use crate::tui::message::Effect;
 use crate::{
     config::{Channel, Mix, Selector},
     engine::protocol::{Command, Task},
@@ -12,6 +11,7 @@ use crate::{
     tui::{
         action::{MixAction, SliderAction, View},
         dialog::{Dialog, DialogAction, InputPurpose, PickerItem},
+        message::Effect,
         rows,
         state::State,
     },

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::context::Update;
 use crate::{
     engine::protocol::{Command, Launch},
-    train::folder::Status,
+    runs::Status,
     tui::{
         action::Action,
         dialog::{Dialog, DialogAction},

@@ -3,16 +3,16 @@
 //! An event is the newest value of one part of the worker's state, so most are simply stored.
 
 use super::context::Update;
-use crate::tui::message::Effect;
 use crate::{
     engine::{
         Incoming,
         protocol::{Command, Event, MixerState, Notice, Phase, RunView, Severity},
     },
     error::{Error, ErrorKind},
-    train::folder::Status,
+    runs::Status,
     tui::{
         dialog::{Dialog, DialogAction},
+        message::Effect,
         state::{ConnectionState, FollowedRun, WorkerState},
     },
 };

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use ratatui::{layout::Rect, text::Span};
 
-use crate::tui::click::ClickTarget;
 use crate::{
     config::Timing,
     engine::protocol::{Phase, RunView},
     files::Transfer,
+    runs::Status,
     text::{self, figure, plural},
-    train::folder::Status,
     tui::{
         action::{Action, BINDINGS, Binding, MixAction, Scope, View},
+        click::ClickTarget,
         state::State,
         theme::Role,
         widget::{Painter, text::width},

@@ -80,12 +80,10 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         key,
         files.file_of(key).iter().map(|file| painter.span(Role::Quiet, file_name(file))).collect(),
     );
-    painter.lines(
-        inside,
-        painter.wrap_with_keys(
-            Role::Text,
-            if key == "graph" { "The steps in graph.yaml, if there is one." } else { description(key) },
-            inside.width,
-        ),
-    );
+    // The graph is the one setting that is not in the table of keys, and so has no description there.
+    let meaning = match description(key) {
+        "" => "The steps in graph.yaml, if there is one.",
+        text => text,
+    };
+    painter.lines(inside, painter.wrap_with_keys(Role::Text, meaning, inside.width));
 }

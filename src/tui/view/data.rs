@@ -7,7 +7,7 @@ use ratatui::{
 
 use super::layout::columns;
 use crate::{
-    data::Sample,
+    data::{DataWarning, Sample},
     engine::views::SplitView,
     text::{count, list, plural},
     tui::{
@@ -62,10 +62,11 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
             counter(stats.duplicates, "repeated"),
         ],
     ];
+    // The line of counters above already says how many rows were cut or dropped.
     lines.extend(
-        data.warnings
+        data.data_warnings
             .iter()
-            .filter(|warning| !warning.contains("cut at") && !warning.contains("dropped,"))
+            .filter(|warning| !matches!(warning, DataWarning::Truncated(_) | DataWarning::Dropped(_)))
             .map(|warning| vec![painter.span(Role::Warning, warning)]),
     );
     let injected = (!stats.injected.is_empty())

@@ -10,7 +10,7 @@ use ratatui::{
 
 use super::layout::{MAX_TABLE_WIDTH, columns};
 use crate::{
-    graph::Times,
+    graph::{NodeKind, Times},
     random::Key,
     text::{count, figure, list},
     tui::{
@@ -84,7 +84,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
                 painter.text(trains, Role::Good, "in full")
             }
             None if node.parameters > 0 && node.children.is_empty() => painter.text(trains, Role::Quiet, "frozen"),
-            None if node.kind == "Linear" => painter.text(trains, Role::Quiet, "shared"),
+            None if node.known_kind() == Some(NodeKind::Linear) => painter.text(trains, Role::Quiet, "shared"),
             None => {}
         }
         let share =
@@ -117,14 +117,14 @@ fn label(
     is_wide: bool,
 ) -> Vec<Span<'static>> {
     let node = row.node;
-    let sign = match node.kind.as_str() {
-        "also" => "⊕ ",
-        "fork" => "↳ ",
-        "split" => "≡ ",
-        "loop" => "↻ ",
-        "switch" => "◇ ",
-        "gate" => "Σ ",
-        "map" => "⋮ ",
+    let sign = match node.known_kind() {
+        Some(NodeKind::Also) => "⊕ ",
+        Some(NodeKind::Fork) => "↳ ",
+        Some(NodeKind::Split) => "≡ ",
+        Some(NodeKind::Loop) => "↻ ",
+        Some(NodeKind::Switch) => "◇ ",
+        Some(NodeKind::Gate) => "Σ ",
+        Some(NodeKind::Map) => "⋮ ",
         _ => "",
     };
     let mut spans = vec![

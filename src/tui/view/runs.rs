@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     files::file_name,
+    runs::{Record, differing},
     text::figure,
-    train::folder::{Record, differing},
     tui::{
         state::State,
         theme::Role,

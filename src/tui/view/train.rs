@@ -10,8 +10,8 @@ use super::{chrome, preview::labelled_texts};
 use crate::{
     engine::protocol::{Phase, RunView},
     files::file_name,
+    runs::Status,
     text::{self, bytes, figure, plural},
-    train::folder::Status,
     tui::{
         curves::{Curves, Series},
         state::State,
@@ -174,7 +174,7 @@ fn welcome(painter: &mut Painter, area: Rect, state: &State) {
         })
         .collect();
     lines.extend(
-        data.warnings
+        data.data_warnings
             .iter()
             .take(3)
             .map(|warning| vec![painter.span(Role::Warning, format_args!("{:<9}{warning}", "note"))]),

@@ -16,7 +16,7 @@ use crate::text::one_line;
 use crate::tui::{
     Theme,
     click::{ClickTarget, ClickTargets},
-    state::List,
+    state::ListState,
     theme::Role,
 };
 
