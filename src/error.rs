@@ -291,7 +291,7 @@ fn cause(error: impl Into<io::Error>) -> String {
 thread_local!(static IS_CATCHING_PANIC: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
 
 /// Runs another crate's code that may panic on bad input. A panic is not printed, and its message is the error.
-pub(crate) fn contain<T>(work: impl FnOnce() -> T + std::panic::UnwindSafe) -> Result<T, String> {
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T + std::panic::UnwindSafe) -> Result<T, String> {
     static INSTALL_HOOK: std::sync::Once = std::sync::Once::new();
     INSTALL_HOOK.call_once(|| {
         let report = std::panic::take_hook();

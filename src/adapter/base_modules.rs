@@ -15,8 +15,8 @@ use crate::{
 
 /// A model's adaptable modules: its frozen linear layers, and its frozen norms that have a bias.
 #[derive(Clone, Default)]
-pub struct Host {
-    pub modules: Vec<HostModule>,
+pub struct BaseModules {
+    pub modules: Vec<BaseModule>,
     /// Each module's index in `modules`.
     by_path: HashMap<Arc<str>, usize>,
     /// The weights of the frozen embeddings and the output head, by path. PEFT may save copies of them with an adapter.
@@ -30,7 +30,7 @@ pub struct Host {
 
 /// One adaptable module of the base model.
 #[derive(Clone)]
-pub struct HostModule {
+pub struct BaseModule {
     /// Its index among the graph's named modules.
     pub id: usize,
     /// Its dotted path, such as `model.layers.0.self_attn.q_proj`.
@@ -42,7 +42,7 @@ pub struct HostModule {
     pub is_head: bool,
 }
 
-impl HostModule {
+impl BaseModule {
     pub fn is_linear(&self) -> bool {
         self.weight.shape().len() == 2
     }
@@ -75,7 +75,7 @@ impl HostModule {
     }
 }
 
-impl Host {
+impl BaseModules {
     /// Collects the adaptable modules of a graph. `head` is the path of its output head.
     pub fn of(graph: &Graph, head: &str) -> Self {
         let adaptable = graph.named_modules().into_iter().enumerate().filter_map(|(id, (path, module))| {
@@ -84,7 +84,7 @@ impl Host {
             let weight = parameters.next().filter(|weight| !weight.is_trained())?;
             let bias = parameters.next();
             let is_adaptable = any.is::<Linear>() || any.is::<Norm>() && bias.is_some();
-            is_adaptable.then(|| HostModule { id, is_head: path == head, path: path.into(), weight, bias })
+            is_adaptable.then(|| BaseModule { id, is_head: path == head, path: path.into(), weight, bias })
         });
         let modules: Vec<_> = adaptable.collect();
         let by_path = modules.iter().enumerate().map(|(index, module)| (module.path.clone(), index)).collect();
@@ -100,16 +100,16 @@ impl Host {
         }
     }
 
-    pub fn get(&self, path: &str) -> Option<&HostModule> {
+    pub fn get(&self, path: &str) -> Option<&BaseModule> {
         self.by_path.get(path).map(|&index| &self.modules[index])
     }
 
-    pub fn linears(&self) -> impl Iterator<Item = &HostModule> {
+    pub fn linears(&self) -> impl Iterator<Item = &BaseModule> {
         self.modules.iter().filter(|module| module.is_linear())
     }
 
     /// The linear layers that PEFT would pick for these `target_modules`, which may be none.
-    pub fn matching(&self, targets: &TargetModules) -> Result<Vec<&HostModule>> {
+    pub fn matching(&self, targets: &TargetModules) -> Result<Vec<&BaseModule>> {
         Ok(match targets {
             TargetModules::Pattern(all) if all == "all-linear" => {
                 self.linears().filter(|module| !module.is_head).collect()
@@ -126,11 +126,11 @@ impl Host {
 
     /// The linear layers that `lora.target_modules` picks. Unlike in [`Self::matching`], a name or pattern that matches
     /// nothing is an error.
-    pub fn select(&self, targets: &TargetModules) -> Result<Vec<&HostModule>> {
+    pub fn select(&self, targets: &TargetModules) -> Result<Vec<&BaseModule>> {
         const KEY: &str = "lora.target_modules";
         let chosen = self.matching(targets).map_err(|error| error.at_key(KEY))?;
         let unmatched = |name: &str| {
-            let leaves: indexmap::IndexSet<_> = self.linears().map(HostModule::leaf).collect();
+            let leaves: indexmap::IndexSet<_> = self.linears().map(BaseModule::leaf).collect();
             input_error!("no module matches {}; there are {}", quote(name), list(leaves))
         };
         match targets {
@@ -149,7 +149,7 @@ impl Host {
 
     /// The `target_modules` that pick exactly these modules: the last parts of their paths if those pick no others, or
     /// else their whole paths.
-    pub fn names_for(&self, chosen: &[&HostModule]) -> TargetModules {
+    pub fn names_for(&self, chosen: &[&BaseModule]) -> TargetModules {
         let leaves: indexmap::IndexSet<_> = chosen.iter().map(|module| module.leaf().to_owned()).collect();
         let leaves_suffice = self.linears().filter(|module| leaves.contains(module.leaf())).count() == chosen.len();
         TargetModules::Names(if leaves_suffice {

@@ -3,7 +3,7 @@
 
 use candle_core::{DType, Device};
 
-use super::{Adapter, Host, delta::squared_row_norms, peft_config::PeftConfig};
+use super::{Adapter, BaseModules, delta::squared_row_norms, peft_config::PeftConfig};
 use crate::{
     config::Lora,
     error::{Result, input_error},
@@ -15,7 +15,7 @@ use crate::{
 impl Adapter {
     /// Creates a LoRA whose parameters have shapes but no values. A `[r, in]` will start uniform in ±1/√in, and B
     /// `[out, r]` at zero.
-    pub fn plan(base_modules: &Host, lora: &Lora) -> Result<Self> {
+    pub fn plan(base_modules: &BaseModules, lora: &Lora) -> Result<Self> {
         let targets = base_modules.select(&lora.target_modules)?;
         let widest = targets.iter().map(|module| module.widths().0.max(module.widths().1)).max();
         if let Some(widest) = widest.filter(|&widest| lora.r.get() > widest) {

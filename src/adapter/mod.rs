@@ -14,7 +14,7 @@ mod peft_config;
 mod registry;
 mod scales;
 
-pub use base_modules::{Host, HostModule};
+pub use base_modules::{BaseModule, BaseModules};
 pub use control::Kind;
 use control::NativeScale;
 pub use parts::{Adapter, Part};

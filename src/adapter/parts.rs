@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{HostModule, NativeScale, peft_config::PeftConfig};
+use super::{BaseModule, control::NativeScale, peft_config::PeftConfig};
 use crate::{graph::Parameter, nn::Delta};
 
 /// An adapter that is loaded or being trained. Clones share their parameters.
@@ -24,7 +24,7 @@ pub struct Adapter {
 /// An adapter's change to one module's weight or bias.
 #[derive(Clone)]
 pub struct Part {
-    pub module: HostModule,
+    pub module: BaseModule,
     /// Computes the change.
     pub delta: Arc<dyn Delta>,
     /// Whether it changes the module's bias, and not its weight.

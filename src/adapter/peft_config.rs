@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::base_modules::{Host, HostModule, full_match_regex};
+use super::base_modules::{BaseModule, BaseModules, full_match_regex};
 use crate::{
     config::{Bias, Lora, TargetModules},
     error::{Result, bail, input_error},
@@ -106,7 +106,7 @@ fn serialize_alpha<S: serde::Serializer>(alpha: &f64, serializer: S) -> Result<S
 
 /// A targeted module, with its rank and alpha after `rank_pattern` and `alpha_pattern`.
 pub struct RankedTarget<'a> {
-    pub module: &'a HostModule,
+    pub module: &'a BaseModule,
     pub rank: usize,
     pub alpha: f64,
 }
@@ -182,7 +182,7 @@ impl PeftConfig {
     }
 
     /// The modules that `target_modules` picks, less those that `exclude_modules` or `layers_to_transform` rule out.
-    pub(super) fn targets<'a>(&self, base_modules: &'a Host) -> Result<Vec<RankedTarget<'a>>> {
+    pub(super) fn targets<'a>(&self, base_modules: &'a BaseModules) -> Result<Vec<RankedTarget<'a>>> {
         let excluded = self.exclude_modules.as_ref().map_or(Ok(Vec::new()), |names| base_modules.matching(names))?;
         let layers = match &self.layers_to_transform {
             Some(Layers::One(layer)) => std::slice::from_ref(layer),
@@ -194,7 +194,7 @@ impl PeftConfig {
         let mut targets = base_modules.matching(&self.target_modules)?;
         targets.retain(|module| excluded.iter().all(|other| other.id != module.id));
         // PEFT keeps a target that is named by its whole path, whatever its layer.
-        let is_named = |module: &HostModule| match &self.target_modules {
+        let is_named = |module: &BaseModule| match &self.target_modules {
             TargetModules::Names(names) => names.iter().any(|name| **name == *module.path),
             TargetModules::Pattern(_) => false,
         };

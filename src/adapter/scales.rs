@@ -50,9 +50,9 @@ impl Scales {
     /// another's solo, is set to 0.
     pub fn of(registry: &Arc<Registry>, mix: &Mix) -> Result<(Self, Vec<Report>)> {
         let mut scales = Self::new(registry);
-        let reports = mix.adapters.iter().map(|(name, channel)| {
+        let reports = mix.adapters.iter().map(|(name, entry)| {
             scales
-                .set(name, if mix.is_heard(channel) { channel.scale } else { 0.0 }, &channel.scales)
+                .set(name, if mix.is_applied(entry) { entry.scale } else { 0.0 }, &entry.scales)
                 .map_err(|error| error.at_key(format_args!("adapters.{name}")))
         });
         let reports = reports.collect::<Result<_>>()?;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::{
     config::{DeviceChoice, Experiment, Setting},
-    data::Reader,
+    data::data_extension,
     error::{Result, bail},
     text::{display_path, shell_word},
 };
@@ -54,7 +54,7 @@ impl ExperimentArgs {
     pub fn path(&self) -> Result<&Path> {
         let path = self.config.as_deref().unwrap_or(".".as_ref());
         // A .json file may be a config, because JSON is valid YAML.
-        if Reader::ending(path).is_some_and(|ending| ending != "json") && !path.is_dir() {
+        if data_extension(path).is_some_and(|extension| extension != "json") && !path.is_dir() {
             bail!(
                 "{} holds rows, and is no config; `loradeck init --data {}` writes one",
                 display_path(path),

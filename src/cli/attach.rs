@@ -8,7 +8,7 @@ use super::{
     workbench::{ThemeArgs, open},
 };
 use crate::{
-    config::{Channel, Experiment, Mix},
+    config::{Experiment, Mix, MixEntry},
     error::Result,
     runs::{self, Record, Status},
     tui::StartOptions,
@@ -34,8 +34,8 @@ pub fn run(args: Args) -> Result<Exit> {
         .map_or_else(|| runs::portable_experiment(&run), Ok)?;
     let mut mix = Mix::default();
     let path = run.to_string_lossy();
-    if crate::adapter::file::in_run(&path).is_ok() {
-        mix.adapters.insert(mix.name_for(&path), Channel::new(path));
+    if crate::adapter::file::adapter_path(&path).is_ok() {
+        mix.adapters.insert(mix.name_for(&path), MixEntry::new(path));
     }
-    open(StartOptions { experiment, mix, insists: false, run: Some(run), theme, offline: None })
+    open(StartOptions { experiment, mix, overrides_shared_mix: false, run: Some(run), theme, offline: None })
 }

@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     error::{FileResult, Result},
-    files::{absolute, write_whole},
+    files::{absolute, write_atomic},
 };
 
 /// Where the workbench writes the demo when the current folder has no experiment.
@@ -31,7 +31,7 @@ const OFFLINE_DEMO_FILES: [(&str, &str); 2] = embedded_files!("bytes": "train.ya
 /// Writes a file atomically, creating its parent folders first.
 pub fn write_with_parents(path: &Path, text: &str) -> Result<()> {
     fs::create_dir_all(path.with_file_name("")).writing(path)?;
-    write_whole(path, text)
+    write_atomic(path, text)
 }
 
 /// Writes the demo into `folder`. Files that exist are left alone, so the user's edits stay.

@@ -4,10 +4,10 @@ use std::{ffi::OsString, path::Path, time::Duration};
 
 use serde_json::json;
 
-use super::{exit::Exit, output::Output};
+use super::{child_error::ChildError, exit::Exit, output::Output};
 use crate::{
-    engine::spawn_detached,
-    error::{Error, ErrorKind, FileResult, Result},
+    engine::detached_command,
+    error::{Error, FileResult, Result},
     runs::{self, Record},
     text::{display_path, shell_word},
     train::folder,
@@ -25,8 +25,10 @@ pub fn detach(run: &Path, add_run_dir_flag: bool, output: &Output) -> Result<Exi
     arguments.extend(["--run-dir".into(), run.into()].into_iter().filter(|_| add_run_dir_flag));
     let log = run.join(runs::LOG);
     let start = std::time::Instant::now();
-    let log_offset = std::fs::metadata(&log).map_or(0, |log| log.len() as usize);
-    let mut child = spawn_detached(arguments, &log)?;
+    let is_log_new = !log.exists();
+    let mut command = detached_command(arguments, &log)?;
+    let child_error = ChildError::capture(&mut command)?;
+    let mut child = command.spawn().map_err(|error| Error::failure(format!("cannot start the run: {error}")))?;
     let pid = child.id();
     let run_argument = shell_word(&display_path(run));
     // Most mistakes show within moments, and are better reported here than left in the log. The wait is limited,
@@ -36,14 +38,11 @@ pub fn detach(run: &Path, add_run_dir_flag: bool, output: &Output) -> Result<Exi
     {
         match child.try_wait().map_err(Error::failure)? {
             Some(status) if status.success() => break,
-            Some(status) => {
-                let message =
-                    folder::error_in_log(run, log_offset).unwrap_or("the run was killed as it started".into());
-                let kind = if status.code() == Some(2) { ErrorKind::Input } else { ErrorKind::Failure };
+            Some(_) => {
                 // Remove the folder if it holds nothing but the log of this failed start.
-                let _ = (log_offset == 0 && !run.join(runs::RECORD).exists())
+                let _ = (is_log_new && !run.join(runs::RECORD).exists())
                     .then(|| std::fs::remove_file(&log).and_then(|()| std::fs::remove_dir(run)));
-                return Err(Error::new(kind, message));
+                return Err(child_error.read().unwrap_or_else(|| Error::failure("the run was killed as it started")));
             }
             None => std::thread::sleep(Duration::from_millis(10)),
         }

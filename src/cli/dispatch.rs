@@ -10,8 +10,8 @@ use std::{
 use clap::{CommandFactory, Parser, Subcommand};
 
 use super::{
-    attach, check, doctor, eval, exit::Exit, export, generate, graph, init, output::Output, prepare, runs, stop, sweep,
-    targets, train, tune, workbench,
+    attach, check, child_error, doctor, eval, exit::Exit, export, generate, graph, init, output::Output, prepare, runs,
+    stop, sweep, targets, train, tune, workbench,
 };
 use crate::{
     engine::{Socket, Worker},
@@ -42,6 +42,9 @@ struct Cli {
     /// Print one JSON object on stdout, and all else on stderr
     #[arg(long, global = true)]
     json: bool,
+    /// For a child of another loradeck process
+    #[arg(long = child_error::FLAG, global = true, hide = true)]
+    reports_to_parent: bool,
 }
 
 #[derive(Subcommand)]
@@ -88,6 +91,7 @@ pub fn main() -> ExitCode {
     }
     let cli = Cli::parse();
     let output = Output::new(cli.json);
+    let reports_to_parent = cli.reports_to_parent;
     let result = run(cli, &output);
     let status = match &result {
         Ok(Exit::Success) => 0,
@@ -95,6 +99,9 @@ pub fn main() -> ExitCode {
         Ok(Exit::Signal(signal)) => 128 + *signal as u8,
         Err(error) => {
             output.error(error);
+            if reports_to_parent {
+                child_error::report(error, &output);
+            }
             if error.kind() == ErrorKind::Input { 2 } else { 1 }
         }
     };

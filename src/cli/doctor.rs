@@ -22,10 +22,7 @@ use crate::{
         gpu::{self, Gpu},
         kernel_check::{self, Cached},
     },
-    ops::{
-        self, BackendKind, Compute, agreement,
-        cuda::{KernelCheck, Verdict},
-    },
+    ops::{self, BackendKind, Compute, KernelCheck, Verdict, agreement},
     text::bytes,
 };
 

@@ -7,6 +7,7 @@
 mod args;
 mod attach;
 mod check;
+mod child_error;
 mod demo;
 mod detach;
 mod dispatch;

@@ -16,7 +16,7 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::{
     error::{Error, Result},
-    files::Transfer,
+    files::ProgressReport,
     text::{one_line, printable},
 };
 
@@ -111,8 +111,8 @@ impl Output {
 
     /// Returns a callback that shows the progress of a download or a long read. When stderr is not a terminal, a large
     /// download is announced in one line.
-    pub fn progress(&self) -> impl FnMut(Transfer) -> Result<()> {
-        move |Transfer { what, done, total, in_bytes }| {
+    pub fn progress(&self) -> impl FnMut(ProgressReport) -> Result<()> {
+        move |ProgressReport { what, done, total, in_bytes }| {
             let bar =
                 self.bar(&what, if in_bytes { "{decimal_bytes}/{decimal_total_bytes} {eta}" } else { "{percent}%" });
             if bar.length().is_none() && in_bytes && total > 10_000_000 && !Self::is_terminal() {

@@ -7,8 +7,8 @@ use std::path::Path;
 
 use super::args::{ExperimentArgs, MixArgs};
 use crate::{
-    adapter::file::{Files, in_run},
-    config::{Channel, Experiment, Mix, Selector, Setting, Source, find_here, flatten, keys},
+    adapter::file::{AdapterFiles, adapter_path},
+    config::{Experiment, Mix, MixEntry, Selector, Setting, Source, find_here, flatten, keys},
     error::{FileResult, Result, bail, input_error},
     files::{Repo, absolute},
     runs,
@@ -61,7 +61,7 @@ fn mix_of_adapter_flags(flags: &[String]) -> Result<Mix> {
         let path = Repo::resolve(".".as_ref(), named.map_or(flag, |(_, path)| path));
         let name = named.map_or_else(|| mix.name_for(&path), |(name, _)| name.into());
         Mix::check_name(&name)?;
-        if mix.adapters.insert(name.clone(), Channel::new(path)).is_some() {
+        if mix.adapters.insert(name.clone(), MixEntry::new(path)).is_some() {
             bail!("two adapters are named {}", quote(&name));
         }
     }
@@ -90,7 +90,7 @@ fn find_experiment(
         (None, Some(file)) => Experiment::open(&file.with_file_name("train.yaml"), overrides)?,
         (None, None) if !is_path_given => {
             let Some(first) = mix.adapters.values().next() else { return Ok(None) };
-            let model = Files::find(&in_run(&first.path)?, &mut |_| Ok(()))?
+            let model = AdapterFiles::find(&adapter_path(&first.path)?, &mut |_| Ok(()))?
                 .base_model()
                 .ok_or_else(|| input_error!("the adapter does not name its model: give `--model`"))?;
             overrides.push(Setting::new("base_model", model));
@@ -106,7 +106,7 @@ fn find_experiment(
 pub fn default_mix(experiment: &Experiment) -> Result<(Mix, Option<String>)> {
     let mut runs =
         runs::runs_of(experiment).into_iter().map(|(run, record)| (run.to_string_lossy().into_owned(), record));
-    let newest = runs.find(|(run, _)| in_run(run).is_ok());
+    let newest = runs.find(|(run, _)| adapter_path(run).is_ok());
     if let Some(saved) = experiment.saved_mix()? {
         let file = experiment.mix_file();
         let saved_at = file.metadata().and_then(|metadata| metadata.modified()).reading(&file)?;
@@ -129,5 +129,5 @@ pub fn default_mix(experiment: &Experiment) -> Result<(Mix, Option<String>)> {
     if !differing.is_empty() {
         note += &format!("\nwarning: it was trained with another {}", list(differing));
     }
-    Ok((Mix { model: None, adapters: [(name, Channel::new(newest))].into() }, Some(note)))
+    Ok((Mix { model: None, adapters: [(name, MixEntry::new(newest))].into() }, Some(note)))
 }

@@ -32,7 +32,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
             return Ok((AdapterView::all(&deck), deck.scales, deck.reports));
         }
         let name = experiment.name();
-        let planned = Job::planned(experiment, &session.model, &mut output.progress())?;
+        let planned = Job::plan_adapter(experiment, &session.model, &mut output.progress())?;
         let mut scales = Scales::new(&Registry::new([(name.as_str(), &*planned)]));
         let report = scales.set(&name, 1.0, &Default::default())?;
         Ok((vec![AdapterView::of(&name, "", &planned)], scales, vec![report]))

@@ -20,12 +20,12 @@ use super::{
 };
 use crate::{
     config::{Experiment, Setting, Timing, Watch, changes, flatten},
-    engine::{Remote, Worker},
+    engine::{Worker, WorkerHandle},
     error::{Result, bail},
     files::absolute,
     runs::{self, Record, Status},
     text::{self, display_path, list, plural},
-    train::{Ending, Job, Trainer, folder, memory, ranks},
+    train::{Job, Outcome, Trainer, folder, memory, ranks},
 };
 
 /// Train in this process; a hang-up does not stop it, and Ctrl-C saves first
@@ -161,7 +161,7 @@ fn train(start: Start, launch: &LaunchArgs, watched: Option<&Experiment>, output
             return print_summary(run, output).map(|()| Exit::Success);
         }
         Start::Resume(run, settings) => {
-            folder::ensure_no_writer(run).and_then(|()| Job::of_run(run, settings, progress))?
+            folder::ensure_no_writer(run).and_then(|()| Job::for_resume(run, settings, progress))?
         }
     };
     for notice in &job.notices {
@@ -172,14 +172,14 @@ fn train(start: Start, launch: &LaunchArgs, watched: Option<&Experiment>, output
     }
     job.bind(progress)?;
     output.warn_of_faulty_kernels(job.model.compute()?);
-    let remote = worker.remote();
+    let handle = worker.handle();
     worker.expect_run();
     let trainer = match &start {
         Start::New(_, run) => Trainer::start(job.clone(), run.as_deref(), Some(worker.socket()))?,
         Start::Resume(run, settings) => Trainer::resume(job.clone(), run, settings, Some(worker.socket()))?,
     };
     let run = trainer.folder().to_owned();
-    let _watch = watched.map(|experiment| watch_config(experiment, remote.clone(), output.clone()));
+    let _watch = watched.map(|experiment| watch_config(experiment, handle.clone(), output.clone()));
     let parameters = text::count(job.trained_values());
     let rows = plural(job.corpus.train.stats.rows, "row");
     let from = trainer.steps_done();
@@ -191,23 +191,23 @@ fn train(start: Start, launch: &LaunchArgs, watched: Option<&Experiment>, output
     ));
     // Another thread prints, so that a terminal that has stalled does not stall the run.
     let (sender, updates) = mpsc::channel();
-    let ending = std::thread::scope(|scope| {
+    let outcome = std::thread::scope(|scope| {
         scope.spawn(|| print_progress(updates, output));
-        worker.host(trainer, job, &mut move |news| drop(sender.send(news.clone())))
+        worker.train_prepared(trainer, job, &mut move |event| drop(sender.send(event.clone())))
     })?;
     print_summary(&run, output)?;
-    Ok(remote.signal().filter(|_| ending == Ending::Stopped).map_or(Exit::Success, Exit::Signal))
+    Ok(handle.signal().filter(|_| outcome == Outcome::Stopped).map_or(Exit::Success, Exit::Signal))
 }
 
 /// Watches the experiment's files until the result is dropped. Changes to live keys are sent to the run, and any other
 /// change gets a note.
-fn watch_config(experiment: &Experiment, remote: Remote, output: Output) -> Watch {
+fn watch_config(experiment: &Experiment, handle: WorkerHandle, output: Output) -> Watch {
     let mut last = experiment.clone();
     Watch::new(experiment.watched(), move |_| match last.reload() {
         Ok(reloaded) => {
             let (live, others): (Vec<_>, Vec<_>) =
                 changes(&last, &reloaded).into_iter().partition(|change| change.timing() == Timing::Live);
-            remote.edit(live.iter().map(|change| change.setting()).collect());
+            handle.edit(live.iter().map(|change| change.setting()).collect());
             for change in &others {
                 output.note(format_args!("`{}` is not live, so this run keeps its own", change.key))
             }

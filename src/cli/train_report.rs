@@ -10,33 +10,33 @@ use crate::{
     error::Result,
     runs::{Record, Status},
     text::{self, display_path, figure, shell_word},
-    train::News,
+    train::TrainEvent,
 };
 
 /// Prints the trainer's updates until the channel closes. A terminal gets a progress bar and the evaluations. Anything
 /// else gets a line for each row of metrics.
-pub fn print_progress(updates: mpsc::Receiver<News>, output: &Output) {
+pub fn print_progress(updates: mpsc::Receiver<TrainEvent>, output: &Output) {
     let bar = output.bar("training", "{pos}/{len}");
-    let mut pace = crate::train::Pace::default();
-    for news in updates {
-        match news {
-            News::Config(_, plan) => bar.set_length(plan.total as u64),
-            News::Step { step, loss, tokens, time, .. } => {
-                pace.add(time, tokens);
+    let mut throughput = crate::train::Throughput::default();
+    for event in updates {
+        match event {
+            TrainEvent::Config(_, plan) => bar.set_length(plan.total as u64),
+            TrainEvent::Step { step, loss, tokens, time, .. } => {
+                throughput.add(time, tokens);
                 let time_left = text::duration(Duration::from_secs_f64(
-                    pace.seconds_for(bar.length().unwrap_or(0) as usize - step),
+                    throughput.seconds_for(bar.length().unwrap_or(0) as usize - step),
                 ));
                 bar.set_message(format!(
                     " loss {}  {:.0} tok/s  {time_left} left",
                     loss.map_or("-".into(), figure),
-                    pace.tokens_per_second()
+                    throughput.tokens_per_second()
                 ));
                 bar.set_position(step as u64);
             }
-            News::Evaluating => bar.set_message(" evaluating"),
-            News::Row(row) if row.loss.is_none() || !Output::is_terminal() => output.note(row),
-            News::Notice(notice) => output.note(notice),
-            News::Row(_) | News::Saved => {}
+            TrainEvent::Evaluating => bar.set_message(" evaluating"),
+            TrainEvent::Row(row) if row.loss.is_none() || !Output::is_terminal() => output.note(row),
+            TrainEvent::Notice(notice) => output.note(notice),
+            TrainEvent::Row(_) | TrainEvent::Saved => {}
         }
     }
 }

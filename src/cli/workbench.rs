@@ -57,7 +57,7 @@ pub fn run(mut args: Args) -> Result<Exit> {
     open(StartOptions {
         experiment,
         mix,
-        insists: is_mix_from_flags,
+        overrides_shared_mix: is_mix_from_flags,
         run: None,
         theme,
         offline: is_demo.then_some(offline_demo as fn() -> _),
@@ -73,7 +73,7 @@ fn offline_demo() -> Result<(Experiment, Mix)> {
 /// Runs the terminal UI until it quits, and then prints its exit message.
 pub fn open(options: StartOptions) -> Result<Exit> {
     let exit_info = tui::run(options)?;
-    if let Some(message) = &exit_info.words {
+    if let Some(message) = &exit_info.message {
         Output::new(false).note(message);
     }
     Ok(exit_info.signal.map_or(Exit::Success, Exit::Signal))

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     error::{Error, FileResult, Result, bail, input_error},
-    files::{self, Repo, absolute, file_name, resolve, write_whole},
+    files::{self, Repo, absolute, file_name, resolve, write_atomic},
     text::display_path,
 };
 
@@ -266,8 +266,8 @@ impl Experiment {
         std::fs::create_dir_all(folder).writing(folder)?;
         for (file, values) in self.values_by_file() {
             let path = folder.join(file.name());
-            files::write_whole(&path, serde_yaml::to_string(&values).map_err(std::io::Error::other).writing(&path)?)?;
+            files::write_atomic(&path, serde_yaml::to_string(&values).map_err(std::io::Error::other).writing(&path)?)?;
         }
-        self.graph_text().map_or(Ok(()), |text| write_whole(&folder.join("graph.yaml"), text))
+        self.graph_text().map_or(Ok(()), |text| write_atomic(&folder.join("graph.yaml"), text))
     }
 }

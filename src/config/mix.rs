@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::source::Source;
 use crate::{
     error::{FileResult, Result, bail, input_error},
-    files::{Repo, file_name, write_whole},
+    files::{Repo, file_name, write_atomic},
     text::quote,
 };
 
@@ -24,13 +24,13 @@ pub struct Mix {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
     /// The adapters, by name.
-    pub adapters: IndexMap<String, Channel>,
+    pub adapters: IndexMap<String, MixEntry>,
 }
 
-/// One adapter's strip on the mixer.
+/// One adapter of the mix, with its scales.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Channel {
+#[serde(deny_unknown_fields, rename = "Channel")]
+pub struct MixEntry {
     /// A folder, file, run or hub id.
     pub path: String,
     /// The adapter's slider.
@@ -81,7 +81,7 @@ impl fmt::Display for Selector {
     }
 }
 
-impl Channel {
+impl MixEntry {
     /// The last component of the path that is not `adapter` or `adapter_…`, such as the name of the run.
     pub fn origin(&self) -> String {
         let mut names = Path::new(&self.path).ancestors().map(file_name);
@@ -115,11 +115,11 @@ impl Mix {
                 *path = format!("./{}", inside.display());
             }
         }
-        write_whole(file, serde_yaml::to_string(&mix).map_err(std::io::Error::other).writing(file)?)
+        write_atomic(file, serde_yaml::to_string(&mix).map_err(std::io::Error::other).writing(file)?)
     }
 
     fn paths(&mut self) -> impl Iterator<Item = &mut String> {
-        self.model.iter_mut().chain(self.adapters.values_mut().map(|channel| &mut channel.path))
+        self.model.iter_mut().chain(self.adapters.values_mut().map(|entry| &mut entry.path))
     }
 
     /// Fails if `name` could not be written in `NAME[:GLOB]=VALUE`.
@@ -132,7 +132,7 @@ impl Mix {
 
     /// A name for the adapter at `path` that no adapter in this mix has yet.
     pub fn name_for(&self, path: &str) -> String {
-        let own = Channel::new(path).origin();
+        let own = MixEntry::new(path).origin();
         // A run's folder begins with its date and time.
         let dated = own.get(..16).is_some_and(|start| start.chars().all(|c| c.is_ascii_digit() || c == '-'));
         let stem = own[if dated { 16 } else { 0 }..].trim_end_matches(".gguf").replace([':', '='], "-");
@@ -143,9 +143,9 @@ impl Mix {
 
     /// The scale that a selector names, or 1 if it has not been set.
     pub fn value(&self, selector: &Selector) -> f64 {
-        let channel = self.adapters.get(&selector.adapter);
-        let value = channel
-            .and_then(|channel| selector.glob.as_ref().map_or(Some(&channel.scale), |glob| channel.scales.get(glob)));
+        let entry = self.adapters.get(&selector.adapter);
+        let value =
+            entry.and_then(|entry| selector.glob.as_ref().map_or(Some(&entry.scale), |glob| entry.scales.get(glob)));
         value.copied().unwrap_or(1.0)
     }
 
@@ -154,28 +154,28 @@ impl Mix {
         if !(value as f32).is_finite() {
             bail!("the scale of {} must be a finite number, not {value:e}", quote(&selector.to_string()));
         }
-        let Some(channel) = self.adapters.get_mut(&selector.adapter) else {
+        let Some(entry) = self.adapters.get_mut(&selector.adapter) else {
             let error = input_error!("no adapter is named {}", quote(&selector.adapter));
             return Err(error.with_candidates(&selector.adapter, self.adapters.keys()));
         };
         match &selector.glob {
-            None => channel.scale = value,
-            Some(glob) => drop(channel.scales.insert(glob.clone(), value)),
+            None => entry.scale = value,
+            Some(glob) => drop(entry.scales.insert(glob.clone(), value)),
         }
         Ok(())
     }
 
     /// Whether an adapter is applied: it is solo, or it is not muted and no other is solo.
-    pub fn is_heard(&self, channel: &Channel) -> bool {
-        channel.solo || !channel.muted && self.adapters.values().all(|other| !other.solo)
+    pub fn is_applied(&self, entry: &MixEntry) -> bool {
+        entry.solo || !entry.muted && self.adapters.values().all(|other| !other.solo)
     }
 
     /// Every scale that is set, as `--scale` takes them. An adapter that is not applied has a scale of 0.
     pub fn settings(&self) -> Vec<String> {
-        let scales_of = |(name, channel): (&String, &Channel)| {
-            let own = format!("{name}={}", if self.is_heard(channel) { channel.scale } else { 0.0 });
+        let scales_of = |(name, entry): (&String, &MixEntry)| {
+            let own = format!("{name}={}", if self.is_applied(entry) { entry.scale } else { 0.0 });
             std::iter::once(own)
-                .chain(channel.scales.iter().map(|(glob, value)| format!("{name}:{glob}={value}")))
+                .chain(entry.scales.iter().map(|(glob, value)| format!("{name}:{glob}={value}")))
                 .collect::<Vec<_>>()
         };
         self.adapters.iter().flat_map(scales_of).collect()

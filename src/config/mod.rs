@@ -10,14 +10,12 @@ mod declare;
 mod deserialize;
 mod experiment;
 mod graph;
-#[allow(dead_code)]
 pub mod keys;
 mod layers;
 mod mix;
 mod reference;
 mod rules;
 mod source;
-#[allow(dead_code)]
 mod sweep_hash;
 #[cfg(test)]
 mod tests;
@@ -31,13 +29,11 @@ pub use declare::Timing;
 pub use deserialize::by_name;
 pub use experiment::{Experiment, find_here, root_of};
 pub use graph::{Loop, Map, MergeOp, Part, Ready, Start, Step, steps};
-#[allow(unused_imports)]
-pub use keys::{DataConfig, InjectConfig, Lora, TrainConfig, default_text, description};
+pub use keys::{InjectConfig, Lora, TrainConfig, default_text, description};
 pub use layers::{Setting, show};
-pub use mix::{Channel, Mix, Selector};
+pub use mix::{Mix, MixEntry, Selector};
 pub use reference::schema;
 pub use source::Source;
-#[allow(unused_imports)]
 pub use sweep_hash::sweep_settings;
 pub use train::{
     BadRows, Bias, Columns, DeviceChoice, Metric, Probe, Quantize, Scheduler, TargetModules, TemplateChoice,

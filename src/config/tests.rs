@@ -221,7 +221,7 @@ fn a_mix_survives_saving_and_moving_with_its_folder() {
     let folder = tempfile::tempdir().unwrap();
     let mut mix = Mix::default();
     for path in [&*folder.path().join("runs/20260101-120000-tidy/adapter").to_string_lossy(), "owner/tidy@v2"] {
-        mix.adapters.insert(mix.name_for(path), Channel::new(path));
+        mix.adapters.insert(mix.name_for(path), MixEntry::new(path));
     }
     let (slider, value) = Selector::parse_setting("tidy:*.mlp.*=-0.5").unwrap();
     mix.set(&slider, value).unwrap();
@@ -251,7 +251,7 @@ fn saves_are_seen_in_place_by_rename_through_a_link_and_without_events() {
         let _watch = begin(vec![link.clone()], Box::new(move |files| drop(sender.send(files))));
         fs::write(&link, "1").unwrap();
         assert_eq!(seen.recv_timeout(Duration::from_secs(20)).unwrap(), std::slice::from_ref(&link));
-        crate::files::write_whole(&real, "2").unwrap();
+        crate::files::write_atomic(&real, "2").unwrap();
         assert_eq!(seen.recv_timeout(Duration::from_secs(20)).unwrap(), [link]);
     }
 }

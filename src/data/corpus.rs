@@ -23,11 +23,8 @@ pub struct Corpus {
     pub hash: String,
     /// What loading did that the user should know of, such as preparing the files.
     pub notices: Vec<String>,
-    /// The text of each of `data_warnings`.
-    pub warnings: Vec<String>,
     /// What a user may not expect of the data.
-    #[allow(dead_code)]
-    pub data_warnings: Vec<DataWarning>,
+    pub warnings: Vec<DataWarning>,
     /// The prepared files by name. They are held open so that a run can copy what was read, even if other data is
     /// prepared in their folder later.
     prepared: Vec<(String, File)>,
@@ -64,16 +61,15 @@ impl Corpus {
         let prepared =
             prepared_paths.map(|path| Ok((file_name(path), File::open(path).reading(path)?))).collect::<Result<_>>()?;
         let notices = splits.notices.clone();
-        let mut data_warnings: Vec<_> = splits.warnings.iter().cloned().map(DataWarning::Files).collect();
-        data_warnings.extend(train.stats.data_warnings("train"));
+        let mut warnings: Vec<_> = splits.warnings.iter().cloned().map(DataWarning::Files).collect();
+        warnings.extend(train.stats.data_warnings("train"));
         if let Some(val) = &val {
-            data_warnings.extend(val.stats.data_warnings("val"));
+            warnings.extend(val.stats.data_warnings("val"));
             if let count @ 1.. = val.overlap(&train) {
-                data_warnings.push(DataWarning::AlsoInTrain(RowCount { count, split: "val".into() }));
+                warnings.push(DataWarning::AlsoInTrain(RowCount { count, split: "val".into() }));
             }
         }
-        let warnings = data_warnings.iter().map(DataWarning::to_string).collect();
-        Ok(Self { hash: digest(hashed_files)?, encoder, train, val, now, notices, warnings, data_warnings, prepared })
+        Ok(Self { hash: digest(hashed_files)?, encoder, train, val, now, notices, warnings, prepared })
     }
 
     /// Copies the prepared files, if there are any, into a new folder.

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::{Content, Encoder, Reader, Row, Sequence, Stats, encode::EncodedRow, layout::Shards, read::error_at_line};
 use crate::{
     error::{Error, Result, input_error},
-    files::{Progress, Transfer, file_name},
+    files::{Progress, ProgressReport, file_name},
     text::{display_path, plural},
 };
 
@@ -120,7 +120,7 @@ impl Dataset {
                 {
                     encode_chunk(&mut dataset, std::mem::take(&mut pending))?;
                     let fraction = (shard_index as f64 + fraction) / shards.files.len() as f64;
-                    progress(Transfer::share(format!("reading {}", file_name(&dataset.path)), fraction))?;
+                    progress(ProgressReport::share(format!("reading {}", file_name(&dataset.path)), fraction))?;
                 }
                 Ok(dataset.stats.rows < limit)
             })?;

@@ -38,7 +38,7 @@ pub use dataset::{Dataset, Sample};
 pub use encode::Encoder;
 pub use layout::{Layout, Split};
 pub use prepare::prepare;
-pub use read::Reader;
+pub use read::{Reader, data_extension};
 pub use row::{Content, Row};
 pub use sequence::Sequence;
 pub use source_files::{fingerprint, own_files};

@@ -23,7 +23,7 @@ use super::{
 use crate::{
     config::Experiment,
     error::{FileResult, Result, input_error},
-    files::{Progress, Staged, Transfer, digest, read_json, write_json},
+    files::{Progress, ProgressReport, Staged, digest, read_json, write_json},
     random::Key,
     text::{display_path, plural},
 };
@@ -146,7 +146,7 @@ fn split_seed_rows(seed: &Path, experiment: &Experiment, progress: Progress) -> 
     reader.read(seed, &mut |row, fraction| {
         stats.rows += 1;
         if stats.rows % ROWS_PER_PROGRESS_REPORT == 0 {
-            progress(Transfer::share("reading the seed file".into(), fraction))?;
+            progress(ProgressReport::share("reading the seed file".into(), fraction))?;
         }
         let keyed = row.and_then(|row| match &row.content {
             Content::Text(clean) | Content::Pair { completion: clean, .. } => {
@@ -234,7 +234,7 @@ fn write_split(rows: &[Row], path: &Path, seed: &Path, experiment: &Experiment, 
         };
         writeln!(file, "{line}").writing(folder)?;
         if (index + 1) % ROWS_PER_PROGRESS_REPORT == 0 {
-            progress(Transfer::share("preparing the rows".into(), index as f64 / rows.len() as f64))?;
+            progress(ProgressReport::share("preparing the rows".into(), index as f64 / rows.len() as f64))?;
         }
     }
     file.flush().writing(folder).map(|()| unchanged)

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     config::Experiment,
     error::{FileResult, Result, input_error},
-    files::{Progress, Transfer, file_name},
+    files::{Progress, ProgressReport, file_name},
     random::Key,
     text::{display_path, list},
 };
@@ -128,7 +128,7 @@ fn choose_validation_rows(file: &Path, experiment: &Experiment, progress: Progre
     Reader::new(&experiment.train).read(file, &mut |_, fraction| {
         rows += 1;
         if rows % ROWS_PER_PROGRESS_REPORT == 0 {
-            progress(Transfer::share(format!("counting the rows of {}", file_name(file)), fraction))?;
+            progress(ProgressReport::share(format!("counting the rows of {}", file_name(file)), fraction))?;
         }
         Ok(true)
     })?;

@@ -287,18 +287,24 @@ fn shards_are_read_in_order_wherever_the_hub_puts_them_and_only_if_all_are_there
         let corpus = load(&names).unwrap();
         let rows: Vec<_> = corpus.train.samples.iter().map(|sample| (sample.line, sample.input.as_str())).collect();
         assert_eq!(rows, [(1, "1"), (2, "2")]);
-        assert_eq!(corpus.warnings, ["these train columns are not read: extra1, extra2"]);
+        assert_eq!(
+            corpus.warnings.iter().map(ToString::to_string).collect::<Vec<_>>(),
+            ["these train columns are not read: extra1, extra2"]
+        );
     }
     assert!(load(&["train-00000-of-00002.jsonl"]).err().unwrap().to_string().contains("is one of 2 shards, and 1"));
     assert!(load(&["train.jsonl", "train.json"]).err().unwrap().to_string().contains("several train files"));
-    assert!(load(&["train.jsonl", "eval.jsonl"]).unwrap().warnings[0].ends_with("and not eval.jsonl"));
+    assert!(load(&["train.jsonl", "eval.jsonl"]).unwrap().warnings[0].to_string().ends_with("and not eval.jsonl"));
     for unread in ["eval.json", "val.xlsx", "test.jsonl.gz", "train.old/a.jsonl"] {
         let corpus = load(&["train.jsonl", "README.txt", unread]).unwrap();
-        assert!(corpus.warnings[0].ends_with(&format!("and not {}", unread.trim_end_matches("/a.jsonl"))), "{unread}");
+        assert!(
+            corpus.warnings[0].to_string().ends_with(&format!("and not {}", unread.trim_end_matches("/a.jsonl"))),
+            "{unread}"
+        );
     }
-    assert!(load(&["data/train.jsonl", "val.jsonl"]).unwrap().warnings[0].ends_with("and not val.jsonl"));
+    assert!(load(&["data/train.jsonl", "val.jsonl"]).unwrap().warnings[0].to_string().ends_with("and not val.jsonl"));
     let corpus = load(&["train/a.jsonl", "train/README.txt", "train/old/b.jsonl"]).unwrap();
-    assert!(corpus.train.len() == 1 && corpus.warnings[0].ends_with("and not train/old"));
+    assert!(corpus.train.len() == 1 && corpus.warnings[0].to_string().ends_with("and not train/old"));
     for (names, expected) in [
         (["train/a.jsonl", "train/val.jsonl"], "it mixes"),
         (["train/a.jsonl", "train/notes.txt"], "it mixes"),

@@ -38,18 +38,20 @@ pub struct Connection {
     written: mpsc::Receiver<()>,
 }
 
-/// Starts this program again with `arguments`, in a new session and with its stderr appended to `log`.
-pub fn spawn_detached(arguments: impl IntoIterator<Item = impl AsRef<std::ffi::OsStr>>, log: &Path) -> Result<Child> {
+/// A command that starts this program again with `arguments`, in a new session and with its stderr appended to `log`.
+pub fn detached_command(
+    arguments: impl IntoIterator<Item = impl AsRef<std::ffi::OsStr>>,
+    log: &Path,
+) -> Result<process::Command> {
     let errors = File::options().create(true).append(true).open(log).writing(log)?;
     let mut command = process::Command::new(std::env::current_exe().map_err(Error::failure)?);
     command.args(arguments).stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors);
     // SAFETY: `setsid` is a bare system call, which is safe between fork and exec.
     unsafe { command.pre_exec(|| rustix::process::setsid().map(drop).map_err(Into::into)) };
-    command.spawn().map_err(|error| Error::failure(format!("cannot start a worker: {error}")))
+    Ok(command)
 }
 
 /// Asks a run to save and stop by way of a file in its folder, for a viewer that cannot connect to the run's worker.
-#[allow(dead_code)]
 pub fn request_stop(run: &Path) -> Result<()> {
     train::folder::request_stop(run)
 }
@@ -102,7 +104,8 @@ fn connect_or_spawn(socket: &Socket, may_start: bool, child: &mut Option<Child>)
             Err(error) if !may_start => return Err(Error::failure(format!("its worker cannot be reached: {error}"))),
             Err(_) if attempt == 0 => {
                 let _ = std::fs::remove_file(socket.log());
-                *child = Some(spawn_detached(["worker".as_ref(), socket.path().as_os_str()], &socket.log())?);
+                let started = detached_command(["worker".as_ref(), socket.path().as_os_str()], &socket.log())?.spawn();
+                *child = Some(started.map_err(|error| Error::failure(format!("cannot start a worker: {error}")))?);
             }
             Err(_)
                 if attempt > 100

@@ -25,15 +25,15 @@ impl DeltaNormCache {
     /// Each adapter's name with the relative norms of its targets. `check_cancelled` is called before each target.
     pub fn of_mix(&mut self, deck: &Deck, check_cancelled: impl Fn() -> Result<()>) -> Result<Vec<(String, Vec<f32>)>> {
         let mut all = Vec::new();
-        for (name, channel) in &deck.mix.adapters {
-            if !self.by_adapter.contains_key(&channel.path) {
+        for (name, entry) in &deck.mix.adapters {
+            if !self.by_adapter.contains_key(&entry.path) {
                 let parts = deck.adapter(name).into_iter().flat_map(|adapter| &adapter.parts);
                 let norms = parts
                     .map(|part| check_cancelled().and_then(|()| self.relative_norm(part)))
                     .collect::<Result<_>>()?;
-                self.by_adapter.insert(channel.path.clone(), norms);
+                self.by_adapter.insert(entry.path.clone(), norms);
             }
-            all.push((name.clone(), self.by_adapter[&channel.path].clone()));
+            all.push((name.clone(), self.by_adapter[&entry.path].clone()));
         }
         Ok(all)
     }

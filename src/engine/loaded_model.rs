@@ -15,7 +15,7 @@ use super::{
 use crate::{
     error::{Error, ErrorKind, Result, input_error},
     export::export,
-    files::Transfer,
+    files::ProgressReport,
     infer::{Deck, Search},
     text::plural,
 };
@@ -93,10 +93,10 @@ impl LoadedModel {
         if let Some(error) = result.err().filter(|error| error.kind() != ErrorKind::Cancelled) {
             error!("the preview failed: {error}");
             *previews = Previews::default();
-            let stamp = mixer_state.stamp();
+            let state_hash = mixer_state.state_hash();
             let probes = self.setup.probes.len();
             shared.publish(Event::Preview(Preview {
-                stamp,
+                state_hash,
                 probes,
                 failure: Some(error.to_string()),
                 ..Preview::default()
@@ -106,7 +106,7 @@ impl LoadedModel {
 
     /// Runs a task until it ends or is cancelled, and publishes the outcome as a notice.
     pub fn run_task(&mut self, task: Task, shared: &SharedState) {
-        let mut report = shared.progress(Event::Working);
+        let mut report = shared.progress(Event::TaskProgress);
         let progress =
             &mut |transfer| if shared.inbox().cancel_task { Err(Error::cancelled()) } else { report(transfer) };
         let result = match task {
@@ -115,7 +115,7 @@ impl LoadedModel {
             }
             Task::Tune { layers } => self.tune(layers, shared, progress),
         };
-        shared.publish(Event::Working(None));
+        shared.publish(Event::TaskProgress(None));
         match result {
             Ok(summary) => shared.notice(Severity::Result, summary),
             Err(error) if error.kind() == ErrorKind::Cancelled => shared.notice(Severity::Info, "cancelled"),
@@ -137,7 +137,7 @@ impl LoadedModel {
         };
         let mut shown = self.deck.mix.clone();
         let tuned = search.run(&self.deck, &mut |best, trials| {
-            progress(Transfer {
+            progress(ProgressReport {
                 what: format!("tuning, {}", plural(trials, "trial")),
                 done: 0,
                 total: 0,

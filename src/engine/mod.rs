@@ -24,9 +24,7 @@ mod supervisor;
 pub mod views;
 mod worker;
 
-#[allow(unused_imports)]
-pub use client::request_stop;
-pub use client::{Connection, Incoming, spawn_detached};
-pub use shared::Remote;
+pub use client::{Connection, Incoming, detached_command, request_stop};
+pub use shared::WorkerHandle;
 pub use socket::Socket;
 pub use worker::Worker;

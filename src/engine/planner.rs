@@ -34,7 +34,7 @@ pub fn run(shared: &SharedState, mut last: Option<Setup>) {
         };
         drop(inbox);
         let planned = plan(&experiment, last.as_ref(), shared).map(|setup| Setup { load, ..setup });
-        shared.publish(Event::Scouting(None));
+        shared.publish(Event::Planning(None));
         match &planned {
             Ok(setup) => {
                 info!("accepted the config");
@@ -76,7 +76,7 @@ pub fn run(shared: &SharedState, mut last: Option<Setup>) {
 /// Builds the setup for one config. Each view is published as soon as it is known, so the graph and the targets appear
 /// before the data has been read.
 fn plan(experiment: &Experiment, last: Option<&Setup>, shared: &SharedState) -> Result<Setup> {
-    let mut report = shared.progress(Event::Scouting);
+    let mut report = shared.progress(Event::Planning);
     let superseded = || shared.inbox().configure.as_ref().is_some_and(|newer| newer.experiment != *experiment);
     let progress = &mut |transfer| if superseded() { Err(crate::Error::cancelled()) } else { report(transfer) };
     let (model, placement) = match last.map(|last| last.model_for(experiment)).transpose()?.flatten() {
@@ -103,7 +103,7 @@ fn plan(experiment: &Experiment, last: Option<&Setup>, shared: &SharedState) -> 
         let encoder = Arc::new(Encoder::new(&model.tokenizer, &experiment.train, data::now())?);
         return Setup::new(experiment, model, placement, encoder);
     }
-    let planned = Job::planned(experiment, &model, progress)?;
+    let planned = Job::plan_adapter(experiment, &model, progress)?;
     publish_if_idle(Event::Planned(AdapterView::of(&experiment.name(), "", &planned)));
     // The versions are taken before the files are read, so that a file that is saved meanwhile is read again next time.
     let data_files = data_file_versions(experiment);
@@ -114,7 +114,7 @@ fn plan(experiment: &Experiment, last: Option<&Setup>, shared: &SharedState) -> 
             Arc::new(Corpus::load(experiment, &model.tokenizer, data::now(), progress)?)
         }
     };
-    let job = Job::of(experiment, model, planned, corpus, placement)?;
+    let job = Job::from_parts(experiment, model, planned, corpus, placement)?;
     let view = DataView::of(&job);
     let setup = Setup { data_files, ..Setup::from_job(job)? };
     shared.publish(Event::Data(view.into()));

@@ -6,7 +6,7 @@
 
 use super::{
     delta_norms::DeltaNormCache,
-    protocol::{Curve, Event, Figures, MixerState, Preview, Reply, Sample},
+    protocol::{Curve, Event, MixerState, Preview, ProbeScores, Reply, Sample},
     setup::Setup,
     shared::SharedState,
 };
@@ -116,7 +116,7 @@ impl Previews {
     pub fn preview(&mut self, context: &PreviewContext) -> Result<()> {
         let shared = context.shared;
         let probes = &context.setup.probes;
-        let stamp = context.mixer_state.stamp();
+        let state_hash = context.mixer_state.state_hash();
         let typed = context
             .mixer_state
             .typed
@@ -124,7 +124,7 @@ impl Previews {
             .map(|text| Probe::given(&config::Probe::Prompt(text), &context.setup.encoder))
             .transpose()?;
         let Some(probe) = typed.as_ref().or(probes.get(context.mixer_state.probe % probes.len().max(1))) else {
-            shared.publish(Event::Preview(Preview { stamp, ..Preview::default() }));
+            shared.publish(Event::Preview(Preview { state_hash, ..Preview::default() }));
             return Ok(());
         };
         if self.probe.take_if(|cached| cached.probe != *probe).is_some() || self.probe.is_none() {
@@ -133,15 +133,15 @@ impl Previews {
                 has_reference: !probe.reference.is_empty(),
                 ..Preview::default()
             };
-            self.curve.stamp = Key::default();
+            self.curve.state_hash = Key::default();
         }
-        if self.preview.stamp != stamp {
+        if self.preview.state_hash != state_hash {
             self.scored = false;
             self.replied = false;
-            self.preview.figures = None;
+            self.preview.scores = None;
             self.preview.mix = Reply::default();
         }
-        self.preview.stamp = stamp;
+        self.preview.state_hash = state_hash;
         self.preview.probes = probes.len();
         let cached = self.probe.get_or_insert(CachedProbe { probe: probe.clone(), reply: None, baseline: None });
         let preview = &mut self.preview;
@@ -168,10 +168,13 @@ impl Previews {
             if !assessment.loss.is_finite() || !assessment.divergence.is_finite() {
                 crate::error::bail!("at these scales the model's output is not finite");
             }
-            preview.want =
+            preview.reference =
                 context.setup.model.tokenizer.pieces(&reference).into_iter().zip(assessment.probabilities).collect();
-            preview.figures =
-                Some(Figures { loss: assessment.loss, base_loss: baseline.loss, divergence: assessment.divergence });
+            preview.scores = Some(ProbeScores {
+                loss: assessment.loss,
+                base_loss: baseline.loss,
+                divergence: assessment.divergence,
+            });
             shared.publish(Event::Preview(preview.clone()));
             // The scoring pass gave the certain start of the greedy reply. The last reply stays the draft only if it
             // agrees with that.
@@ -198,13 +201,13 @@ impl Previews {
 
     /// Publishes the probe's loss along the selected slider, one point at a time.
     pub fn curve(&mut self, context: &PreviewContext) -> Result<()> {
-        let (Some(stamp), Some(slider), Some(cached)) =
-            (context.mixer_state.curve_stamp(), &context.mixer_state.slider, &self.probe)
+        let (Some(state_hash), Some(slider), Some(cached)) =
+            (context.mixer_state.curve_hash(), &context.mixer_state.slider, &self.probe)
         else {
             return Ok(());
         };
-        if self.curve.stamp != stamp {
-            self.curve = Curve { stamp, points: Vec::new() };
+        if self.curve.state_hash != state_hash {
+            self.curve = Curve { state_hash, points: Vec::new() };
         }
         for value in CURVE_SCALES {
             let Err(place) = self.curve.points.binary_search_by(|point| point.0.total_cmp(&value)) else { continue };
@@ -233,7 +236,7 @@ impl Previews {
             step,
             input: probe.input.clone(),
             output,
-            want: context.decode(&probe.reference),
+            reference: context.decode(&probe.reference),
         }));
         Ok(())
     }
@@ -241,7 +244,7 @@ impl Previews {
     /// Publishes ‖ΔW‖/‖W‖ for every target of every adapter in the mix.
     pub fn delta_norms(&mut self, context: &PreviewContext) -> Result<()> {
         let norms = self.delta_norms.of_mix(context.deck, || context.shared.ensure_unchanged(context.inbox_version))?;
-        context.shared.publish(Event::Sizes(norms));
+        context.shared.publish(Event::DeltaNorms(norms));
         Ok(())
     }
 }

@@ -25,7 +25,7 @@ use super::{
 use crate::{
     config::{Experiment, Setting},
     error::{Error, Result},
-    files::Transfer,
+    files::ProgressReport,
 };
 
 const MAX_NOTICES: usize = 50;
@@ -138,7 +138,7 @@ impl SharedState {
 
     /// A progress callback that publishes `event` at most ten times a second. Once a signal has arrived it returns a
     /// cancellation error, which abandons the work.
-    pub fn progress(&self, event: fn(Option<Transfer>) -> Event) -> impl FnMut(Transfer) -> Result<()> {
+    pub fn progress(&self, event: fn(Option<ProgressReport>) -> Event) -> impl FnMut(ProgressReport) -> Result<()> {
         let mut last: Option<Instant> = None;
         move |transfer| {
             if last.is_none_or(|last| last.elapsed() > Duration::from_millis(100)) {
@@ -220,9 +220,9 @@ impl SharedState {
 
 /// A handle on a worker in this process, for other threads.
 #[derive(Clone)]
-pub struct Remote(pub(super) Arc<SharedState>);
+pub struct WorkerHandle(pub(super) Arc<SharedState>);
 
-impl Remote {
+impl WorkerHandle {
     /// Changes live config keys of the active run, from its next step.
     pub fn edit(&self, settings: Vec<Setting>) {
         self.0.receive(Command::Edit(settings));

@@ -15,10 +15,10 @@ use super::{
 };
 use crate::{
     adapter::{Registry, Scales},
-    config::Channel,
+    config::MixEntry,
     error::Result,
     runs::Status,
-    train::{Directive, Ending, News, Pace, Supervisor, Trainer, folder},
+    train::{Outcome, StepRequest, Supervisor, Throughput, TrainEvent, Trainer, folder},
 };
 
 /// The shortest time between two refreshes of the previews during training.
@@ -31,7 +31,7 @@ const STOP_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// The worker's [`Supervisor`] for one run.
 pub struct RunSupervisor<'a> {
     device: &'a mut DeviceThread,
-    on_news: &'a mut dyn FnMut(&News),
+    on_event: &'a mut dyn FnMut(&TrainEvent),
     view: RunView,
     /// Scales that apply only the adapter in training, at 1.
     scales: Scales,
@@ -41,12 +41,16 @@ pub struct RunSupervisor<'a> {
     served_version: u64,
     next_refresh: Instant,
     next_poll: Instant,
-    pace: Pace,
+    throughput: Throughput,
 }
 
 impl<'a> RunSupervisor<'a> {
     /// Adds the adapter in training to the mix, trains until the run ends, and publishes the outcome.
-    pub fn run(device: &'a mut DeviceThread, trainer: Trainer, on_news: &'a mut dyn FnMut(&News)) -> Result<Ending> {
+    pub fn run(
+        device: &'a mut DeviceThread,
+        trainer: Trainer,
+        on_event: &'a mut dyn FnMut(&TrainEvent),
+    ) -> Result<Outcome> {
         let adapter = trainer.adapter();
         let path = trainer.folder().to_string_lossy().into_owned();
         let now = Instant::now();
@@ -57,32 +61,32 @@ impl<'a> RunSupervisor<'a> {
         let scales = Scales::new(&Registry::new([("", &*adapter)]));
         let mut supervisor = Self {
             device,
-            on_news,
+            on_event,
             view,
             scales,
             path: path.clone(),
             served_version: 0,
             next_refresh: now,
             next_poll: now,
-            pace: Pace::default(),
+            throughput: Throughput::default(),
         };
         supervisor.view.list_checkpoints();
         supervisor.set_live(Some((path.clone(), adapter)));
         supervisor.device.shared.edit_mixer_state(|mixer_state| {
-            if mixer_state.mix.adapters.values().all(|channel| channel.path != path) {
+            if mixer_state.mix.adapters.values().all(|entry| entry.path != path) {
                 // Two adapters for the same task would add up, so the others are muted until the user unmutes them.
-                for channel in mixer_state.mix.adapters.values_mut() {
-                    (channel.muted, channel.solo) = (true, false);
+                for entry in mixer_state.mix.adapters.values_mut() {
+                    (entry.muted, entry.solo) = (true, false);
                 }
-                mixer_state.mix.adapters.shift_insert(0, mixer_state.mix.name_for(&path), Channel::new(&path));
+                mixer_state.mix.adapters.shift_insert(0, mixer_state.mix.name_for(&path), MixEntry::new(&path));
             }
         });
-        let ending = trainer.run(&mut supervisor);
-        if let Err(error) = &ending {
+        let outcome = trainer.run(&mut supervisor);
+        if let Err(error) = &outcome {
             error!("the run failed: {}", error.headline());
         }
-        let status = ending.as_ref().map_or(Status::Failed, |ending| {
-            if *ending == Ending::Finished { Status::Finished } else { Status::Stopped }
+        let status = outcome.as_ref().map_or(Status::Failed, |outcome| {
+            if *outcome == Outcome::Finished { Status::Finished } else { Status::Stopped }
         });
         supervisor.refresh_previews();
         supervisor.set_live(None);
@@ -91,12 +95,12 @@ impl<'a> RunSupervisor<'a> {
             supervisor
                 .device
                 .shared
-                .edit_mixer_state(|mixer_state| mixer_state.mix.adapters.retain(|_, channel| channel.path != path));
+                .edit_mixer_state(|mixer_state| mixer_state.mix.adapters.retain(|_, entry| entry.path != path));
         }
-        supervisor.view.error = ending.as_ref().err().map(ToString::to_string);
+        supervisor.view.error = outcome.as_ref().err().map(ToString::to_string);
         supervisor.view.seconds_left = None;
         supervisor.set_phase(Phase::Ended(status));
-        ending
+        outcome
     }
 
     /// Makes the run's path in the mix stand for the adapter in memory, or with `None` for the files on disk again.
@@ -148,7 +152,7 @@ impl<'a> RunSupervisor<'a> {
 }
 
 impl Supervisor for RunSupervisor<'_> {
-    fn pause(&mut self) -> bool {
+    fn between_layers(&mut self) -> bool {
         let shared = self.device.shared.clone();
         loop {
             if Instant::now() >= self.next_poll {
@@ -191,50 +195,50 @@ impl Supervisor for RunSupervisor<'_> {
         }
     }
 
-    fn direct(&mut self) -> Directive {
+    fn before_step(&mut self) -> StepRequest {
         let due = Instant::now() >= self.next_refresh;
         if due {
             self.refresh_previews();
         }
-        let stop = self.pause();
+        let stop = self.between_layers();
         if self.view.phase == Phase::Evaluating {
             self.set_phase(Phase::Training);
         }
-        Directive {
+        StepRequest {
             stop,
             edits: std::mem::take(&mut self.device.shared.inbox().edits),
-            wants_insight: due && self.has_viewers(),
+            wants_diagnostics: due && self.has_viewers(),
         }
     }
 
-    fn hear(&mut self, news: News) {
-        (self.on_news)(&news);
+    fn on_event(&mut self, event: TrainEvent) {
+        (self.on_event)(&event);
         let shared = &self.device.shared;
         let view = &mut self.view;
-        match news {
-            News::Step { step, loss, tokens, time, insight } => {
+        match event {
+            TrainEvent::Step { step, loss, tokens, time, diagnostics } => {
                 debug!(step, loss, tokens, ?time, "finished a step");
-                self.pace.add(time, tokens);
+                self.throughput.add(time, tokens);
                 view.step = step;
                 view.loss = loss.or(view.loss);
-                view.tokens_per_second = Some(self.pace.tokens_per_second());
-                view.seconds_left = Some(self.pace.seconds_for(view.total.saturating_sub(step)));
-                if let Some(insight) = insight {
-                    shared.publish(Event::Insight(insight));
+                view.tokens_per_second = Some(self.throughput.tokens_per_second());
+                view.seconds_left = Some(self.throughput.seconds_for(view.total.saturating_sub(step)));
+                if let Some(diagnostics) = diagnostics {
+                    shared.publish(Event::StepDiagnostics(diagnostics));
                 }
             }
-            News::Config(experiment, plan) => {
+            TrainEvent::Config(experiment, plan) => {
                 view.total = plan.total;
                 shared.publish(Event::RunConfig(experiment, plan.steps_per_epoch));
             }
-            News::Evaluating if view.phase == Phase::Training => view.phase = Phase::Evaluating,
-            News::Saved => {
+            TrainEvent::Evaluating if view.phase == Phase::Training => view.phase = Phase::Evaluating,
+            TrainEvent::Saved => {
                 view.list_checkpoints();
                 info!("finished saving; the checkpoints on disk are of steps {:?}", view.checkpoints);
             }
             // The trainer has written its notices to the log itself.
-            News::Notice(notice) => shared.publish_notice(Severity::Info, notice),
-            News::Evaluating | News::Row(_) => {}
+            TrainEvent::Notice(notice) => shared.publish_notice(Severity::Info, notice),
+            TrainEvent::Evaluating | TrainEvent::Row(_) => {}
         }
         self.set_phase(self.view.phase);
     }

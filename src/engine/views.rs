@@ -90,7 +90,7 @@ impl AdapterView {
         deck.mix
             .adapters
             .iter()
-            .filter_map(|(name, channel)| Some(Self::of(name, &channel.path, deck.adapter(name)?)))
+            .filter_map(|(name, entry)| Some(Self::of(name, &entry.path, deck.adapter(name)?)))
             .collect()
     }
 
@@ -136,9 +136,7 @@ impl TargetView {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DataView {
     pub splits: Vec<SplitView>,
-    /// The text of each of `data_warnings`.
-    pub warnings: Vec<String>,
-    pub data_warnings: Vec<DataWarning>,
+    pub warnings: Vec<DataWarning>,
     /// The number of steps that a run on this data would take.
     pub steps: usize,
     /// The hash of the data, to compare with that of a run.
@@ -177,7 +175,6 @@ impl DataView {
         Self {
             splits,
             warnings: job.corpus.warnings.clone(),
-            data_warnings: job.corpus.data_warnings.clone(),
             steps: job.schedule().total,
             hash: job.corpus.hash.clone(),
         }

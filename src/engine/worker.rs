@@ -18,7 +18,7 @@ use super::{
     protocol::{Event, Launch, Severity, VERSION},
     server::Server,
     setup::Setup,
-    shared::{Remote, SharedState},
+    shared::{SharedState, WorkerHandle},
     socket::Socket,
     supervisor::RunSupervisor,
     views::DataView,
@@ -27,7 +27,7 @@ use crate::{
     config::Setting,
     error::{Error, ErrorKind, Result, input_error},
     runs,
-    train::{Ending, Job, News, Trainer, memory},
+    train::{Job, Outcome, TrainEvent, Trainer, memory},
 };
 
 /// The worker of this process. The thread that calls its methods is the device thread.
@@ -54,8 +54,8 @@ impl Worker {
     }
 
     /// A handle by which other threads of this process can reach the worker.
-    pub fn remote(&self) -> Remote {
-        Remote(self.device.shared.clone())
+    pub fn handle(&self) -> WorkerHandle {
+        WorkerHandle(self.device.shared.clone())
     }
 
     pub fn socket(&self) -> &std::path::Path {
@@ -74,20 +74,25 @@ impl Worker {
         std::thread::spawn(move || planner::run(&shared, last));
     }
 
-    /// Trains a run whose weights and data the caller has loaded. Viewers can attach to it, and `on_news` is called
+    /// Trains a run whose weights and data the caller has loaded. Viewers can attach to it, and `on_event` is called
     /// with everything that the trainer reports.
-    pub fn host(mut self, trainer: Trainer, job: Job, on_news: &mut dyn FnMut(&News)) -> Result<Ending> {
+    pub fn train_prepared(
+        mut self,
+        trainer: Trainer,
+        job: Job,
+        on_event: &mut dyn FnMut(&TrainEvent),
+    ) -> Result<Outcome> {
         info!("loaded the data, and the weights on {}", job.placement);
         self.device.shared.publish(Event::Data(DataView::of(&job).into()));
         self.device.use_setup(Setup::from_job(job)?);
         self.start_planner();
-        self.train(trainer, on_news)
+        self.train(trainer, on_event)
     }
 
     /// Trains until the run ends, and meanwhile writes the log to the run's folder.
-    fn train(&mut self, trainer: Trainer, on_news: &mut dyn FnMut(&News)) -> Result<Ending> {
+    fn train(&mut self, trainer: Trainer, on_event: &mut dyn FnMut(&TrainEvent)) -> Result<Outcome> {
         let _log_file = self.log.write_to_run(trainer.folder());
-        RunSupervisor::run(&mut self.device, trainer, on_news)
+        RunSupervisor::run(&mut self.device, trainer, on_event)
     }
 
     /// Serves viewers on `socket`, and returns the number of the signal that stopped it. The server thread ends the
@@ -144,7 +149,7 @@ impl Worker {
         let progress = &mut |transfer| if shared.inbox().stop { Err(Error::cancelled()) } else { report(transfer) };
         let job = match &launch {
             Launch::Resume(run) => {
-                let mut job = Job::of_run(run, &[], progress)?;
+                let mut job = Job::for_resume(run, &[], progress)?;
                 let same_weights = |setup: &&Setup| setup.model.revision() == job.model.revision();
                 let kept =
                     setup.filter(same_weights).map(|setup| setup.model_for(&runs::experiment(run)?)).transpose()?;
@@ -160,7 +165,7 @@ impl Worker {
                 if let Some(from) = from {
                     job.experiment =
                         job.experiment.overridden([Setting::new("init_adapter", from.to_string_lossy())])?;
-                    job.planned = Job::planned(&job.experiment, &job.model, progress)?;
+                    job.planned = Job::plan_adapter(&job.experiment, &job.model, progress)?;
                 }
                 if !ignore_memory {
                     memory::ensure_fits(&job, "`:train anyway`")?;

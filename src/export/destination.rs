@@ -30,7 +30,7 @@ struct Manifest {
 /// Writes the manifest into an exported `folder`, listing the files that are in it now.
 pub fn write_manifest(deck: &Deck, format: Format, folder: &Path) -> Result<()> {
     let files = entries(folder)?.iter().map(|file| file_name(file)).collect();
-    let adapters = deck.mix.adapters.iter().map(|(name, channel)| (name.clone(), channel.origin())).collect();
+    let adapters = deck.mix.adapters.iter().map(|(name, entry)| (name.clone(), entry.origin())).collect();
     write_json(&folder.join(MANIFEST), &Manifest { format, adapters, scales: deck.mix.settings(), files })
 }
 
@@ -41,7 +41,7 @@ pub fn ensure_replaceable(deck: &Deck, Request { format, out, force, .. }: &Requ
         bail!("a GGUF adapter is one file, whose name ends in .gguf, and {} does not", display_path(out));
     }
     let Ok(canonical) = out.canonicalize() else { return Ok(()) };
-    let inputs = deck.mix.adapters.values().map(|channel| channel.path.as_str()).chain(deck.model.name());
+    let inputs = deck.mix.adapters.values().map(|entry| entry.path.as_str()).chain(deck.model.name());
     if let Some(input) =
         inputs.filter_map(|input| Path::new(input).canonicalize().ok()).find(|input| input.starts_with(&canonical))
     {

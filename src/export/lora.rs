@@ -8,7 +8,7 @@ use candle_core::{DType, Device, Tensor};
 
 use crate::{
     adapter::{
-        HostModule, Scales,
+        BaseModule, Scales,
         file::{self, PeftConfig},
     },
     error::{Result, bail},
@@ -19,7 +19,7 @@ use crate::{
 /// Returns `[A, B]` for each adapted module, in the model's order. A is `[rank, in]` and B is `[out, rank]`, with the
 /// scales multiplied into B. Fails if an adapter with a non-zero scale is not a plain LoRA, or if B would overflow
 /// `dtype`.
-pub fn concatenated_factors(scales: &Scales, dtype: Option<DType>) -> Result<Vec<(&HostModule, [Tensor; 2])>> {
+pub fn concatenated_factors(scales: &Scales, dtype: Option<DType>) -> Result<Vec<(&BaseModule, [Tensor; 2])>> {
     let registry = scales.registry();
     let mut by_module = BTreeMap::<_, (_, Vec<_>, Vec<_>)>::new();
     for (name, target_range) in registry.adapters() {
@@ -50,16 +50,19 @@ pub fn concatenated_factors(scales: &Scales, dtype: Option<DType>) -> Result<Vec
 
 /// Writes the `[A, B]` pairs as a PEFT adapter in `folder`, and returns its rank. All pairs are zero-padded to the
 /// largest rank and alpha equals that rank, so servers that ignore rsLoRA and rank patterns still scale it correctly.
-pub fn write_peft(model: &Model, pairs: Vec<(&HostModule, [Tensor; 2])>, dtype: DType, folder: &Path) -> Result<usize> {
+pub fn write_peft(model: &Model, pairs: Vec<(&BaseModule, [Tensor; 2])>, dtype: DType, folder: &Path) -> Result<usize> {
     let rank = pairs.iter().map(|(_, [a, _])| a.dims()[0]).max().unwrap_or(0);
-    let names = model.host.names_for(&pairs.iter().map(|(module, _)| *module).collect::<Vec<_>>());
+    let names = model.base_modules.names_for(&pairs.iter().map(|(module, _)| *module).collect::<Vec<_>>());
     let mut tensors = Vec::new();
     for (module, [a, b]) in &pairs {
         let padding = rank - a.dim(0)?;
         tensors.push((PeftConfig::tensor(module, "lora_A.weight"), a.pad_with_zeros(0, 0, padding)?.to_dtype(dtype)?));
         tensors.push((PeftConfig::tensor(module, "lora_B.weight"), b.pad_with_zeros(1, 0, padding)?.to_dtype(dtype)?));
     }
-    let config =
-        PeftConfig::plain(rank, names, model.host.fan_in_fan_out).for_model(model.name(), model.revision(), None);
+    let config = PeftConfig::plain(rank, names, model.base_modules.fan_in_fan_out).for_model(
+        model.name(),
+        model.revision(),
+        None,
+    );
     file::save(folder, &config, &tensors).map(|()| rank)
 }

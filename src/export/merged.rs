@@ -9,10 +9,10 @@ use candle_core::{DType, Device, Tensor};
 use serde_json::{Map, Value};
 
 use crate::{
-    adapter::{HostModule, Scales},
+    adapter::{BaseModule, Scales},
     data::Encoder,
     error::Result,
-    files::{Entry, Progress, Transfer, read_json, write_json, write_tensors_by, write_whole},
+    files::{Entry, Progress, ProgressReport, read_json, write_atomic, write_json, write_tensors_by},
     graph::Parameter,
     model::{Model, Weights},
     random::Key,
@@ -22,7 +22,7 @@ use crate::{
 struct OutputTensor<'a> {
     source: Parameter,
     /// The module whose adapters change it, if any can.
-    module: Option<&'a HostModule>,
+    module: Option<&'a BaseModule>,
     /// Its name, dtype and shape in the file.
     entry: Entry,
     /// Whether the file stores it as `[in, out]`, as GPT-2's checkpoints do.
@@ -53,7 +53,7 @@ pub fn write_model(
         if transposed {
             shape.reverse();
         }
-        let module = name.rsplit_once('.').and_then(|(path, _)| model.host.get(path));
+        let module = name.rsplit_once('.').and_then(|(path, _)| model.base_modules.get(path));
         Ok(OutputTensor {
             source,
             module,
@@ -69,7 +69,7 @@ pub fn write_model(
         .collect::<Result<Vec<_>>>()?;
     // An adapter on a head that is tied to the embedding must not change the embedding, so the head is untied.
     let head = model
-        .host
+        .base_modules
         .modules
         .iter()
         .find(|module| module.is_head && module.weight.name() != format!("{}.weight", module.path));
@@ -83,7 +83,7 @@ pub fn write_model(
 
     let entries: Vec<_> = outputs.iter().map(|output_tensor| output_tensor.entry.clone()).collect();
     write_tensors_by(&folder.join("model.safetensors"), &entries, |index| {
-        progress(Transfer {
+        progress(ProgressReport {
             what: "writing the model".into(),
             done: index as u64,
             total: entries.len() as u64,
@@ -107,7 +107,7 @@ pub fn retained_fraction(model: &Model, scales: &Scales, dtype: Option<DType>, p
     const SAMPLED_ROWS: usize = 256;
     let weights = model.base.as_ref().map(|base| Weights::open(base, progress)).transpose()?;
     let mut changed: Vec<_> =
-        model.host.modules.iter().filter(|module| active_deltas(scales, module).next().is_some()).collect();
+        model.base_modules.modules.iter().filter(|module| active_deltas(scales, module).next().is_some()).collect();
     Key::default().draws().shuffle(&mut changed);
     let (mut projection, mut squared_norm) = (0.0, 0.0);
     for module in changed.into_iter().take(SAMPLED_MODULES) {
@@ -134,7 +134,7 @@ fn read_original(parameter: &Parameter, weights: Option<&Weights>) -> Result<Ten
 /// The adapters' deltas on a module whose scale is not 0, each with its scale.
 fn active_deltas<'a>(
     scales: &'a Scales,
-    module: &'a HostModule,
+    module: &'a BaseModule,
 ) -> impl Iterator<Item = (&'a dyn crate::nn::Delta, f32)> {
     let targets =
         scales.registry().targets().iter().enumerate().filter(|(_, target)| target.part.module.id == module.id);
@@ -142,7 +142,7 @@ fn active_deltas<'a>(
 }
 
 /// Returns `wanted`, which is the module's weight or its bias, in f32 with the adapters' changes added.
-fn merge(scales: &Scales, module: &HostModule, wanted: &Parameter, weights: Option<&Weights>) -> Result<Tensor> {
+fn merge(scales: &Scales, module: &BaseModule, wanted: &Parameter, weights: Option<&Weights>) -> Result<Tensor> {
     let read_f32 = |parameter| Ok::<_, crate::Error>(read_original(parameter, weights)?.to_dtype(DType::F32)?);
     let weight = read_f32(&module.weight)?;
     let bias = module.bias.as_ref().map(read_f32).transpose()?;
@@ -165,7 +165,7 @@ fn write_config_files(
 ) -> Result<()> {
     model.tokenizer.write(folder)?;
     if let Some(template) = &encoder.own_template {
-        write_whole(&folder.join("chat_template.jinja"), template)?;
+        write_atomic(&folder.join("chat_template.jinja"), template)?;
     }
     let edit_json = |name: &str, change: &dyn Fn(&mut Map<String, Value>)| {
         let path = folder.join(name);
@@ -177,7 +177,7 @@ fn write_config_files(
         drop(config.insert("eos_token_id".into(), encoder.stops.clone().into()))
     })?;
     if let Some(text) = &model.graph_source {
-        write_whole(&folder.join("graph.yaml"), text)?;
+        write_atomic(&folder.join("graph.yaml"), text)?;
     }
     let base_folder = if model.graph_source.is_some() { folder.join("base") } else { folder.into() };
     if let Some(base) = &model.base {
@@ -203,7 +203,7 @@ fn write_config_files(
     let system = encoder.system_prompt.iter().map(|system| format!("SYSTEM {}\n", quoted(system)));
     let stops =
         encoder.stops.iter().map(|&id| format!("PARAMETER stop {}\n", quoted(&model.tokenizer.decode(&[id], true))));
-    write_whole(
+    write_atomic(
         &folder.join("Modelfile"),
         std::iter::once("FROM .\n".into()).chain(system).chain(stops).collect::<String>(),
     )

@@ -29,8 +29,8 @@ pub enum Precision {
 }
 
 impl From<Precision> for DType {
-    fn from(choose_dtype: Precision) -> Self {
-        [Self::F32, Self::F16, Self::BF16][choose_dtype as usize]
+    fn from(precision: Precision) -> Self {
+        [Self::F32, Self::F16, Self::BF16][precision as usize]
     }
 }
 

@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Tensor};
 
 use super::request::Format;
 use crate::{
-    config::{Channel, Mix},
+    config::{Mix, MixEntry},
     data::{Content, Encoder},
     error::{Error, Result},
     infer::{Deck, Decoder},
@@ -28,7 +28,8 @@ pub fn max_logit_difference(deck: &Deck, encoder: &Encoder, format: Format, expo
         Deck::new(model)
     } else {
         let mut reloaded = Deck::new(deck.model.clone());
-        reloaded.apply(&Mix { model: None, adapters: [("mix".to_owned(), Channel::new(path))].into() }, no_progress)?;
+        reloaded
+            .apply(&Mix { model: None, adapters: [("mix".to_owned(), MixEntry::new(path))].into() }, no_progress)?;
         reloaded
     };
     let encoded = encoder.encode(&Content::Text(SAMPLE_TEXT.into()))?;

@@ -15,7 +15,7 @@ use crate::{
     adapter::file::gguf,
     data::Encoder,
     error::{FileResult, Result, bail},
-    files::{Progress, Staged, Transfer},
+    files::{Progress, ProgressReport, Staged},
     infer::Deck,
     text::{display_path, shell_word},
 };
@@ -61,7 +61,7 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
             }]
         }
         Format::GgufAdapter => {
-            gguf::write(&staged_out, &model.host, &factors, dtype.unwrap_or(DType::F32))?;
+            gguf::write(&staged_out, &model.base_modules, &factors, dtype.unwrap_or(DType::F32))?;
             vec![format!("llama-server --model BASE.gguf --lora {path}")]
         }
         Format::Merged => {
@@ -76,7 +76,7 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
             }
         }
     };
-    progress(Transfer { what: "checking the export".into(), done: 0, total: 0, in_bytes: false })?;
+    progress(ProgressReport { what: "checking the export".into(), done: 0, total: 0, in_bytes: false })?;
     let max_logit_difference = max_logit_difference(deck, encoder, *format, &staged_out)?;
     if *format != Format::GgufAdapter {
         write_manifest(deck, *format, &staged_out)?;

@@ -27,7 +27,7 @@ fn sync(path: &Path) -> std::io::Result<()> {
 }
 
 /// Atomically creates or replaces a file. If `path` is a link, the file that it points to is replaced.
-pub fn write_whole(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+pub fn write_atomic(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     let target = path.canonicalize().unwrap_or_else(|_| path.into());
     let write = || {
         let mode = Permissions::from_mode(0o666);
@@ -42,7 +42,7 @@ pub fn write_whole(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
 
 /// Atomically writes `value` as indented JSON.
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    write_whole(path, serde_json::to_string_pretty(value).writing(path)? + "\n")
+    write_atomic(path, serde_json::to_string_pretty(value).writing(path)? + "\n")
 }
 
 /// A file or folder that is being built in a temporary folder beside its destination. If it is dropped without
@@ -102,7 +102,7 @@ impl Staged {
     }
 
     /// Deletes the temporary files that a killed process left in `folder`. Nothing else may be writing to that folder.
-    pub fn sweep(folder: &Path) -> Result<()> {
+    pub fn remove_leftovers(folder: &Path) -> Result<()> {
         let left = entries(folder)?.into_iter().filter(|path| file_name(path).starts_with(TEMP_PREFIX));
         left.into_iter()
             .try_for_each(|path| fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path)).writing(&path))

@@ -18,9 +18,9 @@ use ureq::{
 };
 
 use super::{
-    atomic::write_whole,
+    atomic::write_atomic,
     paths::{absolute, cache_home, file_name},
-    progress::{Progress, Transfer},
+    progress::{Progress, ProgressReport},
     read::digest,
 };
 use crate::{
@@ -218,7 +218,7 @@ impl HubRepo {
         {
             output.write_all(&buffer[..count]).writing(&partial)?;
             done += count as u64;
-            progress(Transfer { what: format!("downloading {file}"), done, total, in_bytes: true })?;
+            progress(ProgressReport { what: format!("downloading {file}"), done, total, in_bytes: true })?;
         }
         let name = file_name(blob);
         if is_hash(&name, 64) && digest([&partial])? != name {
@@ -234,7 +234,7 @@ impl HubRepo {
 
 fn write_with_parents(path: &Path, contents: &str) -> Result<()> {
     fs::create_dir_all(path.with_file_name("")).writing(path)?;
-    write_whole(path, contents)
+    write_atomic(path, contents)
 }
 
 fn network_error(cause: impl std::fmt::Display) -> Error {

@@ -8,9 +8,9 @@ mod read;
 mod repo;
 mod tensors;
 
-pub use atomic::{Staged, write_json, write_whole};
+pub use atomic::{Staged, write_atomic, write_json};
 pub use paths::{absolute, cache_home, file_name, relative, resolve};
-pub use progress::{Progress, Transfer};
+pub use progress::{Progress, ProgressReport};
 pub use read::{copy, digest, entries, read_json, read_text};
 pub use repo::Repo;
 pub use tensors::{Entry, TensorFile, write_tensors, write_tensors_by};

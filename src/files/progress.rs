@@ -6,7 +6,7 @@ use crate::error::Result;
 
 /// How far a download, or any other long read, has come.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Transfer {
+pub struct ProgressReport {
     /// What is being done, such as `downloading config.json`.
     pub what: String,
     pub done: u64,
@@ -16,7 +16,7 @@ pub struct Transfer {
     pub in_bytes: bool,
 }
 
-impl Transfer {
+impl ProgressReport {
     /// A report for work of which only the finished fraction, from 0 to 1, is known.
     pub fn share(what: String, share: f64) -> Self {
         Self { what, done: (share * 1000.0) as u64, total: 1000, in_bytes: false }
@@ -24,4 +24,4 @@ impl Transfer {
 }
 
 /// A callback that receives progress reports. If it returns an error, the work stops with that error.
-pub type Progress<'a> = &'a mut dyn FnMut(Transfer) -> Result<()>;
+pub type Progress<'a> = &'a mut dyn FnMut(ProgressReport) -> Result<()>;

@@ -11,9 +11,9 @@ use super::{Decoder, Runner, Sampling};
 use crate::{
     adapter::{
         Adapter, Registry, Report, Scales,
-        file::{self, Files},
+        file::{self, AdapterFiles},
     },
-    config::{Channel, Experiment, Mix, Selector, Setting, TrainConfig},
+    config::{Experiment, Mix, MixEntry, Selector, Setting, TrainConfig},
     data::Encoder,
     error::{Error, Result, bail},
     files::{Progress, Repo, file_name},
@@ -58,7 +58,7 @@ pub(crate) enum NewModuleWeights {
 
 /// Each adapter's name and path.
 fn names_and_paths(mix: &Mix) -> impl Iterator<Item = (&str, &str)> {
-    mix.adapters.iter().map(|(name, channel)| (name.as_str(), channel.path.as_str()))
+    mix.adapters.iter().map(|(name, entry)| (name.as_str(), entry.path.as_str()))
 }
 
 impl Deck {
@@ -92,8 +92,8 @@ impl Deck {
     pub fn load(&mut self, name: &str, source: impl AsRef<Path>) -> Result<Vec<String>> {
         Mix::check_name(name)?;
         let mut mix = self.mix.clone();
-        let channel = Channel::new(Repo::resolve(".".as_ref(), &source.as_ref().to_string_lossy()));
-        if mix.adapters.insert(name.into(), channel).is_some() {
+        let entry = MixEntry::new(Repo::resolve(".".as_ref(), &source.as_ref().to_string_lossy()));
+        if mix.adapters.insert(name.into(), entry).is_some() {
             bail!("an adapter is named {} already", quote(name));
         }
         self.apply(&mix, &mut |_| Ok(()))
@@ -167,7 +167,7 @@ impl Deck {
     /// slider is refused, nothing changes.
     pub(crate) fn apply(&mut self, mix: &Mix, progress: Progress) -> Result<Vec<String>> {
         let (mut loaded, mut warnings) = (HashMap::new(), Vec::new());
-        for (name, Channel { path, .. }) in &mix.adapters {
+        for (name, MixEntry { path, .. }) in &mix.adapters {
             let adapter = match self.loaded.get(path).or(self.live_adapter_at(path)) {
                 Some(adapter) => adapter.clone(),
                 None => {
@@ -205,9 +205,9 @@ impl Deck {
             return Ok(None);
         }
         let mut with_modules: Vec<_> =
-            self.mix.adapters.iter().filter(|(_, channel)| self.loaded[&channel.path].modules.is_some()).collect();
-        with_modules.sort_by_key(|(_, channel)| (!self.mix.is_heard(channel), channel.scale == 0.0));
-        let chosen = with_modules.first().map(|(_, channel)| &channel.path);
+            self.mix.adapters.iter().filter(|(_, entry)| self.loaded[&entry.path].modules.is_some()).collect();
+        with_modules.sort_by_key(|(_, entry)| (!self.mix.is_applied(entry), entry.scale == 0.0));
+        let chosen = with_modules.first().map(|(_, entry)| &entry.path);
         let wanted = chosen.map_or(NewModuleWeights::Untrained, |path| NewModuleWeights::FromAdapter(path.clone()));
         if wanted == self.modules {
             return Ok(None);
@@ -224,19 +224,22 @@ impl Deck {
 
     /// Reads an adapter, and any weights of new modules beside it, from a folder, file, run or hub id.
     fn read_adapter(&self, path: &str, progress: Progress) -> Result<Adapter> {
-        let adapter_path = file::in_run(path)?;
+        let adapter_path = file::adapter_path(path)?;
         let modules = self.model.read_modules(adapter_path.as_ref())?;
         if modules.is_some() && !Path::new(&adapter_path).join(file::CONFIG).exists() {
             return Ok(Adapter { method: "new modules", modules, ..Adapter::default() });
         }
         // Shapes and names can be checked, and the registry shown, before the model has its weights.
         let device = self.model.compute().map_or(&Device::Cpu, |compute| &compute.device);
-        Ok(Adapter { modules, ..Files::find(&adapter_path, progress)?.load(&self.model.host, device, false)? })
+        Ok(Adapter {
+            modules,
+            ..AdapterFiles::find(&adapter_path, progress)?.load(&self.model.base_modules, device, false)?
+        })
     }
 
     /// A warning if the adapter is in a run that was trained on another graph.
     fn graph_warning(&self, name: &str, path: &str) -> Option<String> {
-        let trained_on = file::TrainedOn::of_adapter(file::in_run(path).ok()?.as_ref())?;
+        let trained_on = file::TrainedOn::of_adapter(file::adapter_path(path).ok()?.as_ref())?;
         (trained_on.is(self.model.graph()) == Some(false)).then(|| {
             format!("{} was trained on another graph than this model has; its run's config/ has that one", quote(name))
         })

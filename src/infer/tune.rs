@@ -89,7 +89,7 @@ impl<'a> Search<'a> {
             .mix
             .adapters
             .iter()
-            .filter(|(name, channel)| deck.mix.is_heard(channel) && !layer_sliders(deck, name).is_empty());
+            .filter(|(name, entry)| deck.mix.is_applied(entry) && !layer_sliders(deck, name).is_empty());
         let names: Vec<_> = active.map(|(name, _)| name.as_str()).collect();
         if names.is_empty() {
             bail!("there is no adapter to tune");

@@ -14,9 +14,8 @@ use crate::{
     error::{Error, ErrorKind, Result},
     files::{self, read_json, write_json},
     ops::{
-        BackendKind, Compute,
-        agreement::Kernel,
-        cuda::{self, Card, FusedKernels, KernelCheck, Verdict},
+        BackendKind, Compute, FusedKernels, Kernel, KernelCheck, Verdict,
+        cuda::{self, Card},
     },
     random::Key,
     text::{display_path, list},

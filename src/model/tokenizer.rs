@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     error::{Error, Result, input_error},
-    files::{self, Progress, Repo, read_json, read_text, write_json, write_whole},
+    files::{self, Progress, Repo, read_json, read_text, write_atomic, write_json},
     text::display_path,
 };
 
@@ -166,7 +166,7 @@ impl Tokenizer {
     /// Writes its files into a model folder.
     pub fn write(&self, folder: &Path) -> Result<()> {
         if self.files.is_empty() {
-            write_whole(&folder.join("tokenizer.json"), self.inner.to_string(false).map_err(Error::failure)?)?;
+            write_atomic(&folder.join("tokenizer.json"), self.inner.to_string(false).map_err(Error::failure)?)?;
             write_json(&folder.join("tokenizer_config.json"), &self.specials)?;
         }
         self.files.iter().try_for_each(|file| files::copy(file, &folder.join(files::file_name(file))))

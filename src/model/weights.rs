@@ -10,10 +10,10 @@ use serde::Deserialize;
 
 use super::base::Base;
 use crate::{
-    adapter::Host,
+    adapter::BaseModules,
     config::Quantize,
     error::{Result, bail, input_error},
-    files::{Entry, Progress, TensorFile, Transfer, read_json},
+    files::{Entry, Progress, ProgressReport, TensorFile, read_json},
     graph::Parameter,
     ops::{BackendKind, Compute, Matrix, Quantization},
     text::{display_path, plural, quote},
@@ -39,7 +39,7 @@ struct Index {
 /// The identities of the linear layers' weights, except the head's. Only these are quantised or stored transposed.
 fn inner_linears(base: &Base) -> HashSet<usize> {
     let head = base.graph.last().and_then(|(_, head)| head.describe().path).unwrap_or_default();
-    Host::of(&base.graph, &head)
+    BaseModules::of(&base.graph, &head)
         .linears()
         .filter(|module| !module.is_head)
         .map(|module| module.weight.identity())
@@ -155,7 +155,7 @@ impl Weights {
                 (None, _) => Matrix::Dense(tensor.to_dtype(DType::F32)?.to_device(&compute.device)?),
             })?;
             done += 2 * parameter.count() as u64;
-            progress(Transfer { what: "loading the weights".into(), done, total, in_bytes: false })?;
+            progress(ProgressReport { what: "loading the weights".into(), done, total, in_bytes: false })?;
         }
         Ok(())
     }

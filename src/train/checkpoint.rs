@@ -9,13 +9,13 @@ use candle_core::{Device, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    folder::write_record, journal::JournalPosition, loss_scale::LossScale, model_card, optimiser::flat,
+    folder::write_record, journal::JournalPosition, loss_scale::LossScale, model_card, optimizer::flat,
     state::TrainState,
 };
 use crate::{
     adapter::file::{self, ADAPTER, PeftConfig, STATE, TrainedOn, checkpoints},
     error::{Error, FileResult, Result, bail, input_error},
-    files::{Staged, TensorFile, copy, digest, entries, file_name, read_json, write_json, write_tensors, write_whole},
+    files::{Staged, TensorFile, copy, digest, entries, file_name, read_json, write_atomic, write_json, write_tensors},
     model::MODULES,
     ops::all_finite,
     runs::{Best, METRICS, Record},
@@ -79,16 +79,16 @@ impl Snapshot {
         journal: JournalPosition,
         dropout: Option<f64>,
     ) -> Result<Self> {
-        let optimiser = &train_state.optimiser;
+        let optimizer = &train_state.optimizer;
         let model = &train_state.job.model;
         let parts = |buffer: &Tensor| {
-            optimiser.parts(&if buffer.device().is_cpu() { buffer.copy()? } else { buffer.to_device(&Device::Cpu)? })
+            optimizer.parts(&if buffer.device().is_cpu() { buffer.copy()? } else { buffer.to_device(&Device::Cpu)? })
         };
         let new: Vec<_> = model.new_parameters().iter().map(|parameter| parameter.name().to_owned()).collect();
         let (modules, adapter) =
-            parts(&optimiser.state().values)?.into_iter().partition(|(name, _)| new.contains(name));
+            parts(&optimizer.state().values)?.into_iter().partition(|(name, _)| new.contains(name));
         let mut moments = Vec::new();
-        for (suffix, buffer) in [("exp_avg", &optimiser.state().first), ("exp_avg_sq", &optimiser.state().second)] {
+        for (suffix, buffer) in [("exp_avg", &optimizer.state().first), ("exp_avg_sq", &optimizer.state().second)] {
             moments.extend(parts(buffer)?.into_iter().map(|(name, values)| (format!("{name}.{suffix}"), values)));
         }
         let config = train_state
@@ -97,7 +97,7 @@ impl Snapshot {
             .clone()
             .filter(|_| !train_state.adapter.parts.is_empty())
             .map(|config| config.for_model(model.name(), model.revision(), dropout));
-        let updates = optimiser.updates;
+        let updates = optimizer.updates;
         let loss_scale = train_state.loss_scale;
         let trained_on = TrainedOn::new(model.graph());
         let state = CheckpointState {
@@ -157,7 +157,7 @@ pub fn publish_adapter(run: &Path, step: usize, record: &Record) -> Result<()> {
     for name in [file::CONFIG, file::WEIGHTS, MODULES].into_iter().filter(|name| checkpoint.join(name).exists()) {
         copy(&checkpoint.join(name), &staged.path().join(name))?;
     }
-    write_whole(&staged.path().join("README.md"), model_card::render(record, step))?;
+    write_atomic(&staged.path().join("README.md"), model_card::render(record, step))?;
     staged.publish()
 }
 
@@ -229,9 +229,9 @@ fn load(folder: &Path, state: CheckpointState, train_state: &mut TrainState) -> 
     let present =
         [file::WEIGHTS, MODULES, OPTIMIZER_FILE].into_iter().map(|name| folder.join(name)).filter(|file| file.exists());
     let files = present.map(|file| TensorFile::open(&file)).collect::<Result<Vec<_>>>()?;
-    let optimiser = &mut train_state.optimiser;
-    let parameters = optimiser.parameters.clone();
-    let device = optimiser.state().values.device().clone();
+    let optimizer = &mut train_state.optimizer;
+    let parameters = optimizer.parameters.clone();
+    let device = optimizer.state().values.device().clone();
     let buffer = |suffix: &str| {
         let values = flat(&parameters, |parameter| {
             let name = format!("{}{suffix}", parameter.name());
@@ -245,7 +245,7 @@ fn load(folder: &Path, state: CheckpointState, train_state: &mut TrainState) -> 
     };
     let stored =
         crate::ops::Moments { values: buffer("")?, first: buffer(".exp_avg")?, second: buffer(".exp_avg_sq")? };
-    optimiser.updates = state.updates;
+    optimizer.updates = state.updates;
     train_state.loss_scale = state.loss_scale;
     train_state.restore(Some(stored))?;
     Ok((state.position, state.journal))

@@ -7,12 +7,12 @@ use std::{collections::HashMap, time::Duration};
 use candle_core::{DType, Device, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::{forward_backward::PassRecord, optimiser::Optimiser};
+use super::{forward_backward::PassRecord, optimizer::Optimizer};
 use crate::{adapter::Adapter, error::Result, random::Key};
 
 /// The diagnostics of one step, which the Graph and Targets views show.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Insight {
+pub struct StepDiagnostics {
     /// The time spent in each graph node, excluding its children.
     pub times: Vec<(Key, Duration)>,
     /// Entries of (node, tag, values). A tagged value gives its root mean square. A gate has an empty tag, and gives
@@ -22,10 +22,10 @@ pub struct Insight {
     pub grad_norms: Vec<f32>,
 }
 
-impl Insight {
+impl StepDiagnostics {
     /// Summarises a step. `gradient` is the flat `[parameters]` gradient, still multiplied by the loss `scale`.
     pub(super) fn collect(
-        optimiser: &Optimiser,
+        optimizer: &Optimizer,
         adapter: &Adapter,
         record: PassRecord,
         gradient: &Tensor,
@@ -33,7 +33,7 @@ impl Insight {
     ) -> Result<Self> {
         let backend = crate::ops::Compute::cpu().backend;
         let on_host = gradient.to_device(&Device::Cpu)?;
-        let squares = optimiser
+        let squares = optimizer
             .parts(&on_host)?
             .into_iter()
             .map(|(name, part)| Ok((name, backend.sum_of_squares(&part)?.to_vec1::<f32>()?[0])));

@@ -22,7 +22,7 @@ pub fn follow() -> Result<()> {
     loop {
         match ranks::receive()? {
             RankCommand::Restore { updates, loss_scale } => {
-                train_state.optimiser.updates = updates;
+                train_state.optimizer.updates = updates;
                 train_state.loss_scale = loss_scale;
                 train_state.restore(None)?;
             }

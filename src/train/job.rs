@@ -10,9 +10,9 @@ use super::schedule::Schedule;
 use crate::{
     adapter::{
         Adapter,
-        file::{Files, in_run},
+        file::{AdapterFiles, adapter_path},
     },
-    config::{Experiment, Setting, Timing},
+    config::{Experiment, Setting, Timing, keys},
     data::Corpus,
     error::{Result, bail, input_error},
     files::Progress,
@@ -20,19 +20,6 @@ use crate::{
     runs::{self, Record},
     text::{display_path, list},
 };
-
-/// What `resume --set` may change besides the live keys. These change how the numbers are reached, or where.
-const RESUMABLE: [&str; 9] = [
-    "gradient_checkpointing",
-    "quantize",
-    "train_batch_size",
-    "gradient_accumulation_steps",
-    "device",
-    "bf16",
-    "fp16",
-    "tf32",
-    "dataloader_num_workers",
-];
 
 /// Everything that a run needs. The model has no weights until [`Self::bind`] is called.
 #[derive(Clone)]
@@ -51,15 +38,15 @@ impl Job {
     /// Loads and checks an experiment's model and data. `now` overrides the time that the chat template sees.
     pub fn plan(experiment: &Experiment, now: Option<DateTime>, progress: Progress) -> Result<Self> {
         let model = Arc::new(Model::plan(experiment, progress)?);
-        let planned = Self::planned(experiment, &model, progress)?;
+        let planned = Self::plan_adapter(experiment, &model, progress)?;
         let corpus = Corpus::load(experiment, &model.tokenizer, now.unwrap_or_else(crate::data::now), progress)?;
         let (placement, notices) = Placement::choose(&experiment.train)?;
-        let job = Self::of(experiment, model, planned, Arc::new(corpus), placement)?;
+        let job = Self::from_parts(experiment, model, planned, Arc::new(corpus), placement)?;
         Ok(Self { notices: [notices, job.notices].concat(), ..job })
     }
 
     /// Builds a job from parts that are already loaded, and checks that they fit together.
-    pub fn of(
+    pub fn from_parts(
         experiment: &Experiment,
         model: Arc<Model>,
         planned: Arc<Adapter>,
@@ -78,7 +65,8 @@ impl Job {
             );
             return Err(error.at_key("max_seq_length"));
         }
-        let mut notices = [model.notices(), corpus.notices.clone(), corpus.warnings.clone()].concat();
+        let mut notices = [model.notices(), corpus.notices.clone()].concat();
+        notices.extend(corpus.warnings.iter().map(ToString::to_string));
         if let Some(context) =
             model.base.as_ref().and_then(|base| base.context).filter(|&context| longest > context + 1)
         {
@@ -88,7 +76,7 @@ impl Job {
     }
 
     /// The adapter that an experiment would train, for which the model needs no weights.
-    pub fn planned(experiment: &Experiment, model: &Model, progress: Progress) -> Result<Arc<Adapter>> {
+    pub fn plan_adapter(experiment: &Experiment, model: &Model, progress: Progress) -> Result<Arc<Adapter>> {
         Self::adapter_on(experiment, model, &candle_core::Device::Cpu, progress).map(Arc::new)
     }
 
@@ -100,10 +88,11 @@ impl Job {
         progress: Progress,
     ) -> Result<Adapter> {
         let Some(source) = &experiment.train.init_adapter else {
-            return Adapter::plan(&model.host, &experiment.train.lora);
+            return Adapter::plan(&model.base_modules, &experiment.train.lora);
         };
         let mut load = || {
-            let adapter = Files::find(&in_run(source)?, progress)?.load(&model.host, device, true)?;
+            let adapter =
+                AdapterFiles::find(&adapter_path(source)?, progress)?.load(&model.base_modules, device, true)?;
             if adapter.lora.is_none() {
                 bail!("training starts only from a PEFT LoRA, rsLoRA or DoRA, and this is {}", adapter.method);
             }
@@ -136,18 +125,18 @@ impl Job {
 
     /// The job that resumes a stored run. Overrides of live keys are not applied here: the trainer records them as
     /// edits.
-    pub fn of_run(run: &Path, overrides: &[Setting], progress: Progress) -> Result<Self> {
+    pub fn for_resume(run: &Path, overrides: &[Setting], progress: Progress) -> Result<Self> {
         let record = Record::read(run)?;
         let stored = runs::experiment(run)?;
         let fixed: Vec<_> =
             overrides.iter().filter(|setting| Timing::of(&setting.key) == Timing::NewRun).cloned().collect();
         let experiment = stored.overridden(fixed)?;
         let changed = crate::config::changes(&stored, &experiment);
-        if let Some(change) = changed.iter().find(|change| !RESUMABLE.contains(&change.key.as_str())) {
+        if let Some(change) = changed.iter().find(|change| !keys::resumable().contains(&change.key.as_str())) {
             bail!(
                 "a run cannot go on with another `{}`; beside the live keys it takes {}",
                 change.key,
-                list(RESUMABLE)
+                list(keys::resumable())
             );
         }
         let rows = stored.train.rows_in_a_step();

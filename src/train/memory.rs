@@ -114,7 +114,7 @@ fn activations(job: &Job, config: &TrainConfig, batch: BatchSize) -> u64 {
     let (model, backend) = (&job.model, job.placement.backend);
     let value_bytes = job.placement.dtype.size_in_bytes() as u64;
     let of_tokens = |values: usize| (values as u64).saturating_mul(batch.tokens as u64 * value_bytes);
-    let (kept, layer) = model.graph().kept(config.gradient_checkpointing, backend);
+    let (kept, layer) = model.graph().saved_activations_per_token(config.gradient_checkpointing, backend);
     let lora_ranks: usize = job.planned.parts.iter().filter_map(|part| part.rank).sum();
     let kept = of_tokens(kept.saturating_add(if config.gradient_checkpointing { 0 } else { lora_ranks }));
 
@@ -127,7 +127,7 @@ fn activations(job: &Job, config: &TrainConfig, batch: BatchSize) -> u64 {
     // The hidden states of the trained tokens, and their gradient both in chunks and concatenated.
     let head = of_tokens(3 * model.width()) + logits * bytes_for_a_logit;
 
-    let inner = || model.host.linears().filter(|module| !module.is_head);
+    let inner = || model.base_modules.linears().filter(|module| !module.is_head);
     let largest_quantized = inner()
         .filter(|_| config.quantize != Quantize::None)
         .map(|module| module.weight.count() as u64)

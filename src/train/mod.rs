@@ -14,7 +14,7 @@ mod journal;
 mod loss_scale;
 pub mod memory;
 mod model_card;
-mod optimiser;
+mod optimizer;
 mod rank_command;
 pub mod ranks;
 mod schedule;
@@ -28,16 +28,14 @@ mod trainer;
 
 use std::path::{Path, PathBuf};
 
-pub use diagnostics::Insight;
+pub use diagnostics::StepDiagnostics;
 pub use follower::follow;
 pub use job::Job;
 pub use rank_command::dismiss;
-pub use schedule::Schedule as Plan;
-pub use supervisor::{Directive, News, Supervisor};
-pub use throughput::Pace;
-pub use trainer::{Ending, Trainer};
+pub use supervisor::{StepRequest, Supervisor, TrainEvent};
+pub use throughput::Throughput;
+pub use trainer::{Outcome, Trainer};
 
-pub use crate::runs::metrics;
 use crate::{config::Experiment, error::Result};
 
 /// Trains an experiment to its end in this process, and returns the run's folder.

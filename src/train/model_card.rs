@@ -4,27 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::{files::file_name, runs::Record, text::printable};
-
-const SHOWN: [&str; 17] = [
-    "lora.r",
-    "lora.alpha",
-    "lora.dropout",
-    "lora.bias",
-    "lora.target_modules",
-    "lora.use_rslora",
-    "lora.use_dora",
-    "learning_rate",
-    "lr_scheduler_type",
-    "warmup_ratio",
-    "weight_decay",
-    "train_batch_size",
-    "gradient_accumulation_steps",
-    "max_seq_length",
-    "quantize",
-    "seed",
-    "system_prompt",
-];
+use crate::{config::keys, files::file_name, runs::Record, text::printable};
 
 /// The Markdown of the card for the adapter of checkpoint `step`, with the hub's YAML front matter.
 pub fn render(record: &Record, step: usize) -> String {
@@ -43,7 +23,8 @@ pub fn render(record: &Record, step: usize) -> String {
         front["base_model"] = model.as_str().into();
     }
     // With `init_adapter`, that adapter's own config stands in place of `lora`.
-    let shown = SHOWN.into_iter().filter(|key| !key.starts_with("lora.") || setting("init_adapter").is_null());
+    let shown =
+        keys::on_model_card().into_iter().filter(|key| !key.starts_with("lora.") || setting("init_adapter").is_null());
     let mut facts =
         json!({"step": step, "of_steps": record.total_steps, "device": record.device, "data_sha256": record.data_hash});
     if let Some(commit) = &record.model_revision {

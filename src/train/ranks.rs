@@ -144,7 +144,7 @@ mod backend {
     pub fn open() -> crate::Result<(usize, usize, usize)> {
         let error = crate::error::input_error!(
             "this build has no MPI, so {} ranks would each train a copy of their own",
-            super::launched_ranks()
+            crate::train::ranks::launched_ranks()
         );
         Err(error.note("Install with `cargo install --features mpi`, or launch one task."))
     }

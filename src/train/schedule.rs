@@ -28,12 +28,8 @@ impl Schedule {
     pub fn new(config: &TrainConfig, sequences: usize) -> Self {
         let rows = config.rows_in_a_step();
         let steps_per_epoch = sequences.div_ceil(rows).max(1);
-        let total = Self::steps(config, steps_per_epoch);
+        let total = crate::runs::total_steps(config, steps_per_epoch);
         Self { sequences, rows, steps_per_epoch, total, warmup: (total as f64 * config.warmup_ratio).ceil() as usize }
-    }
-
-    pub fn steps(config: &TrainConfig, steps_per_epoch: usize) -> usize {
-        crate::runs::total_steps(config, steps_per_epoch)
     }
 
     /// For the step after `done` finished steps: its epoch, and the range that it takes from that epoch's

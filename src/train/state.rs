@@ -9,17 +9,17 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Tensor};
 
 use super::{
-    diagnostics::Insight,
+    diagnostics::StepDiagnostics,
     forward_backward::{PassRecord, forward_backward},
     job::Job,
     loss_scale::LossScale,
-    optimiser::Optimiser,
+    optimizer::Optimizer,
     rank_command::RankCommand,
     ranks,
     schedule::Schedule,
 };
 use crate::{
-    adapter::{Adapter, Registry, Scales, file::in_run},
+    adapter::{Adapter, Registry, Scales, file::adapter_path},
     config::TrainConfig,
     data::{Batch, Dataset},
     error::{Result, input_error},
@@ -36,7 +36,7 @@ pub struct TrainState {
     pub adapter: Arc<Adapter>,
     /// Applies the trained adapter alone, at scale 1. The workbench's sliders do not affect training.
     pub scales: Scales,
-    pub optimiser: Optimiser,
+    pub optimizer: Optimizer,
     pub loss_scale: LossScale,
     /// The current epoch, and the cached order of its sequences.
     order: Option<(usize, Vec<usize>)>,
@@ -52,7 +52,7 @@ pub struct StepResult {
     /// The dataset indices of the step's rows.
     pub sequences: Vec<usize>,
     pub trained_tokens: usize,
-    pub insight: Option<Insight>,
+    pub diagnostics: Option<StepDiagnostics>,
 }
 
 impl StepResult {
@@ -78,19 +78,19 @@ impl TrainState {
         adapter.initialize(config.seed, &compute.device)?;
         // The new modules are always reset, because the model may have been trained by an earlier run in this process.
         let saved = match config.init_adapter.as_ref().filter(|_| !modules.is_empty()) {
-            Some(source) => model.read_modules(in_run(source)?.as_ref())?,
+            Some(source) => model.read_modules(adapter_path(source)?.as_ref())?,
             None => None,
         };
         match saved {
             Some(saved) => model.set_modules(Some(&saved))?,
             None => model.draw_modules(config.seed)?,
         }
-        let optimiser = Optimiser::new([adapter.parameters(), modules].concat(), compute)?;
+        let optimizer = Optimizer::new([adapter.parameters(), modules].concat(), compute)?;
         let loss_scale = LossScale::default();
         let train_state = Self {
             scales: Scales::new(&Registry::new([("", &adapter)])),
             adapter: adapter.into(),
-            optimiser,
+            optimizer,
             loss_scale,
             order: None,
             job,
@@ -107,14 +107,14 @@ impl TrainState {
             return Ok(());
         }
         let data = &self.job.corpus.train;
-        let mut gradients = self.optimiser.begin_step()?;
+        let mut gradients = self.optimizer.begin_step()?;
         let shortest = (0..data.len()).map(|index| data.sequence(index)).min_by_key(|sequence| sequence.len());
         let cx = self.context(config, &Arc::new(Noise::new(Key::default())))?;
         forward_backward(model, &Batch::new(shortest), 1.0, cx, &mut gradients.sums, &mut PassRecord::default())?;
-        self.optimiser.flat_gradient(&mut gradients)?;
+        self.optimizer.flat_gradient(&mut gradients)?;
         let reached =
             |parameter: &&crate::graph::Parameter| parameter.operand().is_ok_and(|view| gradients.sums.has(&view));
-        match self.optimiser.parameters.iter().find(|parameter| !reached(parameter)) {
+        match self.optimizer.parameters.iter().find(|parameter| !reached(parameter)) {
             Some(unreached) => Err(input_error!(
                 "no gradient can reach {}: nothing that it computes leads to the loss",
                 quote(unreached.name())
@@ -135,24 +135,30 @@ impl TrainState {
     /// Gives every rank's optimiser the state that rank 0 has read from a checkpoint. The other ranks pass `None`.
     pub fn restore(&mut self, stored: Option<Moments>) -> Result<()> {
         if ranks::rank() == 0 {
-            ranks::broadcast(&RankCommand::Restore { updates: self.optimiser.updates, loss_scale: self.loss_scale })?;
+            ranks::broadcast(&RankCommand::Restore { updates: self.optimizer.updates, loss_scale: self.loss_scale })?;
         }
         let share = |buffer: fn(&Moments) -> &Tensor| match &stored {
             Some(stored) => ranks::all_reduce(buffer(stored).clone()),
-            None => ranks::all_reduce(buffer(self.optimiser.state()).zeros_like()?),
+            None => ranks::all_reduce(buffer(self.optimizer.state()).zeros_like()?),
         };
         let state = Moments {
             values: share(|state| &state.values)?,
             first: share(|state| &state.first)?,
             second: share(|state| &state.second)?,
         };
-        self.optimiser.restore(state)
+        self.optimizer.restore(state)
     }
 
     /// Runs the optimiser step that follows `done` finished steps, accumulating gradients over its batches.
     ///
     /// `pause` is called between layers. If it returns an error, the step is abandoned and no parameter has changed.
-    pub fn step(&mut self, config: &TrainConfig, done: usize, wants_insight: bool, pause: Pause) -> Result<StepResult> {
+    pub fn step(
+        &mut self,
+        config: &TrainConfig,
+        done: usize,
+        wants_diagnostics: bool,
+        pause: Pause,
+    ) -> Result<StepResult> {
         if ranks::rank() == 0 {
             ranks::broadcast(&RankCommand::Step(config.clone().into(), done))?;
         }
@@ -166,8 +172,8 @@ impl TrainState {
         let noise = Arc::new(Noise::new(Key(config.seed).named("dropout").with(done as u64)));
         let (gradient, scale, loss, grad_norm, record) = loop {
             let scale = if compute.dtype == DType::F16 { self.loss_scale.value() } else { 1.0 };
-            let mut gradients = self.optimiser.begin_step()?;
-            let mut record = PassRecord { values: wants_insight.then(Vec::new), ..PassRecord::default() };
+            let mut gradients = self.optimizer.begin_step()?;
+            let mut record = PassRecord { values: wants_diagnostics.then(Vec::new), ..PassRecord::default() };
             for rows in ranks::share(&sequences).chunks(ranks::per_rank_batch_size(config.train_batch_size.get())) {
                 let batch = Batch::new(rows.iter().map(|&index| corpus.train.sequence(index)));
                 let mut pause = || pause();
@@ -177,7 +183,7 @@ impl TrainState {
             }
             let zero = Tensor::zeros(1, DType::F32, &compute.device)?;
             let loss = compute.backend.sum(&Tensor::cat(&[&record.losses[..], &[zero]].concat(), 0)?)?;
-            let (gradient, loss) = ranks::all_reduce_pair(self.optimiser.flat_gradient(&mut gradients)?, loss)?;
+            let (gradient, loss) = ranks::all_reduce_pair(self.optimizer.flat_gradient(&mut gradients)?, loss)?;
             // The loss and the gradient norm are read together, as the step's only transfer to the host.
             let on_host = crate::ops::to_host(&Tensor::cat(&[loss, compute.backend.sum_of_squares(&gradient)?], 0)?)?;
             let loss = f64::from(on_host[0]) / trained_tokens as f64;
@@ -189,12 +195,12 @@ impl TrainState {
             self.loss_scale.halve();
         };
         let learning_rate = schedule.learning_rate(config, done);
-        let mut result = StepResult { loss, grad_norm, learning_rate, sequences, trained_tokens, insight: None };
+        let mut result = StepResult { loss, grad_norm, learning_rate, sequences, trained_tokens, diagnostics: None };
         if result.is_finite() {
-            self.optimiser.update(&gradient, scale.recip(), grad_norm, learning_rate, config)?;
+            self.optimizer.update(&gradient, scale.recip(), grad_norm, learning_rate, config)?;
             self.loss_scale.count_good_step();
-            result.insight = wants_insight
-                .then(|| Insight::collect(&self.optimiser, &self.adapter, record, &gradient, scale))
+            result.diagnostics = wants_diagnostics
+                .then(|| StepDiagnostics::collect(&self.optimizer, &self.adapter, record, &gradient, scale))
                 .transpose()?;
         }
         Ok(result)

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::{diagnostics::Insight, schedule::Schedule};
+use super::{diagnostics::StepDiagnostics, schedule::Schedule};
 use crate::{
     config::{Experiment, Setting},
     runs::metrics::Row,
@@ -13,37 +13,37 @@ use crate::{
 /// Callbacks from the training loop. `()` implements it by doing nothing.
 pub trait Supervisor {
     /// Called between layers, where it may do other work. Returns whether the run should stop.
-    fn pause(&mut self) -> bool {
+    fn between_layers(&mut self) -> bool {
         false
     }
 
     /// Called before each step, to ask what the loop should do next.
-    fn direct(&mut self) -> Directive {
-        Directive::default()
+    fn before_step(&mut self) -> StepRequest {
+        StepRequest::default()
     }
 
     /// Called with each event of the run.
-    fn hear(&mut self, _: News) {}
+    fn on_event(&mut self, _: TrainEvent) {}
 }
 
 impl Supervisor for () {}
 
 /// What the caller asks of the training loop before a step.
 #[derive(Default)]
-pub struct Directive {
+pub struct StepRequest {
     /// Save a checkpoint and stop.
     pub stop: bool,
     /// Changes to live config keys, which apply from the next step on.
     pub edits: Vec<Setting>,
     /// Collect diagnostics during the next step.
-    pub wants_insight: bool,
+    pub wants_diagnostics: bool,
 }
 
 /// An event in a run.
 #[derive(Clone)]
-pub enum News {
+pub enum TrainEvent {
     /// A step has finished. `tokens` counts prompts too, and `loss` is `None` if the step was skipped as not finite.
-    Step { step: usize, loss: Option<f64>, tokens: usize, time: Duration, insight: Option<Insight> },
+    Step { step: usize, loss: Option<f64>, tokens: usize, time: Duration, diagnostics: Option<StepDiagnostics> },
     /// The config and schedule in force. This is sent at the start and after each live edit.
     Config(Box<Experiment>, Schedule),
     /// An evaluation has begun.

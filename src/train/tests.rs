@@ -70,17 +70,22 @@ fn nothing_else_in_a_step_reads_from_the_device() {
     let step = sources![
         "ops/src/composed/mod",
         "ops/src/composed/attention",
-        "ops/src/composed/lora",
+        "ops/src/composed/primitives",
         "ops/src/backend",
-        "ops/src/tape",
-        "ops/src/gradients",
-        "ops/src/linear",
+        "ops/src/autograd/tape",
+        "ops/src/autograd/gradients",
+        "ops/src/autograd/linear",
         "ops/src/norm",
+        "ops/src/autograd/norm",
         "ops/src/attention",
+        "ops/src/autograd/attention",
         "ops/src/rope",
-        "ops/src/rows",
+        "ops/src/autograd/rope",
+        "ops/src/autograd/rows",
         "ops/src/activation",
+        "ops/src/autograd/activation",
         "ops/src/dropout",
+        "ops/src/autograd/dropout",
         "ops/src/indices",
         "ops/src/matrix",
         "ops/src/cuda/fused/mod",
@@ -97,7 +102,7 @@ fn nothing_else_in_a_step_reads_from_the_device() {
         "nn/mlp",
         "nn/embedding",
         "adapter/delta/dora",
-        "train/optimiser"
+        "train/optimizer"
     ];
     for (path, source) in step {
         assert!(

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 /// Exponential moving averages of a step's duration and token count.
 #[derive(Default)]
-pub struct Pace {
+pub struct Throughput {
     /// The mean seconds and mean tokens of a step, once there has been one.
     means: Option<(f64, f64)>,
     steps: usize,
 }
 
-impl Pace {
+impl Throughput {
     /// Adds a finished step.
     pub fn add(&mut self, time: Duration, tokens: usize) {
         let seconds = time.as_secs_f64().max(1e-9);

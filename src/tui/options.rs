@@ -16,7 +16,7 @@ pub struct StartOptions {
     pub experiment: Experiment,
     pub mix: Mix,
     /// The mix came from flags, so it replaces the mix of a worker that is already running.
-    pub insists: bool,
+    pub overrides_shared_mix: bool,
     /// The run to show. With `None`, the experiment's running or newest run is shown.
     pub run: Option<PathBuf>,
     pub theme: Theme,
@@ -28,7 +28,7 @@ pub struct StartOptions {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ExitInfo {
     /// Text to print once the terminal has been restored, such as the command that attaches to the run again.
-    pub words: Option<String>,
+    pub message: Option<String>,
     /// The signal that ended it, if one did.
     pub signal: Option<i32>,
 }

@@ -16,11 +16,11 @@ use crate::{
     adapter::Report,
     config::{Change, Experiment, Mix, Selector, Timing, changes},
     engine::{
-        protocol::{Curve, Insight, Launch, MixerState, Notice, Phase, Preview, RunView, Sample},
+        protocol::{Curve, Launch, MixerState, Notice, Phase, Preview, RunView, Sample, StepDiagnostics},
         views::{AdapterView, DataView, ModelView},
     },
     error::Error,
-    files::Transfer,
+    files::ProgressReport,
     runs::{Record, Status},
 };
 
@@ -83,10 +83,10 @@ pub enum WatchedFile {
 /// that was joined because it is training a run.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ConnectionState {
-    /// Waiting for the worker's first events. With `insists`, our mix replaces the one that the worker has.
+    /// Waiting for the worker's first events. With `overrides_shared_mix`, our mix replaces the one that the worker has.
     Connecting {
         is_own: bool,
-        insists: bool,
+        overrides_shared_mix: bool,
     },
     Connected {
         is_own: bool,
@@ -107,11 +107,11 @@ pub struct WorkerState {
     pub planned: Option<AdapterView>,
     pub data: Option<DataView>,
     /// The progress of reading the model's description and the data.
-    pub planning: Option<Transfer>,
+    pub planning: Option<ProgressReport>,
     /// The progress of fetching and loading the weights.
-    pub loading: Option<Transfer>,
+    pub loading: Option<ProgressReport>,
     /// The progress of a task that can be cancelled: auto-tuning or an export.
-    pub working: Option<Transfer>,
+    pub working: Option<ProgressReport>,
     /// The weights are loaded, so previews can be computed.
     pub ready: bool,
     /// The adapters of the mix that are loaded.
@@ -128,7 +128,7 @@ pub struct WorkerState {
     pub run_config: Option<Experiment>,
     pub steps_per_epoch: usize,
     /// Measurements from the run: gradient norms, and the time and the values of the graph's nodes.
-    pub insight: Insight,
+    pub diagnostics: StepDiagnostics,
     pub sample: Option<Sample>,
     /// The newest notice that has been handled, so that none is shown twice.
     pub last_notice: Option<Notice>,
@@ -322,7 +322,7 @@ impl State {
     }
 
     /// The progress of whatever the worker is busy with, other than training.
-    pub fn current_progress(&self) -> Option<&Transfer> {
+    pub fn current_progress(&self) -> Option<&ProgressReport> {
         self.worker.working.as_ref().or(self.worker.loading.as_ref()).or(self.worker.planning.as_ref())
     }
 

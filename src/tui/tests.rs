@@ -19,10 +19,10 @@ use super::{
     view::draw,
 };
 use crate::{
-    config::{Channel, Experiment, Mix, Selector, Setting},
+    config::{Experiment, Mix, MixEntry, Selector, Setting},
     engine::{
         Incoming,
-        protocol::{Command, Curve, Event, Figures, Insight, Phase, Preview, Reply, RunView, Sample},
+        protocol::{Command, Curve, Event, Phase, Preview, ProbeScores, Reply, RunView, Sample, StepDiagnostics},
         views::{AdapterView, DataView, ModelView},
     },
     runs::{Record, metrics::Row},
@@ -153,8 +153,8 @@ fn curves(steps: usize) -> Curves {
 fn training() -> State {
     let (mut state, job) = planned();
     state.mixer_state.mix.adapters = [
-        ("tidy".into(), Channel { scale: 0.8, ..Channel::new(RUN) }),
-        ("formal".into(), Channel { muted: true, ..Channel::new("owner/formal") }),
+        ("tidy".into(), MixEntry { scale: 0.8, ..MixEntry::new(RUN) }),
+        ("formal".into(), MixEntry { muted: true, ..MixEntry::new("owner/formal") }),
     ]
     .into();
     state.mixer_state.mix.adapters[0].scales.insert("*.v_proj".into(), 0.5);
@@ -187,9 +187,9 @@ fn training() -> State {
             Event::Reports(vec![report]),
             Event::Run(run.into()),
             Event::RunConfig(running.into(), 45),
-            Event::Sample(Sample { step: 40, input: input.clone(), output: clean.into(), want: clean.into() }),
-            Event::Sizes(vec![("tidy".into(), shares.clone())]),
-            Event::Insight(Insight {
+            Event::Sample(Sample { step: 40, input: input.clone(), output: clean.into(), reference: clean.into() }),
+            Event::DeltaNorms(vec![("tidy".into(), shares.clone())]),
+            Event::StepDiagnostics(StepDiagnostics {
                 grad_norms: shares,
                 times: vec![(crate::random::Key::default().with(1), std::time::Duration::from_secs(1))],
                 values: Vec::new(),
@@ -198,19 +198,19 @@ fn training() -> State {
     );
     press(&mut state, "2");
     let reply = |text: &str| Reply { text: text.into(), done: true };
-    let stamp = state.mixer_state.stamp();
-    let along = state.mixer_state.curve_stamp().unwrap();
-    let want = clean.split_inclusive(' ').map(|word| (word.into(), 0.9)).collect();
-    let figures = Some(Figures { loss: 0.24, base_loss: 2.08, divergence: 1.31 });
+    let state_hash = state.mixer_state.state_hash();
+    let along = state.mixer_state.curve_hash().unwrap();
+    let reference = clean.split_inclusive(' ').map(|word| (word.into(), 0.9)).collect();
+    let scores = Some(ProbeScores { loss: 0.24, base_loss: 2.08, divergence: 1.31 });
     let preview = Preview {
-        stamp,
+        state_hash,
         probes: 4,
         input,
         base: reply("I'm sorry, I can't attend meetings."),
         mix: reply(clean),
-        want,
+        reference,
         has_reference: true,
-        figures,
+        scores,
         failure: None,
     };
     receive(
@@ -218,7 +218,7 @@ fn training() -> State {
         [
             Event::Preview(preview),
             Event::Curve(Curve {
-                stamp: along,
+                state_hash: along,
                 points: vec![(-1.0, 9.0), (0.0, 2.08), (0.5, 0.6), (1.0, 0.2), (2.0, 0.9)],
             }),
         ],
@@ -268,11 +268,11 @@ fn saving_asks_before_it_drops_an_adapter_that_the_user_did_not_remove() {
 fn muting_an_adapter_outdates_its_curve_and_moving_it_does_not() {
     let mut state = training();
     press(&mut state, "2");
-    let stamp = state.mixer_state.curve_stamp();
+    let state_hash = state.mixer_state.curve_hash();
     press(&mut state, "H");
-    assert_eq!(state.mixer_state.curve_stamp(), stamp);
+    assert_eq!(state.mixer_state.curve_hash(), state_hash);
     press(&mut state, "m");
-    assert_ne!(state.mixer_state.curve_stamp(), stamp);
+    assert_ne!(state.mixer_state.curve_hash(), state_hash);
 }
 
 #[test]

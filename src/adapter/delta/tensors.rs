@@ -11,5 +11,5 @@ pub fn squared_row_norms(weight: &Parameter) -> Result<Tensor> {
 
 /// A parameter's values, without a gradient, on the same device as `other`.
 pub fn values_beside(parameter: &Parameter, other: &Tensor) -> Result<Tensor> {
-    Ok(parameter.values_beside()?.to_device(other.device())?)
+    Ok(parameter.values()?.to_device(other.device())?)
 }

@@ -17,7 +17,7 @@ use candle_core::{
 
 use super::pending::PendingTensors;
 use crate::{
-    adapter::{Adapter, Host, HostModule, Kind, NativeScale, Part},
+    adapter::{Adapter, BaseModule, BaseModules, Kind, NativeScale, Part},
     error::{Error, FileResult, Result, bail, input_error},
     graph::Parameter,
     nn::Factors,
@@ -45,7 +45,7 @@ const PROJECTION_NAMES: [(&str, &str); 13] = [
 ];
 
 /// The GGUF names of a module's A and B, or `None` if llama.cpp has no name for the module.
-fn tensor_names(module: &HostModule) -> Option<[String; 2]> {
+fn tensor_names(module: &BaseModule) -> Option<[String; 2]> {
     let stem = match module.is_head {
         true => "output".into(),
         false => {
@@ -56,7 +56,7 @@ fn tensor_names(module: &HostModule) -> Option<[String; 2]> {
 }
 
 /// llama.cpp's name for the model's architecture, and the size of an attention head.
-fn architecture(base_modules: &Host) -> Result<(&'static str, usize)> {
+fn architecture(base_modules: &BaseModules) -> Result<(&'static str, usize)> {
     base_modules.gguf.ok_or_else(|| input_error!("llama.cpp has no architecture for a model built from graph.yaml"))
 }
 
@@ -66,7 +66,7 @@ fn architecture(base_modules: &Host) -> Result<(&'static str, usize)> {
 /// two halves. So in a head of size d, GGUF's row 2i + j is our row j·d/2 + i.
 fn permute_rope_rows(
     b: Tensor,
-    module: &HostModule,
+    module: &BaseModule,
     (architecture, head_size): (&str, usize),
     to_gguf: bool,
 ) -> Result<Tensor> {
@@ -79,7 +79,7 @@ fn permute_rope_rows(
 }
 
 /// Loads a GGUF LoRA, dequantizing its tensors. Its scale is α/rank, or 1 if α is 0 or missing.
-pub(super) fn read(path: &Path, base_modules: &Host, device: &Device) -> Result<Adapter> {
+pub(super) fn read(path: &Path, base_modules: &BaseModules, device: &Device) -> Result<Adapter> {
     let read_error = |error: candle_core::Error| {
         input_error!("it is truncated, or is not a GGUF file ({})", Error::from(error).headline())
     };
@@ -137,7 +137,12 @@ pub fn is_ours(path: &Path) -> bool {
 
 /// Writes each module's A `[rank, in]` and B `[out, rank]`. B must include the scale, since the file's alpha of 0 makes
 /// llama.cpp apply none.
-pub fn write(path: &Path, base_modules: &Host, pairs: &[(&HostModule, [Tensor; 2])], dtype: DType) -> Result<()> {
+pub fn write(
+    path: &Path,
+    base_modules: &BaseModules,
+    pairs: &[(&BaseModule, [Tensor; 2])],
+    dtype: DType,
+) -> Result<()> {
     let format = match dtype {
         DType::F16 => GgmlDType::F16,
         DType::BF16 => GgmlDType::BF16,

@@ -11,21 +11,21 @@ use super::{
     pending::PendingTensors,
 };
 use crate::{
-    adapter::{Adapter, Host, peft_config::CONFIG},
+    adapter::{Adapter, BaseModules, peft_config::CONFIG},
     error::{Result, bail, input_error},
     files::{Progress, Repo, TensorFile, file_name, read_json},
     text::display_path,
 };
 
 /// An adapter's files on disk.
-pub enum Files {
+pub enum AdapterFiles {
     /// llama.cpp's single file.
     Gguf(PathBuf),
     /// PEFT's or mlx-lm's pair of files.
     Safetensors { config: PathBuf, weights: PathBuf },
 }
 
-impl Files {
+impl AdapterFiles {
     /// Finds an adapter from the absolute path of a file or folder, or from a hub id, in which case it may be
     /// downloaded.
     pub fn find(name: &str, progress: Progress) -> Result<Self> {
@@ -70,7 +70,7 @@ impl Files {
 
     /// Loads the adapter onto a device, checking it against the base model's modules. With `trainable`, its parameters
     /// take gradients.
-    pub fn load(&self, base_modules: &Host, device: &Device, trainable: bool) -> Result<Adapter> {
+    pub fn load(&self, base_modules: &BaseModules, device: &Device, trainable: bool) -> Result<Adapter> {
         let (path, tensors, settings) = match self {
             Self::Gguf(path) => {
                 return gguf::read(path, base_modules, device).map_err(|error| error.within(display_path(path)));

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::pending::PendingTensors;
 use crate::{
-    adapter::{Adapter, Host, Kind, NativeScale, Part, peft_config::deserialize_config},
+    adapter::{Adapter, BaseModules, Kind, NativeScale, Part, peft_config::deserialize_config},
     error::{Result, bail},
     graph::Parameter,
     nn::Factors,
@@ -28,7 +28,11 @@ struct LoraParameters {
 }
 
 /// Builds an adapter with a part for each linear layer that has factors in the file.
-pub(super) fn read(settings: serde_json::Value, base_modules: &Host, file: &mut PendingTensors) -> Result<Adapter> {
+pub(super) fn read(
+    settings: serde_json::Value,
+    base_modules: &BaseModules,
+    file: &mut PendingTensors,
+) -> Result<Adapter> {
     let MlxConfig { fine_tune_type, lora_parameters: LoraParameters { rank, scale } } = deserialize_config(settings)?;
     if let Some(other) = fine_tune_type.filter(|method| method != "lora") {
         bail!(

@@ -10,8 +10,8 @@ mod peft;
 mod pending;
 mod run;
 
-pub use load::Files;
+pub use load::AdapterFiles;
 pub use peft::{WEIGHTS, save};
-pub use run::{ADAPTER, RECORD, STATE, TrainedOn, checkpoint, checkpoints, in_run};
+pub use run::{ADAPTER, RECORD, STATE, TrainedOn, adapter_path, checkpoint, checkpoints};
 
 pub use super::peft_config::{CONFIG, PeftConfig};

@@ -8,7 +8,7 @@ use candle_core::{DType, Device, Tensor};
 use super::pending::PendingTensors;
 use crate::{
     adapter::{
-        Adapter, Host, HostModule, Kind, NativeScale, Part,
+        Adapter, BaseModule, BaseModules, Kind, NativeScale, Part,
         delta::{Bias, Dora, Ia3, LoHa, LoKr},
         peft_config::{CONFIG, MERGE_ADVICE, PeftConfig, RankedTarget},
     },
@@ -41,7 +41,11 @@ pub fn save(folder: &Path, config: &PeftConfig, tensors: &[(String, Tensor)]) ->
 }
 
 /// Builds an adapter from the JSON of its config, taking its tensors from `file`.
-pub(super) fn read(settings: serde_json::Value, base_modules: &Host, file: &mut PendingTensors) -> Result<Adapter> {
+pub(super) fn read(
+    settings: serde_json::Value,
+    base_modules: &BaseModules,
+    file: &mut PendingTensors,
+) -> Result<Adapter> {
     let config = PeftConfig::parse(settings)?;
     discard_base_weight_copies(base_modules, file)?;
     let lycoris_controls = &[Kind::ScaleLayer, Kind::ScalingDict];
@@ -79,7 +83,7 @@ pub(super) fn read(settings: serde_json::Value, base_modules: &Host, file: &mut 
 
 /// Removes the file's copies of the base model's embeddings and head. PEFT saves those with an adapter on the head, in
 /// case the vocabulary has grown. A copy that differs from the base's weight is an error.
-fn discard_base_weight_copies(base_modules: &Host, file: &mut PendingTensors) -> Result<()> {
+fn discard_base_weight_copies(base_modules: &BaseModules, file: &mut PendingTensors) -> Result<()> {
     for (path, weight) in &base_modules.embeddings_and_head {
         let name = |suffix: &str| format!("base_model.model.{path}.{suffix}");
         if file.shape(&name("lora_embedding_A")).is_some() {
@@ -119,18 +123,22 @@ fn equal_within_rounding(a: &Tensor, b: &Tensor) -> Result<bool> {
 
 impl PeftConfig {
     /// The full name in a PEFT file of a module's tensor, such as `lora_A.weight`.
-    pub fn tensor(module: &HostModule, name: &str) -> String {
+    pub fn tensor(module: &BaseModule, name: &str) -> String {
         format!("base_model.model.{}.{name}", module.path)
     }
 
     /// The name of a trained bias, which depends on whether PEFT has wrapped its module.
-    pub fn bias_tensor(module: &HostModule, wrapped: bool) -> String {
+    pub fn bias_tensor(module: &BaseModule, wrapped: bool) -> String {
         Self::tensor(module, if wrapped { "base_layer.bias" } else { "bias" })
     }
 
     /// Builds the LoRA or DoRA that this config describes, with any trained biases. Both loading a file and creating a
     /// new adapter use this, with different sources of parameters.
-    pub(in crate::adapter) fn build_lora(self, base_modules: &Host, get_parameter: ParameterSource) -> Result<Adapter> {
+    pub(in crate::adapter) fn build_lora(
+        self,
+        base_modules: &BaseModules,
+        get_parameter: ParameterSource,
+    ) -> Result<Adapter> {
         let targets = self.targets(base_modules)?;
         let mut parts = Vec::new();
         for &RankedTarget { module, rank, alpha } in &targets {
@@ -178,7 +186,7 @@ impl PeftConfig {
 }
 
 /// Takes a module's four LoHa factors from the file.
-fn read_loha(module: &HostModule, rank: usize, file: &mut PendingTensors) -> Result<LoHa> {
+fn read_loha(module: &BaseModule, rank: usize, file: &mut PendingTensors) -> Result<LoHa> {
     let tall = [module.widths().1, rank];
     let wide = [rank, module.widths().0];
     let mut take = |name, shape: [usize; 2]| file.take(&PeftConfig::tensor(module, name), &shape);
@@ -186,7 +194,7 @@ fn read_loha(module: &HostModule, rank: usize, file: &mut PendingTensors) -> Res
 }
 
 /// Takes a module's two LoKr factors from the file, and checks that their Kronecker product has the module's shape.
-fn read_lokr(module: &HostModule, rank: usize, file: &mut PendingTensors) -> Result<LoKr> {
+fn read_lokr(module: &BaseModule, rank: usize, file: &mut PendingTensors) -> Result<LoKr> {
     // Each factor is stored whole, or as a low-rank pair.
     let mut factor = |name: &str| {
         let [whole, tall, wide] = ["", "_a", "_b"].map(|suffix| PeftConfig::tensor(module, &format!("{name}{suffix}")));

@@ -35,7 +35,7 @@ pub fn checkpoints(run: &Path) -> Result<Vec<(usize, PathBuf)>> {
 
 /// If `path` is a run's folder, returns the path of its best adapter, or else of its newest checkpoint. Any other path
 /// or hub id is returned as it is.
-pub fn in_run(path: &str) -> Result<String> {
+pub fn adapter_path(path: &str) -> Result<String> {
     let run = Path::new(path);
     if !run.is_absolute() || !run.join(RECORD).exists() {
         return Ok(path.into());

@@ -13,11 +13,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::grid::Point;
 use crate::{
-    cli::output::Output,
+    cli::{child_error::ChildError, output::Output},
     error::{Error, FileResult, Result},
     model::gpu::VISIBLE,
     runs::{self, Record, Status},
-    train::folder,
 };
 
 /// Trains the `pending` points. Returns the label and error message of each that failed, and the signal that stopped
@@ -70,8 +69,7 @@ pub async fn train_all(
 struct RunningPoint<'a> {
     point: &'a Point,
     child: Child,
-    /// The length of the run's log before this process started. Errors before it are from earlier attempts.
-    log_offset: usize,
+    error: ChildError,
 }
 
 impl<'a> RunningPoint<'a> {
@@ -81,25 +79,24 @@ impl<'a> RunningPoint<'a> {
         let log_file = std::fs::create_dir_all(&point.run)
             .and_then(|()| File::options().create(true).append(true).open(&log))
             .writing(&log)?;
-        let log_offset = log_file.metadata().reading(&log)?.len() as usize;
         let mut command = Command::new(std::env::current_exe().map_err(Error::failure)?);
-        command.args(&point.arguments).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log_file);
+        command.args(&point.arguments).stdin(Stdio::null()).stderr(log_file);
         if let Some(&gpu) = gpu {
             // `--devices` indexes the GPUs that this process can see, which CUDA_VISIBLE_DEVICES may already limit.
             let nth_visible = |list: String| list.split(',').nth(gpu).unwrap_or_default().into();
             let visible = std::env::var(VISIBLE).map_or(gpu.to_string(), nth_visible);
             command.env(VISIBLE, visible).args(["--device", "cuda"]);
         }
-        Ok(Self { point, child: command.spawn().map_err(Error::failure)?, log_offset })
+        let error = ChildError::capture(&mut command)?;
+        Ok(Self { point, child: command.spawn().map_err(Error::failure)?, error })
     }
 
-    /// Waits for the process, and returns the run's status or the error in its log. A process that `was_signalled` has
+    /// Waits for the process, and returns the run's status or the first line of its error. A process that `was_signalled` has
     /// not failed, even if it ended before it created its run.
     fn outcome(mut self, was_signalled: bool) -> Result<Status> {
         if self.child.wait().is_ok_and(|status| status.success()) || was_signalled {
             return Ok(Record::read(&self.point.run).map_or(Status::Stopped, |record| record.status));
         }
-        let message = folder::error_in_log(&self.point.run, self.log_offset);
-        Err(Error::failure(message.as_deref().and_then(|message| message.lines().next()).unwrap_or("it was killed")))
+        Err(Error::failure(self.error.read().map_or("it was killed".into(), |error| error.headline())))
     }
 }

@@ -4,8 +4,8 @@
 //! so that repeated keys can be refused and numbers keep their digits.
 
 use std::{
+    cell::Cell,
     io::{self, BufRead, Read},
-    parse_cell::Cell,
     path::Path,
 };
 

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::stream::{RecordVisitor, insert_column};
 use crate::{
     data::row::Record,
-    error::{FileResult, Result, contain, input_error},
+    error::{FileResult, Result, catch_panic, input_error},
     text::display_path,
 };
 
@@ -35,7 +35,7 @@ pub fn read(path: &Path, fraction_read: &Cell<f64>, visit: RecordVisitor) -> Res
             Some(rows) => Iterator::next(rows),
             None => file.get_row_iter(None).map_or_else(|error| Some(Err(error)), |all| rows.insert(all).next()),
         });
-        let Some(row) = contain(next).map_err(|cause| read_error(&cause))? else { break };
+        let Some(row) = catch_panic(next).map_err(|cause| read_error(&cause))? else { break };
         fraction_read.set(number as f64 / total);
         visit(number, Ok(to_record(&row.map_err(|error| read_error(&error))?)), "")?;
     }

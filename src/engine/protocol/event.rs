@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Insight,
+    StepDiagnostics,
     mixer_state::MixerState,
     preview::{Curve, Preview, Sample},
     run::RunView,
@@ -13,7 +13,7 @@ use crate::{
     config::Experiment,
     engine::views::{AdapterView, DataView, ModelView},
     error::Error,
-    files::Transfer,
+    files::ProgressReport,
 };
 
 /// The latest value of one part of the worker's state. It replaces the previous event of the same variant.
@@ -30,9 +30,9 @@ pub enum Event {
     /// Statistics and sample rows of the tokenized data.
     Data(Box<DataView>),
     /// The planner's progress, or `None` when it is idle.
-    Scouting(Option<Transfer>),
+    Planning(Option<ProgressReport>),
     /// The progress of loading weights or adapters, or `None` when nothing is being loaded.
-    Loading(Option<Transfer>),
+    Loading(Option<ProgressReport>),
     /// Whether the weights are on the device.
     Ready(bool),
     /// The mixer state, after a viewer or the worker has changed it.
@@ -42,7 +42,7 @@ pub enum Event {
     /// How many targets each of the mix's scale settings matched.
     Reports(Vec<Report>),
     /// For each adapter's name, ‖ΔW‖/‖W‖ of each of its targets with its sliders at 1.
-    Sizes(Vec<(String, Vec<f32>)>),
+    DeltaNorms(Vec<(String, Vec<f32>)>),
     Preview(Preview),
     Curve(Curve),
     /// The progress of the active run, or the outcome of the last one.
@@ -50,10 +50,10 @@ pub enum Event {
     /// The run's config with its live edits, and the number of steps in an epoch.
     RunConfig(Box<Experiment>, usize),
     /// Measurements from inside a recent training step.
-    Insight(Insight),
+    StepDiagnostics(StepDiagnostics),
     Sample(Sample),
     /// The progress of an export or a tuning task, or `None` when there is none.
-    Working(Option<Transfer>),
+    TaskProgress(Option<ProgressReport>),
     /// The most recent messages for the user, oldest first.
     Notices(Vec<Notice>),
 }

@@ -37,19 +37,19 @@ pub enum Focus {
 
 impl MixerState {
     /// A hash of everything here on which a preview depends. A preview that carries another hash is out of date.
-    pub fn stamp(&self) -> Key {
-        let paths = self.mix.adapters.values().map(|channel| channel.path.clone());
+    pub fn state_hash(&self) -> Key {
+        let paths = self.mix.adapters.values().map(|entry| entry.path.clone());
         let texts = self.mix.settings().into_iter().chain(paths).chain(self.typed.clone());
         texts.fold(Key(self.probe as u64), |key, text| key.named(&text))
     }
 
     /// A hash of everything here on which the loss curve depends, which excludes the selected slider's own value. It is
     /// `None` if no valid slider is selected.
-    pub fn curve_stamp(&self) -> Option<Key> {
+    pub fn curve_hash(&self) -> Option<Key> {
         let mut others = self.clone();
         let slider = self.slider.as_ref()?;
         // The fixed value is not 0, because the hash would then be the same whether or not the adapter is muted.
         others.mix.set(slider, 1.0).ok()?;
-        Some(others.stamp().named(&slider.to_string()))
+        Some(others.state_hash().named(&slider.to_string()))
     }
 }

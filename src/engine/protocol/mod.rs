@@ -17,9 +17,9 @@ mod wire;
 pub use command::{Command, Launch, Task};
 pub use event::{Event, Notice, Severity};
 pub use mixer_state::{Focus, MixerState};
-pub use preview::{Curve, Figures, Preview, Reply, Sample};
+pub use preview::{Curve, Preview, ProbeScores, Reply, Sample};
 pub use run::{Phase, RunView, checkpoint_steps};
 pub use wire::{Hello, VERSION, parse};
 
 // Events carry this type, so a viewer imports it from here and does not depend on `train`.
-pub use crate::train::Insight;
+pub use crate::train::StepDiagnostics;

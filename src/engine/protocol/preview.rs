@@ -15,26 +15,26 @@ pub struct Reply {
 /// How the base model and the mix of adapters respond to one probe.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Preview {
-    /// The `MixerState::stamp` of the state for which this was computed.
-    pub stamp: Key,
+    /// The `MixerState::state_hash` of the state for which this was computed.
+    pub state_hash: Key,
     /// How many probes there are. With no probe and no typed prompt, the other fields are empty.
     pub probes: usize,
     pub input: String,
     pub base: Reply,
     pub mix: Reply,
     /// The reference's tokens, each with its probability under the mix.
-    pub want: Vec<(String, f32)>,
+    pub reference: Vec<(String, f32)>,
     /// Whether the probe has a reference. If not, the base model's reply is used as one.
     pub has_reference: bool,
     /// `None` until the reference has been scored.
-    pub figures: Option<Figures>,
+    pub scores: Option<ProbeScores>,
     /// Why the preview could not be computed.
     pub failure: Option<String>,
 }
 
 /// How well the mix and the base model predict a probe's reference.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Figures {
+pub struct ProbeScores {
     /// The cross-entropy under the mix.
     pub loss: f32,
     /// The cross-entropy under the base model.
@@ -46,8 +46,8 @@ pub struct Figures {
 /// A probe's loss as a function of the selected slider's value.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Curve {
-    /// The `MixerState::curve_stamp` of the state for which this was computed.
-    pub stamp: Key,
+    /// The `MixerState::curve_hash` of the state for which this was computed.
+    pub state_hash: Key,
     /// The `(scale, loss)` pairs that have been computed so far, sorted by scale.
     pub points: Vec<(f64, f64)>,
 }
@@ -59,5 +59,5 @@ pub struct Sample {
     pub input: String,
     pub output: String,
     /// The probe's reference.
-    pub want: String,
+    pub reference: String,
 }

@@ -1,9 +1,5 @@
 //! Element-wise activations, alone or as the gate of an MLP.
 
-use candle_core::Tensor;
-
-use crate::{Backend, Tape, tape::TapeError};
-
 /// An element-wise function. It is also a module.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -42,43 +38,5 @@ impl Activation {
             Self::Tanh => "tanh",
             Self::Sigmoid => "sigmoid",
         }
-    }
-}
-
-/// An activation and its inputs, from which its result can be computed again.
-#[derive(Clone)]
-pub(crate) struct Activated {
-    f: Activation,
-    x: Tensor,
-    up: Option<Tensor>,
-}
-
-impl Activated {
-    pub fn compute(&self, backend: &dyn Backend) -> candle_core::Result<Tensor> {
-        backend.activate(self.f, &self.x, self.up.as_ref())
-    }
-}
-
-impl<E: TapeError> Tape<E> {
-    /// y = f(x), or f(x)·up.
-    ///
-    /// With `up`, the backward pass may write the two gradients over the two inputs, so nothing else may keep those.
-    pub fn activate(&mut self, f: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor, E> {
-        let backend = self.backend.clone();
-        let (x, to_x) = self.input(x);
-        let (up, to_up) = up.map(|up| self.input(up)).unzip();
-        let activated = Activated { f, x: x.clone(), up: up.clone() };
-        let wanted = to_x.wanted() || to_up.is_some_and(|slot| slot.wanted());
-        let y = self.output(activated.compute(&*backend)?, wanted, move |dy, gradients| {
-            let Some((up, to_up)) = up.zip(to_up) else {
-                return Ok(gradients.add(to_x, || backend.activate_backward(f, &x, &dy))?);
-            };
-            let [dx, d_up] = backend.gated_backward(f, x, up, &dy)?;
-            gradients.add(to_x, || Ok(dx))?;
-            Ok(gradients.add(to_up, || Ok(d_up))?)
-        })?;
-        // The inputs are kept in any case, and whatever takes y has its backward pass before they are overwritten.
-        self.recomputable = (wanted && self.kind.recomputes_activations()).then(|| (y.id(), activated));
-        Ok(y)
     }
 }

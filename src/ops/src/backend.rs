@@ -4,7 +4,7 @@
 //! and the default stays as its test oracle and its fallback. Methods take and give tensors that no autograd follows.
 //! A result is in storage of its own, unless the method takes a tensor by value, whose storage it may then reuse.
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{Context, DType, Device, Result, Tensor};
 
 use crate::{
     Activation, AdamStep, Angles, Heads, Mask, Matrix, Moments, NormWeights, Packing, Selection,
@@ -57,17 +57,17 @@ pub trait Backend: Send + Sync {
 
     /// Each job's `[tokens, rank]` result. All the jobs have the same tokens.
     fn lora_project(&self, jobs: &[LoraProjection]) -> Result<Vec<Tensor>> {
-        jobs.iter().map(|job| composed::lora_project(self, job)).collect()
+        jobs.iter().map(|job| lora_project(self, job)).collect()
     }
 
     /// Each job's `[tokens, width]` result, in `dtype`.
     fn lora_expand(&self, tokens: usize, dtype: DType, jobs: &[LoraExpansion]) -> Result<Vec<Tensor>> {
-        jobs.iter().map(|job| composed::lora_expand(self, tokens, dtype, job)).collect()
+        jobs.iter().map(|job| lora_expand(self, tokens, dtype, job)).collect()
     }
 
     /// Adds each job's product to its sum. All the jobs have the same tokens, and no two have the same sum.
     fn lora_gradients(&self, jobs: &[LoraGradient]) -> Result<()> {
-        jobs.iter().try_for_each(|job| composed::lora_gradient(self, job))
+        jobs.iter().try_for_each(|job| lora_gradient(self, job))
     }
 
     /// Normalises each run of the weight's length in `x`: a whole row, or one head of it.
@@ -150,4 +150,55 @@ pub trait Backend: Send + Sync {
     fn adamw(&self, state: &Moments, gradient: &Tensor, step: &AdamStep) -> Result<()> {
         composed::adamw(state, gradient, step)
     }
+}
+
+/// The backend that overrides nothing.
+pub struct Composed;
+
+impl Backend for Composed {}
+
+// The default bodies of LoRA's products call the backend's own matmul, dropout and add.
+
+fn dropped(backend: &(impl Backend + ?Sized), x: &Tensor, mask: Option<&Mask>) -> Result<Tensor> {
+    mask.map_or(Ok(x.clone()), |mask| backend.dropout(x, mask))
+}
+
+pub fn lora_project(backend: &(impl Backend + ?Sized), job: &LoraProjection) -> Result<Tensor> {
+    backend.matmul(&dropped(backend, job.x, job.mask)?, &job.factor.into(), job.scale, None)
+}
+
+pub fn lora_expand(
+    backend: &(impl Backend + ?Sized),
+    tokens: usize,
+    dtype: DType,
+    job: &LoraExpansion,
+) -> Result<Tensor> {
+    let mut y = job.bias.map(|bias| backend.repeat(&bias.to_dtype(dtype)?, tokens)).transpose()?;
+    // A product adds itself to what is there at no cost, and a masked term does not, so those terms come first.
+    for (term, mask) in job.terms.iter().filter_map(|term| Some((term, term.mask?))) {
+        let own = backend.dropout(&backend.matmul(term.u, &Matrix::Dense(term.factor.t()?), 1.0, None)?, mask)?;
+        y = Some(y.map_or(Ok(own.clone()), |y| backend.add(&y, &own))?);
+    }
+    let mut y = add_products(backend, job, y)?;
+    for term in job.terms.iter().filter(|term| term.mask.is_none()) {
+        y = Some(backend.matmul(term.u, &Matrix::Dense(term.factor.t()?), 1.0, y)?);
+    }
+    y.context("a linear layer needs a weight, a bias or an adapter")
+}
+
+/// Adds a job's base products to `y`.
+pub fn add_products(
+    backend: &(impl Backend + ?Sized),
+    job: &LoraExpansion,
+    y: Option<Tensor>,
+) -> Result<Option<Tensor>> {
+    job.products.iter().try_fold(y, |y, (x, weight)| backend.matmul(x, weight, 1.0, y).map(Some))
+}
+
+pub fn lora_gradient(backend: &(impl Backend + ?Sized), job: &LoraGradient) -> Result<()> {
+    let x = dropped(backend, job.x, job.mask)?;
+    // The product is taken the way round in which the sum is stored.
+    let (left, right, sum) =
+        if job.sum.is_contiguous() { (&x, job.u, job.sum.clone()) } else { (job.u, &x, job.sum.t()?) };
+    backend.accumulate(&sum, &backend.matmul(&left.t()?, &right.into(), 1.0, None)?.to_dtype(DType::F32)?)
 }

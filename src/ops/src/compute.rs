@@ -6,10 +6,10 @@ use candle_core::{DType, Device, Result, Tensor};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Backend,
-    composed::Composed,
+    Backend, KernelCheck,
+    backend::Composed,
     cpu::{Cpu, trim_heap},
-    cuda::{self, KernelCheck},
+    cuda,
 };
 
 /// Which backend runs. What a step keeps and frees follows from this alone, so memory can be estimated without a card.

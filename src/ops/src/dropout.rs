@@ -11,7 +11,7 @@ use std::{
 
 use candle_core::Tensor;
 
-use crate::{Packing, Tape, get_or_try_init, random::Key, tape::TapeError};
+use crate::{Packing, once::get_or_try_init, random::Key};
 
 /// How many different masks a step has for each width.
 const WINDOWS: usize = 2048;
@@ -100,16 +100,5 @@ impl Noise {
             })
         });
         Mask { table: table.clone(), place: self.key.with(place.0), packing: packing.clone() }
-    }
-}
-
-impl<E: TapeError> Tape<E> {
-    /// Zeroes what the mask drops of `x: [tokens, width]`, and scales up the rest.
-    pub fn dropout(&mut self, x: &Tensor, mask: Mask) -> Result<Tensor, E> {
-        let backend = self.backend.clone();
-        let (x, to_x) = self.input(x);
-        self.output(backend.dropout(&x, &mask)?, to_x.wanted(), move |dy, gradients| {
-            Ok(gradients.add(to_x, || backend.dropout(&dy, &mask))?)
-        })
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{Device, Result, Tensor, bail};
 
-use crate::{Packing, get_or_try_init};
+use crate::{Packing, once::get_or_try_init, packing::TokenIndices};
 
 /// What a pass needs of a batch, as u32 tensors.
 pub struct BatchIndices {
@@ -25,15 +25,6 @@ pub struct Selection {
     pub(crate) places: Tensor,
     /// The same two lists on the host.
     pub(crate) on_host: Arc<[Vec<u32>; 2]>,
-}
-
-/// What the kernels need of a packing, as u32 tensors with an entry for each token.
-pub(crate) struct TokenIndices {
-    pub positions: Tensor,
-    /// The end of the packed tokens that can see it.
-    pub row_ends: Tensor,
-    /// Its dropout key, as two words with the low one first.
-    pub keys: Tensor,
 }
 
 impl BatchIndices {

@@ -11,48 +11,41 @@
 mod activation;
 pub mod agreement;
 mod attention;
+mod autograd;
 mod backend;
 mod composed;
 mod compute;
 mod cpu;
 pub mod cuda;
 mod dropout;
-mod gradients;
+mod fused_check;
 mod indices;
-mod linear;
+mod kernel;
 mod lora;
 mod matrix;
 mod norm;
+mod once;
 mod optimizer;
 mod packing;
+mod padded_grid;
 pub mod random;
 mod rope;
-mod rows;
-mod tape;
 #[cfg(test)]
 mod tests;
 
 pub use activation::Activation;
 pub use attention::Heads;
+pub use autograd::{Gradients, LowRank, Projection, Tape};
 pub use backend::Backend;
 pub use composed::queries_at_once;
 pub use compute::{BackendKind, Compute, all_finite, to_host, transfers_to_host};
 pub use cpu::{keep_heap, threads, vector_instructions};
 pub use dropout::{Mask, Noise};
-pub use gradients::Gradients;
+pub use fused_check::FusedKernels;
 pub use indices::{BatchIndices, Selection};
-pub use linear::{LowRank, Projection};
+pub use kernel::{Kernel, KernelCheck, Verdict};
 pub use matrix::{Matrix, Quantization};
 pub use norm::{NormSpec, NormWeights};
 pub use optimizer::{AdamStep, Moments};
 pub use packing::Packing;
 pub use rope::Angles;
-pub use tape::Tape;
-
-/// The value of a cell, which `make` gives it the first time.
-fn get_or_try_init<T>(
-    cell: &std::sync::OnceLock<T>,
-    make: impl FnOnce() -> candle_core::Result<T>,
-) -> candle_core::Result<&T> {
-    cell.get().map_or_else(|| make().map(|made| cell.get_or_init(|| made)), Ok)
-}

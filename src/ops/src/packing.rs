@@ -4,7 +4,9 @@
 
 use std::{ops::Range, sync::OnceLock};
 
-use crate::{composed::PaddedGrid, indices::TokenIndices, random::Key};
+use candle_core::Tensor;
+
+use crate::{padded_grid::PaddedGrid, random::Key};
 
 /// The layout of a packed batch: a prefix that every row begins with, stored once, and then each row's own tokens.
 pub struct Packing {
@@ -15,6 +17,15 @@ pub struct Packing {
     /// The composed attention's index tensors, made by the first layer and used by all.
     pub(crate) grid: OnceLock<PaddedGrid>,
     pub(crate) on_device: OnceLock<TokenIndices>,
+}
+
+/// What the kernels need of a packing, as u32 tensors with an entry for each token.
+pub(crate) struct TokenIndices {
+    pub positions: Tensor,
+    /// The end of the packed tokens that can see it.
+    pub row_ends: Tensor,
+    /// Its dropout key, as two words with the low one first.
+    pub keys: Tensor,
 }
 
 impl Packing {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use candle_core::{D, DType, Device, Result, Tensor, Var};
 
 use crate::{
-    agreement::{Kernel, compare, difference, tolerance},
-    cuda::Verdict,
+    Kernel, Verdict,
+    agreement::{compare, difference, tolerance},
     random::Key,
     *,
 };

@@ -15,12 +15,11 @@ pub(super) use lock::RunLock;
 pub use lock::{ensure_no_writer, request_stop, stop_is_requested};
 pub(super) use record::{new_record, write_record};
 
-#[allow(unused_imports)]
-pub use crate::runs::*;
 use crate::{
     config::Experiment,
     error::{FileResult, Result, bail, input_error},
     files::{entries, file_name},
+    runs::{CONFIG, DATA, LOCK, LOG, RECORD},
     text::display_path,
 };
 
@@ -53,11 +52,4 @@ pub fn ensure_unused(run: &Path) -> Result<()> {
         Some(other) => bail!("{} is not empty: it holds {}", display_path(run), crate::text::quote(&file_name(&other))),
         None => Ok(()),
     }
-}
-
-/// The error that a process has printed to a run's log, after its first `earlier` bytes.
-pub fn error_in_log(run: &Path, earlier: usize) -> Option<String> {
-    let log = fs::read(run.join(LOG)).ok()?;
-    let said = format!("\n{}", String::from_utf8_lossy(log.get(earlier..)?));
-    Some(said.rsplit_once("\nerror: ")?.1.trim_end().into())
 }

@@ -20,7 +20,7 @@ use super::{
     ranks,
     schedule::Schedule,
     state::{StepResult, TrainState},
-    supervisor::{News, Supervisor},
+    supervisor::{Supervisor, TrainEvent},
 };
 use crate::{
     adapter::{Adapter, file::ADAPTER},
@@ -38,7 +38,7 @@ const DIVERGENCE_HINT: &str = "A lower `learning_rate` is the usual cure.";
 
 /// How a run ended, if it did not fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum Outcome {
     Finished,
     Stopped,
 }
@@ -94,24 +94,25 @@ impl Trainer {
     }
 
     /// Trains until the last step or a stop, and writes the final status to run.json.
-    pub fn run(mut self, supervisor: &mut dyn Supervisor) -> Result<Ending> {
+    pub fn run(mut self, supervisor: &mut dyn Supervisor) -> Result<Outcome> {
         self.journal.log(&format!("training from step {} on {}", self.position.step, self.record.device));
         for notice in std::mem::take(&mut self.notices) {
             self.notice(notice, supervisor);
         }
-        supervisor.hear(News::Config(self.experiment.clone().into(), self.schedule()));
+        supervisor.on_event(TrainEvent::Config(self.experiment.clone().into(), self.schedule()));
         let compute = self.train_state.job.model.compute()?.clone();
         compute.keep_memory(true)?;
-        let ending = self.run_steps(supervisor).and_then(|ending| self.finish_run(ending, supervisor).map(|()| ending));
+        let outcome =
+            self.run_steps(supervisor).and_then(|outcome| self.finish_run(outcome, supervisor).map(|()| outcome));
         let saved = self.finish_saving(supervisor);
         // This fails too if the GPU has failed, and then the run's own error is the one to report.
         let _ = compute.keep_memory(false);
-        let ending = ending
-            .and_then(|ending| saved.and_then(|()| dismiss()).map(|()| ending))
+        let outcome = outcome
+            .and_then(|outcome| saved.and_then(|()| dismiss()).map(|()| outcome))
             .map_err(|error| self.add_resume_hint(error));
-        (self.record.status, self.record.error) = match &ending {
-            Ok(Ending::Finished) => (Status::Finished, None),
-            Ok(Ending::Stopped) => (Status::Stopped, None),
+        (self.record.status, self.record.error) = match &outcome {
+            Ok(Outcome::Finished) => (Status::Finished, None),
+            Ok(Outcome::Stopped) => (Status::Stopped, None),
             Err(error) => (Status::Failed, Some(error.to_string())),
         };
         self.journal.log(&format!(
@@ -122,7 +123,7 @@ impl Trainer {
         ));
         self.record.worker = None;
         let recorded = folder::write_record(&self.run, &self.record);
-        ending.and_then(|ending| recorded.map(|()| ending))
+        outcome.and_then(|outcome| recorded.map(|()| outcome))
     }
 
     /// Adds the command that resumes the run to an error, with a leaner setting if memory ran out.
@@ -158,33 +159,37 @@ impl Trainer {
     }
 
     /// Runs steps, with their logging, evaluation and checkpoints, until the schedule ends or a stop is requested.
-    fn run_steps(&mut self, supervisor: &mut dyn Supervisor) -> Result<Ending> {
+    fn run_steps(&mut self, supervisor: &mut dyn Supervisor) -> Result<Outcome> {
         loop {
             if self.saving.as_ref().is_some_and(|(_, writer)| writer.is_finished()) {
                 self.finish_saving(supervisor)?;
             }
-            let directive = supervisor.direct();
+            let request = supervisor.before_step();
             self.apply_due_edits(supervisor)?;
-            self.queue_edit(directive.edits)?;
+            self.queue_edit(request.edits)?;
             self.apply_due_edits(supervisor)?;
             if self.position.step >= self.schedule().total {
-                return Ok(Ending::Finished);
+                return Ok(Outcome::Finished);
             }
-            if directive.stop || folder::stop_is_requested(&self.run) {
-                return Ok(Ending::Stopped);
+            if request.stop || folder::stop_is_requested(&self.run) {
+                return Ok(Outcome::Stopped);
             }
             // Ranks must agree on every step, so with several a stop waits for the step's end.
             let start = Instant::now();
             let mut paused = Duration::ZERO;
             let mut pause = || {
                 let began = Instant::now();
-                let stops = supervisor.pause();
+                let stops = supervisor.between_layers();
                 paused += began.elapsed();
                 if stops && ranks::count() == 1 { Err(Error::cancelled()) } else { Ok(()) }
             };
-            match self.train_state.step(&self.experiment.train, self.position.step, directive.wants_insight, &mut pause)
-            {
-                Err(error) if error.kind() == ErrorKind::Cancelled => return Ok(Ending::Stopped),
+            match self.train_state.step(
+                &self.experiment.train,
+                self.position.step,
+                request.wants_diagnostics,
+                &mut pause,
+            ) {
+                Err(error) if error.kind() == ErrorKind::Cancelled => return Ok(Outcome::Stopped),
                 result => self.record_step(result?, start.elapsed() - paused, supervisor)?,
             }
             let config = &self.experiment.train;
@@ -202,9 +207,9 @@ impl Trainer {
     }
 
     /// Does the last evaluation and checkpoint of a run that has finished or been stopped.
-    fn finish_run(&mut self, ending: Ending, supervisor: &mut dyn Supervisor) -> Result<()> {
+    fn finish_run(&mut self, outcome: Outcome, supervisor: &mut dyn Supervisor) -> Result<()> {
         let step = self.position.step;
-        if ending == Ending::Finished {
+        if outcome == Outcome::Finished {
             self.log_window(supervisor)?;
             if self.position.evaluated_at != Some(step) {
                 self.evaluate(supervisor)?;
@@ -276,7 +281,7 @@ impl Trainer {
                 Row { step: self.position.step, changed: Some(edit.changed), ..Row::default() },
                 supervisor,
             )?;
-            supervisor.hear(News::Config(self.experiment.clone().into(), self.schedule()));
+            supervisor.on_event(TrainEvent::Config(self.experiment.clone().into(), self.schedule()));
         }
         Ok(())
     }
@@ -289,12 +294,12 @@ impl Trainer {
         position.step += 1;
         let step = position.step;
         let tokens = result.sequences.iter().map(|&index| data.sequence(index).len()).sum();
-        supervisor.hear(News::Step {
+        supervisor.on_event(TrainEvent::Step {
             step,
             loss: is_finite.then_some(result.loss),
             tokens,
             time,
-            insight: result.insight,
+            diagnostics: result.diagnostics,
         });
         if is_finite {
             let window = &mut position.window;
@@ -342,9 +347,9 @@ impl Trainer {
         let config = &self.experiment.train;
         let step = self.position.step;
         let Some(val) = &corpus.val else { return Ok(false) };
-        supervisor.hear(News::Evaluating);
+        supervisor.on_event(TrainEvent::Evaluating);
         let mut pause = || {
-            supervisor.pause();
+            supervisor.between_layers();
             Ok(())
         };
         let loss = self.train_state.evaluate(val, config.eval_batch_size.get(), &mut pause)?;
@@ -387,18 +392,18 @@ impl Trainer {
         writer.join().unwrap_or_else(|_| Err(Error::failure("the thread that writes checkpoints crashed")))?;
         self.journal.log(&format!("saved checkpoint-{}", record.step));
         self.record = record;
-        supervisor.hear(News::Saved);
+        supervisor.on_event(TrainEvent::Saved);
         Ok(())
     }
 
     fn write_row(&mut self, row: Row, supervisor: &mut dyn Supervisor) -> Result<()> {
         self.journal.write(&row)?;
-        supervisor.hear(News::Row(row));
+        supervisor.on_event(TrainEvent::Row(row));
         Ok(())
     }
 
     fn notice(&mut self, notice: String, supervisor: &mut dyn Supervisor) {
         self.journal.log(&notice);
-        supervisor.hear(News::Notice(notice));
+        supervisor.on_event(TrainEvent::Notice(notice));
     }
 }

@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use super::Trainer;
 use crate::{
     adapter::file,
-    config::{Setting, Timing, changes},
+    config::{Setting, Timing, changes, keys},
     error::{FileResult, Result, bail},
-    files::{self, Staged, write_whole},
+    files::{self, Staged, write_atomic},
     model::{
         MODULES,
         kernel_check::{self, KernelsUsed},
@@ -45,12 +45,12 @@ impl Trainer {
         experiment.write(&run.join(runs::CONFIG))?;
         job.corpus.copy_prepared(&run.join(runs::DATA))?;
         if let Some(template) = &job.corpus.encoder.own_template {
-            write_whole(&run.join(runs::TEMPLATE), template)?;
+            write_atomic(&run.join(runs::TEMPLATE), template)?;
         }
         if let Some(source) = &experiment.train.init_adapter {
             let staged = Staged::folder(&run.join(runs::INITIAL))?;
-            let place = file::in_run(source)?;
-            file::Files::find(&place, &mut |_| Ok(()))?.copy_to(&staged.path())?;
+            let place = file::adapter_path(source)?;
+            file::AdapterFiles::find(&place, &mut |_| Ok(()))?.copy_to(&staged.path())?;
             let modules = Path::new(&place).join(MODULES);
             if modules.exists() {
                 files::copy(&modules, &staged.path().join(MODULES))?;
@@ -62,10 +62,10 @@ impl Trainer {
         Self::open(run, lock, train_state, record, &[])
     }
 
-    /// Continues a run from its newest intact checkpoint. `job` comes from [`Job::of_run`], with its weights loaded.
+    /// Continues a run from its newest intact checkpoint. `job` comes from [`Job::for_resume`], with its weights loaded.
     pub fn resume(job: Job, run: &Path, overrides: &[Setting], socket: Option<&Path>) -> Result<Self> {
         let lock = RunLock::take(run)?;
-        Staged::sweep(run)?;
+        Staged::remove_leftovers(run)?;
         let device = job.placement.to_string();
         let kernels = Some(KernelsUsed::of(job.model.compute()?));
         let worker = Some(Worker::this(socket));
@@ -87,8 +87,7 @@ impl Trainer {
         let mut notices = Vec::new();
         let (position, journal_position) = checkpoint::restore(&run, &mut train_state, &record, &mut notices)?;
         let total = Schedule::new(&wanted.train, train_state.job.corpus.train.len()).total;
-        if total < position.step
-            && overrides.iter().any(|edit| ["max_steps", "num_epochs"].contains(&edit.key.as_str()))
+        if total < position.step && overrides.iter().any(|edit| keys::setting_run_length().contains(&edit.key.as_str()))
         {
             bail!("the run has done {} steps, so it cannot end at {total}", position.step);
         }

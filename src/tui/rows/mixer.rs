@@ -4,7 +4,7 @@ use indexmap::IndexSet;
 
 use super::tree::TreeRow;
 use crate::{
-    config::Channel,
+    config::MixEntry,
     engine::views::{AdapterView, TargetView},
     tui::{action::View, state::State},
 };
@@ -23,21 +23,20 @@ pub struct Row {
 pub fn rows(state: &State) -> Vec<Row> {
     let list = &state.lists[View::Mixer as usize];
     let mut rows = Vec::new();
-    for (index, (name, channel)) in state.mixer_state.mix.adapters.iter().enumerate() {
+    for (index, (name, entry)) in state.mixer_state.mix.adapters.iter().enumerate() {
         let tree_row = TreeRow::branch(0, name.clone(), index == 0, list).with_slider(name, None);
         let is_open = tree_row.is_open();
         let view = state.worker.adapters.iter().find(|view| view.name == *name);
-        rows.push(Row { tree_row, label: name.clone(), status: status(state, channel), levels: Vec::new() });
+        rows.push(Row { tree_row, label: name.clone(), status: status(state, entry), levels: Vec::new() });
         for Group { label: group, open_by_default, sliders } in view
             .filter(|_| is_open)
             .into_iter()
-            .flat_map(|view| groups(view, channel))
+            .flat_map(|view| groups(view, entry))
             .filter(|group| !group.sliders.is_empty())
         {
             let tree_row = TreeRow::branch(1, format!("{name}:{group}"), open_by_default, list).with_adapter(name);
             let is_open = tree_row.is_open();
-            let levels =
-                sliders.iter().map(|slider| channel.scales.get(&slider.glob).copied().unwrap_or(1.0)).collect();
+            let levels = sliders.iter().map(|slider| entry.scales.get(&slider.glob).copied().unwrap_or(1.0)).collect();
             rows.push(Row { tree_row, label: group.into(), status: None, levels });
             for Slider { label, glob, targets } in sliders.into_iter().filter(|_| is_open) {
                 let tree_row = if targets.is_empty() {
@@ -65,9 +64,9 @@ pub fn rows(state: &State) -> Vec<Row> {
     rows
 }
 
-fn status(state: &State, channel: &Channel) -> Option<String> {
-    let training = state.active_run().filter(|run| run.folder == std::path::Path::new(&channel.path));
-    match (channel.solo, state.mixer_state.mix.is_heard(channel)) {
+fn status(state: &State, entry: &MixEntry) -> Option<String> {
+    let training = state.active_run().filter(|run| run.folder == std::path::Path::new(&entry.path));
+    match (entry.solo, state.mixer_state.mix.is_applied(entry)) {
         (true, _) => Some("solo".into()),
         (_, false) => Some("muted".into()),
         _ => training.map(|run| format!("step {}", run.step)),
@@ -89,7 +88,7 @@ struct Slider<'a> {
 }
 
 /// An adapter's sliders: one for each layer, one for each kind of projection, and one for each other glob in the mix.
-fn groups<'a>(view: &'a AdapterView, channel: &Channel) -> [Group<'a>; 3] {
+fn groups<'a>(view: &'a AdapterView, entry: &MixEntry) -> [Group<'a>; 3] {
     let layer = |span: std::ops::Range<usize>| {
         let first = &view.targets[span.start];
         Some(Slider {
@@ -113,7 +112,7 @@ fn groups<'a>(view: &'a AdapterView, channel: &Channel) -> [Group<'a>; 3] {
         layers.iter().chain(&projections).any(|slider| slider.glob == *glob)
             || view.targets.iter().any(|target| target.layer.is_some() && target.path == *glob)
     };
-    let others = channel
+    let others = entry
         .scales
         .keys()
         .filter(|glob| !is_listed(glob))

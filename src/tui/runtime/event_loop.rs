@@ -69,8 +69,8 @@ pub fn run(options: StartOptions) -> Result<ExitInfo> {
         let (keys, found) = (wakeups.clone(), wakeups.clone());
         let screen =
             Screen::open(move |event| drop(keys.send(Wakeup::Message(Message::Input(event))))).map_err(lost)?;
-        let follower = follower::spawn(move |news| drop(found.send(Wakeup::Message(Message::Runs(news)))));
-        let StartOptions { experiment, mix, insists, run, theme, offline } = options;
+        let follower = follower::spawn(move |event| drop(found.send(Wakeup::Message(Message::Runs(event)))));
+        let StartOptions { experiment, mix, overrides_shared_mix, run, theme, offline } = options;
         let state = State::new(experiment, mix, theme, std::process::id().into());
         let session = Session { state, screen, wakeups, connection: None, connection_count: 0, offline };
         let mut event_loop = EventLoop {
@@ -81,10 +81,10 @@ pub fn run(options: StartOptions) -> Result<ExitInfo> {
             watcher: FileWatcher::default(),
         };
         event_loop.draw().map_err(lost)?;
-        event_loop.session.open_experiment(run, insists);
+        event_loop.session.open_experiment(run, overrides_shared_mix);
         // A terminal that cannot be written to has hung up.
         let exit =
-            event_loop.run_until_exit(received).await.unwrap_or(ExitInfo { words: None, signal: Some(libc::SIGHUP) });
+            event_loop.run_until_exit(received).await.unwrap_or(ExitInfo { message: None, signal: Some(libc::SIGHUP) });
         if let Some(connection) = event_loop.session.connection.take() {
             connection.close();
         }
@@ -163,7 +163,7 @@ impl EventLoop {
                 self.watcher.reload(&self.session.state, &files).into()
             }
             Wakeup::Signal(libc::SIGTSTP) => return effects::execute(&mut self.session, Effect::Suspend).map(|_| None),
-            Wakeup::Signal(signal) => return Ok(Some(ExitInfo { words: None, signal: Some(signal) })),
+            Wakeup::Signal(signal) => return Ok(Some(ExitInfo { message: None, signal: Some(signal) })),
         };
         while let Some(message) = messages.pop_front() {
             self.session.state.now = Instant::now();

@@ -41,8 +41,8 @@ impl Session {
     /// Chooses the run to show, connects to a worker and sends it the config.
     ///
     /// The run is `run`, or else the experiment's running or newest one. If a process on this host is training it, that
-    /// is the worker. With `insists`, our mix replaces the worker's.
-    pub fn open_experiment(&mut self, run: Option<PathBuf>, insists: bool) {
+    /// is the worker. With `overrides_shared_mix`, our mix replaces the worker's.
+    pub fn open_experiment(&mut self, run: Option<PathBuf>, overrides_shared_mix: bool) {
         let state = &mut self.state;
         let runs = match run {
             Some(run) => Record::read(&run).map(|record| (run, record)).into_iter().collect(),
@@ -56,7 +56,7 @@ impl Session {
         state.followed = shown.map(|(run, _)| FollowedRun { run: run.clone(), record: None });
         state.preload_weights = running.is_none();
         state.has_offline_example = self.offline.is_some();
-        state.connection = ConnectionState::Connecting { is_own: socket.is_none(), insists };
+        state.connection = ConnectionState::Connecting { is_own: socket.is_none(), overrides_shared_mix };
         state.history.saved = state.experiment.saved_mix().ok().flatten();
         let configure = Command::Configure {
             experiment: state.experiment.clone().into(),

@@ -46,7 +46,7 @@ impl Update<'_> {
     /// Connects to the experiment's own worker if there is no connection.
     pub(super) fn reconnect_if_lost(&mut self) {
         if self.state.connection == ConnectionState::Lost {
-            self.state.connection = ConnectionState::Connecting { is_own: true, insists: false };
+            self.state.connection = ConnectionState::Connecting { is_own: true, overrides_shared_mix: false };
             self.effects.push(Effect::Connect(None));
             self.configure(Vec::new());
         }

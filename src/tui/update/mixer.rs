@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use super::context::Update;
 use crate::{
-    config::{Channel, Mix, Selector},
+    config::{Mix, MixEntry, Selector},
     engine::protocol::{Command, Task},
     export::{Format, Request},
     text::{list, quote},
@@ -62,7 +62,7 @@ impl Update<'_> {
             self.change_mix(set)
         }
         self.state.history.last_move = Some((slider.clone(), now));
-        if self.state.mixer_state.mix.adapters.get(&slider.adapter).is_some_and(|channel| channel.muted) {
+        if self.state.mixer_state.mix.adapters.get(&slider.adapter).is_some_and(|entry| entry.muted) {
             self.state.toast = Some(("it is muted: m lets it be heard".into(), now));
         }
     }
@@ -91,7 +91,7 @@ impl Update<'_> {
                 }
             }),
             (SliderAction::Solo, _) => self.change_mix(|mix| {
-                mix.adapters.iter_mut().for_each(|(name, channel)| channel.solo = *name == adapter && !channel.solo)
+                mix.adapters.iter_mut().for_each(|(name, entry)| entry.solo = *name == adapter && !entry.solo)
             }),
             (SliderAction::Remove, _) => {
                 self.change_mix(|mix| drop(mix.adapters.shift_remove(&adapter)));
@@ -103,11 +103,11 @@ impl Update<'_> {
     /// Adds the adapter at this absolute path or hub id to the mix, and selects it in the Mixer view.
     pub(super) fn add_adapter(&mut self, path: String) {
         self.state.view = View::Mixer;
-        if let Some((name, _)) = self.state.mixer_state.mix.adapters.iter().find(|(_, channel)| channel.path == path) {
+        if let Some((name, _)) = self.state.mixer_state.mix.adapters.iter().find(|(_, entry)| entry.path == path) {
             return self.state.show_toast(format!("that is in the mix already, as {name}"));
         }
         self.state.list_mut().cursor = rows::tree_rows(self.state).len();
-        self.change_mix(|mix| drop(mix.adapters.insert(mix.name_for(&path), Channel::new(path))));
+        self.change_mix(|mix| drop(mix.adapters.insert(mix.name_for(&path), MixEntry::new(path))));
     }
 
     /// Asks the worker to export the mix to `out`, which is an absolute path.
@@ -120,9 +120,9 @@ impl Update<'_> {
     fn save_mix(&mut self) {
         let State { history, mixer_state, .. } = &*self.state;
         let mixes = || history.undo.iter().chain(&history.redo).chain(&history.other).chain([&mixer_state.mix]);
-        let was_here = |path: &str| mixes().any(|mix| mix.adapters.values().any(|channel| channel.path == path));
+        let was_here = |path: &str| mixes().any(|mix| mix.adapters.values().any(|entry| entry.path == path));
         let saved = history.saved.iter().flat_map(|saved| &saved.adapters);
-        let lost: Vec<_> = saved.filter(|(_, channel)| !was_here(&channel.path)).map(|(name, _)| quote(name)).collect();
+        let lost: Vec<_> = saved.filter(|(_, entry)| !was_here(&entry.path)).map(|(name, _)| quote(name)).collect();
         if lost.is_empty() {
             return self.handle_dialog_action(DialogAction::SaveMix);
         }
@@ -186,7 +186,7 @@ impl Update<'_> {
                         .mix
                         .adapters
                         .get(&view.name)
-                        .is_some_and(|own| state.mixer_state.mix.is_heard(own) && own.scale != 0.0)
+                        .is_some_and(|own| state.mixer_state.mix.is_applied(own) && own.scale != 0.0)
                 });
                 let is_plain = active.all(|view| view.is_plain);
                 let formats = formats.into_iter().filter(|(format, ..)| is_plain || *format == Format::Merged);

@@ -32,7 +32,7 @@ pub fn update(state: &mut State, message: Message, click_targets: &ClickTargets)
             update.handle_input(event, click_targets);
         }
         Message::Worker(incoming) => update.handle_worker(incoming),
-        Message::Runs(news) => update.handle_run_update(news),
+        Message::Runs(event) => update.handle_run_update(event),
         Message::ConfigLoaded(loaded) => update.config_loaded(*loaded),
         Message::MixLoaded(loaded) => update.mix_loaded(loaded),
         Message::ThemeLoaded(loaded) => update.theme_loaded(loaded),

@@ -33,8 +33,9 @@ impl Update<'_> {
         let run = self.state.active_run();
         let how = if run.is_some_and(|run| run.phase == Phase::Paused) { "stays paused" } else { "goes on" };
         let place = run.map_or(&self.state.experiment.root, |run| &run.folder);
-        let words = Some(format!("The run {how}. To come back: loradeck attach {}", shell_word(&display_path(place))));
-        self.effects.push(Effect::Quit(ExitInfo { words, signal: None }));
+        let message =
+            Some(format!("The run {how}. To come back: loradeck attach {}", shell_word(&display_path(place))));
+        self.effects.push(Effect::Quit(ExitInfo { message, signal: None }));
     }
 
     /// Stops the run, and exits once the worker says that it has ended. A run that has not begun is not waited for.
@@ -63,8 +64,8 @@ impl Update<'_> {
             .map(|(name, own)| format!("--adapter={name}={}", display_path(own.path.as_ref())));
         let scales = mixer_state.mix.settings().into_iter().map(|scale| format!("--scale={scale}"));
         let command: Vec<_> = subject.into_iter().chain(adapters).chain(scales).map(|word| shell_word(&word)).collect();
-        let words = (!history.undo.is_empty() && !mixer_state.mix.adapters.is_empty() && !self.state.is_mix_saved())
+        let message = (!history.undo.is_empty() && !mixer_state.mix.adapters.is_empty() && !self.state.is_mix_saved())
             .then(|| format!("The mix was not saved. To have it back:\n  loradeck {}", command.join(" ")));
-        self.effects.push(Effect::Quit(ExitInfo { words, signal: None }));
+        self.effects.push(Effect::Quit(ExitInfo { message, signal: None }));
     }
 }

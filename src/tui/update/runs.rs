@@ -41,16 +41,16 @@ impl Update<'_> {
 
     /// Leaves the present worker for the one at `socket`, which is training the run that the user chose.
     pub(super) fn attach_to_worker(&mut self, socket: PathBuf) {
-        self.state.connection = ConnectionState::Connecting { is_own: false, insists: false };
+        self.state.connection = ConnectionState::Connecting { is_own: false, overrides_shared_mix: false };
         self.state.worker = WorkerState::default();
         self.effects.push(Effect::Connect(Some(socket)));
         self.configure(Vec::new());
     }
 
     /// Stores what the follower thread has read.
-    pub(super) fn handle_run_update(&mut self, news: RunUpdate) {
+    pub(super) fn handle_run_update(&mut self, event: RunUpdate) {
         let state = &mut *self.state;
-        match news {
+        match event {
             RunUpdate::Curves(run, curves) => drop(state.curves.insert(run, *curves)),
             RunUpdate::Record(run, record, checkpoints) => {
                 if let Some(followed) = state.followed.as_mut().filter(|followed| followed.run == run) {

@@ -24,15 +24,17 @@ impl Update<'_> {
             Incoming::Event(event) => self.handle_event(event),
             Incoming::Lost(cause) => self.handle_lost(cause),
             Incoming::Arrived(events) => {
-                let (is_own, insists) = if let ConnectionState::Connecting { is_own, insists } = self.state.connection {
-                    (is_own, insists)
-                } else {
-                    (true, false)
-                };
+                let (is_own, overrides_shared_mix) =
+                    if let ConnectionState::Connecting { is_own, overrides_shared_mix } = self.state.connection {
+                        (is_own, overrides_shared_mix)
+                    } else {
+                        (true, false)
+                    };
                 self.state.connection = ConnectionState::Connected { is_own };
                 for event in events {
                     match event {
-                        Event::MixerState(mixer_state) if insists || mixer_state.mix.adapters.is_empty() => {}
+                        Event::MixerState(mixer_state)
+                            if overrides_shared_mix || mixer_state.mix.adapters.is_empty() => {}
                         // Notices from before this connection go into the list of messages, and are not shown again.
                         Event::Notices(notices) => {
                             self.state.messages.extend(notices.iter().map(|notice| notice.text.clone()));
@@ -57,9 +59,9 @@ impl Update<'_> {
                 self.state.split = self.state.split.min(data.splits.len().saturating_sub(1));
                 worker.data = Some(*data);
             }
-            Event::Scouting(transfer) => worker.planning = transfer,
+            Event::Planning(transfer) => worker.planning = transfer,
             Event::Loading(transfer) => worker.loading = transfer,
-            Event::Working(transfer) => worker.working = transfer,
+            Event::TaskProgress(transfer) => worker.working = transfer,
             Event::Ready(ready) => worker.ready = ready,
             Event::MixerState(mixer_state)
                 if mixer_state.author == self.state.mixer_state.author && !worker.saw_other_viewer => {}
@@ -71,7 +73,7 @@ impl Update<'_> {
             }
             Event::Adapters(adapters) => worker.adapters = adapters,
             Event::Reports(reports) => worker.reports = reports,
-            Event::Sizes(sizes) => worker.sizes = sizes,
+            Event::DeltaNorms(sizes) => worker.sizes = sizes,
             Event::Preview(preview) => worker.preview = Some(preview),
             Event::Curve(curve) => worker.curve = curve,
             Event::Run(run) => self.handle_run(*run),
@@ -79,7 +81,7 @@ impl Update<'_> {
                 worker.run_config = Some(*experiment);
                 worker.steps_per_epoch = steps_per_epoch;
             }
-            Event::Insight(insight) => worker.insight = insight,
+            Event::StepDiagnostics(diagnostics) => worker.diagnostics = diagnostics,
             Event::Sample(sample) => worker.sample = Some(sample),
             Event::Notices(notices) => {
                 let seen = worker.last_notice.as_ref().map_or(0, |notice| notice.serial);

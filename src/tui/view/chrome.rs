@@ -7,7 +7,7 @@ use ratatui::{layout::Rect, text::Span};
 use crate::{
     config::Timing,
     engine::protocol::{Phase, RunView},
-    files::Transfer,
+    files::ProgressReport,
     runs::Status,
     text::{self, figure, plural},
     tui::{
@@ -46,7 +46,7 @@ pub fn time_left(run: &RunView) -> Option<String> {
 /// A line of progress: what is being done, and if its total is known, a bar `bar` cells wide and the amount done.
 pub fn transfer(
     painter: &Painter,
-    Transfer { what, done, total, in_bytes }: &Transfer,
+    ProgressReport { what, done, total, in_bytes }: &ProgressReport,
     bar: u16,
 ) -> Vec<Span<'static>> {
     let share = *done as f64 / *total as f64;

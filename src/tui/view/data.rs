@@ -64,7 +64,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     ];
     // The line of counters above already says how many rows were cut or dropped.
     lines.extend(
-        data.data_warnings
+        data.warnings
             .iter()
             .filter(|warning| !matches!(warning, DataWarning::Truncated(_) | DataWarning::Dropped(_)))
             .map(|warning| vec![painter.span(Role::Warning, warning)]),

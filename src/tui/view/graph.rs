@@ -35,7 +35,8 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let Some(model) = &state.worker.model else { return super::layout::waiting(painter, inside, state, "graph") };
     let rows = rows(state);
     let mut totals = Times::new();
-    let whole = model.tree.total(Key::default(), &state.worker.insight.times.iter().copied().collect(), &mut totals);
+    let whole =
+        model.tree.total(Key::default(), &state.worker.diagnostics.times.iter().copied().collect(), &mut totals);
     let mut adapted: HashMap<&str, Vec<String>> = HashMap::new();
     for (adapter, target) in
         adapters(state).flat_map(|adapter| adapter.targets.iter().map(move |target| (adapter, target)))
@@ -142,7 +143,7 @@ fn label(
     let about = painter.span(Role::Quiet, format_args!("  {}", row.about()));
     spans.extend(Some(about.clone()).filter(|_| !sign.is_empty()));
     spans.extend(row.wiring().into_iter().map(|wire| painter.span(Role::Second, format_args!(" {wire}"))));
-    for (_, name, values) in state.worker.insight.values.iter().filter(|(key, name, _)| row.holds(*key, name)) {
+    for (_, name, values) in state.worker.diagnostics.values.iter().filter(|(key, name, _)| row.holds(*key, name)) {
         let figures: Vec<_> = values
             .iter()
             .map(|&value| if name.is_empty() { format!("{value:.2}") } else { figure(value.into()) })

@@ -50,13 +50,13 @@ fn sliders(painter: &mut Painter, area: Rect, state: &State) {
         let tree_row = &rows[index].tree_row;
         let label = &rows[index].label;
         let levels = &rows[index].levels;
-        let is_heard = tree_row
+        let is_applied = tree_row
             .adapter
             .as_ref()
             .and_then(|name| mix.adapters.get(name))
-            .is_some_and(|channel| mix.is_heard(channel));
+            .is_some_and(|entry| mix.is_applied(entry));
         let left = match &tree_row.slider {
-            Some(own) => slider::draw(painter, line, track, own, mix.value(own), is_heard),
+            Some(own) => slider::draw(painter, line, track, own, mix.value(own), is_applied),
             None if tree_row.open == Some(true) => line,
             None => {
                 let cells = levels.len().min((track + slider::VALUE_WIDTH).into());
@@ -66,14 +66,14 @@ fn sliders(painter: &mut Painter, area: Rect, state: &State) {
                 painter.right_aligned(
                     line,
                     [painter.span(
-                        if is_heard { Role::Accent } else { Role::Quiet },
+                        if is_applied { Role::Accent } else { Role::Quiet },
                         format_args!("{bars:<0$}", (track + slider::VALUE_WIDTH).into()),
                     )],
                 )
             }
         };
         let role = match (index == state.list().cursor, tree_row.depth, &tree_row.slider) {
-            (false, 0, _) if is_heard => Role::Title,
+            (false, 0, _) if is_applied => Role::Title,
             (false, _, None) | (false, 0, _) => Role::Quiet,
             _ => Role::Text,
         };
@@ -91,8 +91,8 @@ fn sliders(painter: &mut Painter, area: Rect, state: &State) {
     });
     let selected = rows.get(state.list().cursor).and_then(|row| row.tree_row.adapter.as_ref());
     let from_end = |back: usize| row(inside, usize::from(inside.height).saturating_sub(back));
-    if let Some(channel) = selected.and_then(|name| mix.adapters.get(name)) {
-        painter.text(from_end(3), Role::Quiet, format_args!("from {}", channel.origin()));
+    if let Some(entry) = selected.and_then(|name| mix.adapters.get(name)) {
+        painter.text(from_end(3), Role::Quiet, format_args!("from {}", entry.origin()));
     }
     if let Some(report) = state.worker.reports.iter().find(|report| Some(&report.adapter) == selected) {
         let set = report.modified_by_kind.iter().map(|(kind, count)| format!("{} {count}", kind.name()));

@@ -10,7 +10,7 @@ use ratatui::{
 use similar::{ChangeTag, TextDiff};
 
 use crate::{
-    engine::protocol::{Figures, Preview, Reply},
+    engine::protocol::{Preview, ProbeScores, Reply},
     text::figure,
     tui::{
         state::State,
@@ -29,9 +29,9 @@ const LABEL_WIDTH: u16 = 7;
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let [upper, lower] = Layout::vertical([Length((area.height * 3 / 5).min(16)), Fill(1)]).areas(area);
     let preview = state.worker.preview.as_ref().filter(|_| state.worker.ready);
-    let current = preview.filter(|preview| preview.stamp == state.mixer_state.stamp());
+    let current = preview.filter(|preview| preview.state_hash == state.mixer_state.state_hash());
     probe(painter, upper, state, preview, current.is_some());
-    curve(painter, lower, state, current.and_then(|preview| preview.figures));
+    curve(painter, lower, state, current.and_then(|preview| preview.scores));
 }
 
 /// Draws the upper pane. `is_current` is false while the preview is still that of an earlier mix or prompt.
@@ -80,7 +80,7 @@ fn probe(painter: &mut Painter, area: Rect, state: &State, preview: Option<&Prev
             Role::Unlikely
         }
     };
-    let shaded = preview.want.iter().map(|(token, probability)| painter.span(live(shade(*probability)), token));
+    let shaded = preview.reference.iter().map(|(token, probability)| painter.span(live(shade(*probability)), token));
     let parts = vec![
         ("input", vec![painter.span(Role::Text, &preview.input)]),
         (
@@ -123,21 +123,21 @@ pub fn labelled_texts(painter: &mut Painter, area: Rect, parts: Vec<(&str, Vec<S
     }
 }
 
-/// Draws the lower pane. `figures` has the losses of the present mix, once they have been computed.
-fn curve(painter: &mut Painter, area: Rect, state: &State, figures: Option<Figures>) {
+/// Draws the lower pane. `scores` has the losses of the present mix, once they have been computed.
+fn curve(painter: &mut Painter, area: Rect, state: &State, scores: Option<ProbeScores>) {
     let Some(own) = &state.mixer_state.slider else {
         let inside = painter.pane(
             area,
             "Loss",
-            figures
+            scores
                 .iter()
-                .map(|figures| painter.span(Role::Quiet, format_args!("base {}", figure(figures.base_loss.into()))))
+                .map(|scores| painter.span(Role::Quiet, format_args!("base {}", figure(scores.base_loss.into()))))
                 .collect(),
         );
         return painter.placeholder(inside, "The loss along the selected slider is drawn here.");
     };
     let inside = painter.pane(area, &format!("Loss along {own}"), Vec::new());
-    let number = |pick: fn(Figures) -> f32| figures.map_or("…".into(), |figures| format!("{:.2}", pick(figures)));
+    let number = |pick: fn(ProbeScores) -> f32| scores.map_or("…".into(), |scores| format!("{:.2}", pick(scores)));
     let parts = [
         ("mix ", Role::Key, number(|f| f.loss)),
         (" · base ", Role::Text, number(|f| f.base_loss)),
@@ -152,12 +152,13 @@ fn curve(painter: &mut Painter, area: Rect, state: &State, figures: Option<Figur
     );
     let field = crate::tui::widget::below(inside, 1);
     let curve = &state.worker.curve;
-    let points = if Some(curve.stamp) == state.mixer_state.curve_stamp() { curve.points.clone() } else { Vec::new() };
+    let points =
+        if Some(curve.state_hash) == state.mixer_state.curve_hash() { curve.points.clone() } else { Vec::new() };
     if points.is_empty() && state.active_run().is_some() {
         return painter.placeholder(field, "The curve fills in while the run is paused (`p`) or over.");
     }
-    let here = figures
-        .map(|figures| (state.mixer_state.mix.value(own), f64::from(figures.loss)))
+    let here = scores
+        .map(|scores| (state.mixer_state.mix.value(own), f64::from(scores.loss)))
         .filter(|(value, _)| (slider::RANGE.0..=slider::RANGE.1).contains(value));
     // Far from the trained scale the loss can be huge, which would flatten the rest of the curve. So points above twice
     // the highest loss between the scales 0 and 1 are left out.

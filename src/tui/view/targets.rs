@@ -56,12 +56,12 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     ]) {
         painter.text(column, Role::Quiet, heading);
     }
-    let globs: Vec<_> = mix.adapters.values().map(|channel| Globs::new(&channel.scales).ok()).collect();
+    let globs: Vec<_> = mix.adapters.values().map(|entry| Globs::new(&entry.scales).ok()).collect();
     painter.list(below(inside, 1), state.list(), rows.len(), |painter, index, line| {
         let [name, kind, rank, anchor, own, scale, size, gradient] = columns(narrowed(line), widths);
         let Row { tree_row, label, adapter, span } = &rows[index];
-        let channel = mix.adapters.get_full(&adapter.name).filter(|_| !adapter.path.is_empty());
-        let is_heard = channel.is_some_and(|(.., channel)| mix.is_heard(channel));
+        let entry = mix.adapters.get_full(&adapter.name).filter(|_| !adapter.path.is_empty());
+        let is_applied = entry.is_some_and(|(.., entry)| mix.is_applied(entry));
         painter.line(
             name,
             [
@@ -73,7 +73,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
             ],
         );
         if let Some(selector) = &tree_row.slider {
-            slider::draw(painter, own, track, selector, mix.value(selector), is_heard);
+            slider::draw(painter, own, track, selector, mix.value(selector), is_applied);
         }
         for (column, role, values) in
             [(size, Role::Second, sizes(state, adapter)), (gradient, Role::Third, gradients(state, adapter))]
@@ -108,8 +108,8 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
             return painter.text(Rect { width: line.right() - scale.x, ..scale }, Role::Warning, TargetView::SKIPPED);
         };
         painter.right_aligned(anchor, [painter.span(Role::Quiet, slider::format_value(value.into()))]);
-        let factor = channel.map_or(1.0, |(at, _, channel)| {
-            f64::from(is_heard) * channel.scale * globs[at].as_ref().map_or(1.0, |globs| globs.factor(&target.path))
+        let factor = entry.map_or(1.0, |(at, _, entry)| {
+            f64::from(is_applied) * entry.scale * globs[at].as_ref().map_or(1.0, |globs| globs.factor(&target.path))
         });
         painter.right_aligned(
             scale,
@@ -172,5 +172,5 @@ fn sizes<'a>(state: &'a State, adapter: &AdapterView) -> &'a [f32] {
 fn gradients<'a>(state: &'a State, adapter: &AdapterView) -> &'a [f32] {
     let is_trained_here =
         state.worker.run.as_ref().is_some_and(|run| run.folder == std::path::Path::new(&adapter.path));
-    if is_trained_here { &state.worker.insight.grad_norms } else { &[] }
+    if is_trained_here { &state.worker.diagnostics.grad_norms } else { &[] }
 }

@@ -123,10 +123,13 @@ fn sample(painter: &mut Painter, area: Rect, run: &RunView, state: &State) {
             },
         );
     };
-    let role = if sample.output.trim() == sample.want.trim() { Role::Good } else { Role::Accent };
-    let parts =
-        [("input", Role::Text, &sample.input), ("output", role, &sample.output), ("want", Role::Quiet, &sample.want)];
-    let count = if sample.want.is_empty() { 2 } else { 3 };
+    let role = if sample.output.trim() == sample.reference.trim() { Role::Good } else { Role::Accent };
+    let parts = [
+        ("input", Role::Text, &sample.input),
+        ("output", role, &sample.output),
+        ("want", Role::Quiet, &sample.reference),
+    ];
+    let count = if sample.reference.is_empty() { 2 } else { 3 };
     let parts: Vec<(&str, Vec<Span>)> =
         parts.into_iter().take(count).map(|(label, role, text)| (label, vec![painter.span(role, text)])).collect();
     labelled_texts(painter, inside, parts);
@@ -174,7 +177,7 @@ fn welcome(painter: &mut Painter, area: Rect, state: &State) {
         })
         .collect();
     lines.extend(
-        data.data_warnings
+        data.warnings
             .iter()
             .take(3)
             .map(|warning| vec![painter.span(Role::Warning, format_args!("{:<9}{warning}", "note"))]),

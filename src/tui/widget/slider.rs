@@ -40,10 +40,10 @@ pub fn format_value(value: f64) -> String {
 
 /// Draws the track and its number against the right edge of `area`, and returns the part that is left of them. The
 /// slider of an adapter that is muted is faint.
-pub fn draw(painter: &mut Painter, area: Rect, width: u16, slider: &Selector, value: f64, is_heard: bool) -> Rect {
+pub fn draw(painter: &mut Painter, area: Rect, width: u16, slider: &Selector, value: f64, is_applied: bool) -> Rect {
     let zero = cell_of(0.0, width);
     let handle = cell_of(value, width);
-    let role = if is_heard { Role::Accent } else { Role::Quiet };
+    let role = if is_applied { Role::Accent } else { Role::Quiet };
     let cell = |at: usize| match at {
         _ if at == handle && value < RANGE.0 => painter.span(role, '←'),
         _ if at == handle && value > RANGE.1 => painter.span(role, '→'),
@@ -53,7 +53,7 @@ pub fn draw(painter: &mut Painter, area: Rect, width: u16, slider: &Selector, va
         _ => painter.span(Role::Border, '─'),
     };
     let number = painter.span(
-        if is_heard { Role::Text } else { Role::Quiet },
+        if is_applied { Role::Text } else { Role::Quiet },
         format_args!("{:>1$}", format_value(value), VALUE_WIDTH.into()),
     );
     let spans: Vec<_> = (0..width.into()).map(cell).chain([number]).collect();

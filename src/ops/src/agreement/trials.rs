@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use super::{Kernel, Outcome, Values};
+use super::outcome::{Outcome, Values};
 use crate::{
-    Activation, AdamStep, Backend, BatchIndices, Compute, Heads, Matrix, Moments, Noise, NormSpec, NormWeights,
+    Activation, AdamStep, Backend, BatchIndices, Compute, Heads, Kernel, Matrix, Moments, Noise, NormSpec, NormWeights,
     Packing, Quantization,
     lora::{LoraExpansion, LoraGradient, LoraProjection, LoraTerm},
     random::{Draws, Key},

@@ -7,48 +7,22 @@
 //! On long rows most time goes into passes over the scores, so as much work as possible is folded into the matmuls.
 
 use std::{
-    collections::HashMap,
     ops::Range,
     sync::{Mutex, PoisonError},
 };
 
 use candle_core::{D, DType, Device, Result, Tensor};
 
-use super::{NOTHING, dense_matmul};
-use crate::{Heads, Packing};
+use super::primitives::{NOTHING, dense_matmul};
+use crate::{
+    Heads, Packing,
+    padded_grid::{GridIndices, MaskShape, PaddedGrid},
+};
 
 /// How many query positions to score at once, when each has `scores_each` scores over all rows and heads.
 pub fn queries_at_once(scores_each: usize) -> usize {
     const SCORES: usize = 1 << 25;
     (SCORES / scores_each.max(1) / 16 * 16).clamp(16, 256)
-}
-
-/// The mapping between packed tokens and the padded grid `[rows, length]`, with the causal masks made so far.
-pub struct PaddedGrid {
-    rows: usize,
-    length: usize,
-    /// `None` for a single row, which is its own grid.
-    indices: Option<GridIndices>,
-    masks: Mutex<HashMap<MaskShape, Tensor>>,
-}
-
-/// The index tensors that gather packed tokens into the grid's cells, and back.
-struct GridIndices {
-    /// For each cell, its packed token. Padding has none.
-    tokens: Tensor,
-    /// For each cell, its packed token, but none for padding or for the prefix's copies after the first row.
-    originals: Tensor,
-    /// For each packed token, its first cell.
-    cells: Tensor,
-}
-
-/// All that a causal mask depends on, as the key of their cache. The last query is at the last key's position.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct MaskShape {
-    queries: usize,
-    group: usize,
-    keys: usize,
-    window: usize,
 }
 
 impl PaddedGrid {

@@ -4,24 +4,16 @@
 //! but no other strides, and its fused kernels take contiguous tensors only. Norms, softmax and the loss are in f32.
 
 pub mod attention;
-mod lora;
+mod primitives;
 
-pub use attention::{PaddedGrid, queries_at_once};
+pub use attention::queries_at_once;
 use candle_core::{D, DType, Device, Result, Tensor};
 use candle_nn::ops::{sigmoid, softmax_last_dim};
-pub use lora::{add_products, lora_expand, lora_gradient, lora_project};
+use primitives::{NOTHING, dense_matmul};
 
 use crate::{
-    Activation, AdamStep, Angles, Backend, Matrix, Moments, NormSpec, NormWeights, Packing, Selection, rope::Direction,
+    Activation, AdamStep, Angles, Matrix, Moments, NormSpec, NormWeights, Packing, Selection, rope::Direction,
 };
-
-/// The index at which candle selects a row of zeros.
-const NOTHING: u32 = u32::MAX;
-
-/// The backend that overrides nothing.
-pub struct Composed;
-
-impl Backend for Composed {}
 
 pub fn matmul(a: &Tensor, b: &Matrix, scale: f32, onto: Option<Tensor>) -> Result<Tensor> {
     let mut y = dense_matmul(a, &b.to_dtype(a.dtype())?)?;
@@ -160,22 +152,6 @@ pub fn adamw(state: &Moments, gradient: &Tensor, step: &AdamStep) -> Result<()> 
         state.values.slice_set(&state.values.narrow(0, 0, step.decayed)?.affine(step.decay_factor, 0.0)?, 0, 0)?;
     }
     state.values.slice_set(&(&state.values - change)?, 0, 0)
-}
-
-/// candle's matmul, held on every device to the strides that cuBLAS takes, so that a test on a CPU finds a mismatch.
-fn dense_matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    for operand in [a, b] {
-        // The batch's strides need no check, since a CPU holds them to the same rule.
-        let is_dense = |rows, columns, (down, across)| (across == 1 || columns == 1) && (down == columns || rows == 1);
-        let last = operand.rank().saturating_sub(2);
-        if let (&[rows, columns], &[down, across]) = (&operand.dims()[last..], &operand.stride()[last..])
-            && !is_dense(rows, columns, (down, across))
-            && !is_dense(columns, rows, (across, down))
-        {
-            candle_core::bail!("a product's operand has the strides {:?}, which CUDA refuses", operand.stride());
-        }
-    }
-    a.matmul(b)
 }
 
 /// The normalised rows in f32, and each row's factor 1/√(mean(x²) + ε).

@@ -9,13 +9,13 @@ use std::{
 };
 
 use candle_core::{
-    DType, Device, Error, Result, Storage, Tensor, bail,
+    DType, Device, Error, Result, bail,
     cuda::{
-        CudaStorageSlice, WrapErr,
+        WrapErr,
         cudarc::{
             cublas,
             driver::{
-                CudaContext, CudaStream, DevicePtr, DriverError, result,
+                CudaContext, CudaStream, DriverError, result,
                 sys::{self, CUdevice_attribute, CUfunction_attribute, CUmemPool_attribute, CUresult},
             },
         },
@@ -23,7 +23,7 @@ use candle_core::{
 };
 
 use super::{
-    Card,
+    card::Card,
     launch::{Argument, Gemm, TooLittleSharedMemory},
 };
 
@@ -133,20 +133,6 @@ pub fn keep_memory(device: &Device, is_training: bool) -> Result<()> {
             .and_then(|pool| result::mem_pool::set_attribute(pool, threshold, (&raw mut bytes).cast()))
     };
     device.synchronize()
-}
-
-/// Where a tensor's first element is in the card's memory.
-pub fn address(tensor: &Tensor) -> Result<u64> {
-    let (storage, layout) = tensor.storage_and_layout();
-    let Storage::Cuda(storage) = &*storage else { bail!("a kernel was given a tensor that is not on the GPU") };
-    let start = match &storage.slice {
-        CudaStorageSlice::BF16(slice) => slice.device_ptr(slice.stream()).0,
-        CudaStorageSlice::F16(slice) => slice.device_ptr(slice.stream()).0,
-        CudaStorageSlice::F32(slice) => slice.device_ptr(slice.stream()).0,
-        CudaStorageSlice::U32(slice) => slice.device_ptr(slice.stream()).0,
-        _ => bail!("no kernel takes {:?}", tensor.dtype()),
-    };
-    Ok(start + (layout.start_offset() * tensor.dtype().size_in_bytes()) as u64)
 }
 
 /// A matrix product by cuBLAS, in its default precision for each type, which is also PyTorch's.

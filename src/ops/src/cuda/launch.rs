@@ -4,8 +4,6 @@ use std::{fmt, marker::PhantomData};
 
 use candle_core::{DType, Result, Tensor, bail, quantized::QTensor};
 
-use super::driver;
-
 /// A value that a kernel can take as a parameter.
 ///
 /// # Safety
@@ -70,13 +68,37 @@ impl<'a> Span<'a> {
         if tensor.dtype() != dtype || tensor.elem_count() != size {
             bail!("a kernel needs {size} elements of {dtype:?}, and got {:?} of {:?}", tensor.shape(), tensor.dtype());
         }
-        Ok(Self { address: driver::address(tensor)?, size: size as u64, tensor: PhantomData })
+        Ok(Self { address: device_address(tensor)?, size: size as u64, tensor: PhantomData })
     }
 
     #[cfg(feature = "cuda")]
     pub fn address(self) -> u64 {
         self.address
     }
+}
+
+/// Where a tensor's first element is in the card's memory.
+#[cfg(feature = "cuda")]
+fn device_address(tensor: &Tensor) -> Result<u64> {
+    use candle_core::{
+        Storage,
+        cuda::{CudaStorageSlice, cudarc::driver::DevicePtr},
+    };
+    let (storage, layout) = tensor.storage_and_layout();
+    let Storage::Cuda(storage) = &*storage else { bail!("a kernel was given a tensor that is not on the GPU") };
+    let start = match &storage.slice {
+        CudaStorageSlice::BF16(slice) => slice.device_ptr(slice.stream()).0,
+        CudaStorageSlice::F16(slice) => slice.device_ptr(slice.stream()).0,
+        CudaStorageSlice::F32(slice) => slice.device_ptr(slice.stream()).0,
+        CudaStorageSlice::U32(slice) => slice.device_ptr(slice.stream()).0,
+        _ => bail!("no kernel takes {:?}", tensor.dtype()),
+    };
+    Ok(start + (layout.start_offset() * tensor.dtype().size_in_bytes()) as u64)
+}
+
+#[cfg(not(feature = "cuda"))]
+fn device_address(_: &Tensor) -> Result<u64> {
+    Err(candle_core::Error::NotCompiledWithCudaSupport)
 }
 
 /// Whether a tensor is a matrix that is stored by rows or by columns, with no gaps.

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use candle_core::{DType, Device, Error, Result, Tensor};
+use candle_core::{DType, Device, Error, Result};
 
 use super::{
-    Card,
+    card::Card,
     launch::{Argument, Gemm},
 };
 
@@ -37,10 +37,6 @@ pub fn set_tf32(_: bool) {}
 
 pub fn keep_memory(_: &Device, _: bool) -> Result<()> {
     Ok(())
-}
-
-pub fn address(_: &Tensor) -> Result<u64> {
-    no_cuda()
 }
 
 pub unsafe fn gemm(_: &Device, _: &Gemm) -> Result<()> {

@@ -3,10 +3,10 @@
 
 use candle_core::DType;
 
-use super::{FusedKernels, cards, open};
+use super::{cards, open};
 use crate::{
-    Compute,
-    agreement::{Kernel, compare, fused_tolerance},
+    Compute, FusedKernels, Kernel,
+    agreement::{compare, fused_tolerance},
 };
 
 fn agree_in(dtype: DType) {

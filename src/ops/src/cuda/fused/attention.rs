@@ -4,8 +4,7 @@ use candle_core::{DType, Result, Tensor, bail};
 
 use super::Fused;
 use crate::{
-    Heads, Packing,
-    agreement::Kernel,
+    Heads, Kernel, Packing,
     attention::Attended,
     cuda::launch::{Span, arguments, int},
 };

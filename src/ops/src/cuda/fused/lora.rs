@@ -5,8 +5,8 @@ use candle_core::{DType, Result, Tensor, bail};
 use super::Fused;
 use crate::{
     cuda::launch::{Argument, Span, arguments, int},
-    get_or_try_init,
     lora::{LoraExpansion, LoraGradient, LoraProjection},
+    once::get_or_try_init,
 };
 
 /// The most jobs, or terms, in one launch.

@@ -23,10 +23,9 @@ use candle_core::{Context, DType, Device, Result, Shape, Tensor};
 
 use super::driver::Module;
 use crate::{
-    Activation, AdamStep, Angles, Backend, Heads, Mask, Matrix, Moments, NormWeights, Packing, Selection,
-    agreement::Kernel,
+    Activation, AdamStep, Angles, Backend, Heads, Kernel, Mask, Matrix, Moments, NormWeights, Packing, Selection,
     attention::Attended,
-    composed::{self, Composed},
+    backend::{self, Composed},
     lora::{LoraExpansion, LoraGradient, LoraProjection},
     rope::Direction,
 };
@@ -117,7 +116,7 @@ impl Backend for Fused {
         if jobs.iter().all(|job| self.runs(Kernel::Lora, job.x) && lora::is_thin(job.factor)) {
             return self.launch_lora_project(jobs);
         }
-        jobs.iter().map(|job| composed::lora_project(self, job)).collect()
+        jobs.iter().map(|job| backend::lora_project(self, job)).collect()
     }
 
     fn lora_expand(&self, tokens: usize, dtype: DType, jobs: &[LoraExpansion]) -> Result<Vec<Tensor>> {
@@ -128,18 +127,18 @@ impl Backend for Fused {
                 self.launch_lora_expand(tokens, &jobs.iter().filter(starts).collect::<Vec<_>>())?.into_iter();
             let finish = |job| {
                 let y = if starts(&job) { started.next() } else { None };
-                composed::add_products(self, job, y)?.context("a linear layer needs a weight, a bias or an adapter")
+                backend::add_products(self, job, y)?.context("a linear layer needs a weight, a bias or an adapter")
             };
             return jobs.iter().map(finish).collect();
         }
-        jobs.iter().map(|job| composed::lora_expand(self, tokens, dtype, job)).collect()
+        jobs.iter().map(|job| backend::lora_expand(self, tokens, dtype, job)).collect()
     }
 
     fn lora_gradients(&self, jobs: &[LoraGradient]) -> Result<()> {
         if jobs.iter().all(|job| self.runs(Kernel::Lora, job.x) && lora::is_thin(&job.sum)) {
             return self.launch_lora_gradients(jobs);
         }
-        jobs.iter().try_for_each(|job| composed::lora_gradient(self, job))
+        jobs.iter().try_for_each(|job| backend::lora_gradient(self, job))
     }
 
     fn norm(&self, x: &Tensor, norm: &NormWeights) -> Result<Tensor> {

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The AdamW optimiser, which owns the values of all trained parameters.
-pub struct Optimiser {
+pub struct Optimizer {
     /// The trained parameters in buffer order. Those with weight decay come first.
     pub parameters: Vec<Parameter>,
     /// How many values at the start of the buffer have weight decay.
@@ -37,7 +37,7 @@ fn decays(parameter: &Parameter) -> bool {
     parameter.shape().len() > 1 || parameter.name().ends_with("lora_magnitude_vector")
 }
 
-impl Optimiser {
+impl Optimizer {
     /// Moves the parameters' values into one buffer.
     pub fn new(mut parameters: Vec<Parameter>, compute: &Compute) -> Result<Self> {
         parameters.sort_by_key(|parameter| !decays(parameter));
@@ -46,11 +46,11 @@ impl Optimiser {
         let buffer = Var::from_tensor(&flat(&parameters, Parameter::values)?)?;
         let values = buffer.as_detached_tensor();
         let state = Moments { first: values.zeros_like()?, second: values.zeros_like()?, values };
-        let optimiser = Self { parameters, decayed, state, updates: 0, compute: compute.clone() };
-        for (parameter, view) in optimiser.parameters.iter().zip(optimiser.views(&buffer)) {
+        let optimizer = Self { parameters, decayed, state, updates: 0, compute: compute.clone() };
+        for (parameter, view) in optimizer.parameters.iter().zip(optimizer.views(&buffer)) {
             parameter.become_view(view?);
         }
-        Ok(optimiser)
+        Ok(optimizer)
     }
 
     pub fn state(&self) -> &Moments {

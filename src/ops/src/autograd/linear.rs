@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
 
+use super::{
+    gradients::{Gradients, Slot},
+    tape::{Activated, Tape, TapeError},
+};
 use crate::{
-    Backend, Gradients, Mask, Matrix, Tape,
-    activation::Activated,
-    gradients::Slot,
+    Backend, Mask, Matrix,
     lora::{LoraExpansion, LoraGradient, LoraProjection, LoraTerm},
-    tape::TapeError,
 };
 
 /// One term `scale · dropout(x)·Aᵀ·Bᵀ`, with `a: [rank, in]` and `b: [out, rank]` in f32.

@@ -9,9 +9,8 @@ use std::{collections::HashSet, sync::Arc};
 
 use candle_core::{CpuStorage, Storage, StorageRef, Tensor, TensorId, Var, op::BackpropOp};
 
-use crate::{
-    Backend, BackendKind, Compute, Gradients, activation::Activated, gradients::Slot, norm::EarlyNorm, random::Key,
-};
+use super::gradients::{Gradients, Slot};
+use crate::{Activation, Backend, BackendKind, Compute, random::Key};
 
 /// The error type of a tape's user. A backward pass may run the user's code, so its errors pass through the tape.
 pub trait TapeError: From<candle_core::Error> + 'static {}
@@ -34,6 +33,27 @@ pub struct Tape<E = candle_core::Error> {
     pub(crate) early_norm: Option<EarlyNorm>,
     /// The graph node that new entries are charged to.
     pub owner: Key,
+}
+
+/// An activation and its inputs, from which its result can be computed again.
+#[derive(Clone)]
+pub(crate) struct Activated {
+    pub f: Activation,
+    pub x: Tensor,
+    pub up: Option<Tensor>,
+}
+
+impl Activated {
+    pub fn compute(&self, backend: &dyn Backend) -> candle_core::Result<Tensor> {
+        backend.activate(self.f, &self.x, self.up.as_ref())
+    }
+}
+
+/// The result of a norm that has not been asked for yet.
+pub(crate) struct EarlyNorm {
+    /// The norm's input and its weight.
+    pub of: [TensorId; 2],
+    pub y: Tensor,
 }
 
 impl<E: TapeError> Tape<E> {

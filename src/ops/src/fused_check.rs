@@ -6,56 +6,13 @@
 use std::{path::Path, sync::Arc};
 
 use candle_core::{DType, Device, Error, Result};
-use serde::{Deserialize, Serialize};
 
-use super::{driver::Module, fused::Fused, is_out_of_memory, launch::TooLittleSharedMemory};
 use crate::{
-    BackendKind, Compute,
-    agreement::{self, Kernel},
+    BackendKind, Compute, Kernel, KernelCheck, Verdict, agreement,
+    cuda::{Fused, Module, TooLittleSharedMemory, is_out_of_memory},
 };
 
-/// How one kernel did.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct KernelCheck {
-    pub kernel: Kernel,
-    #[serde(flatten)]
-    pub verdict: Verdict,
-}
-
-/// A `difference` is the largest one from the composed form, relative to that form's largest value.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "verdict", rename_all = "snake_case")]
-pub enum Verdict {
-    Agrees {
-        difference: f32,
-    },
-    /// The difference is `None` if the kernel gave a value that is not finite.
-    Disagrees {
-        difference: Option<f32>,
-    },
-    /// It could not be loaded or launched.
-    Fails {
-        reason: String,
-    },
-    /// It faulted, and nothing more will run on the card in this process.
-    Crashes {
-        reason: String,
-    },
-    /// It needs more shared memory than this card has, which is no fault of the kernel's.
-    Unsupported,
-}
-
 impl Verdict {
-    /// Whether the kernel is used.
-    pub fn agrees(&self) -> bool {
-        matches!(self, Self::Agrees { .. })
-    }
-
-    /// Whether something is wrong with the kernel.
-    pub fn is_fault(&self) -> bool {
-        !self.agrees() && *self != Self::Unsupported
-    }
-
     /// Compares one kernel of a `candidate` with the composed form on the same device. An error is one that says
     /// nothing about the candidate: the memory is full, or the composed form itself fails.
     pub fn of(kernel: Kernel, candidate: &Compute) -> Result<Self> {
@@ -104,7 +61,7 @@ impl FusedKernels {
         Compute { checks: checks.into(), ..self.using(trusted) }
     }
 
-    pub(super) fn using(&self, kernels: Vec<Kernel>) -> Compute {
+    pub(crate) fn using(&self, kernels: Vec<Kernel>) -> Compute {
         let backend = Arc::new(Fused::new(self.module.clone(), &self.device, self.dtype, kernels));
         Compute { kind: BackendKind::Fused, backend, ..Compute::composed(&self.device, self.dtype) }
     }

@@ -2,7 +2,8 @@
 
 use candle_core::Tensor;
 
-use crate::{Selection, Tape, tape::TapeError};
+use super::tape::{Tape, TapeError};
+use crate::Selection;
 
 impl<E: TapeError> Tape<E> {
     /// The selected rows of `x: [tokens, width]`.

@@ -1,0 +1,203 @@
+//! Defines [`Model`], a graph with its tokenizer, and loads its weights onto a device.
+
+use std::{
+    any::Any,
+    fmt,
+    sync::{Arc, OnceLock},
+};
+
+use candle_core::{DType, Device, Tensor};
+
+use super::{Base, Tokenizer, Weights, device, from_yaml};
+use crate::{
+    adapter::BaseModules,
+    config::{Experiment, Quantize, TrainConfig},
+    error::{Error, Result, bail},
+    files::{Progress, Repo},
+    graph::{Context, Graph},
+    nn::Linear,
+    ops::{BackendKind, Compute},
+    random::Key,
+};
+
+/// A language model: its graph and its tokenizer.
+pub struct Model {
+    pub(super) graph: Graph,
+    /// The output head, which is the graph's last step, with that step's index.
+    pub(super) head: (usize, Arc<Linear>),
+    /// The pretrained model, unless this one is trained from scratch.
+    pub(crate) base: Option<Arc<Base>>,
+    /// The text of the graph.yaml that it was built from, if any.
+    pub(crate) graph_source: Option<String>,
+    pub(crate) tokenizer: Arc<Tokenizer>,
+    /// The modules that adapters can attach to.
+    pub(crate) base_modules: BaseModules,
+    bound: OnceLock<Binding>,
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model").field("name", &self.name()).finish_non_exhaustive()
+    }
+}
+
+/// The device and backend that hold a model's weights, and the seed that initialised its new modules.
+pub(super) struct Binding {
+    pub compute: Compute,
+    pub seed: u64,
+}
+
+impl Model {
+    /// Loads a hub model, or a folder, onto a device in f32.
+    pub fn load(name: &str, device: &Device) -> Result<Self> {
+        let model = Self::named(&Repo::resolve(".".as_ref(), name))?;
+        model.bind(&Compute::new(device, DType::F32), Quantize::None, 0, &mut |_| Ok(()))?;
+        Ok(model)
+    }
+
+    /// The graph that runs: token ids in, logits out.
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// Opens a pretrained model by hub id or absolute path, without loading its weights.
+    pub(crate) fn named(name: &str) -> Result<Self> {
+        let base = Base::open(name, &mut |_| Ok(()))?;
+        Self::of(base.graph.clone(), Some(Arc::new(base)), None)
+    }
+
+    /// Builds an experiment's model without loading its weights.
+    pub(crate) fn plan(experiment: &Experiment, progress: Progress) -> Result<Self> {
+        let open = |name: &String| Base::open(name, progress).map(Arc::new).map_err(|error| error.at_key("base_model"));
+        Self::over(experiment.train.base_model.as_ref().map(open).transpose()?, experiment)
+    }
+
+    /// Builds an experiment's model over a base that is already open, and whose weights may already be loaded.
+    pub(crate) fn over(base: Option<Arc<Base>>, experiment: &Experiment) -> Result<Self> {
+        match (&experiment.graph, &base) {
+            (Some(steps), _) => {
+                let graph = from_yaml::build(steps, base.as_deref().map(Base::pretrained))?;
+                Self::of(graph, base, experiment.graph_text().map(Into::into))
+                    .map_err(|error| error.at_key(format_args!("graph.{}", steps.len().max(1) - 1)))
+            }
+            (None, Some(pretrained)) => Self::of(pretrained.graph.clone(), base, None),
+            (None, None) => bail!("there is no model: give `base_model` or a graph.yaml"),
+        }
+    }
+
+    fn of(graph: Graph, base: Option<Arc<Base>>, graph_source: Option<String>) -> Result<Self> {
+        let tokenizer =
+            base.as_ref().map_or_else(|| Tokenizer::bytes().map(Arc::new), |base| Ok(base.tokenizer.clone()))?;
+        let head = graph
+            .last()
+            .and_then(|(index, last)| Some((index, (last as Arc<dyn Any + Send + Sync>).downcast::<Linear>().ok()?)));
+        let mut base_modules = BaseModules::of(&graph, head.as_ref().map_or("", |(_, head)| head.path()));
+        if let Some(base) = &base {
+            base_modules.gguf = base.gguf.filter(|_| graph_source.is_none());
+            base_modules.fan_in_fan_out = base.fan_in_fan_out;
+        }
+        let Some(head) = head else {
+            bail!("a language model's last step is `through` a linear layer, which gives the logits")
+        };
+        Ok(Self { graph, head, base, graph_source, tokenizer, base_modules, bound: OnceLock::new() })
+    }
+
+    /// Loads the base's weights, unless they are loaded already, and initialises the new modules from `seed`.
+    pub(crate) fn bind(&self, compute: &Compute, quantize: Quantize, seed: u64, progress: Progress) -> Result<()> {
+        self.ensure_runs()?;
+        if let Some(base) = self.base.as_ref().filter(|base| base.compute.get().is_none()) {
+            Weights::open(base, progress)?.bind(base, compute, quantize, progress)?;
+            base.compute.get_or_init(|| compute.clone());
+        }
+        for parameter in self.new_parameters().iter() {
+            parameter.draw(Key(seed), &compute.device)?;
+        }
+        self.bound.get_or_init(|| Binding { compute: compute.clone(), seed });
+        Ok(())
+    }
+
+    /// Loads the weights onto `placement` as `config` asks. A base that is already loaded stays on its device.
+    pub(crate) fn bind_for(
+        &self,
+        config: &TrainConfig,
+        placement: &device::Placement,
+        progress: Progress,
+    ) -> Result<()> {
+        let known = self.compute().ok().or(self.base.as_ref().and_then(|base| base.compute.get()));
+        self.bind(&known.cloned().map_or_else(|| placement.open(), Ok)?, config.quantize, config.seed, progress)
+    }
+
+    /// Prepares the model for a pass or two on the CPU, reading each of the base's weights only when it is used.
+    pub(crate) fn bind_on_demand(&self, seed: u64, progress: Progress) -> Result<()> {
+        if let Some(base) = &self.base {
+            Weights::open(base, progress).map(|weights| weights.bind_on_demand(base))?;
+        }
+        self.bind(&Compute::cpu(), Quantize::None, seed, progress)
+    }
+
+    pub(super) fn bound(&self) -> Result<&Binding> {
+        self.bound.get().ok_or_else(|| Error::failure("the model's weights are not loaded yet"))
+    }
+
+    /// The device and backend that hold the weights. Fails if they are not loaded.
+    pub(crate) fn compute(&self) -> Result<&Compute> {
+        self.bound().map(|bound| &bound.compute)
+    }
+
+    /// The base model's hub id or folder, for model cards and adapter configs.
+    pub(crate) fn name(&self) -> Option<&str> {
+        self.base.as_ref().map(|base| base.name.as_str())
+    }
+
+    pub(crate) fn notices(&self) -> Vec<String> {
+        self.base.iter().flat_map(|base| base.notices.clone()).collect()
+    }
+
+    /// The base model's commit, if it came from the hub.
+    pub(crate) fn revision(&self) -> Option<String> {
+        self.base.as_ref()?.repo.revision()
+    }
+
+    /// Whether it is an unchanged pretrained architecture, which transformers could load.
+    pub(crate) fn is_standard(&self) -> bool {
+        self.base_modules.gguf.is_some()
+    }
+
+    /// The number of positions, if the model has learned position embeddings.
+    pub(crate) fn positions(&self) -> Option<usize> {
+        let learned =
+            self.graph.modules().into_iter().find(|module| (&**module as &dyn Any).is::<crate::nn::Positions>())?;
+        Some(learned.parameters().first()?.shape()[0])
+    }
+
+    pub(crate) fn vocabulary(&self) -> usize {
+        self.head.1.widths().1
+    }
+
+    /// The hidden size that the output head takes.
+    pub(crate) fn width(&self) -> usize {
+        self.head.1.widths().0
+    }
+
+    /// The most tokens whose logits are held in memory at once.
+    pub(crate) fn rows_of_logits(&self, backend: BackendKind) -> usize {
+        (backend.logits_at_once() / self.vocabulary()).max(64)
+    }
+
+    /// Splits `0..tokens` into near-equal ranges, each small enough for its logits to be held at once.
+    pub(crate) fn chunks(&self, tokens: usize) -> Result<impl Iterator<Item = std::ops::Range<usize>>> {
+        let most = self.rows_of_logits(self.compute()?.kind);
+        let size = tokens.div_ceil(tokens.div_ceil(most).max(1)).max(1);
+        Ok((0..tokens).step_by(size).map(move |start| start..tokens.min(start + size)))
+    }
+
+    /// Runs everything before the output head: packed `ids`, `[tokens]`, give hidden states, `[tokens, width]`.
+    pub(crate) fn features(&self, ids: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        self.graph.features(ids, cx)
+    }
+
+    /// Runs the output head: `features`, `[tokens, width]`, give logits, `[tokens, vocabulary]`.
+    pub(crate) fn logits(&self, features: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        cx.run(self.head.0, &*self.head.1, features)
+    }
+}

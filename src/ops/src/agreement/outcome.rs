@@ -1,0 +1,38 @@
+//! The results of a trial, copied to the host, and the measure of how far two of them differ.
+
+use candle_core::{DType, Result, Tensor};
+
+/// One result of a trial, on the host.
+pub struct Outcome {
+    /// The operation, as `doctor` names it in its JSON.
+    pub(super) name: &'static str,
+    pub(super) values: Values,
+}
+
+pub(super) struct Values {
+    shape: Vec<usize>,
+    elements: Vec<f32>,
+}
+
+impl Values {
+    pub fn of(tensor: &Tensor) -> Result<Self> {
+        Ok(Self { shape: tensor.dims().into(), elements: tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1()? })
+    }
+
+    fn difference(&self, other: &Self) -> f32 {
+        let size = self.elements.iter().fold(1e-3f32, |most, value| most.max(value.abs()));
+        let gaps = self.elements.iter().zip(&other.elements).map(|(a, b)| (a - b).abs() / size);
+        let worst = gaps.map(|gap| if gap.is_nan() { f32::INFINITY } else { gap }).fold(0.0, f32::max);
+        if self.shape == other.shape { worst } else { f32::INFINITY }
+    }
+}
+
+/// max |a − b| / max |a|, and infinite if either holds a NaN or their shapes differ.
+pub fn difference(a: &Tensor, b: &Tensor) -> Result<f32> {
+    Ok(Values::of(a)?.difference(&Values::of(b)?))
+}
+
+/// The [`difference`] of each result of two runs of one trial, with its name.
+pub fn differences(expected: &[Outcome], found: &[Outcome]) -> impl Iterator<Item = (&'static str, f32)> {
+    expected.iter().zip(found).map(|(expected, found)| (expected.name, expected.values.difference(&found.values)))
+}

@@ -1,0 +1,30 @@
+//! Activations on the tape, alone or as the gate of an MLP.
+
+use candle_core::Tensor;
+
+use super::tape::{Activated, Tape, TapeError};
+use crate::Activation;
+
+impl<E: TapeError> Tape<E> {
+    /// y = f(x), or f(x)·up.
+    ///
+    /// With `up`, the backward pass may write the two gradients over the two inputs, so nothing else may keep those.
+    pub fn activate(&mut self, f: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor, E> {
+        let backend = self.backend.clone();
+        let (x, to_x) = self.input(x);
+        let (up, to_up) = up.map(|up| self.input(up)).unzip();
+        let activated = Activated { f, x: x.clone(), up: up.clone() };
+        let wanted = to_x.wanted() || to_up.is_some_and(|slot| slot.wanted());
+        let y = self.output(activated.compute(&*backend)?, wanted, move |dy, gradients| {
+            let Some((up, to_up)) = up.zip(to_up) else {
+                return Ok(gradients.add(to_x, || backend.activate_backward(f, &x, &dy))?);
+            };
+            let [dx, d_up] = backend.gated_backward(f, x, up, &dy)?;
+            gradients.add(to_x, || Ok(dx))?;
+            Ok(gradients.add(to_up, || Ok(d_up))?)
+        })?;
+        // The inputs are kept in any case, and whatever takes y has its backward pass before they are overwritten.
+        self.recomputable = (wanted && self.kind.recomputes_activations()).then(|| (y.id(), activated));
+        Ok(y)
+    }
+}
