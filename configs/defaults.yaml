@@ -15,7 +15,7 @@ max_seq_length: 1024
 train_rows: null
 # Evaluate on the first N validation rows. `null` is all, and 0 is none.
 val_rows: null
-# The share of rows set aside for validation when `data_dir` is one file.
+# The chance that a row is set aside for validation when `data_dir` is one file.
 val_share: 0.1
 # The system turn for rows that have none of their own.
 system_prompt: null
@@ -27,6 +27,8 @@ template_args: {}
 columns: null
 # What a row that cannot be read does: `error`, or `skip` and count it.
 bad_rows: error
+# How rows become tokens and splits. 1 repeats the first release with its mistakes, and is for its runs.
+reader_version: 2
 # Threads that tokenise beside the main one. 0 is none extra, and `null` is one for each other core.
 dataloader_num_workers: null
 
@@ -72,7 +74,7 @@ num_epochs: 3.0
 max_steps: null
 # `linear`, `cosine`, `cosine_with_restarts`, `polynomial`, `inverse_sqrt`, `constant_with_warmup` or `constant`.
 lr_scheduler_type: linear
-# Rows in a batch, over all ranks.
+# Rows in a batch, over all MPI processes.
 train_batch_size: 8
 # Rows in an evaluation batch. It changes no result.
 eval_batch_size: 8
@@ -106,7 +108,7 @@ output_dir: runs
 logging_steps: 1
 # Evaluate after every N steps, and after the last. `null` is after the last only.
 eval_steps: 50
-# Save a checkpoint after every N steps, after the last, and at each new best. `null` is only those two.
+# Keep a checkpoint of every Nth step, of the last, and of each new best. `null` is only those two.
 save_steps: 50
 # Keep at most N checkpoints, but always the newest and the best. `null` keeps all.
 save_total_limit: 3

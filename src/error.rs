@@ -290,8 +290,18 @@ fn cause(error: impl Into<io::Error>) -> String {
 
 thread_local!(static IS_CATCHING_PANIC: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
 
-/// Runs another crate's code that may panic on bad input. A panic is not printed, and its message is the error.
-pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T + std::panic::UnwindSafe) -> Result<T, String> {
+/// Whether a panic on this thread will be caught by [`catch_panic`], and so needs no report.
+pub(crate) fn is_catching_panic() -> bool {
+    IS_CATCHING_PANIC.get()
+}
+
+/// Runs work whose failure must not end the process, such as a preview beside a run. A panic becomes an error.
+pub(crate) fn without_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_panic(work).unwrap_or_else(|message| Err(Error::failure(format!("an internal error occurred: {message}"))))
+}
+
+/// Runs code that may panic on bad input. A panic is not printed, and its message is the error.
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     static INSTALL_HOOK: std::sync::Once = std::sync::Once::new();
     INSTALL_HOOK.call_once(|| {
         let report = std::panic::take_hook();
@@ -301,9 +311,9 @@ pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T + std::panic::UnwindSafe) 
             }
         }));
     });
-    IS_CATCHING_PANIC.set(true);
-    let result = std::panic::catch_unwind(work);
-    IS_CATCHING_PANIC.set(false);
+    let was_catching = IS_CATCHING_PANIC.replace(true);
+    let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+    IS_CATCHING_PANIC.set(was_catching);
     result.map_err(|panic| {
         panic
             .downcast_ref::<String>()

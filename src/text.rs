@@ -73,8 +73,18 @@ pub fn shell_word(word: &str) -> String {
     if plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
-/// A path for a message: relative to the current folder if it is inside it, and otherwise as it is.
+/// The folder in which Linux has a link to each file that this process has open.
+pub const OPEN_FILES: &str = "/proc/self/fd";
+
+/// A path for a message: relative to the current folder if it is inside it, and otherwise as it is. A path through an
+/// open folder is shown with that folder's present name.
 pub fn display_path(path: &Path) -> String {
+    let named = path.strip_prefix(OPEN_FILES).ok().and_then(|rest| {
+        let mut parts = rest.components();
+        let folder = Path::new(OPEN_FILES).join(parts.next()?).read_link().ok()?;
+        Some(folder.components().chain(parts).collect::<std::path::PathBuf>())
+    });
+    let path = named.as_deref().unwrap_or(path);
     let inside = std::env::current_dir().ok().and_then(|here| path.strip_prefix(here).ok());
     inside.map_or(path, |rest| if rest.as_os_str().is_empty() { Path::new(".") } else { rest }).display().to_string()
 }

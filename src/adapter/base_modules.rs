@@ -47,6 +47,11 @@ impl BaseModule {
         self.weight.shape().len() == 2
     }
 
+    /// Whether it is an output head that shares its weight with the embedding.
+    pub fn is_tied_head(&self) -> bool {
+        self.is_head && self.weight.name() != format!("{}.weight", self.path)
+    }
+
     /// A linear layer's `(in_features, out_features)`.
     pub fn widths(&self) -> (usize, usize) {
         (self.weight.shape().last().copied().unwrap_or(0), self.weight.shape().first().copied().unwrap_or(0))

@@ -15,6 +15,8 @@ pub struct Adapter {
     pub method: &'static str,
     /// The model that its file says it was made for.
     pub base_model: Option<String>,
+    /// The revision of that model on the hub, if its file names one.
+    pub base_revision: Option<String>,
     /// Its PEFT config, if it is a PEFT LoRA. Only those can be trained and saved.
     pub lora: Option<PeftConfig>,
     /// The weights of the new modules in a graph.yaml, if they were trained together with it.

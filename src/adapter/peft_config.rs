@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::base_modules::{BaseModule, BaseModules, full_match_regex};
 use crate::{
     config::{Bias, Lora, TargetModules},
-    error::{Result, bail, input_error},
+    error::{Error, Result, bail, input_error},
     text::{clip, quote},
 };
 
@@ -19,27 +19,35 @@ pub const CONFIG: &str = "adapter_config.json";
 /// The advice that ends an error about an adapter feature that is not implemented.
 pub const MERGE_ADVICE: &str = "merge it into its model with PEFT, and use that as the base";
 
-/// PEFT options that change the numbers and are not implemented. A config that sets any of them is refused.
-const UNSUPPORTED_OPTIONS: [&str; 15] = [
-    "modules_to_save",
-    "lora_bias",
-    "layer_replication",
-    "trainable_token_indices",
-    "target_parameters",
-    "alora_invocation_tokens",
-    "use_qalora",
-    "use_bdlora",
-    "arrow_config",
-    "astra_config",
-    "corda_config",
-    "kasa_config",
-    "loftq_config",
-    "lora_ga_config",
-    "monteclora_config",
-];
+/// PEFT options that change the numbers by themselves, and are not implemented. A config that sets any is refused.
+const UNSUPPORTED_OPTIONS: [&str; 5] =
+    ["layer_replication", "alora_invocation_tokens", "use_bdlora", "arrow_config", "kasa_config"];
+/// PEFT options that are not implemented, but have an effect only through tensors of their own or of other shapes. A file
+/// that reads as a plain adapter has none of those, so these are named only when it does not.
+const OPTIONS_WITH_TENSORS: [&str; 6] =
+    ["modules_to_save", "lora_bias", "trainable_token_indices", "target_parameters", "use_qalora", "monteclora_config"];
 /// The named values of `init_lora_weights` that leave the base model's weights alone. The others change those weights,
 /// and the adapter then depends on the change.
-const SUPPORTED_INITS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+const SUPPORTED_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
+
+/// The first of `options` that a config sets.
+fn first_set(settings: &Value, options: &[&'static str]) -> Option<&'static str> {
+    let is_set = |value: &Value| match value {
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(entries) => !entries.is_empty(),
+        other => !other.is_null() && other != false,
+    };
+    options.iter().copied().find(|option| is_set(&settings[option]))
+}
+
+fn unimplemented(option: &str) -> Error {
+    input_error!("it sets `{option}`, which is not implemented; {MERGE_ADVICE}")
+}
+
+/// The error for a file that could not be read, if its config has an option that explains that.
+pub fn unimplemented_option(settings: &Value) -> Option<Error> {
+    first_set(settings, &OPTIONS_WITH_TENSORS).map(unimplemented)
+}
 
 /// The fields of `adapter_config.json` that are used here, under PEFT's names.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -157,17 +165,19 @@ impl PeftConfig {
         }
     }
 
-    /// Reads a config, and refuses one whose type or options are not implemented.
-    pub(super) fn parse(settings: Value) -> Result<Self> {
-        let is_set = |value: &Value| match value {
-            Value::Array(items) => !items.is_empty(),
-            Value::Object(entries) => !entries.is_empty(),
-            other => !other.is_null() && other != false,
-        };
-        if let Some(option) = UNSUPPORTED_OPTIONS.iter().find(|option| settings.get(option).is_some_and(is_set)) {
-            bail!("it sets `{option}`, which is not implemented; {MERGE_ADVICE}");
+    /// Reads a config, and refuses one whose type or options are not implemented. A null stands for the default, and
+    /// without `target_modules` the targets are the `stored_modules`, which have tensors in the file.
+    pub(super) fn parse(mut settings: Value, stored_modules: Vec<String>) -> Result<Self> {
+        if let Some(option) = first_set(&settings, &UNSUPPORTED_OPTIONS) {
+            return Err(unimplemented(option));
         }
-        if let Some(init) = settings["init_lora_weights"].as_str().filter(|init| !SUPPORTED_INITS.contains(init)) {
+        if let Some(fields) = settings.as_object_mut() {
+            fields.retain(|_, value| !value.is_null());
+            fields.entry("target_modules").or_insert(stored_modules.into());
+        }
+        if let Some(init) =
+            settings["init_lora_weights"].as_str().filter(|init| !SUPPORTED_INITS.contains(&&*init.to_lowercase()))
+        {
             bail!(
                 "its `init_lora_weights` is {}, which changes the base model; convert it to a plain LoRA with PEFT",
                 quote(init)

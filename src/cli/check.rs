@@ -11,7 +11,7 @@ use super::{
     output::{Output, table},
 };
 use crate::{
-    data::{Dataset, Sample, Split, Splits, Stats},
+    data::{Dataset, Sample, Split, Splits, Stats, describe_labels},
     error::Result,
     text::{self, bytes, count, display_path, list, plural, printable},
     train::{
@@ -118,6 +118,8 @@ impl CheckReport {
             self.val_overlap()
                 .map(|shared_rows| ("overlap", format!("{} also in train", plural(shared_rows, "val row")))),
         );
+        let labels = &self.train_stats().labels;
+        summary.extend((!labels.is_empty()).then(|| ("labels", describe_labels(labels))));
         summary.push(match self.learns_to_stop() {
             true => ("stopping", format!("it will learn to end a reply with {}", self.stop_token())),
             false => ("stopping", "IT WILL NOT LEARN TO STOP".into()),

@@ -1,13 +1,10 @@
 //! The demo experiments, which are compiled into the binary from `configs/`, and the code that writes them to disk.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use crate::{
-    error::{FileResult, Result},
-    files::{absolute, write_atomic},
+    error::Result,
+    files::{absolute, is_taken, write_new},
 };
 
 /// Where the workbench writes the demo when the current folder has no experiment.
@@ -28,26 +25,25 @@ pub const DEMO_FILES: [(&str, &str); 4] =
 /// A byte-level model that is trained from scratch, and so needs no download.
 const OFFLINE_DEMO_FILES: [(&str, &str); 2] = embedded_files!("bytes": "train.yaml", "graph.yaml");
 
-/// Writes a file atomically, creating its parent folders first.
-pub fn write_with_parents(path: &Path, text: &str) -> Result<()> {
-    fs::create_dir_all(path.with_file_name("")).writing(path)?;
-    write_atomic(path, text)
+/// Writes a file unless it exists. Another process may be writing the same file at the same time.
+fn write_if_missing(path: &Path, text: &str) -> Result<()> {
+    if is_taken(path) {
+        Ok(())
+    } else {
+        write_new(path, text).or_else(|error| if is_taken(path) { Ok(()) } else { Err(error) })
+    }
 }
 
 /// Writes the demo into `folder`. Files that exist are left alone, so the user's edits stay.
 pub fn write_demo(folder: &Path) -> Result<()> {
-    DEMO_FILES
-        .iter()
-        .filter(|(name, _)| !folder.join(name).exists())
-        .try_for_each(|(name, text)| write_with_parents(&folder.join(name), text))
+    DEMO_FILES.iter().try_for_each(|(name, text)| write_if_missing(&folder.join(name), text))
 }
 
 /// Writes the offline demo into a subfolder of the demo, whose seed.txt it trains on, and returns that subfolder.
 pub fn write_offline_demo() -> Result<PathBuf> {
     let folder = absolute(DEMO_FOLDER).join("bytes");
-    let missing = OFFLINE_DEMO_FILES.iter().filter(|(name, _)| !folder.join(name).exists());
-    for (name, text) in missing {
-        write_with_parents(&folder.join(name), &text.replace("../cleanup/seed.txt", "../seed.txt"))?;
+    for (name, text) in OFFLINE_DEMO_FILES {
+        write_if_missing(&folder.join(name), &text.replace("../cleanup/seed.txt", "../seed.txt"))?;
     }
     Ok(folder)
 }

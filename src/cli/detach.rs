@@ -8,7 +8,8 @@ use super::{child_error::ChildError, exit::Exit, output::Output};
 use crate::{
     engine::detached_command,
     error::{Error, FileResult, Result},
-    runs::{self, Record},
+    files::entries,
+    runs::{self, Record, Worker},
     text::{display_path, shell_word},
     train::folder,
 };
@@ -20,6 +21,7 @@ const STARTUP_WAIT: Duration = Duration::from_secs(2);
 /// `add_run_dir_flag` when the command line does not name that folder itself.
 pub fn detach(run: &Path, add_run_dir_flag: bool, output: &Output) -> Result<Exit> {
     folder::ensure_no_writer(run)?;
+    let is_folder_new = add_run_dir_flag || !run.exists();
     std::fs::create_dir_all(run).writing(run)?;
     let mut arguments: Vec<OsString> = std::env::args_os().skip(1).filter(|argument| argument != "--detach").collect();
     arguments.extend(["--run-dir".into(), run.into()].into_iter().filter(|_| add_run_dir_flag));
@@ -33,15 +35,17 @@ pub fn detach(run: &Path, add_run_dir_flag: bool, output: &Output) -> Result<Exi
     let run_argument = shell_word(&display_path(run));
     // Most mistakes show within moments, and are better reported here than left in the log. The wait is limited,
     // because the run may begin with a long download.
-    while start.elapsed() < STARTUP_WAIT
-        && !Record::read(run).is_ok_and(|record| record.worker.is_some_and(|worker| worker.pid == pid))
-    {
+    // But it lasts until the run has its lock, so that `stop` finds it as soon as this returns.
+    let is_child = |worker: Option<Worker>| worker.is_some_and(|worker| worker.pid == pid);
+    let has_begun = || Record::stored(run).is_ok_and(|record| is_child(record.worker));
+    while !has_begun() && (start.elapsed() < STARTUP_WAIT || !is_child(Worker::named_in_lock(run))) {
         match child.try_wait().map_err(Error::failure)? {
             Some(status) if status.success() => break,
             Some(_) => {
                 // Remove the folder if it holds nothing but the log of this failed start.
-                let _ = (is_log_new && !run.join(runs::RECORD).exists())
-                    .then(|| std::fs::remove_file(&log).and_then(|()| std::fs::remove_dir(run)));
+                if is_log_new && entries(run).is_ok_and(|found| found == [log.clone()]) {
+                    let _ = (std::fs::remove_file(&log), is_folder_new.then(|| std::fs::remove_dir(run)));
+                }
                 return Err(child_error.read().unwrap_or_else(|| Error::failure("the run was killed as it started")));
             }
             None => std::thread::sleep(Duration::from_millis(10)),

@@ -35,6 +35,6 @@ pub fn run(Args { mix_args, format, out, dtype, force }: Args, output: &Output) 
         session.model.bind_on_demand(session.experiment.train.seed, &mut output.progress())?;
         let request = Request { format, out: absolute(out), dtype, force };
         let exported = export(&session.deck_without_weights()?, &session.encoder()?, &request, &mut output.progress())?;
-        output.result(&exported, &exported)
+        output.result(&exported, format_args!("{}\n{exported}", exported.title()))
     })
 }

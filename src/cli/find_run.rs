@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt::Display,
     path::{Path, PathBuf},
 };
@@ -12,9 +12,46 @@ use crate::{
     config::{Experiment, find_here, root_of},
     error::{Result, bail, input_error},
     files::{absolute, entries, file_name},
-    runs::{self, Record},
+    runs::{self, Record, Worker},
     text::{display_path, quote},
 };
+
+fn warn(what: &dyn Display) {
+    Output::new(false).note(format_args!("warning: {what}"));
+}
+
+/// The folders that may hold the runs of `path`, which is a train file or a folder. `warn` is told of a broken config.
+fn output_folders(path: &Path, warn: &dyn Fn(&dyn Display)) -> Result<Vec<PathBuf>> {
+    // A broken config must not hide the runs that it has made.
+    let output_dir_of = |file: PathBuf| {
+        Experiment::load(&file).map(|experiment| experiment.train.output_dir).unwrap_or_else(|error| {
+            warn(&error.headline());
+            root_of(&file).join("runs")
+        })
+    };
+    Ok(match find_here(path) {
+        _ if !path.exists() => bail!("there is no {}", display_path(path)),
+        _ if !path.is_dir() => vec![output_dir_of(path.into())],
+        Some(file) => vec![path.into(), output_dir_of(file)],
+        None if path.join("runs").is_dir() => vec![path.into(), path.join("runs")],
+        None => {
+            entries(path)?.iter().filter_map(|inner| find_here(inner)).map(output_dir_of).chain([path.into()]).collect()
+        }
+    })
+}
+
+/// The new runs that `given` may mean, as in [`find_run`], that are still loading and so have no record yet.
+pub fn starting_runs(given: Option<&Path>) -> Result<Vec<PathBuf>> {
+    let location = absolute(given.filter(|path| path.exists()).unwrap_or(".".as_ref()));
+    if location.join(runs::LOCK).exists() {
+        let is_starting = !location.join(runs::RECORD).exists() && Worker::starting(&location).is_some();
+        return Ok(is_starting.then_some(location).into_iter().collect());
+    }
+    let found: BTreeSet<_> =
+        output_folders(&location, &|_| {})?.iter().flat_map(|folder| runs::starting(folder)).collect();
+    let name_part = given.filter(|path| !path.exists()).map(Path::to_string_lossy).unwrap_or_default();
+    Ok(found.into_iter().filter(|run| file_name(run).contains(&*name_part)).collect())
+}
 
 /// Lists the runs at `location`, newest first, after a description of that location for use in messages.
 ///
@@ -25,26 +62,7 @@ pub fn list_runs(location: Option<&Path>) -> Result<(String, Vec<(PathBuf, Recor
     if path.join(runs::RECORD).exists() {
         return Ok((display_path(&path), vec![(path.clone(), Record::read(&path)?)]));
     }
-    let warn = |what: &dyn Display| Output::new(false).note(format_args!("warning: {what}"));
-    // A broken config must not hide the runs that it has made.
-    let output_dir_of = |file: PathBuf| {
-        Experiment::load(&file).map(|experiment| experiment.train.output_dir).unwrap_or_else(|error| {
-            warn(&error.headline());
-            root_of(&file).join("runs")
-        })
-    };
-    let folders: Vec<_> = match find_here(&path) {
-        _ if !path.exists() => bail!("there is no {}", display_path(&path)),
-        _ if !path.is_dir() => vec![output_dir_of(path.clone())],
-        Some(file) => vec![path.clone(), output_dir_of(file)],
-        None if path.join("runs").is_dir() => vec![path.clone(), path.join("runs")],
-        None => entries(&path)?
-            .iter()
-            .filter_map(|inner| find_here(inner))
-            .map(output_dir_of)
-            .chain([path.clone()])
-            .collect(),
-    };
+    let folders = output_folders(&path, &warn)?;
     let found: BTreeMap<_, _> = folders.iter().flat_map(|folder| runs::list(folder)).collect();
     let mut runs = Vec::new();
     for (run, record) in found {
@@ -54,7 +72,7 @@ pub fn list_runs(location: Option<&Path>) -> Result<(String, Vec<(PathBuf, Recor
         }
     }
     if path.is_file() {
-        runs.retain(|(_, record)| record.is_of(Some(&path)));
+        runs.retain(|(run, record)| record.is_of(run, Some(&path)));
     }
     runs.sort_by_key(|(_, record)| Reverse(record.started));
     Ok((if location.is_some() { display_path(&path) } else { "this folder".into() }, runs))

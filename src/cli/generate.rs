@@ -6,6 +6,7 @@ use super::{args::MixArgs, output::Output, session::Session};
 use crate::{
     error::{Result, bail},
     infer::Sampling,
+    text::plural,
 };
 
 /// Generate a reply under a mix
@@ -43,6 +44,12 @@ pub fn run(Args { mix_args, prompt, max_new_tokens, temperature, top_p, seed }: 
         let start = std::time::Instant::now();
         let ids = deck.reply(&prompt, &encoder.stops, &sampling, &mut on_token)?;
         let text = encoder.tokenizer.decode(&ids, false);
+        if ids.len() < max_new_tokens && ids.last().is_none_or(|last| !encoder.stops.contains(last)) {
+            output.note(format_args!(
+                "the reply ends after {}, where the model's context is full",
+                plural(ids.len(), "token")
+            ));
+        }
         let seconds = start.elapsed().as_secs_f64();
         output.result(&json!({"text": text, "token_ids": ids, "seconds": seconds}), &text)
     })

@@ -8,14 +8,14 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    demo::{DEMO_FILES, DEMO_MODEL, write_with_parents},
+    demo::{DEMO_FILES, DEMO_MODEL},
     output::Output,
 };
 use crate::{
     config::{self, Columns, keys},
-    data::{Layout, Reader},
+    data::{Layout, Reader, label_columns},
     error::{Result, bail},
-    files::{Repo, absolute, relative},
+    files::{Repo, absolute, is_taken, relative, write_new},
     text::{display_path, list, shell_word},
 };
 
@@ -49,13 +49,14 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
             })
             .into(),
     };
-    let existing: Vec<_> =
-        files.iter().map(|(name, _)| folder.join(name)).filter(|path| path.symlink_metadata().is_ok()).collect();
+    let path_of = |name: &str| if name.ends_with(".yaml") { &folder } else { &root }.join(name);
+    let existing: Vec<_> = files.iter().map(|(name, _)| path_of(name)).filter(|path| is_taken(path)).collect();
     if !existing.is_empty() {
         bail!("init overwrites nothing, and there is {} already", list(existing.iter().map(|path| display_path(path))));
     }
+    // train.yaml comes first, so that of two commands at once, one fails before it has written anything.
     for (name, text) in &files {
-        write_with_parents(&if name.ends_with(".yaml") { &folder } else { &root }.join(name), text)?;
+        write_new(&path_of(name), text)?;
     }
     let names = files.iter().map(|(name, _)| name).collect::<Vec<_>>();
     let folder_argument = shell_word(&display_path(&folder));
@@ -68,12 +69,22 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
 }
 
 /// Reads the first row of `data`, so that a bad file is reported now. If its columns have none of the usual names,
-/// returns the `columns` setting that the reader suggests, provided that the row can be read with it.
+/// returns the `columns` setting that the reader suggests, provided that the row can be read with it. So it
+/// does for texts with labels, which would otherwise be trained as plain text.
 fn guess_columns(data: &Path, output: &Output) -> Result<Option<Columns>> {
     let layout = data.is_dir().then(|| Layout::of(data)).transpose()?;
     let file = layout.as_ref().map_or(data, Layout::first_file);
-    let read_first_row = |columns| Reader { columns, skips: false }.read(file, &mut |row, _| row.map(|_| false));
-    let Err(error) = read_first_row(None) else { return Ok(None) };
+    let read_first_row = |columns| Reader { columns, ..Reader::default() }.read(file, &mut |row, _| row.map(|_| false));
+    let Err(error) = read_first_row(None) else {
+        let columns = label_columns(file)?;
+        if let Some(columns) = &columns {
+            output.note(format_args!(
+                "its rows are texts with labels, so the labels will be trained: {}",
+                json!(columns)
+            ));
+        }
+        return Ok(columns);
+    };
     let suggested = error.suggested_value("columns").and_then(|value| Columns::deserialize(value).ok());
     let Some(columns) = suggested.filter(|columns| read_first_row(Some(columns.clone())).is_ok()) else {
         return Err(error);

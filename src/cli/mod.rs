@@ -18,6 +18,7 @@ mod export;
 mod find_run;
 mod generate;
 mod graph;
+mod held_out;
 mod init;
 mod output;
 mod prepare;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::{
-    find_run::list_runs,
+    find_run::{list_runs, starting_runs},
     output::{Output, table},
 };
 use crate::{
@@ -23,6 +23,9 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let (folder, runs) = list_runs(args.place.as_deref())?;
+    for run in starting_runs(args.place.as_deref())? {
+        output.note(format_args!("{} is loading its model and data", display_path(&run)));
+    }
     let (value, text) = format_runs(&runs);
     output.result(&json!({"runs": value}), if runs.is_empty() { format!("There is no run in {folder}.") } else { text })
 }

@@ -8,11 +8,11 @@ use std::path::Path;
 use super::args::{ExperimentArgs, MixArgs};
 use crate::{
     adapter::file::{AdapterFiles, adapter_path},
-    config::{Experiment, Mix, MixEntry, Selector, Setting, Source, find_here, flatten, keys},
-    error::{FileResult, Result, bail, input_error},
+    config::{Experiment, Mix, MixEntry, Selector, Setting, Source, find_here},
+    error::{Error, FileResult, Result, bail, input_error},
     files::{Repo, absolute},
     runs,
-    text::{display_path, list, quote},
+    text::{display_path, quote},
 };
 
 /// The experiment and the mix that a command works on.
@@ -21,6 +21,8 @@ pub struct Selection {
     pub mix: Mix,
     /// Tells the user where the mix came from, if not from the flags.
     pub mix_note: Option<String>,
+    /// Why the mix may not be the one that is meant: the newest run cannot be read.
+    pub mix_error: Option<Error>,
 }
 
 impl Selection {
@@ -38,9 +40,10 @@ impl Selection {
             false => find_experiment(&path, config.is_some(), overrides, &mix)?,
         };
         let Some(experiment) = experiment else { return Ok(None) };
-        let mut mix_note = None;
+        let (mut mix_note, mut mix_error) = (None, None);
         if mix.adapters.is_empty() && !is_model_only {
             (mix, mix_note) = default_mix(&experiment)?;
+            mix_error = unreadable_newest_run(&experiment);
         }
         mix.model = experiment.train.base_model.clone().filter(|_| experiment.file().is_none());
         for scale in &args.scale {
@@ -48,7 +51,7 @@ impl Selection {
                 .and_then(|(slider, value)| mix.set(&slider, value))
                 .map_err(|error| error.within("--scale"))?;
         }
-        Ok(Some(Self { experiment, mix, mix_note }))
+        Ok(Some(Self { experiment, mix, mix_note, mix_error }))
     }
 }
 
@@ -90,9 +93,12 @@ fn find_experiment(
         (None, Some(file)) => Experiment::open(&file.with_file_name("train.yaml"), overrides)?,
         (None, None) if !is_path_given => {
             let Some(first) = mix.adapters.values().next() else { return Ok(None) };
-            let model = AdapterFiles::find(&adapter_path(&first.path)?, &mut |_| Ok(()))?
+            let files = AdapterFiles::find(&adapter_path(&first.path)?, &mut |_| Ok(()))?;
+            let mut model = files
                 .base_model()
                 .ok_or_else(|| input_error!("the adapter does not name its model: give `--model`"))?;
+            let is_hub_id = !Path::new(&Repo::resolve(".".as_ref(), &model)).is_absolute() && !model.contains('@');
+            model.extend(files.base_revision().filter(|_| is_hub_id).map(|revision| format!("@{revision}")));
             overrides.push(Setting::new("base_model", model));
             Experiment::bare(path, overrides)?
         }
@@ -118,16 +124,34 @@ pub fn default_mix(experiment: &Experiment) -> Result<(Mix, Option<String>)> {
         }
         return Ok((saved, Some(note)));
     }
-    let Some((newest, record)) = newest else { return Ok(Default::default()) };
+    let Some((newest, _)) = newest else {
+        let note = "this experiment has no run with an adapter yet, so this is the base model alone";
+        return Ok((Mix::default(), experiment.file().map(|_| note.into())));
+    };
     let name = Some(experiment.name()).filter(|name| Mix::check_name(name).is_ok()).unwrap_or("run".into());
-    let mut note =
-        format!("using the adapter of the newest run, {}, as {}", display_path(newest.as_ref()), quote(&name));
-    // An adapter does well only on prompts like those that it was trained on.
-    let settings = flatten(experiment);
-    let differing: Vec<_> =
-        keys::changing_prompt().into_iter().filter(|key| record.setting(key) != settings[*key]).collect();
-    if !differing.is_empty() {
-        note += &format!("\nwarning: it was trained with another {}", list(differing));
-    }
+    let note = format!("using the adapter of the newest run, {}, as {}", display_path(newest.as_ref()), quote(&name));
     Ok((Mix { model: None, adapters: [(name, MixEntry::new(newest))].into() }, Some(note)))
+}
+
+/// If there is no mix.yaml, the error of a run in `output_dir` that cannot be read and may be the experiment's newest.
+fn unreadable_newest_run(experiment: &Experiment) -> Option<Error> {
+    let output = Some(&experiment.train.output_dir)
+        .filter(|_| experiment.file().is_some() && !experiment.mix_file().exists())?;
+    let all = runs::list(output);
+    let own = all
+        .iter()
+        .filter_map(|(run, record)| record.as_ref().ok().filter(|record| record.is_of(run, experiment.file())));
+    let newest_start = own.map(|record| record.started).max();
+    let may_be_newer = |run: &Path| {
+        run.join(runs::RECORD)
+            .metadata()
+            .and_then(|file| file.modified())
+            .map_or(true, |time| jiff::Timestamp::try_from(time).ok() >= newest_start)
+    };
+    let (run, error) =
+        all.into_iter().find_map(|(run, record)| Some((run, record.err()?)).filter(|(run, _)| may_be_newer(run)))?;
+    Some(error.note(format_args!(
+        "{} may be the newest run. Repair or move it, or name an adapter with `--adapter`.",
+        display_path(&run)
+    )))
 }

@@ -5,14 +5,15 @@
 
 use std::{path::Path, sync::Arc};
 
-use super::{args::MixArgs, output::Output, selection::Selection};
+use super::{args::MixArgs, held_out::HeldOut, output::Output, selection::Selection};
 use crate::{
-    config::{Experiment, Mix},
+    config::{Experiment, Mix, TemplateChoice},
     data::{self, Dataset, Encoder, Split, Splits},
-    error::{Result, input_error},
+    error::{Error, Result, input_error},
     files::{absolute, file_name},
-    infer::Deck,
+    infer::{Deck, adopted_template, prompt_warnings},
     model::{Model, device::Placement},
+    text::display_path,
 };
 
 /// An experiment, its model and a mix, for the length of one command. The model's weights are not loaded yet.
@@ -22,6 +23,7 @@ pub struct Session {
     mix: Mix,
     /// Says where the mix came from, if not from the flags.
     mix_note: Option<String>,
+    mix_error: Option<Error>,
     output: Output,
 }
 
@@ -30,6 +32,7 @@ impl Session {
     /// config key gets that key's file and line.
     pub fn with_mix<T>(args: &MixArgs, output: &Output, command: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
         Self::with_model(args, output, |session| {
+            session.mix_error.clone().map_or(Ok(()), Err)?;
             if let Some(note) = &session.mix_note {
                 output.note(note);
             }
@@ -40,10 +43,10 @@ impl Session {
     /// Runs a `command` that needs only the model, and prints nothing about the mix. An error that blames a config key
     /// gets that key's file and line.
     pub fn with_model<T>(args: &MixArgs, output: &Output, command: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
-        let Selection { experiment, mix, mix_note } = Selection::from_args(args)?
+        let Selection { experiment, mix, mix_note, mix_error } = Selection::from_args(args)?
             .ok_or_else(|| input_error!("there is no train.yaml here: give a CONFIG, or `--model`"))?;
         let model = Model::plan(&experiment, &mut output.progress()).map_err(|error| experiment.locate(error))?;
-        let session = Self { experiment, model: model.into(), mix, mix_note, output: output.clone() };
+        let session = Self { experiment, model: model.into(), mix, mix_note, mix_error, output: output.clone() };
         command(&session).map_err(|error| session.experiment.locate(error))
     }
 
@@ -67,25 +70,41 @@ impl Session {
         self.deck_without_weights()
     }
 
-    /// The encoder that turns rows and prompts into tokens, with the experiment's chat template.
+    /// The encoder that turns rows and prompts into tokens. Its chat template is the experiment's, or else one that an
+    /// adapter has brought. This warns of adapters that were trained on other prompts.
     pub fn encoder(&self) -> Result<Encoder> {
-        Encoder::new(&self.model.tokenizer, &self.experiment.train, data::now())
+        let (mut config, tokenizer) = (self.experiment.train.clone(), &self.model.tokenizer);
+        let is_chosen = self.experiment.overrides().iter().any(|setting| setting.key == "chat_template");
+        if !is_chosen && let Some(file) = adopted_template(&config, &self.mix, Some(tokenizer))? {
+            self.output.note(format_args!("using the adapter's chat template, {}", display_path(&file)));
+            config.chat_template = TemplateChoice::File(file);
+        }
+        for warning in prompt_warnings(&config, &self.mix, tokenizer) {
+            self.output.note(format_args!("warning: {warning}"));
+        }
+        Encoder::new(tokenizer, &config, data::now())
     }
 
     /// Tokenises `file`, or else the first of `splits` that the experiment has, and prints any warnings about it.
     pub fn load_dataset(&self, file: Option<&Path>, splits: &[Split], encoder: &Encoder) -> Result<Option<Dataset>> {
         let progress = &mut self.output.progress();
-        let dataset = match (file, &self.experiment.train.data_dir) {
+        let mut found_split = None;
+        let mut dataset = match (file, &self.experiment.train.data_dir) {
             (Some(file), _) => Some(Dataset::of_file(&absolute(file), &self.experiment, encoder, progress)?),
             (None, Some(_)) => {
                 let files = Splits::find(&self.experiment, progress)?;
                 for notice in &files.notices {
                     self.output.note(notice);
                 }
-                splits.iter().find_map(|&split| files.load(split, encoder, progress).transpose()).transpose()?
+                let mut load = |split| files.load(*found_split.insert(split), encoder, progress).transpose();
+                splits.iter().find_map(|&split| load(split)).transpose()?
             }
             (None, None) => None,
         };
+        if let Some(dataset) = &mut dataset {
+            HeldOut { experiment: &self.experiment, mix: &self.mix, encoder, output: &self.output }
+                .check(dataset, found_split);
+        }
         for warning in dataset.iter().flat_map(|data| data.stats.warnings(&file_name(&data.path))) {
             self.output.note(format_args!("warning: {warning}"));
         }

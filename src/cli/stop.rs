@@ -2,18 +2,23 @@
 //!
 //! The request is a file in the run's folder, so it works from any host that shares that folder.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use serde_json::json;
 
 use super::{
-    find_run::{find_run, list_runs},
+    find_run::{find_run, list_runs, starting_runs},
     output::Output,
+    train_report::print_stopped_early,
 };
 use crate::{
     error::{Result, bail},
-    runs::{Record, Status},
-    text::{display_path, shell_word},
+    files::HeldFolder,
+    runs::{Record, Status, Worker},
+    text::{display_path, list, shell_word},
     train::folder,
 };
 
@@ -24,21 +29,49 @@ pub struct Args {
     run: Option<PathBuf>,
 }
 
-pub fn run(args: Args, output: &Output) -> Result<()> {
-    let is_running = |record: &Record| record.status == Status::Running;
-    if args.run.is_none() && !list_runs(None)?.1.iter().any(|(_, record)| is_running(record)) {
+fn is_running(record: &Record) -> bool {
+    record.status == Status::Running
+}
+
+/// The one run that is meant, which may be a new one that is still loading.
+fn find_run_to_stop(given: Option<&Path>) -> Result<PathBuf> {
+    let mut starting = starting_runs(given)?;
+    if given.is_none() && starting.is_empty() && !list_runs(None)?.1.iter().any(|(_, record)| is_running(record)) {
         bail!("no run is running here");
     }
-    let run = find_run(args.run.as_deref(), is_running)?;
-    let mut record = Record::read(&run)?;
-    if record.status == Status::Running {
-        folder::request_stop(&run)?;
-        output.note(format_args!("asked {} to save and stop", display_path(&run)));
+    let recorded = find_run(given, is_running);
+    // An exact name wins over runs that only have it in theirs.
+    let is_named = |run: &PathBuf| given.is_some_and(|given| run.ends_with(given));
+    let is_a_rival = |run: &&PathBuf| is_named(run) || Record::read(run).is_ok_and(|record| is_running(&record));
+    if starting.is_empty() {
+        return recorded;
     }
-    while record.status == Status::Running {
-        std::thread::sleep(Duration::from_millis(100));
-        record = Record::read(&run)?;
+    starting.extend(recorded.iter().filter(is_a_rival).cloned());
+    starting.dedup();
+    match (starting.iter().find(|run| is_named(run)), &starting[..]) {
+        (Some(only), _) | (None, [only]) => Ok(only.clone()),
+        _ => bail!("several runs could be meant; name one: {}", list(starting.iter().map(|run| display_path(run)))),
     }
+}
+
+pub fn run(args: Args, output: &Output) -> Result<()> {
+    // The folder is held, so that a rename cannot turn this to another run.
+    let held = HeldFolder::open(&find_run_to_stop(args.run.as_deref())?)?;
+    let is_active = || Worker::starting(&held).is_some() || Record::read(&held).is_ok_and(|record| is_running(&record));
+    let was_starting = Worker::starting(&held).is_some();
+    let before = Record::stored(&held).ok();
+    if is_active() {
+        folder::request_stop(&held)?;
+        output.note(format_args!("asked {} to save and stop", display_path(&held)));
+    }
+    while is_active() {
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    let run = held.location();
+    if was_starting && Record::stored(&held).ok() == before {
+        return print_stopped_early(&run, output);
+    }
+    let record = Record::read(&held)?;
     let mut text =
         format!("{} is {} at step {} of {}", display_path(&run), record.status.name(), record.step, record.total_steps);
     if record.status != Status::Finished {

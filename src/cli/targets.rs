@@ -42,7 +42,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     // The registry numbers the targets of all adapters in one sequence.
     let mut first_target = 0;
     for (view, report) in views.iter().zip(reports) {
-        let origin = if view.path.is_empty() { "not trained yet".into() } else { display_path(view.path.as_ref()) };
+        let origin = if view.is_planned() { "not trained yet".into() } else { display_path(view.path.as_ref()) };
         text += &format!(
             "{}  {}, {}, {} parameters  ({origin})\n",
             view.name,

@@ -5,7 +5,7 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::mpsc,
+    sync::{Arc, mpsc},
 };
 
 use serde_json::Value;
@@ -16,7 +16,8 @@ use super::{
     exit::Exit,
     find_run::find_run,
     output::Output,
-    train_report::{print_progress, print_summary},
+    sweep::SweepPointArgs,
+    train_report::{print_progress, print_stopped_early, print_summary},
 };
 use crate::{
     config::{Experiment, Setting, Timing, Watch, changes, flatten},
@@ -25,7 +26,7 @@ use crate::{
     files::absolute,
     runs::{self, Record, Status},
     text::{self, display_path, list, plural},
-    train::{Job, Outcome, Trainer, folder, memory, ranks},
+    train::{Job, Outcome, Trainer, folder, job_to_resume, memory, ranks, single_core_notice},
 };
 
 /// Train in this process; a hang-up does not stop it, and Ctrl-C saves first
@@ -44,6 +45,8 @@ pub struct Args {
     /// Apply edits to the config's live keys as they are saved
     #[arg(long)]
     watch: bool,
+    #[command(flatten)]
+    sweep_point: SweepPointArgs,
     #[command(flatten)]
     launch: LaunchArgs,
 }
@@ -82,7 +85,7 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     if run_if_follower(&args.launch)? {
         return Ok(Exit::Success);
     }
-    let experiment = args.experiment_args.load()?;
+    let experiment = args.sweep_point.load(&args.experiment_args)?;
     let run_dir = args.run_dir.as_ref().map(absolute);
     let start = match run_dir {
         Some(run) if args.resume && run.join(runs::RECORD).exists() => {
@@ -93,6 +96,7 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
             if let Some(run) = &run_dir {
                 folder::ensure_unused(run)?;
             }
+            args.sweep_point.ensure_unchanged(&experiment)?;
             Start::New(experiment.clone().into(), run_dir)
         }
     };
@@ -154,16 +158,24 @@ fn run_if_follower(launch: &LaunchArgs) -> Result<bool> {
 fn train(start: Start, launch: &LaunchArgs, watched: Option<&Experiment>, output: &Output) -> Result<Exit> {
     let worker = Worker::for_one_run()?;
     let progress = &mut output.progress();
-    let job = match &start {
-        Start::New(experiment, _) => Job::plan(experiment, None, progress)?,
+    let lock = Arc::new(match &start {
+        Start::New(experiment, run) => folder::claim(experiment, run.as_deref())?,
         Start::Resume(run, settings) if settings.is_empty() && Record::read(run)?.status == Status::Finished => {
             crate::train::dismiss()?;
             return print_summary(run, output).map(|()| Exit::Success);
         }
-        Start::Resume(run, settings) => {
-            folder::ensure_no_writer(run).and_then(|()| Job::for_resume(run, settings, progress))?
-        }
+        Start::Resume(run, _) => folder::RunLock::take(run)?,
+    });
+    let run = lock.folder.clone();
+    worker.watch_start(lock.clone(), {
+        let (run, output) = (run.clone(), output.clone());
+        move || drop(print_stopped_early(&run.location(), &output))
+    });
+    let job = match &start {
+        Start::New(experiment, _) => Job::plan(experiment, None, progress)?,
+        Start::Resume(run, settings) => job_to_resume(run, settings, progress)?,
     };
+    single_core_notice().filter(|_| job.placement.ordinal.is_none()).into_iter().for_each(|notice| output.note(notice));
     for notice in &job.notices {
         output.note(notice);
     }
@@ -175,10 +187,9 @@ fn train(start: Start, launch: &LaunchArgs, watched: Option<&Experiment>, output
     let handle = worker.handle();
     worker.expect_run();
     let trainer = match &start {
-        Start::New(_, run) => Trainer::start(job.clone(), run.as_deref(), Some(worker.socket()))?,
-        Start::Resume(run, settings) => Trainer::resume(job.clone(), run, settings, Some(worker.socket()))?,
+        Start::New(..) => Trainer::start(job.clone(), lock, Some(worker.socket()))?,
+        Start::Resume(_, settings) => Trainer::resume(job.clone(), lock, settings, Some(worker.socket()))?,
     };
-    let run = trainer.folder().to_owned();
     let _watch = watched.map(|experiment| watch_config(experiment, handle.clone(), output.clone()));
     let parameters = text::count(job.trained_values());
     let rows = plural(job.corpus.train.stats.rows, "row");
@@ -195,7 +206,7 @@ fn train(start: Start, launch: &LaunchArgs, watched: Option<&Experiment>, output
         scope.spawn(|| print_progress(updates, output));
         worker.train_prepared(trainer, job, &mut move |event| drop(sender.send(event.clone())))
     })?;
-    print_summary(&run, output)?;
+    print_summary(&run.location(), output)?;
     Ok(handle.signal().filter(|_| outcome == Outcome::Stopped).map_or(Exit::Success, Exit::Signal))
 }
 

@@ -36,14 +36,15 @@ pub fn print_progress(updates: mpsc::Receiver<TrainEvent>, output: &Output) {
             TrainEvent::Evaluating => bar.set_message(" evaluating"),
             TrainEvent::Row(row) if row.loss.is_none() || !Output::is_terminal() => output.note(row),
             TrainEvent::Notice(notice) => output.note(notice),
-            TrainEvent::Row(_) | TrainEvent::Saved => {}
+            TrainEvent::Warning(warning) => output.note(format_args!("warning: {warning}")),
+            TrainEvent::Row(_) | TrainEvent::Saved(_) => {}
         }
     }
 }
 
 /// Prints the command's result: the run's status, its best evaluation, and where its output is or how to resume it.
 pub fn print_summary(run: &Path, output: &Output) -> Result<()> {
-    let record = Record::read(run)?;
+    let record = Record::stored(run)?;
     let adapter = run.join(ADAPTER);
     let mut text = format!("{} at step {} of {}", record.status.name(), record.step, record.total_steps);
     text.extend(record.best.map(|best| {
@@ -65,4 +66,11 @@ pub fn print_summary(run: &Path, output: &Output) -> Result<()> {
         "best": best,
     });
     output.result(&value, text)
+}
+
+/// Prints the command's result for a run that was stopped while it was loading, and so has not changed.
+pub fn print_stopped_early(run: &Path, output: &Output) -> Result<()> {
+    let step = Record::stored(run).map_or(0, |record| record.step);
+    let text = format!("{} was stopped while it was loading, and has trained nothing", display_path(run));
+    output.result(&json!({"run_dir": run, "status": Status::Stopped, "step": step}), text)
 }

@@ -8,9 +8,10 @@ use serde_json::json;
 
 use super::{args::MixArgs, output::Output, session::Session};
 use crate::{
+    config::Experiment,
     data::Split,
     error::{Result, input_error},
-    infer::Search,
+    infer::{Deck, Search, TuneResult},
     text::{display_path, shell_word},
 };
 
@@ -29,7 +30,7 @@ pub struct Args {
     /// Also search a factor for each of N groups of layers
     #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true, default_missing_value = "3")]
     layers: Option<NonZeroUsize>,
-    /// Write the result to mix.yaml
+    /// Write the result to mix.yaml, unless it is worse; the old file is kept as mix.yaml.bak
     #[arg(long)]
     save: bool,
 }
@@ -64,14 +65,52 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
             .runner()
             .score(&data, &all_rows, batch_size, &mut || Ok(()), &mut output.counter("scoring", all_rows.len()))?
             .loss;
-        if args.save {
-            tuned.mix.save(&experiment.mix_file(), &experiment.root)?;
-            output.note(format_args!("wrote {}", display_path(&experiment.mix_file())));
-        }
+        let is_saved = args.save && save_unless_worse(&tuned, &search, &mut deck, experiment, output)?;
         let scales = tuned.mix.settings();
         let flags: Vec<_> = scales.iter().map(|scale| format!("--scale {}", shell_word(scale))).collect();
         let held_out = json!({"rows": tuned.held_out_rows, "before": tuned.before, "after": tuned.after});
-        let text = format!("{tuned}\nOn all {} it is {loss:.4}, with\n  {}", data.describe(), flags.join(" "));
-        output.result(&json!({"loss": loss, "scales": scales, "held_out": held_out, "trials": tuned.trials}), text)
+        let text = format!(
+            "{}\n{tuned}\nOn all {} it is {loss:.4}, with\n  {}",
+            tuned.title(),
+            data.describe(),
+            flags.join(" ")
+        );
+        output.result(
+            &json!({"loss": loss, "scales": scales, "held_out": held_out, "trials": tuned.trials, "saved": is_saved}),
+            text,
+        )
     })
+}
+
+/// Writes the tuned mix to mix.yaml, unless on the held-out rows it is worse than the mix that the search began with or
+/// than the one in that file. The file's other adapters stay in it, muted. Returns whether it was written.
+fn save_unless_worse(
+    tuned: &TuneResult,
+    search: &Search,
+    deck: &mut Deck,
+    experiment: &Experiment,
+    output: &Output,
+) -> Result<bool> {
+    let (file, saved) = (experiment.mix_file(), experiment.saved_mix().ok().flatten());
+    // A saved mix that can no longer be loaded is no better than any other.
+    let saved_loss = saved.as_ref().and_then(|saved| {
+        deck.apply(saved, &mut output.progress()).ok()?;
+        let (data, rows) = &search.held_out;
+        Some(deck.runner().score(data, rows, search.batch_size, &mut || Ok(()), &mut |_| {}).ok()?.loss)
+    });
+    let name = display_path(&file);
+    if let Some(better) =
+        saved_loss.into_iter().chain([tuned.before]).find(|&loss| loss < tuned.after || tuned.after.is_nan())
+    {
+        output.note(format_args!(
+            "{name} is not written, since the result is worse: {:.4} against {better:.4}",
+            tuned.after
+        ));
+        return Ok(false);
+    }
+    let mix = saved.map_or(tuned.mix.clone(), |saved| tuned.mix.keeping_adapters_of(&saved));
+    let backup = mix.save_with_backup(&file, &experiment.root)?;
+    let kept = backup.map(|backup| format!("; the old one is now {}", display_path(&backup))).unwrap_or_default();
+    output.note(format_args!("wrote {name}{kept}"));
+    Ok(true)
 }

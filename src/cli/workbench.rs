@@ -10,8 +10,9 @@ use super::{
     selection::{Selection, default_mix},
 };
 use crate::{
-    config::{Experiment, Mix},
+    config::{Experiment, Mix, Setting},
     error::{Result, input_error},
+    infer::adopted_template,
     tui::{self, StartOptions, Theme},
 };
 
@@ -52,7 +53,13 @@ pub fn run(mut args: Args) -> Result<Exit> {
         args.mix_args.experiment_args.config = Some(demo::DEMO_FOLDER.into());
         selection = Selection::from_args(&args.mix_args)?;
     }
-    let Selection { experiment, mix, .. } = selection.ok_or_else(|| input_error!("the demo has no train.yaml"))?;
+    let Selection { mut experiment, mix, .. } = selection.ok_or_else(|| input_error!("the demo has no train.yaml"))?;
+    // With a train file, the template is also the one to train with, so that file alone decides it.
+    if experiment.file().is_none()
+        && let Some(file) = adopted_template(&experiment.train, &mix, None)?
+    {
+        experiment = experiment.overridden([Setting::new("chat_template", file.to_string_lossy())])?;
+    }
     let is_mix_from_flags = !args.mix_args.adapter.is_empty() || !args.mix_args.scale.is_empty();
     open(StartOptions {
         experiment,

@@ -61,8 +61,6 @@ pub(super) struct Properties {
     pub changes_tokens: bool,
     /// The base model's weights in memory depend on it.
     pub changes_weights: bool,
-    /// The text of a prompt depends on it.
-    pub changes_prompt: bool,
     /// It sets the total number of steps.
     pub sets_run_length: bool,
     /// Its value is text that `--set` does not parse as YAML. That is also true of `path` and `path_or_hub_id`.

@@ -25,6 +25,8 @@ use crate::{
 
 /// The index of graph.yaml in an experiment's sources, after the three of [`File`].
 const GRAPH: usize = 3;
+/// The usual names of an experiment's sources, in their order.
+const FILE_NAMES: [&str; 4] = ["train.yaml", "data.yaml", "inject.yaml", "graph.yaml"];
 const DATA_DIR_RULE: &str = "is required: a folder or a file of rows";
 
 /// Everything that a run needs to know.
@@ -97,6 +99,30 @@ impl Experiment {
             beside("graph.yaml")?,
         ];
         Self::assemble(root_of(&file).into(), sources, overrides)
+    }
+
+    /// Reads the experiment of the train file `config` from the copies that [`Self::copy_files`] made in `copies`.
+    pub(crate) fn from_copies(config: &Path, copies: &Path, overrides: Vec<Setting>) -> Result<Self> {
+        let config = absolute(config);
+        let mut sources: [Option<Source>; 4] = Default::default();
+        for (index, name) in FILE_NAMES.into_iter().enumerate() {
+            let is_train_file = index == File::Train as usize;
+            let copy = copies.join(name);
+            let copy = if is_train_file { Some(Source::read(&copy)?) } else { Source::read_if_present(&copy)? };
+            let path = if is_train_file { config.clone() } else { config.with_file_name(name) };
+            sources[index] = copy.map(|copy| Source { path, ..copy });
+        }
+        Self::assemble(root_of(&config).into(), sources, overrides)
+    }
+
+    /// Copies its files, as they were read, into a folder in `parent` that is named for their text. Returns that folder.
+    pub(crate) fn copy_files(&self, parent: &Path) -> Result<PathBuf> {
+        let texts = self.sources.each_ref().map(|source| source.as_ref().map(|source| &source.text));
+        let folder = parent.join(format!(".config-{}", crate::random::short_hash(&format!("{texts:?}"))));
+        for (name, text) in FILE_NAMES.into_iter().zip(texts) {
+            text.map_or(Ok(()), |text| write_atomic(&folder.join(name), text))?;
+        }
+        Ok(folder)
     }
 
     /// An experiment of only the defaults and `overrides`, for commands that have a model and no config file.

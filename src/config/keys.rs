@@ -48,19 +48,21 @@ config_struct! {
         train_rows: Option<usize> = "null", changes_tokens;
         /// Evaluate on the first N validation rows. `null` is all, and 0 is none.
         val_rows: Option<usize> = "null", changes_tokens, starter(6);
-        /// The share of rows set aside for validation when `data_dir` is one file.
+        /// The chance that a row is set aside for validation when `data_dir` is one file.
         val_share: f64 = "0.1", changes_tokens;
         /// The system turn for rows that have none of their own.
-        system_prompt: Option<String> = "null", free_text, changes_tokens, changes_prompt, model_card(10), starter(1);
+        system_prompt: Option<String> = "null", free_text, changes_tokens, model_card(10), starter(1);
         /// `auto` (the model's), `none`, or a Jinja file.
         #[schemars(with = "String")]
-        chat_template: TemplateChoice = "auto", path, changes_tokens, changes_prompt;
+        chat_template: TemplateChoice = "auto", path, changes_tokens;
         /// More variables for the chat template, such as `{enable_thinking: false}`.
-        template_args: serde_json::Map<String, serde_json::Value> = "{}", changes_tokens, changes_prompt;
+        template_args: serde_json::Map<String, serde_json::Value> = "{}", changes_tokens;
         /// Which columns to read: `{prompt: …, completion: …}` or `{text: …}`. `null` finds the usual names.
         columns: Option<Columns> = "null", changes_tokens;
         /// What a row that cannot be read does: `error`, or `skip` and count it.
         bad_rows: BadRows = "error", changes_tokens;
+        /// How rows become tokens and splits. 1 repeats the first release with its mistakes, and is for its runs.
+        reader_version: u8 = "2", changes_tokens, changes_weights;
         /// Threads that tokenise beside the main one. 0 is none extra, and `null` is one for each other core.
         dataloader_num_workers: Option<usize> = "null", resumable(4);
 
@@ -91,7 +93,7 @@ config_struct! {
         /// `linear`, `cosine`, `cosine_with_restarts`, `polynomial`, `inverse_sqrt`, `constant_with_warmup` or
         /// `constant`.
         lr_scheduler_type: Scheduler = "linear", timing(Live), model_card(3);
-        /// Rows in a batch, over all ranks.
+        /// Rows in a batch, over all MPI processes.
         train_batch_size: NonZeroUsize = "8", resumable(2), model_card(6), starter(4);
         /// Rows in an evaluation batch. It changes no result.
         eval_batch_size: NonZeroUsize = "8", timing(Live);
@@ -124,7 +126,7 @@ config_struct! {
         logging_steps: NonZeroUsize = "1", timing(Live);
         /// Evaluate after every N steps, and after the last. `null` is after the last only.
         eval_steps: Option<NonZeroUsize> = "50", timing(Live), starter(5);
-        /// Save a checkpoint after every N steps, after the last, and at each new best. `null` is only those two.
+        /// Keep a checkpoint of every Nth step, of the last, and of each new best. `null` is only those two.
         save_steps: Option<NonZeroUsize> = "50", timing(Live);
         /// Keep at most N checkpoints, but always the newest and the best. `null` keeps all.
         save_total_limit: Option<NonZeroUsize> = "3", timing(Live);
@@ -233,11 +235,6 @@ pub fn changing_weights() -> Vec<&'static str> {
     names_where(|key| key.changes_weights)
 }
 
-/// The keys on which the text of a prompt depends, for warning that an adapter was trained on different prompts.
-pub fn changing_prompt() -> Vec<&'static str> {
-    names_where(|key| key.changes_prompt)
-}
-
 /// The keys that set a run's total number of steps, for refusing an edit that would end a run before its last step.
 pub fn setting_run_length() -> Vec<&'static str> {
     names_where(|key| key.sets_run_length)
@@ -256,6 +253,11 @@ pub fn default_text(key: &str) -> &'static str {
 /// Whether `--set` takes this key's value as it is typed, so that a colon or a `#` in it is not read as YAML.
 pub(super) fn takes_free_text(key: &str) -> bool {
     KEYS.get(key).is_some_and(|Key { properties: key, .. }| key.free_text || key.path || key.path_or_hub_id)
+}
+
+/// Whether this key's value may be a path.
+pub fn holds_path(key: &str) -> bool {
+    KEYS.get(key).is_some_and(|Key { properties: key, .. }| key.path || key.path_or_hub_id)
 }
 
 /// Whether this key's value may be a hub id in place of a path.
@@ -282,6 +284,11 @@ impl TrainConfig {
     /// How many rows one optimiser step trains on.
     pub fn rows_in_a_step(&self) -> usize {
         self.train_batch_size.saturating_mul(self.gradient_accumulation_steps).get()
+    }
+
+    /// Whether data, templates and tokenizers are read as the first release read them.
+    pub fn uses_legacy_reader(&self) -> bool {
+        self.reader_version == 1
     }
 
     /// Whether a higher `metric_for_best_model` is better.

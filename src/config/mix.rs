@@ -3,7 +3,10 @@
 //! Doc comments on the `JsonSchema` types are published by `loradeck schema`, so notes for readers of the code are
 //! plain comments.
 
-use std::{fmt, path::Path};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
 
 use indexmap::IndexMap;
 use schemars::JsonSchema;
@@ -12,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::source::Source;
 use crate::{
     error::{FileResult, Result, bail, input_error},
-    files::{Repo, file_name, write_atomic},
+    files::{Repo, Staged, backup_path, file_name, write_atomic},
     text::quote,
 };
 
@@ -107,15 +110,49 @@ impl Mix {
         Ok(mix)
     }
 
-    /// Writes the mix to `file`. Paths inside `root` are written relative to it, so that the folder can be moved.
+    /// Writes the mix to `file`. If the old file holds anything that [`Self::save`] would not have written, such as a
+    /// comment, a copy of it is kept.
     pub fn save(&self, file: &Path, root: &Path) -> Result<()> {
+        let is_generated = |old: Source| Ok::<_, crate::Error>(Self::parse(&old, root)?.to_yaml(root)? == old.text);
+        if file.exists() && !Source::read(file).and_then(is_generated).unwrap_or(false) {
+            Self::back_up(file)?;
+        }
+        write_atomic(file, self.to_yaml(root)?)
+    }
+
+    /// Writes the mix to `file`, and returns where a copy of the old file is kept, if there was one.
+    pub fn save_with_backup(&self, file: &Path, root: &Path) -> Result<Option<PathBuf>> {
+        let backup = file.exists().then(|| Self::back_up(file)).transpose()?;
+        write_atomic(file, self.to_yaml(root)?).map(|()| backup)
+    }
+
+    fn back_up(file: &Path) -> Result<PathBuf> {
+        let backup = backup_path(file);
+        let staged = Staged::new(&backup)?;
+        std::fs::copy(file, staged.path()).writing(&backup)?;
+        staged.publish_new().map(|()| backup)
+    }
+
+    /// The text of its file. Paths inside `root` are relative to it, so that the folder can be moved.
+    fn to_yaml(&self, root: &Path) -> Result<String> {
         let mut mix = self.clone();
         for path in mix.paths() {
             if let Ok(inside) = Path::new(path).strip_prefix(root) {
                 *path = format!("./{}", inside.display());
             }
         }
-        write_atomic(file, serde_yaml::to_string(&mix).map_err(std::io::Error::other).writing(file)?)
+        serde_yaml::to_string(&mix).map_err(crate::Error::failure)
+    }
+
+    /// This mix, followed by the adapters of `other` that it lacks. Those are muted, so it computes the same.
+    pub fn keeping_adapters_of(&self, other: &Self) -> Self {
+        let mut mix = self.clone();
+        let is_missing = |entry: &MixEntry| self.adapters.values().all(|own| own.path != entry.path);
+        for (name, entry) in other.adapters.iter().filter(|(_, entry)| is_missing(entry)) {
+            let name = if mix.adapters.contains_key(name) { mix.name_for(&entry.path) } else { name.clone() };
+            mix.adapters.insert(name, MixEntry { muted: true, solo: false, ..entry.clone() });
+        }
+        mix
     }
 
     fn paths(&mut self) -> impl Iterator<Item = &mut String> {

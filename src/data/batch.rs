@@ -45,6 +45,16 @@ impl Batch {
         Self { ids, packing: Arc::new(packing), sources, targets, target_sequences }
     }
 
+    /// A batch of at most `tokens` tokens that end at the sequence's last trained one. `tokens` is at least 2.
+    pub fn of_excerpt(sequence: Sequence, tokens: usize) -> Self {
+        let end = sequence.trained().next_back().map_or(0, |last| last + 1);
+        let mut excerpt = sequence.0[end.saturating_sub(tokens)..end].to_vec();
+        if let Some(first) = excerpt.first_mut() {
+            *first &= !super::sequence::TRAINED;
+        }
+        Self::new([Sequence(&excerpt)])
+    }
+
     /// Copies all its indices to a device in one transfer.
     pub fn upload(&self, device: &Device) -> Result<BatchIndices> {
         Ok(BatchIndices::upload(&self.packing, &self.ids, &self.sources, &self.targets, device)?)

@@ -13,7 +13,7 @@ use std::{
 use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
 
 use crate::{
-    error::{Result, input_error},
+    error::{Result, catch_panic, input_error},
     model::Tokenizer,
 };
 
@@ -89,10 +89,9 @@ impl CachedTokenizer {
 }
 
 fn tokenize_uncached(tokenizer: &Tokenizer, text: &str, add_special_tokens: bool) -> Result<Vec<Token>> {
-    let encoding = tokenizer
-        .inner
-        .encode(text, add_special_tokens)
-        .map_err(|error| input_error!("the tokenizer fails: {error}"))?;
+    // The tokenizers crate panics on some inconsistent files.
+    let encoding = catch_panic(|| tokenizer.inner.encode(text, add_special_tokens).map_err(|error| error.to_string()));
+    let encoding = encoding.flatten().map_err(|cause| input_error!("the tokenizer fails: {cause}"))?;
     let token = |(&id, &(start, end))| Token { id, bytes: start..end };
     Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(token).collect())
 }

@@ -65,6 +65,9 @@ impl<'a> RowFormat<'a> {
     /// The error for when [`Self::detect`] finds no format. It lists the columns, and offers a guess at the `columns`
     /// setting both in its text and as a suggested value.
     pub fn unknown_columns_error(names: &[&str], columns: Option<&Columns>) -> Error {
+        if let Some(error) = preference_error(names).filter(|_| columns.is_none()) {
+            return error;
+        }
         let found = list(names.iter().map(|name| quote(name.trim())));
         let json_name = |name: &str| Value::from(crate::text::clip(name.trim(), 100).as_ref());
         let (mapping, guess) = match guess_prompt_and_completion(names)[..] {
@@ -89,6 +92,20 @@ impl<'a> RowFormat<'a> {
             None => error,
         }
     }
+}
+
+/// The error for rows with these columns, if one of them holds the rejected side of a preference pair.
+pub fn preference_error(names: &[&str]) -> Option<Error> {
+    const REJECTED: [&str; 5] =
+        ["rejected", "rejected_response", "rejected_messages", "response_rejected", "rejected_completion"];
+    let name = names.iter().find(|name| REJECTED.iter().any(|rejected| same_column_name(name, rejected)))?;
+    let error = input_error!(
+        "its {} column makes it a preference pair, which needs an `objective` such as dpo, and this version trains only supervised rows",
+        quote(name.trim())
+    );
+    Some(error.note(
+        "To train on the chosen replies alone, name their column:\n  columns: {prompt: prompt, completion: chosen}",
+    ))
 }
 
 /// Picks at most two columns: the likeliest prompt, then the likeliest completion. Index columns are never picked.

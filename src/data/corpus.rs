@@ -1,14 +1,15 @@
 //! Loads all the data that a training run needs: the encoder, the train and validation datasets, and their hash.
 
-use std::{fs::File, io::Seek, path::Path, sync::Arc};
+use std::{fs::File, path::Path, sync::Arc};
 
 use jiff::civil::DateTime;
+use sha2::{Digest, Sha256};
 
 use super::{DataWarning, Dataset, Encoder, Split, Splits, warning::RowCount};
 use crate::{
     config::Experiment,
     error::{FileResult, Result, input_error},
-    files::{Progress, digest, file_name},
+    files::{Progress, Staged, copy_open, file_name, hex},
     model::Tokenizer,
 };
 
@@ -21,6 +22,8 @@ pub struct Corpus {
     pub now: DateTime,
     /// The SHA-256 of the train and validation files. Runs store it, so what it covers must not change.
     pub hash: String,
+    /// The SHA-256 of the tokens of both splits. Runs store it, so what it covers must not change.
+    pub token_hash: String,
     /// What loading did that the user should know of, such as preparing the files.
     pub notices: Vec<String>,
     /// What a user may not expect of the data.
@@ -45,13 +48,11 @@ impl Corpus {
         let train = train
             .ok_or_else(|| input_error!("`train_rows` is 0, which leaves nothing to train").at_key("train_rows"))?;
         let val = splits.load(Split::Val, &encoder, progress)?;
-        // A single file that gives both splits is hashed once.
-        let hashed_files = splits
-            .files
-            .iter()
-            .take(if val.is_some() && splits.is_validation.is_none() { 2 } else { 1 })
-            .flatten()
-            .flat_map(|shards| &shards.files);
+        let hash = splits.hash(val.is_some())?;
+        splits.ensure_unchanged()?;
+        let mut token_hash = Sha256::new();
+        val.iter().chain([&train]).for_each(|data| data.hash_tokens(&mut token_hash));
+        let token_hash = hex(&token_hash.finalize());
         let prepared_paths = splits
             .files
             .iter()
@@ -69,20 +70,15 @@ impl Corpus {
                 warnings.push(DataWarning::AlsoInTrain(RowCount { count, split: "val".into() }));
             }
         }
-        Ok(Self { hash: digest(hashed_files)?, encoder, train, val, now, notices, warnings, prepared })
+        Ok(Self { hash, token_hash, encoder, train, val, now, notices, warnings, prepared })
     }
 
     /// Copies the prepared files, if there are any, into a new folder.
     pub fn copy_prepared(&self, folder: &Path) -> Result<()> {
         self.prepared.iter().try_for_each(|(name, file)| {
-            let (mut file, copy) = (file, folder.join(name));
-            let mut write = || {
-                std::fs::create_dir_all(folder)?;
-                file.rewind()?;
-                let mut copy = File::create(&copy)?;
-                std::io::copy(&mut file, &mut copy).and_then(|_| copy.sync_all())
-            };
-            write().writing(&copy)
+            let staged = Staged::new(&folder.join(name))?;
+            copy_open(file, &staged.path())?;
+            staged.publish()
         })
     }
 }

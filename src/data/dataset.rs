@@ -11,7 +11,10 @@ use std::{
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::{Content, Encoder, Reader, Row, Sequence, Stats, encode::EncodedRow, layout::Shards, read::error_at_line};
+use super::{
+    Content, Encoder, Reader, Row, Sequence, Stats, encode::EncodedRow, labels::LabelCounter, layout::Shards,
+    read::error_at_line,
+};
 use crate::{
     error::{Error, Result, input_error},
     files::{Progress, ProgressReport, file_name},
@@ -40,6 +43,9 @@ pub struct Dataset {
     skipped: Vec<u32>,
     /// A hash of each row that has tokens, sorted, for finding duplicates. These are never stored.
     row_hashes: Vec<u64>,
+    /// Each row's [`Row::id`].
+    row_ids: Vec<u64>,
+    label_counter: LabelCounter,
     pub stats: Stats,
     pub samples: Vec<Sample>,
 }
@@ -142,6 +148,8 @@ impl Dataset {
             self.row_hashes.push(BuildHasherDefault::<DefaultHasher>::default().hash_one(&encoded.sequences));
         }
         self.lines.push(row.line as u32);
+        self.row_ids.push(row.id());
+        self.label_counter.add(&row);
         self.stats.count_row(&row, encoded, encoder);
         if self.samples.len() < MAX_SAMPLES {
             self.samples.push(Sample::new(row, encoded, (!is_dropped).then(|| self.sequences.len() - 1), encoder));
@@ -153,6 +161,7 @@ impl Dataset {
         self.row_hashes.sort_unstable();
         self.tokens.shrink_to_fit();
         let stats = &mut self.stats;
+        (stats.labels, stats.unread_label_column) = std::mem::take(&mut self.label_counter).finish();
         stats.duplicates = self.row_hashes.windows(2).filter(|pair| pair[0] == pair[1]).count();
         let file = display_path(&self.path);
         let rows = plural(stats.rows, "row");
@@ -173,6 +182,21 @@ impl Dataset {
             plural(self.stats.rows, &self.part.map_or("row".into(), |part| format!("{part} row"))),
             display_path(&self.path)
         )
+    }
+
+    /// Each row's [`Row::id`].
+    pub fn row_ids(&self) -> &[u64] {
+        &self.row_ids
+    }
+
+    /// Adds its tokens, their loss mask and the ends of its sequences to a hash. Runs store the result.
+    pub(super) fn hash_tokens(&self, hash: &mut sha2::Sha256) {
+        use sha2::Digest;
+        hash.update((self.len() as u64).to_le_bytes());
+        for sequence in (0..self.len()).map(|index| self.sequence(index)) {
+            hash.update((sequence.len() as u64).to_le_bytes());
+            hash.update(sequence.0.iter().flat_map(|token| token.to_le_bytes()).collect::<Vec<_>>());
+        }
     }
 
     /// How many sequences it has.

@@ -4,7 +4,7 @@
 //! each reply. Measuring prefixes in one rendering of the whole conversation would be wrong for templates that rewrite
 //! earlier turns (Qwen3), move the system prompt (Mistral) or append a closing token (Phi-3).
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, path::PathBuf, sync::Arc};
 
 use jiff::civil::DateTime;
 use minijinja::{Value, value::Serde};
@@ -12,15 +12,18 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     cached_tokenizer::{CachedTokenizer, Token},
-    row::{Content, Record, is_trained_reply, message},
+    cells::Record,
+    dialect::Dialect,
+    messages::{REASONING_KEYS, is_trained_reply, message},
+    reasoning,
+    row::Content,
     sequence::{Sequence, TRAINED},
     template::ChatTemplate,
 };
 use crate::{
     config::{TemplateChoice, TrainConfig},
     error::{Result, bail, input_error},
-    files::read_text,
-    model::Tokenizer,
+    model::{Tokenizer, read_template},
     text::quote,
 };
 
@@ -39,6 +42,8 @@ pub enum RowIssue {
     /// The conversation opens with a reply for which the template can render no prompt, so that reply is not trained.
     #[serde(rename = "unprompted_reply")]
     ReplyWithoutPrompt,
+    /// The prompt opens the reasoning, and the reply has none and so never ends it.
+    UnclosedThinking,
 }
 
 /// A row's token sequences, and what was noticed while encoding it.
@@ -73,6 +78,12 @@ pub struct Encoder {
     template: Option<ChatTemplate>,
     /// The chat template's source, if it comes from the config's `chat_template` file and not from the model.
     pub own_template: Option<String>,
+    /// The file that `own_template` is from.
+    pub own_template_file: Option<PathBuf>,
+    pub template_args: serde_json::Map<String, serde_json::Value>,
+    dialect: Dialect,
+    /// Whether rows are encoded as the first release encoded them.
+    is_legacy: bool,
     /// Added to each conversation that has no system message.
     pub system_prompt: Option<String>,
     max_seq_length: usize,
@@ -89,14 +100,23 @@ impl Encoder {
     }
 
     fn build(tokenizer: &Arc<Tokenizer>, config: &TrainConfig, now: DateTime) -> Result<Self> {
-        let own_template =
-            if let TemplateChoice::File(path) = &config.chat_template { Some(read_text(path, 1 << 20)?) } else { None };
+        let own_template_file =
+            if let TemplateChoice::File(path) = &config.chat_template { Some(path.clone()) } else { None };
+        let own_template = own_template_file.as_deref().map(read_template).transpose()?;
         let (source, tool_source) = match config.chat_template {
             TemplateChoice::Auto => (tokenizer.template.as_deref(), tokenizer.tool_template.as_deref()),
             _ => (own_template.as_deref(), None),
         };
+        if let Some(error) = tokenizer.unknown_template.clone().filter(|_| config.chat_template == TemplateChoice::Auto)
+        {
+            return Err(error.note(
+                "So it is not known whether the model has a chat template. If it has none, set `chat_template: none`.",
+            ));
+        }
+        let is_legacy = config.uses_legacy_reader();
         let variables = tokenizer.specials.clone().into_iter().chain(config.template_args.clone()).collect();
-        let template = source.map(|source| ChatTemplate::new(source, tool_source, variables, now)).transpose()?;
+        let template =
+            source.map(|source| ChatTemplate::new(source, tool_source, variables, now, is_legacy)).transpose()?;
         if template.is_none() && config.system_prompt.is_some() {
             return Err(
                 input_error!("`system_prompt` needs a chat template, and there is none").at_key("system_prompt")
@@ -127,13 +147,22 @@ impl Encoder {
         Ok(Self {
             tokenizer: tokenizer.clone(),
             cached_tokenizer: CachedTokenizer::new(tokenizer),
+            dialect: template.as_ref().filter(|_| !is_legacy).map(Dialect::of).unwrap_or_default(),
             template,
             own_template,
+            own_template_file,
+            template_args: config.template_args.clone(),
+            is_legacy,
             system_prompt,
             max_seq_length,
             end_of_turn,
             stops: stops.into_iter().collect(),
         })
+    }
+
+    /// The source of the chat template that is in use, if there is one.
+    pub fn template_source(&self) -> Option<&str> {
+        self.template.as_ref().and(self.own_template.as_deref().or(self.tokenizer.template.as_deref()))
     }
 
     /// The token ids that ask the model for a reply to `text`. They are a user's turn, or the bare text if there is no
@@ -221,7 +250,8 @@ impl Encoder {
         encoded: &mut EncodedRow,
     ) -> Result<Vec<TextWithSpans>> {
         let count = given.len();
-        let messages = self.with_system_prompt(given);
+        let mut messages = self.with_system_prompt(given);
+        messages.iter_mut().try_for_each(|message| self.dialect.adapt(message))?;
         let turns = template_values(&messages);
         let tool_values = tools.map(|tools| Value::from(Serde(tools)));
         let render = |turns: &[Value], add_generation_prompt| {
@@ -265,16 +295,28 @@ impl Encoder {
                 let start = with_reply
                     .floor_char_boundary(with_reply.bytes().zip(before.bytes()).take_while(|(a, b)| a == b).count());
                 if before == prompt && !prompt[start..].trim().is_empty() {
-                    bail!(
-                        "the chat template begins this reply otherwise than its prompt does; has it reasoning, with thinking turned off?"
-                    );
+                    return Err(reasoning::thinking_is_off());
                 }
                 start
             };
-            let text = [&prompt, self.through_end_of_turn(&with_reply[start..], &messages[index])].concat();
-            encoded
-                .omitted_by_template
-                .extend(messages[first_unchecked..=index].iter().filter_map(|message| omitted_part(message, &text)));
+            let mut reply = self.through_end_of_turn(&with_reply[start..], &messages[index]).to_owned();
+            let mut checked = messages[first_unchecked..=index].to_vec();
+            if !self.is_legacy {
+                // A template that writes the same without the last call has dropped it, and perhaps all the others.
+                if let Some(shorter) = without_last_call(&messages[index])
+                    && render(&[&turns[..index], &template_values(&[shorter])].concat(), false)
+                        .is_ok_and(|text| text == with_reply)
+                {
+                    bail!(
+                        "the chat template leaves a tool call out of a reply, which would be trained without it; use a template that writes tool calls"
+                    );
+                }
+                checked.last_mut().map(|reply| reply.shift_remove("tool_calls"));
+                reply = reasoning::complete_reply(&prompt, &reply, &messages[index])?;
+                encoded.issues.extend(reasoning::is_left_open(&prompt, &reply).then_some(RowIssue::UnclosedThinking));
+            }
+            let text = [prompt.as_str(), &reply].concat();
+            encoded.omitted_by_template.extend(checked.iter().filter_map(|message| omitted_part(message, &text)));
             let tool = tools.and_then(|tools| tools[0]["function"]["name"].as_str().or(tools[0]["name"].as_str()));
             encoded.omitted_by_template.extend(tool.filter(|name| !prompt.contains(name)).map(|_| "the tools"));
             first_unchecked = index + 1;
@@ -336,6 +378,18 @@ fn template_values(messages: &[Record]) -> Vec<Value> {
     messages.iter().map(|message| Value::from(Serde(message))).collect()
 }
 
+/// A message without its last tool call, if it has any.
+fn without_last_call(message: &Record) -> Option<Record> {
+    let (_, others) = message.get("tool_calls")?.as_array()?.split_last()?;
+    let mut shorter = message.clone();
+    if others.is_empty() {
+        shorter.shift_remove("tool_calls");
+    } else {
+        shorter.insert("tool_calls".into(), others.into());
+    }
+    Some(shorter)
+}
+
 /// Names the part of a message that is missing from the rendered `text`, if there is one. Templates trim and escape, so
 /// only the last word of each field is searched for.
 fn omitted_part(message: &Record, text: &str) -> Option<&'static str> {
@@ -352,7 +406,7 @@ fn omitted_part(message: &Record, text: &str) -> Option<&'static str> {
             .rsplit(|c: char| !c.is_alphanumeric());
         words.find(|word| !word.is_empty()).is_some_and(|word| !text.contains(word))
     };
-    if is_missing("reasoning_content") || is_missing("thinking") {
+    if REASONING_KEYS.into_iter().any(is_missing) {
         return Some("reasoning");
     }
     is_missing("content").then(|| match message["role"].as_str() {

@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::read::data_extension;
+use super::read::{arrow_error, data_extension, uncompressed_name};
 use crate::{
     error::{Result, bail},
     files::{entries, file_name, relative},
@@ -116,7 +116,7 @@ struct ShardName {
 
 impl ShardName {
     fn parse(path: &Path) -> Self {
-        let name = path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
+        let name = uncompressed_name(path).file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
         match name.split('-').collect::<Vec<_>>()[..] {
             [stem, number, ref rest @ ..]
                 if number.len() >= 4 && (number.starts_with('0') || rest.starts_with(&["of"])) =>
@@ -153,7 +153,20 @@ impl Layout {
     /// Finds the splits in a folder. If it has no train file, looks in its `data` folder, as a dataset from the hub
     /// has.
     pub fn of(folder: &Path) -> Result<Self> {
+        let is_saved_dataset =
+            |folder: &Path| ["state.json", "dataset_info.json"].iter().all(|name| folder.join(name).exists());
+        let has_own_files = || {
+            entries(folder)
+                .is_ok_and(|found| found.iter().any(|path| is_data_file(path) && Split::from_path(path).is_some()))
+        };
         let mut found = entries(folder)?;
+        if is_saved_dataset(folder) || is_saved_dataset(&folder.join("train")) {
+            if !has_own_files() {
+                return Err(arrow_error(folder));
+            }
+            // The user has saved the splits again beside the old folders.
+            found.retain(|path| !is_saved_dataset(path));
+        }
         let mut layout = match Split::ALL.map(|split| Shards::find(&found, split)) {
             [Ok(Some(train)), val, test] => Self { train, val: val?, test: test?, unread_files: Vec::new() },
             [Err(error), ..] => return Err(error),

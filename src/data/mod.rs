@@ -10,22 +10,30 @@
 
 mod batch;
 mod cached_tokenizer;
+mod cells;
 mod clock;
 mod columns;
 mod corpus;
 mod dataset;
+mod dialect;
 mod encode;
 mod inject;
+mod labels;
 mod layout;
+mod messages;
 mod prepare;
+mod python_compat;
 mod python_json;
 mod read;
+mod reasoning;
 mod row;
+mod seed_split;
 mod sequence;
 mod source_files;
 mod splits;
 mod stats;
 mod template;
+mod template_source;
 #[cfg(test)]
 mod tests;
 mod warning;
@@ -36,6 +44,7 @@ pub use clock::now;
 pub use corpus::Corpus;
 pub use dataset::{Dataset, Sample};
 pub use encode::Encoder;
+pub use labels::{describe as describe_labels, label_columns};
 pub use layout::{Layout, Split};
 pub use prepare::prepare;
 pub use read::{Reader, data_extension};

@@ -11,14 +11,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
-    Content, Reader, Row, Split, Stats,
+    Content, Row, Split, Stats,
     inject::Injector,
     read::{ROWS_PER_PROGRESS_REPORT, error_at_line},
+    seed_split::split_seed_rows,
 };
 use crate::{
     config::Experiment,
@@ -73,7 +73,10 @@ pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(PrepareOu
     let data = &experiment.data;
     let inject = &experiment.inject;
     // This is stored in manifests, so changing its members or their order makes every prepared folder stale.
-    let recipe = json!([hash, data.splits, data.random_seed, inject, config.language, config.columns, config.bad_rows]);
+    let legacy_recipe =
+        json!([hash, data.splits, data.random_seed, inject, config.language, config.columns, config.bad_rows]);
+    let recipe =
+        if config.uses_legacy_reader() { legacy_recipe.clone() } else { json!([config.reader_version, legacy_recipe]) };
     if folder.is_file() {
         return Err(input_error!(
             "with a `seed_path`, `data_dir` is the folder to write to, and {} is a file",
@@ -96,7 +99,9 @@ pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(PrepareOu
         .iter()
         .find(|name| folder.join(name).exists() && !is_unedited(name))
         .map(|name| display_path(&folder.join(name)));
-    if manifest.recipe == recipe && manifest.files.keys().all(|name| folder.join(name).exists()) {
+    // Files that the first release prepared are made again, unless they have been edited since.
+    let is_current = manifest.recipe == recipe || manifest.recipe == legacy_recipe && edited.is_some();
+    if is_current && manifest.files.keys().all(|name| folder.join(name).exists()) {
         manifest
             .warnings
             .extend(edited.map(|file| format!("{file} has been edited since it was prepared, and is read as it is")));
@@ -135,56 +140,6 @@ pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(PrepareOu
     let warnings = seed_warnings(&splits, &stats, unchanged, experiment);
     write_json(&manifest_path, &Manifest { recipe, rows, warnings: warnings.clone(), files: new_hashes })?;
     Ok((outcome(rows, warnings, true), lock))
-}
-
-/// Shuffles the seed file's rows into the three splits, and counts skipped rows and unread columns. Rows with the same
-/// clean text go to the same split, so that none leaks into evaluation.
-fn split_seed_rows(seed: &Path, experiment: &Experiment, progress: Progress) -> Result<([Vec<Row>; 3], Stats)> {
-    let reader = Reader::new(&experiment.train);
-    let mut groups = IndexMap::<String, Vec<Row>>::new();
-    let mut stats = Stats::default();
-    reader.read(seed, &mut |row, fraction| {
-        stats.rows += 1;
-        if stats.rows % ROWS_PER_PROGRESS_REPORT == 0 {
-            progress(ProgressReport::share("reading the seed file".into(), fraction))?;
-        }
-        let keyed = row.and_then(|row| match &row.content {
-            Content::Text(clean) | Content::Pair { completion: clean, .. } => {
-                Ok((clean.to_lowercase().split_whitespace().collect::<Vec<_>>().join(" "), row))
-            }
-            Content::Chat { .. } => Err(error_at_line(
-                input_error!("a seed file holds pairs or clean sentences, not conversations"),
-                seed,
-                row.line,
-                "",
-            )),
-        });
-        match keyed {
-            Ok((clean, row)) => {
-                stats.count_unread_columns(&row);
-                groups.entry(clean).or_insert_with(|| Vec::with_capacity(1)).push(row);
-            }
-            Err(error) if reader.skips => stats.count_skipped(&error),
-            Err(error) => return Err(error),
-        }
-        Ok(true)
-    })?;
-    let mut groups: Vec<_> = groups.into_values().collect();
-    Key(experiment.data.random_seed).named("split").draws().shuffle(&mut groups);
-    let total = groups.iter().map(Vec::len).sum::<usize>() as f64;
-    let shares = &experiment.data.splits;
-    if total == 0.0 {
-        return Err(input_error!("{} has no rows", display_path(seed)).at_key("seed_path"));
-    }
-    let ends = [shares.train, shares.train + shares.val].map(|share| ((share * total).round() as usize).max(1));
-    let mut splits = <[Vec<Row>; 3]>::default();
-    let mut placed = 0;
-    for group in groups {
-        let split = ends.iter().filter(|&&end| placed >= end).count();
-        placed += group.len();
-        splits[split].extend(group);
-    }
-    Ok((splits, stats))
 }
 
 /// What a user may not expect of the prepared rows. `unchanged` is the number of sentences that no op changed.

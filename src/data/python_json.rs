@@ -25,6 +25,11 @@ pub fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error
     Ok(text.encode_utf16().map(escaped).collect())
 }
 
+/// A value as `json.dumps` writes it with no options, except that text is not escaped to ASCII.
+pub fn dumps(value: &Value) -> String {
+    JsonStyle { indent: None, comma: ", ", colon: ": " }.write(value, 0)
+}
+
 /// The indentation and separators to write JSON with.
 struct JsonStyle<'a> {
     indent: Option<usize>,

@@ -1,22 +1,24 @@
 //! Defines a row of training data, and builds one from the columns of a record.
 //!
 //! Every supported dataset format becomes one of three contents: a text, a prompt with its completion, or a
-//! conversation. Messages in the OpenAI and ShareGPT styles are normalized here to the form that chat templates expect.
+//! conversation. Rows that are made for another kind of training are refused, since they would train the wrong replies.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::columns::{CHAT_COLUMNS, RowFormat, same_column_name};
+use super::{
+    cells::{Record, cell_text, parse_if_text, without_nulls},
+    columns::{CHAT_COLUMNS, RowFormat, preference_error, same_column_name},
+    messages::{is_trained_reply, message, parse_messages},
+};
 use crate::{
     config::Columns,
     error::{Result, bail, input_error},
+    random::Key,
     text::quote,
 };
 
-/// A JSON object with its keys in order: either a row's columns as a file gives them, or one chat message.
-pub type Record = Map<String, Value>;
-
-/// The keys that may hold a message's text: OpenAI's, then ShareGPT's.
-pub const CONTENT_KEYS: [&str; 2] = ["content", "value"];
+/// The longest value that may be a label.
+pub const MAX_LABEL_BYTES: usize = 80;
 
 /// One example from a data file, before it is tokenized.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,6 +30,8 @@ pub struct Row {
     pub ops: Vec<String>,
     /// The names of its columns that hold a value and are not used.
     pub unread_columns: Vec<String>,
+    /// For a text that was found by its column's name, the other columns that have a short value, with that value.
+    pub possible_labels: Vec<(String, String)>,
 }
 
 /// What a row holds.
@@ -56,14 +60,43 @@ impl Content {
     }
 }
 
-/// Whether a message is the assistant's and has not been excluded from the loss by OpenAI's `weight: 0`.
-pub fn is_trained_reply(message: &Record) -> bool {
-    message["role"] == "assistant" && message.get("weight").and_then(Value::as_f64) != Some(0.0)
-}
-
 impl Row {
+    /// A line of a text file.
+    pub fn of_text(text: &str, line: usize) -> Self {
+        Self {
+            line,
+            content: Content::Text(text.into()),
+            ops: Vec::new(),
+            unread_columns: Vec::new(),
+            possible_labels: Vec::new(),
+        }
+    }
+
+    /// A hash of what the row holds, which does not depend on its place, file format or tokens. Runs store these, and
+    /// they decide the validation split, so it must not change. A prompt that inject has made is no part of it.
+    pub fn id(&self) -> u64 {
+        let key = Key::default();
+        let with_message = |key: Key, message: &Record| {
+            let key = key.named(message["content"].as_str().unwrap_or_default());
+            let calls = message.get("tool_calls").and_then(Value::as_array).into_iter().flatten();
+            calls.fold(key, |key, call| key.named(&call.get("function").unwrap_or(call)["arguments"].to_string()))
+        };
+        match &self.content {
+            Content::Text(text) => key.named(text),
+            Content::Pair { prompt, completion, .. } if !self.ops.is_empty() || prompt == completion => {
+                key.named(completion)
+            }
+            Content::Pair { system, prompt, completion } => {
+                system.iter().chain([prompt, completion]).fold(key, |key, text| key.named(text))
+            }
+            Content::Chat { messages, .. } => messages.iter().fold(key, with_message),
+        }
+        .0
+    }
+
     /// Builds a row from the columns that the config's `columns` names, or without it from the usual column names.
-    pub fn from_record(record: Record, line: usize, columns: Option<&Columns>) -> Result<Self> {
+    /// With `is_legacy`, a row that the first release accepted is read as that release read it.
+    pub fn from_record(record: Record, line: usize, columns: Option<&Columns>, is_legacy: bool) -> Result<Self> {
         let names: Vec<_> = record.keys().map(String::as_str).collect();
         // A table that mixes conversations and pairs has every column in every row.
         let is_absent =
@@ -72,6 +105,10 @@ impl Row {
         let format = RowFormat::detect(&present, columns).or_else(|| RowFormat::detect(&names, columns));
         let format = format.ok_or_else(|| RowFormat::unknown_columns_error(&names, columns))?;
         let mut cells = Cells(record);
+        if !is_legacy {
+            cells.ensure_supervised(format, columns.is_some())?;
+        }
+        let parse_messages = |value, column| parse_messages(value, column, is_legacy);
         let content = match format {
             RowFormat::Text(column) => Content::Text(cells.required(column)?),
             RowFormat::Chat(column) => {
@@ -81,7 +118,7 @@ impl Row {
                     0..0,
                     system_message.filter(|_| messages.first().is_none_or(|first| first["role"] != "system")),
                 );
-                Content::Chat { messages, tools: cells.tools()?, first_trained: 0 }
+                Content::Chat { messages, tools: cells.tools(is_legacy)?, first_trained: 0 }
             }
             RowFormat::Alpaca => {
                 let parts = [Some(cells.required("instruction")?), cells.optional("input")?];
@@ -98,7 +135,7 @@ impl Row {
                     Content::Chat {
                         first_trained: prompt_value.len(),
                         messages: [prompt_value, completion_value].concat(),
-                        tools: cells.tools()?,
+                        tools: cells.tools(is_legacy)?,
                     }
                 }
                 (prompt_value, completion_value) => Content::Pair {
@@ -108,10 +145,16 @@ impl Row {
                 },
             },
         };
+        let content = if is_legacy { content } else { cells.with_history(content)? };
         let ops = cells.0.swap_remove("injected").and_then(|ops| serde_json::from_value(ops).ok()).unwrap_or_default();
-        let unread_columns =
-            cells.0.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, _)| name.trim().into()).collect();
-        Ok(Self { line, content, ops, unread_columns })
+        cells.0.retain(|_, value| !value.is_null());
+        let unread_columns = cells.0.keys().map(|name| name.trim().into()).collect();
+        let short_text = |(name, value): (String, Value)| {
+            Some((name.trim().into(), cell_text(value, "").ok().filter(|text| text.len() <= MAX_LABEL_BYTES)?))
+        };
+        let may_have_labels = matches!(content, Content::Text(_)) && columns.is_none();
+        let possible_labels = cells.0.into_iter().filter(|_| may_have_labels).filter_map(short_text).collect();
+        Ok(Self { line, content, ops, unread_columns, possible_labels })
     }
 }
 
@@ -145,107 +188,68 @@ impl Cells {
     }
 
     /// Takes the tool definitions, unless there are none.
-    fn tools(&mut self) -> Result<Option<Value>> {
-        let tools = without_nulls(parse_if_text(self.take("tools")?, "tools")?);
+    fn tools(&mut self, is_legacy: bool) -> Result<Option<Value>> {
+        let tools = match parse_if_text(self.take("tools")?, "tools")? {
+            tools if is_legacy => without_nulls(tools),
+            Value::Array(tools) => {
+                tools.into_iter().map(|tool| parse_if_text(tool.clone(), "").unwrap_or(tool)).collect()
+            }
+            other => other,
+        };
         Ok(Some(tools).filter(|tools| !tools.is_null() && *tools != json!([])))
     }
-}
 
-/// Converts a string, number or boolean to text. `name` is the column or key, for the error.
-fn cell_text(value: Value, name: &str) -> Result<String> {
-    match value {
-        Value::String(text) => Ok(text),
-        Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
-        Value::Null => bail!("{} is empty", quote(name)),
-        Value::Array(_) | Value::Object(_) => {
-            bail!("{} must be text, but is a list, an object or binary data", quote(name))
+    /// Puts the turns of a `history` column, which Alpaca's format has as `[prompt, reply]` pairs, before a pair.
+    fn with_history(&mut self, content: Content) -> Result<Content> {
+        let Content::Pair { system, prompt, completion } = &content else { return Ok(content) };
+        // A column of that name with anything else in it stays unread, and gets a warning.
+        let Some(Ok(Value::Array(turns))) = self.get("history").map(|value| parse_if_text(value.clone(), "")) else {
+            return Ok(content);
+        };
+        self.take("history")?;
+        if turns.is_empty() {
+            return Ok(content);
         }
-    }
-}
-
-/// Parses a string as JSON, and returns any other value as it is. Tables and some APIs hold nested values as JSON text.
-fn parse_if_text(value: Value, name: &str) -> Result<Value> {
-    match value {
-        Value::String(text) if text.trim().is_empty() => Ok(Value::Null),
-        Value::String(text) => serde_json::from_str(&text)
-            .map_err(|error| input_error!("{} is text that is not JSON: {error}", quote(name))),
-        other => Ok(other),
-    }
-}
-
-/// Removes null fields at every depth. Parquet gives every row every field, and a chat template treats a null field
-/// differently from a missing one.
-fn without_nulls(value: Value) -> Value {
-    match value {
-        Value::Object(fields) => fields
-            .into_iter()
-            .filter(|(_, value)| !value.is_null())
-            .map(|(key, value)| (key, without_nulls(value)))
-            .collect(),
-        Value::Array(items) => items.into_iter().map(without_nulls).collect(),
-        other => other,
-    }
-}
-
-/// A chat message with only a role and a text.
-pub fn message(role: &str, content: &str) -> Record {
-    Record::from_iter([("role".into(), role.into()), ("content".into(), content.into())])
-}
-
-/// Reads a column's value as a list of chat messages.
-fn parse_messages(value: Value, column: &str) -> Result<Vec<Record>> {
-    let Value::Array(turns) = without_nulls(parse_if_text(value, column)?) else {
-        bail!("{} must be a list of messages", quote(column))
-    };
-    turns
-        .into_iter()
-        .zip(1..)
-        .map(|(given, number)| normalize_message(given).map_err(|error| error.within(format_args!("message {number}"))))
-        .collect()
-}
-
-/// Converts a message to the form that chat templates expect: a known role, text content, and tool calls whose
-/// arguments are parsed. Its other fields are kept.
-fn normalize_message(given: Value) -> Result<Record> {
-    let Value::Object(mut fields) = given else { bail!("it must be an object with `role` and `content`") };
-    let mut take = |names: [&str; 2]| names.iter().find_map(|name| fields.shift_remove(*name));
-    let role = cell_text(take(["role", "from"]).unwrap_or_default(), "role")?;
-    let content = take(CONTENT_KEYS);
-    // OpenAI's older form of a tool call.
-    if let Some(call) = fields.shift_remove("function_call") {
-        fields.insert("tool_calls".into(), json!([{"type": "function", "function": call}]));
-    }
-    let role = match role.trim().to_lowercase().as_str() {
-        "user" | "human" => "user",
-        "assistant" | "gpt" | "model" => "assistant",
-        "system" => "system",
-        "developer" => "developer",
-        "tool" | "function" | "ipython" | "observation" => "tool",
-        _ => bail!("unknown role {}; there are system, user, assistant, tool", quote(&role)),
-    };
-    let content = match content {
-        Some(Value::Array(parts)) => {
-            let part = |part: &Value| {
-                part.as_str()
-                    .or(part["text"].as_str())
-                    .map(String::from)
-                    .ok_or_else(|| input_error!("it has a part that is not text"))
-            };
-            parts.iter().map(part).collect::<Result<String>>()?
+        let mut messages: Vec<_> = system.iter().map(|system| message("system", system)).collect();
+        if turns.iter().all(Value::is_object) {
+            messages.extend(parse_messages(turns.into(), "history", false)?);
+        } else {
+            for turn in turns {
+                let Some([prompt, reply]) = turn.as_array().map(Vec::as_slice) else {
+                    bail!("`history` must be a list of [prompt, reply] pairs")
+                };
+                let [prompt, reply] = [prompt, reply].map(|text| cell_text(text.clone(), "history"));
+                messages.extend([message("user", &prompt?), message("assistant", &reply?)]);
+            }
         }
-        None if fields.contains_key("tool_calls") => String::new(),
-        other => cell_text(other.unwrap_or_default(), "content")?,
-    };
-    if fields.get("tool_calls") == Some(&json!([])) {
-        fields.shift_remove("tool_calls");
+        messages.extend([message("user", prompt), message("assistant", completion)]);
+        Ok(Content::Chat { messages, tools: self.tools(false)?, first_trained: 0 })
     }
-    for call in fields.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
-        let place = if call.get("function").is_some() { "/function/arguments" } else { "/arguments" };
-        if let Some(arguments) = call.pointer_mut(place) {
-            *arguments = Some(parse_if_text(arguments.take(), "arguments")?)
-                .filter(|value| !value.is_null())
-                .unwrap_or(json!({}));
+
+    /// A column's value, unless it is missing or null.
+    fn get(&self, name: &str) -> Option<&Value> {
+        self.0.iter().find(|(key, value)| same_column_name(key, name) && !value.is_null()).map(|(_, value)| value)
+    }
+
+    /// Refuses a row whose reply is marked as bad, and a preference pair unless `columns` has chosen one side of it.
+    fn ensure_supervised(&self, format: RowFormat, has_columns: bool) -> Result<()> {
+        let is_read = |name: &str| matches!(format, RowFormat::Pair(a, b) if same_column_name(a, name) || same_column_name(b, name));
+        let is_false = |value: &Value| {
+            *value == false || value.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case("false"))
+        };
+        let is_thumbs_down = |name: &&str| !is_read(name) && self.get(name).is_some_and(is_false);
+        if let Some(name) =
+            ["label", "kto_tag"].into_iter().find(is_thumbs_down).filter(|_| !matches!(format, RowFormat::Text(_)))
+        {
+            return Err(input_error!(
+                "its `{name}` is false, which marks its reply as a bad one, and training on it would teach that reply"
+            )
+            .note("Remove such rows, or leave them out with `bad_rows: skip`."));
         }
+        // Some sets of pairs repeat the chosen side as `messages`, for supervised training.
+        let has_chosen_as_chat = matches!(format, RowFormat::Chat(column) if self.get(column).is_some() && self.get(column) == self.get("chosen"));
+        let present: Vec<_> =
+            self.0.iter().filter(|(_, value)| !value.is_null()).map(|(name, _)| name.as_str()).collect();
+        preference_error(&present).filter(|_| !has_columns && !has_chosen_as_chat).map_or(Ok(()), Err)
     }
-    Ok(message(role, &content).into_iter().chain(fields).collect())
 }

@@ -1,9 +1,17 @@
 //! Decides which rows are an experiment's train, validation and test splits, and loads them.
 //!
-//! `data_dir` is either a folder with files for each split, or one file of which a seeded random share is held out for
-//! validation. If there is a seed file, the folder is prepared from it first.
+//! `data_dir` is either a folder with files for each split, or one file of which a share is held out for
+//! validation. A row's side then follows from a seeded hash of the row itself, so it stays when other rows are added.
+//! If there is a seed file, the folder is prepared from it first.
 
-use std::{fs::File, path::Path};
+use std::{
+    fs::File,
+    io::{BufRead, BufReader},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use sha2::{Digest, Sha256};
 
 use super::{
     Dataset, Encoder, Reader, Split,
@@ -14,8 +22,8 @@ use super::{
 };
 use crate::{
     config::Experiment,
-    error::{FileResult, Result, input_error},
-    files::{Progress, ProgressReport, file_name},
+    error::{FileResult, Result, bail, input_error},
+    files::{Progress, ProgressReport, digest, file_name, hex},
     random::Key,
     text::{display_path, list},
 };
@@ -27,6 +35,8 @@ pub struct Splits<'a> {
     pub(super) files: [Option<Shards>; 3],
     /// If `data_dir` is one file, whether each of its rows is held out for validation.
     pub(super) is_validation: Option<Vec<bool>>,
+    /// The version of each file from before it was first read.
+    versions: Vec<(PathBuf, Option<FileVersion>)>,
     /// Keeps other processes from preparing other data in the folder while this exists.
     _lock: Option<File>,
     /// What was done that the user should know of, such as preparing the files.
@@ -43,6 +53,7 @@ impl<'a> Splits<'a> {
             experiment,
             files: Default::default(),
             is_validation: None,
+            versions: Vec::new(),
             _lock: None,
             notices: Vec::new(),
             warnings: Vec::new(),
@@ -64,6 +75,8 @@ impl<'a> Splits<'a> {
                 Layout::of(data_dir).map_err(|error| error.at_key("data_dir"))?;
             let folder = display_path(&train.name.with_file_name(""));
             splits.files = [Some(train), val, test];
+            let files = splits.files.iter().flatten().flat_map(|shards| &shards.files);
+            splits.versions = files.map(|file| (file.clone(), version_of(file))).collect();
             if !unread_files.is_empty() && experiment.data.seed_path.is_none() {
                 splits.warnings.push(format!(
                     "only the train, val and test files in {folder} are read, and not {}",
@@ -72,7 +85,8 @@ impl<'a> Splits<'a> {
             }
         } else {
             File::open(data_dir).reading(data_dir).map_err(|error| error.at_key("data_dir"))?;
-            let is_validation = choose_validation_rows(data_dir, experiment, progress)?;
+            splits.versions = vec![(data_dir.into(), version_of(data_dir))];
+            let is_validation = choose_validation_rows(data_dir, experiment, usize::MAX, progress)?;
             splits.files =
                 [Some(Shards::one(data_dir)), is_validation.contains(&true).then(|| Shards::one(data_dir)), None];
             splits.is_validation = Some(is_validation);
@@ -80,15 +94,68 @@ impl<'a> Splits<'a> {
         Ok(splits)
     }
 
+    /// The splits as they were for a run whose data had this hash, or `None` if they cannot be had any more.
+    ///
+    /// The first release split a single file by the rows' positions, so that split is found again only if the file
+    /// still begins with exactly the rows that it had then.
+    pub fn as_recorded(experiment: &'a Experiment, data_hash: &str, progress: Progress) -> Result<Option<Self>> {
+        let mut splits = Self::find(experiment, progress)?;
+        if !experiment.train.uses_legacy_reader() || splits.hash(experiment.train.val_rows != Some(0))? == data_hash {
+            return Ok(Some(splits));
+        }
+        let file = experiment.data_dir()?;
+        let Some(lines) =
+            splits.is_validation.as_ref().map(|_| lines_with_hash(file, data_hash)).transpose()?.flatten()
+        else {
+            return Ok(None);
+        };
+        splits.is_validation = Some(choose_validation_rows(file, experiment, lines, progress)?);
+        Ok(Some(splits))
+    }
+
+    /// The SHA-256 of the train files, and with `has_val` of the validation files after them. Runs store it.
+    pub(super) fn hash(&self, has_val: bool) -> Result<String> {
+        // A single file that gives both splits is hashed once.
+        let splits = self.files.iter().take(if has_val && self.is_validation.is_none() { 2 } else { 1 });
+        digest(splits.flatten().flat_map(|shards| &shards.files))
+    }
+
+    /// Fails if a file has been written to or replaced since it was found, as its rows and its hash may then disagree.
+    pub(super) fn ensure_unchanged(&self) -> Result<()> {
+        match self.versions.iter().find(|(file, version)| version_of(file) != *version) {
+            Some((file, _)) => {
+                bail!("{} changed while it was being read; try again once it is saved", display_path(file))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn has_row(&self, split: Split, index: usize) -> bool {
+        self.is_validation.as_ref().is_none_or(|is_validation| is_validation.get(index) == Some(&(split == Split::Val)))
+    }
+
+    /// The [`Row::id`](super::Row::id) of each training row, without tokenizing any.
+    pub fn train_row_ids(&self) -> Result<Vec<u64>> {
+        let reader = reader_for(self.experiment, self.experiment.data_dir()?);
+        let (mut ids, mut index) = (Vec::new(), 0);
+        let limit = self.experiment.train.train_rows.unwrap_or(usize::MAX);
+        for file in self.files[Split::Train as usize].iter().flat_map(|shards| &shards.files) {
+            reader.read(file, &mut |row, _| {
+                ids.extend(
+                    row.ok().filter(|_| self.has_row(Split::Train, index) && ids.len() < limit).map(|row| row.id()),
+                );
+                index += 1;
+                Ok(ids.len() < limit)
+            })?;
+        }
+        Ok(ids)
+    }
+
     /// Loads a split, or gives `None` if it has no file or the config limits it to no rows.
     pub fn load(&self, split: Split, encoder: &Encoder, progress: Progress) -> Result<Option<Dataset>> {
         let config = &self.experiment.train;
         let limit = [config.train_rows, config.val_rows, None][split as usize];
-        let keep = |index: usize| {
-            self.is_validation
-                .as_ref()
-                .is_none_or(|is_validation| is_validation.get(index) == Some(&(split == Split::Val)))
-        };
+        let keep = |index| self.has_row(split, index);
         let reader = &reader_for(self.experiment, self.experiment.data_dir()?);
         let options = LoadOptions { reader, encoder, workers: config.dataloader_num_workers, limit, keep: &keep };
         let file = self.files[split as usize].as_ref().filter(|_| limit != Some(0));
@@ -121,20 +188,60 @@ fn reader_for(experiment: &Experiment, path: &Path) -> Reader {
     Reader { columns: config.columns.clone().filter(|_| !is_prepared), ..Reader::new(config) }
 }
 
-/// For each row of a file, whether it is held out for validation. A seeded random `val_share` of them are, but never
-/// all.
-fn choose_validation_rows(file: &Path, experiment: &Experiment, progress: Progress) -> Result<Vec<bool>> {
-    let mut rows = 0;
-    Reader::new(&experiment.train).read(file, &mut |_, fraction| {
-        rows += 1;
-        if rows % ROWS_PER_PROGRESS_REPORT == 0 {
+/// A regular file's inode, size, and the time of its last change.
+type FileVersion = (u64, u64, i64, i64);
+
+fn version_of(file: &Path) -> Option<FileVersion> {
+    let metadata = file.metadata().ok().filter(|metadata| metadata.is_file())?;
+    Some((metadata.ino(), metadata.len(), metadata.mtime(), metadata.mtime_nsec()))
+}
+
+/// How many of a file's first lines have this SHA-256, with or without their last line break, if any number has.
+fn lines_with_hash(file: &Path, wanted: &str) -> Result<Option<usize>> {
+    let (mut hash, mut line) = (Sha256::new(), Vec::new());
+    let mut reader = BufReader::new(File::open(file).reading(file)?);
+    for number in 1.. {
+        line.clear();
+        if reader.read_until(b'\n', &mut line).reading(file)? == 0 {
+            break;
+        }
+        let text = line.iter().rposition(|byte| !b"\r\n".contains(byte)).map_or(0, |last| last + 1);
+        for part in [&line[..text], &line[text..]] {
+            hash.update(part);
+            if hex(&hash.clone().finalize()) == wanted {
+                return Ok(Some(number));
+            }
+        }
+    }
+    Ok(None)
+}
+
+/// For each row in the first `lines` of a file, whether it is held out for validation. About `val_share` of them are,
+/// and at least one, but never all.
+fn choose_validation_rows(file: &Path, experiment: &Experiment, lines: usize, progress: Progress) -> Result<Vec<bool>> {
+    let key = Key(experiment.data.random_seed).named("validation");
+    // Each row draws a number from 0 to 1 by its id. A bad row has none.
+    let mut draws = Vec::new();
+    Reader::new(&experiment.train).read(file, &mut |row, fraction| {
+        let line =
+            row.as_ref().map_or_else(|error| error.location().and_then(|(_, line)| line).unwrap_or(0), |row| row.line);
+        if line <= lines {
+            draws.push(row.ok().map(|row| key.with(row.id()).draws().unit()));
+        }
+        if draws.len() % ROWS_PER_PROGRESS_REPORT == 0 {
             progress(ProgressReport::share(format!("counting the rows of {}", file_name(file)), fraction))?;
         }
-        Ok(true)
+        Ok(line <= lines)
     })?;
     let share = if experiment.train.val_rows == Some(0) { 0.0 } else { experiment.train.val_share };
-    let count = ((rows as f64 * share).ceil() as usize).min(rows.max(1) - 1);
-    let mut is_validation: Vec<_> = (0..rows).map(|index| index < count).collect();
-    Key(experiment.data.random_seed).named("validation").draws().shuffle(&mut is_validation);
-    Ok(is_validation)
+    if experiment.train.uses_legacy_reader() {
+        let count = ((draws.len() as f64 * share).ceil() as usize).min(draws.len().max(1) - 1);
+        let mut is_validation: Vec<_> = (0..draws.len()).map(|index| index < count).collect();
+        key.draws().shuffle(&mut is_validation);
+        return Ok(is_validation);
+    }
+    let (lowest, highest) =
+        draws.iter().flatten().fold((1f32, 0f32), |(low, high), &draw| (low.min(draw), high.max(draw)));
+    let is_held_out = |draw: f32| share > 0.0 && draw < highest && (f64::from(draw) < share || draw == lowest);
+    Ok(draws.into_iter().map(|draw| draw.is_some_and(is_held_out)).collect())
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     encode::{EncodedRow, Encoder, RowIssue},
+    labels::LabelCounts,
     row::Row,
     warning::{DataWarning, RowCount},
 };
@@ -46,6 +47,10 @@ pub struct Stats {
     /// Columns that hold values and are not read.
     #[serde(rename = "unread")]
     pub unread_columns: BTreeSet<String>,
+    /// If the completions are a small set of labels, or the texts have labels, how many rows have each.
+    pub labels: LabelCounts,
+    /// The column of those labels, if it is not read.
+    pub unread_label_column: Option<String>,
     /// How many rows each inject op changed.
     pub injected: BTreeMap<String, usize>,
 }
@@ -104,6 +109,13 @@ impl Stats {
         }
         for (part, &count) in &self.omitted_by_template {
             warnings.push(DataWarning::OmittedByTemplate { rows: rows(count), part: part.clone() });
+        }
+        if let Some(column) = &self.unread_label_column {
+            warnings.push(DataWarning::UnreadLabels {
+                rows: rows(self.rows),
+                column: column.clone(),
+                labels: self.labels.clone(),
+            });
         }
         if !self.unread_columns.is_empty() {
             warnings.push(DataWarning::UnreadColumns { split: split.into(), columns: self.unread_columns.clone() });

@@ -8,11 +8,10 @@ use std::{
     io::{self, Write},
 };
 
-use fancy_regex::Regex;
 use jiff::civil::DateTime;
 use minijinja::{Environment, Error as JinjaError, ErrorKind, Value, syntax::SyntaxConfig, value::Serde};
 
-use super::python_json::to_json;
+use super::{python_compat, python_json::to_json, template_source::rewrite};
 use crate::{
     error::{Error, Result, input_error},
     text::clip,
@@ -34,18 +33,20 @@ pub struct ChatTemplate {
 
 impl ChatTemplate {
     /// Compiles `source`, and `tool_source` for rows that have tools. `variables` are the template's globals.
-    /// `strftime_now` always formats `now`, so a row renders the same however long a run lasts.
+    /// `strftime_now` always formats `now`, so a row renders the same however long a run lasts. With `is_legacy`, the
+    /// tests of a value's type keep minijinja's meanings, as in the first release.
     pub fn new(
         source: &str,
         tool_source: Option<&str>,
         variables: serde_json::Map<String, serde_json::Value>,
         now: DateTime,
+        is_legacy: bool,
     ) -> Result<Self> {
         let mut environment = Environment::new();
         environment
             .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(template_error)?);
         environment.set_fuel(Some(FUEL));
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        python_compat::install(&mut environment, is_legacy);
         environment.add_filter("tojson", to_json);
         environment.add_function("raise_exception", |message: String| {
             Err::<Value, _>(JinjaError::new(ErrorKind::InvalidOperation, message))
@@ -60,7 +61,7 @@ impl ChatTemplate {
         environment.add_test("affordable", charge_copy);
         for (name, source) in [("chat", Some(source)), ("tools", tool_source)] {
             if let Some(source) = source {
-                environment.add_template_owned(name, rewrite_source(source)?).map_err(template_error)?;
+                environment.add_template_owned(name, rewrite(source)?).map_err(template_error)?;
             }
         }
         Ok(Self { environment, has_tool_template: tool_source.is_some() })
@@ -84,20 +85,6 @@ impl ChatTemplate {
             .map_err(template_error)?;
         String::from_utf8(output.0).map_err(Error::failure)
     }
-}
-
-/// Removes the tags that minijinja lacks and adds the checks of [`charge_copy`]. Line numbers stay as they are.
-fn rewrite_source(source: &str) -> Result<String> {
-    let rules = [
-        // `{% generation %}` only marks what to train, which is found here without it.
-        (r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", "${1}if true$2"),
-        (r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", "${1}endif$2"),
-        // Only a namespace carries a text from one pass of a loop to the next, so that is where it is measured.
-        (r"(\{%[-+]?\s*)set +(\w+\.\w+) *=", "${1}if $2 is affordable %}{% endif %}{% set $2 ="),
-    ];
-    rules.into_iter().try_fold(source.replace("\r\n", "\n"), |source, (pattern, replacement)| {
-        Ok(Regex::new(pattern).map_err(Error::failure)?.replace_all(&source, replacement).into_owned())
-    })
 }
 
 /// The Jinja test `affordable`, which is run before each assignment to a namespace. It counts the old value's bytes as

@@ -5,7 +5,10 @@ use std::{collections::BTreeSet, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::encode::RowIssue;
+use super::{
+    encode::RowIssue,
+    labels::{self, LabelCounts},
+};
 use crate::text::{list, plural};
 
 /// Something about the data that a user may not expect. `Display` gives the sentence that is shown.
@@ -23,6 +26,8 @@ pub enum DataWarning {
     OmittedByTemplate { rows: RowCount, part: String },
     /// Columns hold values that nothing reads.
     UnreadColumns { split: String, columns: BTreeSet<String> },
+    /// Texts are trained as plain text, although a column has a label for each.
+    UnreadLabels { rows: RowCount, column: String, labels: LabelCounts },
     /// Evaluation rows are in the training split too.
     AlsoInTrain(RowCount),
     /// A warning about the data's files. It is only text, because `prepare` stores its warnings in its manifest.
@@ -54,6 +59,9 @@ impl fmt::Display for DataWarning {
                     RowIssue::DuplicateBosOrStop => {
                         "with a first or last token twice: leave BOS and the stop out of the text"
                     }
+                    RowIssue::UnclosedThinking => {
+                        "with no reasoning, after a prompt in which the chat template has opened `<think>`"
+                    }
                     RowIssue::ReplyWithoutPrompt => "opening with a reply, which has no prompt and is not trained",
                 };
                 write!(f, "{rows} {description}")
@@ -62,6 +70,12 @@ impl fmt::Display for DataWarning {
             Self::UnreadColumns { split, columns } => {
                 write!(f, "these {split} columns are not read: {}", list(columns))
             }
+            Self::UnreadLabels { rows, column, labels } => write!(
+                f,
+                "{rows} would be trained as plain text, without their labels ({}); to train those, set `columns: {{prompt: text, completion: {}}}`",
+                labels::describe(labels),
+                serde_json::Value::from(column.as_str())
+            ),
             Self::AlsoInTrain(rows) => write!(f, "{rows} also in train"),
             Self::Files(text) => f.write_str(text),
         }

@@ -13,7 +13,7 @@ use super::{
     shared::SharedState,
 };
 use crate::{
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Result, without_panic},
     files::Progress,
     infer::Deck,
     model::kernel_check,
@@ -51,7 +51,8 @@ impl DeviceThread {
         let Setup { model, experiment, placement, .. } = &loaded.setup;
         info!("loading the weights on {placement}");
         let start = Instant::now();
-        let bound = model.bind_for(&experiment.train, placement, progress).map_err(|error| experiment.locate(error));
+        let bound = without_panic(|| model.bind_for(&experiment.train, placement, progress))
+            .map_err(|error| experiment.locate(error));
         if bound.is_ok() {
             info!("loaded the weights in {:.1?}", start.elapsed());
         }

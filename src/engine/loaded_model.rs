@@ -13,10 +13,10 @@ use super::{
     views::AdapterView,
 };
 use crate::{
-    error::{Error, ErrorKind, Result, input_error},
+    error::{Error, ErrorKind, Result, input_error, without_panic},
     export::export,
     files::ProgressReport,
-    infer::{Deck, Search},
+    infer::{Deck, Search, prompt_warnings},
     text::plural,
 };
 
@@ -45,7 +45,7 @@ impl LoadedModel {
         }
         let registry = self.deck.scales.registry().clone();
         let modules = self.deck.modules.clone();
-        let applied = self.deck.apply(&mixer_state.mix, &mut shared.progress(Event::Loading));
+        let applied = without_panic(|| self.deck.apply(&mixer_state.mix, &mut shared.progress(Event::Loading)));
         if self.deck.modules != modules {
             self.previews.invalidate_base();
         }
@@ -70,6 +70,9 @@ impl LoadedModel {
         }
         if std::mem::take(&mut self.mix_is_stale) || !Arc::ptr_eq(&registry, self.deck.scales.registry()) {
             info!("the mix has the adapters {:?}", self.deck.mix.adapters.keys());
+            for warning in prompt_warnings(&self.setup.experiment.train, &self.deck.mix, &self.setup.model.tokenizer) {
+                shared.notice(Severity::Info, warning);
+            }
             shared.publish(Event::Adapters(AdapterView::all(&self.deck)));
         }
         shared.publish(Event::Reports(self.deck.reports.clone()));
@@ -81,14 +84,14 @@ impl LoadedModel {
     pub fn update_previews(&mut self, shared: &SharedState, inbox_version: u64, mixer_state: &MixerState, idle: bool) {
         let context = PreviewContext { shared, inbox_version, setup: &self.setup, deck: &self.deck, mixer_state };
         let previews = &mut self.previews;
-        let result = match mixer_state.focus {
+        let result = without_panic(|| match mixer_state.focus {
             _ if shared.viewers.load(SeqCst) == 0 => Ok(()),
             Focus::Mixer => {
                 previews.preview(&context).and_then(|()| if idle { previews.curve(&context) } else { Ok(()) })
             }
             Focus::Targets => previews.delta_norms(&context),
             Focus::Elsewhere => Ok(()),
-        };
+        });
         // An error here, even running out of memory, fails only the preview and never the run.
         if let Some(error) = result.err().filter(|error| error.kind() != ErrorKind::Cancelled) {
             error!("the preview failed: {error}");
@@ -109,23 +112,22 @@ impl LoadedModel {
         let mut report = shared.progress(Event::TaskProgress);
         let progress =
             &mut |transfer| if shared.inbox().cancel_task { Err(Error::cancelled()) } else { report(transfer) };
-        let result = match task {
-            Task::Export(request) => {
-                export(&self.deck, &self.setup.encoder, &request, progress).map(|exported| exported.to_string())
-            }
+        let result = without_panic(|| match task {
+            Task::Export(request) => export(&self.deck, &self.setup.encoder, &request, progress)
+                .map(|exported| (exported.title(), exported.to_string())),
             Task::Tune { layers } => self.tune(layers, shared, progress),
-        };
+        });
         shared.publish(Event::TaskProgress(None));
         match result {
-            Ok(summary) => shared.notice(Severity::Result, summary),
+            Ok((title, summary)) => shared.result(title, summary),
             Err(error) if error.kind() == ErrorKind::Cancelled => shared.notice(Severity::Info, "cancelled"),
             Err(error) => shared.notice(Severity::Error, error),
         }
     }
 
     /// Searches for the scales with the lowest loss, and moves the shared sliders to the best so far. Returns a
-    /// summary.
-    fn tune(&self, layers: bool, shared: &SharedState, progress: crate::files::Progress) -> Result<String> {
+    /// title and a summary.
+    fn tune(&self, layers: bool, shared: &SharedState, progress: crate::files::Progress) -> Result<(String, String)> {
         let job = self.setup.job.as_ref().ok_or_else(|| {
             input_error!("tuning needs rows: open the workbench on a config, or use `loradeck tune --data`")
         })?;
@@ -150,6 +152,9 @@ impl LoadedModel {
             Ok(())
         })?;
         shared.edit_mixer_state(|mixer_state| mixer_state.mix = tuned.mix.clone());
-        Ok(format!("{tuned}\nThe rows are among the {}.\n`u` undoes it, and `w` saves it.", data.describe()))
+        Ok((
+            tuned.title(),
+            format!("{tuned}\nThe rows are among the {}.\n`u` undoes it, and `w` saves it.", data.describe()),
+        ))
     }
 }

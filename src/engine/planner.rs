@@ -16,7 +16,7 @@ use super::{
 use crate::{
     config::Experiment,
     data::{self, Corpus, Encoder},
-    error::{ErrorKind, Result},
+    error::{ErrorKind, Result, without_panic},
     model::{Model, device::Placement},
     train::Job,
 };
@@ -33,7 +33,7 @@ pub fn run(shared: &SharedState, mut last: Option<Setup>) {
             continue;
         };
         drop(inbox);
-        let planned = plan(&experiment, last.as_ref(), shared).map(|setup| Setup { load, ..setup });
+        let planned = without_panic(|| plan(&experiment, last.as_ref(), shared)).map(|setup| Setup { load, ..setup });
         shared.publish(Event::Planning(None));
         match &planned {
             Ok(setup) => {

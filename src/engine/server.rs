@@ -17,10 +17,13 @@ use tracing::{info, warn};
 
 use super::{
     protocol::{self, Hello, VERSION},
-    shared::SharedState,
+    shared::{Inbox, SharedState},
     socket::Socket,
 };
-use crate::error::{Error, FileResult, Result};
+use crate::{
+    error::{Error, FileResult, Result},
+    train::STOP_SIGNALS,
+};
 
 /// The longest line that is read as a command.
 const MAX_COMMAND_BYTES: u64 = 64 << 20;
@@ -44,6 +47,14 @@ fn remove_files(socket: &Socket) {
     }
 }
 
+/// Ends the process at once, leaving nothing of a run that has not begun. The caller holds the inbox's lock, so that
+/// run cannot begin meanwhile.
+pub fn exit(socket: &Socket, inbox: &Inbox, status: i32) -> ! {
+    inbox.starting.iter().for_each(|lock| lock.release());
+    remove_files(socket);
+    std::process::exit(status)
+}
+
 /// Binds the socket, replacing a file that a dead worker has left behind.
 fn bind(socket: &Socket) -> std::io::Result<net::UnixListener> {
     // Two workers that start at once take turns, so neither mistakes the other's new socket for a dead one.
@@ -56,30 +67,27 @@ fn bind(socket: &Socket) -> std::io::Result<net::UnixListener> {
 }
 
 impl Server {
-    /// Starts the server thread. SIGINT, SIGTERM and SIGUSR1 make an active run save and stop; with no run, or on a
-    /// second SIGINT, they end the process. With `exits_when_idle`, it also ends once it has neither a run nor a
-    /// viewer.
+    /// Starts the server thread. Each of the [`STOP_SIGNALS`] makes an active run save and stop; with no run, or on a
+    /// second SIGINT, it ends the process. With `exits_when_idle`, it also ends once it has neither a run nor a viewer.
     pub fn start(socket: Socket, shared: Arc<SharedState>, exits_when_idle: bool) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::failure)?;
         let inside = runtime.enter();
         let listener = bind(&socket).and_then(UnixListener::from_std).writing(socket.path())?;
-        for kind in
-            [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::user_defined1(), SignalKind::hangup()]
-        {
-            let mut arrivals = signal(kind).map_err(Error::failure)?;
+        // SIGHUP and SIGXFSZ are caught only so that they do not end the process.
+        for number in STOP_SIGNALS.into_iter().chain([libc::SIGHUP, libc::SIGXFSZ]) {
+            let mut arrivals = signal(SignalKind::from_raw(number)).map_err(Error::failure)?;
             let shared = shared.clone();
             let socket = socket.clone();
             runtime.spawn(async move {
-                // SIGHUP is caught only so that it does not end the process.
-                while arrivals.recv().await.is_some() && kind != SignalKind::hangup() {
-                    info!("received signal {}", kind.as_raw_value());
-                    let repeated = shared.signal.swap(kind.as_raw_value(), SeqCst) == libc::SIGINT
-                        && kind == SignalKind::interrupt();
-                    if repeated || !shared.inbox().running {
-                        remove_files(&socket);
-                        std::process::exit(128 + kind.as_raw_value());
-                    }
-                    shared.change(|inbox| (inbox.stop, inbox.launch) = (true, None));
+                while arrivals.recv().await.is_some() && STOP_SIGNALS.contains(&number) {
+                    info!("received signal {number}");
+                    let is_repeated = shared.signal.swap(number, SeqCst) == libc::SIGINT && number == libc::SIGINT;
+                    shared.change(|inbox| {
+                        if is_repeated || !inbox.running {
+                            exit(&socket, inbox, 128 + number);
+                        }
+                        (inbox.stop, inbox.launch) = (true, None);
+                    });
                 }
             });
         }
@@ -117,8 +125,7 @@ async fn accept_viewers(listener: UnixListener, socket: Socket, shared: Arc<Shar
                     && inbox.launch.is_none()
                     && !inbox.task_is_running
                 {
-                    remove_files(&socket);
-                    std::process::exit(0);
+                    exit(&socket, &inbox, 0);
                 }
             }
         }

@@ -26,6 +26,7 @@ use crate::{
     config::{Experiment, Setting},
     error::{Error, Result},
     files::ProgressReport,
+    train::folder::RunLock,
 };
 
 const MAX_NOTICES: usize = 50;
@@ -69,6 +70,8 @@ pub struct Inbox {
     pub launch: Option<Launch>,
     /// True from when the device thread takes a launch until that run has ended.
     pub running: bool,
+    /// The lock of the run that `loradeck train` is loading, to be released if the process ends before it begins.
+    pub starting: Option<Arc<RunLock>>,
     /// Live edits that the run takes before its next step.
     pub edits: Vec<Setting>,
     pub paused: bool,
@@ -121,14 +124,20 @@ impl SharedState {
             Severity::Error => error!("{text}"),
             Severity::Info | Severity::Result => info!("{text}"),
         }
-        self.publish_notice(severity, text);
+        self.publish_notice(severity, None, text);
+    }
+
+    /// Logs a task's result, and shows it to viewers under a title.
+    pub fn result(&self, title: String, text: String) {
+        info!("{title}: {text}");
+        self.publish_notice(Severity::Result, Some(title), text);
     }
 
     /// Shows a message to viewers without logging it.
-    pub fn publish_notice(&self, severity: Severity, text: String) {
+    pub fn publish_notice(&self, severity: Severity, title: Option<String>, text: String) {
         let mut published = lock(&self.published);
         let serial = published.notices.last().map_or(1, |last| last.serial + 1);
-        published.notices.push(Notice { serial, severity, text });
+        published.notices.push(Notice { serial, severity, title, text });
         let excess = published.notices.len().saturating_sub(MAX_NOTICES);
         let notices = published.notices.split_off(excess);
         published.notices.clone_from(&notices);

@@ -2,7 +2,7 @@
 //! the run's progress, passes on pauses, stops and live edits, and lends the device to viewers' previews.
 
 use std::{
-    sync::atomic::Ordering::SeqCst,
+    sync::{Arc, atomic::Ordering::SeqCst},
     time::{Duration, Instant},
 };
 
@@ -14,9 +14,10 @@ use super::{
     protocol::{Event, Phase, RunView, Severity},
 };
 use crate::{
-    adapter::{Registry, Scales},
+    adapter::{Adapter, Registry, Scales},
     config::MixEntry,
-    error::Result,
+    error::{Result, without_panic},
+    files::HeldFolder,
     runs::Status,
     train::{Outcome, StepRequest, Supervisor, Throughput, TrainEvent, Trainer, folder},
 };
@@ -35,7 +36,9 @@ pub struct RunSupervisor<'a> {
     view: RunView,
     /// Scales that apply only the adapter in training, at 1.
     scales: Scales,
-    /// The run's folder, which is the path of the adapter in training in the mix.
+    folder: HeldFolder,
+    adapter: Arc<Adapter>,
+    /// The name of the run's folder, which is the path of the adapter in training in the mix.
     path: String,
     /// The last version of the inbox whose requests have been served.
     served_version: u64,
@@ -52,11 +55,11 @@ impl<'a> RunSupervisor<'a> {
         on_event: &'a mut dyn FnMut(&TrainEvent),
     ) -> Result<Outcome> {
         let adapter = trainer.adapter();
-        let path = trainer.folder().to_string_lossy().into_owned();
+        let path = trainer.folder().location().to_string_lossy().into_owned();
         let now = Instant::now();
         let view = RunView {
             data_hash: Some(trainer.data_hash().into()),
-            ..RunView::new(trainer.folder().into(), Phase::Training, trainer.steps_done(), 0)
+            ..RunView::new(trainer.folder().location(), Phase::Training, trainer.steps_done(), 0)
         };
         let scales = Scales::new(&Registry::new([("", &*adapter)]));
         let mut supervisor = Self {
@@ -64,6 +67,8 @@ impl<'a> RunSupervisor<'a> {
             on_event,
             view,
             scales,
+            folder: trainer.folder().clone(),
+            adapter: adapter.clone(),
             path: path.clone(),
             served_version: 0,
             next_refresh: now,
@@ -88,6 +93,8 @@ impl<'a> RunSupervisor<'a> {
         let status = outcome.as_ref().map_or(Status::Failed, |outcome| {
             if *outcome == Outcome::Finished { Status::Finished } else { Status::Stopped }
         });
+        supervisor.follow_rename();
+        let path = supervisor.path.clone();
         supervisor.refresh_previews();
         supervisor.set_live(None);
         supervisor.view.list_checkpoints();
@@ -104,12 +111,30 @@ impl<'a> RunSupervisor<'a> {
     }
 
     /// Makes the run's path in the mix stand for the adapter in memory, or with `None` for the files on disk again.
-    fn set_live(&mut self, live: Option<(String, std::sync::Arc<crate::adapter::Adapter>)>) {
+    fn set_live(&mut self, live: Option<(String, Arc<Adapter>)>) {
         if let Some(loaded) = &mut self.device.loaded {
             loaded.deck.set_live(live);
             loaded.previews.invalidate_adapter(&self.path, &self.device.shared);
             loaded.mix_is_stale = true;
         }
+    }
+
+    /// If the run's folder has been renamed, gives viewers and the mix its new name.
+    fn follow_rename(&mut self) {
+        let location = self.folder.location();
+        if location == self.view.folder {
+            return;
+        }
+        info!("the run's folder is now {}", location.display());
+        let old_path = std::mem::replace(&mut self.path, location.to_string_lossy().into());
+        self.view.folder = location;
+        self.set_live(Some((self.path.clone(), self.adapter.clone())));
+        self.device.shared.edit_mixer_state(|mixer_state| {
+            for entry in mixer_state.mix.adapters.values_mut().filter(|entry| entry.path == old_path) {
+                entry.path.clone_from(&self.path);
+            }
+        });
+        self.set_phase(self.view.phase);
     }
 
     /// Sets the run's phase, and publishes its view.
@@ -145,7 +170,7 @@ impl<'a> RunSupervisor<'a> {
             mixer_state: &Default::default(),
         };
         // A sample that fails or is interrupted is tried again at the next refresh.
-        let _ = loaded.previews.sample(&context, &self.scales, self.view.step);
+        let _ = without_panic(|| loaded.previews.sample(&context, &self.scales, self.view.step));
         self.device.serve_requests(shared.inbox_version(), false);
         self.next_refresh = Instant::now() + MIN_REFRESH_INTERVAL.max(start.elapsed().div_f64(MAX_REFRESH_SHARE));
     }
@@ -157,7 +182,8 @@ impl Supervisor for RunSupervisor<'_> {
         loop {
             if Instant::now() >= self.next_poll {
                 self.next_poll = Instant::now() + STOP_POLL_INTERVAL;
-                if folder::stop_is_requested(&self.view.folder) && self.view.phase != Phase::Stopping {
+                self.follow_rename();
+                if folder::stop_is_requested(&self.folder) && self.view.phase != Phase::Stopping {
                     info!("found a stop request in the run's folder");
                     shared.change(|inbox| inbox.stop = true);
                 }
@@ -232,12 +258,15 @@ impl Supervisor for RunSupervisor<'_> {
                 shared.publish(Event::RunConfig(experiment, plan.steps_per_epoch));
             }
             TrainEvent::Evaluating if view.phase == Phase::Training => view.phase = Phase::Evaluating,
-            TrainEvent::Saved => {
+            TrainEvent::Saved(folder) => {
+                // A run whose folder was deleted is saved in a new one.
+                self.folder = folder;
                 view.list_checkpoints();
                 info!("finished saving; the checkpoints on disk are of steps {:?}", view.checkpoints);
             }
             // The trainer has written its notices to the log itself.
-            TrainEvent::Notice(notice) => shared.publish_notice(Severity::Info, notice),
+            TrainEvent::Notice(notice) => shared.publish_notice(Severity::Info, None, notice),
+            TrainEvent::Warning(warning) => shared.publish_notice(Severity::Error, None, warning),
             TrainEvent::Evaluating | TrainEvent::Row(_) => {}
         }
         self.set_phase(self.view.phase);

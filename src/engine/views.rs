@@ -85,6 +85,11 @@ impl AdapterView {
         }
     }
 
+    /// Whether it is the adapter that a run would train, and has no values yet.
+    pub fn is_planned(&self) -> bool {
+        self.path.is_empty()
+    }
+
     /// The views of the deck's loaded adapters, in the order of the mix.
     pub fn all(deck: &Deck) -> Vec<Self> {
         deck.mix
@@ -126,8 +131,11 @@ impl TargetView {
 
     /// Its path within its layer, such as `self_attn.q_proj`.
     pub fn name(&self) -> String {
-        let own =
-            self.path.strip_prefix(self.layer_name()).map_or(self.path.as_str(), |rest| rest.trim_start_matches('.'));
+        let own = self
+            .layer
+            .as_ref()
+            .and_then(|glob| self.path.strip_prefix(glob.trim_end_matches('*')))
+            .unwrap_or(&self.path);
         format!("{own}{}", if self.is_bias { " bias" } else { "" })
     }
 }

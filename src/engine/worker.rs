@@ -16,7 +16,7 @@ use super::{
     log::Log,
     planner,
     protocol::{Event, Launch, Severity, VERSION},
-    server::Server,
+    server::{self, Server},
     setup::Setup,
     shared::{SharedState, WorkerHandle},
     socket::Socket,
@@ -25,9 +25,13 @@ use super::{
 };
 use crate::{
     config::Setting,
-    error::{Error, ErrorKind, Result, input_error},
+    error::{Error, ErrorKind, Result, input_error, without_panic},
     runs,
-    train::{Job, Outcome, TrainEvent, Trainer, memory},
+    train::{
+        Job, Outcome, TrainEvent, Trainer,
+        folder::{self, RunLock},
+        job_to_resume, memory,
+    },
 };
 
 /// The worker of this process. The thread that calls its methods is the device thread.
@@ -62,9 +66,27 @@ impl Worker {
         self.socket.path()
     }
 
-    /// Marks a run as active, so that from now on a signal lets it save before the process ends.
+    /// Watches a run that this process has locked and is loading. If it is asked to stop before [`Self::expect_run`],
+    /// `on_stop` is called and the process ends, since there is nothing to save and a download may take long.
+    pub fn watch_start(&self, lock: Arc<RunLock>, on_stop: impl FnOnce() + Send + 'static) {
+        let (shared, socket) = (self.device.shared.clone(), self.socket.clone());
+        shared.inbox().starting = Some(lock);
+        std::thread::spawn(move || {
+            loop {
+                std::thread::sleep(Duration::from_millis(50));
+                let inbox = shared.inbox();
+                let Some(lock) = &inbox.starting else { return };
+                if folder::stop_is_requested(&lock.folder) {
+                    on_stop();
+                    server::exit(&socket, &inbox, 0);
+                }
+            }
+        });
+    }
+
+    /// Marks a run as active, so that from now on a signal or a stop lets it save before the process ends.
     pub fn expect_run(&self) {
-        self.device.shared.change(|inbox| inbox.running = true);
+        self.device.shared.change(|inbox| (inbox.running, inbox.starting) = (true, None));
     }
 
     /// Starts the planner thread, which may reuse the current setup.
@@ -131,7 +153,7 @@ impl Worker {
     /// run brings its own.
     fn launch(&mut self, launch: Launch) {
         let accepted = self.device.loaded.as_ref().map(|loaded| loaded.setup.clone());
-        match self.prepare_trainer(launch) {
+        match without_panic(|| self.prepare_trainer(launch)) {
             // A run's failure reaches viewers in its `RunView`.
             Ok(trainer) => drop(self.train(trainer, &mut |_| {})),
             Err(error) if error.kind() == ErrorKind::Cancelled => info!("the launch was cancelled"),
@@ -146,10 +168,16 @@ impl Worker {
         let shared = self.device.shared.clone();
         let setup = self.device.loaded.as_ref().map(|loaded| &loaded.setup);
         let mut report = shared.progress(Event::Loading);
-        let progress = &mut |transfer| if shared.inbox().stop { Err(Error::cancelled()) } else { report(transfer) };
+        let no_config = || input_error!("there is no good config to train with");
+        let lock = Arc::new(match &launch {
+            Launch::Resume(run) => RunLock::take(run)?,
+            Launch::New { .. } => folder::claim(&setup.ok_or_else(no_config)?.experiment, None)?,
+        });
+        let is_stopped = || shared.inbox().stop || folder::stop_is_requested(&lock.folder);
+        let progress = &mut |transfer| if is_stopped() { Err(Error::cancelled()) } else { report(transfer) };
         let job = match &launch {
             Launch::Resume(run) => {
-                let mut job = Job::for_resume(run, &[], progress)?;
+                let mut job = job_to_resume(run, &[], progress)?;
                 let same_weights = |setup: &&Setup| setup.model.revision() == job.model.revision();
                 let kept =
                     setup.filter(same_weights).map(|setup| setup.model_for(&runs::experiment(run)?)).transpose()?;
@@ -159,9 +187,7 @@ impl Worker {
                 job
             }
             Launch::New { from, ignore_memory } => {
-                let mut job = setup
-                    .and_then(|setup| setup.job.clone())
-                    .ok_or_else(|| input_error!("there is no good config to train with"))?;
+                let mut job = setup.and_then(|setup| setup.job.clone()).ok_or_else(no_config)?;
                 if let Some(from) = from {
                     job.experiment =
                         job.experiment.overridden([Setting::new("init_adapter", from.to_string_lossy())])?;
@@ -176,8 +202,15 @@ impl Worker {
         self.device.use_setup(Setup::from_job(job.clone())?);
         self.device.load_weights(progress)?;
         match launch {
-            Launch::Resume(run) => Trainer::resume(job, &run, &[], Some(self.socket())),
-            Launch::New { .. } => Trainer::start(job, None, Some(self.socket())),
+            Launch::Resume(_) => Trainer::resume(job, lock, &[], Some(self.socket())),
+            Launch::New { .. } => Trainer::start(job, lock, Some(self.socket())),
         }
+    }
+}
+
+impl Drop for Worker {
+    /// Other threads share the inbox and outlive the worker, so the lock of a run that never began is taken from it.
+    fn drop(&mut self) {
+        self.device.shared.inbox().starting = None;
     }
 }

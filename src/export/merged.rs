@@ -3,18 +3,18 @@
 //! Each original weight and its adapters' changes are summed in f32 and cast once. Tensors are written one at a time,
 //! so the model never has to fit in memory.
 
-use std::path::Path;
+use std::{fs, path::Path};
 
 use candle_core::{DType, Device, Tensor};
 use serde_json::{Map, Value};
 
 use crate::{
-    adapter::{BaseModule, Scales},
+    adapter::{BaseModule, Scales, file::CHAT_TEMPLATE},
     data::Encoder,
     error::Result,
-    files::{Entry, Progress, ProgressReport, read_json, write_atomic, write_json, write_tensors_by},
+    files::{Entry, Progress, ProgressReport, copy, read_json, write_atomic, write_json, write_tensors_by},
     graph::Parameter,
-    model::{Model, Weights},
+    model::{EXTRA_TEMPLATES, Model, Weights},
     random::Key,
 };
 
@@ -68,11 +68,7 @@ pub fn write_model(
         .map(|source| output_tensor(source.clone(), source.name().into()))
         .collect::<Result<Vec<_>>>()?;
     // An adapter on a head that is tied to the embedding must not change the embedding, so the head is untied.
-    let head = model
-        .base_modules
-        .modules
-        .iter()
-        .find(|module| module.is_head && module.weight.name() != format!("{}.weight", module.path));
+    let head = model.base_modules.modules.iter().find(|module| module.is_tied_head());
     let untied = head.filter(|head| active_deltas(scales, head).next().is_some());
     if let Some(head) = untied {
         if !model.is_standard() {
@@ -164,8 +160,11 @@ fn write_config_files(
     folder: &Path,
 ) -> Result<()> {
     model.tokenizer.write(folder)?;
-    if let Some(template) = &encoder.own_template {
-        write_atomic(&folder.join("chat_template.jinja"), template)?;
+    if let Some(base) = &model.base {
+        // Converters read these where there is one, although transformers does not need them.
+        for name in ["tokenizer.model", "vocab.json", "merges.txt"] {
+            base.repo.find(name, &mut |_| Ok(()))?.map_or(Ok(()), |file| copy(&file, &folder.join(name)))?;
+        }
     }
     let edit_json = |name: &str, change: &dyn Fn(&mut Map<String, Value>)| {
         let path = folder.join(name);
@@ -173,6 +172,18 @@ fn write_config_files(
         change(&mut config);
         write_json(&path, &config)
     };
+    // llama.cpp prefers the template in tokenizer_config.json, and transformers the file, so both must be right.
+    if encoder.template_source() != model.tokenizer.template.as_deref() {
+        let _ = (fs::remove_file(folder.join(CHAT_TEMPLATE)), fs::remove_dir_all(folder.join(EXTRA_TEMPLATES)));
+        edit_json("tokenizer_config.json", &|config| drop(config.shift_remove("chat_template")))?;
+    }
+    if let Some(template) = encoder.template_source() {
+        let is_in_a_file = encoder.own_template.is_some() || folder.join(CHAT_TEMPLATE).exists();
+        if is_in_a_file {
+            write_atomic(&folder.join(CHAT_TEMPLATE), template)?;
+            edit_json("tokenizer_config.json", &|config| drop(config.insert("chat_template".into(), template.into())))?;
+        }
+    }
     edit_json("generation_config.json", &|config| {
         drop(config.insert("eos_token_id".into(), encoder.stops.clone().into()))
     })?;
@@ -192,14 +203,15 @@ fn write_config_files(
             DType::F16 => "float16",
             _ => "float32",
         });
-        let key = if config.contains_key("torch_dtype") { "torch_dtype" } else { "dtype" };
-        config.extend(name.map(|name| (key.into(), name.into())));
+        // transformers 5 reads `dtype`, and earlier versions and other programs read `torch_dtype`.
+        let stored = config.get("dtype").or(config.get("torch_dtype")).cloned();
+        if let Some(name) = name.map(Value::from).or(stored) {
+            config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), name.clone())));
+        }
         if untied {
             config.insert("tie_word_embeddings".into(), false.into());
         }
     })?;
-    // A Modelfile has no escape for three quotes in a row.
-    let quoted = |text: &str| format!("\"\"\"{}\"\"\"", text.replace("\"\"\"", "\"\" \""));
     let system = encoder.system_prompt.iter().map(|system| format!("SYSTEM {}\n", quoted(system)));
     let stops =
         encoder.stops.iter().map(|&id| format!("PARAMETER stop {}\n", quoted(&model.tokenizer.decode(&[id], true))));
@@ -207,4 +219,16 @@ fn write_config_files(
         &folder.join("Modelfile"),
         std::iter::once("FROM .\n".into()).chain(system).chain(stops).collect::<String>(),
     )
+}
+
+/// Text as a Modelfile's string. That has no escape for three quotes in a row, so a space goes after every second one.
+fn quoted(text: &str) -> String {
+    let mut inner = String::new();
+    for character in text.chars() {
+        if character == '"' && inner.ends_with("\"\"") {
+            inner.push(' ');
+        }
+        inner.push(character);
+    }
+    format!("\"\"\"{inner}\"\"\"")
 }

@@ -5,7 +5,11 @@ use std::path::PathBuf;
 use candle_core::DType;
 use serde::{Deserialize, Serialize};
 
-use crate::text::display_path;
+use crate::{
+    adapter::file::PromptFormat,
+    config::TemplateChoice,
+    text::{display_path, one_line},
+};
 
 /// The kind of file or folder to write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -47,6 +51,15 @@ pub struct Request {
     pub force: bool,
 }
 
+/// What must be known to prompt an export as it was trained.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Provenance {
+    /// The base model's commit, if it came from the hub.
+    pub revision: Option<String>,
+    /// Its `chat_template` is `auto` for the base model's, `none`, or the name of the file in the export.
+    pub prompt: PromptFormat,
+}
+
 /// The report of a finished export, which `--json` prints as it is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Exported {
@@ -58,21 +71,43 @@ pub struct Exported {
     pub serve: Vec<String>,
     /// Says how much of the mix is lost, or would have been, by rounding a merged model to 16 bits.
     pub warning: Option<String>,
+    #[serde(flatten)]
+    pub provenance: Provenance,
+}
+
+impl Exported {
+    /// One line that says what was done.
+    pub fn title(&self) -> String {
+        format!("exported {}", display_path(&self.path))
+    }
 }
 
 impl std::fmt::Display for Exported {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let path = display_path(&self.path);
         let difference = self.max_logit_difference;
-        write!(
-            f,
-            "exported {path}\nLoaded again, its logits differ from the live mix's by at most {difference:.1e}.\n"
-        )?;
+        writeln!(f, "Loaded again, its logits differ from the live mix's by at most {difference:.1e}.")?;
         if let Some(warning) = &self.warning {
             writeln!(f, "{warning}")?;
         } else if difference > 1e-2 {
             f.write_str("Rounding to 16 bits commonly gives up to 1; in f32 it should be below 0.01.\n")?;
         }
+        let Provenance { revision, prompt } = &self.provenance;
+        match (prompt.chat_template.clone().into(), self.format) {
+            (TemplateChoice::Auto, _) => writeln!(f, "Its chat template is the base model's."),
+            (TemplateChoice::None, _) => writeln!(f, "It takes plain text, with no chat template."),
+            (TemplateChoice::File(_), Format::GgufAdapter) => {
+                writeln!(f, "It has a chat template of its own, in its metadata. llama.cpp needs it as a file.")
+            }
+            (TemplateChoice::File(file), _) => writeln!(f, "It has a chat template of its own, in {}.", file.display()),
+        }?;
+        if !prompt.template_args.is_empty() {
+            writeln!(f, "Give the template these arguments: {}", serde_json::json!(prompt.template_args))?;
+        }
+        prompt
+            .system_prompt
+            .iter()
+            .try_for_each(|text| writeln!(f, "Give it this system prompt: {}", one_line(text)))?;
+        revision.iter().try_for_each(|commit| writeln!(f, "Its base is at revision {commit}."))?;
         f.write_str("To serve it:")?;
         self.serve.iter().try_for_each(|command| write!(f, "\n  {command}"))
     }

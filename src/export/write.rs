@@ -1,21 +1,20 @@
 //! The steps of an export: check the destination, choose the dtype, write to a temporary path, verify, and publish.
 
-use std::path::{Path, PathBuf};
-
 use candle_core::DType;
 
 use super::{
-    destination::{ensure_replaceable, write_manifest},
+    destination::{Destination, write_manifest},
     lora,
     merged::{self, write_model},
-    request::{Exported, Format, Request},
+    request::{Exported, Format, Provenance, Request},
     verify::max_logit_difference,
 };
 use crate::{
-    adapter::file::gguf,
+    adapter::file::{CHAT_TEMPLATE, PromptFormat, gguf},
+    config::TemplateChoice,
     data::Encoder,
-    error::{FileResult, Result, bail},
-    files::{Progress, ProgressReport, Staged},
+    error::{Result, bail},
+    files::{Progress, ProgressReport, Staged, write_atomic},
     infer::Deck,
     text::{display_path, shell_word},
 };
@@ -28,7 +27,8 @@ const MIN_RETAINED: f64 = 0.95;
 pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progress) -> Result<Exported> {
     let Request { format, out, .. } = request;
     let model = &deck.model;
-    ensure_replaceable(deck, request)?;
+    let destination = Destination::check(deck, request)?;
+    let provenance = provenance(deck, encoder);
     let (dtype, warning) = choose_dtype(deck, request, progress)?;
     if *format != Format::Merged && model.graph_source.is_some() {
         bail!("a model with an edited graph exports only as a whole model: use `--format merged`");
@@ -37,13 +37,8 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
         .then(|| lora::concatenated_factors(&deck.scales, dtype))
         .transpose()?
         .unwrap_or_default();
-    // Missing parent folders are staged together with the export, so that a failure leaves none of them behind.
-    let first_missing = out.ancestors().find(|path| path.parent().is_some_and(Path::exists)).unwrap_or(out);
-    let staged = Staged::new(first_missing)?;
-    let staged_out =
-        staged.path().join(out.strip_prefix(first_missing).unwrap_or(out)).components().collect::<PathBuf>();
-    let folder = if *format == Format::GgufAdapter { staged_out.parent().unwrap_or(&staged_out) } else { &staged_out };
-    std::fs::create_dir_all(folder).writing(out)?;
+    let staged = if *format == Format::GgufAdapter { Staged::new } else { Staged::folder }(&destination.path)?;
+    let staged_out = staged.path();
 
     let base = shell_word(&display_path(model.name().unwrap_or_default().as_ref()));
     let path = shell_word(&display_path(out));
@@ -52,7 +47,14 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
             let rank = lora::write_peft(model, factors, dtype.unwrap_or(DType::F32), &staged_out)?;
             // vLLM accepts only these values for `--max-lora-rank` above its default of 16.
             let max_rank = [32, 64, 128, 256, 320, 512].into_iter().find(|&max_rank| max_rank >= rank).unwrap_or(rank);
-            let flag = if rank > 16 { format!(" --max-lora-rank {max_rank}") } else { String::new() };
+            let mut flag = if rank > 16 { format!(" --max-lora-rank {max_rank}") } else { String::new() };
+            flag.extend(provenance.revision.iter().map(|commit| format!(" --revision {commit}")));
+            if let Some(template) = encoder.template_source() {
+                write_atomic(&staged_out.join(CHAT_TEMPLATE), template)?;
+            }
+            if encoder.own_template.is_some() {
+                flag += &format!(" --chat-template {}", shell_word(&display_path(&out.join(CHAT_TEMPLATE))));
+            }
             let named = shell_word(&format!("mix={}", display_path(out)));
             vec![if model.is_standard() {
                 format!("vllm serve {base} --enable-lora --lora-modules {named}{flag}")
@@ -61,8 +63,14 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
             }]
         }
         Format::GgufAdapter => {
-            gguf::write(&staged_out, &model.base_modules, &factors, dtype.unwrap_or(DType::F32))?;
-            vec![format!("llama-server --model BASE.gguf --lora {path}")]
+            let mut notes = vec![("loradeck.provenance", serde_json::json!(provenance).to_string())];
+            notes.extend(encoder.template_source().map(|template| ("tokenizer.chat_template", template.into())));
+            gguf::write(&staged_out, &model.base_modules, &factors, dtype.unwrap_or(DType::F32), &notes)?;
+            let template = encoder
+                .own_template_file
+                .iter()
+                .map(|file| format!(" --jinja --chat-template-file {}", shell_word(&display_path(file))));
+            vec![format!("llama-server --model BASE.gguf --lora {path}{}", template.collect::<String>())]
         }
         Format::Merged => {
             write_model(model, &deck.scales, encoder, dtype, &staged_out, progress)?;
@@ -79,10 +87,21 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
     progress(ProgressReport { what: "checking the export".into(), done: 0, total: 0, in_bytes: false })?;
     let max_logit_difference = max_logit_difference(deck, encoder, *format, &staged_out)?;
     if *format != Format::GgufAdapter {
-        write_manifest(deck, *format, &staged_out)?;
+        write_manifest(deck, *format, &provenance, &staged_out)?;
     }
-    staged.publish()?;
-    Ok(Exported { path: out.clone(), format: *format, max_logit_difference, serve, warning })
+    destination.publish(staged)?;
+    Ok(Exported { path: out.clone(), format: *format, max_logit_difference, serve, warning, provenance })
+}
+
+fn provenance(deck: &Deck, encoder: &Encoder) -> Provenance {
+    let template = match (&encoder.own_template, encoder.template_source()) {
+        (Some(_), _) => TemplateChoice::File(CHAT_TEMPLATE.into()),
+        (None, Some(_)) => TemplateChoice::Auto,
+        (None, None) => TemplateChoice::None,
+    };
+    let (template_args, system_prompt) = (encoder.template_args.clone(), encoder.system_prompt.clone());
+    let prompt = PromptFormat { chat_template: template.into(), template_args, system_prompt };
+    Provenance { revision: deck.model.revision(), prompt }
 }
 
 /// Returns the dtype to write, or `None` for the format's default, and a warning if rounding loses much of the mix.

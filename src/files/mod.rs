@@ -1,6 +1,8 @@
 //! File access that every layer shares: paths, reading, atomic writes, safetensors, and downloads from the model hub.
 
 mod atomic;
+pub mod disk;
+mod held_folder;
 mod hub;
 mod paths;
 mod progress;
@@ -8,9 +10,12 @@ mod read;
 mod repo;
 mod tensors;
 
-pub use atomic::{Staged, write_atomic, write_json};
+pub use atomic::{
+    Staged, backup_path, copy, copy_open, is_taken, is_temporary, move_aside, write_atomic, write_json, write_new,
+};
+pub use held_folder::{HeldFolder, is_same_file};
 pub use paths::{absolute, cache_home, file_name, relative, resolve};
 pub use progress::{Progress, ProgressReport};
-pub use read::{copy, digest, entries, read_json, read_text};
+pub use read::{digest, entries, hex, read_json, read_text};
 pub use repo::Repo;
 pub use tensors::{Entry, TensorFile, write_tensors, write_tensors_by};

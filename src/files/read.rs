@@ -1,4 +1,4 @@
-//! Reads, lists, copies and hashes files. Every error names the file, and text is read only up to a size limit.
+//! Reads, lists and hashes files. Every error names the file, and text is read only up to a size limit.
 
 use std::{
     fs::File,
@@ -44,12 +44,6 @@ pub fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// Copies a file's contents, and not its permissions.
-pub fn copy(from: &Path, to: &Path) -> Result<()> {
-    let mut source = File::open(from).reading(from)?;
-    File::create(to).and_then(|mut copy| std::io::copy(&mut source, &mut copy)).map(drop).writing(to)
-}
-
 /// The SHA-256 of the concatenated contents of some files, in hexadecimal.
 pub fn digest<P: AsRef<Path>>(paths: impl IntoIterator<Item = P>) -> Result<String> {
     use sha2::Digest;
@@ -62,5 +56,10 @@ pub fn digest<P: AsRef<Path>>(paths: impl IntoIterator<Item = P>) -> Result<Stri
             hash.update(&buffer[..count]);
         }
     }
-    Ok(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hex(&hash.finalize()))
+}
+
+/// Bytes in lower-case hexadecimal.
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -19,7 +19,14 @@ impl Repo {
     /// as an absolute path. Otherwise it is returned unchanged.
     pub fn resolve(base: &Path, name: &str) -> String {
         let path = paths::resolve(base, name);
-        if path.exists() || HubRepo::parse(name).is_none() { path.to_string_lossy().into() } else { name.into() }
+        // A longer path that begins in a folder here is a mistyped path, and not a folder on the hub.
+        let begins_here =
+            name.split('/').count() > 2 && name.split('/').next().is_some_and(|first| base.join(first).is_dir());
+        if path.exists() || begins_here || HubRepo::parse(name).is_none() {
+            path.to_string_lossy().into()
+        } else {
+            name.into()
+        }
     }
 
     /// Opens an absolute path or a hub id, as [`Self::resolve`] returns them. Nothing is downloaded yet.
@@ -48,6 +55,22 @@ impl Repo {
             Self::Folder(folder) => input_error!("{} has no {file}", display_path(folder)),
             Self::Hub(repo) => repo.missing(file),
         })
+    }
+
+    /// Whether `file` can be read without a download.
+    pub fn is_at_hand(&self, file: &str) -> bool {
+        match self {
+            Self::Folder(folder) => folder.join(file).exists(),
+            Self::Hub(repo) => repo.cached(file).is_some(),
+        }
+    }
+
+    /// If [`Self::find`] did not find `file` only because the hub could not be asked, the error that says so.
+    pub fn why_unknown(&self, file: &str) -> Option<crate::Error> {
+        match self {
+            Self::Folder(_) => None,
+            Self::Hub(repo) => repo.why_unknown(file),
+        }
     }
 
     /// The hub commit, once a file has been fetched.

@@ -104,6 +104,16 @@ impl TensorFile {
         }
     }
 
+    /// Reads one row of a matrix, in f32.
+    pub fn read_row(&self, name: &str, row: usize) -> Result<Vec<f32>> {
+        let Entry { dtype, shape, .. } = self.entry(name)?;
+        let width = shape.last().copied().unwrap_or(0);
+        let mut bytes = vec![0; width * dtype.size_in_bytes()];
+        let offset = self.start + (self.info(name)?.data_offsets.0 + row * bytes.len()) as u64;
+        self.file.read_exact_at(&mut bytes, offset).reading(&self.path)?;
+        Ok(Tensor::from_raw_buffer(&bytes, dtype, &[width], &Device::Cpu)?.to_dtype(DType::F32)?.to_vec1()?)
+    }
+
     /// The CRC-32C of a tensor's bytes, which are read in chunks.
     pub fn checksum(&self, name: &str) -> Result<u32> {
         let (start, end) = self.info(name)?.data_offsets;
@@ -155,7 +165,8 @@ pub fn write_tensors_by(
     let mut header =
         serde_json::to_vec(&Metadata::new(Some(metadata), infos.collect()).map_err(Error::failure)?).writing(path)?;
     header.resize(header.len().next_multiple_of(8), b' ');
-    let mut file = File::create(path).writing(path)?;
+    let file = File::create(path).writing(path)?;
+    let mut file = super::disk::Writer(&file);
     file.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat()).writing(path)?;
     for (index, entry) in entries.iter().enumerate() {
         let values = tensor_at(index)?.detach().reshape(entry.shape.as_slice())?.flatten_all()?;

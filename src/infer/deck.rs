@@ -7,13 +7,13 @@ use std::{collections::HashMap, fmt, path::Path, sync::Arc};
 
 use candle_core::Device;
 
-use super::{Decoder, Runner, Sampling};
+use super::{Decoder, Runner, Sampling, adopted_template};
 use crate::{
     adapter::{
         Adapter, Registry, Report, Scales,
         file::{self, AdapterFiles},
     },
-    config::{Experiment, Mix, MixEntry, Selector, Setting, TrainConfig},
+    config::{Experiment, Mix, MixEntry, Selector, Setting, TemplateChoice, TrainConfig},
     data::Encoder,
     error::{Error, Result, bail},
     files::{Progress, Repo, file_name},
@@ -117,7 +117,10 @@ impl Deck {
     /// The greedy reply to a user's turn, or with no chat template the text that follows `prompt`.
     pub fn generate(&self, prompt: &str, max_new_tokens: usize) -> Result<String> {
         let defaults = || Experiment::bare(".".as_ref(), vec![Setting::new("base_model", self.model.name())]);
-        let config = self.config.clone().map_or_else(|| defaults().map(|defaults| defaults.train), Ok)?;
+        let mut config = self.config.clone().map_or_else(|| defaults().map(|defaults| defaults.train), Ok)?;
+        if let Some(file) = adopted_template(&config, &self.mix, Some(&self.model.tokenizer))? {
+            config.chat_template = TemplateChoice::File(file);
+        }
         let encoder = Encoder::new(&self.model.tokenizer, &config, crate::data::now())?;
         let ids =
             self.reply(&encoder.prompt(prompt)?, &encoder.stops, &Sampling::greedy(max_new_tokens), &mut |_| {})?;
@@ -174,7 +177,9 @@ impl Deck {
                     let adapter = self
                         .read_adapter(path, progress)
                         .map_err(|error| error.at_key(format_args!("adapters.{name}")))?;
-                    warnings.extend(self.base_model_warning(name, &adapter).or_else(|| self.graph_warning(name, path)));
+                    let base_warning =
+                        self.base_model_warning(name, &adapter).or_else(|| self.revision_warning(name, &adapter));
+                    warnings.extend(base_warning.or_else(|| self.graph_warning(name, path)));
                     Arc::new(adapter)
                 }
             };
@@ -242,6 +247,20 @@ impl Deck {
         let trained_on = file::TrainedOn::of_adapter(file::adapter_path(path).ok()?.as_ref())?;
         (trained_on.is(self.model.graph()) == Some(false)).then(|| {
             format!("{} was trained on another graph than this model has; its run's config/ has that one", quote(name))
+        })
+    }
+
+    /// A warning if the adapter names another revision of the base model than the one that is loaded.
+    fn revision_warning(&self, name: &str, adapter: &Adapter) -> Option<String> {
+        let made_for = adapter.base_revision.as_deref()?;
+        let Repo::Hub(repo) = &self.model.base.as_ref()?.repo else { return None };
+        (!repo.is_revision(made_for)).then(|| {
+            let loaded = repo.commit().unwrap_or_default();
+            format!(
+                "{} was made for revision {} of the model, and this is {loaded}; `--model NAME@REVISION` takes another",
+                quote(name),
+                quote(made_for)
+            )
         })
     }
 

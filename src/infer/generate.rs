@@ -82,7 +82,8 @@ impl<'a> Decoder<'a> {
         Ok(logits.detach())
     }
 
-    /// Returns the new tokens, including the stop token if one ended them.
+    /// Returns the new tokens, including the stop token if one ended them. They also end where the model's context
+    /// is full.
     ///
     /// `draft` is a guess at the new tokens. It is verified in one forward pass, as in speculative decoding, so it
     /// saves time and never changes the result. `on_progress` is called between layers with the tokens so far, and an
@@ -96,11 +97,12 @@ impl<'a> Decoder<'a> {
         on_progress: &mut dyn FnMut(&[u32]) -> Result<()>,
     ) -> Result<Vec<u32>> {
         let mut new_tokens: Vec<u32> = Vec::new();
+        let max_new_tokens = sampling.max_new_tokens.min(self.runner.model.room_after(prompt.len()));
         let is_finished = |new_tokens: &[u32]| {
-            new_tokens.len() >= sampling.max_new_tokens || new_tokens.last().is_some_and(|last| stops.contains(last))
+            new_tokens.len() >= max_new_tokens || new_tokens.last().is_some_and(|last| stops.contains(last))
         };
         while !is_finished(&new_tokens) {
-            let draft_tokens = &draft[..draft.len().min(sampling.max_new_tokens - new_tokens.len() - 1)];
+            let draft_tokens = &draft[..draft.len().min(max_new_tokens - new_tokens.len() - 1)];
             let logits = self.logits(
                 &[prompt, &new_tokens, draft_tokens].concat(),
                 prompt.len() + new_tokens.len() - 1,

@@ -4,6 +4,7 @@
 mod deck;
 mod generate;
 mod probe;
+mod prompt_format;
 mod score;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,7 @@ mod tune;
 pub use deck::Deck;
 pub use generate::{Decoder, Sampling};
 pub use probe::{Baseline, Probe};
+pub use prompt_format::{adopted_template, prompt_warnings};
 pub use score::{Runner, Scores};
 pub use text_metrics::TextMetrics;
-pub use tune::Search;
+pub use tune::{Search, TuneResult};

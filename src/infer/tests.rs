@@ -243,3 +243,60 @@ fn only_the_last_slider_values_matter_and_all_zeros_give_the_base_model() {
     });
     outcome.unwrap();
 }
+
+#[test]
+fn an_adapter_loads_however_its_config_and_its_tensors_are_spelled() {
+    let load = |source: &str, changes: Value, rename: &dyn Fn(&str) -> String| {
+        let (source, folder) = (case(&format!("adapters/{source}")), tempfile::tempdir().unwrap());
+        let mut config: Value = crate::files::read_json(&Path::new(&source).join(CONFIG)).unwrap();
+        config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        fs::write(folder.path().join(CONFIG), config.to_string()).unwrap();
+        let file = crate::files::TensorFile::open(&Path::new(&source).join(WEIGHTS)).unwrap();
+        let tensors: Vec<_> = file.names().iter().map(|name| (rename(name), file.read(name).unwrap())).collect();
+        crate::files::write_tensors(&folder.path().join(WEIGHTS), &tensors).unwrap();
+        let mut deck = Deck::new(crate::Model::load(&case("models/llama"), &candle_core::Device::Cpu).unwrap());
+        deck.load("a", folder.path()).map(|_| exact_logits(&deck))
+    };
+    let expected = load("llama-lora", json!({}), &str::to_owned).unwrap();
+    for changes in [
+        json!({"fan_in_fan_out": null, "use_dora": null, "use_rslora": null, "lora_dropout": null, "bias": null}),
+        json!({"target_modules": null}),
+        json!({"init_lora_weights": "Gaussian"}),
+        json!({"init_lora_weights": "mica", "loftq_config": {"loftq_bits": 4}, "corda_config": {"verbose": true}}),
+        json!({"modules_to_save": ["classifier", "score"], "use_qalora": true, "bias": "all"}),
+    ] {
+        assert!(load("llama-lora", changes.clone(), &str::to_owned).unwrap() == expected, "{changes}");
+    }
+    for (from, to) in [
+        (".weight", ".default.weight"),
+        ("base_model.model.", ""),
+        ("base_model.", "module.base_model."),
+        (".self_attn", "._orig_mod.self_attn"),
+    ] {
+        assert!(load("llama-lora", json!({}), &|name| name.replace(from, to)).unwrap() == expected, "{to}");
+    }
+    let old_dora = |name: &str| name.replace("lora_magnitude_vector", "lora_magnitude_vector.default.weight");
+    assert!(
+        load("llama-dora", json!({}), &old_dora).unwrap() == load("llama-dora", json!({}), &str::to_owned).unwrap()
+    );
+}
+
+#[test]
+fn a_gguf_header_with_impossible_numbers_is_an_error() {
+    let text = |text: &str| [&(text.len() as u64).to_le_bytes()[..], text.as_bytes()].concat();
+    let header =
+        |tensors: u64, keys: u64| [&b"GGUF\x03\0\0\0"[..], &tensors.to_le_bytes(), &keys.to_le_bytes()].concat();
+    let huge = (u64::MAX / 3).to_le_bytes().to_vec();
+    for bytes in [
+        [header(0, 1), text("general.alignment"), vec![4, 0, 0, 0, 0, 0, 0, 0]].concat(),
+        [header(0, 1), huge.clone(), vec![0; 64]].concat(),
+        [header(1 << 29, 1 << 29), vec![0; 64]].concat(),
+        [header(1, 0), text("a"), vec![2, 0, 0, 0], huge.clone(), huge, vec![0; 64]].concat(),
+    ] {
+        let file = tempfile::Builder::new().suffix(".gguf").tempfile().unwrap();
+        fs::write(&file, bytes).unwrap();
+        let mut deck = Deck::new(crate::Model::named(&case("models/llama")).unwrap());
+        let message = deck.load("a", file.path()).unwrap_err().to_string();
+        assert!(message.contains("is not a GGUF file"), "{message}");
+    }
+}

@@ -47,19 +47,28 @@ pub struct TuneResult {
     pub trials: usize,
 }
 
+impl TuneResult {
+    /// One line that says what was done.
+    pub fn title(&self) -> String {
+        format!("tuned in {} trials", self.trials)
+    }
+
+    pub fn is_worse(&self) -> bool {
+        self.after > self.before
+    }
+}
+
 impl std::fmt::Display for TuneResult {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { before, after, trials, .. } = self;
+        let Self { before, after, .. } = self;
         let rows = crate::text::plural(self.held_out_rows, "row");
-        write!(
-            f,
-            "tuned in {trials} trials\nOn {rows} that it did not search on, the loss went from {before:.4} to {after:.4}."
-        )?;
-        if after > before {
-            f.write_str("\nThat is WORSE: these scales suit only the rows searched. `loradeck tune --rows` takes more.")
-        } else {
-            Ok(())
+        write!(f, "On {rows} that it did not search on, the loss went from {before:.4} to {after:.4}.")?;
+        if self.is_worse() {
+            f.write_str(
+                "\nThat is WORSE: these scales suit only the rows searched. `loradeck tune --rows` takes more.",
+            )?;
         }
+        Ok(())
     }
 }
 

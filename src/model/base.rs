@@ -42,13 +42,16 @@ pub struct Base {
     pub notices: Vec<String>,
     /// The device and backend that hold its weights, once they are loaded.
     pub(super) compute: OnceLock<Compute>,
+    /// A checksum of its weights as they were stored, once they are loaded.
+    pub(super) checksum: OnceLock<u32>,
     /// Its config.json or graph.yaml, followed by those of the models that it was built from.
     graph_sources: Vec<PathBuf>,
 }
 
 impl Base {
-    /// Opens the model that `name` gives, as an absolute path or a hub id.
-    pub fn open(name: &str, progress: Progress) -> Result<Self> {
+    /// Opens the model that `name` gives, as an absolute path or a hub id. With `is_legacy`, its tokenizer is read as
+    /// the first release read it.
+    pub fn open(name: &str, is_legacy: bool, progress: Progress) -> Result<Self> {
         let repo = Repo::open(name)?;
         let graph_source = match &repo {
             Repo::Folder(folder) if folder.join("graph.yaml").exists() => folder.join("graph.yaml"),
@@ -56,7 +59,7 @@ impl Base {
         };
         let mut base = Self::describe(name, &graph_source, Arc::new(Tokenizer::bytes()?))?;
         let known = base.graph.last().and_then(|(_, head)| head.parameters().first().map(|weight| weight.shape()[0]));
-        base.tokenizer = Arc::new(Tokenizer::open(&repo, known.unwrap_or(0), progress)?);
+        base.tokenizer = Arc::new(Tokenizer::open(&repo, known.unwrap_or(0), is_legacy, progress)?);
         base.repo = repo;
         Ok(base)
     }
@@ -85,6 +88,7 @@ impl Base {
                 stored: built.stored,
                 notices: built.notices,
                 compute: OnceLock::new(),
+                checksum: OnceLock::new(),
                 graph_sources,
             }
         } else {
@@ -112,6 +116,7 @@ impl Base {
                 stored: DType::F32,
                 notices: Vec::new(),
                 compute: OnceLock::new(),
+                checksum: OnceLock::new(),
                 graph_sources,
             }
         };

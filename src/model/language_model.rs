@@ -62,13 +62,17 @@ impl Model {
 
     /// Opens a pretrained model by hub id or absolute path, without loading its weights.
     pub(crate) fn named(name: &str) -> Result<Self> {
-        let base = Base::open(name, &mut |_| Ok(()))?;
+        let base = Base::open(name, false, &mut |_| Ok(()))?;
         Self::of(base.graph.clone(), Some(Arc::new(base)), None)
     }
 
     /// Builds an experiment's model without loading its weights.
     pub(crate) fn plan(experiment: &Experiment, progress: Progress) -> Result<Self> {
-        let open = |name: &String| Base::open(name, progress).map(Arc::new).map_err(|error| error.at_key("base_model"));
+        let open = |name: &String| {
+            Base::open(name, experiment.train.uses_legacy_reader(), progress)
+                .map(Arc::new)
+                .map_err(|error| error.at_key("base_model"))
+        };
         Self::over(experiment.train.base_model.as_ref().map(open).transpose()?, experiment)
     }
 
@@ -156,6 +160,18 @@ impl Model {
     /// The base model's commit, if it came from the hub.
     pub(crate) fn revision(&self) -> Option<String> {
         self.base.as_ref()?.repo.revision()
+    }
+
+    /// A checksum of the base model's stored weights, once they are loaded. It does not depend on their sharding.
+    pub(crate) fn weights_checksum(&self) -> Option<String> {
+        Some(format!("{:08x}", self.base.as_ref()?.checksum.get()?))
+    }
+
+    /// How many tokens can be generated after a prompt of this length before the context is full. A model without
+    /// learned positions can go past its context, and is allowed to if the prompt already has.
+    pub(crate) fn room_after(&self, prompt: usize) -> usize {
+        let context = || self.base.as_ref()?.context.filter(|&context| prompt <= context);
+        self.positions().or_else(context).map_or(usize::MAX, |limit| (limit + 1).saturating_sub(prompt))
     }
 
     /// Whether it is an unchanged pretrained architecture, which transformers could load.

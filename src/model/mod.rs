@@ -11,12 +11,14 @@ pub mod gpu;
 pub mod kernel_check;
 mod language_model;
 mod modules;
+mod stop_token;
 mod tokenizer;
+mod tokenizer_config;
 mod validate;
 mod weights;
 
 pub use base::Base;
 pub use language_model::Model;
 pub use modules::MODULES;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{EXTRA_TEMPLATES, Tokenizer, read_template};
 pub use weights::Weights;

@@ -10,8 +10,10 @@ use std::{
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::tokenizer_config::{add_tokens, check_post_processor, rebuild_pipeline};
 use crate::{
-    error::{Error, Result, input_error},
+    adapter::file::CHAT_TEMPLATE,
+    error::{Error, FileResult, Result, catch_panic, input_error},
     files::{self, Progress, Repo, read_json, read_text, write_atomic, write_json},
     text::display_path,
 };
@@ -25,12 +27,14 @@ pub struct Tokenizer {
     pub template: Option<String>,
     /// The template for rows with tools, if the model has a separate one.
     pub tool_template: Option<String>,
+    /// If it seems to have no template only because the hub could not be asked, the error that says so.
+    pub unknown_template: Option<Error>,
     /// `bos_token`, `eos_token` and the like, which templates read.
     pub specials: Map<String, Value>,
     /// The ids that end generation: the tokenizer's EOS, and every `eos_token_id` in the model's configs.
     pub stops: Vec<u32>,
-    /// The files that it came from, which an export copies.
-    files: Vec<PathBuf>,
+    /// The files that it came from, which an export copies, by their names in the repository.
+    files: Vec<(String, PathBuf)>,
 }
 
 /// The two forms that `chat_template` can take in tokenizer_config.json.
@@ -47,35 +51,81 @@ struct Named {
     template: String,
 }
 
+/// The folder of a model's further templates, each in a file that is named for its purpose.
+pub const EXTRA_TEMPLATES: &str = "additional_chat_templates";
+
+/// The templates of tokenizer_config.json's `chat_template`, by name. A single one is named `default`.
+fn named_templates(value: Option<Value>) -> HashMap<String, String> {
+    match value.and_then(|value| serde_json::from_value(value).ok()) {
+        Some(Templates::One(template)) => HashMap::from([("default".into(), template)]),
+        Some(Templates::Named(named)) => named.into_iter().map(|Named { name, template }| (name, template)).collect(),
+        None => HashMap::new(),
+    }
+}
+
+/// Reads a chat template from a Jinja file, or from a tokenizer_config.json.
+pub fn read_template(file: &Path) -> Result<String> {
+    if !file.ends_with("tokenizer_config.json") {
+        return read_text(file, 1 << 20);
+    }
+    let mut config: Map<String, Value> = read_json(file)?;
+    named_templates(config.remove("chat_template"))
+        .remove("default")
+        .ok_or_else(|| input_error!("{} has no chat template", display_path(file)))
+}
+
 /// The end-of-text token of the byte-level tokenizer.
 const BYTES_EOS: &str = "<|end|>";
 
 impl Tokenizer {
-    /// Loads the tokenizer of `repo`, for a model whose vocabulary has `size` ids.
-    pub fn open(repo: &Repo, size: usize, progress: Progress) -> Result<Self> {
+    /// Loads the tokenizer of `repo`, for a model whose vocabulary has `size` ids. With `is_legacy`, it is read as the
+    /// first release read it, which took the pipeline and the added tokens from tokenizer.json alone.
+    pub fn open(repo: &Repo, size: usize, is_legacy: bool, progress: Progress) -> Result<Self> {
         let path = repo.get("tokenizer.json", progress)?;
-        let mut tokenizer = tokenizers::Tokenizer::from_file(&path)
-            .map_err(|error| input_error!("{} is damaged: {error}", display_path(&path)))?;
+        let damaged = |cause: &dyn std::fmt::Display| input_error!("{} is damaged: {cause}", display_path(&path));
+        let read = catch_panic(|| tokenizers::Tokenizer::from_file(&path)).map_err(|cause| damaged(&cause))?;
+        let mut tokenizer = read.map_err(|error| damaged(&error))?;
+        check_post_processor(&tokenizer).map_err(|error| damaged(&error))?;
         tokenizer.with_padding(None).with_truncation(None).map_err(Error::failure)?;
-        let mut files = vec![path];
-        let mut optional = |name: &str| repo.find(name, progress).inspect(|path| files.extend(path.clone()));
-        let json = |path: Option<PathBuf>| path.map_or(Ok(Map::new()), |path| read_json(&path));
-        let mut settings = json(optional("special_tokens_map.json")?)?;
-        settings.extend(json(optional("tokenizer_config.json")?)?.into_iter().filter(|(_, value)| !value.is_null()));
-        let jinja = optional("chat_template.jinja")?;
-        let generation = json(optional("generation_config.json")?)?;
-
-        let mut templates = match settings.remove("chat_template").and_then(|value| serde_json::from_value(value).ok())
-        {
-            Some(Templates::One(template)) => HashMap::from([("default".into(), template)]),
-            Some(Templates::Named(named)) => {
-                named.into_iter().map(|Named { name, template }| (name, template)).collect()
-            }
-            None => HashMap::new(),
+        let mut files = vec![("tokenizer.json".to_owned(), path.clone())];
+        let mut optional = |name: &str| {
+            repo.find(name, progress).inspect(|path| files.extend(path.clone().map(|path| (name.into(), path))))
         };
-        let template = jinja.map(|path| read_text(&path, 1 << 20)).transpose()?.or(templates.remove("default"));
-
+        let json = |path: Option<PathBuf>| path.map_or(Ok(Map::new()), |path| read_json(&path));
+        let (token_map, config) =
+            (json(optional("special_tokens_map.json")?)?, json(optional("tokenizer_config.json")?)?);
+        let has_token_list = config.contains_key("added_tokens_decoder");
+        let added = if has_token_list || is_legacy { Map::new() } else { json(optional("added_tokens.json")?)? };
+        let jinja = optional(CHAT_TEMPLATE)?;
+        let tool_jinja = if is_legacy { None } else { optional(&format!("{EXTRA_TEMPLATES}/tool_use.jinja"))? };
+        let generation = json(optional("generation_config.json")?)?;
         let configs = [json(repo.find("config.json", progress)?)?, generation];
+
+        // transformers reads special_tokens_map.json only for a config without a list of tokens, and then prefers it.
+        let layers = match (is_legacy, has_token_list) {
+            (true, _) => [token_map, config],
+            (_, true) => [Map::new(), config],
+            _ => [config, token_map],
+        };
+        let mut settings: Map<_, _> = layers.into_iter().flatten().filter(|(_, value)| !value.is_null()).collect();
+        if !is_legacy {
+            let model_type = configs[0].get("model_type").and_then(Value::as_str).unwrap_or_default();
+            rebuild_pipeline(&mut tokenizer, &settings, model_type)?;
+            add_tokens(&mut tokenizer, &settings, &added)?;
+        }
+        let mut templates = named_templates(settings.remove("chat_template"));
+        // Files of templates replace all those in the config.
+        if !is_legacy && (jinja.is_some() || tool_jinja.is_some()) {
+            templates.retain(|name, _| name == "default");
+        }
+        let read = |file: Option<PathBuf>| file.map(|file| read_template(&file)).transpose();
+        let template = read(jinja)?.or(templates.remove("default"));
+        let tool_template = read(tool_jinja)?.or(templates.remove("tool_use"));
+        let unknown_template = [CHAT_TEMPLATE, "tokenizer_config.json"]
+            .into_iter()
+            .filter(|_| template.is_none())
+            .find_map(|file| repo.why_unknown(file));
+
         let ids = |key: &str| -> Vec<u32> {
             let values = configs.iter().filter_map(|config| config.get(key));
             let listed = values.flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
@@ -102,15 +152,7 @@ impl Tokenizer {
                 .get_vocab_size(true)
                 .max(tokenizer.get_added_tokens_decoder().keys().max().map_or(0, |&id| id as usize + 1)),
         );
-        Ok(Self {
-            inner: tokenizer,
-            size,
-            template,
-            tool_template: templates.remove("tool_use"),
-            specials,
-            stops,
-            files,
-        })
+        Ok(Self { inner: tokenizer, size, template, tool_template, unknown_template, specials, stops, files })
     }
 
     /// The tokenizer for a model trained from scratch: each byte's id is its value, and id 256 ends a text.
@@ -137,6 +179,7 @@ impl Tokenizer {
             size: 257,
             template: None,
             tool_template: None,
+            unknown_template: None,
             specials,
             stops: vec![256],
             files: Vec::new(),
@@ -169,6 +212,10 @@ impl Tokenizer {
             write_atomic(&folder.join("tokenizer.json"), self.inner.to_string(false).map_err(Error::failure)?)?;
             write_json(&folder.join("tokenizer_config.json"), &self.specials)?;
         }
-        self.files.iter().try_for_each(|file| files::copy(file, &folder.join(files::file_name(file))))
+        self.files.iter().try_for_each(|(name, file)| {
+            let copy = folder.join(name);
+            std::fs::create_dir_all(copy.with_file_name("")).writing(&copy)?;
+            files::copy(file, &copy)
+        })
     }
 }

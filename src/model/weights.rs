@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use candle_core::{DType, Tensor};
+use candle_core::{CpuStorage, DType, Storage, Tensor};
 use serde::Deserialize;
 
 use super::base::Base;
@@ -130,14 +130,26 @@ impl Weights {
         Ok(if *transposed { tensor.t()?.contiguous()? } else { tensor })
     }
 
+    /// One row of a matrix that is not stored transposed, in f32.
+    pub fn read_row(&self, parameter: &str, row: usize) -> Result<Vec<f32>> {
+        let (file, name, _) = self.location(parameter)?;
+        self.files[*file].read_row(name, row)
+    }
+
     /// Loads every parameter that has no values yet onto the device, quantised or cast as needed.
     pub fn bind(&self, base: &Base, compute: &Compute, quantize: Quantize, progress: Progress) -> Result<()> {
         let parameters = base.graph.parameters();
         let linears = inner_linears(base);
         let mut done = 0;
         let total = parameters.iter().map(|parameter| 2 * parameter.count() as u64).sum();
-        for parameter in parameters.iter().filter(|parameter| !parameter.is_bound()) {
+        let mut checksums = BTreeMap::new();
+        for parameter in &parameters {
             let tensor = self.read(parameter.name())?;
+            checksums.insert(parameter.name(), checksum(&tensor)?);
+            // An earlier attempt that was cancelled has loaded some.
+            if parameter.is_bound() {
+                continue;
+            }
             let format = block_format(quantize).filter(|_| linears.contains(&parameter.identity()));
             parameter.bind(match (format, tensor.dims()) {
                 (Some(_), [_, width]) if !width.is_multiple_of(Quantization::BLOCK) => {
@@ -157,6 +169,8 @@ impl Weights {
             done += 2 * parameter.count() as u64;
             progress(ProgressReport { what: "loading the weights".into(), done, total, in_bytes: false })?;
         }
+        base.checksum
+            .get_or_init(|| checksums.values().fold(0, |sum, own| crc32c::crc32c_append(sum, &own.to_le_bytes())));
         Ok(())
     }
 
@@ -194,4 +208,15 @@ fn block_format(quantize: Quantize) -> Option<Quantization> {
         Quantize::Q8 => Some(Quantization::Q8),
         Quantize::Q4 => Some(Quantization::Q4),
     }
+}
+
+/// The CRC-32C of the bytes of a tensor that has just been read from a file.
+fn checksum(tensor: &Tensor) -> Result<u32> {
+    let (storage, _) = tensor.storage_and_layout();
+    Ok(crc32c::crc32c(match &*storage {
+        Storage::Cpu(CpuStorage::F32(values)) => bytemuck::cast_slice(values),
+        Storage::Cpu(CpuStorage::BF16(values)) => bytemuck::cast_slice(values),
+        Storage::Cpu(CpuStorage::F16(values)) => bytemuck::cast_slice(values),
+        _ => bail!("a weight has a type that cannot be read"),
+    }))
 }

@@ -3,21 +3,20 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{layout::RECORD, record::Record};
+use super::{
+    layout::{LOCK, RECORD},
+    record::Record,
+    worker::Worker,
+};
 use crate::{
     config::Experiment,
     error::Result,
-    files::{entries, file_name},
+    files::{entries, file_name, is_taken},
 };
 
 /// The runs in a folder and in its sweeps, newest first, each with its record or why that cannot be read.
 pub fn list(output: &Path) -> Vec<(PathBuf, Result<Record>)> {
-    let inside = |folder: &Path| {
-        entries(folder).unwrap_or_default().into_iter().filter(|path| !file_name(path).starts_with('.'))
-    };
-    let is_run = |path: &PathBuf| path.join(RECORD).exists();
-    let found =
-        inside(output).flat_map(|path| if is_run(&path) { vec![path] } else { inside(&path).filter(is_run).collect() });
+    let found = folders(output, |path| is_taken(&path.join(RECORD))).into_iter();
     let mut runs: Vec<_> = found
         .map(|run| (Record::read(&run).map(|record| record.with_latest_step(&run)), run))
         .map(|(record, run)| (run, record))
@@ -26,9 +25,25 @@ pub fn list(output: &Path) -> Vec<(PathBuf, Result<Record>)> {
     runs
 }
 
+/// The folders under `output` of new runs that are still loading, and so have no record yet.
+pub fn starting(output: &Path) -> Vec<PathBuf> {
+    let mut found = folders(output, |path| path.join(LOCK).exists());
+    found.retain(|run| !run.join(RECORD).exists() && Worker::starting(run).is_some());
+    found
+}
+
+/// The folders in `output`, or one level further down, that are wanted.
+fn folders(output: &Path, is_wanted: impl Fn(&PathBuf) -> bool) -> Vec<PathBuf> {
+    let inside = |folder: &Path| {
+        entries(folder).unwrap_or_default().into_iter().filter(|path| !file_name(path).starts_with('.'))
+    };
+    let wanted_at = |path| if is_wanted(&path) { vec![path] } else { inside(&path).filter(&is_wanted).collect() };
+    inside(output).flat_map(wanted_at).collect()
+}
+
 /// The readable runs that were made from this experiment's train file, newest first. Several experiments may share one
 /// `output_dir`.
 pub fn runs_of(experiment: &Experiment) -> Vec<(PathBuf, Record)> {
     let readable = list(&experiment.train.output_dir).into_iter().filter_map(|(run, record)| Some((run, record.ok()?)));
-    readable.filter(|(_, record)| record.is_of(experiment.file())).collect()
+    readable.filter(|(run, record)| record.is_of(run, experiment.file())).collect()
 }

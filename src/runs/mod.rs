@@ -8,8 +8,10 @@ mod listing;
 pub mod metrics;
 mod record;
 mod stored_config;
+mod worker;
 
-pub use layout::{CONFIG, DATA, INITIAL, LOCK, LOG, METRICS, RECORD, TEMPLATE};
-pub use listing::{list, runs_of};
-pub use record::{Best, FORMAT, Record, Status, Worker, differing, total_steps};
+pub use layout::{CONFIG, DATA, INITIAL, LOCK, LOG, METRICS, RECORD, TEMPLATE, TRAINED_ROWS};
+pub use listing::{list, runs_of, starting};
+pub use record::{Best, FORMAT, READER_VERSION, Record, Status, differing, total_steps};
 pub use stored_config::{experiment, portable_experiment};
+pub use worker::Worker;

@@ -1,13 +1,8 @@
 //! The record of a run, stored as run.json: what the run is, how far it has come, and which process trains it.
-//!
-//! A process that is killed cannot update its record, so the stored status is not trusted alone. A run counts as
-//! running only while its lock file is held or, across hosts that do not share locks, was touched recently.
 
 use std::{
     cmp::Ordering,
-    fs::{self, File, TryLockError},
     path::{Path, PathBuf},
-    time::{Duration, SystemTime},
 };
 
 use indexmap::IndexMap;
@@ -16,13 +11,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    layout::{LOCK, METRICS, RECORD},
+    layout::{METRICS, RECORD},
     metrics::last_step,
+    worker::{Worker, is_alive},
 };
 use crate::{
     config::{Metric, TrainConfig, show},
     error::{Result, bail},
-    files::{file_name, read_json},
+    files::{file_name, read_json, relative, resolve},
     model::kernel_check::KernelsUsed,
     text::display_path,
 };
@@ -30,8 +26,8 @@ use crate::{
 /// The version of the run folder's layout. Every release can open all earlier versions.
 pub const FORMAT: u64 = 1;
 
-/// Where hosts do not share file locks, a run counts as alive for this long after its lock file was last touched.
-const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(60);
+/// The config key that the runs of the first release lack, and for which they have the value 1.
+pub const READER_VERSION: &str = "reader_version";
 
 /// Whether a run is still training, and if not, how it ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -67,8 +63,12 @@ pub struct Record {
     pub kernels: Option<KernelsUsed>,
     /// The commit of the base model, if it came from the hub.
     pub model_revision: Option<String>,
-    /// A hash of the data, by which a resume notices that the data has changed.
+    /// A checksum of the base model's weights as they were loaded. The first release recorded none.
+    pub weights_checksum: Option<String>,
+    /// The SHA-256 of the data files.
     pub data_hash: String,
+    /// The SHA-256 of the tokens and loss masks of both splits. The first release recorded none.
+    pub token_hash: Option<String>,
     /// The date and time that the chat template sees. It is fixed so that a resume renders the same text.
     pub template_time: DateTime,
     /// The path at which the run folder was created.
@@ -94,35 +94,16 @@ pub struct Best {
     pub value: f64,
 }
 
-/// The process that trains a run, and the socket on which a viewer can attach to it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Worker {
-    pub host: String,
-    pub pid: u32,
-    pub socket: Option<PathBuf>,
-}
-
-impl Worker {
-    /// Describes the current process.
-    pub fn this(socket: Option<&Path>) -> Self {
-        Self {
-            host: rustix::system::uname().nodename().to_string_lossy().into(),
-            pid: std::process::id(),
-            socket: socket.map(Into::into),
-        }
-    }
-
-    /// Whether the process runs on this host.
-    pub fn is_here(&self) -> bool {
-        self.host == Self::this(None).host
-    }
-}
-
 impl Record {
-    /// Reads a run's record. A run that is stored as running but whose process is gone is reported as `Interrupted`.
+    /// Reads a run's record. A run that is stored as running but whose process is gone is reported as `Interrupted`, and
+    /// one that a process is about to resume as `Running`.
     pub fn read(run: &Path) -> Result<Self> {
+        // A starting process writes the record before it stops naming itself in the lock file.
+        let starting = Worker::starting(run);
         let mut record = Self::stored(run)?;
-        if record.status == Status::Running && !record.is_alive(run) {
+        if starting.is_some() {
+            (record.status, record.worker) = (Status::Running, starting);
+        } else if record.status == Status::Running && !is_alive(record.worker.as_ref(), run) {
             // The writer may have finished just now.
             record = Self::stored(run)?;
             record.status = if record.status == Status::Running { Status::Interrupted } else { record.status };
@@ -140,7 +121,10 @@ impl Record {
         if !path.exists() {
             bail!("{} is not a run: it has no {RECORD}", display_path(run));
         }
-        let record = read_json::<Self>(&path);
+        let record = read_json::<Self>(&path).map(|mut record| {
+            record.settings.entry(READER_VERSION.into()).or_insert(1.into());
+            record
+        });
         match record
             .as_ref()
             .map_or_else(|_| read_json::<Version>(&path).map(|version| version.format), |record| Ok(record.format))?
@@ -173,7 +157,11 @@ impl Record {
     /// A setting as short text: an absolute path is cut to its file name.
     pub fn brief(&self, key: &str) -> String {
         let value = show(&self.setting(key));
-        if value.starts_with('/') { file_name(value.as_ref()) } else { value }
+        if crate::config::keys::holds_path(key) && Path::new(&value).is_absolute() {
+            file_name(value.as_ref())
+        } else {
+            value
+        }
     }
 
     /// For a run in progress, replaces the checkpoint's step and loss with those of the newest metrics row.
@@ -186,26 +174,23 @@ impl Record {
         self
     }
 
-    /// Whether the run was made from a train file with this file name. Folders are ignored, as they may have moved.
-    pub fn is_of(&self, file: Option<&Path>) -> bool {
-        self.experiment.as_deref().map(file_name) == file.map(file_name)
-    }
-
-    /// Whether a process is training the run: it holds the lock, or has touched the lock file recently.
-    fn is_alive(&self, run: &Path) -> bool {
-        let locked = File::open(run.join(LOCK)).map(|lock| lock.try_lock_shared());
-        matches!(locked, Ok(Err(TryLockError::WouldBlock)))
-            || self.has_recent_heartbeat(run, matches!(locked, Ok(Ok(()))))
-    }
-
-    /// Whether the lock file was touched recently by a process whose lock cannot be seen from here, either because it
-    /// is on another host or because the file system has no locks (`locks_work` is false).
-    pub fn has_recent_heartbeat(&self, run: &Path, locks_work: bool) -> bool {
-        let is_fresh = |touched: SystemTime| touched.elapsed().ok().is_none_or(|age| age < HEARTBEAT_TIMEOUT);
-        let lock_is_invisible = self.worker.as_ref().is_some_and(|worker| !worker.is_here() || !locks_work);
-        self.status == Status::Running
-            && lock_is_invisible
-            && fs::metadata(run.join(LOCK)).and_then(|lock| lock.modified()).is_ok_and(is_fresh)
+    /// Whether this run, which is in the folder `run`, was made from the train file `file`. The two may have been moved
+    /// or copied together since.
+    pub fn is_of(&self, run: &Path, file: Option<&Path>) -> bool {
+        let (Some(recorded), Some(file)) = (&self.experiment, file) else {
+            return self.experiment.is_none() && file.is_none();
+        };
+        let is_file =
+            |path: &Path| path == file || path.canonicalize().is_ok_and(|a| file.canonicalize().is_ok_and(|b| a == b));
+        let moved_along = resolve(run, relative(&self.origin, recorded));
+        // With its train file gone from both places, it belongs to the experiment whose folder it is in.
+        let is_inside = || {
+            !recorded.exists()
+                && !moved_along.exists()
+                && file_name(recorded) == file_name(file)
+                && run.starts_with(crate::config::root_of(file))
+        };
+        is_file(recorded) || is_file(&moved_along) || is_inside()
     }
 }
 

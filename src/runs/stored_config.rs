@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{
     layout::{CONFIG, DATA, INITIAL, TEMPLATE},
-    record::Record,
+    record::{READER_VERSION, Record},
 };
 use crate::{
     config::{Change, Experiment, TemplateChoice, changes},
@@ -12,9 +12,10 @@ use crate::{
     files::{relative, resolve},
 };
 
-/// The experiment that the run began with, exactly as stored.
+/// The experiment that the run began with. A run of the first release gets that release's reader.
 pub fn experiment(run: &Path) -> Result<Experiment> {
-    Experiment::load(run.join(CONFIG))
+    let stored = Experiment::load(run.join(CONFIG))?;
+    if stored.line_of(READER_VERSION).is_some() { Ok(stored) } else { stored.with(READER_VERSION, "1") }
 }
 
 /// The run's stored experiment, adjusted so that it loads what the run really used.

@@ -8,7 +8,7 @@ pub fn follow() -> Result<()> {
     let RankCommand::Begin(begin) = ranks::receive()? else { return Ok(()) };
     let (experiment, now, hash) = *begin;
     let job = Job::plan(&experiment, Some(now), &mut |_| Ok(()))?;
-    if job.corpus.hash != hash {
+    if job.corpus.token_hash != hash {
         return Err(input_error!(
             "rank {} sees other data than rank 0 in {}",
             ranks::rank(),
@@ -28,7 +28,8 @@ pub fn follow() -> Result<()> {
             }
             RankCommand::Step(config, done) => drop(train_state.step(&config, done, false, &mut || Ok(()))?),
             RankCommand::Evaluate(size) => {
-                corpus.val.iter().try_for_each(|val| train_state.evaluate(val, size, &mut || Ok(())).map(drop))?
+                // Rank 0 sees a failure here as a loss that is not finite, and training goes on.
+                corpus.val.iter().for_each(|val| drop(train_state.evaluate(val, size, &mut || Ok(()))))
             }
             RankCommand::Begin(_) | RankCommand::End => return Ok(()),
         }

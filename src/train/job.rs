@@ -18,7 +18,7 @@ use crate::{
     files::Progress,
     model::{Model, device::Placement},
     runs::{self, Record},
-    text::{display_path, list},
+    text::list,
 };
 
 /// Everything that a run needs. The model has no weights until [`Self::bind`] is called.
@@ -72,6 +72,7 @@ impl Job {
         {
             notices.push(format!("a row has {longest} tokens, and the model was made for {context}"));
         }
+        notices.extend(model.untrained_stop_warning(&corpus.encoder.stops));
         Ok(Self { experiment: experiment.clone(), model, corpus, placement, planned, notices })
     }
 
@@ -125,8 +126,8 @@ impl Job {
 
     /// The job that resumes a stored run. Overrides of live keys are not applied here: the trainer records them as
     /// edits.
-    pub fn for_resume(run: &Path, overrides: &[Setting], progress: Progress) -> Result<Self> {
-        let record = Record::read(run)?;
+    pub(super) fn for_resume(run: &Path, overrides: &[Setting], progress: Progress) -> Result<Self> {
+        let record = Record::stored(run)?;
         let stored = runs::experiment(run)?;
         let fixed: Vec<_> =
             overrides.iter().filter(|setting| Timing::of(&setting.key) == Timing::NewRun).cloned().collect();
@@ -144,14 +145,6 @@ impl Job {
             bail!("`train_batch_size` times `gradient_accumulation_steps` must stay {rows} for the run to go on");
         }
         let experiment = runs::portable_experiment(run)?.overridden(changed.iter().map(|change| change.setting()))?;
-        let job = Self::plan(&experiment, Some(record.template_time), progress)?;
-        if job.corpus.hash != record.data_hash {
-            let error = input_error!(
-                "the data in {} has changed since this run began, so it cannot go on",
-                display_path(experiment.data_dir()?)
-            );
-            return Err(error.note("Put the old data back, or start a new run with `init_adapter` set to this one."));
-        }
-        Ok(job)
+        Self::plan(&experiment, Some(record.template_time), progress)
     }
 }

@@ -2,23 +2,18 @@
 //!
 //! A resume truncates the metrics and events to where they were at its checkpoint, and writes the rest again. Live
 //! edits are saved to edits.json before they take effect, so that those made after the checkpoint are replayed at the
-//! same steps.
+//! same steps. No failed write here ends a run: what could not be written stays in memory, and is tried again.
 
-use std::{
-    fs::File,
-    io::Write,
-    os::unix::fs::FileExt,
-    path::{Path, PathBuf},
-};
+use std::{fs::File, io::Write, os::unix::fs::FileExt};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::tensorboard;
+use super::{append_file::AppendFile, tensorboard};
 use crate::{
     config::Setting,
     error::{FileResult, Result},
-    files::{read_json, write_json},
+    files::{HeldFolder, read_json, write_json},
     runs::{LOG, METRICS, metrics::Row},
     text::printable,
 };
@@ -26,7 +21,7 @@ use crate::{
 const EDITS: &str = "edits.json";
 
 /// A change to live config keys during a run.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LiveEdit {
     /// The number of steps that had finished when the edit was made.
     pub step: usize,
@@ -49,24 +44,33 @@ pub struct JournalPosition {
 
 /// The open files of a run.
 pub struct Journal {
-    run: PathBuf,
-    metrics: File,
-    events: File,
-    log: File,
+    run: HeldFolder,
+    metrics: AppendFile,
+    events: AppendFile,
     /// All edits in order: first those that are applied, then those still to be replayed.
     edits: Vec<LiveEdit>,
+    /// Whether edits.json is behind `edits`.
+    has_unwritten_edits: bool,
     pub position: JournalPosition,
 }
 
 impl Journal {
-    /// Opens the files and truncates them to `position`. Also returns a warning if the metrics were cut short.
-    pub fn open(run: &Path, mut position: JournalPosition) -> Result<(Self, Option<String>)> {
-        let open = |name: &str| {
-            File::options().create(true).append(true).read(true).open(run.join(name)).writing(&run.join(name))
-        };
-        let metrics = open(METRICS)?;
-        let events = open(tensorboard::FILE)?;
-        let log = open(LOG)?;
+    /// Opens the files and truncates them to `position`. `applied` is the checkpoint's own copy of the edits up to it,
+    /// if it has one. Also returns a warning if the metrics were cut short.
+    pub fn open(
+        run: &HeldFolder,
+        mut position: JournalPosition,
+        applied: &[LiveEdit],
+    ) -> Result<(Self, Option<String>)> {
+        let mut edits: Vec<LiveEdit> = if run.join(EDITS).exists() { read_json(&run.join(EDITS))? } else { Vec::new() };
+        let has_unwritten_edits = !edits.starts_with(applied);
+        if has_unwritten_edits {
+            edits.retain(|edit| applied.iter().all(|applied| applied.step < edit.step));
+            edits.splice(0..0, applied.iter().cloned());
+        }
+        position.edits = position.edits.min(edits.len());
+        let files = [AppendFile::open(run, METRICS)?, AppendFile::open(run, tensorboard::FILE)?];
+        let [metrics, events] = files.each_ref().map(AppendFile::file);
         let mut warning = None;
         let mut truncate = || {
             let length = metrics.metadata()?.len();
@@ -87,28 +91,45 @@ impl Journal {
             metrics.set_len(position.metrics_bytes).and_then(|()| events.set_len(position.event_bytes))
         };
         truncate().writing(&run.join(METRICS))?;
-        let edits: Vec<LiveEdit> = if run.join(EDITS).exists() { read_json(&run.join(EDITS))? } else { Vec::new() };
-        position.edits = position.edits.min(edits.len());
-        Ok((Self { run: run.into(), metrics, events, log, edits, position }, warning))
+        let [metrics, events] = files;
+        Ok((Self { run: run.clone(), metrics, events, edits, has_unwritten_edits, position }, warning))
     }
 
-    /// Appends a row to metrics.jsonl and to the TensorBoard events.
-    pub fn write(&mut self, row: &Row) -> Result<()> {
-        let path = self.run.join(METRICS);
+    /// Goes on in another folder. The next [`Self::repair`] copies the files there.
+    pub fn move_to(&mut self, run: &HeldFolder) {
+        self.run = run.clone();
+    }
+
+    /// Adds a row to metrics.jsonl and to the TensorBoard events. [`Self::flush`] writes it.
+    pub fn add(&mut self, row: &Row) {
         let file_header = if self.position.event_bytes == 0 { tensorboard::file_header() } else { Vec::new() };
-        let line = serde_json::to_string(row).writing(&path)? + "\n";
+        let line = serde_json::to_string(row).map(|line| line + "\n").unwrap_or_default();
         let event = [file_header, tensorboard::scalars(row)].concat();
-        self.metrics.write_all(line.as_bytes()).writing(&path)?;
-        self.events.write_all(&event).writing(&self.run.join(tensorboard::FILE))?;
         self.position.metrics_bytes += line.len() as u64;
         self.position.event_bytes += event.len() as u64;
-        Ok(())
+        self.metrics.add(line.as_bytes());
+        self.events.add(&event);
     }
 
-    /// Appends a timestamped line to worker.log. A failure to write is ignored, so that it cannot end a run.
-    pub fn log(&mut self, line: &str) {
-        let _ =
-            self.log.write_all(format!("{} {}\n", crate::data::now().strftime("%F %T"), printable(line)).as_bytes());
+    /// Writes all that has not been written yet. After an error, the rest waits for the next call.
+    pub fn flush(&mut self) -> Result<()> {
+        let edits = if self.has_unwritten_edits { write_json(&self.run.join(EDITS), &self.edits) } else { Ok(()) };
+        self.has_unwritten_edits = edits.is_err();
+        self.metrics.flush(&self.run).and(self.events.flush(&self.run)).and(edits)
+    }
+
+    /// Puts back any file that has been deleted or replaced since it was opened, and flushes.
+    pub fn repair(&mut self) -> Result<()> {
+        self.has_unwritten_edits |= !self.edits.is_empty() && !self.run.join(EDITS).exists();
+        let restored = self.metrics.restore(&self.run).and(self.events.restore(&self.run));
+        self.flush().and(restored)
+    }
+
+    /// Appends a timestamped line to worker.log. A failure to write is ignored.
+    pub fn log(&self, line: &str) {
+        let line = format!("{} {}\n", crate::data::now().strftime("%F %T"), printable(line));
+        let log = File::options().create(true).append(true).open(self.run.join(LOG));
+        let _ = log.and_then(|mut log| log.write_all(line.as_bytes()));
     }
 
     /// The edits that have taken effect.
@@ -116,22 +137,22 @@ impl Journal {
         &self.edits[..self.position.edits]
     }
 
-    /// Saves a new edit, to be applied after any others of the same step.
-    pub fn queue_edit(&mut self, edit: LiveEdit) -> Result<()> {
+    /// Adds a new edit, to be applied after any others of the same step. [`Self::flush`] writes it.
+    pub fn queue_edit(&mut self, edit: LiveEdit) {
         let place = self.edits.partition_point(|other| other.step <= edit.step).max(self.position.edits);
         self.edits.insert(place, edit);
-        write_json(&self.run.join(EDITS), &self.edits)
+        self.has_unwritten_edits = true;
     }
 
     /// Removes these keys from the edits still to be replayed, which would otherwise undo a resume's `--set`.
-    pub fn cancel_pending_edits(&mut self, settings: &[Setting]) -> Result<()> {
+    pub fn cancel_pending_edits(&mut self, settings: &[Setting]) {
         let mut pending = self.edits.split_off(self.position.edits);
         for edit in &mut pending {
             edit.changed.retain(|key, _| settings.iter().all(|setting| !setting.covers(key)));
         }
         let had_any = !pending.is_empty();
         self.edits.extend(pending.into_iter().filter(|edit| !edit.changed.is_empty()));
-        if had_any && !settings.is_empty() { write_json(&self.run.join(EDITS), &self.edits) } else { Ok(()) }
+        self.has_unwritten_edits |= had_any && !settings.is_empty();
     }
 
     /// Returns the next edit that is due after `done` steps, and counts it as applied.

@@ -4,13 +4,18 @@
 //! the run folder, while `state` does the arithmetic of each step on every MPI rank. Reading run folders is the job of
 //! [`crate::runs`].
 
+mod append_file;
 mod checkpoint;
 mod diagnostics;
+#[cfg(test)]
+mod fault_tests;
 pub mod folder;
 mod follower;
 mod forward_backward;
+mod identity;
 mod job;
 mod journal;
+mod launcher;
 mod loss_scale;
 pub mod memory;
 mod model_card;
@@ -24,31 +29,37 @@ mod tensorboard;
 #[cfg(test)]
 mod tests;
 mod throughput;
+mod trained_rows;
 mod trainer;
 
 use std::path::{Path, PathBuf};
 
 pub use diagnostics::StepDiagnostics;
 pub use follower::follow;
+pub use identity::job_to_resume;
 pub use job::Job;
+pub use launcher::{STOP_SIGNALS, single_core_notice};
 pub use rank_command::dismiss;
 pub use supervisor::{StepRequest, Supervisor, TrainEvent};
 pub use throughput::Throughput;
+pub use trained_rows::{own_split, trained_rows};
 pub use trainer::{Outcome, Trainer};
 
 use crate::{config::Experiment, error::Result};
 
 /// Trains an experiment to its end in this process, and returns the run's folder.
 ///
+/// If the last checkpoint cannot be written, as on a full disk, this keeps trying and does not return.
+///
 /// The folder is `run_dir`, which must not already hold a run, or else a new one under the experiment's `output_dir`.
 pub fn train(experiment: &Experiment, run_dir: Option<&Path>) -> Result<PathBuf> {
     let train = || {
+        let lock = folder::claim(experiment, run_dir.map(crate::files::absolute).as_deref())?;
         let job = Job::plan(experiment, None, &mut |_| Ok(()))?;
         memory::ensure_fits(&job, "The command line's `--ignore-memory`")?;
         job.bind(&mut |_| Ok(()))?;
-        let trainer = Trainer::start(job, run_dir.map(crate::files::absolute).as_deref(), None)?;
-        let folder = trainer.folder().to_owned();
-        trainer.run(&mut ()).map(|_| folder)
+        let folder = lock.folder.clone();
+        Trainer::start(job, lock.into(), None)?.run(&mut ()).map(|_| folder.location())
     };
     train().map_err(|error| experiment.locate(error))
 }

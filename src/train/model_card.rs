@@ -4,10 +4,36 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::{config::keys, files::file_name, runs::Record, text::printable};
+use crate::{
+    config::keys,
+    files::{file_name, is_taken},
+    random::short_hash,
+    runs::Record,
+    text::printable,
+};
 
-/// The Markdown of the card for the adapter of checkpoint `step`, with the hub's YAML front matter.
+pub const FILE: &str = "README.md";
+
+/// The card for the adapter of checkpoint `step`. Its last line has a hash of the rest, by which an edit is noticed.
 pub fn render(record: &Record, step: usize) -> String {
+    with_hash(&body(record, step))
+}
+
+fn with_hash(body: &str) -> String {
+    format!("{body}<!-- Once this file is edited, loradeck leaves it alone. {} -->\n", short_hash(body))
+}
+
+/// Whether the `card` of `run` is absent, or is as loradeck wrote it.
+pub fn is_replaceable(card: &Path, run: &Path) -> bool {
+    let Ok(text) = std::fs::read_to_string(card) else { return !is_taken(card) };
+    let last_line = text.trim_end().rfind('\n').map_or(0, |end| end + 1);
+    // The first release wrote no hash, so its card is compared with the one that its record gives.
+    let is_of_record = |record: Record| text == body(&record, record.best.map_or(record.step, |best| best.step));
+    text == with_hash(&text[..last_line]) || Record::stored(run).is_ok_and(is_of_record)
+}
+
+/// The card's Markdown, with the hub's YAML front matter.
+fn body(record: &Record, step: usize) -> String {
     let setting = |key: &str| record.setting(key);
     let model = setting("base_model")
         .as_str()
@@ -35,6 +61,11 @@ pub fn render(record: &Record, step: usize) -> String {
     }
     for key in shown {
         facts[key] = setting(key);
+    }
+    if setting("template_args").as_object().is_some_and(|arguments| !arguments.is_empty())
+        && record.token_hash.is_some()
+    {
+        facts["template_args"] = setting("template_args");
     }
     let yaml = |value: &Value| serde_yaml::to_string(value).unwrap_or_default();
     let indented: String = yaml(&facts).lines().map(|line| format!("    {line}\n")).collect();

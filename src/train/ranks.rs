@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use candle_core::Tensor;
 use serde::{Serialize, de::DeserializeOwned};
 
+use super::launcher::{STOP_SIGNALS, launched_ranks};
 use crate::error::{Error, Result};
 
 /// This process's rank, the world size, and its local rank on its host.
@@ -23,13 +24,6 @@ pub fn count() -> usize {
     TOPOLOGY.get().map_or(1, |topology| topology.1)
 }
 
-/// The number of ranks that a launcher says it started. `SLURM_NTASKS` is ignored, because `sbatch` sets it even when
-/// only one process runs.
-fn launched_ranks() -> usize {
-    let counts = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"].into_iter();
-    counts.filter_map(|name| std::env::var(name).ok()?.parse().ok()).next().unwrap_or(1)
-}
-
 /// Initialises MPI, if a launcher started more than one rank.
 pub fn join() -> Result<()> {
     if launched_ranks() > 1 {
@@ -38,7 +32,7 @@ pub fn join() -> Result<()> {
         crate::model::device::prefer_gpu(topology.2);
         // A job scheduler signals every rank. Rank 0 then saves a checkpoint and needs the others until it releases
         // them, so they ignore the signal.
-        for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGUSR1, libc::SIGHUP].into_iter().filter(|_| rank() > 0) {
+        for signal in STOP_SIGNALS.into_iter().chain([libc::SIGHUP]).filter(|_| rank() > 0) {
             // SAFETY: ignoring a signal installs no code.
             unsafe { libc::signal(signal, libc::SIG_IGN) };
         }
@@ -144,7 +138,7 @@ mod backend {
     pub fn open() -> crate::Result<(usize, usize, usize)> {
         let error = crate::error::input_error!(
             "this build has no MPI, so {} ranks would each train a copy of their own",
-            crate::train::ranks::launched_ranks()
+            crate::train::launcher::launched_ranks()
         );
         Err(error.note("Install with `cargo install --features mpi`, or launch one task."))
     }

@@ -40,6 +40,10 @@ pub struct TrainState {
     pub loss_scale: LossScale,
     /// The current epoch, and the cached order of its sequences.
     order: Option<(usize, Vec<usize>)>,
+    /// The shortest sequence of the latest step that was applied, which is therefore known not to cause a NaN.
+    last_good_sequence: Option<usize>,
+    /// Whether an update failed partway, which leaves values that belong to no step.
+    pub is_half_updated: bool,
 }
 
 /// The figures of one optimiser step, over all ranks.
@@ -67,7 +71,7 @@ impl TrainState {
     pub fn new(job: Job) -> Result<Self> {
         if ranks::rank() == 0 {
             ranks::broadcast(&RankCommand::Begin(
-                (job.experiment.clone(), job.corpus.now, job.corpus.hash.clone()).into(),
+                (job.experiment.clone(), job.corpus.now, job.corpus.token_hash.clone()).into(),
             ))?;
         }
         let model = &job.model;
@@ -93,6 +97,8 @@ impl TrainState {
             optimizer,
             loss_scale,
             order: None,
+            last_good_sequence: None,
+            is_half_updated: false,
             job,
         };
         train_state.ensure_parameters_get_gradients().map(|()| train_state)
@@ -197,13 +203,31 @@ impl TrainState {
         let learning_rate = schedule.learning_rate(config, done);
         let mut result = StepResult { loss, grad_norm, learning_rate, sequences, trained_tokens, diagnostics: None };
         if result.is_finite() {
+            self.is_half_updated = true;
             self.optimizer.update(&gradient, scale.recip(), grad_norm, learning_rate, config)?;
+            self.is_half_updated = false;
             self.loss_scale.count_good_step();
-            result.diagnostics = wants_diagnostics
-                .then(|| StepDiagnostics::collect(&self.optimizer, &self.adapter, record, &gradient, scale))
-                .transpose()?;
+            self.last_good_sequence =
+                result.sequences.iter().copied().min_by_key(|&index| corpus.train.sequence(index).len());
+            // The step has been applied, so nothing may fail it now.
+            let collect = || StepDiagnostics::collect(&self.optimizer, &self.adapter, record, &gradient, scale).ok();
+            result.diagnostics = wants_diagnostics.then(collect).flatten();
         }
         Ok(result)
+    }
+
+    /// Whether the weights still give a finite loss and gradient, on a few tokens that did so before the last update.
+    /// Weights can be finite themselves, and yet so large that everything computed from them overflows.
+    pub fn gives_finite_results(&self, config: &TrainConfig) -> Result<bool> {
+        const TOKENS: usize = 16;
+        let Some(index) = self.last_good_sequence else { return Ok(true) };
+        let batch = Batch::of_excerpt(self.job.corpus.train.sequence(index), TOKENS);
+        let (mut gradients, mut record) = (self.optimizer.begin_step()?, PassRecord::default());
+        let cx = self.context(config, &Arc::new(Noise::new(Key::default())))?;
+        forward_backward(&self.job.model, &batch, 1.0 / TOKENS as f32, cx, &mut gradients.sums, &mut record)?;
+        let gradient = self.optimizer.flat_gradient(&mut gradients)?;
+        record.losses.push(self.job.model.compute()?.backend.sum_of_squares(&gradient)?);
+        Ok(crate::ops::all_finite(&Tensor::cat(&record.losses, 0)?)?)
     }
 
     /// Runs the model for inference, with the adapter as it is now.
@@ -217,12 +241,14 @@ impl TrainState {
             ranks::broadcast(&RankCommand::Evaluate(batch_size))?;
         }
         let all: Vec<_> = (0..data.len()).collect();
-        let own = self.runner().score(data, ranks::share(&all), batch_size, pause, &mut |_| {})?;
-        let share = Tensor::new(&[own.loss * own.tokens as f64 / data.stats.trained_tokens as f64], &Device::Cpu)?;
-        Ok(if ranks::count() == 1 {
-            own.loss
-        } else {
-            ranks::all_reduce(share.to_dtype(DType::F32)?)?.to_vec1::<f32>()?[0].into()
-        })
+        let own = self.runner().score(data, ranks::share(&all), batch_size, pause, &mut |_| {});
+        if ranks::count() == 1 {
+            return Ok(own?.loss);
+        }
+        // A rank that has failed or been stopped must still take part, since the others wait for it.
+        let share =
+            own.as_ref().map_or(f64::NAN, |own| own.loss * own.tokens as f64 / data.stats.trained_tokens as f64);
+        let sum = ranks::all_reduce(Tensor::new(&[share as f32], &Device::Cpu)?)?.to_vec1::<f32>()?[0];
+        own.map(|_| sum.into())
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::{diagnostics::StepDiagnostics, schedule::Schedule};
 use crate::{
     config::{Experiment, Setting},
+    files::HeldFolder,
     runs::metrics::Row,
 };
 
@@ -50,8 +51,10 @@ pub enum TrainEvent {
     Evaluating,
     /// A row was appended to metrics.jsonl.
     Row(Row),
-    /// A checkpoint is completely on disk.
-    Saved,
+    /// A checkpoint is completely on disk, in this run folder.
+    Saved(HeldFolder),
     /// A message for the user.
     Notice(String),
+    /// A failure that the run has survived, which the user must not miss.
+    Warning(String),
 }

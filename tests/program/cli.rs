@@ -89,7 +89,7 @@ fn init_check_train_and_generate_follow_from_a_users_own_table() {
     json_of(project.command("init mine --model @models/llama --data").arg("my rows.csv"));
     project.fails("init mine --model @models/llama", 2, "overwrites nothing");
     let check = project.json("check mine");
-    assert_eq!([&check["train"]["rows"], &check["val"]["rows"], &check["targets"], &check["steps"]], [27, 3, 14, 12]);
+    assert_eq!([&check["train"]["rows"], &check["val"]["rows"], &check["targets"], &check["steps"]], [26, 4, 14, 12]);
     assert_eq!((&check["learns_to_stop"], &check["overlap"]), (&json!(true), &json!(0)));
     let trained: Vec<_> = check["row"].as_array().unwrap().iter().filter(|span| span["trained"] == true).collect();
     assert!(trained.len() == 1 && trained[0]["text"].as_str().unwrap().ends_with(".<|im_end|>"));
@@ -295,6 +295,7 @@ fn an_adapter_on_a_tied_head_merges_without_changing_the_embedding() {
     project.json("train");
     assert!(project.json("export --format merged --dtype f32 --out out")["max_logit_difference"].as_f64() < Some(1e-3));
     assert!(project.read("out/config.json").contains("\"tie_word_embeddings\": false"));
+    project.fails("export --format gguf-adapter --out a.gguf", 2, "tied");
 }
 
 #[test]

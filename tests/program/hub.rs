@@ -2,82 +2,176 @@
 
 use std::{
     io::{BufRead, BufReader, Write},
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
+    process::Output,
     sync::{Arc, Mutex},
 };
 
 use crate::support::*;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const CACHE: &str = "hub/hub/models--open--model";
 
-/// Serves the tiny Llama as `open/model`, and as `gated/model` to the token `secret`. The first download of the weights
-/// is cut short. Returns the server's URL and a log of the requests that it has received.
-fn start_mock_hub() -> (String, Arc<Mutex<Vec<String>>>) {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let requests = Arc::new(Mutex::new(Vec::<String>::new()));
-    let (address, log) = (format!("http://{}", listener.local_addr().unwrap()), requests.clone());
-    std::thread::spawn(move || {
-        let mut has_broken = false;
-        for mut stream in listener.incoming().flatten() {
-            let lines: Vec<_> =
-                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-            let request = lines.join("\n");
-            let path = lines[0].split(' ').nth(1).unwrap();
-            let name = path.rsplit('/').next().unwrap();
-            let from =
-                request.split_once("bytes=").map_or(0, |(_, rest)| rest.split('-').next().unwrap().parse().unwrap());
-            let (head, body) = match std::fs::read(case(&format!("models/llama/{name}"))) {
-                _ if path.starts_with("/gated") && !request.contains("Bearer secret") => {
-                    ("401 No\r\nx-error-code: GatedRepo".into(), Vec::new())
-                }
-                Ok(_) if path.contains("/resolve/") && !path.starts_with("/absent") => (
-                    format!(
-                        "307 Elsewhere\r\nlocation: /files/{name}\r\nx-repo-commit: {COMMIT}\r\nx-linked-etag: \"{}\"",
-                        name.replace('.', "-")
-                    ),
-                    Vec::new(),
-                ),
-                Ok(bytes) if path.starts_with("/files") => {
-                    (if from > 0 { "206 Part" } else { "200 OK" }.into(), bytes[from..].to_vec())
-                }
-                _ => ("404 Not Found".into(), Vec::new()),
-            };
-            let is_get = request.starts_with("GET");
-            let breaks = is_get && body.len() > 100_000 && !std::mem::replace(&mut has_broken, true);
-            let head = format!("HTTP/1.1 {head}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", body.len());
-            log.lock().unwrap().push(request);
-            let _ = stream.write_all(
-                &[head.as_bytes(), &body[..if breaks { 100_000 } else { body.len() * usize::from(is_get) }]].concat(),
-            );
+/// What goes wrong with the next request for the weights.
+#[derive(Clone, Copy)]
+enum Fault {
+    Status(&'static str),
+    /// The connection closes after 100,000 bytes of the file.
+    Break,
+    /// Nothing comes after that many bytes, but the connection stays open.
+    Stall,
+}
+
+#[derive(Default)]
+struct State {
+    requests: Vec<String>,
+    /// The faults to come, the last one first.
+    faults: Vec<Fault>,
+    /// Whether a 404 says nothing about its cause, as a proxy's does not.
+    has_bare_404: bool,
+    /// Whether every connection is closed at once.
+    is_down: bool,
+}
+
+/// A hub under the path `/mirror` that serves the tiny Llama as `open/model`, in any subfolder of that, and as
+/// `gated/model` to the token `secret`.
+struct Hub {
+    address: String,
+    state: Arc<Mutex<State>>,
+}
+
+impl Hub {
+    fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let hub = Self { address: format!("http://{}/mirror", listener.local_addr().unwrap()), state: Arc::default() };
+        let state = hub.state.clone();
+        std::thread::spawn(move || {
+            let _stalled: Vec<_> =
+                listener.incoming().flatten().filter_map(|stream| answer(stream, &mut state.lock().unwrap())).collect();
+        });
+        hub
+    }
+
+    fn run(&self, project: &Project, words: &str, variables: &[(&str, &str)]) -> Output {
+        let mut command = project.command(words);
+        for name in ["HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_DISABLE_IMPLICIT_TOKEN"] {
+            command.env_remove(name);
         }
-    });
-    (address, requests)
+        command.envs([("HF_ENDPOINT", &*self.address), ("NO_PROXY", "*"), ("HF_HUB_DOWNLOAD_TIMEOUT", "2")]);
+        command.envs(variables.iter().copied()).output().unwrap()
+    }
+
+    fn generate(&self, project: &Project, model: &str, variables: &[(&str, &str)]) -> Output {
+        self.run(project, &format!("generate --prompt a --max-new-tokens 3 --model {model}"), variables)
+    }
+}
+
+/// Answers one request. Returns the connection if it is to stay open.
+fn answer(mut stream: TcpStream, state: &mut State) -> Option<TcpStream> {
+    let lines: Vec<_> =
+        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let request = Some(lines.join("\n")).filter(|_| !state.is_down)?;
+    let path = lines[0].split(' ').nth(1)?.strip_prefix("/mirror").unwrap_or("/nothing");
+    let (name, is_get) = (path.rsplit('/').next()?, request.starts_with("GET"));
+    let from = request.split_once("bytes=").map_or(0, |(_, rest)| rest.split('-').next().unwrap().parse().unwrap());
+    let fault = state
+        .faults
+        .pop_if(|fault| path == "/files/model.safetensors" && (is_get || matches!(fault, Fault::Status(_))));
+    let etag = name.replace('.', "-");
+    let (head, body) = match (std::fs::read(case(&format!("models/llama/{name}"))), fault) {
+        (_, Some(Fault::Status(status))) => (status.into(), Vec::new()),
+        _ if path.starts_with("/gated") && !request.contains("Bearer secret") => {
+            ("401 No\r\nx-error-code: GatedRepo".into(), Vec::new())
+        }
+        (Ok(_), _) if path.contains("/resolve/") && !path.starts_with("/absent") => (
+            format!(
+                "307 Elsewhere\r\nlocation: /mirror/files/{name}\r\nx-repo-commit: {COMMIT}\r\nx-linked-etag: \"{etag}\""
+            ),
+            Vec::new(),
+        ),
+        (Ok(bytes), _) if path.starts_with("/files") => {
+            (if from > 0 { "206 Part" } else { "200 OK" }.into(), bytes[from..].to_vec())
+        }
+        _ if state.has_bare_404 => ("404 Not Found".into(), Vec::new()),
+        _ => ("404 Not Found\r\nx-error-code: EntryNotFound".into(), Vec::new()),
+    };
+    let head = format!("HTTP/1.1 {head}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", body.len());
+    let sent = if fault.is_some() { body.len().min(100_000) } else { body.len() } * usize::from(is_get);
+    state.requests.push(request);
+    let _ = stream.write_all(&[head.as_bytes(), &body[..sent]].concat());
+    matches!(fault, Some(Fault::Stall)).then_some(stream)
 }
 
 #[test]
-fn an_interrupted_download_resumes_into_the_hugging_face_cache() {
-    let project = Project::empty();
-    let (address, requests) = start_mock_hub();
-    let generate = |model: &str, token: &str| {
-        let mut command = project.command(&format!("generate --prompt a --max-new-tokens 3 --model {model}"));
-        command
-            .env_remove("HF_HUB_OFFLINE")
-            .env_remove("HF_HUB_CACHE")
-            .env("HF_ENDPOINT", &address)
-            .env("HF_TOKEN", token)
-            .env("NO_PROXY", "*")
-            .output()
-            .unwrap()
-    };
-    assert!(stderr(&generate("open/model", "")).contains("model.safetensors broke off"));
-    assert_eq!(generate("open/model", "").stdout, generate("@models/llama", "").stdout);
-    assert!(requests.lock().unwrap().iter().any(|request| request.contains("bytes=100000-")));
-    assert_eq!(project.read("hub/hub/models--open--model/refs/main"), COMMIT);
-    assert!(project.path(&format!("hub/hub/models--open--model/snapshots/{COMMIT}/model.safetensors")).is_symlink());
+fn a_download_outlasts_a_busy_hub_a_break_and_a_stall() {
+    let (project, hub) = (Project::empty(), Hub::start());
+    let expected = hub.generate(&project, "@models/llama", &[]).stdout;
+    let faults =
+        [Fault::Status("429 Slow\r\nretry-after: 0"), Fault::Status("503 Busy"), Fault::Stall, Fault::Status("400 No")];
+    hub.state.lock().unwrap().faults = faults.into_iter().rev().collect();
+    assert!(stderr(&hub.generate(&project, "open/model", &[])).contains("it answered 400 for model.safetensors"));
+    hub.state.lock().unwrap().faults = vec![Fault::Break];
+    assert_eq!(hub.generate(&project, "open/model", &[]).stdout, expected);
+    let count = |text: &str| hub.state.lock().unwrap().requests.iter().filter(|request| request.contains(text)).count();
+    assert!(count("bytes=100000-") == 4 && !project.names(&format!("{CACHE}/blobs")).concat().contains("incomplete"));
+    assert_eq!(project.read(&format!("{CACHE}/refs/main")), COMMIT);
+    assert!(project.path(&format!("{CACHE}/snapshots/{COMMIT}/model.safetensors")).is_symlink());
 
-    let request_count = requests.lock().unwrap().len();
-    assert!(generate("open/model", "").status.success() && requests.lock().unwrap().len() == request_count);
-    assert!(stderr(&generate("gated/model", "")).contains("`gated/model` is gated: accept its terms"));
-    assert!(generate("gated/model", "secret").status.success());
-    assert!(stderr(&generate("absent/model", "")).contains("is no folder here, and the hub has no config.json"));
+    let before = count("");
+    assert!(hub.generate(&project, "open/model", &[]).status.success() && count("") == before);
+    assert_eq!(hub.generate(&project, "open/model/small/v1", &[]).stdout, expected);
+    assert!(project.path(&format!("{CACHE}/snapshots/{COMMIT}/small/v1/config.json")).exists());
+    assert!(
+        stderr(&hub.generate(&project, "absent/model", &[]))
+            .contains("is no folder here, and the hub has no config.json")
+    );
+}
+
+#[test]
+fn the_token_comes_from_where_huggingface_hub_takes_it() {
+    let hub = Hub::start();
+    let is_let_in = |variables: &[(&str, &str)]| {
+        let project = Project::empty();
+        project.write("my-token", "secret\n");
+        let output = hub.generate(&project, "gated/model", variables);
+        assert!(output.status.success() || stderr(&output).contains("`gated/model` is gated: accept its terms"));
+        output.status.success()
+    };
+    assert!(is_let_in(&[("HF_TOKEN", "secret")]) && is_let_in(&[("HF_TOKEN_PATH", "my-token")]));
+    assert!(!is_let_in(&[]) && !is_let_in(&[("HF_TOKEN", "secret"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]));
+}
+
+#[test]
+fn the_cache_works_without_the_hub_but_an_unknown_template_is_not_taken_for_none() {
+    let (project, hub) = (Project::empty(), Hub::start());
+    hub.state.lock().unwrap().has_bare_404 = true;
+    let expected = hub.generate(&project, "open/model", &[]).stdout;
+    assert!(!expected.is_empty() && !project.path(&format!("{CACHE}/.no_exist")).exists());
+    hub.state.lock().unwrap().is_down = true;
+    assert_eq!(hub.generate(&project, "open/model", &[]).stdout, expected);
+
+    let snapshot = format!("{CACHE}/snapshots/{COMMIT}");
+    let _ = std::fs::remove_file(project.path(&format!("{snapshot}/chat_template.jinja")));
+    project.edit_json(&format!("{snapshot}/tokenizer_config.json"), |config| config["chat_template"] = ().into());
+    for variables in [&[("HF_HUB_OFFLINE", "1")][..], &[]] {
+        assert!(
+            stderr(&hub.generate(&project, "open/model", variables)).contains("whether the model has a chat template")
+        );
+        assert!(hub.generate(&project, "open/model --set chat_template=none", variables).status.success());
+    }
+}
+
+#[test]
+fn an_adapter_gets_the_revision_that_it_names_or_a_warning() {
+    let (project, hub) = (Project::empty(), Hub::start());
+    copy_tree(case("adapters/llama-lora"), project.path("adapter"));
+    project.edit_json("adapter/adapter_config.json", |config| {
+        (config["base_model_name_or_path"], config["revision"]) = ("open/model".into(), "v2".into())
+    });
+    assert!(hub.run(&project, "generate --prompt a --max-new-tokens 1 --adapter adapter", &[]).status.success());
+    assert!(hub.state.lock().unwrap().requests[0].contains("/open/model/resolve/v2/config.json"));
+    project.edit_json("adapter/adapter_config.json", |config| config["revision"] = "f".repeat(40).into());
+    assert!(
+        stderr(&hub.generate(&project, "open/model --adapter adapter", &[])).contains("was made for revision `ffff")
+    );
 }

@@ -7,10 +7,14 @@ mod docs;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod hub;
+mod identity;
+mod own_files;
 mod ranks;
 mod reference;
 mod released;
 mod runs;
+mod saving;
+mod slurm;
 mod support;
 mod terminal;
 mod workbench;

@@ -222,20 +222,25 @@ fn changed_data_a_newer_format_and_other_settings_are_refused() {
 }
 
 #[test]
-fn a_full_disk_stops_the_run_and_leaves_its_checkpoints_intact() {
+fn on_a_full_disk_the_run_stays_in_memory_until_it_can_be_saved() {
+    use rustix::process::{Pid, Resource, Rlimit, prlimit};
     let project = stopped_project();
     // A limit on a file's size fails writes as a full disk does, and needs no privilege.
-    for (words, advice) in
-        [("resume run", "checkpoints so far are good"), ("train --run-dir new", "No checkpoint was saved yet")]
-    {
-        let script = format!("trap '' XFSZ; ulimit -f 100; exec \"$0\" {words}");
-        let message =
-            stderr(&Command::new("sh").args(["-c", &script, BINARY]).current_dir(project.path("")).output().unwrap());
-        assert!(message.contains("cannot write") && message.contains(advice), "{message}");
-    }
-    for run in ["run", "new"] {
-        assert_eq!(project.record(run)["status"], "failed");
-        project.json(&format!("resume {run}"));
+    for (words, run) in [("resume run", "run"), ("train --run-dir new", "new")] {
+        let script = format!("ulimit -S -f 100; exec \"$0\" {words} 2>said");
+        let mut command = Command::new("sh");
+        let mut child = command
+            .args(["-c", &script, BINARY])
+            .env("RAYON_NUM_THREADS", "1")
+            .current_dir(project.path(""))
+            .stdout(std::process::Stdio::null())
+            .spawn()
+            .unwrap();
+        project.await_step(run, 60);
+        until("the warning", || project.read("said").contains("is kept in memory").then_some(()));
+        assert!(child.try_wait().unwrap().is_none() && !project.path(&format!("{run}/checkpoint-60")).exists());
+        prlimit(Some(Pid::from_child(&child)), Resource::Fsize, Rlimit { current: None, maximum: None }).unwrap();
+        assert!(child.wait().unwrap().success());
         assert_same_run(&project, run, "whole");
     }
 }
@@ -274,7 +279,7 @@ fn steps_that_are_not_finite_are_never_applied_and_three_name_their_rows() {
         "3 steps in a row were not finite, on lines 3, 4; 5, 6; 7, 8 of data/train.jsonl",
     );
     assert!(!project.read("run/metrics.jsonl").contains("null") && project.record("run")["status"] == "failed");
-    assert!(project.adapter_bytes("run/checkpoint-3") == project.adapter_bytes("run/checkpoint-1"));
+    assert!(!project.names("run").iter().any(|name| name.starts_with("checkpoint") || name == "adapter"));
     for short in ["max_steps=1", "max_steps=2 --set val_rows=0"] {
         project.fails(&format!("train --set {short}"), 1, "the run's last loss is not finite");
     }

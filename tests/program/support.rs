@@ -182,6 +182,30 @@ impl Project {
         fs::read(self.path(folder).join("adapter_model.safetensors")).unwrap()
     }
 
+    /// Rewrites a JSON file as `edit` changes it.
+    pub fn edit_json(&self, name: &str, edit: impl FnOnce(&mut Value)) {
+        let mut value = serde_json::from_str(&self.read(name)).unwrap();
+        edit(&mut value);
+        self.write(name, value.to_string());
+    }
+
+    /// Rewrites each row of a model's matrix of f32 values as `edit` changes it. It is given the row's index.
+    pub fn edit_rows(&self, model: &str, tensor: &str, edit: impl Fn(usize, &mut [f32])) {
+        use loradeck::candle_core::{DType, Device, Tensor, safetensors};
+        let path = self.path(model).join("model.safetensors");
+        let mut tensors = safetensors::load(&path, &Device::Cpu).unwrap();
+        let mut rows = tensors[tensor].to_dtype(DType::F32).unwrap().to_vec2::<f32>().unwrap();
+        rows.iter_mut().enumerate().for_each(|(index, row)| edit(index, row));
+        tensors.insert(tensor.into(), Tensor::new(rows, &Device::Cpu).unwrap());
+        safetensors::save(&tensors, path).unwrap();
+    }
+
+    /// Makes a named pipe, which holds up a command that reads it until something is written to it.
+    pub fn make_pipe(&self, name: &str) {
+        let _ = fs::remove_file(self.path(name));
+        assert!(Command::new("mkfifo").arg(self.path(name)).status().unwrap().success());
+    }
+
     /// Waits for a run to appear under `runs`, and returns its relative path.
     pub fn only_run(&self) -> String {
         until("a run", || self.names("runs").pop().map(|name| format!("runs/{name}")))

@@ -360,3 +360,64 @@ fn without_the_hub_the_demo_offers_the_example_that_needs_none() {
     terminal.press("o").sees("parameters in new modules");
     assert_eq!(project.names("loradeck-demo"), ["bytes", "data.yaml", "inject.yaml", "seed.txt", "train.yaml"]);
 }
+
+#[test]
+fn sequences_that_come_in_pieces_never_act_as_keys_and_ctrl_c_ends_an_endless_paste() {
+    let project = Project::new("");
+    let mut terminal = Terminal::open(&project, "--adapter one=@adapters/llama-lora", &[]);
+    terminal.press("2").finds("a preview", losses);
+    for rest in ["[A", "[200~dw t\x1b[201~", "]11;rgb:dddd/aaaa/eeee\x07"] {
+        terminal.press("\x1b");
+        std::thread::sleep(std::time::Duration::from_millis(250));
+        terminal.press(rest);
+    }
+    terminal.press("i").press("marker").sees("marker");
+    assert!(terminal.screen().contains("one") && !terminal.screen().contains("tuning"));
+    terminal.press("\r").press("\x1b[200~dw t").press("\x03");
+    assert_eq!(terminal.exit_status(), 0);
+    assert_eq!(project.names(""), ["data", "train.yaml"]);
+}
+
+#[test]
+fn the_workbench_ends_if_its_terminal_closes_as_it_is_handed_over() {
+    use portable_pty::{CommandBuilder, PtySize, native_pty_system};
+    use std::io::{Read, Write};
+    let project = Project::new("");
+    for (key, wait) in [("e", 0), ("e", 30), ("\x1a", 0), ("\x1a", 30)] {
+        let pair = native_pty_system().openpty(PtySize { rows: 24, cols: 80, ..PtySize::default() }).unwrap();
+        let mut command = CommandBuilder::new(BINARY);
+        command.cwd(project.path(""));
+        command.env("VISUAL", "sleep 5 #");
+        let mut child = pair.slave.spawn_command(command).unwrap();
+        pair.master.try_clone_reader().unwrap().read_exact(&mut [0; 200]).unwrap();
+        pair.master.take_writer().unwrap().write_all(key.as_bytes()).unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(wait));
+        drop(pair);
+        until("the workbench's end", || child.try_wait().unwrap());
+    }
+}
+
+#[test]
+fn a_bad_adapter_or_template_is_an_error_on_screen_and_the_run_goes_on() {
+    let project = Project::new("max_steps: 1000000\nval_rows: 0");
+    let alignment = [
+        &b"GGUF\x03\0\0\0"[..],
+        &[0; 8],
+        &[1, 0, 0, 0, 0, 0, 0, 0, 17, 0, 0, 0, 0, 0, 0, 0],
+        b"general.alignment",
+        &[4, 0, 0, 0, 0, 0, 0, 0],
+    ];
+    project.write("bad.gguf", alignment.concat());
+    project.write("bad.jinja", format!("{{{{ {}1 }}}}", "1+".repeat(20_000)));
+    let _workers = StopOnDrop(&project);
+    let mut terminal = Terminal::open(&project, "", &[]);
+    terminal.press("t");
+    let run = project.only_run();
+    project.await_step(&run, 1);
+    project.write("mix.yaml", "adapters: {bad: {path: ./bad.gguf}}");
+    terminal.sees("not a GGUF file");
+    terminal.press("\r");
+    project.configure("max_steps: 1000000\nval_rows: 0\nchat_template: bad.jinja");
+    terminal.sees("more than 1000");
+    project.await_step(&run, project.rows(&run, "loss").len() as u64 + 2);
+}

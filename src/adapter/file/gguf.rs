@@ -18,7 +18,7 @@ use candle_core::{
 use super::pending::PendingTensors;
 use crate::{
     adapter::{Adapter, BaseModule, BaseModules, Kind, NativeScale, Part},
-    error::{Error, FileResult, Result, bail, input_error},
+    error::{Error, FileResult, Result, bail, catch_panic, input_error},
     graph::Parameter,
     nn::Factors,
     text::quote,
@@ -78,13 +78,31 @@ fn permute_rope_rows(
     Ok(b.reshape((rows / head_size, head.0, head.1, rank))?.transpose(1, 2)?.reshape((rows, rank))?)
 }
 
+fn damaged(cause: impl std::fmt::Display) -> Error {
+    input_error!("it is truncated, or is not a GGUF file ({cause})")
+}
+
+/// Reads a file's metadata and its list of tensors, and refuses a tensor that cannot be as large as it says.
+fn read_header(path: &Path) -> Result<(Content, BufReader<File>)> {
+    let mut reader = BufReader::new(File::open(path).reading(path)?);
+    // candle divides by `general.alignment` without looking at it.
+    let content = catch_panic(|| Content::read(&mut reader))
+        .map_err(|_| damaged("a number in its header, such as `general.alignment`, is impossible"))?;
+    let content = content.map_err(|error| damaged(Error::from(error).headline()))?;
+    let bits = reader.get_ref().metadata().reading(path)?.len().saturating_mul(8);
+    for (name, info) in &content.tensor_infos {
+        let elements = info.shape.dims().iter().try_fold(1u64, |count, &size| count.checked_mul(size as u64));
+        if elements.is_none_or(|count| count == 0 || count > bits) {
+            return Err(damaged(format_args!("{} has the shape {:?}", quote(name), info.shape.dims())));
+        }
+    }
+    Ok((content, reader))
+}
+
 /// Loads a GGUF LoRA, dequantizing its tensors. Its scale is α/rank, or 1 if α is 0 or missing.
 pub(super) fn read(path: &Path, base_modules: &BaseModules, device: &Device) -> Result<Adapter> {
-    let read_error = |error: candle_core::Error| {
-        input_error!("it is truncated, or is not a GGUF file ({})", Error::from(error).headline())
-    };
-    let mut reader = BufReader::new(File::open(path).reading(path)?);
-    let content = Content::read(&mut reader).map_err(read_error)?;
+    let read_error = |error: candle_core::Error| damaged(Error::from(error).headline());
+    let (content, mut reader) = read_header(path)?;
     let layout = architecture(base_modules)?;
     let text = |key| content.metadata.get(key).and_then(|value| value.to_string().ok());
     for (key, wanted) in [("general.type", "adapter"), ("adapter.type", "lora"), ("general.architecture", layout.0)] {
@@ -104,7 +122,8 @@ pub(super) fn read(path: &Path, base_modules: &BaseModules, device: &Device) -> 
     }
     let read =
         |name: &String| Ok((name.clone(), content.tensor(&mut reader, name, &Device::Cpu)?.dequantize(&Device::Cpu)?));
-    let tensors = content.tensor_infos.keys().map(read).collect::<candle_core::Result<_>>().map_err(read_error)?;
+    let tensors = catch_panic(|| content.tensor_infos.keys().map(read).collect::<candle_core::Result<_>>());
+    let tensors = tensors.map_err(damaged)?.map_err(read_error)?;
     let mut file = PendingTensors { tensors, device, trainable: false };
     let mut parts = Vec::new();
     for (module, [a, b]) in base_modules.linears().filter_map(|module| Some((module, tensor_names(module)?))) {
@@ -126,8 +145,7 @@ pub(super) fn read(path: &Path, base_modules: &BaseModules, device: &Device) -> 
 
 /// Whether [`write`] made this file.
 pub fn is_ours(path: &Path) -> bool {
-    let content = File::open(path).ok().and_then(|file| Content::read(&mut BufReader::new(file)).ok());
-    content.is_some_and(|content| {
+    read_header(path).is_ok_and(|(content, _)| {
         content
             .metadata
             .get(EXPORT_MARKER.0)
@@ -136,12 +154,13 @@ pub fn is_ours(path: &Path) -> bool {
 }
 
 /// Writes each module's A `[rank, in]` and B `[out, rank]`. B must include the scale, since the file's alpha of 0 makes
-/// llama.cpp apply none.
+/// llama.cpp apply none. `notes` are further metadata.
 pub fn write(
     path: &Path,
     base_modules: &BaseModules,
     pairs: &[(&BaseModule, [Tensor; 2])],
     dtype: DType,
+    notes: &[(&str, String)],
 ) -> Result<()> {
     let format = match dtype {
         DType::F16 => GgmlDType::F16,
@@ -151,6 +170,11 @@ pub fn write(
     let layout = architecture(base_modules)?;
     let mut tensors = Vec::new();
     for (module, [a, b]) in pairs {
+        if module.is_tied_head() {
+            bail!(
+                "llama.cpp refuses an adapter on an output head that is tied to the embedding: use `--format merged`"
+            );
+        }
         let names =
             tensor_names(module).ok_or_else(|| input_error!("llama.cpp has no name for {}", quote(&module.path)))?;
         for (name, values) in names.into_iter().zip([a.clone(), permute_rope_rows(b.clone(), module, layout, true)?]) {
@@ -166,6 +190,8 @@ pub fn write(
         ("adapter.lora.alpha", &Value::F32(0.0)),
         (EXPORT_MARKER.0, &marker),
     ];
+    let notes: Vec<_> = notes.iter().map(|(key, text)| (*key, Value::String(text.clone()))).collect();
+    let metadata: Vec<_> = metadata.into_iter().chain(notes.iter().map(|(key, value)| (*key, value))).collect();
     let mut file = BufWriter::new(File::create(path).writing(path)?);
     let tensors: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
     gguf_file::write(&mut file, &metadata, &tensors)

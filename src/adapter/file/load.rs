@@ -11,7 +11,10 @@ use super::{
     pending::PendingTensors,
 };
 use crate::{
-    adapter::{Adapter, BaseModules, peft_config::CONFIG},
+    adapter::{
+        Adapter, BaseModules,
+        peft_config::{CONFIG, unimplemented_option},
+    },
     error::{Result, bail, input_error},
     files::{Progress, Repo, TensorFile, file_name, read_json},
     text::display_path,
@@ -61,6 +64,13 @@ impl AdapterFiles {
             .filter(|name| !name.is_empty())
     }
 
+    /// The revision of its model that the adapter says it was made for.
+    pub fn base_revision(&self) -> Option<String> {
+        let Self::Safetensors { config, .. } = self else { return None };
+        Some(read_json::<serde_json::Value>(config).ok()?["revision"].as_str()?.to_owned())
+            .filter(|name| !name.is_empty())
+    }
+
     /// Copies a PEFT adapter's two files into a folder.
     pub fn copy_to(&self, folder: &Path) -> Result<()> {
         let Self::Safetensors { config, weights } = self else { return Ok(()) };
@@ -90,9 +100,14 @@ impl AdapterFiles {
         } else {
             peft::read
         };
+        let unimplemented = unimplemented_option(&settings);
         let adapter = reader(settings, base_modules, &mut pending).and_then(|adapter| pending.finish(adapter));
+        let adapter = adapter.map_err(|error| {
+            unimplemented.map_or(error.clone(), |cause| cause.note(format_args!("As it is, {error}.")))
+        });
         Ok(Adapter {
             base_model: self.base_model(),
+            base_revision: self.base_revision(),
             ..adapter.map_err(|error| error.within(display_path(&path.with_file_name(""))))?
         })
     }

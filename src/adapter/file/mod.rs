@@ -8,10 +8,12 @@ mod load;
 mod mlx;
 mod peft;
 mod pending;
+mod prompt;
 mod run;
 
 pub use load::AdapterFiles;
 pub use peft::{WEIGHTS, save};
-pub use run::{ADAPTER, RECORD, STATE, TrainedOn, adapter_path, checkpoint, checkpoints};
+pub use prompt::{CHAT_TEMPLATE, EXPORT_MANIFEST, PromptFormat, own_template};
+pub use run::{ADAPTER, RECORD, STATE, TrainedOn, adapter_path, checkpoint, checkpoints, run_of};
 
 pub use super::peft_config::{CONFIG, PeftConfig};

@@ -4,6 +4,7 @@
 use std::{path::Path, sync::Arc};
 
 use candle_core::{DType, Device, Tensor};
+use indexmap::IndexMap;
 
 use super::pending::PendingTensors;
 use crate::{
@@ -46,11 +47,39 @@ pub(super) fn read(
     base_modules: &BaseModules,
     file: &mut PendingTensors,
 ) -> Result<Adapter> {
-    let config = PeftConfig::parse(settings)?;
+    file.tensors =
+        std::mem::take(&mut file.tensors).into_iter().try_fold(IndexMap::new(), |mut tensors, (name, tensor)| {
+            match tensors.insert(standard_name(&name, base_modules), tensor) {
+                Some(_) => bail!("it has {} under two names; does it hold several adapters?", quote(&name)),
+                None => Ok(tensors),
+            }
+        })?;
+    // `modules_to_save` has no effect if it names nothing in this model, or if its copies equal the base's weights.
+    let saved_names = settings["modules_to_save"].as_array().into_iter().flatten().filter_map(|name| name.as_str());
+    for (path, _) in &base_modules.embeddings_and_head {
+        if saved_names.clone().any(|name| path.ends_with(name))
+            && file.shape(&format!("base_model.model.{path}.weight")).is_none()
+        {
+            bail!("it has no tensor for {}", quote(path));
+        }
+    }
     discard_base_weight_copies(base_modules, file)?;
+    let has_tensor = |module: &BaseModule, is_wanted: &dyn Fn(&str) -> bool| {
+        let prefix = PeftConfig::tensor(module, "");
+        file.tensors.keys().any(|name| name.strip_prefix(&prefix).is_some_and(is_wanted))
+    };
+    let adapted = base_modules.linears().filter(|module| has_tensor(module, &|name| !name.ends_with("bias")));
+    let mut config = PeftConfig::parse(settings, adapted.map(|module| module.path.to_string()).collect())?;
+    // PEFT leaves the base's biases as they are if the file has none.
+    if !base_modules
+        .modules
+        .iter()
+        .any(|module| has_tensor(module, &|name| name == "bias" || name == "base_layer.bias"))
+    {
+        config.bias = config::Bias::None;
+    }
     let lycoris_controls = &[Kind::ScaleLayer, Kind::ScalingDict];
-    let feedforward =
-        config.feedforward_modules.as_ref().map_or(Ok(Vec::new()), |names| base_modules.matching(names))?;
+    let feedforward = config.feedforward_modules.as_ref().map(|names| base_modules.matching(names)).transpose()?;
     let (adapter_type, method) = match config.peft_type.as_str() {
         "LOHA" => (LoadOnlyType::LoHa, "LoHa"),
         "LOKR" => (LoadOnlyType::LoKr, "LoKr"),
@@ -63,8 +92,10 @@ pub(super) fn read(
             LoadOnlyType::LoHa => (Arc::new(read_loha(module, rank, file)?), Some(rank), native_scale),
             LoadOnlyType::LoKr => (Arc::new(read_lokr(module, rank, file)?), Some(rank), native_scale),
             LoadOnlyType::Ia3 => {
-                let on_input = feedforward.iter().any(|other| other.id == module.id);
                 let (input, output) = module.widths();
+                let is_stored_as_row = file.shape(&PeftConfig::tensor(module, "ia3_l")) == Some(&[1, input]);
+                let on_input =
+                    feedforward.as_ref().map_or(is_stored_as_row, |all| all.iter().any(|other| other.id == module.id));
                 let vector = file.parameter(
                     &PeftConfig::tensor(module, "ia3_l"),
                     &if on_input { [1, input] } else { [output, 1] },
@@ -79,6 +110,32 @@ pub(super) fn read(
         method,
         ..Adapter::default()
     })
+}
+
+/// A tensor's name as PEFT saves it today. Other tools and older versions leave out or repeat its prefix, keep the
+/// adapter's name or those of wrappers in it, or end DoRA's magnitude with `.weight`.
+fn standard_name(name: &str, base_modules: &BaseModules) -> String {
+    const WRAPPERS: [&str; 3] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
+    let mut parts: Vec<_> = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect();
+    let is_adapter_tensor =
+        |part: &&str| ["lora_", "hada_", "lokr_", "ia3_"].iter().any(|start| part.starts_with(start));
+    if let Some(at) = parts.iter().position(is_adapter_tensor) {
+        let ending = parts
+            .last()
+            .copied()
+            .filter(|last| ["weight", "bias"].contains(last) && ["lora_A", "lora_B"].contains(&parts[at]));
+        parts.truncate(at + 1);
+        parts.extend(ending);
+    }
+    let is_module = |path: &str| {
+        base_modules.get(path).is_some() || base_modules.embeddings_and_head.iter().any(|(known, _)| known == path)
+    };
+    let names_a_module = |parts: &[&str]| (1..parts.len()).any(|end| is_module(&parts[..end].join(".")));
+    let prefix_parts = parts.iter().take_while(|part| ["module", "base_model", "model"].contains(part)).count();
+    match (0..=prefix_parts).find(|&start| names_a_module(&parts[start..])) {
+        Some(start) => format!("base_model.model.{}", parts[start..].join(".")),
+        None => name.into(),
+    }
 }
 
 /// Removes the file's copies of the base model's embeddings and head. PEFT saves those with an adapter on the head, in

@@ -48,8 +48,19 @@ pub fn adapter_path(path: &str) -> Result<String> {
         .into())
 }
 
+/// The run that `path` is, or that has it as its `adapter/` or a checkpoint, or as a file in one of those.
+pub fn run_of(path: &Path) -> Option<PathBuf> {
+    let folder = if path.is_file() { path.parent()? } else { path };
+    let is_in_run = file_name(folder) == ADAPTER || file_name(folder).starts_with(CHECKPOINT_PREFIX);
+    folder
+        .ancestors()
+        .take(if is_in_run { 2 } else { 1 })
+        .find(|run| run.is_absolute() && run.join(RECORD).exists())
+        .map(Into::into)
+}
+
 /// The part of a checkpoint's state.json that says which graph it was trained on.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct TrainedOn {
     /// The structural hash, in hexadecimal. It decides only where there is no fingerprint.
     graph_hash: String,

@@ -8,13 +8,13 @@ use std::{
     path::PathBuf,
 };
 
-use serde_json::json;
-
+use super::point_args::{SweepPointArgs, hash_of};
 use crate::{
-    config::{Experiment, Setting, sweep_settings},
+    config::{Experiment, Setting},
     data::fingerprint,
     error::{Result, bail},
     random::short_hash,
+    runs::{self, READER_VERSION},
     text::quote,
 };
 
@@ -46,8 +46,15 @@ impl Grid {
             data_hashes.entry(files).or_insert_with(|| fingerprint(experiment).unwrap_or_default()).clone()
         };
         let base_data_hash = data_hash_of(experiment);
-        let hash = short_hash(&json!([sweep_settings(experiment)?, base_data_hash]).to_string());
+        let hash = hash_of(experiment, &base_data_hash)?;
         let folder = experiment.train.output_dir.join(format!("sweep-{}-{hash}", experiment.name()));
+        // Points are compared with each other, so a sweep that the first release began keeps its reader and its split.
+        let has_legacy_point = runs::list(&folder)
+            .iter()
+            .any(|(_, record)| record.as_ref().is_ok_and(|record| record.setting(READER_VERSION) == 1));
+        let is_varied = axes.iter().any(|axis| axis.starts_with(READER_VERSION));
+        let experiment =
+            &experiment.overridden((has_legacy_point && !is_varied).then(|| Setting::new(READER_VERSION, 1)))?;
 
         let point = |mut settings: Vec<Setting>| {
             settings.sort_by(|a, b| a.key.cmp(&b.key));
@@ -65,10 +72,18 @@ impl Grid {
             // Values are passed as JSON, which is valid YAML and keeps a string such as "1" from becoming a number.
             arguments
                 .extend(resolved.overrides().iter().map(|setting| format!("--set={}={}", setting.key, setting.value)));
+            arguments.push(SweepPointArgs::hash_flag(&hash_of(&resolved, &data_hash)?));
             Ok(Point { label, run, arguments })
         };
         let points = combinations(axes)?.into_iter().map(point).collect::<Result<_>>()?;
         Ok(Self { folder, points })
+    }
+
+    /// Copies the experiment's config files into the sweep's folder, and has every point read those.
+    pub fn copy_config(&mut self, experiment: &Experiment) -> Result<()> {
+        let flag = SweepPointArgs::copies_flag(&experiment.copy_files(&self.folder)?);
+        self.points.iter_mut().for_each(|point| point.arguments.push(flag.clone()));
+        Ok(())
     }
 }
 

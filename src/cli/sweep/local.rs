@@ -1,6 +1,6 @@
 //! Runs a sweep on this machine, with a child process for each point: one at a time, or one on each GPU.
 //!
-//! SIGINT and SIGTERM are passed on to the children as SIGTERM, so they save before they stop. SIGHUP is ignored.
+//! The signals that stop a run are passed on to the children as SIGTERM, so they save before they stop. SIGHUP is ignored.
 
 use std::{
     collections::VecDeque,
@@ -17,6 +17,7 @@ use crate::{
     error::{Error, FileResult, Result},
     model::gpu::VISIBLE,
     runs::{self, Record, Status},
+    train::STOP_SIGNALS,
 };
 
 /// Trains the `pending` points. Returns the label and error message of each that failed, and the signal that stopped
@@ -26,10 +27,12 @@ pub async fn train_all(
     devices: &[usize],
     output: &Output,
 ) -> Result<(Vec<(String, String)>, Option<i32>)> {
-    let listen = |kind| signal(kind).map_err(Error::failure);
-    let mut interrupts = listen(SignalKind::interrupt())?;
-    let mut terminations = listen(SignalKind::terminate())?;
-    let _hangups = listen(SignalKind::hangup())?;
+    let (sender, mut signals) = tokio::sync::mpsc::unbounded_channel();
+    for number in STOP_SIGNALS {
+        let (mut arrivals, sender) = (signal(SignalKind::from_raw(number)).map_err(Error::failure)?, sender.clone());
+        tokio::spawn(async move { while arrivals.recv().await.is_some() && sender.send(number).is_ok() {} });
+    }
+    let _hangups = signal(SignalKind::hangup()).map_err(Error::failure)?;
     let mut slots: Vec<Option<RunningPoint>> = (0..devices.len().max(1)).map(|_| None).collect();
     let (mut failed, mut stop_signal) = (Vec::new(), None);
     while slots.iter().any(Option::is_some) || stop_signal.is_none() && !pending.is_empty() {
@@ -51,10 +54,8 @@ pub async fn train_all(
                 *slot = RunningPoint::start(point, gpu).map_err(|error| report_outcome(point, Err(error))).ok();
             }
         }
-        let received = tokio::select! {
-            _ = interrupts.recv() => libc::SIGINT,
-            _ = terminations.recv() => libc::SIGTERM,
-            () = tokio::time::sleep(Duration::from_millis(50)) => continue,
+        let Ok(Some(received)) = tokio::time::timeout(Duration::from_millis(50), signals.recv()).await else {
+            continue;
         };
         stop_signal = Some(received);
         for RunningPoint { child, .. } in slots.iter().flatten() {

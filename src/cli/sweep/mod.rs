@@ -1,18 +1,25 @@
 //! `loradeck sweep`: trains one run for each combination of settings in a grid, here or as a Slurm job array.
 //!
-//! A sweep keeps no state of its own. Each point has a fixed folder and is trained by `loradeck train --resume`, so
+//! A sweep keeps no state but a copy of its config. Each point has a fixed folder and is trained by `loradeck train --resume`, so
 //! running a sweep again skips the finished points and continues the others.
 
 mod grid;
 mod local;
+mod point_args;
 mod slurm;
 
+use std::{
+    fs::{File, TryLockError},
+    path::Path,
+};
+
 use grid::Grid;
+pub use point_args::SweepPointArgs;
 use serde_json::json;
 
 use super::{args::ExperimentArgs, exit::Exit, output::Output, runs};
 use crate::{
-    error::{Error, Result},
+    error::{Error, FileResult, Result},
     runs::{Record, Status},
     text::{display_path, plural},
 };
@@ -45,7 +52,12 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<Exit> {
     let experiment = args.experiment_args.load()?;
-    let Grid { folder, points } = Grid::new(&experiment, &args.grid)?;
+    let mut grid = Grid::new(&experiment, &args.grid)?;
+    if !args.dry_run {
+        grid.copy_config(&experiment)?;
+    }
+    let Grid { folder, points } = grid;
+    let _lock = (!args.dry_run && !args.slurm).then(|| wait_for_turn(&folder, output)).transpose()?;
     let pending: Vec<_> = points
         .iter()
         .filter(|point| !Record::read(&point.run).is_ok_and(|record| record.status == Status::Finished))
@@ -74,4 +86,16 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     let failures: Vec<_> = failed.iter().map(|(point, error)| json!({"point": point, "error": error})).collect();
     output.result(&json!({"runs": value, "failed": failures}), text)?;
     Ok(signal.map_or(if failed.is_empty() { Exit::Success } else { Exit::CheckFailed }, Exit::Signal))
+}
+
+/// Locks a sweep's folder, after waiting for any equal sweep that has it. Where the file system has no locks, each
+/// point's own lock still keeps a second trainer out.
+fn wait_for_turn(folder: &Path, output: &Output) -> Result<File> {
+    let path = folder.join(".lock");
+    let lock = File::options().create(true).append(true).open(&path).writing(&path)?;
+    if matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) {
+        output.note(format_args!("another sweep is training in {}; waiting for it to end", display_path(folder)));
+        let _ = lock.lock();
+    }
+    Ok(lock)
 }

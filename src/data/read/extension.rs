@@ -1,11 +1,37 @@
-//! Recognizes a data file by its extension.
+//! Recognizes a data file by its extension, and decompresses it if a second extension says so.
 
-use std::path::Path;
+use std::{
+    io::{self, BufReader, Read},
+    path::{Path, PathBuf},
+};
 
 /// The extensions of the files that can be read.
 pub const EXTENSIONS: [&str; 7] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet", "txt"];
+/// The extensions that may follow those, except for Parquet, which is compressed inside.
+pub const COMPRESSED_EXTENSIONS: [&str; 5] = ["gz", "zst", "zstd", "bz2", "xz"];
 
-/// A path's extension in lower case, if it is one of [`EXTENSIONS`].
+fn extension_among(path: &Path, known: &[&'static str]) -> Option<&'static str> {
+    known.iter().copied().find(|known| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(known)))
+}
+
+/// A path without the extension of its compression, if it has one.
+pub fn uncompressed_name(path: &Path) -> PathBuf {
+    extension_among(path, &COMPRESSED_EXTENSIONS).map_or_else(|| path.into(), |_| path.with_extension(""))
+}
+
+/// The extension in lower case that tells a file's format, if it is one of [`EXTENSIONS`].
 pub fn data_extension(path: &Path) -> Option<&'static str> {
-    EXTENSIONS.into_iter().find(|known| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(known)))
+    let name = uncompressed_name(path);
+    extension_among(&name, &EXTENSIONS).filter(|extension| *extension != "parquet" || name == path)
+}
+
+/// A reader of the decompressed bytes of the file at `path`, whose stored bytes `stored` reads.
+pub fn decompressed<'a>(path: &Path, stored: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+    Ok(match extension_among(path, &COMPRESSED_EXTENSIONS) {
+        Some("gz") => Box::new(flate2::read::MultiGzDecoder::new(stored)),
+        Some("zst" | "zstd") => Box::new(zstd::Decoder::new(stored)?),
+        Some("bz2") => Box::new(bzip2::read::MultiBzDecoder::new(stored)),
+        Some("xz") => Box::new(lzma_rust2::XzReader::new(BufReader::new(stored), true)),
+        _ => Box::new(stored),
+    })
 }

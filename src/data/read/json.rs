@@ -14,7 +14,7 @@ use serde_json::{Value, value::RawValue};
 
 use super::stream::{MAX_ROW_BYTES, RecordVisitor, error_at_line, for_each_line, row_too_large};
 use crate::{
-    data::row::{CONTENT_KEYS, Record},
+    data::{cells::Record, messages::CONTENT_KEYS},
     error::{Error, FileResult, Result, bail, input_error},
     text::quote,
 };

@@ -12,6 +12,6 @@ mod table;
 
 #[cfg(test)]
 pub use extension::EXTENSIONS;
-pub use extension::data_extension;
-pub use reader::{ROWS_PER_PROGRESS_REPORT, Reader};
+pub use extension::{data_extension, uncompressed_name};
+pub use reader::{ROWS_PER_PROGRESS_REPORT, Reader, arrow_error};
 pub use stream::error_at_line;

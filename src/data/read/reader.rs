@@ -13,15 +13,15 @@ use std::{
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::{
-    extension::{EXTENSIONS, data_extension},
+    extension::{COMPRESSED_EXTENSIONS, EXTENSIONS, data_extension, decompressed},
     json, parquet,
     stream::{InspectReader, error_at_line, for_each_line},
     table,
 };
 use crate::{
     config::{BadRows, Columns, TrainConfig},
-    data::row::{Content, Record, Row},
-    error::{Error, FileResult, Result, bail},
+    data::{cells::Record, row::Row},
+    error::{Error, FileResult, Result, bail, input_error},
     text::{display_path, list},
 };
 
@@ -36,11 +36,17 @@ pub struct Reader {
     /// Whether the config says `bad_rows: skip`. [`Self::read`] reports bad rows either way, and its callers act on
     /// this.
     pub skips: bool,
+    /// Whether rows are read as the first release read them.
+    pub is_legacy: bool,
 }
 
 impl Reader {
     pub fn new(config: &TrainConfig) -> Self {
-        Self { columns: config.columns.clone(), skips: config.bad_rows == BadRows::Skip }
+        Self {
+            columns: config.columns.clone(),
+            skips: config.bad_rows == BadRows::Skip,
+            is_legacy: config.uses_legacy_reader(),
+        }
     }
 
     /// Calls `on_row` with each row, or with the reason why it is bad, and the fraction of the file read so far.
@@ -66,33 +72,40 @@ impl Reader {
             inner: &file,
             inspect: |bytes: &[u8]| fraction_read.set(fraction_read.get() + bytes.len() as f64 / size),
         };
-        let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(counted);
+        let decoded = DecodeReaderBytesBuilder::new()
+            .utf8_passthru(true)
+            .strip_bom(true)
+            .build(decompressed(path, counted).reading(path)?);
         let mut text = BufReader::with_capacity(1 << 16, decoded);
         let columns = self.columns.as_ref();
         let mut visit = |line, record: Result<Record>, text: &str| {
-            emit(line, record.and_then(|record| Row::from_record(record, line, columns)), text)
+            emit(line, record.and_then(|record| Row::from_record(record, line, columns, self.is_legacy)), text)
         };
         let outcome = match data_extension(path) {
             Some("jsonl" | "ndjson" | "json") => json::read(path, &mut text, &mut visit),
             Some("csv" | "tsv") => table::read(path, &mut text, columns, &mut visit),
-            Some("parquet") => parquet::read(path, &fraction_read, &mut visit),
+            Some("parquet") => parquet::read(path, &fraction_read, self.is_legacy, &mut visit),
             // A spreadsheet's "Unicode Text" is a table.
             Some(_) if table::has_tabbed_header(text.fill_buf().reading(path)?, columns) => {
                 table::read(path, &mut text, columns, &mut visit)
             }
             Some(_) => for_each_line(path, &mut text, &mut |line, text| {
-                let row = |text: &str| Row {
-                    line,
-                    content: Content::Text(text.trim_end().into()),
-                    ops: Vec::new(),
-                    unread_columns: Vec::new(),
-                };
-                emit(line, text.map(row), "")
+                emit(line, text.map(|text| Row::of_text(text.trim_end(), line)), "")
             }),
-            None => {
-                bail!("{} is of no kind that can be read; the endings are {}", display_path(path), list(EXTENSIONS))
-            }
+            None if path.extension().is_some_and(|extension| extension == "arrow") => return Err(arrow_error(path)),
+            None => bail!(
+                "{} is of no kind that can be read; the endings are {}, and after those {}",
+                display_path(path),
+                list(EXTENSIONS),
+                list(COMPRESSED_EXTENSIONS)
+            ),
         };
         early_exit.unwrap_or(outcome)
     }
+}
+
+/// The error for a file or folder that the `datasets` library wrote with `save_to_disk`.
+pub fn arrow_error(path: &Path) -> Error {
+    input_error!("{} is in the Arrow format of `save_to_disk`, which is not read", display_path(path))
+        .note("Load it with `datasets.load_from_disk`, and save each split with `to_parquet`, as in `to_parquet(\"train.parquet\")`.")
 }

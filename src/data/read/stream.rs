@@ -9,7 +9,7 @@ use std::{
 use serde_json::Value;
 
 use crate::{
-    data::row::Record,
+    data::cells::Record,
     error::{Error, FileResult, Result, input_error},
     text::{clip, one_line},
 };

@@ -18,8 +18,8 @@ use super::stream::{InspectReader, MAX_ROW_BYTES, RecordVisitor, error_at_line, 
 use crate::{
     config::Columns,
     data::{
+        cells::Record,
         columns::{RowFormat, same_column_name},
-        row::Record,
     },
     error::{FileResult, Result, bail},
     text::{display_path, quote},

@@ -64,6 +64,8 @@ pub struct Notice {
     /// Counts up from 1, so that a viewer can tell which notices it has already shown.
     pub serial: u64,
     pub severity: Severity,
+    /// For a task's result, one line that says what was done. The text then has the rest.
+    pub title: Option<String>,
     pub text: String,
 }
 

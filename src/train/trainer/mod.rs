@@ -1,35 +1,35 @@
-//! The training loop: steps, logging, evaluation, checkpoints, live edits and stopping.
+//! The training loop: steps, logging, live edits and stopping.
 //!
 //! It runs on rank 0 only, and is the single writer of the run folder. A run that is stopped and resumed produces the
-//! same numbers as one that ran without a break. Starting and resuming are in `open`.
+//! same numbers as one that ran without a break. Only a failed step ends a run, and then the steps before it are saved.
+//! Starting and resuming are in `open`, and the end of a run is in `finish`.
 
+mod evaluate;
+mod finish;
 mod open;
+mod save;
 
 use std::{
-    path::{Path, PathBuf},
     sync::Arc,
-    thread::JoinHandle,
     time::{Duration, Instant},
 };
 
 use super::{
-    checkpoint::{self, LoopState, Snapshot},
+    checkpoint::{CheckpointWriter, LoopState},
     folder::{self, RunLock},
     journal::{Journal, LiveEdit},
-    rank_command::dismiss,
     ranks,
     schedule::Schedule,
     state::{StepResult, TrainState},
     supervisor::{Supervisor, TrainEvent},
 };
 use crate::{
-    adapter::{Adapter, file::ADAPTER},
-    config::{Experiment, Metric, Quantize, Setting, Timing, changes, flatten},
-    error::{Error, ErrorKind, Result},
-    files::Staged,
-    infer::TextMetrics,
-    runs::{Best, Record, Status, metrics::Row},
-    text::{display_path, list, shell_word},
+    adapter::Adapter,
+    config::{Experiment, Setting, Timing, changes, flatten},
+    error::{Error, ErrorKind, Result, without_panic},
+    files::HeldFolder,
+    runs::{Record, metrics::Row},
+    text::{display_path, list},
 };
 
 /// A run fails after this many consecutive steps whose loss or gradient is not finite.
@@ -45,25 +45,28 @@ pub enum Outcome {
 
 /// A run that is open for training, with its folder locked.
 pub struct Trainer {
-    /// The run folder.
-    run: PathBuf,
+    lock: Arc<RunLock>,
     /// The experiment, with the live edits so far applied.
     experiment: Experiment,
     train_state: TrainState,
     journal: Journal,
+    /// Whether the journal's latest write failed. The user is told once, and not for each row.
+    journal_is_failing: bool,
     /// The run.json that is on disk.
     record: Record,
     position: LoopState,
-    /// The thread that is writing a checkpoint, and the record that will be current once it has finished.
-    saving: Option<(Record, JoinHandle<Result<()>>)>,
+    writer: CheckpointWriter,
+    /// The step of the newest checkpoint that is on disk or has been given to the writer.
+    saved_step: usize,
+    /// Why the latest attempt to save failed, if it did.
+    save_error: Option<Error>,
     /// Messages from opening the run, which are sent when the loop starts.
     notices: Vec<String>,
-    _lock: RunLock,
 }
 
 impl Trainer {
-    pub fn folder(&self) -> &Path {
-        &self.run
+    pub fn folder(&self) -> &HeldFolder {
+        &self.lock.folder
     }
 
     pub fn adapter(&self) -> Arc<Adapter> {
@@ -102,76 +105,32 @@ impl Trainer {
         supervisor.on_event(TrainEvent::Config(self.experiment.clone().into(), self.schedule()));
         let compute = self.train_state.job.model.compute()?.clone();
         compute.keep_memory(true)?;
-        let outcome =
-            self.run_steps(supervisor).and_then(|outcome| self.finish_run(outcome, supervisor).map(|()| outcome));
-        let saved = self.finish_saving(supervisor);
+        let outcome = without_panic(|| self.run_steps(supervisor));
         // This fails too if the GPU has failed, and then the run's own error is the one to report.
         let _ = compute.keep_memory(false);
-        let outcome = outcome
-            .and_then(|outcome| saved.and_then(|()| dismiss()).map(|()| outcome))
-            .map_err(|error| self.add_resume_hint(error));
-        (self.record.status, self.record.error) = match &outcome {
-            Ok(Outcome::Finished) => (Status::Finished, None),
-            Ok(Outcome::Stopped) => (Status::Stopped, None),
-            Err(error) => (Status::Failed, Some(error.to_string())),
-        };
-        self.journal.log(&format!(
-            "{} at step {}. {}",
-            self.record.status.name(),
-            self.position.step,
-            self.record.error.as_deref().unwrap_or_default()
-        ));
-        self.record.worker = None;
-        let recorded = folder::write_record(&self.run, &self.record);
-        outcome.and_then(|outcome| recorded.map(|()| outcome))
-    }
-
-    /// Adds the command that resumes the run to an error, with a leaner setting if memory ran out.
-    fn add_resume_hint(&self, error: Error) -> Error {
-        let resume = format!("loradeck resume {}", shell_word(&display_path(&self.run)));
-        let next = match self.record.step {
-            0 => format!("No checkpoint was saved yet. To start again: {resume}"),
-            step => format!("The checkpoints so far are good. To go on from step {step}: {resume}"),
-        };
-        let config = &self.experiment.train;
-        match error.kind() {
-            // A checkpoint may hold the very weights that diverged.
-            _ if self.has_diverged() => error,
-            ErrorKind::OutOfMemory => {
-                let leaner = match (config.gradient_checkpointing, config.quantize) {
-                    (false, _) => "gradient_checkpointing=true",
-                    (_, Quantize::None) => "quantize=q8",
-                    _ => "quantize=q4",
-                };
-                error.note(format_args!("{next} --set {leaner}"))
-            }
-            _ => error.note(next),
-        }
-    }
-
-    /// Whether too many consecutive steps were not finite, or the run's last step or evaluation was not finite and
-    /// there is no best checkpoint to fall back on.
-    fn has_diverged(&self) -> bool {
-        let LoopState { step, best, evaluated_at, ref not_finite, .. } = self.position;
-        let ends_badly =
-            step >= self.schedule().total && best.is_none() && (!not_finite.is_empty() || evaluated_at == Some(step));
-        ends_badly || not_finite.len() >= MAX_NON_FINITE_STEPS
+        self.finish(outcome, supervisor)
     }
 
     /// Runs steps, with their logging, evaluation and checkpoints, until the schedule ends or a stop is requested.
     fn run_steps(&mut self, supervisor: &mut dyn Supervisor) -> Result<Outcome> {
         loop {
-            if self.saving.as_ref().is_some_and(|(_, writer)| writer.is_finished()) {
-                self.finish_saving(supervisor)?;
+            if self.position.evaluation_is_due && !self.save_and_evaluate(supervisor)? {
+                return Ok(Outcome::Stopped);
+            }
+            self.poll_writer(supervisor);
+            if self.folder().is_deleted() {
+                return Err(Error::failure(format!("{} has been deleted", display_path(&self.folder().location()))));
             }
             let request = supervisor.before_step();
             self.apply_due_edits(supervisor)?;
-            self.queue_edit(request.edits)?;
-            self.apply_due_edits(supervisor)?;
+            self.take_edits(request.edits, supervisor)?;
             if self.position.step >= self.schedule().total {
-                return Ok(Outcome::Finished);
+                self.log_window(supervisor);
+                self.position.evaluation_is_due = self.is_unevaluated();
+                let was_interrupted = self.position.evaluation_is_due && !self.save_and_evaluate(supervisor)?;
+                return Ok(if was_interrupted { Outcome::Stopped } else { Outcome::Finished });
             }
-            if request.stop || folder::stop_is_requested(&self.run) {
+            if request.stop || folder::stop_is_requested(self.folder()) {
                 return Ok(Outcome::Stopped);
             }
             // Ranks must agree on every step, so with several a stop waits for the step's end.
@@ -192,82 +151,52 @@ impl Trainer {
                 Err(error) if error.kind() == ErrorKind::Cancelled => return Ok(Outcome::Stopped),
                 result => self.record_step(result?, start.elapsed() - paused, supervisor)?,
             }
-            let config = &self.experiment.train;
-            let step = self.position.step;
-            let [logs, evaluates, saves] = [Some(config.logging_steps), config.eval_steps, config.save_steps]
-                .map(|every| every.is_some_and(|every| step % every == 0));
-            if logs {
-                self.log_window(supervisor)?;
+            if self.is_multiple_of(Some(self.experiment.train.logging_steps)) {
+                self.log_window(supervisor);
             }
-            // The last step is evaluated and saved by `finish_run`.
-            if step < self.schedule().total && ((evaluates && self.evaluate(supervisor)?) | saves) {
-                self.save(supervisor)?;
+            // The last step is evaluated and saved whatever its number.
+            if self.position.step < self.schedule().total {
+                self.position.evaluation_is_due =
+                    self.is_multiple_of(self.experiment.train.eval_steps) && self.is_unevaluated();
+                if !self.position.evaluation_is_due && self.is_multiple_of(self.experiment.train.save_steps) {
+                    self.save(save::Keep::ByLimit, supervisor)?;
+                }
             }
         }
     }
 
-    /// Does the last evaluation and checkpoint of a run that has finished or been stopped.
-    fn finish_run(&mut self, outcome: Outcome, supervisor: &mut dyn Supervisor) -> Result<()> {
-        let step = self.position.step;
-        if outcome == Outcome::Finished {
-            self.log_window(supervisor)?;
-            if self.position.evaluated_at != Some(step) {
-                self.evaluate(supervisor)?;
-            }
-            self.save(supervisor)?;
-            self.finish_saving(supervisor)?;
-            if self.has_diverged() {
-                return Err(Error::failure("the run's last loss is not finite").note(DIVERGENCE_HINT));
-            }
-            return self.write_model();
-        }
-        // A stop saves before it evaluates, since a scheduler may kill the process within seconds. The evaluation is
-        // then not part of the checkpoint, so a resume drops that row and matches an unbroken run.
-        self.save(supervisor)?;
-        self.finish_saving(supervisor)?;
-        if self.position.evaluated_at != Some(step) && step > 0 && self.evaluate(supervisor)? {
-            self.record = self.current_record();
-            checkpoint::publish_adapter(&self.run, step, &self.record)?;
-        }
-        Ok(())
+    /// Whether the current step is one of those that come `every` so many steps.
+    fn is_multiple_of(&self, every: Option<std::num::NonZeroUsize>) -> bool {
+        every.is_some_and(|every| self.position.step % every == 0)
     }
 
-    /// For a model trained from scratch, writes a `model/` folder that can be used as a `base_model`.
-    fn write_model(&self) -> Result<()> {
-        let model = &self.train_state.job.model;
-        if model.base.is_some() {
-            return Ok(());
+    /// Applies a viewer's live edits. An edit can ruin the weights, so the steps before it are saved first.
+    fn take_edits(&mut self, settings: Vec<Setting>, supervisor: &mut dyn Supervisor) -> Result<()> {
+        match self.queue_edit(settings) {
+            Ok(false) => return Ok(()),
+            Ok(true) => self.flush_journal(supervisor),
+            Err(error) => self.warn(format!("the edit is not applied: {error}"), supervisor),
         }
-        model.set_modules(model.read_modules(&self.run.join(ADAPTER))?.as_deref())?;
-        let staged = Staged::folder(&self.run.join("model"))?;
-        crate::export::write_model(
-            model,
-            &Default::default(),
-            &self.train_state.job.corpus.encoder,
-            None,
-            &staged.path(),
-            &mut |_| Ok(()),
-        )?;
-        staged.publish()
+        if self.position.step > self.saved_step {
+            self.save(save::Keep::UntilNext, supervisor)?;
+        }
+        self.apply_due_edits(supervisor)
     }
 
-    /// Queues, as one edit, those of `settings` that are live keys and differ from the current config.
-    fn queue_edit(&mut self, settings: Vec<Setting>) -> Result<()> {
-        let wanted = if settings.is_empty() {
-            Vec::new()
-        } else {
-            changes(&self.experiment, &self.experiment.overridden(settings)?)
-        };
-        let changed: serde_json::Map<_, _> = wanted
-            .into_iter()
-            .filter(|change| change.timing() == Timing::Live)
-            .map(|change| (change.key, change.to))
-            .collect();
-        if changed.is_empty() {
-            Ok(())
-        } else {
-            self.journal.queue_edit(LiveEdit { step: self.position.step, changed })
+    /// Queues, as one edit, those of `settings` that are live keys and differ from the current config. Returns whether
+    /// there were any.
+    fn queue_edit(&mut self, settings: Vec<Setting>) -> Result<bool> {
+        if settings.is_empty() {
+            return Ok(false);
         }
+        let wanted = changes(&self.experiment, &self.experiment.overridden(settings)?).into_iter();
+        let live = wanted.filter(|change| change.timing() == Timing::Live);
+        let changed: serde_json::Map<_, _> = live.map(|change| (change.key, change.to)).collect();
+        let has_changes = !changed.is_empty();
+        if has_changes {
+            self.journal.queue_edit(LiveEdit { step: self.position.step, changed });
+        }
+        Ok(has_changes)
     }
 
     /// Applies the queued edits that are due at this step, and logs each as a row of metrics.
@@ -277,10 +206,7 @@ impl Trainer {
             if self.experiment.train.init_adapter.is_some() && edit.changed.contains_key("lora.dropout") {
                 self.notice("`lora.dropout` has no effect here: `init_adapter` keeps its own".into(), supervisor);
             }
-            self.write_row(
-                Row { step: self.position.step, changed: Some(edit.changed), ..Row::default() },
-                supervisor,
-            )?;
+            self.write_row(Row { step: self.position.step, changed: Some(edit.changed), ..Row::default() }, supervisor);
             supervisor.on_event(TrainEvent::Config(self.experiment.clone().into(), self.schedule()));
         }
         Ok(())
@@ -321,16 +247,16 @@ impl Trainer {
             .note(format_args!("None of them was applied. {DIVERGENCE_HINT}"))
         });
         let why = format!("the loss is {} and the gradient's norm {}", result.loss as f32, result.grad_norm as f32);
-        self.write_row(Row { step, skipped: Some(why), ..Row::default() }, supervisor)?;
+        self.write_row(Row { step, skipped: Some(why), ..Row::default() }, supervisor);
         diverged.map_or(Ok(()), Err)
     }
 
     /// Writes a row of metrics for the steps since the last such row, if there were any.
-    fn log_window(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
+    fn log_window(&mut self, supervisor: &mut dyn Supervisor) {
         let window = std::mem::take(&mut self.position.window);
         let step = self.position.step;
         if window.steps == 0 {
-            return Ok(());
+            return;
         }
         self.position.last_loss = Some(window.loss_sum / window.steps as f64);
         let epoch = Some(step as f64 / self.schedule().steps_per_epoch as f64);
@@ -341,69 +267,27 @@ impl Trainer {
         self.write_row(Row { step, epoch, loss, grad_norm, learning_rate, tokens, ..Row::default() }, supervisor)
     }
 
-    /// Evaluates on the validation rows, if there are any. Returns whether the result is the best so far.
-    fn evaluate(&mut self, supervisor: &mut dyn Supervisor) -> Result<bool> {
-        let corpus = self.train_state.job.corpus.clone();
-        let config = &self.experiment.train;
-        let step = self.position.step;
-        let Some(val) = &corpus.val else { return Ok(false) };
-        supervisor.on_event(TrainEvent::Evaluating);
-        let mut pause = || {
-            supervisor.between_layers();
-            Ok(())
-        };
-        let loss = self.train_state.evaluate(val, config.eval_batch_size.get(), &mut pause)?;
-        let metric = config.metric_for_best_model;
-        let mut row = Row { step, eval_loss: loss.is_finite().then_some(loss), ..Row::default() };
-        row.skipped = (!loss.is_finite()).then(|| format!("the evaluation's loss is {loss}"));
-        if metric != Metric::Loss {
-            let text = TextMetrics::generate(self.train_state.runner(), &corpus.encoder, val, &mut pause, &mut |_| {})?;
-            row.eval_exact_match = Some(text.exact_match);
-            row.eval_chrf = Some(text.chrf);
-            row.eval_wer = Some(text.wer);
-        }
-        let improves = |&value: &f64| {
-            self.position
-                .best
-                .is_none_or(|best| if config.maximises() { value > best.value } else { value < best.value })
-        };
-        let best = row.metric(metric).filter(improves).map(|value| Best { step, metric, value });
-        self.position.best = best.or(self.position.best);
-        self.position.evaluated_at = Some(step);
-        self.write_row(row, supervisor).map(|()| best.is_some())
-    }
-
-    /// Copies the current state, and starts writing it as a checkpoint on another thread.
-    fn save(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
-        self.finish_saving(supervisor)?;
-        let config = &self.experiment.train;
-        let dropout = config.init_adapter.is_none().then_some(config.lora.dropout);
-        let snapshot = Snapshot::take(&self.train_state, &self.position, self.journal.position, dropout)?;
-        let run = self.run.clone();
-        let record = self.current_record();
-        let limit = self.checkpoint_limit();
-        self.saving = Some((record.clone(), std::thread::spawn(move || snapshot.save(&run, &record, limit))));
-        Ok(())
-    }
-
-    /// Waits for the checkpoint that is being written, if there is one.
-    fn finish_saving(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
-        let Some((record, writer)) = self.saving.take() else { return Ok(()) };
-        writer.join().unwrap_or_else(|_| Err(Error::failure("the thread that writes checkpoints crashed")))?;
-        self.journal.log(&format!("saved checkpoint-{}", record.step));
-        self.record = record;
-        supervisor.on_event(TrainEvent::Saved);
-        Ok(())
-    }
-
-    fn write_row(&mut self, row: Row, supervisor: &mut dyn Supervisor) -> Result<()> {
-        self.journal.write(&row)?;
+    fn write_row(&mut self, row: Row, supervisor: &mut dyn Supervisor) {
+        self.journal.add(&row);
+        self.flush_journal(supervisor);
         supervisor.on_event(TrainEvent::Row(row));
-        Ok(())
     }
 
-    fn notice(&mut self, notice: String, supervisor: &mut dyn Supervisor) {
+    fn flush_journal(&mut self, supervisor: &mut dyn Supervisor) {
+        let flushed = self.journal.flush();
+        if let (Err(error), false) = (&flushed, self.journal_is_failing) {
+            self.warn(format!("{error}. Training goes on, and this will be written as soon as it can be."), supervisor);
+        }
+        self.journal_is_failing = flushed.is_err();
+    }
+
+    fn notice(&self, notice: String, supervisor: &mut dyn Supervisor) {
         self.journal.log(&notice);
         supervisor.on_event(TrainEvent::Notice(notice));
+    }
+
+    fn warn(&self, warning: String, supervisor: &mut dyn Supervisor) {
+        self.journal.log(&format!("warning: {warning}"));
+        supervisor.on_event(TrainEvent::Warning(warning));
     }
 }

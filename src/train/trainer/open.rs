@@ -1,24 +1,19 @@
-//! Opens a run for training, either by creating its folder or by resuming it from a checkpoint.
-//!
-//! A new run copies its config, prepared data, template and `init_adapter` into its folder, so that it can be resumed
-//! after the originals have changed.
+//! Opens a locked run folder for training, either as a new run or by resuming it from a checkpoint.
 
-use std::path::{Path, PathBuf};
+use std::{path::Path, sync::Arc};
 
-use super::Trainer;
+use super::{Trainer, save::with_retries};
 use crate::{
     adapter::file,
     config::{Setting, Timing, changes, keys},
-    error::{FileResult, Result, bail},
-    files::{self, Staged, write_atomic},
-    model::{
-        MODULES,
-        kernel_check::{self, KernelsUsed},
-    },
+    error::{Result, bail},
+    files::Staged,
+    model::kernel_check::{self, KernelsUsed},
     runs::{self, Record, Status, Worker},
     train::{
-        checkpoint,
+        checkpoint::{self, CheckpointWriter, Progress},
         folder::{self, RunLock},
+        identity,
         job::Job,
         journal::{Journal, LiveEdit},
         schedule::Schedule,
@@ -27,65 +22,45 @@ use crate::{
 };
 
 impl Trainer {
-    /// Starts a new run in the folder `run`, or else in a new one. The job's weights must be loaded. `socket` is where
-    /// viewers can reach this process.
-    pub fn start(job: Job, run: Option<&Path>, socket: Option<&Path>) -> Result<Self> {
-        if let Some(run) = run {
-            folder::ensure_unused(run)?;
-        }
+    /// Starts a new run in a folder from [`folder::claim`]. The job's weights must be loaded. `socket` is where viewers
+    /// can reach this process.
+    pub fn start(job: Job, lock: Arc<RunLock>, socket: Option<&Path>) -> Result<Self> {
         let train_state = TrainState::new(job)?;
-        let job = &train_state.job;
-        let experiment = &train_state.job.experiment;
-        let run = run.map_or_else(
-            || folder::reserve(experiment),
-            |run| std::fs::create_dir_all(run).writing(run).map(|()| run.into()),
-        )?;
-        let lock = RunLock::take(&run)?;
-        folder::ensure_unused(&run)?;
-        experiment.write(&run.join(runs::CONFIG))?;
-        job.corpus.copy_prepared(&run.join(runs::DATA))?;
-        if let Some(template) = &job.corpus.encoder.own_template {
-            write_atomic(&run.join(runs::TEMPLATE), template)?;
-        }
-        if let Some(source) = &experiment.train.init_adapter {
-            let staged = Staged::folder(&run.join(runs::INITIAL))?;
-            let place = file::adapter_path(source)?;
-            file::AdapterFiles::find(&place, &mut |_| Ok(()))?.copy_to(&staged.path())?;
-            let modules = Path::new(&place).join(MODULES);
-            if modules.exists() {
-                files::copy(&modules, &staged.path().join(MODULES))?;
-            }
-            staged.publish()?;
-        }
-        let record = Record { worker: Some(Worker::this(socket)), ..folder::new_record(job, &run) };
-        folder::write_record(&run, &record)?;
-        Self::open(run, lock, train_state, record, &[])
+        let run = &lock.folder;
+        folder::write_inputs(&train_state.job, run)?;
+        let record =
+            Record { worker: Some(Worker::this(socket)), ..folder::new_record(&train_state.job, &run.location()) };
+        folder::write_record(run, &record)?;
+        Self::open(lock, train_state, record, &[])
     }
 
-    /// Continues a run from its newest intact checkpoint. `job` comes from [`Job::for_resume`], with its weights loaded.
-    pub fn resume(job: Job, run: &Path, overrides: &[Setting], socket: Option<&Path>) -> Result<Self> {
-        let lock = RunLock::take(run)?;
-        Staged::remove_leftovers(run)?;
-        let device = job.placement.to_string();
-        let kernels = Some(KernelsUsed::of(job.model.compute()?));
-        let worker = Some(Worker::this(socket));
-        let record = Record { status: Status::Running, error: None, device, kernels, worker, ..Record::read(run)? };
-        Self::open(run.into(), lock, TrainState::new(job)?, record, overrides)
+    /// Continues a run from its newest intact checkpoint. `job` comes from [`job_to_resume`](crate::train::job_to_resume), with its weights loaded.
+    pub fn resume(job: Job, lock: Arc<RunLock>, overrides: &[Setting], socket: Option<&Path>) -> Result<Self> {
+        let stored = Record::stored(&lock.folder)?;
+        identity::ensure_same_weights(&stored, &job)?;
+        Staged::remove_leftovers(&lock.folder)?;
+        let record = Record {
+            status: Status::Running,
+            error: None,
+            device: job.placement.to_string(),
+            kernels: Some(KernelsUsed::of(job.model.compute()?)),
+            worker: Some(Worker::this(socket)),
+            weights_checksum: job.model.weights_checksum(),
+            token_hash: Some(job.corpus.token_hash.clone()),
+            ..stored
+        };
+        Self::open(lock, TrainState::new(job)?, record, overrides)
     }
 
     /// Restores the newest checkpoint, if there is one, opens the journal and applies `overrides`.
-    fn open(
-        run: PathBuf,
-        lock: RunLock,
-        mut train_state: TrainState,
-        record: Record,
-        overrides: &[Setting],
-    ) -> Result<Self> {
+    fn open(lock: Arc<RunLock>, mut train_state: TrainState, record: Record, overrides: &[Setting]) -> Result<Self> {
+        let run = &lock.folder.clone();
         // The overrides are fully checked before any of them is written.
-        let stored = runs::experiment(&run)?;
+        let stored = runs::experiment(&run.location())?;
         let wanted = stored.overridden(overrides.to_vec())?;
         let mut notices = Vec::new();
-        let (position, journal_position) = checkpoint::restore(&run, &mut train_state, &record, &mut notices)?;
+        let Progress { position, journal, applied_edits, .. } =
+            checkpoint::restore(run, &mut train_state, &record, &mut notices)?;
         let total = Schedule::new(&wanted.train, train_state.job.corpus.train.len()).total;
         if total < position.step && overrides.iter().any(|edit| keys::setting_run_length().contains(&edit.key.as_str()))
         {
@@ -97,30 +72,49 @@ impl Trainer {
         if !changes(&stored, &kept).is_empty() {
             kept.write(&run.join(runs::CONFIG))?;
         }
-        let (mut journal, warning) = Journal::open(&run, journal_position)?;
+        let (mut journal, warning) = Journal::open(run, journal, &applied_edits)?;
         notices.extend(warning);
-        journal.cancel_pending_edits(&edits)?;
+        journal.cancel_pending_edits(&edits);
         for notice in train_state.job.notices.iter().chain(&kernel_check::warnings(train_state.job.model.compute()?)) {
             journal.log(notice);
         }
-        let experiment =
-            runs::experiment(&run)?.overridden(journal.applied_edits().iter().flat_map(LiveEdit::settings))?;
-        let mut trainer =
-            Self { run, experiment, train_state, journal, record, position, saving: None, notices, _lock: lock };
+        let mut trainer = Self {
+            experiment: kept.overridden(journal.applied_edits().iter().flat_map(LiveEdit::settings))?,
+            writer: CheckpointWriter::new(run.clone()),
+            saved_step: position.step,
+            save_error: None,
+            journal_is_failing: false,
+            lock,
+            train_state,
+            journal,
+            record,
+            position,
+            notices,
+        };
         trainer.queue_edit(edits)?;
         trainer.record = trainer.current_record();
-        folder::write_record(&trainer.run, &trainer.record)?;
-        // The previous process may have died after writing a checkpoint but before updating `adapter/` or rotating.
-        let shown = trainer.position.best.map_or(trainer.position.step, |best| best.step);
-        if file::checkpoint(&trainer.run, shown).exists() {
-            match checkpoint::damage(&trainer.run, shown) {
-                None => checkpoint::publish_adapter(&trainer.run, shown, &trainer.record)?,
-                Some(damage) => trainer.notices.push(format!(
+        with_retries(|| trainer.journal.flush())?;
+        // The model card is recognised by the old record, so that is replaced last.
+        let caught_up = with_retries(|| trainer.catch_up_with_checkpoint());
+        trainer.notices.extend(caught_up.err().map(|error| error.to_string()));
+        with_retries(|| folder::write_record(run, &trainer.record))?;
+        trainer.lock.mark_started();
+        Ok(trainer)
+    }
+
+    /// Updates `adapter/` and removes old checkpoints, in case the previous process died before it had done that.
+    fn catch_up_with_checkpoint(&mut self) -> Result<()> {
+        let run = &self.lock.folder;
+        let shown = self.position.best.map_or(self.position.step, |best| best.step);
+        if file::checkpoint(run, shown).exists() {
+            match checkpoint::damage(run, shown) {
+                None => checkpoint::publish_adapter(run, shown, &self.record)?,
+                Some(damage) => self.notices.push(format!(
                     "the best checkpoint, of step {shown}, is damaged ({damage}); adapter/ stays as it is"
                 )),
             }
         }
-        checkpoint::rotate(&trainer.run, trainer.position.step, trainer.position.best, trainer.checkpoint_limit())?;
-        Ok(trainer)
+        let limit = self.checkpoint_limit().filter(|_| self.position.not_finite.is_empty());
+        checkpoint::rotate(run, self.position.step, self.position.best, limit)
     }
 }

@@ -28,7 +28,7 @@ pub fn rows(state: &State) -> Vec<Row<'_>> {
     let mut rows = Vec::new();
     for (number, adapter) in adapters(state).enumerate() {
         let name = &adapter.name;
-        let is_planned = adapter.path.is_empty();
+        let is_planned = adapter.is_planned();
         let slide = |tree_row: TreeRow, glob: Option<&str>| {
             if is_planned { tree_row } else { tree_row.with_slider(name, glob) }
         };

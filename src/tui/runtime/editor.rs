@@ -1,7 +1,14 @@
 //! Runs the user's editor on a file, and waits for it to exit.
 
-use std::path::Path;
+use std::{
+    path::Path,
+    process::{Child, ExitStatus},
+    time::Duration,
+};
 
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::terminal::is_connected;
 use crate::{
     error::{Error, Result},
     files::file_name,
@@ -38,7 +45,8 @@ pub fn edit(file: &Path, line: Option<usize>) -> Result<()> {
         .args(["-c", &format!("{editor} \"$@\""), "sh"])
         .args(line.filter(|_| ACCEPT_LINE_ARGUMENT.contains(&program.as_str())).map(|line| format!("+{line}")))
         .arg(file)
-        .status();
+        .spawn()
+        .and_then(wait_while_connected);
     handlers.iter().for_each(|(number, handler)| _ = set_handler(*number, handler));
     let status = status.map_err(Error::failure)?;
     if status.success() {
@@ -46,4 +54,16 @@ pub fn edit(file: &Path, line: Option<usize>) -> Result<()> {
     } else {
         Err(Error::failure(format!("it ended with {status}; set EDITOR to your editor's command")))
     }
+}
+
+/// Waits for the editor. If the terminal goes away, the editor is told so and is not waited for.
+fn wait_while_connected(mut editor: Child) -> std::io::Result<ExitStatus> {
+    while is_connected() {
+        if let Some(status) = editor.try_wait()? {
+            return Ok(status);
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    kill_process(Pid::from_child(&editor), Signal::HUP)?;
+    Err(std::io::ErrorKind::BrokenPipe.into())
 }

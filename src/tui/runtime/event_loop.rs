@@ -19,7 +19,7 @@ use tokio::{
 use super::{
     effects, follower,
     session::{Session, Wakeup},
-    terminal::Screen,
+    terminal::{Screen, is_connected},
     watcher::FileWatcher,
 };
 use crate::{
@@ -59,7 +59,7 @@ pub fn run(options: StartOptions) -> Result<ExitInfo> {
     let lost = |error| Error::failure(format!("the terminal cannot be used: {error}"));
     tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::failure)?.block_on(async {
         let (wakeups, received) = unbounded_channel();
-        for number in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGTSTP] {
+        for number in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGTSTP, libc::SIGWINCH] {
             let mut arrivals = signal(SignalKind::from_raw(number)).map_err(Error::failure)?;
             let wakeups = wakeups.clone();
             tokio::spawn(async move {
@@ -67,8 +67,10 @@ pub fn run(options: StartOptions) -> Result<ExitInfo> {
             });
         }
         let (keys, found) = (wakeups.clone(), wakeups.clone());
-        let screen =
-            Screen::open(move |event| drop(keys.send(Wakeup::Message(Message::Input(event))))).map_err(lost)?;
+        let screen = Screen::open(move |event| {
+            drop(keys.send(event.map_or(Wakeup::Signal(libc::SIGHUP), |event| Wakeup::Message(Message::Input(event)))))
+        })
+        .map_err(lost)?;
         let follower = follower::spawn(move |event| drop(found.send(Wakeup::Message(Message::Runs(event)))));
         let StartOptions { experiment, mix, overrides_shared_mix, run, theme, offline } = options;
         let state = State::new(experiment, mix, theme, std::process::id().into());
@@ -101,7 +103,7 @@ impl EventLoop {
             self.sync_background_readers();
             let deadline = if is_dirty { next_frame } else { Instant::now() + TICK_INTERVAL };
             let first = tokio::time::timeout_at(deadline.into(), received.recv()).await.ok().flatten();
-            if first.is_none() && !is_dirty && !self.session.screen.is_connected() {
+            if first.is_none() && !is_dirty && !is_connected() {
                 return Err(std::io::ErrorKind::BrokenPipe.into());
             }
             let tick =
@@ -112,6 +114,7 @@ impl EventLoop {
                 is_urgent |= matches!(
                     wakeup,
                     Wakeup::Message(Message::Input(_))
+                        | Wakeup::Signal(_)
                         | Wakeup::FilesChanged(_)
                         | Wakeup::Worker(_, Incoming::Event(Event::Preview(_)))
                 );
@@ -163,6 +166,10 @@ impl EventLoop {
                 self.watcher.reload(&self.session.state, &files).into()
             }
             Wakeup::Signal(libc::SIGTSTP) => return effects::execute(&mut self.session, Effect::Suspend).map(|_| None),
+            Wakeup::Signal(libc::SIGWINCH) => {
+                let size = self.session.screen.area();
+                [Message::Input(crossterm::event::Event::Resize(size.width, size.height))].into()
+            }
             Wakeup::Signal(signal) => return Ok(Some(ExitInfo { message: None, signal: Some(signal) })),
         };
         while let Some(message) = messages.pop_front() {

@@ -7,6 +7,7 @@ mod editor;
 pub(super) mod effects;
 mod event_loop;
 mod follower;
+mod input_decoder;
 mod session;
 pub(super) mod terminal;
 mod watcher;

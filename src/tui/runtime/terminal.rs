@@ -9,7 +9,7 @@ use std::{
         Arc, Mutex, Once, PoisonError,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use crossterm::{event, terminal};
@@ -18,6 +18,13 @@ use ratatui::{
     buffer::Buffer,
     layout::Rect,
 };
+
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::Errno,
+};
+
+use super::input_decoder::InputDecoder;
 
 /// Switches to the alternate screen, hides the cursor, and turns on bracketed paste and reports of clicks and drags.
 const ENTER_SEQUENCE: &[u8] = b"\x1b[?1049h\x1b[?25l\x1b[?2004h\x1b[?1002h\x1b[?1006h";
@@ -42,6 +49,45 @@ fn restore_terminal() {
     }
 }
 
+/// Whether the terminal still exists. It does not after a hang-up.
+pub fn is_connected() -> bool {
+    rustix::termios::tcgetattr(io::stdin()).is_ok()
+}
+
+/// Reads and decodes the terminal's input while the workbench has it, until the terminal is gone.
+///
+/// crossterm's reader is not used. It spins for ever once the terminal is gone, and takes the rest of a sequence that
+/// comes late for keys.
+fn read_input(input_lock: &Mutex<()>, on_event: &dyn Fn(event::Event)) -> io::Result<()> {
+    /// The longest that an editor waits for the terminal.
+    const POLL_INTERVAL: Duration = Duration::from_millis(200);
+    let (input, mut buffer) = (rustix::stdio::stdin(), [0; 4096]);
+    let (mut decoder, mut last_read) = (InputDecoder::default(), Instant::now());
+    loop {
+        while !IS_RAW.load(SeqCst) {
+            std::thread::sleep(Duration::from_millis(20));
+            decoder = InputDecoder::default();
+        }
+        let _guard = input_lock.lock();
+        let left = decoder.patience().map(|patience| patience.saturating_sub(last_read.elapsed()));
+        let timeout = left.unwrap_or(POLL_INTERVAL).min(POLL_INTERVAL).try_into().map_err(io::Error::other)?;
+        let events = match poll(&mut [PollFd::new(&input, PollFlags::IN)], Some(&timeout)) {
+            Err(Errno::INTR) => continue,
+            Ok(0) if left.is_some_and(|left| left <= POLL_INTERVAL) => decoder.time_out(),
+            Ok(0) => continue,
+            // What is typed from now on is the editor's or the shell's.
+            _ if !IS_RAW.load(SeqCst) => continue,
+            ready => match ready.and_then(|_| rustix::io::read(input, &mut buffer)) {
+                Ok(0) => return Ok(()),
+                Err(Errno::INTR | Errno::AGAIN) => continue,
+                count => decoder.feed(&buffer[..count?]),
+            },
+        };
+        last_read = Instant::now();
+        events.into_iter().for_each(on_event);
+    }
+}
+
 /// The terminal while the workbench has it. Dropping this restores the terminal.
 pub struct Screen {
     /// What is on the terminal now, or `None` if that is not known.
@@ -51,13 +97,16 @@ pub struct Screen {
 }
 
 impl Screen {
-    /// Takes over the terminal. `on_event` is called with each input event, on a thread that is never joined, because
-    /// crossterm's `poll` spins for ever once the terminal is gone.
-    pub fn open(on_event: impl Fn(event::Event) + Send + 'static) -> io::Result<Self> {
+    /// Takes over the terminal. `on_event` is called on another thread with each input event, and with `None` once the
+    /// terminal is gone.
+    pub fn open(on_event: impl Fn(Option<event::Event>) + Send + 'static) -> io::Result<Self> {
         static HOOK: Once = Once::new();
         HOOK.call_once(|| {
             let report = std::panic::take_hook();
             std::panic::set_hook(Box::new(move |panic| {
+                if crate::error::is_catching_panic() {
+                    return;
+                }
                 restore_terminal();
                 report(panic);
                 // A workbench that has lost any of its threads would only seem to work.
@@ -68,23 +117,10 @@ impl Screen {
         enter_raw_screen()?;
         let input_lock = screen.input_lock.clone();
         std::thread::spawn(move || {
-            loop {
-                while !IS_RAW.load(SeqCst) {
-                    std::thread::sleep(Duration::from_millis(20));
-                }
-                let _guard = input_lock.lock();
-                match event::poll(Duration::from_millis(200)).and_then(|ready| ready.then(event::read).transpose()) {
-                    Ok(event) => event.into_iter().for_each(&on_event),
-                    Err(_) => return,
-                }
-            }
+            let _ = read_input(&input_lock, &|event| on_event(Some(event)));
+            on_event(None);
         });
         Ok(screen)
-    }
-
-    /// Whether the terminal still exists. It does not after a hang-up.
-    pub fn is_connected(&self) -> bool {
-        rustix::termios::tcgetattr(io::stdin()).is_ok()
     }
 
     pub fn area(&self) -> Rect {
@@ -115,10 +151,13 @@ impl Screen {
         self.last_frame = None;
     }
 
-    /// Restores the terminal while `work` runs, so that an editor or the shell can use it.
+    /// Restores the terminal while `work` runs, so that an editor or the shell can use it. Fails if the terminal is gone.
     pub fn with_normal_terminal<T>(&mut self, work: impl FnOnce() -> T) -> io::Result<T> {
         restore_terminal();
         let guard = self.input_lock.lock().unwrap_or_else(PoisonError::into_inner);
+        if !is_connected() {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
         let result = work();
         drop(guard);
         self.last_frame = None;

@@ -113,10 +113,11 @@ impl Update<'_> {
 
     /// Shows a notice as a toast or in a dialog, according to its severity.
     fn handle_notice(&mut self, notice: Notice) {
-        let (title, rest) = notice.text.split_once('\n').unwrap_or((&notice.text, ""));
         match notice.severity {
             Severity::Info => self.state.show_toast(&notice.text),
-            Severity::Result => self.show_dialog(Dialog::message(title, rest, Vec::new())),
+            Severity::Result => {
+                self.show_dialog(Dialog::message(notice.title.as_deref().unwrap_or("Done"), &notice.text, Vec::new()))
+            }
             // An error that is already waiting in the last dialog is not shown again.
             Severity::Error if matches!(self.state.dialogs.back(), Some(Dialog::Message(open)) if open.text == notice.text) =>
                 {}

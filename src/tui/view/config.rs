@@ -4,7 +4,7 @@ use ratatui::layout::{Constraint::*, Layout, Rect};
 
 use super::layout::columns;
 use crate::{
-    config::{Timing, default_text, description, flatten, show},
+    config::{Timing, default_text, description, flatten, keys, show},
     files::file_name,
     text::display_path,
     tui::{
@@ -47,11 +47,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         else {
             return;
         };
-        let shown = |value| {
-            Some(show(value))
-                .map(|text| if text.starts_with('/') { display_path(text.as_ref()) } else { text })
-                .unwrap_or_default()
-        };
+        let shown = |value| if keys::holds_path(key) { display_path(show(value).as_ref()) } else { show(value) };
         let is_default = format!("{key}={}", default_text(key))
             .parse::<crate::config::Setting>()
             .is_ok_and(|default| show(&default.value) == show(setting));
@@ -81,9 +77,6 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         files.file_of(key).iter().map(|file| painter.span(Role::Quiet, file_name(file))).collect(),
     );
     // The graph is the one setting that is not in the table of keys, and so has no description there.
-    let meaning = match description(key) {
-        "" => "The steps in graph.yaml, if there is one.",
-        text => text,
-    };
+    let meaning = if key == "graph" { "The steps in graph.yaml, if there is one." } else { description(key) };
     painter.lines(inside, painter.wrap_with_keys(Role::Text, meaning, inside.width));
 }

@@ -60,7 +60,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     painter.list(below(inside, 1), state.list(), rows.len(), |painter, index, line| {
         let [name, kind, rank, anchor, own, scale, size, gradient] = columns(narrowed(line), widths);
         let Row { tree_row, label, adapter, span } = &rows[index];
-        let entry = mix.adapters.get_full(&adapter.name).filter(|_| !adapter.path.is_empty());
+        let entry = mix.adapters.get_full(&adapter.name).filter(|_| !adapter.is_planned());
         let is_applied = entry.is_some_and(|(.., entry)| mix.is_applied(entry));
         painter.line(
             name,
@@ -137,7 +137,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         targets => {
             let kinds: indexmap::IndexSet<_> = targets.iter().map(|target| target.kind.name()).collect();
             let place =
-                if adapter.path.is_empty() { "what t would train".into() } else { display_path(adapter.path.as_ref()) };
+                if adapter.is_planned() { "what t would train".into() } else { display_path(adapter.path.as_ref()) };
             let size = if tree_row.depth == 0 {
                 format!(" · {} parameters · {place}", count(adapter.parameters))
             } else {
@@ -164,7 +164,7 @@ fn sizes<'a>(state: &'a State, adapter: &AdapterView) -> &'a [f32] {
         .worker
         .sizes
         .iter()
-        .find(|(name, _)| *name == adapter.name && !adapter.path.is_empty())
+        .find(|(name, _)| *name == adapter.name && !adapter.is_planned())
         .map_or(&[], |(_, sizes)| sizes)
 }
 

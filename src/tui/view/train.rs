@@ -89,7 +89,10 @@ fn progress(painter: &mut Painter, area: Rect, run: &RunView, curves: &Curves) {
         _ => None,
     };
     let speed = run.tokens_per_second.map(|speed| format!("{speed:.0} tokens/s"));
-    let edit = curves.edits.last().map(|edit| format!("◆ {}", edit.to_string().replace("  ", ": ").replace('`', "'")));
+    let edit = curves.edits.last().map(|edit| {
+        let changes = edit.changed.iter().flatten().map(|(key, value)| format!(": {key} is now {value}"));
+        format!("◆ step {}{}", edit.step, changes.collect::<String>().replace('`', "'"))
+    });
     // The header also shows the time left, so a narrow pane leaves it out.
     let time_left = chrome::time_left(run).filter(|_| inside.width >= 100);
     let facts = [Some(format!("step {} of {}", run.step, run.total)), next, time_left, speed, memory, edit];

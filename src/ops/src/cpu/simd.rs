@@ -105,7 +105,7 @@ fn max(values: &[f32]) -> f32 {
 
 /// eˣ to two parts in 10⁷, as 2ⁿ·eʳ with |r| ≤ ln 2 / 2. NaN stays NaN.
 ///
-/// It is flat beyond ±60. Nothing here can tell 10⁻²⁶ from 0, and smaller values would breed subnormal numbers, which
+/// x is clamped to ±60. Nothing here can tell 10⁻²⁶ from 0, and smaller values would produce subnormal numbers, which
 /// many processors handle a hundred times more slowly.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {

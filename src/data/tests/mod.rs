@@ -1,5 +1,9 @@
 //! Tests reading files, chat templates and loss masks, finding splits, `prepare` and inject.
 
+mod other_tools;
+mod splits;
+mod templates;
+
 use std::{fs, path::Path, sync::Arc};
 
 use proptest::prelude::*;
@@ -143,7 +147,7 @@ fn encoder(template: Option<&str>, overrides: &[&str]) -> Result<Encoder> {
 /// `$`, `<|im_start|>` is `^`, and trained tokens are in brackets.
 fn render_masks(encoder: &Encoder, row: Value) -> (Vec<String>, Vec<&'static str>) {
     let encoded =
-        encoder.encode(&Row::from_record(row.as_object().unwrap().clone(), 1, None).unwrap().content).unwrap();
+        encoder.encode(&Row::from_record(row.as_object().unwrap().clone(), 1, None, false).unwrap().content).unwrap();
     let marked = |sequence: Sequence| {
         let pieces = encoder.tokenizer.pieces(&sequence.ids()).into_iter().enumerate();
         let text: String =
@@ -254,7 +258,7 @@ fn a_messages_other_fields_are_honoured_or_reported() {
 fn reasoning_after_a_prompt_that_has_closed_it_is_refused() {
     let template = "{% for m in messages %}{% if m.role == 'assistant' %}({{ m.thinking }}){% endif %}{{ m.content }}<|im_end|>{% endfor %}{{ '()' if add_generation_prompt }}";
     let row = json!({"messages": [{"role": "user", "content": "1"}, {"role": "assistant", "content": "2", "thinking": "why"}]});
-    let content = Row::from_record(row.as_object().unwrap().clone(), 1, None).unwrap().content;
+    let content = Row::from_record(row.as_object().unwrap().clone(), 1, None, false).unwrap().content;
     assert!(
         encoder(Some(template), &[])
             .unwrap()
@@ -295,7 +299,7 @@ fn shards_are_read_in_order_wherever_the_hub_puts_them_and_only_if_all_are_there
     assert!(load(&["train-00000-of-00002.jsonl"]).err().unwrap().to_string().contains("is one of 2 shards, and 1"));
     assert!(load(&["train.jsonl", "train.json"]).err().unwrap().to_string().contains("several train files"));
     assert!(load(&["train.jsonl", "eval.jsonl"]).unwrap().warnings[0].to_string().ends_with("and not eval.jsonl"));
-    for unread in ["eval.json", "val.xlsx", "test.jsonl.gz", "train.old/a.jsonl"] {
+    for unread in ["eval.json", "val.xlsx", "test.jsonl.zip", "train.old/a.jsonl"] {
         let corpus = load(&["train.jsonl", "README.txt", unread]).unwrap();
         assert!(
             corpus.warnings[0].to_string().ends_with(&format!("and not {}", unread.trim_end_matches("/a.jsonl"))),
@@ -318,7 +322,7 @@ fn shards_are_read_in_order_wherever_the_hub_puts_them_and_only_if_all_are_there
 fn an_open_quote_that_swallows_rows_is_never_skipped() {
     let file = tempfile::Builder::new().suffix(".csv").tempfile().unwrap();
     fs::write(&file, "prompt,completion\na,b\n\"c,d\ne,f\ng,h\n").unwrap();
-    let error = Reader { columns: None, skips: true }.read(file.path(), &mut |_, _| Ok(true)).unwrap_err();
+    let error = Reader { skips: true, ..Reader::default() }.read(file.path(), &mut |_, _| Ok(true)).unwrap_err();
     assert!(error.to_string().ends_with("The value runs on to line 5."), "{error}");
 }
 

@@ -1,0 +1,63 @@
+//! The hidden flags of `loradeck train` by which a sweep holds each of its points to the config and the data that the
+//! sweep began with. A point may start hours later, after the files have been edited.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use crate::{
+    cli::args::ExperimentArgs,
+    config::{Experiment, sweep_settings},
+    data::fingerprint,
+    error::{Result, input_error},
+    random::short_hash,
+};
+
+const HASH_FLAG: &str = "sweep-hash";
+const COPIES_FLAG: &str = "config-copies";
+
+#[derive(clap::Args)]
+pub struct SweepPointArgs {
+    /// Refuse to start unless the settings and the data have this hash
+    #[arg(long = HASH_FLAG, hide = true)]
+    hash: Option<String>,
+    /// Read the config files from their copies in this folder
+    #[arg(long = COPIES_FLAG, hide = true)]
+    copies: Option<PathBuf>,
+}
+
+/// A hash of an experiment's settings, and of `data_hash`, which is the [`fingerprint`] of its data.
+pub fn hash_of(experiment: &Experiment, data_hash: &str) -> Result<String> {
+    Ok(short_hash(&json!([sweep_settings(experiment)?, data_hash]).to_string()))
+}
+
+impl SweepPointArgs {
+    /// The flag that makes a point check its hash.
+    pub fn hash_flag(hash: &str) -> String {
+        format!("--{HASH_FLAG}={hash}")
+    }
+
+    /// The flag that makes a point read the copies of its config files.
+    pub fn copies_flag(folder: &Path) -> String {
+        format!("--{COPIES_FLAG}={}", folder.display())
+    }
+
+    /// Loads the experiment, from the copies if there are any.
+    pub fn load(&self, args: &ExperimentArgs) -> Result<Experiment> {
+        match &self.copies {
+            Some(copies) => Experiment::from_copies(args.path()?, copies, args.overrides.settings()?),
+            None => args.load(),
+        }
+    }
+
+    /// Refuses a point that would be trained on other settings or data than its folder is named for.
+    pub fn ensure_unchanged(&self, experiment: &Experiment) -> Result<()> {
+        match &self.hash {
+            Some(hash) if *hash != hash_of(experiment, &fingerprint(experiment).unwrap_or_default())? => Err(
+                input_error!("the config or the data has changed since the sweep began, so this point is not trained")
+                    .note("Undo the change to finish this sweep, or run the sweep again to begin a new one."),
+            ),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Reads single values of a record as text, as nested data or as a yes or no, however the file has spelled them.
+
+use serde_json::{Map, Value};
+
+use crate::{
+    error::{Result, bail, input_error},
+    text::quote,
+};
+
+/// A JSON object with its keys in order: either a row's columns as a file gives them, or one chat message.
+pub type Record = Map<String, Value>;
+
+/// Converts a string, number or boolean to text. `name` is the column or key, for the error.
+pub fn cell_text(value: Value, name: &str) -> Result<String> {
+    match value {
+        Value::String(text) => Ok(text),
+        Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
+        Value::Null => bail!("{} is empty", quote(name)),
+        Value::Array(_) | Value::Object(_) => {
+            bail!("{} must be text, but is a list, an object or binary data", quote(name))
+        }
+    }
+}
+
+/// Parses a string as JSON, and returns any other value as it is. Tables and some APIs hold nested values as JSON text.
+pub fn parse_if_text(value: Value, name: &str) -> Result<Value> {
+    match value {
+        Value::String(text) if text.trim().is_empty() => Ok(Value::Null),
+        Value::String(text) => serde_json::from_str(&text)
+            .map_err(|error| input_error!("{} is text that is not JSON: {error}", quote(name))),
+        other => Ok(other),
+    }
+}
+
+/// Removes null fields at every depth. The first release did that to messages and tools.
+pub fn without_nulls(value: Value) -> Value {
+    match value {
+        Value::Object(fields) => fields
+            .into_iter()
+            .filter(|(_, value)| !value.is_null())
+            .map(|(key, value)| (key, without_nulls(value)))
+            .collect(),
+        Value::Array(items) => items.into_iter().map(without_nulls).collect(),
+        other => other,
+    }
+}
+
+/// Reads true, false, 1 or 0, also as text in any case.
+pub fn as_flag(value: &Value) -> Option<bool> {
+    let text = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_lowercase());
+    let number = text.parse::<f64>().ok().filter(|number| [0.0, 1.0].contains(number));
+    text.parse().ok().or(number.map(|number| number == 1.0))
+}

@@ -1,0 +1,160 @@
+//! Tests that templates render as in transformers, that no reply is shortened in silence, and that tokenizers give
+//! transformers' ids.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::{encoder, render_masks};
+use crate::{
+    data::{Row, encode::RowIssue, template::ChatTemplate},
+    files::{Repo, read_json, write_json},
+    model::Tokenizer,
+    testing::case,
+};
+
+#[test]
+fn expressions_give_what_jinja_gives_in_python() {
+    for (expression, expected) in [
+        (
+            "[none is iterable, 'a' is sequence, {} is sequence, none is sequence, 1 is iterable]",
+            "[False, True, True, False, False]",
+        ),
+        ("'%s=%03d' % ('a', 7) ~ '!'", "a=007!"),
+        ("'%s' % [1] ~ '%d' % 'abc'.count('b')", "[1]1"),
+        ("[x % 2, x % 4 * 2, 2 * x % 4, x % -2]", "[1, 6, 2, -1]"),
+        (
+            "'a.b.c'.rsplit('.', 1) + 'a b  c '.split(None, 1) + 'a,b,c'.split(',', maxsplit=1)",
+            "['a.b', 'c', 'a', 'b  c ', 'a', 'b,c']",
+        ),
+        (
+            "'abc'.removeprefix('a').removesuffix('x') ~ 'a=b=c'.partition('=')[2] ~ 'a=b=c'.rpartition('=')[0]",
+            "bcb=ca=b",
+        ),
+        ("['éab'.index('b'), 'abab'.find('a', 1), 'abab'.rindex('a'), [4, 5].index(5)]", "[2, 2, 2, 1]"),
+        ("'-5'.zfill(4) ~ 'a'.ljust(2, '.') ~ 'a'.rjust(2) ~ 'a'.center(4, '*') ~ 'aB'.swapcase()", "-005a. a*a**Ab"),
+    ] {
+        let variables = json!({"x": 7}).as_object().unwrap().clone();
+        let template =
+            ChatTemplate::new(&format!("{{{{ {expression} }}}}"), None, variables, crate::data::now(), false);
+        assert_eq!(template.unwrap().render(&[], None, false).unwrap(), expected, "{expression}");
+    }
+}
+
+#[test]
+fn a_template_that_would_overflow_the_stack_is_refused() {
+    let long = |link: &str| format!("{{{{ 1{} }}}}", link.repeat(20_000));
+    let branches = format!("{{% if a %}}{}{{% endif %}}", "{% elif a %}".repeat(20_000));
+    for template in [long("+1"), long("|abs"), long("[0]"), long(" and 1"), branches] {
+        assert!(encoder(Some(&template), &[]).err().unwrap().to_string().contains("more than 1000"));
+    }
+    // Just under the limits, it compiles on a thread with an ordinary stack.
+    for link in ["+1", "|abs", "~1"] {
+        let template = format!("{{{{ 1{} }}}}{{{{ messages[-1].content }}}}", link.repeat(490));
+        assert!(encoder(Some(&template), &[]).is_ok());
+    }
+}
+
+#[test]
+fn reasoning_that_a_template_drops_is_trained_all_the_same() {
+    let template = |opening: &str| {
+        let turns = "{% for m in messages %}{{ m.role[0] }}:{{ m.content.split('</think>')[-1].strip() }}<|im_end|>{% endfor %}";
+        encoder(Some(&format!("{turns}{{{{ 'a:{opening}' if add_generation_prompt }}}}")), &[]).unwrap()
+    };
+    let inline = json!({"prompt": "1", "completion": "<think>\n2\n</think>\n\n3"});
+    let apart = json!({"messages": [{"role": "user", "content": "1"}, {"role": "assistant", "content": "3", "reasoning": "2"}]});
+    assert_eq!(render_masks(&template(""), inline.clone()).0, ["u:1$a:[<think>\n2\n</think>\n\n3$]"]);
+    for row in [&inline, &apart] {
+        assert_eq!(
+            render_masks(&template("<think>\\n"), row.clone()),
+            (vec!["u:1$a:<think>\n[2\n</think>\n\n3$]".into()], vec![])
+        );
+    }
+    assert_eq!(render_masks(&template(""), apart).1, ["reasoning"]);
+    let content = |row: Value| Row::from_record(row.as_object().unwrap().clone(), 1, None, false).unwrap().content;
+    assert!(template("<think></think>").encode(&content(inline)).is_err());
+    let plain = content(json!({"prompt": "1", "completion": "3"}));
+    assert_eq!(template("<think>").encode(&plain).unwrap().issues, [RowIssue::UnclosedThinking]);
+}
+
+#[test]
+fn a_tool_call_is_written_in_the_templates_own_form_or_refused() {
+    let template = |calls: &str| {
+        encoder(Some(&format!("{{% for m in messages %}}{{{{ m.content }}}}{calls}<|im_end|>{{% endfor %}}")), &[])
+            .unwrap()
+    };
+    let row = |arguments: Value, count: usize| {
+        let calls = vec![json!({"function": {"name": "f", "arguments": arguments}}); count];
+        json!({"messages": [{"role": "user", "content": "1"}, {"role": "assistant", "tool_calls": calls}]})
+    };
+    let each = |text: &str| template(&format!("{{% for c in m.tool_calls %}}{{{{ {text} }}}}{{% endfor %}}"));
+    for (written, from_text) in [
+        ("'' + c.function.arguments", r#"{"a":1}"#),
+        ("c.function.arguments", r#"{"a":1}"#),
+        ("c.function.arguments | tojson", r#"{"a": 1}"#),
+    ] {
+        assert_eq!(
+            render_masks(&each(written), row(json!(r#"{"a":1}"#), 1)),
+            (vec![format!("1$[{from_text}$]")], vec![])
+        );
+        assert_eq!(render_masks(&each(written), row(json!({"a": 1}), 1)).0, [r#"1$[{"a": 1}$]"#]);
+    }
+    for (calls, count) in [("", 1), ("{{ m.tool_calls[0].function.name if m.tool_calls }}", 2)] {
+        let row = Row::from_record(row(json!({}), count).as_object().unwrap().clone(), 1, None, false).unwrap();
+        assert!(template(calls).encode(&row.content).err().unwrap().to_string().contains("leaves a tool call out"));
+    }
+}
+
+/// A SentencePiece tokenizer in the layout that older converters wrote, with these other files beside it.
+fn tokenizer(files: Value, is_legacy: bool) -> crate::Result<Tokenizer> {
+    let folder = tempfile::tempdir().unwrap();
+    let special = |id: u32, content: &str| json!({"id": id, "content": content, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
+    let description = json!({
+        "added_tokens": [special(0, "<s>"), special(1, "</s>")],
+        "normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]},
+        "model": {"type": "BPE", "vocab": {"<s>": 0, "</s>": 1, "▁": 2, "a": 3, "▁a": 4}, "merges": ["▁ a"]},
+    });
+    write_json(&folder.path().join("tokenizer.json"), &description).unwrap();
+    for (name, contents) in files.as_object().unwrap() {
+        let text = contents.as_str().map_or(contents.to_string(), Into::into);
+        crate::files::write_atomic(&folder.path().join(name), text).unwrap();
+    }
+    Tokenizer::open(&Repo::Folder(folder.path().into()), 100, is_legacy, &mut |_| Ok(()))
+}
+
+#[test]
+fn a_tokenizer_follows_its_config_as_in_transformers() {
+    let ids = |config: Value, is_legacy| {
+        let tokenizer = tokenizer(json!({"tokenizer_config.json": config}), is_legacy).unwrap();
+        tokenizer.inner.encode("a</s>a<e>", false).unwrap().get_ids().to_vec()
+    };
+    let llama = |key: &str, value: Value| json!({"tokenizer_class": "LlamaTokenizerFast", key: value});
+    assert_eq!(ids(llama("legacy", json!(false)), false), [4, 1, 3]);
+    assert_eq!(ids(llama("legacy", json!(true)), false), [4, 1, 4]);
+    assert_eq!(ids(llama("add_prefix_space", json!(false)), false), [3, 1, 3]);
+    assert_eq!(
+        ids(llama("added_tokens_decoder", json!({"5": {"content": "<e>", "special": true}})), false),
+        [4, 1, 3, 5]
+    );
+    assert_eq!(ids(llama("eos_token", json!("<e>")), false), [4, 1, 3, 5]);
+    assert_eq!(ids(llama("eos_token", json!("<e>")), true), [4, 1, 4]);
+
+    let eos = |config: Value| {
+        tokenizer(json!({"tokenizer_config.json": config, "special_tokens_map.json": {"eos_token": "<s>"}}), false)
+            .unwrap()
+            .stops
+    };
+    assert_eq!(eos(json!({"eos_token": "</s>"})), [0]);
+    assert_eq!(eos(json!({"eos_token": "</s>", "added_tokens_decoder": {}})), [1]);
+
+    let files = json!({"chat_template.jinja": "A", "additional_chat_templates/tool_use.jinja": "B"});
+    assert_eq!(tokenizer(files, false).unwrap().tool_template.as_deref(), Some("B"));
+}
+
+#[test]
+fn a_post_processor_without_its_special_tokens_is_an_error() {
+    let mut description: Value = read_json(&Path::new(&case("models/llama")).join("tokenizer.json")).unwrap();
+    description["post_processor"]["special_tokens"] = json!({});
+    let message = tokenizer(json!({"tokenizer.json": description}), false).err().unwrap().to_string();
+    assert!(message.contains("its post-processor adds `<s>`"), "{message}");
+}

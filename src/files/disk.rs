@@ -1,0 +1,95 @@
+//! The system calls by which stored data changes: write, sync and rename.
+//!
+//! Everything that a run stores passes through here, so that a test can make each call fail in turn.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::Path,
+};
+
+use rustix::{
+    fs::{CWD, RenameFlags, renameat_with},
+    io::Errno,
+};
+
+/// A file as a writer whose every write can be made to fail by a test.
+pub struct Writer<'a>(pub &'a File);
+
+impl Write for Writer<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        faults::next().and_then(|()| self.0.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Waits until a file's contents, or a folder's entries, are on the disk.
+pub fn sync(path: &Path) -> io::Result<()> {
+    faults::next().and_then(|()| File::open(path)?.sync_all())
+}
+
+/// Renames `from`, replacing a file or an empty folder at `to`.
+pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
+    faults::next().and_then(|()| fs::rename(from, to))
+}
+
+/// Renames `from`, and fails with `AlreadyExists` if anything is at `to`.
+pub fn rename_new(from: &Path, to: &Path) -> io::Result<()> {
+    faults::next()?;
+    match renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
+        Err(error) if is_unsupported(error) => {}
+        result => return Ok(result?),
+    }
+    // NFS has no such rename. There a hard link is exclusive, and a folder never replaces one that holds anything.
+    match fs::hard_link(from, to) {
+        Ok(()) => fs::remove_file(from),
+        Err(_) if to.symlink_metadata().is_ok() => Err(io::ErrorKind::AlreadyExists.into()),
+        Err(_) => fs::rename(from, to),
+    }
+}
+
+/// Exchanges two names. Where the file system cannot do that in one step, it takes three, by way of `spare`.
+pub fn exchange(a: &Path, b: &Path, spare: &Path) -> io::Result<()> {
+    faults::next()?;
+    match renameat_with(CWD, a, CWD, b, RenameFlags::EXCHANGE) {
+        Err(error) if is_unsupported(error) => {}
+        result => return Ok(result?),
+    }
+    fs::rename(b, spare)?;
+    fs::rename(a, b).inspect_err(|_| drop(fs::rename(spare, b)))?;
+    fs::rename(spare, a)
+}
+
+fn is_unsupported(error: Errno) -> bool {
+    [Errno::INVAL, Errno::NOSYS, Errno::NOTSUP].contains(&error)
+}
+
+#[cfg(not(test))]
+mod faults {
+    pub fn next() -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Makes chosen calls fail. The choice holds for the whole process, so a test that uses this must run alone.
+#[cfg(test)]
+pub mod faults {
+    use std::{ops::Range, sync::Mutex};
+
+    /// The number of calls so far, and the numbers of those that fail.
+    static PLAN: Mutex<(usize, Range<usize>)> = Mutex::new((0, 0..0));
+
+    /// Counts calls from 0 again, and makes those in `failing` fail. Returns how many there were since the last call.
+    pub fn inject(failing: Range<usize>) -> usize {
+        std::mem::replace(&mut *PLAN.lock().unwrap(), (0, failing)).0
+    }
+
+    pub(super) fn next() -> std::io::Result<()> {
+        let (calls, failing) = &mut *PLAN.lock().unwrap();
+        *calls += 1;
+        if failing.contains(&(*calls - 1)) { Err(rustix::io::Errno::NOSPC.into()) } else { Ok(()) }
+    }
+}

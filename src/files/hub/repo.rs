@@ -1,0 +1,202 @@
+//! One model repository on the hub, and its place in the cache.
+//!
+//! A file is present, absent or unknown. It is absent only if the hub has said so, and unknown if it is not in the cache
+//! and the hub cannot be asked. A caller that would go on without a file can ask whether it was only unknown.
+
+use std::{
+    collections::HashSet,
+    fs,
+    path::{Path, PathBuf},
+    sync::{Mutex, OnceLock, PoisonError},
+};
+
+use super::{
+    download::Download,
+    http::{self, Answer, network_error},
+    settings,
+};
+use crate::{
+    error::{Error, ErrorKind, FileResult, Result, bail, input_error},
+    files::{atomic::write_atomic, progress::Progress},
+    text::quote,
+};
+
+/// One revision of a model repository, or of a folder in it.
+pub struct HubRepo {
+    id: String,
+    /// The folder in the repository with a final slash, or nothing.
+    subfolder: String,
+    /// A branch, tag or commit, as the user gave it.
+    revision: String,
+    /// The commit that `revision` names. It is known from the cache, or else from the first answer.
+    commit: OnceLock<String>,
+    /// The repository's folder in the cache.
+    folder: PathBuf,
+    /// Why the hub could not be asked. After that, only the cache is used.
+    unreachable: OnceLock<Error>,
+    /// The files for which the hub has answered 404 in this process.
+    not_found: Mutex<HashSet<String>>,
+}
+
+/// Whether a name is safe to use as one component of a path or a URL.
+fn is_safe_name(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+fn is_commit(text: &str) -> bool {
+    text.len() == 40 && text.chars().all(|c| c.is_ascii_hexdigit())
+}
+
+impl HubRepo {
+    /// Parses `name`, `owner/name` or `owner/name/subfolder`, each perhaps with `@revision`. Returns `None` if the text
+    /// cannot be a hub id.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (path, revision) = text.split_once('@').unwrap_or((text, "main"));
+        if !path.split('/').chain(revision.split('/')).all(is_safe_name) {
+            return None;
+        }
+        let id = path.split('/').take(2).collect::<Vec<_>>().join("/");
+        let subfolder = path.split('/').skip(2).map(|part| format!("{part}/")).collect();
+        let folder = settings::cache().join(format!("models--{}", id.replace('/', "--")));
+        let known = fs::read_to_string(folder.join("refs").join(revision)).unwrap_or_else(|_| revision.into());
+        let commit = if is_commit(known.trim()) { known.trim().to_owned().into() } else { OnceLock::new() };
+        let (unreachable, not_found) = Default::default();
+        Some(Self { id, subfolder, revision: revision.into(), commit, folder, unreachable, not_found })
+    }
+
+    pub fn commit(&self) -> Option<String> {
+        self.commit.get().cloned()
+    }
+
+    /// Whether this branch, tag or commit is known to be the one that is used.
+    pub fn is_revision(&self, revision: &str) -> bool {
+        let cached = || {
+            fs::read_to_string(self.folder.join("refs").join(revision))
+                .ok()
+                .filter(|_| revision.split('/').all(is_safe_name))
+        };
+        revision == self.revision
+            || self.commit().is_some_and(|commit| commit.starts_with(revision) || cached() == Some(commit))
+    }
+
+    /// Where `file` is in the part of the cache named `part`, once the commit is known.
+    fn cache_path(&self, part: &str, file: &str) -> Option<PathBuf> {
+        Some(self.folder.join(part).join(self.commit.get()?).join(&self.subfolder).join(file))
+    }
+
+    /// The path of `file` if it is in the cache.
+    pub fn cached(&self, file: &str) -> Option<PathBuf> {
+        self.cache_path("snapshots", file).filter(|path| path.exists())
+    }
+
+    fn is_absent(&self, file: &str) -> bool {
+        self.cache_path(".no_exist", file).is_some_and(|marker| marker.exists())
+            || self.not_found.lock().unwrap_or_else(PoisonError::into_inner).contains(file)
+    }
+
+    /// If [`Self::fetch`] did not find `file` only because the hub could not be asked, the error that says so.
+    pub fn why_unknown(&self, file: &str) -> Option<Error> {
+        let cause =
+            if settings::is_offline() { "HF_HUB_OFFLINE is set".into() } else { self.unreachable.get()?.headline() };
+        let message = format!("{}{file} of {} is not in the cache, and {cause}", self.subfolder, quote(&self.id));
+        (self.cached(file).is_none() && !self.is_absent(file)).then(|| Error::new(ErrorKind::Network, message))
+    }
+
+    /// The error to report when [`Self::fetch`] did not find `file`.
+    pub fn missing(&self, file: &str) -> Error {
+        let (id, path) = (quote(&self.id), format!("{}{file}", self.subfolder));
+        self.why_unknown(file).unwrap_or_else(|| match self.commit.get() {
+            Some(_) if self.folder.join("snapshots").exists() => input_error!("{id} on the hub has no {path}"),
+            _ => input_error!(
+                "{id} is no folder here, and the hub has no {path} by that name at revision {}",
+                quote(&self.revision)
+            ),
+        })
+    }
+
+    /// The path of `file` in the cache, downloading it if it is not there. Returns `None` if it is absent or unknown.
+    pub fn fetch(&self, file: &str, progress: Progress) -> Result<Option<PathBuf>> {
+        if !file.split('/').all(is_safe_name) {
+            bail!("{} names the file {}, which is not a plain name", quote(&self.id), quote(file));
+        }
+        if self.cached(file).is_some()
+            || self.is_absent(file)
+            || settings::is_offline()
+            || self.unreachable.get().is_some()
+        {
+            return Ok(self.cached(file));
+        }
+        // With a part of the repository in the cache, the rest may be files that it does not have.
+        let has_cache = self.cache_path("snapshots", "").is_some_and(|folder| folder.exists());
+        let answer = match http::request(&self.url(file), None, !has_cache, progress) {
+            Err(error) if error.kind() == ErrorKind::Network && has_cache => {
+                self.unreachable.get_or_init(|| error);
+                return Ok(None);
+            }
+            answer => answer?,
+        };
+        match (answer.status(), answer.header("x-error-code").as_deref()) {
+            (200, _) => self.download(file, &answer, progress).map(Some),
+            (404, code) => {
+                // Python trusts a marker for ever, so it is not written for a 404 that a proxy may have given.
+                if let Some(marker) = self.cache_path(".no_exist", file).filter(|_| code == Some("EntryNotFound")) {
+                    let _ = write_atomic(&marker, "");
+                }
+                self.not_found.lock().unwrap_or_else(PoisonError::into_inner).insert(file.into());
+                Ok(None)
+            }
+            (401 | 403, code) => {
+                let id = quote(&self.id);
+                let error = match code {
+                    Some("GatedRepo") => input_error!(
+                        "{id} is gated: accept its terms at {}/{}, and set HF_TOKEN",
+                        settings::endpoint(),
+                        self.id
+                    ),
+                    _ => input_error!(
+                        "{id} is no folder here, and the hub refuses it: check the name, and set HF_TOKEN if it is private or gated"
+                    ),
+                };
+                // What was downloaded with a token can be used without one.
+                if has_cache { Ok(self.unreachable.set(error).ok().and(None)) } else { Err(error) }
+            }
+            (status, _) => Err(network_error(format_args!("it answered {status} for {file}"))),
+        }
+    }
+
+    fn url(&self, file: &str) -> String {
+        let revision = self.commit().unwrap_or_else(|| self.revision.replace('/', "%2F"));
+        format!("{}/{}/resolve/{revision}/{}{file}", settings::endpoint(), self.id, self.subfolder)
+    }
+
+    /// Downloads a file for which the hub has given this answer, and links it into the commit's snapshot.
+    fn download(&self, file: &str, answer: &Answer, progress: Progress) -> Result<PathBuf> {
+        let (Some(commit), Some(etag)) =
+            (answer.commit.as_ref().filter(|c| is_commit(c)), answer.etag.as_ref().filter(|e| is_safe_name(e)))
+        else {
+            return Err(network_error("its answer names no commit, so HF_ENDPOINT or a proxy may be wrong"));
+        };
+        let is_first = self.commit.set(commit.clone()).is_ok();
+        let size =
+            answer.linked_size.or_else(|| answer.header("content-length")?.parse().ok()).filter(|&size| size > 0);
+        let lock = self
+            .folder
+            .with_file_name(".locks")
+            .join(self.folder.file_name().unwrap_or_default())
+            .join(format!("{etag}.lock"));
+        Download { url: &self.url(file), name: file, size, blob: &self.folder.join("blobs").join(etag) }
+            .run(&lock, progress)?;
+        let link = self.cache_path("snapshots", file).unwrap_or_default();
+        let up = "../".repeat(2 + self.subfolder.matches('/').count() + file.matches('/').count());
+        fs::create_dir_all(link.with_file_name("")).writing(&link)?;
+        match std::os::unix::fs::symlink(Path::new(&up).join("blobs").join(etag), &link) {
+            Err(error) if !link.exists() => return Err(error).writing(&link),
+            _ => {}
+        }
+        if is_first {
+            write_atomic(&self.folder.join("refs").join(&self.revision), commit)?;
+        }
+        Ok(link)
+    }
+}

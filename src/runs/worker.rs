@@ -1,0 +1,66 @@
+//! Tells which process trains a run, and whether it is alive.
+//!
+//! A process that is killed cannot update its files, so what they say is not trusted alone. A process counts as alive
+//! only while the run's lock file is held or, across hosts that do not share locks, was touched recently.
+
+use std::{
+    fs::{self, File, TryLockError},
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::layout::LOCK;
+
+/// Where hosts do not share file locks, a run counts as alive for this long after its lock file was last touched.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The process that trains a run, and the socket on which a viewer can attach to it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Worker {
+    pub host: String,
+    pub pid: u32,
+    pub socket: Option<PathBuf>,
+}
+
+impl Worker {
+    /// Describes the current process.
+    pub fn this(socket: Option<&Path>) -> Self {
+        Self {
+            host: rustix::system::uname().nodename().to_string_lossy().into(),
+            pid: std::process::id(),
+            socket: socket.map(Into::into),
+        }
+    }
+
+    /// Whether the process runs on this host.
+    pub fn is_here(&self) -> bool {
+        self.host == Self::this(None).host
+    }
+
+    /// The process that the lock file names as loading its model and data, whether or not it is alive.
+    pub fn named_in_lock(run: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(run.join(LOCK)).ok()?).ok()
+    }
+
+    /// The process that has locked this folder and is still loading. A new run has no record until that is done.
+    pub fn starting(run: &Path) -> Option<Self> {
+        Self::named_in_lock(run).filter(|worker| is_alive(Some(worker), run))
+    }
+
+    /// Whether this process has touched the lock file recently, and its lock cannot be seen from here, either because
+    /// it is on another host or because the file system has no locks (`locks_work` is false).
+    pub fn has_recent_heartbeat(&self, run: &Path, locks_work: bool) -> bool {
+        let is_fresh = |touched: SystemTime| touched.elapsed().ok().is_none_or(|age| age < HEARTBEAT_TIMEOUT);
+        (!self.is_here() || !locks_work)
+            && fs::metadata(run.join(LOCK)).and_then(|lock| lock.modified()).is_ok_and(is_fresh)
+    }
+}
+
+/// Whether any process holds the run's lock, or `worker` shows by its heartbeat that it does.
+pub(super) fn is_alive(worker: Option<&Worker>, run: &Path) -> bool {
+    let locked = File::open(run.join(LOCK)).map(|lock| lock.try_lock_shared());
+    matches!(locked, Ok(Err(TryLockError::WouldBlock)))
+        || worker.is_some_and(|worker| worker.has_recent_heartbeat(run, matches!(locked, Ok(Ok(())))))
+}

@@ -1,0 +1,90 @@
+//! The contents of a checkpoint's state.json. A field that the first release did not write has a default.
+
+use std::{collections::BTreeMap, path::Path};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    adapter::file::{STATE, TrainedOn},
+    files::{entries, file_name, read_json},
+    runs::Best,
+    train::{
+        journal::{JournalPosition, LiveEdit},
+        loss_scale::LossScale,
+    },
+};
+
+pub const OPTIMIZER_FILE: &str = "optimizer.safetensors";
+
+/// The training loop's own state, which a checkpoint stores.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LoopState {
+    /// The number of finished steps.
+    pub step: usize,
+    pub best: Option<Best>,
+    /// The step of the latest evaluation.
+    pub evaluated_at: Option<usize>,
+    /// Whether this step is still to be evaluated. A checkpoint is saved before its evaluation.
+    #[serde(default)]
+    pub evaluation_is_due: bool,
+    /// Whether the latest evaluation ended in an error, which says nothing about the weights.
+    #[serde(default)]
+    pub evaluation_failed: bool,
+    /// The steps since the last row of metrics.
+    pub window: LogWindow,
+    pub last_loss: Option<f64>,
+    /// For each step in the current streak of non-finite steps, the line numbers of its rows in the data file.
+    pub not_finite: Vec<Vec<usize>>,
+}
+
+/// The figures of the steps since the last row of metrics. The gradient norm and the rate are those of the latest step.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LogWindow {
+    pub steps: usize,
+    pub loss_sum: f64,
+    pub tokens: usize,
+    pub grad_norm: f64,
+    pub learning_rate: f64,
+}
+
+/// How far a run has come, apart from its tensors.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Progress {
+    pub position: LoopState,
+    pub journal: JournalPosition,
+    /// The live edits that have been applied. They are here too in case edits.json could not be written.
+    #[serde(default)]
+    pub applied_edits: Vec<LiveEdit>,
+    /// Whether the checkpoint was saved only as a precaution, and goes as soon as there is a newer one.
+    #[serde(default)]
+    pub is_temporary: bool,
+}
+
+/// The SHA-256 of each file of a checkpoint other than state.json, by name.
+pub type FileHashes = BTreeMap<String, String>;
+
+/// All of state.json.
+#[derive(Serialize, Deserialize)]
+pub struct CheckpointState {
+    #[serde(flatten)]
+    pub progress: Progress,
+    pub updates: usize,
+    pub loss_scale: LossScale,
+    #[serde(flatten)]
+    pub trained_on: TrainedOn,
+    pub files: FileHashes,
+}
+
+impl CheckpointState {
+    /// The state of the checkpoint in `folder`, if it can be read.
+    pub fn of(folder: &Path) -> Option<Self> {
+        read_json(&folder.join(STATE)).ok()
+    }
+
+    /// Whether the checkpoint's `folder` holds only what was saved there, so that removing it loses nothing else.
+    pub fn accounts_for(&self, folder: &Path) -> bool {
+        let is_listed = |name: String| name == STATE || self.files.contains_key(&name);
+        let is_ours = |path: &Path| is_listed(file_name(path)) || crate::files::is_temporary(path);
+        !folder.is_symlink() && entries(folder).is_ok_and(|found| found.iter().all(|path| is_ours(path)))
+    }
+}

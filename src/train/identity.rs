@@ -1,0 +1,75 @@
+//! Checks that a run which is resumed still has the tokens and the base weights that it began with.
+
+use std::path::Path;
+
+use super::job::Job;
+use crate::{
+    config::Setting,
+    error::{Result, input_error},
+    files::Progress,
+    runs::{METRICS, Record, metrics::Tail},
+    text::display_path,
+};
+
+const START_AGAIN: &str = "or start a new run with `init_adapter` set to this one.";
+
+/// Plans the job that resumes `run` with these overrides. It is refused if its rows give other tokens, in either split,
+/// than the run has been trained and evaluated on.
+pub fn job_to_resume(run: &Path, overrides: &[Setting], progress: Progress) -> Result<Job> {
+    let job = Job::for_resume(run, overrides, progress)?;
+    ensure_same_tokens(&Record::stored(run)?, &job, run).map(|()| job)
+}
+
+fn ensure_same_tokens(record: &Record, job: &Job, run: &Path) -> Result<()> {
+    let has_same_files = job.corpus.hash == record.data_hash;
+    let has_same_tokens = match &record.token_hash {
+        Some(hash) => *hash == job.corpus.token_hash,
+        None => has_same_files && matches_logged_counts(job, run),
+    };
+    let data = display_path(job.experiment.data_dir()?);
+    match (has_same_tokens, has_same_files) {
+        (true, _) => Ok(()),
+        (_, false) => Err(input_error!("the data in {data} has changed since this run began, so it cannot go on")
+            .note(format_args!("Put the old data back, {START_AGAIN}"))),
+        (_, true) => {
+            Err(input_error!("the data in {data} gives other tokens than when this run began, so it cannot go on")
+                .note("Rows have moved between the splits, or the model's tokenizer or chat template has changed.")
+                .note(format_args!("Undo that, {START_AGAIN}")))
+        }
+    }
+}
+
+/// For a run with no hash of its tokens: whether the job's first steps train as many tokens as the run has logged.
+fn matches_logged_counts(job: &Job, run: &Path) -> bool {
+    const ROWS_COMPARED: usize = 200;
+    let mut rows = Vec::new();
+    Tail::new(run.join(METRICS)).read(|row| rows.extend(Some(row).filter(|_| rows.len() < ROWS_COMPARED)));
+    let (config, schedule, data) = (&job.experiment.train, job.schedule(), &job.corpus.train);
+    let mut order = (0, schedule.order(config, 0));
+    let mut tokens_of_step = |done: usize| {
+        let (epoch, range) = schedule.rows_of_step(done);
+        if epoch != order.0 {
+            order = (epoch, schedule.order(config, epoch));
+        }
+        order.1[range].iter().map(|&index| data.sequence(index).trained().count()).sum::<usize>()
+    };
+    // A row counts the steps since the one before it. The user may have trimmed the file, so where that was not the
+    // usual number of steps ago, or a step was skipped, the row says nothing.
+    let mut previous = 0;
+    rows.iter().take_while(|row| row.skipped.is_none()).filter_map(|row| Some((row.step, row.tokens?))).all(
+        |(step, tokens)| {
+            let steps = std::mem::replace(&mut previous, step)..step;
+            steps.len() != config.logging_steps.get() || steps.map(&mut tokens_of_step).sum::<usize>() == tokens
+        },
+    )
+}
+
+/// Refuses a job whose loaded base weights differ from those that the run has been trained on.
+pub fn ensure_same_weights(record: &Record, job: &Job) -> Result<()> {
+    if record.weights_checksum.is_none() || record.weights_checksum == job.model.weights_checksum() {
+        return Ok(());
+    }
+    let model = display_path(job.model.name().unwrap_or_default().as_ref());
+    Err(input_error!("the weights of {model} have changed since this run began, so it cannot go on")
+        .note(format_args!("Put the old weights back, {START_AGAIN}")))
+}

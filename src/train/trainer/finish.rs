@@ -1,0 +1,143 @@
+//! The end of a run, however it came: the last checkpoint, the final status, and the advice that follows an error.
+
+use super::{
+    DIVERGENCE_HINT, MAX_NON_FINITE_STEPS, Outcome, Trainer,
+    save::{Keep, Taken, with_retries},
+};
+use crate::{
+    adapter::file::ADAPTER,
+    config::Quantize,
+    error::{Error, ErrorKind, Result},
+    files::Staged,
+    runs::Status,
+    text::{display_path, shell_word},
+    train::{
+        checkpoint::{self, CheckpointWriter},
+        folder,
+        rank_command::dismiss,
+        supervisor::Supervisor,
+    },
+};
+
+impl Trainer {
+    /// Saves the steps that have been trained, whatever the loop's `outcome`, and records how the run has ended.
+    pub(super) fn finish(mut self, outcome: Result<Outcome>, supervisor: &mut dyn Supervisor) -> Result<Outcome> {
+        let failed_in_a_row = self.position.not_finite.len() >= MAX_NON_FINITE_STEPS;
+        // A resumed run gets as many tries again.
+        self.position.not_finite.truncate(if failed_in_a_row { 1 } else { usize::MAX });
+        let outcome = match (outcome, self.save_last_step(supervisor)) {
+            (Ok(Outcome::Finished), Ok(diverged)) => self.conclude(diverged, supervisor).map(|()| Outcome::Finished),
+            (Ok(Outcome::Stopped), Ok(None)) => self.conclude_stop(supervisor).map(|()| Outcome::Stopped),
+            (Ok(Outcome::Stopped), Ok(Some(why))) => Err(Error::failure(why).note(DIVERGENCE_HINT)),
+            (Ok(_), Err(error)) | (Err(error), Ok(None)) => Err(self.add_resume_hint(error)),
+            (Err(error), Ok(Some(why))) => Err(self.add_resume_hint(error.note(format_args!("The last {why}.")))),
+            (Err(error), Err(unsaved)) => {
+                Err(self.add_resume_hint(error.note(format_args!("Saving failed too: {unsaved}."))))
+            }
+        };
+        if let Err(error) = with_retries(|| self.journal.repair()) {
+            self.warn(format!("{error}, so its last rows are missing"), supervisor);
+        }
+        let outcome = outcome.and_then(|outcome| dismiss().map(|()| outcome));
+        (self.record.status, self.record.error) = match &outcome {
+            Ok(Outcome::Finished) => (Status::Finished, None),
+            Ok(Outcome::Stopped) => (Status::Stopped, None),
+            Err(error) => (Status::Failed, Some(error.to_string())),
+        };
+        let error = self.record.error.as_deref().unwrap_or_default();
+        self.journal.log(&format!("{} at step {}. {error}", self.record.status.name(), self.position.step));
+        self.record.worker = None;
+        let recorded = with_retries(|| folder::write_record(self.folder(), &self.record));
+        outcome.and_then(|outcome| recorded.map(|()| outcome))
+    }
+
+    /// Saves the current step, and waits until it is on disk. If its weights have diverged, it returns why instead.
+    fn save_last_step(&mut self, supervisor: &mut dyn Supervisor) -> Result<Option<String>> {
+        let snapshot = match self.take_snapshot(supervisor) {
+            Ok(Taken::Sound(snapshot)) => snapshot,
+            Ok(Taken::Diverged(why)) => return self.wait_until_saved(supervisor).map(|()| Some(why)),
+            Err(error) => return self.wait_until_saved(supervisor).and(Err(error)),
+        };
+        self.submit(snapshot.clone(), Keep::ByLimit, supervisor);
+        let saved = self.wait_until_saved(supervisor);
+        if !self.folder().is_deleted() {
+            return saved.map(|()| None);
+        }
+        self.move_to_new_folder(supervisor)?;
+        self.submit(snapshot, Keep::ByLimit, supervisor);
+        self.wait_until_saved(supervisor).map(|()| None)
+    }
+
+    /// Goes on in a new folder beside the one that has been deleted, with all that is still in memory.
+    fn move_to_new_folder(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
+        self.lock = folder::claim_beside(&self.folder().location(), "-recovered")?.into();
+        self.lock.mark_started();
+        self.writer = CheckpointWriter::new(self.lock.folder.clone());
+        self.journal.move_to(&self.lock.folder);
+        self.position.best = None;
+        // Some inputs may have existed only in the old folder. The adapter is worth saving without them.
+        if let Err(error) = folder::write_inputs(&self.train_state.job, self.folder()) {
+            self.warn(format!("the run's inputs are not complete: {error}"), supervisor);
+        }
+        self.warn(format!("the run is saved in {} instead", display_path(self.folder())), supervisor);
+        Ok(())
+    }
+
+    /// Ends a run that has done all its steps. It has failed if it ends badly and has no best checkpoint to offer.
+    fn conclude(&mut self, diverged: Option<String>, supervisor: &mut dyn Supervisor) -> Result<()> {
+        let position = &self.position;
+        let has_bad_evaluation = position.evaluated_at == Some(position.step) && !position.evaluation_failed;
+        if position.best.is_none() && (diverged.is_some() || has_bad_evaluation || !position.not_finite.is_empty()) {
+            let why = diverged.map(|why| format!(": {why}")).unwrap_or_default();
+            return Err(Error::failure(format!("the run's last loss is not finite{why}")).note(DIVERGENCE_HINT));
+        }
+        if let Some(why) = diverged {
+            self.warn(format!("{why}; adapter/ has the best checkpoint"), supervisor);
+            self.record = self.current_record();
+        }
+        with_retries(|| self.write_model())
+    }
+
+    /// Evaluates a stopped run, unless the stop has interrupted an evaluation. The result is not part of the checkpoint,
+    /// so a resume drops that row and matches an unbroken run.
+    fn conclude_stop(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
+        let step = self.position.step;
+        if step > 0 && self.is_unevaluated() && !self.position.evaluation_is_due && self.evaluate_after_stop(supervisor)
+        {
+            self.record = self.current_record();
+            with_retries(|| checkpoint::publish_adapter(self.folder(), step, &self.record))?;
+        }
+        Ok(())
+    }
+
+    /// For a model trained from scratch, writes a `model/` folder that can be used as a `base_model`.
+    fn write_model(&self) -> Result<()> {
+        let job = &self.train_state.job;
+        if job.model.base.is_some() {
+            return Ok(());
+        }
+        job.model.set_modules(job.model.read_modules(&self.folder().join(ADAPTER))?.as_deref())?;
+        let staged = Staged::folder(&self.folder().join("model"))?;
+        let (scales, encoder) = (&Default::default(), &job.corpus.encoder);
+        crate::export::write_model(&job.model, scales, encoder, None, &staged.path(), &mut |_| Ok(()))?;
+        // Only the weights differ from what an earlier end of this run has written.
+        staged.merge(|path| path.ends_with("model.safetensors"))
+    }
+
+    /// Adds the command that resumes the run to an error, with a leaner setting if memory ran out.
+    fn add_resume_hint(&self, error: Error) -> Error {
+        let resume = format!("loradeck resume {}", shell_word(&display_path(self.folder())));
+        let next = match self.record.step {
+            0 => format!("No step was saved. To start again: {resume}"),
+            step => format!("The run is saved up to step {step}. To go on from there: {resume}"),
+        };
+        let config = &self.experiment.train;
+        let leaner = match (config.gradient_checkpointing, config.quantize) {
+            _ if error.kind() != ErrorKind::OutOfMemory => return error.note(next),
+            (false, _) => "gradient_checkpointing=true",
+            (_, Quantize::None) => "quantize=q8",
+            _ => "quantize=q4",
+        };
+        error.note(format_args!("{next} --set {leaner}"))
+    }
+}

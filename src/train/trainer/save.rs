@@ -1,0 +1,150 @@
+//! Decides whether the current step may be saved, hands it to the checkpoint writer, and reports how writing goes.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::Trainer;
+use crate::{
+    error::{Error, Result},
+    train::{
+        checkpoint::{Progress, Save, Snapshot, Written},
+        supervisor::{Supervisor, TrainEvent},
+    },
+};
+
+/// At the end of a run, how long a write is tried again when no trained step depends on it.
+const PATIENCE: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+/// How long a checkpoint is kept.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Keep {
+    /// Until there is a newer one. It is only a precaution, before an evaluation or a live edit.
+    UntilNext,
+    /// As `save_total_limit` says.
+    ByLimit,
+}
+
+/// The result of copying the current step's tensors.
+pub enum Taken {
+    Sound(Arc<Snapshot>),
+    /// The weights are of no use, as this says, so they must not replace a checkpoint.
+    Diverged(String),
+}
+
+impl Trainer {
+    /// Copies the current tensors, and checks that they and what they compute are finite.
+    pub(super) fn take_snapshot(&mut self, supervisor: &mut dyn Supervisor) -> Result<Taken> {
+        // The copy before this one is freed first.
+        let written = self.writer.wait();
+        self.report(written, supervisor);
+        let (config, step) = (&self.experiment.train, self.position.step);
+        if self.train_state.is_half_updated {
+            return Err(Error::failure("the last update was applied only in part"));
+        }
+        // If the check itself fails, as when memory has run out, the weights are saved all the same.
+        let gives_finite_results = self.train_state.gives_finite_results(config).unwrap_or(true);
+        let snapshot = Snapshot::take(&self.train_state, config.init_adapter.is_none().then_some(config.lora.dropout))?;
+        Ok(match (snapshot.non_finite_tensor()?, gives_finite_results) {
+            (Some(name), _) => Taken::Diverged(format!("step {step} has made `{name}` not finite, and is not saved")),
+            (_, false) => Taken::Diverged(format!("step {step} gives results that are not finite, and is not saved")),
+            _ => Taken::Sound(snapshot.into()),
+        })
+    }
+
+    /// Starts to save the current step, and returns its tensors. Weights that have diverged get a warning instead.
+    pub(super) fn save(&mut self, keep: Keep, supervisor: &mut dyn Supervisor) -> Result<Option<Arc<Snapshot>>> {
+        match self.take_snapshot(supervisor)? {
+            Taken::Sound(snapshot) => {
+                self.submit(snapshot.clone(), keep, supervisor);
+                Ok(Some(snapshot))
+            }
+            Taken::Diverged(why) => {
+                self.warn(why, supervisor);
+                Ok(None)
+            }
+        }
+    }
+
+    /// Starts to write `snapshot` as the current step's checkpoint, with the loop's state as it is now.
+    pub(super) fn submit(&mut self, snapshot: Arc<Snapshot>, keep: Keep, supervisor: &mut dyn Supervisor) {
+        let written = self.writer.wait();
+        self.report(written, supervisor);
+        // A failure here is tried again at the next save, and reported at the end.
+        let _ = self.journal.repair();
+        let progress = Progress {
+            position: self.position.clone(),
+            journal: self.journal.position,
+            applied_edits: self.journal.applied_edits().into(),
+            is_temporary: keep == Keep::UntilNext,
+        };
+        // While steps are failing, the weights may be to blame after all, so older checkpoints stay.
+        let limit = self.checkpoint_limit().filter(|_| self.position.not_finite.is_empty());
+        self.saved_step = self.position.step;
+        self.writer.submit(Save { snapshot, progress, record: self.current_record(), limit, is_on_disk: false });
+    }
+
+    /// Reports a save that has ended, or tries a failed one again. It does not wait.
+    pub(super) fn poll_writer(&mut self, supervisor: &mut dyn Supervisor) {
+        let written = self.writer.poll();
+        self.report(written, supervisor);
+    }
+
+    fn report(&mut self, written: Option<Written>, supervisor: &mut dyn Supervisor) {
+        match written {
+            Some(Written::All(record)) => {
+                let saved = format!("saved checkpoint-{}", record.step);
+                match self.save_error.take() {
+                    Some(_) => self.notice(saved, supervisor),
+                    None => self.journal.log(&saved),
+                }
+                self.record = *record;
+                supervisor.on_event(TrainEvent::Saved(self.folder().clone()));
+            }
+            Some(Written::Failed(error)) => {
+                if self.save_error.is_none() {
+                    let step = self.saved_step;
+                    self.warn(
+                        format!("{error}. Step {step} is kept in memory, and saving it is tried again until it works."),
+                        supervisor,
+                    );
+                }
+                self.save_error = Some(error);
+            }
+            None => {}
+        }
+    }
+
+    /// Waits until every save is on disk. For as long as a checkpoint exists only in memory, this does not give up,
+    /// unless the run's folder is gone.
+    pub(super) fn wait_until_saved(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
+        let mut deadline = Instant::now() + PATIENCE;
+        loop {
+            let written = self.writer.wait();
+            self.report(written, supervisor);
+            if self.writer.has_unsaved_steps() {
+                deadline = Instant::now() + PATIENCE;
+            }
+            if self.writer.is_idle() || Instant::now() > deadline || self.folder().is_deleted() {
+                return self.save_error.take().map_or(Ok(()), Err);
+            }
+            supervisor.between_layers();
+            std::thread::sleep(POLL_INTERVAL);
+            self.poll_writer(supervisor);
+        }
+    }
+}
+
+/// Calls `write` until it succeeds, or for a few seconds.
+pub fn with_retries(mut write: impl FnMut() -> Result<()>) -> Result<()> {
+    let (start, mut delay) = (Instant::now(), POLL_INTERVAL);
+    loop {
+        match write() {
+            Err(_) if start.elapsed() + delay < PATIENCE => std::thread::sleep(delay),
+            result => return result,
+        }
+        delay *= 2;
+    }
+}

@@ -1,0 +1,151 @@
+//! Tests that a run, its data, its model and its prompts keep their identity.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const TEMPLATE: &str = "{% for m in messages %}{{ m.role[0] }}{{ mark }}{{ m.content }}<|im_end|>{% endfor %}{{ 'a' ~ mark if add_generation_prompt }}";
+
+#[test]
+fn experiments_that_share_an_output_folder_take_their_own_runs() {
+    let project = Project::new("");
+    for name in ["a", "b"] {
+        let config =
+            json!({"base_model": case("models/llama"), "data_dir": "../data", "output_dir": "../runs", "max_steps": 1});
+        project.write(&format!("{name}/train.yaml"), config.to_string());
+        project.json(&format!("train {name} --run-dir runs/of-{name}"));
+    }
+    project.fails("export a --format peft --out out", 0, "runs/of-a");
+    project.write("runs/of-b/run.json", "{");
+    project.fails("export b --format merged --out model", 2, "runs/of-b may be the newest run");
+}
+
+#[test]
+fn a_resume_refuses_other_weights_other_tokens_and_rows_that_changed_sides() {
+    let project = Project::new("max_steps: 2");
+    copy_tree(case("models/llama"), project.path("model"));
+    let (train, val) = (project.read("data/train.jsonl"), project.read("data/val.jsonl"));
+    project.json("train --model ./model --run-dir run");
+    let resume = "resume run --set max_steps=3";
+
+    let (kept, moved) = train.split_at(train.trim_end().rfind('\n').unwrap() + 1);
+    project.write("data/train.jsonl", kept);
+    project.write("data/val.jsonl", format!("{moved}{val}"));
+    project.fails(resume, 2, "gives other tokens");
+    // A run of the first release has no hash of its tokens, and its logged counts tell instead.
+    let record = project.read("run/run.json");
+    project.edit_json("run/run.json", |record| record["token_hash"] = ().into());
+    project.fails(resume, 2, "gives other tokens");
+    project.write("run/run.json", record);
+    project.write("data/train.jsonl", train.replace('\n', "\r\n"));
+    project.write("data/val.jsonl", val);
+
+    project.write("model/chat_template.jinja", TEMPLATE);
+    project.fails(resume, 2, "so it cannot go on");
+    std::fs::remove_file(project.path("model/chat_template.jinja")).unwrap();
+    project.json(resume);
+    project.edit_rows("model", "model.layers.1.mlp.up_proj.weight", |row, values| values[0] += f32::from(row == 3));
+    project.fails("resume run --set max_steps=4", 2, "the weights of model have changed");
+}
+
+#[test]
+fn a_sweeps_later_points_keep_its_config_or_are_refused() {
+    let project = Project::new("max_steps: 20\nval_rows: 0");
+    let commands = project.json("sweep --grid seed=3 --dry-run")["commands"].clone();
+    let mut child = project.spawn("sweep --grid seed=1,2");
+    let sweep = project.only_run();
+    project.await_step(&format!("{sweep}/seed=1"), 1);
+    project.configure("max_steps: 2\nval_rows: 0");
+    assert!(child.wait().unwrap().success());
+    let record = project.record(&format!("{sweep}/seed=2"));
+    assert!(record["step"] == 20 && record["experiment"] == project.path("train.yaml").to_str().unwrap());
+    let printed = std::process::Command::new("sh").args(["-c", commands[0].as_str().unwrap()]).output().unwrap();
+    assert!(stderr(&printed).contains("has changed since the sweep began"));
+}
+
+#[test]
+fn a_run_is_scored_on_its_own_split_and_trained_rows_get_a_warning() {
+    let rows = |count: usize| {
+        (0..count).map(|row| json!({"prompt": row, "completion": row % 7}).to_string() + "\n").collect::<String>()
+    };
+    for reader in [1, 2] {
+        let project = Project::empty();
+        project.write("rows.jsonl", rows(40));
+        project.write(
+            "train.yaml",
+            json!({"base_model": case("models/llama"), "data_dir": "rows.jsonl", "max_steps": 1, "val_share": 0.2})
+                .to_string(),
+        );
+        let run = project.json(&format!("train --set reader_version={reader} --run-dir runs/one"));
+        if reader == 1 {
+            std::fs::remove_file(project.path("runs/one/trained_rows.bin")).unwrap();
+            project.write("rows.jsonl", rows(43));
+        }
+        let eval = "eval --set random_seed=5";
+        assert!(!project.fails(eval, 0, "so its own is used").contains("warning"));
+        assert_close(&project.json(eval)["loss"], &run["best"]["value"], 1e-6, "the loss on the run's own split");
+        project.fails("eval --data rows.jsonl", 0, "was trained on 3");
+    }
+}
+
+#[test]
+fn an_adapter_brings_its_template_and_every_export_states_its_prompt() {
+    let project = Project::new(
+        "max_steps: 1\nchat_template: own.jinja\ntemplate_args: {mark: '='}\nsystem_prompt: 'Say \"\"\"\"\" it.'",
+    );
+    project.write("own.jinja", TEMPLATE);
+    copy_tree(case("models/llama"), project.path("model"));
+    project.write("model/tokenizer.model", "pieces");
+    project.json("train --model ./model --run-dir run");
+    let prompt = json!({"chat_template": "chat_template.jinja", "template_args": {"mark": "="}, "system_prompt": "Say \"\"\"\"\" it."});
+    for (format, out) in [("peft", "peft"), ("merged", "merged"), ("gguf-adapter", "a.gguf")] {
+        let exported =
+            project.json(&format!("export . --model ./model --adapter run --format {format} --out {out} --dtype f32"));
+        assert!(exported["prompt"] == prompt && exported.get("revision").is_some());
+    }
+    let read = |name: &str| serde_json::from_str::<Value>(&project.read(name)).unwrap();
+    assert!(["peft", "merged"].iter().all(|out| project.read(&format!("{out}/chat_template.jinja")) == TEMPLATE
+        && read(&format!("{out}/loradeck-export.json"))["prompt"] == prompt));
+    assert_eq!(read("merged/tokenizer_config.json")["chat_template"], TEMPLATE);
+    assert!(["dtype", "torch_dtype"].iter().all(|key| read("merged/config.json")[key] == "float32"));
+    assert_eq!(project.read("merged/tokenizer.model"), "pieces");
+    assert_eq!(project.read("merged/Modelfile").lines().nth(1).unwrap().matches("\"\"\"").count(), 2);
+    assert!(String::from_utf8_lossy(&std::fs::read(project.path("a.gguf")).unwrap()).contains(TEMPLATE));
+
+    let eval =
+        |flags: &str| project.json(&format!("eval --model ./model --data data/val.jsonl {flags}"))["loss"].clone();
+    let expected = eval("--adapter run --set chat_template=own.jinja");
+    for adapter in ["run", "run/checkpoint-1", "peft"] {
+        assert_close(&eval(&format!("--adapter {adapter}")), &expected, 1e-5, adapter);
+        project.fails(
+            &format!("generate --model ./model --adapter {adapter} --prompt a --max-new-tokens 1"),
+            0,
+            "its system prompt was `Say",
+        );
+    }
+    assert_ne!(eval("--adapter run --set chat_template=auto"), expected);
+}
+
+#[test]
+fn check_shows_labels_and_an_untrained_stop_token_and_init_names_the_columns() {
+    let project = Project::empty();
+    project.write(
+        "rows.csv",
+        (0..30).fold("text,label\n".to_owned(), |text, row| {
+            text + &format!("Ticket {row},{}\n", ["card", "refund", "card"][row % 3])
+        }),
+    );
+    copy_tree(case("models/llama"), project.path("model"));
+    project.json("init . --model ./model --data rows.csv");
+    let check = project.json("check --set val_rows=0");
+    assert_eq!(check["train"]["labels"], json!({"card": 20, "refund": 10}));
+    assert!(!check["warnings"].to_string().contains("untrained"));
+    let warnings = project.json("check --set val_rows=0 --set columns=null")["warnings"].to_string();
+    assert!(warnings.contains("card 20, refund 10") && warnings.contains("completion: \\\"label"), "{warnings}");
+
+    // The first three tokens are the special ones.
+    project.edit_rows("model", "model.embed_tokens.weight", |row, values| {
+        values.iter_mut().filter(|_| row < 3).for_each(|value| *value = 0.3)
+    });
+    assert!(project.json("check")["warnings"].to_string().contains("`<|im_end|>` looks untrained"));
+}

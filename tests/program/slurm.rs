@@ -1,0 +1,47 @@
+//! Tests of what is done for Slurm, against scripts that stand in for its commands.
+
+use std::{fs, os::unix::fs::PermissionsExt, process::Command};
+
+use crate::support::*;
+
+/// A project whose `sbatch` keeps each script in `jobs/`, and whose `scontrol` logs requeues and allows arrays of two.
+fn cluster(config: &str) -> (Project, String) {
+    let project = Project::new(config);
+    let root = project.path("").display().to_string();
+    project.write("jobs/.keep", "");
+    project.write("bin/sbatch", format!("#!/bin/sh\nid=$(ls {root}/jobs | wc -l); cat > {root}/jobs/$id; echo $id"));
+    project.write(
+        "bin/scontrol",
+        format!("#!/bin/sh\necho 'MaxArraySize   = 2'; [ $1 = show ] || echo \"$@\" >> {root}/asked"),
+    );
+    for name in ["bin/sbatch", "bin/scontrol"] {
+        fs::set_permissions(project.path(name), fs::Permissions::from_mode(0o755)).unwrap();
+    }
+    let path = format!("{root}/bin:{}", std::env::var("PATH").unwrap());
+    (project.with(&[("PATH", &path)]), path)
+}
+
+#[test]
+fn a_sweep_is_cut_into_arrays_whose_tasks_save_and_requeue_before_their_time_limit() {
+    let (project, path) = cluster("max_steps: 1000000\nval_rows: 0");
+    let submitted = project.json("sweep --grid seed=1,2,3 --slurm");
+    assert_eq!(submitted["job_ids"], serde_json::json!(["0", "1"]));
+    assert!(project.read("jobs/0").contains("--array=0-1\n") && project.read("jobs/1").contains("--signal=B:USR1@"));
+    let run = format!("{}/seed=3", project.only_run());
+    for (name, asked) in [("USR1", "requeue 77\n"), ("TERM", "requeue 77\n")] {
+        let mut task = Command::new("sh");
+        task.arg(project.path("jobs/1")).envs([("PATH", &*path), ("SLURM_ARRAY_TASK_ID", "0"), ("SLURM_JOB_ID", "77")]);
+        let mut task = task.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null()).spawn().unwrap();
+        project.await_step(&run, project.record(&run)["step"].as_u64().unwrap_or(0) + 2);
+        signal(task.id(), name);
+        task.wait().unwrap();
+        assert_eq!((project.read("asked"), &project.record(&run)["status"]), (asked.into(), &"stopped".into()));
+    }
+}
+
+#[test]
+fn a_lone_train_in_the_shell_of_a_job_with_several_tasks_is_one_process() {
+    let shell = std::process::id().to_string();
+    let variables = [("SLURM_STEP_NUM_TASKS", "4"), ("SLURM_PTY_PORT", "4000"), ("SLURM_TASK_PID", &shell)];
+    assert_eq!(Project::new("max_steps: 1\nval_rows: 0").with(&variables).json("train")["status"], "finished");
+}
