@@ -34,7 +34,8 @@ pub fn run(Args { mix_args, format, out, dtype, force }: Args, output: &Output) 
         // needed, so the model never has to fit in memory.
         session.model.bind_on_demand(session.experiment.train.seed, &mut output.progress())?;
         let request = Request { format, out: absolute(out), dtype, force };
-        let exported = export(&session.deck_without_weights()?, &session.encoder()?, &request, &mut output.progress())?;
+        let exported =
+            export(&session.deck_without_weights()?, &session.encoder_to_export()?, &request, &mut output.progress())?;
         output.result(&exported, format_args!("{}\n{exported}", exported.title()))
     })
 }

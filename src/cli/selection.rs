@@ -137,7 +137,8 @@ pub fn default_mix(experiment: &Experiment) -> Result<(Mix, Option<String>)> {
 fn unreadable_newest_run(experiment: &Experiment) -> Option<Error> {
     let output = Some(&experiment.train.output_dir)
         .filter(|_| experiment.file().is_some() && !experiment.mix_file().exists())?;
-    let all = runs::list(output);
+    let mut all = runs::list(output);
+    all.extend(runs::without_record(output).into_iter().map(|run| (run.clone(), runs::Record::stored(&run))));
     let own = all
         .iter()
         .filter_map(|(run, record)| record.as_ref().ok().filter(|record| record.is_of(run, experiment.file())));

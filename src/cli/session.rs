@@ -7,11 +7,11 @@ use std::{path::Path, sync::Arc};
 
 use super::{args::MixArgs, held_out::HeldOut, output::Output, selection::Selection};
 use crate::{
-    config::{Experiment, Mix, TemplateChoice},
+    config::{Experiment, Mix, TemplateChoice, TrainConfig},
     data::{self, Dataset, Encoder, Split, Splits},
     error::{Error, Result, input_error},
     files::{absolute, file_name},
-    infer::{Deck, adopted_template, prompt_warnings},
+    infer::{Deck, adopted_template, prompt_warnings, recorded_format},
     model::{Model, device::Placement},
     text::display_path,
 };
@@ -73,9 +73,34 @@ impl Session {
     /// The encoder that turns rows and prompts into tokens. Its chat template is the experiment's, or else one that an
     /// adapter has brought. This warns of adapters that were trained on other prompts.
     pub fn encoder(&self) -> Result<Encoder> {
-        let (mut config, tokenizer) = (self.experiment.train.clone(), &self.model.tokenizer);
-        let is_chosen = self.experiment.overrides().iter().any(|setting| setting.key == "chat_template");
-        if !is_chosen && let Some(file) = adopted_template(&config, &self.mix, Some(tokenizer))? {
+        self.encoder_for(self.experiment.train.clone())
+    }
+
+    /// The encoder whose prompt format an export carries. With no config, that is the one that the adapter has recorded.
+    pub fn encoder_to_export(&self) -> Result<Encoder> {
+        let mut config = self.experiment.train.clone();
+        if let Some(format) = recorded_format(&self.mix).filter(|_| self.experiment.file().is_none()) {
+            if !self.is_set("chat_template") && TemplateChoice::from(format.chat_template) == TemplateChoice::None {
+                config.chat_template = TemplateChoice::None;
+            }
+            if config.chat_template != TemplateChoice::None && !self.is_set("system_prompt") {
+                config.system_prompt = format.system_prompt;
+            }
+            config.template_args = format.template_args.into_iter().chain(config.template_args).collect();
+        }
+        self.encoder_for(config)
+    }
+
+    /// Whether a flag has set this config key.
+    fn is_set(&self, key: &str) -> bool {
+        self.experiment.overrides().iter().any(|setting| setting.key == key)
+    }
+
+    fn encoder_for(&self, mut config: TrainConfig) -> Result<Encoder> {
+        let tokenizer = &self.model.tokenizer;
+        if !self.is_set("chat_template")
+            && let Some(file) = adopted_template(&config, &self.mix, Some(tokenizer))?
+        {
             self.output.note(format_args!("using the adapter's chat template, {}", display_path(&file)));
             config.chat_template = TemplateChoice::File(file);
         }

@@ -100,7 +100,8 @@ impl WordCache {
     /// An empty cache, or `None` if one of this tokenizer's tokens could span two of the [`Self::pieces`].
     fn new(tokenizer: &Tokenizer) -> Option<Self> {
         let mut sample = PreTokenizedString::from("to be, 1 or");
-        tokenizer.inner.get_pre_tokenizer()?.pre_tokenize(&mut sample).ok()?;
+        let pre_tokenizer = tokenizer.inner.get_pre_tokenizer()?;
+        catch_panic(|| pre_tokenizer.pre_tokenize(&mut sample)).ok()?.ok()?;
         let starts: Vec<_> =
             sample.get_splits(OffsetReferential::Original, OffsetType::Byte).iter().map(|split| split.1.0).collect();
         let added = tokenizer.inner.get_added_tokens_decoder().into_values();

@@ -96,16 +96,27 @@ impl<'a> RowFormat<'a> {
 
 /// The error for rows with these columns, if one of them holds the rejected side of a preference pair.
 pub fn preference_error(names: &[&str]) -> Option<Error> {
-    const REJECTED: [&str; 5] =
-        ["rejected", "rejected_response", "rejected_messages", "response_rejected", "rejected_completion"];
+    const REJECTED: [&str; 6] = [
+        "rejected",
+        "rejected_response",
+        "rejected_messages",
+        "response_rejected",
+        "rejected_completion",
+        "non_preferred_output",
+    ];
     let name = names.iter().find(|name| REJECTED.iter().any(|rejected| same_column_name(name, rejected)))?;
     let error = input_error!(
         "its {} column makes it a preference pair, which needs an `objective` such as dpo, and this version trains only supervised rows",
         quote(name.trim())
     );
-    Some(error.note(
-        "To train on the chosen replies alone, name their column:\n  columns: {prompt: prompt, completion: chosen}",
-    ))
+    Some(match ["prompt", "chosen"].iter().all(|wanted| names.contains(wanted)) {
+        true => error.note(
+            "To train on the chosen replies alone, name their column:\n  columns: {prompt: prompt, completion: chosen}",
+        ),
+        false => {
+            error.note("To train on the chosen replies alone, name their column and the prompt's under `columns`.")
+        }
+    })
 }
 
 /// Picks at most two columns: the likeliest prompt, then the likeliest completion. Index columns are never picked.

@@ -26,8 +26,10 @@ const LABEL_NAMES: [&str; 12] = [
     "rating",
     "spam",
 ];
-const METADATA_NAMES: [&str; 12] =
-    ["id", "source", "url", "lang", "language", "split", "date", "author", "license", "title", "dump", "dataset"];
+const METADATA_NAMES: [&str; 16] = [
+    "id", "source", "url", "lang", "language", "split", "date", "author", "license", "title", "dump", "dataset",
+    "domain", "site", "file", "year",
+];
 
 /// How many rows have each value.
 pub type LabelCounts = BTreeMap<String, usize>;
@@ -52,6 +54,15 @@ fn are_labels(counts: &LabelCounts) -> bool {
     (2..=MAX_LABELS).contains(&counts.len()) && counts.values().sum::<usize>() >= MIN_ROWS_PER_LABEL * counts.len()
 }
 
+/// Whether a word of a column's name is one of `names`.
+fn is_among(column: &str, names: &[&str]) -> bool {
+    column.split([' ', '_', '-']).any(|word| names.iter().any(|name| same_column_name(word, name)))
+}
+
+fn has_words(counts: &LabelCounts) -> bool {
+    counts.keys().any(|value| value.parse::<f64>().is_err())
+}
+
 impl LabelCounter {
     pub fn add(&mut self, row: &Row) {
         match &row.content {
@@ -72,11 +83,8 @@ impl LabelCounter {
         if !self.has_long_completion && are_labels(&self.completions) {
             return (self.completions, None);
         }
-        let is_among = |column: &str, names: &[&str]| {
-            column.split([' ', '_', '-']).any(|word| names.iter().any(|name| same_column_name(word, name)))
-        };
+
         // A label's name is of more use to a language model than its number.
-        let has_words = |counts: &LabelCounts| counts.keys().any(|value| value.parse::<f64>().is_err());
         let labelled = self.columns.iter().filter(|(column, counts)| {
             is_among(column, &LABEL_NAMES) || are_labels(counts) && !is_among(column, &METADATA_NAMES)
         });
@@ -95,7 +103,17 @@ pub fn label_columns(file: &Path) -> Result<Option<Columns>> {
         rows += 1;
         Ok(rows < ROWS)
     })?;
-    Ok(counter.finish().1.map(|column| Columns { prompt: Some("text".into()), completion: Some(column), text: None }))
+    // A column of numbers, or one that never repeats, is more likely a fact about a text that is meant to be trained.
+    let (counts, column) = counter.finish();
+    let is_sure = |column: &String| {
+        is_among(column, &LABEL_NAMES[..2])
+            || counts.len() < rows && (is_among(column, &LABEL_NAMES) || has_words(&counts))
+    };
+    Ok(column.filter(is_sure).map(|column| Columns {
+        prompt: Some("text".into()),
+        completion: Some(column),
+        text: None,
+    }))
 }
 
 /// The commonest labels with their counts, for a message.

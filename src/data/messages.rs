@@ -16,8 +16,19 @@ pub const CONTENT_KEYS: [&str; 2] = ["content", "value"];
 /// The keys that may hold a reply's reasoning.
 pub const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 /// The keys that leave a reply out of the loss when they are false or 0.
-const TRAIN_KEYS: [&str; 9] =
-    ["weight", "train", "training", "trainable", "train_loss", "loss", "loss_mask", "loss_weight", "learn"];
+const TRAIN_KEYS: [&str; 11] = [
+    "weight",
+    "train",
+    "training",
+    "trainable",
+    "train_loss",
+    "loss",
+    "loss_mask",
+    "loss_weight",
+    "learn",
+    "step_loss_mask",
+    "label",
+];
 
 /// A chat message with only a role and a text.
 pub fn message(role: &str, content: &str) -> Record {
@@ -94,6 +105,10 @@ fn normalize(given: Value, is_legacy: bool) -> Result<Vec<Record>> {
     let content = match content {
         // A tool's result may be any JSON.
         Some(result @ Value::Object(_)) if role == "tool" => super::python_json::dumps(&result),
+        Some(Value::Array(items)) if role == "tool" && !items.iter().all(is_content_part) => {
+            super::python_json::dumps(&items.into())
+        }
+        None if role == "tool" => "null".into(),
         Some(Value::Array(parts)) => join_parts(parts, &mut fields, &mut results)?,
         None if fields.contains_key("tool_calls") => String::new(),
         other => cell_text(other.unwrap_or_default(), "content")?,
@@ -105,6 +120,11 @@ fn normalize(given: Value, is_legacy: bool) -> Result<Vec<Record>> {
         results.push(message(role, &content).into_iter().chain(fields).collect());
     }
     Ok(results)
+}
+
+/// Whether an item of a list is a part of a message's content, as opposed to data.
+fn is_content_part(item: &Value) -> bool {
+    item.is_string() || item["text"].is_string() || item["type"] == "text"
 }
 
 /// One `{name, arguments}`, or a list of them, as OpenAI's `tool_calls`.
@@ -199,6 +219,8 @@ fn is_trained(fields: &Record) -> Result<bool> {
         };
         fields.get(key).map(read).transpose()
     };
-    let flags = TRAIN_KEYS.into_iter().map(flag).collect::<Result<Vec<_>>>()?;
+    // A `label` that is no yes or no is some other note about the message.
+    let is_a_flag = |key: &&str| *key != "label" || fields.get(*key).is_some_and(Value::is_boolean);
+    let flags = TRAIN_KEYS.into_iter().filter(is_a_flag).map(flag).collect::<Result<Vec<_>>>()?;
     Ok(!flags.contains(&Some(false)) && flag("masked")? != Some(true))
 }

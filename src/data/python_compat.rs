@@ -12,14 +12,18 @@ const MAX_WIDTH: usize = 1 << 20;
 
 /// Adds all of it to an environment. With `is_legacy`, the tests of a value's type keep minijinja's meanings.
 pub fn install(environment: &mut Environment, is_legacy: bool) {
-    environment.set_unknown_method_callback(|state: &mut State, value: &Value, name: &str, arguments: &[Value]| {
-        let own = match value.kind() {
-            ValueKind::String => string_method(value.as_str().unwrap_or_default(), name, arguments)?,
-            ValueKind::Seq | ValueKind::Map => collection_method(value, name, arguments)?,
-            _ => None,
-        };
-        own.map_or_else(|| minijinja_contrib::pycompat::unknown_method_callback(state, value, name, arguments), Ok)
-    });
+    minijinja_contrib::add_to_environment(environment);
+    environment.set_unknown_method_callback(
+        move |state: &mut State, value: &Value, name: &str, arguments: &[Value]| {
+            let own = match value.kind() {
+                ValueKind::String if is_legacy && name == "title" => None,
+                ValueKind::String => string_method(value.as_str().unwrap_or_default(), name, arguments)?,
+                ValueKind::Seq | ValueKind::Map => collection_method(value, name, arguments)?,
+                _ => None,
+            };
+            own.map_or_else(|| minijinja_contrib::pycompat::unknown_method_callback(state, value, name, arguments), Ok)
+        },
+    );
     environment.add_filter("percent", percent);
     environment.add_filter("wordcount", |text: &str| {
         text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty()).count()
@@ -115,6 +119,9 @@ fn string_method(text: &str, name: &str, arguments: &[Value]) -> Result<Option<V
             let fill = fill.unwrap_or(if name == "zfill" { '0' } else { ' ' }).to_string();
             [sign, &fill.repeat(left), digits, &fill.repeat(missing - left)].concat().into()
         }
+        "title" => title_case(text).into(),
+        "istitle" => (title_case(text) == text && text.chars().any(char::is_uppercase)).into(),
+        "isprintable" => text.chars().all(|c| c == ' ' || !c.is_control() && !c.is_whitespace()).into(),
         "casefold" => text.to_lowercase().replace('ß', "ss").into(),
         "swapcase" => text
             .chars()
@@ -127,6 +134,16 @@ fn string_method(text: &str, name: &str, arguments: &[Value]) -> Result<Option<V
         .into(),
         _ => return Ok(None),
     }))
+}
+
+/// Python's `str.title`, for which a word is a run of letters.
+fn title_case(text: &str) -> String {
+    let follows_letter = std::iter::once(false).chain(text.chars().map(char::is_alphabetic));
+    let cased = |(c, follows_letter): (char, bool)| match follows_letter {
+        true => c.to_lowercase().to_string(),
+        false => c.to_uppercase().to_string(),
+    };
+    text.chars().zip(follows_letter).map(cased).collect()
 }
 
 /// Splits at most `most` times, at a separator or else at runs of white space.

@@ -189,6 +189,13 @@ impl Cells {
 
     /// Takes the tool definitions, unless there are none.
     fn tools(&mut self, is_legacy: bool) -> Result<Option<Value>> {
+        // OpenAI's older form lists bare functions.
+        let functions = if is_legacy || self.get("tools").is_some() { Value::Null } else { self.take("functions")? };
+        if let Value::Array(functions) = parse_if_text(functions, "functions")? {
+            let tools: Vec<_> =
+                functions.into_iter().map(|function| json!({"type": "function", "function": function})).collect();
+            return Ok((!tools.is_empty()).then(|| tools.into()));
+        }
         let tools = match parse_if_text(self.take("tools")?, "tools")? {
             tools if is_legacy => without_nulls(tools),
             Value::Array(tools) => {
@@ -234,17 +241,23 @@ impl Cells {
     /// Refuses a row whose reply is marked as bad, and a preference pair unless `columns` has chosen one side of it.
     fn ensure_supervised(&self, format: RowFormat, has_columns: bool) -> Result<()> {
         let is_read = |name: &str| matches!(format, RowFormat::Pair(a, b) if same_column_name(a, name) || same_column_name(b, name));
-        let is_false = |value: &Value| {
-            *value == false || value.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case("false"))
+        // A number may be a class as well as a vote, so it counts only in a format that votes come in.
+        let takes_votes = !has_columns && matches!(format, RowFormat::Chat(_) | RowFormat::Pair("prompt", _));
+        let is_bad = |value: &Value| {
+            let text = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_lowercase());
+            ["false", "thumbs_down", "thumbs-down", "thumbs down", "👎"].contains(&text.as_str())
+                || takes_votes && text.parse::<f64>().is_ok_and(|number| number <= 0.0)
         };
-        let is_thumbs_down = |name: &&str| !is_read(name) && self.get(name).is_some_and(is_false);
-        if let Some(name) =
-            ["label", "kto_tag"].into_iter().find(is_thumbs_down).filter(|_| !matches!(format, RowFormat::Text(_)))
+        let vote = |name| Some((name, self.get(name).filter(|value| !is_read(name) && is_bad(value))?));
+        if let Some((name, value)) =
+            ["label", "kto_tag", "weight"].into_iter().find_map(vote).filter(|_| !matches!(format, RowFormat::Text(_)))
         {
-            return Err(input_error!(
-                "its `{name}` is false, which marks its reply as a bad one, and training on it would teach that reply"
-            )
-            .note("Remove such rows, or leave them out with `bad_rows: skip`."));
+            let error = input_error!(
+                "its `{name}` is {value}, which marks its reply as a bad one, and training on it would teach that reply"
+            );
+            return Err(error.note(
+                "Remove such rows, or leave them out with `bad_rows: skip`. If it means something else, rename that column.",
+            ));
         }
         // Some sets of pairs repeat the chosen side as `messages`, for supervised training.
         let has_chosen_as_chat = matches!(format, RowFormat::Chat(column) if self.get(column).is_some() && self.get(column) == self.get("chosen"));

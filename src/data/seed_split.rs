@@ -53,8 +53,12 @@ pub fn split_seed_rows(seed: &Path, experiment: &Experiment, progress: Progress)
     })?;
     let is_legacy = experiment.train.uses_legacy_reader();
     let mut groups = if is_legacy { groups.into_values().collect() } else { regroup_shared_answers(groups) };
-    Key(experiment.data.random_seed).named("split").draws().shuffle(&mut groups);
-    if !is_legacy {
+    let key = Key(experiment.data.random_seed).named("split");
+    if is_legacy {
+        key.draws().shuffle(&mut groups);
+    } else {
+        // In this order, new rows move only those that lie at the border of two splits.
+        groups.sort_by_cached_key(|group| group.first().map(|row| key.with(row.id()).0));
         put_each_shared_answer_first(&mut groups);
     }
     let total = groups.iter().map(Vec::len).sum::<usize>() as f64;
@@ -91,8 +95,12 @@ fn is_a_correction(row: &Row) -> bool {
 /// Takes groups of rows with one completion. Those whose prompts are not forms of it are grouped by prompt instead.
 fn regroup_shared_answers(groups: IndexMap<String, Vec<Row>>) -> Vec<Vec<Row>> {
     let mut regrouped = IndexMap::<(bool, String), Vec<Row>>::new();
+    let total: usize = groups.values().map(Vec::len).sum();
     for (completion, rows) in groups {
-        let is_one_sentence = 2 * rows.iter().filter(|row| is_a_correction(row)).count() > rows.len();
+        // A label may resemble its prompts too, but it is short or has a large share of the rows.
+        let is_a_label =
+            rows.len() >= 3 && (completion.split(' ').count() <= 3 || rows.len() > 10 && 20 * rows.len() > total);
+        let is_one_sentence = !is_a_label && 2 * rows.iter().filter(|row| is_a_correction(row)).count() > rows.len();
         for row in rows {
             let key = match &row.content {
                 Content::Pair { prompt, .. } if !is_one_sentence => (false, normalized(prompt)),

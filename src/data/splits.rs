@@ -134,9 +134,18 @@ impl<'a> Splits<'a> {
         self.is_validation.as_ref().is_none_or(|is_validation| is_validation.get(index) == Some(&(split == Split::Val)))
     }
 
-    /// The [`Row::id`](super::Row::id) of each training row, without tokenizing any.
+    /// The [`Row::id`](super::Row::id) of each training row, without tokenizing any. A row that the first release read
+    /// in another way has two: as it was read then, and as it is read now.
     pub fn train_row_ids(&self) -> Result<Vec<u64>> {
         let reader = reader_for(self.experiment, self.experiment.data_dir()?);
+        let mut ids = self.train_row_ids_by(&reader)?;
+        if reader.is_legacy {
+            ids.extend(self.train_row_ids_by(&Reader { is_legacy: false, ..reader }).unwrap_or_default());
+        }
+        Ok(ids)
+    }
+
+    fn train_row_ids_by(&self, reader: &Reader) -> Result<Vec<u64>> {
         let (mut ids, mut index) = (Vec::new(), 0);
         let limit = self.experiment.train.train_rows.unwrap_or(usize::MAX);
         for file in self.files[Split::Train as usize].iter().flat_map(|shards| &shards.files) {

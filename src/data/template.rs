@@ -9,7 +9,11 @@ use std::{
 };
 
 use jiff::civil::DateTime;
-use minijinja::{Environment, Error as JinjaError, ErrorKind, Value, syntax::SyntaxConfig, value::Serde};
+use minijinja::{
+    Environment, Error as JinjaError, ErrorKind, Value,
+    syntax::SyntaxConfig,
+    value::{Serde, ValueKind},
+};
 
 use super::{python_compat, python_json::to_json, template_source::rewrite};
 use crate::{
@@ -22,6 +26,9 @@ const FUEL: u64 = 2_000_000;
 const MAX_OUTPUT_BYTES: usize = 64 << 20;
 /// The most bytes that one rendering may copy as it builds up values, which fuel does not count.
 const MAX_COPIED_BYTES: usize = 512 << 20;
+
+/// The deepest that a value in a namespace may nest.
+const MAX_DEPTH: usize = 160;
 
 thread_local!(static COPIED_BYTES: Cell<usize> = const { Cell::new(0) });
 
@@ -87,15 +94,28 @@ impl ChatTemplate {
     }
 }
 
-/// The Jinja test `affordable`, which is run before each assignment to a namespace. It counts the old value's bytes as
+/// The Jinja test `affordable`, which is run after each assignment to a namespace. It counts the value's bytes as
 /// copied, and fails if a limit is passed.
 fn charge_copy(value: Value) -> Result<bool, JinjaError> {
     let bytes = value.as_str().map_or_else(|| value.len().unwrap_or(0) * size_of::<Value>(), str::len);
     COPIED_BYTES.set(COPIED_BYTES.get() + bytes);
-    if bytes > MAX_OUTPUT_BYTES / 2 || COPIED_BYTES.get() > MAX_COPIED_BYTES {
+    if bytes > MAX_OUTPUT_BYTES / 2 || COPIED_BYTES.get() > MAX_COPIED_BYTES || !is_shallow(&value, MAX_DEPTH) {
         return Err(JinjaError::new(ErrorKind::InvalidOperation, "it builds up a value that does not end"));
     }
     Ok(true)
+}
+
+/// Whether lists and maps nest at most `depth` deep in a value. Writing one recurses, and a namespace can hold itself.
+fn is_shallow(value: &Value, depth: usize) -> bool {
+    if !matches!(value.kind(), ValueKind::Seq | ValueKind::Map) {
+        return true;
+    }
+    let mut items = value.try_iter().into_iter().flatten().map(|item| match value.kind() {
+        ValueKind::Map => value.get_item(&item).unwrap_or_default(),
+        _ => item,
+    });
+    COPIED_BYTES.set(COPIED_BYTES.get() + size_of::<Value>());
+    depth > 0 && COPIED_BYTES.get() <= MAX_COPIED_BYTES && items.all(|item| is_shallow(&item, depth - 1))
 }
 
 fn template_error(error: JinjaError) -> Error {

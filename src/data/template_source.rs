@@ -1,13 +1,12 @@
 //! Rewrites a chat template's source where minijinja lacks a piece of Jinja's syntax, and refuses one that is too deeply
 //! nested to compile. Line numbers stay as they are.
 
-use fancy_regex::Regex;
 use minijinja::{
     machinery::{Span, Token, tokenize},
     syntax::SyntaxConfig,
 };
 
-use crate::error::{Error, Result, bail};
+use crate::error::{Result, bail};
 
 /// The most tokens in one tag. minijinja compiles an expression by recursion, so a long one would overflow the stack.
 const MAX_TAG_TOKENS: usize = 1000;
@@ -16,21 +15,7 @@ const MAX_BRANCHES: usize = 1000;
 
 /// The source to compile in place of `source`.
 pub fn rewrite(source: &str) -> Result<String> {
-    let rules = [
-        // `{% generation %}` only marks what to train, which is found here without it.
-        (r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", "${1}if true$2"),
-        (r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", "${1}endif$2"),
-        // Only a namespace carries a text from one pass of a loop to the next, so that is where it is measured.
-        (r"(\{%[-+]?\s*)set +(\w+\.\w+) *=", "${1}if $2 is affordable %}{% endif %}{% set $2 ="),
-    ];
-    let mut source = source.replace("\r\n", "\n");
-    for (pattern, replacement) in rules {
-        source = Regex::new(pattern)
-            .map_err(Error::failure)?
-            .try_replacen(&source, 0, replacement)
-            .map_err(Error::failure)?
-            .into_owned();
-    }
+    let source = source.replace("\r\n", "\n");
     // A source that cannot be split into tokens is reported when it is compiled.
     let tokens: Vec<_> = tokenize(&source, false, SyntaxConfig::default()).map_while(Result::ok).collect();
     let tags = tokens.split(|(token, _)| matches!(token, Token::VariableEnd | Token::BlockEnd));
@@ -43,14 +28,34 @@ pub fn rewrite(source: &str) -> Result<String> {
     if tokens.iter().filter(|(token, _)| matches!(token, Token::Ident("elif"))).count() > MAX_BRANCHES {
         bail!("the chat template has more than {MAX_BRANCHES} `elif` tags");
     }
-    let mut edits: Vec<_> = (0..tokens.len()).filter_map(|at| percent_as_filter(&tokens, at)).flatten().collect();
+    let percents = (0..tokens.len()).filter_map(|at| percent_as_filter(&tokens, at)).flatten();
+    let tags = (0..tokens.len()).filter_map(|at| edit_of_tag(&tokens[at..]));
+    let mut edits: Vec<_> = percents.map(|(range, text)| (range, text.to_owned())).chain(tags).collect();
     edits.sort_by_key(|(range, _)| (range.start, range.end));
     let (mut rewritten, mut copied) = (String::new(), 0);
     for (range, text) in edits {
-        rewritten.extend([&source[copied..range.start], text]);
+        rewritten.extend([&source[copied..range.start], &text]);
         copied = range.end;
     }
     Ok(rewritten + &source[copied..])
+}
+
+/// The edit of the tag with which `tokens` begin, if it needs one.
+fn edit_of_tag(tokens: &[(Token, Span)]) -> Option<(std::ops::Range<usize>, String)> {
+    let range = |span: &Span| span.start_offset as usize..span.end_offset as usize;
+    let [(Token::BlockStart, _), (Token::Ident(keyword), span), rest @ ..] = tokens else { return None };
+    match (*keyword, rest) {
+        // `{% generation %}` only marks what to train, which is found here without it.
+        ("generation", _) => Some((range(span), "if true".into())),
+        ("endgeneration", _) => Some((range(span), "endif".into())),
+        // Only a namespace carries a value from one pass of a loop to the next, so that is where it is measured.
+        ("set", [(Token::Ident(namespace), _), (Token::Dot, _), (Token::Ident(name), _), (Token::Assign, _), ..]) => {
+            let last = rest.iter().take_while(|(token, _)| !matches!(token, Token::BlockEnd)).last()?;
+            let end = range(&last.1).end;
+            Some((end..end, format!(" %}}{{% if {namespace}.{name} is affordable %}}{{% endif")))
+        }
+        _ => None,
+    }
 }
 
 /// If the token at `at` is a `%` that may format a string, the edits that turn `a % b` into `a |percent( b)`.

@@ -63,7 +63,7 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
             }]
         }
         Format::GgufAdapter => {
-            let mut notes = vec![("loradeck.provenance", serde_json::json!(provenance).to_string())];
+            let mut notes = vec![(gguf::PROVENANCE, serde_json::json!(provenance).to_string())];
             notes.extend(encoder.template_source().map(|template| ("tokenizer.chat_template", template.into())));
             gguf::write(&staged_out, &model.base_modules, &factors, dtype.unwrap_or(DType::F32), &notes)?;
             let template = encoder

@@ -14,7 +14,7 @@ mod tune;
 pub use deck::Deck;
 pub use generate::{Decoder, Sampling};
 pub use probe::{Baseline, Probe};
-pub use prompt_format::{adopted_template, prompt_warnings};
+pub use prompt_format::{adopted_template, prompt_warnings, recorded_format};
 pub use score::{Runner, Scores};
 pub use text_metrics::TextMetrics;
 pub use tune::{Search, TuneResult};

@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::{
-    adapter::file::{PromptFormat, own_template},
+    adapter::file::{PromptFormat, own_template, why_template_is_unknown},
     config::{Mix, MixEntry, TemplateChoice, TrainConfig},
     error::Result,
     model::{Tokenizer, read_template},
@@ -52,5 +52,14 @@ pub fn prompt_warnings(config: &TrainConfig, mix: &Mix, tokenizer: &Tokenizer) -
             format!("{} was trained with another {}{}", quote(name), list(keys), own_prompt.unwrap_or_default())
         })
     };
-    applied(mix).filter_map(warning).collect()
+    let unknown = |(name, entry): (&String, &MixEntry)| {
+        let cause = why_template_is_unknown(&entry.path)?.headline();
+        Some(format!("{} may have a chat template of its own: {cause}", quote(name)))
+    };
+    applied(mix).filter_map(warning).chain(applied(mix).filter_map(unknown)).collect()
+}
+
+/// The prompt format of the first applied adapter that has recorded one.
+pub fn recorded_format(mix: &Mix) -> Option<PromptFormat> {
+    applied(mix).find_map(|(_, entry)| PromptFormat::of_adapter(&entry.path))
 }

@@ -112,6 +112,7 @@ impl Tokenizer {
             let model_type = configs[0].get("model_type").and_then(Value::as_str).unwrap_or_default();
             rebuild_pipeline(&mut tokenizer, &settings, model_type)?;
             add_tokens(&mut tokenizer, &settings, &added)?;
+            tokenizer.set_encode_special_tokens(settings.get("split_special_tokens") == Some(&true.into()));
         }
         let mut templates = named_templates(settings.remove("chat_template"));
         // Files of templates replace all those in the config.

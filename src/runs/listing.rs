@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{
-    layout::{LOCK, RECORD},
+    layout::{LOCK, METRICS, RECORD},
     record::Record,
     worker::Worker,
 };
@@ -32,6 +32,13 @@ pub fn starting(output: &Path) -> Vec<PathBuf> {
     found
 }
 
+/// The folders under `output` that have a run's metrics and have lost its record.
+pub fn without_record(output: &Path) -> Vec<PathBuf> {
+    let mut found = folders(output, |path| path.join(METRICS).exists() && path.join(LOCK).exists());
+    found.retain(|run| !is_taken(&run.join(RECORD)) && Worker::starting(run).is_none());
+    found
+}
+
 /// The folders in `output`, or one level further down, that are wanted.
 fn folders(output: &Path, is_wanted: impl Fn(&PathBuf) -> bool) -> Vec<PathBuf> {
     let inside = |folder: &Path| {
@@ -45,5 +52,13 @@ fn folders(output: &Path, is_wanted: impl Fn(&PathBuf) -> bool) -> Vec<PathBuf> 
 /// `output_dir`.
 pub fn runs_of(experiment: &Experiment) -> Vec<(PathBuf, Record)> {
     let readable = list(&experiment.train.output_dir).into_iter().filter_map(|(run, record)| Some((run, record.ok()?)));
-    readable.filter(|(run, record)| record.is_of(run, experiment.file())).collect()
+    let (own, others): (Vec<_>, Vec<_>) = readable.partition(|(run, record)| record.is_of(run, experiment.file()));
+    // A train file that has been renamed is recognised by its model and its data.
+    let config = &experiment.train;
+    let was_renamed = |(run, record): &(PathBuf, Record)| {
+        record.has_lost_its_config(run)
+            && record.setting("base_model").as_str() == config.base_model.as_deref()
+            && record.setting("data_dir").as_str().map(Path::new) == config.data_dir.as_deref()
+    };
+    if own.is_empty() { others.into_iter().filter(was_renamed).collect() } else { own }
 }

@@ -11,7 +11,7 @@ mod stored_config;
 mod worker;
 
 pub use layout::{CONFIG, DATA, INITIAL, LOCK, LOG, METRICS, RECORD, TEMPLATE, TRAINED_ROWS};
-pub use listing::{list, runs_of, starting};
+pub use listing::{list, runs_of, starting, without_record};
 pub use record::{Best, FORMAT, READER_VERSION, Record, Status, differing, total_steps};
 pub use stored_config::{experiment, portable_experiment};
 pub use worker::Worker;

@@ -174,6 +174,25 @@ impl Record {
         self
     }
 
+    /// Whether the train file of this run, which is in the folder `run`, has been renamed or removed.
+    pub fn has_lost_its_config(&self, run: &Path) -> bool {
+        self.experiment.as_ref().is_some_and(|file| !file.exists() && !self.moved_along(run, file).exists())
+    }
+
+    /// Where `path` is now, if it has been moved or copied together with the run.
+    pub(super) fn moved_along(&self, run: &Path, path: &Path) -> PathBuf {
+        resolve(run, relative(&self.origin, path))
+    }
+
+    /// Whether it was made from a train file that still exists, and is outside `folder`.
+    pub fn is_from_outside(&self, run: &Path, folder: &Path) -> bool {
+        let is_inside = |file: &Path| {
+            file.canonicalize().is_ok_and(|file| folder.canonicalize().is_ok_and(|folder| file.starts_with(folder)))
+        };
+        let is_outside = |file: &PathBuf| !is_inside(file) && !is_inside(&self.moved_along(run, file));
+        self.experiment.as_ref().is_some_and(is_outside) && !self.has_lost_its_config(run)
+    }
+
     /// Whether this run, which is in the folder `run`, was made from the train file `file`. The two may have been moved
     /// or copied together since.
     pub fn is_of(&self, run: &Path, file: Option<&Path>) -> bool {
@@ -182,15 +201,14 @@ impl Record {
         };
         let is_file =
             |path: &Path| path == file || path.canonicalize().is_ok_and(|a| file.canonicalize().is_ok_and(|b| a == b));
-        let moved_along = resolve(run, relative(&self.origin, recorded));
+
         // With its train file gone from both places, it belongs to the experiment whose folder it is in.
         let is_inside = || {
-            !recorded.exists()
-                && !moved_along.exists()
+            self.has_lost_its_config(run)
                 && file_name(recorded) == file_name(file)
                 && run.starts_with(crate::config::root_of(file))
         };
-        is_file(recorded) || is_file(&moved_along) || is_inside()
+        is_file(recorded) || is_file(&self.moved_along(run, recorded)) || is_inside()
     }
 }
 

@@ -9,7 +9,6 @@ use super::{
 use crate::{
     config::{Change, Experiment, TemplateChoice, changes},
     error::Result,
-    files::{relative, resolve},
 };
 
 /// The experiment that the run began with. A run of the first release gets that release's reader.
@@ -21,16 +20,19 @@ pub fn experiment(run: &Path) -> Result<Experiment> {
 /// The run's stored experiment, adjusted so that it loads what the run really used.
 ///
 /// The model is pinned to the recorded revision. Prepared data, the chat template and `init_adapter` point at the run's
-/// own copies. Any other path that no longer exists is looked up relative to the run, in case the whole project has
+/// own copies. Any other path that is gone, or holds something newer, is looked up relative to the run, in case the whole project has
 /// moved.
 pub fn portable_experiment(run: &Path) -> Result<Experiment> {
     let record = Record::stored(run)?;
     let mut experiment = experiment(run)?;
-    experiment.map_paths(|_, path| match path.is_absolute() && !path.exists() {
-        true => {
-            Some(resolve(run, relative(&record.origin, path))).filter(|moved| moved.exists()).unwrap_or(path.into())
-        }
-        false => path.into(),
+    let is_as_old = |path: &Path| {
+        let modified = path.metadata().and_then(|metadata| metadata.modified());
+        modified.is_ok_and(|time| jiff::Timestamp::try_from(time).is_ok_and(|time| time <= record.started))
+    };
+    experiment.map_paths(|_, path| {
+        let moved = record.moved_along(run, path);
+        let has_moved = if path.exists() { !is_as_old(path) && is_as_old(&moved) } else { moved.exists() };
+        if path.is_absolute() && has_moved { moved } else { path.into() }
     });
     let config = &mut experiment.train;
     if let (Some(name), Some(commit)) = (&mut config.base_model, &record.model_revision) {

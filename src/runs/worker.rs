@@ -61,6 +61,10 @@ impl Worker {
 /// Whether any process holds the run's lock, or `worker` shows by its heartbeat that it does.
 pub(super) fn is_alive(worker: Option<&Worker>, run: &Path) -> bool {
     let locked = File::open(run.join(LOCK)).map(|lock| lock.try_lock_shared());
+    // The writer locks the folder too, where it can, since a user may delete the lock file.
+    let is_folder_locked =
+        || File::open(run).is_ok_and(|folder| matches!(folder.try_lock_shared(), Err(TryLockError::WouldBlock)));
     matches!(locked, Ok(Err(TryLockError::WouldBlock)))
+        || is_folder_locked()
         || worker.is_some_and(|worker| worker.has_recent_heartbeat(run, matches!(locked, Ok(Ok(())))))
 }

@@ -12,10 +12,11 @@ use crate::{
         Adapter,
         file::{AdapterFiles, adapter_path},
     },
-    config::{Experiment, Setting, Timing, keys},
+    config::{Experiment, Mix, MixEntry, Setting, Timing, keys},
     data::Corpus,
     error::{Result, bail, input_error},
     files::Progress,
+    infer::prompt_warnings,
     model::{Model, device::Placement},
     runs::{self, Record},
     text::list,
@@ -71,6 +72,10 @@ impl Job {
             model.base.as_ref().and_then(|base| base.context).filter(|&context| longest > context + 1)
         {
             notices.push(format!("a row has {longest} tokens, and the model was made for {context}"));
+        }
+        if let Some(source) = &experiment.train.init_adapter {
+            let mix = Mix { model: None, adapters: [("init_adapter".into(), MixEntry::new(source))].into() };
+            notices.extend(prompt_warnings(&experiment.train, &mix, &model.tokenizer));
         }
         notices.extend(model.untrained_stop_warning(&corpus.encoder.stops));
         Ok(Self { experiment: experiment.clone(), model, corpus, placement, planned, notices })

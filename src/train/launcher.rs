@@ -3,8 +3,8 @@
 use std::{fs, path::PathBuf};
 
 /// The signals on which a run saves and stops: those of a keyboard, and those with which schedulers announce a kill.
-pub const STOP_SIGNALS: [i32; 6] =
-    [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2, libc::SIGXCPU];
+pub const STOP_SIGNALS: [i32; 7] =
+    [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2, libc::SIGXCPU, libc::SIGALRM];
 
 fn number(variable: &str) -> Option<usize> {
     std::env::var(variable).ok()?.parse().ok()

@@ -16,8 +16,36 @@ fn experiments_that_share_an_output_folder_take_their_own_runs() {
         project.json(&format!("train {name} --run-dir runs/of-{name}"));
     }
     project.fails("export a --format peft --out out", 0, "runs/of-a");
+    assert!(project.json("resume a --set max_steps=2")["run_dir"].as_str().unwrap().ends_with("of-a"));
+    std::fs::rename(project.path("a/train.yaml"), project.path("a/renamed.yaml")).unwrap();
+    project.fails("export a/renamed.yaml --format peft --out again", 0, "runs/of-a");
     project.write("runs/of-b/run.json", "{");
     project.fails("export b --format merged --out model", 2, "runs/of-b may be the newest run");
+    std::fs::remove_file(project.path("runs/of-b/run.json")).unwrap();
+    project.fails("export b --format merged --out model", 2, "runs/of-b may be the newest run");
+}
+
+#[test]
+fn an_export_with_no_config_states_its_runs_prompt_format() {
+    let project = Project::new("max_steps: 1\nsystem_prompt: Be brief.\ntemplate_args: {mark: x}");
+    project.json("train --run-dir run");
+    let exported = project.json("export --model @models/llama --adapter run --format gguf-adapter --out a.gguf");
+    assert_eq!(
+        exported["prompt"],
+        json!({"chat_template": "auto", "template_args": {"mark": "x"}, "system_prompt": "Be brief."})
+    );
+    project.fails("generate --model @models/llama --adapter a.gguf --prompt a", 0, "Be brief.");
+}
+
+#[test]
+fn a_run_keeps_its_one_writer_when_its_lock_file_is_deleted() {
+    let project = Project::new("max_steps: 100000");
+    let mut child = project.spawn("train --run-dir run");
+    project.await_step("run", 1);
+    std::fs::remove_file(project.path("run/lock")).unwrap();
+    project.fails("resume run", 2, "a run has one writer");
+    assert_eq!(project.json("stop run")["status"], "stopped");
+    child.wait().unwrap();
 }
 
 #[test]

@@ -143,6 +143,15 @@ pub(super) fn read(path: &Path, base_modules: &BaseModules, device: &Device) -> 
     file.finish(Adapter { parts, method: "GGUF LoRA", ..Adapter::default() })
 }
 
+/// The metadata key under which an export has its base's revision and its prompt format, as JSON.
+pub const PROVENANCE: &str = "loradeck.provenance";
+
+/// That JSON, if `path` is a GGUF file that has it.
+pub(super) fn provenance(path: &Path) -> Option<String> {
+    path.extension().filter(|extension| *extension == "gguf")?;
+    read_header(path).ok()?.0.metadata.get(PROVENANCE)?.to_string().ok().cloned()
+}
+
 /// Whether [`write`] made this file.
 pub fn is_ours(path: &Path) -> bool {
     read_header(path).is_ok_and(|(content, _)| {

@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::run::{RECORD, adapter_path, run_of};
+use super::{
+    gguf,
+    run::{RECORD, adapter_path, run_of},
+};
 use crate::{
     error::Result,
     files::{Repo, read_json},
@@ -34,6 +37,9 @@ impl PromptFormat {
             #[serde(alias = "settings")]
             prompt: PromptFormat,
         }
+        if let Some(provenance) = gguf::provenance(source.as_ref()) {
+            return serde_json::from_str::<Described>(&provenance).ok().map(|described| described.prompt);
+        }
         let file =
             run_of(source.as_ref()).map_or_else(|| Path::new(source).join(EXPORT_MANIFEST), |run| run.join(RECORD));
         read_json::<Described>(&file).ok().map(|described| described.prompt)
@@ -60,4 +66,11 @@ pub fn own_template(source: &str) -> Result<Option<PathBuf>> {
     }
     let has_template = |file: &PathBuf| read_json::<Value>(file).is_ok_and(|config| !config["chat_template"].is_null());
     Ok(repo.find("tokenizer_config.json", &mut |_| Ok(()))?.filter(has_template))
+}
+
+/// For an adapter on the hub, the error that says why it is not known whether it has a chat template.
+pub fn why_template_is_unknown(source: &str) -> Option<crate::Error> {
+    let repo = Repo::open(source).ok()?;
+    repo.find(CHAT_TEMPLATE, &mut |_| Ok(())).ok()?;
+    repo.why_unknown(CHAT_TEMPLATE)
 }

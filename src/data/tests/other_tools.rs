@@ -172,3 +172,14 @@ fn labels_beside_a_text_are_found_by_name_or_by_being_few() {
     assert_eq!(guess("label", &many).as_deref(), Some("label"));
     assert_eq!([guess("source", &few), guess("Queue", &many)], [None, None]);
 }
+
+#[test]
+fn a_vote_may_be_a_number_or_a_word() {
+    for label in [json!(0), json!("0"), json!(-1), json!("thumbs_down")] {
+        assert!(error_of(json!({"prompt": "a", "completion": "b", "label": label})).contains("a bad one"));
+    }
+    assert_eq!(
+        shown(json!({"question": "a", "answer": "b", "label": 0})),
+        shown(json!({"question": "a", "answer": "b"}))
+    );
+}

@@ -68,6 +68,7 @@ fn prepare_trains_every_label_and_still_keeps_the_forms_of_one_sentence_together
     let (rows, train, val) =
         splits(&|number| format!("Ticket number {number}\tlabel {}\n", if number < 2 { 8 } else { number % 8 }));
     assert!(rows == [192, 24, 24] && train.len() == 9 && val.len() > 4, "{rows:?} {train:?} {val:?}");
+    assert_eq!(splits(&|number| format!("card arrival {} {number}?\tcard_arrival_{0}\n", number % 8)).1.len(), 8);
     let (_, train, val) = splits(&|number| {
         format!("um {} send the report {} today\tSend the report {1} today.\n", number / 40, number % 40)
     });

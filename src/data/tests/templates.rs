@@ -20,6 +20,7 @@ fn expressions_give_what_jinja_gives_in_python() {
             "[none is iterable, 'a' is sequence, {} is sequence, none is sequence, 1 is iterable]",
             "[False, True, True, False, False]",
         ),
+        (r#""it's a-b".title() ~ '{% set a.b = 1 %}'"#, "It'S A-B{% set a.b = 1 %}"),
         ("'%s=%03d' % ('a', 7) ~ '!'", "a=007!"),
         ("'%s' % [1] ~ '%d' % 'abc'.count('b')", "[1]1"),
         ("[x % 2, x % 4 * 2, 2 * x % 4, x % -2]", "[1, 6, 2, -1]"),
@@ -38,6 +39,15 @@ fn expressions_give_what_jinja_gives_in_python() {
         let template =
             ChatTemplate::new(&format!("{{{{ {expression} }}}}"), None, variables, crate::data::now(), false);
         assert_eq!(template.unwrap().render(&[], None, false).unwrap(), expected, "{expression}");
+    }
+}
+
+#[test]
+fn a_value_that_holds_itself_or_nests_without_end_is_refused() {
+    for assignment in ["{% set ns.a = ns %}", "{% for i in range(20000) %}{% set ns.a = [ns.a] %}{% endfor %}"] {
+        let source = format!("{{% set ns = namespace(a=[]) %}}{assignment}{{{{ ns.a | tojson }}}}");
+        let template = ChatTemplate::new(&source, None, Default::default(), crate::data::now(), false).unwrap();
+        assert!(template.render(&[], None, false).unwrap_err().to_string().contains("does not end"));
     }
 }
 

@@ -32,6 +32,8 @@ pub struct HubRepo {
     commit: OnceLock<String>,
     /// The repository's folder in the cache.
     folder: PathBuf,
+    /// Whether an earlier process has cached a part of this commit. The rest may be files that it does not have.
+    has_cache: bool,
     /// Why the hub could not be asked. After that, only the cache is used.
     unreachable: OnceLock<Error>,
     /// The files for which the hub has answered 404 in this process.
@@ -57,12 +59,14 @@ impl HubRepo {
             return None;
         }
         let id = path.split('/').take(2).collect::<Vec<_>>().join("/");
-        let subfolder = path.split('/').skip(2).map(|part| format!("{part}/")).collect();
+        let subfolder: String = path.split('/').skip(2).map(|part| format!("{part}/")).collect();
         let folder = settings::cache().join(format!("models--{}", id.replace('/', "--")));
         let known = fs::read_to_string(folder.join("refs").join(revision)).unwrap_or_else(|_| revision.into());
         let commit = if is_commit(known.trim()) { known.trim().to_owned().into() } else { OnceLock::new() };
+        let has_cache =
+            commit.get().is_some_and(|commit| folder.join("snapshots").join(commit).join(&subfolder).exists());
         let (unreachable, not_found) = Default::default();
-        Some(Self { id, subfolder, revision: revision.into(), commit, folder, unreachable, not_found })
+        Some(Self { id, subfolder, revision: revision.into(), commit, folder, has_cache, unreachable, not_found })
     }
 
     pub fn commit(&self) -> Option<String> {
@@ -127,8 +131,7 @@ impl HubRepo {
         {
             return Ok(self.cached(file));
         }
-        // With a part of the repository in the cache, the rest may be files that it does not have.
-        let has_cache = self.cache_path("snapshots", "").is_some_and(|folder| folder.exists());
+        let has_cache = self.has_cache;
         let answer = match http::request(&self.url(file), None, !has_cache, progress) {
             Err(error) if error.kind() == ErrorKind::Network && has_cache => {
                 self.unreachable.get_or_init(|| error);
@@ -161,7 +164,10 @@ impl HubRepo {
                 // What was downloaded with a token can be used without one.
                 if has_cache { Ok(self.unreachable.set(error).ok().and(None)) } else { Err(error) }
             }
-            (status, _) => Err(network_error(format_args!("it answered {status} for {file}"))),
+            (status, _) => {
+                let error = network_error(format_args!("it answered {status} for {file}"));
+                if has_cache { Ok(self.unreachable.set(error).ok().and(None)) } else { Err(error) }
+            }
         }
     }
 

@@ -52,6 +52,8 @@ pub struct RunLock {
     /// The folder, which stays this writer's if it is renamed.
     pub folder: HeldFolder,
     lock: File,
+    /// The folder is locked too, where that works, so that deleting the lock file lets no second writer in.
+    folder_lock: File,
     /// The folders that were made for the run, innermost first. They are removed again if it never begins.
     pub(super) created: Vec<PathBuf>,
     /// Dropping this ends the thread that touches the lock file.
@@ -64,11 +66,15 @@ impl RunLock {
         let folder = HeldFolder::open(run)?;
         let path = folder.join(LOCK);
         let lock = File::options().create(true).truncate(false).write(true).read(true).open(&path).writing(&path)?;
+        let folder_lock = File::open(&*folder).writing(run)?;
         // A reader that checks whether the run is alive holds the lock for an instant, so the lock is tried several
         // times.
         let mut attempts = (0..20).map(|attempt| {
             std::thread::sleep(Duration::from_millis(attempt.min(1) * 25));
-            lock.try_lock()
+            match folder_lock.try_lock() {
+                Err(TryLockError::WouldBlock) => Err(TryLockError::WouldBlock),
+                _ => lock.try_lock(),
+            }
         });
         let locked = attempts.find(|attempt| !matches!(attempt, Err(TryLockError::WouldBlock)));
         let running = || Record::stored(&folder).ok().filter(|record| record.status == Status::Running)?.worker;
@@ -89,7 +95,7 @@ impl RunLock {
                 let _ = touched.set_modified(SystemTime::now());
             }
         });
-        Ok(Self { folder, lock, created: Vec::new(), _heartbeat })
+        Ok(Self { folder, lock, folder_lock, created: Vec::new(), _heartbeat })
     }
 
     /// Marks the end of the start. From now on the run's record names its process.
@@ -106,7 +112,7 @@ impl RunLock {
             let _ = fs::remove_file(self.folder.join(LOCK));
             let _ = self.created.iter().try_for_each(fs::remove_dir);
         }
-        let _ = self.lock.unlock();
+        let _ = (self.lock.unlock(), self.folder_lock.unlock());
     }
 }
 

@@ -43,6 +43,8 @@ pub struct InputDecoder {
     state: State,
     /// The bytes of the key, sequence or paste that is not complete yet.
     pending: Vec<u8>,
+    /// The start of a sequence that was given up. Several bytes at once, which nobody types, may still complete it.
+    abandoned: Vec<u8>,
     events: Vec<Event>,
 }
 
@@ -63,6 +65,16 @@ fn is_introducer(byte: u8) -> bool {
 impl InputDecoder {
     /// Takes the bytes of one read, and returns the events that they complete.
     pub fn feed(&mut self, bytes: &[u8]) -> Vec<Event> {
+        let abandoned = if bytes.is_empty() { Vec::new() } else { std::mem::take(&mut self.abandoned) };
+        let is_continued = match (&abandoned[..], bytes) {
+            ([ESC], &[first, second, ..]) => is_introducer(first) && continues_sequence(first, second),
+            (&[ESC, first], &[second, _, ..]) => continues_sequence(first, second),
+            ([ESC, _, _, ..], [_, _, ..]) => true,
+            _ => false,
+        };
+        if is_continued {
+            self.pending = abandoned;
+        }
         bytes.iter().for_each(|&byte| self.take(byte));
         std::mem::take(&mut self.events)
     }
@@ -80,6 +92,10 @@ impl InputDecoder {
 
     /// Decides about the waiting bytes, since no more have come, and returns the events that this gives.
     pub fn time_out(&mut self) -> Vec<Event> {
+        match self.state {
+            State::Keys | State::Late => self.abandoned.clone_from(&self.pending),
+            State::AfterEscape | State::Reply | State::Paste => {}
+        }
         match (std::mem::take(&mut self.state), &std::mem::take(&mut self.pending)[..]) {
             (State::Keys, [ESC]) => {
                 self.emit(&[ESC]);
@@ -235,6 +251,15 @@ mod tests {
                     );
                 }
             }
+        }
+    }
+
+    #[test]
+    fn a_paste_stays_text_however_long_its_start_is_interrupted() {
+        let paste = b"\x1b[200~dw t\x1b[201~";
+        for (cut, seconds) in (1..7).flat_map(|cut| [(cut, 2), (cut, 60)]) {
+            let found = decode(&[&paste[..cut], &paste[cut..]], Duration::from_secs(seconds));
+            assert_eq!(found.replace("Esc ", ""), "paste(dw t)", "{cut} {seconds}");
         }
     }
 
