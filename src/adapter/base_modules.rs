@@ -5,15 +5,17 @@ use std::{any::Any, collections::HashMap, sync::Arc};
 
 use fancy_regex::Regex;
 
+use super::spellings::{is_in_another_tower, spellings};
 use crate::{
     config::TargetModules,
     error::{Result, input_error},
-    graph::{Graph, Module, Parameter},
-    nn::{Embedding, Linear, Norm},
+    graph::{Graph, Module, Operation, Parameter},
+    nn::{Attention, Embedding, ExpertLinear, GatedDeltaNet, Linear, Mamba2, Norm},
+    ops::ScanHeads,
     text::{list, quote},
 };
 
-/// A model's adaptable modules: its frozen linear layers, and its frozen norms that have a bias.
+/// A model's adaptable modules: its frozen linear layers, its experts, and its frozen norms that have a bias.
 #[derive(Clone, Default)]
 pub struct BaseModules {
     pub modules: Vec<BaseModule>,
@@ -21,11 +23,34 @@ pub struct BaseModules {
     by_path: HashMap<Arc<str>, usize>,
     /// The weights of the frozen embeddings and the output head, by path. PEFT may save copies of them with an adapter.
     pub embeddings_and_head: Vec<(String, Parameter)>,
-    /// llama.cpp's name for the architecture, and the size of an attention head. `None` for a model built from
-    /// graph.yaml.
-    pub gguf: Option<(&'static str, usize)>,
+    /// Its architecture in llama.cpp, or `None` for a model built from graph.yaml.
+    pub gguf: Option<GgufArchitecture>,
+    /// The size of its first attention's heads.
+    pub head_size: usize,
+    /// The heads of its first recurrent layer that has any.
+    pub scan_heads: Option<ScanHeads>,
+    /// The starts of the names that files may have for the k and v of layers that use another layer's.
+    unused_prefixes: Vec<String>,
     /// Whether the model's files hold linear weights as `[in, out]`, as GPT-2's do.
     pub fan_in_fan_out: bool,
+}
+
+/// An architecture of llama.cpp.
+#[derive(Clone, Copy)]
+pub struct GgufArchitecture {
+    pub name: &'static str,
+    /// Whether its RoPE turns neighbouring elements of a head together, so that q and k have their rows in another order.
+    pub permutes_heads: bool,
+}
+
+impl GgufArchitecture {
+    pub const fn named(name: &'static str) -> Self {
+        Self { name, permutes_heads: false }
+    }
+
+    pub const fn permuted(name: &'static str) -> Self {
+        Self { name, permutes_heads: true }
+    }
 }
 
 /// One adaptable module of the base model.
@@ -35,16 +60,23 @@ pub struct BaseModule {
     pub id: usize,
     /// Its dotted path, such as `model.layers.0.self_attn.q_proj`.
     pub path: Arc<str>,
-    /// `[out, in]` for a linear layer, and `[width]` for a norm.
+    /// `[out, in]` for a linear layer, `[experts, out, in]` for experts, and `[width]` for a norm.
     pub weight: Parameter,
     pub bias: Option<Parameter>,
     /// Whether it is the output head, which gives the logits.
     pub is_head: bool,
+    /// Whether it is a linear layer that scores experts.
+    pub is_router: bool,
 }
 
 impl BaseModule {
     pub fn is_linear(&self) -> bool {
         self.weight.shape().len() == 2
+    }
+
+    /// How many experts it has a matrix for, if it is a layer of experts.
+    pub fn experts(&self) -> Option<usize> {
+        if let [experts, _, _] = self.weight.shape() { Some(*experts) } else { None }
     }
 
     /// Whether it is an output head that shares its weight with the embedding.
@@ -54,7 +86,10 @@ impl BaseModule {
 
     /// A linear layer's `(in_features, out_features)`.
     pub fn widths(&self) -> (usize, usize) {
-        (self.weight.shape().last().copied().unwrap_or(0), self.weight.shape().first().copied().unwrap_or(0))
+        match *self.weight.shape() {
+            [.., output, input] => (input, output),
+            _ => (self.weight.count(), self.weight.count()),
+        }
     }
 
     /// The last part of its path, such as `q_proj`.
@@ -74,9 +109,20 @@ impl BaseModule {
         Some(format!("{}.*", glob::Pattern::escape(&parts[..=number].join("."))))
     }
 
-    /// Whether `name` is its whole path, or a suffix of it that starts after a dot.
+    /// Whether `name` is its whole path in any spelling, or a suffix of that which starts after a dot.
     pub fn matches_name(&self, name: &str) -> bool {
-        self.path.strip_suffix(name).is_some_and(|start| start.is_empty() || start.ends_with('.'))
+        let ends_in_name =
+            |path: &str| path.strip_suffix(name).is_some_and(|start| start.is_empty() || start.ends_with('.'));
+        ends_in_name(&self.path)
+            || name.contains("model.") && spellings(&self.path).iter().any(|path| ends_in_name(path))
+    }
+
+    /// Whether `name` means its weight, as a name in `target_parameters`.
+    fn matches_parameter(&self, name: &str) -> bool {
+        match self.experts() {
+            Some(_) => self.matches_name(name),
+            None => self.is_linear() && name.strip_suffix(".weight").is_some_and(|name| self.matches_name(name)),
+        }
     }
 }
 
@@ -87,9 +133,10 @@ impl BaseModules {
             let any = &*module as &dyn Any;
             let mut parameters = module.parameters().into_iter();
             let weight = parameters.next().filter(|weight| !weight.is_trained())?;
-            let bias = parameters.next();
-            let is_adaptable = any.is::<Linear>() || any.is::<Norm>() && bias.is_some();
-            is_adaptable.then(|| BaseModule { id, is_head: path == head, path: path.into(), weight, bias })
+            let bias = parameters.next().filter(|_| !any.is::<ExpertLinear>());
+            let is_adaptable = any.is::<Linear>() || any.is::<ExpertLinear>() || any.is::<Norm>() && bias.is_some();
+            let is_router = any.downcast_ref().is_some_and(Linear::is_router);
+            is_adaptable.then(|| BaseModule { id, is_head: path == head, is_router, path: path.into(), weight, bias })
         });
         let modules: Vec<_> = adaptable.collect();
         let by_path = modules.iter().enumerate().map(|(index, module)| (module.path.clone(), index)).collect();
@@ -97,7 +144,22 @@ impl BaseModules {
             let weight = module.parameters().into_iter().next().filter(|weight| !weight.is_trained())?;
             (path == head || (&*module as &dyn Any).is::<Embedding>()).then_some((path, weight))
         };
+        let head_size = |attention: Arc<Attention>| match attention.describe().operation {
+            Operation::Attention { heads, .. } => heads.size,
+            _ => 0,
+        };
+        let takers = graph
+            .modules_of::<Attention>()
+            .filter(|attention| attention.takes_keys())
+            .filter_map(|attention| attention.describe().path);
+        let delta_nets = graph.modules_of::<GatedDeltaNet>().map(|layer| layer.heads());
         Self {
+            head_size: graph.modules_of().next().map_or(0, head_size),
+            scan_heads: delta_nets.chain(graph.modules_of::<Mamba2>().map(|layer| layer.heads())).next(),
+            unused_prefixes: takers
+                .flat_map(|path| ["k_", "v_"].map(|start| format!("{path}.{start}")))
+                .flat_map(|start| spellings(&start))
+                .collect(),
             modules,
             by_path,
             embeddings_and_head: graph.named_modules().into_iter().filter_map(embedding_or_head).collect(),
@@ -113,15 +175,49 @@ impl BaseModules {
         self.modules.iter().filter(|module| module.is_linear())
     }
 
+    /// The layers of experts.
+    pub fn experts(&self) -> impl Iterator<Item = &BaseModule> {
+        self.modules.iter().filter(|module| module.experts().is_some())
+    }
+
+    /// Whether a tensor of the model's or of an adapter's file is for a part that is not loaded, and so is no mistake.
+    pub fn is_not_loaded(&self, name: &str) -> bool {
+        let path = name.strip_prefix("base_model.model.").unwrap_or(name);
+        is_in_another_tower(name) || self.unused_prefixes.iter().any(|prefix| path.starts_with(prefix))
+    }
+
+    /// The modules whose weights PEFT would pick for these `target_parameters`.
+    pub fn matching_parameters(&self, names: &[String]) -> Vec<&BaseModule> {
+        self.modules.iter().filter(|module| names.iter().any(|name| module.matches_parameter(name))).collect()
+    }
+
+    /// The modules that `lora.target_parameters` picks. A name that matches nothing is an error.
+    pub fn select_parameters(&self, names: &[String]) -> Result<Vec<&BaseModule>> {
+        let Some(index) =
+            names.iter().position(|name| !self.modules.iter().any(|module| module.matches_parameter(name)))
+        else {
+            return Ok(self.matching_parameters(names));
+        };
+        let known: indexmap::IndexSet<_> = self.experts().map(|module| format!("experts.{}", module.leaf())).collect();
+        let advice =
+            if known.is_empty() { "this model has no experts".into() } else { format!("there are {}", list(known)) };
+        Err(input_error!("no parameter matches {}; {advice}", quote(&names[index]))
+            .at_key(format_args!("lora.target_parameters.{index}")))
+    }
+
     /// The linear layers that PEFT would pick for these `target_modules`, which may be none.
     pub fn matching(&self, targets: &TargetModules) -> Result<Vec<&BaseModule>> {
         Ok(match targets {
             TargetModules::Pattern(all) if all == "all-linear" => {
-                self.linears().filter(|module| !module.is_head).collect()
+                self.linears().filter(|module| !module.is_head && !module.is_router).collect()
             }
             TargetModules::Pattern(pattern) => {
                 let regex = full_match_regex(pattern, "")?;
-                self.linears().filter(|module| regex.is_match(&module.path).unwrap_or(false)).collect()
+                let matches = |path: &str| regex.is_match(path).unwrap_or(false);
+                let exact: Vec<_> = self.linears().filter(|module| matches(&module.path)).collect();
+                let in_another_spelling =
+                    |module: &&BaseModule| spellings(&module.path).iter().any(|path| matches(path));
+                if exact.is_empty() { self.linears().filter(in_another_spelling).collect() } else { exact }
             }
             TargetModules::Names(names) => {
                 self.linears().filter(|module| names.iter().any(|name| module.matches_name(name))).collect()
@@ -136,7 +232,12 @@ impl BaseModules {
         let chosen = self.matching(targets).map_err(|error| error.at_key(KEY))?;
         let unmatched = |name: &str| {
             let leaves: indexmap::IndexSet<_> = self.linears().map(BaseModule::leaf).collect();
-            input_error!("no module matches {}; there are {}", quote(name), list(leaves))
+            let error = input_error!("no module matches {}; there are {}", quote(name), list(leaves));
+            match self.experts().next() {
+                Some(_) => error
+                    .note("For the experts, set `lora.target_parameters: [experts.gate_up_proj, experts.down_proj]`."),
+                None => error,
+            }
         };
         match targets {
             TargetModules::Pattern(pattern) if chosen.is_empty() && pattern != "all-linear" => Err(unmatched(pattern)
@@ -152,9 +253,24 @@ impl BaseModules {
         }
     }
 
-    /// The `target_modules` that pick exactly these modules: the last parts of their paths if those pick no others, or
-    /// else their whole paths.
+    /// The `target_parameters` that pick exactly the layers of experts among these modules.
+    pub fn parameter_names_for(&self, chosen: &[&BaseModule]) -> Vec<String> {
+        let chosen: Vec<_> = chosen.iter().filter(|module| module.experts().is_some()).collect();
+        let short: indexmap::IndexSet<_> = chosen.iter().map(|module| format!("experts.{}", module.leaf())).collect();
+        let short: Vec<_> = short.into_iter().collect();
+        let is_exact = self.matching_parameters(&short).len() == chosen.len();
+        if is_exact { short } else { chosen.iter().map(|module| module.path.to_string()).collect() }
+    }
+
+    /// The `target_modules` that pick exactly the linear layers among these modules: the last parts of their paths if
+    /// those pick no others, or else their whole paths.
     pub fn names_for(&self, chosen: &[&BaseModule]) -> TargetModules {
+        let chosen: Vec<_> = chosen.iter().copied().filter(|module| module.is_linear()).collect();
+        // PEFT would find names in the other towers too, and takes some as names of experts. It leaves a pattern alone.
+        let has_towers = self.linears().any(|module| module.path.starts_with("model.language_model."));
+        if !chosen.is_empty() && (has_towers || self.experts().next().is_some()) {
+            return TargetModules::Pattern(pattern_for(&chosen));
+        }
         let leaves: indexmap::IndexSet<_> = chosen.iter().map(|module| module.leaf().to_owned()).collect();
         let leaves_suffice = self.linears().filter(|module| leaves.contains(module.leaf())).count() == chosen.len();
         TargetModules::Names(if leaves_suffice {
@@ -169,4 +285,19 @@ impl BaseModules {
 pub(super) fn full_match_regex(pattern: &str, prefix: &str) -> Result<Regex> {
     Regex::new(&format!("^{prefix}(?:{pattern})$"))
         .map_err(|error| input_error!("{} is no regular expression: {error}", quote(pattern)))
+}
+
+/// A regular expression for exactly these modules' paths, with one alternative for each place within a layer.
+fn pattern_for(chosen: &[&BaseModule]) -> String {
+    let mut places = indexmap::IndexMap::<_, Vec<_>>::new();
+    for module in chosen {
+        let layer = module.layer().map(|layer| layer.to_string());
+        let around = layer.as_ref().and_then(|layer| module.path.split_once(&format!(".{layer}.")));
+        places.entry(around.unwrap_or((&module.path, ""))).or_default().extend(layer.filter(|_| around.is_some()));
+    }
+    let alternatives = places.into_iter().map(|((before, after), layers)| match layers.is_empty() {
+        true => fancy_regex::escape(before).into_owned(),
+        false => format!(r"{}\.({})\.{}", fancy_regex::escape(before), layers.join("|"), fancy_regex::escape(after)),
+    });
+    alternatives.collect::<Vec<_>>().join("|")
 }

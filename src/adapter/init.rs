@@ -16,12 +16,15 @@ impl Adapter {
     /// Creates a LoRA whose parameters have shapes but no values. A `[r, in]` will start uniform in ±1/√in, and B
     /// `[out, r]` at zero.
     pub fn plan(base_modules: &BaseModules, lora: &Lora) -> Result<Self> {
-        let targets = base_modules.select(&lora.target_modules)?;
+        let mut targets = base_modules.select(&lora.target_modules)?;
+        targets.extend(base_modules.select_parameters(&lora.target_parameters)?);
+        targets.sort_by_key(|module| module.id);
+        targets.dedup_by_key(|module| module.id);
         let widest = targets.iter().map(|module| module.widths().0.max(module.widths().1)).max();
         if let Some(widest) = widest.filter(|&widest| lora.r.get() > widest) {
             return Err(input_error!("`lora.r` is {}, and no target is wider than {widest}", lora.r).at_key("lora.r"));
         }
-        let config = PeftConfig::new(lora, base_modules.names_for(&targets), base_modules.fan_in_fan_out);
+        let config = PeftConfig::new(lora, base_modules, &targets);
         config.build_lora(base_modules, &mut |name, shape| {
             let init = if name.ends_with("lora_A.weight") {
                 Init::Uniform((shape[1] as f32).sqrt().recip())

@@ -13,10 +13,13 @@ mod parts;
 mod peft_config;
 mod registry;
 mod scales;
+mod spellings;
 
-pub use base_modules::{BaseModule, BaseModules};
+pub use base_modules::{BaseModule, BaseModules, GgufArchitecture};
 pub use control::Kind;
 use control::NativeScale;
+pub use delta::by_expert;
 pub use parts::{Adapter, Part};
 pub use registry::{Registry, Target};
 pub use scales::{Globs, Report, Scales};
+pub use spellings::spellings;

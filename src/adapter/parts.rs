@@ -4,7 +4,11 @@
 use std::sync::Arc;
 
 use super::{BaseModule, control::NativeScale, peft_config::PeftConfig};
-use crate::{graph::Parameter, nn::Delta};
+use crate::{
+    graph::Parameter,
+    nn::Delta,
+    text::{plural, quote},
+};
 
 /// An adapter that is loaded or being trained. Clones share their parameters.
 #[derive(Clone, Default)]
@@ -19,6 +23,8 @@ pub struct Adapter {
     pub base_revision: Option<String>,
     /// Its PEFT config, if it is a PEFT LoRA. Only those can be trained and saved.
     pub lora: Option<PeftConfig>,
+    /// The names of its file's tensors for parts of the model that are not loaded, such as a vision tower.
+    pub passed_over: Vec<String>,
     /// The weights of the new modules in a graph.yaml, if they were trained together with it.
     pub modules: Option<Vec<candle_core::Tensor>>,
 }
@@ -40,6 +46,15 @@ impl Adapter {
     /// The parameters of all its parts.
     pub fn parameters(&self) -> Vec<Parameter> {
         self.parts.iter().flat_map(|part| part.delta.parameters()).collect()
+    }
+
+    /// A warning if its file has tensors that are not used. `name` says which adapter it is.
+    pub fn passed_over_warning(&self, name: &str) -> Option<String> {
+        let (count, first) = (plural(self.passed_over.len(), "tensor"), quote(self.passed_over.first()?));
+        Some(format!(
+            "{} has {count} for parts of the model that text does not use, such as {first}, which are passed over",
+            quote(name)
+        ))
     }
 
     /// Puts the parts in the order of the model's modules, each weight before its bias.

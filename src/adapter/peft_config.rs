@@ -24,8 +24,8 @@ const UNSUPPORTED_OPTIONS: [&str; 5] =
     ["layer_replication", "alora_invocation_tokens", "use_bdlora", "arrow_config", "kasa_config"];
 /// PEFT options that are not implemented, but have an effect only through tensors of their own or of other shapes. A file
 /// that reads as a plain adapter has none of those, so these are named only when it does not.
-const OPTIONS_WITH_TENSORS: [&str; 6] =
-    ["modules_to_save", "lora_bias", "trainable_token_indices", "target_parameters", "use_qalora", "monteclora_config"];
+const OPTIONS_WITH_TENSORS: [&str; 5] =
+    ["modules_to_save", "lora_bias", "trainable_token_indices", "use_qalora", "monteclora_config"];
 /// The named values of `init_lora_weights` that leave the base model's weights alone. The others change those weights,
 /// and the adapter then depends on the change.
 const SUPPORTED_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
@@ -69,6 +69,8 @@ pub struct PeftConfig {
     #[serde(default = "no_bias")]
     pub bias: Bias,
     pub target_modules: TargetModules,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub target_parameters: Vec<String>,
     #[serde(default)]
     pub use_rslora: bool,
     #[serde(default)]
@@ -120,20 +122,20 @@ pub struct RankedTarget<'a> {
 }
 
 impl PeftConfig {
-    /// The config of a LoRA that is trained with these `lora` settings.
-    pub fn new(lora: &Lora, target_modules: TargetModules, fan_in_fan_out: bool) -> Self {
+    /// The config of a LoRA on these modules that is trained with these `lora` settings.
+    pub fn new(lora: &Lora, base_modules: &BaseModules, targets: &[&BaseModule]) -> Self {
         Self {
             lora_alpha: lora.alpha,
-            lora_dropout: lora.dropout,
             bias: lora.bias,
             use_rslora: lora.use_rslora,
             use_dora: lora.use_dora,
-            ..Self::plain(lora.r.get(), target_modules, fan_in_fan_out)
+            ..Self::plain(lora.r.get(), base_modules, targets)
         }
+        .with_dropout(lora.dropout)
     }
 
     /// The config of a LoRA with alpha equal to `r`, so that its scale is 1.
-    pub fn plain(r: usize, target_modules: TargetModules, fan_in_fan_out: bool) -> Self {
+    pub fn plain(r: usize, base_modules: &BaseModules, targets: &[&BaseModule]) -> Self {
         Self {
             peft_type: "LORA".into(),
             task_type: Some("CAUSAL_LM".into()),
@@ -143,10 +145,11 @@ impl PeftConfig {
             lora_alpha: r as f64,
             lora_dropout: 0.0,
             bias: Bias::None,
-            target_modules,
+            target_modules: base_modules.names_for(targets),
+            target_parameters: base_modules.parameter_names_for(targets),
             use_rslora: false,
             use_dora: false,
-            fan_in_fan_out,
+            fan_in_fan_out: base_modules.fan_in_fan_out,
             rank_pattern: None,
             alpha_pattern: None,
             exclude_modules: None,
@@ -157,12 +160,13 @@ impl PeftConfig {
 
     /// Sets the base model's name and revision, and replaces the dropout if one is given.
     pub fn for_model(self, name: Option<&str>, revision: Option<String>, dropout: Option<f64>) -> Self {
-        Self {
-            base_model_name_or_path: name.map(Into::into),
-            revision,
-            lora_dropout: dropout.unwrap_or(self.lora_dropout),
-            ..self
-        }
+        let dropout = dropout.unwrap_or(self.lora_dropout);
+        Self { base_model_name_or_path: name.map(Into::into), revision, ..self }.with_dropout(dropout)
+    }
+
+    /// PEFT refuses a config that has both `target_parameters` and dropout, so such a config does not record its dropout.
+    fn with_dropout(self, dropout: f64) -> Self {
+        Self { lora_dropout: if self.target_parameters.is_empty() { dropout } else { 0.0 }, ..self }
     }
 
     /// Reads a config, and refuses one whose type or options are not implemented. A null stands for the default, and
@@ -191,7 +195,8 @@ impl PeftConfig {
         deserialize_config(settings)
     }
 
-    /// The modules that `target_modules` picks, less those that `exclude_modules` or `layers_to_transform` rule out.
+    /// The modules that `target_modules` picks, less those that `exclude_modules` or `layers_to_transform` rule out,
+    /// and then those that `target_parameters` picks.
     pub(super) fn targets<'a>(&self, base_modules: &'a BaseModules) -> Result<Vec<RankedTarget<'a>>> {
         let excluded = self.exclude_modules.as_ref().map_or(Ok(Vec::new()), |names| base_modules.matching(names))?;
         let layers = match &self.layers_to_transform {
@@ -211,8 +216,16 @@ impl PeftConfig {
         targets.retain(|module| {
             layers.is_empty() || is_named(module) || module.layer().is_some_and(|layer| layers.contains(&layer))
         });
+        let by_parameter = base_modules.matching_parameters(&self.target_parameters);
+        targets.retain(|module| by_parameter.iter().all(|other| other.id != module.id));
+        if (self.use_dora || self.peft_type != "LORA") && by_parameter.iter().any(|module| module.experts().is_some()) {
+            return Err(
+                input_error!("experts take only a plain LoRA, as in PEFT, and not DoRA").at_key("lora.use_dora")
+            );
+        }
         Ok(targets
             .into_iter()
+            .chain(by_parameter)
             .map(|module| RankedTarget { module, rank: rank(&module.path), alpha: alpha(&module.path) })
             .collect())
     }

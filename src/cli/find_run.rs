@@ -74,7 +74,7 @@ pub fn list_runs(location: Option<&Path>) -> Result<(String, Vec<(PathBuf, Recor
     if path.is_file() {
         runs.retain(|(run, record)| record.is_of(run, Some(&path)));
     } else if let Some(file) = find_here(&path) {
-        runs.retain(|(run, record)| !record.is_from_outside(run, &root_of(&file)));
+        runs.retain(|(run, record)| !record.is_from_outside(run, root_of(&file)));
     }
     runs.sort_by_key(|(_, record)| Reverse(record.started));
     Ok((if location.is_some() { display_path(&path) } else { "this folder".into() }, runs))

@@ -150,8 +150,10 @@ config_struct! {
         dropout: f64 = "0.05", timing(Live), model_card(1), starter(3);
         /// Biases to train: `none`, `all`, or `lora_only` (those of the target modules).
         bias: Bias = "none", model_card(1);
-        /// `all-linear` (not the output head), a list of names, or one regular expression for the whole path.
+        /// `all-linear` (not the output head, a router or experts), a list of names, or one regular expression for the whole path.
         target_modules: TargetModules = "all-linear", model_card(1), starter(3);
+        /// The experts to train, as `[experts.gate_up_proj, experts.down_proj]`. Each gets its own pair, with no dropout.
+        target_parameters: Vec<String> = "[]";
         /// Scale by alpha / sqrt(r).
         use_rslora: bool = "false", model_card(1);
         /// Train each output's magnitude apart from its direction.

@@ -26,12 +26,16 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn new<'a>(sequences: impl IntoIterator<Item = Sequence<'a>>) -> Self {
+    /// Sequences on both sides of a model's `rope_switch_length` share no prefix, since its tokens would differ for them.
+    pub fn new<'a>(sequences: impl IntoIterator<Item = Sequence<'a>>, rope_switch_length: Option<usize>) -> Self {
         let rows: Vec<_> = sequences.into_iter().map(|sequence| (sequence, sequence.ids())).collect();
         // The last trained token and those after it predict nothing that is trained, so they are not inputs.
         let inputs: Vec<_> =
             rows.iter().map(|(sequence, ids)| &ids[..sequence.trained().next_back().unwrap_or(0)]).collect();
-        let (packing, ids) = Packing::of(&inputs);
+        let lengths: Vec<_> = rows.iter().map(|(_, ids)| ids.len()).collect();
+        let may_share = rope_switch_length
+            .is_none_or(|switch| lengths.windows(2).all(|pair| (pair[0] > switch) == (pair[1] > switch)));
+        let (packing, ids) = Packing::of_starts(&inputs, lengths, may_share);
         let mut sources = Vec::new();
         let mut targets = Vec::new();
         let mut target_sequences = Vec::new();
@@ -52,7 +56,7 @@ impl Batch {
         if let Some(first) = excerpt.first_mut() {
             *first &= !super::sequence::TRAINED;
         }
-        Self::new([Sequence(&excerpt)])
+        Self::new([Sequence(&excerpt)], None)
     }
 
     /// Copies all its indices to a device in one transfer.

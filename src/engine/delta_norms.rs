@@ -5,7 +5,11 @@ use std::collections::HashMap;
 
 use candle_core::DType;
 
-use crate::{adapter::Part, error::Result, infer::Deck};
+use crate::{
+    adapter::{Part, by_expert},
+    error::Result,
+    infer::Deck,
+};
 
 /// The norms that have been computed so far.
 #[derive(Default)]
@@ -46,8 +50,7 @@ impl DeltaNormCache {
         let weight = || Ok::<_, crate::Error>(module.weight.matrix()?.to_dtype(DType::F32)?);
         let (change, base) = match part.delta.factors() {
             Some(factors) => {
-                let a = factors.a.values()?;
-                let b = factors.b.values()?;
+                let [a, b] = by_expert(&factors.a.values()?, &factors.b.values()?, module.experts().unwrap_or(1))?;
                 let base = self
                     .base_squares
                     .get(&module.id)

@@ -30,7 +30,9 @@ pub fn concatenated_factors(scales: &Scales, dtype: Option<DType>) -> Result<Vec
                 bail!("{} {what}, so this mix cannot be one: use `--format merged`", quote(name));
             };
             let (_, all_a, all_b) = by_module.entry(part.module.id).or_insert((&part.module, Vec::new(), Vec::new()));
-            all_a.push(factors.a.values()?.to_device(&Device::Cpu)?);
+            // The rank is the first index of an A, but for experts the second.
+            let a = factors.a.values()?.to_device(&Device::Cpu)?;
+            all_a.push(a.reshape((part.module.experts().unwrap_or(1), (), a.dim(1)?))?);
             let b = (factors.b.values()?.to_device(&Device::Cpu)? * f64::from(scales.scale(index)))?;
             let largest = b.abs()?.max_all()?.to_dtype(dtype.unwrap_or(DType::F32))?.to_dtype(DType::F32)?;
             if !largest.to_scalar::<f32>()?.is_finite() {
@@ -45,24 +47,25 @@ pub fn concatenated_factors(scales: &Scales, dtype: Option<DType>) -> Result<Vec
     if by_module.is_empty() {
         bail!("no adapter is above or below 0, so there is no adapter to export");
     }
-    by_module.into_values().map(|(module, a, b)| Ok((module, [Tensor::cat(&a, 0)?, Tensor::cat(&b, 1)?]))).collect()
+    by_module
+        .into_values()
+        .map(|(module, a, b)| Ok((module, [Tensor::cat(&a, 1)?.flatten_to(1)?, Tensor::cat(&b, 1)?])))
+        .collect()
 }
 
 /// Writes the `[A, B]` pairs as a PEFT adapter in `folder`, and returns its rank. All pairs are zero-padded to the
 /// largest rank and alpha equals that rank, so servers that ignore rsLoRA and rank patterns still scale it correctly.
 pub fn write_peft(model: &Model, pairs: Vec<(&BaseModule, [Tensor; 2])>, dtype: DType, folder: &Path) -> Result<usize> {
-    let rank = pairs.iter().map(|(_, [a, _])| a.dims()[0]).max().unwrap_or(0);
-    let names = model.base_modules.names_for(&pairs.iter().map(|(module, _)| *module).collect::<Vec<_>>());
+    let count = |module: &BaseModule| module.experts().unwrap_or(1);
+    let rank = pairs.iter().map(|(module, [a, _])| a.dims()[0] / count(module)).max().unwrap_or(0);
+    let modules: Vec<_> = pairs.iter().map(|(module, _)| *module).collect();
     let mut tensors = Vec::new();
     for (module, [a, b]) in &pairs {
-        let padding = rank - a.dim(0)?;
-        tensors.push((PeftConfig::tensor(module, "lora_A.weight"), a.pad_with_zeros(0, 0, padding)?.to_dtype(dtype)?));
-        tensors.push((PeftConfig::tensor(module, "lora_B.weight"), b.pad_with_zeros(1, 0, padding)?.to_dtype(dtype)?));
+        let padding = rank - a.dim(0)? / count(module);
+        let a = a.reshape((count(module), (), a.dim(1)?))?.pad_with_zeros(1, 0, padding)?.flatten_to(1)?;
+        let padded = [a.to_dtype(dtype)?, b.pad_with_zeros(1, 0, padding * count(module))?.to_dtype(dtype)?];
+        tensors.extend(PeftConfig::factor_tensors(module, modules.iter().copied()).into_iter().zip(padded));
     }
-    let config = PeftConfig::plain(rank, names, model.base_modules.fan_in_fan_out).for_model(
-        model.name(),
-        model.revision(),
-        None,
-    );
+    let config = PeftConfig::plain(rank, &model.base_modules, &modules).for_model(model.name(), model.revision(), None);
     file::save(folder, &config, &tensors).map(|()| rank)
 }

@@ -6,6 +6,7 @@
 mod destination;
 mod lora;
 mod merged;
+mod model_files;
 mod request;
 mod verify;
 mod write;

@@ -80,6 +80,19 @@ impl TensorFile {
         self.header.info(name).ok_or_else(|| input_error!("{} has no tensor {}", display_path(&self.path), quote(name)))
     }
 
+    /// A tensor's dtype as the file names it, and its shape.
+    pub fn layout(&self, name: &str) -> Result<(Dtype, &[usize])> {
+        self.info(name).map(|info| (info.dtype, &info.shape[..]))
+    }
+
+    /// Reads a tensor's bytes, whatever its dtype.
+    pub fn read_bytes(&self, name: &str) -> Result<Vec<u8>> {
+        let (start, end) = self.info(name)?.data_offsets;
+        let mut bytes = vec![0; end - start];
+        self.file.read_exact_at(&mut bytes, self.start + start as u64).reading(&self.path)?;
+        Ok(bytes)
+    }
+
     /// A tensor's dtype and shape. It is an error if the dtype is not F32, BF16 or F16.
     pub fn entry(&self, name: &str) -> Result<Entry> {
         let info = self.info(name)?;

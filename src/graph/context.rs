@@ -16,8 +16,8 @@ use indexmap::IndexMap;
 
 use super::{Cache, NormParameters};
 use crate::{
-    error::{Error, Result, bail},
-    ops::{Angles, Compute, Gradients, Mask, Noise, Packing, Tape},
+    error::{Error, Result, bail, input_error},
+    ops::{Angles, Compute, Gradients, Mask, Noise, Packing, Rotary, Scan, Tape},
     random::Key,
 };
 
@@ -37,6 +37,10 @@ pub struct Context<'a> {
     /// Keep only each layer's input, and run the layer again for its backward pass.
     checkpointing: bool,
     angles: HashMap<Key, Angles>,
+    /// The values that one module leaves for later ones, by name, such as keys that later layers use again.
+    shared: HashMap<String, Tensor>,
+    /// For each layer of experts that has run, where each expert's slots begin, with the end of the last.
+    pub(crate) expert_offsets: Vec<Tensor>,
     observed: IndexMap<(Key, String), Observed>,
     times: Times,
     /// When time was last added to `times`.
@@ -105,6 +109,8 @@ impl<'a> Context<'a> {
             pause: None,
             checkpointing: false,
             angles: HashMap::new(),
+            shared: HashMap::new(),
+            expert_offsets: Vec::new(),
             observed: IndexMap::new(),
             times: Times::new(),
             clock: Instant::now(),
@@ -223,21 +229,54 @@ impl<'a> Context<'a> {
         Ok(Some(noise.mask(self.next_site_key(), &self.packing(tokens), width, rate)))
     }
 
-    /// The rotary angles for these frequencies, made once for all the layers that share them.
-    pub(crate) fn angles(&mut self, frequencies: &[f32], packing: &Packing) -> Result<Angles> {
-        let key = frequencies.iter().fold(Key(packing.tokens() as u64), |key, f| key.with(f.to_bits().into()));
+    /// The rotary angles of a packing, made once for all the layers that turn alike.
+    pub(crate) fn angles(&mut self, rotary: Rotary, packing: &Packing) -> Result<Angles> {
+        let sizes = Key(packing.tokens() as u64).with(rotary.head_size as u64);
+        let key =
+            rotary.frequencies.iter().chain([&rotary.amplitude]).fold(sizes, |key, f| key.with(f.to_bits().into()));
         if let Some(angles) = self.angles.get(&key) {
             return Ok(angles.clone());
         }
-        let angles = self.compute().backend.rope_angles(frequencies, packing, &self.compute().device)?;
+        let angles = self.compute().backend.rope_angles(rotary, packing, &self.compute().device)?;
         Ok(self.angles.entry(key).or_insert(angles).clone())
     }
 
-    /// Appends `new: [tokens, width]` to the KV cache, and returns `[past + tokens, width]`. Without a cache, it
-    /// returns `new`.
-    pub(crate) fn extend_kv_cache(&mut self, past: usize, new: Tensor) -> Result<Tensor> {
+    /// Appends keys and values of `[tokens, width]` to the cache, and returns `[past + tokens, width]`. Without a cache,
+    /// it returns them as they are.
+    pub(crate) fn extend_kv_cache(&mut self, past: usize, new: [Tensor; 2]) -> Result<[Tensor; 2]> {
         let site = self.next_site_key();
-        self.cache.as_mut().map_or(Ok(new.clone()), |cache| cache.extend(site, past, &new))
+        self.cache.as_mut().map_or(Ok(new.clone()), |cache| cache.extend(site, past, new))
+    }
+
+    /// A convolution's input `x`, with up to `size` rows of the cached tokens before it.
+    pub(crate) fn with_window(&mut self, x: &Tensor, size: usize) -> Result<Tensor> {
+        let site = self.next_site_key();
+        self.cache.as_mut().map_or(Ok(x.clone()), |cache| cache.slide_window(site, x, size))
+    }
+
+    /// Runs a scan over the packed tokens. With a cache, it goes on from the state there, and leaves its own.
+    pub(crate) fn scan(&mut self, scan: Scan) -> Result<Tensor> {
+        let (site, packing) = (self.next_site_key(), self.packing(scan.inputs[0].dim(0)?));
+        let zeros = || Tensor::zeros(scan.heads.state_shape(), DType::F32, &self.state.compute.device);
+        let first = self.cache.as_ref().map(|cache| cache.recurrent_state(site).map_or_else(zeros, Ok)).transpose()?;
+        let (y, last) = self.tape.scan(scan, &packing, first.as_ref())?;
+        if let Some((cache, last)) = self.cache.as_mut().zip(last) {
+            cache.set_recurrent_state(site, last);
+        }
+        Ok(y)
+    }
+
+    /// Leaves a value for later modules of this pass. It must be the result of one of the tape's operations.
+    pub(crate) fn share(&mut self, name: String, value: Tensor) {
+        self.shared.insert(name, value);
+    }
+
+    /// A value that an earlier module has left. Its name reads as a phrase, such as "the keys of `path`".
+    pub(crate) fn shared(&self, name: &str) -> Result<Tensor> {
+        self.shared
+            .get(name)
+            .cloned()
+            .ok_or_else(|| input_error!("a layer needs {name}, which no step before it computes"))
     }
 
     /// Does `work` as the `index`-th child of the running node, on the given pass, with named inputs.
@@ -315,17 +354,30 @@ impl<'a> Context<'a> {
         self.take_next_norm();
         let state = self.state.clone();
         let position = self.position.clone();
+        let shared = self.shared.clone();
         let (x, to_x) = self.tape.input(x);
         let outer = std::mem::replace(&mut self.tape, Tape::new(&state.compute, false));
         let y = forward(&x, self);
         self.tape = outer;
         let angles = self.angles.clone();
+        // What the layer has left for later ones must gather gradients, as its output does.
+        let mut left = Vec::new();
+        for (name, value) in &mut self.shared {
+            if shared.get(name).is_none_or(|earlier| earlier.id() != value.id()) {
+                *value = candle_core::Var::from_tensor(value)?.into_inner();
+                left.push((name.clone(), value.clone()));
+            }
+        }
         // A copy, because a layer may give back its input or a value that it also tagged.
         self.tape.output(y?.detach().force_contiguous()?, true, move |dy, gradients| {
-            let mut recompute_cx = Context { angles, ..Context::from_parts(state, position, true) };
+            let mut recompute_cx = Context { angles, shared, ..Context::from_parts(state, position, true) };
             let input = if to_x.wanted() { candle_core::Var::from_tensor(&x)?.into_inner() } else { x.clone() };
             drop(x);
             let y = forward(&input, &mut recompute_cx)?;
+            for (name, first) in left {
+                let to_recomputed = recompute_cx.tape.input(&recompute_cx.shared(&name)?).1;
+                gradients.take(&first).map_or(Ok(()), |gradient| gradients.add(to_recomputed, || Ok(gradient)))?;
+            }
             recompute_cx.backward_from(y, dy, gradients)?;
             Ok(gradients.take(&input).map_or(Ok(()), |dx| gradients.add(to_x, || Ok(dx)))?)
         })

@@ -136,15 +136,16 @@ fn operation(description: &Description) -> Key {
         Operation::StateAdd => named("sum"),
         Operation::Activation(activation) => named(activation.name()),
         Operation::Dropout { rate } => named("dropout").with(float(rate)),
-        Operation::Linear { .. } => named("linear"),
+        Operation::Linear { options, .. } => apply(named("linear"), options),
+        Operation::Named(name, settings) => named(name).with(settings.0),
         Operation::Embedding { scale, .. } => named("embedding").with(scale.unwrap_or(1.0).to_bits()),
         Operation::Positions { .. } => named("positions"),
         Operation::Norm(spec) => {
             named("norm").with(float(spec.epsilon)).with(spec.centred.into()).with(spec.adds_one.into())
         }
-        Operation::Attention { heads, rope } => {
+        Operation::Attention { heads, rope, options } => {
             let sizes = [heads.query, heads.key_value, heads.size, heads.window.unwrap_or(0)];
-            let settings = sizes.map(|size| Key(size as u64)).into_iter().chain(rope);
+            let settings = sizes.map(|size| Key(size as u64)).into_iter().chain(rope).chain(options);
             apply(named("attention").with(float(heads.scale)), settings)
         }
         Operation::Mlp { activation, is_gated } => named("mlp").named(activation.name()).with(is_gated.into()),

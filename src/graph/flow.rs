@@ -123,6 +123,11 @@ impl Graph {
         found
     }
 
+    /// The modules inside that are of this type.
+    pub(crate) fn modules_of<M: Module>(&self) -> impl Iterator<Item = Arc<M>> + use<M> {
+        self.modules().into_iter().filter_map(|module| (module as Arc<dyn Any + Send + Sync>).downcast().ok())
+    }
+
     /// The modules that have a path, in the order that they run.
     pub fn named_modules(&self) -> Vec<(String, Arc<dyn Module>)> {
         self.modules().into_iter().filter_map(|module| Some((module.describe().path?, module))).collect()

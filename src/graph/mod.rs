@@ -72,7 +72,7 @@ pub use module::{Description, IntoModule, Module};
 pub(crate) use module::{Reach, Role};
 pub(crate) use next_norm::NormParameters;
 pub(crate) use node_kind::NodeKind;
-pub(crate) use operation::Operation;
+pub(crate) use operation::{Operation, hash_of};
 pub use parameter::{Init, Parameter};
 pub(crate) use print::Row;
 pub use step::Merge;

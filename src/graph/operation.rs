@@ -21,6 +21,8 @@ pub(crate) enum Operation {
     },
     Linear {
         has_bias: bool,
+        /// A hash of what an output head does to its logits, if anything.
+        options: Option<Key>,
     },
     Embedding {
         count: usize,
@@ -34,11 +36,15 @@ pub(crate) enum Operation {
         heads: Heads,
         /// A hash of the settings that the rotary frequencies come from.
         rope: Option<Key>,
+        /// A hash of its other options, if it has any.
+        options: Option<Key>,
     },
     Mlp {
         activation: Activation,
         is_gated: bool,
     },
+    /// A module that only the hashes need to know: its name in them, which never changes, and a hash of its settings.
+    Named(&'static str, Key),
     SoftmaxRouter,
     SigmoidRouter,
     ArgmaxRouter,
@@ -49,4 +55,9 @@ pub(crate) enum Operation {
     ThresholdHalt {
         threshold: f64,
     },
+}
+
+/// A hash of numbers that are settings of a module.
+pub(crate) fn hash_of(numbers: impl IntoIterator<Item = f32>) -> Key {
+    numbers.into_iter().fold(Key::default(), |key, number| key.with(number.to_bits().into()))
 }

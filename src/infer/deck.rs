@@ -179,6 +179,7 @@ impl Deck {
                         .map_err(|error| error.at_key(format_args!("adapters.{name}")))?;
                     let base_warning =
                         self.base_model_warning(name, &adapter).or_else(|| self.revision_warning(name, &adapter));
+                    warnings.extend(adapter.passed_over_warning(name));
                     warnings.extend(base_warning.or_else(|| self.graph_warning(name, path)));
                     Arc::new(adapter)
                 }

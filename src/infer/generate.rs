@@ -1,15 +1,15 @@
-//! Generates text for one sequence at a time, with a KV cache.
+//! Generates text for one sequence at a time, with a cache.
 //!
 //! A sampled token depends only on the logits, the seed and the token's index, so a reply is the same however it is
 //! split into forward passes.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use candle_core::{D, DType, Tensor};
 
 use super::Runner;
 use crate::{
-    error::Result,
+    error::{Error, Result},
     graph::{Cache, Pause},
     ops::{BatchIndices, Packing},
     random::Key,
@@ -54,12 +54,12 @@ impl Sampling {
     }
 }
 
-/// Runs a model with a KV cache that is kept between calls, so a prompt that begins like the last one costs only its
+/// Runs a model with a cache that is kept between calls, so a prompt that begins like the last one costs only its
 /// new tokens.
 pub struct Decoder<'a> {
     runner: Runner<'a>,
     cache: Cache,
-    /// The tokens whose keys and values are in `cache`.
+    /// The tokens that `cache` has seen.
     cached_ids: Vec<u32>,
 }
 
@@ -70,16 +70,40 @@ impl<'a> Decoder<'a> {
 
     /// The logits that follow each of `ids[from..]`, as `[ids.len() - from, vocab]`. `pause` is called between layers.
     pub fn logits(&mut self, ids: &[u32], from: usize, pause: Pause) -> Result<Tensor> {
-        let past = self.cached_ids.iter().zip(&ids[..from]).take_while(|(a, b)| a == b).count();
+        let model = self.runner.model;
+        let is_long = |ids: &[u32]| model.rope_switch_length.is_some_and(|length| ids.len() > length);
+        let mut past = self.cached_ids.iter().zip(&ids[..from]).take_while(|(a, b)| a == b).count();
+        if is_long(ids) != is_long(&self.cached_ids) {
+            past = 0;
+        }
+        if model.is_recurrent {
+            past = self.cache.rewind(past);
+        }
         self.cached_ids.truncate(past);
+        // A later call will want to come back to `from`, so a recurrent model's state must be marked there.
+        if model.is_recurrent && past < from {
+            self.run(&ids[..from], from..from, pause)?;
+        }
+        self.run(ids, from..ids.len(), pause)?.ok_or_else(|| Error::failure("no logits were asked for"))
+    }
+
+    /// Runs the `ids` that are not cached yet, and gives the logits that follow those at the `wanted` positions, if any.
+    fn run(&mut self, ids: &[u32], wanted: Range<usize>, pause: Pause) -> Result<Option<Tensor>> {
+        let (model, past) = (self.runner.model, self.cached_ids.len());
         let mut pause = || pause();
         let packing = Arc::new(Packing::single(past, ids.len() - past));
-        let indices = BatchIndices::upload(&packing, &ids[past..], &[], &[], &self.runner.model.compute()?.device)?;
+        let indices = BatchIndices::upload(&packing, &ids[past..], &[], &[], &model.compute()?.device)?;
         let mut cx = self.runner.context(packing, &mut pause)?.cached(&mut self.cache);
-        let features = self.runner.model.features(&indices.ids, &mut cx)?.detach();
-        let logits = self.runner.model.logits(&features.narrow(0, from - past, ids.len() - from)?, &mut cx)?;
+        let features = model.features(&indices.ids, &mut cx)?.detach();
+        let logits = (!wanted.is_empty())
+            .then(|| model.logits(&features.narrow(0, wanted.start - past, wanted.len())?, &mut cx));
+        let logits = logits.transpose()?.map(|logits| logits.detach());
+        drop(cx);
         self.cached_ids.extend(&ids[past..]);
-        Ok(logits.detach())
+        if model.is_recurrent {
+            self.cache.mark(ids.len());
+        }
+        Ok(logits)
     }
 
     /// Returns the new tokens, including the stop token if one ended them. They also end where the model's context
@@ -102,7 +126,11 @@ impl<'a> Decoder<'a> {
             new_tokens.len() >= max_new_tokens || new_tokens.last().is_some_and(|last| stops.contains(last))
         };
         while !is_finished(&new_tokens) {
-            let draft_tokens = &draft[..draft.len().min(max_new_tokens - new_tokens.len() - 1)];
+            // A draft must not take the row past a length at which all its tokens change.
+            let before_switch =
+                self.runner.model.rope_switch_length.and_then(|length| length.checked_sub(prompt.len()));
+            let room = (max_new_tokens - new_tokens.len() - 1).min(before_switch.unwrap_or(usize::MAX));
+            let draft_tokens = &draft[..draft.len().min(room)];
             let logits = self.logits(
                 &[prompt, &new_tokens, draft_tokens].concat(),
                 prompt.len() + new_tokens.len() - 1,

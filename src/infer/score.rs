@@ -74,7 +74,7 @@ impl<'a> Runner<'a> {
     ) -> Result<Scores> {
         let mut rows = vec![(0.0, 0usize); data.stats.rows];
         for (index, chosen) in sequences.chunks(batch_size).enumerate() {
-            let batch = Batch::new(chosen.iter().map(|&index| data.sequence(index)));
+            let batch = Batch::new(chosen.iter().map(|&index| data.sequence(index)), self.model.rope_switch_length);
             for (loss, in_batch) in self.token_losses(&batch, pause)?.into_iter().zip(&batch.target_sequences) {
                 let (sum, count) = &mut rows[data.row_of(chosen[*in_batch])];
                 *sum += f64::from(loss);

@@ -7,13 +7,17 @@ use std::{
 };
 
 use candle_core::DType;
+use serde_json::{Map, Value};
 
 use super::{
-    family,
+    checkpoint::has_own_head,
+    family::{self, Layout},
     from_yaml::{self, Pretrained},
+    quantized::Scheme,
     tokenizer::Tokenizer,
 };
 use crate::{
+    adapter::GgufArchitecture,
     config::{Source, steps},
     error::{FileResult, Result},
     files::{Progress, Repo, read_json},
@@ -30,10 +34,11 @@ pub struct Base {
     pub tokenizer: Arc<Tokenizer>,
     /// The prefix of its layers' paths, such as `model.layers`.
     pub layers: Option<&'static str>,
-    /// Its architecture's name in llama.cpp, and its attention head size. A model from a graph.yaml has none.
-    pub gguf: Option<(&'static str, usize)>,
-    /// Whether its files hold linear weights as `[in, out]`.
-    pub fan_in_fan_out: bool,
+    /// Its architecture in llama.cpp. A model from a graph.yaml has none.
+    pub gguf: Option<GgufArchitecture>,
+    pub(super) layout: Layout,
+    /// How its weights are quantised, according to its config.
+    pub(super) scheme: Option<Scheme>,
     /// The context length that it was trained for.
     pub context: Option<usize>,
     /// The dtype of its weight files, according to its config.
@@ -57,7 +62,7 @@ impl Base {
             Repo::Folder(folder) if folder.join("graph.yaml").exists() => folder.join("graph.yaml"),
             _ => repo.get("config.json", progress)?,
         };
-        let mut base = Self::describe(name, &graph_source, Arc::new(Tokenizer::bytes()?))?;
+        let mut base = Self::describe(name, &graph_source, Arc::new(Tokenizer::bytes()?), &repo)?;
         let known = base.graph.last().and_then(|(_, head)| head.parameters().first().map(|weight| weight.shape()[0]));
         base.tokenizer = Arc::new(Tokenizer::open(&repo, known.unwrap_or(0), is_legacy, progress)?);
         base.repo = repo;
@@ -65,17 +70,21 @@ impl Base {
     }
 
     /// Builds the graph from a config.json, or from a graph.yaml whose own base is described in `base/` beside it.
-    fn describe(name: &str, graph_source: &Path, tokenizer: Arc<Tokenizer>) -> Result<Self> {
+    /// `files` has the weights.
+    fn describe(name: &str, graph_source: &Path, tokenizer: Arc<Tokenizer>, files: &Repo) -> Result<Self> {
         let (name, repo) = (
             if Path::new(name).is_absolute() { name } else { name.split('@').next().unwrap_or(name) }.into(),
             Repo::Folder(name.into()),
         );
         let base = if graph_source.ends_with("config.json") {
-            let built = family::build(read_json(graph_source)?).map_err(|error| error.in_file(graph_source, None))?;
-            let family = built.family;
-            let graph_sources = vec![graph_source.into()];
-            let layers = Some(family.layers);
-            let gguf = Some((family.gguf, built.head_size));
+            let config: Map<String, Value> = read_json(graph_source)?;
+            let in_file = |error: crate::Error| error.in_file(graph_source, None);
+            let quantization =
+                config.get("quantization_config").or_else(|| config.get("text_config")?.get("quantization_config"));
+            let scheme = Scheme::parse(quantization.unwrap_or(&Value::Null)).map_err(in_file)?;
+            let built = family::build(config, &mut || has_own_head(files)).map_err(in_file)?;
+            let (layers, gguf, graph_sources) =
+                (Some(built.layers), Some(built.family.gguf), vec![graph_source.into()]);
             Self {
                 name,
                 repo,
@@ -83,9 +92,10 @@ impl Base {
                 tokenizer,
                 layers,
                 gguf,
-                fan_in_fan_out: family.fan_in_fan_out,
+                layout: built.family.layout,
                 context: built.context,
-                stored: built.stored,
+                stored: built.stored.unwrap_or(if scheme.is_some() { DType::BF16 } else { DType::F32 }),
+                scheme,
                 notices: built.notices,
                 compute: OnceLock::new(),
                 checksum: OnceLock::new(),
@@ -96,7 +106,7 @@ impl Base {
                 .iter()
                 .map(|file| graph_source.with_file_name(file))
                 .find(|path| path.exists());
-            let inner = inner.map(|inner| Self::describe("", &inner, tokenizer.clone())).transpose()?;
+            let inner = inner.map(|inner| Self::describe("", &inner, tokenizer.clone(), files)).transpose()?;
             let source = Source::read(graph_source)?;
             let graph = from_yaml::build(&steps(&source)?, inner.as_ref().map(Self::pretrained))
                 .map_err(|error| source.locate(error.strip_key_prefix("graph.")))?;
@@ -111,7 +121,8 @@ impl Base {
                 tokenizer,
                 layers,
                 gguf: None,
-                fan_in_fan_out: false,
+                layout: Layout::default(),
+                scheme: None,
                 context: None,
                 stored: DType::F32,
                 notices: Vec::new(),
@@ -122,6 +133,11 @@ impl Base {
         };
         base.graph.parameters().iter().for_each(Parameter::freeze);
         Ok(base)
+    }
+
+    /// Whether its config says that its weights are quantised.
+    pub fn is_quantized(&self) -> bool {
+        self.scheme.is_some()
     }
 
     /// The parts of this model that a graph.yaml can refer to.

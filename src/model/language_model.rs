@@ -14,8 +14,8 @@ use crate::{
     config::{Experiment, Quantize, TrainConfig},
     error::{Error, Result, bail},
     files::{Progress, Repo},
-    graph::{Context, Graph},
-    nn::Linear,
+    graph::{Context, Graph, Module},
+    nn::{Attention, CausalConv, Linear},
     ops::{BackendKind, Compute},
     random::Key,
 };
@@ -32,6 +32,10 @@ pub struct Model {
     pub(crate) tokenizer: Arc<Tokenizer>,
     /// The modules that adapters can attach to.
     pub(crate) base_modules: BaseModules,
+    /// Whether it has layers whose state cannot go back to an earlier token.
+    pub(crate) is_recurrent: bool,
+    /// The length beyond which a row has other rotary frequencies from its first token on, if there is one.
+    pub(crate) rope_switch_length: Option<usize>,
     bound: OnceLock<Binding>,
 }
 
@@ -98,12 +102,24 @@ impl Model {
         let mut base_modules = BaseModules::of(&graph, head.as_ref().map_or("", |(_, head)| head.path()));
         if let Some(base) = &base {
             base_modules.gguf = base.gguf.filter(|_| graph_source.is_none());
-            base_modules.fan_in_fan_out = base.fan_in_fan_out;
+            base_modules.fan_in_fan_out = base.layout.fan_in_fan_out;
         }
         let Some(head) = head else {
             bail!("a language model's last step is `through` a linear layer, which gives the logits")
         };
-        Ok(Self { graph, head, base, graph_source, tokenizer, base_modules, bound: OnceLock::new() })
+        let is_recurrent = graph.modules_of::<CausalConv>().next().is_some();
+        let rope_switch_length = graph.modules_of::<Attention>().find_map(|attention| attention.rope_switch_length());
+        Ok(Self {
+            graph,
+            head,
+            base,
+            graph_source,
+            tokenizer,
+            base_modules,
+            is_recurrent,
+            rope_switch_length,
+            bound: OnceLock::new(),
+        })
     }
 
     /// Loads the base's weights, unless they are loaded already, and initialises the new modules from `seed`.
@@ -181,9 +197,12 @@ impl Model {
 
     /// The number of positions, if the model has learned position embeddings.
     pub(crate) fn positions(&self) -> Option<usize> {
-        let learned =
-            self.graph.modules().into_iter().find(|module| (&**module as &dyn Any).is::<crate::nn::Positions>())?;
-        Some(learned.parameters().first()?.shape()[0])
+        Some(self.graph.modules_of::<crate::nn::Positions>().next()?.parameters().first()?.shape()[0])
+    }
+
+    /// Whether its head caps the logits, for which it keeps a second copy of them.
+    pub(crate) fn caps_logits(&self) -> bool {
+        self.head.1.has_soft_cap()
     }
 
     pub(crate) fn vocabulary(&self) -> usize {

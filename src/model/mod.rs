@@ -4,6 +4,7 @@
 //! check a config and estimate memory. Binding it then loads the weights onto a device.
 
 mod base;
+mod checkpoint;
 pub mod device;
 mod family;
 mod from_yaml;
@@ -11,6 +12,7 @@ pub mod gpu;
 pub mod kernel_check;
 mod language_model;
 mod modules;
+mod quantized;
 mod stop_token;
 mod tokenizer;
 mod tokenizer_config;

@@ -3,7 +3,10 @@
 //! Such a token's row of the output head is zero, or is the same as those of other unused tokens. LoRA does not change
 //! that matrix, so it cannot make the token likelier than those, and the model never learns to end a reply.
 
-use super::{Base, Model, Weights};
+use super::{
+    Base, Model, Weights,
+    checkpoint::{INDEX, WHOLE},
+};
 use crate::{
     error::{Error, Result},
     text::quote,
@@ -31,9 +34,7 @@ impl Model {
 }
 
 fn looks_untrained(base: &Base, head: &str, vocabulary: usize, stop: usize) -> Result<bool> {
-    if stop >= vocabulary
-        || !["model.safetensors", "model.safetensors.index.json"].iter().any(|file| base.repo.is_at_hand(file))
-    {
+    if stop >= vocabulary || ![WHOLE, INDEX].iter().any(|file| base.repo.is_at_hand(file)) {
         return Ok(false);
     }
     let weights = Weights::open(base, &mut |_| Err(Error::cancelled()))?;

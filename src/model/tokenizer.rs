@@ -99,7 +99,9 @@ impl Tokenizer {
         let jinja = optional(CHAT_TEMPLATE)?;
         let tool_jinja = if is_legacy { None } else { optional(&format!("{EXTRA_TEMPLATES}/tool_use.jinja"))? };
         let generation = json(optional("generation_config.json")?)?;
-        let configs = [json(repo.find("config.json", progress)?)?, generation];
+        let model = json(repo.find("config.json", progress)?)?;
+        let text_tower = model.get("text_config").and_then(Value::as_object).cloned().unwrap_or_default();
+        let configs = [model, generation, text_tower];
 
         // transformers reads special_tokens_map.json only for a config without a list of tokens, and then prefers it.
         let layers = match (is_legacy, has_token_list) {

@@ -24,7 +24,7 @@ impl Model {
         let modules = graph.modules();
         let first = modules
             .iter()
-            .find(|module| module.children().is_empty())
+            .find(|module| module.children().is_empty() || (&***module as &dyn Any).is::<Embedding>())
             .map_or(&*self.head.1 as &dyn Module, |first| &**first);
         let ids = (first as &dyn Any).downcast_ref::<Embedding>().map_or(0, |embedding| embedding.weight().shape()[0]);
         if ids < tokens {

@@ -1,20 +1,22 @@
-//! Reads a base model's safetensors files, and loads their tensors into the parameters of its graph.
+//! Finds a base model's parameters among the tensors of its checkpoint, and loads them into its graph.
 //!
-//! Every name and shape is checked against the graph before any tensor is loaded. Tensors are then loaded one at a
-//! time, and quantised as they are loaded.
+//! Every name and shape is checked against the graph before any tensor is loaded. Parameters are then loaded one at a
+//! time, and quantised as they are loaded. One that the checkpoint has quantised stays in that form.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use candle_core::{CpuStorage, DType, Storage, Tensor};
-use serde::Deserialize;
 
-use super::base::Base;
+use super::{base::Base, checkpoint::Checkpoint, quantized};
 use crate::{
-    adapter::BaseModules,
+    adapter::{BaseModule, BaseModules, spellings},
     config::Quantize,
     error::{Result, bail, input_error},
-    files::{Entry, Progress, ProgressReport, TensorFile, read_json},
-    graph::Parameter,
+    files::{Entry, Progress, ProgressReport},
+    graph::{Init, Parameter},
     ops::{BackendKind, Compute, Matrix, Quantization},
     text::{display_path, plural, quote},
 };
@@ -23,148 +25,233 @@ use crate::{
 const IGNORED_TENSORS: [&str; 4] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq", HEAD];
 const HEAD: &str = "lm_head.weight";
 
-/// A base model's open weight files.
+/// A base model's checkpoint, and where each parameter is in it.
 pub struct Weights {
-    files: Vec<TensorFile>,
-    /// For each parameter's name: the index of its file, its name there, and whether it is stored as `[in, out]`.
-    locations: HashMap<String, (usize, String, bool)>,
+    checkpoint: Checkpoint,
+    /// By the parameter's name.
+    sources: HashMap<String, Source>,
+    /// The tensors of the parts that are not loaded, such as a vision tower.
+    unloaded: Vec<String>,
 }
 
-/// model.safetensors.index.json, which maps each tensor to its shard.
-#[derive(Deserialize)]
-struct Index {
-    weight_map: BTreeMap<String, String>,
+/// The tensors that hold one parameter.
+pub struct Source {
+    /// One, or for experts that are stored apart, those whose rows follow one another.
+    pub tensors: Vec<String>,
+    /// Whether the last two dimensions are swapped.
+    pub is_transposed: bool,
 }
 
-/// The identities of the linear layers' weights, except the head's. Only these are quantised or stored transposed.
-fn inner_linears(base: &Base) -> HashSet<usize> {
-    let head = base.graph.last().and_then(|(_, head)| head.describe().path).unwrap_or_default();
-    BaseModules::of(&base.graph, &head)
-        .linears()
-        .filter(|module| !module.is_head)
-        .map(|module| module.weight.identity())
-        .collect()
+/// The modules that can take adapters.
+fn modules_of(base: &Base) -> BaseModules {
+    BaseModules::of(&base.graph, &base.graph.last().and_then(|(_, head)| head.describe().path).unwrap_or_default())
+}
+
+/// The linear layers and experts, but no head and no router, by their weights' identities. Only these are quantised or
+/// stored transposed.
+fn inner_weights(modules: &BaseModules) -> HashMap<usize, &BaseModule> {
+    let inner =
+        modules.modules.iter().filter(|module| module.weight.shape().len() > 1 && !module.is_head && !module.is_router);
+    inner.map(|module| (module.weight.identity(), module)).collect()
+}
+
+/// The names that a parameter's tensors may have, each time in the order of their rows.
+fn candidates(base: &Base, name: &str, experts: Option<usize>) -> Vec<Vec<String>> {
+    let renamed =
+        base.layout.renames.iter().filter_map(|(ours, theirs)| Some(format!("{}{theirs}", name.strip_suffix(ours)?)));
+    let mut all: Vec<_> = std::iter::once(name.to_owned())
+        .chain(renamed)
+        .flat_map(|name| spellings(&name))
+        .map(|name| vec![name])
+        .collect();
+    // A model that was saved without its head lacks the first part of each name.
+    all.extend(name.split_once('.').map(|(_, short)| vec![short.into()]));
+    for name in spellings(name).iter().filter(|_| experts.is_some()) {
+        let (module, leaf) = name.rsplit_once('.').unwrap_or_default();
+        let parts = if leaf == "gate_up_proj" { &["gate_proj", "up_proj"][..] } else { &[leaf] };
+        let of_expert = |expert| parts.iter().map(move |part| format!("{module}.{expert}.{part}.weight"));
+        all.push((0..experts.unwrap_or(0)).flat_map(of_expert).collect());
+    }
+    all
+}
+
+/// Whether a parameter is multiplied as a matrix. All others are held in f32, whatever the activations are.
+fn is_matrix(parameter: &Parameter, inner: &HashMap<usize, &BaseModule>) -> bool {
+    inner.contains_key(&parameter.identity()) || parameter.shape().len() == 2 && !parameter.name().ends_with("bias")
+}
+
+/// The format that `quantize` gives a module's weight. One whose rows are not whole blocks stays as it is.
+fn block_format(quantize: Quantize, module: &BaseModule) -> Option<Quantization> {
+    match quantize {
+        _ if !module.widths().0.is_multiple_of(Quantization::BLOCK) => None,
+        Quantize::None => None,
+        Quantize::Q8 => Some(Quantization::Q8),
+        Quantize::Q4 => Some(Quantization::Q4),
+    }
+}
+
+fn bytes_per_value(format: Quantization) -> f64 {
+    format.block_bytes() as f64 / Quantization::BLOCK as f64
 }
 
 impl Weights {
     /// Fetches the files, and checks every name and shape against the graph.
     pub fn open(base: &Base, progress: Progress) -> Result<Self> {
-        let repo = &base.repo;
-        let model = display_path(base.name.as_ref());
-        let paths = match repo.find("model.safetensors", progress)? {
-            Some(whole) => vec![whole],
-            None => {
-                let Some(index) = repo.find("model.safetensors.index.json", progress)? else {
-                    let missing = repo
-                        .get("model.safetensors", progress)
-                        .err()
-                        .unwrap_or_else(|| input_error!("{model} has no weights"));
-                    return Err(missing
-                        .note("Pickles (pytorch_model.bin) are not read: save the model again with transformers."));
-                };
-                let shards: BTreeSet<_> = read_json::<Index>(&index)?.weight_map.into_values().collect();
-                shards.iter().map(|shard| repo.get(shard, progress)).collect::<Result<_>>()?
-            }
-        };
-        let files = paths.iter().map(|path| TensorFile::open(path)).collect::<Result<Vec<_>>>()?;
-        let stored =
-            files.iter().enumerate().flat_map(|(index, file)| file.names().into_iter().map(move |name| (name, index)));
-        let mut stored: BTreeMap<_, _> = stored.collect();
-        let mut locations = HashMap::new();
-        let linears = inner_linears(base);
+        let (model, modules) = (display_path(base.name.as_ref()), modules_of(base));
+        let checkpoint = Checkpoint::open(&base.repo, &base.name, base.scheme.clone(), progress)?;
+        let mut unused: BTreeSet<_> = checkpoint.names().cloned().collect();
+        let (mut sources, inner) = (HashMap::new(), inner_weights(&modules));
         for parameter in base.graph.parameters() {
-            // A model that was saved without its head lacks the first part of each name.
-            let name = parameter.name();
-            let short = parameter.name().split_once('.').unwrap_or_default().1;
-            let Some((found, file)) = stored.remove_entry(name).or_else(|| stored.remove_entry(short)) else {
+            let (name, module) = (parameter.name(), inner.get(&parameter.identity()));
+            let experts = module.and_then(|module| module.experts());
+            let Some(tensors) = candidates(base, name, experts).into_iter().find(|names| unused.contains(&names[0]))
+            else {
                 bail!("the weights of {model} lack {}, which its config calls for", quote(name));
             };
-            let transposed = base.fan_in_fan_out && linears.contains(&parameter.identity());
-            let mut shape = files[file].entry(&found)?.shape;
-            if transposed {
-                shape.reverse();
+            let is_apart = experts.is_some() && checkpoint.entry(&tensors[0])?.shape.len() == 2;
+            let is_transposed = match experts {
+                Some(_) => base.layout.transposes_experts && !is_apart,
+                None => base.layout.fan_in_fan_out && module.is_some(),
+            };
+            let mut wanted = parameter.shape().to_vec();
+            if is_apart {
+                wanted = vec![wanted[0] * wanted[1] / tensors.len(), wanted[2]];
+            } else if let (true, [.., rows, columns]) = (is_transposed, &mut wanted[..]) {
+                std::mem::swap(rows, columns);
             }
-            if shape != parameter.shape() {
-                bail!(
-                    "in the weights of {model}, {} is {shape:?}, and its config says {:?}",
-                    quote(name),
-                    parameter.shape()
-                );
+            for tensor in &tensors {
+                let shape = checkpoint.entry(tensor).map_err(|error| error.within(&model))?.shape;
+                if shape != wanted {
+                    bail!("in the weights of {model}, {} is {shape:?}, and its config says {wanted:?}", quote(tensor));
+                }
+                unused.remove(tensor);
             }
-            locations.insert(name.to_owned(), (file, found, transposed));
+            sources.insert(name.to_owned(), Source { tensors, is_transposed });
         }
-        let tied = base.graph.last().and_then(|(_, head)| locations.get(head.parameters().first()?.name()));
-        if let (Some(&copy), Some((file, name, _))) = (stored.get(HEAD), tied)
-            && files[copy].checksum(HEAD)? != files[*file].checksum(name)?
+        let tied = base.graph.last().and_then(|(_, head)| sources.get(head.parameters().first()?.name()));
+        let checksum = |name: &str| checkpoint.file(name)?.checksum(name);
+        if let (Some(copy), Some(tied)) = (unused.iter().find(|name| name.ends_with(HEAD)), tied)
+            && checksum(copy)? != checksum(&tied.tensors[0])?
         {
             bail!(
                 "the config of {model} ties `{HEAD}` to the embedding, and its weights have another: \
                  set `tie_word_embeddings` to false"
             );
         }
-        stored.retain(|name, _| !IGNORED_TENSORS.iter().any(|ignored| name.ends_with(ignored)));
-        if let Some(first) = stored.keys().next() {
+        let (unloaded, mut strays): (Vec<_>, Vec<_>) = unused.into_iter().partition(|name| modules.is_not_loaded(name));
+        strays.retain(|name| !IGNORED_TENSORS.iter().any(|ignored| name.ends_with(ignored)));
+        if let Some(first) = strays.first() {
             bail!(
                 "the weights of {model} hold {} that its config does not call for, such as {}",
-                plural(stored.len(), "tensor"),
+                plural(strays.len(), "tensor"),
                 quote(first)
             );
         }
-        Ok(Self { files, locations })
+        Ok(Self { checkpoint, sources, unloaded })
     }
 
-    fn location(&self, name: &str) -> Result<&(usize, String, bool)> {
-        self.locations.get(name).ok_or_else(|| input_error!("the base model has no {}", quote(name)))
+    pub fn source(&self, parameter: &str) -> Result<&Source> {
+        self.sources.get(parameter).ok_or_else(|| input_error!("the base model has no {}", quote(parameter)))
     }
 
-    /// A parameter's stored dtype and shape, and whether it is stored transposed.
-    pub fn entry(&self, parameter: &str) -> Result<(Entry, bool)> {
-        let (file, name, transposed) = self.location(parameter)?;
-        Ok((self.files[*file].entry(name)?, *transposed))
+    /// The names of the tensors that are not loaded, and that a merged model must have all the same.
+    pub fn unloaded(&self) -> &[String] {
+        &self.unloaded
     }
 
-    /// A parameter's values on the CPU, in the stored dtype and the parameter's shape.
-    pub fn read(&self, parameter: &str) -> Result<Tensor> {
-        let (file, name, transposed) = self.location(parameter)?;
-        let tensor = self.files[*file].read(name)?;
-        Ok(if *transposed { tensor.t()?.contiguous()? } else { tensor })
+    /// A tensor's name and shape, and the dtype to write it in. For a quantised one, that is the plain weights' usual one.
+    pub fn entry(&self, tensor: &str) -> Result<Entry> {
+        let entry = self.checkpoint.entry(tensor)?;
+        let is_embedding =
+            |name: &&String| name.ends_with("embed_tokens.weight") && !self.checkpoint.is_quantized(name);
+        match self.checkpoint.is_quantized(tensor).then(|| self.checkpoint.names().find(is_embedding)).flatten() {
+            Some(embedding) => Ok(Entry { dtype: self.checkpoint.entry(embedding)?.dtype, ..entry }),
+            None => Ok(entry),
+        }
     }
 
-    /// One row of a matrix that is not stored transposed, in f32.
+    /// One of the checkpoint's tensors on the CPU. A quantised one is in f32.
+    pub fn read_tensor(&self, tensor: &str) -> Result<Tensor> {
+        self.checkpoint.read(tensor)
+    }
+
+    /// A parameter's values on the CPU, in its shape, and in the stored dtype unless they are quantised.
+    pub fn read(&self, parameter: &Parameter) -> Result<Tensor> {
+        let Source { tensors, is_transposed } = self.source(parameter.name())?;
+        let parts = tensors.iter().map(|tensor| self.checkpoint.read(tensor)).collect::<Result<Vec<_>>>()?;
+        let parts = parts.iter().map(|part| part.to_dtype(parts[0].dtype())).collect::<Result<Vec<_>, _>>()?;
+        let whole = Tensor::cat(&parts, 0)?;
+        Ok(if *is_transposed { whole.t()?.contiguous()? } else { whole }.reshape(parameter.shape())?)
+    }
+
+    /// One row of a plain matrix that is not stored transposed, in f32.
     pub fn read_row(&self, parameter: &str, row: usize) -> Result<Vec<f32>> {
-        let (file, name, _) = self.location(parameter)?;
-        self.files[*file].read_row(name, row)
+        let name = &self.source(parameter)?.tensors[0];
+        self.checkpoint.file(name)?.read_row(name, row)
+    }
+
+    /// A parameter as the CPU backend takes it. A matrix has all but its last dimension as rows, and with `may_stay_packed`
+    /// keeps its quantised form.
+    fn read_stored(&self, parameter: &Parameter, is_matrix: bool, may_stay_packed: bool) -> Result<Matrix> {
+        let Source { tensors, is_transposed } = self.source(parameter.name())?;
+        if may_stay_packed && self.checkpoint.is_packed_transposed(&tensors[0]) == *is_transposed {
+            let parts =
+                tensors.iter().map(|tensor| self.checkpoint.read_packed(tensor)).collect::<Result<Option<Vec<_>>>>()?;
+            if let Some(weight) =
+                parts.map(quantized::stack).transpose()?.flatten().filter(|weight| weight.suits_kernels())
+            {
+                return Ok(Matrix::Packed { weight: Arc::new(weight), transposed: false });
+            }
+        }
+        let values = self.read(parameter)?;
+        // The CPU matmul upcasts as it goes, so a matrix can stay in its stored dtype.
+        Ok(Matrix::Dense(if is_matrix {
+            values.flatten_to(values.rank() - 2)?
+        } else {
+            values.to_dtype(DType::F32)?
+        }))
     }
 
     /// Loads every parameter that has no values yet onto the device, quantised or cast as needed.
     pub fn bind(&self, base: &Base, compute: &Compute, quantize: Quantize, progress: Progress) -> Result<()> {
-        let parameters = base.graph.parameters();
-        let linears = inner_linears(base);
-        let mut done = 0;
-        let total = parameters.iter().map(|parameter| 2 * parameter.count() as u64).sum();
+        let (parameters, modules) = (base.graph.parameters(), modules_of(base));
+        let inner = inner_weights(&modules);
+        if quantize != Quantize::None
+            && !inner.values().any(|module| block_format(quantize, module).is_some())
+            && let Some(module) = inner.values().min_by_key(|module| module.id)
+        {
+            let (name, width) = (quote(module.weight.name()), module.widths().0);
+            return Err(
+                input_error!("`quantize` needs widths in multiples of 32, and {name} has {width}").at_key("quantize")
+            );
+        }
+        let (mut done, total) = (0, parameters.iter().map(|parameter| 2 * parameter.count() as u64).sum());
         let mut checksums = BTreeMap::new();
         for parameter in &parameters {
-            let tensor = self.read(parameter.name())?;
-            checksums.insert(parameter.name(), checksum(&tensor)?);
+            let (module, is_matrix) = (inner.get(&parameter.identity()), is_matrix(parameter, &inner));
+            let stored = self.read_stored(parameter, is_matrix, module.is_some())?;
+            checksums.insert(parameter.name(), checksum(&stored)?);
             // An earlier attempt that was cancelled has loaded some.
             if parameter.is_bound() {
                 continue;
             }
-            let format = block_format(quantize).filter(|_| linears.contains(&parameter.identity()));
-            parameter.bind(match (format, tensor.dims()) {
-                (Some(_), [_, width]) if !width.is_multiple_of(Quantization::BLOCK) => {
-                    let error = input_error!(
-                        "`quantize` needs widths in multiples of 32, and {} has {width}",
-                        quote(parameter.name())
-                    );
-                    return Err(error.at_key("quantize"));
+            parameter.bind(match (module.and_then(|module| block_format(quantize, module)), stored) {
+                // Only FP8 is larger than q4.
+                (format, Matrix::Packed { weight, transposed })
+                    if format != Some(Quantization::Q4) || weight.codes_in_a_byte() > 1 =>
+                {
+                    Matrix::Packed { weight: Arc::new(weight.to_device(&compute.device)?), transposed }
                 }
-                (Some(format), _) => Matrix::quantize(&tensor, format, &compute.device)?,
-                // The CPU matmul upcasts as it goes, so a matrix can stay in its stored dtype.
-                (None, [_, _]) if compute.kind == BackendKind::Cpu => Matrix::Dense(tensor),
-                (None, [_, _]) => Matrix::Dense(tensor.to_device(&compute.device)?.to_dtype(compute.dtype)?),
-                // Norms' weights and biases are in f32 whatever the activations are.
-                (None, _) => Matrix::Dense(tensor.to_dtype(DType::F32)?.to_device(&compute.device)?),
+                (Some(format), Matrix::Dense(values)) => Matrix::quantize(&values, format, &compute.device)?,
+                (Some(format), packed) => Matrix::quantize(&packed.to_dtype(DType::F32)?, format, &compute.device)?,
+                (None, Matrix::Dense(values)) if compute.kind != BackendKind::Cpu => {
+                    Matrix::Dense(values.to_device(&compute.device)?.to_dtype(if is_matrix {
+                        compute.dtype
+                    } else {
+                        DType::F32
+                    })?)
+                }
+                (None, stored) => stored,
             })?;
             done += 2 * parameter.count() as u64;
             progress(ProgressReport { what: "loading the weights".into(), done, total, in_bytes: false })?;
@@ -176,47 +263,50 @@ impl Weights {
 
     /// Leaves the weights in their files, to be read each time that the CPU backend uses one.
     pub fn bind_on_demand(self, base: &Base) {
-        let weights = std::sync::Arc::new(self);
+        let (weights, modules) = (Arc::new(self), modules_of(base));
+        let inner = inner_weights(&modules);
         base.compute.get_or_init(Compute::cpu);
         for parameter in base.graph.parameters() {
-            let weights = weights.clone();
-            let name = parameter.name().to_owned();
-            parameter.bind_on_demand(move || {
-                let tensor = weights.read(&name)?;
-                Ok(Matrix::Dense(if tensor.rank() == 2 { tensor } else { tensor.to_dtype(DType::F32)? }))
-            });
+            let (is_matrix, is_inner) = (is_matrix(&parameter, &inner), inner.contains_key(&parameter.identity()));
+            // A parameter that held itself would never be freed.
+            let (weights, like) =
+                (weights.clone(), Parameter::new(parameter.name(), parameter.shape(), Init::Constant(0.0)));
+            parameter.bind_on_demand(move || weights.read_stored(&like, is_matrix, is_inner));
         }
     }
 
     /// The bytes that [`Self::bind`] will allocate. This needs only the graph, not the files.
     pub fn footprint(base: &Base, backend: BackendKind, dtype: DType, quantize: Quantize) -> u64 {
-        let linears = inner_linears(base);
+        let modules = modules_of(base);
+        let inner = inner_weights(&modules);
         let dense = if backend == BackendKind::Cpu { base.stored } else { dtype };
-        let bytes =
-            |parameter: &Parameter| match block_format(quantize).filter(|_| linears.contains(&parameter.identity())) {
-                Some(format) => parameter.count() / Quantization::BLOCK * format.block_bytes(),
-                None if parameter.shape().len() == 2 => parameter.count() * dense.size_in_bytes(),
-                None => parameter.count() * DType::F32.size_in_bytes(),
-            };
-        base.graph.parameters().iter().map(|parameter| bytes(parameter) as u64).sum()
+        let bytes = |parameter: &Parameter| {
+            let module = inner.get(&parameter.identity());
+            let packed = module.zip(base.scheme.as_ref()).and_then(|(module, scheme)| scheme.bytes_per_value(module));
+            let blocks = module.and_then(|module| block_format(quantize, module)).map(bytes_per_value);
+            let plain = if is_matrix(parameter, &inner) { dense } else { DType::F32 }.size_in_bytes() as f64;
+            (parameter.count() as f64 * packed.into_iter().chain(blocks).reduce(f64::min).unwrap_or(plain)) as u64
+        };
+        base.graph.parameters().iter().map(bytes).fold(0, u64::saturating_add)
     }
 }
 
-fn block_format(quantize: Quantize) -> Option<Quantization> {
-    match quantize {
-        Quantize::None => None,
-        Quantize::Q8 => Some(Quantization::Q8),
-        Quantize::Q4 => Some(Quantization::Q4),
-    }
-}
-
-/// The CRC-32C of the bytes of a tensor that has just been read from a file.
-fn checksum(tensor: &Tensor) -> Result<u32> {
-    let (storage, _) = tensor.storage_and_layout();
-    Ok(crc32c::crc32c(match &*storage {
-        Storage::Cpu(CpuStorage::F32(values)) => bytemuck::cast_slice(values),
-        Storage::Cpu(CpuStorage::BF16(values)) => bytemuck::cast_slice(values),
-        Storage::Cpu(CpuStorage::F16(values)) => bytemuck::cast_slice(values),
-        _ => bail!("a weight has a type that cannot be read"),
-    }))
+/// The CRC-32C of the bytes of a parameter that has just been read from its file.
+fn checksum(stored: &Matrix) -> Result<u32> {
+    let tensors = match stored {
+        Matrix::Dense(values) => vec![values],
+        Matrix::Packed { weight, .. } => vec![&weight.codes, &weight.scales],
+        Matrix::Blocks { .. } => Vec::new(),
+    };
+    tensors.into_iter().try_fold(0, |sum, tensor| {
+        let (storage, _) = tensor.storage_and_layout();
+        let bytes = match &*storage {
+            Storage::Cpu(CpuStorage::F32(values)) => bytemuck::cast_slice(values),
+            Storage::Cpu(CpuStorage::BF16(values)) => bytemuck::cast_slice(values),
+            Storage::Cpu(CpuStorage::F16(values)) => bytemuck::cast_slice(values),
+            Storage::Cpu(CpuStorage::U8(values)) => &values[..],
+            _ => bail!("a weight has a type that cannot be read"),
+        };
+        Ok(crc32c::crc32c_append(sum, bytes))
+    })
 }

@@ -43,7 +43,8 @@ impl Merged {
     }
 }
 
-/// A low-rank pair: `a: [rank, in]` and `b: [out, rank]`.
+/// A low-rank pair: `a: [rank, in]` and `b: [out, rank]`. For experts, they are `[experts · rank, in]` and
+/// `[out, rank · experts]`, as PEFT stores them.
 #[derive(Clone)]
 pub struct Factors {
     pub a: Parameter,

@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::{Linear, Norm, Rope};
+use super::{Activation, Linear, Norm, Rope, norm::FixedNorm};
 use crate::{
     error::{Result, bail},
-    graph::{Context, Description, Module, Operation, Reach},
-    ops::Heads,
+    graph::{Context, Description, Module, Operation, Parameter, Reach, hash_of},
+    ops::{Heads, Packing},
+    random::Key,
 };
 
 /// Causal self-attention over `[tokens, width]`. Outside a packed batch, the tokens are one sequence.
@@ -20,19 +21,12 @@ pub struct Attention {
     width: usize,
     heads: Heads,
     rope: Option<Rope>,
-    /// q, k and v, or one that gives them side by side. As children, they come before the norms and the output.
+    /// As in [`AttentionSpec`]. As children, they come before the norms and the output.
     projections: Vec<Arc<Linear>>,
-    /// The norms that are applied to each head of q and of k. Empty if the model has none.
     norms: Vec<Arc<Norm>>,
+    value_norm: Option<FixedNorm>,
     output: Arc<Linear>,
-}
-
-/// The linear layers that give the queries, keys and values.
-pub enum Projections {
-    /// q, k and v.
-    Separate([Linear; 3]),
-    /// One layer whose output is q, k and v side by side.
-    Fused(Box<Linear>),
+    options: AttentionOptions,
 }
 
 /// The parts from which a model family assembles an [`Attention`].
@@ -40,10 +34,42 @@ pub struct AttentionSpec {
     pub path: String,
     pub heads: Heads,
     pub rope: Option<Rope>,
-    pub projections: Projections,
-    /// The norms that are applied to each head of q and of k.
-    pub norms: Option<[Norm; 2]>,
+    /// q, k and v; or q and a k whose output is also v; or one layer that gives all three side by side. A layer that takes
+    /// another's keys and values has only q.
+    pub projections: Vec<Linear>,
+    /// The norms of q and of k, as far as there are any. Each is over one head or over all of them.
+    pub norms: Vec<Norm>,
     pub output: Linear,
+    pub options: AttentionOptions,
+}
+
+/// What only a few families' attention has.
+#[derive(Default)]
+pub struct AttentionOptions {
+    /// Whether q's projection also gives a gate after each head, whose sigmoid multiplies that head's output.
+    pub has_output_gate: bool,
+    /// The ε of an RMSNorm without a weight on each head of v.
+    pub value_norm: Option<f32>,
+    /// A score for each query head that joins its softmax, and has no value.
+    pub sinks: Option<Parameter>,
+    /// With (β, n), the query at position p is multiplied by 1 + β·ln(1 + ⌊p / n⌋).
+    pub query_growth: Option<(f32, usize)>,
+    pub sharing: KvSharing,
+}
+
+/// Whether later layers use a layer's keys and values in place of their own.
+#[derive(Clone, Default, PartialEq)]
+pub enum KvSharing {
+    #[default]
+    None,
+    Gives,
+    /// It uses those of the attention at this path.
+    Takes(String),
+}
+
+/// The names under which the attention at `path` shares its keys and its values.
+fn shared_names(path: &str) -> [String; 2] {
+    ["keys", "values"].map(|what| format!("the {what} of `{path}`"))
 }
 
 impl Attention {
@@ -57,8 +83,9 @@ impl Attention {
         Self::of(AttentionSpec {
             heads: Heads { query: heads, key_value: heads, size, scale: (size as f32).sqrt().recip(), window: None },
             rope: Some(Rope::new(10_000.0, size)),
-            projections: Projections::Separate(["q", "k", "v"].map(linear)),
-            norms: None,
+            projections: ["q", "k", "v"].map(linear).into(),
+            norms: Vec::new(),
+            options: AttentionOptions::default(),
             output: linear("o"),
             path,
         })
@@ -66,7 +93,7 @@ impl Attention {
 
     /// Assembles the module, and checks that its numbers of heads, head size and window are possible.
     pub(crate) fn of(spec: AttentionSpec) -> Result<Self> {
-        let AttentionSpec { path, heads, rope, projections, norms, output } = spec;
+        let AttentionSpec { path, heads, rope, projections, norms, output, options } = spec;
         if heads.key_value == 0 || !heads.query.is_multiple_of(heads.key_value) {
             bail!("{} query heads cannot share {} key and value heads evenly", heads.query, heads.key_value);
         }
@@ -74,12 +101,55 @@ impl Attention {
             bail!("attention needs an even head size and a window of at least 1");
         }
         let width = output.widths().1;
-        let projections = match projections {
-            Projections::Separate(linears) => linears.map(Arc::new).into(),
-            Projections::Fused(linear) => vec![linear.into()],
+        let (projections, norms) =
+            (projections.into_iter().map(Arc::new).collect(), norms.into_iter().map(Arc::new).collect());
+        let value_norm = options.value_norm.map(|epsilon| FixedNorm::rms(heads.size, epsilon));
+        Ok(Self { path, width, heads, rope, projections, norms, value_norm, output: output.into(), options })
+    }
+
+    /// The length beyond which a row has other rotary frequencies, if there is one.
+    pub(crate) fn rope_switch_length(&self) -> Option<usize> {
+        self.rope.as_ref()?.switch_length()
+    }
+
+    /// Whether it uses another layer's keys and values.
+    pub(crate) fn takes_keys(&self) -> bool {
+        matches!(self.options.sharing, KvSharing::Takes(_))
+    }
+
+    /// Multiplies each query by the factor for its position.
+    fn grow_queries(&self, q: Tensor, packing: &Packing, cx: &mut Context) -> Result<Tensor> {
+        let Some((beta, period)) =
+            self.options.query_growth.filter(|(_, period)| packing.positions().any(|at| at >= *period))
+        else {
+            return Ok(q);
         };
-        let norms = norms.into_iter().flatten().map(Arc::new).collect();
-        Ok(Self { path, width, heads, rope, projections, norms, output: output.into() })
+        let factors = packing.positions().map(|position| 1.0 + beta * ((position / period) as f32).ln_1p());
+        cx.tape.multiply(&q, &Tensor::from_iter(factors, q.device())?.unsqueeze(1)?.to_dtype(q.dtype())?)
+    }
+
+    /// The keys and values of all the tokens so far, given those of the new tokens if the layer has its own.
+    fn keys_and_values(&self, own: Option<[Tensor; 2]>, packing: &Packing, cx: &mut Context) -> Result<[Tensor; 2]> {
+        let Some([k, v]) = own else {
+            let source = if let KvSharing::Takes(source) = &self.options.sharing { source } else { &self.path };
+            let [keys, values] = shared_names(source);
+            return Ok([cx.shared(&keys)?, cx.shared(&values)?]);
+        };
+        let v = self.value_norm.as_ref().map_or(Ok(v.clone()), |norm| norm.apply(&v, cx))?;
+        let both = cx.extend_kv_cache(packing.past(), [k, v])?;
+        if self.options.sharing == KvSharing::Gives {
+            shared_names(&self.path).into_iter().zip(both.clone()).for_each(|(name, value)| cx.share(name, value));
+        }
+        Ok(both)
+    }
+
+    /// A hash of the options, if there are any. Sinks are known by their parameter.
+    fn options_hash(&self) -> Option<Key> {
+        let AttentionOptions { has_output_gate, value_norm, query_growth, sharing, .. } = &self.options;
+        let (beta, period) = query_growth.unwrap_or_default();
+        let numbers = [f32::from(*has_output_gate), value_norm.unwrap_or(0.0), beta, period as f32];
+        let source = if let KvSharing::Takes(source) = sharing { source } else { "" };
+        (numbers != [0.0; 4] || !source.is_empty()).then(|| hash_of(numbers).named(source))
     }
 }
 
@@ -87,31 +157,51 @@ impl Module for Attention {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let heads = self.heads;
         let packing = cx.packing(x.dims2()?.0);
-        let mut qkv = Linear::forward_all(&self.projections, x, cx)?;
-        if let [fused] = &qkv[..] {
-            qkv = cx.tape.split(fused, &[heads.query, heads.key_value, heads.key_value].map(|n| n * heads.size))?;
+        let mut qk = Linear::forward_all(&self.projections, x, cx)?;
+        if qk.len() == 1 && !self.takes_keys() {
+            qk = cx.tape.split(&qk[0], &[heads.query, heads.key_value, heads.key_value].map(|n| n * heads.size))?;
+        }
+        let v = qk[1..].last().cloned();
+        qk.truncate(2);
+        let mut gate = None;
+        if self.options.has_output_gate {
+            let halves = cx.tape.split(&qk[0], &[heads.size; 2])?;
+            (qk[0], gate) = (halves[0].clone(), Some(halves[1].clone()));
         }
         for (index, norm) in self.norms.iter().enumerate() {
-            qkv[index] = cx.run(self.projections.len() + index, &**norm, &qkv[index])?;
+            qk[index] = cx.run(self.projections.len() + index, &**norm, &qk[index])?;
         }
-        if let Some(Rope { frequencies, .. }) = &self.rope {
-            let angles = cx.angles(frequencies, &packing)?;
-            [qkv[0], qkv[1]] = cx.tape.rope([&qkv[0], &qkv[1]], &angles)?;
+        if let Some(rope) = &self.rope {
+            let angles = rope.angles(heads.size, &packing, cx)?;
+            qk = cx.tape.rope(&qk, &angles)?;
         }
-        let k = cx.extend_kv_cache(packing.past(), qkv[1].clone())?;
-        let v = cx.extend_kv_cache(packing.past(), qkv[2].clone())?;
-        let attended = cx.tape.attention([&qkv[0], &k, &v], heads, &packing)?;
+        let q = self.grow_queries(qk.remove(0), &packing, cx)?;
+        let [k, v] = self.keys_and_values(qk.pop().zip(v).map(Into::into), &packing, cx)?;
+        let sinks = self.options.sinks.as_ref().map(Parameter::operand).transpose()?;
+        let mut attended = cx.tape.attention([&q, &k, &v], heads, sinks.as_ref(), &packing)?;
+        if let Some(gate) = gate {
+            let gate = cx.tape.activate(Activation::Sigmoid, &gate, None)?;
+            attended = cx.tape.multiply(&attended, &gate)?;
+        }
         cx.run(self.projections.len() + self.norms.len(), &*self.output, &attended)
     }
 
     fn describe(&self) -> Description {
         let Heads { query, key_value, window, size, .. } = self.heads;
-        let saved_activations = self.width + (2 + usize::from(!self.norms.is_empty())) * (query + key_value) * size;
+        let for_gate = if self.options.has_output_gate { 3 * query * size } else { 0 };
+        let saved_activations =
+            self.width + (2 + usize::from(!self.norms.is_empty())) * (query + key_value) * size + for_gate;
         let mut detail = format!("{query} heads");
         if key_value != query {
             detail.push_str(&format!(" on {key_value}"));
         }
         detail.extend(window.map(|window| format!(", window {window}")));
+        let features = [
+            (self.options.has_output_gate, ", gated"),
+            (self.options.sinks.is_some(), ", sinks"),
+            (self.takes_keys(), ", an earlier layer's keys"),
+        ];
+        detail.extend(features.into_iter().filter(|(has, _)| *has).map(|(_, text)| text));
         Description::new("Attention")
             .path(&self.path)
             .detail(detail)
@@ -121,7 +211,12 @@ impl Module for Attention {
             .with_operation(Operation::Attention {
                 heads: self.heads,
                 rope: self.rope.as_ref().map(|rope| rope.settings),
+                options: self.options_hash(),
             })
+    }
+
+    fn parameters(&self) -> Vec<Parameter> {
+        self.options.sinks.iter().cloned().collect()
     }
 
     fn children(&self) -> Vec<Arc<dyn Module>> {

@@ -1,5 +1,7 @@
 //! Embedding tables: one for token ids, and one for learned absolute positions.
 
+use std::sync::Arc;
+
 use candle_core::Tensor;
 
 use crate::{
@@ -12,6 +14,8 @@ pub struct Embedding {
     path: String,
     weight: Parameter,
     scale: Option<f64>,
+    /// A module that runs on the result, with the ids as its named input, only to leave values for later layers.
+    side: Option<Arc<dyn Module>>,
 }
 
 impl Embedding {
@@ -22,12 +26,17 @@ impl Embedding {
             weight: Parameter::new(format!("{path}.weight"), &[count, width], Init::Normal(0.02)),
             path,
             scale: None,
+            side: None,
         }
     }
 
     /// Multiplies the output by `scale`, as Gemma does by √width.
     pub(crate) fn scaled(self, scale: f64) -> Self {
         Self { scale: Some(scale), ..self }
+    }
+
+    pub(crate) fn with_side(self, side: impl Module) -> Self {
+        Self { side: Some(Arc::new(side)), ..self }
     }
 
     /// The table, which a tied output head shares.
@@ -47,6 +56,9 @@ impl Module for Embedding {
         };
         let rows = rows.to_dtype(cx.compute().dtype)?;
         let rows = self.scale.map_or(Ok(rows.clone()), |scale| rows * scale)?;
+        if let Some(side) = &self.side {
+            cx.enter(0, 0, vec![("ids".into(), flat_ids)], |cx| side.forward(&rows, cx))?;
+        }
         Ok(rows.reshape([ids.dims(), &[table.dim(1)?]].concat())?)
     }
 
@@ -56,12 +68,17 @@ impl Module for Embedding {
             .path(&self.path)
             .detail(format!("{} ids", shape[0]))
             .with_output_width(shape[1])
+            .with_saved_activations(self.side.as_ref().map_or(0, |side| side.describe().saved_activations))
             .with_role(Role::TakesIds)
             .with_operation(Operation::Embedding { count: shape[0], scale: self.scale })
     }
 
     fn parameters(&self) -> Vec<Parameter> {
         vec![self.weight.clone()]
+    }
+
+    fn children(&self) -> Vec<Arc<dyn Module>> {
+        self.side.iter().cloned().collect()
     }
 }
 

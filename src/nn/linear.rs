@@ -10,7 +10,7 @@ use candle_core::Tensor;
 use super::{Attached, Site, adapter_hook::ActiveDelta, flatten::as_rows};
 use crate::{
     error::{Result, bail},
-    graph::{Context, Description, Init, Module, NodeKind, Operation, Parameter},
+    graph::{Context, Description, Init, Module, NodeKind, Operation, Parameter, hash_of},
     ops::Projection,
 };
 
@@ -19,6 +19,11 @@ pub struct Linear {
     path: String,
     weight: Parameter,
     bias: Option<Parameter>,
+    /// Whether it scores experts. `all-linear` and `quantize` leave such a layer alone.
+    is_router: bool,
+    /// For an output head with no bias: a factor on the logits, and a cap c that turns them into c·tanh(logits / c).
+    scale: Option<f32>,
+    soft_cap: Option<f32>,
 }
 
 impl Linear {
@@ -31,7 +36,8 @@ impl Linear {
     pub(crate) fn starting(path: impl Into<String>, input: usize, output: usize, init: Init) -> Self {
         let path = path.into();
         let bias = Some(Parameter::new(format!("{path}.bias"), &[output], init));
-        Self { weight: Parameter::new(format!("{path}.weight"), &[output, input], init), bias, path }
+        let weight = Parameter::new(format!("{path}.weight"), &[output, input], init);
+        Self { bias, ..Self::tied(path, weight) }
     }
 
     /// Keeps or drops the bias.
@@ -41,7 +47,25 @@ impl Linear {
 
     /// An output head that shares an embedding's weight.
     pub(crate) fn tied(path: impl Into<String>, weight: Parameter) -> Self {
-        Self { path: path.into(), weight, bias: None }
+        Self { path: path.into(), weight, bias: None, is_router: false, scale: None, soft_cap: None }
+    }
+
+    /// Marks it as a router of experts.
+    pub(crate) fn routing(self) -> Self {
+        Self { is_router: true, ..self }
+    }
+
+    pub(crate) fn is_router(&self) -> bool {
+        self.is_router
+    }
+
+    /// Makes an output head scale its logits, and then cap them softly.
+    pub(crate) fn with_logits(self, scale: Option<f32>, soft_cap: Option<f32>) -> Self {
+        Self { scale, soft_cap, ..self }
+    }
+
+    pub(crate) fn has_soft_cap(&self) -> bool {
+        self.soft_cap.is_some()
     }
 
     pub(crate) fn path(&self) -> &str {
@@ -95,17 +119,28 @@ impl Linear {
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        as_rows(x, |x| self.forward_rows(x, cx))
+        // The input is far smaller than the logits, and scaling it comes to the same.
+        let x = self.scale.map_or(Ok(x.clone()), |scale| cx.tape.scale(x, scale))?;
+        let y = as_rows(&x, |x| self.forward_rows(x, cx))?;
+        self.soft_cap.map_or(Ok(y.clone()), |cap| cx.tape.soft_cap(&y, cap))
     }
 
     fn describe(&self) -> Description {
         let (input, output) = self.widths();
+        let details = [
+            self.bias.as_ref().map(|_| "bias".into()),
+            self.is_router.then(|| "router".into()),
+            self.scale.map(|scale| format!("times {scale}")),
+            self.soft_cap.map(|cap| format!("capped at {cap}")),
+        ];
+        let options =
+            self.scale.or(self.soft_cap).map(|_| hash_of([self.scale, self.soft_cap].map(Option::unwrap_or_default)));
         Description::new(NodeKind::Linear.identifier())
             .path(&self.path)
             .widths(input, output)
             .with_saved_activations(input)
-            .detail(if self.bias.is_some() { "bias" } else { "" })
-            .with_operation(Operation::Linear { has_bias: self.bias.is_some() })
+            .detail(details.into_iter().flatten().collect::<Vec<_>>().join(", "))
+            .with_operation(Operation::Linear { has_bias: self.bias.is_some(), options })
     }
 
     fn parameters(&self) -> Vec<Parameter> {

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::{Activation, Linear};
+use super::{Activation, Linear, flatten::as_rows};
 use crate::{
     error::Result,
     graph::{Context, Description, Module, Operation},
+    ops::Glu,
 };
 
 /// A transformer's feed-forward block.
@@ -59,11 +60,11 @@ impl Mlp {
 impl Module for Mlp {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let last = self.linears.len() - 1;
-        let mut parts = Linear::forward_all(&self.linears[..last], x, cx)?;
-        if self.is_fused() {
-            parts = cx.tape.split(&parts[0], &[self.inner_width(); 2])?;
-        }
-        let hidden = cx.tape.activate(self.activation, &parts[0], parts.get(1))?;
+        let parts = Linear::forward_all(&self.linears[..last], x, cx)?;
+        let hidden = match self.is_fused() {
+            true => as_rows(&parts[0], |both| cx.tape.glu(Glu::Halves(self.activation), both))?,
+            false => cx.tape.activate(self.activation, &parts[0], parts.get(1))?,
+        };
         cx.run(last, &*self.linears[last], &hidden)
     }
 

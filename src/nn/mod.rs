@@ -4,25 +4,37 @@
 
 mod adapter_hook;
 mod attention;
+mod convolution;
 mod embedding;
+mod experts;
 mod flatten;
+mod gated;
 mod linear;
 mod mlp;
 mod norm;
 mod parameterless;
+mod per_layer;
+mod recurrent;
 mod rope;
 mod routing;
+mod scale;
 
 pub(crate) use adapter_hook::{Attached, Delta, Factors, Merged, Site, Strength};
 pub use attention::Attention;
-pub(crate) use attention::{AttentionSpec, Projections};
+pub(crate) use attention::{AttentionOptions, AttentionSpec, KvSharing};
+pub(crate) use convolution::{CausalConv, ShortConv};
 pub use embedding::Embedding;
 pub(crate) use embedding::Positions;
+pub(crate) use experts::{ExpertLinear, Experts};
+pub(crate) use gated::Gated;
 pub use linear::Linear;
 pub use mlp::Mlp;
 pub use norm::Norm;
 pub use parameterless::{Dropout, Identity, StateAdd};
-pub(crate) use rope::Rope;
+pub(crate) use per_layer::{PerLayerEmbeddings, TimesLayerInput};
+pub(crate) use recurrent::{GatedDeltaNet, Mamba2, RecurrentSpec};
+pub(crate) use rope::{Rope, Yarn};
 pub use routing::{ArgmaxRouter, FixedRouter, LearnedHalt, SigmoidRouter, SoftmaxRouter, ThresholdHalt};
+pub(crate) use scale::Scale;
 
 pub use crate::ops::Activation;

@@ -1,12 +1,14 @@
 //! RMSNorm and LayerNorm as one module. Only a norm with a bias takes adapters, which may train that bias.
 
-use candle_core::Tensor;
+use std::sync::OnceLock;
+
+use candle_core::{DType, Tensor};
 
 use super::{Attached, Site, flatten::as_rows};
 use crate::{
     error::Result,
     graph::{Context, Description, Init, Module, NormParameters, Operation, Parameter},
-    ops::NormSpec,
+    ops::{NormSpec, NormWeights},
 };
 
 /// RMS or layer normalisation of the last dimension, with a learned gain.
@@ -29,6 +31,13 @@ impl Norm {
         let mut norm = Self::rms(path, width, epsilon);
         norm.parameters.bias = Some(Parameter::new(format!("{}.bias", norm.path), &[width], Init::Constant(0.0)));
         norm.parameters.spec.centred = true;
+        norm
+    }
+
+    /// An RMSNorm whose weight has the norm's own path as its name.
+    pub(crate) fn rms_of_weight(name: String, width: usize, epsilon: f32) -> Self {
+        let mut norm = Self::rms(&name, width, epsilon);
+        norm.parameters.weight = Parameter::new(name, &[width], Init::Constant(1.0));
         norm
     }
 
@@ -63,5 +72,41 @@ impl Module for Norm {
 
     fn parameters(&self) -> Vec<Parameter> {
         std::iter::once(self.parameters.weight.clone()).chain(self.parameters.bias.clone()).collect()
+    }
+}
+
+/// An RMSNorm with a constant gain and no parameter. It is a step within a module.
+pub(super) struct FixedNorm {
+    width: usize,
+    pub epsilon: f32,
+    gain: f32,
+    weight: OnceLock<Tensor>,
+}
+
+impl FixedNorm {
+    pub fn rms(width: usize, epsilon: f32) -> Self {
+        Self { width, epsilon, gain: 1.0, weight: OnceLock::new() }
+    }
+
+    /// y = length · x / √(Σx² + ε)
+    pub fn to_length(width: usize, epsilon: f32, length: f32) -> Self {
+        Self { gain: length / (width as f32).sqrt(), ..Self::rms(width, epsilon / width as f32) }
+    }
+
+    /// Normalises each run of its width in `x`.
+    pub fn apply(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let make = || Tensor::ones(self.width, DType::F32, x.device())? * f64::from(self.gain);
+        let weight = self.weight.get().cloned().map_or_else(make, Ok)?;
+        self.apply_with_gain(x, self.weight.get_or_init(|| weight).clone(), cx)
+    }
+
+    /// Normalises as [`Self::apply`] does, with an f32 `gain` in place of the constant, which is as wide as one run or as all of them.
+    pub fn apply_with_gain(&self, x: &Tensor, gain: Tensor, cx: &mut Context) -> Result<Tensor> {
+        if gain.elem_count() > self.width {
+            let unit = self.apply(x, cx)?;
+            return cx.tape.scale_columns(&unit, &gain);
+        }
+        let spec = NormSpec { epsilon: self.epsilon, centred: false, adds_one: false };
+        cx.tape.norm(x, &NormWeights { weight: gain, bias: None, spec })
     }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{forward_backward::PassRecord, optimizer::Optimizer};
 use crate::{adapter::Adapter, error::Result, random::Key};
 
-/// The diagnostics of one step, which the Graph and Targets views show.
+/// The diagnostics of one step, which the Train, Graph and Targets views show.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepDiagnostics {
     /// The time spent in each graph node, excluding its children.
@@ -20,6 +20,19 @@ pub struct StepDiagnostics {
     pub values: Vec<(Key, String, Vec<f32>)>,
     /// The gradient's L2 norm for each of the adapter's parts, in their order.
     pub grad_norms: Vec<f32>,
+    /// For each layer of experts, how many of the step's tokens each expert got.
+    pub expert_loads: Vec<Vec<u32>>,
+}
+
+/// Sums the experts' tokens over a step's passes.
+fn expert_loads(passes: &[Vec<Tensor>]) -> Result<Vec<Vec<u32>>> {
+    let mut loads = Vec::new();
+    for (layer, offsets) in passes.iter().flat_map(|pass| pass.iter().enumerate()) {
+        let offsets = offsets.to_vec1::<u32>()?;
+        loads.resize_with(loads.len().max(layer + 1), || vec![0; offsets.len() - 1]);
+        loads[layer].iter_mut().zip(offsets.windows(2)).for_each(|(load, pair)| *load += pair[1] - pair[0]);
+    }
+    Ok(loads)
 }
 
 impl StepDiagnostics {
@@ -50,6 +63,7 @@ impl StepDiagnostics {
         Ok(Self {
             times: record.times.into_iter().collect(),
             values,
+            expert_loads: expert_loads(&record.expert_offsets)?,
             grad_norms: adapter.parts.iter().map(norm).collect(),
         })
     }

@@ -24,6 +24,8 @@ pub struct PassRecord {
     /// The tagged activations of the latest pass. They are kept only if this starts as `Some`, because they hold memory
     /// through the backward pass.
     pub values: Option<Vec<(Key, String, Tensor)>>,
+    /// For each pass and each of its layers of experts, where each expert's slots begin. They stay on the device.
+    pub expert_offsets: Vec<Vec<Tensor>>,
 }
 
 /// Adds the gradient of `weight` times the batch's summed loss to `gradients`, and its losses to `record`.
@@ -41,6 +43,7 @@ pub fn forward_backward(
         model.features(&indices.ids, &mut cx).and_then(|features| cx.tape.gather(&features, &indices.sources))?;
     let observations = cx.take_observations().map(|(node, name, value)| (node, name, value.detach()));
     record.values = record.values.is_some().then(move || observations.collect());
+    record.expert_offsets.push(std::mem::take(&mut cx.expert_offsets));
     let mut feature_gradients = Vec::new();
     for chunk in model.chunks(batch.targets.len())? {
         cx.pause()?;

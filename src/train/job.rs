@@ -77,6 +77,7 @@ impl Job {
             let mix = Mix { model: None, adapters: [("init_adapter".into(), MixEntry::new(source))].into() };
             notices.extend(prompt_warnings(&experiment.train, &mix, &model.tokenizer));
         }
+        notices.extend(planned.passed_over_warning("init_adapter"));
         notices.extend(model.untrained_stop_warning(&corpus.encoder.stops));
         Ok(Self { experiment: experiment.clone(), model, corpus, placement, planned, notices })
     }

@@ -8,11 +8,13 @@ use serde::Serialize;
 
 use super::{job::Job, ranks};
 use crate::{
+    adapter::Part,
     config::{Quantize, TrainConfig},
     error::{Result, input_error},
     graph::Operation,
     model::{Weights, device::Placement},
-    ops::{BackendKind, Packing, queries_at_once},
+    nn::Experts,
+    ops::{BackendKind, Packing, cuda::fused_scan_bytes, queries_at_once},
     text::bytes,
 };
 
@@ -115,7 +117,12 @@ fn activations(job: &Job, config: &TrainConfig, batch: BatchSize) -> u64 {
     let value_bytes = job.placement.dtype.size_in_bytes() as u64;
     let of_tokens = |values: usize| (values as u64).saturating_mul(batch.tokens as u64 * value_bytes);
     let (kept, layer) = model.graph().saved_activations_per_token(config.gradient_checkpointing, backend);
-    let lora_ranks: usize = job.planned.parts.iter().filter_map(|part| part.rank).sum();
+    // An adapter on experts keeps its input too, once for each of a token's experts.
+    let visits = model.graph().modules_of::<Experts>().map(|experts| experts.per_token).max().unwrap_or(1);
+    let saved = |part: &Part| {
+        Some(part.module.experts().map_or(part.rank?, |_| visits * (part.rank.unwrap_or(0) + part.module.widths().0)))
+    };
+    let lora_ranks: usize = job.planned.parts.iter().filter_map(saved).sum();
     let kept = of_tokens(kept.saturating_add(if config.gradient_checkpointing { 0 } else { lora_ranks }));
 
     let logits = batch.trained.min(model.rows_of_logits(backend)) as u64 * model.vocabulary() as u64;
@@ -125,11 +132,12 @@ fn activations(job: &Job, config: &TrainConfig, batch: BatchSize) -> u64 {
         BackendKind::Fused => value_bytes,
     };
     // The hidden states of the trained tokens, and their gradient both in chunks and concatenated.
-    let head = of_tokens(3 * model.width()) + logits * bytes_for_a_logit;
+    let head = of_tokens(3 * model.width())
+        + logits * (bytes_for_a_logit + if model.caps_logits() { 2 * value_bytes } else { 0 });
 
     let inner = || model.base_modules.linears().filter(|module| !module.is_head);
     let largest_quantized = inner()
-        .filter(|_| config.quantize != Quantize::None)
+        .filter(|_| config.quantize != Quantize::None || model.base.as_ref().is_some_and(|base| base.is_quantized()))
         .map(|module| module.weight.count() as u64)
         .max()
         .unwrap_or(0);
@@ -151,7 +159,14 @@ fn activations(job: &Job, config: &TrainConfig, batch: BatchSize) -> u64 {
         // The hidden states' gradient, and one linear layer's input, output and dequantised weight.
         BackendKind::Fused => {
             let widest = inner().map(|module| module.widths().0 + module.widths().1).max().unwrap_or(0);
-            of_tokens(model.width() + widest).saturating_add(largest_quantized * value_bytes)
+            let linear = of_tokens(model.width() + widest).saturating_add(largest_quantized * value_bytes);
+            let experts = model
+                .base_modules
+                .experts()
+                .map(|module| of_tokens(visits * 2 * module.widths().0.max(module.widths().1)));
+            let scan =
+                model.base_modules.scan_heads.map(|heads| fused_scan_bytes(heads).saturating_mul(batch.tokens as u64));
+            experts.chain(scan).fold(linear, u64::max)
         }
     };
     kept.saturating_add(head.max(recomputed.saturating_add(backward)))

@@ -116,7 +116,7 @@ impl TrainState {
         let mut gradients = self.optimizer.begin_step()?;
         let shortest = (0..data.len()).map(|index| data.sequence(index)).min_by_key(|sequence| sequence.len());
         let cx = self.context(config, &Arc::new(Noise::new(Key::default())))?;
-        forward_backward(model, &Batch::new(shortest), 1.0, cx, &mut gradients.sums, &mut PassRecord::default())?;
+        forward_backward(model, &Batch::new(shortest, None), 1.0, cx, &mut gradients.sums, &mut PassRecord::default())?;
         self.optimizer.flat_gradient(&mut gradients)?;
         let reached =
             |parameter: &&crate::graph::Parameter| parameter.operand().is_ok_and(|view| gradients.sums.has(&view));
@@ -181,7 +181,10 @@ impl TrainState {
             let mut gradients = self.optimizer.begin_step()?;
             let mut record = PassRecord { values: wants_diagnostics.then(Vec::new), ..PassRecord::default() };
             for rows in ranks::share(&sequences).chunks(ranks::per_rank_batch_size(config.train_batch_size.get())) {
-                let batch = Batch::new(rows.iter().map(|&index| corpus.train.sequence(index)));
+                let batch = Batch::new(
+                    rows.iter().map(|&index| corpus.train.sequence(index)),
+                    self.job.model.rope_switch_length,
+                );
                 let mut pause = || pause();
                 let cx = self.context(config, &noise)?.pausing(&mut pause);
                 let weight = (scale / trained_tokens as f64) as f32;

@@ -193,6 +193,7 @@ fn training() -> State {
                 grad_norms: shares,
                 times: vec![(crate::random::Key::default().with(1), std::time::Duration::from_secs(1))],
                 values: Vec::new(),
+                expert_loads: Vec::new(),
             }),
         ],
     );

@@ -20,12 +20,19 @@ impl Delta for Factors {
     }
 
     fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {
-        Ok(Merged::weight(
-            (values_beside(&self.b, weight)? * f64::from(scale))?.matmul(&values_beside(&self.a, weight)?)?,
-        ))
+        let (a, b) = (values_beside(&self.a, weight)?, (values_beside(&self.b, weight)? * f64::from(scale))?);
+        Ok(Merged::weight(match *weight.dims() {
+            [experts, _, _] => by_expert(&a, &b, experts).and_then(|[a, b]| b.matmul(&a))?,
+            _ => b.matmul(&a)?,
+        }))
     }
 
     fn parameters(&self) -> Vec<Parameter> {
         vec![self.a.clone(), self.b.clone()]
     }
+}
+
+/// The factors of a layer of experts as `[experts, rank, in]` and `[experts, out, rank]`.
+pub fn by_expert(a: &Tensor, b: &Tensor, experts: usize) -> candle_core::Result<[Tensor; 2]> {
+    Ok([a.reshape((experts, (), a.dim(1)?))?, b.reshape((b.dim(0)?, (), experts))?.permute((2, 0, 1))?.contiguous()?])
 }

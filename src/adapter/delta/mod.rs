@@ -10,6 +10,7 @@ mod scaling;
 mod tensors;
 
 pub use dora::Dora;
+pub use lora::by_expert;
 pub use lycoris::{LoHa, LoKr};
 pub use scaling::{Bias, Ia3};
 pub use tensors::squared_row_norms;

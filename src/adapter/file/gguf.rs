@@ -1,4 +1,4 @@
-//! Reads and writes llama.cpp's GGUF LoRA files, translating tensor names and the order of rows in attention heads.
+//! Reads and writes llama.cpp's GGUF LoRA files.
 
 use std::{
     fs::File,
@@ -15,7 +15,10 @@ use candle_core::{
     },
 };
 
-use super::pending::PendingTensors;
+use super::{
+    gguf_names::{architecture, tensors_of},
+    pending::PendingTensors,
+};
 use crate::{
     adapter::{Adapter, BaseModule, BaseModules, Kind, NativeScale, Part},
     error::{Error, FileResult, Result, bail, catch_panic, input_error},
@@ -26,57 +29,6 @@ use crate::{
 
 /// The metadata key and value by which an exported file is recognized, so that it may be overwritten.
 const EXPORT_MARKER: (&str, &str) = ("general.description", "A mix exported by loradeck");
-
-/// llama.cpp's name for each projection, by the end of its path.
-const PROJECTION_NAMES: [(&str, &str); 13] = [
-    ("q_proj", "attn_q"),
-    ("k_proj", "attn_k"),
-    ("v_proj", "attn_v"),
-    ("qkv_proj", "attn_qkv"),
-    ("c_attn", "attn_qkv"),
-    ("o_proj", "attn_output"),
-    ("attn.c_proj", "attn_output"),
-    ("gate_proj", "ffn_gate"),
-    ("up_proj", "ffn_up"),
-    ("gate_up_proj", "ffn_up"),
-    ("c_fc", "ffn_up"),
-    ("down_proj", "ffn_down"),
-    ("mlp.c_proj", "ffn_down"),
-];
-
-/// The GGUF names of a module's A and B, or `None` if llama.cpp has no name for the module.
-fn tensor_names(module: &BaseModule) -> Option<[String; 2]> {
-    let stem = match module.is_head {
-        true => "output".into(),
-        false => {
-            format!("blk.{}.{}", module.layer()?, PROJECTION_NAMES.iter().find(|(end, _)| module.matches_name(end))?.1)
-        }
-    };
-    Some(["a", "b"].map(|factor| format!("{stem}.weight.lora_{factor}")))
-}
-
-/// llama.cpp's name for the model's architecture, and the size of an attention head.
-fn architecture(base_modules: &BaseModules) -> Result<(&'static str, usize)> {
-    base_modules.gguf.ok_or_else(|| input_error!("llama.cpp has no architecture for a model built from graph.yaml"))
-}
-
-/// Permutes the rows of q_proj's or k_proj's B `[out, rank]` to GGUF's order, or back from it.
-///
-/// RoPE in llama.cpp's `llama` rotates neighbouring elements of a head together, whereas transformers pairs the head's
-/// two halves. So in a head of size d, GGUF's row 2i + j is our row j·d/2 + i.
-fn permute_rope_rows(
-    b: Tensor,
-    module: &BaseModule,
-    (architecture, head_size): (&str, usize),
-    to_gguf: bool,
-) -> Result<Tensor> {
-    if architecture != "llama" || !["q_proj", "k_proj"].contains(&module.leaf()) {
-        return Ok(b);
-    }
-    let (rows, rank) = b.dims2()?;
-    let head = if to_gguf { (2, head_size / 2) } else { (head_size / 2, 2) };
-    Ok(b.reshape((rows / head_size, head.0, head.1, rank))?.transpose(1, 2)?.reshape((rows, rank))?)
-}
 
 fn damaged(cause: impl std::fmt::Display) -> Error {
     input_error!("it is truncated, or is not a GGUF file ({cause})")
@@ -105,7 +57,7 @@ pub(super) fn read(path: &Path, base_modules: &BaseModules, device: &Device) -> 
     let (content, mut reader) = read_header(path)?;
     let layout = architecture(base_modules)?;
     let text = |key| content.metadata.get(key).and_then(|value| value.to_string().ok());
-    for (key, wanted) in [("general.type", "adapter"), ("adapter.type", "lora"), ("general.architecture", layout.0)] {
+    for (key, wanted) in [("general.type", "adapter"), ("adapter.type", "lora"), ("general.architecture", layout)] {
         if text(key).is_none_or(|found| found != wanted) {
             bail!(
                 "its `{key}` is {}, and this model needs `{wanted}`",
@@ -126,21 +78,39 @@ pub(super) fn read(path: &Path, base_modules: &BaseModules, device: &Device) -> 
     let tensors = tensors.map_err(damaged)?.map_err(read_error)?;
     let mut file = PendingTensors { tensors, device, trainable: false };
     let mut parts = Vec::new();
-    for (module, [a, b]) in base_modules.linears().filter_map(|module| Some((module, tensor_names(module)?))) {
-        let Some(&rank) = file.shape(&a).and_then(<[_]>::first).or(file.shape(&b).and_then(<[_]>::last)) else {
-            continue;
-        };
-        let (input, output) = module.widths();
-        let b =
-            Parameter::holding(&b, &permute_rope_rows(file.take(&b, &[output, rank])?, module, layout, false)?, false)?;
-        let delta = Arc::new(Factors { a: file.parameter(&a, &[rank, input])?, b });
+    for module in base_modules.linears() {
+        let ((input, output), mut pairs) = (module.widths(), Vec::new());
+        for tensor in tensors_of(module, base_modules) {
+            let [a, b] = tensor.factor_names();
+            let Some(&rank) = file.shape(&a).and_then(<[_]>::first).or(file.shape(&b).and_then(<[_]>::last)) else {
+                continue;
+            };
+            let (b, a) = (file.take(&b, &[tensor.rows.len(), rank])?, file.take(&a, &[rank, input])?);
+            pairs.push((rank, put_back(&a.t()?, &tensor.columns, input)?.t()?, put_back(&b, &tensor.rows, output)?));
+        }
+        let Some(&(rank, ..)) = pairs.first() else { continue };
+        // Where llama.cpp has two tensors for a module, their ranks add up, and each keeps its own scale.
+        let scaled =
+            |(own, _, b): &(usize, Tensor, Tensor)| b * if alpha == 0.0 { 1.0 } else { rank as f64 / *own as f64 };
+        let b = Tensor::cat(&pairs.iter().map(scaled).collect::<Result<Vec<_>, _>>()?, 1)?;
+        let a = Tensor::cat(&pairs.iter().map(|(_, a, _)| a).collect::<Vec<_>>(), 0)?;
+        let holding = |name, values| Parameter::holding(format!("{}.{name}", module.path), values, false);
+        let (total_rank, delta) =
+            (a.dim(0)?, Arc::new(Factors { a: holding("lora_a", &a)?, b: holding("lora_b", &b)? }));
         let native_scale = NativeScale {
             controls: &[Kind::SetScaleUnknown],
             scale: if alpha == 0.0 { 1.0 } else { alpha / rank as f32 },
         };
-        parts.push(Part { module: module.clone(), delta, is_bias: false, rank: Some(rank), native_scale });
+        parts.push(Part { module: module.clone(), delta, is_bias: false, rank: Some(total_rank), native_scale });
     }
     file.finish(Adapter { parts, method: "GGUF LoRA", ..Adapter::default() })
+}
+
+/// A matrix of `count` rows, with those of `values` at the `places`, and zeros elsewhere.
+fn put_back(values: &Tensor, places: &[u32], count: usize) -> Result<Tensor> {
+    let mut sources = vec![places.len() as u32; count];
+    (0..).zip(places).for_each(|(source, &place)| sources[place as usize] = source);
+    Ok(values.pad_with_zeros(0, 0, 1)?.contiguous()?.index_select(&Tensor::new(sources, values.device())?, 0)?)
 }
 
 /// The metadata key under which an export has its base's revision and its prompt format, as JSON.
@@ -184,14 +154,26 @@ pub fn write(
                 "llama.cpp refuses an adapter on an output head that is tied to the embedding: use `--format merged`"
             );
         }
-        let names =
-            tensor_names(module).ok_or_else(|| input_error!("llama.cpp has no name for {}", quote(&module.path)))?;
-        for (name, values) in names.into_iter().zip([a.clone(), permute_rope_rows(b.clone(), module, layout, true)?]) {
-            tensors.push((name, QTensor::quantize(&values, format)?));
+        if module.experts().is_some() {
+            bail!("a GGUF adapter on experts is not implemented: use `--format peft` or `--format merged`");
+        }
+        let parts = tensors_of(module, base_modules);
+        if parts.is_empty() {
+            bail!("llama.cpp has no name for {}", quote(&module.path));
+        }
+        let select = |values: &Tensor, indices: &[u32], axis| {
+            values.contiguous()?.index_select(&Tensor::new(indices, values.device())?, axis)
+        };
+        for part in parts {
+            for (name, values) in
+                part.factor_names().into_iter().zip([select(a, &part.columns, 1)?, select(b, &part.rows, 0)?])
+            {
+                tensors.push((name, QTensor::quantize(&values, format)?));
+            }
         }
     }
     let [kind, method, architecture, marker] =
-        ["adapter", "lora", layout.0, EXPORT_MARKER.1].map(|text| Value::String(text.into()));
+        ["adapter", "lora", layout, EXPORT_MARKER.1].map(|text| Value::String(text.into()));
     let metadata = [
         ("general.architecture", &architecture),
         ("general.type", &kind),

@@ -90,11 +90,10 @@ impl AdapterFiles {
             }
         };
         let read = |name: String| tensors.read(&name).map(|tensor| (name, tensor));
-        let mut pending = PendingTensors {
-            tensors: tensors.names().into_iter().map(read).collect::<Result<_>>()?,
-            device,
-            trainable,
-        };
+        let (passed_over, names): (Vec<_>, Vec<_>) =
+            tensors.names().into_iter().partition(|name| base_modules.is_not_loaded(name));
+        let mut pending =
+            PendingTensors { tensors: names.into_iter().map(read).collect::<Result<_>>()?, device, trainable };
         let reader = if settings.get("lora_parameters").is_some() || settings.get("fine_tune_type").is_some() {
             mlx::read
         } else {
@@ -108,6 +107,7 @@ impl AdapterFiles {
         Ok(Adapter {
             base_model: self.base_model(),
             base_revision: self.base_revision(),
+            passed_over,
             ..adapter.map_err(|error| error.within(display_path(&path.with_file_name(""))))?
         })
     }

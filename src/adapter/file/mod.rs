@@ -4,6 +4,7 @@
 //! made for another model is therefore refused, and never applied in part.
 
 pub mod gguf;
+mod gguf_names;
 mod load;
 mod mlx;
 mod peft;

@@ -12,6 +12,7 @@ use crate::{
         Adapter, BaseModule, BaseModules, Kind, NativeScale, Part,
         delta::{Bias, Dora, Ia3, LoHa, LoKr},
         peft_config::{CONFIG, MERGE_ADVICE, PeftConfig, RankedTarget},
+        spellings,
     },
     config,
     error::{Result, bail},
@@ -113,7 +114,7 @@ pub(super) fn read(
 }
 
 /// A tensor's name as PEFT saves it today. Other tools and older versions leave out or repeat its prefix, keep the
-/// adapter's name or those of wrappers in it, or end DoRA's magnitude with `.weight`.
+/// adapter's name or those of wrappers in it, spell the text tower's path otherwise, or end DoRA's magnitude with `.weight`.
 fn standard_name(name: &str, base_modules: &BaseModules) -> String {
     const WRAPPERS: [&str; 3] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
     let mut parts: Vec<_> = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect();
@@ -127,15 +128,18 @@ fn standard_name(name: &str, base_modules: &BaseModules) -> String {
         parts.truncate(at + 1);
         parts.extend(ending);
     }
-    let is_module = |path: &str| {
-        base_modules.get(path).is_some() || base_modules.embeddings_and_head.iter().any(|(known, _)| known == path)
+    let is_module = |path: &String| {
+        base_modules.get(path).or_else(|| base_modules.get(&format!("{path}.down_proj"))).is_some()
+            || base_modules.embeddings_and_head.iter().any(|(known, _)| known == path)
     };
-    let names_a_module = |parts: &[&str]| (1..parts.len()).any(|end| is_module(&parts[..end].join(".")));
+    let with_our_path = |parts: &[&str]| {
+        let ours = |end: usize| {
+            Some((spellings(&parts[..end].join(".")).into_iter().find(is_module)?, parts[end..].join(".")))
+        };
+        (1..parts.len()).rev().find_map(ours).map(|(path, rest)| format!("base_model.model.{path}.{rest}"))
+    };
     let prefix_parts = parts.iter().take_while(|part| ["module", "base_model", "model"].contains(part)).count();
-    match (0..=prefix_parts).find(|&start| names_a_module(&parts[start..])) {
-        Some(start) => format!("base_model.model.{}", parts[start..].join(".")),
-        None => name.into(),
-    }
+    (0..=prefix_parts).find_map(|start| with_our_path(&parts[start..])).unwrap_or_else(|| name.into())
 }
 
 /// Removes the file's copies of the base model's embeddings and head. PEFT saves those with an adapter on the head, in
@@ -184,6 +188,22 @@ impl PeftConfig {
         format!("base_model.model.{}.{name}", module.path)
     }
 
+    /// The names of the A and the B of one of an adapter's `targets`. PEFT wraps a layer of experts once for each of its
+    /// weights that is a target, and gives no name but that of the wrapper.
+    pub fn factor_tensors<'a>(module: &BaseModule, mut targets: impl Iterator<Item = &'a BaseModule>) -> [String; 2] {
+        let parent = |module: &BaseModule| {
+            module.experts().and(module.path.rsplit_once('.')).map(|(parent, _)| parent.to_owned())
+        };
+        let path = match parent(module) {
+            Some(own) if targets.any(|other| other.id > module.id && parent(other).as_ref() == Some(&own)) => {
+                own + ".base_layer"
+            }
+            Some(own) => own,
+            None => module.path.to_string(),
+        };
+        ["A", "B"].map(|factor| format!("base_model.model.{path}.lora_{factor}.weight"))
+    }
+
     /// The name of a trained bias, which depends on whether PEFT has wrapped its module.
     pub fn bias_tensor(module: &BaseModule, wrapped: bool) -> String {
         Self::tensor(module, if wrapped { "base_layer.bias" } else { "bias" })
@@ -201,13 +221,17 @@ impl PeftConfig {
         for &RankedTarget { module, rank, alpha } in &targets {
             let (input, output) = module.widths();
             let scale = (alpha / if self.use_rslora { (rank as f64).sqrt() } else { rank as f64 }) as f32;
-            let mut parameter = |name, shape: &[usize]| get_parameter(&Self::tensor(module, name), shape);
-            let factors = Factors {
-                a: parameter("lora_A.weight", &[rank, input])?,
-                b: parameter("lora_B.weight", &[output, rank])?,
-            };
+            let ([a, b], ranks) = (
+                Self::factor_tensors(module, targets.iter().map(|target| target.module)),
+                rank.saturating_mul(module.experts().unwrap_or(1)),
+            );
+            let factors = Factors { a: get_parameter(&a, &[ranks, input])?, b: get_parameter(&b, &[output, ranks])? };
             let delta: Arc<dyn Delta> = match self.use_dora {
-                true => Arc::new(Dora::new(factors, parameter("lora_magnitude_vector", &[output])?, scale)),
+                true => Arc::new(Dora::new(
+                    factors,
+                    get_parameter(&Self::tensor(module, "lora_magnitude_vector"), &[output])?,
+                    scale,
+                )),
                 false => Arc::new(factors),
             };
             parts.push(Part {

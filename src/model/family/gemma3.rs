@@ -1,10 +1,13 @@
-//! Gemma 3, text only: norms on both sides of each block, and most layers sliding with their own rotary base.
+//! Gemma 3's text tower: norms on both sides of each block, and most layers sliding with their own rotary base.
 
 use super::{
-    Config, Family, llama,
-    parts::{LAYERS, Layer, OuterModules},
+    Config, Family,
+    config::SOFT_CAP,
+    llama,
+    parts::{Layer, OuterModules},
 };
 use crate::{
+    adapter::GgufArchitecture,
     error::Result,
     graph::Graph,
     nn::{Attention, Norm},
@@ -19,19 +22,21 @@ pub const FAMILY: Family = Family {
         "query_pre_attn_scalar": 256, "rope_theta": 1000000, "rope_local_base_freq": 10000,
         "sliding_window": 4096, "sliding_window_pattern": 6
     }"#,
+    options: &[SOFT_CAP],
     build,
-    gguf: "gemma3",
+    gguf: GgufArchitecture::named("gemma3"),
     ..llama::FAMILY
 };
 
 fn build(config: &Config) -> Result<Graph> {
-    let OuterModules { embedding, positions, norm } = OuterModules::llama(config);
+    let OuterModules { embedding, positions, norm, logit_scale } = OuterModules::llama(config);
     let outer = OuterModules {
         embedding: embedding.scaled((config.hidden_size as f64).sqrt()),
         positions,
         norm: norm.plus_one(),
+        logit_scale,
     };
-    outer.build_model("Gemma 3", config, LAYERS, layer)
+    outer.build_model("Gemma 3", config, layer)
 }
 
 fn layer(layer: &Layer) -> Result<Graph> {
@@ -40,7 +45,7 @@ fn layer(layer: &Layer) -> Result<Graph> {
     let is_sliding = config.sliding_window_pattern.is_some_and(|every| !(layer.index + 1).is_multiple_of(every));
     let mut attention =
         layer.attention(config.window(layer.index, is_sliding), (config.attention_bias, config.attention_bias))?;
-    attention.norms = Some(layer.head_norms().map(Norm::plus_one));
+    attention.norms = layer.head_norms().into_iter().map(Norm::plus_one).collect();
     attention.heads.scale = config.query_pre_attn_scalar.map_or(attention.heads.scale, |size| size.sqrt().recip());
     layer
         .flow()

@@ -3,24 +3,26 @@
 use std::sync::Arc;
 
 use super::{
-    Config, Family,
+    Config, Family, Layout,
     parts::{Layer, OuterModules},
     size,
 };
 use crate::{
+    adapter::GgufArchitecture,
     error::Result,
     graph::Graph,
-    nn::{Attention, AttentionSpec, Embedding, Mlp, Norm, Positions, Projections},
+    nn::{Attention, AttentionOptions, AttentionSpec, Embedding, Mlp, Norm, Positions},
     sequence,
 };
 
 pub const FAMILY: Family = Family {
     model_type: "gpt2",
     defaults: r#"{"rms_norm_eps": 1e-5, "hidden_act": "gelu_new", "n_positions": 1024, "tie_word_embeddings": true}"#,
+    options: &[],
     build,
     layers: "transformer.h",
-    gguf: "gpt2",
-    fan_in_fan_out: true,
+    gguf: GgufArchitecture::named("gpt2"),
+    layout: Layout { fan_in_fan_out: true, ..Layout::PLAIN },
 };
 
 fn build(config: &Config) -> Result<Graph> {
@@ -33,8 +35,9 @@ fn build(config: &Config) -> Result<Graph> {
             width,
         )))),
         norm: Norm::layer("transformer.ln_f", width, config.rms_norm_eps),
+        logit_scale: None,
     };
-    outer.build_model("GPT-2", config, FAMILY.layers, layer)
+    outer.build_model("GPT-2", config, layer)
 }
 
 fn layer(layer: &Layer) -> Result<Graph> {
@@ -46,8 +49,9 @@ fn layer(layer: &Layer) -> Result<Graph> {
         path: layer.path("attn"),
         heads: layer.heads(None)?,
         rope: None,
-        projections: Projections::Fused(layer.linear("attn.c_attn", width, 3 * width, true).into()),
-        norms: None,
+        projections: vec![layer.linear("attn.c_attn", width, 3 * width, true)],
+        norms: Vec::new(),
+        options: AttentionOptions::default(),
         output: layer.linear("attn.c_proj", width, width, true),
     })?;
     let linears = [layer.linear("mlp.c_fc", width, inner, true), layer.linear("mlp.c_proj", inner, width, true)];

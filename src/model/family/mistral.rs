@@ -1,10 +1,7 @@
-//! Mistral: Llama with a sliding window.
+//! Mistral and Ministral, which are Llama with a sliding window, and Ministral 3, which scales its queries by position.
 
-use super::{
-    Config, Family, llama,
-    parts::{LAYERS, OuterModules},
-};
-use crate::{error::Result, graph::Graph};
+use super::{Config, Family, llama, parts::OuterModules, rope_config::RopeKeys};
+use crate::{adapter::GgufArchitecture, error::Result, graph::Graph};
 
 pub const FAMILY: Family = Family {
     model_type: "mistral",
@@ -16,8 +13,32 @@ pub const FAMILY: Family = Family {
     ..llama::FAMILY
 };
 
+pub const MINISTRAL: Family = Family { model_type: "ministral", ..FAMILY };
+
+pub const MINISTRAL_3: Family = Family {
+    model_type: "ministral3",
+    defaults: r#"{
+        "rms_norm_eps": 1e-5, "hidden_act": "silu", "rope_theta": 10000, "num_key_value_heads": 8, "head_dim": 128,
+        "rope_parameters": {
+            "rope_type": "yarn", "rope_theta": 1000000, "factor": 16, "original_max_position_embeddings": 16384,
+            "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1
+        }
+    }"#,
+    build: build_ministral_3,
+    gguf: GgufArchitecture::permuted("mistral3"),
+    ..FAMILY
+};
+
+fn build_ministral_3(config: &Config) -> Result<Graph> {
+    OuterModules::llama(config).build_model("Ministral 3", config, |layer| {
+        let mut attention = layer.attention(config.sliding_window, (false, false))?;
+        attention.options.query_growth = config.keys::<RopeKeys>()?.query_growth()?;
+        layer.pre_norm(attention, layer.gated_mlp()?)
+    })
+}
+
 fn build(config: &Config) -> Result<Graph> {
-    OuterModules::llama(config).build_model("Mistral", config, LAYERS, |layer| {
+    OuterModules::llama(config).build_model("Mistral", config, |layer| {
         layer.pre_norm(layer.attention(config.window(layer.index, true), (false, false))?, layer.gated_mlp()?)
     })
 }

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Config, size};
+use super::{Config, config::LayerType, size};
 use crate::{
-    error::Result,
-    graph::{FlowBuilder, Graph, IntoModule},
-    nn::{Attention, AttentionSpec, Embedding, Linear, Mlp, Norm, Projections},
-    ops::Heads,
+    error::{Result, bail},
+    graph::{FlowBuilder, Graph, IntoModule, Module},
+    nn::{Attention, AttentionOptions, AttentionSpec, Embedding, ExpertLinear, Experts, Linear, Mlp, Norm},
+    ops::{Glu, Heads},
     sequence,
 };
 
@@ -15,10 +15,11 @@ use crate::{
 pub const LAYERS: &str = "model.layers";
 
 /// Builds the modules of one transformer layer.
+#[derive(Clone)]
 pub struct Layer<'a> {
     pub config: &'a Config,
     pub index: usize,
-    path: String,
+    pub path: String,
 }
 
 impl Layer<'_> {
@@ -38,9 +39,10 @@ impl Layer<'_> {
     }
 
     /// The RMSNorms that are applied to each head of q and of k.
-    pub fn head_norms(&self) -> [Norm; 2] {
+    pub fn head_norms(&self) -> Vec<Norm> {
         ["self_attn.q_norm", "self_attn.k_norm"]
             .map(|name| Norm::rms(self.path(name), self.config.head_size(), self.config.rms_norm_eps))
+            .into()
     }
 
     pub fn linear(&self, name: &str, input: usize, output: usize, bias: bool) -> Linear {
@@ -57,6 +59,11 @@ impl Layer<'_> {
 
     /// Grouped-query attention with RoPE. `biases` says whether q, k and v have a bias, and whether the output has one.
     pub fn attention(&self, window: Option<usize>, biases: (bool, bool)) -> Result<AttentionSpec> {
+        if self.config.is(self.index, LayerType::Recurrent, false) {
+            bail!(
+                "`layer_types` has a kind of layer that this family lacks; it has full_attention and sliding_attention"
+            );
+        }
         let heads = self.heads(window)?;
         let width = self.config.hidden_size;
         let projections = [("q", heads.query), ("k", heads.key_value), ("v", heads.key_value)]
@@ -65,23 +72,64 @@ impl Layer<'_> {
             path: self.path("self_attn"),
             heads,
             rope: Some(self.config.rope(window.is_some())?),
-            projections: Projections::Separate(projections),
-            norms: None,
+            projections: projections.into(),
+            norms: Vec::new(),
+            options: AttentionOptions::default(),
             output: self.linear("self_attn.o_proj", heads.query * heads.size, width, biases.1),
         })
     }
 
     /// The MLP `down(activation(gate(x)) · up(x))`.
     pub fn gated_mlp(&self) -> Result<Mlp> {
+        self.gated_mlp_at("mlp", self.config.inner_size()?)
+    }
+
+    /// That MLP under another name, or of another size.
+    pub fn gated_mlp_at(&self, name: &str, inner: usize) -> Result<Mlp> {
         let width = self.config.hidden_size;
-        let inner = self.config.inner_size()?;
-        let linears = [("gate", width, inner), ("up", width, inner), ("down", inner, width)]
-            .map(|(name, input, output)| self.linear(&format!("mlp.{name}_proj"), input, output, self.config.mlp_bias));
-        Ok(Mlp::of(self.path("mlp"), linears, self.config.activation()?))
+        let linears =
+            [("gate", width, inner), ("up", width, inner), ("down", inner, width)].map(|(part, input, output)| {
+                self.linear(&format!("{name}.{part}_proj"), input, output, self.config.mlp_bias)
+            });
+        Ok(Mlp::of(self.path(name), linears, self.config.activation()?))
+    }
+
+    /// That MLP with its gate and up projections in one layer, given the names of its two layers.
+    pub fn fused_mlp(&self, name: &str, [first, last]: [&str; 2], inner: usize) -> Result<Mlp> {
+        let width = self.config.hidden_size;
+        let linear = |part, input, output| self.linear(&format!("{name}.{part}"), input, output, false);
+        Ok(Mlp::of(
+            self.path(name),
+            [linear(first, width, 2 * inner), linear(last, inner, width)],
+            self.config.activation()?,
+        ))
+    }
+
+    /// Routed experts whose weights sum to 1, given the names of the whole, of its router and of its experts.
+    pub fn experts(&self, [name, router, experts]: [&str; 3], inner: usize, has_biases: bool) -> Result<Experts> {
+        let (width, count) = (self.config.hidden_size, size("`num_experts`", self.config.num_experts)?);
+        let per_token = size("`num_experts_per_tok`", self.config.num_experts_per_tok)?;
+        if per_token > count {
+            bail!("`num_experts_per_tok` is {per_token}, and there are {count} experts");
+        }
+        let linear = |part, output, input| {
+            ExpertLinear::new(self.path(&format!("{experts}.{part}")), [count, output, input], has_biases).into()
+        };
+        Ok(Experts {
+            path: self.path(name),
+            router: Arc::new(self.linear(router, width, count, has_biases).routing()),
+            per_token,
+            is_normalized: true,
+            scales: None,
+            gate_up: linear("gate_up_proj", 2 * inner, width),
+            glu: Glu::Halves(self.config.activation()?),
+            down: linear("down_proj", width, inner),
+            norm: None,
+        })
     }
 
     /// The pre-norm layer of Llama and its relatives.
-    pub fn pre_norm(&self, attention: AttentionSpec, mlp: Mlp) -> Result<Graph> {
+    pub fn pre_norm(&self, attention: AttentionSpec, mlp: impl IntoModule) -> Result<Graph> {
         self.flow()
             .also(sequence![self.norm("input_layernorm"), Attention::of(attention)?])
             .also(sequence![self.norm("post_attention_layernorm"), mlp])
@@ -92,25 +140,25 @@ impl Layer<'_> {
 /// The modules outside the layers: the token embedding, any learned positions, and the final norm.
 pub struct OuterModules {
     pub embedding: Embedding,
-    pub positions: Option<Arc<dyn crate::graph::Module>>,
+    pub positions: Option<Arc<dyn Module>>,
     pub norm: Norm,
+    /// A factor on the logits.
+    pub logit_scale: Option<f32>,
 }
 
 impl OuterModules {
     pub fn llama(config: &Config) -> Self {
-        let embedding = Embedding::new("model.embed_tokens", config.vocab_size, config.hidden_size);
-        Self { embedding, positions: None, norm: Norm::rms("model.norm", config.hidden_size, config.rms_norm_eps) }
+        let embedding = Embedding::new(config.path("embed_tokens"), config.vocab_size, config.hidden_size);
+        Self {
+            embedding,
+            positions: None,
+            norm: Norm::rms(config.path("norm"), config.hidden_size, config.rms_norm_eps),
+            logit_scale: None,
+        }
     }
 
-    /// Builds the whole model: embedding, layers, final norm and head. `layers` is the prefix of the layers' paths, and
-    /// `layer` builds each one.
-    pub fn build_model(
-        self,
-        label: &str,
-        config: &Config,
-        layers: &str,
-        layer: impl Fn(&Layer) -> Result<Graph>,
-    ) -> Result<Graph> {
+    /// Builds the whole model: embedding, layers, final norm and head. `layer` builds each layer.
+    pub fn build_model(self, label: &str, config: &Config, layer: impl Fn(&Layer) -> Result<Graph>) -> Result<Graph> {
         let head = match config.tie_word_embeddings {
             true => Linear::tied("lm_head", self.embedding.weight().clone()),
             false => Linear::new("lm_head", config.hidden_size, config.vocab_size).bias(false),
@@ -118,8 +166,12 @@ impl OuterModules {
         let mut flow = FlowBuilder::from(self.embedding).label(label);
         flow = self.positions.into_iter().fold(flow, FlowBuilder::also).tag("embedded");
         for index in 0..config.num_hidden_layers {
-            flow = flow.through(layer(&Layer { config, index, path: format!("{layers}.{index}") })?.into_module());
+            flow = flow
+                .through(layer(&Layer { config, index, path: format!("{}.{index}", config.layers) })?.into_module());
         }
-        flow.through(self.norm).tag("hidden").through(head).build()
+        flow.through(self.norm)
+            .tag("hidden")
+            .through(head.with_logits(self.logit_scale, config.final_logit_softcapping))
+            .build()
     }
 }

@@ -2,9 +2,9 @@
 
 use super::{
     Config, Family, llama,
-    parts::{LAYERS, Layer, OuterModules},
+    parts::{Layer, OuterModules},
 };
-use crate::{error::Result, graph::Graph};
+use crate::{adapter::GgufArchitecture, error::Result, graph::Graph};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen2",
@@ -13,12 +13,12 @@ pub const FAMILY: Family = Family {
         "sliding_window": 4096, "max_window_layers": 28
     }"#,
     build,
-    gguf: "qwen2",
+    gguf: GgufArchitecture::named("qwen2"),
     ..llama::FAMILY
 };
 
 fn build(config: &Config) -> Result<Graph> {
-    OuterModules::llama(config).build_model("Qwen2", config, LAYERS, |layer| {
+    OuterModules::llama(config).build_model("Qwen2", config, |layer| {
         layer.pre_norm(layer.attention(window(layer), (true, false))?, layer.gated_mlp()?)
     })
 }

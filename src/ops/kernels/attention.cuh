@@ -20,6 +20,8 @@ static_assert(ATTENTION_WARPS <= F32_WARPS);
 struct Attention {
   // For each token: its position in its row, and the end of the tokens that can see it.
   In<uint32_t> positions, row_ends;
+  // For each query head, a score with no value that joins its softmax. It may be absent.
+  In<float> sinks;
   int tokens;
   // The keys in the cache, which come before the tokens' own.
   int past;
@@ -30,7 +32,7 @@ struct Attention {
   int window;
   float scale;
 
-  // The score of a product q·k, in units of log 2. Soft-capping would go here, and its slope into `score_gradient`.
+  // The score of a product q·k, in units of log 2.
   __device__ float score(float product) const { return product * (scale * LOG2_E); }
 
   // dS = P · (dP − δ), where δ = Σ dY · Y over the query's head. The factor `scale` is applied to the finished sums.

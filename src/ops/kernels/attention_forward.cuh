@@ -33,9 +33,11 @@ INLINE void attention_forward(const Attention &problem, const In<Element> &q, co
 
   WarpRows<Shape::SIZE, !IS_F32 && Shape::SIZE <= 128> queries(tiles.q.values[Shape::warp_row()]);
   WarpSums<Shape> output;
-  // For the lane's two rows: the largest score so far, and this lane's part of Σ 2^(score − largest). An attention sink
-  // is a score with no value, so it would only give these two other starting values.
-  float largest[2] = {-INFINITY, -INFINITY}, total[2] = {};
+  // For the lane's two rows: the largest score so far, and this lane's part of Σ 2^(score − largest). A sink is
+  // the first score, which one of a row's four lanes counts.
+  float first = problem.sinks.data ? LOG2_E * *problem.sinks.at(block.head, 1) : -INFINITY;
+  float counted = problem.sinks.data && lane_column() == 0;
+  float largest[2] = {first, first}, total[2] = {counted, counted};
   for_each_step<Shape::STAGES>(block.steps, fill, [&](int step, int stage) {
     float scores[Shape::STEP / 8][4];
     queries.times_transposed(tiles.k[stage], scores);

@@ -45,6 +45,10 @@ constexpr Geometry ELEMENTWISE = {256, 0, 256 * VECTOR};
 // For a kernel whose work is rows in x and their columns in y, with one vector for each thread.
 constexpr Geometry ROWWISE = {128, 0, 1, 128 * VECTOR};
 
+// For a kernel whose work is rows, with one warp for each.
+constexpr Geometry WARPWISE = {4 * WARP, 0, 4};
+
+INLINE size_t warpwise_row() { return size_t(blockIdx.x) * WARPWISE.tile_x + threadIdx.x / WARP; }
 INLINE size_t elementwise_index() { return (size_t(blockIdx.x) * ELEMENTWISE.threads + threadIdx.x) * VECTOR; }
 INLINE int rowwise_column() { return (blockIdx.y * ROWWISE.threads + threadIdx.x) * VECTOR; }
 

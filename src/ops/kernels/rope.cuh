@@ -6,24 +6,26 @@
 constexpr Geometry ROPE_GEOMETRY = {128, 0, 1, 128};
 
 // cos and sin are [tokens, frequencies]. The work is tokens in x and frequencies in y.
-KERNEL(rope_angles, ROPE_GEOMETRY, In<uint32_t> positions, In<float> frequencies, Out<float> cos, Out<float> sin) {
+KERNEL(rope_angles, ROPE_GEOMETRY, In<uint32_t> positions, In<float> frequencies, Out<float> cos,
+       Out<float> sin, float amplitude) {
   size_t i = blockIdx.y * ROPE_GEOMETRY.threads + threadIdx.x, index = blockIdx.x * frequencies.size + i;
   if (i >= frequencies.size) return;
   // The product is rounded to f32, as transformers rounds it.
   float angle = float(*positions.at(blockIdx.x, 1)) * *frequencies.at(i, 1);
-  *cos.at(index, 1) = cosf(angle), *sin.at(index, 1) = sinf(angle);
+  *cos.at(index, 1) = amplitude * cosf(angle), *sin.at(index, 1) = amplitude * sinf(angle);
 }
 
-// Turns element i of each head with element i + half. `direction` is 1, or −1 for the backward pass.
-// The work is tokens in x, and in y the vectors in half of each of a token's heads, those of q first.
+// Turns element i of each head with element i + half, and copies those from 2·half on. k may have no heads. `direction`
+// is 1, or −1 for the backward pass. The work is tokens in x, and in y the vectors in `half` of each of a token's heads,
+// those of q first.
 KERNEL(rope, ROPE_GEOMETRY, In<Element> q, In<Element> k, Out<Element> turned_q, Out<Element> turned_k, In<float> cos,
-       In<float> sin, int query_heads, int key_heads, int half, float direction) {
+       In<float> sin, int query_heads, int key_heads, int size, int half, float direction) {
   int vectors = (half + VECTOR - 1) / VECTOR, place = blockIdx.y * ROPE_GEOMETRY.threads + threadIdx.x;
   int head = place / vectors, column = place % vectors * VECTOR, count = half - column;
   if (head >= query_heads + key_heads) return;
   size_t token = blockIdx.x;
   bool is_query = head < query_heads;
-  size_t index = (is_query ? token * query_heads + head : token * key_heads + head - query_heads) * 2 * half + column;
+  size_t index = (is_query ? token * query_heads + head : token * key_heads + head - query_heads) * size + column;
   In<Element> x = is_query ? q : k;
   Out<Element> y = is_query ? turned_q : turned_k;
   Vector c = load(cos, token * half + column, count), s = load(sin, token * half + column, count);
@@ -35,4 +37,7 @@ KERNEL(rope, ROPE_GEOMETRY, In<Element> q, In<Element> k, Out<Element> turned_q,
   }
   store(y, index, count, y1);
   store(y, index + half, count, y2);
+  for (int further = 2 * half; column + further < size; further += vectors * VECTOR) {
+    store(y, index + further, size - column - further, load(x, index + further, size - column - further));
+  }
 }

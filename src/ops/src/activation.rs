@@ -40,3 +40,12 @@ impl Activation {
         }
     }
 }
+
+/// A gated activation whose gate and up values come from one projection, `[tokens, 2·inner]`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Glu {
+    /// f(gate)·up, where the gate is the first half of the columns.
+    Halves(Activation),
+    /// gpt-oss's g·σ(α·g)·(u + 1), where the columns alternate, g = min(gate, limit) and u = clamp(up, ±limit).
+    Clamped { alpha: f32, limit: f32 },
+}

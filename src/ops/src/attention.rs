@@ -35,6 +35,8 @@ impl Heads {
 pub struct Attended {
     /// `[tokens, query heads·size]`
     pub y: Tensor,
+    /// The sinks that it was given.
+    pub sinks: Option<Tensor>,
     /// The logarithm of each softmax's denominator, as `[query heads, tokens]`, if the backward pass will need it.
     pub log_sums: Option<Tensor>,
 }

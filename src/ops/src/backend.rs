@@ -7,9 +7,11 @@
 use candle_core::{Context, DType, Device, Result, Tensor};
 
 use crate::{
-    Activation, AdamStep, Angles, Heads, Mask, Matrix, Moments, NormWeights, Packing, Selection,
+    Activation, AdamStep, Angles, Glu, Heads, Mask, Matrix, Moments, NormWeights, Packing, Rotary, Routing, Scan,
+    Selection, StepWeights, TopK,
     attention::Attended,
     composed,
+    experts::{ExpertLayout, GroupedProduct},
     lora::{LoraExpansion, LoraGradient, LoraProjection},
     rope::Direction,
 };
@@ -87,20 +89,27 @@ pub trait Backend: Send + Sync {
         composed::norm_backward(x, norm, dy, earlier)
     }
 
-    /// The rotary angles of a packing's tokens. `frequencies` has one for each pair of a head's elements.
-    fn rope_angles(&self, frequencies: &[f32], packing: &Packing, device: &Device) -> Result<Angles> {
-        composed::rope_angles(frequencies, packing, device)
+    /// The rotary angles of a packing's tokens.
+    fn rope_angles(&self, rotary: Rotary, packing: &Packing, device: &Device) -> Result<Angles> {
+        composed::rope_angles(rotary, packing, device)
     }
 
-    /// Turns each head of q and of k, which are `[tokens, heads·size]`, by its token's angles.
-    fn rope(&self, [q, k]: [&Tensor; 2], angles: &Angles, direction: Direction) -> Result<[Tensor; 2]> {
-        composed::rope([q, k], angles, direction)
+    /// Turns each head of q, and of k if that follows, by its token's angles. They are `[tokens, heads·size]`.
+    fn rope(&self, parts: &[Tensor], angles: &Angles, direction: Direction) -> Result<Vec<Tensor>> {
+        composed::rope(parts, angles, direction)
     }
 
     /// Causal attention within each row of the packing, for `q: [tokens, query heads·size]`. k and v are
-    /// `[past + tokens, key heads·size]`.
-    fn attention(&self, qkv: [&Tensor; 3], heads: Heads, packing: &Packing) -> Result<Attended> {
-        Ok(Attended { y: composed::attention::forward(qkv, heads, packing)?, log_sums: None })
+    /// `[past + tokens, key heads·size]`. `sinks` has an f32 score for each query head, which joins every softmax.
+    fn attention(
+        &self,
+        qkv: [&Tensor; 3],
+        heads: Heads,
+        sinks: Option<&Tensor>,
+        packing: &Packing,
+    ) -> Result<Attended> {
+        let y = composed::attention::forward(qkv, heads, sinks, packing)?;
+        Ok(Attended { y, sinks: sinks.cloned(), log_sums: None })
     }
 
     /// The gradients of q, k and v, given what [`Self::attention`] gave for a packing with no past.
@@ -112,7 +121,90 @@ pub trait Backend: Send + Sync {
         attended: &Attended,
         dy: &Tensor,
     ) -> Result<[Tensor; 3]> {
-        composed::attention::backward(qkv, heads, packing, &attended.y, dy)
+        composed::attention::backward(qkv, heads, packing, attended, dy)
+    }
+
+    /// A causal convolution of each column within each row of the packing, as `[tokens, channels]`. `x` may begin with
+    /// rows for cached tokens. `taps` is `[size, channels]` in f32, and its last row weighs the token itself.
+    fn convolve(&self, x: &Tensor, taps: &Tensor, bias: Option<&Tensor>, packing: &Packing) -> Result<Tensor> {
+        composed::convolution::forward(x, taps, bias, packing)
+    }
+
+    /// The gradient of a convolution's input, for a packing with no past.
+    fn convolve_backward(&self, dy: &Tensor, taps: &Tensor, packing: &Packing) -> Result<Tensor> {
+        composed::convolution::backward(dy, taps, packing)
+    }
+
+    /// A scan's g and β in f32, from projections of `[tokens, value heads]`. β is σ(b), or without `b` the step itself.
+    fn scan_steps(&self, a: &Tensor, b: Option<&Tensor>, weights: &StepWeights) -> Result<[Tensor; 2]> {
+        composed::scan::steps(a, b, weights)
+    }
+
+    /// The gradients of a and b, from those of g and β.
+    fn scan_steps_backward(
+        &self,
+        a: &Tensor,
+        b: Option<&Tensor>,
+        weights: &StepWeights,
+        gradients: [&Tensor; 2],
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        composed::scan::steps_backward(a, b, weights, gradients)
+    }
+
+    /// A scan's output, shaped like v. Given the `state` that a packing's only row begins with, it also gives the last.
+    fn scan(&self, scan: &Scan, packing: &Packing, state: Option<&Tensor>) -> Result<(Tensor, Option<Tensor>)> {
+        composed::scan::forward(scan, packing, state)
+    }
+
+    /// The gradients of the inputs of a scan that began with zeros.
+    fn scan_backward(&self, scan: &Scan, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 5]> {
+        composed::scan::backward(scan, packing, dy)
+    }
+
+    /// Chooses each token's experts by `logits: [tokens, experts]`, the first among equals. It also gives each slot's
+    /// weight, as `[slots, 1]`.
+    fn route(&self, logits: &Tensor, top_k: &TopK) -> Result<(Routing, Tensor)> {
+        composed::experts::route(logits, top_k)
+    }
+
+    /// The gradient of the logits, from that of the slots' weights.
+    fn route_backward(&self, logits: &Tensor, top_k: &TopK, routing: &Routing, dy: &Tensor) -> Result<Tensor> {
+        composed::experts::route_backward(logits, top_k, routing, dy)
+    }
+
+    /// Multiplies each slot by its expert's matrix, and adds the result to `onto` if that is given.
+    fn grouped_matmul(&self, product: &GroupedProduct, routing: &Routing, onto: Option<Tensor>) -> Result<Tensor> {
+        composed::experts::matmul(product, routing, onto)
+    }
+
+    /// `dyᵀ·x` over each expert's slots, as one f32 matrix in this layout. That is the gradient of a grouped product's weights.
+    fn grouped_gradient(&self, dy: &Tensor, x: &Tensor, routing: &Routing, layout: ExpertLayout) -> Result<Tensor> {
+        composed::experts::gradient(dy, x, routing, layout)
+    }
+
+    /// `factor · a ⊙ b`, where `b` is absent, has the shape of `a: [rows, width]`, or is `[rows, 1]`.
+    fn multiply(&self, a: &Tensor, b: Option<&Tensor>, factor: f32) -> Result<Tensor> {
+        composed::gating::multiply(a, b, factor)
+    }
+
+    /// The dot product of each row of `a` with that of `b`, as `[rows, 1]`.
+    fn row_dots(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        composed::gating::row_dots(a, b)
+    }
+
+    /// `cap · tanh(x / cap)`, or with `dy` the gradient of `x` in that.
+    fn soft_cap(&self, x: &Tensor, cap: f32, dy: Option<&Tensor>) -> Result<Tensor> {
+        composed::gating::soft_cap(x, cap, dy)
+    }
+
+    /// The gated activation of `x: [tokens, 2·inner]`, as `[tokens, inner]`.
+    fn glu(&self, glu: Glu, x: &Tensor) -> Result<Tensor> {
+        composed::gating::glu(glu, x)
+    }
+
+    /// The gradient of `x` in [`Self::glu`].
+    fn glu_backward(&self, glu: Glu, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
+        composed::gating::glu_backward(glu, x, dy)
     }
 
     /// `f(x)`, times `up` if that is given.

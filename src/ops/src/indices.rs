@@ -23,19 +23,26 @@ pub struct Selection {
     /// The reverse map: row r is at `places[starts[r]..starts[r + 1]]` of `rows`.
     pub(crate) starts: Tensor,
     pub(crate) places: Tensor,
-    /// The same two lists on the host.
-    pub(crate) on_host: Arc<[Vec<u32>; 2]>,
+    /// The same two lists on the host, if they were made there.
+    pub(crate) on_host: Option<Arc<[Vec<u32>; 2]>>,
+}
+
+impl Selection {
+    /// The reverse map on the host.
+    pub(crate) fn reverse_map(&self) -> Result<Arc<[Vec<u32>; 2]>> {
+        self.on_host.clone().map_or_else(|| Ok([self.starts.to_vec1()?, self.places.to_vec1()?].into()), Ok)
+    }
 }
 
 impl BatchIndices {
     /// Uploads these lists together with the packing's own. `sources` and `targets` may be empty.
     pub fn upload(packing: &Packing, ids: &[u32], sources: &[u32], targets: &[u32], device: &Device) -> Result<Self> {
         let on_host = reverse(sources, packing.tokens())?;
-        let [positions, row_ends, keys] = packing.token_lists();
-        let [positions, row_ends, keys, ids, targets, rows, starts, places] =
-            upload([&positions, &row_ends, &keys, ids, targets, sources, &on_host[0], &on_host[1]], device)?;
-        packing.on_device.get_or_init(|| TokenIndices { positions, row_ends, keys });
-        Ok(Self { ids, targets, sources: Selection { rows, starts, places, on_host: on_host.into() } })
+        let [positions, row_ends, keys, bounds] = packing.token_lists();
+        let [positions, row_ends, keys, bounds, ids, targets, rows, starts, places] =
+            upload([&positions, &row_ends, &keys, &bounds, ids, targets, sources, &on_host[0], &on_host[1]], device)?;
+        packing.on_device.get_or_init(|| TokenIndices { positions, row_ends, keys, bounds });
+        Ok(Self { ids, targets, sources: Selection { rows, starts, places, on_host: Some(on_host.into()) } })
     }
 }
 
@@ -48,18 +55,18 @@ impl Packing {
     /// The packing's indices on the device. They are uploaded here unless a [`BatchIndices`] has brought them along.
     pub(crate) fn indices(&self, device: &Device) -> Result<&TokenIndices> {
         get_or_try_init(&self.on_device, || {
-            let [positions, row_ends, keys] = upload(self.token_lists().each_ref().map(Vec::as_slice), device)?;
-            Ok(TokenIndices { positions, row_ends, keys })
+            let [positions, row_ends, keys, bounds] = upload(self.token_lists().each_ref().map(Vec::as_slice), device)?;
+            Ok(TokenIndices { positions, row_ends, keys, bounds })
         })
     }
 
-    fn token_lists(&self) -> [Vec<u32>; 3] {
-        let own_ends = self.rows().iter().flat_map(|row| row.clone().map(|_| row.end));
-        let row_ends = std::iter::repeat_n(self.tokens(), self.prefix()).chain(own_ends);
+    fn token_lists(&self) -> [Vec<u32>; 4] {
+        let bounds = [0, self.prefix()].into_iter().chain(self.rows().iter().map(|row| row.end));
         [
             self.positions().map(|position| position as u32).collect(),
-            row_ends.map(|end| end as u32).collect(),
+            self.row_ends().map(|end| end as u32).collect(),
             self.keys().iter().flat_map(|key| [key.0 as u32, (key.0 >> 32) as u32]).collect(),
+            bounds.map(|bound| bound as u32).collect(),
         ]
     }
 }
@@ -80,7 +87,7 @@ fn reverse(rows: &[u32], count: usize) -> Result<[Vec<u32>; 2]> {
 }
 
 /// Each list as a view of one tensor.
-fn upload<const N: usize>(lists: [&[u32]; N], device: &Device) -> Result<[Tensor; N]> {
+pub(crate) fn upload<const N: usize>(lists: [&[u32]; N], device: &Device) -> Result<[Tensor; N]> {
     let joined = Tensor::new(lists.concat(), device)?;
     let mut views = lists.map(|_| joined.clone());
     let mut start = 0;

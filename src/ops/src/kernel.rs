@@ -24,10 +24,17 @@ pub enum Kernel {
     CrossEntropy,
     /// AdamW, and the sums over its buffers.
     Optimizer,
+    /// Element-wise products, soft-capping, and gated activations of one projection.
+    Gating,
+    Convolution,
+    /// The recurrence of the gated delta net and of Mamba2.
+    Scan,
+    /// Routing, and the experts' grouped products.
+    Experts,
 }
 
 impl Kernel {
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 19] = [
         Self::Matmul,
         Self::Dequantize,
         Self::Rows,
@@ -43,6 +50,10 @@ impl Kernel {
         Self::Activation,
         Self::CrossEntropy,
         Self::Optimizer,
+        Self::Gating,
+        Self::Convolution,
+        Self::Scan,
+        Self::Experts,
     ];
 }
 

@@ -7,6 +7,8 @@ use candle_core::{
     quantized::{GgmlDType, QTensor},
 };
 
+use crate::PackedWeight;
+
 /// A block format for frozen weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantization {
@@ -43,6 +45,11 @@ pub enum Matrix {
         format: Quantization,
         transposed: bool,
     },
+    /// A weight that its checkpoint has quantised.
+    Packed {
+        weight: Arc<PackedWeight>,
+        transposed: bool,
+    },
 }
 
 impl Matrix {
@@ -52,10 +59,29 @@ impl Matrix {
         Ok(Self::Blocks { blocks, format, transposed: false })
     }
 
+    /// The rows and columns, after any transposing.
+    pub fn dims2(&self) -> Result<(usize, usize)> {
+        let ((rows, columns), transposed) = match self {
+            Self::Dense(tensor) => (tensor.dims2()?, false),
+            Self::Blocks { blocks, transposed, .. } => (blocks.shape().dims2()?, *transposed),
+            Self::Packed { weight, transposed } => (weight.shape, *transposed),
+        };
+        Ok(if transposed { (columns, rows) } else { (rows, columns) })
+    }
+
+    /// Whether it is the transpose of what is stored.
+    pub(crate) fn is_transposed(&self) -> bool {
+        match self {
+            Self::Dense(tensor) => tensor.stride().last() != Some(&1),
+            Self::Blocks { transposed, .. } | Self::Packed { transposed, .. } => *transposed,
+        }
+    }
+
     /// The transpose, as a view with no gradient.
     pub fn t(&self) -> Result<Self> {
         Ok(match self {
             Self::Dense(tensor) => Self::Dense(tensor.detach().t()?),
+            Self::Packed { weight, transposed } => Self::Packed { weight: weight.clone(), transposed: !transposed },
             Self::Blocks { blocks, format, transposed } => {
                 Self::Blocks { blocks: blocks.clone(), format: *format, transposed: !transposed }
             }
@@ -70,6 +96,10 @@ impl Matrix {
                 tensor.detach().t()?.to_dtype(dtype)?.t()
             }
             Self::Dense(tensor) => tensor.detach().to_dtype(dtype),
+            Self::Packed { weight, transposed } => {
+                let stored = weight.dequantize()?.to_dtype(dtype)?;
+                if *transposed { stored.t() } else { Ok(stored) }
+            }
             Self::Blocks { blocks, transposed, .. } => {
                 let stored = blocks.dequantize(&blocks.device())?.to_dtype(dtype)?;
                 if *transposed { stored.t() } else { Ok(stored) }

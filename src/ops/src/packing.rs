@@ -12,6 +12,8 @@ use crate::{padded_grid::PaddedGrid, random::Key};
 pub struct Packing {
     prefix: usize,
     rows: Vec<Range<usize>>,
+    /// Each row's whole length, with any cached tokens and any at its end that are no inputs.
+    lengths: Vec<usize>,
     past: usize,
     keys: Vec<Key>,
     /// The composed attention's index tensors, made by the first layer and used by all.
@@ -26,13 +28,20 @@ pub(crate) struct TokenIndices {
     pub row_ends: Tensor,
     /// Its dropout key, as two words with the low one first.
     pub keys: Tensor,
+    /// 0, the end of the prefix, and then the end of each row. This one has no entry for each token.
+    pub bounds: Tensor,
 }
 
 impl Packing {
     /// Packs rows of token ids, and returns the layout with the packed ids.
     pub fn of(rows: &[&[u32]]) -> (Self, Vec<u32>) {
+        Self::of_starts(rows, rows.iter().map(|row| row.len()).collect(), true)
+    }
+
+    /// Packs the first tokens of rows whose whole `lengths` are given. Without `may_share`, there is no prefix.
+    pub fn of_starts(rows: &[&[u32]], lengths: Vec<usize>, may_share: bool) -> (Self, Vec<u32>) {
         let prefix = match rows {
-            [first, rest @ ..] if !rest.is_empty() => {
+            [first, rest @ ..] if may_share && !rest.is_empty() => {
                 let shared = |row: &&[u32]| first.iter().zip(*row).take_while(|(a, b)| a == b).count();
                 rest.iter().map(shared).min().unwrap_or(0)
             }
@@ -55,7 +64,7 @@ impl Packing {
             start..ids.len()
         });
         let rows = row_ranges.collect();
-        (Self { prefix, rows, past: 0, keys, grid: OnceLock::new(), on_device: OnceLock::new() }, ids)
+        (Self { prefix, rows, lengths, past: 0, keys, grid: OnceLock::new(), on_device: OnceLock::new() }, ids)
     }
 
     /// One row of `tokens`, after `past` tokens whose keys and values are cached.
@@ -64,6 +73,7 @@ impl Packing {
         Self {
             prefix: 0,
             rows: std::iter::once(0..tokens).collect(),
+            lengths: vec![past + tokens],
             past,
             keys,
             grid: OnceLock::new(),
@@ -89,6 +99,24 @@ impl Packing {
     /// The packed indices of each row's tokens after the prefix.
     pub fn rows(&self) -> &[Range<usize>] {
         &self.rows
+    }
+
+    /// Each row's whole length, with any cached tokens and any at its end that are no inputs.
+    pub fn lengths(&self) -> &[usize] {
+        &self.lengths
+    }
+
+    /// For each token, the end of the packed tokens that can see it.
+    pub(crate) fn row_ends(&self) -> impl Iterator<Item = usize> {
+        let own_ends = self.rows.iter().flat_map(|row| row.clone().map(|_| row.end));
+        std::iter::repeat_n(self.tokens(), self.prefix).chain(own_ends)
+    }
+
+    /// The token that lies `distance` before `token`, which has this `position`. It counts from the first of `earlier`
+    /// cached tokens that are put before the packed ones.
+    pub(crate) fn predecessor(&self, token: usize, position: usize, distance: usize, earlier: usize) -> Option<usize> {
+        let own = position - self.past;
+        (earlier + if own >= self.prefix + distance { token } else { own }).checked_sub(distance)
     }
 
     /// The packed index of the token at `position` of `row`.

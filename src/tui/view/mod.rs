@@ -6,6 +6,7 @@ mod chrome;
 mod config;
 mod data;
 mod dialog;
+mod experts;
 mod graph;
 mod layout;
 mod mixer;

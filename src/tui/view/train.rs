@@ -31,6 +31,9 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let [top, charts, bottom] = Layout::vertical([Length(4), Fill(1), Length(sample_height)]).areas(area);
     let [large, side] = Layout::horizontal([Fill(2), Fill(1)]).areas(charts);
     let [upper, lower] = Layout::vertical([Fill(1), Fill(1)]).areas(side);
+    let loads = if state.followed.is_none() { &state.worker.diagnostics.expert_loads[..] } else { &[] };
+    let [large, experts] = Layout::vertical([Fill(1), Length(if loads.is_empty() { 0 } else { 4 })]).areas(large);
+    super::experts::draw(painter, experts, loads);
     let curves = state.curves.get(&run.folder).unwrap_or(&none);
     progress(painter, top, &run, curves);
 

@@ -5,14 +5,14 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
-use super::outcome::{Outcome, Values};
+use super::{inputs::Trial, outcome::Outcome};
 use crate::{
-    Activation, AdamStep, Backend, BatchIndices, Compute, Heads, Kernel, Matrix, Moments, Noise, NormSpec, NormWeights,
-    Packing, Quantization,
+    Activation, AdamStep, BatchIndices, Compute, Heads, Kernel, Matrix, Moments, Noise, NormSpec, NormWeights, Packing,
+    Quantization, Rotary,
     lora::{LoraExpansion, LoraGradient, LoraProjection, LoraTerm},
-    random::{Draws, Key},
+    random::Key,
     rope::Direction,
 };
 
@@ -37,55 +37,16 @@ pub fn run(kernel: Kernel, compute: &Compute, seed: u64) -> Result<Vec<Outcome>>
             Kernel::Activation => trial.activation(is_aligned),
             Kernel::CrossEntropy => trial.cross_entropy(is_aligned),
             Kernel::Optimizer => trial.optimizer(is_aligned),
+            Kernel::Gating => trial.gating(is_aligned),
+            Kernel::Convolution => trial.convolution(is_aligned),
+            Kernel::Scan => trial.scan(is_aligned),
+            Kernel::Experts => trial.experts(is_aligned),
         }?;
     }
     Ok(trial.outcomes)
 }
 
-struct Trial<'a> {
-    compute: &'a Compute,
-    backend: &'a dyn Backend,
-    draws: Draws,
-    outcomes: Vec<Outcome>,
-}
-
 impl Trial<'_> {
-    /// A number from `least` to `most`.
-    fn between(&mut self, least: usize, most: usize) -> usize {
-        least + self.draws.below(most - least + 1)
-    }
-
-    /// A number about as large, which is a multiple of 8 or else odd.
-    fn width(&mut self, least: usize, most: usize, is_aligned: bool) -> usize {
-        let width = self.between(least, most);
-        if is_aligned { width.next_multiple_of(8) } else { width | 1 }
-    }
-
-    /// Values within ±2 that every type holds exactly.
-    fn on_host(&mut self, rows: usize, columns: usize) -> Result<Tensor> {
-        let values = (0..rows * columns).map(|_| (self.draws.within(2.0) * 32.0).round() / 32.0).collect();
-        Tensor::from_vec(values, (rows, columns), &Device::Cpu)
-    }
-
-    fn floats(&mut self, rows: usize, columns: usize) -> Result<Tensor> {
-        self.on_host(rows, columns)?.to_device(&self.compute.device)
-    }
-
-    fn vector(&mut self, length: usize) -> Result<Tensor> {
-        self.floats(1, length)?.squeeze(0)
-    }
-
-    fn matrix(&mut self, rows: usize, columns: usize) -> Result<Tensor> {
-        self.floats(rows, columns)?.to_dtype(self.compute.dtype)
-    }
-
-    fn keep(&mut self, name: &'static str, results: impl IntoIterator<Item = Tensor>) -> Result<()> {
-        for result in results {
-            self.outcomes.push(Outcome { name, values: Values::of(&result)? });
-        }
-        Ok(())
-    }
-
     fn matmul(&mut self, is_aligned: bool) -> Result<()> {
         let m = if is_aligned { self.between(5, 40) } else { self.between(1, 4) };
         let (k, n) = (self.width(1, 900, is_aligned), self.width(1, 150, is_aligned));
@@ -101,9 +62,8 @@ impl Trial<'_> {
 
     fn dequantize(&mut self, is_aligned: bool) -> Result<()> {
         let m = if is_aligned { self.between(5, 40) } else { self.between(1, 4) };
-        for format in [Quantization::Q8, Quantization::Q4] {
-            let (k, n) = (Quantization::BLOCK * self.between(2, 27), self.width(40, 150, is_aligned));
-            let weight = Matrix::quantize(&self.on_host(n, k)?, format, &self.compute.device)?;
+        let (k, n) = (Quantization::BLOCK * self.between(2, 27), self.width(40, 150, is_aligned));
+        for weight in self.quantized(n, k)? {
             let y = self.backend.matmul(&self.matrix(m, k)?, &weight.t()?, 1.0, None)?;
             let dx = self.backend.matmul(&self.matrix(m, n)?, &weight, 1.0, None)?;
             self.keep("quantised product", [y, dx])?;
@@ -187,28 +147,26 @@ impl Trial<'_> {
         Ok(())
     }
 
-    /// Three rows that share `prefix` tokens. The first has `longest` more, and the others fewer or none.
-    fn batch(&mut self, prefix: usize, longest: usize) -> Packing {
-        let lengths = [longest, self.draws.below(8), self.draws.below(longest / 2)];
-        let mut rows: Vec<_> = (1..).zip(lengths).map(|(id, own)| [vec![0; prefix], vec![id; own]].concat()).collect();
-        self.draws.shuffle(&mut rows);
-        Packing::of(&rows.iter().map(Vec::as_slice).collect::<Vec<_>>()).0
-    }
-
     fn rope(&mut self, is_aligned: bool) -> Result<()> {
         let half = self.width(130, 150, is_aligned);
         let packing = if is_aligned { self.batch(3, 6) } else { Packing::single(self.between(1000, 9000), 3) };
         let frequencies: Vec<_> = (0..half).map(|_| self.draws.unit()).collect();
-        let angles = self.backend.rope_angles(&frequencies, &packing, &self.compute.device)?;
-        let (q, k) = (self.matrix(packing.tokens(), 6 * 2 * half)?, self.matrix(packing.tokens(), 2 * 2 * half)?);
-        for direction in [Direction::Forward, Direction::Backward] {
-            self.keep("rotation", self.backend.rope([&q, &k], &angles, direction)?)?;
+        // The odd shape turns only a part of each head, and has YaRN's amplitude.
+        let (amplitude, head_size) = if is_aligned { (1.0, 2 * half) } else { (1.25, 2 * half + self.between(1, 200)) };
+        let angles = self.backend.rope_angles(
+            Rotary { frequencies: &frequencies, amplitude, head_size },
+            &packing,
+            &self.compute.device,
+        )?;
+        let parts = [self.matrix(packing.tokens(), 6 * head_size)?, self.matrix(packing.tokens(), 2 * head_size)?];
+        for (count, direction) in [(2, Direction::Forward), (2, Direction::Backward), (1, Direction::Forward)] {
+            self.keep("rotation", self.backend.rope(&parts[..count], &angles, direction)?)?;
         }
         Ok(())
     }
 
     /// Attention with heads of more than `above` elements, and at most `most`. The aligned shape has the largest heads
-    /// and a prefix. The other has a window and groups of three heads, and may have no prefix.
+    /// and a prefix. The other has a window, sinks and groups of three heads, and may have no prefix.
     fn attention(&mut self, above: usize, most: usize, is_aligned: bool) -> Result<()> {
         let size = if is_aligned { most } else { self.between(above + 1, most - 1) | 1 };
         // The smallest heads have the largest tiles, and cost the least.
@@ -229,7 +187,8 @@ impl Trial<'_> {
             let (tokens, keys) = (packing.tokens(), packing.past() + packing.tokens());
             let [q, dy] = [self.matrix(tokens, query * size)?, self.matrix(tokens, query * size)?];
             let [k, v] = [self.matrix(keys, key_value * size)?, self.matrix(keys, key_value * size)?];
-            let attended = self.backend.attention([&q, &k, &v], heads, &packing)?;
+            let sinks = (!is_aligned).then(|| self.vector(query)).transpose()?;
+            let attended = self.backend.attention([&q, &k, &v], heads, sinks.as_ref(), &packing)?;
             if packing.past() == 0 {
                 let gradients = self.backend.attention_backward([&q, &k, &v], heads, &packing, &attended, &dy)?;
                 self.keep("attention backward", gradients)?;

@@ -3,7 +3,7 @@
 use candle_core::Tensor;
 
 use super::tape::{Activated, Tape, TapeError};
-use crate::Activation;
+use crate::{Activation, Glu};
 
 impl<E: TapeError> Tape<E> {
     /// y = f(x), or f(x)·up.
@@ -13,7 +13,7 @@ impl<E: TapeError> Tape<E> {
         let backend = self.backend.clone();
         let (x, to_x) = self.input(x);
         let (up, to_up) = up.map(|up| self.input(up)).unzip();
-        let activated = Activated { f, x: x.clone(), up: up.clone() };
+        let activated = Activated::Separate { f, x: x.clone(), up: up.clone() };
         let wanted = to_x.wanted() || to_up.is_some_and(|slot| slot.wanted());
         let y = self.output(activated.compute(&*backend)?, wanted, move |dy, gradients| {
             let Some((up, to_up)) = up.zip(to_up) else {
@@ -25,6 +25,18 @@ impl<E: TapeError> Tape<E> {
         })?;
         // The inputs are kept in any case, and whatever takes y has its backward pass before they are overwritten.
         self.recomputable = (wanted && self.kind.recomputes_activations()).then(|| (y.id(), activated));
+        Ok(y)
+    }
+
+    /// The gated activation of one projection, from `[tokens, 2·inner]` to `[tokens, inner]`.
+    pub fn glu(&mut self, glu: Glu, x: &Tensor) -> Result<Tensor, E> {
+        let backend = self.backend.clone();
+        let (x, to_x) = self.input(x);
+        let activated = Activated::Joined(glu, x.clone());
+        let y = self.output(activated.compute(&*backend)?, to_x.wanted(), move |dy, gradients| {
+            Ok(gradients.add(to_x, || backend.glu_backward(glu, &x, &dy))?)
+        })?;
+        self.recomputable = (to_x.wanted() && self.kind.recomputes_activations()).then(|| (y.id(), activated));
         Ok(y)
     }
 }

@@ -8,17 +8,23 @@ use super::tape::{Tape, TapeError, into_variable};
 use crate::{Heads, Packing, attention::Attended};
 
 impl<E: TapeError> Tape<E> {
-    /// y = softmax(scale · q·kᵀ)·v for each head, each token seeing its own row up to itself.
-    pub fn attention(&mut self, qkv: [&Tensor; 3], heads: Heads, packing: &Arc<Packing>) -> Result<Tensor, E> {
+    /// y = softmax(scale · q·kᵀ)·v for each head, each token seeing its own row up to itself. The `sinks` are frozen.
+    pub fn attention(
+        &mut self,
+        qkv: [&Tensor; 3],
+        heads: Heads,
+        sinks: Option<&Tensor>,
+        packing: &Arc<Packing>,
+    ) -> Result<Tensor, E> {
         let (backend, packing) = (self.backend.clone(), packing.clone());
         let [(q, to_q), (k, to_k), (v, to_v)] = qkv.map(|x| self.input(x));
         let slots = [to_q, to_k, to_v];
-        let Attended { y, log_sums } = backend.attention([&q, &k, &v], heads, &packing)?;
+        let Attended { y, sinks, log_sums } = backend.attention([&q, &k, &v], heads, sinks, &packing)?;
         if !slots.iter().any(|slot| slot.wanted()) {
             return Ok(y);
         }
         let y = into_variable(y)?;
-        let attended = Attended { y: y.detach(), log_sums };
+        let attended = Attended { y: y.detach(), sinks, log_sums };
         self.on_gradient(&y, move |dy, gradients| {
             let found = backend.attention_backward([&q, &k, &v], heads, &packing, &attended, &dy)?;
             Ok(slots.into_iter().zip(found).try_for_each(|(slot, gradient)| gradients.add(slot, || Ok(gradient)))?)

@@ -6,13 +6,17 @@
 mod activation;
 mod attention;
 mod dropout;
+mod experts;
+mod gating;
 mod gradients;
 mod linear;
 mod norm;
+mod recurrent;
 mod rope;
 mod rows;
 mod tape;
 
+pub use experts::ExpertProjection;
 pub use gradients::Gradients;
 pub use linear::{LowRank, Projection};
 pub use tape::Tape;

@@ -2,25 +2,20 @@
 
 use candle_core::Tensor;
 
-use super::tape::{Tape, TapeError};
+use super::tape::{Tape, TapeError, zeros_for_missing};
 use crate::{Angles, rope::Direction};
 
 impl<E: TapeError> Tape<E> {
-    /// Turns each head of q and of k, which are `[tokens, heads·size]`, by its token's angles.
-    pub fn rope(&mut self, [q, k]: [&Tensor; 2], angles: &Angles) -> Result<[Tensor; 2], E> {
+    /// Turns each head of q, and of k if that follows, by its token's angles. They are `[tokens, heads·size]`.
+    pub fn rope(&mut self, parts: &[Tensor], angles: &Angles) -> Result<Vec<Tensor>, E> {
         let (backend, angles) = (self.backend.clone(), angles.clone());
-        let [(q, to_q), (k, to_k)] = [q, k].map(|x| self.input(x));
-        let turned = backend.rope([&q, &k], &angles, Direction::Forward)?;
-        let (shapes, dtype) = ([q.shape().clone(), k.shape().clone()], q.dtype());
-        let wanted = to_q.wanted() || to_k.wanted();
-        let turned = self.outputs(turned.map(|y| (y, wanted)), move |found, gradients| {
-            let or_zeros = |index: usize| {
-                found[index].clone().map_or_else(|| Tensor::zeros(&shapes[index], dtype, angles.cos.device()), Ok)
-            };
-            let [dq, dk] = backend.rope([&or_zeros(0)?, &or_zeros(1)?], &angles, Direction::Backward)?;
-            gradients.add(to_q, || Ok(dq))?;
-            gradients.add(to_k, || Ok(dk))
-        })?;
-        Ok([turned[0].clone(), turned[1].clone()])
+        let (parts, slots): (Vec<_>, Vec<_>) = parts.iter().map(|x| self.input(x)).unzip();
+        let turned = backend.rope(&parts, &angles, Direction::Forward)?;
+        let results = turned.into_iter().map(|y| (y, slots.iter().any(|slot| slot.wanted()))).collect::<Vec<_>>();
+        let or_zeros = zeros_for_missing(&parts);
+        self.outputs(results, move |found, gradients| {
+            let found = backend.rope(&or_zeros(found)?, &angles, Direction::Backward)?;
+            slots.into_iter().zip(found).try_for_each(|(slot, dx)| gradients.add(slot, || Ok(dx)))
+        })
     }
 }

@@ -2,7 +2,7 @@
 
 use candle_core::Tensor;
 
-use super::tape::{Tape, TapeError};
+use super::tape::{Tape, TapeError, zeros_for_missing};
 use crate::Selection;
 
 impl<E: TapeError> Tape<E> {
@@ -15,21 +15,31 @@ impl<E: TapeError> Tape<E> {
         })
     }
 
-    /// Cuts the last dimension into parts of the given widths.
+    /// The reverse of [`Self::gather`]: for each of its input's rows, the sum of the rows of `x` that came from it.
+    pub fn scatter_sum(&mut self, x: &Tensor, selection: &Selection) -> Result<Tensor, E> {
+        let (backend, selection) = (self.backend.clone(), selection.clone());
+        let (x, to_x) = self.input(x);
+        self.output(backend.select_rows_backward(&x, &selection)?, to_x.wanted(), move |dy, gradients| {
+            Ok(gradients.add(to_x, || backend.select_rows(&dy, &selection.rows))?)
+        })
+    }
+
+    /// Cuts the columns of `x: [tokens, width]` into parts of the given widths. If these sum to a fraction of the width,
+    /// each such run of columns is cut alike, as each head's are.
     pub fn split(&mut self, x: &Tensor, widths: &[usize]) -> Result<Vec<Tensor>, E> {
         let (x, to_x) = self.input(x);
-        let mut start = 0;
+        let (shape, runs) = (x.shape().clone(), x.reshape(((), widths.iter().sum::<usize>()))?);
+        let (tokens, count, mut start) = (x.dim(0)?, runs.dim(0)?, 0);
         let cut = widths.iter().map(|&width| {
             start += width;
-            self.backend.copy_columns(&x, start - width, width)
+            self.backend.copy_columns(&runs, start - width, width)?.reshape((tokens, ()))
         });
         let parts = cut.collect::<candle_core::Result<Vec<_>>>()?;
-        let shapes: Vec<_> = parts.iter().map(|part| part.shape().clone()).collect();
-        let (last, dtype, device) = (x.rank().saturating_sub(1), x.dtype(), x.device().clone());
+        let or_zeros = zeros_for_missing(&parts);
         self.outputs(parts.into_iter().map(|part| (part, to_x.wanted())), move |found, gradients| {
-            let or_zeros = |(dy, shape): (Option<_>, _)| dy.map_or_else(|| Tensor::zeros(shape, dtype, &device), Ok);
-            let found = found.into_iter().zip(shapes).map(or_zeros).collect::<candle_core::Result<Vec<_>>>()?;
-            gradients.add(to_x, || Tensor::cat(&found, last))
+            let by_run =
+                or_zeros(found)?.iter().map(|dy| dy.reshape((count, ()))).collect::<candle_core::Result<Vec<_>>>()?;
+            gradients.add(to_x, || Tensor::cat(&by_run, 1)?.reshape(shape))
         })
     }
 }

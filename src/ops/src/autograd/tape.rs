@@ -10,7 +10,7 @@ use std::{collections::HashSet, sync::Arc};
 use candle_core::{CpuStorage, Storage, StorageRef, Tensor, TensorId, Var, op::BackpropOp};
 
 use super::gradients::{Gradients, Slot};
-use crate::{Activation, Backend, BackendKind, Compute, random::Key};
+use crate::{Activation, Backend, BackendKind, Compute, Glu, random::Key};
 
 /// The error type of a tape's user. A backward pass may run the user's code, so its errors pass through the tape.
 pub trait TapeError: From<candle_core::Error> + 'static {}
@@ -37,15 +37,17 @@ pub struct Tape<E = candle_core::Error> {
 
 /// An activation and its inputs, from which its result can be computed again.
 #[derive(Clone)]
-pub(crate) struct Activated {
-    pub f: Activation,
-    pub x: Tensor,
-    pub up: Option<Tensor>,
+pub(crate) enum Activated {
+    Separate { f: Activation, x: Tensor, up: Option<Tensor> },
+    Joined(Glu, Tensor),
 }
 
 impl Activated {
     pub fn compute(&self, backend: &dyn Backend) -> candle_core::Result<Tensor> {
-        backend.activate(self.f, &self.x, self.up.as_ref())
+        match self {
+            Self::Separate { f, x, up } => backend.activate(*f, x, up.as_ref()),
+            Self::Joined(glu, x) => backend.glu(*glu, x),
+        }
     }
 }
 
@@ -180,4 +182,16 @@ pub(crate) fn into_variable(fresh: Tensor) -> candle_core::Result<Tensor> {
     let lock = StorageRef::rwlock(&fresh.storage_and_layout().0);
     let storage = std::mem::replace(&mut *lock.write(), Storage::Cpu(CpuStorage::U8(Vec::new())));
     Ok(Tensor::from_storage(storage, fresh.shape(), BackpropOp::none(), true))
+}
+
+/// A function that completes the gradients of tensors like these, with zeros for those that have none. It keeps only
+/// their shapes.
+pub(crate) fn zeros_for_missing(
+    like: &[Tensor],
+) -> impl FnOnce(Vec<Option<Tensor>>) -> candle_core::Result<Vec<Tensor>> + use<> {
+    let kinds: Vec<_> = like.iter().map(|x| (x.shape().clone(), x.dtype(), x.device().clone())).collect();
+    move |found| {
+        let pairs = found.into_iter().zip(kinds);
+        pairs.map(|(dy, (shape, dtype, device))| dy.map_or_else(|| Tensor::zeros(shape, dtype, &device), Ok)).collect()
+    }
 }

@@ -16,6 +16,7 @@ use candle_core::{D, DType, Device, Result, Tensor};
 use super::primitives::{NOTHING, dense_matmul};
 use crate::{
     Heads, Packing,
+    attention::Attended,
     padded_grid::{GridIndices, MaskShape, PaddedGrid},
 };
 
@@ -111,6 +112,7 @@ struct PaddedQkv<'a> {
     grid: &'a PaddedGrid,
     heads: Heads,
     past: usize,
+    sinks: Option<&'a Tensor>,
     /// Already multiplied by the attention scale.
     q: Tensor,
     /// k and v are contiguous, so that a matmul can take any range of their positions without a copy.
@@ -130,11 +132,19 @@ struct QueryBlock {
 }
 
 impl<'a> PaddedQkv<'a> {
-    fn new([q, k, v]: [&Tensor; 3], heads: Heads, packing: &'a Packing) -> Result<Self> {
+    fn new([q, k, v]: [&Tensor; 3], heads: Heads, sinks: Option<&'a Tensor>, packing: &'a Packing) -> Result<Self> {
         let grid = PaddedGrid::for_packing(packing, q.device())?;
         let unpack = |x: &Tensor| grid.unpack(x, heads, |indices| &indices.tokens);
         let q = unpack(&q.affine(heads.scale.into(), 0.0)?)?;
-        Ok(Self { grid, heads, past: packing.past(), q, k: unpack(k)?.contiguous()?, v: unpack(v)?.contiguous()? })
+        Ok(Self {
+            grid,
+            heads,
+            past: packing.past(),
+            sinks,
+            q,
+            k: unpack(k)?.contiguous()?,
+            v: unpack(v)?.contiguous()?,
+        })
     }
 
     fn blocks(&self) -> impl Iterator<Item = Result<QueryBlock>> {
@@ -151,7 +161,13 @@ impl<'a> PaddedQkv<'a> {
             scores = self.grid.apply_causal_mask(scores, queries.len(), self.heads)?;
         }
         scores = scores.to_dtype(DType::F32)?;
-        scores = candle_nn::ops::softmax_last_dim(&scores)?;
+        if let Some(sinks) = self.sinks {
+            let (rows, key_heads, group) = (self.grid.rows, self.heads.key_value, self.heads.group());
+            let column =
+                sinks.reshape((1, key_heads, 1, group))?.broadcast_as((rows, key_heads, queries.len(), group))?;
+            scores = Tensor::cat(&[scores, column.contiguous()?.reshape((rows, key_heads, (), 1))?], 3)?;
+        }
+        scores = candle_nn::ops::softmax_last_dim(&scores)?.narrow(3, 0, keys.len())?.contiguous()?;
         Ok(QueryBlock { p: scores.to_dtype(q.dtype())?, queries, keys, q })
     }
 
@@ -181,8 +197,8 @@ fn narrow_positions(x: &Tensor, positions: &Range<usize>) -> Result<Tensor> {
 }
 
 /// softmax(scale · Q·Kᵀ)·V for packed tokens, as `[tokens, query heads · size]`.
-pub fn forward(qkv: [&Tensor; 3], heads: Heads, packing: &Packing) -> Result<Tensor> {
-    let layer = PaddedQkv::new(qkv, heads, packing)?;
+pub fn forward(qkv: [&Tensor; 3], heads: Heads, sinks: Option<&Tensor>, packing: &Packing) -> Result<Tensor> {
+    let layer = PaddedQkv::new(qkv, heads, sinks, packing)?;
     let weighted = |block: QueryBlock| dense_matmul(&block.p, &narrow_positions(&layer.v, &block.keys)?);
     layer.concat_and_pack(&layer.blocks().map(|block| weighted(block?)).collect::<Result<Vec<_>>>()?)
 }
@@ -190,10 +206,16 @@ pub fn forward(qkv: [&Tensor; 3], heads: Heads, packing: &Packing) -> Result<Ten
 /// dV = Pᵀ·dY; dP = dY·Vᵀ; dS = P ⊙ (dP − Σ P ⊙ dP); dQ = scale · dS·K; dK = dSᵀ·(scale · Q).
 ///
 /// A query's Σ P ⊙ dP equals its Σ dY ⊙ Y, so the whole bracket is one product: [dY, dY ⊙ Y]·[V, −1]ᵀ.
-pub fn backward(qkv: [&Tensor; 3], heads: Heads, packing: &Packing, y: &Tensor, dy: &Tensor) -> Result<[Tensor; 3]> {
-    let layer = PaddedQkv::new(qkv, heads, packing)?;
+pub fn backward(
+    qkv: [&Tensor; 3],
+    heads: Heads,
+    packing: &Packing,
+    attended: &Attended,
+    dy: &Tensor,
+) -> Result<[Tensor; 3]> {
+    let layer = PaddedQkv::new(qkv, heads, attended.sinks.as_ref(), packing)?;
     let (grid, dtype) = (layer.grid, dy.dtype());
-    let dy_y = grid.unpack(&(dy * y)?, heads, |indices| &indices.originals)?;
+    let dy_y = grid.unpack(&(dy * &attended.y)?, heads, |indices| &indices.originals)?;
     let dy = grid.unpack(dy, heads, |indices| &indices.originals)?;
     let v_and_minus_one = Tensor::cat(&[&layer.v, &layer.v.affine(0.0, -1.0)?], D::Minus1)?;
     let mut dq = Vec::new();

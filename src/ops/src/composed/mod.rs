@@ -3,17 +3,21 @@
 //! Nothing here reads a value back to the host or loops over rows. CUDA's matmul takes a matrix or its transpose
 //! but no other strides, and its fused kernels take contiguous tensors only. Norms, softmax and the loss are in f32.
 
+mod activation;
 pub mod attention;
+pub mod convolution;
+pub mod experts;
+pub mod gating;
 mod primitives;
+pub mod scan;
 
+pub use activation::{activate, slope};
 pub use attention::queries_at_once;
 use candle_core::{D, DType, Device, Result, Tensor};
-use candle_nn::ops::{sigmoid, softmax_last_dim};
+use candle_nn::ops::softmax_last_dim;
 use primitives::{NOTHING, dense_matmul};
 
-use crate::{
-    Activation, AdamStep, Angles, Matrix, Moments, NormSpec, NormWeights, Packing, Selection, rope::Direction,
-};
+use crate::{AdamStep, Angles, Matrix, Moments, NormSpec, NormWeights, Packing, Rotary, Selection, rope::Direction};
 
 pub fn matmul(a: &Tensor, b: &Matrix, scale: f32, onto: Option<Tensor>) -> Result<Tensor> {
     let mut y = dense_matmul(a, &b.to_dtype(a.dtype())?)?;
@@ -26,7 +30,7 @@ pub fn matmul(a: &Tensor, b: &Matrix, scale: f32, onto: Option<Tensor>) -> Resul
 /// CUDA's `index_add` takes its indices one after another, so it gets only the repeats. Each other row of the gradient
 /// is looked up: the first that selected it, or a row of zeros.
 pub fn select_rows_backward(dy: &Tensor, selection: &Selection) -> Result<Tensor> {
-    let [starts, places] = &*selection.on_host;
+    let [starts, places] = &*selection.reverse_map()?;
     let (mut first, mut later_places, mut repeated_rows) = (Vec::new(), Vec::new(), Vec::new());
     for (row, range) in (0u32..).zip(starts.windows(2)) {
         let (place, later) = places[range[0] as usize..range[1] as usize].split_first().unwrap_or((&NOTHING, &[]));
@@ -64,60 +68,33 @@ pub fn norm_backward(x: &Tensor, norm: &NormWeights, dy: &Tensor, earlier: Optio
     earlier.map_or(Ok(dx.clone()), |earlier| earlier + dx)
 }
 
-pub fn rope_angles(frequencies: &[f32], packing: &Packing, device: &Device) -> Result<Angles> {
+pub fn rope_angles(
+    Rotary { frequencies, amplitude, head_size }: Rotary,
+    packing: &Packing,
+    device: &Device,
+) -> Result<Angles> {
     // The product is rounded to f32, as transformers rounds it.
     let angles = packing.positions().flat_map(|at| frequencies.iter().map(move |frequency| at as f32 * frequency));
-    let (sin, cos): (Vec<f32>, Vec<f32>) = angles.map(f32::sin_cos).unzip();
+    let (sin, cos): (Vec<f32>, Vec<f32>) =
+        angles.map(f32::sin_cos).map(|(sin, cos)| (amplitude * sin, amplitude * cos)).unzip();
     let upload = |values| Tensor::from_vec(values, (packing.tokens(), frequencies.len()), device);
-    Ok(Angles { cos: upload(cos)?, sin: upload(sin)? })
+    Ok(Angles { cos: upload(cos)?, sin: upload(sin)?, head_size })
 }
 
-pub fn rope([q, k]: [&Tensor; 2], angles: &Angles, direction: Direction) -> Result<[Tensor; 2]> {
+pub fn rope(parts: &[Tensor], angles: &Angles, direction: Direction) -> Result<Vec<Tensor>> {
     let (tokens, half) = angles.cos.dims2()?;
-    let cos = angles.cos.to_dtype(q.dtype())?;
-    let sin = angles.sin.affine(direction.sign().into(), 0.0)?.to_dtype(q.dtype())?;
+    let cos = angles.cos.to_dtype(parts[0].dtype())?;
+    let sin = angles.sin.affine(direction.sign().into(), 0.0)?.to_dtype(cos.dtype())?;
     let turn = |x: &Tensor| {
-        let heads = x.contiguous()?.reshape((1, tokens, (), 2 * half))?;
-        candle_nn::rotary_emb::rope_thd(&heads, &cos, &sin)?.reshape(x.shape())
+        let heads = x.contiguous()?.reshape((1, tokens, (), angles.head_size))?;
+        let turned = candle_nn::rotary_emb::rope_thd(&heads.narrow(3, 0, 2 * half)?.contiguous()?, &cos, &sin)?;
+        match angles.head_size - 2 * half {
+            0 => turned,
+            rest => Tensor::cat(&[turned, heads.narrow(3, 2 * half, rest)?.contiguous()?], 3)?,
+        }
+        .reshape(x.shape())
     };
-    Ok([turn(q)?, turn(k)?])
-}
-
-pub fn activate(f: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
-    let y = match f {
-        Activation::Relu => x.relu(),
-        Activation::Silu => x.silu(),
-        Activation::Gelu => x.gelu_erf(),
-        Activation::GeluTanh => x.gelu(),
-        Activation::Tanh => x.tanh(),
-        Activation::Sigmoid => sigmoid(x),
-    }?;
-    up.map_or(Ok(y.clone()), |up| y * up)
-}
-
-/// f′(x)
-pub fn slope(f: Activation, x: &Tensor) -> Result<Tensor> {
-    let y = activate(f, x, None)?;
-    Ok(match f {
-        Activation::Relu => x.gt(0.0)?.to_dtype(x.dtype())?,
-        Activation::Silu => (&y + (sigmoid(x)? * y.affine(-1.0, 1.0)?)?)?,
-        Activation::Gelu => {
-            let below = x.affine(0.5f64.sqrt(), 0.0)?.erf()?.affine(0.5, 0.5)?;
-            let density = x.sqr()?.affine(-0.5, 0.0)?.exp()?.affine(Activation::NORMAL_PEAK.into(), 0.0)?;
-            (below + (x * density)?)?
-        }
-        Activation::GeluTanh => {
-            // In f32, because x³ overflows f16 from x = 41.
-            let wide = x.to_dtype(DType::F32)?;
-            let (c, d) = Activation::GELU_TANH;
-            let square = wide.sqr()?;
-            let s = sigmoid(&(&wide * square.affine(d.into(), c.into())?)?)?;
-            let inner = (wide * square.affine((3.0 * d).into(), c.into())?)?;
-            (&s * (inner * s.affine(-1.0, 1.0)?)?.affine(1.0, 1.0)?)?.to_dtype(x.dtype())?
-        }
-        Activation::Tanh => y.sqr()?.affine(-1.0, 1.0)?,
-        Activation::Sigmoid => (&y * y.affine(-1.0, 1.0)?)?,
-    })
+    parts.iter().map(turn).collect()
 }
 
 pub fn cross_entropy(logits: &Tensor, targets: &Tensor, weight: Option<f32>) -> Result<(Tensor, Option<Tensor>)> {

@@ -2,7 +2,8 @@
 
 use candle_core::{CpuStorage, Device, Result, Shape, Storage, StorageRef, Tensor, bail};
 
-use super::stored::StoredWeights;
+use super::stored::{PackedSlices, StoredWeights};
+use crate::Matrix;
 
 /// A tensor's storage, locked for reading, from the tensor's first element on.
 pub struct ReadGuard<'a> {
@@ -26,11 +27,37 @@ impl<'a> ReadGuard<'a> {
         }
     }
 
+    /// The values, if they are bytes.
+    fn bytes(&self) -> Option<&[u8]> {
+        if let Storage::Cpu(CpuStorage::U8(bytes)) = &*self.storage { Some(&bytes[self.start..]) } else { None }
+    }
+
     /// The values, which must be f32.
     pub fn floats(&self) -> Result<&[f32]> {
         match self.stored() {
             Ok(StoredWeights::F32(values)) => Ok(values),
             _ => bail!("the CPU kernels take f32 tensors on the CPU"),
+        }
+    }
+}
+
+/// Calls `consume` with a weight's values as they are stored, whether or not it is transposed.
+pub fn read_stored<T>(matrix: &Matrix, consume: impl FnOnce(StoredWeights) -> Result<T>) -> Result<T> {
+    match matrix {
+        Matrix::Dense(tensor) => consume(ReadGuard::new(tensor).stored()?),
+        Matrix::Blocks { blocks, format, .. } => consume(StoredWeights::Blocks(*format, &blocks.data()?)),
+        Matrix::Packed { weight, .. } => {
+            let [codes, table, scales] = [&weight.codes, &weight.table, &weight.scales].map(ReadGuard::new);
+            let slices = PackedSlices {
+                codes: codes.bytes().unwrap_or_default(),
+                table: &table.floats()?[..weight.table.elem_count()],
+                scales: scales
+                    .bytes()
+                    .map_or_else(|| scales.floats().map(|floats| (floats, &[][..])), |bytes| Ok((&[], bytes)))?,
+                block: weight.block,
+                run: weight.run,
+            };
+            consume(StoredWeights::Packed(&slices, 0))
         }
     }
 }

@@ -8,7 +8,7 @@ use std::{borrow::Cow, ops::Range};
 use super::{
     matmul::{Left, Matmul, Right},
     parallel::for_each,
-    simd::{dot, softmax, vectorised},
+    simd::{dot, sigmoid, softmax, vectorised},
 };
 use crate::{Heads, Packing};
 
@@ -37,6 +37,8 @@ struct Task {
 pub struct Attention<'a> {
     pub qkv: [&'a [f32]; 3],
     pub heads: Heads,
+    /// A score for each query head, or none at all.
+    pub sinks: &'a [f32],
     pub packing: &'a Packing,
 }
 
@@ -64,7 +66,7 @@ impl<'a> Attention<'a> {
             for (tokens, positions) in task.blocks() {
                 self.stack(self.qkv[0], task.head, tokens, &mut q);
                 let rows = q.len() / size;
-                let seen = self.probabilities(&q, &keys, positions, &mut p);
+                let seen = self.probabilities(task.head, &q, &keys, positions, &mut p);
                 let right = Right::rows(values.starting_at(seen.start), values.stride);
                 Matmul { left: Left::rows(&p, seen.len()), right, size: [rows, seen.len(), size], scale: 1.0 }
                     .compute_on_this_thread(extend(&mut task.rows, q.len()), false);
@@ -88,7 +90,7 @@ impl<'a> Attention<'a> {
                 self.stack(self.qkv[0], task.head, tokens.clone(), &mut q);
                 self.stack(dy, task.head, tokens, &mut dy_block);
                 let rows = q.len() / size;
-                let seen = self.probabilities(&q, &keys, positions, &mut p);
+                let seen = self.probabilities(task.head, &q, &keys, positions, &mut p);
                 let count = seen.len();
                 ds.resize(p.len(), 0.0);
                 let right = Right::columns(values.starting_at(seen.start), values.stride);
@@ -197,7 +199,14 @@ impl<'a> Attention<'a> {
     }
 
     /// Fills `p: [queries · group, keys]` with a block's attention weights, and returns the positions of those keys.
-    fn probabilities(self, q: &[f32], keys: &VisibleRows, positions: Range<usize>, p: &mut Vec<f32>) -> Range<usize> {
+    fn probabilities(
+        self,
+        head: usize,
+        q: &[f32],
+        keys: &VisibleRows,
+        positions: Range<usize>,
+        p: &mut Vec<f32>,
+    ) -> Range<usize> {
         let heads = self.heads;
         let seen = self.heads.seen(positions.clone());
         let size = [q.len() / heads.size, heads.size, seen.len()];
@@ -208,7 +217,11 @@ impl<'a> Attention<'a> {
             let position = positions.start + row / heads.group();
             let window = heads.seen(position..position + 1);
             let (first, end) = (window.start - seen.start, window.end - seen.start);
-            softmax(&mut scores[first..end], 1.0);
+            let log_sum = softmax(&mut scores[first..end], 1.0);
+            if let Some(sink) = self.sinks.get(head * heads.group() + row % heads.group()) {
+                let share = sigmoid(log_sum - sink);
+                scores[first..end].iter_mut().for_each(|p| *p *= share);
+            }
             scores[..first].fill(0.0);
             scores[end..].fill(0.0);
         });

@@ -5,15 +5,18 @@
 
 mod access;
 mod attention;
+mod convolution;
+mod experts;
 mod heap;
 mod matmul;
 mod parallel;
 mod rows;
+mod scan;
 mod simd;
 mod stored;
 mod thread_pool;
 
-use access::{ReadGuard, read, tensor, write};
+use access::{ReadGuard, read, read_stored, tensor, write};
 use attention::Attention;
 use candle_core::{D, DType, Result, Tensor, bail};
 pub use heap::{keep_heap, trim_heap};
@@ -21,11 +24,13 @@ use matmul::{Left, Matmul, Right};
 use parallel::{fill_rows, for_each};
 pub use simd::vector_instructions;
 use simd::vectorised;
-use stored::StoredWeights;
 pub use thread_pool::threads;
 
 use crate::{
-    Activation, AdamStep, Angles, Backend, Heads, Mask, Matrix, Moments, NormWeights, Packing, attention::Attended,
+    Activation, AdamStep, Angles, Backend, Glu, Heads, Mask, Matrix, Moments, NormWeights, Packing, Routing, Scan,
+    Selection,
+    attention::Attended,
+    experts::{ExpertLayout, GroupedProduct},
     rope::Direction,
 };
 
@@ -70,11 +75,10 @@ impl Backend for Cpu {
                     size,
                 )
             }
-            &Matrix::Blocks { ref blocks, format, transposed } => {
-                let (rows, stride) = blocks.shape().dims2()?;
-                let bytes = blocks.data()?;
-                let size = if transposed { (stride, rows) } else { (rows, stride) };
-                multiply_by(Right { values: StoredWeights::Blocks(format, &bytes), stride, transposed }, size)
+            Matrix::Blocks { transposed, .. } | Matrix::Packed { transposed, .. } => {
+                let size = b.dims2()?;
+                let stride = if *transposed { size.0 } else { size.1 };
+                read_stored(b, |values| multiply_by(Right { values, stride, transposed: *transposed }, size))
             }
         }
     }
@@ -128,21 +132,47 @@ impl Backend for Cpu {
         })?
     }
 
-    fn rope(&self, [q, k]: [&Tensor; 2], angles: &Angles, direction: Direction) -> Result<[Tensor; 2]> {
+    fn select_rows_backward(&self, dy: &Tensor, selection: &Selection) -> Result<Tensor> {
+        let ([starts, places], width) = (&*selection.reverse_map()?, dy.dim(1)?);
+        let [values] = read([dy], |[dy]| {
+            fill_rows(starts.len() - 1, [width], |row, [sum]| {
+                for &place in &places[starts[row] as usize..starts[row + 1] as usize] {
+                    rows::add_to(sum, &dy[place as usize * width..]);
+                }
+            })
+        })?;
+        tensor(values, (starts.len() - 1, width))
+    }
+
+    fn rope(&self, parts: &[Tensor], angles: &Angles, direction: Direction) -> Result<Vec<Tensor>> {
         let half = angles.cos.dim(1)?;
         read([&angles.cos, &angles.sin], |[cos, sin]| {
             let apply_rope = |x: &Tensor| {
                 map_rows([x], x.dim(1)?, |row, [x], y| {
-                    rows::rope(x, &cos[row * half..][..half], &sin[row * half..], direction.sign(), y);
+                    rows::rope(
+                        x,
+                        angles.head_size,
+                        &cos[row * half..][..half],
+                        &sin[row * half..],
+                        direction.sign(),
+                        y,
+                    );
                 })
             };
-            Ok([apply_rope(q)?, apply_rope(k)?])
+            parts.iter().map(apply_rope).collect()
         })?
     }
 
-    fn attention(&self, qkv: [&Tensor; 3], heads: Heads, packing: &Packing) -> Result<Attended> {
-        let y = tensor(read(qkv, |qkv| Attention { qkv, heads, packing }.forward())?, qkv[0].shape())?;
-        Ok(Attended { y, log_sums: None })
+    fn attention(
+        &self,
+        qkv: [&Tensor; 3],
+        heads: Heads,
+        sinks: Option<&Tensor>,
+        packing: &Packing,
+    ) -> Result<Attended> {
+        let scores = floats_or_none(sinks)?;
+        let y = tensor(read(qkv, |qkv| Attention { qkv, heads, sinks: &scores, packing }.forward())?, qkv[0].shape())?;
+        Ok(Attended { y, sinks: sinks.cloned(), log_sums: None })
     }
 
     fn attention_backward(
@@ -150,13 +180,80 @@ impl Backend for Cpu {
         qkv: [&Tensor; 3],
         heads: Heads,
         packing: &Packing,
-        _: &Attended,
+        attended: &Attended,
         dy: &Tensor,
     ) -> Result<[Tensor; 3]> {
-        let [q, k, v] = qkv;
+        let ([q, k, v], sinks) = (qkv, &floats_or_none(attended.sinks.as_ref())?);
         let [dq, dk, dv] =
-            read([q, k, v, dy], |[q, k, v, dy]| Attention { qkv: [q, k, v], heads, packing }.backward(dy))?;
+            read([q, k, v, dy], |[q, k, v, dy]| Attention { qkv: [q, k, v], heads, sinks, packing }.backward(dy))?;
         Ok([tensor(dq, q.shape())?, tensor(dk, k.shape())?, tensor(dv, v.shape())?])
+    }
+
+    fn convolve(&self, x: &Tensor, taps: &Tensor, bias: Option<&Tensor>, packing: &Packing) -> Result<Tensor> {
+        let (channels, bias) = (x.dim(1)?, floats_or_none(bias)?);
+        let y = read([x, taps], |[x, taps]| convolution::forward(x, taps, &bias, channels, packing))?;
+        tensor(y, (packing.tokens(), channels))
+    }
+
+    fn convolve_backward(&self, dy: &Tensor, taps: &Tensor, packing: &Packing) -> Result<Tensor> {
+        let channels = dy.dim(1)?;
+        tensor(read([dy, taps], |[dy, taps]| convolution::backward(dy, taps, channels, packing))?, dy.shape())
+    }
+
+    fn scan(&self, scan: &Scan, packing: &Packing, state: Option<&Tensor>) -> Result<(Tensor, Option<Tensor>)> {
+        let (heads, skip, first) = (scan.heads, &floats_or_none(scan.skip.as_ref())?, floats_or_none(state)?);
+        let (y, last) =
+            read(scan.inputs.each_ref(), |inputs| scan::Layer { heads, inputs, skip, packing }.forward(first))?;
+        Ok((tensor(y, scan.inputs[2].shape())?, state.map(|state| tensor(last, state.shape())).transpose()?))
+    }
+
+    fn scan_backward(&self, scan: &Scan, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 5]> {
+        let (heads, skip, [q, k, v, g, beta]) = (scan.heads, &floats_or_none(scan.skip.as_ref())?, &scan.inputs);
+        let [dq, dk, dv, dg, d_beta] = read([q, k, v, g, beta, dy], |[inputs @ .., dy]| {
+            scan::Layer { heads, inputs, skip, packing }.backward(dy)
+        })?;
+        let like = |values, input: &Tensor| tensor(values, input.shape());
+        Ok([like(dq, q)?, like(dk, k)?, like(dv, v)?, like(dg, g)?, like(d_beta, beta)?])
+    }
+
+    fn grouped_matmul(&self, product: &GroupedProduct, routing: &Routing, onto: Option<Tensor>) -> Result<Tensor> {
+        experts::matmul(product, routing, onto)
+    }
+
+    fn grouped_gradient(&self, dy: &Tensor, x: &Tensor, routing: &Routing, layout: ExpertLayout) -> Result<Tensor> {
+        experts::gradient(dy, x, routing, layout)
+    }
+
+    fn multiply(&self, a: &Tensor, b: Option<&Tensor>, factor: f32) -> Result<Tensor> {
+        let width = a.dim(D::Minus1)?;
+        if let Some(b) = b.filter(|b| b.shape() == a.shape()) {
+            return map_rows([a, b], width, |_, [a, b], y| {
+                vectorised!(y.iter_mut().zip(a).zip(b).for_each(|((y, a), b)| *y = a * b * factor));
+            });
+        }
+        let by_row = floats_or_none(b)?;
+        map_rows([a], width, |row, [a], y| {
+            let factor = factor * by_row.get(row).unwrap_or(&1.0);
+            vectorised!(y.iter_mut().zip(a).for_each(|(y, a)| *y = a * factor));
+        })
+    }
+
+    fn row_dots(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        remap_rows([a, b], 1, |[a, b], y| y[0] = vectorised!(simd::dot(a, b)))
+    }
+
+    fn soft_cap(&self, x: &Tensor, cap: f32, dy: Option<&Tensor>) -> Result<Tensor> {
+        map_rows([x, dy.unwrap_or(x)], x.dim(D::Minus1)?, |_, [x, gradient], y| {
+            rows::soft_cap(x, cap, dy.map(|_| gradient), y)
+        })
+    }
+
+    fn glu(&self, glu: Glu, x: &Tensor) -> Result<Tensor> {
+        remap_rows([x], x.dim(1)? / 2, |[x], y| rows::glu(glu, x, y))
+    }
+
+    fn glu_backward(&self, glu: Glu, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
+        remap_rows([x, dy], x.dim(1)?, |[x, dy], dx| rows::glu_backward(glu, x, dy, dx))
     }
 
     fn activate(&self, f: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
@@ -241,4 +338,24 @@ fn map_rows<const N: usize>(
         })
     })?;
     tensor(values, shape)
+}
+
+/// Builds `[rows, width]` from matrices that have those rows and any widths. `fill` writes each row.
+fn remap_rows<const N: usize>(
+    inputs: [&Tensor; N],
+    width: usize,
+    fill: impl Fn([&[f32]; N], &mut [f32]) + Sync,
+) -> Result<Tensor> {
+    let rows = inputs[0].dim(0)?;
+    let [values] = read(inputs, |inputs| {
+        fill_rows(rows, [width], |row, [y]| {
+            fill(inputs.map(|all| &all[row * (all.len() / rows)..][..all.len() / rows]), y)
+        })
+    })?;
+    tensor(values, (rows, width))
+}
+
+/// A copy of a small tensor's values, or none at all.
+fn floats_or_none(x: Option<&Tensor>) -> Result<Vec<f32>> {
+    x.map_or(Ok(Vec::new()), |x| read([x], |[values]| values.to_vec()))
 }

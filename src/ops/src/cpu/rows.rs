@@ -2,7 +2,7 @@
 //! parallel.
 
 use super::simd::{dot, exp, sigmoid, sum, sum_pairs, vectorised};
-use crate::{Activation, AdamStep, NormSpec};
+use crate::{Activation, AdamStep, Glu, NormSpec};
 
 /// The row's mean (0 for RMS norm), and 1/√(variance + ε).
 #[inline(always)]
@@ -36,9 +36,10 @@ pub fn add_to(sum: &mut [f32], term: &[f32]) {
 }
 
 /// Applies the rotary position embedding to each head of one token. `sign` multiplies the sines.
-pub fn rope(x: &[f32], cos: &[f32], sin: &[f32], sign: f32, y: &mut [f32]) {
+pub fn rope(x: &[f32], head_size: usize, cos: &[f32], sin: &[f32], sign: f32, y: &mut [f32]) {
     let (half, sin) = (cos.len(), &sin[..cos.len()]);
-    vectorised!(for (x, y) in x.chunks_exact(2 * half).zip(y.chunks_exact_mut(2 * half)) {
+    vectorised!(for (x, y) in x.chunks_exact(head_size).zip(y.chunks_exact_mut(head_size)) {
+        y[2 * half..].copy_from_slice(&x[2 * half..]);
         let ((x1, x2), (y1, y2)) = (x.split_at(half), y.split_at_mut(half));
         for i in 0..half {
             let sin = sign * sin[i];
@@ -114,6 +115,53 @@ pub fn activate_backward(f: Activation, x: &[f32], up: Option<&[f32]>, dy: &[f32
             }
         }
     });
+}
+
+/// y = cap·tanh(x / cap), or with `dy` the gradient of x.
+pub fn soft_cap(x: &[f32], cap: f32, dy: Option<&[f32]>, y: &mut [f32]) {
+    vectorised!({
+        for (y, x) in y.iter_mut().zip(x) {
+            let growth = exp(2.0 * x / cap);
+            *y = (growth - 1.0) / (growth + 1.0);
+        }
+        match dy {
+            Some(dy) => y.iter_mut().zip(dy).for_each(|(tanh, dy)| *tanh = dy * (1.0 - *tanh * *tanh)),
+            None => y.iter_mut().for_each(|tanh| *tanh *= cap),
+        }
+    });
+}
+
+/// gpt-oss's g, σ(α·g) and u + 1. A NaN stays one.
+#[inline(always)]
+fn clamped([gate, up]: [f32; 2], alpha: f32, limit: f32) -> (f32, f32, f32) {
+    let g = if gate > limit { limit } else { gate };
+    (g, sigmoid(alpha * g), 1.0 + if up.abs() > limit { limit.copysign(up) } else { up })
+}
+
+pub fn glu(glu: Glu, x: &[f32], y: &mut [f32]) {
+    match glu {
+        Glu::Halves(f) => activate(f, &x[..y.len()], Some(&x[y.len()..]), y),
+        Glu::Clamped { alpha, limit } => vectorised!(for (y, &pair) in y.iter_mut().zip(x.as_chunks().0) {
+            let (g, s, u) = clamped(pair, alpha, limit);
+            *y = g * s * u;
+        }),
+    }
+}
+
+pub fn glu_backward(glu: Glu, x: &[f32], dy: &[f32], dx: &mut [f32]) {
+    match glu {
+        Glu::Halves(f) => {
+            let ((gate, up), (d_gate, d_up)) = (x.split_at(dy.len()), dx.split_at_mut(dy.len()));
+            activate_backward(f, gate, Some(up), dy, d_gate, d_up);
+        }
+        Glu::Clamped { alpha, limit } => {
+            vectorised!(for ((dx, &pair), dy) in dx.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0).zip(dy) {
+                let (g, s, u) = clamped(pair, alpha, limit);
+                let d_gate = if pair[0] > limit { 0.0 } else { dy * u * s * (1.0 + alpha * g * (1.0 - s)) };
+                *dx = [d_gate, if pair[1].abs() > limit { 0.0 } else { dy * g * s }];
+            });
+        }
+    }
 }
 
 pub fn sum_of_squares(x: &[f32]) -> f64 {

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
-use crate::Quantization;
+use crate::{Quantization, packed::power_of_two};
 
 /// A weight's values as a flat slice of floats, or of quantised blocks.
 #[derive(Clone, Copy)]
@@ -11,9 +11,59 @@ pub enum StoredWeights<'a> {
     Bf16(&'a [bf16]),
     F16(&'a [f16]),
     Blocks(Quantization, &'a [u8]),
+    /// A packed weight, from the value with this index on.
+    Packed(&'a PackedSlices<'a>, usize),
+}
+
+/// The parts of a [`PackedWeight`](crate::PackedWeight).
+pub struct PackedSlices<'a> {
+    pub codes: &'a [u8],
+    pub table: &'a [f32],
+    /// One of these two is empty.
+    pub scales: (&'a [f32], &'a [u8]),
+    pub block: usize,
+    pub run: usize,
+}
+
+impl PackedSlices<'_> {
+    /// Writes the values from `start` on, which is even, one block at a time.
+    fn unpack(&self, mut start: usize, mut values: &mut [f32]) {
+        while !values.is_empty() {
+            let within = start % self.run;
+            let index = start / self.run * self.run.div_ceil(self.block) + within / self.block;
+            let scale = self.scales.0.get(index).copied().unwrap_or_else(|| power_of_two(self.scales.1[index]));
+            let count = (self.block - within % self.block).min(self.run - within).min(values.len());
+            let (block, rest) = values.split_at_mut(count);
+            if let Ok(table) = <&[f32; 256]>::try_from(self.table) {
+                block
+                    .iter_mut()
+                    .zip(&self.codes[start..])
+                    .for_each(|(value, &code)| *value = table[usize::from(code)] * scale);
+            } else {
+                let table: [f32; 16] = std::array::from_fn(|code| self.table[code] * scale);
+                for (pair, &byte) in block.as_chunks_mut().0.iter_mut().zip(&self.codes[start / 2..]) {
+                    *pair = [table[usize::from(byte & 15)], table[usize::from(byte >> 4)]];
+                }
+            }
+            (start, values) = (start + count, rest);
+        }
+    }
 }
 
 impl<'a> StoredWeights<'a> {
+    /// The values from `start` on, which in a quantised format is the start of a row.
+    pub fn starting_at(self, start: usize) -> Self {
+        match self {
+            Self::F32(values) => Self::F32(&values[start..]),
+            Self::Bf16(values) => Self::Bf16(&values[start..]),
+            Self::F16(values) => Self::F16(&values[start..]),
+            Self::Blocks(format, bytes) => {
+                Self::Blocks(format, &bytes[start / Quantization::BLOCK * format.block_bytes()..])
+            }
+            Self::Packed(slices, first) => Self::Packed(slices, first + start),
+        }
+    }
+
     /// Returns `scratch.len()` values from `start` on as f32, converted into `scratch` unless they are f32 already. In
     /// a quantised format, the start and the length must be whole blocks.
     #[inline(always)]
@@ -29,6 +79,7 @@ impl<'a> StoredWeights<'a> {
                 }
             }
             Self::F16(values) => values[start..][..scratch.len()].convert_to_f32_slice(scratch),
+            Self::Packed(slices, first) => slices.unpack(first + start, scratch),
             // A scale d, then 32 signed bytes q: d·q.
             Self::Blocks(Quantization::Q8, bytes) => {
                 for (block, floats) in blocks::<34>(bytes, start, scratch) {
@@ -71,6 +122,10 @@ impl<'a> StoredWeights<'a> {
             Self::F16(values) => (values.as_ptr().cast(), 64),
             Self::Blocks(Quantization::Q8, bytes) => (bytes.as_ptr().cast(), 34),
             Self::Blocks(Quantization::Q4, bytes) => (bytes.as_ptr().cast(), 20),
+            Self::Packed(slices, first) => {
+                let bytes_in_32 = if slices.table.len() == 16 { 16 } else { 32 };
+                (slices.codes.as_ptr().wrapping_add(first * bytes_in_32 / 32).cast(), bytes_in_32)
+            }
         };
         let first = base.wrapping_add(start * bytes_in_32 / 32);
         (0..count * bytes_in_32 / 32).step_by(64).for_each(|offset| prefetch(first.wrapping_add(offset)));

@@ -90,6 +90,7 @@ fn device_address(tensor: &Tensor) -> Result<u64> {
         CudaStorageSlice::BF16(slice) => slice.device_ptr(slice.stream()).0,
         CudaStorageSlice::F16(slice) => slice.device_ptr(slice.stream()).0,
         CudaStorageSlice::F32(slice) => slice.device_ptr(slice.stream()).0,
+        CudaStorageSlice::U8(slice) => slice.device_ptr(slice.stream()).0,
         CudaStorageSlice::U32(slice) => slice.device_ptr(slice.stream()).0,
         _ => bail!("no kernel takes {:?}", tensor.dtype()),
     };

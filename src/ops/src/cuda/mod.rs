@@ -15,4 +15,5 @@ pub use card::{AMPERE, Card, is_out_of_memory};
 pub(crate) use driver::{Module, keep_memory};
 pub use driver::{build_id, cards, driver_version, free_memory, open, set_tf32};
 pub(crate) use fused::Fused;
+pub use fused::fused_scan_bytes;
 pub(crate) use launch::TooLittleSharedMemory;

@@ -40,6 +40,7 @@ impl Variant {
 struct Attention<'a> {
     positions: Span<'a>,
     row_ends: Span<'a>,
+    sinks: Span<'a>,
     tokens: i32,
     past: i32,
     shared: i32,
@@ -106,7 +107,12 @@ impl KeyParts {
 }
 
 impl Fused {
-    fn attention_problem<'a>(&self, heads: Heads, packing: &'a Packing) -> Result<Attention<'a>> {
+    fn attention_problem<'a>(
+        &self,
+        heads: Heads,
+        sinks: Option<&'a Tensor>,
+        packing: &'a Packing,
+    ) -> Result<Attention<'a>> {
         if heads.key_value == 0 || !heads.query.is_multiple_of(heads.key_value) {
             bail!("{} query heads cannot share {} key heads evenly", heads.query, heads.key_value);
         }
@@ -115,6 +121,7 @@ impl Fused {
         Ok(Attention {
             positions: Span::new(&indices.positions, DType::U32, tokens)?,
             row_ends: Span::new(&indices.row_ends, DType::U32, tokens)?,
+            sinks: Span::optional(sinks, DType::F32, heads.query)?,
             tokens: int(tokens)?,
             past: int(packing.past())?,
             shared: int(packing.past() + packing.prefix())?,
@@ -131,18 +138,19 @@ impl Fused {
         variant: Variant,
         [q, k, v]: [&Tensor; 3],
         heads: Heads,
+        sinks: Option<&Tensor>,
         packing: &Packing,
     ) -> Result<Attended> {
         let (q, k, v, tokens) = (q.contiguous()?, k.contiguous()?, v.contiguous()?, packing.tokens());
         let (y, log_sums) = (self.output(q.shape(), self.dtype)?, self.output((heads.query, tokens), DType::F32)?);
-        let problem = self.attention_problem(heads, packing)?;
+        let problem = self.attention_problem(heads, sinks, packing)?;
         let queries = |tensor| Span::new(tensor, self.dtype, tokens * heads.query * heads.size);
         let keys = |tensor| Span::new(tensor, self.dtype, (packing.past() + tokens) * heads.key_value * heads.size);
         let [q, k, v, to] = [queries(&q)?, keys(&k)?, keys(&v)?, queries(&y)?];
         let sums = Span::new(&log_sums, DType::F32, heads.query * tokens)?;
         // SAFETY: these are the parameters in attention_forward.cuh, and the tensors have the problem's sizes.
         unsafe { self.module.launch(variant.forward, [heads.query, tokens, 1], &[&problem, &q, &k, &v, &to, &sums]) }?;
-        Ok(Attended { y, log_sums: Some(log_sums) })
+        Ok(Attended { y, sinks: sinks.cloned(), log_sums: Some(log_sums) })
     }
 
     pub(super) fn launch_attention_backward(
@@ -160,7 +168,8 @@ impl Fused {
             (q.contiguous()?, k.contiguous()?, v.contiguous()?, dy.contiguous()?, packing.tokens());
         let like = |tensor: &Tensor| self.output(tensor.shape(), tensor.dtype());
         let (dq, dk, dv, deltas) = (like(&q)?, like(&k)?, like(&v)?, like(log_sums)?);
-        let problem = self.attention_problem(heads, packing)?;
+        // The sinks are in the sums already.
+        let problem = self.attention_problem(heads, None, packing)?;
         let queries = |tensor| Span::new(tensor, self.dtype, tokens * heads.query * heads.size);
         let keys = |tensor| Span::new(tensor, self.dtype, tokens * heads.key_value * heads.size);
         let figures = |tensor| Span::new(tensor, DType::F32, heads.query * tokens);

@@ -1,14 +1,11 @@
-//! Matrix products by cuBLAS, which adds to its result in the same pass, and the dequantisation of their weights.
+//! Matrix products by cuBLAS, which adds to its result in the same pass.
 
-use candle_core::{Result, Tensor, bail, quantized::QTensor};
+use candle_core::{Result, Tensor, bail};
 
 use super::Fused;
-use crate::{
-    Quantization,
-    cuda::{
-        driver,
-        launch::{Gemm, Span, int, is_dense},
-    },
+use crate::cuda::{
+    driver,
+    launch::{Gemm, Span, int, is_dense},
 };
 
 impl Fused {
@@ -34,18 +31,5 @@ impl Fused {
         // SAFETY: the sizes are the tensors' own.
         unsafe { driver::gemm(&self.device, &gemm) }?;
         Ok(c)
-    }
-
-    /// A quantised weight in the activations' type.
-    pub(super) fn launch_dequantize(&self, weight: &QTensor, format: Quantization) -> Result<Tensor> {
-        let name = match format {
-            Quantization::Q8 => "dequantize_q8",
-            Quantization::Q4 => "dequantize_q4",
-        };
-        let (y, size) = (self.output(weight.shape(), self.dtype)?, weight.shape().elem_count());
-        let (blocks, to) = (Span::blocks(weight)?, Span::new(&y, self.dtype, size)?);
-        // SAFETY: these are the parameters in dequantize.cuh, and `format` is the one that the weight was made in.
-        unsafe { self.module.launch(name, [size, 1, 1], &[&blocks, &to]) }?;
-        Ok(y)
     }
 }

@@ -7,12 +7,17 @@
 //! launch, so a preview that runs between two backward operations has nothing of theirs to overwrite.
 
 mod attention;
+mod convolution;
 mod elementwise;
+mod experts;
+mod gating;
 mod lora;
 mod matmul;
 mod norm;
 mod rope;
 mod rows;
+mod scan;
+mod weight;
 
 use std::{
     collections::HashMap,
@@ -21,11 +26,15 @@ use std::{
 
 use candle_core::{Context, DType, Device, Result, Shape, Tensor};
 
+pub use scan::fused_scan_bytes;
+
 use super::driver::Module;
 use crate::{
-    Activation, AdamStep, Angles, Backend, Heads, Kernel, Mask, Matrix, Moments, NormWeights, Packing, Selection,
+    Activation, AdamStep, Angles, Backend, Glu, Heads, Kernel, Mask, Matrix, Moments, NormWeights, Packing, Rotary,
+    Routing, Scan, Selection, StepWeights, TopK,
     attention::Attended,
     backend::{self, Composed},
+    experts::{ExpertLayout, GroupedProduct},
     lora::{LoraExpansion, LoraGradient, LoraProjection},
     rope::Direction,
 };
@@ -53,6 +62,11 @@ impl Fused {
         self.trusts(kernel) && x.dtype() == self.dtype && x.elem_count() > 0
     }
 
+    fn runs_scan(&self, scan: &Scan) -> bool {
+        let is_contiguous = scan.inputs.iter().all(Tensor::is_contiguous);
+        self.runs(Kernel::Scan, &scan.inputs[2]) && scan.heads.key_size <= scan::MAX_KEY_SIZE && is_contiguous
+    }
+
     /// A tensor for a kernel to fill.
     fn output(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
         // SAFETY: the memory is the card's, so the host cannot read it unwritten, and every kernel fills its results.
@@ -63,9 +77,8 @@ impl Fused {
 impl Backend for Fused {
     fn matmul(&self, a: &Tensor, b: &Matrix, scale: f32, onto: Option<Tensor>) -> Result<Tensor> {
         let b = match b {
-            Matrix::Blocks { blocks, format, transposed } if self.runs(Kernel::Dequantize, a) => {
-                let stored = self.launch_dequantize(blocks, *format)?;
-                if *transposed { stored.t()? } else { stored }
+            Matrix::Blocks { .. } | Matrix::Packed { .. } if self.runs(Kernel::Dequantize, a) => {
+                self.launch_dequantize(b)?
             }
             _ => b.to_dtype(a.dtype())?,
         };
@@ -162,26 +175,32 @@ impl Backend for Fused {
         }
     }
 
-    fn rope_angles(&self, frequencies: &[f32], packing: &Packing, device: &Device) -> Result<Angles> {
+    fn rope_angles(&self, rotary: Rotary, packing: &Packing, device: &Device) -> Result<Angles> {
         if self.trusts(Kernel::Rope) {
-            self.launch_rope_angles(frequencies, packing)
+            self.launch_rope_angles(rotary, packing)
         } else {
-            Composed.rope_angles(frequencies, packing, device)
+            Composed.rope_angles(rotary, packing, device)
         }
     }
 
-    fn rope(&self, qk: [&Tensor; 2], angles: &Angles, direction: Direction) -> Result<[Tensor; 2]> {
-        if self.runs(Kernel::Rope, qk[0]) {
-            self.launch_rope(qk, angles, direction)
+    fn rope(&self, parts: &[Tensor], angles: &Angles, direction: Direction) -> Result<Vec<Tensor>> {
+        if self.runs(Kernel::Rope, &parts[0]) {
+            self.launch_rope(parts, angles, direction)
         } else {
-            Composed.rope(qk, angles, direction)
+            Composed.rope(parts, angles, direction)
         }
     }
 
-    fn attention(&self, qkv: [&Tensor; 3], heads: Heads, packing: &Packing) -> Result<Attended> {
+    fn attention(
+        &self,
+        qkv: [&Tensor; 3],
+        heads: Heads,
+        sinks: Option<&Tensor>,
+        packing: &Packing,
+    ) -> Result<Attended> {
         match attention::Variant::for_heads(heads).filter(|variant| self.runs(variant.kernel, qkv[0])) {
-            Some(variant) => self.launch_attention(variant, qkv, heads, packing),
-            None => Composed.attention(qkv, heads, packing),
+            Some(variant) => self.launch_attention(variant, qkv, heads, sinks, packing),
+            None => Composed.attention(qkv, heads, sinks, packing),
         }
     }
 
@@ -200,6 +219,108 @@ impl Backend for Fused {
             }
             None => Composed.attention_backward(qkv, heads, packing, attended, dy),
         }
+    }
+
+    fn convolve(&self, x: &Tensor, taps: &Tensor, bias: Option<&Tensor>, packing: &Packing) -> Result<Tensor> {
+        if self.runs(Kernel::Convolution, x) {
+            self.launch_convolve(x, taps, bias, packing)
+        } else {
+            Composed.convolve(x, taps, bias, packing)
+        }
+    }
+
+    fn convolve_backward(&self, dy: &Tensor, taps: &Tensor, packing: &Packing) -> Result<Tensor> {
+        if self.runs(Kernel::Convolution, dy) {
+            self.launch_convolve_backward(dy, taps, packing)
+        } else {
+            Composed.convolve_backward(dy, taps, packing)
+        }
+    }
+
+    fn scan_steps(&self, a: &Tensor, b: Option<&Tensor>, weights: &StepWeights) -> Result<[Tensor; 2]> {
+        if self.runs(Kernel::Scan, a) {
+            self.launch_scan_steps(a, b, weights)
+        } else {
+            Composed.scan_steps(a, b, weights)
+        }
+    }
+
+    fn scan_steps_backward(
+        &self,
+        a: &Tensor,
+        b: Option<&Tensor>,
+        weights: &StepWeights,
+        gradients: [&Tensor; 2],
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        if self.runs(Kernel::Scan, a) {
+            self.launch_scan_steps_backward(a, b, weights, gradients)
+        } else {
+            Composed.scan_steps_backward(a, b, weights, gradients)
+        }
+    }
+
+    fn scan(&self, scan: &Scan, packing: &Packing, state: Option<&Tensor>) -> Result<(Tensor, Option<Tensor>)> {
+        if self.runs_scan(scan) { self.launch_scan(scan, packing, state) } else { Composed.scan(scan, packing, state) }
+    }
+
+    fn scan_backward(&self, scan: &Scan, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 5]> {
+        if self.runs_scan(scan) {
+            self.launch_scan_backward(scan, packing, dy)
+        } else {
+            Composed.scan_backward(scan, packing, dy)
+        }
+    }
+
+    fn route(&self, logits: &Tensor, top_k: &TopK) -> Result<(Routing, Tensor)> {
+        if self.runs(Kernel::Experts, logits) {
+            self.launch_route(logits, top_k)
+        } else {
+            Composed.route(logits, top_k)
+        }
+    }
+
+    fn route_backward(&self, logits: &Tensor, top_k: &TopK, routing: &Routing, dy: &Tensor) -> Result<Tensor> {
+        if self.runs(Kernel::Experts, logits) {
+            self.launch_route_backward(logits, top_k, routing, dy)
+        } else {
+            Composed.route_backward(logits, top_k, routing, dy)
+        }
+    }
+
+    fn grouped_matmul(&self, product: &GroupedProduct, routing: &Routing, onto: Option<Tensor>) -> Result<Tensor> {
+        if self.runs(Kernel::Experts, product.x) {
+            self.launch_grouped_matmul(product, routing, onto)
+        } else {
+            Composed.grouped_matmul(product, routing, onto)
+        }
+    }
+
+    fn grouped_gradient(&self, dy: &Tensor, x: &Tensor, routing: &Routing, layout: ExpertLayout) -> Result<Tensor> {
+        if self.runs(Kernel::Experts, dy) {
+            self.launch_grouped_gradient(dy, x, routing, layout)
+        } else {
+            Composed.grouped_gradient(dy, x, routing, layout)
+        }
+    }
+
+    fn multiply(&self, a: &Tensor, b: Option<&Tensor>, factor: f32) -> Result<Tensor> {
+        if self.runs(Kernel::Gating, a) { self.launch_multiply(a, b, factor) } else { Composed.multiply(a, b, factor) }
+    }
+
+    fn row_dots(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        if self.runs(Kernel::Gating, a) { self.launch_row_dots(a, b) } else { Composed.row_dots(a, b) }
+    }
+
+    fn soft_cap(&self, x: &Tensor, cap: f32, dy: Option<&Tensor>) -> Result<Tensor> {
+        if self.runs(Kernel::Gating, x) { self.launch_soft_cap(x, cap, dy) } else { Composed.soft_cap(x, cap, dy) }
+    }
+
+    fn glu(&self, glu: Glu, x: &Tensor) -> Result<Tensor> {
+        if self.runs(Kernel::Gating, x) { self.launch_glu(glu, x, None) } else { Composed.glu(glu, x) }
+    }
+
+    fn glu_backward(&self, glu: Glu, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
+        if self.runs(Kernel::Gating, x) { self.launch_glu(glu, x, Some(dy)) } else { Composed.glu_backward(glu, x, dy) }
     }
 
     fn activate(&self, f: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {

@@ -6,7 +6,7 @@ use candle_core::{DType, Result, Tensor};
 
 use super::Fused;
 use crate::{
-    Angles, Packing,
+    Angles, Packing, Rotary,
     cuda::launch::{Span, int},
     rope::Direction,
 };
@@ -15,7 +15,8 @@ use crate::{
 const VECTOR: usize = 8;
 
 impl Fused {
-    pub(super) fn launch_rope_angles(&self, frequencies: &[f32], packing: &Packing) -> Result<Angles> {
+    pub(super) fn launch_rope_angles(&self, rotary: Rotary, packing: &Packing) -> Result<Angles> {
+        let Rotary { frequencies, amplitude, head_size } = rotary;
         let mut uploaded = self.frequencies.lock().unwrap_or_else(PoisonError::into_inner);
         let bits: &[u32] = bytemuck::cast_slice(frequencies);
         let on_device = match uploaded.get(bits) {
@@ -23,42 +24,43 @@ impl Fused {
             None => uploaded.entry(bits.into()).or_insert(Tensor::new(frequencies, &self.device)?),
         };
         let (tokens, half) = (packing.tokens(), frequencies.len());
-        let angles =
-            Angles { cos: self.output((tokens, half), DType::F32)?, sin: self.output((tokens, half), DType::F32)? };
+        let angles = Angles {
+            cos: self.output((tokens, half), DType::F32)?,
+            sin: self.output((tokens, half), DType::F32)?,
+            head_size,
+        };
         let positions = Span::new(packing.positions_on(&self.device)?, DType::U32, tokens)?;
         let (frequencies, [cos, sin]) = (Span::new(on_device, DType::F32, half)?, angle_spans(&angles)?);
         // SAFETY: these are the parameters in rope.cuh, and there is an angle for each token and frequency.
-        unsafe { self.module.launch("rope_angles", [tokens, half, 1], &[&positions, &frequencies, &cos, &sin]) }?;
+        unsafe {
+            self.module.launch("rope_angles", [tokens, half, 1], &[&positions, &frequencies, &cos, &sin, &amplitude])
+        }?;
         Ok(angles)
     }
 
-    pub(super) fn launch_rope(
-        &self,
-        [q, k]: [&Tensor; 2],
-        angles: &Angles,
-        direction: Direction,
-    ) -> Result<[Tensor; 2]> {
-        let (q, k, (tokens, half)) = (q.contiguous()?, k.contiguous()?, angles.cos.dims2()?);
-        let turned = [self.output(q.shape(), self.dtype)?, self.output(k.shape(), self.dtype)?];
-        let [query_heads, key_heads] = [q.dim(1)?, k.dim(1)?].map(|width| width / (2 * half).max(1));
-        let span = |tensor, heads: usize| Span::new(tensor, self.dtype, tokens * heads * 2 * half);
-        let [q, to_q] = [span(&q, query_heads)?, span(&turned[0], query_heads)?];
-        let [k, to_k] = [span(&k, key_heads)?, span(&turned[1], key_heads)?];
+    pub(super) fn launch_rope(&self, parts: &[Tensor], angles: &Angles, direction: Direction) -> Result<Vec<Tensor>> {
+        let ((tokens, half), size) = (angles.cos.dims2()?, angles.head_size);
+        let parts = parts.iter().map(Tensor::contiguous).collect::<Result<Vec<_>>>()?;
+        let turned = parts.iter().map(|x| self.output(x.shape(), self.dtype)).collect::<Result<Vec<_>>>()?;
+        let heads = [0, 1].map(|index| parts.get(index).map_or(0, |x| x.elem_count() / (tokens * size)));
+        let span = |tensor, index: usize| Span::optional(tensor, self.dtype, tokens * heads[index] * size);
+        let [q, k, to_q, to_k] =
+            [span(parts.first(), 0)?, span(parts.get(1), 1)?, span(turned.first(), 0)?, span(turned.get(1), 1)?];
         let [cos, sin] = angle_spans(angles)?;
-        let work = [tokens, (query_heads + key_heads) * half.div_ceil(VECTOR), 1];
-        let (query_heads, key_heads, half, sign) = (int(query_heads)?, int(key_heads)?, int(half)?, direction.sign());
+        let work = [tokens, (heads[0] + heads[1]) * half.div_ceil(VECTOR), 1];
+        let [query_heads, key_heads, size, half] = [int(heads[0])?, int(heads[1])?, int(size)?, int(half)?];
         // SAFETY: these are the parameters in rope.cuh, and the tensors are whole heads of the angles' tokens.
         unsafe {
             self.module.launch(
                 "rope",
                 work,
-                &[&q, &k, &to_q, &to_k, &cos, &sin, &query_heads, &key_heads, &half, &sign],
+                &[&q, &k, &to_q, &to_k, &cos, &sin, &query_heads, &key_heads, &size, &half, &direction.sign()],
             )
         }?;
         Ok(turned)
     }
 }
 
-fn angle_spans(Angles { cos, sin }: &Angles) -> Result<[Span<'_>; 2]> {
+fn angle_spans(Angles { cos, sin, .. }: &Angles) -> Result<[Span<'_>; 2]> {
     Ok([Span::new(cos, DType::F32, cos.elem_count())?, Span::new(sin, DType::F32, cos.elem_count())?])
 }

@@ -1,5 +1,7 @@
 //! Each hand-written backward pass against candle's autograd, and each backend against the other.
 
+mod layers;
+
 use std::sync::Arc;
 
 use candle_core::{D, DType, Device, Result, Tensor, Var};
@@ -181,14 +183,21 @@ fn gated_activations_match_autograd() {
 
 #[test]
 fn rotation_matches_autograd() {
-    let angles = Compute::cpu().backend.rope_angles(&[1.0, 0.3, 0.01], &Packing::single(4, 5), &Device::Cpu).unwrap();
+    let angles = Compute::cpu()
+        .backend
+        .rope_angles(
+            Rotary { frequencies: &[1.0, 0.3, 0.01], amplitude: 1.0, head_size: 6 },
+            &Packing::single(4, 5),
+            &Device::Cpu,
+        )
+        .unwrap();
     let plain = |x: &Tensor| {
         let heads = x.reshape((1, 5, (), 6))?.transpose(1, 2)?;
         candle_nn::rotary_emb::rope_slow(&heads, &angles.cos, &angles.sin)?.transpose(1, 2)?.reshape(x.shape())
     };
     agrees(
         &[&[5, 12], &[5, 6]],
-        |tape, x| Tensor::cat(&tape.rope([&x[0], &x[1]], &angles)?, 1),
+        |tape, x| Tensor::cat(&tape.rope(x, &angles)?, 1),
         |x| Tensor::cat(&[plain(&x[0])?, plain(&x[1])?], 1),
     );
 }
@@ -197,7 +206,7 @@ fn rotation_matches_autograd() {
 fn attention_over_a_shared_prefix_matches_autograd() {
     let rows = [[vec![0; 5], vec![1; 40]].concat(), vec![0; 5], [vec![0; 5], vec![2; 3]].concat()];
     let tokens = 48;
-    for window in [None, Some(7)] {
+    for (window, sinks) in [(None, None), (Some(7), Some(random(5, &[4])))] {
         let heads = Heads { query: 4, key_value: 2, size: 6, scale: 0.4, window };
         let packing = Arc::new(Packing::of(&rows.each_ref().map(Vec::as_slice)).0);
         let mut mask = vec![f32::NEG_INFINITY; tokens * tokens];
@@ -211,12 +220,17 @@ fn attention_over_a_shared_prefix_matches_autograd() {
         let mask = Tensor::from_vec(mask, (tokens, tokens), &Device::Cpu).unwrap();
         agrees(
             &[&[tokens, 24], &[tokens, 12], &[tokens, 12]],
-            |tape, x| tape.attention([&x[0], &x[1], &x[2]], heads, &packing),
+            |tape, x| tape.attention([&x[0], &x[1], &x[2]], heads, sinks.as_ref(), &packing),
             |x| {
                 let head = |h: usize| {
                     let part = |which: usize, head: usize| x[which].narrow(1, 6 * head, 6)?.contiguous();
                     let scores = ((part(0, h)?.matmul(&part(1, h / 2)?.t()?)? * 0.4)? + &mask)?;
-                    candle_nn::ops::softmax(&scores, D::Minus1)?.matmul(&part(2, h / 2)?)
+                    let sink = sinks.iter().map(|sinks| sinks.get(h)?.broadcast_as((tokens, 1))?.contiguous());
+                    let scores = Tensor::cat(&[Ok(scores)].into_iter().chain(sink).collect::<Result<Vec<_>>>()?, 1)?;
+                    candle_nn::ops::softmax(&scores, D::Minus1)?
+                        .narrow(1, 0, tokens)?
+                        .contiguous()?
+                        .matmul(&part(2, h / 2)?)
                 };
                 Tensor::cat(&[head(0)?, head(1)?, head(2)?, head(3)?], 1)
             },

@@ -1,0 +1,25 @@
+//! The other ways in which a path of the text tower is written, and the paths of the other towers.
+//!
+//! A path depends on the class that transformers has loaded a model with, and on the version that has saved it.
+
+const TEXT_PREFIXES: [&str; 3] = ["model.language_model.", "language_model.model.", "model."];
+/// The modules beside the text tower. `mtp` predicts further tokens for speculative decoding.
+const OTHER_TOWERS: [&str; 7] =
+    ["visual", "vision_tower", "audio_tower", "multi_modal_projector", "embed_vision", "embed_audio", "mtp"];
+
+/// A path as it is, and then as the other classes write it.
+pub fn spellings(path: &str) -> Vec<String> {
+    let others: Vec<_> = match TEXT_PREFIXES.iter().find_map(|prefix| path.strip_prefix(prefix)) {
+        Some(rest) => TEXT_PREFIXES.map(|prefix| format!("{prefix}{rest}")).into(),
+        None if path.starts_with("lm_head") => vec![format!("language_model.{path}")],
+        None => path.strip_prefix("language_model.").map(Into::into).into_iter().collect(),
+    };
+    std::iter::once(path.into()).chain(others.into_iter().filter(|other| other != path)).collect()
+}
+
+/// Whether a tensor of a model or of an adapter belongs to another tower.
+pub fn is_in_another_tower(name: &str) -> bool {
+    name.split('.')
+        .find(|part| !["base_model", "model"].contains(part))
+        .is_some_and(|first| OTHER_TOWERS.contains(&first))
+}

@@ -1,0 +1,197 @@
+//! A model's safetensors files, as tensors by name. The several stored tensors of a quantised weight count as one.
+//!
+//! The tensors themselves decide what is quantised, since a checkpoint may leave any layer as it was.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use candle_core::{DType, Tensor};
+use safetensors::Dtype;
+use serde::Deserialize;
+
+use super::quantized::{self, Nf4State, Scheme};
+use crate::{
+    error::{Error, Result, bail, input_error},
+    files::{Entry, Progress, Repo, TensorFile, read_json},
+    ops::PackedWeight,
+    text::{display_path, quote},
+};
+
+pub const WHOLE: &str = "model.safetensors";
+pub const INDEX: &str = "model.safetensors.index.json";
+
+/// model.safetensors.index.json, which maps each tensor to its shard.
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+/// How a tensor is stored.
+enum Form {
+    Plain,
+    /// With the name of its scales.
+    Fp8(String),
+    /// As `NAME_blocks` and `NAME_scales`, with its last two dimensions swapped.
+    Mxfp4,
+    Nf4(Nf4State),
+}
+
+/// A model's open weight files.
+pub struct Checkpoint {
+    files: Vec<TensorFile>,
+    /// The index of the file that holds each stored tensor.
+    places: BTreeMap<String, usize>,
+    forms: BTreeMap<String, Form>,
+    scheme: Option<Scheme>,
+}
+
+/// Whether the weights have an output head, if that can be told without downloading them.
+pub fn has_own_head(repo: &Repo) -> Option<bool> {
+    let names = match repo.is_at_hand(WHOLE) {
+        true => TensorFile::open(&repo.find(WHOLE, &mut |_| Ok(())).ok()??).ok()?.names(),
+        false => read_json::<Index>(&repo.find(INDEX, &mut |_| Ok(())).ok()??).ok()?.weight_map.into_keys().collect(),
+    };
+    Some(names.iter().any(|name| name.ends_with("lm_head.weight")))
+}
+
+impl Checkpoint {
+    /// Fetches the files of the model that is called `name`, and reads their headers.
+    pub fn open(repo: &Repo, name: &str, scheme: Option<Scheme>, progress: Progress) -> Result<Self> {
+        let paths = match repo.find(WHOLE, progress)? {
+            Some(whole) => vec![whole],
+            None => {
+                let Some(index) = repo.find(INDEX, progress)? else {
+                    let missing = repo.get(WHOLE, progress).err();
+                    let missing =
+                        missing.unwrap_or_else(|| input_error!("{} has no weights", display_path(name.as_ref())));
+                    return Err(missing
+                        .note("Pickles (pytorch_model.bin) are not read: save the model again with transformers."));
+                };
+                let shards: BTreeSet<_> = read_json::<Index>(&index)?.weight_map.into_values().collect();
+                shards.iter().map(|shard| repo.get(shard, progress)).collect::<Result<_>>()?
+            }
+        };
+        let files = paths.iter().map(|path| TensorFile::open(path)).collect::<Result<Vec<_>>>()?;
+        let places =
+            files.iter().enumerate().flat_map(|(index, file)| file.names().into_iter().map(move |name| (name, index)));
+        let mut checkpoint = Self { places: places.collect(), files, forms: BTreeMap::new(), scheme };
+        checkpoint.forms = checkpoint.find_forms()?;
+        Ok(checkpoint)
+    }
+
+    /// Groups the stored tensors.
+    fn find_forms(&self) -> Result<BTreeMap<String, Form>> {
+        let mut forms: BTreeMap<_, _> = self.places.keys().map(|name| (name.clone(), Form::Plain)).collect();
+        let mut group = |name: &str, form: Form, parts: &[String]| {
+            parts.iter().for_each(|part| drop(forms.remove(part)));
+            forms.insert(name.into(), form);
+        };
+        for stored in self.places.keys() {
+            if let Some((name, _)) = stored.split_once(".quant_state.bitsandbytes__") {
+                let state = serde_json::from_slice(&self.file(stored)?.read_bytes(stored)?)
+                    .map_err(|error| input_error!("{} is damaged: {error}", quote(stored)))?;
+                let parts =
+                    ["absmax", "quant_map", "nested_absmax", "nested_quant_map"].map(|part| format!("{name}.{part}"));
+                group(name, Form::Nf4(state), &[&parts[..], std::slice::from_ref(stored)].concat());
+            } else if let Some(name) = stored.strip_suffix("_blocks").filter(|_| self.scheme.is_some()) {
+                group(name, Form::Mxfp4, &[stored.clone(), format!("{name}_scales")]);
+            } else if self.layout(stored)?.0 == Dtype::F8_E4M3 {
+                let scales = ["_scale_inv", "_scale"].map(|ending| format!("{stored}{ending}"));
+                let Some(scales) = scales.into_iter().find(|scales| self.places.contains_key(scales)) else {
+                    bail!("{} is stored as F8_E4M3, and has no scales", quote(stored));
+                };
+                // The scales of activations are not needed, since those are not quantised here.
+                let module = stored.strip_suffix("weight").map_or_else(|| format!("{stored}_"), Into::into);
+                group(
+                    stored,
+                    Form::Fp8(scales.clone()),
+                    &[scales, format!("{module}activation_scale"), format!("{module}input_scale")],
+                );
+            }
+        }
+        Ok(forms)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.forms.keys()
+    }
+
+    /// The file that holds a stored tensor.
+    pub fn file(&self, name: &str) -> Result<&TensorFile> {
+        self.places
+            .get(name)
+            .map(|&index| &self.files[index])
+            .ok_or_else(|| input_error!("the weights lack {}", quote(name)))
+    }
+
+    fn layout(&self, name: &str) -> Result<(Dtype, &[usize])> {
+        self.file(name)?.layout(name)
+    }
+
+    fn form(&self, name: &str) -> Result<&Form> {
+        self.forms.get(name).ok_or_else(|| input_error!("the weights lack {}", quote(name)))
+    }
+
+    pub fn is_quantized(&self, name: &str) -> bool {
+        !matches!(self.forms.get(name), Some(Form::Plain))
+    }
+
+    /// Whether [`Self::read_packed`] gives the tensor with its last two dimensions swapped.
+    pub fn is_packed_transposed(&self, name: &str) -> bool {
+        matches!(self.forms.get(name), Some(Form::Mxfp4))
+    }
+
+    /// A tensor's dtype and shape. A quantised one counts as f32.
+    pub fn entry(&self, name: &str) -> Result<Entry> {
+        let shape = match self.form(name)? {
+            Form::Plain => return self.file(name)?.entry(name),
+            Form::Fp8(_) => self.layout(name)?.1.into(),
+            Form::Nf4(state) => state.shape.clone(),
+            Form::Mxfp4 => match *self.layout(&format!("{name}_blocks"))?.1 {
+                [experts, rows, blocks, 16] => vec![experts, 32 * blocks, rows],
+                ref shape => bail!("the blocks of {} have the shape {shape:?}, which is not MXFP4's", quote(name)),
+            },
+        };
+        Ok(Entry { name: name.into(), dtype: DType::F32, shape })
+    }
+
+    /// Reads a quantised tensor as it is, with all but its last dimension as rows. A plain one gives `None`.
+    pub fn read_packed(&self, name: &str) -> Result<Option<PackedWeight>> {
+        let bytes = |name: &str| self.file(name)?.read_bytes(name);
+        let floats = |name: &str| -> Result<Vec<f32>> {
+            Ok(self.file(name)?.read(name)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
+        };
+        let (shape, part) = (self.entry(name)?.shape, |part: &str| format!("{name}{part}"));
+        let packed = match self.form(name)? {
+            Form::Plain => return Ok(None),
+            Form::Fp8(scales) => quantized::fp8(&shape, bytes(name)?, &floats(scales)?, self.scheme.as_ref()),
+            Form::Mxfp4 => {
+                quantized::mxfp4((shape[0] * shape[2], shape[1]), bytes(&part("_blocks"))?, bytes(&part("_scales"))?)
+            }
+            Form::Nf4(state) => {
+                let scales = match state.is_nested() {
+                    true => state.unnest(
+                        &bytes(&part(".absmax"))?,
+                        &floats(&part(".nested_quant_map"))?,
+                        &floats(&part(".nested_absmax"))?,
+                    ),
+                    false => floats(&part(".absmax"))?,
+                };
+                quantized::nf4(state, bytes(name)?, floats(&part(".quant_map"))?, scales)
+            }
+        };
+        let checked = packed.and_then(|packed| {
+            packed.validate().map(|()| packed).map_err(|error| input_error!("{}", Error::from(error)))
+        });
+        checked.map(Some).map_err(|error| error.within(quote(name)))
+    }
+
+    /// Reads a tensor onto the CPU, in the dtype and shape of its entry.
+    pub fn read(&self, name: &str) -> Result<Tensor> {
+        let Some(packed) = self.read_packed(name)? else { return self.file(name)?.read(name) };
+        let (values, shape) = (packed.dequantize()?, self.entry(name)?.shape);
+        Ok(match self.is_packed_transposed(name) {
+            true => values.reshape((shape[0], shape[2], shape[1]))?.t()?.contiguous()?,
+            false => values.reshape(shape)?,
+        })
+    }
+}

@@ -1,0 +1,107 @@
+//! Qwen3.5, dense and with experts: most layers are a gated delta net, attention has an output gate, and norms are 1 + w.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use super::{
+    Config, Family,
+    config::{LayerType, PARTIAL_ROTARY, Size},
+    llama,
+    parts::{Layer, OuterModules},
+    size,
+};
+use crate::{
+    adapter::GgufArchitecture,
+    error::Result,
+    graph::{FlowBuilder, Graph, IntoModule, Merge, Module},
+    modules,
+    nn::{Attention, Gated, GatedDeltaNet, Norm, RecurrentSpec},
+    ops::ScanHeads,
+    sequence,
+};
+
+pub const FAMILY: Family = Family {
+    model_type: "qwen3_5_text",
+    defaults: r#"{
+        "rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000, "partial_rotary_factor": 0.25, "head_dim": 256,
+        "full_attention_interval": 4, "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32,
+        "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512
+    }"#,
+    options: &[PARTIAL_ROTARY],
+    build: |config| build(config, |layer, _| layer.gated_mlp().into_module()),
+    gguf: GgufArchitecture::named("qwen35"),
+    ..llama::FAMILY
+};
+
+pub const MOE: Family = Family {
+    model_type: "qwen3_5_moe_text",
+    build: |config| build(config, experts),
+    gguf: GgufArchitecture::named("qwen35moe"),
+    ..FAMILY
+};
+
+#[derive(Deserialize)]
+struct Keys {
+    full_attention_interval: Size,
+    linear_conv_kernel_dim: Size,
+    linear_key_head_dim: Size,
+    linear_value_head_dim: Size,
+    linear_num_key_heads: Size,
+    linear_num_value_heads: Size,
+    shared_expert_intermediate_size: Size,
+}
+
+fn build(config: &Config, mlp: fn(&Layer, &Keys) -> Result<Arc<dyn Module>>) -> Result<Graph> {
+    let (keys, outer) = (config.keys::<Keys>()?, OuterModules::llama(config));
+    OuterModules { norm: outer.norm.plus_one(), ..outer }.build_model("Qwen3.5", config, |layer| {
+        let by_default = !(layer.index + 1).is_multiple_of(keys.full_attention_interval.0);
+        let mixer = match config.is(layer.index, LayerType::Recurrent, by_default) {
+            true => delta_net(layer, &keys).into_module(),
+            false => attention(layer).into_module(),
+        };
+        layer
+            .flow()
+            .also(sequence![layer.norm("input_layernorm").plus_one(), mixer])
+            .also(sequence![layer.norm("post_attention_layernorm").plus_one(), mlp(layer, &keys)])
+            .build()
+    })
+}
+
+fn attention(layer: &Layer) -> Result<Attention> {
+    let (width, bias) = (layer.config.hidden_size, layer.config.attention_bias);
+    let mut spec = layer.attention(None, (bias, bias))?;
+    spec.projections[0] = layer.linear("self_attn.q_proj", width, 2 * spec.heads.query * spec.heads.size, bias);
+    spec.norms = layer.head_norms().into_iter().map(Norm::plus_one).collect();
+    spec.options.has_output_gate = true;
+    Attention::of(spec)
+}
+
+fn delta_net(layer: &Layer, keys: &Keys) -> Result<GatedDeltaNet> {
+    GatedDeltaNet::new(RecurrentSpec {
+        path: layer.path("linear_attn"),
+        width: layer.config.hidden_size,
+        heads: ScanHeads {
+            key: keys.linear_num_key_heads.0,
+            value: keys.linear_num_value_heads.0,
+            key_size: keys.linear_key_head_dim.0,
+            value_size: keys.linear_value_head_dim.0,
+            is_delta_rule: true,
+        },
+        conv_size: keys.linear_conv_kernel_dim.0,
+        activation: layer.config.activation()?,
+        epsilon: layer.config.rms_norm_eps,
+    })
+}
+
+/// The routed experts, and beside them one that every token shares.
+fn experts(layer: &Layer, keys: &Keys) -> Result<Arc<dyn Module>> {
+    let inner = size("`moe_intermediate_size`", layer.config.moe_intermediate_size)?;
+    let routed = layer.experts(["mlp.experts", "mlp.gate", "mlp.experts"], inner, false);
+    let shared = Gated {
+        body: layer.gated_mlp_at("mlp.shared_expert", keys.shared_expert_intermediate_size.0).into_module()?,
+        gate: layer.linear("mlp.shared_expert_gate", layer.config.hidden_size, 1, false).into(),
+    };
+    FlowBuilder::new().path(layer.path("mlp")).split(modules![routed, shared]).merge(Merge::Add).into_module()
+}

@@ -1,0 +1,69 @@
+//! Gemma 4's embeddings for each layer. They are computed beside the token embedding, and left in the context.
+
+use std::sync::Arc;
+
+use candle_core::Tensor;
+
+use super::{Embedding, Linear, Norm};
+use crate::{
+    error::{Result, input_error},
+    graph::{Context, Description, Module, Operation, hash_of},
+};
+
+fn shared_name(layer: usize) -> String {
+    format!("the embedding for layer {layer}")
+}
+
+/// Gives each layer its part of (norm(projection(x) / √width) + table(ids)) / √2, where x is the token embedding. It
+/// returns x.
+pub struct PerLayerEmbeddings {
+    pub layers: usize,
+    pub table: Arc<Embedding>,
+    pub projection: Arc<Linear>,
+    /// It is over one layer's part.
+    pub norm: Arc<Norm>,
+}
+
+impl Module for PerLayerEmbeddings {
+    fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let ids =
+            cx.input("ids").cloned().ok_or_else(|| input_error!("the embeddings for each layer need the token ids"))?;
+        let (width, all) = self.projection.widths();
+        let (looked_up, projected) = (cx.run(0, &*self.table, &ids)?, cx.run(1, &*self.projection, x)?);
+        let projected = cx.tape.scale(&projected, (width as f32).sqrt().recip())?;
+        let normed = cx.run(2, &*self.norm, &projected)?;
+        let sum = cx.tape.add(&normed, &looked_up)?;
+        let mean = cx.tape.scale(&sum, 0.5f32.sqrt())?;
+        for (layer, part) in cx.tape.split(&mean, &vec![all / self.layers; self.layers])?.into_iter().enumerate() {
+            cx.share(shared_name(layer), part);
+        }
+        Ok(x.clone())
+    }
+
+    fn describe(&self) -> Description {
+        Description::new("PerLayerEmbeddings")
+            .keeps_shape()
+            .with_saved_activations(2 * self.projection.widths().1)
+            .with_operation(Operation::Named("PerLayerEmbeddings", hash_of([self.layers as f32])))
+    }
+
+    fn children(&self) -> Vec<Arc<dyn Module>> {
+        vec![self.table.clone(), self.projection.clone(), self.norm.clone()]
+    }
+}
+
+/// Multiplies by the embedding for the layer with this index.
+pub struct TimesLayerInput(pub usize);
+
+impl Module for TimesLayerInput {
+    fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let own = cx.shared(&shared_name(self.0))?;
+        cx.tape.multiply(x, &own)
+    }
+
+    fn describe(&self) -> Description {
+        Description::new("TimesLayerInput")
+            .keeps_shape()
+            .with_operation(Operation::Named("TimesLayerInput", hash_of([self.0 as f32])))
+    }
+}

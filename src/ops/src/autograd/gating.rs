@@ -1,0 +1,46 @@
+//! Element-wise products and soft-capping on the tape.
+
+use candle_core::Tensor;
+
+use super::tape::{Tape, TapeError};
+
+impl<E: TapeError> Tape<E> {
+    /// y = factor·x
+    pub fn scale(&mut self, x: &Tensor, factor: f32) -> Result<Tensor, E> {
+        let backend = self.backend.clone();
+        let (x, to_x) = self.input(x);
+        self.output(backend.multiply(&x, None, factor)?, to_x.wanted(), move |dy, gradients| {
+            Ok(gradients.add(to_x, || backend.multiply(&dy, None, factor))?)
+        })
+    }
+
+    /// y = a ⊙ b, for `a: [rows, width]` and a `b` of that shape or of `[rows, 1]`. It overwrites neither of them.
+    pub fn multiply(&mut self, a: &Tensor, b: &Tensor) -> Result<Tensor, E> {
+        let backend = self.backend.clone();
+        let [(a, to_a), (b, to_b)] = [a, b].map(|x| self.input(x));
+        let y = backend.multiply(&a, Some(&b), 1.0)?;
+        let a = to_b.wanted().then_some(a);
+        self.output(y, to_a.wanted() || to_b.wanted(), move |dy, gradients| {
+            if let Some(a) = a {
+                let db = || {
+                    if a.shape() == b.shape() {
+                        backend.multiply(&dy, Some(&a), 1.0)
+                    } else {
+                        backend.row_dots(&dy, &a)
+                    }
+                };
+                gradients.add(to_b, db)?;
+            }
+            Ok(gradients.add(to_a, || backend.multiply(&dy, Some(&b), 1.0))?)
+        })
+    }
+
+    /// y = cap·tanh(x / cap). It keeps x and not y, since the loss may write its gradient over y.
+    pub fn soft_cap(&mut self, x: &Tensor, cap: f32) -> Result<Tensor, E> {
+        let backend = self.backend.clone();
+        let (x, to_x) = self.input(x);
+        self.output(backend.soft_cap(&x, cap, None)?, to_x.wanted(), move |dy, gradients| {
+            Ok(gradients.add(to_x, || backend.soft_cap(&x, cap, Some(&dy)))?)
+        })
+    }
+}

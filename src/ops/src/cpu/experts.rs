@@ -1,0 +1,117 @@
+//! The grouped products of routed experts on the CPU.
+//!
+//! Most experts have few slots, and each of those is one task. An expert with a large share of them gets all the cores.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+
+use super::{
+    access::{read, read_stored, tensor, write},
+    matmul::{Left, Matmul, Right},
+    parallel::{fill_rows, for_each},
+    rows::add_to,
+    stored::StoredWeights,
+    thread_pool::threads,
+};
+use crate::{
+    Routing,
+    experts::{ExpertLayout, GroupedProduct},
+    rope::Direction,
+};
+
+/// One expert's slots, and its part of the result.
+struct Group<'a> {
+    expert: usize,
+    slots: Range<usize>,
+    result: &'a mut [f32],
+    has_all_cores: bool,
+}
+
+impl Group<'_> {
+    fn add(&mut self, matmul: Matmul) {
+        if self.has_all_cores { matmul.add_to(self.result) } else { matmul.compute_on_this_thread(self.result, true) }
+    }
+}
+
+/// Runs `work` for each expert that has slots. `size` gives the length of an expert's part of `result` by its slots.
+fn for_each_expert(
+    all: Vec<Range<usize>>,
+    mut result: &mut [f32],
+    size: impl Fn(usize) -> usize,
+    work: impl Fn(Group) + Sync,
+) {
+    let (total, mut small) = (all.last().map_or(0, |last| last.end), Vec::new());
+    for (expert, slots) in all.into_iter().enumerate() {
+        let own;
+        (own, result) = result.split_at_mut(size(slots.len()));
+        match (Group { expert, has_all_cores: 2 * threads() * slots.len() > total, slots, result: own }) {
+            group if group.slots.is_empty() => {}
+            group if group.has_all_cores => work(group),
+            group => small.push(group),
+        }
+    }
+    small.sort_by_key(|group| std::cmp::Reverse(group.slots.len()));
+    for_each(small.into_iter(), usize::MAX, work);
+}
+
+pub fn matmul(product: &GroupedProduct, routing: &Routing, onto: Option<Tensor>) -> Result<Tensor> {
+    let (experts, (slots, depth)) = (routing.experts(), product.x.dims2()?);
+    let ((rows, columns), width) = product.sizes(experts)?;
+    let zeros = || tensor(fill_rows(slots, [width], |_, _| {}).into_iter().next().unwrap_or_default(), (slots, width));
+    let (y, all_slots) = (onto.map_or_else(zeros, Ok)?, routing.slots_on_host()?);
+    let multiply = |x: &[f32], bias: &[f32], stored: StoredWeights, y: &mut [f32]| {
+        for_each_expert(
+            all_slots,
+            y,
+            |slots| slots * width,
+            |mut group| {
+                if product.bias.is_some() {
+                    group.result.chunks_exact_mut(width).for_each(|row| add_to(row, &bias[group.expert * width..]));
+                }
+                let gathered: Vec<f32>;
+                let values = match (product.layout, stored) {
+                    (ExpertLayout::Interleaved, StoredWeights::F32(all)) => {
+                        gathered = all[group.expert..].iter().step_by(experts).take(rows * columns).copied().collect();
+                        StoredWeights::F32(&gathered)
+                    }
+                    _ => stored.starting_at(group.expert * rows * columns),
+                };
+                let left = Left::rows(&x[group.slots.start * depth..], depth);
+                let right = Right { values, stride: columns, transposed: product.direction == Direction::Forward };
+                group.add(Matmul { left, right, size: [group.slots.len(), depth, width], scale: product.scale });
+            },
+        );
+    };
+    read([product.x, product.bias.unwrap_or(product.x)], |[x, bias]| {
+        read_stored(product.weights, |stored| write(&y, |y| multiply(x, bias, stored, y)))
+    })??;
+    Ok(y)
+}
+
+pub fn gradient(dy: &Tensor, x: &Tensor, routing: &Routing, layout: ExpertLayout) -> Result<Tensor> {
+    let (experts, rows, columns, all_slots) = (routing.experts(), dy.dim(1)?, x.dim(1)?, routing.slots_on_host()?);
+    let [mut sums] = fill_rows(experts, [rows * columns], |_, _| {});
+    read([dy, x], |[dy, x]| {
+        for_each_expert(
+            all_slots,
+            &mut sums,
+            |_| rows * columns,
+            |mut group| {
+                let left = Left::columns(&dy[group.slots.start * rows..], rows);
+                let right = Right::rows(&x[group.slots.start * columns..], columns);
+                group.add(Matmul { left, right, size: [rows, group.slots.len(), columns], scale: 1.0 });
+            },
+        );
+    })?;
+    if layout == ExpertLayout::Stacked {
+        return tensor(sums, (experts * rows, columns));
+    }
+    let [interleaved] = fill_rows(rows, [columns * experts], |row, [all]| {
+        for expert in 0..experts {
+            let own = &sums[(expert * rows + row) * columns..][..columns];
+            all[expert..].iter_mut().step_by(experts).zip(own).for_each(|(to, sum)| *to = *sum);
+        }
+    });
+    tensor(interleaved, (rows, columns * experts))
+}

@@ -1,0 +1,79 @@
+//! Routing tokens to experts, and the matrix products over the tokens of each.
+//!
+//! A token's visit to one of its experts is a slot. The slots are sorted by expert, and within an expert by token, so
+//! each expert multiplies one run of rows. The routing stays on the device, where kernels read it.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor, bail};
+
+use crate::{Matrix, Selection, rope::Direction};
+
+/// How a router's logits become a choice of experts, with a weight for each.
+#[derive(Clone)]
+pub struct TopK {
+    pub count: usize,
+    /// Whether the softmax is taken over the chosen experts only, so that their weights sum to 1.
+    pub is_normalized: bool,
+    /// A frozen f32 factor on each expert's weight.
+    pub scales: Option<Tensor>,
+}
+
+/// The slots of a batch. Its tensors are u32.
+#[derive(Clone)]
+pub struct Routing {
+    /// Each slot's token, and the reverse map.
+    pub tokens: Selection,
+    /// `[experts + 1]`: expert e has the slots from `offsets[e]` up to `offsets[e + 1]`.
+    pub offsets: Tensor,
+    /// `[tokens · count]`: each token's experts, the best first. `tokens.places` has their slots in the same order.
+    pub(crate) choices: Tensor,
+}
+
+impl Routing {
+    pub fn experts(&self) -> usize {
+        self.offsets.elem_count() - 1
+    }
+
+    /// Each expert's slots. On a GPU this waits for the card.
+    pub fn slots_on_host(&self) -> Result<Vec<Range<usize>>> {
+        Ok(self.offsets.to_vec1::<u32>()?.windows(2).map(|pair| pair[0] as usize..pair[1] as usize).collect())
+    }
+}
+
+/// How the `[out, in]` matrices of all the experts lie in one matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExpertLayout {
+    /// `[experts · out, in]`
+    Stacked,
+    /// `[out, in · experts]`, with the expert as the last index. PEFT stores LoRA's B so.
+    Interleaved,
+}
+
+/// `scale · x·Wₑᵀ + biasₑ` for each slot and its expert e, or backward `scale · x·Wₑ`.
+pub struct GroupedProduct<'a> {
+    /// `[slots, in]`, or backward `[slots, out]`.
+    pub x: &'a Tensor,
+    pub weights: &'a Matrix,
+    pub layout: ExpertLayout,
+    pub direction: Direction,
+    /// `[experts, out]` in f32.
+    pub bias: Option<&'a Tensor>,
+    pub scale: f32,
+}
+
+impl GroupedProduct<'_> {
+    /// One expert's `(out, in)`, and the width of the result.
+    pub(crate) fn sizes(&self, experts: usize) -> Result<((usize, usize), usize)> {
+        let (rows, columns) = self.weights.dims2()?;
+        let (rows, columns) = match self.layout {
+            ExpertLayout::Stacked => (rows / experts, columns),
+            ExpertLayout::Interleaved => (rows, columns / experts),
+        };
+        let (depth, width) = if self.direction == Direction::Forward { (columns, rows) } else { (rows, columns) };
+        if self.x.dim(1)? != depth || self.weights.is_transposed() {
+            bail!("cannot multiply {:?} by experts of [{rows}, {columns}]", self.x.shape());
+        }
+        Ok(((rows, columns), width))
+    }
+}

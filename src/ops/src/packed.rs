@@ -1,0 +1,84 @@
+//! A weight in the quantised form in which a checkpoint publishes it: FP8, MXFP4 or bitsandbytes' NF4.
+//!
+//! All three are one scheme. A value is a code of 4 or 8 bits that is looked up in a table, times its block's scale.
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+
+/// A frozen `[rows, columns]` weight as codes and scales.
+pub struct PackedWeight {
+    pub shape: (usize, usize),
+    /// Flat bytes. With a table of 16 values a byte holds two codes, the first in its low half.
+    pub codes: Tensor,
+    /// The f32 value of each of the 16 or 256 codes.
+    pub table: Tensor,
+    /// Flat, with one for each block. They are f32, or else bytes e that stand for 2^(e − 127).
+    pub scales: Tensor,
+    /// How many neighbouring values share a scale.
+    pub block: usize,
+    /// The blocks begin anew after this many values, which is a row or the whole weight. The last one may be short.
+    pub run: usize,
+}
+
+/// The scale that an exponent byte stands for.
+#[inline(always)]
+pub(crate) fn power_of_two(exponent: u8) -> f32 {
+    f32::from_bits(u32::from(exponent) << 23)
+}
+
+impl PackedWeight {
+    /// Kernels read this many values at once, and these must have one scale.
+    const VECTOR: usize = 8;
+
+    pub fn count(&self) -> usize {
+        self.shape.0 * self.shape.1
+    }
+
+    pub fn codes_in_a_byte(&self) -> usize {
+        if self.table.elem_count() == 16 { 2 } else { 1 }
+    }
+
+    /// Fails unless there are as many codes and scales as the shape needs. The kernels rely on that.
+    pub fn validate(&self) -> Result<()> {
+        let fits = self.block > 0
+            && self.run > 0
+            && self.count().is_multiple_of(self.run)
+            && [16, 256].contains(&self.table.elem_count())
+            && self.codes.elem_count() == self.count().div_ceil(self.codes_in_a_byte())
+            && self.scales.elem_count() == self.count() / self.run * self.run.div_ceil(self.block);
+        if fits { Ok(()) } else { bail!("its codes and scales do not fit a shape of {:?}", self.shape) }
+    }
+
+    /// Whether the kernels can multiply by it as it is. Any other has to be dequantised first.
+    pub fn suits_kernels(&self) -> bool {
+        [self.shape.1, self.block, self.run].iter().all(|size| size.is_multiple_of(Self::VECTOR))
+    }
+
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        let [codes, table, scales] = [&self.codes, &self.table, &self.scales].map(|part| part.to_device(device));
+        Ok(Self { codes: codes?, table: table?, scales: scales?, ..*self })
+    }
+
+    /// The values as `[rows, columns]` in f32, by plain candle calls.
+    pub fn dequantize(&self) -> Result<Tensor> {
+        let device = self.codes.device();
+        // An index of 255 in a tensor of bytes would select zeros.
+        let look_up = |table: &Tensor, bytes: &Tensor| table.index_select(&bytes.to_dtype(DType::U32)?, 0);
+        let by_byte = match self.codes_in_a_byte() {
+            1 => self.table.clone(),
+            _ => {
+                let halves = Tensor::from_iter((0..256u32).flat_map(|byte| [byte & 15, byte >> 4]), device)?;
+                self.table.index_select(&halves, 0)?.reshape((256, 2))?
+            }
+        };
+        let scales = match self.scales.dtype() {
+            DType::U8 => look_up(&Tensor::from_iter((0..=255).map(power_of_two), device)?, &self.scales)?,
+            _ => self.scales.clone(),
+        };
+        let (runs, blocks) = (self.count() / self.run, self.run.div_ceil(self.block));
+        let values = look_up(&by_byte, &self.codes)?.flatten_all()?.narrow(0, 0, self.count())?;
+        let block = self.block.min(self.run);
+        let padded = values.reshape((runs, self.run))?.pad_with_zeros(1, 0, blocks * block - self.run)?;
+        let scaled = padded.reshape((runs * blocks, block))?.broadcast_mul(&scales.unsqueeze(1)?)?;
+        scaled.reshape((runs, ()))?.narrow(1, 0, self.run)?.reshape(self.shape)
+    }
+}
