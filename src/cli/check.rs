@@ -3,17 +3,17 @@
 //! The report covers the data, the loss mask of one row, the adapter's targets, the number of steps and a memory
 //! estimate. The command fails, after printing it, if the run would not fit in memory.
 
-use indexmap::IndexSet;
 use serde_json::{Value, json};
 
 use super::{
     args::ExperimentArgs,
     output::{Output, table},
+    sizes::{Sizes, describe_adapter, describe_memory, describe_model},
 };
 use crate::{
     data::{Dataset, Sample, Split, Splits, Stats, describe_labels},
     error::Result,
-    text::{self, bytes, count, display_path, list, plural, printable},
+    text::{self, count, display_path, plural, printable},
     train::{
         Job,
         memory::{self, Estimate},
@@ -37,6 +37,11 @@ struct CheckReport {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let experiment = args.experiment_args.load()?;
+    if let Some(sizes) =
+        Sizes::of_config_alone(&experiment, &mut output.progress()).map_err(|error| experiment.locate(error))?
+    {
+        return output.result(&sizes.json(), sizes.text());
+    }
     let build_report = || {
         let progress = &mut output.progress();
         let job = Job::plan(&experiment, None, progress)?;
@@ -63,11 +68,6 @@ impl CheckReport {
     /// How many val rows are also in the train split, or `None` if there is no val split.
     fn val_overlap(&self) -> Option<usize> {
         self.job.corpus.val.as_ref().map(|val| val.overlap(&self.job.corpus.train))
-    }
-
-    /// The number of parameters in the model.
-    fn parameters(&self) -> usize {
-        self.job.model.graph().tree().parameters
     }
 
     /// The text of the first token that ends a reply.
@@ -106,9 +106,7 @@ impl CheckReport {
 
     fn text(&self) -> String {
         let Self { job, test, estimate } = self;
-        let model = display_path(job.model.name().unwrap_or("graph.yaml").as_ref());
-        let mut summary =
-            vec![("model", format!("{model}, {} parameters, on {}", count(self.parameters()), job.placement))];
+        let mut summary = vec![("model", describe_model(&job.model, &job.placement))];
         for (split, data) in
             Split::ALL.into_iter().zip([Some(&job.corpus.train), job.corpus.val.as_ref(), test.as_ref()])
         {
@@ -125,29 +123,14 @@ impl CheckReport {
             false => ("stopping", "IT WILL NOT LEARN TO STOP".into()),
         });
 
-        let module_names: IndexSet<_> = job.planned.parts.iter().map(|part| part.module.leaf()).collect();
-        summary
-            .push(("targets", format!("{} ({}): {}", job.planned.parts.len(), job.planned.method, list(module_names))));
-        let trained_percent = 100.0 * job.trained_values() as f64 / self.parameters() as f64;
-        summary.push((
-            "trained",
-            format!("{} parameters, {trained_percent:.2}% of the model's", count(job.trained_values())),
-        ));
+        summary.extend(describe_adapter(&job.model, &job.planned));
         let plan = job.schedule();
         let rows = plural(job.experiment.train.rows_in_a_step(), "row");
         summary.push((
             "steps",
             format!("{} ({} an epoch, {} to warm up), of {rows} each", plan.total, plan.steps_per_epoch, plan.warmup),
         ));
-        let free = estimate.free.map(|free| format!(", of {} free", bytes(free))).unwrap_or_default();
-        let [peak, weights, state, activations] =
-            [estimate.peak, estimate.weights, estimate.trained, estimate.activations].map(bytes);
-        summary.push((
-            "memory",
-            format!(
-                "about {peak} at the peak{free}: weights {weights}, training state {state}, activations {activations}"
-            ),
-        ));
+        summary.push(("memory", describe_memory(estimate)));
 
         let mut text = table(summary.into_iter().map(|(name, fact)| vec![name.into(), fact]));
         text.extend(self.sample().map(show_loss_mask));
@@ -168,7 +151,7 @@ impl CheckReport {
             "row": self.sample().map(|sample| sample.runs.iter().flatten().map(span).collect::<Value>()),
             "targets": job.planned.parts.len(),
             "trained_parameters": job.trained_values(),
-            "parameters": self.parameters(),
+            "parameters": job.model.graph().tree().parameters,
             "steps": job.schedule().total,
             "warmup_steps": job.schedule().warmup,
             "device": job.placement.to_string(),

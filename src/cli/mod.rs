@@ -25,6 +25,7 @@ mod prepare;
 mod runs;
 mod selection;
 mod session;
+mod sizes;
 mod stop;
 mod sweep;
 mod targets;

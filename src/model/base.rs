@@ -10,7 +10,7 @@ use candle_core::DType;
 use serde_json::{Map, Value};
 
 use super::{
-    checkpoint::has_own_head,
+    checkpoint::{INDEX, WHOLE, has_own_head},
     family::{self, Layout},
     from_yaml::{self, Pretrained},
     quantized::Scheme,
@@ -67,6 +67,20 @@ impl Base {
         base.tokenizer = Arc::new(Tokenizer::open(&repo, known.unwrap_or(0), is_legacy, progress)?);
         base.repo = repo;
         Ok(base)
+    }
+
+    /// Opens a folder that has a config.json and neither weights nor a tokenizer, for its shapes alone. Any other
+    /// `name` gives `None`.
+    pub fn open_config_alone(name: &str) -> Result<Option<Self>> {
+        let has = |file: &str| Path::new(name).join(file).exists();
+        if !Path::new(name).is_absolute()
+            || !has("config.json")
+            || [WHOLE, INDEX, "tokenizer.json"].into_iter().any(has)
+        {
+            return Ok(None);
+        }
+        let config = Path::new(name).join("config.json");
+        Self::describe(name, &config, Arc::new(Tokenizer::bytes()?), &Repo::Folder(name.into())).map(Some)
     }
 
     /// Builds the graph from a config.json, or from a graph.yaml whose own base is described in `base/` beside it.

@@ -125,9 +125,9 @@ impl Job {
         [config.save_steps, evaluates].into_iter().flatten().any(|every| every.get() < self.schedule().total)
     }
 
-    /// The number of trainable values, in the adapter and in graph.yaml's new modules.
+    /// The number of trainable values.
     pub fn trained_values(&self) -> usize {
-        self.planned.parameters().iter().chain(&self.model.new_parameters()).map(|parameter| parameter.count()).sum()
+        trained_values(&self.model, &self.planned)
     }
 
     /// The job that resumes a stored run. Overrides of live keys are not applied here: the trainer records them as
@@ -153,4 +153,9 @@ impl Job {
         let experiment = runs::portable_experiment(run)?.overridden(changed.iter().map(|change| change.setting()))?;
         Self::plan(&experiment, Some(record.template_time), progress)
     }
+}
+
+/// The number of trainable values, in an adapter and in graph.yaml's new modules.
+pub fn trained_values(model: &Model, adapter: &Adapter) -> usize {
+    adapter.parameters().iter().chain(&model.new_parameters()).map(|parameter| parameter.count()).sum()
 }

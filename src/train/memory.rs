@@ -6,13 +6,16 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::{job::Job, ranks};
+use super::{
+    job::{Job, trained_values},
+    ranks,
+};
 use crate::{
-    adapter::Part,
+    adapter::{Adapter, Part},
     config::{Quantize, TrainConfig},
     error::{Result, input_error},
     graph::Operation,
-    model::{Weights, device::Placement},
+    model::{Model, Weights, device::Placement},
     nn::Experts,
     ops::{BackendKind, Packing, cuda::fused_scan_bytes, queries_at_once},
     text::bytes,
@@ -80,41 +83,65 @@ fn largest_batch(job: &Job, config: &TrainConfig) -> BatchSize {
     })
 }
 
+/// What an estimate depends on, besides the config.
+struct Workload<'a> {
+    model: &'a Model,
+    adapter: &'a Adapter,
+    placement: &'a Placement,
+    batch: BatchSize,
+    saves_midway: bool,
+    /// The tokens of the train split.
+    data_tokens: usize,
+}
+
 /// Estimates the memory of a job with its own config.
 pub fn estimate(job: &Job) -> Estimate {
     estimate_with(job, &job.experiment.train)
 }
 
+/// Estimates the memory with no data at hand, for batches whose rows all have `max_seq_length` trained tokens.
+pub fn estimate_for_full_rows(
+    model: &Model,
+    adapter: &Adapter,
+    placement: &Placement,
+    config: &TrainConfig,
+) -> Estimate {
+    let longest = config.max_seq_length;
+    let tokens = longest.saturating_mul(ranks::per_rank_batch_size(config.train_batch_size.get())).min(1 << 30);
+    let batch = BatchSize { tokens, trained: tokens, padded: tokens, longest };
+    estimate_of(&Workload { model, adapter, placement, batch, saves_midway: true, data_tokens: 0 }, config)
+}
+
 fn estimate_with(job: &Job, config: &TrainConfig) -> Estimate {
-    let Placement { backend, dtype, ordinal, .. } = job.placement;
-    let model = &job.model;
-    let batch = largest_batch(job, config);
+    let (batch, data_tokens) = (largest_batch(job, config), job.corpus.train.stats.tokens);
+    let Job { model, planned: adapter, placement, .. } = job;
+    estimate_of(&Workload { model, adapter, placement, batch, saves_midway: job.saves_midway(), data_tokens }, config)
+}
+
+fn estimate_of(work: &Workload, config: &TrainConfig) -> Estimate {
+    let (&Placement { backend, dtype, ordinal, .. }, model) = (work.placement, work.model);
     let weights = model.base.as_ref().map_or(0, |base| Weights::footprint(base, backend, dtype, config.quantize));
-    let buffer = (job.trained_values() as u64).saturating_mul(F32_BYTES);
+    let buffer = (trained_values(model, work.adapter) as u64).saturating_mul(F32_BYTES);
     // There are four buffers: values, two moments and gradient. On a CPU, a checkpoint's copy of the first three shares
     // that memory while training goes on.
-    let snapshot = if ordinal.is_none() && job.saves_midway() { 3 } else { 0 };
+    let snapshot = if ordinal.is_none() && work.saves_midway { 3 } else { 0 };
     let trained = buffer.saturating_mul(4 + snapshot);
     // The update runs after the activations are freed. The composed backend allocates a temporary for each of its
     // terms.
     let update = if backend == BackendKind::Composed { 4 } else { 0 };
-    let activations = activations(job, config, batch);
-    let other = if ordinal.is_some() {
-        CUDA_OVERHEAD
-    } else {
-        PROCESS_OVERHEAD + job.corpus.train.stats.tokens as u64 * F32_BYTES
-    };
+    let activations = activations(work, config);
+    let other = if ordinal.is_some() { CUDA_OVERHEAD } else { PROCESS_OVERHEAD + work.data_tokens as u64 * F32_BYTES };
     let transient = activations.max(buffer.saturating_mul(update));
     let peak = [weights, trained, transient, other].into_iter().fold(0, u64::saturating_add);
     // Weights that are loaded already have been taken from what is free.
-    let free = job.placement.free_memory().map(|free| free + if model.compute().is_ok() { weights } else { 0 });
+    let free = work.placement.free_memory().map(|free| free + if model.compute().is_ok() { weights } else { 0 });
     Estimate { weights, trained, activations, other, peak, free }
 }
 
 /// The bytes that the forward pass saves, plus the most that the head or one layer's backward pass needs on top.
-fn activations(job: &Job, config: &TrainConfig, batch: BatchSize) -> u64 {
-    let (model, backend) = (&job.model, job.placement.backend);
-    let value_bytes = job.placement.dtype.size_in_bytes() as u64;
+fn activations(work: &Workload, config: &TrainConfig) -> u64 {
+    let (model, backend, batch) = (work.model, work.placement.backend, work.batch);
+    let value_bytes = work.placement.dtype.size_in_bytes() as u64;
     let of_tokens = |values: usize| (values as u64).saturating_mul(batch.tokens as u64 * value_bytes);
     let (kept, layer) = model.graph().saved_activations_per_token(config.gradient_checkpointing, backend);
     // An adapter on experts keeps its input too, once for each of a token's experts.
@@ -122,7 +149,7 @@ fn activations(job: &Job, config: &TrainConfig, batch: BatchSize) -> u64 {
     let saved = |part: &Part| {
         Some(part.module.experts().map_or(part.rank?, |_| visits * (part.rank.unwrap_or(0) + part.module.widths().0)))
     };
-    let lora_ranks: usize = job.planned.parts.iter().filter_map(saved).sum();
+    let lora_ranks: usize = work.adapter.parts.iter().filter_map(saved).sum();
     let kept = of_tokens(kept.saturating_add(if config.gradient_checkpointing { 0 } else { lora_ranks }));
 
     let logits = batch.trained.min(model.rows_of_logits(backend)) as u64 * model.vocabulary() as u64;

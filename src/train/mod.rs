@@ -38,6 +38,7 @@ pub use diagnostics::StepDiagnostics;
 pub use follower::follow;
 pub use identity::job_to_resume;
 pub use job::Job;
+pub(crate) use job::trained_values;
 pub use launcher::{STOP_SIGNALS, single_core_notice};
 pub use rank_command::dismiss;
 pub use supervisor::{StepRequest, Supervisor, TrainEvent};

@@ -60,7 +60,11 @@ fn a_model_that_cannot_be_run_says_why() {
     };
     for (key, value, expected) in [
         ("model_type", json!("mamba"), "the family `mamba` is not implemented; there are llama, qwen2"),
-        ("rope_parameters", json!({"rope_type": "yarn"}), "the RoPE scaling `yarn` is not implemented"),
+        (
+            "rope_parameters",
+            json!({"rope_type": "dynamic"}),
+            "the RoPE scaling `dynamic` is not implemented; there are default, linear",
+        ),
         ("quantization_config", json!({"bits": 4}), "`quantization_config`"),
         ("rope_scaling", json!({"rope_type": "linear", "factor": 2}), "`rope_parameters` and `rope_scaling` disagree"),
         ("hidden_act", json!("mish"), "the activation `mish` is not implemented"),

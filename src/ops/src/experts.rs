@@ -77,3 +77,11 @@ impl GroupedProduct<'_> {
         Ok(((rows, columns), width))
     }
 }
+
+impl Selection {
+    /// The reverse map on the host. It is read back only if a fused kernel routed the tokens, and a composed one takes
+    /// them from there.
+    pub(crate) fn reverse_map(&self) -> Result<std::sync::Arc<[Vec<u32>; 2]>> {
+        self.on_host.clone().map_or_else(|| Ok([self.starts.to_vec1()?, self.places.to_vec1()?].into()), Ok)
+    }
+}

@@ -1,0 +1,96 @@
+//! The part of `check`'s report that follows from a model's shapes: its parameters, the adapter's targets and the memory.
+//!
+//! It is the whole report for a folder that has only a config.json, so that a model can be sized before it is fetched.
+
+use std::sync::Arc;
+
+use indexmap::IndexSet;
+use serde_json::{Value, json};
+
+use super::output::table;
+use crate::{
+    adapter::Adapter,
+    config::Experiment,
+    error::Result,
+    files::Progress,
+    model::{Base, Model, device::Placement},
+    text::{bytes, count, display_path, list},
+    train::{
+        Job,
+        memory::{self, Estimate},
+        trained_values,
+    },
+};
+
+/// The report for a model of which there is only the config.json.
+pub struct Sizes {
+    model: Model,
+    adapter: Arc<Adapter>,
+    placement: Placement,
+    estimate: Estimate,
+    warnings: Vec<String>,
+}
+
+impl Sizes {
+    /// The report, or `None` if there is more of the experiment's model than its config.json.
+    pub fn of_config_alone(experiment: &Experiment, progress: Progress) -> Result<Option<Self>> {
+        let config = &experiment.train;
+        let base = config.base_model.as_deref().map_or(Ok(None), Base::open_config_alone);
+        let Some(base) = base.map_err(|error| error.at_key("base_model"))? else { return Ok(None) };
+        let model = Model::over(Some(Arc::new(base)), experiment)?;
+        model.ensure_runs()?;
+        let adapter = Job::plan_adapter(experiment, &model, progress)?;
+        let (placement, notices) = Placement::choose(config)?;
+        let estimate = memory::estimate_for_full_rows(&model, &adapter, &placement, config);
+        let caveat = format!(
+            "the model's folder has no tokenizer.json and no weights, which training needs; so the data was not \
+             checked, and the memory is for batches of {} rows of {} tokens",
+            config.train_batch_size, config.max_seq_length
+        );
+        let warnings = [notices, model.notices(), vec![caveat]].concat();
+        Ok(Some(Self { model, adapter, placement, estimate, warnings }))
+    }
+
+    pub fn text(&self) -> String {
+        let mut facts = vec![("model", describe_model(&self.model, &self.placement))];
+        facts.extend(describe_adapter(&self.model, &self.adapter));
+        facts.push(("memory", describe_memory(&self.estimate)));
+        let mut text = table(facts.into_iter().map(|(name, fact)| vec![name.into(), fact])) + "\n";
+        text.extend(self.warnings.iter().map(|warning| format!("note: {warning}\n")));
+        text
+    }
+
+    pub fn json(&self) -> Value {
+        json!({
+            "targets": self.adapter.parts.len(),
+            "trained_parameters": trained_values(&self.model, &self.adapter),
+            "parameters": self.model.graph().tree().parameters,
+            "device": self.placement.to_string(),
+            "memory": self.estimate,
+            "warnings": self.warnings,
+        })
+    }
+}
+
+pub fn describe_model(model: &Model, placement: &Placement) -> String {
+    let name = display_path(model.name().unwrap_or("graph.yaml").as_ref());
+    format!("{name}, {} parameters, on {placement}", count(model.graph().tree().parameters))
+}
+
+/// The report's lines on the adapter's targets and on the number of trained parameters, with their labels.
+pub fn describe_adapter(model: &Model, adapter: &Adapter) -> [(&'static str, String); 2] {
+    let names: IndexSet<_> = adapter.parts.iter().map(|part| part.module.leaf()).collect();
+    let trained = trained_values(model, adapter);
+    let percent = 100.0 * trained as f64 / model.graph().tree().parameters as f64;
+    [
+        ("targets", format!("{} ({}): {}", adapter.parts.len(), adapter.method, list(names))),
+        ("trained", format!("{} parameters, {percent:.2}% of the model's", count(trained))),
+    ]
+}
+
+pub fn describe_memory(estimate: &Estimate) -> String {
+    let free = estimate.free.map(|free| format!(", of {} free", bytes(free))).unwrap_or_default();
+    let [peak, weights, state, activations] =
+        [estimate.peak, estimate.weights, estimate.trained, estimate.activations].map(bytes);
+    format!("about {peak} at the peak{free}: weights {weights}, training state {state}, activations {activations}")
+}
