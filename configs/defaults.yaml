@@ -43,8 +43,10 @@ lora:
   dropout: 0.05
   # Biases to train: `none`, `all`, or `lora_only` (those of the target modules).
   bias: none
-  # `all-linear` (not the output head), a list of names, or one regular expression for the whole path.
+  # `all-linear` (not the output head, a router or experts), a list of names, or one regular expression for the whole path.
   target_modules: all-linear
+  # The experts to train, as `[experts.gate_up_proj, experts.down_proj]`. Each gets its own pair, with no dropout.
+  target_parameters: []
   # Scale by alpha / sqrt(r).
   use_rslora: false
   # Train each output's magnitude apart from its direction.

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::{
     demo::{DEMO_FILES, DEMO_MODEL},
     output::Output,
+    suggested_model::SuggestedModel,
 };
 use crate::{
     config::{self, Columns, keys},
@@ -24,9 +25,9 @@ use crate::{
 pub struct Args {
     #[arg(default_value = ".")]
     dir: PathBuf,
-    /// A hub id or a folder
-    #[arg(long, value_name = "ID_OR_DIR", default_value = DEMO_MODEL)]
-    model: String,
+    /// A hub id or a folder. Without it, the demo's small model is written, and a current one is suggested
+    #[arg(long, value_name = "ID_OR_DIR")]
+    model: Option<String>,
     /// Your rows: JSON Lines, JSON, CSV, TSV, Parquet or text; or a folder with a train file
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
@@ -34,7 +35,7 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let folder = absolute(&args.dir);
-    let model = Repo::resolve(".".as_ref(), &args.model);
+    let model = Repo::resolve(".".as_ref(), args.model.as_deref().unwrap_or(DEMO_MODEL));
     let root = if folder.ends_with("configs") { folder.with_file_name("") } else { folder.clone() };
     // Paths are written as JSON strings, which are valid YAML whatever characters they hold.
     let yaml_path = |path: &Path| {
@@ -60,12 +61,20 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     }
     let names = files.iter().map(|(name, _)| name).collect::<Vec<_>>();
     let folder_argument = shell_word(&display_path(&folder));
+    let suggested = args.model.is_none().then(SuggestedModel::for_this_machine);
+    let advice = suggested.as_ref().map(|SuggestedModel { id, device }| {
+        format!(
+            "The model is {DEMO_MODEL}, which is small and quick to try.\n\
+                 For better results on {device}, set `base_model: {id}` in train.yaml.\n"
+        )
+    });
     let text = format!(
-        "wrote {} in {}\nNext:\n  loradeck check {folder_argument}\n  loradeck {folder_argument}",
+        "wrote {} in {}\n{}Next:\n  loradeck check {folder_argument}\n  loradeck {folder_argument}",
         list(&names),
-        display_path(&folder)
+        display_path(&folder),
+        advice.unwrap_or_default()
     );
-    output.result(&json!({"folder": folder, "files": names}), text)
+    output.result(&json!({"folder": folder, "files": names, "suggested_model": suggested.map(|model| model.id)}), text)
 }
 
 /// Reads the first row of `data`, so that a bad file is reported now. If its columns have none of the usual names,

@@ -27,6 +27,7 @@ mod selection;
 mod session;
 mod sizes;
 mod stop;
+mod suggested_model;
 mod sweep;
 mod targets;
 mod train;

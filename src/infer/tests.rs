@@ -48,6 +48,53 @@ fn cached_decoding_matches_the_full_pass_in_every_family() {
     }
 }
 
+const RECURRENT_OR_SPARSE: [&str; 8] =
+    ["qwen35moe", "gemma4", "gemma4moe", "gptoss", "granitemamba", "lfm2", "ministral3", "phi4long"];
+
+fn current_deck(family: &str) -> Deck {
+    Deck::new(Model::load(&case(&format!("../families/models/{family}")), &Device::Cpu).unwrap())
+}
+
+/// Each call keeps a part of the last one's tokens and adds others, as a draft or an edited prompt does. Some rows pass
+/// the length at which LongRoPE changes.
+#[test]
+fn a_cache_gives_the_logits_of_a_full_pass_whatever_it_has_seen_before() {
+    let calls = prop::collection::vec((0..70usize, prop::collection::vec(3..300u32, 1..30), 1..4usize), 1..8);
+    for family in RECURRENT_OR_SPARSE {
+        let deck = current_deck(family);
+        let outcome = proptest::test_runner::TestRunner::new(seeded(6)).run(&calls, |calls| {
+            let (mut decoder, mut ids) = (Decoder::new(deck.runner()), Vec::new());
+            for (kept, added, wanted) in calls {
+                ids.truncate(kept);
+                ids.extend(added);
+                let from = ids.len().saturating_sub(wanted);
+                let expected = logits(&deck, &ids).narrow(0, from, ids.len() - from).unwrap();
+                let found = decoder.logits(&ids, from, &mut || Ok(())).unwrap();
+                prop_assert!(difference(&expected, &found).unwrap() < 1e-4, "{}", family);
+            }
+            Ok(())
+        });
+        outcome.unwrap();
+    }
+}
+
+#[test]
+fn a_pass_that_is_abandoned_leaves_no_trace_in_a_recurrent_state() {
+    for family in RECURRENT_OR_SPARSE {
+        let deck = current_deck(family);
+        for layers in 0..3 {
+            let (mut decoder, mut left) = (Decoder::new(deck.runner()), layers);
+            decoder.logits(&IDS[..9], 8, &mut || Ok(())).unwrap();
+            let _abandoned = decoder.logits(&IDS[..10], 9, &mut || {
+                left -= 1;
+                if left < 0 { Err(crate::Error::failure("stop")) } else { Ok(()) }
+            });
+            let found = decoder.logits(&IDS, 9, &mut || Ok(())).unwrap();
+            assert!(difference(&logits(&deck, &IDS).narrow(0, 9, 11).unwrap(), &found).unwrap() < 1e-4, "{family}");
+        }
+    }
+}
+
 #[test]
 fn a_draft_changes_no_result_and_a_seed_repeats_a_sample() {
     let deck = deck("llama");

@@ -293,6 +293,18 @@ fn each_view_looks_as_it_should_small_and_large() {
 }
 
 #[test]
+fn the_train_view_shows_how_evenly_experts_are_used() {
+    let mut state = training();
+    state.view = View::Train;
+    assert!(!screen(&state, (80, 24)).contains("experts"));
+    state.worker.diagnostics.expert_loads = vec![vec![5, 5, 5, 5], vec![10, 10, 0, 0]];
+    let shown = screen(&state, (80, 24));
+    assert!(shown.contains("75% even") && shown.contains("busiest 2.0× the mean  ·  2 of 8 unused"), "{shown}");
+    state.worker.diagnostics.expert_loads = vec![vec![1, 2]; 200];
+    (0..40).for_each(|size| drop(frame(&state, (3 * size, size))));
+}
+
+#[test]
 fn every_size_from_nothing_draws_every_view_and_dialog() {
     let mut states = [opened(), training()];
     for keys in ["1", "2", "3", "4", "5", "6", "7", "?", ":", "q", "2=東", "3/"] {

@@ -4,7 +4,12 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::{reference::Checker, released, support::*, workbench};
+use crate::{
+    reference::{Checker, FAMILIES, OPTIONS},
+    released,
+    support::*,
+    workbench,
+};
 
 /// The tests share one cache of the kernels' check, unless they are about that check.
 const ON_GPU: [(&str, &str); 2] = [("CUDA_VISIBLE_DEVICES", "0"), ("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"))];
@@ -70,8 +75,15 @@ fn the_fused_kernels_give_the_reference_numbers() {
     train(&project, "run");
     let kernels = &project.record("run")["kernels"];
     assert_eq!((&kernels["backend"], &kernels["composed"]), (&json!("fused"), &json!([])));
-    assert_eq!(kernels["fused"].as_array().unwrap().len(), 15);
-    Checker { variables: &ON_GPU, flags: "--device cuda --set bf16=false", tolerance: 1e-4 }.check_all(|_| true, 87);
+    assert_eq!(kernels["fused"].as_array().unwrap().len(), 19);
+    Checker { cases: OPTIONS, variables: &ON_GPU, flags: "--device cuda --set bf16=false", tolerance: 1e-4 }
+        .check_all();
+}
+
+#[test]
+fn the_fused_kernels_give_the_numbers_of_the_hybrid_sparse_and_quantised_models() {
+    Checker { cases: FAMILIES, variables: &ON_GPU, flags: "--device cuda --set bf16=false", tolerance: 1e-4 }
+        .check_all();
 }
 
 #[test]
@@ -109,12 +121,19 @@ fn a_step_launches_only_our_kernels_cublas_and_copies() {
 
 #[test]
 fn the_order_of_threads_and_blocks_changes_no_bit() {
-    let project = Project::new(SHORT).with(&ON_GPU);
-    let adapters = ["forward", "backward", "shuffled"].map(|order| {
-        json_of(project.command(&format!("train --set bf16=true --run-dir {order}")).env("STAND_IN_ORDER", order));
-        project.adapter_bytes(&format!("{order}/adapter"))
-    });
-    assert!(adapters[0] == adapters[1] && adapters[0] == adapters[2]);
+    let with_experts = |name| format!("--model {} --set lora.target_parameters=[gate_up_proj,down_proj]", family(name));
+    for model in [String::new(), with_experts("qwen35moe"), format!("--model {}", family("granitemamba"))] {
+        let project = Project::new(SHORT).with(&ON_GPU);
+        let adapters = ["forward", "backward", "shuffled"].map(|order| {
+            json_of(
+                project
+                    .command(&format!("train {model} --set bf16=true --run-dir {order}"))
+                    .env("STAND_IN_ORDER", order),
+            );
+            project.adapter_bytes(&format!("{order}/adapter"))
+        });
+        assert!(adapters[0] == adapters[1] && adapters[0] == adapters[2], "{model}");
+    }
 }
 
 #[test]
@@ -211,4 +230,25 @@ fn a_step_at_full_size_stays_within_its_launches_traffic_and_memory() {
     let long = count("1B");
     assert!(long("other_bytes") <= 60_000_000_000 && long("peak_bytes") <= 7_000_000_000);
     assert!(count("q4")("peak_bytes") <= 9_000_000_000);
+}
+
+#[test]
+fn launches_grow_with_neither_the_tokens_nor_the_experts() {
+    for (word, count) in [("hybrid", 2), ("sparse", 3)] {
+        let jobs = json_of(Command::new(format!("{ROOT}/tests/gpu/count")).args([BINARY, word]));
+        // The loss takes the tokens in chunks, so that their logits never exist all at once.
+        let in_layers = |job: &Value| {
+            assert_eq!((&job["uploads"], &job["waits"]), (&json!(1), &json!(1)));
+            assert_close(&job["estimate_bytes"], &job["peak_bytes"], 0.1, "the estimate");
+            let kernels = job["kernels"].as_object().unwrap().iter();
+            let is_new = |name: &str| ["scan", "conv", "expert", "rout", "gat"].iter().any(|part| name.contains(part));
+            kernels.filter(|(name, _)| is_new(name)).map(|(_, launches)| launches.as_u64().unwrap()).sum::<u64>()
+        };
+        let jobs = jobs.as_array().unwrap();
+        assert!(jobs.len() == count && in_layers(&jobs[0]) > 0);
+        for job in jobs {
+            assert_eq!(in_layers(job), in_layers(&jobs[0]), "{job}");
+            assert_close(&job["launches"], &jobs[0]["launches"], 0.05, "the number of launches");
+        }
+    }
 }

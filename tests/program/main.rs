@@ -4,6 +4,7 @@
 
 mod cli;
 mod docs;
+mod families;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod hub;

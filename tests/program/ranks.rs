@@ -81,6 +81,16 @@ mod with_mpi {
     }
 
     #[test]
+    fn processes_that_use_other_experts_give_the_same_numbers_as_one() {
+        let project = Project::new(CONFIG);
+        let train =
+            format!("train --model {} --set lora.target_parameters=[gate_up_proj,down_proj]", family("qwen35moe"));
+        project.json(&format!("{train} --run-dir 1"));
+        json_of(&mut mpirun(&project, 3, &format!("{train} --run-dir 3")));
+        assert_same_numbers(&project, "3", "1");
+    }
+
+    #[test]
     fn a_run_resumes_with_another_process_count_after_a_stop_or_a_killed_process() {
         let project = Project::new(&format!("{CONFIG}\nmax_steps: 90").replace("0.003", "0.0005"));
         project.json("train --run-dir whole");

@@ -1,7 +1,7 @@
 //! Compares the binary's losses, gradient norms and generated tokens with those of transformers and PEFT.
 //!
-//! The expected numbers, for tiny models, are in tests/reference/cases/cases.json, which tests/reference/make.py
-//! writes.
+//! The expected numbers, for tiny models, are in the two cases.json under tests/reference, which make.py and
+//! make_families.py there write.
 
 use std::process::Command;
 
@@ -12,8 +12,24 @@ use crate::support::*;
 /// Makes a CPU run the composed backend, in the precision that is asked for.
 const COMPOSED: [(&str, &str); 1] = [("LORADECK_KERNELS", "portable")];
 
+/// A folder of cases under tests/reference, and how many it has.
+#[derive(Clone, Copy)]
+pub struct Cases(&'static str, usize);
+
+/// The older families, and every option of training, mixing and export.
+pub const OPTIONS: Cases = Cases("cases", 87);
+/// The hybrid and sparse families, and quantised checkpoints.
+pub const FAMILIES: Cases = Cases("families", 148);
+
+impl Cases {
+    fn folder(self) -> String {
+        format!("{ROOT}/tests/reference/{}", self.0)
+    }
+}
+
 /// Runs reference cases with one backend and precision.
 pub struct Checker<'a> {
+    pub cases: Cases,
     /// Environment variables and flags for every command.
     pub variables: &'a [(&'a str, &'a str)],
     pub flags: &'a str,
@@ -28,7 +44,7 @@ fn strings(list: &Value) -> Vec<&str> {
 impl Checker<'_> {
     fn command(&self, project: &Project, arguments: &[&str]) -> Command {
         let mut command = project.command("");
-        command.args(arguments).current_dir(case(""));
+        command.args(arguments).current_dir(self.cases.folder());
         command.envs(self.variables.iter().copied()).args(self.flags.split_whitespace());
         command
     }
@@ -96,8 +112,9 @@ impl Checker<'_> {
     }
 
     /// Runs each case whose name `is_chosen`, and asserts that there are at least `min_cases` of them.
-    pub fn check_all(&self, is_chosen: impl Fn(&str) -> bool, min_cases: usize) {
-        let cases: Vec<Value> = serde_json::from_slice(&std::fs::read(case("cases.json")).unwrap()).unwrap();
+    pub fn check_some(&self, is_chosen: impl Fn(&str) -> bool, min_cases: usize) {
+        let cases: Vec<Value> =
+            serde_json::from_slice(&std::fs::read(self.cases.folder() + "/cases.json").unwrap()).unwrap();
         let cases: Vec<_> = cases.iter().filter(|case| is_chosen(case["name"].as_str().unwrap())).collect();
         assert!(cases.len() >= min_cases);
         for case in cases {
@@ -105,25 +122,42 @@ impl Checker<'_> {
         }
     }
 
+    pub fn check_all(&self) {
+        self.check_some(|_| true, self.cases.1);
+    }
+
     /// Checks that training in bf16 and in fp16 stays within the tolerances that the manual states.
     pub fn check_sixteen_bits(variables: &[(&str, &str)]) {
         let is_chosen = |name: &str| {
             name.ends_with("/train")
-                || ["variants/dora", "variants/allbias", "kinds/together", "trainer/checkpointing"].contains(&name)
+                || [
+                    "variants/dora",
+                    "variants/allbias",
+                    "kinds/together",
+                    "trainer/checkpointing",
+                    "gptoss/train-experts",
+                ]
+                .contains(&name)
         };
-        Checker { variables, flags: "--set bf16=true", tolerance: 2e-2 }.check_all(is_chosen, 12);
-        Checker { variables, flags: "--set fp16=true", tolerance: 3e-3 }.check_all(is_chosen, 12);
+        for (cases, count) in [(OPTIONS, 12), (FAMILIES, 20)] {
+            Checker { cases, variables, flags: "--set bf16=true", tolerance: 2e-2 }.check_some(is_chosen, count);
+            Checker { cases, variables, flags: "--set fp16=true", tolerance: 3e-3 }.check_some(is_chosen, count);
+        }
     }
 }
 
 #[test]
 fn the_cpu_backend_gives_the_reference_numbers() {
-    Checker { variables: &[], flags: "", tolerance: 1e-4 }.check_all(|_| true, 87);
+    for cases in [OPTIONS, FAMILIES] {
+        Checker { cases, variables: &[], flags: "", tolerance: 1e-4 }.check_all();
+    }
 }
 
 #[test]
 fn the_composed_backend_gives_the_reference_numbers() {
-    Checker { variables: &COMPOSED, flags: "", tolerance: 1e-4 }.check_all(|_| true, 87);
+    for cases in [OPTIONS, FAMILIES] {
+        Checker { cases, variables: &COMPOSED, flags: "", tolerance: 1e-4 }.check_all();
+    }
 }
 
 #[test]

@@ -20,7 +20,7 @@ fn old_project() -> Project {
 }
 
 /// Asserts that each row of metrics matches its recorded pair of loss and gradient norm.
-fn assert_steps(rows: &[Value], expected: &Value, name: &str) {
+pub fn assert_steps(rows: &[Value], expected: &Value, name: &str) {
     let expected = expected.as_array().unwrap();
     assert_eq!(rows.len(), expected.len(), "{name}");
     for (row, pair) in rows.iter().zip(expected) {

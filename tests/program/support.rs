@@ -19,6 +19,11 @@ pub fn case(path: &str) -> String {
     format!("{ROOT}/tests/reference/cases/{path}")
 }
 
+/// The absolute path of a model in tests/reference/families, such as `qwen35`.
+pub fn family(name: &str) -> String {
+    format!("{ROOT}/tests/reference/families/models/{name}")
+}
+
 /// Polls `ready` until it returns a value. Panics after a minute, naming `what` it was waiting for.
 #[track_caller]
 pub fn until<T>(what: &str, mut ready: impl FnMut() -> Option<T>) -> T {

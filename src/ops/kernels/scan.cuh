@@ -78,6 +78,7 @@ struct Chunk {
   __device__ __forceinline__ void prepare(const Scan &scan, int first, State state) {
     int size = min(CHUNK, scan.end() - first), key_head = blockIdx.y / (scan.value_heads / scan.key_heads);
     __syncthreads();
+#pragma unroll 1
     for (int at = threadIdx.x; at < 2 * CHUNK * MAX_KEY_SIZE / VECTOR; at += SCAN_THREADS) {
       int row = at / (MAX_KEY_SIZE / VECTOR), column = at % (MAX_KEY_SIZE / VECTOR) * VECTOR;
       size_t index = (size_t(first + row % CHUNK) * scan.key_heads + key_head) * scan.key_size + column;
@@ -91,6 +92,7 @@ struct Chunk {
     if (int i = threadIdx.x; i < CHUNK) {
       auto figure = [&](const In<float> &all, int j) { return *all.at(size_t(first + j) * scan.value_heads + blockIdx.y, 1); };
       float up_to = 0.0f, after = 0.0f;
+#pragma unroll 1
       for (int j = 0; j < size; j++) (j <= i ? up_to : after) += figure(scan.g, j);
       sums[i] = LOG2_E * up_to, gamma[i] = fast_exp2(LOG2_E * up_to), e[i] = fast_exp2(LOG2_E * after);
       beta[i] = i < size ? figure(scan.beta, i) : 0.0f;

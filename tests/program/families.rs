@@ -1,0 +1,198 @@
+//! Tests that the hybrid, sparse and quantised models do all that the others do. `reference` has their numbers.
+
+use std::collections::HashMap;
+
+use loradeck::candle_core::{Device, Tensor, safetensors};
+use serde_json::{Value, json};
+
+use crate::{released::assert_steps, support::*};
+
+const SHORT: &str = "max_steps: 4\nval_rows: 0\nlogging_steps: 1\nlearning_rate: 0.02\nwarmup_ratio: 0\ntrain_batch_size: 3\n\
+                     lr_scheduler_type: constant\nlora: {r: 4, dropout: 0.4}";
+const EXPERTS: &str = "--set lora.target_parameters=[experts.gate_up_proj,experts.down_proj]";
+/// Between them, these have each kind of layer and each form of checkpoint.
+const KINDS: [&str; 8] = ["qwen35moe", "gemma4", "gemma4moe", "granitemamba", "lfm2", "mxfp4", "fp8", "nf4"];
+
+/// The flags that train a model, with its experts if it has some under the usual names.
+fn flags(name: &str) -> String {
+    let has_experts = ["qwen35moe", "qwen3moe", "gemma4moe", "gptoss", "mxfp4"].contains(&name);
+    format!("--model {} {}", family(name), if has_experts { EXPERTS } else { "" })
+}
+
+fn tensors(project: &Project, file: &str) -> HashMap<String, Tensor> {
+    safetensors::load(project.path(file), &Device::Cpu).unwrap()
+}
+
+/// If this fails, a stored run would refuse to resume, or would go on with other dropout masks.
+#[test]
+fn each_family_keeps_its_fingerprint_and_dropout_masks() {
+    let pinned: HashMap<String, Value> = serde_json::from_str(include_str!("families.json")).unwrap();
+    assert_eq!(pinned.len(), 26);
+    for (name, expected) in pinned {
+        let project = Project::new(SHORT);
+        assert_eq!(
+            project.json(&format!("graph {}", flags(&name)))["structural_hash"],
+            expected["structural_hash"],
+            "{name}"
+        );
+        project.json(&format!("train {} --run-dir run", flags(&name)));
+        let state: Value = serde_json::from_str(&project.read("run/checkpoint-4/state.json")).unwrap();
+        assert_eq!(state["fingerprint"], expected["fingerprint"], "{name}");
+        assert_steps(&project.rows("run", "loss"), &expected["steps"], &name);
+    }
+}
+
+#[test]
+fn resuming_and_checkpointing_change_no_number() {
+    for name in KINDS {
+        let (project, flags) = (Project::new(SHORT), flags(name));
+        project.json(&format!("train {flags} --run-dir whole"));
+        project.json(&format!("train {flags} --run-dir halves --set max_steps=2"));
+        project.json("resume halves --set max_steps=4");
+        assert!(project.adapter_bytes("whole/adapter") == project.adapter_bytes("halves/adapter"), "{name}");
+        project.json(&format!("train {flags} --run-dir recomputed --set gradient_checkpointing=true"));
+        let whole = project.rows("whole", "loss").iter().map(|row| json!([row["loss"], row["grad_norm"]])).collect();
+        assert_steps(&project.rows("recomputed", "loss"), &whole, name);
+    }
+}
+
+#[test]
+fn a_quantised_base_stays_near_the_exact_one_and_takes_less_memory() {
+    for name in &KINDS[..5] {
+        let project = Project::new(SHORT);
+        let [exact, q8, q4] = ["none", "q8", "q4"].map(|form| {
+            let flags = format!("{} --set quantize={form}", flags(name));
+            project.json(&format!("train {flags} --run-dir {form}"));
+            let weights = project.json(&format!("check {flags}"))["memory"]["weights"].as_u64().unwrap();
+            (project.rows(form, "loss")[0]["loss"].clone(), weights)
+        });
+        assert!(exact.1 > q8.1 && q8.1 > q4.1 && exact.0 != q8.0 && q8.0 != q4.0, "{name}");
+        assert_close(&q8.0, &exact.0, 0.01, name);
+        assert_close(&q4.0, &exact.0, 0.05, name);
+    }
+}
+
+#[test]
+fn a_quantised_checkpoint_is_held_at_about_its_size_on_disk() {
+    for name in ["mxfp4", "fp8", "nf4"] {
+        let held = Project::new(SHORT).json(&format!("check {}", flags(name)))["memory"]["weights"].as_f64().unwrap();
+        let stored = std::fs::metadata(format!("{}/model.safetensors", family(name))).unwrap().len() as f64;
+        assert!(held <= 1.1 * stored, "{name}: {held} bytes against {stored}");
+    }
+}
+
+#[test]
+fn a_graph_file_repeats_layers_of_any_kind_and_its_merged_export_agrees() {
+    for name in KINDS {
+        let project = Project::new(SHORT);
+        let config = std::fs::read_to_string(format!("{}/config.json", family(name))).unwrap();
+        let config: Value = serde_json::from_str(&config).unwrap();
+        let (text, prefix) =
+            config.get("text_config").map_or((&config, "model"), |text| (text, "model.language_model"));
+        let (last, norm) =
+            (text["num_hidden_layers"].as_u64().unwrap() - 1, if name == "lfm2" { "embedding_norm" } else { "norm" });
+        project.write(
+            "graph.yaml",
+            format!(
+                "- through: {{base: {prefix}.embed_tokens}}\n- loop: {{body: {{layers: {{from: 0, to: 0}}}}, for_n: 2}}\n\
+                 - through: {{layers: {{from: 1, to: {last}}}}}\n- through: {{base: {prefix}.{norm}}}\n- through: {{base: lm_head}}\n"
+            ),
+        );
+        let flags = flags(name);
+        project.json(&format!("train {flags} --run-dir run"));
+        let adapted = project.json(&format!("eval {flags} --adapter run --data data/val.jsonl"));
+        project.json(&format!("export {flags} --adapter run --format merged --dtype f32 --out merged"));
+        std::fs::remove_file(project.path("graph.yaml")).unwrap();
+        assert_close(
+            &project.json("eval --model ./merged --data data/val.jsonl")["loss"],
+            &adapted["loss"],
+            1e-4,
+            name,
+        );
+    }
+}
+
+#[test]
+fn an_adapter_loads_under_either_class_and_another_tower_is_reported() {
+    let project = Project::new(SHORT);
+    copy_tree(format!("{}/../../adapters/qwen35-lora", family("qwen35")), project.path("adapter"));
+    let eval = format!("eval {} --adapter ./adapter", flags("qwen35")) + " --data data/val.jsonl";
+    let expected = project.json(&eval);
+    let file = "adapter/adapter_model.safetensors";
+    let mut renamed: HashMap<_, _> = tensors(&project, file)
+        .into_iter()
+        .map(|(name, values)| (name.replace(".language_model", ""), values))
+        .collect();
+    let any = renamed.values().next().unwrap().clone();
+    renamed.insert("base_model.model.model.visual.blocks.0.attn.qkv.lora_A.weight".into(), any);
+    safetensors::save(&renamed, project.path(file)).unwrap();
+    project.fails(&eval, 0, "visual.blocks.0");
+    assert_eq!(project.json(&eval)["loss"], expected["loss"]);
+
+    project.json(&format!("export {} --adapter ./adapter --format peft --out out", flags("qwen35")));
+    let written = tensors(&project, "out/adapter_model.safetensors");
+    assert!(written.keys().all(|name| name.starts_with("base_model.model.model.language_model.layers.")));
+}
+
+#[test]
+fn a_merged_export_has_every_tensor_of_its_base_and_a_stray_one_is_refused() {
+    for name in ["qwen35", "qwen35moe", "gemma4moe", "gemma3vl", "ministral3", "gptoss"] {
+        let project = Project::new(SHORT);
+        project.json(&format!("train {} --run-dir run", flags(name)));
+        project.json(&format!("export {} --adapter run --format merged --dtype f32 --out out", flags(name)));
+        copy_tree(family(name), project.path("base"));
+        let [mut base, merged] =
+            ["base", "out"].map(|folder| tensors(&project, &format!("{folder}/model.safetensors")));
+        assert!(
+            base.len() == merged.len() && base.iter().all(|(key, values)| merged[key].dims() == values.dims()),
+            "{name}"
+        );
+        base.insert("model.stray.weight".into(), merged.values().next().unwrap().clone());
+        safetensors::save(&base, project.path("base/model.safetensors")).unwrap();
+        project.fails("eval --model ./base --data data/val.jsonl", 2, "model.stray.weight");
+    }
+}
+
+#[test]
+fn all_linear_takes_no_router_and_experts_only_when_they_are_named() {
+    let project = Project::new(SHORT);
+    let names = |run: &str, flags: &str| {
+        project.json(&format!("train {flags} --run-dir {run}"));
+        tensors(&project, &format!("{run}/adapter/adapter_model.safetensors")).into_keys().collect::<Vec<_>>().join(" ")
+    };
+    let plain = names("plain", &format!("--model {}", family("qwen35moe")));
+    assert!(plain.contains("shared_expert.up_proj") && plain.contains("in_proj_qkv"));
+    assert!(!plain.contains("mlp.gate.") && !plain.contains(".experts."), "{plain}");
+    let all = names("all", &flags("qwen35moe"));
+    assert!(all.contains("mlp.experts.base_layer.lora_A") && all.contains("mlp.experts.lora_B"), "{all}");
+    project.fails(&format!("check --model {} {EXPERTS}", family("lfm2")), 2, "experts");
+}
+
+#[test]
+fn a_config_alone_gives_the_sizes_that_the_whole_model_has() {
+    let project = Project::new(SHORT);
+    project.write("m/config.json", std::fs::read(format!("{}/config.json", family("qwen35moe"))).unwrap());
+    let (alone, whole) =
+        (project.json(&format!("check --model ./m {EXPERTS}")), project.json(&format!("check {}", flags("qwen35moe"))));
+    for figure in ["/targets", "/parameters", "/trained_parameters", "/memory/weights"] {
+        assert_eq!(alone.pointer(figure).unwrap(), whole.pointer(figure).unwrap(), "{figure}");
+    }
+    assert!(alone["warnings"].to_string().contains("the data was not checked"));
+    project.fails("train --model ./m", 2, "has no tokenizer.json");
+}
+
+#[test]
+fn an_option_that_is_not_implemented_is_refused_with_those_that_are() {
+    for (name, pointer, value, expected) in [
+        ("qwen35", "/text_config/layer_types/0", json!("chunked_attention"), "full_attention"),
+        ("qwen35", "/text_config/model_type", json!("qwen9"), "`qwen9` is not implemented; there are llama"),
+        ("fp8", "/quantization_config/quant_method", json!("awq"), "mxfp4"),
+        ("nf4", "/quantization_config/load_in_4bit", json!(false), "4"),
+        ("gptoss", "/num_experts_per_tok", json!(9), "num_experts_per_tok"),
+    ] {
+        let project = Project::new(SHORT);
+        copy_tree(family(name), project.path("m"));
+        project.edit_json("m/config.json", |config| *config.pointer_mut(pointer).unwrap() = value);
+        project.fails("check --model ./m", 2, expected);
+    }
+}
