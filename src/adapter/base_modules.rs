@@ -117,6 +117,11 @@ impl BaseModule {
             || name.contains("model.") && spellings(&self.path).iter().any(|path| ends_in_name(path))
     }
 
+    /// Whether PEFT reaches it only through `target_parameters`. Only Gemma 4's router is a linear layer there.
+    fn is_parameter_in_peft(&self) -> bool {
+        self.experts().is_some() || self.is_router && self.leaf() != "proj"
+    }
+
     /// Whether `name` means its weight, as a name in `target_parameters`.
     fn matches_parameter(&self, name: &str) -> bool {
         match self.experts() {
@@ -253,19 +258,24 @@ impl BaseModules {
         }
     }
 
-    /// The `target_parameters` that pick exactly the layers of experts among these modules.
+    /// The `target_parameters` that pick exactly the layers of experts and the routers among these modules.
     pub fn parameter_names_for(&self, chosen: &[&BaseModule]) -> Vec<String> {
-        let chosen: Vec<_> = chosen.iter().filter(|module| module.experts().is_some()).collect();
-        let short: indexmap::IndexSet<_> = chosen.iter().map(|module| format!("experts.{}", module.leaf())).collect();
-        let short: Vec<_> = short.into_iter().collect();
-        let is_exact = self.matching_parameters(&short).len() == chosen.len();
-        if is_exact { short } else { chosen.iter().map(|module| module.path.to_string()).collect() }
+        let (experts, routers): (Vec<&BaseModule>, Vec<_>) =
+            chosen.iter().filter(|module| module.is_parameter_in_peft()).partition(|module| module.experts().is_some());
+        let short: indexmap::IndexSet<_> = experts.iter().map(|module| format!("experts.{}", module.leaf())).collect();
+        let mut names: Vec<_> = short.into_iter().collect();
+        if self.matching_parameters(&names).len() != experts.len() {
+            names = experts.iter().map(|module| module.path.to_string()).collect();
+        }
+        names.extend(routers.iter().map(|module| format!("{}.weight", module.path)));
+        names
     }
 
     /// The `target_modules` that pick exactly the linear layers among these modules: the last parts of their paths if
     /// those pick no others, or else their whole paths.
     pub fn names_for(&self, chosen: &[&BaseModule]) -> TargetModules {
-        let chosen: Vec<_> = chosen.iter().copied().filter(|module| module.is_linear()).collect();
+        let chosen: Vec<_> =
+            chosen.iter().copied().filter(|module| module.is_linear() && !module.is_parameter_in_peft()).collect();
         // PEFT would find names in the other towers too, and takes some as names of experts. It leaves a pattern alone.
         let has_towers = self.linears().any(|module| module.path.starts_with("model.language_model."));
         if !chosen.is_empty() && (has_towers || self.experts().next().is_some()) {

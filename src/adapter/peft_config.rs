@@ -3,11 +3,15 @@
 //! Unknown keys are ignored, so that files from newer versions of PEFT load. Options that are known to change the
 //! numbers and are not implemented are refused.
 
+use fancy_regex::Regex;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::base_modules::{BaseModule, BaseModules, full_match_regex};
+use super::{
+    base_modules::{BaseModule, BaseModules, full_match_regex},
+    spellings::spellings,
+};
 use crate::{
     config::{Bias, Lora, TargetModules},
     error::{Error, Result, bail, input_error},
@@ -232,13 +236,14 @@ impl PeftConfig {
 }
 
 /// Compiles `rank_pattern` or `alpha_pattern` to a function from a module's path to its value. The first pattern that
-/// matches the path, or a suffix after a dot, gives the value.
+/// matches the path in any spelling, or a suffix after a dot, gives the value.
 fn pattern_lookup<T: Copy>(patterns: &Option<IndexMap<String, T>>, default: T) -> Result<impl Fn(&str) -> T> {
     let compiled =
         patterns.iter().flatten().map(|(pattern, value)| Ok((full_match_regex(pattern, r"(?:.*\.)?")?, *value)));
     let compiled = compiled.collect::<Result<Vec<_>>>()?;
     Ok(move |path: &str| {
-        compiled.iter().find(|(pattern, _)| pattern.is_match(path).unwrap_or(false)).map_or(default, |found| found.1)
+        let matches = |pattern: &Regex| spellings(path).iter().any(|path| pattern.is_match(path).unwrap_or(false));
+        compiled.iter().find(|(pattern, _)| matches(pattern)).map_or(default, |found| found.1)
     })
 }
 

@@ -4,8 +4,16 @@
 
 const TEXT_PREFIXES: [&str; 3] = ["model.language_model.", "language_model.model.", "model."];
 /// The modules beside the text tower. `mtp` predicts further tokens for speculative decoding.
-const OTHER_TOWERS: [&str; 7] =
-    ["visual", "vision_tower", "audio_tower", "multi_modal_projector", "embed_vision", "embed_audio", "mtp"];
+const OTHER_TOWERS: [&str; 8] = [
+    "visual",
+    "vision_tower",
+    "vision_embedder",
+    "audio_tower",
+    "multi_modal_projector",
+    "embed_vision",
+    "embed_audio",
+    "mtp",
+];
 
 /// A path as it is, and then as the other classes write it.
 pub fn spellings(path: &str) -> Vec<String> {

@@ -86,6 +86,9 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
     };
     progress(ProgressReport { what: "checking the export".into(), done: 0, total: 0, in_bytes: false })?;
     let max_logit_difference = max_logit_difference(deck, encoder, *format, &staged_out)?;
+    let far_off = (max_logit_difference > 1.0 && dtype != Some(DType::F32))
+        .then(|| "Rounding to 16 bits has moved the logits more than is usual. `--dtype f32` keeps them.".into());
+    let warning = warning.or(far_off);
     if *format != Format::GgufAdapter {
         write_manifest(deck, *format, &provenance, &staged_out)?;
     }

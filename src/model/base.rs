@@ -10,7 +10,7 @@ use candle_core::DType;
 use serde_json::{Map, Value};
 
 use super::{
-    checkpoint::{INDEX, WHOLE, has_own_head},
+    checkpoint::{INDEX, WHOLE, has_tensor},
     family::{self, Layout},
     from_yaml::{self, Pretrained},
     quantized::Scheme,
@@ -95,8 +95,11 @@ impl Base {
             let in_file = |error: crate::Error| error.in_file(graph_source, None);
             let quantization =
                 config.get("quantization_config").or_else(|| config.get("text_config")?.get("quantization_config"));
-            let scheme = Scheme::parse(quantization.unwrap_or(&Value::Null)).map_err(in_file)?;
-            let built = family::build(config, &mut || has_own_head(files)).map_err(in_file)?;
+            let has_4_bit_experts =
+                || has_tensor(files, |name| name.contains(".experts.") && name.ends_with(".absmax"));
+            let scheme = Scheme::parse(quantization.unwrap_or(&Value::Null), has_4_bit_experts).map_err(in_file)?;
+            let built = family::build(config, &mut || has_tensor(files, |name| name.ends_with("lm_head.weight")))
+                .map_err(in_file)?;
             let (layers, gguf, graph_sources) =
                 (Some(built.layers), Some(built.family.gguf), vec![graph_source.into()]);
             Self {

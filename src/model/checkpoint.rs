@@ -44,13 +44,13 @@ pub struct Checkpoint {
     scheme: Option<Scheme>,
 }
 
-/// Whether the weights have an output head, if that can be told without downloading them.
-pub fn has_own_head(repo: &Repo) -> Option<bool> {
+/// Whether the weights have a tensor whose name `is_wanted`, if that can be told without downloading them.
+pub fn has_tensor(repo: &Repo, is_wanted: impl Fn(&str) -> bool) -> Option<bool> {
     let names = match repo.is_at_hand(WHOLE) {
         true => TensorFile::open(&repo.find(WHOLE, &mut |_| Ok(())).ok()??).ok()?.names(),
         false => read_json::<Index>(&repo.find(INDEX, &mut |_| Ok(())).ok()??).ok()?.weight_map.into_keys().collect(),
     };
-    Some(names.iter().any(|name| name.ends_with("lm_head.weight")))
+    Some(names.iter().any(|name| is_wanted(name)))
 }
 
 impl Checkpoint {
@@ -158,6 +158,10 @@ impl Checkpoint {
     pub fn read_packed(&self, name: &str) -> Result<Option<PackedWeight>> {
         let bytes = |name: &str| self.file(name)?.read_bytes(name);
         let floats = |name: &str| -> Result<Vec<f32>> {
+            // A scale of one byte is an exponent.
+            if [Dtype::U8, Dtype::F8_E8M0].contains(&self.layout(name)?.0) {
+                return Ok(bytes(name)?.into_iter().map(|exponent| (f32::from(exponent) - 127.0).exp2()).collect());
+            }
             Ok(self.file(name)?.read(name)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
         };
         let (shape, part) = (self.entry(name)?.shape, |part: &str| format!("{name}{part}"));

@@ -19,7 +19,10 @@ use crate::{
 enum Method {
     Fp8,
     Mxfp4,
-    BitsAndBytes,
+    /// It leaves experts as they are, unless each is a linear layer of its own.
+    BitsAndBytes {
+        has_experts: bool,
+    },
 }
 
 /// What a `quantization_config` says.
@@ -43,7 +46,7 @@ struct Keys {
 
 impl Scheme {
     /// Reads the value of `quantization_config`, which may be null.
-    pub fn parse(config: &Value) -> Result<Option<Self>> {
+    pub fn parse(config: &Value, has_4_bit_experts: impl FnOnce() -> Option<bool>) -> Result<Option<Self>> {
         if config.is_null() {
             return Ok(None);
         }
@@ -51,7 +54,9 @@ impl Scheme {
         let method = match (keys.quant_method.as_deref(), keys.load_in_4bit) {
             (Some("fp8"), _) => Method::Fp8,
             (Some("mxfp4"), _) => Method::Mxfp4,
-            (Some("bitsandbytes") | None, Some(true)) => Method::BitsAndBytes,
+            (Some("bitsandbytes") | None, Some(true)) => {
+                Method::BitsAndBytes { has_experts: has_4_bit_experts() == Some(true) }
+            }
             (method, _) => bail!(
                 "its `quantization_config` has the method {}, which is not implemented; there are fp8, mxfp4, and bitsandbytes in 4 bits",
                 method.map_or("null".into(), |method| if method == "bitsandbytes" {
@@ -74,8 +79,8 @@ impl Scheme {
         let bytes = match (self.method, module.experts()) {
             (Method::Fp8, _) => 1.0 + self.block.map_or(0.0, |(_, columns)| 4.0 / columns as f64),
             (Method::Mxfp4, Some(_)) => 0.5 + 1.0 / 32.0,
-            (Method::Mxfp4, None) => return None,
-            (Method::BitsAndBytes, _) => 0.5 + 4.0 / 64.0,
+            (Method::Mxfp4, None) | (Method::BitsAndBytes { has_experts: false }, Some(_)) => return None,
+            (Method::BitsAndBytes { .. }, _) => 0.5 + 4.0 / 64.0,
         };
         let name = format!("{}.", module.path);
         (!self.skipped.iter().any(|pattern| pattern.matches(&name))).then_some(bytes)

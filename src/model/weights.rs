@@ -56,7 +56,8 @@ fn inner_weights(modules: &BaseModules) -> HashMap<usize, &BaseModule> {
 }
 
 /// The names that a parameter's tensors may have, each time in the order of their rows.
-fn candidates(base: &Base, name: &str, experts: Option<usize>) -> Vec<Vec<String>> {
+fn candidates(base: &Base, parameter: &Parameter) -> Vec<Vec<String>> {
+    let name = parameter.name();
     let renamed =
         base.layout.renames.iter().filter_map(|(ours, theirs)| Some(format!("{}{theirs}", name.strip_suffix(ours)?)));
     let mut all: Vec<_> = std::iter::once(name.to_owned())
@@ -66,13 +67,74 @@ fn candidates(base: &Base, name: &str, experts: Option<usize>) -> Vec<Vec<String
         .collect();
     // A model that was saved without its head lacks the first part of each name.
     all.extend(name.split_once('.').map(|(_, short)| vec![short.into()]));
-    for name in spellings(name).iter().filter(|_| experts.is_some()) {
-        let (module, leaf) = name.rsplit_once('.').unwrap_or_default();
-        let parts = if leaf == "gate_up_proj" { &["gate_proj", "up_proj"][..] } else { &[leaf] };
-        let of_expert = |expert| parts.iter().map(move |part| format!("{module}.{expert}.{part}.weight"));
-        all.push((0..experts.unwrap_or(0)).flat_map(of_expert).collect());
+    for name in spellings(name) {
+        let Some((module, leaf)) = name.rsplit_once('.').filter(|(module, _)| module.ends_with(".experts")) else {
+            break;
+        };
+        let (leaf, ending) = leaf.strip_suffix("_bias").map_or((leaf, "weight"), |leaf| (leaf, "bias"));
+        let (experts, parts) =
+            (0..parameter.shape()[0], if leaf == "gate_up_proj" { &["gate_proj", "up_proj"][..] } else { &[leaf] });
+        let of_expert = |expert| parts.iter().map(move |part| format!("{module}.{expert}.{part}.{ending}"));
+        all.push(experts.clone().flat_map(of_expert).collect());
+        // Unsloth's gpt-oss has a list for each projection.
+        all.push(experts.map(|expert| format!("{module}.{leaf}s.{expert}.{ending}")).collect());
     }
     all
+}
+
+/// Finds a parameter among the `unused` tensors, checks their shapes, and takes them out. `module` is the inner module
+/// whose weight it is, if any.
+fn find_source(
+    base: &Base,
+    checkpoint: &Checkpoint,
+    parameter: &Parameter,
+    module: Option<&BaseModule>,
+    unused: &mut BTreeSet<String>,
+) -> Result<Source> {
+    let model = display_path(base.name.as_ref());
+    let Some(tensors) = candidates(base, parameter).into_iter().find(|names| unused.contains(&names[0])) else {
+        bail!("the weights of {model} lack {}, which its config calls for", quote(parameter.name()));
+    };
+    let mut wanted = parameter.shape().to_vec();
+    let has_experts = module.is_some_and(|module| module.experts().is_some());
+    let is_apart = tensors.len() > 1 || has_experts && checkpoint.entry(&tensors[0])?.shape.len() == 2;
+    let is_transposed = match has_experts {
+        true => base.layout.transposes_experts && !is_apart,
+        false => base.layout.fan_in_fan_out && module.is_some(),
+    };
+    if is_apart {
+        let experts = wanted.remove(0);
+        wanted[0] = experts * wanted[0] / tensors.len();
+    } else if let (true, [.., rows, columns]) = (is_transposed, &mut wanted[..]) {
+        std::mem::swap(rows, columns);
+    }
+    for tensor in &tensors {
+        let shape = checkpoint.entry(tensor).map_err(|error| error.within(&model))?.shape;
+        if shape != wanted {
+            bail!("in the weights of {model}, {} is {shape:?}, and its config says {wanted:?}", quote(tensor));
+        }
+        unused.remove(tensor);
+    }
+    Ok(Source { tensors, is_transposed })
+}
+
+/// A stored parameter in the form in which the backend takes it. `format` is what `quantize` asks for it.
+fn on_device(stored: Matrix, format: Option<Quantization>, is_matrix: bool, compute: &Compute) -> Result<Matrix> {
+    Ok(match (format, stored) {
+        // Only FP8 is larger than q4.
+        (format, Matrix::Packed { weight, transposed })
+            if format != Some(Quantization::Q4) || weight.codes_in_a_byte() > 1 =>
+        {
+            Matrix::Packed { weight: Arc::new(weight.to_device(&compute.device)?), transposed }
+        }
+        (Some(format), Matrix::Dense(values)) => Matrix::quantize(&values, format, &compute.device)?,
+        (Some(format), packed) => Matrix::quantize(&packed.to_dtype(DType::F32)?, format, &compute.device)?,
+        (None, Matrix::Dense(values)) if compute.kind != BackendKind::Cpu => {
+            let dtype = if is_matrix { compute.dtype } else { DType::F32 };
+            Matrix::Dense(values.to_device(&compute.device)?.to_dtype(dtype)?)
+        }
+        (None, stored) => stored,
+    })
 }
 
 /// Whether a parameter is multiplied as a matrix. All others are held in f32, whatever the activations are.
@@ -102,31 +164,9 @@ impl Weights {
         let mut unused: BTreeSet<_> = checkpoint.names().cloned().collect();
         let (mut sources, inner) = (HashMap::new(), inner_weights(&modules));
         for parameter in base.graph.parameters() {
-            let (name, module) = (parameter.name(), inner.get(&parameter.identity()));
-            let experts = module.and_then(|module| module.experts());
-            let Some(tensors) = candidates(base, name, experts).into_iter().find(|names| unused.contains(&names[0]))
-            else {
-                bail!("the weights of {model} lack {}, which its config calls for", quote(name));
-            };
-            let is_apart = experts.is_some() && checkpoint.entry(&tensors[0])?.shape.len() == 2;
-            let is_transposed = match experts {
-                Some(_) => base.layout.transposes_experts && !is_apart,
-                None => base.layout.fan_in_fan_out && module.is_some(),
-            };
-            let mut wanted = parameter.shape().to_vec();
-            if is_apart {
-                wanted = vec![wanted[0] * wanted[1] / tensors.len(), wanted[2]];
-            } else if let (true, [.., rows, columns]) = (is_transposed, &mut wanted[..]) {
-                std::mem::swap(rows, columns);
-            }
-            for tensor in &tensors {
-                let shape = checkpoint.entry(tensor).map_err(|error| error.within(&model))?.shape;
-                if shape != wanted {
-                    bail!("in the weights of {model}, {} is {shape:?}, and its config says {wanted:?}", quote(tensor));
-                }
-                unused.remove(tensor);
-            }
-            sources.insert(name.to_owned(), Source { tensors, is_transposed });
+            let module = inner.get(&parameter.identity()).copied();
+            sources
+                .insert(parameter.name().to_owned(), find_source(base, &checkpoint, &parameter, module, &mut unused)?);
         }
         let tied = base.graph.last().and_then(|(_, head)| sources.get(head.parameters().first()?.name()));
         let checksum = |name: &str| checkpoint.file(name)?.checksum(name);
@@ -235,24 +275,8 @@ impl Weights {
             if parameter.is_bound() {
                 continue;
             }
-            parameter.bind(match (module.and_then(|module| block_format(quantize, module)), stored) {
-                // Only FP8 is larger than q4.
-                (format, Matrix::Packed { weight, transposed })
-                    if format != Some(Quantization::Q4) || weight.codes_in_a_byte() > 1 =>
-                {
-                    Matrix::Packed { weight: Arc::new(weight.to_device(&compute.device)?), transposed }
-                }
-                (Some(format), Matrix::Dense(values)) => Matrix::quantize(&values, format, &compute.device)?,
-                (Some(format), packed) => Matrix::quantize(&packed.to_dtype(DType::F32)?, format, &compute.device)?,
-                (None, Matrix::Dense(values)) if compute.kind != BackendKind::Cpu => {
-                    Matrix::Dense(values.to_device(&compute.device)?.to_dtype(if is_matrix {
-                        compute.dtype
-                    } else {
-                        DType::F32
-                    })?)
-                }
-                (None, stored) => stored,
-            })?;
+            let format = module.and_then(|module| block_format(quantize, module));
+            parameter.bind(on_device(stored, format, is_matrix, compute)?)?;
             done += 2 * parameter.count() as u64;
             progress(ProgressReport { what: "loading the weights".into(), done, total, in_bytes: false })?;
         }

@@ -134,6 +134,61 @@ fn an_adapter_loads_under_either_class_and_another_tower_is_reported() {
     assert!(written.keys().all(|name| name.starts_with("base_model.model.model.language_model.layers.")));
 }
 
+/// Each expert's factors are cut out of PEFT's present layout. Its gate and up projections then have the same A.
+#[test]
+fn an_adapter_with_tensors_for_each_expert_gives_the_same_loss() {
+    let project = Project::new(SHORT);
+    copy_tree(format!("{}/../../adapters/qwen3moe-experts", family("qwen3moe")), project.path("adapter"));
+    let eval = format!("eval --model {} --adapter ./adapter --data data/val.jsonl", family("qwen3moe"));
+    let (expected, file, mut apart) = (project.json(&eval), "adapter/adapter_model.safetensors", HashMap::new());
+    for (name, all) in tensors(&project, file) {
+        let Some((layer, rest)) = name.split_once(".experts.") else {
+            apart.insert(name, all);
+            continue;
+        };
+        let parts = if rest.starts_with("base_layer") { &["gate_proj", "up_proj"][..] } else { &["down_proj"] };
+        for (expert, (index, part)) in
+            (0..3).flat_map(|expert| parts.iter().enumerate().map(move |part| (expert, part)))
+        {
+            let own = match rest.contains("lora_A") {
+                true => all.narrow(0, 4 * expert, 4),
+                false => all.reshape((parts.len(), (), 4, 3)).and_then(|all| all.get(index)?.get_on_dim(2, expert)),
+            };
+            apart.insert(
+                format!("{layer}.experts.{expert}.{part}.{}", rest.trim_start_matches("base_layer.")),
+                own.unwrap().contiguous().unwrap(),
+            );
+        }
+    }
+    safetensors::save(&apart, project.path(file)).unwrap();
+    project.edit_json("adapter/adapter_config.json", |config| config["target_parameters"] = Value::Null);
+    assert_close(&project.json(&eval)["loss"], &expected["loss"], 1e-5, "the loss");
+    project.edit_json("adapter/adapter_config.json", |config| config["lora_B_layout"] = "grouped_by_expert".into());
+    project.fails(&eval, 2, "`lora_B_layout`");
+}
+
+#[test]
+fn gpt_oss_loads_with_a_list_of_linear_layers_for_each_projection() {
+    let project = Project::new(SHORT);
+    copy_tree(family("gptoss"), project.path("m"));
+    let eval = "eval --model ./m --data data/val.jsonl";
+    let (expected, mut apart) = (project.json(eval), HashMap::new());
+    for (name, all) in tensors(&project, "m/model.safetensors") {
+        if !name.contains(".experts.") {
+            apart.insert(name.replace("router.", "router.linear."), all);
+            continue;
+        }
+        for (expert, own) in (0..3).map(|expert| (expert, all.get(expert).unwrap())) {
+            match name.strip_suffix("_bias") {
+                Some(name) => apart.insert(format!("{name}s.{expert}.bias"), own),
+                None => apart.insert(format!("{name}s.{expert}.weight"), own.t().unwrap().contiguous().unwrap()),
+            };
+        }
+    }
+    safetensors::save(&apart, project.path("m/model.safetensors")).unwrap();
+    assert_eq!(project.json(eval)["loss"], expected["loss"]);
+}
+
 #[test]
 fn a_merged_export_has_every_tensor_of_its_base_and_a_stray_one_is_refused() {
     for name in ["qwen35", "qwen35moe", "gemma4moe", "gemma3vl", "ministral3", "gptoss"] {
@@ -165,6 +220,9 @@ fn all_linear_takes_no_router_and_experts_only_when_they_are_named() {
     assert!(!plain.contains("mlp.gate.") && !plain.contains(".experts."), "{plain}");
     let all = names("all", &flags("qwen35moe"));
     assert!(all.contains("mlp.experts.base_layer.lora_A") && all.contains("mlp.experts.lora_B"), "{all}");
+    names("router", &format!("--model {} --set lora.target_modules=[q_proj,router]", family("gptoss")));
+    let config: Value = serde_json::from_str(&project.read("router/adapter/adapter_config.json")).unwrap();
+    assert_eq!(config["target_parameters"][0], "model.layers.0.mlp.router.weight");
     project.fails(&format!("check --model {} {EXPERTS}", family("lfm2")), 2, "experts");
 }
 

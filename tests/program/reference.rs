@@ -139,9 +139,10 @@ impl Checker<'_> {
                 ]
                 .contains(&name)
         };
-        for (cases, count) in [(OPTIONS, 12), (FAMILIES, 20)] {
-            Checker { cases, variables, flags: "--set bf16=true", tolerance: 2e-2 }.check_some(is_chosen, count);
-            Checker { cases, variables, flags: "--set fp16=true", tolerance: 3e-3 }.check_some(is_chosen, count);
+        // A rounding can send a token to another expert, which changes its row's loss by a step.
+        for (cases, count, [bf16, fp16]) in [(OPTIONS, 12, [2e-2, 3e-3]), (FAMILIES, 20, [6e-2, 1.5e-2])] {
+            Checker { cases, variables, flags: "--set bf16=true", tolerance: bf16 }.check_some(is_chosen, count);
+            Checker { cases, variables, flags: "--set fp16=true", tolerance: fp16 }.check_some(is_chosen, count);
         }
     }
 }

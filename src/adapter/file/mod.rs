@@ -3,6 +3,7 @@
 //! Loading is strict: every tensor in a file must be used, and every target must have its tensors. An adapter that was
 //! made for another model is therefore refused, and never applied in part.
 
+mod expert_layouts;
 pub mod gguf;
 mod gguf_names;
 mod load;

@@ -6,7 +6,7 @@ use std::{path::Path, sync::Arc};
 use candle_core::{DType, Device, Tensor};
 use indexmap::IndexMap;
 
-use super::pending::PendingTensors;
+use super::{expert_layouts, pending::PendingTensors};
 use crate::{
     adapter::{
         Adapter, BaseModule, BaseModules, Kind, NativeScale, Part,
@@ -44,7 +44,7 @@ pub fn save(folder: &Path, config: &PeftConfig, tensors: &[(String, Tensor)]) ->
 
 /// Builds an adapter from the JSON of its config, taking its tensors from `file`.
 pub(super) fn read(
-    settings: serde_json::Value,
+    mut settings: serde_json::Value,
     base_modules: &BaseModules,
     file: &mut PendingTensors,
 ) -> Result<Adapter> {
@@ -65,6 +65,7 @@ pub(super) fn read(
         }
     }
     discard_base_weight_copies(base_modules, file)?;
+    expert_layouts::standardize(&mut settings, base_modules, file)?;
     let has_tensor = |module: &BaseModule, is_wanted: &dyn Fn(&str) -> bool| {
         let prefix = PeftConfig::tensor(module, "");
         file.tensors.keys().any(|name| name.strip_prefix(&prefix).is_some_and(is_wanted))
@@ -128,6 +129,7 @@ fn standard_name(name: &str, base_modules: &BaseModules) -> String {
         parts.truncate(at + 1);
         parts.extend(ending);
     }
+    // The tensors of experts are named after the module that holds their weights.
     let is_module = |path: &String| {
         base_modules.get(path).or_else(|| base_modules.get(&format!("{path}.down_proj"))).is_some()
             || base_modules.embeddings_and_head.iter().any(|(known, _)| known == path)
@@ -221,10 +223,8 @@ impl PeftConfig {
         for &RankedTarget { module, rank, alpha } in &targets {
             let (input, output) = module.widths();
             let scale = (alpha / if self.use_rslora { (rank as f64).sqrt() } else { rank as f64 }) as f32;
-            let ([a, b], ranks) = (
-                Self::factor_tensors(module, targets.iter().map(|target| target.module)),
-                rank.saturating_mul(module.experts().unwrap_or(1)),
-            );
+            let [a, b] = Self::factor_tensors(module, targets.iter().map(|target| target.module));
+            let ranks = rank.saturating_mul(module.experts().unwrap_or(1));
             let factors = Factors { a: get_parameter(&a, &[ranks, input])?, b: get_parameter(&b, &[output, ranks])? };
             let delta: Arc<dyn Delta> = match self.use_dora {
                 true => Arc::new(Dora::new(

@@ -146,7 +146,11 @@ impl Config {
         if given.get("rope_scaling").is_some_and(|scaling| !scaling.is_null()) {
             all.remove("rope_parameters");
         }
-        all.extend(given.into_iter().filter(|(key, value)| key != "rope_parameters" || !value.is_null()));
+        all.extend(
+            given
+                .into_iter()
+                .filter(|(key, value)| !["rope_parameters", "rope_theta"].contains(&&**key) || !value.is_null()),
+        );
         let all = Arc::new(Value::from(all));
         let config = Self { all: all.clone(), options, ..read_keys(&all)? };
         size("`vocab_size`", Some(config.vocab_size))?;
@@ -162,6 +166,9 @@ impl Config {
         }
         if config.final_logit_softcapping.is_some_and(|cap| cap <= 0.0) {
             bail!("`{SOFT_CAP}` must be above 0");
+        }
+        if config.rms_norm_eps < 0.0 || all["logits_scaling"].as_f64() == Some(0.0) {
+            bail!("`rms_norm_eps` must not be below 0, and `logits_scaling` must not be 0");
         }
         Ok(config)
     }

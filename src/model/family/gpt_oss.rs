@@ -21,7 +21,12 @@ pub const FAMILY: Family = Family {
     }"#,
     build,
     gguf: GgufArchitecture::named("gpt-oss"),
-    layout: Layout { transposes_experts: true, ..Layout::PLAIN },
+    layout: Layout {
+        // Those are Unsloth's names.
+        renames: &[("router.weight", "router.linear.weight"), ("router.bias", "router.linear.bias")],
+        transposes_experts: true,
+        ..Layout::PLAIN
+    },
     ..llama::FAMILY
 };
 

@@ -100,6 +100,19 @@ fn family_of(config: &Map<String, Value>, default: Option<&'static Family>) -> R
     })
 }
 
+/// Whether a model with towers ties its head, if that is said. Both its config and the text tower's may say so, and which
+/// one holds has changed with transformers' versions. So unless both say the same, the weights decide.
+fn is_head_tied(
+    whole: &Map<String, Value>,
+    text: &Map<String, Value>,
+    has_own_head: &mut dyn FnMut() -> Option<bool>,
+) -> Option<bool> {
+    match [whole, text].map(|config| config.get(TIE).and_then(Value::as_bool)) {
+        [Some(outer), Some(inner)] if outer == inner => Some(outer),
+        [outer, _] => has_own_head().map(|has_head| !has_head).or(outer),
+    }
+}
+
 /// Builds the graph that the contents of a config.json describe. If that contradicts itself on whether the head is tied,
 /// `has_own_head` is asked whether the weights have one.
 pub fn build(mut whole: Map<String, Value>, has_own_head: &mut dyn FnMut() -> Option<bool>) -> Result<BuiltModel> {
@@ -113,10 +126,11 @@ pub fn build(mut whole: Map<String, Value>, has_own_head: &mut dyn FnMut() -> Op
     let (family, layers, given) = match (towers, whole.remove("text_config")) {
         (None, _) => family_of(&whole, None).map(|family| (family, family.layers, whole))?,
         (Some((_, default)), Some(Value::Object(mut text))) => {
-            let outer = whole.get(TIE).and_then(Value::as_bool);
-            let is_unclear = outer.or(Some(true)) != text.get(TIE).and_then(Value::as_bool).or(Some(false));
-            let is_tied = is_unclear.then(has_own_head).flatten().map(|has_head| !has_head).or(outer);
-            text.extend(is_tied.map(|is_tied| (TIE.into(), is_tied.into())));
+            text.extend(is_head_tied(&whole, &text, has_own_head).map(|is_tied| (TIE.into(), is_tied.into())));
+            if std::ptr::eq(default, &gemma3::FAMILY) {
+                // The class that has Gemma 3's towers does not cap its logits.
+                text.remove(config::SOFT_CAP);
+            }
             (family_of(&text, Some(default))?, TEXT_TOWER_LAYERS, text)
         }
         (Some(_), _) => bail!("it has no `text_config`"),
@@ -126,6 +140,8 @@ pub fn build(mut whole: Map<String, Value>, has_own_head: &mut dyn FnMut() -> Op
         dropouts.into_iter().filter(|key| given.get(*key).and_then(Value::as_f64) > Some(0.0)).collect();
     let notice =
         (!dropouts.is_empty()).then(|| format!("the base model trains without its own dropout ({})", list(dropouts)));
+    let balancing = (given.get("output_router_logits") == Some(&true.into()))
+        .then(|| "the base model trains without its loss for balancing the experts (output_router_logits)".into());
     let stored = stored.or(dtype_of(&given));
     let mut config = Config::parse(family.defaults, family.options, given)?;
     config.layers = layers;
@@ -135,6 +151,6 @@ pub fn build(mut whole: Map<String, Value>, has_own_head: &mut dyn FnMut() -> Op
         layers,
         context: config.max_position_embeddings,
         stored,
-        notices: notice.into_iter().collect(),
+        notices: notice.into_iter().chain(balancing).collect(),
     })
 }

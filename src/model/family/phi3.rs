@@ -5,7 +5,7 @@ use crate::{adapter::GgufArchitecture, error::Result, graph::Graph};
 
 pub const FAMILY: Family = Family {
     model_type: "phi3",
-    defaults: r#"{"rms_norm_eps": 1e-5, "hidden_act": "silu", "rope_theta": 10000}"#,
+    defaults: r#"{"rms_norm_eps": 1e-5, "hidden_act": "silu", "rope_theta": 10000, "original_max_position_embeddings": 4096}"#,
     options: &[PARTIAL_ROTARY],
     build,
     gguf: GgufArchitecture::named("phi3"),

@@ -84,15 +84,16 @@ impl RopeKeys {
     /// rotary positions, those are refused.
     pub fn rope(&self, head_size: usize, is_sliding: bool, takes_partial: bool) -> Result<Rope> {
         let given = self.given();
-        let (local, truncates) = (self.rope_local_base_freq.filter(|_| is_sliding), given.truncate != Some(false));
+        let local = self.rope_local_base_freq.filter(|_| is_sliding);
+        let truncates = given.truncate != Some(false);
         let rope = match if is_sliding { &given.sliding_attention } else { &given.full_attention } {
             Some(own) => (**own).clone(),
             None if local.is_some() => RopeConfig::default(),
             None => given,
         };
         let share = rope.partial_rotary_factor.or(self.partial_rotary_factor).unwrap_or(1.0);
-        let (kind, turning) =
-            (rope.rope_type.as_deref().or(rope.r#type.as_deref()), (head_size as f64 * share) as usize);
+        let kind = rope.rope_type.as_deref().or(rope.r#type.as_deref());
+        let turning = (head_size as f64 * share) as usize;
         if share != 1.0 && kind != Some("proportional") {
             if !takes_partial {
                 bail!("`partial_rotary_factor` is {share}, which is not implemented for this family");
@@ -126,7 +127,8 @@ impl RopeKeys {
     }
 
     fn yarn(&self, plain: Rope, rope: &RopeConfig, theta: f32, truncates: bool) -> Result<Rope> {
-        let (factor, if_set) = (self.factor(rope)?, |value: Option<f32>| value.filter(|&value| value != 0.0));
+        let factor = self.factor(rope)?;
+        let if_set = |value: Option<f32>| value.filter(|&value| value != 0.0);
         let amplitude = |weight: f32| 1.0 + 0.1 * weight * factor.max(1.0).ln();
         let amplitude = rope.attention_factor.unwrap_or(match if_set(rope.mscale).zip(if_set(rope.mscale_all_dim)) {
             Some((own, all)) => amplitude(own) / amplitude(all),

@@ -39,7 +39,7 @@ fn build(config: &Config) -> Result<Graph> {
             }
             None => !(layer.index + 1).is_multiple_of(interval),
         };
-        let window = config.window(layer.index, !has_rope).filter(|_| config.use_sliding_window);
+        let window = config.window(layer.index, !has_rope && config.use_sliding_window);
         let mut attention = layer.attention(window, (config.attention_bias, config.attention_bias))?;
         attention.rope.take_if(|_| !has_rope);
         layer.pre_norm(attention, layer.gated_mlp()?)

@@ -37,7 +37,10 @@ impl Routing {
 
     /// Each expert's slots. On a GPU this waits for the card.
     pub fn slots_on_host(&self) -> Result<Vec<Range<usize>>> {
-        Ok(self.offsets.to_vec1::<u32>()?.windows(2).map(|pair| pair[0] as usize..pair[1] as usize).collect())
+        let starts: Vec<_> =
+            self.offsets.to_vec1::<u32>()?[..self.experts()].iter().map(|&start| start as usize).collect();
+        let ends = starts.iter().copied().skip(1).chain([self.tokens.rows.elem_count()]);
+        Ok(starts.iter().zip(ends).map(|(&start, end)| start..end).collect())
     }
 }
 
