@@ -26,6 +26,8 @@ mod tui;
 
 mod engine;
 
+mod serve;
+
 mod train;
 
 mod runs;

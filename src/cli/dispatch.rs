@@ -11,7 +11,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::{
     attach, check, child_error, doctor, eval, exit::Exit, export, generate, graph, init, output::Output, prepare, runs,
-    stop, sweep, targets, train, tune, workbench,
+    serve, stop, sweep, targets, train, tune, workbench,
 };
 use crate::{
     engine::{Socket, Worker},
@@ -27,8 +27,9 @@ Examples:
   loradeck check mine                       see what would be trained
   loradeck train mine --set lora.r=8        train with no screen
   loradeck generate mine --prompt 'um hi'   try the newest run's adapter
+  loradeck serve mine                       serve it over OpenAI's API
   loradeck --model M --adapter a=DIR        only the mixer
-  loradeck export mine --format merged --out model";
+  loradeck export mine --format gguf --out mine.gguf";
 
 /// A terminal workbench for LoRA fine-tuning. With no command, opens the workbench.
 #[derive(Parser)]
@@ -62,6 +63,7 @@ enum Command {
     Targets(targets::Args),
     Eval(eval::Args),
     Generate(generate::Args),
+    Serve(serve::Args),
     Tune(tune::Args),
     Export(export::Args),
     Doctor(doctor::Args),
@@ -139,6 +141,7 @@ fn run(cli: Cli, output: &Output) -> Result<Exit> {
         Some(Command::Targets(args)) => targets::run(args, output),
         Some(Command::Eval(args)) => eval::run(args, output),
         Some(Command::Generate(args)) => generate::run(args, output),
+        Some(Command::Serve(args)) => serve::run(args, output),
         Some(Command::Tune(args)) => tune::run(args, output),
         Some(Command::Export(args)) => export::run(args, output),
         Some(Command::Schema { file }) => {

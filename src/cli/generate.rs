@@ -1,56 +1,185 @@
-//! `loradeck generate`: generates one reply to a prompt, with the mix's adapters applied.
+//! `loradeck generate`: generates a reply to one prompt, or to each row of a file, with the mix's adapters applied.
+
+use std::{
+    io::{Read, stdin},
+    path::{Path, PathBuf},
+    time::Instant,
+};
 
 use serde_json::json;
 
-use super::{args::MixArgs, output::Output, session::Session};
+use super::{args::MixArgs, output::Output, row_file::RowFile, session::Session};
 use crate::{
-    error::{Result, bail},
-    infer::Sampling,
-    text::plural,
+    data::{Encoder, PromptRow, Reader},
+    error::{ErrorKind, Result, bail, input_error},
+    files::{ProgressReport, absolute},
+    infer::{Deck, Finish, Request, Sampling, generate_in_order, generate_one},
+    text::{display_path, plural},
 };
 
-/// Generate a reply under a mix
+/// The most bytes that are read as a prompt from stdin.
+const MAX_PROMPT_BYTES: u64 = 16 << 20;
+/// The most tokens in a row's prompt, for a model that states no context length.
+const MAX_PROMPT_TOKENS: usize = 32_768;
+
+/// Generate a reply to a prompt, or to each row of a file
 #[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  loradeck generate mine --prompt 'um hi'\n  loradeck generate mine --data tickets.csv --out replies.csv"
+)]
+#[command(group(clap::ArgGroup::new("input").required(true).args(["prompt", "data"])))]
 pub struct Args {
     #[command(flatten)]
     mix_args: MixArgs,
-    /// A user's turn, or raw text if the model has no chat template
+    /// A user's turn, or raw text if the model has no chat template. With -, it is read from stdin
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: String,
+    prompt: Option<String>,
+    /// Rows to reply to, in any data format, with or without completions
+    #[arg(long, value_name = "FILE", requires = "out")]
+    data: Option<PathBuf>,
+    /// A new .jsonl, .csv or .tsv file for those rows with their `reply`. With -, JSON Lines go to stdout
+    #[arg(long, value_name = "FILE", requires = "data", conflicts_with = "prompt")]
+    out: Option<PathBuf>,
     #[arg(long, value_name = "N", default_value_t = 256)]
     max_new_tokens: usize,
     /// 0 is greedy
     #[arg(long, default_value_t = 0.0)]
     temperature: f64,
+    /// Draw from this many of the likeliest tokens; 0 is all
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    top_k: usize,
     /// Draw from the likeliest tokens that together have this probability
     #[arg(long, default_value_t = 1.0)]
     top_p: f64,
-    /// For the draws [default: the config's]
+    /// Leave out tokens that are less likely than this share of the likeliest
+    #[arg(long, default_value_t = 0.0)]
+    min_p: f64,
+    /// Above 1, tokens that have occurred are less likely
+    #[arg(long, value_name = "FACTOR", default_value_t = 1.0)]
+    repetition_penalty: f64,
+    /// End a reply before this text; it may be given several times
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// For the draws; each further row takes the next number [default: the config's]
     #[arg(long)]
     seed: Option<u64>,
 }
 
-pub fn run(Args { mix_args, prompt, max_new_tokens, temperature, top_p, seed }: Args, output: &Output) -> Result<()> {
-    if !(0.0..f64::INFINITY).contains(&temperature) || !(f64::MIN_POSITIVE..=1.0).contains(&top_p) {
-        bail!("`--temperature` is 0 or more, and `--top-p` is above 0 and at most 1");
+impl Args {
+    fn sampling(&self, default_seed: u64) -> Sampling {
+        let Self { max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, .. } = *self;
+        let seed = self.seed.unwrap_or(default_seed);
+        Sampling { max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed }
     }
-    Session::with_mix(&mix_args, output, |session| {
-        let encoder = session.encoder()?;
-        let prompt = encoder.prompt(&prompt)?;
-        let deck = session.load_deck()?;
-        let sampling =
-            Sampling { max_new_tokens, temperature, top_p, seed: seed.unwrap_or(session.experiment.train.seed) };
-        let mut on_token = output.counter("generating", max_new_tokens);
-        let start = std::time::Instant::now();
-        let ids = deck.reply(&prompt, &encoder.stops, &sampling, &mut on_token)?;
-        let text = encoder.tokenizer.decode(&ids, false);
-        if ids.len() < max_new_tokens && ids.last().is_none_or(|last| !encoder.stops.contains(last)) {
-            output.note(format_args!(
-                "the reply ends after {}, where the model's context is full",
-                plural(ids.len(), "token")
-            ));
+
+    /// A request with no prompt yet.
+    fn request(&self, session: &Session, deck: &Deck, encoder: &Encoder) -> Request {
+        let sampling = self.sampling(session.experiment.train.seed);
+        Request {
+            stop_texts: self.stop.clone(),
+            ..Request::new(Vec::new(), deck.runner().attached, &encoder.stops, sampling)
         }
-        let seconds = start.elapsed().as_secs_f64();
-        output.result(&json!({"text": text, "token_ids": ids, "seconds": seconds}), &text)
+    }
+}
+
+pub fn run(args: Args, output: &Output) -> Result<()> {
+    args.sampling(0)
+        .validate(|name| format!("--{}", name.replace('_', "-")))
+        .map_err(|error| input_error!("{error}"))?;
+    Session::with_mix(&args.mix_args, output, |session| match (&args.data, &args.out, args.prompt.as_deref()) {
+        (Some(data), Some(out), _) => reply_to_rows(&args, &absolute(data), out, session, output),
+        (.., Some("-")) => reply_to_prompt(&args, &prompt_from_stdin()?, session, output),
+        (.., prompt) => reply_to_prompt(&args, prompt.unwrap_or_default(), session, output),
     })
+}
+
+/// All of stdin, without the line break that ends it.
+fn prompt_from_stdin() -> Result<String> {
+    let mut text = String::new();
+    let count = stdin().take(MAX_PROMPT_BYTES + 1).read_to_string(&mut text);
+    if count.map_err(|error| input_error!("cannot read the prompt from stdin: {error}"))? as u64 > MAX_PROMPT_BYTES {
+        bail!("the prompt is larger than the limit of {} MiB", MAX_PROMPT_BYTES >> 20);
+    }
+    Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())
+}
+
+fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output) -> Result<()> {
+    let encoder = session.encoder()?;
+    let prompt = encoder.prompt(prompt)?;
+    let deck = session.load_deck()?;
+    let mut on_token = output.counter("generating", args.max_new_tokens);
+    let start = Instant::now();
+    let reply = generate_one(&deck.model, Request { prompt, ..args.request(session, &deck, &encoder) }, &mut on_token)?;
+    if reply.finish == Finish::Length && reply.ids.len() < args.max_new_tokens {
+        output.note(format_args!(
+            "the reply ends after {}, where the model's context is full",
+            plural(reply.ids.len(), "token")
+        ));
+    }
+    let seconds = start.elapsed().as_secs_f64();
+    output.result(&json!({"text": reply.text, "token_ids": reply.ids, "seconds": seconds}), &reply.text)
+}
+
+/// Reads every row first, so that a bad one is found before any time is spent.
+fn read_rows(data: &Path, session: &Session, encoder: &Encoder, output: &Output) -> Result<Vec<PromptRow>> {
+    let (reader, mut progress, mut rows) = (Reader::new(&session.experiment.train), output.progress(), Vec::new());
+    reader.read_prompts(data, encoder, session.model.context().unwrap_or(MAX_PROMPT_TOKENS), &mut |row, share| {
+        match row {
+            Err(error) if reader.skips => output.note(format_args!("warning: skipped {}", error.headline())),
+            row => rows.push(row?),
+        }
+        progress(ProgressReport {
+            what: "reading the rows".into(),
+            done: (1e3 * share) as u64,
+            total: 1000,
+            in_bytes: false,
+        })?;
+        Ok(true)
+    })?;
+    if rows.is_empty() {
+        bail!("{} has no rows", display_path(data));
+    }
+    Ok(rows)
+}
+
+fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output: &Output) -> Result<()> {
+    let file = RowFile::check(out, data)?;
+    let encoder = session.encoder()?;
+    let rows = read_rows(data, session, &encoder, output)?;
+    let deck = session.load_deck()?;
+    let mut file = file.create(rows.iter().map(|row| &row.columns), &["reply"], output)?;
+    let (template, count) = (args.request(session, &deck, &encoder), rows.len());
+    let requests = rows.into_iter().zip(0..).map(|(PromptRow { columns, prompt }, index)| {
+        let sampling = Sampling { seed: template.sampling.seed.wrapping_add(index), ..template.sampling };
+        Ok((columns, Request { prompt, sampling, ..template.clone() }))
+    });
+    let mut on_progress = output.counter("generating", count);
+    let (start, mut done, mut tokens, mut cut) = (Instant::now(), 0, 0, 0);
+    let outcome = generate_in_order(&deck.model, requests, &mut || Ok(()), &mut |columns, reply| {
+        let reply = reply?;
+        file.write(columns, vec![reply.text.into()])?;
+        done += 1;
+        tokens += reply.ids.len();
+        cut += usize::from(reply.finish == Finish::Length);
+        on_progress(done);
+        Ok(())
+    });
+    match outcome {
+        // Whatever was reading stdout has had enough.
+        Err(error) if error.kind() == ErrorKind::Cancelled => return Ok(()),
+        outcome => outcome?,
+    }
+    let seconds = start.elapsed().as_secs_f64();
+    if cut > 0 {
+        output
+            .note(format_args!("{cut} of the replies did not end within `--max-new-tokens`, {}", args.max_new_tokens));
+    }
+    let Some(path) = file.finish()? else { return Ok(()) };
+    let text = format!(
+        "wrote {} to {}, at {:.0} tokens a second",
+        plural(done, "row"),
+        display_path(&path),
+        tokens as f64 / seconds
+    );
+    output.result(&json!({"path": path, "rows": done, "tokens": tokens, "cut": cut, "seconds": seconds}), text)
 }

@@ -44,13 +44,7 @@ impl Output {
         if !self.json {
             return self.write_stdout(&format!("{}\n", printable(text.to_string().trim_end_matches('\n'))));
         }
-        // JSON allows some control characters unescaped, so those are escaped here.
-        let escaped = |c: char| {
-            if printable(&c.to_string()) == c.to_string() { c.into() } else { format!("\\u{:04x}", c as u32) }
-        };
-        self.write_stdout(
-            &(serde_json::to_string(value).map_err(Error::failure)?.chars().map(escaped).collect::<String>() + "\n"),
-        )
+        self.write_stdout(&json_line(value)?)
     }
 
     /// Writes `text` to stdout with no escaping. Only a full disk counts as a failure.
@@ -131,6 +125,14 @@ impl Output {
         bar.enable_steady_tick(Duration::from_secs(1));
         move |done| bar.set_position(done as u64)
     }
+}
+
+/// A value as one line of JSON. JSON allows some control characters unescaped, so those are escaped here.
+pub fn json_line(value: &impl Serialize) -> Result<String> {
+    let escaped = |c: char| {
+        if printable(&c.to_string()) == c.to_string() { c.into() } else { format!("\\u{:04x}", c as u32) }
+    };
+    Ok(serde_json::to_string(value).map_err(Error::failure)?.chars().map(escaped).collect::<String>() + "\n")
 }
 
 /// Formats rows of cells as left-aligned columns, two spaces apart.

@@ -28,6 +28,31 @@ pub enum RowFormat<'a> {
     Chat(&'a str),
 }
 
+/// What a reader is looking for in a file.
+#[derive(Clone, Copy)]
+pub struct Wanted<'a> {
+    /// The config's `columns`.
+    pub columns: Option<&'a Columns>,
+    /// Whether prompts are enough, with no completions.
+    pub only_prompts: bool,
+}
+
+impl<'a> Wanted<'a> {
+    /// The format that these column names have, if it will do. A prompt's column alone counts as a text.
+    pub fn detect(self, names: &[&str]) -> Option<RowFormat<'a>> {
+        let whole = RowFormat::detect(names, self.columns);
+        if whole.is_some() || !self.only_prompts {
+            return whole;
+        }
+        let has = |wanted: &&str| names.iter().any(|name| same_column_name(name, wanted));
+        let own = self.columns.and_then(|columns| columns.prompt.as_deref()).filter(has);
+        let usual = || ["instruction"].into_iter().chain(PAIR_COLUMNS.map(|(prompt, _)| prompt)).find(has);
+        let usual_whole = || RowFormat::detect(names, None).filter(|format| !matches!(format, RowFormat::Text(_)));
+        let text = || usual().or(Some("text").filter(has)).map(RowFormat::Text);
+        own.map(RowFormat::Text).or_else(usual_whole).or_else(text)
+    }
+}
+
 /// Compares two column names, ignoring case and surrounding white space.
 pub fn same_column_name(a: &str, b: &str) -> bool {
     let (a, b) = (a.trim(), b.trim());

@@ -168,17 +168,49 @@ impl Encoder {
     /// The token ids that ask the model for a reply to `text`. They are a user's turn, or the bare text if there is no
     /// chat template.
     pub fn prompt(&self, text: &str) -> Result<Vec<u32>> {
-        let messages = template_values(&self.with_system_prompt(vec![message("user", text)]));
-        let rendered = self.template.as_ref().map(|template| template.render(&messages, None, true)).transpose()?;
-        let (ids, cut) = self.tokenize(
-            &TextWithSpans { text: rendered.unwrap_or(text.into()), trained: Vec::new() },
-            self.template.is_none(),
-        )?;
-        match (ids.is_empty(), cut) {
-            (true, _) => bail!("the prompt is empty"),
-            (_, true) => bail!("the prompt is longer than `max_seq_length`, {} tokens", self.max_seq_length),
-            _ => Ok(ids),
+        let too_long = || input_error!("the prompt is longer than `max_seq_length`, {} tokens", self.max_seq_length);
+        self.prompt_within(text, self.max_seq_length)?.ok_or_else(too_long)
+    }
+
+    /// The same, or `None` if there are more than `limit` of them.
+    pub fn prompt_within(&self, text: &str, limit: usize) -> Result<Option<Vec<u32>>> {
+        match self.template {
+            Some(_) => self.conversation_prompt(vec![message("user", text)], None, limit),
+            None => self.text_prompt(text, limit),
         }
+    }
+
+    /// The token ids that ask for the next reply in a conversation, or `None` if there are more than `limit`.
+    pub fn conversation_prompt(
+        &self,
+        messages: Vec<Record>,
+        tools: Option<&serde_json::Value>,
+        limit: usize,
+    ) -> Result<Option<Vec<u32>>> {
+        let Some(template) = &self.template else {
+            bail!("a conversation needs a chat template, and there is none; set `chat_template` to a file")
+        };
+        let mut messages = self.with_system_prompt(messages);
+        messages.iter_mut().try_for_each(|message| self.dialect.adapt(message))?;
+        let text = template.render(
+            &template_values(&messages),
+            tools.map(|tools| Value::from(Serde(tools))).as_ref(),
+            true,
+        )?;
+        self.whole_prompt(text, false, limit)
+    }
+
+    /// The token ids of a text that the model is to go on with, or `None` if there are more than `limit`.
+    pub fn text_prompt(&self, text: &str, limit: usize) -> Result<Option<Vec<u32>>> {
+        self.whole_prompt(text.into(), true, limit)
+    }
+
+    fn whole_prompt(&self, text: String, add_special_tokens: bool, limit: usize) -> Result<Option<Vec<u32>>> {
+        let (ids, cut) = self.tokenize(&TextWithSpans { text, trained: Vec::new() }, add_special_tokens, limit)?;
+        if ids.is_empty() {
+            bail!("the prompt is empty");
+        }
+        Ok((!cut).then_some(ids))
     }
 
     /// Encodes a row. A text, or a pair without a chat template, is joined and ended with EOS. Anything else goes
@@ -216,7 +248,7 @@ impl Encoder {
             ),
         };
         for text in texts {
-            let (tokens, cut) = self.tokenize(&text, !templated)?;
+            let (tokens, cut) = self.tokenize(&text, !templated, self.max_seq_length)?;
             encoded.cut |= cut;
             if self.has_duplicate_bos_or_stop(&tokens) {
                 encoded.issues.push(RowIssue::DuplicateBosOrStop);
@@ -274,7 +306,9 @@ impl Encoder {
             // too long.
             if prompt.len() > next_length_check {
                 next_length_check = 2 * prompt.len();
-                encoded.cut = self.tokenize(&TextWithSpans { text: prompt.clone(), trained: Vec::new() }, false)?.1;
+                encoded.cut = self
+                    .tokenize(&TextWithSpans { text: prompt.clone(), trained: Vec::new() }, false, self.max_seq_length)?
+                    .1;
                 if encoded.cut {
                     break;
                 }
@@ -334,13 +368,13 @@ impl Encoder {
         reply.match_indices(end).nth(quoted).map_or(reply, |(at, _)| &reply[..at + end.len()])
     }
 
-    /// Returns at most `max_seq_length` ids with their [`TRAINED`] flags, and whether the text was truncated. Of a very
+    /// Returns at most `limit` ids with their [`TRAINED`] flags, and whether the text was truncated. Of a very
     /// long text, only as much is tokenized as is needed.
-    fn tokenize(&self, input: &TextWithSpans, add_special_tokens: bool) -> Result<(Vec<u32>, bool)> {
+    fn tokenize(&self, input: &TextWithSpans, add_special_tokens: bool, limit: usize) -> Result<(Vec<u32>, bool)> {
         /// With this many tokens past the limit, the rest of the text cannot change the tokens within it.
         const MARGIN: usize = 64;
         let text = input.text.as_str();
-        let enough_tokens = self.max_seq_length.saturating_add(MARGIN);
+        let enough_tokens = limit.saturating_add(MARGIN);
         let mut prefix_bytes = enough_tokens.saturating_mul(8);
         let tokens = loop {
             let tokens =
@@ -358,8 +392,8 @@ impl Encoder {
             let is_trained = input.trained.iter().any(|span| bytes.start < span.end && bytes.end > span.start);
             Ok(if is_trained && position > 0 { id | TRAINED } else { *id })
         };
-        let flagged = tokens.iter().take(self.max_seq_length).enumerate().map(flag).collect::<Result<_>>()?;
-        Ok((flagged, tokens.len() > self.max_seq_length))
+        let flagged = tokens.iter().take(limit).enumerate().map(flag).collect::<Result<_>>()?;
+        Ok((flagged, tokens.len() > limit))
     }
 
     /// Whether a sequence starts with BOS twice, or ends with the same stop token twice.

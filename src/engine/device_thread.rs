@@ -6,6 +6,7 @@ use std::{sync::Arc, time::Instant};
 use tracing::{error, info};
 
 use super::{
+    generation::Generation,
     loaded_model::LoadedModel,
     preview::Previews,
     protocol::{Event, Focus, Severity},
@@ -24,6 +25,7 @@ pub struct DeviceThread {
     pub shared: Arc<SharedState>,
     /// `None` until a config has been accepted.
     pub loaded: Option<LoadedModel>,
+    pub generation: Generation,
 }
 
 impl DeviceThread {
@@ -31,7 +33,12 @@ impl DeviceThread {
     pub fn use_setup(&mut self, setup: Setup) {
         setup.events().for_each(|event| self.shared.publish(event));
         self.shared.publish(Event::Ready(setup.model.compute().is_ok()));
-        self.loaded = Some(match self.loaded.take().filter(|loaded| Arc::ptr_eq(&loaded.setup.model, &setup.model)) {
+        let kept = self.loaded.take().filter(|loaded| Arc::ptr_eq(&loaded.setup.model, &setup.model));
+        if kept.is_none() {
+            self.generation.leave_model();
+        }
+        self.generation.weights_have_changed();
+        self.loaded = Some(match kept {
             Some(loaded) => LoadedModel { setup, load_failed: false, ..loaded },
             None => LoadedModel {
                 deck: Deck::new(setup.model.clone()),
@@ -68,6 +75,19 @@ impl DeviceThread {
         bound
     }
 
+    /// Generates until nothing is left to do, the inbox has changed since `inbox_version`, or `until` has passed. It takes
+    /// at least one step, so that replies go on however often the inbox changes. Returns false if there was none to take.
+    pub fn generate(&mut self, inbox_version: u64, until: Option<Instant>) -> bool {
+        let mut has_stepped = false;
+        while self.generation.step(self.loaded.as_ref(), &self.shared) {
+            has_stepped = true;
+            if self.shared.inbox_version() != inbox_version || until.is_some_and(|until| Instant::now() >= until) {
+                break;
+            }
+        }
+        has_stepped
+    }
+
     /// Applies the mixer state, runs any pending task, and computes previews. The previews stop early if the inbox
     /// changes after `inbox_version`. `idle` says that no training is waiting, so there is time for the loss curve too.
     pub fn serve_requests(&mut self, inbox_version: u64, idle: bool) {
@@ -78,9 +98,10 @@ impl DeviceThread {
             inbox.task_is_running = task.is_some();
             (inbox.mixer_state.clone(), task)
         };
-        let needs_weights = |loaded: &LoadedModel| {
-            !loaded.load_failed && (loaded.setup.load || mixer_state.focus == Focus::Mixer || task.is_some())
-        };
+        self.generation.take_commands(&shared);
+        let is_wanted =
+            matches!(mixer_state.focus, Focus::Mixer | Focus::Chat) || task.is_some() || self.generation.is_serving();
+        let needs_weights = |loaded: &LoadedModel| !loaded.load_failed && (loaded.setup.load || is_wanted);
         if !self.loaded.as_mut().is_some_and(|loaded| loaded.apply_mix(&mixer_state, &shared)) {
             // A rejected mix has been reverted, which changed the inbox. The task waits for the next call.
             let mut inbox = shared.inbox();
@@ -111,10 +132,11 @@ impl DeviceThread {
             return;
         };
         if loaded.apply_mix(&mixer_state, &shared) {
+            self.generation.follow(loaded, &mixer_state, &shared);
             if let Some(task) = task {
                 loaded.run_task(task, &shared);
             }
-            loaded.update_previews(&shared, inbox_version, &mixer_state, idle);
+            loaded.update_previews(&shared, inbox_version, &mixer_state, idle && !self.generation.has_work());
         }
         shared.inbox().task_is_running = false;
     }

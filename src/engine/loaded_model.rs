@@ -90,7 +90,7 @@ impl LoadedModel {
                 previews.preview(&context).and_then(|()| if idle { previews.curve(&context) } else { Ok(()) })
             }
             Focus::Targets => previews.delta_norms(&context),
-            Focus::Elsewhere => Ok(()),
+            Focus::Chat | Focus::Elsewhere => Ok(()),
         });
         // An error here, even running out of memory, fails only the preview and never the run.
         if let Some(error) = result.err().filter(|error| error.kind() != ErrorKind::Cancelled) {

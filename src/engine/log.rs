@@ -139,6 +139,11 @@ pub fn command(command: &Command) {
             info!("command: Configure({}, live: [{}], load: {load})", experiment.name(), describe(live));
         }
         Command::Edit(settings) => info!("command: Edit({})", describe(settings)),
+        // Neither a conversation nor a key belongs in a log.
+        Command::Chat(request) => {
+            info!("command: Chat({} messages)", request.as_ref().map_or(0, |own| own.texts.len()))
+        }
+        Command::Serve(options) => info!("command: Serve(port {:?})", options.as_ref().map(|own| own.port)),
         Command::Launch(_) | Command::Pause(_) | Command::Stop | Command::Task(_) | Command::CancelTask => {
             info!("command: {command:?}");
         }

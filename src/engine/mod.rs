@@ -8,9 +8,11 @@
 //! - The device thread (`worker.rs`, `device_thread.rs`) owns the tensors. It trains, and computes previews between the
 //!   layers of a step, because candle's CUDA device may be used by only one thread.
 
+mod chat;
 mod client;
 mod delta_norms;
 mod device_thread;
+mod generation;
 mod loaded_model;
 mod log;
 mod planner;

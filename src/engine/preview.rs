@@ -14,7 +14,7 @@ use crate::{
     adapter::Scales,
     config,
     error::Result,
-    infer::{Baseline, Deck, Decoder, Probe, Runner, Sampling},
+    infer::{Baseline, Deck, Probe, Runner, SingleRow},
     random::Key,
 };
 
@@ -58,8 +58,8 @@ struct CachedProbe {
 }
 
 impl PreviewContext<'_> {
-    fn decoder(&self, scales: &Scales) -> Decoder<'_> {
-        Decoder::new(Runner::new(&self.deck.model, scales))
+    fn new_row(&self, scales: &Scales) -> SingleRow<'_> {
+        SingleRow::new(Runner::new(&self.deck.model, scales))
     }
 
     /// Decodes tokens, leaving out an incomplete character at the end.
@@ -70,14 +70,14 @@ impl PreviewContext<'_> {
     /// Generates a greedy reply and returns its tokens. `show` is called with the text each time that it grows.
     fn reply(
         &self,
-        decoder: &mut Decoder,
+        row: &mut SingleRow,
         probe: &Probe,
         draft: &[u32],
         show: &mut dyn FnMut(Reply),
     ) -> Result<Vec<u32>> {
-        let sampling = Sampling::greedy(MAX_REPLY_TOKENS.max(2 * probe.reference.len()));
+        let most = MAX_REPLY_TOKENS.max(2 * probe.reference.len());
         let mut shown = 0;
-        let ids = decoder.generate(&probe.prompt, draft, &self.setup.encoder.stops, &sampling, &mut |ids| {
+        let ids = row.greedy_reply(&probe.prompt, draft, &self.setup.encoder.stops, most, &mut |ids| {
             if std::mem::replace(&mut shown, ids.len()) != ids.len() {
                 show(Reply { text: self.decode(ids), done: false });
             }
@@ -145,10 +145,10 @@ impl Previews {
         self.preview.probes = probes.len();
         let cached = self.probe.get_or_insert(CachedProbe { probe: probe.clone(), reply: None, baseline: None });
         let preview = &mut self.preview;
-        let mut mix = context.decoder(&context.deck.scales);
-        let mut base = context.decoder(&Scales::default());
+        let mut mix = context.new_row(&context.deck.scales);
+        let mut base = context.new_row(&Scales::default());
         let check_cancelled = &mut || shared.ensure_unchanged(context.inbox_version);
-        let base_reply = |cached: &mut CachedProbe, base: &mut Decoder, preview: &mut Preview| {
+        let base_reply = |cached: &mut CachedProbe, base: &mut SingleRow, preview: &mut Preview| {
             let mut show = |reply| {
                 preview.base = reply;
                 shared.publish(Event::Preview(preview.clone()));
@@ -213,12 +213,10 @@ impl Previews {
             let Err(place) = self.curve.points.binary_search_by(|point| point.0.total_cmp(&value)) else { continue };
             let mut mix = context.mixer_state.mix.clone();
             mix.set(slider, value)?;
-            let mut decoder = context.decoder(&Scales::of(context.deck.scales.registry(), &mix)?.0);
+            let mut row = context.new_row(&Scales::of(context.deck.scales.registry(), &mix)?.0);
             let loss = cached
                 .probe
-                .baseline(cached.reference(), &mut decoder, &mut || {
-                    context.shared.ensure_unchanged(context.inbox_version)
-                })?
+                .baseline(cached.reference(), &mut row, &mut || context.shared.ensure_unchanged(context.inbox_version))?
                 .loss;
             self.curve.points.splice(place..place, loss.is_finite().then_some((value, loss.into())));
             context.shared.publish(Event::Curve(self.curve.clone()));
@@ -231,7 +229,7 @@ impl Previews {
         let Some(probe) = context.setup.probes.first() else { return Ok(()) };
         let mut output = String::new();
         self.sample_draft =
-            context.reply(&mut context.decoder(scales), probe, &self.sample_draft, &mut |reply| output = reply.text)?;
+            context.reply(&mut context.new_row(scales), probe, &self.sample_draft, &mut |reply| output = reply.text)?;
         context.shared.publish(Event::Sample(Sample {
             step,
             input: probe.input.clone(),

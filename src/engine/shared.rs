@@ -19,13 +19,14 @@ use tracing::{error, info};
 
 use super::{
     log,
-    protocol::{Command, Event, Launch, MixerState, Notice, Severity, Task},
+    protocol::{ChatRequest, Command, Event, Launch, MixerState, Notice, Severity, Task},
     setup::Setup,
 };
 use crate::{
     config::{Experiment, Setting},
     error::{Error, Result},
     files::ProgressReport,
+    serve,
     train::folder::RunLock,
 };
 
@@ -80,6 +81,10 @@ pub struct Inbox {
     pub task: Option<Task>,
     pub task_is_running: bool,
     pub cancel_task: bool,
+    /// The conversation whose last reply follows the mix.
+    pub chat: Option<ChatRequest>,
+    /// A [`Command::Serve`] that has not been carried out yet.
+    pub serve: Option<Option<serve::Options>>,
 }
 
 /// The contents of a [`Command::Configure`] that the planner has not taken yet.
@@ -222,6 +227,8 @@ impl SharedState {
                 inbox.task = Some(task);
                 inbox.cancel_task = false;
             }
+            Command::Chat(request) => inbox.chat = request,
+            Command::Serve(options) => inbox.serve = Some(options),
             Command::CancelTask => (inbox.task, inbox.cancel_task) = (None, true),
         });
     }

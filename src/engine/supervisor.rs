@@ -29,6 +29,9 @@ const MAX_REFRESH_SHARE: f64 = 0.08;
 /// How often the run's folder is checked for a stop request, which is how another host stops a run.
 const STOP_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
+/// The longest that training waits for generation at a time.
+const MAX_GENERATION_TURN: Duration = Duration::from_secs(1);
+
 /// The worker's [`Supervisor`] for one run.
 pub struct RunSupervisor<'a> {
     device: &'a mut DeviceThread,
@@ -44,6 +47,8 @@ pub struct RunSupervisor<'a> {
     served_version: u64,
     next_refresh: Instant,
     next_poll: Instant,
+    /// The time since which training has had the device for longer than generation.
+    even_at: Instant,
     throughput: Throughput,
 }
 
@@ -73,6 +78,7 @@ impl<'a> RunSupervisor<'a> {
             served_version: 0,
             next_refresh: now,
             next_poll: now,
+            even_at: now,
             throughput: Throughput::default(),
         };
         supervisor.view.list_checkpoints();
@@ -146,6 +152,16 @@ impl<'a> RunSupervisor<'a> {
         self.device.shared.publish(Event::Run(self.view.clone().into()));
     }
 
+    /// Gives the chat and the server as much time as training has had since their last turn, if they want it.
+    fn let_generate(&mut self) {
+        let start = Instant::now();
+        let Some(owed) = start.checked_duration_since(self.even_at) else { return };
+        let until = start + owed.min(MAX_GENERATION_TURN);
+        self.device.generate(self.served_version, Some(until));
+        let end = Instant::now();
+        self.even_at = end + end.saturating_duration_since(until);
+    }
+
     fn has_viewers(&self) -> bool {
         self.device.shared.viewers.load(SeqCst) > 0
     }
@@ -190,6 +206,9 @@ impl Supervisor for RunSupervisor<'_> {
             }
             let inbox_version = shared.inbox_version();
             if inbox_version == self.served_version && self.view.phase != Phase::Paused {
+                if self.view.phase != Phase::Stopping {
+                    self.let_generate();
+                }
                 return self.view.phase == Phase::Stopping;
             }
             let (stop, paused) = {
@@ -215,7 +234,7 @@ impl Supervisor for RunSupervisor<'_> {
             if std::mem::replace(&mut self.served_version, inbox_version) != inbox_version && !stop {
                 self.device.serve_requests(inbox_version, paused);
             }
-            if paused && !stop {
+            if paused && !stop && !self.device.generate(inbox_version, Some(Instant::now() + STOP_POLL_INTERVAL)) {
                 shared.wait(inbox_version, STOP_POLL_INTERVAL);
             }
         }
@@ -245,6 +264,7 @@ impl Supervisor for RunSupervisor<'_> {
             TrainEvent::Step { step, loss, tokens, time, diagnostics } => {
                 debug!(step, loss, tokens, ?time, "finished a step");
                 self.throughput.add(time, tokens);
+                self.device.generation.weights_have_changed();
                 view.step = step;
                 view.loss = loss.or(view.loss);
                 view.tokens_per_second = Some(self.throughput.tokens_per_second());

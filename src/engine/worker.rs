@@ -54,7 +54,12 @@ impl Worker {
         info!(pid = std::process::id(), version = %VERSION, "worker started");
         let shared = Arc::new(SharedState::default());
         let server = Server::start(socket.clone(), shared.clone(), exits_when_idle)?;
-        Ok(Self { device: DeviceThread { shared, loaded: None }, socket, log, _server: server })
+        Ok(Self {
+            device: DeviceThread { shared, loaded: None, generation: Default::default() },
+            socket,
+            log,
+            _server: server,
+        })
     }
 
     /// A handle by which other threads of this process can reach the worker.
@@ -142,7 +147,9 @@ impl Worker {
                 Some(launch) => worker.launch(launch),
                 None => {
                     worker.device.serve_requests(inbox_version, true);
-                    shared.wait(inbox_version, Duration::from_secs(3600));
+                    if !worker.device.generate(inbox_version, None) {
+                        shared.wait(inbox_version, Duration::from_secs(3600));
+                    }
                 }
             }
         }

@@ -9,7 +9,7 @@ use crate::{
     config::{Mix, MixEntry},
     data::{Content, Encoder},
     error::{Error, Result},
-    infer::{Deck, Decoder},
+    infer::{Deck, SingleRow},
     model::Model,
     ops::all_finite,
 };
@@ -35,7 +35,7 @@ pub fn max_logit_difference(deck: &Deck, encoder: &Encoder, format: Format, expo
     let encoded = encoder.encode(&Content::Text(SAMPLE_TEXT.into()))?;
     let ids: Vec<_> = encoded.sequences().flat_map(|sequence| sequence.ids()).take(24).collect();
     let logits = |deck: &Deck| -> Result<Tensor> {
-        Ok(Decoder::new(deck.runner())
+        Ok(SingleRow::new(deck.runner())
             .logits(&ids, 0, &mut || Ok(()))?
             .to_device(&Device::Cpu)?
             .to_dtype(DType::F32)?)

@@ -1,5 +1,6 @@
 //! File access that every layer shares: paths, reading, atomic writes, safetensors, and downloads from the model hub.
 
+mod append;
 mod atomic;
 pub mod disk;
 mod held_folder;
@@ -10,6 +11,7 @@ mod read;
 mod repo;
 mod tensors;
 
+pub use append::{append_line, append_whole};
 pub use atomic::{
     Staged, backup_path, copy, copy_open, is_taken, is_temporary, move_aside, write_atomic, write_json, write_new,
 };

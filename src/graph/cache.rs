@@ -1,63 +1,97 @@
-//! What a model remembers of one row's tokens, so that decoding computes only the new ones.
+//! What a model remembers of its rows' tokens, so that decoding computes only the new ones.
 //!
-//! Keys and values go back to an earlier length by being written over. A convolution's window and a recurrent state
-//! cannot, so a model that has those goes back only to a length that was marked.
+//! All rows keep their keys and values in one [`KvPool`]. A [`RowState`] names a row's slots there, and holds its
+//! convolution windows and recurrent states. A pass gives new states and changes none that it was given, so a clone is a
+//! row that shares the same beginning, and a pass can be abandoned at any point.
 
-use std::collections::HashMap;
+use std::{
+    collections::HashMap,
+    ops::Range,
+    sync::{Arc, Mutex, PoisonError},
+};
 
 use candle_core::Tensor;
 
-use crate::{error::Result, random::Key};
+use crate::{
+    error::Result,
+    ops::{CacheSlots, Compute, Packing},
+    random::Key,
+};
 
-/// What one call of one module remembers.
+type FreeSlots = Arc<Mutex<Vec<u32>>>;
+
+/// One token's row in the pool's matrices. It is free again once no row's state has it.
+struct Slot {
+    index: u32,
+    free: FreeSlots,
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.free.lock().unwrap_or_else(PoisonError::into_inner).push(self.index);
+    }
+}
+
+/// The keys and values of any number of rows.
+#[derive(Default)]
+pub struct KvPool {
+    /// For each call of an attention layer, its keys and its values as `[at least size, width]`.
+    layers: HashMap<Key, [Tensor; 2]>,
+    /// The most slots that have been in use at once.
+    size: usize,
+    free: FreeSlots,
+}
+
+impl KvPool {
+    fn take_slot(&mut self) -> Arc<Slot> {
+        let reused = self.free.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        self.size += usize::from(reused.is_none());
+        Arc::new(Slot { index: reused.unwrap_or(self.size as u32 - 1), free: self.free.clone() })
+    }
+}
+
+/// What one call of a recurrent module remembers of a row.
 #[derive(Clone)]
 enum LayerState {
-    /// Each is `[capacity, width]`, and grows as needed.
-    KeysAndValues([Tensor; 2]),
     /// The last inputs of a convolution, `[at most its size − 1, channels]`.
     Window(Tensor),
     /// A scan's state in f32.
     Recurrent(Tensor),
 }
 
-/// The states of one row. Their keys tell apart nodes and loop passes.
-#[derive(Default)]
-pub struct Cache {
+/// What the model remembers of one row.
+#[derive(Clone, Default)]
+pub struct RowState {
+    slots: Vec<Arc<Slot>>,
+    /// The keys tell apart nodes and loop passes.
     layers: HashMap<Key, LayerState>,
-    /// The states at each marked length, the shortest first. They share their tensors.
-    marks: Vec<(usize, HashMap<Key, LayerState>)>,
 }
 
-impl Cache {
-    /// Writes the `new` keys and values, `[count, width]`, after the first `past`, and returns `[past + count, width]`.
-    pub fn extend(&mut self, place: Key, past: usize, new: [Tensor; 2]) -> Result<[Tensor; 2]> {
-        let count = new[0].dim(0)?;
-        let old = if let Some(LayerState::KeysAndValues(old)) = self.layers.get(&place) { Some(old) } else { None };
-        let extended = |index: usize| -> Result<Tensor> {
-            let (old, new) = (old.map(|old| &old[index]), &new[index]);
-            let buffer = match old {
-                Some(buffer) if buffer.dim(0)? >= past + count => buffer.clone(),
-                _ => {
-                    let shape = ((past + count + 64).next_power_of_two(), new.dim(1)?);
-                    let grown = Tensor::zeros(shape, new.dtype(), new.device())?;
-                    old.map_or(Ok(()), |old| grown.slice_set(old, 0, 0))?;
-                    grown
-                }
-            };
-            buffer.slice_set(&new.detach().contiguous()?, 0, past)?;
-            Ok(buffer)
-        };
-        let buffers = [extended(0)?, extended(1)?];
-        let filled = [buffers[0].narrow(0, 0, past + count)?, buffers[1].narrow(0, 0, past + count)?];
-        self.layers.insert(place, LayerState::KeysAndValues(buffers));
-        Ok(filled)
+impl RowState {
+    /// How many tokens it has seen.
+    pub fn tokens(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// How many of its first `wanted` tokens a new row can take over. A recurrent state cannot go back, so it gives all
+    /// that it has seen or nothing.
+    pub fn reusable(&self, wanted: usize) -> usize {
+        if self.layers.is_empty() || self.tokens() <= wanted { self.tokens().min(wanted) } else { 0 }
+    }
+
+    /// The state after as many of its first `wanted` tokens as are [`reusable`](Self::reusable).
+    pub fn beginning(&self, wanted: usize) -> Self {
+        match self.reusable(wanted) {
+            0 => Self::default(),
+            count => Self { slots: self.slots[..count].into(), layers: self.layers.clone() },
+        }
     }
 
     /// Returns `new: [count, channels]` with the window's rows before it, and keeps the last `size` as the next window.
-    pub fn slide_window(&mut self, place: Key, new: &Tensor, size: usize) -> Result<Tensor> {
+    pub(super) fn slide_window(&mut self, place: Key, new: &Tensor, size: usize) -> Result<Tensor> {
         let all = match self.layers.get(&place) {
-            Some(LayerState::Window(earlier)) => Tensor::cat(&[earlier, &new.detach()], 0)?,
-            _ => new.detach(),
+            Some(LayerState::Window(earlier)) => Tensor::cat(&[earlier, new], 0)?,
+            _ => new.clone(),
         };
         let (rows, size) = (all.dim(0)?, size.min(all.dim(0)?));
         if size > 0 {
@@ -66,24 +100,63 @@ impl Cache {
         Ok(all)
     }
 
-    pub fn recurrent_state(&self, place: Key) -> Option<Tensor> {
+    pub(super) fn recurrent_state(&self, place: Key) -> Option<Tensor> {
         if let Some(LayerState::Recurrent(state)) = self.layers.get(&place) { Some(state.clone()) } else { None }
     }
 
-    pub fn set_recurrent_state(&mut self, place: Key, state: Tensor) {
+    pub(super) fn set_recurrent_state(&mut self, place: Key, state: Tensor) {
         self.layers.insert(place, LayerState::Recurrent(state));
     }
+}
 
-    /// Notes that the states are those after `length` tokens.
-    pub fn mark(&mut self, length: usize) {
-        self.marks.push((length, self.layers.clone()));
+/// The cache as one pass reads and extends it.
+pub struct CachedPass<'a> {
+    pool: &'a mut KvPool,
+    /// The states of the packing's rows. They are complete once the pass has gone through every layer.
+    pub rows: Vec<RowState>,
+    pub(super) slots: CacheSlots,
+}
+
+impl<'a> CachedPass<'a> {
+    /// Gives each of the packing's tokens a slot. `rows` are the states that the packing goes on from.
+    pub fn new(
+        pool: &'a mut KvPool,
+        mut rows: Vec<RowState>,
+        packing: &Arc<Packing>,
+        compute: &Compute,
+    ) -> Result<Self> {
+        for (row, tokens) in rows.iter_mut().zip(packing.rows()) {
+            row.slots.extend(tokens.clone().map(|_| pool.take_slot()));
+        }
+        let indices: Vec<_> = rows.iter().map(|row| row.slots.iter().map(|slot| slot.index).collect()).collect();
+        Ok(Self { slots: CacheSlots::upload(packing, &indices, &compute.device)?, pool, rows })
     }
 
-    /// Goes back to the longest marked length that is at most `length`, or else to 0, and returns it.
-    pub fn rewind(&mut self, length: usize) -> usize {
-        let kept = std::mem::take(&mut self.marks).into_iter().rfind(|(marked, _)| *marked <= length);
-        let (length, layers) = kept.clone().unwrap_or_default();
-        (self.layers, self.marks) = (layers, kept.into_iter().collect());
-        length
+    /// Writes the packed tokens' keys and values to their slots, and returns that layer's whole pools.
+    pub(super) fn write(&mut self, place: Key, [k, v]: [Tensor; 2], compute: &Compute) -> Result<[Tensor; 2]> {
+        let (old, size) = (self.pool.layers.get(&place), self.pool.size);
+        let with_room = |index: usize| -> Result<Tensor> {
+            let old = old.map(|old| &old[index]);
+            if let Some(old) = old.filter(|old| old.dims()[0] >= size) {
+                return Ok(old.clone());
+            }
+            let grown = Tensor::zeros((size + size / 2 + 64, k.dim(1)?), k.dtype(), k.device())?;
+            old.map_or(Ok(()), |old| grown.slice_set(old, 0, 0))?;
+            Ok(grown)
+        };
+        let pools = [with_room(0)?, with_room(1)?];
+        compute.backend.write_cache(pools.each_ref(), [&k.detach(), &v.detach()], &self.slots)?;
+        self.pool.layers.insert(place, pools.clone());
+        Ok(pools)
+    }
+
+    /// Joins what `compute` gives for each row, from its state, its own packing and its packed tokens.
+    pub(super) fn by_row(
+        &mut self,
+        mut compute: impl FnMut(&mut RowState, &Packing, Range<usize>) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let rows = self.rows.iter_mut().zip(&self.slots.rows);
+        let parts = rows.map(|(state, (packing, tokens))| compute(state, packing, tokens.clone()));
+        Ok(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?)
     }
 }

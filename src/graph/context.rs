@@ -14,10 +14,10 @@ use std::{
 use candle_core::{DType, Device, Tensor, backprop::GradStore};
 use indexmap::IndexMap;
 
-use super::{Cache, NormParameters};
+use super::{CachedPass, NormParameters};
 use crate::{
     error::{Error, Result, bail, input_error},
-    ops::{Angles, Compute, Gradients, Mask, Noise, Packing, Rotary, Scan, Tape},
+    ops::{Angles, Compute, Gradients, Mask, Noise, Packing, Rotary, Tape},
     random::Key,
 };
 
@@ -32,7 +32,7 @@ pub struct Context<'a> {
     pub(crate) tape: Tape<Error>,
     state: PassState,
     position: Position,
-    cache: Option<&'a mut Cache>,
+    pub(super) cache: Option<CachedPass<'a>>,
     pause: Option<Pause<'a>>,
     /// Keep only each layer's input, and run the layer again for its backward pass.
     checkpointing: bool,
@@ -129,9 +129,14 @@ impl<'a> Context<'a> {
         self
     }
 
-    /// Makes attention read and extend a KV cache.
-    pub(crate) fn cached(self, cache: &'a mut Cache) -> Self {
+    /// Makes the layers read and extend a cache.
+    pub(crate) fn cached(self, cache: CachedPass<'a>) -> Self {
         Self { cache: Some(cache), ..self }
+    }
+
+    /// Removes the cache.
+    pub(crate) fn take_cache(&mut self) -> Option<CachedPass<'a>> {
+        self.cache.take()
     }
 
     /// Sets the callback that is called between layers.
@@ -217,7 +222,7 @@ impl<'a> Context<'a> {
     }
 
     /// A new key for each call within this visit to the node. It identifies one dropout mask or one KV cache buffer.
-    fn next_site_key(&mut self) -> Key {
+    pub(super) fn next_site_key(&mut self) -> Key {
         self.position.sites += 1;
         self.position.visit.named("site").with(self.position.sites)
     }
@@ -239,31 +244,6 @@ impl<'a> Context<'a> {
         }
         let angles = self.compute().backend.rope_angles(rotary, packing, &self.compute().device)?;
         Ok(self.angles.entry(key).or_insert(angles).clone())
-    }
-
-    /// Appends keys and values of `[tokens, width]` to the cache, and returns `[past + tokens, width]`. Without a cache,
-    /// it returns them as they are.
-    pub(crate) fn extend_kv_cache(&mut self, past: usize, new: [Tensor; 2]) -> Result<[Tensor; 2]> {
-        let site = self.next_site_key();
-        self.cache.as_mut().map_or(Ok(new.clone()), |cache| cache.extend(site, past, new))
-    }
-
-    /// A convolution's input `x`, with up to `size` rows of the cached tokens before it.
-    pub(crate) fn with_window(&mut self, x: &Tensor, size: usize) -> Result<Tensor> {
-        let site = self.next_site_key();
-        self.cache.as_mut().map_or(Ok(x.clone()), |cache| cache.slide_window(site, x, size))
-    }
-
-    /// Runs a scan over the packed tokens. With a cache, it goes on from the state there, and leaves its own.
-    pub(crate) fn scan(&mut self, scan: Scan) -> Result<Tensor> {
-        let (site, packing) = (self.next_site_key(), self.packing(scan.inputs[0].dim(0)?));
-        let zeros = || Tensor::zeros(scan.heads.state_shape(), DType::F32, &self.state.compute.device);
-        let first = self.cache.as_ref().map(|cache| cache.recurrent_state(site).map_or_else(zeros, Ok)).transpose()?;
-        let (y, last) = self.tape.scan(scan, &packing, first.as_ref())?;
-        if let Some((cache, last)) = self.cache.as_mut().zip(last) {
-            cache.set_recurrent_state(site, last);
-        }
-        Ok(y)
     }
 
     /// Leaves a value for later modules of this pass. It must be the result of one of the tape's operations.

@@ -48,6 +48,7 @@ mod context;
 mod dot;
 mod fingerprint;
 mod flow;
+mod looking_back;
 mod module;
 mod next_norm;
 mod node_kind;
@@ -63,7 +64,7 @@ mod tree;
 mod validate;
 
 pub use builder::{FlowBuilder, LoopBuilder, MapBuilder};
-pub(crate) use cache::Cache;
+pub(crate) use cache::{CachedPass, KvPool, RowState};
 pub use context::Context;
 pub(crate) use context::{Pause, Times};
 pub(crate) use fingerprint::Fingerprint;

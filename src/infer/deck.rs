@@ -7,7 +7,7 @@ use std::{collections::HashMap, fmt, path::Path, sync::Arc};
 
 use candle_core::Device;
 
-use super::{Decoder, Runner, Sampling, adopted_template};
+use super::{Request, Runner, Sampling, adopted_template, generate_one};
 use crate::{
     adapter::{
         Adapter, Registry, Report, Scales,
@@ -15,10 +15,9 @@ use crate::{
     },
     config::{Experiment, Mix, MixEntry, Selector, Setting, TemplateChoice, TrainConfig},
     data::Encoder,
-    error::{Error, Result, bail},
+    error::{Result, bail},
     files::{Progress, Repo, file_name},
     model::{Model, device::Placement},
-    ops::all_finite,
     text::{display_path, quote},
 };
 
@@ -122,28 +121,13 @@ impl Deck {
             config.chat_template = TemplateChoice::File(file);
         }
         let encoder = Encoder::new(&self.model.tokenizer, &config, crate::data::now())?;
-        let ids =
-            self.reply(&encoder.prompt(prompt)?, &encoder.stops, &Sampling::greedy(max_new_tokens), &mut |_| {})?;
-        Ok(encoder.tokenizer.decode(&ids, false))
-    }
-
-    /// Generates the tokens that follow a prompt, and fails if the logits are not finite. `on_token_count` is called
-    /// with the number generated so far.
-    pub(crate) fn reply(
-        &self,
-        prompt: &[u32],
-        stops: &[u32],
-        sampling: &Sampling,
-        on_token_count: &mut dyn FnMut(usize),
-    ) -> Result<Vec<u32>> {
-        let mut decoder = Decoder::new(self.runner());
-        if !all_finite(&decoder.logits(prompt, prompt.len() - 1, &mut || Ok(()))?)? {
-            return Err(Error::failure("the logits are not finite: try smaller scales"));
-        }
-        decoder.generate(prompt, &[], stops, sampling, &mut |ids| {
-            on_token_count(ids.len());
-            Ok(())
-        })
+        let request = Request::new(
+            encoder.prompt(prompt)?,
+            self.runner().attached,
+            &encoder.stops,
+            Sampling::greedy(max_new_tokens),
+        );
+        Ok(generate_one(&self.model, request, &mut |_| {})?.text)
     }
 
     /// The model under the current scales.

@@ -1,20 +1,24 @@
 //! Runs a model with adapters outside training: loss on a dataset, generation, text metrics, slider previews, and the
 //! search for the best scales.
 
+mod cached_forward;
 mod deck;
-mod generate;
+mod decoder;
 mod probe;
 mod prompt_format;
 mod score;
+mod single_row;
 #[cfg(test)]
 mod tests;
 mod text_metrics;
 mod tune;
 
 pub use deck::Deck;
-pub use generate::{Decoder, Sampling};
+pub(crate) use deck::NewModuleWeights;
+pub use decoder::{Decoder, Finish, Reply, Request, RowId, Sampling, Update, generate_in_order, generate_one};
 pub use probe::{Baseline, Probe};
 pub use prompt_format::{adopted_template, prompt_warnings, recorded_format};
 pub use score::{Runner, Scores};
+pub use single_row::SingleRow;
 pub use text_metrics::TextMetrics;
 pub use tune::{Search, TuneResult};

@@ -4,7 +4,7 @@
 
 use candle_core::{D, DType, Tensor};
 
-use super::{Decoder, Sampling};
+use super::SingleRow;
 use crate::{
     config,
     data::{Content, Dataset, Encoder, Sequence},
@@ -85,11 +85,11 @@ impl Probe {
             .filter_map(|sample| Some(Self::from_sequence(&sample.input, data.sequence(sample.sequence?))))
     }
 
-    /// Runs the decoder's model along `reference`, which must not be empty. It is the probe's own reference, or the
+    /// Runs the row's model along `reference`, which must not be empty. It is the probe's own reference, or the
     /// base model's reply if the probe has none.
-    pub fn baseline(&self, reference: &[u32], decoder: &mut Decoder, pause: Pause) -> Result<Baseline> {
+    pub fn baseline(&self, reference: &[u32], row: &mut SingleRow, pause: Pause) -> Result<Baseline> {
         let ids = [&self.prompt, &reference[..reference.len().saturating_sub(1)]].concat();
-        let logits = decoder.logits(&ids, self.prompt.len() - 1, pause)?.to_dtype(DType::F32)?;
+        let logits = row.logits(&ids, self.prompt.len() - 1, pause)?.to_dtype(DType::F32)?;
         let log_probs = candle_nn::ops::log_softmax(&logits, D::Minus1)?;
         let reference_log_probs: Vec<f32> =
             log_probs.gather(&Tensor::new(reference, log_probs.device())?.unsqueeze(1)?, 1)?.squeeze(1)?.to_vec1()?;
@@ -100,18 +100,12 @@ impl Probe {
         })
     }
 
-    /// Runs the decoder's model along `reference`, and compares it with `base`, the base model's predictions on the
+    /// Runs the row's model along `reference`, and compares it with `base`, the base model's predictions on the
     /// same tokens.
-    pub fn assess(
-        &self,
-        reference: &[u32],
-        base: &Baseline,
-        decoder: &mut Decoder,
-        pause: Pause,
-    ) -> Result<ProbeResult> {
-        let Baseline { log_probs, reference_log_probs, loss } = self.baseline(reference, decoder, pause)?;
+    pub fn assess(&self, reference: &[u32], base: &Baseline, row: &mut SingleRow, pause: Pause) -> Result<ProbeResult> {
+        let Baseline { log_probs, reference_log_probs, loss } = self.baseline(reference, row, pause)?;
         let divergence = (log_probs.exp()? * (&log_probs - &base.log_probs)?)?.sum(1)?.mean(0)?.to_scalar::<f32>()?;
-        let mut greedy = Sampling::greedy(0).choose(&log_probs, 0)?;
+        let mut greedy: Vec<u32> = log_probs.argmax(D::Minus1)?.to_vec1()?;
         greedy.truncate(1 + greedy.iter().zip(reference).take_while(|(a, b)| a == b).count());
         Ok(ProbeResult {
             probabilities: reference_log_probs.into_iter().map(f32::exp).collect(),

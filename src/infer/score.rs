@@ -20,7 +20,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Runner<'a> {
     pub model: &'a Model,
-    attached: Arc<Attached>,
+    pub attached: Arc<Attached>,
 }
 
 /// The result of scoring a dataset.
@@ -41,7 +41,7 @@ impl<'a> Runner<'a> {
     }
 
     /// The context for one forward pass over this packing. `pause` is called between layers.
-    pub(super) fn context<'p>(&self, packing: Arc<Packing>, pause: Pause<'p>) -> Result<Context<'p>> {
+    fn context<'p>(&self, packing: Arc<Packing>, pause: Pause<'p>) -> Result<Context<'p>> {
         Ok(Context::new(self.model.compute()?, None).packed(packing).attaching(self.attached.clone()).pausing(pause))
     }
 

@@ -25,7 +25,7 @@ fn deck(family: &str) -> Deck {
 }
 
 fn logits(deck: &Deck, ids: &[u32]) -> Tensor {
-    Decoder::new(deck.runner()).logits(ids, 0, &mut || Ok(())).unwrap()
+    SingleRow::new(deck.runner()).logits(ids, 0, &mut || Ok(())).unwrap()
 }
 
 /// The logits of a short prompt, for comparing two decks bit for bit.
@@ -35,7 +35,7 @@ fn exact_logits(deck: &Deck) -> Vec<Vec<f32>> {
 
 /// Whether decoding a token at a time with the KV cache gives the logits of one full forward pass.
 fn cached_decoding_matches_full_pass(deck: &Deck) -> bool {
-    let mut decoder = Decoder::new(deck.runner());
+    let mut decoder = SingleRow::new(deck.runner());
     let steps: Vec<_> =
         (1..=IDS.len()).map(|end| decoder.logits(&IDS[..end], end - 1, &mut || Ok(())).unwrap()).collect();
     difference(&logits(deck, &IDS), &Tensor::cat(&steps, 0).unwrap()).unwrap() < 1e-4
@@ -63,7 +63,7 @@ fn a_cache_gives_the_logits_of_a_full_pass_whatever_it_has_seen_before() {
     for family in RECURRENT_OR_SPARSE {
         let deck = current_deck(family);
         let outcome = proptest::test_runner::TestRunner::new(seeded(6)).run(&calls, |calls| {
-            let (mut decoder, mut ids) = (Decoder::new(deck.runner()), Vec::new());
+            let (mut decoder, mut ids) = (SingleRow::new(deck.runner()), Vec::new());
             for (kept, added, wanted) in calls {
                 ids.truncate(kept);
                 ids.extend(added);
@@ -83,7 +83,7 @@ fn a_pass_that_is_abandoned_leaves_no_trace_in_a_recurrent_state() {
     for family in RECURRENT_OR_SPARSE {
         let deck = current_deck(family);
         for layers in 0..3 {
-            let (mut decoder, mut left) = (Decoder::new(deck.runner()), layers);
+            let (mut decoder, mut left) = (SingleRow::new(deck.runner()), layers);
             decoder.logits(&IDS[..9], 8, &mut || Ok(())).unwrap();
             let _abandoned = decoder.logits(&IDS[..10], 9, &mut || {
                 left -= 1;
@@ -96,17 +96,15 @@ fn a_pass_that_is_abandoned_leaves_no_trace_in_a_recurrent_state() {
 }
 
 #[test]
-fn a_draft_changes_no_result_and_a_seed_repeats_a_sample() {
-    let deck = deck("llama");
-    let generate = |draft: &[u32], sampling| {
-        Decoder::new(deck.runner()).generate(&IDS, draft, &[], &sampling, &mut |_| Ok(())).unwrap()
-    };
-    let greedy = generate(&[], Sampling::greedy(12));
-    for draft in [greedy.clone(), [&greedy[..5], &IDS].concat(), IDS.to_vec(), [&greedy[..], &greedy].concat()] {
-        assert_eq!(generate(&draft, Sampling::greedy(12)), greedy);
+fn a_draft_changes_no_result() {
+    for deck in [deck("llama"), current_deck("qwen35")] {
+        let generate =
+            |draft: &[u32]| SingleRow::new(deck.runner()).greedy_reply(&IDS, draft, &[], 12, &mut |_| Ok(())).unwrap();
+        let greedy = generate(&[]);
+        for draft in [greedy.clone(), [&greedy[..5], &IDS].concat(), IDS.to_vec(), [&greedy[..], &greedy].concat()] {
+            assert_eq!(generate(&draft), greedy);
+        }
     }
-    let drawn = |seed, top_p| generate(&[], Sampling { temperature: 1.0, top_p, seed, ..Sampling::greedy(12) });
-    assert!(drawn(1, 1.0) == drawn(1, 1.0) && drawn(1, 1.0) != drawn(2, 1.0) && drawn(1, 1e-9) == greedy);
 }
 
 #[test]

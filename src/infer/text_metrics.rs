@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use serde::Serialize;
 
-use super::{Decoder, Runner, Sampling};
+use super::{Request, Runner, Sampling, generate_in_order};
 use crate::{
     data::{Dataset, Encoder},
     error::Result,
@@ -33,24 +33,19 @@ impl TextMetrics {
         pause: Pause,
         on_progress: &mut dyn FnMut(usize),
     ) -> Result<Self> {
-        let mut decoder = Decoder::new(runner);
+        let requests = (0..data.len()).map(|index| {
+            let (ids, reply) = (data.sequence(index).ids(), data.sequence(index).reply());
+            let sampling = Sampling::greedy(2 * reply.len() + 16);
+            let request = Request::new(ids[..reply.start].into(), runner.attached.clone(), &encoder.stops, sampling);
+            Ok((encoder.tokenizer.decode(&ids[reply], false), request))
+        });
         let mut pairs = Vec::new();
-        for sequence in (0..data.len()).map(|index| data.sequence(index)) {
-            let ids = sequence.ids();
-            let reply = sequence.reply();
-            let prompt = &ids[..reply.start];
-            let reference = &ids[reply];
-            let sampling = Sampling::greedy(2 * reference.len() + 16);
-            let new = decoder.generate(
-                prompt,
-                &reference[..reference.len().min(64)],
-                &encoder.stops,
-                &sampling,
-                &mut |_| pause(),
-            )?;
-            pairs.push([&new[..], reference].map(|ids| encoder.tokenizer.decode(ids, false)));
+        generate_in_order(runner.model, requests, pause, &mut |reference, reply| {
+            // A reply whose logits are not finite counts as empty.
+            pairs.push([reply.map(|reply| reply.text).unwrap_or_default(), reference]);
             on_progress(pairs.len());
-        }
+            Ok(())
+        })?;
         Ok(Self::of(&pairs))
     }
 

@@ -37,6 +37,8 @@ pub struct Model {
     /// The length beyond which a row has other rotary frequencies from its first token on, if there is one.
     pub(crate) rope_switch_length: Option<usize>,
     bound: OnceLock<Binding>,
+    /// Where its weights are, if a config has chosen that.
+    placement: OnceLock<device::Placement>,
 }
 
 impl fmt::Debug for Model {
@@ -119,6 +121,7 @@ impl Model {
             is_recurrent,
             rope_switch_length,
             bound: OnceLock::new(),
+            placement: OnceLock::new(),
         })
     }
 
@@ -143,6 +146,7 @@ impl Model {
         placement: &device::Placement,
         progress: Progress,
     ) -> Result<()> {
+        self.placement.get_or_init(|| placement.clone());
         let known = self.compute().ok().or(self.base.as_ref().and_then(|base| base.compute.get()));
         self.bind(&known.cloned().map_or_else(|| placement.open(), Ok)?, config.quantize, config.seed, progress)
     }
@@ -188,6 +192,30 @@ impl Model {
     pub(crate) fn room_after(&self, prompt: usize) -> usize {
         let context = || self.base.as_ref()?.context.filter(|&context| prompt <= context);
         self.positions().or_else(context).map_or(usize::MAX, |limit| (limit + 1).saturating_sub(prompt))
+    }
+
+    /// The most tokens in a row that the model was made for, if that is known.
+    pub(crate) fn context(&self) -> Option<usize> {
+        self.positions().or_else(|| self.base.as_ref()?.context)
+    }
+
+    /// The bytes that are free on its device, if that is known.
+    pub(crate) fn free_memory(&self) -> Option<u64> {
+        self.placement.get()?.free_memory()
+    }
+
+    /// About how many bytes a cache takes for a row of this length.
+    pub(crate) fn cache_bytes(&self, tokens: usize) -> u64 {
+        let value_bytes = self.compute().map_or(4, |compute| compute.dtype.size_in_bytes());
+        let for_a_token: usize = self.graph.modules_of::<Attention>().map(|layer| layer.cached_values()).sum();
+        let state = self.base_modules.scan_heads.map_or(0, |heads| 4 * heads.value * heads.key_size * heads.value_size);
+        let states = state * self.graph.modules_of::<CausalConv>().count();
+        (tokens as u64).saturating_mul((for_a_token * value_bytes) as u64).saturating_add(states as u64)
+    }
+
+    /// Whether rows of these two lengths have the same rotary frequencies, and so can share a beginning.
+    pub(crate) fn turns_alike(&self, a: usize, b: usize) -> bool {
+        self.rope_switch_length.is_none_or(|length| (a > length) == (b > length))
     }
 
     /// Whether it is an unchanged pretrained architecture, which transformers could load.

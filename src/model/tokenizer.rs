@@ -209,6 +209,12 @@ impl Tokenizer {
         ids.iter().map(|&id| stream.step(id).ok().flatten().unwrap_or_default()).collect()
     }
 
+    /// One token's text as it reads within a text, with any space that begins it.
+    pub fn token_text(&self, id: u32) -> String {
+        let (once, twice) = (self.decode(&[id], true), self.decode(&[id, id], true));
+        twice.strip_prefix(&once).map_or(once.clone(), Into::into)
+    }
+
     /// Writes its files into a model folder.
     pub fn write(&self, folder: &Path) -> Result<()> {
         if self.files.is_empty() {

@@ -23,6 +23,11 @@ pub trait Delta: Send + Sync {
         None
     }
 
+    /// Its factors and a `[tokens, 1]` scale, if the difference is that times `x·Aᵀ·Bᵀ`.
+    fn factors_by_token(&self) -> Option<(&Factors, &Tensor)> {
+        None
+    }
+
     /// What it adds to the stored weight `[out, in]` and to the bias, in f32, given those in f32.
     fn merged(&self, weight: &Tensor, bias: Option<&Tensor>, scale: f32) -> Result<Merged>;
 
@@ -81,7 +86,7 @@ pub(super) type ActiveDelta = (Arc<dyn Delta>, Strength);
 
 /// The active deltas, by module path. One whose scale is 0 is left out, and so costs nothing.
 #[derive(Default)]
-pub struct Attached(HashMap<Arc<str>, Vec<ActiveDelta>>);
+pub struct Attached(pub(super) HashMap<Arc<str>, Vec<ActiveDelta>>);
 
 impl Attached {
     pub fn add(&mut self, path: &Arc<str>, delta: &Arc<dyn Delta>, strength: Strength) {

@@ -112,6 +112,11 @@ impl Attention {
         self.rope.as_ref()?.switch_length()
     }
 
+    /// How many values it keeps in a cache for each token.
+    pub(crate) fn cached_values(&self) -> usize {
+        if self.takes_keys() { 0 } else { 2 * self.heads.key_value * self.heads.size }
+    }
+
     /// Whether it uses another layer's keys and values.
     pub(crate) fn takes_keys(&self) -> bool {
         matches!(self.options.sharing, KvSharing::Takes(_))
@@ -129,14 +134,14 @@ impl Attention {
     }
 
     /// The keys and values of all the tokens so far, given those of the new tokens if the layer has its own.
-    fn keys_and_values(&self, own: Option<[Tensor; 2]>, packing: &Packing, cx: &mut Context) -> Result<[Tensor; 2]> {
+    fn keys_and_values(&self, own: Option<[Tensor; 2]>, cx: &mut Context) -> Result<[Tensor; 2]> {
         let Some([k, v]) = own else {
             let source = if let KvSharing::Takes(source) = &self.options.sharing { source } else { &self.path };
             let [keys, values] = shared_names(source);
             return Ok([cx.shared(&keys)?, cx.shared(&values)?]);
         };
         let v = self.value_norm.as_ref().map_or(Ok(v.clone()), |norm| norm.apply(&v, cx))?;
-        let both = cx.extend_kv_cache(packing.past(), [k, v])?;
+        let both = cx.keep_keys_and_values([k, v])?;
         if self.options.sharing == KvSharing::Gives {
             shared_names(&self.path).into_iter().zip(both.clone()).for_each(|(name, value)| cx.share(name, value));
         }
@@ -176,9 +181,9 @@ impl Module for Attention {
             qk = cx.tape.rope(&qk, &angles)?;
         }
         let q = self.grow_queries(qk.remove(0), &packing, cx)?;
-        let [k, v] = self.keys_and_values(qk.pop().zip(v).map(Into::into), &packing, cx)?;
+        let [k, v] = self.keys_and_values(qk.pop().zip(v).map(Into::into), cx)?;
         let sinks = self.options.sinks.as_ref().map(Parameter::operand).transpose()?;
-        let mut attended = cx.tape.attention([&q, &k, &v], heads, sinks.as_ref(), &packing)?;
+        let mut attended = cx.attention([&q, &k, &v], heads, sinks.as_ref(), &packing)?;
         if let Some(gate) = gate {
             let gate = cx.tape.activate(Activation::Sigmoid, &gate, None)?;
             attended = cx.tape.multiply(&attended, &gate)?;

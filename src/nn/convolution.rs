@@ -35,8 +35,7 @@ impl Module for CausalConv {
         let transposed = || -> Result<_> { Ok(self.weight.values()?.squeeze(1)?.t()?.contiguous()?) };
         let taps = self.taps.get().cloned().map_or_else(transposed, Ok)?;
         let (taps, bias) = (self.taps.get_or_init(|| taps), self.bias.as_ref().map(Parameter::operand).transpose()?);
-        let (packing, x) = (cx.packing(x.dims2()?.0), cx.with_window(x, taps.dim(0)? - 1)?);
-        cx.tape.convolve(&x, taps, bias.as_ref(), &packing)
+        cx.convolve(x, taps, bias.as_ref())
     }
 
     fn describe(&self) -> Description {

@@ -36,7 +36,12 @@ impl ExpertLinear {
             .map(|(factors, scale)| Ok((factors.a.operand()?, factors.b.operand()?, scale)))
             .collect::<Result<_>>()?;
         let bias = self.bias.as_ref().map(Parameter::operand).transpose()?;
-        cx.tape.expert_linear(x, ExpertProjection { weight: self.weight.matrix()?, bias, terms }, routing)
+        let y = cx.tape.expert_linear(x, ExpertProjection { weight: self.weight.matrix()?, bias, terms }, routing)?;
+        deltas.iter().filter_map(|(delta, _)| delta.factors_by_token()).try_fold(y, |y, (factors, scales)| {
+            let scales = cx.compute().backend.select_rows(scales, &routing.tokens.rows)?;
+            let scaled = cx.tape.multiply(x, &scales)?;
+            cx.tape.add_expert_term(y, &scaled, [factors.a.operand()?, factors.b.operand()?], routing)
+        })
     }
 }
 

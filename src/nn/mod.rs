@@ -17,6 +17,7 @@ mod per_layer;
 mod recurrent;
 mod rope;
 mod routing;
+mod row_scales;
 mod scale;
 
 pub(crate) use adapter_hook::{Attached, Delta, Factors, Merged, Site, Strength};

@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Tensor};
 use super::{job::Job, schedule::Schedule, state::TrainState};
 use crate::{
     config::{Experiment, Quantize},
-    infer::{Deck, Decoder},
+    infer::{Deck, SingleRow},
     model::Model,
     ops::{Compute, transfers_to_host},
     testing::{case, experiment, is_alone},
@@ -136,8 +136,9 @@ fn new_modules_depend_only_on_the_current_mix() {
     let [a, b] = ["1", "2"]
         .map(|seed| super::train(&experiment.with("seed", seed).unwrap(), None).unwrap().display().to_string());
 
-    let bits =
-        |deck: &Deck| Decoder::new(deck.runner()).logits(&[1, 2], 0, &mut || Ok(())).unwrap().to_vec2::<f32>().unwrap();
+    let bits = |deck: &Deck| {
+        SingleRow::new(deck.runner()).logits(&[1, 2], 0, &mut || Ok(())).unwrap().to_vec2::<f32>().unwrap()
+    };
 
     // The workbench loads the mix before the weights.
     let model = Arc::new(Model::over(None, &experiment).unwrap());

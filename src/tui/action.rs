@@ -16,15 +16,16 @@ pub enum View {
     Data,
     Runs,
     Config,
+    Chat,
 }
 
 impl View {
     /// Every view, in the order of the tabs.
-    pub const ALL: [Self; 7] =
-        [Self::Train, Self::Mixer, Self::Graph, Self::Targets, Self::Data, Self::Runs, Self::Config];
+    pub const ALL: [Self; 8] =
+        [Self::Train, Self::Mixer, Self::Graph, Self::Targets, Self::Data, Self::Runs, Self::Config, Self::Chat];
 
     pub fn name(self) -> &'static str {
-        ["Train", "Mixer", "Graph", "Targets", "Data", "Runs", "Config"][self as usize]
+        ["Train", "Mixer", "Graph", "Targets", "Data", "Runs", "Config", "Chat"][self as usize]
     }
 }
 
@@ -57,6 +58,9 @@ pub enum Action {
     Filter,
     Slider(SliderAction),
     Mix(MixAction),
+    Chat(ChatAction),
+    /// Start the HTTP server, or stop it.
+    Serve,
     NextSplit,
     Runs(RunAction),
     Edit,
@@ -97,6 +101,22 @@ pub enum MixAction {
     Export,
 }
 
+/// An action on the Chat view's conversation.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ChatAction {
+    Write,
+    Correct,
+    /// Generate the last reply again, with the adapter in training as it is now.
+    Again,
+    ToggleBase,
+    Append,
+    AppendPair,
+    RemoveTurn,
+    Clear,
+    /// Scroll back by this many lines, or forward if it is negative.
+    Scroll(isize),
+}
+
 /// An action on the run that is selected in the Runs view.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RunAction {
@@ -116,7 +136,7 @@ pub enum Scope {
     Everywhere,
     /// Every view. These keys move through lists, and are left out of the command palette.
     Navigation,
-    /// The views that have sliders, which are Mixer and Targets.
+    /// The views that have sliders, which are Mixer, Targets and Chat.
     Sliders,
     Only(View),
 }
@@ -125,7 +145,7 @@ impl Scope {
     pub fn applies_in(self, view: View) -> bool {
         match self {
             Self::Everywhere | Self::Navigation => true,
-            Self::Sliders => matches!(view, View::Mixer | View::Targets),
+            Self::Sliders => matches!(view, View::Mixer | View::Targets | View::Chat),
             Self::Only(own) => own == view,
         }
     }
@@ -167,7 +187,17 @@ pub const BINDINGS: &[Binding] = {
     use SliderAction::{By, To};
     const MIXER: Scope = Only(View::Mixer);
     const RUNS: Scope = Only(View::Runs);
+    const CHAT: Scope = Only(View::Chat);
     &[
+        bind(CHAT, &[("i", Chat(ChatAction::Write)), ("enter", Chat(ChatAction::Write))], "write", "write a message"),
+        bind(CHAT, &[("c", Chat(ChatAction::Correct))], "correct", "correct the last reply"),
+        bind(CHAT, &[("a", Chat(ChatAction::Append))], "add to data", "append the conversation to chat.jsonl"),
+        bind(CHAT, &[("A", Chat(ChatAction::AppendPair))], "add as pair", "append the corrected and the old reply to chat-pairs.jsonl"),
+        bind(CHAT, &[("b", Chat(ChatAction::ToggleBase))], "base", "show or hide the base model's reply"),
+        bind(CHAT, &[("f", Chat(ChatAction::Again))], "", "generate the last reply afresh"),
+        bind(CHAT, &[("d", Chat(ChatAction::RemoveTurn))], "", "take back the last message"),
+        bind(CHAT, &[("n", Chat(ChatAction::Clear))], "new", "begin a new conversation"),
+        bind(CHAT, &[("pgup", Chat(ChatAction::Scroll(10))), ("pgdn", Chat(ChatAction::Scroll(-10)))], "", "scroll the conversation"),
         bind(Sliders, &[("←", Slider(By(-0.05))), ("→", Slider(By(0.05))), ("h", Slider(By(-0.05))), ("l", Slider(By(0.05)))], "adjust", "move the slider by 0.05"),
         bind(Sliders, &[("H", Slider(By(-0.25))), ("L", Slider(By(0.25)))], "", "move it by 0.25"),
         bind(Sliders, &[(",", Slider(By(-0.01))), (".", Slider(By(0.01)))], "", "move it by 0.01"),
@@ -205,7 +235,7 @@ pub const BINDINGS: &[Binding] = {
         bind(Navigation, &[("←", SetExpanded(false)), ("→", SetExpanded(true)), ("h", SetExpanded(false)), ("l", SetExpanded(true))], "", "the same, where there is no slider"),
         bind(Everywhere, &[
             ("1", ShowView(View::Train)), ("2", ShowView(View::Mixer)), ("3", ShowView(View::Graph)), ("4", ShowView(View::Targets)),
-            ("5", ShowView(View::Data)), ("6", ShowView(View::Runs)), ("7", ShowView(View::Config)),
+            ("5", ShowView(View::Data)), ("6", ShowView(View::Runs)), ("7", ShowView(View::Config)), ("8", ShowView(View::Chat)),
         ], "", "go to a view"),
         bind(Everywhere, &[("tab", CycleView(1)), ("shift-tab", CycleView(-1))], "views", "the next or previous view"),
         bind(Everywhere, &[("t", Train)], "train", "train"),
@@ -213,8 +243,9 @@ pub const BINDINGS: &[Binding] = {
         bind(Everywhere, &[("x", Stop)], "stop", "save the run and stop it"),
         bind(Everywhere, &[("R", ResumeShown)], "resume", "resume the run that is shown"),
         bind(Everywhere, &[("N", Restart)], "", "start a new run with the pending config"),
+        bind(Everywhere, &[("S", Serve)], "", "serve the mix over OpenAI's API, or stop serving"),
         bind(Everywhere, &[("", TrainAnyway)], "", "train anyway, whatever the memory estimate"),
-        bind(Everywhere, &[("esc", Cancel)], "", "cancel tuning or an export; clear a filter or prompt"),
+        bind(Everywhere, &[("esc", Cancel)], "", "cancel tuning, an export or a reply; clear a filter or prompt"),
         bind(Everywhere, &[(":", Palette)], "commands", "the command palette"),
         bind(Everywhere, &[("!", Messages)], "", "recent messages"),
         bind(Everywhere, &[("", Themes)], "", "choose a theme"),

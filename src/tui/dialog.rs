@@ -46,6 +46,8 @@ pub enum InputPurpose {
     /// The filter of the view's list, which applies as it is typed.
     Filter,
     Export(Format),
+    /// The port to serve on.
+    Port,
 }
 
 /// A list that is searched by typing, such as the command palette.
@@ -77,6 +79,8 @@ pub enum DialogAction {
     AddAdapter(String),
     Export(Format),
     SaveMix,
+    ClearConversation,
+    DropConversationAndQuit,
     LoadTheme(String),
     /// Stop the run in this folder, which another process is training.
     StopViaFile(PathBuf),

@@ -30,6 +30,8 @@ pub enum Message {
     ThemeLoaded(Result<Theme>),
     /// The answer to [`Effect::SaveMix`], with the mix that was written.
     MixSaved(Result<Mix>),
+    /// The answer to [`Effect::AppendRow`].
+    RowAppended(&'static str, Result<serde_json::Value>),
     /// The answer to [`Effect::ResolveAdapter`]: an absolute path or a hub id.
     AdapterResolved(String),
     /// The answer to [`Effect::ResolveExportPath`].
@@ -64,6 +66,10 @@ pub enum Effect {
     },
     /// Write this mix to the experiment's mix.yaml.
     SaveMix(Mix),
+    /// Append a row to the file of this name in the experiment's folder.
+    AppendRow(&'static str, serde_json::Value),
+    /// Ask the worker to serve on this port, with the API key that the environment has, if any.
+    Serve(u16),
     /// Show a picker of the checkpoints of one run, or of all runs.
     PickCheckpoint {
         run: Option<PathBuf>,

@@ -7,6 +7,7 @@
 
 mod action;
 mod click;
+mod conversation;
 mod curves;
 mod dialog;
 mod message;

@@ -11,7 +11,14 @@ use std::{
 
 use ratatui::layout::Rect;
 
-use super::{action::View, curves::Curves, dialog::Dialog, message::RunQuery, theme::Theme};
+use super::{
+    action::View,
+    conversation::{Conversation, editor_with},
+    curves::Curves,
+    dialog::Dialog,
+    message::RunQuery,
+    theme::Theme,
+};
 use crate::{
     adapter::Report,
     config::{Change, Experiment, Mix, Selector, Timing, changes},
@@ -53,6 +60,8 @@ pub struct State {
     pub mixer_state: MixerState,
     pub history: MixHistory,
 
+    pub chat: Conversation,
+
     /// A run that is shown from its files, in place of the run of the connected worker.
     pub followed: Option<FollowedRun>,
     /// The curves of the runs on screen, by run folder.
@@ -66,7 +75,7 @@ pub struct State {
     pub split: usize,
 
     /// The state of each view's list, indexed by [`View`].
-    pub lists: [ListState; 7],
+    pub lists: [ListState; View::ALL.len()],
     /// The slider that is being dragged with the mouse, and where its track is on screen.
     pub dragging: Option<(Selector, Rect)>,
 }
@@ -130,6 +139,8 @@ pub struct WorkerState {
     /// Measurements from the run: gradient norms, and the time and the values of the graph's nodes.
     pub diagnostics: StepDiagnostics,
     pub sample: Option<Sample>,
+    /// The URL of the worker's HTTP server, if that is running.
+    pub serving: Option<String>,
     /// The newest notice that has been handled, so that none is shown twice.
     pub last_notice: Option<Notice>,
     /// A run that has been requested, and that the worker has not reported yet.
@@ -225,6 +236,7 @@ impl State {
             worker: WorkerState::default(),
             mixer_state: MixerState { mix, author, ..MixerState::default() },
             history: MixHistory::default(),
+            chat: Conversation { draft: editor_with(""), request_id: author, ..Conversation::default() },
             followed: None,
             curves: HashMap::new(),
             runs: None,

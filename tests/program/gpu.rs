@@ -75,7 +75,7 @@ fn the_fused_kernels_give_the_reference_numbers() {
     train(&project, "run");
     let kernels = &project.record("run")["kernels"];
     assert_eq!((&kernels["backend"], &kernels["composed"]), (&json!("fused"), &json!([])));
-    assert_eq!(kernels["fused"].as_array().unwrap().len(), 19);
+    assert_eq!(kernels["fused"].as_array().unwrap().len(), 21);
     Checker { cases: OPTIONS, variables: &ON_GPU, flags: "--device cuda --set bf16=false", tolerance: 1e-4 }
         .check_all();
 }

@@ -84,7 +84,7 @@ mod with_mpi {
     fn processes_that_use_other_experts_give_the_same_numbers_as_one() {
         let project = Project::new(CONFIG);
         let train =
-            format!("train --model {} --set lora.target_parameters=[gate_up_proj,down_proj]", family("qwen35moe"));
+            format!("train --model {} --set lora.target_parameters=[gate_up_proj,down_proj]", family("qwen3moe"));
         project.json(&format!("{train} --run-dir 1"));
         json_of(&mut mpirun(&project, 3, &format!("{train} --run-dir 3")));
         assert_same_numbers(&project, "3", "1");

@@ -20,13 +20,20 @@ use super::{
 };
 use crate::{
     config::{BadRows, Columns, TrainConfig},
-    data::{cells::Record, row::Row},
+    data::{cells::Record, columns::Wanted, row::Row},
     error::{Error, FileResult, Result, bail, input_error},
     text::{display_path, list},
 };
 
 /// How many rows a caller should handle between two reports of progress.
 pub const ROWS_PER_PROGRESS_REPORT: usize = 4096;
+
+/// What a row is made from.
+pub enum Source {
+    Record(Record),
+    /// A line of a text file.
+    Line(String),
+}
 
 /// Reads the rows of data files, with an experiment's settings.
 #[derive(Clone, Default)]
@@ -52,14 +59,30 @@ impl Reader {
     /// Calls `on_row` with each row, or with the reason why it is bad, and the fraction of the file read so far.
     /// Reading stops when `on_row` returns false or an error.
     pub fn read(&self, path: &Path, on_row: &mut dyn FnMut(Result<Row>, f64) -> Result<bool>) -> Result<()> {
+        let row = |source, line| match source {
+            Source::Record(record) => Row::from_record(record, line, self.columns.as_ref(), self.is_legacy),
+            Source::Line(text) => Ok(Row::of_text(&text, line)),
+        };
+        self.read_as(path, false, row, on_row)
+    }
+
+    /// Reads as [`Self::read`] does, with `convert` making each row from its source and line. With `only_prompts`, a
+    /// table needs no column of completions.
+    pub(in crate::data) fn read_as<T>(
+        &self,
+        path: &Path,
+        only_prompts: bool,
+        convert: impl Fn(Source, usize) -> Result<T>,
+        on_row: &mut dyn FnMut(Result<T>, f64) -> Result<bool>,
+    ) -> Result<()> {
         let file = File::open(path).reading(path)?;
         let size = file.metadata().reading(path)?.len().max(1) as f64;
         let fraction_read = Cell::new(0.0);
         // Only an error stops a parser. So when `on_row` asks to stop, its result is kept here and the parser is given
         // a placeholder error.
         let mut early_exit = None;
-        let mut emit = |line: usize, row: Result<Row>, text: &str| match on_row(
-            row.map_err(|error| error_at_line(error, path, line, text)),
+        let mut emit = |line: usize, source: Result<Source>, text: &str| match on_row(
+            source.and_then(|source| convert(source, line)).map_err(|error| error_at_line(error, path, line, text)),
             fraction_read.get(),
         ) {
             Ok(true) => Ok(()),
@@ -77,20 +100,18 @@ impl Reader {
             .strip_bom(true)
             .build(decompressed(path, counted).reading(path)?);
         let mut text = BufReader::with_capacity(1 << 16, decoded);
-        let columns = self.columns.as_ref();
-        let mut visit = |line, record: Result<Record>, text: &str| {
-            emit(line, record.and_then(|record| Row::from_record(record, line, columns, self.is_legacy)), text)
-        };
+        let wanted = Wanted { columns: self.columns.as_ref(), only_prompts };
+        let mut visit = |line, record: Result<Record>, text: &str| emit(line, record.map(Source::Record), text);
         let outcome = match data_extension(path) {
             Some("jsonl" | "ndjson" | "json") => json::read(path, &mut text, &mut visit),
-            Some("csv" | "tsv") => table::read(path, &mut text, columns, &mut visit),
+            Some("csv" | "tsv") => table::read(path, &mut text, wanted, &mut visit),
             Some("parquet") => parquet::read(path, &fraction_read, self.is_legacy, &mut visit),
             // A spreadsheet's "Unicode Text" is a table.
-            Some(_) if table::has_tabbed_header(text.fill_buf().reading(path)?, columns) => {
-                table::read(path, &mut text, columns, &mut visit)
+            Some(_) if table::has_tabbed_header(text.fill_buf().reading(path)?, wanted) => {
+                table::read(path, &mut text, wanted, &mut visit)
             }
             Some(_) => for_each_line(path, &mut text, &mut |line, text| {
-                emit(line, text.map(|text| Row::of_text(text.trim_end(), line)), "")
+                emit(line, text.map(|text| Source::Line(text.trim_end().into())), "")
             }),
             None if path.extension().is_some_and(|extension| extension == "arrow") => return Err(arrow_error(path)),
             None => bail!(

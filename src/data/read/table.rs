@@ -16,10 +16,9 @@ use serde_json::Value;
 use super::extension::data_extension;
 use super::stream::{InspectReader, MAX_ROW_BYTES, RecordVisitor, error_at_line, insert_column, row_too_large, utf8};
 use crate::{
-    config::Columns,
     data::{
         cells::Record,
-        columns::{RowFormat, same_column_name},
+        columns::{RowFormat, Wanted, same_column_name},
     },
     error::{FileResult, Result, bail},
     text::{display_path, quote},
@@ -45,14 +44,14 @@ fn parser<R: Read>(delimiter: u8, text: R) -> csv::Reader<R> {
 }
 
 /// Whether the first line of `start` is a tab-separated header of a known format, with at least two columns.
-pub fn has_tabbed_header(start: &[u8], columns: Option<&Columns>) -> bool {
+pub fn has_tabbed_header(start: &[u8], wanted: Wanted) -> bool {
     let line = start.split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default();
     let names: Vec<_> = utf8(line).unwrap_or_default().split('\t').collect();
-    names.len() > 1 && RowFormat::detect(&names, columns).is_some()
+    names.len() > 1 && wanted.detect(&names).is_some()
 }
 
 /// Finds the first record in `start`, under any delimiter, that has the columns of a known format.
-fn find_header(path: &Path, start: &[u8], columns: Option<&Columns>) -> Result<Header> {
+fn find_header(path: &Path, start: &[u8], wanted: Wanted) -> Result<Header> {
     let delimiters = if data_extension(path) == Some("csv") { b",;\t|" } else { b"\t,;|" };
     let mut candidates = Vec::new();
     for &delimiter in delimiters {
@@ -62,7 +61,7 @@ fn find_header(path: &Path, start: &[u8], columns: Option<&Columns>) -> Result<H
         {
             let names = record.iter().map(|name| String::from_utf8_lossy(name).into()).collect();
             let header = Header { delimiter, index, names };
-            let fits = match RowFormat::detect(&header.column_names(), columns) {
+            let fits = match wanted.detect(&header.column_names()) {
                 // One value, such as `text`, may well be in a row of a table whose header is unknown.
                 Some(RowFormat::Text(_) | RowFormat::Chat(_)) => !is_below_table,
                 other => other.is_some(),
@@ -77,18 +76,21 @@ fn find_header(path: &Path, start: &[u8], columns: Option<&Columns>) -> Result<H
         return Ok(candidates.swap_remove(found).0);
     }
     match candidates.iter().find(|(header, ..)| header.column_names().len() > 1).or(candidates.first()) {
-        Some((likeliest, line, _)) => {
-            Err(error_at_line(RowFormat::unknown_columns_error(&likeliest.column_names(), columns), path, *line, ""))
-        }
+        Some((likeliest, line, _)) => Err(error_at_line(
+            RowFormat::unknown_columns_error(&likeliest.column_names(), wanted.columns),
+            path,
+            *line,
+            "",
+        )),
         None => bail!("{} is empty", display_path(path)),
     }
 }
 
 /// Passes each record below the header to `visit`, except those that are blank.
-pub fn read(path: &Path, text: &mut dyn BufRead, columns: Option<&Columns>, visit: RecordVisitor) -> Result<()> {
+pub fn read(path: &Path, text: &mut dyn BufRead, wanted: Wanted, visit: RecordVisitor) -> Result<()> {
     let mut start = Vec::new();
     text.take(HEADER_SEARCH_BYTES).read_to_end(&mut start).reading(path)?;
-    let header = find_header(path, &start, columns)?;
+    let header = find_header(path, &start, wanted)?;
     // Keeps the source text that the parser has read, so that each record can be compared with its own.
     let unparsed = RefCell::new(VecDeque::new());
     let recorded =

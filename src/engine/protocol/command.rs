@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::mixer_state::MixerState;
+use super::{chat::ChatRequest, mixer_state::MixerState};
 use crate::{
     config::{Experiment, Setting},
-    export,
+    export, serve,
 };
 
 /// A request from a viewer to the worker.
@@ -34,6 +34,10 @@ pub enum Command {
     /// Starts a task on the current mix.
     Task(Task),
     CancelTask,
+    /// Sets the conversation to reply to. `None` stops a reply, and any rewriting of it.
+    Chat(Option<ChatRequest>),
+    /// Starts the HTTP server, or with `None` stops it.
+    Serve(Option<serve::Options>),
 }
 
 /// Which run to start.

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     StepDiagnostics,
+    chat::ChatReplies,
     mixer_state::MixerState,
     preview::{Curve, Preview, Sample},
     run::RunView,
@@ -52,6 +53,9 @@ pub enum Event {
     /// Measurements from inside a recent training step.
     StepDiagnostics(StepDiagnostics),
     Sample(Sample),
+    Chat(ChatReplies),
+    /// The URL of the HTTP server, or `None` when there is none.
+    Serving(Option<String>),
     /// The progress of an export or a tuning task, or `None` when there is none.
     TaskProgress(Option<ProgressReport>),
     /// The most recent messages for the user, oldest first.

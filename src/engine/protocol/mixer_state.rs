@@ -33,6 +33,8 @@ pub enum Focus {
     Mixer,
     /// The Targets view, which shows the norm of each target's weight change.
     Targets,
+    /// The Chat view, whose last reply follows the sliders.
+    Chat,
 }
 
 impl MixerState {
@@ -41,6 +43,11 @@ impl MixerState {
         let paths = self.mix.adapters.values().map(|entry| entry.path.clone());
         let texts = self.mix.settings().into_iter().chain(paths).chain(self.typed.clone());
         texts.fold(Key(self.probe as u64), |key, text| key.named(&text))
+    }
+
+    /// A hash of the adapters and their scales alone.
+    pub fn mix_hash(&self) -> Key {
+        Self { mix: self.mix.clone(), ..Self::default() }.state_hash()
     }
 
     /// A hash of everything here on which the loss curve depends, which excludes the selected slider's own value. It is

@@ -7,6 +7,7 @@
 //! The names of fields and variants are the JSON's keys. A change to any type that travels here needs a new protocol
 //! number in [`VERSION`].
 
+mod chat;
 mod command;
 mod event;
 mod mixer_state;
@@ -14,6 +15,7 @@ mod preview;
 mod run;
 mod wire;
 
+pub use chat::{ChatReplies, ChatRequest};
 pub use command::{Command, Launch, Task};
 pub use event::{Event, Notice, Severity};
 pub use mixer_state::{Focus, MixerState};

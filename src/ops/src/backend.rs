@@ -7,8 +7,8 @@
 use candle_core::{Context, DType, Device, Result, Tensor};
 
 use crate::{
-    Activation, AdamStep, Angles, Glu, Heads, Mask, Matrix, Moments, NormWeights, Packing, Rotary, Routing, Scan,
-    Selection, StepWeights, TopK,
+    Activation, AdamStep, Angles, CacheSlots, Glu, Heads, Mask, Matrix, Moments, NormWeights, Packing, PickRule,
+    Picked, Rotary, Routing, Scan, Selection, StepWeights, TopK,
     attention::Attended,
     composed,
     experts::{ExpertLayout, GroupedProduct},
@@ -122,6 +122,31 @@ pub trait Backend: Send + Sync {
         dy: &Tensor,
     ) -> Result<[Tensor; 3]> {
         composed::attention::backward(qkv, heads, packing, attended, dy)
+    }
+
+    /// Writes the packed tokens' `new` keys and values to their slots in the two `pools`, which are `[slots, width]`.
+    fn write_cache(&self, pools: [&Tensor; 2], new: [&Tensor; 2], slots: &CacheSlots) -> Result<()> {
+        let places = slots.written.unsqueeze(1)?.broadcast_as(new[0].shape())?.force_contiguous()?;
+        pools.iter().zip(new).try_for_each(|(pool, new)| pool.scatter_set(&places, &new.force_contiguous()?, 0))
+    }
+
+    /// Attention for the first rows of `slots`, which have one query each in `q`, over all their cached tokens.
+    fn decoding_attention(
+        &self,
+        q: &Tensor,
+        pools: [&Tensor; 2],
+        heads: Heads,
+        sinks: Option<&Tensor>,
+        slots: &CacheSlots,
+    ) -> Result<Tensor> {
+        let rows = (0..slots.decoding).map(|row| attend_to_gathered(self, q, pools, heads, sinks, slots, row));
+        Tensor::cat(&rows.collect::<Result<Vec<_>>>()?, 0)
+    }
+
+    /// Each row's next token, from `logits: [rows, vocabulary]`. A row whose logits are not finite gets none.
+    fn pick_tokens(&self, logits: &Tensor, rules: &[PickRule]) -> Result<Vec<Option<Picked>>> {
+        let rows = logits.to_dtype(DType::F32)?.to_vec2()?;
+        Ok(rules.iter().zip(rows).map(|(rule, logits)| rule.apply(&logits)).collect())
     }
 
     /// A causal convolution of each column within each row of the packing, as `[tokens, channels]`. `x` may begin with
@@ -248,6 +273,21 @@ pub trait Backend: Send + Sync {
 pub struct Composed;
 
 impl Backend for Composed {}
+
+/// Attention for one row of `slots`, whose keys and values are first copied out of the pools. `q` has all rows' queries.
+pub fn attend_to_gathered(
+    backend: &(impl Backend + ?Sized),
+    q: &Tensor,
+    [keys, values]: [&Tensor; 2],
+    heads: Heads,
+    sinks: Option<&Tensor>,
+    slots: &CacheSlots,
+    row: usize,
+) -> Result<Tensor> {
+    let ((packing, tokens), own) = (&slots.rows[row], slots.of_row(row)?);
+    let (k, v) = (backend.select_rows(keys, &own)?, backend.select_rows(values, &own)?);
+    Ok(backend.attention([&q.narrow(0, tokens.start, tokens.len())?, &k, &v], heads, sinks, packing)?.y)
+}
 
 // The default bodies of LoRA's products call the backend's own matmul, dropout and add.
 

@@ -31,10 +31,14 @@ pub enum Kernel {
     Scan,
     /// Routing, and the experts' grouped products.
     Experts,
+    /// Writing to the cache, and attention for one new token of each row.
+    Decoding,
+    /// Picking each row's next token.
+    Sampling,
 }
 
 impl Kernel {
-    pub const ALL: [Self; 19] = [
+    pub const ALL: [Self; 21] = [
         Self::Matmul,
         Self::Dequantize,
         Self::Rows,
@@ -54,6 +58,8 @@ impl Kernel {
         Self::Convolution,
         Self::Scan,
         Self::Experts,
+        Self::Decoding,
+        Self::Sampling,
     ];
 }
 

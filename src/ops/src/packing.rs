@@ -14,7 +14,8 @@ pub struct Packing {
     rows: Vec<Range<usize>>,
     /// Each row's whole length, with any cached tokens and any at its end that are no inputs.
     lengths: Vec<usize>,
-    past: usize,
+    /// For each row, how many earlier tokens are cached.
+    pasts: Vec<usize>,
     keys: Vec<Key>,
     /// The composed attention's index tensors, made by the first layer and used by all.
     pub(crate) grid: OnceLock<PaddedGrid>,
@@ -63,22 +64,26 @@ impl Packing {
             keys.extend(running_hashes(after_prefix, &row[prefix..]));
             start..ids.len()
         });
-        let rows = row_ranges.collect();
-        (Self { prefix, rows, lengths, past: 0, keys, grid: OnceLock::new(), on_device: OnceLock::new() }, ids)
+        let (rows, pasts) = (row_ranges.collect(), vec![0; lengths.len()]);
+        (Self { prefix, rows, lengths, pasts, keys, grid: OnceLock::new(), on_device: OnceLock::new() }, ids)
     }
 
     /// One row of `tokens`, after `past` tokens whose keys and values are cached.
     pub fn single(past: usize, tokens: usize) -> Self {
-        let keys = (past..past + tokens).map(|position| Key::default().with(position as u64)).collect();
-        Self {
-            prefix: 0,
-            rows: std::iter::once(0..tokens).collect(),
-            lengths: vec![past + tokens],
-            past,
-            keys,
-            grid: OnceLock::new(),
-            on_device: OnceLock::new(),
-        }
+        Self::continuing(&[(past..past + tokens, past + tokens)])
+    }
+
+    /// Rows that go on after cached tokens, each given by its new positions and its whole length. An operation that looks
+    /// at earlier tokens must take several such rows through a [`CacheSlots`](crate::CacheSlots).
+    pub fn continuing(rows: &[(Range<usize>, usize)]) -> Self {
+        let mut keys = Vec::new();
+        let packed = rows.iter().map(|(positions, _)| {
+            keys.extend(positions.clone().map(|position| Key::default().with(position as u64)));
+            keys.len() - positions.len()..keys.len()
+        });
+        let packed = packed.collect();
+        let (pasts, lengths) = rows.iter().map(|(positions, length)| (positions.start, length)).unzip();
+        Self { prefix: 0, rows: packed, lengths, pasts, keys, grid: OnceLock::new(), on_device: OnceLock::new() }
     }
 
     /// The number of packed tokens.
@@ -91,9 +96,9 @@ impl Packing {
         self.prefix
     }
 
-    /// The number of earlier tokens in the KV cache. It is 0 except when decoding.
+    /// The number of cached tokens before its only row. It is 0 except when decoding.
     pub fn past(&self) -> usize {
-        self.past
+        self.pasts.first().copied().unwrap_or(0)
     }
 
     /// The packed indices of each row's tokens after the prefix.
@@ -115,7 +120,7 @@ impl Packing {
     /// The token that lies `distance` before `token`, which has this `position`. It counts from the first of `earlier`
     /// cached tokens that are put before the packed ones.
     pub(crate) fn predecessor(&self, token: usize, position: usize, distance: usize, earlier: usize) -> Option<usize> {
-        let own = position - self.past;
+        let own = position - self.past();
         (earlier + if own >= self.prefix + distance { token } else { own }).checked_sub(distance)
     }
 
@@ -126,8 +131,8 @@ impl Packing {
 
     /// Each packed token's position in its row.
     pub fn positions(&self) -> impl Iterator<Item = usize> {
-        let start = self.past + self.prefix;
-        (0..self.prefix).chain(self.rows.iter().flat_map(move |row| start..start + row.len()))
+        let starts = self.pasts.iter().map(|past| past + self.prefix);
+        (0..self.prefix).chain(self.rows.iter().zip(starts).flat_map(|(row, start)| start..start + row.len()))
     }
 
     /// For each token, a hash of its row up to it. Dropout is keyed on this, so a row gets the same masks however

@@ -8,6 +8,7 @@ pub mod targets;
 mod tree;
 
 use super::{action::View, state::State};
+use crate::config::Selector;
 use tree::TreeRow;
 
 /// The rows of the view that is showing.
@@ -26,6 +27,14 @@ pub fn tree_rows(state: &State) -> Vec<TreeRow> {
                 .and_then(|data| data.splits.get(state.split))
                 .map_or(0, |split| split.samples.len()),
         ),
+        View::Chat => {
+            let row = |name: &String| TreeRow {
+                adapter: Some(name.clone()),
+                slider: Some(Selector::adapter(name)),
+                ..TreeRow::default()
+            };
+            state.mixer_state.mix.adapters.keys().map(row).collect()
+        }
         View::Runs => leaves(state.runs.as_ref().map_or(0, Vec::len)),
         View::Config => leaves(crate::config::flatten(state.config()).len()),
     }

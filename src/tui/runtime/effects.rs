@@ -10,9 +10,10 @@ use super::{
 };
 use crate::{
     data::own_files,
-    engine::request_stop,
+    engine::{protocol::Command, request_stop},
     error::{Error, Result},
-    files::{Repo, absolute},
+    files::{Repo, absolute, append_line},
+    serve,
     tui::{
         dialog::Dialog,
         message::{Effect, LiveEdit, Message},
@@ -39,6 +40,14 @@ pub(super) fn execute(session: &mut Session, effect: Effect) -> std::io::Result<
         }
         Effect::SaveMix(mix) => {
             Some(Message::MixSaved(mix.save(&experiment.mix_file(), &experiment.root).map(|()| mix)))
+        }
+        Effect::AppendRow(file, row) => {
+            Some(Message::RowAppended(file, append_line(&experiment.root.join(file), &row.to_string()).map(|()| row)))
+        }
+        Effect::Serve(port) => {
+            let api_key = std::env::var(serve::API_KEY_VARIABLE).ok();
+            session.send(Command::Serve(Some(serve::Options { host: serve::LOOPBACK.into(), port, api_key })));
+            None
         }
         Effect::PickCheckpoint { run, for_new_run } => {
             Some(Message::ShowDialog(dialogs::checkpoint_picker(experiment, run.as_deref(), for_new_run)))

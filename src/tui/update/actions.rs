@@ -58,6 +58,7 @@ impl Update<'_> {
             Action::Suspend => self.effects.push(Effect::Suspend),
             Action::Redraw => self.effects.push(Effect::Redraw),
             Action::Cancel if state.worker.working.is_some() => self.send(Command::CancelTask),
+            Action::Cancel if state.view == View::Chat && state.chat.is_replying() => self.stop_reply(),
             Action::Cancel => {
                 state.list_mut().filter.clear();
                 state.toast = None;
@@ -72,6 +73,11 @@ impl Update<'_> {
             }
             Action::Slider(action) => self.handle_slider_action(action),
             Action::Mix(action) => self.handle_mix_action(action),
+            Action::Chat(action) => self.handle_chat_action(action),
+            Action::Serve if state.worker.serving.is_some() => self.send(Command::Serve(None)),
+            Action::Serve => {
+                self.show_dialog(Dialog::input(InputPurpose::Port, crate::serve::DEFAULT_PORT.to_string()))
+            }
             Action::NextSplit => {
                 state.split = (state.split + 1) % state.worker.data.as_ref().map_or(1, |data| data.splits.len().max(1))
             }
@@ -92,6 +98,11 @@ impl Update<'_> {
             DialogAction::AddAdapter(path) => self.effects.push(Effect::ResolveAdapter(path)),
             DialogAction::Export(format) => self.effects.push(Effect::AskExportPath(format)),
             DialogAction::SaveMix => self.effects.push(Effect::SaveMix(self.state.mixer_state.mix.clone())),
+            DialogAction::ClearConversation => self.clear_conversation(),
+            DialogAction::DropConversationAndQuit => {
+                self.clear_conversation();
+                self.request_quit()
+            }
             DialogAction::LoadTheme(name) => self.effects.push(Effect::LoadTheme(name)),
             DialogAction::StopViaFile(run) => self.effects.push(Effect::StopViaFile(run)),
             DialogAction::Detach => self.detach(),

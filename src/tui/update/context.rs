@@ -69,6 +69,7 @@ impl Update<'_> {
         state.mixer_state.focus = match state.view {
             View::Mixer => Focus::Mixer,
             View::Targets => Focus::Targets,
+            View::Chat => Focus::Chat,
             _ => Focus::Elsewhere,
         };
         let selected = tree_rows.into_iter().nth(state.list().cursor).filter(|_| state.view == View::Mixer);

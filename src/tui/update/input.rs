@@ -9,7 +9,7 @@ use crate::{
     error::{Result, input_error},
     text::quote,
     tui::{
-        action::{Action, key_name, lookup},
+        action::{Action, ChatAction, View, key_name, lookup},
         click::{ClickTarget, ClickTargets},
         dialog::{Dialog, InputPurpose},
         message::Effect,
@@ -23,6 +23,10 @@ impl Update<'_> {
     pub(super) fn handle_input(&mut self, event: Event, click_targets: &ClickTargets) {
         match event {
             Event::Key(key) if key.kind == KeyEventKind::Release => {}
+            Event::Key(key) if self.is_editing_chat() => self.handle_chat_key(key),
+            Event::Paste(text) if self.state.view == View::Chat && self.state.dialogs.is_empty() => {
+                self.paste_into_chat(&text)
+            }
             Event::Key(key) => {
                 match (key_name(key).and_then(|key| lookup(&key, self.state.view)), self.state.dialogs.is_empty()) {
                     (Some(action @ (Action::Suspend | Action::Redraw)), _) | (Some(action), true) => {
@@ -49,6 +53,10 @@ impl Update<'_> {
 
     fn handle_mouse(&mut self, MouseEvent { kind, column, row, .. }: MouseEvent, click_targets: &ClickTargets) {
         match kind {
+            MouseEventKind::ScrollDown if self.state.view == View::Chat => {
+                self.handle_chat_action(ChatAction::Scroll(-3))
+            }
+            MouseEventKind::ScrollUp if self.state.view == View::Chat => self.handle_chat_action(ChatAction::Scroll(3)),
             MouseEventKind::ScrollDown => self.handle_action(Action::Move(1)),
             MouseEventKind::ScrollUp => self.handle_action(Action::Move(-1)),
             MouseEventKind::Up(_) => self.state.dragging = None,
@@ -101,7 +109,7 @@ impl Update<'_> {
         let (name, Some(mut dialog)) = (key_name(key).unwrap_or_default(), self.state.dialogs.pop_front()) else {
             return;
         };
-        let step = |letters: bool| match lookup(&name, crate::tui::action::View::Train) {
+        let step = |letters: bool| match lookup(&name, View::Train) {
             Some(Action::Move(by))
                 if letters || matches!(key.code, KeyCode::Up | KeyCode::Down | KeyCode::PageUp | KeyCode::PageDown) =>
             {
@@ -165,6 +173,11 @@ impl Update<'_> {
             }
             InputPurpose::Export(_) if text.is_empty() => return Err(input_error!("type a path")),
             &InputPurpose::Export(format) => self.effects.push(Effect::ResolveExportPath(format, text.into())),
+            InputPurpose::Port => {
+                let port = text.parse().map_err(|_| input_error!("a port is a number from 0 to 65535"))?;
+                self.reconnect_if_lost();
+                self.effects.push(Effect::Serve(port));
+            }
             InputPurpose::Filter => {}
         }
         Ok(())

@@ -4,6 +4,7 @@
 //! `Update`, and this one sends each message to its method.
 
 mod actions;
+mod chat;
 mod config;
 mod context;
 mod files;
@@ -37,6 +38,7 @@ pub fn update(state: &mut State, message: Message, click_targets: &ClickTargets)
         Message::MixLoaded(loaded) => update.mix_loaded(loaded),
         Message::ThemeLoaded(loaded) => update.theme_loaded(loaded),
         Message::MixSaved(saved) => update.mix_saved(saved),
+        Message::RowAppended(file, row) => update.row_appended(file, row),
         Message::ShowDialog(dialog) => update.show_dialog(dialog),
         Message::AdapterResolved(path) => update.add_adapter(path),
         Message::ExportPathResolved(format, out) => update.export(format, out),

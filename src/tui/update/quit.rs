@@ -5,6 +5,7 @@ use crate::{
     engine::protocol::{Command, Phase},
     text::{display_path, shell_word},
     tui::{
+        action::{Action, ChatAction, View},
         dialog::{Dialog, DialogAction},
         message::Effect,
         options::ExitInfo,
@@ -15,6 +16,15 @@ use crate::{
 impl Update<'_> {
     /// Handles the quit key. If a run is training, this asks whether to detach from it or to stop it.
     pub(super) fn request_quit(&mut self) {
+        if self.state.chat.has_unsaved_correction() && !self.state.quitting {
+            let keep = ('a', "append it first", DialogAction::Run(Some(View::Chat), Action::Chat(ChatAction::Append)));
+            let choices = vec![keep, ('y', "drop it and quit", DialogAction::DropConversationAndQuit)];
+            return self.show_dialog(Dialog::message(
+                "Quit?",
+                "The Chat view has a correction that is in no file.",
+                choices,
+            ));
+        }
         let state = &*self.state;
         let is_training = state.active_run().is_some() || state.worker.launching.is_some();
         if !is_training || state.quitting {

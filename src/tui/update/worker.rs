@@ -44,6 +44,10 @@ impl Update<'_> {
                     }
                 }
                 self.sent = MixerState::default();
+                // A new worker has not heard of the conversation.
+                if let Some(request) = self.state.chat.request() {
+                    self.send(Command::Chat(Some(request)));
+                }
             }
         }
     }
@@ -83,6 +87,12 @@ impl Update<'_> {
             }
             Event::StepDiagnostics(diagnostics) => worker.diagnostics = diagnostics,
             Event::Sample(sample) => worker.sample = Some(sample),
+            Event::Chat(replies) => self.handle_chat_replies(replies),
+            Event::Serving(url) => {
+                let text = url.as_ref().map_or("the server has stopped".into(), |url| format!("serving at {url}"));
+                worker.serving = url;
+                self.state.show_toast(text);
+            }
             Event::Notices(notices) => {
                 let seen = worker.last_notice.as_ref().map_or(0, |notice| notice.serial);
                 for notice in notices.into_iter().filter(|notice| notice.serial > seen) {

@@ -11,7 +11,7 @@ use crate::{
     runs::Status,
     text::{self, figure, plural},
     tui::{
-        action::{Action, BINDINGS, Binding, MixAction, Scope, View},
+        action::{Action, BINDINGS, Binding, ChatAction, MixAction, Scope, View},
         click::ClickTarget,
         state::State,
         theme::Role,
@@ -86,6 +86,7 @@ pub fn header(painter: &mut Painter, area: Rect, state: &State) {
         _ if state.worker.ready => vec![painter.span(Role::Good, "● ready")],
         _ => Vec::new(),
     };
+    status.splice(0..0, state.worker.serving.iter().map(|_| painter.span(Role::Accent, "serving  ")));
     status.push(Span::raw(" "));
     let left = painter.right_aligned(area, status);
     let mut title = vec![
@@ -175,6 +176,9 @@ fn is_hint_relevant(binding: &Binding, state: &State) -> bool {
         Action::ToggleExpanded => matches!(state.view, View::Graph | View::Targets),
         Action::Mix(MixAction::Add) => true,
         Action::Slider(_) | Action::Mix(_) => has_sliders,
+        Action::Chat(ChatAction::Write) => true,
+        Action::Chat(ChatAction::AppendPair) => state.chat.turns.last().is_some_and(|turn| turn.rejected.is_some()),
+        Action::Chat(_) => !state.chat.turns.is_empty(),
         Action::Help => false,
         _ => true,
     }

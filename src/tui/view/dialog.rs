@@ -35,6 +35,9 @@ pub fn draw(painter: &mut Painter, body: Rect, footer: Rect, dialog: &Dialog, st
                     (format!("Set {slider}"), "Any finite number. 0 is the base model, and 1 the adapter as trained.")
                 }
                 InputPurpose::Export(_) => ("Export to".into(), "A new folder, or for GGUF a new file."),
+                InputPurpose::Port => {
+                    ("Serve on port".into(), "On this machine only. It follows the sliders, and ends with the worker.")
+                }
                 _ => ("Try a prompt".into(), "A user's turn. An empty one goes back to the probes."),
             };
             let inside = window(painter, body, (76, 4), Role::Accent, &title);

@@ -2,6 +2,7 @@
 //!
 //! Drawing touches no file, and changes nothing in the state but how far a list is scrolled.
 
+mod chat;
 mod chrome;
 mod config;
 mod data;
@@ -44,10 +45,12 @@ pub fn draw(state: &State, buffer: &mut Buffer) -> ClickTargets {
         View::Targets => targets::draw(painter, body, state),
         View::Data => data::draw(painter, body, state),
         View::Runs => runs::draw(painter, body, state),
+        View::Chat => chat::draw(painter, body, state),
         View::Config => config::draw(painter, body, state),
     }
     match state.dialogs.front() {
         Some(dialog) => dialog::draw(painter, body, footer, dialog, state),
+        None if state.view == View::Chat && chat::is_editing(state) => chat::editor_keys(painter, footer, state),
         None => chrome::footer(painter, footer, state),
     }
     let click_targets = std::mem::take(&mut painter.click_targets);

@@ -11,11 +11,12 @@
 #include <cstdint>
 
 // Declares a kernel, and beside it the constant `Geometry` that the host reads in order to launch it.
+// Few blocks with much shared memory fit on a multiprocessor, so ptxas is told not to spill registers to fit more.
 #define EXPORT_KERNEL(symbol, geometry_symbol, geometry, ...) \
   extern "C" {                                                \
   __device__ Geometry geometry_symbol = geometry;             \
   }                                                           \
-  extern "C" __global__ void __launch_bounds__(geometry.threads) symbol(__VA_ARGS__)
+  extern "C" __global__ void __launch_bounds__(geometry.threads, geometry.shared_bytes > 48 * 1024 ? 1 : 0) symbol(__VA_ARGS__)
 
 // A tensor's elements in global memory. `data` is null for an optional argument that is absent. `PASSES` is how often
 // the kernel moves them: once to read or to write, and twice to update.

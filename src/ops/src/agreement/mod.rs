@@ -2,6 +2,7 @@
 //!
 //! The check of the fused kernels, `doctor` and the property tests all run the same trials.
 
+mod decoding_trials;
 mod inputs;
 mod layer_trials;
 mod outcome;

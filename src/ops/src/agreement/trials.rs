@@ -41,6 +41,8 @@ pub fn run(kernel: Kernel, compute: &Compute, seed: u64) -> Result<Vec<Outcome>>
             Kernel::Convolution => trial.convolution(is_aligned),
             Kernel::Scan => trial.scan(is_aligned),
             Kernel::Experts => trial.experts(is_aligned),
+            Kernel::Decoding => trial.decoding(is_aligned),
+            Kernel::Sampling => trial.sampling(is_aligned),
         }?;
     }
     Ok(trial.outcomes)

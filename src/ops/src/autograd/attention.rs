@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::Tensor;
 
 use super::tape::{Tape, TapeError, into_variable};
-use crate::{Heads, Packing, attention::Attended};
+use crate::{CacheSlots, Heads, Packing, attention::Attended, backend::attend_to_gathered};
 
 impl<E: TapeError> Tape<E> {
     /// y = softmax(scale · q·kᵀ)·v for each head, each token seeing its own row up to itself. The `sinks` are frozen.
@@ -30,5 +30,24 @@ impl<E: TapeError> Tape<E> {
             Ok(slots.into_iter().zip(found).try_for_each(|(slot, gradient)| gradients.add(slot, || Ok(gradient)))?)
         });
         Ok(y)
+    }
+
+    /// The same for rows whose keys and values are in the `pools` of a cache. It has no backward pass.
+    pub fn cached_attention(
+        &self,
+        q: &Tensor,
+        pools: [&Tensor; 2],
+        heads: Heads,
+        sinks: Option<&Tensor>,
+        slots: &CacheSlots,
+    ) -> Result<Tensor, E> {
+        let (backend, q, mut parts) = (&*self.backend, q.detach(), Vec::new());
+        if slots.decoding > 0 {
+            parts.push(backend.decoding_attention(&q.narrow(0, 0, slots.decoding)?, pools, heads, sinks, slots)?);
+        }
+        for row in slots.decoding..slots.rows.len() {
+            parts.push(attend_to_gathered(backend, &q, pools, heads, sinks, slots, row)?);
+        }
+        Ok(Tensor::cat(&parts, 0)?)
     }
 }

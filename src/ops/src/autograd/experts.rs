@@ -45,6 +45,19 @@ impl<E: TapeError> Tape<E> {
         Ok((routing, weights))
     }
 
+    /// `onto + x·Aₑᵀ·Bₑᵀ`, with the factors as in [`ExpertProjection`]. It has no backward pass.
+    pub fn add_expert_term(
+        &self,
+        onto: Tensor,
+        x: &Tensor,
+        [a, b]: [Tensor; 2],
+        routing: &Routing,
+    ) -> Result<Tensor, E> {
+        let [a, b] = [a.detach().contiguous()?, b.detach().contiguous()?].map(Matrix::Dense);
+        let u = self.backend.grouped_matmul(&product(&x.detach(), &a, Stacked, Forward, 1.0), routing, None)?;
+        Ok(self.backend.grouped_matmul(&product(&u, &b, Interleaved, Forward, 1.0), routing, Some(onto))?)
+    }
+
     /// The projection of `x: [slots, in]`. With u = scale · x·Aᵀ, its backward pass for each expert is
     /// du = scale · dy·B; dB = dyᵀ·u; dA = duᵀ·x; dx = dy·W + du·A.
     pub fn expert_linear(&mut self, x: &Tensor, projection: ExpertProjection, routing: &Routing) -> Result<Tensor, E> {

@@ -39,21 +39,15 @@ impl<E: TapeError> Tape<E> {
         Ok([results[0].clone(), results[1].clone()])
     }
 
-    /// As [`Backend::scan`](crate::Backend::scan). Only its inputs are kept. There is no backward pass from a `state`.
-    pub fn scan(
-        &mut self,
-        scan: Scan,
-        packing: &Arc<Packing>,
-        state: Option<&Tensor>,
-    ) -> Result<(Tensor, Option<Tensor>), E> {
+    /// As [`Backend::scan`](crate::Backend::scan) from a state of zeros. Only its inputs are kept.
+    pub fn scan(&mut self, scan: Scan, packing: &Arc<Packing>) -> Result<Tensor, E> {
         let (backend, packing) = (self.backend.clone(), packing.clone());
         let slots = scan.inputs.each_ref().map(|x| self.input(x).1);
         let scan = Scan { inputs: scan.inputs.map(|x| x.detach()), ..scan };
-        let (y, last) = backend.scan(&scan, &packing, state)?;
-        let y = self.output(y, slots.iter().any(|slot| slot.wanted()), move |dy, gradients| {
+        let (y, _) = backend.scan(&scan, &packing, None)?;
+        self.output(y, slots.iter().any(|slot| slot.wanted()), move |dy, gradients| {
             let found = backend.scan_backward(&scan, &packing, &dy)?;
             Ok(slots.into_iter().zip(found).try_for_each(|(slot, dx)| gradients.add(slot, || Ok(dx)))?)
-        })?;
-        Ok((y, last))
+        })
     }
 }

@@ -6,6 +6,7 @@
 mod access;
 mod attention;
 mod convolution;
+mod decoding;
 mod experts;
 mod heap;
 mod matmul;
@@ -27,8 +28,8 @@ use simd::vectorised;
 pub use thread_pool::threads;
 
 use crate::{
-    Activation, AdamStep, Angles, Backend, Glu, Heads, Mask, Matrix, Moments, NormWeights, Packing, Routing, Scan,
-    Selection,
+    Activation, AdamStep, Angles, Backend, CacheSlots, Glu, Heads, Mask, Matrix, Moments, NormWeights, Packing,
+    PickRule, Picked, Routing, Scan, Selection,
     attention::Attended,
     experts::{ExpertLayout, GroupedProduct},
     rope::Direction,
@@ -187,6 +188,37 @@ impl Backend for Cpu {
         let [dq, dk, dv] =
             read([q, k, v, dy], |[q, k, v, dy]| Attention { qkv: [q, k, v], heads, sinks, packing }.backward(dy))?;
         Ok([tensor(dq, q.shape())?, tensor(dk, k.shape())?, tensor(dv, v.shape())?])
+    }
+
+    fn write_cache(&self, pools: [&Tensor; 2], new: [&Tensor; 2], slots: &CacheSlots) -> Result<()> {
+        let (places, width) = (slots.written.to_vec1::<u32>()?, pools[0].dim(1)?);
+        let copy = |new: &[f32], pool: &mut [f32]| {
+            for (row, &slot) in new.chunks_exact(width).zip(&places) {
+                pool[slot as usize * width..][..width].copy_from_slice(row);
+            }
+        };
+        pools.iter().zip(new).try_for_each(|(pool, new)| read([new], |[new]| write(pool, |pool| copy(new, pool)))?)
+    }
+
+    fn decoding_attention(
+        &self,
+        q: &Tensor,
+        [keys, values]: [&Tensor; 2],
+        heads: Heads,
+        sinks: Option<&Tensor>,
+        slots: &CacheSlots,
+    ) -> Result<Tensor> {
+        let sinks = floats_or_none(sinks)?;
+        tensor(read([q, keys, values], |qkv| decoding::attention(qkv, heads, &sinks, slots))?, q.shape())
+    }
+
+    fn pick_tokens(&self, logits: &Tensor, rules: &[PickRule]) -> Result<Vec<Option<Picked>>> {
+        let (mut picked, width) = (vec![None; rules.len()], logits.dim(1)?);
+        read([logits], |[logits]| {
+            let rows = picked.iter_mut().zip(rules).zip(logits.chunks_exact(width));
+            for_each(rows, 16 * logits.len(), |((picked, rule), logits)| *picked = rule.apply(logits));
+        })?;
+        Ok(picked)
     }
 
     fn convolve(&self, x: &Tensor, taps: &Tensor, bias: Option<&Tensor>, packing: &Packing) -> Result<Tensor> {

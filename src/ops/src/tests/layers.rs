@@ -38,7 +38,7 @@ fn a_scan_in_chunks_matches_the_recurrence_token_by_token() {
         let ours = |tape: &mut Tape, x: &[Tensor]| {
             let [g, beta] = tape.scan_steps(&x[3], x.get(4), weights.clone())?;
             let inputs = [x[0].clone(), x[1].clone(), x[2].clone(), g, beta];
-            Ok(tape.scan(Scan { heads, inputs, skip: Some(skip.clone()) }, &packing, None)?.0)
+            tape.scan(Scan { heads, inputs, skip: Some(skip.clone()) }, &packing)
         };
         let plain = |x: &[Tensor]| {
             let steps = (x[3].broadcast_add(&weights.bias)?.exp()? + 1.0)?.log()?;

@@ -8,6 +8,7 @@
 
 mod attention;
 mod convolution;
+mod decoding;
 mod elementwise;
 mod experts;
 mod gating;
@@ -30,8 +31,8 @@ pub use scan::fused_scan_bytes;
 
 use super::driver::Module;
 use crate::{
-    Activation, AdamStep, Angles, Backend, Glu, Heads, Kernel, Mask, Matrix, Moments, NormWeights, Packing, Rotary,
-    Routing, Scan, Selection, StepWeights, TopK,
+    Activation, AdamStep, Angles, Backend, CacheSlots, Glu, Heads, Kernel, Mask, Matrix, Moments, NormWeights, Packing,
+    PickRule, Picked, Rotary, Routing, Scan, Selection, StepWeights, TopK,
     attention::Attended,
     backend::{self, Composed},
     experts::{ExpertLayout, GroupedProduct},
@@ -218,6 +219,37 @@ impl Backend for Fused {
                 self.launch_attention_backward(variant, qkv, heads, packing, [&attended.y, log_sums, dy])
             }
             None => Composed.attention_backward(qkv, heads, packing, attended, dy),
+        }
+    }
+
+    fn write_cache(&self, pools: [&Tensor; 2], new: [&Tensor; 2], slots: &CacheSlots) -> Result<()> {
+        if self.runs(Kernel::Decoding, new[0]) {
+            self.launch_write_cache(pools, new, slots)
+        } else {
+            Composed.write_cache(pools, new, slots)
+        }
+    }
+
+    fn decoding_attention(
+        &self,
+        q: &Tensor,
+        pools: [&Tensor; 2],
+        heads: Heads,
+        sinks: Option<&Tensor>,
+        slots: &CacheSlots,
+    ) -> Result<Tensor> {
+        if self.runs(Kernel::Decoding, q) && heads.size <= decoding::MAX_HEAD_SIZE {
+            self.launch_decoding_attention(q, pools, heads, sinks, slots)
+        } else {
+            Composed.decoding_attention(q, pools, heads, sinks, slots)
+        }
+    }
+
+    fn pick_tokens(&self, logits: &Tensor, rules: &[PickRule]) -> Result<Vec<Option<Picked>>> {
+        if self.runs(Kernel::Sampling, logits) && logits.dim(1)? <= decoding::MAX_VOCABULARY {
+            self.launch_pick(logits, rules)
+        } else {
+            Composed.pick_tokens(logits, rules)
         }
     }
 

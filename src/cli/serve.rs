@@ -1,0 +1,47 @@
+//! `loradeck serve`: serves a mix over OpenAI's API until the process is ended.
+
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::{args::MixArgs, output::Output, session::Session};
+use crate::{
+    error::Result,
+    serve::{API_KEY_VARIABLE, Catalog, DEFAULT_PORT, LOOPBACK, Options, Server},
+};
+
+/// Serve the mix, the base and each adapter over OpenAI's API
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  loradeck serve mine --port 8000")]
+pub struct Args {
+    #[command(flatten)]
+    mix_args: MixArgs,
+    /// The address to listen on. Any but a loopback address needs a key
+    #[arg(long, default_value = LOOPBACK)]
+    host: String,
+    /// With 0, a free one is taken
+    #[arg(long, default_value_t = DEFAULT_PORT)]
+    port: u16,
+    /// The bearer token that a request must have [default: $LORADECK_API_KEY, else none]
+    #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
+    api_key: Option<String>,
+}
+
+pub fn run(Args { mix_args, host, port, api_key }: Args, output: &Output) -> Result<()> {
+    let options = Options { host, port, api_key: api_key.or_else(|| std::env::var(API_KEY_VARIABLE).ok()) };
+    Session::with_mix(&mix_args, output, |session| {
+        let bound = options.bind()?;
+        let encoder = Arc::new(session.encoder()?);
+        let catalog = Catalog::new(&session.load_deck()?, encoder);
+        let models = catalog.names();
+        let this_thread = std::thread::current();
+        let mut server = Server::start(bound, Some(catalog), move || this_thread.unpark())?;
+        let text = format!("serving {} at {}; Ctrl-C stops it", models.join(", "), server.url);
+        output.result(&json!({"url": server.url, "models": models}), text)?;
+        loop {
+            if !server.step() {
+                std::thread::park();
+            }
+        }
+    })
+}

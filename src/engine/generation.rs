@@ -1,0 +1,86 @@
+//! The generation that goes on beside everything else on the device thread: the Chat view's replies, and the HTTP server's.
+
+use std::sync::Arc;
+
+use tracing::info;
+
+use super::{
+    chat::Chat,
+    loaded_model::LoadedModel,
+    protocol::{Event, Focus, MixerState, Severity},
+    shared::SharedState,
+};
+use crate::{
+    infer::NewModuleWeights,
+    serve::{Catalog, Server},
+};
+
+#[derive(Default)]
+pub struct Generation {
+    chat: Chat,
+    server: Option<Server>,
+    /// Where the weights of a graph.yaml's new modules were from when the mix was last followed.
+    modules: Option<NewModuleWeights>,
+}
+
+impl Generation {
+    /// Starts or stops the server, and stops a reply, if a viewer has asked for that.
+    pub fn take_commands(&mut self, shared: &Arc<SharedState>) {
+        let (serve, has_chat) = {
+            let mut inbox = shared.inbox();
+            (inbox.serve.take(), inbox.chat.is_some())
+        };
+        if !has_chat {
+            self.chat.stop();
+        }
+        let Some(options) = serve else { return };
+        let waker = shared.clone();
+        let started = options.map(|options| Server::start(options.bind()?, None, move || waker.change(|_| {})));
+        match started.transpose() {
+            Ok(server) => self.server = server,
+            Err(error) => return shared.notice(Severity::Error, error),
+        }
+        let url = self.server.as_ref().map(|server| server.url.clone());
+        info!("the server's URL is now {url:?}");
+        shared.publish(Event::Serving(url));
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.server.is_some()
+    }
+
+    /// Gives the chat and new requests the mix that has just been applied.
+    pub fn follow(&mut self, loaded: &LoadedModel, mixer_state: &MixerState, shared: &SharedState) {
+        if self.modules.replace(loaded.deck.modules.clone()).as_ref() != Some(&loaded.deck.modules) {
+            self.weights_have_changed();
+        }
+        if let Some(server) = &mut self.server {
+            server.offer(Some(Catalog::new(&loaded.deck, loaded.setup.encoder.clone())));
+        }
+        let request = shared.inbox().chat.clone().filter(|_| mixer_state.focus == Focus::Chat);
+        request.iter().for_each(|request| self.chat.follow(request, mixer_state.mix_hash(), loaded, shared));
+    }
+
+    /// Lets go of a model that is being replaced. Requests that have begun on it are finished.
+    pub fn leave_model(&mut self) {
+        self.chat = Chat::default();
+        self.server.iter_mut().for_each(|server| server.offer(None));
+    }
+
+    /// Makes sure that nothing which earlier weights gave is used for a new reply. It also frees an idle cache.
+    pub fn weights_have_changed(&mut self) {
+        self.chat.weights_have_changed();
+        self.server.iter_mut().for_each(Server::weights_have_changed);
+    }
+
+    pub fn has_work(&mut self) -> bool {
+        self.server.as_mut().is_some_and(Server::has_work) || self.chat.has_work()
+    }
+
+    /// Computes a token for each reply, and returns false if there were none.
+    pub fn step(&mut self, loaded: Option<&LoadedModel>, shared: &SharedState) -> bool {
+        let chatting = loaded.filter(|_| self.chat.has_work());
+        chatting.iter().for_each(|loaded| self.chat.step(&loaded.setup.model, shared));
+        self.server.as_mut().is_some_and(Server::step) || chatting.is_some()
+    }
+}

@@ -1,0 +1,126 @@
+//! [`Decoder`], which holds the rows and steps them together.
+
+use super::{
+    plan::plan_step,
+    request::{Finish, Request, RowId, Update},
+    row::{Row, Sequence},
+};
+use crate::{
+    error::Result,
+    graph::{KvPool, Pause},
+    infer::cached_forward::{Continuation, forward},
+    model::Model,
+};
+
+/// The most rows that are computed together.
+pub const MAX_ROWS: usize = 32;
+/// The most tokens of prompts in a step, on a CPU and on a GPU. The other rows wait for that long between two tokens.
+const PROMPT_TOKENS: (usize, usize) = (256, 2048);
+/// How many beginnings and finished rows are kept for later rows to take over.
+const KEPT_SEQUENCES: usize = 6;
+
+/// Generates for rows that join and leave between steps. Every call must be given the same model.
+#[derive(Default)]
+pub struct Decoder {
+    pool: KvPool,
+    rows: Vec<Row>,
+    /// The one that was used least recently comes first.
+    kept: Vec<Sequence>,
+    rows_added: u64,
+    /// The bytes that the rows' cache may take, if that is known. It is measured when the first row joins.
+    memory: Option<u64>,
+    /// How many tokens have gone through the model.
+    pub computed_tokens: usize,
+}
+
+impl Decoder {
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty()
+    }
+
+    /// Whether a row can join now: if it is the only one, or if there is memory for all of them at their longest.
+    pub fn has_room_for(&self, model: &Model, request: &Request) -> bool {
+        let new = request
+            .prompt
+            .len()
+            .saturating_add(request.sampling.max_new_tokens.min(model.room_after(request.prompt.len())));
+        let longest = self.rows.iter().map(|row| row.limit).chain([new]);
+        let bytes = || longest.map(|tokens| model.cache_bytes(tokens)).fold(0, u64::saturating_add);
+        self.is_empty() || self.rows.len() < MAX_ROWS && self.memory.is_none_or(|memory| bytes() <= memory)
+    }
+
+    /// Adds a row, which the next step begins to compute.
+    pub fn add(&mut self, model: &Model, mut request: Request) -> RowId {
+        // The pool grows by half at a time, and the pass itself needs room too.
+        self.memory = self.memory.or_else(|| model.free_memory().map(|free| free / 3));
+        let known = self.rows.iter().map(|row| &row.sequence).chain(&self.kept).map(|sequence| &sequence.attached);
+        if let Some(same) = known
+            .into_iter()
+            .find(|known| std::sync::Arc::ptr_eq(known, &request.attached) || known.is_same_as(&request.attached))
+        {
+            request.attached = same.clone();
+        }
+        self.rows_added += 1;
+        self.rows.push(Row::new(RowId(self.rows_added), request, model));
+        RowId(self.rows_added)
+    }
+
+    /// Removes a row before its end, if it is still there.
+    pub fn remove(&mut self, id: RowId) {
+        if let Some(index) = self.rows.iter().position(|row| row.id == id) {
+            let row = self.rows.remove(index);
+            self.keep(row.sequence);
+        }
+    }
+
+    /// Must be called when weights have changed, so that no new row takes over what the old ones gave.
+    pub fn weights_have_changed(&mut self) {
+        self.kept.clear();
+        self.rows.iter_mut().for_each(|row| row.sequence.is_stale = row.sequence.state.tokens() > 0);
+        if self.is_empty() {
+            (self.pool, self.memory) = Default::default();
+        }
+    }
+
+    fn keep(&mut self, sequence: Sequence) {
+        self.kept.extend(Some(sequence).filter(|sequence| !sequence.is_stale));
+        self.kept.drain(..self.kept.len().saturating_sub(KEPT_SEQUENCES));
+    }
+
+    /// Runs one forward pass. Each row whose prompt is done gets a token. `pause` is called between layers. After an
+    /// error, the rows are as they were.
+    pub fn step(&mut self, model: &Model, pause: Pause) -> Result<Vec<Update>> {
+        let without_room = self.rows.extract_if(.., |row| row.sequence.ids.len() >= row.limit);
+        let mut updates: Vec<_> = without_room.map(|mut row| row.end(Finish::Length)).collect();
+        if !updates.is_empty() || self.is_empty() {
+            return Ok(updates);
+        }
+        let compute = model.compute()?;
+        let budget = if compute.device.is_cpu() { PROMPT_TOKENS.0 } else { PROMPT_TOKENS.1 };
+        let plan = plan_step(model, &mut self.rows, &mut self.kept, budget);
+        let (mut continuations, mut rules) = (Vec::new(), Vec::new());
+        for advance in &plan {
+            let Row { sequence: Sequence { ids, attached, state, .. }, .. } = &self.rows[advance.row];
+            let is_at_end = advance.end == ids.len();
+            continuations.push(Continuation { state, ids, end: advance.end, logits: is_at_end.into(), attached });
+            rules.extend(is_at_end.then(|| self.rows[advance.row].rule()));
+        }
+        let (states, logits) = forward(model, &mut self.pool, &continuations, pause)?;
+        let picked = logits.map(|logits| compute.backend.pick_tokens(&logits, &rules)).transpose()?;
+        let mut picked = picked.into_iter().flatten();
+
+        for (advance, state) in plan.iter().zip(states) {
+            let row = &mut self.rows[advance.row];
+            self.computed_tokens += state.tokens() - row.sequence.state.tokens();
+            row.sequence.state = state;
+            if advance.end == row.sequence.ids.len() {
+                updates.push(row.push(picked.next().flatten(), model));
+            } else if advance.is_branch {
+                let branch = row.sequence.clone();
+                self.keep(branch);
+            }
+        }
+        updates.iter().filter(|update| update.end.is_some()).for_each(|update| self.remove(update.row));
+        Ok(updates)
+    }
+}

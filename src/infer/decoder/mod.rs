@@ -1,0 +1,17 @@
+//! The decoder, which generates for many rows at once. Rows join and leave between its steps.
+//!
+//! Each row has its own adapters, scales and sampling, and its reply does not depend on the other rows. `batch` is the
+//! decoder itself, `plan` decides what a step computes, and `in_order` runs a whole list of requests.
+
+mod batch;
+mod in_order;
+mod plan;
+mod reply_text;
+mod request;
+mod row;
+#[cfg(test)]
+mod tests;
+
+pub use batch::Decoder;
+pub use in_order::{generate_in_order, generate_one};
+pub use request::{Finish, Reply, Request, RowId, Sampling, Update};

@@ -1,0 +1,118 @@
+//! What the decoder is asked for, and what it gives back.
+
+use std::sync::Arc;
+
+use crate::{
+    error::{Result, input_error},
+    nn::Attached,
+    ops::Picked,
+};
+
+/// How to choose each new token, and how many to generate at most. The names and their meanings are transformers'.
+#[derive(Clone, Copy, Debug)]
+pub struct Sampling {
+    pub max_new_tokens: usize,
+    /// What the logits are divided by. At 0, the likeliest token is always chosen.
+    pub temperature: f64,
+    /// Draw from this many of the likeliest tokens, or with 0 from all.
+    pub top_k: usize,
+    /// Draw from the likeliest tokens that together have this probability.
+    pub top_p: f64,
+    /// Leave out the tokens that are less likely than this share of the likeliest.
+    pub min_p: f64,
+    /// Above 1, this makes the tokens of the prompt and of the reply so far less likely.
+    pub repetition_penalty: f64,
+    /// A draw depends only on this and on the token's place in the reply.
+    pub seed: u64,
+}
+
+impl Sampling {
+    pub fn greedy(max_new_tokens: usize) -> Self {
+        Self { max_new_tokens, temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, repetition_penalty: 1.0, seed: 0 }
+    }
+
+    /// Refuses a setting that is out of its range. The error's key is the field, which `spell` names as the user did.
+    pub fn validate(&self, spell: impl Fn(&str) -> String) -> Result<()> {
+        let rules = [
+            ("temperature", (0.0..f64::INFINITY).contains(&self.temperature), "0 or more"),
+            ("top_p", self.top_p > 0.0 && self.top_p <= 1.0, "above 0 and at most 1"),
+            ("min_p", (0.0..=1.0).contains(&self.min_p), "from 0 to 1"),
+            ("repetition_penalty", (0.01..=100.0).contains(&self.repetition_penalty), "from 0.01 to 100"),
+        ];
+        let broken = rules.into_iter().find(|(_, holds, _)| !holds);
+        broken.map_or(Ok(()), |(name, _, range)| Err(input_error!("`{}` must be {range}", spell(name)).at_key(name)))
+    }
+}
+
+/// One row to generate for.
+#[derive(Clone)]
+pub struct Request {
+    /// It must not be empty.
+    pub prompt: Vec<u32>,
+    /// The row's adapters at their scales.
+    pub attached: Arc<Attached>,
+    pub sampling: Sampling,
+    /// The tokens that end the reply.
+    pub stop_tokens: Vec<u32>,
+    /// The reply's text ends just before the first of these that it comes to.
+    pub stop_texts: Vec<String>,
+    /// If log-probabilities are wanted, those of how many of the likeliest tokens besides each picked one's.
+    pub alternatives: Option<usize>,
+    /// Whether the reply's text goes on from the prompt's, and so keeps a space at its start.
+    pub continues_text: bool,
+}
+
+impl Request {
+    /// A request with no stop texts and no log-probabilities.
+    pub fn new(prompt: Vec<u32>, attached: Arc<Attached>, stop_tokens: &[u32], sampling: Sampling) -> Self {
+        let stop_tokens = stop_tokens.into();
+        Self {
+            prompt,
+            attached,
+            sampling,
+            stop_tokens,
+            stop_texts: Vec::new(),
+            alternatives: None,
+            continues_text: false,
+        }
+    }
+}
+
+/// Identifies a row in its decoder. No two rows ever have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RowId(pub(super) u64);
+
+/// What one step has added to one row.
+pub struct Update {
+    pub row: RowId,
+    /// The new token, unless the row has ended without one.
+    pub picked: Option<Picked>,
+    /// The text that has become certain. The updates' texts together are the reply's.
+    pub text: String,
+    /// If the row has ended and left the decoder, its whole reply, or why it has none.
+    pub end: Option<Result<Reply>>,
+}
+
+impl Update {
+    /// The update of a row that ends with no reply.
+    pub fn failure(row: RowId, error: crate::Error) -> Self {
+        Self { row, picked: None, text: String::new(), end: Some(Err(error)) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reply {
+    /// The new tokens, with the one that ended them.
+    pub ids: Vec<u32>,
+    pub text: String,
+    pub finish: Finish,
+}
+
+/// Why a reply has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// It came to a stop token or a stop text.
+    Stop,
+    /// It has `max_new_tokens`, or the model's context is full.
+    Length,
+}

@@ -1,0 +1,160 @@
+//! Picks a row's next token from its logits.
+//!
+//! The steps are in transformers' order: the repetition penalty, the temperature, top-k, top-p and min-p. The tokens that
+//! are left are laid end to end, the likeliest first and the lower id first among equals, and the draw points at one.
+
+/// How to pick one row's token.
+#[derive(Clone, Debug)]
+pub struct PickRule {
+    /// At 0, the likeliest token is picked.
+    pub temperature: f64,
+    /// At 0, there is no such limit.
+    pub top_k: usize,
+    pub top_p: f64,
+    pub min_p: f64,
+    /// A positive logit of one of the `penalized` tokens is divided by this, and a negative one is multiplied.
+    pub penalty: f32,
+    /// No token may be there twice.
+    pub penalized: Vec<u32>,
+    /// Uniform in [0, 1).
+    pub draw: f32,
+    /// If log-probabilities are wanted, those of how many of the likeliest tokens besides the picked one's.
+    pub alternatives: Option<usize>,
+}
+
+/// A token, with log-probabilities if they were wanted. They are the model's own, before the penalty and the temperature.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Picked {
+    pub token: u32,
+    pub log_prob: Option<f32>,
+    /// The likeliest tokens, in order.
+    pub alternatives: Vec<(u32, f32)>,
+}
+
+/// The tokens from the likeliest on. Only as many are sorted as have been asked for, which is seldom more than a few.
+struct Ranking {
+    tokens: Vec<(f32, u32)>,
+    sorted: usize,
+}
+
+impl Ranking {
+    fn of(logits: &[f32]) -> Self {
+        // Adding 0 makes −0 equal to 0.
+        Self { tokens: logits.iter().map(|logit| logit + 0.0).zip(0..).collect(), sorted: 0 }
+    }
+
+    fn at(&mut self, rank: usize) -> (f32, u32) {
+        if rank >= self.sorted {
+            let order = |a: &(f32, u32), b: &(f32, u32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
+            let end = (8 * rank).max(64).min(self.tokens.len());
+            self.tokens[self.sorted..].select_nth_unstable_by(end - 1 - self.sorted, order);
+            self.tokens[self.sorted..end].sort_unstable_by(order);
+            self.sorted = end;
+        }
+        self.tokens[rank]
+    }
+}
+
+/// The first of the largest logits, with its token. There is none if it is not finite, or if any is not a number.
+fn likeliest(logits: &[f32]) -> Option<(f32, u32)> {
+    let (mut best, mut has_nan) = ((f32::NEG_INFINITY, 0), false);
+    for (&logit, token) in logits.iter().zip(0..) {
+        has_nan |= logit.is_nan();
+        if logit > best.0 {
+            best = (logit, token);
+        }
+    }
+    (best.0.is_finite() && !has_nan).then_some(best)
+}
+
+impl PickRule {
+    /// The pick from one row of logits, or `None` if they are not finite.
+    pub(crate) fn apply(&self, logits: &[f32]) -> Option<Picked> {
+        let mut scores = std::borrow::Cow::from(logits);
+        for &token in &self.penalized {
+            let score = scores.to_mut().get_mut(token as usize)?;
+            *score = if *score > 0.0 { *score / self.penalty } else { *score * self.penalty };
+        }
+        let (largest, best) = likeliest(&scores)?;
+        let token = if self.temperature == 0.0 { best } else { self.sample(&scores, largest) };
+        let Some(count) = self.alternatives else { return Some(Picked { token, ..Picked::default() }) };
+        let mut ranking = Ranking::of(logits);
+        let largest = ranking.at(0).0;
+        let log_sum = largest + logits.iter().map(|logit| f64::from((logit - largest).exp())).sum::<f64>().ln() as f32;
+        let ranked = (0..count.min(logits.len())).map(|rank| ranking.at(rank));
+        let alternatives = ranked.map(|(logit, token)| (token, logit - log_sum)).collect();
+        Some(Picked { token, log_prob: Some(logits[token as usize] - log_sum), alternatives })
+    }
+
+    fn sample(&self, scores: &[f32], largest: f32) -> u32 {
+        let weight = |score: f32| (f64::from(score - largest) / self.temperature).exp();
+        let mut ranking = Ranking::of(scores);
+        let mut kept = if self.top_k == 0 { scores.len() } else { self.top_k.min(scores.len()) };
+        let mut total: f64 = match kept < scores.len() {
+            true => (0..kept).map(|rank| weight(ranking.at(rank).0)).sum(),
+            false => scores.iter().map(|&score| weight(score)).sum(),
+        };
+        if self.top_p < 1.0 || self.min_p > 0.0 {
+            let (enough, mut sum, mut count) = (self.top_p * total, 0.0, 0);
+            while count < kept && (count == 0 || sum < enough && weight(ranking.at(count).0) >= self.min_p) {
+                sum += weight(ranking.at(count).0);
+                count += 1;
+            }
+            (kept, total) = (count, sum);
+        }
+        let mut left = f64::from(self.draw) * total;
+        let crossed = (0..kept).find(|&rank| {
+            left -= weight(ranking.at(rank).0);
+            left < 0.0
+        });
+        ranking.at(crossed.unwrap_or(0)).1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLAIN: PickRule = PickRule {
+        temperature: 1.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        penalty: 1.0,
+        penalized: Vec::new(),
+        draw: 0.0,
+        alternatives: None,
+    };
+
+    #[test]
+    fn each_rule_leaves_the_distribution_that_it_should() {
+        let logits = [0.1f32, 0.4, 0.2, 0.3].map(|p| p.ln() + 3.0);
+        for (rule, expected) in [
+            (PLAIN, [100, 400, 200, 300]),
+            (PickRule { temperature: 0.5, ..PLAIN }, [33, 533, 133, 300]),
+            (PickRule { temperature: 0.0, ..PLAIN }, [0, 1000, 0, 0]),
+            (PickRule { top_k: 2, ..PLAIN }, [0, 571, 0, 429]),
+            (PickRule { top_p: 0.75, ..PLAIN }, [0, 444, 222, 333]),
+            (PickRule { top_k: 3, top_p: 0.75, ..PLAIN }, [0, 571, 0, 429]),
+            (PickRule { min_p: 0.6, ..PLAIN }, [0, 571, 0, 429]),
+            (PickRule { temperature: 0.0, penalty: 1.3, penalized: vec![1], ..PLAIN }, [0, 0, 0, 1000]),
+        ] {
+            let mut counts = [0i32; 4];
+            for draw in (0..1000).map(|index| (index as f32 + 0.5) / 1000.0) {
+                counts[PickRule { draw, ..rule.clone() }.apply(&logits).unwrap().token as usize] += 1;
+            }
+            assert!(counts.iter().zip(expected).all(|(a, b)| (a - b).abs() <= 1), "{rule:?}: {counts:?}");
+        }
+    }
+
+    #[test]
+    fn a_draw_reaches_every_rank_and_logits_that_are_not_finite_give_nothing() {
+        let picked = PickRule { draw: 0.9005, alternatives: Some(2), ..PLAIN }.apply(&[0.0; 1000]).unwrap();
+        let log_prob = -1000f32.ln();
+        assert_eq!(
+            picked,
+            Picked { token: 900, log_prob: Some(log_prob), alternatives: vec![(0, log_prob), (1, log_prob)] }
+        );
+        assert!([f32::NAN, f32::INFINITY].iter().all(|&bad| PLAIN.apply(&[1.0, bad]).is_none()));
+    }
+}

@@ -1,0 +1,66 @@
+//! Opens the server's socket, and runs its HTTP thread.
+
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+
+use axum::{Router, serve::ListenerExt};
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+
+use super::guard::Guard;
+use crate::{
+    error::{Error, Result, bail, input_error},
+    text::quote,
+};
+
+pub const LOOPBACK: &str = "127.0.0.1";
+pub const DEFAULT_PORT: u16 = 8000;
+pub const API_KEY_VARIABLE: &str = "LORADECK_API_KEY";
+
+/// Where to listen, and for whom.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Options {
+    pub host: String,
+    pub port: u16,
+    pub api_key: Option<String>,
+}
+
+/// A socket that is not served yet.
+pub struct Bound {
+    pub(super) listener: TcpListener,
+    pub(super) address: SocketAddr,
+    pub(super) guard: Guard,
+}
+
+impl Options {
+    pub fn bind(&self) -> Result<Bound> {
+        let Self { host, port, api_key } = self;
+        if api_key.as_ref().is_some_and(|key| key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic())) {
+            bail!("an API key is made of letters, digits and punctuation in ASCII, and is not empty");
+        }
+        let cannot = |error| input_error!("cannot listen on {} at port {port}: {error}", quote(host));
+        let addresses: Vec<_> = (host.trim_matches(['[', ']']), *port).to_socket_addrs().map_err(cannot)?.collect();
+        let is_loopback = addresses.iter().all(|address| address.ip().is_loopback());
+        if !is_loopback && api_key.is_none() {
+            bail!("other machines can reach {}, so it needs `--api-key` or {API_KEY_VARIABLE}", quote(host));
+        }
+        let listener = TcpListener::bind(&addresses[..]).map_err(cannot)?;
+        let address = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(cannot)?;
+        Ok(Bound { listener, address, guard: Guard { is_loopback, api_key: api_key.clone() } })
+    }
+}
+
+/// Serves `router` on a new thread, until the returned sender is dropped. That closes every connection.
+pub fn spawn(listener: TcpListener, router: Router) -> Result<oneshot::Sender<()>> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(2)
+        .build()
+        .map_err(Error::failure)?;
+    let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) }).map_err(Error::failure)?;
+    // Each token is sent at once.
+    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let (stop, stopped) = oneshot::channel();
+    runtime.spawn(axum::serve(listener, router).into_future());
+    std::thread::spawn(move || runtime.block_on(stopped));
+    Ok(stop)
+}

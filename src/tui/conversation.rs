@@ -1,0 +1,115 @@
+//! The state of the Chat view: the conversation, and the editor under it.
+
+use ratatui_textarea::{TextArea, WrapMode};
+use serde_json::{Value, json};
+
+use crate::{
+    data::message,
+    engine::protocol::{ChatReplies, ChatRequest},
+};
+
+/// The files in the experiment's folder to which conversations are appended.
+pub const CHAT_FILE: &str = "chat.jsonl";
+pub const PAIRS_FILE: &str = "chat-pairs.jsonl";
+
+#[derive(Default)]
+pub struct Conversation {
+    pub turns: Vec<Turn>,
+    /// The message that is being written. It stays when the user leaves the editor.
+    pub draft: TextArea<'static>,
+    pub mode: Mode,
+    pub shows_base: bool,
+    /// The id of the newest request.
+    pub request_id: u64,
+    /// Whether the worker writes the last reply, and rewrites it when a slider moves.
+    pub follows_mix: bool,
+    /// What the worker has last said of that request.
+    pub replies: ChatReplies,
+    /// How many lines it is scrolled back. Drawing limits it, because only drawing knows how many there are.
+    pub scroll: std::cell::Cell<usize>,
+    /// The rows that have been appended, each with its file, so that none is appended twice.
+    pub appended: Vec<(&'static str, Value)>,
+}
+
+/// A user's message and its reply.
+#[derive(Clone, Default)]
+pub struct Turn {
+    pub message: String,
+    pub reply: String,
+    /// If the user has corrected the reply, what the model had written.
+    pub rejected: Option<String>,
+}
+
+/// Where the keys go.
+#[derive(Default)]
+pub enum Mode {
+    /// To the view's bindings.
+    #[default]
+    Reading,
+    /// To the draft.
+    Writing,
+    /// To this copy of the last reply.
+    Correcting(Box<TextArea<'static>>),
+}
+
+/// An editor that holds `text`, with the cursor at its end.
+pub fn editor_with(text: &str) -> TextArea<'static> {
+    let mut editor = TextArea::default();
+    editor.set_wrap_mode(WrapMode::WordOrGlyph);
+    editor.set_cursor_line_style(Default::default());
+    editor.insert_str(text);
+    editor
+}
+
+impl Conversation {
+    /// The editor that takes the keys, if one does.
+    pub fn editor_mut(&mut self) -> Option<&mut TextArea<'static>> {
+        match &mut self.mode {
+            Mode::Reading => None,
+            Mode::Writing => Some(&mut self.draft),
+            Mode::Correcting(editor) => Some(editor),
+        }
+    }
+
+    /// Whether the last reply is still being written.
+    pub fn is_replying(&self) -> bool {
+        self.follows_mix && !self.replies.mix.done && self.replies.failure.is_none()
+    }
+
+    /// The messages and replies in turn, without the last reply.
+    fn texts(&self) -> Vec<String> {
+        let mut texts: Vec<_> = self.turns.iter().flat_map(|turn| [turn.message.clone(), turn.reply.clone()]).collect();
+        texts.pop();
+        texts
+    }
+
+    /// What the worker is to reply to, if anything.
+    pub fn request(&self) -> Option<ChatRequest> {
+        self.follows_mix.then(|| ChatRequest { id: self.request_id, texts: self.texts(), with_base: self.shows_base })
+    }
+
+    fn prompt_messages(&self) -> Vec<Value> {
+        let roles = ["user", "assistant"].into_iter().cycle();
+        self.texts().iter().zip(roles).map(|(text, role)| message(role, text).into()).collect()
+    }
+
+    /// The conversation as a row of training data.
+    pub fn row(&self) -> Option<Value> {
+        let mut messages = self.prompt_messages();
+        messages.push(message("assistant", &self.turns.last()?.reply).into());
+        Some(json!({"messages": messages}))
+    }
+
+    /// The conversation as a preference pair, if its last reply has been corrected.
+    pub fn pair(&self) -> Option<Value> {
+        let Turn { reply, rejected, .. } = self.turns.last()?;
+        let [chosen, rejected] = [reply, rejected.as_ref()?].map(|text| [message("assistant", text)]);
+        Some(json!({"prompt": self.prompt_messages(), "chosen": chosen, "rejected": rejected}))
+    }
+
+    /// Whether it has a correction that is in neither file.
+    pub fn has_unsaved_correction(&self) -> bool {
+        let is_appended = |row: Option<Value>| self.appended.iter().any(|(_, known)| Some(known) == row.as_ref());
+        self.turns.iter().any(|turn| turn.rejected.is_some()) && !is_appended(self.row()) && !is_appended(self.pair())
+    }
+}
