@@ -5,35 +5,38 @@ use std::path::PathBuf;
 use super::{args::MixArgs, output::Output, session::Session};
 use crate::{
     error::Result,
-    export::{Format, Precision, Request, export},
+    export::{Format, Precision, Quant, Request, export},
     files::absolute,
 };
 
 /// Write a mix as one adapter, or as a whole model
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  loradeck export mine --scale mine=0.8 --format gguf-adapter --out mine.gguf")]
+#[command(after_help = "Example:\n  loradeck export mine --scale mine=0.8 --format gguf --out mine.gguf")]
 pub struct Args {
     #[command(flatten)]
     mix_args: MixArgs,
     #[arg(long, value_enum)]
     format: Format,
-    /// A new folder, or for gguf-adapter a .gguf file
+    /// A new folder, or for gguf and gguf-adapter a .gguf file
     #[arg(long, value_name = "PATH")]
     out: PathBuf,
     /// [default: f32 for an adapter, and for a model the type of its weights, or f32 if that type would lose the mix]
     #[arg(long, value_enum)]
     dtype: Option<Precision>,
+    /// How --format gguf stores the weights [default: q8_0]
+    #[arg(long, value_enum, conflicts_with = "dtype")]
+    quant: Option<Quant>,
     /// Replace an earlier export
     #[arg(long)]
     force: bool,
 }
 
-pub fn run(Args { mix_args, format, out, dtype, force }: Args, output: &Output) -> Result<()> {
+pub fn run(Args { mix_args, format, out, dtype, quant, force }: Args, output: &Output) -> Result<()> {
     Session::with_mix(&mix_args, output, |session| {
         // Verifying the export takes one short forward pass. It runs on the CPU and reads each weight when it is
         // needed, so the model never has to fit in memory.
         session.model.bind_on_demand(session.experiment.train.seed, &mut output.progress())?;
-        let request = Request { format, out: absolute(out), dtype, force };
+        let request = Request { format, out: absolute(out), dtype, quant, force };
         let exported =
             export(&session.deck_without_weights()?, &session.encoder_to_export()?, &request, &mut output.progress())?;
         output.result(&exported, format_args!("{}\n{exported}", exported.title()))

@@ -187,17 +187,17 @@ impl Encoder {
         tools: Option<&serde_json::Value>,
         limit: usize,
     ) -> Result<Option<Vec<u32>>> {
+        self.whole_prompt(self.conversation_text(messages, tools)?, false, limit)
+    }
+
+    /// The text that asks for the next reply in a conversation.
+    pub fn conversation_text(&self, messages: Vec<Record>, tools: Option<&serde_json::Value>) -> Result<String> {
         let Some(template) = &self.template else {
             bail!("a conversation needs a chat template, and there is none; set `chat_template` to a file")
         };
         let mut messages = self.with_system_prompt(messages);
         messages.iter_mut().try_for_each(|message| self.dialect.adapt(message))?;
-        let text = template.render(
-            &template_values(&messages),
-            tools.map(|tools| Value::from(Serde(tools))).as_ref(),
-            true,
-        )?;
-        self.whole_prompt(text, false, limit)
+        template.render(&template_values(&messages), tools.map(|tools| Value::from(Serde(tools))).as_ref(), true)
     }
 
     /// The token ids of a text that the model is to go on with, or `None` if there are more than `limit`.

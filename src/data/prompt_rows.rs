@@ -10,7 +10,7 @@ use super::{
     columns::{RowFormat, Wanted, same_column_name},
     encode::Encoder,
     messages::message,
-    read::{Reader, Source},
+    read::{Reader, Source, data_extension},
     row::{Content, Row},
 };
 use crate::{
@@ -27,6 +27,19 @@ pub struct PromptRow {
     pub prompt: Vec<u32>,
 }
 
+/// The JSON reader has made a text of each number. This takes the values of the `written` object again, except for a
+/// whole number that is too long to keep its digits.
+fn with_numbers(mut columns: Record, written: &str) -> Record {
+    for (name, value) in serde_json::from_str::<Record>(written).unwrap_or_default() {
+        let is_whole =
+            columns.get(&name).and_then(|text| text.as_str()).is_some_and(|text| !text.contains(['.', 'e', 'E']));
+        if !(value.is_f64() && is_whole) {
+            columns.insert(name, value);
+        }
+    }
+    columns
+}
+
 impl Reader {
     /// Calls `on_row` as [`Self::read`] does. A prompt of more than `limit` tokens makes its row a bad one.
     pub fn read_prompts(
@@ -36,7 +49,8 @@ impl Reader {
         limit: usize,
         on_row: &mut dyn FnMut(Result<PromptRow>, f64) -> Result<bool>,
     ) -> Result<()> {
-        let convert = |source, line| {
+        let is_json = matches!(data_extension(path), Some("jsonl" | "ndjson" | "json"));
+        let convert = |source, line, written: &str| {
             let columns = match source {
                 Source::Record(record) => record,
                 Source::Line(text) => Record::from_iter([("text".into(), text.into())]),
@@ -55,7 +69,7 @@ impl Reader {
             };
             let prompt =
                 prompt?.ok_or_else(|| input_error!("the prompt is longer than the model's context, {limit} tokens"))?;
-            Ok(PromptRow { columns, prompt })
+            Ok(PromptRow { columns: if is_json { with_numbers(columns, written) } else { columns }, prompt })
         };
         self.read_as(path, true, convert, on_row)
     }

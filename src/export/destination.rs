@@ -74,8 +74,8 @@ impl Destination {
     /// Fails unless the output path is free, is an empty folder, or is an unchanged earlier export and `force` is set. A
     /// folder that holds one of this export's inputs is never replaced.
     pub fn check(deck: &Deck, Request { format, out, force, .. }: &Request) -> Result<Self> {
-        if *format == Format::GgufAdapter && out.extension().is_none_or(|ending| ending != "gguf") {
-            bail!("a GGUF adapter is one file, whose name ends in .gguf, and {} does not", display_path(out));
+        if format.is_file() && out.extension().is_none_or(|ending| ending != "gguf") {
+            bail!("a GGUF export is one file, whose name ends in .gguf, and {} does not", display_path(out));
         }
         let mut destination = Self { path: out.clone(), format: *format, holds_earlier_export: false };
         if !is_taken(out) {
@@ -91,7 +91,7 @@ impl Destination {
             bail!("{} is an input of this export, and is never replaced", display_path(&input));
         }
         destination.path = canonical;
-        if *format == Format::GgufAdapter || !entries(out).is_ok_and(|entries| entries.is_empty()) {
+        if format.is_file() || !entries(out).is_ok_and(|entries| entries.is_empty()) {
             destination.ensure_is_earlier_export(out)?;
             destination.holds_earlier_export = true;
             if !force {
@@ -104,7 +104,7 @@ impl Destination {
     /// Fails unless `found`, which is or was at this destination, is an export to which nothing has been done since.
     fn ensure_is_earlier_export(&self, found: &Path) -> Result<()> {
         let manifest = found.join(EXPORT_MANIFEST);
-        let is_folder = self.format != Format::GgufAdapter;
+        let is_folder = !self.format.is_file();
         if !(if is_folder { manifest.exists() } else { gguf::is_ours(found) }) {
             bail!("{} exists and is not an earlier export, so it is never replaced", display_path(&self.path));
         }
@@ -147,8 +147,7 @@ impl Destination {
             return staged.replace(|old| self.ensure_is_earlier_export(old));
         }
         // A folder can be renamed over an empty one, and over no other.
-        let is_empty_folder =
-            self.format != Format::GgufAdapter && entries(&self.path).is_ok_and(|found| found.is_empty());
+        let is_empty_folder = !self.format.is_file() && entries(&self.path).is_ok_and(|found| found.is_empty());
         if is_empty_folder { staged.publish() } else { staged.publish_new() }
     }
 }

@@ -33,6 +33,32 @@ enum Origin<'a> {
     },
 }
 
+/// The module that the parameter of this `name` belongs to, if an adapter changes it.
+fn changed_module<'a>(model: &'a Model, scales: &Scales, name: &str) -> Option<&'a BaseModule> {
+    let module = model.base_modules.get(name).or_else(|| model.base_modules.get(name.rsplit_once('.')?.0));
+    module.filter(|module| active_deltas(scales, module).next().is_some())
+}
+
+/// The output head, if it is tied to the embedding and an adapter changes it. It then needs a weight of its own.
+pub fn untied_head<'a>(model: &'a Model, scales: &Scales) -> Option<&'a BaseModule> {
+    let head = model.base_modules.modules.iter().find(|module| module.is_tied_head());
+    head.filter(|head| active_deltas(scales, head).next().is_some())
+}
+
+/// The values of the `parameter` of this `name` on the CPU, with the adapters merged at `scales`.
+pub fn merged_values(
+    model: &Model,
+    scales: &Scales,
+    weights: &Weights,
+    parameter: &Parameter,
+    name: &str,
+) -> Result<Tensor> {
+    match changed_module(model, scales, name) {
+        Some(module) => merge(scales, module, parameter, Some(weights)),
+        None => weights.read(parameter),
+    }
+}
+
 /// The tensors that hold the `parameter` of this `name`. A standard model has them as its base's checkpoint does.
 fn outputs_of<'a>(
     model: &'a Model,
@@ -41,8 +67,7 @@ fn outputs_of<'a>(
     parameter: &Parameter,
     name: &str,
 ) -> Result<Vec<(Entry, Origin<'a>)>> {
-    let module = model.base_modules.get(name).or_else(|| model.base_modules.get(name.rsplit_once('.')?.0));
-    let module = module.filter(|module| active_deltas(scales, module).next().is_some());
+    let module = changed_module(model, scales, name);
     let computed =
         |piece, is_transposed| Origin::Computed { parameter: parameter.clone(), module, piece, is_transposed };
     let whole =
@@ -77,9 +102,7 @@ pub fn write_model(
     for parameter in model.graph().parameters() {
         outputs.extend(outputs_of(model, scales, weights, &parameter, parameter.name())?);
     }
-    // An adapter on a head that is tied to the embedding must not change the embedding, so the head is untied.
-    let head = model.base_modules.modules.iter().find(|module| module.is_tied_head());
-    let untied = head.filter(|head| active_deltas(scales, head).next().is_some());
+    let untied = untied_head(model, scales);
     if let Some(head) = untied {
         if !model.is_standard() {
             crate::error::bail!("an adapter on a tied output head cannot be merged into a model with an edited graph");

@@ -1,9 +1,11 @@
-//! Exports a mix of adapters at their current scales, as one LoRA adapter or as a merged model.
+//! Exports a mix of adapters at their current scales, as one LoRA adapter, a merged model, or one GGUF file.
 //!
 //! [`export`] is the entry point. It writes to a temporary place, loads the result again to compare its logits with the
 //! live mix's, and only then moves it into place.
 
+mod commands;
 mod destination;
+mod gguf;
 mod lora;
 mod merged;
 mod model_files;
@@ -12,5 +14,5 @@ mod verify;
 mod write;
 
 pub use merged::write_model;
-pub use request::{Format, Precision, Request};
+pub use request::{Format, Precision, Quant, Request};
 pub use write::export;

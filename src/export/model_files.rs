@@ -5,6 +5,7 @@ use std::{fs, path::Path};
 use candle_core::DType;
 use serde_json::{Map, Value};
 
+use super::gguf::quoted;
 use crate::{
     adapter::file::CHAT_TEMPLATE,
     data::Encoder,
@@ -93,16 +94,4 @@ pub fn write_config_files(
         &folder.join("Modelfile"),
         std::iter::once("FROM .\n".into()).chain(system).chain(stops).collect::<String>(),
     )
-}
-
-/// Text as a Modelfile's string. That has no escape for three quotes in a row, so a space goes after every second one.
-fn quoted(text: &str) -> String {
-    let mut inner = String::new();
-    for character in text.chars() {
-        if character == '"' && inner.ends_with("\"\"") {
-            inner.push(' ');
-        }
-        inner.push(character);
-    }
-    format!("\"\"\"{inner}\"\"\"")
 }

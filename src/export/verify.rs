@@ -4,7 +4,6 @@ use std::path::Path;
 
 use candle_core::{DType, Device, Tensor};
 
-use super::request::Format;
 use crate::{
     config::{Mix, MixEntry},
     data::{Content, Encoder},
@@ -17,21 +16,24 @@ use crate::{
 /// The text whose logits are compared. Any text would do.
 const SAMPLE_TEXT: &str = "The night train to Lisbon leaves at nine, so please send the report before then.";
 
-/// The largest absolute difference between the logits of `deck` and of the export at `exported`, on a short fixed text.
+/// Loads the merged model in the folder `exported`.
+pub fn reload_model(exported: &Path) -> Result<Deck> {
+    let model = Model::named(&exported.to_string_lossy())?;
+    model.bind_on_demand(0, &mut |_| Ok(()))?;
+    Ok(Deck::new(model))
+}
+
+/// Loads the adapter at `exported` onto the deck's model.
+pub fn reload_adapter(deck: &Deck, exported: &Path) -> Result<Deck> {
+    let mut reloaded = Deck::new(deck.model.clone());
+    let adapters = [("mix".to_owned(), MixEntry::new(exported.to_string_lossy()))].into();
+    reloaded.apply(&Mix { model: None, adapters }, &mut |_| Ok(()))?;
+    Ok(reloaded)
+}
+
+/// The largest absolute difference between the logits of `deck` and of its export, `reloaded`, on a short fixed text.
 /// Fails if any difference is not finite.
-pub fn max_logit_difference(deck: &Deck, encoder: &Encoder, format: Format, exported: &Path) -> Result<f32> {
-    let path = exported.to_string_lossy();
-    let no_progress = &mut |_| Ok(());
-    let reloaded = if format == Format::Merged {
-        let model = Model::named(&path)?;
-        model.bind_on_demand(0, no_progress)?;
-        Deck::new(model)
-    } else {
-        let mut reloaded = Deck::new(deck.model.clone());
-        reloaded
-            .apply(&Mix { model: None, adapters: [("mix".to_owned(), MixEntry::new(path))].into() }, no_progress)?;
-        reloaded
-    };
+pub fn max_logit_difference(deck: &Deck, encoder: &Encoder, reloaded: &Deck) -> Result<f32> {
     let encoded = encoder.encode(&Content::Text(SAMPLE_TEXT.into()))?;
     let ids: Vec<_> = encoded.sequences().flat_map(|sequence| sequence.ids()).take(24).collect();
     let logits = |deck: &Deck| -> Result<Tensor> {
@@ -40,7 +42,7 @@ pub fn max_logit_difference(deck: &Deck, encoder: &Encoder, format: Format, expo
             .to_device(&Device::Cpu)?
             .to_dtype(DType::F32)?)
     };
-    let differences = (logits(deck)? - logits(&reloaded)?)?.abs()?;
+    let differences = (logits(deck)? - logits(reloaded)?)?.abs()?;
     if !all_finite(&differences)? {
         return Err(Error::failure(
             "the export gives logits that are not finite, so it was not kept: try smaller scales or `--dtype f32`",

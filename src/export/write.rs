@@ -1,13 +1,17 @@
 //! The steps of an export: check the destination, choose the dtype, write to a temporary path, verify, and publish.
 
+use std::path::Path;
+
 use candle_core::DType;
 
 use super::{
+    commands,
     destination::{Destination, write_manifest},
+    gguf::{Modelfile, Plan},
     lora,
     merged::{self, write_model},
-    request::{Exported, Format, Provenance, Request},
-    verify::max_logit_difference,
+    request::{Exported, Format, Provenance, Quant, Request},
+    verify::{max_logit_difference, reload_adapter, reload_model},
 };
 use crate::{
     adapter::file::{CHAT_TEMPLATE, PromptFormat, gguf},
@@ -16,84 +20,124 @@ use crate::{
     error::{Result, bail},
     files::{Progress, ProgressReport, Staged, write_atomic},
     infer::Deck,
-    text::{display_path, shell_word},
 };
 
 /// The fraction of the mix's weight change that must survive rounding. Below it, a merged model is written in f32, or
 /// gets a warning if the user chose its dtype.
 const MIN_RETAINED: f64 = 0.95;
 
+/// An export that has been written to its temporary place.
+struct Written {
+    /// The export, loaded again.
+    reloaded: Deck,
+    /// Shell commands that serve it.
+    serve: Vec<String>,
+    warnings: Vec<String>,
+    modelfile: Option<Modelfile>,
+}
+
+/// What every format's writer is given.
+struct Job<'a> {
+    deck: &'a Deck,
+    encoder: &'a Encoder,
+    provenance: &'a Provenance,
+    /// Where to write.
+    staged: &'a Path,
+    /// Where the export will be.
+    out: &'a Path,
+    /// `None` for the format's default.
+    dtype: Option<DType>,
+}
+
 /// Exports the deck's mix at its current scales. The output appears complete and verified, or not at all.
 pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progress) -> Result<Exported> {
-    let Request { format, out, .. } = request;
-    let model = &deck.model;
+    let (Request { format, out, .. }, quant) = (request, request.quant());
+    if request.quant.is_some() && quant.is_none() {
+        bail!("`--quant` is for `--format gguf`; the other formats take `--dtype`");
+    }
     let destination = Destination::check(deck, request)?;
-    let provenance = provenance(deck, encoder);
-    let (dtype, warning) = choose_dtype(deck, request, progress)?;
-    if *format != Format::Merged && model.graph_source.is_some() {
+    if *format != Format::Merged && deck.model.graph_source.is_some() {
         bail!("a model with an edited graph exports only as a whole model: use `--format merged`");
     }
-    let factors = (*format != Format::Merged)
-        .then(|| lora::concatenated_factors(&deck.scales, dtype))
-        .transpose()?
-        .unwrap_or_default();
-    let staged = if *format == Format::GgufAdapter { Staged::new } else { Staged::folder }(&destination.path)?;
-    let staged_out = staged.path();
-
-    let base = shell_word(&display_path(model.name().unwrap_or_default().as_ref()));
-    let path = shell_word(&display_path(out));
-    let serve = match format {
-        Format::Peft => {
-            let rank = lora::write_peft(model, factors, dtype.unwrap_or(DType::F32), &staged_out)?;
-            // vLLM accepts only these values for `--max-lora-rank` above its default of 16.
-            let max_rank = [32, 64, 128, 256, 320, 512].into_iter().find(|&max_rank| max_rank >= rank).unwrap_or(rank);
-            let mut flag = if rank > 16 { format!(" --max-lora-rank {max_rank}") } else { String::new() };
-            flag.extend(provenance.revision.iter().map(|commit| format!(" --revision {commit}")));
-            if let Some(template) = encoder.template_source() {
-                write_atomic(&staged_out.join(CHAT_TEMPLATE), template)?;
-            }
-            if encoder.own_template.is_some() {
-                flag += &format!(" --chat-template {}", shell_word(&display_path(&out.join(CHAT_TEMPLATE))));
-            }
-            let named = shell_word(&format!("mix={}", display_path(out)));
-            vec![if model.is_standard() {
-                format!("vllm serve {base} --enable-lora --lora-modules {named}{flag}")
-            } else {
-                format!("loradeck generate --model {base} --adapter {named} --prompt TEXT")
-            }]
-        }
-        Format::GgufAdapter => {
-            let mut notes = vec![(gguf::PROVENANCE, serde_json::json!(provenance).to_string())];
-            notes.extend(encoder.template_source().map(|template| ("tokenizer.chat_template", template.into())));
-            gguf::write(&staged_out, &model.base_modules, &factors, dtype.unwrap_or(DType::F32), &notes)?;
-            let template = encoder
-                .own_template_file
-                .iter()
-                .map(|file| format!(" --jinja --chat-template-file {}", shell_word(&display_path(file))));
-            vec![format!("llama-server --model BASE.gguf --lora {path}{}", template.collect::<String>())]
-        }
-        Format::Merged => {
-            write_model(model, &deck.scales, encoder, dtype, &staged_out, progress)?;
-            let flag = if warning.is_some() && dtype == Some(DType::F32) { " --dtype float32" } else { "" };
-            match model.is_standard() {
-                true => vec![
-                    format!("vllm serve {path}{flag}"),
-                    format!("ollama create mix -f {}", shell_word(&display_path(&out.join("Modelfile")))),
-                ],
-                false => vec![format!("loradeck generate --model {path} --prompt TEXT")],
-            }
-        }
-    };
+    let provenance = provenance(deck, encoder);
+    let (dtype, lost) = choose_dtype(deck, request, progress)?;
+    let staged = if format.is_file() { Staged::new } else { Staged::folder }(&destination.path)?;
+    let job = Job { deck, encoder, provenance: &provenance, staged: &staged.path(), out, dtype };
+    let Written { reloaded, mut serve, warnings, modelfile } = match (format, quant) {
+        (_, Some(quant)) => job.gguf(quant, &destination.path, progress),
+        (Format::Peft, _) => job.peft(),
+        (Format::GgufAdapter, _) => job.gguf_adapter(),
+        _ => job.merged(lost.is_some(), progress),
+    }?;
     progress(ProgressReport { what: "checking the export".into(), done: 0, total: 0, in_bytes: false })?;
-    let max_logit_difference = max_logit_difference(deck, encoder, *format, &staged_out)?;
-    let far_off = (max_logit_difference > 1.0 && dtype != Some(DType::F32))
+    let max_logit_difference = max_logit_difference(deck, encoder, &reloaded)?;
+    let is_in_blocks = quant.is_some_and(|quant| quant.precision().is_none());
+    let far_off = (max_logit_difference > 1.0 && dtype != Some(DType::F32) && !is_in_blocks)
         .then(|| "Rounding to 16 bits has moved the logits more than is usual. `--dtype f32` keeps them.".into());
-    let warning = warning.or(far_off);
-    if *format != Format::GgufAdapter {
-        write_manifest(deck, *format, &provenance, &staged_out)?;
+    let warning = lost.or(far_off).into_iter().chain(warnings).reduce(|all, next| format!("{all}\n{next}"));
+    if !format.is_file() {
+        write_manifest(deck, *format, &provenance, &staged.path())?;
     }
     destination.publish(staged)?;
-    Ok(Exported { path: out.clone(), format: *format, max_logit_difference, serve, warning, provenance })
+    let modelfile = modelfile.map(|modelfile| modelfile.write_beside(&destination.path)).transpose()?;
+    serve.extend(modelfile.iter().map(|modelfile| commands::ollama(&deck.model, modelfile)));
+    Ok(Exported {
+        path: out.clone(),
+        format: *format,
+        quant,
+        modelfile,
+        max_logit_difference,
+        serve,
+        warning,
+        provenance,
+    })
+}
+
+impl Written {
+    fn new(reloaded: Deck, serve: Vec<String>) -> Self {
+        Self { reloaded, serve, warnings: Vec::new(), modelfile: None }
+    }
+}
+
+impl Job<'_> {
+    fn peft(&self) -> Result<Written> {
+        let (model, factors) = (&self.deck.model, lora::concatenated_factors(&self.deck.scales, self.dtype)?);
+        let rank = lora::write_peft(model, factors, self.dtype.unwrap_or(DType::F32), self.staged)?;
+        if let Some(template) = self.encoder.template_source() {
+            write_atomic(&self.staged.join(CHAT_TEMPLATE), template)?;
+        }
+        Ok(Written::new(reload_adapter(self.deck, self.staged)?, commands::peft(model, self.encoder, self.out, rank)))
+    }
+
+    fn gguf_adapter(&self) -> Result<Written> {
+        let factors = lora::concatenated_factors(&self.deck.scales, self.dtype)?;
+        let mut notes = vec![(gguf::PROVENANCE, serde_json::json!(self.provenance).to_string())];
+        notes.extend(self.encoder.template_source().map(|template| ("tokenizer.chat_template", template.into())));
+        gguf::write(self.staged, &self.deck.model.base_modules, &factors, self.dtype.unwrap_or(DType::F32), &notes)?;
+        Ok(Written::new(reload_adapter(self.deck, self.staged)?, commands::gguf_adapter(self.encoder, self.out)))
+    }
+
+    /// `is_slight` says that rounding to 16 bits loses much of the mix.
+    fn merged(&self, is_slight: bool, progress: Progress) -> Result<Written> {
+        write_model(&self.deck.model, &self.deck.scales, self.encoder, self.dtype, self.staged, progress)?;
+        let serve = commands::merged(&self.deck.model, self.out, is_slight && self.dtype == Some(DType::F32));
+        Ok(Written::new(reload_model(self.staged)?, serve))
+    }
+
+    /// `file` is where the file will be, after any link has been followed.
+    fn gguf(&self, quant: Quant, file: &Path, progress: Progress) -> Result<Written> {
+        let plan = Plan::new(&self.deck.model, &self.deck.scales, self.encoder, self.provenance, quant)?;
+        plan.write(self.staged, progress)?;
+        let (reloaded, modelfile) =
+            (Deck::new(plan.reload(self.staged)?), Modelfile::new(self.encoder, file, plan.adds_bos));
+        let mut warnings = plan.differences;
+        if modelfile.lacks_template {
+            warnings.push(
+                "Its chat template cannot be put into Ollama's syntax, so add a TEMPLATE to the Modelfile.".into(),
+            );
+        }
+        Ok(Written { reloaded, serve: commands::gguf(self.encoder, self.out), warnings, modelfile: Some(modelfile) })
+    }
 }
 
 fn provenance(deck: &Deck, encoder: &Encoder) -> Provenance {
@@ -109,8 +153,9 @@ fn provenance(deck: &Deck, encoder: &Encoder) -> Provenance {
 
 /// Returns the dtype to write, or `None` for the format's default, and a warning if rounding loses much of the mix.
 fn choose_dtype(deck: &Deck, request: &Request, progress: Progress) -> Result<(Option<DType>, Option<String>)> {
-    let requested = request.dtype.map(DType::from);
-    let is_merged = request.format == Format::Merged;
+    let requested = request.quant().map_or(request.dtype, Quant::precision).map(DType::from);
+    // Blocks round to a grid that the base's weights are not on, which adds noise and loses no part of the mix.
+    let is_merged = request.format == Format::Merged || request.format == Format::Gguf && requested.is_some();
     let retained =
         is_merged.then(|| merged::retained_fraction(&deck.model, &deck.scales, requested, progress)).transpose()?;
     let Some(lost_percent) =

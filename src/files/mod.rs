@@ -15,6 +15,7 @@ pub use append::{append_line, append_whole};
 pub use atomic::{
     Staged, backup_path, copy, copy_open, is_taken, is_temporary, move_aside, write_atomic, write_json, write_new,
 };
+pub use disk::Writer as DiskWriter;
 pub use held_folder::{HeldFolder, is_same_file};
 pub use paths::{absolute, cache_home, file_name, relative, resolve};
 pub use progress::{Progress, ProgressReport};

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use super::{
     checkpoint::{INDEX, WHOLE, has_tensor},
-    family::{self, Layout},
+    family::{self, Config, Layout},
     from_yaml::{self, Pretrained},
     quantized::Scheme,
     tokenizer::Tokenizer,
@@ -36,6 +36,8 @@ pub struct Base {
     pub layers: Option<&'static str>,
     /// Its architecture in llama.cpp. A model from a graph.yaml has none.
     pub gguf: Option<GgufArchitecture>,
+    /// Its text tower's config.json, with its family's defaults. A model from a graph.yaml has none.
+    pub config: Option<Config>,
     pub(super) layout: Layout,
     /// How its weights are quantised, according to its config.
     pub(super) scheme: Option<Scheme>,
@@ -62,7 +64,7 @@ impl Base {
             Repo::Folder(folder) if folder.join("graph.yaml").exists() => folder.join("graph.yaml"),
             _ => repo.get("config.json", progress)?,
         };
-        let mut base = Self::describe(name, &graph_source, Arc::new(Tokenizer::bytes()?), &repo)?;
+        let mut base = Self::describe(name, &graph_source, Arc::new(Tokenizer::bytes()?), &repo, false)?;
         let known = base.graph.last().and_then(|(_, head)| head.parameters().first().map(|weight| weight.shape()[0]));
         base.tokenizer = Arc::new(Tokenizer::open(&repo, known.unwrap_or(0), is_legacy, progress)?);
         base.repo = repo;
@@ -80,18 +82,32 @@ impl Base {
             return Ok(None);
         }
         let config = Path::new(name).join("config.json");
-        Self::describe(name, &config, Arc::new(Tokenizer::bytes()?), &Repo::Folder(name.into())).map(Some)
+        Self::describe(name, &config, Arc::new(Tokenizer::bytes()?), &Repo::Folder(name.into()), false).map(Some)
+    }
+
+    /// The same model with new parameters, which have no values yet.
+    pub(super) fn rebuilt(&self, unties_head: bool) -> Result<Self> {
+        Self::describe(&self.name, &self.graph_sources[0], self.tokenizer.clone(), &self.repo, unties_head)
     }
 
     /// Builds the graph from a config.json, or from a graph.yaml whose own base is described in `base/` beside it.
-    /// `files` has the weights.
-    fn describe(name: &str, graph_source: &Path, tokenizer: Arc<Tokenizer>, files: &Repo) -> Result<Self> {
+    /// `files` has the weights. With `unties_head`, a config.json's output head has a weight of its own.
+    fn describe(
+        name: &str,
+        graph_source: &Path,
+        tokenizer: Arc<Tokenizer>,
+        files: &Repo,
+        unties_head: bool,
+    ) -> Result<Self> {
         let (name, repo) = (
             if Path::new(name).is_absolute() { name } else { name.split('@').next().unwrap_or(name) }.into(),
             Repo::Folder(name.into()),
         );
         let base = if graph_source.ends_with("config.json") {
-            let config: Map<String, Value> = read_json(graph_source)?;
+            let mut config: Map<String, Value> = read_json(graph_source)?;
+            if unties_head {
+                family::untie_head(&mut config);
+            }
             let in_file = |error: crate::Error| error.in_file(graph_source, None);
             let quantization =
                 config.get("quantization_config").or_else(|| config.get("text_config")?.get("quantization_config"));
@@ -109,6 +125,7 @@ impl Base {
                 tokenizer,
                 layers,
                 gguf,
+                config: Some(built.config),
                 layout: built.family.layout,
                 context: built.context,
                 stored: built.stored.unwrap_or(if scheme.is_some() { DType::BF16 } else { DType::F32 }),
@@ -123,7 +140,7 @@ impl Base {
                 .iter()
                 .map(|file| graph_source.with_file_name(file))
                 .find(|path| path.exists());
-            let inner = inner.map(|inner| Self::describe("", &inner, tokenizer.clone(), files)).transpose()?;
+            let inner = inner.map(|inner| Self::describe("", &inner, tokenizer.clone(), files, false)).transpose()?;
             let source = Source::read(graph_source)?;
             let graph = from_yaml::build(&steps(&source)?, inner.as_ref().map(Self::pretrained))
                 .map_err(|error| source.locate(error.strip_key_prefix("graph.")))?;
@@ -138,6 +155,7 @@ impl Base {
                 tokenizer,
                 layers,
                 gguf: None,
+                config: None,
                 layout: Layout::default(),
                 scheme: None,
                 context: None,

@@ -14,7 +14,7 @@ use crate::{
     config::{Experiment, Quantize, TrainConfig},
     error::{Error, Result, bail},
     files::{Progress, Repo},
-    graph::{Context, Graph, Module},
+    graph::{Context, Graph, Module, Parameter},
     nn::{Attention, CausalConv, Linear},
     ops::{BackendKind, Compute},
     random::Key,
@@ -157,6 +157,20 @@ impl Model {
             Weights::open(base, progress).map(|weights| weights.bind_on_demand(base))?;
         }
         self.bind(&Compute::cpu(), Quantize::None, seed, progress)
+    }
+
+    /// A model like `base` for a pass or two on the CPU, which calls `read` for a weight each time that it is used. With
+    /// `unties_head`, its output head has a weight of its own.
+    pub(crate) fn with_other_weights(
+        base: &Base,
+        unties_head: bool,
+        read: impl Fn(&Parameter) -> Result<candle_core::Tensor> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let base = base.rebuilt(unties_head)?;
+        super::weights::bind_to_reader(&base, read);
+        let model = Self::of(base.graph.clone(), Some(Arc::new(base)), None)?;
+        model.bind(&Compute::cpu(), Quantize::None, 0, &mut |_| Ok(()))?;
+        Ok(model)
     }
 
     pub(super) fn bound(&self) -> Result<&Binding> {

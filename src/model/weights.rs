@@ -243,13 +243,7 @@ impl Weights {
                 return Ok(Matrix::Packed { weight: Arc::new(weight), transposed: false });
             }
         }
-        let values = self.read(parameter)?;
-        // The CPU matmul upcasts as it goes, so a matrix can stay in its stored dtype.
-        Ok(Matrix::Dense(if is_matrix {
-            values.flatten_to(values.rank() - 2)?
-        } else {
-            values.to_dtype(DType::F32)?
-        }))
+        dense(&self.read(parameter)?, is_matrix)
     }
 
     /// Loads every parameter that has no values yet onto the device, quantised or cast as needed.
@@ -287,16 +281,9 @@ impl Weights {
 
     /// Leaves the weights in their files, to be read each time that the CPU backend uses one.
     pub fn bind_on_demand(self, base: &Base) {
-        let (weights, modules) = (Arc::new(self), modules_of(base));
-        let inner = inner_weights(&modules);
-        base.compute.get_or_init(Compute::cpu);
-        for parameter in base.graph.parameters() {
-            let (is_matrix, is_inner) = (is_matrix(&parameter, &inner), inner.contains_key(&parameter.identity()));
-            // A parameter that held itself would never be freed.
-            let (weights, like) =
-                (weights.clone(), Parameter::new(parameter.name(), parameter.shape(), Init::Constant(0.0)));
-            parameter.bind_on_demand(move || weights.read_stored(&like, is_matrix, is_inner));
-        }
+        bind_each_on_demand(base, move |parameter, is_matrix, is_inner| {
+            self.read_stored(parameter, is_matrix, is_inner)
+        });
     }
 
     /// The bytes that [`Self::bind`] will allocate. This needs only the graph, not the files.
@@ -313,6 +300,30 @@ impl Weights {
         };
         base.graph.parameters().iter().map(bytes).fold(0, u64::saturating_add)
     }
+}
+
+/// A parameter's plain values as the CPU backend takes them.
+fn dense(values: &Tensor, is_matrix: bool) -> Result<Matrix> {
+    // The CPU matmul upcasts as it goes, so a matrix can stay in its stored dtype.
+    Ok(Matrix::Dense(if is_matrix { values.flatten_to(values.rank() - 2)? } else { values.to_dtype(DType::F32)? }))
+}
+
+/// Makes every use of a parameter call `read`, which is also told whether it is a matrix, and one of the inner weights.
+fn bind_each_on_demand(base: &Base, read: impl Fn(&Parameter, bool, bool) -> Result<Matrix> + Send + Sync + 'static) {
+    let (read, modules) = (Arc::new(read), modules_of(base));
+    let inner = inner_weights(&modules);
+    base.compute.get_or_init(Compute::cpu);
+    for parameter in base.graph.parameters() {
+        let (is_matrix, is_inner) = (is_matrix(&parameter, &inner), inner.contains_key(&parameter.identity()));
+        // A parameter that held itself would never be freed.
+        let (read, like) = (read.clone(), Parameter::new(parameter.name(), parameter.shape(), Init::Constant(0.0)));
+        parameter.bind_on_demand(move || read(&like, is_matrix, is_inner));
+    }
+}
+
+/// Makes every use of one of the base's parameters call `read` for its values, on the CPU and in its shape.
+pub(super) fn bind_to_reader(base: &Base, read: impl Fn(&Parameter) -> Result<Tensor> + Send + Sync + 'static) {
+    bind_each_on_demand(base, move |parameter, is_matrix, _| dense(&read(parameter)?, is_matrix));
 }
 
 /// The CRC-32C of the bytes of a parameter that has just been read from its file.

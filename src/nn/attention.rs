@@ -107,6 +107,22 @@ impl Attention {
         Ok(Self { path, width, heads, rope, projections, norms, value_norm, output: output.into(), options })
     }
 
+    pub(crate) fn path(&self) -> &str {
+        &self.path
+    }
+
+    pub(crate) fn heads(&self) -> Heads {
+        self.heads
+    }
+
+    pub(crate) fn rope(&self) -> Option<&Rope> {
+        self.rope.as_ref()
+    }
+
+    pub(crate) fn options(&self) -> &AttentionOptions {
+        &self.options
+    }
+
     /// The length beyond which a row has other rotary frequencies, if there is one.
     pub(crate) fn rope_switch_length(&self) -> Option<usize> {
         self.rope.as_ref()?.switch_length()

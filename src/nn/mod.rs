@@ -34,7 +34,7 @@ pub use norm::Norm;
 pub use parameterless::{Dropout, Identity, StateAdd};
 pub(crate) use per_layer::{PerLayerEmbeddings, TimesLayerInput};
 pub(crate) use recurrent::{GatedDeltaNet, Mamba2, RecurrentSpec};
-pub(crate) use rope::{Rope, Yarn};
+pub(crate) use rope::{Rope, RopeScaling, Yarn};
 pub use routing::{ArgmaxRouter, FixedRouter, LearnedHalt, SigmoidRouter, SoftmaxRouter, ThresholdHalt};
 pub(crate) use scale::Scale;
 

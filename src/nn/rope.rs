@@ -14,6 +14,9 @@ use crate::{
 /// The rotary position embedding of one attention layer.
 #[derive(Clone)]
 pub struct Rope {
+    /// The base θ of the frequencies.
+    pub theta: f32,
+    pub scaling: RopeScaling,
     /// The angle in radians per position, for each pair of a head's elements that turns.
     frequencies: Vec<f32>,
     /// A factor on the elements that turn.
@@ -25,10 +28,25 @@ pub struct Rope {
     pub(super) settings: Key,
 }
 
+/// How the frequencies were made from θ^(−2i/size).
+#[derive(Clone)]
+pub enum RopeScaling {
+    None,
+    Linear(f32),
+    /// Each frequency has a divisor of its own, as in Llama 3 and Gemma 4.
+    ByFrequency,
+    Yarn(Yarn),
+    Long {
+        short: Vec<f32>,
+        long: Vec<f32>,
+        original: usize,
+    },
+}
+
 /// The settings of YaRN. The frequencies are divided by `factor` if they make fewer than the first number of `cycles` in
 /// the `original` context length, and are kept if they make more than the second.
+#[derive(Clone, Copy)]
 pub struct Yarn {
-    pub theta: f32,
     pub factor: f32,
     pub cycles: (f32, f32),
     pub original: f32,
@@ -45,6 +63,8 @@ impl Rope {
     /// The frequencies θ^(−2i/size) for the first `size` elements of each head.
     pub fn new(theta: f32, size: usize) -> Self {
         Self {
+            theta,
+            scaling: RopeScaling::None,
             frequencies: (0..size / 2).map(|i| theta.powf((2 * i) as f32 / size as f32).recip()).collect(),
             amplitude: 1.0,
             long: None,
@@ -57,6 +77,11 @@ impl Rope {
         Self {
             frequencies: self.frequencies.into_iter().map(|frequency| frequency / factor).collect(),
             settings: with_setting(self.settings, "linear", &[factor]),
+            scaling: if let RopeScaling::None = self.scaling {
+                RopeScaling::Linear(factor)
+            } else {
+                RopeScaling::ByFrequency
+            },
             ..self
         }
     }
@@ -69,17 +94,19 @@ impl Rope {
             (1.0 - kept) * frequency / factor + kept * frequency
         });
         let settings = with_setting(self.settings, "llama3", &[factor, low, high, original]);
-        Self { frequencies: scaled.collect(), settings, ..self }
+        Self { frequencies: scaled.collect(), settings, scaling: RopeScaling::ByFrequency, ..self }
     }
 
     /// Gemma 4's form, in which only the first `count` pairs turn.
     pub fn proportional(mut self, count: usize) -> Self {
         self.frequencies.iter_mut().skip(count).for_each(|frequency| *frequency = 0.0);
-        Self { settings: with_setting(self.settings, "proportional", &[count as f32]), ..self }
+        let settings = with_setting(self.settings, "proportional", &[count as f32]);
+        Self { settings, scaling: RopeScaling::ByFrequency, ..self }
     }
 
     /// YaRN's scaling, which is like Llama 3's with a ramp over the frequencies' indices.
-    pub fn yarn(self, Yarn { theta, factor, cycles, original, truncates }: Yarn) -> Self {
+    pub fn yarn(self, yarn: Yarn) -> Self {
+        let (Yarn { factor, cycles, original, truncates }, theta) = (yarn, self.theta);
         let size = 2.0 * self.frequencies.len() as f64;
         let index = |cycles: f32| {
             size * (f64::from(original) / (f64::from(cycles) * std::f64::consts::TAU)).ln()
@@ -97,7 +124,7 @@ impl Rope {
             frequency / factor * (1.0 - kept) + frequency * kept
         });
         let settings = with_setting(self.settings, "yarn", &[factor, cycles.0, cycles.1, original, truncates.into()]);
-        Self { frequencies: scaled.collect(), settings, ..self }
+        Self { frequencies: scaled.collect(), settings, scaling: RopeScaling::Yarn(yarn), ..self }
     }
 
     /// LongRoPE, which divides each frequency by a factor of its own. A row of more than `original` tokens takes the `long`
@@ -107,11 +134,27 @@ impl Rope {
             self.frequencies.iter().zip(factors).map(|(frequency, factor)| frequency / factor).collect()
         };
         let settings = with_setting(self.settings, "longrope", &[short, long, &[original as f32]].concat());
-        Self { frequencies: divided(short), long: Some((original, divided(long))), settings, ..self }
+        let scaling = RopeScaling::Long { short: short.into(), long: long.into(), original };
+        Self { frequencies: divided(short), long: Some((original, divided(long))), settings, scaling, ..self }
     }
 
     pub fn with_amplitude(self, amplitude: f32) -> Self {
         Self { amplitude, settings: with_setting(self.settings, "amplitude", &[amplitude]), ..self }
+    }
+
+    pub fn amplitude(&self) -> f32 {
+        self.amplitude
+    }
+
+    /// How many of a head's elements have a frequency.
+    pub fn turning(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+
+    /// What each frequency has been divided by. For a pair that does not turn, that is a very large number.
+    pub fn divisors(&self) -> Vec<f32> {
+        let plain = Self::new(self.theta, self.turning()).frequencies;
+        plain.iter().zip(&self.frequencies).map(|(plain, scaled)| (plain / scaled).min(1e30)).collect()
     }
 
     /// The length beyond which a row turns otherwise, if there is one.

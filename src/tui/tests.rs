@@ -22,7 +22,9 @@ use crate::{
     config::{Experiment, Mix, MixEntry, Selector, Setting},
     engine::{
         Incoming,
-        protocol::{Command, Curve, Event, Phase, Preview, ProbeScores, Reply, RunView, Sample, StepDiagnostics},
+        protocol::{
+            ChatReplies, Command, Curve, Event, Phase, Preview, ProbeScores, Reply, RunView, Sample, StepDiagnostics,
+        },
         views::{AdapterView, DataView, ModelView},
     },
     runs::{Record, metrics::Row},
@@ -473,4 +475,46 @@ fn a_panic_gives_the_terminal_back_before_it_speaks() {
     let written = String::from_utf8_lossy(&written);
     let [taken, given, said] = ["\x1b[?1049h", "\x1b[?1049l", "on purpose"].map(|mark| written.find(mark).unwrap());
     assert!(taken < given && given < said && written[said..].contains("\r\n") && !child.wait().unwrap().success());
+}
+
+/// A workbench in the Chat view, whose one message has this reply.
+fn chatting(reply: &str) -> State {
+    let mut state = training();
+    press(&mut state, "8ium hi\n");
+    let mix = Reply { text: reply.into(), done: true };
+    let replies = ChatReplies { id: state.chat.request_id, mix, ..ChatReplies::default() };
+    receive(&mut state, [Event::Chat(replies)]);
+    state
+}
+
+#[test]
+fn a_pasted_message_keeps_its_lines_and_the_conversation_grows_by_turns() {
+    let mut state = chatting("Hi.");
+    send(&mut state, Message::Input(Input::Paste("one\r\nq two".into())));
+    let effects = press(&mut state, "\n");
+    let [Effect::Send(Command::Chat(Some(request)))] = &effects[..] else { panic!("no request was sent") };
+    assert_eq!(request.texts, ["um hi", "Hi.", "one\nq two"]);
+    // A reply to an earlier request is not shown.
+    let late = ChatReplies { id: 1, mix: Reply { text: "late".into(), done: true }, ..ChatReplies::default() };
+    receive(&mut state, [Event::Chat(late)]);
+    assert!(!screen(&state, (80, 24)).contains("late"));
+}
+
+#[test]
+fn a_corrected_reply_is_appended_as_a_conversation_or_as_a_pair() {
+    let mut state = chatting("Hi");
+    assert!(press(&mut state, "\x1bA").is_empty());
+    press(&mut state, "c there.\n");
+    let turn = |role, text| serde_json::json!({"role": role, "content": text});
+    let (asked, chosen) = (turn("user", "um hi"), turn("assistant", "Hi there."));
+    let pair = serde_json::json!({"prompt": [asked], "chosen": [chosen], "rejected": [turn("assistant", "Hi")]});
+    for (key, file, row) in
+        [("a", "chat.jsonl", serde_json::json!({"messages": [asked, chosen]})), ("A", "chat-pairs.jsonl", pair)]
+    {
+        assert!(
+            matches!(&press(&mut state, key)[..], [Effect::AppendRow(to, appended)] if (*to, appended) == (file, &row))
+        );
+    }
+    press(&mut state, "n");
+    assert!(screen(&state, (80, 24)).contains("correction that is in no file"));
 }

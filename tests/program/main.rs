@@ -5,16 +5,19 @@
 mod cli;
 mod docs;
 mod families;
+mod gguf;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod hub;
 mod identity;
 mod own_files;
+mod predict;
 mod ranks;
 mod reference;
 mod released;
 mod runs;
 mod saving;
+mod serve;
 mod slurm;
 mod support;
 mod terminal;

@@ -421,3 +421,29 @@ fn a_bad_adapter_or_template_is_an_error_on_screen_and_the_run_goes_on() {
     terminal.sees("more than 1000");
     project.await_step(&run, project.rows(&run, "loss").len() as u64 + 2);
 }
+
+#[test]
+fn a_slider_rewrites_a_reply_in_chat_during_a_run_and_a_correction_becomes_data() {
+    let project = Project::new(ENDLESS);
+    let _stop_on_drop = StopOnDrop(&project);
+    let mut terminal = Terminal::open(&project, "", &[]);
+    terminal.press("t").sees("● training");
+    project.await_step(&project.only_run(), 30);
+    terminal.press("8ihello\r\x1b").sees("hello");
+    // The first line of the base's reply and of the mix's, which stand side by side.
+    let first_lines = |screen: &str| {
+        let line = screen.lines().skip_while(|line| !line.starts_with("│ base")).nth(1)?;
+        let [_, base, mix, _] = line.split('│').collect::<Vec<_>>()[..] else { return None };
+        Some([base, mix].map(|text| text.trim().chars().take(20).collect::<String>()))
+            .filter(|texts| texts.iter().all(|text| !text.is_empty()))
+    };
+    terminal.sees("i writes a message");
+    terminal.press("b").finds("two replies", |screen| first_lines(screen).filter(|[base, mix]| base != mix));
+    terminal.press("0").finds("equal replies", |screen| first_lines(screen).filter(|[base, mix]| base == mix));
+
+    terminal.press("c").sees("Correct the reply");
+    terminal.press(" Bye.\r").sees("corrected");
+    terminal.press("a").sees("appended to");
+    assert!(project.read("chat.jsonl").ends_with(" Bye.\"}]}\n"));
+    project.json("check --set data_dir=chat.jsonl --set val_rows=0");
+}

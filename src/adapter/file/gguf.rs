@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// The metadata key and value by which an exported file is recognized, so that it may be overwritten.
-const EXPORT_MARKER: (&str, &str) = ("general.description", "A mix exported by loradeck");
+pub const EXPORT_MARKER: (&str, &str) = ("general.description", "A mix exported by loradeck");
 
 fn damaged(cause: impl std::fmt::Display) -> Error {
     input_error!("it is truncated, or is not a GGUF file ({cause})")
@@ -122,7 +122,7 @@ pub(super) fn provenance(path: &Path) -> Option<String> {
     read_header(path).ok()?.0.metadata.get(PROVENANCE)?.to_string().ok().cloned()
 }
 
-/// Whether [`write`] made this file.
+/// Whether an export made this file, be it an adapter or a whole model.
 pub fn is_ours(path: &Path) -> bool {
     read_header(path).is_ok_and(|(content, _)| {
         content
@@ -150,12 +150,10 @@ pub fn write(
     let mut tensors = Vec::new();
     for (module, [a, b]) in pairs {
         if module.is_tied_head() {
-            bail!(
-                "llama.cpp refuses an adapter on an output head that is tied to the embedding: use `--format merged`"
-            );
+            bail!("llama.cpp refuses an adapter on an output head that is tied to the embedding: use `--format gguf`");
         }
         if module.experts().is_some() {
-            bail!("a GGUF adapter on experts is not implemented: use `--format peft` or `--format merged`");
+            bail!("a GGUF adapter on experts is not implemented: use `--format gguf` or `--format peft`");
         }
         let parts = tensors_of(module, base_modules);
         if parts.is_empty() {

@@ -3,6 +3,7 @@
 use crate::{
     adapter::{BaseModule, BaseModules},
     error::{Result, input_error},
+    ops::ScanHeads,
 };
 
 /// llama.cpp's name for each projection, by the end of its path. The first that fits is taken.
@@ -47,7 +48,8 @@ const PROJECTION_NAMES: [(&str, &str); 36] = [
 
 /// One of llama.cpp's tensors, as a choice of a module's rows and columns.
 pub struct GgufTensor {
-    stem: String,
+    /// Its name without `.weight`.
+    pub stem: String,
     /// For each of its rows, the module's.
     pub rows: Vec<u32>,
     /// For each of its columns, the module's. It has them all.
@@ -83,6 +85,12 @@ fn swap_axes(indices: &mut [u32], first: usize, second: usize, size: usize) {
     }
 }
 
+/// Reorders indices, of which each of a gated delta net's value heads has `size`. The heads that share a key head are
+/// neighbours in transformers, and apart in llama.cpp.
+pub fn value_head_order(indices: &mut [u32], heads: ScanHeads, size: usize) {
+    swap_axes(indices, heads.key, heads.value / heads.key, size);
+}
+
 /// The tensors that llama.cpp makes of a linear layer, which are none if it has no name for it.
 pub fn tensors_of(module: &BaseModule, base_modules: &BaseModules) -> Vec<GgufTensor> {
     let (input, output) = module.widths();
@@ -91,7 +99,6 @@ pub fn tensors_of(module: &BaseModule, base_modules: &BaseModules) -> Vec<GgufTe
     if base_modules.gguf.is_some_and(|gguf| gguf.permutes_heads) && ["q_proj", "k_proj"].contains(&module.leaf()) {
         swap_axes(&mut rows, 2, (base_modules.head_size / 2).max(1), 1);
     }
-    // The value heads of a gated delta net that share a key head are neighbours in transformers, and apart in llama.cpp.
     if let Some(heads) = base_modules.scan_heads.filter(|heads| heads.is_delta_rule) {
         let (indices, size) = match module.leaf() {
             "in_proj_qkv" => (&mut rows[2 * heads.key * heads.key_size..], heads.value_size),
@@ -100,7 +107,7 @@ pub fn tensors_of(module: &BaseModule, base_modules: &BaseModules) -> Vec<GgufTe
             "out_proj" => (&mut columns[..], heads.value_size),
             _ => (&mut [][..], 1),
         };
-        swap_axes(indices, heads.key, heads.value / heads.key, size);
+        value_head_order(indices, heads, size);
     }
     let shared = if base_modules.experts().next().is_some() { "_shexp" } else { "" };
     let names = match module.leaf() {

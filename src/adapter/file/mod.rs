@@ -5,7 +5,7 @@
 
 mod expert_layouts;
 pub mod gguf;
-mod gguf_names;
+pub mod gguf_names;
 mod load;
 mod mlx;
 mod peft;

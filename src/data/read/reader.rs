@@ -59,20 +59,20 @@ impl Reader {
     /// Calls `on_row` with each row, or with the reason why it is bad, and the fraction of the file read so far.
     /// Reading stops when `on_row` returns false or an error.
     pub fn read(&self, path: &Path, on_row: &mut dyn FnMut(Result<Row>, f64) -> Result<bool>) -> Result<()> {
-        let row = |source, line| match source {
+        let row = |source, line, _: &str| match source {
             Source::Record(record) => Row::from_record(record, line, self.columns.as_ref(), self.is_legacy),
             Source::Line(text) => Ok(Row::of_text(&text, line)),
         };
         self.read_as(path, false, row, on_row)
     }
 
-    /// Reads as [`Self::read`] does, with `convert` making each row from its source and line. With `only_prompts`, a
+    /// Reads as [`Self::read`] does, with `convert` making each row from its source, line and text. With `only_prompts`, a
     /// table needs no column of completions.
     pub(in crate::data) fn read_as<T>(
         &self,
         path: &Path,
         only_prompts: bool,
-        convert: impl Fn(Source, usize) -> Result<T>,
+        convert: impl Fn(Source, usize, &str) -> Result<T>,
         on_row: &mut dyn FnMut(Result<T>, f64) -> Result<bool>,
     ) -> Result<()> {
         let file = File::open(path).reading(path)?;
@@ -82,7 +82,9 @@ impl Reader {
         // a placeholder error.
         let mut early_exit = None;
         let mut emit = |line: usize, source: Result<Source>, text: &str| match on_row(
-            source.and_then(|source| convert(source, line)).map_err(|error| error_at_line(error, path, line, text)),
+            source
+                .and_then(|source| convert(source, line, text))
+                .map_err(|error| error_at_line(error, path, line, text)),
             fraction_read.get(),
         ) {
             Ok(true) => Ok(()),

@@ -16,8 +16,9 @@ use crate::{
 pub const MAX_ROWS: usize = 32;
 /// The most tokens of prompts in a step, on a CPU and on a GPU. The other rows wait for that long between two tokens.
 const PROMPT_TOKENS: (usize, usize) = (256, 2048);
-/// How many beginnings and finished rows are kept for later rows to take over.
-const KEPT_SEQUENCES: usize = 6;
+/// How many shared beginnings are kept for later rows to take over, and also how many finished rows. They are counted
+/// apart, so that a run of finished rows does not push out the system prompt.
+const KEPT_OF_A_KIND: usize = 3;
 
 /// Generates for rows that join and leave between steps. Every call must be given the same model.
 #[derive(Default)]
@@ -83,8 +84,15 @@ impl Decoder {
     }
 
     fn keep(&mut self, sequence: Sequence) {
-        self.kept.extend(Some(sequence).filter(|sequence| !sequence.is_stale));
-        self.kept.drain(..self.kept.len().saturating_sub(KEPT_SEQUENCES));
+        if sequence.is_stale {
+            return;
+        }
+        let of_its_kind: Vec<_> =
+            (0..self.kept.len()).filter(|&at| self.kept[at].is_branch == sequence.is_branch).collect();
+        if of_its_kind.len() >= KEPT_OF_A_KIND {
+            self.kept.remove(of_its_kind[0]);
+        }
+        self.kept.push(sequence);
     }
 
     /// Runs one forward pass. Each row whose prompt is done gets a token. `pause` is called between layers. After an
@@ -116,7 +124,7 @@ impl Decoder {
             if advance.end == row.sequence.ids.len() {
                 updates.push(row.push(picked.next().flatten(), model));
             } else if advance.is_branch {
-                let branch = row.sequence.clone();
+                let branch = Sequence { is_branch: true, ..row.sequence.clone() };
                 self.keep(branch);
             }
         }

@@ -23,6 +23,8 @@ pub struct Sequence {
     pub state: RowState,
     /// Whether the weights have changed since a part of the state was computed. No other row then takes it over.
     pub is_stale: bool,
+    /// Whether it is kept as a beginning that several prompts share, and not as a finished row.
+    pub is_branch: bool,
 }
 
 pub struct Row {
@@ -38,8 +40,13 @@ pub struct Row {
 impl Row {
     pub fn new(id: RowId, request: Request, model: &Model) -> Self {
         let Request { prompt, attached, sampling, .. } = &request;
-        let sequence =
-            Sequence { ids: prompt.clone(), attached: attached.clone(), state: RowState::default(), is_stale: false };
+        let sequence = Sequence {
+            ids: prompt.clone(),
+            attached: attached.clone(),
+            state: RowState::default(),
+            is_stale: false,
+            is_branch: false,
+        };
         let limit = prompt.len().saturating_add(sampling.max_new_tokens.min(model.room_after(prompt.len())));
         let text =
             ReplyText::after(if request.continues_text { &prompt[prompt.len().saturating_sub(4)..] } else { &[] });

@@ -23,8 +23,7 @@ mod rope_config;
 mod smollm3;
 
 use candle_core::DType;
-use config::Config;
-pub use config::{read_keys, size};
+pub use config::{Config, read_keys, size};
 use definition::Family;
 pub use definition::Layout;
 use serde_json::{Map, Value};
@@ -76,6 +75,8 @@ const TIE: &str = "tie_word_embeddings";
 pub struct BuiltModel {
     pub family: &'static Family,
     pub graph: Graph,
+    /// The text tower's config, with the family's defaults.
+    pub config: Config,
     /// The prefix of its layers' paths.
     pub layers: &'static str,
     /// The context length that the model was trained for.
@@ -111,6 +112,13 @@ fn is_head_tied(
         [Some(outer), Some(inner)] if outer == inner => Some(outer),
         [outer, _] => has_own_head().map(|has_head| !has_head).or(outer),
     }
+}
+
+/// Changes the contents of a config.json so that the output head has a weight of its own.
+pub fn untie_head(config: &mut Map<String, Value>) {
+    config.remove("tie_embedding");
+    config.insert(TIE.into(), false.into());
+    config.get_mut("text_config").and_then(Value::as_object_mut).into_iter().for_each(untie_head);
 }
 
 /// Builds the graph that the contents of a config.json describe. If that contradicts itself on whether the head is tied,
@@ -152,5 +160,6 @@ pub fn build(mut whole: Map<String, Value>, has_own_head: &mut dyn FnMut() -> Op
         context: config.max_position_embeddings,
         stored,
         notices: notice.into_iter().chain(balancing).collect(),
+        config,
     })
 }

@@ -117,7 +117,7 @@ impl RopeKeys {
                 plain().llama3(need("factor", rope.factor)?, turns, original)
             }
             // Early Phi-3 models have other names for LongRoPE.
-            Some("yarn") if rope.short_factor.is_none() => self.yarn(plain(), &rope, theta, truncates)?,
+            Some("yarn") if rope.short_factor.is_none() => self.yarn(plain(), &rope, truncates)?,
             Some("longrope" | "su" | "yarn") => self.longrope(plain(), &rope, turning / 2)?,
             Some(other) => bail!(
                 "the RoPE scaling {} is not implemented; there are default, linear, llama3, yarn, longrope, proportional",
@@ -126,7 +126,7 @@ impl RopeKeys {
         })
     }
 
-    fn yarn(&self, plain: Rope, rope: &RopeConfig, theta: f32, truncates: bool) -> Result<Rope> {
+    fn yarn(&self, plain: Rope, rope: &RopeConfig, truncates: bool) -> Result<Rope> {
         let factor = self.factor(rope)?;
         let if_set = |value: Option<f32>| value.filter(|&value| value != 0.0);
         let amplitude = |weight: f32| 1.0 + 0.1 * weight * factor.max(1.0).ln();
@@ -138,9 +138,7 @@ impl RopeKeys {
             need("beta_slow", if_set(rope.beta_slow).or(Some(1.0)))?,
             need("beta_fast", if_set(rope.beta_fast).or(Some(32.0)))?,
         );
-        Ok(plain
-            .yarn(Yarn { theta, factor, cycles, original: self.original(rope)?, truncates })
-            .with_amplitude(amplitude))
+        Ok(plain.yarn(Yarn { factor, cycles, original: self.original(rope)?, truncates }).with_amplitude(amplitude))
     }
 
     fn longrope(&self, plain: Rope, rope: &RopeConfig, pairs: usize) -> Result<Rope> {

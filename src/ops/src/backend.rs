@@ -145,8 +145,7 @@ pub trait Backend: Send + Sync {
 
     /// Each row's next token, from `logits: [rows, vocabulary]`. A row whose logits are not finite gets none.
     fn pick_tokens(&self, logits: &Tensor, rules: &[PickRule]) -> Result<Vec<Option<Picked>>> {
-        let rows = logits.to_dtype(DType::F32)?.to_vec2()?;
-        Ok(rules.iter().zip(rows).map(|(rule, logits)| rule.apply(&logits)).collect())
+        crate::pick::on_host(logits, rules)
     }
 
     /// A causal convolution of each column within each row of the packing, as `[tokens, channels]`. `x` may begin with

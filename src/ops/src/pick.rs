@@ -3,6 +3,8 @@
 //! The steps are in transformers' order: the repetition penalty, the temperature, top-k, top-p and min-p. The tokens that
 //! are left are laid end to end, the likeliest first and the lower id first among equals, and the draw points at one.
 
+use candle_core::{DType, Result, Tensor};
+
 /// How to pick one row's token.
 #[derive(Clone, Debug)]
 pub struct PickRule {
@@ -53,6 +55,12 @@ impl Ranking {
         }
         self.tokens[rank]
     }
+}
+
+/// Each row's next token, after `logits: [rows, vocabulary]` have been read from the device.
+pub(crate) fn on_host(logits: &Tensor, rules: &[PickRule]) -> Result<Vec<Option<Picked>>> {
+    let rows = logits.to_dtype(DType::F32)?.to_vec2()?;
+    Ok(rules.iter().zip(rows).map(|(rule, logits)| rule.apply(&logits)).collect())
 }
 
 /// The first of the largest logits, with its token. There is none if it is not finite, or if any is not a number.

@@ -67,7 +67,8 @@ pub fn export_path(experiment: &Experiment, format: Format) -> Dialog {
     let suffix = match format {
         Format::Peft => "-lora",
         Format::GgufAdapter => ".gguf",
-        _ => "-merged",
+        Format::Gguf => "-q8_0.gguf",
+        Format::Merged => "-merged",
     };
     let numbers = std::iter::once(String::new()).chain((2..).map(|number| format!("-{number}")));
     let mut paths = numbers.map(|number| experiment.root.join("exports").join(experiment.name() + &number + suffix));

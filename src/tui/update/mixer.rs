@@ -112,7 +112,7 @@ impl Update<'_> {
 
     /// Asks the worker to export the mix to `out`, which is an absolute path.
     pub(super) fn export(&mut self, format: Format, out: PathBuf) {
-        self.send(Command::Task(Task::Export(Request { format, out, dtype: None, force: false })));
+        self.send(Command::Task(Task::Export(Request { format, out, dtype: None, quant: None, force: false })));
     }
 
     /// Saves the mix. It asks first if mix.yaml has adapters that were in no mix of this session, such as one that
@@ -177,8 +177,9 @@ impl Update<'_> {
             MixAction::Export => {
                 let formats = [
                     (Format::Peft, "peft", "one LoRA, for PEFT and vLLM"),
-                    (Format::Merged, "merged", "a whole model, for transformers and Ollama"),
-                    (Format::GgufAdapter, "gguf-adapter", "one LoRA, for llama.cpp"),
+                    (Format::Merged, "merged", "a whole model, for transformers and vLLM"),
+                    (Format::GgufAdapter, "gguf-adapter", "one LoRA, for llama.cpp with the base's GGUF file"),
+                    (Format::Gguf, "gguf", "a whole model in one file (q8_0), for llama.cpp and Ollama"),
                 ];
                 let mut active = state.worker.adapters.iter().filter(|view| {
                     state
@@ -189,7 +190,9 @@ impl Update<'_> {
                         .is_some_and(|own| state.mixer_state.mix.is_applied(own) && own.scale != 0.0)
                 });
                 let is_plain = active.all(|view| view.is_plain);
-                let formats = formats.into_iter().filter(|(format, ..)| is_plain || *format == Format::Merged);
+                let formats = formats
+                    .into_iter()
+                    .filter(|(format, ..)| is_plain || matches!(format, Format::Merged | Format::Gguf));
                 let item = |(format, label, detail): (_, &str, &str)| PickerItem {
                     label: label.into(),
                     detail: detail.into(),

@@ -1,0 +1,113 @@
+//! Writes a whole model, with a mix merged into it, as one GGUF file for llama.cpp and Ollama.
+//!
+//! All that can be refused is found by [`Plan::new`], before a weight is read. The file is then written a tensor at a
+//! time, so the model never has to fit in memory.
+
+mod architecture;
+mod file;
+mod modelfile;
+mod quantization;
+mod tensors;
+mod tokenizer;
+
+use std::{collections::HashMap, path::Path};
+
+use candle_core::Tensor;
+use file::{Metadata, Reader, Writer};
+pub use modelfile::{Modelfile, quoted};
+use tensors::Conversion;
+
+use super::{
+    merged::{merged_values, untied_head},
+    request::{Provenance, Quant},
+};
+use crate::{
+    adapter::{
+        Scales,
+        file::gguf::{EXPORT_MARKER, PROVENANCE},
+    },
+    data::Encoder,
+    error::{Result, bail, input_error},
+    files::{Progress, ProgressReport, file_name},
+    graph::Parameter,
+    model::{Base, Model, Weights},
+    text::quote,
+};
+
+/// What a GGUF file of a model will hold.
+pub struct Plan<'a> {
+    model: &'a Model,
+    base: &'a Base,
+    scales: &'a Scales,
+    metadata: Metadata,
+    conversions: Vec<Conversion>,
+    /// Sentences that say where llama.cpp will not do as the model does.
+    pub differences: Vec<String>,
+    /// Whether llama.cpp and Ollama put a BOS token before every prompt.
+    pub adds_bos: bool,
+}
+
+impl<'a> Plan<'a> {
+    /// Fails if llama.cpp cannot run the model or its tokenizer.
+    pub fn new(
+        model: &'a Model,
+        scales: &'a Scales,
+        encoder: &Encoder,
+        provenance: &Provenance,
+        quant: Quant,
+    ) -> Result<Self> {
+        let Some(base) = model.base.as_deref().filter(|_| model.is_standard()) else {
+            bail!("llama.cpp has no architecture for a model built from graph.yaml: use `--format merged`");
+        };
+        let (mut metadata, mut differences) = (Metadata::default(), Vec::new());
+        let architecture = architecture::describe(model, base, &mut metadata, &mut differences)?;
+        metadata.set("general.type", "model");
+        metadata.set("general.name", file_name(base.name.as_ref()).as_str());
+        metadata.set(EXPORT_MARKER.0, EXPORT_MARKER.1);
+        metadata.set("general.file_type", quantization::file_type(quant));
+        metadata.set("general.quantization_version", 2usize);
+        metadata.set(PROVENANCE, serde_json::json!(provenance).to_string().as_str());
+        let adds_bos = tokenizer::describe(encoder, &architecture, &mut metadata, &mut differences)?;
+        let is_untied = untied_head(model, scales).is_some();
+        let conversions = tensors::plan(model, &architecture, is_untied, quant)?;
+        Ok(Self { model, base, scales, metadata, conversions, differences, adds_bos })
+    }
+
+    pub fn write(&self, path: &Path, progress: Progress) -> Result<()> {
+        let weights = Weights::open(self.base, progress)?;
+        let entries = self.conversions.iter().flat_map(|conversion| &conversion.parts).map(|part| &part.entry);
+        let mut writer = Writer::create(path, &self.metadata, entries)?;
+        for (done, conversion) in (0..).zip(&self.conversions) {
+            let total = self.conversions.len() as u64;
+            let mut report =
+                || progress(ProgressReport { what: "writing the model".into(), done, total, in_bytes: false });
+            let values = match &conversion.source {
+                tensors::Source::Parameter { parameter, name } => {
+                    merged_values(self.model, self.scales, &weights, parameter, name)?
+                }
+                tensors::Source::Constant(values) => Tensor::new(&values[..], &candle_core::Device::Cpu)?,
+            };
+            conversion.write(&values, &mut writer, &mut report)?;
+        }
+        Ok(())
+    }
+
+    /// The model that the file at `path` holds, which reads each weight from there when it is used.
+    pub fn reload(&self, path: &Path) -> Result<Model> {
+        let reader = Reader::open(path)?;
+        let by_name: HashMap<_, _> = self
+            .conversions
+            .iter()
+            .filter_map(|conversion| match &conversion.source {
+                tensors::Source::Parameter { name, .. } => Some((name.clone(), conversion.clone())),
+                tensors::Source::Constant(_) => None,
+            })
+            .collect();
+        let read = move |parameter: &Parameter| {
+            let conversion = by_name.get(parameter.name());
+            let conversion = conversion.ok_or_else(|| input_error!("the file lacks {}", quote(parameter.name())))?;
+            Ok(conversion.read(&reader)?.reshape(parameter.shape())?)
+        };
+        Model::with_other_weights(self.base, untied_head(self.model, self.scales).is_some(), read)
+    }
+}

@@ -1,0 +1,91 @@
+//! Tests of `generate` on a file of rows, and on a prompt from stdin.
+
+use std::{io::Write, process::Stdio};
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const GENERATE: &str = "generate --model @models/llama --adapter @adapters/llama-lora --max-new-tokens 6";
+
+fn parse_lines(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn reply_to(project: &Project, prompt: &str) -> Value {
+    json_of(project.command(GENERATE).args(["--prompt", prompt]))["text"].clone()
+}
+
+#[test]
+fn each_row_is_written_in_order_with_its_columns_and_the_reply_that_it_gets_alone() {
+    let project = Project::empty();
+    let prompts: Vec<_> = (0..40).map(|index| format!("{}row {index}", "a long ".repeat(index % 7))).collect();
+    let rows = prompts.iter().enumerate().map(|(id, prompt)| match id % 3 {
+        0 => json!({"id": id, "prompt": prompt}),
+        1 => json!({"id": id, "prompt": prompt, "completion": "is not shown to the model"}),
+        _ => {
+            json!({"id": id, "messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": "no"}]})
+        }
+    });
+    let rows: Vec<_> = rows.collect();
+    project.write("rows.jsonl", rows.iter().map(|row| format!("{row}\n")).collect::<String>());
+    assert_eq!(project.json(&format!("{GENERATE} --data rows.jsonl --out new/replies.jsonl"))["rows"], 40);
+    let mut written = parse_lines(&project.read("new/replies.jsonl"));
+    for index in [0, 1, 2, 39] {
+        assert_eq!(written[index]["reply"], reply_to(&project, &prompts[index]));
+    }
+    let piped = project.command(&format!("{GENERATE} --data rows.jsonl --out -")).output().unwrap();
+    assert_eq!(parse_lines(&String::from_utf8(piped.stdout).unwrap()), written);
+    written.iter_mut().for_each(|row| drop(row.as_object_mut().unwrap().shift_remove("reply")));
+    assert_eq!(written, rows);
+}
+
+#[test]
+fn a_table_keeps_its_cells_and_no_file_is_replaced() {
+    let project = Project::empty();
+    project.write("rows.csv", "\u{feff}id,prompt,reply\r\n007,\"one, two\",-1\r\n008,three,\r\n");
+    project.fails(&format!("{GENERATE} --data rows.csv --out replies.csv"), 0, "`given_reply`");
+    let text = project.read("replies.csv");
+    assert!(text.starts_with("id,prompt,given_reply,reply\n007,\"one, two\",-1,"), "{text}");
+    for out in ["replies.csv", "rows.csv"] {
+        project.fails(&format!("{GENERATE} --data rows.csv --out {out}"), 2, "exists, and is not replaced");
+    }
+    assert_eq!(project.read("replies.csv"), text);
+    project.fails(&format!("{GENERATE} --data rows.csv --out replies.xlsx"), 2, "must end in");
+
+    project.write("bad.jsonl", "{\"prompt\": \"a\"}\n{\"id\": 1}\n");
+    project.fails(&format!("{GENERATE} --data bad.jsonl --out none.jsonl"), 2, "bad.jsonl:2");
+    assert!(!project.path("none.jsonl").exists());
+}
+
+#[test]
+fn an_interruption_keeps_the_finished_rows_whole() {
+    let project = Project::empty();
+    project.write(
+        "rows.jsonl",
+        (0..5000).map(|id| format!("{}\n", json!({"id": id, "prompt": id.to_string()}))).collect::<String>(),
+    );
+    let mut child = project.spawn(&format!("{GENERATE} --data rows.jsonl --out replies.jsonl"));
+    until("some rows", || (project.read("replies.jsonl").lines().count() > 3).then_some(()));
+    signal(child.id(), "INT");
+    assert!(!child.wait().unwrap().success());
+    let written = parse_lines(&project.read("replies.jsonl"));
+    assert!(
+        written.len() < 5000 && written.iter().enumerate().all(|(id, row)| row["id"] == id && row["reply"].is_string())
+    );
+}
+
+#[test]
+fn a_prompt_is_read_from_stdin_and_a_reply_ends_before_a_stop_text() {
+    let project = Project::empty();
+    let mut command = project.command(&format!("{GENERATE} --prompt - --json"));
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(b"two\nlines\n").unwrap();
+    let piped: Value = serde_json::from_slice(&child.wait_with_output().unwrap().stdout).unwrap();
+    assert_eq!(piped["text"], reply_to(&project, "two\nlines"));
+
+    let whole = piped["text"].as_str().unwrap();
+    let stop = whole.chars().rfind(char::is_ascii_alphabetic).unwrap().to_string();
+    let stopped = json_of(project.command(GENERATE).args(["--prompt", "two\nlines", "--stop", &stop]));
+    assert_eq!(stopped["text"], whole[..whole.find(&stop).unwrap()]);
+}
