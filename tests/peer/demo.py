@@ -17,9 +17,10 @@ import peer
 class Demo:
     binary: str
     folder: Path
+    base_model: str | None = None
 
     def __post_init__(self) -> None:
-        self.run("init")
+        self.run("init", *(["--model", self.base_model] if self.base_model else []))
         config = yaml.safe_load((self.folder / "train.yaml").read_text())
         self.system_prompt = config["system_prompt"]
         self.model = Path(huggingface_hub.snapshot_download(config["base_model"], allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*"))

@@ -94,11 +94,12 @@ def compare(binary: str, source: Path, scratch: Path) -> bool:
         request = {"prompt": prompt, "n_predict": 1, "temperature": 0, "n_probs": 1, "logit_bias": [["a", 100]], "cache_prompt": False}
         return server.call("/completion", request)["completion_probabilities"][0]["top_logprobs"][0]["logprob"]
 
-    with servers.llama_cpp(scratch / "f32.gguf") as server:
+    # llama.cpp picks LongRoPE's factors by its context's size, which is at least 256, and not by the text's length.
+    original = json.loads((model / "config.json").read_text()).get("original_max_position_embeddings", 256)
+    with servers.llama_cpp(scratch / "f32.gguf", "--ctx-size", 256) as server:
         same_ids = server.call("/tokenize", {"content": PROMPT, "add_special": True})["tokens"] == ids
-        # llama.cpp takes LongRoPE's long factors for every text if its context is long.
-        shortest = json.loads((model / "config.json").read_text()).get("original_max_position_embeddings", 0) if "long" in source.name else 0
-        differences = [abs(own[0] - likeliest(server, prompt)) for prompt, own in zip(prompts, ours, strict=True) if own and len(prompt) > shortest]
+        compared = [(prompt, own) for prompt, own in zip(prompts, ours, strict=True) if own and (original >= 256 or len(prompt) > original)]
+        differences = [abs(own[0] - likeliest(server, prompt)) for prompt, own in compared]
     for quant in ["bf16", "q4_k_m"]:
         with servers.llama_cpp(scratch / f"{quant}.gguf") as server:
             likeliest(server, ids)

@@ -58,11 +58,12 @@ def loradeck(binary: str, *arguments: Any) -> contextlib.AbstractContextManager[
     return running([binary, "serve", *arguments, "--port", port], port, "/v1/models")
 
 
-def llama_cpp(model: Path, *arguments: Any) -> contextlib.AbstractContextManager[Server]:
-    """Its cache is in f32, so that it rounds nothing that loradeck does not."""
+def llama_cpp(model: Path, *arguments: Any, is_exact: bool = True) -> contextlib.AbstractContextManager[Server]:
+    """With `is_exact`, its cache is in f32, so that it rounds nothing that loradeck does not."""
     port = free_port()
     command = ["llama-server", "--model", model, "--jinja", "--host", "127.0.0.1", "--port", port, "--parallel", 1]
-    return running([*command, "--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", *arguments], port, "/health")
+    command += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"] * is_exact
+    return running([*command, *arguments], port, "/health")
 
 
 def ollama(home: Path) -> contextlib.AbstractContextManager[Server]:

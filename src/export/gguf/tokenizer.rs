@@ -161,7 +161,14 @@ pub fn describe(
     let (bare, whole) = (encode("a", false)?, encode("a", true)?);
     let added_first = whole.get_ids().first().copied().filter(|first| bare.get_ids().first() != Some(first));
     let prompt = encoder.prompt_within("a", usize::MAX)?.unwrap_or_default();
-    let adds_bos = added_first.is_some() && prompt.first() == added_first.as_ref();
+    let bos = added_first.or(special("bos_token"));
+    let begins_with_bos = bos.is_some() && prompt.first() == bos.as_ref();
+    // llama.cpp adds one for Gemma 4's tokenizer, whatever it is told.
+    let is_forced = bpe.byte_fallback && architecture.name == "gemma4";
+    let adds_bos = is_forced || added_first.is_some() && begins_with_bos;
+    if is_forced && !begins_with_bos {
+        differences.push("llama.cpp puts a BOS token before each prompt, and this model's prompts have none.".into());
+    }
     metadata.set("tokenizer.ggml.add_bos_token", adds_bos);
     metadata.set("tokenizer.ggml.add_eos_token", false);
     let is_known = |id: &u32| (*id as usize) < architecture.vocabulary;
@@ -170,7 +177,7 @@ pub fn describe(
     let eos = special("eos_token").or(stops.first().copied());
     let mut others = stops.iter().copied().filter(|&id| Some(id) != eos);
     let roles = [
-        ("bos", added_first.or(special("bos_token")).or(eos)),
+        ("bos", bos.or(eos)),
         ("eos", eos),
         ("eot", others.next()),
         ("eom", others.next()),
