@@ -67,7 +67,8 @@ fn an_interruption_keeps_the_finished_rows_whole() {
     );
     let mut child = project.spawn(&format!("{GENERATE} --data rows.jsonl --out replies.jsonl"));
     until("some rows", || (project.read("replies.jsonl").lines().count() > 3).then_some(()));
-    signal(child.id(), "INT");
+    // SIGINT would not do: a shell has its background jobs, and so perhaps this test, ignore it.
+    signal(child.id(), "TERM");
     assert!(!child.wait().unwrap().success());
     let written = parse_lines(&project.read("replies.jsonl"));
     assert!(

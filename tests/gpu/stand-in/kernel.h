@@ -49,6 +49,7 @@ template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
 
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) { return (uint64_t(high) << 32 | low) >> shift % 32; }
 inline float __fdividef(float a, float b) { return a / b; }
 
