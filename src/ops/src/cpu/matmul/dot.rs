@@ -1,6 +1,7 @@
 //! The matmul kernel for a few rows, as in generation: one dot product for each element of the result.
 //!
-//! Each weight is used only once or a few times, so packing panels would not pay, and memory bandwidth is the limit.
+//! Each weight is used only a few times, so packing panels would not pay. A few rows are multiplied by a few columns
+//! at once, with all their sums in registers.
 
 use std::ops::Range;
 
@@ -10,12 +11,12 @@ use super::operands::{Matmul, Task};
 use crate::cpu::stored::prefetch;
 
 /// How many rows of the weight are read at once. One core gets more bandwidth from several streams than from one.
-const STREAMS: usize = 4;
+pub(super) const STREAMS: usize = 4;
 /// How many values ahead of the current one are prefetched.
 const PREFETCH_DISTANCE: usize = 512;
 
 impl Task<'_> {
-    /// Computes this task's part of the result by dot products. `scratch` holds at least `k` values.
+    /// Computes this task's part of the result by dot products. `scratch` holds at least `STREAMS · k` values.
     #[inline(always)]
     pub(super) fn run_dot_kernel<S: Simd>(&self, simd: S, scratch: &mut [f32]) {
         let Matmul { left, right, size: [m, k, _], .. } = self.matmul;
@@ -39,11 +40,59 @@ impl Task<'_> {
             }
             return;
         }
-        for column in self.columns.clone() {
-            right.values.prefetch(column * right.stride + PREFETCH_DISTANCE.max(4 * right.stride), k);
-            let stored = right.values.upcast(column * right.stride, &mut scratch[..k]);
-            for row in self.rows.clone() {
-                self.store_sum(row, column, dot(simd, &left.values[row * left.row_stride..][..k], stored));
+        let Range { start, end } = self.columns;
+        for first in (start..end).step_by(STREAMS) {
+            let mut stored: [&[f32]; STREAMS] = [&[]; STREAMS];
+            for (stream, scratch) in scratch.chunks_exact_mut(k).take(STREAMS).enumerate() {
+                let at = (first + stream).min(end - 1) * right.stride;
+                right.values.prefetch(at + PREFETCH_DISTANCE.max(STREAMS * right.stride), k);
+                stored[stream] = right.values.upcast(at, scratch);
+            }
+            // AVX2's sixteen registers hold the sums of three rows and their operands.
+            let most_rows = if S::F32_LANES == 8 { 3 } else { 4 };
+            for row in self.rows.clone().step_by(most_rows) {
+                match most_rows.min(self.rows.end - row) {
+                    1 => self.multiply_rows_by_columns::<S, 1>(simd, row, first, stored),
+                    2 => self.multiply_rows_by_columns::<S, 2>(simd, row, first, stored),
+                    3 => self.multiply_rows_by_columns::<S, 3>(simd, row, first, stored),
+                    _ => self.multiply_rows_by_columns::<S, 4>(simd, row, first, stored),
+                }
+            }
+        }
+    }
+
+    /// Stores the dot products of the `R` rows from `row` on with the columns from `column` on, which are `stored`.
+    #[inline(always)]
+    fn multiply_rows_by_columns<S: Simd, const R: usize>(
+        &self,
+        simd: S,
+        row: usize,
+        column: usize,
+        stored: [&[f32]; STREAMS],
+    ) {
+        let Matmul { left, size: [_, k, _], .. } = self.matmul;
+        let whole = k / S::F32_LANES;
+        let rows: [_; R] = std::array::from_fn(|r| &left.values[(row + r) * left.row_stride..][..k]);
+        let row_vectors = rows.map(|values| &S::as_simd_f32s(values).0[..whole]);
+        let column_vectors = stored.map(|values| &S::as_simd_f32s(values).0[..whole]);
+        let mut sums = [[simd.splat_f32s(0.0); STREAMS]; R];
+        for i in 0..whole {
+            for r in 0..R {
+                for c in 0..STREAMS {
+                    sums[r][c] = simd.mul_add_e_f32s(row_vectors[r][i], column_vectors[c][i], sums[r][c]);
+                }
+            }
+        }
+        let mut totals = [[0.0; STREAMS]; R];
+        for r in 0..R {
+            for c in 0..STREAMS {
+                totals[r][c] = simd.reduce_sum_f32s(sums[r][c]);
+            }
+        }
+        for r in 0..R {
+            for c in 0..STREAMS.min(self.columns.end - column) {
+                let rest = (whole * S::F32_LANES..k).map(|i| rows[r][i] * stored[c][i]);
+                self.store_sum(row + r, column + c, rest.fold(totals[r][c], |sum, term| sum + term));
             }
         }
     }
@@ -58,26 +107,6 @@ impl Task<'_> {
             at.write(if self.output.accumulate { at.read() + scale * sum } else { scale * sum });
         }
     }
-}
-
-/// Σ aᵢ·bᵢ, with four running sums to hide the latency of the multiply-add.
-#[inline(always)]
-fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
-    let (a, a_rest) = S::as_simd_f32s(a);
-    let (b, b_rest) = S::as_simd_f32s(b);
-    let (a, a_odd) = a.as_chunks::<4>();
-    let (b, b_odd) = b.as_chunks::<4>();
-    let mut sums = [simd.splat_f32s(0.0); 4];
-    for (a, b) in a.iter().zip(b) {
-        for i in 0..4 {
-            sums[i] = simd.mul_add_e_f32s(a[i], b[i], sums[i]);
-        }
-    }
-    let mut sum = simd.add_f32s(simd.add_f32s(sums[0], sums[1]), simd.add_f32s(sums[2], sums[3]));
-    for (&a, &b) in a_odd.iter().zip(b_odd) {
-        sum = simd.mul_add_e_f32s(a, b, sum);
-    }
-    a_rest.iter().zip(b_rest).fold(simd.reduce_sum_f32s(sum), |sum, (a, b)| sum + a * b)
 }
 
 /// The dot products of one f32 row, given as its even and odd elements, with several bf16 rows.

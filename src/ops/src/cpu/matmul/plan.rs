@@ -17,6 +17,9 @@ pub(super) const MAX_BLOCK_VALUES: usize = 56 * 1024;
 const PACKING_COST: usize = 4;
 /// Up to this many rows, dot products with the stored weight are faster than packing panels.
 pub(super) const MAX_DOT_ROWS: usize = 4;
+/// They are faster up to this many rows if `k` is at least [`LONG_DOT`], where adding up a vector's lanes costs little.
+const MAX_LONG_DOT_ROWS: usize = 32;
+const LONG_DOT: usize = 256;
 
 /// Tasks take columns in strips of this width, which is a whole number of panels.
 pub(super) const fn strip_width(lanes: usize) -> usize {
@@ -32,7 +35,8 @@ impl Matmul<'_> {
 
     /// Whether to use the dot kernel, which needs few rows and both operands contiguous along `k`.
     pub(super) fn uses_dot_kernel(self) -> bool {
-        self.size[0] <= MAX_DOT_ROWS && self.right.transposed && self.left.column_stride == 1
+        let most_rows = if self.size[1] >= LONG_DOT { MAX_LONG_DOT_ROWS } else { MAX_DOT_ROWS };
+        self.size[0] <= most_rows && self.size[1] > 0 && self.right.transposed && self.left.column_stride == 1
     }
 
     /// Cuts the result into each task's rows and columns. It cuts by columns first, since tasks that share columns

@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use pulp::{Simd, WithSimd};
 
 use super::{
+    dot::STREAMS,
     operands::{Matmul, Output, Task},
     plan::{BLOCK_ALIGN, MAX_BLOCK_DEPTH, MAX_BLOCK_VALUES, MAX_DOT_ROWS, strip_width},
 };
@@ -58,8 +59,9 @@ impl WithSimd for Task<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let mut scratch = SCRATCH.take();
-        let needed =
-            (MAX_BLOCK_VALUES + 8 * MAX_BLOCK_DEPTH + MAX_BLOCK_VALUES / BLOCK_ALIGN).max(self.matmul.size[1]) + 16;
+        let needed = (MAX_BLOCK_VALUES + 8 * MAX_BLOCK_DEPTH + MAX_BLOCK_VALUES / BLOCK_ALIGN)
+            .max(STREAMS * self.matmul.size[1])
+            + 16;
         scratch.resize(scratch.len().max(needed), 0.0);
         let aligned = scratch.as_ptr().align_offset(64).min(16);
         let buffer = &mut scratch[aligned..];

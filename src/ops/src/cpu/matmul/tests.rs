@@ -21,6 +21,8 @@ fn every_vector_width_gives_the_same_product() {
         ([50, 9, 16], false),
         ([25, 768, 350], false),
         ([2, 70, 9], true),
+        ([17, 256, 10], true),
+        ([37, 801, 77], true),
         ([1, 192, 67], true),
         ([1, 96, 5], true),
         ([1, 32, 1], true),
