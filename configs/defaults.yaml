@@ -17,6 +17,8 @@ train_rows: null
 val_rows: null
 # The chance that a row is set aside for validation when `data_dir` is one file.
 val_share: 0.1
+# More data to evaluate, as `{general: PATH}`. Each set's loss is logged as `eval_NAME_loss`.
+eval_sets: {}
 # The system turn for rows that have none of their own.
 system_prompt: null
 # `auto` (the model's), `none`, or a Jinja file.
@@ -110,11 +112,17 @@ output_dir: runs
 logging_steps: 1
 # Evaluate after every N steps, and after the last. `null` is after the last only.
 eval_steps: 50
+# Evaluate before the first step too, so that each curve starts from the untrained model.
+eval_on_start: true
+# End the run when N evaluations in a row have not improved `metric_for_best_model`. `null` never does.
+early_stopping_patience: null
+# By how much more than this an evaluation must beat the best so far to count as an improvement.
+early_stopping_threshold: 0.0
 # Keep a checkpoint of every Nth step, of the last, and of each new best. `null` is only those two.
 save_steps: 50
 # Keep at most N checkpoints, but always the newest and the best. `null` keeps all.
 save_total_limit: 3
-# What picks the best checkpoint: `loss`, `exact_match`, `chrf` or `wer`, with or without `eval_`.
+# What picks the best checkpoint: `loss`, `exact_match`, `chrf`, `wer` or a set's `NAME_loss`, with or without `eval_`.
 metric_for_best_model: loss
 # Whether more of that metric is better. `null` knows from the metric.
 greater_is_better: null

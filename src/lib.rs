@@ -24,9 +24,13 @@ mod cli;
 
 mod tui;
 
+mod queue;
+
 mod engine;
 
 mod serve;
+
+mod results;
 
 mod train;
 

@@ -75,10 +75,19 @@ impl ExperimentArgs {
 pub struct MixArgs {
     #[command(flatten)]
     pub experiment_args: ExperimentArgs,
+    /// Take the adapters and scales of a saved mix, in place of the experiment's mix.yaml
+    #[arg(long, value_name = "FILE")]
+    pub mix: Option<PathBuf>,
     /// Load an adapter: a folder, file, run or hub id [default: mix.yaml, else the newest run]
     #[arg(long, value_name = "[NAME=]PATH")]
     pub adapter: Vec<String>,
     /// Set an adapter's slider, or a factor for its targets that match GLOB
     #[arg(long, value_name = "NAME[:GLOB]=VALUE")]
     pub scale: Vec<String>,
+}
+
+/// Splits a flag's value of the form `[NAME=]PATH`. A path may contain `=` too, as the runs of a sweep do.
+pub fn name_and_path(flag: &str) -> (Option<&str>, &str) {
+    let named = flag.split_once('=').filter(|(name, _)| !name.contains('/') && !Path::new(flag).exists());
+    named.map_or((None, flag), |(name, path)| (Some(name), path))
 }

@@ -10,6 +10,7 @@ use super::{
     output::{Output, table},
     sizes::{Sizes, describe_adapter, describe_memory, describe_model},
 };
+use crate::config::Metric;
 use crate::{
     data::{Dataset, Sample, Split, Splits, Stats, describe_labels},
     error::Result,
@@ -98,7 +99,9 @@ impl CheckReport {
         if duplicates > 0 {
             warnings.push(format!("{} repeat an earlier one", plural(duplicates, "train row")));
         }
-        if self.job.corpus.val.is_none() {
+        if self.job.corpus.val.is_none()
+            && !matches!(self.job.experiment.train.metric_for_best_model, Metric::SetLoss(_))
+        {
             warnings.push("there are no validation rows, so the last checkpoint will count as the best".into());
         }
         warnings
@@ -108,10 +111,13 @@ impl CheckReport {
         let Self { job, test, estimate } = self;
         let mut summary = vec![("model", describe_model(&job.model, &job.placement))];
         for (split, data) in
-            Split::ALL.into_iter().zip([Some(&job.corpus.train), job.corpus.val.as_ref(), test.as_ref()])
+            Split::ALL.into_iter().zip([Some(&*job.corpus.train), job.corpus.val.as_deref(), test.as_ref()])
         {
             summary.extend(data.map(|data| (split.name(), describe_dataset(data))));
         }
+        let describe_set =
+            |set: &crate::data::LoadedSet| ("eval set", format!("{}: {}", set.name, describe_dataset(&set.data)));
+        summary.extend(job.corpus.sets.iter().map(describe_set));
         summary.extend(
             self.val_overlap()
                 .map(|shared_rows| ("overlap", format!("{} also in train", plural(shared_rows, "val row")))),
@@ -146,6 +152,7 @@ impl CheckReport {
             "train": self.train_stats(),
             "val": job.corpus.val.as_ref().map(|val| &val.stats),
             "test": test.as_ref().map(|test| &test.stats),
+            "eval_sets": Value::from_iter(job.corpus.sets.iter().map(|set| (&set.name, json!(set.data.stats)))),
             "overlap": self.val_overlap(),
             "learns_to_stop": self.learns_to_stop(),
             "row": self.sample().map(|sample| sample.runs.iter().flatten().map(span).collect::<Value>()),

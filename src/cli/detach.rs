@@ -4,9 +4,9 @@ use std::{ffi::OsString, path::Path, time::Duration};
 
 use serde_json::json;
 
-use super::{child_error::ChildError, exit::Exit, output::Output};
+use super::{exit::Exit, output::Output};
 use crate::{
-    engine::detached_command,
+    engine::{ChildError, detached_command},
     error::{Error, FileResult, Result},
     files::entries,
     runs::{self, Record, Worker},

@@ -10,11 +10,11 @@ use std::{
 use clap::{CommandFactory, Parser, Subcommand};
 
 use super::{
-    attach, check, child_error, doctor, eval, exit::Exit, export, generate, graph, init, output::Output, prepare, runs,
+    attach, check, doctor, eval, exit::Exit, export, generate, graph, init, output::Output, prepare, queue, runs,
     serve, stop, sweep, targets, train, tune, workbench,
 };
 use crate::{
-    engine::{Socket, Worker},
+    engine::{ChildError, Socket, Worker},
     error::{Error, ErrorKind, Result, input_error},
     text::quote,
     train::ranks,
@@ -44,7 +44,7 @@ struct Cli {
     #[arg(long, global = true)]
     json: bool,
     /// For a child of another loradeck process
-    #[arg(long = child_error::FLAG, global = true, hide = true)]
+    #[arg(long = ChildError::FLAG, global = true, hide = true)]
     reports_to_parent: bool,
 }
 
@@ -59,6 +59,7 @@ enum Command {
     Stop(stop::Args),
     Runs(runs::Args),
     Sweep(sweep::Args),
+    Queue(queue::Args),
     Graph(graph::Args),
     Targets(targets::Args),
     Eval(eval::Args),
@@ -101,8 +102,8 @@ pub fn main() -> ExitCode {
         Ok(Exit::Signal(signal)) => 128 + *signal as u8,
         Err(error) => {
             output.error(error);
-            if reports_to_parent {
-                child_error::report(error, &output);
+            if let (true, Ok(line)) = (reports_to_parent, serde_json::to_string(error)) {
+                let _ = output.write_stdout(&format!("{line}\n"));
             }
             if error.kind() == ErrorKind::Input { 2 } else { 1 }
         }
@@ -130,6 +131,7 @@ fn run(cli: Cli, output: &Output) -> Result<Exit> {
         Some(Command::Train(args)) => return train::run(args, output),
         Some(Command::Resume(args)) => return train::resume(args, output),
         Some(Command::Sweep(args)) => return sweep::run(args, output),
+        Some(Command::Queue(args)) => return queue::run(args, output),
         Some(Command::Doctor(args)) => return doctor::run(args, output),
         Some(Command::Worker { socket }) => return Worker::serve(Socket(socket)).map(Exit::Signal),
         Some(Command::Init(args)) => init::run(args, output),

@@ -1,75 +1,145 @@
-//! `loradeck eval`: computes a mix's loss on a dataset, and with `--generate` also the text metrics of its replies.
+//! `loradeck eval`: computes a mix's loss on a dataset, and with `--generate` also the metrics of its replies.
 
 use std::path::PathBuf;
 
-use serde::Serialize;
+use serde_json::Value;
 
-use super::{args::MixArgs, output::Output, session::Session};
+use super::{
+    args::MixArgs,
+    eval_report,
+    output::Output,
+    row_file::{RowFile, RowWriter},
+    session::Session,
+    sets::{Rows, SetLoader},
+};
 use crate::{
-    data::Split,
-    error::{Error, Result, input_error},
-    infer::{Scores, TextMetrics},
+    config::Mix,
+    data::{Dataset, LoadedSet, Record, Split},
+    error::{Error, ErrorKind, Result, input_error},
+    infer::{Deck, LossSum, Scores, reference_text},
+    results::{Outcome, Tally, Task},
 };
 
 /// Score a mix: the loss per trained token
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  loradeck eval mine --adapter a=runs/one --adapter b=runs/two \
-                  --scale a=0.6 --scale 'b:*.mlp.*=0'")]
+#[command(after_help = "Examples:\n  loradeck eval mine --generate --base --out results.csv\n  \
+                  loradeck eval mine --adapter a=runs/one --adapter b=runs/two --scale a=0.6 --scale 'b:*.mlp.*=0'")]
 pub struct Args {
     #[command(flatten)]
     mix_args: MixArgs,
-    /// The rows to score [default: the test split, else val]
+    /// The rows to score: a file, an experiment, a split or a set's name [default: the test split, else val]
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
-    /// Also generate each reply, for exact_match, chrf and wer
+    /// Also generate each reply, for exact_match, chrf and wer, and for the metrics of labels or JSON
     #[arg(long)]
     generate: bool,
+    /// Also score the base model, and give each difference with its confidence interval
+    #[arg(long)]
+    base: bool,
+    /// A new .jsonl, .csv or .tsv file for the rows with their `loss` and `reply`. With -, JSON Lines go to stdout
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
 }
 
-/// The result as `--json` prints it.
-#[derive(Serialize)]
-struct Evaluation {
-    #[serde(flatten)]
-    scores: Scores,
-    #[serde(flatten)]
-    metrics: Option<TextMetrics>,
+/// What one model has given on the dataset.
+pub struct Evaluation {
+    pub scores: Scores,
+    pub tally: Tally,
+    /// Each row's loss and last reply.
+    rows: Vec<Outcome>,
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     Session::with_mix(&args.mix_args, output, |session| {
-        let encoder = session.encoder()?;
-        let data = session.load_dataset(args.data.as_deref(), &[Split::Test, Split::Val], &encoder)?;
-        let data = data.ok_or_else(|| input_error!("there is no test or val split to score: give `--data FILE`"))?;
-        let deck = session.load_deck()?;
-        let all_rows = (0..data.len()).collect::<Vec<_>>();
-        let batch_size = session.experiment.train.eval_batch_size.get();
-        let scores = deck.runner().score(
-            &data,
-            &all_rows,
-            batch_size,
-            &mut || Ok(()),
-            &mut output.counter("scoring", data.len()),
-        )?;
-        if !scores.loss.is_finite() {
-            return Err(Error::failure(format!(
-                "the loss is {}: at these scales the model's output is not finite",
-                scores.loss
-            )));
+        let loader = SetLoader::new(session)?;
+        let default = (String::new(), Rows::Splits(vec![Split::Test, Split::Val]));
+        let (name, rows) = args.data.as_deref().map_or(Ok(default), |given| loader.find(given))?;
+        let set = loader.load(&name, &rows)?.ok_or_else(|| match args.data {
+            Some(_) => input_error!("there are no {name} rows to score"),
+            None => input_error!("there is no test or val split to score: give `--data FILE`"),
+        })?;
+        let data = &*set.data;
+        let file = args.out.as_ref().map(|out| RowFile::check(out, &data.path)).transpose()?;
+        let mut columns = Vec::new();
+        if file.is_some() {
+            data.read_again(&mut |row| columns.push(row.columns))?;
         }
-        let generate = || {
-            TextMetrics::generate(
-                deck.runner(),
-                &encoder,
-                &data,
-                &mut || Ok(()),
-                &mut output.counter("generating", data.len()),
-            )
-        };
-        let metrics = args.generate.then(generate).transpose()?;
-        let mut text = format!("loss {:.4} over {} trained tokens in {}", scores.loss, scores.tokens, data.describe());
-        text.extend(metrics.map(|TextMetrics { exact_match, chrf, wer }| {
-            format!("\nexact_match {exact_match:.3}  chrf {chrf:.2}  wer {wer:.3}")
-        }));
-        output.result(&Evaluation { scores, metrics }, text)
+        let mut deck = session.load_deck()?;
+        let batch_size = session.experiment.train.eval_batch_size.get();
+        let own = evaluate(&deck, &set, batch_size, args.generate, output)?;
+        let base = args.base.then(|| {
+            deck.apply(&Mix::default(), &mut output.progress())?;
+            output.clear_bar();
+            evaluate(&deck, &set, batch_size, args.generate, output)
+        });
+        let base = base.transpose()?;
+        let (mut value, mut text) = eval_report::report(data, &own, base.as_ref());
+        if let Some(file) = file {
+            let added: &[&str] = match (args.generate, args.base) {
+                (false, false) => &["loss"],
+                (false, true) => &["loss", "base_loss"],
+                (true, false) => &["loss", "reply"],
+                (true, true) => &["loss", "reply", "base_loss", "base_reply"],
+            };
+            let mut writer = file.create(columns.iter(), added, output)?;
+            match write_rows(&mut writer, columns, [Some(&own), base.as_ref()], args.generate) {
+                // Whatever was reading stdout has had enough.
+                Err(error) if error.kind() == ErrorKind::Cancelled => {}
+                written => written?,
+            }
+            let Some(path) = writer.finish()? else {
+                output.note(text);
+                return Ok(());
+            };
+            text += &format!("\nwrote the rows to {}", crate::text::display_path(&path));
+            value["path"] = path.to_string_lossy().into();
+        }
+        output.result(&value, text)
+    })
+}
+
+fn evaluate(deck: &Deck, set: &LoadedSet, batch_size: usize, generate: bool, output: &Output) -> Result<Evaluation> {
+    let (data, runner): (&Dataset, _) = (&set.data, deck.runner());
+    let all: Vec<_> = (0..data.len()).collect();
+    let on_progress = &mut output.counter("scoring", data.len());
+    let losses = runner.sequence_losses(data, &all, batch_size, &mut || Ok(()), on_progress)?;
+    let row_losses = LossSum::by_row(data, losses.iter().copied().enumerate());
+    let scores = Scores::of(data, &row_losses);
+    if !scores.loss.is_finite() {
+        let loss = scores.loss;
+        return Err(Error::failure(format!("the loss is {loss}: at these scales the model's output is not finite")));
+    }
+    let unreplied = |loss| Outcome { loss: Some(loss), reply: None };
+    let mut outcomes: Vec<_> = losses.into_iter().map(unreplied).collect();
+    if generate {
+        let mut on_progress = output.counter("generating", data.len());
+        runner.reply_to_all(&set.encoder, data, &mut || Ok(()), &mut |index, reply| {
+            outcomes[index].reply = Some(reply);
+            on_progress(index + 1);
+        })?;
+    }
+    let reference = |&index| if generate { reference_text(&set.encoder, data.sequence(index)) } else { String::new() };
+    let references: Vec<_> = all.iter().map(reference).collect();
+    let mut tally = Tally::new(&Task::of(&Vec::from_iter(references.iter().map(String::as_str)), std::iter::empty()));
+    let mut rows: Vec<_> = row_losses.into_iter().map(unreplied).collect();
+    for (index, outcome) in outcomes.into_iter().enumerate() {
+        tally.add(&references[index], &outcome);
+        rows[data.row_of(index)].reply = outcome.reply;
+    }
+    Ok(Evaluation { scores, tally, rows })
+}
+
+fn write_rows(
+    writer: &mut RowWriter,
+    rows: Vec<Record>,
+    models: [Option<&Evaluation>; 2],
+    has_replies: bool,
+) -> Result<()> {
+    rows.into_iter().enumerate().try_for_each(|(index, row)| {
+        let added = models.iter().flatten().flat_map(|model| {
+            let Outcome { loss, reply } = &model.rows[index];
+            [Value::from(loss.and_then(LossSum::mean))].into_iter().chain(has_replies.then(|| reply.clone().into()))
+        });
+        writer.write(row, added.collect())
     })
 }

@@ -3,7 +3,10 @@
 //! If the experiment's split has changed since a run, that run is scored on the split that it had. Any trained rows that
 //! remain get a warning.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use super::output::Output;
 use crate::{
@@ -23,15 +26,10 @@ pub struct HeldOut<'a> {
     pub output: &'a Output,
 }
 
-/// How many of the rows are among the `trained` ids, which are sorted.
-fn count_trained(data: &Dataset, trained: &[u64]) -> usize {
-    data.row_ids().iter().filter(|id| trained.binary_search(id).is_ok()).count()
-}
-
 impl HeldOut<'_> {
     /// Checks `data`, which is the experiment's `split` or else a file that the user has named. It may be replaced by a
     /// run's own split.
-    pub fn check(&self, data: &mut Dataset, split: Option<Split>) {
+    pub fn check(&self, data: &mut Arc<Dataset>, split: Option<Split>) {
         let progress = &mut self.output.progress();
         let applied = self.mix.adapters.iter().filter(|(_, entry)| self.mix.is_applied(entry) && entry.scale != 0.0);
         let runs: Vec<(&String, PathBuf, Option<Vec<u64>>)> = applied
@@ -40,7 +38,7 @@ impl HeldOut<'_> {
             })
             .collect();
         let better_split = runs.iter().filter(|(_, run, _)| self.is_its_source(run)).find_map(|(_, run, trained)| {
-            let share = |data: &Dataset| Some(count_trained(data, trained.as_ref()?) as f64 / data.stats.rows as f64);
+            let share = |data: &Dataset| Some(data.count_among(trained.as_ref()?) as f64 / data.stats.rows as f64);
             let now = share(data).filter(|share| *share > 0.0)?;
             own_split(run, split?, self.encoder, progress).filter(|own| share(own) < Some(now)).map(|own| (run, own))
         });
@@ -49,11 +47,11 @@ impl HeldOut<'_> {
                 "the split has changed since {} was trained, so its own is used",
                 display_path(run)
             ));
-            *data = own;
+            *data = own.into();
         }
         for (name, run, trained) in &runs {
             let name = quote(name);
-            match trained.as_ref().map(|trained| count_trained(data, trained)) {
+            match trained.as_ref().map(|trained| data.count_among(trained)) {
                 Some(count @ 1..) => self.output.note(format_args!(
                     "warning: {name} was trained on {count} of the {}, so the score is too good",
                     data.describe()

@@ -2,17 +2,17 @@
 //!
 //! `dispatch` is the entry point. Each command has a file of its own name, with its clap `Args` and a `run` function.
 //! The doc comments on clap items are the `--help` text. The commands share `args` (common flags), `selection` (which
-//! experiment and mix those mean), `session` (loading them), `find_run` and `output` (all printing).
+//! experiment and mix those mean), `session` and `sets` (loading them), `find_run` and `output` (all printing).
 
 mod args;
 mod attach;
 mod check;
-mod child_error;
 mod demo;
 mod detach;
 mod dispatch;
 mod doctor;
 mod eval;
+mod eval_report;
 mod exit;
 mod export;
 mod find_run;
@@ -22,11 +22,13 @@ mod held_out;
 mod init;
 mod output;
 mod prepare;
+mod queue;
 mod row_file;
 mod runs;
 mod selection;
 mod serve;
 mod session;
+mod sets;
 mod sizes;
 mod stop;
 mod suggested_model;

@@ -1,42 +1,85 @@
 //! `loradeck runs`: lists runs with their status and loss, and a column for each setting in which they differ.
+//! For one run, it also lists the checkpoints with their scores.
 
 use std::path::{Path, PathBuf};
 
+use indexmap::IndexSet;
 use serde_json::{Value, json};
 
 use super::{
-    find_run::{list_runs, starting_runs},
+    find_run::{find_run, list_runs, starting_runs},
     output::{Output, table},
 };
 use crate::{
     error::Result,
-    runs::{Record, differing},
+    files::file_name,
+    runs::{RECORD, Record, ScoredCheckpoint, differing, metrics::Row, scored_checkpoints},
     text::{clip, display_path, figure},
 };
 
 /// List runs, with the settings in which they differ
 #[derive(clap::Args)]
 pub struct Args {
-    /// An experiment, or a folder of runs [default: here]
+    /// An experiment or a folder of runs, or one run for its checkpoints too [default: here]
     place: Option<PathBuf>,
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    let (folder, runs) = list_runs(args.place.as_deref())?;
-    for run in starting_runs(args.place.as_deref())? {
+    // A word that is no path is a part of one run's name.
+    let named = args.place.as_deref().filter(|place| !place.exists() && place.components().count() == 1);
+    let place = named.map(|name| find_run(Some(name), |_| true)).transpose()?.or(args.place);
+    let (folder, runs) = list_runs(place.as_deref())?;
+    for run in starting_runs(place.as_deref())? {
         output.note(format_args!("{} is loading its model and data", display_path(&run)));
     }
     let (value, text) = format_runs(&runs);
-    output.result(&json!({"runs": value}), if runs.is_empty() { format!("There is no run in {folder}.") } else { text })
+    match &runs[..] {
+        [] => output.result(&json!({"runs": value}), format!("There is no run in {folder}.")),
+        [(run, record)] if place.is_some_and(|place| place.join(RECORD).exists()) => {
+            let (checkpoints, table) = format_checkpoints(run, record);
+            let value = json!({"runs": value, "baseline": record.baseline, "checkpoints": checkpoints});
+            output.result(&value, format!("{text}\n{table}{}", record.remarks().join("\n")))
+        }
+        _ => output.result(&json!({"runs": value}), text),
+    }
+}
+
+/// Formats a run's checkpoints with their scores, both as JSON objects and as a text table that begins with the scores
+/// from before the first step.
+fn format_checkpoints(run: &Path, record: &Record) -> (Vec<Value>, String) {
+    let checkpoints = scored_checkpoints(run, record);
+    let evaluations = record.baseline.iter().chain(checkpoints.iter().flat_map(|checkpoint| &checkpoint.evaluation));
+    let metrics: IndexSet<_> = evaluations.flat_map(Row::evaluation).map(|(metric, _)| metric).collect();
+    let line = |name: String, row: Option<&Row>, remark: &str| {
+        let scores = metrics.iter().map(|metric| row.and_then(|row| row.metric(metric)).map_or("-".into(), figure));
+        [name].into_iter().chain(scores).chain([remark.into()]).collect()
+    };
+    let heading =
+        ["checkpoint".into()].into_iter().chain(metrics.iter().map(|metric| format!("eval_{metric}"))).collect();
+    let start = record.baseline.iter().map(|row| line("before step 1".into(), Some(row), ""));
+    let lines = checkpoints.iter().map(|ScoredCheckpoint { path, evaluation, is_best, .. }| {
+        line(file_name(path), evaluation.as_ref(), if *is_best { "best" } else { "" })
+    });
+    let to_json = |ScoredCheckpoint { step, path, evaluation, is_best }: &ScoredCheckpoint| {
+        let mut value = json!({"step": step, "path": path, "best": is_best});
+        evaluation
+            .iter()
+            .flat_map(Row::evaluation)
+            .for_each(|(metric, score)| value[format!("eval_{metric}")] = score.into());
+        value
+    };
+    (checkpoints.iter().map(to_json).collect(), table([heading].into_iter().chain(start).chain(lines)))
 }
 
 /// Formats runs in the given order, both as JSON objects and as a text table.
 pub fn format_runs(runs: &[(PathBuf, Record)]) -> (Vec<Value>, String) {
     let keys = differing(runs.iter().map(|(_, record)| record));
+    let sets: IndexSet<_> = runs.iter().flat_map(|(_, record)| record.set_losses().map(|(set, ..)| set)).collect();
     let row = |run: &Path, record: &Record| {
         let best = record
             .best
-            .map(|best| format!("{} {} at {}", best.metric.name(), figure(best.value), best.step))
+            .as_ref()
+            .map(|best| format!("{} {} at {}", best.metric, figure(best.value), best.step))
             .unwrap_or_default();
         let fixed_cells = [
             display_path(run),
@@ -45,7 +88,13 @@ pub fn format_runs(runs: &[(PathBuf, Record)]) -> (Vec<Value>, String) {
             record.loss.map(figure).unwrap_or_default(),
             best,
         ];
-        fixed_cells.into_iter().chain(keys.iter().map(|key| clip(&record.brief(key), 30).into())).collect()
+        let loss_on = |set: &&str| record.set_losses().find(|(own, ..)| own == set).map(|(.., loss)| figure(loss));
+        let set_cells = sets.iter().map(|set| loss_on(set).unwrap_or_default());
+        fixed_cells
+            .into_iter()
+            .chain(set_cells)
+            .chain(keys.iter().map(|key| clip(&record.brief(key), 30).into()))
+            .collect()
     };
     let to_json = |(run, record): &(PathBuf, Record)| {
         let Record { name, status, started, step, total_steps, loss, best, error, .. } = record;
@@ -59,12 +108,14 @@ pub fn format_runs(runs: &[(PathBuf, Record)]) -> (Vec<Value>, String) {
             "total_steps": total_steps,
             "loss": loss,
             "best": best,
+            "evaluation": record.evaluation,
+            "stopped_early": record.stopped_early,
             "error": error,
             "settings": settings,
         })
     };
-    let heading =
-        ["run", "status", "step", "loss", "best eval"].map(String::from).into_iter().chain(keys.clone()).collect();
+    let fixed_headings = ["run", "status", "step", "loss", "best eval"].map(String::from).into_iter();
+    let heading = fixed_headings.chain(sets.iter().map(|set| format!("eval_{set}_loss"))).chain(keys.clone()).collect();
     (
         runs.iter().map(to_json).collect(),
         table(std::iter::once(heading).chain(runs.iter().map(|(run, record)| row(run, record)))),

@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use super::args::{ExperimentArgs, MixArgs};
+use super::args::{ExperimentArgs, MixArgs, name_and_path};
 use crate::{
     adapter::file::{AdapterFiles, adapter_path},
     config::{Experiment, Mix, MixEntry, Selector, Setting, Source, find_here},
@@ -29,19 +29,24 @@ impl Selection {
     /// Resolves the flags. Returns `None` if they name no config, model or adapter, and the current folder has no
     /// train file or mix.yaml.
     pub fn from_args(args: &MixArgs) -> Result<Option<Self>> {
-        let mut mix = mix_of_adapter_flags(&args.adapter)?;
+        let mix_file = args.mix.as_ref().map(absolute);
+        let saved = mix_file.as_deref().map(Mix::load).transpose()?;
+        let mut mix = with_adapter_flags(saved.unwrap_or_default(), &args.adapter)?;
         let ExperimentArgs { config, overrides } = &args.experiment_args;
         let path = absolute(args.experiment_args.path()?);
         let overrides = overrides.settings()?;
         // A model with no CONFIG means just that model, whatever the current folder holds.
         let is_model_only = config.is_none() && overrides.iter().any(|setting| setting.key == "base_model");
+        // With no experiment here, a saved mix is for the one beside it.
+        let beside_mix = mix_file.as_ref().and_then(|file| find_here(file.parent()?));
+        let path = beside_mix.filter(|_| config.is_none() && find_here(&path).is_none()).unwrap_or(path);
         let experiment = match is_model_only {
-            true => Some(Experiment::bare(&path, overrides)?),
-            false => find_experiment(&path, config.is_some(), overrides, &mix)?,
+            true => Some(Experiment::bare(&absolute("."), overrides)?),
+            false => find_experiment(&path, config.is_some() || path.is_file(), overrides, &mix)?,
         };
         let Some(experiment) = experiment else { return Ok(None) };
         let (mut mix_note, mut mix_error) = (None, None);
-        if mix.adapters.is_empty() && !is_model_only {
+        if mix.adapters.is_empty() && mix_file.is_none() && !is_model_only {
             (mix, mix_note) = default_mix(&experiment)?;
             mix_error = unreadable_newest_run(&experiment);
         }
@@ -55,14 +60,12 @@ impl Selection {
     }
 }
 
-/// Builds a mix from the values of `--adapter`, each of which is `PATH` or `NAME=PATH`.
-fn mix_of_adapter_flags(flags: &[String]) -> Result<Mix> {
-    let mut mix = Mix::default();
+/// Adds the values of `--adapter` to a mix. Each is `PATH` or `NAME=PATH`.
+fn with_adapter_flags(mut mix: Mix, flags: &[String]) -> Result<Mix> {
     for flag in flags {
-        // A path may contain `=` too, as the runs of a sweep do.
-        let named = flag.split_once('=').filter(|(name, _)| !name.contains('/') && !Path::new(flag).exists());
-        let path = Repo::resolve(".".as_ref(), named.map_or(flag, |(_, path)| path));
-        let name = named.map_or_else(|| mix.name_for(&path), |(name, _)| name.into());
+        let (name, path) = name_and_path(flag);
+        let path = Repo::resolve(".".as_ref(), path);
+        let name = name.map_or_else(|| mix.name_for(&path), String::from);
         Mix::check_name(&name)?;
         if mix.adapters.insert(name.clone(), MixEntry::new(path)).is_some() {
             bail!("two adapters are named {}", quote(&name));
@@ -80,7 +83,7 @@ fn find_experiment(
     mix: &Mix,
 ) -> Result<Option<Experiment>> {
     let mix_file = Some(if path.is_dir() { path.join("mix.yaml") } else { path.to_owned() })
-        .filter(|file| file.ends_with("mix.yaml") && file.exists());
+        .filter(|file| file.ends_with("mix.yaml") && file.exists() && (is_path_given || mix.model.is_none()));
     let experiment = match (find_here(path), mix_file) {
         (None, Some(file)) if !file.with_file_name("train.yaml").exists() => {
             let root = file.with_file_name("");
@@ -91,6 +94,10 @@ fn find_experiment(
             Experiment::bare(&root, overrides)?
         }
         (None, Some(file)) => Experiment::open(&file.with_file_name("train.yaml"), overrides)?,
+        (None, None) if !is_path_given && let Some(model) = &mix.model => {
+            overrides.insert(0, Setting::new("base_model", model.clone()));
+            Experiment::bare(path, overrides)?
+        }
         (None, None) if !is_path_given => {
             let Some(first) = mix.adapters.values().next() else { return Ok(None) };
             let files = AdapterFiles::find(&adapter_path(&first.path)?, &mut |_| Ok(()))?;
@@ -130,7 +137,7 @@ pub fn default_mix(experiment: &Experiment) -> Result<(Mix, Option<String>)> {
     };
     let name = Some(experiment.name()).filter(|name| Mix::check_name(name).is_ok()).unwrap_or("run".into());
     let note = format!("using the adapter of the newest run, {}, as {}", display_path(newest.as_ref()), quote(&name));
-    Ok((Mix { model: None, adapters: [(name, MixEntry::new(newest))].into() }, Some(note)))
+    Ok((Mix { adapters: [(name, MixEntry::new(newest))].into(), ..Mix::default() }, Some(note)))
 }
 
 /// If there is no mix.yaml, the error of a run in `output_dir` that cannot be read and may be the experiment's newest.

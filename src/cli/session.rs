@@ -1,16 +1,15 @@
-//! Loads the model, adapters and data for the commands that work on a mix, such as `eval`, `generate` and `export`.
+//! Loads the model and the adapters for the commands that work on a mix, such as `eval`, `generate` and `export`.
 //!
 //! Opening a session reads only the model's config and tokenizer. Each command then loads what it needs, so `graph` and
 //! `targets` work without the weights.
 
-use std::{path::Path, sync::Arc};
+use std::sync::Arc;
 
-use super::{args::MixArgs, held_out::HeldOut, output::Output, selection::Selection};
+use super::{args::MixArgs, output::Output, selection::Selection};
 use crate::{
     config::{Experiment, Mix, TemplateChoice, TrainConfig},
-    data::{self, Dataset, Encoder, Split, Splits},
+    data::{self, Encoder},
     error::{Error, Result, input_error},
-    files::{absolute, file_name},
     infer::{Deck, adopted_template, prompt_warnings, recorded_format},
     model::{Model, device::Placement},
     text::display_path,
@@ -20,11 +19,11 @@ use crate::{
 pub struct Session {
     pub experiment: Experiment,
     pub model: Arc<Model>,
-    mix: Mix,
+    pub mix: Mix,
     /// Says where the mix came from, if not from the flags.
     mix_note: Option<String>,
     mix_error: Option<Error>,
-    output: Output,
+    pub output: Output,
 }
 
 impl Session {
@@ -108,31 +107,5 @@ impl Session {
             self.output.note(format_args!("warning: {warning}"));
         }
         Encoder::new(tokenizer, &config, data::now())
-    }
-
-    /// Tokenises `file`, or else the first of `splits` that the experiment has, and prints any warnings about it.
-    pub fn load_dataset(&self, file: Option<&Path>, splits: &[Split], encoder: &Encoder) -> Result<Option<Dataset>> {
-        let progress = &mut self.output.progress();
-        let mut found_split = None;
-        let mut dataset = match (file, &self.experiment.train.data_dir) {
-            (Some(file), _) => Some(Dataset::of_file(&absolute(file), &self.experiment, encoder, progress)?),
-            (None, Some(_)) => {
-                let files = Splits::find(&self.experiment, progress)?;
-                for notice in &files.notices {
-                    self.output.note(notice);
-                }
-                let mut load = |split| files.load(*found_split.insert(split), encoder, progress).transpose();
-                splits.iter().find_map(|&split| load(split)).transpose()?
-            }
-            (None, None) => None,
-        };
-        if let Some(dataset) = &mut dataset {
-            HeldOut { experiment: &self.experiment, mix: &self.mix, encoder, output: &self.output }
-                .check(dataset, found_split);
-        }
-        for warning in dataset.iter().flat_map(|data| data.stats.warnings(&file_name(&data.path))) {
-            self.output.note(format_args!("warning: {warning}"));
-        }
-        Ok(dataset)
     }
 }

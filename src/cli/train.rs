@@ -26,7 +26,7 @@ use crate::{
     files::absolute,
     runs::{self, Record, Status},
     text::{self, display_path, list, plural},
-    train::{Job, Outcome, Trainer, folder, job_to_resume, memory, ranks, single_core_notice},
+    train::{Job, Outcome, StopAt, Trainer, folder, job_to_resume, memory, ranks, single_core_notice},
 };
 
 /// Train in this process; a hang-up does not stop it, and Ctrl-C saves first
@@ -71,6 +71,9 @@ struct LaunchArgs {
     /// Start even if the estimate says that memory will not suffice
     #[arg(long)]
     ignore_memory: bool,
+    /// Save, evaluate and stop at this step, or share of the run; the schedule stays that of the whole run
+    #[arg(long = crate::queue::STOP_AT_FLAG, value_name = "STEP")]
+    stop_at: Option<StopAt>,
 }
 
 /// Whether training begins a new run or continues one.
@@ -204,7 +207,7 @@ fn train(start: Start, launch: &LaunchArgs, watched: Option<&Experiment>, output
     let (sender, updates) = mpsc::channel();
     let outcome = std::thread::scope(|scope| {
         scope.spawn(|| print_progress(updates, output));
-        worker.train_prepared(trainer, job, &mut move |event| drop(sender.send(event.clone())))
+        worker.train_prepared(trainer, job, launch.stop_at, &mut move |event| drop(sender.send(event.clone())))
     })?;
     print_summary(&run.location(), output)?;
     Ok(handle.signal().filter(|_| outcome == Outcome::Stopped).map_or(Exit::Success, Exit::Signal))

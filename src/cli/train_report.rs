@@ -47,15 +47,23 @@ pub fn print_summary(run: &Path, output: &Output) -> Result<()> {
     let record = Record::stored(run)?;
     let adapter = run.join(ADAPTER);
     let mut text = format!("{} at step {} of {}", record.status.name(), record.step, record.total_steps);
-    text.extend(record.best.map(|best| {
-        format!("; the best eval_{} is {}, at step {}", best.metric.name(), figure(best.value), best.step)
+    text.extend(
+        record
+            .best
+            .as_ref()
+            .map(|best| format!("; the best eval_{} is {}, at step {}", best.metric, figure(best.value), best.step)),
+    );
+    text.extend(record.remarks().iter().map(|remark| format!("\n{remark}")));
+    text.extend(record.set_losses().map(|(set, before, loss)| {
+        let before = before.map(|before| format!(", and was {} before training", figure(before))).unwrap_or_default();
+        format!("\neval_{set}_loss is {}{before}", figure(loss))
     }));
     text += &match (record.status, run.join("model")) {
         (Status::Finished, model) if model.exists() => format!("\nThe model is in {}", display_path(&model)),
         (Status::Finished, _) => format!("\nThe adapter is in {}", display_path(&adapter)),
         _ => format!("\nTo go on: loradeck resume {}", shell_word(&display_path(run))),
     };
-    let Record { status, step, total_steps, loss, best, .. } = record;
+    let Record { status, step, total_steps, loss, best, baseline, stopped_early, .. } = &record;
     let value = json!({
         "run_dir": run,
         "adapter": adapter,
@@ -64,6 +72,10 @@ pub fn print_summary(run: &Path, output: &Output) -> Result<()> {
         "total_steps": total_steps,
         "loss": loss,
         "best": best,
+        "baseline": baseline,
+        "beats_baseline": record.beats_baseline(),
+        "stopped_early": stopped_early,
+        "remarks": record.remarks(),
     });
     output.result(&value, text)
 }

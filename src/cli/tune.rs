@@ -2,29 +2,41 @@
 //!
 //! The search itself is in `infer`. It uses a limited number of rows, so the best mix is then scored on all of them.
 
-use std::{num::NonZeroUsize, path::PathBuf};
+use std::num::NonZeroUsize;
 
 use serde_json::json;
 
-use super::{args::MixArgs, output::Output, session::Session};
+use super::{
+    args::{MixArgs, name_and_path},
+    output::Output,
+    session::Session,
+    sets::{Rows, SetLoader},
+};
 use crate::{
-    config::Experiment,
-    data::Split,
-    error::{Result, input_error},
-    infer::{Deck, Search, TuneResult},
-    text::{display_path, shell_word},
+    config::{Experiment, Mix},
+    data::{LoadedSet, Split},
+    error::{Result, bail, input_error},
+    infer::{Deck, Search, SearchSet, TuneProgress, TuneResult},
+    text::{display_path, duration, one_line, quote, shell_word},
 };
 
 /// Search for the scales with the lowest loss
 #[derive(clap::Args)]
-#[command(after_help = "It reports on rows that it did not search on: the test split, or else every fifth row.")]
+#[command(
+    after_help = "It reports on rows that it did not search on: a set's test split, or else every fifth row.\n\n\
+    Example:\n  loradeck tune mine --adapter runs/one --adapter ../tickets/runs/two --data val --data ../tickets --weight tickets=2"
+)]
 pub struct Args {
     #[command(flatten)]
     mix_args: MixArgs,
-    /// The rows to search on [default: the val split]
-    #[arg(long, value_name = "FILE")]
-    data: Option<PathBuf>,
-    /// Search on at most this many rows
+    /// A set to search on: a file, an experiment, a split or a set's name. It may be given several times [default: the
+    /// val split, the sets of the config and the mix, and the experiments that trained the adapters]
+    #[arg(long, value_name = "[NAME=]PATH")]
+    data: Vec<String>,
+    /// How much a set counts; the default is 1
+    #[arg(long, value_name = "NAME=WEIGHT")]
+    weight: Vec<String>,
+    /// Search on at most this many rows of each set
     #[arg(long, value_name = "N", default_value = "128")]
     rows: NonZeroUsize,
     /// Also search a factor for each of N groups of layers
@@ -35,50 +47,122 @@ pub struct Args {
     save: bool,
 }
 
+/// A set to search on, and its test split if it has one.
+type TuningSet = (LoadedSet, Option<LoadedSet>);
+
+fn load_sets(flags: &[String], session: &Session) -> Result<Vec<TuningSet>> {
+    let loader = SetLoader::new(session)?;
+    let load = |name: &str, rows: Rows| -> Result<Option<TuningSet>> {
+        let test = match &rows {
+            Rows::Splits(splits) if *splits == [Split::Val] => Some(Rows::Splits(vec![Split::Test])),
+            Rows::Set(source) => source.test_split().map(|test| Rows::Set(test.into())),
+            _ => None,
+        };
+        let Some(set) = loader.load(name, &rows)? else { return Ok(None) };
+        let test = test.map(|test| loader.load(name, &test)).transpose()?.flatten();
+        // A set with no val split is its test split already.
+        let test = test.filter(|test| test.data.path != set.data.path);
+        Ok(Some((set, test)))
+    };
+    let mut sets: Vec<TuningSet> = Vec::new();
+    for flag in flags {
+        let (given_name, path) = name_and_path(flag);
+        let (name, rows) = loader.find(path.as_ref())?;
+        let name = given_name.unwrap_or(&name);
+        if sets.iter().any(|(set, _)| set.name == name) {
+            bail!("two sets are named {}; `--data NAME=PATH` gives one another name", quote(name));
+        }
+        sets.push(load(name, rows)?.ok_or_else(|| input_error!("there are no {name} rows to search on"))?);
+    }
+    if flags.is_empty() {
+        sets.extend(load(Split::Val.name(), Rows::Splits(vec![Split::Val]))?);
+        for source in loader.named_sets()? {
+            sets.extend(load(&source.name.clone(), Rows::Set(source.into()))?);
+        }
+        for source in loader.brought_sets() {
+            let name = source.name.clone();
+            match load(&name, Rows::Set(source.into())) {
+                Ok(set) => sets.extend(set),
+                Err(error) => session.output.note(format_args!("warning: {name} is left out: {}", error.headline())),
+            }
+        }
+    }
+    if sets.is_empty() {
+        bail!("there is no val split to search on: give `--data FILE`");
+    }
+    Ok(sets)
+}
+
+/// The mix with the weights of these `--weight` flags.
+fn with_weights(mut mix: Mix, flags: &[String], sets: &[TuningSet]) -> Result<Mix> {
+    for flag in flags {
+        let Some((name, weight)) = flag.rsplit_once('=') else { bail!("{} is not NAME=WEIGHT", quote(flag)) };
+        let names = || sets.iter().map(|(set, _)| &set.name);
+        if names().all(|own| own != name) {
+            return Err(input_error!("no set is named {}", quote(name)).with_candidates(name, names()));
+        }
+        mix.set_weight(name, weight)?;
+    }
+    Ok(mix)
+}
+
 pub fn run(args: Args, output: &Output) -> Result<()> {
     Session::with_mix(&args.mix_args, output, |session| {
         let experiment = &session.experiment;
-        let encoder = session.encoder()?;
-        let data = session
-            .load_dataset(args.data.as_deref(), &[Split::Val], &encoder)?
-            .ok_or_else(|| input_error!("there is no val split to search on: give `--data FILE`"))?;
-        let test =
-            args.data.is_none().then(|| session.load_dataset(None, &[Split::Test], &encoder)).transpose()?.flatten();
-        let mut deck = session.load_deck()?;
+        let sets = load_sets(&args.data, session)?;
+        let weighted =
+            with_weights(session.mix.clone(), &args.weight, &sets).map_err(|error| error.within("--weight"))?;
+        let search_sets = sets.iter().map(|(set, test)| {
+            let test = test.as_ref().map(|test| &*test.data);
+            SearchSet::new(&set.name, weighted.weight(&set.name), &set.data, test, [args.rows.get(); 2])
+        });
         let batch_size = experiment.train.eval_batch_size.get();
         let search = Search {
+            sets: search_sets.collect::<Result<_>>()?,
+            batch_size,
             layer_groups: args.layers.map(usize::from),
-            ..Search::new(&data, test.as_ref(), args.rows.get(), batch_size)?
         };
+        let mut deck = session.load_deck()?;
+        deck.apply(&weighted, &mut output.progress())?;
         let bar = output.bar("tuning", "{pos} trials");
         let mut shown_trials = None;
-        let tuned = search.run(&deck, &mut |best, trials| {
+        let mut tuned = search.run(&deck, &mut |TuneProgress { best, trials, time_left }| {
             if shown_trials.replace(trials) != Some(trials) {
-                bar.set_message(crate::text::one_line(&best.settings().join(" ")));
+                let time_left = time_left.map(|time| format!("about {} left  ", duration(time))).unwrap_or_default();
+                bar.set_message(time_left + &one_line(&best.settings().join(" ")));
                 bar.set_position(trials as u64);
             }
             Ok(())
         })?;
+        tuned.warnings().iter().for_each(|warning| output.note(format_args!("warning: {warning}")));
         deck.apply(&tuned.mix, &mut output.progress())?;
-        let all_rows: Vec<_> = (0..data.len()).collect();
-        let loss = deck
-            .runner()
-            .score(&data, &all_rows, batch_size, &mut || Ok(()), &mut output.counter("scoring", all_rows.len()))?
-            .loss;
+        let (mut text, mut set_values) = (format!("{}\n{tuned}\n", tuned.title()), json!(tuned.sets));
+        let (mut weighted_sum, mut weights) = (0.0, 0.0);
+        for (index, (LoadedSet { name, data, .. }, _)) in sets.iter().enumerate() {
+            output.bar("scoring all rows", "").tick();
+            let (loss, _) = deck.runner().loss(data, &Vec::from_iter(0..data.len()), batch_size, &mut || Ok(()))?;
+            text += &format!(
+                "On all {} it is {loss:.4}{}\n",
+                data.describe(),
+                if index + 1 == sets.len() { ", with" } else { "." }
+            );
+            set_values[index]["loss"] = loss.into();
+            tuned.mix.losses.insert(name.clone(), loss);
+            (weighted_sum, weights) = (weighted_sum + weighted.weight(name) * loss, weights + weighted.weight(name));
+        }
         let is_saved = args.save && save_unless_worse(&tuned, &search, &mut deck, experiment, output)?;
         let scales = tuned.mix.settings();
-        let flags: Vec<_> = scales.iter().map(|scale| format!("--scale {}", shell_word(scale))).collect();
-        let held_out = json!({"rows": tuned.held_out_rows, "before": tuned.before, "after": tuned.after});
-        let text = format!(
-            "{}\n{tuned}\nOn all {} it is {loss:.4}, with\n  {}",
-            tuned.title(),
-            data.describe(),
-            flags.join(" ")
-        );
-        output.result(
-            &json!({"loss": loss, "scales": scales, "held_out": held_out, "trials": tuned.trials, "saved": is_saved}),
-            text,
-        )
+        text.extend(scales.iter().map(|scale| format!("  --scale {}", shell_word(scale))));
+        let value = json!({
+            "loss": weighted_sum / weights,
+            "scales": scales,
+            "held_out": {"rows": tuned.held_out_rows(), "before": tuned.before(), "after": tuned.after()},
+            "sets": set_values,
+            "warnings": tuned.warnings(),
+            "trials": tuned.trials,
+            "saved": is_saved,
+        });
+        output.result(&value, text)
     })
 }
 
@@ -95,16 +179,15 @@ fn save_unless_worse(
     // A saved mix that can no longer be loaded is no better than any other.
     let saved_loss = saved.as_ref().and_then(|saved| {
         deck.apply(saved, &mut output.progress()).ok()?;
-        let (data, rows) = &search.held_out;
-        Some(deck.runner().score(data, rows, search.batch_size, &mut || Ok(()), &mut |_| {}).ok()?.loss)
+        search.held_out_loss(&deck.runner()).ok()
     });
     let name = display_path(&file);
     if let Some(better) =
-        saved_loss.into_iter().chain([tuned.before]).find(|&loss| loss < tuned.after || tuned.after.is_nan())
+        saved_loss.into_iter().chain([tuned.before()]).find(|&loss| loss < tuned.after() || tuned.after().is_nan())
     {
         output.note(format_args!(
             "{name} is not written, since the result is worse: {:.4} against {better:.4}",
-            tuned.after
+            tuned.after()
         ));
         return Ok(false);
     }

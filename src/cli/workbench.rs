@@ -60,7 +60,8 @@ pub fn run(mut args: Args) -> Result<Exit> {
     {
         experiment = experiment.overridden([Setting::new("chat_template", file.to_string_lossy())])?;
     }
-    let is_mix_from_flags = !args.mix_args.adapter.is_empty() || !args.mix_args.scale.is_empty();
+    let is_mix_from_flags =
+        args.mix_args.mix.is_some() || !args.mix_args.adapter.is_empty() || !args.mix_args.scale.is_empty();
     open(StartOptions {
         experiment,
         mix,

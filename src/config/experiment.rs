@@ -176,13 +176,15 @@ impl Experiment {
         let root = self.root.clone();
         let overrides = self.overrides.clone();
         self.map_paths(|key, path| {
-            let base = if overrides.iter().any(|setting| setting.key == key) { Path::new(".") } else { &root };
+            let base = if overrides.iter().any(|setting| setting.gives_path_at(key)) { Path::new(".") } else { &root };
             if takes_hub_id(key) { Repo::resolve(base, &path.to_string_lossy()).into() } else { resolve(base, path) }
         });
         // The overrides get the absolute paths too, because a process in another folder may apply them again.
-        let settings = self.settings();
-        for setting in self.overrides.iter_mut().filter(|setting| setting.value.is_string()) {
-            setting.value = settings.get(&setting.key).cloned().unwrap_or(setting.value.take());
+        let settings = Value::from(self.settings());
+        let may_hold_paths = |setting: &&mut Setting| setting.value.is_string() || setting.covers("eval_sets");
+        for setting in self.overrides.iter_mut().filter(may_hold_paths) {
+            let resolved = settings.pointer(&format!("/{}", setting.key.replace('.', "/")));
+            setting.value = resolved.cloned().unwrap_or(setting.value.take());
         }
     }
 
@@ -255,7 +257,9 @@ impl Experiment {
 
     /// Reads the mix from [`Self::mix_file`], if that exists.
     pub(crate) fn saved_mix(&self) -> Result<Option<Mix>> {
-        Source::read_if_present(&self.mix_file())?.map(|source| Mix::parse(&source, &self.root)).transpose()
+        Source::read_if_present(&self.mix_file())?
+            .map(|source| Mix::parse(&source, &self.root).map(Mix::without_losses))
+            .transpose()
     }
 
     /// Every file whose change would change this experiment.

@@ -29,7 +29,9 @@ use super::{
         config_struct,
     },
     deserialize::by_name,
-    train::{BadRows, Bias, Columns, DeviceChoice, Metric, Probe, Quantize, Scheduler, TargetModules, TemplateChoice},
+    eval_set::EvalSets,
+    metric::Metric,
+    train::{BadRows, Bias, Columns, DeviceChoice, Probe, Quantize, Scheduler, TargetModules, TemplateChoice},
 };
 
 // The keys of train.yaml.
@@ -50,6 +52,8 @@ config_struct! {
         val_rows: Option<usize> = "null", changes_tokens, starter(6);
         /// The chance that a row is set aside for validation when `data_dir` is one file.
         val_share: f64 = "0.1", changes_tokens;
+        /// More data to evaluate, as `{general: PATH}`. Each set's loss is logged as `eval_NAME_loss`.
+        eval_sets: EvalSets = "{}", named_paths, changes_tokens, resumable(5);
         /// The system turn for rows that have none of their own.
         system_prompt: Option<String> = "null", free_text, changes_tokens, model_card(10), starter(1);
         /// `auto` (the model's), `none`, or a Jinja file.
@@ -126,11 +130,17 @@ config_struct! {
         logging_steps: NonZeroUsize = "1", timing(Live);
         /// Evaluate after every N steps, and after the last. `null` is after the last only.
         eval_steps: Option<NonZeroUsize> = "50", timing(Live), starter(5);
+        /// Evaluate before the first step too, so that each curve starts from the untrained model.
+        eval_on_start: bool = "true";
+        /// End the run when N evaluations in a row have not improved `metric_for_best_model`. `null` never does.
+        early_stopping_patience: Option<NonZeroUsize> = "null", timing(Live);
+        /// By how much more than this an evaluation must beat the best so far to count as an improvement.
+        early_stopping_threshold: f64 = "0.0", timing(Live);
         /// Keep a checkpoint of every Nth step, of the last, and of each new best. `null` is only those two.
         save_steps: Option<NonZeroUsize> = "50", timing(Live);
         /// Keep at most N checkpoints, but always the newest and the best. `null` keeps all.
         save_total_limit: Option<NonZeroUsize> = "3", timing(Live);
-        /// What picks the best checkpoint: `loss`, `exact_match`, `chrf` or `wer`, with or without `eval_`.
+        /// What picks the best checkpoint: `loss`, `exact_match`, `chrf`, `wer` or a set's `NAME_loss`, with or without `eval_`.
         metric_for_best_model: Metric = "loss";
         /// Whether more of that metric is better. `null` knows from the metric.
         greater_is_better: Option<bool> = "null";

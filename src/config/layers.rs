@@ -60,6 +60,12 @@ impl Setting {
         own.starts_with(&key) || key.starts_with(&own)
     }
 
+    /// Whether this setting gives the path that is at `key`, or else at the key `path` inside it.
+    pub(super) fn gives_path_at(&self, key: &str) -> bool {
+        let gives_only_other_settings = self.key == key && self.value.is_object() && self.value.get("path").is_none();
+        self.covers(&format!("{key}.path")) && !gives_only_other_settings
+    }
+
     /// Writes this setting into the nested values of its file.
     fn apply(&self, values: &mut Map<String, Value>) {
         let nested = self

@@ -12,10 +12,10 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::source::Source;
+use super::{declare::HoldsPath, eval_set::EvalSets, rules::Rules, source::Source};
 use crate::{
     error::{FileResult, Result, bail, input_error},
-    files::{Repo, Staged, backup_path, file_name, write_atomic},
+    files::{Repo, Staged, backup_path, file_name, resolve, write_atomic},
     text::quote,
 };
 
@@ -28,6 +28,15 @@ pub struct Mix {
     pub model: Option<String>,
     /// The adapters, by name.
     pub adapters: IndexMap<String, MixEntry>,
+    /// More data on which to score and tune the mix, written as `eval_sets` is.
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub sets: EvalSets,
+    /// How much each set counts in tuning, by name. The default is 1, and 0 leaves a set out.
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub weights: IndexMap<String, f64>,
+    /// The mix's loss on each set when it was saved. It is only a record.
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub losses: IndexMap<String, f64>,
 }
 
 /// One adapter of the mix, with its scales.
@@ -107,7 +116,39 @@ impl Mix {
         for path in mix.paths() {
             *path = Repo::resolve(root, path);
         }
-        Ok(mix)
+        let mut rules = Rules::skipping(Vec::new());
+        for (name, set) in &mut mix.sets {
+            set.validate("sets", name, &mut rules);
+            set.map_path(&|path| resolve(root, path));
+        }
+        for (name, &weight) in &mix.weights {
+            rules.require(weight >= 0.0, &format!("weights.{name}"), "must be 0 or more");
+        }
+        crate::Error::all(rules.errors.into_iter().map(|error| source.locate(error)).collect::<Vec<_>>()).map(|()| mix)
+    }
+
+    /// Reads any file that holds a mix. Its relative paths start where those of a train file beside it would.
+    pub fn load(file: &Path) -> Result<Self> {
+        Self::parse(&Source::read(file)?, super::root_of(file)).map(Self::without_losses)
+    }
+
+    /// This mix without its record of losses, which holds only until something changes.
+    pub fn without_losses(self) -> Self {
+        Self { losses: IndexMap::new(), ..self }
+    }
+
+    /// How much the set of this name counts in tuning.
+    pub fn weight(&self, set: &str) -> f64 {
+        self.weights.get(set).copied().unwrap_or(1.0)
+    }
+
+    /// Sets a set's weight from the text that the user typed.
+    pub fn set_weight(&mut self, set: &str, text: &str) -> Result<()> {
+        let weight = text.trim().parse().ok().filter(|weight| (0.0..=1e6).contains(weight));
+        let weight =
+            weight.ok_or_else(|| input_error!("a weight is a number from 0 to 1000000, not {}", quote(text)))?;
+        self.weights.insert(set.into(), weight);
+        Ok(())
     }
 
     /// Writes the mix to `file`. If the old file holds anything that [`Self::save`] would not have written, such as a
@@ -141,12 +182,18 @@ impl Mix {
                 *path = format!("./{}", inside.display());
             }
         }
+        for set in mix.sets.values_mut() {
+            set.map_path(&|path| path.strip_prefix(root).map_or(path.into(), |inside| Path::new(".").join(inside)));
+        }
         serde_yaml::to_string(&mix).map_err(crate::Error::failure)
     }
 
-    /// This mix, followed by the adapters of `other` that it lacks. Those are muted, so it computes the same.
+    /// This mix, followed by the adapters and sets of `other` that it lacks. Those adapters are muted, so it computes the
+    /// same.
     pub fn keeping_adapters_of(&self, other: &Self) -> Self {
         let mut mix = self.clone();
+        mix.sets = other.sets.clone().into_iter().chain(mix.sets).collect();
+        mix.weights = other.weights.clone().into_iter().chain(mix.weights).collect();
         let is_missing = |entry: &MixEntry| self.adapters.values().all(|own| own.path != entry.path);
         for (name, entry) in other.adapters.iter().filter(|(_, entry)| is_missing(entry)) {
             let name = if mix.adapters.contains_key(name) { mix.name_for(&entry.path) } else { name.clone() };

@@ -57,9 +57,6 @@ pub fn schema(name: &str) -> Result<Value> {
     };
     let mut schema = Value::from(schema);
     annotate(&mut schema, &file.defaults()?, "");
-    if let Some(names) = schema.pointer_mut("/properties/metric_for_best_model/enum").and_then(Value::as_array_mut) {
-        names.extend(names.clone().iter().filter_map(Value::as_str).map(|name| Value::from(format!("eval_{name}"))));
-    }
     Ok(schema)
 }
 

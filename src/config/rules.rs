@@ -6,8 +6,13 @@ use super::{
     data::{OpName, Splits},
     deserialize::is_within,
     keys::{DataConfig, InjectConfig, Sampling, TrainConfig},
+    metric::Metric,
+    train::Columns,
 };
-use crate::error::{Error, input_error};
+use crate::{
+    error::{Error, input_error},
+    text::{list, quote},
+};
 
 /// Collects the errors of broken rules, at most one for each key.
 pub(super) struct Rules {
@@ -44,6 +49,7 @@ impl TrainConfig {
             ("learning_rate", self.learning_rate),
             ("weight_decay", self.weight_decay),
             ("max_grad_norm", self.max_grad_norm),
+            ("early_stopping_threshold", self.early_stopping_threshold),
         ] {
             rules.require(value >= 0.0, key, format_args!("must be 0 or more, but is {value}"));
         }
@@ -78,12 +84,25 @@ impl TrainConfig {
             "dataloader_num_workers",
             format_args!("is at most {}", Self::MAX_WORKERS),
         );
-        let shape = self.columns.as_ref().map(|c| (c.prompt.is_some(), c.completion.is_some(), c.text.is_some()));
-        let named = matches!(shape, None | Some((true, true, false) | (false, false, true)));
-        rules.require(named, "columns", "needs `prompt` and `completion`, or `text` alone");
-        let differ =
-            self.columns.as_ref().is_none_or(|columns| columns.text.is_some() || columns.prompt != columns.completion);
-        rules.require(differ, "columns", "names one column for both the prompt and the completion");
+        self.columns.iter().for_each(|columns| columns.validate("columns", rules));
+        self.eval_sets.iter().for_each(|(name, set)| set.validate("eval_sets", name, rules));
+        if let Metric::SetLoss(set) = &self.metric_for_best_model {
+            rules.require(
+                self.eval_sets.contains_key(set) || !rules.was_read("eval_sets"),
+                "metric_for_best_model",
+                format_args!("is the loss on {}, and `eval_sets` has {}", quote(set), list(self.eval_sets.keys())),
+            );
+        }
+    }
+}
+
+impl Columns {
+    pub(super) fn validate(&self, key: &str, rules: &mut Rules) {
+        let given = (self.prompt.is_some(), self.completion.is_some(), self.text.is_some());
+        let is_complete = matches!(given, (true, true, false) | (false, false, true));
+        rules.require(is_complete, key, "needs `prompt` and `completion`, or `text` alone");
+        let differ = self.text.is_some() || self.prompt != self.completion;
+        rules.require(differ, key, "names one column for both the prompt and the completion");
     }
 }
 

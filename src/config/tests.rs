@@ -139,7 +139,7 @@ fn printed_lists_of_keys_follow_their_positions() {
     assert_eq!(
         keys::resumable().join(" "),
         "gradient_checkpointing quantize train_batch_size gradient_accumulation_steps device bf16 fp16 tf32 \
-         dataloader_num_workers"
+         dataloader_num_workers eval_sets"
     );
 }
 

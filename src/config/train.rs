@@ -56,29 +56,6 @@ choices! {
     BadRows { Error, Skip }
     Quantize { None, Q8, Q4 }
     Scheduler { Linear, Cosine, CosineWithRestarts, Polynomial, InverseSqrt, ConstantWithWarmup, Constant }
-    Metric {
-        #[serde(alias = "eval_loss")] Loss,
-        #[serde(alias = "eval_exact_match")] ExactMatch,
-        #[serde(alias = "eval_chrf")] Chrf,
-        #[serde(alias = "eval_wer")] Wer
-    }
-}
-
-impl Metric {
-    /// Whether a higher value of this metric is better.
-    pub fn rises(self) -> bool {
-        matches!(self, Self::ExactMatch | Self::Chrf)
-    }
-
-    /// The metric's name in the config and in metrics files.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Loss => "loss",
-            Self::ExactMatch => "exact_match",
-            Self::Chrf => "chrf",
-            Self::Wer => "wer",
-        }
-    }
 }
 
 /// The value of `chat_template`: the model's own template, no template, or a Jinja file.

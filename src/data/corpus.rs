@@ -5,10 +5,10 @@ use std::{fs::File, path::Path, sync::Arc};
 use jiff::civil::DateTime;
 use sha2::{Digest, Sha256};
 
-use super::{DataWarning, Dataset, Encoder, Split, Splits, warning::RowCount};
+use super::{DataWarning, Dataset, Encoder, LoadedSet, SetSource, Split, Splits, warning::RowCount};
 use crate::{
     config::Experiment,
-    error::{FileResult, Result, input_error},
+    error::{Error, ErrorKind, FileResult, Result, input_error},
     files::{Progress, Staged, copy_open, file_name, hex},
     model::Tokenizer,
 };
@@ -16,8 +16,10 @@ use crate::{
 /// The data that a run trains and evaluates on.
 pub struct Corpus {
     pub encoder: Arc<Encoder>,
-    pub train: Dataset,
-    pub val: Option<Dataset>,
+    pub train: Arc<Dataset>,
+    pub val: Option<Arc<Dataset>>,
+    /// The rows of `eval_sets`.
+    pub sets: Vec<LoadedSet>,
     /// The time that the chat template was told.
     pub now: DateTime,
     /// The SHA-256 of the train and validation files. Runs store it, so what it covers must not change.
@@ -64,13 +66,44 @@ impl Corpus {
         let notices = splits.notices.clone();
         let mut warnings: Vec<_> = splits.warnings.iter().cloned().map(DataWarning::Files).collect();
         warnings.extend(train.stats.data_warnings("train"));
-        if let Some(val) = &val {
-            warnings.extend(val.stats.data_warnings("val"));
-            if let count @ 1.. = val.overlap(&train) {
-                warnings.push(DataWarning::AlsoInTrain(RowCount { count, split: "val".into() }));
+        // A set may be this experiment's own, whose prepared folder is locked until here.
+        drop(splits);
+        let mut sets = Vec::new();
+        for source in SetSource::of_config(experiment) {
+            let source = source?;
+            let blame_set = |error: Error| input_error!("{error}").at_key(format_args!("eval_sets.{}", source.name));
+            let loaded = source.load(tokenizer, now, progress);
+            sets.push(loaded.map_err(|error| if error.kind() == ErrorKind::Input { blame_set(error) } else { error })?);
+        }
+        for (name, data) in val.iter().map(|val| ("val", val)).chain(sets.iter().map(|set| (&*set.name, &*set.data))) {
+            warnings.extend(data.stats.data_warnings(name));
+            if let count @ 1.. = data.overlap(&train) {
+                warnings.push(DataWarning::AlsoInTrain(RowCount { count, split: name.into() }));
             }
         }
-        Ok(Self { hash, token_hash, encoder, train, val, now, notices, warnings, prepared })
+        Ok(Self {
+            hash,
+            token_hash,
+            encoder,
+            train: train.into(),
+            val: val.map(Arc::new),
+            sets,
+            now,
+            notices,
+            warnings,
+            prepared,
+        })
+    }
+
+    /// The datasets that a run evaluates: the validation split, if there is one, and then the sets.
+    pub fn evaluated(&self) -> impl Iterator<Item = &Dataset> {
+        self.val.iter().chain(self.sets.iter().map(|set| &set.data)).map(|data| &**data)
+    }
+
+    /// One of its splits as a named set. It has no test split.
+    pub fn split(&self, split: Split) -> Option<LoadedSet> {
+        let data = [Some(&self.train), self.val.as_ref(), None][split as usize]?;
+        Some(LoadedSet { name: split.name().into(), data: data.clone(), encoder: self.encoder.clone() })
     }
 
     /// Copies the prepared files, if there are any, into a new folder.

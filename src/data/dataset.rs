@@ -33,6 +33,11 @@ pub struct Dataset {
     pub path: PathBuf,
     /// The split's name, if it is only some of the rows of its file.
     pub part: Option<&'static str>,
+    /// The files that its rows are from, and how they were read.
+    pub(super) files: Vec<PathBuf>,
+    pub(super) reader: Reader,
+    /// How many of its rows are plain text, with no prompt.
+    pub text_rows: usize,
     /// All the sequences one after another, in the representation of [`Sequence`].
     tokens: Vec<u32>,
     /// For each sequence, where it ends in `tokens` and the index of its row.
@@ -86,7 +91,12 @@ impl Dataset {
         let threads = options.workers.map_or(0, |extra| extra + 1);
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(Error::failure)?;
         let limit = options.limit.unwrap_or(usize::MAX);
-        let mut dataset = Self { path: shards.name.clone(), ..Self::default() };
+        let mut dataset = Self {
+            path: shards.name.clone(),
+            files: shards.files.clone(),
+            reader: options.reader.clone(),
+            ..Self::default()
+        };
         let mut index = 0;
         for (shard_index, path) in shards.files.iter().enumerate() {
             let lines_before = dataset.lines.last().map_or(0, |&line| line as usize);
@@ -149,6 +159,7 @@ impl Dataset {
         }
         self.lines.push(row.line as u32);
         self.row_ids.push(row.id());
+        self.text_rows += usize::from(matches!(row.content, Content::Text(_)));
         self.label_counter.add(&row);
         self.stats.count_row(&row, encoded, encoder);
         if self.samples.len() < MAX_SAMPLES {
@@ -189,6 +200,11 @@ impl Dataset {
         &self.row_ids
     }
 
+    /// How many of its rows have one of these ids, which are sorted.
+    pub fn count_among(&self, ids: &[u64]) -> usize {
+        self.row_ids.iter().filter(|id| ids.binary_search(id).is_ok()).count()
+    }
+
     /// Adds its tokens, their loss mask and the ends of its sequences to a hash. Runs store the result.
     pub(super) fn hash_tokens(&self, hash: &mut sha2::Sha256) {
         use sha2::Digest;
@@ -226,7 +242,11 @@ impl Dataset {
 
     /// The line on which a sequence's row starts.
     pub fn line_of(&self, sequence: usize) -> usize {
-        self.lines[self.row_of(sequence)] as usize
+        self.line_of_row(self.row_of(sequence))
+    }
+
+    pub(super) fn line_of_row(&self, row: usize) -> usize {
+        self.lines[row] as usize
     }
 
     /// How many of its rows are also in `other`.
@@ -256,19 +276,11 @@ impl Sample {
             }
             runs
         };
-        let input = match (row.content, encoded.sequences().last()) {
+        let input = match (&row.content, encoded.sequences().last()) {
             (Content::Text(_), Some(sequence)) => {
                 encoder.tokenizer.decode(&sequence.ids()[..sequence.reply().start], false)
             }
-            (Content::Text(text) | Content::Pair { prompt: text, .. }, _) => text,
-            (Content::Chat { messages, .. }, _) => {
-                let last_user_message = messages
-                    .iter()
-                    .rev()
-                    .skip_while(|message| message["role"] != "assistant")
-                    .find(|message| message["role"] == "user");
-                last_user_message.and_then(|message| message["content"].as_str()).unwrap_or_default().into()
-            }
+            (content, _) => content.input().into(),
         };
         let input = crate::text::clip(&input, 2000).into();
         let tokens = encoded.sequences().map(Sequence::len).sum();

@@ -6,7 +6,7 @@ use super::{Content, Reader, Row, columns::same_column_name, row::MAX_LABEL_BYTE
 use crate::{config::Columns, error::Result};
 
 /// The most different values that count as a set of labels.
-const MAX_LABELS: usize = 200;
+pub const MAX_LABELS: usize = 200;
 /// The most columns whose values are counted.
 const MAX_COLUMNS: usize = 32;
 /// Values are labels if each has this many rows on average.

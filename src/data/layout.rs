@@ -144,7 +144,7 @@ fn is_ignored(path: &Path) -> bool {
 pub struct Layout {
     pub(super) train: Shards,
     pub(super) val: Option<Shards>,
-    pub(super) test: Option<Shards>,
+    pub test: Option<Shards>,
     /// The relative paths of files that are in no split but look like data, by their extension, name or folder.
     pub(super) unread_files: Vec<String>,
 }

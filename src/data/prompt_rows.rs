@@ -29,7 +29,10 @@ pub struct PromptRow {
 
 /// The JSON reader has made a text of each number. This takes the values of the `written` object again, except for a
 /// whole number that is too long to keep its digits.
-fn with_numbers(mut columns: Record, written: &str) -> Record {
+pub(super) fn written_columns(mut columns: Record, file: &Path, written: &str) -> Record {
+    if !matches!(data_extension(file), Some("jsonl" | "ndjson" | "json")) {
+        return columns;
+    }
     for (name, value) in serde_json::from_str::<Record>(written).unwrap_or_default() {
         let is_whole =
             columns.get(&name).and_then(|text| text.as_str()).is_some_and(|text| !text.contains(['.', 'e', 'E']));
@@ -49,12 +52,8 @@ impl Reader {
         limit: usize,
         on_row: &mut dyn FnMut(Result<PromptRow>, f64) -> Result<bool>,
     ) -> Result<()> {
-        let is_json = matches!(data_extension(path), Some("jsonl" | "ndjson" | "json"));
-        let convert = |source, line, written: &str| {
-            let columns = match source {
-                Source::Record(record) => record,
-                Source::Line(text) => Record::from_iter([("text".into(), text.into())]),
-            };
+        let convert = |source: Source, line, written: &str| {
+            let columns = source.columns();
             let prompt = match self.content(&columns, line)? {
                 Content::Text(text) | Content::Pair { system: None, prompt: text, .. } => {
                     encoder.prompt_within(&text, limit)
@@ -69,7 +68,7 @@ impl Reader {
             };
             let prompt =
                 prompt?.ok_or_else(|| input_error!("the prompt is longer than the model's context, {limit} tokens"))?;
-            Ok(PromptRow { columns: if is_json { with_numbers(columns, written) } else { columns }, prompt })
+            Ok(PromptRow { columns: written_columns(columns, path, written), prompt })
         };
         self.read_as(path, true, convert, on_row)
     }

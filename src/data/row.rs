@@ -46,6 +46,18 @@ pub enum Content {
 }
 
 impl Content {
+    /// The user's message before the last reply, or the whole of a plain text.
+    pub fn input(&self) -> &str {
+        match self {
+            Self::Text(text) | Self::Pair { prompt: text, .. } => text,
+            Self::Chat { messages, .. } => {
+                let mut earlier = messages.iter().rev().skip_while(|message| message["role"] != "assistant");
+                let last_user_message = earlier.find(|message| message["role"] == "user");
+                last_user_message.and_then(|message| message["content"].as_str()).unwrap_or_default()
+            }
+        }
+    }
+
     /// Whether a text that would be trained is blank. A reply that only calls a tool does not count as blank.
     pub fn has_empty_reply(&self) -> bool {
         let is_empty = |reply: &Record| {

@@ -5,19 +5,21 @@ use std::path::PathBuf;
 use super::Layout;
 use crate::{config::Experiment, error::Result, files::digest};
 
-/// The paths to watch for changes to the user's splits: their files, and the folders whose modification times show that
+/// The paths to watch for changes to the user's splits and sets: their files, and the folders whose modification times show that
 /// a file was added or removed.
 ///
 /// The experiment's own folder is left out, because it changes for other reasons too. So are prepared files, which
 /// follow from the experiment's inputs.
 pub fn own_files(experiment: &Experiment) -> Vec<PathBuf> {
-    match experiment.train.data_dir.as_ref().filter(|_| experiment.data.seed_path.is_none()) {
+    let mut files: Vec<_> = match experiment.train.data_dir.as_ref().filter(|_| experiment.data.seed_path.is_none()) {
         Some(data_dir) if data_dir.is_dir() => {
             let folders = Layout::folders(data_dir).into_iter().filter(|folder| *folder != experiment.root);
             folders.chain(Layout::of(data_dir).into_iter().flat_map(Layout::files)).collect()
         }
         file => file.cloned().into_iter().collect(),
-    }
+    };
+    files.extend(experiment.train.eval_sets.values().map(|set| set.settings().path).filter(|path| !path.is_dir()));
+    files
 }
 
 /// The SHA-256 of the user's files that an experiment's tokens come from. A sweep's folder name depends on it, so what

@@ -177,15 +177,17 @@ impl<'a> Splits<'a> {
 }
 
 impl Dataset {
-    /// Loads every row of any file, with the experiment's settings for reading.
-    pub fn of_file(path: &Path, experiment: &Experiment, encoder: &Encoder, progress: Progress) -> Result<Self> {
+    /// Loads the rows of any file, up to `limit`, with the experiment's settings for reading.
+    pub fn of_file(
+        path: &Path,
+        limit: Option<usize>,
+        experiment: &Experiment,
+        encoder: &Encoder,
+        progress: Progress,
+    ) -> Result<Self> {
         let reader = &reader_for(experiment, path);
         let workers = experiment.train.dataloader_num_workers;
-        Self::load(
-            &Shards::one(path),
-            &LoadOptions { reader, encoder, workers, limit: None, keep: &|_| true },
-            progress,
-        )
+        Self::load(&Shards::one(path), &LoadOptions { reader, encoder, workers, limit, keep: &|_| true }, progress)
     }
 }
 

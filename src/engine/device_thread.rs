@@ -44,6 +44,7 @@ impl DeviceThread {
                 deck: Deck::new(setup.model.clone()),
                 setup,
                 previews: Previews::default(),
+                sets: Default::default(),
                 mix_is_stale: true,
                 load_failed: false,
             },
@@ -99,8 +100,9 @@ impl DeviceThread {
             (inbox.mixer_state.clone(), task)
         };
         self.generation.take_commands(&shared);
-        let is_wanted =
-            matches!(mixer_state.focus, Focus::Mixer | Focus::Chat) || task.is_some() || self.generation.is_serving();
+        let is_wanted = matches!(mixer_state.focus, Focus::Mixer | Focus::Chat | Focus::Results)
+            || task.is_some()
+            || self.generation.is_serving();
         let needs_weights = |loaded: &LoadedModel| !loaded.load_failed && (loaded.setup.load || is_wanted);
         if !self.loaded.as_mut().is_some_and(|loaded| loaded.apply_mix(&mixer_state, &shared)) {
             // A rejected mix has been reverted, which changed the inbox. The task waits for the next call.

@@ -1,4 +1,5 @@
-//! The generation that goes on beside everything else on the device thread: the Chat view's replies, and the HTTP server's.
+//! The generation that goes on beside everything else on the device thread: the Chat view's replies, the HTTP server's,
+//! and the Results view's rows.
 
 use std::sync::Arc;
 
@@ -8,6 +9,7 @@ use super::{
     chat::Chat,
     loaded_model::LoadedModel,
     protocol::{Event, Focus, MixerState, Severity},
+    results::Results,
     shared::SharedState,
 };
 use crate::{
@@ -18,6 +20,7 @@ use crate::{
 #[derive(Default)]
 pub struct Generation {
     chat: Chat,
+    results: Results,
     server: Option<Server>,
     /// Where the weights of a graph.yaml's new modules were from when the mix was last followed.
     modules: Option<NewModuleWeights>,
@@ -28,6 +31,7 @@ impl Generation {
     pub fn take_commands(&mut self, shared: &Arc<SharedState>) {
         let (serve, has_chat) = {
             let mut inbox = shared.inbox();
+            self.results.is_shown = inbox.mixer_state.focus == Focus::Results;
             (inbox.serve.take(), inbox.chat.is_some())
         };
         if !has_chat {
@@ -49,13 +53,16 @@ impl Generation {
         self.server.is_some()
     }
 
-    /// Gives the chat and new requests the mix that has just been applied.
-    pub fn follow(&mut self, loaded: &LoadedModel, mixer_state: &MixerState, shared: &SharedState) {
+    /// Gives the chat, the results and new requests the mix that has just been applied.
+    pub fn follow(&mut self, loaded: &mut LoadedModel, mixer_state: &MixerState, shared: &SharedState) {
         if self.modules.replace(loaded.deck.modules.clone()).as_ref() != Some(&loaded.deck.modules) {
             self.weights_have_changed();
         }
         if let Some(server) = &mut self.server {
             server.offer(Some(Catalog::new(&loaded.deck, loaded.setup.encoder.clone())));
+        }
+        if self.results.is_shown {
+            self.results.follow(loaded, shared);
         }
         let request = shared.inbox().chat.clone().filter(|_| mixer_state.focus == Focus::Chat);
         request.iter().for_each(|request| self.chat.follow(request, mixer_state.mix_hash(), loaded, shared));
@@ -63,7 +70,7 @@ impl Generation {
 
     /// Lets go of a model that is being replaced. Requests that have begun on it are finished.
     pub fn leave_model(&mut self) {
-        self.chat = Chat::default();
+        (self.chat, self.results) = Default::default();
         self.server.iter_mut().for_each(|server| server.offer(None));
     }
 
@@ -81,6 +88,9 @@ impl Generation {
     pub fn step(&mut self, loaded: Option<&LoadedModel>, shared: &SharedState) -> bool {
         let chatting = loaded.filter(|_| self.chat.has_work());
         chatting.iter().for_each(|loaded| self.chat.step(&loaded.setup.model, shared));
-        self.server.as_mut().is_some_and(Server::step) || chatting.is_some()
+        let has_viewers = shared.viewers.load(std::sync::atomic::Ordering::SeqCst) > 0;
+        let scoring = loaded.filter(|_| self.results.has_work() && has_viewers);
+        scoring.iter().for_each(|loaded| self.results.step(&loaded.setup.model, shared));
+        self.server.as_mut().is_some_and(Server::step) || chatting.or(scoring).is_some()
     }
 }

@@ -7,29 +7,26 @@ use tracing::{error, info};
 
 use super::{
     preview::{PreviewContext, Previews},
-    protocol::{Event, Focus, MixerState, Preview, Severity, Task},
+    protocol::{Event, Focus, MixerState, Preview, RowProbe, Severity, Task},
+    set_losses::MixerSet,
+    sets::{SetCache, find_set, list_sets},
     setup::Setup,
     shared::SharedState,
+    tuning::tune,
     views::AdapterView,
 };
 use crate::{
     error::{Error, ErrorKind, Result, input_error, without_panic},
     export::export,
-    files::ProgressReport,
-    infer::{Deck, Search, prompt_warnings},
-    text::plural,
+    infer::{Deck, Probe, prompt_warnings},
 };
-
-/// How many rows the search for scales uses. It reports its result on as many others.
-const TUNING_ROWS: usize = 16;
-/// Into how many groups the layers are divided when they get scales of their own.
-const TUNING_GROUPS: usize = 3;
 
 /// A setup with its loaded adapters and its cached previews. The base weights are loaded only when they are needed.
 pub struct LoadedModel {
     pub setup: Setup,
     pub deck: Deck,
     pub previews: Previews,
+    pub sets: SetCache,
     /// Whether the mix must be applied again even if it has not changed.
     pub mix_is_stale: bool,
     /// Whether loading the weights failed. It is not tried again until the config changes or a run is launched.
@@ -79,23 +76,61 @@ impl LoadedModel {
         true
     }
 
-    /// Computes and publishes what the view on screen shows, until the inbox changes after `inbox_version`. The loss
-    /// curve is computed only if `idle`.
-    pub fn update_previews(&mut self, shared: &SharedState, inbox_version: u64, mixer_state: &MixerState, idle: bool) {
+    /// The sets whose losses the Mixer shows.
+    fn mixer_sets(&mut self, shared: &SharedState) -> Vec<MixerSet> {
+        let sets = list_sets(&self.setup, &self.deck.mix);
+        self.sets.keep_only(&sets);
+        let shown = sets.iter().filter(|set| set.is_in_mixer);
+        shown.map(|set| (set.name.clone(), set.version, self.sets.load(set, &self.setup, shared))).collect()
+    }
+
+    fn row_probe(&mut self, row: &RowProbe, shared: &SharedState) -> Result<Probe> {
+        let sets = list_sets(&self.setup, &self.deck.mix);
+        let data = self.sets.load(find_set(&sets, Some(&row.set))?, &self.setup, shared)?.data;
+        let sequence = (row.sequence < data.len()).then(|| data.sequence(row.sequence));
+        Ok(Probe::from_sequence(&row.input, sequence.ok_or_else(|| input_error!("that row is gone from {}", row.set))?))
+    }
+
+    /// Computes and publishes what the Mixer shows, the quickest first. Only the probe is computed unless `idle`.
+    fn update_mixer(
+        &mut self,
+        shared: &SharedState,
+        inbox_version: u64,
+        mixer_state: &MixerState,
+        idle: bool,
+    ) -> Result<()> {
+        let row = mixer_state.row.as_ref().map(|row| self.row_probe(row, shared)).transpose()?;
         let context = PreviewContext { shared, inbox_version, setup: &self.setup, deck: &self.deck, mixer_state };
-        let previews = &mut self.previews;
+        self.previews.preview(&context, row)?;
+        let sets = self.mixer_sets(shared);
+        let context = PreviewContext { shared, inbox_version, setup: &self.setup, deck: &self.deck, mixer_state };
+        self.previews.set_losses.update(&context, &sets, idle, false)?;
+        if idle {
+            self.previews.curve(&context)?;
+            self.previews.set_losses.update(&context, &sets, idle, true)?;
+        }
+        Ok(())
+    }
+
+    /// Computes and publishes what the view on screen shows, until the inbox changes after `inbox_version`. `idle` says
+    /// that no training is waiting.
+    pub fn update_previews(&mut self, shared: &SharedState, inbox_version: u64, mixer_state: &MixerState, idle: bool) {
         let result = without_panic(|| match mixer_state.focus {
             _ if shared.viewers.load(SeqCst) == 0 => Ok(()),
-            Focus::Mixer => {
-                previews.preview(&context).and_then(|()| if idle { previews.curve(&context) } else { Ok(()) })
-            }
-            Focus::Targets => previews.delta_norms(&context),
-            Focus::Chat | Focus::Elsewhere => Ok(()),
+            Focus::Mixer => self.update_mixer(shared, inbox_version, mixer_state, idle),
+            Focus::Targets => self.previews.delta_norms(&PreviewContext {
+                shared,
+                inbox_version,
+                setup: &self.setup,
+                deck: &self.deck,
+                mixer_state,
+            }),
+            Focus::Chat | Focus::Results | Focus::Elsewhere => Ok(()),
         });
         // An error here, even running out of memory, fails only the preview and never the run.
         if let Some(error) = result.err().filter(|error| error.kind() != ErrorKind::Cancelled) {
             error!("the preview failed: {error}");
-            *previews = Previews::default();
+            self.previews = Previews::default();
             let state_hash = mixer_state.state_hash();
             let probes = self.setup.probes.len();
             shared.publish(Event::Preview(Preview {
@@ -115,7 +150,10 @@ impl LoadedModel {
         let result = without_panic(|| match task {
             Task::Export(request) => export(&self.deck, &self.setup.encoder, &request, progress)
                 .map(|exported| (exported.title(), exported.to_string())),
-            Task::Tune { layers } => self.tune(layers, shared, progress),
+            Task::Tune { layers } => {
+                let (sets, batch_size) = (self.mixer_sets(shared), self.setup.experiment.train.eval_batch_size.get());
+                tune(&self.deck, &sets, batch_size, layers, shared, progress)
+            }
         });
         shared.publish(Event::TaskProgress(None));
         match result {
@@ -123,38 +161,5 @@ impl LoadedModel {
             Err(error) if error.kind() == ErrorKind::Cancelled => shared.notice(Severity::Info, "cancelled"),
             Err(error) => shared.notice(Severity::Error, error),
         }
-    }
-
-    /// Searches for the scales with the lowest loss, and moves the shared sliders to the best so far. Returns a
-    /// title and a summary.
-    fn tune(&self, layers: bool, shared: &SharedState, progress: crate::files::Progress) -> Result<(String, String)> {
-        let job = self.setup.job.as_ref().ok_or_else(|| {
-            input_error!("tuning needs rows: open the workbench on a config, or use `loradeck tune --data`")
-        })?;
-        let data = job.corpus.val.as_ref().unwrap_or(&job.corpus.train);
-        let batch_size = job.experiment.train.eval_batch_size.get();
-        let search = Search {
-            layer_groups: layers.then_some(TUNING_GROUPS),
-            ..Search::new(data, None, TUNING_ROWS, batch_size)?
-        };
-        let mut shown = self.deck.mix.clone();
-        let tuned = search.run(&self.deck, &mut |best, trials| {
-            progress(ProgressReport {
-                what: format!("tuning, {}", plural(trials, "trial")),
-                done: 0,
-                total: 0,
-                in_bytes: false,
-            })?;
-            if *best != shown {
-                shown = best.clone();
-                shared.edit_mixer_state(|mixer_state| mixer_state.mix = best.clone());
-            }
-            Ok(())
-        })?;
-        shared.edit_mixer_state(|mixer_state| mixer_state.mix = tuned.mix.clone());
-        Ok((
-            tuned.title(),
-            format!("{tuned}\nThe rows are among the {}.\n`u` undoes it, and `w` saves it.", data.describe()),
-        ))
     }
 }

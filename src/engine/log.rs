@@ -143,6 +143,7 @@ pub fn command(command: &Command) {
         Command::Chat(request) => {
             info!("command: Chat({} messages)", request.as_ref().map_or(0, |own| own.texts.len()))
         }
+        Command::Results(request) => debug!(set = request.comparison.set, first = request.first, "command: Results"),
         Command::Serve(options) => info!("command: Serve(port {:?})", options.as_ref().map(|own| own.port)),
         Command::Launch(_) | Command::Pause(_) | Command::Stop | Command::Task(_) | Command::CancelTask => {
             info!("command: {command:?}");

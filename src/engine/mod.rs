@@ -9,24 +9,33 @@
 //!   layers of a step, because candle's CUDA device may be used by only one thread.
 
 mod chat;
+mod child_error;
 mod client;
 mod delta_norms;
 mod device_thread;
 mod generation;
+mod gpu_lock;
 mod loaded_model;
 mod log;
 mod planner;
 mod preview;
 pub mod protocol;
+mod results;
+mod results_page;
 mod server;
+mod set_losses;
+mod sets;
 mod setup;
 mod shared;
 mod socket;
 mod supervisor;
+mod tuning;
 pub mod views;
 mod worker;
 
+pub use child_error::ChildError;
 pub use client::{Connection, Incoming, detached_command, request_stop};
+pub use gpu_lock::GpuLock;
 pub use shared::WorkerHandle;
 pub use socket::Socket;
 pub use worker::Worker;

@@ -7,6 +7,7 @@
 use super::{
     delta_norms::DeltaNormCache,
     protocol::{Curve, Event, MixerState, Preview, ProbeScores, Reply, Sample},
+    set_losses::SetLosses,
     setup::Setup,
     shared::SharedState,
 };
@@ -21,7 +22,7 @@ use crate::{
 /// A reply is cut off after this many tokens, or after twice its reference's length if that is more.
 const MAX_REPLY_TOKENS: usize = 48;
 /// The scales at which the loss curve is evaluated, ordered so that a coarse curve appears first.
-const CURVE_SCALES: [f64; 13] = [0.0, 1.0, -1.0, 2.0, 0.5, -0.5, 1.5, 0.25, 0.75, 1.25, -0.25, 1.75, -0.75];
+pub const CURVE_SCALES: [f64; 13] = [0.0, 1.0, -1.0, 2.0, 0.5, -0.5, 1.5, 0.25, 0.75, 1.25, -0.25, 1.75, -0.75];
 
 /// The inputs of a preview computation.
 pub struct PreviewContext<'a> {
@@ -48,6 +49,7 @@ pub struct Previews {
     /// The tokens of the last training sample, which are the draft for the next sample.
     sample_draft: Vec<u32>,
     delta_norms: DeltaNormCache,
+    pub set_losses: SetLosses,
 }
 
 /// A probe with the base model's reply and scores on it, which no slider changes.
@@ -97,6 +99,7 @@ impl Previews {
         self.curve = Curve::default();
         shared.publish(Event::Curve(Curve::default()));
         self.delta_norms.invalidate(path);
+        self.set_losses = SetLosses::default();
     }
 
     /// Discards the results that depend on the base model, as is needed when modules that a graph.yaml added have
@@ -106,14 +109,15 @@ impl Previews {
             cached.reply = None;
             cached.baseline = None;
         }
+        self.set_losses = SetLosses::default();
         self.scored = false;
         self.replied = false;
         self.curve = Curve::default();
     }
 
     /// Publishes the preview of the selected probe piece by piece: first the losses, which are quickest, then the
-    /// replies.
-    pub fn preview(&mut self, context: &PreviewContext) -> Result<()> {
+    /// replies. `row` is the probe of the row that was chosen in the Results view, if one was.
+    pub fn preview(&mut self, context: &PreviewContext, row: Option<Probe>) -> Result<()> {
         let shared = context.shared;
         let probes = &context.setup.probes;
         let state_hash = context.mixer_state.state_hash();
@@ -122,7 +126,8 @@ impl Previews {
             .typed
             .clone()
             .map(|text| Probe::given(&config::Probe::Prompt(text), &context.setup.encoder))
-            .transpose()?;
+            .transpose()?
+            .or(row);
         let Some(probe) = typed.as_ref().or(probes.get(context.mixer_state.probe % probes.len().max(1))) else {
             shared.publish(Event::Preview(Preview { state_hash, ..Preview::default() }));
             return Ok(());

@@ -20,6 +20,7 @@ use tracing::{error, info};
 use super::{
     log,
     protocol::{ChatRequest, Command, Event, Launch, MixerState, Notice, Severity, Task},
+    results_page::SharedResults,
     setup::Setup,
 };
 use crate::{
@@ -39,6 +40,7 @@ pub struct SharedState {
     /// The sequence number of the latest event. The server waits for it to change.
     pub latest_event: watch::Sender<u64>,
     inbox: Mutex<Inbox>,
+    results: Mutex<SharedResults>,
     /// Notified whenever `inbox_version` increases.
     changed: Condvar,
     /// Counts the inbox's changes, so that a computation can tell that it is out of date without taking a lock.
@@ -168,6 +170,18 @@ impl SharedState {
         lock(&self.inbox)
     }
 
+    pub fn results(&self) -> MutexGuard<'_, SharedResults> {
+        lock(&self.results)
+    }
+
+    /// Publishes the page of results that was last asked for, if there is one.
+    pub fn publish_results(&self) {
+        let mut results = self.results();
+        if let Some(page) = results.page() {
+            self.publish(Event::Results(page.into()));
+        }
+    }
+
     /// Changes the inbox, increases its version, and wakes the threads that wait for it.
     pub fn change(&self, change: impl FnOnce(&mut Inbox)) {
         let mut inbox = self.inbox();
@@ -196,13 +210,20 @@ impl SharedState {
         self.change(|inbox| {
             edit(&mut inbox.mixer_state);
             inbox.mixer_state.author = 0;
-            self.publish(Event::MixerState(inbox.mixer_state.clone()));
+            self.publish(Event::MixerState(inbox.mixer_state.clone().into()));
         });
     }
 
     /// Logs a command, and records it in the inbox for the thread that will carry it out.
     pub fn receive(&self, command: Command) {
         log::command(&command);
+        if let Command::Results(request) = &command {
+            let earlier = std::mem::replace(&mut self.results().request, (**request).clone());
+            // Another page of the same results needs nothing from the device thread, and must not interrupt it.
+            if earlier.comparison == request.comparison {
+                return self.publish_results();
+            }
+        }
         self.change(|inbox| match command {
             Command::Configure { experiment, live, load } => {
                 // The live edits of a config that the planner has not taken yet still apply.
@@ -213,7 +234,7 @@ impl SharedState {
                 // Changing the mix by hand cancels a task, which works on the mix as it was.
                 inbox.cancel_task |=
                     mixer_state.mix != inbox.mixer_state.mix && mixer_state.focus == inbox.mixer_state.focus;
-                inbox.mixer_state = mixer_state.clone();
+                inbox.mixer_state = (*mixer_state).clone();
                 self.publish(Event::MixerState(mixer_state));
             }
             Command::Launch(launch) => {
@@ -227,6 +248,7 @@ impl SharedState {
                 inbox.task = Some(task);
                 inbox.cancel_task = false;
             }
+            Command::Results(_) => {}
             Command::Chat(request) => inbox.chat = request,
             Command::Serve(options) => inbox.serve = Some(options),
             Command::CancelTask => (inbox.task, inbox.cancel_task) = (None, true),

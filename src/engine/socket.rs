@@ -36,8 +36,12 @@ impl Socket {
         Self::named(Key(std::process::id().into()).with(jiff::Timestamp::now().as_nanosecond() as u64))
     }
 
-    /// The socket for `key`. Creates the user's socket folder, and fails if anyone else could enter it.
     fn named(key: Key) -> Result<Self> {
+        Ok(Self(Self::folder()?.join(format!("{:016x}.sock", key.0))))
+    }
+
+    /// Creates the user's socket folder, and fails if anyone else could enter it.
+    pub(super) fn folder() -> Result<PathBuf> {
         let user = rustix::process::geteuid().as_raw();
         let folder = PathBuf::from(format!("/tmp/loradeck-{user}"));
         let metadata = DirBuilder::new()
@@ -52,7 +56,7 @@ impl Socket {
                 folder.display()
             )));
         }
-        Ok(Self(folder.join(format!("{:016x}.sock", key.0))))
+        Ok(folder)
     }
 
     pub fn path(&self) -> &Path {

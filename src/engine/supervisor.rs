@@ -19,7 +19,7 @@ use crate::{
     error::{Result, without_panic},
     files::HeldFolder,
     runs::Status,
-    train::{Outcome, StepRequest, Supervisor, Throughput, TrainEvent, Trainer, folder},
+    train::{Outcome, StepRequest, StopAt, Supervisor, Throughput, TrainEvent, Trainer, folder},
 };
 
 /// The shortest time between two refreshes of the previews during training.
@@ -57,6 +57,7 @@ impl<'a> RunSupervisor<'a> {
     pub fn run(
         device: &'a mut DeviceThread,
         trainer: Trainer,
+        stop_at: Option<StopAt>,
         on_event: &'a mut dyn FnMut(&TrainEvent),
     ) -> Result<Outcome> {
         let adapter = trainer.adapter();
@@ -81,7 +82,7 @@ impl<'a> RunSupervisor<'a> {
             even_at: now,
             throughput: Throughput::default(),
         };
-        supervisor.view.list_checkpoints();
+        supervisor.view.read_folder();
         supervisor.set_live(Some((path.clone(), adapter)));
         supervisor.device.shared.edit_mixer_state(|mixer_state| {
             if mixer_state.mix.adapters.values().all(|entry| entry.path != path) {
@@ -92,7 +93,7 @@ impl<'a> RunSupervisor<'a> {
                 mixer_state.mix.adapters.shift_insert(0, mixer_state.mix.name_for(&path), MixEntry::new(&path));
             }
         });
-        let outcome = trainer.run(&mut supervisor);
+        let outcome = trainer.run(stop_at, &mut supervisor);
         if let Err(error) = &outcome {
             error!("the run failed: {}", error.headline());
         }
@@ -103,7 +104,7 @@ impl<'a> RunSupervisor<'a> {
         let path = supervisor.path.clone();
         supervisor.refresh_previews();
         supervisor.set_live(None);
-        supervisor.view.list_checkpoints();
+        supervisor.view.read_folder();
         if supervisor.view.checkpoints.is_empty() {
             supervisor
                 .device
@@ -152,7 +153,7 @@ impl<'a> RunSupervisor<'a> {
         self.device.shared.publish(Event::Run(self.view.clone().into()));
     }
 
-    /// Gives the chat and the server as much time as training has had since their last turn, if they want it.
+    /// Gives the chat, the server and the Results view as much time as training has had since their last turn, if they want it.
     fn let_generate(&mut self) {
         let start = Instant::now();
         let Some(owed) = start.checked_duration_since(self.even_at) else { return };
@@ -275,13 +276,14 @@ impl Supervisor for RunSupervisor<'_> {
             }
             TrainEvent::Config(experiment, plan) => {
                 view.total = plan.total;
+                view.metric = experiment.train.metric_for_best_model.clone();
                 shared.publish(Event::RunConfig(experiment, plan.steps_per_epoch));
             }
             TrainEvent::Evaluating if view.phase == Phase::Training => view.phase = Phase::Evaluating,
             TrainEvent::Saved(folder) => {
                 // A run whose folder was deleted is saved in a new one.
                 self.folder = folder;
-                view.list_checkpoints();
+                view.read_folder();
                 info!("finished saving; the checkpoints on disk are of steps {:?}", view.checkpoints);
             }
             // The trainer has written its notices to the log itself.

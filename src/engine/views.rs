@@ -176,7 +176,7 @@ impl DataView {
                 samples: data.samples.clone(),
             })
         };
-        let splits = [("train", Some(&job.corpus.train)), ("val", job.corpus.val.as_ref())]
+        let splits = [("train", Some(&*job.corpus.train)), ("val", job.corpus.val.as_deref())]
             .into_iter()
             .filter_map(split)
             .collect();

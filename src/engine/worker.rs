@@ -13,6 +13,7 @@ use tracing::info;
 
 use super::{
     device_thread::DeviceThread,
+    gpu_lock::GpuLock,
     log::Log,
     planner,
     protocol::{Event, Launch, Severity, VERSION},
@@ -28,7 +29,7 @@ use crate::{
     error::{Error, ErrorKind, Result, input_error, without_panic},
     runs,
     train::{
-        Job, Outcome, TrainEvent, Trainer,
+        Job, Outcome, StopAt, TrainEvent, Trainer,
         folder::{self, RunLock},
         job_to_resume, memory,
     },
@@ -107,19 +108,26 @@ impl Worker {
         mut self,
         trainer: Trainer,
         job: Job,
+        stop_at: Option<StopAt>,
         on_event: &mut dyn FnMut(&TrainEvent),
     ) -> Result<Outcome> {
         info!("loaded the data, and the weights on {}", job.placement);
         self.device.shared.publish(Event::Data(DataView::of(&job).into()));
         self.device.use_setup(Setup::from_job(job)?);
         self.start_planner();
-        self.train(trainer, on_event)
+        self.train(trainer, stop_at, on_event)
     }
 
     /// Trains until the run ends, and meanwhile writes the log to the run's folder.
-    fn train(&mut self, trainer: Trainer, on_event: &mut dyn FnMut(&TrainEvent)) -> Result<Outcome> {
+    fn train(
+        &mut self,
+        trainer: Trainer,
+        stop_at: Option<StopAt>,
+        on_event: &mut dyn FnMut(&TrainEvent),
+    ) -> Result<Outcome> {
+        let _gpu = self.device.loaded.as_ref().and_then(|loaded| GpuLock::take(loaded.setup.placement.ordinal?));
         let _log_file = self.log.write_to_run(trainer.folder());
-        RunSupervisor::run(&mut self.device, trainer, on_event)
+        RunSupervisor::run(&mut self.device, trainer, stop_at, on_event)
     }
 
     /// Serves viewers on `socket`, and returns the number of the signal that stopped it. The server thread ends the
@@ -162,7 +170,7 @@ impl Worker {
         let accepted = self.device.loaded.as_ref().map(|loaded| loaded.setup.clone());
         match without_panic(|| self.prepare_trainer(launch)) {
             // A run's failure reaches viewers in its `RunView`.
-            Ok(trainer) => drop(self.train(trainer, &mut |_| {})),
+            Ok(trainer) => drop(self.train(trainer, None, &mut |_| {})),
             Err(error) if error.kind() == ErrorKind::Cancelled => info!("the launch was cancelled"),
             Err(error) => self.device.shared.notice(Severity::Error, error),
         }

@@ -27,7 +27,7 @@ pub fn reload_model(exported: &Path) -> Result<Deck> {
 pub fn reload_adapter(deck: &Deck, exported: &Path) -> Result<Deck> {
     let mut reloaded = Deck::new(deck.model.clone());
     let adapters = [("mix".to_owned(), MixEntry::new(exported.to_string_lossy()))].into();
-    reloaded.apply(&Mix { model: None, adapters }, &mut |_| Ok(()))?;
+    reloaded.apply(&Mix { adapters, ..Mix::default() }, &mut |_| Ok(()))?;
     Ok(reloaded)
 }
 

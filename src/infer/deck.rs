@@ -184,6 +184,19 @@ impl Deck {
         Ok(warnings)
     }
 
+    /// The scales of another mix, whose adapters are read from their files, so that training does not change them.
+    pub(crate) fn scales_from_files(&self, mix: &Mix, progress: Progress) -> Result<Scales> {
+        let mut applied = mix.clone();
+        applied.adapters.retain(|_, entry| mix.is_applied(entry));
+        // New modules are a part of the model, which has only one set of values for them at a time.
+        if !self.model.new_parameters().is_empty() && (self.live.is_some() || *mix != self.mix) {
+            bail!("a model with new modules is evaluated only with the Mixer's mix, and not while it trains");
+        }
+        let adapters = applied.adapters.values().map(|entry| self.read_adapter(&entry.path, progress));
+        let adapters = adapters.collect::<Result<Vec<_>>>()?;
+        Ok(Scales::of(&Registry::new(applied.adapters.keys().map(String::as_str).zip(&adapters)), &applied)?.0)
+    }
+
     fn live_adapter_at(&self, path: &str) -> Option<&Arc<Adapter>> {
         self.live.as_ref().filter(|(live, _)| live == path).map(|(_, adapter)| adapter)
     }

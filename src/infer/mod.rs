@@ -12,13 +12,15 @@ mod single_row;
 mod tests;
 mod text_metrics;
 mod tune;
+mod tune_result;
 
 pub use deck::Deck;
 pub(crate) use deck::NewModuleWeights;
 pub use decoder::{Decoder, Finish, Reply, Request, RowId, Sampling, Update, generate_in_order, generate_one};
 pub use probe::{Baseline, Probe};
 pub use prompt_format::{adopted_template, prompt_warnings, recorded_format};
-pub use score::{Runner, Scores};
+pub use score::{LossSum, Runner, Scores};
 pub use single_row::SingleRow;
-pub use text_metrics::TextMetrics;
-pub use tune::{Search, TuneResult};
+pub use text_metrics::{TextCounts, TextMetrics, reference_text, reply_request};
+pub use tune::{Search, SearchSet, TuneProgress, spread};
+pub use tune_result::TuneResult;

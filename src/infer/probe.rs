@@ -47,7 +47,8 @@ pub struct ProbeResult {
 }
 
 impl Probe {
-    fn from_sequence(input: &str, sequence: Sequence) -> Self {
+    /// The probe of a tokenized row, whose user's message is `input`.
+    pub fn from_sequence(input: &str, sequence: Sequence) -> Self {
         let ids = sequence.ids();
         let reply = sequence.reply();
         Self {

@@ -35,6 +35,42 @@ pub struct Scores {
     pub row_losses: Vec<Option<f64>>,
 }
 
+/// The cross-entropy of some trained tokens.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LossSum {
+    pub sum: f64,
+    pub tokens: usize,
+}
+
+impl LossSum {
+    pub fn add(&mut self, other: Self) {
+        self.sum += other.sum;
+        self.tokens += other.tokens;
+    }
+
+    /// The loss per token, if there are any tokens.
+    pub fn mean(self) -> Option<f64> {
+        (self.tokens > 0).then(|| self.sum / self.tokens as f64)
+    }
+
+    /// The sum for each of a dataset's rows, from the losses of the sequences at these indices.
+    pub fn by_row(data: &Dataset, losses: impl Iterator<Item = (usize, Self)>) -> Vec<Self> {
+        let mut rows = vec![Self::default(); data.stats.rows];
+        losses.for_each(|(sequence, loss)| rows[data.row_of(sequence)].add(loss));
+        rows
+    }
+}
+
+impl Scores {
+    /// The scores of a dataset whose rows have these losses.
+    pub fn of(data: &Dataset, rows: &[LossSum]) -> Self {
+        let mut total = LossSum::default();
+        rows.iter().for_each(|&row| total.add(row));
+        let row_losses = data.in_file_order(rows.iter().map(|row| row.mean()));
+        Self { loss: total.mean().unwrap_or(0.0), tokens: total.tokens, row_losses }
+    }
+}
+
 impl<'a> Runner<'a> {
     pub fn new(model: &'a Model, scales: &Scales) -> Self {
         Self { model, attached: scales.attached(0.0) }
@@ -62,29 +98,32 @@ impl<'a> Runner<'a> {
         Ok(Tensor::cat(&token_losses, 0)?.to_vec1()?)
     }
 
-    /// Scores the sequences at these indices in `data`. After each batch, `on_progress` is called with the number
-    /// scored so far.
-    pub fn score(
+    /// The loss of each of the sequences at these indices in `data`. After each batch, `on_progress` is called with the
+    /// number scored so far.
+    pub fn sequence_losses(
         &self,
         data: &Dataset,
         sequences: &[usize],
         batch_size: usize,
         pause: Pause,
         on_progress: &mut dyn FnMut(usize),
-    ) -> Result<Scores> {
-        let mut rows = vec![(0.0, 0usize); data.stats.rows];
-        for (index, chosen) in sequences.chunks(batch_size).enumerate() {
+    ) -> Result<Vec<LossSum>> {
+        let mut losses = vec![LossSum::default(); sequences.len()];
+        for (index, (chosen, losses)) in sequences.chunks(batch_size).zip(losses.chunks_mut(batch_size)).enumerate() {
             let batch = Batch::new(chosen.iter().map(|&index| data.sequence(index)), self.model.rope_switch_length);
             for (loss, in_batch) in self.token_losses(&batch, pause)?.into_iter().zip(&batch.target_sequences) {
-                let (sum, count) = &mut rows[data.row_of(chosen[*in_batch])];
-                *sum += f64::from(loss);
-                *count += 1;
+                losses[*in_batch].add(LossSum { sum: loss.into(), tokens: 1 });
             }
             on_progress(index * batch_size + chosen.len());
         }
-        let (sum, tokens) = rows.iter().fold((0.0, 0), |(sum, tokens), row| (sum + row.0, tokens + row.1));
-        let row_losses =
-            data.in_file_order(rows.into_iter().map(|(sum, count)| (count > 0).then(|| sum / count as f64)));
-        Ok(Scores { loss: sum / tokens.max(1) as f64, tokens, row_losses })
+        Ok(losses)
+    }
+
+    /// The mean loss of the trained tokens of the sequences at these indices in `data`, and their number.
+    pub fn loss(&self, data: &Dataset, sequences: &[usize], batch_size: usize, pause: Pause) -> Result<(f64, usize)> {
+        let mut total = LossSum::default();
+        let losses = self.sequence_losses(data, sequences, batch_size, pause, &mut |_| {})?;
+        losses.into_iter().for_each(|loss| total.add(loss));
+        Ok((total.mean().unwrap_or(0.0), total.tokens))
     }
 }

@@ -192,7 +192,9 @@ fn text_metrics_agree_with_the_usual_tools() {
         ["", "No, not at all"],
         ["a b c d", "ab"],
     ];
-    let found = TextMetrics::of(&pairs.map(|pair| pair.map(String::from)));
+    let mut counts = TextCounts::default();
+    pairs.iter().for_each(|[reply, reference]| counts.count(reply, reference));
+    let found = counts.metrics();
     assert_eq!(found.exact_match, 0.2);
     assert!(
         (found.chrf - 62.650695439242924).abs() < 1e-9 && (found.wer - 0.7333333333333333).abs() < 1e-12,

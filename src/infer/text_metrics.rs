@@ -1,15 +1,16 @@
 //! Compares greedy replies with their references by exact match, chrF and word error rate. chrF and WER are computed
 //! from counts over the whole corpus, as sacrebleu and jiwer do, and are not means over rows.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use serde::Serialize;
 
 use super::{Request, Runner, Sampling, generate_in_order};
 use crate::{
-    data::{Dataset, Encoder},
+    data::{Dataset, Encoder, Sequence},
     error::Result,
     graph::Pause,
+    nn::Attached,
 };
 
 /// How closely generated replies match their references.
@@ -23,87 +24,103 @@ pub struct TextMetrics {
     pub wer: f64,
 }
 
-impl TextMetrics {
-    /// Generates the last reply of every sequence and scores the replies. Each is limited to twice its reference's
-    /// length plus 16 tokens. `on_progress` is called with the number generated so far.
-    pub fn generate(
-        runner: Runner,
+/// The counts from which the metrics are computed. Those of two sets of rows add up to those of both.
+#[derive(Clone, Copy, Default)]
+pub struct TextCounts {
+    pub replies: f64,
+    exact: f64,
+    /// For each length from 1 to 6: character n-grams in the replies, in the references, and in both.
+    ngrams: [[f64; 3]; 6],
+    word_edits: f64,
+    reference_words: f64,
+}
+
+/// The text that the model should reply with to one of a dataset's sequences.
+pub fn reference_text(encoder: &Encoder, sequence: Sequence) -> String {
+    encoder.tokenizer.decode(&sequence.ids()[sequence.reply()], false)
+}
+
+/// The request for a sequence's last reply, which is limited to twice its reference's length plus 16 tokens.
+pub fn reply_request(encoder: &Encoder, sequence: Sequence, attached: Arc<Attached>) -> Request {
+    let reply = sequence.reply();
+    Request::new(sequence.ids()[..reply.start].into(), attached, &encoder.stops, Sampling::greedy(2 * reply.len() + 16))
+}
+
+impl Runner<'_> {
+    /// Generates the last reply of every sequence, and calls `on_reply` with each one's index and text, in order.
+    pub fn reply_to_all(
+        &self,
         encoder: &Encoder,
         data: &Dataset,
         pause: Pause,
-        on_progress: &mut dyn FnMut(usize),
-    ) -> Result<Self> {
-        let requests = (0..data.len()).map(|index| {
-            let (ids, reply) = (data.sequence(index).ids(), data.sequence(index).reply());
-            let sampling = Sampling::greedy(2 * reply.len() + 16);
-            let request = Request::new(ids[..reply.start].into(), runner.attached.clone(), &encoder.stops, sampling);
-            Ok((encoder.tokenizer.decode(&ids[reply], false), request))
-        });
-        let mut pairs = Vec::new();
-        generate_in_order(runner.model, requests, pause, &mut |reference, reply| {
+        on_reply: &mut dyn FnMut(usize, String),
+    ) -> Result<()> {
+        let request = |index| Ok((index, reply_request(encoder, data.sequence(index), self.attached.clone())));
+        generate_in_order(self.model, (0..data.len()).map(request), pause, &mut |index, reply| {
             // A reply whose logits are not finite counts as empty.
-            pairs.push([reply.map(|reply| reply.text).unwrap_or_default(), reference]);
-            on_progress(pairs.len());
+            on_reply(index, reply.map(|reply| reply.text).unwrap_or_default());
             Ok(())
-        })?;
-        Ok(Self::of(&pairs))
-    }
-
-    /// Scores pairs of `[reply, reference]`.
-    pub fn of(pairs: &[[String; 2]]) -> Self {
-        let exact = pairs.iter().filter(|[reply, reference]| reply.trim() == reference.trim()).count();
-        Self { exact_match: exact as f64 / pairs.len().max(1) as f64, chrf: chrf(pairs), wer: wer(pairs) }
+        })
     }
 }
 
-/// chrF2: precision and recall are averaged over character n-grams of length 1 to 6, and combined in an F-score with β
-/// = 2.
-fn chrf(pairs: &[[String; 2]]) -> f64 {
-    // For each order: n-grams in the replies, in the references, and in both.
-    let mut orders = [[0usize; 3]; 6];
-    for pair in pairs {
-        let [reply, reference] =
-            pair.each_ref().map(|text| text.chars().filter(|c| !c.is_whitespace()).collect::<Vec<_>>());
-        for (n, [reply_ngrams, reference_ngrams, matching_ngrams]) in
-            (1..).zip(&mut orders).filter(|(n, _)| reference.len() >= *n)
-        {
-            let mut counts: HashMap<&[char], [usize; 2]> = HashMap::new();
-            for (side, text) in [&reply, &reference].into_iter().enumerate() {
-                for gram in text.windows(n) {
-                    counts.entry(gram).or_default()[side] += 1;
-                }
+impl TextMetrics {
+    /// Generates the last reply of every sequence and scores the replies.
+    pub fn generate(runner: Runner, encoder: &Encoder, data: &Dataset, pause: Pause) -> Result<Self> {
+        let mut counts = TextCounts::default();
+        runner.reply_to_all(encoder, data, pause, &mut |index, reply| {
+            counts.count(&reply, &reference_text(encoder, data.sequence(index)))
+        })?;
+        Ok(counts.metrics())
+    }
+}
+
+/// Splits words as jiwer does: at a space, or at two or more white-space characters, but not at a single line break.
+fn words(text: &str) -> Vec<String> {
+    let characters: Vec<char> = text.trim().chars().collect();
+    let runs = characters.chunk_by(|a, b| a.is_whitespace() && b.is_whitespace());
+    let spaced: String = runs.map(|run| if let [lone] = run { *lone } else { ' ' }).collect();
+    spaced.split(' ').filter(|word| !word.is_empty()).map(String::from).collect()
+}
+
+impl TextCounts {
+    /// Adds one reply.
+    pub fn count(&mut self, reply: &str, reference: &str) {
+        self.replies += 1.0;
+        self.exact += f64::from(reply.trim() == reference.trim());
+        let reference_words = words(reference);
+        self.word_edits += strsim::generic_levenshtein(&words(reply), &reference_words) as f64;
+        self.reference_words += reference_words.len() as f64;
+        let texts = [reply, reference].map(|text| text.chars().filter(|c| !c.is_whitespace()).collect::<Vec<_>>());
+        for (n, totals) in (1..=texts[1].len()).zip(&mut self.ngrams) {
+            let mut counts: HashMap<&[char], [f64; 2]> = HashMap::new();
+            for (side, text) in texts.iter().enumerate() {
+                text.windows(n).for_each(|gram| counts.entry(gram).or_default()[side] += 1.0);
             }
             for [in_reply, in_reference] in counts.into_values() {
-                *reply_ngrams += in_reply;
-                *reference_ngrams += in_reference;
-                *matching_ngrams += in_reply.min(in_reference);
+                *totals = [totals[0] + in_reply, totals[1] + in_reference, totals[2] + in_reply.min(in_reference)];
             }
         }
     }
-    let present: Vec<_> = orders
-        .into_iter()
-        .filter(|[reply_ngrams, reference_ngrams, _]| *reply_ngrams > 0 && *reference_ngrams > 0)
-        .collect();
-    let mean = |side: usize| {
-        present.iter().map(|order| order[2] as f64 / order[side] as f64).sum::<f64>() / present.len().max(1) as f64
-    };
-    let (precision, recall) = (mean(0), mean(1));
-    if precision + recall == 0.0 { 0.0 } else { 100.0 * 5.0 * precision * recall / (4.0 * precision + recall) }
-}
 
-/// The word-level edit distance of all the pairs, divided by the number of reference words.
-fn wer(pairs: &[[String; 2]]) -> f64 {
-    /// Splits words as jiwer does: at a space, or at two or more white-space characters, but not at a single line
-    /// break.
-    fn words(text: &str) -> Vec<String> {
-        let characters: Vec<char> = text.trim().chars().collect();
-        let runs = characters.chunk_by(|a, b| a.is_whitespace() && b.is_whitespace());
-        let spaced: String = runs.map(|run| if let [lone] = run { *lone } else { ' ' }).collect();
-        spaced.split(' ').filter(|word| !word.is_empty()).map(String::from).collect()
+    /// Every count, in a fixed order.
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut f64> {
+        let single = [&mut self.replies, &mut self.exact, &mut self.word_edits, &mut self.reference_words];
+        single.into_iter().chain(self.ngrams.as_flattened_mut())
     }
-    let (edits, total) = pairs.iter().fold((0, 0), |(edits, total), [reply, reference]| {
-        let reference = words(reference);
-        (edits + strsim::generic_levenshtein(&words(reply), &reference), total + reference.len())
-    });
-    edits as f64 / total.max(1) as f64
+
+    pub fn metrics(&self) -> TextMetrics {
+        let wer = self.word_edits / self.reference_words.max(1.0);
+        TextMetrics { exact_match: self.exact / self.replies.max(1.0), chrf: self.chrf(), wer }
+    }
+
+    /// chrF2: precision and recall are averaged over the lengths of n-grams, and combined in an F-score with β = 2.
+    fn chrf(&self) -> f64 {
+        let present: Vec<_> = self.ngrams.iter().filter(|counts| counts[0] > 0.0 && counts[1] > 0.0).collect();
+        let mean = |side: usize| {
+            present.iter().map(|counts| counts[2] / counts[side]).sum::<f64>() / present.len().max(1) as f64
+        };
+        let (precision, recall) = (mean(0), mean(1));
+        if precision + recall == 0.0 { 0.0 } else { 100.0 * 5.0 * precision * recall / (4.0 * precision + recall) }
+    }
 }

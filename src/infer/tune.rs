@@ -1,95 +1,109 @@
-//! Searches for the adapter scales with the lowest loss.
+//! Searches for the adapter scales with the lowest loss, which is a weighted mean over one or more sets of rows.
 //!
 //! The loss along a slider may have several local minima, so the search starts on a coarse grid: the full grid for one
 //! or two adapters, and one adapter at a time for more. From the best point, a pattern search roughly halves its step
 //! whenever no neighbour is better. The result is reported on rows that were not searched on.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::{Duration, Instant},
+};
 
-use serde::{Deserialize, Serialize};
-
-use super::{Deck, Runner};
+use super::{
+    Deck, Runner,
+    tune_result::{SetChange, TuneResult, weighted_mean},
+};
 use crate::{
     adapter::Scales,
     config::{Mix, Selector},
     data::Dataset,
     error::{Result, bail},
+    graph::Pause,
 };
 
 /// The scales that each adapter is first tried at.
 const GRID_SCALES: [f64; 5] = [0.0, 0.5, 1.0, 1.5, -0.5];
 /// The step sizes of the pattern search, in order.
 const STEP_SIZES: [f64; 5] = [0.25, 0.125, 0.06, 0.03, 0.01];
+/// The step sizes for groups of layers.
+const GROUP_STEP_SIZES: &[f64] = STEP_SIZES.split_at(2).0;
 /// The most rounds at one step size. A round tries every direction once.
 const MAX_ROUNDS_PER_STEP_SIZE: usize = 12;
 
+/// About how many rounds a step size takes, for estimating the time left.
+const USUAL_ROUNDS: f64 = 1.5;
+
+/// The rows of one task.
+pub struct SearchSet<'a> {
+    name: &'a str,
+    weight: f64,
+    /// The dataset to search on, and the indices of the sequences to use.
+    rows: (&'a Dataset, Vec<usize>),
+    /// The dataset to report the loss on, and the indices of the sequences to use.
+    held_out: (&'a Dataset, Vec<usize>),
+}
+
 /// The data and settings of a search for scales.
 pub struct Search<'a> {
-    /// The dataset to search on, and the indices of the sequences to use.
-    pub rows: (&'a Dataset, Vec<usize>),
-    /// The dataset to report the loss on, and the indices of the sequences to use.
-    pub held_out: (&'a Dataset, Vec<usize>),
+    pub sets: Vec<SearchSet<'a>>,
     pub batch_size: usize,
     /// If set, each adapter's layers are divided into this many groups, and a factor is also searched for each group.
     pub layer_groups: Option<usize>,
 }
 
-/// The best mix that a search found. `Display` gives a summary for the user.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct TuneResult {
-    pub mix: Mix,
-    /// The held-out loss of the mix that the search started from.
-    pub before: f64,
-    /// The held-out loss of `mix`.
-    pub after: f64,
-    pub held_out_rows: usize,
-    /// How many different mixes were scored.
+/// How far a search has come.
+pub struct TuneProgress<'a> {
+    pub best: &'a Mix,
     pub trials: usize,
+    /// An estimate, once a trial has been timed.
+    pub time_left: Option<Duration>,
 }
 
-impl TuneResult {
-    /// One line that says what was done.
-    pub fn title(&self) -> String {
-        format!("tuned in {} trials", self.trials)
-    }
+/// Called between layers. An error from it stops the search.
+type OnProgress<'a> = &'a mut dyn FnMut(TuneProgress) -> Result<()>;
 
-    pub fn is_worse(&self) -> bool {
-        self.after > self.before
-    }
+/// At most `limit` of `count` indices, evenly spaced. The first rows of a sorted file would all be of one kind.
+pub fn spread(count: usize, limit: usize) -> impl Iterator<Item = usize> {
+    (0..count.min(limit)).map(move |index| index * count / count.min(limit))
 }
 
-impl std::fmt::Display for TuneResult {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { before, after, .. } = self;
-        let rows = crate::text::plural(self.held_out_rows, "row");
-        write!(f, "On {rows} that it did not search on, the loss went from {before:.4} to {after:.4}.")?;
-        if self.is_worse() {
-            f.write_str(
-                "\nThat is WORSE: these scales suit only the rows searched. `loradeck tune --rows` takes more.",
-            )?;
-        }
-        Ok(())
-    }
-}
-
-/// Called between layers with the best mix so far and the number of trials. An error from it stops the search.
-type OnProgress<'a> = &'a mut dyn FnMut(&Mix, usize) -> Result<()>;
-
-impl<'a> Search<'a> {
-    /// Searches on `data` and reports on `other`; without one, every fifth row of `data` is held out.
-    /// At most `limit` sequences are used for each.
-    pub fn new(data: &'a Dataset, other: Option<&'a Dataset>, limit: usize, batch_size: usize) -> Result<Self> {
+impl<'a> SearchSet<'a> {
+    /// Searches on `data` and reports on `other`; without one, every fifth row of `data` is held out. `limits` has the
+    /// most sequences to search on and to report on.
+    pub fn new(
+        name: &'a str,
+        weight: f64,
+        data: &'a Dataset,
+        other: Option<&'a Dataset>,
+        limits: [usize; 2],
+    ) -> Result<Self> {
         let is_held_out = |index: &usize| {
             other.is_none() && (data.row_of(*index) % 5 == 4 || data.stats.rows < 5 && data.row_of(*index) == 1)
         };
-        let (mut held, mut rows): (Vec<_>, Vec<_>) = (0..data.len()).partition(is_held_out);
+        let (mut held, rows): (Vec<_>, Vec<_>) = (0..data.len()).partition(is_held_out);
         held.extend(other.iter().flat_map(|other| 0..other.len()));
         if held.is_empty() || rows.is_empty() {
-            bail!("tuning needs two rows or more: some to search on, and some to report on");
+            bail!("tuning needs two rows or more of {name}: some to search on, and some to report on");
         }
-        held.truncate(limit);
-        rows.truncate(limit);
-        Ok(Self { rows: (data, rows), held_out: (other.unwrap_or(data), held), batch_size, layer_groups: None })
+        let some_of = |all: Vec<usize>, limit| spread(all.len(), limit).map(|index| all[index]).collect();
+        let (rows, held_out) = ((data, some_of(rows, limits[0])), (other.unwrap_or(data), some_of(held, limits[1])));
+        Ok(Self { name, weight, rows, held_out })
+    }
+}
+
+impl Search<'_> {
+    /// Each set's loss on its held-out rows.
+    fn held_out_losses(&self, runner: &Runner, pause: Pause) -> Result<Vec<f64>> {
+        let loss = |SearchSet { held_out: (data, rows), .. }: &SearchSet| {
+            Ok(runner.loss(data, rows, self.batch_size, pause)?.0)
+        };
+        self.sets.iter().map(loss).collect()
+    }
+
+    /// The weighted mean of the sets' losses on their held-out rows.
+    pub fn held_out_loss(&self, runner: &Runner) -> Result<f64> {
+        let losses = self.held_out_losses(runner, &mut || Ok(()))?;
+        Ok(weighted_mean(self.sets.iter().map(|set| set.weight).zip(losses)))
     }
 
     /// Searches the sliders of the deck's adapters that are not muted, starting from its mix. The deck is not changed.
@@ -103,16 +117,31 @@ impl<'a> Search<'a> {
         if names.is_empty() {
             bail!("there is no adapter to tune");
         }
+        if self.sets.iter().all(|set| set.weight == 0.0) {
+            bail!("every set has a weight of 0, so there is nothing to tune on");
+        }
+        let sliders: Vec<_> = names.iter().map(|name| vec![Selector::adapter(name)]).collect();
+        let grouped = |name: &&str| {
+            let layers = layer_sliders(deck, name);
+            let size = self.layer_groups.map(|groups| layers.len().div_ceil(groups));
+            size.into_iter().flat_map(|size| layers.chunks(size).map(<[_]>::to_vec)).collect::<Vec<_>>()
+        };
+        let groups: Vec<_> = names.iter().flat_map(grouped).collect();
+        let grid_trials = GRID_SCALES.len() * if sliders.len() == 2 { GRID_SCALES.len() } else { sliders.len() };
         let mut state = SearchState {
             search: self,
             deck,
             on_progress,
             best: (deck.mix.clone(), f64::INFINITY),
             loss_cache: HashMap::new(),
+            time_in_trials: Duration::ZERO,
+            stage_end: 0.0,
+            later_trials: grid_trials as f64
+                + STEP_SIZES.len() as f64 * usual_trials(&sliders)
+                + GROUP_STEP_SIZES.len() as f64 * usual_trials(&groups),
         };
-        let before = state.loss(&deck.mix, &self.held_out)?;
+        state.begin_stage(grid_trials as f64);
         state.try_moves(&[])?;
-        let sliders: Vec<_> = names.iter().map(|name| vec![Selector::adapter(name)]).collect();
         for (index, slider) in sliders.iter().enumerate().take(if sliders.len() == 2 { 1 } else { usize::MAX }) {
             for value in GRID_SCALES {
                 match sliders.get(index + 1).filter(|_| sliders.len() == 2) {
@@ -124,22 +153,33 @@ impl<'a> Search<'a> {
             }
         }
         state.pattern_search(&sliders, &STEP_SIZES)?;
-        if let Some(groups) = self.layer_groups {
-            let grouped = |name: &&str| {
-                let layers = layer_sliders(deck, name);
-                layers.chunks(layers.len().div_ceil(groups)).map(<[_]>::to_vec).collect::<Vec<_>>()
-            };
-            state.pattern_search(&names.iter().flat_map(grouped).collect::<Vec<_>>(), &STEP_SIZES[..2])?;
-        }
+        state.pattern_search(&groups, GROUP_STEP_SIZES)?;
         let mix = state.best.0.clone();
-        Ok(TuneResult {
+        let before = state.with_runner(&deck.mix, |runner, pause| self.held_out_losses(runner, pause))?;
+        let after = state.with_runner(&mix, |runner, pause| self.held_out_losses(runner, pause))?;
+        let change = |(set, (before, after)): (&SearchSet, (f64, f64))| SetChange {
+            name: set.name.into(),
+            weight: set.weight,
+            searched_rows: set.rows.1.len(),
+            rows: set.held_out.1.len(),
             before,
-            after: state.loss(&mix, &self.held_out)?,
-            held_out_rows: self.held_out.1.len(),
-            trials: state.loss_cache.len(),
-            mix,
-        })
+            after,
+        };
+        let sets = self.sets.iter().zip(before.into_iter().zip(after)).map(change).collect();
+        Ok(TuneResult { mix, sets, trials: state.loss_cache.len() })
     }
+}
+
+/// The directions of a pattern search over this many groups of sliders, each as the groups that move with their signs.
+fn directions(count: usize) -> Vec<Vec<(usize, f64)>> {
+    // Two adapters that do the same job trade off along a diagonal.
+    let diagonals = (1..count).filter(|_| count <= 3).flat_map(|b| (0..b).map(move |a| vec![(a, 1.0), (b, -1.0)]));
+    (0..count).map(|index| vec![(index, 1.0)]).chain(diagonals).collect()
+}
+
+/// About how many trials a pattern search takes at one step size.
+fn usual_trials(sliders: &[Vec<Selector>]) -> f64 {
+    USUAL_ROUNDS * 2.0 * directions(sliders.len()).len() as f64
 }
 
 /// A selector for each layer that an adapter changes, or one for the whole adapter if its paths name no layers.
@@ -161,13 +201,41 @@ struct SearchState<'a, 'w> {
     best: (Mix, f64),
     /// The loss of each mix that has been tried, by its settings.
     loss_cache: HashMap<Vec<String>, f64>,
+    time_in_trials: Duration,
+    /// About how many trials there will have been when the grid or the present step size is done.
+    stage_end: f64,
+    /// About how many follow that.
+    later_trials: f64,
 }
 
 impl SearchState<'_, '_> {
-    fn loss(&mut self, mix: &Mix, (data, sequences): &(&Dataset, Vec<usize>)) -> Result<f64> {
+    fn begin_stage(&mut self, expected_trials: f64) {
+        self.stage_end = self.loss_cache.len() as f64 + expected_trials;
+        self.later_trials = (self.later_trials - expected_trials).max(0.0);
+    }
+
+    /// Calls `compute` with the model under `mix`, and with a pause that reports the search's progress.
+    fn with_runner<T>(&mut self, mix: &Mix, compute: impl FnOnce(&Runner, Pause) -> Result<T>) -> Result<T> {
         let runner = Runner::new(&self.deck.model, &Scales::of(self.deck.scales.registry(), mix)?.0);
-        let mut pause = || (self.on_progress)(&self.best.0, self.loss_cache.len());
-        Ok(runner.score(data, sequences, self.search.batch_size, &mut pause, &mut |_| {})?.loss)
+        let trials = self.loss_cache.len();
+        // The held-out rows are scored twice at the end.
+        let sizes = self.search.sets.iter().map(|set| 2.0 * set.held_out.1.len() as f64 / set.rows.1.len() as f64);
+        let left = (self.stage_end - trials as f64).max(0.0) + self.later_trials + sizes.fold(0.0, f64::max);
+        let time_left = (trials > 0).then(|| self.time_in_trials.mul_f64(left / trials as f64));
+        compute(&runner, &mut || (self.on_progress)(TuneProgress { best: &self.best.0, trials, time_left }))
+    }
+
+    /// The weighted mean of the sets' losses on the rows that are searched.
+    fn trial(&mut self, mix: &Mix) -> Result<f64> {
+        let (search, start) = (self.search, Instant::now());
+        let losses = self.with_runner(mix, |runner, pause| {
+            let loss = |SearchSet { weight, rows: (data, rows), .. }: &SearchSet| {
+                Ok((*weight, runner.loss(data, rows, search.batch_size, pause)?.0))
+            };
+            search.sets.iter().filter(|set| set.weight > 0.0).map(loss).collect::<Result<Vec<_>>>()
+        })?;
+        self.time_in_trials += start.elapsed();
+        Ok(weighted_mean(losses.into_iter()))
     }
 
     /// Tries the best mix with each group of sliders set to its value, rounded to three decimals. If the loss is lower,
@@ -182,7 +250,7 @@ impl SearchState<'_, '_> {
         }
         let loss = match self.loss_cache.get(&mix.settings()) {
             Some(&known) => known,
-            None => self.loss(&mix, &self.search.rows)?,
+            None => self.trial(&mix)?,
         };
         self.loss_cache.insert(mix.settings(), loss);
         let better = loss < self.best.1;
@@ -194,14 +262,9 @@ impl SearchState<'_, '_> {
 
     /// Steps each group of sliders up or down while that lowers the loss, at each of the step sizes in turn.
     fn pattern_search(&mut self, sliders: &[Vec<Selector>], steps: &[f64]) -> Result<()> {
-        let mut directions: Vec<Vec<(usize, f64)>> = (0..sliders.len()).map(|index| vec![(index, 1.0)]).collect();
-        // Two adapters that do the same job trade off along a diagonal.
-        directions.extend(
-            (1..sliders.len())
-                .filter(|_| sliders.len() <= 3)
-                .flat_map(|b| (0..b).map(move |a| vec![(a, 1.0), (b, -1.0)])),
-        );
+        let directions = directions(sliders.len());
         for &step in steps {
+            self.begin_stage(usual_trials(sliders));
             for _ in 0..MAX_ROUNDS_PER_STEP_SIZE {
                 let before = self.best.1;
                 for direction in &directions {

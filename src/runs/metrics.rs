@@ -10,6 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -39,6 +40,9 @@ pub struct Row {
     pub eval_chrf: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_wer: Option<f64>,
+    /// The loss on each evaluation set by its name, which is written as `eval_NAME_loss`.
+    #[serde(flatten, with = "set_losses")]
+    pub set_losses: IndexMap<String, f64>,
     /// The config keys that a live edit changed, with their new values.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub changed: Option<Map<String, Value>>,
@@ -47,30 +51,51 @@ pub struct Row {
     pub skipped: Option<String>,
 }
 
+mod set_losses {
+    use super::*;
+
+    pub fn serialize<S: serde::Serializer>(losses: &IndexMap<String, f64>, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(losses.iter().map(|(set, loss)| (Metric::SetLoss(set.clone()), loss)))
+    }
+
+    pub fn deserialize<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<IndexMap<String, f64>, D::Error> {
+        let loss = |(key, value): (String, Value)| match Metric::named(&key)? {
+            Metric::SetLoss(set) => Some((set, value.as_f64()?)),
+            _ => None,
+        };
+        Ok(Map::deserialize(deserializer)?.into_iter().filter_map(loss).collect())
+    }
+}
+
 impl Row {
     /// The value of an evaluation metric, if this row has it.
-    pub fn metric(&self, metric: Metric) -> Option<f64> {
+    pub fn metric(&self, metric: &Metric) -> Option<f64> {
         match metric {
             Metric::Loss => self.eval_loss,
             Metric::ExactMatch => self.eval_exact_match,
             Metric::Chrf => self.eval_chrf,
             Metric::Wer => self.eval_wer,
+            Metric::SetLoss(set) => self.set_losses.get(set).copied(),
         }
     }
 
+    /// The evaluation metrics that this row has, with their values.
+    pub fn evaluation(&self) -> impl Iterator<Item = (Metric, f64)> {
+        let fixed = [Metric::Loss, Metric::ExactMatch, Metric::Chrf, Metric::Wer];
+        let all = fixed.into_iter().chain(self.set_losses.keys().cloned().map(Metric::SetLoss));
+        all.filter_map(|metric| self.metric(&metric).map(|value| (metric, value)))
+    }
+
     /// The row's numbers, under the names that the Hugging Face Trainer gives them in TensorBoard.
-    pub fn scalars(&self) -> impl Iterator<Item = (&'static str, f64)> {
+    pub fn scalars(&self) -> impl Iterator<Item = (String, f64)> {
         let all = [
             ("train/loss", self.loss),
             ("train/grad_norm", self.grad_norm),
             ("train/learning_rate", self.learning_rate),
             ("train/epoch", self.epoch),
-            ("eval/loss", self.eval_loss),
-            ("eval/exact_match", self.eval_exact_match),
-            ("eval/chrf", self.eval_chrf),
-            ("eval/wer", self.eval_wer),
         ];
-        all.into_iter().filter_map(|(name, value)| Some((name, value?)))
+        let training = all.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
+        training.chain(self.evaluation().map(|(metric, value)| (format!("eval/{metric}"), value)))
     }
 }
 
@@ -94,6 +119,13 @@ pub fn last_step(path: &Path) -> Option<Row> {
     Tail { offset, ..Tail::new(path.into()) }
         .read(|row| last = Some(row).filter(|row| row.loss.is_some()).or(last.take()));
     last
+}
+
+/// The rows that hold an evaluation. Only those lines are parsed, so a long file is read quickly.
+pub fn evaluations(path: &Path) -> Vec<Row> {
+    let lines = File::open(path).into_iter().flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
+    let rows = lines.filter(|line| line.contains("\"eval_")).filter_map(|line| serde_json::from_str(&line).ok());
+    rows.filter(|row: &Row| row.evaluation().next().is_some()).collect()
 }
 
 /// Follows a metrics file as `tail -f` does. An incomplete last line is left until its newline has been written.

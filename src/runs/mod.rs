@@ -3,6 +3,7 @@
 //! Nothing in this module writes a file or touches a tensor, so a viewer may use it on a run that another process is
 //! training. Everything that writes to a run folder is in `train`.
 
+mod checkpoint_scores;
 mod layout;
 mod listing;
 pub mod metrics;
@@ -10,6 +11,7 @@ mod record;
 mod stored_config;
 mod worker;
 
+pub use checkpoint_scores::{ScoredCheckpoint, scored_checkpoints};
 pub use layout::{CONFIG, DATA, INITIAL, LOCK, LOG, METRICS, RECORD, TEMPLATE, TRAINED_ROWS};
 pub use listing::{list, runs_of, starting, without_record};
 pub use record::{Best, FORMAT, READER_VERSION, Record, Status, differing, total_steps};

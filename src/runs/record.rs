@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::{
     layout::{METRICS, RECORD},
-    metrics::last_step,
+    metrics::{Row, last_step},
     worker::{Worker, is_alive},
 };
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
     error::{Result, bail},
     files::{file_name, read_json, relative, resolve},
     model::kernel_check::KernelsUsed,
-    text::display_path,
+    text::{display_path, figure, plural},
 };
 
 /// The version of the run folder's layout. Every release can open all earlier versions.
@@ -80,6 +80,18 @@ pub struct Record {
     pub total_steps: usize,
     pub loss: Option<f64>,
     pub best: Option<Best>,
+    /// The evaluation before the first step.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Row>,
+    /// The evaluation of the best checkpoint, or without one the latest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub evaluation: Option<Row>,
+    /// Whether early stopping has ended the run before its last step.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stopped_early: bool,
+    /// The SHA-256 of each evaluation set's tokens, by the set's name.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub set_hashes: IndexMap<String, String>,
     pub error: Option<String>,
     pub worker: Option<Worker>,
     /// Every setting, live edits included, so that runs can be listed from this file alone.
@@ -87,7 +99,7 @@ pub struct Record {
 }
 
 /// The best evaluation so far.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Best {
     pub step: usize,
     pub metric: Metric,
@@ -143,15 +155,55 @@ impl Record {
 
     /// Orders runs from best to worst. Failed runs come last, and runs are grouped by the metric that judges them.
     pub fn compare(&self, other: &Self) -> Ordering {
-        let metric = |record: &Self| record.best.map_or(usize::MAX, |best| best.metric as usize);
-        let order = |record: &Self| (record.status == Status::Failed, metric(record));
+        let metric = |record: &Self| record.best.as_ref().map(|best| best.metric.clone());
+        let order = |record: &Self| (record.status == Status::Failed, record.best.is_none(), metric(record));
         order(self).cmp(&order(other)).then(self.sort_value().total_cmp(&other.sort_value()))
     }
 
     /// A number for which lower is better: the best metric, or without one the last loss, or else infinity.
     fn sort_value(&self) -> f64 {
-        let rises = |best: Best| self.setting("greater_is_better").as_bool().unwrap_or(best.metric.rises());
-        self.best.map(|best| if rises(best) { -best.value } else { best.value }).or(self.loss).unwrap_or(f64::INFINITY)
+        let best = self.best.as_ref().map(|best| self.as_cost(&best.metric, best.value));
+        best.or(self.loss).unwrap_or(f64::INFINITY)
+    }
+
+    /// A value of the metric that picks the best checkpoint, negated if higher is better.
+    fn as_cost(&self, metric: &Metric, value: f64) -> f64 {
+        if self.setting("greater_is_better").as_bool().unwrap_or(metric.rises()) { -value } else { value }
+    }
+
+    /// The metric that picks the best checkpoint.
+    pub fn metric(&self) -> Metric {
+        serde_json::from_value(self.setting("metric_for_best_model")).unwrap_or_default()
+    }
+
+    /// Whether the best checkpoint is better than the model was before the first step, if both were evaluated.
+    pub fn beats_baseline(&self) -> Option<bool> {
+        let Best { metric, value, .. } = self.best.as_ref()?;
+        Some(self.as_cost(metric, *value) < self.as_cost(metric, self.baseline.as_ref()?.metric(metric)?))
+    }
+
+    /// What the user must know about how the run has gone: why it ended early, and that training has not helped.
+    pub fn remarks(&self) -> Vec<String> {
+        let metric = self.metric();
+        let patience = self.setting("early_stopping_patience").as_u64().filter(|_| self.stopped_early);
+        let early = patience.map(|count| {
+            format!(
+                "Stopped early: eval_{metric} did not improve in the last {}.",
+                plural(count as usize, "evaluation")
+            )
+        });
+        let start = self.baseline.as_ref().and_then(|row| row.metric(&metric));
+        let unbeaten = start.filter(|_| self.beats_baseline() == Some(false)).map(|start| {
+            let model = if self.setting("init_adapter").is_null() { "the base model" } else { "the initial adapter" };
+            format!("No checkpoint beats {model}, whose eval_{metric} is {}.", figure(start))
+        });
+        early.into_iter().chain(unbeaten).collect()
+    }
+
+    /// Each evaluation set's name, its loss before the first step if that is known, and its loss with the adapter.
+    pub fn set_losses(&self) -> impl Iterator<Item = (&str, Option<f64>, f64)> {
+        let before = |set: &String| self.baseline.as_ref()?.set_losses.get(set).copied();
+        self.evaluation.iter().flat_map(|row| &row.set_losses).map(move |(set, &loss)| (&**set, before(set), loss))
     }
 
     /// A setting as short text: an absolute path is cut to its file name.

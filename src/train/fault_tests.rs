@@ -36,7 +36,7 @@ fn train(job: &Job, run: &Path, is_resume: bool) -> Result<()> {
         true => (Trainer::resume(job.clone(), folder::RunLock::take(run)?.into(), &[], None)?, usize::MAX),
     };
     let mut script = Script { steps: trainer.steps_done(), stop_at };
-    trainer.run(&mut script).expect("a fault that passes ends no run");
+    trainer.run(None, &mut script).expect("a fault that passes ends no run");
     assert_eq!(crate::runs::Record::stored(run).unwrap().step, script.steps, "a trained step is not saved");
     Ok(())
 }

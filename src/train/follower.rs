@@ -17,7 +17,6 @@ pub fn follow() -> Result<()> {
     }
     job.bind(&mut |_| Ok(()))?;
     job.model.compute()?.keep_memory(true)?;
-    let corpus = job.corpus.clone();
     let mut train_state = TrainState::new(job)?;
     loop {
         match ranks::receive()? {
@@ -27,9 +26,9 @@ pub fn follow() -> Result<()> {
                 train_state.restore(None)?;
             }
             RankCommand::Step(config, done) => drop(train_state.step(&config, done, false, &mut || Ok(()))?),
-            RankCommand::Evaluate(size) => {
+            RankCommand::Evaluate { dataset, batch_size } => {
                 // Rank 0 sees a failure here as a loss that is not finite, and training goes on.
-                corpus.val.iter().for_each(|val| drop(train_state.evaluate(val, size, &mut || Ok(()))))
+                drop(train_state.evaluate(dataset, batch_size, &mut || Ok(())))
             }
             RankCommand::Begin(_) | RankCommand::End => return Ok(()),
         }

@@ -4,11 +4,11 @@ use std::path::Path;
 
 use super::job::Job;
 use crate::{
-    config::Setting,
+    config::{Metric, Setting},
     error::{Result, input_error},
     files::Progress,
     runs::{METRICS, Record, metrics::Tail},
-    text::display_path,
+    text::{display_path, quote},
 };
 
 const START_AGAIN: &str = "or start a new run with `init_adapter` set to this one.";
@@ -16,8 +16,20 @@ const START_AGAIN: &str = "or start a new run with `init_adapter` set to this on
 /// Plans the job that resumes `run` with these overrides. It is refused if its rows give other tokens, in either split,
 /// than the run has been trained and evaluated on.
 pub fn job_to_resume(run: &Path, overrides: &[Setting], progress: Progress) -> Result<Job> {
-    let job = Job::for_resume(run, overrides, progress)?;
-    ensure_same_tokens(&Record::stored(run)?, &job, run).map(|()| job)
+    let (mut job, record) = (Job::for_resume(run, overrides, progress)?, Record::stored(run)?);
+    ensure_same_tokens(&record, &job, run)?;
+    for (set, hash) in job.set_hashes() {
+        if record.set_hashes.get(&set).is_none_or(|stored| *stored == hash) {
+            continue;
+        }
+        let changed = format!("the evaluation set {} has changed since this run began", quote(&set));
+        if job.experiment.train.metric_for_best_model == Metric::SetLoss(set) {
+            return Err(input_error!("{changed}, and it picks the best checkpoint, so the run cannot go on")
+                .note(format_args!("Put the old rows back, {START_AGAIN}")));
+        }
+        job.notices.push(format!("{changed}, so its new losses cannot be compared with the earlier ones"));
+    }
+    Ok(job)
 }
 
 fn ensure_same_tokens(record: &Record, job: &Job, run: &Path) -> Result<()> {

@@ -12,7 +12,7 @@ use crate::{
         Adapter,
         file::{AdapterFiles, adapter_path},
     },
-    config::{Experiment, Mix, MixEntry, Setting, Timing, keys},
+    config::{Experiment, Metric, Mix, MixEntry, Setting, Timing, keys},
     data::Corpus,
     error::{Result, bail, input_error},
     files::Progress,
@@ -59,7 +59,7 @@ impl Job {
             return Err(input_error!("there is nothing to train: `lora.target_modules` picks no module")
                 .at_key("lora.target_modules"));
         }
-        let longest = corpus.val.iter().chain([&corpus.train]).map(|data| data.stats.longest).max().unwrap_or(0);
+        let longest = corpus.evaluated().chain([&*corpus.train]).map(|data| data.stats.longest).max().unwrap_or(0);
         if let Some(known) = model.positions().filter(|&known| longest > known + 1) {
             let error = input_error!(
                 "this model knows {known} positions, and a row has {longest} tokens: lower `max_seq_length`"
@@ -74,8 +74,13 @@ impl Job {
             notices.push(format!("a row has {longest} tokens, and the model was made for {context}"));
         }
         if let Some(source) = &experiment.train.init_adapter {
-            let mix = Mix { model: None, adapters: [("init_adapter".into(), MixEntry::new(source))].into() };
+            let mix = Mix { adapters: [("init_adapter".into(), MixEntry::new(source))].into(), ..Mix::default() };
             notices.extend(prompt_warnings(&experiment.train, &mix, &model.tokenizer));
+        }
+        let config = &experiment.train;
+        let has_metric = corpus.val.is_some() || matches!(config.metric_for_best_model, Metric::SetLoss(_));
+        if config.early_stopping_patience.is_some() && !(has_metric && config.eval_steps.is_some()) {
+            notices.push("`early_stopping_patience` has no effect without validation rows and `eval_steps`".into());
         }
         notices.extend(planned.passed_over_warning("init_adapter"));
         notices.extend(model.untrained_stop_warning(&corpus.encoder.stops));
@@ -121,8 +126,13 @@ impl Job {
     /// Whether a checkpoint is written while steps are still to come.
     pub fn saves_midway(&self) -> bool {
         let config = &self.experiment.train;
-        let evaluates = config.eval_steps.filter(|_| self.corpus.val.is_some());
+        let evaluates = config.eval_steps.filter(|_| self.corpus.evaluated().next().is_some());
         [config.save_steps, evaluates].into_iter().flatten().any(|every| every.get() < self.schedule().total)
+    }
+
+    /// The hash of each evaluation set's tokens, by the set's name.
+    pub fn set_hashes(&self) -> indexmap::IndexMap<String, String> {
+        self.corpus.sets.iter().map(|set| (set.name.clone(), set.token_hash())).collect()
     }
 
     /// The number of trainable values.

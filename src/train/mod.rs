@@ -41,6 +41,7 @@ pub use job::Job;
 pub(crate) use job::trained_values;
 pub use launcher::{STOP_SIGNALS, single_core_notice};
 pub use rank_command::dismiss;
+pub use schedule::StopAt;
 pub use supervisor::{StepRequest, Supervisor, TrainEvent};
 pub use throughput::Throughput;
 pub use trained_rows::{own_split, trained_rows};
@@ -60,7 +61,7 @@ pub fn train(experiment: &Experiment, run_dir: Option<&Path>) -> Result<PathBuf>
         memory::ensure_fits(&job, "The command line's `--ignore-memory`")?;
         job.bind(&mut |_| Ok(()))?;
         let folder = lock.folder.clone();
-        Trainer::start(job, lock.into(), None)?.run(&mut ()).map(|_| folder.location())
+        Trainer::start(job, lock.into(), None)?.run(None, &mut ()).map(|_| folder.location())
     };
     train().map_err(|error| experiment.locate(error))
 }

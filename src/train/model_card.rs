@@ -28,7 +28,8 @@ pub fn is_replaceable(card: &Path, run: &Path) -> bool {
     let Ok(text) = std::fs::read_to_string(card) else { return !is_taken(card) };
     let last_line = text.trim_end().rfind('\n').map_or(0, |end| end + 1);
     // The first release wrote no hash, so its card is compared with the one that its record gives.
-    let is_of_record = |record: Record| text == body(&record, record.best.map_or(record.step, |best| best.step));
+    let is_of_record =
+        |record: Record| text == body(&record, record.best.as_ref().map_or(record.step, |best| best.step));
     text == with_hash(&text[..last_line]) || Record::stored(run).is_ok_and(is_of_record)
 }
 
@@ -57,7 +58,7 @@ fn body(record: &Record, step: usize) -> String {
         facts["base_model_revision"] = commit.as_str().into();
     }
     for best in record.best.iter().filter(|best| best.step == step) {
-        facts[format!("eval_{}", best.metric.name())] = best.value.into();
+        facts[format!("eval_{}", best.metric)] = best.value.into();
     }
     for key in shown {
         facts[key] = setting(key);

@@ -19,8 +19,8 @@ pub enum RankCommand {
     Restore { updates: usize, loss_scale: LossScale },
     /// Run the step that follows this many finished steps, with this config.
     Step(Box<TrainConfig>, usize),
-    /// Score the validation rows with this batch size.
-    Evaluate(usize),
+    /// Score the dataset that has this index among those that the corpus evaluates.
+    Evaluate { dataset: usize, batch_size: usize },
     /// The run is over.
     End,
 }

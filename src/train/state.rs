@@ -21,7 +21,7 @@ use super::{
 use crate::{
     adapter::{Adapter, Registry, Scales, file::adapter_path},
     config::TrainConfig,
-    data::{Batch, Dataset},
+    data::Batch,
     error::{Result, input_error},
     graph::{Context, Pause},
     infer::Runner,
@@ -239,18 +239,19 @@ impl TrainState {
     }
 
     /// The mean loss per trained token of `data`. Each rank scores its share of the rows.
-    pub fn evaluate(&self, data: &Dataset, batch_size: usize, pause: Pause) -> Result<f64> {
+    pub fn evaluate(&self, dataset: usize, batch_size: usize, pause: Pause) -> Result<f64> {
+        let Some(data) = self.job.corpus.evaluated().nth(dataset) else { return Ok(f64::NAN) };
         if ranks::rank() == 0 {
-            ranks::broadcast(&RankCommand::Evaluate(batch_size))?;
+            ranks::broadcast(&RankCommand::Evaluate { dataset, batch_size })?;
         }
         let all: Vec<_> = (0..data.len()).collect();
-        let own = self.runner().score(data, ranks::share(&all), batch_size, pause, &mut |_| {});
+        let own = self.runner().loss(data, ranks::share(&all), batch_size, pause);
         if ranks::count() == 1 {
-            return Ok(own?.loss);
+            return Ok(own?.0);
         }
         // A rank that has failed or been stopped must still take part, since the others wait for it.
         let share =
-            own.as_ref().map_or(f64::NAN, |own| own.loss * own.tokens as f64 / data.stats.trained_tokens as f64);
+            own.as_ref().map_or(f64::NAN, |&(loss, tokens)| loss * tokens as f64 / data.stats.trained_tokens as f64);
         let sum = ranks::all_reduce(Tensor::new(&[share as f32], &Device::Cpu)?)?.to_vec1::<f32>()?[0];
         own.map(|_| sum.into())
     }

@@ -14,7 +14,7 @@ pub fn file_header() -> Vec<u8> {
 /// A row's numbers as `Event { summary: Summary { value: [Value { tag, simple_value }, …] } }`, or no bytes if it has
 /// none.
 pub fn scalars(row: &Row) -> Vec<u8> {
-    let value = |(tag, value): (&str, f64)| {
+    let value = |(tag, value): (String, f64)| {
         length_delimited(
             1,
             &[&length_delimited(1, tag.as_bytes())[..], &[2 << 3 | 5], &(value as f32).to_le_bytes()].concat(),

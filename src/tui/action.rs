@@ -17,15 +17,25 @@ pub enum View {
     Runs,
     Config,
     Chat,
+    Results,
 }
 
 impl View {
     /// Every view, in the order of the tabs.
-    pub const ALL: [Self; 8] =
-        [Self::Train, Self::Mixer, Self::Graph, Self::Targets, Self::Data, Self::Runs, Self::Config, Self::Chat];
+    pub const ALL: [Self; 9] = [
+        Self::Train,
+        Self::Mixer,
+        Self::Graph,
+        Self::Targets,
+        Self::Data,
+        Self::Runs,
+        Self::Config,
+        Self::Chat,
+        Self::Results,
+    ];
 
     pub fn name(self) -> &'static str {
-        ["Train", "Mixer", "Graph", "Targets", "Data", "Runs", "Config", "Chat"][self as usize]
+        ["Train", "Mixer", "Graph", "Targets", "Data", "Runs", "Config", "Chat", "Results"][self as usize]
     }
 }
 
@@ -63,6 +73,8 @@ pub enum Action {
     Serve,
     NextSplit,
     Runs(RunAction),
+    Results(ResultsAction),
+    Queue(QueueAction),
     Edit,
     /// Give the run the pending edits that it can take while it trains.
     Apply,
@@ -99,6 +111,10 @@ pub enum MixAction {
         layers: bool,
     },
     Export,
+    /// Add a set of rows on which the mix is scored and tuned.
+    AddSet,
+    /// Choose a set to weigh or to remove.
+    EditSets,
 }
 
 /// An action on the Chat view's conversation.
@@ -128,6 +144,31 @@ pub enum RunAction {
     Branch,
     /// Add one of its checkpoints to the mix.
     Load,
+    /// Show one of its checkpoints in the Results view.
+    Results,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum QueueAction {
+    Add,
+    /// Move the selected entry this many places later.
+    Move(isize),
+    Cancel,
+}
+
+/// An action in the Results view.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ResultsAction {
+    Sort,
+    Filter,
+    /// Move this far through the splits and sets.
+    Set(isize),
+    /// Choose the model that is judged (0), or the one that it is compared with (1).
+    Choose(usize),
+    /// Show all the metrics in place of the rows, or the rows again.
+    ToggleMetrics,
+    Probe,
+    Edit,
 }
 
 /// The views in which a binding applies. It is also the heading under which the help lists the binding.
@@ -188,7 +229,17 @@ pub const BINDINGS: &[Binding] = {
     const MIXER: Scope = Only(View::Mixer);
     const RUNS: Scope = Only(View::Runs);
     const CHAT: Scope = Only(View::Chat);
+    const RESULTS: Scope = Only(View::Results);
     &[
+        bind(RESULTS, &[("s", Results(ResultsAction::Sort))], "sort", "sort by line, by loss, or by the rise in loss"),
+        bind(RESULTS, &[("f", Results(ResultsAction::Filter))], "filter", "list all rows, the wrong ones, or the worse ones"),
+        bind(RESULTS, &[("/", Filter)], "search", "search the rows"),
+        bind(RESULTS, &[("[", Results(ResultsAction::Set(-1))), ("]", Results(ResultsAction::Set(1)))], "set", "the previous or next split or set"),
+        bind(RESULTS, &[("c", Results(ResultsAction::ToggleMetrics))], "metrics", "show all metrics and the confusion table"),
+        bind(RESULTS, &[("o", Results(ResultsAction::Choose(0)))], "model", "choose the mix or checkpoint to judge"),
+        bind(RESULTS, &[("b", Results(ResultsAction::Choose(1)))], "versus", "choose what to compare it with"),
+        bind(RESULTS, &[("m", Results(ResultsAction::Probe))], "to mixer", "make the row the Mixer's probe"),
+        bind(RESULTS, &[("e", Results(ResultsAction::Edit))], "edit", "open the row's line in $EDITOR"),
         bind(CHAT, &[("i", Chat(ChatAction::Write)), ("enter", Chat(ChatAction::Write))], "write", "write a message"),
         bind(CHAT, &[("c", Chat(ChatAction::Correct))], "correct", "correct the last reply"),
         bind(CHAT, &[("a", Chat(ChatAction::Append))], "add to data", "append the conversation to chat.jsonl"),
@@ -216,6 +267,8 @@ pub const BINDINGS: &[Binding] = {
         bind(MIXER, &[("f", Mix(MixAction::SwapAB))], "flip", "flip between mixes A and B"),
         bind(MIXER, &[("a", Mix(MixAction::Tune { layers: false }))], "auto-tune", "auto-tune the adapters' sliders"),
         bind(MIXER, &[("A", Mix(MixAction::Tune { layers: true }))], "", "auto-tune groups of layers too"),
+        bind(MIXER, &[("O", Mix(MixAction::AddSet))], "add set", "add a set of rows to score and tune on"),
+        bind(MIXER, &[("W", Mix(MixAction::EditSets))], "", "weigh or remove a set"),
         bind(MIXER, &[("e", Mix(MixAction::Export))], "export", "export the mix"),
         bind(Only(View::Graph), &[("/", Filter)], "filter", "filter the graph"),
         bind(Only(View::Targets), &[("/", Filter)], "filter", "filter the targets"),
@@ -224,8 +277,11 @@ pub const BINDINGS: &[Binding] = {
         bind(RUNS, &[("space", Runs(RunAction::Mark))], "mark", "mark the run, to compare"),
         bind(RUNS, &[("s", Runs(RunAction::Sort))], "sort", "sort by the next column"),
         bind(RUNS, &[("m", Runs(RunAction::Load))], "to mixer", "put one of its checkpoints in the mixer"),
+        bind(RUNS, &[("v", Runs(RunAction::Results))], "results", "see the results of one of its checkpoints"),
         bind(RUNS, &[("r", Runs(RunAction::Resume))], "resume", "resume the run"),
         bind(RUNS, &[("n", Runs(RunAction::Branch))], "new from it", "start a new run from one of its checkpoints"),
+        bind(RUNS, &[("K", Queue(QueueAction::Move(-1))), ("J", Queue(QueueAction::Move(1)))], "reorder", "move a queued run up or down"),
+        bind(RUNS, &[("d", Queue(QueueAction::Cancel))], "cancel", "take a run out of the queue"),
         bind(Only(View::Config), &[("e", Edit)], "edit", "open the file in $EDITOR"),
         bind(Only(View::Config), &[("a", Apply)], "apply", "give the run its pending live edits"),
         bind(Navigation, &[("↑", Move(-1)), ("↓", Move(1)), ("k", Move(-1)), ("j", Move(1))], "move", "move up or down"),
@@ -236,6 +292,7 @@ pub const BINDINGS: &[Binding] = {
         bind(Everywhere, &[
             ("1", ShowView(View::Train)), ("2", ShowView(View::Mixer)), ("3", ShowView(View::Graph)), ("4", ShowView(View::Targets)),
             ("5", ShowView(View::Data)), ("6", ShowView(View::Runs)), ("7", ShowView(View::Config)), ("8", ShowView(View::Chat)),
+            ("9", ShowView(View::Results)),
         ], "", "go to a view"),
         bind(Everywhere, &[("tab", CycleView(1)), ("shift-tab", CycleView(-1))], "views", "the next or previous view"),
         bind(Everywhere, &[("t", Train)], "train", "train"),
@@ -243,6 +300,7 @@ pub const BINDINGS: &[Binding] = {
         bind(Everywhere, &[("x", Stop)], "stop", "save the run and stop it"),
         bind(Everywhere, &[("R", ResumeShown)], "resume", "resume the run that is shown"),
         bind(Everywhere, &[("N", Restart)], "", "start a new run with the pending config"),
+        bind(Everywhere, &[("Q", Queue(QueueAction::Add))], "queue", "queue the config, or a grid of values"),
         bind(Everywhere, &[("S", Serve)], "", "serve the mix over OpenAI's API, or stop serving"),
         bind(Everywhere, &[("", TrainAnyway)], "", "train anyway, whatever the memory estimate"),
         bind(Everywhere, &[("esc", Cancel)], "", "cancel tuning, an export or a reply; clear a filter or prompt"),

@@ -1,6 +1,8 @@
 //! A run's metrics as curves of bounded size, so that a million steps are charted as fast as a hundred.
 
-use crate::runs::metrics::Row;
+use indexmap::IndexMap;
+
+use crate::{config::Metric, runs::metrics::Row};
 
 const MAX_POINTS: usize = 1024;
 const MAX_EDITS: usize = 256;
@@ -12,6 +14,8 @@ pub struct Series {
     /// For each point: the sum of its steps, the sum of its values, and how many values it has.
     buckets: Vec<(f64, f64, usize)>,
     stride: usize,
+    /// The value before the first step, if there is one.
+    pub start: Option<f64>,
     /// The newest value, not averaged.
     pub last: Option<f64>,
 }
@@ -20,6 +24,7 @@ impl Series {
     fn push(&mut self, step: usize, value: Option<f64>) {
         let Some(value) = value else { return };
         self.last = Some(value);
+        self.start = self.start.or((step == 0).then_some(value));
         if self.buckets.len() > MAX_POINTS {
             let sum =
                 |pair: &[(f64, f64, usize)]| pair.iter().fold((0.0, 0.0, 0), |a, b| (a.0 + b.0, a.1 + b.1, a.2 + b.2));
@@ -43,6 +48,12 @@ impl Series {
 pub struct Curves {
     pub loss: Series,
     pub eval_loss: Series,
+    /// The other evaluation metrics: those of the replies, and the loss on each set.
+    pub metrics: IndexMap<Metric, Series>,
+    /// The step and the value of the lowest validation loss.
+    lowest: Option<(usize, f64)>,
+    /// How many evaluations in a row have had a higher validation loss than the one before.
+    rises: usize,
     pub learning_rate: Series,
     pub grad_norm: Series,
     /// The newest rows that record a config edit made while the run was training.
@@ -52,10 +63,22 @@ pub struct Curves {
 }
 
 impl Curves {
+    /// If the validation loss has risen at the last two evaluations, the step at which it was lowest and its value there.
+    pub fn rising_since(&self) -> Option<(usize, f64)> {
+        self.lowest.filter(|_| self.rises >= 2)
+    }
+
     /// Adds the next row of the run's metrics file.
     pub fn push(&mut self, row: Row) {
         self.step = row.step;
         self.loss.push(row.step, row.loss);
+        if let Some(loss) = row.eval_loss {
+            self.rises = if self.eval_loss.last.is_some_and(|last| loss > last) { self.rises + 1 } else { 0 };
+            self.lowest = self.lowest.filter(|(_, lowest)| *lowest <= loss).or(Some((row.step, loss)));
+        }
+        for (metric, value) in row.evaluation().filter(|(metric, _)| *metric != Metric::Loss) {
+            self.metrics.entry(metric).or_default().push(row.step, Some(value));
+        }
         self.eval_loss.push(row.step, row.eval_loss);
         self.learning_rate.push(row.step, row.learning_rate);
         self.grad_norm.push(row.step, row.grad_norm);

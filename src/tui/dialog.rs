@@ -7,7 +7,11 @@ use std::path::PathBuf;
 use tui_input::Input;
 
 use super::action::{Action, View};
-use crate::{config::Selector, engine::protocol::Command, export::Format};
+use crate::{
+    config::Selector,
+    engine::protocol::{Command, Scored},
+    export::Format,
+};
 
 /// An open dialog, with what has been typed in it and how far it is scrolled.
 #[derive(Clone, Debug)]
@@ -48,6 +52,10 @@ pub enum InputPurpose {
     Export(Format),
     /// The port to serve on.
     Port,
+    /// The weight of the set of this name.
+    Weight(String),
+    /// The grid to queue.
+    Queue,
 }
 
 /// A list that is searched by typing, such as the command palette.
@@ -57,8 +65,23 @@ pub struct Picker {
     pub items: Vec<PickerItem>,
     pub input: Input,
     pub cursor: usize,
-    /// The typed text itself can be chosen, as an adapter's path or hub id.
-    pub accepts_paths: bool,
+    /// If given, the typed text itself can be chosen as a path, for this use.
+    pub path_use: Option<PathUse>,
+    /// The paths that begin with the typed text. A folder's ends in a slash.
+    pub completions: Vec<String>,
+}
+
+/// What a chosen path is for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PathUse {
+    /// An adapter for the mix.
+    Adapter,
+    /// The adapter from which a new run starts.
+    NewRun,
+    /// The adapter or mix file that the Results view judges (0), or compares with (1).
+    Results(usize),
+    /// Rows on which the mix is scored.
+    Set,
 }
 
 /// One entry of a [`Picker`]. The label is shown at the left, and the detail at the right.
@@ -75,8 +98,14 @@ pub enum DialogAction {
     /// Run an action, after switching to the view if one is given.
     Run(Option<View>, Action),
     Send(Command),
-    /// Add the adapter with this path or hub id to the mix.
-    AddAdapter(String),
+    /// Take this path or hub id.
+    UsePath(PathUse, String),
+    /// Make this the model that the Results view judges (0), or compares with (1).
+    Score(usize, Scored),
+    AskWeight(String),
+    RemoveSet(String),
+    /// Take the run in this folder out of the queue.
+    CancelQueued(PathBuf),
     Export(Format),
     SaveMix,
     ClearConversation,
@@ -106,13 +135,13 @@ impl Dialog {
         Self::Input { purpose, input: Input::new(start.into()), error: None }
     }
 
-    pub fn picker(title: &'static str, items: Vec<PickerItem>, accepts_paths: bool) -> Self {
-        Self::Picker(Picker { title, items, input: Input::default(), cursor: 0, accepts_paths })
+    pub fn picker(title: &'static str, items: Vec<PickerItem>, path_use: Option<PathUse>) -> Self {
+        Self::Picker(Picker { title, items, input: Input::default(), cursor: 0, path_use, completions: Vec::new() })
     }
 }
 
 impl Picker {
-    /// The items that contain every typed word. Those whose label begins with the typed text come first.
+    /// The items that contain every typed word. Those whose label begins with the typed text come first, and paths last.
     pub fn matching(&self) -> Vec<PickerItem> {
         let typed = self.input.value().trim();
         let lower = self.input.value().trim().to_lowercase();
@@ -123,11 +152,28 @@ impl Picker {
         };
         let mut items: Vec<_> = self.items.iter().filter(has).cloned().collect();
         items.sort_by_key(|item| !item.label.starts_with(&lower));
-        let own = (self.accepts_paths && !typed.is_empty()).then(|| PickerItem {
-            label: typed.into(),
-            detail: "as a path or hub id".into(),
-            action: DialogAction::AddAdapter(typed.into()),
-        });
-        items.into_iter().chain(own).collect()
+        let Some(path_use) = self.path_use.filter(|_| !typed.is_empty()) else { return items };
+        let item = |path: &str, detail: &str| PickerItem {
+            label: path.into(),
+            detail: detail.into(),
+            action: DialogAction::UsePath(path_use, path.into()),
+        };
+        let own = item(typed, if path_use == PathUse::Set { "as a path" } else { "as a path or hub id" });
+        let mut paths: Vec<_> = self.completions.iter().map(|path| item(path, "")).collect();
+        // A folder that has been typed to its end is meant itself, and any other text is likely to be unfinished.
+        paths.insert(if typed.ends_with('/') { 0 } else { paths.len() }, own);
+        items.into_iter().chain(paths).collect()
+    }
+
+    /// The text that the tab key gives: the selected path if the cursor was moved to one, or else as much as all the
+    /// completions begin with.
+    pub fn completed(&self) -> Option<String> {
+        let selected = self.matching().into_iter().nth(self.cursor).map(|item| item.label);
+        let first = self.completions.first()?;
+        let ends = first.char_indices().map(|(at, letter)| at + letter.len_utf8());
+        let shared = ends.take_while(|&end| self.completions.iter().all(|path| path.starts_with(&first[..end]))).last();
+        selected
+            .filter(|label| self.cursor > 0 && self.completions.contains(label))
+            .or(shared.map(|end| first[..end].into()))
     }
 }

@@ -5,12 +5,21 @@
 
 use std::path::PathBuf;
 
-use super::{curves::Curves, dialog::Dialog, options::ExitInfo, theme::Theme};
+use super::{
+    curves::Curves,
+    dialog::{Dialog, PathUse, PickerItem},
+    options::ExitInfo,
+    theme::Theme,
+};
 use crate::{
     config::{Experiment, Mix, Setting},
-    engine::{Incoming, protocol::Command},
+    engine::{
+        Incoming,
+        protocol::{Command, Scored},
+    },
     error::Result,
     export::Format,
+    queue::{Entry, StopAt},
     runs::Record,
 };
 
@@ -32,8 +41,14 @@ pub enum Message {
     MixSaved(Result<Mix>),
     /// The answer to [`Effect::AppendRow`].
     RowAppended(&'static str, Result<serde_json::Value>),
-    /// The answer to [`Effect::ResolveAdapter`]: an absolute path or a hub id.
-    AdapterResolved(String),
+    /// An answer to [`Effect::ResolvePath`]: an absolute path or a hub id.
+    PathResolved(PathUse, String),
+    /// An answer to [`Effect::ResolvePath`]: a mix file's contents, for this side of the Results view.
+    MixChosen(usize, Scored),
+    /// The answer to [`Effect::CompletePath`].
+    PathsCompleted(Vec<String>),
+    /// The answer to [`Effect::Enqueue`], which may come later: how many runs were added.
+    Enqueued(Result<usize>),
     /// The answer to [`Effect::ResolveExportPath`].
     ExportPathResolved(Format, PathBuf),
     /// The answer to [`Effect::ResolveLiveEdit`]: the run's config with the edit, or `None` if that is not valid.
@@ -65,19 +80,29 @@ pub enum Effect {
         exit_expected: bool,
     },
     /// Write this mix to the experiment's mix.yaml.
-    SaveMix(Mix),
+    SaveMix(Box<Mix>),
     /// Append a row to the file of this name in the experiment's folder.
     AppendRow(&'static str, serde_json::Value),
     /// Ask the worker to serve on this port, with the API key that the environment has, if any.
     Serve(u16),
-    /// Show a picker of the checkpoints of one run, or of all runs.
+    /// Show a picker of the checkpoints of one run, or of all runs, after the items `first`.
     PickCheckpoint {
         run: Option<PathBuf>,
-        /// The chosen checkpoint starts a new run. Otherwise it is added to the mix.
-        for_new_run: bool,
+        path_use: PathUse,
+        first: Vec<PickerItem>,
     },
-    /// Decide whether this text names a local file or a hub repository.
-    ResolveAdapter(String),
+    /// Decide whether this text names a local file, another experiment or a hub repository.
+    ResolvePath(PathUse, String),
+    /// List the paths that begin with this text.
+    CompletePath(String),
+    /// Queue the present config, or with `axes` a grid over it.
+    Enqueue {
+        axes: Vec<String>,
+        halve_at: Vec<StopAt>,
+    },
+    /// Move the run in this folder this many places later in the queue.
+    MoveQueued(PathBuf, isize),
+    CancelQueued(PathBuf),
     /// Ask where to export, suggesting a path that does not exist yet.
     AskExportPath(Format),
     /// Make the path that the user typed for an export absolute.
@@ -87,7 +112,12 @@ pub enum Effect {
     /// Stop a run that another process trains, by writing the stop file in its folder.
     StopViaFile(PathBuf),
     /// Open the user's editor at `problem` if that is in one of the experiment's own files, or else at `selected`.
-    OpenEditor { problem: Option<FileLocation>, selected: FileLocation },
+    OpenEditor {
+        problem: Option<FileLocation>,
+        selected: FileLocation,
+    },
+    /// Open the user's editor at a row of a data file.
+    EditRow(PathBuf, usize),
     /// Read the theme that has this name or path.
     LoadTheme(String),
     /// Write the example that needs no download, and open it in place of the present experiment.
@@ -120,6 +150,8 @@ pub struct RunQuery {
     pub record: Option<PathBuf>,
     /// A folder whose runs are to be listed.
     pub list: Option<PathBuf>,
+    /// A folder of runs whose queue is to be read, and kept going.
+    pub queue: Option<PathBuf>,
     /// A number that changes as the worker's run advances. A changed query makes the thread read at once.
     pub step: usize,
 }
@@ -132,4 +164,6 @@ pub enum RunUpdate {
     Record(PathBuf, Box<Record>, Vec<usize>),
     /// Every readable run in the folder of runs.
     List(Vec<(PathBuf, Record)>),
+    /// The queue's entries, and the host that trains them if that is not this one.
+    Queue(Vec<Entry>, Option<String>),
 }

@@ -12,6 +12,7 @@ mod curves;
 mod dialog;
 mod message;
 mod options;
+mod results;
 mod rows;
 mod runtime;
 mod state;

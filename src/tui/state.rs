@@ -17,17 +17,21 @@ use super::{
     curves::Curves,
     dialog::Dialog,
     message::RunQuery,
+    results::ResultsState,
     theme::Theme,
 };
 use crate::{
     adapter::Report,
     config::{Change, Experiment, Mix, Selector, Timing, changes},
     engine::{
-        protocol::{Curve, Launch, MixerState, Notice, Phase, Preview, RunView, Sample, StepDiagnostics},
+        protocol::{
+            Curve, Launch, MixerState, Notice, Phase, Preview, ResultsPage, RunView, Sample, SetLoss, StepDiagnostics,
+        },
         views::{AdapterView, DataView, ModelView},
     },
     error::Error,
     files::ProgressReport,
+    queue::Entry,
     runs::{Record, Status},
 };
 
@@ -61,6 +65,7 @@ pub struct State {
     pub history: MixHistory,
 
     pub chat: Conversation,
+    pub results: ResultsState,
 
     /// A run that is shown from its files, in place of the run of the connected worker.
     pub followed: Option<FollowedRun>,
@@ -71,6 +76,10 @@ pub struct State {
     /// The runs that are marked for comparison in the Runs view.
     pub marked: Vec<PathBuf>,
     pub run_order: RunOrder,
+    /// The runs that are queued. The Runs view's cursor goes on into them after the last run.
+    pub queue: Vec<Entry>,
+    /// The host that trains them, if it is not this one.
+    pub queue_host: Option<String>,
     /// The index of the data split that the Data view shows.
     pub split: usize,
 
@@ -132,6 +141,8 @@ pub struct WorkerState {
     pub preview: Option<Preview>,
     /// The loss as a function of the selected slider.
     pub curve: Curve,
+    pub set_losses: Vec<SetLoss>,
+    pub results: Option<ResultsPage>,
     pub run: Option<RunView>,
     /// The config that the run is using, with the live edits that it has taken.
     pub run_config: Option<Experiment>,
@@ -242,6 +253,9 @@ impl State {
             runs: None,
             marked: Vec::new(),
             run_order: RunOrder::Newest,
+            queue: Vec::new(),
+            queue_host: None,
+            results: ResultsState::default(),
             split: 0,
             lists: Default::default(),
             dragging: None,
@@ -278,12 +292,9 @@ impl State {
         let phase = if record.status == Status::Running { Phase::Training } else { Phase::Ended(record.status) };
         let step = curves.map_or(0, |curves| curves.step).max(record.step);
         let loss = curves.and_then(|curves| curves.loss.last).or(record.loss);
-        Some(RunView {
-            loss,
-            error: record.error.clone(),
-            checkpoints: checkpoints.clone(),
-            ..RunView::new(run.clone(), phase, step, record.total_steps)
-        })
+        let mut view = RunView::new(run.clone(), phase, step, record.total_steps);
+        view.take_scores(record);
+        Some(RunView { loss, error: record.error.clone(), checkpoints: checkpoints.clone(), ..view })
     }
 
     /// The last config that the worker accepted, or else the one that was loaded from the files.
@@ -330,7 +341,19 @@ impl State {
     }
 
     pub fn is_mix_saved(&self) -> bool {
-        self.history.saved.as_ref().is_some_and(|saved| saved.adapters == self.mixer_state.mix.adapters)
+        let mix = &self.mixer_state.mix;
+        self.history.saved.as_ref().is_some_and(|saved| Mix { model: mix.model.clone(), ..saved.clone() } == *mix)
+    }
+
+    /// The present mix's loss on a set, once that has been computed.
+    pub fn mix_loss(&self, set: &SetLoss) -> Option<f64> {
+        set.mix.filter(|(hash, _)| *hash == self.mixer_state.mix_hash()).map(|(_, loss)| loss)
+    }
+
+    /// The queue's entry that is selected in the Runs view.
+    pub fn selected_entry(&self) -> Option<&Entry> {
+        let runs = self.runs.as_ref().map_or(0, Vec::len);
+        self.queue.get(self.lists[View::Runs as usize].cursor.checked_sub(runs)?)
     }
 
     /// The progress of whatever the worker is busy with, other than training.
@@ -376,6 +399,7 @@ impl State {
             .run
             .as_ref()
             .map_or(0, |run| run.step + run.checkpoints.len() + usize::from(run.phase == Phase::Training));
-        RunQuery { curves, record, list: lists.then(|| self.experiment.train.output_dir.clone()), step }
+        let folder = || self.experiment.train.output_dir.clone();
+        RunQuery { curves, record, list: lists.then(folder), queue: self.experiment.file().map(|_| folder()), step }
     }
 }

@@ -309,7 +309,7 @@ fn the_train_view_shows_how_evenly_experts_are_used() {
 #[test]
 fn every_size_from_nothing_draws_every_view_and_dialog() {
     let mut states = [opened(), training()];
-    for keys in ["1", "2", "3", "4", "5", "6", "7", "?", ":", "q", "2=東", "3/"] {
+    for keys in ["1", "2", "3", "4", "5", "6", "7", "8", "9", "9c", "Q", "?", ":", "q", "2=東", "3/"] {
         for state in &mut states {
             press(state, &format!("\x1b{keys}"));
             let sides = || (0..14).chain([21, 40, 79, 117]);
@@ -339,7 +339,7 @@ fn slider_keys_move_the_handle_at_once_and_tell_the_worker() {
         let effects = press(&mut state, keys);
         assert_eq!(
             (state.mixer_state.mix.value(&slider), effects.last()),
-            (expected, Some(&Effect::Send(Command::MixerState(state.mixer_state.clone())))),
+            (expected, Some(&Effect::Send(Command::MixerState(state.mixer_state.clone().into())))),
             "{keys}"
         );
     }

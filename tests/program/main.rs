@@ -4,6 +4,7 @@
 
 mod cli;
 mod docs;
+mod evaluation;
 mod families;
 mod gguf;
 #[cfg(feature = "cuda")]
@@ -12,9 +13,11 @@ mod hub;
 mod identity;
 mod own_files;
 mod predict;
+mod queue;
 mod ranks;
 mod reference;
 mod released;
+mod results;
 mod runs;
 mod saving;
 mod serve;

@@ -20,7 +20,7 @@ fn a_step_is_saved_before_its_evaluation_which_a_stop_interrupts_and_a_resume_re
         until("the checkpoint", || (project.record(name)["step"] == 2).then_some(()));
         signal(child.id(), name);
         child.wait().unwrap();
-        assert!(project.rows(name, "eval_loss").is_empty(), "the evaluation went on");
+        assert!(project.rows(name, "eval_loss").iter().all(|row| row["step"] == 0), "the evaluation went on");
         project.json(&format!("resume {name}"));
         assert_eq!(project.read(&format!("{name}/metrics.jsonl")), project.read("whole/metrics.jsonl"));
     }

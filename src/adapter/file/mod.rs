@@ -16,6 +16,8 @@ mod run;
 pub use load::AdapterFiles;
 pub use peft::{WEIGHTS, save};
 pub use prompt::{CHAT_TEMPLATE, EXPORT_MANIFEST, PromptFormat, own_template, why_template_is_unknown};
-pub use run::{ADAPTER, RECORD, STATE, TrainedOn, adapter_path, checkpoint, checkpoints, run_of};
+pub use run::{
+    ADAPTER, RECORD, STATE, TrainedOn, adapter_path, checkpoint, checkpoint_step, checkpoints, run_by_name, run_of,
+};
 
 pub use super::peft_config::{CONFIG, PeftConfig};

@@ -25,9 +25,20 @@ pub fn checkpoint(run: &Path, step: usize) -> PathBuf {
     run.join(format!("{CHECKPOINT_PREFIX}{step}"))
 }
 
+/// The step of the checkpoint at `path`, going by its name.
+pub fn checkpoint_step(path: &Path) -> Option<usize> {
+    file_name(path).strip_prefix(CHECKPOINT_PREFIX)?.parse().ok()
+}
+
+/// The folder around `path` if that is named as a checkpoint or as a run's `adapter/`, and otherwise `path` itself. This
+/// reads nothing.
+pub fn run_by_name(path: &Path) -> &Path {
+    path.parent().filter(|_| file_name(path) == ADAPTER || checkpoint_step(path).is_some()).unwrap_or(path)
+}
+
 /// A run's checkpoints with their steps, oldest first.
 pub fn checkpoints(run: &Path) -> Result<Vec<(usize, PathBuf)>> {
-    let with_step = |path: PathBuf| Some((file_name(&path).strip_prefix(CHECKPOINT_PREFIX)?.parse().ok()?, path));
+    let with_step = |path: PathBuf| Some((checkpoint_step(&path)?, path));
     let mut found: Vec<_> = entries(run)?.into_iter().filter_map(with_step).collect();
     found.sort();
     Ok(found)

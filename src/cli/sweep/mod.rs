@@ -1,10 +1,8 @@
 //! `loradeck sweep`: trains one run for each combination of settings in a grid, here or as a Slurm job array.
 //!
-//! A sweep keeps no state but a copy of its config. Each point has a fixed folder and is trained by `loradeck train --resume`, so
-//! running a sweep again skips the finished points and continues the others.
+//! Here, it schedules a queue of its own in the foreground. Each point has a fixed folder, so running a sweep again skips
+//! the finished points and continues the others.
 
-mod grid;
-mod local;
 mod point_args;
 mod slurm;
 
@@ -13,15 +11,16 @@ use std::{
     path::Path,
 };
 
-use grid::Grid;
 pub use point_args::SweepPointArgs;
 use serde_json::json;
 
 use super::{args::ExperimentArgs, exit::Exit, output::Output, runs};
 use crate::{
-    error::{Error, FileResult, Result},
-    runs::{Record, Status},
-    text::{display_path, plural},
+    error::{FileResult, Result},
+    queue::{Devices, Grid, Queue, QueueEvent, schedule},
+    runs::Record,
+    text::{display_path, list, plural},
+    train::StopAt,
 };
 
 /// Train every point of a grid, going on past failures and skipping what is finished
@@ -39,6 +38,9 @@ pub struct Args {
     /// Keep one run on each of these GPUs
     #[arg(long, value_name = "0,1", value_delimiter = ',', conflicts_with = "slurm")]
     devices: Vec<usize>,
+    /// Drop the worse half of the runs at each of these steps, or shares of the run
+    #[arg(long, value_name = "0.25,0.5", value_delimiter = ',', conflicts_with = "slurm")]
+    halve_at: Vec<StopAt>,
     /// Submit the points as a Slurm job array
     #[arg(long)]
     slurm: bool,
@@ -52,21 +54,18 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<Exit> {
     let experiment = args.experiment_args.load()?;
-    let mut grid = Grid::new(&experiment, &args.grid)?;
+    let mut grid = Grid::new(&experiment, &args.grid, &args.halve_at)?;
     if !args.dry_run {
         grid.copy_config(&experiment)?;
     }
     let Grid { folder, points } = grid;
     let _lock = (!args.dry_run && !args.slurm).then(|| wait_for_turn(&folder, output)).transpose()?;
-    let pending: Vec<_> = points
-        .iter()
-        .filter(|point| !Record::read(&point.run).is_ok_and(|record| record.status == Status::Finished))
-        .collect();
+    let pending: Vec<_> = points.iter().filter(|point| !point.is_finished() && !point.is_dropped()).collect();
+    let finished = points.iter().filter(|point| point.is_finished()).count();
     output.note(format_args!(
-        "{} in {}, {} finished already",
+        "{} in {}, {finished} finished already",
         plural(points.len(), "point"),
-        display_path(&folder),
-        points.len() - pending.len()
+        display_path(&folder)
     ));
     if args.slurm && !pending.is_empty() {
         return slurm::submit(&pending, &folder, &args.sbatch_options, args.dry_run, output).map(|()| Exit::Success);
@@ -75,8 +74,17 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
         let commands = pending.iter().map(|point| slurm::command_line(point)).collect::<Result<Vec<_>>>()?;
         return output.result(&json!({"commands": commands}), commands.join("\n")).map(|()| Exit::Success);
     }
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::failure)?;
-    let (failed, signal) = runtime.block_on(local::train_all(pending.into(), &args.devices, output))?;
+    let (queue, mut failed) = (Queue::of(&folder), Vec::new());
+    // What a killed sweep has left there may be of another grid.
+    queue.remove();
+    queue.add(&points)?;
+    let signal = schedule(&queue, &Devices::Given(args.devices), &mut |point, event| {
+        output.note(format_args!("{}: {event}", point.label));
+        if let QueueEvent::Failed(error) = event {
+            failed.push((point.label.clone(), error));
+        }
+    })?;
+    queue.remove();
 
     let mut ranked: Vec<_> =
         points.iter().filter_map(|point| Some((point.run.clone(), Record::read(&point.run).ok()?))).collect();
@@ -84,7 +92,12 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     let (value, mut text) = runs::format_runs(&ranked);
     text.extend(failed.iter().map(|(label, message)| format!("{label} failed: {message}\n")));
     let failures: Vec<_> = failed.iter().map(|(point, error)| json!({"point": point, "error": error})).collect();
-    output.result(&json!({"runs": value, "failed": failures}), text)?;
+    let dropped: Vec<_> =
+        points.iter().filter(|point| point.is_dropped() && !point.is_finished()).map(|point| &point.label).collect();
+    if !dropped.is_empty() {
+        text += &format!("Halving has dropped {}. `loradeck resume RUN` finishes one.", list(&dropped));
+    }
+    output.result(&json!({"runs": value, "failed": failures, "dropped": dropped}), text)?;
     Ok(signal.map_or(if failed.is_empty() { Exit::Success } else { Exit::CheckFailed }, Exit::Signal))
 }
 

@@ -1,20 +1,15 @@
 //! The hidden flags of `loradeck train` by which a sweep holds each of its points to the config and the data that the
 //! sweep began with. A point may start hours later, after the files have been edited.
 
-use std::path::{Path, PathBuf};
-
-use serde_json::json;
+use std::path::PathBuf;
 
 use crate::{
     cli::args::ExperimentArgs,
-    config::{Experiment, sweep_settings},
+    config::Experiment,
     data::fingerprint,
     error::{Result, input_error},
-    random::short_hash,
+    queue::{COPIES_FLAG, HASH_FLAG, hash_of},
 };
-
-const HASH_FLAG: &str = "sweep-hash";
-const COPIES_FLAG: &str = "config-copies";
 
 #[derive(clap::Args)]
 pub struct SweepPointArgs {
@@ -26,22 +21,7 @@ pub struct SweepPointArgs {
     copies: Option<PathBuf>,
 }
 
-/// A hash of an experiment's settings, and of `data_hash`, which is the [`fingerprint`] of its data.
-pub fn hash_of(experiment: &Experiment, data_hash: &str) -> Result<String> {
-    Ok(short_hash(&json!([sweep_settings(experiment)?, data_hash]).to_string()))
-}
-
 impl SweepPointArgs {
-    /// The flag that makes a point check its hash.
-    pub fn hash_flag(hash: &str) -> String {
-        format!("--{HASH_FLAG}={hash}")
-    }
-
-    /// The flag that makes a point read the copies of its config files.
-    pub fn copies_flag(folder: &Path) -> String {
-        format!("--{COPIES_FLAG}={}", folder.display())
-    }
-
     /// Loads the experiment, from the copies if there are any.
     pub fn load(&self, args: &ExperimentArgs) -> Result<Experiment> {
         match &self.copies {

@@ -8,10 +8,10 @@ use std::{
 
 use serde_json::json;
 
-use super::grid::Point;
 use crate::{
     cli::output::Output,
     error::{Error, Result},
+    queue::Point,
     text::{display_path, list, plural, shell_word},
 };
 

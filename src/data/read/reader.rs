@@ -35,6 +35,16 @@ pub enum Source {
     Line(String),
 }
 
+impl Source {
+    /// The row's columns. A line of a text file has the one column `text`.
+    pub fn columns(&self) -> Record {
+        match self {
+            Self::Record(record) => record.clone(),
+            Self::Line(text) => Record::from_iter([("text".into(), text.as_str().into())]),
+        }
+    }
+}
+
 /// Reads the rows of data files, with an experiment's settings.
 #[derive(Clone, Default)]
 pub struct Reader {
@@ -59,11 +69,14 @@ impl Reader {
     /// Calls `on_row` with each row, or with the reason why it is bad, and the fraction of the file read so far.
     /// Reading stops when `on_row` returns false or an error.
     pub fn read(&self, path: &Path, on_row: &mut dyn FnMut(Result<Row>, f64) -> Result<bool>) -> Result<()> {
-        let row = |source, line, _: &str| match source {
+        self.read_as(path, false, |source, line, _| self.row(source, line), on_row)
+    }
+
+    pub(in crate::data) fn row(&self, source: Source, line: usize) -> Result<Row> {
+        match source {
             Source::Record(record) => Row::from_record(record, line, self.columns.as_ref(), self.is_legacy),
             Source::Line(text) => Ok(Row::of_text(&text, line)),
-        };
-        self.read_as(path, false, row, on_row)
+        }
     }
 
     /// Reads as [`Self::read`] does, with `convert` making each row from its source, line and text. With `only_prompts`, a

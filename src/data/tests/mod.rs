@@ -450,7 +450,7 @@ fn one_file_gives_a_seeded_share_to_validation_and_rows_are_counted() {
         (16, 0, 4)
     );
     assert!(lines(load(&[])) == lines(load(&[])) && lines(load(&[])) != lines(load(&["random_seed=1"])));
-    let stats = load(&["val_rows=0", "max_seq_length=22"]).train.stats;
+    let stats = load(&["val_rows=0", "max_seq_length=22"]).train.stats.clone();
     assert!(
         stats.rows == 20
             && stats.dropped > 0

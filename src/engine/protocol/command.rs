@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{chat::ChatRequest, mixer_state::MixerState};
+use super::{chat::ChatRequest, mixer_state::MixerState, results::ResultsRequest};
 use crate::{
     config::{Experiment, Setting},
     export, serve,
@@ -22,7 +22,7 @@ pub enum Command {
         load: bool,
     },
     /// Replaces the mixer state that all viewers share.
-    MixerState(MixerState),
+    MixerState(Box<MixerState>),
     /// Stops the active run, if there is one, and starts another.
     Launch(Launch),
     /// Changes live config keys of the active run, from its next step.
@@ -36,6 +36,8 @@ pub enum Command {
     CancelTask,
     /// Sets the conversation to reply to. `None` stops a reply, and any rewriting of it.
     Chat(Option<ChatRequest>),
+    /// Says what the Results view shows.
+    Results(Box<ResultsRequest>),
     /// Starts the HTTP server, or with `None` stops it.
     Serve(Option<serve::Options>),
 }

@@ -6,7 +6,8 @@ use super::{
     StepDiagnostics,
     chat::ChatReplies,
     mixer_state::MixerState,
-    preview::{Curve, Preview, Sample},
+    preview::{Curve, Preview, Sample, SetLoss},
+    results::ResultsPage,
     run::RunView,
 };
 use crate::{
@@ -37,7 +38,7 @@ pub enum Event {
     /// Whether the weights are on the device.
     Ready(bool),
     /// The mixer state, after a viewer or the worker has changed it.
-    MixerState(MixerState),
+    MixerState(Box<MixerState>),
     /// The adapters of the mix that are loaded.
     Adapters(Vec<AdapterView>),
     /// How many targets each of the mix's scale settings matched.
@@ -46,6 +47,9 @@ pub enum Event {
     DeltaNorms(Vec<(String, Vec<f32>)>),
     Preview(Preview),
     Curve(Curve),
+    /// The loss on each of the sets on which the mix is judged.
+    SetLosses(Vec<SetLoss>),
+    Results(Box<ResultsPage>),
     /// The progress of the active run, or the outcome of the last one.
     Run(Box<RunView>),
     /// The run's config with its live edits, and the number of steps in an epoch.

@@ -16,11 +16,22 @@ pub struct MixerState {
     pub probe: usize,
     /// A prompt that the user typed, which is previewed in place of the probe.
     pub typed: Option<String>,
+    /// A row that was chosen in the Results view, which is previewed in place of the probe.
+    pub row: Option<RowProbe>,
     /// The selected slider, along which the loss curve is computed.
     pub slider: Option<Selector>,
     pub focus: Focus,
     /// The id of the viewer that set this state, so that it can ignore its own echo. 0 stands for the worker.
     pub author: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RowProbe {
+    /// The name of a split or a set.
+    pub set: String,
+    /// An index among its sequences.
+    pub sequence: usize,
+    pub input: String,
 }
 
 /// Which view is on screen. The worker computes only what that view shows.
@@ -35,13 +46,21 @@ pub enum Focus {
     Targets,
     /// The Chat view, whose last reply follows the sliders.
     Chat,
+    /// The Results view, whose rows are computed only while it is shown.
+    Results,
 }
 
 impl MixerState {
     /// A hash of everything here on which a preview depends. A preview that carries another hash is out of date.
     pub fn state_hash(&self) -> Key {
         let paths = self.mix.adapters.values().map(|entry| entry.path.clone());
-        let texts = self.mix.settings().into_iter().chain(paths).chain(self.typed.clone());
+        let texts = self
+            .mix
+            .settings()
+            .into_iter()
+            .chain(paths)
+            .chain(self.typed.clone())
+            .chain(self.row.iter().map(|row| format!("{} {}", row.sequence, row.set)));
         texts.fold(Key(self.probe as u64), |key, text| key.named(&text))
     }
 

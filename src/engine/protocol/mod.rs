@@ -12,14 +12,16 @@ mod command;
 mod event;
 mod mixer_state;
 mod preview;
+mod results;
 mod run;
 mod wire;
 
 pub use chat::{ChatReplies, ChatRequest};
 pub use command::{Command, Launch, Task};
 pub use event::{Event, Notice, Severity};
-pub use mixer_state::{Focus, MixerState};
-pub use preview::{Curve, Preview, ProbeScores, Reply, Sample};
+pub use mixer_state::{Focus, MixerState, RowProbe};
+pub use preview::{Curve, Preview, ProbeScores, Reply, Sample, SetLoss};
+pub use results::{Comparison, PAGE_ROWS, ResultsPage, ResultsRequest, Scored};
 pub use run::{Phase, RunView, checkpoint_steps};
 pub use wire::{Hello, VERSION, parse};
 

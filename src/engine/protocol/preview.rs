@@ -52,6 +52,20 @@ pub struct Curve {
     pub points: Vec<(f64, f64)>,
 }
 
+/// The loss on a sample of one set's rows, for the mix and along the selected slider.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SetLoss {
+    pub name: String,
+    /// How many rows the sample has.
+    pub rows: usize,
+    pub base: Option<f64>,
+    /// The `MixerState::mix_hash` of a mix, and that mix's loss.
+    pub mix: Option<(Key, f64)>,
+    pub curve: Curve,
+    /// Why the set could not be read.
+    pub failure: Option<String>,
+}
+
 /// The reply to the first probe from the adapter in training, alone and at scale 1.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sample {

@@ -4,7 +4,11 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{model::gpu::Gpu, runs::Status};
+use crate::{
+    config::Metric,
+    model::gpu::Gpu,
+    runs::{Best, Record, Status},
+};
 
 /// What a run is doing at the moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,6 +39,11 @@ pub struct RunView {
     pub gpu: Option<Gpu>,
     /// The steps of the checkpoints that are on disk.
     pub checkpoints: Vec<usize>,
+    /// The metric that picks the best checkpoint.
+    pub metric: Metric,
+    pub best: Option<Best>,
+    /// Why it ended early, and whether training has not helped.
+    pub remarks: Vec<String>,
     /// The hash of the run's data, by which a viewer notices that the data files have changed since.
     pub data_hash: Option<String>,
 }
@@ -59,13 +68,24 @@ impl RunView {
             memory: None,
             gpu: None,
             checkpoints: Vec::new(),
+            metric: Metric::Loss,
+            best: None,
+            remarks: Vec::new(),
             data_hash: None,
         }
     }
 
-    /// Updates `checkpoints` from the run's folder.
-    pub fn list_checkpoints(&mut self) {
+    /// Updates the checkpoints and what is known of them from the run's folder.
+    pub fn read_folder(&mut self) {
         self.checkpoints = checkpoint_steps(&self.folder);
+        if let Ok(record) = Record::stored(&self.folder) {
+            self.take_scores(&record);
+        }
+    }
+
+    /// Updates what is known of the checkpoints from the run's record.
+    pub fn take_scores(&mut self, record: &Record) {
+        (self.metric, self.best, self.remarks) = (record.metric(), record.best.clone(), record.remarks());
     }
 
     /// Whether the run has not ended. A paused run is active.

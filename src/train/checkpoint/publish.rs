@@ -15,7 +15,7 @@ use crate::{
 
 /// Removes the temporary checkpoints before `step`, and then the oldest ones beyond `limit`. That of `step`, the best,
 /// and any that holds other files than ours always stay.
-pub fn rotate(run: &Path, step: usize, best: Option<Best>, limit: Option<usize>) -> Result<()> {
+pub fn rotate(run: &Path, step: usize, best: Option<&Best>, limit: Option<usize>) -> Result<()> {
     let with_state = |(step, folder): (usize, std::path::PathBuf)| {
         let state = CheckpointState::of(&folder).filter(|state| state.accounts_for(&folder))?;
         Some((step, folder, state.progress.is_temporary))

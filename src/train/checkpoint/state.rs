@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     adapter::file::{STATE, TrainedOn},
     files::{entries, file_name, read_json},
-    runs::Best,
+    runs::{Best, metrics::Row},
     train::{
         journal::{JournalPosition, LiveEdit},
         loss_scale::LossScale,
@@ -22,6 +22,15 @@ pub struct LoopState {
     /// The number of finished steps.
     pub step: usize,
     pub best: Option<Best>,
+    /// The evaluation before the first step.
+    #[serde(default)]
+    pub baseline: Option<Row>,
+    /// The evaluation of the best checkpoint, or without one the latest.
+    #[serde(default)]
+    pub evaluation: Option<Row>,
+    /// How many evaluations in a row have not beaten the best by more than `early_stopping_threshold`.
+    #[serde(default)]
+    pub evaluations_without_gain: usize,
     /// The step of the latest evaluation.
     pub evaluated_at: Option<usize>,
     /// Whether this step is still to be evaluated. A checkpoint is saved before its evaluation.

@@ -52,7 +52,7 @@ impl Save {
 
     /// Updates run.json and `adapter/`, and only then removes old checkpoints.
     fn write_the_rest(&self, run: &Path) -> Result<()> {
-        let best = self.progress.position.best;
+        let best = self.progress.position.best.as_ref();
         let is_best = best.is_none_or(|best| best.step == self.step());
         let published = if is_best { publish_adapter(run, self.step(), &self.record) } else { Ok(()) };
         write_record(run, &self.record).and(published)?;
@@ -95,7 +95,7 @@ impl CheckpointWriter {
 
     /// Starts to write a save, which supersedes the waiting ones unless they are the best. Call [`Self::wait`] first.
     pub fn submit(&mut self, save: Save) {
-        let best = save.progress.position.best.map(|best| best.step);
+        let best = save.progress.position.best.as_ref().map(|best| best.step);
         self.waiting.retain(|older| Some(older.step()) == best && older.step() != save.step());
         self.waiting.push(save);
         self.start_attempt();

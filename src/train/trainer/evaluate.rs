@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use super::{Trainer, save::Keep};
 use crate::{
-    config::Metric,
     error::{Error, ErrorKind, Result, without_panic},
     graph::Pause,
     infer::TextMetrics,
@@ -19,9 +18,30 @@ use crate::{
 const TIME_AFTER_STOP: Duration = Duration::from_secs(10);
 
 impl Trainer {
-    /// Whether there are validation rows, and the current step has not been evaluated on them.
+    /// Whether there are rows to evaluate, and the current step has not been evaluated on them.
     pub(super) fn is_unevaluated(&self) -> bool {
-        self.train_state.job.corpus.val.is_some() && self.position.evaluated_at != Some(self.position.step)
+        self.train_state.job.corpus.evaluated().next().is_some()
+            && self.position.evaluated_at != Some(self.position.step)
+    }
+
+    /// Whether the evaluation of the current step has used up `early_stopping_patience`.
+    pub(super) fn has_lost_patience(&self) -> bool {
+        let position = &self.position;
+        let patience = self.experiment.train.early_stopping_patience;
+        position.evaluated_at == Some(position.step)
+            && position.step < self.schedule().total
+            && patience.is_some_and(|patience| position.evaluations_without_gain >= patience.get())
+    }
+
+    /// Does the evaluation that is due at the current step, if one is. Returns false if a stop has interrupted it.
+    pub(super) fn evaluate_if_due(&mut self, supervisor: &mut dyn Supervisor) -> Result<bool> {
+        // Before the first step there is nothing to save.
+        if self.position.step == 0 && self.experiment.train.eval_on_start && self.is_unevaluated() {
+            let run = self.folder().clone();
+            let is_done = self.evaluate(supervisor, &|stops| stops || folder::stop_is_requested(&run)).is_some();
+            return Ok(is_done);
+        }
+        Ok(!self.position.evaluation_is_due || self.save_and_evaluate(supervisor)?)
     }
 
     /// Saves the current step, evaluates it, and adds the result to its checkpoint. Returns false if a stop has
@@ -42,10 +62,10 @@ impl Trainer {
         Ok(true)
     }
 
-    /// Evaluates a run that has been stopped and saved, if that is quick. Returns whether the result is the best so far.
+    /// Evaluates a run that has been stopped and saved, if that is quick or the stop was planned. Returns whether the result is the best so far.
     pub(super) fn evaluate_after_stop(&mut self, supervisor: &mut dyn Supervisor) -> bool {
-        let start = Instant::now();
-        self.evaluate(supervisor, &|_| start.elapsed() > TIME_AFTER_STOP).unwrap_or(false)
+        let (start, is_planned) = (Instant::now(), self.is_stop_planned);
+        self.evaluate(supervisor, &|stops| (stops || !is_planned) && start.elapsed() > TIME_AFTER_STOP).unwrap_or(false)
     }
 
     /// Evaluates and logs the current step. Returns whether it is the best so far, or `None` if it was abandoned because
@@ -66,32 +86,54 @@ impl Trainer {
                 supervisor,
             );
         }
-        let config = &self.experiment.train;
-        let metric = config.metric_for_best_model;
-        let improves = |&value: &f64| {
-            self.position
-                .best
-                .is_none_or(|best| if config.maximises() { value > best.value } else { value < best.value })
-        };
-        let best = row.metric(metric).filter(improves).map(|value| Best { step, metric, value });
+        let is_best = self.compare_with_best(&row, measured.is_ok());
         let position = &mut self.position;
-        position.best = best.or(position.best);
         position.evaluated_at = Some(step);
         position.evaluation_is_due = false;
         position.evaluation_failed = measured.is_err();
         self.write_row(row, supervisor);
-        Some(best.is_some())
+        Some(is_best)
     }
 
-    /// Fills in the row's validation loss, and then its text metrics if one of those picks the best checkpoint.
+    /// Updates the best evaluation and the count for early stopping, and returns whether `row` is the best. As in
+    /// transformers, any gain makes a new best, and only one above the threshold resets the count.
+    fn compare_with_best(&mut self, row: &Row, is_complete: bool) -> bool {
+        let (config, position) = (&self.experiment.train, &mut self.position);
+        if row.step == 0 {
+            position.baseline = is_complete.then(|| row.clone());
+            return false;
+        }
+        let (metric, sign) = (&config.metric_for_best_model, if config.maximises() { 1.0 } else { -1.0 });
+        let value = row.metric(metric);
+        let gain = value.map(|value| position.best.as_ref().map_or(f64::INFINITY, |best| sign * (value - best.value)));
+        if gain.is_some_and(|gain| gain > config.early_stopping_threshold) {
+            position.evaluations_without_gain = 0;
+        } else if is_complete && position.best.is_some() {
+            position.evaluations_without_gain += 1;
+        }
+        let best =
+            value.filter(|_| gain > Some(0.0)).map(|value| Best { step: row.step, metric: metric.clone(), value });
+        let is_best = best.is_some();
+        if is_best || position.best.is_none() {
+            (position.best, position.evaluation) = (best, Some(row.clone()));
+        }
+        is_best
+    }
+
+    /// Fills in the row's losses, and then its text metrics if one of those picks the best checkpoint.
     fn measure(&self, row: &mut Row, pause: Pause) -> Result<()> {
         let (corpus, config) = (&self.train_state.job.corpus, &self.experiment.train);
-        let Some(val) = &corpus.val else { return Ok(()) };
-        let loss = self.train_state.evaluate(val, config.eval_batch_size.get(), pause)?;
-        row.eval_loss = loss.is_finite().then_some(loss);
-        row.skipped = (!loss.is_finite()).then(|| format!("the evaluation's loss is {loss}"));
-        if config.metric_for_best_model != Metric::Loss {
-            let text = TextMetrics::generate(self.train_state.runner(), &corpus.encoder, val, pause, &mut |_| {})?;
+        let sets = corpus.val.iter().map(|_| None).chain(corpus.sets.iter().map(|set| Some(&set.name)));
+        for (dataset, set) in sets.enumerate() {
+            let loss = self.train_state.evaluate(dataset, config.eval_batch_size.get(), pause)?;
+            match set {
+                _ if !loss.is_finite() => row.skipped = Some(format!("the evaluation's loss is {loss}")),
+                None => row.eval_loss = Some(loss),
+                Some(set) => drop(row.set_losses.insert(set.clone(), loss)),
+            }
+        }
+        if let Some(val) = corpus.val.as_ref().filter(|_| config.metric_for_best_model.needs_replies()) {
+            let text = TextMetrics::generate(self.train_state.runner(), &corpus.encoder, val, pause)?;
             row.eval_exact_match = Some(text.exact_match);
             row.eval_chrf = Some(text.chrf);
             row.eval_wer = Some(text.wer);

@@ -21,7 +21,9 @@ use crate::{
 
 impl Trainer {
     /// Saves the steps that have been trained, whatever the loop's `outcome`, and records how the run has ended.
-    pub(super) fn finish(mut self, outcome: Result<Outcome>, supervisor: &mut dyn Supervisor) -> Result<Outcome> {
+    pub fn finish(mut self, outcome: Result<Outcome>, supervisor: &mut dyn Supervisor) -> Result<Outcome> {
+        // This fails too if the GPU has failed, and then the run's own error is the one to report.
+        let _ = self.train_state.job.model.compute().map(|compute| compute.keep_memory(false));
         let failed_in_a_row = self.position.not_finite.len() >= MAX_NON_FINITE_STEPS;
         // A resumed run gets as many tries again.
         self.position.not_finite.truncate(if failed_in_a_row { 1 } else { usize::MAX });
@@ -46,6 +48,8 @@ impl Trainer {
         };
         let error = self.record.error.as_deref().unwrap_or_default();
         self.journal.log(&format!("{} at step {}. {error}", self.record.status.name(), self.position.step));
+        self.record.stopped_early &= self.record.status == Status::Finished;
+        self.record.remarks().iter().for_each(|remark| self.journal.log(remark));
         self.record.worker = None;
         let recorded = with_retries(|| folder::write_record(self.folder(), &self.record));
         outcome.and_then(|outcome| recorded.map(|()| outcome))
@@ -86,7 +90,9 @@ impl Trainer {
     /// Ends a run that has done all its steps. It has failed if it ends badly and has no best checkpoint to offer.
     fn conclude(&mut self, diverged: Option<String>, supervisor: &mut dyn Supervisor) -> Result<()> {
         let position = &self.position;
-        let has_bad_evaluation = position.evaluated_at == Some(position.step) && !position.evaluation_failed;
+        let has_bad_evaluation = position.evaluated_at == Some(position.step)
+            && !position.evaluation_failed
+            && position.evaluation.as_ref().is_none_or(|row| row.skipped.is_some());
         if position.best.is_none() && (diverged.is_some() || has_bad_evaluation || !position.not_finite.is_empty()) {
             let why = diverged.map(|why| format!(": {why}")).unwrap_or_default();
             return Err(Error::failure(format!("the run's last loss is not finite{why}")).note(DIVERGENCE_HINT));

@@ -2,7 +2,8 @@
 //!
 //! It runs on rank 0 only, and is the single writer of the run folder. A run that is stopped and resumed produces the
 //! same numbers as one that ran without a break. Only a failed step ends a run, and then the steps before it are saved.
-//! Starting and resuming are in `open`, and the end of a run is in `finish`.
+//! The caller owns the loop: it calls `begin`, then `step` until that gives an outcome, and then `finish`. Starting and
+//! resuming are in `open`.
 
 mod evaluate;
 mod finish;
@@ -19,7 +20,7 @@ use super::{
     folder::{self, RunLock},
     journal::{Journal, LiveEdit},
     ranks,
-    schedule::Schedule,
+    schedule::{Schedule, StopAt},
     state::{StepResult, TrainState},
     supervisor::{Supervisor, TrainEvent},
 };
@@ -60,6 +61,8 @@ pub struct Trainer {
     saved_step: usize,
     /// Why the latest attempt to save failed, if it did.
     save_error: Option<Error>,
+    /// Whether the caller has ended the run at a step of its choice, so that nobody is waiting for the process to end.
+    is_stop_planned: bool,
     /// Messages from opening the run, which are sent when the loop starts.
     notices: Vec<String>,
 }
@@ -91,31 +94,53 @@ impl Trainer {
 
     /// The record, updated with the loop's current step, loss and settings.
     fn current_record(&self) -> Record {
-        let LoopState { step, best, last_loss: loss, .. } = self.position;
+        let LoopState { step, best, baseline, evaluation, last_loss: loss, .. } = self.position.clone();
+        let (total_steps, stopped_early) = (self.schedule().total, self.has_lost_patience());
         let settings = flatten(&self.experiment);
-        Record { step, best, loss, total_steps: self.schedule().total, settings, ..self.record.clone() }
+        Record { step, best, baseline, evaluation, stopped_early, loss, total_steps, settings, ..self.record.clone() }
     }
 
-    /// Trains until the last step or a stop, and writes the final status to run.json.
-    pub fn run(mut self, supervisor: &mut dyn Supervisor) -> Result<Outcome> {
+    /// Trains until the last step, a stop or `stop_at`, and writes the final status to run.json.
+    pub fn run(mut self, stop_at: Option<StopAt>, supervisor: &mut dyn Supervisor) -> Result<Outcome> {
+        let mut outcome = self.begin(supervisor).map(|()| None);
+        while let Ok(None) = outcome {
+            outcome = match stop_at.filter(|stop_at| self.has_reached(*stop_at)) {
+                Some(_) => Ok(Some(self.plan_stop())),
+                None => self.step(supervisor),
+            };
+        }
+        self.finish(outcome.map(|outcome| outcome.unwrap_or(Outcome::Stopped)), supervisor)
+    }
+
+    /// Reports the start of training.
+    pub fn begin(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
         self.journal.log(&format!("training from step {} on {}", self.position.step, self.record.device));
         for notice in std::mem::take(&mut self.notices) {
             self.notice(notice, supervisor);
         }
         supervisor.on_event(TrainEvent::Config(self.experiment.clone().into(), self.schedule()));
-        let compute = self.train_state.job.model.compute()?.clone();
-        compute.keep_memory(true)?;
-        let outcome = without_panic(|| self.run_steps(supervisor));
-        // This fails too if the GPU has failed, and then the run's own error is the one to report.
-        let _ = compute.keep_memory(false);
-        self.finish(outcome, supervisor)
+        Ok(self.train_state.job.model.compute()?.keep_memory(true)?)
     }
 
-    /// Runs steps, with their logging, evaluation and checkpoints, until the schedule ends or a stop is requested.
-    fn run_steps(&mut self, supervisor: &mut dyn Supervisor) -> Result<Outcome> {
-        loop {
-            if self.position.evaluation_is_due && !self.save_and_evaluate(supervisor)? {
-                return Ok(Outcome::Stopped);
+    /// Whether the run has come to `stop_at` and would go on from there.
+    fn has_reached(&self, stop_at: StopAt) -> bool {
+        let total = self.schedule().total;
+        (stop_at.step(total)..total).contains(&self.position.step)
+            && !self.position.evaluation_is_due
+            && !self.has_lost_patience()
+    }
+
+    /// The outcome with which to finish the run here, after a whole evaluation of this step.
+    fn plan_stop(&mut self) -> Outcome {
+        self.is_stop_planned = true;
+        Outcome::Stopped
+    }
+
+    /// Trains one step, with its logging, evaluation and checkpoint. Returns an outcome when the run is over.
+    pub fn step(&mut self, supervisor: &mut dyn Supervisor) -> Result<Option<Outcome>> {
+        without_panic(|| {
+            if !self.evaluate_if_due(supervisor)? {
+                return Ok(Some(Outcome::Stopped));
             }
             self.poll_writer(supervisor);
             if self.folder().is_deleted() {
@@ -124,45 +149,50 @@ impl Trainer {
             let request = supervisor.before_step();
             self.apply_due_edits(supervisor)?;
             self.take_edits(request.edits, supervisor)?;
-            if self.position.step >= self.schedule().total {
+            if self.position.step >= self.schedule().total || self.has_lost_patience() {
                 self.log_window(supervisor);
                 self.position.evaluation_is_due = self.is_unevaluated();
-                let was_interrupted = self.position.evaluation_is_due && !self.save_and_evaluate(supervisor)?;
-                return Ok(if was_interrupted { Outcome::Stopped } else { Outcome::Finished });
+                return Ok(Some(if self.evaluate_if_due(supervisor)? { Outcome::Finished } else { Outcome::Stopped }));
             }
-            if request.stop || folder::stop_is_requested(self.folder()) {
-                return Ok(Outcome::Stopped);
-            }
+            let goes_on = !request.stop
+                && !folder::stop_is_requested(self.folder())
+                && self.update_weights(request.wants_diagnostics, supervisor)?
+                && self.log_save_and_evaluate(supervisor)?;
+            Ok((!goes_on).then_some(Outcome::Stopped))
+        })
+    }
+
+    /// Runs the step's passes and its update. Returns false if a stop has interrupted it.
+    fn update_weights(&mut self, wants_diagnostics: bool, supervisor: &mut dyn Supervisor) -> Result<bool> {
+        let start = Instant::now();
+        let mut paused = Duration::ZERO;
+        let mut pause = || {
+            let began = Instant::now();
+            let stops = supervisor.between_layers();
+            paused += began.elapsed();
             // Ranks must agree on every step, so with several a stop waits for the step's end.
-            let start = Instant::now();
-            let mut paused = Duration::ZERO;
-            let mut pause = || {
-                let began = Instant::now();
-                let stops = supervisor.between_layers();
-                paused += began.elapsed();
-                if stops && ranks::count() == 1 { Err(Error::cancelled()) } else { Ok(()) }
-            };
-            match self.train_state.step(
-                &self.experiment.train,
-                self.position.step,
-                request.wants_diagnostics,
-                &mut pause,
-            ) {
-                Err(error) if error.kind() == ErrorKind::Cancelled => return Ok(Outcome::Stopped),
-                result => self.record_step(result?, start.elapsed() - paused, supervisor)?,
-            }
-            if self.is_multiple_of(Some(self.experiment.train.logging_steps)) {
-                self.log_window(supervisor);
-            }
-            // The last step is evaluated and saved whatever its number.
-            if self.position.step < self.schedule().total {
-                self.position.evaluation_is_due =
-                    self.is_multiple_of(self.experiment.train.eval_steps) && self.is_unevaluated();
-                if !self.position.evaluation_is_due && self.is_multiple_of(self.experiment.train.save_steps) {
-                    self.save(save::Keep::ByLimit, supervisor)?;
-                }
+            if stops && ranks::count() == 1 { Err(Error::cancelled()) } else { Ok(()) }
+        };
+        match self.train_state.step(&self.experiment.train, self.position.step, wants_diagnostics, &mut pause) {
+            Err(error) if error.kind() == ErrorKind::Cancelled => Ok(false),
+            result => self.record_step(result?, start.elapsed() - paused, supervisor).map(|()| true),
+        }
+    }
+
+    /// Does whichever of these are due after the step that has just finished. Returns false if a stop has interrupted it.
+    fn log_save_and_evaluate(&mut self, supervisor: &mut dyn Supervisor) -> Result<bool> {
+        if self.is_multiple_of(Some(self.experiment.train.logging_steps)) {
+            self.log_window(supervisor);
+        }
+        // The last step is evaluated and saved whatever its number.
+        if self.position.step < self.schedule().total {
+            self.position.evaluation_is_due =
+                self.is_multiple_of(self.experiment.train.eval_steps) && self.is_unevaluated();
+            if !self.position.evaluation_is_due && self.is_multiple_of(self.experiment.train.save_steps) {
+                self.save(save::Keep::ByLimit, supervisor)?;
             }
         }
+        self.evaluate_if_due(supervisor)
     }
 
     /// Whether the current step is one of those that come `every` so many steps.

@@ -46,6 +46,7 @@ impl Trainer {
             kernels: Some(KernelsUsed::of(job.model.compute()?)),
             worker: Some(Worker::this(socket)),
             weights_checksum: job.model.weights_checksum(),
+            set_hashes: job.set_hashes(),
             token_hash: Some(job.corpus.token_hash.clone()),
             ..stored
         };
@@ -83,6 +84,7 @@ impl Trainer {
             writer: CheckpointWriter::new(run.clone()),
             saved_step: position.step,
             save_error: None,
+            is_stop_planned: false,
             journal_is_failing: false,
             lock,
             train_state,
@@ -105,7 +107,7 @@ impl Trainer {
     /// Updates `adapter/` and removes old checkpoints, in case the previous process died before it had done that.
     fn catch_up_with_checkpoint(&mut self) -> Result<()> {
         let run = &self.lock.folder;
-        let shown = self.position.best.map_or(self.position.step, |best| best.step);
+        let shown = self.position.best.as_ref().map_or(self.position.step, |best| best.step);
         if file::checkpoint(run, shown).exists() {
             match checkpoint::damage(run, shown) {
                 None => checkpoint::publish_adapter(run, shown, &self.record)?,
@@ -115,6 +117,6 @@ impl Trainer {
             }
         }
         let limit = self.checkpoint_limit().filter(|_| self.position.not_finite.is_empty());
-        checkpoint::rotate(run, self.position.step, self.position.best, limit)
+        checkpoint::rotate(run, self.position.step, self.position.best.as_ref(), limit)
     }
 }

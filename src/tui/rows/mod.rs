@@ -11,22 +11,29 @@ use super::{action::View, state::State};
 use crate::config::Selector;
 use tree::TreeRow;
 
-/// The rows of the view that is showing.
-pub fn tree_rows(state: &State) -> Vec<TreeRow> {
-    let leaves = |count: usize| vec![TreeRow::default(); count];
+/// How many rows the list of the view that is showing has.
+pub fn count(state: &State) -> usize {
     match state.view {
-        View::Train => Vec::new(),
+        View::Data => state
+            .worker
+            .data
+            .as_ref()
+            .and_then(|data| data.splits.get(state.split))
+            .map_or(0, |split| split.samples.len()),
+        View::Runs => state.runs.as_ref().map_or(0, Vec::len) + state.queue.len(),
+        View::Config => crate::config::flatten(state.config()).len(),
+        View::Results => state.results_page().map_or(0, |page| page.listed),
+        View::Train | View::Mixer | View::Graph | View::Targets | View::Chat => tree_rows(state).len(),
+    }
+}
+
+/// The rows of the view that is showing, if they can be folded or have sliders.
+pub fn tree_rows(state: &State) -> Vec<TreeRow> {
+    match state.view {
+        View::Train | View::Data | View::Runs | View::Config | View::Results => Vec::new(),
         View::Mixer => mixer::rows(state).into_iter().map(|row| row.tree_row).collect(),
         View::Graph => graph::rows(state).into_iter().map(|row| row.tree_row).collect(),
         View::Targets => targets::rows(state).into_iter().map(|row| row.tree_row).collect(),
-        View::Data => leaves(
-            state
-                .worker
-                .data
-                .as_ref()
-                .and_then(|data| data.splits.get(state.split))
-                .map_or(0, |split| split.samples.len()),
-        ),
         View::Chat => {
             let row = |name: &String| TreeRow {
                 adapter: Some(name.clone()),
@@ -35,8 +42,6 @@ pub fn tree_rows(state: &State) -> Vec<TreeRow> {
             };
             state.mixer_state.mix.adapters.keys().map(row).collect()
         }
-        View::Runs => leaves(state.runs.as_ref().map_or(0, Vec::len)),
-        View::Config => leaves(crate::config::flatten(state.config()).len()),
     }
 }
 

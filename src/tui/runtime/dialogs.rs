@@ -1,16 +1,14 @@
 //! Builds the dialogs whose content must be read from the disk, which `update` may not do.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use crate::{
-    adapter::file::checkpoints,
     config::Experiment,
     engine::protocol::{Command, Launch},
     export::Format,
-    files::file_name,
-    runs::{self, Record, Status},
-    text::{display_path, figure},
-    tui::dialog::{Dialog, DialogAction, InputPurpose, PickerItem},
+    runs::{Record, Status},
+    text::display_path,
+    tui::dialog::{Dialog, DialogAction, InputPurpose},
 };
 
 /// Says why the worker is gone, and offers to resume the run if that was left unfinished. It is `None` if the worker's
@@ -30,36 +28,6 @@ pub fn worker_lost(run: Option<PathBuf>, cause: &str, exit_expected: bool) -> Op
         display_path(&run)
     );
     Some(Dialog::error(TITLE, text, vec![('r', "resume", DialogAction::Send(Command::Launch(Launch::Resume(run))))]))
-}
-
-/// A picker of the checkpoints of the run `only`, or of every run. The choice starts a new run if `for_new_run` is set,
-/// and is otherwise added to the mix.
-pub fn checkpoint_picker(experiment: &Experiment, only: Option<&Path>, for_new_run: bool) -> Dialog {
-    let runs =
-        only.map_or_else(|| runs::list(&experiment.train.output_dir), |run| vec![(run.into(), Record::read(run))]);
-    let mut items = Vec::new();
-    for (run, record) in runs.into_iter().filter_map(|(run, record)| Some((run, record.ok()?))) {
-        let item = |label: String, detail: String, path: PathBuf| {
-            let action = if for_new_run {
-                DialogAction::Send(Command::Launch(Launch::New { from: Some(path), ignore_memory: false }))
-            } else {
-                DialogAction::AddAdapter(path.to_string_lossy().into())
-            };
-            PickerItem { label, detail, action }
-        };
-        let saved = checkpoints(&run).unwrap_or_default();
-        let best = record.best.map(|best| format!("best: {} {}", best.metric.name(), figure(best.value)));
-        if !saved.is_empty() {
-            items.push(item(file_name(&run), best.unwrap_or("newest".into()), run.clone()));
-        }
-        items.extend(
-            saved
-                .into_iter()
-                .rev()
-                .map(|(step, path)| item(format!("{} · step {step}", file_name(&run)), String::new(), path)),
-        );
-    }
-    Dialog::picker(if for_new_run { "Start a new run from" } else { "Add an adapter" }, items, !for_new_run)
 }
 
 /// Asks where to export. It suggests the first path in the experiment's `exports` folder that does not exist yet.

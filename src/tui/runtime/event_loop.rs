@@ -118,6 +118,9 @@ impl EventLoop {
                         | Wakeup::FilesChanged(_)
                         | Wakeup::Worker(_, Incoming::Event(Event::Preview(_)))
                 );
+                // A page that scrolling or sorting has asked for answers the user too.
+                is_urgent |= matches!(&wakeup, Wakeup::Worker(_, Incoming::Event(Event::Results(page)))
+                    if self.session.state.worker.results.as_ref().is_none_or(|last| last.request != page.request));
                 is_dirty = true;
                 if let Some(exit) = self.handle(wakeup)? {
                     return Ok(exit);

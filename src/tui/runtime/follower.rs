@@ -1,4 +1,4 @@
-//! The follower thread, which polls run folders for records and metrics.
+//! The follower thread, which polls run folders for records and metrics, and the queue.
 //!
 //! It reads files and needs no worker, so it works for a run on any host, and for one that ended long ago.
 
@@ -10,6 +10,7 @@ use std::{
 };
 
 use crate::{
+    queue::Queue,
     runs::{self, Record, metrics::Tail},
     tui::{
         curves::Curves,
@@ -22,6 +23,9 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// a run in the list is running.
 const LISTING_TIME_SHARE: f64 = 0.004;
 
+/// The shortest time between two attempts to start a queue's scheduler.
+const RESTART_INTERVAL: Duration = Duration::from_secs(10);
+
 /// Starts the thread. It reads what the newest query asks for, calls `on_event` with whatever has changed, and ends
 /// when the returned sender is dropped.
 pub fn spawn(on_event: impl Fn(RunUpdate) + Send + 'static) -> Sender<RunQuery> {
@@ -32,6 +36,7 @@ pub fn spawn(on_event: impl Fn(RunUpdate) + Send + 'static) -> Sender<RunQuery> 
         let mut record = None;
         let mut list = None;
         let mut next_listing = Instant::now();
+        let (mut queued, mut next_restart) = (Vec::new(), Instant::now());
         loop {
             match queries.recv_timeout(POLL_INTERVAL) {
                 Ok(newer) => {
@@ -69,6 +74,22 @@ pub fn spawn(on_event: impl Fn(RunUpdate) + Send + 'static) -> Sender<RunQuery> 
                     record.insert(now).clone().into(),
                     crate::engine::protocol::checkpoint_steps(run),
                 ));
+            }
+            if let Some(queue) = query.queue.as_deref().map(Queue::of) {
+                let entries = queue.entries().unwrap_or_default();
+                // The scheduler may have been killed, or the machine restarted.
+                if !entries.is_empty()
+                    && Instant::now() >= next_restart
+                    && queue.other_host().is_none()
+                    && !queue.has_scheduler()
+                {
+                    next_restart = Instant::now() + RESTART_INTERVAL;
+                    let _ = queue.start();
+                }
+                if entries != queued {
+                    queued = entries;
+                    on_event(RunUpdate::Queue(queued.clone(), queue.other_host()));
+                }
             }
             tails.retain(|run, _| query.curves.contains(run));
             for run in &query.curves {

@@ -3,7 +3,8 @@
 
 use super::{context::Update, palette::palette_items};
 use crate::{
-    engine::protocol::{Command, Phase},
+    config::Mix,
+    engine::protocol::{Command, Phase, SetLoss},
     runs::Status,
     tui::{
         action::{Action, View},
@@ -36,7 +37,7 @@ impl Update<'_> {
                 None => state.show_toast("there is no run to resume"),
             },
             Action::Help => self.show_dialog(Dialog::Help { scroll: 0 }),
-            Action::Palette => self.show_dialog(Dialog::picker("Commands", palette_items(), false)),
+            Action::Palette => self.show_dialog(Dialog::picker("Commands", palette_items(), None)),
             Action::Messages => {
                 let recent: Vec<_> = state.messages.iter().rev().cloned().collect();
                 self.show_dialog(Dialog::message(
@@ -51,7 +52,7 @@ impl Update<'_> {
                     detail: String::new(),
                     action: DialogAction::LoadTheme(name.into()),
                 };
-                self.show_dialog(Dialog::picker("Theme", BUILT_IN_THEMES.map(item).into(), false));
+                self.show_dialog(Dialog::picker("Theme", BUILT_IN_THEMES.map(item).into(), None));
             }
 
             Action::Quit => self.request_quit(),
@@ -59,10 +60,22 @@ impl Update<'_> {
             Action::Redraw => self.effects.push(Effect::Redraw),
             Action::Cancel if state.worker.working.is_some() => self.send(Command::CancelTask),
             Action::Cancel if state.view == View::Chat && state.chat.is_replying() => self.stop_reply(),
+            Action::Cancel if state.view == View::Results && state.results.shows_metrics => {
+                state.results.shows_metrics = false
+            }
             Action::Cancel => {
+                state.mixer_state.row.take_if(|_| state.view == View::Mixer);
                 state.list_mut().filter.clear();
                 state.toast = None;
                 state.mixer_state.typed = state.mixer_state.typed.take().filter(|_| state.view != View::Mixer);
+            }
+            Action::Move(by) if state.view == View::Results && state.results.shows_metrics => {
+                let summary = state.results_page().map(|page| &page.summary);
+                let lines = summary.map_or(0, |own| {
+                    own.figures.len()
+                        + own.confusion.as_ref().map_or(0, |table| table.labels.len() + table.other_replies.len())
+                });
+                state.results.metrics_scroll = state.results.metrics_scroll.saturating_add_signed(by).min(lines);
             }
             Action::Move(by) => state.list_mut().cursor = state.list().cursor.saturating_add_signed(by),
             Action::ToggleExpanded => self.fold(None),
@@ -82,6 +95,8 @@ impl Update<'_> {
                 state.split = (state.split + 1) % state.worker.data.as_ref().map_or(1, |data| data.splits.len().max(1))
             }
             Action::Runs(action) => self.handle_run_action(action),
+            Action::Results(action) => self.handle_results_action(action),
+            Action::Queue(action) => self.handle_queue_action(action),
             Action::Edit => self.open_editor(),
             Action::Apply => self.apply_pending_edits(),
         }
@@ -95,9 +110,17 @@ impl Update<'_> {
                 self.handle_action(action);
             }
             DialogAction::Send(command) => self.send(command),
-            DialogAction::AddAdapter(path) => self.effects.push(Effect::ResolveAdapter(path)),
+            DialogAction::UsePath(path_use, path) => self.effects.push(Effect::ResolvePath(path_use, path)),
+            DialogAction::Score(side, scored) => self.score(side, scored),
+            DialogAction::AskWeight(set) => self.show_dialog(Dialog::input(InputPurpose::Weight(set), "")),
+            DialogAction::RemoveSet(set) => self.remove_set(&set),
+            DialogAction::CancelQueued(run) => self.effects.push(Effect::CancelQueued(run)),
             DialogAction::Export(format) => self.effects.push(Effect::AskExportPath(format)),
-            DialogAction::SaveMix => self.effects.push(Effect::SaveMix(self.state.mixer_state.mix.clone())),
+            DialogAction::SaveMix => {
+                let known = |set: &SetLoss| Some((set.name.clone(), self.state.mix_loss(set)?));
+                let losses = self.state.worker.set_losses.iter().filter_map(known).collect();
+                self.effects.push(Effect::SaveMix(Mix { losses, ..self.state.mixer_state.mix.clone() }.into()))
+            }
             DialogAction::ClearConversation => self.clear_conversation(),
             DialogAction::DropConversationAndQuit => {
                 self.clear_conversation();

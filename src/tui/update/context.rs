@@ -58,26 +58,27 @@ impl Update<'_> {
     }
 
     /// Runs after every message. It expires the toast, keeps the cursor inside its list, drops curves that are no
-    /// longer shown, and sends the worker the mixer state if that has changed.
+    /// longer shown, and sends the worker the mixer state and the request for results if they have changed.
     pub(super) fn finish(&mut self) {
         let state = &mut *self.state;
         state.toast.take_if(|(_, since)| state.now.duration_since(*since) >= TOAST_DURATION);
-        let tree_rows = rows::tree_rows(state);
-        state.list_mut().cursor = state.list().cursor.min(tree_rows.len().saturating_sub(1));
+        state.list_mut().cursor = state.list().cursor.min(rows::count(state).saturating_sub(1));
         let wanted = state.run_query().curves;
         state.curves.retain(|run, _| wanted.contains(run));
         state.mixer_state.focus = match state.view {
             View::Mixer => Focus::Mixer,
             View::Targets => Focus::Targets,
             View::Chat => Focus::Chat,
+            View::Results => Focus::Results,
             _ => Focus::Elsewhere,
         };
-        let selected = tree_rows.into_iter().nth(state.list().cursor).filter(|_| state.view == View::Mixer);
+        let selected = (state.view == View::Mixer).then(|| rows::selected(state)).flatten();
         state.mixer_state.slider = selected
             .and_then(|tree_row| tree_row.slider.or(Some(crate::config::Selector::adapter(&tree_row.adapter?))));
         if state.mixer_state != self.sent && matches!(state.connection, ConnectionState::Connected { .. }) {
             state.worker.saw_other_viewer = false;
-            self.effects.insert(0, Effect::Send(Command::MixerState(state.mixer_state.clone())));
+            self.effects.insert(0, Effect::Send(Command::MixerState(state.mixer_state.clone().into())));
         }
+        self.request_results();
     }
 }

@@ -51,7 +51,7 @@ impl Update<'_> {
         };
         self.state.history.saved = saved.clone();
         if let Some(saved) = saved {
-            self.change_mix(|mix| mix.adapters = saved.adapters);
+            self.change_mix(|mix| *mix = Mix { model: mix.model.take(), ..saved });
             self.state.show_toast("mix.yaml reloaded");
         }
     }
@@ -59,7 +59,7 @@ impl Update<'_> {
     pub(super) fn mix_saved(&mut self, saved: Result<Mix>) {
         match saved {
             Ok(mix) => {
-                self.state.history.saved = Some(mix);
+                self.state.history.saved = Some(mix.without_losses());
                 self.state.show_toast(format!("saved {}", display_path(&self.state.experiment.mix_file())));
             }
             Err(error) => self.show_dialog(Dialog::error("The mix was not saved", error, Vec::new())),

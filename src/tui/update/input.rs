@@ -99,6 +99,7 @@ impl Update<'_> {
             Some(Dialog::Picker(picker)) => {
                 edit(&mut picker.input);
                 picker.cursor = 0;
+                self.effects.extend(picker.path_use.map(|_| Effect::CompletePath(picker.input.value().trim().into())));
             }
             _ => {}
         }
@@ -145,6 +146,11 @@ impl Update<'_> {
                     .nth(picker.cursor)
                     .map_or((), |item| self.handle_dialog_action(item.action));
             }
+            (Dialog::Picker(picker), "tab") => {
+                let completed = picker.completed();
+                self.state.dialogs.push_front(dialog);
+                return completed.map_or((), |path| self.edit_text(|input| *input = Input::new(path)));
+            }
             (Dialog::Picker(picker), _) if step(false).is_some() => {
                 picker.cursor = picker
                     .cursor
@@ -169,6 +175,7 @@ impl Update<'_> {
                 self.set_slider(slider, value);
             }
             InputPurpose::Prompt => {
+                self.state.mixer_state.row = None;
                 self.state.mixer_state.typed = Some(text.to_owned()).filter(|text| !text.is_empty())
             }
             InputPurpose::Export(_) if text.is_empty() => return Err(input_error!("type a path")),
@@ -178,6 +185,8 @@ impl Update<'_> {
                 self.reconnect_if_lost();
                 self.effects.push(Effect::Serve(port));
             }
+            InputPurpose::Weight(set) => self.set_weight(set, text)?,
+            InputPurpose::Queue => self.enqueue(text)?,
             InputPurpose::Filter => {}
         }
         Ok(())

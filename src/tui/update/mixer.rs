@@ -4,13 +4,13 @@ use std::{path::PathBuf, time::Duration};
 
 use super::context::Update;
 use crate::{
-    config::{Mix, MixEntry, Selector},
+    config::{Mix, Selector},
     engine::protocol::{Command, Task},
     export::{Format, Request},
     text::{list, quote},
     tui::{
-        action::{MixAction, SliderAction, View},
-        dialog::{Dialog, DialogAction, InputPurpose, PickerItem},
+        action::{MixAction, SliderAction},
+        dialog::{Dialog, DialogAction, InputPurpose, PathUse, PickerItem},
         message::Effect,
         rows,
         state::State,
@@ -100,16 +100,6 @@ impl Update<'_> {
         }
     }
 
-    /// Adds the adapter at this absolute path or hub id to the mix, and selects it in the Mixer view.
-    pub(super) fn add_adapter(&mut self, path: String) {
-        self.state.view = View::Mixer;
-        if let Some((name, _)) = self.state.mixer_state.mix.adapters.iter().find(|(_, entry)| entry.path == path) {
-            return self.state.show_toast(format!("that is in the mix already, as {name}"));
-        }
-        self.state.list_mut().cursor = rows::tree_rows(self.state).len();
-        self.change_mix(|mix| drop(mix.adapters.insert(mix.name_for(&path), MixEntry::new(path))));
-    }
-
     /// Asks the worker to export the mix to `out`, which is an absolute path.
     pub(super) fn export(&mut self, format: Format, out: PathBuf) {
         self.send(Command::Task(Task::Export(Request { format, out, dtype: None, quant: None, force: false })));
@@ -160,10 +150,18 @@ impl Update<'_> {
                     state.show_toast("A and B are the same so far: change this one, and f flips");
                 }
             }
-            MixAction::Add => self.effects.push(Effect::PickCheckpoint { run: None, for_new_run: false }),
+            MixAction::Add => {
+                self.effects.push(Effect::PickCheckpoint { run: None, path_use: PathUse::Adapter, first: Vec::new() })
+            }
+            MixAction::AddSet => self.show_dialog(Dialog::picker("Add a set", Vec::new(), Some(PathUse::Set))),
+            MixAction::EditSets => self.pick_set(),
             MixAction::Probe(by) => {
                 let count = state.worker.preview.as_ref().map_or(0, |preview| preview.probes).max(1) as isize;
-                let by = if state.mixer_state.typed.take().is_some() { 0 } else { by };
+                let by = if state.mixer_state.typed.take().is_some() | state.mixer_state.row.take().is_some() {
+                    0
+                } else {
+                    by
+                };
                 state.mixer_state.probe = (state.mixer_state.probe as isize + by).rem_euclid(count) as usize;
             }
             MixAction::Prompt => self.show_dialog(Dialog::input(InputPurpose::Prompt, "")),
@@ -201,7 +199,7 @@ impl Update<'_> {
                 self.show_dialog(Dialog::picker(
                     if is_plain { "Export the mix as" } else { "This mix is no plain LoRA, so it exports only as" },
                     formats.map(item).collect(),
-                    false,
+                    None,
                 ));
             }
         }

@@ -11,8 +11,12 @@ mod files;
 mod input;
 mod mixer;
 mod palette;
+mod paths;
+mod queue;
 mod quit;
+mod results;
 mod runs;
+mod sets;
 mod training;
 mod worker;
 
@@ -40,7 +44,10 @@ pub fn update(state: &mut State, message: Message, click_targets: &ClickTargets)
         Message::MixSaved(saved) => update.mix_saved(saved),
         Message::RowAppended(file, row) => update.row_appended(file, row),
         Message::ShowDialog(dialog) => update.show_dialog(dialog),
-        Message::AdapterResolved(path) => update.add_adapter(path),
+        Message::PathResolved(path_use, path) => update.use_path(path_use, path),
+        Message::MixChosen(side, scored) => update.score(side, scored),
+        Message::PathsCompleted(paths) => update.show_completions(paths),
+        Message::Enqueued(added) => update.enqueued(added),
         Message::ExportPathResolved(format, out) => update.export(format, out),
         Message::LiveEditResolved(edit, edited) => update.live_edit_resolved(edit, edited.as_deref()),
         Message::LocalWorkerFound(socket) => update.attach_to_worker(socket),

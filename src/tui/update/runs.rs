@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use super::context::Update;
 use crate::tui::{
     action::{RunAction, View},
+    dialog::PathUse,
     message::{Effect, RunUpdate},
     state::{ConnectionState, FollowedRun, WorkerState},
 };
@@ -24,9 +25,9 @@ impl Update<'_> {
             RunAction::Branch if state.active_run().is_some() => {
                 state.show_toast("another run is training here: x stops it")
             }
-            RunAction::Branch | RunAction::Load => {
-                self.effects.push(Effect::PickCheckpoint { run: Some(run), for_new_run: action == RunAction::Branch })
-            }
+            RunAction::Branch => self.pick_checkpoint_of(run, PathUse::NewRun),
+            RunAction::Load => self.pick_checkpoint_of(run, PathUse::Adapter),
+            RunAction::Results => self.pick_checkpoint_of(run, PathUse::Results(0)),
             RunAction::Attach => {
                 state.view = View::Train;
                 let is_own = state.worker.run.as_ref().is_some_and(|own| own.folder == run);
@@ -37,6 +38,10 @@ impl Update<'_> {
                 }
             }
         }
+    }
+
+    fn pick_checkpoint_of(&mut self, run: PathBuf, path_use: PathUse) {
+        self.effects.push(Effect::PickCheckpoint { run: Some(run), path_use, first: Vec::new() });
     }
 
     /// Leaves the present worker for the one at `socket`, which is training the run that the user chose.
@@ -61,10 +66,16 @@ impl Update<'_> {
                 // The selection stays on its run when others come or go.
                 let view = View::Runs as usize;
                 let selected = state.sorted_runs().get(state.lists[view].cursor).map(|(run, _)| run.clone());
+                let before = state.runs.as_ref().map(Vec::len);
+                let place_in_queue = before
+                    .and_then(|count| state.lists[view].cursor.checked_sub(count))
+                    .filter(|_| !state.queue.is_empty());
+                let queued = place_in_queue.map(|place| runs.len() + place);
                 state.runs = Some(runs);
-                state.lists[view].cursor =
-                    state.sorted_runs().iter().position(|(run, _)| Some(run) == selected.as_ref()).unwrap_or(0);
+                let own = state.sorted_runs().iter().position(|(run, _)| Some(run) == selected.as_ref());
+                state.lists[view].cursor = own.or(queued).unwrap_or(0);
             }
+            RunUpdate::Queue(entries, host) => self.queue_read(entries, host),
         }
     }
 }

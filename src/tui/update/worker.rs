@@ -44,6 +44,7 @@ impl Update<'_> {
                     }
                 }
                 self.sent = MixerState::default();
+                self.state.results.sent = None;
                 // A new worker has not heard of the conversation.
                 if let Some(request) = self.state.chat.request() {
                     self.send(Command::Chat(Some(request)));
@@ -70,9 +71,10 @@ impl Update<'_> {
             Event::MixerState(mixer_state)
                 if mixer_state.author == self.state.mixer_state.author && !worker.saw_other_viewer => {}
             // The view and the selected slider are each viewer's own, so they are not taken from the worker.
-            Event::MixerState(MixerState { mix, probe, typed, .. }) => {
+            Event::MixerState(mixer_state) => {
+                let MixerState { mix, probe, typed, row, .. } = *mixer_state;
                 worker.saw_other_viewer = true;
-                self.state.mixer_state = MixerState { mix, probe, typed, ..self.state.mixer_state.clone() };
+                self.state.mixer_state = MixerState { mix, probe, typed, row, ..self.state.mixer_state.clone() };
                 self.sent.clone_from(&self.state.mixer_state);
             }
             Event::Adapters(adapters) => worker.adapters = adapters,
@@ -80,6 +82,8 @@ impl Update<'_> {
             Event::DeltaNorms(sizes) => worker.sizes = sizes,
             Event::Preview(preview) => worker.preview = Some(preview),
             Event::Curve(curve) => worker.curve = curve,
+            Event::SetLosses(sets) => worker.set_losses = sets,
+            Event::Results(page) => self.handle_results_page(*page),
             Event::Run(run) => self.handle_run(*run),
             Event::RunConfig(experiment, steps_per_epoch) => {
                 worker.run_config = Some(*experiment);
@@ -158,7 +162,9 @@ impl Update<'_> {
             (Some(true), Phase::Ended(_), Some(error)) => {
                 state.dialogs.push_back(Dialog::error("The run has failed", error, Vec::new()))
             }
-            (Some(true), Phase::Ended(Status::Finished), _) => state.show_toast("the run has finished"),
+            (Some(true), Phase::Ended(Status::Finished), _) => {
+                state.show_toast(run.remarks.first().map_or("the run has finished", String::as_str))
+            }
             _ => {}
         }
         state.worker.run = Some(run);

@@ -11,7 +11,7 @@ use crate::{
     runs::Status,
     text::{self, figure, plural},
     tui::{
-        action::{Action, BINDINGS, Binding, ChatAction, MixAction, Scope, View},
+        action::{Action, BINDINGS, Binding, ChatAction, MixAction, QueueAction, Scope, View},
         click::ClickTarget,
         state::State,
         theme::Role,
@@ -87,6 +87,8 @@ pub fn header(painter: &mut Painter, area: Rect, state: &State) {
         _ => Vec::new(),
     };
     status.splice(0..0, state.worker.serving.iter().map(|_| painter.span(Role::Accent, "serving  ")));
+    let waiting = state.queue.iter().filter(|entry| entry.is_open()).count();
+    status.splice(0..0, (waiting > 0).then(|| painter.span(Role::Accent, format_args!("{waiting} queued  "))));
     status.push(Span::raw(" "));
     let left = painter.right_aligned(area, status);
     let mut title = vec![
@@ -102,13 +104,14 @@ pub fn header(painter: &mut Painter, area: Rect, state: &State) {
 
 pub fn tabs(painter: &mut Painter, area: Rect, state: &State) {
     let mut x = area.x;
+    let is_roomy = View::ALL.iter().map(|view| view.name().len() + 4).sum::<usize>() <= area.width.into();
     for (view, key) in View::ALL.into_iter().zip(1..) {
         let spans = match view == state.view {
             true => vec![painter.span(Role::Selection, format_args!("[{key} {}]", view.name()))],
             false => {
                 vec![
                     painter.span(Role::Key, format_args!(" {key} ")),
-                    painter.span(Role::Quiet, format_args!("{} ", view.name())),
+                    painter.span(Role::Quiet, format_args!("{}{}", view.name(), if is_roomy { " " } else { "" })),
                 ]
             }
         };
@@ -172,13 +175,18 @@ fn is_hint_relevant(binding: &Binding, state: &State) -> bool {
             state.view == View::Train && matches!(shown, Some(Phase::Ended(status)) if status != Status::Finished)
         }
         Action::Apply => state.pending_changes().iter().any(|change| change.timing() == Timing::Live),
-        Action::Move(_) => state.view != View::Train && !Scope::Sliders.applies_in(state.view),
+        Action::Move(_) => !matches!(state.view, View::Train | View::Results) && !Scope::Sliders.applies_in(state.view),
         Action::ToggleExpanded => matches!(state.view, View::Graph | View::Targets),
         Action::Mix(MixAction::Add) => true,
         Action::Slider(_) | Action::Mix(_) => has_sliders,
         Action::Chat(ChatAction::Write) => true,
         Action::Chat(ChatAction::AppendPair) => state.chat.turns.last().is_some_and(|turn| turn.rejected.is_some()),
         Action::Chat(_) => !state.chat.turns.is_empty(),
+        Action::Queue(QueueAction::Add) => {
+            state.experiment.file().is_some() && matches!(state.view, View::Train | View::Runs)
+        }
+        Action::Queue(_) => state.selected_entry().is_some(),
+        Action::Runs(_) => state.selected_entry().is_none(),
         Action::Help => false,
         _ => true,
     }

@@ -10,10 +10,10 @@ use tui_input::Input;
 use super::layout::columns;
 use crate::tui::{
     action::{BINDINGS, Binding},
-    dialog::{Dialog, InputPurpose, MessageBox, Picker},
+    dialog::{Dialog, InputPurpose, MessageBox, PathUse, Picker},
     state::{ListState, State},
     theme::Role,
-    widget::{Painter, below, row},
+    widget::{Painter, below, row, text::fit},
 };
 
 pub fn draw(painter: &mut Painter, body: Rect, footer: Rect, dialog: &Dialog, state: &State) {
@@ -38,6 +38,13 @@ pub fn draw(painter: &mut Painter, body: Rect, footer: Rect, dialog: &Dialog, st
                 InputPurpose::Port => {
                     ("Serve on port".into(), "On this machine only. It follows the sliders, and ends with the worker.")
                 }
+                InputPurpose::Weight(set) => {
+                    (format!("The weight of {set}"), "How much its loss counts in tuning. 0 leaves it out.")
+                }
+                InputPurpose::Queue => (
+                    "Queue the config as it is, or type a grid".into(),
+                    "For example: lora.r=8,32 learning_rate=1e-4,3e-4 halve_at=0.25,0.5",
+                ),
                 _ => ("Try a prompt".into(), "A user's turn. An empty one goes back to the probes."),
             };
             let inside = window(painter, body, (76, 4), Role::Accent, &title);
@@ -112,13 +119,18 @@ fn message_box(
 /// Draws a picker, and returns the key hints for the footer.
 fn picker_box(painter: &mut Painter, body: Rect, picker: &Picker) -> String {
     let items = picker.matching();
-    let height = picker.items.len().clamp(3, 14) + 4;
-    let inside = window(painter, body, (76, height), Role::Accent, picker.title);
+    let height = picker.items.len().max(items.len()).clamp(3, 14) + 4;
+    let width = if picker.path_use.is_some() { body.width.saturating_sub(4).clamp(76, 120) } else { 76 };
+    let inside = window(painter, body, (width, height), Role::Accent, picker.title);
     input_line(painter, row(inside, 0), "› ", &picker.input);
     if items.is_empty() {
         painter.placeholder(
             below(inside, 1),
-            if picker.accepts_paths { "Type an adapter's folder, file or hub id." } else { "Nothing matches." },
+            match picker.path_use {
+                Some(PathUse::Set) => "Type the path of a data file, or of another experiment.",
+                Some(_) => "Type the path of an adapter or of another experiment, or a hub id.",
+                None => "Nothing matches.",
+            },
         );
     }
     painter.list(
@@ -126,13 +138,15 @@ fn picker_box(painter: &mut Painter, body: Rect, picker: &Picker) -> String {
         &ListState { cursor: picker.cursor, ..ListState::default() },
         items.len(),
         |painter, index, line| {
-            let left = painter.right_aligned(line, [painter.span(Role::Quiet, &items[index].detail)]);
-            painter.text(left, Role::Text, &items[index].label);
+            let label = painter.span(Role::Text, &items[index].label);
+            let room = usize::from(line.width).saturating_sub(label.width() + 2).max(usize::from(line.width) / 3);
+            let left = painter.right_aligned(line, fit(vec![painter.span(Role::Quiet, &items[index].detail)], room));
+            painter.line(left, [label]);
         },
     );
     format!(
         "type to search{}  `↑↓` move  `enter` choose  `esc` cancel",
-        if picker.accepts_paths { ", or a path or hub id" } else { "" }
+        if picker.path_use.is_some() { " or a path  `tab` complete" } else { "" }
     )
 }
 

@@ -1,8 +1,8 @@
-//! Draws the Mixer view: the adapters' sliders at the left, and the preview of the mix at the right.
+//! Draws the Mixer view: the adapters' sliders and the sets' losses at the left, and the preview of the mix at the right.
 
 use ratatui::layout::{Constraint::*, Layout, Rect};
 
-use super::preview;
+use super::{preview, sets};
 use crate::{
     text::plural,
     tui::{
@@ -18,7 +18,9 @@ use crate::{
 
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let [left, right] = Layout::horizontal([Length((area.width * 2 / 5).clamp(38, 72)), Fill(1)]).areas(area);
-    sliders(painter, left, state);
+    let [upper, lower] = Layout::vertical([Fill(1), Length(sets::height(state).min(area.height / 2))]).areas(left);
+    sliders(painter, upper, state);
+    sets::draw(painter, lower, state);
     preview::draw(painter, right, state);
 }
 

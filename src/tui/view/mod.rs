@@ -10,9 +10,13 @@ mod dialog;
 mod experts;
 mod graph;
 mod layout;
+mod metrics;
 mod mixer;
 mod preview;
+mod queue;
+mod results;
 mod runs;
+mod sets;
 mod targets;
 mod train;
 
@@ -46,6 +50,7 @@ pub fn draw(state: &State, buffer: &mut Buffer) -> ClickTargets {
         View::Data => data::draw(painter, body, state),
         View::Runs => runs::draw(painter, body, state),
         View::Chat => chat::draw(painter, body, state),
+        View::Results => results::draw(painter, body, state),
         View::Config => config::draw(painter, body, state),
     }
     match state.dialogs.front() {

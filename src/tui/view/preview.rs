@@ -1,7 +1,7 @@
 //! Draws the right half of the Mixer view, which shows what the mix does.
 //!
 //! The upper pane has the replies of the base model and of the mix to one prompt, and the reference reply shaded by
-//! each token's probability. The lower pane charts the loss against the selected slider.
+//! each token's probability. The lower pane charts each set's loss against the selected slider.
 
 use ratatui::{
     layout::{Constraint::*, Layout, Rect},
@@ -10,14 +10,14 @@ use ratatui::{
 use similar::{ChangeTag, TextDiff};
 
 use crate::{
-    engine::protocol::{Preview, ProbeScores, Reply},
+    engine::protocol::{Curve, Preview, ProbeScores, Reply},
     text::figure,
     tui::{
         state::State,
         theme::Role,
         widget::{
             Painter,
-            chart::{Chart, Mark, Plot},
+            chart::{Chart, Mark, Plot, letter_and_role},
             row, slider,
             text::wrap,
         },
@@ -38,6 +38,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
 fn probe(painter: &mut Painter, area: Rect, state: &State, preview: Option<&Preview>, is_current: bool) {
     let title = match (&state.mixer_state.typed, preview) {
         (Some(_), _) => "Your prompt".into(),
+        _ if let Some(row) = &state.mixer_state.row => format!("A row of {}", row.set),
         (_, Some(Preview { probes: count @ 1.., .. })) => {
             format!("Probe {}/{count}", state.mixer_state.probe % count + 1)
         }
@@ -101,7 +102,7 @@ fn probe(painter: &mut Painter, area: Rect, state: &State, preview: Option<&Prev
 
 /// Draws wrapped texts under one another, each after its label. The longest are cut short until all fit.
 pub fn labelled_texts(painter: &mut Painter, area: Rect, parts: Vec<(&str, Vec<Span<'static>>)>) {
-    let label = LABEL_WIDTH + u16::from(parts.iter().any(|(label, _)| label.len() >= LABEL_WIDTH.into()));
+    let label = parts.iter().map(|(label, _)| label.len().min(16) as u16 + 1).fold(LABEL_WIDTH, u16::max);
     let height = usize::from(area.height);
     let width = usize::from(area.width.saturating_sub(label));
     let wrapped: Vec<_> = parts.into_iter().map(|(label, spans)| (label, wrap(spans, width))).collect();
@@ -139,7 +140,7 @@ fn curve(painter: &mut Painter, area: Rect, state: &State, scores: Option<ProbeS
     let inside = painter.pane(area, &format!("Loss along {own}"), Vec::new());
     let number = |pick: fn(ProbeScores) -> f32| scores.map_or("…".into(), |scores| format!("{:.2}", pick(scores)));
     let parts = [
-        ("mix ", Role::Key, number(|f| f.loss)),
+        ("probe: mix ", Role::Key, number(|f| f.loss)),
         (" · base ", Role::Text, number(|f| f.base_loss)),
         (" · KL ", Role::Text, number(|f| f.divergence)),
     ];
@@ -151,33 +152,42 @@ fn curve(painter: &mut Painter, area: Rect, state: &State, scores: Option<ProbeS
             .collect::<Vec<_>>(),
     );
     let field = crate::tui::widget::below(inside, 1);
-    let curve = &state.worker.curve;
-    let points =
-        if Some(curve.state_hash) == state.mixer_state.curve_hash() { curve.points.clone() } else { Vec::new() };
+    let curve_hash = state.mixer_state.curve_hash();
+    let current = |curve: &Curve| if Some(curve.state_hash) == curve_hash { curve.points.clone() } else { Vec::new() };
+    let points = current(&state.worker.curve);
+    let sets: Vec<_> = state.worker.set_losses.iter().map(|set| (current(&set.curve), state.mix_loss(set))).collect();
     if points.is_empty() && state.active_run().is_some() {
         return painter.placeholder(field, "The curve fills in while the run is paused (`p`) or over.");
     }
-    let here = scores
-        .map(|scores| (state.mixer_state.mix.value(own), f64::from(scores.loss)))
-        .filter(|(value, _)| (slider::RANGE.0..=slider::RANGE.1).contains(value));
+    let scale =
+        Some(state.mixer_state.mix.value(own)).filter(|scale| (slider::RANGE.0..=slider::RANGE.1).contains(scale));
+    // The probe's curve is quick, and stands in until those of the sets have a shape.
+    let curves: Vec<_> = if sets.iter().any(|(points, _)| points.len() >= 4) {
+        let of_set =
+            |(index, (points, loss)): (usize, (_, Option<f64>))| (points, scale.zip(loss), letter_and_role(index));
+        sets.into_iter().enumerate().map(of_set).collect()
+    } else {
+        vec![(points, scale.zip(scores.map(|scores| scores.loss.into())), ('●', Role::Quiet))]
+    };
     // Far from the trained scale the loss can be huge, which would flatten the rest of the curve. So points above twice
     // the highest loss between the scales 0 and 1 are left out.
-    let inner = points
+    let inner = curves
         .iter()
-        .filter(|(scale, _)| (0.0..=1.0).contains(scale))
-        .chain(&here)
-        .map(|point| point.1)
-        .fold(0.0, f64::max);
+        .flat_map(|(points, here, _)| points.iter().filter(|(scale, _)| (0.0..=1.0).contains(scale)).chain(here));
+    let inner = inner.map(|point| point.1).fold(0.0, f64::max);
     let between = |pair: &[(f64, f64)]| {
         let (x, y) = pair[0];
         let dx = pair[1].0 - pair[0].0;
         let dy = pair[1].1 - pair[0].1;
         (0..=32).map(move |part| (x + dx * f64::from(part) / 32.0, y + dy * f64::from(part) / 32.0))
     };
-    let points = points.windows(2).flat_map(between).filter(|(_, loss)| *loss <= 2.0 * inner).collect();
-    let plots = vec![
-        Plot { points, role: Role::First, mark: Mark::None },
-        Plot { points: here.into_iter().collect(), role: Role::Second, mark: Mark::Points('●') },
-    ];
+    let plots = curves.into_iter().flat_map(|(points, here, (letter, role))| {
+        let points = points.windows(2).flat_map(between).filter(|(_, loss)| *loss <= 2.0 * inner).collect();
+        [
+            Plot { points, role, mark: Mark::None },
+            Plot { points: here.into_iter().collect(), role, mark: Mark::Points(letter) },
+        ]
+    });
+    let plots = plots.collect();
     Chart { plots, x: slider::RANGE, events: Vec::new(), ticks: vec![-1.0, 0.0, 1.0, 2.0] }.draw(painter, field);
 }

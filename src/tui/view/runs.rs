@@ -17,26 +17,22 @@ use crate::{
         theme::Role,
         widget::{
             Painter, below,
-            chart::{Chart, Mark, Plot, step_axis_range},
+            chart::{Chart, Mark, Plot, letter_and_role, step_axis_range},
             row,
         },
     },
 };
 
-const CURVE_ROLES: [Role; 4] = [Role::First, Role::Second, Role::Third, Role::Fourth];
-
-/// The letter and the role that identify the `index`-th compared run in the table, the chart and the differences.
-fn letter_and_colour(index: usize) -> (char, Role) {
-    (char::from(b'A' + (index % 26) as u8), CURVE_ROLES[index % CURVE_ROLES.len()])
-}
-
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let runs = state.sorted_runs();
+    let queue_height =
+        if state.queue.is_empty() { 0 } else { (state.queue.len().min(100) as u16 + 2).min(area.height / 3) };
     let compared = state.compared_runs();
     let height = (runs.len().min(1000) as u16 + 3).clamp(6, (area.height / 2).max(6));
-    let [table, lower] =
-        Layout::vertical([if runs.is_empty() { Fill(1) } else { Length(height) }, Fill((!runs.is_empty()).into())])
-            .areas(area);
+    let height = if runs.is_empty() { Fill(1) } else { Length(height.min((area.height - queue_height) / 2).max(6)) };
+    let [table, queue, lower] =
+        Layout::vertical([height, Length(queue_height), Fill((!runs.is_empty()).into())]).areas(area);
+    super::queue::draw(painter, queue, state, runs.len());
     let inside = painter.pane(
         table,
         "Runs",
@@ -45,7 +41,11 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     if runs.is_empty() {
         return painter.placeholder(
             inside,
-            if state.runs.is_some() { "There is no run yet.\n`t` starts one, and `loradeck sweep` many." } else { "" },
+            if state.runs.is_some() {
+                "There is no run yet.\n`t` starts one, and `Q` queues one or a grid of them."
+            } else {
+                ""
+            },
         );
     }
     let keys = differing(runs.iter().map(|(_, record)| record));
@@ -53,10 +53,12 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         let steps =
             runs.iter().map(|(_, record)| 2 * record.total_steps.to_string().len() as u16 + 1).fold(5, u16::max);
         let name = runs.iter().map(|(run, _)| title(run).len().min(48) as u16).fold(4, u16::max);
-        [1, name.min(inside.width / 3), 11, steps, 6, if inside.width >= 100 { 16 } else { 6 }, 0]
+        [1, name.min(inside.width / 3), 11, steps, 6, if inside.width >= 100 { 19 } else { 6 }, 0]
     };
+    let has_sets = runs.iter().any(|(_, record)| record.set_losses().next().is_some());
+    let last_heading = if has_sets { "set losses, settings" } else { "settings" };
     for (column, heading) in
-        columns(inside, widths).into_iter().zip(["", "run", "status", "step", "loss", "best", "settings"])
+        columns(inside, widths).into_iter().zip(["", "run", "status", "step", "loss", "best", last_heading])
     {
         painter.text(column, Role::Quiet, heading);
     }
@@ -67,7 +69,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
             .iter()
             .position(|(other, _)| other == run)
             .filter(|_| state.marked.contains(run) || !state.marked.is_empty())
-            .map(letter_and_colour)
+            .map(letter_and_role)
         {
             painter.text(mark, role, letter);
         }
@@ -78,22 +80,22 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         let live = own.map(|own| own.step).or(state.curves.get(run).map(|curves| curves.step));
         painter.text(step, Role::Text, format_args!("{}/{}", live.unwrap_or(0).max(record.step), record.total_steps));
         painter.text(loss, Role::Text, own.and_then(|own| own.loss).or(record.loss).map(figure).unwrap_or_default());
-        if let Some(own) = record.best {
-            let metric = (best.width > 6).then(|| painter.span(Role::Quiet, format_args!(" {}", own.metric.name())));
+        if let Some(own) = &record.best {
+            let metric = (best.width > 6).then(|| painter.span(Role::Quiet, format_args!(" {}", own.metric)));
             painter.line(best, [painter.span(Role::Text, figure(own.value))].into_iter().chain(metric));
         }
-        painter.text(
-            settings,
-            Role::Quiet,
-            keys.iter().map(|key| format!("{key}={}", record.brief(key))).collect::<Vec<_>>().join(" "),
-        );
+        let losses = record
+            .set_losses()
+            .map(|(set, _, loss)| painter.span(Role::Text, format_args!("{set} {}  ", figure(loss))));
+        let differing = keys.iter().map(|key| painter.span(Role::Quiet, format_args!("{key}={} ", record.brief(key))));
+        painter.line(settings, losses.chain(differing).collect::<Vec<_>>());
     });
 
     let [left, right] = Layout::horizontal([Fill(3), Fill(2)]).areas(lower);
     let inside = painter.pane(left, "Loss", vec![painter.span(Role::Quiet, "─ train  • eval")]);
     let plots = compared.iter().enumerate().filter_map(|(index, (run, _))| {
         let curves = state.curves.get(run)?;
-        let (letter, role) = letter_and_colour(index);
+        let (letter, role) = letter_and_role(index);
         Some([
             Plot { points: curves.eval_loss.points(), role, mark: Mark::Points('•') },
             Plot { points: curves.loss.points(), role, mark: Mark::End(letter) },
@@ -114,13 +116,26 @@ fn title(run: &Path) -> String {
     if values.len() > 1 { values.join(", ") } else { name }
 }
 
-/// Draws the settings in which the compared runs differ. For a single run that failed, it draws the error.
+/// Draws the settings in which the compared runs differ. For a single run, it draws the error or what its
+/// evaluations have shown.
 fn differences(painter: &mut Painter, area: Rect, compared: &[&(PathBuf, Record)]) {
     let inside = painter.pane(area, "Differences", Vec::new());
     let keys = differing(compared.iter().map(|(_, record)| record));
     match compared {
         [(_, Record { error: Some(error), .. })] => {
             return painter.lines(inside, painter.wrap_plain(Role::Warning, error, inside.width));
+        }
+        [(_, record)] if record.set_losses().next().is_some() || !record.remarks().is_empty() => {
+            let inside = painter.pane(area, "Evaluation", Vec::new());
+            let sets = record.set_losses().map(|(set, before, loss)| {
+                format!(
+                    "loss on {set}: {}{}",
+                    before.map(|before| format!("{} → ", figure(before))).unwrap_or_default(),
+                    figure(loss)
+                )
+            });
+            let text = sets.chain(record.remarks()).collect::<Vec<_>>().join("\n");
+            return painter.lines(inside, painter.wrap_plain(Role::Text, &text, inside.width));
         }
         [] | [_] => {
             return painter.placeholder(inside, "`space` marks a run. Marked runs are compared with the selected one.");
@@ -131,7 +146,7 @@ fn differences(painter: &mut Painter, area: Rect, compared: &[&(PathBuf, Record)
     let lines = keys.iter().flat_map(|key| {
         let values = compared.iter().enumerate().flat_map(|(index, (_, record))| {
             [
-                painter.span(letter_and_colour(index).1, format_args!("  {} ", letter_and_colour(index).0)),
+                painter.span(letter_and_role(index).1, format_args!("  {} ", letter_and_role(index).0)),
                 painter.span(Role::Text, record.brief(key)),
             ]
         });

@@ -8,9 +8,10 @@ use ratatui::{
 
 use super::{chrome, preview::labelled_texts};
 use crate::{
+    config::Metric,
     engine::protocol::{Phase, RunView},
     files::file_name,
-    runs::Status,
+    runs::{Best, Status},
     text::{self, bytes, figure, plural},
     tui::{
         curves::{Curves, Series},
@@ -18,8 +19,9 @@ use crate::{
         theme::Role,
         widget::{
             Painter, below,
-            chart::{Chart, Mark, Plot, step_axis_range},
+            chart::{Chart, Mark, Plot, letter_and_role, step_axis_range},
             row,
+            text::wrap,
         },
     },
 };
@@ -28,14 +30,16 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let Some(run) = state.shown_run() else { return welcome(painter, area, state) };
     let none = Curves::default();
     let sample_height = if area.height >= 30 { 7 } else { 5 };
-    let [top, charts, bottom] = Layout::vertical([Length(4), Fill(1), Length(sample_height)]).areas(area);
+    let curves = state.curves.get(&run.folder).unwrap_or(&none);
+    let verdict = verdict(painter, &run, curves, area.width.saturating_sub(4));
+    let [top, charts, bottom] =
+        Layout::vertical([Length(4 + verdict.len() as u16), Fill(1), Length(sample_height)]).areas(area);
     let [large, side] = Layout::horizontal([Fill(2), Fill(1)]).areas(charts);
-    let [upper, lower] = Layout::vertical([Fill(1), Fill(1)]).areas(side);
     let loads = if state.followed.is_none() { &state.worker.diagnostics.expert_loads[..] } else { &[] };
     let [large, experts] = Layout::vertical([Fill(1), Length(if loads.is_empty() { 0 } else { 4 })]).areas(large);
     super::experts::draw(painter, experts, loads);
-    let curves = state.curves.get(&run.folder).unwrap_or(&none);
-    progress(painter, top, &run, curves);
+    let inside = progress(painter, top, &run, curves);
+    painter.lines(below(inside, 2), verdict);
 
     let x = step_axis_range(run.step, run.total);
     let edits = || curves.edits.iter().map(|edit| (edit.step as f64, '◆', Role::Warning));
@@ -60,19 +64,74 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         vec![plot(&curves.loss, Role::First, Mark::None), plot(&curves.eval_loss, Role::Second, Mark::Points('•'))];
     let events = run.checkpoints.iter().map(|&step| (step as f64, '▲', Role::Good)).chain(edits()).collect();
     Chart { plots, x, events, ticks: Vec::new() }.draw(painter, inside);
-    for (area, title, series, role) in [
-        (upper, "Learning rate", &curves.learning_rate, Role::Third),
-        (lower, "Gradient norm", &curves.grad_norm, Role::Fourth),
-    ] {
-        let inside = painter.pane(area, title, latest(painter, role, "", series).into_iter().collect());
-        Chart { plots: vec![plot(series, role, Mark::None)], x, events: edits().collect(), ticks: Vec::new() }
-            .draw(painter, inside);
+
+    // The small charts, the most telling first. As many are drawn as there is room for.
+    let change = |series: &Series| {
+        let start = series.start.map(|start| format!("{} → ", figure(start))).unwrap_or_default();
+        start + &series.last.map(figure).unwrap_or_default()
+    };
+    let mut evaluated: Vec<_> =
+        curves.metrics.iter().filter(|(metric, _)| **metric == run.metric || !metric.needs_replies()).collect();
+    evaluated.sort_by_key(|(metric, _)| **metric != run.metric);
+    let room = usize::from(side.height / 5).max(2);
+    let (own, shared) = evaluated.split_at(if evaluated.len() > room { room - 1 } else { evaluated.len() });
+    let evaluation = |(metric, series): &(&Metric, &Series)| {
+        (
+            metric.to_string(),
+            change(series),
+            vec![plot(series, Role::Second, Mark::None), plot(series, Role::Second, Mark::Points('•'))],
+        )
+    };
+    let others = (!shared.is_empty()).then(|| {
+        let name = |metric: &Metric| if let Metric::SetLoss(set) = metric { set.clone() } else { metric.to_string() };
+        let names = shared
+            .iter()
+            .enumerate()
+            .map(|(index, (metric, _))| format!("{} {}", letter_and_role(index).0, name(metric)));
+        let plots = shared
+            .iter()
+            .enumerate()
+            .map(|(index, (_, series))| plot(series, letter_and_role(index).1, Mark::End(letter_and_role(index).0)));
+        (names.collect::<Vec<_>>().join(" "), String::new(), plots.collect())
+    });
+    let training =
+        [("Learning rate", &curves.learning_rate, Role::Third), ("Gradient norm", &curves.grad_norm, Role::Fourth)]
+            .map(|(title, series, role)| (title.to_owned(), change(series), vec![plot(series, role, Mark::None)]));
+    let small: Vec<(String, String, Vec<Plot>)> =
+        own.iter().map(evaluation).chain(others).chain(training).take(room).collect();
+    for (area, (title, mut note, plots)) in Layout::vertical(vec![Fill(1); small.len()]).split(side).iter().zip(small) {
+        // Where the value from before the first step does not fit, the curve still shows it.
+        if title.len() + note.chars().count() + 7 > area.width.into() {
+            note = plots.first().and_then(|plot| plot.points.last()).map(|point| figure(point.1)).unwrap_or_default();
+        }
+        let note = plots.first().filter(|_| !note.is_empty()).map(|plot| painter.span(plot.role, note));
+        let inside = painter.pane(*area, &title, note.into_iter().collect());
+        Chart { plots, x, events: edits().collect(), ticks: Vec::new() }.draw(painter, inside);
     }
     sample(painter, bottom, &run, state);
 }
 
+/// The lines that name the best checkpoint, and say if the run has ended early, is getting worse, or has not helped.
+fn verdict(painter: &Painter, run: &RunView, curves: &Curves, width: u16) -> Vec<Vec<Span<'static>>> {
+    let best = run.best.iter().map(|Best { step, metric, value }| {
+        painter.span(
+            Role::Text,
+            format_args!("The best checkpoint is step {step}, with eval_{metric} {}. ", figure(*value)),
+        )
+    });
+    let rising = curves.rising_since().map(|(step, lowest)| match step {
+        0 => format!("The validation loss has been rising, and was lowest before step 1 ({}).", figure(lowest)),
+        _ => format!("The validation loss has been rising, and was lowest at step {step} ({}).", figure(lowest)),
+    });
+    let remarks =
+        rising.iter().chain(&run.remarks).map(|remark| painter.span(Role::Warning, format_args!("{remark} ")));
+    let spans: Vec<_> = best.chain(remarks).collect();
+    if spans.is_empty() { Vec::new() } else { wrap(spans, width.into()).into_iter().take(4).collect() }
+}
+
 /// Draws the top pane: the progress bar, and a line with the step, the speed, the memory and the last live edit.
-fn progress(painter: &mut Painter, area: Rect, run: &RunView, curves: &Curves) {
+/// It returns the area inside the pane.
+fn progress(painter: &mut Painter, area: Rect, run: &RunView, curves: &Curves) -> Rect {
     let (role, word) = chrome::phase(run);
     let inside = painter.pane(area, &file_name(&run.folder), vec![painter.span(role, word)]);
     let share = run.step as f64 / run.total.max(1) as f64;
@@ -86,7 +145,7 @@ fn progress(painter: &mut Painter, area: Rect, run: &RunView, curves: &Curves) {
         (_, memory) => memory.map(|used| format!("{} of memory", bytes(used))),
     };
     let next = match run.phase {
-        Phase::Ended(Status::Finished) => Some("`2` mixes it, `t` trains again".into()),
+        Phase::Ended(Status::Finished) => Some("`9` shows its results, `2` its slider".into()),
         Phase::Ended(_) => Some("`R` resumes it, `t` starts afresh".into()),
         Phase::Paused => Some("`p` goes on".into()),
         _ => None,
@@ -105,6 +164,7 @@ fn progress(painter: &mut Painter, area: Rect, run: &RunView, curves: &Curves) {
             .wrap_with_keys(Role::Text, &facts.into_iter().flatten().collect::<Vec<_>>().join("  ·  "), u16::MAX)
             .concat(),
     );
+    inside
 }
 
 /// Draws the bottom pane: the newest sample that the run generated, or the error if the run failed.

@@ -22,6 +22,12 @@ pub enum Mark {
     End(char),
 }
 
+/// The letter and the role that identify the `index`-th of several curves, in a chart and in the text beside it.
+pub fn letter_and_role(index: usize) -> (char, Role) {
+    const ROLES: [Role; 4] = [Role::First, Role::Second, Role::Third, Role::Fourth];
+    (char::from(b'A' + (index % 26) as u8), ROLES[index % ROLES.len()])
+}
+
 /// Curves on shared axes.
 #[derive(Default)]
 pub struct Chart {

@@ -127,20 +127,33 @@ impl Painter<'_> {
 
     /// Draws a scrolling list of `count` rows, with the selected one marked. `draw` is called with the index and the
     /// line of each visible row, and each is made clickable.
-    pub fn list(&mut self, area: Rect, list: &ListState, count: usize, mut draw: impl FnMut(&mut Self, usize, Rect)) {
+    pub fn list(&mut self, area: Rect, list: &ListState, count: usize, draw: impl FnMut(&mut Self, usize, Rect)) {
+        self.list_from(area, list, 0, count, draw);
+    }
+
+    /// Draws a [`Self::list`] that goes on from another, whose `first` rows the cursor counts before these.
+    pub fn list_from(
+        &mut self,
+        area: Rect,
+        list: &ListState,
+        first: usize,
+        count: usize,
+        mut draw: impl FnMut(&mut Self, usize, Rect),
+    ) {
         let height = usize::from(area.height).max(1);
-        let top = list
-            .top
-            .get()
-            .clamp((list.cursor + 1).saturating_sub(height), list.cursor)
-            .min(count.saturating_sub(height));
-        list.top.set(top);
+        let cursor = list.cursor.checked_sub(first).filter(|cursor| *cursor < count);
+        // The two lists share one scroll position, which is that of the one with the cursor.
+        let top = cursor.map_or(0, |cursor| {
+            let top = list.top.get().saturating_sub(first).clamp((cursor + 1).saturating_sub(height), cursor);
+            list.top.set(first + top.min(count.saturating_sub(height)));
+            list.top.get() - first
+        });
         for index in (top..count).take(area.height.into()) {
             let line = row(area, index - top);
             let wide =
                 Rect { x: line.x.saturating_sub(1), width: line.width + 2, ..line }.intersection(self.buffer.area);
-            self.click_targets.push((wide, ClickTarget::Row(index)));
-            if index == list.cursor {
+            self.click_targets.push((wide, ClickTarget::Row(first + index)));
+            if Some(index) == cursor {
                 self.buffer.set_style(wide, self.theme[Role::Selection]);
                 self.text(Rect { width: 1, ..wide }, Role::Key, "▌");
             }

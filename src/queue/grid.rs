@@ -4,11 +4,14 @@
 //! what is hashed would make users' existing sweeps start again.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     path::PathBuf,
 };
 
-use super::point_args::{SweepPointArgs, hash_of};
+use super::{
+    halving::Halving,
+    point::{HASH_FLAG, Point, hash_of},
+};
 use crate::{
     config::{Experiment, Setting},
     data::fingerprint,
@@ -16,6 +19,7 @@ use crate::{
     random::short_hash,
     runs::{self, READER_VERSION},
     text::quote,
+    train::StopAt,
 };
 
 const MAX_POINTS: usize = 10_000;
@@ -26,19 +30,18 @@ pub struct Grid {
     pub points: Vec<Point>,
 }
 
-/// One combination of settings.
-pub struct Point {
-    /// The settings as text, such as `lora.r=8,seed=1`.
-    pub label: String,
-    /// The folder of the point's run.
-    pub run: PathBuf,
-    /// The arguments to `loradeck` that start the run or resume it.
-    pub arguments: Vec<String>,
-}
-
 impl Grid {
     /// Builds every combination of `axes`, each of which is `KEY=A,B,…`. Fails if any gives an invalid config.
-    pub fn new(experiment: &Experiment, axes: &[String]) -> Result<Self> {
+    /// The worse half of the points is dropped at each of `halve_at`.
+    pub fn new(experiment: &Experiment, axes: &[String], halve_at: &[StopAt]) -> Result<Self> {
+        let is_in_order = |pair: &[StopAt]| match *pair {
+            [StopAt::Step(first), StopAt::Step(second)] => first < second,
+            [StopAt::Share(first), StopAt::Share(second)] => first < second,
+            _ => false,
+        };
+        if !halve_at.windows(2).all(is_in_order) {
+            bail!("the places to halve at must rise, and be all steps or all shares of the run");
+        }
         // Unreadable data gets an empty hash here, so that only the points that use it fail, when they are trained.
         let mut data_hashes = HashMap::new();
         let mut data_hash_of = |experiment: &Experiment| {
@@ -66,23 +69,23 @@ impl Grid {
             if name != label || data_hash != base_data_hash {
                 name = format!("{name}-{}", short_hash(&format!("{label}{data_hash}")));
             }
-            let run = folder.join(name);
-            let paths = [experiment.file().unwrap_or(&experiment.root), &run].map(|path| path.to_string_lossy());
-            let mut arguments = ["train", &paths[0], "--run-dir", &paths[1], "--resume"].map(String::from).to_vec();
-            // Values are passed as JSON, which is valid YAML and keeps a string such as "1" from becoming a number.
-            arguments
-                .extend(resolved.overrides().iter().map(|setting| format!("--set={}={}", setting.key, setting.value)));
-            arguments.push(SweepPointArgs::hash_flag(&hash_of(&resolved, &data_hash)?));
-            Ok(Point { label, run, arguments })
+            let mut point = Point::new(label, &resolved, folder.join(name));
+            point.arguments.push(format!("--{HASH_FLAG}={}", hash_of(&resolved, &data_hash)?));
+            Ok(point)
         };
-        let points = combinations(axes)?.into_iter().map(point).collect::<Result<_>>()?;
+        let mut points: Vec<Point> = combinations(axes)?.into_iter().map(point).collect::<Result<_>>()?;
+        let runs: BTreeSet<_> = points.iter().map(|point| crate::files::file_name(&point.run)).collect();
+        let file =
+            folder.join(format!(".halving-{}.json", short_hash(&serde_json::json!([halve_at, runs]).to_string())));
+        let halving = (!halve_at.is_empty()).then(|| Halving { at: halve_at.into(), file });
+        points.iter_mut().for_each(|point| point.halving.clone_from(&halving));
         Ok(Self { folder, points })
     }
 
     /// Copies the experiment's config files into the sweep's folder, and has every point read those.
     pub fn copy_config(&mut self, experiment: &Experiment) -> Result<()> {
-        let flag = SweepPointArgs::copies_flag(&experiment.copy_files(&self.folder)?);
-        self.points.iter_mut().for_each(|point| point.arguments.push(flag.clone()));
+        let copies = experiment.copy_files(&self.folder)?;
+        self.points.iter_mut().for_each(|point| point.use_copies(&copies));
         Ok(())
     }
 }
@@ -92,7 +95,7 @@ fn combinations(axes: &[String]) -> Result<Vec<Vec<Setting>>> {
     let mut points: Vec<Vec<Setting>> = vec![Vec::new()];
     for axis in axes {
         let Some((key, listed)) = axis.split_once('=') else { bail!("--grid: {} is not KEY=A,B", quote(axis)) };
-        let settings = split_values(listed).into_iter().map(|value| format!("{key}={value}").parse());
+        let settings = split_outside_quotes(listed, ',').into_iter().map(|value| format!("{key}={value}").parse());
         let settings = settings.collect::<Result<Vec<Setting>>>()?;
         if points.len() * settings.len() > MAX_POINTS {
             bail!("the grid has more than {MAX_POINTS} points");
@@ -109,9 +112,21 @@ fn combinations(axes: &[String]) -> Result<Vec<Vec<Setting>>> {
     Ok(points)
 }
 
-/// Splits an axis's values at commas, except inside brackets or quotes. A quote counts only at the start of a value or
+/// The axes on one line, such as `lora.r=8,32 seed=1,2`.
+pub fn split_axes(line: &str) -> Vec<String> {
+    let mut axes: Vec<String> = Vec::new();
+    for word in split_outside_quotes(line, ' ').into_iter().filter(|word| !word.is_empty()) {
+        match axes.last_mut().filter(|axis| axis.ends_with(',')) {
+            Some(unfinished) => *unfinished += word,
+            None => axes.push(word.into()),
+        }
+    }
+    axes
+}
+
+/// Splits text at `separator`, except inside brackets or quotes. A quote counts only at the start of a value or
 /// inside brackets, so the apostrophe in `it's` is plain text.
-fn split_values(text: &str) -> Vec<&str> {
+fn split_outside_quotes(text: &str, separator: char) -> Vec<&str> {
     let mut depth = 0usize;
     let mut quote = None;
     let mut at_start = true;
@@ -123,8 +138,9 @@ fn split_values(text: &str) -> Vec<&str> {
             (None, ']' | '}') => depth = depth.saturating_sub(1),
             _ => {}
         }
-        at_start = c == ',' && depth == 0 && quote.is_none();
-        at_start
+        let is_outside = depth == 0 && quote.is_none();
+        at_start = is_outside && (c == ',' || c == '=' && separator != ',');
+        is_outside && c == separator
     };
     text.split(is_separator).collect()
 }

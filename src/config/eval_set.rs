@@ -1,0 +1,115 @@
+//! The values of `eval_sets` in train.yaml and of `sets` in mix.yaml: more data on which a model is evaluated.
+//!
+//! Doc comments on the `JsonSchema` types are published by `loradeck schema`, so notes for readers of the code are
+//! plain comments.
+
+use std::{
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+};
+
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{self, MapAccess, Visitor, value::MapAccessDeserializer},
+};
+
+use super::{declare::HoldsPath, rules::Rules, train::Columns};
+
+pub type EvalSets = IndexMap<String, EvalSet>;
+
+/// A path alone, or a path with settings.
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+#[serde(untagged)]
+pub enum EvalSet {
+    Path(PathBuf),
+    Settings(SetSettings),
+}
+
+// Where a set's rows are, and how they are read.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SetSettings {
+    /// A data file, or a data folder or an experiment, whose validation rows are taken.
+    pub path: PathBuf,
+    /// Which columns to read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub columns: Option<Columns>,
+    /// The set's own system prompt, or `null` for none.
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "given")]
+    pub system_prompt: Option<Option<String>>,
+    /// Take only the first N rows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rows: Option<NonZeroUsize>,
+}
+
+/// Tells a key that is `null` from one that is left out.
+fn given<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Option<String>>, D::Error> {
+    Option::deserialize(deserializer).map(Some)
+}
+
+impl EvalSet {
+    /// The set's settings, with a lone path expanded to the full form.
+    pub fn settings(&self) -> SetSettings {
+        match self {
+            Self::Path(path) => SetSettings { path: path.clone(), ..SetSettings::default() },
+            Self::Settings(settings) => settings.clone(),
+        }
+    }
+
+    /// Whether a name can be part of a metric's name, and is not that of a split.
+    pub fn is_valid_name(name: &str) -> bool {
+        let is_word = !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c));
+        is_word && !["train", "val", "test"].contains(&name)
+    }
+
+    /// A valid name for the set at `path`, for which `is_taken` does not hold.
+    pub fn name_for(path: &Path, is_taken: impl Fn(&str) -> bool) -> String {
+        let stem_of = |path| crate::files::file_name(path).split('.').next().unwrap_or_default().to_owned();
+        let mut stems =
+            path.ancestors().map(|path| stem_of(path).replace(|c: char| !c.is_alphanumeric() && c != '_', "-"));
+        let stem = stems.find(|stem| Self::is_valid_name(stem) && !["configs", "data"].contains(&&**stem));
+        let stem = stem.unwrap_or("set".into());
+        let numbered = (2..).map(|number| format!("{stem}-{number}"));
+        std::iter::once(stem.clone()).chain(numbered).find(|name| !is_taken(name)).unwrap_or_default()
+    }
+
+    /// Checks the set that is named `name` in the mapping at the key `parent`.
+    pub(super) fn validate(&self, parent: &str, name: &str, rules: &mut Rules) {
+        let key = format!("{parent}.{name}");
+        let rule = "needs another name: letters, digits, `_` and `-`, and not train, val or test";
+        rules.require(Self::is_valid_name(name), &key, rule);
+        self.settings().columns.iter().for_each(|columns| columns.validate(&format!("{key}.columns"), rules));
+    }
+}
+
+impl HoldsPath for EvalSet {
+    fn map_path(&mut self, change: &dyn Fn(&Path) -> PathBuf) {
+        let (Self::Path(path) | Self::Settings(SetSettings { path, .. })) = self;
+        path.map_path(change);
+    }
+}
+
+// This is written by hand because an untagged enum would hide which setting is wrong.
+impl<'de> Deserialize<'de> for EvalSet {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct SetVisitor;
+        impl<'de> Visitor<'de> for SetVisitor {
+            type Value = EvalSet;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                f.write_str("a path, or `{path, columns, system_prompt, rows}`")
+            }
+
+            fn visit_str<E: de::Error>(self, path: &str) -> Result<EvalSet, E> {
+                Ok(EvalSet::Path(path.into()))
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<EvalSet, A::Error> {
+                SetSettings::deserialize(MapAccessDeserializer::new(map)).map(EvalSet::Settings)
+            }
+        }
+        deserializer.deserialize_any(SetVisitor)
+    }
+}

@@ -1,0 +1,31 @@
+//! Marks a GPU as training, so that a queue starts no second run on it.
+//!
+//! The mark is a shared lock on a file that is named for the card, so it ends with its process. It stops nobody who asks
+//! for that card.
+
+use std::fs::{File, TryLockError};
+
+use super::socket::Socket;
+use crate::{model::gpu, ops::cuda};
+
+/// The mark lasts until this is dropped.
+pub struct GpuLock {
+    _file: File,
+}
+
+fn lock_file(ordinal: usize) -> Option<File> {
+    let card = cuda::cards().ok()?.into_iter().find(|card| card.ordinal == ordinal)?;
+    File::options().create(true).append(true).read(true).open(Socket::folder().ok()?.join(gpu::uuid(&card))).ok()
+}
+
+impl GpuLock {
+    /// Marks the visible GPU that has this ordinal, if that is possible.
+    pub fn take(ordinal: usize) -> Option<Self> {
+        lock_file(ordinal).filter(|file| file.lock_shared().is_ok()).map(|_file| Self { _file })
+    }
+
+    /// Whether any of this user's processes has marked the GPU.
+    pub fn is_taken(ordinal: usize) -> bool {
+        lock_file(ordinal).is_some_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
+    }
+}

@@ -1,0 +1,22 @@
+//! Trains runs one after another, or one on each GPU.
+//!
+//! A [`Queue`] is a file that lists runs to train, which any process may edit. The scheduler trains each in a child
+//! process, by `loradeck train --resume`, so a run that is killed takes nothing else with it and can go on from its
+//! checkpoint. An experiment's queue is in its `output_dir`, and is scheduled by a background process. `loradeck sweep`
+//! schedules a queue of its own in the foreground.
+
+mod devices;
+mod grid;
+mod halving;
+mod point;
+mod scheduler;
+mod store;
+
+pub use devices::Devices;
+pub use grid::{Grid, split_axes};
+pub use point::{COPIES_FLAG, HASH_FLAG, Point, STOP_AT_FLAG, hash_of};
+pub use scheduler::{QueueEvent, schedule};
+pub use store::{Entry, EntryState, Queue};
+
+// A viewer imports this from here, and does not depend on `train`.
+pub use crate::train::StopAt;

@@ -1,0 +1,62 @@
+//! Says on which sets a mix is judged besides the experiment's own.
+//!
+//! An adapter that another experiment has trained brings that one's validation rows along. Tuned on one task's rows
+//! alone, the other task's adapter would only be turned down.
+
+use std::path::Path;
+
+use crate::{
+    adapter::file::run_of,
+    config::{EvalSet, Experiment, Mix, TrainConfig, root_of},
+    data::{Dataset, SetSource, Split},
+    error::Result,
+    runs::{self, Record},
+    text::quote,
+    train::trained_rows,
+};
+
+/// The mix's own `sets` by name, other than those whose names the config's `eval_sets` has.
+pub fn added_sets<'a>(
+    experiment: &'a Experiment,
+    mix: &'a Mix,
+) -> impl Iterator<Item = (&'a String, Result<SetSource>)> {
+    let added = mix.sets.iter().filter(|(name, _)| !experiment.train.eval_sets.contains_key(*name));
+    added.map(|(name, set)| (name, SetSource::new(name, set, experiment)))
+}
+
+/// The held-out rows of each other experiment that has trained one of the mix's adapters, unless a set has them already.
+pub fn sets_of_other_experiments(experiment: &Experiment, mix: &Mix) -> Vec<SetSource> {
+    let given: Vec<_> = experiment.train.eval_sets.iter().chain(&mix.sets).collect();
+    let task_of =
+        |config: &TrainConfig| (config.data_dir.clone(), config.columns.clone(), config.system_prompt.clone());
+    let (mut sets, mut tasks, mut train_files) =
+        (Vec::<SetSource>::new(), vec![task_of(&experiment.train)], Vec::new());
+    for run in mix.adapters.values().filter_map(|entry| run_of(entry.path.as_ref())) {
+        let (Ok(record), Ok(other)) = (Record::stored(&run), runs::portable_experiment(&run)) else { continue };
+        let is_its_config = |path: &Path| record.experiment.iter().any(|file| path == file || path == root_of(file));
+        let is_known = record.is_of(&run, experiment.file())
+            || tasks.contains(&task_of(&other.train))
+            || train_files.contains(&record.experiment)
+            || given.iter().any(|(_, set)| is_its_config(&set.settings().path));
+        if !is_known {
+            let is_taken =
+                |name: &str| given.iter().any(|(own, _)| *own == name) || sets.iter().any(|set| set.name == name);
+            let name = EvalSet::name_for(record.name.as_ref(), is_taken);
+            sets.push(SetSource::of_splits(&name, &other, &[Split::Val, Split::Test]));
+            tasks.push(task_of(&other.train));
+            train_files.push(record.experiment);
+        }
+    }
+    sets
+}
+
+/// A warning for each applied adapter that was trained on some of these rows.
+pub fn trained_row_warnings(mix: &Mix, data: &Dataset) -> Vec<String> {
+    let applied = mix.adapters.iter().filter(|(_, entry)| mix.is_applied(entry) && entry.scale != 0.0);
+    let warnings = applied.filter_map(|(name, entry)| {
+        let count = data.count_among(&trained_rows(&run_of(entry.path.as_ref())?, &mut |_| Ok(()))?);
+        (count > 0)
+            .then(|| format!("{} was trained on {count} of these rows, so its figures are too good", quote(name)))
+    });
+    warnings.collect()
+}

@@ -1,0 +1,83 @@
+//! Tells what kind of task a set's references are for, which decides the metrics and what counts as a right reply.
+
+use std::collections::BTreeSet;
+
+use indexmap::IndexSet;
+use serde_json::Value;
+
+use crate::data::{MAX_LABEL_BYTES, MAX_LABELS};
+
+/// The most fields of JSON references that are scored.
+const MAX_FIELDS: usize = 50;
+/// References are labels if each has this many rows on average.
+const MIN_ROWS_PER_LABEL: usize = 2;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Task {
+    Text,
+    /// Each reference is one of these labels, which are sorted.
+    Labels(Vec<String>),
+    /// The references are JSON. Each field is given by the keys that lead to it.
+    Json(Vec<Vec<String>>),
+}
+
+/// A text's value, if it is a JSON object or array. A bare number or string is far more likely to be plain text.
+pub fn parse_json(text: &str) -> Option<Value> {
+    text.trim_start().starts_with(['{', '[']).then(|| serde_json::from_str(text).ok())?
+}
+
+/// The value that these keys lead to.
+pub fn field<'a>(value: &'a Value, keys: &[String]) -> Option<&'a Value> {
+    keys.iter().try_fold(value, |value, key| value.get(key))
+}
+
+/// Whether two values are equal, whatever the order of keys, and with 1 equal to 1.0.
+pub fn are_equal(a: &Value, b: &Value) -> bool {
+    match (a, b) {
+        (Value::Number(x), Value::Number(y)) if x.is_f64() || y.is_f64() => x.as_f64() == y.as_f64(),
+        (Value::Array(x), Value::Array(y)) => x.len() == y.len() && x.iter().zip(y).all(|(x, y)| are_equal(x, y)),
+        (Value::Object(x), Value::Object(y)) => {
+            x.len() == y.len() && x.iter().all(|(key, x)| y.get(key).is_some_and(|y| are_equal(x, y)))
+        }
+        _ => a == b,
+    }
+}
+
+fn collect_fields(value: &Value, keys: &[String], fields: &mut IndexSet<Vec<String>>) {
+    match value.as_object().filter(|object| !object.is_empty()) {
+        _ if fields.len() >= MAX_FIELDS => {}
+        Some(object) => object
+            .iter()
+            .for_each(|(key, inner)| collect_fields(inner, &[keys, std::slice::from_ref(key)].concat(), fields)),
+        None => fields.extend((!keys.is_empty()).then(|| keys.to_vec())),
+    }
+}
+
+impl Task {
+    /// The task of these references. `known_labels` are those of the training rows, where they are at hand: they make a
+    /// small set's references labels, and may include some that the set lacks.
+    pub fn of<'a>(references: &[&'a str], known_labels: impl Iterator<Item = &'a str>) -> Self {
+        let (mut fields, mut parsed) = (IndexSet::new(), 0);
+        for value in references.iter().filter_map(|reference| parse_json(reference)) {
+            collect_fields(&value, &[], &mut fields);
+            parsed += 1;
+        }
+        // A few references may have been cut at `max_seq_length`.
+        if 10 * parsed >= 9 * references.len().max(1) {
+            return Self::Json(fields.into_iter().collect());
+        }
+        let own: BTreeSet<_> = references.iter().map(|reference| reference.trim()).collect();
+        let known: BTreeSet<_> = known_labels.map(str::trim).collect();
+        let are_labels = (2..=MAX_LABELS).contains(&own.len())
+            && references.len() >= MIN_ROWS_PER_LABEL * own.len()
+            && own.iter().all(|label| label.len() <= MAX_LABEL_BYTES);
+        let labels = if own.is_subset(&known) { Some(known) } else { are_labels.then_some(own) };
+        labels.map_or(Self::Text, |labels| Self::Labels(labels.into_iter().map(String::from).collect()))
+    }
+
+    /// Whether a reply equals its reference, apart from white space at its ends and the layout of JSON.
+    pub fn is_right(&self, reply: &str, reference: &str) -> bool {
+        let is_same_json = || parse_json(reply).zip(parse_json(reference)).is_some_and(|(a, b)| are_equal(&a, &b));
+        reply.trim() == reference.trim() || matches!(self, Self::Json(_)) && is_same_json()
+    }
+}

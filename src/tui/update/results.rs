@@ -1,0 +1,109 @@
+//! Handles the keys of the Results view, and the pages of rows that the worker sends for it.
+
+use super::context::Update;
+use crate::{
+    config::Mix,
+    engine::protocol::{Command, ResultsPage, RowProbe, Scored},
+    results::{Order, RowFilter},
+    tui::{
+        action::{ResultsAction, View},
+        dialog::{DialogAction, PathUse, PickerItem},
+        message::Effect,
+        state::{ConnectionState, State},
+    },
+};
+
+impl Update<'_> {
+    pub(super) fn handle_results_action(&mut self, action: ResultsAction) {
+        let state = &mut *self.state;
+        let row = state.result_row(state.list().cursor).cloned();
+        let results = &mut state.results;
+        match (action, row) {
+            (ResultsAction::Sort, _) => {
+                results.order = match results.order {
+                    Order::File => Order::Loss,
+                    Order::Loss => Order::Change,
+                    Order::Change => Order::File,
+                };
+                state.list_mut().cursor = 0;
+            }
+            (ResultsAction::Filter, _) => {
+                results.filter = match results.filter {
+                    RowFilter::All => RowFilter::Wrong,
+                    RowFilter::Wrong => RowFilter::Worse,
+                    RowFilter::Worse => RowFilter::All,
+                };
+                state.list_mut().cursor = 0;
+            }
+            (ResultsAction::Set(by), _) => {
+                let Some(sets) = state.worker.results.as_ref().map(|page| &page.sets).filter(|sets| !sets.is_empty())
+                else {
+                    return;
+                };
+                let index = sets.iter().position(|name| Some(name) == results.comparison.set.as_ref()).unwrap_or(0);
+                results.comparison.set =
+                    Some(sets[(index as isize + by).rem_euclid(sets.len() as isize) as usize].clone());
+            }
+            (ResultsAction::ToggleMetrics, _) => {
+                (results.shows_metrics, results.metrics_scroll) = (!results.shows_metrics, 0)
+            }
+            (ResultsAction::Choose(side), _) => {
+                let first = mix_choices(state, side);
+                self.effects.push(Effect::PickCheckpoint { run: None, path_use: PathUse::Results(side), first });
+            }
+            (ResultsAction::Probe | ResultsAction::Edit, None) => state.show_toast("no row is selected"),
+            (ResultsAction::Probe, Some(row)) => {
+                let set = state.results_page().map(|page| page.set.clone()).unwrap_or_default();
+                state.mixer_state.row = Some(RowProbe { set, sequence: row.sequence, input: row.input });
+                (state.mixer_state.typed, state.view) = (None, View::Mixer);
+            }
+            (ResultsAction::Edit, Some(row)) => self.effects.push(Effect::EditRow(row.file, row.line)),
+        }
+    }
+
+    /// Shows the Results view, with this as the model that is judged (0) or compared with (1).
+    pub(super) fn score(&mut self, side: usize, scored: Scored) {
+        self.state.results.comparison.models[side] = scored;
+        self.state.view = View::Results;
+    }
+
+    /// Stores a page, unless it answers another viewer or an earlier request for other rows.
+    pub(super) fn handle_results_page(&mut self, page: ResultsPage) {
+        let wanted = self.state.results_request();
+        if page.request.comparison == wanted.comparison && page.request.listing == wanted.listing {
+            self.state.worker.results = Some(page);
+        }
+    }
+
+    /// Tells the worker which page the Results view needs, if that has changed.
+    pub(super) fn request_results(&mut self) {
+        let state = &mut *self.state;
+        let is_shown = state.view == View::Results && matches!(state.connection, ConnectionState::Connected { .. });
+        let request = is_shown.then(|| state.results_request());
+        if std::mem::replace(&mut state.results.sent, request.clone()) != request {
+            // It goes before a change of view, so that the worker never begins on the request from last time.
+            self.effects.splice(0..0, request.map(|request| Effect::Send(Command::Results(request.into()))));
+        }
+    }
+}
+
+/// The choices of a model other than checkpoints.
+fn mix_choices(state: &State, side: usize) -> Vec<PickerItem> {
+    let history = &state.history;
+    let other = |name: &str, mix: &Mix| Scored::Other(name.into(), mix.clone().into());
+    let choices = [
+        Some((Scored::Mix, "what the Mixer has")),
+        Some((Scored::Base, "the model with no adapter")),
+        history.saved.as_ref().map(|mix| (other("saved mix", mix), "what mix.yaml has")),
+        history
+            .other
+            .as_ref()
+            .map(|mix| (other(if history.on_b { "mix A" } else { "mix B" }, mix), "the Mixer's other mix")),
+    ];
+    let item = |(scored, detail): (Scored, &str)| PickerItem {
+        label: scored.name().into(),
+        detail: detail.into(),
+        action: DialogAction::Score(side, scored),
+    };
+    choices.into_iter().flatten().map(item).collect()
+}

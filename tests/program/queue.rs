@@ -1,0 +1,118 @@
+//! Tests of the queue and of successive halving.
+
+use serde_json::{Value, json};
+
+use crate::{support::*, terminal::Terminal};
+
+const ENDLESS: &str = "max_steps: 1000000\nval_rows: 0\nsave_steps: 5";
+
+/// Cancels what is left in a project's queue, so that a failed test leaves no process behind.
+struct Cleanup<'a>(&'a Project);
+
+impl Drop for Cleanup<'_> {
+    fn drop(&mut self) {
+        while self.0.command("queue cancel 1").output().is_ok_and(|output| output.status.success()) {}
+    }
+}
+
+fn queued(project: &Project) -> Vec<Value> {
+    project.json("queue")["queue"].as_array().unwrap().clone()
+}
+
+fn run_of(entry: &Value) -> &str {
+    entry["run_dir"].as_str().unwrap()
+}
+
+#[test]
+fn the_queue_waits_for_the_device_keeps_its_order_and_outlives_killed_processes() {
+    let project = Project::new(ENDLESS);
+    let _cleanup = Cleanup(&project);
+    let first = project.json("queue add")["queue"][0].clone();
+    project.await_step(run_of(&first), 7);
+    project.json("queue add --set max_steps=3 --grid seed=1,2,3");
+    // The queued runs have the config as it was.
+    project.configure("learning_rate: 0.5");
+    project.json("queue move 4 2");
+    project.json("queue cancel 3");
+    let waiting = queued(&project).split_off(1);
+    let labels: Vec<_> = waiting.iter().map(|entry| (entry["label"].clone(), entry["state"].clone())).collect();
+    assert_eq!(labels, [(json!("seed=3"), json!("waiting")), (json!("seed=2"), json!("waiting"))]);
+
+    let trainer = || project.record(run_of(&first))["worker"]["pid"].as_u64().map(|pid| pid as u32);
+    let kill_and_await_another = |kill: &dyn Fn(u32)| {
+        let killed = trainer().unwrap();
+        kill(killed);
+        until("another trainer", || trainer().filter(|pid| *pid != killed));
+    };
+    kill_and_await_another(&|pid| signal(pid, "KILL"));
+    kill_and_await_another(&|pid| {
+        let parent = std::process::Command::new("ps").args(["-o", "ppid=", "-p", &pid.to_string()]).output().unwrap();
+        signal(String::from_utf8_lossy(&parent.stdout).trim().parse().unwrap(), "KILL");
+        signal(pid, "KILL");
+        until("the scheduler's end", || (project.json("queue")["running"] == false).then_some(()));
+        project.json("queue start");
+    });
+    assert!(waiting.iter().all(|entry| project.record(run_of(entry)).is_null()));
+
+    project.json("queue cancel 1");
+    until("an empty queue", || queued(&project).is_empty().then_some(()));
+    let records: Vec<_> = waiting.iter().map(|entry| project.record(run_of(entry))).collect();
+    assert_eq!(project.record(run_of(&first))["status"], "stopped");
+    assert!(records.iter().all(|record| record["status"] == "finished" && record["settings"]["learning_rate"] == 2e-4));
+    assert!(records[0]["started"].as_str() < records[1]["started"].as_str());
+}
+
+#[test]
+fn a_failed_run_stays_listed_with_its_error_and_the_next_one_trains() {
+    let project = Project::new("max_steps: 2");
+    project.json("queue add --set data_dir=missing.jsonl");
+    let good = project.json("queue add")["queue"][1].clone();
+    until("the good run", || (queued(&project).len() == 1).then_some(()));
+    assert_eq!(project.record(run_of(&good))["status"], "finished");
+    assert!(queued(&project)[0]["error"].as_str().unwrap().contains("missing.jsonl"));
+    project.fails("queue cancel 2", 2, "there is no run 2");
+    assert_eq!(project.json("queue cancel 1")["queue"], json!([]));
+}
+
+#[test]
+fn halving_drops_the_worse_runs_which_resume_to_the_numbers_of_whole_ones() {
+    let project = Project::new("max_steps: 12\nval_rows: 4\neval_steps: 6");
+    let sweep = "sweep --grid learning_rate=0,1e-5,1e-3,1e-2 --halve-at 0.25,0.5";
+    let result = project.json(sweep);
+    let runs = result["runs"].as_array().unwrap();
+    let summary: Vec<_> =
+        runs.iter().map(|run| (run["settings"]["learning_rate"].clone(), run["step"].clone())).collect();
+    assert_eq!(json!(summary), json!([[1e-2, 12], [1e-3, 6], [1e-5, 3], [0.0, 3]]));
+    assert_eq!(result["dropped"].as_array().unwrap().len(), 3);
+    assert_eq!(project.json(sweep), result);
+
+    project.json(&format!("resume {}", run_of(&runs[2])));
+    for (run, rate) in [(&runs[0], "1e-2"), (&runs[2], "1e-5")] {
+        project.json(&format!("train --run-dir {rate} --set learning_rate={rate}"));
+        assert_eq!(
+            project.read(&format!("{}/metrics.jsonl", run_of(run))),
+            project.read(&format!("{rate}/metrics.jsonl"))
+        );
+    }
+    project.fails("sweep --grid seed=1,2 --halve-at 0.5,0.25", 2, "must rise");
+}
+
+#[test]
+fn the_workbench_queues_a_grid_while_it_trains_and_the_queue_outlives_it() {
+    let project = Project::new(ENDLESS);
+    let _cleanup = Cleanup(&project);
+    let mut terminal = Terminal::open(&project, "", &[]);
+    terminal.press("t").sees("● training");
+    let own = project.only_run();
+    terminal.press("Qmax_steps=2, 3,4\r").sees("3 queued");
+    terminal.press("6").sees("3   waiting    max_steps=4");
+    terminal.sees("1 by newest");
+    terminal.press("GK").sees("2   waiting    max_steps=4");
+    terminal.press("jd").sees("2 queued");
+    let waiting = queued(&project);
+    drop(terminal);
+    assert!(waiting.iter().all(|entry| entry["state"] == "waiting") && waiting[1]["label"] == "max_steps=4");
+    project.json(&format!("stop {own}"));
+    until("an empty queue", || queued(&project).is_empty().then_some(()));
+    assert_eq!(project.record(run_of(&waiting[1]))["step"], 4);
+}

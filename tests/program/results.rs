@@ -1,0 +1,125 @@
+//! Tests of judging and tuning a mix: `eval`'s rows and comparison, saved mixes, several sets, and the Results view.
+
+use serde_json::{Value, json};
+
+use crate::{support::*, terminal::Terminal};
+
+const LABELS: [&str; 3] = ["billing", "shipping", "returns"];
+
+/// A project with a trained run, and in `tickets` another experiment with one whose completions are labels.
+fn two_tasks() -> Project {
+    let common = "max_steps: 12\nlearning_rate: 0.02\nlora: {dropout: 0}";
+    let project = Project::new(common);
+    let rows = |range: std::ops::Range<usize>| {
+        range.fold("id,text,label\n".to_owned(), |text, id| format!("{text}{id},About {} {id},{0}\n", LABELS[id % 3]))
+    };
+    project.write("tickets/data/train.csv", rows(100..130));
+    project.write("tickets/data/val.csv", rows(0..12));
+    let own = "columns: {prompt: text, completion: label}\nsystem_prompt: Classify.";
+    project.write(
+        "tickets/train.yaml",
+        format!("base_model: {}\ndata_dir: data\n{common}\n{own}", json!(case("models/llama"))),
+    );
+    project.json("train --run-dir runs/pairs");
+    project.json("train tickets --run-dir tickets/runs/labels");
+    project
+}
+
+#[test]
+fn eval_writes_each_row_and_compares_with_the_base() {
+    let project = two_tasks();
+    let result = project.json("eval tickets --generate --base --out rows.jsonl");
+    let base = project.json("eval tickets --generate --scale tickets=0");
+    for key in ["loss", "row_losses", "exact_match", "chrf", "wer", "accuracy", "macro_f1", "confusion"] {
+        assert!(!base[key].is_null() && result["base"][key] == base[key], "{key}");
+    }
+    let difference = &result["difference"]["loss"];
+    let expected = result["loss"].as_f64().unwrap() - base["loss"].as_f64().unwrap();
+    assert_close(&difference["value"], &expected.into(), 1e-9, "the difference");
+    assert!(difference["interval"][0].as_f64() < Some(expected) && difference["interval"][1].as_f64() < Some(0.0));
+
+    let rows: Vec<Value> = project.read("rows.jsonl").lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!(rows.len(), 12);
+    for (index, row) in rows.iter().enumerate() {
+        assert_eq!((&row["id"], &row["loss"]), (&json!(index.to_string()), &result["row_losses"][index]));
+        assert!(row["base_loss"] == base["row_losses"][index] && row["base_reply"].is_string());
+    }
+    let right = rows.iter().filter(|row| row["reply"].as_str().unwrap().trim() == row["label"]).count();
+    assert_eq!(result["accuracy"], right as f64 / 12.0);
+    project.fails("eval tickets --out rows.jsonl", 2, "exists, and is not replaced");
+    project.fails("eval --data tikets", 2, "is no file, split or set");
+
+    // Of one file, only the held-out rows are written, and a bad row shifts none.
+    let line = |id: usize| {
+        if id == 3 {
+            "{\n".into()
+        } else {
+            format!("{}\n", json!({"id": id, "prompt": id.to_string(), "completion": "x".repeat(id)}))
+        }
+    };
+    project.write("all.jsonl", (1..40).map(line).collect::<String>());
+    let flags = "--set bad_rows=skip --set val_share=0.3";
+    let all = project.json(&format!("eval --data all.jsonl {flags}"));
+    project.json(&format!("eval --set data_dir=all.jsonl {flags} --out val.jsonl"));
+    let written = project.read("val.jsonl");
+    assert!((4..20).contains(&written.lines().count()));
+    for row in written.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
+        assert_close(&row["loss"], &all["row_losses"][row["id"].as_u64().unwrap() as usize - 1], 1e-4, "a row's loss");
+    }
+    project.write("plain.txt", "One line of text.\nAnd another one.\n");
+    project.fails("eval --data plain.txt", 0, "was read as plain text, with no references");
+}
+
+#[test]
+fn tuning_weighs_several_sets_and_the_saved_mix_works_anywhere() {
+    let project = two_tasks();
+    let adapters = "--adapter a=runs/pairs --adapter b=tickets/runs/labels";
+    let scale_of_b = |result: &Value| result["scales"][1].as_str().unwrap()[2..].parse::<f64>().unwrap();
+    let alone = project.json(&format!("tune {adapters} --data val --rows 4"));
+    let both = project.json(&format!("tune {adapters} --rows 4 --weight tickets=3 --save"));
+    assert!(scale_of_b(&both) > scale_of_b(&alone) + 0.2, "{both} {alone}");
+    let sets = both["sets"].as_array().unwrap();
+    assert_eq!(
+        (&sets[0]["name"], &sets[1]["name"], &sets[1]["weight"]),
+        (&json!("val"), &json!("tickets"), &json!(3.0))
+    );
+    let mean = (sets[0]["after"].as_f64().unwrap() + 3.0 * sets[1]["after"].as_f64().unwrap()) / 4.0;
+    assert_close(&both["held_out"]["after"], &mean.into(), 1e-9, "the weighted mean");
+    assert!(both["warnings"][0].as_str().unwrap().contains("too few rows") && both["saved"] == true);
+    assert!(project.read("mix.yaml").contains("losses:"));
+
+    // The other experiment reads its rows with its own columns and system prompt, as the set did.
+    std::fs::rename(project.path("mix.yaml"), project.path("both.yaml")).unwrap();
+    assert_close(&project.json("eval tickets --mix both.yaml")["loss"], &sets[1]["loss"], 1e-6, "the loss on tickets");
+    assert_close(&project.json("eval --mix both.yaml")["loss"], &sets[0]["loss"], 1e-6, "the loss on val");
+    project.fails(&format!("tune {adapters} --weight ticket=1"), 2, "did you mean `tickets`?");
+    project.fails("generate --mix none.yaml --prompt a", 2, "none.yaml");
+}
+
+#[test]
+fn the_results_view_lists_rows_and_the_mixer_takes_another_experiment() {
+    let project = two_tasks();
+    let loss = format!("{:.3}", project.json("eval")["loss"].as_f64().unwrap());
+    project.write("editor", "#!/bin/sh\necho \"$@\" > edited\n");
+    std::fs::set_permissions(project.path("editor"), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    let mut terminal = Terminal::open(&project, "", &[("EDITOR", "./editor")]);
+    terminal.press("9").sees("mix against base, 20 rows");
+    terminal.sees(&loss);
+    terminal.press("s").sees("highest loss first");
+    terminal.press("e");
+    until("the editor", || project.read("edited").contains("data/val.jsonl").then_some(()));
+    terminal.sees("highest loss first");
+    terminal.press("m").sees("A row of val");
+
+    terminal.press("otick\t").sees("tickets/data/");
+    terminal.press("\r").sees("labels · best");
+    terminal.press("\r").sees("B tickets");
+    terminal.press("ostep 12\r").sees("replaced the checkpoint of");
+    terminal.press("9").sees("[val] tickets");
+    terminal.press("]").sees("[tickets]");
+    terminal.sees("mix against base, 12 rows");
+    terminal.press("c").sees("macro_f1");
+    terminal.sees("↓ wanted");
+    terminal.press("c/returns 11\r").sees("1 row with");
+    terminal.sees("val.csv, line 13");
+}
