@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measure how the workbench responds, from outside it, through a pseudo-terminal.
 
-    latency.py LORADECK
+    latency.py LORADECK [demo] [large] [results]
 
 It trains the demo briefly in a temporary folder, so the model should be in the cache and the machine idle.
 A time runs from the write of a key or file to the arrival of the output that shows its effect.
@@ -114,7 +114,11 @@ def demo(binary: str, folder: Path) -> None:
     terminal.wait("● stopped")
     report("slider to probe loss, idle", slider_to_loss(terminal, 0.4))
     report("key to frame, idle", held_key(terminal, "hl", 3))
-    terminal.idle(7)
+    # The sets' curves are computed first.
+    spent = 0.0
+    while cpu_seconds(terminal.pid) > spent + 0.5:
+        spent = cpu_seconds(terminal.pid)
+        terminal.idle(7)
     traffic(terminal, "idle", 10)
     terminal.press("q")
 
@@ -162,9 +166,44 @@ def large(binary: str, folder: Path) -> None:
     terminal.press("q")
 
 
+def results(binary: str, folder: Path) -> None:
+    """The Results view on 100,000 rows of the tiny model, both while they are computed and afterwards."""
+    rows = (json.dumps({"prompt": f"Ticket {row}", "completion": "abcde"[row % 5]}) + "\n" for row in range(100_000))
+    (folder / "rows.jsonl").write_text("".join(rows))
+    (folder / "train.yaml").write_text(f"base_model: {TINY}\ndata_dir: rows.jsonl\ntrain_rows: 64\nval_share: 0.001\n")
+    subprocess.run([binary, "train", folder], check=True, capture_output=True)
+    terminal = Terminal([binary, ".", "--set", "eval_sets.all=rows.jsonl"], folder=str(folder))
+    terminal.wait("1 Train")
+    terminal.press("9")
+    terminal.wait("[val]")
+    terminal.press("]s")
+    terminal.wait("of 100000 rows so far")
+
+    def scroll(when: str) -> None:
+        def selected() -> list[str]:
+            return [line[1:8] for line in terminal.screen.display if line[1] == "▌" and "…" not in line[1:8]]
+
+        for what, keys in [("a row down", ["j"]), ("ten rows down", ["\x1b[6~"]), ("a jump to either end", ["G", "g"])]:
+            times = []
+            for index in range(300):
+                before, start = selected(), time.monotonic()
+                terminal.press(keys[index % len(keys)])
+                while selected() in (before, []) and terminal.read(5):
+                    pass
+                times.append(terminal.last_output - start)
+                terminal.idle(start + KEY_REPEAT - time.monotonic())
+            report(f"100,000 results, {when}: {what}", times)
+
+    scroll("being computed")
+    while "so far" in "".join(terminal.screen.display):
+        terminal.idle(1)
+    scroll("complete")
+    terminal.press("q")
+
+
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2:
         sys.exit(__doc__)
-    for part in (demo, large):
+    for part in (part for part in (demo, large, results) if part.__name__ in sys.argv[2:] or not sys.argv[2:]):
         with tempfile.TemporaryDirectory() as scratch:
             part(str(Path(sys.argv[1]).resolve()), Path(scratch))
