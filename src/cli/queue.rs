@@ -76,7 +76,7 @@ impl Place {
     fn queue(&self) -> Result<Queue> {
         let path = absolute(self.place.as_deref().unwrap_or(".".as_ref()));
         let own = Queue::of(&path);
-        if path.is_dir() && !own.entries()?.is_empty() {
+        if own.exists() {
             return Ok(own);
         }
         Ok(Queue::of(&Experiment::load(path)?.train.output_dir))

@@ -44,7 +44,7 @@ pub fn detached_command(
     log: &Path,
 ) -> Result<process::Command> {
     let errors = File::options().create(true).append(true).open(log).writing(log)?;
-    let mut command = process::Command::new(std::env::current_exe().map_err(Error::failure)?);
+    let mut command = process::Command::new(crate::files::this_program()?);
     command.args(arguments).stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors);
     // SAFETY: `setsid` is a bare system call, which is safe between fork and exec.
     unsafe { command.pre_exec(|| rustix::process::setsid().map(drop).map_err(Into::into)) };

@@ -45,6 +45,7 @@ impl DeviceThread {
                 setup,
                 previews: Previews::default(),
                 sets: Default::default(),
+                row_probe: None,
                 mix_is_stale: true,
                 load_failed: false,
             },

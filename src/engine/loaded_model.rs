@@ -27,6 +27,8 @@ pub struct LoadedModel {
     pub deck: Deck,
     pub previews: Previews,
     pub sets: SetCache,
+    /// The row that is the Mixer's probe, with its tokens. They are kept because an edit of its file may move the row.
+    pub row_probe: Option<(RowProbe, Probe)>,
     /// Whether the mix must be applied again even if it has not changed.
     pub mix_is_stale: bool,
     /// Whether loading the weights failed. It is not tried again until the config changes or a run is launched.
@@ -85,10 +87,14 @@ impl LoadedModel {
     }
 
     fn row_probe(&mut self, row: &RowProbe, shared: &SharedState) -> Result<Probe> {
+        if let Some((_, probe)) = self.row_probe.as_ref().filter(|(known, _)| known == row) {
+            return Ok(probe.clone());
+        }
         let sets = list_sets(&self.setup, &self.deck.mix);
         let data = self.sets.load(find_set(&sets, Some(&row.set))?, &self.setup, shared)?.data;
         let sequence = (row.sequence < data.len()).then(|| data.sequence(row.sequence));
-        Ok(Probe::from_sequence(&row.input, sequence.ok_or_else(|| input_error!("that row is gone from {}", row.set))?))
+        let sequence = sequence.ok_or_else(|| input_error!("that row is gone from {}", row.set))?;
+        Ok(self.row_probe.insert((row.clone(), Probe::from_sequence(&row.input, sequence))).1.clone())
     }
 
     /// Computes and publishes what the Mixer shows, the quickest first. Only the probe is computed unless `idle`.

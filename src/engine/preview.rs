@@ -188,6 +188,12 @@ impl Previews {
             }
             self.scored = true;
         }
+        // In 16 bits, checking a draft rounds otherwise than decoding token by token. With every slider at 0, that must
+        // not show as a difference from the base model.
+        if !self.replied && context.deck.scales.attached(0.0).is_empty() {
+            base_reply(cached, &mut base, preview)?;
+            (preview.mix, self.replied) = (preview.base.clone(), true);
+        }
         if !self.replied {
             // A reply that is already on screen is replaced only when the new one is complete.
             let streams = preview.mix.text.is_empty();

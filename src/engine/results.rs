@@ -15,7 +15,8 @@ use indexmap::IndexMap;
 
 use super::{
     loaded_model::LoadedModel,
-    protocol::{Comparison, Event, MixerState, ResultsPage, Scored},
+    protocol::{Comparison, Event, ResultsPage, Scored},
+    set_losses::hash_of,
     sets::{NamedSet, find_set, list_sets},
     shared::SharedState,
 };
@@ -43,6 +44,8 @@ pub struct Results {
     pub is_shown: bool,
     /// For each of the table's two models, a hash of the set and of the model's adapters.
     keys: Option<[Key; 2]>,
+    /// The same hashes without the times of the adapters' files.
+    choice: Option<[Key; 2]>,
     work: Option<Work>,
     /// Outcomes by such a hash, the oldest first.
     kept: IndexMap<Key, Vec<Outcome>>,
@@ -73,7 +76,7 @@ fn version_of(mix: &Mix) -> Key {
     };
     let times: Vec<_> =
         mix.adapters.values().filter(|entry| mix.is_applied(entry)).map(|entry| written(&entry.path)).collect();
-    MixerState { mix: mix.clone(), ..MixerState::default() }.mix_hash().named(&format!("{times:?}"))
+    hash_of(mix).named(&format!("{times:?}"))
 }
 
 impl Results {
@@ -93,8 +96,11 @@ impl Results {
         });
         let set = find_set(&sets, comparison.set.as_deref());
         let keys = set.as_ref().ok().map(|set| mixes.each_ref().map(|mix| version_of(mix).with(set.version.0)));
+        let choice = set.as_ref().ok().map(|set| mixes.each_ref().map(|mix| hash_of(mix).with(set.version.0)));
+        // Starting again at each checkpoint of a run in training would never finish a large set.
+        let may_change = std::mem::replace(&mut self.choice, choice) != choice || self.work.is_none();
         // A failure is not kept, since its cause may have gone.
-        if keys != self.keys || keys.is_none() || shared.results().heading.failure.is_some() {
+        if keys != self.keys && may_change || keys.is_none() || shared.results().heading.failure.is_some() {
             self.put_table_aside(shared);
             let name = set.as_ref().map_or(comparison.set.clone().unwrap_or_default(), |set| set.name.clone());
             let mut heading = ResultsPage { set: name, ..ResultsPage::default() };

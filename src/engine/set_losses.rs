@@ -17,6 +17,7 @@ use crate::{
     infer::{Runner, spread},
     model::Model,
     random::Key,
+    results::count_trained_rows,
 };
 
 /// The most losses that are kept.
@@ -30,11 +31,15 @@ pub fn sample_rows(model: &Model) -> usize {
 /// A set's name and version, with its rows or why they cannot be read.
 pub type MixerSet = (String, Key, Result<LoadedSet>);
 
-/// The losses that are known, by the version of the set and the hash of the mix.
 #[derive(Default)]
-pub struct SetLosses(HashMap<(Key, Key), f64>);
+pub struct SetLosses {
+    /// The losses that are known, by the version of the set and the hash of the mix.
+    losses: HashMap<(Key, Key), f64>,
+    /// Whether an adapter was trained on some of a set's rows, by the version of the set and the adapter's path.
+    trained_on: HashMap<(Key, String), bool>,
+}
 
-fn hash_of(mix: &Mix) -> Key {
+pub fn hash_of(mix: &Mix) -> Key {
     MixerState { mix: mix.clone(), ..MixerState::default() }.mix_hash()
 }
 
@@ -48,12 +53,18 @@ impl SetLosses {
             moved.set(slider.as_ref()?, scale).ok().map(|()| (scale, moved))
         };
         let along: Vec<_> = CURVE_SCALES.into_iter().filter_map(at_scale).collect();
+        for (version, set) in sets.iter().filter_map(|(_, version, set)| Some((*version, set.as_ref().ok()?))) {
+            for entry in mix.adapters.values().filter(|_| idle) {
+                let count = || count_trained_rows(entry, &set.data) > 0;
+                self.trained_on.entry((version, entry.path.clone())).or_insert_with(count);
+            }
+        }
         self.publish(context, sets, &along);
         let (base, model) = (Mix::default(), &context.deck.model);
         let curve_mixes = along.iter().map(|(_, mix)| mix).filter(|_| with_curves);
         for mix in [mix, &base].into_iter().chain(curve_mixes).filter(|_| idle) {
             for (_, version, set) in sets {
-                let (Ok(set), false) = (set, self.0.contains_key(&(*version, hash_of(mix)))) else { continue };
+                let (Ok(set), false) = (set, self.losses.contains_key(&(*version, hash_of(mix)))) else { continue };
                 let scales = if mix.adapters.is_empty() {
                     Scales::default()
                 } else {
@@ -63,10 +74,10 @@ impl SetLosses {
                 let batch_size = context.setup.experiment.train.eval_batch_size.get();
                 let pause = &mut || context.shared.ensure_unchanged(context.inbox_version);
                 let (loss, _) = Runner::new(model, &scales).loss(&set.data, &rows, batch_size, pause)?;
-                if self.0.len() >= MAX_KEPT {
-                    self.0.clear();
+                if self.losses.len() >= MAX_KEPT {
+                    self.losses.clear();
                 }
-                self.0.insert((*version, hash_of(mix)), loss);
+                self.losses.insert((*version, hash_of(mix)), loss);
                 self.publish(context, sets, &along);
             }
         }
@@ -76,7 +87,7 @@ impl SetLosses {
     fn publish(&self, context: &PreviewContext, sets: &[MixerSet], along: &[(f64, Mix)]) {
         let state = context.mixer_state;
         let view = |(name, version, set): &MixerSet| {
-            let loss = |mix: &Mix| self.0.get(&(*version, hash_of(mix))).copied().filter(|loss| loss.is_finite());
+            let loss = |mix: &Mix| self.losses.get(&(*version, hash_of(mix))).copied().filter(|loss| loss.is_finite());
             let mut points: Vec<_> = along.iter().filter_map(|(scale, mix)| Some((*scale, loss(mix)?))).collect();
             points.sort_by(|a, b| a.0.total_cmp(&b.0));
             SetLoss {
@@ -85,6 +96,8 @@ impl SetLosses {
                 base: loss(&Mix::default()),
                 mix: loss(&state.mix).map(|loss| (state.mix_hash(), loss)),
                 curve: Curve { state_hash: state.curve_hash().unwrap_or_default(), points },
+                is_trained_on: (state.mix.adapters.values())
+                    .any(|entry| self.trained_on.get(&(*version, entry.path.clone())) == Some(&true)),
                 failure: set.as_ref().err().map(|error| error.headline()),
             }
         };

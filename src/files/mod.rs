@@ -17,7 +17,7 @@ pub use atomic::{
 };
 pub use disk::Writer as DiskWriter;
 pub use held_folder::{HeldFolder, is_same_file};
-pub use paths::{absolute, cache_home, file_name, relative, resolve};
+pub use paths::{absolute, cache_home, file_name, relative, resolve, this_program};
 pub use progress::{Progress, ProgressReport};
 pub use read::{digest, entries, hex, read_json, read_text};
 pub use repo::Repo;

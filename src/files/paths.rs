@@ -2,6 +2,14 @@
 
 use std::path::{Component, Path, PathBuf};
 
+/// The path of this program's file, which an upgrade may have replaced since the program started.
+pub fn this_program() -> crate::error::Result<PathBuf> {
+    let path = std::env::current_exe().map_err(crate::error::Error::failure)?;
+    // That is how Linux names a file that has been replaced.
+    let replaced = path.to_str().and_then(|path| path.strip_suffix(" (deleted)")).filter(|_| !path.exists());
+    Ok(replaced.map_or_else(|| path.clone(), PathBuf::from))
+}
+
 /// Makes `path` absolute, starting from `base`. A leading `~` is the home folder, and no `.` or `..` remains.
 pub fn resolve(base: &Path, path: impl AsRef<Path>) -> PathBuf {
     let path = path.as_ref();

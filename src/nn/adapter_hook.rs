@@ -95,6 +95,10 @@ impl Attached {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// The active deltas of the module at `path`.
     pub fn at(&self, path: &str) -> &[ActiveDelta] {
         self.0.get(path).map_or(&[], Vec::as_slice)

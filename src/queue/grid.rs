@@ -82,11 +82,12 @@ impl Grid {
         Ok(Self { folder, points })
     }
 
-    /// Copies the experiment's config files into the sweep's folder, and has every point read those.
-    pub fn copy_config(&mut self, experiment: &Experiment) -> Result<()> {
+    /// Makes the sweep's folder, with copies of the experiment's config files, and has every point read those.
+    pub fn create_folder(&mut self, experiment: &Experiment) -> Result<()> {
         let copies = experiment.copy_files(&self.folder)?;
         self.points.iter_mut().for_each(|point| point.use_copies(&copies));
-        Ok(())
+        let runs = self.points.iter().map(|point| crate::files::file_name(&point.run)).collect();
+        self.points.first().and_then(|point| point.halving.as_ref()).map_or(Ok(()), |halving| halving.begin(runs))
     }
 }
 

@@ -3,7 +3,10 @@
 //! A stopped run resumes exactly, and keeps its whole schedule, so a run that goes on is the same as one trained alone.
 //! The decisions are kept in the sweep's folder, so running the sweep again repeats none of them.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashSet,
+    path::{Path, PathBuf},
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,39 +21,56 @@ use crate::{
 pub struct Halving {
     /// Where the runs stop, in order.
     pub at: Vec<StopAt>,
-    /// The file that lists, for each of those places that has been passed, the names of the runs dropped there.
+    /// The file of the decisions, which is beside the runs.
     pub file: PathBuf,
 }
 
+#[derive(Default, Serialize, Deserialize)]
+struct Decisions {
+    /// The names of the grid's runs.
+    runs: Vec<String>,
+    /// For each place that has been passed, the names of the runs dropped there.
+    dropped: Vec<Vec<String>>,
+}
+
 impl Halving {
-    fn decisions(&self) -> Vec<Vec<String>> {
+    /// Notes which runs are in the grid, so that those which have left the queue are still known.
+    pub fn begin(&self, runs: Vec<String>) -> Result<()> {
+        if self.file.exists() { Ok(()) } else { write_json(&self.file, &Decisions { runs, dropped: Vec::new() }) }
+    }
+
+    fn decisions(&self) -> Decisions {
         read_json(&self.file).unwrap_or_default()
     }
 
     pub fn has_dropped(&self, run: &Path) -> bool {
-        self.decisions().concat().contains(&file_name(run))
+        self.decisions().dropped.concat().contains(&file_name(run))
     }
 
     /// The next place to stop at, with its index.
     pub fn next_stop(&self) -> Option<(usize, StopAt)> {
-        self.at.iter().copied().enumerate().nth(self.decisions().len())
+        self.at.iter().copied().enumerate().nth(self.decisions().dropped.len())
     }
 
-    /// Drops the worse half of the `runs` that have stopped at the place with this index, unless that has been done. With
-    /// an odd number, the middle one goes on.
-    pub fn decide(&self, index: usize, runs: &[&Path]) -> Result<()> {
+    /// Drops the worse half of the `stopped` runs, which have come to the place with this index, unless that has been
+    /// done. Runs that early stopping has finished are ranked with them. With an odd number, the middle one goes on.
+    pub fn decide(&self, index: usize, stopped: &[&Path]) -> Result<()> {
         let mut decisions = self.decisions();
-        if decisions.len() > index {
+        if decisions.dropped.len() > index {
             return Ok(());
         }
-        let mut ranked: Vec<_> =
-            runs.iter().filter_map(|run| Some((file_name(run), Record::read(run).ok()?))).collect();
+        let read = |run: &Path| Some((file_name(run), Record::read(run).ok()?));
+        let dropped: HashSet<_> = decisions.dropped.iter().flatten().collect();
+        let kept = decisions.runs.iter().filter(|name| !dropped.contains(name));
+        let ended =
+            kept.filter_map(|name| read(&self.file.with_file_name(name))).filter(|(_, record)| record.stopped_early);
+        let mut ranked: Vec<_> = stopped.iter().filter_map(|run| read(run)).chain(ended).collect();
         ranked.sort_by(|(a_name, a), (b_name, b)| a.compare(b).then(a_name.cmp(b_name)));
-        let dropped = ranked.split_off(ranked.len().div_ceil(2));
-        decisions.push(dropped.into_iter().map(|(name, _)| name).collect());
+        let worse = ranked.split_off(ranked.len().div_ceil(2));
+        decisions.dropped.push(worse.into_iter().map(|(name, _)| name).collect());
         // The last run has no rival to stop for.
         if ranked.len() <= 1 {
-            decisions.resize(self.at.len(), Vec::new());
+            decisions.dropped.resize(self.at.len(), Vec::new());
         }
         write_json(&self.file, &decisions)
     }

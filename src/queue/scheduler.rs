@@ -221,7 +221,7 @@ impl Trainer {
         let log_file = std::fs::create_dir_all(&point.run)
             .and_then(|()| File::options().create(true).append(true).open(&log))
             .writing(&log)?;
-        let mut command = Command::new(std::env::current_exe().map_err(Error::failure)?);
+        let mut command = Command::new(crate::files::this_program()?);
         command.args(&point.arguments).stdin(Stdio::null()).stderr(log_file);
         let stop = point.halving.as_ref().and_then(|halving| halving.next_stop());
         command.args(stop.map(|(_, at)| format!("--{STOP_AT_FLAG}={at}")));
@@ -232,7 +232,9 @@ impl Trainer {
             command.env(VISIBLE, visible).args(["--device", "cuda"]);
         }
         let error = ChildError::capture(&mut command)?;
-        let child = command.spawn().map_err(Error::failure)?;
+        let child = command
+            .spawn()
+            .map_err(|error| Error::failure(format!("cannot start {}: {error}", command.get_program().display())))?;
         Ok(Self { run: point.run.clone(), slot, child, error, _gpu: slot.and_then(GpuLock::take) })
     }
 

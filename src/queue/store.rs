@@ -98,6 +98,11 @@ impl Queue {
         &self.runs
     }
 
+    /// Whether any run has ever been queued here.
+    pub fn exists(&self) -> bool {
+        self.path(FILE).exists()
+    }
+
     fn path(&self, name: &str) -> PathBuf {
         self.runs.join(FOLDER).join(name)
     }
@@ -180,7 +185,7 @@ impl Queue {
             vec![point]
         } else {
             let mut grid = Grid::new(experiment, axes, halve_at)?;
-            grid.copy_config(experiment)?;
+            grid.create_folder(experiment)?;
             grid.points
         };
         let added = queue.add(&points)?;

@@ -14,7 +14,7 @@ mod task;
 mod tests;
 
 pub use examples::Examples;
-pub use sets::{added_sets, sets_of_other_experiments, trained_row_warnings};
+pub use sets::{added_sets, count_trained_rows, sets_of_other_experiments, trained_row_warnings};
 pub use summary::{Confusion, Figure, Measure, Summary};
 pub use table::{Listing, Order, ResultRow, RowFilter, Table};
 pub use tally::{Outcome, Tally};

@@ -54,9 +54,15 @@ pub fn sets_of_other_experiments(experiment: &Experiment, mix: &Mix) -> Vec<SetS
 pub fn trained_row_warnings(mix: &Mix, data: &Dataset) -> Vec<String> {
     let applied = mix.adapters.iter().filter(|(_, entry)| mix.is_applied(entry) && entry.scale != 0.0);
     let warnings = applied.filter_map(|(name, entry)| {
-        let count = data.count_among(&trained_rows(&run_of(entry.path.as_ref())?, &mut |_| Ok(()))?);
+        let count = count_trained_rows(entry, data);
         (count > 0)
             .then(|| format!("{} was trained on {count} of these rows, so its figures are too good", quote(name)))
     });
     warnings.collect()
+}
+
+/// How many rows of `data` an adapter is known to have been trained on.
+pub fn count_trained_rows(adapter: &crate::config::MixEntry, data: &Dataset) -> usize {
+    let trained = run_of(adapter.path.as_ref()).and_then(|run| trained_rows(&run, &mut |_| Ok(())));
+    trained.map_or(0, |trained| data.count_among(&trained))
 }

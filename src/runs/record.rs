@@ -187,10 +187,10 @@ impl Record {
         let metric = self.metric();
         let patience = self.setting("early_stopping_patience").as_u64().filter(|_| self.stopped_early);
         let early = patience.map(|count| {
-            format!(
-                "Stopped early: eval_{metric} did not improve in the last {}.",
-                plural(count as usize, "evaluation")
-            )
+            let threshold = self.setting("early_stopping_threshold").as_f64().filter(|threshold| *threshold > 0.0);
+            let by = threshold.map(|threshold| format!(" by more than {threshold}")).unwrap_or_default();
+            let evaluations = plural(count as usize, "evaluation");
+            format!("Stopped early: eval_{metric} did not improve{by} in the last {evaluations}.")
         });
         let start = self.baseline.as_ref().and_then(|row| row.metric(&metric));
         let unbeaten = start.filter(|_| self.beats_baseline() == Some(false)).map(|start| {

@@ -107,6 +107,8 @@ pub enum DialogAction {
     /// Take the run in this folder out of the queue.
     CancelQueued(PathBuf),
     Export(Format),
+    /// Open this file in the editor, at this line.
+    EditRow(PathBuf, usize),
     SaveMix,
     ClearConversation,
     DropConversationAndQuit,

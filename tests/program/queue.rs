@@ -98,6 +98,36 @@ fn halving_drops_the_worse_runs_which_resume_to_the_numbers_of_whole_ones() {
 }
 
 #[test]
+fn halving_ranks_runs_that_have_logged_no_loss_and_those_that_stopped_early() {
+    let project = Project::new("max_steps: 24\nval_rows: 0\nlogging_steps: 10");
+    let result = project.json("sweep --grid learning_rate=0,0.02 --halve-at 0.25");
+    assert_eq!(result["dropped"], json!(["learning_rate=0"]));
+
+    let project = Project::new("max_steps: 24\nval_rows: 4\neval_steps: 2\nearly_stopping_threshold: 100");
+    // The two runs that end at their first evaluation are the worse half, so both others go on.
+    let result =
+        project.json("sweep --grid learning_rate=0.02,0.021 --grid early_stopping_patience=1,50 --halve-at 0.5");
+    assert_eq!(result["dropped"], json!([]));
+}
+
+#[test]
+fn the_queue_goes_on_after_the_program_is_replaced() {
+    let project = Project::new(ENDLESS);
+    let _cleanup = Cleanup(&project);
+    let (program, newer) = (project.path("loradeck"), project.path("newer"));
+    std::fs::copy(BINARY, &program).unwrap();
+    let mut add = project.command_of(&program, "queue add");
+    until("the copy to start", || add.output().ok());
+    project.await_step(run_of(&queued(&project)[0]), 1);
+    let second = project.json("queue add --set max_steps=2")["queue"][1].clone();
+    std::os::unix::fs::symlink(BINARY, &newer).unwrap();
+    std::fs::rename(newer, program).unwrap();
+    project.json("queue cancel 1");
+    until("an empty queue", || (project.json("queue runs")["queue"] == json!([])).then_some(()));
+    assert_eq!(project.record(run_of(&second))["status"], "finished");
+}
+
+#[test]
 fn the_workbench_queues_a_grid_while_it_trains_and_the_queue_outlives_it() {
     let project = Project::new(ENDLESS);
     let _cleanup = Cleanup(&project);

@@ -118,7 +118,12 @@ impl Project {
     /// A command that runs the binary offline and on the CPU, with `words` split at whitespace as its arguments. In a
     /// word, `@path` at the start or after `=` stands for the fixture [`case`]`(path)`.
     pub fn command(&self, words: &str) -> Command {
-        let mut command = Command::new(BINARY);
+        self.command_of(BINARY.as_ref(), words)
+    }
+
+    /// A command as [`Self::command`] makes it, for another copy of the binary.
+    pub fn command_of(&self, program: &Path, words: &str) -> Command {
+        let mut command = Command::new(program);
         let word = |word: &str| {
             word.split_once('@')
                 .filter(|(start, _)| start.is_empty() || start.ends_with('='))

@@ -39,7 +39,7 @@ pub struct Args {
     #[arg(long, value_name = "0,1", value_delimiter = ',', conflicts_with = "slurm")]
     devices: Vec<usize>,
     /// Drop the worse half of the runs at each of these steps, or shares of the run
-    #[arg(long, value_name = "0.25,0.5", value_delimiter = ',', conflicts_with = "slurm")]
+    #[arg(long, value_name = "0.25,0.5", value_delimiter = ',', conflicts_with_all = ["slurm", "dry_run"])]
     halve_at: Vec<StopAt>,
     /// Submit the points as a Slurm job array
     #[arg(long)]
@@ -56,7 +56,7 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     let experiment = args.experiment_args.load()?;
     let mut grid = Grid::new(&experiment, &args.grid, &args.halve_at)?;
     if !args.dry_run {
-        grid.copy_config(&experiment)?;
+        grid.create_folder(&experiment)?;
     }
     let Grid { folder, points } = grid;
     let _lock = (!args.dry_run && !args.slurm).then(|| wait_for_turn(&folder, output)).transpose()?;

@@ -17,7 +17,7 @@ use crate::{
 
 /// The shell command that trains a point with this same binary.
 pub fn command_line(point: &Point) -> Result<String> {
-    let program = std::env::current_exe().map_err(Error::failure)?.to_string_lossy().into_owned();
+    let program = crate::files::this_program()?.to_string_lossy().into_owned();
     Ok(std::iter::once(&program).chain(&point.arguments).map(|word| shell_word(word)).collect::<Vec<_>>().join(" "))
 }
 

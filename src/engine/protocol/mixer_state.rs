@@ -32,6 +32,7 @@ pub struct RowProbe {
     /// An index among its sequences.
     pub sequence: usize,
     pub input: String,
+    pub reference: String,
 }
 
 /// Which view is on screen. The worker computes only what that view shows.

@@ -62,6 +62,8 @@ pub struct SetLoss {
     /// The `MixerState::mix_hash` of a mix, and that mix's loss.
     pub mix: Option<(Key, f64)>,
     pub curve: Curve,
+    /// Whether an adapter of the mix was trained on some of the set's rows.
+    pub is_trained_on: bool,
     /// Why the set could not be read.
     pub failure: Option<String>,
 }

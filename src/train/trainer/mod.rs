@@ -94,7 +94,9 @@ impl Trainer {
 
     /// The record, updated with the loop's current step, loss and settings.
     fn current_record(&self) -> Record {
-        let LoopState { step, best, baseline, evaluation, last_loss: loss, .. } = self.position.clone();
+        let LoopState { step, best, baseline, evaluation, last_loss, window, .. } = self.position.clone();
+        // A run that stops before its first logged row is still compared with others by its loss.
+        let loss = last_loss.or((window.steps > 0).then(|| window.loss_sum / window.steps as f64));
         let (total_steps, stopped_early) = (self.schedule().total, self.has_lost_patience());
         let settings = flatten(&self.experiment);
         Record { step, best, baseline, evaluation, stopped_early, loss, total_steps, settings, ..self.record.clone() }

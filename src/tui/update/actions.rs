@@ -116,6 +116,7 @@ impl Update<'_> {
             DialogAction::RemoveSet(set) => self.remove_set(&set),
             DialogAction::CancelQueued(run) => self.effects.push(Effect::CancelQueued(run)),
             DialogAction::Export(format) => self.effects.push(Effect::AskExportPath(format)),
+            DialogAction::EditRow(file, line) => self.effects.push(Effect::EditRow(file, line)),
             DialogAction::SaveMix => {
                 let known = |set: &SetLoss| Some((set.name.clone(), self.state.mix_loss(set)?));
                 let losses = self.state.worker.set_losses.iter().filter_map(known).collect();

@@ -59,8 +59,11 @@ impl Update<'_> {
     pub(super) fn mix_saved(&mut self, saved: Result<Mix>) {
         match saved {
             Ok(mix) => {
+                let mut sets = self.state.worker.set_losses.iter();
+                let lacks_loss = sets.any(|set| set.failure.is_none() && !mix.losses.contains_key(&set.name));
+                let lack = if lacks_loss { ", without the losses that are not shown yet" } else { "" };
                 self.state.history.saved = Some(mix.without_losses());
-                self.state.show_toast(format!("saved {}", display_path(&self.state.experiment.mix_file())));
+                self.state.show_toast(format!("saved {}{lack}", display_path(&self.state.experiment.mix_file())));
             }
             Err(error) => self.show_dialog(Dialog::error("The mix was not saved", error, Vec::new())),
         }

@@ -1,13 +1,18 @@
 //! Handles the keys of the Results view, and the pages of rows that the worker sends for it.
 
+use std::path::PathBuf;
+
 use super::context::Update;
 use crate::{
     config::Mix,
-    engine::protocol::{Command, ResultsPage, RowProbe, Scored},
+    data::Split,
+    engine::protocol::{Command, Phase, ResultsPage, RowProbe, Scored},
+    queue::Entry,
     results::{Order, RowFilter},
+    runs::Status,
     tui::{
         action::{ResultsAction, View},
-        dialog::{DialogAction, PathUse, PickerItem},
+        dialog::{Dialog, DialogAction, PathUse, PickerItem},
         message::Effect,
         state::{ConnectionState, State},
     },
@@ -54,11 +59,26 @@ impl Update<'_> {
             (ResultsAction::Probe | ResultsAction::Edit, None) => state.show_toast("no row is selected"),
             (ResultsAction::Probe, Some(row)) => {
                 let set = state.results_page().map(|page| page.set.clone()).unwrap_or_default();
-                state.mixer_state.row = Some(RowProbe { set, sequence: row.sequence, input: row.input });
+                state.mixer_state.row =
+                    Some(RowProbe { set, sequence: row.sequence, input: row.input, reference: row.reference });
                 (state.mixer_state.typed, state.view) = (None, View::Mixer);
             }
-            (ResultsAction::Edit, Some(row)) => self.effects.push(Effect::EditRow(row.file, row.line)),
+            (ResultsAction::Edit, Some(row)) => self.edit_row(row.file, row.line),
         }
+    }
+
+    /// Opens a row in the editor. It asks first if that would keep a run from being resumed or started.
+    fn edit_row(&mut self, file: PathBuf, line: usize) {
+        let state = &*self.state;
+        let is_split = |page: &ResultsPage| [Split::Train.name(), Split::Val.name()].contains(&&*page.set);
+        let is_unfinished = state.shown_run().is_some_and(|run| run.phase != Phase::Ended(Status::Finished));
+        let edit = DialogAction::EditRow(file, line);
+        if !state.results_page().is_some_and(is_split) || !is_unfinished && !state.queue.iter().any(Entry::is_open) {
+            return self.handle_dialog_action(edit);
+        }
+        let text = "A run that is not finished uses these rows. Once they have changed, it cannot be resumed, and a \
+                    queued grid cannot go on.";
+        self.show_dialog(Dialog::message("Edit the run's data?", text, vec![('y', "edit", edit)]));
     }
 
     /// Shows the Results view, with this as the model that is judged (0) or compared with (1).

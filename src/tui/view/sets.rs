@@ -42,7 +42,10 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         }
         let loss = state.mix_loss(set);
         let is_worse = loss.zip(set.base).is_some_and(|(loss, base)| loss > base);
-        painter.text(name, Role::Text, &set.name);
+        match set.is_trained_on {
+            true => painter.text(name, Role::Warning, format_args!("{} (trained on)", set.name)),
+            false => painter.text(name, Role::Text, &set.name),
+        };
         painter.text(weight, Role::Quiet, state.mixer_state.mix.weight(&set.name));
         painter.text(base, Role::Quiet, set.base.map_or("…".into(), figure));
         painter.text(mix, if is_worse { Role::Warning } else { Role::Title }, loss.map_or("…".into(), figure));
