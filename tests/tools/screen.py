@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Drive a program in a pseudo-terminal, and draw its screen as a picture.
 
-    screen.py LORADECK EXPERIMENT OUT.png
+    screen.py LORADECK EXPERIMENT OUT.png [mixer|results]
 
-As a script, it takes the README's picture of the Mixer from an experiment that has a finished run.
+As a script, it takes the manual's picture of a view from an experiment that has a finished run.
 Needs pyte, Pillow and the DejaVu fonts.
 """
 
@@ -116,16 +116,30 @@ def draw_shape(pen: ImageDraw.ImageDraw, sign: str, x: int, y: int, ink: str) ->
     return is_braille or sign in LINES
 
 
-def main() -> None:
-    if len(sys.argv) != 4:
-        sys.exit(__doc__)
-    binary, experiment, out = sys.argv[1:]
-    terminal = Terminal([binary, experiment, "--theme", "dark"], 112, 27)
-    terminal.wait("1 Train")
+def show_mixer(terminal: Terminal) -> None:
     terminal.press("2")
     terminal.wait("by projection")
     terminal.press("hhhh" + "j" * 5 + "HH" + "g")
     terminal.idle(12)
+
+
+def show_results(terminal: Terminal) -> None:
+    terminal.press("9")
+    terminal.wait("so far")
+    terminal.wait(lambda text: "so far" not in text)
+    terminal.press("s")
+    terminal.idle(2)
+
+
+def main() -> None:
+    views = {"mixer": show_mixer, "results": show_results}
+    arguments = [*sys.argv[1:], "mixer"][:4]
+    if len(sys.argv) not in (4, 5) or arguments[3] not in views:
+        sys.exit(__doc__)
+    binary, experiment, out, view = arguments
+    terminal = Terminal([binary, experiment, "--theme", "dark"], 112, 27)
+    terminal.wait("1 Train")
+    views[view](terminal)
     terminal.picture().quantize(128).save(out, optimize=True)
     terminal.press("q")
 
