@@ -90,7 +90,9 @@ fn early_stopping_finishes_a_run_at_the_same_step_with_or_without_a_break() {
         (&result["status"], &result["step"], &result["stopped_early"]),
         (&json!("finished"), &json!(step), &json!(true))
     );
-    assert!(result["remarks"][0].as_str().unwrap().contains("did not improve by more than  in the last 3 evaluations"));
+    assert!(
+        result["remarks"][0].as_str().unwrap().contains("did not improve by more than 0.05 in the last 3 evaluations")
+    );
 
     // One stop is between two evaluations, and the other at one.
     assert_eq!(project.json(&format!("train --run-dir broken {keys} --stop-at {}", step - 3))["status"], "stopped");
