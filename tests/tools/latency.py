@@ -176,7 +176,7 @@ def results(binary: str, folder: Path) -> None:
     terminal.wait("1 Train")
     terminal.press("9")
     terminal.wait("[val]")
-    terminal.press("]s")
+    terminal.press("]")
     terminal.wait("of 100000 rows so far")
 
     def scroll(when: str) -> None:
@@ -197,7 +197,10 @@ def results(binary: str, folder: Path) -> None:
     scroll("being computed")
     while "so far" in "".join(terminal.screen.display):
         terminal.idle(1)
-    scroll("complete")
+    # Until now, a sorted list would have moved under the cursor, and hidden the effect of a key.
+    terminal.press("s")
+    terminal.idle(1)
+    scroll("complete and sorted")
     terminal.press("q")
 
 

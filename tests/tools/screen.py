@@ -37,6 +37,11 @@ class Screen(pyte.Screen):
     def select_graphic_rendition(self, *codes: int, **_: bool) -> None:
         super().select_graphic_rendition(*{(2,): (9,), (22,): (22, 29)}.get(codes, codes))
 
+    @property
+    def display(self) -> list[str]:
+        """pyte's own fails where half of a wide character has been drawn over."""
+        return ["".join(self.buffer[row][column].data for column in range(self.columns)) for row in range(self.lines)]
+
 
 class Terminal:
     def __init__(self, command: list[str], columns: int = 120, rows: int = 32, folder: str = ".") -> None:
