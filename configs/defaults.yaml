@@ -25,7 +25,7 @@ system_prompt: null
 chat_template: auto
 # More variables for the chat template, such as `{enable_thinking: false}`.
 template_args: {}
-# Which columns to read: `{prompt: …, completion: …}` or `{text: …}`. `null` finds the usual names.
+# Which columns to read: `{prompt: …, completion: …}`, `{text: …}` or `{prompt: …, chosen: …, rejected: …}`. `null` finds the usual names.
 columns: null
 # What a row that cannot be read does: `error`, or `skip` and count it.
 bad_rows: error
@@ -56,6 +56,46 @@ lora:
 # Start from this PEFT LoRA adapter (a folder, run or hub id). Its own config then replaces `lora`.
 init_adapter: null
 
+## train.yaml: the objective
+
+# `sft` learns replies, `dpo`, `orpo` and `simpo` learn from pairs of replies, and `grpo` learns from rewards.
+objective: sft
+# For dpo and grpo, how closely the model is held to its start; for orpo and simpo, the preference's weight. `null` is 0.1, and 0 for grpo.
+beta: null
+# `sigmoid` or `ipo` for dpo, and `dapo`, `grpo` or `dr_grpo` for grpo. `null` is the first of each.
+loss_type: null
+# The margin by which simpo wants the chosen reply to lead.
+simpo_gamma: 0.5
+# Train with no dropout. `null` does so for dpo, orpo and simpo.
+disable_dropout: null
+
+## train.yaml: grpo
+
+# What a reply is rewarded for, as `[exact_match, {type: length, weight: 0.5}]`.
+rewards: []
+# A weight for each of `rewards`, in place of their own.
+reward_weights: []
+# Replies that are sampled for each prompt. A batch counts replies.
+num_generations: 8
+# The most tokens in a sampled reply.
+max_completion_length: 512
+# The temperature of sampling, and of the probabilities in the loss.
+temperature: 1.0
+# Sample from the likeliest tokens that together have this probability.
+top_p: 1.0
+# Sample from this many of the likeliest tokens. 0 is all.
+top_k: 0
+# Steps that train on the same replies.
+num_iterations: 1
+# From the second of those steps on, a token's probability gains nothing by falling more than this share.
+epsilon: 0.2
+# The same for rising. `null` is `epsilon`.
+epsilon_high: null
+# Divide advantages by the rewards' standard deviation in the `group` or the `batch`, or by `none`.
+scale_rewards: group
+# Do not train on a reply that has not ended within `max_completion_length`.
+mask_truncated_completions: false
+
 ## train.yaml: the optimiser
 
 # The peak learning rate.
@@ -78,7 +118,7 @@ num_epochs: 3.0
 max_steps: null
 # `linear`, `cosine`, `cosine_with_restarts`, `polynomial`, `inverse_sqrt`, `constant_with_warmup` or `constant`.
 lr_scheduler_type: linear
-# Rows in a batch, over all MPI processes.
+# Rows in a batch, over all MPI processes. It counts pairs, and for grpo replies.
 train_batch_size: 8
 # Rows in an evaluation batch. It changes no result.
 eval_batch_size: 8
@@ -122,7 +162,7 @@ early_stopping_threshold: 0.0
 save_steps: 50
 # Keep at most N checkpoints, but always the newest and the best. `null` keeps all.
 save_total_limit: 3
-# What picks the best checkpoint: `loss`, `exact_match`, `chrf`, `wer` or a set's `NAME_loss`, with or without `eval_`.
+# What picks the best checkpoint: `loss`, `exact_match`, `chrf`, `wer`, a set's `NAME_loss`, `reward_accuracy`, `reward_margin` or `reward`, with or without `eval_`.
 metric_for_best_model: loss
 # Whether more of that metric is better. `null` knows from the metric.
 greater_is_better: null

@@ -10,7 +10,7 @@ use super::{
     output::{Output, table},
     sizes::{Sizes, describe_adapter, describe_memory, describe_model},
 };
-use crate::config::Metric;
+use crate::config::{Metric, ObjectiveName, spelled};
 use crate::{
     data::{Dataset, Sample, Split, Splits, Stats, describe_labels},
     error::Result,
@@ -131,7 +131,23 @@ impl CheckReport {
 
         summary.extend(describe_adapter(&job.model, &job.planned));
         let plan = job.schedule();
-        let rows = plural(job.experiment.train.rows_in_a_step(), "row");
+        let config = &job.experiment.train;
+        let rows = match config.objective {
+            ObjectiveName::Sft => plural(config.rows_in_a_step(), "row"),
+            ObjectiveName::Grpo => format!(
+                "{} with {} replies",
+                plural(config.rows_in_a_step() / config.num_generations, "prompt"),
+                config.num_generations
+            ),
+            _ => plural(config.rows_in_a_step(), "pair"),
+        };
+        let rewards = config
+            .rewards
+            .iter()
+            .enumerate()
+            .map(|(index, reward)| format!(", {} × {}", config.reward_weight(index), reward.name()));
+        let objective = spelled(config.objective) + &rewards.collect::<String>();
+        summary.extend((config.objective != ObjectiveName::Sft).then_some(("objective", objective)));
         summary.push((
             "steps",
             format!("{} ({} an epoch, {} to warm up), of {rows} each", plan.total, plan.steps_per_epoch, plan.warmup),
@@ -153,6 +169,8 @@ impl CheckReport {
             "val": job.corpus.val.as_ref().map(|val| &val.stats),
             "test": test.as_ref().map(|test| &test.stats),
             "eval_sets": Value::from_iter(job.corpus.sets.iter().map(|set| (&set.name, json!(set.data.stats)))),
+            "objective": job.experiment.train.objective,
+            "rejected_sample": self.sample().filter(|sample| sample.is_pair).map(|sample| Vec::from_iter(sample.runs[1].iter().map(span))),
             "overlap": self.val_overlap(),
             "learns_to_stop": self.learns_to_stop(),
             "row": self.sample().map(|sample| sample.runs.iter().flatten().map(span).collect::<Value>()),
@@ -184,7 +202,14 @@ fn show_loss_mask(sample: &Sample) -> String {
         let text = printable(&text::clip(text, 1500)).into_owned();
         if *trained { format!("⟦{text}⟧") } else { text }
     };
-    let sequences: Vec<String> = sample.runs.iter().map(|runs| runs.iter().map(marked).collect()).collect();
+    let sequences: Vec<String> = sample
+        .runs
+        .iter()
+        .enumerate()
+        .map(|(index, runs)| {
+            sample.side(index).map(|side| format!("({side})\n")).into_iter().chain(runs.iter().map(marked)).collect()
+        })
+        .collect();
     let indented: String = sequences.join("\n\n").lines().map(|line| format!("  {line}\n")).collect();
     format!("\nLine {} as the model sees it, with what is trained ⟦marked⟧:\n{indented}", sample.line)
 }

@@ -17,7 +17,7 @@ use crate::{
     data::{Dataset, LoadedSet, Record, Split},
     error::{Error, ErrorKind, Result, input_error},
     infer::{Deck, LossSum, Scores, reference_text},
-    results::{Outcome, Tally, Task},
+    results::{Outcome, Tally, Task, score_batch},
 };
 
 /// Score a mix: the loss per trained token
@@ -75,14 +75,18 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         let base = base.transpose()?;
         let (mut value, mut text) = eval_report::report(data, &own, base.as_ref());
         if let Some(file) = file {
-            let added: &[&str] = match (args.generate, args.base) {
-                (false, false) => &["loss"],
-                (false, true) => &["loss", "base_loss"],
-                (true, false) => &["loss", "reply"],
-                (true, true) => &["loss", "reply", "base_loss", "base_reply"],
-            };
+            let own_columns = [("loss", true), ("rejected_loss", data.rejected(0).is_some()), ("reply", args.generate)];
+            let names =
+                |prefix: &str| own_columns.map(|(name, is_written)| is_written.then(|| format!("{prefix}{name}")));
+            let added =
+                names("").into_iter().chain(names("base_").into_iter().filter(|_| args.base)).flatten().collect();
             let mut writer = file.create(columns.iter(), added, output)?;
-            match write_rows(&mut writer, columns, [Some(&own), base.as_ref()], args.generate) {
+            match write_rows(
+                &mut writer,
+                columns,
+                [Some(&own), base.as_ref()],
+                own_columns.map(|(_, is_written)| is_written),
+            ) {
                 // Whatever was reading stdout has had enough.
                 Err(error) if error.kind() == ErrorKind::Cancelled => {}
                 written => written?,
@@ -101,16 +105,17 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
 fn evaluate(deck: &Deck, set: &LoadedSet, batch_size: usize, generate: bool, output: &Output) -> Result<Evaluation> {
     let (data, runner): (&Dataset, _) = (&set.data, deck.runner());
     let all: Vec<_> = (0..data.len()).collect();
-    let on_progress = &mut output.counter("scoring", data.len());
-    let losses = runner.sequence_losses(data, &all, batch_size, &mut || Ok(()), on_progress)?;
-    let row_losses = LossSum::by_row(data, losses.iter().copied().enumerate());
+    let (mut on_progress, mut outcomes) = (output.counter("scoring", data.len()), Vec::new());
+    for batch in all.chunks(batch_size) {
+        outcomes.extend(score_batch(&runner, data, batch, &mut || Ok(()))?);
+        on_progress(outcomes.len());
+    }
+    let row_losses = LossSum::by_row(data, outcomes.iter().map(|outcome| outcome.loss.unwrap_or_default()).enumerate());
     let scores = Scores::of(data, &row_losses);
     if !scores.loss.is_finite() {
         let loss = scores.loss;
         return Err(Error::failure(format!("the loss is {loss}: at these scales the model's output is not finite")));
     }
-    let unreplied = |loss| Outcome { loss: Some(loss), reply: None };
-    let mut outcomes: Vec<_> = losses.into_iter().map(unreplied).collect();
     if generate {
         let mut on_progress = output.counter("generating", data.len());
         runner.reply_to_all(&set.encoder, data, &mut || Ok(()), &mut |index, reply| {
@@ -121,10 +126,12 @@ fn evaluate(deck: &Deck, set: &LoadedSet, batch_size: usize, generate: bool, out
     let reference = |&index| if generate { reference_text(&set.encoder, data.sequence(index)) } else { String::new() };
     let references: Vec<_> = all.iter().map(reference).collect();
     let mut tally = Tally::new(&Task::of(&Vec::from_iter(references.iter().map(String::as_str)), std::iter::empty()));
-    let mut rows: Vec<_> = row_losses.into_iter().map(unreplied).collect();
+    let mut rows: Vec<_> =
+        row_losses.into_iter().map(|loss| Outcome { loss: Some(loss), ..Outcome::default() }).collect();
     for (index, outcome) in outcomes.into_iter().enumerate() {
         tally.add(&references[index], &outcome);
-        rows[data.row_of(index)].reply = outcome.reply;
+        let row = &mut rows[data.row_of(index)];
+        (row.reply, row.rejected_loss) = (outcome.reply, outcome.rejected_loss);
     }
     Ok(Evaluation { scores, tally, rows })
 }
@@ -133,12 +140,17 @@ fn write_rows(
     writer: &mut RowWriter,
     rows: Vec<Record>,
     models: [Option<&Evaluation>; 2],
-    has_replies: bool,
+    are_written: [bool; 3],
 ) -> Result<()> {
     rows.into_iter().enumerate().try_for_each(|(index, row)| {
         let added = models.iter().flatten().flat_map(|model| {
-            let Outcome { loss, reply } = &model.rows[index];
-            [Value::from(loss.and_then(LossSum::mean))].into_iter().chain(has_replies.then(|| reply.clone().into()))
+            let Outcome { loss, rejected_loss, reply } = &model.rows[index];
+            let values: [Value; 3] = [
+                loss.and_then(LossSum::mean).into(),
+                rejected_loss.and_then(LossSum::mean).into(),
+                reply.clone().into(),
+            ];
+            values.into_iter().zip(are_written).filter_map(|(value, is_written)| is_written.then_some(value))
         });
         writer.write(row, added.collect())
     })

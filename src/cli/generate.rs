@@ -147,7 +147,7 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
     let encoder = session.encoder()?;
     let rows = read_rows(data, session, &encoder, output)?;
     let deck = session.load_deck()?;
-    let mut file = file.create(rows.iter().map(|row| &row.columns), &["reply"], output)?;
+    let mut file = file.create(rows.iter().map(|row| &row.columns), vec!["reply".into()], output)?;
     let (template, count) = (args.request(session, &deck, &encoder), rows.len());
     let requests = rows.into_iter().zip(0..).map(|(PromptRow { columns, prompt }, index)| {
         let sampling = Sampling { seed: template.sampling.seed.wrapping_add(index), ..template.sampling };

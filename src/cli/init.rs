@@ -12,6 +12,7 @@ use super::{
     output::Output,
     suggested_model::SuggestedModel,
 };
+use crate::config::ObjectiveName;
 use crate::{
     config::{self, Columns, keys},
     data::{Layout, Reader, label_columns},
@@ -43,7 +44,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     };
     let model = Repo::open(&model).map(|_| yaml_path(model.as_ref()))?;
     let files = match args.data.as_ref().map(absolute) {
-        Some(data) => vec![("train.yaml", starter_config(&model, &yaml_path(&data), guess_columns(&data, output)?))],
+        Some(data) => vec![("train.yaml", starter_config(&model, &yaml_path(&data), guess_settings(&data, output)?))],
         None => DEMO_FILES
             .map(|(name, text)| {
                 (name, text.replace(&format!("base_model: {DEMO_MODEL}"), &format!("base_model: {model}")))
@@ -79,8 +80,8 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
 
 /// Reads the first row of `data`, so that a bad file is reported now. If its columns have none of the usual names,
 /// returns the `columns` setting that the reader suggests, provided that the row can be read with it. So it
-/// does for texts with labels, which would otherwise be trained as plain text.
-fn guess_columns(data: &Path, output: &Output) -> Result<Option<Columns>> {
+/// does for texts with labels, which would otherwise be trained as plain text. Preference pairs get an objective.
+fn guess_settings(data: &Path, output: &Output) -> Result<(Option<Columns>, ObjectiveName)> {
     let layout = data.is_dir().then(|| Layout::of(data)).transpose()?;
     let file = layout.as_ref().map_or(data, Layout::first_file);
     let read_first_row = |columns| Reader { columns, ..Reader::default() }.read(file, &mut |row, _| row.map(|_| false));
@@ -92,8 +93,13 @@ fn guess_columns(data: &Path, output: &Output) -> Result<Option<Columns>> {
                 json!(columns)
             ));
         }
-        return Ok(columns);
+        return Ok((columns, ObjectiveName::Sft));
     };
+    if error.suggested_value("objective").is_some() {
+        Reader { objective: ObjectiveName::Dpo, ..Reader::default() }.read(file, &mut |row, _| row.map(|_| false))?;
+        output.note("its rows are preference pairs, so the objective is dpo");
+        return Ok((None, ObjectiveName::Dpo));
+    }
     let suggested = error.suggested_value("columns").and_then(|value| Columns::deserialize(value).ok());
     let Some(columns) = suggested.filter(|columns| read_first_row(Some(columns.clone())).is_ok()) else {
         return Err(error);
@@ -102,11 +108,11 @@ fn guess_columns(data: &Path, output: &Output) -> Result<Option<Columns>> {
         "its columns have none of the usual names, so `columns` is a guess, which you should check: {}",
         json!(columns)
     ));
-    Ok(Some(columns))
+    Ok((Some(columns), ObjectiveName::Sft))
 }
 
 /// The text of a new train.yaml, with each key's description as a comment. `model` and `data` are already quoted.
-fn starter_config(model: &str, data: &str, columns: Option<Columns>) -> String {
+fn starter_config(model: &str, data: &str, (columns, objective): (Option<Columns>, ObjectiveName)) -> String {
     let entry = |key: &str, value: &str| {
         let (indent, name) = key.split_once('.').map_or(("", key), |(_, name)| ("  ", name));
         format!("{indent}# {}\n{indent}{name}: {value}\n", config::description(key))
@@ -114,6 +120,9 @@ fn starter_config(model: &str, data: &str, columns: Option<Columns>) -> String {
     let mut text = "# `loradeck schema` describes every key. Paths are relative to this folder.\n\n".to_owned();
     text += &(entry("base_model", model) + &entry("data_dir", data));
     text.extend(columns.map(|columns| entry("columns", &format!("{} # a guess: check it", json!(columns)))));
+    if objective.takes_pairs() {
+        text += &(entry("objective", &config::spelled(objective)) + &entry("beta", "0.1"));
+    }
     // Dotted keys such as `lora.r` go under their section's heading, with an empty line around the section.
     let mut current_section = None;
     for key in keys::in_starter_config() {
@@ -122,7 +131,11 @@ fn starter_config(model: &str, data: &str, columns: Option<Columns>) -> String {
             text += &section.map_or("\n".into(), |section| format!("\n{section}:\n"));
             current_section = section;
         }
-        text += &entry(key, config::default_text(key));
+        // Preferences only adjust a model that can do the task already, and the usual rate would undo that.
+        text += &entry(
+            key,
+            if key == "learning_rate" && objective.takes_pairs() { "2.0e-5" } else { config::default_text(key) },
+        );
     }
     text
 }

@@ -34,7 +34,7 @@ pub struct RowWriter {
     file: Option<File>,
     /// Every column that any row has.
     columns: IndexSet<String>,
-    added: &'static [&'static str],
+    added: Vec<String>,
 }
 
 impl RowFile {
@@ -59,7 +59,7 @@ impl RowFile {
     pub fn create<'a>(
         self,
         rows: impl Iterator<Item = &'a Record>,
-        added: &'static [&'static str],
+        added: Vec<String>,
         output: &Output,
     ) -> Result<RowWriter> {
         let create = |path: &PathBuf| {
@@ -69,12 +69,12 @@ impl RowFile {
         let columns = columns.into_iter().cloned().collect();
         let mut writer =
             RowWriter { file: self.path.as_ref().map(create).transpose()?, destination: self, columns, added };
-        for name in added.iter().filter(|name| writer.columns.contains(**name)) {
+        for name in writer.added.iter().filter(|name| writer.columns.contains(*name)) {
             output.note(format_args!("the rows' own {} is written as {}", quote(name), quote(&writer.name_for(name))));
         }
         if let Some(delimiter) = writer.destination.delimiter {
             let own = writer.columns.iter().map(|name| writer.own_cell(&writer.name_for(name).into()));
-            let header = own.chain(added.iter().map(|name| name.to_string())).collect();
+            let header = own.chain(writer.added.clone()).collect();
             writer.write_cells(header, delimiter)?;
         }
         Ok(writer)
@@ -85,7 +85,7 @@ impl RowWriter {
     /// The name under which one of the rows' own columns is written, so that no added column replaces it.
     fn name_for(&self, own: &str) -> String {
         let mut name = own.to_owned();
-        while self.added.contains(&&*name) || name != own && self.columns.contains(&name) {
+        while self.added.contains(&name) || name != own && self.columns.contains(&name) {
             name.insert_str(0, "given_");
         }
         name
@@ -105,7 +105,7 @@ impl RowWriter {
             return self.write_cells(own.chain(added.iter().map(cell)).collect(), delimiter);
         }
         let own = row.into_iter().map(|(name, value)| (self.name_for(&name), value));
-        let whole: Record = own.chain(self.added.iter().map(|name| name.to_string()).zip(added)).collect();
+        let whole: Record = own.chain(self.added.iter().cloned().zip(added)).collect();
         self.write_bytes(json_line(&whole)?.as_bytes())
     }
 

@@ -37,7 +37,7 @@ pub fn print_progress(updates: mpsc::Receiver<TrainEvent>, output: &Output) {
             TrainEvent::Row(row) if row.loss.is_none() || !Output::is_terminal() => output.note(row),
             TrainEvent::Notice(notice) => output.note(notice),
             TrainEvent::Warning(warning) => output.note(format_args!("warning: {warning}")),
-            TrainEvent::Row(_) | TrainEvent::Saved(_) => {}
+            TrainEvent::Row(_) | TrainEvent::Saved(_) | TrainEvent::Group(_) => {}
         }
     }
 }

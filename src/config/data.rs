@@ -77,7 +77,7 @@ impl OpSettings {
 impl OpName {
     /// The op's name in inject.yaml.
     pub fn name(self) -> String {
-        serde_json::to_value(self).ok().and_then(|name| Some(name.as_str()?.into())).unwrap_or_default()
+        super::objective::spelled(self)
     }
 }
 

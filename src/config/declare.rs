@@ -72,6 +72,9 @@ pub(super) struct Properties {
     /// Its value is a mapping, and each entry holds a path that is made absolute.
     #[expect(dead_code, reason = "only the macro looks at it")]
     pub named_paths: bool,
+    /// Its value is a list, and each item may hold a path that is made absolute.
+    #[expect(dead_code, reason = "only the macro looks at it")]
+    pub listed_paths: bool,
 }
 
 /// The type of a config value that may hold a path.
@@ -180,6 +183,9 @@ macro_rules! config_struct {
         for (entry, value) in &mut $field {
             value.map_path(&|path| $change(&format!("{}.{entry}", $name), path));
         }
+    };
+    (@path listed_paths, $field:expr, $name:ident, $change:ident) => {
+        $field.iter_mut().for_each(|item| item.map_path(&|path| $change(&$name, path)))
     };
     (@path $other_property:ident, $($unused:tt)*) => {};
 }

@@ -167,6 +167,7 @@ impl Experiment {
             return Err(Error::failure("a config file could not be read, and no cause was found"));
         };
         let mut experiment = Self { root, train, data, inject, graph, sources, overrides };
+        experiment.train.normalize_objective();
         experiment.resolve_paths();
         Ok(experiment)
     }
@@ -176,7 +177,12 @@ impl Experiment {
         let root = self.root.clone();
         let overrides = self.overrides.clone();
         self.map_paths(|key, path| {
-            let base = if overrides.iter().any(|setting| setting.gives_path_at(key)) { Path::new(".") } else { &root };
+            // A reward's command belongs to the experiment, wherever it is given.
+            let base = if key != "rewards" && overrides.iter().any(|setting| setting.gives_path_at(key)) {
+                Path::new(".")
+            } else {
+                &root
+            };
             if takes_hub_id(key) { Repo::resolve(base, &path.to_string_lossy()).into() } else { resolve(base, path) }
         });
         // The overrides get the absolute paths too, because a process in another folder may apply them again.

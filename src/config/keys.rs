@@ -31,6 +31,7 @@ use super::{
     deserialize::by_name,
     eval_set::EvalSets,
     metric::Metric,
+    objective::{LossType, ObjectiveName, Reward, ScaleRewards},
     train::{BadRows, Bias, Columns, DeviceChoice, Probe, Quantize, Scheduler, TargetModules, TemplateChoice},
 };
 
@@ -61,7 +62,7 @@ config_struct! {
         chat_template: TemplateChoice = "auto", path, changes_tokens;
         /// More variables for the chat template, such as `{enable_thinking: false}`.
         template_args: serde_json::Map<String, serde_json::Value> = "{}", changes_tokens;
-        /// Which columns to read: `{prompt: …, completion: …}` or `{text: …}`. `null` finds the usual names.
+        /// Which columns to read: `{prompt: …, completion: …}`, `{text: …}` or `{prompt: …, chosen: …, rejected: …}`. `null` finds the usual names.
         columns: Option<Columns> = "null", changes_tokens;
         /// What a row that cannot be read does: `error`, or `skip` and count it.
         bad_rows: BadRows = "error", changes_tokens;
@@ -74,6 +75,44 @@ config_struct! {
         lora: Lora;
         /// Start from this PEFT LoRA adapter (a folder, run or hub id). Its own config then replaces `lora`.
         init_adapter: Option<String> = "null", path_or_hub_id;
+
+        #[section = "the objective"]
+        /// `sft` learns replies, `dpo`, `orpo` and `simpo` learn from pairs of replies, and `grpo` learns from rewards.
+        objective: ObjectiveName = "sft", changes_tokens;
+        /// For dpo and grpo, how closely the model is held to its start; for orpo and simpo, the preference's weight. `null` is 0.1, and 0 for grpo.
+        beta: Option<f64> = "null";
+        /// `sigmoid` or `ipo` for dpo, and `dapo`, `grpo` or `dr_grpo` for grpo. `null` is the first of each.
+        loss_type: Option<LossType> = "null";
+        /// The margin by which simpo wants the chosen reply to lead.
+        simpo_gamma: f64 = "0.5";
+        /// Train with no dropout. `null` does so for dpo, orpo and simpo.
+        disable_dropout: Option<bool> = "null";
+
+        #[section = "grpo"]
+        /// What a reply is rewarded for, as `[exact_match, {type: length, weight: 0.5}]`.
+        rewards: Vec<Reward> = "[]", listed_paths;
+        /// A weight for each of `rewards`, in place of their own.
+        reward_weights: Vec<f64> = "[]", timing(Live);
+        /// Replies that are sampled for each prompt. A batch counts replies.
+        num_generations: usize = "8";
+        /// The most tokens in a sampled reply.
+        max_completion_length: NonZeroUsize = "512";
+        /// The temperature of sampling, and of the probabilities in the loss.
+        temperature: f64 = "1.0";
+        /// Sample from the likeliest tokens that together have this probability.
+        top_p: f64 = "1.0";
+        /// Sample from this many of the likeliest tokens. 0 is all.
+        top_k: usize = "0";
+        /// Steps that train on the same replies.
+        num_iterations: NonZeroUsize = "1";
+        /// From the second of those steps on, a token's probability gains nothing by falling more than this share.
+        epsilon: f64 = "0.2";
+        /// The same for rising. `null` is `epsilon`.
+        epsilon_high: Option<f64> = "null";
+        /// Divide advantages by the rewards' standard deviation in the `group` or the `batch`, or by `none`.
+        scale_rewards: ScaleRewards = "group";
+        /// Do not train on a reply that has not ended within `max_completion_length`.
+        mask_truncated_completions: bool = "false";
 
         #[section = "the optimiser"]
         /// The peak learning rate.
@@ -97,7 +136,7 @@ config_struct! {
         /// `linear`, `cosine`, `cosine_with_restarts`, `polynomial`, `inverse_sqrt`, `constant_with_warmup` or
         /// `constant`.
         lr_scheduler_type: Scheduler = "linear", timing(Live), model_card(3);
-        /// Rows in a batch, over all MPI processes.
+        /// Rows in a batch, over all MPI processes. It counts pairs, and for grpo replies.
         train_batch_size: NonZeroUsize = "8", resumable(2), model_card(6), starter(4);
         /// Rows in an evaluation batch. It changes no result.
         eval_batch_size: NonZeroUsize = "8", timing(Live);
@@ -140,7 +179,7 @@ config_struct! {
         save_steps: Option<NonZeroUsize> = "50", timing(Live);
         /// Keep at most N checkpoints, but always the newest and the best. `null` keeps all.
         save_total_limit: Option<NonZeroUsize> = "3", timing(Live);
-        /// What picks the best checkpoint: `loss`, `exact_match`, `chrf`, `wer` or a set's `NAME_loss`, with or without `eval_`.
+        /// What picks the best checkpoint: `loss`, `exact_match`, `chrf`, `wer`, a set's `NAME_loss`, `reward_accuracy`, `reward_margin` or `reward`, with or without `eval_`.
         metric_for_best_model: Metric = "loss";
         /// Whether more of that metric is better. `null` knows from the metric.
         greater_is_better: Option<bool> = "null";
@@ -296,6 +335,11 @@ impl TrainConfig {
     /// How many rows one optimiser step trains on.
     pub fn rows_in_a_step(&self) -> usize {
         self.train_batch_size.saturating_mul(self.gradient_accumulation_steps).get()
+    }
+
+    /// How many sequences of one data row a batch counts. Only GRPO has several, which are its sampled replies.
+    pub fn samples_of_a_row(&self) -> usize {
+        if self.objective == ObjectiveName::Grpo { self.num_generations.max(1) } else { 1 }
     }
 
     /// Whether data, templates and tokenizers are read as the first release read them.

@@ -13,17 +13,29 @@ pub enum Metric {
     ExactMatch,
     Chrf,
     Wer,
+    /// The share of pairs whose chosen reply has the higher implicit reward.
+    RewardAccuracy,
+    RewardMargin,
+    /// The mean weighted reward of greedy replies.
+    Reward,
     /// The loss on the evaluation set of this name.
     SetLoss(String),
 }
 
-const FIXED_NAMES: [&str; 8] =
-    ["loss", "exact_match", "chrf", "wer", "eval_loss", "eval_exact_match", "eval_chrf", "eval_wer"];
+#[rustfmt::skip]
+const FIXED_NAMES: [&str; 14] = [
+    "loss", "exact_match", "chrf", "wer", "reward_accuracy", "reward_margin", "reward",
+    "eval_loss", "eval_exact_match", "eval_chrf", "eval_wer", "eval_reward_accuracy", "eval_reward_margin", "eval_reward",
+];
 
 impl Metric {
+    /// The metrics other than the losses on sets.
+    pub const FIXED: [Self; 7] =
+        [Self::Loss, Self::ExactMatch, Self::Chrf, Self::Wer, Self::RewardAccuracy, Self::RewardMargin, Self::Reward];
+
     /// Whether a higher value of this metric is better.
     pub fn rises(&self) -> bool {
-        matches!(self, Self::ExactMatch | Self::Chrf)
+        !matches!(self, Self::Loss | Self::Wer | Self::SetLoss(_))
     }
 
     /// Whether it is computed from generated replies.
@@ -33,13 +45,9 @@ impl Metric {
 
     /// The metric that has this name.
     pub fn named(name: &str) -> Option<Self> {
-        match name.strip_prefix("eval_").unwrap_or(name) {
-            "loss" => Some(Self::Loss),
-            "exact_match" => Some(Self::ExactMatch),
-            "chrf" => Some(Self::Chrf),
-            "wer" => Some(Self::Wer),
-            other => other.strip_suffix("_loss").map(|set| Self::SetLoss(set.into())),
-        }
+        let name = name.strip_prefix("eval_").unwrap_or(name);
+        let fixed = Self::FIXED.into_iter().zip(FIXED_NAMES).find(|(_, own)| *own == name).map(|(metric, _)| metric);
+        fixed.or_else(|| name.strip_suffix("_loss").map(|set| Self::SetLoss(set.into())))
     }
 }
 
@@ -47,11 +55,10 @@ impl Metric {
 impl fmt::Display for Metric {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Loss => f.write_str("loss"),
-            Self::ExactMatch => f.write_str("exact_match"),
-            Self::Chrf => f.write_str("chrf"),
-            Self::Wer => f.write_str("wer"),
             Self::SetLoss(set) => write!(f, "{set}_loss"),
+            fixed => {
+                f.write_str(Self::FIXED.iter().position(|own| own == fixed).map_or("", |index| FIXED_NAMES[index]))
+            }
         }
     }
 }

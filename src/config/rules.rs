@@ -28,7 +28,7 @@ impl Rules {
     }
 
     /// Whether all of the value at this dotted key is as the user gave it.
-    fn was_read(&self, key: &str) -> bool {
+    pub fn was_read(&self, key: &str) -> bool {
         !self.unread_keys.iter().any(|unread| is_within(key, unread) || is_within(unread, key))
     }
 
@@ -85,6 +85,7 @@ impl TrainConfig {
             format_args!("is at most {}", Self::MAX_WORKERS),
         );
         self.columns.iter().for_each(|columns| columns.validate("columns", rules));
+        self.validate_objective(rules);
         self.eval_sets.iter().for_each(|(name, set)| set.validate("eval_sets", name, rules));
         if let Metric::SetLoss(set) = &self.metric_for_best_model {
             rules.require(
@@ -98,11 +99,22 @@ impl TrainConfig {
 
 impl Columns {
     pub(super) fn validate(&self, key: &str, rules: &mut Rules) {
-        let given = (self.prompt.is_some(), self.completion.is_some(), self.text.is_some());
-        let is_complete = matches!(given, (true, true, false) | (false, false, true));
-        rules.require(is_complete, key, "needs `prompt` and `completion`, or `text` alone");
-        let differ = self.text.is_some() || self.prompt != self.completion;
-        rules.require(differ, key, "names one column for both the prompt and the completion");
+        let given = [&self.prompt, &self.completion, &self.text, &self.chosen, &self.rejected].map(Option::is_some);
+        let is_complete = matches!(
+            given,
+            [true, true, false, false, false] | [false, false, true, false, false] | [_, false, false, true, true]
+        );
+        rules.require(is_complete, key, "needs `prompt` and `completion`, or `text` alone, or `chosen` and `rejected`");
+        rules.require(
+            self.prompt.is_none() || self.prompt != self.completion,
+            key,
+            "names one column for both the prompt and the completion",
+        );
+        rules.require(
+            self.chosen.is_none() || self.chosen != self.rejected,
+            key,
+            "names one column for both sides of a pair",
+        );
     }
 }
 

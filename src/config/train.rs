@@ -23,7 +23,7 @@ pub enum TargetModules {
 }
 
 // The value of `columns`: the names of the dataset columns to read.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Columns {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -32,6 +32,10 @@ pub struct Columns {
     pub completion: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub text: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chosen: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rejected: Option<String>,
 }
 
 // One item of `probes`: a prompt on which the Mixer compares adapters, perhaps with its expected completion.

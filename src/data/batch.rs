@@ -1,5 +1,5 @@
 //! Packs sequences for one forward pass, and lists the tokens that the loss is computed on. There is no padding: the
-//! sequences are joined, with their common prefix stored once.
+//! sequences are joined, with what they begin with in common stored once.
 
 use std::sync::Arc;
 
@@ -28,14 +28,20 @@ pub struct Batch {
 impl Batch {
     /// Sequences on both sides of a model's `rope_switch_length` share no prefix, since its tokens would differ for them.
     pub fn new<'a>(sequences: impl IntoIterator<Item = Sequence<'a>>, rope_switch_length: Option<usize>) -> Self {
-        let rows: Vec<_> = sequences.into_iter().map(|sequence| (sequence, sequence.ids())).collect();
+        let sequences: Vec<_> = sequences.into_iter().collect();
+        Self::of_groups(&sequences, &vec![1; sequences.len()], rope_switch_length)
+    }
+
+    /// A batch in which neighbouring sequences also share their group's prompt. `groups` has the size of each group.
+    pub fn of_groups(sequences: &[Sequence], groups: &[usize], rope_switch_length: Option<usize>) -> Self {
+        let rows: Vec<_> = sequences.iter().map(|sequence| (sequence, sequence.ids())).collect();
         // The last trained token and those after it predict nothing that is trained, so they are not inputs.
         let inputs: Vec<_> =
             rows.iter().map(|(sequence, ids)| &ids[..sequence.trained().next_back().unwrap_or(0)]).collect();
         let lengths: Vec<_> = rows.iter().map(|(_, ids)| ids.len()).collect();
         let may_share = rope_switch_length
             .is_none_or(|switch| lengths.windows(2).all(|pair| (pair[0] > switch) == (pair[1] > switch)));
-        let (packing, ids) = Packing::of_starts(&inputs, lengths, may_share);
+        let (packing, ids) = Packing::of_groups(&inputs, groups, lengths, may_share);
         let mut sources = Vec::new();
         let mut targets = Vec::new();
         let mut target_sequences = Vec::new();
@@ -57,6 +63,13 @@ impl Batch {
             *first &= !super::sequence::TRAINED;
         }
         Self::new([Sequence(&excerpt)], None)
+    }
+
+    /// Splits a value for each trained token into those of each sequence.
+    pub fn by_sequence<'v, T>(&self, mut values: &'v [T]) -> Vec<&'v [T]> {
+        let mut counts = vec![0; self.packing.rows().len()];
+        self.target_sequences.iter().for_each(|&sequence| counts[sequence] += 1);
+        counts.into_iter().map(|count| values.split_off(..count).unwrap_or_default()).collect()
     }
 
     /// Copies all its indices to a device in one transfer.

@@ -13,6 +13,15 @@ use crate::{
 
 /// The usual names of a column that holds a conversation.
 pub const CHAT_COLUMNS: [&str; 2] = ["messages", "conversations"];
+/// The usual names of the column that holds the rejected side of a preference pair.
+pub const REJECTED_COLUMNS: [&str; 6] = [
+    "rejected",
+    "rejected_response",
+    "rejected_messages",
+    "response_rejected",
+    "rejected_completion",
+    "non_preferred_output",
+];
 /// The usual names of a prompt column and its completion column.
 const PAIR_COLUMNS: [(&str, &str); 4] =
     [("prompt", "completion"), ("input", "output"), ("question", "answer"), ("raw", "clean")];
@@ -49,7 +58,10 @@ impl<'a> Wanted<'a> {
         let usual = || ["instruction"].into_iter().chain(PAIR_COLUMNS.map(|(prompt, _)| prompt)).find(has);
         let usual_whole = || RowFormat::detect(names, None).filter(|format| !matches!(format, RowFormat::Text(_)));
         let text = || usual().or(Some("text").filter(has)).map(RowFormat::Text);
-        own.map(RowFormat::Text).or_else(usual_whole).or_else(text)
+        let named_side = self.columns.and_then(|columns| columns.rejected.as_deref());
+        // A preference pair's prompt may be a part of its sides.
+        let side = || named_side.into_iter().chain(REJECTED_COLUMNS).find(has).map(RowFormat::Text);
+        own.map(RowFormat::Text).or_else(usual_whole).or_else(text).or_else(side)
     }
 }
 
@@ -104,7 +116,12 @@ impl<'a> RowFormat<'a> {
             [text] => (format!("{{text: {}}}", json_name(text)), Some(json!({"text": json_name(text)}))),
             [] => ("{prompt: …, completion: …}".into(), None),
         };
-        let wanted = columns.iter().flat_map(|columns| [&columns.prompt, &columns.completion, &columns.text]).flatten();
+        let wanted = columns
+            .iter()
+            .flat_map(|columns| {
+                [&columns.prompt, &columns.completion, &columns.text, &columns.chosen, &columns.rejected]
+            })
+            .flatten();
         let problem = match columns {
             Some(_) => {
                 input_error!("`columns` names {}, and the columns are {found}", list(wanted.map(|name| quote(name))))
@@ -121,19 +138,12 @@ impl<'a> RowFormat<'a> {
 
 /// The error for rows with these columns, if one of them holds the rejected side of a preference pair.
 pub fn preference_error(names: &[&str]) -> Option<Error> {
-    const REJECTED: [&str; 6] = [
-        "rejected",
-        "rejected_response",
-        "rejected_messages",
-        "response_rejected",
-        "rejected_completion",
-        "non_preferred_output",
-    ];
-    let name = names.iter().find(|name| REJECTED.iter().any(|rejected| same_column_name(name, rejected)))?;
+    let name = names.iter().find(|name| REJECTED_COLUMNS.iter().any(|rejected| same_column_name(name, rejected)))?;
     let error = input_error!(
-        "its {} column makes it a preference pair, which needs an `objective` such as dpo, and this version trains only supervised rows",
+        "its {} column makes it a preference pair, which needs an `objective` such as dpo",
         quote(name.trim())
-    );
+    )
+    .suggesting("objective", json!("dpo"));
     Some(match ["prompt", "chosen"].iter().all(|wanted| names.contains(wanted)) {
         true => error.note(
             "To train on the chosen replies alone, name their column:\n  columns: {prompt: prompt, completion: chosen}",

@@ -42,6 +42,13 @@ pub struct Dataset {
     tokens: Vec<u32>,
     /// For each sequence, where it ends in `tokens` and the index of its row.
     sequences: Vec<(usize, u32)>,
+    /// The rejected sides of preference pairs, and for each sequence where its own ends. The sequences are the chosen sides.
+    rejected_tokens: Vec<u32>,
+    rejected_ends: Vec<usize>,
+    /// The line of the first row that is not a pair, if there is one.
+    pub first_unpaired_line: Option<usize>,
+    /// The line of the first row whose reply is empty, if there is one.
+    pub first_line_without_reply: Option<usize>,
     /// Each row's line in the file. A shard's numbers continue from the last row of the shard before.
     lines: Vec<u32>,
     /// For each bad row that was skipped, how many rows came before it.
@@ -65,6 +72,8 @@ pub struct Sample {
     pub sequence: Option<usize>,
     /// For each of its first eight sequences, consecutive runs of text and whether each is trained.
     pub runs: Vec<Vec<(String, bool)>>,
+    /// Whether it is a preference pair, whose two `runs` are the chosen and the rejected side.
+    pub is_pair: bool,
     /// The number of tokens in all its sequences.
     pub tokens: usize,
     /// Whether it was truncated at `max_seq_length`.
@@ -103,10 +112,8 @@ impl Dataset {
             let encode_chunk = |dataset: &mut Self, rows: Vec<Result<Row>>| {
                 let encode = |row: Result<Row>| {
                     let row = row?;
-                    let encoded = options
-                        .encoder
-                        .encode(&row.content)
-                        .map_err(|error| error_at_line(error, path, row.line, ""))?;
+                    let encoded =
+                        options.encoder.encode_row(&row).map_err(|error| error_at_line(error, path, row.line, ""))?;
                     Ok((Row { line: lines_before + row.line, ..row }, encoded))
                 };
                 for row in pool.install(|| rows.into_par_iter().map(encode).collect::<Vec<_>>()) {
@@ -153,9 +160,17 @@ impl Dataset {
             self.tokens.extend(sequence.0);
             self.sequences.push((self.tokens.len(), self.stats.rows as u32));
         }
+        if let Some(rejected) = &encoded.rejected {
+            self.rejected_tokens.extend(rejected);
+            self.rejected_ends.push(self.rejected_tokens.len());
+        }
+        self.first_unpaired_line = self.first_unpaired_line.or(row.rejected.is_none().then_some(row.line));
+        self.first_line_without_reply =
+            self.first_line_without_reply.or(row.content.reply().is_empty().then_some(row.line));
         let is_dropped = encoded.sequences.is_empty();
         if !is_dropped {
-            self.row_hashes.push(BuildHasherDefault::<DefaultHasher>::default().hash_one(&encoded.sequences));
+            self.row_hashes
+                .push(BuildHasherDefault::<DefaultHasher>::default().hash_one((&encoded.sequences, &encoded.rejected)));
         }
         self.lines.push(row.line as u32);
         self.row_ids.push(row.id());
@@ -209,7 +224,8 @@ impl Dataset {
     pub(super) fn hash_tokens(&self, hash: &mut sha2::Sha256) {
         use sha2::Digest;
         hash.update((self.len() as u64).to_le_bytes());
-        for sequence in (0..self.len()).map(|index| self.sequence(index)) {
+        for sequence in (0..self.len()).flat_map(|index| [self.sequence(index)].into_iter().chain(self.rejected(index)))
+        {
             hash.update((sequence.len() as u64).to_le_bytes());
             hash.update(sequence.0.iter().flat_map(|token| token.to_le_bytes()).collect::<Vec<_>>());
         }
@@ -223,6 +239,12 @@ impl Dataset {
     pub fn sequence(&self, index: usize) -> Sequence<'_> {
         let start = index.checked_sub(1).map_or(0, |before| self.sequences[before].0);
         Sequence(&self.tokens[start..self.sequences[index].0])
+    }
+
+    /// The rejected side that goes with a sequence, if all the rows are preference pairs.
+    pub fn rejected(&self, index: usize) -> Option<Sequence<'_>> {
+        let end = *self.rejected_ends.get(index).filter(|_| self.first_unpaired_line.is_none())?;
+        Some(Sequence(&self.rejected_tokens[index.checked_sub(1).map_or(0, |before| self.rejected_ends[before])..end]))
     }
 
     /// The index of the row that a sequence comes from.
@@ -265,6 +287,11 @@ impl Dataset {
 }
 
 impl Sample {
+    /// What the sequence with this index in `runs` is called, if that needs saying.
+    pub fn side(&self, index: usize) -> Option<&'static str> {
+        self.is_pair.then_some(if index == 0 { "chosen" } else { "rejected" })
+    }
+
     fn new(row: Row, encoded: &EncodedRow, sequence: Option<usize>, encoder: &Encoder) -> Self {
         let runs = |sequence: Sequence| {
             let mut runs: Vec<(String, bool)> = Vec::new();
@@ -288,7 +315,8 @@ impl Sample {
             line: row.line,
             input,
             sequence,
-            runs: encoded.sequences().take(8).map(runs).collect(),
+            runs: encoded.sequences().take(8).chain(encoded.rejected.as_deref().map(Sequence)).map(runs).collect(),
+            is_pair: encoded.rejected.is_some(),
             tokens,
             cut: encoded.cut,
             ops: row.ops,

@@ -16,12 +16,12 @@ use super::{
     dialect::Dialect,
     messages::{REASONING_KEYS, is_trained_reply, message},
     reasoning,
-    row::Content,
+    row::{Content, Row},
     sequence::{Sequence, TRAINED},
     template::ChatTemplate,
 };
 use crate::{
-    config::{TemplateChoice, TrainConfig},
+    config::{ObjectiveName, TemplateChoice, TrainConfig},
     error::{Result, bail, input_error},
     model::{Tokenizer, read_template},
     text::quote,
@@ -44,6 +44,10 @@ pub enum RowIssue {
     ReplyWithoutPrompt,
     /// The prompt opens the reasoning, and the reply has none and so never ends it.
     UnclosedThinking,
+    /// A pair's two replies are the same.
+    EqualSides,
+    /// They differ only after `max_seq_length`.
+    EqualAfterCut,
 }
 
 /// A row's token sequences, and what was noticed while encoding it.
@@ -51,6 +55,8 @@ pub enum RowIssue {
 pub struct EncodedRow {
     /// The sequences that have a trained token, in the representation of [`Sequence`].
     pub(super) sequences: Vec<Vec<u32>>,
+    /// For a preference pair, which has one sequence, the rejected side's.
+    pub(super) rejected: Option<Vec<u32>>,
     /// Whether the row was truncated at `max_seq_length`.
     pub cut: bool,
     /// The parts of the row that the chat template did not render, as a warning names them.
@@ -84,6 +90,8 @@ pub struct Encoder {
     dialect: Dialect,
     /// Whether rows are encoded as the first release encoded them.
     is_legacy: bool,
+    /// Whether a row may have no reply, as in reward training.
+    has_optional_replies: bool,
     /// Added to each conversation that has no system message.
     pub system_prompt: Option<String>,
     max_seq_length: usize,
@@ -145,6 +153,7 @@ impl Encoder {
         let system_prompt = config.system_prompt.clone();
         let max_seq_length = config.max_seq_length;
         Ok(Self {
+            has_optional_replies: config.objective == ObjectiveName::Grpo,
             tokenizer: tokenizer.clone(),
             cached_tokenizer: CachedTokenizer::new(tokenizer),
             dialect: template.as_ref().filter(|_| !is_legacy).map(Dialect::of).unwrap_or_default(),
@@ -213,7 +222,29 @@ impl Encoder {
         Ok((!cut).then_some(ids))
     }
 
-    /// Encodes a row. A text, or a pair without a chat template, is joined and ended with EOS. Anything else goes
+    /// Encodes a row, with both sides if it is a preference pair.
+    pub fn encode_row(&self, row: &Row) -> Result<EncodedRow> {
+        let mut encoded = self.encode(&row.content)?;
+        encoded.issues.retain(|issue| *issue != RowIssue::EmptyReply || !self.has_optional_replies);
+        let Some(content) = &row.rejected else { return Ok(encoded) };
+        let mut rejected = self.encode(content)?;
+        if encoded.sequences.len().max(rejected.sequences.len()) > 1 {
+            bail!("each side of a pair must be one reply, and the chat template makes several of this one");
+        }
+        encoded.cut |= rejected.cut;
+        if !encoded.sequences.is_empty() && encoded.sequences == rejected.sequences {
+            encoded.issues.push(if *content != row.content && encoded.cut {
+                RowIssue::EqualAfterCut
+            } else {
+                RowIssue::EqualSides
+            });
+        }
+        encoded.rejected = rejected.sequences.pop().filter(|_| !encoded.sequences.is_empty());
+        encoded.sequences.retain(|_| encoded.rejected.is_some());
+        Ok(encoded)
+    }
+
+    /// Encodes a row's content. A text, or a pair without a chat template, is joined and ended with EOS. Anything else goes
     /// through the template.
     pub fn encode(&self, content: &Content) -> Result<EncodedRow> {
         let mut encoded = EncodedRow::default();

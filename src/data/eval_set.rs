@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Dataset, Encoder, Reader, Split, Splits, data_extension, own_files};
 use crate::{
-    config::{EvalSet, Experiment, SetSettings, find_here, flatten, keys},
+    config::{EvalSet, Experiment, ObjectiveName, SetSettings, find_here, flatten, keys},
     error::{Result, input_error},
     files::{Progress, hex},
     model::Tokenizer,
@@ -68,6 +68,10 @@ impl SetSource {
             let Experiment { train, data, inject, .. } = &mut source.experiment;
             (train.data_dir, train.val_rows, data.seed_path) = (Some(path.clone()), None, None);
             inject.ops.clear();
+            // A set is scored by its loss, for which it needs replies.
+            if train.objective == ObjectiveName::Grpo {
+                train.objective = ObjectiveName::Sft;
+            }
             if !path.is_dir() {
                 source.rows = Rows::File { path, limit, has_own_columns: columns.is_some() };
             }

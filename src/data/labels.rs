@@ -66,7 +66,7 @@ fn has_words(counts: &LabelCounts) -> bool {
 impl LabelCounter {
     pub fn add(&mut self, row: &Row) {
         match &row.content {
-            Content::Pair { completion, .. } if completion.len() <= MAX_LABEL_BYTES => {
+            Content::Pair { completion, .. } if row.rejected.is_none() && completion.len() <= MAX_LABEL_BYTES => {
                 count(&mut self.completions, completion)
             }
             _ => self.has_long_completion = true,
@@ -112,7 +112,7 @@ pub fn label_columns(file: &Path) -> Result<Option<Columns>> {
     Ok(column.filter(is_sure).map(|column| Columns {
         prompt: Some("text".into()),
         completion: Some(column),
-        text: None,
+        ..Columns::default()
     }))
 }
 

@@ -7,19 +7,14 @@ use std::path::Path;
 
 use super::{
     cells::Record,
-    columns::{RowFormat, Wanted, same_column_name},
     encode::Encoder,
     messages::message,
+    preference_row::{is_pair, read_pair},
+    prompt_content::prompt_content,
     read::{Reader, Source, data_extension},
-    row::{Content, Row},
+    row::Content,
 };
-use crate::{
-    config::Columns,
-    error::{Result, input_error},
-};
-
-/// The columns that are a part of a prompt in any format.
-const CONTEXT_COLUMNS: [&str; 4] = ["system", "tools", "functions", "history"];
+use crate::error::{Result, input_error};
 
 pub struct PromptRow {
     /// The row as its file has it. A line of a text file has the one column `text`.
@@ -54,7 +49,11 @@ impl Reader {
     ) -> Result<()> {
         let convert = |source: Source, line, written: &str| {
             let columns = source.columns();
-            let prompt = match self.content(&columns, line)? {
+            let content = match self.objective.takes_pairs() && is_pair(&columns, self.columns.as_ref()) {
+                true => read_pair(columns.clone(), line, self.columns.as_ref())?.content,
+                false => prompt_content(&columns, line, self.columns.as_ref())?,
+            };
+            let prompt = match content {
                 Content::Text(text) | Content::Pair { system: None, prompt: text, .. } => {
                     encoder.prompt_within(&text, limit)
                 }
@@ -71,33 +70,5 @@ impl Reader {
             Ok(PromptRow { columns: written_columns(columns, path, written), prompt })
         };
         self.read_as(path, true, convert, on_row)
-    }
-
-    /// Reads a record as training would, with an empty completion, and without the columns that only training looks at.
-    fn content(&self, record: &Record, line: usize) -> Result<Content> {
-        let names: Vec<_> = record.keys().map(String::as_str).collect();
-        let filled: Vec<_> = names.iter().copied().filter(|name| !record[*name].is_null()).collect();
-        let wanted = Wanted { columns: self.columns.as_ref(), only_prompts: true };
-        let format = wanted.detect(&filled).or_else(|| wanted.detect(&names));
-        let only = |own: &[&str]| -> Record {
-            let is_read = |name: &str| own.iter().chain(&CONTEXT_COLUMNS).any(|read| same_column_name(name, read));
-            record.iter().filter(|(name, _)| is_read(name)).map(|(name, value)| (name.clone(), value.clone())).collect()
-        };
-        let is_named = self.columns.as_ref().is_some_and(|columns| columns.prompt.as_deref() == Some("instruction"));
-        let (mut own, prompt) = match format.ok_or_else(|| RowFormat::unknown_columns_error(&names, wanted.columns))? {
-            RowFormat::Chat(column) => return Ok(Row::from_record(only(&[column]), line, None, false)?.content),
-            RowFormat::Alpaca | RowFormat::Text("instruction") if !is_named => (only(&["instruction", "input"]), None),
-            RowFormat::Alpaca => (only(&["instruction"]), Some("instruction")),
-            RowFormat::Pair(prompt, _) | RowFormat::Text(prompt) => (only(&[prompt]), Some(prompt)),
-        };
-        let completion =
-            if prompt.is_some_and(|prompt| same_column_name(prompt, "output")) { "completion" } else { "output" };
-        own.insert(completion.into(), "".into());
-        let columns = prompt.map(|prompt| Columns {
-            prompt: Some(prompt.into()),
-            completion: Some(completion.into()),
-            text: None,
-        });
-        Ok(Row::from_record(own, line, columns.as_ref(), false)?.content)
     }
 }

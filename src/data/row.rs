@@ -25,7 +25,9 @@ pub const MAX_LABEL_BYTES: usize = 80;
 pub struct Row {
     /// The line on which it starts, counting from 1. In a Parquet file this is the row's number.
     pub line: usize,
+    /// In a preference pair, this is the chosen side.
     pub content: Content,
+    pub rejected: Option<Content>,
     /// The inject ops that made its prompt, if it comes from a prepared file.
     pub ops: Vec<String>,
     /// The names of its columns that hold a value and are not used.
@@ -58,6 +60,18 @@ impl Content {
         }
     }
 
+    /// The last reply, or nothing for a plain text.
+    pub fn reply(&self) -> &str {
+        match self {
+            Self::Text(_) => "",
+            Self::Pair { completion, .. } => completion,
+            Self::Chat { messages, .. } => {
+                let last = messages.iter().rfind(|message| message["role"] == "assistant");
+                last.and_then(|message| message["content"].as_str()).unwrap_or_default()
+            }
+        }
+    }
+
     /// Whether a text that would be trained is blank. A reply that only calls a tool does not count as blank.
     pub fn has_empty_reply(&self) -> bool {
         let is_empty = |reply: &Record| {
@@ -78,10 +92,20 @@ impl Row {
         Self {
             line,
             content: Content::Text(text.into()),
+            rejected: None,
             ops: Vec::new(),
             unread_columns: Vec::new(),
             possible_labels: Vec::new(),
         }
+    }
+
+    /// The same row, with only the replies after the last message of the user trained.
+    pub(super) fn with_only_last_reply(mut self) -> Self {
+        if let Content::Chat { messages, first_trained, .. } = &mut self.content {
+            let last_user = messages.iter().rposition(|message| message["role"] == "user");
+            *first_trained = (*first_trained).max(last_user.unwrap_or(0));
+        }
+        self
     }
 
     /// A hash of what the row holds, which does not depend on its place, file format or tokens. Runs store these, and
@@ -166,7 +190,7 @@ impl Row {
         };
         let may_have_labels = matches!(content, Content::Text(_)) && columns.is_none();
         let possible_labels = cells.0.into_iter().filter(|_| may_have_labels).filter_map(short_text).collect();
-        Ok(Self { line, content, ops, unread_columns, possible_labels })
+        Ok(Self { line, content, rejected: None, ops, unread_columns, possible_labels })
     }
 }
 

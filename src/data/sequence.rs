@@ -41,3 +41,17 @@ impl<'a> Sequence<'a> {
         if start <= 1 { end.div_ceil(2)..end } else { start..end }
     }
 }
+
+/// A sequence that is in no dataset.
+pub struct OwnedSequence(Vec<u32>);
+
+impl OwnedSequence {
+    /// A prompt, which must not be empty, and the trained tokens after it.
+    pub fn new(prompt: &[u32], trained: &[u32]) -> Self {
+        Self(prompt.iter().copied().chain(trained.iter().map(|id| id | TRAINED)).collect())
+    }
+
+    pub fn as_sequence(&self) -> Sequence<'_> {
+        Sequence(&self.0)
+    }
+}

@@ -8,11 +8,16 @@ use super::{
     encode::{EncodedRow, Encoder, RowIssue},
     labels::LabelCounts,
     row::Row,
+    sequence::Sequence,
     warning::{DataWarning, RowCount},
 };
 
 /// The most names of unread columns that are kept.
 const MAX_UNREAD_COLUMNS: usize = 100;
+
+/// Pairs have a bias in length if there are this many, and the same side is the longer in this share of them.
+const MIN_PAIRS_FOR_BIAS: usize = 10;
+const BIASED_SHARE: f64 = 0.8;
 
 /// Counts over one dataset. `loradeck check --json` prints them, so the serialized names are fixed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -51,6 +56,10 @@ pub struct Stats {
     pub labels: LabelCounts,
     /// The column of those labels, if it is not read.
     pub unread_label_column: Option<String>,
+    /// Rows that are preference pairs, and those of them in which the chosen or the rejected reply has more tokens.
+    pub pairs: usize,
+    pub chosen_longer: usize,
+    pub rejected_longer: usize,
     /// How many rows each inject op changed.
     pub injected: BTreeMap<String, usize>,
 }
@@ -70,6 +79,14 @@ impl Stats {
             self.trained_tokens += sequence.trained().count();
             self.longest = self.longest.max(sequence.len());
             self.unstopped += usize::from(!encoder.stops.contains(&sequence.id(sequence.reply().end - 1)));
+        }
+        if let Some((chosen, rejected)) = encoded.sequences().next().zip(encoded.rejected.as_deref().map(Sequence)) {
+            self.pairs += 1;
+            self.tokens += rejected.len();
+            self.trained_tokens += rejected.trained().count();
+            self.longest = self.longest.max(rejected.len());
+            self.chosen_longer += usize::from(chosen.len() > rejected.len());
+            self.rejected_longer += usize::from(chosen.len() < rejected.len());
         }
         self.rows += 1;
         self.cut += usize::from(encoded.cut);
@@ -106,6 +123,14 @@ impl Stats {
         }
         for (&issue, &count) in self.issues.iter().filter(|(_, count)| **count > 0) {
             warnings.push(DataWarning::Suspicious { rows: rows(count), issue });
+        }
+        let one_way = self.chosen_longer.max(self.rejected_longer);
+        if self.pairs >= MIN_PAIRS_FOR_BIAS && one_way as f64 >= BIASED_SHARE * self.pairs as f64 {
+            warnings.push(DataWarning::LengthBias {
+                rows: rows(one_way),
+                pairs: self.pairs,
+                is_chosen_longer: one_way == self.chosen_longer,
+            });
         }
         for (part, &count) in &self.omitted_by_template {
             warnings.push(DataWarning::OmittedByTemplate { rows: rows(count), part: part.clone() });

@@ -28,6 +28,8 @@ pub enum DataWarning {
     UnreadColumns { split: String, columns: BTreeSet<String> },
     /// Texts are trained as plain text, although a column has a label for each.
     UnreadLabels { rows: RowCount, column: String, labels: LabelCounts },
+    /// In most pairs the same side is the longer one.
+    LengthBias { rows: RowCount, pairs: usize, is_chosen_longer: bool },
     /// Evaluation rows are in the training split too.
     AlsoInTrain(RowCount),
     /// A warning about the data's files. It is only text, because `prepare` stores its warnings in its manifest.
@@ -62,6 +64,8 @@ impl fmt::Display for DataWarning {
                     RowIssue::UnclosedThinking => {
                         "with no reasoning, after a prompt in which the chat template has opened `<think>`"
                     }
+                    RowIssue::EqualSides => "with the same reply on both sides, which teaches nothing",
+                    RowIssue::EqualAfterCut => "whose two sides are the same once they are cut at max_seq_length",
                     RowIssue::ReplyWithoutPrompt => "opening with a reply, which has no prompt and is not trained",
                 };
                 write!(f, "{rows} {description}")
@@ -76,6 +80,14 @@ impl fmt::Display for DataWarning {
                 labels::describe(labels),
                 serde_json::Value::from(column.as_str())
             ),
+            Self::LengthBias { rows, pairs, is_chosen_longer } => {
+                let which = if *is_chosen_longer { "longer" } else { "shorter" };
+                write!(
+                    f,
+                    "in {} of {pairs} {} pairs the chosen reply is the {which} one, so the model may learn only to be {which}",
+                    rows.count, rows.split
+                )
+            }
             Self::AlsoInTrain(rows) => write!(f, "{rows} also in train"),
             Self::Files(text) => f.write_str(text),
         }

@@ -29,7 +29,7 @@ use crate::{
     model::Model,
     nn::Attached,
     random::Key,
-    results::{Examples, Outcome, Table, trained_row_warnings},
+    results::{Examples, Outcome, Table, score_batch, trained_row_warnings},
 };
 
 /// How far the losses go ahead of the replies.
@@ -216,10 +216,10 @@ impl Work {
             let batch: Vec<_> = (self.scored[side]..data.len()).take(self.batch_size).collect();
             let runner = Runner { model, attached: self.attached[side].clone() };
             let pause = &mut || shared.ensure_unchanged(inbox_version);
-            for (&sequence, loss) in
-                batch.iter().zip(runner.sequence_losses(data, &batch, batch.len(), pause, &mut |_| {})?)
-            {
-                store(side, sequence, &mut |outcome| outcome.loss = Some(loss));
+            for (&sequence, scored) in batch.iter().zip(score_batch(&runner, data, &batch, pause)?) {
+                store(side, sequence, &mut |outcome| {
+                    (outcome.loss, outcome.rejected_loss) = (scored.loss, scored.rejected_loss)
+                });
             }
             self.scored[side] += batch.len();
             return Ok(true);

@@ -83,6 +83,7 @@ impl<'a> RunSupervisor<'a> {
             throughput: Throughput::default(),
         };
         supervisor.view.read_folder();
+        supervisor.device.shared.publish(Event::Group(None));
         supervisor.set_live(Some((path.clone(), adapter)));
         supervisor.device.shared.edit_mixer_state(|mixer_state| {
             if mixer_state.mix.adapters.values().all(|entry| entry.path != path) {
@@ -279,6 +280,7 @@ impl Supervisor for RunSupervisor<'_> {
                 view.metric = experiment.train.metric_for_best_model.clone();
                 shared.publish(Event::RunConfig(experiment, plan.steps_per_epoch));
             }
+            TrainEvent::Group(group) => shared.publish(Event::Group(Some(group))),
             TrainEvent::Evaluating if view.phase == Phase::Training => view.phase = Phase::Evaluating,
             TrainEvent::Saved(folder) => {
                 // A run whose folder was deleted is saved in a new one.

@@ -16,7 +16,9 @@ mod tune_result;
 
 pub use deck::Deck;
 pub(crate) use deck::NewModuleWeights;
-pub use decoder::{Decoder, Finish, Reply, Request, RowId, Sampling, Update, generate_in_order, generate_one};
+pub use decoder::{
+    Decoder, Finish, MAX_ROWS, Reply, Request, RowId, Sampling, Update, generate_in_order, generate_one,
+};
 pub use probe::{Baseline, Probe};
 pub use prompt_format::{adopted_template, prompt_warnings, recorded_format};
 pub use score::{LossSum, Runner, Scores};

@@ -43,6 +43,10 @@ pub struct LossSum {
 }
 
 impl LossSum {
+    pub fn of(token_losses: &[f32]) -> Self {
+        Self { sum: token_losses.iter().copied().map(f64::from).sum(), tokens: token_losses.len() }
+    }
+
     pub fn add(&mut self, other: Self) {
         self.sum += other.sum;
         self.tokens += other.tokens;
@@ -81,8 +85,8 @@ impl<'a> Runner<'a> {
         Ok(Context::new(self.model.compute()?, None).packed(packing).attaching(self.attached.clone()).pausing(pause))
     }
 
-    /// The loss of each trained token, in the order of the batch's targets.
-    fn token_losses(&self, batch: &Batch, pause: Pause) -> Result<Vec<f32>> {
+    /// The loss of each trained token, in the order of the batch's targets. The logits are divided by `temperature`.
+    pub fn token_losses(&self, batch: &Batch, temperature: f64, pause: Pause) -> Result<Vec<f32>> {
         let mut cx = self.context(batch.packing.clone(), pause)?;
         let Compute { backend, device, .. } = self.model.compute()?;
         let indices = batch.upload(device)?;
@@ -92,37 +96,49 @@ impl<'a> Runner<'a> {
         for chunk in self.model.chunks(batch.targets.len())? {
             cx.pause()?;
             let logits = self.model.logits(&chosen.narrow(0, chunk.start, chunk.len())?, &mut cx)?;
+            let logits = if temperature == 1.0 { logits } else { (logits / temperature)? };
             let targets = indices.targets.narrow(0, chunk.start, chunk.len())?;
             token_losses.push(backend.cross_entropy(logits, &targets, None)?.0);
         }
         Ok(Tensor::cat(&token_losses, 0)?.to_vec1()?)
     }
 
-    /// The loss of each of the sequences at these indices in `data`. After each batch, `on_progress` is called with the
-    /// number scored so far.
+    /// The loss of each of the sequences at these indices in `data`.
     pub fn sequence_losses(
         &self,
         data: &Dataset,
         sequences: &[usize],
         batch_size: usize,
         pause: Pause,
-        on_progress: &mut dyn FnMut(usize),
     ) -> Result<Vec<LossSum>> {
         let mut losses = vec![LossSum::default(); sequences.len()];
-        for (index, (chosen, losses)) in sequences.chunks(batch_size).zip(losses.chunks_mut(batch_size)).enumerate() {
+        for (chosen, losses) in sequences.chunks(batch_size).zip(losses.chunks_mut(batch_size)) {
             let batch = Batch::new(chosen.iter().map(|&index| data.sequence(index)), self.model.rope_switch_length);
-            for (loss, in_batch) in self.token_losses(&batch, pause)?.into_iter().zip(&batch.target_sequences) {
+            for (loss, in_batch) in self.token_losses(&batch, 1.0, pause)?.into_iter().zip(&batch.target_sequences) {
                 losses[*in_batch].add(LossSum { sum: loss.into(), tokens: 1 });
             }
-            on_progress(index * batch_size + chosen.len());
         }
         Ok(losses)
+    }
+
+    /// The losses of both sides of the pairs at these indices in `data`, in one pass. A row that is no pair gives its own
+    /// loss twice.
+    pub fn pair_losses(&self, data: &Dataset, pairs: &[usize], pause: Pause) -> Result<Vec<[LossSum; 2]>> {
+        let sides = |&index: &usize| [data.sequence(index), data.rejected(index).unwrap_or(data.sequence(index))];
+        let batch = Batch::of_groups(
+            &Vec::from_iter(pairs.iter().flat_map(sides)),
+            &vec![2; pairs.len()],
+            self.model.rope_switch_length,
+        );
+        let sums: Vec<_> =
+            batch.by_sequence(&self.token_losses(&batch, 1.0, pause)?).into_iter().map(LossSum::of).collect();
+        Ok(sums.as_chunks().0.into())
     }
 
     /// The mean loss of the trained tokens of the sequences at these indices in `data`, and their number.
     pub fn loss(&self, data: &Dataset, sequences: &[usize], batch_size: usize, pause: Pause) -> Result<(f64, usize)> {
         let mut total = LossSum::default();
-        let losses = self.sequence_losses(data, sequences, batch_size, pause, &mut |_| {})?;
+        let losses = self.sequence_losses(data, sequences, batch_size, pause)?;
         losses.into_iter().for_each(|loss| total.add(loss));
         Ok((total.mean().unwrap_or(0.0), total.tokens))
     }

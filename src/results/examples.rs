@@ -16,6 +16,8 @@ const PROMPT_TOKENS_SHOWN: usize = 96;
 pub struct Example {
     pub input: String,
     pub reference: String,
+    /// For a preference pair, the reply that is not wanted.
+    pub rejected: Option<String>,
     /// An index in [`Examples::files`].
     pub file: usize,
     pub line: usize,
@@ -46,7 +48,8 @@ impl Examples {
                     source.content.input().into()
                 };
                 let reference = reference_text(encoder, sequence);
-                all.push(Example { input, reference, file: files.len() - 1, line: source.line });
+                let rejected = data.rejected(all.len()).map(|rejected| reference_text(encoder, rejected));
+                all.push(Example { input, reference, rejected, file: files.len() - 1, line: source.line });
             }
             row += 1;
         })?;

@@ -8,6 +8,10 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Measure {
     Loss,
+    /// The share of preference pairs whose chosen reply has the lower loss per token.
+    PairAccuracy,
+    /// By how much that is lower, on average.
+    PairMargin,
     ExactMatch,
     Chrf,
     Wer,
@@ -69,6 +73,8 @@ impl fmt::Display for Measure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Loss => "loss",
+            Self::PairAccuracy => "pair_accuracy",
+            Self::PairMargin => "pair_margin",
             Self::ExactMatch => "exact_match",
             Self::Chrf => "chrf",
             Self::Wer => "wer",

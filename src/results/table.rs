@@ -28,7 +28,7 @@ pub enum Order {
 pub enum RowFilter {
     #[default]
     All,
-    /// The reply differs from the reference.
+    /// The reply differs from the reference, or a preference pair is ranked wrongly.
     Wrong,
     /// The loss is higher than the other model's, or only the other's reply is right.
     Worse,
@@ -52,6 +52,8 @@ pub struct ResultRow {
     pub line: usize,
     pub input: String,
     pub reference: String,
+    /// For a preference pair, the reply that is not wanted, and the first model's loss on it.
+    pub rejected: Option<(String, Option<f64>)>,
     pub replies: [Option<String>; 2],
     pub are_right: [Option<bool>; 2],
     pub losses: [Option<f64>; 2],
@@ -103,6 +105,9 @@ impl Table {
     }
 
     fn is_right(&self, side: usize, index: usize) -> Option<bool> {
+        if self.examples.all[index].rejected.is_some() {
+            return self.outcomes[side][index].margin().map(|margin| margin > 0.0);
+        }
         let reply = self.outcomes[side][index].reply.as_ref()?;
         Some(self.examples.task.is_right(reply, &self.examples.all[index].reference))
     }
@@ -119,7 +124,7 @@ impl Table {
         let is_found = |&index: &usize| {
             let example = &self.examples.all[index];
             let replies = self.outcomes.iter().flat_map(|own| &own[index].reply);
-            let mut texts = [&example.input, &example.reference].into_iter().chain(replies);
+            let mut texts = [&example.input, &example.reference].into_iter().chain(&example.rejected).chain(replies);
             search.is_empty() || texts.any(|text| text.to_lowercase().contains(&search))
         };
         let key = |index| match listing.order {
@@ -146,6 +151,10 @@ impl Table {
                 line: example.line,
                 input: short(&example.input),
                 reference: short(&example.reference),
+                rejected: example
+                    .rejected
+                    .as_deref()
+                    .map(|text| (short(text), self.outcomes[0][sequence].rejected_loss.and_then(|loss| loss.mean()))),
                 replies: self.outcomes.each_ref().map(|own| own[sequence].reply.as_deref().map(short)),
                 are_right: [0, 1].map(|side| self.is_right(side, sequence)),
                 losses: [0, 1].map(|side| self.loss(side, sequence).filter(|loss| loss.is_finite())),

@@ -27,13 +27,24 @@ const MAX_OTHER_REPLIES: usize = 20;
 #[derive(Clone, Debug, Default)]
 pub struct Outcome {
     pub loss: Option<LossSum>,
+    /// For a preference pair, whose `loss` is the chosen side's, that of the rejected side.
+    pub rejected_loss: Option<LossSum>,
     pub reply: Option<String>,
+}
+
+impl Outcome {
+    /// For a pair, by how much a token of the chosen reply has the lower loss. It is ranked wrongly unless that is above 0.
+    pub fn margin(&self) -> Option<f64> {
+        Some(self.rejected_loss?.mean()? - self.loss?.mean()?)
+    }
 }
 
 #[derive(Clone, Default)]
 struct Counts {
     loss: f64,
     tokens: f64,
+    /// Preference pairs, those that are ranked rightly, and the sum of their margins.
+    pairs: [f64; 3],
     text: TextCounts,
     /// Replies that are a label, or that are JSON.
     valid: f64,
@@ -44,7 +55,7 @@ struct Counts {
 impl Counts {
     fn values_mut(&mut self) -> impl Iterator<Item = &mut f64> {
         let single = [&mut self.loss, &mut self.tokens, &mut self.valid];
-        single.into_iter().chain(self.text.values_mut()).chain(self.parts.as_flattened_mut())
+        single.into_iter().chain(&mut self.pairs).chain(self.text.values_mut()).chain(self.parts.as_flattened_mut())
     }
 
     /// These counts plus `factor` times the others.
@@ -54,8 +65,12 @@ impl Counts {
     }
 
     /// The value of each measure that applies. One that has no rows is NaN.
-    fn measures(&self, task: &Task, has_replies: bool) -> Vec<(Measure, f64)> {
+    fn measures(&self, task: &Task, has_pairs: bool, has_replies: bool) -> Vec<(Measure, f64)> {
         let mut measures = vec![(Measure::Loss, self.loss / self.tokens)];
+        if has_pairs {
+            let [pairs, right, margins] = self.pairs;
+            measures.extend([(Measure::PairAccuracy, right / pairs), (Measure::PairMargin, margins / pairs)]);
+        }
         if !has_replies {
             return measures;
         }
@@ -120,6 +135,9 @@ impl Tally {
         let loss = outcome.loss.unwrap_or_default();
         counts.loss += loss.sum;
         counts.tokens += loss.tokens as f64;
+        if let Some(margin) = outcome.margin() {
+            counts.pairs = [counts.pairs[0] + 1.0, counts.pairs[1] + f64::from(margin > 0.0), counts.pairs[2] + margin];
+        }
         let Some(reply) = &outcome.reply else { return };
         counts.text.count(reply, reference);
         match &self.task {
@@ -153,7 +171,7 @@ impl Tally {
         let Some(total) = self.groups.iter().cloned().reduce(|sum, group| sum.plus(1.0, group)) else {
             return Default::default();
         };
-        let measures = |counts: &Counts| counts.measures(&self.task, total.text.replies > 0.0);
+        let measures = |counts: &Counts| counts.measures(&self.task, total.pairs[0] > 0.0, total.text.replies > 0.0);
         let without =
             |group: &Counts| measures(&total.clone().plus(-1.0, group.clone())).into_iter().map(|(_, value)| value);
         (measures(&total), self.groups.iter().map(|group| without(group).collect()).collect())
@@ -180,7 +198,11 @@ impl Tally {
             margin: margin(index),
         };
         let figures: Vec<_> = measures.into_iter().enumerate().map(figure).collect();
-        Summary { rows: self.rows, confusion: self.confusion().filter(|_| figures.len() > 1), figures }
+        Summary {
+            rows: self.rows,
+            confusion: self.confusion().filter(|_| self.groups.iter().any(|group| group.text.replies > 0.0)),
+            figures,
+        }
     }
 
     fn confusion(&self) -> Option<Confusion> {

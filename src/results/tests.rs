@@ -6,7 +6,7 @@ use super::{examples::Example, *};
 use crate::infer::LossSum;
 
 fn outcome(loss: f64, reply: &str) -> Outcome {
-    Outcome { loss: Some(LossSum { sum: loss, tokens: 1 }), reply: Some(reply.into()) }
+    Outcome { loss: Some(LossSum { sum: loss, tokens: 1 }), rejected_loss: None, reply: Some(reply.into()) }
 }
 
 fn tally(references: &[&str], replies: &[&str]) -> Tally {
@@ -51,7 +51,7 @@ fn the_interval_is_the_paired_t_interval_and_holds_the_truth_as_often_as_it_shou
     let figure = |differences: &[f64]| {
         let [mut own, mut other] = [(); 2].map(|()| Tally::new(&Task::Text));
         for (row, difference) in differences.iter().enumerate() {
-            let loss = |sum| Outcome { loss: Some(LossSum { sum, tokens: 1 }), reply: None };
+            let loss = |sum| Outcome { loss: Some(LossSum { sum, tokens: 1 }), ..Outcome::default() };
             own.add("", &loss(row as f64 + difference));
             other.add("", &loss(row as f64));
         }
@@ -69,7 +69,8 @@ fn the_interval_is_the_paired_t_interval_and_holds_the_truth_as_often_as_it_shou
 
 #[test]
 fn rows_are_sorted_filtered_and_searched_while_they_come_in() {
-    let example = |line: usize| Example { input: format!("Row {line}"), reference: "yes".into(), file: 0, line };
+    let example =
+        |line: usize| Example { input: format!("Row {line}"), reference: "yes".into(), rejected: None, file: 0, line };
     let examples = Examples { all: (0..4).map(example).collect(), files: vec!["val.csv".into()], task: Task::Text };
     let own = vec![outcome(1.0, "yes"), outcome(3.0, "no"), outcome(2.0, "yes")];
     let mut table =

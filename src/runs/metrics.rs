@@ -14,6 +14,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::objective_figures::ObjectiveFigures;
 use crate::config::Metric;
 
 /// One line of metrics.jsonl. It describes a training step, an evaluation, a live edit or a skipped step, and only the
@@ -40,6 +41,14 @@ pub struct Row {
     pub eval_chrf: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_wer: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_reward_accuracy: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_reward_margin: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_reward: Option<f64>,
+    #[serde(flatten)]
+    pub figures: ObjectiveFigures,
     /// The loss on each evaluation set by its name, which is written as `eval_NAME_loss`.
     #[serde(flatten, with = "set_losses")]
     pub set_losses: IndexMap<String, f64>,
@@ -75,14 +84,16 @@ impl Row {
             Metric::ExactMatch => self.eval_exact_match,
             Metric::Chrf => self.eval_chrf,
             Metric::Wer => self.eval_wer,
+            Metric::RewardAccuracy => self.eval_reward_accuracy,
+            Metric::RewardMargin => self.eval_reward_margin,
+            Metric::Reward => self.eval_reward,
             Metric::SetLoss(set) => self.set_losses.get(set).copied(),
         }
     }
 
     /// The evaluation metrics that this row has, with their values.
     pub fn evaluation(&self) -> impl Iterator<Item = (Metric, f64)> {
-        let fixed = [Metric::Loss, Metric::ExactMatch, Metric::Chrf, Metric::Wer];
-        let all = fixed.into_iter().chain(self.set_losses.keys().cloned().map(Metric::SetLoss));
+        let all = Metric::FIXED.into_iter().chain(self.set_losses.keys().cloned().map(Metric::SetLoss));
         all.filter_map(|metric| self.metric(&metric).map(|value| (metric, value)))
     }
 
@@ -95,7 +106,9 @@ impl Row {
             ("train/epoch", self.epoch),
         ];
         let training = all.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
-        training.chain(self.evaluation().map(|(metric, value)| (format!("eval/{metric}"), value)))
+        training
+            .chain(self.figures.named().map(|(name, value)| (format!("train/{name}"), value)))
+            .chain(self.evaluation().map(|(metric, value)| (format!("eval/{metric}"), value)))
     }
 }
 

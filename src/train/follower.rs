@@ -1,7 +1,7 @@
 //! The main loop of every MPI rank except rank 0. These ranks only compute: they never write to the run folder.
 
 use super::{job::Job, rank_command::RankCommand, ranks, state::TrainState};
-use crate::error::{Result, input_error};
+use crate::error::{ErrorKind, Result, input_error};
 
 /// Loads the job that rank 0 broadcasts, then carries out its commands until it ends the run.
 pub fn follow() -> Result<()> {
@@ -20,15 +20,19 @@ pub fn follow() -> Result<()> {
     let mut train_state = TrainState::new(job)?;
     loop {
         match ranks::receive()? {
-            RankCommand::Restore { updates, loss_scale } => {
+            RankCommand::Restore { updates, loss_scale, rollout } => {
                 train_state.optimizer.updates = updates;
                 train_state.loss_scale = loss_scale;
-                train_state.restore(None)?;
+                train_state.restore(None, rollout)?;
             }
-            RankCommand::Step(config, done) => drop(train_state.step(&config, done, false, &mut || Ok(()))?),
-            RankCommand::Evaluate { dataset, batch_size } => {
-                // Rank 0 sees a failure here as a loss that is not finite, and training goes on.
-                drop(train_state.evaluate(dataset, batch_size, &mut || Ok(())))
+            RankCommand::Step(config, done) => match train_state.step(&config, done, false, &mut || Ok(())) {
+                // Rank 0 has failed, as when a reward has, and will save the run before it ends it.
+                Err(error) if error.kind() == ErrorKind::Cancelled => {}
+                stepped => drop(stepped?),
+            },
+            // Rank 0 hears of a failure here, and training goes on.
+            RankCommand::Evaluate(config) => {
+                drop(train_state.evaluate(&config, &mut Default::default(), &mut || Ok(())))
             }
             RankCommand::Begin(_) | RankCommand::End => return Ok(()),
         }

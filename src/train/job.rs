@@ -9,17 +9,18 @@ use jiff::civil::DateTime;
 use super::schedule::Schedule;
 use crate::{
     adapter::{
-        Adapter,
+        Adapter, Registry, Scales,
         file::{AdapterFiles, adapter_path},
     },
-    config::{Experiment, Metric, Mix, MixEntry, Setting, Timing, keys},
+    config::{Experiment, Metric, Mix, MixEntry, RewardKind, Setting, Timing, keys, spelled},
     data::Corpus,
     error::{Result, bail, input_error},
     files::Progress,
     infer::prompt_warnings,
     model::{Model, device::Placement},
+    nn::Attached,
     runs::{self, Record},
-    text::list,
+    text::{display_path, list, quote},
 };
 
 /// Everything that a run needs. The model has no weights until [`Self::bind`] is called.
@@ -59,6 +60,7 @@ impl Job {
             return Err(input_error!("there is nothing to train: `lora.target_modules` picks no module")
                 .at_key("lora.target_modules"));
         }
+        Self::check_objective(experiment, &model, &corpus)?;
         let longest = corpus.evaluated().chain([&*corpus.train]).map(|data| data.stats.longest).max().unwrap_or(0);
         if let Some(known) = model.positions().filter(|&known| longest > known + 1) {
             let error = input_error!(
@@ -85,6 +87,51 @@ impl Job {
         notices.extend(planned.passed_over_warning("init_adapter"));
         notices.extend(model.untrained_stop_warning(&corpus.encoder.stops));
         Ok(Self { experiment: experiment.clone(), model, corpus, placement, planned, notices })
+    }
+
+    /// Refuses data or a model that the objective cannot train.
+    fn check_objective(experiment: &Experiment, model: &Model, corpus: &Corpus) -> Result<()> {
+        let (config, objective) = (&experiment.train, spelled(experiment.train.objective));
+        if config.needs_reference() && !model.new_parameters().is_empty() {
+            let error = input_error!(
+                "`objective: {objective}` compares with the model as it began, and a graph.yaml's new modules keep no such copy"
+            );
+            return Err(error.note("orpo, simpo, and grpo with `beta: 0` need none.").at_key("objective"));
+        }
+        let compares = config.rewards.iter().find(|reward| {
+            matches!(reward.0.kind, RewardKind::ExactMatch | RewardKind::FinalNumber | RewardKind::Chrf)
+        });
+        for data in [&corpus.train].into_iter().chain(&corpus.val) {
+            let file = display_path(&data.path);
+            if let Some(line) = data.first_unpaired_line.filter(|_| config.objective.takes_pairs()) {
+                let error = input_error!(
+                    "`objective: {objective}` needs pairs, and line {line} of {file} has no `chosen` and `rejected`"
+                );
+                return Err(error.at_key("objective"));
+            }
+            if let Some((reward, line)) = compares.zip(data.first_line_without_reply) {
+                let error = input_error!(
+                    "the reward {} needs a reference, and line {line} of {file} has none",
+                    quote(&reward.name())
+                );
+                return Err(error
+                    .note("It is read from `answer`, `solution` or `completion`, or as `columns` says.")
+                    .at_key("rewards"));
+            }
+        }
+        Ok(())
+    }
+
+    /// The adapters of the model as the run began, if the objective compares with that: a frozen copy of `init_adapter`,
+    /// or none. The base weights are shared.
+    pub(super) fn reference_adapters(&self) -> Result<Option<Arc<Attached>>> {
+        let config = &self.experiment.train;
+        let Some(source) = config.init_adapter.as_ref().filter(|_| config.needs_reference()) else {
+            return Ok(config.needs_reference().then(Arc::default));
+        };
+        let files = AdapterFiles::find(&adapter_path(source)?, &mut |_| Ok(()))?;
+        let adapter = files.load(&self.model.base_modules, &self.model.compute()?.device, false)?;
+        Ok(Some(Scales::new(&Registry::new([("", &adapter)])).attached(0.0)))
     }
 
     /// The adapter that an experiment would train, for which the model needs no weights.

@@ -8,13 +8,15 @@ use serde::Serialize;
 
 use super::{
     job::{Job, trained_values},
+    objective::pair_batch,
     ranks,
 };
 use crate::{
     adapter::{Adapter, Part},
-    config::{Quantize, TrainConfig},
+    config::{ObjectiveName, Quantize, TrainConfig},
     error::{Result, input_error},
     graph::Operation,
+    infer::MAX_ROWS,
     model::{Model, Weights, device::Placement},
     nn::Experts,
     ops::{BackendKind, Packing, cuda::fused_scan_bytes, queries_at_once},
@@ -56,9 +58,23 @@ struct BatchSize {
     longest: usize,
 }
 
+impl BatchSize {
+    fn max(self, other: Self) -> Self {
+        Self {
+            tokens: self.tokens.max(other.tokens),
+            trained: self.trained.max(other.trained),
+            padded: self.padded.max(other.padded),
+            longest: self.longest.max(other.longest),
+        }
+    }
+}
+
 /// The maximum of each size over the measured batches.
 fn largest_batch(job: &Job, config: &TrainConfig) -> BatchSize {
     let data = &job.corpus.train;
+    if config.objective == ObjectiveName::Grpo {
+        return largest_sampled_batch(job, config);
+    }
     let plan = job.schedule();
     let order = plan.order(config, 0);
     let size = ranks::per_rank_batch_size(config.train_batch_size.get());
@@ -69,18 +85,33 @@ fn largest_batch(job: &Job, config: &TrainConfig) -> BatchSize {
         .map_or(0, |(place, _)| place / size);
     let measured: BTreeSet<_> = (0..order.len().div_ceil(size).min(STEPS_MEASURED)).chain([longest]).collect();
     measured.into_iter().filter_map(|index| order.chunks(size).nth(index)).fold(BatchSize::default(), |most, rows| {
+        if config.objective.takes_pairs() {
+            let batch = pair_batch(&job.model, config, data, rows);
+            let longest = batch.packing.lengths().iter().copied().max().unwrap_or(0);
+            return most.max(BatchSize {
+                tokens: batch.ids.len(),
+                trained: batch.targets.len(),
+                padded: 2 * rows.len() * longest,
+                longest,
+            });
+        }
         let ids: Vec<_> = rows.iter().map(|&index| data.sequence(index).ids()).collect();
         let tokens = Packing::of(&ids.iter().map(Vec::as_slice).collect::<Vec<_>>()).1.len();
         let longest = ids.iter().map(Vec::len).max().unwrap_or(0);
         let trained = rows.iter().map(|&index| data.sequence(index).trained().count()).sum();
-        let padded = rows.len() * longest;
-        BatchSize {
-            tokens: most.tokens.max(tokens),
-            trained: most.trained.max(trained),
-            padded: most.padded.max(padded),
-            longest: most.longest.max(longest),
-        }
+        most.max(BatchSize { tokens, trained, padded: rows.len() * longest, longest })
     })
+}
+
+/// A batch of the longest prompt, with every reply at its limit.
+fn largest_sampled_batch(job: &Job, config: &TrainConfig) -> BatchSize {
+    let (data, replies) = (&job.corpus.train, ranks::per_rank_batch_size(config.train_batch_size.get()));
+    let prompt = (0..data.len()).filter_map(|index| data.sequence(index).trained().next()).max().unwrap_or(0);
+    let reply = config.max_completion_length.get().min(job.model.room_after(prompt));
+    // Replies that get no pass leave room for those of more groups.
+    let prompts = (replies.div_ceil(config.num_generations) + 1).min(config.rows_in_a_step() / config.num_generations);
+    let (trained, longest) = (replies * reply, prompt + reply);
+    BatchSize { tokens: prompts * prompt + trained, trained, padded: replies * longest, longest }
 }
 
 /// What an estimate depends on, besides the config.
@@ -107,7 +138,11 @@ pub fn estimate_for_full_rows(
     config: &TrainConfig,
 ) -> Estimate {
     let longest = config.max_seq_length;
-    let tokens = longest.saturating_mul(ranks::per_rank_batch_size(config.train_batch_size.get())).min(1 << 30);
+    let sides = if config.objective.takes_pairs() { 2 } else { 1 };
+    let tokens = longest
+        .saturating_mul(sides)
+        .saturating_mul(ranks::per_rank_batch_size(config.train_batch_size.get()))
+        .min(1 << 30);
     let batch = BatchSize { tokens, trained: tokens, padded: tokens, longest };
     estimate_of(&Workload { model, adapter, placement, batch, saves_midway: true, data_tokens: 0 }, config)
 }
@@ -125,11 +160,16 @@ fn estimate_of(work: &Workload, config: &TrainConfig) -> Estimate {
     // There are four buffers: values, two moments and gradient. On a CPU, a checkpoint's copy of the first three shares
     // that memory while training goes on.
     let snapshot = if ordinal.is_none() && work.saves_midway { 3 } else { 0 };
-    let trained = buffer.saturating_mul(4 + snapshot);
+    let reference = u64::from(config.needs_reference() && config.init_adapter.is_some());
+    let trained = buffer.saturating_mul(4 + snapshot + reference);
     // The update runs after the activations are freed. The composed backend allocates a temporary for each of its
     // terms.
     let update = if backend == BackendKind::Composed { 4 } else { 0 };
-    let activations = activations(work, config);
+    // Replies are sampled before the passes, and their cache is freed by then. It grows by half at a time.
+    let sampled =
+        if config.objective == ObjectiveName::Grpo { config.rows_in_a_step().min(MAX_ROWS) as u64 } else { 0 };
+    let activations =
+        activations(work, config).max(model.cache_bytes(work.batch.longest).saturating_mul(sampled * 3 / 2));
     let other = if ordinal.is_some() { CUDA_OVERHEAD } else { PROCESS_OVERHEAD + work.data_tokens as u64 * F32_BYTES };
     let transient = activations.max(buffer.saturating_mul(update));
     let peak = [weights, trained, transient, other].into_iter().fold(0, u64::saturating_add);
@@ -224,7 +264,7 @@ pub fn ensure_fits(job: &Job, override_hint: &str) -> Result<()> {
 fn smaller_settings(job: &Job, free: u64) -> Option<(String, u64)> {
     let given = &job.experiment.train;
     let rows = given.rows_in_a_step();
-    let sizes: Vec<_> = (1..=given.train_batch_size.get().min(job.corpus.train.len()))
+    let sizes: Vec<_> = (1..=given.train_batch_size.get().min(job.corpus.train.len() * given.samples_of_a_row()))
         .rev()
         .filter(|size| rows.is_multiple_of(*size))
         .collect();

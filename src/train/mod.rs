@@ -1,7 +1,7 @@
 //! Training: the loop, its optimiser and schedule, checkpoints, and everything that writes to a run folder.
 //!
 //! A [`Job`] is an experiment that has been checked and is ready to load. A [`Trainer`] runs the loop over it and owns
-//! the run folder, while `state` does the arithmetic of each step on every MPI rank. Reading run folders is the job of
+//! the run folder, while `state` and an `objective` do the arithmetic of each step on every MPI rank. Reading run folders is the job of
 //! [`crate::runs`].
 
 mod append_file;
@@ -19,10 +19,13 @@ mod launcher;
 mod loss_scale;
 pub mod memory;
 mod model_card;
+mod objective;
 mod optimizer;
 mod rank_command;
 pub mod ranks;
+mod rewards;
 mod schedule;
+mod shared_loss;
 mod state;
 mod supervisor;
 mod tensorboard;
@@ -40,6 +43,7 @@ pub use identity::job_to_resume;
 pub use job::Job;
 pub(crate) use job::trained_values;
 pub use launcher::{STOP_SIGNALS, single_core_notice};
+pub use objective::{GroupView, ReplyView};
 pub use rank_command::dismiss;
 pub use schedule::StopAt;
 pub use supervisor::{StepRequest, Supervisor, TrainEvent};

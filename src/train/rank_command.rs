@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{loss_scale::LossScale, ranks};
+use super::{loss_scale::LossScale, objective::Rollout, ranks};
 use crate::{
     config::{Experiment, TrainConfig},
     error::Result,
@@ -15,12 +15,12 @@ use crate::{
 pub enum RankCommand {
     /// Load this experiment, with this time for the chat template, and check that the data has this hash.
     Begin(Box<(Experiment, jiff::civil::DateTime, String)>),
-    /// Take these counters from a checkpoint, then receive the optimiser's buffers.
-    Restore { updates: usize, loss_scale: LossScale },
+    /// Take these values from a checkpoint, then receive the optimiser's buffers.
+    Restore { updates: usize, loss_scale: LossScale, rollout: Option<Rollout> },
     /// Run the step that follows this many finished steps, with this config.
     Step(Box<TrainConfig>, usize),
-    /// Score the dataset that has this index among those that the corpus evaluates.
-    Evaluate { dataset: usize, batch_size: usize },
+    /// Evaluate with this config.
+    Evaluate(Box<TrainConfig>),
     /// The run is over.
     End,
 }

@@ -62,6 +62,47 @@ pub fn all_reduce(own: Tensor) -> Result<Tensor> {
     if count() == 1 { Ok(own) } else { Ok(Tensor::new(backend::sum(&own.to_vec1()?), own.device())?) }
 }
 
+/// The elementwise sum over all ranks of `length` values, which pass as f32 if there are several ranks.
+///
+/// A rank that has failed or been stopped must take part too, since the others wait for it. Then all fail: rank 0 with
+/// an error, and any other that had none of its own with a cancellation.
+pub fn sum_or_fail(own: Result<Vec<f64>>, length: usize) -> Result<Vec<f64>> {
+    if count() == 1 {
+        return own;
+    }
+    let mut sent: Vec<f32> = own.iter().flatten().map(|&value| value as f32).collect();
+    sent.resize(length, 0.0);
+    sent.push(own.is_err().into());
+    let mut sums: Vec<f64> = backend::sum(&sent).into_iter().map(f64::from).collect();
+    own?;
+    match sums.pop() {
+        Some(0.0) => Ok(sums),
+        _ if rank() == 0 => Err(Error::failure("another MPI process has failed")),
+        _ => Err(Error::cancelled()),
+    }
+}
+
+/// Gives every rank all of `count` lists, each of which at most one rank has filled. The values must be exact in f32.
+pub fn gather<T: Copy>(
+    own: Result<Vec<Vec<T>>>,
+    count: usize,
+    encode: fn(T) -> f64,
+    decode: fn(f64) -> T,
+) -> Result<Vec<Vec<T>>> {
+    if self::count() == 1 {
+        return own;
+    }
+    let own_lengths = own.as_ref().map(|lists| lists.iter().map(|list| list.len() as f64).collect());
+    let lengths = sum_or_fail(own_lengths.map_err(Clone::clone), count)?;
+    let padded = |(list, &length): (Vec<T>, &f64)| {
+        list.into_iter().map(encode).chain(std::iter::repeat(0.0)).take(length as usize)
+    };
+    let joined: Vec<_> = own?.into_iter().zip(&lengths).flat_map(padded).collect();
+    let length = joined.len();
+    let mut all = sum_or_fail(Ok(joined), length)?.into_iter().map(decode);
+    Ok(lengths.iter().map(|&length| all.by_ref().take(length as usize).collect()).collect())
+}
+
 /// Sums two flat f32 tensors over all ranks in a single exchange.
 pub fn all_reduce_pair(a: Tensor, b: Tensor) -> Result<(Tensor, Tensor)> {
     if count() == 1 {

@@ -6,7 +6,7 @@
 use std::{f64::consts::PI, ops::Range};
 
 use crate::{
-    config::{Scheduler, TrainConfig},
+    config::{ObjectiveName, Scheduler, TrainConfig},
     random::Key,
 };
 
@@ -16,6 +16,8 @@ pub struct Schedule {
     sequences: usize,
     /// The rows in a full step. The last step of an epoch takes whatever is left.
     rows: usize,
+    /// How many steps in a row take the same rows. Only GRPO has more than one.
+    repeats: usize,
     pub steps_per_epoch: usize,
     /// The number of steps in the run.
     pub total: usize,
@@ -26,16 +28,24 @@ pub struct Schedule {
 impl Schedule {
     /// The schedule for a training set of `sequences` rows.
     pub fn new(config: &TrainConfig, sequences: usize) -> Self {
-        let rows = config.rows_in_a_step();
-        let steps_per_epoch = sequences.div_ceil(rows).max(1);
+        let rows = (config.rows_in_a_step() / config.samples_of_a_row()).max(1);
+        let repeats = if config.objective == ObjectiveName::Grpo { config.num_iterations.get() } else { 1 };
+        let steps_per_epoch = sequences.div_ceil(rows).max(1).saturating_mul(repeats);
         let total = crate::runs::total_steps(config, steps_per_epoch);
-        Self { sequences, rows, steps_per_epoch, total, warmup: (total as f64 * config.warmup_ratio).ceil() as usize }
+        Self {
+            sequences,
+            rows,
+            repeats,
+            steps_per_epoch,
+            total,
+            warmup: (total as f64 * config.warmup_ratio).ceil() as usize,
+        }
     }
 
     /// For the step after `done` finished steps: its epoch, and the range that it takes from that epoch's
     /// [`Self::order`].
     pub fn rows_of_step(self, done: usize) -> (usize, Range<usize>) {
-        let start = done % self.steps_per_epoch * self.rows;
+        let start = done % self.steps_per_epoch / self.repeats * self.rows;
         (done / self.steps_per_epoch, start..self.sequences.min(start.saturating_add(self.rows)))
     }
 

@@ -6,17 +6,19 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 
 use super::{
     diagnostics::StepDiagnostics,
-    forward_backward::{PassRecord, forward_backward},
+    forward_backward::{PassOptions, PassRecord, TokenWeights, forward_backward},
     job::Job,
     loss_scale::LossScale,
+    objective::{self, GroupView, Objective, Rollout, Step, StepFigures},
     optimizer::Optimizer,
     rank_command::RankCommand,
     ranks,
     schedule::Schedule,
+    shared_loss::mean_loss,
 };
 use crate::{
     adapter::{Adapter, Registry, Scales, file::adapter_path},
@@ -27,6 +29,7 @@ use crate::{
     infer::Runner,
     ops::{Moments, Noise},
     random::Key,
+    runs::{ObjectiveFigures, metrics::Row},
     text::quote,
 };
 
@@ -38,6 +41,7 @@ pub struct TrainState {
     pub scales: Scales,
     pub optimizer: Optimizer,
     pub loss_scale: LossScale,
+    pub objective: Box<dyn Objective>,
     /// The current epoch, and the cached order of its sequences.
     order: Option<(usize, Vec<usize>)>,
     /// The shortest sequence of the latest step that was applied, which is therefore known not to cause a NaN.
@@ -48,7 +52,7 @@ pub struct TrainState {
 
 /// The figures of one optimiser step, over all ranks.
 pub struct StepResult {
-    /// The mean loss per trained token.
+    /// The objective's loss.
     pub loss: f64,
     /// The L2 norm of the gradient before clipping.
     pub grad_norm: f64,
@@ -56,6 +60,10 @@ pub struct StepResult {
     /// The dataset indices of the step's rows.
     pub sequences: Vec<usize>,
     pub trained_tokens: usize,
+    /// The tokens of its sequences, with their prompts.
+    pub tokens: usize,
+    pub figures: ObjectiveFigures,
+    pub group: Option<GroupView>,
     pub diagnostics: Option<StepDiagnostics>,
 }
 
@@ -63,6 +71,34 @@ impl StepResult {
     /// Whether the loss and the gradient norm are finite. If not, the update was skipped.
     pub fn is_finite(&self) -> bool {
         self.loss.is_finite() && self.grad_norm.is_finite()
+    }
+}
+
+/// The parts of the state from which a training pass is set up.
+#[derive(Clone, Copy)]
+struct Passes<'a> {
+    job: &'a Job,
+    adapter: &'a Adapter,
+    scales: &'a Scales,
+}
+
+impl<'a> Passes<'a> {
+    fn options(self, loss_scale: f64) -> PassOptions<'a> {
+        let model = &*self.job.model;
+        // A new module may be in the head.
+        let is_head_trained = !model.is_standard() || self.adapter.parts.iter().any(|part| part.module.is_head);
+        PassOptions { model, loss_scale, is_head_trained }
+    }
+
+    /// A context for a training pass, with the adapter attached and with dropout drawn from `noise`.
+    fn context<'p>(self, config: &TrainConfig, noise: &Arc<Noise>) -> Result<Context<'p>> {
+        let own = self.adapter.lora.as_ref().filter(|_| config.init_adapter.is_some());
+        let dropout =
+            if config.disables_dropout() { 0.0 } else { own.map_or(config.lora.dropout, |own| own.lora_dropout) };
+        let attached = self.scales.attached(dropout as f32);
+        Ok(Context::new(self.job.model.compute()?, Some(noise.clone()))
+            .attaching(attached)
+            .checkpointing(config.gradient_checkpointing))
     }
 }
 
@@ -96,6 +132,7 @@ impl TrainState {
             adapter: adapter.into(),
             optimizer,
             loss_scale,
+            objective: objective::for_job(&job)?,
             order: None,
             last_good_sequence: None,
             is_half_updated: false,
@@ -115,8 +152,15 @@ impl TrainState {
         let data = &self.job.corpus.train;
         let mut gradients = self.optimizer.begin_step()?;
         let shortest = (0..data.len()).map(|index| data.sequence(index)).min_by_key(|sequence| sequence.len());
-        let cx = self.context(config, &Arc::new(Noise::new(Key::default())))?;
-        forward_backward(model, &Batch::new(shortest, None), 1.0, cx, &mut gradients.sums, &mut PassRecord::default())?;
+        let cx = self.passes().context(config, &Arc::new(Noise::new(Key::default())))?;
+        forward_backward(
+            self.passes().options(1.0),
+            &Batch::new(shortest, None),
+            TokenWeights::MeanOf(1),
+            cx,
+            &mut gradients.sums,
+            &mut PassRecord::default(),
+        )?;
         self.optimizer.flat_gradient(&mut gradients)?;
         let reached =
             |parameter: &&crate::graph::Parameter| parameter.operand().is_ok_and(|view| gradients.sums.has(&view));
@@ -129,20 +173,20 @@ impl TrainState {
         }
     }
 
-    /// A context for a training pass, with the adapter attached and with dropout drawn from `noise`.
-    fn context<'p>(&self, config: &TrainConfig, noise: &Arc<Noise>) -> Result<Context<'p>> {
-        let own = self.adapter.lora.as_ref().filter(|_| config.init_adapter.is_some());
-        let attached = self.scales.attached(own.map_or(config.lora.dropout, |own| own.lora_dropout) as f32);
-        Ok(Context::new(self.job.model.compute()?, Some(noise.clone()))
-            .attaching(attached)
-            .checkpointing(config.gradient_checkpointing))
+    fn passes(&self) -> Passes<'_> {
+        Passes { job: &self.job, adapter: &self.adapter, scales: &self.scales }
     }
 
     /// Gives every rank's optimiser the state that rank 0 has read from a checkpoint. The other ranks pass `None`.
-    pub fn restore(&mut self, stored: Option<Moments>) -> Result<()> {
+    pub fn restore(&mut self, stored: Option<Moments>, rollout: Option<Rollout>) -> Result<()> {
         if ranks::rank() == 0 {
-            ranks::broadcast(&RankCommand::Restore { updates: self.optimizer.updates, loss_scale: self.loss_scale })?;
+            ranks::broadcast(&RankCommand::Restore {
+                updates: self.optimizer.updates,
+                loss_scale: self.loss_scale,
+                rollout: rollout.clone(),
+            })?;
         }
+        rollout.into_iter().for_each(|rollout| self.objective.restore_rollout(rollout));
         let share = |buffer: fn(&Moments) -> &Tensor| match &stored {
             Some(stored) => ranks::all_reduce(buffer(stored).clone()),
             None => ranks::all_reduce(buffer(self.optimizer.state()).zeros_like()?),
@@ -174,37 +218,46 @@ impl TrainState {
         let (epoch, range) = schedule.rows_of_step(done);
         self.order.take_if(|(known, _)| *known != epoch);
         let sequences = self.order.get_or_insert_with(|| (epoch, schedule.order(config, epoch))).1[range].to_vec();
-        let trained_tokens: usize = sequences.iter().map(|&index| corpus.train.sequence(index).trained().count()).sum();
+        let step =
+            Step { job: &self.job, config, done, rows: &sequences, policy: Runner::new(&self.job.model, &self.scales) };
+        let passes = Passes { job: &self.job, adapter: &self.adapter, scales: &self.scales };
+        self.objective.prepare(&step, pause)?;
         let noise = Arc::new(Noise::new(Key(config.seed).named("dropout").with(done as u64)));
-        let (gradient, scale, loss, grad_norm, record) = loop {
+        let (gradient, scale, loss, grad_norm, record, figures) = loop {
             let scale = if compute.dtype == DType::F16 { self.loss_scale.value() } else { 1.0 };
             let mut gradients = self.optimizer.begin_step()?;
             let mut record = PassRecord { values: wants_diagnostics.then(Vec::new), ..PassRecord::default() };
-            for rows in ranks::share(&sequences).chunks(ranks::per_rank_batch_size(config.train_batch_size.get())) {
-                let batch = Batch::new(
-                    rows.iter().map(|&index| corpus.train.sequence(index)),
-                    self.job.model.rope_switch_length,
-                );
+            let figures = self.objective.run_passes(&step, &mut |batch, weights| {
                 let mut pause = || pause();
-                let cx = self.context(config, &noise)?.pausing(&mut pause);
-                let weight = (scale / trained_tokens as f64) as f32;
-                forward_backward(&self.job.model, &batch, weight, cx, &mut gradients.sums, &mut record)?;
-            }
+                let cx = passes.context(config, &noise)?.pausing(&mut pause);
+                forward_backward(passes.options(scale), batch, weights, cx, &mut gradients.sums, &mut record)
+            })?;
             let zero = Tensor::zeros(1, DType::F32, &compute.device)?;
             let loss = compute.backend.sum(&Tensor::cat(&[&record.losses[..], &[zero]].concat(), 0)?)?;
             let (gradient, loss) = ranks::all_reduce_pair(self.optimizer.flat_gradient(&mut gradients)?, loss)?;
-            // The loss and the gradient norm are read together, as the step's only transfer to the host.
+            // The loss and the gradient norm are read together, as a supervised step's only transfer to the host.
             let on_host = crate::ops::to_host(&Tensor::cat(&[loss, compute.backend.sum_of_squares(&gradient)?], 0)?)?;
-            let loss = f64::from(on_host[0]) / trained_tokens as f64;
+            let loss = figures.loss.unwrap_or(f64::from(on_host[0]) / figures.trained_tokens as f64);
             let norm = f64::from(on_host[1]).sqrt() / scale;
             if norm.is_finite() || !loss.is_finite() || scale <= 1.0 {
-                break (gradient, scale, loss, norm, record);
+                break (gradient, scale, loss, norm, record, figures);
             }
             // The scaled fp16 gradient overflowed, so the step is repeated with a smaller scale.
             self.loss_scale.halve();
         };
         let learning_rate = schedule.learning_rate(config, done);
-        let mut result = StepResult { loss, grad_norm, learning_rate, sequences, trained_tokens, diagnostics: None };
+        let StepFigures { trained_tokens, tokens, figures, group, .. } = figures;
+        let mut result = StepResult {
+            loss,
+            grad_norm,
+            learning_rate,
+            sequences,
+            trained_tokens,
+            tokens,
+            figures,
+            group,
+            diagnostics: None,
+        };
         if result.is_finite() {
             self.is_half_updated = true;
             self.optimizer.update(&gradient, scale.recip(), grad_norm, learning_rate, config)?;
@@ -226,8 +279,15 @@ impl TrainState {
         let Some(index) = self.last_good_sequence else { return Ok(true) };
         let batch = Batch::of_excerpt(self.job.corpus.train.sequence(index), TOKENS);
         let (mut gradients, mut record) = (self.optimizer.begin_step()?, PassRecord::default());
-        let cx = self.context(config, &Arc::new(Noise::new(Key::default())))?;
-        forward_backward(&self.job.model, &batch, 1.0 / TOKENS as f32, cx, &mut gradients.sums, &mut record)?;
+        let cx = self.passes().context(config, &Arc::new(Noise::new(Key::default())))?;
+        forward_backward(
+            self.passes().options(1.0),
+            &batch,
+            TokenWeights::MeanOf(TOKENS),
+            cx,
+            &mut gradients.sums,
+            &mut record,
+        )?;
         let gradient = self.optimizer.flat_gradient(&mut gradients)?;
         record.losses.push(self.job.model.compute()?.backend.sum_of_squares(&gradient)?);
         Ok(crate::ops::all_finite(&Tensor::cat(&record.losses, 0)?)?)
@@ -238,21 +298,18 @@ impl TrainState {
         Runner::new(&self.job.model, &self.scales)
     }
 
-    /// The mean loss per trained token of `data`. Each rank scores its share of the rows.
-    pub fn evaluate(&self, dataset: usize, batch_size: usize, pause: Pause) -> Result<f64> {
-        let Some(data) = self.job.corpus.evaluated().nth(dataset) else { return Ok(f64::NAN) };
+    /// Fills in the row's figures for the validation split, and its loss on each set. Each rank scores its share.
+    pub fn evaluate(&mut self, config: &TrainConfig, row: &mut Row, pause: Pause) -> Result<()> {
         if ranks::rank() == 0 {
-            ranks::broadcast(&RankCommand::Evaluate { dataset, batch_size })?;
+            ranks::broadcast(&RankCommand::Evaluate(config.clone().into()))?;
         }
-        let all: Vec<_> = (0..data.len()).collect();
-        let own = self.runner().loss(data, ranks::share(&all), batch_size, pause);
-        if ranks::count() == 1 {
-            return Ok(own?.0);
+        let policy = Runner::new(&self.job.model, &self.scales);
+        let step = Step { job: &self.job, config, done: row.step, rows: &[], policy };
+        self.objective.validate(&step, row, pause)?;
+        for set in &self.job.corpus.sets {
+            row.set_losses
+                .insert(set.name.clone(), mean_loss(&step.policy, &set.data, config.eval_batch_size.get(), pause)?);
         }
-        // A rank that has failed or been stopped must still take part, since the others wait for it.
-        let share =
-            own.as_ref().map_or(f64::NAN, |&(loss, tokens)| loss * tokens as f64 / data.stats.trained_tokens as f64);
-        let sum = ranks::all_reduce(Tensor::new(&[share as f32], &Device::Cpu)?)?.to_vec1::<f32>()?[0];
-        own.map(|_| sum.into())
+        Ok(())
     }
 }

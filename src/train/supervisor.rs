@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::{diagnostics::StepDiagnostics, schedule::Schedule};
+use super::{diagnostics::StepDiagnostics, objective::GroupView, schedule::Schedule};
 use crate::{
     config::{Experiment, Setting},
     files::HeldFolder,
@@ -47,10 +47,12 @@ pub enum TrainEvent {
     Step { step: usize, loss: Option<f64>, tokens: usize, time: Duration, diagnostics: Option<StepDiagnostics> },
     /// The config and schedule in force. This is sent at the start and after each live edit.
     Config(Box<Experiment>, Schedule),
+    /// A group of replies that the step has sampled.
+    Group(GroupView),
     /// An evaluation has begun.
     Evaluating,
     /// A row was appended to metrics.jsonl.
-    Row(Row),
+    Row(Box<Row>),
     /// A checkpoint is completely on disk, in this run folder.
     Saved(HeldFolder),
     /// A message for the user.

@@ -54,6 +54,12 @@ pub struct Curves {
     lowest: Option<(usize, f64)>,
     /// How many evaluations in a row have had a higher validation loss than the one before.
     rises: usize,
+    pub reward_margin: Series,
+    pub reward_accuracy: Series,
+    pub reward: Series,
+    pub completion_length: Series,
+    /// The share of groups whose rewards are all the same.
+    pub no_spread: Series,
     pub learning_rate: Series,
     pub grad_norm: Series,
     /// The newest rows that record a config edit made while the run was training.
@@ -80,6 +86,11 @@ impl Curves {
             self.metrics.entry(metric).or_default().push(row.step, Some(value));
         }
         self.eval_loss.push(row.step, row.eval_loss);
+        self.reward_margin.push(row.step, row.figures.reward_margin);
+        self.reward_accuracy.push(row.step, row.figures.reward_accuracy);
+        self.reward.push(row.step, row.figures.reward);
+        self.completion_length.push(row.step, row.figures.completion_length);
+        self.no_spread.push(row.step, row.figures.frac_reward_zero_std);
         self.learning_rate.push(row.step, row.learning_rate);
         self.grad_norm.push(row.step, row.grad_norm);
         if row.changed.is_some() {

@@ -25,7 +25,8 @@ use crate::{
     config::{Change, Experiment, Mix, Selector, Timing, changes},
     engine::{
         protocol::{
-            Curve, Launch, MixerState, Notice, Phase, Preview, ResultsPage, RunView, Sample, SetLoss, StepDiagnostics,
+            Curve, GroupView, Launch, MixerState, Notice, Phase, Preview, ResultsPage, RunView, Sample, SetLoss,
+            StepDiagnostics,
         },
         views::{AdapterView, DataView, ModelView},
     },
@@ -150,6 +151,7 @@ pub struct WorkerState {
     /// Measurements from the run: gradient norms, and the time and the values of the graph's nodes.
     pub diagnostics: StepDiagnostics,
     pub sample: Option<Sample>,
+    pub group: Option<GroupView>,
     /// The URL of the worker's HTTP server, if that is running.
     pub serving: Option<String>,
     /// The newest notice that has been handled, so that none is shown twice.

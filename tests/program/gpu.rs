@@ -97,6 +97,12 @@ fn released_runs_resume_on_a_gpu_with_their_own_dropout_masks() {
 }
 
 #[test]
+fn the_fused_kernels_give_the_numbers_of_preference_training() {
+    let flags = "--device cuda --set bf16=false";
+    Checker { cases: crate::reference::OBJECTIVES, variables: &ON_GPU, flags, tolerance: 1e-4 }.check_all();
+}
+
+#[test]
 fn the_workbench_trains_and_slides_on_a_gpu() {
     workbench::train_edit_and_slide(&ON_GPU);
 }

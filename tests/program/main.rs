@@ -11,6 +11,7 @@ mod gguf;
 mod gpu;
 mod hub;
 mod identity;
+mod objectives;
 mod own_files;
 mod predict;
 mod queue;

@@ -65,6 +65,23 @@ mod with_mpi {
     }
 
     #[test]
+    fn preferences_and_rewards_give_the_same_numbers_in_two_processes() {
+        for (config, keys) in [
+            (crate::objectives::dpo(), ["loss", "grad_norm", "eval_loss"]),
+            (crate::objectives::GRPO.into(), ["reward", "grad_norm", "eval_reward"]),
+        ] {
+            let project = crate::objectives::project(&config);
+            project.json("train --run-dir 1");
+            json_of(&mut mpirun(&project, 2, "train --run-dir 2"));
+            for key in keys {
+                let [one, two] = ["1", "2"].map(|run| project.rows(run, key));
+                assert!(one.len() == two.len() && one.len() > 1);
+                one.iter().zip(&two).for_each(|(one, two)| assert_close(&one[key], &two[key], 1e-3, key));
+            }
+        }
+    }
+
+    #[test]
     fn two_and_three_processes_give_the_same_numbers_as_one() {
         let project = Project::new(CONFIG);
         project.json("train --run-dir 1");

@@ -1,7 +1,7 @@
 //! Compares the binary's losses, gradient norms and generated tokens with those of transformers and PEFT.
 //!
-//! The expected numbers, for tiny models, are in the two cases.json under tests/reference, which make.py and
-//! make_families.py there write.
+//! The expected numbers, for tiny models, are in each cases.json under tests/reference, which make.py and
+//! the other generators there write.
 
 use std::process::Command;
 
@@ -20,6 +20,8 @@ pub struct Cases(&'static str, usize);
 pub const OPTIONS: Cases = Cases("cases", 87);
 /// The hybrid and sparse families, and quantised checkpoints.
 pub const FAMILIES: Cases = Cases("families", 148);
+/// DPO, ORPO and SimPO, whose numbers are TRL's.
+pub const OBJECTIVES: Cases = Cases("objectives", 5);
 
 impl Cases {
     fn folder(self) -> String {
@@ -149,14 +151,14 @@ impl Checker<'_> {
 
 #[test]
 fn the_cpu_backend_gives_the_reference_numbers() {
-    for cases in [OPTIONS, FAMILIES] {
+    for cases in [OPTIONS, FAMILIES, OBJECTIVES] {
         Checker { cases, variables: &[], flags: "", tolerance: 1e-4 }.check_all();
     }
 }
 
 #[test]
 fn the_composed_backend_gives_the_reference_numbers() {
-    for cases in [OPTIONS, FAMILIES] {
+    for cases in [OPTIONS, FAMILIES, OBJECTIVES] {
         Checker { cases, variables: &COMPOSED, flags: "", tolerance: 1e-4 }.check_all();
     }
 }

@@ -19,8 +19,14 @@ use super::{
     table,
 };
 use crate::{
-    config::{BadRows, Columns, TrainConfig},
-    data::{cells::Record, columns::Wanted, row::Row},
+    config::{BadRows, Columns, ObjectiveName, TrainConfig},
+    data::{
+        cells::Record,
+        columns::Wanted,
+        preference_row::{is_pair, read_pair},
+        prompt_content::prompt_with_reference,
+        row::Row,
+    },
     error::{Error, FileResult, Result, bail, input_error},
     text::{display_path, list},
 };
@@ -55,6 +61,8 @@ pub struct Reader {
     pub skips: bool,
     /// Whether rows are read as the first release read them.
     pub is_legacy: bool,
+    /// It decides whether a row may be a preference pair, or a prompt alone.
+    pub objective: ObjectiveName,
 }
 
 impl Reader {
@@ -63,6 +71,7 @@ impl Reader {
             columns: config.columns.clone(),
             skips: config.bad_rows == BadRows::Skip,
             is_legacy: config.uses_legacy_reader(),
+            objective: config.objective,
         }
     }
 
@@ -74,6 +83,12 @@ impl Reader {
 
     pub(in crate::data) fn row(&self, source: Source, line: usize) -> Result<Row> {
         match source {
+            source if self.objective == ObjectiveName::Grpo => {
+                prompt_with_reference(source.columns(), line, self.columns.as_ref())
+            }
+            Source::Record(record) if self.objective.takes_pairs() && is_pair(&record, self.columns.as_ref()) => {
+                read_pair(record, line, self.columns.as_ref())
+            }
             Source::Record(record) => Row::from_record(record, line, self.columns.as_ref(), self.is_legacy),
             Source::Line(text) => Ok(Row::of_text(&text, line)),
         }
@@ -115,6 +130,7 @@ impl Reader {
             .strip_bom(true)
             .build(decompressed(path, counted).reading(path)?);
         let mut text = BufReader::with_capacity(1 << 16, decoded);
+        let only_prompts = only_prompts || self.objective != ObjectiveName::Sft;
         let wanted = Wanted { columns: self.columns.as_ref(), only_prompts };
         let mut visit = |line, record: Result<Record>, text: &str| emit(line, record.map(Source::Record), text);
         let outcome = match data_extension(path) {

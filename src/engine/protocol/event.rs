@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    StepDiagnostics,
+    GroupView, StepDiagnostics,
     chat::ChatReplies,
     mixer_state::MixerState,
     preview::{Curve, Preview, Sample, SetLoss},
@@ -57,6 +57,8 @@ pub enum Event {
     /// Measurements from inside a recent training step.
     StepDiagnostics(StepDiagnostics),
     Sample(Sample),
+    /// The newest group of replies that the run has sampled, if it samples any.
+    Group(Option<GroupView>),
     Chat(ChatReplies),
     /// The URL of the HTTP server, or `None` when there is none.
     Serving(Option<String>),

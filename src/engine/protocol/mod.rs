@@ -25,5 +25,5 @@ pub use results::{Comparison, PAGE_ROWS, ResultsPage, ResultsRequest, Scored};
 pub use run::{Phase, RunView, checkpoint_steps};
 pub use wire::{Hello, VERSION, parse};
 
-// Events carry this type, so a viewer imports it from here and does not depend on `train`.
-pub use crate::train::StepDiagnostics;
+// Events carry these types, so a viewer imports them from here and does not depend on `train`.
+pub use crate::train::{GroupView, ReplyView, StepDiagnostics};

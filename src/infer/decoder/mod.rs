@@ -12,6 +12,6 @@ mod row;
 #[cfg(test)]
 mod tests;
 
-pub use batch::Decoder;
+pub use batch::{Decoder, MAX_ROWS};
 pub use in_order::{generate_in_order, generate_one};
 pub use request::{Finish, Reply, Request, RowId, Sampling, Update};

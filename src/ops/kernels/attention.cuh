@@ -17,9 +17,16 @@ constexpr int ATTENTION_WARPS = 4;
 constexpr int ATTENTION_THREADS = ATTENTION_WARPS * WARP;
 static_assert(ATTENTION_WARPS <= F32_WARPS);
 
+// The tokens between a row's stem and its own tokens, which belong to the other rows of its group.
+struct Gap {
+  int start, end;
+};
+
 struct Attention {
   // For each token: its position in its row, and the end of the tokens that can see it.
   In<uint32_t> positions, row_ends;
+  // Each token's gap. It is absent if no row has a stem.
+  In<uint32_t> gaps;
   // For each query head, a score with no value that joins its softmax. It may be absent.
   In<float> sinks;
   int tokens;
@@ -31,6 +38,12 @@ struct Attention {
   // A token sees this many positions, its own included.
   int window;
   float scale;
+
+  __device__ Gap gap(int token) const {
+    if (!gaps.data) return {0, 0};
+    const uint32_t *both = gaps.at(2 * size_t(token), 2);
+    return {int(both[0]), int(both[1])};
+  }
 
   // The score of a product q·k, in units of log 2.
   __device__ float score(float product) const { return product * (scale * LOG2_E); }
@@ -193,7 +206,8 @@ INLINE void for_each_step(int steps, Fill fill, Use use) {
   }
 }
 
-// A block of queries of one head, and the tiles of keys that they see: first shared keys, then their rows' own.
+// A block of queries of one head, and the tiles of keys that they see: first shared keys, then the first query's stem, and
+// then their rows' own.
 // The work is query heads in x and tokens in y. The last tokens see the most keys, so they go first.
 template <class Shape>
 struct QueryBlock {
@@ -201,7 +215,7 @@ struct QueryBlock {
   int head, first;
   // The lane's two tokens, and their positions. A token past the end has the last one's position.
   int tokens[2], positions[2];
-  int shared_start, shared_end, shared_steps, own_start, own_end, steps;
+  int shared_start, shared_end, shared_steps, stem_start, stem_end, stem_steps, own_start, own_end, steps;
 
   __device__ __forceinline__ explicit QueryBlock(const Attention &attention) : problem(attention) {
     head = blockIdx.x, first = (gridDim.y - 1 - blockIdx.y) * Shape::ROWS;
@@ -215,22 +229,32 @@ struct QueryBlock {
     bool is_one_row = int(*problem.row_ends.at(first, 1)) >= end;
     shared_start = max(0, (is_one_row ? position : min(position, problem.shared)) - problem.window + 1);
     shared_end = min(problem.shared, problem.past + end);
-    own_start = first_own_key(problem.past + first, position);
+    Gap gap = problem.gap(first);
+    // A later row of the first query's group may see more of their stem than that query does.
+    stem_start = first_own_key(problem.past + first, position, gap, is_one_row || !problem.gaps.data ? problem.window : position + 1);
+    stem_end = gap.start;
+    own_start = max(stem_start, gap.end);
     own_end = problem.past + end;
+    // Each count includes those before it.
     shared_steps = steps_over(shared_start, shared_end);
-    steps = shared_steps + steps_over(own_start, own_end);
+    stem_steps = shared_steps + steps_over(stem_start, stem_end);
+    steps = stem_steps + steps_over(own_start, own_end);
   }
 
   INLINE int steps_over(int start, int end) { return (max(0, end - start) + Shape::STEP - 1) / Shape::STEP; }
 
   // The first key that is not shared and that is seen by the query whose own key is `key`.
-  __device__ int first_own_key(int key, int position) const {
-    return max(key - (position - problem.shared), key - problem.window + 1);
+  __device__ int first_own_key(int key, int position, Gap gap, int window) const {
+    int first_key = max(key - (position - problem.shared), key - window + 1);
+    return first_key < gap.end ? first_key - (gap.end - gap.start) : first_key;
   }
 
   __device__ int first_key(int step) const {
-    return step < shared_steps ? shared_start + step * Shape::STEP : own_start + (step - shared_steps) * Shape::STEP;
+    if (step < shared_steps) return shared_start + step * Shape::STEP;
+    return step < stem_steps ? stem_start + (step - shared_steps) * Shape::STEP : own_start + (step - stem_steps) * Shape::STEP;
   }
+
+  __device__ int end_of_keys(int step) const { return step < shared_steps ? shared_end : step < stem_steps ? stem_end : own_end; }
 
   __device__ size_t head_index(int half) const {
     return (size_t(tokens[half]) * problem.query_heads + head) * problem.size;
@@ -253,8 +277,7 @@ struct QueryBlock {
   __device__ __forceinline__ void fill_keys(Tile<Shape::STEP, Shape::SIZE> &tile, const In<Element> &x,
                                             int step) const {
     int key_head = head / (problem.query_heads / problem.key_heads);
-    tile.fill(x, problem.key_heads, key_head, problem.size, first_key(step),
-              step < shared_steps ? shared_end : own_end);
+    tile.fill(x, problem.key_heads, key_head, problem.size, first_key(step), end_of_keys(step));
   }
 
   // Turns a step's products into scores, with −∞ where the query does not see the key.
@@ -262,21 +285,22 @@ struct QueryBlock {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       int key = problem.past + min(tokens[half], problem.tokens - 1);
-      bool is_shared = step < shared_steps;
-      int start =
-          (is_shared ? positions[half] - problem.window + 1 : first_own_key(key, positions[half])) - first_key(step);
-      int end = (is_shared ? min(problem.shared, key + 1) : key + 1) - first_key(step);
+      Gap gap = problem.gap(key - problem.past);
+      int start = step < shared_steps ? positions[half] - problem.window + 1 : first_own_key(key, positions[half], gap, problem.window);
+      int end = min(end_of_keys(step), key + 1) - first_key(step);
+      start -= first_key(step), gap.start -= first_key(step), gap.end -= first_key(step);
 #pragma unroll
       for (int n = 0; n < Shape::STEP / 8; n++) {
 #pragma unroll
         for (int i = 2 * half; i < 2 * half + 2; i++) scores[n][i] = problem.score(scores[n][i]);
       }
-      if (start <= 0 && end >= Shape::STEP) continue;
+      if (start <= 0 && end >= Shape::STEP && (gap.end <= max(gap.start, 0) || gap.start >= Shape::STEP)) continue;
 #pragma unroll
       for (int n = 0; n < Shape::STEP / 8; n++) {
 #pragma unroll
         for (int i = 2 * half; i < 2 * half + 2; i++) {
-          if (score_column(n, i) < start || score_column(n, i) >= end) scores[n][i] = -INFINITY;
+          int column = score_column(n, i);
+          if (column < start || column >= end || (column >= gap.start && column < gap.end)) scores[n][i] = -INFINITY;
         }
       }
     }

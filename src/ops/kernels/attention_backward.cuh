@@ -134,6 +134,9 @@ INLINE void key_gradient(const Attention &problem, const BackwardInputs &in, con
   int first = tile * Shape::ROWS, last = min(first + Shape::ROWS, problem.tokens) - 1;
   // Shared keys are seen from every row.
   int end = first < problem.shared ? problem.tokens : min(int(*problem.row_ends.at(last, 1)), last + problem.window);
+  // So is a stem from every row of its group, and those may lie further off than the window is long.
+#pragma unroll 1
+  for (int key = first; problem.gaps.data && key <= last; key++) end = max(end, int(*problem.row_ends.at(key, 1)));
   int steps_in_head = (end - first + Shape::STEP - 1) / Shape::STEP;
   auto steps_before = [&](int part) { return int(size_t(group) * steps_in_head * part / parts); };
   int skipped = steps_before(part), steps = steps_before(part + 1) - skipped;

@@ -1,8 +1,8 @@
 // What the forward and backward kernels of the scan share. scan.rs has the formulas, and the names here are its own.
 //
 // The columns of a head's state never mix, so a block takes a slice of them, for one head and one segment of the batch.
-// It keeps that slice in shared memory, in f32, and goes through the segment's chunks in turn. Segment 0 is the shared
-// prefix, and has a launch of its own. The work is a head's value size in x, value heads in y, and segments in z.
+// It keeps that slice in shared memory, in f32, and goes through the segment's chunks in turn. Each level of the batch's
+// tree has a launch of its own: the prefix, what goes on from it, and the rows of stems. The work is a head's value size in x, value heads in y, and segments in z.
 #pragma once
 #include "warp_tile.cuh"
 
@@ -19,10 +19,13 @@ struct Scan {
   In<Element> q, k, v;
   // The skip may be absent.
   In<float> g, beta, skip;
-  In<uint32_t> bounds;
-  int key_heads, value_heads, key_size, value_size, is_delta_rule, first_segment;
+  In<uint32_t> bounds, parents;
+  int key_heads, value_heads, key_size, value_size, is_delta_rule, level;
 
-  __device__ int segment() const { return first_segment + blockIdx.z; }
+  __device__ int segment() const { return (level > 0) + blockIdx.z; }
+  __device__ int parent() const { return level == 0 ? 0 : *parents.at(segment(), 1); }
+  __device__ bool is_in_level() const { return (parent() > 0) == (level == 2); }
+  __device__ bool is_parent_of(int other) const { return other < int(parents.size) && int(*parents.at(other, 1)) == segment(); }
   __device__ int start() const { return *bounds.at(segment(), 1); }
   __device__ int end() const { return *bounds.at(segment() + 1, 1); }
   __device__ int readers() const { return is_delta_rule ? 2 * CHUNK : CHUNK; }

@@ -23,9 +23,11 @@ struct ScanGradients {
   Out<Element> dv;
 };
 
-// The rows write their dS₀ to `d_first`, and the prefix begins with the sum of those as `d_last`. Either may be absent.
+// A segment writes its dS₀ to its place in `d_first`, and begins with the sum of its children's in `d_last`. Either may be
+// absent.
 KERNEL(scan_backward, SCAN_BACKWARD_GEOMETRY, Scan scan, In<float> saved, In<Element> dy, In<float> d_last,
        Out<float> d_first, ScanGradients out) {
+  if (!scan.is_in_level()) return;
   auto &tiles = shared_memory<ScanBackwardTiles>();
   Chunk &chunk = tiles.chunk;
   auto &d_state = tiles.d_state;
@@ -36,7 +38,9 @@ KERNEL(scan_backward, SCAN_BACKWARD_GEOMETRY, Scan scan, In<float> saved, In<Ele
   int thread = threadIdx.x, own_column = thread % SLICE, start = scan.start(), end = scan.end(), readers = scan.readers();
   for (int row = thread / SLICE; row < MAX_KEY_SIZE; row += SCAN_THREADS / SLICE) {
     float sum = 0.0f;
-    for (int state = 0; d_last.data && state < int(scan.bounds.size) - 2; state++) sum += scan.read_state(d_last, state, row, own_column);
+    for (int child = scan.segment() + 1; d_last.data && child < int(scan.parents.size); child++) {
+      if (scan.is_parent_of(child)) sum += scan.read_state(d_last, child, row, own_column);
+    }
     d_state[row][own_column] = sum;
   }
 
@@ -136,7 +140,7 @@ KERNEL(scan_backward, SCAN_BACKWARD_GEOMETRY, Scan scan, In<float> saved, In<Ele
     });
   }
   __syncthreads();
-  scan.write_state(d_state, d_first, blockIdx.z);
+  scan.write_state(d_state, d_first, scan.segment());
 }
 
 constexpr Geometry PARTS_GEOMETRY = {256, 0, 256};

@@ -9,14 +9,16 @@ struct ScanForwardTiles {
 
 constexpr Geometry SCAN_FORWARD_GEOMETRY = {SCAN_THREADS, sizeof(ScanForwardTiles), SLICE};
 
-// Every segment begins with the state `first`, or with zeros. `last` is for a launch of one segment. Any of the four may
-// be absent.
+// A segment begins with its parent's state in `first`, or with zeros. One that has children writes its last state to
+// its own place in `last`, and so does an only row, to the first place. Any of the four may be absent.
 KERNEL(scan, SCAN_FORWARD_GEOMETRY, Scan scan, In<float> first, Out<float> last, Out<float> saved, Out<Element> y) {
+  if (!scan.is_in_level()) return;
+  bool is_parent = scan.is_parent_of(scan.segment() + 1), keeps_last = last.data && (is_parent || scan.parents.size == 2);
   auto &tiles = shared_memory<ScanForwardTiles>();
   Chunk &chunk = tiles.chunk;
   auto &state = tiles.state;
   for (int row = threadIdx.x / SLICE, column = threadIdx.x % SLICE; row < MAX_KEY_SIZE; row += SCAN_THREADS / SLICE) {
-    state[row][column] = scan.read_state(first, 0, row, column);
+    state[row][column] = scan.read_state(first, scan.parent(), row, column);
   }
   for (int token = scan.start(), end = scan.end(); token < end; token += CHUNK) {
     chunk.prepare(scan, token, [&](int row, int column) { return state[row][column]; });
@@ -30,7 +32,7 @@ KERNEL(scan, SCAN_FORWARD_GEOMETRY, Scan scan, In<float> first, Out<float> last,
         *y.at(index, 1) = Element(sum + chunk.reads[i][column]);
       });
     });
-    if (token + CHUNK >= end && !last.data) return;
+    if (token + CHUNK >= end && !keeps_last) return;
     __syncthreads();
     for_each_tile(scan.key_size, SLICE, [&](WarpTile &tile) {
       tile.add(CHUNK, [&](int row, int j) { return chunk.key(j, row); }, [&](int j, int column) { return chunk.e[j] * chunk.u(j, column); });
@@ -38,5 +40,5 @@ KERNEL(scan, SCAN_FORWARD_GEOMETRY, Scan scan, In<float> first, Out<float> last,
     });
   }
   __syncthreads();
-  scan.write_state(state, last, 0);
+  if (keeps_last) scan.write_state(state, last, is_parent ? scan.segment() : 0);
 }

@@ -4,7 +4,11 @@ use std::sync::Arc;
 
 use candle_core::{Device, Result, Tensor, bail};
 
-use crate::{Packing, once::get_or_try_init, packing::TokenIndices};
+use crate::{
+    Packing,
+    once::get_or_try_init,
+    packing::{Segment, TokenIndices},
+};
 
 /// What a pass needs of a batch, as u32 tensors.
 pub struct BatchIndices {
@@ -31,10 +35,11 @@ impl BatchIndices {
     /// Uploads these lists together with the packing's own. `sources` and `targets` may be empty.
     pub fn upload(packing: &Packing, ids: &[u32], sources: &[u32], targets: &[u32], device: &Device) -> Result<Self> {
         let on_host = reverse(sources, packing.tokens())?;
-        let [positions, row_ends, keys, bounds] = packing.token_lists();
-        let [positions, row_ends, keys, bounds, ids, targets, rows, starts, places] =
-            upload([&positions, &row_ends, &keys, &bounds, ids, targets, sources, &on_host[0], &on_host[1]], device)?;
-        packing.on_device.get_or_init(|| TokenIndices { positions, row_ends, keys, bounds });
+        let own = packing.token_lists();
+        let lists =
+            [&own[0], &own[1], &own[2], &own[3], &own[4], &own[5], ids, targets, sources, &on_host[0], &on_host[1]];
+        let [own @ .., ids, targets, rows, starts, places] = upload(lists, device)?;
+        packing.on_device.get_or_init(|| TokenIndices::new(own));
         Ok(Self { ids, targets, sources: Selection { rows, starts, places, on_host: Some(on_host.into()) } })
     }
 }
@@ -48,19 +53,28 @@ impl Packing {
     /// The packing's indices on the device. They are uploaded here unless a [`BatchIndices`] has brought them along.
     pub(crate) fn indices(&self, device: &Device) -> Result<&TokenIndices> {
         get_or_try_init(&self.on_device, || {
-            let [positions, row_ends, keys, bounds] = upload(self.token_lists().each_ref().map(Vec::as_slice), device)?;
-            Ok(TokenIndices { positions, row_ends, keys, bounds })
+            upload(self.token_lists().each_ref().map(Vec::as_slice), device).map(TokenIndices::new)
         })
     }
 
-    fn token_lists(&self) -> [Vec<u32>; 4] {
-        let bounds = [0, self.prefix()].into_iter().chain(self.rows().iter().map(|row| row.end));
+    /// The fields of [`TokenIndices`], in order.
+    fn token_lists(&self) -> [Vec<u32>; 6] {
+        let bounds = [0].into_iter().chain(self.segments().iter().map(|segment| segment.tokens.end));
+        let gap = |segment: &Segment| [self.stem_of(segment).end as u32, segment.tokens.start as u32];
         [
             self.positions().map(|position| position as u32).collect(),
-            self.row_ends().map(|end| end as u32).collect(),
+            self.token_segments().map(|segment| segment.subtree_end as u32).collect(),
             self.keys().iter().flat_map(|key| [key.0 as u32, (key.0 >> 32) as u32]).collect(),
             bounds.map(|bound| bound as u32).collect(),
+            self.segments().iter().map(|segment| segment.parent.map_or(u32::MAX, |parent| parent as u32)).collect(),
+            self.token_segments().filter(|_| self.has_stems()).flat_map(gap).collect(),
         ]
+    }
+}
+
+impl TokenIndices {
+    fn new([positions, row_ends, keys, bounds, parents, gaps]: [Tensor; 6]) -> Self {
+        Self { positions, row_ends, keys, bounds, parents, gaps }
     }
 }
 

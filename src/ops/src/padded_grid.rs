@@ -17,7 +17,7 @@ pub struct PaddedGrid {
 pub struct GridIndices {
     /// For each cell, its packed token. Padding has none.
     pub tokens: Tensor,
-    /// For each cell, its packed token, but none for padding or for the prefix's copies after the first row.
+    /// For each cell, its packed token, but none for padding or for a shared token's copies after its first.
     pub originals: Tensor,
     /// For each packed token, its first cell.
     pub cells: Tensor,

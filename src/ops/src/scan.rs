@@ -25,7 +25,7 @@
 //! ```
 //!
 //! The forward pass keeps no state. The backward pass computes one for each chunk again. Each row of a packed batch
-//! begins with the state that the shared prefix ends with.
+//! begins with the state that its stem or the shared prefix ends with.
 
 use candle_core::Tensor;
 

@@ -138,6 +138,6 @@ fn load(folder: &Path, state: CheckpointState, train_state: &mut TrainState) -> 
         crate::ops::Moments { values: buffer("")?, first: buffer(".exp_avg")?, second: buffer(".exp_avg_sq")? };
     optimizer.updates = state.updates;
     train_state.loss_scale = state.loss_scale;
-    train_state.restore(Some(stored))?;
+    train_state.restore(Some(stored), state.progress.rollout.clone())?;
     Ok(state.progress)
 }

@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize};
 use crate::{
     adapter::file::{STATE, TrainedOn},
     files::{entries, file_name, read_json},
-    runs::{Best, metrics::Row},
+    runs::{Best, ObjectiveFigures, metrics::Row},
     train::{
         journal::{JournalPosition, LiveEdit},
         loss_scale::LossScale,
+        objective::Rollout,
     },
 };
 
@@ -54,6 +55,8 @@ pub struct LogWindow {
     pub tokens: usize,
     pub grad_norm: f64,
     pub learning_rate: f64,
+    #[serde(default)]
+    pub figure_sums: ObjectiveFigures,
 }
 
 /// How far a run has come, apart from its tensors.
@@ -67,6 +70,9 @@ pub struct Progress {
     /// Whether the checkpoint was saved only as a precaution, and goes as soon as there is a newer one.
     #[serde(default)]
     pub is_temporary: bool,
+    /// The sampled replies that the next step trains on again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<Rollout>,
 }
 
 /// The SHA-256 of each file of a checkpoint other than state.json, by name.

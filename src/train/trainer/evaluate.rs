@@ -121,17 +121,28 @@ impl Trainer {
     }
 
     /// Fills in the row's losses, and then its text metrics if one of those picks the best checkpoint.
-    fn measure(&self, row: &mut Row, pause: Pause) -> Result<()> {
-        let (corpus, config) = (&self.train_state.job.corpus, &self.experiment.train);
-        let sets = corpus.val.iter().map(|_| None).chain(corpus.sets.iter().map(|set| Some(&set.name)));
-        for (dataset, set) in sets.enumerate() {
-            let loss = self.train_state.evaluate(dataset, config.eval_batch_size.get(), pause)?;
-            match set {
-                _ if !loss.is_finite() => row.skipped = Some(format!("the evaluation's loss is {loss}")),
-                None => row.eval_loss = Some(loss),
-                Some(set) => drop(row.set_losses.insert(set.clone(), loss)),
+    fn measure(&mut self, row: &mut Row, pause: Pause) -> Result<()> {
+        let config = &self.experiment.train;
+        let evaluated = self.train_state.evaluate(config, row, pause);
+        let not_finite = row.evaluation().find(|(_, value)| !value.is_finite());
+        if let Some((_, value)) = not_finite {
+            row.skipped = Some(format!("the evaluation's loss is {value}"));
+            row.set_losses.retain(|_, loss| loss.is_finite());
+            if [row.eval_loss, row.eval_reward_margin, row.eval_reward]
+                .into_iter()
+                .flatten()
+                .any(|value| !value.is_finite())
+            {
+                *row = Row {
+                    step: row.step,
+                    skipped: row.skipped.take(),
+                    set_losses: row.set_losses.clone(),
+                    ..Row::default()
+                };
             }
         }
+        evaluated?;
+        let corpus = &self.train_state.job.corpus;
         if let Some(val) = corpus.val.as_ref().filter(|_| config.metric_for_best_model.needs_replies()) {
             let text = TextMetrics::generate(self.train_state.runner(), &corpus.encoder, val, pause)?;
             row.eval_exact_match = Some(text.exact_match);

@@ -29,7 +29,7 @@ use crate::{
     config::{Experiment, Setting, Timing, changes, flatten},
     error::{Error, ErrorKind, Result, without_panic},
     files::HeldFolder,
-    runs::{Record, metrics::Row},
+    runs::{ObjectiveFigures, Record, metrics::Row},
     text::{display_path, list},
 };
 
@@ -251,11 +251,11 @@ impl Trainer {
         let is_finite = result.is_finite();
         position.step += 1;
         let step = position.step;
-        let tokens = result.sequences.iter().map(|&index| data.sequence(index).len()).sum();
+        result.group.into_iter().for_each(|group| supervisor.on_event(TrainEvent::Group(group)));
         supervisor.on_event(TrainEvent::Step {
             step,
             loss: is_finite.then_some(result.loss),
-            tokens,
+            tokens: result.tokens,
             time,
             diagnostics: result.diagnostics,
         });
@@ -264,6 +264,7 @@ impl Trainer {
             window.steps += 1;
             window.loss_sum += result.loss;
             window.tokens += result.trained_tokens;
+            window.figure_sums.add(result.figures, 1.0);
             window.grad_norm = result.grad_norm;
             window.learning_rate = result.learning_rate;
             position.not_finite.clear();
@@ -296,13 +297,18 @@ impl Trainer {
         let grad_norm = Some(window.grad_norm);
         let learning_rate = Some(window.learning_rate);
         let tokens = Some(window.tokens);
-        self.write_row(Row { step, epoch, loss, grad_norm, learning_rate, tokens, ..Row::default() }, supervisor)
+        let mut figures = ObjectiveFigures::default();
+        figures.add(window.figure_sums, 1.0 / window.steps as f64);
+        self.write_row(
+            Row { step, epoch, loss, grad_norm, learning_rate, tokens, figures, ..Row::default() },
+            supervisor,
+        )
     }
 
     fn write_row(&mut self, row: Row, supervisor: &mut dyn Supervisor) {
         self.journal.add(&row);
         self.flush_journal(supervisor);
-        supervisor.on_event(TrainEvent::Row(row));
+        supervisor.on_event(TrainEvent::Row(row.into()));
     }
 
     fn flush_journal(&mut self, supervisor: &mut dyn Supervisor) {

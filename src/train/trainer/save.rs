@@ -78,6 +78,7 @@ impl Trainer {
             position: self.position.clone(),
             journal: self.journal.position,
             applied_edits: self.journal.applied_edits().into(),
+            rollout: self.train_state.objective.unfinished_rollout(self.position.step),
             is_temporary: keep == Keep::UntilNext,
         };
         // While steps are failing, the weights may be to blame after all, so older checkpoints stay.

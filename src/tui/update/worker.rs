@@ -91,6 +91,7 @@ impl Update<'_> {
             }
             Event::StepDiagnostics(diagnostics) => worker.diagnostics = diagnostics,
             Event::Sample(sample) => worker.sample = Some(sample),
+            Event::Group(group) => worker.group = group,
             Event::Chat(replies) => self.handle_chat_replies(replies),
             Event::Serving(url) => {
                 let text = url.as_ref().map_or("the server has stopped".into(), |url| format!("serving at {url}"));

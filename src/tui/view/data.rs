@@ -140,7 +140,12 @@ fn sample_with_mask(painter: &mut Painter, area: Rect, sample: &Sample) {
         return painter.placeholder(inside, "This row has nothing to train, so it is left out.");
     }
     let mut lines = Vec::new();
-    for runs in &sample.runs {
+    for (index, runs) in sample.runs.iter().enumerate() {
+        // The rejected side's prompt is the same, so it is not shown again.
+        let (prompt, reply) =
+            runs.split_at(runs.iter().position(|(_, trained)| *trained).filter(|_| sample.is_pair).unwrap_or(0));
+        let label = sample.side(index).map(|side| (format!("({side}) "), false));
+        let runs: Vec<_> = prompt.iter().filter(|_| index == 0).chain(&label).chain(reply).collect();
         let mut line = Vec::new();
         for (piece, trained) in
             runs.iter().flat_map(|(text, trained)| text.split_inclusive('\n').map(move |piece| (piece, *trained)))

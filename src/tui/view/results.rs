@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     engine::protocol::{ResultsPage, Scored},
-    results::{Order, ResultRow, RowFilter},
+    results::{Measure, Order, ResultRow, RowFilter},
     text::{figure, plural, quote},
     tui::{
         state::State,
@@ -120,8 +120,10 @@ fn loss_text(loss: Option<f64>) -> String {
 
 fn rows(painter: &mut Painter, area: Rect, state: &State, page: &ResultsPage) {
     let listing = &page.request.listing;
+    let has_pairs = page.summary.figures.iter().any(|figure| figure.measure == Measure::PairAccuracy);
     let which = match listing.filter {
         RowFilter::All => plural(page.listed, "row"),
+        RowFilter::Wrong if has_pairs => plural(page.listed, "pair") + " ranked wrongly",
         RowFilter::Wrong => plural(page.listed, "wrong row"),
         RowFilter::Worse => plural(page.listed, "row") + " that got worse",
     };
@@ -174,6 +176,22 @@ fn selected_row(painter: &mut Painter, area: Rect, row: Option<&ResultRow>, mode
         Some(reply) => marked_words(painter, reply, Some(&row.reference), role),
         None => vec![painter.span(Role::Quiet, "…")],
     };
+    if let Some((rejected, loss)) = &row.rejected {
+        let side = |text, other, loss| {
+            [
+                vec![painter.span(Role::Quiet, format_args!("loss {}  ", loss_text(loss)))],
+                marked_words(painter, text, Some(other), Role::Text),
+            ]
+            .concat()
+        };
+        let parts = vec![
+            ("input", vec![painter.span(Role::Text, &row.input)]),
+            ("chosen", side(&row.reference, rejected, row.losses[0])),
+            ("rejected", side(rejected, &row.reference, *loss)),
+            (models[0].name(), reply(0, Role::Quiet)),
+        ];
+        return labelled_texts(painter, inside, parts);
+    }
     let parts = vec![
         ("input", vec![painter.span(Role::Text, &row.input)]),
         ("reference", marked_words(painter, &row.reference, row.replies[0].as_deref(), Role::Text)),

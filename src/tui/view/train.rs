@@ -29,7 +29,12 @@ use crate::{
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let Some(run) = state.shown_run() else { return welcome(painter, area, state) };
     let none = Curves::default();
-    let sample_height = if area.height >= 30 { 7 } else { 5 };
+    let group = state.worker.group.as_ref().filter(|_| state.followed.is_none() && run.error.is_none());
+    let sample_height = match group {
+        Some(group) => (group.replies.len() as u16 + 4).min(if area.height >= 30 { 12 } else { 8 }),
+        None if area.height >= 30 => 7,
+        None => 5,
+    };
     let curves = state.curves.get(&run.folder).unwrap_or(&none);
     let verdict = verdict(painter, &run, curves, area.width.saturating_sub(4));
     let [top, charts, bottom] =
@@ -47,9 +52,15 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let latest = |painter: &Painter, role, name: &str, series: &Series| {
         series.last.map(|value| painter.span(role, format_args!("{name}{}", figure(value))))
     };
-    let mut legend: Vec<_> = latest(painter, Role::First, "─ train ", &curves.loss)
+    // GRPO's loss stays near 0 however well it goes, so its reward is drawn instead.
+    let eval_reward = curves.metrics.get(&Metric::Reward);
+    let (title, trained, evaluated) = match curves.reward.last.is_some() || eval_reward.is_some() {
+        true => ("Reward", &curves.reward, eval_reward.unwrap_or(&none.reward)),
+        false => ("Loss", &curves.loss, &curves.eval_loss),
+    };
+    let mut legend: Vec<_> = latest(painter, Role::First, "─ train ", trained)
         .into_iter()
-        .chain(latest(painter, Role::Second, "  • eval ", &curves.eval_loss))
+        .chain(latest(painter, Role::Second, "  • eval ", evaluated))
         .collect();
     legend.extend(
         [
@@ -59,9 +70,8 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         .into_iter()
         .filter(|_| large.width >= 64),
     );
-    let inside = painter.pane(large, "Loss", legend);
-    let plots =
-        vec![plot(&curves.loss, Role::First, Mark::None), plot(&curves.eval_loss, Role::Second, Mark::Points('•'))];
+    let inside = painter.pane(large, title, legend);
+    let plots = vec![plot(trained, Role::First, Mark::None), plot(evaluated, Role::Second, Mark::Points('•'))];
     let events = run.checkpoints.iter().map(|&step| (step as f64, '▲', Role::Good)).chain(edits()).collect();
     Chart { plots, x, events, ticks: Vec::new() }.draw(painter, inside);
 
@@ -70,8 +80,11 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         let start = series.start.map(|start| format!("{} → ", figure(start))).unwrap_or_default();
         start + &series.last.map(figure).unwrap_or_default()
     };
-    let mut evaluated: Vec<_> =
-        curves.metrics.iter().filter(|(metric, _)| **metric == run.metric || !metric.needs_replies()).collect();
+    let mut evaluated: Vec<_> = curves
+        .metrics
+        .iter()
+        .filter(|(metric, _)| matches!(metric, Metric::SetLoss(_)) || **metric == run.metric && metric.needs_replies())
+        .collect();
     evaluated.sort_by_key(|(metric, _)| **metric != run.metric);
     let room = usize::from(side.height / 5).max(2);
     let (own, shared) = evaluated.split_at(if evaluated.len() > room { room - 1 } else { evaluated.len() });
@@ -97,8 +110,23 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let training =
         [("Learning rate", &curves.learning_rate, Role::Third), ("Gradient norm", &curves.grad_norm, Role::Fourth)]
             .map(|(title, series, role)| (title.to_owned(), change(series), vec![plot(series, role, Mark::None)]));
+    let of_objective = [
+        ("Reward margin", &curves.reward_margin, curves.metrics.get(&Metric::RewardMargin)),
+        ("Reward accuracy", &curves.reward_accuracy, curves.metrics.get(&Metric::RewardAccuracy)),
+        ("Reply length", &curves.completion_length, None),
+        ("Groups with no spread", &curves.no_spread, None),
+    ];
+    let of_objective =
+        of_objective.into_iter().filter(|(_, series, _)| series.last.is_some()).map(|(title, series, evaluated)| {
+            let points = evaluated.map(|series| plot(series, Role::Second, Mark::Points('•')));
+            (
+                title.to_owned(),
+                change(series),
+                [plot(series, Role::First, Mark::None)].into_iter().chain(points).collect(),
+            )
+        });
     let small: Vec<(String, String, Vec<Plot>)> =
-        own.iter().map(evaluation).chain(others).chain(training).take(room).collect();
+        of_objective.chain(own.iter().map(evaluation)).chain(others).chain(training).take(room).collect();
     for (area, (title, mut note, plots)) in Layout::vertical(vec![Fill(1); small.len()]).split(side).iter().zip(small) {
         // Where the value from before the first step does not fit, the curve still shows it.
         if title.len() + note.chars().count() + 7 > area.width.into() {
@@ -108,7 +136,10 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         let inside = painter.pane(*area, &title, note.into_iter().collect());
         Chart { plots, x, events: edits().collect(), ticks: Vec::new() }.draw(painter, inside);
     }
-    sample(painter, bottom, &run, state);
+    match group {
+        Some(group) => super::group::draw(painter, bottom, group),
+        None => sample(painter, bottom, &run, state),
+    }
 }
 
 /// The lines that name the best checkpoint, and say if the run has ended early, is getting worse, or has not helped.

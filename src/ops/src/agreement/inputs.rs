@@ -59,6 +59,20 @@ impl Trial<'_> {
         Packing::of(&rows.iter().map(Vec::as_slice).collect::<Vec<_>>()).0
     }
 
+    /// Groups of one to three rows behind `prefix` tokens. Their stems and rows have up to `longest` tokens, or none.
+    pub fn tree(&mut self, prefix: usize, longest: usize) -> Packing {
+        let (mut groups, mut rows) = ([3, 1, 2], Vec::new());
+        self.draws.shuffle(&mut groups);
+        for (size, id) in groups.into_iter().zip(1..) {
+            let stem = vec![id; 1 + self.draws.below(if size == 3 { longest } else { 3 })];
+            let lengths = [longest, self.draws.below(3), self.draws.below(longest)];
+            let row = |(own, id)| [vec![0; prefix], stem.clone(), vec![id; own]].concat();
+            rows.extend(lengths.into_iter().rev().zip(10..).take(size).map(row));
+        }
+        let rows: Vec<_> = rows.iter().map(Vec::as_slice).collect();
+        Packing::of_groups(&rows, &groups, rows.iter().map(|row| row.len()).collect(), true).0
+    }
+
     /// A weight in each quantised form: Q8, Q4, and codes of 8 and of 4 bits. `columns` is a multiple of 32.
     pub fn quantized(&mut self, rows: usize, columns: usize) -> Result<Vec<Matrix>> {
         let (device, mut all) = (&self.compute.device, Vec::new());

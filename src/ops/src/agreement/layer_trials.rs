@@ -31,7 +31,7 @@ impl Trial<'_> {
     pub fn convolution(&mut self, is_aligned: bool) -> Result<()> {
         let (size, channels, prefix) = (self.between(2, 5), self.width(1030, 1300, is_aligned), self.between(0, 5));
         let (taps, bias) = (self.floats(size, channels)?, is_aligned.then(|| self.vector(channels)).transpose()?);
-        let packing = self.batch(prefix + usize::from(is_aligned), 6);
+        let packing = if is_aligned { self.batch(prefix + 1, 6) } else { self.tree(prefix, 6) };
         let x = self.matrix(packing.tokens(), channels)?;
         self.keep("convolution", [self.backend.convolve(&x, &taps, bias.as_ref(), &packing)?])?;
         self.keep("convolution backward", [self.backend.convolve_backward(&x, &taps, &packing)?])?;
@@ -48,7 +48,7 @@ impl Trial<'_> {
         let heads = ScanHeads { key, value: 2 * key, key_size, value_size, is_delta_rule: is_aligned };
         let prefix = if is_aligned { self.between(1, 40) } else { self.draws.below(2) * self.between(1, 40) };
         let (longest, cached) = (self.between(65, 75), Packing::single(7, self.between(1, 5)));
-        for packing in [self.batch(prefix, longest), cached] {
+        for packing in [self.batch(prefix, longest), self.tree(prefix, 35), cached] {
             let tokens = packing.tokens();
             let (a, b) =
                 (self.matrix(tokens, heads.value)?, is_aligned.then(|| self.matrix(tokens, heads.value)).transpose()?);

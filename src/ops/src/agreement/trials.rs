@@ -185,7 +185,7 @@ impl Trial<'_> {
             if is_aligned { self.between(1, tile + 9) } else { self.draws.below(2) * self.between(1, tile + 9) };
         let longest = self.between(tile + 1, 2 * tile + 9);
         let cached = Packing::single(self.between(1, 2 * tile), self.between(1, 5));
-        for packing in [self.batch(prefix, longest), cached] {
+        for packing in [self.batch(prefix, longest), self.tree(prefix, longest.min(tile + 9)), cached] {
             let (tokens, keys) = (packing.tokens(), packing.past() + packing.tokens());
             let [q, dy] = [self.matrix(tokens, query * size)?, self.matrix(tokens, query * size)?];
             let [k, v] = [self.matrix(keys, key_value * size)?, self.matrix(keys, key_value * size)?];

@@ -1,6 +1,6 @@
 //! Causal attention in plain candle calls, as matmuls that are batched over sequences and heads.
 //!
-//! The packed tokens are unpacked into a padded grid `[rows, length]`, in which each row has its own copy of the prefix
+//! The packed tokens are unpacked into a padded grid `[rows, length]`, in which each row has its own copy of shared tokens
 //! and is padded on the right. Causality then hides the padding, so one mask serves all rows. The query heads that
 //! share a key head are stacked into one matrix.
 //!
@@ -33,7 +33,7 @@ impl PaddedGrid {
             return Ok(grid);
         }
         let rows = packing.rows().len();
-        let length = packing.prefix() + packing.rows().iter().map(Range::len).max().unwrap_or(0);
+        let length = (0..rows).map(|row| packing.row_length(row)).max().unwrap_or(0);
         let indices = (rows > 1).then(|| GridIndices::new(packing, length, device)).transpose()?;
         Ok(packing.grid.get_or_init(|| Self { rows, length, indices, masks: Mutex::default() }))
     }
@@ -48,7 +48,7 @@ impl PaddedGrid {
         cells.reshape((self.rows, (), heads.key_value, width))?.transpose(1, 2)
     }
 
-    /// Packs `[rows, key heads, length, n]` into `[tokens, key heads · n]`, reading the prefix from the first row.
+    /// Packs `[rows, key heads, length, n]` into `[tokens, key heads · n]`, reading shared tokens from their first row.
     fn pack(&self, x: &Tensor) -> Result<Tensor> {
         let cells = x.transpose(1, 2)?.force_contiguous()?.reshape((self.rows * self.length, ()))?;
         match &self.indices {
@@ -79,8 +79,8 @@ impl GridIndices {
         let mut tokens = vec![NOTHING; packing.rows().len() * length];
         let mut originals = tokens.clone();
         let mut cells = vec![NOTHING; packing.tokens()];
-        for (row, own) in packing.rows().iter().enumerate() {
-            for position in 0..packing.prefix() + own.len() {
+        for row in 0..packing.rows().len() {
+            for position in 0..packing.row_length(row) {
                 let cell = row * length + position;
                 let token = packing.index(row, position);
                 tokens[cell] = token as u32;
@@ -231,12 +231,18 @@ pub fn backward(
             *sum = Some(sum.take().map_or(Ok(part.clone()), |sum| sum + part)?);
         }
     }
-    // Every row's copy of the prefix has gathered some of its gradient.
+    // Every row's copy of a shared token has gathered some of its gradient.
     let packed = |sum: Option<Tensor>| {
         let Some(sum) = sum else { candle_core::bail!("attention over no tokens") };
-        let (all, prefix) = (grid.pack(&sum)?, packing.prefix());
-        if prefix > 0 {
-            all.slice_set(&sum.narrow(2, 0, prefix)?.sum(0)?.transpose(0, 1)?.reshape((prefix, ()))?, 0, 0)?;
+        let (all, mut rows_before) = (grid.pack(&sum)?, 0);
+        for (index, segment) in packing.segments().iter().enumerate() {
+            let rows = if index == 0 { grid.rows } else { packing.children(index).count() };
+            if rows > 0 && !segment.tokens.is_empty() {
+                let copies = sum.narrow(0, rows_before, rows)?.narrow(2, segment.depth, segment.tokens.len())?;
+                let total = copies.sum(0)?.transpose(0, 1)?.reshape((segment.tokens.len(), ()))?;
+                all.slice_set(&total, 0, segment.tokens.start)?;
+            }
+            rows_before += usize::from(rows == 0);
         }
         all.to_dtype(dtype)
     };

@@ -7,8 +7,8 @@ use crate::Packing;
 
 /// For each token, the row of the input that lies `distance` before it.
 fn sources(packing: &Packing, distance: usize, earlier: usize) -> impl Iterator<Item = Option<u32>> {
-    let source = move |(token, position)| Some(packing.predecessor(token, position, distance, earlier)? as u32);
-    packing.positions().enumerate().map(source)
+    let source = move |(token, segment)| Some(packing.predecessor(token, segment, distance, earlier)? as u32);
+    packing.token_segments().enumerate().map(source)
 }
 
 pub fn forward(x: &Tensor, taps: &Tensor, bias: Option<&Tensor>, packing: &Packing) -> Result<Tensor> {

@@ -214,9 +214,12 @@ pub fn forward(scan: &Scan, packing: &Packing, state: Option<&Tensor>) -> Result
         Ok(())
     };
     let first = state.cloned().map_or_else(|| layer.zero_state(), Ok)?;
-    let shared = layer.sweep(&(0..packing.prefix()), &first, &mut output)?;
-    let last = packing.rows().iter().try_fold(first, |_, row| layer.sweep(row, &shared, &mut output))?;
-    Ok((by_token(&outputs, scan.heads.value, scan.inputs[2].dtype())?, state.map(|_| last)))
+    // The state at the end of each segment.
+    let mut ends: Vec<Tensor> = Vec::new();
+    for segment in packing.segments() {
+        ends.push(layer.sweep(&segment.tokens, segment.parent.map_or(&first, |parent| &ends[parent]), &mut output)?);
+    }
+    Ok((by_token(&outputs, scan.heads.value, scan.inputs[2].dtype())?, state.and(ends.pop())))
 }
 
 pub fn backward(scan: &Scan, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 5]> {
@@ -241,8 +244,15 @@ pub fn backward(scan: &Scan, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 
         })
     };
     let (prefix, shared) = chunks_of(&(0..packing.prefix()), &zeros)?;
-    let mut rows = packing.rows().iter().rev();
-    let d_shared = rows.try_fold(zeros.clone(), |sum, row| sum + go_back(chunks_of(row, &shared)?.0, &zeros)?)?;
+    let mut d_shared = zeros.clone();
+    for child in packing.children(0).rev() {
+        let (chunks, end) = chunks_of(&packing.segments()[child].tokens, &shared)?;
+        let mut d_end = zeros.clone();
+        for row in packing.children(child).rev() {
+            d_end = (d_end + go_back(chunks_of(&packing.segments()[row].tokens, &end)?.0, &zeros)?)?;
+        }
+        d_shared = (d_shared + go_back(chunks, &d_end)?)?;
+    }
     go_back(prefix, &d_shared)?;
     let join = |index: usize, count: usize| {
         let chunks: Vec<_> = found.iter().rev().map(|gradients| gradients[index].clone()).collect();

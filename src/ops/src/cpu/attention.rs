@@ -1,7 +1,7 @@
 //! Causal attention on the CPU, forward and backward, with one or more tasks for each sequence and key head.
 //!
-//! The query heads that share a key head are stacked, so that one matmul scores them all. The keys of the shared prefix
-//! get gradient from every sequence, so tasks fill buffers of their own, which are then summed in a fixed order.
+//! The query heads that share a key head are stacked, so that one matmul scores them all. Shared keys get
+//! gradient from several sequences, so tasks fill buffers of their own, which are then summed in a fixed order.
 
 use std::{borrow::Cow, ops::Range};
 
@@ -19,8 +19,10 @@ const MAX_SHARDS: usize = 4;
 
 /// The work on one key head for some query blocks of one sequence, with the buffers for its results.
 struct Task {
-    /// How many earlier tokens all of the queries see: the shared prefix and the cached tokens.
+    /// How many earlier tokens all of the queries see: the cached tokens or the shared prefix, and the stem.
     earlier_tokens: usize,
+    /// The packed indices of the stem.
+    stem: Range<usize>,
     /// The packed indices of the sequence's own tokens, which are the queries.
     own_tokens: Range<usize>,
     head: usize,
@@ -43,6 +45,11 @@ pub struct Attention<'a> {
 }
 
 impl Task {
+    /// The indices of the keys that the task sees, in order of position.
+    fn keys(&self) -> impl Iterator<Item = usize> + use<> {
+        (0..self.earlier_tokens - self.stem.len()).chain(self.stem.clone()).chain(self.own_tokens.clone())
+    }
+
     /// For each query block of this task, the packed indices of its tokens and their positions in the sequence.
     fn blocks(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> + use<> {
         let own_tokens = self.own_tokens.clone();
@@ -116,10 +123,7 @@ impl<'a> Attention<'a> {
         let [dk, dv] = [0, 1].map(|which| {
             let mut total = vec![0.0; self.qkv[1].len()];
             for task in &tasks {
-                for (token, part) in (0..task.earlier_tokens)
-                    .chain(task.own_tokens.clone())
-                    .zip(task.kv_gradients[which].chunks_exact(size))
-                {
+                for (token, part) in task.keys().zip(task.kv_gradients[which].chunks_exact(size)) {
                     let sums = &mut total[(token * key_value + task.head) * size..];
                     sums.iter_mut().zip(part).for_each(|(sum, part)| *sum += part);
                 }
@@ -132,18 +136,20 @@ impl<'a> Attention<'a> {
     /// Plans the tasks, longest first, runs `work` on each in parallel, and returns them with their results.
     fn run(self, work: impl Fn(&mut Task) + Sync) -> Vec<Task> {
         let packing = self.packing;
-        let prefix = self.packing.prefix();
-        let rows = packing.rows().iter().map(|own_tokens| (prefix + packing.past(), own_tokens.clone()));
-        let mut spans: Vec<_> = rows.chain([(0, 0..prefix)]).filter(|(_, own_tokens)| !own_tokens.is_empty()).collect();
-        spans.sort_by_key(|(_, own_tokens)| std::cmp::Reverse(own_tokens.len()));
+        // The prefix comes last among equally long ones.
+        let segments = packing.segments()[1..].iter().chain(&packing.segments()[..1]);
+        let mut segments: Vec<_> = segments.filter(|segment| !segment.tokens.is_empty()).collect();
+        segments.sort_by_key(|segment| std::cmp::Reverse(segment.tokens.len()));
         let mut tasks = Vec::new();
-        for (earlier_tokens, own_tokens) in spans {
+        for segment in segments {
+            let (earlier_tokens, own_tokens) = (packing.past() + segment.depth, &segment.tokens);
             let shards = (own_tokens.len() / (4 * QUERY_BLOCK)).clamp(1, MAX_SHARDS);
             for (head, shard) in (0..self.heads.key_value).flat_map(|head| (0..shards).map(move |shard| (head, shard)))
             {
                 let shard = (shard, shards);
                 tasks.push(Task {
                     earlier_tokens,
+                    stem: packing.stem_of(segment),
                     own_tokens: own_tokens.clone(),
                     head,
                     shard,
@@ -158,18 +164,16 @@ impl<'a> Attention<'a> {
         tasks
     }
 
-    /// The keys (`which` = 1) or values (2) that a task sees. They are copied only if a prefix lies apart from them.
+    /// The keys (`which` = 1) or values (2) that a task sees. They are copied only if shared ones lie apart from them.
     fn visible(self, task: &Task, which: usize) -> VisibleRows<'a> {
         let size = self.heads.size;
         let stride = self.heads.key_value * self.heads.size;
         let all = &self.qkv[which][task.head * size..];
-        if self.packing.prefix() == 0 || task.earlier_tokens == 0 {
+        if task.earlier_tokens == self.packing.past() {
             return VisibleRows { values: all[task.own_tokens.start * stride..].into(), stride };
         }
         let mut gathered = Vec::with_capacity((task.earlier_tokens + task.own_tokens.len()) * size);
-        (0..task.earlier_tokens)
-            .chain(task.own_tokens.clone())
-            .for_each(|token| gathered.extend(&all[token * stride..][..size]));
+        task.keys().for_each(|token| gathered.extend(&all[token * stride..][..size]));
         VisibleRows { values: gathered.into(), stride: size }
     }
 

@@ -166,9 +166,14 @@ impl Layer<'_> {
                 }
             };
             sweep(&(0..self.packing.prefix()), shared, true);
-            match self.packing.rows() {
-                [only] => sweep(only, shared, keeps_state),
-                rows => rows.iter().for_each(|row| sweep(row, &mut shared.to_vec(), false)),
+            let tokens = |segment: usize| &self.packing.segments()[segment].tokens;
+            if let [only] = self.packing.rows() {
+                return sweep(only, shared, keeps_state);
+            }
+            for child in self.packing.children(0) {
+                let (mut state, rows) = (shared.to_vec(), Vec::from_iter(self.packing.children(child)));
+                sweep(tokens(child), &mut state, !rows.is_empty());
+                rows.into_iter().for_each(|row| sweep(tokens(row), &mut state.clone(), false));
             }
         });
         (self.join(outputs.iter().map(Vec::as_slice).collect(), 1, Some(self.inputs[2])), states)
@@ -197,8 +202,15 @@ impl Layer<'_> {
             };
             let (mut shared, mut d_shared) = (vec![0.0; self.state_size()], vec![0.0; self.state_size()]);
             let prefix = sweep(&(0..self.packing.prefix()), &mut shared, true);
-            for row in self.packing.rows() {
-                add_to(&mut d_shared, &go_back(sweep(row, &mut shared.clone(), false), Vec::new()));
+            let tokens = |segment: usize| &self.packing.segments()[segment].tokens;
+            for child in self.packing.children(0) {
+                let (mut state, rows) = (shared.clone(), Vec::from_iter(self.packing.children(child)));
+                let chunks = sweep(tokens(child), &mut state, !rows.is_empty());
+                let mut d_state = vec![0.0; if rows.is_empty() { 0 } else { self.state_size() }];
+                for row in rows {
+                    add_to(&mut d_state, &go_back(sweep(tokens(row), &mut state.clone(), false), Vec::new()));
+                }
+                add_to(&mut d_shared, &go_back(chunks, d_state));
             }
             go_back(prefix, d_shared);
         });

@@ -11,18 +11,20 @@ fn sigmoid(x: &Tensor) -> Result<Tensor> {
     (x.neg()?.exp()? + 1.0)?.recip()
 }
 
-/// Three rows behind a shared prefix. One has several chunks, and one has no token of its own.
+/// Rows behind a shared prefix, of which three share a stem. One has several chunks, and two have no token of their own.
 fn batch() -> Arc<Packing> {
-    let rows = [[vec![0; 5], vec![1; 70]].concat(), vec![0; 5], [vec![0; 5], vec![2; 2]].concat()];
-    Arc::new(Packing::of(&rows.each_ref().map(Vec::as_slice)).0)
+    let row = |stem: usize, id: u32, own: usize| [vec![0; 5], vec![9; stem], vec![id; own]].concat();
+    let rows = [row(0, 1, 70), row(2, 2, 3), row(2, 0, 0), row(2, 3, 1), row(0, 0, 0), row(0, 4, 2)];
+    Arc::new(Packing::of_groups(&rows.each_ref().map(Vec::as_slice), &[1, 3, 1, 1], vec![0; 6], true).0)
 }
 
 /// Runs `compute` on each whole row by itself, given its packed tokens, and packs the results for each token.
 fn row_by_row(packing: &Packing, compute: impl Fn(&[usize]) -> Result<Vec<Tensor>>) -> Result<Tensor> {
     let mut all = Vec::new();
-    for (index, own) in packing.rows().iter().enumerate() {
-        let tokens: Vec<_> = (0..packing.prefix()).chain(own.clone()).collect();
-        all.extend(compute(&tokens)?.into_iter().skip(if index == 0 { 0 } else { packing.prefix() }));
+    for row in 0..packing.rows().len() {
+        let tokens: Vec<_> = (0..packing.row_length(row)).map(|position| packing.index(row, position)).collect();
+        let known = tokens.iter().filter(|token| **token < all.len()).count();
+        all.extend(compute(&tokens)?.into_iter().skip(known));
     }
     Tensor::stack(&all, 0)
 }
@@ -34,7 +36,7 @@ fn a_scan_in_chunks_matches_the_recurrence_token_by_token() {
         StepWeights { log_rate: (random(8, &[2]) - 2.0).unwrap(), bias: random(9, &[2]), limits: (0.0, f32::INFINITY) };
     for is_delta_rule in [true, false] {
         let heads = ScanHeads { key: 1, value: 2, key_size: 3, value_size: 4, is_delta_rule };
-        let shapes: [&[usize]; 5] = [&[77, 3], &[77, 3], &[77, 8], &[77, 2], &[77, 2]];
+        let shapes: [&[usize]; 5] = [&[83, 3], &[83, 3], &[83, 8], &[83, 2], &[83, 2]];
         let ours = |tape: &mut Tape, x: &[Tensor]| {
             let [g, beta] = tape.scan_steps(&x[3], x.get(4), weights.clone())?;
             let inputs = [x[0].clone(), x[1].clone(), x[2].clone(), g, beta];
@@ -78,7 +80,7 @@ fn a_convolution_sees_its_own_row_and_the_prefix_only() {
             (0..tokens.len()).map(output).collect()
         })
     };
-    agrees(&[&[77, 3]], |tape, x| tape.convolve(&x[0], &taps, Some(&bias), &packing), plain);
+    agrees(&[&[83, 3]], |tape, x| tape.convolve(&x[0], &taps, Some(&bias), &packing), plain);
 }
 
 #[test]

@@ -203,12 +203,14 @@ fn rotation_matches_autograd() {
 }
 
 #[test]
-fn attention_over_a_shared_prefix_matches_autograd() {
-    let rows = [[vec![0; 5], vec![1; 40]].concat(), vec![0; 5], [vec![0; 5], vec![2; 3]].concat()];
-    let tokens = 48;
+fn attention_over_a_shared_prefix_and_stem_matches_autograd() {
+    let row = |stem: usize, id: u32, own: usize| [vec![0; 5], vec![9; stem], vec![id; own]].concat();
+    let rows = [row(0, 1, 40), row(0, 0, 0), row(4, 2, 9), row(4, 0, 0), row(4, 3, 5), row(0, 4, 3)];
+    let tokens = 66;
     for (window, sinks) in [(None, None), (Some(7), Some(random(5, &[4])))] {
         let heads = Heads { query: 4, key_value: 2, size: 6, scale: 0.4, window };
-        let packing = Arc::new(Packing::of(&rows.each_ref().map(Vec::as_slice)).0);
+        let packing =
+            Arc::new(Packing::of_groups(&rows.each_ref().map(Vec::as_slice), &[1, 1, 3, 1], vec![0; 6], true).0);
         let mut mask = vec![f32::NEG_INFINITY; tokens * tokens];
         for (row, ids) in rows.iter().enumerate() {
             for (query, key) in (0..ids.len()).flat_map(|query| (0..=query).map(move |key| (query, key))) {

@@ -40,6 +40,7 @@ impl Variant {
 struct Attention<'a> {
     positions: Span<'a>,
     row_ends: Span<'a>,
+    gaps: Span<'a>,
     sinks: Span<'a>,
     tokens: i32,
     past: i32,
@@ -79,7 +80,7 @@ impl KeyParts {
         let blocks = heads.key_value * tokens.div_ceil(tile_rows);
         let own_parts = (ENOUGH_BLOCKS / blocks).clamp(1, heads.group().div_ceil(2));
         // A block for the prefix then has no more queries than the one for the start of the longest row.
-        let longest = packing.prefix() + packing.rows().iter().map(|row| row.len()).max().unwrap_or(0);
+        let longest = (0..packing.rows().len()).map(|row| packing.row_length(row)).max().unwrap_or(0);
         let shared_parts = own_parts * tokens.div_ceil(longest.max(1)).min(MOST_PARTS);
         Ok(Self {
             tile_rows: int(tile_rows)?,
@@ -121,6 +122,7 @@ impl Fused {
         Ok(Attention {
             positions: Span::new(&indices.positions, DType::U32, tokens)?,
             row_ends: Span::new(&indices.row_ends, DType::U32, tokens)?,
+            gaps: Span::optional(Some(&indices.gaps).filter(|_| packing.has_stems()), DType::U32, 2 * tokens)?,
             sinks: Span::optional(sinks, DType::F32, heads.query)?,
             tokens: int(tokens)?,
             past: int(packing.past())?,

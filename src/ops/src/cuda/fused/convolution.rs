@@ -14,6 +14,7 @@ struct Convolution<'a> {
     positions: Span<'a>,
     row_ends: Span<'a>,
     bounds: Span<'a>,
+    gaps: Span<'a>,
     taps: Span<'a>,
     size: i32,
     channels: i32,
@@ -29,7 +30,12 @@ impl Fused {
         Ok(Convolution {
             positions: Span::new(&indices.positions, DType::U32, packing.tokens())?,
             row_ends: Span::new(&indices.row_ends, DType::U32, packing.tokens())?,
-            bounds: Span::new(&indices.bounds, DType::U32, packing.rows().len() + 2)?,
+            bounds: Span::new(&indices.bounds, DType::U32, packing.segments().len() + 1)?,
+            gaps: Span::optional(
+                Some(&indices.gaps).filter(|_| packing.has_stems()),
+                DType::U32,
+                2 * packing.tokens(),
+            )?,
             taps: Span::new(taps, DType::F32, size * channels)?,
             size: int(size)?,
             channels: int(channels)?,

@@ -1,6 +1,4 @@
-//! Launches the kernels of the scan. The shared prefix has one launch, and all the rows another.
-
-use std::ops::Range;
+//! Launches the kernels of the scan. Each level of the batch's tree has one launch.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -21,10 +19,11 @@ struct Problem<'a> {
     inputs: [Span<'a>; 5],
     skip: Span<'a>,
     bounds: Span<'a>,
+    parents: Span<'a>,
     /// The key heads, value heads, key size and value size.
     sizes: [i32; 4],
     is_delta_rule: i32,
-    first_segment: i32,
+    level: i32,
 }
 
 /// `ScanGradients` in scan_backward.cuh: the parts of dq, dk, dg and dβ, and then dv.
@@ -48,9 +47,9 @@ fn floats(tensor: Option<&Tensor>) -> Result<Span<'_>> {
     Span::optional(tensor, DType::F32, tensor.map_or(0, Tensor::elem_count))
 }
 
-/// The segments of the prefix, which are none if it is empty, and of the rows.
-fn segments(packing: &Packing) -> [Range<usize>; 2] {
-    [0..usize::from(packing.prefix() > 0), 1..1 + packing.rows().len()]
+/// The levels of the batch's tree that have any work: the prefix, its children, and the rows of stems.
+fn levels(packing: &Packing) -> std::ops::Range<usize> {
+    usize::from(packing.prefix() == 0)..2 + usize::from(packing.has_stems())
 }
 
 impl Fused {
@@ -93,26 +92,28 @@ impl Fused {
         Ok((da, db))
     }
 
-    /// The problem and the work of a launch over these segments.
+    /// The problem and the work of the launch for one level.
     fn scan_problem<'a>(
         &self,
         scan: &'a Scan,
         packing: &'a Packing,
-        segments: Range<usize>,
+        level: usize,
     ) -> Result<(Problem<'a>, [usize; 3])> {
         let (Scan { heads, inputs: [q, k, v, g, beta], skip }, tokens) = (scan, packing.tokens());
         let keys = |tensor| Span::new(tensor, self.dtype, tokens * heads.key * heads.key_size);
         let figures = |tensor| Span::new(tensor, DType::F32, tokens * heads.value);
         let values = Span::new(v, self.dtype, tokens * heads.value * heads.value_size)?;
+        let (indices, segments) = (packing.indices(&self.device)?, packing.segments().len());
         let problem = Problem {
             inputs: [keys(q)?, keys(k)?, values, figures(g)?, figures(beta)?],
             skip: Span::optional(skip.as_ref(), DType::F32, heads.value)?,
-            bounds: Span::new(&packing.indices(&self.device)?.bounds, DType::U32, packing.rows().len() + 2)?,
+            bounds: Span::new(&indices.bounds, DType::U32, segments + 1)?,
+            parents: Span::new(&indices.parents, DType::U32, segments)?,
             sizes: [int(heads.key)?, int(heads.value)?, int(heads.key_size)?, int(heads.value_size)?],
             is_delta_rule: heads.is_delta_rule.into(),
-            first_segment: int(segments.start)?,
+            level: int(level)?,
         };
-        Ok((problem, [heads.value_size, heads.value, segments.len()]))
+        Ok((problem, [heads.value_size, heads.value, if level == 0 { 1 } else { segments - 1 }]))
     }
 
     /// Room for this many states.
@@ -121,7 +122,7 @@ impl Fused {
         self.output((count * heads, key_size, value_size), DType::F32)
     }
 
-    /// Goes through the prefix and then the rows. It writes those of the last state, each chunk's state and y that are there.
+    /// Goes through the levels in turn. It writes those of the last state, each chunk's state and y that are there.
     fn sweep(
         &self,
         scan: &Scan,
@@ -129,17 +130,21 @@ impl Fused {
         first: Option<&Tensor>,
         [last, saved, y]: [Option<&Tensor>; 3],
     ) -> Result<()> {
-        let [prefix, rows] = segments(packing);
-        let shared = (!prefix.is_empty()).then(|| self.states(scan, 1)).transpose()?;
-        let (heads, key_size, value_size) = scan.heads.state_shape();
-        let state = |tensor| Span::optional(tensor, DType::F32, heads * key_size * value_size);
-        let y = Span::optional(y, self.dtype, scan.inputs[2].elem_count())?;
-        for (segments, first, last) in [(prefix, first, shared.as_ref()), (rows, shared.as_ref().or(first), last)] {
-            let (problem, work) = self.scan_problem(scan, packing, segments)?;
+        let (y, mut first) = (Span::optional(y, self.dtype, scan.inputs[2].elem_count())?, first.cloned());
+        for level in levels(packing) {
+            let places = if level == 0 { 1 } else { packing.segments().len() };
+            let has_next = level + 1 < levels(packing).end;
+            let last = if has_next { Some(self.states(scan, places)?) } else { last.cloned() };
+            let (problem, work) = self.scan_problem(scan, packing, level)?;
             // SAFETY: these are the parameters in scan_forward.cuh, and `saved` has a state for each place of a chunk.
             unsafe {
-                self.module.launch("scan", work, &[&problem, &state(first)?, &state(last)?, &floats(saved)?, &y])
+                self.module.launch(
+                    "scan",
+                    work,
+                    &[&problem, &floats(first.as_ref())?, &floats(last.as_ref())?, &floats(saved)?, &y],
+                )
             }?;
+            first = last;
         }
         Ok(())
     }
@@ -157,15 +162,14 @@ impl Fused {
     }
 
     pub(super) fn launch_scan_backward(&self, scan: &Scan, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 5]> {
-        let (heads, tokens, [prefix, rows]) = (scan.heads, packing.tokens(), segments(packing));
-        let saved = self.states(scan, tokens / CHUNK + rows.end)?;
+        let (heads, tokens, segments) = (scan.heads, packing.tokens(), packing.segments().len());
+        let saved = self.states(scan, tokens / CHUNK + segments)?;
         self.sweep(scan, packing, None, [None, Some(&saved), None])?;
 
         let (dy, dv, slices) =
             (dy.contiguous()?, self.output(dy.shape(), self.dtype)?, heads.value_size.div_ceil(SLICE));
         let parts = |width| self.output(tokens * heads.value * slices * width, DType::F32);
         let [dq, dk, dg, d_beta] = [parts(heads.key_size)?, parts(heads.key_size)?, parts(1)?, parts(1)?];
-        let d_shared = (!prefix.is_empty()).then(|| self.states(scan, rows.len())).transpose()?;
         let values = |tensor| Span::new(tensor, self.dtype, scan.inputs[2].elem_count());
         let out = Gradients([
             floats(Some(&dq))?,
@@ -175,11 +179,14 @@ impl Fused {
             values(&dv)?,
         ]);
         let [saved, dy] = [floats(Some(&saved))?, values(&dy)?];
-        for (segments, d_last, d_first) in [(rows, None, d_shared.as_ref()), (prefix, d_shared.as_ref(), None)] {
-            let (problem, work) = self.scan_problem(scan, packing, segments)?;
-            let [d_last, d_first] = [floats(d_last)?, floats(d_first)?];
+        let mut d_children = None;
+        for level in levels(packing).rev() {
+            let d_own = (level > levels(packing).start).then(|| self.states(scan, segments)).transpose()?;
+            let (problem, work) = self.scan_problem(scan, packing, level)?;
+            let [d_last, d_first] = [floats(d_children.as_ref())?, floats(d_own.as_ref())?];
             // SAFETY: these are the parameters in scan_backward.cuh, and the tensors have the problem's sizes.
             unsafe { self.module.launch("scan_backward", work, &[&problem, &saved, &dy, &d_last, &d_first, &out]) }?;
+            d_children = d_own;
         }
         let [q, k, _, g, beta] = &scan.inputs;
         let sum = |parts, like, width| self.launch_sum_parts(parts, like, width);

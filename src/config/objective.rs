@@ -1,0 +1,152 @@
+//! The values of the keys that say what a run optimises.
+//!
+//! Doc comments on the `JsonSchema` types are published by `loradeck schema`, so notes for readers of the code are
+//! plain comments.
+
+use std::path::{Path, PathBuf};
+
+use schemars::JsonSchema;
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{self, IntoDeserializer, MapAccess, Visitor, value::MapAccessDeserializer},
+};
+
+use super::declare::HoldsPath;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ObjectiveName {
+    #[default]
+    Sft,
+    Dpo,
+    Orpo,
+    Simpo,
+    Grpo,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum LossType {
+    Sigmoid,
+    Ipo,
+    Grpo,
+    DrGrpo,
+    Dapo,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ScaleRewards {
+    Group,
+    Batch,
+    None,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RewardKind {
+    #[default]
+    ExactMatch,
+    FinalNumber,
+    Regex,
+    Json,
+    Chrf,
+    Length,
+    Command,
+}
+
+// One item of `rewards`, in full.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RewardSettings {
+    #[serde(rename = "type")]
+    pub kind: RewardKind,
+    /// Its name in the metrics and on screen. The default is its type.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// How much it counts. The default is 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weight: Option<f64>,
+    /// For `regex`: what a reply must contain.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pattern: Option<String>,
+    /// For `length`: the best number of tokens. The default is 0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub target: Option<usize>,
+    /// For `command`: the program and its arguments, quoted as in a shell. No shell runs it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+    /// For `command`: the folder that it runs in. The default is the experiment's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub directory: Option<PathBuf>,
+    /// For `command`: how many seconds an answer may take. The default is 60.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<f64>,
+}
+
+// One item of `rewards`, which may be written as its type alone.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Reward(pub RewardSettings);
+
+impl ObjectiveName {
+    /// Whether it trains on pairs of a chosen and a rejected reply.
+    pub fn takes_pairs(self) -> bool {
+        matches!(self, Self::Dpo | Self::Orpo | Self::Simpo)
+    }
+}
+
+/// A unit variant as the config spells it.
+pub fn spelled(value: impl Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|name| Some(name.as_str()?.into())).unwrap_or_default()
+}
+
+impl Reward {
+    pub fn name(&self) -> String {
+        self.0.name.clone().unwrap_or_else(|| spelled(self.0.kind))
+    }
+}
+
+impl HoldsPath for Reward {
+    fn map_path(&mut self, change: &dyn Fn(&Path) -> PathBuf) {
+        if self.0.kind == RewardKind::Command {
+            self.0.directory.get_or_insert(".".into()).map_path(change);
+        }
+    }
+}
+
+impl JsonSchema for Reward {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Reward".into()
+    }
+
+    fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        let forms = [generator.subschema_for::<RewardKind>(), generator.subschema_for::<RewardSettings>()];
+        schemars::json_schema!({"anyOf": forms})
+    }
+}
+
+// This is written by hand because an untagged enum would hide which setting is wrong.
+impl<'de> Deserialize<'de> for Reward {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct RewardVisitor;
+        impl<'de> Visitor<'de> for RewardVisitor {
+            type Value = RewardSettings;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                f.write_str("a reward's type, or `{type, weight, …}`")
+            }
+
+            fn visit_str<E: de::Error>(self, kind: &str) -> Result<RewardSettings, E> {
+                Ok(RewardSettings {
+                    kind: RewardKind::deserialize(kind.into_deserializer())?,
+                    ..RewardSettings::default()
+                })
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<RewardSettings, A::Error> {
+                RewardSettings::deserialize(MapAccessDeserializer::new(map))
+            }
+        }
+        deserializer.deserialize_any(RewardVisitor).map(Self)
+    }
+}

@@ -1,0 +1,36 @@
+//! What a run optimises. An [`Objective`] makes a step's batches from its data rows, and turns the log-probabilities of
+//! their tokens into a loss and a weight for each token.
+//!
+//! `sft` is supervised training. `pairs` runs the objectives on preference pairs, whose formulas are in `dpo`, `orpo` and
+//! `simpo`. `rollout` samples and rewards the replies on which `grpo` trains.
+
+mod dpo;
+mod grpo;
+mod grpo_step;
+mod interface;
+mod orpo;
+mod pair_loss;
+mod pairs;
+mod rollout;
+mod sft;
+mod simpo;
+#[cfg(test)]
+mod tests;
+
+pub use interface::{Objective, Step, StepFigures};
+pub use pairs::pair_batch;
+pub use rollout::{GroupView, ReplyView, Rollout};
+
+use super::job::Job;
+use crate::{config::ObjectiveName, error::Result};
+
+/// The objective of a job whose weights are loaded.
+pub fn for_job(job: &Job) -> Result<Box<dyn Objective>> {
+    Ok(match job.experiment.train.objective {
+        ObjectiveName::Sft => Box::new(sft::Supervised),
+        ObjectiveName::Dpo => Box::new(pairs::Pairs::new(job, dpo::loss)?),
+        ObjectiveName::Orpo => Box::new(pairs::Pairs::new(job, orpo::loss)?),
+        ObjectiveName::Simpo => Box::new(pairs::Pairs::new(job, simpo::loss)?),
+        ObjectiveName::Grpo => Box::new(grpo_step::Grpo::new(job)?),
+    })
+}

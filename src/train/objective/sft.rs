@@ -1,0 +1,34 @@
+//! Supervised training. The loss is the cross-entropy of a trained token, on average over the whole step.
+
+use super::interface::{Objective, Pass, Step, StepFigures};
+use crate::{
+    data::Batch,
+    error::Result,
+    graph::Pause,
+    runs::metrics::Row,
+    train::{forward_backward::TokenWeights, ranks, shared_loss::mean_loss},
+};
+
+pub struct Supervised;
+
+impl Objective for Supervised {
+    fn run_passes(&mut self, step: &Step, pass: Pass) -> Result<StepFigures> {
+        let sequences =
+            |rows: &[usize]| Vec::from_iter(rows.iter().map(|&index| step.job.corpus.train.sequence(index)));
+        let trained_tokens = sequences(step.rows).iter().map(|sequence| sequence.trained().count()).sum();
+        for rows in ranks::share(step.rows).chunks(ranks::per_rank_batch_size(step.config.train_batch_size.get())) {
+            pass(
+                &Batch::new(sequences(rows), step.job.model.rope_switch_length),
+                TokenWeights::MeanOf(trained_tokens),
+            )?;
+        }
+        let tokens = sequences(step.rows).iter().map(|sequence| sequence.len()).sum();
+        Ok(StepFigures { trained_tokens, tokens, ..StepFigures::default() })
+    }
+
+    fn validate(&mut self, step: &Step, row: &mut Row, pause: Pause) -> Result<()> {
+        let loss = |val: &_| mean_loss(&step.policy, val, step.config.eval_batch_size.get(), pause);
+        row.eval_loss = step.job.corpus.val.as_deref().map(loss).transpose()?;
+        Ok(())
+    }
+}

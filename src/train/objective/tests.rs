@@ -1,0 +1,60 @@
+//! Checks each objective's derivatives against its loss, and GRPO's advantages against values worked out by hand.
+
+use super::{
+    dpo, grpo, orpo,
+    pair_loss::{Formula, Side},
+    simpo,
+};
+use crate::config::{LossType, ScaleRewards, TrainConfig};
+
+fn defaults() -> TrainConfig {
+    crate::testing::experiment("llama", &[]).train
+}
+
+#[track_caller]
+fn assert_is_slope(slope: f64, loss: impl Fn(f64) -> f64) {
+    let numeric = (loss(1e-6) - loss(-1e-6)) / 2e-6;
+    assert!((slope - numeric).abs() < 1e-6, "{slope} is not {numeric}");
+}
+
+#[test]
+fn each_pair_loss_has_the_slopes_that_it_reports() {
+    let formulas: [(Formula, _); 4] =
+        [(dpo::loss, None), (dpo::loss, Some(LossType::Ipo)), (orpo::loss, None), (simpo::loss, None)];
+    for (formula, loss_type) in formulas {
+        let config = TrainConfig { beta: Some(0.7), loss_type, ..defaults() };
+        let moved = |side: usize, by: f64| {
+            let mut sides = [
+                Side { log_prob: -4.0, reference: -5.0, tokens: 3.0 },
+                Side { log_prob: -2.5, reference: -3.0, tokens: 7.0 },
+            ];
+            sides[side].log_prob += by;
+            formula(&config, sides)
+        };
+        (0..2).for_each(|side| assert_is_slope(moved(side, 0.0).slopes[side], |by| moved(side, by).loss));
+    }
+}
+
+#[test]
+fn a_token_of_a_reply_has_the_slope_that_it_reports_whether_clipped_or_not() {
+    let config = TrainConfig { beta: Some(0.3), ..defaults() };
+    for (advantage, old) in
+        [-1.5, 0.8].into_iter().flat_map(|advantage| [-2.0, -1.1, -1.0, -0.2].map(|old| (advantage, old)))
+    {
+        let moved = |by: f64| grpo::token_loss(&config, advantage, -1.0 + by, old, Some(-1.4));
+        assert_is_slope(moved(0.0).slope, |by| moved(by).loss);
+    }
+    assert_eq!(grpo::token_loss(&config, 1.0, -1.0, -2.0, None).loss, -1.2);
+}
+
+#[test]
+fn an_advantage_is_relative_to_its_group() {
+    let advantages = |scale_rewards| {
+        grpo::advantages(
+            &TrainConfig { num_generations: 3, scale_rewards, ..defaults() },
+            &[0.0, 2.0, 4.0, 0.1, 0.1, 0.1],
+        )
+    };
+    assert_eq!(advantages(ScaleRewards::None), [-2.0, 0.0, 2.0, 0.0, 0.0, 0.0]);
+    assert_eq!(advantages(ScaleRewards::Group), [-2.0 / 2.0001, 0.0, 2.0 / 2.0001, 0.0, 0.0, 0.0]);
+}
