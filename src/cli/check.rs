@@ -14,7 +14,7 @@ use crate::config::{Metric, ObjectiveName, spelled};
 use crate::{
     data::{Dataset, Sample, Split, Splits, Stats, describe_labels},
     error::Result,
-    text::{self, count, display_path, plural, printable},
+    text::{self, display_path, plural, printable},
     train::{
         Job,
         memory::{self, Estimate},
@@ -125,6 +125,10 @@ impl CheckReport {
         let labels = &self.train_stats().labels;
         summary.extend((!labels.is_empty()).then(|| ("labels", describe_labels(labels))));
         summary.push(match self.learns_to_stop() {
+            _ if job.experiment.train.objective == ObjectiveName::Grpo => {
+                let most = job.experiment.train.max_completion_length;
+                ("stopping", format!("a sampled reply ends at {}, or after {most} tokens", self.stop_token()))
+            }
             true => ("stopping", format!("it will learn to end a reply with {}", self.stop_token())),
             false => ("stopping", "IT WILL NOT LEARN TO STOP".into()),
         });
@@ -188,8 +192,8 @@ impl CheckReport {
 
 /// One line with a dataset's path and its counts of rows and tokens.
 fn describe_dataset(data: &Dataset) -> String {
-    let Stats { rows, tokens, trained_tokens, longest, cut, dropped, duplicates, .. } = data.stats;
-    let sizes = format!("{}, {} tokens, {} trained", plural(rows, "row"), count(tokens), count(trained_tokens));
+    let Stats { longest, cut, dropped, duplicates, .. } = data.stats;
+    let sizes = data.stats.sizes(&data.samples).join(", ");
     format!(
         "{}: {sizes}, longest {longest}; {cut} cut, {dropped} dropped, {duplicates} repeated",
         display_path(&data.path)
@@ -211,5 +215,5 @@ fn show_loss_mask(sample: &Sample) -> String {
         })
         .collect();
     let indented: String = sequences.join("\n\n").lines().map(|line| format!("  {line}\n")).collect();
-    format!("\nLine {} as the model sees it, with what is trained ⟦marked⟧:\n{indented}", sample.line)
+    format!("\nLine {} as the model sees it, with what is {} ⟦marked⟧:\n{indented}", sample.line, sample.flag_name())
 }

@@ -8,7 +8,7 @@ use super::output::Output;
 use crate::{
     adapter::file::ADAPTER,
     error::Result,
-    runs::{Record, Status},
+    runs::{Record, Status, step_figure},
     text::{self, display_path, figure, shell_word},
     train::TrainEvent,
 };
@@ -21,14 +21,14 @@ pub fn print_progress(updates: mpsc::Receiver<TrainEvent>, output: &Output) {
     for event in updates {
         match event {
             TrainEvent::Config(_, plan) => bar.set_length(plan.total as u64),
-            TrainEvent::Step { step, loss, tokens, time, .. } => {
+            TrainEvent::Step { step, loss, reward, tokens, time, .. } => {
                 throughput.add(time, tokens);
                 let time_left = text::duration(Duration::from_secs_f64(
                     throughput.seconds_for(bar.length().unwrap_or(0) as usize - step),
                 ));
                 bar.set_message(format!(
-                    " loss {}  {:.0} tok/s  {time_left} left",
-                    loss.map_or("-".into(), figure),
+                    " {}  {:.0} tok/s  {time_left} left",
+                    step_figure(loss, reward).unwrap_or_default(),
                     throughput.tokens_per_second()
                 ));
                 bar.set_position(step as u64);

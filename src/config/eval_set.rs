@@ -10,12 +10,9 @@ use std::{
 
 use indexmap::IndexMap;
 use schemars::JsonSchema;
-use serde::{
-    Deserialize, Deserializer, Serialize,
-    de::{self, MapAccess, Visitor, value::MapAccessDeserializer},
-};
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{declare::HoldsPath, rules::Rules, train::Columns};
+use super::{declare::HoldsPath, rules::Rules, shape::Shapes, train::Columns};
 
 pub type EvalSets = IndexMap<String, EvalSet>;
 
@@ -91,25 +88,9 @@ impl HoldsPath for EvalSet {
     }
 }
 
-// This is written by hand because an untagged enum would hide which setting is wrong.
 impl<'de> Deserialize<'de> for EvalSet {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct SetVisitor;
-        impl<'de> Visitor<'de> for SetVisitor {
-            type Value = EvalSet;
-
-            fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-                f.write_str("a path, or `{path, columns, system_prompt, rows}`")
-            }
-
-            fn visit_str<E: de::Error>(self, path: &str) -> Result<EvalSet, E> {
-                Ok(EvalSet::Path(path.into()))
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<EvalSet, A::Error> {
-                SetSettings::deserialize(MapAccessDeserializer::new(map)).map(EvalSet::Settings)
-            }
-        }
-        deserializer.deserialize_any(SetVisitor)
+        let expecting = "a path, or `{path, columns, system_prompt, rows}`";
+        deserializer.deserialize_any(Shapes::text_or_mapping(expecting, Self::Path, Self::Settings))
     }
 }

@@ -6,15 +6,9 @@
 use std::num::NonZeroUsize;
 
 use schemars::JsonSchema;
-use serde::{
-    Deserialize, Deserializer, Serialize,
-    de::{
-        self, IntoDeserializer, MapAccess, SeqAccess, Visitor,
-        value::{MapAccessDeserializer, SeqAccessDeserializer},
-    },
-};
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{deserialize::deserialize, source::Source};
+use super::{deserialize::deserialize, shape::Shapes, source::Source};
 
 /// Parses a graph.yaml. The error holds the first mistake of each top-level step that has one.
 pub fn steps(source: &Source) -> crate::Result<Vec<Step>> {
@@ -166,29 +160,14 @@ pub enum Start {
     Zeros,
 }
 
-// This is written by hand because an untagged enum would hide where the mistake is.
 impl<'de> Deserialize<'de> for Part {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct PartVisitor;
-        impl<'de> Visitor<'de> for PartVisitor {
-            type Value = Part;
-
-            fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-                f.write_str("a module, or a list of steps")
-            }
-
-            fn visit_str<E: de::Error>(self, name: &str) -> Result<Part, E> {
-                Ready::deserialize(name.into_deserializer()).map(Part::Ready)
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Part, A::Error> {
-                Ready::deserialize(MapAccessDeserializer::new(map)).map(Part::Ready)
-            }
-
-            fn visit_seq<A: SeqAccess<'de>>(self, steps: A) -> Result<Part, A::Error> {
-                Vec::deserialize(SeqAccessDeserializer::new(steps)).map(Part::Flow)
-            }
-        }
-        deserializer.deserialize_any(PartVisitor)
+        let expecting = "a module, or a list of steps";
+        deserializer.deserialize_any(Shapes {
+            expecting,
+            text: Self::Ready,
+            mapping: Self::Ready,
+            list: Some(Self::Flow),
+        })
     }
 }

@@ -19,6 +19,7 @@ mod objective;
 mod objective_rules;
 mod reference;
 mod rules;
+mod shape;
 mod source;
 mod sweep_hash;
 #[cfg(test)]

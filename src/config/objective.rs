@@ -6,12 +6,9 @@
 use std::path::{Path, PathBuf};
 
 use schemars::JsonSchema;
-use serde::{
-    Deserialize, Deserializer, Serialize,
-    de::{self, IntoDeserializer, MapAccess, Visitor, value::MapAccessDeserializer},
-};
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::declare::HoldsPath;
+use super::{declare::HoldsPath, shape::Shapes};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -125,28 +122,9 @@ impl JsonSchema for Reward {
     }
 }
 
-// This is written by hand because an untagged enum would hide which setting is wrong.
 impl<'de> Deserialize<'de> for Reward {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct RewardVisitor;
-        impl<'de> Visitor<'de> for RewardVisitor {
-            type Value = RewardSettings;
-
-            fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-                f.write_str("a reward's type, or `{type, weight, …}`")
-            }
-
-            fn visit_str<E: de::Error>(self, kind: &str) -> Result<RewardSettings, E> {
-                Ok(RewardSettings {
-                    kind: RewardKind::deserialize(kind.into_deserializer())?,
-                    ..RewardSettings::default()
-                })
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<RewardSettings, A::Error> {
-                RewardSettings::deserialize(MapAccessDeserializer::new(map))
-            }
-        }
-        deserializer.deserialize_any(RewardVisitor).map(Self)
+        let of_type = |kind| Self(RewardSettings { kind, ..RewardSettings::default() });
+        deserializer.deserialize_any(Shapes::text_or_mapping("a reward's type, or `{type, weight, …}`", of_type, Self))
     }
 }

@@ -74,6 +74,8 @@ pub struct Sample {
     pub runs: Vec<Vec<(String, bool)>>,
     /// Whether it is a preference pair, whose two `runs` are the chosen and the rejected side.
     pub is_pair: bool,
+    /// Whether its reply is not trained, but is the reference that rewards compare sampled replies with.
+    pub is_reference: bool,
     /// The number of tokens in all its sequences.
     pub tokens: usize,
     /// Whether it was truncated at `max_seq_length`.
@@ -247,6 +249,11 @@ impl Dataset {
         Some(Sequence(&self.rejected_tokens[index.checked_sub(1).map_or(0, |before| self.rejected_ends[before])..end]))
     }
 
+    /// The chosen and the rejected side of a pair. A sequence that is no pair is both.
+    pub fn sides(&self, index: usize) -> [Sequence<'_>; 2] {
+        [self.sequence(index), self.rejected(index).unwrap_or(self.sequence(index))]
+    }
+
     /// The index of the row that a sequence comes from.
     pub fn row_of(&self, sequence: usize) -> usize {
         self.sequences[sequence].1 as usize
@@ -292,6 +299,11 @@ impl Sample {
         self.is_pair.then_some(if index == 0 { "chosen" } else { "rejected" })
     }
 
+    /// What the flagged runs of text are.
+    pub fn flag_name(&self) -> &'static str {
+        if self.is_reference { "the rewards' reference" } else { "trained" }
+    }
+
     fn new(row: Row, encoded: &EncodedRow, sequence: Option<usize>, encoder: &Encoder) -> Self {
         let runs = |sequence: Sequence| {
             let mut runs: Vec<(String, bool)> = Vec::new();
@@ -317,6 +329,7 @@ impl Sample {
             sequence,
             runs: encoded.sequences().take(8).chain(encoded.rejected.as_deref().map(Sequence)).map(runs).collect(),
             is_pair: encoded.rejected.is_some(),
+            is_reference: encoder.has_optional_replies,
             tokens,
             cut: encoded.cut,
             ops: row.ops,

@@ -91,7 +91,7 @@ pub struct Encoder {
     /// Whether rows are encoded as the first release encoded them.
     is_legacy: bool,
     /// Whether a row may have no reply, as in reward training.
-    has_optional_replies: bool,
+    pub(super) has_optional_replies: bool,
     /// Added to each conversation that has no system message.
     pub system_prompt: Option<String>,
     max_seq_length: usize,

@@ -1,5 +1,7 @@
 //! Counts a dataset's rows and tokens as it is loaded, and derives warnings from the counts.
 
+use super::Sample;
+use crate::text::{count, plural};
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
@@ -105,6 +107,13 @@ impl Stats {
     pub(super) fn count_skipped(&mut self, error: &crate::Error) {
         self.skipped += 1;
         self.first_skipped.get_or_insert_with(|| error.headline());
+    }
+
+    /// The counts of rows, of tokens and of trained tokens, for showing. GRPO trains none of a file's tokens.
+    pub fn sizes(&self, samples: &[Sample]) -> Vec<String> {
+        let is_trained = !samples.iter().any(|sample| sample.is_reference);
+        let trained = is_trained.then(|| format!("{} trained", count(self.trained_tokens)));
+        [plural(self.rows, "row"), format!("{} tokens", count(self.tokens))].into_iter().chain(trained).collect()
     }
 
     /// Everything in these counts that a user may not expect. `split` names the rows, such as "train".

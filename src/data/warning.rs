@@ -84,8 +84,7 @@ impl fmt::Display for DataWarning {
                 let which = if *is_chosen_longer { "longer" } else { "shorter" };
                 write!(
                     f,
-                    "in {} of {pairs} {} pairs the chosen reply is the {which} one, so the model may learn only to be {which}",
-                    rows.count, rows.split
+                    "the chosen reply is the {which} one in {rows} of {pairs}, so the model may learn only to be {which}"
                 )
             }
             Self::AlsoInTrain(rows) => write!(f, "{rows} also in train"),

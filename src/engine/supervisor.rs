@@ -263,12 +263,12 @@ impl Supervisor for RunSupervisor<'_> {
         let shared = &self.device.shared;
         let view = &mut self.view;
         match event {
-            TrainEvent::Step { step, loss, tokens, time, diagnostics } => {
+            TrainEvent::Step { step, loss, reward, tokens, time, diagnostics } => {
                 debug!(step, loss, tokens, ?time, "finished a step");
                 self.throughput.add(time, tokens);
                 self.device.generation.weights_have_changed();
                 view.step = step;
-                view.loss = loss.or(view.loss);
+                (view.loss, view.reward) = (loss.or(view.loss), reward);
                 view.tokens_per_second = Some(self.throughput.tokens_per_second());
                 view.seconds_left = Some(self.throughput.seconds_for(view.total.saturating_sub(step)));
                 if let Some(diagnostics) = diagnostics {

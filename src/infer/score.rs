@@ -124,9 +124,8 @@ impl<'a> Runner<'a> {
     /// The losses of both sides of the pairs at these indices in `data`, in one pass. A row that is no pair gives its own
     /// loss twice.
     pub fn pair_losses(&self, data: &Dataset, pairs: &[usize], pause: Pause) -> Result<Vec<[LossSum; 2]>> {
-        let sides = |&index: &usize| [data.sequence(index), data.rejected(index).unwrap_or(data.sequence(index))];
         let batch = Batch::of_groups(
-            &Vec::from_iter(pairs.iter().flat_map(sides)),
+            &Vec::from_iter(pairs.iter().flat_map(|&index| data.sides(index))),
             &vec![2; pairs.len()],
             self.model.rope_switch_length,
         );

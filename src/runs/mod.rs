@@ -15,7 +15,7 @@ mod worker;
 pub use checkpoint_scores::{ScoredCheckpoint, scored_checkpoints};
 pub use layout::{CONFIG, DATA, INITIAL, LOCK, LOG, METRICS, RECORD, TEMPLATE, TRAINED_ROWS};
 pub use listing::{list, runs_of, starting, without_record};
-pub use objective_figures::ObjectiveFigures;
+pub use objective_figures::{ObjectiveFigures, step_figure};
 pub use record::{Best, FORMAT, READER_VERSION, Record, Status, differing, total_steps};
 pub use stored_config::{experiment, portable_experiment};
 pub use worker::Worker;

@@ -55,3 +55,9 @@ impl ObjectiveFigures {
         other.rewards.into_iter().for_each(|(name, term)| *self.rewards.entry(name).or_default() += factor * term);
     }
 }
+
+/// The figure that says how a step went, with its name. GRPO's loss stays near 0 however well it goes, so a reward comes first.
+pub fn step_figure(loss: Option<f64>, reward: Option<f64>) -> Option<String> {
+    let (name, value) = reward.map(|reward| ("reward", reward)).or(loss.map(|loss| ("loss", loss)))?;
+    Some(format!("{name} {}", crate::text::figure(value)))
+}

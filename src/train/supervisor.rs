@@ -44,7 +44,15 @@ pub struct StepRequest {
 #[derive(Clone)]
 pub enum TrainEvent {
     /// A step has finished. `tokens` counts prompts too, and `loss` is `None` if the step was skipped as not finite.
-    Step { step: usize, loss: Option<f64>, tokens: usize, time: Duration, diagnostics: Option<StepDiagnostics> },
+    /// Only GRPO has a `reward`, which is the mean of its replies.
+    Step {
+        step: usize,
+        loss: Option<f64>,
+        reward: Option<f64>,
+        tokens: usize,
+        time: Duration,
+        diagnostics: Option<StepDiagnostics>,
+    },
     /// The config and schedule in force. This is sent at the start and after each live edit.
     Config(Box<Experiment>, Schedule),
     /// A group of replies that the step has sampled.

@@ -296,7 +296,8 @@ impl State {
         let loss = curves.and_then(|curves| curves.loss.last).or(record.loss);
         let mut view = RunView::new(run.clone(), phase, step, record.total_steps);
         view.take_scores(record);
-        Some(RunView { loss, error: record.error.clone(), checkpoints: checkpoints.clone(), ..view })
+        let reward = curves.and_then(|curves| curves.reward.last);
+        Some(RunView { loss, reward, error: record.error.clone(), checkpoints: checkpoints.clone(), ..view })
     }
 
     /// The last config that the worker accepted, or else the one that was loaded from the files.

@@ -9,7 +9,7 @@ fn every_shipped_experiment_loads() {
         .map(|entry| entry.unwrap().path())
         .filter(|path| path.is_dir())
         .collect();
-    assert_eq!(folders.len(), 4);
+    assert_eq!(folders.len(), 6);
     for folder in &folders {
         loradeck::Experiment::load(folder).unwrap();
     }

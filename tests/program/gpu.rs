@@ -103,6 +103,19 @@ fn the_fused_kernels_give_the_numbers_of_preference_training() {
 }
 
 #[test]
+fn grpo_samples_and_trains_on_a_gpu_as_on_a_cpu() {
+    let project = crate::objectives::project(&format!("{}\nbf16: false", crate::objectives::GRPO)).with(&ON_GPU);
+    project.json("train --device cuda --run-dir gpu");
+    project.json("train --device cpu --run-dir cpu");
+    let (found, expected) = (project.rows("gpu", "reward"), project.rows("cpu", "reward"));
+    assert_eq!((found.len(), expected.len()), (6, 6));
+    for (found, expected) in found.iter().zip(&expected) {
+        assert_eq!(found["reward"], expected["reward"]);
+        assert_close(&found["grad_norm"], &expected["grad_norm"], 1e-3, "a gradient's norm");
+    }
+}
+
+#[test]
 fn the_workbench_trains_and_slides_on_a_gpu() {
     workbench::train_edit_and_slide(&ON_GPU);
 }

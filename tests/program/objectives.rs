@@ -102,3 +102,54 @@ fn a_reward_command_runs_only_in_training_and_its_failure_saves_the_run() {
         assert!(project.rows("run", "reward").iter().all(|row| row["reward"] == 0.5));
     }
 }
+
+#[test]
+fn an_edit_of_the_reward_weights_holds_from_the_next_step() {
+    let project = project(&GRPO.replace("num_iterations: 2", "num_iterations: 1"));
+    project.json("train --run-dir run --stop-at 3");
+    project.json("resume run --set reward_weights=[0,2]");
+    let rows = project.rows("run", "reward");
+    assert_eq!(rows.len(), 6);
+    for (row, weights) in rows.iter().zip([[1.0, 0.1], [0.0, 2.0]].into_iter().flat_map(|weights| [weights; 3])) {
+        let [chrf, length] = ["chrf", "length"].map(|name| row["rewards"][name].as_f64().unwrap());
+        assert_close(&row["reward"], &json!(weights[0] * chrf + weights[1] * length), 1e-6, "the weighted reward");
+    }
+}
+
+#[test]
+fn init_recognises_pairs_and_check_warns_of_those_that_teach_little() {
+    let project = Project::empty();
+    let pair = |chosen: &str, rejected: &str| {
+        format!("{}\n", json!({"prompt": "A train?", "chosen": chosen, "rejected": rejected}))
+    };
+    let long = "a garden ".repeat(40);
+    let mut rows: Vec<_> = (0..30).map(|row| pair(&format!("Yes, it is the train {row}."), "No.")).collect();
+    rows.extend([pair("No.", "No."), pair(&format!("{long} yes"), &format!("{long} no"))]);
+    project.write("pairs.jsonl", rows.concat());
+    project.json("init mine --data pairs.jsonl --model @models/llama");
+    assert!(project.read("mine/train.yaml").contains("objective: dpo"));
+    let said = project.json("check mine --set val_share=0 --set max_seq_length=64").to_string();
+    for warning in [
+        "1 train row with the same reply",
+        "1 train row whose two sides are the same once",
+        "chosen reply is the longer",
+    ] {
+        assert!(said.contains(warning), "{warning} is not in {said}");
+    }
+}
+
+#[test]
+fn each_objective_trains_every_kind_of_layer() {
+    for (name, config) in ["qwen35moe", "granitemamba", "gemma4", "gptoss", "lfm2"]
+        .into_iter()
+        .flat_map(|name| [(name, dpo()), (name, GRPO.into())])
+    {
+        let project = project(&config);
+        project.json(&format!("train --run-dir run --model {} --set max_steps=2 --set val_rows=0", family(name)));
+        let rows = project.rows("run", "loss");
+        assert!(rows.len() == 2 && rows[0]["grad_norm"].as_f64() > Some(0.0), "{name}: {rows:?}");
+        // The first step's model is the reference, although another pass has computed that.
+        let gap = rows[0].get("kl").unwrap_or(&rows[0]["reward_margin"]);
+        assert!(gap.as_f64().unwrap().abs() < 1e-4, "{name}: {gap}");
+    }
+}

@@ -1,13 +1,14 @@
 #!/usr/bin/env python3
-"""Write the numbers that TRL gives for preference training.
+"""Write the numbers that TRL gives for preference and reward training.
 
     make_objectives.py OUT [--seed N] [--hidden N] [--heads N] [--kv-heads N] [--mlp N] [--layers N]
 
 `check --cases OUT` holds a binary to them. The template ends a turn at its stop token, since TRL would
 also train a line break after it. Every step is a full one, since TRL averages a short step's batches unevenly.
+
+grpo.json has replies and rewards that are drawn at random, and TRL's steps on them. A unit test trains on the same ones.
 """
 
-import argparse
 import json
 import random
 import shutil
@@ -50,35 +51,66 @@ def as_conversation(row: Case) -> Case:
     return {key: turn(key) for key in row}
 
 
-def preference_case(out: Path, name: str, objective: str, adapter: str, accumulation: int = 2, **settings: Any) -> Case:
-    training = make.TRAINING | {"gradient_accumulation_steps": accumulation}
-    config = {
-        "base_model": "../models/llama", "data_dir": f"../{PREFERENCES}", "init_adapter": f"../adapters/{adapter}",
-        "objective": objective, **settings, **training,
-    }  # fmt: skip
+def write_recipe(out: Path, name: str, adapter: str, data: str, settings: Case) -> str:
+    config = {"base_model": "../models/llama", "data_dir": f"../{data}", "init_adapter": f"../adapters/{adapter}", **settings}
     path = out / "recipes" / f"{name.replace('/', '-')}.yaml"
     path.parent.mkdir(exist_ok=True)
     path.write_text(yaml.safe_dump(config, sort_keys=False))
+    return str(path.relative_to(out))
+
+
+def load(out: Path, adapter: str) -> tuple[Any, Any]:
     base, tokenizer = peer.load_base(out / "models/llama")
-    model = peft.PeftModel.from_pretrained(base, out / "adapters" / adapter, is_trainable=True)
+    return peft.PeftModel.from_pretrained(base, out / "adapters" / adapter, is_trainable=True), tokenizer
+
+
+def train(trainer: Any) -> list[Case]:
+    trainer.remove_callback(hf.PrinterCallback)
+    trainer.train()
+    return [{key: row[key] for key in ("step", "loss", "grad_norm", "learning_rate")} for row in trainer.state.log_history if "loss" in row]
+
+
+def preference_case(out: Path, name: str, objective: str, adapter: str, accumulation: int = 2, **settings: Any) -> Case:
+    training = make.TRAINING | {"gradient_accumulation_steps": accumulation}
+    recipe = write_recipe(out, name, adapter, PREFERENCES, {"objective": objective, **settings, **training})
+    model, tokenizer = load(out, adapter)
     rows = datasets.Dataset.from_list([as_conversation(row) for row in peer.read_rows(out / PREFERENCES / "train.jsonl")])
     trainer, arguments, fixed = TRAINERS[objective]
     with tempfile.TemporaryDirectory() as folder:
-        arguments = arguments(
-            output_dir=folder, per_device_train_batch_size=training["train_batch_size"], num_train_epochs=training["num_epochs"],
-            warmup_steps=training["warmup_ratio"], train_sampling_strategy="sequential", save_strategy="no", report_to="none",
-            disable_tqdm=True, use_cpu=True, bf16=False, gradient_checkpointing=False,
-            **{key: training[key] for key in peer.SAME_NAME_IN_TRAINER if key in training}, **fixed, **settings,
-        )  # fmt: skip
-        trainer = trainer(model, args=arguments, train_dataset=rows, processing_class=tokenizer)
-        trainer.remove_callback(hf.PrinterCallback)
-        trainer.train()
-    steps = [{key: row[key] for key in ("step", "loss", "grad_norm", "learning_rate")} for row in trainer.state.log_history if "loss" in row]
+        arguments = arguments(**peer.trainer_arguments(training, folder), use_cpu=True, **fixed, **settings)
+        steps = train(trainer(model, args=arguments, train_dataset=rows, processing_class=tokenizer))
     file = "data/pairs/train.jsonl"
     return {
-        "name": name, "kind": "train", "config": str(path.relative_to(out)), "model": "models/llama", "data": file, "steps": steps,
+        "name": name, "kind": "train", "config": recipe, "model": "models/llama", "data": file, "steps": steps,
         **peer.evaluate(model.eval(), [peer.encode(tokenizer, row) for row in peer.read_rows(out / file)]),
     }  # fmt: skip
+
+
+def grpo_case(out: Path, name: str, adapter: str, **settings: Any) -> Case:
+    """Six steps of two groups. Some replies do not end, and one group in four has no spread."""
+    training = make.TRAINING | {"train_batch_size": 4, "max_steps": 6, "learning_rate": 0.01}
+    settings = {"num_generations": 4, "max_completion_length": 9, "reward_weights": [1.0, 0.3], **settings}
+    recipe = write_recipe(out, name, adapter, "data/pairs", {"objective": "grpo", "rewards": ["chrf", "length"], **settings, **training})
+    model, tokenizer = load(out, adapter)
+    prompts = [as_conversation(row)["prompt"] for row in peer.read_rows(out / "data/pairs/train.jsonl")]
+    words = sorted(set(range(len(tokenizer))) - set(tokenizer.added_tokens_decoder))
+    rollouts: list[list[Case]] = []
+
+    def reply(prompt: list[Case], is_flat: bool) -> Case:
+        ids = (random.choices(words, k=random.randint(0, 11)) + [tokenizer.convert_tokens_to_ids("<|im_end|>")])[:9]
+        return {"prompt": prompts.index(prompt), "ids": ids, "rewards": [1 if is_flat else random.randint(0, 8) / 4 for _ in range(2)]}
+
+    def roll_out(asked: list[list[Case]], _: Any) -> Case:
+        rollouts.append([reply(prompt, prompts.index(prompt) % 4 == 2) for prompt in asked])
+        prompt_ids = [tokenizer(peer.render(tokenizer, prompt, True), add_special_tokens=False).input_ids for prompt in asked]
+        return {"prompt_ids": prompt_ids, "completion_ids": [own["ids"] for own in rollouts[-1]], "logprobs": None}
+
+    rewards = [lambda index=index, **_: [own["rewards"][index] for own in rollouts[-1]] for index in range(2)]
+    rows = datasets.Dataset.from_list([{"prompt": prompt} for prompt in prompts])
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = trl.GRPOConfig(**peer.trainer_arguments(training, folder), use_cpu=True, shuffle_dataset=False, **settings)
+        steps = train(trl.GRPOTrainer(model, rewards, arguments, rows, processing_class=tokenizer, rollout_func=roll_out))
+    return {"name": name, "config": recipe, "rollouts": rollouts, "steps": steps}
 
 
 def write_adapters(out: Path) -> None:
@@ -95,15 +127,16 @@ def cases(out: Path) -> Iterator[Case]:
     yield preference_case(out, "simpo/train", "simpo", "llama-lora", beta=2.0, simpo_gamma=0.7)
 
 
+def grpo_cases(out: Path) -> Iterator[Case]:
+    yield grpo_case(out, "grpo/dapo", "llama-lora")
+    yield grpo_case(out, "grpo/kl", "llama-lora", loss_type="grpo", beta=0.2, temperature=0.7)
+    yield grpo_case(out, "grpo/dr", "llama-fresh", loss_type="dr_grpo", scale_rewards="none", mask_truncated_completions=True)
+    yield grpo_case(out, "grpo/clipped", "llama-lora", num_iterations=3, epsilon=0.05, epsilon_high=0.1, beta=0.1, scale_rewards="batch")
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("out", type=Path)
-    for flag, default in {"seed": 0, "hidden": 64, "heads": 4, "kv-heads": 2, "mlp": 96, "layers": 2}.items():
-        parser.add_argument(f"--{flag}", type=int, default=default)
-    size = parser.parse_args()
-    out = size.out.resolve()
-    hf.set_seed(size.seed)
-    hf.logging.disable_progress_bar()
+    size = make.start(__doc__)
+    out = size.out
     datasets.disable_progress_bars()
     shutil.rmtree(out, ignore_errors=True)
     make.write_data(out)
@@ -111,8 +144,8 @@ def main() -> None:
     make.CHATML = make.CHATML.replace("<|im_end|>\\n", "<|im_end|>")
     make.write_model(out / "models/llama", make.model_configs(size)["llama"], make.make_tokenizer())
     write_adapters(out)
-    lines = [json.dumps(case, ensure_ascii=False) for case in cases(out)]
-    (out / "cases.json").write_text("[\n" + ",\n".join(lines) + "\n]\n")
+    make.write_cases(out / "cases.json", cases(out))
+    make.write_cases(out / "grpo.json", grpo_cases(out))
 
 
 if __name__ == "__main__":

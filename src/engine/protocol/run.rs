@@ -32,6 +32,8 @@ pub struct RunView {
     /// The number of steps in the whole run.
     pub total: usize,
     pub loss: Option<f64>,
+    /// The mean reward of the latest step, if the run is trained on rewards.
+    pub reward: Option<f64>,
     pub tokens_per_second: Option<f64>,
     pub seconds_left: Option<f64>,
     /// The bytes of memory in use on the device.
@@ -63,6 +65,7 @@ impl RunView {
             step,
             total,
             loss: None,
+            reward: None,
             tokens_per_second: None,
             seconds_left: None,
             memory: None,

@@ -36,10 +36,6 @@ pub struct Pairs {
     known: [HashMap<usize, [f64; 2]>; 2],
 }
 
-fn sides(data: &Dataset, index: usize) -> [Sequence<'_>; 2] {
-    [data.sequence(index), data.rejected(index).unwrap_or(data.sequence(index))]
-}
-
 /// The positions of the chosen side that ORPO's cross-entropy counts, which are all but the first, or else none.
 fn imitated(config: &TrainConfig, chosen: Sequence) -> std::ops::Range<usize> {
     1..chosen.trained().next_back().filter(|_| config.objective == ObjectiveName::Orpo).map_or(1, |last| last + 1)
@@ -53,7 +49,7 @@ pub fn pair_batch(model: &Model, config: &TrainConfig, data: &Dataset, pairs: &[
     };
     let whole: Vec<_> = pairs.iter().map(with_prompt).collect();
     let sequences = pairs.iter().zip(&whole).flat_map(|(&index, whole)| {
-        let [chosen, rejected] = sides(data, index);
+        let [chosen, rejected] = data.sides(index);
         [whole.as_ref().map_or(chosen, OwnedSequence::as_sequence), rejected]
     });
     Batch::of_groups(&Vec::from_iter(sequences), &vec![2; pairs.len()], model.rope_switch_length)
@@ -178,7 +174,7 @@ impl Objective for Pairs {
             )
         });
         let means = ranks::sum_or_fail(passed.map(|()| scoring.means.into()), 3)?;
-        let sequences = || rows.iter().flat_map(|&index| sides(data, index));
+        let sequences = || rows.iter().flat_map(|&index| data.sides(index));
         Ok(StepFigures {
             loss: Some(means[0]),
             trained_tokens: sequences().map(|sequence| sequence.trained().count()).sum(),

@@ -1,11 +1,16 @@
-//! Checks each objective's derivatives against its loss, and GRPO's advantages against values worked out by hand.
+//! Checks each objective's derivatives against its loss, and GRPO against TRL.
 
 use super::{
     dpo, grpo, orpo,
     pair_loss::{Formula, Side},
+    rollout::{Rollout, SampledReply},
     simpo,
 };
-use crate::config::{LossType, ScaleRewards, TrainConfig};
+use crate::{
+    config::{Experiment, LossType, ScaleRewards, TrainConfig},
+    runs::metrics::Row,
+    train::{job::Job, state::TrainState},
+};
 
 fn defaults() -> TrainConfig {
     crate::testing::experiment("llama", &[]).train
@@ -57,4 +62,38 @@ fn an_advantage_is_relative_to_its_group() {
     };
     assert_eq!(advantages(ScaleRewards::None), [-2.0, 0.0, 2.0, 0.0, 0.0, 0.0]);
     assert_eq!(advantages(ScaleRewards::Group), [-2.0 / 2.0001, 0.0, 2.0 / 2.0001, 0.0, 0.0, 0.0]);
+}
+
+/// One of the cases that tests/reference/make_objectives.py writes.
+#[derive(serde::Deserialize)]
+struct Case {
+    config: String,
+    rollouts: Vec<Vec<SampledReply>>,
+    steps: Vec<Row>,
+}
+
+#[test]
+fn grpo_gives_trls_losses_and_gradient_norms_on_fixed_replies() {
+    let folder = std::path::PathBuf::from(crate::testing::case("../objectives"));
+    let cases: Vec<Case> = serde_json::from_slice(&std::fs::read(folder.join("grpo.json")).unwrap()).unwrap();
+    assert_eq!(cases.len(), 4);
+    for case in cases {
+        let experiment = Experiment::load(folder.join(&case.config)).unwrap().with("device", "cpu").unwrap();
+        let (job, config) = (Job::plan(&experiment, None, &mut |_| Ok(())).unwrap(), &experiment.train);
+        job.bind(&mut |_| Ok(())).unwrap();
+        let mut state = TrainState::new(job).unwrap();
+        for (done, expected) in case.steps.iter().enumerate() {
+            if done % config.num_iterations == 0 {
+                let index = done / config.num_iterations;
+                state.objective.restore_rollout(Rollout { index, replies: case.rollouts[index].clone() });
+            }
+            let found = state.step(config, done, false, &mut || Ok(())).unwrap();
+            for (found, expected) in [(found.loss, expected.loss), (found.grad_norm, expected.grad_norm)] {
+                // A group's advantages sum to 0, and so may its loss.
+                let expected = expected.unwrap();
+                let is_close = (found - expected).abs() < 1e-4 * expected.abs() + 1e-6;
+                assert!(is_close, "{} after {done} steps: {found} is not {expected}", case.config);
+            }
+        }
+    }
 }

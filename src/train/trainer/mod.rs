@@ -255,6 +255,7 @@ impl Trainer {
         supervisor.on_event(TrainEvent::Step {
             step,
             loss: is_finite.then_some(result.loss),
+            reward: result.figures.reward,
             tokens: result.tokens,
             time,
             diagnostics: result.diagnostics,

@@ -8,8 +8,8 @@ use crate::{
     config::Timing,
     engine::protocol::{Phase, RunView},
     files::ProgressReport,
-    runs::Status,
-    text::{self, figure, plural},
+    runs::{Status, step_figure},
+    text::{self, plural},
     tui::{
         action::{Action, BINDINGS, Binding, ChatAction, MixAction, QueueAction, Scope, View},
         click::ClickTarget,
@@ -75,8 +75,7 @@ pub fn header(painter: &mut Painter, area: Rect, state: &State) {
                 .tokens_per_second
                 .filter(|_| run.is_active() && area.width >= 110)
                 .map(|speed| format!("{speed:.0} tok/s"));
-            let figures =
-                run.loss.map(|loss| format!("loss {}", figure(loss))).into_iter().chain(speed).chain(time_left(run));
+            let figures = step_figure(run.loss, run.reward).into_iter().chain(speed).chain(time_left(run));
             vec![
                 painter.span(role, format_args!("● {word} ")),
                 painter.span(Role::Text, format_args!("{}/{}", run.step, run.total)),

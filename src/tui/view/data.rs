@@ -9,7 +9,7 @@ use super::layout::columns;
 use crate::{
     data::{DataWarning, Sample},
     engine::views::SplitView,
-    text::{count, list, plural},
+    text::{list, plural},
     tui::{
         state::State,
         theme::Role,
@@ -46,15 +46,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         painter.span(if number > 0 { Role::Warning } else { Role::Quiet }, format_args!("{number} {what}  "))
     };
     let mut lines = vec![
-        vec![painter.span(
-            Role::Text,
-            format_args!(
-                "{} · {} tokens · {} trained",
-                plural(stats.rows, "row"),
-                count(stats.tokens),
-                count(stats.trained_tokens)
-            ),
-        )],
+        vec![painter.span(Role::Text, stats.sizes(&split.samples).join(" · "))],
         vec![
             counter(stats.cut, "cut"),
             counter(stats.dropped, "dropped"),
@@ -135,7 +127,7 @@ fn sample_with_mask(painter: &mut Painter, area: Rect, sample: &Sample) {
         plural(sample.tokens, "token"),
         truncation_label(sample).map(|truncation_label| format!(" · {truncation_label}")).unwrap_or_default()
     );
-    let inside = painter.pane(area, &title, vec![painter.span(Role::Trained, "trained")]);
+    let inside = painter.pane(area, &title, vec![painter.span(Role::Trained, sample.flag_name())]);
     if sample.runs.is_empty() {
         return painter.placeholder(inside, "This row has nothing to train, so it is left out.");
     }

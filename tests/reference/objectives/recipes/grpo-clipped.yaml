@@ -1,0 +1,34 @@
+base_model: ../models/llama
+data_dir: ../data/pairs
+init_adapter: ../adapters/llama-lora
+objective: grpo
+rewards:
+- chrf
+- length
+num_generations: 4
+max_completion_length: 9
+reward_weights:
+- 1.0
+- 0.3
+num_iterations: 3
+epsilon: 0.05
+epsilon_high: 0.1
+beta: 0.1
+scale_rewards: batch
+max_seq_length: 256
+val_rows: 0
+learning_rate: 0.01
+weight_decay: 0.1
+warmup_ratio: 0.2
+max_grad_norm: 1.0
+adam_beta1: 0.9
+adam_beta2: 0.98
+adam_epsilon: 1.0e-06
+num_epochs: 2
+lr_scheduler_type: cosine
+train_batch_size: 4
+gradient_accumulation_steps: 2
+shuffle: false
+seed: 1
+logging_steps: 1
+max_steps: 6
