@@ -150,14 +150,30 @@ impl Pairs {
     }
 }
 
+/// The steps of the first epoch whose pairs the reference scores together with those of `step`.
+///
+/// Small batches are joined, so that their system prompt is computed once and each weight is read once. The first two steps
+/// stay apart: the model is still the reference then, and only equal batches give it a margin of exactly 0.
+fn steps_scored_together(step: usize, tokens_in_a_batch: usize) -> std::ops::Range<usize> {
+    const MOST_TOKENS: usize = 4096;
+    const MOST_STEPS: usize = 4;
+    let count = 1 << (MOST_TOKENS / tokens_in_a_batch).min(step).clamp(1, MOST_STEPS).ilog2();
+    let first = step / count * count;
+    first..first + count
+}
+
 impl Objective for Pairs {
     fn prepare(&mut self, Step { job, config, rows, .. }: &Step, pause: Pause) -> Result<()> {
         let (size, batch_size) = (config.rows_in_a_step(), ranks::per_rank_batch_size(config.train_batch_size.get()));
         for index in rows.iter().filter(|_| self.reference.is_some()) {
             if !self.known[0].contains_key(index) {
-                let first_step = self.order.chunks(size).nth(self.places[*index] / size).unwrap_or_default();
-                let sums = self.reference_sums(&job.model, &job.corpus.train, first_step, batch_size, pause)?;
-                self.known[0].extend(first_step.iter().copied().zip(sums));
+                let tokens = batch_size.saturating_mul(2 * job.corpus.train.stats.longest);
+                let steps = steps_scored_together(self.places[*index] / size, tokens);
+                let places = steps.start * size..self.order.len().min(steps.end.saturating_mul(size));
+                let pairs = &self.order[places];
+                let sums =
+                    self.reference_sums(&job.model, &job.corpus.train, pairs, batch_size * steps.len(), pause)?;
+                self.known[0].extend(pairs.iter().copied().zip(sums));
             }
         }
         Ok(())
