@@ -7,25 +7,37 @@
 base_model: null
 # The language of the data. It picks inject's word lists, and goes on the model card.
 language: en
-# A folder with `train` and perhaps `val` and `test` files, or one file. Required.
+# A file, a folder with `train` and perhaps `val` and `test` files, a hub data set, or a list of `{path, …}`. Required.
 data_dir: null
-# Rows are cut on the right at this many tokens.
+# The most tokens in a row.
 max_seq_length: 1024
+# What becomes of a longer row: `cut` its end off, `drop` it, or `split` a plain text into several.
+long_rows: cut
+# Train on the prompts too, and not only on the replies.
+train_on_inputs: false
 # Train on the first N rows. `null` is all.
 train_rows: null
 # Evaluate on the first N validation rows. `null` is all, and 0 is none.
 val_rows: null
-# The chance that a row is set aside for validation when `data_dir` is one file.
+# The chance that a row is set aside for validation when its data is one file.
 val_share: 0.1
+# Set exactly this many training rows aside, or this share of them, in place of `val_share` and any validation files.
+val_size: null
 # More data to evaluate, as `{general: PATH}`. Each set's loss is logged as `eval_NAME_loss`.
 eval_sets: {}
 # The system turn for rows that have none of their own.
 system_prompt: null
-# `auto` (the model's), `none`, or a Jinja file.
+# `auto` (the model's), `chatml`, `none`, or a Jinja file.
 chat_template: auto
 # More variables for the chat template, such as `{enable_thinking: false}`.
 template_args: {}
-# Which columns to read: `{prompt: …, completion: …}`, `{text: …}` or `{prompt: …, chosen: …, rejected: …}`. `null` finds the usual names.
+# Take the tokenizer, and the size of the vocabulary, from this adapter or model. `null` is `init_adapter`'s or the model's.
+tokenizer: null
+# Special tokens to add to the tokenizer. The embeddings of new ones are trained.
+special_tokens: []
+# The token that ends a text, in place of the tokenizer's. It is added if it is new.
+eos_token: null
+# Which columns to read, such as `{prompt: …, completion: …}`, `{text: …}` or `{messages: …}`. `null` finds the usual names.
 columns: null
 # What a row that cannot be read does: `error`, or `skip` and count it.
 bad_rows: error
@@ -47,6 +59,14 @@ lora:
   bias: none
   # `all-linear` (not the output head, a router or experts), a list of names, or one regular expression for the whole path.
   target_modules: all-linear
+  # Modules to leave out of those: a list of names, or one regular expression for the whole path.
+  exclude_modules: null
+  # The numbers of the only layers to adapt, counting from 0. `null` is all.
+  layers_to_transform: null
+  # Embeddings, norms and linear layers to train in full, such as `[embed_tokens, lm_head]`.
+  modules_to_save: []
+  # The ids of tokens whose embeddings are trained.
+  trainable_token_indices: []
   # The experts to train, as `[experts.gate_up_proj, experts.down_proj]`. Each gets its own pair, with no dropout.
   target_parameters: []
   # Scale by alpha / sqrt(r).
@@ -104,6 +124,12 @@ learning_rate: 2.0e-4
 weight_decay: 0.0
 # The share of the steps over which the rate rises from 0.
 warmup_ratio: 0.05
+# The number of those steps, whatever `warmup_ratio` says.
+warmup_steps: null
+# The rate at which a `linear`, `cosine` or `polynomial` schedule ends.
+min_learning_rate: 0.0
+# LoRA+: the B matrices, and vectors such as biases, learn at this many times the rate.
+loraplus_lr_ratio: null
 # Gradients are clipped to this joint norm. 0 is no clipping.
 max_grad_norm: 1.0
 # The decay of Adam's mean gradient.
@@ -114,7 +140,7 @@ adam_beta2: 0.999
 adam_epsilon: 1.0e-8
 # Passes over the training rows. It may be fractional.
 num_epochs: 3.0
-# Train for exactly this many steps, whatever `num_epochs` says.
+# Train for exactly this many steps, whatever `num_epochs` says. -1 is the same as `null`.
 max_steps: null
 # `linear`, `cosine`, `cosine_with_restarts`, `polynomial`, `inverse_sqrt`, `constant_with_warmup` or `constant`.
 lr_scheduler_type: linear
@@ -150,7 +176,7 @@ quantize: none
 output_dir: runs
 # Write a row of metrics after every N steps.
 logging_steps: 1
-# Evaluate after every N steps, and after the last. `null` is after the last only.
+# Evaluate after every N steps, every `epoch`, or every such share of the run as 0.25, and after the last. `null` is after the last only.
 eval_steps: 50
 # Evaluate before the first step too, so that each curve starts from the untrained model.
 eval_on_start: true
@@ -158,7 +184,7 @@ eval_on_start: true
 early_stopping_patience: null
 # By how much more than this an evaluation must beat the best so far to count as an improvement.
 early_stopping_threshold: 0.0
-# Keep a checkpoint of every Nth step, of the last, and of each new best. `null` is only those two.
+# Keep a checkpoint at an interval such as `eval_steps` takes, and of the last step and each new best. `null` is only those two.
 save_steps: 50
 # Keep at most N checkpoints, but always the newest and the best. `null` keeps all.
 save_total_limit: 3

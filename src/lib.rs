@@ -26,6 +26,8 @@ mod tui;
 
 mod queue;
 
+mod recipes;
+
 mod engine;
 
 mod serve;

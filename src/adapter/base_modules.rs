@@ -21,8 +21,10 @@ pub struct BaseModules {
     pub modules: Vec<BaseModule>,
     /// Each module's index in `modules`.
     by_path: HashMap<Arc<str>, usize>,
-    /// The weights of the frozen embeddings and the output head, by path. PEFT may save copies of them with an adapter.
-    pub embeddings_and_head: Vec<(String, Parameter)>,
+    /// Its frozen embeddings and its norms without a bias, which only PEFT's adapters can change.
+    pub others: Vec<BaseModule>,
+    /// The ids of the tokens that the base model's own tokenizer does not have.
+    pub new_tokens: Vec<u32>,
     /// Its architecture in llama.cpp, or `None` for a model built from graph.yaml.
     pub gguf: Option<GgufArchitecture>,
     /// The size of its first attention's heads.
@@ -60,18 +62,19 @@ pub struct BaseModule {
     pub id: usize,
     /// Its dotted path, such as `model.layers.0.self_attn.q_proj`.
     pub path: Arc<str>,
-    /// `[out, in]` for a linear layer, `[experts, out, in]` for experts, and `[width]` for a norm.
+    /// `[out, in]` for a linear layer, `[experts, out, in]` for experts, `[ids, width]` for an embedding, and `[width]` for a norm.
     pub weight: Parameter,
     pub bias: Option<Parameter>,
     /// Whether it is the output head, which gives the logits.
     pub is_head: bool,
     /// Whether it is a linear layer that scores experts.
     pub is_router: bool,
+    pub is_embedding: bool,
 }
 
 impl BaseModule {
     pub fn is_linear(&self) -> bool {
-        self.weight.shape().len() == 2
+        self.weight.shape().len() == 2 && !self.is_embedding
     }
 
     /// How many experts it has a matrix for, if it is a layer of experts.
@@ -84,9 +87,10 @@ impl BaseModule {
         self.is_head && self.weight.name() != format!("{}.weight", self.path)
     }
 
-    /// A linear layer's `(in_features, out_features)`.
+    /// A linear layer's `(in_features, out_features)`. An embedding's input is as wide as the vocabulary.
     pub fn widths(&self) -> (usize, usize) {
         match *self.weight.shape() {
+            [ids, width] if self.is_embedding => (ids, width),
             [.., output, input] => (input, output),
             _ => (self.weight.count(), self.weight.count()),
         }
@@ -139,16 +143,22 @@ impl BaseModules {
             let mut parameters = module.parameters().into_iter();
             let weight = parameters.next().filter(|weight| !weight.is_trained())?;
             let bias = parameters.next().filter(|_| !any.is::<ExpertLinear>());
-            let is_adaptable = any.is::<Linear>() || any.is::<ExpertLinear>() || any.is::<Norm>() && bias.is_some();
+            let (is_embedding, is_norm) = (any.is::<Embedding>(), any.is::<Norm>());
+            let is_adaptable = any.is::<Linear>() || any.is::<ExpertLinear>() || is_norm || is_embedding;
             let is_router = any.downcast_ref().is_some_and(Linear::is_router);
-            is_adaptable.then(|| BaseModule { id, is_head: path == head, is_router, path: path.into(), weight, bias })
+            is_adaptable.then(|| BaseModule {
+                id,
+                is_head: path == head,
+                is_router,
+                is_embedding,
+                path: path.into(),
+                weight,
+                bias,
+            })
         });
-        let modules: Vec<_> = adaptable.collect();
+        let (others, modules): (Vec<_>, Vec<_>) = adaptable
+            .partition(|module| module.is_embedding || module.weight.shape().len() == 1 && module.bias.is_none());
         let by_path = modules.iter().enumerate().map(|(index, module)| (module.path.clone(), index)).collect();
-        let embedding_or_head = |(path, module): (String, Arc<dyn Module>)| {
-            let weight = module.parameters().into_iter().next().filter(|weight| !weight.is_trained())?;
-            (path == head || (&*module as &dyn Any).is::<Embedding>()).then_some((path, weight))
-        };
         let head_size = |attention: Arc<Attention>| match attention.describe().operation {
             Operation::Attention { heads, .. } => heads.size,
             _ => 0,
@@ -167,7 +177,7 @@ impl BaseModules {
                 .collect(),
             modules,
             by_path,
-            embeddings_and_head: graph.named_modules().into_iter().filter_map(embedding_or_head).collect(),
+            others,
             ..Self::default()
         }
     }
@@ -176,8 +186,42 @@ impl BaseModules {
         self.by_path.get(path).map(|&index| &self.modules[index])
     }
 
+    /// The modules and the [`Self::others`].
+    pub fn all(&self) -> impl Iterator<Item = &BaseModule> {
+        self.modules.iter().chain(&self.others)
+    }
+
+    /// The module at `path` among [`Self::all`].
+    pub fn find(&self, path: &str) -> Option<&BaseModule> {
+        self.get(path).or_else(|| self.others.iter().find(|module| *module.path == *path))
+    }
+
+    /// The embedding of the input's tokens.
+    pub fn embedding(&self) -> Option<&BaseModule> {
+        self.others.iter().find(|module| module.is_embedding)
+    }
+
+    pub fn head(&self) -> Option<&BaseModule> {
+        self.modules.iter().rfind(|module| module.is_head)
+    }
+
+    /// The embeddings and the output head, which have a row for each token.
+    pub fn tables(&self) -> impl Iterator<Item = &BaseModule> {
+        self.others.iter().filter(|module| module.is_embedding).chain(self.head())
+    }
+
+    /// The modules that can take a LoRA by `target_modules`.
+    fn lora_hosts(&self) -> impl Iterator<Item = &BaseModule> {
+        self.linears().chain(self.embedding())
+    }
+
     pub fn linears(&self) -> impl Iterator<Item = &BaseModule> {
         self.modules.iter().filter(|module| module.is_linear())
+    }
+
+    /// Whether the model's files have other towers beside the one for text.
+    pub(super) fn has_towers(&self) -> bool {
+        self.linears().any(|module| module.path.starts_with("model.language_model."))
     }
 
     /// The layers of experts.
@@ -210,7 +254,7 @@ impl BaseModules {
             .at_key(format_args!("lora.target_parameters.{index}")))
     }
 
-    /// The linear layers that PEFT would pick for these `target_modules`, which may be none.
+    /// The linear layers and the embedding that PEFT would pick for these `target_modules`, which may be none.
     pub fn matching(&self, targets: &TargetModules) -> Result<Vec<&BaseModule>> {
         Ok(match targets {
             TargetModules::Pattern(all) if all == "all-linear" => {
@@ -219,22 +263,23 @@ impl BaseModules {
             TargetModules::Pattern(pattern) => {
                 let regex = full_match_regex(pattern, "")?;
                 let matches = |path: &str| regex.is_match(path).unwrap_or(false);
-                let exact: Vec<_> = self.linears().filter(|module| matches(&module.path)).collect();
+                let exact: Vec<_> = self.lora_hosts().filter(|module| matches(&module.path)).collect();
                 let in_another_spelling =
                     |module: &&BaseModule| spellings(&module.path).iter().any(|path| matches(path));
-                if exact.is_empty() { self.linears().filter(in_another_spelling).collect() } else { exact }
+                if exact.is_empty() { self.lora_hosts().filter(in_another_spelling).collect() } else { exact }
             }
             TargetModules::Names(names) => {
-                self.linears().filter(|module| names.iter().any(|name| module.matches_name(name))).collect()
+                self.lora_hosts().filter(|module| names.iter().any(|name| module.matches_name(name))).collect()
             }
         })
     }
 
-    /// The linear layers that `lora.target_modules` picks. Unlike in [`Self::matching`], a name or pattern that matches
-    /// nothing is an error.
+    /// The modules that `lora.target_modules` picks. Unlike in [`Self::matching`], a name or pattern that matches nothing
+    /// is an error, and the embedding must be named, since stored runs have patterns that were not meant for it.
     pub fn select(&self, targets: &TargetModules) -> Result<Vec<&BaseModule>> {
         const KEY: &str = "lora.target_modules";
-        let chosen = self.matching(targets).map_err(|error| error.at_key(KEY))?;
+        let mut chosen = self.matching(targets).map_err(|error| error.at_key(KEY))?;
+        chosen.retain(|module| !module.is_embedding || matches!(targets, TargetModules::Names(_)));
         let unmatched = |name: &str| {
             let leaves: indexmap::IndexSet<_> = self.linears().map(BaseModule::leaf).collect();
             let error = input_error!("no module matches {}; there are {}", quote(name), list(leaves));
@@ -274,15 +319,17 @@ impl BaseModules {
     /// The `target_modules` that pick exactly the linear layers among these modules: the last parts of their paths if
     /// those pick no others, or else their whole paths.
     pub fn names_for(&self, chosen: &[&BaseModule]) -> TargetModules {
-        let chosen: Vec<_> =
-            chosen.iter().copied().filter(|module| module.is_linear() && !module.is_parameter_in_peft()).collect();
+        let chosen: Vec<_> = chosen
+            .iter()
+            .copied()
+            .filter(|module| module.weight.shape().len() == 2 && !module.is_parameter_in_peft())
+            .collect();
         // PEFT would find names in the other towers too, and takes some as names of experts. It leaves a pattern alone.
-        let has_towers = self.linears().any(|module| module.path.starts_with("model.language_model."));
-        if !chosen.is_empty() && (has_towers || self.experts().next().is_some()) {
+        if !chosen.is_empty() && (self.has_towers() || self.experts().next().is_some()) {
             return TargetModules::Pattern(pattern_for(&chosen));
         }
         let leaves: indexmap::IndexSet<_> = chosen.iter().map(|module| module.leaf().to_owned()).collect();
-        let leaves_suffice = self.linears().filter(|module| leaves.contains(module.leaf())).count() == chosen.len();
+        let leaves_suffice = self.lora_hosts().filter(|module| leaves.contains(module.leaf())).count() == chosen.len();
         TargetModules::Names(if leaves_suffice {
             leaves.into_iter().collect()
         } else {

@@ -3,52 +3,128 @@
 
 use candle_core::{DType, Device};
 
-use super::{Adapter, BaseModules, delta::squared_row_norms, peft_config::PeftConfig};
+use super::{
+    Adapter, BaseModule, BaseModules,
+    delta::{TokenRows, squared_row_norms},
+    peft_config::PeftConfig,
+    saved_modules::TokenIndices,
+};
 use crate::{
     config::Lora,
     error::{Result, input_error},
     graph::{Init, Parameter},
     ops::Matrix,
     random::Key,
+    text::{list, quote},
 };
 
 impl Adapter {
     /// Creates a LoRA whose parameters have shapes but no values. A `[r, in]` will start uniform in ±1/√in, and B
-    /// `[out, r]` at zero.
+    /// `[out, r]` at zero. For an embedding A starts at zero and B is normal, as in PEFT.
     pub fn plan(base_modules: &BaseModules, lora: &Lora) -> Result<Self> {
         let mut targets = base_modules.select(&lora.target_modules)?;
         targets.extend(base_modules.select_parameters(&lora.target_parameters)?);
+        leave_out(&mut targets, base_modules, lora)?;
         targets.sort_by_key(|module| module.id);
         targets.dedup_by_key(|module| module.id);
         let widest = targets.iter().map(|module| module.widths().0.max(module.widths().1)).max();
         if let Some(widest) = widest.filter(|&widest| lora.r.get() > widest) {
             return Err(input_error!("`lora.r` is {}, and no target is wider than {widest}", lora.r).at_key("lora.r"));
         }
-        let config = PeftConfig::new(lora, base_modules, &targets);
+        let mut config = PeftConfig::new(lora, base_modules, &targets);
+        let is_known = |name: &&String| base_modules.all().any(|module| module.matches_name(name));
+        if let Some(name) = lora.modules_to_save.iter().find(|name| !is_known(name)) {
+            let leaves: indexmap::IndexSet<_> =
+                base_modules.tables().chain(base_modules.all()).map(BaseModule::leaf).collect();
+            let error =
+                input_error!("no embedding, norm or linear layer matches {}; there are {}", quote(name), list(leaves));
+            return Err(error.at_key("lora.modules_to_save"));
+        }
+        // PEFT would also find a short name in a vision tower or a recurrent layer, and then miss its tensors.
+        if base_modules.has_towers() || base_modules.scan_heads.is_some() {
+            config.modules_to_save = base_modules
+                .all()
+                .filter(|module| config.saves(module))
+                .map(|module| module.path.to_string())
+                .collect();
+        }
+        config.trainable_token_indices = token_indices(&config, &targets, base_modules, lora)?;
         config.build_lora(base_modules, &mut |name, shape| {
-            let init = if name.ends_with("lora_A.weight") {
-                Init::Uniform((shape[1] as f32).sqrt().recip())
-            } else {
-                Init::Constant(0.0)
+            let init = match name {
+                _ if name.ends_with("lora_A.weight") => Init::Uniform((shape[1] as f32).sqrt().recip()),
+                _ if name.ends_with("lora_embedding_B") => Init::Normal(1.0),
+                _ => Init::Constant(0.0),
             };
             Ok(Parameter::new(name, shape, init))
         })
     }
 
-    /// Gives a planned adapter initial values with which it does not change the model's output. A trained bias starts
-    /// as the base's bias, and DoRA's magnitude as the row norms of the base's weight.
-    pub fn initialize(&self, seed: u64, device: &Device) -> Result<()> {
+    /// Gives a planned adapter initial values with which it does not change the model's output. Biases, whole weights and
+    /// tokens' rows start as the base's, and DoRA's magnitude as the row norms of the base's weight.
+    pub fn initialize(&self, seed: u64, base_modules: &BaseModules, device: &Device) -> Result<()> {
         for part in &self.parts {
-            match (&part.delta.parameters()[..], &part.module.bias) {
-                ([bias], Some(base)) if part.is_bias => {
-                    bias.bind(Matrix::Dense(base.tensor()?.to_dtype(DType::F32)?))?
-                }
-                ([_, _, magnitude], _) => {
-                    magnitude.bind(Matrix::Dense(squared_row_norms(&part.module.weight)?.sqrt()?))?
-                }
-                _ => {}
-            }
+            let parameters = part.delta.parameters();
+            let Some(last) = parameters.last().filter(|last| !last.is_bound()) else { continue };
+            let (weight, lora) = (&part.module.weight, self.lora.as_ref());
+            let values = match (
+                parameters.len(),
+                &part.module.bias,
+                lora.and_then(|lora| lora.trained_tokens(&part.module, base_modules)),
+            ) {
+                (1, Some(bias), _) if part.is_bias => bias.tensor()?.to_dtype(DType::F32)?,
+                _ if part.delta.replacement().is_some() => weight.matrix()?.to_dtype(DType::F32)?,
+                (1, _, Some(ids)) => TokenRows::of_base(&weight.values()?, ids)?,
+                (3, ..) => squared_row_norms(weight)?.sqrt()?,
+                _ => continue,
+            };
+            last.bind(Matrix::Dense(values))?;
         }
         self.parameters().iter().try_for_each(|parameter| parameter.draw(Key(seed), device))
     }
+}
+
+/// Takes the modules that `exclude_modules` and `layers_to_transform` rule out from `targets`.
+fn leave_out(targets: &mut Vec<&BaseModule>, base_modules: &BaseModules, lora: &Lora) -> Result<()> {
+    if let Some(names) = &lora.exclude_modules {
+        let excluded =
+            base_modules.select(names).map_err(|error| input_error!("{error}").at_key("lora.exclude_modules"))?;
+        targets.retain(|module| excluded.iter().all(|other| other.id != module.id));
+    }
+    let Some(layers) = lora.layers_to_transform.as_ref().filter(|layers| !layers.is_empty()) else { return Ok(()) };
+    let last = base_modules.modules.iter().filter_map(BaseModule::layer).max().unwrap_or(0);
+    if let Some(layer) = layers.iter().find(|&&layer| layer > last) {
+        return Err(
+            input_error!("there is no layer {layer}: the model's are 0 to {last}").at_key("lora.layers_to_transform")
+        );
+    }
+    targets.retain(|module| module.layer().is_none_or(|layer| layers.contains(&layer)));
+    Ok(())
+}
+
+/// The tokens to train: those that the config lists, and any new ones unless both tables are trained in full. A new token
+/// needs its row in an untied head too, or it could never be written.
+fn token_indices(
+    config: &PeftConfig,
+    targets: &[&BaseModule],
+    base_modules: &BaseModules,
+    lora: &Lora,
+) -> Result<Option<TokenIndices>> {
+    let Some((embedding, head)) = base_modules.embedding().zip(base_modules.head()) else { return Ok(None) };
+    let new = if config.saves(embedding) && config.saves(head) { &[] } else { &base_modules.new_tokens[..] };
+    let listed = &lora.trainable_token_indices;
+    let ids = Vec::from_iter(listed.iter().chain(new.iter().filter(|id| !listed.contains(id))).copied());
+    let is_taken = |module: &BaseModule| config.saves(module) || targets.iter().any(|target| target.id == module.id);
+    if ids.is_empty() {
+        return Ok(None);
+    }
+    if is_taken(embedding) || is_taken(head) && (head.is_tied_head() || !new.is_empty()) {
+        let (embedding, head) = (embedding.leaf(), head.leaf());
+        let error = input_error!("single tokens cannot be trained in a table that has a LoRA or is trained in full")
+            .note(format_args!("Either take {embedding} and {head} out of the other `lora` keys, or put both in `lora.modules_to_save`."));
+        return Err(error.at_key(if new.is_empty() { "lora.trainable_token_indices" } else { "special_tokens" }));
+    }
+    Ok(Some(match new.is_empty() || head.is_tied_head() {
+        true => TokenIndices::OfEmbedding(ids),
+        false => TokenIndices::ByModule([(embedding.leaf().into(), ids), (head.leaf().into(), new.into())].into()),
+    }))
 }

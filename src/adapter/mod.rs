@@ -12,6 +12,7 @@ mod init;
 mod parts;
 mod peft_config;
 mod registry;
+mod saved_modules;
 mod scales;
 mod spellings;
 

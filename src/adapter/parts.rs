@@ -43,9 +43,21 @@ pub struct Part {
 }
 
 impl Adapter {
-    /// The parameters of all its parts.
+    /// The parameters of all its parts. One that the embedding and a tied head share is there once.
     pub fn parameters(&self) -> Vec<Parameter> {
-        self.parts.iter().flat_map(|part| part.delta.parameters()).collect()
+        let mut seen = std::collections::HashSet::new();
+        let all = self.parts.iter().flat_map(|part| part.delta.parameters());
+        all.filter(|parameter| seen.insert(parameter.identity())).collect()
+    }
+
+    /// Those of its parameters that take gradients. A file's copy of an embedding that was not trained takes none.
+    pub fn trained_parameters(&self) -> Vec<Parameter> {
+        self.parameters().into_iter().filter(Parameter::is_trained).collect()
+    }
+
+    /// Whether it changes an embedding or the output head.
+    pub fn changes_tables(&self) -> bool {
+        self.parts.iter().any(|part| part.module.is_head || part.module.is_embedding)
     }
 
     /// A warning if its file has tensors that are not used. `name` says which adapter it is.

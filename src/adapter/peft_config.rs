@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::{
     base_modules::{BaseModule, BaseModules, full_match_regex},
+    saved_modules::TokenIndices,
     spellings::spellings,
 };
 use crate::{
@@ -28,8 +29,7 @@ const UNSUPPORTED_OPTIONS: [&str; 5] =
     ["layer_replication", "alora_invocation_tokens", "use_bdlora", "arrow_config", "kasa_config"];
 /// PEFT options that are not implemented, but have an effect only through tensors of their own or of other shapes. A file
 /// that reads as a plain adapter has none of those, so these are named only when it does not.
-const OPTIONS_WITH_TENSORS: [&str; 5] =
-    ["modules_to_save", "lora_bias", "trainable_token_indices", "use_qalora", "monteclora_config"];
+const OPTIONS_WITH_TENSORS: [&str; 3] = ["lora_bias", "use_qalora", "monteclora_config"];
 /// The named values of `init_lora_weights` that leave the base model's weights alone. The others change those weights,
 /// and the adapter then depends on the change.
 const SUPPORTED_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
@@ -89,6 +89,12 @@ pub struct PeftConfig {
     exclude_modules: Option<TargetModules>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     layers_to_transform: Option<Layers>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub modules_to_save: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trainable_token_indices: Option<TokenIndices>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ensure_weight_tying: bool,
     #[serde(default, skip_serializing)]
     pub feedforward_modules: Option<TargetModules>,
 }
@@ -133,6 +139,7 @@ impl PeftConfig {
             bias: lora.bias,
             use_rslora: lora.use_rslora,
             use_dora: lora.use_dora,
+            modules_to_save: lora.modules_to_save.clone(),
             ..Self::plain(lora.r.get(), base_modules, targets)
         }
         .with_dropout(lora.dropout)
@@ -158,6 +165,9 @@ impl PeftConfig {
             alpha_pattern: None,
             exclude_modules: None,
             layers_to_transform: None,
+            modules_to_save: Vec::new(),
+            trainable_token_indices: None,
+            ensure_weight_tying: false,
             feedforward_modules: None,
         }
     }
@@ -199,7 +209,7 @@ impl PeftConfig {
         deserialize_config(settings)
     }
 
-    /// The modules that `target_modules` picks, less those that `exclude_modules` or `layers_to_transform` rule out,
+    /// The modules that `target_modules` picks, less those that `exclude_modules`, `modules_to_save` or `layers_to_transform` rule out,
     /// and then those that `target_parameters` picks.
     pub(super) fn targets<'a>(&self, base_modules: &'a BaseModules) -> Result<Vec<RankedTarget<'a>>> {
         let excluded = self.exclude_modules.as_ref().map_or(Ok(Vec::new()), |names| base_modules.matching(names))?;
@@ -211,7 +221,11 @@ impl PeftConfig {
         let rank = pattern_lookup(&self.rank_pattern, self.r)?;
         let alpha = pattern_lookup(&self.alpha_pattern, self.lora_alpha)?;
         let mut targets = base_modules.matching(&self.target_modules)?;
-        targets.retain(|module| excluded.iter().all(|other| other.id != module.id));
+        targets.retain(|module| excluded.iter().all(|other| other.id != module.id) && !self.saves(module));
+        targets.retain(|module| !module.is_embedding || self.peft_type == "LORA");
+        if self.use_dora && targets.iter().any(|module| module.is_embedding) {
+            return Err(input_error!("DoRA on an embedding is not implemented").at_key("lora.use_dora"));
+        }
         // PEFT keeps a target that is named by its whole path, whatever its layer.
         let is_named = |module: &BaseModule| match &self.target_modules {
             TargetModules::Names(names) => names.iter().any(|name| **name == *module.path),

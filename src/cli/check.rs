@@ -46,7 +46,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     let build_report = || {
         let progress = &mut output.progress();
         let job = Job::plan(&experiment, None, progress)?;
-        let has_splits = experiment.data_dir()?.is_dir();
+        let has_splits = crate::data::has_test_split(&experiment);
         let test =
             has_splits.then(|| Splits::find(&experiment, progress)?.load(Split::Test, &job.corpus.encoder, progress));
         Ok(CheckReport { test: test.transpose()?.flatten(), estimate: memory::estimate(&job), job })
@@ -82,6 +82,19 @@ impl CheckReport {
         self.train_stats().unstopped < self.train_stats().sequences
     }
 
+    /// A line for each of a split's sources, if there are several or one has a weight.
+    fn describe_sources(&self, data: &Dataset) -> Vec<String> {
+        let data_dir = self.job.experiment.train.data_dir.iter();
+        let names: Vec<_> = data_dir.flat_map(|data_dir| data_dir.set_names()).collect();
+        let is_weighted = data.len() != data.stats.sequences;
+        let lines = data.sources.iter().filter(|_| is_weighted || !names.is_empty()).map(|source| {
+            let name = names.get(source.index).cloned().unwrap_or_else(|| display_path(&source.path));
+            let sizes = format!("{name}: {}, {} tokens", plural(source.rows, "row"), text::count(source.tokens));
+            if is_weighted { format!("{sizes}; {} in an epoch", source.in_an_epoch) } else { sizes }
+        });
+        lines.collect()
+    }
+
     fn warnings(&self) -> Vec<String> {
         let Stats { unstopped, sequences, duplicates, .. } = *self.train_stats();
         let mut warnings = self.job.notices.clone();
@@ -114,10 +127,11 @@ impl CheckReport {
             Split::ALL.into_iter().zip([Some(&*job.corpus.train), job.corpus.val.as_deref(), test.as_ref()])
         {
             summary.extend(data.map(|data| (split.name(), describe_dataset(data))));
+            summary.extend(data.into_iter().flat_map(|data| self.describe_sources(data)).map(|line| ("", line)));
         }
         let describe_set =
             |set: &crate::data::LoadedSet| ("eval set", format!("{}: {}", set.name, describe_dataset(&set.data)));
-        summary.extend(job.corpus.sets.iter().map(describe_set));
+        summary.extend(job.corpus.sets[job.corpus.source_sets..].iter().map(describe_set));
         summary.extend(
             self.val_overlap()
                 .map(|shared_rows| ("overlap", format!("{} also in train", plural(shared_rows, "val row")))),
@@ -159,7 +173,13 @@ impl CheckReport {
         summary.push(("memory", describe_memory(estimate)));
 
         let mut text = table(summary.into_iter().map(|(name, fact)| vec![name.into(), fact]));
-        text.extend(self.sample().map(show_loss_mask));
+        let train = &job.corpus.train;
+        for (index, source) in train.sources.iter().enumerate() {
+            let sample = train.samples.iter().find(|sample| sample.source == index && sample.sequence.is_some());
+            let place =
+                if train.sources.len() > 1 { format!(" of {}", display_path(&source.path)) } else { String::new() };
+            text.extend(sample.map(|sample| show_loss_mask(sample, &place)));
+        }
         text.push('\n');
         text.extend(self.warnings().iter().map(|warning| format!("note: {warning}\n")));
         text
@@ -173,6 +193,7 @@ impl CheckReport {
             "val": job.corpus.val.as_ref().map(|val| &val.stats),
             "test": test.as_ref().map(|test| &test.stats),
             "eval_sets": Value::from_iter(job.corpus.sets.iter().map(|set| (&set.name, json!(set.data.stats)))),
+            "sources": {"train": job.corpus.train.sources, "val": job.corpus.val.as_ref().map(|val| &val.sources)},
             "objective": job.experiment.train.objective,
             "rejected_sample": self.sample().filter(|sample| sample.is_pair).map(|sample| Vec::from_iter(sample.runs[1].iter().map(span))),
             "overlap": self.val_overlap(),
@@ -194,14 +215,12 @@ impl CheckReport {
 fn describe_dataset(data: &Dataset) -> String {
     let Stats { longest, cut, dropped, duplicates, .. } = data.stats;
     let sizes = data.stats.sizes(&data.samples).join(", ");
-    format!(
-        "{}: {sizes}, longest {longest}; {cut} cut, {dropped} dropped, {duplicates} repeated",
-        display_path(&data.path)
-    )
+    let place = if data.sources.len() > 1 { plural(data.sources.len(), "source") } else { display_path(&data.path) };
+    format!("{place}: {sizes}, longest {longest}; {cut} cut, {dropped} dropped, {duplicates} repeated")
 }
 
 /// Shows a row after templating, with brackets around the text that counts towards the loss.
-fn show_loss_mask(sample: &Sample) -> String {
+fn show_loss_mask(sample: &Sample, place: &str) -> String {
     let marked = |(text, trained): &(String, bool)| {
         let text = printable(&text::clip(text, 1500)).into_owned();
         if *trained { format!("⟦{text}⟧") } else { text }
@@ -215,5 +234,9 @@ fn show_loss_mask(sample: &Sample) -> String {
         })
         .collect();
     let indented: String = sequences.join("\n\n").lines().map(|line| format!("  {line}\n")).collect();
-    format!("\nLine {} as the model sees it, with what is {} ⟦marked⟧:\n{indented}", sample.line, sample.flag_name())
+    format!(
+        "\nLine {}{place} as the model sees it, with what is {} ⟦marked⟧:\n{indented}",
+        sample.line,
+        sample.flag_name()
+    )
 }

@@ -87,6 +87,7 @@ enum Command {
 /// Runs the `loradeck` program. It is public only for the binary to call.
 #[doc(hidden)]
 pub fn main() -> ExitCode {
+    crate::model::device::cuda_build::hand_over();
     crate::ops::keep_heap();
     if let Some(error) = mistyped_command() {
         Output::new(false).error(&error);

@@ -72,6 +72,7 @@ impl HeldOut<'_> {
             self.experiment.data.seed_path.is_some()
                 && Record::stored(run).is_ok_and(|record| record.is_of(run, self.experiment.file()))
         };
-        runs::portable_experiment(run).is_ok_and(has_same_dir) || is_prepared_here()
+        [runs::portable_experiment, runs::experiment].iter().any(|load| load(run).is_ok_and(has_same_dir))
+            || is_prepared_here()
     }
 }

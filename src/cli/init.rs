@@ -1,4 +1,5 @@
-//! `loradeck init`: writes a new experiment folder, either the demo or a commented train.yaml for the user's data.
+//! `loradeck init`: writes a new experiment folder, with the demo, a commented train.yaml for the user's data, or another
+//! tool's recipe.
 //!
 //! It never overwrites a file.
 
@@ -18,10 +19,11 @@ use crate::{
     data::{Layout, Reader, label_columns},
     error::{Result, bail},
     files::{Repo, absolute, is_taken, relative, write_new},
+    recipes::{self, Imported},
     text::{display_path, list, shell_word},
 };
 
-/// Write a commented experiment folder: the demo, or one for your data
+/// Write a commented experiment folder: the demo, one for your data, or one from another tool's recipe
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(default_value = ".")]
@@ -32,12 +34,18 @@ pub struct Args {
     /// Your rows: JSON Lines, JSON, CSV, TSV, Parquet or text; or a folder with a train file
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
+    /// A YAML recipe for Axolotl, LLaMA-Factory or TRL to translate
+    #[arg(long, value_name = "RECIPE", conflicts_with = "data")]
+    from: Option<PathBuf>,
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let folder = absolute(&args.dir);
+    if let Some(recipe) = &args.from {
+        return from_recipe(&absolute(recipe), &folder, args.model, output);
+    }
     let model = Repo::resolve(".".as_ref(), args.model.as_deref().unwrap_or(DEMO_MODEL));
-    let root = if folder.ends_with("configs") { folder.with_file_name("") } else { folder.clone() };
+    let root = root_for(&folder);
     // Paths are written as JSON strings, which are valid YAML whatever characters they hold.
     let yaml_path = |path: &Path| {
         Value::from(if path.is_absolute() { relative(&root, path) } else { path.into() }.to_string_lossy()).to_string()
@@ -51,17 +59,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
             })
             .into(),
     };
-    let path_of = |name: &str| if name.ends_with(".yaml") { &folder } else { &root }.join(name);
-    let existing: Vec<_> = files.iter().map(|(name, _)| path_of(name)).filter(|path| is_taken(path)).collect();
-    if !existing.is_empty() {
-        bail!("init overwrites nothing, and there is {} already", list(existing.iter().map(|path| display_path(path))));
-    }
-    // train.yaml comes first, so that of two commands at once, one fails before it has written anything.
-    for (name, text) in &files {
-        write_new(&path_of(name), text)?;
-    }
-    let names = files.iter().map(|(name, _)| name).collect::<Vec<_>>();
-    let folder_argument = shell_word(&display_path(&folder));
+    let names = write_files(&folder, &files)?;
     let suggested = args.model.is_none().then(SuggestedModel::for_this_machine);
     let advice = suggested.as_ref().map(|SuggestedModel { id, device }| {
         format!(
@@ -69,13 +67,43 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
                  For better results on {device}, set `base_model: {id}` in train.yaml.\n"
         )
     });
-    let text = format!(
-        "wrote {} in {}\n{}Next:\n  loradeck check {folder_argument}\n  loradeck {folder_argument}",
-        list(&names),
-        display_path(&folder),
-        advice.unwrap_or_default()
-    );
+    let text = closing_lines(&folder, &names, &advice.unwrap_or_default());
     output.result(&json!({"folder": folder, "files": names, "suggested_model": suggested.map(|model| model.id)}), text)
+}
+
+fn from_recipe(recipe: &Path, folder: &Path, model: Option<String>, output: &Output) -> Result<()> {
+    let Imported { files, report } = recipes::import(recipe, folder, model, &mut output.progress())?;
+    let names = write_files(folder, &files)?;
+    let advice =
+        "The order of the rows, the first weights and the validation rows are drawn anew, as with another seed.\n";
+    let mut json = json!(report);
+    (json["folder"], json["files"]) = (json!(folder), json!(names));
+    output.result(&json, format!("{report}{}", closing_lines(folder, &names, advice)))
+}
+
+/// The folder that the paths in the train.yaml of `folder` start from.
+fn root_for(folder: &Path) -> PathBuf {
+    config::root_of(&folder.join("train.yaml")).into()
+}
+
+/// Writes an experiment's files, or none if one is there already. Returns their names.
+fn write_files(folder: &Path, files: &[(&'static str, String)]) -> Result<Vec<&'static str>> {
+    let root = root_for(folder);
+    let path_of = |name: &str| if name.ends_with(".yaml") { folder } else { &root }.join(name);
+    let existing: Vec<_> = files.iter().map(|(name, _)| path_of(name)).filter(|path| is_taken(path)).collect();
+    if !existing.is_empty() {
+        bail!("init overwrites nothing, and there is {} already", list(existing.iter().map(|path| display_path(path))));
+    }
+    // train.yaml comes first, so that of two commands at once, one fails before it has written anything.
+    for (name, text) in files {
+        write_new(&path_of(name), text)?;
+    }
+    Ok(files.iter().map(|(name, _)| *name).collect())
+}
+
+fn closing_lines(folder: &Path, names: &[&str], advice: &str) -> String {
+    let (shown, argument) = (display_path(folder), shell_word(&display_path(folder)));
+    format!("wrote {} in {shown}\n{advice}Next:\n  loradeck check {argument}\n  loradeck {argument}", list(names))
 }
 
 /// Reads the first row of `data`, so that a bad file is reported now. If its columns have none of the usual names,

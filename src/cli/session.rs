@@ -42,9 +42,17 @@ impl Session {
     /// Runs a `command` that needs only the model, and prints nothing about the mix. An error that blames a config key
     /// gets that key's file and line.
     pub fn with_model<T>(args: &MixArgs, output: &Output, command: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
-        let Selection { experiment, mix, mix_note, mix_error } = Selection::from_args(args)?
+        let Selection { mut experiment, mix, mix_note, mix_error } = Selection::from_args(args)?
             .ok_or_else(|| input_error!("there is no train.yaml here: give a CONFIG, or `--model`"))?;
-        let model = Model::plan(&experiment, &mut output.progress()).map_err(|error| experiment.locate(error))?;
+        let plan = |experiment: &Experiment| {
+            Model::plan(experiment, &mut output.progress()).map_err(|error| experiment.locate(error))
+        };
+        let mut model = plan(&experiment)?;
+        if let Some(other) = model.experiment_for(&experiment, &mix, &mut output.progress())? {
+            let source = other.train.tokenizer.as_deref().unwrap_or_default();
+            output.note(format_args!("using the vocabulary of {}", display_path(source.as_ref())));
+            (model, experiment) = (plan(&other)?, other);
+        }
         let session = Self { experiment, model: model.into(), mix, mix_note, mix_error, output: output.clone() };
         command(&session).map_err(|error| session.experiment.locate(error))
     }

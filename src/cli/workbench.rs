@@ -60,6 +60,13 @@ pub fn run(mut args: Args) -> Result<Exit> {
     {
         experiment = experiment.overridden([Setting::new("chat_template", file.to_string_lossy())])?;
     }
+    // The same holds for the vocabulary. A model that cannot be read is left for the workbench to report.
+    if experiment.file().is_none()
+        && !mix.adapters.is_empty()
+        && let Ok(model) = crate::Model::plan(&experiment, &mut |_| Ok(()))
+    {
+        experiment = model.experiment_for(&experiment, &mix, &mut |_| Ok(()))?.unwrap_or(experiment);
+    }
     let is_mix_from_flags =
         args.mix_args.mix.is_some() || !args.mix_args.adapter.is_empty() || !args.mix_args.scale.is_empty();
     open(StartOptions {

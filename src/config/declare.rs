@@ -69,6 +69,8 @@ pub(super) struct Properties {
     pub path: bool,
     /// Its value is a path, which is made absolute, or the id of a repository on the model hub, which is left as it is.
     pub path_or_hub_id: bool,
+    /// Its value is a path, the id of a data set on the hub, or a list of items that each hold one of those.
+    pub data_paths: bool,
     /// Its value is a mapping, and each entry holds a path that is made absolute.
     #[expect(dead_code, reason = "only the macro looks at it")]
     pub named_paths: bool,
@@ -179,6 +181,7 @@ macro_rules! config_struct {
 
     (@path path, $field:expr, $name:ident, $change:ident) => { $field.map_path(&|path| $change(&$name, path)) };
     (@path path_or_hub_id, $($arguments:tt)*) => { config_struct!(@path path, $($arguments)*) };
+    (@path data_paths, $($arguments:tt)*) => { config_struct!(@path path, $($arguments)*) };
     (@path named_paths, $field:expr, $name:ident, $change:ident) => {
         for (entry, value) in &mut $field {
             value.map_path(&|path| $change(&format!("{}.{entry}", $name), path));

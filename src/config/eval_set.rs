@@ -12,7 +12,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{declare::HoldsPath, rules::Rules, shape::Shapes, train::Columns};
+use super::{columns::Columns, declare::HoldsPath, rules::Rules, shape::Shapes};
 
 pub type EvalSets = IndexMap<String, EvalSet>;
 
@@ -21,7 +21,7 @@ pub type EvalSets = IndexMap<String, EvalSet>;
 #[serde(untagged)]
 pub enum EvalSet {
     Path(PathBuf),
-    Settings(SetSettings),
+    Settings(Box<SetSettings>),
 }
 
 // Where a set's rows are, and how they are read.
@@ -42,7 +42,7 @@ pub struct SetSettings {
 }
 
 /// Tells a key that is `null` from one that is left out.
-fn given<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Option<String>>, D::Error> {
+pub(super) fn given<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Option<String>>, D::Error> {
     Option::deserialize(deserializer).map(Some)
 }
 
@@ -51,7 +51,7 @@ impl EvalSet {
     pub fn settings(&self) -> SetSettings {
         match self {
             Self::Path(path) => SetSettings { path: path.clone(), ..SetSettings::default() },
-            Self::Settings(settings) => settings.clone(),
+            Self::Settings(settings) => SetSettings::clone(settings),
         }
     }
 
@@ -83,8 +83,10 @@ impl EvalSet {
 
 impl HoldsPath for EvalSet {
     fn map_path(&mut self, change: &dyn Fn(&Path) -> PathBuf) {
-        let (Self::Path(path) | Self::Settings(SetSettings { path, .. })) = self;
-        path.map_path(change);
+        match self {
+            Self::Path(path) => path.map_path(change),
+            Self::Settings(settings) => settings.path.map_path(change),
+        }
     }
 }
 

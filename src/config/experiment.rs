@@ -9,17 +9,19 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
+    data_source::DataDir,
     declare::{ConfigStruct, File},
     graph::{Step, steps},
     keys::{DataConfig, InjectConfig, TrainConfig, takes_hub_id},
     layers::{Layers, Mistakes, Setting},
     mix::Mix,
+    other_tools::refuse_recipe,
     source::Source,
     train::TemplateChoice,
 };
 use crate::{
     error::{Error, FileResult, Result, bail, input_error},
-    files::{self, Repo, absolute, file_name, resolve, write_atomic},
+    files::{self, Repo, absolute, file_name, is_dataset_id, resolve, write_atomic},
     text::display_path,
 };
 
@@ -92,12 +94,10 @@ impl Experiment {
                 false => Ok(None),
             }
         };
-        let sources = [
-            Some(Source::read(&file)?),
-            beside(File::Data.name())?,
-            beside(File::Inject.name())?,
-            beside("graph.yaml")?,
-        ];
+        let train_file = Source::read(&file)?;
+        refuse_recipe(&train_file)?;
+        let sources =
+            [Some(train_file), beside(File::Data.name())?, beside(File::Inject.name())?, beside("graph.yaml")?];
         Self::assemble(root_of(&file).into(), sources, overrides)
     }
 
@@ -123,6 +123,11 @@ impl Experiment {
             text.map_or(Ok(()), |text| write_atomic(&folder.join(name), text))?;
         }
         Ok(folder)
+    }
+
+    /// The experiment that a train file with this text would be.
+    pub(crate) fn of_text(file: &Path, text: String) -> Result<Self> {
+        Self::assemble(root_of(file).into(), [Some(Source { path: file.into(), text }), None, None, None], Vec::new())
     }
 
     /// An experiment of only the defaults and `overrides`, for commands that have a model and no config file.
@@ -157,6 +162,13 @@ impl Experiment {
             rules.require(has_model, "base_model", "is required: a hub id or a folder");
             let has_train_file = sources[File::Train as usize].is_some();
             rules.require(train.data_dir.is_some() || !has_train_file, "data_dir", DATA_DIR_RULE);
+            let is_prepared = data.as_ref().is_some_and(|data| data.seed_path.is_some());
+            let is_list = matches!(train.data_dir, Some(DataDir::Sources(_)));
+            rules.require(
+                !(is_prepared && is_list),
+                "data_dir",
+                "must be one folder, for the files that are made from `seed_path`",
+            );
         }
         data.iter().for_each(|data| data.validate(&mut rules));
         inject.iter().for_each(|inject| inject.validate(&mut rules));
@@ -175,7 +187,7 @@ impl Experiment {
     /// Makes every path absolute. One from a file starts at the root, and one from `--set` at the current folder.
     fn resolve_paths(&mut self) {
         let root = self.root.clone();
-        let overrides = self.overrides.clone();
+        let (overrides, is_prepared) = (self.overrides.clone(), self.data.seed_path.is_some());
         self.map_paths(|key, path| {
             // A reward's command belongs to the experiment, wherever it is given.
             let base = if key != "rewards" && overrides.iter().any(|setting| setting.gives_path_at(key)) {
@@ -183,11 +195,16 @@ impl Experiment {
             } else {
                 &root
             };
+            if key == "data_dir" && !is_prepared && is_dataset_id(base, path) {
+                return path.into();
+            }
             if takes_hub_id(key) { Repo::resolve(base, &path.to_string_lossy()).into() } else { resolve(base, path) }
         });
         // The overrides get the absolute paths too, because a process in another folder may apply them again.
         let settings = Value::from(self.settings());
-        let may_hold_paths = |setting: &&mut Setting| setting.value.is_string() || setting.covers("eval_sets");
+        let may_hold_paths = |setting: &&mut Setting| {
+            setting.value.is_string() || setting.covers("eval_sets") || setting.covers("data_dir")
+        };
         for setting in self.overrides.iter_mut().filter(may_hold_paths) {
             let resolved = settings.pointer(&format!("/{}", setting.key.replace('.', "/")));
             setting.value = resolved.cloned().unwrap_or(setting.value.take());
@@ -202,8 +219,8 @@ impl Experiment {
     }
 
     /// `data_dir`, which only an experiment without a train file can lack.
-    pub(crate) fn data_dir(&self) -> Result<&Path> {
-        self.train.data_dir.as_deref().ok_or_else(|| input_error!("`data_dir` {DATA_DIR_RULE}").at_key("data_dir"))
+    pub(crate) fn data_dir(&self) -> Result<&DataDir> {
+        self.train.data_dir.as_ref().ok_or_else(|| input_error!("`data_dir` {DATA_DIR_RULE}").at_key("data_dir"))
     }
 
     /// Shows an error that blames a key at that key's line. Keys of graph.yaml begin with `graph.`.

@@ -22,7 +22,10 @@ use std::{
 use indexmap::IndexMap;
 
 use super::{
+    amount::{Amount, Interval, steps_or_unset},
+    columns::Columns,
     data::{Op, OpName, Splits},
+    data_source::DataDir,
     declare::{
         ConfigStruct, File, HoldsPath, Key, Properties,
         Timing::{self, AtOnce, Live},
@@ -32,7 +35,7 @@ use super::{
     eval_set::EvalSets,
     metric::Metric,
     objective::{LossType, ObjectiveName, Reward, ScaleRewards},
-    train::{BadRows, Bias, Columns, DeviceChoice, Probe, Quantize, Scheduler, TargetModules, TemplateChoice},
+    train::{BadRows, Bias, DeviceChoice, LongRows, Probe, Quantize, Scheduler, TargetModules, TemplateChoice},
 };
 
 // The keys of train.yaml.
@@ -43,26 +46,38 @@ config_struct! {
         base_model: Option<String> = "null", path_or_hub_id, changes_tokens, changes_weights;
         /// The language of the data. It picks inject's word lists, and goes on the model card.
         language: String = "en", changes_tokens;
-        /// A folder with `train` and perhaps `val` and `test` files, or one file. Required.
-        data_dir: Option<PathBuf> = "null", path, changes_tokens;
-        /// Rows are cut on the right at this many tokens.
+        /// A file, a folder with `train` and perhaps `val` and `test` files, a hub data set, or a list of `{path, …}`. Required.
+        data_dir: Option<DataDir> = "null", data_paths, changes_tokens;
+        /// The most tokens in a row.
         max_seq_length: usize = "1024", changes_tokens, model_card(7), starter(2);
+        /// What becomes of a longer row: `cut` its end off, `drop` it, or `split` a plain text into several.
+        long_rows: LongRows = "cut", changes_tokens;
+        /// Train on the prompts too, and not only on the replies.
+        train_on_inputs: bool = "false", changes_tokens;
         /// Train on the first N rows. `null` is all.
         train_rows: Option<usize> = "null", changes_tokens;
         /// Evaluate on the first N validation rows. `null` is all, and 0 is none.
         val_rows: Option<usize> = "null", changes_tokens, starter(6);
-        /// The chance that a row is set aside for validation when `data_dir` is one file.
+        /// The chance that a row is set aside for validation when its data is one file.
         val_share: f64 = "0.1", changes_tokens;
+        /// Set exactly this many training rows aside, or this share of them, in place of `val_share` and any validation files.
+        val_size: Option<Amount> = "null", changes_tokens;
         /// More data to evaluate, as `{general: PATH}`. Each set's loss is logged as `eval_NAME_loss`.
         eval_sets: EvalSets = "{}", named_paths, changes_tokens, resumable(5);
         /// The system turn for rows that have none of their own.
         system_prompt: Option<String> = "null", free_text, changes_tokens, model_card(10), starter(1);
-        /// `auto` (the model's), `none`, or a Jinja file.
+        /// `auto` (the model's), `chatml`, `none`, or a Jinja file.
         #[schemars(with = "String")]
         chat_template: TemplateChoice = "auto", path, changes_tokens;
         /// More variables for the chat template, such as `{enable_thinking: false}`.
         template_args: serde_json::Map<String, serde_json::Value> = "{}", changes_tokens;
-        /// Which columns to read: `{prompt: …, completion: …}`, `{text: …}` or `{prompt: …, chosen: …, rejected: …}`. `null` finds the usual names.
+        /// Take the tokenizer, and the size of the vocabulary, from this adapter or model. `null` is `init_adapter`'s or the model's.
+        tokenizer: Option<String> = "null", path_or_hub_id, changes_tokens, changes_weights;
+        /// Special tokens to add to the tokenizer. The embeddings of new ones are trained.
+        special_tokens: Vec<String> = "[]", changes_tokens, changes_weights;
+        /// The token that ends a text, in place of the tokenizer's. It is added if it is new.
+        eos_token: Option<String> = "null", free_text, changes_tokens, changes_weights;
+        /// Which columns to read, such as `{prompt: …, completion: …}`, `{text: …}` or `{messages: …}`. `null` finds the usual names.
         columns: Option<Columns> = "null", changes_tokens;
         /// What a row that cannot be read does: `error`, or `skip` and count it.
         bad_rows: BadRows = "error", changes_tokens;
@@ -121,6 +136,12 @@ config_struct! {
         weight_decay: f64 = "0.0", timing(Live), model_card(5);
         /// The share of the steps over which the rate rises from 0.
         warmup_ratio: f64 = "0.05", timing(Live), model_card(4);
+        /// The number of those steps, whatever `warmup_ratio` says.
+        warmup_steps: Option<usize> = "null", timing(Live);
+        /// The rate at which a `linear`, `cosine` or `polynomial` schedule ends.
+        min_learning_rate: f64 = "0.0", timing(Live);
+        /// LoRA+: the B matrices, and vectors such as biases, learn at this many times the rate.
+        loraplus_lr_ratio: Option<f64> = "null";
         /// Gradients are clipped to this joint norm. 0 is no clipping.
         max_grad_norm: f64 = "1.0", timing(Live);
         /// The decay of Adam's mean gradient.
@@ -131,7 +152,9 @@ config_struct! {
         adam_epsilon: f64 = "1.0e-8", timing(Live);
         /// Passes over the training rows. It may be fractional.
         num_epochs: f64 = "3.0", timing(Live), sets_run_length, starter(4);
-        /// Train for exactly this many steps, whatever `num_epochs` says.
+        /// Train for exactly this many steps, whatever `num_epochs` says. -1 is the same as `null`.
+        #[serde(deserialize_with = "steps_or_unset")]
+        #[schemars(with = "Option<i64>")]
         max_steps: Option<NonZeroUsize> = "null", timing(Live), sets_run_length;
         /// `linear`, `cosine`, `cosine_with_restarts`, `polynomial`, `inverse_sqrt`, `constant_with_warmup` or
         /// `constant`.
@@ -167,16 +190,16 @@ config_struct! {
         output_dir: PathBuf = "runs", path;
         /// Write a row of metrics after every N steps.
         logging_steps: NonZeroUsize = "1", timing(Live);
-        /// Evaluate after every N steps, and after the last. `null` is after the last only.
-        eval_steps: Option<NonZeroUsize> = "50", timing(Live), starter(5);
+        /// Evaluate after every N steps, every `epoch`, or every such share of the run as 0.25, and after the last. `null` is after the last only.
+        eval_steps: Option<Interval> = "50", timing(Live), starter(5);
         /// Evaluate before the first step too, so that each curve starts from the untrained model.
         eval_on_start: bool = "true";
         /// End the run when N evaluations in a row have not improved `metric_for_best_model`. `null` never does.
         early_stopping_patience: Option<NonZeroUsize> = "null", timing(Live);
         /// By how much more than this an evaluation must beat the best so far to count as an improvement.
         early_stopping_threshold: f64 = "0.0", timing(Live);
-        /// Keep a checkpoint of every Nth step, of the last, and of each new best. `null` is only those two.
-        save_steps: Option<NonZeroUsize> = "50", timing(Live);
+        /// Keep a checkpoint at an interval such as `eval_steps` takes, and of the last step and each new best. `null` is only those two.
+        save_steps: Option<Interval> = "50", timing(Live);
         /// Keep at most N checkpoints, but always the newest and the best. `null` keeps all.
         save_total_limit: Option<NonZeroUsize> = "3", timing(Live);
         /// What picks the best checkpoint: `loss`, `exact_match`, `chrf`, `wer`, a set's `NAME_loss`, `reward_accuracy`, `reward_margin` or `reward`, with or without `eval_`.
@@ -201,6 +224,14 @@ config_struct! {
         bias: Bias = "none", model_card(1);
         /// `all-linear` (not the output head, a router or experts), a list of names, or one regular expression for the whole path.
         target_modules: TargetModules = "all-linear", model_card(1), starter(3);
+        /// Modules to leave out of those: a list of names, or one regular expression for the whole path.
+        exclude_modules: Option<TargetModules> = "null";
+        /// The numbers of the only layers to adapt, counting from 0. `null` is all.
+        layers_to_transform: Option<Vec<usize>> = "null";
+        /// Embeddings, norms and linear layers to train in full, such as `[embed_tokens, lm_head]`.
+        modules_to_save: Vec<String> = "[]";
+        /// The ids of tokens whose embeddings are trained.
+        trainable_token_indices: Vec<u32> = "[]";
         /// The experts to train, as `[experts.gate_up_proj, experts.down_proj]`. Each gets its own pair, with no dropout.
         target_parameters: Vec<String> = "[]";
         /// Scale by alpha / sqrt(r).
@@ -248,6 +279,11 @@ pub(super) static KEYS: LazyLock<IndexMap<String, Key>> = LazyLock::new(|| {
         [TrainConfig::keys(File::Train, ""), DataConfig::keys(File::Data, ""), InjectConfig::keys(File::Inject, "")];
     files.into_iter().flatten().map(|key| (key.name.clone(), key)).collect()
 });
+
+/// The dotted names of all keys, in the order of the table.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    KEYS.keys().map(String::as_str)
+}
 
 /// The dotted names of the keys that have a property, in the order of the table.
 fn names_where(has_property: impl Fn(&Properties) -> bool) -> Vec<&'static str> {
@@ -303,12 +339,17 @@ pub fn default_text(key: &str) -> &'static str {
 
 /// Whether `--set` takes this key's value as it is typed, so that a colon or a `#` in it is not read as YAML.
 pub(super) fn takes_free_text(key: &str) -> bool {
-    KEYS.get(key).is_some_and(|Key { properties: key, .. }| key.free_text || key.path || key.path_or_hub_id)
+    KEYS.get(key).is_some_and(|Key { properties: key, .. }| key.free_text) || holds_path(key)
+}
+
+/// Whether `--set` reads this key's value as YAML if it begins as a list does.
+pub(super) fn takes_list_of_paths(key: &str) -> bool {
+    KEYS.get(key).is_some_and(|key| key.properties.data_paths)
 }
 
 /// Whether this key's value may be a path.
 pub fn holds_path(key: &str) -> bool {
-    KEYS.get(key).is_some_and(|Key { properties: key, .. }| key.path || key.path_or_hub_id)
+    KEYS.get(key).is_some_and(|Key { properties: key, .. }| key.path || key.path_or_hub_id || key.data_paths)
 }
 
 /// Whether this key's value may be a hub id in place of a path.

@@ -10,7 +10,8 @@ use serde_json::{Map, Value};
 use super::{
     declare::File,
     deserialize::{MAX_ERRORS_SHOWN, deserialize_leniently, limit_errors},
-    keys::{KEYS, takes_free_text},
+    keys::{KEYS, takes_free_text, takes_list_of_paths},
+    other_tools::foreign_key_error,
     rules::Rules,
     source::{Locator, Source},
     yaml,
@@ -34,7 +35,8 @@ impl FromStr for Setting {
         let Some((key, value)) = text.split_once('=') else { bail!("{} is not KEY=VALUE", quote(text)) };
         let key = key.trim();
         let parsed = yaml::parse(value);
-        if takes_free_text(key) && !["null", ""].contains(&value) && !value.starts_with(['"', '\'']) {
+        let is_list = takes_list_of_paths(key) && value.starts_with('[') && value.ends_with(']');
+        if takes_free_text(key) && !is_list && !["null", ""].contains(&value) && !value.starts_with(['"', '\'']) {
             return Ok(Self::new(key, value));
         }
         let parsed = parsed.map_err(|syntax| input_error!("{} is not YAML: {}", quote(value), syntax.message))?;
@@ -145,7 +147,8 @@ impl<'a> Layers<'a> {
     pub fn check_override_keys(&self, mistakes: &mut Mistakes) {
         let unknown = self.overrides.iter().filter(|setting| File::of(&setting.key).is_none());
         for Setting { key, .. } in unknown.take(MAX_ERRORS_SHOWN + 1) {
-            let error = input_error!("unknown key {}", quote(key)).with_candidates(key, KEYS.keys()).within("--set");
+            let misspelt = || input_error!("unknown key {}", quote(key)).with_candidates(key, KEYS.keys());
+            let error = foreign_key_error(key).unwrap_or_else(misspelt).within("--set");
             mistakes.mark_unread(&error);
             mistakes.errors.push(error);
         }
@@ -179,6 +182,8 @@ impl<'a> Layers<'a> {
         let mut errors = Vec::new();
         let config = deserialize_leniently(values.into(), &defaults.into(), &mut errors);
         for error in errors {
+            let foreign = error.key().and_then(|key| Some(foreign_key_error(key)?.at_key(key)));
+            let error = foreign.unwrap_or(error);
             mistakes.mark_unread(&error);
             mistakes.errors.push(self.locate_one(error, Some(file)));
         }

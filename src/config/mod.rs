@@ -4,8 +4,11 @@
 //! and keeps their text so that a later error can be shown at its line. `changes` compares two experiments, and `Watch`
 //! notices when their files are edited.
 
+mod amount;
 mod changes;
+mod columns;
 mod data;
+mod data_source;
 mod declare;
 mod deserialize;
 mod eval_set;
@@ -17,6 +20,7 @@ mod metric;
 mod mix;
 mod objective;
 mod objective_rules;
+mod other_tools;
 mod reference;
 mod rules;
 mod shape;
@@ -28,8 +32,11 @@ mod train;
 mod watch;
 mod yaml;
 
+pub use amount::{Amount, Interval};
 pub use changes::{Change, changes, flatten};
+pub use columns::{Columns, Piece};
 pub use data::{Op, OpName};
+pub use data_source::{DataDir, DataSource};
 pub use declare::Timing;
 pub use deserialize::by_name;
 pub use eval_set::{EvalSet, SetSettings};
@@ -40,8 +47,9 @@ pub use layers::{Setting, show};
 pub use metric::Metric;
 pub use mix::{Mix, MixEntry, Selector};
 pub use objective::{LossType, ObjectiveName, Reward, RewardKind, ScaleRewards, spelled};
+pub use other_tools::Tool;
 pub use reference::schema;
 pub use source::Source;
 pub use sweep_hash::sweep_settings;
-pub use train::{BadRows, Bias, Columns, DeviceChoice, Probe, Quantize, Scheduler, TargetModules, TemplateChoice};
+pub use train::{BadRows, Bias, DeviceChoice, LongRows, Probe, Quantize, Scheduler, TargetModules, TemplateChoice};
 pub use watch::Watch;

@@ -7,7 +7,8 @@ use super::{
     deserialize::is_within,
     keys::{DataConfig, InjectConfig, Sampling, TrainConfig},
     metric::Metric,
-    train::Columns,
+    objective::ObjectiveName,
+    train::LongRows,
 };
 use crate::{
     error::{Error, input_error},
@@ -47,6 +48,7 @@ impl TrainConfig {
     pub(super) fn validate(&self, rules: &mut Rules) {
         for (key, value) in [
             ("learning_rate", self.learning_rate),
+            ("min_learning_rate", self.min_learning_rate),
             ("weight_decay", self.weight_decay),
             ("max_grad_norm", self.max_grad_norm),
             ("early_stopping_threshold", self.early_stopping_threshold),
@@ -85,36 +87,32 @@ impl TrainConfig {
             format_args!("is at most {}", Self::MAX_WORKERS),
         );
         self.columns.iter().for_each(|columns| columns.validate("columns", rules));
+        self.data_dir.iter().for_each(|data| data.validate(&self.eval_sets, rules));
+        rules.require(self.loraplus_lr_ratio.is_none_or(|ratio| ratio > 0.0), "loraplus_lr_ratio", "must be above 0");
+        let is_supervised = self.objective == ObjectiveName::Sft;
+        rules.require(is_supervised || !self.train_on_inputs, "train_on_inputs", "is only for `objective: sft`");
+        rules.require(
+            is_supervised || self.long_rows != LongRows::Split,
+            "long_rows",
+            "can be `split` only for `objective: sft`",
+        );
+        rules.require(
+            self.special_tokens.iter().all(|token| !token.trim().is_empty()),
+            "special_tokens",
+            "has a blank token",
+        );
+        rules.require(self.eos_token.iter().all(|token| !token.trim().is_empty()), "eos_token", "is blank");
         self.validate_objective(rules);
         self.eval_sets.iter().for_each(|(name, set)| set.validate("eval_sets", name, rules));
         if let Metric::SetLoss(set) = &self.metric_for_best_model {
             rules.require(
-                self.eval_sets.contains_key(set) || !rules.was_read("eval_sets"),
+                self.eval_sets.contains_key(set)
+                    || self.data_dir.iter().any(|data| data.set_names().contains(set))
+                    || !rules.was_read("eval_sets"),
                 "metric_for_best_model",
                 format_args!("is the loss on {}, and `eval_sets` has {}", quote(set), list(self.eval_sets.keys())),
             );
         }
-    }
-}
-
-impl Columns {
-    pub(super) fn validate(&self, key: &str, rules: &mut Rules) {
-        let given = [&self.prompt, &self.completion, &self.text, &self.chosen, &self.rejected].map(Option::is_some);
-        let is_complete = matches!(
-            given,
-            [true, true, false, false, false] | [false, false, true, false, false] | [_, false, false, true, true]
-        );
-        rules.require(is_complete, key, "needs `prompt` and `completion`, or `text` alone, or `chosen` and `rejected`");
-        rules.require(
-            self.prompt.is_none() || self.prompt != self.completion,
-            key,
-            "names one column for both the prompt and the completion",
-        );
-        rules.require(
-            self.chosen.is_none() || self.chosen != self.rejected,
-            key,
-            "names one column for both sides of a pair",
-        );
     }
 }
 

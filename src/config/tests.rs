@@ -158,7 +158,7 @@ fn set_reaches_any_file_and_is_blamed_for_its_own_mistakes() {
     let experiment = load(LEAST, &sets).unwrap();
     assert_eq!((experiment.train.lora.r.get(), experiment.train.system_prompt.as_deref()), (4, Some("Note: be #1")));
     assert_eq!(experiment.inject.ops[&OpName::Filler].settings().weight(), 2.0);
-    assert_eq!(experiment.train.data_dir, Some(std::env::current_dir().unwrap().join("here")));
+    assert_eq!(experiment.train.data_dir, Some(DataDir::Path(std::env::current_dir().unwrap().join("here"))));
     assert!(load(LEAST, &["lora.r=x"]).unwrap_err().to_string().starts_with("--set lora.r: `lora.r` must be"));
     assert!(load(LEAST, &["sead=1"]).unwrap_err().to_string().ends_with("did you mean `seed`?"));
 }
@@ -171,7 +171,7 @@ fn paths_start_above_a_configs_folder_and_a_written_copy_means_the_same() {
     fs::write(configs.join("train.yaml"), LEAST).unwrap();
     fs::write(configs.join("data.yaml"), "seed_path: ../seed.txt\nsplits: {train: 0.9, val: 0.1}").unwrap();
     let experiment = Experiment::load(folder.path()).unwrap().with("lora.r", "3").unwrap();
-    assert_eq!(experiment.train.data_dir, Some(folder.path().join("data")));
+    assert_eq!(experiment.train.data_dir, Some(DataDir::Path(folder.path().join("data"))));
     assert_eq!(experiment.data.seed_path, Some(folder.path().with_file_name("seed.txt")));
     experiment.write(&folder.path().join("copy")).unwrap();
     assert_eq!(changes(&experiment, &Experiment::load(folder.path().join("copy")).unwrap()), []);

@@ -22,22 +22,6 @@ pub enum TargetModules {
     Names(Vec<String>),
 }
 
-// The value of `columns`: the names of the dataset columns to read.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Columns {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub prompt: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub completion: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub text: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub chosen: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub rejected: Option<String>,
-}
-
 // One item of `probes`: a prompt on which the Mixer compares adapters, perhaps with its expected completion.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, deny_unknown_fields, expecting = "give a text, or `{prompt: …, completion: …}`")]
@@ -58,23 +42,32 @@ macro_rules! choices {
 choices! {
     Bias { None, All, LoraOnly }
     BadRows { Error, Skip }
+    LongRows { Cut, Drop, Split }
     Quantize { None, Q8, Q4 }
     Scheduler { Linear, Cosine, CosineWithRestarts, Polynomial, InverseSqrt, ConstantWithWarmup, Constant }
 }
 
-/// The value of `chat_template`: the model's own template, no template, or a Jinja file.
+/// The value of `chat_template`: the model's own template, the built-in ChatML, no template, or a Jinja file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(from = "String", into = "String")]
 pub enum TemplateChoice {
     Auto,
+    ChatMl,
     None,
     File(PathBuf),
 }
 
+const CHATML: &str = "chatml";
+
 impl HoldsPath for TemplateChoice {
     fn map_path(&mut self, change: &dyn Fn(&Path) -> PathBuf) {
-        if let Self::File(path) = self {
-            path.map_path(change);
+        match self {
+            Self::File(path) => path.map_path(change),
+            // A config may have meant a file by this name before it was built in.
+            Self::ChatMl => {
+                *self = Some(change(CHATML.as_ref())).filter(|file| file.is_file()).map_or(Self::ChatMl, Self::File)
+            }
+            Self::Auto | Self::None => {}
         }
     }
 }
@@ -83,6 +76,7 @@ impl From<String> for TemplateChoice {
     fn from(text: String) -> Self {
         match text.as_str() {
             "auto" => Self::Auto,
+            CHATML => Self::ChatMl,
             "none" => Self::None,
             _ => Self::File(text.into()),
         }
@@ -93,6 +87,7 @@ impl From<TemplateChoice> for String {
     fn from(choice: TemplateChoice) -> Self {
         match choice {
             TemplateChoice::Auto => "auto".into(),
+            TemplateChoice::ChatMl => CHATML.into(),
             TemplateChoice::None => "none".into(),
             TemplateChoice::File(path) => path.to_string_lossy().into(),
         }

@@ -54,7 +54,7 @@ impl<'a> Wanted<'a> {
             return whole;
         }
         let has = |wanted: &&str| names.iter().any(|name| same_column_name(name, wanted));
-        let own = self.columns.and_then(|columns| columns.prompt.as_deref()).filter(has);
+        let own = self.columns.and_then(Columns::prompt_column).filter(has);
         let usual = || ["instruction"].into_iter().chain(PAIR_COLUMNS.map(|(prompt, _)| prompt)).find(has);
         let usual_whole = || RowFormat::detect(names, None).filter(|format| !matches!(format, RowFormat::Text(_)));
         let text = || usual().or(Some("text").filter(has)).map(RowFormat::Text);
@@ -82,9 +82,10 @@ impl<'a> RowFormat<'a> {
             Self::Alpaca => has("instruction") && has("output"),
         };
         match columns {
-            Some(Columns { prompt: Some(prompt), completion: Some(completion), .. }) => {
-                Some(Self::Pair(prompt, completion)).filter(fits)
+            Some(columns @ Columns { completion: Some(completion), .. }) => {
+                Some(Self::Pair(columns.prompt_column()?, completion)).filter(fits)
             }
+            Some(Columns { messages: Some(messages), .. }) => Some(Self::Chat(messages)).filter(fits),
             Some(Columns { text, .. }) => text.as_deref().map(Self::Text).filter(fits),
             None => {
                 let pairs = PAIR_COLUMNS.map(|(prompt, completion)| Self::Pair(prompt, completion));
@@ -116,15 +117,13 @@ impl<'a> RowFormat<'a> {
             [text] => (format!("{{text: {}}}", json_name(text)), Some(json!({"text": json_name(text)}))),
             [] => ("{prompt: …, completion: …}".into(), None),
         };
-        let wanted = columns
-            .iter()
-            .flat_map(|columns| {
-                [&columns.prompt, &columns.completion, &columns.text, &columns.chosen, &columns.rejected]
-            })
-            .flatten();
+        let wanted = columns.iter().flat_map(|columns| {
+            let others = [&columns.completion, &columns.text, &columns.messages, &columns.chosen, &columns.rejected];
+            columns.prompt_column().into_iter().chain(others.into_iter().filter_map(Option::as_deref))
+        });
         let problem = match columns {
             Some(_) => {
-                input_error!("`columns` names {}, and the columns are {found}", list(wanted.map(|name| quote(name))))
+                input_error!("`columns` names {}, and the columns are {found}", list(wanted.map(quote)))
             }
             None => input_error!("no known kind of row has the columns {found}"),
         };

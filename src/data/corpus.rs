@@ -1,5 +1,6 @@
 //! Loads all the data that a training run needs: the encoder, the train and validation datasets, and their hash.
 
+use indexmap::IndexMap;
 use std::{fs::File, path::Path, sync::Arc};
 
 use jiff::civil::DateTime;
@@ -18,8 +19,12 @@ pub struct Corpus {
     pub encoder: Arc<Encoder>,
     pub train: Arc<Dataset>,
     pub val: Option<Arc<Dataset>>,
-    /// The rows of `eval_sets`.
+    /// The validation rows of each source, if there are several, and then the rows of `eval_sets`.
     pub sets: Vec<LoadedSet>,
+    /// How many of `sets` are those of sources.
+    pub source_sets: usize,
+    /// The commit of each source that is on the hub, by its index in `data_dir`.
+    pub revisions: IndexMap<usize, String>,
     /// The time that the chat template was told.
     pub now: DateTime,
     /// The SHA-256 of the train and validation files. Runs store it, so what it covers must not change.
@@ -55,27 +60,32 @@ impl Corpus {
         let mut token_hash = Sha256::new();
         val.iter().chain([&train]).for_each(|data| data.hash_tokens(&mut token_hash));
         let token_hash = hex(&token_hash.finalize());
-        let prepared_paths = splits
-            .files
-            .iter()
-            .flatten()
-            .flat_map(|shards| &shards.files)
-            .filter(|_| experiment.data.seed_path.is_some());
+        let prepared_paths = splits.files().filter(|_| experiment.data.seed_path.is_some());
         let prepared =
             prepared_paths.map(|path| Ok((file_name(path), File::open(path).reading(path)?))).collect::<Result<_>>()?;
         let notices = splits.notices.clone();
         let mut warnings: Vec<_> = splits.warnings.iter().cloned().map(DataWarning::Files).collect();
         warnings.extend(train.stats.data_warnings("train"));
+        let mut sets = Vec::new();
+        for (index, name) in experiment.data_dir()?.set_names().into_iter().enumerate() {
+            let encoder = splits.own_encoder(index, &encoder)?.map_or(encoder.clone(), Arc::new);
+            let has_rows =
+                val.iter().flat_map(|val| &val.sources).any(|part| part.index == index && part.in_an_epoch > 0);
+            let data = has_rows.then(|| splits.load_sources(index..index + 1, Split::Val, &encoder, progress));
+            sets.extend(data.transpose()?.flatten().map(|data| LoadedSet { name, data: data.into(), encoder }));
+        }
+        let (source_sets, revisions) = (sets.len(), splits.revisions.clone());
         // A set may be this experiment's own, whose prepared folder is locked until here.
         drop(splits);
-        let mut sets = Vec::new();
         for source in SetSource::of_config(experiment) {
             let source = source?;
             let blame_set = |error: Error| input_error!("{error}").at_key(format_args!("eval_sets.{}", source.name));
             let loaded = source.load(tokenizer, now, progress);
             sets.push(loaded.map_err(|error| if error.kind() == ErrorKind::Input { blame_set(error) } else { error })?);
         }
-        for (name, data) in val.iter().map(|val| ("val", val)).chain(sets.iter().map(|set| (&*set.name, &*set.data))) {
+        for (name, data) in
+            val.iter().map(|val| ("val", val)).chain(sets[source_sets..].iter().map(|set| (&*set.name, &*set.data)))
+        {
             warnings.extend(data.stats.data_warnings(name));
             if let count @ 1.. = data.overlap(&train) {
                 warnings.push(DataWarning::AlsoInTrain(RowCount { count, split: name.into() }));
@@ -88,6 +98,8 @@ impl Corpus {
             train: train.into(),
             val: val.map(Arc::new),
             sets,
+            source_sets,
+            revisions,
             now,
             notices,
             warnings,

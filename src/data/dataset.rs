@@ -9,16 +9,17 @@ use std::{
 };
 
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::{
-    Content, Encoder, Reader, Row, Sequence, Stats, encode::EncodedRow, labels::LabelCounter, layout::Shards,
+    Content, Encoder, Reader, Row, Sample, Sequence, Stats, encode::EncodedRow, labels::LabelCounter, layout::Shards,
     read::error_at_line,
 };
 use crate::{
     error::{Error, Result, input_error},
     files::{Progress, ProgressReport, file_name},
-    text::{display_path, plural},
+    random::Key,
+    text::{display_path, list, plural},
 };
 
 /// The most rows that are encoded in parallel at once.
@@ -33,9 +34,10 @@ pub struct Dataset {
     pub path: PathBuf,
     /// The split's name, if it is only some of the rows of its file.
     pub part: Option<&'static str>,
-    /// The files that its rows are from, and how they were read.
-    pub(super) files: Vec<PathBuf>,
-    pub(super) reader: Reader,
+    /// Where its rows are from, in their order.
+    pub sources: Vec<SourcePart>,
+    /// If a source has a weight: for each sequence of an epoch, its index in `sequences`. They are in order.
+    weighted: Option<Vec<u32>>,
     /// How many of its rows are plain text, with no prompt.
     pub text_rows: usize,
     /// All the sequences one after another, in the representation of [`Sequence`].
@@ -62,55 +64,87 @@ pub struct Dataset {
     pub samples: Vec<Sample>,
 }
 
-/// One of a dataset's first rows, as text that shows what the model is trained on.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Sample {
-    pub line: usize,
-    /// The user's message before the last reply, or the first half of a text row.
-    pub input: String,
-    /// The index in the dataset of its last sequence, unless the row was dropped.
-    pub sequence: Option<usize>,
-    /// For each of its first eight sequences, consecutive runs of text and whether each is trained.
-    pub runs: Vec<Vec<(String, bool)>>,
-    /// Whether it is a preference pair, whose two `runs` are the chosen and the rejected side.
-    pub is_pair: bool,
-    /// Whether its reply is not trained, but is the reference that rewards compare sampled replies with.
-    pub is_reference: bool,
-    /// The number of tokens in all its sequences.
+/// The rows of a dataset that come from one source. `loradeck check --json` prints the counts.
+#[derive(Serialize)]
+pub struct SourcePart {
+    /// The source's file, folder or id on the hub.
+    pub path: PathBuf,
+    #[serde(skip)]
+    pub(super) files: Vec<PathBuf>,
+    #[serde(skip)]
+    pub(super) reader: Reader,
+    /// The source's index in `data_dir`.
+    #[serde(skip)]
+    pub index: usize,
+    pub rows: usize,
     pub tokens: usize,
-    /// Whether it was truncated at `max_seq_length`.
-    pub cut: bool,
-    /// The inject ops that made its prompt.
-    pub ops: Vec<String>,
+    pub trained_tokens: usize,
+    /// How many sequences it gives an epoch, after its weight.
+    pub in_an_epoch: usize,
 }
 
-/// Which of a file's rows [`Dataset::load`] takes, and how it reads and encodes them.
+/// Which of a source's rows [`Dataset::add`] takes, and how it reads and encodes them.
 pub struct LoadOptions<'a> {
     pub reader: &'a Reader,
     pub encoder: &'a Encoder,
     /// How many threads to use besides one, or `None` for one on each core.
     pub workers: Option<usize>,
-    /// The most rows to take.
+    /// The most rows that the dataset may have in all.
     pub limit: Option<usize>,
+    /// How many rows of the files to look at.
+    pub rows_read: usize,
     /// Whether to take the row at this index in the file.
     pub keep: &'a dyn Fn(usize) -> bool,
+    /// The source's index in `data_dir`, and how many sources share the samples.
+    pub source: (usize, usize),
+    /// How often each sequence is in an epoch, and the seed that chooses those for a fraction.
+    pub weight: Option<(f64, Key)>,
 }
 
 impl Dataset {
-    /// Reads and encodes the rows of the shards. It is an error if they give nothing to train.
-    pub fn load(shards: &Shards, options: &LoadOptions, progress: Progress) -> Result<Self> {
-        let threads = options.workers.map_or(0, |extra| extra + 1);
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(Error::failure)?;
-        let limit = options.limit.unwrap_or(usize::MAX);
-        let mut dataset = Self {
+    /// Reads and encodes the rows of one more source. [`Self::finish`] must follow the last.
+    pub(super) fn add(&mut self, shards: &Shards, options: &LoadOptions, progress: Progress) -> Result<()> {
+        let Stats { rows, tokens, trained_tokens, .. } = self.stats;
+        let (stored, in_an_epoch) = (self.sequences.len(), self.len());
+        self.read_rows(shards, options, progress)?;
+        self.apply_weight(stored, options.weight);
+        self.sources.push(SourcePart {
             path: shards.name.clone(),
             files: shards.files.clone(),
             reader: options.reader.clone(),
-            ..Self::default()
-        };
+            index: options.source.0,
+            rows: self.stats.rows - rows,
+            tokens: self.stats.tokens - tokens,
+            trained_tokens: self.stats.trained_tokens - trained_tokens,
+            in_an_epoch: self.len() - in_an_epoch,
+        });
+        Ok(())
+    }
+
+    /// Puts the sequences from `first` on into an epoch as often as a weight says, and at least one of them.
+    fn apply_weight(&mut self, first: usize, weight: Option<(f64, Key)>) {
+        if weight.is_none() && self.weighted.is_none() {
+            return;
+        }
+        let (weight, key) = weight.unwrap_or((1.0, Key::default()));
+        let mut own = Vec::from_iter(first as u32..self.sequences.len() as u32);
+        key.draws().shuffle(&mut own);
+        // The margin keeps 0.29 × 100, which is a little below 29 in binary, at 29.
+        let count = ((own.len() as f64 * weight + 1e-9) as usize).max(1);
+        let weighted = self.weighted.get_or_insert_with(|| (0..first as u32).collect());
+        weighted.extend(own.iter().cycle().take(count));
+        weighted.sort();
+    }
+
+    fn read_rows(&mut self, shards: &Shards, options: &LoadOptions, progress: Progress) -> Result<()> {
+        let threads = options.workers.map_or(0, |extra| extra + 1);
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(Error::failure)?;
+        let limit = options.limit.unwrap_or(usize::MAX);
+        let (first_row, most_samples) = (self.stats.rows, self.samples.len() + MAX_SAMPLES.div_ceil(options.source.1));
+        let dataset = self;
         let mut index = 0;
         for (shard_index, path) in shards.files.iter().enumerate() {
-            let lines_before = dataset.lines.last().map_or(0, |&line| line as usize);
+            let lines_before = dataset.lines[first_row..].last().map_or(0, |&line| line as usize);
             let encode_chunk = |dataset: &mut Self, rows: Vec<Result<Row>>| {
                 let encode = |row: Result<Row>| {
                     let row = row?;
@@ -120,12 +154,12 @@ impl Dataset {
                 };
                 for row in pool.install(|| rows.into_par_iter().map(encode).collect::<Vec<_>>()) {
                     match row {
-                        Ok((row, encoded)) => dataset.push(row, &encoded, options.encoder),
+                        Ok((row, encoded)) => dataset.push(row, &encoded, options.encoder, most_samples),
                         Err(error) if options.reader.skips => {
                             dataset.skipped.push(dataset.stats.rows as u32);
                             dataset.stats.count_skipped(&error);
                         }
-                        Err(error) if dataset.stats.rows > 0 => {
+                        Err(error) if dataset.stats.rows > first_row => {
                             return Err(error.note("`bad_rows: skip` passes over such rows."));
                         }
                         Err(error) => return Err(error),
@@ -143,21 +177,21 @@ impl Dataset {
                 // Chunks start at one row and grow, so that a template that never ends fails at once.
                 if is_bad || pending.len() >= ROWS_PER_CHUNK.min(limit - dataset.stats.rows).min(dataset.stats.rows + 1)
                 {
-                    encode_chunk(&mut dataset, std::mem::take(&mut pending))?;
+                    encode_chunk(dataset, std::mem::take(&mut pending))?;
                     let fraction = (shard_index as f64 + fraction) / shards.files.len() as f64;
-                    progress(ProgressReport::share(format!("reading {}", file_name(&dataset.path)), fraction))?;
+                    progress(ProgressReport::share(format!("reading {}", file_name(&shards.name)), fraction))?;
                 }
-                Ok(dataset.stats.rows < limit)
+                Ok(dataset.stats.rows < limit && index < options.rows_read)
             })?;
-            encode_chunk(&mut dataset, pending)?;
-            if dataset.stats.rows >= limit {
+            encode_chunk(dataset, pending)?;
+            if dataset.stats.rows >= limit || index >= options.rows_read {
                 break;
             }
         }
-        dataset.finish()
+        Ok(())
     }
 
-    fn push(&mut self, row: Row, encoded: &EncodedRow, encoder: &Encoder) {
+    fn push(&mut self, row: Row, encoded: &EncodedRow, encoder: &Encoder, most_samples: usize) {
         for sequence in encoded.sequences() {
             self.tokens.extend(sequence.0);
             self.sequences.push((self.tokens.len(), self.stats.rows as u32));
@@ -179,13 +213,22 @@ impl Dataset {
         self.text_rows += usize::from(matches!(row.content, Content::Text(_)));
         self.label_counter.add(&row);
         self.stats.count_row(&row, encoded, encoder);
-        if self.samples.len() < MAX_SAMPLES {
-            self.samples.push(Sample::new(row, encoded, (!is_dropped).then(|| self.sequences.len() - 1), encoder));
+        if self.samples.len() < most_samples {
+            let sample = Sample::new(row, encoded, (!is_dropped).then(|| self.sequences.len() - 1), encoder);
+            self.samples.push(Sample { source: self.sources.len(), ..sample });
         }
     }
 
     /// Counts duplicates, and explains why if no row gave a sequence.
-    fn finish(mut self) -> Result<Self> {
+    pub(super) fn finish(mut self) -> Result<Self> {
+        self.path = match &self.sources[..] {
+            [only] => only.path.clone(),
+            several => list(several.iter().map(|source| display_path(&source.path))).into(),
+        };
+        if let Some(weighted) = &self.weighted {
+            let place = |stored: &mut usize| weighted.binary_search(&(*stored as u32)).map(|at| *stored = at).is_ok();
+            self.samples.retain_mut(|sample| sample.sequence.as_mut().is_none_or(place));
+        }
         self.row_hashes.sort_unstable();
         self.tokens.shrink_to_fit();
         let stats = &mut self.stats;
@@ -193,7 +236,7 @@ impl Dataset {
         stats.duplicates = self.row_hashes.windows(2).filter(|pair| pair[0] == pair[1]).count();
         let file = display_path(&self.path);
         let rows = plural(stats.rows, "row");
-        match (stats.sequences, stats.cut, &stats.first_skipped) {
+        match (stats.sequences, stats.cut + stats.too_long, &stats.first_skipped) {
             (1.., ..) => Ok(self),
             (_, 1.., _) => Err(input_error!("{file}: `max_seq_length` cuts all that would be trained from its {rows}")
                 .at_key("max_seq_length")),
@@ -233,18 +276,24 @@ impl Dataset {
         }
     }
 
-    /// How many sequences it has.
+    /// How many sequences it has, each counted as often as it is in an epoch.
     pub fn len(&self) -> usize {
-        self.sequences.len()
+        self.weighted.as_ref().map_or(self.sequences.len(), Vec::len)
+    }
+
+    fn stored_index(&self, index: usize) -> usize {
+        self.weighted.as_ref().map_or(index, |weighted| weighted[index] as usize)
     }
 
     pub fn sequence(&self, index: usize) -> Sequence<'_> {
+        let index = self.stored_index(index);
         let start = index.checked_sub(1).map_or(0, |before| self.sequences[before].0);
         Sequence(&self.tokens[start..self.sequences[index].0])
     }
 
     /// The rejected side that goes with a sequence, if all the rows are preference pairs.
     pub fn rejected(&self, index: usize) -> Option<Sequence<'_>> {
+        let index = self.stored_index(index);
         let end = *self.rejected_ends.get(index).filter(|_| self.first_unpaired_line.is_none())?;
         Some(Sequence(&self.rejected_tokens[index.checked_sub(1).map_or(0, |before| self.rejected_ends[before])..end]))
     }
@@ -256,7 +305,7 @@ impl Dataset {
 
     /// The index of the row that a sequence comes from.
     pub fn row_of(&self, sequence: usize) -> usize {
-        self.sequences[sequence].1 as usize
+        self.sequences[self.stored_index(sequence)].1 as usize
     }
 
     /// Takes a value for each loaded row, and inserts `None` where a bad row was skipped, so that the result lines up
@@ -290,49 +339,5 @@ impl Dataset {
             counts[(self.sequence(index).len() - 1) * bins / self.stats.longest] += 1;
         }
         counts
-    }
-}
-
-impl Sample {
-    /// What the sequence with this index in `runs` is called, if that needs saying.
-    pub fn side(&self, index: usize) -> Option<&'static str> {
-        self.is_pair.then_some(if index == 0 { "chosen" } else { "rejected" })
-    }
-
-    /// What the flagged runs of text are.
-    pub fn flag_name(&self) -> &'static str {
-        if self.is_reference { "the rewards' reference" } else { "trained" }
-    }
-
-    fn new(row: Row, encoded: &EncodedRow, sequence: Option<usize>, encoder: &Encoder) -> Self {
-        let runs = |sequence: Sequence| {
-            let mut runs: Vec<(String, bool)> = Vec::new();
-            for (position, piece) in encoder.tokenizer.pieces(&sequence.ids()).into_iter().enumerate() {
-                match runs.last_mut().filter(|(_, trained)| *trained == sequence.is_trained(position)) {
-                    Some((text, _)) => text.push_str(&piece),
-                    None => runs.push((piece, sequence.is_trained(position))),
-                }
-            }
-            runs
-        };
-        let input = match (&row.content, encoded.sequences().last()) {
-            (Content::Text(_), Some(sequence)) => {
-                encoder.tokenizer.decode(&sequence.ids()[..sequence.reply().start], false)
-            }
-            (content, _) => content.input().into(),
-        };
-        let input = crate::text::clip(&input, 2000).into();
-        let tokens = encoded.sequences().map(Sequence::len).sum();
-        Self {
-            line: row.line,
-            input,
-            sequence,
-            runs: encoded.sequences().take(8).chain(encoded.rejected.as_deref().map(Sequence)).map(runs).collect(),
-            is_pair: encoded.rejected.is_some(),
-            is_reference: encoder.has_optional_replies,
-            tokens,
-            cut: encoded.cut,
-            ops: row.ops,
-        }
     }
 }

@@ -17,11 +17,11 @@ use super::{
     messages::{REASONING_KEYS, is_trained_reply, message},
     reasoning,
     row::{Content, Row},
-    sequence::{Sequence, TRAINED},
+    sequence::{FLAGS, INPUT, Sequence, TRAINED},
     template::ChatTemplate,
 };
 use crate::{
-    config::{ObjectiveName, TemplateChoice, TrainConfig},
+    config::{LongRows, ObjectiveName, TemplateChoice, TrainConfig},
     error::{Result, bail, input_error},
     model::{Tokenizer, read_template},
     text::quote,
@@ -29,6 +29,9 @@ use crate::{
 
 /// Rendered in place of a reply, to find where a template puts replies and what it writes after them.
 const REPLY_PLACEHOLDER: &str = "Zq9ReplyStandsHere7";
+
+/// The template that `chat_template: chatml` means.
+pub const CHATML: &str = include_str!("chatml.jinja");
 
 /// A probable mistake in a row. The row is still trained as it is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -59,6 +62,10 @@ pub struct EncodedRow {
     pub(super) rejected: Option<Vec<u32>>,
     /// Whether the row was truncated at `max_seq_length`.
     pub cut: bool,
+    /// Whether it is a long text, whose sequences follow one another.
+    pub is_split: bool,
+    /// Whether it is left out because it is longer than `max_seq_length`.
+    pub is_too_long: bool,
     /// The parts of the row that the chat template did not render, as a warning names them.
     pub omitted_by_template: Vec<&'static str>,
     pub issues: Vec<RowIssue>,
@@ -82,7 +89,7 @@ pub struct Encoder {
     pub tokenizer: Arc<Tokenizer>,
     cached_tokenizer: CachedTokenizer,
     template: Option<ChatTemplate>,
-    /// The chat template's source, if it comes from the config's `chat_template` file and not from the model.
+    /// The chat template's source, if it comes from the config's `chat_template` and not from the model.
     pub own_template: Option<String>,
     /// The file that `own_template` is from.
     pub own_template_file: Option<PathBuf>,
@@ -95,6 +102,10 @@ pub struct Encoder {
     /// Added to each conversation that has no system message.
     pub system_prompt: Option<String>,
     max_seq_length: usize,
+    long_rows: LongRows,
+    trains_inputs: bool,
+    /// The time that the template is told.
+    pub(super) now: DateTime,
     /// The special token with which the template ends a reply. Nothing after it is trained.
     end_of_turn: Option<String>,
     /// The ids of the tokens that end generation: the end-of-turn token first, then the model's own.
@@ -111,6 +122,7 @@ impl Encoder {
         let own_template_file =
             if let TemplateChoice::File(path) = &config.chat_template { Some(path.clone()) } else { None };
         let own_template = own_template_file.as_deref().map(read_template).transpose()?;
+        let own_template = own_template.or((config.chat_template == TemplateChoice::ChatMl).then(|| CHATML.into()));
         let (source, tool_source) = match config.chat_template {
             TemplateChoice::Auto => (tokenizer.template.as_deref(), tokenizer.tool_template.as_deref()),
             _ => (own_template.as_deref(), None),
@@ -164,6 +176,9 @@ impl Encoder {
             is_legacy,
             system_prompt,
             max_seq_length,
+            long_rows: config.long_rows,
+            trains_inputs: config.train_on_inputs,
+            now,
             end_of_turn,
             stops: stops.into_iter().collect(),
         })
@@ -224,6 +239,12 @@ impl Encoder {
 
     /// Encodes a row, with both sides if it is a preference pair.
     pub fn encode_row(&self, row: &Row) -> Result<EncodedRow> {
+        let encoded = self.encode_sides(row)?;
+        let is_too_long = encoded.cut && self.long_rows == LongRows::Drop;
+        Ok(if is_too_long { EncodedRow { is_too_long, ..EncodedRow::default() } } else { encoded })
+    }
+
+    fn encode_sides(&self, row: &Row) -> Result<EncodedRow> {
         let mut encoded = self.encode(&row.content)?;
         encoded.issues.retain(|issue| *issue != RowIssue::EmptyReply || !self.has_optional_replies);
         let Some(content) = &row.rejected else { return Ok(encoded) };
@@ -278,13 +299,22 @@ impl Encoder {
                 true,
             ),
         };
+        encoded.is_split = self.long_rows == LongRows::Split && matches!(content, Content::Text(_));
         for text in texts {
-            let (tokens, cut) = self.tokenize(&text, !templated, self.max_seq_length)?;
+            let limit = if encoded.is_split { usize::MAX } else { self.max_seq_length };
+            let (tokens, cut) = self.tokenize(&text, !templated, limit)?;
             encoded.cut |= cut;
             if self.has_duplicate_bos_or_stop(&tokens) {
                 encoded.issues.push(RowIssue::DuplicateBosOrStop);
             }
-            encoded.sequences.extend(Some(tokens).filter(|tokens| tokens.iter().any(|token| token & TRAINED != 0)));
+            for mut part in tokens.chunks(self.max_seq_length).map(<[u32]>::to_vec) {
+                if self.trains_inputs {
+                    part.iter_mut().filter(|token| **token & TRAINED == 0).for_each(|token| *token |= TRAINED | INPUT);
+                }
+                // Nothing comes before the first token to predict it.
+                part[0] &= !FLAGS;
+                encoded.sequences.extend(Some(part).filter(|part| part.iter().any(|token| token & TRAINED != 0)));
+            }
         }
         Ok(encoded)
     }
@@ -430,7 +460,7 @@ impl Encoder {
     /// Whether a sequence starts with BOS twice, or ends with the same stop token twice.
     fn has_duplicate_bos_or_stop(&self, tokens: &[u32]) -> bool {
         let repeated_id = |pair: Option<&[u32; 2]>| {
-            pair.map(|pair| pair.map(|token| token & !TRAINED)).filter(|[a, b]| a == b).map(|[id, _]| id)
+            pair.map(|pair| pair.map(|token| token & !FLAGS)).filter(|[a, b]| a == b).map(|[id, _]| id)
         };
         repeated_id(tokens.last_chunk()).is_some_and(|id| self.stops.contains(&id))
             || repeated_id(tokens.first_chunk()).is_some_and(|id| {

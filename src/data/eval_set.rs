@@ -7,12 +7,11 @@ use sha2::{Digest, Sha256};
 
 use super::{Dataset, Encoder, Reader, Split, Splits, data_extension, own_files};
 use crate::{
-    config::{EvalSet, Experiment, ObjectiveName, SetSettings, find_here, flatten, keys},
+    config::{DataDir, EvalSet, Experiment, ObjectiveName, SetSettings, find_here, flatten, keys},
     error::{Result, input_error},
     files::{Progress, hex},
     model::Tokenizer,
     random::Key,
-    text::display_path,
 };
 
 /// Says where a named set's rows are, and how they become tokens. Making one reads no row.
@@ -66,7 +65,8 @@ impl SetSource {
         } else {
             let mut source = Self::of_splits(name, own, &held_out);
             let Experiment { train, data, inject, .. } = &mut source.experiment;
-            (train.data_dir, train.val_rows, data.seed_path) = (Some(path.clone()), None, None);
+            (train.data_dir, train.val_rows, data.seed_path) = (Some(DataDir::Path(path.clone())), None, None);
+            train.val_size = None;
             inject.ops.clear();
             // A set is scored by its loss, for which it needs replies.
             if train.objective == ObjectiveName::Grpo {
@@ -107,7 +107,7 @@ impl SetSource {
     /// Reads and encodes the rows. `now` is the time that the chat template is told.
     pub fn load(&self, tokenizer: &Arc<Tokenizer>, now: DateTime, progress: Progress) -> Result<LoadedSet> {
         self.load_if_present(tokenizer, now, progress)?.ok_or_else(|| {
-            let place = self.experiment.train.data_dir.as_deref().map(display_path).unwrap_or_default();
+            let place = self.experiment.train.data_dir.as_ref().map(DataDir::to_string).unwrap_or_default();
             input_error!("{place} has no held-out rows to evaluate")
         })
     }

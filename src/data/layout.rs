@@ -143,7 +143,7 @@ fn is_ignored(path: &Path) -> bool {
 /// The files of each split in a folder.
 pub struct Layout {
     pub(super) train: Shards,
-    pub(super) val: Option<Shards>,
+    pub val: Option<Shards>,
     pub test: Option<Shards>,
     /// The relative paths of files that are in no split but look like data, by their extension, name or folder.
     pub(super) unread_files: Vec<String>,

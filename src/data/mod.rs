@@ -2,7 +2,7 @@
 //!
 //! The data passes through these steps:
 //!
-//! 1. `layout` finds the train, validation and test files. If the experiment has a seed file, `prepare` writes them
+//! 1. `layout` or `hub_dataset` finds each source's files, and `holdout` sets rows aside for validation. If the experiment has a seed file, `prepare` writes them
 //!    first, and `inject` makes noisy inputs from its clean sentences.
 //! 2. `read` parses each file into records, and `row` turns a record into a text, a pair or a conversation.
 //! 3. `encode` applies the chat template, tokenizes, and marks the tokens that the loss is computed on.
@@ -18,6 +18,8 @@ mod dataset;
 mod dialect;
 mod encode;
 mod eval_set;
+mod holdout;
+mod hub_dataset;
 mod inject;
 mod labels;
 mod layout;
@@ -26,11 +28,13 @@ mod preference_row;
 mod prepare;
 mod prompt_content;
 mod prompt_rows;
+mod prompt_template;
 mod python_compat;
 mod python_json;
 mod read;
 mod reasoning;
 mod row;
+mod sample;
 mod seed_split;
 mod sequence;
 mod source_files;
@@ -48,8 +52,8 @@ pub use batch::Batch;
 pub use cells::Record;
 pub use clock::now;
 pub use corpus::Corpus;
-pub use dataset::{Dataset, Sample};
-pub use encode::Encoder;
+pub use dataset::Dataset;
+pub use encode::{CHATML, Encoder};
 pub use eval_set::{LoadedSet, SetSource, token_settings};
 pub use labels::{MAX_LABELS, describe as describe_labels, label_columns};
 pub use layout::{Layout, Split};
@@ -58,8 +62,10 @@ pub use prepare::prepare;
 pub use prompt_rows::PromptRow;
 pub use read::{Reader, data_extension};
 pub use row::{Content, MAX_LABEL_BYTES, Row};
+pub use sample::Sample;
 pub use sequence::{OwnedSequence, Sequence};
-pub use source_files::{fingerprint, own_files};
+pub use source_files::{fingerprint, has_test_split, own_files};
+pub use source_rows::first_record;
 pub use splits::Splits;
 pub use stats::Stats;
 pub use warning::DataWarning;

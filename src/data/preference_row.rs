@@ -21,9 +21,9 @@ const CHOSEN_COLUMNS: [&str; 6] =
 const PROMPT_COLUMNS: [&str; 6] = ["prompt", "conversations", "messages", "instruction", "question", "input"];
 
 /// The record's own spelling of the column that the config names, or else of the first of the usual ones that has a value.
-fn find(record: &Record, named: Option<&String>, usual: &[&str]) -> Option<String> {
+fn find(record: &Record, named: Option<&str>, usual: &[&str]) -> Option<String> {
     let has = |wanted: &str| record.iter().find(|(name, value)| same_column_name(name, wanted) && !value.is_null());
-    named.map_or_else(|| usual.iter().find_map(|wanted| has(wanted)), |name| has(name)).map(|(name, _)| name.clone())
+    named.map_or_else(|| usual.iter().find_map(|wanted| has(wanted)), has).map(|(name, _)| name.clone())
 }
 
 /// Whether a record is meant as a pair, even if a side is missing.
@@ -92,13 +92,13 @@ pub fn read_pair(mut record: Record, line: usize, columns: Option<&Columns>) -> 
     let found = list(record.keys().map(|name| quote(name.trim())));
     let mut side = |named: Option<&String>, usual: &[&str]| {
         let wanted = named.map_or(usual[0], String::as_str);
-        let column = find(&record, named, usual);
+        let column = find(&record, named.map(String::as_str), usual);
         let column =
             column.ok_or_else(|| input_error!("the pair has no {}; its columns are {found}", quote(wanted)))?;
         Part::read(record.shift_remove(&column).unwrap_or_default(), &column)
     };
     let mut sides = [side(named.chosen.as_ref(), &CHOSEN_COLUMNS)?, side(named.rejected.as_ref(), &REJECTED_COLUMNS)?];
-    let column = find(&record, named.prompt.as_ref(), &PROMPT_COLUMNS);
+    let column = find(&record, named.prompt_column(), &PROMPT_COLUMNS);
     if let (Some(name), None) = (&named.prompt, &column) {
         bail!("the pair has no {}; its columns are {found}", quote(name));
     }

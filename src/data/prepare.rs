@@ -62,7 +62,7 @@ impl fmt::Display for PrepareOutcome {
 /// Writes the splits in `data_dir` if they are missing or stale. Also returns a lock on that folder: no other process
 /// prepares there until it is dropped.
 pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(PrepareOutcome, File)> {
-    let folder = experiment.data_dir()?;
+    let folder = folder_of(experiment)?;
     let config = &experiment.train;
     let seed = experiment
         .data
@@ -165,7 +165,7 @@ fn write_split(rows: &[Row], path: &Path, seed: &Path, experiment: &Experiment, 
         if let Content::Text(clean) = &row.content { clean } else { "" }
     }
     let injector = Injector::new(&experiment.inject, &experiment.train.language)?;
-    let folder = experiment.data_dir()?;
+    let folder = folder_of(experiment)?;
     let mut file = BufWriter::new(File::create(path).writing(folder)?);
     let mut unchanged = 0;
     for (index, row) in rows.iter().enumerate() {
@@ -193,4 +193,12 @@ fn write_split(rows: &[Row], path: &Path, seed: &Path, experiment: &Experiment, 
         }
     }
     file.flush().writing(folder).map(|()| unchanged)
+}
+
+/// The folder that is prepared.
+fn folder_of(experiment: &Experiment) -> Result<&Path> {
+    let folder = experiment.data_dir()?.path();
+    folder.ok_or_else(|| {
+        input_error!("`data_dir` is a list of sources, so there is nothing to prepare").at_key("data_dir")
+    })
 }

@@ -24,9 +24,12 @@ pub fn prompt_content(record: &Record, line: usize, columns: Option<&Columns>) -
         let is_read = |name: &str| own.iter().chain(&CONTEXT_COLUMNS).any(|read| same_column_name(name, read));
         record.iter().filter(|(name, _)| is_read(name)).map(|(name, value)| (name.clone(), value.clone())).collect()
     };
-    let is_named = columns.is_some_and(|columns| columns.prompt.as_deref() == Some("instruction"));
+    let is_named = columns.is_some_and(|columns| columns.prompt_column() == Some("instruction"));
     let (mut own, prompt) = match format.ok_or_else(|| RowFormat::unknown_columns_error(&names, wanted.columns))? {
-        RowFormat::Chat(column) => return Ok(Row::from_record(only(&[column]), line, None, false)?.content),
+        RowFormat::Chat(column) => {
+            let named = Columns { messages: Some(column.into()), ..Columns::default() };
+            return Ok(Row::from_record(only(&[column]), line, Some(&named), false)?.content);
+        }
         RowFormat::Alpaca | RowFormat::Text("instruction") if !is_named => (only(&["instruction", "input"]), None),
         RowFormat::Alpaca => (only(&["instruction"]), Some("instruction")),
         RowFormat::Pair(prompt, _) | RowFormat::Text(prompt) => (only(&[prompt]), Some(prompt)),

@@ -11,6 +11,7 @@ use super::{
     messages::message,
     preference_row::{is_pair, read_pair},
     prompt_content::prompt_content,
+    prompt_template::with_built_columns,
     read::{Reader, Source, data_extension},
     row::Content,
 };
@@ -49,9 +50,13 @@ impl Reader {
     ) -> Result<()> {
         let convert = |source: Source, line, written: &str| {
             let columns = source.columns();
-            let content = match self.objective.takes_pairs() && is_pair(&columns, self.columns.as_ref()) {
-                true => read_pair(columns.clone(), line, self.columns.as_ref())?.content,
-                false => prompt_content(&columns, line, self.columns.as_ref())?,
+            let built = match source {
+                Source::Record(record) => with_built_columns(record, self.columns.as_ref())?,
+                Source::Line(_) => columns.clone(),
+            };
+            let content = match self.objective.takes_pairs() && is_pair(&built, self.columns.as_ref()) {
+                true => read_pair(built, line, self.columns.as_ref())?.content,
+                false => prompt_content(&built, line, self.columns.as_ref())?,
             };
             let prompt = match content {
                 Content::Text(text) | Content::Pair { system: None, prompt: text, .. } => {

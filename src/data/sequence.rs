@@ -1,4 +1,4 @@
-//! Defines a token sequence with its loss mask. The mask is kept in the top bit of each id, so a dataset takes four
+//! Defines a token sequence with its loss mask. The mask is kept in the top bits of each id, so a dataset takes four
 //! bytes a token.
 
 use std::ops::Range;
@@ -9,6 +9,9 @@ pub struct Sequence<'a>(pub(super) &'a [u32]);
 
 /// The bit that is set in a token's id if the loss is computed on that token.
 pub(super) const TRAINED: u32 = 1 << 31;
+/// The bit that is also set if the token is in a prompt, and is trained only because of `train_on_inputs`.
+pub(super) const INPUT: u32 = 1 << 30;
+pub(super) const FLAGS: u32 = TRAINED | INPUT;
 
 impl<'a> Sequence<'a> {
     pub fn len(self) -> usize {
@@ -17,11 +20,11 @@ impl<'a> Sequence<'a> {
 
     /// The token ids without their flags.
     pub fn ids(self) -> Vec<u32> {
-        self.0.iter().map(|token| token & !TRAINED).collect()
+        self.0.iter().map(|token| token & !FLAGS).collect()
     }
 
     pub fn id(self, position: usize) -> u32 {
-        self.0[position] & !TRAINED
+        self.0[position] & !FLAGS
     }
 
     pub fn is_trained(self, position: usize) -> bool {
@@ -36,8 +39,9 @@ impl<'a> Sequence<'a> {
     /// The positions that generation should reproduce: the last run of trained tokens. A text row is trained from its
     /// start, so for one of those it is the second half.
     pub fn reply(self) -> Range<usize> {
-        let end = self.trained().next_back().map_or(self.len(), |last| last + 1);
-        let start = (0..end).rfind(|&position| !self.is_trained(position)).map_or(0, |before| before + 1);
+        let is_reply = |position: usize| self.0[position] & FLAGS == TRAINED;
+        let end = (0..self.len()).rfind(|&position| is_reply(position)).map_or(self.len(), |last| last + 1);
+        let start = (0..end).rfind(|&position| !is_reply(position)).map_or(0, |before| before + 1);
         if start <= 1 { end.div_ceil(2)..end } else { start..end }
     }
 }

@@ -3,7 +3,11 @@
 use std::path::PathBuf;
 
 use super::Layout;
-use crate::{config::Experiment, error::Result, files::digest};
+use crate::{
+    config::{DataDir, DataSource, Experiment},
+    error::Result,
+    files::digest,
+};
 
 /// The paths to watch for changes to the user's splits and sets: their files, and the folders whose modification times show that
 /// a file was added or removed.
@@ -11,13 +15,16 @@ use crate::{config::Experiment, error::Result, files::digest};
 /// The experiment's own folder is left out, because it changes for other reasons too. So are prepared files, which
 /// follow from the experiment's inputs.
 pub fn own_files(experiment: &Experiment) -> Vec<PathBuf> {
-    let mut files: Vec<_> = match experiment.train.data_dir.as_ref().filter(|_| experiment.data.seed_path.is_none()) {
-        Some(data_dir) if data_dir.is_dir() => {
-            let folders = Layout::folders(data_dir).into_iter().filter(|folder| *folder != experiment.root);
-            folders.chain(Layout::of(data_dir).into_iter().flat_map(Layout::files)).collect()
+    let mut files = Vec::new();
+    for DataSource { path, .. } in own_sources(experiment) {
+        if path.is_dir() {
+            files.extend(Layout::folders(&path).into_iter().filter(|folder| *folder != experiment.root));
+            files.extend(Layout::of(&path).into_iter().flat_map(Layout::files));
+        } else {
+            files.push(path);
         }
-        file => file.cloned().into_iter().collect(),
-    };
+    }
+    files.extend(val_paths(experiment));
     files.extend(experiment.train.eval_sets.values().map(|set| set.settings().path).filter(|path| !path.is_dir()));
     files
 }
@@ -26,13 +33,30 @@ pub fn own_files(experiment: &Experiment) -> Vec<PathBuf> {
 /// it covers must not change.
 pub fn fingerprint(experiment: &Experiment) -> Result<String> {
     let mut files = experiment.inputs();
-    match experiment.data_dir()? {
-        _ if experiment.data.seed_path.is_some() => {}
-        folder if folder.is_dir() => {
-            let Layout { train, val, .. } = Layout::of(folder)?;
+    for DataSource { path, .. } in own_sources(experiment) {
+        if path.is_dir() {
+            let Layout { train, val, .. } = Layout::of(&path)?;
             files.extend([train].iter().chain(&val).flat_map(|shards| &shards.files).cloned());
+        } else {
+            files.push(path);
         }
-        file => files.push(file.into()),
     }
-    digest(files)
+    digest(files.into_iter().chain(val_paths(experiment)))
+}
+
+fn val_paths(experiment: &Experiment) -> impl Iterator<Item = PathBuf> {
+    experiment.train.data_dir.iter().flat_map(DataDir::sources).filter_map(|source| source.val_path)
+}
+
+/// The sources in `data_dir` that are on this machine, unless they are prepared from a seed file.
+fn own_sources(experiment: &Experiment) -> impl Iterator<Item = DataSource> {
+    let sources = experiment.train.data_dir.iter().flat_map(DataDir::sources);
+    sources.filter(|source| source.hub_id().is_none() && experiment.data.seed_path.is_none())
+}
+
+/// Whether a source is a folder with a test split.
+pub fn has_test_split(experiment: &Experiment) -> bool {
+    let mut sources = experiment.train.data_dir.iter().flat_map(DataDir::sources);
+    sources
+        .any(|source| source.hub_id().is_none() && Layout::of(&source.path).is_ok_and(|layout| layout.test.is_some()))
 }

@@ -3,14 +3,17 @@
 use std::path::Path;
 
 use super::{
-    Dataset,
+    Dataset, Layout, Reader,
     cells::Record,
+    hub_dataset,
     prompt_rows::written_columns,
     read::Source,
     row::{Content, Row},
 };
 use crate::{
+    config::DataSource,
     error::{Result, bail},
+    files::Progress,
     text::display_path,
 };
 
@@ -23,17 +26,40 @@ pub struct SourceRow<'a> {
     pub content: Content,
 }
 
+/// The columns of a source's first training row, which show what kind of data it is.
+pub fn first_record(source: &DataSource, progress: Progress) -> Result<Record> {
+    let file = match source.hub_id() {
+        Some(id) => hub_dataset::fetch(&id, source, false, progress)?.train.files.remove(0),
+        None if source.path.is_dir() => Layout::of(&source.path)?.first_file().into(),
+        None => source.path.clone(),
+    };
+    let (reader, mut first) = (Reader { columns: source.columns.clone(), ..Reader::default() }, Record::new());
+    reader.read_as(&file, true, |source, _, _| Ok(source.columns()), &mut |record, _| {
+        first = record?;
+        Ok(false)
+    })?;
+    Ok(first)
+}
+
 impl Dataset {
     /// Calls `on_row` with each of the dataset's rows, in order. It is an error if the files no longer have them.
     pub fn read_again<'a>(&'a self, on_row: &mut dyn FnMut(SourceRow<'a>)) -> Result<()> {
         let mut found = 0;
-        for file in self.files.iter().filter(|file| file.is_file()) {
-            let lines_before = usize::checked_sub(found, 1).map_or(0, |last| self.line_of_row(last));
+        let files = self.sources.iter().scan(0, |rows, source| {
+            let own = *rows..*rows + source.rows;
+            *rows = own.end;
+            Some(source.files.iter().map(move |file| (file, &source.reader, own.clone())))
+        });
+        for (file, reader, rows) in files.flatten().filter(|(file, ..)| file.is_file()) {
+            if !rows.contains(&found) {
+                continue;
+            }
+            let lines_before = if found > rows.start { self.line_of_row(found - 1) } else { 0 };
             let convert = |source: Source, line, written: &str| {
                 let columns = written_columns(source.columns(), file, written);
-                Ok((self.reader.row(source, line)?, columns))
+                Ok((reader.row(source, line)?, columns))
             };
-            self.reader.read_as(file, false, convert, &mut |row: Result<(Row, Record)>, _| {
+            reader.read_as(file, false, convert, &mut |row: Result<(Row, Record)>, _| {
                 let is_next = |(row, _): &(Row, Record)| {
                     self.row_ids().get(found) == Some(&row.id()) && self.line_of_row(found) == lines_before + row.line
                 };
@@ -41,7 +67,7 @@ impl Dataset {
                     on_row(SourceRow { file, line, columns, content });
                     found += 1;
                 }
-                Ok(found < self.stats.rows)
+                Ok(found < rows.end)
             })?;
         }
         if found < self.stats.rows {

@@ -1,8 +1,7 @@
 //! Decides which rows are an experiment's train, validation and test splits, and loads them.
 //!
-//! `data_dir` is either a folder with files for each split, or one file of which a share is held out for
-//! validation. A row's side then follows from a seeded hash of the row itself, so it stays when other rows are added.
-//! If there is a seed file, the folder is prepared from it first.
+//! Each source in `data_dir` is a folder with files for each split, a data set on the hub, or one file of which some rows
+//! are set aside for validation. If there is a seed file, the folder is prepared from it first.
 
 use std::{
     fs::File,
@@ -11,19 +10,21 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use indexmap::IndexMap;
 use sha2::{Digest, Sha256};
 
 use super::{
     Dataset, Encoder, Reader, Split,
     dataset::LoadOptions,
+    holdout::Draws,
+    hub_dataset,
     layout::{Layout, Shards},
     prepare,
-    read::ROWS_PER_PROGRESS_REPORT,
 };
 use crate::{
-    config::Experiment,
+    config::{DataDir, DataSource, Experiment, TrainConfig},
     error::{FileResult, Result, bail, input_error},
-    files::{Progress, ProgressReport, digest, file_name, hex},
+    files::{Progress, digest, hex},
     random::Key,
     text::{display_path, list},
 };
@@ -31,18 +32,59 @@ use crate::{
 /// The files of an experiment's splits, which have been found but not yet loaded.
 pub struct Splits<'a> {
     experiment: &'a Experiment,
-    /// Each split's files, indexed by [`Split`].
-    pub(super) files: [Option<Shards>; 3],
-    /// If `data_dir` is one file, whether each of its rows is held out for validation.
-    pub(super) is_validation: Option<Vec<bool>>,
+    sources: Vec<FoundSource>,
     /// The version of each file from before it was first read.
     versions: Vec<(PathBuf, Option<FileVersion>)>,
     /// Keeps other processes from preparing other data in the folder while this exists.
     _lock: Option<File>,
+    /// The commit of each source that is on the hub, by its index in `data_dir`.
+    pub revisions: IndexMap<usize, String>,
     /// What was done that the user should know of, such as preparing the files.
     pub notices: Vec<String>,
     /// Warnings from `prepare`, and about files that are not read.
     pub warnings: Vec<String>,
+}
+
+struct FoundSource {
+    settings: DataSource,
+    reader: Reader,
+    train: Shards,
+    val: Option<Shards>,
+    test: Option<Shards>,
+    /// Whether some of its training rows are set aside for validation even without `val_size`.
+    gives_val_rows: bool,
+    /// If rows of `train` may be set aside for validation, whether each is.
+    is_validation: Option<Vec<bool>>,
+}
+
+impl FoundSource {
+    fn files(&self, split: Split) -> Option<&Shards> {
+        match (split, &self.is_validation) {
+            (Split::Train, _) => Some(&self.train),
+            (Split::Val, Some(chosen)) => chosen.contains(&true).then_some(&self.train),
+            (Split::Val, None) => self.val.as_ref(),
+            (Split::Test, _) => self.test.as_ref(),
+        }
+    }
+
+    /// Whether a split's rows are in the training files.
+    fn reads_train_files(&self, split: Split) -> bool {
+        split == Split::Train || split == Split::Val && self.is_validation.is_some()
+    }
+
+    /// How many rows of a split's files are looked at.
+    fn rows_read(&self, split: Split) -> usize {
+        self.settings.rows.filter(|_| self.reads_train_files(split)).map_or(usize::MAX, usize::from)
+    }
+
+    fn has_row(&self, split: Split, index: usize) -> bool {
+        let chosen = self.is_validation.as_ref().filter(|_| split != Split::Test);
+        index < self.rows_read(split) && chosen.is_none_or(|chosen| chosen.get(index) == Some(&(split == Split::Val)))
+    }
+
+    fn draws(&self, lines: usize, experiment: &Experiment, progress: Progress) -> Result<Draws> {
+        Draws::of(&self.train, &self.reader, [self.rows_read(Split::Train), lines], experiment, progress)
+    }
 }
 
 impl<'a> Splits<'a> {
@@ -51,10 +93,10 @@ impl<'a> Splits<'a> {
         let data_dir = experiment.data_dir()?;
         let mut splits = Self {
             experiment,
-            files: Default::default(),
-            is_validation: None,
+            sources: Vec::new(),
             versions: Vec::new(),
             _lock: None,
+            revisions: IndexMap::new(),
             notices: Vec::new(),
             warnings: Vec::new(),
         };
@@ -70,28 +112,70 @@ impl<'a> Splits<'a> {
                 input_error!("inject's `ops` work on a seed file, and data.yaml has no `seed_path`").at_key("ops")
             );
         }
-        if data_dir.is_dir() {
-            let Layout { train, val, test, unread_files } =
-                Layout::of(data_dir).map_err(|error| error.at_key("data_dir"))?;
-            let folder = display_path(&train.name.with_file_name(""));
-            splits.files = [Some(train), val, test];
-            let files = splits.files.iter().flatten().flat_map(|shards| &shards.files);
-            splits.versions = files.map(|file| (file.clone(), version_of(file))).collect();
-            if !unread_files.is_empty() && experiment.data.seed_path.is_none() {
-                splits.warnings.push(format!(
-                    "only the train, val and test files in {folder} are read, and not {}",
-                    list(unread_files)
-                ));
-            }
-        } else {
-            File::open(data_dir).reading(data_dir).map_err(|error| error.at_key("data_dir"))?;
-            splits.versions = vec![(data_dir.into(), version_of(data_dir))];
-            let is_validation = choose_validation_rows(data_dir, experiment, usize::MAX, progress)?;
-            splits.files =
-                [Some(Shards::one(data_dir)), is_validation.contains(&true).then(|| Shards::one(data_dir)), None];
-            splits.is_validation = Some(is_validation);
+        for (index, settings) in data_dir.sources().into_iter().enumerate() {
+            let key =
+                if matches!(data_dir, DataDir::Path(_)) { "data_dir".into() } else { format!("data_dir.{index}") };
+            let source = splits.find_source(settings, progress).map_err(|error| error.at_key(key))?;
+            splits.sources.push(source);
         }
+        splits.versions = splits.files().map(|file| (file.clone(), version_of(file))).collect();
+        splits.set_rows_aside(usize::MAX, progress)?;
         Ok(splits)
+    }
+
+    fn find_source(&mut self, settings: DataSource, progress: Progress) -> Result<FoundSource> {
+        let (config, path) = (&self.experiment.train, &settings.path);
+        let is_for_hub = [&settings.subset, &settings.split, &settings.val_split, &settings.revision];
+        let (train, val, test, gives_val_rows) = if let Some(id) = settings.hub_id() {
+            let wants_val = config.val_rows != Some(0) && config.val_size.is_none() && settings.val_path.is_none();
+            let files = hub_dataset::fetch(&id, &settings, wants_val, progress)?;
+            self.revisions.insert(self.sources.len(), files.commit);
+            let gives_val_rows = wants_val && files.val.is_none();
+            (files.train, files.val, None, gives_val_rows)
+        } else if is_for_hub.iter().any(|key| key.is_some()) || !settings.data_files.is_empty() {
+            bail!(
+                "{} is not a data set on the hub, so it takes no `subset`, `split`, `val_split`, `data_files` or `revision`",
+                display_path(path)
+            );
+        } else if path.is_dir() {
+            let Layout { train, val, test, unread_files } = Layout::of(path)?;
+            if !unread_files.is_empty() && self.experiment.data.seed_path.is_none() {
+                let (folder, unread) = (display_path(&train.name.with_file_name("")), list(unread_files));
+                self.warnings
+                    .push(format!("only the train, val and test files in {folder} are read, and not {unread}"));
+            }
+            (train, val, test, false)
+        } else {
+            File::open(path).reading(path)?;
+            (Shards::one(path), None, None, true)
+        };
+        let val = settings.val_path.as_deref().map(Shards::one).or(val);
+        let gives_val_rows = gives_val_rows && val.is_none();
+        let mut reader = reader_for(self.experiment, path);
+        reader.columns = settings.columns.clone().or(reader.columns);
+        Ok(FoundSource { settings, reader, train, val, test, gives_val_rows, is_validation: None })
+    }
+
+    /// Chooses the training rows that are for validation, among those in a file's first `lines`.
+    fn set_rows_aside(&mut self, lines: usize, progress: Progress) -> Result<()> {
+        let experiment = self.experiment;
+        if let Some(size) = experiment.train.val_size.filter(|_| experiment.train.val_rows != Some(0)) {
+            let draws = self.sources.iter().map(|source| source.draws(lines, experiment, progress));
+            let chosen = Draws::exactly(&draws.collect::<Result<Vec<_>>>()?, size)?;
+            self.sources.iter_mut().zip(chosen).for_each(|(source, chosen)| source.is_validation = Some(chosen));
+            return Ok(());
+        }
+        for source in self.sources.iter_mut().filter(|source| source.gives_val_rows) {
+            source.is_validation = Some(source.draws(lines, experiment, progress)?.by_chance(experiment));
+        }
+        Ok(())
+    }
+
+    /// The files of all the splits.
+    pub(super) fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        let shards =
+            self.sources.iter().flat_map(|source| [&source.train].into_iter().chain(&source.val).chain(&source.test));
+        shards.flat_map(|shards| &shards.files)
     }
 
     /// The splits as they were for a run whose data had this hash, or `None` if they cannot be had any more.
@@ -103,21 +187,20 @@ impl<'a> Splits<'a> {
         if !experiment.train.uses_legacy_reader() || splits.hash(experiment.train.val_rows != Some(0))? == data_hash {
             return Ok(Some(splits));
         }
-        let file = experiment.data_dir()?;
-        let Some(lines) =
-            splits.is_validation.as_ref().map(|_| lines_with_hash(file, data_hash)).transpose()?.flatten()
-        else {
+        let file = experiment.data_dir()?.path().filter(|path| path.is_file());
+        let Some(lines) = file.map(|file| lines_with_hash(file, data_hash)).transpose()?.flatten() else {
             return Ok(None);
         };
-        splits.is_validation = Some(choose_validation_rows(file, experiment, lines, progress)?);
+        splits.set_rows_aside(lines, progress)?;
         Ok(Some(splits))
     }
 
-    /// The SHA-256 of the train files, and with `has_val` of the validation files after them. Runs store it.
+    /// The SHA-256 of each source's train files, and with `has_val` of its validation files after them. Runs store it.
     pub(super) fn hash(&self, has_val: bool) -> Result<String> {
-        // A single file that gives both splits is hashed once.
-        let splits = self.files.iter().take(if has_val && self.is_validation.is_none() { 2 } else { 1 });
-        digest(splits.flatten().flat_map(|shards| &shards.files))
+        let shards = self.sources.iter().flat_map(|source| {
+            [&source.train].into_iter().chain(source.val.as_ref().filter(|_| has_val && source.is_validation.is_none()))
+        });
+        digest(shards.flat_map(|shards| &shards.files))
     }
 
     /// Fails if a file has been written to or replaced since it was found, as its rows and its hash may then disagree.
@@ -130,49 +213,74 @@ impl<'a> Splits<'a> {
         }
     }
 
-    fn has_row(&self, split: Split, index: usize) -> bool {
-        self.is_validation.as_ref().is_none_or(|is_validation| is_validation.get(index) == Some(&(split == Split::Val)))
-    }
-
     /// The [`Row::id`](super::Row::id) of each training row, without tokenizing any. A row that the first release read
     /// in another way has two: as it was read then, and as it is read now.
     pub fn train_row_ids(&self) -> Result<Vec<u64>> {
-        let reader = reader_for(self.experiment, self.experiment.data_dir()?);
-        let mut ids = self.train_row_ids_by(&reader)?;
-        if reader.is_legacy {
-            ids.extend(self.train_row_ids_by(&Reader { is_legacy: false, ..reader }).unwrap_or_default());
+        let is_legacy = self.experiment.train.uses_legacy_reader();
+        let mut ids = self.train_row_ids_by(is_legacy)?;
+        if is_legacy {
+            ids.extend(self.train_row_ids_by(false).unwrap_or_default());
         }
         Ok(ids)
     }
 
-    fn train_row_ids_by(&self, reader: &Reader) -> Result<Vec<u64>> {
-        let (mut ids, mut index) = (Vec::new(), 0);
-        let limit = self.experiment.train.train_rows.unwrap_or(usize::MAX);
-        for file in self.files[Split::Train as usize].iter().flat_map(|shards| &shards.files) {
-            reader.read(file, &mut |row, _| {
-                ids.extend(
-                    row.ok().filter(|_| self.has_row(Split::Train, index) && ids.len() < limit).map(|row| row.id()),
-                );
-                index += 1;
-                Ok(ids.len() < limit)
-            })?;
+    fn train_row_ids_by(&self, is_legacy: bool) -> Result<Vec<u64>> {
+        let (mut ids, limit) = (Vec::new(), self.experiment.train.train_rows.unwrap_or(usize::MAX));
+        for source in &self.sources {
+            let (reader, mut index) = (Reader { is_legacy, ..source.reader.clone() }, 0);
+            for file in &source.train.files {
+                reader.read(file, &mut |row, _| {
+                    let is_taken = source.has_row(Split::Train, index) && ids.len() < limit;
+                    ids.extend(row.ok().filter(|_| is_taken).map(|row| row.id()));
+                    index += 1;
+                    Ok(ids.len() < limit)
+                })?;
+            }
         }
         Ok(ids)
     }
 
     /// Loads a split, or gives `None` if it has no file or the config limits it to no rows.
     pub fn load(&self, split: Split, encoder: &Encoder, progress: Progress) -> Result<Option<Dataset>> {
-        let config = &self.experiment.train;
-        let limit = [config.train_rows, config.val_rows, None][split as usize];
-        let keep = |index| self.has_row(split, index);
-        let reader = &reader_for(self.experiment, self.experiment.data_dir()?);
-        let options = LoadOptions { reader, encoder, workers: config.dataloader_num_workers, limit, keep: &keep };
-        let file = self.files[split as usize].as_ref().filter(|_| limit != Some(0));
-        let mut data = file.map(|file| Dataset::load(file, &options, progress)).transpose()?;
-        if let Some(data) = &mut data {
-            data.part = self.is_validation.as_ref().map(|_| split.name());
+        self.load_sources(0..self.sources.len(), split, encoder, progress)
+    }
+
+    /// Loads a split of the sources with these indices. `train_rows` limits all of them together, and `val_rows` each.
+    pub(super) fn load_sources(
+        &self,
+        sources: std::ops::Range<usize>,
+        split: Split,
+        encoder: &Encoder,
+        progress: Progress,
+    ) -> Result<Option<Dataset>> {
+        let (config, count, mut data) = (&self.experiment.train, sources.len(), Dataset::default());
+        for (index, source) in sources.map(|index| (index, &self.sources[index])) {
+            let val_limit = config.val_rows.map(|rows| rows.saturating_add(data.stats.rows));
+            let limit = [config.train_rows, val_limit, None][split as usize];
+            let Some(shards) = source.files(split).filter(|_| limit != Some(data.stats.rows)) else { continue };
+            let own_encoder = self.own_encoder(index, encoder)?;
+            let weight = source.settings.weight.filter(|_| split == Split::Train);
+            let options = LoadOptions {
+                reader: &source.reader,
+                encoder: own_encoder.as_ref().unwrap_or(encoder),
+                workers: config.dataloader_num_workers,
+                limit,
+                rows_read: source.rows_read(split),
+                keep: &|row| source.has_row(split, row),
+                source: (index, count),
+                weight: weight.map(|weight| (weight, Key(self.experiment.data.random_seed).named("weight"))),
+            };
+            data.add(shards, &options, progress)?;
+            data.part = data.part.or((source.is_validation.is_some() && split != Split::Test).then(|| split.name()));
         }
-        Ok(data)
+        (!data.sources.is_empty()).then(|| data.finish()).transpose()
+    }
+
+    /// The encoder of a source that has a system prompt of its own.
+    pub(super) fn own_encoder(&self, source: usize, usual: &Encoder) -> Result<Option<Encoder>> {
+        let Some(system_prompt) = self.sources[source].settings.system_prompt.clone() else { return Ok(None) };
+        let config = TrainConfig { system_prompt, ..self.experiment.train.clone() };
+        Encoder::new(&usual.tokenizer, &config, usual.now).map(Some)
     }
 }
 
@@ -185,17 +293,27 @@ impl Dataset {
         encoder: &Encoder,
         progress: Progress,
     ) -> Result<Self> {
-        let reader = &reader_for(experiment, path);
-        let workers = experiment.train.dataloader_num_workers;
-        Self::load(&Shards::one(path), &LoadOptions { reader, encoder, workers, limit, keep: &|_| true }, progress)
+        let options = LoadOptions {
+            reader: &reader_for(experiment, path),
+            encoder,
+            workers: experiment.train.dataloader_num_workers,
+            limit,
+            rows_read: usize::MAX,
+            keep: &|_| true,
+            source: (0, 1),
+            weight: None,
+        };
+        let mut data = Self::default();
+        data.add(&Shards::one(path), &options, progress)?;
+        data.finish()
     }
 }
 
 /// A reader for `path`. It ignores `columns` for prepared files, which always have the usual column names.
 fn reader_for(experiment: &Experiment, path: &Path) -> Reader {
     let config = &experiment.train;
-    let is_prepared =
-        experiment.data.seed_path.is_some() && config.data_dir.as_ref().is_some_and(|folder| path.starts_with(folder));
+    let folder = config.data_dir.as_ref().and_then(DataDir::path);
+    let is_prepared = experiment.data.seed_path.is_some() && folder.is_some_and(|folder| path.starts_with(folder));
     Reader { columns: config.columns.clone().filter(|_| !is_prepared), ..Reader::new(config) }
 }
 
@@ -225,34 +343,4 @@ fn lines_with_hash(file: &Path, wanted: &str) -> Result<Option<usize>> {
         }
     }
     Ok(None)
-}
-
-/// For each row in the first `lines` of a file, whether it is held out for validation. About `val_share` of them are,
-/// and at least one, but never all.
-fn choose_validation_rows(file: &Path, experiment: &Experiment, lines: usize, progress: Progress) -> Result<Vec<bool>> {
-    let key = Key(experiment.data.random_seed).named("validation");
-    // Each row draws a number from 0 to 1 by its id. A bad row has none.
-    let mut draws = Vec::new();
-    Reader::new(&experiment.train).read(file, &mut |row, fraction| {
-        let line =
-            row.as_ref().map_or_else(|error| error.location().and_then(|(_, line)| line).unwrap_or(0), |row| row.line);
-        if line <= lines {
-            draws.push(row.ok().map(|row| key.with(row.id()).draws().unit()));
-        }
-        if draws.len() % ROWS_PER_PROGRESS_REPORT == 0 {
-            progress(ProgressReport::share(format!("counting the rows of {}", file_name(file)), fraction))?;
-        }
-        Ok(line <= lines)
-    })?;
-    let share = if experiment.train.val_rows == Some(0) { 0.0 } else { experiment.train.val_share };
-    if experiment.train.uses_legacy_reader() {
-        let count = ((draws.len() as f64 * share).ceil() as usize).min(draws.len().max(1) - 1);
-        let mut is_validation: Vec<_> = (0..draws.len()).map(|index| index < count).collect();
-        key.draws().shuffle(&mut is_validation);
-        return Ok(is_validation);
-    }
-    let (lowest, highest) =
-        draws.iter().flatten().fold((1f32, 0f32), |(low, high), &draw| (low.min(draw), high.max(draw)));
-    let is_held_out = |draw: f32| share > 0.0 && draw < highest && (f64::from(draw) < share || draw == lowest);
-    Ok(draws.into_iter().map(|draw| draw.is_some_and(is_held_out)).collect())
 }

@@ -58,6 +58,8 @@ pub struct Stats {
     pub labels: LabelCounts,
     /// The column of those labels, if it is not read.
     pub unread_label_column: Option<String>,
+    /// Those of the dropped rows that `long_rows: drop` has left out.
+    pub too_long: usize,
     /// Rows that are preference pairs, and those of them in which the chosen or the rejected reply has more tokens.
     pub pairs: usize,
     pub chosen_longer: usize,
@@ -80,7 +82,8 @@ impl Stats {
             self.tokens += sequence.len();
             self.trained_tokens += sequence.trained().count();
             self.longest = self.longest.max(sequence.len());
-            self.unstopped += usize::from(!encoder.stops.contains(&sequence.id(sequence.reply().end - 1)));
+            let has_stop = encoder.stops.contains(&sequence.id(sequence.reply().end - 1));
+            self.unstopped += usize::from(!has_stop && !encoded.is_split);
         }
         if let Some((chosen, rejected)) = encoded.sequences().next().zip(encoded.rejected.as_deref().map(Sequence)) {
             self.pairs += 1;
@@ -93,6 +96,7 @@ impl Stats {
         self.rows += 1;
         self.cut += usize::from(encoded.cut);
         self.dropped += usize::from(encoded.sequences.is_empty());
+        self.too_long += usize::from(encoded.is_too_long);
         self.count_unread_columns(row);
         count_distinct(&mut self.omitted_by_template, encoded.omitted_by_template.iter().map(|part| part.to_string()));
         count_distinct(&mut self.issues, encoded.issues.iter().copied());
@@ -123,8 +127,11 @@ impl Stats {
         if self.cut > 0 {
             warnings.push(DataWarning::Truncated(rows(self.cut)));
         }
-        if self.dropped > 0 {
-            warnings.push(DataWarning::Dropped(rows(self.dropped)));
+        if self.too_long > 0 {
+            warnings.push(DataWarning::TooLong(rows(self.too_long)));
+        }
+        if self.dropped > self.too_long {
+            warnings.push(DataWarning::Dropped(rows(self.dropped - self.too_long)));
         }
         if self.skipped > 0 {
             let first_error = self.first_skipped.clone().unwrap_or_default();

@@ -18,6 +18,8 @@ pub enum DataWarning {
     Truncated(RowCount),
     /// Rows have no trained token, and were left out.
     Dropped(RowCount),
+    /// Rows were left out under `long_rows: drop`.
+    TooLong(RowCount),
     /// Bad rows were passed over under `bad_rows: skip`.
     Skipped { rows: RowCount, first_error: String },
     /// Rows are trained as they are written, but probably have a mistake.
@@ -54,6 +56,7 @@ impl fmt::Display for DataWarning {
         match self {
             Self::Truncated(rows) => write!(f, "{rows} cut at max_seq_length"),
             Self::Dropped(rows) => write!(f, "{rows} dropped, with nothing to train"),
+            Self::TooLong(rows) => write!(f, "{rows} dropped for being longer than max_seq_length"),
             Self::Skipped { rows, first_error } => write!(f, "{rows} skipped as bad; the first is {first_error}"),
             Self::Suspicious { rows, issue } => {
                 let description = match issue {

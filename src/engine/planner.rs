@@ -107,7 +107,10 @@ fn plan(experiment: &Experiment, last: Option<&Setup>, shared: &SharedState) -> 
     publish_if_idle(Event::Planned(AdapterView::of(&experiment.name(), "", &planned)));
     // The versions are taken before the files are read, so that a file that is saved meanwhile is read again next time.
     let data_files = data_file_versions(experiment);
-    let corpus = match last.and_then(|last| last.corpus_for(experiment, &data_files)) {
+    let corpus = match last
+        .filter(|last| last.model.tokenizer.is_same_as(&model.tokenizer))
+        .and_then(|last| last.corpus_for(experiment, &data_files))
+    {
         Some(corpus) => corpus,
         None => {
             info!("loading the data");

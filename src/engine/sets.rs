@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::{protocol::Event, setup::Setup, shared::SharedState};
 use crate::{
     config::Mix,
-    data::{self, Layout, LoadedSet, SetSource, Split},
+    data::{self, LoadedSet, SetSource, Split},
     error::{Result, input_error},
     random::Key,
     results::{added_sets, sets_of_other_experiments},
@@ -43,9 +43,11 @@ pub fn list_sets(setup: &Setup, mix: &Mix) -> Vec<NamedSet> {
         rows: source.map(|source| Rows::Unread(source.into())),
     };
     let split = |split| corpus.and_then(|corpus| corpus.split(split));
-    let mut sets: Vec<_> = split(Split::Val).map(|val| loaded(val, true)).into_iter().collect();
+    // The Mixer shows each source's validation rows, and so not all of them once more.
+    let is_whole = corpus.is_none_or(|corpus| corpus.source_sets == 0);
+    let mut sets: Vec<_> = split(Split::Val).map(|val| loaded(val, is_whole)).into_iter().collect();
     let has_val = !sets.is_empty();
-    if experiment.train.data_dir.iter().any(|folder| Layout::of(folder).is_ok_and(|layout| layout.test.is_some())) {
+    if data::has_test_split(experiment) {
         let name = Split::Test.name();
         sets.push(unread(name, Ok(SetSource::of_splits(name, experiment, &[Split::Test])), false));
     }

@@ -91,7 +91,16 @@ impl Setup {
 
     /// A model for `experiment` that shares this setup's weights, or `None` if it needs other weights.
     pub fn model_for(&self, experiment: &Experiment) -> Result<Option<(Arc<Model>, Placement)>> {
-        let model = match (self.differs(experiment, &keys::changing_weights()), self.differs(experiment, &["graph"])) {
+        // `init_adapter` may bring a vocabulary, or have brought the present one.
+        let keeps_vocabulary = || {
+            let source = experiment.train.init_adapter.as_ref();
+            !self.model.tokenizer.is_changed() && source.is_none_or(|source| !self.model.lacks_vocabulary_of(source))
+        };
+        let has_other_vocabulary = self.differs(experiment, &["init_adapter"]) && !keeps_vocabulary();
+        let model = match (
+            has_other_vocabulary || self.differs(experiment, &keys::changing_weights()),
+            self.differs(experiment, &["graph"]),
+        ) {
             (true, _) => return Ok(None),
             (_, true) => Arc::new(Model::over(self.model.base.clone(), experiment)?),
             _ => self.model.clone(),

@@ -1,30 +1,39 @@
 //! Combines a mix of LoRA adapters into one plain LoRA, and writes it in PEFT's layout.
 //!
-//! The combination is exact: Σ sᵢ·Bᵢ·Aᵢ = [s₁·B₁ … sₙ·Bₙ] · [A₁; …; Aₙ], so the ranks add up.
+//! The combination is exact: Σ sᵢ·Bᵢ·Aᵢ = [s₁·B₁ … sₙ·Bₙ] · [A₁; …; Aₙ], so the ranks add up. A module that
+//! has a trained weight or trained tokens is written whole, as one of `modules_to_save`.
 
 use std::{collections::BTreeMap, path::Path};
 
 use candle_core::{DType, Device, Tensor};
 
+use super::merged::merge;
 use crate::{
     adapter::{
-        BaseModule, Scales,
+        BaseModule, Part, Scales,
         file::{self, PeftConfig},
     },
     error::{Result, bail},
-    model::Model,
+    model::{Model, Weights},
     text::quote,
 };
 
 /// Returns `[A, B]` for each adapted module, in the model's order. A is `[rank, in]` and B is `[out, rank]`, with the
 /// scales multiplied into B. Fails if an adapter with a non-zero scale is not a plain LoRA, or if B would overflow
-/// `dtype`.
-pub fn concatenated_factors(scales: &Scales, dtype: Option<DType>) -> Result<Vec<(&BaseModule, [Tensor; 2])>> {
+/// `dtype`. The modules in `whole` are left out.
+pub fn concatenated_factors<'a>(
+    scales: &'a Scales,
+    whole: &[&BaseModule],
+    dtype: Option<DType>,
+) -> Result<Vec<(&'a BaseModule, [Tensor; 2])>> {
     let registry = scales.registry();
     let mut by_module = BTreeMap::<_, (_, Vec<_>, Vec<_>)>::new();
     for (name, target_range) in registry.adapters() {
         for index in target_range.clone().filter(|&index| scales.scale(index) != 0.0) {
             let part = &registry.targets()[index].part;
+            if whole.iter().any(|module| module.id == part.module.id) {
+                continue;
+            }
             let Some(factors) = part.delta.factors() else {
                 let what = if part.is_bias { "has trained biases" } else { "is no plain LoRA" };
                 bail!("{} {what}, so this mix cannot be one: use `--format merged`", quote(name));
@@ -44,6 +53,9 @@ pub fn concatenated_factors(scales: &Scales, dtype: Option<DType>) -> Result<Vec
             all_b.push(b);
         }
     }
+    if by_module.is_empty() && !whole.is_empty() {
+        bail!("this mix has no LoRA on a linear layer, which PEFT needs: use `--format merged`");
+    }
     if by_module.is_empty() {
         bail!("no adapter is above or below 0, so there is no adapter to export");
     }
@@ -53,9 +65,23 @@ pub fn concatenated_factors(scales: &Scales, dtype: Option<DType>) -> Result<Vec
         .collect()
 }
 
-/// Writes the `[A, B]` pairs as a PEFT adapter in `folder`, and returns its rank. All pairs are zero-padded to the
+/// The modules that an adapter changes in a way that only their whole weight can hold.
+fn whole_modules(scales: &Scales) -> Vec<&BaseModule> {
+    let targets = scales.registry().targets().iter().enumerate().filter(|(index, _)| scales.scale(*index) != 0.0);
+    let is_whole = |part: &&Part| {
+        part.module.is_embedding
+            || part.delta.replacement().is_some()
+            || part.module.is_head && part.delta.factors().is_none() && !part.is_bias
+    };
+    let modules = targets.map(|(_, target)| &target.part).filter(is_whole).map(|part| (part.module.id, &part.module));
+    BTreeMap::from_iter(modules).into_values().collect()
+}
+
+/// Writes the mix as a PEFT adapter in `folder`, and returns its rank. All `[A, B]` pairs are zero-padded to the
 /// largest rank and alpha equals that rank, so servers that ignore rsLoRA and rank patterns still scale it correctly.
-pub fn write_peft(model: &Model, pairs: Vec<(&BaseModule, [Tensor; 2])>, dtype: DType, folder: &Path) -> Result<usize> {
+pub fn write_peft(model: &Model, scales: &Scales, dtype: DType, folder: &Path) -> Result<usize> {
+    let whole = whole_modules(scales);
+    let pairs = concatenated_factors(scales, &whole, Some(dtype))?;
     let count = |module: &BaseModule| module.experts().unwrap_or(1);
     let rank = pairs.iter().map(|(module, [a, _])| a.dims()[0] / count(module)).max().unwrap_or(0);
     let modules: Vec<_> = pairs.iter().map(|(module, _)| *module).collect();
@@ -66,6 +92,21 @@ pub fn write_peft(model: &Model, pairs: Vec<(&BaseModule, [Tensor; 2])>, dtype: 
         let padded = [a.to_dtype(dtype)?, b.pad_with_zeros(1, 0, padding * count(module))?.to_dtype(dtype)?];
         tensors.extend(PeftConfig::factor_tensors(module, modules.iter().copied()).into_iter().zip(padded));
     }
-    let config = PeftConfig::plain(rank, &model.base_modules, &modules).for_model(model.name(), model.revision(), None);
+    let mut config =
+        PeftConfig::plain(rank, &model.base_modules, &modules).for_model(model.name(), model.revision(), None);
+    let weights = model
+        .base
+        .as_ref()
+        .filter(|_| !whole.is_empty())
+        .map(|base| Weights::open(base, &mut |_| Ok(())))
+        .transpose()?;
+    for module in whole {
+        let bias = module.bias.as_ref().map(|bias| (PeftConfig::bias_tensor(module, false), bias));
+        for (name, parameter) in [(module.saved_weight_name(), &module.weight)].into_iter().chain(bias) {
+            tensors.push((name, merge(scales, module, parameter, weights.as_ref())?.to_dtype(dtype)?));
+        }
+        config.modules_to_save.push(module.path.to_string());
+    }
+    model.tokenizer.write_if_changed(folder)?;
     file::save(folder, &config, &tensors).map(|()| rank)
 }

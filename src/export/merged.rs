@@ -35,14 +35,15 @@ enum Origin<'a> {
 
 /// The module that the parameter of this `name` belongs to, if an adapter changes it.
 fn changed_module<'a>(model: &'a Model, scales: &Scales, name: &str) -> Option<&'a BaseModule> {
-    let module = model.base_modules.get(name).or_else(|| model.base_modules.get(name.rsplit_once('.')?.0));
+    let module = model.base_modules.find(name).or_else(|| model.base_modules.find(name.rsplit_once('.')?.0));
     module.filter(|module| active_deltas(scales, module).next().is_some())
 }
 
-/// The output head, if it is tied to the embedding and an adapter changes it. It then needs a weight of its own.
+/// The output head, if it is tied to the embedding and an adapter changes either. It then needs a weight of its own.
 pub fn untied_head<'a>(model: &'a Model, scales: &Scales) -> Option<&'a BaseModule> {
-    let head = model.base_modules.modules.iter().find(|module| module.is_tied_head());
-    head.filter(|head| active_deltas(scales, head).next().is_some())
+    let head = model.base_modules.head().filter(|head| head.is_tied_head())?;
+    let is_changed = |module: &BaseModule| active_deltas(scales, module).next().is_some();
+    (is_changed(head) || model.base_modules.embedding().is_some_and(is_changed)).then_some(head)
 }
 
 /// The values of the `parameter` of this `name` on the CPU, with the adapters merged at `scales`.
@@ -74,7 +75,7 @@ fn outputs_of<'a>(
         |dtype| vec![(Entry { name: name.into(), dtype, shape: parameter.shape().into() }, computed((0, 1), false))];
     let Some(weights) = weights.filter(|_| !parameter.is_trained()) else { return Ok(whole(DType::F32)) };
     let source = weights.source(parameter.name())?;
-    if !model.is_standard() || name != parameter.name() {
+    if !model.is_standard() || name != parameter.name() || source.is_resized {
         return Ok(whole(weights.entry(&source.tensors[0])?.dtype));
     }
     let output = |(index, tensor): (usize, &'a String)| {
@@ -144,12 +145,12 @@ pub fn retained_fraction(model: &Model, scales: &Scales, dtype: Option<DType>, p
     const SAMPLED_ROWS: usize = 256;
     let weights = model.base.as_ref().map(|base| Weights::open(base, progress)).transpose()?;
     let mut changed: Vec<_> =
-        model.base_modules.modules.iter().filter(|module| active_deltas(scales, module).next().is_some()).collect();
+        model.base_modules.all().filter(|module| active_deltas(scales, module).next().is_some()).collect();
     Key::default().draws().shuffle(&mut changed);
     let (mut projection, mut squared_norm) = (0.0, 0.0);
     for module in changed.into_iter().take(SAMPLED_MODULES) {
         let first_rows = |all: Tensor| {
-            let rows = all.reshape(((), module.widths().0))?;
+            let rows = all.reshape(((), all.dim(candle_core::D::Minus1)?))?;
             rows.narrow(0, 0, rows.dim(0)?.min(SAMPLED_ROWS))
         };
         let sum = first_rows(merge(scales, module, &module.weight, weights.as_ref())?)?;
@@ -186,7 +187,12 @@ fn active_deltas<'a>(
 }
 
 /// Returns `wanted`, which is the module's weight or its bias, in f32 with the adapters' changes added.
-fn merge(scales: &Scales, module: &BaseModule, wanted: &Parameter, weights: Option<&Weights>) -> Result<Tensor> {
+pub(super) fn merge(
+    scales: &Scales,
+    module: &BaseModule,
+    wanted: &Parameter,
+    weights: Option<&Weights>,
+) -> Result<Tensor> {
     let read_f32 = |parameter| Ok::<_, crate::Error>(read_original(parameter, weights)?.to_dtype(DType::F32)?);
     let weight = read_f32(&module.weight)?;
     let bias = module.bias.as_ref().map(read_f32).transpose()?;

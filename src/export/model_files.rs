@@ -11,7 +11,7 @@ use crate::{
     data::Encoder,
     error::Result,
     files::{copy, read_json, write_atomic, write_json},
-    model::{EXTRA_TEMPLATES, Model},
+    model::{EXTRA_TEMPLATES, Model, set_vocabulary},
 };
 
 /// Writes everything in the folder except the weights: the tokenizer, chat template, configs, any graph.yaml, and a
@@ -30,6 +30,7 @@ pub fn write_config_files(
         let has_towers = base.layers.is_some_and(|layers| layers.contains("language_model"));
         for name in ["tokenizer.model", "vocab.json", "merges.txt"]
             .into_iter()
+            .filter(|_| !model.tokenizer.is_changed())
             .chain(for_towers.into_iter().filter(|_| has_towers))
         {
             base.repo.find(name, &mut |_| Ok(()))?.map_or(Ok(()), |file| copy(&file, &folder.join(name)))?;
@@ -64,6 +65,12 @@ pub fn write_config_files(
         base.write_graph_sources(&base_folder)?;
     }
     if !model.is_standard() {
+        if model.base.as_ref().is_some_and(|base| base.stored_vocabulary.is_some()) {
+            let path = base_folder.join("config.json");
+            let mut config = read_json(&path)?;
+            set_vocabulary(&mut config, model.vocabulary());
+            write_json(&path, &config)?;
+        }
         return Ok(());
     }
     let edit_config = |config: &mut Map<String, Value>| {
@@ -85,6 +92,9 @@ pub fn write_config_files(
     };
     edit_json("config.json", &|config| {
         edit_config(config);
+        if model.base.as_ref().is_some_and(|base| base.stored_vocabulary.is_some()) {
+            set_vocabulary(config, model.vocabulary());
+        }
         config.get_mut("text_config").and_then(Value::as_object_mut).into_iter().for_each(edit_config);
     })?;
     let system = encoder.system_prompt.iter().map(|system| format!("SYSTEM {}\n", quoted(system)));

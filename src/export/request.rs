@@ -156,6 +156,7 @@ impl std::fmt::Display for Exported {
             (TemplateChoice::File(_), Format::Gguf) => {
                 writeln!(f, "It has a chat template of its own, in its metadata.")
             }
+            (TemplateChoice::ChatMl, _) => writeln!(f, "Its chat template is ChatML."),
             (TemplateChoice::File(file), _) => writeln!(f, "It has a chat template of its own, in {}.", file.display()),
         }?;
         if !prompt.template_args.is_empty() {

@@ -36,9 +36,11 @@ pub fn reload_adapter(deck: &Deck, exported: &Path) -> Result<Deck> {
 pub fn max_logit_difference(deck: &Deck, encoder: &Encoder, reloaded: &Deck) -> Result<f32> {
     let encoded = encoder.encode(&Content::Text(SAMPLE_TEXT.into()))?;
     let ids: Vec<_> = encoded.sequences().flat_map(|sequence| sequence.ids()).take(24).collect();
+    let vocabulary = deck.model.trained_vocabulary(Some(&deck.runner().attached)).unwrap_or(deck.model.vocabulary());
     let logits = |deck: &Deck| -> Result<Tensor> {
         Ok(SingleRow::new(deck.runner())
             .logits(&ids, 0, &mut || Ok(()))?
+            .narrow(1, 0, vocabulary)?
             .to_device(&Device::Cpu)?
             .to_dtype(DType::F32)?)
     };

@@ -101,8 +101,8 @@ impl Written {
 
 impl Job<'_> {
     fn peft(&self) -> Result<Written> {
-        let (model, factors) = (&self.deck.model, lora::concatenated_factors(&self.deck.scales, self.dtype)?);
-        let rank = lora::write_peft(model, factors, self.dtype.unwrap_or(DType::F32), self.staged)?;
+        let model = &self.deck.model;
+        let rank = lora::write_peft(model, &self.deck.scales, self.dtype.unwrap_or(DType::F32), self.staged)?;
         if let Some(template) = self.encoder.template_source() {
             write_atomic(&self.staged.join(CHAT_TEMPLATE), template)?;
         }
@@ -110,7 +110,10 @@ impl Job<'_> {
     }
 
     fn gguf_adapter(&self) -> Result<Written> {
-        let factors = lora::concatenated_factors(&self.deck.scales, self.dtype)?;
+        if self.deck.model.tokenizer.is_changed() {
+            bail!("a GGUF adapter cannot carry a tokenizer of its own: use `--format gguf`");
+        }
+        let factors = lora::concatenated_factors(&self.deck.scales, &[], self.dtype)?;
         let mut notes = vec![(gguf::PROVENANCE, serde_json::json!(self.provenance).to_string())];
         notes.extend(self.encoder.template_source().map(|template| ("tokenizer.chat_template", template.into())));
         gguf::write(self.staged, &self.deck.model.base_modules, &factors, self.dtype.unwrap_or(DType::F32), &notes)?;

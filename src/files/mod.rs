@@ -17,8 +17,9 @@ pub use atomic::{
 };
 pub use disk::Writer as DiskWriter;
 pub use held_folder::{HeldFolder, is_same_file};
+pub use hub::{HubRepo, Listing};
 pub use paths::{absolute, cache_home, file_name, relative, resolve, this_program};
 pub use progress::{Progress, ProgressReport};
 pub use read::{digest, entries, hex, read_json, read_text};
-pub use repo::Repo;
+pub use repo::{Repo, is_dataset_id};
 pub use tensors::{Entry, TensorFile, write_tensors, write_tensors_by};

@@ -81,3 +81,13 @@ impl Repo {
         }
     }
 }
+
+/// Whether a path to data means a data set on the hub: it reads as `owner/name`, `base` has no folder named as the owner,
+/// and the name does not end as a data file's does.
+pub fn is_dataset_id(base: &Path, path: &Path) -> bool {
+    const FILE_ENDINGS: [&str; 11] =
+        ["jsonl", "ndjson", "json", "csv", "tsv", "parquet", "txt", "gz", "zst", "bz2", "xz"];
+    path.to_str().is_some_and(|text| HubRepo::parse_dataset(text).is_some())
+        && path.iter().next().is_some_and(|owner| !base.join(owner).exists())
+        && !path.extension().is_some_and(|ending| FILE_ENDINGS.iter().any(|known| ending.eq_ignore_ascii_case(known)))
+}

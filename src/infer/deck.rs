@@ -158,9 +158,15 @@ impl Deck {
             let adapter = match self.loaded.get(path).or(self.live_adapter_at(path)) {
                 Some(adapter) => adapter.clone(),
                 None => {
-                    let adapter = self
-                        .read_adapter(path, progress)
-                        .map_err(|error| error.at_key(format_args!("adapters.{name}")))?;
+                    let advice =
+                        self.model.vocabulary_advice(path, progress).map(|advice| format!("{}: {advice}", quote(name)));
+                    let adapter = self.read_adapter(path, progress).map_err(|error| {
+                        advice
+                            .iter()
+                            .fold(error, |error, advice| error.note(advice))
+                            .at_key(format_args!("adapters.{name}"))
+                    })?;
+                    warnings.extend(advice);
                     let base_warning =
                         self.base_model_warning(name, &adapter).or_else(|| self.revision_warning(name, &adapter));
                     warnings.extend(adapter.passed_over_warning(name));

@@ -31,6 +31,7 @@ pub fn adopted_template(config: &TrainConfig, mix: &Mix, tokenizer: Option<&Toke
 pub fn prompt_warnings(config: &TrainConfig, mix: &Mix, tokenizer: &Tokenizer) -> Vec<String> {
     let text_of = |choice: &TemplateChoice| match choice {
         TemplateChoice::Auto => tokenizer.template.clone(),
+        TemplateChoice::ChatMl => Some(crate::data::CHATML.into()),
         TemplateChoice::None => None,
         TemplateChoice::File(file) => read_template(Path::new(file)).ok(),
     };

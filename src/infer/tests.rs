@@ -160,12 +160,9 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
         ),
         (&edit_tensors(|all| all[0].1 = (&all[0].1 * f64::NAN).unwrap()), "holds NaN"),
         (&edit_tensors(|all| all[0].1 = all[0].1.t().unwrap()), "it was made for another model"),
-        (&edit_tensors(|all| all.push((HEAD.into(), (embedding() * 1.1).unwrap()))), "it has a `lm_head` of its own"),
-        (
-            &edit_tensors(|all| all[0].0 = "base_model.model.model.embed_tokens.lora_embedding_A".into()),
-            "it adapts the embedding",
-        ),
-        (&edit_config("modules_to_save", json!(["lm_head"])), "it sets `modules_to_save`"),
+        (&edit_tensors(|all| all.push((HEAD.into(), embedding().t().unwrap()))), "it was made for another model"),
+        (&edit_config("target_modules", json!(["q_proj", "embed_tokens"])), "embed_tokens.lora_embedding_A`"),
+        (&edit_config("modules_to_save", json!(["lm_head"])), "it has no tensor `base_model.model.lm_head.weight`"),
         (&edit_config("init_lora_weights", json!("pissa")), "`pissa`, which changes the base model"),
         (&edit_config("peft_type", json!("VERA")), "`VERA`, which is not implemented"),
     ];
@@ -174,6 +171,8 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
         assert!(message.contains(expected), "{message}");
     }
     assert_eq!(load_corrupted(&edit_tensors(|all| all.push((HEAD.into(), embedding())))).unwrap().modified_total, 14);
+    let other_head = edit_tensors(|all| all.push((HEAD.into(), (embedding() * 1.1).unwrap())));
+    assert_eq!(load_corrupted(&other_head).unwrap().modified_total, 15);
     assert_eq!(load_corrupted(&edit_config("a_later_key", json!(1))).unwrap().modified_total, 14);
     let report = load_corrupted(&edit_config("alpha_pattern", json!({"q_proj": 0}))).unwrap();
     assert_eq!((report.modified_total, report.skipped_by_kind[&crate::Kind::SetScaleFactor]), (12, 2));

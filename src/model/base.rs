@@ -45,6 +45,10 @@ pub struct Base {
     pub context: Option<usize>,
     /// The dtype of its weight files, according to its config.
     pub stored: DType,
+    /// The number of tokens in its weight files, if its graph has another.
+    pub stored_vocabulary: Option<usize>,
+    /// The ids of the tokens that its own tokenizer does not have.
+    pub(super) new_tokens: Vec<u32>,
     /// Messages about it for the user.
     pub notices: Vec<String>,
     /// The device and backend that hold its weights, once they are loaded.
@@ -64,9 +68,8 @@ impl Base {
             Repo::Folder(folder) if folder.join("graph.yaml").exists() => folder.join("graph.yaml"),
             _ => repo.get("config.json", progress)?,
         };
-        let mut base = Self::describe(name, &graph_source, Arc::new(Tokenizer::bytes()?), &repo, false)?;
-        let known = base.graph.last().and_then(|(_, head)| head.parameters().first().map(|weight| weight.shape()[0]));
-        base.tokenizer = Arc::new(Tokenizer::open(&repo, known.unwrap_or(0), is_legacy, progress)?);
+        let mut base = Self::describe(name, &graph_source, Arc::new(Tokenizer::bytes()?), &repo, &|_| {})?;
+        base.tokenizer = Arc::new(Tokenizer::open(&repo, base.vocabulary(), is_legacy, progress)?);
         base.repo = repo;
         Ok(base)
     }
@@ -82,22 +85,47 @@ impl Base {
             return Ok(None);
         }
         let config = Path::new(name).join("config.json");
-        Self::describe(name, &config, Arc::new(Tokenizer::bytes()?), &Repo::Folder(name.into()), false).map(Some)
+        Self::describe(name, &config, Arc::new(Tokenizer::bytes()?), &Repo::Folder(name.into()), &|_| {}).map(Some)
     }
 
     /// The same model with new parameters, which have no values yet.
     pub(super) fn rebuilt(&self, unties_head: bool) -> Result<Self> {
-        Self::describe(&self.name, &self.graph_sources[0], self.tokenizer.clone(), &self.repo, unties_head)
+        self.edited(&|config| {
+            if self.stored_vocabulary.is_some() {
+                family::set_vocabulary(config, self.vocabulary());
+            }
+            if unties_head {
+                family::untie_head(config);
+            }
+        })
+    }
+
+    /// The same model with this many rows in its embedding and its head. No weights may have been loaded.
+    pub(super) fn resized(self, rows: usize) -> Result<Self> {
+        if self.config.is_none() {
+            crate::error::bail!("a model that was made from a graph.yaml cannot have its vocabulary resized");
+        }
+        let resized = self.edited(&|config| family::set_vocabulary(config, rows))?;
+        Ok(Self { stored_vocabulary: Some(self.vocabulary()), repo: self.repo, ..resized })
+    }
+
+    fn edited(&self, edit: &dyn Fn(&mut Map<String, Value>)) -> Result<Self> {
+        Self::describe(&self.name, &self.graph_sources[0], self.tokenizer.clone(), &self.repo, edit)
+    }
+
+    /// The number of tokens that its head gives logits for.
+    pub(super) fn vocabulary(&self) -> usize {
+        self.graph.last().and_then(|(_, head)| head.parameters().first().map(|weight| weight.shape()[0])).unwrap_or(0)
     }
 
     /// Builds the graph from a config.json, or from a graph.yaml whose own base is described in `base/` beside it.
-    /// `files` has the weights. With `unties_head`, a config.json's output head has a weight of its own.
+    /// `files` has the weights. `edit` changes a config.json's contents first.
     fn describe(
         name: &str,
         graph_source: &Path,
         tokenizer: Arc<Tokenizer>,
         files: &Repo,
-        unties_head: bool,
+        edit: &dyn Fn(&mut Map<String, Value>),
     ) -> Result<Self> {
         let (name, repo) = (
             if Path::new(name).is_absolute() { name } else { name.split('@').next().unwrap_or(name) }.into(),
@@ -105,9 +133,7 @@ impl Base {
         );
         let base = if graph_source.ends_with("config.json") {
             let mut config: Map<String, Value> = read_json(graph_source)?;
-            if unties_head {
-                family::untie_head(&mut config);
-            }
+            edit(&mut config);
             let in_file = |error: crate::Error| error.in_file(graph_source, None);
             let quantization =
                 config.get("quantization_config").or_else(|| config.get("text_config")?.get("quantization_config"));
@@ -131,6 +157,8 @@ impl Base {
                 stored: built.stored.unwrap_or(if scheme.is_some() { DType::BF16 } else { DType::F32 }),
                 scheme,
                 notices: built.notices,
+                stored_vocabulary: None,
+                new_tokens: Vec::new(),
                 compute: OnceLock::new(),
                 checksum: OnceLock::new(),
                 graph_sources,
@@ -140,7 +168,7 @@ impl Base {
                 .iter()
                 .map(|file| graph_source.with_file_name(file))
                 .find(|path| path.exists());
-            let inner = inner.map(|inner| Self::describe("", &inner, tokenizer.clone(), files, false)).transpose()?;
+            let inner = inner.map(|inner| Self::describe("", &inner, tokenizer.clone(), files, &|_| {})).transpose()?;
             let source = Source::read(graph_source)?;
             let graph = from_yaml::build(&steps(&source)?, inner.as_ref().map(Self::pretrained))
                 .map_err(|error| source.locate(error.strip_key_prefix("graph.")))?;
@@ -161,6 +189,8 @@ impl Base {
                 context: None,
                 stored: DType::F32,
                 notices: Vec::new(),
+                stored_vocabulary: None,
+                new_tokens: Vec::new(),
                 compute: OnceLock::new(),
                 checksum: OnceLock::new(),
                 graph_sources,

@@ -75,9 +75,8 @@ impl Model {
     /// Builds an experiment's model without loading its weights.
     pub(crate) fn plan(experiment: &Experiment, progress: Progress) -> Result<Self> {
         let open = |name: &String| {
-            Base::open(name, experiment.train.uses_legacy_reader(), progress)
-                .map(Arc::new)
-                .map_err(|error| error.at_key("base_model"))
+            let base = Base::open(name, experiment.train.uses_legacy_reader(), progress);
+            base.map_err(|error| error.at_key("base_model"))?.with_vocabulary(&experiment.train, progress).map(Arc::new)
         };
         Self::over(experiment.train.base_model.as_ref().map(open).transpose()?, experiment)
     }
@@ -104,6 +103,7 @@ impl Model {
         let mut base_modules = BaseModules::of(&graph, head.as_ref().map_or("", |(_, head)| head.path()));
         if let Some(base) = &base {
             base_modules.gguf = base.gguf.filter(|_| graph_source.is_none());
+            base_modules.new_tokens = base.new_tokens.clone();
             base_modules.fan_in_fan_out = base.layout.fan_in_fan_out;
         }
         let Some(head) = head else {
@@ -275,6 +275,7 @@ impl Model {
 
     /// Runs the output head: `features`, `[tokens, width]`, give logits, `[tokens, vocabulary]`.
     pub(crate) fn logits(&self, features: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        cx.run(self.head.0, &*self.head.1, features)
+        let logits = cx.run(self.head.0, &*self.head.1, features)?;
+        self.without_untrained_tokens(logits, cx)
     }
 }

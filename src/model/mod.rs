@@ -17,10 +17,13 @@ mod stop_token;
 mod tokenizer;
 mod tokenizer_config;
 mod validate;
+mod vocabulary;
 mod weights;
 
 pub use base::Base;
+pub use family::set_vocabulary;
 pub use language_model::Model;
 pub use modules::MODULES;
 pub use tokenizer::{EXTRA_TEMPLATES, Tokenizer, read_template};
+pub use vocabulary::TOKENIZER_FILES;
 pub use weights::Weights;

@@ -22,14 +22,17 @@ impl Model {
     /// downloads them.
     pub(crate) fn untrained_stop_warning(&self, stops: &[u32]) -> Option<String> {
         let (base, &stop) = (self.base.as_ref().filter(|_| self.is_standard())?, stops.first()?);
-        let head = self.base_modules.modules.iter().find(|module| module.is_head)?;
-        looks_untrained(base, head.weight.name(), self.vocabulary(), stop as usize).ok()?.then(|| {
-            format!(
-                "the stop token {} looks untrained in this base model, so LoRA cannot teach it to end a reply; \
-                 take the instruction-tuned model, or a template that ends replies with the model's own EOS token",
-                quote(&self.tokenizer.decode(&[stop], true))
-            )
-        })
+        let head = self.base_modules.head()?;
+        looks_untrained(base, head.weight.name(), base.stored_vocabulary.unwrap_or(self.vocabulary()), stop as usize)
+            .ok()?
+            .then(|| {
+                format!(
+                    "the stop token {} looks untrained in this base model, so LoRA cannot teach it to end a reply; \
+                 take the instruction-tuned model, or set `lora.modules_to_save: [{}]`",
+                    quote(&self.tokenizer.decode(&[stop], true)),
+                    head.leaf()
+                )
+            })
     }
 }
 

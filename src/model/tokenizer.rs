@@ -19,6 +19,7 @@ use crate::{
 };
 
 /// A Hugging Face tokenizer, with the settings that templates and generation need.
+#[derive(Clone)]
 pub struct Tokenizer {
     pub inner: tokenizers::Tokenizer,
     /// The number of ids that both the tokenizer and the model know.
@@ -34,7 +35,9 @@ pub struct Tokenizer {
     /// The ids that end generation: the tokenizer's EOS, and every `eos_token_id` in the model's configs.
     pub stops: Vec<u32>,
     /// The files that it came from, which an export copies, by their names in the repository.
-    files: Vec<(String, PathBuf)>,
+    pub(super) files: Vec<(String, PathBuf)>,
+    /// If it has other tokens than its files say, the settings for its tokenizer_config.json.
+    pub(super) changed: Option<Map<String, Value>>,
 }
 
 /// The two forms that `chat_template` can take in tokenizer_config.json.
@@ -72,6 +75,12 @@ pub fn read_template(file: &Path) -> Result<String> {
     named_templates(config.remove("chat_template"))
         .remove("default")
         .ok_or_else(|| input_error!("{} has no chat template", display_path(file)))
+}
+
+/// One more than a tokenizer's highest id.
+pub(super) fn id_count(tokenizer: &tokenizers::Tokenizer) -> usize {
+    let added = tokenizer.get_added_tokens_decoder();
+    tokenizer.get_vocab_size(true).max(added.keys().max().map_or(0, |&id| id as usize + 1))
 }
 
 /// The end-of-text token of the byte-level tokenizer.
@@ -150,12 +159,18 @@ impl Tokenizer {
         }
         let own_eos = specials.get("eos_token").and_then(|token| tokenizer.token_to_id(token.as_str()?));
         let stops = own_eos.into_iter().chain(ids("eos_token_id")).collect();
-        let size = size.min(
-            tokenizer
-                .get_vocab_size(true)
-                .max(tokenizer.get_added_tokens_decoder().keys().max().map_or(0, |&id| id as usize + 1)),
-        );
-        Ok(Self { inner: tokenizer, size, template, tool_template, unknown_template, specials, stops, files })
+        let size = size.min(id_count(&tokenizer));
+        Ok(Self {
+            inner: tokenizer,
+            size,
+            template,
+            tool_template,
+            unknown_template,
+            specials,
+            stops,
+            files,
+            changed: None,
+        })
     }
 
     /// The tokenizer for a model trained from scratch: each byte's id is its value, and id 256 ends a text.
@@ -186,6 +201,7 @@ impl Tokenizer {
             specials,
             stops: vec![256],
             files: Vec::new(),
+            changed: None,
         })
     }
 
@@ -221,10 +237,13 @@ impl Tokenizer {
             write_atomic(&folder.join("tokenizer.json"), self.inner.to_string(false).map_err(Error::failure)?)?;
             write_json(&folder.join("tokenizer_config.json"), &self.specials)?;
         }
-        self.files.iter().try_for_each(|(name, file)| {
+        let is_outdated =
+            |name: &str| self.is_changed() && ["special_tokens_map.json", "added_tokens.json"].contains(&name);
+        self.files.iter().filter(|(name, _)| !is_outdated(name)).try_for_each(|(name, file)| {
             let copy = folder.join(name);
             std::fs::create_dir_all(copy.with_file_name("")).writing(&copy)?;
             files::copy(file, &copy)
-        })
+        })?;
+        self.write_if_changed(folder)
     }
 }

@@ -10,7 +10,7 @@ use std::{
 
 use candle_core::{CpuStorage, DType, Storage, Tensor};
 
-use super::{base::Base, checkpoint::Checkpoint, quantized};
+use super::{base::Base, checkpoint::Checkpoint, quantized, vocabulary::resize_rows};
 use crate::{
     adapter::{BaseModule, BaseModules, spellings},
     config::Quantize,
@@ -40,6 +40,8 @@ pub struct Source {
     pub tensors: Vec<String>,
     /// Whether the last two dimensions are swapped.
     pub is_transposed: bool,
+    /// Whether it is a table with another number of tokens than the parameter has.
+    pub is_resized: bool,
 }
 
 /// The modules that can take adapters.
@@ -108,14 +110,18 @@ fn find_source(
     } else if let (true, [.., rows, columns]) = (is_transposed, &mut wanted[..]) {
         std::mem::swap(rows, columns);
     }
+    let mut is_resized = false;
     for tensor in &tensors {
         let shape = checkpoint.entry(tensor).map_err(|error| error.within(&model))?.shape;
+        if module.is_none() && wanted[0] == base.vocabulary() && base.stored_vocabulary == shape.first().copied() {
+            (wanted[0], is_resized) = (shape[0], true);
+        }
         if shape != wanted {
             bail!("in the weights of {model}, {} is {shape:?}, and its config says {wanted:?}", quote(tensor));
         }
         unused.remove(tensor);
     }
-    Ok(Source { tensors, is_transposed })
+    Ok(Source { tensors, is_transposed, is_resized })
 }
 
 /// A stored parameter in the form in which the backend takes it. `format` is what `quantize` asks for it.
@@ -217,10 +223,10 @@ impl Weights {
 
     /// A parameter's values on the CPU, in its shape, and in the stored dtype unless they are quantised.
     pub fn read(&self, parameter: &Parameter) -> Result<Tensor> {
-        let Source { tensors, is_transposed } = self.source(parameter.name())?;
+        let Source { tensors, is_transposed, is_resized } = self.source(parameter.name())?;
         let parts = tensors.iter().map(|tensor| self.checkpoint.read(tensor)).collect::<Result<Vec<_>>>()?;
         let parts = parts.iter().map(|part| part.to_dtype(parts[0].dtype())).collect::<Result<Vec<_>, _>>()?;
-        let whole = Tensor::cat(&parts, 0)?;
+        let whole = if *is_resized { resize_rows(&parts[0], parameter.shape()[0])? } else { Tensor::cat(&parts, 0)? };
         Ok(if *is_transposed { whole.t()?.contiguous()? } else { whole }.reshape(parameter.shape())?)
     }
 
@@ -233,7 +239,7 @@ impl Weights {
     /// A parameter as the CPU backend takes it. A matrix has all but its last dimension as rows, and with `may_stay_packed`
     /// keeps its quantised form.
     fn read_stored(&self, parameter: &Parameter, is_matrix: bool, may_stay_packed: bool) -> Result<Matrix> {
-        let Source { tensors, is_transposed } = self.source(parameter.name())?;
+        let Source { tensors, is_transposed, .. } = self.source(parameter.name())?;
         if may_stay_packed && self.checkpoint.is_packed_transposed(&tensors[0]) == *is_transposed {
             let parts =
                 tensors.iter().map(|tensor| self.checkpoint.read_packed(tensor)).collect::<Result<Option<Vec<_>>>>()?;

@@ -10,7 +10,7 @@ use candle_core::Tensor;
 use crate::{
     error::Result,
     graph::{Context, Parameter},
-    ops::LowRank,
+    ops::{LowRank, Matrix, NormSpec, NormWeights},
 };
 
 /// What one adapter changes in one module.
@@ -25,6 +25,11 @@ pub trait Delta: Send + Sync {
 
     /// Its factors and a `[tokens, 1]` scale, if the difference is that times `x·Aᵀ·Bᵀ`.
     fn factors_by_token(&self) -> Option<(&Factors, &Tensor)> {
+        None
+    }
+
+    /// The weight that takes the place of the module's own at a scale of 1, if it has a whole one.
+    fn replacement(&self) -> Option<&Parameter> {
         None
     }
 
@@ -66,12 +71,21 @@ impl Factors {
 
 /// What a delta may read of the module that it adapts, during the forward pass.
 pub struct Site<'a> {
-    /// The module's input, `[tokens, in]`.
+    pub kind: SiteKind,
+    /// The module's input, `[tokens, in]`, or an embedding's ids, `[tokens]`.
     pub x: &'a Tensor,
     /// The module's output with no adapter, `[tokens, out]`.
     pub base: &'a Tensor,
     pub weight: &'a Parameter,
     pub bias: Option<&'a Parameter>,
+}
+
+/// What the module of a [`Site`] does with its weight.
+#[derive(Clone, Copy)]
+pub enum SiteKind {
+    Linear,
+    Norm(NormSpec),
+    Embedding,
 }
 
 /// How a delta is applied in one pass.
@@ -86,22 +100,35 @@ pub(super) type ActiveDelta = (Arc<dyn Delta>, Strength);
 
 /// The active deltas, by module path. One whose scale is 0 is left out, and so costs nothing.
 #[derive(Default)]
-pub struct Attached(pub(super) HashMap<Arc<str>, Vec<ActiveDelta>>);
+pub struct Attached {
+    pub(super) by_path: HashMap<Arc<str>, Vec<ActiveDelta>>,
+    /// Whether tokens that were added to the vocabulary get their logits, although no delta has trained them.
+    pub allows_untrained_tokens: bool,
+}
+
+/// Takes the one delta of a module out of `deltas` if it replaces the whole weight, and gives the weight to use.
+pub(super) fn weight_in_use(own: &Parameter, deltas: &mut Vec<ActiveDelta>) -> Parameter {
+    let replacement = match &deltas[..] {
+        [(delta, strength)] if strength.scale == 1.0 => delta.replacement().cloned(),
+        _ => None,
+    };
+    replacement.inspect(|_| deltas.clear()).unwrap_or_else(|| own.clone())
+}
 
 impl Attached {
     pub fn add(&mut self, path: &Arc<str>, delta: &Arc<dyn Delta>, strength: Strength) {
         if strength.scale != 0.0 {
-            self.0.entry(path.clone()).or_default().push((delta.clone(), strength));
+            self.by_path.entry(path.clone()).or_default().push((delta.clone(), strength));
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.by_path.is_empty()
     }
 
     /// The active deltas of the module at `path`.
     pub fn at(&self, path: &str) -> &[ActiveDelta] {
-        self.0.get(path).map_or(&[], Vec::as_slice)
+        self.by_path.get(path).map_or(&[], Vec::as_slice)
     }
 
     /// The deltas that the context has for the module at `path`.
@@ -111,6 +138,18 @@ impl Attached {
 }
 
 impl Site<'_> {
+    /// What the module would give with another `weight`.
+    pub fn output_with(&self, weight: &Parameter, cx: &mut Context) -> Result<Tensor> {
+        let bias = self.bias.map(Parameter::operand).transpose()?;
+        match self.kind {
+            SiteKind::Linear => {
+                cx.tape.linear(self.x, Some(&Matrix::Dense(weight.operand()?)), bias.as_ref(), Vec::new())
+            }
+            SiteKind::Norm(spec) => cx.tape.norm(self.x, &NormWeights { weight: weight.operand()?, bias, spec }),
+            SiteKind::Embedding => super::embedding::look_up(weight, self.x, cx),
+        }
+    }
+
     /// The base's output plus each delta's difference from it.
     pub(super) fn adapt(&self, deltas: &[ActiveDelta], cx: &mut Context) -> Result<Tensor> {
         deltas.iter().try_fold(self.base.clone(), |y, (delta, strength)| {

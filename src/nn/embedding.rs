@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
+use super::{Attached, Site, SiteKind, adapter_hook::weight_in_use};
 use crate::{
     error::{Result, bail},
     graph::{Context, Description, Init, Module, Operation, Parameter, Reach, Role},
@@ -45,21 +46,27 @@ impl Embedding {
     }
 }
 
+/// The rows of a `table` for `ids`, `[tokens]`, in the type of the activations.
+pub(super) fn look_up(table: &Parameter, ids: &Tensor, cx: &mut Context) -> Result<Tensor> {
+    // A table that is trained gets its gradient from candle.
+    let rows = match table.is_trained() && cx.tape.recording() {
+        true => table.tensor()?.index_select(ids, 0)?,
+        false => cx.compute().backend.select_rows(&table.values()?, ids)?,
+    };
+    Ok(rows.to_dtype(cx.compute().dtype)?)
+}
+
 impl Module for Embedding {
     fn forward(&self, ids: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let table = self.weight.tensor()?;
-        let flat_ids = ids.flatten_all()?;
-        // A table that is trained gets its gradient from candle.
-        let rows = match table.track_op() {
-            true => table.index_select(&flat_ids, 0)?,
-            false => cx.compute().backend.select_rows(&table, &flat_ids)?,
-        };
-        let rows = rows.to_dtype(cx.compute().dtype)?;
+        let (flat_ids, mut deltas) = (ids.flatten_all()?, Attached::from_context(cx, &self.path));
+        let base = look_up(&weight_in_use(&self.weight, &mut deltas), &flat_ids, cx)?;
+        let site = Site { kind: SiteKind::Embedding, x: &flat_ids, base: &base, weight: &self.weight, bias: None };
+        let rows = site.adapt(&deltas, cx)?;
         let rows = self.scale.map_or(Ok(rows.clone()), |scale| rows * scale)?;
         if let Some(side) = &self.side {
             cx.enter(0, 0, vec![("ids".into(), flat_ids)], |cx| side.forward(&rows, cx))?;
         }
-        Ok(rows.reshape([ids.dims(), &[table.dim(1)?]].concat())?)
+        Ok(rows.reshape([ids.dims(), &self.weight.shape()[1..]].concat())?)
     }
 
     fn describe(&self) -> Description {

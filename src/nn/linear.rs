@@ -7,7 +7,11 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::{Attached, Site, adapter_hook::ActiveDelta, flatten::as_rows};
+use super::{
+    Attached, Site, SiteKind,
+    adapter_hook::{ActiveDelta, weight_in_use},
+    flatten::as_rows,
+};
 use crate::{
     error::{Result, bail},
     graph::{Context, Description, Init, Module, NodeKind, Operation, Parameter, hash_of},
@@ -89,18 +93,26 @@ impl Linear {
         }
         // Each layer is still entered as its own node, since its dropout masks depend on that.
         let projection = |(index, layer): (usize, &Arc<Self>)| {
-            cx.enter(index, 0, Vec::new(), |cx| layer.projection(x, &Attached::from_context(cx, &layer.path), cx))
+            cx.enter(index, 0, Vec::new(), |cx| {
+                layer.projection(x, &layer.weight, &Attached::from_context(cx, &layer.path), cx)
+            })
         };
         let projections = layers.iter().enumerate().map(projection).collect::<Result<_>>()?;
         cx.tape.linears(x, projections)
     }
 
     /// The layer as an operation of the tape, with those of `deltas` that are low-rank terms.
-    fn projection(&self, x: &Tensor, deltas: &[ActiveDelta], cx: &mut Context) -> Result<Projection> {
+    fn projection(
+        &self,
+        x: &Tensor,
+        weight: &Parameter,
+        deltas: &[ActiveDelta],
+        cx: &mut Context,
+    ) -> Result<Projection> {
         if x.dim(1)? != self.widths().0 {
             bail!("{} takes a width of {}, but got {}", self.describe().name(), self.widths().0, x.dim(1)?);
         }
-        let weight = Some(self.weight.matrix()?);
+        let weight = Some(weight.matrix()?);
         let bias = self.bias.as_ref().map(Parameter::operand).transpose()?;
         let terms = deltas.iter().filter_map(|(delta, strength)| Some(delta.factors()?.term(x, *strength, cx)));
         Ok(Projection { weight, bias, terms: terms.collect::<Result<_>>()? })
@@ -108,12 +120,14 @@ impl Linear {
 
     /// The forward pass for `x: [tokens, input]`, adapters included.
     fn forward_rows(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let deltas = Attached::from_context(cx, &self.path);
+        let mut deltas = Attached::from_context(cx, &self.path);
+        let weight = weight_in_use(&self.weight, &mut deltas);
         let is_low_rank = deltas.iter().all(|(delta, _)| delta.factors().is_some());
         let (as_terms, afterwards) = if is_low_rank { (&deltas[..], &[][..]) } else { (&[][..], &deltas[..]) };
-        let projection = self.projection(x, as_terms, cx)?;
+        let projection = self.projection(x, &weight, as_terms, cx)?;
         let base = cx.tape.linears(x, vec![projection])?.remove(0);
-        Site { x, base: &base, weight: &self.weight, bias: self.bias.as_ref() }.adapt(afterwards, cx)
+        Site { kind: SiteKind::Linear, x, base: &base, weight: &self.weight, bias: self.bias.as_ref() }
+            .adapt(afterwards, cx)
     }
 }
 

@@ -20,7 +20,7 @@ mod routing;
 mod row_scales;
 mod scale;
 
-pub(crate) use adapter_hook::{Attached, Delta, Factors, Merged, Site, Strength};
+pub(crate) use adapter_hook::{Attached, Delta, Factors, Merged, Site, SiteKind, Strength};
 pub use attention::Attention;
 pub(crate) use attention::{AttentionOptions, AttentionSpec, KvSharing};
 pub(crate) use convolution::{CausalConv, ShortConv};

@@ -1,10 +1,10 @@
-//! RMSNorm and LayerNorm as one module. Only a norm with a bias takes adapters, which may train that bias.
+//! RMSNorm and LayerNorm as one module. An adapter may bring its own weight or bias for one.
 
 use std::sync::OnceLock;
 
 use candle_core::{DType, Tensor};
 
-use super::{Attached, Site, flatten::as_rows};
+use super::{Attached, Site, SiteKind, adapter_hook::weight_in_use, flatten::as_rows};
 use crate::{
     error::Result,
     graph::{Context, Description, Init, Module, NormParameters, Operation, Parameter},
@@ -50,13 +50,16 @@ impl Norm {
 
 impl Module for Norm {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let NormParameters { weight, bias, .. } = &self.parameters;
-        let weights = self.parameters.weights()?;
-        let Some(bias) = bias else { return cx.tape.norm(x, &weights) };
-        // An adapter can train the bias.
+        let NormParameters { weight, bias, spec } = &self.parameters;
+        let mut deltas = Attached::from_context(cx, &self.path);
+        let weights =
+            NormWeights { weight: weight_in_use(weight, &mut deltas).operand()?, ..self.parameters.weights()? };
+        if bias.is_none() && deltas.is_empty() {
+            return cx.tape.norm(x, &weights);
+        }
         as_rows(x, |x| {
             let base = cx.tape.norm(x, &weights)?;
-            Site { x, base: &base, weight, bias: Some(bias) }.adapt(&Attached::from_context(cx, &self.path), cx)
+            Site { kind: SiteKind::Norm(*spec), x, base: &base, weight, bias: bias.as_ref() }.adapt(&deltas, cx)
         })
     }
 

@@ -44,8 +44,8 @@ impl Delta for ScaledByToken {
 impl Attached {
     /// Whether both have the same deltas at the same scales.
     pub fn is_same_as(&self, other: &Self) -> bool {
-        self.0.len() == other.0.len()
-            && self.0.iter().all(|(path, ours)| {
+        self.by_path.len() == other.by_path.len()
+            && self.by_path.iter().all(|(path, ours)| {
                 let mut pairs = ours.iter().zip(other.at(path));
                 ours.len() == other.at(path).len()
                     && pairs.all(|(a, b)| Arc::ptr_eq(&a.0, &b.0) && a.1.scale == b.1.scale)
@@ -62,7 +62,7 @@ impl Attached {
         let mut all = IndexMap::new();
         for (row, (attached, _)) in rows.iter().enumerate() {
             for (path, (delta, strength)) in
-                attached.0.iter().flat_map(|(path, own)| own.iter().map(move |one| (path, one)))
+                attached.by_path.iter().flat_map(|(path, own)| own.iter().map(move |one| (path, one)))
             {
                 let key = (path, Arc::as_ptr(delta).cast::<()>());
                 all.entry(key).or_insert_with(|| (delta, vec![0.0; rows.len()])).1[row] += strength.scale;

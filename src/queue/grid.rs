@@ -45,7 +45,7 @@ impl Grid {
         // Unreadable data gets an empty hash here, so that only the points that use it fail, when they are trained.
         let mut data_hashes = HashMap::new();
         let mut data_hash_of = |experiment: &Experiment| {
-            let files = (experiment.train.data_dir.clone(), experiment.inputs());
+            let files = (serde_json::json!(experiment.train.data_dir).to_string(), experiment.inputs());
             data_hashes.entry(files).or_insert_with(|| fingerprint(experiment).unwrap_or_default()).clone()
         };
         let base_data_hash = data_hash_of(experiment);

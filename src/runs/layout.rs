@@ -14,6 +14,8 @@ pub const DATA: &str = "data";
 pub const TEMPLATE: &str = "config/chat_template.jinja";
 /// The run's own copy of `init_adapter`.
 pub const INITIAL: &str = "config/init_adapter";
+/// The run's own copy of a tokenizer that is not the base model's.
+pub const TOKENIZER: &str = "config/tokenizer";
 /// The id of each row that the run trains on, as eight bytes in little-endian order. The first release wrote none.
 pub const TRAINED_ROWS: &str = "trained_rows.bin";
 /// The file that the training process keeps locked, and touches as a heartbeat. While that process is still loading,

@@ -58,7 +58,7 @@ pub fn runs_of(experiment: &Experiment) -> Vec<(PathBuf, Record)> {
     let was_renamed = |(run, record): &(PathBuf, Record)| {
         record.has_lost_its_config(run)
             && record.setting("base_model").as_str() == config.base_model.as_deref()
-            && record.setting("data_dir").as_str().map(Path::new) == config.data_dir.as_deref()
+            && record.setting("data_dir") == serde_json::json!(config.data_dir)
     };
     if own.is_empty() { others.into_iter().filter(was_renamed).collect() } else { own }
 }

@@ -13,7 +13,7 @@ mod stored_config;
 mod worker;
 
 pub use checkpoint_scores::{ScoredCheckpoint, scored_checkpoints};
-pub use layout::{CONFIG, DATA, INITIAL, LOCK, LOG, METRICS, RECORD, TEMPLATE, TRAINED_ROWS};
+pub use layout::{CONFIG, DATA, INITIAL, LOCK, LOG, METRICS, RECORD, TEMPLATE, TOKENIZER, TRAINED_ROWS};
 pub use listing::{list, runs_of, starting, without_record};
 pub use objective_figures::{ObjectiveFigures, step_figure};
 pub use record::{Best, FORMAT, READER_VERSION, Record, Status, differing, total_steps};

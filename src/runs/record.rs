@@ -63,6 +63,9 @@ pub struct Record {
     pub kernels: Option<KernelsUsed>,
     /// The commit of the base model, if it came from the hub.
     pub model_revision: Option<String>,
+    /// The commit of each data set that came from the hub, by its index in `data_dir`.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub data_revisions: IndexMap<usize, String>,
     /// A checksum of the base model's weights as they were loaded. The first release recorded none.
     pub weights_checksum: Option<String>,
     /// The SHA-256 of the data files.

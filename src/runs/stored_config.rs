@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use super::{
-    layout::{CONFIG, DATA, INITIAL, TEMPLATE},
+    layout::{CONFIG, DATA, INITIAL, TEMPLATE, TOKENIZER},
     record::{READER_VERSION, Record},
 };
 use crate::{
-    config::{Change, Experiment, TemplateChoice, changes},
+    config::{Change, DataDir, Experiment, TemplateChoice, changes},
     error::Result,
 };
 
@@ -19,7 +19,7 @@ pub fn experiment(run: &Path) -> Result<Experiment> {
 
 /// The run's stored experiment, adjusted so that it loads what the run really used.
 ///
-/// The model is pinned to the recorded revision. Prepared data, the chat template and `init_adapter` point at the run's
+/// The model and any hub data are pinned to the recorded revisions. Prepared data, the tokenizer, the chat template and `init_adapter` point at the run's
 /// own copies. Any other path that is gone, or holds something newer, is looked up relative to the run, in case the whole project has
 /// moved.
 pub fn portable_experiment(run: &Path) -> Result<Experiment> {
@@ -38,8 +38,18 @@ pub fn portable_experiment(run: &Path) -> Result<Experiment> {
     if let (Some(name), Some(commit)) = (&mut config.base_model, &record.model_revision) {
         *name = format!("{}@{commit}", name.split('@').next().unwrap_or_default());
     }
+    if let Some(data_dir) = config.data_dir.as_mut().filter(|_| !record.data_revisions.is_empty()) {
+        let mut sources = data_dir.sources();
+        for (index, source) in sources.iter_mut().enumerate() {
+            source.revision = record.data_revisions.get(&index).cloned();
+        }
+        *data_dir = DataDir::Sources(sources);
+    }
+    if let Some(source) = config.tokenizer.as_mut().filter(|_| run.join(TOKENIZER).exists()) {
+        *source = run.join(TOKENIZER).to_string_lossy().into();
+    }
     if experiment.data.seed_path.take().is_some() {
-        config.data_dir = Some(run.join(DATA));
+        config.data_dir = Some(DataDir::Path(run.join(DATA)));
         config.columns = None;
         experiment.inject.ops.clear();
     }

@@ -9,11 +9,7 @@ pub fn follow() -> Result<()> {
     let (experiment, now, hash) = *begin;
     let job = Job::plan(&experiment, Some(now), &mut |_| Ok(()))?;
     if job.corpus.token_hash != hash {
-        return Err(input_error!(
-            "rank {} sees other data than rank 0 in {}",
-            ranks::rank(),
-            experiment.data_dir()?.display()
-        ));
+        return Err(input_error!("rank {} sees other data than rank 0 in {}", ranks::rank(), experiment.data_dir()?));
     }
     job.bind(&mut |_| Ok(()))?;
     job.model.compute()?.keep_memory(true)?;

@@ -38,7 +38,7 @@ fn ensure_same_tokens(record: &Record, job: &Job, run: &Path) -> Result<()> {
         Some(hash) => *hash == job.corpus.token_hash,
         None => has_same_files && matches_logged_counts(job, run),
     };
-    let data = display_path(job.experiment.data_dir()?);
+    let data = job.experiment.data_dir()?;
     match (has_same_tokens, has_same_files) {
         (true, _) => Ok(()),
         (_, false) => Err(input_error!("the data in {data} has changed since this run began, so it cannot go on")

@@ -12,7 +12,7 @@ use crate::{
         Adapter, Registry, Scales,
         file::{AdapterFiles, adapter_path},
     },
-    config::{Experiment, Metric, Mix, MixEntry, RewardKind, Setting, Timing, keys, spelled},
+    config::{Experiment, Metric, Mix, MixEntry, RewardKind, Setting, TemplateChoice, Timing, keys, spelled},
     data::Corpus,
     error::{Result, bail, input_error},
     files::Progress,
@@ -60,6 +60,11 @@ impl Job {
             return Err(input_error!("there is nothing to train: `lora.target_modules` picks no module")
                 .at_key("lora.target_modules"));
         }
+        let adds_tokens = !experiment.train.special_tokens.is_empty() && !model.base_modules.new_tokens.is_empty();
+        if adds_tokens && !planned.changes_tables() {
+            return Err(input_error!("`init_adapter` trains no embeddings, so it cannot learn new tokens")
+                .at_key("special_tokens"));
+        }
         Self::check_objective(experiment, &model, &corpus)?;
         let longest = corpus.evaluated().chain([&*corpus.train]).map(|data| data.stats.longest).max().unwrap_or(0);
         if let Some(known) = model.positions().filter(|&known| longest > known + 1) {
@@ -85,7 +90,15 @@ impl Job {
             notices.push("`early_stopping_patience` has no effect without validation rows and `eval_steps`".into());
         }
         notices.extend(planned.passed_over_warning("init_adapter"));
-        notices.extend(model.untrained_stop_warning(&corpus.encoder.stops));
+        if !planned.parts.iter().any(|part| part.module.is_head) {
+            notices.extend(model.untrained_stop_warning(&corpus.encoder.stops));
+        }
+        if config.chat_template == TemplateChoice::ChatMl && model.tokenizer.inner.token_to_id("<|im_end|>").is_none() {
+            notices.push(
+                "the tokenizer lacks ChatML's tokens; add them with `special_tokens: [<|im_start|>, <|im_end|>]`"
+                    .into(),
+            );
+        }
         Ok(Self { experiment: experiment.clone(), model, corpus, placement, planned, notices })
     }
 
@@ -127,7 +140,9 @@ impl Job {
     pub(super) fn reference_adapters(&self) -> Result<Option<Arc<Attached>>> {
         let config = &self.experiment.train;
         let Some(source) = config.init_adapter.as_ref().filter(|_| config.needs_reference()) else {
-            return Ok(config.needs_reference().then(Arc::default));
+            let mut base = Attached::default();
+            base.allows_untrained_tokens = true;
+            return Ok(config.needs_reference().then(|| base.into()));
         };
         let files = AdapterFiles::find(&adapter_path(source)?, &mut |_| Ok(()))?;
         let adapter = files.load(&self.model.base_modules, &self.model.compute()?.device, false)?;
@@ -174,7 +189,8 @@ impl Job {
     pub fn saves_midway(&self) -> bool {
         let config = &self.experiment.train;
         let evaluates = config.eval_steps.filter(|_| self.corpus.evaluated().next().is_some());
-        [config.save_steps, evaluates].into_iter().flatten().any(|every| every.get() < self.schedule().total)
+        let schedule = self.schedule();
+        [config.save_steps, evaluates].into_iter().flatten().any(|every| schedule.steps_in(every) < schedule.total)
     }
 
     /// The hash of each evaluation set's tokens, by the set's name.
@@ -214,5 +230,5 @@ impl Job {
 
 /// The number of trainable values, in an adapter and in graph.yaml's new modules.
 pub fn trained_values(model: &Model, adapter: &Adapter) -> usize {
-    adapter.parameters().iter().chain(&model.new_parameters()).map(|parameter| parameter.count()).sum()
+    adapter.trained_parameters().iter().chain(&model.new_parameters()).map(|parameter| parameter.count()).sum()
 }

@@ -171,6 +171,10 @@ fn estimate_of(work: &Workload, config: &TrainConfig) -> Estimate {
     let activations =
         activations(work, config).max(model.cache_bytes(work.batch.longest).saturating_mul(sampled * 3 / 2));
     let other = if ordinal.is_some() { CUDA_OVERHEAD } else { PROCESS_OVERHEAD + work.data_tokens as u64 * F32_BYTES };
+    // A table that is trained in full is copied for each step, and its gradient is made apart before it is added.
+    let tables =
+        work.adapter.parts.iter().filter(|part| part.module.is_embedding).filter_map(|part| part.delta.replacement());
+    let activations = tables.fold(activations, |sum, table| sum.saturating_add(3 * F32_BYTES * table.count() as u64));
     let transient = activations.max(buffer.saturating_mul(update));
     let peak = [weights, trained, transient, other].into_iter().fold(0, u64::saturating_add);
     // Weights that are loaded already have been taken from what is free.

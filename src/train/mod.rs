@@ -45,7 +45,7 @@ pub(crate) use job::trained_values;
 pub use launcher::{STOP_SIGNALS, single_core_notice};
 pub use objective::{GroupView, ReplyView};
 pub use rank_command::dismiss;
-pub use schedule::StopAt;
+pub use schedule::{Schedule, StopAt};
 pub use supervisor::{StepRequest, Supervisor, TrainEvent};
 pub use throughput::Throughput;
 pub use trained_rows::{own_split, trained_rows};

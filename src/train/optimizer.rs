@@ -15,15 +15,24 @@ use crate::{
 
 /// The AdamW optimiser, which owns the values of all trained parameters.
 pub struct Optimizer {
-    /// The trained parameters in buffer order. Those with weight decay come first.
+    /// The trained parameters in buffer order: by group, and in a group those with weight decay first.
     pub parameters: Vec<Parameter>,
-    /// How many values at the start of the buffer have weight decay.
-    decayed: usize,
+    groups: Vec<Group>,
     /// The values and Adam's two moments, each a flat `[values]` tensor.
     state: Moments,
     /// The number of updates applied, for Adam's bias correction. Skipped steps do not count.
     pub updates: usize,
     compute: Compute,
+}
+
+/// A run of the buffer that has one learning rate. Only LoRA+ has two.
+struct Group {
+    start: usize,
+    values: usize,
+    /// How many values at its start have weight decay.
+    decayed: usize,
+    /// Its learning rate over the schedule's.
+    rate_factor: f64,
 }
 
 /// A step's gradients while they are being summed.
@@ -38,15 +47,27 @@ fn decays(parameter: &Parameter) -> bool {
 }
 
 impl Optimizer {
-    /// Moves the parameters' values into one buffer.
-    pub fn new(mut parameters: Vec<Parameter>, compute: &Compute) -> Result<Self> {
-        parameters.sort_by_key(|parameter| !decays(parameter));
-        let decayed = parameters.iter().filter(|parameter| decays(parameter)).map(Parameter::count).sum();
+    /// Moves the parameters' values into one buffer. With LoRA+'s `ratio`, B matrices and vectors get that factor on
+    /// their learning rate, as in PEFT.
+    pub fn new(mut parameters: Vec<Parameter>, ratio: Option<f64>, compute: &Compute) -> Result<Self> {
+        let factor = |parameter: &Parameter| {
+            ratio.filter(|_| parameter.name().contains("lora_B") || parameter.shape().len() == 1)
+        };
+        parameters.sort_by_key(|parameter| (factor(parameter).is_some(), !decays(parameter)));
+        let mut groups = Vec::<Group>::new();
+        for members in parameters.chunk_by(|a, b| factor(a) == factor(b)) {
+            groups.push(Group {
+                start: groups.last().map_or(0, |last| last.start + last.values),
+                values: members.iter().map(Parameter::count).sum(),
+                decayed: members.iter().filter(|parameter| decays(parameter)).map(Parameter::count).sum(),
+                rate_factor: factor(&members[0]).unwrap_or(1.0),
+            });
+        }
         // The buffer is a variable, so that the tape wants gradients for its views.
         let buffer = Var::from_tensor(&flat(&parameters, Parameter::values)?)?;
         let values = buffer.as_detached_tensor();
         let state = Moments { first: values.zeros_like()?, second: values.zeros_like()?, values };
-        let optimizer = Self { parameters, decayed, state, updates: 0, compute: compute.clone() };
+        let optimizer = Self { parameters, groups, state, updates: 0, compute: compute.clone() };
         for (parameter, view) in optimizer.parameters.iter().zip(optimizer.views(&buffer)) {
             parameter.become_view(view?);
         }
@@ -118,16 +139,22 @@ impl Optimizer {
         let clip =
             if config.max_grad_norm > 0.0 { (config.max_grad_norm / (norm + CLIP_EPSILON)).min(1.0) } else { 1.0 };
         let bias_correction = |beta: f64| 1.0 - beta.powf(self.updates as f64);
-        let step = AdamStep {
-            gradient_scale: scale * clip,
-            betas: (config.adam_beta1, config.adam_beta2),
-            epsilon: config.adam_epsilon,
-            step_size: learning_rate / bias_correction(config.adam_beta1),
-            bias_correction2: bias_correction(config.adam_beta2),
-            decay_factor: 1.0 - learning_rate * config.weight_decay,
-            decayed: self.decayed,
-        };
-        self.compute.backend.adamw(&self.state, gradient, &step)?;
+        for group in &self.groups {
+            let rate = learning_rate * group.rate_factor;
+            let step = AdamStep {
+                gradient_scale: scale * clip,
+                betas: (config.adam_beta1, config.adam_beta2),
+                epsilon: config.adam_epsilon,
+                step_size: rate / bias_correction(config.adam_beta1),
+                bias_correction2: bias_correction(config.adam_beta2),
+                decay_factor: 1.0 - rate * config.weight_decay,
+                decayed: group.decayed,
+            };
+            let own = |all: &Tensor| all.narrow(0, group.start, group.values);
+            let Moments { values, first, second } = &self.state;
+            let state = Moments { values: own(values)?, first: own(first)?, second: own(second)? };
+            self.compute.backend.adamw(&state, &own(gradient)?, &step)?;
+        }
         self.parameters.iter().for_each(Parameter::mark_changed);
         Ok(())
     }

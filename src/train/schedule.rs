@@ -6,7 +6,7 @@
 use std::{f64::consts::PI, ops::Range};
 
 use crate::{
-    config::{ObjectiveName, Scheduler, TrainConfig},
+    config::{Interval, ObjectiveName, Scheduler, TrainConfig},
     random::Key,
 };
 
@@ -38,8 +38,13 @@ impl Schedule {
             repeats,
             steps_per_epoch,
             total,
-            warmup: (total as f64 * config.warmup_ratio).ceil() as usize,
+            warmup: config.warmup_steps.unwrap_or((total as f64 * config.warmup_ratio).ceil() as usize),
         }
+    }
+
+    /// The length in steps of an interval such as `eval_steps`.
+    pub fn steps_in(self, interval: Interval) -> usize {
+        interval.steps(self.steps_per_epoch, self.total)
     }
 
     /// For the step after `done` finished steps: its epoch, and the range that it takes from that epoch's
@@ -67,13 +72,15 @@ impl Schedule {
         let t = done as f64;
         let warmup = self.warmup as f64;
         let progress = (t - warmup) / (self.total as f64 - warmup).max(1.0);
+        let decay_to = |end: f64, factor: f64| (peak - end.min(peak)) * factor + end.min(peak);
+        let least = config.min_learning_rate;
         match config.lr_scheduler_type {
             Scheduler::Constant => peak,
             _ if done < self.warmup => peak * t / warmup,
             Scheduler::ConstantWithWarmup => peak,
-            Scheduler::Linear => peak * (1.0 - progress),
-            Scheduler::Cosine | Scheduler::CosineWithRestarts => peak * (1.0 + (PI * progress).cos()) / 2.0,
-            Scheduler::Polynomial => (peak - FINAL_RATE.min(peak)) * (1.0 - progress) + FINAL_RATE.min(peak),
+            Scheduler::Linear => decay_to(least, 1.0 - progress),
+            Scheduler::Cosine | Scheduler::CosineWithRestarts => decay_to(least, (1.0 + (PI * progress).cos()) / 2.0),
+            Scheduler::Polynomial => decay_to(if least > 0.0 { least } else { FINAL_RATE }, 1.0 - progress),
             Scheduler::InverseSqrt if self.warmup == 0 => peak * (TIME_SCALE / (t + TIME_SCALE)).sqrt(),
             Scheduler::InverseSqrt => peak * (warmup / t).sqrt(),
         }

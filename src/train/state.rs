@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     adapter::{Adapter, Registry, Scales, file::adapter_path},
-    config::TrainConfig,
+    config::{ObjectiveName, TrainConfig},
     data::Batch,
     error::{Result, input_error},
     graph::{Context, Pause},
@@ -115,7 +115,7 @@ impl TrainState {
         let compute = model.compute()?;
         let modules = model.new_parameters();
         let adapter = Job::adapter_on(&job.experiment, model, &compute.device, &mut |_| Ok(()))?;
-        adapter.initialize(config.seed, &compute.device)?;
+        adapter.initialize(config.seed, &model.base_modules, &compute.device)?;
         // The new modules are always reset, because the model may have been trained by an earlier run in this process.
         let saved = match config.init_adapter.as_ref().filter(|_| !modules.is_empty()) {
             Some(source) => model.read_modules(adapter_path(source)?.as_ref())?,
@@ -125,7 +125,8 @@ impl TrainState {
             Some(saved) => model.set_modules(Some(&saved))?,
             None => model.draw_modules(config.seed)?,
         }
-        let optimizer = Optimizer::new([adapter.parameters(), modules].concat(), compute)?;
+        let optimizer =
+            Optimizer::new([adapter.trained_parameters(), modules].concat(), config.loraplus_lr_ratio, compute)?;
         let loss_scale = LossScale::default();
         let train_state = Self {
             scales: Scales::new(&Registry::new([("", &adapter)])),
@@ -305,10 +306,21 @@ impl TrainState {
         }
         let policy = Runner::new(&self.job.model, &self.scales);
         let step = Step { job: &self.job, config, done: row.step, rows: &[], policy };
-        self.objective.validate(&step, row, pause)?;
+        let corpus = &self.job.corpus;
+        // The validation rows of several sources are scored once, and their losses make up that of all.
+        let is_sum_of_sources = config.objective == ObjectiveName::Sft && corpus.source_sets > 0;
+        if !is_sum_of_sources {
+            self.objective.validate(&step, row, pause)?;
+        }
         for set in &self.job.corpus.sets {
             row.set_losses
                 .insert(set.name.clone(), mean_loss(&step.policy, &set.data, config.eval_batch_size.get(), pause)?);
+        }
+        if is_sum_of_sources {
+            let sources = corpus.sets[..corpus.source_sets].iter();
+            let weighted = sources.map(|set| (row.set_losses[&set.name], set.data.stats.trained_tokens as f64));
+            let (sum, tokens) = weighted.fold((0.0, 0.0), |(sum, all), (loss, own)| (sum + loss * own, all + own));
+            row.eval_loss = Some(sum / tokens);
         }
         Ok(())
     }

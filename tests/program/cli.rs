@@ -26,7 +26,8 @@ fn bad_input_is_reported_with_its_file_and_line_and_leaves_no_run() {
     project.configure("");
     project.fails("check data/train.jsonl", 2, "`loradeck init --data data/train.jsonl` writes one");
     project.fails("chek .", 2, "did you mean `check`?");
-    project.fails("train --set lr=1", 2, "did you mean `learning_rate`?");
+    project.fails("train --set lerning_rate=1", 2, "did you mean `learning_rate`?");
+    project.fails("train --set lr=1", 2, "here that is `learning_rate`");
     project.fails("train --model ./missing", 2, "there is no folder missing");
     project.fails("train --model owner/model", 1, "is not in the cache, and HF_HUB_OFFLINE is set");
     project.fails("train --set data_dir=gone.csv", 2, "cannot read gone.csv");

@@ -20,8 +20,8 @@ pub struct Cases(&'static str, usize);
 pub const OPTIONS: Cases = Cases("cases", 87);
 /// The hybrid and sparse families, and quantised checkpoints.
 pub const FAMILIES: Cases = Cases("families", 148);
-/// DPO, ORPO and SimPO, whose numbers are TRL's.
-pub const OBJECTIVES: Cases = Cases("objectives", 5);
+/// DPO, ORPO and SimPO, whose numbers are TRL's, and trained embeddings.
+pub const OBJECTIVES: Cases = Cases("objectives", 17);
 
 impl Cases {
     fn folder(self) -> String {

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write the numbers that TRL gives for preference and reward training.
+"""Write the numbers that TRL gives for preference and reward training, and PEFT for trained embeddings.
 
     make_objectives.py OUT [--seed N] [--hidden N] [--heads N] [--kv-heads N] [--mlp N] [--layers N]
 
@@ -134,6 +134,25 @@ def grpo_cases(out: Path) -> Iterator[Case]:
     yield grpo_case(out, "grpo/clipped", "llama-lora", num_iterations=3, epsilon=0.05, epsilon_high=0.1, beta=0.1, scale_rewards="batch")
 
 
+def vocabulary_cases(out: Path) -> Iterator[Case]:
+    options = {
+        "saved": {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens", "lm_head", "norm"]},
+        "embedding": {"target_modules": ["v_proj", "embed_tokens", "lm_head"]},
+        "tokens": {"target_modules": ["v_proj"], "trainable_token_indices": [1, 2, 300]},
+    }
+    for kind, option in options.items():
+        name, adapter, file = f"vocabulary/{kind}", f"llama-{kind}", "data/pairs/train.jsonl"
+        make.write_adapter(out, adapter, peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=6, **option))
+        base, tokenizer = peer.load_base(out / "models/llama")
+        model = peft.PeftModel.from_pretrained(base, out / "adapters" / adapter)
+        expected = peer.evaluate(model, [peer.encode(tokenizer, row) for row in peer.read_rows(out / file)])
+        whole = {"name": name, "kind": "eval", "flags": make.mix_flags("models/llama", {"a": adapter}, []), "data": file, **expected}
+        yield whole
+        yield whole | {"name": f"{name}-merged", "kind": "export", "format": "merged"}
+        yield whole | {"name": f"{name}-peft", "kind": "export", "format": "peft"}
+        yield make.train_case(out, f"{name}-train", adapter, weight_decay=0.0)
+
+
 def main() -> None:
     size = make.start(__doc__)
     out = size.out
@@ -144,8 +163,9 @@ def main() -> None:
     make.CHATML = make.CHATML.replace("<|im_end|>\\n", "<|im_end|>")
     make.write_model(out / "models/llama", make.model_configs(size)["llama"], make.make_tokenizer())
     write_adapters(out)
-    make.write_cases(out / "cases.json", cases(out))
+    preferences = list(cases(out))
     make.write_cases(out / "grpo.json", grpo_cases(out))
+    make.write_cases(out / "cases.json", [*preferences, *vocabulary_cases(out)])
 
 
 if __name__ == "__main__":

@@ -4,13 +4,17 @@
 //! forward pass, and `merged` gives the change to its `[out, in]` weight and its bias for export.
 
 mod dora;
+mod embedding;
 mod lora;
 mod lycoris;
 mod scaling;
 mod tensors;
+mod whole;
 
 pub use dora::Dora;
+pub use embedding::{EmbeddingLora, TokenRows};
 pub use lora::by_expert;
 pub use lycoris::{LoHa, LoKr};
 pub use scaling::{Bias, Ia3};
 pub use tensors::squared_row_norms;
+pub use whole::WholeWeight;

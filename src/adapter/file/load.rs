@@ -71,6 +71,19 @@ impl AdapterFiles {
             .filter(|name| !name.is_empty())
     }
 
+    /// The number of tokens in the whole embedding or head that it holds, if it holds one.
+    pub fn vocabulary(&self) -> Option<usize> {
+        let Self::Safetensors { weights, .. } = self else { return None };
+        const WRAPPER_NAMES: [&str; 5] = ["weight", "base_layer", "token_adapter", "modules_to_save", "default"];
+        let is_table = |name: &String| {
+            let mut parts = name.rsplit('.').skip_while(|part| WRAPPER_NAMES.contains(part));
+            name.ends_with(".weight")
+                && parts.next().is_some_and(|part| ["embed_tokens", "wte", "lm_head"].contains(&part))
+        };
+        let file = TensorFile::open(weights).ok()?;
+        file.layout(&file.names().into_iter().find(is_table)?).ok()?.1.first().copied()
+    }
+
     /// Copies a PEFT adapter's two files into a folder.
     pub fn copy_to(&self, folder: &Path) -> Result<()> {
         let Self::Safetensors { config, weights } = self else { return Ok(()) };

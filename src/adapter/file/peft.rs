@@ -3,15 +3,16 @@
 
 use std::{path::Path, sync::Arc};
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::Tensor;
 use indexmap::IndexMap;
 
-use super::{expert_layouts, pending::PendingTensors};
+use super::{base_copies, expert_layouts, pending::PendingTensors};
 use crate::{
     adapter::{
         Adapter, BaseModule, BaseModules, Kind, NativeScale, Part,
-        delta::{Bias, Dora, Ia3, LoHa, LoKr},
-        peft_config::{CONFIG, MERGE_ADVICE, PeftConfig, RankedTarget},
+        delta::{Bias, Dora, EmbeddingLora, Ia3, LoHa, LoKr},
+        peft_config::{CONFIG, PeftConfig, RankedTarget},
+        saved_modules::ParameterSource,
         spellings,
     },
     config,
@@ -33,9 +34,6 @@ enum LoadOnlyType {
     Ia3,
 }
 
-/// Gives the parameter with a name and shape, either from a file or newly created.
-type ParameterSource<'a> = &'a mut dyn FnMut(&str, &[usize]) -> Result<Parameter>;
-
 /// Writes an adapter's tensors and config into a folder, in PEFT's format.
 pub fn save(folder: &Path, config: &PeftConfig, tensors: &[(String, Tensor)]) -> Result<()> {
     write_tensors(&folder.join(WEIGHTS), tensors)?;
@@ -55,28 +53,23 @@ pub(super) fn read(
                 None => Ok(tensors),
             }
         })?;
-    // `modules_to_save` has no effect if it names nothing in this model, or if its copies equal the base's weights.
-    let saved_names = settings["modules_to_save"].as_array().into_iter().flatten().filter_map(|name| name.as_str());
-    for (path, _) in &base_modules.embeddings_and_head {
-        if saved_names.clone().any(|name| path.ends_with(name))
-            && file.shape(&format!("base_model.model.{path}.weight")).is_none()
-        {
-            bail!("it has no tensor for {}", quote(path));
-        }
-    }
-    discard_base_weight_copies(base_modules, file)?;
     expert_layouts::standardize(&mut settings, base_modules, file)?;
-    let has_tensor = |module: &BaseModule, is_wanted: &dyn Fn(&str) -> bool| {
-        let prefix = PeftConfig::tensor(module, "");
-        file.tensors.keys().any(|name| name.strip_prefix(&prefix).is_some_and(is_wanted))
+    let is_adapter_tensor = |name: &str| {
+        !["bias", "weight", "base_layer.bias", "base_layer.weight"].contains(&name)
+            && !name.starts_with("token_adapter")
     };
-    let adapted = base_modules.linears().filter(|module| has_tensor(module, &|name| !name.ends_with("bias")));
+    let adapted = base_modules
+        .linears()
+        .chain(base_modules.embedding())
+        .filter(|module| has_tensor(file, module, &is_adapter_tensor));
     let mut config = PeftConfig::parse(settings, adapted.map(|module| module.path.to_string()).collect())?;
+    config.add_loosely_named(base_modules, |name| file.shape(name).is_some());
+    let copies = base_copies::take(&config, base_modules, file)?;
     // PEFT leaves the base's biases as they are if the file has none.
     if !base_modules
         .modules
         .iter()
-        .any(|module| has_tensor(module, &|name| name == "bias" || name == "base_layer.bias"))
+        .any(|module| has_tensor(file, module, &|name| name == "bias" || name == "base_layer.bias"))
     {
         config.bias = config::Bias::None;
     }
@@ -86,8 +79,13 @@ pub(super) fn read(
         "LOHA" => (LoadOnlyType::LoHa, "LoHa"),
         "LOKR" => (LoadOnlyType::LoKr, "LoKr"),
         "IA3" => (LoadOnlyType::Ia3, "IA³"),
-        _ => return config.build_lora(base_modules, &mut |name, shape| file.parameter(name, shape)),
+        _ => {
+            let mut adapter = config.build_lora(base_modules, &mut |name, shape| file.parameter(name, shape))?;
+            adapter.parts.extend(copies);
+            return Ok(adapter);
+        }
     };
+    let saved = config.saved_parts(base_modules, &mut |name, shape| file.parameter(name, shape))?;
     let part = |RankedTarget { module, rank, alpha }: RankedTarget| {
         let native_scale = NativeScale { controls: lycoris_controls, scale: (alpha / rank as f64) as f32 };
         let (delta, rank, native_scale): (Arc<dyn Delta>, _, _) = match adapter_type {
@@ -107,11 +105,14 @@ pub(super) fn read(
         };
         Ok(Part { module: module.clone(), delta, is_bias: false, rank, native_scale })
     };
-    Ok(Adapter {
-        parts: config.targets(base_modules)?.into_iter().map(part).collect::<Result<_>>()?,
-        method,
-        ..Adapter::default()
-    })
+    let parts = config.targets(base_modules)?.into_iter().map(part).collect::<Result<Vec<_>>>()?;
+    Ok(Adapter { parts: [parts, saved, copies].concat(), method, ..Adapter::default() })
+}
+
+/// Whether the file has a tensor of the module's, for the rest of whose name `is_wanted` holds.
+fn has_tensor(file: &PendingTensors, module: &BaseModule, is_wanted: &dyn Fn(&str) -> bool) -> bool {
+    let prefix = PeftConfig::tensor(module, "");
+    file.tensors.keys().any(|name| name.strip_prefix(&prefix).is_some_and(is_wanted))
 }
 
 /// A tensor's name as PEFT saves it today. Other tools and older versions leave out or repeat its prefix, keep the
@@ -130,10 +131,8 @@ fn standard_name(name: &str, base_modules: &BaseModules) -> String {
         parts.extend(ending);
     }
     // The tensors of experts are named after the module that holds their weights.
-    let is_module = |path: &String| {
-        base_modules.get(path).or_else(|| base_modules.get(&format!("{path}.down_proj"))).is_some()
-            || base_modules.embeddings_and_head.iter().any(|(known, _)| known == path)
-    };
+    let is_module =
+        |path: &String| base_modules.find(path).or_else(|| base_modules.get(&format!("{path}.down_proj"))).is_some();
     let with_our_path = |parts: &[&str]| {
         let ours = |end: usize| {
             Some((spellings(&parts[..end].join(".")).into_iter().find(is_module)?, parts[end..].join(".")))
@@ -142,46 +141,6 @@ fn standard_name(name: &str, base_modules: &BaseModules) -> String {
     };
     let prefix_parts = parts.iter().take_while(|part| ["module", "base_model", "model"].contains(part)).count();
     (0..=prefix_parts).find_map(|start| with_our_path(&parts[start..])).unwrap_or_else(|| name.into())
-}
-
-/// Removes the file's copies of the base model's embeddings and head. PEFT saves those with an adapter on the head, in
-/// case the vocabulary has grown. A copy that differs from the base's weight is an error.
-fn discard_base_weight_copies(base_modules: &BaseModules, file: &mut PendingTensors) -> Result<()> {
-    for (path, weight) in &base_modules.embeddings_and_head {
-        let name = |suffix: &str| format!("base_model.model.{path}.{suffix}");
-        if file.shape(&name("lora_embedding_A")).is_some() {
-            bail!("it adapts the embedding {}, which is not implemented; {MERGE_ADVICE}", quote(path));
-        }
-        for copy in
-            ["weight", "base_layer.weight"].into_iter().filter_map(|suffix| file.tensors.swap_remove(&name(suffix)))
-        {
-            // Before the model has its weights, only shapes can be compared. The adapter is loaded again once it has
-            // them.
-            if copy.dims() != weight.shape() || weight.is_bound() && !equal_within_rounding(&copy, &weight.tensor()?)? {
-                bail!("it has a {} of its own, which is not implemented; {MERGE_ADVICE}", quote(path));
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Whether two matrices of the same shape are equal except for rounding to 16 bits.
-fn equal_within_rounding(a: &Tensor, b: &Tensor) -> Result<bool> {
-    const ROWS_PER_CHUNK: usize = 1024;
-    let rows = a.dim(0)?;
-    for start in (0..rows).step_by(ROWS_PER_CHUNK) {
-        let values = |x: &Tensor| {
-            x.narrow(0, start, ROWS_PER_CHUNK.min(rows - start))?
-                .to_dtype(DType::F32)?
-                .flatten_all()?
-                .to_device(&Device::Cpu)?
-                .to_vec1::<f32>()
-        };
-        if values(a)?.iter().zip(values(b)?).any(|(a, b)| (a - b).abs() > b.abs() / 128.0 + 1e-7) {
-            return Ok(false);
-        }
-    }
-    Ok(true)
 }
 
 impl PeftConfig {
@@ -193,6 +152,9 @@ impl PeftConfig {
     /// The names of the A and the B of one of an adapter's `targets`. PEFT wraps a layer of experts once for each of its
     /// weights that is a target, and gives no name but that of the wrapper.
     pub fn factor_tensors<'a>(module: &BaseModule, mut targets: impl Iterator<Item = &'a BaseModule>) -> [String; 2] {
+        if module.is_embedding {
+            return ["lora_embedding_A", "lora_embedding_B"].map(|name| Self::tensor(module, name));
+        }
         let parent = |module: &BaseModule| {
             module.experts().and(module.path.rsplit_once('.')).map(|(parent, _)| parent.to_owned())
         };
@@ -211,7 +173,7 @@ impl PeftConfig {
         Self::tensor(module, if wrapped { "base_layer.bias" } else { "bias" })
     }
 
-    /// Builds the LoRA or DoRA that this config describes, with any trained biases. Both loading a file and creating a
+    /// Builds the LoRA or DoRA that this config describes, with any trained biases, modules and tokens. Both loading a file and creating a
     /// new adapter use this, with different sources of parameters.
     pub(in crate::adapter) fn build_lora(
         self,
@@ -232,6 +194,7 @@ impl PeftConfig {
                     get_parameter(&Self::tensor(module, "lora_magnitude_vector"), &[output])?,
                     scale,
                 )),
+                false if module.is_embedding => Arc::new(EmbeddingLora(factors)),
                 false => Arc::new(factors),
             };
             parts.push(Part {
@@ -244,17 +207,17 @@ impl PeftConfig {
         }
         for (module, base) in base_modules.modules.iter().filter_map(|module| Some((module, module.bias.as_ref()?))) {
             let wrapped = targets.iter().any(|target| target.module.id == module.id);
-            if self.bias == config::Bias::All || self.bias == config::Bias::LoraOnly && wrapped {
-                let delta = Arc::new(Bias(get_parameter(&Self::bias_tensor(module, wrapped), base.shape())?));
-                parts.push(Part {
-                    module: module.clone(),
-                    delta,
-                    is_bias: true,
-                    rank: None,
-                    native_scale: NativeScale::lora(1.0),
-                });
+            let is_trained = self.bias == config::Bias::All || self.bias == config::Bias::LoraOnly && wrapped;
+            if is_trained && !self.saves(module) {
+                parts.push(Part::unscaled(
+                    module,
+                    Bias(get_parameter(&Self::bias_tensor(module, wrapped), base.shape())?),
+                    true,
+                ));
             }
         }
+        parts.extend(self.saved_parts(base_modules, get_parameter)?);
+        parts.extend(self.token_parts(base_modules, get_parameter)?);
         let method = if self.use_dora {
             "DoRA"
         } else if self.use_rslora {

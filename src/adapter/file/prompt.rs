@@ -46,20 +46,23 @@ impl PromptFormat {
     }
 }
 
-/// The file that holds the adapter's own chat template, if it has one. That may be a tokenizer_config.json.
-pub fn own_template(source: &str) -> Result<Option<PathBuf>> {
-    let Ok(place) = adapter_path(source) else { return Ok(None) };
+/// The adapter that `source` means, and the folder or repository that it is in. A GGUF file has no files of its own beside
+/// it, and an adapter that cannot be found is reported when it is loaded.
+pub fn files_beside(source: &str) -> Option<(String, Repo)> {
+    let place = adapter_path(source).ok()?;
     let path = Path::new(&place);
     let is_one_file = path.is_absolute() && path.is_file();
     if is_one_file && path.extension().is_some_and(|extension| extension == "gguf") {
-        return Ok(None);
+        return None;
     }
-    // An adapter that cannot be found is reported when it is loaded.
-    let Ok(repo) =
-        Repo::open(&if is_one_file { path.with_file_name("").to_string_lossy().into() } else { place.clone() })
-    else {
-        return Ok(None);
-    };
+    let repo = Repo::open(&if is_one_file { path.with_file_name("").to_string_lossy().into() } else { place.clone() });
+    Some((place, repo.ok()?))
+}
+
+/// The file that holds the adapter's own chat template, if it has one. That may be a tokenizer_config.json.
+pub fn own_template(source: &str) -> Result<Option<PathBuf>> {
+    let Some((place, repo)) = files_beside(source) else { return Ok(None) };
+    let path = Path::new(&place);
     let in_run = || Some(run_of(path)?.join("config").join(CHAT_TEMPLATE)).filter(|file| file.exists());
     if let Some(file) = repo.find(CHAT_TEMPLATE, &mut |_| Ok(()))?.or_else(in_run) {
         return Ok(Some(file));

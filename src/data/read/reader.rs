@@ -25,6 +25,7 @@ use crate::{
         columns::Wanted,
         preference_row::{is_pair, read_pair},
         prompt_content::prompt_with_reference,
+        prompt_template::with_built_columns,
         row::Row,
     },
     error::{Error, FileResult, Result, bail, input_error},
@@ -82,6 +83,10 @@ impl Reader {
     }
 
     pub(in crate::data) fn row(&self, source: Source, line: usize) -> Result<Row> {
+        let source = match source {
+            Source::Record(record) => Source::Record(with_built_columns(record, self.columns.as_ref())?),
+            line => line,
+        };
         match source {
             source if self.objective == ObjectiveName::Grpo => {
                 prompt_with_reference(source.columns(), line, self.columns.as_ref())

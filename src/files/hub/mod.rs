@@ -5,7 +5,9 @@
 
 mod download;
 mod http;
+mod listing;
 mod repo;
 mod settings;
 
+pub use listing::Listing;
 pub use repo::HubRepo;

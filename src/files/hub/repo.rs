@@ -1,4 +1,4 @@
-//! One model repository on the hub, and its place in the cache.
+//! One repository on the hub, of a model or a data set, and its place in the cache.
 //!
 //! A file is present, absent or unknown. It is absent only if the hub has said so, and unknown if it is not in the cache
 //! and the hub cannot be asked. A caller that would go on without a file can ask whether it was only unknown.
@@ -10,20 +10,28 @@ use std::{
     sync::{Mutex, OnceLock, PoisonError},
 };
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
 use super::{
     download::Download,
     http::{self, Answer, network_error},
+    listing::Listing,
     settings,
 };
 use crate::{
     error::{Error, ErrorKind, FileResult, Result, bail, input_error},
-    files::{atomic::write_atomic, progress::Progress},
+    files::{
+        atomic::{write_atomic, write_json},
+        progress::Progress,
+        read::read_json,
+    },
     text::quote,
 };
 
-/// One revision of a model repository, or of a folder in it.
+/// One revision of a repository, or of a folder in it.
 pub struct HubRepo {
     id: String,
+    is_dataset: bool,
     /// The folder in the repository with a final slash, or nothing.
     subfolder: String,
     /// A branch, tag or commit, as the user gave it.
@@ -54,19 +62,39 @@ impl HubRepo {
     /// Parses `name`, `owner/name` or `owner/name/subfolder`, each perhaps with `@revision`. Returns `None` if the text
     /// cannot be a hub id.
     pub fn parse(text: &str) -> Option<Self> {
+        Self::parse_as(text, false)
+    }
+
+    /// Parses a data set's `owner/name`, perhaps with `@revision`.
+    pub fn parse_dataset(text: &str) -> Option<Self> {
+        Self::parse_as(text, true).filter(|repo| repo.id.contains('/') && repo.subfolder.is_empty())
+    }
+
+    fn parse_as(text: &str, is_dataset: bool) -> Option<Self> {
         let (path, revision) = text.split_once('@').unwrap_or((text, "main"));
         if !path.split('/').chain(revision.split('/')).all(is_safe_name) {
             return None;
         }
         let id = path.split('/').take(2).collect::<Vec<_>>().join("/");
         let subfolder: String = path.split('/').skip(2).map(|part| format!("{part}/")).collect();
-        let folder = settings::cache().join(format!("models--{}", id.replace('/', "--")));
+        let kind = if is_dataset { "datasets" } else { "models" };
+        let folder = settings::cache().join(format!("{kind}--{}", id.replace('/', "--")));
         let known = fs::read_to_string(folder.join("refs").join(revision)).unwrap_or_else(|_| revision.into());
         let commit = if is_commit(known.trim()) { known.trim().to_owned().into() } else { OnceLock::new() };
         let has_cache =
             commit.get().is_some_and(|commit| folder.join("snapshots").join(commit).join(&subfolder).exists());
         let (unreachable, not_found) = Default::default();
-        Some(Self { id, subfolder, revision: revision.into(), commit, folder, has_cache, unreachable, not_found })
+        Some(Self {
+            id,
+            is_dataset,
+            subfolder,
+            revision: revision.into(),
+            commit,
+            folder,
+            has_cache,
+            unreachable,
+            not_found,
+        })
     }
 
     pub fn commit(&self) -> Option<String> {
@@ -121,7 +149,8 @@ impl HubRepo {
 
     /// The path of `file` in the cache, downloading it if it is not there. Returns `None` if it is absent or unknown.
     pub fn fetch(&self, file: &str, progress: Progress) -> Result<Option<PathBuf>> {
-        if !file.split('/').all(is_safe_name) {
+        let is_plain = |part: &str| if self.is_dataset { !["", ".", ".."].contains(&part) } else { is_safe_name(part) };
+        if !file.split('/').all(is_plain) {
             bail!("{} names the file {}, which is not a plain name", quote(&self.id), quote(file));
         }
         if self.cached(file).is_some()
@@ -150,17 +179,7 @@ impl HubRepo {
                 Ok(None)
             }
             (401 | 403, code) => {
-                let id = quote(&self.id);
-                let error = match code {
-                    Some("GatedRepo") => input_error!(
-                        "{id} is gated: accept its terms at {}/{}, and set HF_TOKEN",
-                        settings::endpoint(),
-                        self.id
-                    ),
-                    _ => input_error!(
-                        "{id} is no folder here, and the hub refuses it: check the name, and set HF_TOKEN if it is private or gated"
-                    ),
-                };
+                let error = self.refusal(code);
                 // What was downloaded with a token can be used without one.
                 if has_cache { Ok(self.unreachable.set(error).ok().and(None)) } else { Err(error) }
             }
@@ -171,9 +190,64 @@ impl HubRepo {
         }
     }
 
+    /// The error for when the hub does not let us have the repository, with its error code.
+    fn refusal(&self, code: Option<&str>) -> Error {
+        let (id, local) = (quote(&self.id), if self.is_dataset { "file or folder" } else { "folder" });
+        match code {
+            Some("GatedRepo") => input_error!("{id} is gated: accept its terms at {}, and set HF_TOKEN", self.page()),
+            Some("RevisionNotFound") => input_error!("{id} has no revision {}", quote(&self.revision)),
+            _ => input_error!(
+                "{id} is no {local} here, and the hub refuses it: check the name, and set HF_TOKEN if it is private or gated"
+            ),
+        }
+    }
+
+    /// The address of the repository's page.
+    fn page(&self) -> String {
+        format!("{}/{}{}", settings::endpoint(), if self.is_dataset { "datasets/" } else { "" }, self.id)
+    }
+
+    fn revision_in_url(&self) -> String {
+        self.commit().unwrap_or_else(|| self.revision.replace('/', "%2F"))
+    }
+
     fn url(&self, file: &str) -> String {
-        let revision = self.commit().unwrap_or_else(|| self.revision.replace('/', "%2F"));
-        format!("{}/{}/resolve/{revision}/{}{file}", settings::endpoint(), self.id, self.subfolder)
+        const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
+        let file = utf8_percent_encode(file, ESCAPED);
+        format!("{}/resolve/{}/{}{file}", self.page(), self.revision_in_url(), self.subfolder)
+    }
+
+    /// What a data set's repository holds. The answer is kept in the cache, where it fixes the revision's commit.
+    pub fn listing(&self, progress: Progress) -> Result<Listing> {
+        let kept = |commit: &str| self.folder.join(".listings").join(format!("{commit}.json"));
+        if let Some(listing) = self.commit.get().and_then(|commit| read_json(&kept(commit)).ok()) {
+            return Ok(listing);
+        }
+        if settings::is_offline() {
+            let id = quote(&self.id);
+            bail!("{id} is no file or folder here, nor a data set in the cache, and HF_HUB_OFFLINE is set");
+        }
+        let url = format!("{}/api/datasets/{}/revision/{}", settings::endpoint(), self.id, self.revision_in_url());
+        let answer = http::request(&url, Some(0), true, progress).map_err(|error| {
+            error.note(format_args!(
+                "{} was looked for on the hub, since it is no file or folder here.",
+                quote(&self.id)
+            ))
+        })?;
+        let listing = match answer.status() {
+            200 => {
+                Listing::parse(answer.response.into_body().into_reader()).filter(|listing| is_commit(&listing.commit))
+            }
+            401 | 403 | 404 => return Err(self.refusal(answer.header("x-error-code").as_deref())),
+            status => return Err(network_error(format_args!("it answered {status} for {}", self.id))),
+        };
+        let listing = listing
+            .ok_or_else(|| network_error("its list of files cannot be read, so HF_ENDPOINT or a proxy may be wrong"))?;
+        write_json(&kept(&listing.commit), &listing)?;
+        if self.commit.set(listing.commit.clone()).is_ok() {
+            write_atomic(&self.folder.join("refs").join(&self.revision), &listing.commit)?;
+        }
+        Ok(listing)
     }
 
     /// Downloads a file for which the hub has given this answer, and links it into the commit's snapshot.

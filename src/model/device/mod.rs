@@ -1,5 +1,6 @@
 //! The device that a model runs on: choosing and opening it, and asking about its memory.
 
+pub mod cuda_build;
 mod memory;
 mod placement;
 

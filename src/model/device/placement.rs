@@ -34,6 +34,8 @@ pub fn prefer_gpu(local_rank: usize) {
 enum Gpus {
     /// The build has no CUDA. This holds the name of a GPU that it could otherwise use.
     NotBuiltIn(Option<String>),
+    /// The CUDA build is installed, and cannot start for this reason.
+    Unusable(&'static str),
     Visible(Vec<Gpu>),
 }
 
@@ -53,6 +55,7 @@ impl Placement {
         let mut notices = Vec::new();
         let gpus = match config.device {
             DeviceChoice::Cpu => Gpus::Visible(Vec::new()),
+            _ if let Some(why) = super::cuda_build::why_not_started() => Gpus::Unusable(why),
             _ if !cfg!(feature = "cuda") => Gpus::NotBuiltIn(gpu::unused_card()),
             _ => {
                 let cards =
@@ -67,13 +70,20 @@ impl Placement {
     /// Chooses among the given GPUs. Unless the config names one, it prefers this rank's, then that with most free
     /// memory.
     fn choose_among(config: &TrainConfig, found: &Gpus, portable: bool) -> Result<(Self, Vec<String>)> {
-        const REMEDY: &str = "install with `cargo install --features cuda`";
+        const REMEDY: &str = "install the GPU wheel, or build with `cargo install --features cuda`";
         let gpus = if let Gpus::Visible(gpus) = found { &gpus[..] } else { &[] };
         let local = LOCAL_RANK.get().and_then(|rank| gpus.get(rank % gpus.len().max(1)));
         let preferred = local.or(gpus.iter().rev().max_by_key(|gpu| gpu.free));
         let mut notices = Vec::new();
         let ordinal = match (config.device, found) {
             (DeviceChoice::Cpu, _) => None,
+            (DeviceChoice::Cuda(_), Gpus::Unusable(why)) => {
+                return Err(input_error!("no GPU can be used: {why}").at_key("device"));
+            }
+            (DeviceChoice::Auto, Gpus::Unusable(why)) => {
+                notices.push(format!("the CPU is used, since {why}"));
+                None
+            }
             (DeviceChoice::Cuda(_), Gpus::NotBuiltIn(_)) => {
                 return Err(input_error!("this build cannot use a GPU: {REMEDY}").at_key("device"));
             }

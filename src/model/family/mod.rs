@@ -121,6 +121,18 @@ pub fn untie_head(config: &mut Map<String, Value>) {
     config.get_mut("text_config").and_then(Value::as_object_mut).into_iter().for_each(untie_head);
 }
 
+/// Changes the contents of a config.json so that every table of tokens has this many rows.
+pub fn set_vocabulary(config: &mut Map<String, Value>, rows: usize) {
+    let is_gemma4 = config.get("model_type").and_then(Value::as_str).is_some_and(|name| name.starts_with("gemma4"));
+    let keys = ["vocab_size"].into_iter().chain(is_gemma4.then_some("vocab_size_per_layer_input"));
+    config.extend(keys.map(|key| (key.into(), rows.into())));
+    config
+        .get_mut("text_config")
+        .and_then(Value::as_object_mut)
+        .into_iter()
+        .for_each(|text| set_vocabulary(text, rows));
+}
+
 /// Builds the graph that the contents of a config.json describe. If that contradicts itself on whether the head is tied,
 /// `has_own_head` is asked whether the weights have one.
 pub fn build(mut whole: Map<String, Value>, has_own_head: &mut dyn FnMut() -> Option<bool>) -> Result<BuiltModel> {

@@ -8,7 +8,7 @@ use crate::{
     adapter::file::{self, ADAPTER, CHAT_TEMPLATE, checkpoints},
     error::Result,
     files::{Staged, copy, digest, file_name, write_new},
-    model::MODULES,
+    model::{MODULES, TOKENIZER_FILES},
     runs::{self, Best, Record},
     train::model_card,
 };
@@ -32,7 +32,11 @@ pub fn rotate(run: &Path, step: usize, best: Option<&Best>, limit: Option<usize>
 pub fn publish_adapter(run: &Path, step: usize, record: &Record) -> Result<()> {
     let (checkpoint, adapter) = (file::checkpoint(run, step), run.join(ADAPTER));
     let staged = Staged::folder(&adapter)?;
-    for name in [file::CONFIG, file::WEIGHTS, MODULES].into_iter().filter(|name| checkpoint.join(name).exists()) {
+    for name in [file::CONFIG, file::WEIGHTS, MODULES]
+        .into_iter()
+        .chain(TOKENIZER_FILES)
+        .filter(|name| checkpoint.join(name).exists())
+    {
         copy(&checkpoint.join(name), &staged.path().join(name))?;
     }
     if run.join(runs::TEMPLATE).exists() && !adapter.join(CHAT_TEMPLATE).exists() {

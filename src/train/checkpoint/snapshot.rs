@@ -1,6 +1,9 @@
 //! A copy in host memory of the tensors that a checkpoint stores, and the writing of them to a checkpoint's folder.
 
-use std::{path::Path, sync::OnceLock};
+use std::{
+    path::Path,
+    sync::{Arc, OnceLock},
+};
 
 use candle_core::{Device, Tensor};
 
@@ -9,7 +12,7 @@ use crate::{
     adapter::file::{self, PeftConfig, STATE, TrainedOn},
     error::{Result, bail},
     files::{Staged, digest, entries, file_name, is_taken, move_aside, write_json, write_tensors},
-    model::MODULES,
+    model::{MODULES, Tokenizer},
     ops::all_finite,
     text::display_path,
     train::{loss_scale::LossScale, state::TrainState},
@@ -18,6 +21,7 @@ use crate::{
 /// The trained values and the optimiser's state after one step.
 pub struct Snapshot {
     config: Option<PeftConfig>,
+    tokenizer: Arc<Tokenizer>,
     adapter: Vec<(String, Tensor)>,
     modules: Vec<(String, Tensor)>,
     moments: Vec<(String, Tensor)>,
@@ -37,8 +41,11 @@ impl Snapshot {
             optimizer.parts(&if buffer.device().is_cpu() { buffer.copy()? } else { buffer.to_device(&Device::Cpu)? })
         };
         let new: Vec<_> = model.new_parameters().iter().map(|parameter| parameter.name().to_owned()).collect();
-        let (modules, adapter) =
+        let (modules, mut adapter): (Vec<_>, Vec<_>) =
             parts(&optimizer.state().values)?.into_iter().partition(|(name, _)| new.contains(name));
+        for frozen in train_state.adapter.parameters().iter().filter(|parameter| !parameter.is_trained()) {
+            adapter.push((frozen.name().into(), frozen.values()?.to_device(&Device::Cpu)?));
+        }
         let mut moments = Vec::new();
         for (suffix, buffer) in [("exp_avg", &optimizer.state().first), ("exp_avg_sq", &optimizer.state().second)] {
             moments.extend(parts(buffer)?.into_iter().map(|(name, values)| (format!("{name}.{suffix}"), values)));
@@ -52,7 +59,18 @@ impl Snapshot {
         let updates = optimizer.updates;
         let loss_scale = train_state.loss_scale;
         let trained_on = TrainedOn::new(model.graph());
-        Ok(Self { config, adapter, modules, moments, updates, loss_scale, trained_on, files: OnceLock::new() })
+        let tokenizer = model.tokenizer.clone();
+        Ok(Self {
+            config,
+            tokenizer,
+            adapter,
+            modules,
+            moments,
+            updates,
+            loss_scale,
+            trained_on,
+            files: OnceLock::new(),
+        })
     }
 
     /// The name of a tensor that holds a NaN or an infinity, if any does.
@@ -104,6 +122,7 @@ impl Snapshot {
         if let Some(config) = &self.config {
             file::save(folder, config, &self.adapter)?;
         }
+        self.tokenizer.write_if_changed(folder)?;
         if !self.modules.is_empty() {
             write_tensors(&folder.join(MODULES), &self.modules)?;
         }

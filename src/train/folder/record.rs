@@ -23,6 +23,7 @@ pub fn new_record(job: &Job, run: &Path) -> Record {
         device: job.placement.to_string(),
         kernels: job.model.compute().ok().map(KernelsUsed::of),
         model_revision: job.model.base.as_ref().and_then(|base| base.repo.revision()),
+        data_revisions: job.corpus.revisions.clone(),
         weights_checksum: job.model.weights_checksum(),
         data_hash: job.corpus.hash.clone(),
         token_hash: Some(job.corpus.token_hash.clone()),

@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     adapter::Adapter,
-    config::{Experiment, Setting, Timing, changes, flatten},
+    config::{Experiment, Interval, Setting, Timing, changes, flatten},
     error::{Error, ErrorKind, Result, without_panic},
     files::HeldFolder,
     runs::{ObjectiveFigures, Record, metrics::Row},
@@ -183,7 +183,7 @@ impl Trainer {
 
     /// Does whichever of these are due after the step that has just finished. Returns false if a stop has interrupted it.
     fn log_save_and_evaluate(&mut self, supervisor: &mut dyn Supervisor) -> Result<bool> {
-        if self.is_multiple_of(Some(self.experiment.train.logging_steps)) {
+        if self.position.step % self.experiment.train.logging_steps == 0 {
             self.log_window(supervisor);
         }
         // The last step is evaluated and saved whatever its number.
@@ -198,8 +198,8 @@ impl Trainer {
     }
 
     /// Whether the current step is one of those that come `every` so many steps.
-    fn is_multiple_of(&self, every: Option<std::num::NonZeroUsize>) -> bool {
-        every.is_some_and(|every| self.position.step % every == 0)
+    fn is_multiple_of(&self, every: Option<Interval>) -> bool {
+        every.is_some_and(|every| self.position.step.is_multiple_of(self.schedule().steps_in(every)))
     }
 
     /// Applies a viewer's live edits. An edit can ruin the weights, so the steps before it are saved first.

@@ -15,7 +15,7 @@ pub struct FileWatcher {
     /// The watched files other than data files.
     files: Vec<PathBuf>,
     /// The `data_dir` in which `data_files` were found.
-    data_dir: Option<PathBuf>,
+    data_dir: Option<crate::config::DataDir>,
     /// Every data file seen so far. One that was deleted stays here, since it may come back.
     data_files: BTreeSet<PathBuf>,
 }

@@ -1,0 +1,33 @@
+//! Implements PEFT's `modules_to_save`: a whole weight in place of a linear layer's, a norm's or an embedding's own.
+
+use candle_core::Tensor;
+
+use super::tensors::values_beside;
+use crate::{
+    error::Result,
+    graph::{Context, Parameter},
+    nn::{Delta, Merged, Site, Strength},
+};
+
+/// Like PEFT's file it holds the weight W′ and not its change. A slider scales W′ − W.
+pub struct WholeWeight(pub Parameter);
+
+impl Delta for WholeWeight {
+    fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
+        let (own, less_base) = (site.output_with(&self.0, cx)?, cx.tape.scale(site.base, -1.0)?);
+        let difference = cx.tape.add(&own, &less_base)?;
+        cx.tape.scale(&difference, strength.scale)
+    }
+
+    fn replacement(&self) -> Option<&Parameter> {
+        Some(&self.0)
+    }
+
+    fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {
+        Ok(Merged::weight(((values_beside(&self.0, weight)? - weight)? * f64::from(scale))?))
+    }
+
+    fn parameters(&self) -> Vec<Parameter> {
+        vec![self.0.clone()]
+    }
+}

@@ -1,0 +1,83 @@
+//! Handles the copies of the embedding and the head that PEFT saves besides `modules_to_save`.
+//!
+//! It saves them when one has a LoRA or the vocabulary has been resized, and loads them over the base's. So a copy that
+//! differs from the base's weight becomes a part that is not trained, and any other is passed over.
+
+use candle_core::{DType, Device, Tensor};
+
+use super::pending::PendingTensors;
+use crate::{
+    adapter::{
+        BaseModules, Part,
+        delta::WholeWeight,
+        peft_config::{MERGE_ADVICE, PeftConfig},
+    },
+    error::{Result, bail},
+    graph::Parameter,
+    text::quote,
+};
+
+/// Takes the copies out of the file, and gives the parts for those that differ.
+pub(super) fn take(config: &PeftConfig, base_modules: &BaseModules, file: &mut PendingTensors) -> Result<Vec<Part>> {
+    let (mut parts, mut of_embedding) = (Vec::new(), None);
+    for module in base_modules.tables() {
+        let name = |suffix: &str| PeftConfig::tensor(module, suffix);
+        // A saved module's wrapper has the base's weight and the trained one once more.
+        for repeated in ["original_module.weight", "modules_to_save.weight", "modules_to_save.default.weight"] {
+            let tensor = file.tensors.swap_remove(&name(repeated)).filter(|_| !repeated.starts_with("original"));
+            if let Some(tensor) = tensor {
+                file.tensors.entry(name("weight")).or_insert(tensor);
+            }
+        }
+        if config.head_that_shares(base_modules).is_some_and(|head| head.id == module.id) {
+            file.tensors.swap_remove(&name("weight"));
+            continue;
+        }
+        if config.saves(module) {
+            continue;
+        }
+        let names = ["weight", "base_layer.weight", "token_adapter.base_layer.weight"].map(name);
+        let own = names.into_iter().find(|name| file.shape(name).is_some());
+        let copy = match own {
+            Some(name) => {
+                let values = file.take(&name, module.weight.shape())?;
+                // Before the model has its weights only shapes can be compared. The adapter is loaded again once it has them.
+                let differs = module.weight.is_bound() && !equal_within_rounding(&values, &module.weight.values()?)?;
+                differs.then(|| Parameter::holding(name, &values, false)).transpose()?
+            }
+            None => of_embedding.take().filter(|_| module.is_tied_head()),
+        };
+        let Some(copy) = copy else { continue };
+        let has_rows = config.trainable_token_indices.is_some() && (module.is_embedding || module.is_tied_head());
+        let has_dora = config.use_dora && file.shape(&name("lora_magnitude_vector")).is_some();
+        if has_rows || has_dora {
+            let other = if has_rows { "trained tokens" } else { "a DoRA" };
+            bail!(
+                "it has a {} of its own under {other}, which is not implemented; {MERGE_ADVICE}",
+                quote(&module.path)
+            );
+        }
+        of_embedding = of_embedding.or(Some(copy.clone()));
+        parts.push(Part::unscaled(module, WholeWeight(copy), false));
+    }
+    Ok(parts)
+}
+
+/// Whether two matrices of the same shape are equal except for rounding to 16 bits.
+fn equal_within_rounding(a: &Tensor, b: &Tensor) -> Result<bool> {
+    const ROWS_PER_CHUNK: usize = 1024;
+    let rows = a.dim(0)?;
+    for start in (0..rows).step_by(ROWS_PER_CHUNK) {
+        let values = |x: &Tensor| {
+            x.narrow(0, start, ROWS_PER_CHUNK.min(rows - start))?
+                .to_dtype(DType::F32)?
+                .flatten_all()?
+                .to_device(&Device::Cpu)?
+                .to_vec1::<f32>()
+        };
+        if values(a)?.iter().zip(values(b)?).any(|(a, b)| (a - b).abs() > b.abs() / 128.0 + 1e-7) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

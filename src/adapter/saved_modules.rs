@@ -1,0 +1,156 @@
+//! Builds the parts of a PEFT adapter that hold weights and not changes: `modules_to_save` and `trainable_token_indices`.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    BaseModule, BaseModules, NativeScale, Part,
+    delta::{Bias, TokenRows, WholeWeight},
+    peft_config::PeftConfig,
+};
+use crate::{
+    error::{Result, bail, input_error},
+    graph::Parameter,
+    nn::Delta,
+    text::quote,
+};
+
+/// Gives the parameter with a name and shape, either from a file or newly created.
+pub(super) type ParameterSource<'a> = &'a mut dyn FnMut(&str, &[usize]) -> Result<Parameter>;
+
+/// What follows a module's path in the name of its trained tokens' rows.
+pub(super) const TOKEN_ROWS: &str = "token_adapter.trainable_tokens_delta";
+
+/// The value of `trainable_token_indices`: ids in the embedding, or ids by the end of a module's path.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum TokenIndices {
+    OfEmbedding(Vec<u32>),
+    ByModule(IndexMap<String, Vec<u32>>),
+}
+
+impl Part {
+    /// A part that has no rank, and is applied as it is stored.
+    pub(super) fn unscaled(module: &BaseModule, delta: impl Delta + 'static, is_bias: bool) -> Self {
+        Self {
+            module: module.clone(),
+            delta: Arc::new(delta),
+            is_bias,
+            rank: None,
+            native_scale: NativeScale::lora(1.0),
+        }
+    }
+}
+
+impl BaseModule {
+    /// The name of the adapter's own copy of its weight.
+    pub fn saved_weight_name(&self) -> String {
+        if self.is_head {
+            PeftConfig::tensor(self, "weight")
+        } else {
+            format!("base_model.model.{}", self.weight.name())
+        }
+    }
+}
+
+impl PeftConfig {
+    /// Whether `modules_to_save` names the module or one around it.
+    pub(super) fn saves(&self, module: &BaseModule) -> bool {
+        let has =
+            |name: &String| format!(".{}.", module.path).contains(&format!(".{name}.")) || module.matches_name(name);
+        self.modules_to_save.iter().any(has)
+    }
+
+    /// Names in full the modules that older versions of PEFT have saved because a name was any ending of their path, as `norm`
+    /// is of `input_layernorm`. `has_tensor` says whether the file has a tensor.
+    pub(super) fn add_loosely_named(&mut self, base_modules: &BaseModules, has_tensor: impl Fn(&str) -> bool) {
+        let is_meant = |module: &&BaseModule| {
+            let is_named = self.modules_to_save.iter().any(|name| module.path.ends_with(name));
+            is_named && !self.saves(module) && has_tensor(&module.saved_weight_name())
+        };
+        let paths: Vec<_> = base_modules.all().filter(is_meant).map(|module| module.path.to_string()).collect();
+        self.modules_to_save.extend(paths);
+    }
+
+    /// The ids whose rows are trained in a module.
+    pub(super) fn trained_tokens(&self, module: &BaseModule, base_modules: &BaseModules) -> Option<&[u32]> {
+        let ids = match self.trainable_token_indices.as_ref()? {
+            TokenIndices::OfEmbedding(ids) => {
+                Some(ids).filter(|_| base_modules.embedding().is_some_and(|own| own.id == module.id))
+            }
+            TokenIndices::ByModule(all) => {
+                all.iter().find(|(name, _)| module.path.ends_with(*name)).map(|(_, ids)| ids)
+            }
+        };
+        ids.map(Vec::as_slice).filter(|ids| !ids.is_empty())
+    }
+
+    /// The parts for `modules_to_save`. A tied head is a module of its own, unless `ensure_weight_tying` is set.
+    pub(super) fn saved_parts(&self, base_modules: &BaseModules, get_parameter: ParameterSource) -> Result<Vec<Part>> {
+        let shared_head = self.head_that_shares(base_modules);
+        let mut parts = Vec::new();
+        for module in base_modules
+            .all()
+            .filter(|module| self.saves(module) && shared_head.is_none_or(|head| head.id != module.id))
+        {
+            if module.experts().is_some() {
+                bail!("`modules_to_save` has the experts {}, which is not implemented", quote(&module.path));
+            }
+            let weight = get_parameter(&module.saved_weight_name(), module.weight.shape())?;
+            parts.extend(
+                shared_head
+                    .filter(|_| module.is_embedding)
+                    .map(|head| Part::unscaled(head, WholeWeight(weight.clone()), false)),
+            );
+            parts.push(Part::unscaled(module, WholeWeight(weight), false));
+            if let Some(base) = &module.bias {
+                parts.push(Part::unscaled(
+                    module,
+                    Bias(get_parameter(&Self::bias_tensor(module, false), base.shape())?),
+                    true,
+                ));
+            }
+        }
+        Ok(parts)
+    }
+
+    /// The head, if it uses the embedding's saved weight.
+    pub(super) fn head_that_shares<'a>(&self, base_modules: &'a BaseModules) -> Option<&'a BaseModule> {
+        let is_saved = base_modules.embedding().is_some_and(|embedding| self.saves(embedding));
+        base_modules.head().filter(|head| self.ensure_weight_tying && is_saved && head.is_tied_head())
+    }
+
+    /// The parts for `trainable_token_indices`. A tied head shares the embedding's rows, unless it has other ids.
+    pub(super) fn token_parts(&self, base_modules: &BaseModules, get_parameter: ParameterSource) -> Result<Vec<Part>> {
+        let (mut parts, mut of_embedding) = (Vec::new(), None::<(&[u32], Parameter)>);
+        for module in base_modules.embedding().into_iter().chain(base_modules.head()) {
+            let own = self.trained_tokens(module, base_modules);
+            let shared =
+                of_embedding.clone().filter(|(ids, _)| module.is_tied_head() && own.is_none_or(|own| own == *ids));
+            let &[count, width] = module.weight.shape() else { continue };
+            let (ids, rows) = match (shared, own) {
+                (Some(shared), _) => shared,
+                (None, Some(ids)) => {
+                    check_ids(ids, count)?;
+                    (ids, get_parameter(&Self::tensor(module, TOKEN_ROWS), &[ids.len(), width])?)
+                }
+                (None, None) => continue,
+            };
+            of_embedding = Some((ids, rows.clone()));
+            parts.push(Part::unscaled(module, TokenRows { ids: ids.into(), rows }, false));
+        }
+        Ok(parts)
+    }
+}
+
+fn check_ids(ids: &[u32], vocabulary: usize) -> Result<()> {
+    let mut seen = BTreeSet::new();
+    let problem = match ids.iter().find(|&&id| id as usize >= vocabulary || !seen.insert(id)) {
+        Some(&id) if id as usize >= vocabulary => format!("{id}, and the vocabulary has {vocabulary} tokens"),
+        Some(id) => format!("{id} twice"),
+        None => return Ok(()),
+    };
+    Err(input_error!("`trainable_token_indices` has {problem}").at_key("lora.trainable_token_indices"))
+}

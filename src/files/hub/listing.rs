@@ -1,0 +1,28 @@
+//! What the hub says of one revision of a data set: its commit, its files, and the settings on its card.
+
+use std::io::{BufReader, Read};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// The most bytes of the hub's answer that are read.
+const MAX_BYTES: u64 = 1 << 28;
+
+#[derive(Serialize, Deserialize)]
+pub struct Listing {
+    pub commit: String,
+    /// The paths of all its files, sorted.
+    pub files: Vec<String>,
+    /// The YAML at the top of its README.
+    pub card: Value,
+}
+
+impl Listing {
+    pub(super) fn parse(answer: impl Read) -> Option<Self> {
+        let mut answer: Value = serde_json::from_reader(BufReader::new(answer.take(MAX_BYTES))).ok()?;
+        let files = answer["siblings"].as_array()?.iter().map(|file| file["rfilename"].as_str().map(String::from));
+        let mut files = files.collect::<Option<Vec<_>>>()?;
+        files.sort();
+        Some(Self { commit: answer["sha"].as_str()?.into(), files, card: answer["cardData"].take() })
+    }
+}

@@ -1,0 +1,173 @@
+//! A recipe that is being translated: its remaining keys, the settings so far, and the report.
+
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+use serde_json::{Map, Value};
+
+use super::{
+    Imported, Report, leftovers,
+    report::Line,
+    section::{Given, Section},
+    train_file,
+};
+use crate::{
+    config::{Experiment, Tool, show},
+    error::Result,
+    files::{absolute, relative, resolve},
+    text::display_path,
+};
+
+pub struct Import {
+    pub recipe: Section,
+    /// The recipe's file.
+    pub file: PathBuf,
+    /// Where train.yaml will be.
+    train_file: PathBuf,
+    /// The model that replaces the recipe's.
+    model: Option<String>,
+    /// Our settings by dotted key.
+    settings: IndexMap<&'static str, Value>,
+    /// The text of a chat template that the recipe holds.
+    pub template: Option<String>,
+    report: Report,
+}
+
+/// The file that [`Import::template`] is written to.
+pub const TEMPLATE_FILE: &str = "chat_template.jinja";
+
+impl Import {
+    pub fn new(tool: Tool, recipe: Map<String, Value>, file: &Path, folder: &Path, model: Option<String>) -> Self {
+        Self {
+            recipe: Section::new(String::new(), recipe),
+            file: file.into(),
+            train_file: folder.join("train.yaml"),
+            model,
+            settings: IndexMap::new(),
+            template: None,
+            report: Report { tool, carried_over: Vec::new(), not_needed: Vec::new(), not_supported: Vec::new() },
+        }
+    }
+
+    pub fn take(&mut self, name: &str) -> Given {
+        self.recipe.take(name)
+    }
+
+    /// One of our settings, or null if it has not been set.
+    pub fn setting(&self, ours: &str) -> &Value {
+        self.settings.get(ours).unwrap_or(&Value::Null)
+    }
+
+    /// Sets one of our keys because of one of the recipe's.
+    pub fn set(&mut self, given: &Given, ours: &'static str, value: impl Into<Value>) {
+        let value = value.into();
+        self.carried(given, format!("{ours}: {}", crate::text::clip(&show(&value), 80)));
+        self.settings.insert(ours, value);
+    }
+
+    /// Sets one of our keys, for which the report has a line already.
+    pub fn put(&mut self, ours: &'static str, value: impl Into<Value>) {
+        self.settings.insert(ours, value.into());
+    }
+
+    /// Gives one of our keys the value of one of the recipe's, if it has that.
+    pub fn copy(&mut self, theirs: &str, ours: &'static str) {
+        let given = self.take(theirs);
+        given.value.iter().for_each(|value| self.set(&given, ours, value.clone()));
+    }
+
+    /// Gives one of our keys the number of one of the recipe's, or else the tool's default.
+    pub fn copy_number(&mut self, theirs: &str, ours: &'static str, default: Option<f64>) -> Result<Option<f64>> {
+        let given = self.take(theirs);
+        let value = given.number()?.or(default);
+        value.iter().for_each(|&value| self.set(&given, ours, number(value)));
+        Ok(value)
+    }
+
+    pub fn carried(&mut self, given: &Given, note: impl Into<String>) {
+        self.report.carried_over.push(line(given, note));
+    }
+
+    /// Reports a key as not needed, if the recipe has it.
+    pub fn not_needed(&mut self, given: &Given, why: &str) {
+        self.report.not_needed.extend(given.value.as_ref().map(|_| line(given, why)));
+    }
+
+    pub fn not_supported(&mut self, given: &Given, what_happens: impl Into<String>) {
+        self.report.not_supported.push(line(given, what_happens));
+    }
+
+    /// Reports a key as not needed if its value is one of the `usual` ones, and otherwise as not supported.
+    pub fn expect(&mut self, given: &Given, usual: &[Value], what_happens: &str) {
+        match given.value.as_ref().is_none_or(|value| usual.contains(value)) {
+            true => self.not_needed(given, what_happens),
+            false => self.not_supported(given, what_happens),
+        }
+    }
+
+    /// Reports the keys that are left in a part of the recipe.
+    pub fn report_rest(&mut self, section: Section) {
+        section.rest().for_each(|(name, given)| leftovers::report(self, &name, &given));
+    }
+
+    /// The file or folder that a recipe means. The tools start from the current folder, which is usually the recipe's or
+    /// one around that.
+    pub fn find(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
+        let starts = self.file.ancestors().skip(1).take(4);
+        std::iter::once(absolute(&path)).chain(starts.map(|start| resolve(start, &path))).find(|found| found.exists())
+    }
+
+    /// A path as train.yaml has it. One that is not absolute is an id on the hub.
+    pub fn written_path(&self, path: &Path) -> PathBuf {
+        if path.is_absolute() { relative(crate::config::root_of(&self.train_file), path) } else { path.into() }
+    }
+
+    /// Sets one of our keys to a model or an adapter, which is a folder or else on the hub.
+    pub fn set_repository(&mut self, given: &Given, ours: &'static str, name: &str, revision: Option<&str>) {
+        let on_hub = || revision.map_or(name.into(), |revision| format!("{name}@{revision}"));
+        let place = self.find(name).map_or_else(on_hub, |folder| self.written_path(&folder).to_string_lossy().into());
+        self.set(given, ours, place);
+    }
+
+    /// Sets `base_model` from the recipe's keys for the model and its revision.
+    pub fn copy_model(&mut self, name_key: &str, revision_key: &str) -> Result<()> {
+        let (name, revision) = (self.take(name_key), self.take(revision_key));
+        match self.model.take() {
+            Some(model) => self.set_repository(&name, "base_model", &model, None),
+            None => self.set_repository(&name, "base_model", name.required_text()?, revision.text()),
+        }
+        revision.value.iter().for_each(|_| self.carried(&revision, "in base_model"));
+        Ok(())
+    }
+
+    fn text(&self) -> String {
+        train_file::render(&self.settings, &self.report, &self.file)
+    }
+
+    /// The experiment with the settings so far. Its template, if the recipe holds one, is not on the disk yet.
+    pub fn experiment(&self) -> Result<Experiment> {
+        Experiment::of_text(&self.train_file, self.text()).map_err(|error| {
+            error.note(format_args!(
+                "That file would be made from {}, so nothing was written.",
+                display_path(&self.file)
+            ))
+        })
+    }
+
+    pub fn finish(mut self) -> Result<Imported> {
+        let rest = std::mem::replace(&mut self.recipe, Section::new(String::new(), Map::new()));
+        self.report_rest(rest);
+        self.experiment()?;
+        let files = [("train.yaml", self.text())].into_iter().chain(self.template.map(|text| (TEMPLATE_FILE, text)));
+        Ok(Imported { files: files.collect(), report: self.report })
+    }
+}
+
+fn line(given: &Given, note: impl Into<String>) -> Line {
+    Line { key: given.key.clone(), value: given.value.clone(), note: note.into() }
+}
+
+/// A number as a value, which is whole if it can be, so that it does for a count too.
+pub fn number(value: f64) -> Value {
+    if value == (value as i64) as f64 { (value as i64).into() } else { value.into() }
+}

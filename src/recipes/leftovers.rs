@@ -1,0 +1,89 @@
+//! Sorts the keys that no reader translates into those that are not needed and those that are not supported.
+
+use serde_json::{Value, json};
+
+use super::{import::Import, section::Given};
+
+/// Keys that do not change the numbers, separated by spaces, with the reason. A final `*` stands for any ending.
+const HARMLESS: &[(&str, &str)] = &[
+    (
+        "flash_attention flash_attn* attn_implementation sdp_attention xformers_attention eager_attention flex_attention \
+         liger_* use_liger* enable_liger_kernel cut_cross_entropy chunked_cross_entropy* lora_mlp_kernel lora_qkv_kernel \
+         lora_o_kernel use_unsloth* unsloth_* torch_compile* use_kernels tiled_mlp*",
+        "loradeck has its own kernels",
+    ),
+    (
+        "pad_to_sequence_len pad_to_multiple_of padding_free batch_flattening pad_token eval_sample_packing eval_packing",
+        "rows are never padded",
+    ),
+    (
+        "wandb_* mlflow_* comet_* swanlab_* trackio_* use_wandb use_mlflow use_comet use_swanlab use_tensorboard report_to \
+         run_name project plot_loss logging_* log_level* disable_tqdm include_* debug print_param_status",
+        "a run writes metrics.jsonl and TensorBoard's events",
+    ),
+    (
+        "output_dir overwrite_output_dir save_only_model save_safetensors save_first_step auto_resume_from_checkpoints",
+        "each run gets a new folder in runs/, and can be resumed",
+    ),
+    ("push_to_hub hub_* push_dataset_to_hub", "nothing is uploaded"),
+    ("hf_use_auth_token hf_hub_token cache_dir", "HF_TOKEN and HF_HOME apply"),
+    (
+        "dataset_prepared_path dataset_processes dataset_num_proc preprocessing_* overwrite_cache dataloader_num_workers \
+         dataloader_pin_memory dataloader_prefetch_factor dataloader_persistent_workers remove_unused_columns ds_type \
+         dataset_keep_in_memory",
+        "the data is read when a run starts",
+    ),
+    (
+        "model_type tokenizer_type is_llama_derived_model is_mistral_derived_model is_qwen_derived_model trust_remote_code \
+         use_fast_tokenizer tokenizer_use_fast low_cpu_mem_usage lora_fan_in_fan_out lora_task_type",
+        "the model's own files say how it is read",
+    ),
+    (
+        "gradient_checkpointing_kwargs use_reentrant_gc activation_offloading torch_empty_cache_steps gc_steps use_cache \
+         precompute_ref_* eval_accumulation_steps",
+        "it only saves memory or time",
+    ),
+    ("local_rank ddp_* env device_map", "one process trains, unless mpirun starts several"),
+    (
+        "strict do_train do_eval loss_watchdog_* eval_table_size eval_max_new_tokens compute_accuracy predict_with_generate \
+         load_best_model_at_end",
+        "a run trains and evaluates, and its adapter/ has the best checkpoint",
+    ),
+    ("bnb_4bit_* use_bnb_nested_quant quantization_method quantization_type double_quantization", "see `quantize`"),
+];
+
+/// Keys for features that are off by default, and what happens here if they are on.
+const FEATURES: &[(&str, &str)] = &[
+    ("sample_packing packing neat_packing", "a batch counts rows and not packs, so an epoch has more steps"),
+    ("group_by_length", "rows are shuffled, and not sorted by length"),
+    ("dataloader_drop_last", "the last, smaller batch of an epoch is trained too"),
+    ("neftune_noise_alpha", "no noise is added to the embeddings"),
+    ("label_smoothing* dpo_label_smoothing", "labels are not smoothed"),
+    ("pref_ftx rpo_alpha", "no supervised term is added to the loss"),
+    (
+        "deepspeed fsdp fsdp_config",
+        "the step count is for one device, so multiply `train_batch_size` by the number that you used",
+    ),
+    ("streaming dataset_streaming", "all the data is read before training"),
+    ("mask_history", "every reply of a conversation is trained"),
+    ("resume_from_checkpoint", "training starts at step 0; `init_adapter` can start from that checkpoint's weights"),
+    (
+        "pissa_init use_galore use_apollo use_badam use_llama_pro relora shift_attn create_new_adapter",
+        "it is not implemented",
+    ),
+];
+
+/// Puts a key, whose own name is `name`, into one of the lists.
+pub fn report(import: &mut Import, name: &str, given: &Given) {
+    let find = |table: &[(&str, &'static str)]| {
+        let matches = |key: &str| key.strip_suffix('*').map_or(key == name, |start| name.starts_with(start));
+        table.iter().find(|(keys, _)| keys.split(' ').any(matches)).map(|(_, text)| *text)
+    };
+    let off: [Value; 5] = [false.into(), 0.into(), 0.0.into(), "".into(), json!([])];
+    match (find(HARMLESS), find(FEATURES)) {
+        (Some(why), _) => import.not_needed(given, why),
+        (_, Some(_)) if given.value.iter().all(|value| off.contains(value)) => import.not_needed(given, "it is off"),
+        (_, Some(what_happens)) => import.not_supported(given, what_happens),
+        _ => import.not_supported(given, "it has no equivalent here, and is left out"),
+    }
+}

@@ -1,0 +1,55 @@
+//! Turns a recipe for Axolotl, LLaMA-Factory or TRL into an experiment that means the same.
+//!
+//! A tool's reader takes keys out of the recipe as it translates them, and fills in that tool's defaults. Every key ends in
+//! one of the report's three lists. One that no reader takes, and that is not known to be harmless, counts as not supported,
+//! so nothing that changes the numbers is dropped in silence.
+
+mod axolotl;
+mod axolotl_data;
+mod import;
+mod leftovers;
+mod llama_factory;
+mod report;
+mod section;
+mod sources;
+mod train_file;
+mod trainer_arguments;
+mod trl;
+
+use std::path::Path;
+
+pub use report::Report;
+use serde_json::Value;
+
+use crate::{
+    config::{Source, Tool},
+    error::{Result, input_error},
+    files::Progress,
+    text::display_path,
+};
+
+/// An experiment that has not been written yet.
+pub struct Imported {
+    /// Each file's name and text, with train.yaml first.
+    pub files: Vec<(&'static str, String)>,
+    pub report: Report,
+}
+
+/// Reads the recipe in `file`, for an experiment whose train.yaml will be in `folder`. `model` replaces the recipe's.
+pub fn import(file: &Path, folder: &Path, model: Option<String>, progress: Progress) -> Result<Imported> {
+    let source = Source::read(file)?;
+    let recipe = if let Value::Object(keys) = source.value()? { keys } else { Default::default() };
+    let tool = Tool::of_recipe(&recipe).ok_or_else(|| {
+        input_error!("{} is no recipe for Axolotl, LLaMA-Factory or TRL", display_path(file)).note(
+            "Axolotl's has `base_model` and `datasets`. The others have `model_name_or_path`, with `dataset` for LLaMA-Factory and `dataset_name` for TRL.",
+        )
+    })?;
+    let mut import = import::Import::new(tool, recipe, file, folder, model);
+    let read = match tool {
+        Tool::Axolotl => axolotl::read,
+        Tool::LlamaFactory => llama_factory::read,
+        Tool::Trl => trl::read,
+    };
+    read(&mut import, progress).map_err(|error| source.locate(error))?;
+    import.finish()
+}

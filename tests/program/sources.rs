@@ -1,0 +1,241 @@
+//! Tests of `data_dir` as a list of sources, of prompt templates and long rows, and of data sets on a mock hub.
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    net::TcpListener,
+    sync::{Arc, Mutex},
+};
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn rows(word: &str, count: usize) -> String {
+    (0..count)
+        .map(|index| json!({"prompt": format!("{word} {index}"), "completion": word}).to_string() + "\n")
+        .collect()
+}
+
+fn with_data(project: &Project, data: &str, rest: &str) {
+    project.write("train.yaml", format!("base_model: {}\ndata_dir: {data}\n{rest}", case("models/llama")));
+}
+
+fn shown_row(report: &Value) -> String {
+    report["row"].as_array().unwrap().iter().map(|run| run["text"].as_str().unwrap()).collect()
+}
+
+#[test]
+fn each_source_has_its_own_settings_counts_and_validation_loss() {
+    let project = Project::empty();
+    project.write("first.jsonl", rows("noon", 40));
+    project.write("held.jsonl", rows("moves", 3));
+    project.write(
+        "second.csv",
+        (0..12).fold("Topic,Ask,Say\n".to_owned(), |all, index| all + &format!("t{index},q{index},green\n")),
+    );
+    let first = "{path: first.jsonl, val_path: held.jsonl, rows: 20, weight: 0.5, system_prompt: Be brief.}";
+    let second =
+        "{path: second.csv, name: table, weight: 2, columns: {prompt_template: '{topic}: {ask}', completion: say}}";
+    with_data(
+        &project,
+        &format!("[{first}, {second}]"),
+        "max_steps: 4\neval_steps: 2\nmetric_for_best_model: table_loss",
+    );
+    let report = project.json("check");
+    let (train, val) = (&report["sources"]["train"], &report["sources"]["val"]);
+    let held_out = val[1]["rows"].as_u64().unwrap();
+    assert_eq!(json!([train[0]["rows"], train[0]["in_an_epoch"], val[0]["rows"]]), json!([20, 10, 3]));
+    assert_eq!(json!([train[1]["rows"], train[1]["in_an_epoch"]]), json!([12 - held_out, 2 * (12 - held_out)]));
+    let text = String::from_utf8(project.command("check").output().unwrap().stdout).unwrap();
+    assert_eq!((text.matches("Be brief.").count(), text.matches("t0: q0").count()), (1, 1), "{text}");
+
+    project.json("train --run-dir whole");
+    project.json("train --run-dir parts --stop-at 1");
+    project.json("resume parts");
+    assert_eq!(project.adapter_bytes("whole/checkpoint-4"), project.adapter_bytes("parts/checkpoint-4"));
+    let last = project.rows("whole", "eval_loss").pop().unwrap();
+    assert_ne!(last["eval_first_loss"].as_f64().unwrap(), last["eval_table_loss"].as_f64().unwrap());
+    let all = project.json("eval --adapter whole/checkpoint-4 --out rows.jsonl");
+    assert_close(&all["loss"], &last["eval_loss"], 1e-5, "the loss on all sources");
+    assert_eq!(project.read("rows.jsonl").lines().count() as u64, 3 + held_out);
+}
+
+#[test]
+fn a_mistake_in_a_source_is_shown_at_its_line() {
+    let project = Project::empty();
+    project.write("a.jsonl", rows("noon", 4));
+    for (second, message) in [
+        ("{path: a.jsonl, weight: 0}", "must be above 0"),
+        ("{path: a.jsonl, colums: {text: a}}", "did you mean `columns`"),
+        ("{path: a.jsonl, split: test}", "is not a data set on the hub"),
+        ("{path: a.jsonl, columns: {prompt_template: '{a', completion: b}}", "must name a column"),
+        ("missing/b.jsonl", "b.jsonl"),
+    ] {
+        with_data(&project, &format!("\n- a.jsonl\n- {second}"), "");
+        assert!(project.fails("check", 2, message).contains("train.yaml:4"), "{second}");
+    }
+}
+
+#[test]
+fn val_size_sets_an_exact_number_aside_from_all_sources() {
+    let project = Project::empty();
+    project.write("a.jsonl", rows("noon", 31));
+    project.write("b.jsonl", rows("green", 10));
+    with_data(&project, "[a.jsonl, b.jsonl]", "");
+    for (size, expected) in [("0.1", 5), ("7", 7)] {
+        let report = project.json(&format!("check --set val_size={size}"));
+        assert_eq!(
+            json!([report["train"]["rows"], report["val"]["rows"], report["overlap"]]),
+            json!([41 - expected, expected, 0])
+        );
+    }
+    project.fails("check --set val_size=41", 2, "leaves none of the 41 rows");
+}
+
+#[test]
+fn the_first_template_whose_columns_are_filled_builds_the_prompt() {
+    let project = Project::empty();
+    with_data(
+        &project,
+        "a.jsonl",
+        "chat_template: none\ncolumns: {prompt_template: ['{{{a}}} {b}=', '{a}='], completion: c}",
+    );
+    for (b, expected) in [(json!("{a}"), "{1} {a}=z"), (json!(""), "1=z"), (Value::Null, "1=z")] {
+        project.write("a.jsonl", json!({"a": 1, "b": b, "c": "z"}).to_string());
+        assert_eq!(shown_row(&project.json("check")), format!("<s>{expected}<|im_end|>"));
+    }
+    project.json("generate --data a.jsonl --out out.jsonl --max-new-tokens 1");
+    assert!(project.read("out.jsonl").starts_with(r#"{"a":1,"#));
+    project.write("a.jsonl", r#"{"c": "z"}"#);
+    project.fails("check", 2, "`columns` names `a`, and the columns are `c`");
+}
+
+#[test]
+fn a_long_text_is_cut_dropped_or_split() {
+    let project = Project::empty();
+    project.write("a.txt", format!("{}\nnoon\n", "the green garden opens ".repeat(40)));
+    with_data(&project, "a.txt", "val_rows: 0");
+    let stats = |flags: &str| project.json(&format!("check --set {flags}"))["train"].clone();
+    let whole = stats("max_seq_length=9999");
+    let split = stats("max_seq_length=50 --set long_rows=split");
+    assert_eq!((&split["tokens"], &split["cut"], &split["longest"]), (&whole["tokens"], &json!(0), &json!(50)));
+    assert_eq!(split["sequences"], whole["longest"].as_u64().unwrap().div_ceil(50) + 1);
+    assert_eq!(stats("max_seq_length=50")["cut"], 1);
+    assert_eq!(stats("max_seq_length=50 --set long_rows=drop")["sequences"], 1);
+}
+
+/// A hub with the data sets `open/cards`, whose card lists two subsets, and `open/plain`. Each training file has as many rows
+/// as the digit that the commit is made of, times ten.
+struct Hub {
+    address: String,
+    /// That digit for the branch `main`, and the paths that have been asked for.
+    state: Arc<Mutex<(char, Vec<String>)>>,
+}
+
+impl Hub {
+    fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let hub = Self {
+            address: format!("http://{}", listener.local_addr().unwrap()),
+            state: Arc::new(Mutex::new(('1', Vec::new()))),
+        };
+        let state = hub.state.clone();
+        std::thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                let lines: Vec<_> =
+                    BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+                let (path, mut state) = (lines[0].split(' ').nth(1).unwrap(), state.lock().unwrap());
+                state.1.push(path.into());
+                let (head, body) = Self::answer(path, state.0);
+                let sent = if lines[0].starts_with("GET") { &body[..] } else { "" };
+                let _ = write!(
+                    stream,
+                    "HTTP/1.1 {head}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{sent}",
+                    body.len()
+                );
+            }
+        });
+        hub
+    }
+
+    fn answer(path: &str, main: char) -> (String, String) {
+        let digit = |revision: &str| if revision == "main" { main } else { revision.chars().next_back().unwrap() };
+        let listing = |revision, files: &[&str], card: Value| {
+            let files = Value::from_iter(files.iter().map(|file| json!({"rfilename": file})));
+            (
+                "200 OK".into(),
+                json!({"sha": digit(revision).to_string().repeat(40), "siblings": files, "cardData": card}).to_string(),
+            )
+        };
+        match path.split('/').collect::<Vec<_>>()[1..] {
+            ["api", "datasets", "open", "cards", "revision", revision] => {
+                let splits = json!([{"split": "train_sft", "path": "en/sft-*"}, {"split": "validation", "path": ["en/held.jsonl"]}]);
+                let card = json!({"configs": [{"config_name": "en", "data_files": splits}, {"config_name": "de", "data_files": "de/*"}]});
+                listing(
+                    revision,
+                    &["README.md", "de/all rows.jsonl", "en/held.jsonl", "en/sft-0.jsonl", "en/sft-1.jsonl"],
+                    card,
+                )
+            }
+            ["api", "datasets", "open", "plain", "revision", revision] => {
+                listing(revision, &["my_train.jsonl", "my_test.jsonl"], Value::Null)
+            }
+            ["datasets", "open", _, "resolve", commit, .., file] => {
+                let count = if file == "held.jsonl" { 3 } else { 10 * digit(commit).to_digit(10).unwrap() as usize };
+                let etag = format!("{commit}{}", file.replace(['.', '%'], "-"));
+                (format!("200 OK\r\nx-repo-commit: {commit}\r\netag: \"{etag}\""), rows(&file[..3], count))
+            }
+            _ => ("404 Not Found".into(), String::new()),
+        }
+    }
+
+    fn project(&self) -> Project {
+        Project::empty().with(&[
+            ("HF_ENDPOINT", &self.address),
+            ("HF_HUB_OFFLINE", "0"),
+            ("HF_HUB_CACHE", ""),
+            ("NO_PROXY", "*"),
+        ])
+    }
+}
+
+#[test]
+fn a_hub_data_set_is_chosen_by_subset_split_and_revision() {
+    let hub = Hub::start();
+    let project = hub.project();
+    let counts = |data: &str| {
+        with_data(&project, data, "val_share: 0");
+        let report = project.json("check");
+        json!([report["train"]["rows"], report["val"]["rows"]])
+    };
+    assert_eq!(counts("[{path: open/cards, subset: en, split: train_sft}]"), json!([20, 3]));
+    assert!(!hub.state.lock().unwrap().1.iter().any(|path| path.contains("/de/")));
+    assert_eq!(counts("[{path: open/cards, subset: de, revision: v3}]"), json!([30, null]));
+    assert_eq!(counts("[{path: open/plain, val_split: test}]"), json!([10, 10]));
+    assert_eq!(counts("open/plain@v2"), json!([20, null]));
+    let commit = "3".repeat(40);
+    assert_eq!(project.read("hub/hub/datasets--open--cards/refs/v3"), commit);
+    assert_eq!(project.names(&format!("hub/hub/datasets--open--cards/snapshots/{commit}/de")), ["all rows.jsonl"]);
+    assert!(project.command("check").env("HF_HUB_OFFLINE", "1").output().unwrap().status.success());
+    for (data, message) in [
+        ("open/cards", "set `subset` to one of en, de"),
+        ("[{path: open/cards, subset: en}]", "no files for the split `train`; its splits are train_sft, validation"),
+        ("open/absent", "is no file or folder here, and the hub refuses it"),
+    ] {
+        with_data(&project, data, "");
+        project.fails("check", 2, message);
+    }
+}
+
+#[test]
+fn a_run_keeps_the_commit_of_its_hub_data() {
+    let hub = Hub::start();
+    let project = hub.project();
+    with_data(&project, "open/plain", "max_steps: 2");
+    project.json("train --run-dir run --stop-at 1");
+    assert_eq!(project.record("run")["data_revisions"], json!({"0": "1".repeat(40)}));
+    hub.state.lock().unwrap().0 = '2';
+    std::fs::remove_dir_all(project.path("hub")).unwrap();
+    assert_eq!(project.json("resume run")["status"], "finished");
+    assert_eq!(project.json("check --set val_rows=0")["train"]["rows"], 20);
+}

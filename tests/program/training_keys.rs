@@ -1,0 +1,84 @@
+//! Tests of the config keys that other tools' recipes need: the schedule's ends, intervals, LoRA+ and the loss mask.
+
+use std::collections::HashMap;
+
+use loradeck::candle_core::{Device, Tensor, safetensors};
+use serde_json::json;
+
+use crate::support::*;
+
+fn column(project: &Project, run: &str, key: &str, column: &str) -> Vec<f64> {
+    project.rows(run, key).iter().map(|row| row[column].as_f64().unwrap()).collect()
+}
+
+#[test]
+fn the_rate_warms_up_for_a_number_of_steps_and_ends_at_its_minimum() {
+    let project = Project::new(
+        "learning_rate: 0.01\nmin_learning_rate: 0.002\nwarmup_steps: 2\nmax_steps: -1\nnum_epochs: 2\nval_rows: 0",
+    );
+    project.json("train --run-dir run");
+    let rates = column(&project, "run", "loss", "learning_rate");
+    assert_eq!(Vec::from_iter(rates.iter().map(|rate| (rate * 1e3).round())), [0.0, 5.0, 10.0, 8.0, 6.0, 4.0]);
+    project.fails("check --set max_steps=-2", 2, "`max_steps` must be a whole number, 1 or more");
+}
+
+#[test]
+fn evaluations_and_checkpoints_come_by_epoch_or_by_share() {
+    let project =
+        Project::new("eval_steps: epoch\nsave_steps: 0.2\nsave_total_limit: null\nval_rows: 2\nlearning_rate: 0");
+    project.json("train --run-dir run");
+    assert_eq!(column(&project, "run", "eval_loss", "step"), [0.0, 3.0, 6.0, 9.0]);
+    let kept: Vec<_> =
+        project.names("run").iter().filter_map(|name| name.strip_prefix("checkpoint-")?.parse::<u8>().ok()).collect();
+    assert_eq!(kept, [2, 3, 4, 6, 8, 9]);
+    project.fails("check --set eval_steps=1.5", 2, "a share between 0 and 1, or `epoch`, but is 1.5");
+}
+
+#[test]
+fn lora_plus_moves_b_by_its_ratio_and_a_as_before() {
+    let project = Project::new(&format!(
+        "init_adapter: {}\nmax_steps: 1\nwarmup_ratio: 0\nval_rows: 0",
+        case("adapters/llama-lora")
+    ));
+    let load = |folder: String| -> HashMap<String, Tensor> {
+        safetensors::load(format!("{folder}/adapter_model.safetensors"), &Device::Cpu).unwrap()
+    };
+    project.json("train --run-dir run --set loraplus_lr_ratio=8");
+    let (before, after) = (load(case("adapters/llama-lora")), load(project.path("run/adapter").display().to_string()));
+    for (name, values) in &after {
+        // Adam's first step moves a value by the learning rate.
+        let moved = (values - &before[name]).unwrap().abs().unwrap().max_all().unwrap().to_scalar::<f32>().unwrap();
+        assert_close(&moved.into(), &json!(if name.contains("lora_B") { 16e-4 } else { 2e-4 }), 0.01, name);
+    }
+}
+
+#[test]
+fn training_on_inputs_keeps_the_reply_as_what_is_generated() {
+    let project = Project::new("val_rows: 3");
+    let (replies, all) = (project.json("check"), project.json("check --set train_on_inputs=true"));
+    assert_eq!(all["train"]["trained_tokens"].as_u64(), replies["train"]["tokens"].as_u64().map(|tokens| tokens - 20));
+    let chrf = |flags: &str| project.json(&format!("eval --generate {flags}"))["chrf"].clone();
+    assert_eq!(chrf("--set train_on_inputs=true"), chrf(""));
+}
+
+#[test]
+fn chatml_is_built_in_unless_a_file_has_that_name() {
+    let project = Project::new("chat_template: chatml");
+    project.write("data/train.jsonl", r#"{"prompt": "a", "completion": "b"}"#);
+    let text = || {
+        String::from_iter(
+            project.json("check")["row"].as_array().unwrap().iter().map(|run| run["text"].as_str().unwrap()),
+        )
+    };
+    assert_eq!(text(), "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nb<|im_end|>");
+    project.write("chatml", "{% for message in messages %}{{ message.content }};{% endfor %}");
+    assert_eq!(text(), "a;b;");
+}
+
+#[test]
+fn modules_and_layers_can_be_left_out() {
+    let project = Project::new("lora: {exclude_modules: [down_proj], layers_to_transform: [1]}");
+    assert_eq!(project.json("check")["targets"], 6);
+    project.fails("check --set lora.layers_to_transform=[2]", 2, "there is no layer 2: the model's are 0 to 1");
+    project.fails("check --set lora.exclude_modules=[dwn]", 2, "no module matches `dwn`");
+}

@@ -1,0 +1,156 @@
+//! Tests of new tokens, of adapters that bring a vocabulary, and of modules that are trained in full. PEFT's numbers for
+//! those are among the reference cases.
+
+use loradeck::candle_core::{Device, safetensors};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const ROWS: &str = "{\"prompt\": \"Noon <ask>\", \"completion\": \"<call> green\"}\n";
+/// The tiny models have three spare rows.
+const MORE_THAN_FIT: &str = "special_tokens: [<a>, <b>, <c>, <ask>, <call>]";
+
+fn project_on(model: &str, lines: &str) -> Project {
+    let project = Project::empty();
+    project.write("data/train.jsonl", ROWS.repeat(2));
+    project.write("data/val.jsonl", ROWS);
+    let settings = "learning_rate: 0.03\nmax_steps: 6\neval_steps: null";
+    project.write("train.yaml", format!("base_model: {model}\ndata_dir: data\n{settings}\n{lines}"));
+    project
+}
+
+fn loss(project: &Project, flags: &str) -> Value {
+    project.json(&format!("eval --data data/val.jsonl {flags}"))["loss"].clone()
+}
+
+#[test]
+fn new_tokens_are_trained_and_go_with_the_run_and_its_exports() {
+    let saved = "lora: {modules_to_save: [embed_tokens, lm_head]}";
+    for (model, lines) in [
+        (case("models/llama"), ""),
+        (case("models/llama3"), ""),
+        (case("models/llama"), saved),
+        (family("gemma4text"), ""),
+    ] {
+        let project = project_on(&model, &format!("{MORE_THAN_FIT}\n{lines}"));
+        project.json("train --run-dir run");
+        project.json("train --run-dir parts --stop-at 3");
+        project.json("resume parts");
+        assert_eq!(project.adapter_bytes("run/checkpoint-6"), project.adapter_bytes("parts/checkpoint-6"));
+        let evaluations = project.rows("run", "eval_loss");
+        let trained = &evaluations[1]["eval_loss"];
+        assert!(
+            trained.as_f64().unwrap() < evaluations[0]["eval_loss"].as_f64().unwrap() - 0.3,
+            "{model}: {evaluations:?}"
+        );
+
+        // With no config, the adapter alone says what the tokens are.
+        std::fs::rename(project.path("train.yaml"), project.path("other.yaml")).unwrap();
+        assert_close(&loss(&project, &format!("--model {model} --adapter run")), trained, 1e-4, "the run's loss");
+        for (format, flags) in
+            [("merged", "--model merged".into()), ("peft", format!("--model {model} --adapter peft"))]
+        {
+            project.json(&format!("export other.yaml --adapter run --format {format} --dtype f32 --out {format}"));
+            assert_close(&loss(&project, &flags), trained, 1e-4, format);
+        }
+        let on_old_tokens = |flags: &str| {
+            project.json(&format!("eval --model {model} --data @data/pairs/train.jsonl {flags}"))["loss"].clone()
+        };
+        assert_close(&on_old_tokens("--adapter a=run --scale a=0"), &on_old_tokens(""), 1e-6, "the loss at 0");
+    }
+}
+
+#[test]
+fn only_the_new_rows_are_trained_and_a_gguf_file_has_them() {
+    let project = project_on(&case("models/llama3"), "lora: {target_modules: [v_proj]}");
+    let count = |flags: &str| project.json(&format!("check {flags}"))["trained_parameters"].as_u64().unwrap();
+    assert_eq!(count("--set special_tokens=[<ask>,<call>,<|im_end|>]") - count(""), 2 * 2 * 64);
+    project.fails(
+        "check --set special_tokens=[<ask>] --set lora.modules_to_save=[lm_head]",
+        2,
+        "put both in `lora.modules_to_save`",
+    );
+    project.fails("check --set lora.trainable_token_indices=[999]", 2, "has 999, and the vocabulary has 387 tokens");
+
+    let project = project_on(&case("models/llama"), MORE_THAN_FIT);
+    project.json("train --run-dir run");
+    let exported = project.json("export --adapter run --format gguf --quant f32 --out model.gguf");
+    assert!(exported["max_logit_difference"].as_f64().unwrap() < 1e-3);
+    assert!(String::from_utf8_lossy(&std::fs::read(project.path("model.gguf")).unwrap()).contains("<call>"));
+    project.fails("export --adapter run --format gguf-adapter --out adapter.gguf", 2, "cannot carry a tokenizer");
+}
+
+#[test]
+fn adapters_whose_tokens_disagree_are_refused_in_one_mix() {
+    let project = project_on(&case("models/llama"), "");
+    for (run, tokens) in [("a", "<ask>"), ("b", "<call>"), ("c", "<ask>,<call>,<c>,<d>")] {
+        project.json(&format!("train --run-dir {run} --set special_tokens=[{tokens}] --set max_steps=1"));
+    }
+    project.fails(
+        "eval --adapter a --adapter b",
+        2,
+        "`a` and `b` cannot be in one mix: their tokenizers disagree on the token `<call>`",
+    );
+    project.json("eval --adapter c --adapter @adapters/llama-lora");
+    let mut deck = loradeck::Deck::new(loradeck::Model::load(&case("models/llama"), &Device::Cpu).unwrap());
+    assert!(deck.load("a", project.path("a")).unwrap()[0].contains("set `tokenizer` to its path"));
+    assert!(deck.load("c", project.path("c")).unwrap_err().to_string().contains("set `tokenizer` to its path"));
+
+    // Training goes on from an adapter with its vocabulary, also once that adapter is gone.
+    project.json("train --run-dir next --set init_adapter=c --stop-at 1");
+    std::fs::remove_dir_all(project.path("c")).unwrap();
+    project.json("resume next");
+    assert!(project.read("next/adapter/tokenizer.json").contains("<call>"));
+}
+
+/// PEFT saves both tables beside a plain LoRA if the vocabulary has been resized, and they are not trained.
+#[test]
+fn a_resized_table_beside_a_lora_is_used_and_kept() {
+    let project = project_on(&case("models/llama"), "init_adapter: resized");
+    copy_tree(case("adapters/llama-lora"), project.path("resized"));
+    let (file, name) =
+        (project.path("resized/adapter_model.safetensors"), "base_model.model.model.embed_tokens.weight");
+    let table =
+        &safetensors::load(case("models/llama/model.safetensors"), &Device::Cpu).unwrap()["model.embed_tokens.weight"];
+    let mut tensors = safetensors::load(&file, &Device::Cpu).unwrap();
+    tensors.insert(name.into(), (table.pad_with_same(0, 0, 5).unwrap() * 1.5).unwrap());
+    safetensors::save(&tensors, &file).unwrap();
+    let own = loss(&project, "--set init_adapter=null --adapter resized");
+    assert_ne!(own, loss(&project, "--set init_adapter=null --adapter @adapters/llama-lora"));
+    project.json("train --run-dir run");
+    let evaluations = project.rows("run", "eval_loss");
+    assert_close(&evaluations[0]["eval_loss"], &own, 1e-5, "the first loss");
+    assert_close(&loss(&project, "--adapter run"), &evaluations[1]["eval_loss"], 1e-5, "the last loss");
+}
+
+/// The live mix and the merged model agree only if every module looks for its adapters.
+#[test]
+fn whole_modules_slide_and_merge_in_every_family() {
+    let newer = ["gemma4", "gemma4moe", "gptoss", "granitemamba", "lfm2", "olmo3", "qwen35moe"].map(family);
+    for model in newer.into_iter().chain(["gpt2", "gemma3", "qwen3"].map(|name| case(&format!("models/{name}")))) {
+        let tensors = safetensors::load(format!("{model}/model.safetensors"), &Device::Cpu).unwrap();
+        let text_tower = tensors.keys().filter(|name| !name.contains("vis") && !name.contains("audio"));
+        let leaves = text_tower.filter_map(|name| name.strip_suffix(".weight")?.rsplit('.').next());
+        let is_saved = |leaf: &&str| {
+            ["norm", "ln_", "embed_tokens", "wte", "v_proj", "c_fc"].iter().any(|part| leaf.contains(part))
+        };
+        let names = Vec::from_iter(std::collections::BTreeSet::from_iter(leaves.filter(is_saved))).join(", ");
+        let project = project_on(
+            &model,
+            &format!("lora: {{r: 2, modules_to_save: [{names}]}}\ngradient_checkpointing: true\nwarmup_ratio: 0"),
+        );
+        project.json("train --run-dir run --set max_steps=2");
+        for scale in ["1", "0.4"] {
+            let exported = project
+                .json(&format!("export --adapter a=run --scale a={scale} --format merged --dtype f32 --out at{scale}"));
+            assert!(exported["max_logit_difference"].as_f64().unwrap() < 2e-3, "{model} at {scale}: {exported}");
+        }
+    }
+}
+
+#[test]
+fn a_new_end_token_ends_texts_and_replies() {
+    let project = project_on(&case("models/llama"), "eos_token: <stop>\nchat_template: none");
+    let report = project.json("check");
+    assert_eq!((&report["row"][1]["text"], &report["learns_to_stop"]), (&json!("<call> green<stop>"), &json!(true)));
+}
