@@ -101,8 +101,8 @@ fn leave_out(targets: &mut Vec<&BaseModule>, base_modules: &BaseModules, lora: &
     Ok(())
 }
 
-/// The tokens to train: those that the config lists, and any new ones unless both tables are trained in full. A new token
-/// needs its row in an untied head too, or it could never be written.
+/// The tokens to train: those that the config lists, and any new ones unless the config trains a table in another way. A new
+/// token needs its row in an untied head too, or it could never be written.
 fn token_indices(
     config: &PeftConfig,
     targets: &[&BaseModule],
@@ -110,18 +110,16 @@ fn token_indices(
     lora: &Lora,
 ) -> Result<Option<TokenIndices>> {
     let Some((embedding, head)) = base_modules.embedding().zip(base_modules.head()) else { return Ok(None) };
-    let new = if config.saves(embedding) && config.saves(head) { &[] } else { &base_modules.new_tokens[..] };
+    let is_taken = |module: &BaseModule| config.saves(module) || targets.iter().any(|target| target.id == module.id);
+    let new = if is_taken(embedding) || is_taken(head) { &[] } else { &base_modules.new_tokens[..] };
     let listed = &lora.trainable_token_indices;
     let ids = Vec::from_iter(listed.iter().chain(new.iter().filter(|id| !listed.contains(id))).copied());
-    let is_taken = |module: &BaseModule| config.saves(module) || targets.iter().any(|target| target.id == module.id);
     if ids.is_empty() {
         return Ok(None);
     }
-    if is_taken(embedding) || is_taken(head) && (head.is_tied_head() || !new.is_empty()) {
-        let (embedding, head) = (embedding.leaf(), head.leaf());
-        let error = input_error!("single tokens cannot be trained in a table that has a LoRA or is trained in full")
-            .note(format_args!("Either take {embedding} and {head} out of the other `lora` keys, or put both in `lora.modules_to_save`."));
-        return Err(error.at_key(if new.is_empty() { "lora.trainable_token_indices" } else { "special_tokens" }));
+    if is_taken(embedding) || is_taken(head) && head.is_tied_head() {
+        let error = input_error!("single tokens cannot be trained in a table that has a LoRA or is trained in full");
+        return Err(error.at_key("lora.trainable_token_indices"));
     }
     Ok(Some(match new.is_empty() || head.is_tied_head() {
         true => TokenIndices::OfEmbedding(ids),

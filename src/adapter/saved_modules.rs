@@ -145,7 +145,7 @@ impl PeftConfig {
     }
 }
 
-fn check_ids(ids: &[u32], vocabulary: usize) -> Result<()> {
+pub(super) fn check_ids(ids: &[u32], vocabulary: usize) -> Result<()> {
     let mut seen = BTreeSet::new();
     let problem = match ids.iter().find(|&&id| id as usize >= vocabulary || !seen.insert(id)) {
         Some(&id) if id as usize >= vocabulary => format!("{id}, and the vocabulary has {vocabulary} tokens"),

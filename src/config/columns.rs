@@ -28,6 +28,8 @@ pub struct Columns {
     pub rejected: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub system: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub history: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -87,7 +89,8 @@ impl Columns {
         self.prompt.as_deref().or_else(of_template)
     }
 
-    pub(super) fn validate(&self, key: &str, rules: &mut Rules) {
+    /// Without `needs_replies`, a prompt alone will do.
+    pub(super) fn validate(&self, key: &str, needs_replies: bool, rules: &mut Rules) {
         if let Some(templates) = self.prompt_template.as_ref().map(PromptTemplates::parsed) {
             let has_columns = templates.iter().all(|pieces| pieces.iter().any(|piece| piece.column().is_some()));
             let rule = "must name a column, as in `{question}`, and write any other brace twice";
@@ -100,6 +103,7 @@ impl Columns {
             [true, false, false, false, false] => has_prompt,
             [false, true, false, false, false] | [false, false, true, false, false] => !has_prompt,
             [false, false, false, true, true] => true,
+            [false, false, false, false, false] => has_prompt && !needs_replies,
             _ => false,
         };
         rules.require(

@@ -123,14 +123,14 @@ impl DataDir {
         names
     }
 
-    pub(super) fn validate(&self, eval_sets: &EvalSets, rules: &mut Rules) {
+    pub(super) fn validate(&self, eval_sets: &EvalSets, needs_replies: bool, rules: &mut Rules) {
         let Self::Sources(sources) = self else { return };
         if !(1..=MAX_SOURCES).contains(&sources.len()) {
             return rules.require(false, "data_dir", format_args!("must list from 1 to {MAX_SOURCES} sources"));
         }
         for (index, source) in sources.iter().enumerate() {
             let key = |name: &str| format!("data_dir.{index}.{name}");
-            source.columns.iter().for_each(|columns| columns.validate(&key("columns"), rules));
+            source.columns.iter().for_each(|columns| columns.validate(&key("columns"), needs_replies, rules));
             let is_in_range = source.weight.is_none_or(|weight| weight > 0.0 && weight <= MAX_WEIGHT);
             rules.require(is_in_range, &key("weight"), format_args!("must be above 0, and at most {MAX_WEIGHT}"));
             let is_free = |name: &String| !sources[..index].iter().any(|other| other.name.as_ref() == Some(name));

@@ -77,7 +77,7 @@ impl EvalSet {
         let key = format!("{parent}.{name}");
         let rule = "needs another name: letters, digits, `_` and `-`, and not train, val or test";
         rules.require(Self::is_valid_name(name), &key, rule);
-        self.settings().columns.iter().for_each(|columns| columns.validate(&format!("{key}.columns"), rules));
+        self.settings().columns.iter().for_each(|columns| columns.validate(&format!("{key}.columns"), true, rules));
     }
 }
 

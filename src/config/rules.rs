@@ -86,8 +86,9 @@ impl TrainConfig {
             "dataloader_num_workers",
             format_args!("is at most {}", Self::MAX_WORKERS),
         );
-        self.columns.iter().for_each(|columns| columns.validate("columns", rules));
-        self.data_dir.iter().for_each(|data| data.validate(&self.eval_sets, rules));
+        let needs_replies = self.objective != ObjectiveName::Grpo;
+        self.columns.iter().for_each(|columns| columns.validate("columns", needs_replies, rules));
+        self.data_dir.iter().for_each(|data| data.validate(&self.eval_sets, needs_replies, rules));
         rules.require(self.loraplus_lr_ratio.is_none_or(|ratio| ratio > 0.0), "loraplus_lr_ratio", "must be above 0");
         let is_supervised = self.objective == ObjectiveName::Sft;
         rules.require(is_supervised || !self.train_on_inputs, "train_on_inputs", "is only for `objective: sft`");

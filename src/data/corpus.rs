@@ -68,6 +68,9 @@ impl Corpus {
         warnings.extend(train.stats.data_warnings("train"));
         let mut sets = Vec::new();
         for (index, name) in experiment.data_dir()?.set_names().into_iter().enumerate() {
+            if train.sources.iter().all(|part| part.index != index || part.in_an_epoch == 0) {
+                warnings.push(DataWarning::UnusedSource(name.clone()));
+            }
             let encoder = splits.own_encoder(index, &encoder)?.map_or(encoder.clone(), Arc::new);
             let has_rows =
                 val.iter().flat_map(|val| &val.sources).any(|part| part.index == index && part.in_an_epoch > 0);

@@ -32,6 +32,8 @@ pub enum DataWarning {
     UnreadLabels { rows: RowCount, column: String, labels: LabelCounts },
     /// In most pairs the same side is the longer one.
     LengthBias { rows: RowCount, pairs: usize, is_chosen_longer: bool },
+    /// The source of this name gives no training row.
+    UnusedSource(String),
     /// Evaluation rows are in the training split too.
     AlsoInTrain(RowCount),
     /// A warning about the data's files. It is only text, because `prepare` stores its warnings in its manifest.
@@ -90,6 +92,10 @@ impl fmt::Display for DataWarning {
                     "the chosen reply is the {which} one in {rows} of {pairs}, so the model may learn only to be {which}"
                 )
             }
+            Self::UnusedSource(name) => write!(
+                f,
+                "the source {name} gives no training row; if `train_rows` is the cause, give each source its own `rows`"
+            ),
             Self::AlsoInTrain(rows) => write!(f, "{rows} also in train"),
             Self::Files(text) => f.write_str(text),
         }

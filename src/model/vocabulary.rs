@@ -77,6 +77,10 @@ impl Tokenizer {
         std::ptr::eq(self, other) || !self.is_changed() && !other.is_changed()
     }
 
+    fn has_special(&self, text: &str) -> bool {
+        self.inner.get_added_vocabulary().is_special_token(text)
+    }
+
     fn file(&self, name: &str) -> Option<&Path> {
         self.files.iter().find(|(own, _)| own == name).map(|(_, file)| file.as_path())
     }
@@ -129,7 +133,9 @@ impl Base {
             repo.and_then(|repo| repo.get(TOKENIZER_FILES[0], progress)).map_err(|error| error.at_key("tokenizer"))?;
         }
         let wanted: Vec<_> = config.special_tokens.iter().chain(&config.eos_token).collect();
-        if brought.tokenizer.is_none() && brought.rows.is_none_or(|rows| rows == stored) && wanted.is_empty() {
+        let has_tokens = wanted.iter().all(|text| own.has_special(text))
+            && config.eos_token.iter().all(|eos| own.eos() == Some(eos));
+        if brought.tokenizer.is_none() && brought.rows.is_none_or(|rows| rows == stored) && has_tokens {
             return Ok(self);
         }
         let mut tokenizer = Tokenizer::clone(&own);
@@ -143,13 +149,9 @@ impl Base {
             tokenizer.specials.extend(other.specials);
             tokenizer.inner = other.inner;
         }
-        let added = tokenizer.inner.get_added_tokens_decoder();
-        let is_special = |text: &str| added.values().any(|token| token.special && token.content == text);
-        let new = wanted
-            .into_iter()
-            .filter(|text| !is_special(text))
-            .map(|text| AddedToken::from(text, true).normalized(false));
-        tokenizer.inner.add_tokens(Vec::from_iter(new)).map_err(Error::failure)?;
+        let new = wanted.into_iter().filter(|text| !tokenizer.has_special(text));
+        let new = Vec::from_iter(new.map(|text| AddedToken::from(text, true).normalized(false)));
+        tokenizer.inner.add_tokens(new).map_err(Error::failure)?;
         tokenizer.specials.extend(config.eos_token.clone().map(|token| ("eos_token".into(), token.into())));
         let eos = tokenizer.eos().and_then(|eos| tokenizer.inner.token_to_id(eos));
         tokenizer.stops.splice(0..0, eos.filter(|eos| own.stops.first() != Some(eos)));

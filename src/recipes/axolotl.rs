@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::{
     axolotl_data,
     import::{Import, TEMPLATE_FILE, number},
+    section::Given,
     trainer_arguments::{
         read_bitsandbytes, read_interval, read_shared, read_simpo, set_default_targets, set_preference_loss,
     },
@@ -14,7 +15,7 @@ use super::{
 use crate::{
     config::{Experiment, TemplateChoice},
     data::{self, Corpus},
-    error::{ErrorKind, FileResult, Result},
+    error::{ErrorKind, FileResult, Result, input_error},
     files::Progress,
     model::Model,
     train::Schedule,
@@ -71,10 +72,9 @@ fn read_objective(import: &mut Import) -> Result<()> {
         }
         "ipo" | "orpo" | "simpo" => set_preference_loss(import, &given, name),
         _ => {
-            return Err(crate::error::input_error!(
-                "only recipes for supervised training, DPO, IPO, ORPO and SimPO are read"
-            )
-            .at_key("rl"));
+            return Err(
+                input_error!("only recipes for supervised training, DPO, IPO, ORPO and SimPO are read").at_key("rl")
+            );
         }
     }
     let beta = import.recipe.take_any(&["rl_beta", "dpo_beta", "orpo_alpha"]);
@@ -114,6 +114,11 @@ fn read_tokens(import: &mut Import) -> Result<()> {
     let mut tokens = Vec::new();
     for name in ["bos_token", "eos_token", "pad_token", "unk_token"] {
         let given = if name == "eos_token" { eos.clone() } else { named.take(name) };
+        // A token that no row has matters only for the size of a table that is trained in full.
+        if name == "pad_token" && import.recipe.peek("lora_modules_to_save").is_null() {
+            import.not_needed(&given, "rows are never padded");
+            continue;
+        }
         tokens.extend(given.text().map(String::from));
         match name {
             "bos_token" if given.value.is_some() => {
@@ -189,6 +194,9 @@ fn read_run_length(import: &mut Import, progress: Progress) -> Result<()> {
     // Axolotl turns a warm-up of one step into two.
     let adjusted = |steps: f64| if steps as u64 == 1 { 2 } else { steps as u64 };
     let (fixed, share) = (steps.number()?, ratio.number()?);
+    if fixed.is_some_and(|count| count.fract() != 0.0) {
+        return Err(input_error!("`warmup_steps` must be a whole number").at_key("warmup_steps"));
+    }
     if let Some(count) = fixed {
         import.set(&steps, "warmup_steps", adjusted(count));
         import.not_needed(&ratio, "`warmup_steps` is set");
@@ -202,7 +210,7 @@ fn read_run_length(import: &mut Import, progress: Progress) -> Result<()> {
                 "the rows could not be counted, so each epoch and the warm-up are rounded up: {}",
                 error.headline()
             );
-            import.not_supported(&super::section::Given { key: "the number of steps".into(), value: None }, why);
+            import.not_supported(&Given { key: "the number of steps".into(), value: None }, why);
             return Ok(());
         }
         counted => counted?,
@@ -210,7 +218,7 @@ fn read_run_length(import: &mut Import, progress: Progress) -> Result<()> {
     let config = &experiment.train;
     let total = (rows as f64 * config.num_epochs / config.rows_in_a_step() as f64).ceil();
     if config.max_steps.is_none() && total != own_total as f64 {
-        let given = super::section::Given { key: "max_steps".into(), value: None };
+        let given = Given { key: "max_steps".into(), value: None };
         import.set(&given, "max_steps", number(total));
     }
     let is_capped = |_: &_| !config.objective.takes_pairs();

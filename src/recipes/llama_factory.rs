@@ -188,13 +188,15 @@ fn read_columns(import: &mut Import, entry: &mut Section, is_text: bool) -> Resu
         .into_iter()
         .filter(|given| given.value.is_some())
         .for_each(|given| import.carried(given, "in columns"));
+    // An entry that names any columns has no others.
+    let usual_query = entry.peek("columns").is_null().then_some("input");
     let (mut names, mut tags) = (entry.take("columns").section()?, entry.take("tags").section()?);
     let mut column = |key: &str, usual: Option<&str>| {
         let given = names.take(key);
         given.value.iter().for_each(|_| import.carried(&given, "in columns"));
         given.text().or(usual).map(String::from)
     };
-    let (chosen, rejected, system) = (column("chosen", None), column("rejected", None), column("system", None));
+    let [chosen, rejected, system, history] = ["chosen", "rejected", "system", "history"].map(|key| column(key, None));
     let mut columns = match formatting.text() {
         Some("sharegpt" | "openai") if ranking.is_true() => {
             Columns { prompt: column("messages", Some("conversations")), ..Columns::default() }
@@ -204,16 +206,14 @@ fn read_columns(import: &mut Import, entry: &mut Section, is_text: bool) -> Resu
         }
         _ if is_text => Columns { text: column("prompt", Some("instruction")), ..Columns::default() },
         _ => {
-            let [prompt, query] = [("prompt", "instruction"), ("query", "input")]
-                .map(|(key, usual)| column(key, Some(usual)).unwrap_or_default());
+            let prompt = format!("{{{}}}", column("prompt", Some("instruction")).unwrap_or_default());
+            let with_query = column("query", usual_query).map(|query| format!("{prompt}\n{{{query}}}"));
             let completion = column("response", Some("output")).filter(|_| !ranking.is_true());
-            Columns { completion, ..templated(vec![format!("{{{prompt}}}\n{{{query}}}"), format!("{{{prompt}}}")]) }
+            Columns { completion, ..templated(with_query.into_iter().chain([prompt]).collect()) }
         }
     };
-    (columns.chosen, columns.rejected, columns.system) = (chosen, rejected, system);
-    for key in ["history", "tools"] {
-        import.expect(&names.take(key), &[key.into()], &format!("a column named `{key}` is read"));
-    }
+    (columns.chosen, columns.rejected, columns.system, columns.history) = (chosen, rejected, system, history);
+    import.expect(&names.take("tools"), &["tools".into()], "a column named `tools` is read");
     let usual: [(&str, &[&str]); 7] = [
         ("role_tag", &["from", "role"]),
         ("content_tag", &["value", "content"]),

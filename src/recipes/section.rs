@@ -7,8 +7,9 @@ use crate::error::{Result, input_error};
 pub struct Section {
     /// Its dotted key with a final dot, or nothing for the whole recipe.
     prefix: String,
-    /// The keys that have not been taken. A null is the same as no key.
+    /// The keys that have not been taken. A null is usually the same as no key.
     keys: Map<String, Value>,
+    nulls: Vec<String>,
 }
 
 /// One key of a recipe.
@@ -21,8 +22,14 @@ pub struct Given {
 
 impl Section {
     pub fn new(prefix: String, mut keys: Map<String, Value>) -> Self {
+        let nulls = keys.iter().filter(|(_, value)| value.is_null()).map(|(name, _)| name.clone()).collect();
         keys.retain(|_, value| !value.is_null());
-        Self { prefix, keys }
+        Self { prefix, keys, nulls }
+    }
+
+    /// Whether the key is there, with no value.
+    pub fn is_null(&self, name: &str) -> bool {
+        self.nulls.iter().any(|null| null == name)
     }
 
     pub fn take(&mut self, name: &str) -> Given {

@@ -18,6 +18,9 @@ use crate::{
     files::{Progress, file_name},
 };
 
+/// A length at which no row is cut.
+const NO_LIMIT: u64 = 1_000_000;
+
 pub fn read(import: &mut Import, progress: Progress) -> Result<()> {
     if let Some(key) = ["reward_funcs", "reward_model_name_or_path", "num_generations", "desirable_weight"]
         .into_iter()
@@ -41,7 +44,8 @@ pub fn read(import: &mut Import, progress: Progress) -> Result<()> {
     let is_chat = ["messages", "conversations", "prompt", "chosen"]
         .iter()
         .any(|name| first.get(*name).is_some_and(Value::is_array));
-    match text.filter(|_| !is_chat && !first.contains_key("prompt")) {
+    let usual = first.contains_key("text").then(|| Columns { text: Some("text".into()), ..Columns::default() });
+    match text.or(usual).filter(|_| !is_chat && !first.contains_key("rejected") && !first.contains_key("prompt")) {
         Some(columns) => {
             import.carried(&text_field, "in columns");
             sources.iter_mut().for_each(|source| source.columns = Some(columns.clone()));
@@ -60,7 +64,10 @@ pub fn read(import: &mut Import, progress: Progress) -> Result<()> {
         read_loss_mask(import, &first);
     }
     let given = import.recipe.take_any(&["max_length", "max_seq_length"]);
-    import.set(&given, "max_seq_length", given.number()?.unwrap_or(1024.0) as u64);
+    match import.recipe.is_null("max_length") {
+        true => import.set(&Given { value: Some(Value::Null), ..given }, "max_seq_length", NO_LIMIT),
+        false => import.set(&given, "max_seq_length", given.number()?.unwrap_or(1024.0) as u64),
+    }
     let given = import.take("truncation_mode");
     import.expect(&given, &["keep_start".into()], "a long row loses its end");
     read_adapter(import)?;

@@ -93,6 +93,13 @@ impl Job {
         if !planned.parts.iter().any(|part| part.module.is_head) {
             notices.extend(model.untrained_stop_warning(&corpus.encoder.stops));
         }
+        let tables = model.base_modules.embedding().into_iter().chain(model.base_modules.head());
+        for table in tables.filter(|table| adds_tokens && planned.parts.iter().all(|part| part.module.id != table.id)) {
+            notices.push(format!(
+                "the new tokens are not trained in {0}; add {0} to `lora.modules_to_save`",
+                table.leaf()
+            ));
+        }
         if config.chat_template == TemplateChoice::ChatMl && model.tokenizer.inner.token_to_id("<|im_end|>").is_none() {
             notices.push(
                 "the tokenizer lacks ChatML's tokens; add them with `special_tokens: [<|im_start|>, <|im_end|>]`"

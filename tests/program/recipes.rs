@@ -120,13 +120,17 @@ fn axolotls_prompt_formats_and_pairs_are_read() {
 
 #[test]
 fn a_llama_factory_recipe_has_its_defaults_and_its_dataset_info() {
-    let project = project_with("data/asks.jsonl", 70, |text| json!({"ask": text, "input": "more", "say": "green"}));
+    let project = project_with(
+        "data/asks.jsonl",
+        70,
+        |text| json!({"ask": text, "more": "more", "input": "no", "system": "no", "say": "green"}),
+    );
     let turns = |text| json!({"turns": [{"from": "human", "value": text}], "good": {"from": "gpt", "value": "a"}, "bad": {"from": "gpt", "value": "b"}});
     project.write("data/pairs.json", Value::from_iter((0..9).map(|index| turns(format!("q{index}")))).to_string());
     project
         .write("data/chat.json", Value::from_iter((0..30).map(|index| conversation(format!("q{index}")))).to_string());
     let info = json!({
-        "asks": {"file_name": "asks.jsonl", "columns": {"prompt": "ask", "response": "say"}},
+        "asks": {"file_name": "asks.jsonl", "columns": {"prompt": "ask", "query": "more", "response": "say"}},
         "chat": {"file_name": "chat.json", "formatting": "sharegpt", "columns": {"messages": "messages"}, "tags": {"role_tag": "role"}},
         "pairs": {"file_name": "pairs.json", "formatting": "sharegpt", "ranking": true, "columns": {"messages": "turns", "chosen": "good", "rejected": "bad"}},
     });
@@ -150,6 +154,7 @@ plot_loss: true
     // 72 of 80 rows are 8 steps for each of 3 epochs, and the warm-up is rounded up.
     assert_eq!(figures(&check), json!([24, 3, 14, 2 * 6 * ALL_WIDTHS]));
     assert_eq!(keys(&report, "not_supported"), [""; 0]);
+    assert!(check["row"][0]["text"].as_str().unwrap().starts_with("<|im_start|>user\nnoon"));
     assert!(check["row"][0]["text"].as_str().unwrap().contains("\nmore<|im_end|>"));
     assert!(
         ["alpha: 12", "learning_rate: 0.00005", "max_seq_length: 2048"]
@@ -186,6 +191,10 @@ fn trls_arguments_train_what_trl_would_for_the_kind_of_rows() {
 
     let (_, check) = import(&project, "b", &recipe("dataset_name: text\nlora_target_modules: all-linear"));
     assert_eq!((&check["row"][0], &check["targets"]), (&json!({"text": "<s>a ", "trained": false}), &json!(14)));
+    project.write("both/train.jsonl", r#"{"instruction": "a", "output": "b", "text": "c"}"#);
+    let (_, check) = import(&project, "whole", &recipe("dataset_name: both\nmax_length:"));
+    assert_eq!(check["row"][1]["text"], "c<|im_end|>");
+    assert!(project.read("whole/train.yaml").contains("max_seq_length: 1000000"));
     let (_, check) = import(&project, "c", &recipe("dataset_name: pairs"));
     assert_eq!(check["objective"], "dpo");
     assert!(project.read("c/train.yaml").contains("learning_rate: 1e-6"));

@@ -89,6 +89,9 @@ fn val_size_sets_an_exact_number_aside_from_all_sources() {
             json!([41 - expected, expected, 0])
         );
     }
+    assert!(
+        project.json("check --set train_rows=5")["warnings"].to_string().contains("the source b gives no training row")
+    );
     project.fails("check --set val_size=41", 2, "leaves none of the 41 rows");
 }
 
@@ -106,6 +109,7 @@ fn the_first_template_whose_columns_are_filled_builds_the_prompt() {
     }
     project.json("generate --data a.jsonl --out out.jsonl --max-new-tokens 1");
     assert!(project.read("out.jsonl").starts_with(r#"{"a":1,"#));
+    project.json("check --set objective=grpo --set rewards=[json] --set columns.completion=null");
     project.write("a.jsonl", r#"{"c": "z"}"#);
     project.fails("check", 2, "`columns` names `a`, and the columns are `c`");
 }

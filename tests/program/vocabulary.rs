@@ -65,11 +65,10 @@ fn only_the_new_rows_are_trained_and_a_gguf_file_has_them() {
     let project = project_on(&case("models/llama3"), "lora: {target_modules: [v_proj]}");
     let count = |flags: &str| project.json(&format!("check {flags}"))["trained_parameters"].as_u64().unwrap();
     assert_eq!(count("--set special_tokens=[<ask>,<call>,<|im_end|>]") - count(""), 2 * 2 * 64);
-    project.fails(
-        "check --set special_tokens=[<ask>] --set lora.modules_to_save=[lm_head]",
-        2,
-        "put both in `lora.modules_to_save`",
-    );
+    let report = project.json("check --set special_tokens=[<ask>] --set lora.modules_to_save=[lm_head]");
+    assert!(report["warnings"].to_string().contains("not trained in embed_tokens"));
+    project.json("train --run-dir known --set special_tokens=[<|im_end|>]");
+    project.json("export --set special_tokens=[<|im_end|>] --adapter known --format gguf-adapter --out known.gguf");
     project.fails("check --set lora.trainable_token_indices=[999]", 2, "has 999, and the vocabulary has 387 tokens");
 
     let project = project_on(&case("models/llama"), MORE_THAN_FIT);
@@ -153,4 +152,24 @@ fn a_new_end_token_ends_texts_and_replies() {
     let project = project_on(&case("models/llama"), "eos_token: <stop>\nchat_template: none");
     let report = project.json("check");
     assert_eq!((&report["row"][1]["text"], &report["learns_to_stop"]), (&json!("<call> green<stop>"), &json!(true)));
+}
+
+/// After a resize, PEFT saves the table under the trained tokens too, and for a tied head all of it again.
+#[test]
+fn trained_tokens_over_a_saved_table_count_once() {
+    let project = project_on(&case("models/llama"), MORE_THAN_FIT);
+    project.json("train --run-dir run");
+    let expected = loss(&project, "--adapter run/adapter");
+    let file = project.path("run/adapter/adapter_model.safetensors");
+    let table =
+        &safetensors::load(case("models/llama/model.safetensors"), &Device::Cpu).unwrap()["model.embed_tokens.weight"];
+    let table = table.narrow(0, 0, 384).unwrap().pad_with_zeros(0, 0, 5).unwrap();
+    let mut tensors = safetensors::load(&file, &Device::Cpu).unwrap();
+    let rows = tensors["base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta"].clone();
+    for module in ["model.embed_tokens", "lm_head"] {
+        tensors.insert(format!("base_model.model.{module}.token_adapter.base_layer.weight"), table.clone());
+        tensors.insert(format!("base_model.model.{module}.token_adapter.trainable_tokens_delta"), rows.clone());
+    }
+    safetensors::save(&tensors, &file).unwrap();
+    assert_close(&loss(&project, "--adapter run/adapter"), &expected, 1e-6, "the loss");
 }

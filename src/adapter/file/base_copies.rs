@@ -9,8 +9,9 @@ use super::pending::PendingTensors;
 use crate::{
     adapter::{
         BaseModules, Part,
-        delta::WholeWeight,
+        delta::{TokenRows, WholeWeight},
         peft_config::{MERGE_ADVICE, PeftConfig},
+        saved_modules::{TOKEN_ROWS, check_ids},
     },
     error::{Result, bail},
     graph::Parameter,
@@ -36,31 +37,44 @@ pub(super) fn take(config: &PeftConfig, base_modules: &BaseModules, file: &mut P
         if config.saves(module) {
             continue;
         }
+        let of_embedding_too = base_modules.embedding().filter(|_| module.is_tied_head());
+        let shared_ids = of_embedding_too.and_then(|embedding| config.trained_tokens(embedding, base_modules));
+        let ids = config.trained_tokens(module, base_modules).or(shared_ids);
+        // A tied head's trained rows are the embedding's once more.
+        if shared_ids.is_some() && ids == shared_ids {
+            file.tensors.swap_remove(&name(TOKEN_ROWS));
+        }
         let names = ["weight", "base_layer.weight", "token_adapter.base_layer.weight"].map(name);
         let own = names.into_iter().find(|name| file.shape(name).is_some());
         let copy = match own {
             Some(name) => {
                 let values = file.take(&name, module.weight.shape())?;
                 // Before the model has its weights only shapes can be compared. The adapter is loaded again once it has them.
-                let differs = module.weight.is_bound() && !equal_within_rounding(&values, &module.weight.values()?)?;
-                differs.then(|| Parameter::holding(name, &values, false)).transpose()?
+                let base = module.weight.is_bound().then(|| module.weight.values()).transpose()?;
+                let differing = base.map(|base| if_different(values, &base, ids.unwrap_or_default())).transpose()?;
+                differing.flatten().map(|values| Parameter::holding(name, &values, false)).transpose()?
             }
             None => of_embedding.take().filter(|_| module.is_tied_head()),
         };
         let Some(copy) = copy else { continue };
-        let has_rows = config.trainable_token_indices.is_some() && (module.is_embedding || module.is_tied_head());
-        let has_dora = config.use_dora && file.shape(&name("lora_magnitude_vector")).is_some();
-        if has_rows || has_dora {
-            let other = if has_rows { "trained tokens" } else { "a DoRA" };
-            bail!(
-                "it has a {} of its own under {other}, which is not implemented; {MERGE_ADVICE}",
-                quote(&module.path)
-            );
+        if config.use_dora && file.shape(&name("lora_magnitude_vector")).is_some() {
+            bail!("it has a {} of its own under a DoRA, which is not implemented; {MERGE_ADVICE}", quote(&module.path));
         }
         of_embedding = of_embedding.or(Some(copy.clone()));
         parts.push(Part::unscaled(module, WholeWeight(copy), false));
     }
     Ok(parts)
+}
+
+/// The `copy`, unless it equals the `base`. The rows of `trained` tokens are set to the base's first: they are replaced
+/// anyway, and the change that replaces them is measured from the base.
+fn if_different(mut copy: Tensor, base: &Tensor, trained: &[u32]) -> Result<Option<Tensor>> {
+    if !trained.is_empty() {
+        check_ids(trained, base.dim(0)?)?;
+        let change = (TokenRows::of_base(base, trained)? - TokenRows::of_base(&copy, trained)?)?;
+        copy = copy.index_add(&Tensor::new(trained, copy.device())?, &change, 0)?;
+    }
+    Ok((!equal_within_rounding(&copy, base)?).then_some(copy))
 }
 
 /// Whether two matrices of the same shape are equal except for rounding to 16 bits.

@@ -64,6 +64,18 @@ pub(super) fn read(
         .filter(|module| has_tensor(file, module, &is_adapter_tensor));
     let mut config = PeftConfig::parse(settings, adapted.map(|module| module.path.to_string()).collect())?;
     config.add_loosely_named(base_modules, |name| file.shape(name).is_some());
+    // With `ensure_weight_tying`, a tied head has the embedding's LoRA once more, and need not be among the targets.
+    let tied_head = base_modules.head().filter(|head| config.ensure_weight_tying && head.is_tied_head());
+    if let Some(head) = tied_head.filter(|head| file.shape(&PeftConfig::tensor(head, "lora_A.weight")).is_some()) {
+        if file.trainable {
+            bail!(
+                "a LoRA that the embedding and the head share by `ensure_weight_tying` can be used, but not trained further"
+            );
+        }
+        if let config::TargetModules::Names(names) = &mut config.target_modules {
+            names.push(head.path.to_string());
+        }
+    }
     let copies = base_copies::take(&config, base_modules, file)?;
     // PEFT leaves the base's biases as they are if the file has none.
     if !base_modules
