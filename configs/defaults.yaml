@@ -5,7 +5,7 @@
 
 # A hub id (`owner/name`, or `owner/name@revision`) or a folder. Required unless there is a graph.yaml.
 base_model: null
-# The language of the data. It picks inject's word lists, and goes on the model card.
+# The language of the data. It picks the word lists with which inject.yaml adds noise to sentences, and goes on the model card.
 language: en
 # A file, a folder with `train` and perhaps `val` and `test` files, a hub data set, or a list of `{path, …}`. Required.
 data_dir: null
@@ -192,7 +192,7 @@ save_total_limit: 3
 metric_for_best_model: loss
 # Whether more of that metric is better. `null` knows from the metric.
 greater_is_better: null
-# Prompts for the Mixer: texts, or `{prompt: …, completion: …}`. None means validation rows.
+# Example prompts for the Mixer: texts, or `{prompt: …, completion: …}`. None means validation rows.
 probes: []
 
 ## data.yaml
@@ -201,15 +201,15 @@ probes: []
 seed_path: null
 # The shares of the seed rows. They sum to 1, and one that is left out is 0.
 splits: {train: 0.8, val: 0.1, test: 0.1}
-# Seeds the split and inject, and the validation share of a single file.
+# Seeds the splits, the noise that inject.yaml adds, and the choice of validation rows.
 random_seed: 42
 
 ## inject.yaml
 
 sampling:
-  # The fewest ops drawn for a row.
+  # The fewest kinds of noise that are added to a row.
   ops_per_example_min: 1
-  # The most ops drawn for a row.
+  # The most kinds of noise that are added to a row.
   ops_per_example_max: 3
-# Each op's weight, or `{weight, always, …}` with its own settings.
+# The weight of each kind of noise, such as `filler`, or `{weight, always, …}` with its own settings.
 ops: {}

@@ -23,6 +23,17 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// What a slider does to a target of this kind, for showing beside its name.
+    pub(crate) fn meaning(self) -> &'static str {
+        match self {
+            Self::SetScaleFactor => "the slider multiplies alpha / r",
+            Self::ScalingDict => "the slider multiplies the adapter's stored scale",
+            Self::SetScaleUnknown => "the slider multiplies the GGUF file's scale",
+            Self::ScaleLayer => "the slider multiplies the change to the layer",
+            Self::ScalingScalar => "the slider multiplies mlx-lm's scale",
+        }
+    }
+
     /// Its name in reports and in the Targets view.
     pub fn name(self) -> &'static str {
         match self {

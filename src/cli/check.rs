@@ -21,7 +21,7 @@ use crate::{
     },
 };
 
-/// Check everything short of training, which needs no weights
+/// Show what would be trained, and check the config, data and memory, without training
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]

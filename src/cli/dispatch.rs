@@ -28,7 +28,7 @@ Examples:
   loradeck train mine --set lora.r=8        train with no screen
   loradeck generate mine --prompt 'um hi'   try the newest run's adapter
   loradeck serve mine                       serve it over OpenAI's API
-  loradeck --model M --adapter a=DIR        only the mixer
+  loradeck --model M --adapter a=DIR        try adapters, with no training
   loradeck export mine --format gguf --out mine.gguf";
 
 /// A terminal workbench for LoRA fine-tuning. With no command, opens the workbench.

@@ -20,7 +20,7 @@ use crate::{
     results::{Outcome, Tally, Task, score_batch},
 };
 
-/// Score a mix: the loss per trained token
+/// Score the model with its adapters: the loss, and with --generate its replies
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  loradeck eval mine --generate --base --out results.csv\n  \
                   loradeck eval mine --adapter a=runs/one --adapter b=runs/two --scale a=0.6 --scale 'b:*.mlp.*=0'")]

@@ -9,7 +9,7 @@ use crate::{
     files::absolute,
 };
 
-/// Write a mix as one adapter, or as a whole model
+/// Write the adapters at their scales as one adapter, or merged into a whole model
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  loradeck export mine --scale mine=0.8 --format gguf --out mine.gguf")]
 pub struct Args {

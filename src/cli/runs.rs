@@ -79,7 +79,7 @@ pub fn format_runs(runs: &[(PathBuf, Record)]) -> (Vec<Value>, String) {
         let best = record
             .best
             .as_ref()
-            .map(|best| format!("{} {} at {}", best.metric, figure(best.value), best.step))
+            .map(|best| format!("{} {} at step {}", best.metric, figure(best.value), best.step))
             .unwrap_or_default();
         let fixed_cells = [
             display_path(run),

@@ -10,7 +10,7 @@ use crate::{
     serve::{API_KEY_VARIABLE, Catalog, DEFAULT_PORT, LOOPBACK, Options, Server},
 };
 
-/// Serve the mix, the base and each adapter over OpenAI's API
+/// Serve the model over OpenAI's API: with all its adapters, with each, and with none
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  loradeck serve mine --port 8000")]
 pub struct Args {

@@ -20,7 +20,7 @@ use crate::{
     text::{display_path, duration, one_line, quote, shell_word},
 };
 
-/// Search for the scales with the lowest loss
+/// Search for the adapters' scales that give the lowest loss
 #[derive(clap::Args)]
 #[command(
     after_help = "It reports on rows that it did not search on: a set's test split, or else every fifth row.\n\n\

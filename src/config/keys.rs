@@ -44,7 +44,7 @@ config_struct! {
         #[section = "model and data"]
         /// A hub id (`owner/name`, or `owner/name@revision`) or a folder. Required unless there is a graph.yaml.
         base_model: Option<String> = "null", path_or_hub_id, changes_tokens, changes_weights;
-        /// The language of the data. It picks inject's word lists, and goes on the model card.
+        /// The language of the data. It picks the word lists with which inject.yaml adds noise to sentences, and goes on the model card.
         language: String = "en", changes_tokens;
         /// A file, a folder with `train` and perhaps `val` and `test` files, a hub data set, or a list of `{path, …}`. Required.
         data_dir: Option<DataDir> = "null", data_paths, changes_tokens;
@@ -206,7 +206,7 @@ config_struct! {
         metric_for_best_model: Metric = "loss";
         /// Whether more of that metric is better. `null` knows from the metric.
         greater_is_better: Option<bool> = "null";
-        /// Prompts for the Mixer: texts, or `{prompt: …, completion: …}`. None means validation rows.
+        /// Example prompts for the Mixer: texts, or `{prompt: …, completion: …}`. None means validation rows.
         probes: Vec<Probe> = "[]", timing(AtOnce);
     }
 }
@@ -248,7 +248,7 @@ config_struct! {
         seed_path: Option<PathBuf> = "null", path, changes_tokens;
         /// The shares of the seed rows. They sum to 1, and one that is left out is 0.
         splits: Splits = "{train: 0.8, val: 0.1, test: 0.1}", changes_tokens;
-        /// Seeds the split and inject, and the validation share of a single file.
+        /// Seeds the splits, the noise that inject.yaml adds, and the choice of validation rows.
         random_seed: u64 = "42", changes_tokens;
     }
 }
@@ -257,7 +257,7 @@ config_struct! {
 config_struct! {
     pub struct InjectConfig {
         sampling: Sampling;
-        /// Each op's weight, or `{weight, always, …}` with its own settings.
+        /// The weight of each kind of noise, such as `filler`, or `{weight, always, …}` with its own settings.
         #[serde(deserialize_with = "by_name")]
         ops: IndexMap<OpName, Op> = "{}", changes_tokens;
     }
@@ -266,9 +266,9 @@ config_struct! {
 // The keys under `sampling` in inject.yaml.
 config_struct! {
     pub struct Sampling {
-        /// The fewest ops drawn for a row.
+        /// The fewest kinds of noise that are added to a row.
         ops_per_example_min: usize = "1", changes_tokens;
-        /// The most ops drawn for a row.
+        /// The most kinds of noise that are added to a row.
         ops_per_example_max: usize = "3", changes_tokens;
     }
 }

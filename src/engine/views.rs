@@ -167,7 +167,9 @@ impl DataView {
     pub fn of(job: &Job) -> Self {
         let split = |(name, data): (&str, Option<&Dataset>)| {
             let (data, root) = (data?, &job.experiment.root);
-            let file = data.path.strip_prefix(root).unwrap_or(&data.path).display().to_string();
+            let is_near = root.parent().is_some_and(|parent| data.path.starts_with(parent));
+            let file = if is_near { crate::files::relative(root, &data.path) } else { data.path.clone() };
+            let file = file.display().to_string();
             Some(SplitView {
                 name: name.into(),
                 file,

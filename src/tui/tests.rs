@@ -357,7 +357,7 @@ fn slider_keys_move_the_handle_at_once_and_tell_the_worker() {
 fn a_result_for_an_older_position_is_not_shown_as_current() {
     let mut state = training();
     press(&mut state, "2");
-    assert!(screen(&state, (80, 24)).contains("mix 0.24"));
+    assert!(screen(&state, (80, 24)).contains("this example: 0.24"));
     press(&mut state, "l");
     assert!(screen(&state, (80, 24)).contains("computing…") && !screen(&state, (80, 24)).contains("0.24"));
 }

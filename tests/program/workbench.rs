@@ -292,9 +292,9 @@ fn users_text_stays_text_whether_it_is_data_or_typed_or_pasted() {
 fn the_mixer_alone_adds_refuses_and_exports() {
     let project = Project::empty();
     let mut terminal = Terminal::open(&project, "--model @models/llama --adapter a=@adapters/llama-lora", &[]);
-    terminal.sees("set_scale_factor 14");
+    terminal.sees("changes 14 modules");
     terminal.press(&format!("o{}\r", case("adapters/qwen3-lora"))).sees("made for another");
-    terminal.press(&format!("\ro{}\r", case("adapters/llama-ia3"))).sees("scale_layer 6");
+    terminal.press(&format!("\ro{}\r", case("adapters/llama-ia3"))).sees("changes 6 modules");
     terminal.press("ihello\r").finds("a preview", losses);
     terminal.press("memerged\r\x15out\r").sees("exported out");
     terminal.press("\rw").sees("saved mix.yaml");

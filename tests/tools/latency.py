@@ -57,8 +57,8 @@ def slider_to_loss(terminal: Terminal, rest: float) -> list[float]:
         terminal.idle(rest)
         start = time.monotonic()
         terminal.press(key)
-        terminal.wait("mix …")
-        times.append(terminal.wait(lambda text: re.search(r"mix \d", text)) - start)
+        terminal.wait("example: …")
+        times.append(terminal.wait(lambda text: re.search(r"example: \d", text)) - start)
     return times
 
 
@@ -107,12 +107,12 @@ def demo(binary: str, folder: Path) -> None:
     terminal.wait("training 1/")
     traffic(terminal, "training, in the Train view", 10)
     terminal.press("2")
-    terminal.wait(lambda text: re.search(r"mix \d", text))
+    terminal.wait(lambda text: re.search(r"example: \d", text))
     report("key to frame, held while training", held_key(terminal, "hl", 3))
-    report("slider to probe loss while training", slider_to_loss(terminal, 0.7))
+    report("slider to the example's loss while training", slider_to_loss(terminal, 0.7))
     terminal.press("xy")
     terminal.wait("● stopped")
-    report("slider to probe loss, idle", slider_to_loss(terminal, 0.4))
+    report("slider to the example's loss, idle", slider_to_loss(terminal, 0.4))
     report("key to frame, idle", held_key(terminal, "hl", 3))
     # The sets' curves are computed first.
     spent = 0.0

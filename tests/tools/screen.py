@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Drive a program in a pseudo-terminal, and draw its screen as a picture.
 
-    screen.py LORADECK EXPERIMENT OUT.png [mixer|results]
+    screen.py LORADECK EXPERIMENT OUT.png [mixer|train|data|chat|results]
 
 As a script, it takes the manual's picture of a view from an experiment that has a finished run.
 Needs pyte, Pillow and the DejaVu fonts.
@@ -128,6 +128,25 @@ def show_mixer(terminal: Terminal) -> None:
     terminal.idle(12)
 
 
+def show_train(terminal: Terminal) -> None:
+    terminal.wait("best checkpoint")
+    terminal.idle(2)
+
+
+def show_data(terminal: Terminal) -> None:
+    terminal.press("5")
+    terminal.wait("Lengths")
+    terminal.idle(1)
+
+
+def show_chat(terminal: Terminal) -> None:
+    terminal.press("8")
+    terminal.wait("Write a message")
+    terminal.idle(3)
+    terminal.press("bium can you uh send the the report on friday\r")
+    terminal.idle(15)
+
+
 def show_results(terminal: Terminal) -> None:
     terminal.press("9")
     terminal.wait("so far")
@@ -137,7 +156,7 @@ def show_results(terminal: Terminal) -> None:
 
 
 def main() -> None:
-    views = {"mixer": show_mixer, "results": show_results}
+    views = {"mixer": show_mixer, "train": show_train, "data": show_data, "chat": show_chat, "results": show_results}
     arguments = [*sys.argv[1:], "mixer"][:4]
     if len(sys.argv) not in (4, 5) or arguments[3] not in views:
         sys.exit(__doc__)

@@ -23,7 +23,7 @@ use crate::{
     train::StopAt,
 };
 
-/// Train every point of a grid, going on past failures and skipping what is finished
+/// Train once for each combination of some settings, skipping those that are finished
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  loradeck sweep mine --grid learning_rate=1e-4,3e-4 --grid lora.r=8,32 --devices 0,1\n  \

@@ -21,7 +21,7 @@ impl Update<'_> {
         let state = &mut *self.state;
         match (action, state.selected_entry().cloned()) {
             (QueueAction::Add, _) if state.experiment.file().is_none() => {
-                state.show_toast("this is only the mixer: `loradeck init` writes a config to train with")
+                state.show_toast("there is no train.yaml to train with; `loradeck init` writes one")
             }
             (QueueAction::Add, _) => match state.file_errors.get(&WatchedFile::Config).cloned() {
                 Some(problem) => self.show_dialog(Dialog::error("The config is broken", problem, Vec::new())),

@@ -21,7 +21,7 @@ impl Update<'_> {
         let problem = state.file_errors.get(&WatchedFile::Config).or(state.worker.problem.as_ref()).cloned();
         match (state.active_run().map(|run| run.step), problem) {
             _ if state.experiment.file().is_none() => {
-                state.show_toast("this is only the mixer: `loradeck init` writes a config to train with")
+                state.show_toast("there is no train.yaml to train with; `loradeck init` writes one")
             }
             (Some(_), _) if action != Action::Restart => {
                 state.show_toast("a run is training: N starts a new one in its place")

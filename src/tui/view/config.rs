@@ -39,7 +39,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let title = files.file().map_or("Defaults".into(), display_path);
     let inside = painter.pane(upper, &title, vec![painter.span(Role::Quiet, "defaults are faint")]);
     let widths = [27, 0, 9, if inside.width >= 130 { inside.width - 90 } else { 0 }];
-    for (column, heading) in columns(inside, widths).into_iter().zip(["key", "value", "an edit", "meaning"]) {
+    for (column, heading) in columns(inside, widths).into_iter().zip(["key", "value", "applies", "meaning"]) {
         painter.text(column, Role::Quiet, heading);
     }
     painter.list(below(inside, 1), state.list(), settings.len(), |painter, index, line| {

@@ -23,7 +23,10 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         let inside = painter.pane(area, "Data", Vec::new());
         return match state.experiment.file() {
             Some(_) => super::layout::waiting(painter, inside, state, "data"),
-            None => painter.placeholder(inside, "There is no data: this is only the mixer, which `2` opens."),
+            None => painter.placeholder(
+                inside,
+                "There is no train.yaml, and so no data.\n`2` opens the Mixer, and `loradeck init` writes a config.",
+            ),
         };
     };
     let [top, bottom] = Layout::vertical([Length(6), Fill(1)]).areas(area);
@@ -61,8 +64,9 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
             .filter(|warning| !matches!(warning, DataWarning::Truncated(_) | DataWarning::Dropped(_)))
             .map(|warning| vec![painter.span(Role::Warning, warning)]),
     );
-    let injected = (!stats.injected.is_empty())
-        .then(|| format!("inject: {}", list(stats.injected.iter().map(|(op, rows)| format!("{op} {rows}")))));
+    let injected = (!stats.injected.is_empty()).then(|| {
+        format!("rows with added noise: {}", list(stats.injected.iter().map(|(op, rows)| format!("{op} {rows}"))))
+    });
     lines.extend(injected.iter().flat_map(|text| painter.wrap_plain(Role::Quiet, text, inside.width)));
     painter.lines(inside, lines);
     histogram(painter, lengths, split);
@@ -155,7 +159,7 @@ fn sample_with_mask(painter: &mut Painter, area: Rect, sample: &Sample) {
     }
     lines.extend(
         (!sample.ops.is_empty())
-            .then(|| painter.wrap_plain(Role::Accent, &format!("inject: {}", sample.ops.join(", ")), inside.width))
+            .then(|| painter.wrap_plain(Role::Accent, &format!("added noise: {}", sample.ops.join(", ")), inside.width))
             .into_iter()
             .flatten(),
     );

@@ -45,7 +45,7 @@ pub fn draw(painter: &mut Painter, body: Rect, footer: Rect, dialog: &Dialog, st
                     "Queue the config as it is, or type a grid".into(),
                     "For example: lora.r=8,32 learning_rate=1e-4,3e-4 halve_at=0.25,0.5",
                 ),
-                _ => ("Try a prompt".into(), "A user's turn. An empty one goes back to the probes."),
+                _ => ("Try a prompt".into(), "Type a message for the model. An empty one goes back to the examples."),
             };
             let inside = window(painter, body, (76, 4), Role::Accent, &title);
             input_line(painter, row(inside, 0), "› ", input);

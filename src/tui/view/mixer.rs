@@ -97,10 +97,14 @@ fn sliders(painter: &mut Painter, area: Rect, state: &State) {
         painter.text(from_end(3), Role::Quiet, format_args!("from {}", entry.origin()));
     }
     if let Some(report) = state.worker.reports.iter().find(|report| Some(&report.adapter) == selected) {
-        let set = report.modified_by_kind.iter().map(|(kind, count)| format!("{} {count}", kind.name()));
-        let kinds: Vec<_> =
-            set.chain(report.skipped_by_kind.values().map(|count| format!("{count} skipped"))).collect();
-        painter.text(from_end(2), Role::Quiet, format_args!("{} set", plural(report.modified_total, "target")));
-        painter.text(from_end(1), Role::Quiet, kinds.join(" · "));
+        let skipped = Some(report.skipped_by_kind.values().sum::<usize>()).filter(|count| *count > 0);
+        let skipped = skipped.map(|count| format!(", {count} skipped")).unwrap_or_default();
+        painter.text(
+            from_end(2),
+            Role::Quiet,
+            format_args!("changes {}{skipped}", plural(report.modified_total, "module")),
+        );
+        let kinds = report.modified_by_kind.keys().map(|kind| kind.meaning());
+        painter.text(from_end(1), Role::Quiet, crate::text::list(kinds));
     }
 }

@@ -40,14 +40,14 @@ fn probe(painter: &mut Painter, area: Rect, state: &State, preview: Option<&Prev
         (Some(_), _) => "Your prompt".into(),
         _ if let Some(row) = &state.mixer_state.row => format!("A row of {}", row.set),
         (_, Some(Preview { probes: count @ 1.., .. })) => {
-            format!("Probe {}/{count}", state.mixer_state.probe % count + 1)
+            format!("Example {}/{count}", state.mixer_state.probe % count + 1)
         }
-        _ => "Probe".into(),
+        _ => "Example".into(),
     };
     let keys = painter
         .wrap_with_keys(
             Role::Quiet,
-            if is_current || preview.is_none() { "`[]` other  `i` your own" } else { "computing…" },
+            if is_current || preview.is_none() { "`]` next  `i` type one" } else { "computing…" },
             u16::MAX,
         )
         .concat();
@@ -89,13 +89,13 @@ fn probe(painter: &mut Painter, area: Rect, state: &State, preview: Option<&Prev
             [painter.span(Role::Quiet, &base.text)].into_iter().chain(cursor(base).filter(|_| mix.done)).collect(),
         ),
         ("mix", marked.chain(cursor(mix)).collect()),
-        (if preview.has_reference { "want" } else { "P(base)" }, shaded.collect()),
+        (if preview.has_reference { "reference" } else { "scored" }, shaded.collect()),
     ];
-    let legend = [(Role::Likely, ">70%"), (Role::Unsure, ">20%"), (Role::Unlikely, "less")]
+    let legend = [(Role::Unlikely, "low"), (Role::Unsure, "medium"), (Role::Likely, "high")]
         .into_iter()
         .flat_map(|(role, text)| [Span::raw(" "), painter.span(role, text)]);
     let legend: Vec<_> =
-        [painter.span(Role::Quiet, " P(token)")].into_iter().chain(legend).chain([Span::raw(" ")]).collect();
+        [painter.span(Role::Quiet, " token probability:")].into_iter().chain(legend).chain([Span::raw(" ")]).collect();
     labelled_texts(painter, inside, parts);
     painter.right_aligned(Rect { y: inside.bottom(), height: area.height.min(1), ..inside }, painter.on_border(legend));
 }
@@ -132,15 +132,18 @@ fn curve(painter: &mut Painter, area: Rect, state: &State, scores: Option<ProbeS
             "Loss",
             scores
                 .iter()
-                .map(|scores| painter.span(Role::Quiet, format_args!("base {}", figure(scores.base_loss.into()))))
+                .map(|scores| {
+                    painter
+                        .span(Role::Quiet, format_args!("base, on this example: {}", figure(scores.base_loss.into())))
+                })
                 .collect(),
         );
-        return painter.placeholder(inside, "The loss along the selected slider is drawn here.");
+        return painter.placeholder(inside, "Select a slider to see the loss at each of its values.");
     };
-    let inside = painter.pane(area, &format!("Loss along {own}"), Vec::new());
+    let inside = painter.pane(area, &format!("Loss by scale of {own}"), Vec::new());
     let number = |pick: fn(ProbeScores) -> f32| scores.map_or("…".into(), |scores| format!("{:.2}", pick(scores)));
     let parts = [
-        ("probe: mix ", Role::Key, number(|f| f.loss)),
+        ("this example: ", Role::Key, number(|f| f.loss)),
         (" · base ", Role::Text, number(|f| f.base_loss)),
         (" · KL ", Role::Text, number(|f| f.divergence)),
     ];
@@ -148,6 +151,7 @@ fn curve(painter: &mut Painter, area: Rect, state: &State, scores: Option<ProbeS
         inside,
         parts
             .into_iter()
+            .take(if inside.width >= 42 { 3 } else { 2 })
             .flat_map(|(name, role, value)| [painter.span(Role::Quiet, name), painter.span(role, value)])
             .collect::<Vec<_>>(),
     );

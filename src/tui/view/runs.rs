@@ -36,7 +36,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let inside = painter.pane(
         table,
         "Runs",
-        vec![painter.span(Role::Quiet, format_args!("{} by {}", runs.len(), state.run_order.name()))],
+        vec![painter.span(Role::Quiet, format_args!("{}, sorted by {}", runs.len(), state.run_order.name()))],
     );
     if runs.is_empty() {
         return painter.placeholder(
@@ -49,16 +49,29 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         );
     }
     let keys = differing(runs.iter().map(|(_, record)| record));
+    // If all runs pick their best checkpoint by one metric, the heading names it. Otherwise each row does.
+    let metrics: indexmap::IndexSet<_> =
+        runs.iter().filter_map(|(_, record)| Some(record.best.as_ref()?.metric.to_string())).collect();
+    let common_metric = (metrics.len() <= 1).then(|| metrics.first().map_or("loss", String::as_str));
+    let best_heading = format!("best val {}", common_metric.unwrap_or_default());
     let widths = {
         let steps =
             runs.iter().map(|(_, record)| 2 * record.total_steps.to_string().len() as u16 + 1).fold(5, u16::max);
         let name = runs.iter().map(|(run, _)| title(run).len().min(48) as u16).fold(4, u16::max);
-        [1, name.min(inside.width / 3), 11, steps, 6, if inside.width >= 100 { 19 } else { 6 }, 0]
+        [
+            1,
+            name.min(inside.width / 3),
+            11,
+            steps,
+            6,
+            if common_metric.is_some() { best_heading.len().min(21) as u16 } else { 19 },
+            0,
+        ]
     };
     let has_sets = runs.iter().any(|(_, record)| record.set_losses().next().is_some());
     let last_heading = if has_sets { "set losses, settings" } else { "settings" };
     for (column, heading) in
-        columns(inside, widths).into_iter().zip(["", "run", "status", "step", "loss", "best", last_heading])
+        columns(inside, widths).into_iter().zip(["", "run", "status", "step", "loss", &best_heading, last_heading])
     {
         painter.text(column, Role::Quiet, heading);
     }
@@ -81,7 +94,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         painter.text(step, Role::Text, format_args!("{}/{}", live.unwrap_or(0).max(record.step), record.total_steps));
         painter.text(loss, Role::Text, own.and_then(|own| own.loss).or(record.loss).map(figure).unwrap_or_default());
         if let Some(own) = &record.best {
-            let metric = (best.width > 6).then(|| painter.span(Role::Quiet, format_args!(" {}", own.metric)));
+            let metric = common_metric.is_none().then(|| painter.span(Role::Quiet, format_args!(" {}", own.metric)));
             painter.line(best, [painter.span(Role::Text, figure(own.value))].into_iter().chain(metric));
         }
         let losses = record

@@ -17,13 +17,13 @@ use crate::{
 };
 
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
-    let [upper, lower] = Layout::vertical([Fill(1), Length(3)]).areas(area);
+    let [upper, lower] = Layout::vertical([Fill(1), Length(4)]).areas(area);
     let rows = rows(state);
     let mix = &state.mixer_state.mix;
     let filter = Some(&state.list().filter).filter(|filter| !filter.is_empty());
     let inside = painter.pane(
         upper,
-        "Targets",
+        "Modules that each adapter changes",
         filter.iter().map(|filter| painter.span(Role::Accent, format_args!("/{filter}"))).collect(),
     );
     if rows.is_empty() {
@@ -31,7 +31,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
             Some(_) if state.experiment.file().is_none() => {
                 painter.placeholder(inside, "There is no adapter: `2`, then `o`, adds one.")
             }
-            _ => super::layout::waiting(painter, inside, state, "registry"),
+            _ => super::layout::waiting(painter, inside, state, "adapters"),
         };
     }
     let is_wide = inside.width >= 116;
@@ -48,7 +48,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         "target",
         "kind",
         "  r",
-        "anchor",
+        "loaded",
         "  slider",
         " scale",
         if is_wide { "‖ΔW‖/‖W‖" } else { "‖ΔW‖" },
@@ -127,35 +127,25 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
                 .collect();
             (
                 &target.path,
-                format!(
-                    "{} · {}{figures}",
-                    target.kind.name(),
-                    target.anchor.map_or(TargetView::SKIPPED.into(), |anchor| format!("anchor {anchor}"))
-                ),
+                target.anchor.map_or(TargetView::SKIPPED.into(), |anchor| format!("loaded at {anchor}")) + &figures,
             )
         }
         targets => {
-            let kinds: indexmap::IndexSet<_> = targets.iter().map(|target| target.kind.name()).collect();
             let place =
-                if adapter.is_planned() { "what t would train".into() } else { display_path(adapter.path.as_ref()) };
+                if adapter.is_planned() { "not trained yet".into() } else { display_path(adapter.path.as_ref()) };
             let size = if tree_row.depth == 0 {
                 format!(" · {} parameters · {place}", count(adapter.parameters))
             } else {
                 String::new()
             };
-            (
-                label,
-                format!(
-                    "{} · {} · {}{size}",
-                    adapter.method,
-                    plural(targets.len(), "target"),
-                    crate::text::list(kinds)
-                ),
-            )
+            (label, format!("{} · {}{size}", adapter.method, plural(targets.len(), "module")))
         }
     };
     let inside = painter.pane(lower, title, Vec::new());
     painter.text(inside, Role::Text, facts);
+    let kinds: indexmap::IndexSet<_> = adapter.targets[span.clone()].iter().map(|target| target.kind).collect();
+    let meanings = kinds.iter().map(|kind| format!("{}: {}", kind.name(), kind.meaning()));
+    painter.text(below(inside, 1), Role::Quiet, crate::text::list(meanings));
 }
 
 /// ‖ΔW‖/‖W‖ for each of the adapter's targets. It is empty until the worker has measured them.

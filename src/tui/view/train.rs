@@ -224,7 +224,7 @@ fn sample(painter: &mut Painter, area: Rect, run: &RunView, state: &State) {
     let parts = [
         ("input", Role::Text, &sample.input),
         ("output", role, &sample.output),
-        ("want", Role::Quiet, &sample.reference),
+        ("reference", Role::Quiet, &sample.reference),
     ];
     let count = if sample.reference.is_empty() { 2 } else { 3 };
     let parts: Vec<(&str, Vec<Span>)> =
@@ -238,7 +238,7 @@ fn welcome(painter: &mut Painter, area: Rect, state: &State) {
     if state.experiment.file().is_none() {
         return painter.placeholder(
             inside,
-            "This is only the mixer: `2` opens it.\n`loradeck init` writes a config to train with.",
+            "There is no train.yaml, so nothing can be trained.\n`2` opens the Mixer, and `loradeck init` writes a config.",
         );
     }
     let worker = &state.worker;
