@@ -33,7 +33,9 @@ chat_template: auto
 template_args: {}
 # Take the tokenizer, and the size of the vocabulary, from this adapter or model. `null` is `init_adapter`'s or the model's.
 tokenizer: null
-# Special tokens to add to the tokenizer. The embeddings of new ones are trained.
+# Tokens to add to the tokenizer, which a reply shows. The embeddings of new ones are trained.
+added_tokens: []
+# Tokens to add in the same way that a reply does not show, such as a chat template's markers.
 special_tokens: []
 # The token that ends a text, in place of the tokenizer's. It is added if it is new.
 eos_token: null

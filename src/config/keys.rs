@@ -73,7 +73,9 @@ config_struct! {
         template_args: serde_json::Map<String, serde_json::Value> = "{}", changes_tokens;
         /// Take the tokenizer, and the size of the vocabulary, from this adapter or model. `null` is `init_adapter`'s or the model's.
         tokenizer: Option<String> = "null", path_or_hub_id, changes_tokens, changes_weights;
-        /// Special tokens to add to the tokenizer. The embeddings of new ones are trained.
+        /// Tokens to add to the tokenizer, which a reply shows. The embeddings of new ones are trained.
+        added_tokens: Vec<String> = "[]", changes_tokens, changes_weights;
+        /// Tokens to add in the same way that a reply does not show, such as a chat template's markers.
         special_tokens: Vec<String> = "[]", changes_tokens, changes_weights;
         /// The token that ends a text, in place of the tokenizer's. It is added if it is new.
         eos_token: Option<String> = "null", free_text, changes_tokens, changes_weights;
@@ -381,6 +383,11 @@ impl TrainConfig {
     /// How many sequences of one data row a batch counts. Only GRPO has several, which are its sampled replies.
     pub fn samples_of_a_row(&self) -> usize {
         if self.objective == ObjectiveName::Grpo { self.num_generations.max(1) } else { 1 }
+    }
+
+    /// Whether it lists tokens to add to the tokenizer.
+    pub fn adds_tokens(&self) -> bool {
+        !self.added_tokens.is_empty() || !self.special_tokens.is_empty()
     }
 
     /// Whether data, templates and tokenizers are read as the first release read them.

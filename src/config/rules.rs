@@ -97,11 +97,9 @@ impl TrainConfig {
             "long_rows",
             "can be `split` only for `objective: sft`",
         );
-        rules.require(
-            self.special_tokens.iter().all(|token| !token.trim().is_empty()),
-            "special_tokens",
-            "has a blank token",
-        );
+        for (key, tokens) in [("added_tokens", &self.added_tokens), ("special_tokens", &self.special_tokens)] {
+            rules.require(tokens.iter().all(|token| !token.trim().is_empty()), key, "has a blank token");
+        }
         rules.require(self.eos_token.iter().all(|token| !token.trim().is_empty()), "eos_token", "is blank");
         self.validate_objective(rules);
         self.eval_sets.iter().for_each(|(name, set)| set.validate("eval_sets", name, rules));

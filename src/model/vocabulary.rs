@@ -1,4 +1,4 @@
-//! Gives a pretrained model another vocabulary: an adapter's tokenizer, more special tokens, or tables of another size.
+//! Gives a pretrained model another vocabulary: an adapter's tokenizer, more tokens, or tables of another size.
 //!
 //! A new row of the embedding or the head starts as the mean of the stored ones, which is the centre of the values that
 //! transformers would draw. Such a row takes no part in the logits until an adapter that changes those tables is applied,
@@ -133,7 +133,9 @@ impl Base {
             repo.and_then(|repo| repo.get(TOKENIZER_FILES[0], progress)).map_err(|error| error.at_key("tokenizer"))?;
         }
         let wanted: Vec<_> = config.special_tokens.iter().chain(&config.eos_token).collect();
-        let has_tokens = wanted.iter().all(|text| own.has_special(text))
+        let has_plain = config.added_tokens.iter().all(|text| own.inner.token_to_id(text).is_some());
+        let has_tokens = has_plain
+            && wanted.iter().all(|text| own.has_special(text))
             && config.eos_token.iter().all(|eos| own.eos() == Some(eos));
         if brought.tokenizer.is_none() && brought.rows.is_none_or(|rows| rows == stored) && has_tokens {
             return Ok(self);
@@ -151,6 +153,8 @@ impl Base {
         }
         let new = wanted.into_iter().filter(|text| !tokenizer.has_special(text));
         let new = Vec::from_iter(new.map(|text| AddedToken::from(text, true).normalized(false)));
+        let plain = config.added_tokens.iter().filter(|text| tokenizer.inner.token_to_id(text).is_none());
+        let new = [new, plain.map(|text| AddedToken::from(text, false).normalized(false)).collect()].concat();
         tokenizer.inner.add_tokens(new).map_err(Error::failure)?;
         tokenizer.specials.extend(config.eos_token.clone().map(|token| ("eos_token".into(), token.into())));
         let eos = tokenizer.eos().and_then(|eos| tokenizer.inner.token_to_id(eos));
@@ -260,7 +264,12 @@ impl Model {
                 return Err(input_error!("{both}: their vocabularies have {a} and {b} tokens"));
             }
         }
-        let settings = [("tokenizer", json!(path)), ("special_tokens", json!([])), ("eos_token", Value::Null)];
+        let settings = [
+            ("tokenizer", json!(path)),
+            ("added_tokens", json!([])),
+            ("special_tokens", json!([])),
+            ("eos_token", Value::Null),
+        ];
         experiment.overridden(settings.map(|(key, value)| Setting::new(key, value))).map(Some)
     }
 }

@@ -128,13 +128,10 @@ fn read_tokens(import: &mut Import) -> Result<()> {
             _ => {}
         }
     }
-    for given in [import.take("tokens"), named.take("additional_special_tokens")]
-        .into_iter()
-        .filter(|given| given.value.is_some())
-    {
-        tokens.extend(given.items());
-        import.carried(&given, "in special_tokens");
-    }
+    import.copy("tokens", "added_tokens");
+    let given = named.take("additional_special_tokens");
+    tokens.extend(given.items());
+    given.value.iter().for_each(|_| import.carried(&given, "in special_tokens"));
     if !tokens.is_empty() {
         import.put("special_tokens", Vec::from_iter(indexmap::IndexSet::<_>::from_iter(tokens)));
     }

@@ -87,13 +87,10 @@ fn read_adapter(import: &mut Import) -> Result<()> {
     let is_all = given.value.is_none() || given.items() == ["all"];
     import.set(&given, "lora.target_modules", if is_all { json!("all-linear") } else { json!(given.items()) });
     let mut tokens = Vec::new();
-    for given in ["add_tokens", "add_special_tokens"]
-        .map(|key| import.take(key))
-        .into_iter()
-        .filter(|given| given.value.is_some())
-    {
+    for (theirs, ours) in [("add_tokens", "added_tokens"), ("add_special_tokens", "special_tokens")] {
+        let given = import.take(theirs);
+        given.value.iter().for_each(|_| import.set(&given, ours, given.items()));
         tokens.extend(given.items());
-        import.set(&given, "special_tokens", tokens.clone());
     }
     // With new tokens, LLaMA-Factory trains both tables in full unless it is told what to.
     let (saved, resizes) = (import.take("additional_target"), import.take("resize_vocab"));

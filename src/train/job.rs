@@ -60,10 +60,10 @@ impl Job {
             return Err(input_error!("there is nothing to train: `lora.target_modules` picks no module")
                 .at_key("lora.target_modules"));
         }
-        let adds_tokens = !experiment.train.special_tokens.is_empty() && !model.base_modules.new_tokens.is_empty();
+        let adds_tokens = experiment.train.adds_tokens() && !model.base_modules.new_tokens.is_empty();
         if adds_tokens && !planned.changes_tables() {
             return Err(input_error!("`init_adapter` trains no embeddings, so it cannot learn new tokens")
-                .at_key("special_tokens"));
+                .at_key("init_adapter"));
         }
         Self::check_objective(experiment, &model, &corpus)?;
         let longest = corpus.evaluated().chain([&*corpus.train]).map(|data| data.stats.longest).max().unwrap_or(0);

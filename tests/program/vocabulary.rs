@@ -173,3 +173,12 @@ fn trained_tokens_over_a_saved_table_count_once() {
     safetensors::save(&tensors, &file).unwrap();
     assert_close(&loss(&project, "--adapter run/adapter"), &expected, 1e-6, "the loss");
 }
+
+#[test]
+fn a_reply_shows_an_added_token_and_hides_a_special_one() {
+    let project = project_on(&case("models/llama"), "added_tokens: [<call>]\nspecial_tokens: [<ask>]");
+    project.write("data/train.jsonl", r#"{"prompt": "Noon", "completion": "<call><ask>"}"#);
+    project.json("train --set max_steps=60 --set val_rows=0");
+    let reply = project.json("generate --prompt Noon --max-new-tokens 4");
+    assert_eq!((&reply["token_ids"], &reply["text"]), (&json!([385, 384, 2]), &json!("<call>")));
+}

@@ -64,7 +64,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
             11,
             steps,
             6,
-            if common_metric.is_some() { best_heading.len().min(21) as u16 } else { 19 },
+            if common_metric.is_some() { best_heading.len().min(24) as u16 + 1 } else { 19 },
             0,
         ]
     };
