@@ -62,7 +62,7 @@ pub fn run(mut args: Args) -> Result<Exit> {
     }
     // The same holds for the vocabulary. A model that cannot be read is left for the workbench to report.
     if experiment.file().is_none()
-        && !mix.adapters.is_empty()
+        && mix.adapters.values().any(|entry| crate::model::may_bring_vocabulary(&entry.path))
         && let Ok(model) = crate::Model::plan(&experiment, &mut |_| Ok(()))
     {
         experiment = model.experiment_for(&experiment, &mix, &mut |_| Ok(()))?.unwrap_or(experiment);

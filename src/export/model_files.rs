@@ -63,14 +63,12 @@ pub fn write_config_files(
     let base_folder = if model.graph_source.is_some() { folder.join("base") } else { folder.into() };
     if let Some(base) = &model.base {
         base.write_graph_sources(&base_folder)?;
+        if base.stored_vocabulary.is_some() {
+            let name = if model.graph_source.is_some() { "base/config.json" } else { "config.json" };
+            edit_json(name, &|config| set_vocabulary(config, model.vocabulary()))?;
+        }
     }
     if !model.is_standard() {
-        if model.base.as_ref().is_some_and(|base| base.stored_vocabulary.is_some()) {
-            let path = base_folder.join("config.json");
-            let mut config = read_json(&path)?;
-            set_vocabulary(&mut config, model.vocabulary());
-            write_json(&path, &config)?;
-        }
         return Ok(());
     }
     let edit_config = |config: &mut Map<String, Value>| {
@@ -92,9 +90,6 @@ pub fn write_config_files(
     };
     edit_json("config.json", &|config| {
         edit_config(config);
-        if model.base.as_ref().is_some_and(|base| base.stored_vocabulary.is_some()) {
-            set_vocabulary(config, model.vocabulary());
-        }
         config.get_mut("text_config").and_then(Value::as_object_mut).into_iter().for_each(edit_config);
     })?;
     let system = encoder.system_prompt.iter().map(|system| format!("SYSTEM {}\n", quoted(system)));

@@ -2,6 +2,7 @@
 
 mod append;
 mod atomic;
+mod data_extensions;
 pub mod disk;
 mod held_folder;
 mod hub;
@@ -15,6 +16,7 @@ pub use append::{append_line, append_whole};
 pub use atomic::{
     Staged, backup_path, copy, copy_open, is_taken, is_temporary, move_aside, write_atomic, write_json, write_new,
 };
+pub use data_extensions::{COMPRESSED_EXTENSIONS, EXTENSIONS};
 pub use disk::Writer as DiskWriter;
 pub use held_folder::{HeldFolder, is_same_file};
 pub use hub::{HubRepo, Listing};

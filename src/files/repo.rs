@@ -2,7 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{hub::HubRepo, paths, progress::Progress};
+use super::{
+    data_extensions::{COMPRESSED_EXTENSIONS, EXTENSIONS},
+    hub::HubRepo,
+    paths,
+    progress::Progress,
+};
 use crate::{
     error::{Result, bail, input_error},
     text::display_path,
@@ -85,9 +90,8 @@ impl Repo {
 /// Whether a path to data means a data set on the hub: it reads as `owner/name`, `base` has no folder named as the owner,
 /// and the name does not end as a data file's does.
 pub fn is_dataset_id(base: &Path, path: &Path) -> bool {
-    const FILE_ENDINGS: [&str; 11] =
-        ["jsonl", "ndjson", "json", "csv", "tsv", "parquet", "txt", "gz", "zst", "bz2", "xz"];
+    let mut endings = EXTENSIONS.iter().chain(&COMPRESSED_EXTENSIONS);
     path.to_str().is_some_and(|text| HubRepo::parse_dataset(text).is_some())
         && path.iter().next().is_some_and(|owner| !base.join(owner).exists())
-        && !path.extension().is_some_and(|ending| FILE_ENDINGS.iter().any(|known| ending.eq_ignore_ascii_case(known)))
+        && !path.extension().is_some_and(|ending| endings.any(|known| ending.eq_ignore_ascii_case(known)))
 }

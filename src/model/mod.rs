@@ -25,5 +25,5 @@ pub use family::set_vocabulary;
 pub use language_model::Model;
 pub use modules::MODULES;
 pub use tokenizer::{EXTRA_TEMPLATES, Tokenizer, read_template};
-pub use vocabulary::TOKENIZER_FILES;
+pub use vocabulary::{TOKENIZER_FILES, may_bring_vocabulary};
 pub use weights::Weights;

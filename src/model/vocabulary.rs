@@ -66,6 +66,14 @@ impl Brought {
     }
 }
 
+/// Whether the adapter at `source` has a tokenizer or a whole table. If not, no model needs to be read to compare with.
+pub fn may_bring_vocabulary(source: &str) -> bool {
+    files_beside(source).is_some_and(|(place, repo)| {
+        !matches!(repo.find(TOKENIZER_FILES[0], &mut |_| Ok(())), Ok(None))
+            || AdapterFiles::find(&place, &mut |_| Ok(())).is_ok_and(|files| files.vocabulary().is_some())
+    })
+}
+
 impl Tokenizer {
     /// Whether it has other tokens than the base model's files give.
     pub fn is_changed(&self) -> bool {

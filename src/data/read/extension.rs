@@ -5,10 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// The extensions of the files that can be read.
-pub const EXTENSIONS: [&str; 7] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet", "txt"];
-/// The extensions that may follow those, except for Parquet, which is compressed inside.
-pub const COMPRESSED_EXTENSIONS: [&str; 5] = ["gz", "zst", "zstd", "bz2", "xz"];
+pub use crate::files::{COMPRESSED_EXTENSIONS, EXTENSIONS};
 
 fn extension_among(path: &Path, known: &[&'static str]) -> Option<&'static str> {
     known.iter().copied().find(|known| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(known)))
