@@ -20,7 +20,7 @@ pub struct OverrideArgs {
     /// The base model: a hub id or a folder
     #[arg(long, value_name = "ID_OR_DIR")]
     pub model: Option<String>,
-    /// auto, cpu, cuda or cuda:N
+    /// Where to compute: auto, cpu, cuda or cuda:N
     #[arg(long)]
     pub device: Option<DeviceChoice>,
 }
@@ -43,7 +43,7 @@ impl OverrideArgs {
 /// The flags that choose an experiment: the path of its config, and overrides.
 #[derive(clap::Args)]
 pub struct ExperimentArgs {
-    /// A train file, or the folder of a train.yaml [default: train.yaml or configs/train.yaml here]
+    /// An experiment: a folder with a train.yaml, or such a file [default: train.yaml or configs/train.yaml here]
     pub config: Option<PathBuf>,
     #[command(flatten)]
     pub overrides: OverrideArgs,
@@ -56,7 +56,7 @@ impl ExperimentArgs {
         // A .json file may be a config, because JSON is valid YAML.
         if data_extension(path).is_some_and(|extension| extension != "json") && !path.is_dir() {
             bail!(
-                "{} holds rows, and is no config; `loradeck init --data {}` writes one",
+                "{} is a data file, and not a config; `loradeck init --data {}` writes one",
                 display_path(path),
                 shell_word(&display_path(path))
             );
@@ -75,14 +75,14 @@ impl ExperimentArgs {
 pub struct MixArgs {
     #[command(flatten)]
     pub experiment_args: ExperimentArgs,
-    /// Take the adapters and scales of a saved mix, in place of the experiment's mix.yaml
+    /// Take the adapters and their scales from this file, in place of the experiment's mix.yaml
     #[arg(long, value_name = "FILE")]
     pub mix: Option<PathBuf>,
     /// Load an adapter: a folder, file, run or hub id [default: mix.yaml, else the newest run]
     #[arg(long, value_name = "[NAME=]PATH")]
     pub adapter: Vec<String>,
-    /// Set an adapter's slider, or a factor for its targets that match GLOB
-    #[arg(long, value_name = "NAME[:GLOB]=VALUE")]
+    /// Set an adapter's scale, as a=0.5; or a further factor for some of its modules, as 'a:*.mlp.*=0'
+    #[arg(long, value_name = "NAME[:PATTERN]=VALUE")]
     pub scale: Vec<String>,
 }
 

@@ -10,8 +10,8 @@ use super::{
     output::{Output, table},
     sizes::{Sizes, describe_adapter, describe_memory, describe_model},
 };
-use crate::config::{Metric, ObjectiveName, spelled};
 use crate::{
+    config::{Metric, ObjectiveName, spelled},
     data::{Dataset, Sample, Split, Splits, Stats, describe_labels},
     error::Result,
     text::{self, display_path, plural, printable},
@@ -144,7 +144,7 @@ impl CheckReport {
                 ("stopping", format!("a sampled reply ends at {}, or after {most} tokens", self.stop_token()))
             }
             true => ("stopping", format!("it will learn to end a reply with {}", self.stop_token())),
-            false => ("stopping", "IT WILL NOT LEARN TO STOP".into()),
+            false => ("stopping", format!("IT WILL NOT LEARN TO STOP, since no row ends with {}", self.stop_token())),
         });
 
         summary.extend(describe_adapter(&job.model, &job.planned));

@@ -40,7 +40,7 @@ struct Cli {
     command: Option<Command>,
     #[command(flatten)]
     workbench: workbench::Args,
-    /// Print one JSON object on stdout, and all else on stderr
+    /// Print the result as one JSON object on stdout, and any messages on stderr
     #[arg(long, global = true)]
     json: bool,
     /// For a child of another loradeck process
@@ -70,11 +70,13 @@ enum Command {
     Doctor(doctor::Args),
     /// Print a config file's JSON Schema, for editors
     Schema {
+        /// Which config file
         #[arg(default_value = "train", value_parser = ["train", "data", "inject", "graph", "mix"])]
         file: String,
     },
     /// Print completions for a shell
     Completions {
+        /// The shell to complete in
         shell: clap_complete::Shell,
     },
     /// What the workbench starts
@@ -121,7 +123,7 @@ fn mistyped_command() -> Option<Error> {
     let is_word = !word.is_empty() && word.chars().all(char::is_alphabetic) && word != "help";
     let commands = cli.get_subcommands().filter(|command| !command.is_hide_set()).map(clap::Command::get_name);
     (is_word && cli.find_subcommand(&word).is_none() && !Path::new(&word).exists()).then(|| {
-        input_error!("{} is no command, and no file or folder here", quote(&word)).with_candidates(&word, commands)
+        input_error!("{} is not a command, or a file or folder here", quote(&word)).with_candidates(&word, commands)
     })
 }
 
@@ -158,4 +160,21 @@ fn run(cli: Cli, output: &Output) -> Result<Exit> {
         }
     };
     result.map(|()| Exit::Success)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_and_flag_has_help() {
+        let mut commands = vec![Cli::command()];
+        while let Some(command) = commands.pop() {
+            assert!(command.get_about().is_some(), "{command}");
+            for argument in command.get_arguments().filter(|argument| !argument.is_hide_set()) {
+                assert!(argument.get_help().is_some(), "{} of {command}", argument.get_id());
+            }
+            commands.extend(command.get_subcommands().filter(|inner| !inner.is_hide_set()).cloned());
+        }
+    }
 }

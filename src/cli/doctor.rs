@@ -26,7 +26,7 @@ use crate::{
     text::bytes,
 };
 
-/// Check the device: every kernel on it, forward and backward, against the CPU's
+/// Describe the GPU or CPU, and check that each kernel gives the right numbers on it
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -81,8 +81,8 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
         composed.iter().map(|check| (check.kernel.into(), check.dtype, result_cell(check.ok, check.difference))),
     );
     text += match is_composed_ok {
-        true => "Every kernel agrees with the CPU's tuned one.",
-        false => "SOME KERNELS DISAGREE with the CPU's tuned ones.",
+        true => "Every kernel agrees with the optimised CPU kernel. The figures are the largest differences.",
+        false => "SOME KERNELS DISAGREE with the optimised CPU kernels, so results on this device cannot be trusted.",
     };
     if !fused.is_empty() {
         let cells = fused.iter().map(|row| (row.check.kernel.to_string(), row.dtype, fused_cell(&row.check.verdict)));

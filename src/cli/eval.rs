@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{
     args::MixArgs,
-    eval_report,
+    eval_report::{self, Evaluation},
     output::Output,
     row_file::{RowFile, RowWriter},
     session::Session,
@@ -39,14 +39,6 @@ pub struct Args {
     /// A new .jsonl, .csv or .tsv file for the rows with their `loss` and `reply`. With -, JSON Lines go to stdout
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
-}
-
-/// What one model has given on the dataset.
-pub struct Evaluation {
-    pub scores: Scores,
-    pub tally: Tally,
-    /// Each row's loss and last reply.
-    rows: Vec<Outcome>,
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {

@@ -2,15 +2,24 @@
 
 use serde_json::{Value, json};
 
-use super::{eval::Evaluation, output::table};
+use super::output::table;
 use crate::{
     data::Dataset,
-    results::{Confusion, Figure, Measure, Summary},
+    infer::Scores,
+    results::{Confusion, Figure, Measure, Outcome, Summary, Tally},
     text::{clip, list, quote},
 };
 
 /// With more labels than this, the text has no confusion table, which would not fit a screen.
 const MAX_LABELS_SHOWN: usize = 20;
+
+/// What one model has given on the dataset.
+pub struct Evaluation {
+    pub scores: Scores,
+    pub tally: Tally,
+    /// Each row's loss and last reply.
+    pub rows: Vec<Outcome>,
+}
 
 /// One model's figures.
 fn to_json(evaluation: &Evaluation) -> Value {
@@ -48,7 +57,7 @@ fn confusion_text(Confusion { labels, counts, other_replies }: &Confusion) -> St
     }
     if !other_replies.is_empty() {
         let replies = other_replies.iter().map(|(reply, count)| format!("{} ({count})", quote(&clip(reply, 40))));
-        text += &format!("\nreplies that are no label: {}", list(replies));
+        text += &format!("\nreplies that are not a label: {}", list(replies));
     }
     text
 }

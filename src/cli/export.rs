@@ -15,12 +15,14 @@ use crate::{
 pub struct Args {
     #[command(flatten)]
     mix_args: MixArgs,
+    /// What to write
     #[arg(long, value_enum)]
     format: Format,
     /// A new folder, or for gguf and gguf-adapter a .gguf file
     #[arg(long, value_name = "PATH")]
     out: PathBuf,
-    /// [default: f32 for an adapter, and for a model the type of its weights, or f32 if that type would lose the mix]
+    /// The type of the stored numbers [default: f32 for an adapter; for a model, the type of its weights, or f32 if
+    /// that would round away the adapters' changes]
     #[arg(long, value_enum)]
     dtype: Option<Precision>,
     /// How --format gguf stores the weights [default: q8_0]

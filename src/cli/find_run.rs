@@ -98,7 +98,7 @@ pub fn find_run(given: Option<&Path>, is_preferred: impl Fn(&Record) -> bool) ->
     match (&runs[..], name_part) {
         ([(only, _)], _) => Ok(only.clone()),
         ([], Some(name_part)) => {
-            bail!("{} is no run's folder, and no run in {folder} has it in its name", quote(&name_part))
+            bail!("{} is not a run's folder, and no run in {folder} has it in its name", quote(&name_part))
         }
         ([], None) => bail!("there is no run in {folder}"),
         _ => Err(runs.iter().take(20).fold(

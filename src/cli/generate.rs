@@ -40,15 +40,16 @@ pub struct Args {
     /// A new .jsonl, .csv or .tsv file for those rows with their `reply`. With -, JSON Lines go to stdout
     #[arg(long, value_name = "FILE", requires = "data", conflicts_with = "prompt")]
     out: Option<PathBuf>,
+    /// The most tokens in a reply
     #[arg(long, value_name = "N", default_value_t = 256)]
     max_new_tokens: usize,
-    /// 0 is greedy
+    /// How random the sampling is; 0 always takes the likeliest token
     #[arg(long, default_value_t = 0.0)]
     temperature: f64,
-    /// Draw from this many of the likeliest tokens; 0 is all
+    /// Sample from this many of the likeliest tokens; 0 is all
     #[arg(long, value_name = "N", default_value_t = 0)]
     top_k: usize,
-    /// Draw from the likeliest tokens that together have this probability
+    /// Sample from the likeliest tokens that together have this probability
     #[arg(long, default_value_t = 1.0)]
     top_p: f64,
     /// Leave out tokens that are less likely than this share of the likeliest
@@ -60,7 +61,7 @@ pub struct Args {
     /// End a reply before this text; it may be given several times
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
-    /// For the draws; each further row takes the next number [default: the config's]
+    /// The seed for sampling; each further row takes the next number [default: the config's]
     #[arg(long)]
     seed: Option<u64>,
 }

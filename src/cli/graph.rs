@@ -3,11 +3,12 @@
 use super::{args::MixArgs, output::Output, session::Session};
 use crate::error::Result;
 
-/// Print the model's graph
+/// Print the model's modules, with their shapes and parameters
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     mix_args: MixArgs,
+    /// An indented tree, JSON, or the input of Graphviz
     #[arg(long, value_enum, default_value = "tree")]
     format: Format,
 }

@@ -30,6 +30,7 @@ mod serve;
 mod session;
 mod sets;
 mod sizes;
+mod starter_config;
 mod stop;
 mod suggested_model;
 mod sweep;

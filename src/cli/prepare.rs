@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{args::ExperimentArgs, output::Output};
 use crate::{data::prepare, error::Result};
 
-/// Make the train, val and test files in data_dir from the seed file
+/// Split data.yaml's seed_path into train, val and test files, adding noise to clean sentences
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]

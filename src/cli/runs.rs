@@ -79,7 +79,7 @@ pub fn format_runs(runs: &[(PathBuf, Record)]) -> (Vec<Value>, String) {
         let best = record
             .best
             .as_ref()
-            .map(|best| format!("{} {} at step {}", best.metric, figure(best.value), best.step))
+            .map(|best| format!("eval_{} {} at step {}", best.metric, figure(best.value), best.step))
             .unwrap_or_default();
         let fixed_cells = [
             display_path(run),
@@ -114,7 +114,7 @@ pub fn format_runs(runs: &[(PathBuf, Record)]) -> (Vec<Value>, String) {
             "settings": settings,
         })
     };
-    let fixed_headings = ["run", "status", "step", "loss", "best eval"].map(String::from).into_iter();
+    let fixed_headings = ["run", "status", "step", "train loss", "best evaluation"].map(String::from).into_iter();
     let heading = fixed_headings.chain(sets.iter().map(|set| format!("eval_{set}_loss"))).chain(keys.clone()).collect();
     (
         runs.iter().map(to_json).collect(),

@@ -19,7 +19,7 @@ pub struct Args {
     /// The address to listen on. Any but a loopback address needs a key
     #[arg(long, default_value = LOOPBACK)]
     host: String,
-    /// With 0, a free one is taken
+    /// The port to listen on. With 0, a free one is taken
     #[arg(long, default_value_t = DEFAULT_PORT)]
     port: u16,
     /// The bearer token that a request must have [default: $LORADECK_API_KEY, else none]

@@ -64,7 +64,8 @@ impl<'a> SetLoader<'a> {
         }
         if !path.exists() {
             let names = Split::ALL.map(Split::name).into_iter().chain(sets.iter().map(|set| set.name.as_str()));
-            return Err(input_error!("{} is no file, split or set", quote(&word)).with_candidates(&word, names));
+            return Err(input_error!("{} is not a file, a split or an evaluation set", quote(&word))
+                .with_candidates(&word, names));
         }
         let source = SetSource::new(&name, &EvalSet::Path(path), &self.experiment)?;
         Ok((name, Rows::Set(source.into())))

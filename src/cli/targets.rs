@@ -76,7 +76,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         first_target += view.targets.len();
     }
     let kinds: indexmap::IndexSet<_> = views.iter().flat_map(|view| &view.targets).map(|target| target.kind).collect();
-    text.extend(kinds.iter().map(|kind| format!("{}: {}\n", kind.name(), kind.meaning())));
+    text.extend(kinds.iter().map(|kind| format!("{} means that {}.\n", kind.name(), kind.meaning())));
     output.result(&json!({"adapters": adapters, "total": first_target}), text)
 }
 
@@ -88,7 +88,7 @@ fn layer_tree(view: &AdapterView, slider_and_scale: impl Fn(usize) -> (f32, f32)
         let (slider, scale) = slider_and_scale(index);
         let state = target
             .anchor
-            .map_or(TargetView::SKIPPED.into(), |anchor| format!("loaded at {anchor}  slider {slider}  scale {scale}"));
+            .map_or(TargetView::SKIPPED.into(), |anchor| format!("initial {anchor}  slider {slider}  scale {scale}"));
         vec![
             target.name(),
             target.kind.name().into(),

@@ -29,7 +29,7 @@ use crate::{
     train::{Job, Outcome, StopAt, Trainer, folder, job_to_resume, memory, ranks, single_core_notice},
 };
 
-/// Train in this process; a hang-up does not stop it, and Ctrl-C saves first
+/// Train without the workbench. Losing the terminal does not stop it, and Ctrl-C saves first
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  loradeck train mine --set learning_rate=1e-4 --detach\n  \
                   mpirun -n 4 loradeck train mine --run-dir runs/big --resume")]
@@ -42,7 +42,7 @@ pub struct Args {
     /// Continue DIR if it holds a run
     #[arg(long, requires = "run_dir")]
     resume: bool,
-    /// Apply edits to the config's live keys as they are saved
+    /// Apply edits to the config as you save them, for keys such as learning_rate that can change in a run
     #[arg(long)]
     watch: bool,
     #[command(flatten)]
@@ -68,7 +68,7 @@ struct LaunchArgs {
     /// Train in the background, and return at once
     #[arg(long)]
     detach: bool,
-    /// Start even if the estimate says that memory will not suffice
+    /// Start even if the estimate says that there is not enough memory
     #[arg(long)]
     ignore_memory: bool,
     /// Save, evaluate and stop at this step, or share of the run; the schedule stays that of the whole run
@@ -148,7 +148,7 @@ pub fn resume(args: ResumeArgs, output: &Output) -> Result<Exit> {
 fn run_if_follower(launch: &LaunchArgs) -> Result<bool> {
     ranks::join()?;
     if launch.detach && ranks::count() > 1 {
-        bail!("ranks cannot leave their launcher: put that in the background, and leave out `--detach`");
+        bail!("`--detach` does not work under MPI: leave it out, and put mpirun or srun in the background");
     }
     let is_follower = ranks::rank() > 0;
     if is_follower {
@@ -223,7 +223,7 @@ fn watch_config(experiment: &Experiment, handle: WorkerHandle, output: Output) -
                 changes(&last, &reloaded).into_iter().partition(|change| change.timing() == Timing::Live);
             handle.edit(live.iter().map(|change| change.setting()).collect());
             for change in &others {
-                output.note(format_args!("`{}` is not live, so this run keeps its own", change.key))
+                output.note(format_args!("`{}` cannot change during a run, so this run keeps its own", change.key))
             }
             last = reloaded;
         }

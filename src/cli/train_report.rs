@@ -24,7 +24,7 @@ pub fn print_progress(updates: mpsc::Receiver<TrainEvent>, output: &Output) {
             TrainEvent::Step { step, loss, reward, tokens, time, .. } => {
                 throughput.add(time, tokens);
                 let time_left = text::duration(Duration::from_secs_f64(
-                    throughput.seconds_for(bar.length().unwrap_or(0) as usize - step),
+                    throughput.seconds_for((bar.length().unwrap_or(0) as usize).saturating_sub(step)),
                 ));
                 bar.set_message(format!(
                     " {}  {:.0} tok/s  {time_left} left",

@@ -33,7 +33,7 @@ pub struct Args {
     /// val split, the sets of the config and the mix, and the experiments that trained the adapters]
     #[arg(long, value_name = "[NAME=]PATH")]
     data: Vec<String>,
-    /// How much a set counts; the default is 1
+    /// How much a set's loss counts in the mean; the default is 1
     #[arg(long, value_name = "NAME=WEIGHT")]
     weight: Vec<String>,
     /// Search on at most this many rows of each set
@@ -141,17 +141,14 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         for (index, (LoadedSet { name, data, .. }, _)) in sets.iter().enumerate() {
             output.bar("scoring all rows", "").tick();
             let (loss, _) = deck.runner().loss(data, &Vec::from_iter(0..data.len()), batch_size, &mut || Ok(()))?;
-            text += &format!(
-                "On all {} it is {loss:.4}{}\n",
-                data.describe(),
-                if index + 1 == sets.len() { ", with" } else { "." }
-            );
+            text += &format!("The loss on all {} is {loss:.4}.\n", data.describe());
             set_values[index]["loss"] = loss.into();
             tuned.mix.losses.insert(name.clone(), loss);
             (weighted_sum, weights) = (weighted_sum + weighted.weight(name) * loss, weights + weighted.weight(name));
         }
         let is_saved = args.save && save_unless_worse(&tuned, &search, &mut deck, experiment, output)?;
         let scales = tuned.mix.settings();
+        text += "The best scales are\n";
         text.extend(scales.iter().map(|scale| format!("  --scale {}", shell_word(scale))));
         let value = json!({
             "loss": weighted_sum / weights,

@@ -27,7 +27,7 @@ pub struct Args {
 /// The flag of the commands that open the terminal UI.
 #[derive(clap::Args)]
 pub struct ThemeArgs {
-    /// default, dark, light, contrast, mono, or a YAML file
+    /// The colours: default, dark, light, contrast, mono, or a YAML file
     #[arg(long, value_name = "NAME_OR_FILE", default_value = "default")]
     theme: String,
 }

@@ -107,9 +107,18 @@ impl Conversation {
         Some(json!({"prompt": self.prompt_messages(), "chosen": chosen, "rejected": rejected}))
     }
 
+    /// The file to which the conversation, as it is now, was appended last.
+    pub fn appended_to(&self) -> Option<&'static str> {
+        let rows = if self.appended.is_empty() { [None, None] } else { [self.row(), self.pair()] };
+        self.appended
+            .iter()
+            .rev()
+            .find(|(_, known)| rows.iter().flatten().any(|row| row == known))
+            .map(|(file, _)| *file)
+    }
+
     /// Whether it has a correction that is in neither file.
     pub fn has_unsaved_correction(&self) -> bool {
-        let is_appended = |row: Option<Value>| self.appended.iter().any(|(_, known)| Some(known) == row.as_ref());
-        self.turns.iter().any(|turn| turn.rejected.is_some()) && !is_appended(self.row()) && !is_appended(self.pair())
+        self.turns.iter().any(|turn| turn.rejected.is_some()) && self.appended_to().is_none()
     }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use tui_input::Input;
 
-use super::action::{Action, View};
+use super::action::{Action, Side, View};
 use crate::{
     config::Selector,
     engine::protocol::{Command, Scored},
@@ -78,8 +78,8 @@ pub enum PathUse {
     Adapter,
     /// The adapter from which a new run starts.
     NewRun,
-    /// The adapter or mix file that the Results view judges (0), or compares with (1).
-    Results(usize),
+    /// The adapter or mix file for one side of the Results view.
+    Results(Side),
     /// Rows on which the mix is scored.
     Set,
 }
@@ -100,8 +100,8 @@ pub enum DialogAction {
     Send(Command),
     /// Take this path or hub id.
     UsePath(PathUse, String),
-    /// Make this the model that the Results view judges (0), or compares with (1).
-    Score(usize, Scored),
+    /// Make this the model for one side of the Results view.
+    Score(Side, Scored),
     AskWeight(String),
     RemoveSet(String),
     /// Take the run in this folder out of the queue.

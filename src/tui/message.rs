@@ -6,6 +6,7 @@
 use std::path::PathBuf;
 
 use super::{
+    action::Side,
     curves::Curves,
     dialog::{Dialog, PathUse, PickerItem},
     options::ExitInfo,
@@ -44,7 +45,7 @@ pub enum Message {
     /// An answer to [`Effect::ResolvePath`]: an absolute path or a hub id.
     PathResolved(PathUse, String),
     /// An answer to [`Effect::ResolvePath`]: a mix file's contents, for this side of the Results view.
-    MixChosen(usize, Scored),
+    MixChosen(Side, Scored),
     /// The answer to [`Effect::CompletePath`].
     PathsCompleted(Vec<String>),
     /// The answer to [`Effect::Enqueue`], which may come later: how many runs were added.

@@ -6,6 +6,7 @@
 //! lives in the worker, which is another process.
 
 mod action;
+mod bindings;
 mod click;
 mod conversation;
 mod curves;
@@ -22,6 +23,7 @@ mod theme;
 mod update;
 mod view;
 mod widget;
+mod worker_state;
 
 pub use options::StartOptions;
 pub use runtime::run;

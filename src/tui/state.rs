@@ -19,20 +19,15 @@ use super::{
     message::RunQuery,
     results::ResultsState,
     theme::Theme,
+    worker_state::{ConnectionState, WorkerState},
 };
 use crate::{
-    adapter::Report,
     config::{Change, Experiment, Mix, Selector, Timing, changes},
-    engine::{
-        protocol::{
-            Curve, GroupView, Launch, MixerState, Notice, Phase, Preview, ResultsPage, RunView, Sample, SetLoss,
-            StepDiagnostics,
-        },
-        views::{AdapterView, DataView, ModelView},
-    },
+    engine::protocol::{MixerState, PAGE_ROWS, Phase, ResultsPage, ResultsRequest, RunView, SetLoss},
     error::Error,
     files::ProgressReport,
     queue::Entry,
+    results::{Listing, ResultRow},
     runs::{Record, Status},
 };
 
@@ -98,71 +93,6 @@ pub enum WatchedFile {
     Theme,
 }
 
-/// The state of the connection to a worker. `is_own` is true for this experiment's own worker, and false for a process
-/// that was joined because it is training a run.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum ConnectionState {
-    /// Waiting for the worker's first events. With `overrides_shared_mix`, our mix replaces the one that the worker has.
-    Connecting {
-        is_own: bool,
-        overrides_shared_mix: bool,
-    },
-    Connected {
-        is_own: bool,
-    },
-    /// There is no worker. Another is started once the user has read why the last one is gone.
-    Lost,
-}
-
-/// The newest value of each thing that the worker reports. Most fields mirror one variant of its `Event`.
-#[derive(Default)]
-pub struct WorkerState {
-    /// The last config that the worker accepted.
-    pub accepted: Option<Experiment>,
-    /// Why the worker could not use the newest config.
-    pub problem: Option<Error>,
-    pub model: Option<ModelView>,
-    /// The adapter that a new run would train.
-    pub planned: Option<AdapterView>,
-    pub data: Option<DataView>,
-    /// The progress of reading the model's description and the data.
-    pub planning: Option<ProgressReport>,
-    /// The progress of fetching and loading the weights.
-    pub loading: Option<ProgressReport>,
-    /// The progress of a task that can be cancelled: auto-tuning or an export.
-    pub working: Option<ProgressReport>,
-    /// The weights are loaded, so previews can be computed.
-    pub ready: bool,
-    /// The adapters of the mix that are loaded.
-    pub adapters: Vec<AdapterView>,
-    /// For each adapter, how many of its targets had their scale set.
-    pub reports: Vec<Report>,
-    /// For each adapter by name, ‖ΔW‖/‖W‖ of each of its targets.
-    pub sizes: Vec<(String, Vec<f32>)>,
-    pub preview: Option<Preview>,
-    /// The loss as a function of the selected slider.
-    pub curve: Curve,
-    pub set_losses: Vec<SetLoss>,
-    pub results: Option<ResultsPage>,
-    pub run: Option<RunView>,
-    /// The config that the run is using, with the live edits that it has taken.
-    pub run_config: Option<Experiment>,
-    pub steps_per_epoch: usize,
-    /// Measurements from the run: gradient norms, and the time and the values of the graph's nodes.
-    pub diagnostics: StepDiagnostics,
-    pub sample: Option<Sample>,
-    pub group: Option<GroupView>,
-    /// The URL of the worker's HTTP server, if that is running.
-    pub serving: Option<String>,
-    /// The newest notice that has been handled, so that none is shown twice.
-    pub last_notice: Option<Notice>,
-    /// A run that has been requested, and that the worker has not reported yet.
-    pub launching: Option<Launch>,
-    /// Another viewer's mixer state has arrived since ours was sent. The worker may have applied ours after it, so the
-    /// echo of ours must not be ignored.
-    pub saw_other_viewer: bool,
-}
-
 /// A run that is shown by reading its folder.
 pub struct FollowedRun {
     pub run: PathBuf,
@@ -210,9 +140,9 @@ impl RunOrder {
     /// The word that the Runs view shows for this order.
     pub fn name(self) -> &'static str {
         match self {
-            Self::Newest => "newest",
-            Self::Best => "best",
-            Self::Loss => "loss",
+            Self::Newest => "start time",
+            Self::Best => "best evaluation",
+            Self::Loss => "train loss",
             Self::Status => "status",
             Self::Name => "name",
         }
@@ -388,6 +318,28 @@ impl State {
             .chain(selected)
             .copied()
             .collect()
+    }
+
+    /// The request for a page that reaches well past the cursor on both sides.
+    pub fn results_request(&self) -> ResultsRequest {
+        let ResultsState { comparison, order, filter, .. } = &self.results;
+        let (list, step) = (&self.lists[View::Results as usize], PAGE_ROWS / 5);
+        ResultsRequest {
+            comparison: comparison.clone(),
+            listing: Listing { order: *order, filter: *filter, search: list.filter.clone() },
+            first: (list.cursor / step).saturating_sub(2) * step,
+        }
+    }
+
+    /// The newest page, unless it is of other models or another set.
+    pub fn results_page(&self) -> Option<&ResultsPage> {
+        self.worker.results.as_ref().filter(|page| page.request.comparison == self.results.comparison)
+    }
+
+    /// The row at this place in the listing, if the page has it.
+    pub fn result_row(&self, place: usize) -> Option<&ResultRow> {
+        let page = self.results_page()?;
+        page.rows.get(place.checked_sub(page.request.first)?)
     }
 
     /// What the follower thread must read from the run folders for the present screen.

@@ -165,7 +165,7 @@ impl Theme {
                 None if path.exists() => Source::read(files.push_mut(path))?,
                 None => {
                     return Err(input_error!(
-                        "{} is no file, and the themes are {}",
+                        "there is no theme file {}, and the built-in themes are {}",
                         quote(&name),
                         list(BUILT_IN_THEMES.map(|(name, _)| name))
                     ));

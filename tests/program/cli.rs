@@ -118,6 +118,31 @@ fn init_check_train_and_generate_follow_from_a_users_own_table() {
 }
 
 #[test]
+fn init_starts_a_preference_experiment_from_an_earlier_run() {
+    let project = Project::empty();
+    let pair = |row| json!({"prompt": format!("um {row}"), "chosen": format!("Row {row}."), "rejected": "um"});
+    project.write("pairs.jsonl", (0..8).map(|row| format!("{}\n", pair(row))).collect::<String>());
+    project.json("init first --model @models/llama --data @data/pairs");
+    project.fails("init next --data pairs.jsonl --start-from first", 2, "no run with an adapter in first");
+    let settings =
+        "--set max_steps=2 --set save_steps=1 --set lora.r=2 --set system_prompt=/tidy --set chat_template=chatml";
+    project.json(&format!("train first --run-dir first/runs/a --set learning_rate=0.01 {settings}"));
+
+    for (name, start, adapter) in [("next", "first", "a"), ("early", "first/runs/a/checkpoint-1", "a/checkpoint-1")] {
+        project.json(&format!("init {name} --data pairs.jsonl --start-from {start}"));
+        let config = project.read(&format!("{name}/train.yaml"));
+        for line in
+            [&format!("init_adapter: \"../first/runs/{adapter}\""), "system_prompt: \"/tidy\"", "objective: dpo"]
+        {
+            assert!(config.lines().any(|own| own == line), "{line} is not in {config}");
+        }
+        assert!(config.contains("chat_template: \"chatml\"") && !config.contains("lora:"), "{config}");
+    }
+    assert_eq!(project.json("train next --set max_steps=1")["status"], "finished");
+    assert_eq!(project.json("targets next")["adapters"][0]["targets"][0]["rank"], 2);
+}
+
+#[test]
 fn a_config_with_every_key_trains_from_above_its_configs_folder() {
     let project = Project::empty();
     project.write("seed.txt", fs::read(format!("{ROOT}/configs/cleanup/seed.txt")).unwrap());

@@ -1,6 +1,28 @@
-//! Tests that the example experiments in configs/ load, and that the library works as its documentation shows.
+//! Tests that the manual's links lead somewhere, that the example experiments in configs/ load, and that the library
+//! works as its documentation shows.
 
 use crate::support::*;
+
+#[test]
+fn every_link_in_the_manual_leads_to_a_file_and_a_heading() {
+    let read = |path: &std::path::Path| std::fs::read_to_string(path).unwrap();
+    let anchor = |line: &str| {
+        let heading = line.strip_prefix('#')?.trim_start_matches('#').trim().to_lowercase();
+        Some(heading.replace(|c: char| !c.is_alphanumeric() && !" -_".contains(c), "").replace(' ', "-"))
+    };
+    let pages = glob::glob(&format!("{}/docs/*.md", glob::Pattern::escape(ROOT))).unwrap().map(Result::unwrap);
+    let mut count = 0;
+    for page in pages.chain([format!("{ROOT}/README.md").into()]) {
+        for link in read(&page).split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0)) {
+            let (file, heading) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let has_heading = || read(&target).lines().filter_map(anchor).any(|own| own == heading);
+            assert!(target.exists() && (heading.is_empty() || has_heading()), "{link} in {}", page.display());
+            count += 1;
+        }
+    }
+    assert!(count > 100);
+}
 
 #[test]
 fn every_shipped_experiment_loads() {

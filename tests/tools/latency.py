@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measure how the workbench responds, from outside it, through a pseudo-terminal.
 
-    latency.py LORADECK [demo] [large] [results]
+    latency.py LORADECK [demo] [views] [large] [results]
 
 It trains the demo briefly in a temporary folder, so the model should be in the cache and the machine idle.
 A time runs from the write of a key or file to the arrival of the output that shows its effect.
@@ -32,7 +32,7 @@ def report(what: str, seconds: list[float]) -> None:
     print(f"{what}: median {statistics.median(ordered):.1f} ms, {high} ms, of {len(ordered)}", flush=True)
 
 
-def held_key(terminal: Terminal, keys: str, row: int | None = None, count: int = 300) -> list[float]:
+def held_key(terminal: Terminal, keys: str, row: int | None = None, count: int = 300, repeats: int = 10) -> list[float]:
     """Each key changes the selection or the slider on `row`; other output does not count."""
 
     def shown() -> object:
@@ -43,7 +43,7 @@ def held_key(terminal: Terminal, keys: str, row: int | None = None, count: int =
     times = []
     for index in range(count):
         before, start = shown(), time.monotonic()
-        terminal.press(keys[index // 10 % len(keys)])
+        terminal.press(keys[index // repeats % len(keys)])
         while shown() == before and terminal.read(5):
             pass
         times.append(terminal.last_output - start)
@@ -123,6 +123,37 @@ def demo(binary: str, folder: Path) -> None:
     terminal.press("q")
 
 
+def views(binary: str, folder: Path) -> None:
+    """Each view at 140 × 36 while the demo trains: a key that draws the whole of it, and one that acts in it."""
+    subprocess.run([binary, "init", folder], check=True, capture_output=True)
+    for rank in (4, 8):
+        subprocess.run([binary, "train", folder, f"--set=lora.r={rank}", "--set=max_steps=2"], check=True, capture_output=True)
+    terminal = Terminal([binary, "--set", "num_epochs=100"], 140, 36, str(folder))
+    terminal.wait("● finished")
+    terminal.press("t")
+    terminal.wait("training 2/")
+    terminal.press("8ium what time is it\r\x1b")
+    terminal.idle(2)
+    for number, name in enumerate("Train Mixer Graph Targets Data Runs Config Chat Results".split(), 1):
+        times = []
+        for _ in range(100):
+            terminal.press("1" if number == 7 else "7")
+            terminal.wait("[1 Train]" if number == 7 else "[7 Config]")
+            terminal.idle(KEY_REPEAT)
+            start = time.monotonic()
+            terminal.press(str(number))
+            times.append(terminal.wait(f"[{number} {name}]") - start)
+            terminal.idle(KEY_REPEAT)
+        report(f"key to frame, opening {name}", times)
+        terminal.idle(3 if name == "Results" else 0.3)
+        if name == "Chat":
+            report("key to frame, a slider in Chat", held_key(terminal, "hl", 3, 200))
+        elif name != "Train":
+            report(f"key to frame, moving in {name}", held_key(terminal, "jk", count=200, repeats=1))
+    terminal.press("qx")
+    terminal.idle(3)
+
+
 def large(binary: str, folder: Path) -> None:
     """The trees of an 80-layer model, which need no weights, and runs of very different lengths."""
     shutil.copytree(TINY, folder / "model")
@@ -157,7 +188,7 @@ def large(binary: str, folder: Path) -> None:
     terminal.idle(1)
     start = time.monotonic()
     terminal.press("6")
-    report("the Runs view with 500 runs", [terminal.wait("500 by") - start])
+    report("the Runs view with 500 runs", [terminal.wait("500 runs") - start])
     for keys, name in [("3", "graph"), ("4/proj\r", "targets, all unfolded")]:
         terminal.press(keys)
         terminal.wait("q_proj")
@@ -207,6 +238,6 @@ def results(binary: str, folder: Path) -> None:
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
-    for part in (part for part in (demo, large, results) if part.__name__ in sys.argv[2:] or not sys.argv[2:]):
+    for part in (part for part in (demo, views, large, results) if part.__name__ in sys.argv[2:] or not sys.argv[2:]):
         with tempfile.TemporaryDirectory() as scratch:
             part(str(Path(sys.argv[1]).resolve()), Path(scratch))

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Drive a program in a pseudo-terminal, and draw its screen as a picture.
 
-    screen.py LORADECK EXPERIMENT OUT.png [mixer|train|data|chat|results]
+    screen.py LORADECK EXPERIMENT OUT.png [train|mixer|graph|targets|data|runs|config|chat|results]
 
-As a script, it takes the manual's picture of a view from an experiment that has a finished run.
+As a script, it takes the manual's picture of a view from an experiment that has a finished run, or for `runs` two.
 Needs pyte, Pillow and the DejaVu fonts.
 """
 
@@ -139,6 +139,33 @@ def show_data(terminal: Terminal) -> None:
     terminal.idle(1)
 
 
+def show_graph(terminal: Terminal) -> None:
+    terminal.press("3")
+    terminal.wait("q_proj")
+    terminal.press("j" * 6)
+    terminal.idle(3)
+
+
+def show_targets(terminal: Terminal) -> None:
+    terminal.press("4")
+    terminal.wait("q_proj")
+    terminal.press("jjjjH")
+    terminal.idle(6)
+
+
+def show_runs(terminal: Terminal) -> None:
+    terminal.press("6")
+    terminal.wait("train loss")
+    terminal.press(" j")
+    terminal.idle(3)
+
+
+def show_config(terminal: Terminal) -> None:
+    terminal.press("7/rate\r")
+    terminal.wait("learning_rate")
+    terminal.idle(3)
+
+
 def show_chat(terminal: Terminal) -> None:
     terminal.press("8")
     terminal.wait("Write a message")
@@ -156,7 +183,7 @@ def show_results(terminal: Terminal) -> None:
 
 
 def main() -> None:
-    views = {"mixer": show_mixer, "train": show_train, "data": show_data, "chat": show_chat, "results": show_results}
+    views = {name.removeprefix("show_"): show for name, show in globals().items() if name.startswith("show_")}
     arguments = [*sys.argv[1:], "mixer"][:4]
     if len(sys.argv) not in (4, 5) or arguments[3] not in views:
         sys.exit(__doc__)

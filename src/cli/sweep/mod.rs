@@ -41,7 +41,7 @@ pub struct Args {
     /// Drop the worse half of the runs at each of these steps, or shares of the run
     #[arg(long, value_name = "0.25,0.5", value_delimiter = ',', conflicts_with_all = ["slurm", "dry_run"])]
     halve_at: Vec<StopAt>,
-    /// Submit the points as a Slurm job array
+    /// Submit the runs as a Slurm job array
     #[arg(long)]
     slurm: bool,
     /// Print the job array's script, or the commands, and start nothing
@@ -64,7 +64,7 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     let finished = points.iter().filter(|point| point.is_finished()).count();
     output.note(format_args!(
         "{} in {}, {finished} finished already",
-        plural(points.len(), "point"),
+        plural(points.len(), "run"),
         display_path(&folder)
     ));
     if args.slurm && !pending.is_empty() {

@@ -34,7 +34,7 @@ impl SweepPointArgs {
     pub fn ensure_unchanged(&self, experiment: &Experiment) -> Result<()> {
         match &self.hash {
             Some(hash) if *hash != hash_of(experiment, &fingerprint(experiment).unwrap_or_default())? => Err(
-                input_error!("the config or the data has changed since the sweep began, so this point is not trained")
+                input_error!("the config or the data has changed since the sweep began, so this run is not trained")
                     .note("Undo the change to finish this sweep, or run the sweep again to begin a new one."),
             ),
             _ => Ok(()),

@@ -75,7 +75,7 @@ pub fn submit(points: &[&Point], folder: &Path, options: &[String], dry_run: boo
     let scripts = points.chunks(max_array_size()).map(script).collect::<Result<Vec<_>>>()?;
     if dry_run {
         if scripts.len() > 1 {
-            output.note(format_args!("the points need {} arrays, and each has a script of its own", scripts.len()));
+            output.note(format_args!("the runs need {} arrays, and each has a script of its own", scripts.len()));
         }
         return output.result(&json!({"script": scripts.first(), "scripts": scripts}), scripts.join("\n"));
     }
@@ -83,13 +83,13 @@ pub fn submit(points: &[&Point], folder: &Path, options: &[String], dry_run: boo
     for script in &scripts {
         let job = sbatch(script, folder, options).map_err(|error| match jobs.is_empty() {
             true => error,
-            false => error.note(format_args!("The points before these were submitted as job {}.", list(&jobs))),
+            false => error.note(format_args!("The runs before these were submitted as job {}.", list(&jobs))),
         })?;
         jobs.push(job);
     }
     let text = format!(
         "submitted {} as job {}\nTo see them: loradeck runs {}",
-        plural(points.len(), "point"),
+        plural(points.len(), "run"),
         list(&jobs),
         shell_word(&display_path(folder))
     );

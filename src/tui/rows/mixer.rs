@@ -121,6 +121,6 @@ fn groups<'a>(view: &'a AdapterView, entry: &MixEntry) -> [Group<'a>; 3] {
     [
         Group { label: "by layer", open_by_default: false, sliders: layers },
         Group { label: "by projection", open_by_default: true, sliders: projections },
-        Group { label: "other globs", open_by_default: true, sliders: others },
+        Group { label: "other patterns", open_by_default: true, sliders: others },
     ]
 }

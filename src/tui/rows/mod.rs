@@ -2,6 +2,7 @@
 //!
 //! Rows are not stored. `update` and `view` both compute them here, so they always agree on what the cursor points at.
 
+pub mod config;
 pub mod graph;
 pub mod mixer;
 pub mod targets;
@@ -21,7 +22,7 @@ pub fn count(state: &State) -> usize {
             .and_then(|data| data.splits.get(state.split))
             .map_or(0, |split| split.samples.len()),
         View::Runs => state.runs.as_ref().map_or(0, Vec::len) + state.queue.len(),
-        View::Config => crate::config::flatten(state.config()).len(),
+        View::Config => config::rows(state).len(),
         View::Results => state.results_page().map_or(0, |page| page.listed),
         View::Train | View::Mixer | View::Graph | View::Targets | View::Chat => tree_rows(state).len(),
     }

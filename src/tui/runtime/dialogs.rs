@@ -14,7 +14,7 @@ use crate::{
 /// Says why the worker is gone, and offers to resume the run if that was left unfinished. It is `None` if the worker's
 /// exit was expected and the run was not cut off.
 pub fn worker_lost(run: Option<PathBuf>, cause: &str, exit_expected: bool) -> Option<Dialog> {
-    const TITLE: &str = "The worker is gone";
+    const TITLE: &str = "The background process has ended";
     let is_cut_off = |record: &Record| matches!(record.status, Status::Running | Status::Interrupted);
     let unfinished = run
         .and_then(|run| Some((Record::read(&run).ok()?, run)))
@@ -24,7 +24,7 @@ pub fn worker_lost(run: Option<PathBuf>, cause: &str, exit_expected: bool) -> Op
             .then(|| Dialog::error(TITLE, format_args!("{cause}\n\nClosing this starts another."), Vec::new()));
     };
     let text = format!(
-        "{cause}\n\n{} is safe up to step {step} of {total_steps}, and resumes exactly from there.",
+        "{cause}\n\n{} is saved up to step {step} of {total_steps}, and resumes exactly from there.",
         display_path(&run)
     );
     Some(Dialog::error(TITLE, text, vec![('r', "resume", DialogAction::Send(Command::Launch(Launch::Resume(run))))]))

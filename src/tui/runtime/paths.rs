@@ -10,6 +10,7 @@ use crate::{
     runs::{self, Record, scored_checkpoints},
     text::{clip, display_path},
     tui::{
+        action::Side,
         dialog::{Dialog, DialogAction, PathUse, PickerItem},
         message::Message,
     },
@@ -36,8 +37,8 @@ pub fn checkpoint_picker(runs: Vec<(PathBuf, Result<Record>)>, path_use: PathUse
     }
     let title = match path_use {
         PathUse::NewRun => "Start a new run from",
-        PathUse::Results(0) => "Show the results of",
-        PathUse::Results(_) => "Compare with",
+        PathUse::Results(Side::Judged) => "Show the results of",
+        PathUse::Results(Side::Baseline) => "Compare with",
         PathUse::Adapter | PathUse::Set => "Add an adapter",
     };
     Dialog::picker(title, items, Some(path_use))

@@ -11,7 +11,8 @@ use crate::{
     tui::{
         message::Message,
         options::MakeOfflineExample,
-        state::{ConnectionState, FollowedRun, State},
+        state::{FollowedRun, State},
+        worker_state::ConnectionState,
     },
 };
 

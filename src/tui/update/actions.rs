@@ -27,7 +27,7 @@ impl Update<'_> {
             Action::Train | Action::TrainAnyway | Action::Restart => self.train(action),
             Action::Pause => match state.active_run().filter(|_| state.followed.is_none()).map(|run| run.phase) {
                 Some(phase) => self.send(Command::Pause(phase != Phase::Paused)),
-                None => state.show_toast("the run that is shown is not training here"),
+                None => state.show_toast("this workbench is not training the run that is shown"),
             },
             Action::Stop => self.stop(),
             Action::ResumeShown => match state.shown_run() {
@@ -54,7 +54,6 @@ impl Update<'_> {
                 };
                 self.show_dialog(Dialog::picker("Theme", BUILT_IN_THEMES.map(item).into(), None));
             }
-
             Action::Quit => self.request_quit(),
             Action::Suspend => self.effects.push(Effect::Suspend),
             Action::Redraw => self.effects.push(Effect::Redraw),
@@ -91,8 +90,9 @@ impl Update<'_> {
             Action::Serve => {
                 self.show_dialog(Dialog::input(InputPurpose::Port, crate::serve::DEFAULT_PORT.to_string()))
             }
-            Action::NextSplit => {
-                state.split = (state.split + 1) % state.worker.data.as_ref().map_or(1, |data| data.splits.len().max(1))
+            Action::Split(by) => {
+                let count = state.worker.data.as_ref().map_or(1, |data| data.splits.len().max(1));
+                state.split = (state.split as isize + by).rem_euclid(count as isize) as usize
             }
             Action::Runs(action) => self.handle_run_action(action),
             Action::Results(action) => self.handle_results_action(action),
@@ -130,7 +130,6 @@ impl Update<'_> {
             DialogAction::LoadTheme(name) => self.effects.push(Effect::LoadTheme(name)),
             DialogAction::StopViaFile(run) => self.effects.push(Effect::StopViaFile(run)),
             DialogAction::Detach => self.detach(),
-
             DialogAction::StopAndQuit => self.stop_and_quit(),
             DialogAction::OpenOfflineExample => self.effects.push(Effect::OpenOfflineExample),
         }

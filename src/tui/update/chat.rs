@@ -10,7 +10,8 @@ use crate::{
     random::Key,
     text::display_path,
     tui::{
-        action::{Action, ChatAction, View, key_name, lookup},
+        action::{Action, ChatAction, View},
+        bindings::{key_name, lookup},
         conversation::{CHAT_FILE, Mode, PAIRS_FILE, Turn, editor_with},
         dialog::{Dialog, DialogAction},
         message::Effect,
@@ -78,10 +79,10 @@ impl Update<'_> {
                 }
             }
             _ if chat.is_replying() => {
-                self.state.show_toast("the last reply is not finished: wait, or press esc twice")
+                self.state.show_toast("the last reply is not finished: wait, or press esc twice to stop it")
             }
             _ if has_no_reply => {
-                self.state.show_toast("the last message has no reply: press esc, then d takes it back")
+                self.state.show_toast("the last message has no reply: press esc, then d to take it back")
             }
             _ => {
                 chat.turns.push(Turn { message: text, ..Turn::default() });
@@ -141,12 +142,14 @@ impl Update<'_> {
                 let choices = vec![keep, ('y', "drop it", DialogAction::ClearConversation)];
                 self.show_dialog(Dialog::message(
                     "Begin a new conversation?",
-                    "This one has a correction that is in no file.",
+                    "This one has a correction that has not been saved.",
                     choices,
                 ));
             }
             ChatAction::Clear => self.clear_conversation(),
-            _ if chat.turns.is_empty() => self.state.show_toast("there is no conversation yet: i writes a message"),
+            _ if chat.turns.is_empty() => {
+                self.state.show_toast("there is no conversation yet: press i to write a message")
+            }
             ChatAction::Again => self.ask_for_reply(),
             ChatAction::Correct => {
                 chat.mode = Mode::Correcting(editor_with(chat.turns.last().map_or("", |turn| &turn.reply)).into());
@@ -162,9 +165,9 @@ impl Update<'_> {
                 self.stop_reply();
                 self.state.chat.replies = ChatReplies::default();
             }
-            _ if chat.is_replying() || chat.replies.is_cut || chat.replies.failure.is_some() => self
-                .state
-                .show_toast("the last reply has no end, and would teach the model to break off: c corrects it"),
+            _ if chat.is_replying() || chat.replies.is_cut || chat.replies.failure.is_some() => {
+                self.state.show_toast("an unfinished reply cannot be saved: press c to correct it")
+            }
             ChatAction::Append => self.append(CHAT_FILE, self.state.chat.row()),
             ChatAction::AppendPair => self.append(PAIRS_FILE, self.state.chat.pair()),
         }
@@ -172,7 +175,7 @@ impl Update<'_> {
 
     fn append(&mut self, file: &'static str, row: Option<Value>) {
         match row {
-            None => self.state.show_toast("a pair needs a corrected reply: c corrects the last one"),
+            None => self.state.show_toast("a pair needs a corrected reply: press c to correct the last one"),
             Some(row) if self.state.chat.appended.contains(&(file, row.clone())) => {
                 self.state.show_toast(format_args!("this conversation is in {file} already"))
             }

@@ -4,13 +4,14 @@
 
 use super::context::Update;
 use crate::{
-    config::{Experiment, Setting, Timing, flatten},
+    config::{Experiment, Setting, Timing},
     engine::protocol::Command,
     runs::total_steps,
     text::plural,
     tui::{
         dialog::{Dialog, DialogAction},
         message::{Effect, LiveEdit},
+        rows,
     },
 };
 
@@ -20,12 +21,13 @@ impl Update<'_> {
         let live = self.state.pending_changes().into_iter().filter(|change| change.timing() == Timing::Live);
         let settings: Vec<_> = live.map(|change| change.setting()).collect();
         if settings.is_empty() {
-            return self.state.show_toast("no live edit is pending");
+            return self.state.show_toast("there is no edit that the run can take while it trains");
         }
         self.effects.push(Effect::ResolveLiveEdit(LiveEdit { settings, is_from_reload: false }));
     }
 
-    /// Sends a live edit to the worker. `edited` is the run's config with the edit, or `None` if that is not valid, in which case no setting is sent.
+    /// Sends a live edit to the worker. `edited` is the run's config with the edit, or `None` if that is not valid, in
+    /// which case no setting is sent.
     pub(super) fn live_edit_resolved(&mut self, edit: LiveEdit, edited: Option<&Experiment>) {
         let safe = edited.map(|edited| self.confirm_if_destructive(edit.settings, edited)).unwrap_or_default();
         if edit.is_from_reload { self.configure(safe) } else { self.send(Command::Edit(safe)) }
@@ -59,7 +61,7 @@ impl Update<'_> {
         let state = &*self.state;
         let experiment = &state.experiment;
         let problem = state.problem().and_then(crate::Error::location).map(|(file, line)| (file.to_owned(), line));
-        let selected = flatten(experiment)
+        let selected = rows::config::rows(state)
             .get_index(state.list().cursor)
             .and_then(|(key, _)| Some((experiment.file_of(key)?, experiment.line_of(key))))
             .unwrap_or((experiment.mix_file(), None));

@@ -5,13 +5,7 @@ use std::time::Duration;
 use crate::{
     config::Setting,
     engine::protocol::{Command, Focus},
-    tui::{
-        action::View,
-        dialog::Dialog,
-        message::Effect,
-        rows,
-        state::{ConnectionState, State},
-    },
+    tui::{action::View, dialog::Dialog, message::Effect, rows, state::State, worker_state::ConnectionState},
 };
 
 const TOAST_DURATION: Duration = Duration::from_secs(6);

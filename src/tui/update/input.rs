@@ -9,7 +9,8 @@ use crate::{
     error::{Result, input_error},
     text::quote,
     tui::{
-        action::{Action, ChatAction, View, key_name, lookup},
+        action::{Action, ChatAction, View},
+        bindings::{key_name, lookup},
         click::{ClickTarget, ClickTargets},
         dialog::{Dialog, InputPurpose},
         message::Effect,
@@ -125,7 +126,8 @@ impl Update<'_> {
             }
             (_, "esc" | "ctrl-c") | (Dialog::Help { .. }, "?" | "q" | "enter") => return self.reconnect_if_lost(),
             (Dialog::Help { scroll }, _) => {
-                *scroll = scroll.saturating_add_signed(step(true).unwrap_or(0)).min(crate::tui::action::BINDINGS.len())
+                *scroll =
+                    scroll.saturating_add_signed(step(true).unwrap_or(0)).min(crate::tui::bindings::BINDINGS.len())
             }
             (Dialog::Message(message), _) => match message.choices.iter().find(|(key, ..)| name == key.to_string()) {
                 Some((.., action)) => return self.handle_dialog_action(action.clone()),

@@ -63,14 +63,14 @@ impl Update<'_> {
         }
         self.state.history.last_move = Some((slider.clone(), now));
         if self.state.mixer_state.mix.adapters.get(&slider.adapter).is_some_and(|entry| entry.muted) {
-            self.state.toast = Some(("it is muted: m lets it be heard".into(), now));
+            self.state.toast = Some(("this adapter is muted: press m to turn it on".into(), now));
         }
     }
 
     pub(super) fn handle_slider_action(&mut self, action: SliderAction) {
         let tree_row = rows::selected(self.state).unwrap_or_default();
         let Some(adapter) = tree_row.adapter else {
-            return self.state.show_toast("there is no slider until there is an adapter: t trains one");
+            return self.state.show_toast("there is no adapter yet: press t to train one");
         };
         match (action, tree_row.slider) {
             (SliderAction::By(by), Some(slider)) => {
@@ -83,7 +83,7 @@ impl Update<'_> {
             }
             (SliderAction::Type, Some(slider)) => self.show_dialog(Dialog::input(InputPurpose::Value(slider), "")),
             (SliderAction::To(_) | SliderAction::Type, None) => {
-                self.state.show_toast("this row is a group: its sliders are inside it")
+                self.state.show_toast("this row is a group: press enter to see its sliders")
             }
             (SliderAction::Mute, _) => self.change_mix(|mix| {
                 if let Some(own) = mix.adapters.get_mut(&adapter) {
@@ -95,7 +95,7 @@ impl Update<'_> {
             }),
             (SliderAction::Remove, _) => {
                 self.change_mix(|mix| drop(mix.adapters.shift_remove(&adapter)));
-                self.state.show_toast(format_args!("removed {adapter} from the mix; u undoes it"));
+                self.state.show_toast(format_args!("removed {adapter} from the mix; press u to undo"));
             }
         }
     }
@@ -136,7 +136,13 @@ impl Update<'_> {
                 } else {
                     (&mut history.redo, &mut history.undo)
                 };
-                let Some(mix) = from.pop() else { return state.show_toast("there is nothing further") };
+                let Some(mix) = from.pop() else {
+                    return state.show_toast(if action == MixAction::Undo {
+                        "there is nothing to undo"
+                    } else {
+                        "there is nothing to redo"
+                    });
+                };
                 to.push(std::mem::replace(&mut state.mixer_state.mix, mix));
                 history.last_move = None;
             }
@@ -147,7 +153,7 @@ impl Update<'_> {
                 history.on_b = !history.on_b;
                 history.last_move = None;
                 if history.other.as_ref() == Some(&state.mixer_state.mix) {
-                    state.show_toast("A and B are the same so far: change this one, and f flips");
+                    state.show_toast("the two mixes are the same: change this one, and press f to switch");
                 }
             }
             MixAction::Add => {
@@ -166,7 +172,7 @@ impl Update<'_> {
             }
             MixAction::Prompt => self.show_dialog(Dialog::input(InputPurpose::Prompt, "")),
             MixAction::Tune { .. } | MixAction::Export if is_empty => {
-                state.show_toast("there is no adapter yet: t trains one, and o adds one")
+                state.show_toast("there is no adapter yet: press t to train one, or o to add one")
             }
             MixAction::Tune { layers } => {
                 self.push_undo();
@@ -197,7 +203,7 @@ impl Update<'_> {
                     action: DialogAction::Export(format),
                 };
                 self.show_dialog(Dialog::picker(
-                    if is_plain { "Export the mix as" } else { "This mix is no plain LoRA, so it exports only as" },
+                    if is_plain { "Export the mix as" } else { "This mix is not a plain LoRA, so it exports only as" },
                     formats.map(item).collect(),
                     None,
                 ));

@@ -1,7 +1,8 @@
 //! Builds the entries of the command palette from the table of key bindings.
 
 use crate::tui::{
-    action::{Action, BINDINGS, Binding, Scope, View},
+    action::{Action, View},
+    bindings::{BINDINGS, Binding, Scope},
     dialog::{DialogAction, PickerItem},
 };
 

@@ -63,7 +63,7 @@ impl Update<'_> {
             None => (self.state.mixer_state.mix.name_for(&path), MixEntry::new(path)),
         };
         if replaced.is_some() {
-            self.state.show_toast(format!("replaced the checkpoint of {name}; u undoes it"));
+            self.state.show_toast(format!("replaced the checkpoint of {name}; press u to undo"));
         }
         self.change_mix(|mix| drop(mix.adapters.insert(name.clone(), entry)));
         let row = rows::tree_rows(self.state).iter().position(|row| row.adapter.as_ref() == Some(&name));

@@ -1,6 +1,6 @@
 //! Handles the keys that add runs to the queue, reorder them and cancel them.
 
-use super::context::Update;
+use super::{context::Update, training::NO_TRAIN_FILE};
 use crate::{
     error::{Result, input_error},
     queue::{Entry, EntryState, split_axes},
@@ -20,14 +20,12 @@ impl Update<'_> {
     pub(super) fn handle_queue_action(&mut self, action: QueueAction) {
         let state = &mut *self.state;
         match (action, state.selected_entry().cloned()) {
-            (QueueAction::Add, _) if state.experiment.file().is_none() => {
-                state.show_toast("there is no train.yaml to train with; `loradeck init` writes one")
-            }
+            (QueueAction::Add, _) if state.experiment.file().is_none() => state.show_toast(NO_TRAIN_FILE),
             (QueueAction::Add, _) => match state.file_errors.get(&WatchedFile::Config).cloned() {
                 Some(problem) => self.show_dialog(Dialog::error("The config is broken", problem, Vec::new())),
                 None => self.show_dialog(Dialog::input(InputPurpose::Queue, "")),
             },
-            (_, None) => state.show_toast("select a run in the queue first; Q queues one"),
+            (_, None) => state.show_toast("select a run in the queue first, or press Q to queue one"),
             (QueueAction::Move(by), Some(entry)) => self.effects.push(Effect::MoveQueued(entry.point.run, by)),
             (QueueAction::Cancel, Some(Entry { point, state: EntryState::Started(_), .. })) => {
                 let text = format!("{} is training. It is saved first, and can be resumed.", point.label);
@@ -54,7 +52,7 @@ impl Update<'_> {
     pub(super) fn enqueued(&mut self, added: Result<usize>) {
         match added {
             Ok(0) => self.state.show_toast("those runs are queued or done already"),
-            Ok(count) => self.state.show_toast(format!("queued {}; 6 lists the queue", plural(count, "run"))),
+            Ok(count) => self.state.show_toast(format!("queued {}; press 6 to see the queue", plural(count, "run"))),
             Err(error) => self.show_dialog(Dialog::error("Nothing was queued", error, Vec::new())),
         }
     }
@@ -70,7 +68,7 @@ impl Update<'_> {
             !entry.is_open() && state.queue.iter().any(|before| before.is_open() && before.point.run == entry.point.run)
         };
         if let Some(failed) = entries.iter().find(has_just_failed) {
-            state.show_toast(format!("the queued run {} has failed; 6 says why", failed.point.label));
+            state.show_toast(format!("the queued run {} has failed; press 6 to see why", failed.point.label));
         }
         (state.queue, state.queue_host) = (entries, host);
     }

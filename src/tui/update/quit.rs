@@ -21,7 +21,7 @@ impl Update<'_> {
             let choices = vec![keep, ('y', "drop it and quit", DialogAction::DropConversationAndQuit)];
             return self.show_dialog(Dialog::message(
                 "Quit?",
-                "The Chat view has a correction that is in no file.",
+                "The Chat view has a correction that has not been saved.",
                 choices,
             ));
         }
@@ -32,7 +32,7 @@ impl Update<'_> {
         }
         let choices = vec![('d', "detach", DialogAction::Detach), ('x', "stop and quit", DialogAction::StopAndQuit)];
         let text = format!(
-            "Detached, it goes on by itself, and `loradeck` here brings it back.\nOr stop it. {}",
+            "If you detach, it goes on training, and the same command brings it back.\nYou can also stop it. {}",
             state.stop_explanation()
         );
         self.show_dialog(Dialog::message("A run is training", text, choices));

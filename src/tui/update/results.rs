@@ -11,10 +11,11 @@ use crate::{
     results::{Order, RowFilter},
     runs::Status,
     tui::{
-        action::{ResultsAction, View},
+        action::{ResultsAction, Side, View},
         dialog::{Dialog, DialogAction, PathUse, PickerItem},
         message::Effect,
-        state::{ConnectionState, State},
+        state::State,
+        worker_state::ConnectionState,
     },
 };
 
@@ -81,9 +82,9 @@ impl Update<'_> {
         self.show_dialog(Dialog::message("Edit the run's data?", text, vec![('y', "edit", edit)]));
     }
 
-    /// Shows the Results view, with this as the model that is judged (0) or compared with (1).
-    pub(super) fn score(&mut self, side: usize, scored: Scored) {
-        self.state.results.comparison.models[side] = scored;
+    /// Shows the Results view, with this as the model on one side.
+    pub(super) fn score(&mut self, side: Side, scored: Scored) {
+        self.state.results.comparison.models[side as usize] = scored;
         self.state.view = View::Results;
     }
 
@@ -108,7 +109,7 @@ impl Update<'_> {
 }
 
 /// The choices of a model other than checkpoints.
-fn mix_choices(state: &State, side: usize) -> Vec<PickerItem> {
+fn mix_choices(state: &State, side: Side) -> Vec<PickerItem> {
     let history = &state.history;
     let other = |name: &str, mix: &Mix| Scored::Other(name.into(), mix.clone().into());
     let choices = [

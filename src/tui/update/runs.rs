@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 
-use super::context::Update;
+use super::{context::Update, training::ANOTHER_RUN};
 use crate::tui::{
-    action::{RunAction, View},
+    action::{RunAction, Side, View},
     dialog::PathUse,
     message::{Effect, RunUpdate},
-    state::{ConnectionState, FollowedRun, WorkerState},
+    state::FollowedRun,
+    worker_state::{ConnectionState, WorkerState},
 };
 
 impl Update<'_> {
@@ -22,12 +23,10 @@ impl Update<'_> {
             RunAction::Mark if state.marked.contains(&run) => state.marked.retain(|marked| *marked != run),
             RunAction::Mark => state.marked.push(run),
             RunAction::Resume => self.resume(run, record.status),
-            RunAction::Branch if state.active_run().is_some() => {
-                state.show_toast("another run is training here: x stops it")
-            }
+            RunAction::Branch if state.active_run().is_some() => state.show_toast(ANOTHER_RUN),
             RunAction::Branch => self.pick_checkpoint_of(run, PathUse::NewRun),
             RunAction::Load => self.pick_checkpoint_of(run, PathUse::Adapter),
-            RunAction::Results => self.pick_checkpoint_of(run, PathUse::Results(0)),
+            RunAction::Results => self.pick_checkpoint_of(run, PathUse::Results(Side::Judged)),
             RunAction::Attach => {
                 state.view = View::Train;
                 let is_own = state.worker.run.as_ref().is_some_and(|own| own.folder == run);

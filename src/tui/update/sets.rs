@@ -30,7 +30,7 @@ impl Update<'_> {
     pub(super) fn pick_set(&mut self) {
         let mix = &self.state.mixer_state.mix;
         let weigh = self.state.worker.set_losses.iter().map(|set| PickerItem {
-            label: format!("weigh {}", set.name),
+            label: format!("change the weight of {}", set.name),
             detail: format!("now {}", mix.weight(&set.name)),
             action: DialogAction::AskWeight(set.name.clone()),
         });
@@ -41,7 +41,7 @@ impl Update<'_> {
         });
         let items: Vec<_> = weigh.chain(remove).collect();
         if items.is_empty() {
-            return self.state.show_toast("there is no set yet: O adds one");
+            return self.state.show_toast("there is no set yet: press O to add one");
         }
         self.show_dialog(Dialog::picker("Sets", items, None));
     }

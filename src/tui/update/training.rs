@@ -13,6 +13,9 @@ use crate::{
     },
 };
 
+pub(super) const NO_TRAIN_FILE: &str = "there is no train.yaml to train with; `loradeck init` writes one";
+pub(super) const ANOTHER_RUN: &str = "another run is training: press x to stop it first";
+
 impl Update<'_> {
     /// Handles `Train`, `TrainAnyway` and `Restart`: launches a new run, or says why it cannot.
     pub(super) fn train(&mut self, action: Action) {
@@ -20,11 +23,9 @@ impl Update<'_> {
         let launch = Command::Launch(Launch::New { from: None, ignore_memory: action == Action::TrainAnyway });
         let problem = state.file_errors.get(&WatchedFile::Config).or(state.worker.problem.as_ref()).cloned();
         match (state.active_run().map(|run| run.step), problem) {
-            _ if state.experiment.file().is_none() => {
-                state.show_toast("there is no train.yaml to train with; `loradeck init` writes one")
-            }
+            _ if state.experiment.file().is_none() => state.show_toast(NO_TRAIN_FILE),
             (Some(_), _) if action != Action::Restart => {
-                state.show_toast("a run is training: N starts a new one in its place")
+                state.show_toast("a run is training: press N to replace it, or Q to queue another")
             }
             (_, Some(problem)) if state.worker.accepted.is_none() => {
                 self.configure(Vec::new());
@@ -75,7 +76,7 @@ impl Update<'_> {
     pub(super) fn resume(&mut self, run: PathBuf, status: Status) {
         match status {
             Status::Running | Status::Finished => self.state.show_toast(format_args!("that run is {}", status.name())),
-            _ if self.state.active_run().is_some() => self.state.show_toast("another run is training here: x stops it"),
+            _ if self.state.active_run().is_some() => self.state.show_toast(ANOTHER_RUN),
             _ => self.send(Command::Launch(Launch::Resume(run))),
         }
     }

@@ -13,7 +13,8 @@ use crate::{
     tui::{
         dialog::{Dialog, DialogAction},
         message::Effect,
-        state::{ConnectionState, FollowedRun, WorkerState},
+        state::FollowedRun,
+        worker_state::{ConnectionState, WorkerState},
     },
 };
 

@@ -1,5 +1,7 @@
 //! Draws the Chat view: each adapter's slider, the conversation, and the editor.
 
+use std::path::Path;
+
 use ratatui::{
     layout::{Constraint::*, Layout, Rect},
     text::Span,
@@ -7,6 +9,7 @@ use ratatui::{
 
 use crate::{
     config::Selector,
+    text::{display_path, shell_word},
     tui::{
         conversation::{Conversation, Mode, Turn},
         state::State,
@@ -46,7 +49,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     }
     let inside = painter.pane(bottom, title, Vec::new());
     let lines = match editor.is_empty() {
-        true => painter.wrap_with_keys(Role::Quiet, "`i` writes a message.", inside.width),
+        true => painter.wrap_with_keys(Role::Quiet, "Press `i` to write a message.", inside.width),
         false => {
             editor.lines().iter().take(MAX_EDITOR_ROWS).map(|line| vec![painter.span(Role::Quiet, line)]).collect()
         }
@@ -86,12 +89,12 @@ fn conversation(painter: &mut Painter, area: Rect, state: &State) {
     let note = (chat.scroll.get() > 0).then(|| painter.span(Role::Quiet, "scrolled back"));
     let inside = painter.pane(area, "Chat", note.into_iter().collect());
     if chat.turns.is_empty() {
-        let text = "Write a message, and the mix replies.\n\nMoving a slider rewrites the last reply.\n\
-                    You can correct a reply, and add the conversation to a data file.";
+        let text = "Write a message, and the model replies with the mix of adapters.\n\n\
+                    Moving a slider rewrites the last reply.\nYou can correct a reply, and keep it as training data.";
         return painter.placeholder(inside, text);
     }
     let height = usize::from(inside.height);
-    let mut lines = Vec::new();
+    let mut lines = how_to_train(painter, state, inside.width);
     for (back, turn) in chat.turns.iter().rev().enumerate() {
         if lines.len() >= height.saturating_add(chat.scroll.get()) {
             break;
@@ -108,6 +111,25 @@ fn conversation(painter: &mut Painter, area: Rect, state: &State) {
     chat.scroll.set(chat.scroll.get().min(lines.len().saturating_sub(height)));
     let first = lines.len().saturating_sub(height + chat.scroll.get());
     painter.lines(inside, lines.into_iter().skip(first).take(height));
+}
+
+/// If the conversation has been appended to a file as it is now, the command that trains on that file.
+fn how_to_train(painter: &Painter, state: &State, cells: u16) -> Vec<Line> {
+    let Some(file) = state.chat.appended_to() else { return Vec::new() };
+    let word = |path: &Path| shell_word(&display_path(path));
+    let mut command = format!("  loradeck init next --data {}", word(&state.experiment.root.join(file)));
+    // Only one adapter can be trained further, and a run also records its model and its prompts.
+    let mix = &state.mixer_state.mix;
+    let applied: Vec<_> = mix.adapters.values().filter(|entry| mix.is_applied(entry)).collect();
+    match (&applied[..], &state.config().train.base_model) {
+        ([only], _) if Path::new(&only.path).starts_with(&state.config().train.output_dir) => {
+            command += &format!(" --start-from {}", word(only.path.as_ref()))
+        }
+        (_, Some(model)) => command += &format!(" --model {}", word(model.as_ref())),
+        _ => {}
+    }
+    let heading = painter.span(Role::Good, format_args!("This is in {file}. When that has enough rows, train on it:"));
+    block(painter, vec![heading], Role::Quiet, &command, cells)
 }
 
 /// A heading, a text, and an empty line.

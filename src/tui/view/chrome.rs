@@ -11,7 +11,8 @@ use crate::{
     runs::{Status, step_figure},
     text::{self, plural},
     tui::{
-        action::{Action, BINDINGS, Binding, ChatAction, MixAction, QueueAction, Scope, View},
+        action::{Action, ChatAction, MixAction, QueueAction, View},
+        bindings::{BINDINGS, Binding, Scope},
         click::ClickTarget,
         state::State,
         theme::Role,
@@ -138,14 +139,14 @@ pub fn banner(painter: &Painter, state: &State) -> Option<Banner> {
         });
         return Some(Banner {
             text: painter.span(Role::Error, format_args!(" ✗ {headline}")),
-            keys: keys("press `7` "),
+            keys: keys("`7` shows it "),
         });
     }
     let pending = state.pending_changes();
     let names = text::list(pending.iter().map(|change| &change.key));
     let how = match (pending.iter().all(|change| change.timing() == Timing::Live), state.view) {
-        (true, View::Config) => "`a` applies ",
-        (true, _) => "`7` then `a` applies ",
+        (true, View::Config) => "press `a` to apply ",
+        (true, _) => "`7`, then `a`, to apply ",
         _ => "`N` starts a new run ",
     };
     (!pending.is_empty()).then(|| Banner {

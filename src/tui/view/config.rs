@@ -2,12 +2,13 @@
 
 use ratatui::layout::{Constraint::*, Layout, Rect};
 
-use super::layout::columns;
+use super::layout::{NO_MATCH, columns, search_note};
 use crate::{
-    config::{Timing, default_text, description, flatten, keys, show},
+    config::{Timing, default_text, keys, show},
     files::file_name,
     text::display_path,
     tui::{
+        rows::config::{description, rows},
         state::State,
         theme::Role,
         widget::{Painter, below},
@@ -18,7 +19,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let files = state.config();
     let pending = state.pending_changes();
     let running = state.worker.run_config.as_ref().filter(|_| state.active_run().is_some());
-    let settings = flatten(files);
+    let settings = rows(state);
     let problem = state
         .problem()
         .map(|problem| painter.wrap_plain(Role::Text, &problem.to_string(), area.width.saturating_sub(4)));
@@ -26,7 +27,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let [top, upper, lower] = Layout::vertical([Length(height), Fill(1), Length(4)]).areas(area);
     if let Some(lines) = problem {
         let kept =
-            if state.worker.accepted.is_some() { "the last good config stays · `e` edits" } else { "`e` edits" };
+            if state.worker.accepted.is_some() { "the last good config is in use · `e` edit" } else { "`e` edit" };
         let inside = painter.pane_with_border(
             top,
             Role::Error,
@@ -37,9 +38,13 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     }
 
     let title = files.file().map_or("Defaults".into(), display_path);
-    let inside = painter.pane(upper, &title, vec![painter.span(Role::Quiet, "defaults are faint")]);
-    let widths = [27, 0, 9, if inside.width >= 130 { inside.width - 90 } else { 0 }];
-    for (column, heading) in columns(inside, widths).into_iter().zip(["key", "value", "applies", "meaning"]) {
+    let note = Some(search_note(painter, state)).filter(|note| !note.is_empty());
+    let inside = painter.pane(upper, &title, note.unwrap_or(vec![painter.span(Role::Quiet, "defaults are faint")]));
+    if settings.is_empty() {
+        return painter.placeholder(inside, NO_MATCH);
+    }
+    let widths = [28, 0, 15, if inside.width >= 130 { inside.width - 86 } else { 0 }];
+    for (column, heading) in columns(inside, widths).into_iter().zip(["key", "value", "an edit applies", "meaning"]) {
         painter.text(column, Role::Quiet, heading);
     }
     painter.list(below(inside, 1), state.list(), settings.len(), |painter, index, line| {
@@ -63,9 +68,9 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
             None => painter.text(value, if is_default { Role::Quiet } else { Role::Accent }, shown(setting)),
         }
         match Timing::of(key) {
-            Timing::Live => painter.text(timing, Role::Good, "● live"),
+            Timing::Live => painter.text(timing, Role::Good, "● next step"),
             Timing::AtOnce => painter.text(timing, Role::Good, "● at once"),
-            Timing::NewRun => painter.text(timing, Role::Quiet, "  new run"),
+            Timing::NewRun => painter.text(timing, Role::Quiet, "  in a new run"),
         }
         painter.text(meaning, Role::Quiet, description(key).replace('`', ""));
     });
@@ -76,7 +81,5 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         key,
         files.file_of(key).iter().map(|file| painter.span(Role::Quiet, file_name(file))).collect(),
     );
-    // The graph is the one setting that is not in the table of keys, and so has no description there.
-    let meaning = if key == "graph" { "The steps in graph.yaml, if there is one." } else { description(key) };
-    painter.lines(inside, painter.wrap_with_keys(Role::Text, meaning, inside.width));
+    painter.lines(inside, painter.wrap_with_keys(Role::Text, description(key), inside.width));
 }

@@ -5,7 +5,7 @@ use ratatui::{
     text::Span,
 };
 
-use super::layout::columns;
+use super::layout::{NO_TRAIN_FILE, columns, waiting};
 use crate::{
     data::{DataWarning, Sample},
     engine::views::SplitView,
@@ -22,11 +22,8 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     else {
         let inside = painter.pane(area, "Data", Vec::new());
         return match state.experiment.file() {
-            Some(_) => super::layout::waiting(painter, inside, state, "data"),
-            None => painter.placeholder(
-                inside,
-                "There is no train.yaml, and so no data.\n`2` opens the Mixer, and `loradeck init` writes a config.",
-            ),
+            Some(_) => waiting(painter, inside, state, "data"),
+            None => painter.placeholder(inside, NO_TRAIN_FILE),
         };
     };
     let [top, bottom] = Layout::vertical([Length(6), Fill(1)]).areas(area);
@@ -37,7 +34,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         [
             Span::raw(" "),
             if other.name == split.name {
-                painter.span(Role::Accent, format_args!("[{}]", other.name))
+                painter.span(Role::Selection, format_args!("[{}]", other.name))
             } else {
                 painter.span(Role::Quiet, &other.name)
             },
@@ -81,7 +78,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         painter.line(
             input,
             truncation_label(sample)
-                .map(|truncation_label| painter.span(Role::Warning, format_args!("{truncation_label} ")))
+                .map(|label| painter.span(Role::Warning, format_args!("{label} ")))
                 .into_iter()
                 .chain([painter.span(Role::Text, &sample.input)]),
         );
@@ -98,8 +95,11 @@ fn truncation_label(sample: &Sample) -> Option<&'static str> {
 
 /// Draws the histogram of the rows' lengths in tokens, merging bins to fit the width.
 fn histogram(painter: &mut Painter, area: Rect, split: &SplitView) {
-    let inside =
-        painter.pane(area, "Lengths", vec![painter.span(Role::Quiet, format_args!("1 to {}", split.stats.longest))]);
+    let inside = painter.pane(
+        area,
+        "Lengths",
+        vec![painter.span(Role::Quiet, format_args!("1–{} tokens", split.stats.longest))],
+    );
     let cells = usize::from(inside.width).min(split.stats.longest);
     let height = usize::from(inside.height);
     let bins = split.lengths.len();
@@ -129,9 +129,10 @@ fn sample_with_mask(painter: &mut Painter, area: Rect, sample: &Sample) {
         "Line {} · {}{}",
         sample.line,
         plural(sample.tokens, "token"),
-        truncation_label(sample).map(|truncation_label| format!(" · {truncation_label}")).unwrap_or_default()
+        truncation_label(sample).map(|label| format!(" · {label}")).unwrap_or_default()
     );
-    let inside = painter.pane(area, &title, vec![painter.span(Role::Trained, sample.flag_name())]);
+    let inside =
+        painter.pane(area, &title, vec![painter.span(Role::Trained, format_args!("{} text", sample.flag_name()))]);
     if sample.runs.is_empty() {
         return painter.placeholder(inside, "This row has nothing to train, so it is left out.");
     }

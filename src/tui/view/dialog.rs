@@ -9,7 +9,7 @@ use tui_input::Input;
 
 use super::layout::columns;
 use crate::tui::{
-    action::{BINDINGS, Binding},
+    bindings::{BINDINGS, Binding, Scope},
     dialog::{Dialog, InputPurpose, MessageBox, PathUse, Picker},
     state::{ListState, State},
     theme::Role,
@@ -36,7 +36,7 @@ pub fn draw(painter: &mut Painter, body: Rect, footer: Rect, dialog: &Dialog, st
                 }
                 InputPurpose::Export(_) => ("Export to".into(), "A new folder, or for GGUF a new file."),
                 InputPurpose::Port => {
-                    ("Serve on port".into(), "On this machine only. It follows the sliders, and ends with the worker.")
+                    ("Serve on port".into(), "For this machine only. Its replies follow the sliders. S stops it.")
                 }
                 InputPurpose::Weight(set) => {
                     (format!("The weight of {set}"), "How much its loss counts in tuning. 0 leaves it out.")
@@ -154,9 +154,7 @@ fn picker_box(painter: &mut Painter, body: Rect, picker: &Picker) -> String {
 fn help(painter: &mut Painter, body: Rect, scroll: usize, state: &State) -> String {
     const COLUMN: u16 = 68;
     let mut groups: Vec<&[Binding]> = BINDINGS.chunk_by(|a, b| a.scope == b.scope).collect();
-    groups.sort_by_key(|group| {
-        (!group[0].scope.applies_in(state.view), group[0].scope == crate::tui::action::Scope::Navigation)
-    });
+    groups.sort_by_key(|group| (!group[0].scope.applies_in(state.view), group[0].scope == Scope::Navigation));
     let mut lines = Vec::new();
     for group in groups {
         lines.push(vec![painter.span(Role::Title, group[0].scope.name())]);

@@ -8,7 +8,7 @@ use ratatui::{
     text::Span,
 };
 
-use super::layout::{MAX_TABLE_WIDTH, columns};
+use super::layout::{MAX_TABLE_WIDTH, NO_MATCH, columns, search_note, waiting};
 use crate::{
     graph::{NodeKind, Times},
     random::Key,
@@ -26,14 +26,12 @@ use crate::{
 
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let [upper, lower] = Layout::vertical([Fill(1), Length(3)]).areas(area);
-    let filter = Some(&state.list().filter).filter(|filter| !filter.is_empty());
-    let inside = painter.pane(
-        upper,
-        "Graph",
-        filter.iter().map(|filter| painter.span(Role::Accent, format_args!("/{filter}"))).collect(),
-    );
-    let Some(model) = &state.worker.model else { return super::layout::waiting(painter, inside, state, "graph") };
+    let inside = painter.pane(upper, "Graph", search_note(painter, state));
+    let Some(model) = &state.worker.model else { return waiting(painter, inside, state, "graph") };
     let rows = rows(state);
+    if rows.len() == 1 && !state.list().filter.is_empty() {
+        painter.placeholder(below(inside, 2), NO_MATCH);
+    }
     let mut totals = Times::new();
     let whole =
         model.tree.total(Key::default(), &state.worker.diagnostics.times.iter().copied().collect(), &mut totals);
@@ -65,7 +63,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         },
     ];
     for (column, heading) in
-        columns(narrowed(inside), widths).into_iter().zip(["module", "shape", "params", "trains", "time"])
+        columns(narrowed(inside), widths).into_iter().zip(["module", "shape", "params", "training", "time"])
     {
         painter.text(column, Role::Quiet, heading);
     }
@@ -85,7 +83,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
                 painter.text(trains, Role::Good, "in full")
             }
             None if node.parameters > 0 && node.children.is_empty() => painter.text(trains, Role::Quiet, "frozen"),
-            None if node.known_kind() == Some(NodeKind::Linear) => painter.text(trains, Role::Quiet, "shared"),
+            None if node.known_kind() == Some(NodeKind::Linear) => painter.text(trains, Role::Quiet, "tied"),
             None => {}
         }
         let share =
@@ -102,10 +100,10 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let names: indexmap::IndexSet<_> = names.map(|adapter| &adapter.name).collect();
     let facts = [
         Some(selected.about()).filter(|about| !about.is_empty()),
-        (node.parameters > 0)
-            .then(|| format!("{} parameters, {} trained in full", count(node.parameters), count(node.trained))),
+        (node.parameters > 0).then(|| format!("{} parameters", count(node.parameters))),
+        (node.trained > 0).then(|| format!("{} trained in full", count(node.trained))),
         (!names.is_empty()).then(|| format!("adapted by {}", list(names))),
-        whole.is_zero().then(|| "times appear while training".into()),
+        whole.is_zero().then(|| "training adds each row's share of the time".into()),
     ];
     painter.text(inside, Role::Text, facts.into_iter().flatten().collect::<Vec<_>>().join(" · "));
 }
@@ -148,10 +146,10 @@ fn label(
             .iter()
             .map(|&value| if name.is_empty() { format!("{value:.2}") } else { figure(value.into()) })
             .collect();
-        spans.push(
-            painter
-                .span(Role::Good, format_args!(" {} {}", if name.is_empty() { "w" } else { "rms" }, figures.join(" "))),
-        );
+        spans.push(painter.span(
+            Role::Good,
+            format_args!(" {} {}", if name.is_empty() { "weights" } else { "rms" }, figures.join(" ")),
+        ));
     }
     spans.extend(Some(about).filter(|_| sign.is_empty() && (is_wide || node.path.is_none())));
     spans

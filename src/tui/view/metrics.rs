@@ -88,7 +88,7 @@ pub fn confusion_lines(painter: &Painter, confusion: &Confusion, width: usize) -
         }
         lines.push(line);
     }
-    lines.extend((!other_replies.is_empty()).then(|| vec![painter.span(Role::Quiet, "Replies that are no label:")]));
+    lines.extend((!other_replies.is_empty()).then(|| vec![painter.span(Role::Quiet, "Replies that are not a label:")]));
     let other = |(reply, count): &(String, usize)| {
         vec![painter.span(Role::Error, format_args!("{count:>4}  ")), painter.span(Role::Text, clip(reply, width))]
     };

@@ -37,13 +37,13 @@ fn sliders(painter: &mut Painter, area: Rect, state: &State) {
     let inside = painter.pane(area, "Adapters", side.into_iter().chain(saved).collect());
     if rows.is_empty() {
         let train = if state.experiment.file().is_some() {
-            "`t` trains one, and its slider works while it learns.\n\n"
+            "Press `t` to train one. Its slider works while it learns.\n\n"
         } else {
             ""
         };
         return painter.placeholder(
             inside,
-            &format!("There is no adapter yet.\n\n{train}`o` adds one from a run, a folder or the hub."),
+            &format!("There is no adapter yet.\n\n{train}Press `o` to add one from a run, a folder or the hub."),
         );
     }
     let list = Rect { height: inside.height.saturating_sub(3), ..inside };

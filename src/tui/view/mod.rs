@@ -18,8 +18,10 @@ mod queue;
 mod results;
 mod runs;
 mod sets;
+mod small_charts;
 mod targets;
 mod train;
+mod welcome;
 
 use ratatui::{
     buffer::Buffer,

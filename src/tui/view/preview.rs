@@ -7,8 +7,8 @@ use ratatui::{
     layout::{Constraint::*, Layout, Rect},
     text::Span,
 };
-use similar::{ChangeTag, TextDiff};
 
+use super::layout::{labelled_texts, marked_words, waiting};
 use crate::{
     engine::protocol::{Curve, Preview, ProbeScores, Reply},
     text::figure,
@@ -18,13 +18,10 @@ use crate::{
         widget::{
             Painter,
             chart::{Chart, Mark, Plot, letter_and_role},
-            row, slider,
-            text::wrap,
+            slider,
         },
     },
 };
-
-const LABEL_WIDTH: u16 = 7;
 
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let [upper, lower] = Layout::vertical([Length((area.height * 3 / 5).min(16)), Fill(1)]).areas(area);
@@ -47,7 +44,7 @@ fn probe(painter: &mut Painter, area: Rect, state: &State, preview: Option<&Prev
     let keys = painter
         .wrap_with_keys(
             Role::Quiet,
-            if is_current || preview.is_none() { "`]` next  `i` type one" } else { "computing…" },
+            if is_current || preview.is_none() { "`]` next  `i` your own" } else { "computing…" },
             u16::MAX,
         )
         .concat();
@@ -58,20 +55,16 @@ fn probe(painter: &mut Painter, area: Rect, state: &State, preview: Option<&Prev
         }
         (Some(preview), _) if !preview.input.is_empty() => preview,
         (Some(_), _) if is_current => {
-            return painter.placeholder(inside, "There is nothing to try the mix on.\n`i` types a prompt.");
+            return painter.placeholder(inside, "There is no example to try the mix on.\nPress `i` to type a prompt.");
         }
         (_, Some(busy)) => return painter.placeholder(inside, &format!("{}…", busy.what)),
-        _ => return super::layout::waiting(painter, inside, state, "model"),
+        _ => return waiting(painter, inside, state, "model"),
     };
     // A preview of an earlier mix is drawn faint and without highlights, so that it is not taken for the present one.
     let live = |role| if is_current { role } else { Role::Quiet };
     let cursor = |reply: &Reply| (!reply.done && is_current).then(|| painter.span(Role::Accent, '▌'));
     let (base, mix) = (&preview.base, &preview.mix);
-    let words = TextDiff::from_words(&base.text, &mix.text);
-    let marked = words.iter_all_changes().filter(|change| change.tag() != ChangeTag::Delete).map(|change| {
-        let is_new = change.tag() == ChangeTag::Insert && base.done;
-        painter.span(live(if is_new { Role::Different } else { Role::Text }), change.value())
-    });
+    let marked = marked_words(painter, &mix.text, (is_current && base.done).then_some(&*base.text), live(Role::Text));
     let shade = |probability: f32| {
         if probability >= 0.7 {
             Role::Likely
@@ -83,13 +76,13 @@ fn probe(painter: &mut Painter, area: Rect, state: &State, preview: Option<&Prev
     };
     let shaded = preview.reference.iter().map(|(token, probability)| painter.span(live(shade(*probability)), token));
     let parts = vec![
-        ("input", vec![painter.span(Role::Text, &preview.input)]),
+        ("prompt", vec![painter.span(Role::Text, &preview.input)]),
         (
             "base",
             [painter.span(Role::Quiet, &base.text)].into_iter().chain(cursor(base).filter(|_| mix.done)).collect(),
         ),
-        ("mix", marked.chain(cursor(mix)).collect()),
-        (if preview.has_reference { "reference" } else { "scored" }, shaded.collect()),
+        ("mix", marked.into_iter().chain(cursor(mix)).collect()),
+        (if preview.has_reference { "reference" } else { "loss is on" }, shaded.collect()),
     ];
     let legend = [(Role::Unlikely, "low"), (Role::Unsure, "medium"), (Role::Likely, "high")]
         .into_iter()
@@ -98,30 +91,6 @@ fn probe(painter: &mut Painter, area: Rect, state: &State, preview: Option<&Prev
         [painter.span(Role::Quiet, " token probability:")].into_iter().chain(legend).chain([Span::raw(" ")]).collect();
     labelled_texts(painter, inside, parts);
     painter.right_aligned(Rect { y: inside.bottom(), height: area.height.min(1), ..inside }, painter.on_border(legend));
-}
-
-/// Draws wrapped texts under one another, each after its label. The longest are cut short until all fit.
-pub fn labelled_texts(painter: &mut Painter, area: Rect, parts: Vec<(&str, Vec<Span<'static>>)>) {
-    let label = parts.iter().map(|(label, _)| label.len().min(16) as u16 + 1).fold(LABEL_WIDTH, u16::max);
-    let height = usize::from(area.height);
-    let width = usize::from(area.width.saturating_sub(label));
-    let wrapped: Vec<_> = parts.into_iter().map(|(label, spans)| (label, wrap(spans, width))).collect();
-    let total = |most: usize| wrapped.iter().map(|(_, lines)| lines.len().min(most)).sum::<usize>();
-    let most = (1..=height).take_while(|&most| total(most) <= height).last().unwrap_or(1);
-    let gap = usize::from(total(most) + wrapped.len() - 1 <= height && height >= 9);
-    let mut at = 0;
-    for (name, lines) in wrapped {
-        painter.text(Rect { width: label.min(area.width), ..row(area, at) }, Role::Quiet, name);
-        for (index, line) in lines.iter().enumerate().take(most) {
-            let line = line
-                .iter()
-                .cloned()
-                .chain((index + 1 == most && lines.len() > most).then(|| painter.span(Role::Quiet, '…')));
-            painter.line(Rect { x: area.x + label, width: width as u16, ..row(area, at) }, line);
-            at += 1;
-        }
-        at += gap;
-    }
 }
 
 /// Draws the lower pane. `scores` has the losses of the present mix, once they have been computed.
@@ -161,7 +130,10 @@ fn curve(painter: &mut Painter, area: Rect, state: &State, scores: Option<ProbeS
     let points = current(&state.worker.curve);
     let sets: Vec<_> = state.worker.set_losses.iter().map(|set| (current(&set.curve), state.mix_loss(set))).collect();
     if points.is_empty() && state.active_run().is_some() {
-        return painter.placeholder(field, "The curve fills in while the run is paused (`p`) or over.");
+        return painter.placeholder(
+            field,
+            "The curve is computed when the run has ended.\nPress `p` to pause it and see the curve now.",
+        );
     }
     let scale =
         Some(state.mixer_state.mix.value(own)).filter(|scale| (slider::RANGE.0..=slider::RANGE.1).contains(scale));

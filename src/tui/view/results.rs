@@ -4,12 +4,10 @@ use ratatui::{
     layout::{Constraint::*, Layout, Rect},
     text::Span,
 };
-use similar::{ChangeTag, TextDiff};
 
 use super::{
-    layout::{columns, waiting},
+    layout::{columns, labelled_texts, marked_words, waiting},
     metrics::{TABLE_WIDTH, confusion_lines, figure_lines},
-    preview::labelled_texts,
 };
 use crate::{
     engine::protocol::{ResultsPage, Scored},
@@ -33,7 +31,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         let inside = painter.pane(area, &title, set_names(painter, page, area.width));
         let keys = painter.wrap_with_keys(
             Role::Quiet,
-            "\n`[` and `]` change the set, and `o` and `b` the models.",
+            "\nPress `[` or `]` for other rows, and `o` or `b` for other models.",
             inside.width,
         );
         return painter.lines(inside, [painter.wrap_plain(Role::Warning, failure, inside.width), keys].concat());
@@ -85,7 +83,7 @@ fn warnings(state: &State, page: &ResultsPage) -> Vec<String> {
         .map(|entry| &entry.path)
         .collect::<Vec<_>>()
     {
-        paths if paths.is_empty() => Some("The mix has no adapter, so it is the base model. t trains one."),
+        paths if paths.is_empty() => Some("The mix has no adapter, so it is the base model. Press t to train one."),
         paths => paths
             .into_iter()
             .any(is_training)
@@ -102,16 +100,6 @@ fn set_names(painter: &Painter, page: &ResultsPage, room: u16) -> Vec<Span<'stat
         false => fits.then(|| painter.span(Role::Quiet, format_args!(" {name} "))),
     };
     page.sets.iter().filter_map(name).collect()
-}
-
-/// The words of `text`, with those that `other` lacks marked.
-fn marked_words(painter: &Painter, text: &str, other: Option<&str>, role: Role) -> Vec<Span<'static>> {
-    let words = TextDiff::from_words(other.unwrap_or(text).trim(), text.trim());
-    let own = words.iter_all_changes().filter(|change| change.tag() != ChangeTag::Delete);
-    own.map(|change| {
-        painter.span(if change.tag() == ChangeTag::Insert { Role::Different } else { role }, change.value())
-    })
-    .collect()
 }
 
 fn loss_text(loss: Option<f64>) -> String {
@@ -136,13 +124,13 @@ fn rows(painter: &mut Painter, area: Rect, state: &State, page: &ResultsPage) {
     let title = which + &search.unwrap_or_default();
     let inside = painter.pane(area, &title, vec![painter.span(Role::Quiet, order)]);
     if page.listed == 0 {
-        return painter.placeholder(inside, "No row so far is one of those. `f` and `/` change the list.");
+        return painter.placeholder(inside, "No row so far is one of those.\nPress `f` or `/` to change the list.");
     }
     let text_width = inside.width.saturating_sub(28) / if inside.width >= 110 { 3 } else { 2 };
     let widths = [6, 1, 0, if inside.width >= 110 { text_width } else { 0 }, text_width, 7, 7];
     let other = state.results.comparison.models[1].name();
     for (column, heading) in
-        columns(inside, widths).into_iter().zip(["line", "", "input", "reference", "reply", "loss", other])
+        columns(inside, widths).into_iter().zip(["line", "", "prompt", "reference", "reply", "loss", other])
     {
         painter.text(column, Role::Quiet, heading);
     }
@@ -185,7 +173,7 @@ fn selected_row(painter: &mut Painter, area: Rect, row: Option<&ResultRow>, mode
             .concat()
         };
         let parts = vec![
-            ("input", vec![painter.span(Role::Text, &row.input)]),
+            ("prompt", vec![painter.span(Role::Text, &row.input)]),
             ("chosen", side(&row.reference, rejected, row.losses[0])),
             ("rejected", side(rejected, &row.reference, *loss)),
             (models[0].name(), reply(0, Role::Quiet)),
@@ -193,7 +181,7 @@ fn selected_row(painter: &mut Painter, area: Rect, row: Option<&ResultRow>, mode
         return labelled_texts(painter, inside, parts);
     }
     let parts = vec![
-        ("input", vec![painter.span(Role::Text, &row.input)]),
+        ("prompt", vec![painter.span(Role::Text, &row.input)]),
         ("reference", marked_words(painter, &row.reference, row.replies[0].as_deref(), Role::Text)),
         (models[0].name(), reply(0, Role::Text)),
         (models[1].name(), reply(1, Role::Quiet)),

@@ -11,14 +11,14 @@ use super::{
 use crate::{
     files::file_name,
     runs::{Record, differing},
-    text::figure,
+    text::{figure, plural},
     tui::{
         state::State,
         theme::Role,
         widget::{
             Painter, below,
             chart::{Chart, Mark, Plot, letter_and_role, step_axis_range},
-            row,
+            text::wrap,
         },
     },
 };
@@ -36,13 +36,16 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let inside = painter.pane(
         table,
         "Runs",
-        vec![painter.span(Role::Quiet, format_args!("{}, sorted by {}", runs.len(), state.run_order.name()))],
+        vec![
+            painter
+                .span(Role::Quiet, format_args!("{}, sorted by {}", plural(runs.len(), "run"), state.run_order.name())),
+        ],
     );
     if runs.is_empty() {
         return painter.placeholder(
             inside,
             if state.runs.is_some() {
-                "There is no run yet.\n`t` starts one, and `Q` queues one or a grid of them."
+                "There is no run yet.\nPress `t` to start one, or `Q` to queue several."
             } else {
                 ""
             },
@@ -53,7 +56,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let metrics: indexmap::IndexSet<_> =
         runs.iter().filter_map(|(_, record)| Some(record.best.as_ref()?.metric.to_string())).collect();
     let common_metric = (metrics.len() <= 1).then(|| metrics.first().map_or("loss", String::as_str));
-    let best_heading = format!("best val {}", common_metric.unwrap_or_default());
+    let best_heading = common_metric.map_or("best evaluation".into(), |metric| format!("best eval_{metric}"));
     let widths = {
         let steps =
             runs.iter().map(|(_, record)| 2 * record.total_steps.to_string().len() as u16 + 1).fold(5, u16::max);
@@ -63,16 +66,22 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
             name.min(inside.width / 3),
             11,
             steps,
-            6,
+            10,
             if common_metric.is_some() { best_heading.len().min(24) as u16 + 1 } else { 19 },
             0,
         ]
     };
     let has_sets = runs.iter().any(|(_, record)| record.set_losses().next().is_some());
     let last_heading = if has_sets { "set losses, settings" } else { "settings" };
-    for (column, heading) in
-        columns(inside, widths).into_iter().zip(["", "run", "status", "step", "loss", &best_heading, last_heading])
-    {
+    for (column, heading) in columns(inside, widths).into_iter().zip([
+        "",
+        "run",
+        "status",
+        "step",
+        "train loss",
+        &best_heading,
+        last_heading,
+    ]) {
         painter.text(column, Role::Quiet, heading);
     }
     painter.list(below(inside, 1), state.list(), runs.len(), |painter, index, line| {
@@ -151,7 +160,7 @@ fn differences(painter: &mut Painter, area: Rect, compared: &[&(PathBuf, Record)
             return painter.lines(inside, painter.wrap_plain(Role::Text, &text, inside.width));
         }
         [] | [_] => {
-            return painter.placeholder(inside, "`space` marks a run. Marked runs are compared with the selected one.");
+            return painter.placeholder(inside, "Press `space` to mark a run, and select another to compare them.");
         }
         _ if keys.is_empty() => return painter.placeholder(inside, "Their configs are the same."),
         _ => {}
@@ -163,12 +172,7 @@ fn differences(painter: &mut Painter, area: Rect, compared: &[&(PathBuf, Record)
                 painter.span(Role::Text, record.brief(key)),
             ]
         });
-        crate::tui::widget::text::wrap(
-            [painter.span(Role::Title, key)].into_iter().chain(values).collect(),
-            inside.width.into(),
-        )
+        wrap([painter.span(Role::Title, key)].into_iter().chain(values).collect(), inside.width.into())
     });
-    for (index, line) in lines.collect::<Vec<_>>().into_iter().enumerate() {
-        painter.line(row(inside, index), line);
-    }
+    painter.lines(inside, lines.collect::<Vec<_>>());
 }

@@ -16,7 +16,7 @@ use crate::{
 pub fn height(state: &State) -> u16 {
     match state.worker.set_losses.len() {
         0 => 0,
-        count => count.min(8) as u16 + 3,
+        count => count.min(8) as u16 + 3 + u16::from(state.worker.set_losses.iter().any(|set| set.is_trained_on)),
     }
 }
 
@@ -24,7 +24,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let sets = &state.worker.set_losses;
     let is_waiting = state.active_run().is_some_and(|run| run.phase != crate::engine::protocol::Phase::Paused);
     let note = match sets.iter().map(|set| set.rows).max() {
-        _ if is_waiting => "when paused".into(),
+        _ if is_waiting => "after training".into(),
         rows => format!("on {} rows", rows.unwrap_or(0)),
     };
     let inside = painter.pane(area, "Loss on each set", vec![painter.span(Role::Quiet, note)]);
@@ -43,11 +43,14 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         let loss = state.mix_loss(set);
         let is_worse = loss.zip(set.base).is_some_and(|(loss, base)| loss > base);
         match set.is_trained_on {
-            true => painter.text(name, Role::Warning, format_args!("{} (trained on)", set.name)),
+            true => painter.text(name, Role::Warning, format_args!("*{}", set.name)),
             false => painter.text(name, Role::Text, &set.name),
         };
         painter.text(weight, Role::Quiet, state.mixer_state.mix.weight(&set.name));
         painter.text(base, Role::Quiet, set.base.map_or("…".into(), figure));
         painter.text(mix, if is_worse { Role::Warning } else { Role::Title }, loss.map_or("…".into(), figure));
+    }
+    if sets.iter().any(|set| set.is_trained_on) {
+        painter.text(row(inside, sets.len() + 1), Role::Warning, "* has rows that were trained on");
     }
 }

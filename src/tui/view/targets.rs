@@ -3,7 +3,7 @@
 
 use ratatui::layout::{Constraint::*, Layout, Rect};
 
-use super::layout::{MAX_TABLE_WIDTH, columns};
+use super::layout::{MAX_TABLE_WIDTH, NO_MATCH, columns, search_note, waiting};
 use crate::{
     adapter::Globs,
     engine::views::{AdapterView, TargetView},
@@ -20,26 +20,24 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let [upper, lower] = Layout::vertical([Fill(1), Length(4)]).areas(area);
     let rows = rows(state);
     let mix = &state.mixer_state.mix;
-    let filter = Some(&state.list().filter).filter(|filter| !filter.is_empty());
-    let inside = painter.pane(
-        upper,
-        "Modules that each adapter changes",
-        filter.iter().map(|filter| painter.span(Role::Accent, format_args!("/{filter}"))).collect(),
-    );
+    let inside = painter.pane(upper, "Modules that each adapter changes", search_note(painter, state));
     if rows.is_empty() {
         return match state.worker.model {
             Some(_) if state.experiment.file().is_none() => {
-                painter.placeholder(inside, "There is no adapter: `2`, then `o`, adds one.")
+                painter.placeholder(inside, "There is no adapter yet.\nPress `2`, and then `o`, to add one.")
             }
-            _ => super::layout::waiting(painter, inside, state, "adapters"),
+            _ => waiting(painter, inside, state, "adapters"),
         };
+    }
+    if !state.list().filter.is_empty() && rows.iter().all(|row| row.tree_row.depth == 0) {
+        painter.placeholder(below(inside, rows.len() + 1), NO_MATCH);
     }
     let is_wide = inside.width >= 116;
     let narrowed = |area: Rect| Rect { width: area.width.min(MAX_TABLE_WIDTH), ..area };
     // What a narrow window leaves out is in the pane below, for the selected row.
     let (kind, anchor, track, bar) = match inside.width {
-        _ if is_wide => (17, 6, 13, 16),
-        90.. => (17, 6, 7, 7),
+        _ if is_wide => (17, 7, 13, 16),
+        90.. => (17, 7, 7, 7),
         76.. => (16, 0, 7, 5),
         _ => (0, 0, 7, 7),
     };
@@ -48,7 +46,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         "target",
         "kind",
         "  r",
-        "loaded",
+        "initial",
         "  slider",
         " scale",
         if is_wide { "‖ΔW‖/‖W‖" } else { "‖ΔW‖" },
@@ -120,14 +118,16 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let Some(Row { tree_row, label, adapter, span }) = rows.get(state.list().cursor) else { return };
     let (title, facts) = match &adapter.targets[span.clone()] {
         [target] if tree_row.depth == 2 => {
-            let figures = [("‖ΔW‖/‖W‖", sizes(state, adapter)), ("gradient", gradients(state, adapter))];
+            let figures =
+                [("size of change ‖ΔW‖/‖W‖", sizes(state, adapter)), ("gradient norm", gradients(state, adapter))];
             let figures: String = figures
                 .iter()
                 .filter_map(|(name, values)| Some(format!(" · {name} {}", figure((*values.get(span.start)?).into()))))
                 .collect();
             (
                 &target.path,
-                target.anchor.map_or(TargetView::SKIPPED.into(), |anchor| format!("loaded at {anchor}")) + &figures,
+                target.anchor.map_or(TargetView::SKIPPED.into(), |anchor| format!("initial setting {anchor}"))
+                    + &figures,
             )
         }
         targets => {
@@ -144,7 +144,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let inside = painter.pane(lower, title, Vec::new());
     painter.text(inside, Role::Text, facts);
     let kinds: indexmap::IndexSet<_> = adapter.targets[span.clone()].iter().map(|target| target.kind).collect();
-    let meanings = kinds.iter().map(|kind| format!("{}: {}", kind.name(), kind.meaning()));
+    let meanings = kinds.iter().map(|kind| format!("{} means that {}", kind.name(), kind.meaning()));
     painter.text(below(inside, 1), Role::Quiet, crate::text::list(meanings));
 }
 

@@ -1,25 +1,29 @@
-//! Draws the Train view: a run's progress, its curves and a sample of its output, or before any run, what would be
-//! trained.
+//! Draws the Train view: a run's progress, its curves and a sample of its output.
 
 use ratatui::{
     layout::{Constraint::*, Layout, Rect},
     text::Span,
 };
 
-use super::{chrome, preview::labelled_texts};
+use super::{
+    chrome,
+    layout::labelled_texts,
+    small_charts::{self, edit_markers, plot},
+    welcome,
+};
 use crate::{
     config::Metric,
     engine::protocol::{Phase, RunView},
     files::file_name,
     runs::{Best, Status},
-    text::{self, bytes, figure, plural},
+    text::{bytes, figure, plural},
     tui::{
         curves::{Curves, Series},
         state::State,
         theme::Role,
         widget::{
             Painter, below,
-            chart::{Chart, Mark, Plot, letter_and_role, step_axis_range},
+            chart::{Chart, Mark, step_axis_range},
             row,
             text::wrap,
         },
@@ -27,7 +31,7 @@ use crate::{
 };
 
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
-    let Some(run) = state.shown_run() else { return welcome(painter, area, state) };
+    let Some(run) = state.shown_run() else { return welcome::draw(painter, area, state) };
     let none = Curves::default();
     let group = state.worker.group.as_ref().filter(|_| state.followed.is_none() && run.error.is_none());
     let sample_height = match group {
@@ -47,8 +51,6 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     painter.lines(below(inside, 2), verdict);
 
     let x = step_axis_range(run.step, run.total);
-    let edits = || curves.edits.iter().map(|edit| (edit.step as f64, '◆', Role::Warning));
-    let plot = |series: &Series, role, mark| Plot { points: series.points(), role, mark };
     let latest = |painter: &Painter, role, name: &str, series: &Series| {
         series.last.map(|value| painter.span(role, format_args!("{name}{}", figure(value))))
     };
@@ -72,70 +74,11 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     );
     let inside = painter.pane(large, title, legend);
     let plots = vec![plot(trained, Role::First, Mark::None), plot(evaluated, Role::Second, Mark::Points('•'))];
-    let events = run.checkpoints.iter().map(|&step| (step as f64, '▲', Role::Good)).chain(edits()).collect();
+    let events =
+        run.checkpoints.iter().map(|&step| (step as f64, '▲', Role::Good)).chain(edit_markers(curves)).collect();
     Chart { plots, x, events, ticks: Vec::new() }.draw(painter, inside);
 
-    // The small charts, the most telling first. As many are drawn as there is room for.
-    let change = |series: &Series| {
-        let start = series.start.map(|start| format!("{} → ", figure(start))).unwrap_or_default();
-        start + &series.last.map(figure).unwrap_or_default()
-    };
-    let mut evaluated: Vec<_> = curves
-        .metrics
-        .iter()
-        .filter(|(metric, _)| matches!(metric, Metric::SetLoss(_)) || **metric == run.metric && metric.needs_replies())
-        .collect();
-    evaluated.sort_by_key(|(metric, _)| **metric != run.metric);
-    let room = usize::from(side.height / 5).max(2);
-    let (own, shared) = evaluated.split_at(if evaluated.len() > room { room - 1 } else { evaluated.len() });
-    let evaluation = |(metric, series): &(&Metric, &Series)| {
-        (
-            metric.to_string(),
-            change(series),
-            vec![plot(series, Role::Second, Mark::None), plot(series, Role::Second, Mark::Points('•'))],
-        )
-    };
-    let others = (!shared.is_empty()).then(|| {
-        let name = |metric: &Metric| if let Metric::SetLoss(set) = metric { set.clone() } else { metric.to_string() };
-        let names = shared
-            .iter()
-            .enumerate()
-            .map(|(index, (metric, _))| format!("{} {}", letter_and_role(index).0, name(metric)));
-        let plots = shared
-            .iter()
-            .enumerate()
-            .map(|(index, (_, series))| plot(series, letter_and_role(index).1, Mark::End(letter_and_role(index).0)));
-        (names.collect::<Vec<_>>().join(" "), String::new(), plots.collect())
-    });
-    let training =
-        [("Learning rate", &curves.learning_rate, Role::Third), ("Gradient norm", &curves.grad_norm, Role::Fourth)]
-            .map(|(title, series, role)| (title.to_owned(), change(series), vec![plot(series, role, Mark::None)]));
-    let of_objective = [
-        ("Reward margin", &curves.reward_margin, curves.metrics.get(&Metric::RewardMargin)),
-        ("Reward accuracy", &curves.reward_accuracy, curves.metrics.get(&Metric::RewardAccuracy)),
-        ("Reply length", &curves.completion_length, None),
-        ("Groups with no spread", &curves.no_spread, None),
-    ];
-    let of_objective =
-        of_objective.into_iter().filter(|(_, series, _)| series.last.is_some()).map(|(title, series, evaluated)| {
-            let points = evaluated.map(|series| plot(series, Role::Second, Mark::Points('•')));
-            (
-                title.to_owned(),
-                change(series),
-                [plot(series, Role::First, Mark::None)].into_iter().chain(points).collect(),
-            )
-        });
-    let small: Vec<(String, String, Vec<Plot>)> =
-        of_objective.chain(own.iter().map(evaluation)).chain(others).chain(training).take(room).collect();
-    for (area, (title, mut note, plots)) in Layout::vertical(vec![Fill(1); small.len()]).split(side).iter().zip(small) {
-        // Where the value from before the first step does not fit, the curve still shows it.
-        if title.len() + note.chars().count() + 7 > area.width.into() {
-            note = plots.first().and_then(|plot| plot.points.last()).map(|point| figure(point.1)).unwrap_or_default();
-        }
-        let note = plots.first().filter(|_| !note.is_empty()).map(|plot| painter.span(plot.role, note));
-        let inside = painter.pane(*area, &title, note.into_iter().collect());
-        Chart { plots, x, events: edits().collect(), ticks: Vec::new() }.draw(painter, inside);
-    }
+    small_charts::draw(painter, side, &run, curves);
     match group {
         Some(group) => super::group::draw(painter, bottom, group),
         None => sample(painter, bottom, &run, state),
@@ -176,9 +119,9 @@ fn progress(painter: &mut Painter, area: Rect, run: &RunView, curves: &Curves) -
         (_, memory) => memory.map(|used| format!("{} of memory", bytes(used))),
     };
     let next = match run.phase {
-        Phase::Ended(Status::Finished) => Some("`9` shows its results, `2` its slider".into()),
-        Phase::Ended(_) => Some("`R` resumes it, `t` starts afresh".into()),
-        Phase::Paused => Some("`p` goes on".into()),
+        Phase::Ended(Status::Finished) => Some("press `9` for the results, or `8` to chat".into()),
+        Phase::Ended(_) => Some("press `R` to resume, or `t` for a new run".into()),
+        Phase::Paused => Some("press `p` to go on".into()),
         _ => None,
     };
     let speed = run.tokens_per_second.map(|speed| format!("{speed:.0} tokens/s"));
@@ -207,92 +150,27 @@ fn sample(painter: &mut Painter, area: Rect, run: &RunView, state: &State) {
     let sample = state.worker.sample.as_ref().filter(|_| state.followed.is_none());
     let inside = painter.pane(
         area,
-        "Sample",
+        "Sample reply",
         sample.iter().map(|sample| painter.span(Role::Quiet, format_args!("at step {}", sample.step))).collect(),
     );
     let Some(sample) = sample else {
         return painter.placeholder(
             inside,
             if state.followed.is_some() {
-                "`2` shows what its adapter does."
+                "Samples appear only while this workbench trains the run.\nPress `2` or `8` to try its adapter."
             } else {
-                "One comes after the first step."
+                "A sample reply appears after the first step."
             },
         );
     };
     let role = if sample.output.trim() == sample.reference.trim() { Role::Good } else { Role::Accent };
     let parts = [
-        ("input", Role::Text, &sample.input),
-        ("output", role, &sample.output),
+        ("prompt", Role::Text, &sample.input),
+        ("reply", role, &sample.output),
         ("reference", Role::Quiet, &sample.reference),
     ];
     let count = if sample.reference.is_empty() { 2 } else { 3 };
     let parts: Vec<(&str, Vec<Span>)> =
         parts.into_iter().take(count).map(|(label, role, text)| (label, vec![painter.span(role, text)])).collect();
     labelled_texts(painter, inside, parts);
-}
-
-/// Draws the summary that is shown before any run: the model, the adapter, the data and the number of steps.
-fn welcome(painter: &mut Painter, area: Rect, state: &State) {
-    let inside = painter.pane(area, "Train", Vec::new());
-    if state.experiment.file().is_none() {
-        return painter.placeholder(
-            inside,
-            "There is no train.yaml, so nothing can be trained.\n`2` opens the Mixer, and `loradeck init` writes a config.",
-        );
-    }
-    let worker = &state.worker;
-    let config = &state.config().train;
-    let Some((model, planned, data)) =
-        worker.model.as_ref().zip(worker.planned.as_ref()).zip(worker.data.as_ref()).map(|((a, b), c)| (a, b, c))
-    else {
-        return super::layout::waiting(painter, inside, state, "model and its data");
-    };
-    let rows: Vec<_> =
-        data.splits.iter().map(|split| plural(split.stats.rows, &format!("{} row", split.name))).collect();
-    let adapter = (!planned.targets.is_empty()).then(|| {
-        format!(
-            "a {} of {} parameters on {}",
-            planned.method,
-            text::count(planned.parameters),
-            plural(planned.targets.len(), "target")
-        )
-    });
-    let modules =
-        (model.tree.trained > 0).then(|| format!("{} parameters in new modules", text::count(model.tree.trained)));
-    let mut facts = vec![
-        ("model", format!("{}, {} parameters, on {}", model.name, text::count(model.tree.parameters), model.device)),
-        ("trains", adapter.into_iter().chain(modules).collect::<Vec<_>>().join(", and ")),
-        ("data", rows.join(", ")),
-        ("steps", format!("{}, at a learning rate of {}", data.steps, figure(config.learning_rate))),
-    ];
-    facts.extend(data.splits[0].samples.first().map(|sample| ("such as", sample.input.clone())));
-    let mut lines: Vec<_> = facts
-        .into_iter()
-        .map(|(label, fact)| {
-            vec![painter.span(Role::Quiet, format_args!("{label:<9}")), painter.span(Role::Text, fact)]
-        })
-        .collect();
-    lines.extend(
-        data.warnings
-            .iter()
-            .take(3)
-            .map(|warning| vec![painter.span(Role::Warning, format_args!("{:<9}{warning}", "note"))]),
-    );
-    let width = inside.width.min(70);
-    let call = match state.current_progress() {
-        _ if worker.launching.is_some() => {
-            vec![painter.span(Role::Accent, "Training starts as soon as the weights are here.")]
-        }
-        _ => painter.wrap_with_keys(Role::Title, "Press `t` to train.", width).concat(),
-    };
-    lines.extend([
-        Vec::new(),
-        call,
-        state.current_progress().map(|busy| chrome::transfer(painter, busy, 20)).unwrap_or_default(),
-    ]);
-    let file = state.experiment.file().map(text::display_path).unwrap_or_default().replace('`', "'");
-    lines.extend(painter.wrap_with_keys(Role::Quiet, &format!("Then `2` opens the Mixer, where the adapter has a live slider.\nSave {file} at any time, and the run follows."), width));
-    let card = below(inside, usize::from(inside.height).saturating_sub(lines.len()) / 2);
-    painter.lines(Rect { x: card.x + (card.width - width) / 2, width, ..card }, lines);
 }

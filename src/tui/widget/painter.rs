@@ -12,12 +12,13 @@ use ratatui::{
 };
 
 use super::text;
-use crate::text::one_line;
-use crate::tui::{
-    Theme,
-    click::{ClickTarget, ClickTargets},
-    state::ListState,
-    theme::Role,
+use crate::{
+    text::one_line,
+    tui::{
+        click::{ClickTarget, ClickTargets},
+        state::ListState,
+        theme::{Role, Theme},
+    },
 };
 
 /// The frame that is being drawn, with its theme and the clickable areas recorded so far.
