@@ -7,6 +7,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use candle_core::Tensor;
 
+use super::lookup::look_up;
 use crate::{
     error::Result,
     graph::{Context, Parameter},
@@ -146,7 +147,7 @@ impl Site<'_> {
                 cx.tape.linear(self.x, Some(&Matrix::Dense(weight.operand()?)), bias.as_ref(), Vec::new())
             }
             SiteKind::Norm(spec) => cx.tape.norm(self.x, &NormWeights { weight: weight.operand()?, bias, spec }),
-            SiteKind::Embedding => super::embedding::look_up(weight, self.x, cx),
+            SiteKind::Embedding => look_up(weight, self.x, cx),
         }
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::{Attached, Site, SiteKind, adapter_hook::weight_in_use};
+use super::{Attached, Site, SiteKind, adapter_hook::weight_in_use, lookup::look_up};
 use crate::{
     error::{Result, bail},
     graph::{Context, Description, Init, Module, Operation, Parameter, Reach, Role},
@@ -44,16 +44,6 @@ impl Embedding {
     pub(crate) fn weight(&self) -> &Parameter {
         &self.weight
     }
-}
-
-/// The rows of a `table` for `ids`, `[tokens]`, in the type of the activations.
-pub(super) fn look_up(table: &Parameter, ids: &Tensor, cx: &mut Context) -> Result<Tensor> {
-    // A table that is trained gets its gradient from candle.
-    let rows = match table.is_trained() && cx.tape.recording() {
-        true => table.tensor()?.index_select(ids, 0)?,
-        false => cx.compute().backend.select_rows(&table.values()?, ids)?,
-    };
-    Ok(rows.to_dtype(cx.compute().dtype)?)
 }
 
 impl Module for Embedding {

@@ -10,6 +10,7 @@ mod experts;
 mod flatten;
 mod gated;
 mod linear;
+mod lookup;
 mod mlp;
 mod norm;
 mod parameterless;

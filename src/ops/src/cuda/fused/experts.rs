@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::{Fused, weight::Weight};
+use super::{state::Fused, weight::Weight};
 use crate::{
     Routing, Selection, TopK,
     cuda::launch::{Span, arguments, int},

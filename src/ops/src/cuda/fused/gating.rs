@@ -2,7 +2,7 @@
 
 use candle_core::{D, Result, Tensor};
 
-use super::Fused;
+use super::state::Fused;
 use crate::{
     Glu,
     cuda::launch::{Span, arguments, int},

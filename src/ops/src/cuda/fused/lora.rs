@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::Fused;
+use super::state::Fused;
 use crate::{
     cuda::launch::{Argument, Span, arguments, int},
     lora::{LoraExpansion, LoraGradient, LoraProjection},

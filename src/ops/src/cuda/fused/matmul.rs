@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor, bail};
 
-use super::Fused;
+use super::state::Fused;
 use crate::cuda::{
     driver,
     launch::{Gemm, Span, int, is_dense},

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::Fused;
+use super::state::Fused;
 use crate::{
     NormWeights,
     cuda::launch::{Span, arguments, int},

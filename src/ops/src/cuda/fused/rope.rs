@@ -4,7 +4,7 @@ use std::sync::PoisonError;
 
 use candle_core::{DType, Result, Tensor};
 
-use super::Fused;
+use super::state::Fused;
 use crate::{
     Angles, Packing, Rotary,
     cuda::launch::{Span, int},

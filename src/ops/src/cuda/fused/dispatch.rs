@@ -1,0 +1,354 @@
+//! Decides for each operation whether its fused kernel runs.
+//!
+//! A kernel runs only if it has passed its check, and only for tensors of the type that it was checked in. Otherwise
+//! the composed form does.
+
+use candle_core::{Context, DType, Device, Result, Tensor};
+
+use super::{attention, decoding, lora, scan, state::Fused};
+use crate::{
+    Activation, AdamStep, Angles, Backend, CacheSlots, Glu, Heads, Kernel, Mask, Matrix, Moments, NormWeights, Packing,
+    PickRule, Picked, Rotary, Routing, Scan, Selection, StepWeights, TopK,
+    attention::Attended,
+    backend::{self, Composed},
+    experts::{ExpertLayout, GroupedProduct},
+    lora::{LoraExpansion, LoraGradient, LoraProjection},
+    rope::Direction,
+};
+
+impl Fused {
+    /// Whether a kernel is to run on activations like `x`.
+    fn runs(&self, kernel: Kernel, x: &Tensor) -> bool {
+        self.trusts(kernel) && x.dtype() == self.dtype && x.elem_count() > 0
+    }
+
+    fn runs_scan(&self, scan: &Scan) -> bool {
+        let is_contiguous = scan.inputs.iter().all(Tensor::is_contiguous);
+        self.runs(Kernel::Scan, &scan.inputs[2]) && scan.heads.key_size <= scan::MAX_KEY_SIZE && is_contiguous
+    }
+}
+
+impl Backend for Fused {
+    fn matmul(&self, a: &Tensor, b: &Matrix, scale: f32, onto: Option<Tensor>) -> Result<Tensor> {
+        let b = match b {
+            Matrix::Blocks { .. } | Matrix::Packed { .. } if self.runs(Kernel::Dequantize, a) => {
+                self.launch_dequantize(b)?
+            }
+            _ => b.to_dtype(a.dtype())?,
+        };
+        if self.runs(Kernel::Matmul, a) {
+            self.launch_gemm(a, &b, scale, onto)
+        } else {
+            Composed.matmul(a, &Matrix::Dense(b), scale, onto)
+        }
+    }
+
+    fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        if self.runs(Kernel::Rows, a) && a.shape() == b.shape() { self.launch_add(a, b) } else { Composed.add(a, b) }
+    }
+
+    fn accumulate(&self, sum: &Tensor, term: &Tensor) -> Result<()> {
+        if self.trusts(Kernel::Optimizer) { self.launch_accumulate(sum, term) } else { Composed.accumulate(sum, term) }
+    }
+
+    fn select_rows(&self, x: &Tensor, rows: &Tensor) -> Result<Tensor> {
+        if self.runs(Kernel::Rows, x) && rows.dtype() == DType::U32 {
+            self.launch_select_rows(x, rows)
+        } else {
+            Composed.select_rows(x, rows)
+        }
+    }
+
+    fn select_rows_backward(&self, dy: &Tensor, selection: &Selection) -> Result<Tensor> {
+        if self.runs(Kernel::Rows, dy) {
+            self.launch_sum_rows(dy, selection)
+        } else {
+            Composed.select_rows_backward(dy, selection)
+        }
+    }
+
+    fn copy_columns(&self, x: &Tensor, start: usize, width: usize) -> Result<Tensor> {
+        if self.runs(Kernel::Rows, x) && x.rank() == 2 {
+            self.launch_copy_columns(x, start, width)
+        } else {
+            Composed.copy_columns(x, start, width)
+        }
+    }
+
+    fn dropout(&self, x: &Tensor, mask: &Mask) -> Result<Tensor> {
+        if self.runs(Kernel::Dropout, x) { self.launch_dropout(x, mask) } else { Composed.dropout(x, mask) }
+    }
+
+    fn lora_project(&self, jobs: &[LoraProjection]) -> Result<Vec<Tensor>> {
+        if jobs.iter().all(|job| self.runs(Kernel::Lora, job.x) && lora::is_thin(job.factor)) {
+            return self.launch_lora_project(jobs);
+        }
+        jobs.iter().map(|job| backend::lora_project(self, job)).collect()
+    }
+
+    fn lora_expand(&self, tokens: usize, dtype: DType, jobs: &[LoraExpansion]) -> Result<Vec<Tensor>> {
+        if self.trusts(Kernel::Lora) && dtype == self.dtype && jobs.iter().all(lora::fits_one_launch) {
+            // The kernel only writes, and cuBLAS then reads that while it is busy with its product.
+            let starts = |job: &&LoraExpansion| job.bias.is_some() || !job.terms.is_empty();
+            let mut started =
+                self.launch_lora_expand(tokens, &jobs.iter().filter(starts).collect::<Vec<_>>())?.into_iter();
+            let finish = |job| {
+                let y = if starts(&job) { started.next() } else { None };
+                backend::add_products(self, job, y)?.context("a linear layer needs a weight, a bias or an adapter")
+            };
+            return jobs.iter().map(finish).collect();
+        }
+        jobs.iter().map(|job| backend::lora_expand(self, tokens, dtype, job)).collect()
+    }
+
+    fn lora_gradients(&self, jobs: &[LoraGradient]) -> Result<()> {
+        if jobs.iter().all(|job| self.runs(Kernel::Lora, job.x) && lora::is_thin(&job.sum)) {
+            return self.launch_lora_gradients(jobs);
+        }
+        jobs.iter().try_for_each(|job| backend::lora_gradient(self, job))
+    }
+
+    fn norm(&self, x: &Tensor, norm: &NormWeights) -> Result<Tensor> {
+        if self.runs(Kernel::Norm, x) { self.launch_norm(x, None, norm) } else { Composed.norm(x, norm) }
+    }
+
+    fn add_and_norm(&self, x: &Tensor, residual: &Tensor, norm: &NormWeights) -> Result<[Tensor; 2]> {
+        if !self.runs(Kernel::Norm, x) || x.shape() != residual.shape() {
+            return Composed.add_and_norm(x, residual, norm);
+        }
+        let sum = self.output(x.shape(), self.dtype)?;
+        let normed = self.launch_norm(x, Some([&residual.contiguous()?, &sum]), norm)?;
+        Ok([sum, normed])
+    }
+
+    fn norm_backward(&self, x: &Tensor, norm: &NormWeights, dy: &Tensor, earlier: Option<&Tensor>) -> Result<Tensor> {
+        if self.runs(Kernel::Norm, x) {
+            self.launch_norm_backward(x, norm, dy, earlier)
+        } else {
+            Composed.norm_backward(x, norm, dy, earlier)
+        }
+    }
+
+    fn rope_angles(&self, rotary: Rotary, packing: &Packing, device: &Device) -> Result<Angles> {
+        if self.trusts(Kernel::Rope) {
+            self.launch_rope_angles(rotary, packing)
+        } else {
+            Composed.rope_angles(rotary, packing, device)
+        }
+    }
+
+    fn rope(&self, parts: &[Tensor], angles: &Angles, direction: Direction) -> Result<Vec<Tensor>> {
+        if self.runs(Kernel::Rope, &parts[0]) {
+            self.launch_rope(parts, angles, direction)
+        } else {
+            Composed.rope(parts, angles, direction)
+        }
+    }
+
+    fn attention(
+        &self,
+        qkv: [&Tensor; 3],
+        heads: Heads,
+        sinks: Option<&Tensor>,
+        packing: &Packing,
+    ) -> Result<Attended> {
+        match attention::Variant::for_heads(heads).filter(|variant| self.runs(variant.kernel, qkv[0])) {
+            Some(variant) => self.launch_attention(variant, qkv, heads, sinks, packing),
+            None => Composed.attention(qkv, heads, sinks, packing),
+        }
+    }
+
+    fn attention_backward(
+        &self,
+        qkv: [&Tensor; 3],
+        heads: Heads,
+        packing: &Packing,
+        attended: &Attended,
+        dy: &Tensor,
+    ) -> Result<[Tensor; 3]> {
+        // Only the fused forward pass gives the sums.
+        match attention::Variant::for_heads(heads).zip(attended.log_sums.as_ref()) {
+            Some((variant, log_sums)) => {
+                self.launch_attention_backward(variant, qkv, heads, packing, [&attended.y, log_sums, dy])
+            }
+            None => Composed.attention_backward(qkv, heads, packing, attended, dy),
+        }
+    }
+
+    fn write_cache(&self, pools: [&Tensor; 2], new: [&Tensor; 2], slots: &CacheSlots) -> Result<()> {
+        if self.runs(Kernel::Decoding, new[0]) {
+            self.launch_write_cache(pools, new, slots)
+        } else {
+            Composed.write_cache(pools, new, slots)
+        }
+    }
+
+    fn decoding_attention(
+        &self,
+        q: &Tensor,
+        pools: [&Tensor; 2],
+        heads: Heads,
+        sinks: Option<&Tensor>,
+        slots: &CacheSlots,
+    ) -> Result<Tensor> {
+        if self.runs(Kernel::Decoding, q) && heads.size <= decoding::MAX_HEAD_SIZE {
+            self.launch_decoding_attention(q, pools, heads, sinks, slots)
+        } else {
+            Composed.decoding_attention(q, pools, heads, sinks, slots)
+        }
+    }
+
+    fn pick_tokens(&self, logits: &Tensor, rules: &[PickRule]) -> Result<Vec<Option<Picked>>> {
+        if self.runs(Kernel::Sampling, logits) && logits.dim(1)? <= decoding::MAX_VOCABULARY {
+            self.launch_pick(logits, rules)
+        } else {
+            Composed.pick_tokens(logits, rules)
+        }
+    }
+
+    fn convolve(&self, x: &Tensor, taps: &Tensor, bias: Option<&Tensor>, packing: &Packing) -> Result<Tensor> {
+        if self.runs(Kernel::Convolution, x) {
+            self.launch_convolve(x, taps, bias, packing)
+        } else {
+            Composed.convolve(x, taps, bias, packing)
+        }
+    }
+
+    fn convolve_backward(&self, dy: &Tensor, taps: &Tensor, packing: &Packing) -> Result<Tensor> {
+        if self.runs(Kernel::Convolution, dy) {
+            self.launch_convolve_backward(dy, taps, packing)
+        } else {
+            Composed.convolve_backward(dy, taps, packing)
+        }
+    }
+
+    fn scan_steps(&self, a: &Tensor, b: Option<&Tensor>, weights: &StepWeights) -> Result<[Tensor; 2]> {
+        if self.runs(Kernel::Scan, a) {
+            self.launch_scan_steps(a, b, weights)
+        } else {
+            Composed.scan_steps(a, b, weights)
+        }
+    }
+
+    fn scan_steps_backward(
+        &self,
+        a: &Tensor,
+        b: Option<&Tensor>,
+        weights: &StepWeights,
+        gradients: [&Tensor; 2],
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        if self.runs(Kernel::Scan, a) {
+            self.launch_scan_steps_backward(a, b, weights, gradients)
+        } else {
+            Composed.scan_steps_backward(a, b, weights, gradients)
+        }
+    }
+
+    fn scan(&self, scan: &Scan, packing: &Packing, state: Option<&Tensor>) -> Result<(Tensor, Option<Tensor>)> {
+        if self.runs_scan(scan) { self.launch_scan(scan, packing, state) } else { Composed.scan(scan, packing, state) }
+    }
+
+    fn scan_backward(&self, scan: &Scan, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 5]> {
+        if self.runs_scan(scan) {
+            self.launch_scan_backward(scan, packing, dy)
+        } else {
+            Composed.scan_backward(scan, packing, dy)
+        }
+    }
+
+    fn route(&self, logits: &Tensor, top_k: &TopK) -> Result<(Routing, Tensor)> {
+        if self.runs(Kernel::Experts, logits) {
+            self.launch_route(logits, top_k)
+        } else {
+            Composed.route(logits, top_k)
+        }
+    }
+
+    fn route_backward(&self, logits: &Tensor, top_k: &TopK, routing: &Routing, dy: &Tensor) -> Result<Tensor> {
+        if self.runs(Kernel::Experts, logits) {
+            self.launch_route_backward(logits, top_k, routing, dy)
+        } else {
+            Composed.route_backward(logits, top_k, routing, dy)
+        }
+    }
+
+    fn grouped_matmul(&self, product: &GroupedProduct, routing: &Routing, onto: Option<Tensor>) -> Result<Tensor> {
+        if self.runs(Kernel::Experts, product.x) {
+            self.launch_grouped_matmul(product, routing, onto)
+        } else {
+            Composed.grouped_matmul(product, routing, onto)
+        }
+    }
+
+    fn grouped_gradient(&self, dy: &Tensor, x: &Tensor, routing: &Routing, layout: ExpertLayout) -> Result<Tensor> {
+        if self.runs(Kernel::Experts, dy) {
+            self.launch_grouped_gradient(dy, x, routing, layout)
+        } else {
+            Composed.grouped_gradient(dy, x, routing, layout)
+        }
+    }
+
+    fn multiply(&self, a: &Tensor, b: Option<&Tensor>, factor: f32) -> Result<Tensor> {
+        if self.runs(Kernel::Gating, a) { self.launch_multiply(a, b, factor) } else { Composed.multiply(a, b, factor) }
+    }
+
+    fn row_dots(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        if self.runs(Kernel::Gating, a) { self.launch_row_dots(a, b) } else { Composed.row_dots(a, b) }
+    }
+
+    fn soft_cap(&self, x: &Tensor, cap: f32, dy: Option<&Tensor>) -> Result<Tensor> {
+        if self.runs(Kernel::Gating, x) { self.launch_soft_cap(x, cap, dy) } else { Composed.soft_cap(x, cap, dy) }
+    }
+
+    fn glu(&self, glu: Glu, x: &Tensor) -> Result<Tensor> {
+        if self.runs(Kernel::Gating, x) { self.launch_glu(glu, x, None) } else { Composed.glu(glu, x) }
+    }
+
+    fn glu_backward(&self, glu: Glu, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
+        if self.runs(Kernel::Gating, x) { self.launch_glu(glu, x, Some(dy)) } else { Composed.glu_backward(glu, x, dy) }
+    }
+
+    fn activate(&self, f: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
+        if self.runs(Kernel::Activation, x) { self.launch_activation(f, x, up) } else { Composed.activate(f, x, up) }
+    }
+
+    fn activate_backward(&self, f: Activation, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
+        if self.runs(Kernel::Activation, x) {
+            self.launch_activation_backward(f, x, dy)
+        } else {
+            Composed.activate_backward(f, x, dy)
+        }
+    }
+
+    fn gated_backward(&self, f: Activation, gate: Tensor, up: Tensor, dy: &Tensor) -> Result<[Tensor; 2]> {
+        if self.runs(Kernel::Activation, &gate) {
+            self.launch_gated_backward(f, &gate, &up, dy)
+        } else {
+            Composed.gated_backward(f, gate, up, dy)
+        }
+    }
+
+    fn cross_entropy(&self, logits: Tensor, targets: &Tensor, weight: Option<f32>) -> Result<(Tensor, Option<Tensor>)> {
+        if self.runs(Kernel::CrossEntropy, &logits) {
+            self.launch_cross_entropy(&logits, targets, weight)
+        } else {
+            Composed.cross_entropy(logits, targets, weight)
+        }
+    }
+
+    fn sum(&self, x: &Tensor) -> Result<Tensor> {
+        if self.trusts(Kernel::Optimizer) { self.launch_sum(x, false) } else { Composed.sum(x) }
+    }
+
+    fn sum_of_squares(&self, x: &Tensor) -> Result<Tensor> {
+        if self.trusts(Kernel::Optimizer) { self.launch_sum(x, true) } else { Composed.sum_of_squares(x) }
+    }
+
+    fn adamw(&self, state: &Moments, gradient: &Tensor, step: &AdamStep) -> Result<()> {
+        if self.trusts(Kernel::Optimizer) {
+            self.launch_adamw(state, gradient, step)
+        } else {
+            Composed.adamw(state, gradient, step)
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! The state of the fused backend, which every launch needs.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+};
+
+use candle_core::{DType, Device, Result, Shape, Tensor};
+
+use crate::{Kernel, cuda::driver::Module};
+
+/// The backend that launches our own CUDA kernels, for one element type on one GPU.
+pub struct Fused {
+    pub(super) module: Arc<Module>,
+    pub(super) device: Device,
+    pub(super) dtype: DType,
+    /// The kernels that have passed their check.
+    trusted: Vec<Kernel>,
+    /// Each set of rotary frequencies that has been uploaded, by its bits.
+    pub(super) frequencies: Mutex<HashMap<Vec<u32>, Tensor>>,
+}
+
+impl Fused {
+    pub fn new(module: Arc<Module>, device: &Device, dtype: DType, trusted: Vec<Kernel>) -> Self {
+        Self { module, device: device.clone(), dtype, trusted, frequencies: Mutex::default() }
+    }
+
+    /// Whether a kernel has passed its check.
+    pub(super) fn trusts(&self, kernel: Kernel) -> bool {
+        self.trusted.contains(&kernel)
+    }
+
+    /// Allocates an uninitialised tensor for a kernel to fill.
+    pub(super) fn output(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+        // SAFETY: the memory is the card's, so the host cannot read it unwritten, and every kernel fills its results.
+        unsafe { Tensor::empty(shape, dtype, &self.device) }
+    }
+}
