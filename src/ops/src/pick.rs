@@ -1,11 +1,11 @@
 //! Picks a row's next token from its logits.
 //!
-//! The steps are in transformers' order: the repetition penalty, the temperature, top-k, top-p and min-p. The tokens that
-//! are left are laid end to end, the likeliest first and the lower id first among equals, and the draw points at one.
+//! The steps are in transformers' order: the repetition penalty, the temperature, top-k, top-p and min-p. One uniform
+//! number then picks a token by inverse transform sampling, with the likeliest first and the lower id first among equals.
 
 use candle_core::{DType, Result, Tensor};
 
-/// How to pick one row's token.
+/// The sampling settings for one row's next token.
 #[derive(Clone, Debug)]
 pub struct PickRule {
     /// At 0, the likeliest token is picked.
@@ -16,11 +16,11 @@ pub struct PickRule {
     pub min_p: f64,
     /// A positive logit of one of the `penalized` tokens is divided by this, and a negative one is multiplied.
     pub penalty: f32,
-    /// No token may be there twice.
+    /// No token may be there twice. One that has no logit is ignored.
     pub penalized: Vec<u32>,
     /// Uniform in [0, 1).
     pub draw: f32,
-    /// If log-probabilities are wanted, those of how many of the likeliest tokens besides the picked one's.
+    /// Asks for the log-probabilities of the picked token and of this many of the likeliest ones.
     pub alternatives: Option<usize>,
 }
 
@@ -80,7 +80,7 @@ impl PickRule {
     pub(crate) fn apply(&self, logits: &[f32]) -> Option<Picked> {
         let mut scores = std::borrow::Cow::from(logits);
         for &token in &self.penalized {
-            let score = scores.to_mut().get_mut(token as usize)?;
+            let Some(score) = scores.to_mut().get_mut(token as usize) else { continue };
             *score = if *score > 0.0 { *score / self.penalty } else { *score * self.penalty };
         }
         let (largest, best) = likeliest(&scores)?;
@@ -146,6 +146,7 @@ mod tests {
             (PickRule { top_k: 3, top_p: 0.75, ..PLAIN }, [0, 571, 0, 429]),
             (PickRule { min_p: 0.6, ..PLAIN }, [0, 571, 0, 429]),
             (PickRule { temperature: 0.0, penalty: 1.3, penalized: vec![1], ..PLAIN }, [0, 0, 0, 1000]),
+            (PickRule { temperature: 0.0, penalty: 1.3, penalized: vec![4, 1], ..PLAIN }, [0, 0, 0, 1000]),
         ] {
             let mut counts = [0i32; 4];
             for draw in (0..1000).map(|index| (index as f32 + 0.5) / 1000.0) {
