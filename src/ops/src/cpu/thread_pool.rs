@@ -5,7 +5,7 @@
 //! pool waits only for the workers that have begun.
 
 use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::{
         LazyLock, Mutex, PoisonError, RwLock,
         atomic::{AtomicBool, AtomicUsize, Ordering},
@@ -55,7 +55,9 @@ pub fn broadcast(work: Job) {
     set_job(None);
     let failed = WORKER_PANICKED.swap(false, Ordering::Relaxed);
     drop(broadcasting);
-    assert!(own_result.is_ok() && !failed, "a kernel panicked");
+    // A caller that catches the panic reports its message, so that is passed on.
+    own_result.unwrap_or_else(|panic| resume_unwind(panic));
+    assert!(!failed, "a kernel panicked on another thread");
 }
 
 /// Publishes or withdraws the job, after waiting for any worker that is still running the previous one.
@@ -101,7 +103,8 @@ mod tests {
 
     #[test]
     fn broadcast_finishes_its_work_despite_other_callers_and_an_earlier_panic() {
-        assert!(catch_unwind(|| broadcast(&|| panic!("on purpose"))).is_err());
+        let panic = catch_unwind(|| broadcast(&|| panic!("on purpose"))).unwrap_err();
+        assert_eq!(panic.downcast_ref::<&str>(), Some(&"on purpose"));
         let broadcast_repeatedly = || {
             for _ in 0..200 {
                 let (taken, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
