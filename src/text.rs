@@ -96,15 +96,16 @@ pub fn plural(count: usize, noun: &str) -> String {
 
 /// A count in short form, such as `950` or `4.9M`.
 pub fn count(value: usize) -> String {
-    let unit = [(1e9, "B"), (1e6, "M"), (1e3, "k")].into_iter().find(|(size, _)| value as f64 >= *size);
+    // What would be rounded to 1000.0 of one unit takes the next.
+    let unit = [(1e9, "B"), (1e6, "M"), (1e3, "k")].into_iter().find(|(size, _)| value as f64 >= size - size / 2e4);
     unit.map_or(value.to_string(), |(size, letter)| format!("{:.1}{letter}", value as f64 / size))
 }
 
 /// A size in decimal units, such as `540 MB` or `1.2 GB`.
 pub fn bytes(value: u64) -> String {
     match value as f64 {
-        size if size >= 1e9 => format!("{:.1} GB", size / 1e9),
-        size if size >= 1e6 => format!("{:.0} MB", size / 1e6),
+        size if size >= 999.5e6 => format!("{:.1} GB", size / 1e9),
+        size if size >= 999.5e3 => format!("{:.0} MB", size / 1e6),
         size => format!("{:.0} kB", size / 1e3),
     }
 }
@@ -142,6 +143,12 @@ mod tests {
         assert_eq!(suggest("lerning_rate", ["seed", "learning_rate"]), "did you mean `learning_rate`?");
         assert_eq!(suggest("lora_alpha", ["r", "alpha"]), "did you mean `alpha`?");
         assert_eq!(suggest("xyz", ["seed", "r"]), "there are seed, r");
+    }
+
+    #[test]
+    fn a_figure_that_rounds_to_a_thousand_takes_the_next_unit() {
+        assert_eq!([999, 1000, 999_949, 999_950, 999_960_000].map(count), ["999", "1.0k", "999.9k", "1.0M", "1.0B"]);
+        assert_eq!([999_400, 999_600, 999_400_000, 999_600_000].map(bytes), ["999 kB", "1 MB", "999 MB", "1.0 GB"]);
     }
 
     #[test]
