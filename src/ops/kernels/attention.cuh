@@ -1,8 +1,9 @@
 // What flash attention's forward and backward kernels share.
 //
-// The method is that of FlashAttention-2 (Dao, 2023): a block keeps a tile of rows in shared memory and passes tiles of
-// the other side over it, so scores exist only in registers. Each warp owns 16 rows. For the largest heads, several
-// warps own the same rows and each keeps a part of the result's columns, so that the sums fit in registers.
+// The method is that of FlashAttention-2 (Dao, 2023): a block keeps a tile of queries in shared memory and loops over
+// tiles of keys, or the reverse for dK and dV, so scores exist only in registers. Each warp owns 16 rows. For the
+// largest heads, several warps own the same rows and each keeps a part of the result's columns, so that the sums fit in
+// registers.
 //
 // q is [tokens, query heads · size], and k and v are [past + tokens, key heads · size]. A tile may hold the tokens of
 // several rows of the batch. The kernels are compiled for a few head sizes, and a smaller head is padded with zeros.
@@ -52,7 +53,7 @@ struct Attention {
   __device__ float score_gradient(float p, float dp, float delta) const { return p * (dp - delta); }
 };
 
-// `SPLIT` warps share each 16 rows, and `STEP` rows of the other side pass at a time. Except for heads of 512 in f32,
+// `SPLIT` warps share each 16 rows, and each turn of a block's loop takes `STEP` rows. Except for heads of 512 in f32,
 // every choice fits in the 99 KiB of shared memory that the smallest cards give a block.
 template <int SIZE_, int SPLIT, int STEP_>
 struct Tiling {
@@ -206,8 +207,8 @@ INLINE void for_each_step(int steps, Fill fill, Use use) {
   }
 }
 
-// A block of queries of one head, and the tiles of keys that they see: first shared keys, then the first query's stem, and
-// then their rows' own.
+// A block of queries of one head, and the tiles of keys that they see: first shared keys, then the first query's stem,
+// and then their rows' own.
 // The work is query heads in x and tokens in y. The last tokens see the most keys, so they go first.
 template <class Shape>
 struct QueryBlock {
@@ -260,12 +261,12 @@ struct QueryBlock {
     return (size_t(tokens[half]) * problem.query_heads + head) * problem.size;
   }
 
-  // Where a token's figure is, in a tensor of [query heads, tokens].
+  // Where a token's statistic (its log-sum-exp or δ) is, in a tensor of [query heads, tokens].
   __device__ size_t statistic_index(int half) const {
     return size_t(head) * problem.tokens + min(tokens[half], problem.tokens - 1);
   }
 
-  // Whether this is the one lane that writes such a figure.
+  // Whether this is the one lane that writes such a statistic.
   __device__ bool writes_statistic(int half) const {
     return tokens[half] < problem.tokens && lane_column() == 0 && Shape::warp_column() == 0;
   }

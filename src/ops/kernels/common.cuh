@@ -13,7 +13,8 @@ using f32 = float;
 struct Geometry {
   unsigned threads;
   unsigned shared_bytes;
-  // How much of the work a block takes in x, y and z. Each kernel says what its work is.
+  // How much of the work one block takes. "The work" in a kernel's comment is the problem's size along x, y and z, such
+  // as tokens and columns. The host divides that by the tile, rounding up, to get the grid.
   unsigned tile_x = 1, tile_y = 1, tile_z = 1;
 };
 

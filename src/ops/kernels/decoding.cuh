@@ -19,9 +19,9 @@ struct Decoding {
   float scale;
 };
 
-// fused/decoding.rs has the largest head too.
+// fused/decoding.rs has a copy of `MAX_HEAD_SIZE`.
 constexpr int DECODING_WARPS = 8, MAX_HEAD_SIZE = 512;
-// A warp has this many keys on their way from memory at once.
+// A warp loads this many keys at once, to hide the memory's latency.
 constexpr int KEYS_AT_ONCE = 4;
 
 // What each warp has found among its keys: the largest score, the sum of 2^(score − largest), and the values so weighted.

@@ -1,4 +1,4 @@
-// The matrix products of routed experts, each over its own run of slots, in one launch for all the experts.
+// The grouped matmuls of routed experts, each over its own run of slots, in one launch for all the experts.
 //
 // cuBLAS cannot take these, since it needs each product's size on the host. A quantised weight is read as it is stored,
 // and only for the experts that have slots.
@@ -20,7 +20,7 @@ struct Experts {
   __device__ size_t index(int expert, int row, int column) const {
     return is_interleaved ? (size_t(row) * columns + column) * count() + expert : (size_t(expert) * rows + row) * columns + column;
   }
-  // This leaves each expert enough blocks, and needs no running sum.
+  // The index of an expert's first block. This leaves each expert enough blocks, and needs no prefix sum.
   __device__ int first_block(int expert) const { return *offsets.at(expert, 1) / GROUP_ROWS + expert; }
 };
 

@@ -15,7 +15,7 @@
 #include "dropout.cuh"
 #include "mma.cuh"
 
-// The most jobs in one launch: `MOST_JOBS` in lora.rs.
+// The most jobs in one launch: `MOST_JOBS` in fused/lora.rs.
 constexpr int MOST_JOBS = 8;
 constexpr int LORA_WARPS = IS_F32 ? F32_WARPS : 16;
 

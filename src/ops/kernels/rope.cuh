@@ -1,4 +1,4 @@
-// Rotary position embeddings. The angles are made once for a batch, in f32, and one launch turns both q and k.
+// Rotary position embeddings. The angles are made once for a batch, in f32, and one launch rotates both q and k.
 #pragma once
 
 #include "common.cuh"
@@ -15,9 +15,9 @@ KERNEL(rope_angles, ROPE_GEOMETRY, In<uint32_t> positions, In<float> frequencies
   *cos.at(index, 1) = amplitude * cosf(angle), *sin.at(index, 1) = amplitude * sinf(angle);
 }
 
-// Turns element i of each head with element i + half, and copies those from 2·half on. k may have no heads. `direction`
-// is 1, or −1 for the backward pass. The work is tokens in x, and in y the vectors in `half` of each of a token's heads,
-// those of q first.
+// Rotates elements i and i + half of each head as a pair, and copies those from 2·half on. k may have no heads.
+// `direction` is 1, or −1 for the backward pass. The work is tokens in x, and in y the vectors in `half` of each of a
+// token's heads, those of q first.
 KERNEL(rope, ROPE_GEOMETRY, In<Element> q, In<Element> k, Out<Element> turned_q, Out<Element> turned_k, In<float> cos,
        In<float> sin, int query_heads, int key_heads, int size, int half, float direction) {
   int vectors = (half + VECTOR - 1) / VECTOR, place = blockIdx.y * ROPE_GEOMETRY.threads + threadIdx.x;

@@ -3,7 +3,8 @@
 
 #include "common.cuh"
 
-// A copy reads only as much of its source as it writes, so its traffic is counted as two passes over the result.
+// The tests count memory traffic by a span's `PASSES`. A copy reads only as much of its source as it writes, so its
+// traffic is counted as two passes over the result.
 template <class T>
 using PartlyIn = Span<const T, 0>;
 template <class T>

@@ -1,8 +1,9 @@
-// What the forward and backward kernels of the scan share. scan.rs has the formulas, and the names here are its own.
+// What the forward and backward kernels of the scan share. scan.rs has the formulas, and the names here follow them.
 //
 // The columns of a head's state never mix, so a block takes a slice of them, for one head and one segment of the batch.
 // It keeps that slice in shared memory, in f32, and goes through the segment's chunks in turn. Each level of the batch's
-// tree has a launch of its own: the prefix, what goes on from it, and the rows of stems. The work is a head's value size in x, value heads in y, and segments in z.
+// tree, which packing.rs describes, has a launch of its own: the prefix, its children, and the rows of stems. The work
+// is a head's value size in x, value heads in y, and segments in z.
 #pragma once
 #include "warp_tile.cuh"
 
