@@ -10,17 +10,20 @@ use candle_core::Tensor;
 /// The shape and settings of an attention layer.
 #[derive(Clone, Copy, Debug)]
 pub struct Heads {
+    /// The number of query heads.
     pub query: usize,
     /// Each key and value head serves `query / key_value` neighbouring query heads.
     pub key_value: usize,
+    /// The size of each head, which transformers calls `head_dim`.
     pub size: usize,
     /// The factor on q·k.
     pub scale: f32,
-    /// A token sees this many positions, its own included.
+    /// The sliding window: a token sees this many positions, its own included.
     pub window: Option<usize>,
 }
 
 impl Heads {
+    /// How many query heads share each key and value head.
     pub(crate) fn group(self) -> usize {
         self.query / self.key_value
     }
@@ -31,11 +34,11 @@ impl Heads {
     }
 }
 
-/// What attention's forward pass gives.
-pub struct Attended {
+/// The result of attention's forward pass, with what its backward pass needs.
+pub struct AttentionOutput {
     /// `[tokens, query heads·size]`
     pub y: Tensor,
-    /// The sinks that it was given.
+    /// The attention sinks that it was given: for each query head, a score that joins the softmax and has no value.
     pub sinks: Option<Tensor>,
     /// The logarithm of each softmax's denominator, as `[query heads, tokens]`, if the backward pass will need it.
     pub log_sums: Option<Tensor>,

@@ -9,17 +9,18 @@ use candle_core::{Context, DType, Device, Result, Tensor};
 use crate::{
     Activation, AdamStep, Angles, CacheSlots, Glu, Heads, Mask, Matrix, Moments, NormWeights, Packing, PickRule,
     Picked, Rotary, Routing, Scan, Selection, StepWeights, TopK,
-    attention::Attended,
+    attention::AttentionOutput,
     composed,
-    experts::{ExpertLayout, GroupedProduct},
+    direction::Direction,
+    experts::{ExpertLayout, GroupedMatmul},
     lora::{LoraExpansion, LoraGradient, LoraProjection},
-    rope::Direction,
 };
 
+/// The tensor operations of one kind of device. Each method's default body is its composed form.
 pub trait Backend: Send + Sync {
-    /// `onto + scale·a·b` for `a: [m, k]` and `b: [k, n]`, in `a`'s type.
-    fn matmul(&self, a: &Tensor, b: &Matrix, scale: f32, onto: Option<Tensor>) -> Result<Tensor> {
-        composed::matmul(a, b, scale, onto)
+    /// `accumulator + scale·a·b` for `a: [m, k]` and `b: [k, n]`, in `a`'s type.
+    fn matmul(&self, a: &Tensor, b: &Matrix, scale: f32, accumulator: Option<Tensor>) -> Result<Tensor> {
+        composed::matmul(a, b, scale, accumulator)
     }
 
     /// The sum of two tensors of one shape.
@@ -94,7 +95,7 @@ pub trait Backend: Send + Sync {
         composed::rope_angles(rotary, packing, device)
     }
 
-    /// Turns each head of q, and of k if that follows, by its token's angles. They are `[tokens, heads·size]`.
+    /// Rotates each head of q, and of k if that follows, by its token's angles. They are `[tokens, heads·size]`.
     fn rope(&self, parts: &[Tensor], angles: &Angles, direction: Direction) -> Result<Vec<Tensor>> {
         composed::rope(parts, angles, direction)
     }
@@ -107,9 +108,9 @@ pub trait Backend: Send + Sync {
         heads: Heads,
         sinks: Option<&Tensor>,
         packing: &Packing,
-    ) -> Result<Attended> {
+    ) -> Result<AttentionOutput> {
         let y = composed::attention::forward(qkv, heads, sinks, packing)?;
-        Ok(Attended { y, sinks: sinks.cloned(), log_sums: None })
+        Ok(AttentionOutput { y, sinks: sinks.cloned(), log_sums: None })
     }
 
     /// The gradients of q, k and v, given what [`Self::attention`] gave for a packing with no past.
@@ -118,7 +119,7 @@ pub trait Backend: Send + Sync {
         qkv: [&Tensor; 3],
         heads: Heads,
         packing: &Packing,
-        attended: &Attended,
+        attended: &AttentionOutput,
         dy: &Tensor,
     ) -> Result<[Tensor; 3]> {
         composed::attention::backward(qkv, heads, packing, attended, dy)
@@ -175,7 +176,7 @@ pub trait Backend: Send + Sync {
         composed::scan::steps_backward(a, b, weights, gradients)
     }
 
-    /// A scan's output, shaped like v. Given the `state` that a packing's only row begins with, it also gives the last.
+    /// A scan's output, shaped like v. Given the initial `state` of a packing's only row, it also gives the final one.
     fn scan(&self, scan: &Scan, packing: &Packing, state: Option<&Tensor>) -> Result<(Tensor, Option<Tensor>)> {
         composed::scan::forward(scan, packing, state)
     }
@@ -196,12 +197,12 @@ pub trait Backend: Send + Sync {
         composed::experts::route_backward(logits, top_k, routing, dy)
     }
 
-    /// Multiplies each slot by its expert's matrix, and adds the result to `onto` if that is given.
-    fn grouped_matmul(&self, product: &GroupedProduct, routing: &Routing, onto: Option<Tensor>) -> Result<Tensor> {
-        composed::experts::matmul(product, routing, onto)
+    /// Multiplies each slot by its expert's matrix, and adds the result to `accumulator` if that is given.
+    fn grouped_matmul(&self, job: &GroupedMatmul, routing: &Routing, accumulator: Option<Tensor>) -> Result<Tensor> {
+        composed::experts::matmul(job, routing, accumulator)
     }
 
-    /// `dyᵀ·x` over each expert's slots, as one f32 matrix in this layout. That is the gradient of a grouped product's weights.
+    /// The gradient of a grouped matmul's weights: `dyᵀ·x` over each expert's slots, as one f32 matrix in this layout.
     fn grouped_gradient(&self, dy: &Tensor, x: &Tensor, routing: &Routing, layout: ExpertLayout) -> Result<Tensor> {
         composed::experts::gradient(dy, x, routing, layout)
     }
@@ -238,12 +239,12 @@ pub trait Backend: Send + Sync {
 
     /// The gradient of `x` in `f(x)`.
     fn activate_backward(&self, f: Activation, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
-        dy * composed::slope(f, x)?
+        dy * composed::derivative(f, x)?
     }
 
     /// The gradients of `gate` and of `up` in `f(gate)·up`.
     fn gated_backward(&self, f: Activation, gate: Tensor, up: Tensor, dy: &Tensor) -> Result<[Tensor; 2]> {
-        Ok([((dy * composed::slope(f, &gate)?)? * up)?, composed::activate(f, &gate, Some(dy))?])
+        Ok([((dy * composed::derivative(f, &gate)?)? * up)?, composed::activate(f, &gate, Some(dy))?])
     }
 
     /// The f32 loss of each row of `logits: [rows, vocabulary]`, given its u32 target. With a `weight`, it also gives
@@ -288,7 +289,7 @@ pub fn attend_to_gathered(
     Ok(backend.attention([&q.narrow(0, tokens.start, tokens.len())?, &k, &v], heads, sinks, packing)?.y)
 }
 
-// The default bodies of LoRA's products call the backend's own matmul, dropout and add.
+// The default bodies of the LoRA methods follow. They call the backend's own matmul, dropout and add.
 
 fn dropped(backend: &(impl Backend + ?Sized), x: &Tensor, mask: Option<&Mask>) -> Result<Tensor> {
     mask.map_or(Ok(x.clone()), |mask| backend.dropout(x, mask))
@@ -305,7 +306,7 @@ pub fn lora_expand(
     job: &LoraExpansion,
 ) -> Result<Tensor> {
     let mut y = job.bias.map(|bias| backend.repeat(&bias.to_dtype(dtype)?, tokens)).transpose()?;
-    // A product adds itself to what is there at no cost, and a masked term does not, so those terms come first.
+    // A matmul accumulates into `y` at no cost. A term with dropout cannot, so those terms come first.
     for (term, mask) in job.terms.iter().filter_map(|term| Some((term, term.mask?))) {
         let own = backend.dropout(&backend.matmul(term.u, &Matrix::Dense(term.factor.t()?), 1.0, None)?, mask)?;
         y = Some(y.map_or(Ok(own.clone()), |y| backend.add(&y, &own))?);
@@ -317,7 +318,7 @@ pub fn lora_expand(
     y.context("a linear layer needs a weight, a bias or an adapter")
 }
 
-/// Adds a job's base products to `y`.
+/// Adds the matmuls of a job's base layers to `y`.
 pub fn add_products(
     backend: &(impl Backend + ?Sized),
     job: &LoraExpansion,

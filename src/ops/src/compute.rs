@@ -26,7 +26,7 @@ pub enum BackendKind {
 
 impl BackendKind {
     /// Whether one call does the work of several nodes: the projections that share an input, or a residual add and the
-    /// norm after it. That saves a GPU launches. It would save a CPU nothing, and blur the time that each node takes.
+    /// norm after it. On a GPU that saves launches. On a CPU it would save nothing, and would blur each node's time.
     pub fn merges_nodes(self) -> bool {
         self != Self::Cpu
     }
@@ -69,10 +69,12 @@ impl Compute {
         if device.is_cpu() && dtype == DType::F32 { Self::cpu() } else { Self::composed(device, dtype) }
     }
 
+    /// The backend that is tuned for a CPU, in f32.
     pub fn cpu() -> Self {
         Self { kind: BackendKind::Cpu, backend: Arc::new(Cpu), ..Self::composed(&Device::Cpu, DType::F32) }
     }
 
+    /// The backend of plain candle calls.
     pub fn composed(device: &Device, dtype: DType) -> Self {
         Self {
             device: device.clone(),

@@ -1,4 +1,4 @@
-//! Dropout masks that are a function of step, place and token.
+//! Dropout masks that are a function of the training step, the place in the model and the token.
 //!
 //! A step draws one table of noise for each width. A token's mask is the window of that table at an offset hashed from
 //! its place, so a mask costs one lookup on any device and is made again in the backward pass instead of being kept.
@@ -16,14 +16,14 @@ use crate::{Packing, once::get_or_try_init, random::Key};
 /// How many different masks a step has for each width.
 const WINDOWS: usize = 2048;
 
-/// One step's noise.
+/// The source of one training step's dropout masks.
 pub struct Noise {
     key: Key,
     /// By width and rate.
     tables: Mutex<HashMap<(usize, u32), Arc<Table>>>,
 }
 
-/// The noise for one width. Each backend makes the form of it that it needs, the first time that it does.
+/// The noise for one width and rate. Each backend makes the form that it needs on first use.
 pub(crate) struct Table {
     /// Element i is dropped if draw i at this key is below `rate`.
     pub key: Key,

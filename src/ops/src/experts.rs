@@ -1,4 +1,4 @@
-//! Routing tokens to experts, and the matrix products over the tokens of each.
+//! The types of a mixture of experts: the routing of tokens to experts, and the grouped matmul over each expert's tokens.
 //!
 //! A token's visit to one of its experts is a slot. The slots are sorted by expert, and within an expert by token, so
 //! each expert multiplies one run of rows. The routing stays on the device, where kernels read it.
@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
 
-use crate::{Matrix, Selection, rope::Direction};
+use crate::{Matrix, Selection, direction::Direction};
 
 /// How a router's logits become a choice of experts, with a weight for each.
 #[derive(Clone)]
@@ -53,8 +53,8 @@ pub enum ExpertLayout {
     Interleaved,
 }
 
-/// `scale · x·Wₑᵀ + biasₑ` for each slot and its expert e, or backward `scale · x·Wₑ`.
-pub struct GroupedProduct<'a> {
+/// The operands of a grouped matmul: `scale · x·Wₑᵀ + biasₑ` for each slot and its expert e, or backward `scale · x·Wₑ`.
+pub struct GroupedMatmul<'a> {
     /// `[slots, in]`, or backward `[slots, out]`.
     pub x: &'a Tensor,
     pub weights: &'a Matrix,
@@ -65,7 +65,7 @@ pub struct GroupedProduct<'a> {
     pub scale: f32,
 }
 
-impl GroupedProduct<'_> {
+impl GroupedMatmul<'_> {
     /// One expert's `(out, in)`, and the width of the result.
     pub(crate) fn sizes(&self, experts: usize) -> Result<((usize, usize), usize)> {
         let (rows, columns) = self.weights.dims2()?;
@@ -78,13 +78,5 @@ impl GroupedProduct<'_> {
             bail!("cannot multiply {:?} by experts of [{rows}, {columns}]", self.x.shape());
         }
         Ok(((rows, columns), width))
-    }
-}
-
-impl Selection {
-    /// The reverse map on the host. It is read back only if a fused kernel routed the tokens, and a composed one takes
-    /// them from there.
-    pub(crate) fn reverse_map(&self) -> Result<std::sync::Arc<[Vec<u32>; 2]>> {
-        self.on_host.clone().map_or_else(|| Ok([self.starts.to_vec1()?, self.places.to_vec1()?].into()), Ok)
     }
 }

@@ -20,7 +20,7 @@ pub struct BatchIndices {
     pub targets: Tensor,
 }
 
-/// Some rows of a matrix, which may repeat.
+/// The row indices of a gather, which may repeat, with the reverse map that its backward pass needs.
 #[derive(Clone)]
 pub struct Selection {
     pub rows: Tensor,
@@ -29,6 +29,13 @@ pub struct Selection {
     pub(crate) places: Tensor,
     /// The same two lists on the host, if they were made there.
     pub(crate) on_host: Option<Arc<[Vec<u32>; 2]>>,
+}
+
+impl Selection {
+    /// `starts` and `places` on the host. They are read back from the device only if a fused kernel made them.
+    pub(crate) fn reverse_map(&self) -> Result<Arc<[Vec<u32>; 2]>> {
+        self.on_host.clone().map_or_else(|| Ok([self.starts.to_vec1()?, self.places.to_vec1()?].into()), Ok)
+    }
 }
 
 impl BatchIndices {
@@ -93,7 +100,7 @@ fn reverse(rows: &[u32], count: usize) -> Result<[Vec<u32>; 2]> {
     Ok([starts, places])
 }
 
-/// Each list as a view of one tensor.
+/// Uploads the lists in one transfer, and returns each as a view of that tensor.
 pub(crate) fn upload<const N: usize>(lists: [&[u32]; N], device: &Device) -> Result<[Tensor; N]> {
     let joined = Tensor::new(lists.concat(), device)?;
     let mut views = lists.map(|_| joined.clone());

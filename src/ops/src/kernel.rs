@@ -70,7 +70,7 @@ impl std::fmt::Display for Kernel {
     }
 }
 
-/// How one kernel did.
+/// A kernel, and the result of its check.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KernelCheck {
     pub kernel: Kernel,
@@ -78,7 +78,8 @@ pub struct KernelCheck {
     pub verdict: Verdict,
 }
 
-/// A `difference` is the largest one from the composed form, relative to that form's largest value.
+/// The result of a kernel's check. A `difference` is the largest one from the composed form, relative to that form's
+/// largest value.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "verdict", rename_all = "snake_case")]
 pub enum Verdict {

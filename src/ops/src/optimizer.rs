@@ -9,7 +9,7 @@ pub struct Moments {
     pub second: Tensor,
 }
 
-/// With g the gradient times `gradient_scale`:
+/// The settings of one AdamW update. With g the gradient times `gradient_scale`:
 ///
 /// m ← β₁m + (1−β₁)g; v ← β₂v + (1−β₂)g²; w ← decay_factor·w − step_size·m / (√v / √bias_correction2 + ε).
 pub struct AdamStep {

@@ -29,7 +29,7 @@ pub struct Packing {
     rows: Vec<Range<usize>>,
     /// For each row, its stem's tokens. They are none if it shares only the prefix.
     stems: Vec<Range<usize>>,
-    /// Each row's whole length, with any cached tokens and any at its end that are no inputs.
+    /// As [`Self::lengths`] gives them.
     lengths: Vec<usize>,
     /// For each row, how many earlier tokens are cached.
     pasts: Vec<usize>,
@@ -39,14 +39,14 @@ pub struct Packing {
     pub(crate) on_device: OnceLock<TokenIndices>,
 }
 
-/// What the kernels need of a packing, as u32 tensors with an entry for each token.
+/// What the kernels need of a packing, as u32 tensors. All but `bounds` and `parents` have an entry for each token.
 pub(crate) struct TokenIndices {
     pub positions: Tensor,
     /// The end of the packed tokens that can see it.
     pub row_ends: Tensor,
     /// Its dropout key, as two words with the low one first.
     pub keys: Tensor,
-    /// 0, and then the end of each segment. This one has no entry for each token.
+    /// 0, and then the end of each segment.
     pub bounds: Tensor,
     /// For each segment, the index of its parent, or `u32::MAX` for the prefix.
     pub parents: Tensor,
@@ -135,7 +135,11 @@ impl Packing {
 
     /// The indices of the segments that go on from this one.
     pub(crate) fn children(&self, segment: usize) -> impl DoubleEndedIterator<Item = usize> {
-        (segment + 1..self.segments.len()).filter(move |&child| self.segments[child].parent == Some(segment))
+        let is_child = move |&other: &usize| self.segments[other].parent == Some(segment);
+        let later = segment + 1..self.segments.len();
+        // A stem's rows follow it directly, so only the prefix has to search the whole batch.
+        let end = if segment == 0 { later.end } else { later.start + later.clone().take_while(is_child).count() };
+        (later.start..end).filter(is_child)
     }
 
     /// Whether any group of rows shares more than the prefix.
@@ -182,7 +186,7 @@ impl Packing {
         &self.rows
     }
 
-    /// Each row's whole length, with any cached tokens and any at its end that are no inputs.
+    /// Each row's whole length, including any cached tokens, and any at its end that are not fed to the model.
     pub fn lengths(&self) -> &[usize] {
         &self.lengths
     }
@@ -190,6 +194,11 @@ impl Packing {
     /// The number of a row's packed tokens, with those that it shares.
     pub(crate) fn row_length(&self, row: usize) -> usize {
         self.prefix() + self.stems[row].len() + self.rows[row].len()
+    }
+
+    /// The greatest [`Self::row_length`], or 0 if there are no rows.
+    pub(crate) fn longest_row(&self) -> usize {
+        (0..self.rows.len()).map(|row| self.row_length(row)).max().unwrap_or(0)
     }
 
     /// For each token, its segment.
@@ -265,6 +274,8 @@ mod tests {
         let rows: [&[u32]; 5] = [&[7, 1, 1, 2], &[7, 1, 1, 3, 4], &[7, 5], &[7, 6, 8], &[7, 6]];
         let (packing, ids) = Packing::of_groups(&rows, &[2, 1, 2], vec![0; 5], true);
         assert_eq!(ids, [7, 1, 1, 2, 3, 4, 5, 6, 8]);
+        let children: Vec<Vec<_>> = (0..8).map(|segment| packing.children(segment).collect()).collect();
+        assert_eq!(children, [vec![1, 4, 5], vec![2, 3], vec![], vec![], vec![], vec![6, 7], vec![], vec![]]);
         let (positions, segments): (Vec<_>, Vec<_>) = packing.positions().zip(packing.token_segments()).unzip();
         for (row, whole) in rows.iter().enumerate() {
             let alone = Packing::of(&[whole]).0;

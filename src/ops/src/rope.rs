@@ -1,15 +1,16 @@
-//! The angles of rotary position embeddings, and the direction in which they are applied.
+//! The settings and angles of rotary position embeddings (RoPE).
 
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-/// How the heads of a layer turn. With n frequencies, element i turns with element i + n, and those from 2n on stay.
+/// A layer's RoPE settings. With n frequencies, elements i and i + n of each head are rotated as a pair, and those from
+/// 2n on are left as they are.
 #[derive(Clone, Copy)]
 pub struct Rotary<'a> {
     /// In radians per position.
     pub frequencies: &'a [f32],
-    /// A factor on the elements that turn, as YaRN and LongRoPE have.
+    /// A factor on the rotated elements, as YaRN and LongRoPE have.
     pub amplitude: f32,
     pub head_size: usize,
 }
@@ -30,19 +31,5 @@ impl Angles {
             Tensor::cat(&rows.collect::<Result<Vec<_>>>()?, 0)
         };
         Ok(Self { cos: join(|angles| &angles.cos)?, sin: join(|angles| &angles.sin)?, head_size: parts[0].0.head_size })
-    }
-}
-
-/// Which way a linear map is applied. Its backward pass is its transpose, which for a rotation is the opposite one.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
-    Forward,
-    Backward,
-}
-
-impl Direction {
-    /// The factor on the sines.
-    pub(crate) fn sign(self) -> f32 {
-        if self == Self::Forward { 1.0 } else { -1.0 }
     }
 }

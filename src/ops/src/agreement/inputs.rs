@@ -7,6 +7,7 @@ use candle_core::{Device, Result, Tensor};
 use super::outcome::{Outcome, Values};
 use crate::{Backend, Compute, Matrix, PackedWeight, Packing, Quantization, random::Draws};
 
+/// One run of a kernel's trial on one backend. It draws the inputs, and collects the results.
 pub struct Trial<'a> {
     pub compute: &'a Compute,
     pub backend: &'a dyn Backend,
@@ -20,7 +21,7 @@ impl Trial<'_> {
         least + self.draws.below(most - least + 1)
     }
 
-    /// A number about as large, which is a multiple of 8 or else odd.
+    /// A number from `least` to `most`, rounded up to a multiple of 8 if `is_aligned`, and otherwise to an odd number.
     pub fn width(&mut self, least: usize, most: usize, is_aligned: bool) -> usize {
         let width = self.between(least, most);
         if is_aligned { width.next_multiple_of(8) } else { width | 1 }
@@ -44,6 +45,7 @@ impl Trial<'_> {
         self.floats(rows, columns)?.to_dtype(self.compute.dtype)
     }
 
+    /// Records results for the comparison. `name` is shown by `doctor`, and is a value in its JSON.
     pub fn keep(&mut self, name: &'static str, results: impl IntoIterator<Item = Tensor>) -> Result<()> {
         for result in results {
             self.outcomes.push(Outcome { name, values: Values::of(&result)? });

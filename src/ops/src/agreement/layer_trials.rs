@@ -5,8 +5,8 @@ use candle_core::{Result, Tensor};
 use super::inputs::Trial;
 use crate::{
     Activation, Glu, Matrix, Packing, Scan, ScanHeads, StepWeights, TopK,
-    experts::{ExpertLayout, GroupedProduct},
-    rope::Direction,
+    direction::Direction,
+    experts::{ExpertLayout, GroupedMatmul},
 };
 
 impl Trial<'_> {
@@ -110,7 +110,7 @@ impl Trial<'_> {
             );
         }
         for (weights, layout) in &all {
-            let forward = GroupedProduct {
+            let forward = GroupedMatmul {
                 x: &x,
                 weights,
                 layout: *layout,
@@ -119,8 +119,7 @@ impl Trial<'_> {
                 scale: 1.0,
             };
             self.keep("experts", [self.backend.grouped_matmul(&forward, &routing, None)?])?;
-            let backward =
-                GroupedProduct { x: &dy, direction: Direction::Backward, bias: None, scale: -0.5, ..forward };
+            let backward = GroupedMatmul { x: &dy, direction: Direction::Backward, bias: None, scale: -0.5, ..forward };
             self.keep("experts backward", [self.backend.grouped_matmul(&backward, &routing, Some(x.copy()?))?])?;
         }
         for layout in [ExpertLayout::Stacked, ExpertLayout::Interleaved] {

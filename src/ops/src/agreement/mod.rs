@@ -1,4 +1,4 @@
-//! Holds two backends, or two devices, against each other on seeded inputs.
+//! Compares two backends, or two devices, on seeded inputs.
 //!
 //! The check of the fused kernels, `doctor` and the property tests all run the same trials.
 
@@ -9,12 +9,15 @@ mod outcome;
 mod trials;
 
 use candle_core::{DType, Result};
-pub use outcome::{Outcome, difference, differences};
-pub use trials::run;
+
+pub use self::{
+    outcome::{Outcome, difference, differences},
+    trials::run,
+};
 
 use crate::{Compute, Kernel};
 
-/// Each operation's largest [`difference`] between two computes, over every trial with these seeds.
+/// Each operation's largest [`difference`] between two backends, over every trial with these seeds.
 pub fn compare(reference: &Compute, other: &Compute, seeds: std::ops::Range<u64>) -> Result<Vec<(&'static str, f32)>> {
     let mut worst = indexmap::IndexMap::new();
     for (seed, kernel) in seeds.flat_map(|seed| Kernel::ALL.map(|kernel| (seed, kernel))) {

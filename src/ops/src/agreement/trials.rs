@@ -11,9 +11,9 @@ use super::{inputs::Trial, outcome::Outcome};
 use crate::{
     Activation, AdamStep, BatchIndices, Compute, Heads, Kernel, Matrix, Moments, Noise, NormSpec, NormWeights, Packing,
     Quantization, Rotary,
+    direction::Direction,
     lora::{LoraExpansion, LoraGradient, LoraProjection, LoraTerm},
     random::Key,
-    rope::Direction,
 };
 
 /// Runs a kernel's trial. The same seed gives the same inputs on every device and in every type.
@@ -54,8 +54,9 @@ impl Trial<'_> {
         let (k, n) = (self.width(1, 900, is_aligned), self.width(1, 150, is_aligned));
         for (a, stored) in [(self.matrix(m, k)?, DType::BF16), (self.matrix(k, m)?.t()?, DType::F32)] {
             for b in [self.floats(k, n)?.to_dtype(stored)?, self.floats(n, k)?.to_dtype(DType::F16)?.t()?] {
-                let (b, onto) = (Matrix::Dense(b), self.matrix(m, n)?);
-                let results = [self.backend.matmul(&a, &b, 1.0, None)?, self.backend.matmul(&a, &b, -0.5, Some(onto))?];
+                let (b, accumulator) = (Matrix::Dense(b), self.matrix(m, n)?);
+                let results =
+                    [self.backend.matmul(&a, &b, 1.0, None)?, self.backend.matmul(&a, &b, -0.5, Some(accumulator))?];
                 self.keep("product", results)?;
             }
         }
@@ -153,7 +154,7 @@ impl Trial<'_> {
         let half = self.width(130, 150, is_aligned);
         let packing = if is_aligned { self.batch(3, 6) } else { Packing::single(self.between(1000, 9000), 3) };
         let frequencies: Vec<_> = (0..half).map(|_| self.draws.unit()).collect();
-        // The odd shape turns only a part of each head, and has YaRN's amplitude.
+        // The odd shape rotates only a part of each head, and has YaRN's amplitude.
         let (amplitude, head_size) = if is_aligned { (1.0, 2 * half) } else { (1.25, 2 * half + self.between(1, 200)) };
         let angles = self.backend.rope_angles(
             Rotary { frequencies: &frequencies, amplitude, head_size },

@@ -2,7 +2,7 @@
 
 use candle_core::Tensor;
 
-use super::tape::{Activated, Tape, TapeError};
+use super::tape::{ActivationInputs, Tape, TapeError};
 use crate::{Activation, Glu};
 
 impl<E: TapeError> Tape<E> {
@@ -13,9 +13,9 @@ impl<E: TapeError> Tape<E> {
         let backend = self.backend.clone();
         let (x, to_x) = self.input(x);
         let (up, to_up) = up.map(|up| self.input(up)).unzip();
-        let activated = Activated::Separate { f, x: x.clone(), up: up.clone() };
+        let inputs = ActivationInputs::Separate { f, x: x.clone(), up: up.clone() };
         let wanted = to_x.wanted() || to_up.is_some_and(|slot| slot.wanted());
-        let y = self.output(activated.compute(&*backend)?, wanted, move |dy, gradients| {
+        let y = self.output(inputs.compute(&*backend)?, wanted, move |dy, gradients| {
             let Some((up, to_up)) = up.zip(to_up) else {
                 return Ok(gradients.add(to_x, || backend.activate_backward(f, &x, &dy))?);
             };
@@ -24,7 +24,7 @@ impl<E: TapeError> Tape<E> {
             Ok(gradients.add(to_up, || Ok(d_up))?)
         })?;
         // The inputs are kept in any case, and whatever takes y has its backward pass before they are overwritten.
-        self.recomputable = (wanted && self.kind.recomputes_activations()).then(|| (y.id(), activated));
+        self.recomputable = (wanted && self.kind.recomputes_activations()).then(|| (y.id(), inputs));
         Ok(y)
     }
 
@@ -32,11 +32,11 @@ impl<E: TapeError> Tape<E> {
     pub fn glu(&mut self, glu: Glu, x: &Tensor) -> Result<Tensor, E> {
         let backend = self.backend.clone();
         let (x, to_x) = self.input(x);
-        let activated = Activated::Joined(glu, x.clone());
-        let y = self.output(activated.compute(&*backend)?, to_x.wanted(), move |dy, gradients| {
+        let inputs = ActivationInputs::Joined(glu, x.clone());
+        let y = self.output(inputs.compute(&*backend)?, to_x.wanted(), move |dy, gradients| {
             Ok(gradients.add(to_x, || backend.glu_backward(glu, &x, &dy))?)
         })?;
-        self.recomputable = (to_x.wanted() && self.kind.recomputes_activations()).then(|| (y.id(), activated));
+        self.recomputable = (to_x.wanted() && self.kind.recomputes_activations()).then(|| (y.id(), inputs));
         Ok(y)
     }
 }

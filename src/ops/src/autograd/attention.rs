@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::Tensor;
 
 use super::tape::{Tape, TapeError, into_variable};
-use crate::{CacheSlots, Heads, Packing, attention::Attended, backend::attend_to_gathered};
+use crate::{CacheSlots, Heads, Packing, attention::AttentionOutput, backend::attend_to_gathered};
 
 impl<E: TapeError> Tape<E> {
     /// y = softmax(scale · q·kᵀ)·v for each head, each token seeing its own row up to itself. The `sinks` are frozen.
@@ -19,12 +19,12 @@ impl<E: TapeError> Tape<E> {
         let (backend, packing) = (self.backend.clone(), packing.clone());
         let [(q, to_q), (k, to_k), (v, to_v)] = qkv.map(|x| self.input(x));
         let slots = [to_q, to_k, to_v];
-        let Attended { y, sinks, log_sums } = backend.attention([&q, &k, &v], heads, sinks, &packing)?;
+        let AttentionOutput { y, sinks, log_sums } = backend.attention([&q, &k, &v], heads, sinks, &packing)?;
         if !slots.iter().any(|slot| slot.wanted()) {
             return Ok(y);
         }
         let y = into_variable(y)?;
-        let attended = Attended { y: y.detach(), sinks, log_sums };
+        let attended = AttentionOutput { y: y.detach(), sinks, log_sums };
         self.on_gradient(&y, move |dy, gradients| {
             let found = backend.attention_backward([&q, &k, &v], heads, &packing, &attended, &dy)?;
             Ok(slots.into_iter().zip(found).try_for_each(|(slot, gradient)| gradients.add(slot, || Ok(gradient)))?)
@@ -32,7 +32,7 @@ impl<E: TapeError> Tape<E> {
         Ok(y)
     }
 
-    /// The same for rows whose keys and values are in the `pools` of a cache. It has no backward pass.
+    /// Attention for rows whose keys and values are in the `pools` of a cache. It has no backward pass.
     pub fn cached_attention(
         &self,
         q: &Tensor,

@@ -5,11 +5,11 @@ use candle_core::Tensor;
 use super::tape::{Tape, TapeError};
 use crate::{
     Matrix, Routing, TopK,
+    direction::Direction::{self, Backward, Forward},
     experts::{
         ExpertLayout::{self, Interleaved, Stacked},
-        GroupedProduct,
+        GroupedMatmul,
     },
-    rope::Direction::{self, Backward, Forward},
 };
 
 /// y = x·Wₑᵀ + biasₑ + Σ scale · x·Aₑᵀ·Bₑᵀ for each slot and its expert e. The weight and the bias are frozen.
@@ -22,14 +22,15 @@ pub struct ExpertProjection {
     pub terms: Vec<(Tensor, Tensor, f32)>,
 }
 
-fn product<'a>(
+/// The operands of a grouped matmul with no bias.
+fn grouped<'a>(
     x: &'a Tensor,
     weights: &'a Matrix,
     layout: ExpertLayout,
     direction: Direction,
     scale: f32,
-) -> GroupedProduct<'a> {
-    GroupedProduct { x, weights, layout, direction, bias: None, scale }
+) -> GroupedMatmul<'a> {
+    GroupedMatmul { x, weights, layout, direction, bias: None, scale }
 }
 
 impl<E: TapeError> Tape<E> {
@@ -45,17 +46,17 @@ impl<E: TapeError> Tape<E> {
         Ok((routing, weights))
     }
 
-    /// `onto + x·Aₑᵀ·Bₑᵀ`, with the factors as in [`ExpertProjection`]. It has no backward pass.
+    /// `accumulator + x·Aₑᵀ·Bₑᵀ`, with the factors as in [`ExpertProjection`]. It has no backward pass.
     pub fn add_expert_term(
         &self,
-        onto: Tensor,
+        accumulator: Tensor,
         x: &Tensor,
         [a, b]: [Tensor; 2],
         routing: &Routing,
     ) -> Result<Tensor, E> {
         let [a, b] = [a.detach().contiguous()?, b.detach().contiguous()?].map(Matrix::Dense);
-        let u = self.backend.grouped_matmul(&product(&x.detach(), &a, Stacked, Forward, 1.0), routing, None)?;
-        Ok(self.backend.grouped_matmul(&product(&u, &b, Interleaved, Forward, 1.0), routing, Some(onto))?)
+        let u = self.backend.grouped_matmul(&grouped(&x.detach(), &a, Stacked, Forward, 1.0), routing, None)?;
+        Ok(self.backend.grouped_matmul(&grouped(&u, &b, Interleaved, Forward, 1.0), routing, Some(accumulator))?)
     }
 
     /// The projection of `x: [slots, in]`. With u = scale · x·Aᵀ, its backward pass for each expert is
@@ -64,29 +65,29 @@ impl<E: TapeError> Tape<E> {
         let (backend, routing) = (self.backend.clone(), routing.clone());
         let ExpertProjection { weight, bias, terms } = projection;
         let (x, to_x) = self.input(x);
-        let base = GroupedProduct { bias: bias.as_ref(), ..product(&x, &weight, Stacked, Forward, 1.0) };
+        let base = GroupedMatmul { bias: bias.as_ref(), ..grouped(&x, &weight, Stacked, Forward, 1.0) };
         let mut y = backend.grouped_matmul(&base, &routing, None)?;
         let mut saved = Vec::new();
         for (a, b, scale) in terms {
             let [(a, to_a), (b, to_b)] = [a, b].map(|factor| self.input(&factor));
             let [a, b] = [a.contiguous()?, b.contiguous()?].map(Matrix::Dense);
-            let u = backend.grouped_matmul(&product(&x, &a, Stacked, Forward, scale), &routing, None)?;
-            y = backend.grouped_matmul(&product(&u, &b, Interleaved, Forward, 1.0), &routing, Some(y))?;
+            let u = backend.grouped_matmul(&grouped(&x, &a, Stacked, Forward, scale), &routing, None)?;
+            y = backend.grouped_matmul(&grouped(&u, &b, Interleaved, Forward, 1.0), &routing, Some(y))?;
             saved.push((a, b, scale, to_a, to_b, u, x.clone()));
         }
         let wanted = to_x.wanted() || saved.iter().any(|(.., to_a, to_b, _, _)| to_a.wanted() || to_b.wanted());
         self.output(y, wanted, move |dy, gradients| {
             let mut through_adapters = Vec::new();
             for (a, b, scale, to_a, to_b, u, x) in saved {
-                let du = backend.grouped_matmul(&product(&dy, &b, Interleaved, Backward, scale), &routing, None)?;
+                let du = backend.grouped_matmul(&grouped(&dy, &b, Interleaved, Backward, scale), &routing, None)?;
                 gradients.add(to_b, || backend.grouped_gradient(&dy, &u, &routing, Interleaved))?;
                 gradients.add(to_a, || backend.grouped_gradient(&du, &x, &routing, Stacked))?;
                 through_adapters.push((du, a));
             }
             Ok(gradients.add(to_x, || {
-                let dx = backend.grouped_matmul(&product(&dy, &weight, Stacked, Backward, 1.0), &routing, None)?;
+                let dx = backend.grouped_matmul(&grouped(&dy, &weight, Stacked, Backward, 1.0), &routing, None)?;
                 through_adapters.iter().try_fold(dx, |dx, (du, a)| {
-                    backend.grouped_matmul(&product(du, a, Stacked, Backward, 1.0), &routing, Some(dx))
+                    backend.grouped_matmul(&grouped(du, a, Stacked, Backward, 1.0), &routing, Some(dx))
                 })
             })?)
         })

@@ -22,6 +22,7 @@ impl Slot {
     }
 }
 
+/// The gradients that a backward pass has computed so far, by tensor id.
 pub struct Gradients {
     pub(crate) backend: Arc<dyn Backend>,
     sums: HashMap<TensorId, Tensor>,

@@ -9,7 +9,7 @@ use candle_core::{DType, Tensor};
 
 use super::{
     gradients::{Gradients, Slot},
-    tape::{Activated, Tape, TapeError},
+    tape::{ActivationInputs, Tape, TapeError},
 };
 use crate::{
     Backend, Mask, Matrix,
@@ -53,7 +53,7 @@ struct Term {
 /// The layers' input, as the backward pass gets it.
 enum SavedInput {
     Kept(Tensor),
-    Recomputed(Activated),
+    Recomputed(ActivationInputs),
 }
 
 /// What the backward pass needs.
@@ -100,7 +100,7 @@ impl<E: TapeError> Tape<E> {
         let (projected, results) = forward(&*backend, &x, &layers)?;
 
         let wanted: Vec<_> = layers.iter().map(|layer| to_x.wanted() || layer.is_trained()).collect();
-        let x = recomputable.map_or(SavedInput::Kept(x), |(_, activated)| SavedInput::Recomputed(activated));
+        let x = recomputable.map_or(SavedInput::Kept(x), |(_, inputs)| SavedInput::Recomputed(inputs));
         let x = layers.iter().any(Layer::reads_input).then_some(x);
         let saved = Saved { backend, layers, projected, x, to_x };
         self.outputs(results.into_iter().zip(wanted), move |found, gradients| saved.backward(&found, gradients))
@@ -181,7 +181,7 @@ impl Saved {
 
         let x = match x {
             Some(SavedInput::Kept(x)) => Some(x),
-            Some(SavedInput::Recomputed(activated)) => Some(activated.compute(&*backend)?),
+            Some(SavedInput::Recomputed(inputs)) => Some(inputs.compute(&*backend)?),
             None => None,
         };
         factor_gradients(&terms, &du, x.as_ref(), gradients)?;

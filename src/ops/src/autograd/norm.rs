@@ -30,8 +30,9 @@ impl<E: TapeError> Tape<E> {
             let runs = ((), norm.weight.elem_count());
             gradients.add_column_sums(to_weight, || {
                 let spec = NormSpec { adds_one: false, ..norm.spec };
-                let unit = backend.norm(&x, &NormWeights { weight: norm.weight.ones_like()?, bias: None, spec })?;
-                unit.to_dtype(DType::F32)?.mul(&dy.to_dtype(DType::F32)?)?.reshape(runs)
+                let normalized =
+                    backend.norm(&x, &NormWeights { weight: norm.weight.ones_like()?, bias: None, spec })?;
+                normalized.to_dtype(DType::F32)?.mul(&dy.to_dtype(DType::F32)?)?.reshape(runs)
             })?;
             if let Some(slot) = to_bias {
                 gradients.add_column_sums(slot, || dy.reshape(runs))?;

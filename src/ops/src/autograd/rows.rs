@@ -1,4 +1,4 @@
-//! Taking some rows or columns of a matrix.
+//! Gathering and scattering rows, and splitting columns, on the tape.
 
 use candle_core::Tensor;
 
@@ -25,7 +25,7 @@ impl<E: TapeError> Tape<E> {
     }
 
     /// Cuts the columns of `x: [tokens, width]` into parts of the given widths. If these sum to a fraction of the width,
-    /// each such run of columns is cut alike, as each head's are.
+    /// every run of that many columns is cut in the same way, which splits each attention head.
     pub fn split(&mut self, x: &Tensor, widths: &[usize]) -> Result<Vec<Tensor>, E> {
         let (x, to_x) = self.input(x);
         let (shape, runs) = (x.shape().clone(), x.reshape(((), widths.iter().sum::<usize>()))?);

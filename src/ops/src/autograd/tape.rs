@@ -28,21 +28,23 @@ pub struct Tape<E = candle_core::Error> {
     /// The results of plain candle code that already have an entry.
     bridged: HashSet<TensorId>,
     /// The latest activation's result and how to compute it again, for the linear layer that takes it.
-    pub(crate) recomputable: Option<(TensorId, Activated)>,
+    pub(crate) recomputable: Option<(TensorId, ActivationInputs)>,
     /// A norm that was computed together with the residual add before it, until it is asked for.
     pub(crate) early_norm: Option<EarlyNorm>,
-    /// The graph node that new entries are charged to.
+    /// The graph node for which the time of new entries is counted.
     pub owner: Key,
 }
 
 /// An activation and its inputs, from which its result can be computed again.
 #[derive(Clone)]
-pub(crate) enum Activated {
+pub(crate) enum ActivationInputs {
+    /// f(x), or f(x)·up.
     Separate { f: Activation, x: Tensor, up: Option<Tensor> },
+    /// A gated activation whose gate and up values are in one tensor.
     Joined(Glu, Tensor),
 }
 
-impl Activated {
+impl ActivationInputs {
     pub fn compute(&self, backend: &dyn Backend) -> candle_core::Result<Tensor> {
         match self {
             Self::Separate { f, x, up } => backend.activate(*f, x, up.as_ref()),

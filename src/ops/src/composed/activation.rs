@@ -1,4 +1,4 @@
-//! Element-wise activations and their slopes, in plain candle calls.
+//! Element-wise activations and their derivatives, in plain candle calls.
 
 use candle_core::{DType, Result, Tensor};
 use candle_nn::ops::sigmoid;
@@ -18,7 +18,7 @@ pub fn activate(f: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor
 }
 
 /// f′(x)
-pub fn slope(f: Activation, x: &Tensor) -> Result<Tensor> {
+pub fn derivative(f: Activation, x: &Tensor) -> Result<Tensor> {
     let y = activate(f, x, None)?;
     Ok(match f {
         Activation::Relu => x.gt(0.0)?.to_dtype(x.dtype())?,
@@ -30,11 +30,11 @@ pub fn slope(f: Activation, x: &Tensor) -> Result<Tensor> {
         }
         Activation::GeluTanh => {
             // In f32, because x³ overflows f16 from x = 41.
-            let wide = x.to_dtype(DType::F32)?;
+            let x_f32 = x.to_dtype(DType::F32)?;
             let (c, d) = Activation::GELU_TANH;
-            let square = wide.sqr()?;
-            let s = sigmoid(&(&wide * square.affine(d.into(), c.into())?)?)?;
-            let inner = (wide * square.affine((3.0 * d).into(), c.into())?)?;
+            let square = x_f32.sqr()?;
+            let s = sigmoid(&(&x_f32 * square.affine(d.into(), c.into())?)?)?;
+            let inner = (x_f32 * square.affine((3.0 * d).into(), c.into())?)?;
             (&s * (inner * s.affine(-1.0, 1.0)?)?.affine(1.0, 1.0)?)?.to_dtype(x.dtype())?
         }
         Activation::Tanh => y.sqr()?.affine(-1.0, 1.0)?,

@@ -13,10 +13,11 @@ use std::{
 
 use candle_core::{D, DType, Device, Result, Tensor};
 
-use super::primitives::{NOTHING, dense_matmul};
+use super::primitives::{ZERO_ROW, dense_matmul};
 use crate::{
     Heads, Packing,
-    attention::Attended,
+    attention::AttentionOutput,
+    once::get_or_try_init,
     padded_grid::{GridIndices, MaskShape, PaddedGrid},
 };
 
@@ -29,13 +30,11 @@ pub fn queries_at_once(scores_each: usize) -> usize {
 impl PaddedGrid {
     /// The packing's grid, which is built on first use.
     fn for_packing<'a>(packing: &'a Packing, device: &Device) -> Result<&'a Self> {
-        if let Some(grid) = packing.grid.get() {
-            return Ok(grid);
-        }
-        let rows = packing.rows().len();
-        let length = (0..rows).map(|row| packing.row_length(row)).max().unwrap_or(0);
-        let indices = (rows > 1).then(|| GridIndices::new(packing, length, device)).transpose()?;
-        Ok(packing.grid.get_or_init(|| Self { rows, length, indices, masks: Mutex::default() }))
+        get_or_try_init(&packing.grid, || {
+            let (rows, length) = (packing.rows().len(), packing.longest_row());
+            let indices = (rows > 1).then(|| GridIndices::new(packing, length, device)).transpose()?;
+            Ok(Self { rows, length, indices, masks: Mutex::default() })
+        })
     }
 
     /// Unpacks `[tokens, key heads · n]` into `[rows, key heads, length, n]`, by the indices that `which` picks.
@@ -76,15 +75,15 @@ impl PaddedGrid {
 
 impl GridIndices {
     fn new(packing: &Packing, length: usize, device: &Device) -> Result<Self> {
-        let mut tokens = vec![NOTHING; packing.rows().len() * length];
+        let mut tokens = vec![ZERO_ROW; packing.rows().len() * length];
         let mut originals = tokens.clone();
-        let mut cells = vec![NOTHING; packing.tokens()];
+        let mut cells = vec![ZERO_ROW; packing.tokens()];
         for row in 0..packing.rows().len() {
             for position in 0..packing.row_length(row) {
                 let cell = row * length + position;
                 let token = packing.index(row, position);
                 tokens[cell] = token as u32;
-                if cells[token] == NOTHING {
+                if cells[token] == ZERO_ROW {
                     cells[token] = cell as u32;
                     originals[cell] = token as u32;
                 }
@@ -210,7 +209,7 @@ pub fn backward(
     qkv: [&Tensor; 3],
     heads: Heads,
     packing: &Packing,
-    attended: &Attended,
+    attended: &AttentionOutput,
     dy: &Tensor,
 ) -> Result<[Tensor; 3]> {
     let layer = PaddedQkv::new(qkv, heads, attended.sinks.as_ref(), packing)?;

@@ -5,9 +5,9 @@ use candle_core::{DType, Result, Tensor};
 use super::primitives::dense_matmul;
 use crate::{
     Routing, Selection, TopK,
-    experts::{ExpertLayout, GroupedProduct},
+    direction::Direction,
+    experts::{ExpertLayout, GroupedMatmul},
     indices::upload,
-    rope::Direction,
 };
 
 fn on_host(x: &Tensor) -> Result<Vec<f32>> {
@@ -82,22 +82,22 @@ pub fn route_backward(logits: &Tensor, top_k: &TopK, routing: &Routing, dy: &Ten
     Tensor::from_vec(gradient, logits.shape(), logits.device())?.to_dtype(logits.dtype())
 }
 
-pub fn matmul(product: &GroupedProduct, routing: &Routing, onto: Option<Tensor>) -> Result<Tensor> {
-    let (x, experts) = (product.x.contiguous()?, routing.experts());
-    let ((rows, columns), _) = product.sizes(experts)?;
-    let all = product.weights.to_dtype(x.dtype())?;
-    let all = match product.layout {
+pub fn matmul(job: &GroupedMatmul, routing: &Routing, accumulator: Option<Tensor>) -> Result<Tensor> {
+    let (x, experts) = (job.x.contiguous()?, routing.experts());
+    let ((rows, columns), _) = job.sizes(experts)?;
+    let all = job.weights.to_dtype(x.dtype())?;
+    let all = match job.layout {
         ExpertLayout::Stacked => all.reshape((experts, rows, columns))?,
         ExpertLayout::Interleaved => all.reshape((rows, columns, experts))?.permute((2, 0, 1))?.contiguous()?,
     };
     let used = routing.slots_on_host()?.into_iter().enumerate().filter(|(_, slots)| !slots.is_empty());
     let parts = used.map(|(expert, slots)| {
-        let weight = if product.direction == Direction::Forward { all.get(expert)?.t()? } else { all.get(expert)? };
-        let y = dense_matmul(&x.narrow(0, slots.start, slots.len())?, &weight)?.affine(product.scale.into(), 0.0)?;
-        product.bias.map_or(Ok(y.clone()), |bias| y.broadcast_add(&bias.get(expert)?.to_dtype(x.dtype())?))
+        let weight = if job.direction == Direction::Forward { all.get(expert)?.t()? } else { all.get(expert)? };
+        let y = dense_matmul(&x.narrow(0, slots.start, slots.len())?, &weight)?.affine(job.scale.into(), 0.0)?;
+        job.bias.map_or(Ok(y.clone()), |bias| y.broadcast_add(&bias.get(expert)?.to_dtype(x.dtype())?))
     });
     let y = Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?;
-    onto.map_or(Ok(y.clone()), |onto| onto + &y)
+    accumulator.map_or(Ok(y.clone()), |accumulator| accumulator + &y)
 }
 
 pub fn gradient(dy: &Tensor, x: &Tensor, routing: &Routing, layout: ExpertLayout) -> Result<Tensor> {

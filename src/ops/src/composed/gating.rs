@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor};
 use candle_nn::ops::sigmoid;
 
-use super::activation::{activate, slope};
+use super::activation::{activate, derivative};
 use crate::Glu;
 
 pub fn multiply(a: &Tensor, b: Option<&Tensor>, factor: f32) -> Result<Tensor> {
@@ -57,12 +57,12 @@ pub fn glu_backward(glu: Glu, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
     let (axis, gate, up) = gate_and_up(glu, x)?;
     let dy = dy.to_dtype(gate.dtype())?;
     let gradients = match glu {
-        Glu::Halves(f) => [(&dy * slope(f, &gate)? * up)?, activate(f, &gate, Some(&dy))?],
+        Glu::Halves(f) => [(&dy * derivative(f, &gate)? * up)?, activate(f, &gate, Some(&dy))?],
         Glu::Clamped { alpha, limit } => {
             let [g, s, u] = clamped(&gate, &up, alpha, limit)?;
             let where_unclamped = |value: &Tensor| &dy * value.le(limit)?.to_dtype(DType::F32)?;
-            let slope = (&s * (&g * s.affine(-1.0, 1.0)?)?.affine(alpha.into(), 1.0)?)?;
-            [(where_unclamped(&gate)? * slope * u)?, (where_unclamped(&up.abs()?)? * g * s)?]
+            let derivative = (&s * (&g * s.affine(-1.0, 1.0)?)?.affine(alpha.into(), 1.0)?)?;
+            [(where_unclamped(&gate)? * derivative * u)?, (where_unclamped(&up.abs()?)? * g * s)?]
         }
     };
     Tensor::stack(&gradients, axis)?.reshape(x.shape())?.to_dtype(x.dtype())

@@ -1,7 +1,8 @@
 //! The operations composed of candle calls, for any device and precision. These are the backend's default bodies.
 //!
-//! Nothing here reads a value back to the host or loops over rows. CUDA's matmul takes a matrix or its transpose
-//! but no other strides, and its fused kernels take contiguous tensors only. Norms, softmax and the loss are in f32.
+//! Except for the experts' routing, nothing here reads a value back to the host. On CUDA, candle's matmul takes a matrix
+//! or its transpose but no other strides, and its fused kernels take contiguous tensors only. Norms, softmax and the loss
+//! are in f32.
 
 mod activation;
 pub mod attention;
@@ -11,20 +12,25 @@ pub mod gating;
 mod primitives;
 pub mod scan;
 
-pub use activation::{activate, slope};
-pub use attention::queries_at_once;
 use candle_core::{D, DType, Device, Result, Tensor};
 use candle_nn::ops::softmax_last_dim;
-use primitives::{NOTHING, dense_matmul};
 
-use crate::{AdamStep, Angles, Matrix, Moments, NormSpec, NormWeights, Packing, Rotary, Selection, rope::Direction};
+use self::primitives::{ZERO_ROW, dense_matmul};
+pub use self::{
+    activation::{activate, derivative},
+    attention::queries_at_once,
+};
 
-pub fn matmul(a: &Tensor, b: &Matrix, scale: f32, onto: Option<Tensor>) -> Result<Tensor> {
+use crate::{
+    AdamStep, Angles, Matrix, Moments, NormSpec, NormWeights, Packing, Rotary, Selection, direction::Direction,
+};
+
+pub fn matmul(a: &Tensor, b: &Matrix, scale: f32, accumulator: Option<Tensor>) -> Result<Tensor> {
     let mut y = dense_matmul(a, &b.to_dtype(a.dtype())?)?;
     if scale != 1.0 {
         y = y.affine(scale.into(), 0.0)?;
     }
-    onto.map_or(Ok(y.clone()), |onto| onto + &y)
+    accumulator.map_or(Ok(y.clone()), |accumulator| accumulator + &y)
 }
 
 /// CUDA's `index_add` takes its indices one after another, so it gets only the repeats. Each other row of the gradient
@@ -33,7 +39,7 @@ pub fn select_rows_backward(dy: &Tensor, selection: &Selection) -> Result<Tensor
     let [starts, places] = &*selection.reverse_map()?;
     let (mut first, mut later_places, mut repeated_rows) = (Vec::new(), Vec::new(), Vec::new());
     for (row, range) in (0u32..).zip(starts.windows(2)) {
-        let (place, later) = places[range[0] as usize..range[1] as usize].split_first().unwrap_or((&NOTHING, &[]));
+        let (place, later) = places[range[0] as usize..range[1] as usize].split_first().unwrap_or((&ZERO_ROW, &[]));
         first.push(*place);
         later_places.extend(later);
         repeated_rows.extend(later.iter().map(|_| row));
@@ -49,7 +55,7 @@ pub fn select_rows_backward(dy: &Tensor, selection: &Selection) -> Result<Tensor
 pub fn norm(x: &Tensor, norm: &NormWeights) -> Result<Tensor> {
     let runs = x.reshape(((), norm.weight.elem_count()))?.to_dtype(DType::F32)?;
     let y = if norm.spec.centred {
-        unit(&runs, norm.spec)?.0.broadcast_mul(&norm.gain()?)?
+        normalize(&runs, norm.spec)?.0.broadcast_mul(&norm.gain()?)?
     } else {
         candle_nn::ops::rms_norm(&runs.contiguous()?, &norm.gain()?, norm.spec.epsilon)?
     };
@@ -58,9 +64,9 @@ pub fn norm(x: &Tensor, norm: &NormWeights) -> Result<Tensor> {
 
 /// With n the normalised x, r the factor that made it, and g = dy·gain: dx = r·(g − n·mean(g·n) − [mean g]).
 pub fn norm_backward(x: &Tensor, norm: &NormWeights, dy: &Tensor, earlier: Option<&Tensor>) -> Result<Tensor> {
-    let (unit, factor) = unit(&x.reshape(((), norm.weight.elem_count()))?, norm.spec)?;
-    let g = dy.reshape(unit.shape())?.to_dtype(DType::F32)?.broadcast_mul(&norm.gain()?)?;
-    let mut dx = (&g - unit.broadcast_mul(&(&g * &unit)?.mean_keepdim(1)?)?)?;
+    let (normalized, factor) = normalize(&x.reshape(((), norm.weight.elem_count()))?, norm.spec)?;
+    let g = dy.reshape(normalized.shape())?.to_dtype(DType::F32)?.broadcast_mul(&norm.gain()?)?;
+    let mut dx = (&g - normalized.broadcast_mul(&(&g * &normalized)?.mean_keepdim(1)?)?)?;
     if norm.spec.centred {
         dx = dx.broadcast_sub(&g.mean_keepdim(1)?)?;
     }
@@ -85,16 +91,16 @@ pub fn rope(parts: &[Tensor], angles: &Angles, direction: Direction) -> Result<V
     let (tokens, half) = angles.cos.dims2()?;
     let cos = angles.cos.to_dtype(parts[0].dtype())?;
     let sin = angles.sin.affine(direction.sign().into(), 0.0)?.to_dtype(cos.dtype())?;
-    let turn = |x: &Tensor| {
+    let rotate = |x: &Tensor| {
         let heads = x.contiguous()?.reshape((1, tokens, (), angles.head_size))?;
-        let turned = candle_nn::rotary_emb::rope_thd(&heads.narrow(3, 0, 2 * half)?.contiguous()?, &cos, &sin)?;
+        let rotated = candle_nn::rotary_emb::rope_thd(&heads.narrow(3, 0, 2 * half)?.contiguous()?, &cos, &sin)?;
         match angles.head_size - 2 * half {
-            0 => turned,
-            rest => Tensor::cat(&[turned, heads.narrow(3, 2 * half, rest)?.contiguous()?], 3)?,
+            0 => rotated,
+            rest => Tensor::cat(&[rotated, heads.narrow(3, 2 * half, rest)?.contiguous()?], 3)?,
         }
         .reshape(x.shape())
     };
-    parts.iter().map(turn).collect()
+    parts.iter().map(rotate).collect()
 }
 
 pub fn cross_entropy(logits: &Tensor, targets: &Tensor, weight: Option<f32>) -> Result<(Tensor, Option<Tensor>)> {
@@ -132,7 +138,7 @@ pub fn adamw(state: &Moments, gradient: &Tensor, step: &AdamStep) -> Result<()> 
 }
 
 /// The normalised rows in f32, and each row's factor 1/√(mean(x²) + ε).
-fn unit(x: &Tensor, spec: NormSpec) -> Result<(Tensor, Tensor)> {
+fn normalize(x: &Tensor, spec: NormSpec) -> Result<(Tensor, Tensor)> {
     let mut x = x.to_dtype(DType::F32)?;
     if spec.centred {
         x = x.broadcast_sub(&x.mean_keepdim(1)?)?;

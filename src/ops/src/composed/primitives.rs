@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor};
 
 /// The index at which candle selects a row of zeros.
-pub const NOTHING: u32 = u32::MAX;
+pub const ZERO_ROW: u32 = u32::MAX;
 
 /// candle's matmul, held on every device to the strides that cuBLAS takes, so that a test on a CPU finds a mismatch.
 pub fn dense_matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
@@ -15,7 +15,7 @@ pub fn dense_matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
             && !is_dense(rows, columns, (down, across))
             && !is_dense(columns, rows, (across, down))
         {
-            candle_core::bail!("a product's operand has the strides {:?}, which CUDA refuses", operand.stride());
+            candle_core::bail!("a matmul's operand has the strides {:?}, which CUDA refuses", operand.stride());
         }
     }
     a.matmul(b)

@@ -1,5 +1,5 @@
 //! The scan in plain candle calls and in f32, one chunk at a time and batched over the heads. `crate::scan` has the
-//! formulas, and the names here are its own.
+//! formulas, and the names here follow them.
 
 use std::ops::Range;
 

@@ -8,7 +8,7 @@ use std::{borrow::Cow, ops::Range};
 use super::{
     matmul::{Left, Matmul, Right},
     parallel::for_each,
-    simd::{dot, sigmoid, softmax, vectorised},
+    simd::{dot, softmax_with_sink, vectorised},
 };
 use crate::{Heads, Packing};
 
@@ -221,11 +221,7 @@ impl<'a> Attention<'a> {
             let position = positions.start + row / heads.group();
             let window = heads.seen(position..position + 1);
             let (first, end) = (window.start - seen.start, window.end - seen.start);
-            let log_sum = softmax(&mut scores[first..end], 1.0);
-            if let Some(sink) = self.sinks.get(head * heads.group() + row % heads.group()) {
-                let share = sigmoid(log_sum - sink);
-                scores[first..end].iter_mut().for_each(|p| *p *= share);
-            }
+            softmax_with_sink(&mut scores[first..end], self.sinks.get(head * heads.group() + row % heads.group()));
             scores[..first].fill(0.0);
             scores[end..].fill(0.0);
         });

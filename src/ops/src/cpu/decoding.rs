@@ -4,7 +4,7 @@
 
 use super::{
     parallel::for_each,
-    simd::{dot, sigmoid, softmax, vectorised},
+    simd::{dot, softmax_with_sink, vectorised},
 };
 use crate::{CacheSlots, Heads};
 
@@ -27,11 +27,7 @@ pub fn attention([q, keys, values]: [&[f32]; 3], heads: Heads, sinks: &[f32], sl
                 }
             }
             for (member, p) in p.chunks_exact_mut(seen.len()).enumerate() {
-                let log_sum = softmax(p, 1.0);
-                if let Some(sink) = sinks.get(head * group + member) {
-                    let share = sigmoid(log_sum - sink);
-                    p.iter_mut().for_each(|p| *p *= share);
-                }
+                softmax_with_sink(p, sinks.get(head * group + member));
             }
             for (index, &slot) in seen.iter().enumerate() {
                 for (member, y) in y.chunks_exact_mut(size).enumerate() {

@@ -1,4 +1,4 @@
-//! The grouped products of routed experts on the CPU.
+//! The grouped matmuls of routed experts on the CPU.
 //!
 //! Most experts have few slots, and each of those is one task. An expert with a large share of them gets all the cores.
 
@@ -16,8 +16,8 @@ use super::{
 };
 use crate::{
     Routing,
-    experts::{ExpertLayout, GroupedProduct},
-    rope::Direction,
+    direction::Direction,
+    experts::{ExpertLayout, GroupedMatmul},
 };
 
 /// One expert's slots, and its part of the result.
@@ -55,22 +55,22 @@ fn for_each_expert(
     for_each(small.into_iter(), usize::MAX, work);
 }
 
-pub fn matmul(product: &GroupedProduct, routing: &Routing, onto: Option<Tensor>) -> Result<Tensor> {
-    let (experts, (slots, depth)) = (routing.experts(), product.x.dims2()?);
-    let ((rows, columns), width) = product.sizes(experts)?;
+pub fn matmul(job: &GroupedMatmul, routing: &Routing, accumulator: Option<Tensor>) -> Result<Tensor> {
+    let (experts, (slots, depth)) = (routing.experts(), job.x.dims2()?);
+    let ((rows, columns), width) = job.sizes(experts)?;
     let zeros = || tensor(fill_rows(slots, [width], |_, _| {}).into_iter().next().unwrap_or_default(), (slots, width));
-    let (y, all_slots) = (onto.map_or_else(zeros, Ok)?, routing.slots_on_host()?);
+    let (y, all_slots) = (accumulator.map_or_else(zeros, Ok)?, routing.slots_on_host()?);
     let multiply = |x: &[f32], bias: &[f32], stored: StoredWeights, y: &mut [f32]| {
         for_each_expert(
             all_slots,
             y,
             |slots| slots * width,
             |mut group| {
-                if product.bias.is_some() {
+                if job.bias.is_some() {
                     group.result.chunks_exact_mut(width).for_each(|row| add_to(row, &bias[group.expert * width..]));
                 }
                 let gathered: Vec<f32>;
-                let values = match (product.layout, stored) {
+                let values = match (job.layout, stored) {
                     (ExpertLayout::Interleaved, StoredWeights::F32(all)) => {
                         gathered = all[group.expert..].iter().step_by(experts).take(rows * columns).copied().collect();
                         StoredWeights::F32(&gathered)
@@ -78,13 +78,13 @@ pub fn matmul(product: &GroupedProduct, routing: &Routing, onto: Option<Tensor>)
                     _ => stored.starting_at(group.expert * rows * columns),
                 };
                 let left = Left::rows(&x[group.slots.start * depth..], depth);
-                let right = Right { values, stride: columns, transposed: product.direction == Direction::Forward };
-                group.add(Matmul { left, right, size: [group.slots.len(), depth, width], scale: product.scale });
+                let right = Right { values, stride: columns, transposed: job.direction == Direction::Forward };
+                group.add(Matmul { left, right, size: [group.slots.len(), depth, width], scale: job.scale });
             },
         );
     };
-    read([product.x, product.bias.unwrap_or(product.x)], |[x, bias]| {
-        read_stored(product.weights, |stored| write(&y, |y| multiply(x, bias, stored, y)))
+    read([job.x, job.bias.unwrap_or(job.x)], |[x, bias]| {
+        read_stored(job.weights, |stored| write(&y, |y| multiply(x, bias, stored, y)))
     })??;
     Ok(y)
 }

@@ -17,22 +17,27 @@ mod simd;
 mod stored;
 mod thread_pool;
 
-use access::{ReadGuard, read, read_stored, tensor, write};
-use attention::Attention;
 use candle_core::{D, DType, Result, Tensor, bail};
-pub use heap::{keep_heap, trim_heap};
-use matmul::{Left, Matmul, Right};
-use parallel::{fill_rows, for_each};
-pub use simd::vector_instructions;
-use simd::vectorised;
-pub use thread_pool::threads;
+
+use self::{
+    access::{ReadGuard, read, read_stored, tensor, write},
+    attention::Attention,
+    matmul::{Left, Matmul, Right},
+    parallel::{fill_rows, for_each},
+    simd::vectorised,
+};
+pub use self::{
+    heap::{keep_heap, trim_heap},
+    simd::vector_instructions,
+    thread_pool::threads,
+};
 
 use crate::{
     Activation, AdamStep, Angles, Backend, CacheSlots, Glu, Heads, Mask, Matrix, Moments, NormWeights, Packing,
     PickRule, Picked, Routing, Scan, Selection,
-    attention::Attended,
-    experts::{ExpertLayout, GroupedProduct},
-    rope::Direction,
+    attention::AttentionOutput,
+    direction::Direction,
+    experts::{ExpertLayout, GroupedMatmul},
 };
 
 /// The CPU backend. It has no state.
@@ -170,10 +175,10 @@ impl Backend for Cpu {
         heads: Heads,
         sinks: Option<&Tensor>,
         packing: &Packing,
-    ) -> Result<Attended> {
+    ) -> Result<AttentionOutput> {
         let scores = floats_or_none(sinks)?;
         let y = tensor(read(qkv, |qkv| Attention { qkv, heads, sinks: &scores, packing }.forward())?, qkv[0].shape())?;
-        Ok(Attended { y, sinks: sinks.cloned(), log_sums: None })
+        Ok(AttentionOutput { y, sinks: sinks.cloned(), log_sums: None })
     }
 
     fn attention_backward(
@@ -181,7 +186,7 @@ impl Backend for Cpu {
         qkv: [&Tensor; 3],
         heads: Heads,
         packing: &Packing,
-        attended: &Attended,
+        attended: &AttentionOutput,
         dy: &Tensor,
     ) -> Result<[Tensor; 3]> {
         let ([q, k, v], sinks) = (qkv, &floats_or_none(attended.sinks.as_ref())?);
@@ -248,8 +253,8 @@ impl Backend for Cpu {
         Ok([like(dq, q)?, like(dk, k)?, like(dv, v)?, like(dg, g)?, like(d_beta, beta)?])
     }
 
-    fn grouped_matmul(&self, product: &GroupedProduct, routing: &Routing, onto: Option<Tensor>) -> Result<Tensor> {
-        experts::matmul(product, routing, onto)
+    fn grouped_matmul(&self, job: &GroupedMatmul, routing: &Routing, accumulator: Option<Tensor>) -> Result<Tensor> {
+        experts::matmul(job, routing, accumulator)
     }
 
     fn grouped_gradient(&self, dy: &Tensor, x: &Tensor, routing: &Routing, layout: ExpertLayout) -> Result<Tensor> {
@@ -387,7 +392,7 @@ fn remap_rows<const N: usize>(
     tensor(values, (rows, width))
 }
 
-/// A copy of a small tensor's values, or none at all.
+/// A copy of a small tensor's values, or an empty list if there is no tensor.
 fn floats_or_none(x: Option<&Tensor>) -> Result<Vec<f32>> {
     x.map_or(Ok(Vec::new()), |x| read([x], |[values]| values.to_vec()))
 }

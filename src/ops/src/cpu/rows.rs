@@ -1,5 +1,5 @@
-//! The CPU kernels that work on one row at a time: norms, RoPE, activations and AdamW. The caller runs rows in
-//! parallel.
+//! The CPU kernels that work on one row at a time: norms, RoPE, activations, soft-capping and AdamW. The caller runs
+//! rows in parallel.
 
 use super::simd::{dot, exp, sigmoid, sum, sum_pairs, vectorised};
 use crate::{Activation, AdamStep, Glu, NormSpec};
@@ -131,7 +131,7 @@ pub fn soft_cap(x: &[f32], cap: f32, dy: Option<&[f32]>, y: &mut [f32]) {
     });
 }
 
-/// gpt-oss's g, σ(α·g) and u + 1. A NaN stays one.
+/// gpt-oss's g, σ(α·g) and u + 1. A NaN stays NaN.
 #[inline(always)]
 fn clamped([gate, up]: [f32; 2], alpha: f32, limit: f32) -> (f32, f32, f32) {
     let g = if gate > limit { limit } else { gate };

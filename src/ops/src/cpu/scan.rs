@@ -1,4 +1,4 @@
-//! The scan on the CPU, with one task for each value head. `crate::scan` has the formulas, and the names here are its own.
+//! The scan on the CPU, with one task for each value head. `crate::scan` has the formulas, and the names here follow them.
 //!
 //! A head's state and one chunk's matrices fit in a core's cache. The tasks fill buffers of their own, and those of the
 //! heads that share a key head are then summed in a fixed order.
@@ -69,7 +69,7 @@ fn decay(x: f32) -> f32 {
 }
 
 impl Layer<'_> {
-    /// The readers of a chunk of `size` tokens.
+    /// How many rows of X read the state in a chunk of `size` tokens: the queries, and under the delta rule the keys.
     fn readers(self, size: usize) -> usize {
         if self.heads.is_delta_rule { 2 * size } else { size }
     }
@@ -144,7 +144,8 @@ impl Layer<'_> {
         multiply(keys, Right::rows(&written, value_size), [key_size, size, value_size], state, true);
     }
 
-    /// The output, and with a `first` state that is not empty, the last state.
+    /// Returns the output and the final state. `states` is the initial state of a single row, or empty for zeros. The
+    /// final state is valid only if an initial one was given.
     pub fn forward(self, mut states: Vec<f32>) -> (Vec<f32>, Vec<f32>) {
         let (value_size, keeps_state) = (self.heads.value_size, !states.is_empty());
         states.resize(self.heads.value * self.state_size(), 0.0);

@@ -138,6 +138,16 @@ pub fn softmax(scores: &mut [f32], weight: f32) -> f32 {
     maximum + total.ln()
 }
 
+/// Replaces attention scores by their softmax. A `sink` is one more score in the denominator.
+#[inline(always)]
+pub fn softmax_with_sink(scores: &mut [f32], sink: Option<&f32>) {
+    let log_sum = softmax(scores, 1.0);
+    if let Some(sink) = sink {
+        let share = sigmoid(log_sum - sink);
+        scores.iter_mut().for_each(|p| *p *= share);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

@@ -261,7 +261,7 @@ impl Module {
         let handle = unsafe {
             let (address, bytes) = result::module::get_global(self.handle, symbol("_geometry")?).w()?;
             if bytes != size_of::<Geometry>() {
-                bail!("the kernel {name} is of another version");
+                bail!("the kernel {name} was compiled from another version's source: compile it again");
             }
             result::memcpy_dtoh_sync(std::slice::from_mut(&mut geometry), address).w()?;
             result::module::get_function(self.handle, symbol("")?).w()?
@@ -282,7 +282,8 @@ impl Module {
         Ok(self.function(name)?.geometry.tile.map(|size| size as usize))
     }
 
-    /// Queues a kernel with enough blocks for this much work in x, y and z. Each kernel says what its work is.
+    /// Queues a kernel. `work` is the problem's size along x, y and z, such as tokens and columns, and each kernel's
+    /// comment says what it counts. The grid is that divided by the kernel's tile, rounded up.
     ///
     /// # Safety
     /// The arguments must have the types of the kernel's parameters, and the sizes among them must be those of the

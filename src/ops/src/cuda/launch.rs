@@ -1,4 +1,4 @@
-//! What a launch is made of. The `repr(C)` types here and in `fused/` mirror the structs of the same name in kernels/.
+//! The arguments of a kernel launch. The `repr(C)` types here and in `fused/` mirror structs in kernels/.
 
 use std::{fmt, marker::PhantomData};
 

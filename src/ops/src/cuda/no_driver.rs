@@ -1,4 +1,4 @@
-//! What stands for driver.rs in a build without CUDA. It finds no card, so nothing can get as far as a launch.
+//! Replaces driver.rs in a build without CUDA. It finds no card, so nothing can get as far as a launch.
 
 use std::path::Path;
 

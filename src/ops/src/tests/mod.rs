@@ -24,7 +24,7 @@ fn both_backends() -> [Compute; 2] {
     [Compute::cpu(), Compute::composed(&Device::Cpu, DType::F32)]
 }
 
-/// Holds `ours` to the value and gradients of `plain`, on both backends.
+/// Asserts that `ours` has the value and gradients of `plain`, on both backends.
 fn agrees(
     shapes: &[&[usize]],
     ours: impl Fn(&mut Tape, &[Tensor]) -> Result<Tensor>,

@@ -5,7 +5,7 @@ use candle_core::{DType, Result, Tensor, bail};
 use super::state::Fused;
 use crate::{
     Heads, Kernel, Packing,
-    attention::Attended,
+    attention::AttentionOutput,
     cuda::launch::{Span, arguments, int},
 };
 
@@ -75,13 +75,12 @@ impl KeyParts {
     fn new(tile_rows: usize, heads: Heads, packing: &Packing) -> Result<Self> {
         /// A few for each multiprocessor of a large card. It is a constant so that sums do not depend on the card.
         const ENOUGH_BLOCKS: usize = 512;
-        const MOST_PARTS: usize = 64;
+        const MAX_PARTS: usize = 64;
         let tokens = packing.tokens();
         let blocks = heads.key_value * tokens.div_ceil(tile_rows);
         let own_parts = (ENOUGH_BLOCKS / blocks).clamp(1, heads.group().div_ceil(2));
         // A block for the prefix then has no more queries than the one for the start of the longest row.
-        let longest = (0..packing.rows().len()).map(|row| packing.row_length(row)).max().unwrap_or(0);
-        let shared_parts = own_parts * tokens.div_ceil(longest.max(1)).min(MOST_PARTS);
+        let shared_parts = own_parts * tokens.div_ceil(packing.longest_row().max(1)).min(MAX_PARTS);
         Ok(Self {
             tile_rows: int(tile_rows)?,
             shared_tiles: int(packing.prefix().div_ceil(tile_rows))?,
@@ -142,7 +141,7 @@ impl Fused {
         heads: Heads,
         sinks: Option<&Tensor>,
         packing: &Packing,
-    ) -> Result<Attended> {
+    ) -> Result<AttentionOutput> {
         let (q, k, v, tokens) = (q.contiguous()?, k.contiguous()?, v.contiguous()?, packing.tokens());
         let (y, log_sums) = (self.output(q.shape(), self.dtype)?, self.output((heads.query, tokens), DType::F32)?);
         let problem = self.attention_problem(heads, sinks, packing)?;
@@ -152,7 +151,7 @@ impl Fused {
         let sums = Span::new(&log_sums, DType::F32, heads.query * tokens)?;
         // SAFETY: these are the parameters in attention_forward.cuh, and the tensors have the problem's sizes.
         unsafe { self.module.launch(variant.forward, [heads.query, tokens, 1], &[&problem, &q, &k, &v, &to, &sums]) }?;
-        Ok(Attended { y, sinks: sinks.cloned(), log_sums: Some(log_sums) })
+        Ok(AttentionOutput { y, sinks: sinks.cloned(), log_sums: Some(log_sums) })
     }
 
     pub(super) fn launch_attention_backward(
@@ -174,9 +173,9 @@ impl Fused {
         let problem = self.attention_problem(heads, None, packing)?;
         let queries = |tensor| Span::new(tensor, self.dtype, tokens * heads.query * heads.size);
         let keys = |tensor| Span::new(tensor, self.dtype, tokens * heads.key_value * heads.size);
-        let figures = |tensor| Span::new(tensor, DType::F32, heads.query * tokens);
-        let inputs = BackwardInputs([queries(&q)?, keys(&k)?, keys(&v)?, queries(&dy)?, figures(log_sums)?]);
-        let [y, to_q, deltas] = [queries(y)?, queries(&dq)?, figures(&deltas)?];
+        let per_head = |tensor| Span::new(tensor, DType::F32, heads.query * tokens);
+        let inputs = BackwardInputs([queries(&q)?, keys(&k)?, keys(&v)?, queries(&dy)?, per_head(log_sums)?]);
+        let [y, to_q, deltas] = [queries(y)?, queries(&dq)?, per_head(&deltas)?];
         let work = [heads.query, tokens, 1];
         // SAFETY: these are the parameters in attention_backward.cuh, and the tensors have the problem's sizes.
         unsafe { self.module.launch(variant.query_gradient, work, &[&problem, &inputs, &y, &to_q, &deltas]) }?;

@@ -9,11 +9,11 @@ use super::{attention, decoding, lora, scan, state::Fused};
 use crate::{
     Activation, AdamStep, Angles, Backend, CacheSlots, Glu, Heads, Kernel, Mask, Matrix, Moments, NormWeights, Packing,
     PickRule, Picked, Rotary, Routing, Scan, Selection, StepWeights, TopK,
-    attention::Attended,
+    attention::AttentionOutput,
     backend::{self, Composed},
-    experts::{ExpertLayout, GroupedProduct},
+    direction::Direction,
+    experts::{ExpertLayout, GroupedMatmul},
     lora::{LoraExpansion, LoraGradient, LoraProjection},
-    rope::Direction,
 };
 
 impl Fused {
@@ -29,7 +29,7 @@ impl Fused {
 }
 
 impl Backend for Fused {
-    fn matmul(&self, a: &Tensor, b: &Matrix, scale: f32, onto: Option<Tensor>) -> Result<Tensor> {
+    fn matmul(&self, a: &Tensor, b: &Matrix, scale: f32, accumulator: Option<Tensor>) -> Result<Tensor> {
         let b = match b {
             Matrix::Blocks { .. } | Matrix::Packed { .. } if self.runs(Kernel::Dequantize, a) => {
                 self.launch_dequantize(b)?
@@ -37,9 +37,9 @@ impl Backend for Fused {
             _ => b.to_dtype(a.dtype())?,
         };
         if self.runs(Kernel::Matmul, a) {
-            self.launch_gemm(a, &b, scale, onto)
+            self.launch_gemm(a, &b, scale, accumulator)
         } else {
-            Composed.matmul(a, &Matrix::Dense(b), scale, onto)
+            Composed.matmul(a, &Matrix::Dense(b), scale, accumulator)
         }
     }
 
@@ -151,7 +151,7 @@ impl Backend for Fused {
         heads: Heads,
         sinks: Option<&Tensor>,
         packing: &Packing,
-    ) -> Result<Attended> {
+    ) -> Result<AttentionOutput> {
         match attention::Variant::for_heads(heads).filter(|variant| self.runs(variant.kernel, qkv[0])) {
             Some(variant) => self.launch_attention(variant, qkv, heads, sinks, packing),
             None => Composed.attention(qkv, heads, sinks, packing),
@@ -163,7 +163,7 @@ impl Backend for Fused {
         qkv: [&Tensor; 3],
         heads: Heads,
         packing: &Packing,
-        attended: &Attended,
+        attended: &AttentionOutput,
         dy: &Tensor,
     ) -> Result<[Tensor; 3]> {
         // Only the fused forward pass gives the sums.
@@ -272,11 +272,11 @@ impl Backend for Fused {
         }
     }
 
-    fn grouped_matmul(&self, product: &GroupedProduct, routing: &Routing, onto: Option<Tensor>) -> Result<Tensor> {
-        if self.runs(Kernel::Experts, product.x) {
-            self.launch_grouped_matmul(product, routing, onto)
+    fn grouped_matmul(&self, job: &GroupedMatmul, routing: &Routing, accumulator: Option<Tensor>) -> Result<Tensor> {
+        if self.runs(Kernel::Experts, job.x) {
+            self.launch_grouped_matmul(job, routing, accumulator)
         } else {
-            Composed.grouped_matmul(product, routing, onto)
+            Composed.grouped_matmul(job, routing, accumulator)
         }
     }
 

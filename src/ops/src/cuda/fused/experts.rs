@@ -6,8 +6,8 @@ use super::{state::Fused, weight::Weight};
 use crate::{
     Routing, Selection, TopK,
     cuda::launch::{Span, arguments, int},
-    experts::{self, ExpertLayout},
-    rope::Direction,
+    direction::Direction,
+    experts::{ExpertLayout, GroupedMatmul},
 };
 
 #[repr(C)]
@@ -39,6 +39,7 @@ struct GroupedProduct<'a> {
 
 arguments!(Router<'_>, Experts<'_>, GroupedProduct<'_>);
 
+/// The whole of a u32 tensor.
 fn indices(tensor: &Tensor) -> Result<Span<'_>> {
     Span::new(tensor, DType::U32, tensor.elem_count())
 }
@@ -106,23 +107,22 @@ impl Fused {
 
     pub(super) fn launch_grouped_matmul(
         &self,
-        product: &experts::GroupedProduct,
+        job: &GroupedMatmul,
         routing: &Routing,
-        onto: Option<Tensor>,
+        accumulator: Option<Tensor>,
     ) -> Result<Tensor> {
-        let (x, count, slots) = (product.x.contiguous()?, routing.experts(), routing.choices.elem_count());
-        let ((sizes, width), adds_to_y) = (product.sizes(count)?, onto.is_some().into());
-        let y = onto.map_or_else(|| self.output((slots, width), self.dtype), Ok)?;
+        let (x, count, slots) = (job.x.contiguous()?, routing.experts(), routing.choices.elem_count());
+        let ((sizes, width), adds_to_y) = (job.sizes(count)?, accumulator.is_some().into());
+        let y = accumulator.map_or_else(|| self.output((slots, width), self.dtype), Ok)?;
         let operands = GroupedProduct {
             x: Span::new(&x, self.dtype, slots * x.dim(1)?)?,
-            bias: Span::optional(product.bias, DType::F32, count * width)?,
+            bias: Span::optional(job.bias, DType::F32, count * width)?,
             y: Span::new(&y, self.dtype, slots * width)?,
-            scale: product.scale,
+            scale: job.scale,
             adds_to_y,
         };
-        let name = if product.direction == Direction::Forward { "grouped_matmul" } else { "grouped_matmul_backward" };
-        let (experts, weight) =
-            (Experts::new(routing, sizes, product.layout)?, Weight::of(product.weights, self.dtype)?);
+        let name = if job.direction == Direction::Forward { "grouped_matmul" } else { "grouped_matmul_backward" };
+        let (experts, weight) = (Experts::new(routing, sizes, job.layout)?, Weight::of(job.weights, self.dtype)?);
         let work = [slots + count * self.module.tile(name)?[0], width, 1];
         // SAFETY: these are the parameters in experts.cuh, and the tensors have the routing's slots and the weights' sizes.
         unsafe { self.module.launch(name, work, &[&experts, &weight, &operands]) }?;

@@ -12,11 +12,11 @@ use crate::{
 /// The most jobs, or terms, in one launch.
 const MOST_JOBS: usize = 8;
 /// The kernels read their wide operand again for every 16 ranks. Above this rank, cuBLAS takes the products.
-const MOST_RANK: usize = 64;
+const MAX_RANK: usize = 64;
 
 /// Whether the kernels take a factor of `[width, rank]`.
 pub fn is_thin(factor: &Tensor) -> bool {
-    factor.dims2().is_ok_and(|(_, rank)| rank <= MOST_RANK)
+    factor.dims2().is_ok_and(|(_, rank)| rank <= MAX_RANK)
 }
 
 pub fn fits_one_launch(job: &LoraExpansion) -> bool {
@@ -129,7 +129,7 @@ impl Fused {
             let to = Span::new(&bits, DType::U32, words)?;
             // SAFETY: these are the parameters in dropout.cuh.
             unsafe { self.module.launch("dropout_table", [words, 1, 1], &[&to, &table.key.0, &table.rate]) }?;
-            Ok(bits)
+            Result::Ok(bits)
         })?;
         let token_keys = Span::new(&packing.indices(&self.device)?.keys, DType::U32, 2 * tokens)?;
         Ok((Mask { table: Span::new(bits, DType::U32, words)?, token_keys, place: place.0 }, table.kept_factor()))

@@ -1,4 +1,4 @@
-//! Matrix products by cuBLAS, which adds to its result in the same pass.
+//! The matmul by cuBLAS, which accumulates into its result in the same pass.
 
 use candle_core::{Result, Tensor, bail};
 
@@ -9,16 +9,22 @@ use crate::cuda::{
 };
 
 impl Fused {
-    /// `onto + scale·a·b`, in the storage of `onto` if that is given.
-    pub(super) fn launch_gemm(&self, a: &Tensor, b: &Tensor, scale: f32, onto: Option<Tensor>) -> Result<Tensor> {
+    /// `accumulator + scale·a·b`, in the storage of `accumulator` if that is given.
+    pub(super) fn launch_gemm(
+        &self,
+        a: &Tensor,
+        b: &Tensor,
+        scale: f32,
+        accumulator: Option<Tensor>,
+    ) -> Result<Tensor> {
         let ((m, k), (depth, n)) = (a.dims2()?, b.dims2()?);
-        if depth != k || onto.as_ref().is_some_and(|onto| onto.dims() != [m, n]) {
+        if depth != k || accumulator.as_ref().is_some_and(|accumulator| accumulator.dims() != [m, n]) {
             bail!("cannot multiply [{m}, {k}] by [{depth}, {n}]");
         }
         let dense = |x: &Tensor| if is_dense(x) { Ok(x.clone()) } else { x.contiguous() };
         let (a, b) = (dense(a)?, dense(b)?);
-        let keep = if onto.is_some() { 1.0 } else { 0.0 };
-        let c = onto.map_or_else(|| self.output((m, n), self.dtype), |onto| onto.contiguous())?;
+        let keep = if accumulator.is_some() { 1.0 } else { 0.0 };
+        let c = accumulator.map_or_else(|| self.output((m, n), self.dtype), |accumulator| accumulator.contiguous())?;
         let gemm = Gemm {
             dtype: self.dtype,
             size: [int(m)?, int(k)?, int(n)?],

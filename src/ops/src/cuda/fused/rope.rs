@@ -8,7 +8,7 @@ use super::state::Fused;
 use crate::{
     Angles, Packing, Rotary,
     cuda::launch::{Span, int},
-    rope::Direction,
+    direction::Direction,
 };
 
 /// The elements that a thread takes: `VECTOR` in common.cuh.
@@ -41,11 +41,11 @@ impl Fused {
     pub(super) fn launch_rope(&self, parts: &[Tensor], angles: &Angles, direction: Direction) -> Result<Vec<Tensor>> {
         let ((tokens, half), size) = (angles.cos.dims2()?, angles.head_size);
         let parts = parts.iter().map(Tensor::contiguous).collect::<Result<Vec<_>>>()?;
-        let turned = parts.iter().map(|x| self.output(x.shape(), self.dtype)).collect::<Result<Vec<_>>>()?;
+        let rotated = parts.iter().map(|x| self.output(x.shape(), self.dtype)).collect::<Result<Vec<_>>>()?;
         let heads = [0, 1].map(|index| parts.get(index).map_or(0, |x| x.elem_count() / (tokens * size)));
         let span = |tensor, index: usize| Span::optional(tensor, self.dtype, tokens * heads[index] * size);
         let [q, k, to_q, to_k] =
-            [span(parts.first(), 0)?, span(parts.get(1), 1)?, span(turned.first(), 0)?, span(turned.get(1), 1)?];
+            [span(parts.first(), 0)?, span(parts.get(1), 1)?, span(rotated.first(), 0)?, span(rotated.get(1), 1)?];
         let [cos, sin] = angle_spans(angles)?;
         let work = [tokens, (heads[0] + heads[1]) * half.div_ceil(VECTOR), 1];
         let [query_heads, key_heads, size, half] = [int(heads[0])?, int(heads[1])?, int(size)?, int(half)?];
@@ -57,7 +57,7 @@ impl Fused {
                 &[&q, &k, &to_q, &to_k, &cos, &sin, &query_heads, &key_heads, &size, &half, &direction.sign()],
             )
         }?;
-        Ok(turned)
+        Ok(rotated)
     }
 }
 

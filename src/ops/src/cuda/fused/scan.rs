@@ -36,7 +36,7 @@ struct Steps<'a>([Span<'a>; 4], [f32; 2]);
 
 arguments!(Problem<'_>, Gradients<'_>, Steps<'_>);
 
-/// The bytes for each token that the backward pass takes meanwhile: the chunks' states, and the parts of dq and dk.
+/// The backward pass's temporary memory in bytes per token: the chunks' states, and the partial sums of dq and dk.
 pub fn fused_scan_bytes(heads: ScanHeads) -> u64 {
     let for_each_key_element = heads.value_size.div_ceil(CHUNK) + 2 * heads.value_size.div_ceil(SLICE);
     (heads.value * heads.key_size * for_each_key_element * size_of::<f32>()) as u64
@@ -101,11 +101,11 @@ impl Fused {
     ) -> Result<(Problem<'a>, [usize; 3])> {
         let (Scan { heads, inputs: [q, k, v, g, beta], skip }, tokens) = (scan, packing.tokens());
         let keys = |tensor| Span::new(tensor, self.dtype, tokens * heads.key * heads.key_size);
-        let figures = |tensor| Span::new(tensor, DType::F32, tokens * heads.value);
+        let per_head = |tensor| Span::new(tensor, DType::F32, tokens * heads.value);
         let values = Span::new(v, self.dtype, tokens * heads.value * heads.value_size)?;
         let (indices, segments) = (packing.indices(&self.device)?, packing.segments().len());
         let problem = Problem {
-            inputs: [keys(q)?, keys(k)?, values, figures(g)?, figures(beta)?],
+            inputs: [keys(q)?, keys(k)?, values, per_head(g)?, per_head(beta)?],
             skip: Span::optional(skip.as_ref(), DType::F32, heads.value)?,
             bounds: Span::new(&indices.bounds, DType::U32, segments + 1)?,
             parents: Span::new(&indices.parents, DType::U32, segments)?,
@@ -116,13 +116,14 @@ impl Fused {
         Ok((problem, [heads.value_size, heads.value, if level == 0 { 1 } else { segments - 1 }]))
     }
 
-    /// Room for this many states.
+    /// Allocates this many recurrent states.
     fn states(&self, scan: &Scan, count: usize) -> Result<Tensor> {
         let (heads, key_size, value_size) = scan.heads.state_shape();
         self.output((count * heads, key_size, value_size), DType::F32)
     }
 
-    /// Goes through the levels in turn. It writes those of the last state, each chunk's state and y that are there.
+    /// Runs the forward kernel for each level in turn. It writes the final state to `last`, each chunk's initial state
+    /// to `saved` and the output to `y`, as far as those are given.
     fn sweep(
         &self,
         scan: &Scan,
