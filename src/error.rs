@@ -1,4 +1,4 @@
-//! The one error type.
+//! The crate's one error type, and the ways to make one from a failed read or write, or from a panic.
 //!
 //! An error is data: its kind, the file, line and config key at fault, what would have been right, and the sentences
 //! that say so. It becomes text only where it is shown, so code that needs one of those parts never reads the message.

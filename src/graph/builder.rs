@@ -72,17 +72,18 @@ impl FlowBuilder {
         self
     }
 
-    /// x → m(x)
+    /// Passes the stream through `module`: x → module(x).
     pub fn through(self, module: impl IntoModule) -> Self {
         self.add_step("through", StepOp::Through, [module])
     }
 
-    /// x → x + m(x)
+    /// Adds a residual connection around `module`: x → x + module(x).
     pub fn also(self, module: impl IntoModule) -> Self {
         self.add_step("also", StepOp::Also, [module])
     }
 
-    /// Runs m(x) aside, and the stream goes on unchanged. A [`tag`](Self::tag) straight after names the side output.
+    /// Runs `module` on a side branch, and leaves the stream unchanged. A [`tag`](Self::tag) straight after names the
+    /// branch's output.
     pub fn fork(self, module: impl IntoModule) -> Self {
         self.add_step("fork", StepOp::Fork, [module])
     }
@@ -184,7 +185,7 @@ impl FlowBuilder {
             if let Some(closed) =
                 step.consumers().iter().map(|m| m.describe()).find(|description| !description.named_inputs)
             {
-                bail!("{} takes no named inputs", closed.name());
+                bail!("{} takes no named inputs, so `using` cannot follow it", closed.name());
             }
             step.using.extend(tags.into_iter().map(Into::into));
             step.using_origin = builder.origin.clone();
@@ -215,7 +216,8 @@ impl FlowBuilder {
         self.add_step("switch", StepOp::Switch, router_and_branches(router, branches))
     }
 
-    /// Σ wᵢ·mᵢ(x), with w = router(x) of shape `[…, n]`. The router normalises, not the gate.
+    /// Sums all the experts' outputs with weights: Σ wᵢ·expertᵢ(x), with w = router(x) of shape `[…, n]`. The weights
+    /// are used as the router gives them, and are not normalised.
     ///
     /// ```
     /// use loradeck::graph::FlowBuilder;
@@ -285,7 +287,7 @@ impl FlowBuilder {
     fn open_branches(&mut self) -> Result<&mut Step> {
         match self.flow.steps.last_mut() {
             Some(step) if step.op == StepOp::Split(None) => Ok(step),
-            _ => bail!("there is only one stream: it needs a `split` before it"),
+            _ => bail!("there are no open branches here: put a `split` before it"),
         }
     }
 

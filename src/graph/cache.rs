@@ -1,4 +1,4 @@
-//! What a model remembers of its rows' tokens, so that decoding computes only the new ones.
+//! The KV cache and the recurrent states of the rows that are being generated, so that each step computes only new tokens.
 //!
 //! All rows keep their keys and values in one [`KvPool`]. A [`RowState`] names a row's slots there, and holds its
 //! convolution windows and recurrent states. A pass gives new states and changes none that it was given, so a clone is a
@@ -118,7 +118,7 @@ pub struct CachedPass<'a> {
 }
 
 impl<'a> CachedPass<'a> {
-    /// Gives each of the packing's tokens a slot. `rows` are the states that the packing goes on from.
+    /// Gives each of the packing's tokens a slot. `rows` are the states that the packing's rows continue from.
     pub fn new(
         pool: &'a mut KvPool,
         mut rows: Vec<RowState>,

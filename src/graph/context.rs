@@ -14,7 +14,7 @@ use std::{
 use candle_core::{DType, Device, Tensor, backprop::GradStore};
 use indexmap::IndexMap;
 
-use super::{CachedPass, NormParameters};
+use super::{CachedPass, NormParameters, SharedValue};
 use crate::{
     error::{Error, Result, bail, input_error},
     ops::{Angles, Compute, Gradients, Mask, Noise, Packing, Rotary, Tape},
@@ -36,9 +36,10 @@ pub struct Context<'a> {
     pause: Option<Pause<'a>>,
     /// Keep only each layer's input, and run the layer again for its backward pass.
     checkpointing: bool,
+    /// The rotary angles that have been computed in this pass, by a hash of their settings.
     angles: HashMap<Key, Angles>,
-    /// The values that one module leaves for later ones, by name, such as keys that later layers use again.
-    shared: HashMap<String, Tensor>,
+    /// The values that one module leaves for later ones, such as keys that later layers use again.
+    shared: HashMap<SharedValue, Tensor>,
     /// For each layer of experts that has run, where each expert's slots begin, with the end of the last.
     pub(crate) expert_offsets: Vec<Tensor>,
     observed: IndexMap<(Key, String), Observed>,
@@ -234,7 +235,7 @@ impl<'a> Context<'a> {
         Ok(Some(noise.mask(self.next_site_key(), &self.packing(tokens), width, rate)))
     }
 
-    /// The rotary angles of a packing, made once for all the layers that turn alike.
+    /// The rotary angles of a packing, computed once for all the layers that have the same RoPE settings.
     pub(crate) fn angles(&mut self, rotary: Rotary, packing: &Packing) -> Result<Angles> {
         let sizes = Key(packing.tokens() as u64).with(rotary.head_size as u64);
         let key =
@@ -247,16 +248,16 @@ impl<'a> Context<'a> {
     }
 
     /// Leaves a value for later modules of this pass. It must be the result of one of the tape's operations.
-    pub(crate) fn share(&mut self, name: String, value: Tensor) {
+    pub(crate) fn share(&mut self, name: SharedValue, value: Tensor) {
         self.shared.insert(name, value);
     }
 
-    /// A value that an earlier module has left. Its name reads as a phrase, such as "the keys of `path`".
-    pub(crate) fn shared(&self, name: &str) -> Result<Tensor> {
-        self.shared
-            .get(name)
-            .cloned()
-            .ok_or_else(|| input_error!("a layer needs {name}, which no step before it computes"))
+    /// A value that an earlier module has left.
+    pub(crate) fn shared(&self, name: &SharedValue) -> Result<Tensor> {
+        self.shared.get(name).cloned().ok_or_else(|| {
+            input_error!("a layer needs {name}, which no step before it computes")
+                .note("Keep the module that computes it in the graph, ahead of the layers that use it.")
+        })
     }
 
     /// Does `work` as the `index`-th child of the running node, on the given pass, with named inputs.

@@ -1,4 +1,4 @@
-//! A built [`Graph`]: its data, how it is run, and queries about its modules, parameters, memory and causality.
+//! A built [`Graph`]: its data, the ways to call it, and queries about its modules and parameters.
 //!
 //! The steps never change after `build`. The only mutable state here is the values that forward references carry from
 //! one call to the next.
@@ -12,15 +12,14 @@ use std::{
 use candle_core::{Device, Tensor, Var};
 
 use super::{
-    Context, Description, Module, NodeKind, Parameter, Reach,
+    Context, Description, Module, NodeKind, Parameter,
     module::{Role, Width},
-    step::{BuilderCall, MapSource, Step, StepOp},
+    step::{BuilderCall, Step, StepOp},
 };
 use crate::{
-    error::{Error, Result, bail, input_error},
-    ops::BackendKind,
+    error::{Error, Result, bail},
     random::Key,
-    text::quote,
+    text::plural,
 };
 
 /// Steps in a fixed order, from [`FlowBuilder::build`](super::FlowBuilder::build). Clones share weights and state.
@@ -82,7 +81,8 @@ impl Graph {
     /// Runs a graph that declares more [`input`](super::FlowBuilder::input)s.
     pub fn forward_with(&self, x: &Tensor, inputs: &[Tensor], cx: &mut Context) -> Result<Tensor> {
         if inputs.len() != self.flow.inputs.len() {
-            bail!("the graph declares {} more inputs, and was given {}", self.flow.inputs.len(), inputs.len());
+            let declared = plural(self.flow.inputs.len(), "extra input");
+            bail!("the graph declares {declared}, but was given {}", inputs.len());
         }
         self.flow.run(x, inputs, &self.flow.steps, cx)
     }
@@ -158,29 +158,6 @@ impl Graph {
         }
     }
 
-    /// Estimates how many activation values are saved for the backward pass, per token: in the whole graph, and in its
-    /// largest layer. With `checkpointing`, a layer saves only its input until it is recomputed.
-    pub(crate) fn saved_activations_per_token(&self, checkpointing: bool, backend: BackendKind) -> (usize, usize) {
-        let (mut all, mut layer) = (0usize, 0);
-        let saved = |description: Description| {
-            description.saved_activations - if backend.recomputes_activations() { description.recomputable } else { 0 }
-        };
-        for step in &self.flow.steps {
-            for module in &step.modules {
-                let (own, inner) = Self::of(&**module).map_or((saved(module.describe()), 0), |graph| {
-                    graph.saved_activations_per_token(checkpointing && !self.flow.is_layer, backend)
-                });
-                let passes = if let StepOp::Loop(_, passes) = step.op { passes } else { 1 };
-                all = all.saturating_add(own.saturating_mul(passes));
-                layer = layer.max(inner);
-            }
-        }
-        match self.flow.is_layer {
-            true => (if checkpointing { self.flow.input.unwrap_or(0) } else { all }, all),
-            false => (all, layer),
-        }
-    }
-
     /// Locates `error` at the innermost step that contains `module`.
     pub(crate) fn blame(&self, module: &dyn Module, error: Error) -> Error {
         fn contains(outer: &dyn Module, inner: &dyn Module) -> bool {
@@ -198,55 +175,6 @@ impl Graph {
     /// Locates `error` at the call that declared the graph's extra inputs.
     pub(crate) fn blame_inputs(&self, error: Error) -> Error {
         self.flow.inputs_origin.blame(error)
-    }
-
-    /// Refuses any step by which a token could see a later token, another row or another batch.
-    pub(crate) fn ensure_causal(&self) -> Result<()> {
-        let graphs = self.modules();
-        for graph in std::iter::once(self).chain(graphs.iter().filter_map(|module| Self::of(&**module))) {
-            let mut tagged: HashSet<_> = graph.flow.inputs.iter().chain(&graph.flow.input_tags).cloned().collect();
-            for step in &graph.flow.steps {
-                if let Some(reason) = causality_violation(step, &tagged) {
-                    return Err(step
-                        .origin
-                        .blame(input_error!("a language model cannot train with this step: {reason}")));
-                }
-                tagged.extend(step.inner_tags().into_iter().chain(step.tags.clone()));
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Why `step` would break causality, if it would. `tagged` has the tags that are set before it.
-fn causality_violation(step: &Step, tagged: &HashSet<String>) -> Option<String> {
-    fn first_position_dependent(module: &dyn Module) -> Option<Description> {
-        let own = Some(module.describe()).filter(|description| description.reach > Reach::Token);
-        own.or_else(|| module.children().iter().find_map(|child| first_position_dependent(&**child)))
-    }
-    if let Some(name) = step.using.iter().find(|name| !tagged.contains(*name)) {
-        return Some(format!("{} is a forward reference, which would carry one batch into the next", quote(name)));
-    }
-    if let Some(reader) =
-        step.modules.iter().map(|module| module.describe()).find(|description| description.reach == Reach::Batch)
-    {
-        return Some(format!(
-            "{} reads the whole batch, so a token would see later tokens and other rows",
-            reader.name()
-        ));
-    }
-    match step.op {
-        StepOp::Switch if step.modules[0].describe().reach > Reach::Nothing => {
-            Some("a switch's router would choose for the whole batch from its data".into())
-        }
-        StepOp::Loop(..) if step.modules.len() > 1 => {
-            Some("the halt would decide for the whole batch from its data".into())
-        }
-        StepOp::Map { source, batched } if batched == matches!(source, MapSource::Slices(_)) => {
-            let description = first_position_dependent(&*step.modules[0])?;
-            Some(format!("this map hides the batch's rows and positions from {}", description.name()))
-        }
-        _ => None,
     }
 }
 

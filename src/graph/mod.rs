@@ -44,11 +44,12 @@
 
 mod builder;
 mod cache;
+mod causality;
 mod context;
 mod dot;
 mod fingerprint;
 mod flow;
-mod looking_back;
+mod memory;
 mod module;
 mod next_norm;
 mod node_kind;
@@ -56,10 +57,12 @@ mod operation;
 mod parameter;
 mod print;
 mod run;
+mod shared_value;
 mod step;
 mod structural_hash;
 #[cfg(test)]
 mod tests;
+mod token_mixing;
 mod tree;
 mod validate;
 
@@ -76,6 +79,7 @@ pub(crate) use node_kind::NodeKind;
 pub(crate) use operation::{Operation, hash_of};
 pub use parameter::{Init, Parameter};
 pub(crate) use print::Row;
+pub(crate) use shared_value::SharedValue;
 pub use step::Merge;
 pub use tree::Node;
 pub(crate) use validate::MAX_NESTING;

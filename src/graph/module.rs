@@ -71,7 +71,7 @@ pub(crate) enum Width {
     Unknown,
 }
 
-/// Which rows of the input one row of the output depends on.
+/// Which tokens of the input one token of the output depends on. The check of causality reads this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Reach {
     /// The output ignores the input.
@@ -135,7 +135,7 @@ impl Description {
         Self { path: Some(path.into()), ..self }
     }
 
-    /// Its settings, in a few words. They are part of the structural hash.
+    /// Its settings, in a few words. For a module of your own, they are part of the structural hash.
     pub fn detail(self, detail: impl Into<String>) -> Self {
         Self { detail: detail.into(), ..self }
     }

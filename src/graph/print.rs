@@ -86,8 +86,8 @@ impl<'a> Row<'a> {
         let node = self.node;
         let kind = Some(node.kind.as_str()).filter(|_| !node.is_flow() && node.path.is_some());
         let meaning = match node.known_kind() {
-            Some(NodeKind::Also) => "x + m(x)",
-            Some(NodeKind::Fork) => "aside; x goes on",
+            Some(NodeKind::Also) => "residual connection",
+            Some(NodeKind::Fork) => "side branch, not added back",
             _ => &node.detail,
         };
         text::one_line(
@@ -111,9 +111,9 @@ impl<'a> Row<'a> {
         is_here && (name.is_empty() || self.node.tags.iter().chain(&self.node.inputs).any(|tag| tag == name))
     }
 
-    /// The node's connections as text: `in #x` for an input, `← #x` for a value from `using`, and `#x` for a tag.
+    /// The node's connections as text: `input #x` for an input, `uses #x` for a value from `using`, and `#x` for a tag.
     pub fn wiring(&self) -> Vec<String> {
-        let lists = [("in #", &self.node.inputs), ("← #", &self.node.using), ("#", &self.node.tags)];
+        let lists = [("input #", &self.node.inputs), ("uses #", &self.node.using), ("#", &self.node.tags)];
         lists
             .iter()
             .flat_map(|(mark, names)| names.iter().map(move |name| format!("{mark}{}", text::one_line(name))))
@@ -127,9 +127,16 @@ impl<'a> Row<'a> {
         if repeats > 1 {
             parts.push(format!("× {repeats}"));
         }
-        parts.extend([self.about(), self.shape()]);
+        parts.push(self.about());
+        // The Graph view has column headings. Here each figure has to say what it is.
+        match (node.input, node.output) {
+            (None, None) => {}
+            (None, Some(output)) => parts.push(format!("output width {output}")),
+            (Some(_), _) => parts.push(format!("width {}", self.shape())),
+        }
         if node.parameters > 0 {
-            parts.push(format!("({})", text::count(node.parameters)));
+            let noun = if node.parameters == 1 { "parameter" } else { "parameters" };
+            parts.push(format!("({} {noun}{})", text::count(node.parameters), if repeats > 1 { " each" } else { "" }));
         }
         if node.trained > 0 && node.children.is_empty() {
             parts.push("trained".into());

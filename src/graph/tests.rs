@@ -254,8 +254,8 @@ fn build_names_the_first_mistake_and_its_step() {
         (open().through(Identity).merge(Merge::Add), "step 2 (`through`): 2 branches are open"),
         (open().tag("t"), "step 2 (`tag`): 2 branches are open"),
         (open(), "step 2 (`build`): 2 branches are open"),
-        (new().merge(Merge::Add), "step 1 (`merge`): there is only one stream"),
-        (new().tag_group("g"), "step 1 (`tag_group`): there is only one stream"),
+        (new().merge(Merge::Add), "step 1 (`merge`): there are no open branches"),
+        (new().tag_group("g"), "step 1 (`tag_group`): there are no open branches"),
         (new().split([Identity]), "two or more branches"),
         (new().gate(Identity, [Identity]), "two or more branches"),
         (new().tag("t").through(Identity).tag("t"), "step 3 (`tag`): the name `t` is used twice"),
@@ -264,17 +264,20 @@ fn build_names_the_first_mistake_and_its_step() {
         (new().tag("t").through(linear("a")).using(["t"]), "`a` takes no named inputs"),
         (new().tag("state").through(StateAdd).using(["stat"]), "nothing is tagged `stat`; did you mean `state`?"),
         (new().map(Identity).over("t").tag("t"), "nothing before it is tagged `t`"),
-        (new().through(new().input(["a"])), "declares 1 more inputs, and `using` hands it 0"),
+        (new().through(new().input(["a"])), "declares 1 extra input, but `using` hands it 0"),
         (new().loop_body(Identity).for_n(0), "at least one pass"),
         (new().loop_body(new().loop_body(Identity).for_n(101)).for_n(100), "10100 passes"),
         (new().also(Linear::new("a", 4, 5)), "differ in width: 4 and 5"),
-        (new().gate(SoftmaxRouter::new("r", 4, 3), [Identity, Identity]), "differ in width: 2 and 3"),
-        (new().through(linear("a")).map(Identity).slices(3), "a width of 4 has no 3 equal slices"),
+        (
+            new().gate(SoftmaxRouter::new("r", 4, 3), [Identity, Identity]),
+            "has 2 branches, but its router gives 3 weights",
+        ),
+        (new().through(linear("a")).map(Identity).slices(3), "a width of 4 cannot be cut into 3 equal slices"),
         (new().through(Dropout::new(1.0)), "step 1 (`through`): a dropout rate"),
         (new().switch(FixedRouter::new(2), [Identity, Identity]), "chooses branch 2, and the branches are 0 to 1"),
         (
             new().fork(Linear::new("a", 4, 3)).tag("t").through(StateAdd).using(["t"]),
-            "step 4 (`using`): the stream and `t` differ in width: 4 and 3",
+            "step 4 (`using`): the step's input and `t` differ in width: 4 and 3",
         ),
         (
             new().through(linear("a")).through(sequence![Embedding::new("e", 9, 4)]),
@@ -330,18 +333,18 @@ fn the_tree_prints_every_construct_and_folds_identical_layers() {
     let graph = graph.gate(SoftmaxRouter::new("r", 4, 2), modules![Identity, Activation::Relu]).using(["x"]).tag("y");
     let tree = graph.loop_body(Identity).until_cond(ThresholdHalt::new(1.0), 5).build().unwrap().tree();
     let expected = "\
-a \"net\"  4  (58)  in #x
-├─ layers.0–2  × 3  4  (16)
-│  └─ also  x + m(x)  (16)
-│     └─ w  Linear  4  (16)  trained
-├─ gate  weighted sum of 2  (10)  #y
-│  ├─ router: SoftmaxRouter  4 → 2  (10)  ← #x
-│  │  └─ r  Linear, bias  4 → 2  (10)  trained
+a \"net\"  width 4  (58 parameters)  input #x
+├─ layers.0–2  × 3  width 4  (16 parameters each)
+│  └─ also  residual connection  (16 parameters)
+│     └─ w  Linear  width 4  (16 parameters)  trained
+├─ gate  weighted sum of 2 branches  (10 parameters)  #y
+│  ├─ router: SoftmaxRouter  width 4 → 2  (10 parameters)  uses #x
+│  │  └─ r  Linear, bias  width 4 → 2  (10 parameters)  trained
 │  ├─ 0: Identity
 │  └─ 1: Activation  relu
 └─ loop  1 to 5 passes
    ├─ Identity
-   └─ halt: ThresholdHalt  above 1  → 1
+   └─ halt: ThresholdHalt  when any value is above 1  output width 1
 ";
     assert_eq!(tree.to_string(), expected);
     assert!(tree.to_dot().contains(r#"label="a \"net\"";"#) && tree.to_dot().contains(r#"[label="x", style=dashed]"#));

@@ -12,7 +12,7 @@ use super::{
     module::Width,
     step::{HaltCheck, MapSource, Step, StepOp},
 };
-use crate::random::Key;
+use crate::{random::Key, text::plural};
 
 /// A module or a step of a [`Graph`]. It prints as text, and serialises as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -166,18 +166,19 @@ fn step_kind_and_detail(step: &Step) -> (&'static str, String) {
         StepOp::Through => (NodeKind::Through, String::new()),
         StepOp::Also => (NodeKind::Also, String::new()),
         StepOp::Fork => (NodeKind::Fork, String::new()),
-        StepOp::Split(Some(Merge::Mean)) => (NodeKind::Split, "mean".into()),
-        StepOp::Split(_) => (NodeKind::Split, "add".into()),
+        StepOp::Split(Some(Merge::Mean)) => (NodeKind::Split, "mean of the branches".into()),
+        StepOp::Split(_) => (NodeKind::Split, "sum of the branches".into()),
+        StepOp::Loop(HaltCheck::Never, 1) => (NodeKind::Loop, "1 pass".into()),
         StepOp::Loop(HaltCheck::Never, passes) => (NodeKind::Loop, format!("{passes} passes")),
         StepOp::Loop(HaltCheck::Before, passes) => (NodeKind::Loop, format!("0 to {passes} passes")),
         StepOp::Loop(HaltCheck::After, passes) => (NodeKind::Loop, format!("1 to {passes} passes")),
-        StepOp::Switch => (NodeKind::Switch, format!("one of {}", step.modules.len() - 1)),
-        StepOp::Gate => (NodeKind::Gate, format!("weighted sum of {}", step.modules.len() - 1)),
+        StepOp::Switch => (NodeKind::Switch, format!("runs one of {} branches", step.modules.len() - 1)),
+        StepOp::Gate => (NodeKind::Gate, format!("weighted sum of {} branches", step.modules.len() - 1)),
         StepOp::Map { source, batched } => {
             let parts = match (source, &step.over) {
-                (MapSource::Slices(count), _) => format!("{count} slices"),
-                (_, Some(tag)) => format!("each row of {tag}"),
-                _ => "each row".into(),
+                (MapSource::Slices(count), _) => format!("over {} of the width", plural(count, "slice")),
+                (_, Some(tag)) => format!("over each row of #{tag}"),
+                _ => "over each row".into(),
             };
             (NodeKind::Map, if batched { parts + ", batched" } else { parts })
         }

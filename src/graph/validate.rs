@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     error::{Result, bail, input_error},
-    text::quote,
+    text::{plural, quote},
 };
 
 /// How deep graphs may nest, which bounds the recursion of everything that walks them.
@@ -82,7 +82,7 @@ impl Validator {
             StepOp::Through => self.output_width(&*modules[0], x)?,
             StepOp::Also => {
                 let y = self.output_width(&*modules[0], x)?;
-                self.unify(x, y, "the stream and what `also` adds to it")?
+                self.unify(x, y, "the input of `also` and the output that is added to it")?
             }
             StepOp::Fork => {
                 let side = self.output_width(&*modules[0], x)?;
@@ -97,7 +97,7 @@ impl Validator {
             StepOp::Loop(halting, passes) => {
                 let y = self.output_width(&*modules[0], x)?;
                 let repeats = passes > 1 || halting == HaltCheck::Before;
-                let y = if repeats { self.unify(x, y, "what a loop's body takes and gives")? } else { y };
+                let y = if repeats { self.unify(x, y, "the input and the output of a loop's body")? } else { y };
                 if let Some(halt) = modules.get(1) {
                     self.output_width(&**halt, y)?;
                 }
@@ -112,6 +112,11 @@ impl Validator {
                     bail!("the router chooses branch {branch}, and the branches are 0 to {}", count - 1);
                 }
                 if step.op == StepOp::Gate {
+                    if let Width::Known(weights) = self.resolve(routes)
+                        && weights != count
+                    {
+                        bail!("the gate has {count} branches, but its router gives {}", plural(weights, "weight"));
+                    }
                     self.unify(Width::Known(count), routes, "the branches and the router's weights")?;
                 }
                 self.branches(&modules[1..], x)?
@@ -149,13 +154,13 @@ impl Validator {
         for name in &step.using {
             match self.tags.get(name) {
                 Some(&width) if adds && !matches!(step.op, StepOp::Map { .. }) => {
-                    self.unify(self.stream, width, &format!("the stream and {}", quote(name)))?;
+                    self.unify(self.stream, width, &format!("the step's input and {}", quote(name)))?;
                 }
                 None if !self.all_tags.contains(name) => {
                     let known: BTreeSet<_> = self.tags.keys().chain(&self.all_tags).collect();
                     let error = input_error!("nothing is tagged {}", quote(name)).with_candidates(name, known);
                     return Err(
-                        error.note("A nested flow sees only its own tags, and those that it declares as `input`.")
+                        error.note("A nested graph sees only its own tags, and those that it declares as `input`.")
                     );
                 }
                 _ => {}
@@ -172,7 +177,7 @@ impl Validator {
         for (index, module) in step.modules.iter().enumerate() {
             let given = if index < step.consumers().len() { step.using.len() } else { 0 };
             if let Some(wanted) = Graph::of(&**module).map(|graph| graph.flow.inputs.len()).filter(|&n| n != given) {
-                bail!("the nested graph declares {wanted} more inputs, and `using` hands it {given}");
+                bail!("the nested graph declares {}, but `using` hands it {given}", plural(wanted, "extra input"));
             }
         }
         Ok(())
@@ -231,10 +236,16 @@ impl Validator {
     fn slices(&mut self, body: &dyn Module, count: usize) -> Result<Width> {
         let description = body.describe();
         if let Some(part) = description.input {
-            self.unify(self.stream, Width::Known(part.saturating_mul(count)), "the stream and the slices together")?;
+            self.unify(
+                self.stream,
+                Width::Known(part.saturating_mul(count)),
+                "the map's input and all its slices together",
+            )?;
         }
         Ok(match (self.resolve(self.stream), description.output) {
-            (Width::Known(width), _) if width % count != 0 => bail!("a width of {width} has no {count} equal slices"),
+            (Width::Known(width), _) if width % count != 0 => {
+                bail!("a width of {width} cannot be cut into {count} equal slices")
+            }
             (_, Width::Known(part)) => Width::Known(part.saturating_mul(count)),
             (stream, Width::Same) => stream,
             (_, Width::Unknown) => Width::Unknown,

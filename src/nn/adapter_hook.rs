@@ -107,7 +107,8 @@ pub struct Attached {
     pub allows_untrained_tokens: bool,
 }
 
-/// Takes the one delta of a module out of `deltas` if it replaces the whole weight, and gives the weight to use.
+/// The weight that a module is to use. That is its `own`, unless its only delta replaces the whole weight at a scale
+/// of 1. Then it is the replacement, and `deltas` is emptied.
 pub(super) fn weight_in_use(own: &Parameter, deltas: &mut Vec<ActiveDelta>) -> Parameter {
     let replacement = match &deltas[..] {
         [(delta, strength)] if strength.scale == 1.0 => delta.replacement().cloned(),
@@ -117,6 +118,7 @@ pub(super) fn weight_in_use(own: &Parameter, deltas: &mut Vec<ActiveDelta>) -> P
 }
 
 impl Attached {
+    /// Makes a delta active at the module with this path, unless its scale is 0.
     pub fn add(&mut self, path: &Arc<str>, delta: &Arc<dyn Delta>, strength: Strength) {
         if strength.scale != 0.0 {
             self.by_path.entry(path.clone()).or_default().push((delta.clone(), strength));

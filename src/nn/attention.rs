@@ -10,7 +10,7 @@ use candle_core::Tensor;
 use super::{Activation, Linear, Norm, Rope, norm::FixedNorm};
 use crate::{
     error::{Result, bail},
-    graph::{Context, Description, Module, Operation, Parameter, Reach, hash_of},
+    graph::{Context, Description, Module, Operation, Parameter, Reach, SharedValue, hash_of},
     ops::{Heads, Packing},
     random::Key,
 };
@@ -62,21 +62,22 @@ pub struct AttentionOptions {
 pub enum KvSharing {
     #[default]
     None,
+    /// Later layers use its keys and values.
     Gives,
     /// It uses those of the attention at this path.
     Takes(String),
 }
 
 /// The names under which the attention at `path` shares its keys and its values.
-fn shared_names(path: &str) -> [String; 2] {
-    ["keys", "values"].map(|what| format!("the {what} of `{path}`"))
+fn shared_names(path: &str) -> [SharedValue; 2] {
+    [SharedValue::Keys(path.into()), SharedValue::Values(path.into())]
 }
 
 impl Attention {
     /// `heads` heads that share the width, with rotary positions and no biases.
     pub fn new(path: impl Into<String>, width: usize, heads: usize) -> Result<Self> {
         if heads == 0 || width == 0 || !width.is_multiple_of(heads.saturating_mul(2)) {
-            bail!("a width of {width} does not divide into {heads} heads of an even size");
+            bail!("a width of {width} cannot be split into {heads} heads of an even size, which rotary positions need");
         }
         let (path, size) = (path.into(), width / heads);
         let linear = |name: &str| Linear::new(format!("{path}.{name}_proj"), width, width).bias(false);
@@ -157,7 +158,7 @@ impl Attention {
             return Ok([cx.shared(&keys)?, cx.shared(&values)?]);
         };
         let v = self.value_norm.as_ref().map_or(Ok(v.clone()), |norm| norm.apply(&v, cx))?;
-        let both = cx.keep_keys_and_values([k, v])?;
+        let both = cx.update_kv_cache([k, v])?;
         if self.options.sharing == KvSharing::Gives {
             shared_names(&self.path).into_iter().zip(both.clone()).for_each(|(name, value)| cx.share(name, value));
         }
@@ -214,13 +215,13 @@ impl Module for Attention {
             self.width + (2 + usize::from(!self.norms.is_empty())) * (query + key_value) * size + for_gate;
         let mut detail = format!("{query} heads");
         if key_value != query {
-            detail.push_str(&format!(" on {key_value}"));
+            detail.push_str(&format!(", {key_value} for keys and values"));
         }
-        detail.extend(window.map(|window| format!(", window {window}")));
+        detail.extend(window.map(|window| format!(", sliding window {window}")));
         let features = [
-            (self.options.has_output_gate, ", gated"),
-            (self.options.sinks.is_some(), ", sinks"),
-            (self.takes_keys(), ", an earlier layer's keys"),
+            (self.options.has_output_gate, ", output gate"),
+            (self.options.sinks.is_some(), ", attention sinks"),
+            (self.takes_keys(), ", reuses an earlier layer's keys and values"),
         ];
         detail.extend(features.into_iter().filter(|(has, _)| *has).map(|(_, text)| text));
         Description::new("Attention")

@@ -1,4 +1,4 @@
-//! The causal convolution that every recurrent layer has, and LFM2's layer, which is little more than that.
+//! The depthwise causal convolution that every recurrent layer has, and LFM2's gated short convolution.
 
 use std::sync::{Arc, OnceLock};
 
@@ -8,6 +8,7 @@ use super::Linear;
 use crate::{
     error::Result,
     graph::{Context, Description, Init, Module, Operation, Parameter, Reach},
+    ops::get_or_try_init,
     random::Key,
 };
 
@@ -33,8 +34,8 @@ impl CausalConv {
 impl Module for CausalConv {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let transposed = || -> Result<_> { Ok(self.weight.values()?.squeeze(1)?.t()?.contiguous()?) };
-        let taps = self.taps.get().cloned().map_or_else(transposed, Ok)?;
-        let (taps, bias) = (self.taps.get_or_init(|| taps), self.bias.as_ref().map(Parameter::operand).transpose()?);
+        let taps = get_or_try_init(&self.taps, transposed)?;
+        let bias = self.bias.as_ref().map(Parameter::operand).transpose()?;
         cx.convolve(x, taps, bias.as_ref())
     }
 
@@ -42,7 +43,7 @@ impl Module for CausalConv {
         let shape = self.weight.shape();
         Description::new("CausalConv")
             .path(&self.path)
-            .detail(format!("over {} tokens", shape[2]))
+            .detail(format!("kernel size {}", shape[2]))
             .widths(shape[0], shape[0])
             .with_reach(Reach::Earlier)
             .with_operation(Operation::Named("CausalConv", Key::default()))

@@ -63,7 +63,7 @@ impl Module for Embedding {
         let shape = self.weight.shape();
         Description::new("Embedding")
             .path(&self.path)
-            .detail(format!("{} ids", shape[0]))
+            .detail(format!("vocabulary of {}", shape[0]))
             .with_output_width(shape[1])
             .with_saved_activations(self.side.as_ref().map_or(0, |side| side.describe().saved_activations))
             .with_role(Role::TakesIds)
@@ -88,14 +88,14 @@ impl Module for Positions {
         let packing = cx.packing(x.dim(0)?);
         let known = self.0.weight.shape()[0];
         if packing.positions().any(|position| position >= known) {
-            bail!("this model knows {known} positions, and a row is longer");
+            bail!("a row is longer than the {known} tokens that this model has position embeddings for: shorten it");
         }
         self.0.forward(packing.positions_on(x.device())?, cx)
     }
 
     fn describe(&self) -> Description {
         let shape = self.0.weight.shape();
-        let description = Description::new("Positions").path(&self.0.path).detail(format!("up to {}", shape[0]));
+        let description = Description::new("Positions").path(&self.0.path).detail(format!("up to {} tokens", shape[0]));
         description
             .widths(shape[1], shape[1])
             .with_reach(Reach::Earlier)

@@ -64,11 +64,13 @@ impl Module for ExpertLinear {
     }
 }
 
-/// y = Σ weightₑ · downₑ(glu(gate_upₑ(x))) over a token's chosen experts, with the weights from a softmax of the router's logits.
+/// y = Σ weightₑ · downₑ(glu(gate_upₑ(x))) over a token's chosen experts. The weights are a softmax of the router's
+/// logits.
 pub struct Experts {
     pub path: String,
     /// It gives the logits.
     pub router: Arc<dyn Module>,
+    /// How many experts each token is sent to: the k of top-k routing.
     pub per_token: usize,
     /// Whether the softmax is over the chosen experts only.
     pub is_normalized: bool,
@@ -93,7 +95,8 @@ impl Module for Experts {
         let both = cx.enter(1, 0, Vec::new(), |cx| self.gate_up.project(&slots, &routing, cx))?;
         drop(slots);
         let hidden = cx.tape.glu(self.glu, &both)?;
-        // What the weights multiply is kept for their gradient, and the hidden values are usually the narrower.
+        // Whatever the routing weights multiply is saved for their gradient. Without a bias they can be applied before
+        // the down projection, whose input is usually narrower than its output.
         let is_weighted_early = self.down.bias.is_none();
         let hidden = if is_weighted_early { cx.tape.multiply(&hidden, &weights)? } else { hidden };
         let y = cx.enter(2, 0, Vec::new(), |cx| self.down.project(&hidden, &routing, cx))?;
@@ -111,7 +114,7 @@ impl Module for Experts {
         let weighted = if self.down.bias.is_none() { inner } else { width };
         Description::new("Experts")
             .path(&self.path)
-            .detail(format!("{} of {count} for each token", self.per_token))
+            .detail(format!("each token uses {} of {count}", self.per_token))
             .widths(width, width)
             .with_saved_activations(width + count + self.per_token * (2 * inner + weighted))
             .with_operation(Operation::Named("Experts", settings))

@@ -85,9 +85,7 @@ impl Linear {
     ///
     /// On a GPU they are one operation, unless an adapter needs a layer's own output, as DoRA does.
     pub(super) fn forward_all(layers: &[Arc<Self>], x: &Tensor, cx: &mut Context) -> Result<Vec<Tensor>> {
-        let is_low_rank = |layer: &Arc<Self>| {
-            Attached::from_context(cx, &layer.path).iter().all(|(delta, _)| delta.factors().is_some())
-        };
+        let is_low_rank = |layer: &Arc<Self>| are_low_rank(&Attached::from_context(cx, &layer.path));
         if !cx.compute().kind.merges_nodes() || x.rank() != 2 || !layers.iter().all(is_low_rank) {
             return layers.iter().enumerate().map(|(index, layer)| cx.run(index, &**layer, x)).collect();
         }
@@ -122,13 +120,18 @@ impl Linear {
     fn forward_rows(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let mut deltas = Attached::from_context(cx, &self.path);
         let weight = weight_in_use(&self.weight, &mut deltas);
-        let is_low_rank = deltas.iter().all(|(delta, _)| delta.factors().is_some());
-        let (as_terms, afterwards) = if is_low_rank { (&deltas[..], &[][..]) } else { (&[][..], &deltas[..]) };
+        let (as_terms, afterwards) =
+            if are_low_rank(&deltas) { (&deltas[..], &[][..]) } else { (&[][..], &deltas[..]) };
         let projection = self.projection(x, &weight, as_terms, cx)?;
         let base = cx.tape.linears(x, vec![projection])?.remove(0);
         Site { kind: SiteKind::Linear, x, base: &base, weight: &self.weight, bias: self.bias.as_ref() }
             .adapt(afterwards, cx)
     }
+}
+
+/// Whether every delta can be computed in the same operation as the base matmul.
+fn are_low_rank(deltas: &[ActiveDelta]) -> bool {
+    deltas.iter().all(|(delta, _)| delta.factors().is_some())
 }
 
 impl Module for Linear {
@@ -144,8 +147,8 @@ impl Module for Linear {
         let details = [
             self.bias.as_ref().map(|_| "bias".into()),
             self.is_router.then(|| "router".into()),
-            self.scale.map(|scale| format!("times {scale}")),
-            self.soft_cap.map(|cap| format!("capped at {cap}")),
+            self.scale.map(|scale| format!("logits times {scale}")),
+            self.soft_cap.map(|cap| format!("logits soft-capped at {cap}")),
         ];
         let options =
             self.scale.or(self.soft_cap).map(|_| hash_of([self.scale, self.soft_cap].map(Option::unwrap_or_default)));

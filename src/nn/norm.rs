@@ -8,7 +8,7 @@ use super::{Attached, Site, SiteKind, adapter_hook::weight_in_use, flatten::as_r
 use crate::{
     error::Result,
     graph::{Context, Description, Init, Module, NormParameters, Operation, Parameter},
-    ops::{NormSpec, NormWeights},
+    ops::{NormSpec, NormWeights, get_or_try_init},
 };
 
 /// RMS or layer normalisation of the last dimension, with a learned gain.
@@ -91,7 +91,7 @@ impl FixedNorm {
         Self { width, epsilon, gain: 1.0, weight: OnceLock::new() }
     }
 
-    /// y = length · x / √(Σx² + ε)
+    /// L2 normalisation to a given length: y = length · x / √(Σx² + ε).
     pub fn to_length(width: usize, epsilon: f32, length: f32) -> Self {
         Self { gain: length / (width as f32).sqrt(), ..Self::rms(width, epsilon / width as f32) }
     }
@@ -99,11 +99,11 @@ impl FixedNorm {
     /// Normalises each run of its width in `x`.
     pub fn apply(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let make = || Tensor::ones(self.width, DType::F32, x.device())? * f64::from(self.gain);
-        let weight = self.weight.get().cloned().map_or_else(make, Ok)?;
-        self.apply_with_gain(x, self.weight.get_or_init(|| weight).clone(), cx)
+        self.apply_with_gain(x, get_or_try_init(&self.weight, make)?.clone(), cx)
     }
 
-    /// Normalises as [`Self::apply`] does, with an f32 `gain` in place of the constant, which is as wide as one run or as all of them.
+    /// Normalises as [`Self::apply`] does, with an f32 `gain` in place of the constant. The gain is as wide as one run,
+    /// or as all of them.
     pub fn apply_with_gain(&self, x: &Tensor, gain: Tensor, cx: &mut Context) -> Result<Tensor> {
         if gain.elem_count() > self.width {
             let unit = self.apply(x, cx)?;

@@ -38,7 +38,7 @@ impl Dropout {
     /// `rate` is from 0 up to, but not including, 1.
     pub fn new(rate: f32) -> Result<Self> {
         if !(0.0..1.0).contains(&rate) {
-            bail!("a dropout rate is at least 0 and below 1, not {rate}");
+            bail!("a dropout rate must be at least 0 and below 1, but is {rate}");
         }
         Ok(Self(rate))
     }
@@ -51,7 +51,7 @@ impl Module for Dropout {
 
     fn describe(&self) -> Description {
         Description::new("Dropout")
-            .detail(self.0.to_string())
+            .detail(format!("rate {}", self.0))
             .keeps_shape()
             .with_operation(Operation::Dropout { rate: self.0 })
     }
@@ -65,7 +65,7 @@ impl Module for StateAdd {
         let values: Vec<_> = cx.inputs().map(|(name, value)| (crate::text::quote(name), value.clone())).collect();
         values.iter().try_fold(x.clone(), |sum, (name, value)| {
             if value.shape() != x.shape() {
-                bail!("cannot add {name} of shape {:?} to a stream of shape {:?}", value.dims(), x.dims());
+                bail!("cannot add {name} of shape {:?} to an input of shape {:?}", value.dims(), x.dims());
             }
             cx.tape.add(&sum, value)
         })

@@ -1,4 +1,4 @@
-//! Gemma 4's embeddings for each layer. They are computed beside the token embedding, and left in the context.
+//! Gemma 4's per-layer embeddings. They are computed beside the token embedding, and left in the context.
 
 use std::sync::Arc;
 
@@ -7,12 +7,8 @@ use candle_core::Tensor;
 use super::{Embedding, Linear, Norm};
 use crate::{
     error::{Result, input_error},
-    graph::{Context, Description, Module, Operation, hash_of},
+    graph::{Context, Description, Module, Operation, SharedValue, hash_of},
 };
-
-fn shared_name(layer: usize) -> String {
-    format!("the embedding for layer {layer}")
-}
 
 /// Gives each layer its part of (norm(projection(x) / √width) + table(ids)) / √2, where x is the token embedding. It
 /// returns x.
@@ -35,7 +31,7 @@ impl Module for PerLayerEmbeddings {
         let sum = cx.tape.add(&normed, &looked_up)?;
         let mean = cx.tape.scale(&sum, 0.5f32.sqrt())?;
         for (layer, part) in cx.tape.split(&mean, &vec![all / self.layers; self.layers])?.into_iter().enumerate() {
-            cx.share(shared_name(layer), part);
+            cx.share(SharedValue::LayerEmbedding(layer), part);
         }
         Ok(x.clone())
     }
@@ -57,7 +53,7 @@ pub struct TimesLayerInput(pub usize);
 
 impl Module for TimesLayerInput {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let own = cx.shared(&shared_name(self.0))?;
+        let own = cx.shared(&SharedValue::LayerEmbedding(self.0))?;
         cx.tape.multiply(x, &own)
     }
 

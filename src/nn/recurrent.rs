@@ -21,7 +21,9 @@ struct Recurrence {
     activation: Activation,
     conv: Arc<CausalConv>,
     output: Arc<Linear>,
+    /// `A_log` in checkpoints.
     log_rate: Parameter,
+    /// `dt_bias` in checkpoints.
     step_bias: Parameter,
     step_limits: (f32, f32),
 }
@@ -101,12 +103,13 @@ impl Recurrence {
     }
 }
 
-/// Qwen3.5's linear attention: output(norm(scan(q, k, v)) ⊙ silu(z)), under the delta rule and with q and k of fixed length.
+/// Qwen3.5's linear attention: output(norm(scan(q, k, v)) ⊙ silu(z)), under the delta rule and with L2-normalised q and k.
 pub struct GatedDeltaNet {
     shared: Recurrence,
     /// Those of q, k and v together, of z, of b and of a.
     projections: [Arc<Linear>; 4],
-    lengths: [FixedNorm; 2],
+    /// The L2 norms of q and of k.
+    qk_norms: [FixedNorm; 2],
     /// It is over each value head.
     norm: Arc<Norm>,
 }
@@ -122,12 +125,12 @@ impl GatedDeltaNet {
         let (RecurrentSpec { path, width, heads, epsilon, .. }, (keys, values)) = (spec, shared.widths());
         let projections = [("qkv", 2 * keys + values), ("z", values), ("b", heads.value), ("a", heads.value)]
             .map(|(name, output)| Linear::new(format!("{path}.in_proj_{name}"), width, output).bias(false).into());
-        let lengths = [(heads.key_size as f32).sqrt().recip(), 1.0]
+        let qk_norms = [(heads.key_size as f32).sqrt().recip(), 1.0]
             .map(|length| FixedNorm::to_length(heads.key_size, EPSILON, length));
         Ok(Self {
             shared,
             projections,
-            lengths,
+            qk_norms,
             norm: Norm::rms(format!("{path}.norm"), heads.value_size, epsilon).into(),
         })
     }
@@ -138,7 +141,7 @@ impl Module for GatedDeltaNet {
         let (keys, values) = self.shared.widths();
         let projected = Linear::forward_all(&self.projections, x, cx)?;
         let qkv = self.shared.convolve(4, &projected[0], [keys, keys, values], cx)?;
-        let qkv = [self.lengths[0].apply(&qkv[0], cx)?, self.lengths[1].apply(&qkv[1], cx)?, qkv[2].clone()];
+        let qkv = [self.qk_norms[0].apply(&qkv[0], cx)?, self.qk_norms[1].apply(&qkv[1], cx)?, qkv[2].clone()];
         let y = self.shared.scan(qkv, (&projected[3], Some(&projected[2])), None, cx)?;
         let normed = cx.run(5, &*self.norm, &y)?;
         let gated = cx.tape.activate(Activation::Silu, &projected[1], Some(&normed))?;
@@ -164,6 +167,7 @@ impl Module for GatedDeltaNet {
 pub struct Mamba2 {
     shared: Recurrence,
     input: Arc<Linear>,
+    /// `D` in checkpoints.
     skip: Parameter,
     group_norm: FixedNorm,
     gain: Parameter,

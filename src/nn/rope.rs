@@ -17,9 +17,9 @@ pub struct Rope {
     /// The base θ of the frequencies.
     pub theta: f32,
     pub scaling: RopeScaling,
-    /// The angle in radians per position, for each pair of a head's elements that turns.
+    /// The angle in radians per position, for each pair of a head's elements that is rotated.
     frequencies: Vec<f32>,
-    /// A factor on the elements that turn.
+    /// A factor on the rotated elements, which transformers calls `attention_factor`.
     amplitude: f32,
     /// LongRoPE's frequencies for a row that is longer than this many tokens.
     long: Option<(usize, Vec<f32>)>,
@@ -97,7 +97,7 @@ impl Rope {
         Self { frequencies: scaled.collect(), settings, scaling: RopeScaling::ByFrequency, ..self }
     }
 
-    /// Gemma 4's form, in which only the first `count` pairs turn.
+    /// Gemma 4's form, in which only the first `count` pairs are rotated.
     pub fn proportional(mut self, count: usize) -> Self {
         self.frequencies.iter_mut().skip(count).for_each(|frequency| *frequency = 0.0);
         let settings = with_setting(self.settings, "proportional", &[count as f32]);
@@ -147,17 +147,17 @@ impl Rope {
     }
 
     /// How many of a head's elements have a frequency.
-    pub fn turning(&self) -> usize {
+    pub fn rotary_dim(&self) -> usize {
         2 * self.frequencies.len()
     }
 
-    /// What each frequency has been divided by. For a pair that does not turn, that is a very large number.
+    /// What each frequency has been divided by. For a pair that is not rotated, that is a very large number.
     pub fn divisors(&self) -> Vec<f32> {
-        let plain = Self::new(self.theta, self.turning()).frequencies;
+        let plain = Self::new(self.theta, self.rotary_dim()).frequencies;
         plain.iter().zip(&self.frequencies).map(|(plain, scaled)| (plain / scaled).min(1e30)).collect()
     }
 
-    /// The length beyond which a row turns otherwise, if there is one.
+    /// The length beyond which a row takes LongRoPE's long factors, if there is one.
     pub(super) fn switch_length(&self) -> Option<usize> {
         self.long.as_ref().map(|(length, _)| *length)
     }

@@ -98,7 +98,7 @@ impl Module for FixedRouter {
 
     fn describe(&self) -> Description {
         Description::new("FixedRouter")
-            .detail(format!("branch {}", self.0))
+            .detail(format!("always branch {}", self.0))
             .with_output_width(1)
             .with_reach(Reach::Nothing)
             .with_operation(Operation::FixedRouter { branch: self.0 })
@@ -122,7 +122,7 @@ impl Module for ThresholdHalt {
 
     fn describe(&self) -> Description {
         Description::new("ThresholdHalt")
-            .detail(format!("above {}", self.0))
+            .detail(format!("when any value is above {}", self.0))
             .with_output_width(1)
             .with_reach(Reach::Batch)
             .with_operation(Operation::ThresholdHalt { threshold: self.0 })

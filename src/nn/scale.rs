@@ -1,4 +1,4 @@
-//! Multiplying the stream by one frozen number.
+//! A module that multiplies its input by one frozen number.
 
 use std::sync::OnceLock;
 
@@ -7,6 +7,7 @@ use candle_core::Tensor;
 use crate::{
     error::Result,
     graph::{Context, Description, Init, Module, Operation, Parameter, hash_of},
+    ops::get_or_try_init,
 };
 
 /// y = factor·x
@@ -26,13 +27,9 @@ impl Module for Scale {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let factor = match self {
             Self::Constant(factor) => *factor,
-            Self::Stored(parameter, known) => match known.get() {
-                Some(factor) => *factor,
-                None => {
-                    let factor = parameter.values()?.get(0)?.to_scalar()?;
-                    *known.get_or_init(|| factor)
-                }
-            },
+            Self::Stored(parameter, known) => {
+                *get_or_try_init(known, || -> Result<f32> { Ok(parameter.values()?.get(0)?.to_scalar()?) })?
+            }
         };
         if factor == 1.0 { Ok(x.clone()) } else { cx.tape.scale(x, factor) }
     }

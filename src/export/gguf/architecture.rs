@@ -246,14 +246,14 @@ impl<'a> Describer<'a> {
         }
         let Some(rope) = self.main()?.rope() else { return Ok(()) };
         self.set("rope.freq_base", rope.theta);
-        self.set("rope.dimension_count", rope.turning());
+        self.set("rope.dimension_count", rope.rotary_dim());
         self.require(
-            rope.turning() == self.main()?.heads().size || self.is(&["phi3", "qwen35", "qwen35moe"]),
+            rope.rotary_dim() == self.main()?.heads().size || self.is(&["phi3", "qwen35", "qwen35moe"]),
             "partial rotary positions",
         )?;
         if self.is(&["qwen3vl", "qwen35", "qwen35moe"]) {
             let given = sections.rope_parameters.or(sections.rope_scaling).and_then(|rope| rope.mrope_section);
-            let pairs = rope.turning() as i32 / 2;
+            let pairs = rope.rotary_dim() as i32 / 2;
             // llama.cpp leaves a pair unturned if its axis has no room for it.
             let fits = |[time, height, width]: &[i32; 3]| {
                 time + height + width == pairs

@@ -1,6 +1,6 @@
 //! The operations of a [`Context`] by which a token sees earlier ones: attention, the convolution and the scan.
 //!
-//! Without a cache they are operations of the tape over the packed batch. With one, each row goes on from its own state.
+//! Without a cache they are operations of the tape over the packed batch. With one, each row continues from its state.
 
 use std::sync::Arc;
 
@@ -13,9 +13,9 @@ use crate::{
 };
 
 impl Context<'_> {
-    /// The keys and values that [`Self::attention`] is to be given, from those of the packed tokens. With a cache, they are
-    /// the layer's pools, to which these have been added.
-    pub(crate) fn keep_keys_and_values(&mut self, new: [Tensor; 2]) -> Result<[Tensor; 2]> {
+    /// Adds the packed tokens' keys and values to the KV cache, and returns the layer's whole cache for
+    /// [`Self::attention`]. Without a cache, it returns them unchanged.
+    pub(crate) fn update_kv_cache(&mut self, new: [Tensor; 2]) -> Result<[Tensor; 2]> {
         let (site, compute) = (self.next_site_key(), self.compute().clone());
         self.cache.as_mut().map_or(Ok(new.clone()), |cache| cache.write(site, new, &compute))
     }
@@ -45,7 +45,7 @@ impl Context<'_> {
         })
     }
 
-    /// A scan over each row.
+    /// The recurrence of the gated delta net or Mamba2 over each row.
     pub(crate) fn scan(&mut self, scan: Scan) -> Result<Tensor> {
         let (site, packing, compute) =
             (self.next_site_key(), self.packing(scan.inputs[0].dim(0)?), self.compute().clone());
