@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::{Attached, Site, SiteKind, adapter_hook::weight_in_use};
+use super::{Attached, Site, SiteKind, adapter_hook::weight_in_use, lookup::look_up};
 use crate::{
     error::{Result, bail},
     graph::{Context, Description, Init, Module, Operation, Parameter, Reach, Role},
@@ -46,16 +46,6 @@ impl Embedding {
     }
 }
 
-/// The rows of a `table` for `ids`, `[tokens]`, in the type of the activations.
-pub(super) fn look_up(table: &Parameter, ids: &Tensor, cx: &mut Context) -> Result<Tensor> {
-    // A table that is trained gets its gradient from candle.
-    let rows = match table.is_trained() && cx.tape.recording() {
-        true => table.tensor()?.index_select(ids, 0)?,
-        false => cx.compute().backend.select_rows(&table.values()?, ids)?,
-    };
-    Ok(rows.to_dtype(cx.compute().dtype)?)
-}
-
 impl Module for Embedding {
     fn forward(&self, ids: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let (flat_ids, mut deltas) = (ids.flatten_all()?, Attached::from_context(cx, &self.path));
@@ -73,7 +63,7 @@ impl Module for Embedding {
         let shape = self.weight.shape();
         Description::new("Embedding")
             .path(&self.path)
-            .detail(format!("{} ids", shape[0]))
+            .detail(format!("vocabulary of {}", shape[0]))
             .with_output_width(shape[1])
             .with_saved_activations(self.side.as_ref().map_or(0, |side| side.describe().saved_activations))
             .with_role(Role::TakesIds)
@@ -98,14 +88,14 @@ impl Module for Positions {
         let packing = cx.packing(x.dim(0)?);
         let known = self.0.weight.shape()[0];
         if packing.positions().any(|position| position >= known) {
-            bail!("this model knows {known} positions, and a row is longer");
+            bail!("a row is longer than the {known} tokens that this model has position embeddings for: shorten it");
         }
         self.0.forward(packing.positions_on(x.device())?, cx)
     }
 
     fn describe(&self) -> Description {
         let shape = self.0.weight.shape();
-        let description = Description::new("Positions").path(&self.0.path).detail(format!("up to {}", shape[0]));
+        let description = Description::new("Positions").path(&self.0.path).detail(format!("up to {} tokens", shape[0]));
         description
             .widths(shape[1], shape[1])
             .with_reach(Reach::Earlier)
