@@ -13,7 +13,7 @@ use crate::error::{Result, bail};
 
 /// The text of `configs/defaults.yaml`: every key with its description and its default.
 pub(super) fn defaults_yaml() -> String {
-    let mut text = "# Every key, with its default. This file is built into the program.\n\
+    let mut text = "# Every key, with its default. This file is generated from src/config/keys.rs, and is not read.\n\
         # The comment above a key is its description in the manual, the schema and the workbench.\n"
         .to_owned();
     let (mut last_file, mut last_parent) = (None, None);
