@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{declare::Timing, experiment::Experiment, keys::KEYS, layers::Setting};
+use super::{declare::Timing, experiment::Experiment, keys::KEYS, setting::Setting};
 use crate::{random::short_hash, text::plural};
 
 /// One key whose value differs between two experiments.

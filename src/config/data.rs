@@ -9,6 +9,8 @@ use serde::{
     de::{self, MapAccess, Visitor, value::MapAccessDeserializer},
 };
 
+use super::names::spelled;
+
 // The value of `splits`: the fraction of the seed rows that goes into each file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -18,7 +20,7 @@ pub struct Splits {
     pub test: f64,
 }
 
-/// In the order that they are applied to a row.
+/// A kind of noise. They are applied to a sentence in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum OpName {
@@ -77,7 +79,7 @@ impl OpSettings {
 impl OpName {
     /// The op's name in inject.yaml.
     pub fn name(self) -> String {
-        super::objective::spelled(self)
+        spelled(self)
     }
 }
 

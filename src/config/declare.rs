@@ -12,7 +12,7 @@ pub(super) enum File {
 }
 
 impl File {
-    pub fn name(self) -> &'static str {
+    pub const fn name(self) -> &'static str {
         ["train.yaml", "data.yaml", "inject.yaml"][self as usize]
     }
 }

@@ -12,7 +12,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{columns::Columns, declare::HoldsPath, rules::Rules, shape::Shapes};
+use super::{columns::Columns, declare::HoldsPath, names::first_free_name, rules::Rules, shape::Shapes};
 
 pub type EvalSets = IndexMap<String, EvalSet>;
 
@@ -67,9 +67,7 @@ impl EvalSet {
         let mut stems =
             path.ancestors().map(|path| stem_of(path).replace(|c: char| !c.is_alphanumeric() && c != '_', "-"));
         let stem = stems.find(|stem| Self::is_valid_name(stem) && !["configs", "data"].contains(&&**stem));
-        let stem = stem.unwrap_or("set".into());
-        let numbered = (2..).map(|number| format!("{stem}-{number}"));
-        std::iter::once(stem.clone()).chain(numbered).find(|name| !is_taken(name)).unwrap_or_default()
+        first_free_name(stem.as_deref().unwrap_or("set"), is_taken)
     }
 
     /// Checks the set that is named `name` in the mapping at the key `parent`.

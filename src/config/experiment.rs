@@ -13,22 +13,25 @@ use super::{
     declare::{ConfigStruct, File},
     graph::{Step, steps},
     keys::{DataConfig, InjectConfig, TrainConfig, takes_hub_id},
-    layers::{Layers, Mistakes, Setting},
+    layers::{Layers, Mistakes},
     mix::Mix,
     other_tools::refuse_recipe,
+    setting::Setting,
     source::Source,
     train::TemplateChoice,
+    train_file::{find_here, root_of},
 };
 use crate::{
     error::{Error, FileResult, Result, bail, input_error},
-    files::{self, Repo, absolute, file_name, is_dataset_id, resolve, write_atomic},
+    files::{Repo, absolute, file_name, is_dataset_id, resolve, write_atomic},
     text::display_path,
 };
 
 /// The index of graph.yaml in an experiment's sources, after the three of [`File`].
 const GRAPH: usize = 3;
+const GRAPH_FILE: &str = "graph.yaml";
 /// The usual names of an experiment's sources, in their order.
-const FILE_NAMES: [&str; 4] = ["train.yaml", "data.yaml", "inject.yaml", "graph.yaml"];
+const FILE_NAMES: [&str; 4] = [File::Train.name(), File::Data.name(), File::Inject.name(), GRAPH_FILE];
 const DATA_DIR_RULE: &str = "is required: a folder or a file of rows";
 
 /// Everything that a run needs to know.
@@ -46,17 +49,6 @@ pub struct Experiment {
     sources: [Option<Source>; 4],
     /// Each `--set`, in the order given.
     overrides: Vec<Setting>,
-}
-
-/// The train file of `folder`, if it has one: `train.yaml`, or else `configs/train.yaml`.
-pub fn find_here(folder: &Path) -> Option<PathBuf> {
-    ["train.yaml", "configs/train.yaml"].iter().map(|name| folder.join(name)).find(|path| path.exists())
-}
-
-/// The folder that the paths in a train file start from: the file's own folder, or its parent if that is `configs`.
-pub fn root_of(file: &Path) -> &Path {
-    let folder = file.parent().unwrap_or(Path::new("/"));
-    folder.parent().filter(|_| file_name(folder) == "configs").unwrap_or(folder)
 }
 
 impl Experiment {
@@ -97,7 +89,7 @@ impl Experiment {
         let train_file = Source::read(&file)?;
         refuse_recipe(&train_file)?;
         let sources =
-            [Some(train_file), beside(File::Data.name())?, beside(File::Inject.name())?, beside("graph.yaml")?];
+            [Some(train_file), beside(File::Data.name())?, beside(File::Inject.name())?, beside(GRAPH_FILE)?];
         Self::assemble(root_of(&file).into(), sources, overrides)
     }
 
@@ -243,7 +235,7 @@ impl Experiment {
     pub(crate) fn file_of(&self, key: &str) -> Option<PathBuf> {
         match File::of(key) {
             Some(File::Train) => self.file().map(Into::into),
-            other => Some(self.file()?.with_file_name(other.map_or("graph.yaml", File::name))),
+            other => Some(self.file()?.with_file_name(other.map_or(GRAPH_FILE, File::name))),
         }
     }
 
@@ -288,7 +280,7 @@ impl Experiment {
     /// Every file whose change would change this experiment.
     pub(crate) fn watched(&self) -> Vec<PathBuf> {
         let Some(train_file) = self.file() else { return self.inputs() };
-        let beside = [File::Data.name(), File::Inject.name(), "graph.yaml"].map(|name| train_file.with_file_name(name));
+        let beside = [File::Data.name(), File::Inject.name(), GRAPH_FILE].map(|name| train_file.with_file_name(name));
         std::iter::once(train_file.into()).chain(beside).chain(self.inputs()).collect()
     }
 
@@ -319,8 +311,8 @@ impl Experiment {
         std::fs::create_dir_all(folder).writing(folder)?;
         for (file, values) in self.values_by_file() {
             let path = folder.join(file.name());
-            files::write_atomic(&path, serde_yaml::to_string(&values).map_err(std::io::Error::other).writing(&path)?)?;
+            write_atomic(&path, serde_yaml::to_string(&values).map_err(std::io::Error::other).writing(&path)?)?;
         }
-        self.graph_text().map_or(Ok(()), |text| write_atomic(&folder.join("graph.yaml"), text))
+        self.graph_text().map_or(Ok(()), |text| write_atomic(&folder.join(GRAPH_FILE), text))
     }
 }

@@ -2,97 +2,32 @@
 //!
 //! It also traces an error back through those layers, to the `--set` or the line that gave the value at fault.
 
-use std::str::FromStr;
-
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::{
     declare::File,
     deserialize::{MAX_ERRORS_SHOWN, deserialize_leniently, limit_errors},
-    keys::{KEYS, takes_free_text, takes_list_of_paths},
+    keys::KEYS,
     other_tools::foreign_key_error,
     rules::Rules,
+    setting::Setting,
     source::{Locator, Source},
-    yaml,
 };
 use crate::{
-    error::{Error, Result, bail, input_error},
+    error::{Error, Result, input_error},
     text::quote,
 };
 
-/// One `--set KEY=VALUE`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Setting {
-    pub key: String,
-    pub value: Value,
-}
-
-impl FromStr for Setting {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let Some((key, value)) = text.split_once('=') else { bail!("{} is not KEY=VALUE", quote(text)) };
-        let key = key.trim();
-        let parsed = yaml::parse(value);
-        let is_list = takes_list_of_paths(key) && value.starts_with('[') && value.ends_with(']');
-        if takes_free_text(key) && !is_list && !["null", ""].contains(&value) && !value.starts_with(['"', '\'']) {
-            return Ok(Self::new(key, value));
-        }
-        let parsed = parsed.map_err(|syntax| input_error!("{} is not YAML: {}", quote(value), syntax.message))?;
-        Ok(Self { key: key.into(), value: yaml::to_json(parsed, key)? })
+/// Writes one `--set` into the nested values of its file.
+fn apply(Setting { key, value }: &Setting, values: &mut Map<String, Value>) {
+    let nested = key.rsplit('.').fold(value.clone(), |value, name| Value::Object(Map::from_iter([(name.into(), value)])));
+    let Value::Object(nested) = nested else { return };
+    // `--set splits={…}` replaces the whole mapping, while `--set splits.val=…` keeps its other entries.
+    if KEYS.contains_key(key) && !key.contains('.') {
+        return values.extend(nested);
     }
-}
-
-impl std::fmt::Display for Setting {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}={}", self.key, show(&self.value))
-    }
-}
-
-impl Setting {
-    pub fn new(key: &str, value: impl Into<Value>) -> Self {
-        Self { key: key.into(), value: value.into() }
-    }
-
-    /// Whether this setting is for `key`, for a key inside `key`, or for a key that contains `key`.
-    pub fn covers(&self, key: &str) -> bool {
-        let own = format!("{}.", self.key);
-        let key = format!("{key}.");
-        own.starts_with(&key) || key.starts_with(&own)
-    }
-
-    /// Whether this setting gives the path that is at `key`, or else at the key `path` inside it.
-    pub(super) fn gives_path_at(&self, key: &str) -> bool {
-        let gives_only_other_settings = self.key == key && self.value.is_object() && self.value.get("path").is_none();
-        self.covers(&format!("{key}.path")) && !gives_only_other_settings
-    }
-
-    /// Writes this setting into the nested values of its file.
-    fn apply(&self, values: &mut Map<String, Value>) {
-        let nested = self
-            .key
-            .rsplit('.')
-            .fold(self.value.clone(), |value, name| Value::Object(Map::from_iter([(name.into(), value)])));
-        let Value::Object(nested) = nested else { return };
-        // `--set splits={…}` replaces the whole mapping, while `--set splits.val=…` keeps its other entries.
-        if KEYS.contains_key(&self.key) && !self.key.contains('.') {
-            return values.extend(nested);
-        }
-        merge(values, nested, &|_| true);
-    }
-}
-
-/// Formats a setting's value as a user would type it: text without quotes, and a small number as `2e-4`.
-pub fn show(value: &Value) -> String {
-    match (value, value.as_f64()) {
-        (Value::String(text), _) => text.clone(),
-        (Value::Number(number), Some(small)) if number.is_f64() && small != 0.0 && small.abs() < 0.01 => {
-            format!("{small:e}")
-        }
-        (Value::Number(number), Some(float)) if number.is_f64() => float.to_string(),
-        (other, _) => other.to_string(),
-    }
+    merge(values, nested, &|_| true);
 }
 
 /// Merges `over` into `base`. Two mappings are merged key by key if `enter` accepts their name, and any other value
@@ -177,7 +112,7 @@ impl<'a> Layers<'a> {
         let mut values = defaults.clone();
         merge(&mut values, given, &|key| !KEYS.contains_key(key));
         for setting in self.overrides.iter().filter(|setting| File::of(&setting.key) == Some(file)) {
-            setting.apply(&mut values);
+            apply(setting, &mut values);
         }
         let mut errors = Vec::new();
         let config = deserialize_leniently(values.into(), &defaults.into(), &mut errors);

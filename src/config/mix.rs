@@ -12,7 +12,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{declare::HoldsPath, eval_set::EvalSets, rules::Rules, source::Source};
+use super::{declare::HoldsPath, deserialize::limit_errors, eval_set::EvalSets, names::first_free_name, rules::Rules, source::Source, train_file::root_of};
 use crate::{
     error::{FileResult, Result, bail, input_error},
     files::{Repo, Staged, backup_path, file_name, resolve, write_atomic},
@@ -124,12 +124,13 @@ impl Mix {
         for (name, &weight) in &mix.weights {
             rules.require(weight >= 0.0, &format!("weights.{name}"), "must be 0 or more");
         }
-        crate::Error::all(rules.errors.into_iter().map(|error| source.locate(error)).collect::<Vec<_>>()).map(|()| mix)
+        crate::Error::all(rules.errors).map_err(|error| limit_errors(source.locate(error)))?;
+        Ok(mix)
     }
 
     /// Reads any file that holds a mix. Its relative paths start where those of a train file beside it would.
     pub fn load(file: &Path) -> Result<Self> {
-        Self::parse(&Source::read(file)?, super::root_of(file)).map(Self::without_losses)
+        Self::parse(&Source::read(file)?, root_of(file)).map(Self::without_losses)
     }
 
     /// This mix without its record of losses, which holds only until something changes.
@@ -220,9 +221,7 @@ impl Mix {
         // A run's folder begins with its date and time.
         let dated = own.get(..16).is_some_and(|start| start.chars().all(|c| c.is_ascii_digit() || c == '-'));
         let stem = own[if dated { 16 } else { 0 }..].trim_end_matches(".gguf").replace([':', '='], "-");
-        let stem = if stem.is_empty() { "adapter" } else { &stem };
-        let numbered = (2..).map(|number| format!("{stem}-{number}"));
-        std::iter::once(stem.into()).chain(numbered).find(|name| !self.adapters.contains_key(name)).unwrap_or_default()
+        first_free_name(if stem.is_empty() { "adapter" } else { &stem }, |name| self.adapters.contains_key(name))
     }
 
     /// The scale that a selector names, or 1 if it has not been set.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{declare::HoldsPath, shape::Shapes};
+use super::{declare::HoldsPath, names::spelled, shape::Shapes};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -90,11 +90,6 @@ impl ObjectiveName {
     pub fn takes_pairs(self) -> bool {
         matches!(self, Self::Dpo | Self::Orpo | Self::Simpo)
     }
-}
-
-/// A unit variant as the config spells it.
-pub fn spelled(value: impl Serialize) -> String {
-    serde_json::to_value(value).ok().and_then(|name| Some(name.as_str()?.into())).unwrap_or_default()
 }
 
 impl Reward {

@@ -5,7 +5,7 @@
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use super::{changes::flatten, experiment::Experiment, layers::Setting};
+use super::{changes::flatten, experiment::Experiment, setting::Setting};
 use crate::error::Result;
 
 /// The keys that are always hashed, in order. This is a stored format: an edit here renames every sweep's folder, and a

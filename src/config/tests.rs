@@ -126,6 +126,18 @@ fn only_twenty_errors_are_shown() {
 }
 
 #[test]
+fn only_twenty_broken_rules_are_shown() {
+    let sets: String = (0..5000).map(|number| format!("  x+{number}: rows.csv\n")).collect();
+    let in_train = load(format!("{LEAST}eval_sets:\n{sets}"), &[]).unwrap_err();
+    let source = Source { path: "mix.yaml".into(), text: format!("adapters: {{}}\n\nsets:\n{sets}") };
+    for error in [in_train, Mix::parse(&source, Path::new("/")).unwrap_err()] {
+        assert!(error.to_string().ends_with("\nThere are more errors; only 20 are shown."));
+        let lines: Vec<_> = error.into_each().map(|error| error.location().unwrap().1.unwrap()).collect();
+        assert_eq!(lines, Vec::from_iter(4..24));
+    }
+}
+
+#[test]
 fn the_defaults_file_is_generated_from_the_key_table() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/configs/defaults.yaml");
     if std::env::var_os("UPDATE_DOCS").is_some() {
