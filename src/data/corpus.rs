@@ -1,8 +1,8 @@
 //! Loads all the data that a training run needs: the encoder, the train and validation datasets, and their hash.
 
-use indexmap::IndexMap;
 use std::{fs::File, path::Path, sync::Arc};
 
+use indexmap::IndexMap;
 use jiff::civil::DateTime;
 use sha2::{Digest, Sha256};
 

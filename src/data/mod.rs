@@ -2,11 +2,12 @@
 //!
 //! The data passes through these steps:
 //!
-//! 1. `layout` or `hub_dataset` finds each source's files, and `holdout` sets rows aside for validation. If the experiment has a seed file, `prepare` writes them
-//!    first, and `inject` makes noisy inputs from its clean sentences.
-//! 2. `read` parses each file into records, and `row` turns a record into a text, a pair or a conversation.
-//! 3. `encode` applies the chat template, tokenizes, and marks the tokens that the loss is computed on.
-//! 4. `dataset` holds one split's tokens, `corpus` holds all that a run needs, and `batch` packs sequences for a pass.
+//! 1. If the experiment has a seed file, `prepare` writes data files from it. For a clean sentence, `inject` adds the
+//!    noise that makes its prompt.
+//! 2. `splits` finds each source's files with `layout` or `hub_dataset`, and `holdout` sets rows aside for validation.
+//! 3. `read` parses each file into records, and `row` turns a record into a text, a pair or a conversation.
+//! 4. `render` applies the chat template. `encode` tokenizes, and marks the tokens that the loss is computed on.
+//! 5. `dataset` holds one split's tokens, `corpus` holds all that a run needs, and `batch` packs sequences for a pass.
 
 mod batch;
 mod cached_tokenizer;
@@ -33,7 +34,9 @@ mod python_compat;
 mod python_json;
 mod read;
 mod reasoning;
+mod render;
 mod row;
+mod row_issue;
 mod sample;
 mod seed_split;
 mod sequence;

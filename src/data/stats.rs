@@ -1,18 +1,19 @@
 //! Counts a dataset's rows and tokens as it is loaded, and derives warnings from the counts.
 
-use super::Sample;
-use crate::text::{count, plural};
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    encode::{EncodedRow, Encoder, RowIssue},
+    encode::{EncodedRow, Encoder},
     labels::LabelCounts,
     row::Row,
+    row_issue::RowIssue,
+    sample::Sample,
     sequence::Sequence,
     warning::{DataWarning, RowCount},
 };
+use crate::text::{count, plural};
 
 /// The most names of unread columns that are kept.
 const MAX_UNREAD_COLUMNS: usize = 100;

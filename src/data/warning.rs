@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, fmt};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    encode::RowIssue,
+    row_issue::RowIssue,
     labels::{self, LabelCounts},
 };
 use crate::text::{list, plural};

@@ -249,9 +249,9 @@ fn a_messages_other_fields_are_honoured_or_reported() {
         ["u;1$[2$]"]
     );
     let issues = |content| encoder.encode(&content).unwrap().issues;
-    assert_eq!(issues(pair("a", " ")), [encode::RowIssue::EmptyReply]);
-    assert_eq!(issues(Content::Text("<s>a".into())), [encode::RowIssue::DuplicateBosOrStop]);
-    assert_eq!(issues(pair("a", "b<|im_end|>")), [encode::RowIssue::DuplicateBosOrStop]);
+    assert_eq!(issues(pair("a", " ")), [row_issue::RowIssue::EmptyReply]);
+    assert_eq!(issues(Content::Text("<s>a".into())), [row_issue::RowIssue::DuplicateBosOrStop]);
+    assert_eq!(issues(pair("a", "b<|im_end|>")), [row_issue::RowIssue::DuplicateBosOrStop]);
 }
 
 #[test]

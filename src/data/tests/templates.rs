@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{encoder, render_masks};
 use crate::{
-    data::{Row, encode::RowIssue, template::ChatTemplate},
+    data::{Row, row_issue::RowIssue, template::ChatTemplate},
     files::{Repo, read_json, write_json},
     model::Tokenizer,
     testing::case,
