@@ -54,7 +54,7 @@ impl Corpus {
         let train = splits.load(Split::Train, &encoder, progress)?;
         let train = train
             .ok_or_else(|| input_error!("`train_rows` is 0, which leaves nothing to train").at_key("train_rows"))?;
-        let val = splits.load(Split::Val, &encoder, progress)?;
+        let (val, val_by_source) = splits.load_val_by_source(&encoder, progress)?;
         let hash = splits.hash(val.is_some())?;
         splits.ensure_unchanged()?;
         let mut token_hash = Sha256::new();
@@ -67,15 +67,12 @@ impl Corpus {
         let mut warnings: Vec<_> = splits.warnings.iter().cloned().map(DataWarning::Files).collect();
         warnings.extend(train.stats.data_warnings("train"));
         let mut sets = Vec::new();
-        for (index, name) in experiment.data_dir()?.set_names().into_iter().enumerate() {
+        for (index, (name, data)) in experiment.data_dir()?.set_names().into_iter().zip(val_by_source).enumerate() {
             if train.sources.iter().all(|part| part.index != index || part.in_an_epoch == 0) {
                 warnings.push(DataWarning::UnusedSource(name.clone()));
             }
             let encoder = splits.own_encoder(index, &encoder)?.map_or(encoder.clone(), Arc::new);
-            let has_rows =
-                val.iter().flat_map(|val| &val.sources).any(|part| part.index == index && part.in_an_epoch > 0);
-            let data = has_rows.then(|| splits.load_sources(index..index + 1, Split::Val, &encoder, progress));
-            sets.extend(data.transpose()?.flatten().map(|data| LoadedSet { name, data: data.into(), encoder }));
+            sets.extend(data.map(|data| LoadedSet { name, data: data.into(), encoder }));
         }
         let (source_sets, revisions) = (sets.len(), splits.revisions.clone());
         // A set may be this experiment's own, whose prepared folder is locked until here.

@@ -1,30 +1,24 @@
 //! Holds one split's rows as tokens.
 //!
-//! Rows are read in order and encoded in parallel, a chunk at a time. All the tokens are kept in one flat buffer, and
-//! only the first rows are also kept as text, to be shown to the user.
+//! All the tokens are kept in one flat buffer. Only the first rows are also kept as text, to be shown to the user.
 
 use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     path::PathBuf,
 };
 
-use rayon::prelude::*;
 use serde::Serialize;
+use sha2::{Digest, Sha256};
 
-use super::{
-    Content, Encoder, Reader, Row, Sample, Sequence, Stats, encode::EncodedRow, labels::LabelCounter, layout::Shards,
-    read::error_at_line,
-};
+use super::{Content, Encoder, Reader, Row, Sample, Sequence, Stats, encode::EncodedRow, labels::LabelCounter, load::SourceLoader};
 use crate::{
-    error::{Error, Result, input_error},
-    files::{Progress, ProgressReport, file_name},
+    error::{Result, input_error},
+    files::Progress,
     random::Key,
     text::{display_path, list, plural},
 };
 
-/// The most rows that are encoded in parallel at once.
-const ROWS_PER_CHUNK: usize = 2048;
-/// How many of the first rows are kept as samples.
+/// How many rows are kept as samples. Each source gives an equal share, from its first rows.
 const MAX_SAMPLES: usize = 100;
 
 /// The token sequences of one split. A row gives any number of sequences, so row and sequence indices differ.
@@ -60,6 +54,7 @@ pub struct Dataset {
     /// Each row's [`Row::id`].
     row_ids: Vec<u64>,
     label_counter: LabelCounter,
+    samples_per_source: usize,
     pub stats: Stats,
     pub samples: Vec<Sample>,
 }
@@ -83,42 +78,63 @@ pub struct SourcePart {
     pub in_an_epoch: usize,
 }
 
-/// Which of a source's rows [`Dataset::add`] takes, and how it reads and encodes them.
-pub struct LoadOptions<'a> {
-    pub reader: &'a Reader,
-    pub encoder: &'a Encoder,
-    /// How many threads to use besides one, or `None` for one on each core.
-    pub workers: Option<usize>,
-    /// The most rows that the dataset may have in all.
-    pub limit: Option<usize>,
-    /// How many rows of the files to look at.
-    pub rows_read: usize,
-    /// Whether to take the row at this index in the file.
-    pub keep: &'a dyn Fn(usize) -> bool,
-    /// The source's index in `data_dir`, and how many sources share the samples.
-    pub source: (usize, usize),
-    /// How often each sequence is in an epoch, and the seed that chooses those for a fraction.
-    pub weight: Option<(f64, Key)>,
+/// The size of a dataset before a source is added.
+struct Size {
+    rows: usize,
+    tokens: usize,
+    trained_tokens: usize,
+    stored_sequences: usize,
+    in_an_epoch: usize,
+    samples: usize,
 }
 
 impl Dataset {
-    /// Reads and encodes the rows of one more source. [`Self::finish`] must follow the last.
-    pub(super) fn add(&mut self, shards: &Shards, options: &LoadOptions, progress: Progress) -> Result<()> {
-        let Stats { rows, tokens, trained_tokens, .. } = self.stats;
-        let (stored, in_an_epoch) = (self.sequences.len(), self.len());
-        self.read_rows(shards, options, progress)?;
-        self.apply_weight(stored, options.weight);
-        self.sources.push(SourcePart {
-            path: shards.name.clone(),
-            files: shards.files.clone(),
-            reader: options.reader.clone(),
-            index: options.source.0,
-            rows: self.stats.rows - rows,
-            tokens: self.stats.tokens - tokens,
-            trained_tokens: self.stats.trained_tokens - trained_tokens,
-            in_an_epoch: self.len() - in_an_epoch,
-        });
+    /// An empty dataset, to which at most this many sources will be added.
+    pub(super) fn for_sources(count: usize) -> Self {
+        Self { samples_per_source: MAX_SAMPLES.div_ceil(count), ..Self::default() }
+    }
+
+    /// Encodes the rows of one more source once, and adds them to each of `datasets`. [`Self::finish`] must follow a
+    /// dataset's last source.
+    pub(super) fn add_source(datasets: &mut [&mut Self], source: &SourceLoader, progress: Progress) -> Result<()> {
+        let sizes: Vec<_> = datasets.iter().map(|data| data.size()).collect();
+        let mut add_row = |row: Result<(Row, EncodedRow)>| {
+            for (data, before) in datasets.iter_mut().zip(&sizes) {
+                match &row {
+                    Ok((row, encoded)) => data.push(row, encoded, source.encoder, before),
+                    Err(error) => {
+                        data.skipped.push(data.stats.rows as u32);
+                        data.stats.count_skipped(error);
+                    }
+                }
+            }
+        };
+        source.for_each_row(&mut add_row, progress)?;
+        for (data, before) in datasets.iter_mut().zip(&sizes) {
+            data.end_source(source, before);
+        }
         Ok(())
+    }
+
+    fn size(&self) -> Size {
+        let Stats { rows, tokens, trained_tokens, .. } = self.stats;
+        let (stored_sequences, samples) = (self.sequences.len(), self.samples.len());
+        Size { rows, tokens, trained_tokens, stored_sequences, in_an_epoch: self.len(), samples }
+    }
+
+    /// Applies the weight of the source whose rows have just been added, and records its counts.
+    fn end_source(&mut self, source: &SourceLoader, before: &Size) {
+        self.apply_weight(before.stored_sequences, source.weight);
+        self.sources.push(SourcePart {
+            path: source.shards.name.clone(),
+            files: source.shards.files.clone(),
+            reader: source.reader.clone(),
+            index: source.index,
+            rows: self.stats.rows - before.rows,
+            tokens: self.stats.tokens - before.tokens,
+            trained_tokens: self.stats.trained_tokens - before.trained_tokens,
+            in_an_epoch: self.len() - before.in_an_epoch,
+        });
     }
 
     /// Puts the sequences from `first` on into an epoch as often as a weight says, and at least one of them.
@@ -136,62 +152,7 @@ impl Dataset {
         weighted.sort();
     }
 
-    fn read_rows(&mut self, shards: &Shards, options: &LoadOptions, progress: Progress) -> Result<()> {
-        let threads = options.workers.map_or(0, |extra| extra + 1);
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(Error::failure)?;
-        let limit = options.limit.unwrap_or(usize::MAX);
-        let (first_row, most_samples) = (self.stats.rows, self.samples.len() + MAX_SAMPLES.div_ceil(options.source.1));
-        let dataset = self;
-        let mut index = 0;
-        for (shard_index, path) in shards.files.iter().enumerate() {
-            let lines_before = dataset.lines[first_row..].last().map_or(0, |&line| line as usize);
-            let encode_chunk = |dataset: &mut Self, rows: Vec<Result<Row>>| {
-                let encode = |row: Result<Row>| {
-                    let row = row?;
-                    let encoded =
-                        options.encoder.encode_row(&row).map_err(|error| error_at_line(error, path, row.line, ""))?;
-                    Ok((Row { line: lines_before + row.line, ..row }, encoded))
-                };
-                for row in pool.install(|| rows.into_par_iter().map(encode).collect::<Vec<_>>()) {
-                    match row {
-                        Ok((row, encoded)) => dataset.push(row, &encoded, options.encoder, most_samples),
-                        Err(error) if options.reader.skips => {
-                            dataset.skipped.push(dataset.stats.rows as u32);
-                            dataset.stats.count_skipped(&error);
-                        }
-                        Err(error) if dataset.stats.rows > first_row => {
-                            return Err(error.note("`bad_rows: skip` passes over such rows."));
-                        }
-                        Err(error) => return Err(error),
-                    }
-                }
-                Ok(())
-            };
-            let mut pending = Vec::new();
-            options.reader.read(path, &mut |row, fraction| {
-                let is_bad = row.is_err();
-                if (options.keep)(index) || is_bad && !options.reader.skips {
-                    pending.push(row);
-                }
-                index += 1;
-                // Chunks start at one row and grow, so that a template that never ends fails at once.
-                if is_bad || pending.len() >= ROWS_PER_CHUNK.min(limit - dataset.stats.rows).min(dataset.stats.rows + 1)
-                {
-                    encode_chunk(dataset, std::mem::take(&mut pending))?;
-                    let fraction = (shard_index as f64 + fraction) / shards.files.len() as f64;
-                    progress(ProgressReport::share(format!("reading {}", file_name(&shards.name)), fraction))?;
-                }
-                Ok(dataset.stats.rows < limit && index < options.rows_read)
-            })?;
-            encode_chunk(dataset, pending)?;
-            if dataset.stats.rows >= limit || index >= options.rows_read {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    fn push(&mut self, row: Row, encoded: &EncodedRow, encoder: &Encoder, most_samples: usize) {
+    fn push(&mut self, row: &Row, encoded: &EncodedRow, encoder: &Encoder, before_source: &Size) {
         for sequence in encoded.sequences() {
             self.tokens.extend(sequence.0);
             self.sequences.push((self.tokens.len(), self.stats.rows as u32));
@@ -211,9 +172,9 @@ impl Dataset {
         self.lines.push(row.line as u32);
         self.row_ids.push(row.id());
         self.text_rows += usize::from(matches!(row.content, Content::Text(_)));
-        self.label_counter.add(&row);
-        self.stats.count_row(&row, encoded, encoder);
-        if self.samples.len() < most_samples {
+        self.label_counter.add(row);
+        self.stats.count_row(row, encoded, encoder);
+        if self.samples.len() < before_source.samples + self.samples_per_source {
             let sample = Sample::new(row, encoded, (!is_dropped).then(|| self.sequences.len() - 1), encoder);
             self.samples.push(Sample { source: self.sources.len(), ..sample });
         }
@@ -266,8 +227,7 @@ impl Dataset {
     }
 
     /// Adds its tokens, their loss mask and the ends of its sequences to a hash. Runs store the result.
-    pub(super) fn hash_tokens(&self, hash: &mut sha2::Sha256) {
-        use sha2::Digest;
+    pub(super) fn hash_tokens(&self, hash: &mut Sha256) {
         hash.update((self.len() as u64).to_le_bytes());
         for sequence in (0..self.len()).flat_map(|index| [self.sequence(index)].into_iter().chain(self.rejected(index)))
         {

@@ -7,7 +7,8 @@
 //! 2. `splits` finds each source's files with `layout` or `hub_dataset`, and `holdout` sets rows aside for validation.
 //! 3. `read` parses each file into records, and `row` turns a record into a text, a pair or a conversation.
 //! 4. `render` applies the chat template. `encode` tokenizes, and marks the tokens that the loss is computed on.
-//! 5. `dataset` holds one split's tokens, `corpus` holds all that a run needs, and `batch` packs sequences for a pass.
+//! 5. `load` runs those two steps over a source's rows, and `dataset` holds one split's tokens.
+//! 6. `corpus` holds all that a run needs, and `batch` packs sequences for a forward pass.
 
 mod batch;
 mod cached_tokenizer;
@@ -24,6 +25,7 @@ mod hub_dataset;
 mod inject;
 mod labels;
 mod layout;
+mod load;
 mod messages;
 mod preference_row;
 mod prepare;

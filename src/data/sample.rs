@@ -38,7 +38,7 @@ impl Sample {
         if self.is_reference { "the rewards' reference" } else { "trained" }
     }
 
-    pub(super) fn new(row: Row, encoded: &EncodedRow, sequence: Option<usize>, encoder: &Encoder) -> Self {
+    pub(super) fn new(row: &Row, encoded: &EncodedRow, sequence: Option<usize>, encoder: &Encoder) -> Self {
         let runs = |sequence: Sequence| {
             let mut runs: Vec<(String, bool)> = Vec::new();
             for (position, piece) in encoder.tokenizer.pieces(&sequence.ids()).into_iter().enumerate() {
@@ -67,7 +67,7 @@ impl Sample {
             tokens,
             cut: encoded.cut,
             source: 0,
-            ops: row.ops,
+            ops: row.ops.clone(),
         }
     }
 }

@@ -15,10 +15,10 @@ use sha2::{Digest, Sha256};
 
 use super::{
     Dataset, Encoder, Reader, Split,
-    dataset::LoadOptions,
     holdout::Draws,
     hub_dataset,
     layout::{Layout, Shards},
+    load::SourceLoader,
     prepare,
 };
 use crate::{
@@ -242,38 +242,60 @@ impl<'a> Splits<'a> {
 
     /// Loads a split, or gives `None` if it has no file or the config limits it to no rows.
     pub fn load(&self, split: Split, encoder: &Encoder, progress: Progress) -> Result<Option<Dataset>> {
-        self.load_sources(0..self.sources.len(), split, encoder, progress)
+        self.load_with_parts(split, encoder, &mut [], progress)
     }
 
-    /// Loads a split of the sources with these indices. `train_rows` limits all of them together, and `val_rows` each.
-    pub(super) fn load_sources(
+    /// Loads the validation split. If there are several sources, it also gives each one's rows as a dataset of their
+    /// own, or `None` for a source that has no sequence in the split.
+    pub(super) fn load_val_by_source(
         &self,
-        sources: std::ops::Range<usize>,
-        split: Split,
         encoder: &Encoder,
         progress: Progress,
+    ) -> Result<(Option<Dataset>, Vec<Option<Dataset>>)> {
+        let count = if self.sources.len() > 1 { self.sources.len() } else { 0 };
+        let mut parts: Vec<_> = (0..count).map(|_| Dataset::for_sources(1)).collect();
+        let whole = self.load_with_parts(Split::Val, encoder, &mut parts, progress)?;
+        let parts = parts.into_iter().map(|part| (part.stats.sequences > 0).then(|| part.finish()).transpose());
+        Ok((whole, parts.collect::<Result<_>>()?))
+    }
+
+    /// Loads a split, and also adds each source's rows to the one of `parts` that has its index, if there is one.
+    /// `train_rows` limits all the sources together, and `val_rows` each.
+    fn load_with_parts(
+        &self,
+        split: Split,
+        encoder: &Encoder,
+        parts: &mut [Dataset],
+        progress: Progress,
     ) -> Result<Option<Dataset>> {
-        let (config, count, mut data) = (&self.experiment.train, sources.len(), Dataset::default());
-        for (index, source) in sources.map(|index| (index, &self.sources[index])) {
-            let val_limit = config.val_rows.map(|rows| rows.saturating_add(data.stats.rows));
-            let limit = [config.train_rows, val_limit, None][split as usize];
-            let Some(shards) = source.files(split).filter(|_| limit != Some(data.stats.rows)) else { continue };
+        let (config, mut whole) = (&self.experiment.train, Dataset::for_sources(self.sources.len()));
+        for (index, source) in self.sources.iter().enumerate() {
+            let limit = match split {
+                Split::Train => config.train_rows.map(|rows| rows.saturating_sub(whole.stats.rows)),
+                Split::Val => config.val_rows,
+                Split::Test => None,
+            };
+            let Some(shards) = source.files(split).filter(|_| limit != Some(0)) else { continue };
             let own_encoder = self.own_encoder(index, encoder)?;
             let weight = source.settings.weight.filter(|_| split == Split::Train);
-            let options = LoadOptions {
+            let loader = SourceLoader {
+                index,
+                shards,
                 reader: &source.reader,
                 encoder: own_encoder.as_ref().unwrap_or(encoder),
                 workers: config.dataloader_num_workers,
-                limit,
+                limit: limit.unwrap_or(usize::MAX),
                 rows_read: source.rows_read(split),
                 keep: &|row| source.has_row(split, row),
-                source: (index, count),
                 weight: weight.map(|weight| (weight, Key(self.experiment.data.random_seed).named("weight"))),
             };
-            data.add(shards, &options, progress)?;
-            data.part = data.part.or((source.is_validation.is_some() && split != Split::Test).then(|| split.name()));
+            let mut datasets: Vec<_> = [&mut whole].into_iter().chain(parts.get_mut(index)).collect();
+            Dataset::add_source(&mut datasets, &loader, progress)?;
+            if source.is_validation.is_some() && split != Split::Test {
+                datasets.into_iter().for_each(|data| data.part = Some(split.name()));
+            }
         }
-        (!data.sources.is_empty()).then(|| data.finish()).transpose()
+        (!whole.sources.is_empty()).then(|| whole.finish()).transpose()
     }
 
     /// The encoder of a source that has a system prompt of its own.
@@ -293,18 +315,19 @@ impl Dataset {
         encoder: &Encoder,
         progress: Progress,
     ) -> Result<Self> {
-        let options = LoadOptions {
+        let loader = SourceLoader {
+            index: 0,
+            shards: &Shards::one(path),
             reader: &reader_for(experiment, path),
             encoder,
             workers: experiment.train.dataloader_num_workers,
-            limit,
+            limit: limit.unwrap_or(usize::MAX),
             rows_read: usize::MAX,
             keep: &|_| true,
-            source: (0, 1),
             weight: None,
         };
-        let mut data = Self::default();
-        data.add(&Shards::one(path), &options, progress)?;
+        let mut data = Self::for_sources(1);
+        Self::add_source(&mut [&mut data], &loader, progress)?;
         data.finish()
     }
 }

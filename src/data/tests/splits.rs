@@ -1,10 +1,11 @@
-//! Tests that rows keep their sides, that labels reach the training split, and that a file is read in one version.
+//! Tests that rows keep their sides, that labels reach the training split, that a file is read in one version, and that
+//! each of several sources has its own validation set.
 
 use std::{collections::BTreeSet, fs, path::Path};
 
 use super::experiment_with_seed_file;
 use crate::{
-    data::{Corpus, now, prepare},
+    data::{Corpus, Split, now, prepare},
     files::Progress,
     model::Model,
     testing::{case, experiment},
@@ -73,4 +74,32 @@ fn prepare_trains_every_label_and_still_keeps_the_forms_of_one_sentence_together
         format!("um {} send the report {} today\tSend the report {1} today.\n", number / 40, number % 40)
     });
     assert!(train.is_disjoint(&val) && !val.is_empty());
+}
+
+#[test]
+fn a_sources_validation_set_is_what_that_source_alone_would_give() {
+    let folder = tempfile::tempdir().unwrap();
+    let source = |name: &str, text: String, settings: &str| {
+        fs::write(folder.path().join(name), text).unwrap();
+        format!("{{path: {}, {settings}}}", serde_json::json!(folder.path().join(name)))
+    };
+    let sources = [
+        source("first.csv", table(0..60), "weight: 2"),
+        source("single.csv", table(60..61), "weight: 1"),
+        source("last.csv", table(100..160), "system_prompt: Be brief."),
+    ];
+    let load = |sources: &[String]| {
+        let data_dir = format!("data_dir=[{}]", sources.join(", "));
+        let experiment = experiment("llama", &[&data_dir, "val_share=0.5", "val_rows=5"]);
+        Corpus::load(&experiment, &Model::named(&case("models/llama")).unwrap().tokenizer, now(), &mut |_| Ok(())).unwrap()
+    };
+    let corpus = load(&sources);
+    // A source of one row has none to set aside.
+    assert_eq!(Vec::from_iter(corpus.sets.iter().map(|set| set.name.as_str())), ["first", "last"]);
+    assert_eq!(corpus.val.as_ref().unwrap().stats.rows, 10);
+    for (set, index) in corpus.sets.iter().zip([0, 2]) {
+        let alone = load(&sources[index..=index]).split(Split::Val).unwrap();
+        assert_eq!((set.token_hash(), set.data.describe()), (alone.token_hash(), alone.data.describe()));
+        assert_eq!((&set.data.stats, &set.data.samples), (&alone.data.stats, &alone.data.samples));
+    }
 }
