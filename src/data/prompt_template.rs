@@ -39,12 +39,23 @@ pub fn with_built_columns(mut record: Record, columns: Option<&Columns>) -> Resu
     Ok(record)
 }
 
+/// The columns of each template but the last, with whether the record has each, even if it is empty.
+///
+/// A row that lacks one of them takes a later template, which is no error. But if no row has it, it may be misspelt.
+pub fn optional_columns(record: &Record, columns: Option<&Columns>) -> Vec<(String, bool)> {
+    let Some(templates) = columns.and_then(|columns| columns.prompt_template.as_ref()) else { return Vec::new() };
+    let mut templates = templates.parsed();
+    templates.pop();
+    let names = templates.iter().flatten().filter_map(Piece::column);
+    names.map(|name| (name.to_owned(), find_cell(record, name).is_some())).collect()
+}
+
 fn build_prompt(record: &mut Record, columns: &Columns) -> Result<()> {
     let Some((templates, target)) = columns.prompt_template.as_ref().zip(columns.prompt_column()) else {
         return Ok(());
     };
     let templates = templates.parsed();
-    let is_filled = |name| cell(record, name).is_ok_and(|value| !value.is_null() && value != "");
+    let is_filled = |name| find_cell(record, name).is_some_and(|value| !value.is_null() && value != "");
     let fitting = templates.iter().find(|pieces| pieces.iter().filter_map(Piece::column).all(is_filled));
     let text_of = |piece: &Piece| match *piece {
         Piece::Text(text) => Ok(text.to_owned()),
@@ -65,8 +76,13 @@ fn build_prompt(record: &mut Record, columns: &Columns) -> Result<()> {
     Ok(())
 }
 
+fn find_cell<'a>(record: &'a Record, wanted: &str) -> Option<&'a Value> {
+    record.iter().find(|(name, _)| same_column_name(name, wanted)).map(|(_, value)| value)
+}
+
 fn cell<'a>(record: &'a Record, wanted: &str) -> Result<&'a Value> {
-    record.iter().find(|(name, _)| same_column_name(name, wanted)).map(|(_, value)| value).ok_or_else(|| {
+    find_cell(record, wanted)
+.ok_or_else(|| {
         input_error!(
             "`columns` names {}, and the columns are {}",
             quote(wanted),

@@ -34,6 +34,8 @@ pub struct Row {
     pub unread_columns: Vec<String>,
     /// For a text that was found by its column's name, the other columns that have a short value, with that value.
     pub possible_labels: Vec<(String, String)>,
+    /// The columns that `prompt_template` names but does not require, each with whether the row has it.
+    pub optional_columns: Vec<(String, bool)>,
 }
 
 /// What a row holds.
@@ -96,6 +98,7 @@ impl Row {
             ops: Vec::new(),
             unread_columns: Vec::new(),
             possible_labels: Vec::new(),
+            optional_columns: Vec::new(),
         }
     }
 
@@ -190,7 +193,7 @@ impl Row {
         };
         let may_have_labels = matches!(content, Content::Text(_)) && columns.is_none();
         let possible_labels = cells.0.into_iter().filter(|_| may_have_labels).filter_map(short_text).collect();
-        Ok(Self { line, content, rejected: None, ops, unread_columns, possible_labels })
+        Ok(Self { line, content, rejected: None, ops, unread_columns, possible_labels, optional_columns: Vec::new() })
     }
 }
 

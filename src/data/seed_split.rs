@@ -43,7 +43,7 @@ pub fn split_seed_rows(seed: &Path, experiment: &Experiment, progress: Progress)
         });
         match keyed {
             Ok((clean, row)) => {
-                stats.count_unread_columns(&row);
+                stats.count_columns(&row);
                 groups.entry(clean).or_insert_with(|| Vec::with_capacity(1)).push(row);
             }
             Err(error) if reader.skips => stats.count_skipped(&error),

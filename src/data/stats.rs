@@ -13,7 +13,7 @@ use super::{
     sequence::Sequence,
     warning::{DataWarning, RowCount},
 };
-use crate::text::{count, plural};
+use crate::text::{count, nearest, plural};
 
 /// The most names of unread columns that are kept.
 const MAX_UNREAD_COLUMNS: usize = 100;
@@ -67,6 +67,9 @@ pub struct Stats {
     pub rejected_longer: usize,
     /// How many rows each inject op changed.
     pub injected: BTreeMap<String, usize>,
+    /// The columns that `prompt_template` names but does not require, each with whether any row has it.
+    #[serde(skip)]
+    pub optional_columns: BTreeMap<String, bool>,
 }
 
 impl Stats {
@@ -98,15 +101,19 @@ impl Stats {
         self.cut += usize::from(encoded.cut);
         self.dropped += usize::from(encoded.sequences.is_empty());
         self.too_long += usize::from(encoded.is_too_long);
-        self.count_unread_columns(row);
+        self.count_columns(row);
         count_distinct(&mut self.omitted_by_template, encoded.omitted_by_template.iter().map(|part| part.to_string()));
         count_distinct(&mut self.issues, encoded.issues.iter().copied());
         count_distinct(&mut self.injected, row.ops.iter().cloned());
     }
 
-    pub(super) fn count_unread_columns(&mut self, row: &Row) {
+    /// Notes which of a row's columns are not read, and which optional ones it has.
+    pub(super) fn count_columns(&mut self, row: &Row) {
         self.unread_columns
             .extend(row.unread_columns.iter().take(MAX_UNREAD_COLUMNS - self.unread_columns.len()).cloned());
+        for (name, is_present) in &row.optional_columns {
+            *self.optional_columns.entry(name.clone()).or_default() |= *is_present;
+        }
     }
 
     pub(super) fn count_skipped(&mut self, error: &crate::Error) {
@@ -158,6 +165,11 @@ impl Stats {
                 column: column.clone(),
                 labels: self.labels.clone(),
             });
+        }
+        for (column, _) in self.optional_columns.iter().filter(|(_, is_present)| !**is_present) {
+            let unread = Vec::from_iter(&self.unread_columns);
+            let meant = nearest(column, &unread).map(String::from);
+            warnings.push(DataWarning::MissingTemplateColumn { split: split.into(), column: column.clone(), meant });
         }
         if !self.unread_columns.is_empty() {
             warnings.push(DataWarning::UnreadColumns { split: split.into(), columns: self.unread_columns.clone() });

@@ -9,7 +9,7 @@ use super::{
     row_issue::RowIssue,
     labels::{self, LabelCounts},
 };
-use crate::text::{list, plural};
+use crate::text::{list, plural, quote};
 
 /// Something about the data that a user may not expect. `Display` gives the sentence that is shown.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,6 +28,8 @@ pub enum DataWarning {
     OmittedByTemplate { rows: RowCount, part: String },
     /// Columns hold values that nothing reads.
     UnreadColumns { split: String, columns: BTreeSet<String> },
+    /// A prompt template is never used, because no row has one of its columns. `meant` is an unread column like it.
+    MissingTemplateColumn { split: String, column: String, meant: Option<String> },
     /// Texts are trained as plain text, although a column has a label for each.
     UnreadLabels { rows: RowCount, column: String, labels: LabelCounts },
     /// In most pairs the same side is the longer one.
@@ -78,6 +80,10 @@ impl fmt::Display for DataWarning {
             Self::OmittedByTemplate { rows, part } => write!(f, "the chat template leaves {part} out of {rows}"),
             Self::UnreadColumns { split, columns } => {
                 write!(f, "these {split} columns are not read: {}", list(columns))
+            }
+            Self::MissingTemplateColumn { split, column, meant } => {
+                write!(f, "no {split} row has the column {}, so the `prompt_template` that names it is never used", quote(column))?;
+                meant.iter().try_for_each(|meant| write!(f, "; did you mean {}?", quote(meant)))
             }
             Self::UnreadLabels { rows, column, labels } => write!(
                 f,

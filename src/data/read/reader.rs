@@ -25,7 +25,7 @@ use crate::{
         columns::Wanted,
         preference_row::{is_pair, read_pair},
         prompt_content::prompt_with_reference,
-        prompt_template::with_built_columns,
+        prompt_template::{optional_columns, with_built_columns},
         row::Row,
     },
     error::{Error, FileResult, Result, bail, input_error},
@@ -83,20 +83,22 @@ impl Reader {
     }
 
     pub(in crate::data) fn row(&self, source: Source, line: usize) -> Result<Row> {
-        let source = match source {
-            Source::Record(record) => Source::Record(with_built_columns(record, self.columns.as_ref())?),
-            line => line,
+        let (columns, has_only_prompts) = (self.columns.as_ref(), self.objective == ObjectiveName::Grpo);
+        let record = match source {
+            Source::Record(record) => record,
+            Source::Line(_) if has_only_prompts => return prompt_with_reference(source.columns(), line, columns),
+            Source::Line(text) => return Ok(Row::of_text(&text, line)),
         };
-        match source {
-            source if self.objective == ObjectiveName::Grpo => {
-                prompt_with_reference(source.columns(), line, self.columns.as_ref())
-            }
-            Source::Record(record) if self.objective.takes_pairs() && is_pair(&record, self.columns.as_ref()) => {
-                read_pair(record, line, self.columns.as_ref())
-            }
-            Source::Record(record) => Row::from_record(record, line, self.columns.as_ref(), self.is_legacy),
-            Source::Line(text) => Ok(Row::of_text(&text, line)),
-        }
+        let optional_columns = optional_columns(&record, columns);
+        let record = with_built_columns(record, columns)?;
+        let row = if has_only_prompts {
+            prompt_with_reference(record, line, columns)
+        } else if self.objective.takes_pairs() && is_pair(&record, columns) {
+            read_pair(record, line, columns)
+        } else {
+            Row::from_record(record, line, columns, self.is_legacy)
+        };
+        Ok(Row { optional_columns, ..row? })
     }
 
     /// Reads as [`Self::read`] does, with `convert` making each row from its source, line and text. With `only_prompts`, a

@@ -459,6 +459,29 @@ fn one_file_gives_a_seeded_share_to_validation_and_rows_are_counted() {
     );
 }
 
+#[test]
+fn a_template_column_that_no_row_has_gets_a_warning() {
+    let file = tempfile::Builder::new().suffix(".jsonl").tempfile().unwrap();
+    let rows = [json!({"q": "1", "a": "2"}), json!({"context": "3", "q": "4", "a": "5"}), json!({"q": "6", "a": "7"})];
+    fs::write(&file, rows.map(|row| row.to_string()).join("\n")).unwrap();
+    let warnings = |name: &str| {
+        let columns = json!({"prompt_template": [format!("{{{name}}} {{q}}"), "{q}"], "completion": "a"});
+        let data_dir = format!("data_dir={}", file.path().display());
+        let experiment = experiment("llama", &[&data_dir, &format!("columns={columns}"), "val_rows=0"]);
+        let tokenizer = Model::named(&case("models/llama")).unwrap().tokenizer;
+        let corpus = Corpus::load(&experiment, &tokenizer, now(), &mut |_| Ok(())).unwrap();
+        corpus.warnings.iter().map(ToString::to_string).collect::<Vec<_>>()
+    };
+    assert_eq!(warnings("context"), [""; 0]);
+    assert_eq!(
+        warnings("contxt"),
+        [
+            "no train row has the column `contxt`, so the `prompt_template` that names it is never used; did you mean `context`?",
+            "these train columns are not read: context"
+        ]
+    );
+}
+
 proptest! {
     #![proptest_config(seeded(300))]
 
