@@ -153,17 +153,18 @@ fn read_custom(import: &mut Import, mut kind: Section) -> Columns {
         .replace("{system}", &system)
         .repeat(usize::from(!system.is_empty()));
     let formats = [("format", "{instruction} {input} "), ("no_input_format", "{instruction} ")];
+    let given_format = kind.get("format");
     let templates = formats.map(|(key, usual)| {
         let format = column(import, &mut kind, key, usual);
-        // The second name may be put where the first was.
+        // The names are replaced in one pass, since the instruction's column may itself be called `input`.
         let parts = format.split("{instruction}").map(|part| part.replace("{input}", &format!("{{{input}}}")));
         system.clone() + &parts.collect::<Vec<_>>().join(&format!("{{{instruction}}}"))
     });
-    // Rows with an input take the first, even if it does not show the input.
+    // In Axolotl, rows with an input take `format` even if it does not use the input. A template here cannot say that.
     let has_input = templates[0].contains(&format!("{{{input}}}")) || templates[0] == templates[1];
     if !has_input {
         import.not_supported(
-            &kind.take("format"),
+            &given_format,
             "it does not use the input, so `no_input_format` is used for every row",
         );
     }

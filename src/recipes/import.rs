@@ -6,8 +6,8 @@ use indexmap::IndexMap;
 use serde_json::{Map, Value};
 
 use super::{
-    Imported, Report, leftovers,
-    report::Line,
+    leftovers::{self, Verdict},
+    report::{Line, Report},
     section::{Given, Section},
     train_file,
 };
@@ -31,6 +31,13 @@ pub struct Import {
     /// The text of a chat template that the recipe holds.
     pub template: Option<String>,
     report: Report,
+}
+
+/// An experiment that has not been written yet.
+pub struct Imported {
+    /// Each file's name and text, with train.yaml first.
+    pub files: Vec<(&'static str, String)>,
+    pub report: Report,
 }
 
 /// The file that [`Import::template`] is written to.
@@ -84,6 +91,7 @@ impl Import {
         Ok(value)
     }
 
+    /// Reports a key as carried over, with what it became.
     pub fn carried(&mut self, given: &Given, note: impl Into<String>) {
         self.report.carried_over.push(line(given, note));
     }
@@ -93,6 +101,7 @@ impl Import {
         self.report.not_needed.extend(given.value.as_ref().map(|_| line(given, why)));
     }
 
+    /// Reports a key as not supported, even if the recipe leaves it at the tool's default.
     pub fn not_supported(&mut self, given: &Given, what_happens: impl Into<String>) {
         self.report.not_supported.push(line(given, what_happens));
     }
@@ -107,11 +116,16 @@ impl Import {
 
     /// Reports the keys that are left in a part of the recipe.
     pub fn report_rest(&mut self, section: Section) {
-        section.rest().for_each(|(name, given)| leftovers::report(self, &name, &given));
+        for (name, given) in section.rest() {
+            match leftovers::judge(&name, &given) {
+                Verdict::NotNeeded(why) => self.not_needed(&given, why),
+                Verdict::NotSupported(what_happens) => self.not_supported(&given, what_happens),
+            }
+        }
     }
 
     /// The file or folder that a recipe means. The tools start from the current folder, which is usually the recipe's or
-    /// one around that.
+    /// one above it.
     pub fn find(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
         let starts = self.file.ancestors().skip(1).take(4);
         std::iter::once(absolute(&path)).chain(starts.map(|start| resolve(start, &path))).find(|found| found.exists())
@@ -157,6 +171,7 @@ impl Import {
     pub fn finish(mut self) -> Result<Imported> {
         let rest = std::mem::replace(&mut self.recipe, Section::new(String::new(), Map::new()));
         self.report_rest(rest);
+        self.report.merge_partly_carried();
         self.experiment()?;
         let files = [("train.yaml", self.text())].into_iter().chain(self.template.map(|text| (TEMPLATE_FILE, text)));
         Ok(Imported { files: files.collect(), report: self.report })
@@ -167,7 +182,7 @@ fn line(given: &Given, note: impl Into<String>) -> Line {
     Line { key: given.key.clone(), value: given.value.clone(), note: note.into() }
 }
 
-/// A number as a value, which is whole if it can be, so that it does for a count too.
+/// A number as a value, which is whole if it can be, so that a key that takes a count accepts it.
 pub fn number(value: f64) -> Value {
     if value == (value as i64) as f64 { (value as i64).into() } else { value.into() }
 }

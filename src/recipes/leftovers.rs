@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{import::Import, section::Given};
+use super::section::Given;
 
 /// Keys that do not change the numbers, separated by spaces, with the reason. A final `*` stands for any ending.
 const HARMLESS: &[(&str, &str)] = &[
@@ -73,17 +73,23 @@ const FEATURES: &[(&str, &str)] = &[
     ),
 ];
 
-/// Puts a key, whose own name is `name`, into one of the lists.
-pub fn report(import: &mut Import, name: &str, given: &Given) {
+/// The list of the report that a key belongs in, with the note for its line.
+pub enum Verdict {
+    NotNeeded(&'static str),
+    NotSupported(&'static str),
+}
+
+/// Decides on a key whose own name, without those of the mappings around it, is `name`.
+pub fn judge(name: &str, given: &Given) -> Verdict {
     let find = |table: &[(&str, &'static str)]| {
         let matches = |key: &str| key.strip_suffix('*').map_or(key == name, |start| name.starts_with(start));
         table.iter().find(|(keys, _)| keys.split(' ').any(matches)).map(|(_, text)| *text)
     };
     let off: [Value; 5] = [false.into(), 0.into(), 0.0.into(), "".into(), json!([])];
     match (find(HARMLESS), find(FEATURES)) {
-        (Some(why), _) => import.not_needed(given, why),
-        (_, Some(_)) if given.value.iter().all(|value| off.contains(value)) => import.not_needed(given, "it is off"),
-        (_, Some(what_happens)) => import.not_supported(given, what_happens),
-        _ => import.not_supported(given, "it has no equivalent here, and is left out"),
+        (Some(why), _) => Verdict::NotNeeded(why),
+        (_, Some(_)) if given.value.iter().all(|value| off.contains(value)) => Verdict::NotNeeded("it is off"),
+        (_, Some(what_happens)) => Verdict::NotSupported(what_happens),
+        _ => Verdict::NotSupported("it has no equivalent here, and is left out"),
     }
 }

@@ -13,13 +13,13 @@ use super::{
 use crate::{
     config::{Columns, DataSource},
     error::{Result, input_error},
-    files::{Progress, read_json},
+    files::read_json,
     text::{display_path, quote},
 };
 
 const DATASET_INFO: &str = "dataset_info.json";
 
-pub fn read(import: &mut Import, _: Progress) -> Result<()> {
+pub fn read(import: &mut Import) -> Result<()> {
     import.copy_model("model_name_or_path", "model_revision")?;
     let is_text = read_stage(import)?;
     read_data(import, is_text)?;

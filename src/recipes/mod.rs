@@ -18,22 +18,16 @@ mod trl;
 
 use std::path::Path;
 
-pub use report::Report;
 use serde_json::Value;
 
+use self::import::Import;
+pub use self::{import::Imported, report::Report};
 use crate::{
     config::{Source, Tool},
     error::{Result, input_error},
     files::Progress,
     text::display_path,
 };
-
-/// An experiment that has not been written yet.
-pub struct Imported {
-    /// Each file's name and text, with train.yaml first.
-    pub files: Vec<(&'static str, String)>,
-    pub report: Report,
-}
 
 /// Reads the recipe in `file`, for an experiment whose train.yaml will be in `folder`. `model` replaces the recipe's.
 pub fn import(file: &Path, folder: &Path, model: Option<String>, progress: Progress) -> Result<Imported> {
@@ -44,12 +38,12 @@ pub fn import(file: &Path, folder: &Path, model: Option<String>, progress: Progr
             "Axolotl's has `base_model` and `datasets`. The others have `model_name_or_path`, with `dataset` for LLaMA-Factory and `dataset_name` for TRL.",
         )
     })?;
-    let mut import = import::Import::new(tool, recipe, file, folder, model);
-    let read = match tool {
-        Tool::Axolotl => axolotl::read,
-        Tool::LlamaFactory => llama_factory::read,
-        Tool::Trl => trl::read,
+    let mut import = Import::new(tool, recipe, file, folder, model);
+    let outcome = match tool {
+        Tool::Axolotl => axolotl::read(&mut import, progress),
+        Tool::LlamaFactory => llama_factory::read(&mut import),
+        Tool::Trl => trl::read(&mut import, progress),
     };
-    read(&mut import, progress).map_err(|error| source.locate(error))?;
+    outcome.map_err(|error| source.locate(error))?;
     import.finish()
 }

@@ -30,6 +30,19 @@ pub struct Line {
     pub note: String,
 }
 
+impl Report {
+    /// Lists a key that is only partly carried over under `not_supported` alone, with what became of it in that line.
+    pub(super) fn merge_partly_carried(&mut self) {
+        for line in &mut self.not_supported {
+            let carried: Vec<_> = self.carried_over.extract_if(.., |carried| carried.key == line.key).collect();
+            if !carried.is_empty() {
+                let notes: Vec<_> = carried.iter().map(|carried| carried.note.as_str()).collect();
+                line.note = format!("{}, but {}", notes.join("; "), line.note);
+            }
+        }
+    }
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let lists = [

@@ -36,6 +36,11 @@ impl Section {
         Given { key: format!("{}{name}", self.prefix), value: self.keys.shift_remove(name) }
     }
 
+    /// Gives a key as [`Self::take`] does, but leaves it in the section.
+    pub fn get(&self, name: &str) -> Given {
+        Given { key: format!("{}{name}", self.prefix), value: self.keys.get(name).cloned() }
+    }
+
     /// Takes the first of several names for one setting that is there.
     pub fn take_any(&mut self, names: &[&str]) -> Given {
         self.take(names.iter().find(|name| self.keys.contains_key(**name)).or(names.first()).unwrap_or(&""))

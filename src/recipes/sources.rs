@@ -78,7 +78,7 @@ fn read_split(import: &mut Import, given: &Given) -> (Option<String>, Option<Non
     let (name, slice) = text.split_once('[').map_or((text, None), |(name, slice)| (name, Some(slice)));
     let rows = slice.and_then(|slice| slice.trim_start_matches('0').strip_prefix(':')?.strip_suffix(']')?.parse().ok());
     if slice.is_some() && rows.is_none() {
-        import.not_supported(given, "the whole split is read; `rows` takes a number of its first rows");
+        import.not_supported(given, "the slice is ignored; to read only the first N rows, give the source `rows: N`");
     }
     ((name != "train").then(|| name.into()), rows)
 }

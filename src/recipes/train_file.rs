@@ -5,7 +5,7 @@ use std::path::Path;
 use indexmap::IndexMap;
 use serde_json::{Map, Value};
 
-use super::Report;
+use super::report::Report;
 use crate::{
     config::{keys, show},
     files::file_name,

@@ -33,6 +33,8 @@ fn import(project: &Project, folder: &str, recipe: &str) -> (Value, Value) {
     {
         assert!(all.iter().any(|listed| listed.split('.').next() == Some(key)), "{key} is in no list: {report}");
     }
+    let carried = keys(&report, "carried_over");
+    assert!(keys(&report, "not_supported").iter().all(|key| !carried.contains(key)), "a key is in two lists: {report}");
     (report, project.json(&format!("check {folder}")))
 }
 
@@ -198,6 +200,15 @@ fn trls_arguments_train_what_trl_would_for_the_kind_of_rows() {
     let (_, check) = import(&project, "c", &recipe("dataset_name: pairs"));
     assert_eq!(check["objective"], "dpo");
     assert!(project.read("c/train.yaml").contains("learning_rate: 1e-6"));
+}
+
+#[test]
+fn a_key_that_is_partly_carried_over_is_in_one_list() {
+    let project = project_with("chat/train.jsonl", 4, conversation);
+    let recipe = "model_name_or_path: model\nuse_peft: true\ndataset_name: chat\ndataset_train_split: train[:50%]";
+    let (report, _) = import(&project, "a", recipe);
+    assert_eq!(keys(&report, "not_supported"), ["dataset_train_split"]);
+    assert!(report["not_supported"][0]["note"].as_str().unwrap().starts_with("in data_dir, but the slice is ignored"));
 }
 
 #[test]
