@@ -88,8 +88,7 @@ impl Experiment {
         };
         let train_file = Source::read(&file)?;
         refuse_recipe(&train_file)?;
-        let sources =
-            [Some(train_file), beside(File::Data.name())?, beside(File::Inject.name())?, beside(GRAPH_FILE)?];
+        let sources = [Some(train_file), beside(File::Data.name())?, beside(File::Inject.name())?, beside(GRAPH_FILE)?];
         Self::assemble(root_of(&file).into(), sources, overrides)
     }
 

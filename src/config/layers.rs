@@ -21,7 +21,8 @@ use crate::{
 
 /// Writes one `--set` into the nested values of its file.
 fn apply(Setting { key, value }: &Setting, values: &mut Map<String, Value>) {
-    let nested = key.rsplit('.').fold(value.clone(), |value, name| Value::Object(Map::from_iter([(name.into(), value)])));
+    let nested =
+        key.rsplit('.').fold(value.clone(), |value, name| Value::Object(Map::from_iter([(name.into(), value)])));
     let Value::Object(nested) = nested else { return };
     // `--set splits={…}` replaces the whole mapping, while `--set splits.val=…` keeps its other entries.
     if KEYS.contains_key(key) && !key.contains('.') {

@@ -12,7 +12,10 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{declare::HoldsPath, deserialize::limit_errors, eval_set::EvalSets, names::first_free_name, rules::Rules, source::Source, train_file::root_of};
+use super::{
+    declare::HoldsPath, deserialize::limit_errors, eval_set::EvalSets, names::first_free_name, rules::Rules,
+    source::Source, train_file::root_of,
+};
 use crate::{
     error::{FileResult, Result, bail, input_error},
     files::{Repo, Staged, backup_path, file_name, resolve, write_atomic},

@@ -141,7 +141,7 @@ impl Reward {
             rules.require(own.kind != kind || is_given || !is_required, key, format_args!("needs a `{setting}`"));
         }
         if let Some(Err(error)) = own.pattern.as_deref().map(fancy_regex::Regex::new) {
-            rules.require(false, key, format_args!("has a `pattern` that is no regular expression: {error}"));
+            rules.require(false, key, format_args!("has a `pattern` that is not a valid regular expression: {error}"));
         }
         let has_program = |command: &str| shlex::split(command).is_some_and(|words| !words.is_empty());
         rules.require(

@@ -47,7 +47,7 @@ pub struct Wanted<'a> {
 }
 
 impl<'a> Wanted<'a> {
-    /// The format that these column names have, if it will do. A prompt's column alone counts as a text.
+    /// The format that these column names have. With `only_prompts`, a prompt's column alone counts as a text.
     pub fn detect(self, names: &[&str]) -> Option<RowFormat<'a>> {
         let whole = RowFormat::detect(names, self.columns);
         if whole.is_some() || !self.only_prompts {
@@ -125,7 +125,7 @@ impl<'a> RowFormat<'a> {
             Some(_) => {
                 input_error!("`columns` names {}, and the columns are {found}", list(wanted.map(quote)))
             }
-            None => input_error!("no known kind of row has the columns {found}"),
+            None => input_error!("no known data format has the columns {found}"),
         };
         let error = problem.note(format_args!("Name the ones to read in train.yaml, such as\n  columns: {mapping}"));
         match guess {

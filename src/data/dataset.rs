@@ -10,7 +10,10 @@ use std::{
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::{Content, Encoder, Reader, Row, Sample, Sequence, Stats, encode::EncodedRow, labels::LabelCounter, load::SourceLoader};
+use super::{
+    Content, Encoder, Reader, Row, Sample, Sequence, Stats, encode::EncodedRow, labels::LabelCounter,
+    load::SourceLoader,
+};
 use crate::{
     error::{Result, input_error},
     files::Progress,
@@ -199,8 +202,10 @@ impl Dataset {
         let rows = plural(stats.rows, "row");
         match (stats.sequences, stats.cut + stats.too_long, &stats.first_skipped) {
             (1.., ..) => Ok(self),
-            (_, 1.., _) => Err(input_error!("{file}: `max_seq_length` cuts all that would be trained from its {rows}")
-                .at_key("max_seq_length")),
+            (_, 1.., _) => {
+                Err(input_error!("{file}: `max_seq_length` cuts all that would be trained from its {rows}; raise it")
+                    .at_key("max_seq_length"))
+            }
             (.., Some(first)) if stats.rows == 0 => Err(input_error!("{file} has only bad rows, such as {first}")),
             _ if stats.rows == 0 => Err(input_error!("{file} has no rows")),
             _ => Err(input_error!("{file} has nothing to train: its {rows} have no assistant turn")),

@@ -1,7 +1,7 @@
 //! Gives a conversation's reasoning and tool calls to a chat template in the form that it reads.
 //!
 //! Templates differ in the key under which they look for reasoning, and in whether they take a tool's arguments as an
-//! object or as JSON text. Each template is asked once, by rendering small examples.
+//! object or as JSON text. That is found out once for each template, by rendering small examples.
 
 use minijinja::{Value as TemplateValue, value::Serde};
 use serde_json::{Value, json};

@@ -260,7 +260,13 @@ impl Encoder {
 
     /// Returns at most `limit` ids, and whether the text was truncated. Tokens that overlap one of the `trained` byte
     /// ranges have the [`TRAINED`] flag. Of a very long text, only as much is tokenized as is needed.
-    fn tokenize(&self, text: &str, trained: &[Range<usize>], add_special_tokens: bool, limit: usize) -> Result<(Vec<u32>, bool)> {
+    fn tokenize(
+        &self,
+        text: &str,
+        trained: &[Range<usize>],
+        add_special_tokens: bool,
+        limit: usize,
+    ) -> Result<(Vec<u32>, bool)> {
         /// With this many tokens past the limit, the rest of the text cannot change the tokens within it.
         const MARGIN: usize = 64;
         let enough_tokens = limit.saturating_add(MARGIN);

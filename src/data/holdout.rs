@@ -13,14 +13,14 @@ use crate::{
 };
 
 /// The number that each row of a source has drawn. A bad row has none.
-pub struct Draws(Vec<Option<f32>>);
+pub struct RowDraws(Vec<Option<f32>>);
 
 fn key(experiment: &Experiment) -> Key {
     Key(experiment.data.random_seed).named("validation")
 }
 
-impl Draws {
-    /// Draws for at most the first `rows` of the shards, and only for those within a file's first `lines`.
+impl RowDraws {
+    /// RowDraws for at most the first `rows` of the shards, and only for those within a file's first `lines`.
     pub fn of(
         shards: &Shards,
         reader: &Reader,

@@ -36,7 +36,8 @@ pub struct HubFiles {
 
 /// Fetches the training split of the data set `id`, and with `wants_val` its validation split if it has one.
 pub fn fetch(id: &str, source: &DataSource, wants_val: bool, progress: Progress) -> Result<HubFiles> {
-    let repo = HubRepo::parse_dataset(id).ok_or_else(|| input_error!("{} is no id of a data set", quote(id)))?;
+    let repo = HubRepo::parse_dataset(id)
+        .ok_or_else(|| input_error!("{} is not a hub data set's id, such as `owner/name`", quote(id)))?;
     let listing = repo.listing(progress)?;
     let splits = splits_of(&listing, source).map_err(|error| error.within(id))?;
     let mut download = |split: &str| {

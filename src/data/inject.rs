@@ -70,11 +70,12 @@ impl Injector {
                 (.., None) => {
                     let known = list(LANGUAGES.iter().map(|words| words.language));
                     let error = input_error!(
-                        "inject has no word lists for the language {}; there are {known}",
+                        "the noise `{}` in inject.yaml has no word lists for the language {}; there are {known}",
+                        name.name(),
                         quote(language)
                     );
                     return Err(error
-                        .note(format_args!("Or give `{}` its own `words` in inject.yaml.", name.name()))
+                        .note("Set `language` to one of those, or give that noise its own `words`.")
                         .at_key("language"));
                 }
             };

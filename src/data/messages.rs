@@ -77,7 +77,7 @@ fn normalize(given: Value, is_legacy: bool) -> Result<Vec<Record>> {
     let mut content = take(CONTENT_KEYS);
     // OpenAI's older form of a tool call.
     if let Some(call) = fields.shift_remove("function_call") {
-        fields.insert("tool_calls".into(), parse_if_text(call, "function_call").map(function_calls)?);
+        fields.insert("tool_calls".into(), parse_if_text(call, "function_call").map(wrap_functions)?);
     }
     let role = match role.trim().to_lowercase().as_str() {
         "user" | "human" => "user",
@@ -92,7 +92,7 @@ fn normalize(given: Value, is_legacy: bool) -> Result<Vec<Record>> {
             {
                 bail!("a {} message must hold an object with `name` and `arguments`, or a list of those", quote(&role));
             }
-            fields.insert("tool_calls".into(), function_calls(calls));
+            fields.insert("tool_calls".into(), wrap_functions(calls));
             "assistant"
         }
         "system" => "system",
@@ -127,8 +127,8 @@ fn is_content_part(item: &Value) -> bool {
     item.is_string() || item["text"].is_string() || item["type"] == "text"
 }
 
-/// One `{name, arguments}`, or a list of them, as OpenAI's `tool_calls`.
-fn function_calls(functions: Value) -> Value {
+/// Puts one bare function, or a list of them, in the layout of OpenAI's `tools` and `tool_calls`.
+pub fn wrap_functions(functions: Value) -> Value {
     let functions = if let Value::Array(functions) = functions { functions } else { vec![functions] };
     functions.into_iter().map(|function| json!({"type": "function", "function": function})).collect()
 }

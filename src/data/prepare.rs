@@ -108,7 +108,7 @@ pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(PrepareOu
         return Ok((outcome(manifest.rows, manifest.warnings, false), lock));
     }
     if let Some(file) = edited {
-        let error = input_error!("{file} must be prepared again, but it was edited or is not `prepare`'s own");
+        let error = input_error!("{file} must be prepared again, but it was edited or `prepare` did not write it");
         return Err(
             error.note("Move it away, choose another `data_dir`, or remove `seed_path` to train on it as it is.")
         );
@@ -147,11 +147,13 @@ fn seed_warnings(splits: &[Vec<Row>; 3], stats: &Stats, unchanged: usize, experi
     let sentences = splits.iter().flatten().filter(|row| matches!(row.content, Content::Text(_))).count();
     let mut warnings = stats.warnings("seed");
     if sentences == 0 && !experiment.inject.ops.is_empty() {
-        warnings.push("inject's `ops` change nothing, since the seed file holds only pairs".into());
+        warnings.push(
+            "the `ops` in inject.yaml add no noise, since the seed file has only pairs and no clean sentences".into(),
+        );
     }
     if 2 * unchanged > sentences {
         warnings.push(format!(
-            "no op changed {unchanged} of {}, which will teach copying",
+            "the `ops` in inject.yaml added no noise to {unchanged} of {}, which will teach the model to copy its prompt",
             plural(sentences, "seed sentence")
         ));
     }
@@ -176,7 +178,7 @@ fn write_split(rows: &[Row], path: &Path, seed: &Path, experiment: &Experiment, 
             }
             _ if injector.changes_nothing() => {
                 let error = input_error!(
-                    "a clean sentence needs `ops` in inject.yaml to make its input: with none, it would teach copying"
+                    "a clean sentence needs `ops` in inject.yaml, which add the noise that makes its prompt; with none, it would teach copying"
                 );
                 return Err(error_at_line(error, seed, row.line, clean(row)));
             }

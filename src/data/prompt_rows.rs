@@ -12,7 +12,7 @@ use super::{
     preference_row::{is_pair, read_pair},
     prompt_content::prompt_content,
     prompt_template::with_built_columns,
-    read::{Reader, Source, data_extension},
+    read::{RawRow, Reader, data_extension},
     row::Content,
 };
 use crate::error::{Result, input_error};
@@ -48,11 +48,11 @@ impl Reader {
         limit: usize,
         on_row: &mut dyn FnMut(Result<PromptRow>, f64) -> Result<bool>,
     ) -> Result<()> {
-        let convert = |source: Source, line, written: &str| {
-            let columns = source.columns();
-            let built = match source {
-                Source::Record(record) => with_built_columns(record, self.columns.as_ref())?,
-                Source::Line(_) => columns.clone(),
+        let convert = |raw: RawRow, line, written: &str| {
+            let columns = raw.columns();
+            let built = match raw {
+                RawRow::Record(record) => with_built_columns(record, self.columns.as_ref())?,
+                RawRow::Line(_) => columns.clone(),
             };
             let content = match self.objective.takes_pairs() && is_pair(&built, self.columns.as_ref()) {
                 true => read_pair(built, line, self.columns.as_ref())?.content,

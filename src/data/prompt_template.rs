@@ -81,8 +81,7 @@ fn find_cell<'a>(record: &'a Record, wanted: &str) -> Option<&'a Value> {
 }
 
 fn cell<'a>(record: &'a Record, wanted: &str) -> Result<&'a Value> {
-    find_cell(record, wanted)
-.ok_or_else(|| {
+    find_cell(record, wanted).ok_or_else(|| {
         input_error!(
             "`columns` names {}, and the columns are {}",
             quote(wanted),

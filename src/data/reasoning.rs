@@ -12,8 +12,9 @@ const CLOSE: &str = "</think>";
 /// The error for a reply with reasoning, after a prompt that has ruled reasoning out.
 pub fn thinking_is_off() -> Error {
     input_error!(
-        "the chat template begins this reply otherwise than its prompt does; has it reasoning, with thinking turned off?"
+        "this reply does not fit the prompt that the chat template writes for it, as happens when it has reasoning with thinking turned off"
     )
+    .note("Remove the reasoning, or turn thinking on in `template_args`, as in `{enable_thinking: true}`.")
 }
 
 /// Whether a prompt ends inside `<think>`, and the reply never ends that.

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{
     cells::{Record, cell_text, parse_if_text, without_nulls},
     columns::{CHAT_COLUMNS, RowFormat, preference_error, same_column_name},
-    messages::{is_trained_reply, message, parse_messages},
+    messages::{is_trained_reply, message, parse_messages, wrap_functions},
 };
 use crate::{
     config::Columns,
@@ -28,7 +28,7 @@ pub struct Row {
     /// In a preference pair, this is the chosen side.
     pub content: Content,
     pub rejected: Option<Content>,
-    /// The inject ops that made its prompt, if it comes from a prepared file.
+    /// The kinds of noise from inject.yaml that made its prompt, if it comes from a prepared file.
     pub ops: Vec<String>,
     /// The names of its columns that hold a value and are not used.
     pub unread_columns: Vec<String>,
@@ -230,10 +230,8 @@ impl Cells {
     fn tools(&mut self, is_legacy: bool) -> Result<Option<Value>> {
         // OpenAI's older form lists bare functions.
         let functions = if is_legacy || self.get("tools").is_some() { Value::Null } else { self.take("functions")? };
-        if let Value::Array(functions) = parse_if_text(functions, "functions")? {
-            let tools: Vec<_> =
-                functions.into_iter().map(|function| json!({"type": "function", "function": function})).collect();
-            return Ok((!tools.is_empty()).then(|| tools.into()));
+        if let functions @ Value::Array(_) = parse_if_text(functions, "functions")? {
+            return Ok(Some(wrap_functions(functions)).filter(|tools| *tools != json!([])));
         }
         let tools = match parse_if_text(self.take("tools")?, "tools")? {
             tools if is_legacy => without_nulls(tools),

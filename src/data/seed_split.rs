@@ -1,7 +1,7 @@
 //! Divides a seed file's rows among the train, validation and test splits.
 //!
-//! Rows that would give each other away stay together: the noisy forms of one clean sentence, or the answers to one
-//! prompt. Rows that only share a label or a stock answer do not, and each such answer is in the training split.
+//! Rows that would leak from one split to another stay together: the noisy forms of one clean sentence, or the answers
+//! to one prompt. Rows that only share a label or a stock answer do not, and each such answer is in the training split.
 
 use std::{
     collections::{HashMap, HashSet},

@@ -7,7 +7,7 @@ use super::{
     cells::Record,
     hub_dataset,
     prompt_rows::written_columns,
-    read::Source,
+    read::RawRow,
     row::{Content, Row},
 };
 use crate::{
@@ -34,7 +34,7 @@ pub fn first_record(source: &DataSource, progress: Progress) -> Result<Record> {
         None => source.path.clone(),
     };
     let (reader, mut first) = (Reader { columns: source.columns.clone(), ..Reader::default() }, Record::new());
-    reader.read_as(&file, true, |source, _, _| Ok(source.columns()), &mut |record, _| {
+    reader.read_as(&file, true, |raw, _, _| Ok(raw.columns()), &mut |record, _| {
         first = record?;
         Ok(false)
     })?;
@@ -55,9 +55,9 @@ impl Dataset {
                 continue;
             }
             let lines_before = if found > rows.start { self.line_of_row(found - 1) } else { 0 };
-            let convert = |source: Source, line, written: &str| {
-                let columns = written_columns(source.columns(), file, written);
-                Ok((reader.row(source, line)?, columns))
+            let convert = |raw: RawRow, line, written: &str| {
+                let columns = written_columns(raw.columns(), file, written);
+                Ok((reader.row(raw, line)?, columns))
             };
             reader.read_as(file, false, convert, &mut |row: Result<(Row, Record)>, _| {
                 let is_next = |(row, _): &(Row, Record)| {
@@ -71,7 +71,10 @@ impl Dataset {
             })?;
         }
         if found < self.stats.rows {
-            bail!("{} does not give the same rows when it is read again", display_path(&self.path));
+            bail!(
+                "{} no longer has the rows that were loaded from it; try again once it has stopped changing",
+                display_path(&self.path)
+            );
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 
 use super::{
     Dataset, Encoder, Reader, Split,
-    holdout::Draws,
+    holdout::RowDraws,
     hub_dataset,
     layout::{Layout, Shards},
     load::SourceLoader,
@@ -82,8 +82,8 @@ impl FoundSource {
         index < self.rows_read(split) && chosen.is_none_or(|chosen| chosen.get(index) == Some(&(split == Split::Val)))
     }
 
-    fn draws(&self, lines: usize, experiment: &Experiment, progress: Progress) -> Result<Draws> {
-        Draws::of(&self.train, &self.reader, [self.rows_read(Split::Train), lines], experiment, progress)
+    fn draws(&self, lines: usize, experiment: &Experiment, progress: Progress) -> Result<RowDraws> {
+        RowDraws::of(&self.train, &self.reader, [self.rows_read(Split::Train), lines], experiment, progress)
     }
 }
 
@@ -109,7 +109,7 @@ impl<'a> Splits<'a> {
             splits._lock = Some(lock);
         } else if !experiment.inject.ops.is_empty() {
             return Err(
-                input_error!("inject's `ops` work on a seed file, and data.yaml has no `seed_path`").at_key("ops")
+                input_error!("the `ops` in inject.yaml add noise to a file of clean sentences; name that file as `seed_path` in data.yaml").at_key("ops")
             );
         }
         for (index, settings) in data_dir.sources().into_iter().enumerate() {
@@ -161,7 +161,7 @@ impl<'a> Splits<'a> {
         let experiment = self.experiment;
         if let Some(size) = experiment.train.val_size.filter(|_| experiment.train.val_rows != Some(0)) {
             let draws = self.sources.iter().map(|source| source.draws(lines, experiment, progress));
-            let chosen = Draws::exactly(&draws.collect::<Result<Vec<_>>>()?, size)?;
+            let chosen = RowDraws::exactly(&draws.collect::<Result<Vec<_>>>()?, size)?;
             self.sources.iter_mut().zip(chosen).for_each(|(source, chosen)| source.is_validation = Some(chosen));
             return Ok(());
         }

@@ -6,8 +6,8 @@ use std::{collections::BTreeSet, fmt};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    row_issue::RowIssue,
     labels::{self, LabelCounts},
+    row_issue::RowIssue,
 };
 use crate::text::{list, plural, quote};
 
@@ -66,7 +66,7 @@ impl fmt::Display for DataWarning {
                 let description = match issue {
                     RowIssue::EmptyReply => "with an empty reply, which teaches the model to say nothing",
                     RowIssue::DuplicateBosOrStop => {
-                        "with a first or last token twice: leave BOS and the stop out of the text"
+                        "with the BOS or stop token twice; they are added for you, so leave them out of the text"
                     }
                     RowIssue::UnclosedThinking => {
                         "with no reasoning, after a prompt in which the chat template has opened `<think>`"
@@ -82,7 +82,11 @@ impl fmt::Display for DataWarning {
                 write!(f, "these {split} columns are not read: {}", list(columns))
             }
             Self::MissingTemplateColumn { split, column, meant } => {
-                write!(f, "no {split} row has the column {}, so the `prompt_template` that names it is never used", quote(column))?;
+                write!(
+                    f,
+                    "no {split} row has the column {}, so the `prompt_template` that names it is never used",
+                    quote(column)
+                )?;
                 meant.iter().try_for_each(|meant| write!(f, "; did you mean {}?", quote(meant)))
             }
             Self::UnreadLabels { rows, column, labels } => write!(

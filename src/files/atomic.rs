@@ -144,7 +144,7 @@ impl Staged {
     pub fn publish_new(self) -> Result<()> {
         self.publish_by(|from, to| match disk::rename_new(from, to) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                Err(input_error!("{} has appeared meanwhile, and is not replaced", display_path(to)))
+                Err(input_error!("{} already exists, and is not replaced", display_path(to)))
             }
             result => result.writing(to),
         })

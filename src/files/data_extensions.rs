@@ -1,6 +1,6 @@
-//! The endings of data files, which both the readers and the rule for hub ids go by.
+//! The extensions of data files. The readers use them, and so does the rule that tells a file's path from a hub id.
 
 /// The extensions of the files that can be read.
-pub const EXTENSIONS: [&str; 7] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet", "txt"];
+pub const DATA_EXTENSIONS: [&str; 7] = ["jsonl", "ndjson", "json", "csv", "tsv", "parquet", "txt"];
 /// The extensions that may follow those, except for Parquet, which is compressed inside.
 pub const COMPRESSED_EXTENSIONS: [&str; 5] = ["gz", "zst", "zstd", "bz2", "xz"];

@@ -16,7 +16,7 @@ pub use append::{append_line, append_whole};
 pub use atomic::{
     Staged, backup_path, copy, copy_open, is_taken, is_temporary, move_aside, write_atomic, write_json, write_new,
 };
-pub use data_extensions::{COMPRESSED_EXTENSIONS, EXTENSIONS};
+pub use data_extensions::{COMPRESSED_EXTENSIONS, DATA_EXTENSIONS};
 pub use disk::Writer as DiskWriter;
 pub use held_folder::{HeldFolder, is_same_file};
 pub use hub::{HubRepo, Listing};

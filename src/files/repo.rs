@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{
-    data_extensions::{COMPRESSED_EXTENSIONS, EXTENSIONS},
+    data_extensions::{COMPRESSED_EXTENSIONS, DATA_EXTENSIONS},
     hub::HubRepo,
     paths,
     progress::Progress,
@@ -63,7 +63,7 @@ impl Repo {
     }
 
     /// Whether `file` can be read without a download.
-    pub fn is_at_hand(&self, file: &str) -> bool {
+    pub fn is_on_disk(&self, file: &str) -> bool {
         match self {
             Self::Folder(folder) => folder.join(file).exists(),
             Self::Hub(repo) => repo.cached(file).is_some(),
@@ -90,7 +90,7 @@ impl Repo {
 /// Whether a path to data means a data set on the hub: it reads as `owner/name`, `base` has no folder named as the owner,
 /// and the name does not end as a data file's does.
 pub fn is_dataset_id(base: &Path, path: &Path) -> bool {
-    let mut endings = EXTENSIONS.iter().chain(&COMPRESSED_EXTENSIONS);
+    let mut endings = DATA_EXTENSIONS.iter().chain(&COMPRESSED_EXTENSIONS);
     path.to_str().is_some_and(|text| HubRepo::parse_dataset(text).is_some())
         && path.iter().next().is_some_and(|owner| !base.join(owner).exists())
         && !path.extension().is_some_and(|ending| endings.any(|known| ending.eq_ignore_ascii_case(known)))

@@ -46,7 +46,7 @@ pub struct Checkpoint {
 
 /// Whether the weights have a tensor whose name `is_wanted`, if that can be told without downloading them.
 pub fn has_tensor(repo: &Repo, is_wanted: impl Fn(&str) -> bool) -> Option<bool> {
-    let names = match repo.is_at_hand(WHOLE) {
+    let names = match repo.is_on_disk(WHOLE) {
         true => TensorFile::open(&repo.find(WHOLE, &mut |_| Ok(())).ok()??).ok()?.names(),
         false => read_json::<Index>(&repo.find(INDEX, &mut |_| Ok(())).ok()??).ok()?.weight_map.into_keys().collect(),
     };

@@ -37,7 +37,7 @@ impl Model {
 }
 
 fn looks_untrained(base: &Base, head: &str, vocabulary: usize, stop: usize) -> Result<bool> {
-    if stop >= vocabulary || ![WHOLE, INDEX].iter().any(|file| base.repo.is_at_hand(file)) {
+    if stop >= vocabulary || ![WHOLE, INDEX].iter().any(|file| base.repo.is_on_disk(file)) {
         return Ok(false);
     }
     let weights = Weights::open(base, &mut |_| Err(Error::cancelled()))?;

@@ -163,10 +163,7 @@ fn read_custom(import: &mut Import, mut kind: Section) -> Columns {
     // In Axolotl, rows with an input take `format` even if it does not use the input. A template here cannot say that.
     let has_input = templates[0].contains(&format!("{{{input}}}")) || templates[0] == templates[1];
     if !has_input {
-        import.not_supported(
-            &given_format,
-            "it does not use the input, so `no_input_format` is used for every row",
-        );
+        import.not_supported(&given_format, "it does not use the input, so `no_input_format` is used for every row");
     }
     import.report_rest(kind);
     Columns { completion: Some(output), ..templated(templates.into_iter().skip(usize::from(!has_input)).collect()) }

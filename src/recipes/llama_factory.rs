@@ -117,8 +117,11 @@ fn read_data(import: &mut Import, is_text: bool) -> Result<()> {
     let name = Path::new(folder.text().unwrap_or("data")).join(DATASET_INFO);
     let file = import.find(&name).or_else(|| import.find(DATASET_INFO).filter(|_| folder.value.is_none())).ok_or_else(
         || {
-            input_error!("there is no {} in the current folder or around the recipe", name.display())
-                .at_key("dataset_dir")
+            input_error!(
+                "there is no {} in the current folder, the recipe's folder or the three above it",
+                name.display()
+            )
+            .at_key("dataset_dir")
         },
     )?;
     import.carried(&folder, format!("{} is read", display_path(&file)));

@@ -21,7 +21,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use self::import::Import;
-pub use self::{import::Imported, report::Report};
+pub use self::import::Imported;
 use crate::{
     config::{Source, Tool},
     error::{Result, input_error},
@@ -34,7 +34,7 @@ pub fn import(file: &Path, folder: &Path, model: Option<String>, progress: Progr
     let source = Source::read(file)?;
     let recipe = if let Value::Object(keys) = source.value()? { keys } else { Default::default() };
     let tool = Tool::of_recipe(&recipe).ok_or_else(|| {
-        input_error!("{} is no recipe for Axolotl, LLaMA-Factory or TRL", display_path(file)).note(
+        input_error!("{} is not a recipe for Axolotl, LLaMA-Factory or TRL", display_path(file)).note(
             "Axolotl's has `base_model` and `datasets`. The others have `model_name_or_path`, with `dataset` for LLaMA-Factory and `dataset_name` for TRL.",
         )
     })?;

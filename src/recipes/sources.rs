@@ -27,7 +27,8 @@ pub struct Place {
 pub fn locate(import: &mut Import, place: &Place) -> Result<Vec<DataSource>> {
     let (path, files) = (place.path.required_text()?, place.data_files.items());
     let missing = |given: &Given, name: &str| {
-        input_error!("there is no {} in the current folder or around the recipe", quote(name)).at_key(&given.key)
+        input_error!("there is no {} in the current folder, the recipe's folder or the three above it", quote(name))
+            .at_key(&given.key)
     };
     let (split, rows) = read_split(import, &place.split);
     import.carried(&place.path, "in data_dir");

@@ -146,7 +146,7 @@ pub fn read_quantization(import: &mut Import, given: &Given, bits: Option<u8>) {
     import.put("quantize", format);
     import.not_supported(
         given,
-        format!("`quantize: {format}` is used, which saves as much memory but rounds the weights otherwise"),
+        format!("`quantize: {format}` is used, which saves as much memory but rounds the weights differently"),
     );
 }
 

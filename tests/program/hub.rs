@@ -123,7 +123,7 @@ fn a_download_outlasts_a_busy_hub_a_break_and_a_stall() {
     assert!(project.path(&format!("{CACHE}/snapshots/{COMMIT}/small/v1/config.json")).exists());
     assert!(
         stderr(&hub.generate(&project, "absent/model", &[]))
-            .contains("is no folder here, and the hub has no config.json")
+            .contains("is not a local folder, and the hub has no config.json")
     );
 }
 

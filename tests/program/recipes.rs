@@ -217,5 +217,5 @@ fn another_tools_key_is_answered_with_ours() {
     let errors =
         project.fails("check --set lora_alpha=2", 2, "unknown key `sequence_len`; here that is `max_seq_length`");
     assert!(["`lora.r`", "`lora.alpha`", "leave it out, since"].iter().all(|hint| errors.contains(hint)), "{errors}");
-    project.fails("init new --from train.yaml", 2, "is no recipe for Axolotl, LLaMA-Factory or TRL");
+    project.fails("init new --from train.yaml", 2, "is not a recipe for Axolotl, LLaMA-Factory or TRL");
 }

@@ -224,7 +224,7 @@ fn a_hub_data_set_is_chosen_by_subset_split_and_revision() {
     for (data, message) in [
         ("open/cards", "set `subset` to one of en, de"),
         ("[{path: open/cards, subset: en}]", "no files for the split `train`; its splits are train_sft, validation"),
-        ("open/absent", "is no file or folder here, and the hub refuses it"),
+        ("open/absent", "is not a local file or folder, and the hub refuses it"),
     ] {
         with_data(&project, data, "");
         project.fails("check", 2, message);

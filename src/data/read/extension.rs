@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub use crate::files::{COMPRESSED_EXTENSIONS, EXTENSIONS};
+use crate::files::{COMPRESSED_EXTENSIONS, DATA_EXTENSIONS};
 
 fn extension_among(path: &Path, known: &[&'static str]) -> Option<&'static str> {
     known.iter().copied().find(|known| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(known)))
@@ -16,10 +16,10 @@ pub fn uncompressed_name(path: &Path) -> PathBuf {
     extension_among(path, &COMPRESSED_EXTENSIONS).map_or_else(|| path.into(), |_| path.with_extension(""))
 }
 
-/// The extension in lower case that tells a file's format, if it is one of [`EXTENSIONS`].
+/// The extension in lower case that tells a file's format, if it is one of [`DATA_EXTENSIONS`].
 pub fn data_extension(path: &Path) -> Option<&'static str> {
     let name = uncompressed_name(path);
-    extension_among(&name, &EXTENSIONS).filter(|extension| *extension != "parquet" || name == path)
+    extension_among(&name, &DATA_EXTENSIONS).filter(|extension| *extension != "parquet" || name == path)
 }
 
 /// A reader of the decompressed bytes of the file at `path`, whose stored bytes `stored` reads.

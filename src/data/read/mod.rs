@@ -10,8 +10,6 @@ mod reader;
 mod stream;
 mod table;
 
-#[cfg(test)]
-pub use extension::EXTENSIONS;
 pub use extension::{data_extension, uncompressed_name};
-pub use reader::{ROWS_PER_PROGRESS_REPORT, Reader, Source, arrow_error};
+pub use reader::{ROWS_PER_PROGRESS_REPORT, RawRow, Reader, arrow_error};
 pub use stream::error_at_line;

@@ -13,7 +13,7 @@ use std::{
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::{
-    extension::{COMPRESSED_EXTENSIONS, EXTENSIONS, data_extension, decompressed},
+    extension::{data_extension, decompressed},
     json, parquet,
     stream::{InspectReader, error_at_line, for_each_line},
     table,
@@ -29,20 +29,21 @@ use crate::{
         row::Row,
     },
     error::{Error, FileResult, Result, bail, input_error},
+    files::{COMPRESSED_EXTENSIONS, DATA_EXTENSIONS},
     text::{display_path, list},
 };
 
 /// How many rows a caller should handle between two reports of progress.
 pub const ROWS_PER_PROGRESS_REPORT: usize = 4096;
 
-/// What a row is made from.
-pub enum Source {
+/// A row as its file's parser gives it, before its columns are given any meaning.
+pub enum RawRow {
     Record(Record),
     /// A line of a text file.
     Line(String),
 }
 
-impl Source {
+impl RawRow {
     /// The row's columns. A line of a text file has the one column `text`.
     pub fn columns(&self) -> Record {
         match self {
@@ -79,15 +80,15 @@ impl Reader {
     /// Calls `on_row` with each row, or with the reason why it is bad, and the fraction of the file read so far.
     /// Reading stops when `on_row` returns false or an error.
     pub fn read(&self, path: &Path, on_row: &mut dyn FnMut(Result<Row>, f64) -> Result<bool>) -> Result<()> {
-        self.read_as(path, false, |source, line, _| self.row(source, line), on_row)
+        self.read_as(path, false, |raw, line, _| self.row(raw, line), on_row)
     }
 
-    pub(in crate::data) fn row(&self, source: Source, line: usize) -> Result<Row> {
+    pub(in crate::data) fn row(&self, raw: RawRow, line: usize) -> Result<Row> {
         let (columns, has_only_prompts) = (self.columns.as_ref(), self.objective == ObjectiveName::Grpo);
-        let record = match source {
-            Source::Record(record) => record,
-            Source::Line(_) if has_only_prompts => return prompt_with_reference(source.columns(), line, columns),
-            Source::Line(text) => return Ok(Row::of_text(&text, line)),
+        let record = match raw {
+            RawRow::Record(record) => record,
+            RawRow::Line(_) if has_only_prompts => return prompt_with_reference(raw.columns(), line, columns),
+            RawRow::Line(text) => return Ok(Row::of_text(&text, line)),
         };
         let optional_columns = optional_columns(&record, columns);
         let record = with_built_columns(record, columns)?;
@@ -101,13 +102,13 @@ impl Reader {
         Ok(Row { optional_columns, ..row? })
     }
 
-    /// Reads as [`Self::read`] does, with `convert` making each row from its source, line and text. With `only_prompts`, a
+    /// Reads as [`Self::read`] does, with `convert` making each row from its raw form, line and text. With `only_prompts`, a
     /// table needs no column of completions.
     pub(in crate::data) fn read_as<T>(
         &self,
         path: &Path,
         only_prompts: bool,
-        convert: impl Fn(Source, usize, &str) -> Result<T>,
+        convert: impl Fn(RawRow, usize, &str) -> Result<T>,
         on_row: &mut dyn FnMut(Result<T>, f64) -> Result<bool>,
     ) -> Result<()> {
         let file = File::open(path).reading(path)?;
@@ -116,10 +117,8 @@ impl Reader {
         // Only an error stops a parser. So when `on_row` asks to stop, its result is kept here and the parser is given
         // a placeholder error.
         let mut early_exit = None;
-        let mut emit = |line: usize, source: Result<Source>, text: &str| match on_row(
-            source
-                .and_then(|source| convert(source, line, text))
-                .map_err(|error| error_at_line(error, path, line, text)),
+        let mut emit = |line: usize, raw: Result<RawRow>, text: &str| match on_row(
+            raw.and_then(|raw| convert(raw, line, text)).map_err(|error| error_at_line(error, path, line, text)),
             fraction_read.get(),
         ) {
             Ok(true) => Ok(()),
@@ -139,7 +138,7 @@ impl Reader {
         let mut text = BufReader::with_capacity(1 << 16, decoded);
         let only_prompts = only_prompts || self.objective != ObjectiveName::Sft;
         let wanted = Wanted { columns: self.columns.as_ref(), only_prompts };
-        let mut visit = |line, record: Result<Record>, text: &str| emit(line, record.map(Source::Record), text);
+        let mut visit = |line, record: Result<Record>, text: &str| emit(line, record.map(RawRow::Record), text);
         let outcome = match data_extension(path) {
             Some("jsonl" | "ndjson" | "json") => json::read(path, &mut text, &mut visit),
             Some("csv" | "tsv") => table::read(path, &mut text, wanted, &mut visit),
@@ -149,13 +148,13 @@ impl Reader {
                 table::read(path, &mut text, wanted, &mut visit)
             }
             Some(_) => for_each_line(path, &mut text, &mut |line, text| {
-                emit(line, text.map(|text| Source::Line(text.trim_end().into())), "")
+                emit(line, text.map(|text| RawRow::Line(text.trim_end().into())), "")
             }),
             None if path.extension().is_some_and(|extension| extension == "arrow") => return Err(arrow_error(path)),
             None => bail!(
-                "{} is of no kind that can be read; the endings are {}, and after those {}",
+                "{} is not a supported data file; its extension must be one of {}, perhaps followed by one of {}",
                 display_path(path),
-                list(EXTENSIONS),
+                list(DATA_EXTENSIONS),
                 list(COMPRESSED_EXTENSIONS)
             ),
         };

@@ -13,8 +13,10 @@ use std::{
 use csv::{ByteRecord, ReaderBuilder};
 use serde_json::Value;
 
-use super::extension::data_extension;
-use super::stream::{InspectReader, MAX_ROW_BYTES, RecordVisitor, error_at_line, insert_column, row_too_large, utf8};
+use super::{
+    extension::data_extension,
+    stream::{InspectReader, MAX_ROW_BYTES, RecordVisitor, error_at_line, insert_column, row_too_large, utf8},
+};
 use crate::{
     data::{
         cells::Record,

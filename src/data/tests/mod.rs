@@ -88,7 +88,7 @@ fn a_bad_row_is_an_error_with_its_line_and_cause() {
         (
             "a.csv",
             "Said,Meant\na,b".into(),
-            ":1: no known kind of row has the columns `Said`, `Meant`\nName the ones to read in train.yaml, such as\n  columns: {prompt: \"Said\", completion: \"Meant\"}",
+            ":1: no known data format has the columns `Said`, `Meant`\nName the ones to read in train.yaml, such as\n  columns: {prompt: \"Said\", completion: \"Meant\"}",
         ),
         ("a.csv", "prompt,completion\na,b\nc, d,e".into(), ":3: the row has 3 values and the header 2"),
         ("a.csv", "prompt,completion\na,\"b\nc,d\ne,\"f\"".into(), ":2: a quote opens a value and does not close it"),
@@ -115,7 +115,7 @@ fn a_bad_row_is_an_error_with_its_line_and_cause() {
         (
             "a.csv",
             "request,kind\nhello,chat\nsend it,text\nring,call".into(),
-            ":1: no known kind of row has the columns `request`, `kind`",
+            ":1: no known data format has the columns `request`, `kind`",
         ),
         (
             "a.csv",
@@ -123,7 +123,7 @@ fn a_bad_row_is_an_error_with_its_line_and_cause() {
             "{prompt: \"instruction\", completion: \"Response\"}",
         ),
         ("a.txt", "h\0i\0".into(), ":1: this is not UTF-8"),
-        ("a.xlsx", Vec::new(), "is of no kind that can be read"),
+        ("a.xlsx", Vec::new(), "is not a supported data file"),
     ] {
         let message = read(name, contents).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");
@@ -490,7 +490,7 @@ proptest! {
         text in r#"(prompt|completion|messages|text|role|content|user|[,;\t"\n\r\[\]{}:]|": "|\PC{1,3}|null|\x00){0,40}"#,
         start in prop::sample::select(&["", "prompt,completion\n", "[{\"text\": \"", "{\"messages\": [{\"role\": \"user\", "][..]),
     ) {
-        for extension in read::EXTENSIONS {
+        for extension in crate::files::DATA_EXTENSIONS {
             let lines = read(&format!("a.{extension}"), format!("{start}{text}")).map(|rows| rows.into_iter().map(|row| row.line).collect::<Vec<_>>());
             let name = format!("a.{extension}");
             let is_valid = lines.map_or_else(|error| error.to_string().contains(&name), |lines| lines.is_sorted());

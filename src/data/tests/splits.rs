@@ -91,7 +91,8 @@ fn a_sources_validation_set_is_what_that_source_alone_would_give() {
     let load = |sources: &[String]| {
         let data_dir = format!("data_dir=[{}]", sources.join(", "));
         let experiment = experiment("llama", &[&data_dir, "val_share=0.5", "val_rows=5"]);
-        Corpus::load(&experiment, &Model::named(&case("models/llama")).unwrap().tokenizer, now(), &mut |_| Ok(())).unwrap()
+        Corpus::load(&experiment, &Model::named(&case("models/llama")).unwrap().tokenizer, now(), &mut |_| Ok(()))
+            .unwrap()
     };
     let corpus = load(&sources);
     // A source of one row has none to set aside.

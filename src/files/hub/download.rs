@@ -112,8 +112,8 @@ impl Download<'_> {
                 (retry, furthest) = (0, done);
             }
             if retry == RETRIES {
-                return Err(network_error(format_args!("{} broke off ({cause})", self.name))
-                    .note("The next attempt goes on from there."));
+                return Err(network_error(format_args!("the transfer of {} was interrupted ({cause})", self.name))
+                    .note("Try again, and it resumes where it stopped."));
             }
             http::wait_before_retry(retry, None, progress)?;
             retry += 1;
@@ -146,7 +146,7 @@ impl Download<'_> {
                     return Ok(self
                         .size
                         .filter(|&size| size != done)
-                        .map(|size| format!("{done} bytes came, and it has {size}")));
+                        .map(|size| format!("{done} of its {size} bytes arrived")));
                 }
             }
             progress(ProgressReport {

@@ -61,8 +61,8 @@ pub fn wait_before_retry(retry: u32, asked: Option<Duration>, progress: Progress
 }
 
 /// Sends a HEAD request, or with `from` a GET request for the bytes from that offset on. A busy hub is asked again, and
-/// with `is_needed` so is one that does not answer. Any other status is for the caller to judge.
-pub fn request(url: &str, from: Option<u64>, is_needed: bool, progress: Progress) -> Result<Answer> {
+/// with `retry_unanswered` so is one that does not answer. Any other status is for the caller to judge.
+pub fn request(url: &str, from: Option<u64>, retry_unanswered: bool, progress: Progress) -> Result<Answer> {
     let mut retry = 0;
     loop {
         let (cause, asked) = match follow_redirects(url, from) {
@@ -71,7 +71,7 @@ pub fn request(url: &str, from: Option<u64>, is_needed: bool, progress: Progress
                 (format!("it answered {}", answer.status()), asked.map(Duration::from_secs))
             }
             Ok(answer) => return Ok(answer),
-            Err(error) if !is_needed || !may_pass(&error) => return Err(network_error(error)),
+            Err(error) if !retry_unanswered || !is_transient(&error) => return Err(network_error(error)),
             Err(error) => (error.to_string(), None),
         };
         if retry == RETRIES {
@@ -82,9 +82,9 @@ pub fn request(url: &str, from: Option<u64>, is_needed: bool, progress: Progress
     }
 }
 
-/// Whether a failure is of a connection that was there, and so may not happen again. With no network, asking again
+/// Whether an established connection failed, which may not happen again. With no network at all, asking again
 /// would only delay the error.
-fn may_pass(error: &ureq::Error) -> bool {
+fn is_transient(error: &ureq::Error) -> bool {
     use std::io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
     match error {
         ureq::Error::Timeout(phase) => !matches!(phase, ureq::Timeout::Connect | ureq::Timeout::Resolve),

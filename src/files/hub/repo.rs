@@ -103,11 +103,8 @@ impl HubRepo {
 
     /// Whether this branch, tag or commit is known to be the one that is used.
     pub fn is_revision(&self, revision: &str) -> bool {
-        let cached = || {
-            fs::read_to_string(self.folder.join("refs").join(revision))
-                .ok()
-                .filter(|_| revision.split('/').all(is_safe_name))
-        };
+        let name = Some(revision).filter(|name| name.split('/').all(is_safe_name));
+        let cached = || fs::read_to_string(self.folder.join("refs").join(name?)).ok();
         revision == self.revision
             || self.commit().is_some_and(|commit| commit.starts_with(revision) || cached() == Some(commit))
     }
@@ -141,7 +138,7 @@ impl HubRepo {
         self.why_unknown(file).unwrap_or_else(|| match self.commit.get() {
             Some(_) if self.folder.join("snapshots").exists() => input_error!("{id} on the hub has no {path}"),
             _ => input_error!(
-                "{id} is no folder here, and the hub has no {path} by that name at revision {}",
+                "{id} is not a local folder, and the hub has no {path} by that name at revision {}",
                 quote(&self.revision)
             ),
         })
@@ -160,12 +157,8 @@ impl HubRepo {
         {
             return Ok(self.cached(file));
         }
-        let has_cache = self.has_cache;
-        let answer = match http::request(&self.url(file), None, !has_cache, progress) {
-            Err(error) if error.kind() == ErrorKind::Network && has_cache => {
-                self.unreachable.get_or_init(|| error);
-                return Ok(None);
-            }
+        let answer = match http::request(&self.url(file), None, !self.has_cache, progress) {
+            Err(error) if error.kind() == ErrorKind::Network => return self.fall_back_to_cache(error),
             answer => answer?,
         };
         match (answer.status(), answer.header("x-error-code").as_deref()) {
@@ -178,16 +171,20 @@ impl HubRepo {
                 self.not_found.lock().unwrap_or_else(PoisonError::into_inner).insert(file.into());
                 Ok(None)
             }
-            (401 | 403, code) => {
-                let error = self.refusal(code);
-                // What was downloaded with a token can be used without one.
-                if has_cache { Ok(self.unreachable.set(error).ok().and(None)) } else { Err(error) }
-            }
-            (status, _) => {
-                let error = network_error(format_args!("it answered {status} for {file}"));
-                if has_cache { Ok(self.unreachable.set(error).ok().and(None)) } else { Err(error) }
-            }
+            // What was downloaded with a token can be used without one.
+            (401 | 403, code) => self.fall_back_to_cache(self.refusal(code)),
+            (status, _) => self.fall_back_to_cache(network_error(format_args!("it answered {status} for {file}"))),
         }
+    }
+
+    /// The result of a fetch that the hub did not serve. If a part of this commit is cached, the file counts as unknown
+    /// and the hub is not asked again. Otherwise it is the error.
+    fn fall_back_to_cache(&self, error: Error) -> Result<Option<PathBuf>> {
+        if !self.has_cache {
+            return Err(error);
+        }
+        self.unreachable.get_or_init(|| error);
+        Ok(None)
     }
 
     /// The error for when the hub does not let us have the repository, with its error code.
@@ -197,7 +194,7 @@ impl HubRepo {
             Some("GatedRepo") => input_error!("{id} is gated: accept its terms at {}, and set HF_TOKEN", self.page()),
             Some("RevisionNotFound") => input_error!("{id} has no revision {}", quote(&self.revision)),
             _ => input_error!(
-                "{id} is no {local} here, and the hub refuses it: check the name, and set HF_TOKEN if it is private or gated"
+                "{id} is not a local {local}, and the hub refuses it: check the name, and set HF_TOKEN if it is private or gated"
             ),
         }
     }
@@ -225,12 +222,12 @@ impl HubRepo {
         }
         if settings::is_offline() {
             let id = quote(&self.id);
-            bail!("{id} is no file or folder here, nor a data set in the cache, and HF_HUB_OFFLINE is set");
+            bail!("{id} is not a local file or folder, nor a data set in the cache, and HF_HUB_OFFLINE is set");
         }
         let url = format!("{}/api/datasets/{}/revision/{}", settings::endpoint(), self.id, self.revision_in_url());
         let answer = http::request(&url, Some(0), true, progress).map_err(|error| {
             error.note(format_args!(
-                "{} was looked for on the hub, since it is no file or folder here.",
+                "{} was looked for on the hub, since it is not a local file or folder.",
                 quote(&self.id)
             ))
         })?;
