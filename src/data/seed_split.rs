@@ -1,7 +1,7 @@
 //! Divides a seed file's rows among the train, validation and test splits.
 //!
-//! Rows that would give each other away stay together: the noisy forms of one clean sentence, or the answers to one
-//! prompt. Rows that only share a label or a stock answer do not, and each such answer is in the training split.
+//! Rows that would leak from one split to another stay together: the noisy forms of one clean sentence, or the answers
+//! to one prompt. Rows that only share a label or a stock answer do not, and each such answer is in the training split.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -43,7 +43,7 @@ pub fn split_seed_rows(seed: &Path, experiment: &Experiment, progress: Progress)
         });
         match keyed {
             Ok((clean, row)) => {
-                stats.count_unread_columns(&row);
+                stats.count_columns(&row);
                 groups.entry(clean).or_insert_with(|| Vec::with_capacity(1)).push(row);
             }
             Err(error) if reader.skips => stats.count_skipped(&error),

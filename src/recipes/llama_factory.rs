@@ -13,13 +13,13 @@ use super::{
 use crate::{
     config::{Columns, DataSource},
     error::{Result, input_error},
-    files::{Progress, read_json},
+    files::read_json,
     text::{display_path, quote},
 };
 
 const DATASET_INFO: &str = "dataset_info.json";
 
-pub fn read(import: &mut Import, _: Progress) -> Result<()> {
+pub fn read(import: &mut Import) -> Result<()> {
     import.copy_model("model_name_or_path", "model_revision")?;
     let is_text = read_stage(import)?;
     read_data(import, is_text)?;
@@ -117,8 +117,11 @@ fn read_data(import: &mut Import, is_text: bool) -> Result<()> {
     let name = Path::new(folder.text().unwrap_or("data")).join(DATASET_INFO);
     let file = import.find(&name).or_else(|| import.find(DATASET_INFO).filter(|_| folder.value.is_none())).ok_or_else(
         || {
-            input_error!("there is no {} in the current folder or around the recipe", name.display())
-                .at_key("dataset_dir")
+            input_error!(
+                "there is no {} in the current folder, the recipe's folder or the three above it",
+                name.display()
+            )
+            .at_key("dataset_dir")
         },
     )?;
     import.carried(&folder, format!("{} is read", display_path(&file)));

@@ -27,7 +27,8 @@ pub struct Place {
 pub fn locate(import: &mut Import, place: &Place) -> Result<Vec<DataSource>> {
     let (path, files) = (place.path.required_text()?, place.data_files.items());
     let missing = |given: &Given, name: &str| {
-        input_error!("there is no {} in the current folder or around the recipe", quote(name)).at_key(&given.key)
+        input_error!("there is no {} in the current folder, the recipe's folder or the three above it", quote(name))
+            .at_key(&given.key)
     };
     let (split, rows) = read_split(import, &place.split);
     import.carried(&place.path, "in data_dir");
@@ -78,7 +79,7 @@ fn read_split(import: &mut Import, given: &Given) -> (Option<String>, Option<Non
     let (name, slice) = text.split_once('[').map_or((text, None), |(name, slice)| (name, Some(slice)));
     let rows = slice.and_then(|slice| slice.trim_start_matches('0').strip_prefix(':')?.strip_suffix(']')?.parse().ok());
     if slice.is_some() && rows.is_none() {
-        import.not_supported(given, "the whole split is read; `rows` takes a number of its first rows");
+        import.not_supported(given, "the slice is ignored; to read only the first N rows, give the source `rows: N`");
     }
     ((name != "train").then(|| name.into()), rows)
 }

@@ -33,6 +33,8 @@ fn import(project: &Project, folder: &str, recipe: &str) -> (Value, Value) {
     {
         assert!(all.iter().any(|listed| listed.split('.').next() == Some(key)), "{key} is in no list: {report}");
     }
+    let carried = keys(&report, "carried_over");
+    assert!(keys(&report, "not_supported").iter().all(|key| !carried.contains(key)), "a key is in two lists: {report}");
     (report, project.json(&format!("check {folder}")))
 }
 
@@ -201,10 +203,19 @@ fn trls_arguments_train_what_trl_would_for_the_kind_of_rows() {
 }
 
 #[test]
+fn a_key_that_is_partly_carried_over_is_in_one_list() {
+    let project = project_with("chat/train.jsonl", 4, conversation);
+    let recipe = "model_name_or_path: model\nuse_peft: true\ndataset_name: chat\ndataset_train_split: train[:50%]";
+    let (report, _) = import(&project, "a", recipe);
+    assert_eq!(keys(&report, "not_supported"), ["dataset_train_split"]);
+    assert!(report["not_supported"][0]["note"].as_str().unwrap().starts_with("in data_dir, but the slice is ignored"));
+}
+
+#[test]
 fn another_tools_key_is_answered_with_ours() {
     let project = Project::new("sequence_len: 9\nlora: {rank: 2}\nflash_attention: true");
     let errors =
         project.fails("check --set lora_alpha=2", 2, "unknown key `sequence_len`; here that is `max_seq_length`");
     assert!(["`lora.r`", "`lora.alpha`", "leave it out, since"].iter().all(|hint| errors.contains(hint)), "{errors}");
-    project.fails("init new --from train.yaml", 2, "is no recipe for Axolotl, LLaMA-Factory or TRL");
+    project.fails("init new --from train.yaml", 2, "is not a recipe for Axolotl, LLaMA-Factory or TRL");
 }

@@ -88,7 +88,7 @@ fn a_bad_row_is_an_error_with_its_line_and_cause() {
         (
             "a.csv",
             "Said,Meant\na,b".into(),
-            ":1: no known kind of row has the columns `Said`, `Meant`\nName the ones to read in train.yaml, such as\n  columns: {prompt: \"Said\", completion: \"Meant\"}",
+            ":1: no known data format has the columns `Said`, `Meant`\nName the ones to read in train.yaml, such as\n  columns: {prompt: \"Said\", completion: \"Meant\"}",
         ),
         ("a.csv", "prompt,completion\na,b\nc, d,e".into(), ":3: the row has 3 values and the header 2"),
         ("a.csv", "prompt,completion\na,\"b\nc,d\ne,\"f\"".into(), ":2: a quote opens a value and does not close it"),
@@ -115,7 +115,7 @@ fn a_bad_row_is_an_error_with_its_line_and_cause() {
         (
             "a.csv",
             "request,kind\nhello,chat\nsend it,text\nring,call".into(),
-            ":1: no known kind of row has the columns `request`, `kind`",
+            ":1: no known data format has the columns `request`, `kind`",
         ),
         (
             "a.csv",
@@ -123,7 +123,7 @@ fn a_bad_row_is_an_error_with_its_line_and_cause() {
             "{prompt: \"instruction\", completion: \"Response\"}",
         ),
         ("a.txt", "h\0i\0".into(), ":1: this is not UTF-8"),
-        ("a.xlsx", Vec::new(), "is of no kind that can be read"),
+        ("a.xlsx", Vec::new(), "is not a supported data file"),
     ] {
         let message = read(name, contents).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");
@@ -249,9 +249,9 @@ fn a_messages_other_fields_are_honoured_or_reported() {
         ["u;1$[2$]"]
     );
     let issues = |content| encoder.encode(&content).unwrap().issues;
-    assert_eq!(issues(pair("a", " ")), [encode::RowIssue::EmptyReply]);
-    assert_eq!(issues(Content::Text("<s>a".into())), [encode::RowIssue::DuplicateBosOrStop]);
-    assert_eq!(issues(pair("a", "b<|im_end|>")), [encode::RowIssue::DuplicateBosOrStop]);
+    assert_eq!(issues(pair("a", " ")), [row_issue::RowIssue::EmptyReply]);
+    assert_eq!(issues(Content::Text("<s>a".into())), [row_issue::RowIssue::DuplicateBosOrStop]);
+    assert_eq!(issues(pair("a", "b<|im_end|>")), [row_issue::RowIssue::DuplicateBosOrStop]);
 }
 
 #[test]
@@ -459,6 +459,29 @@ fn one_file_gives_a_seeded_share_to_validation_and_rows_are_counted() {
     );
 }
 
+#[test]
+fn a_template_column_that_no_row_has_gets_a_warning() {
+    let file = tempfile::Builder::new().suffix(".jsonl").tempfile().unwrap();
+    let rows = [json!({"q": "1", "a": "2"}), json!({"context": "3", "q": "4", "a": "5"}), json!({"q": "6", "a": "7"})];
+    fs::write(&file, rows.map(|row| row.to_string()).join("\n")).unwrap();
+    let warnings = |name: &str| {
+        let columns = json!({"prompt_template": [format!("{{{name}}} {{q}}"), "{q}"], "completion": "a"});
+        let data_dir = format!("data_dir={}", file.path().display());
+        let experiment = experiment("llama", &[&data_dir, &format!("columns={columns}"), "val_rows=0"]);
+        let tokenizer = Model::named(&case("models/llama")).unwrap().tokenizer;
+        let corpus = Corpus::load(&experiment, &tokenizer, now(), &mut |_| Ok(())).unwrap();
+        corpus.warnings.iter().map(ToString::to_string).collect::<Vec<_>>()
+    };
+    assert_eq!(warnings("context"), [""; 0]);
+    assert_eq!(
+        warnings("contxt"),
+        [
+            "no train row has the column `contxt`, so the `prompt_template` that names it is never used; did you mean `context`?",
+            "these train columns are not read: context"
+        ]
+    );
+}
+
 proptest! {
     #![proptest_config(seeded(300))]
 
@@ -467,7 +490,7 @@ proptest! {
         text in r#"(prompt|completion|messages|text|role|content|user|[,;\t"\n\r\[\]{}:]|": "|\PC{1,3}|null|\x00){0,40}"#,
         start in prop::sample::select(&["", "prompt,completion\n", "[{\"text\": \"", "{\"messages\": [{\"role\": \"user\", "][..]),
     ) {
-        for extension in read::EXTENSIONS {
+        for extension in crate::files::DATA_EXTENSIONS {
             let lines = read(&format!("a.{extension}"), format!("{start}{text}")).map(|rows| rows.into_iter().map(|row| row.line).collect::<Vec<_>>());
             let name = format!("a.{extension}");
             let is_valid = lines.map_or_else(|error| error.to_string().contains(&name), |lines| lines.is_sorted());
