@@ -6,8 +6,7 @@ use candle_core::{DType, Device};
 use super::{
     Adapter, BaseModule, BaseModules,
     delta::{TokenRows, squared_row_norms},
-    peft_config::PeftConfig,
-    saved_modules::TokenIndices,
+    peft_config::{PeftConfig, TokenIndices},
 };
 use crate::{
     config::Lora,

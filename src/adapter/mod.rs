@@ -5,22 +5,27 @@
 //! holds a scale for each, which is the only way in which a slider reaches the model.
 
 mod base_modules;
+mod build;
 mod control;
 mod delta;
 pub mod file;
+mod globs;
 mod init;
 mod parts;
 mod peft_config;
 mod registry;
 mod saved_modules;
 mod scales;
+mod selection;
 mod spellings;
+mod tensor_names;
 
 pub use base_modules::{BaseModule, BaseModules, GgufArchitecture};
 pub use control::Kind;
 use control::NativeScale;
 pub use delta::by_expert;
+pub use globs::Globs;
 pub use parts::{Adapter, Part};
 pub use registry::{Registry, Target};
-pub use scales::{Globs, Report, Scales};
+pub use scales::{Report, Scales};
 pub use spellings::spellings;

@@ -77,6 +77,17 @@ impl Adapter {
 }
 
 impl Part {
+    /// A part that has no rank, and is applied as it is stored.
+    pub(super) fn unscaled(module: &BaseModule, delta: impl Delta + 'static, is_bias: bool) -> Self {
+        Self {
+            module: module.clone(),
+            delta: Arc::new(delta),
+            is_bias,
+            rank: None,
+            native_scale: NativeScale::lora(1.0),
+        }
+    }
+
     /// The scale at which the library that wrote the adapter would run this part, such as α/r for a LoRA.
     pub fn own_scale(&self) -> f32 {
         self.native_scale.scale

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    base_modules::{BaseModule, BaseModules, full_match_regex},
-    saved_modules::TokenIndices,
+    base_modules::{BaseModule, BaseModules},
+    selection::full_match_regex,
     spellings::spellings,
 };
 use crate::{
@@ -105,6 +105,14 @@ pub struct PeftConfig {
 enum Layers {
     One(usize),
     Several(Vec<usize>),
+}
+
+/// The value of `trainable_token_indices`: ids in the embedding, or ids by the end of a module's path.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum TokenIndices {
+    OfEmbedding(Vec<u32>),
+    ByModule(IndexMap<String, Vec<u32>>),
 }
 
 fn default_rank_or_alpha<T: From<u8>>() -> T {
@@ -207,6 +215,13 @@ impl PeftConfig {
             bail!("its `peft_type` is {}, which is not implemented; there are LORA, LOHA, LOKR, IA3", quote(other));
         }
         deserialize_config(settings)
+    }
+
+    /// Whether `modules_to_save` names the module or one around it.
+    pub(super) fn saves(&self, module: &BaseModule) -> bool {
+        let has =
+            |name: &String| format!(".{}.", module.path).contains(&format!(".{name}.")) || module.matches_name(name);
+        self.modules_to_save.iter().any(has)
     }
 
     /// The modules that `target_modules` picks, less those that `exclude_modules`, `modules_to_save` or `layers_to_transform` rule out,

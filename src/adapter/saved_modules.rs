@@ -1,68 +1,23 @@
 //! Builds the parts of a PEFT adapter that hold weights and not changes: `modules_to_save` and `trainable_token_indices`.
 
-use std::{collections::BTreeSet, sync::Arc};
-
-use indexmap::IndexMap;
-use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 
 use super::{
-    BaseModule, BaseModules, NativeScale, Part,
+    BaseModule, BaseModules, Part,
     delta::{Bias, TokenRows, WholeWeight},
-    peft_config::PeftConfig,
+    peft_config::{PeftConfig, TokenIndices},
+    tensor_names::TOKEN_ROWS,
 };
 use crate::{
     error::{Result, bail, input_error},
     graph::Parameter,
-    nn::Delta,
     text::quote,
 };
 
 /// Gives the parameter with a name and shape, either from a file or newly created.
 pub(super) type ParameterSource<'a> = &'a mut dyn FnMut(&str, &[usize]) -> Result<Parameter>;
 
-/// What follows a module's path in the name of its trained tokens' rows.
-pub(super) const TOKEN_ROWS: &str = "token_adapter.trainable_tokens_delta";
-
-/// The value of `trainable_token_indices`: ids in the embedding, or ids by the end of a module's path.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum TokenIndices {
-    OfEmbedding(Vec<u32>),
-    ByModule(IndexMap<String, Vec<u32>>),
-}
-
-impl Part {
-    /// A part that has no rank, and is applied as it is stored.
-    pub(super) fn unscaled(module: &BaseModule, delta: impl Delta + 'static, is_bias: bool) -> Self {
-        Self {
-            module: module.clone(),
-            delta: Arc::new(delta),
-            is_bias,
-            rank: None,
-            native_scale: NativeScale::lora(1.0),
-        }
-    }
-}
-
-impl BaseModule {
-    /// The name of the adapter's own copy of its weight.
-    pub fn saved_weight_name(&self) -> String {
-        if self.is_head {
-            PeftConfig::tensor(self, "weight")
-        } else {
-            format!("base_model.model.{}", self.weight.name())
-        }
-    }
-}
-
 impl PeftConfig {
-    /// Whether `modules_to_save` names the module or one around it.
-    pub(super) fn saves(&self, module: &BaseModule) -> bool {
-        let has =
-            |name: &String| format!(".{}.", module.path).contains(&format!(".{name}.")) || module.matches_name(name);
-        self.modules_to_save.iter().any(has)
-    }
-
     /// Names in full the modules that older versions of PEFT have saved because a name was any ending of their path, as `norm`
     /// is of `input_layernorm`. `has_tensor` says whether the file has a tensor.
     pub(super) fn add_loosely_named(&mut self, base_modules: &BaseModules, has_tensor: impl Fn(&str) -> bool) {

@@ -15,8 +15,8 @@ use crate::{
         Adapter, BaseModules,
         peft_config::{CONFIG, unimplemented_option},
     },
-    error::{Result, bail, input_error},
-    files::{Progress, Repo, TensorFile, file_name, read_json},
+    error::{Error, Result, bail, input_error},
+    files::{Progress, Repo, TensorFile, copy, file_name, read_json},
     text::display_path,
 };
 
@@ -87,8 +87,8 @@ impl AdapterFiles {
     /// Copies a PEFT adapter's two files into a folder.
     pub fn copy_to(&self, folder: &Path) -> Result<()> {
         let Self::Safetensors { config, weights } = self else { return Ok(()) };
-        crate::files::copy(config, &folder.join(CONFIG))?;
-        crate::files::copy(weights, &folder.join(WEIGHTS))
+        copy(config, &folder.join(CONFIG))?;
+        copy(weights, &folder.join(WEIGHTS))
     }
 
     /// Loads the adapter onto a device, checking it against the base model's modules. With `trainable`, its parameters
@@ -126,7 +126,7 @@ impl AdapterFiles {
     }
 }
 
-fn pickle_error(path: &Path) -> crate::Error {
+fn pickle_error(path: &Path) -> Error {
     input_error!("{} is a pickle, which can run code when it is opened", display_path(path))
         .note("If you trust it, load it in PEFT and save it with `save_pretrained(folder, safe_serialization=True)`.")
 }

@@ -10,16 +10,15 @@ use super::{base_copies, expert_layouts, pending::PendingTensors};
 use crate::{
     adapter::{
         Adapter, BaseModule, BaseModules, Kind, NativeScale, Part,
-        delta::{Bias, Dora, EmbeddingLora, Ia3, LoHa, LoKr},
+        delta::{Ia3, LoHa, LoKr},
         peft_config::{CONFIG, PeftConfig, RankedTarget},
-        saved_modules::ParameterSource,
         spellings,
     },
     config,
     error::{Result, bail},
     files::{write_json, write_tensors},
     graph::Parameter,
-    nn::{Delta, Factors},
+    nn::Delta,
     text::quote,
 };
 
@@ -153,92 +152,6 @@ fn standard_name(name: &str, base_modules: &BaseModules) -> String {
     };
     let prefix_parts = parts.iter().take_while(|part| ["module", "base_model", "model"].contains(part)).count();
     (0..=prefix_parts).find_map(|start| with_our_path(&parts[start..])).unwrap_or_else(|| name.into())
-}
-
-impl PeftConfig {
-    /// The full name in a PEFT file of a module's tensor, such as `lora_A.weight`.
-    pub fn tensor(module: &BaseModule, name: &str) -> String {
-        format!("base_model.model.{}.{name}", module.path)
-    }
-
-    /// The names of the A and the B of one of an adapter's `targets`. PEFT wraps a layer of experts once for each of its
-    /// weights that is a target, and gives no name but that of the wrapper.
-    pub fn factor_tensors<'a>(module: &BaseModule, mut targets: impl Iterator<Item = &'a BaseModule>) -> [String; 2] {
-        if module.is_embedding {
-            return ["lora_embedding_A", "lora_embedding_B"].map(|name| Self::tensor(module, name));
-        }
-        let parent = |module: &BaseModule| {
-            module.experts().and(module.path.rsplit_once('.')).map(|(parent, _)| parent.to_owned())
-        };
-        let path = match parent(module) {
-            Some(own) if targets.any(|other| other.id > module.id && parent(other).as_ref() == Some(&own)) => {
-                own + ".base_layer"
-            }
-            Some(own) => own,
-            None => module.path.to_string(),
-        };
-        ["A", "B"].map(|factor| format!("base_model.model.{path}.lora_{factor}.weight"))
-    }
-
-    /// The name of a trained bias, which depends on whether PEFT has wrapped its module.
-    pub fn bias_tensor(module: &BaseModule, wrapped: bool) -> String {
-        Self::tensor(module, if wrapped { "base_layer.bias" } else { "bias" })
-    }
-
-    /// Builds the LoRA or DoRA that this config describes, with any trained biases, modules and tokens. Both loading a file and creating a
-    /// new adapter use this, with different sources of parameters.
-    pub(in crate::adapter) fn build_lora(
-        self,
-        base_modules: &BaseModules,
-        get_parameter: ParameterSource,
-    ) -> Result<Adapter> {
-        let targets = self.targets(base_modules)?;
-        let mut parts = Vec::new();
-        for &RankedTarget { module, rank, alpha } in &targets {
-            let (input, output) = module.widths();
-            let scale = (alpha / if self.use_rslora { (rank as f64).sqrt() } else { rank as f64 }) as f32;
-            let [a, b] = Self::factor_tensors(module, targets.iter().map(|target| target.module));
-            let ranks = rank.saturating_mul(module.experts().unwrap_or(1));
-            let factors = Factors { a: get_parameter(&a, &[ranks, input])?, b: get_parameter(&b, &[output, ranks])? };
-            let delta: Arc<dyn Delta> = match self.use_dora {
-                true => Arc::new(Dora::new(
-                    factors,
-                    get_parameter(&Self::tensor(module, "lora_magnitude_vector"), &[output])?,
-                    scale,
-                )),
-                false if module.is_embedding => Arc::new(EmbeddingLora(factors)),
-                false => Arc::new(factors),
-            };
-            parts.push(Part {
-                module: module.clone(),
-                delta,
-                is_bias: false,
-                rank: Some(rank),
-                native_scale: NativeScale::lora(scale),
-            });
-        }
-        for (module, base) in base_modules.modules.iter().filter_map(|module| Some((module, module.bias.as_ref()?))) {
-            let wrapped = targets.iter().any(|target| target.module.id == module.id);
-            let is_trained = self.bias == config::Bias::All || self.bias == config::Bias::LoraOnly && wrapped;
-            if is_trained && !self.saves(module) {
-                parts.push(Part::unscaled(
-                    module,
-                    Bias(get_parameter(&Self::bias_tensor(module, wrapped), base.shape())?),
-                    true,
-                ));
-            }
-        }
-        parts.extend(self.saved_parts(base_modules, get_parameter)?);
-        parts.extend(self.token_parts(base_modules, get_parameter)?);
-        let method = if self.use_dora {
-            "DoRA"
-        } else if self.use_rslora {
-            "rsLoRA"
-        } else {
-            "LoRA"
-        };
-        Ok(Adapter { parts, method, lora: Some(self), ..Adapter::default() }.sorted())
-    }
 }
 
 /// Takes a module's four LoHa factors from the file.
