@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use candle_core::{DType, Device, Tensor};
 
-use super::merged::merge;
+use super::merge::merge;
 use crate::{
     adapter::{
         BaseModule, Part, Scales,

@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use candle_core::DType;
 use serde_json::{Map, Value};
 
-use super::gguf::quoted;
+use super::modelfile;
 use crate::{
     adapter::file::CHAT_TEMPLATE,
     data::Encoder,
@@ -92,11 +92,5 @@ pub fn write_config_files(
         edit_config(config);
         config.get_mut("text_config").and_then(Value::as_object_mut).into_iter().for_each(edit_config);
     })?;
-    let system = encoder.system_prompt.iter().map(|system| format!("SYSTEM {}\n", quoted(system)));
-    let stops =
-        encoder.stops.iter().map(|&id| format!("PARAMETER stop {}\n", quoted(&model.tokenizer.decode(&[id], true))));
-    write_atomic(
-        &folder.join("Modelfile"),
-        std::iter::once("FROM .\n".into()).chain(system).chain(stops).collect::<String>(),
-    )
+    write_atomic(&folder.join("Modelfile"), modelfile::for_folder(encoder))
 }

@@ -7,10 +7,13 @@ use candle_core::DType;
 use super::{
     commands,
     destination::{Destination, write_manifest},
-    gguf::{Modelfile, Plan},
+    gguf::Plan,
     lora,
-    merged::{self, write_model},
-    request::{Exported, Format, Provenance, Quant, Request},
+    merge::retained_fraction,
+    merged::write_model,
+    modelfile::Modelfile,
+    report::Exported,
+    request::{Format, Provenance, Quant, Request},
     verify::{max_logit_difference, reload_adapter, reload_model},
 };
 use crate::{
@@ -160,7 +163,7 @@ fn choose_dtype(deck: &Deck, request: &Request, progress: Progress) -> Result<(O
     // Blocks round to a grid that the base's weights are not on, which adds noise and loses no part of the mix.
     let is_merged = request.format == Format::Merged || request.format == Format::Gguf && requested.is_some();
     let retained =
-        is_merged.then(|| merged::retained_fraction(&deck.model, &deck.scales, requested, progress)).transpose()?;
+        is_merged.then(|| retained_fraction(&deck.model, &deck.scales, requested, progress)).transpose()?;
     let Some(lost_percent) =
         retained.filter(|&retained| retained < MIN_RETAINED).map(|retained| (100.0 * (1.0 - retained)).round())
     else {

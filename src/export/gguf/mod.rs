@@ -4,21 +4,23 @@
 //! time, so the model never has to fit in memory.
 
 mod architecture;
+mod conversion;
 mod file;
-mod modelfile;
+mod hyperparameters;
 mod quantization;
 mod tensors;
 mod tokenizer;
 
 use std::{collections::HashMap, path::Path};
 
-use candle_core::Tensor;
-use file::{Metadata, Reader, Writer};
-pub use modelfile::{Modelfile, quoted};
-use tensors::Conversion;
+use candle_core::{Device, Tensor};
 
+use self::{
+    conversion::{Conversion, Source},
+    file::{Metadata, Reader, Writer},
+};
 use super::{
-    merged::{merged_values, untied_head},
+    merge::{merged_values, untied_head},
     request::{Provenance, Quant},
 };
 use crate::{
@@ -60,7 +62,7 @@ impl<'a> Plan<'a> {
             bail!("llama.cpp has no architecture for a model built from graph.yaml: use `--format merged`");
         };
         let (mut metadata, mut differences) = (Metadata::default(), Vec::new());
-        let architecture = architecture::describe(model, base, &mut metadata, &mut differences)?;
+        let architecture = hyperparameters::describe(model, base, &mut metadata, &mut differences)?;
         metadata.set("general.type", "model");
         metadata.set("general.name", file_name(base.name.as_ref()).as_str());
         metadata.set(EXPORT_MARKER.0, EXPORT_MARKER.1);
@@ -82,10 +84,10 @@ impl<'a> Plan<'a> {
             let mut report =
                 || progress(ProgressReport { what: "writing the model".into(), done, total, in_bytes: false });
             let values = match &conversion.source {
-                tensors::Source::Parameter { parameter, name } => {
+                Source::Parameter { parameter, name } => {
                     merged_values(self.model, self.scales, &weights, parameter, name)?
                 }
-                tensors::Source::Constant(values) => Tensor::new(&values[..], &candle_core::Device::Cpu)?,
+                Source::Constant(values) => Tensor::new(&values[..], &Device::Cpu)?,
             };
             conversion.write(&values, &mut writer, &mut report)?;
         }
@@ -99,8 +101,8 @@ impl<'a> Plan<'a> {
             .conversions
             .iter()
             .filter_map(|conversion| match &conversion.source {
-                tensors::Source::Parameter { name, .. } => Some((name.clone(), conversion.clone())),
-                tensors::Source::Constant(_) => None,
+                Source::Parameter { name, .. } => Some((name.clone(), conversion.clone())),
+                Source::Constant(_) => None,
             })
             .collect();
         let read = move |parameter: &Parameter| {

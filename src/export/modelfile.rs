@@ -1,6 +1,6 @@
-//! Writes the Modelfile with which Ollama imports a GGUF file.
+//! Writes the Modelfile with which Ollama imports a GGUF file or a merged model's folder.
 //!
-//! Ollama does not run the file's Jinja template, and needs one in Go's syntax. That is made from what the Jinja
+//! Ollama does not run a GGUF file's Jinja template, and needs one in Go's syntax. That is made from what the Jinja
 //! template writes around each turn, and is kept only if the two agree on a longer conversation.
 
 use std::path::{Path, PathBuf};
@@ -105,10 +105,7 @@ impl Modelfile {
         };
         let mut text = format!("FROM {}\n", quoted(&format!("./{}", file_name(gguf))));
         text.extend(template.iter().map(|template| format!("TEMPLATE {}\n", quoted(template))));
-        text.extend(encoder.system_prompt.iter().map(|system| format!("SYSTEM {}\n", quoted(system))));
-        for &id in &encoder.stops {
-            text += &format!("PARAMETER stop {}\n", quoted(&encoder.tokenizer.decode(&[id], true)));
-        }
+        text += &system_and_stops(encoder);
         // Ollama's default penalty would harm a model that was trained to copy from its prompt.
         text += "PARAMETER repeat_penalty 1\n";
         Self { text, lacks_template: template.is_none() }
@@ -134,8 +131,20 @@ impl Modelfile {
     }
 }
 
+/// The text of the Modelfile inside a merged model's folder.
+pub fn for_folder(encoder: &Encoder) -> String {
+    format!("FROM .\n{}", system_and_stops(encoder))
+}
+
+/// The lines that give the system prompt and the stop tokens.
+fn system_and_stops(encoder: &Encoder) -> String {
+    let system = encoder.system_prompt.iter().map(|system| format!("SYSTEM {}\n", quoted(system)));
+    let stop = |&id: &u32| format!("PARAMETER stop {}\n", quoted(&encoder.tokenizer.decode(&[id], true)));
+    system.chain(encoder.stops.iter().map(stop)).collect()
+}
+
 /// Text as a Modelfile's string. That has no escape for three quotes in a row, so a space goes after every second one.
-pub fn quoted(text: &str) -> String {
+fn quoted(text: &str) -> String {
     let mut inner = String::new();
     for character in text.chars() {
         if character == '"' && inner.ends_with("\"\"") {
