@@ -11,7 +11,7 @@ use crate::{
     data::Encoder,
     error::Result,
     files::{copy, read_json, write_atomic, write_json},
-    model::{EXTRA_TEMPLATES, Model, set_vocabulary},
+    model::{EXTRA_TEMPLATES, Model, set_vocabulary, untie_head},
 };
 
 /// Writes everything in the folder except the weights: the tokenizer, chat template, configs, any graph.yaml, and a
@@ -84,11 +84,11 @@ pub fn write_config_files(
         if let Some(name) = name.map(Value::from).or(stored) {
             config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), name.clone())));
         }
-        if untied {
-            config.insert("tie_word_embeddings".into(), false.into());
-        }
     };
     edit_json("config.json", &|config| {
+        if untied {
+            untie_head(config);
+        }
         edit_config(config);
         config.get_mut("text_config").and_then(Value::as_object_mut).into_iter().for_each(edit_config);
     })?;

@@ -21,7 +21,7 @@ mod vocabulary;
 mod weights;
 
 pub use base::Base;
-pub use family::set_vocabulary;
+pub use family::{set_vocabulary, untie_head};
 pub use language_model::Model;
 pub use modules::MODULES;
 pub use tokenizer::{EXTRA_TEMPLATES, Tokenizer, read_template};

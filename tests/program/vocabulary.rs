@@ -147,6 +147,19 @@ fn whole_modules_slide_and_merge_in_every_family() {
     }
 }
 
+/// LFM2's published configs tie the head by `tie_embedding`, which overrides `tie_word_embeddings`.
+#[test]
+fn a_merged_model_unties_its_head_under_either_name_of_the_key() {
+    let project = project_on("m", "lora: {r: 2, modules_to_save: [lm_head]}\nwarmup_ratio: 0");
+    copy_tree(family("lfm2"), project.path("m"));
+    project.edit_json("m/config.json", |config| config["tie_embedding"] = json!(true));
+    project.json("train --run-dir run --set max_steps=2");
+    let exported = project.json("export --adapter run --format merged --dtype f32 --out merged");
+    assert!(exported["max_logit_difference"].as_f64().unwrap() < 2e-3, "{exported}");
+    let config: Value = serde_json::from_str(&project.read("merged/config.json")).unwrap();
+    assert_eq!((config.get("tie_embedding"), &config["tie_word_embeddings"]), (None, &json!(false)));
+}
+
 #[test]
 fn a_new_end_token_ends_texts_and_replies() {
     let project = project_on(&case("models/llama"), "eos_token: <stop>\nchat_template: none");

@@ -116,7 +116,8 @@ fn is_head_tied(
 
 /// Changes the contents of a config.json so that the output head has a weight of its own.
 pub fn untie_head(config: &mut Map<String, Value>) {
-    config.remove("tie_embedding");
+    // LFM2's older name for the key would override the usual one.
+    config.shift_remove("tie_embedding");
     config.insert(TIE.into(), false.into());
     config.get_mut("text_config").and_then(Value::as_object_mut).into_iter().for_each(untie_head);
 }
