@@ -71,6 +71,11 @@ impl BaseModule {
         self.weight.shape().len() == 2 && !self.is_embedding
     }
 
+    /// Whether it is one of these modules.
+    pub fn is_among(&self, modules: &[&Self]) -> bool {
+        modules.iter().any(|other| other.id == self.id)
+    }
+
     /// How many experts it has a matrix for, if it is a layer of experts.
     pub fn experts(&self) -> Option<usize> {
         if let [experts, _, _] = self.weight.shape() { Some(*experts) } else { None }

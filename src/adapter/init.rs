@@ -7,6 +7,7 @@ use super::{
     Adapter, BaseModule, BaseModules,
     delta::{TokenRows, squared_row_norms},
     peft_config::{PeftConfig, TokenIndices},
+    selection::restrict,
 };
 use crate::{
     config::Lora,
@@ -21,11 +22,7 @@ impl Adapter {
     /// Creates a LoRA whose parameters have shapes but no values. A `[r, in]` will start uniform in ±1/√in, and B
     /// `[out, r]` at zero. For an embedding A starts at zero and B is normal, as in PEFT.
     pub fn plan(base_modules: &BaseModules, lora: &Lora) -> Result<Self> {
-        let mut targets = base_modules.select(&lora.target_modules)?;
-        targets.extend(base_modules.select_parameters(&lora.target_parameters)?);
-        leave_out(&mut targets, base_modules, lora)?;
-        targets.sort_by_key(|module| module.id);
-        targets.dedup_by_key(|module| module.id);
+        let targets = select_targets(base_modules, lora)?;
         let widest = targets.iter().map(|module| module.widths().0.max(module.widths().1)).max();
         if let Some(widest) = widest.filter(|&widest| lora.r.get() > widest) {
             return Err(input_error!("`lora.r` is {}, and no target is wider than {widest}", lora.r).at_key("lora.r"));
@@ -82,22 +79,25 @@ impl Adapter {
     }
 }
 
-/// Takes the modules that `exclude_modules` and `layers_to_transform` rule out from `targets`.
-fn leave_out(targets: &mut Vec<&BaseModule>, base_modules: &BaseModules, lora: &Lora) -> Result<()> {
-    if let Some(names) = &lora.exclude_modules {
-        let excluded =
-            base_modules.select(names).map_err(|error| input_error!("{error}").at_key("lora.exclude_modules"))?;
-        targets.retain(|module| excluded.iter().all(|other| other.id != module.id));
-    }
-    let Some(layers) = lora.layers_to_transform.as_ref().filter(|layers| !layers.is_empty()) else { return Ok(()) };
+/// The modules that the `lora` settings pick, in the model's order. A setting that picks nothing is an error.
+fn select_targets<'a>(base_modules: &'a BaseModules, lora: &Lora) -> Result<Vec<&'a BaseModule>> {
+    let mut targets = base_modules.select(&lora.target_modules, "lora.target_modules")?;
+    targets.extend(base_modules.select_parameters(&lora.target_parameters)?);
+    let excluded = match &lora.exclude_modules {
+        Some(names) => base_modules.select(names, "lora.exclude_modules")?,
+        None => Vec::new(),
+    };
+    let layers = lora.layers_to_transform.as_deref().unwrap_or_default();
     let last = base_modules.modules.iter().filter_map(BaseModule::layer).max().unwrap_or(0);
     if let Some(layer) = layers.iter().find(|&&layer| layer > last) {
         return Err(
             input_error!("there is no layer {layer}: the model's are 0 to {last}").at_key("lora.layers_to_transform")
         );
     }
-    targets.retain(|module| module.layer().is_none_or(|layer| layers.contains(&layer)));
-    Ok(())
+    restrict(&mut targets, &excluded, layers, |module| module.layer().is_none());
+    targets.sort_by_key(|module| module.id);
+    targets.dedup_by_key(|module| module.id);
+    Ok(targets)
 }
 
 /// The tokens to train: those that the config lists, and any new ones unless the config trains a table in another way. A new
@@ -109,7 +109,7 @@ fn token_indices(
     lora: &Lora,
 ) -> Result<Option<TokenIndices>> {
     let Some((embedding, head)) = base_modules.embedding().zip(base_modules.head()) else { return Ok(None) };
-    let is_taken = |module: &BaseModule| config.saves(module) || targets.iter().any(|target| target.id == module.id);
+    let is_taken = |module: &BaseModule| config.saves(module) || module.is_among(targets);
     let new = if is_taken(embedding) || is_taken(head) { &[] } else { &base_modules.new_tokens[..] };
     let listed = &lora.trainable_token_indices;
     let ids = Vec::from_iter(listed.iter().chain(new.iter().filter(|id| !listed.contains(id))).copied());

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::{
     base_modules::{BaseModule, BaseModules},
-    selection::full_match_regex,
+    selection::{full_match_regex, restrict},
     spellings::spellings,
 };
 use crate::{
@@ -236,21 +236,18 @@ impl PeftConfig {
         let rank = pattern_lookup(&self.rank_pattern, self.r)?;
         let alpha = pattern_lookup(&self.alpha_pattern, self.lora_alpha)?;
         let mut targets = base_modules.matching(&self.target_modules)?;
-        targets.retain(|module| excluded.iter().all(|other| other.id != module.id) && !self.saves(module));
-        targets.retain(|module| !module.is_embedding || self.peft_type == "LORA");
-        if self.use_dora && targets.iter().any(|module| module.is_embedding) {
-            return Err(input_error!("DoRA on an embedding is not implemented").at_key("lora.use_dora"));
-        }
+        targets.retain(|module| !self.saves(module) && (!module.is_embedding || self.peft_type == "LORA"));
         // PEFT keeps a target that is named by its whole path, whatever its layer.
         let is_named = |module: &BaseModule| match &self.target_modules {
             TargetModules::Names(names) => names.iter().any(|name| **name == *module.path),
             TargetModules::Pattern(_) => false,
         };
-        targets.retain(|module| {
-            layers.is_empty() || is_named(module) || module.layer().is_some_and(|layer| layers.contains(&layer))
-        });
+        restrict(&mut targets, &excluded, layers, is_named);
+        if self.use_dora && targets.iter().any(|module| module.is_embedding) {
+            return Err(input_error!("DoRA on an embedding is not implemented").at_key("lora.use_dora"));
+        }
         let by_parameter = base_modules.matching_parameters(&self.target_parameters);
-        targets.retain(|module| by_parameter.iter().all(|other| other.id != module.id));
+        targets.retain(|module| !module.is_among(&by_parameter));
         if (self.use_dora || self.peft_type != "LORA") && by_parameter.iter().any(|module| module.experts().is_some()) {
             return Err(
                 input_error!("experts take only a plain LoRA, as in PEFT, and not DoRA").at_key("lora.use_dora")

@@ -77,15 +77,20 @@ impl PeftConfig {
         base_modules.head().filter(|head| self.ensure_weight_tying && is_saved && head.is_tied_head())
     }
 
-    /// The parts for `trainable_token_indices`. A tied head shares the embedding's rows, unless it has other ids.
+    /// If `module` is a tied head that uses the embedding's trained rows, their ids. It does unless it has other ids.
+    pub(super) fn shared_tokens(&self, module: &BaseModule, base_modules: &BaseModules) -> Option<&[u32]> {
+        let embedding = base_modules.embedding().filter(|_| module.is_tied_head())?;
+        let own = self.trained_tokens(module, base_modules);
+        self.trained_tokens(embedding, base_modules).filter(|&ids| own.is_none_or(|own| own == ids))
+    }
+
+    /// The parts for `trainable_token_indices`.
     pub(super) fn token_parts(&self, base_modules: &BaseModules, get_parameter: ParameterSource) -> Result<Vec<Part>> {
-        let (mut parts, mut of_embedding) = (Vec::new(), None::<(&[u32], Parameter)>);
+        let (mut parts, mut embedding_rows) = (Vec::new(), None);
         for module in base_modules.embedding().into_iter().chain(base_modules.head()) {
-            let own = self.trained_tokens(module, base_modules);
-            let shared =
-                of_embedding.clone().filter(|(ids, _)| module.is_tied_head() && own.is_none_or(|own| own == *ids));
             let &[count, width] = module.weight.shape() else { continue };
-            let (ids, rows) = match (shared, own) {
+            let shared = self.shared_tokens(module, base_modules).zip(embedding_rows.take());
+            let (ids, rows) = match (shared, self.trained_tokens(module, base_modules)) {
                 (Some(shared), _) => shared,
                 (None, Some(ids)) => {
                     check_ids(ids, count)?;
@@ -93,13 +98,14 @@ impl PeftConfig {
                 }
                 (None, None) => continue,
             };
-            of_embedding = Some((ids, rows.clone()));
+            embedding_rows = Some(rows.clone());
             parts.push(Part::unscaled(module, TokenRows { ids: ids.into(), rows }, false));
         }
         Ok(parts)
     }
 }
 
+/// Refuses a token id that is outside the vocabulary, or is listed twice.
 pub(super) fn check_ids(ids: &[u32], vocabulary: usize) -> Result<()> {
     let mut seen = BTreeSet::new();
     let problem = match ids.iter().find(|&&id| id as usize >= vocabulary || !seen.insert(id)) {

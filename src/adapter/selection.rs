@@ -35,12 +35,12 @@ impl BaseModules {
     }
 
     /// The modules whose weights PEFT would pick for these `target_parameters`.
-    pub fn matching_parameters(&self, names: &[String]) -> Vec<&BaseModule> {
+    pub(super) fn matching_parameters(&self, names: &[String]) -> Vec<&BaseModule> {
         self.modules.iter().filter(|module| names.iter().any(|name| module.matches_parameter(name))).collect()
     }
 
     /// The modules that `lora.target_parameters` picks. A name that matches nothing is an error.
-    pub fn select_parameters(&self, names: &[String]) -> Result<Vec<&BaseModule>> {
+    pub(super) fn select_parameters(&self, names: &[String]) -> Result<Vec<&BaseModule>> {
         let Some(index) =
             names.iter().position(|name| !self.modules.iter().any(|module| module.matches_parameter(name)))
         else {
@@ -54,7 +54,7 @@ impl BaseModules {
     }
 
     /// The linear layers and the embedding that PEFT would pick for these `target_modules`, which may be none.
-    pub fn matching(&self, targets: &TargetModules) -> Result<Vec<&BaseModule>> {
+    pub(super) fn matching(&self, targets: &TargetModules) -> Result<Vec<&BaseModule>> {
         Ok(match targets {
             TargetModules::Pattern(all) if all == "all-linear" => {
                 self.linears().filter(|module| !module.is_head && !module.is_router).collect()
@@ -73,11 +73,10 @@ impl BaseModules {
         })
     }
 
-    /// The modules that `lora.target_modules` picks. Unlike in [`Self::matching`], a name or pattern that matches nothing
-    /// is an error, and the embedding must be named, since stored runs have patterns that were not meant for it.
-    pub fn select(&self, targets: &TargetModules) -> Result<Vec<&BaseModule>> {
-        const KEY: &str = "lora.target_modules";
-        let mut chosen = self.matching(targets).map_err(|error| error.at_key(KEY))?;
+    /// The modules that the value of the config `key` picks. Unlike in [`Self::matching`], a name or pattern that matches
+    /// nothing is an error. The embedding must be named in a list, since the patterns of stored runs were not meant for it.
+    pub(super) fn select(&self, targets: &TargetModules, key: &str) -> Result<Vec<&BaseModule>> {
+        let mut chosen = self.matching(targets).map_err(|error| error.at_key(key))?;
         chosen.retain(|module| !module.is_embedding || matches!(targets, TargetModules::Names(_)));
         let unmatched = |name: &str| {
             let leaves: indexmap::IndexSet<_> = self.linears().map(BaseModule::leaf).collect();
@@ -91,10 +90,10 @@ impl BaseModules {
         match targets {
             TargetModules::Pattern(pattern) if chosen.is_empty() && pattern != "all-linear" => Err(unmatched(pattern)
                 .note("A text is a regular expression for the whole path. For names, give a list.")
-                .at_key(KEY)),
+                .at_key(key)),
             TargetModules::Names(names) => {
                 match names.iter().position(|name| !chosen.iter().any(|module| module.matches_name(name))) {
-                    Some(index) => Err(unmatched(&names[index]).at_key(format_args!("{KEY}.{index}"))),
+                    Some(index) => Err(unmatched(&names[index]).at_key(format_args!("{key}.{index}"))),
                     None => Ok(chosen),
                 }
             }
@@ -103,7 +102,7 @@ impl BaseModules {
     }
 
     /// The `target_parameters` that pick exactly the layers of experts and the routers among these modules.
-    pub fn parameter_names_for(&self, chosen: &[&BaseModule]) -> Vec<String> {
+    pub(super) fn parameter_names_for(&self, chosen: &[&BaseModule]) -> Vec<String> {
         let (experts, routers): (Vec<&BaseModule>, Vec<_>) =
             chosen.iter().filter(|module| module.is_parameter_in_peft()).partition(|module| module.experts().is_some());
         let short: indexmap::IndexSet<_> = experts.iter().map(|module| format!("experts.{}", module.leaf())).collect();
@@ -117,7 +116,7 @@ impl BaseModules {
 
     /// The `target_modules` that pick exactly the linear layers among these modules: the last parts of their paths if
     /// those pick no others, or else their whole paths.
-    pub fn names_for(&self, chosen: &[&BaseModule]) -> TargetModules {
+    pub(super) fn names_for(&self, chosen: &[&BaseModule]) -> TargetModules {
         let chosen: Vec<_> = chosen
             .iter()
             .copied()
@@ -132,9 +131,22 @@ impl BaseModules {
         TargetModules::Names(if leaves_suffice {
             leaves.into_iter().collect()
         } else {
-            chosen.iter().map(|m| m.path.to_string()).collect()
+            chosen.iter().map(|module| module.path.to_string()).collect()
         })
     }
+}
+
+/// Applies `exclude_modules` and `layers_to_transform` to `targets`. It removes the `excluded` modules and, if any
+/// `layers` are given, the modules that are in none of them, unless `ignores_layers` holds for those.
+pub(super) fn restrict(
+    targets: &mut Vec<&BaseModule>,
+    excluded: &[&BaseModule],
+    layers: &[usize],
+    ignores_layers: impl Fn(&BaseModule) -> bool,
+) {
+    let is_in_layers = |module: &BaseModule| module.layer().is_some_and(|layer| layers.contains(&layer));
+    targets.retain(|module| !module.is_among(excluded));
+    targets.retain(|module| layers.is_empty() || ignores_layers(module) || is_in_layers(module));
 }
 
 /// Compiles a regular expression that must match a whole path. `prefix` is a pattern for what may come before it.

@@ -31,7 +31,7 @@ pub fn concatenated_factors<'a>(
     for (name, target_range) in registry.adapters() {
         for index in target_range.clone().filter(|&index| scales.scale(index) != 0.0) {
             let part = &registry.targets()[index].part;
-            if whole.iter().any(|module| module.id == part.module.id) {
+            if part.module.is_among(whole) {
                 continue;
             }
             let Some(factors) = part.delta.factors() else {

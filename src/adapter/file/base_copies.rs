@@ -21,7 +21,7 @@ use crate::{
 
 /// Takes the copies out of the file, and gives the parts for those that differ.
 pub(super) fn take(config: &PeftConfig, base_modules: &BaseModules, file: &mut PendingTensors) -> Result<Vec<Part>> {
-    let (mut parts, mut of_embedding) = (Vec::new(), None);
+    let (mut parts, mut embedding_copy) = (Vec::new(), None);
     for module in base_modules.tables() {
         let name = |suffix: &str| PeftConfig::tensor(module, suffix);
         // A saved module's wrapper has the base's weight and the trained one once more.
@@ -38,13 +38,12 @@ pub(super) fn take(config: &PeftConfig, base_modules: &BaseModules, file: &mut P
         if config.saves(module) {
             continue;
         }
-        let of_embedding_too = base_modules.embedding().filter(|_| module.is_tied_head());
-        let shared_ids = of_embedding_too.and_then(|embedding| config.trained_tokens(embedding, base_modules));
-        let ids = config.trained_tokens(module, base_modules).or(shared_ids);
-        // A tied head's trained rows are the embedding's once more.
-        if shared_ids.is_some() && ids == shared_ids {
+        let shared_ids = config.shared_tokens(module, base_modules);
+        // The file repeats the embedding's trained rows for a tied head.
+        if shared_ids.is_some() {
             file.tensors.swap_remove(&name(TOKEN_ROWS));
         }
+        let ids = shared_ids.or(config.trained_tokens(module, base_modules));
         let names = ["weight", "base_layer.weight", "token_adapter.base_layer.weight"].map(name);
         let own = names.into_iter().find(|name| file.shape(name).is_some());
         let copy = match own {
@@ -55,13 +54,13 @@ pub(super) fn take(config: &PeftConfig, base_modules: &BaseModules, file: &mut P
                 let differing = base.map(|base| if_different(values, &base, ids.unwrap_or_default())).transpose()?;
                 differing.flatten().map(|values| Parameter::holding(name, &values, false)).transpose()?
             }
-            None => of_embedding.take().filter(|_| module.is_tied_head()),
+            None => embedding_copy.take().filter(|_| module.is_tied_head()),
         };
         let Some(copy) = copy else { continue };
         if config.use_dora && file.shape(&name("lora_magnitude_vector")).is_some() {
             bail!("it has a {} of its own under a DoRA, which is not implemented; {MERGE_ADVICE}", quote(&module.path));
         }
-        of_embedding = of_embedding.or(Some(copy.clone()));
+        embedding_copy = embedding_copy.or(Some(copy.clone()));
         parts.push(Part::unscaled(module, WholeWeight(copy), false));
     }
     Ok(parts)

@@ -106,7 +106,7 @@ pub(super) fn read(
                 let (input, output) = module.widths();
                 let is_stored_as_row = file.shape(&PeftConfig::tensor(module, "ia3_l")) == Some(&[1, input]);
                 let on_input =
-                    feedforward.as_ref().map_or(is_stored_as_row, |all| all.iter().any(|other| other.id == module.id));
+                    feedforward.as_ref().map_or(is_stored_as_row, |all| module.is_among(all));
                 let vector = file.parameter(
                     &PeftConfig::tensor(module, "ia3_l"),
                     &if on_input { [1, input] } else { [output, 1] },
