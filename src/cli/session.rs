@@ -44,14 +44,12 @@ impl Session {
     pub fn with_model<T>(args: &MixArgs, output: &Output, command: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
         let Selection { mut experiment, mix, mix_note, mix_error } = Selection::from_args(args)?
             .ok_or_else(|| input_error!("there is no train.yaml here: give a CONFIG, or `--model`"))?;
-        let plan = |experiment: &Experiment| {
-            Model::plan(experiment, &mut output.progress()).map_err(|error| experiment.locate(error))
-        };
-        let mut model = plan(&experiment)?;
-        if let Some(other) = model.experiment_for(&experiment, &mix, &mut output.progress())? {
+        let model = Model::plan(&experiment, &mut output.progress()).map_err(|error| experiment.locate(error))?;
+        let (model, other) = model.for_mix(&experiment, &mix, &mut output.progress())?;
+        if let Some(other) = other {
             let source = other.train.tokenizer.as_deref().unwrap_or_default();
             output.note(format_args!("using the vocabulary of {}", display_path(source.as_ref())));
-            (model, experiment) = (plan(&other)?, other);
+            experiment = other;
         }
         let session = Self { experiment, model: model.into(), mix, mix_note, mix_error, output: output.clone() };
         command(&session).map_err(|error| session.experiment.locate(error))

@@ -8,14 +8,14 @@ use std::{
 
 use candle_core::{DType, Device, Tensor};
 
-use super::{Base, Tokenizer, Weights, device, from_yaml};
+use super::{Base, Tokenizer, Weights, device, from_yaml, loading::bind_to_reader};
 use crate::{
     adapter::BaseModules,
     config::{Experiment, Quantize, TrainConfig},
     error::{Error, Result, bail},
     files::{Progress, Repo},
     graph::{Context, Graph, Module, Parameter},
-    nn::{Attention, CausalConv, Linear},
+    nn::{Attention, CausalConv, Linear, Positions},
     ops::{BackendKind, Compute},
     random::Key,
 };
@@ -164,10 +164,10 @@ impl Model {
     pub(crate) fn with_other_weights(
         base: &Base,
         unties_head: bool,
-        read: impl Fn(&Parameter) -> Result<candle_core::Tensor> + Send + Sync + 'static,
+        read: impl Fn(&Parameter) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Result<Self> {
         let base = base.rebuilt(unties_head)?;
-        super::weights::bind_to_reader(&base, read);
+        bind_to_reader(&base, read);
         let model = Self::of(base.graph.clone(), Some(Arc::new(base)), None)?;
         model.bind(&Compute::cpu(), Quantize::None, 0, &mut |_| Ok(()))?;
         Ok(model)
@@ -239,7 +239,7 @@ impl Model {
 
     /// The number of positions, if the model has learned position embeddings.
     pub(crate) fn positions(&self) -> Option<usize> {
-        Some(self.graph.modules_of::<crate::nn::Positions>().next()?.parameters().first()?.shape()[0])
+        Some(self.graph.modules_of::<Positions>().next()?.parameters().first()?.shape()[0])
     }
 
     /// Whether its head caps the logits, for which it keeps a second copy of them.

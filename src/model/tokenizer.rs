@@ -5,16 +5,19 @@
 use std::{
     collections::HashMap,
     path::{Path, PathBuf},
+    sync::{Arc, Mutex},
 };
 
-use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::tokenizer_config::{add_tokens, check_post_processor, rebuild_pipeline};
+use super::{
+    chat_templates::{EXTRA_TEMPLATES, named_templates, read_template},
+    tokenizer_config::{add_tokens, check_post_processor, rebuild_pipeline},
+};
 use crate::{
     adapter::file::CHAT_TEMPLATE,
     error::{Error, FileResult, Result, catch_panic, input_error},
-    files::{self, Progress, Repo, read_json, read_text, write_atomic, write_json},
+    files::{self, Progress, Repo, read_json, write_atomic, write_json},
     text::display_path,
 };
 
@@ -38,44 +41,15 @@ pub struct Tokenizer {
     pub(super) files: Vec<(String, PathBuf)>,
     /// If it has other tokens than its files say, the settings for its tokenizer_config.json.
     pub(super) changed: Option<Map<String, Value>>,
+    /// The adapters' tokenizers that have been found to add nothing to this one.
+    pub(super) compatible: Arc<Mutex<RowsByDigests>>,
 }
 
-/// The two forms that `chat_template` can take in tokenizer_config.json.
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Templates {
-    One(String),
-    Named(Vec<Named>),
-}
+/// For the digests of a tokenizer's files, the size of the embedding that those files record.
+type RowsByDigests = HashMap<Vec<String>, Option<usize>>;
 
-#[derive(Deserialize)]
-struct Named {
-    name: String,
-    template: String,
-}
-
-/// The folder of a model's further templates, each in a file that is named for its purpose.
-pub const EXTRA_TEMPLATES: &str = "additional_chat_templates";
-
-/// The templates of tokenizer_config.json's `chat_template`, by name. A single one is named `default`.
-fn named_templates(value: Option<Value>) -> HashMap<String, String> {
-    match value.and_then(|value| serde_json::from_value(value).ok()) {
-        Some(Templates::One(template)) => HashMap::from([("default".into(), template)]),
-        Some(Templates::Named(named)) => named.into_iter().map(|Named { name, template }| (name, template)).collect(),
-        None => HashMap::new(),
-    }
-}
-
-/// Reads a chat template from a Jinja file, or from a tokenizer_config.json.
-pub fn read_template(file: &Path) -> Result<String> {
-    if !file.ends_with("tokenizer_config.json") {
-        return read_text(file, 1 << 20);
-    }
-    let mut config: Map<String, Value> = read_json(file)?;
-    named_templates(config.remove("chat_template"))
-        .remove("default")
-        .ok_or_else(|| input_error!("{} has no chat template", display_path(file)))
-}
+/// The files that a changed tokenizer is written as.
+pub const TOKENIZER_FILES: [&str; 2] = ["tokenizer.json", "tokenizer_config.json"];
 
 /// One more than a tokenizer's highest id.
 pub(super) fn id_count(tokenizer: &tokenizers::Tokenizer) -> usize {
@@ -170,6 +144,7 @@ impl Tokenizer {
             stops,
             files,
             changed: None,
+            compatible: Arc::default(),
         })
     }
 
@@ -202,6 +177,7 @@ impl Tokenizer {
             stops: vec![256],
             files: Vec::new(),
             changed: None,
+            compatible: Arc::default(),
         })
     }
 
@@ -246,4 +222,54 @@ impl Tokenizer {
         })?;
         self.write_if_changed(folder)
     }
+
+    /// Whether it has other tokens than the base model's files give.
+    pub fn is_changed(&self) -> bool {
+        self.changed.is_some()
+    }
+
+    /// Whether both are known to be the same, given that they are of one base model.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other) || !self.is_changed() && !other.is_changed()
+    }
+
+    pub(super) fn has_special(&self, text: &str) -> bool {
+        self.inner.get_added_vocabulary().is_special_token(text)
+    }
+
+    pub(super) fn file(&self, name: &str) -> Option<&Path> {
+        self.files.iter().find(|(own, _)| own == name).map(|(_, file)| file.as_path())
+    }
+
+    /// The contents of its tokenizer_config.json.
+    pub(super) fn settings(&self) -> Result<Map<String, Value>> {
+        self.file(TOKENIZER_FILES[1]).map_or(Ok(Map::new()), read_json)
+    }
+
+    /// The ids that `other` has for another token or for none.
+    pub(super) fn ids_new_to(&self, other: &Self) -> Vec<u32> {
+        let is_new =
+            |id: &u32| self.inner.id_to_token(*id).is_some_and(|token| other.inner.id_to_token(*id) != Some(token));
+        (0..id_count(&self.inner) as u32).filter(is_new).collect()
+    }
+
+    /// The first of its tokens that `other` does not have at the same id.
+    pub(super) fn token_missing_from(&self, other: &Self) -> Option<String> {
+        self.inner.id_to_token(*self.ids_new_to(other).first()?)
+    }
+
+    /// Writes [`TOKENIZER_FILES`] into a folder, if it is changed. transformers reads those alone.
+    pub fn write_if_changed(&self, folder: &Path) -> Result<()> {
+        let Some(mut settings) = self.changed.clone() else { return Ok(()) };
+        let mut added = Vec::from_iter(self.inner.get_added_tokens_decoder());
+        added.sort_by_key(|(id, _)| *id);
+        settings.insert(
+            "added_tokens_decoder".into(),
+            added.iter().map(|(id, token)| (id.to_string(), json!(token))).collect(),
+        );
+        settings.extend(self.specials.clone());
+        write_atomic(&folder.join(TOKENIZER_FILES[0]), self.inner.to_string(false).map_err(Error::failure)?)?;
+        write_json(&folder.join(TOKENIZER_FILES[1]), &settings)
+    }
 }
+

@@ -6,7 +6,10 @@
 use serde_json::{Map, Value, json};
 use tokenizers::AddedToken;
 
-use crate::error::{Error, Result, bail};
+use crate::{
+    error::{Error, Result, bail},
+    text::quote,
+};
 
 /// The model types whose tokenizer.json transformers uses as it is, whatever class their config names.
 const TYPES_READ_AS_STORED: [&str; 7] =
@@ -118,7 +121,7 @@ pub fn check_post_processor(tokenizer: &tokenizers::Tokenizer) -> Result<()> {
         let pieces = ["single", "pair"].into_iter().filter_map(|form| processor[form].as_array()).flatten();
         let mut names = pieces.filter_map(|piece| piece["SpecialToken"]["id"].as_str());
         if let Some(name) = names.find(|name| processor["special_tokens"].get(name).is_none()) {
-            bail!("its post-processor adds {}, which is not among its `special_tokens`", crate::text::quote(name));
+            bail!("its post-processor adds {}, which is not among its `special_tokens`", quote(name));
         }
         processor["processors"].as_array().into_iter().flatten().try_for_each(check)
     }

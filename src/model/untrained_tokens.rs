@@ -1,0 +1,31 @@
+//! Keeps new tokens out of a model's predictions until an adapter that changes the embedding or the head is applied.
+//!
+//! With every slider at 0, a model whose vocabulary has grown therefore gives the base's probabilities.
+
+use candle_core::Tensor;
+
+use super::Model;
+use crate::{error::Result, graph::Context, nn::Attached};
+
+/// What is taken off the logit of an untrained token. In f32 its probability then adds nothing to a sum.
+const UNTRAINED_PENALTY: f32 = 30.0;
+
+impl Model {
+    /// The size of the base's own vocabulary, if the tokens after it are new and these adapters have not trained them.
+    pub(crate) fn trained_vocabulary(&self, attached: Option<&Attached>) -> Option<usize> {
+        let stored = self.base.as_ref()?.stored_vocabulary.filter(|&stored| stored < self.vocabulary())?;
+        let knows_new_tokens = |attached: &Attached| {
+            attached.allows_untrained_tokens
+                || self.base_modules.tables().any(|table| !attached.at(&table.path).is_empty())
+        };
+        (!attached.is_some_and(knows_new_tokens)).then_some(stored)
+    }
+
+    /// Lowers the logits, `[tokens, vocabulary]`, of any untrained tokens.
+    pub(super) fn without_untrained_tokens(&self, logits: Tensor, cx: &Context) -> Result<Tensor> {
+        let Some(stored) = self.trained_vocabulary(cx.attachment::<Attached>().as_deref()) else { return Ok(logits) };
+        let penalties = (0..self.vocabulary()).map(|id| if id < stored { 0.0 } else { UNTRAINED_PENALTY });
+        Ok(logits.broadcast_sub(&Tensor::from_iter(penalties, logits.device())?.to_dtype(logits.dtype())?)?)
+    }
+
+}
