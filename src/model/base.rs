@@ -1,5 +1,5 @@
 //! Opens a pretrained model from a folder or the hub. Only its graph and tokenizer are read here; the weights are
-//! loaded later, by `weights`.
+//! loaded later, by `loading`.
 
 use std::{
     path::{Path, PathBuf},
@@ -19,8 +19,8 @@ use super::{
 use crate::{
     adapter::GgufArchitecture,
     config::{Source, steps},
-    error::{FileResult, Result},
-    files::{Progress, Repo, read_json},
+    error::{Error, FileResult, Result, bail},
+    files::{Progress, Repo, copy, file_name, read_json},
     graph::{Graph, Parameter},
     ops::Compute,
 };
@@ -103,7 +103,7 @@ impl Base {
     /// The same model with this many rows in its embedding and its head. No weights may have been loaded.
     pub(super) fn resized(self, rows: usize) -> Result<Self> {
         if self.config.is_none() {
-            crate::error::bail!("a model that was made from a graph.yaml cannot have its vocabulary resized");
+            bail!("a model that was made from a graph.yaml cannot have its vocabulary resized");
         }
         let resized = self.edited(&|config| family::set_vocabulary(config, rows))?;
         Ok(Self { stored_vocabulary: Some(self.vocabulary()), repo: self.repo, ..resized })
@@ -127,77 +127,81 @@ impl Base {
         files: &Repo,
         edit: &dyn Fn(&mut Map<String, Value>),
     ) -> Result<Self> {
-        let (name, repo) = (
-            if Path::new(name).is_absolute() { name } else { name.split('@').next().unwrap_or(name) }.into(),
-            Repo::Folder(name.into()),
-        );
-        let base = if graph_source.ends_with("config.json") {
-            let mut config: Map<String, Value> = read_json(graph_source)?;
-            edit(&mut config);
-            let in_file = |error: crate::Error| error.in_file(graph_source, None);
-            let quantization =
-                config.get("quantization_config").or_else(|| config.get("text_config")?.get("quantization_config"));
-            let has_4_bit_experts =
-                || has_tensor(files, |name| name.contains(".experts.") && name.ends_with(".absmax"));
-            let scheme = Scheme::parse(quantization.unwrap_or(&Value::Null), has_4_bit_experts).map_err(in_file)?;
-            let built = family::build(config, &mut || has_tensor(files, |name| name.ends_with("lm_head.weight")))
-                .map_err(in_file)?;
-            let (layers, gguf, graph_sources) =
-                (Some(built.layers), Some(built.family.gguf), vec![graph_source.into()]);
-            Self {
-                name,
-                repo,
-                graph: built.graph,
-                tokenizer,
-                layers,
-                gguf,
-                config: Some(built.config),
-                layout: built.family.layout,
-                context: built.context,
-                stored: built.stored.unwrap_or(if scheme.is_some() { DType::BF16 } else { DType::F32 }),
-                scheme,
-                notices: built.notices,
-                stored_vocabulary: None,
-                new_tokens: Vec::new(),
-                compute: OnceLock::new(),
-                checksum: OnceLock::new(),
-                graph_sources,
-            }
-        } else {
-            let inner = ["base/graph.yaml", "base/config.json"]
-                .iter()
-                .map(|file| graph_source.with_file_name(file))
-                .find(|path| path.exists());
-            let inner = inner.map(|inner| Self::describe("", &inner, tokenizer.clone(), files, &|_| {})).transpose()?;
-            let source = Source::read(graph_source)?;
-            let graph = from_yaml::build(&steps(&source)?, inner.as_ref().map(Self::pretrained))
-                .map_err(|error| source.locate(error.strip_key_prefix("graph.")))?;
-            let graph_sources = std::iter::once(graph_source.into())
-                .chain(inner.iter().flat_map(|inner| inner.graph_sources.clone()))
-                .collect();
-            let layers = inner.and_then(|inner| inner.layers);
-            Self {
-                name,
-                repo,
-                graph,
-                tokenizer,
-                layers,
-                gguf: None,
-                config: None,
-                layout: Layout::default(),
-                scheme: None,
-                context: None,
-                stored: DType::F32,
-                notices: Vec::new(),
-                stored_vocabulary: None,
-                new_tokens: Vec::new(),
-                compute: OnceLock::new(),
-                checksum: OnceLock::new(),
-                graph_sources,
-            }
+        let base = match graph_source.ends_with("config.json") {
+            true => Self::from_config(name, graph_source, tokenizer, files, edit)?,
+            false => Self::from_graph_yaml(name, graph_source, tokenizer, files)?,
         };
         base.graph.parameters().iter().for_each(Parameter::freeze);
         Ok(base)
+    }
+
+    fn from_config(
+        name: &str,
+        path: &Path,
+        tokenizer: Arc<Tokenizer>,
+        files: &Repo,
+        edit: &dyn Fn(&mut Map<String, Value>),
+    ) -> Result<Self> {
+        let mut config: Map<String, Value> = read_json(path)?;
+        edit(&mut config);
+        let in_file = |error: Error| error.in_file(path, None);
+        let quantization =
+            config.get("quantization_config").or_else(|| config.get("text_config")?.get("quantization_config"));
+        let has_4_bit_experts = || has_tensor(files, |name| name.contains(".experts.") && name.ends_with(".absmax"));
+        let scheme = Scheme::parse(quantization.unwrap_or(&Value::Null), has_4_bit_experts).map_err(in_file)?;
+        let mut has_own_head = || has_tensor(files, |name| name.ends_with("lm_head.weight"));
+        let built = family::build(config, &mut has_own_head).map_err(in_file)?;
+        Ok(Self {
+            layers: Some(built.layers),
+            gguf: Some(built.family.gguf),
+            config: Some(built.config),
+            layout: built.family.layout,
+            context: built.context,
+            stored: built.stored.unwrap_or(if scheme.is_some() { DType::BF16 } else { DType::F32 }),
+            scheme,
+            notices: built.notices,
+            ..Self::new(name, built.graph, tokenizer, path)
+        })
+    }
+
+    fn from_graph_yaml(name: &str, path: &Path, tokenizer: Arc<Tokenizer>, files: &Repo) -> Result<Self> {
+        let inner = ["base/graph.yaml", "base/config.json"]
+            .iter()
+            .map(|file| path.with_file_name(file))
+            .find(|inner| inner.exists());
+        let inner = inner.map(|inner| Self::describe("", &inner, tokenizer.clone(), files, &|_| {})).transpose()?;
+        let source = Source::read(path)?;
+        let graph = from_yaml::build(&steps(&source)?, inner.as_ref().map(Self::pretrained))
+            .map_err(|error| source.locate(error.strip_key_prefix("graph.")))?;
+        let mut base = Self::new(name, graph, tokenizer, path);
+        if let Some(inner) = inner {
+            base.layers = inner.layers;
+            base.graph_sources.extend(inner.graph_sources);
+        }
+        Ok(base)
+    }
+
+    /// A model of no known family. Its `repo` is right only for a folder, so the caller replaces it for a hub model.
+    fn new(name: &str, graph: Graph, tokenizer: Arc<Tokenizer>, graph_source: &Path) -> Self {
+        Self {
+            name: if Path::new(name).is_absolute() { name } else { name.split('@').next().unwrap_or(name) }.into(),
+            repo: Repo::Folder(name.into()),
+            graph,
+            tokenizer,
+            layers: None,
+            gguf: None,
+            config: None,
+            layout: Layout::default(),
+            scheme: None,
+            context: None,
+            stored: DType::F32,
+            stored_vocabulary: None,
+            new_tokens: Vec::new(),
+            notices: Vec::new(),
+            compute: OnceLock::new(),
+            checksum: OnceLock::new(),
+            graph_sources: vec![graph_source.into()],
+        }
     }
 
     /// Whether its config says that its weights are quantised.
@@ -215,7 +219,7 @@ impl Base {
         let mut folder = folder.to_owned();
         for graph_source in &self.graph_sources {
             std::fs::create_dir_all(&folder).writing(&folder)?;
-            crate::files::copy(graph_source, &folder.join(crate::files::file_name(graph_source)))?;
+            copy(graph_source, &folder.join(file_name(graph_source)))?;
             folder.push("base");
         }
         Ok(())
