@@ -181,6 +181,18 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
     }
 }
 
+#[test]
+fn a_checkpoint_whose_embedding_is_a_scalar_is_refused() {
+    let (source, folder) = (case("models/llama"), tempfile::tempdir().unwrap());
+    for name in ["config.json", "tokenizer.json"] {
+        crate::files::copy(&Path::new(&source).join(name), &folder.path().join(name)).unwrap();
+    }
+    let scalar = Tensor::new(1f32, &Device::Cpu).unwrap();
+    scalar.save_safetensors("model.embed_tokens.weight", folder.path().join("model.safetensors")).unwrap();
+    let message = Model::load(&folder.path().to_string_lossy(), &Device::Cpu).unwrap_err().to_string();
+    assert!(message.contains("`model.embed_tokens.weight` is [], and its config says [387, 64]"), "{message}");
+}
+
 /// The expected figures are sacrebleu 2's and jiwer 4's.
 #[test]
 fn text_metrics_agree_with_the_usual_tools() {

@@ -111,8 +111,12 @@ fn find_source(
     let mut is_resized = false;
     for tensor in &tensors {
         let shape = checkpoint.entry(tensor).map_err(|error| error.within(&model))?.shape;
-        if module.is_none() && wanted[0] == base.vocabulary() && base.stored_vocabulary == shape.first().copied() {
-            (wanted[0], is_resized) = (shape[0], true);
+        if let Some(rows) = base.stored_vocabulary
+            && module.is_none()
+            && wanted[0] == base.vocabulary()
+            && shape.first() == Some(&rows)
+        {
+            (wanted[0], is_resized) = (rows, true);
         }
         if shape != wanted {
             bail!("in the weights of {model}, {} is {shape:?}, and its config says {wanted:?}", quote(tensor));
