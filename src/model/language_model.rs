@@ -36,6 +36,12 @@ pub struct Model {
     pub(crate) is_recurrent: bool,
     /// The length beyond which a row has other rotary frequencies from its first token on, if there is one.
     pub(crate) rope_switch_length: Option<usize>,
+    /// The number of positions, if it has learned position embeddings.
+    positions: Option<usize>,
+    /// The number of values that its KV cache holds for each token.
+    cached_per_token: usize,
+    /// The number of its layers that have a recurrent state.
+    recurrent_layers: usize,
     bound: OnceLock<Binding>,
     /// Where its weights are, if a config has chosen that.
     placement: OnceLock<device::Placement>,
@@ -109,7 +115,10 @@ impl Model {
         let Some(head) = head else {
             bail!("a language model's last step is `through` a linear layer, which gives the logits")
         };
-        let is_recurrent = graph.modules_of::<CausalConv>().next().is_some();
+        let recurrent_layers = graph.modules_of::<CausalConv>().count();
+        let cached_per_token = graph.modules_of::<Attention>().map(|layer| layer.cached_values()).sum();
+        let positions =
+            graph.modules_of::<Positions>().next().and_then(|table| Some(table.parameters().first()?.shape()[0]));
         let rope_switch_length = graph.modules_of::<Attention>().find_map(|attention| attention.rope_switch_length());
         Ok(Self {
             graph,
@@ -118,8 +127,11 @@ impl Model {
             graph_source,
             tokenizer,
             base_modules,
-            is_recurrent,
+            is_recurrent: recurrent_layers > 0,
             rope_switch_length,
+            positions,
+            cached_per_token,
+            recurrent_layers,
             bound: OnceLock::new(),
             placement: OnceLock::new(),
         })
@@ -221,10 +233,9 @@ impl Model {
     /// About how many bytes a cache takes for a row of this length.
     pub(crate) fn cache_bytes(&self, tokens: usize) -> u64 {
         let value_bytes = self.compute().map_or(4, |compute| compute.dtype.size_in_bytes());
-        let for_a_token: usize = self.graph.modules_of::<Attention>().map(|layer| layer.cached_values()).sum();
         let state = self.base_modules.scan_heads.map_or(0, |heads| 4 * heads.value * heads.key_size * heads.value_size);
-        let states = state * self.graph.modules_of::<CausalConv>().count();
-        (tokens as u64).saturating_mul((for_a_token * value_bytes) as u64).saturating_add(states as u64)
+        let states = state * self.recurrent_layers;
+        (tokens as u64).saturating_mul((self.cached_per_token * value_bytes) as u64).saturating_add(states as u64)
     }
 
     /// Whether rows of these two lengths have the same rotary frequencies, and so can share a beginning.
@@ -239,7 +250,7 @@ impl Model {
 
     /// The number of positions, if the model has learned position embeddings.
     pub(crate) fn positions(&self) -> Option<usize> {
-        Some(self.graph.modules_of::<Positions>().next()?.parameters().first()?.shape()[0])
+        self.positions
     }
 
     /// Whether its head caps the logits, for which it keeps a second copy of them.
