@@ -21,11 +21,11 @@ pub struct BaseModules {
     pub new_tokens: Vec<u32>,
     /// Its architecture in llama.cpp, or `None` for a model built from graph.yaml.
     pub gguf: Option<GgufArchitecture>,
-    /// The size of its first attention's heads.
+    /// The head size of its first attention layer.
     pub head_size: usize,
     /// The heads of its first recurrent layer that has any.
     pub scan_heads: Option<ScanHeads>,
-    /// The starts of the names that files may have for the k and v of layers that use another layer's.
+    /// The name prefixes of the k and v tensors of layers that share another layer's KV. Files may have them, unused.
     unused_prefixes: Vec<String>,
     /// Whether the model's files hold linear weights as `[in, out]`, as GPT-2's do.
     pub fan_in_fan_out: bool,
@@ -35,7 +35,7 @@ pub struct BaseModules {
 #[derive(Clone, Copy)]
 pub struct GgufArchitecture {
     pub name: &'static str,
-    /// Whether its RoPE turns neighbouring elements of a head together, so that q and k have their rows in another order.
+    /// Whether its RoPE is interleaved, so that the rows of q and k are in another order than in transformers.
     pub permutes_heads: bool,
 }
 
@@ -67,7 +67,7 @@ pub struct BaseModule {
 }
 
 impl BaseModule {
-    pub fn is_linear(&self) -> bool {
+    pub(super) fn is_linear(&self) -> bool {
         self.weight.shape().len() == 2 && !self.is_embedding
     }
 
@@ -150,7 +150,7 @@ impl BaseModules {
             Operation::Attention { heads, .. } => heads.size,
             _ => 0,
         };
-        let takers = graph
+        let sharing_layers = graph
             .modules_of::<Attention>()
             .filter(|attention| attention.takes_keys())
             .filter_map(|attention| attention.describe().path);
@@ -158,7 +158,7 @@ impl BaseModules {
         Self {
             head_size: graph.modules_of().next().map_or(0, head_size),
             scan_heads: delta_nets.chain(graph.modules_of::<Mamba2>().map(|layer| layer.heads())).next(),
-            unused_prefixes: takers
+            unused_prefixes: sharing_layers
                 .flat_map(|path| ["k_", "v_"].map(|start| format!("{path}.{start}")))
                 .flat_map(|start| spellings(&start))
                 .collect(),
@@ -173,7 +173,7 @@ impl BaseModules {
         self.by_path.get(path).map(|&index| &self.modules[index])
     }
 
-    /// The modules and the [`Self::others`].
+    /// Both `modules` and `others`.
     pub fn all(&self) -> impl Iterator<Item = &BaseModule> {
         self.modules.iter().chain(&self.others)
     }
@@ -201,7 +201,7 @@ impl BaseModules {
         self.modules.iter().filter(|module| module.is_linear())
     }
 
-    /// Whether the model's files have other towers beside the one for text.
+    /// Whether the model is multimodal, with a vision or an audio tower beside the one for text.
     pub(super) fn has_towers(&self) -> bool {
         self.linears().any(|module| module.path.starts_with("model.language_model."))
     }
@@ -211,7 +211,7 @@ impl BaseModules {
         self.modules.iter().filter(|module| module.experts().is_some())
     }
 
-    /// Whether a tensor of the model's or of an adapter's file is for a part that is not loaded, and so is no mistake.
+    /// Whether a tensor of the model's or of an adapter's file is for a part that is not loaded, and so may be ignored.
     pub fn is_not_loaded(&self, name: &str) -> bool {
         let path = name.strip_prefix("base_model.model.").unwrap_or(name);
         is_in_another_tower(name) || self.unused_prefixes.iter().any(|prefix| path.starts_with(prefix))

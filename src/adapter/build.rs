@@ -15,8 +15,8 @@ use crate::{
 };
 
 impl PeftConfig {
-    /// Builds the LoRA or DoRA that this config describes, with any trained biases, modules and tokens. Both loading a file and creating a
-    /// new adapter use this, with different sources of parameters.
+    /// Builds the LoRA or DoRA that this config describes, with any trained biases, modules and tokens. Both loading a
+    /// file and creating a new adapter use this, with different sources of parameters.
     pub(super) fn build_lora(
         self,
         base_modules: &BaseModules,

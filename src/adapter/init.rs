@@ -62,6 +62,7 @@ impl Adapter {
             let parameters = part.delta.parameters();
             let Some(last) = parameters.last().filter(|last| !last.is_bound()) else { continue };
             let (weight, lora) = (&part.module.weight, self.lora.as_ref());
+            // The cases are a bias, a whole weight, some tokens' rows, and DoRA, whose third parameter is its magnitude.
             let values = match (
                 parameters.len(),
                 &part.module.bias,
@@ -100,8 +101,8 @@ fn select_targets<'a>(base_modules: &'a BaseModules, lora: &Lora) -> Result<Vec<
     Ok(targets)
 }
 
-/// The tokens to train: those that the config lists, and any new ones unless the config trains a table in another way. A new
-/// token needs its row in an untied head too, or it could never be written.
+/// The tokens to train: those that the config lists, and any new ones unless the embedding or the head is trained in
+/// another way. A new token needs its row in an untied head too, or it could never be generated.
 fn token_indices(
     config: &PeftConfig,
     targets: &[&BaseModule],
@@ -109,14 +110,14 @@ fn token_indices(
     lora: &Lora,
 ) -> Result<Option<TokenIndices>> {
     let Some((embedding, head)) = base_modules.embedding().zip(base_modules.head()) else { return Ok(None) };
-    let is_taken = |module: &BaseModule| config.saves(module) || module.is_among(targets);
-    let new = if is_taken(embedding) || is_taken(head) { &[] } else { &base_modules.new_tokens[..] };
+    let is_adapted = |module: &BaseModule| config.saves(module) || module.is_among(targets);
+    let new = if is_adapted(embedding) || is_adapted(head) { &[] } else { &base_modules.new_tokens[..] };
     let listed = &lora.trainable_token_indices;
     let ids = Vec::from_iter(listed.iter().chain(new.iter().filter(|id| !listed.contains(id))).copied());
     if ids.is_empty() {
         return Ok(None);
     }
-    if is_taken(embedding) || is_taken(head) && head.is_tied_head() {
+    if is_adapted(embedding) || is_adapted(head) && head.is_tied_head() {
         let error = input_error!("single tokens cannot be trained in a table that has a LoRA or is trained in full");
         return Err(error.at_key("lora.trainable_token_indices"));
     }

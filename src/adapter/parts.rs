@@ -24,7 +24,7 @@ pub struct Adapter {
     /// Its PEFT config, if it is a PEFT LoRA. Only those can be trained and saved.
     pub lora: Option<PeftConfig>,
     /// The names of its file's tensors for parts of the model that are not loaded, such as a vision tower.
-    pub passed_over: Vec<String>,
+    pub ignored_tensors: Vec<String>,
     /// The weights of the new modules in a graph.yaml, if they were trained together with it.
     pub modules: Option<Vec<candle_core::Tensor>>,
 }
@@ -61,8 +61,8 @@ impl Adapter {
     }
 
     /// A warning if its file has tensors that are not used. `name` says which adapter it is.
-    pub fn passed_over_warning(&self, name: &str) -> Option<String> {
-        let (count, first) = (plural(self.passed_over.len(), "tensor"), quote(self.passed_over.first()?));
+    pub fn ignored_tensors_warning(&self, name: &str) -> Option<String> {
+        let (count, first) = (plural(self.ignored_tensors.len(), "tensor"), quote(self.ignored_tensors.first()?));
         Some(format!(
             "{} has {count} for parts of the model that text does not use, such as {first}, which are passed over",
             quote(name)

@@ -27,8 +27,8 @@ pub const MERGE_ADVICE: &str = "merge it into its model with PEFT, and use that 
 /// PEFT options that change the numbers by themselves, and are not implemented. A config that sets any is refused.
 const UNSUPPORTED_OPTIONS: [&str; 5] =
     ["layer_replication", "alora_invocation_tokens", "use_bdlora", "arrow_config", "kasa_config"];
-/// PEFT options that are not implemented, but have an effect only through tensors of their own or of other shapes. A file
-/// that reads as a plain adapter has none of those, so these are named only when it does not.
+/// PEFT options that are not implemented, but act only through extra tensors or tensors of other shapes. A file that
+/// loads as a plain adapter has no such tensors, so these options are blamed only when loading fails.
 const OPTIONS_WITH_TENSORS: [&str; 3] = ["lora_bias", "use_qalora", "monteclora_config"];
 /// The named values of `init_lora_weights` that leave the base model's weights alone. The others change those weights,
 /// and the adapter then depends on the change.
@@ -224,8 +224,8 @@ impl PeftConfig {
         self.modules_to_save.iter().any(has)
     }
 
-    /// The modules that `target_modules` picks, less those that `exclude_modules`, `modules_to_save` or `layers_to_transform` rule out,
-    /// and then those that `target_parameters` picks.
+    /// The modules that `target_modules` picks, less those that `exclude_modules`, `modules_to_save` or
+    /// `layers_to_transform` rule out, and then those that `target_parameters` picks.
     pub(super) fn targets<'a>(&self, base_modules: &'a BaseModules) -> Result<Vec<RankedTarget<'a>>> {
         let excluded = self.exclude_modules.as_ref().map_or(Ok(Vec::new()), |names| base_modules.matching(names))?;
         let layers = match &self.layers_to_transform {

@@ -1,4 +1,4 @@
-//! Builds the parts of a PEFT adapter that hold weights and not changes: `modules_to_save` and `trainable_token_indices`.
+//! Builds the parts of a PEFT adapter that replace the base's weights: `modules_to_save` and `trainable_token_indices`.
 
 use std::collections::BTreeSet;
 
@@ -18,9 +18,9 @@ use crate::{
 pub(super) type ParameterSource<'a> = &'a mut dyn FnMut(&str, &[usize]) -> Result<Parameter>;
 
 impl PeftConfig {
-    /// Names in full the modules that older versions of PEFT have saved because a name was any ending of their path, as `norm`
-    /// is of `input_layernorm`. `has_tensor` says whether the file has a tensor.
-    pub(super) fn add_loosely_named(&mut self, base_modules: &BaseModules, has_tensor: impl Fn(&str) -> bool) {
+    /// Adds to `modules_to_save` the modules that older versions of PEFT matched by any suffix, as `norm` matches
+    /// `input_layernorm`, if the file has their weights. `has_tensor` says whether it has a tensor of some name.
+    pub(super) fn add_suffix_matches(&mut self, base_modules: &BaseModules, has_tensor: impl Fn(&str) -> bool) {
         let is_meant = |module: &&BaseModule| {
             let is_named = self.modules_to_save.iter().any(|name| module.path.ends_with(name));
             is_named && !self.saves(module) && has_tensor(&module.saved_weight_name())
@@ -44,7 +44,7 @@ impl PeftConfig {
 
     /// The parts for `modules_to_save`. A tied head is a module of its own, unless `ensure_weight_tying` is set.
     pub(super) fn saved_parts(&self, base_modules: &BaseModules, get_parameter: ParameterSource) -> Result<Vec<Part>> {
-        let shared_head = self.head_that_shares(base_modules);
+        let shared_head = self.head_sharing_saved_embedding(base_modules);
         let mut parts = Vec::new();
         for module in base_modules
             .all()
@@ -72,7 +72,7 @@ impl PeftConfig {
     }
 
     /// The head, if it uses the embedding's saved weight.
-    pub(super) fn head_that_shares<'a>(&self, base_modules: &'a BaseModules) -> Option<&'a BaseModule> {
+    pub(super) fn head_sharing_saved_embedding<'a>(&self, base_modules: &'a BaseModules) -> Option<&'a BaseModule> {
         let is_saved = base_modules.embedding().is_some_and(|embedding| self.saves(embedding));
         base_modules.head().filter(|head| self.ensure_weight_tying && is_saved && head.is_tied_head())
     }

@@ -122,7 +122,7 @@ impl BaseModules {
             .copied()
             .filter(|module| module.weight.shape().len() == 2 && !module.is_parameter_in_peft())
             .collect();
-        // PEFT would find names in the other towers too, and takes some as names of experts. It leaves a pattern alone.
+        // PEFT would match a list of names in the other towers too, and reads some as names of experts. A pattern is exact.
         if !chosen.is_empty() && (self.has_towers() || self.experts().next().is_some()) {
             return TargetModules::Pattern(pattern_for(&chosen));
         }

@@ -1,4 +1,4 @@
-//! The other ways in which a path of the text tower is written, and the paths of the other towers.
+//! Lists the ways in which a module's path is spelled in a multimodal model, and recognises its other towers' paths.
 //!
 //! A path depends on the class that transformers has loaded a model with, and on the version that has saved it.
 
@@ -15,7 +15,7 @@ const OTHER_TOWERS: [&str; 8] = [
     "mtp",
 ];
 
-/// A path as it is, and then as the other classes write it.
+/// A path as it is, and then as transformers' other model classes spell it.
 pub fn spellings(path: &str) -> Vec<String> {
     let others: Vec<_> = match TEXT_PREFIXES.iter().find_map(|prefix| path.strip_prefix(prefix)) {
         Some(rest) => TEXT_PREFIXES.map(|prefix| format!("{prefix}{rest}")).into(),

@@ -1,6 +1,6 @@
 //! The shell commands that serve an export.
 //!
-//! `tests/peer` runs those for llama.cpp and Ollama. Any other program's ends in a comment that says that it is untried.
+//! `tests/peer` runs the commands for llama.cpp and Ollama. A command that it does not run ends in `# untried`.
 
 use std::path::Path;
 
@@ -17,7 +17,7 @@ fn word(path: &Path) -> String {
     shell_word(&display_path(path))
 }
 
-/// For a PEFT adapter of this `rank`.
+/// The commands for a PEFT adapter of this `rank`.
 pub fn peft(model: &Model, encoder: &Encoder, out: &Path, rank: usize) -> Vec<String> {
     let base = word(model.name().unwrap_or_default().as_ref());
     let named = shell_word(&format!("mix={}", display_path(out)));

@@ -43,7 +43,7 @@ pub fn merged_values(
 
 /// Estimates the fraction of the mix that survives rounding the merged weights to `dtype`, or else to their stored
 /// dtype. It is ⟨rounded change, exact change⟩ / ‖exact change‖², over the first rows of a sample of modules. Rounding
-/// loses a change below half of a weight's last place, and a short run's changes are often that small.
+/// loses a change below half of a weight's ULP, and a short run's changes are often that small.
 pub fn retained_fraction(model: &Model, scales: &Scales, dtype: Option<DType>, progress: Progress) -> Result<f64> {
     const SAMPLED_MODULES: usize = 16;
     const SAMPLED_ROWS: usize = 256;

@@ -27,7 +27,7 @@ enum Origin<'a> {
         parameter: Parameter,
         /// The module whose adapters change it, if any do.
         module: Option<&'a BaseModule>,
-        /// Which of how many equal runs of the parameter's rows it is. Experts may be stored apart.
+        /// The index of this slice of the parameter's rows, and the number of slices. Each expert may be its own tensor.
         piece: (usize, usize),
         /// Whether the file stores it with its last two dimensions swapped, as GPT-2's checkpoints do.
         is_transposed: bool,
@@ -55,7 +55,7 @@ fn outputs_of<'a>(
     let output = |(index, tensor): (usize, &'a String)| {
         let origin = module
             .map_or(Origin::Copied(weights, tensor), |_| computed((index, source.tensors.len()), source.is_transposed));
-        // A model that was saved without its head gets the first part of each name back.
+        // A checkpoint that was saved without its head lacks the `model.` prefix, which the export restores.
         let name = if name.ends_with(&format!(".{tensor}")) { name } else { tensor };
         Ok((Entry { name: name.into(), ..weights.entry(tensor)? }, origin))
     };

@@ -25,7 +25,7 @@ pub fn write_config_files(
 ) -> Result<()> {
     model.tokenizer.write(folder)?;
     if let Some(base) = &model.base {
-        // Converters read the first three where there is one, and servers need the others for a model with a vision tower.
+        // Converters read the slow tokenizer's files, and servers need the processors' configs for a vision tower.
         let for_towers = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
         let has_towers = base.layers.is_some_and(|layers| layers.contains("language_model"));
         for name in ["tokenizer.model", "vocab.json", "merges.txt"]

@@ -13,7 +13,7 @@ use crate::{
 
 /// What a chat template writes around the turns of a conversation that ends in a user's turn.
 #[derive(PartialEq)]
-struct Frame {
+struct TurnFormat {
     /// All that comes before the first user's text, if there is no system prompt.
     opening: String,
     /// What comes before a system prompt, and between it and the first user's text, if the template takes one there.
@@ -39,7 +39,7 @@ fn text_around(encoder: &Encoder, roles: &[&str]) -> Option<Vec<String>> {
     Some(pieces)
 }
 
-impl Frame {
+impl TurnFormat {
     fn of(encoder: &Encoder) -> Option<Self> {
         let turns = ["user", "assistant", "user", "assistant", "user"];
         let [opening, before_reply, after_reply, _, _, ending] = text_around(encoder, &turns)?.try_into().ok()?;
@@ -100,7 +100,7 @@ impl Modelfile {
     pub fn new(encoder: &Encoder, gguf: &Path, adds_bos: bool) -> Self {
         let bos = encoder.tokenizer.bos().filter(|_| adds_bos).unwrap_or_default();
         let template = match encoder.template_source() {
-            Some(_) => Frame::of(encoder).map(|frame| frame.to_go(bos)),
+            Some(_) => TurnFormat::of(encoder).map(|format| format.to_go(bos)),
             None => Some("{{ .Prompt }}".into()),
         };
         let mut text = format!("FROM {}\n", quoted(&format!("./{}", file_name(gguf))));

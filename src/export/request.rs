@@ -45,7 +45,7 @@ pub enum Quant {
 }
 
 impl Quant {
-    /// The plain type that it is, unless it is in blocks.
+    /// Its floating-point type, or `None` if it is quantised.
     pub fn precision(self) -> Option<Precision> {
         match self {
             Self::F32 => Some(Precision::F32),

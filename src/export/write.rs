@@ -74,10 +74,10 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
     }?;
     progress(ProgressReport { what: "checking the export".into(), done: 0, total: 0, in_bytes: false })?;
     let max_logit_difference = max_logit_difference(deck, encoder, &reloaded)?;
-    let is_in_blocks = quant.is_some_and(|quant| quant.precision().is_none());
-    let far_off = (max_logit_difference > 1.0 && dtype != Some(DType::F32) && !is_in_blocks)
+    let is_quantized = quant.is_some_and(|quant| quant.precision().is_none());
+    let large_difference = (max_logit_difference > 1.0 && dtype != Some(DType::F32) && !is_quantized)
         .then(|| "Rounding to 16 bits has moved the logits more than is usual. `--dtype f32` keeps them.".into());
-    let warning = lost.or(far_off).into_iter().chain(warnings).reduce(|all, next| format!("{all}\n{next}"));
+    let warning = lost.or(large_difference).into_iter().chain(warnings).reduce(|all, next| format!("{all}\n{next}"));
     if !format.is_file() {
         write_manifest(deck, *format, &provenance, &staged.path())?;
     }
@@ -123,10 +123,10 @@ impl Job<'_> {
         Ok(Written::new(reload_adapter(self.deck, self.staged)?, commands::gguf_adapter(self.encoder, self.out)))
     }
 
-    /// `is_slight` says that rounding to 16 bits loses much of the mix.
-    fn merged(&self, is_slight: bool, progress: Progress) -> Result<Written> {
+    /// `is_lossy` says that rounding to 16 bits loses much of the mix.
+    fn merged(&self, is_lossy: bool, progress: Progress) -> Result<Written> {
         write_model(&self.deck.model, &self.deck.scales, self.encoder, self.dtype, self.staged, progress)?;
-        let serve = commands::merged(&self.deck.model, self.out, is_slight && self.dtype == Some(DType::F32));
+        let serve = commands::merged(&self.deck.model, self.out, is_lossy && self.dtype == Some(DType::F32));
         Ok(Written::new(reload_model(self.staged)?, serve))
     }
 
@@ -160,7 +160,7 @@ fn provenance(deck: &Deck, encoder: &Encoder) -> Provenance {
 /// Returns the dtype to write, or `None` for the format's default, and a warning if rounding loses much of the mix.
 fn choose_dtype(deck: &Deck, request: &Request, progress: Progress) -> Result<(Option<DType>, Option<String>)> {
     let requested = request.quant().map_or(request.dtype, Quant::precision).map(DType::from);
-    // Blocks round to a grid that the base's weights are not on, which adds noise and loses no part of the mix.
+    // Block quantisation rounds to a grid that the base's weights are not on. That adds noise, but does not erase the mix.
     let is_merged = request.format == Format::Merged || request.format == Format::Gguf && requested.is_some();
     let retained =
         is_merged.then(|| retained_fraction(&deck.model, &deck.scales, requested, progress)).transpose()?;

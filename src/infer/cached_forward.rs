@@ -18,7 +18,7 @@ pub struct Continuation<'a> {
     /// The row's tokens from the first on. Those that the state has not seen are computed, up to `end`.
     pub ids: &'a [u32],
     pub end: usize,
-    /// After how many of the last computed tokens the logits are wanted.
+    /// The number of tokens, up to `end`, whose logits are wanted.
     pub logits: usize,
     pub attached: &'a Arc<Attached>,
 }
@@ -57,7 +57,7 @@ pub fn forward(
     Ok((states, Some(model.logits(&features, &mut cx.attaching(attached(|row| row.logits)?))?.detach())))
 }
 
-/// How many first tokens two rows have in common.
+/// The length of the common prefix of two rows.
 pub fn common_length(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

@@ -14,7 +14,7 @@ use crate::{
         file::{self, AdapterFiles},
     },
     config::{Experiment, Mix, MixEntry, Selector, Setting, TemplateChoice, TrainConfig},
-    data::Encoder,
+    data::{self, Encoder},
     error::{Result, bail},
     files::{Progress, Repo, file_name},
     model::{Model, device::Placement},
@@ -120,7 +120,7 @@ impl Deck {
         if let Some(file) = adopted_template(&config, &self.mix, Some(&self.model.tokenizer))? {
             config.chat_template = TemplateChoice::File(file);
         }
-        let encoder = Encoder::new(&self.model.tokenizer, &config, crate::data::now())?;
+        let encoder = Encoder::new(&self.model.tokenizer, &config, data::now())?;
         let request = Request::new(
             encoder.prompt(prompt)?,
             self.runner().attached,
@@ -169,7 +169,7 @@ impl Deck {
                     warnings.extend(advice);
                     let base_warning =
                         self.base_model_warning(name, &adapter).or_else(|| self.revision_warning(name, &adapter));
-                    warnings.extend(adapter.passed_over_warning(name));
+                    warnings.extend(adapter.ignored_tensors_warning(name));
                     warnings.extend(base_warning.or_else(|| self.graph_warning(name, path)));
                     Arc::new(adapter)
                 }
@@ -238,7 +238,7 @@ impl Deck {
         if modules.is_some() && !Path::new(&adapter_path).join(file::CONFIG).exists() {
             return Ok(Adapter { method: "new modules", modules, ..Adapter::default() });
         }
-        // Shapes and names can be checked, and the registry shown, before the model has its weights.
+        // Shapes and names can be checked, and the targets shown, before the model has its weights.
         let device = self.model.compute().map_or(&Device::Cpu, |compute| &compute.device);
         Ok(Adapter {
             modules,

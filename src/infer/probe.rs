@@ -1,10 +1,10 @@
 //! Computes the preview that is shown beside a slider: how likely a mix finds one reference reply, and how far its
 //! predictions are from the base model's. Both come from one teacher-forced forward pass, so they can follow a slider
-//! as it moves.
+//! as it moves. A *probe* is the prompt and the reference reply that a preview is computed on.
 
 use candle_core::{D, DType, Tensor};
 
-use super::SingleRow;
+use super::{SingleRow, cached_forward::common_length};
 use crate::{
     config,
     data::{Content, Dataset, Encoder, Sequence},
@@ -107,7 +107,7 @@ impl Probe {
         let Baseline { log_probs, reference_log_probs, loss } = self.baseline(reference, row, pause)?;
         let divergence = (log_probs.exp()? * (&log_probs - &base.log_probs)?)?.sum(1)?.mean(0)?.to_scalar::<f32>()?;
         let mut greedy: Vec<u32> = log_probs.argmax(D::Minus1)?.to_vec1()?;
-        greedy.truncate(1 + greedy.iter().zip(reference).take_while(|(a, b)| a == b).count());
+        greedy.truncate(1 + common_length(&greedy, reference));
         Ok(ProbeResult {
             probabilities: reference_log_probs.into_iter().map(f32::exp).collect(),
             loss,

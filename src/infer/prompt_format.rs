@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::{
     adapter::file::{PromptFormat, own_template, why_template_is_unknown},
     config::{Mix, MixEntry, TemplateChoice, TrainConfig},
+    data::CHATML,
     error::Result,
     model::{Tokenizer, read_template},
     text::{list, quote},
@@ -31,7 +32,7 @@ pub fn adopted_template(config: &TrainConfig, mix: &Mix, tokenizer: Option<&Toke
 pub fn prompt_warnings(config: &TrainConfig, mix: &Mix, tokenizer: &Tokenizer) -> Vec<String> {
     let text_of = |choice: &TemplateChoice| match choice {
         TemplateChoice::Auto => tokenizer.template.clone(),
-        TemplateChoice::ChatMl => Some(crate::data::CHATML.into()),
+        TemplateChoice::ChatMl => Some(CHATML.into()),
         TemplateChoice::None => None,
         TemplateChoice::File(file) => read_template(Path::new(file)).ok(),
     };

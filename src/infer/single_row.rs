@@ -1,6 +1,6 @@
-//! Runs one row along tokens that are known or guessed, as previews do.
+//! Runs one row with a KV cache on tokens that are known or drafted, as previews do.
 //!
-//! It gives the logits at every position that is asked for, and can go back. So it scores a reference, and checks a draft
+//! It gives the logits at every position that is asked for, and can rewind. So it scores a reference, and checks a draft
 //! of a greedy reply in one pass, which makes a reply follow a slider quickly. All other generation is the decoder's.
 
 use candle_core::{D, Tensor};
@@ -20,7 +20,7 @@ pub struct SingleRow<'a> {
     pool: KvPool,
     /// The tokens of the last call.
     ids: Vec<u32>,
-    /// The states after some beginnings of those. A recurrent model can go back only to one of these.
+    /// The states after some prefixes of `ids`. A recurrent model can go back only to one of these.
     states: Vec<RowState>,
 }
 
@@ -33,7 +33,7 @@ impl<'a> SingleRow<'a> {
     pub fn logits(&mut self, ids: &[u32], from: usize, pause: Pause) -> Result<Tensor> {
         let model = self.runner.model;
         let known =
-            if model.turns_alike(ids.len(), self.ids.len()) { common_length(&self.ids, &ids[..from]) } else { 0 };
+            if model.has_same_rope(ids.len(), self.ids.len()) { common_length(&self.ids, &ids[..from]) } else { 0 };
         let best = self.states.iter().max_by_key(|state| state.reusable(known));
         let mut state = best.map(|state| state.beginning(known)).unwrap_or_default();
         (self.ids, self.states) = (ids.into(), vec![state.clone()]);
@@ -69,7 +69,7 @@ impl<'a> SingleRow<'a> {
             new_tokens.len() >= max_new_tokens || new_tokens.last().is_some_and(|last| stops.contains(last))
         };
         while !is_finished(&new_tokens) {
-            // A draft must not take the row past a length at which all its tokens change.
+            // A draft must not cross the length at which LongRoPE changes the frequencies for the whole row.
             let before_switch =
                 self.runner.model.rope_switch_length.and_then(|length| length.checked_sub(prompt.len()));
             let room = (max_new_tokens - new_tokens.len() - 1).min(before_switch.unwrap_or(usize::MAX));

@@ -127,7 +127,7 @@ impl Search<'_> {
             size.into_iter().flat_map(|size| layers.chunks(size).map(<[_]>::to_vec)).collect::<Vec<_>>()
         };
         let groups: Vec<_> = names.iter().flat_map(grouped).collect();
-        let grid_trials = GRID_SCALES.len() * if sliders.len() == 2 { GRID_SCALES.len() } else { sliders.len() };
+        let grid = grid_moves(&sliders);
         let mut state = SearchState {
             search: self,
             deck,
@@ -136,21 +136,14 @@ impl Search<'_> {
             loss_cache: HashMap::new(),
             time_in_trials: Duration::ZERO,
             stage_end: 0.0,
-            later_trials: grid_trials as f64
+            later_trials: grid.len() as f64
                 + STEP_SIZES.len() as f64 * usual_trials(&sliders)
                 + GROUP_STEP_SIZES.len() as f64 * usual_trials(&groups),
         };
-        state.begin_stage(grid_trials as f64);
+        state.begin_stage(grid.len() as f64);
         state.try_moves(&[])?;
-        for (index, slider) in sliders.iter().enumerate().take(if sliders.len() == 2 { 1 } else { usize::MAX }) {
-            for value in GRID_SCALES {
-                match sliders.get(index + 1).filter(|_| sliders.len() == 2) {
-                    Some(second) => GRID_SCALES
-                        .iter()
-                        .try_for_each(|&other| state.try_moves(&[(slider, value), (second, other)]).map(drop))?,
-                    None => drop(state.try_moves(&[(slider, value)])?),
-                }
-            }
+        for moves in &grid {
+            state.try_moves(moves)?;
         }
         state.pattern_search(&sliders, &STEP_SIZES)?;
         state.pattern_search(&groups, GROUP_STEP_SIZES)?;
@@ -167,6 +160,19 @@ impl Search<'_> {
         };
         let sets = self.sets.iter().zip(before.into_iter().zip(after)).map(change).collect();
         Ok(TuneResult { mix, sets, trials: state.loss_cache.len() })
+    }
+}
+
+/// A group of sliders that move together, and the value to set them to.
+type Move<'a> = (&'a Vec<Selector>, f64);
+
+/// The trials of the coarse grid: every pair of values for two adapters, and otherwise each value for one at a time.
+fn grid_moves(sliders: &[Vec<Selector>]) -> Vec<Vec<Move<'_>>> {
+    match sliders {
+        [first, second] => {
+            GRID_SCALES.into_iter().flat_map(|a| GRID_SCALES.map(|b| vec![(first, a), (second, b)])).collect()
+        }
+        _ => sliders.iter().flat_map(|slider| GRID_SCALES.map(|value| vec![(slider, value)])).collect(),
     }
 }
 
@@ -240,7 +246,7 @@ impl SearchState<'_, '_> {
 
     /// Tries the best mix with each group of sliders set to its value, rounded to three decimals. If the loss is lower,
     /// that becomes the best mix and this returns true.
-    fn try_moves(&mut self, moves: &[(&Vec<Selector>, f64)]) -> Result<bool> {
+    fn try_moves(&mut self, moves: &[Move]) -> Result<bool> {
         let mut mix = self.best.0.clone();
         for (sliders, value) in moves {
             for slider in *sliders {

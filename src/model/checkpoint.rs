@@ -26,9 +26,9 @@ struct Index {
 }
 
 /// How a tensor is stored.
-enum Form {
+enum Encoding {
     Plain,
-    /// With the name of its scales.
+    /// FP8, with the name of the tensor that holds its scales.
     Fp8(String),
     /// As `NAME_blocks` and `NAME_scales`, with its last two dimensions swapped.
     Mxfp4,
@@ -40,7 +40,7 @@ pub struct Checkpoint {
     files: Vec<TensorFile>,
     /// The index of the file that holds each stored tensor.
     places: BTreeMap<String, usize>,
-    forms: BTreeMap<String, Form>,
+    encodings: BTreeMap<String, Encoding>,
     scheme: Option<Scheme>,
 }
 
@@ -73,17 +73,17 @@ impl Checkpoint {
         let files = paths.iter().map(|path| TensorFile::open(path)).collect::<Result<Vec<_>>>()?;
         let places =
             files.iter().enumerate().flat_map(|(index, file)| file.names().into_iter().map(move |name| (name, index)));
-        let mut checkpoint = Self { places: places.collect(), files, forms: BTreeMap::new(), scheme };
-        checkpoint.forms = checkpoint.find_forms()?;
+        let mut checkpoint = Self { places: places.collect(), files, encodings: BTreeMap::new(), scheme };
+        checkpoint.encodings = checkpoint.find_encodings()?;
         Ok(checkpoint)
     }
 
-    /// Groups the stored tensors.
-    fn find_forms(&self) -> Result<BTreeMap<String, Form>> {
-        let mut forms: BTreeMap<_, _> = self.places.keys().map(|name| (name.clone(), Form::Plain)).collect();
-        let mut group = |name: &str, form: Form, parts: &[String]| {
-            parts.iter().for_each(|part| drop(forms.remove(part)));
-            forms.insert(name.into(), form);
+    /// Groups the stored tensors into weights, and finds how each is encoded.
+    fn find_encodings(&self) -> Result<BTreeMap<String, Encoding>> {
+        let mut encodings: BTreeMap<_, _> = self.places.keys().map(|name| (name.clone(), Encoding::Plain)).collect();
+        let mut group = |name: &str, encoding: Encoding, parts: &[String]| {
+            parts.iter().for_each(|part| drop(encodings.remove(part)));
+            encodings.insert(name.into(), encoding);
         };
         for stored in self.places.keys() {
             if let Some((name, _)) = stored.split_once(".quant_state.bitsandbytes__") {
@@ -91,9 +91,9 @@ impl Checkpoint {
                     .map_err(|error| input_error!("{} is damaged: {error}", quote(stored)))?;
                 let parts =
                     ["absmax", "quant_map", "nested_absmax", "nested_quant_map"].map(|part| format!("{name}.{part}"));
-                group(name, Form::Nf4(state), &[&parts[..], std::slice::from_ref(stored)].concat());
+                group(name, Encoding::Nf4(state), &[&parts[..], std::slice::from_ref(stored)].concat());
             } else if let Some(name) = stored.strip_suffix("_blocks").filter(|_| self.scheme.is_some()) {
-                group(name, Form::Mxfp4, &[stored.clone(), format!("{name}_scales")]);
+                group(name, Encoding::Mxfp4, &[stored.clone(), format!("{name}_scales")]);
             } else if self.layout(stored)?.0 == Dtype::F8_E4M3 {
                 let scales = ["_scale_inv", "_scale"].map(|ending| format!("{stored}{ending}"));
                 let Some(scales) = scales.into_iter().find(|scales| self.places.contains_key(scales)) else {
@@ -103,16 +103,16 @@ impl Checkpoint {
                 let module = stored.strip_suffix("weight").map_or_else(|| format!("{stored}_"), Into::into);
                 group(
                     stored,
-                    Form::Fp8(scales.clone()),
+                    Encoding::Fp8(scales.clone()),
                     &[scales, format!("{module}activation_scale"), format!("{module}input_scale")],
                 );
             }
         }
-        Ok(forms)
+        Ok(encodings)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &String> {
-        self.forms.keys()
+        self.encodings.keys()
     }
 
     /// The file that holds a stored tensor.
@@ -127,26 +127,26 @@ impl Checkpoint {
         self.file(name)?.layout(name)
     }
 
-    fn form(&self, name: &str) -> Result<&Form> {
-        self.forms.get(name).ok_or_else(|| input_error!("the weights lack {}", quote(name)))
+    fn encoding(&self, name: &str) -> Result<&Encoding> {
+        self.encodings.get(name).ok_or_else(|| input_error!("the weights lack {}", quote(name)))
     }
 
     pub fn is_quantized(&self, name: &str) -> bool {
-        !matches!(self.forms.get(name), Some(Form::Plain))
+        !matches!(self.encodings.get(name), Some(Encoding::Plain))
     }
 
     /// Whether [`Self::read_packed`] gives the tensor with its last two dimensions swapped.
     pub fn is_packed_transposed(&self, name: &str) -> bool {
-        matches!(self.forms.get(name), Some(Form::Mxfp4))
+        matches!(self.encodings.get(name), Some(Encoding::Mxfp4))
     }
 
     /// A tensor's dtype and shape. A quantised one counts as f32.
     pub fn entry(&self, name: &str) -> Result<Entry> {
-        let shape = match self.form(name)? {
-            Form::Plain => return self.file(name)?.entry(name),
-            Form::Fp8(_) => self.layout(name)?.1.into(),
-            Form::Nf4(state) => state.shape.clone(),
-            Form::Mxfp4 => match *self.layout(&format!("{name}_blocks"))?.1 {
+        let shape = match self.encoding(name)? {
+            Encoding::Plain => return self.file(name)?.entry(name),
+            Encoding::Fp8(_) => self.layout(name)?.1.into(),
+            Encoding::Nf4(state) => state.shape.clone(),
+            Encoding::Mxfp4 => match *self.layout(&format!("{name}_blocks"))?.1 {
                 [experts, rows, blocks, 16] => vec![experts, 32 * blocks, rows],
                 ref shape => bail!("the blocks of {} have the shape {shape:?}, which is not MXFP4's", quote(name)),
             },
@@ -165,13 +165,13 @@ impl Checkpoint {
             Ok(self.file(name)?.read(name)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
         };
         let (shape, part) = (self.entry(name)?.shape, |part: &str| format!("{name}{part}"));
-        let packed = match self.form(name)? {
-            Form::Plain => return Ok(None),
-            Form::Fp8(scales) => quantized::fp8(&shape, bytes(name)?, &floats(scales)?, self.scheme.as_ref()),
-            Form::Mxfp4 => {
+        let packed = match self.encoding(name)? {
+            Encoding::Plain => return Ok(None),
+            Encoding::Fp8(scales) => quantized::fp8(&shape, bytes(name)?, &floats(scales)?, self.scheme.as_ref()),
+            Encoding::Mxfp4 => {
                 quantized::mxfp4((shape[0] * shape[2], shape[1]), bytes(&part("_blocks"))?, bytes(&part("_scales"))?)
             }
-            Form::Nf4(state) => {
+            Encoding::Nf4(state) => {
                 let scales = match state.is_nested() {
                     true => state.unnest(
                         &bytes(&part(".absmax"))?,

@@ -32,9 +32,9 @@ pub struct Model {
     pub(crate) tokenizer: Arc<Tokenizer>,
     /// The modules that adapters can attach to.
     pub(crate) base_modules: BaseModules,
-    /// Whether it has layers whose state cannot go back to an earlier token.
+    /// Whether it has recurrent layers, whose state cannot be rewound to an earlier token.
     pub(crate) is_recurrent: bool,
-    /// The length beyond which a row has other rotary frequencies from its first token on, if there is one.
+    /// With LongRoPE, the length beyond which a whole row uses the long factors.
     pub(crate) rope_switch_length: Option<usize>,
     /// The number of positions, if it has learned position embeddings.
     positions: Option<usize>,
@@ -238,8 +238,8 @@ impl Model {
         (tokens as u64).saturating_mul((self.cached_per_token * value_bytes) as u64).saturating_add(states as u64)
     }
 
-    /// Whether rows of these two lengths have the same rotary frequencies, and so can share a beginning.
-    pub(crate) fn turns_alike(&self, a: usize, b: usize) -> bool {
+    /// Whether rows of these two lengths have the same rotary frequencies, and so can share a prefix.
+    pub(crate) fn has_same_rope(&self, a: usize, b: usize) -> bool {
         self.rope_switch_length.is_none_or(|length| (a > length) == (b > length))
     }
 

@@ -19,7 +19,7 @@ use crate::{
 enum Method {
     Fp8,
     Mxfp4,
-    /// It leaves experts as they are, unless each is a linear layer of its own.
+    /// bitsandbytes does not quantise experts, unless each is a linear layer of its own.
     BitsAndBytes {
         has_experts: bool,
     },
@@ -59,11 +59,11 @@ impl Scheme {
             }
             (method, _) => bail!(
                 "its `quantization_config` has the method {}, which is not implemented; there are fp8, mxfp4, and bitsandbytes in 4 bits",
-                method.map_or("null".into(), |method| if method == "bitsandbytes" {
-                    "`bitsandbytes` in 8 bits".into()
-                } else {
-                    quote(method)
-                })
+                match method {
+                    Some("bitsandbytes") => "`bitsandbytes` in 8 bits".into(),
+                    Some(method) => quote(method),
+                    None => "null".into(),
+                }
             ),
         };
         let pattern = |name: &String| glob::Pattern::new(&format!("*{name}.*")).ok();
@@ -159,7 +159,7 @@ impl Nf4State {
         self.nested_blocksize.is_some()
     }
 
-    /// The scales from their own codes, table and scales. They end early if those do not fit.
+    /// Dequantises double-quantised scales. The result is cut short if a code or a block is out of range.
     pub fn unnest(&self, codes: &[u8], table: &[f32], scales: &[f32]) -> Vec<f32> {
         let block = self.nested_blocksize.map_or(1, usize::from);
         let scale = |(index, &code): (usize, &u8)| {
@@ -169,7 +169,7 @@ impl Nf4State {
     }
 }
 
-/// The 4 bits of bitsandbytes, whose blocks run through the whole weight, and whose bytes have the first code on top.
+/// The 4 bits of bitsandbytes, whose blocks run through the whole weight, and whose bytes have the first code in the high nibble.
 pub fn nf4(state: &Nf4State, mut codes: Vec<u8>, table: Vec<f32>, scales: Vec<f32>) -> Result<PackedWeight> {
     codes.iter_mut().for_each(|byte| *byte = byte.rotate_left(4));
     let shape = as_matrix(&state.shape)?;

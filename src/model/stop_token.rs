@@ -18,21 +18,20 @@ const SAMPLED_ROWS: usize = 64;
 const SAME_ROW: f32 = 0.05;
 
 impl Model {
-    /// A warning if the first of `stops` looks untrained. There is none if the weights are not at hand, as this never
+    /// A warning if the first of `stops` looks untrained. There is none if the weights are not on disk, as this never
     /// downloads them.
     pub(crate) fn untrained_stop_warning(&self, stops: &[u32]) -> Option<String> {
         let (base, &stop) = (self.base.as_ref().filter(|_| self.is_standard())?, stops.first()?);
         let head = self.base_modules.head()?;
-        looks_untrained(base, head.weight.name(), base.stored_vocabulary.unwrap_or(self.vocabulary()), stop as usize)
-            .ok()?
-            .then(|| {
-                format!(
-                    "the stop token {} looks untrained in this base model, so LoRA cannot teach it to end a reply; \
+        let vocabulary = base.stored_vocabulary.unwrap_or(self.vocabulary());
+        looks_untrained(base, head.weight.name(), vocabulary, stop as usize).ok()?.then(|| {
+            format!(
+                "the stop token {} looks untrained in this base model, so LoRA cannot teach it to end a reply; \
                  take the instruction-tuned model, or set `lora.modules_to_save: [{}]`",
-                    quote(&self.tokenizer.decode(&[stop], true)),
-                    head.leaf()
-                )
-            })
+                quote(&self.tokenizer.decode(&[stop], true)),
+                head.leaf()
+            )
+        })
     }
 }
 

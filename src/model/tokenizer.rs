@@ -39,7 +39,7 @@ pub struct Tokenizer {
     pub stops: Vec<u32>,
     /// The files that it came from, which an export copies, by their names in the repository.
     pub(super) files: Vec<(String, PathBuf)>,
-    /// If it has other tokens than its files say, the settings for its tokenizer_config.json.
+    /// If its tokens have been changed from those in its files, the settings for its new tokenizer_config.json.
     pub(super) changed: Option<Map<String, Value>>,
     /// The adapters' tokenizers that have been found to add nothing to this one.
     pub(super) compatible: Arc<Mutex<RowsByDigests>>,
@@ -152,11 +152,11 @@ impl Tokenizer {
     pub fn bytes() -> Result<Self> {
         // The byte-level scheme writes printable bytes as themselves, and the others as U+0100 on.
         let mut spare = 0x100..;
-        let mut sign = |byte: u8| match byte {
+        let mut character = |byte: u8| match byte {
             b'!'..=b'~' | 0xa1..=0xac | 0xae.. => char::from(byte),
             _ => spare.next().and_then(char::from_u32).unwrap_or_default(),
         };
-        let vocab: Map<_, _> = (0..=255).map(|byte| (sign(byte).into(), byte.into())).collect();
+        let vocab: Map<_, _> = (0..=255).map(|byte| (character(byte).into(), byte.into())).collect();
         let level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
         let end = json!({
             "id": 256, "content": BYTES_EOS, "special": true,
@@ -246,7 +246,7 @@ impl Tokenizer {
         self.file(TOKENIZER_FILES[1]).map_or(Ok(Map::new()), read_json)
     }
 
-    /// The ids that `other` has for another token or for none.
+    /// The ids of its tokens that `other` lacks, or uses for another token.
     pub(super) fn ids_new_to(&self, other: &Self) -> Vec<u32> {
         let is_new =
             |id: &u32| self.inner.id_to_token(*id).is_some_and(|token| other.inner.id_to_token(*id) != Some(token));

@@ -34,11 +34,11 @@ pub struct Weights {
 
 /// The tensors that hold one parameter.
 pub struct Source {
-    /// One, or for experts that are stored apart, those whose rows follow one another.
+    /// Their names. There is one, unless each expert is stored separately. Their rows are concatenated in this order.
     pub tensors: Vec<String>,
     /// Whether the last two dimensions are swapped.
     pub is_transposed: bool,
-    /// Whether it is a table with another number of tokens than the parameter has.
+    /// Whether it is an embedding or a head that is stored with another number of tokens than the parameter has.
     pub is_resized: bool,
 }
 
@@ -47,15 +47,15 @@ pub(super) fn modules_of(base: &Base) -> BaseModules {
     BaseModules::of(&base.graph, &base.graph.last().and_then(|(_, head)| head.describe().path).unwrap_or_default())
 }
 
-/// The linear layers and experts, but no head and no router, by their weights' identities. Only these are quantised or
-/// stored transposed.
+/// The *inner* modules, by their weights' identities: the linear layers and experts, except the head and the routers. Only
+/// these are quantised or stored transposed.
 pub(super) fn inner_weights(modules: &BaseModules) -> HashMap<usize, &BaseModule> {
     let inner =
         modules.modules.iter().filter(|module| module.weight.shape().len() > 1 && !module.is_head && !module.is_router);
     inner.map(|module| (module.weight.identity(), module)).collect()
 }
 
-/// The names that a parameter's tensors may have, each time in the order of their rows.
+/// The ways in which a checkpoint may store a parameter, each as the names of its tensors in the order of their rows.
 fn candidates(base: &Base, parameter: &Parameter) -> Vec<Vec<String>> {
     let name = parameter.name();
     let renamed =
@@ -97,12 +97,12 @@ fn find_source(
     };
     let mut wanted = parameter.shape().to_vec();
     let has_experts = module.is_some_and(|module| module.experts().is_some());
-    let is_apart = tensors.len() > 1 || has_experts && checkpoint.entry(&tensors[0])?.shape.len() == 2;
+    let is_per_expert = tensors.len() > 1 || has_experts && checkpoint.entry(&tensors[0])?.shape.len() == 2;
     let is_transposed = match has_experts {
-        true => base.layout.transposes_experts && !is_apart,
+        true => base.layout.transposes_experts && !is_per_expert,
         false => base.layout.fan_in_fan_out && module.is_some(),
     };
-    if is_apart {
+    if is_per_expert {
         let experts = wanted.remove(0);
         wanted[0] = experts * wanted[0] / tensors.len();
     } else if let (true, [.., rows, columns]) = (is_transposed, &mut wanted[..]) {

@@ -89,7 +89,7 @@ impl Job {
         if config.early_stopping_patience.is_some() && !(has_metric && config.eval_steps.is_some()) {
             notices.push("`early_stopping_patience` has no effect without validation rows and `eval_steps`".into());
         }
-        notices.extend(planned.passed_over_warning("init_adapter"));
+        notices.extend(planned.ignored_tensors_warning("init_adapter"));
         if !planned.parts.iter().any(|part| part.module.is_head) {
             notices.extend(model.untrained_stop_warning(&corpus.encoder.stops));
         }

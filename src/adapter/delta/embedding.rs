@@ -1,6 +1,6 @@
-//! Implements the adapters for a table with a row for each token: LoRA on an embedding, and PEFT's trainable tokens.
+//! Implements the adapters for an embedding or an output head: LoRA on an embedding, and PEFT's trainable tokens.
 //!
-//! Their tensors are small, so they are computed by plain candle operations, which the tape joins to its own.
+//! Their tensors are small, so they are computed by plain candle operations, whose gradients the tape passes on.
 
 use candle_core::{DType, Tensor};
 

@@ -14,8 +14,8 @@ pub struct WholeWeight(pub Parameter);
 
 impl Delta for WholeWeight {
     fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
-        let (own, less_base) = (site.output_with(&self.0, cx)?, cx.tape.scale(site.base, -1.0)?);
-        let difference = cx.tape.add(&own, &less_base)?;
+        let (own, negated_base) = (site.output_with(&self.0, cx)?, cx.tape.scale(site.base, -1.0)?);
+        let difference = cx.tape.add(&own, &negated_base)?;
         cx.tape.scale(&difference, strength.scale)
     }
 

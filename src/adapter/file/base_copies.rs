@@ -1,7 +1,7 @@
 //! Handles the copies of the embedding and the head that PEFT saves besides `modules_to_save`.
 //!
 //! It saves them when one has a LoRA or the vocabulary has been resized, and loads them over the base's. So a copy that
-//! differs from the base's weight becomes a part that is not trained, and any other is passed over.
+//! differs from the base's weight becomes a part that is not trained, and any other is ignored.
 
 use candle_core::{DType, Device, Tensor};
 
@@ -24,14 +24,14 @@ pub(super) fn take(config: &PeftConfig, base_modules: &BaseModules, file: &mut P
     let (mut parts, mut embedding_copy) = (Vec::new(), None);
     for module in base_modules.tables() {
         let name = |suffix: &str| PeftConfig::tensor(module, suffix);
-        // A saved module's wrapper has the base's weight and the trained one once more.
+        // PEFT's wrapper of a saved module repeats the base's weight and the trained one under these names.
         for repeated in ["original_module.weight", "modules_to_save.weight", "modules_to_save.default.weight"] {
             let tensor = file.tensors.swap_remove(&name(repeated)).filter(|_| !repeated.starts_with("original"));
             if let Some(tensor) = tensor {
                 file.tensors.entry(name("weight")).or_insert(tensor);
             }
         }
-        if config.head_that_shares(base_modules).is_some_and(|head| head.id == module.id) {
+        if config.head_sharing_saved_embedding(base_modules).is_some_and(|head| head.id == module.id) {
             file.tensors.swap_remove(&name("weight"));
             continue;
         }

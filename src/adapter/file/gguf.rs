@@ -34,7 +34,7 @@ fn damaged(cause: impl std::fmt::Display) -> Error {
     input_error!("it is truncated, or is not a GGUF file ({cause})")
 }
 
-/// Reads a file's metadata and its list of tensors, and refuses a tensor that cannot be as large as it says.
+/// Reads a file's metadata and its list of tensors, and refuses a tensor that is too large for the file.
 fn read_header(path: &Path) -> Result<(Content, BufReader<File>)> {
     let mut reader = BufReader::new(File::open(path).reading(path)?);
     // candle divides by `general.alignment` without looking at it.
@@ -86,7 +86,7 @@ pub(super) fn read(path: &Path, base_modules: &BaseModules, device: &Device) -> 
                 continue;
             };
             let (b, a) = (file.take(&b, &[tensor.rows.len(), rank])?, file.take(&a, &[rank, input])?);
-            pairs.push((rank, put_back(&a.t()?, &tensor.columns, input)?.t()?, put_back(&b, &tensor.rows, output)?));
+            pairs.push((rank, scatter_rows(&a.t()?, &tensor.columns, input)?.t()?, scatter_rows(&b, &tensor.rows, output)?));
         }
         let Some(&(rank, ..)) = pairs.first() else { continue };
         // Where llama.cpp has two tensors for a module, their ranks add up, and each keeps its own scale.
@@ -106,8 +106,8 @@ pub(super) fn read(path: &Path, base_modules: &BaseModules, device: &Device) -> 
     file.finish(Adapter { parts, method: "GGUF LoRA", ..Adapter::default() })
 }
 
-/// A matrix of `count` rows, with those of `values` at the `places`, and zeros elsewhere.
-fn put_back(values: &Tensor, places: &[u32], count: usize) -> Result<Tensor> {
+/// A matrix of `count` rows, in which row `places[i]` is row i of `values`, and all others are zero.
+fn scatter_rows(values: &Tensor, places: &[u32], count: usize) -> Result<Tensor> {
     let mut sources = vec![places.len() as u32; count];
     (0..).zip(places).for_each(|(source, &place)| sources[place as usize] = source);
     Ok(values.pad_with_zeros(0, 0, 1)?.contiguous()?.index_select(&Tensor::new(sources, values.device())?, 0)?)
@@ -116,7 +116,7 @@ fn put_back(values: &Tensor, places: &[u32], count: usize) -> Result<Tensor> {
 /// The metadata key under which an export has its base's revision and its prompt format, as JSON.
 pub const PROVENANCE: &str = "loradeck.provenance";
 
-/// That JSON, if `path` is a GGUF file that has it.
+/// The JSON under [`PROVENANCE`], if `path` is a GGUF file that has it.
 pub(super) fn provenance(path: &Path) -> Option<String> {
     path.extension().filter(|extension| *extension == "gguf")?;
     read_header(path).ok()?.0.metadata.get(PROVENANCE)?.to_string().ok().cloned()

@@ -50,9 +50,9 @@ const PROJECTION_NAMES: [(&str, &str); 36] = [
 pub struct GgufTensor {
     /// Its name without `.weight`.
     pub stem: String,
-    /// For each of its rows, the module's.
+    /// For each of its rows, the index of the module's row.
     pub rows: Vec<u32>,
-    /// For each of its columns, the module's. It has them all.
+    /// For each of its columns, the index of the module's column. Every column is there.
     pub columns: Vec<u32>,
 }
 
@@ -85,8 +85,8 @@ fn swap_axes(indices: &mut [u32], first: usize, second: usize, size: usize) {
     }
 }
 
-/// Reorders indices, of which each of a gated delta net's value heads has `size`. The heads that share a key head are
-/// neighbours in transformers, and apart in llama.cpp.
+/// Puts the value heads of a gated delta net, each of which is `size` indices, into llama.cpp's order. The heads that share
+/// a key head are adjacent in transformers, and interleaved in llama.cpp.
 pub fn value_head_order(indices: &mut [u32], heads: ScanHeads, size: usize) {
     swap_axes(indices, heads.key, heads.value / heads.key, size);
 }
@@ -95,7 +95,7 @@ pub fn value_head_order(indices: &mut [u32], heads: ScanHeads, size: usize) {
 pub fn tensors_of(module: &BaseModule, base_modules: &BaseModules) -> Vec<GgufTensor> {
     let (input, output) = module.widths();
     let (mut rows, mut columns): (Vec<_>, Vec<_>) = ((0..output as u32).collect(), (0..input as u32).collect());
-    // RoPE in some architectures turns neighbouring elements of a head together, where transformers pairs its two halves.
+    // Interleaved RoPE rotates adjacent elements of a head together, where transformers pairs the head's two halves.
     if base_modules.gguf.is_some_and(|gguf| gguf.permutes_heads) && ["q_proj", "k_proj"].contains(&module.leaf()) {
         swap_axes(&mut rows, 2, (base_modules.head_size / 2).max(1), 1);
     }

@@ -103,7 +103,7 @@ impl AdapterFiles {
             }
         };
         let read = |name: String| tensors.read(&name).map(|tensor| (name, tensor));
-        let (passed_over, names): (Vec<_>, Vec<_>) =
+        let (ignored_tensors, names): (Vec<_>, Vec<_>) =
             tensors.names().into_iter().partition(|name| base_modules.is_not_loaded(name));
         let mut pending =
             PendingTensors { tensors: names.into_iter().map(read).collect::<Result<_>>()?, device, trainable };
@@ -120,7 +120,7 @@ impl AdapterFiles {
         Ok(Adapter {
             base_model: self.base_model(),
             base_revision: self.base_revision(),
-            passed_over,
+            ignored_tensors,
             ..adapter.map_err(|error| error.within(display_path(&path.with_file_name(""))))?
         })
     }

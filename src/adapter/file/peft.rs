@@ -62,8 +62,8 @@ pub(super) fn read(
         .chain(base_modules.embedding())
         .filter(|module| has_tensor(file, module, &is_adapter_tensor));
     let mut config = PeftConfig::parse(settings, adapted.map(|module| module.path.to_string()).collect())?;
-    config.add_loosely_named(base_modules, |name| file.shape(name).is_some());
-    // With `ensure_weight_tying`, a tied head has the embedding's LoRA once more, and need not be among the targets.
+    config.add_suffix_matches(base_modules, |name| file.shape(name).is_some());
+    // With `ensure_weight_tying`, the file repeats the embedding's LoRA for a tied head, which need not be a listed target.
     let tied_head = base_modules.head().filter(|head| config.ensure_weight_tying && head.is_tied_head());
     if let Some(head) = tied_head.filter(|head| file.shape(&PeftConfig::tensor(head, "lora_A.weight")).is_some()) {
         if file.trainable {
@@ -120,14 +120,14 @@ pub(super) fn read(
     Ok(Adapter { parts: [parts, saved, copies].concat(), method, ..Adapter::default() })
 }
 
-/// Whether the file has a tensor of the module's, for the rest of whose name `is_wanted` holds.
+/// Whether the file has a tensor of this module that `is_wanted`, which is given the name without the module's path.
 fn has_tensor(file: &PendingTensors, module: &BaseModule, is_wanted: &dyn Fn(&str) -> bool) -> bool {
     let prefix = PeftConfig::tensor(module, "");
     file.tensors.keys().any(|name| name.strip_prefix(&prefix).is_some_and(is_wanted))
 }
 
-/// A tensor's name as PEFT saves it today. Other tools and older versions leave out or repeat its prefix, keep the
-/// adapter's name or those of wrappers in it, spell the text tower's path otherwise, or end DoRA's magnitude with `.weight`.
+/// A tensor's name as PEFT saves it today. Other tools and older versions may drop or repeat the prefix, keep the
+/// adapter's name or a wrapper's, spell the text tower's path differently, or add `.weight` to DoRA's magnitude.
 fn standard_name(name: &str, base_modules: &BaseModules) -> String {
     const WRAPPERS: [&str; 3] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
     let mut parts: Vec<_> = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect();

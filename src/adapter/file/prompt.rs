@@ -46,8 +46,8 @@ impl PromptFormat {
     }
 }
 
-/// The adapter that `source` means, and the folder or repository that it is in. A GGUF file has no files of its own beside
-/// it, and an adapter that cannot be found is reported when it is loaded.
+/// The path of the adapter that `source` means, and the folder or repository that it is in. It is `None` for a GGUF file,
+/// which has no other files, and for an adapter that cannot be found, which is reported when it is loaded.
 pub fn files_beside(source: &str) -> Option<(String, Repo)> {
     let place = adapter_path(source).ok()?;
     let path = Path::new(&place);

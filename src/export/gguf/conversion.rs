@@ -40,7 +40,7 @@ pub enum Source {
 #[derive(Clone)]
 pub struct Part {
     pub entry: TensorEntry,
-    /// For each of its rows within an expert, the parameter's.
+    /// For each of its rows within an expert, the index of the parameter's row.
     pub rows: Vec<u32>,
 }
 
@@ -50,7 +50,7 @@ pub struct Conversion {
     pub source: Source,
     /// The parameter as `[experts, rows, columns]`.
     pub view: [usize; 3],
-    /// For each column of the tensors, the parameter's.
+    /// For each column of the tensors, the index of the parameter's column.
     pub columns: Vec<u32>,
     pub change: Change,
     pub parts: Vec<Part>,

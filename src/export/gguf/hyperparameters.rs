@@ -1,6 +1,6 @@
 //! Describes a model in the metadata keys of its llama.cpp architecture.
 //!
-//! llama.cpp fixes in its code some things that config.json can set, such as the activation and which layers slide. A
+//! llama.cpp fixes in its code some things that config.json can set, such as the activation and the sliding window's layers. A
 //! model that has them otherwise is refused, because it would load and then compute something else.
 
 use serde::Deserialize;
@@ -17,7 +17,7 @@ use crate::{
     ops::Heads,
 };
 
-/// The keys of config.json that the graph does not tell.
+/// The keys of config.json whose values cannot be read from the graph.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Keys {
@@ -37,7 +37,7 @@ struct Keys {
 }
 
 /// Writes the keys of one model.
-struct Describer<'a> {
+struct KeyWriter<'a> {
     model: &'a Model,
     architecture: Architecture,
     keys: Keys,
@@ -61,7 +61,7 @@ pub fn describe(
     let modules: Vec<_> = model.graph().modules_of::<Attention>().collect();
     let in_layer = |layer| modules.iter().map(|module| &**module).find(|module| layer_of(module.path()) == Some(layer));
     metadata.set("general.architecture", name);
-    let mut describer = Describer {
+    let mut writer = KeyWriter {
         model,
         architecture: Architecture { name, layers, vocabulary, query_factor: 1.0, constants: Vec::new() },
         keys: config.keys()?,
@@ -70,25 +70,25 @@ pub fn describe(
         metadata,
         differences,
     };
-    let activation = if describer.is(&["gemma3", "gemma4", "gpt2"]) { Activation::GeluTanh } else { Activation::Silu };
-    describer.require(config.activation()? == activation, "another activation")?;
-    describer.set("block_count", layers);
-    describer.set("vocab_size", vocabulary);
-    describer.set("embedding_length", width);
-    describer.set("context_length", model.context().unwrap_or(4096));
+    let activation = if writer.is(&["gemma3", "gemma4", "gpt2"]) { Activation::GeluTanh } else { Activation::Silu };
+    writer.require(config.activation()? == activation, "another activation")?;
+    writer.set("block_count", layers);
+    writer.set("vocab_size", vocabulary);
+    writer.set("embedding_length", width);
+    writer.set("context_length", model.context().unwrap_or(4096));
     let epsilon = if name == "gpt2" { "attention.layer_norm_epsilon" } else { "attention.layer_norm_rms_epsilon" };
-    describer.set(epsilon, config.rms_norm_eps);
-    if describer.is(&["gemma3", "gemma4"]) {
+    writer.set(epsilon, config.rms_norm_eps);
+    if writer.is(&["gemma3", "gemma4"]) {
         // 0 means no cap. Without the key, Gemma 4 would get one of 30.
-        describer.set("final_logit_softcapping", config.final_logit_softcapping.unwrap_or(0.0));
+        writer.set("final_logit_softcapping", config.final_logit_softcapping.unwrap_or(0.0));
     }
-    describer.heads()?;
-    describer.windows()?;
-    describer.ropes(config.keys()?)?;
-    describer.feed_forward(config.num_experts_per_tok)?;
-    describer.recurrent_layers()?;
-    describer.one_family()?;
-    Ok(describer.architecture)
+    writer.heads()?;
+    writer.windows()?;
+    writer.ropes(config.keys()?)?;
+    writer.feed_forward(config.num_experts_per_tok)?;
+    writer.recurrent_layers()?;
+    writer.family_specific()?;
+    Ok(writer.architecture)
 }
 
 fn layer_of(path: &str) -> Option<usize> {
@@ -101,7 +101,7 @@ fn period(is_exception: &[bool]) -> Option<usize> {
     (1..).zip(is_exception).all(|(number, &is)| is == (number % period == 0)).then_some(period)
 }
 
-/// The part of config.json that says how Qwen's rotary pairs are dealt to the axes of an image.
+/// The part of config.json that says how Qwen's M-RoPE divides a head among time, height and width.
 #[derive(Deserialize)]
 struct SectionKeys {
     rope_parameters: Option<Sections>,
@@ -113,7 +113,7 @@ struct Sections {
     mrope_section: Option<[i32; 3]>,
 }
 
-impl<'a> Describer<'a> {
+impl<'a> KeyWriter<'a> {
     fn is(&self, names: &[&str]) -> bool {
         self.architecture.is(names)
     }
@@ -130,7 +130,7 @@ impl<'a> Describer<'a> {
         }
     }
 
-    /// Refuses the model unless `holds`. Otherwise it would have `what`, which llama.cpp lacks.
+    /// Refuses the model unless `holds`. `what` names the feature that llama.cpp lacks.
     fn require(&self, holds: bool, what: &str) -> Result<()> {
         if !holds {
             bail!("llama.cpp's `{}` cannot run a model with {what}: use `--format merged`", self.architecture.name);
@@ -143,7 +143,7 @@ impl<'a> Describer<'a> {
         self.attention.iter().flatten().copied().find(|layer| layer.heads().window.is_some() == slides)
     }
 
-    /// The attention whose settings the keys without `_swa` have.
+    /// The attention layer that gives the values of the keys without `_swa`.
     fn main(&self) -> Result<&'a Attention> {
         let found = self.first(false).or(self.first(true));
         found.ok_or_else(|| input_error!("llama.cpp cannot run a model that has no attention layer"))
@@ -164,7 +164,7 @@ impl<'a> Describer<'a> {
         if self.architecture.is_granite() {
             self.set("attention.scale", scale);
         } else if self.is(&["gemma3"]) {
-            // It takes the model of 62 layers for the 27B one, which has a scale of its own.
+            // llama.cpp assumes that a model of 62 layers is the 27B one, which has another attention scale.
             let assumed = if self.architecture.layers == 62 { self.width / query } else { size };
             self.architecture.query_factor = f64::from(scale / (assumed as f32).sqrt().recip());
         }
@@ -200,7 +200,7 @@ impl<'a> Describer<'a> {
             let follows = (1..).zip(&has_rope).all(|(number, &has)| has == (number % 4 != 0));
             self.require(follows, "other layers than every fourth in `no_rope_layers`")?;
         } else if self.architecture.is_granite() {
-            // That is the key by which it is told whether there are rotary positions.
+            // For Granite, llama.cpp reads this key as whether the model has RoPE.
             self.set("rope.scaling.finetuned", has_rope.contains(&true));
         }
         let Some(rope) = self.main()?.rope() else { return Ok(()) };
@@ -213,7 +213,7 @@ impl<'a> Describer<'a> {
         if self.is(&["qwen3vl", "qwen35", "qwen35moe"]) {
             let given = sections.rope_parameters.or(sections.rope_scaling).and_then(|rope| rope.mrope_section);
             let pairs = rope.turning() as i32 / 2;
-            // llama.cpp leaves a pair unturned if its axis has no room for it.
+            // llama.cpp does not rotate a pair whose section is already full.
             let fits = |[time, height, width]: &[i32; 3]| {
                 time + height + width == pairs
                     && (0..pairs).all(|pair| pair / 3 < *[time, height, width][pair as usize % 3])
@@ -350,8 +350,8 @@ impl<'a> Describer<'a> {
         Ok(())
     }
 
-    /// What only Granite, gpt-oss or Gemma 4 has.
-    fn one_family(&mut self) -> Result<()> {
+    /// Writes the keys that only Granite, gpt-oss or Gemma 4 has.
+    fn family_specific(&mut self) -> Result<()> {
         if self.architecture.is_granite() {
             self.set("embedding_scale", self.keys.embedding_multiplier);
             self.set("residual_scale", self.keys.residual_multiplier);
@@ -375,13 +375,13 @@ impl<'a> Describer<'a> {
         for key in ["attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"] {
             self.set(key, local);
         }
-        // It takes a global layer's keys from the last layer that has its own, and a sliding one's from the one before.
+        // llama.cpp shares the last unshared layer's KV with global layers, and that of the one before with sliding ones.
         let own = layers.iter().filter(|layer| !layer.takes_keys()).count();
-        let has_usual_giver = |layer: &&Attention| match &layer.options().sharing {
-            KvSharing::Takes(giver) => layer_of(giver) == own.checked_sub(1 + usize::from(slides(layer))),
+        let has_usual_source = |layer: &&Attention| match &layer.options().sharing {
+            KvSharing::Takes(source) => layer_of(source) == own.checked_sub(1 + usize::from(slides(layer))),
             _ => true,
         };
-        self.require(layers.iter().all(has_usual_giver), "this `num_kv_shared_layers`")?;
+        self.require(layers.iter().all(has_usual_source), "this `num_kv_shared_layers`")?;
         self.set("attention.shared_kv_layers", layers.len() - own);
         let per_layer = self.keys.hidden_size_per_layer_input.unwrap_or(0);
         let has_same_tokens = self.keys.vocab_size_per_layer_input == Some(self.architecture.vocabulary);

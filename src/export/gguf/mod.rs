@@ -43,7 +43,7 @@ pub struct Plan<'a> {
     scales: &'a Scales,
     metadata: Metadata,
     conversions: Vec<Conversion>,
-    /// Sentences that say where llama.cpp will not do as the model does.
+    /// A sentence for each way in which llama.cpp's results will differ from the model's.
     pub differences: Vec<String>,
     /// Whether llama.cpp and Ollama put a BOS token before every prompt.
     pub adds_bos: bool,

@@ -19,18 +19,18 @@ pub fn file_type(quant: Quant) -> u32 {
 #[derive(Clone, Copy)]
 pub enum Sensitivity {
     Usual,
-    /// One projection for q, k and v.
+    /// A fused projection for q, k and v.
     Raised,
-    /// The values' and the MLP's last projection, in this layer of so many.
+    /// The v projection or the MLP's down projection, with its layer's index and the number of layers.
     ByLayer(usize, usize),
-    /// The output head, or an embedding that is also that.
+    /// The output head, or an embedding that it is tied to.
     High,
 }
 
 /// The type for a matrix whose rows have `width` elements. If those are not whole blocks, it is a finer type that fits.
 pub fn matrix_type(quant: Quant, sensitivity: Sensitivity, width: usize) -> GgmlDType {
     use GgmlDType::*;
-    // Those are the first and the last eighth of the layers, and every third between.
+    // More bits go to the first and the last eighth of the layers, and to every third layer between.
     let gets_more_bits =
         |layer, layers: usize| layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
     let choices: &[_] = match (quant, sensitivity) {

@@ -70,7 +70,7 @@ fn split_name(tokenizer: &tokenizers::Tokenizer, ignores_merges: bool) -> Result
     let adds_no_space = pieces.first().is_some_and(|(piece, ..)| TEST_TEXT.starts_with(piece));
     for (name, patterns) in known_splits() {
         if adds_no_space && cuts(&patterns)? == own {
-            // Llama 3's differs only in taking a word that is in the vocabulary whole.
+            // Llama 3's differs only in `ignore_merges`: a word that is in the vocabulary is not split.
             return Ok(if name == "dbrx" && ignores_merges { "llama-bpe" } else { name });
         }
     }

@@ -1,9 +1,11 @@
 //! [`Decoder`], which holds the rows and steps them together.
 
+use std::sync::Arc;
+
 use super::{
     plan::plan_step,
     request::{Finish, Request, RowId, Update},
-    row::{Row, Sequence},
+    row::{Row, Sequence, length_limit},
 };
 use crate::{
     error::Result,
@@ -14,18 +16,18 @@ use crate::{
 
 /// The most rows that are computed together.
 pub const MAX_ROWS: usize = 32;
-/// The most tokens of prompts in a step, on a CPU and on a GPU. The other rows wait for that long between two tokens.
+/// The most prompt tokens to prefill in a step, on a CPU and on a GPU. The other rows wait for that long between two tokens.
 const PROMPT_TOKENS: (usize, usize) = (256, 2048);
-/// How many shared beginnings are kept for later rows to take over, and also how many finished rows. They are counted
-/// apart, so that a run of finished rows does not push out the system prompt.
-const KEPT_OF_A_KIND: usize = 3;
+/// How many shared prefixes are kept for later rows to reuse, and also how many finished rows. They are counted
+/// separately, so that a run of finished rows does not push out the system prompt.
+const MAX_KEPT_PER_KIND: usize = 3;
 
 /// Generates for rows that join and leave between steps. Every call must be given the same model.
 #[derive(Default)]
 pub struct Decoder {
     pool: KvPool,
     rows: Vec<Row>,
-    /// The one that was used least recently comes first.
+    /// The prefix cache. The sequence that was used least recently comes first.
     kept: Vec<Sequence>,
     rows_added: u64,
     /// The bytes that the rows' cache may take, if that is known. It is measured when the first row joins.
@@ -41,11 +43,7 @@ impl Decoder {
 
     /// Whether a row can join now: if it is the only one, or if there is memory for all of them at their longest.
     pub fn has_room_for(&self, model: &Model, request: &Request) -> bool {
-        let new = request
-            .prompt
-            .len()
-            .saturating_add(request.sampling.max_new_tokens.min(model.room_after(request.prompt.len())));
-        let longest = self.rows.iter().map(|row| row.limit).chain([new]);
+        let longest = self.rows.iter().map(|row| row.limit).chain([length_limit(request, model)]);
         let bytes = || longest.map(|tokens| model.cache_bytes(tokens)).fold(0, u64::saturating_add);
         self.is_empty() || self.rows.len() < MAX_ROWS && self.memory.is_none_or(|memory| bytes() <= memory)
     }
@@ -54,10 +52,10 @@ impl Decoder {
     pub fn add(&mut self, model: &Model, mut request: Request) -> RowId {
         // The pool grows by half at a time, and the pass itself needs room too.
         self.memory = self.memory.or_else(|| model.free_memory().map(|free| free / 3));
-        let known = self.rows.iter().map(|row| &row.sequence).chain(&self.kept).map(|sequence| &sequence.attached);
-        if let Some(same) = known
-            .into_iter()
-            .find(|known| std::sync::Arc::ptr_eq(known, &request.attached) || known.is_same_as(&request.attached))
+        // Rows with equal adapters and scales share one `Arc`, by which the planner knows that they can share a prefix.
+        let mut known = self.rows.iter().map(|row| &row.sequence).chain(&self.kept).map(|sequence| &sequence.attached);
+        if let Some(same) =
+            known.find(|known| Arc::ptr_eq(known, &request.attached) || known.is_same_as(&request.attached))
         {
             request.attached = same.clone();
         }
@@ -74,7 +72,7 @@ impl Decoder {
         }
     }
 
-    /// Must be called when weights have changed, so that no new row takes over what the old ones gave.
+    /// Must be called when weights have changed, so that no new row reuses a state from the old weights.
     pub fn weights_have_changed(&mut self) {
         self.kept.clear();
         self.rows.iter_mut().for_each(|row| row.sequence.is_stale = row.sequence.state.tokens() > 0);
@@ -89,7 +87,7 @@ impl Decoder {
         }
         let of_its_kind: Vec<_> =
             (0..self.kept.len()).filter(|&at| self.kept[at].is_branch == sequence.is_branch).collect();
-        if of_its_kind.len() >= KEPT_OF_A_KIND {
+        if of_its_kind.len() >= MAX_KEPT_PER_KIND {
             self.kept.remove(of_its_kind[0]);
         }
         self.kept.push(sequence);

@@ -1,7 +1,7 @@
-//! Decides what one step computes, so that a beginning that several prompts share is computed once.
+//! Decides what one step computes, so that a prefix that several prompts share is computed once.
 //!
-//! A row first takes over the longest beginning that another row, or a kept sequence, has already computed under the same
-//! adapters. If a row before it is about to compute more of that, it waits a step. A row stops where another prompt parts
+//! A row first reuses the longest prefix that another row, or a kept sequence, has already computed under the same adapters.
+//! If an earlier row is about to compute more of that prefix, it waits a step. A row stops where another prompt diverges
 //! from it, so that the state there can be kept: a recurrent model could not go back to it.
 
 use std::sync::Arc;
@@ -9,20 +9,20 @@ use std::sync::Arc;
 use super::row::{Row, Sequence};
 use crate::{infer::cached_forward::common_length, model::Model};
 
-/// A shorter beginning is not worth a step of its own.
+/// A shorter prefix is not worth a step of its own.
 const MIN_SHARED_TOKENS: usize = 8;
 
 /// The tokens up to which one row is computed in a step.
 pub struct Advance {
     pub row: usize,
     pub end: usize,
-    /// Whether another prompt parts from the row's at `end`.
+    /// Whether another prompt diverges from the row's at `end`.
     pub is_branch: bool,
 }
 
-/// How many first tokens `other` could compute for `own`. The last is always the row's own, since its logits are needed.
+/// The length of the prefix of `own` that `other` could supply. It never has the last token, whose logits are needed.
 fn shared_length(model: &Model, own: &Sequence, other: &Sequence) -> usize {
-    let is_alike = Arc::ptr_eq(&own.attached, &other.attached) && model.turns_alike(own.ids.len(), other.ids.len());
+    let is_alike = Arc::ptr_eq(&own.attached, &other.attached) && model.has_same_rope(own.ids.len(), other.ids.len());
     if is_alike && !other.is_stale { common_length(&own.ids[..own.ids.len() - 1], &other.ids) } else { 0 }
 }
 

@@ -11,8 +11,8 @@ pub struct ReplyText {
     window: Vec<u32>,
     decoded: usize,
     pub text: String,
-    /// How many bytes of `text` have been given out.
-    given: usize,
+    /// How many bytes of `text` have been streamed out.
+    emitted: usize,
 }
 
 impl ReplyText {
@@ -36,16 +36,16 @@ impl ReplyText {
         self.window.drain(..self.decoded);
         self.decoded = self.window.len();
         let found =
-            stops.iter().filter(|stop| !stop.is_empty()).filter_map(|stop| self.text[self.given..].find(stop)).min();
-        found.inspect(|at| self.text.truncate(self.given + at)).is_some()
+            stops.iter().filter(|stop| !stop.is_empty()).filter_map(|stop| self.text[self.emitted..].find(stop)).min();
+        found.inspect(|at| self.text.truncate(self.emitted + at)).is_some()
     }
 
-    /// Takes the text that has not been given out, except for an end that may yet grow into one of the `stops`.
+    /// Takes the text that has not been streamed out, except for an end that may yet grow into one of the `stops`.
     pub fn take_certain(&mut self, stops: &[String]) -> String {
-        let rest = &self.text[self.given..];
+        let rest = &self.text[self.emitted..];
         let may_stop = |at: &usize| stops.iter().any(|stop| stop.starts_with(&rest[*at..]));
         let certain = rest.char_indices().map(|(at, _)| at).find(may_stop).unwrap_or(rest.len());
-        self.given += certain;
+        self.emitted += certain;
         rest[..certain].into()
     }
 }

@@ -56,7 +56,7 @@ pub struct Request {
     pub stop_tokens: Vec<u32>,
     /// The reply's text ends just before the first of these that it comes to.
     pub stop_texts: Vec<String>,
-    /// If log-probabilities are wanted, those of how many of the likeliest tokens besides each picked one's.
+    /// If this is set, each picked token comes with its log-probability, and with those of this many likeliest tokens.
     pub alternatives: Option<usize>,
     /// Whether the reply's text goes on from the prompt's, and so keeps a space at its start.
     pub continues_text: bool,

@@ -15,15 +15,15 @@ use crate::{
     random::Key,
 };
 
-/// Tokens under some adapters, and the model's state after the first of them.
+/// Tokens under some adapters, and the model's state after a prefix of them.
 #[derive(Clone)]
 pub struct Sequence {
     pub ids: Vec<u32>,
     pub attached: Arc<Attached>,
     pub state: RowState,
-    /// Whether the weights have changed since a part of the state was computed. No other row then takes it over.
+    /// Whether the weights have changed since a part of the state was computed. No other row then reuses it.
     pub is_stale: bool,
-    /// Whether it is kept as a beginning that several prompts share, and not as a finished row.
+    /// Whether it is kept as a prefix that several prompts share, and not as a finished row.
     pub is_branch: bool,
 }
 
@@ -37,9 +37,15 @@ pub struct Row {
     text: ReplyText,
 }
 
+/// The length, with its prompt, at which a request's row ends if no stop comes first.
+pub fn length_limit(request: &Request, model: &Model) -> usize {
+    let prompt = request.prompt.len();
+    prompt.saturating_add(request.sampling.max_new_tokens.min(model.room_after(prompt)))
+}
+
 impl Row {
     pub fn new(id: RowId, request: Request, model: &Model) -> Self {
-        let Request { prompt, attached, sampling, .. } = &request;
+        let Request { prompt, attached, .. } = &request;
         let sequence = Sequence {
             ids: prompt.clone(),
             attached: attached.clone(),
@@ -47,7 +53,7 @@ impl Row {
             is_stale: false,
             is_branch: false,
         };
-        let limit = prompt.len().saturating_add(sampling.max_new_tokens.min(model.room_after(prompt.len())));
+        let limit = length_limit(&request, model);
         let text =
             ReplyText::after(if request.continues_text { &prompt[prompt.len().saturating_sub(4)..] } else { &[] });
         Self { id, sequence, request, limit, text }
@@ -80,7 +86,7 @@ impl Row {
         };
         self.sequence.ids.push(token);
         let length = self.sequence.ids.len();
-        if !model.turns_alike(length - 1, length) {
+        if !model.has_same_rope(length - 1, length) {
             self.sequence.state = RowState::default();
         }
         let (is_stop, is_full) = (self.request.stop_tokens.contains(&token), length >= self.limit);

@@ -1,4 +1,4 @@
-//! Tests that a row's reply does not depend on the other rows, that a shared beginning is computed once, and the text.
+//! Tests that a row's reply does not depend on the other rows, that a shared prefix is computed once, and the text.
 
 use candle_core::Device;
 use proptest::prelude::*;
@@ -71,7 +71,7 @@ fn each_row_of_a_batch_gets_the_greedy_reply_that_it_gets_alone() {
 }
 
 #[test]
-fn a_shared_beginning_is_computed_once_until_the_weights_change() {
+fn a_shared_prefix_is_computed_once_until_the_weights_change() {
     for deck in [deck("cases", "llama", &[]), deck("families", "qwen35", &[])] {
         let mut decoder = Decoder::default();
         let run = |decoder: &mut Decoder, rows: std::ops::Range<u32>| {

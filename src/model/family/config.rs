@@ -22,7 +22,7 @@ const MAX_LAYERS: usize = 4096;
 pub const PARTIAL_ROTARY: &str = "partial_rotary_factor";
 pub const SOFT_CAP: &str = "final_logit_softcapping";
 
-/// Options that would change the numbers, and the only value besides null that every family implements.
+/// Options that would change the numbers, each with the only value besides null that every family implements.
 const OPTIONS: [(&str, Value); 6] = [
     ("attn_logit_softcapping", Value::Null),
     (SOFT_CAP, Value::Null),

@@ -1,4 +1,4 @@
-//! Gemma 3's text tower: norms on both sides of each block, and most layers sliding with their own rotary base.
+//! Gemma 3's text tower: norms on both sides of each block, and in most layers a sliding window and its own RoPE base.
 
 use super::{
     Config, Family,

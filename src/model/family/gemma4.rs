@@ -112,19 +112,19 @@ fn is_sliding(config: &Config, index: usize) -> bool {
     index + 1 < config.num_hidden_layers && config.is(index, LayerType::Sliding, !(index + 1).is_multiple_of(6))
 }
 
-/// Each of the last layers takes the keys and values of the last layer before them that is of its own type.
+/// Each of the last `num_kv_shared_layers` layers uses the keys and values of the last unshared layer of its own type.
 fn sharing(Layer { config, index, .. }: &Layer, keys: &Keys) -> Result<KvSharing> {
-    let first_taker = config.num_hidden_layers.saturating_sub(keys.num_kv_shared_layers);
-    let giver = (0..first_taker).rfind(|&other| is_sliding(config, other) == is_sliding(config, *index));
-    Ok(
-        match giver
-            .ok_or_else(|| input_error!("`num_kv_shared_layers` leaves layer {index} no keys and values to use"))?
-        {
-            giver if *index >= first_taker => KvSharing::Takes(format!("{}.{giver}.self_attn", config.layers)),
-            giver if giver == *index && keys.num_kv_shared_layers > 0 => KvSharing::Gives,
-            _ => KvSharing::None,
-        },
-    )
+    let first_sharing = config.num_hidden_layers.saturating_sub(keys.num_kv_shared_layers);
+    let source = (0..first_sharing).rfind(|&other| is_sliding(config, other) == is_sliding(config, *index));
+    let source =
+        source.ok_or_else(|| input_error!("`num_kv_shared_layers` leaves layer {index} no keys and values to use"))?;
+    Ok(if *index >= first_sharing {
+        KvSharing::Takes(format!("{}.{source}.self_attn", config.layers))
+    } else if source == *index && keys.num_kv_shared_layers > 0 {
+        KvSharing::Gives
+    } else {
+        KvSharing::None
+    })
 }
 
 fn attention(layer: &Layer, keys: &Keys) -> Result<Attention> {

@@ -1,4 +1,4 @@
-//! gpt-oss: attention sinks, every other layer sliding, and experts with biases and a clamped activation.
+//! gpt-oss: attention sinks, a sliding window in every other layer, and experts with biases and a clamped activation.
 
 use serde::Deserialize;
 
@@ -22,7 +22,7 @@ pub const FAMILY: Family = Family {
     build,
     gguf: GgufArchitecture::named("gpt-oss"),
     layout: Layout {
-        // Those are Unsloth's names.
+        // Unsloth saves the router under these names.
         renames: &[("router.weight", "router.linear.weight"), ("router.bias", "router.linear.bias")],
         transposes_experts: true,
         ..Layout::PLAIN

@@ -58,7 +58,7 @@ const FAMILIES: [&Family; 21] = [
     &gpt2::FAMILY,
 ];
 
-/// The model types that have several towers, each with the type of a `text_config` that names none.
+/// The multimodal model types, each with the family to assume if its `text_config` has no `model_type`.
 const WITH_TOWERS: [(&str, &Family); 7] = [
     ("qwen3_vl", &qwen3::VL),
     ("qwen3_5", &qwen3_5::FAMILY),
@@ -122,7 +122,7 @@ pub fn untie_head(config: &mut Map<String, Value>) {
     config.get_mut("text_config").and_then(Value::as_object_mut).into_iter().for_each(untie_head);
 }
 
-/// Changes the contents of a config.json so that every table of tokens has this many rows.
+/// Changes the contents of a config.json so that the embeddings and the head have this many rows.
 pub fn set_vocabulary(config: &mut Map<String, Value>, rows: usize) {
     let is_gemma4 = config.get("model_type").and_then(Value::as_str).is_some_and(|name| name.starts_with("gemma4"));
     let keys = ["vocab_size"].into_iter().chain(is_gemma4.then_some("vocab_size_per_layer_input"));
@@ -149,7 +149,7 @@ pub fn build(mut whole: Map<String, Value>, has_own_head: &mut dyn FnMut() -> Op
         (Some((_, default)), Some(Value::Object(mut text))) => {
             text.extend(is_head_tied(&whole, &text, has_own_head).map(|is_tied| (TIE.into(), is_tied.into())));
             if std::ptr::eq(default, &gemma3::FAMILY) {
-                // The class that has Gemma 3's towers does not cap its logits.
+                // transformers' multimodal Gemma 3 does not cap its logits.
                 text.remove(config::SOFT_CAP);
             }
             (family_of(&text, Some(default))?, TEXT_TOWER_LAYERS, text)

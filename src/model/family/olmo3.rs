@@ -1,4 +1,4 @@
-//! OLMo 3: its norms come after each block, q and k are normalised as a whole, and most layers slide.
+//! OLMo 3: its norms come after each block, q and k are normalised as a whole, and most layers have a sliding window.
 
 use super::{Config, Family, llama, parts::OuterModules};
 use crate::{

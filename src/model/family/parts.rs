@@ -84,7 +84,7 @@ impl Layer<'_> {
         self.gated_mlp_at("mlp", self.config.inner_size()?)
     }
 
-    /// That MLP under another name, or of another size.
+    /// A gated MLP with this name and intermediate size.
     pub fn gated_mlp_at(&self, name: &str, inner: usize) -> Result<Mlp> {
         let width = self.config.hidden_size;
         let linears =
@@ -94,7 +94,7 @@ impl Layer<'_> {
         Ok(Mlp::of(self.path(name), linears, self.config.activation()?))
     }
 
-    /// That MLP with its gate and up projections in one layer, given the names of its two layers.
+    /// A gated MLP whose gate and up projections are one linear layer, given the names of its two layers.
     pub fn fused_mlp(&self, name: &str, [first, last]: [&str; 2], inner: usize) -> Result<Mlp> {
         let width = self.config.hidden_size;
         let linear = |part, input, output| self.linear(&format!("{name}.{part}"), input, output, false);

@@ -80,8 +80,8 @@ impl RopeKeys {
         rope.llama_4_scaling_beta.map(|beta| Ok((beta, self.original(&rope)?.ceil() as usize))).transpose()
     }
 
-    /// The rotary embedding of a layer. Sliding-window layers may have their own. Unless the family `takes_partial`
-    /// rotary positions, those are refused.
+    /// The rotary embedding of a layer. Sliding-window layers may have their own. A `partial_rotary_factor` is
+    /// refused unless `takes_partial` is set.
     pub fn rope(&self, head_size: usize, is_sliding: bool, takes_partial: bool) -> Result<Rope> {
         let given = self.given();
         let local = self.rope_local_base_freq.filter(|_| is_sliding);
@@ -93,22 +93,22 @@ impl RopeKeys {
         };
         let share = rope.partial_rotary_factor.or(self.partial_rotary_factor).unwrap_or(1.0);
         let kind = rope.rope_type.as_deref().or(rope.r#type.as_deref());
-        let turning = (head_size as f64 * share) as usize;
+        let rotary_dim = (head_size as f64 * share) as usize;
         if share != 1.0 && kind != Some("proportional") {
             if !takes_partial {
                 bail!("`partial_rotary_factor` is {share}, which is not implemented for this family");
             }
-            if !(2..=head_size).contains(&turning) || turning % 2 == 1 {
+            if !(2..=head_size).contains(&rotary_dim) || rotary_dim % 2 == 1 {
                 bail!("`partial_rotary_factor` is {share}, which leaves no even part of a head of {head_size}");
             }
         }
         let theta = need("rope_theta", rope.rope_theta.or(local).or(self.rope_theta))?;
-        let plain = || Rope::new(theta, turning);
+        let plain = || Rope::new(theta, rotary_dim);
         Ok(match kind {
             None | Some("default") => plain(),
             Some("linear") => plain().linear(need("factor", rope.factor)?),
             Some("proportional") => {
-                Rope::new(theta, head_size).proportional(turning / 2).linear(need("factor", rope.factor.or(Some(1.0)))?)
+                Rope::new(theta, head_size).proportional(rotary_dim / 2).linear(need("factor", rope.factor.or(Some(1.0)))?)
             }
             Some("llama3") => {
                 let turns =
@@ -118,7 +118,7 @@ impl RopeKeys {
             }
             // Early Phi-3 models have other names for LongRoPE.
             Some("yarn") if rope.short_factor.is_none() => self.yarn(plain(), &rope, truncates)?,
-            Some("longrope" | "su" | "yarn") => self.longrope(plain(), &rope, turning / 2)?,
+            Some("longrope" | "su" | "yarn") => self.longrope(plain(), &rope, rotary_dim / 2)?,
             Some(other) => bail!(
                 "the RoPE scaling {} is not implemented; there are default, linear, llama3, yarn, longrope, proportional",
                 quote(other)
