@@ -64,7 +64,7 @@ impl Adapter {
     pub fn ignored_tensors_warning(&self, name: &str) -> Option<String> {
         let (count, first) = (plural(self.ignored_tensors.len(), "tensor"), quote(self.ignored_tensors.first()?));
         Some(format!(
-            "{} has {count} for parts of the model that text does not use, such as {first}, which are passed over",
+            "{} has {count} for parts of the model that text does not use, such as {first}; they are ignored",
             quote(name)
         ))
     }

@@ -89,7 +89,7 @@ impl BaseModules {
         };
         match targets {
             TargetModules::Pattern(pattern) if chosen.is_empty() && pattern != "all-linear" => Err(unmatched(pattern)
-                .note("A text is a regular expression for the whole path. For names, give a list.")
+                .note("A string is read as a regular expression for the whole path. To give names, write a list, such as `[q_proj]`.")
                 .at_key(key)),
             TargetModules::Names(names) => {
                 match names.iter().position(|name| !chosen.iter().any(|module| module.matches_name(name))) {
@@ -152,7 +152,7 @@ pub(super) fn restrict(
 /// Compiles a regular expression that must match a whole path. `prefix` is a pattern for what may come before it.
 pub(super) fn full_match_regex(pattern: &str, prefix: &str) -> Result<Regex> {
     Regex::new(&format!("^{prefix}(?:{pattern})$"))
-        .map_err(|error| input_error!("{} is no regular expression: {error}", quote(pattern)))
+        .map_err(|error| input_error!("{} is not a valid regular expression: {error}", quote(pattern)))
 }
 
 /// A regular expression for exactly these modules' paths, with one alternative for each place within a layer.

@@ -122,7 +122,7 @@ impl Destination {
                 _ => files.iter().any(|listed| name.starts_with(listed)),
             };
             if !is_listed {
-                bail!("{shown} is no part of the earlier export, so its folder is not replaced");
+                bail!("{shown} is not part of the earlier export, so its folder is not replaced");
             }
             let is_edited = match &sha256 {
                 _ if file.is_dir() => false,

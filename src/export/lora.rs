@@ -35,8 +35,8 @@ pub fn concatenated_factors<'a>(
                 continue;
             }
             let Some(factors) = part.delta.factors() else {
-                let what = if part.is_bias { "has trained biases" } else { "is no plain LoRA" };
-                bail!("{} {what}, so this mix cannot be one: use `--format merged`", quote(name));
+                let what = if part.is_bias { "has trained biases" } else { "is not a plain LoRA" };
+                bail!("{} {what}, so the mix cannot be exported as a LoRA: use `--format merged`", quote(name));
             };
             let (_, all_a, all_b) = by_module.entry(part.module.id).or_insert((&part.module, Vec::new(), Vec::new()));
             // The rank is the first index of an A, but for experts the second.
@@ -57,7 +57,7 @@ pub fn concatenated_factors<'a>(
         bail!("this mix has no LoRA on a linear layer, which PEFT needs: use `--format merged`");
     }
     if by_module.is_empty() {
-        bail!("no adapter is above or below 0, so there is no adapter to export");
+        bail!("no adapter is applied with a scale other than 0, so there is no adapter to export");
     }
     by_module
         .into_values()

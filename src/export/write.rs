@@ -172,13 +172,13 @@ fn choose_dtype(deck: &Deck, request: &Request, progress: Progress) -> Result<(O
     let warning = match requested {
         Some(dtype) => {
             format!(
-                "Rounding to {} has lost {lost_percent}% of the mix. `--dtype f32` keeps all of it.",
+                "Rounding to {} has lost {lost_percent}% of the mix's change to the weights. `--dtype f32` keeps all of it.",
                 dtype.as_str()
             )
         }
         None => format!(
-            "It is in f32, since the base's own 16 bits would lose {lost_percent}% of so slight a mix. \
-             So would a server that rounds it."
+            "It is in f32, since rounding to the base's 16 bits would lose {lost_percent}% of the mix's small change to the \
+             weights. Serve it in f32 too."
         ),
     };
     Ok((requested.or(Some(DType::F32)), Some(warning)))

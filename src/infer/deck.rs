@@ -93,7 +93,7 @@ impl Deck {
         let mut mix = self.mix.clone();
         let entry = MixEntry::new(Repo::resolve(".".as_ref(), &source.as_ref().to_string_lossy()));
         if mix.adapters.insert(name.into(), entry).is_some() {
-            bail!("an adapter is named {} already", quote(name));
+            bail!("an adapter named {} is already loaded", quote(name));
         }
         self.apply(&mix, &mut |_| Ok(()))
     }
@@ -225,7 +225,7 @@ impl Deck {
         self.modules = wanted;
         Ok(match with_modules[..] {
             [(name, _), _, ..] => {
-                Some(format!("several adapters bring new modules, and those of {} are in force", quote(name)))
+                Some(format!("several adapters have weights for the new modules, and those of {} are used", quote(name)))
             }
             _ => None,
         })
@@ -261,7 +261,7 @@ impl Deck {
         (!repo.is_revision(made_for)).then(|| {
             let loaded = repo.commit().unwrap_or_default();
             format!(
-                "{} was made for revision {} of the model, and this is {loaded}; `--model NAME@REVISION` takes another",
+                "{} was made for revision {} of the model, and this is {loaded}; `--model NAME@REVISION` chooses one",
                 quote(name),
                 quote(made_for)
             )

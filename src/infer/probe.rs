@@ -73,7 +73,7 @@ impl Probe {
                 let sequence = encoded
                     .sequences()
                     .next()
-                    .ok_or_else(|| input_error!("the probe is longer than `max_seq_length`"))?;
+                    .ok_or_else(|| input_error!("an example prompt in `probes` is longer than `max_seq_length`"))?;
                 Ok(Self::from_sequence(prompt, sequence))
             }
         }

@@ -156,7 +156,7 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
         (&edit_tensors(|all| drop(all.pop())), "it has no tensor `base_model.model.model.layers.1."),
         (
             &edit_tensors(|all| all.push(("stray".into(), all[0].1.clone()))),
-            "1 tensor found no place in this model, such as stray",
+            "it has 1 tensor that no module of this model takes, such as stray",
         ),
         (&edit_tensors(|all| all[0].1 = (&all[0].1 * f64::NAN).unwrap()), "holds NaN"),
         (&edit_tensors(|all| all[0].1 = all[0].1.t().unwrap()), "it was made for another model"),

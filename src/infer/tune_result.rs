@@ -80,7 +80,7 @@ impl std::fmt::Display for TuneResult {
         }
         if after > before {
             f.write_str(
-                "\nThat is WORSE: these scales suit only the rows searched. `loradeck tune --rows` takes more.",
+                "\nThat is WORSE: these scales overfit the rows searched. Search on more with `loradeck tune --rows`.",
             )?;
         }
         Ok(())

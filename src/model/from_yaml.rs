@@ -226,7 +226,7 @@ impl GraphBuilder {
     fn layers(&self, from: usize, to: usize) -> Result<Vec<Arc<dyn Module>>> {
         let layer = |index| self.pretrained(&format!("{}.{index}", self.layers.unwrap_or("layers")));
         if from > to {
-            bail!("the layers run from {from} to {to}, which is backwards");
+            bail!("`from` is {from} and `to` is {to}, but `from` must not be above `to`");
         }
         match (0..).take_while(|&index| layer(index).is_ok()).last() {
             Some(last) if to > last => bail!("there is no layer {to}: the base model's are 0 to {last}"),

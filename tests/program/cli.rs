@@ -267,7 +267,7 @@ fn an_export_replaces_only_an_export_and_a_failed_one_leaves_nothing() {
     }
     project.fails(&export("--format merged --out new --force"), 2, "is not an earlier export");
     project.write("new/lora/notes.txt", "mine");
-    project.fails(&export("--format peft --out new/lora --force"), 2, "notes.txt is no part of the earlier export");
+    project.fails(&export("--format peft --out new/lora --force"), 2, "notes.txt is not part of the earlier export");
     assert_eq!(project.names("new"), ["a.gguf", "lora"]);
 }
 

@@ -181,7 +181,7 @@ fn read_lokr(module: &BaseModule, rank: usize, file: &mut PendingTensors) -> Res
     let widths = (outer.shape()[1] * inner.shape()[1], outer.shape()[0] * inner.shape()[0]);
     if widths != module.widths() {
         bail!(
-            "its factors for {} make a layer of {widths:?}, not {:?}: it was made for another model",
+            "its factors for {} give the input and output sizes {widths:?}, not {:?}: it was made for another model",
             module.path,
             module.widths()
         );

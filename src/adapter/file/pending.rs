@@ -57,7 +57,7 @@ impl PendingTensors<'_> {
             let mut names: Vec<_> = self.tensors.keys().collect();
             names.sort();
             bail!(
-                "{} found no place in this model, such as {}; was it made for another?",
+                "it has {} that no module of this model takes, such as {}; was it made for another model?",
                 plural(names.len(), "tensor"),
                 list(names.iter().take(2))
             );

@@ -110,7 +110,7 @@ impl Keys {
         Mamba2::new(
             spec,
             [self.mamba_conv_bias, self.mamba_proj_bias],
-            limits.ok_or_else(|| input_error!("`time_step_limit` is backwards"))?,
+            limits.ok_or_else(|| input_error!("`time_step_limit` has its minimum above its maximum"))?,
         )
     }
 

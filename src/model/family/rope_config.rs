@@ -99,7 +99,7 @@ impl RopeKeys {
                 bail!("`partial_rotary_factor` is {share}, which is not implemented for this family");
             }
             if !(2..=head_size).contains(&rotary_dim) || rotary_dim % 2 == 1 {
-                bail!("`partial_rotary_factor` is {share}, which leaves no even part of a head of {head_size}");
+                bail!("`partial_rotary_factor` is {share}, and must select an even number of a head's {head_size} values");
             }
         }
         let theta = need("rope_theta", rope.rope_theta.or(local).or(self.rope_theta))?;
