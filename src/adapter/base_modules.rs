@@ -119,7 +119,6 @@ impl BaseModule {
         ends_in_name(&self.path)
             || name.contains("model.") && spellings(&self.path).iter().any(|path| ends_in_name(path))
     }
-
 }
 
 impl BaseModules {
@@ -216,5 +215,4 @@ impl BaseModules {
         let path = name.strip_prefix("base_model.model.").unwrap_or(name);
         is_in_another_tower(name) || self.unused_prefixes.iter().any(|prefix| path.starts_with(prefix))
     }
-
 }

@@ -17,11 +17,7 @@ use crate::{
 impl PeftConfig {
     /// Builds the LoRA or DoRA that this config describes, with any trained biases, modules and tokens. Both loading a
     /// file and creating a new adapter use this, with different sources of parameters.
-    pub(super) fn build_lora(
-        self,
-        base_modules: &BaseModules,
-        get_parameter: ParameterSource,
-    ) -> Result<Adapter> {
+    pub(super) fn build_lora(self, base_modules: &BaseModules, get_parameter: ParameterSource) -> Result<Adapter> {
         let targets = self.targets(base_modules)?;
         let mut parts = Vec::new();
         for &RankedTarget { module, rank, alpha } in &targets {
@@ -70,4 +66,3 @@ impl PeftConfig {
         Ok(Adapter { parts, method, lora: Some(self), ..Adapter::default() }.sorted())
     }
 }
-

@@ -25,8 +25,8 @@ struct Glob<'a> {
 impl<'a> Globs<'a> {
     pub fn new(globs: &'a IndexMap<String, f64>) -> Result<Self> {
         let compile = |(glob, value): (&'a String, &f64)| {
-            let pattern =
-                Pattern::new(glob).map_err(|error| input_error!("{} is not a valid glob: {}", quote(glob), error.msg))?;
+            let pattern = Pattern::new(glob)
+                .map_err(|error| input_error!("{} is not a valid glob: {}", quote(glob), error.msg))?;
             let prefix = glob.split(['*', '?', '[']).next().unwrap_or_default();
             let suffix = glob.rsplit(['*', '?', ']']).next().unwrap_or_default();
             let is_single_star = glob.strip_prefix(prefix).and_then(|rest| rest.strip_suffix(suffix)) == Some("*");

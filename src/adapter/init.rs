@@ -25,7 +25,11 @@ impl Adapter {
         let targets = select_targets(base_modules, lora)?;
         let widest = targets.iter().map(|module| module.widths().0.max(module.widths().1)).max();
         if let Some(widest) = widest.filter(|&widest| lora.r.get() > widest) {
-            return Err(input_error!("`lora.r` is {}, and must be at most {widest}, the width of the widest target module", lora.r).at_key("lora.r"));
+            return Err(input_error!(
+                "`lora.r` is {}, and must be at most {widest}, the width of the widest target module",
+                lora.r
+            )
+            .at_key("lora.r"));
         }
         let mut config = PeftConfig::new(lora, base_modules, &targets);
         let is_known = |name: &&String| base_modules.all().any(|module| module.matches_name(name));
@@ -118,7 +122,8 @@ fn token_indices(
         return Ok(None);
     }
     if is_adapted(embedding) || is_adapted(head) && head.is_tied_head() {
-        let error = input_error!("single tokens cannot be trained in an embedding that has a LoRA or is in `modules_to_save`");
+        let error =
+            input_error!("single tokens cannot be trained in an embedding that has a LoRA or is in `modules_to_save`");
         return Err(error.at_key("lora.trainable_token_indices"));
     }
     Ok(Some(match new.is_empty() || head.is_tied_head() {

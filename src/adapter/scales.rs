@@ -119,4 +119,3 @@ impl Scales {
         Arc::new(attached)
     }
 }
-

@@ -127,7 +127,8 @@ impl BaseModules {
             return TargetModules::Pattern(pattern_for(&chosen));
         }
         let leaves: indexmap::IndexSet<_> = chosen.iter().map(|module| module.leaf().to_owned()).collect();
-        let leaves_suffice = self.lora_candidates().filter(|module| leaves.contains(module.leaf())).count() == chosen.len();
+        let leaves_suffice =
+            self.lora_candidates().filter(|module| leaves.contains(module.leaf())).count() == chosen.len();
         TargetModules::Names(if leaves_suffice {
             leaves.into_iter().collect()
         } else {

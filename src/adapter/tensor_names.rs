@@ -45,5 +45,4 @@ impl PeftConfig {
     pub fn bias_tensor(module: &BaseModule, wrapped: bool) -> String {
         Self::tensor(module, if wrapped { "base_layer.bias" } else { "bias" })
     }
-
 }

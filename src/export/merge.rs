@@ -81,22 +81,14 @@ pub fn read_original(parameter: &Parameter, weights: Option<&Weights>) -> Result
 }
 
 /// The adapters' deltas on a module whose scale is not 0, each with its scale.
-fn active_deltas<'a>(
-    scales: &'a Scales,
-    module: &'a BaseModule,
-) -> impl Iterator<Item = (&'a dyn Delta, f32)> {
+fn active_deltas<'a>(scales: &'a Scales, module: &'a BaseModule) -> impl Iterator<Item = (&'a dyn Delta, f32)> {
     let targets =
         scales.registry().targets().iter().enumerate().filter(|(_, target)| target.part.module.id == module.id);
     targets.map(|(index, target)| (&*target.part.delta, scales.scale(index))).filter(|(_, scale)| *scale != 0.0)
 }
 
 /// Returns `wanted`, which is the module's weight or its bias, in f32 with the adapters' changes added.
-pub fn merge(
-    scales: &Scales,
-    module: &BaseModule,
-    wanted: &Parameter,
-    weights: Option<&Weights>,
-) -> Result<Tensor> {
+pub fn merge(scales: &Scales, module: &BaseModule, wanted: &Parameter, weights: Option<&Weights>) -> Result<Tensor> {
     let read_f32 = |parameter| Ok::<_, Error>(read_original(parameter, weights)?.to_dtype(DType::F32)?);
     let weight = read_f32(&module.weight)?;
     let bias = module.bias.as_ref().map(read_f32).transpose()?;

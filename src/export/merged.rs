@@ -110,4 +110,3 @@ pub fn write_model(
     })?;
     write_config_files(model, encoder, dtype, untied.is_some(), folder)
 }
-

@@ -43,10 +43,15 @@ impl std::fmt::Display for Exported {
         let difference = self.max_logit_difference;
         writeln!(f, "Loaded again, its logits differ from the live mix's by at most {difference:.1e}.")?;
         let usual = match self.quant {
-            Some(Quant::Q8_0) => Some("Quantising to q8_0 commonly gives a difference of up to 2; in f32 it should be below 0.01."),
-            Some(Quant::Q4KM) => Some("Quantising to q4_k_m commonly gives a difference of up to 10; in f32 it should be below 0.01."),
-            _ => (self.warning.is_none() && difference > 1e-2)
-                .then_some("Rounding to 16 bits commonly gives a difference of up to 1; in f32 it should be below 0.01."),
+            Some(Quant::Q8_0) => {
+                Some("Quantising to q8_0 commonly gives a difference of up to 2; in f32 it should be below 0.01.")
+            }
+            Some(Quant::Q4KM) => {
+                Some("Quantising to q4_k_m commonly gives a difference of up to 10; in f32 it should be below 0.01.")
+            }
+            _ => (self.warning.is_none() && difference > 1e-2).then_some(
+                "Rounding to 16 bits commonly gives a difference of up to 1; in f32 it should be below 0.01.",
+            ),
         };
         usual.into_iter().chain(self.warning.as_deref()).try_for_each(|line| writeln!(f, "{line}"))?;
         let Provenance { revision, prompt } = &self.provenance;

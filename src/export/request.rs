@@ -102,4 +102,3 @@ pub struct Provenance {
     /// Its `chat_template` is `auto` for the base model's, `none`, or the name of the file in the export.
     pub prompt: PromptFormat,
 }
-

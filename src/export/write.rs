@@ -162,8 +162,7 @@ fn choose_dtype(deck: &Deck, request: &Request, progress: Progress) -> Result<(O
     let requested = request.quant().map_or(request.dtype, Quant::precision).map(DType::from);
     // Block quantisation rounds to a grid that the base's weights are not on. That adds noise, but does not erase the mix.
     let is_merged = request.format == Format::Merged || request.format == Format::Gguf && requested.is_some();
-    let retained =
-        is_merged.then(|| retained_fraction(&deck.model, &deck.scales, requested, progress)).transpose()?;
+    let retained = is_merged.then(|| retained_fraction(&deck.model, &deck.scales, requested, progress)).transpose()?;
     let Some(lost_percent) =
         retained.filter(|&retained| retained < MIN_RETAINED).map(|retained| (100.0 * (1.0 - retained)).round())
     else {

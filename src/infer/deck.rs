@@ -224,9 +224,10 @@ impl Deck {
         self.model.set_modules(chosen.and_then(|path| self.loaded[path].modules.as_deref()))?;
         self.modules = wanted;
         Ok(match with_modules[..] {
-            [(name, _), _, ..] => {
-                Some(format!("several adapters have weights for the new modules, and those of {} are used", quote(name)))
-            }
+            [(name, _), _, ..] => Some(format!(
+                "several adapters have weights for the new modules, and those of {} are used",
+                quote(name)
+            )),
             _ => None,
         })
     }

@@ -81,4 +81,3 @@ pub fn may_bring_vocabulary(source: &str) -> bool {
             || AdapterFiles::find(&place, &mut |_| Ok(())).is_ok_and(|files| files.vocabulary().is_some())
     })
 }
-

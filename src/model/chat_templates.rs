@@ -47,4 +47,3 @@ pub fn read_template(file: &Path) -> Result<String> {
         .remove("default")
         .ok_or_else(|| input_error!("{} has no chat template", display_path(file)))
 }
-

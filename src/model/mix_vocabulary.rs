@@ -52,10 +52,9 @@ impl Model {
         let AdapterVocabulary { tokenizer, rows, .. } =
             AdapterVocabulary::read(source, &self.tokenizer, progress).ok()?;
         let difference = match (tokenizer.and_then(|own| own.token_missing_from(&self.tokenizer)), rows) {
-            (Some(token), _) => format!(
-                "its tokenizer has the token {}, which the one in use lacks or gives another id",
-                quote(&token)
-            ),
+            (Some(token), _) => {
+                format!("its tokenizer has the token {}, which the one in use lacks or gives another id", quote(&token))
+            }
             (_, Some(rows)) if rows != self.vocabulary() => {
                 format!("its vocabulary has {rows} tokens, and the one in use has {}", self.vocabulary())
             }

@@ -36,7 +36,10 @@ impl Model {
         let fits =
             |parameter: &Parameter| file.entry(parameter.name()).is_ok_and(|entry| entry.shape == parameter.shape());
         if file.names().len() != parameters.len() || !parameters.iter().all(fits) {
-            bail!("{} does not match the names or sizes of graph.yaml's new modules: use the graph.yaml in its run's config/", display_path(&path));
+            bail!(
+                "{} does not match the names or sizes of graph.yaml's new modules: use the graph.yaml in its run's config/",
+                display_path(&path)
+            );
         }
         parameters.iter().map(|parameter| file.read(parameter.name())).collect::<Result<_>>().map(Some)
     }

@@ -272,4 +272,3 @@ impl Tokenizer {
         write_json(&folder.join(TOKENIZER_FILES[1]), &settings)
     }
 }
-

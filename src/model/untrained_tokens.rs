@@ -27,5 +27,4 @@ impl Model {
         let penalties = (0..self.vocabulary()).map(|id| if id < stored { 0.0 } else { UNTRAINED_PENALTY });
         Ok(logits.broadcast_sub(&Tensor::from_iter(penalties, logits.device())?.to_dtype(logits.dtype())?)?)
     }
-
 }

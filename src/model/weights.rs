@@ -215,7 +215,6 @@ impl Weights {
         }
         dense(&self.read(parameter)?, is_matrix)
     }
-
 }
 
 /// A parameter's plain values as the CPU backend takes them.
@@ -238,4 +237,3 @@ fn resize_rows(stored: &Tensor, rows: usize) -> Result<Tensor> {
     let shape = [&[rows - count], &stored.dims()[1..]].concat();
     Ok(Tensor::cat(&[stored, &mean.broadcast_as(shape)?.contiguous()?], 0)?)
 }
-

@@ -58,7 +58,10 @@ pub(super) fn take(config: &PeftConfig, base_modules: &BaseModules, file: &mut P
         };
         let Some(copy) = copy else { continue };
         if config.use_dora && file.shape(&name("lora_magnitude_vector")).is_some() {
-            bail!("it both replaces {} and has a DoRA on it, which is not implemented; {MERGE_ADVICE}", quote(&module.path));
+            bail!(
+                "it both replaces {} and has a DoRA on it, which is not implemented; {MERGE_ADVICE}",
+                quote(&module.path)
+            );
         }
         embedding_copy = embedding_copy.or(Some(copy.clone()));
         parts.push(Part::unscaled(module, WholeWeight(copy), false));

@@ -86,7 +86,11 @@ pub(super) fn read(path: &Path, base_modules: &BaseModules, device: &Device) -> 
                 continue;
             };
             let (b, a) = (file.take(&b, &[tensor.rows.len(), rank])?, file.take(&a, &[rank, input])?);
-            pairs.push((rank, scatter_rows(&a.t()?, &tensor.columns, input)?.t()?, scatter_rows(&b, &tensor.rows, output)?));
+            pairs.push((
+                rank,
+                scatter_rows(&a.t()?, &tensor.columns, input)?.t()?,
+                scatter_rows(&b, &tensor.rows, output)?,
+            ));
         }
         let Some(&(rank, ..)) = pairs.first() else { continue };
         // Where llama.cpp has two tensors for a module, their ranks add up, and each keeps its own scale.

@@ -41,7 +41,9 @@ impl AdapterFiles {
                 }
                 Some("bin" | "pt" | "pth" | "ckpt" | "pkl") => Err(pickle_error(path)),
                 _ if file_name(path) == CONFIG => Self::find(&path.with_file_name("").to_string_lossy(), progress),
-                _ => bail!("{} is not an adapter: give its folder, or a .safetensors or .gguf file", display_path(path)),
+                _ => {
+                    bail!("{} is not an adapter: give its folder, or a .safetensors or .gguf file", display_path(path))
+                }
             };
         }
         let repo = Repo::open(name)?;
@@ -115,7 +117,9 @@ impl AdapterFiles {
         let unimplemented = unimplemented_option(&settings);
         let adapter = reader(settings, base_modules, &mut pending).and_then(|adapter| pending.finish(adapter));
         let adapter = adapter.map_err(|error| {
-            unimplemented.map_or(error.clone(), |cause| cause.note(format_args!("Loading it without that option failed: {error}.")))
+            unimplemented.map_or(error.clone(), |cause| {
+                cause.note(format_args!("Loading it without that option failed: {error}."))
+            })
         });
         Ok(Adapter {
             base_model: self.base_model(),

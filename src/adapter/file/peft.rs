@@ -105,8 +105,7 @@ pub(super) fn read(
             LoadOnlyType::Ia3 => {
                 let (input, output) = module.widths();
                 let is_stored_as_row = file.shape(&PeftConfig::tensor(module, "ia3_l")) == Some(&[1, input]);
-                let on_input =
-                    feedforward.as_ref().map_or(is_stored_as_row, |all| module.is_among(all));
+                let on_input = feedforward.as_ref().map_or(is_stored_as_row, |all| module.is_among(all));
                 let vector = file.parameter(
                     &PeftConfig::tensor(module, "ia3_l"),
                     &if on_input { [1, input] } else { [output, 1] },

@@ -102,7 +102,13 @@ impl Planner<'_> {
         let is_taken = |part: &Part| !is_bias || self.architecture.takes_bias(&part.entry.name);
         conversion
             .filter(|conversion| !conversion.parts.is_empty() && conversion.parts.iter().all(is_taken))
-            .ok_or_else(|| input_error!("llama.cpp's `{}` has no tensor for {}: use `--format merged`", self.architecture.name, quote(name)))
+            .ok_or_else(|| {
+                input_error!(
+                    "llama.cpp's `{}` has no tensor for {}: use `--format merged`",
+                    self.architecture.name,
+                    quote(name)
+                )
+            })
     }
 
     /// The weight or bias of a linear layer, or of a layer of experts.

@@ -99,7 +99,9 @@ impl RopeKeys {
                 bail!("`partial_rotary_factor` is {share}, which is not implemented for this family");
             }
             if !(2..=head_size).contains(&rotary_dim) || rotary_dim % 2 == 1 {
-                bail!("`partial_rotary_factor` is {share}, and must select an even number of a head's {head_size} values");
+                bail!(
+                    "`partial_rotary_factor` is {share}, and must select an even number of a head's {head_size} values"
+                );
             }
         }
         let theta = need("rope_theta", rope.rope_theta.or(local).or(self.rope_theta))?;
@@ -107,9 +109,9 @@ impl RopeKeys {
         Ok(match kind {
             None | Some("default") => plain(),
             Some("linear") => plain().linear(need("factor", rope.factor)?),
-            Some("proportional") => {
-                Rope::new(theta, head_size).proportional(rotary_dim / 2).linear(need("factor", rope.factor.or(Some(1.0)))?)
-            }
+            Some("proportional") => Rope::new(theta, head_size)
+                .proportional(rotary_dim / 2)
+                .linear(need("factor", rope.factor.or(Some(1.0)))?),
             Some("llama3") => {
                 let turns =
                     (need("low_freq_factor", rope.low_freq_factor)?, need("high_freq_factor", rope.high_freq_factor)?);
