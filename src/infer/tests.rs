@@ -181,6 +181,27 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
     }
 }
 
+/// Gemma 4 has a second embedding, for each layer's input, which its head is not tied to.
+#[test]
+fn a_tied_head_takes_an_adapters_copy_of_the_token_embedding_and_of_no_other() {
+    let source = case("../families/adapters/gemma4-lora");
+    for (table, expected) in
+        [("embed_tokens", &["embed_tokens", "lm_head"][..]), ("embed_tokens_per_layer", &["embed_tokens_per_layer"])]
+    {
+        let (mut deck, folder) = (current_deck("gemma4"), tempfile::tempdir().unwrap());
+        let module = deck.model.base_modules.tables().find(|module| module.leaf() == table).unwrap();
+        let file = TensorFile::open(&Path::new(&source).join(WEIGHTS)).unwrap();
+        let mut tensors: Vec<_> =
+            file.names().into_iter().map(|name| (name.clone(), file.read(&name).unwrap())).collect();
+        tensors.push((module.saved_weight_name(), (module.weight.values().unwrap() * 1.5).unwrap()));
+        write_tensors(&folder.path().join(WEIGHTS), &tensors).unwrap();
+        crate::files::copy(&Path::new(&source).join(CONFIG), &folder.path().join(CONFIG)).unwrap();
+        deck.load("a", folder.path()).unwrap();
+        let replaced = deck.adapter("a").unwrap().parts.iter().filter(|part| part.delta.replacement().is_some());
+        assert_eq!(replaced.map(|part| part.module.leaf()).collect::<Vec<_>>(), expected);
+    }
+}
+
 #[test]
 fn a_checkpoint_whose_embedding_is_a_scalar_is_refused() {
     let (source, folder) = (case("models/llama"), tempfile::tempdir().unwrap());

@@ -21,7 +21,7 @@ use crate::{
 
 /// Takes the copies out of the file, and gives the parts for those that differ.
 pub(super) fn take(config: &PeftConfig, base_modules: &BaseModules, file: &mut PendingTensors) -> Result<Vec<Part>> {
-    let (mut parts, mut embedding_copy) = (Vec::new(), None);
+    let (mut parts, mut embedding_copy) = (Vec::new(), None::<Parameter>);
     for module in base_modules.tables() {
         let name = |suffix: &str| PeftConfig::tensor(module, suffix);
         // PEFT's wrapper of a saved module repeats the base's weight and the trained one under these names.
@@ -54,7 +54,7 @@ pub(super) fn take(config: &PeftConfig, base_modules: &BaseModules, file: &mut P
                 let differing = base.map(|base| if_different(values, &base, ids.unwrap_or_default())).transpose()?;
                 differing.flatten().map(|values| Parameter::holding(name, &values, false)).transpose()?
             }
-            None => embedding_copy.take().filter(|_| module.is_tied_head()),
+            None => embedding_copy.clone().filter(|_| module.is_tied_head()),
         };
         let Some(copy) = copy else { continue };
         if config.use_dora && file.shape(&name("lora_magnitude_vector")).is_some() {
@@ -63,7 +63,9 @@ pub(super) fn take(config: &PeftConfig, base_modules: &BaseModules, file: &mut P
                 quote(&module.path)
             );
         }
-        embedding_copy = embedding_copy.or(Some(copy.clone()));
+        if base_modules.embedding().is_some_and(|embedding| embedding.id == module.id) {
+            embedding_copy = Some(copy.clone());
+        }
         parts.push(Part::unscaled(module, WholeWeight(copy), false));
     }
     Ok(parts)
