@@ -24,7 +24,7 @@ pub struct Adapter {
     /// Its PEFT config, if it is a PEFT LoRA. Only those can be trained and saved.
     pub lora: Option<PeftConfig>,
     /// The names of its file's tensors for parts of the model that are not loaded, such as a vision tower.
-    pub passed_over: Vec<String>,
+    pub ignored_tensors: Vec<String>,
     /// The weights of the new modules in a graph.yaml, if they were trained together with it.
     pub modules: Option<Vec<candle_core::Tensor>>,
 }
@@ -61,10 +61,10 @@ impl Adapter {
     }
 
     /// A warning if its file has tensors that are not used. `name` says which adapter it is.
-    pub fn passed_over_warning(&self, name: &str) -> Option<String> {
-        let (count, first) = (plural(self.passed_over.len(), "tensor"), quote(self.passed_over.first()?));
+    pub fn ignored_tensors_warning(&self, name: &str) -> Option<String> {
+        let (count, first) = (plural(self.ignored_tensors.len(), "tensor"), quote(self.ignored_tensors.first()?));
         Some(format!(
-            "{} has {count} for parts of the model that text does not use, such as {first}, which are passed over",
+            "{} has {count} for parts of the model that text does not use, such as {first}; they are ignored",
             quote(name)
         ))
     }
@@ -77,6 +77,17 @@ impl Adapter {
 }
 
 impl Part {
+    /// A part that has no rank, and is applied as it is stored.
+    pub(super) fn unscaled(module: &BaseModule, delta: impl Delta + 'static, is_bias: bool) -> Self {
+        Self {
+            module: module.clone(),
+            delta: Arc::new(delta),
+            is_bias,
+            rank: None,
+            native_scale: NativeScale::lora(1.0),
+        }
+    }
+
     /// The scale at which the library that wrote the adapter would run this part, such as α/r for a LoRA.
     pub fn own_scale(&self) -> f32 {
         self.native_scale.scale

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    base_modules::{BaseModule, BaseModules, full_match_regex},
-    saved_modules::TokenIndices,
+    base_modules::{BaseModule, BaseModules},
+    selection::{full_match_regex, restrict},
     spellings::spellings,
 };
 use crate::{
@@ -27,8 +27,8 @@ pub const MERGE_ADVICE: &str = "merge it into its model with PEFT, and use that 
 /// PEFT options that change the numbers by themselves, and are not implemented. A config that sets any is refused.
 const UNSUPPORTED_OPTIONS: [&str; 5] =
     ["layer_replication", "alora_invocation_tokens", "use_bdlora", "arrow_config", "kasa_config"];
-/// PEFT options that are not implemented, but have an effect only through tensors of their own or of other shapes. A file
-/// that reads as a plain adapter has none of those, so these are named only when it does not.
+/// PEFT options that are not implemented, but act only through extra tensors or tensors of other shapes. A file that
+/// loads as a plain adapter has no such tensors, so these options are blamed only when loading fails.
 const OPTIONS_WITH_TENSORS: [&str; 3] = ["lora_bias", "use_qalora", "monteclora_config"];
 /// The named values of `init_lora_weights` that leave the base model's weights alone. The others change those weights,
 /// and the adapter then depends on the change.
@@ -105,6 +105,14 @@ pub struct PeftConfig {
 enum Layers {
     One(usize),
     Several(Vec<usize>),
+}
+
+/// The value of `trainable_token_indices`: ids in the embedding, or ids by the end of a module's path.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum TokenIndices {
+    OfEmbedding(Vec<u32>),
+    ByModule(IndexMap<String, Vec<u32>>),
 }
 
 fn default_rank_or_alpha<T: From<u8>>() -> T {
@@ -209,8 +217,15 @@ impl PeftConfig {
         deserialize_config(settings)
     }
 
-    /// The modules that `target_modules` picks, less those that `exclude_modules`, `modules_to_save` or `layers_to_transform` rule out,
-    /// and then those that `target_parameters` picks.
+    /// Whether `modules_to_save` names the module or one around it.
+    pub(super) fn saves(&self, module: &BaseModule) -> bool {
+        let has =
+            |name: &String| format!(".{}.", module.path).contains(&format!(".{name}.")) || module.matches_name(name);
+        self.modules_to_save.iter().any(has)
+    }
+
+    /// The modules that `target_modules` picks, less those that `exclude_modules`, `modules_to_save` or
+    /// `layers_to_transform` rule out, and then those that `target_parameters` picks.
     pub(super) fn targets<'a>(&self, base_modules: &'a BaseModules) -> Result<Vec<RankedTarget<'a>>> {
         let excluded = self.exclude_modules.as_ref().map_or(Ok(Vec::new()), |names| base_modules.matching(names))?;
         let layers = match &self.layers_to_transform {
@@ -221,21 +236,18 @@ impl PeftConfig {
         let rank = pattern_lookup(&self.rank_pattern, self.r)?;
         let alpha = pattern_lookup(&self.alpha_pattern, self.lora_alpha)?;
         let mut targets = base_modules.matching(&self.target_modules)?;
-        targets.retain(|module| excluded.iter().all(|other| other.id != module.id) && !self.saves(module));
-        targets.retain(|module| !module.is_embedding || self.peft_type == "LORA");
-        if self.use_dora && targets.iter().any(|module| module.is_embedding) {
-            return Err(input_error!("DoRA on an embedding is not implemented").at_key("lora.use_dora"));
-        }
+        targets.retain(|module| !self.saves(module) && (!module.is_embedding || self.peft_type == "LORA"));
         // PEFT keeps a target that is named by its whole path, whatever its layer.
         let is_named = |module: &BaseModule| match &self.target_modules {
             TargetModules::Names(names) => names.iter().any(|name| **name == *module.path),
             TargetModules::Pattern(_) => false,
         };
-        targets.retain(|module| {
-            layers.is_empty() || is_named(module) || module.layer().is_some_and(|layer| layers.contains(&layer))
-        });
+        restrict(&mut targets, &excluded, layers, is_named);
+        if self.use_dora && targets.iter().any(|module| module.is_embedding) {
+            return Err(input_error!("DoRA on an embedding is not implemented").at_key("lora.use_dora"));
+        }
         let by_parameter = base_modules.matching_parameters(&self.target_parameters);
-        targets.retain(|module| by_parameter.iter().all(|other| other.id != module.id));
+        targets.retain(|module| !module.is_among(&by_parameter));
         if (self.use_dora || self.peft_type != "LORA") && by_parameter.iter().any(|module| module.experts().is_some()) {
             return Err(
                 input_error!("experts take only a plain LoRA, as in PEFT, and not DoRA").at_key("lora.use_dora")

@@ -1,71 +1,26 @@
-//! Builds the parts of a PEFT adapter that hold weights and not changes: `modules_to_save` and `trainable_token_indices`.
+//! Builds the parts of a PEFT adapter that replace the base's weights: `modules_to_save` and `trainable_token_indices`.
 
-use std::{collections::BTreeSet, sync::Arc};
-
-use indexmap::IndexMap;
-use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 
 use super::{
-    BaseModule, BaseModules, NativeScale, Part,
+    BaseModule, BaseModules, Part,
     delta::{Bias, TokenRows, WholeWeight},
-    peft_config::PeftConfig,
+    peft_config::{PeftConfig, TokenIndices},
+    tensor_names::TOKEN_ROWS,
 };
 use crate::{
     error::{Result, bail, input_error},
     graph::Parameter,
-    nn::Delta,
     text::quote,
 };
 
 /// Gives the parameter with a name and shape, either from a file or newly created.
 pub(super) type ParameterSource<'a> = &'a mut dyn FnMut(&str, &[usize]) -> Result<Parameter>;
 
-/// What follows a module's path in the name of its trained tokens' rows.
-pub(super) const TOKEN_ROWS: &str = "token_adapter.trainable_tokens_delta";
-
-/// The value of `trainable_token_indices`: ids in the embedding, or ids by the end of a module's path.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum TokenIndices {
-    OfEmbedding(Vec<u32>),
-    ByModule(IndexMap<String, Vec<u32>>),
-}
-
-impl Part {
-    /// A part that has no rank, and is applied as it is stored.
-    pub(super) fn unscaled(module: &BaseModule, delta: impl Delta + 'static, is_bias: bool) -> Self {
-        Self {
-            module: module.clone(),
-            delta: Arc::new(delta),
-            is_bias,
-            rank: None,
-            native_scale: NativeScale::lora(1.0),
-        }
-    }
-}
-
-impl BaseModule {
-    /// The name of the adapter's own copy of its weight.
-    pub fn saved_weight_name(&self) -> String {
-        if self.is_head {
-            PeftConfig::tensor(self, "weight")
-        } else {
-            format!("base_model.model.{}", self.weight.name())
-        }
-    }
-}
-
 impl PeftConfig {
-    /// Whether `modules_to_save` names the module or one around it.
-    pub(super) fn saves(&self, module: &BaseModule) -> bool {
-        let has =
-            |name: &String| format!(".{}.", module.path).contains(&format!(".{name}.")) || module.matches_name(name);
-        self.modules_to_save.iter().any(has)
-    }
-
-    /// Names in full the modules that older versions of PEFT have saved because a name was any ending of their path, as `norm`
-    /// is of `input_layernorm`. `has_tensor` says whether the file has a tensor.
-    pub(super) fn add_loosely_named(&mut self, base_modules: &BaseModules, has_tensor: impl Fn(&str) -> bool) {
+    /// Adds to `modules_to_save` the modules that older versions of PEFT matched by any suffix, as `norm` matches
+    /// `input_layernorm`, if the file has their weights. `has_tensor` says whether it has a tensor of some name.
+    pub(super) fn add_suffix_matches(&mut self, base_modules: &BaseModules, has_tensor: impl Fn(&str) -> bool) {
         let is_meant = |module: &&BaseModule| {
             let is_named = self.modules_to_save.iter().any(|name| module.path.ends_with(name));
             is_named && !self.saves(module) && has_tensor(&module.saved_weight_name())
@@ -89,7 +44,7 @@ impl PeftConfig {
 
     /// The parts for `modules_to_save`. A tied head is a module of its own, unless `ensure_weight_tying` is set.
     pub(super) fn saved_parts(&self, base_modules: &BaseModules, get_parameter: ParameterSource) -> Result<Vec<Part>> {
-        let shared_head = self.head_that_shares(base_modules);
+        let shared_head = self.head_sharing_saved_embedding(base_modules);
         let mut parts = Vec::new();
         for module in base_modules
             .all()
@@ -117,20 +72,25 @@ impl PeftConfig {
     }
 
     /// The head, if it uses the embedding's saved weight.
-    pub(super) fn head_that_shares<'a>(&self, base_modules: &'a BaseModules) -> Option<&'a BaseModule> {
+    pub(super) fn head_sharing_saved_embedding<'a>(&self, base_modules: &'a BaseModules) -> Option<&'a BaseModule> {
         let is_saved = base_modules.embedding().is_some_and(|embedding| self.saves(embedding));
         base_modules.head().filter(|head| self.ensure_weight_tying && is_saved && head.is_tied_head())
     }
 
-    /// The parts for `trainable_token_indices`. A tied head shares the embedding's rows, unless it has other ids.
+    /// If `module` is a tied head that uses the embedding's trained rows, their ids. It does unless it has other ids.
+    pub(super) fn shared_tokens(&self, module: &BaseModule, base_modules: &BaseModules) -> Option<&[u32]> {
+        let embedding = base_modules.embedding().filter(|_| module.is_tied_head())?;
+        let own = self.trained_tokens(module, base_modules);
+        self.trained_tokens(embedding, base_modules).filter(|&ids| own.is_none_or(|own| own == ids))
+    }
+
+    /// The parts for `trainable_token_indices`.
     pub(super) fn token_parts(&self, base_modules: &BaseModules, get_parameter: ParameterSource) -> Result<Vec<Part>> {
-        let (mut parts, mut of_embedding) = (Vec::new(), None::<(&[u32], Parameter)>);
+        let (mut parts, mut embedding_rows) = (Vec::new(), None);
         for module in base_modules.embedding().into_iter().chain(base_modules.head()) {
-            let own = self.trained_tokens(module, base_modules);
-            let shared =
-                of_embedding.clone().filter(|(ids, _)| module.is_tied_head() && own.is_none_or(|own| own == *ids));
             let &[count, width] = module.weight.shape() else { continue };
-            let (ids, rows) = match (shared, own) {
+            let shared = self.shared_tokens(module, base_modules).zip(embedding_rows.take());
+            let (ids, rows) = match (shared, self.trained_tokens(module, base_modules)) {
                 (Some(shared), _) => shared,
                 (None, Some(ids)) => {
                     check_ids(ids, count)?;
@@ -138,13 +98,14 @@ impl PeftConfig {
                 }
                 (None, None) => continue,
             };
-            of_embedding = Some((ids, rows.clone()));
+            embedding_rows = Some(rows.clone());
             parts.push(Part::unscaled(module, TokenRows { ids: ids.into(), rows }, false));
         }
         Ok(parts)
     }
 }
 
+/// Refuses a token id that is outside the vocabulary, or is listed twice.
 pub(super) fn check_ids(ids: &[u32], vocabulary: usize) -> Result<()> {
     let mut seen = BTreeSet::new();
     let problem = match ids.iter().find(|&&id| id as usize >= vocabulary || !seen.insert(id)) {

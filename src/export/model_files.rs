@@ -5,13 +5,13 @@ use std::{fs, path::Path};
 use candle_core::DType;
 use serde_json::{Map, Value};
 
-use super::gguf::quoted;
+use super::modelfile;
 use crate::{
     adapter::file::CHAT_TEMPLATE,
     data::Encoder,
     error::Result,
     files::{copy, read_json, write_atomic, write_json},
-    model::{EXTRA_TEMPLATES, Model, set_vocabulary},
+    model::{EXTRA_TEMPLATES, Model, set_vocabulary, untie_head},
 };
 
 /// Writes everything in the folder except the weights: the tokenizer, chat template, configs, any graph.yaml, and a
@@ -25,7 +25,7 @@ pub fn write_config_files(
 ) -> Result<()> {
     model.tokenizer.write(folder)?;
     if let Some(base) = &model.base {
-        // Converters read the first three where there is one, and servers need the others for a model with a vision tower.
+        // Converters read the slow tokenizer's files, and servers need the processors' configs for a vision tower.
         let for_towers = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
         let has_towers = base.layers.is_some_and(|layers| layers.contains("language_model"));
         for name in ["tokenizer.model", "vocab.json", "merges.txt"]
@@ -84,19 +84,13 @@ pub fn write_config_files(
         if let Some(name) = name.map(Value::from).or(stored) {
             config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), name.clone())));
         }
-        if untied {
-            config.insert("tie_word_embeddings".into(), false.into());
-        }
     };
     edit_json("config.json", &|config| {
+        if untied {
+            untie_head(config);
+        }
         edit_config(config);
         config.get_mut("text_config").and_then(Value::as_object_mut).into_iter().for_each(edit_config);
     })?;
-    let system = encoder.system_prompt.iter().map(|system| format!("SYSTEM {}\n", quoted(system)));
-    let stops =
-        encoder.stops.iter().map(|&id| format!("PARAMETER stop {}\n", quoted(&model.tokenizer.decode(&[id], true))));
-    write_atomic(
-        &folder.join("Modelfile"),
-        std::iter::once("FROM .\n".into()).chain(system).chain(stops).collect::<String>(),
-    )
+    write_atomic(&folder.join("Modelfile"), modelfile::for_folder(encoder))
 }

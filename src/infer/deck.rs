@@ -14,7 +14,7 @@ use crate::{
         file::{self, AdapterFiles},
     },
     config::{Experiment, Mix, MixEntry, Selector, Setting, TemplateChoice, TrainConfig},
-    data::Encoder,
+    data::{self, Encoder},
     error::{Result, bail},
     files::{Progress, Repo, file_name},
     model::{Model, device::Placement},
@@ -93,7 +93,7 @@ impl Deck {
         let mut mix = self.mix.clone();
         let entry = MixEntry::new(Repo::resolve(".".as_ref(), &source.as_ref().to_string_lossy()));
         if mix.adapters.insert(name.into(), entry).is_some() {
-            bail!("an adapter is named {} already", quote(name));
+            bail!("an adapter named {} is already loaded", quote(name));
         }
         self.apply(&mix, &mut |_| Ok(()))
     }
@@ -120,7 +120,7 @@ impl Deck {
         if let Some(file) = adopted_template(&config, &self.mix, Some(&self.model.tokenizer))? {
             config.chat_template = TemplateChoice::File(file);
         }
-        let encoder = Encoder::new(&self.model.tokenizer, &config, crate::data::now())?;
+        let encoder = Encoder::new(&self.model.tokenizer, &config, data::now())?;
         let request = Request::new(
             encoder.prompt(prompt)?,
             self.runner().attached,
@@ -169,7 +169,7 @@ impl Deck {
                     warnings.extend(advice);
                     let base_warning =
                         self.base_model_warning(name, &adapter).or_else(|| self.revision_warning(name, &adapter));
-                    warnings.extend(adapter.passed_over_warning(name));
+                    warnings.extend(adapter.ignored_tensors_warning(name));
                     warnings.extend(base_warning.or_else(|| self.graph_warning(name, path)));
                     Arc::new(adapter)
                 }
@@ -224,9 +224,10 @@ impl Deck {
         self.model.set_modules(chosen.and_then(|path| self.loaded[path].modules.as_deref()))?;
         self.modules = wanted;
         Ok(match with_modules[..] {
-            [(name, _), _, ..] => {
-                Some(format!("several adapters bring new modules, and those of {} are in force", quote(name)))
-            }
+            [(name, _), _, ..] => Some(format!(
+                "several adapters have weights for the new modules, and those of {} are used",
+                quote(name)
+            )),
             _ => None,
         })
     }
@@ -238,7 +239,7 @@ impl Deck {
         if modules.is_some() && !Path::new(&adapter_path).join(file::CONFIG).exists() {
             return Ok(Adapter { method: "new modules", modules, ..Adapter::default() });
         }
-        // Shapes and names can be checked, and the registry shown, before the model has its weights.
+        // Shapes and names can be checked, and the targets shown, before the model has its weights.
         let device = self.model.compute().map_or(&Device::Cpu, |compute| &compute.device);
         Ok(Adapter {
             modules,
@@ -261,7 +262,7 @@ impl Deck {
         (!repo.is_revision(made_for)).then(|| {
             let loaded = repo.commit().unwrap_or_default();
             format!(
-                "{} was made for revision {} of the model, and this is {loaded}; `--model NAME@REVISION` takes another",
+                "{} was made for revision {} of the model, and this is {loaded}; `--model NAME@REVISION` chooses one",
                 quote(name),
                 quote(made_for)
             )

@@ -156,7 +156,7 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
         (&edit_tensors(|all| drop(all.pop())), "it has no tensor `base_model.model.model.layers.1."),
         (
             &edit_tensors(|all| all.push(("stray".into(), all[0].1.clone()))),
-            "1 tensor found no place in this model, such as stray",
+            "it has 1 tensor that no module of this model takes, such as stray",
         ),
         (&edit_tensors(|all| all[0].1 = (&all[0].1 * f64::NAN).unwrap()), "holds NaN"),
         (&edit_tensors(|all| all[0].1 = all[0].1.t().unwrap()), "it was made for another model"),
@@ -179,6 +179,39 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
     for (name, glob, value) in [("nobody", None, 1.0), ("good", None, f64::INFINITY), ("good", Some("*.q_prj"), 1.0)] {
         assert!(deck.set_scale(name, glob, value).is_err() && exact_logits(&deck) == before);
     }
+}
+
+/// Gemma 4 has a second embedding, for each layer's input, which its head is not tied to.
+#[test]
+fn a_tied_head_takes_an_adapters_copy_of_the_token_embedding_and_of_no_other() {
+    let source = case("../families/adapters/gemma4-lora");
+    for (table, expected) in
+        [("embed_tokens", &["embed_tokens", "lm_head"][..]), ("embed_tokens_per_layer", &["embed_tokens_per_layer"])]
+    {
+        let (mut deck, folder) = (current_deck("gemma4"), tempfile::tempdir().unwrap());
+        let module = deck.model.base_modules.tables().find(|module| module.leaf() == table).unwrap();
+        let file = TensorFile::open(&Path::new(&source).join(WEIGHTS)).unwrap();
+        let mut tensors: Vec<_> =
+            file.names().into_iter().map(|name| (name.clone(), file.read(&name).unwrap())).collect();
+        tensors.push((module.saved_weight_name(), (module.weight.values().unwrap() * 1.5).unwrap()));
+        write_tensors(&folder.path().join(WEIGHTS), &tensors).unwrap();
+        crate::files::copy(&Path::new(&source).join(CONFIG), &folder.path().join(CONFIG)).unwrap();
+        deck.load("a", folder.path()).unwrap();
+        let replaced = deck.adapter("a").unwrap().parts.iter().filter(|part| part.delta.replacement().is_some());
+        assert_eq!(replaced.map(|part| part.module.leaf()).collect::<Vec<_>>(), expected);
+    }
+}
+
+#[test]
+fn a_checkpoint_whose_embedding_is_a_scalar_is_refused() {
+    let (source, folder) = (case("models/llama"), tempfile::tempdir().unwrap());
+    for name in ["config.json", "tokenizer.json"] {
+        crate::files::copy(&Path::new(&source).join(name), &folder.path().join(name)).unwrap();
+    }
+    let scalar = Tensor::new(1f32, &Device::Cpu).unwrap();
+    scalar.save_safetensors("model.embed_tokens.weight", folder.path().join("model.safetensors")).unwrap();
+    let message = Model::load(&folder.path().to_string_lossy(), &Device::Cpu).unwrap_err().to_string();
+    assert!(message.contains("`model.embed_tokens.weight` is [], and its config says [387, 64]"), "{message}");
 }
 
 /// The expected figures are sacrebleu 2's and jiwer 4's.

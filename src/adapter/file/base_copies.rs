@@ -1,7 +1,7 @@
 //! Handles the copies of the embedding and the head that PEFT saves besides `modules_to_save`.
 //!
 //! It saves them when one has a LoRA or the vocabulary has been resized, and loads them over the base's. So a copy that
-//! differs from the base's weight becomes a part that is not trained, and any other is passed over.
+//! differs from the base's weight becomes a part that is not trained, and any other is ignored.
 
 use candle_core::{DType, Device, Tensor};
 
@@ -11,7 +11,8 @@ use crate::{
         BaseModules, Part,
         delta::{TokenRows, WholeWeight},
         peft_config::{MERGE_ADVICE, PeftConfig},
-        saved_modules::{TOKEN_ROWS, check_ids},
+        saved_modules::check_ids,
+        tensor_names::TOKEN_ROWS,
     },
     error::{Result, bail},
     graph::Parameter,
@@ -20,30 +21,29 @@ use crate::{
 
 /// Takes the copies out of the file, and gives the parts for those that differ.
 pub(super) fn take(config: &PeftConfig, base_modules: &BaseModules, file: &mut PendingTensors) -> Result<Vec<Part>> {
-    let (mut parts, mut of_embedding) = (Vec::new(), None);
+    let (mut parts, mut embedding_copy) = (Vec::new(), None::<Parameter>);
     for module in base_modules.tables() {
         let name = |suffix: &str| PeftConfig::tensor(module, suffix);
-        // A saved module's wrapper has the base's weight and the trained one once more.
+        // PEFT's wrapper of a saved module repeats the base's weight and the trained one under these names.
         for repeated in ["original_module.weight", "modules_to_save.weight", "modules_to_save.default.weight"] {
             let tensor = file.tensors.swap_remove(&name(repeated)).filter(|_| !repeated.starts_with("original"));
             if let Some(tensor) = tensor {
                 file.tensors.entry(name("weight")).or_insert(tensor);
             }
         }
-        if config.head_that_shares(base_modules).is_some_and(|head| head.id == module.id) {
+        if config.head_sharing_saved_embedding(base_modules).is_some_and(|head| head.id == module.id) {
             file.tensors.swap_remove(&name("weight"));
             continue;
         }
         if config.saves(module) {
             continue;
         }
-        let of_embedding_too = base_modules.embedding().filter(|_| module.is_tied_head());
-        let shared_ids = of_embedding_too.and_then(|embedding| config.trained_tokens(embedding, base_modules));
-        let ids = config.trained_tokens(module, base_modules).or(shared_ids);
-        // A tied head's trained rows are the embedding's once more.
-        if shared_ids.is_some() && ids == shared_ids {
+        let shared_ids = config.shared_tokens(module, base_modules);
+        // The file repeats the embedding's trained rows for a tied head.
+        if shared_ids.is_some() {
             file.tensors.swap_remove(&name(TOKEN_ROWS));
         }
+        let ids = shared_ids.or(config.trained_tokens(module, base_modules));
         let names = ["weight", "base_layer.weight", "token_adapter.base_layer.weight"].map(name);
         let own = names.into_iter().find(|name| file.shape(name).is_some());
         let copy = match own {
@@ -54,13 +54,18 @@ pub(super) fn take(config: &PeftConfig, base_modules: &BaseModules, file: &mut P
                 let differing = base.map(|base| if_different(values, &base, ids.unwrap_or_default())).transpose()?;
                 differing.flatten().map(|values| Parameter::holding(name, &values, false)).transpose()?
             }
-            None => of_embedding.take().filter(|_| module.is_tied_head()),
+            None => embedding_copy.clone().filter(|_| module.is_tied_head()),
         };
         let Some(copy) = copy else { continue };
         if config.use_dora && file.shape(&name("lora_magnitude_vector")).is_some() {
-            bail!("it has a {} of its own under a DoRA, which is not implemented; {MERGE_ADVICE}", quote(&module.path));
+            bail!(
+                "it both replaces {} and has a DoRA on it, which is not implemented; {MERGE_ADVICE}",
+                quote(&module.path)
+            );
         }
-        of_embedding = of_embedding.or(Some(copy.clone()));
+        if base_modules.embedding().is_some_and(|embedding| embedding.id == module.id) {
+            embedding_copy = Some(copy.clone());
+        }
         parts.push(Part::unscaled(module, WholeWeight(copy), false));
     }
     Ok(parts)

@@ -15,8 +15,8 @@ use crate::{
         Adapter, BaseModules,
         peft_config::{CONFIG, unimplemented_option},
     },
-    error::{Result, bail, input_error},
-    files::{Progress, Repo, TensorFile, file_name, read_json},
+    error::{Error, Result, bail, input_error},
+    files::{Progress, Repo, TensorFile, copy, file_name, read_json},
     text::display_path,
 };
 
@@ -41,7 +41,9 @@ impl AdapterFiles {
                 }
                 Some("bin" | "pt" | "pth" | "ckpt" | "pkl") => Err(pickle_error(path)),
                 _ if file_name(path) == CONFIG => Self::find(&path.with_file_name("").to_string_lossy(), progress),
-                _ => bail!("{} is no adapter: give its folder, or a .safetensors or .gguf file", display_path(path)),
+                _ => {
+                    bail!("{} is not an adapter: give its folder, or a .safetensors or .gguf file", display_path(path))
+                }
             };
         }
         let repo = Repo::open(name)?;
@@ -87,8 +89,8 @@ impl AdapterFiles {
     /// Copies a PEFT adapter's two files into a folder.
     pub fn copy_to(&self, folder: &Path) -> Result<()> {
         let Self::Safetensors { config, weights } = self else { return Ok(()) };
-        crate::files::copy(config, &folder.join(CONFIG))?;
-        crate::files::copy(weights, &folder.join(WEIGHTS))
+        copy(config, &folder.join(CONFIG))?;
+        copy(weights, &folder.join(WEIGHTS))
     }
 
     /// Loads the adapter onto a device, checking it against the base model's modules. With `trainable`, its parameters
@@ -103,7 +105,7 @@ impl AdapterFiles {
             }
         };
         let read = |name: String| tensors.read(&name).map(|tensor| (name, tensor));
-        let (passed_over, names): (Vec<_>, Vec<_>) =
+        let (ignored_tensors, names): (Vec<_>, Vec<_>) =
             tensors.names().into_iter().partition(|name| base_modules.is_not_loaded(name));
         let mut pending =
             PendingTensors { tensors: names.into_iter().map(read).collect::<Result<_>>()?, device, trainable };
@@ -115,18 +117,20 @@ impl AdapterFiles {
         let unimplemented = unimplemented_option(&settings);
         let adapter = reader(settings, base_modules, &mut pending).and_then(|adapter| pending.finish(adapter));
         let adapter = adapter.map_err(|error| {
-            unimplemented.map_or(error.clone(), |cause| cause.note(format_args!("As it is, {error}.")))
+            unimplemented.map_or(error.clone(), |cause| {
+                cause.note(format_args!("Loading it without that option failed: {error}."))
+            })
         });
         Ok(Adapter {
             base_model: self.base_model(),
             base_revision: self.base_revision(),
-            passed_over,
+            ignored_tensors,
             ..adapter.map_err(|error| error.within(display_path(&path.with_file_name(""))))?
         })
     }
 }
 
-fn pickle_error(path: &Path) -> crate::Error {
+fn pickle_error(path: &Path) -> Error {
     input_error!("{} is a pickle, which can run code when it is opened", display_path(path))
         .note("If you trust it, load it in PEFT and save it with `save_pretrained(folder, safe_serialization=True)`.")
 }

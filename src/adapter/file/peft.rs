@@ -10,16 +10,15 @@ use super::{base_copies, expert_layouts, pending::PendingTensors};
 use crate::{
     adapter::{
         Adapter, BaseModule, BaseModules, Kind, NativeScale, Part,
-        delta::{Bias, Dora, EmbeddingLora, Ia3, LoHa, LoKr},
+        delta::{Ia3, LoHa, LoKr},
         peft_config::{CONFIG, PeftConfig, RankedTarget},
-        saved_modules::ParameterSource,
         spellings,
     },
     config,
     error::{Result, bail},
     files::{write_json, write_tensors},
     graph::Parameter,
-    nn::{Delta, Factors},
+    nn::Delta,
     text::quote,
 };
 
@@ -63,8 +62,8 @@ pub(super) fn read(
         .chain(base_modules.embedding())
         .filter(|module| has_tensor(file, module, &is_adapter_tensor));
     let mut config = PeftConfig::parse(settings, adapted.map(|module| module.path.to_string()).collect())?;
-    config.add_loosely_named(base_modules, |name| file.shape(name).is_some());
-    // With `ensure_weight_tying`, a tied head has the embedding's LoRA once more, and need not be among the targets.
+    config.add_suffix_matches(base_modules, |name| file.shape(name).is_some());
+    // With `ensure_weight_tying`, the file repeats the embedding's LoRA for a tied head, which need not be a listed target.
     let tied_head = base_modules.head().filter(|head| config.ensure_weight_tying && head.is_tied_head());
     if let Some(head) = tied_head.filter(|head| file.shape(&PeftConfig::tensor(head, "lora_A.weight")).is_some()) {
         if file.trainable {
@@ -106,8 +105,7 @@ pub(super) fn read(
             LoadOnlyType::Ia3 => {
                 let (input, output) = module.widths();
                 let is_stored_as_row = file.shape(&PeftConfig::tensor(module, "ia3_l")) == Some(&[1, input]);
-                let on_input =
-                    feedforward.as_ref().map_or(is_stored_as_row, |all| all.iter().any(|other| other.id == module.id));
+                let on_input = feedforward.as_ref().map_or(is_stored_as_row, |all| module.is_among(all));
                 let vector = file.parameter(
                     &PeftConfig::tensor(module, "ia3_l"),
                     &if on_input { [1, input] } else { [output, 1] },
@@ -121,14 +119,14 @@ pub(super) fn read(
     Ok(Adapter { parts: [parts, saved, copies].concat(), method, ..Adapter::default() })
 }
 
-/// Whether the file has a tensor of the module's, for the rest of whose name `is_wanted` holds.
+/// Whether the file has a tensor of this module that `is_wanted`, which is given the name without the module's path.
 fn has_tensor(file: &PendingTensors, module: &BaseModule, is_wanted: &dyn Fn(&str) -> bool) -> bool {
     let prefix = PeftConfig::tensor(module, "");
     file.tensors.keys().any(|name| name.strip_prefix(&prefix).is_some_and(is_wanted))
 }
 
-/// A tensor's name as PEFT saves it today. Other tools and older versions leave out or repeat its prefix, keep the
-/// adapter's name or those of wrappers in it, spell the text tower's path otherwise, or end DoRA's magnitude with `.weight`.
+/// A tensor's name as PEFT saves it today. Other tools and older versions may drop or repeat the prefix, keep the
+/// adapter's name or a wrapper's, spell the text tower's path differently, or add `.weight` to DoRA's magnitude.
 fn standard_name(name: &str, base_modules: &BaseModules) -> String {
     const WRAPPERS: [&str; 3] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
     let mut parts: Vec<_> = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect();
@@ -153,92 +151,6 @@ fn standard_name(name: &str, base_modules: &BaseModules) -> String {
     };
     let prefix_parts = parts.iter().take_while(|part| ["module", "base_model", "model"].contains(part)).count();
     (0..=prefix_parts).find_map(|start| with_our_path(&parts[start..])).unwrap_or_else(|| name.into())
-}
-
-impl PeftConfig {
-    /// The full name in a PEFT file of a module's tensor, such as `lora_A.weight`.
-    pub fn tensor(module: &BaseModule, name: &str) -> String {
-        format!("base_model.model.{}.{name}", module.path)
-    }
-
-    /// The names of the A and the B of one of an adapter's `targets`. PEFT wraps a layer of experts once for each of its
-    /// weights that is a target, and gives no name but that of the wrapper.
-    pub fn factor_tensors<'a>(module: &BaseModule, mut targets: impl Iterator<Item = &'a BaseModule>) -> [String; 2] {
-        if module.is_embedding {
-            return ["lora_embedding_A", "lora_embedding_B"].map(|name| Self::tensor(module, name));
-        }
-        let parent = |module: &BaseModule| {
-            module.experts().and(module.path.rsplit_once('.')).map(|(parent, _)| parent.to_owned())
-        };
-        let path = match parent(module) {
-            Some(own) if targets.any(|other| other.id > module.id && parent(other).as_ref() == Some(&own)) => {
-                own + ".base_layer"
-            }
-            Some(own) => own,
-            None => module.path.to_string(),
-        };
-        ["A", "B"].map(|factor| format!("base_model.model.{path}.lora_{factor}.weight"))
-    }
-
-    /// The name of a trained bias, which depends on whether PEFT has wrapped its module.
-    pub fn bias_tensor(module: &BaseModule, wrapped: bool) -> String {
-        Self::tensor(module, if wrapped { "base_layer.bias" } else { "bias" })
-    }
-
-    /// Builds the LoRA or DoRA that this config describes, with any trained biases, modules and tokens. Both loading a file and creating a
-    /// new adapter use this, with different sources of parameters.
-    pub(in crate::adapter) fn build_lora(
-        self,
-        base_modules: &BaseModules,
-        get_parameter: ParameterSource,
-    ) -> Result<Adapter> {
-        let targets = self.targets(base_modules)?;
-        let mut parts = Vec::new();
-        for &RankedTarget { module, rank, alpha } in &targets {
-            let (input, output) = module.widths();
-            let scale = (alpha / if self.use_rslora { (rank as f64).sqrt() } else { rank as f64 }) as f32;
-            let [a, b] = Self::factor_tensors(module, targets.iter().map(|target| target.module));
-            let ranks = rank.saturating_mul(module.experts().unwrap_or(1));
-            let factors = Factors { a: get_parameter(&a, &[ranks, input])?, b: get_parameter(&b, &[output, ranks])? };
-            let delta: Arc<dyn Delta> = match self.use_dora {
-                true => Arc::new(Dora::new(
-                    factors,
-                    get_parameter(&Self::tensor(module, "lora_magnitude_vector"), &[output])?,
-                    scale,
-                )),
-                false if module.is_embedding => Arc::new(EmbeddingLora(factors)),
-                false => Arc::new(factors),
-            };
-            parts.push(Part {
-                module: module.clone(),
-                delta,
-                is_bias: false,
-                rank: Some(rank),
-                native_scale: NativeScale::lora(scale),
-            });
-        }
-        for (module, base) in base_modules.modules.iter().filter_map(|module| Some((module, module.bias.as_ref()?))) {
-            let wrapped = targets.iter().any(|target| target.module.id == module.id);
-            let is_trained = self.bias == config::Bias::All || self.bias == config::Bias::LoraOnly && wrapped;
-            if is_trained && !self.saves(module) {
-                parts.push(Part::unscaled(
-                    module,
-                    Bias(get_parameter(&Self::bias_tensor(module, wrapped), base.shape())?),
-                    true,
-                ));
-            }
-        }
-        parts.extend(self.saved_parts(base_modules, get_parameter)?);
-        parts.extend(self.token_parts(base_modules, get_parameter)?);
-        let method = if self.use_dora {
-            "DoRA"
-        } else if self.use_rslora {
-            "rsLoRA"
-        } else {
-            "LoRA"
-        };
-        Ok(Adapter { parts, method, lora: Some(self), ..Adapter::default() }.sorted())
-    }
 }
 
 /// Takes a module's four LoHa factors from the file.
@@ -268,7 +180,7 @@ fn read_lokr(module: &BaseModule, rank: usize, file: &mut PendingTensors) -> Res
     let widths = (outer.shape()[1] * inner.shape()[1], outer.shape()[0] * inner.shape()[0]);
     if widths != module.widths() {
         bail!(
-            "its factors for {} make a layer of {widths:?}, not {:?}: it was made for another model",
+            "its factors for {} give the input and output sizes {widths:?}, not {:?}: it was made for another model",
             module.path,
             module.widths()
         );

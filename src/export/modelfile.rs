@@ -1,6 +1,6 @@
-//! Writes the Modelfile with which Ollama imports a GGUF file.
+//! Writes the Modelfile with which Ollama imports a GGUF file or a merged model's folder.
 //!
-//! Ollama does not run the file's Jinja template, and needs one in Go's syntax. That is made from what the Jinja
+//! Ollama does not run a GGUF file's Jinja template, and needs one in Go's syntax. That is made from what the Jinja
 //! template writes around each turn, and is kept only if the two agree on a longer conversation.
 
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use crate::{
 
 /// What a chat template writes around the turns of a conversation that ends in a user's turn.
 #[derive(PartialEq)]
-struct Frame {
+struct TurnFormat {
     /// All that comes before the first user's text, if there is no system prompt.
     opening: String,
     /// What comes before a system prompt, and between it and the first user's text, if the template takes one there.
@@ -39,7 +39,7 @@ fn text_around(encoder: &Encoder, roles: &[&str]) -> Option<Vec<String>> {
     Some(pieces)
 }
 
-impl Frame {
+impl TurnFormat {
     fn of(encoder: &Encoder) -> Option<Self> {
         let turns = ["user", "assistant", "user", "assistant", "user"];
         let [opening, before_reply, after_reply, _, _, ending] = text_around(encoder, &turns)?.try_into().ok()?;
@@ -100,15 +100,12 @@ impl Modelfile {
     pub fn new(encoder: &Encoder, gguf: &Path, adds_bos: bool) -> Self {
         let bos = encoder.tokenizer.bos().filter(|_| adds_bos).unwrap_or_default();
         let template = match encoder.template_source() {
-            Some(_) => Frame::of(encoder).map(|frame| frame.to_go(bos)),
+            Some(_) => TurnFormat::of(encoder).map(|format| format.to_go(bos)),
             None => Some("{{ .Prompt }}".into()),
         };
         let mut text = format!("FROM {}\n", quoted(&format!("./{}", file_name(gguf))));
         text.extend(template.iter().map(|template| format!("TEMPLATE {}\n", quoted(template))));
-        text.extend(encoder.system_prompt.iter().map(|system| format!("SYSTEM {}\n", quoted(system))));
-        for &id in &encoder.stops {
-            text += &format!("PARAMETER stop {}\n", quoted(&encoder.tokenizer.decode(&[id], true)));
-        }
+        text += &system_and_stops(encoder);
         // Ollama's default penalty would harm a model that was trained to copy from its prompt.
         text += "PARAMETER repeat_penalty 1\n";
         Self { text, lacks_template: template.is_none() }
@@ -134,8 +131,20 @@ impl Modelfile {
     }
 }
 
+/// The text of the Modelfile inside a merged model's folder.
+pub fn for_folder(encoder: &Encoder) -> String {
+    format!("FROM .\n{}", system_and_stops(encoder))
+}
+
+/// The lines that give the system prompt and the stop tokens.
+fn system_and_stops(encoder: &Encoder) -> String {
+    let system = encoder.system_prompt.iter().map(|system| format!("SYSTEM {}\n", quoted(system)));
+    let stop = |&id: &u32| format!("PARAMETER stop {}\n", quoted(&encoder.tokenizer.decode(&[id], true)));
+    system.chain(encoder.stops.iter().map(stop)).collect()
+}
+
 /// Text as a Modelfile's string. That has no escape for three quotes in a row, so a space goes after every second one.
-pub fn quoted(text: &str) -> String {
+fn quoted(text: &str) -> String {
     let mut inner = String::new();
     for character in text.chars() {
         if character == '"' && inner.ends_with("\"\"") {
