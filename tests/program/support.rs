@@ -222,6 +222,21 @@ impl Project {
     }
 }
 
+/// Empties a project's queue and stops its runs when it is dropped, so that a failed test leaves no process behind.
+pub struct StopOnDrop<'a>(pub &'a Project);
+
+impl Drop for StopOnDrop<'_> {
+    fn drop(&mut self) {
+        let succeeds = |words: &str| self.0.command(words).output().is_ok_and(|output| output.status.success());
+        while succeeds("queue cancel 1 runs") {}
+        // Each run is named, because a bare `stop` refuses to choose among several. That one finds a run of a sweep.
+        for name in self.0.names("runs").iter().filter(|name| self.0.path(&format!("runs/{name}/lock")).exists()) {
+            succeeds(&format!("stop runs/{name}"));
+        }
+        succeeds("stop");
+    }
+}
+
 /// Asserts that two JSON numbers agree within a relative `tolerance`.
 #[track_caller]
 pub fn assert_close(found: &Value, expected: &Value, tolerance: f64, what: &str) {

@@ -14,15 +14,6 @@ use crate::{support::*, terminal::Terminal};
 const ENDLESS: &str =
     "max_steps: 1000000\nlr_scheduler_type: constant\nlearning_rate: 0.01\nval_rows: 3\nsave_steps: 10";
 
-/// Ends a test's endless run, even if the test fails.
-struct StopOnDrop<'a>(&'a Project);
-
-impl Drop for StopOnDrop<'_> {
-    fn drop(&mut self) {
-        let _ = self.0.command("stop").output();
-    }
-}
-
 /// The mix's loss and the base model's, as the Mixer shows them, or `None` while they are not on screen.
 fn losses(screen: &str) -> Option<(f64, f64)> {
     let (before, after) = screen.split_once(" · base ")?;
