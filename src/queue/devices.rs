@@ -29,7 +29,7 @@ impl Devices {
     /// The slots in which a run may start now, apart from those that the scheduler has `taken` itself.
     ///
     /// A GPU is free if no run of this user trains on it and half of its memory is unused. The CPU is free if no run in
-    /// the folder `runs` trains on this host's.
+    /// the folder `runs` trains on this host's CPU.
     pub(super) fn free_slots(&self, taken: &[Slot], runs: &Path) -> Vec<Slot> {
         let mut slots: Vec<Slot> = match self {
             Self::Given(gpus) if gpus.is_empty() => vec![None],
@@ -50,7 +50,9 @@ impl Devices {
         };
         // A GPU that is given twice takes two runs.
         for slot in taken {
-            slots.iter().position(|free| free == slot).map(|index| slots.remove(index));
+            if let Some(index) = slots.iter().position(|free| free == slot) {
+                slots.remove(index);
+            }
         }
         slots
     }

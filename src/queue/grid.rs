@@ -16,6 +16,7 @@ use crate::{
     config::{Experiment, Setting},
     data::fingerprint,
     error::{Result, bail},
+    files::file_name,
     random::short_hash,
     runs::{self, READER_VERSION},
     text::quote,
@@ -40,7 +41,9 @@ impl Grid {
             _ => false,
         };
         if !halve_at.windows(2).all(is_in_order) {
-            bail!("the places to halve at must rise, and be all steps or all shares of the run");
+            bail!(
+                "the values to halve at must rise, and be all steps (100,200) or all fractions of the run (0.25,0.5)"
+            );
         }
         // Unreadable data gets an empty hash here, so that only the points that use it fail, when they are trained.
         let mut data_hashes = HashMap::new();
@@ -74,7 +77,7 @@ impl Grid {
             Ok(point)
         };
         let mut points: Vec<Point> = combinations(axes)?.into_iter().map(point).collect::<Result<_>>()?;
-        let runs: BTreeSet<_> = points.iter().map(|point| crate::files::file_name(&point.run)).collect();
+        let runs: BTreeSet<_> = points.iter().map(|point| file_name(&point.run)).collect();
         let file =
             folder.join(format!(".halving-{}.json", short_hash(&serde_json::json!([halve_at, runs]).to_string())));
         let halving = (!halve_at.is_empty()).then(|| Halving { at: halve_at.into(), file });
@@ -86,7 +89,7 @@ impl Grid {
     pub fn create_folder(&mut self, experiment: &Experiment) -> Result<()> {
         let copies = experiment.copy_files(&self.folder)?;
         self.points.iter_mut().for_each(|point| point.use_copies(&copies));
-        let runs = self.points.iter().map(|point| crate::files::file_name(&point.run)).collect();
+        let runs = self.points.iter().map(|point| file_name(&point.run)).collect();
         self.points.first().and_then(|point| point.halving.as_ref()).map_or(Ok(()), |halving| halving.begin(runs))
     }
 }
@@ -99,7 +102,7 @@ fn combinations(axes: &[String]) -> Result<Vec<Vec<Setting>>> {
         let settings = split_outside_quotes(listed, ',').into_iter().map(|value| format!("{key}={value}").parse());
         let settings = settings.collect::<Result<Vec<Setting>>>()?;
         if points.len() * settings.len() > MAX_POINTS {
-            bail!("the grid has more than {MAX_POINTS} points");
+            bail!("the grid has more than {MAX_POINTS} combinations: give it fewer values");
         }
         let repeats_value = settings.iter().map(ToString::to_string).collect::<HashSet<_>>().len() < settings.len();
         if repeats_value || points[0].iter().any(|earlier| earlier.covers(key)) {
@@ -113,7 +116,7 @@ fn combinations(axes: &[String]) -> Result<Vec<Vec<Setting>>> {
     Ok(points)
 }
 
-/// The axes on one line, such as `lora.r=8,32 seed=1,2`.
+/// Splits the axes that are written on one line, such as `lora.r=8,32 seed=1,2`.
 pub fn split_axes(line: &str) -> Vec<String> {
     let mut axes: Vec<String> = Vec::new();
     for word in split_outside_quotes(line, ' ').into_iter().filter(|word| !word.is_empty()) {

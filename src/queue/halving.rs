@@ -1,4 +1,4 @@
-//! Successive halving: a grid's runs all stop at set points, and only the better half goes on from each.
+//! Successive halving: a grid's runs all stop at set steps, and only the better half goes on from each.
 //!
 //! A stopped run resumes exactly, and keeps its whole schedule, so a run that goes on is the same as one trained alone.
 //! The decisions are kept in the sweep's folder, so running the sweep again repeats none of them.
@@ -29,7 +29,7 @@ pub struct Halving {
 struct Decisions {
     /// The names of the grid's runs.
     runs: Vec<String>,
-    /// For each place that has been passed, the names of the runs dropped there.
+    /// For each halving that has been decided, the names of the runs dropped there.
     dropped: Vec<Vec<String>>,
 }
 
@@ -43,16 +43,17 @@ impl Halving {
         read_json(&self.file).unwrap_or_default()
     }
 
-    pub fn has_dropped(&self, run: &Path) -> bool {
-        self.decisions().dropped.concat().contains(&file_name(run))
+    /// The folder names of the runs that have been dropped so far. Each call reads the file.
+    pub fn dropped_runs(&self) -> HashSet<String> {
+        self.decisions().dropped.into_iter().flatten().collect()
     }
 
-    /// The next place to stop at, with its index.
+    /// The index of the next halving, and where the runs stop for it.
     pub fn next_stop(&self) -> Option<(usize, StopAt)> {
         self.at.iter().copied().enumerate().nth(self.decisions().dropped.len())
     }
 
-    /// Drops the worse half of the `stopped` runs, which have come to the place with this index, unless that has been
+    /// Drops the worse half of the `stopped` runs, which have reached the halving with this index, unless that has been
     /// done. Runs that early stopping has finished are ranked with them. With an odd number, the middle one goes on.
     pub fn decide(&self, index: usize, stopped: &[&Path]) -> Result<()> {
         let mut decisions = self.decisions();
@@ -68,7 +69,7 @@ impl Halving {
         ranked.sort_by(|(a_name, a), (b_name, b)| a.compare(b).then(a_name.cmp(b_name)));
         let worse = ranked.split_off(ranked.len().div_ceil(2));
         decisions.dropped.push(worse.into_iter().map(|(name, _)| name).collect());
-        // The last run has no rival to stop for.
+        // A single run has nothing to be compared with, so it skips the later halvings.
         if ranked.len() <= 1 {
             decisions.dropped.resize(self.at.len(), Vec::new());
         }

@@ -6,6 +6,7 @@
 //! schedules a queue of its own in the foreground.
 
 mod devices;
+mod entry;
 mod grid;
 mod halving;
 mod point;
@@ -13,10 +14,11 @@ mod scheduler;
 mod store;
 
 pub use devices::Devices;
+pub use entry::{Entry, EntryState, QueueEvent};
 pub use grid::{Grid, split_axes};
-pub use point::{COPIES_FLAG, HASH_FLAG, Point, STOP_AT_FLAG, hash_of};
-pub use scheduler::{QueueEvent, schedule};
-pub use store::{Entry, EntryState, Queue};
+pub use point::{COPIES_FLAG, HASH_FLAG, Point, STOP_AT_FLAG, Unfinished, hash_of};
+pub use scheduler::schedule;
+pub use store::Queue;
 
 // A viewer imports this from here, and does not depend on `train`.
 pub use crate::train::StopAt;

@@ -2,7 +2,10 @@
 //!
 //! It may start hours later, after the config files have been edited, so it reads copies of them.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+};
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -11,11 +14,13 @@ use super::halving::Halving;
 use crate::{
     config::{DeviceChoice, Experiment, sweep_settings},
     error::Result,
+    files::file_name,
     random::short_hash,
     runs::{Record, Status},
+    train::StopAt,
 };
 
-/// The hidden flag by which a run refuses to start unless its settings and its data have a [`hash_of`].
+/// The hidden flag by which a run refuses to start unless its settings and its data have the given [`hash_of`].
 pub const HASH_FLAG: &str = "sweep-hash";
 /// The hidden flag that makes a run read its config files from their copies in a folder.
 pub const COPIES_FLAG: &str = "config-copies";
@@ -58,8 +63,30 @@ impl Point {
         Record::read(&self.run).is_ok_and(|record| record.status == Status::Finished)
     }
 
-    /// Whether successive halving has dropped it.
-    pub fn is_dropped(&self) -> bool {
-        self.halving.as_ref().is_some_and(|halving| halving.has_dropped(&self.run))
+    /// The index of its grid's next halving, and where it stops for that.
+    pub(super) fn next_halving(&self) -> Option<(usize, StopAt)> {
+        self.halving.as_ref()?.next_stop()
+    }
+}
+
+/// The points whose runs have not finished.
+pub struct Unfinished<'a> {
+    /// Those that are still to be trained.
+    pub pending: Vec<&'a Point>,
+    /// Those that successive halving has dropped.
+    pub dropped: Vec<&'a Point>,
+}
+
+impl<'a> Unfinished<'a> {
+    /// Sorts out `points`, and keeps their order. Each grid's halving decisions are read once.
+    pub fn among(points: &'a [Point]) -> Self {
+        let mut dropped_runs = HashMap::new();
+        let (dropped, pending) = points.iter().filter(|point| !point.is_finished()).partition(|point| {
+            point.halving.as_ref().is_some_and(|halving| {
+                let names = dropped_runs.entry(halving.file.clone()).or_insert_with(|| halving.dropped_runs());
+                names.contains(&file_name(&point.run))
+            })
+        });
+        Self { pending, dropped }
     }
 }

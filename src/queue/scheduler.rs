@@ -1,8 +1,8 @@
 //! Trains a queue's runs on this machine, each in a child process.
 //!
-//! What has become of a run is read from its folder, so a new scheduler takes over from one that was killed, and waits for
-//! the children that this has left. The signals that stop a run are passed on to the children as SIGTERM, so they save
-//! before they stop, and stay queued. SIGHUP is ignored.
+//! What has become of a run is read from its folder, so a new scheduler takes over from one that was killed, and waits
+//! for the children that the old one has left. The signals that stop a run are passed on to the children as SIGTERM, so
+//! they save before they stop, and stay queued. SIGHUP is ignored.
 
 use std::{
     fs::File,
@@ -16,44 +16,21 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{
     devices::{Devices, Slot},
+    entry::{Entry, EntryState, Exit, QueueEvent, SchedulerMode},
     point::{Point, STOP_AT_FLAG},
-    store::{Entry, EntryState, Queue},
+    store::Queue,
 };
 use crate::{
     engine::{ChildError, GpuLock},
     error::{Error, FileResult, Result},
+    files::{file_name, this_program},
     model::gpu::VISIBLE,
-    runs::{self, Record, Status},
-    train::STOP_SIGNALS,
+    runs::{self, Record},
+    train::{STOP_SIGNALS, folder},
 };
 
 /// How often the queue's file and the devices are looked at while no child ends.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-/// In the background, a run fails when it has been killed this many times in a row without saving a new step.
-const MAX_KILLS: usize = 3;
-
-/// Something that has happened to a point.
-pub enum QueueEvent {
-    Started(Slot),
-    Ended(Status),
-    /// It has stopped at this step, to be compared with the others.
-    AtHalving(usize),
-    Dropped,
-    Failed(String),
-}
-
-impl std::fmt::Display for QueueEvent {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Started(None) => f.write_str("training"),
-            Self::Started(Some(gpu)) => write!(f, "training on GPU {gpu}"),
-            Self::Ended(status) => f.write_str(status.name()),
-            Self::AtHalving(step) => write!(f, "waits at step {step} to be compared"),
-            Self::Dropped => f.write_str("dropped, as one of the worse half"),
-            Self::Failed(error) => f.write_str(error),
-        }
-    }
-}
 
 /// A process that is training a point.
 struct Trainer {
@@ -61,16 +38,8 @@ struct Trainer {
     slot: Slot,
     child: Child,
     error: ChildError,
-    /// The child takes its own only once it has loaded the model.
+    /// Reserves the GPU from the start, because the child takes its own lock only once it has loaded the model.
     _gpu: Option<GpuLock>,
-}
-
-/// How a child has ended.
-enum Exit {
-    Success,
-    Error(String),
-    /// It was ended by a signal, or it was another scheduler's child.
-    Unexplained,
 }
 
 struct Scheduler<'a> {
@@ -81,8 +50,8 @@ struct Scheduler<'a> {
     stop_signal: Option<i32>,
 }
 
-/// Trains the queue's runs until none is left, and returns the signal that stopped it before that, if one did. It returns
-/// at once if the queue has a scheduler already.
+/// Trains the queue's runs until none is left, and returns the signal that stopped it before that, if one did. It
+/// returns at once if the queue has a scheduler already.
 pub fn schedule(queue: &Queue, devices: &Devices, on_event: &mut dyn FnMut(&Point, QueueEvent)) -> Result<Option<i32>> {
     let mut lock = queue.lock_scheduler()?;
     let mut scheduler = Scheduler { queue, devices, on_event, trainers: Vec::new(), stop_signal: None };
@@ -99,8 +68,9 @@ pub fn schedule(queue: &Queue, devices: &Devices, on_event: &mut dyn FnMut(&Poin
         while lock.is_some() {
             if Instant::now() >= next_poll || scheduler.trainers.iter_mut().any(Trainer::has_ended) {
                 next_poll = Instant::now() + POLL_INTERVAL;
-                queue.edit(|entries| {
-                    // The lock goes while no entry can be added, so whoever adds one knows to start a new scheduler.
+                queue.edit_as_scheduler(|entries| {
+                    // The scheduler's lock is released during an edit, when no entry can be added. Whoever adds the
+                    // next one therefore sees that it must start a new scheduler.
                     if scheduler.advance(entries)? {
                         lock = None;
                     }
@@ -119,6 +89,7 @@ impl Scheduler<'_> {
     /// Records the runs that have ended, and starts others. Returns whether the scheduler is done.
     fn advance(&mut self, entries: &mut Vec<Entry>) -> Result<bool> {
         let mut ended: Vec<_> = self.trainers.extract_if(.., Trainer::has_ended).collect();
+        let mode = self.mode();
         entries.retain_mut(|entry| {
             let EntryState::Started(from_step) = entry.state else { return true };
             let is_its = |trainer: &Trainer| trainer.run == entry.point.run;
@@ -126,10 +97,13 @@ impl Scheduler<'_> {
                 return true;
             }
             let exit = ended.iter().position(is_its).map_or(Exit::Unexplained, |index| ended.remove(index).exit());
-            self.settle(entry, from_step, exit)
+            let (stays, event) = entry.record_exit(from_step, exit, mode);
+            (self.on_event)(&entry.point, event);
+            stays
         });
         let is_cancelled = |trainer: &&Trainer| entries.iter().all(|entry| entry.point.run != trainer.run);
         self.trainers.iter().filter(is_cancelled).for_each(Trainer::stop);
+        ended.iter().filter(is_cancelled).for_each(|trainer| folder::remove_if_never_begun(&trainer.run));
         if self.stop_signal.is_none() {
             self.halve(entries)?;
             self.start_waiting(entries);
@@ -137,33 +111,12 @@ impl Scheduler<'_> {
         Ok(self.trainers.is_empty() && (self.stop_signal.is_some() || !entries.iter().any(Entry::is_open)))
     }
 
-    /// Updates an entry whose process has ended. Returns whether it stays in the queue.
-    fn settle(&mut self, entry: &mut Entry, from_step: usize, exit: Exit) -> bool {
-        let record = Record::read(&entry.point.run).ok();
-        let (status, step) = record.as_ref().map_or((Status::Stopped, 0), |record| (record.status, record.step));
-        let stop = entry.point.halving.as_ref().and_then(|halving| halving.next_stop());
-        let reached = stop.filter(|(_, at)| record.as_ref().is_some_and(|record| step >= at.step(record.total_steps)));
-        let is_background = matches!(self.devices, Devices::Free);
-        let failure = |error: String| (Some(EntryState::Failed(error.clone())), QueueEvent::Failed(error));
-        entry.kills = if step > from_step { 1 } else { entry.kills + 1 };
-        let (state, event) = match (exit, status, reached) {
-            (_, Status::Finished, _) => (None, QueueEvent::Ended(status)),
-            _ if self.stop_signal.is_some() => {
-                entry.kills = 0;
-                (Some(EntryState::Waiting), QueueEvent::Ended(status))
-            }
-            (Exit::Error(error), ..) => failure(error),
-            (_, Status::Stopped, Some((index, _))) => (Some(EntryState::AtHalving(index)), QueueEvent::AtHalving(step)),
-            (Exit::Success, ..) => (None, QueueEvent::Ended(status)),
-            (_, Status::Stopped, _) if is_background && step > from_step => (None, QueueEvent::Ended(status)),
-            (_, Status::Failed, _) => failure(record.and_then(|record| record.error).unwrap_or_default()),
-            _ if is_background && entry.kills < MAX_KILLS => {
-                (Some(EntryState::Waiting), QueueEvent::Ended(Status::Interrupted))
-            }
-            _ => failure("it was killed".into()),
-        };
-        (self.on_event)(&entry.point, event);
-        state.map(|state| entry.state = state).is_some()
+    fn mode(&self) -> SchedulerMode {
+        match self.devices {
+            _ if self.stop_signal.is_some() => SchedulerMode::Stopping,
+            Devices::Free => SchedulerMode::Background,
+            Devices::Given(_) => SchedulerMode::Foreground,
+        }
     }
 
     /// Drops the worse half of each grid whose runs have all come to the same stop, and lets the others go on.
@@ -181,7 +134,10 @@ impl Scheduler<'_> {
                 continue;
             }
             halving.decide(index, &members().map(|entry| &*entry.point.run).collect::<Vec<&Path>>())?;
-            for dropped in entries.extract_if(.., |entry| is_member(entry) && entry.point.is_dropped()) {
+            let dropped_runs = halving.dropped_runs();
+            let is_dropped =
+                |entry: &mut Entry| is_member(entry) && dropped_runs.contains(&file_name(&entry.point.run));
+            for dropped in entries.extract_if(.., is_dropped) {
                 (self.on_event)(&dropped.point, QueueEvent::Dropped);
             }
             entries.iter_mut().filter(|entry| is_member(entry)).for_each(|entry| entry.state = EntryState::Waiting);
@@ -194,8 +150,8 @@ impl Scheduler<'_> {
         if entries.iter().all(|entry| entry.state != EntryState::Waiting) {
             return;
         }
-        let (taken, fits): (Vec<_>, _) =
-            (self.trainers.iter().map(|trainer| trainer.slot).collect(), self.devices.fit());
+        let taken: Vec<_> = self.trainers.iter().map(|trainer| trainer.slot).collect();
+        let fits = self.devices.fit();
         for slot in self.devices.free_slots(&taken, self.queue.runs_folder()) {
             let is_next = |entry: &&mut Entry| entry.state == EntryState::Waiting && fits(entry.point.device, slot);
             let Some(entry) = entries.iter_mut().find(is_next) else { continue };
@@ -221,10 +177,9 @@ impl Trainer {
         let log_file = std::fs::create_dir_all(&point.run)
             .and_then(|()| File::options().create(true).append(true).open(&log))
             .writing(&log)?;
-        let mut command = Command::new(crate::files::this_program()?);
+        let mut command = Command::new(this_program()?);
         command.args(&point.arguments).stdin(Stdio::null()).stderr(log_file);
-        let stop = point.halving.as_ref().and_then(|halving| halving.next_stop());
-        command.args(stop.map(|(_, at)| format!("--{STOP_AT_FLAG}={at}")));
+        command.args(point.next_halving().map(|(_, at)| format!("--{STOP_AT_FLAG}={at}")));
         if let Some(gpu) = slot {
             // The ordinal counts the GPUs that this process can see, which CUDA_VISIBLE_DEVICES may already limit.
             let nth_visible = |list: String| list.split(',').nth(gpu).unwrap_or_default().into();

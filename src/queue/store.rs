@@ -1,19 +1,24 @@
 //! The queue's file, and the edits that users make to it. Each edit is made under a lock and written atomically.
 
 use std::{
+    collections::HashSet,
     fs::{self, File, TryLockError},
     path::{Path, PathBuf},
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::{grid::Grid, point::Point};
+use super::{
+    entry::{Entry, EntryState, Exit, SchedulerMode},
+    grid::Grid,
+    point::{Point, Unfinished},
+};
 use crate::{
     config::Experiment,
     engine::detached_command,
     error::{Error, FileResult, Result, bail},
     files::{file_name, read_json, write_json},
-    runs::{Record, Status, Worker},
+    runs::Worker,
     text::display_path,
     train::{StopAt, folder},
 };
@@ -33,27 +38,7 @@ pub struct Queue {
     runs: PathBuf,
 }
 
-/// A run in the queue. It leaves when it has finished, or has been stopped, dropped or cancelled.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
-    pub point: Point,
-    pub state: EntryState,
-    /// How many times in a row it has been killed without saving a new step.
-    pub(super) kills: usize,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum EntryState {
-    Waiting,
-    /// Its process was started when the run had saved this many steps.
-    Started(usize),
-    /// It has stopped at the place with this index, and waits to be compared with the other runs of its grid.
-    AtHalving(usize),
-    /// It stays in the queue with this error until it is cancelled.
-    Failed(String),
-}
-
+/// The contents of the queue's file.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Stored {
     format: u64,
@@ -62,30 +47,6 @@ struct Stored {
     /// Where the queue was, since the entries' paths are absolute.
     folder: PathBuf,
     entries: Vec<Entry>,
-}
-
-impl EntryState {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Waiting => "waiting",
-            Self::Started(_) => "training",
-            Self::AtHalving(_) => "at halving",
-            Self::Failed(_) => "failed",
-        }
-    }
-}
-
-impl Entry {
-    /// Whether the scheduler has anything left to do for it.
-    pub fn is_open(&self) -> bool {
-        !matches!(self.state, EntryState::Failed(_))
-    }
-
-    /// Whether any process is loading or training its run.
-    pub(super) fn has_trainer(&self) -> bool {
-        let run = &self.point.run;
-        Worker::starting(run).is_some() || Record::read(run).is_ok_and(|record| record.status == Status::Running)
-    }
 }
 
 impl Queue {
@@ -127,7 +88,22 @@ impl Queue {
 
     /// The entries, in the order in which they are trained.
     pub fn entries(&self) -> Result<Vec<Entry>> {
-        Ok(self.read()?.entries)
+        let mut entries = self.read()?.entries;
+        self.record_unseen_exits(&mut entries);
+        Ok(entries)
+    }
+
+    /// If there is no scheduler, updates the entries whose processes have ended, as the next scheduler would.
+    fn record_unseen_exits(&self, entries: &mut Vec<Entry>) {
+        if !entries.iter().any(|entry| matches!(entry.state, EntryState::Started(_))) || self.has_scheduler() {
+            return;
+        }
+        entries.retain_mut(|entry| match entry.state {
+            EntryState::Started(from_step) if !entry.has_trainer() => {
+                entry.record_exit(from_step, Exit::Unexplained, SchedulerMode::Background).0
+            }
+            _ => true,
+        });
     }
 
     fn open_lock(&self, name: &str) -> Result<File> {
@@ -150,21 +126,27 @@ impl Queue {
         Ok(result)
     }
 
-    /// Changes the entries while no other process can.
-    pub(super) fn edit<T>(&self, edit: impl FnOnce(&mut Vec<Entry>) -> Result<T>) -> Result<T> {
+    /// Changes the entries as they are stored, while no other process can.
+    pub(super) fn edit_as_scheduler<T>(&self, edit: impl FnOnce(&mut Vec<Entry>) -> Result<T>) -> Result<T> {
         self.edit_stored(|stored| edit(&mut stored.entries))
     }
 
-    /// Appends the points that are not finished, dropped or queued already, and returns how many those are.
+    /// Changes the entries as [`Self::entries`] lists them, while no other process can.
+    fn edit<T>(&self, edit: impl FnOnce(&mut Vec<Entry>) -> Result<T>) -> Result<T> {
+        self.edit_stored(|stored| {
+            self.record_unseen_exits(&mut stored.entries);
+            edit(&mut stored.entries)
+        })
+    }
+
+    /// Appends the points that are not finished, dropped or queued already, and returns how many it has appended.
     pub fn add(&self, points: &[Point]) -> Result<usize> {
         self.edit(|entries| {
-            let runs: std::collections::HashSet<_> = points.iter().map(|point| &point.run).collect();
+            let runs: HashSet<_> = points.iter().map(|point| &point.run).collect();
             entries.retain(|entry| entry.is_open() || !runs.contains(&entry.point.run));
-            let queued: std::collections::HashSet<_> = entries.iter().map(|entry| entry.point.run.clone()).collect();
-            let new = points
-                .iter()
-                .filter(|point| !queued.contains(&point.run) && !point.is_finished() && !point.is_dropped());
-            entries.extend(new.map(|point| Entry { point: point.clone(), state: EntryState::Waiting, kills: 0 }));
+            let queued: HashSet<_> = entries.iter().map(|entry| entry.point.run.clone()).collect();
+            let new = Unfinished::among(points).pending.into_iter().filter(|point| !queued.contains(&point.run));
+            entries.extend(new.cloned().map(Entry::waiting));
             Ok(entries.len() - queued.len())
         })
     }
@@ -176,7 +158,7 @@ impl Queue {
         queue.read()?;
         let points = if axes.is_empty() {
             if !halve_at.is_empty() {
-                bail!("halving compares the runs of a grid, so it needs one");
+                bail!("halving compares the runs of a grid, so give a grid too, such as learning_rate=1e-4,3e-4");
             }
             let copies = experiment.copy_files(&queue.path(""))?;
             let run = folder::reserve(experiment)?;
@@ -192,7 +174,8 @@ impl Queue {
         queue.start().map(|()| added)
     }
 
-    /// Takes the entry of this run out of the queue. If it is training, it is saved and stopped.
+    /// Takes the entry of this run out of the queue. If it is training, it is saved and stopped. If it has stored
+    /// nothing, as when it failed to start, its folder is removed.
     pub fn cancel(&self, run: &Path) -> Result<()> {
         self.edit(|entries| {
             let Some(index) = entries.iter().position(|entry| entry.point.run == run) else { return Ok(()) };
@@ -200,8 +183,10 @@ impl Queue {
             if entry.is_open() && entry.has_trainer() {
                 return folder::request_stop(run);
             }
-            // This removes only the empty folder of a run that never began.
-            let _ = entry.is_open().then(|| fs::remove_dir(run));
+            // A queue that has been copied still names the runs of the original, which are not its to remove.
+            if run.canonicalize().is_ok_and(|run| self.runs.canonicalize().is_ok_and(|runs| run.starts_with(runs))) {
+                folder::remove_if_never_begun(run);
+            }
             Ok(())
         })
     }
@@ -223,7 +208,7 @@ impl Queue {
         let _ = fs::remove_dir(self.path(""));
     }
 
-    /// The right to schedule this queue, unless another process has it.
+    /// Takes the scheduler's lock, unless another process has it.
     pub(super) fn lock_scheduler(&self) -> Result<Option<File>> {
         let lock = self.open_lock(SCHEDULER_LOCK)?;
         // A process that only looks for a scheduler holds the lock for an instant.

@@ -6,13 +6,11 @@ use crate::{support::*, terminal::Terminal};
 
 const ENDLESS: &str = "max_steps: 1000000\nval_rows: 0\nsave_steps: 5";
 
-/// Cancels what is left in a project's queue, so that a failed test leaves no process behind.
-struct Cleanup<'a>(&'a Project);
-
-impl Drop for Cleanup<'_> {
-    fn drop(&mut self) {
-        while self.0.command("queue cancel 1").output().is_ok_and(|output| output.status.success()) {}
-    }
+/// Kills the scheduler that has started the process `trainer`, and waits until it has gone.
+fn kill_scheduler(project: &Project, trainer: u32) {
+    let parent = std::process::Command::new("ps").args(["-o", "ppid=", "-p", &trainer.to_string()]).output().unwrap();
+    signal(String::from_utf8_lossy(&parent.stdout).trim().parse().unwrap(), "KILL");
+    until("the scheduler's end", || (project.json("queue")["running"] == false).then_some(()));
 }
 
 fn queued(project: &Project) -> Vec<Value> {
@@ -26,7 +24,7 @@ fn run_of(entry: &Value) -> &str {
 #[test]
 fn the_queue_waits_for_the_device_keeps_its_order_and_outlives_killed_processes() {
     let project = Project::new(ENDLESS);
-    let _cleanup = Cleanup(&project);
+    let _stop_on_drop = StopOnDrop(&project);
     let first = project.json("queue add")["queue"][0].clone();
     project.await_step(run_of(&first), 7);
     project.json("queue add --set max_steps=3 --grid seed=1,2,3");
@@ -46,10 +44,9 @@ fn the_queue_waits_for_the_device_keeps_its_order_and_outlives_killed_processes(
     };
     kill_and_await_another(&|pid| signal(pid, "KILL"));
     kill_and_await_another(&|pid| {
-        let parent = std::process::Command::new("ps").args(["-o", "ppid=", "-p", &pid.to_string()]).output().unwrap();
-        signal(String::from_utf8_lossy(&parent.stdout).trim().parse().unwrap(), "KILL");
+        kill_scheduler(&project, pid);
         signal(pid, "KILL");
-        until("the scheduler's end", || (project.json("queue")["running"] == false).then_some(()));
+        until("the killed run to be listed as waiting", || (queued(&project)[0]["state"] == "waiting").then_some(()));
         project.json("queue start");
     });
     assert!(waiting.iter().all(|entry| project.record(run_of(entry)).is_null()));
@@ -63,6 +60,23 @@ fn the_queue_waits_for_the_device_keeps_its_order_and_outlives_killed_processes(
 }
 
 #[test]
+fn a_run_that_is_stopped_leaves_the_list_even_with_no_scheduler() {
+    let project = Project::new(ENDLESS);
+    let _stop_on_drop = StopOnDrop(&project);
+    let first = project.json("queue add")["queue"][0].clone();
+    project.await_step(run_of(&first), 1);
+    project.json("queue add --grid seed=1,2");
+    kill_scheduler(&project, project.record(run_of(&first))["worker"]["pid"].as_u64().unwrap() as u32);
+    assert_eq!(queued(&project)[0]["state"], "training");
+
+    project.json(&format!("stop {}", run_of(&first)));
+    let labels = || Value::from_iter(queued(&project).iter().map(|entry| entry["label"].clone()));
+    assert_eq!(labels(), json!(["seed=1", "seed=2"]));
+    project.json("queue move 2 1");
+    assert_eq!(labels(), json!(["seed=2", "seed=1"]));
+}
+
+#[test]
 fn a_failed_run_stays_listed_with_its_error_and_the_next_one_trains() {
     let project = Project::new("max_steps: 2");
     project.json("queue add --set data_dir=missing.jsonl");
@@ -71,7 +85,10 @@ fn a_failed_run_stays_listed_with_its_error_and_the_next_one_trains() {
     assert_eq!(project.record(run_of(&good))["status"], "finished");
     assert!(queued(&project)[0]["error"].as_str().unwrap().contains("missing.jsonl"));
     project.fails("queue cancel 2", 2, "there is no run 2");
+    let failed = project.path(run_of(&queued(&project)[0]));
+    assert!(failed.join("worker.log").exists());
     assert_eq!(project.json("queue cancel 1")["queue"], json!([]));
+    assert!(!failed.exists());
 }
 
 #[test]
@@ -113,7 +130,7 @@ fn halving_ranks_runs_that_have_logged_no_loss_and_those_that_stopped_early() {
 #[test]
 fn the_queue_goes_on_after_the_program_is_replaced() {
     let project = Project::new(ENDLESS);
-    let _cleanup = Cleanup(&project);
+    let _stop_on_drop = StopOnDrop(&project);
     let (program, newer) = (project.path("loradeck"), project.path("newer"));
     std::fs::copy(BINARY, &program).unwrap();
     let mut add = project.command_of(&program, "queue add");
@@ -130,7 +147,7 @@ fn the_queue_goes_on_after_the_program_is_replaced() {
 #[test]
 fn the_workbench_queues_a_grid_while_it_trains_and_the_queue_outlives_it() {
     let project = Project::new(ENDLESS);
-    let _cleanup = Cleanup(&project);
+    let _stop_on_drop = StopOnDrop(&project);
     let mut terminal = Terminal::open(&project, "", &[]);
     terminal.press("t").sees("● training");
     let own = project.only_run();

@@ -17,7 +17,7 @@ use serde_json::json;
 use super::{args::ExperimentArgs, exit::Exit, output::Output, runs};
 use crate::{
     error::{FileResult, Result},
-    queue::{Devices, Grid, Queue, QueueEvent, schedule},
+    queue::{Devices, Grid, Queue, QueueEvent, Unfinished, schedule},
     runs::Record,
     text::{display_path, list, plural},
     train::StopAt,
@@ -60,7 +60,7 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     }
     let Grid { folder, points } = grid;
     let _lock = (!args.dry_run && !args.slurm).then(|| wait_for_turn(&folder, output)).transpose()?;
-    let pending: Vec<_> = points.iter().filter(|point| !point.is_finished() && !point.is_dropped()).collect();
+    let pending = Unfinished::among(&points).pending;
     let finished = points.iter().filter(|point| point.is_finished()).count();
     output.note(format_args!(
         "{} in {}, {finished} finished already",
@@ -92,8 +92,7 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     let (value, mut text) = runs::format_runs(&ranked);
     text.extend(failed.iter().map(|(label, message)| format!("{label} failed: {message}\n")));
     let failures: Vec<_> = failed.iter().map(|(point, error)| json!({"point": point, "error": error})).collect();
-    let dropped: Vec<_> =
-        points.iter().filter(|point| point.is_dropped() && !point.is_finished()).map(|point| &point.label).collect();
+    let dropped: Vec<_> = Unfinished::among(&points).dropped.into_iter().map(|point| &point.label).collect();
     if !dropped.is_empty() {
         text += &format!("Halving has dropped {}. `loradeck resume RUN` finishes one.", list(&dropped));
     }

@@ -47,6 +47,20 @@ fn already_training_error(run: &Path, worker: Option<Worker>) -> crate::Error {
         .note("`loradeck attach` shows it, and `loradeck stop` ends it.")
 }
 
+/// Whether a run's folder holds nothing but its lock file and its log.
+fn has_stored_nothing(run: &Path) -> bool {
+    let is_lock_or_log = |path: &PathBuf| [LOCK, LOG].contains(&file_name(path).as_str());
+    entries(run).is_ok_and(|found| found.iter().all(is_lock_or_log))
+}
+
+/// Removes the folder of a run that has stored nothing and that no process is loading, together with its log.
+pub fn remove_if_never_begun(run: &Path) {
+    if has_stored_nothing(run) && Worker::starting(run).is_none() {
+        let _ = [LOCK, LOG].map(|name| fs::remove_file(run.join(name)));
+        let _ = fs::remove_dir(run);
+    }
+}
+
 /// The exclusive right to write to a run folder, held until this is dropped or the process ends.
 pub struct RunLock {
     /// The folder, which stays this writer's if it is renamed.
@@ -107,8 +121,7 @@ impl RunLock {
     pub fn release(&self) {
         self.mark_started();
         let _ = fs::remove_file(self.folder.join(STOP));
-        let is_lock_or_log = |path: &PathBuf| [LOCK, LOG].contains(&file_name(path).as_str());
-        if entries(&self.folder).is_ok_and(|found| found.iter().all(is_lock_or_log)) {
+        if has_stored_nothing(&self.folder) {
             let _ = fs::remove_file(self.folder.join(LOCK));
             let _ = self.created.iter().try_for_each(fs::remove_dir);
         }
