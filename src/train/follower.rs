@@ -9,7 +9,11 @@ pub fn follow() -> Result<()> {
     let (experiment, now, hash) = *begin;
     let job = Job::plan(&experiment, Some(now), &mut |_| Ok(()))?;
     if job.corpus.token_hash != hash {
-        return Err(input_error!("rank {} sees other data than rank 0 in {}", ranks::rank(), experiment.data_dir()?));
+        return Err(input_error!(
+            "MPI process {} reads other data than process 0 in {}: every host needs the same files",
+            ranks::rank(),
+            experiment.data_dir()?
+        ));
     }
     job.bind(&mut |_| Ok(()))?;
     job.model.compute()?.keep_memory(true)?;
@@ -22,7 +26,7 @@ pub fn follow() -> Result<()> {
                 train_state.restore(None, rollout)?;
             }
             RankCommand::Step(config, done) => match train_state.step(&config, done, false, &mut || Ok(())) {
-                // Rank 0 has failed, as when a reward has, and will save the run before it ends it.
+                // Rank 0 has failed, for example in a reward command, and will save the run before it ends it.
                 Err(error) if error.kind() == ErrorKind::Cancelled => {}
                 stepped => drop(stepped?),
             },

@@ -3,8 +3,9 @@
 //! The output head runs only on the trained tokens, one chunk at a time, and each chunk's backward pass follows its
 //! forward pass at once. The `[tokens, vocabulary]` logits of a whole batch therefore never exist.
 //!
-//! The weights may depend on all the cross-entropies, and so be unknown until the last chunk is done. A token's gradient is
-//! linear in its weight, so each is then scaled below the head. Only a head that is trained itself must be run twice.
+//! The weights may depend on all the cross-entropies, and so be unknown until the last chunk is done. A token's
+//! gradient is linear in its weight, so each is then scaled below the head. Only a head that is trained itself must be
+//! run twice.
 
 use candle_core::{DType, Tensor, Var};
 

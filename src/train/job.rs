@@ -2,7 +2,7 @@
 //!
 //! Planning reads no weights and creates no folder, so mistakes are reported quickly and `check` can plan a job too.
 
-use std::{path::Path, sync::Arc};
+use std::sync::Arc;
 
 use jiff::civil::DateTime;
 
@@ -12,15 +12,14 @@ use crate::{
         Adapter, Registry, Scales,
         file::{AdapterFiles, adapter_path},
     },
-    config::{Experiment, Metric, Mix, MixEntry, RewardKind, Setting, TemplateChoice, Timing, keys, spelled},
+    config::{Experiment, Metric, Mix, MixEntry, RewardKind, TemplateChoice, spelled},
     data::Corpus,
     error::{Result, bail, input_error},
     files::Progress,
     infer::prompt_warnings,
     model::{Model, device::Placement},
     nn::Attached,
-    runs::{self, Record},
-    text::{display_path, list, quote},
+    text::{display_path, quote},
 };
 
 /// Everything that a run needs. The model has no weights until [`Self::bind`] is called.
@@ -55,30 +54,55 @@ impl Job {
         corpus: Arc<Corpus>,
         placement: Placement,
     ) -> Result<Self> {
+        let job = Self { experiment: experiment.clone(), model, corpus, placement, planned, notices: Vec::new() };
+        job.check_parts()?;
+        Ok(Self { notices: job.collect_notices(), ..job })
+    }
+
+    /// The number of tokens in the longest row that is trained or evaluated.
+    fn longest_row(&self) -> usize {
+        self.corpus.evaluated().chain([&*self.corpus.train]).map(|data| data.stats.longest).max().unwrap_or(0)
+    }
+
+    fn adds_tokens(&self) -> bool {
+        self.experiment.train.adds_tokens() && !self.model.base_modules.new_tokens.is_empty()
+    }
+
+    /// Refuses a model, an adapter and data that cannot be trained together.
+    fn check_parts(&self) -> Result<()> {
+        let Self { model, planned, .. } = self;
         model.ensure_runs()?;
         if planned.parts.is_empty() && model.new_parameters().is_empty() {
             return Err(input_error!("there is nothing to train: `lora.target_modules` picks no module")
                 .at_key("lora.target_modules"));
         }
-        let adds_tokens = experiment.train.adds_tokens() && !model.base_modules.new_tokens.is_empty();
-        if adds_tokens && !planned.changes_tables() {
+        if self.adds_tokens() && !planned.changes_tables() {
             return Err(input_error!("`init_adapter` trains no embeddings, so it cannot learn new tokens")
                 .at_key("init_adapter"));
         }
-        Self::check_objective(experiment, &model, &corpus)?;
-        let longest = corpus.evaluated().chain([&*corpus.train]).map(|data| data.stats.longest).max().unwrap_or(0);
+        self.check_objective()?;
+        let longest = self.longest_row();
         if let Some(known) = model.positions().filter(|&known| longest > known + 1) {
             let error = input_error!(
-                "this model knows {known} positions, and a row has {longest} tokens: lower `max_seq_length`"
+                "this model has position embeddings for {known} tokens, and a row has {longest} tokens: lower `max_seq_length`"
             );
             return Err(error.at_key("max_seq_length"));
         }
+        Ok(())
+    }
+
+    /// What the user should know about a job that can be trained, and may not do what was meant.
+    fn collect_notices(&self) -> Vec<String> {
+        let Self { experiment, model, corpus, planned, .. } = self;
+        let (longest, adds_tokens) = (self.longest_row(), self.adds_tokens());
         let mut notices = [model.notices(), corpus.notices.clone()].concat();
         notices.extend(corpus.warnings.iter().map(ToString::to_string));
         if let Some(context) =
             model.base.as_ref().and_then(|base| base.context).filter(|&context| longest > context + 1)
         {
-            notices.push(format!("a row has {longest} tokens, and the model was made for {context}"));
+            notices.push(format!(
+                "a row has {longest} tokens, and the model's context is {context}; a lower `max_seq_length` cuts it"
+            ));
         }
         if let Some(source) = &experiment.train.init_adapter {
             let mix = Mix { adapters: [("init_adapter".into(), MixEntry::new(source))].into(), ..Mix::default() };
@@ -106,15 +130,16 @@ impl Job {
                     .into(),
             );
         }
-        Ok(Self { experiment: experiment.clone(), model, corpus, placement, planned, notices })
+        notices
     }
 
     /// Refuses data or a model that the objective cannot train.
-    fn check_objective(experiment: &Experiment, model: &Model, corpus: &Corpus) -> Result<()> {
+    fn check_objective(&self) -> Result<()> {
+        let Self { experiment, model, corpus, .. } = self;
         let (config, objective) = (&experiment.train, spelled(experiment.train.objective));
         if config.needs_reference() && !model.new_parameters().is_empty() {
             let error = input_error!(
-                "`objective: {objective}` compares with the model as it began, and a graph.yaml's new modules keep no such copy"
+                "`objective: {objective}` needs a frozen reference model, which a graph.yaml with new modules does not have"
             );
             return Err(error.note("orpo, simpo, and grpo with `beta: 0` need none.").at_key("objective"));
         }
@@ -142,8 +167,8 @@ impl Job {
         Ok(())
     }
 
-    /// The adapters of the model as the run began, if the objective compares with that: a frozen copy of `init_adapter`,
-    /// or none. The base weights are shared.
+    /// The adapters of the model as the run began, if the objective compares with that: a frozen copy of
+    /// `init_adapter`, or none. The base weights are shared.
     pub(super) fn reference_adapters(&self) -> Result<Option<Arc<Attached>>> {
         let config = &self.experiment.train;
         let Some(source) = config.init_adapter.as_ref().filter(|_| config.needs_reference()) else {
@@ -208,30 +233,6 @@ impl Job {
     /// The number of trainable values.
     pub fn trained_values(&self) -> usize {
         trained_values(&self.model, &self.planned)
-    }
-
-    /// The job that resumes a stored run. Overrides of live keys are not applied here: the trainer records them as
-    /// edits.
-    pub(super) fn for_resume(run: &Path, overrides: &[Setting], progress: Progress) -> Result<Self> {
-        let record = Record::stored(run)?;
-        let stored = runs::experiment(run)?;
-        let fixed: Vec<_> =
-            overrides.iter().filter(|setting| Timing::of(&setting.key) == Timing::NewRun).cloned().collect();
-        let experiment = stored.overridden(fixed)?;
-        let changed = crate::config::changes(&stored, &experiment);
-        if let Some(change) = changed.iter().find(|change| !keys::resumable().contains(&change.key.as_str())) {
-            bail!(
-                "a run cannot go on with another `{}`; beside the live keys it takes {}",
-                change.key,
-                list(keys::resumable())
-            );
-        }
-        let rows = stored.train.rows_in_a_step();
-        if experiment.train.rows_in_a_step() != rows {
-            bail!("`train_batch_size` times `gradient_accumulation_steps` must stay {rows} for the run to go on");
-        }
-        let experiment = runs::portable_experiment(run)?.overridden(changed.iter().map(|change| change.setting()))?;
-        Self::plan(&experiment, Some(record.template_time), progress)
     }
 }
 

@@ -256,7 +256,7 @@ pub fn ensure_fits(job: &Job, override_hint: &str) -> Result<()> {
     );
     let smaller_settings = match smaller_settings(job, free) {
         Some((flags, peak)) => format!("It would fit, in about {}, with {flags}", bytes(peak)),
-        None => "It would not fit with checkpointing, q4 and one row at a time either: \
+        None => "It would not fit with gradient checkpointing, `quantize: q4` and a batch size of 1 either: \
                  shorten the rows, or take a smaller model"
             .into(),
     };

@@ -1,8 +1,8 @@
 //! Training: the loop, its optimiser and schedule, checkpoints, and everything that writes to a run folder.
 //!
 //! A [`Job`] is an experiment that has been checked and is ready to load. A [`Trainer`] runs the loop over it and owns
-//! the run folder, while `state` and an `objective` do the arithmetic of each step on every MPI rank. Reading run folders is the job of
-//! [`crate::runs`].
+//! the run folder, while `state` and an `objective` do the arithmetic of each step on every MPI rank. Reading run
+//! folders is the job of [`crate::runs`].
 
 mod append_file;
 mod checkpoint;
@@ -12,7 +12,6 @@ mod fault_tests;
 pub mod folder;
 mod follower;
 mod forward_backward;
-mod identity;
 mod job;
 mod journal;
 mod launcher;
@@ -23,10 +22,12 @@ mod objective;
 mod optimizer;
 mod rank_command;
 pub mod ranks;
+mod resume;
 mod rewards;
 mod schedule;
 mod shared_loss;
 mod state;
+mod stop_at;
 mod supervisor;
 mod tensorboard;
 #[cfg(test)]
@@ -39,13 +40,13 @@ use std::path::{Path, PathBuf};
 
 pub use diagnostics::StepDiagnostics;
 pub use follower::follow;
-pub use identity::job_to_resume;
-pub use job::Job;
-pub(crate) use job::trained_values;
+pub use job::{Job, trained_values};
 pub use launcher::{STOP_SIGNALS, single_core_notice};
 pub use objective::{GroupView, ReplyView};
 pub use rank_command::dismiss;
-pub use schedule::{Schedule, StopAt};
+pub use resume::job_to_resume;
+pub use schedule::Schedule;
+pub use stop_at::StopAt;
 pub use supervisor::{StepRequest, Supervisor, TrainEvent};
 pub use throughput::Throughput;
 pub use trained_rows::{own_split, trained_rows};

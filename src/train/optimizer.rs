@@ -25,13 +25,13 @@ pub struct Optimizer {
     compute: Compute,
 }
 
-/// A run of the buffer that has one learning rate. Only LoRA+ has two.
+/// A parameter group: a contiguous range of the buffer that has one learning rate. There are two only with LoRA+.
 struct Group {
     start: usize,
     values: usize,
     /// How many values at its start have weight decay.
     decayed: usize,
-    /// Its learning rate over the schedule's.
+    /// What the schedule's learning rate is multiplied by for this group.
     rate_factor: f64,
 }
 

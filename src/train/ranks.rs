@@ -124,7 +124,8 @@ pub fn broadcast(message: &impl Serialize) -> Result<()> {
 pub fn receive<T: DeserializeOwned>() -> Result<T> {
     let mut bytes = Vec::new();
     backend::broadcast(&mut bytes);
-    serde_json::from_slice(&bytes).map_err(|error| Error::failure(format!("the ranks run different versions: {error}")))
+    serde_json::from_slice(&bytes)
+        .map_err(|error| Error::failure(format!("the MPI processes run different versions of loradeck: {error}")))
 }
 
 #[cfg(feature = "mpi")]
@@ -178,7 +179,7 @@ mod backend {
 mod backend {
     pub fn open() -> crate::Result<(usize, usize, usize)> {
         let error = crate::error::input_error!(
-            "this build has no MPI, so {} ranks would each train a copy of their own",
+            "this build has no MPI, so the {} launched processes would each train a copy of their own",
             crate::train::launcher::launched_ranks()
         );
         Err(error.note("Install with `cargo install --features mpi`, or launch one task."))

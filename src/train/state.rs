@@ -14,7 +14,7 @@ use super::{
     job::Job,
     loss_scale::LossScale,
     objective::{self, GroupView, Objective, Rollout, Step, StepFigures},
-    optimizer::Optimizer,
+    optimizer::{Optimizer, StepGradients},
     rank_command::RankCommand,
     ranks,
     schedule::Schedule,
@@ -25,7 +25,7 @@ use crate::{
     config::{ObjectiveName, TrainConfig},
     data::Batch,
     error::{Result, input_error},
-    graph::{Context, Pause},
+    graph::{Context, Parameter, Pause},
     infer::Runner,
     ops::{Moments, Noise},
     random::Key,
@@ -145,26 +145,14 @@ impl TrainState {
     /// Refuses a model with a trained parameter that does not affect the loss, by running the shortest row forward and
     /// backward. Only a graph.yaml can have such a parameter, so standard models skip this.
     fn ensure_parameters_get_gradients(&self) -> Result<()> {
-        let model = &self.job.model;
-        let config = &self.job.experiment.train;
-        if model.is_standard() {
+        if self.job.model.is_standard() {
             return Ok(());
         }
         let data = &self.job.corpus.train;
-        let mut gradients = self.optimizer.begin_step()?;
         let shortest = (0..data.len()).map(|index| data.sequence(index)).min_by_key(|sequence| sequence.len());
-        let cx = self.passes().context(config, &Arc::new(Noise::new(Key::default())))?;
-        forward_backward(
-            self.passes().options(1.0),
-            &Batch::new(shortest, None),
-            TokenWeights::MeanOf(1),
-            cx,
-            &mut gradients.sums,
-            &mut PassRecord::default(),
-        )?;
+        let (mut gradients, _) = self.trial_pass(&self.job.experiment.train, &Batch::new(shortest, None), 1)?;
         self.optimizer.flat_gradient(&mut gradients)?;
-        let reached =
-            |parameter: &&crate::graph::Parameter| parameter.operand().is_ok_and(|view| gradients.sums.has(&view));
+        let reached = |parameter: &&Parameter| parameter.operand().is_ok_and(|view| gradients.sums.has(&view));
         match self.optimizer.parameters.iter().find(|parameter| !reached(parameter)) {
             Some(unreached) => Err(input_error!(
                 "no gradient can reach {}: nothing that it computes leads to the loss",
@@ -174,8 +162,14 @@ impl TrainState {
         }
     }
 
-    fn passes(&self) -> Passes<'_> {
-        Passes { job: &self.job, adapter: &self.adapter, scales: &self.scales }
+    /// Runs a batch forward and backward without updating anything. The loss is divided by `tokens`.
+    fn trial_pass(&self, config: &TrainConfig, batch: &Batch, tokens: usize) -> Result<(StepGradients, PassRecord)> {
+        let passes = Passes { job: &self.job, adapter: &self.adapter, scales: &self.scales };
+        let (mut gradients, mut record) = (self.optimizer.begin_step()?, PassRecord::default());
+        let cx = passes.context(config, &Arc::new(Noise::new(Key::default())))?;
+        let weights = TokenWeights::MeanOf(tokens);
+        forward_backward(passes.options(1.0), batch, weights, cx, &mut gradients.sums, &mut record)?;
+        Ok((gradients, record))
     }
 
     /// Gives every rank's optimiser the state that rank 0 has read from a checkpoint. The other ranks pass `None`.
@@ -279,16 +273,7 @@ impl TrainState {
         const TOKENS: usize = 16;
         let Some(index) = self.last_good_sequence else { return Ok(true) };
         let batch = Batch::of_excerpt(self.job.corpus.train.sequence(index), TOKENS);
-        let (mut gradients, mut record) = (self.optimizer.begin_step()?, PassRecord::default());
-        let cx = self.passes().context(config, &Arc::new(Noise::new(Key::default())))?;
-        forward_backward(
-            self.passes().options(1.0),
-            &batch,
-            TokenWeights::MeanOf(TOKENS),
-            cx,
-            &mut gradients.sums,
-            &mut record,
-        )?;
+        let (mut gradients, mut record) = self.trial_pass(config, &batch, TOKENS)?;
         let gradient = self.optimizer.flat_gradient(&mut gradients)?;
         record.losses.push(self.job.model.compute()?.backend.sum_of_squares(&gradient)?);
         Ok(crate::ops::all_finite(&Tensor::cat(&record.losses, 0)?)?)

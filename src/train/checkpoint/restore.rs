@@ -5,7 +5,7 @@
 
 use std::{path::Path, time::Duration};
 
-use super::state::{CheckpointState, OPTIMIZER_FILE, Progress};
+use super::state::{CheckpointState, OPTIMIZER_FILE, RunProgress};
 use crate::{
     adapter::file::{self, STATE, checkpoints},
     error::{FileResult, Result, bail, input_error},
@@ -22,7 +22,7 @@ const READ_ATTEMPTS: u64 = 3;
 /// What reading a checkpoint has found.
 enum Verified {
     Intact(Box<CheckpointState>),
-    /// It is damaged, as this says.
+    /// The text says what is wrong with it.
     Damaged(String),
 }
 
@@ -35,7 +35,7 @@ pub fn restore(
     train_state: &mut TrainState,
     record: &Record,
     warnings: &mut Vec<String>,
-) -> Result<Progress> {
+) -> Result<RunProgress> {
     let mut damaged = Vec::new();
     for (step, folder) in checkpoints(run)?.into_iter().rev() {
         let state = match verify(&folder)? {
@@ -58,7 +58,7 @@ pub fn restore(
         return Ok(progress);
     }
     if record.step == 0 && damaged.is_empty() {
-        return Ok(Progress::default());
+        return Ok(RunProgress::default());
     }
     let error = damaged.iter().fold(
         input_error!("{} has no whole checkpoint to go on from", display_path(run)),
@@ -109,7 +109,7 @@ fn verify_once(folder: &Path) -> Result<Verified> {
 }
 
 /// Loads a checkpoint's tensors into the optimiser, after checking that the model still has the same structure.
-fn load(folder: &Path, state: CheckpointState, train_state: &mut TrainState) -> Result<Progress> {
+fn load(folder: &Path, state: CheckpointState, train_state: &mut TrainState) -> Result<RunProgress> {
     match state.trained_on.is(train_state.job.model.graph()) {
         Some(true) => {}
         Some(false) => {

@@ -7,7 +7,7 @@ use std::{
 
 use candle_core::{Device, Tensor};
 
-use super::state::{CheckpointState, FileHashes, OPTIMIZER_FILE, Progress};
+use super::state::{CheckpointState, FileHashes, OPTIMIZER_FILE, RunProgress};
 use crate::{
     adapter::file::{self, PeftConfig, STATE, TrainedOn},
     error::{Result, bail},
@@ -84,7 +84,7 @@ impl Snapshot {
     }
 
     /// Writes the checkpoint of `progress`. If these tensors are there already, only state.json is replaced.
-    pub fn write(&self, run: &Path, progress: &Progress) -> Result<()> {
+    pub fn write(&self, run: &Path, progress: &RunProgress) -> Result<()> {
         let folder = file::checkpoint(run, progress.position.step);
         let state = |files: &FileHashes| CheckpointState {
             progress: progress.clone(),

@@ -61,7 +61,7 @@ pub struct LogWindow {
 
 /// How far a run has come, apart from its tensors.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Progress {
+pub struct RunProgress {
     pub position: LoopState,
     pub journal: JournalPosition,
     /// The live edits that have been applied. They are here too in case edits.json could not be written.
@@ -82,7 +82,7 @@ pub type FileHashes = BTreeMap<String, String>;
 #[derive(Serialize, Deserialize)]
 pub struct CheckpointState {
     #[serde(flatten)]
-    pub progress: Progress,
+    pub progress: RunProgress,
     pub updates: usize,
     pub loss_scale: LossScale,
     #[serde(flatten)]

@@ -10,7 +10,7 @@ use std::{
 use super::{
     publish::{publish_adapter, rotate},
     snapshot::Snapshot,
-    state::Progress,
+    state::RunProgress,
 };
 use crate::{
     error::{Error, Result, without_panic},
@@ -27,7 +27,7 @@ const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(3);
 #[derive(Clone)]
 pub struct Save {
     pub snapshot: Arc<Snapshot>,
-    pub progress: Progress,
+    pub progress: RunProgress,
     pub record: Record,
     /// How many checkpoints to keep, or `None` for all.
     pub limit: Option<usize>,
@@ -42,7 +42,8 @@ impl Save {
 
     fn write_checkpoint(&mut self, run: &Path) -> Result<()> {
         if !self.is_on_disk {
-            // The checkpoint counts on these rows, but it is worth more than they are.
+            // The checkpoint records how long the metrics are, so they are synced first. It is saved even if that
+            // fails.
             let _ = disk::sync(&run.join(METRICS));
             self.snapshot.write(run, &self.progress)?;
             self.is_on_disk = true;

@@ -59,7 +59,7 @@ fn create_numbered(parent: &Path, stem: &str) -> Result<PathBuf> {
             made => return made.writing(&run).map(|()| run),
         }
     }
-    bail!("{} has no free name left", display_path(parent))
+    bail!("cannot find an unused name for a run in {}: choose another `output_dir`", display_path(parent))
 }
 
 /// Refuses a folder that holds a run, or anything other than the leftovers of a failed start.

@@ -17,10 +17,10 @@ pub fn loss(config: &TrainConfig, [chosen, rejected]: [Side; 2]) -> PairLoss {
         let error = gain(chosen) / chosen.tokens - gain(rejected) / rejected.tokens - 0.5 / beta;
         return PairLoss {
             loss: error * error,
-            slopes: [2.0 * error / chosen.tokens, -2.0 * error / rejected.tokens],
+            gradients: [2.0 * error / chosen.tokens, -2.0 * error / rejected.tokens],
             margin,
         };
     }
-    let (loss, slope) = logistic_loss(margin);
-    PairLoss { loss, slopes: [beta * slope, -beta * slope], margin }
+    let (loss, gradient) = logistic_loss(margin);
+    PairLoss { loss, gradients: [beta * gradient, -beta * gradient], margin }
 }

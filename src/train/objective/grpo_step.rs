@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use super::{
-    grpo::{advantages, divisor, has_no_spread, token_loss},
+    grpo::{advantages, are_all_equal, divisor, token_loss},
     interface::{Objective, Pass, Step, StepFigures},
     rollout::{GroupView, ReplyView, Rollout, SampledReply, Sampler, prompt_ids},
 };
@@ -41,7 +41,7 @@ pub struct Grpo {
     rollout: Option<Rollout>,
 }
 
-/// The batch of the replies at these places. Those of a group share their prompt.
+/// The batch of the replies at these indices. Those of a group share their prompt.
 fn batch_of(job: &Job, replies: &[SampledReply], places: &[usize]) -> Batch {
     let sequence =
         |&place: &usize| OwnedSequence::new(&prompt_ids(&job.corpus.train, replies[place].prompt), &replies[place].ids);
@@ -54,7 +54,7 @@ fn batch_of(job: &Job, replies: &[SampledReply], places: &[usize]) -> Batch {
     )
 }
 
-/// The places of the replies whose tokens count.
+/// The indices of the replies whose tokens count in the loss.
 fn counted(Step { job, config, .. }: &Step, replies: &[SampledReply]) -> Vec<usize> {
     let counts = |reply: &SampledReply| {
         !reply.ids.is_empty() && (!config.mask_truncated_completions || reply.has_ended(&job.corpus.encoder))
@@ -79,14 +79,14 @@ impl Grpo {
         })
     }
 
-    /// The first group that has any spread, or else the first.
+    /// The group to show: the first whose rewards differ, or else the first of all.
     fn group_view(
         &self,
         Step { job, config, done, .. }: &Step,
         replies: &[SampledReply],
         rewards: &[f64],
     ) -> Option<GroupView> {
-        let first = rewards.chunks(config.num_generations).position(|group| !has_no_spread(group)).unwrap_or(0);
+        let first = rewards.chunks(config.num_generations).position(|group| !are_all_equal(group)).unwrap_or(0);
         let group = replies.chunks(config.num_generations).nth(first)?;
         let problem = self.problems[0].get(job.corpus.train.row_of(group[0].prompt))?;
         let short = |text: &str| clip(text, MAX_SHOWN_CHARS).into_owned();
@@ -159,7 +159,7 @@ impl Objective for Grpo {
                             let reference = reply.reference_log_probs.get(token).copied().map(f64::from);
                             let term = token_loss(config, advantages[place], now.into(), old.into(), reference);
                             (loss, kl) = (loss + term.loss / divisor, kl + term.kl / trained_tokens as f64);
-                            weights.push(-term.slope / divisor);
+                            weights.push(-term.gradient / divisor);
                         }
                         first[place] = now;
                     }
@@ -186,7 +186,7 @@ impl Objective for Grpo {
                 reward: Some(mean(&|reply| reply.reward(config))),
                 completion_length: Some(mean(&|reply| reply.ids.len() as f64)),
                 frac_reward_zero_std: Some(
-                    groups.clone().filter(|group| has_no_spread(group)).count() as f64 / groups.len() as f64,
+                    groups.clone().filter(|group| are_all_equal(group)).count() as f64 / groups.len() as f64,
                 ),
                 kl: self.reference.as_ref().map(|_| sums[1]),
                 rewards: named.collect(),

@@ -1,8 +1,8 @@
 //! What a run optimises. An [`Objective`] makes a step's batches from its data rows, and turns the log-probabilities of
 //! their tokens into a loss and a weight for each token.
 //!
-//! `sft` is supervised training. `pairs` runs the objectives on preference pairs, whose formulas are in `dpo`, `orpo` and
-//! `simpo`. `rollout` samples and rewards the replies on which `grpo` trains.
+//! `sft` is supervised training. `pairs` runs the objectives on preference pairs, whose formulas are in `dpo`, `orpo`
+//! and `simpo`. `rollout` samples and rewards the replies on which `grpo` trains.
 
 mod dpo;
 mod grpo;

@@ -15,7 +15,7 @@ pub fn loss(config: &TrainConfig, sides: [Side; 2]) -> PairLoss {
     // A reply that is certain in f32 would have infinite odds.
     let means = sides.map(|side| (side.log_prob / side.tokens).clamp(f64::NEG_INFINITY, -1e-9));
     let rests = means.map(|mean| -mean.exp_m1());
-    let (beta, (loss, slope)) = (config.beta(), logistic_loss(means[0] - rests[0].ln() - means[1] + rests[1].ln()));
-    let slopes = [beta * slope / (rests[0] * sides[0].tokens), -beta * slope / (rests[1] * sides[1].tokens)];
-    PairLoss { loss: beta * loss, slopes, margin: beta * (means[0] - means[1]) }
+    let (beta, (loss, gradient)) = (config.beta(), logistic_loss(means[0] - rests[0].ln() - means[1] + rests[1].ln()));
+    let gradients = [beta * gradient / (rests[0] * sides[0].tokens), -beta * gradient / (rests[1] * sides[1].tokens)];
+    PairLoss { loss: beta * loss, gradients, margin: beta * (means[0] - means[1]) }
 }

@@ -7,7 +7,7 @@ use crate::config::TrainConfig;
 pub struct Side {
     /// The sum of its tokens' log-probabilities.
     pub log_prob: f64,
-    /// The same under the reference model, or 0 if the objective has none.
+    /// That sum under the reference model, or 0 if the objective has none.
     pub reference: f64,
     pub tokens: f64,
 }
@@ -15,7 +15,7 @@ pub struct Side {
 pub struct PairLoss {
     pub loss: f64,
     /// Its derivative by each side's `log_prob`.
-    pub slopes: [f64; 2],
+    pub gradients: [f64; 2],
     /// The chosen side's implicit reward less the rejected one's.
     pub margin: f64,
 }

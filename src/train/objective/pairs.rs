@@ -1,8 +1,8 @@
 //! Trains and evaluates on preference pairs, by any of their formulas. A step's loss is the mean over its pairs.
 //!
-//! A pair's reference log-probabilities are computed when they are first needed, and kept. Their last bits depend on what
-//! shares the batch, so they are always computed with the pairs of their step in the first epoch. A resumed run then has
-//! the same ones without storing any.
+//! A pair's reference log-probabilities are computed when they are first needed, and kept. Their last bits depend on
+//! what shares the batch, so they are always computed with the pairs of their step in the first epoch. A resumed run
+//! then has the same ones without storing any.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -37,14 +37,14 @@ pub struct Pairs {
 }
 
 /// The positions of the chosen side that ORPO's cross-entropy counts, which are all but the first, or else none.
-fn imitated(config: &TrainConfig, chosen: Sequence) -> std::ops::Range<usize> {
+fn nll_positions(config: &TrainConfig, chosen: Sequence) -> std::ops::Range<usize> {
     1..chosen.trained().next_back().filter(|_| config.objective == ObjectiveName::Orpo).map_or(1, |last| last + 1)
 }
 
 /// The batch of the pairs at these indices, with each chosen side before its rejected one.
 pub fn pair_batch(model: &Model, config: &TrainConfig, data: &Dataset, pairs: &[usize]) -> Batch {
     let with_prompt = |&index: &usize| {
-        let (ids, positions) = (data.sequence(index).ids(), imitated(config, data.sequence(index)));
+        let (ids, positions) = (data.sequence(index).ids(), nll_positions(config, data.sequence(index)));
         (!positions.is_empty()).then(|| OwnedSequence::new(&ids[..1], &ids[positions]))
     };
     let whole: Vec<_> = pairs.iter().map(with_prompt).collect();
@@ -78,7 +78,7 @@ impl<'a> Scoring<'a> {
         batch_size: usize,
     ) -> Self {
         let token_weights = pairs.chunks(batch_size).flat_map(|batch| {
-            let tokens: usize = batch.iter().map(|&index| imitated(config, data.sequence(index)).len()).sum();
+            let tokens: usize = batch.iter().map(|&index| nll_positions(config, data.sequence(index)).len()).sum();
             let weight = if tokens == 0 { 0.0 } else { batch.len() as f64 / (pairs.len() * tokens) as f64 };
             batch.iter().map(move |&index| (index, weight))
         });
@@ -91,7 +91,7 @@ impl<'a> Scoring<'a> {
         for (&index, &[chosen, rejected]) in pairs.iter().zip(batch.by_sequence(losses).as_chunks().0) {
             let (sequence, token_weight) = (self.data.sequence(index), self.token_weights[&index]);
             let mut is_reply: Vec<_> =
-                imitated(self.config, sequence).map(|position| sequence.is_trained(position)).collect();
+                nll_positions(self.config, sequence).map(|position| sequence.is_trained(position)).collect();
             is_reply.resize(chosen.len(), true);
             let reply: Vec<_> =
                 chosen.iter().zip(&is_reply).filter(|(_, is_reply)| **is_reply).map(|(loss, _)| *loss).collect();
@@ -102,14 +102,15 @@ impl<'a> Scoring<'a> {
                 reference,
                 tokens: losses.len() as f64,
             };
-            let PairLoss { loss, slopes, margin } =
+            let PairLoss { loss, gradients, margin } =
                 (self.formula)(self.config, [side(&reply, references[0]), side(rejected, references[1])]);
             self.means[0] += share * loss + token_weight * LossSum::of(chosen).sum;
             self.means[1] += share * margin;
             self.means[2] += share * f64::from(margin > 0.0);
-            weights
-                .extend(is_reply.iter().map(|&is_reply| token_weight - if is_reply { share * slopes[0] } else { 0.0 }));
-            weights.extend(rejected.iter().map(|_| -share * slopes[1]));
+            weights.extend(
+                is_reply.iter().map(|&is_reply| token_weight - if is_reply { share * gradients[0] } else { 0.0 }),
+            );
+            weights.extend(rejected.iter().map(|_| -share * gradients[1]));
         }
         weights
     }
@@ -152,8 +153,8 @@ impl Pairs {
 
 /// The steps of the first epoch whose pairs the reference scores together with those of `step`.
 ///
-/// Small batches are joined, so that their system prompt is computed once and each weight is read once. The first two steps
-/// stay apart: the model is still the reference then, and only equal batches give it a margin of exactly 0.
+/// Small batches are joined, so that their system prompt is computed once and each weight is read once. The first two
+/// steps stay apart: the model is still the reference then, and only equal batches give it a margin of exactly 0.
 fn steps_scored_together(step: usize, tokens_in_a_batch: usize) -> std::ops::Range<usize> {
     const MOST_TOKENS: usize = 4096;
     const MOST_STEPS: usize = 4;

@@ -23,7 +23,7 @@ use crate::{
 pub struct Rollout {
     /// How many rollouts came before it.
     pub index: usize,
-    /// Those of a group are neighbours.
+    /// The replies to one prompt, which form a group, are consecutive.
     pub replies: Vec<SampledReply>,
 }
 
@@ -38,7 +38,7 @@ pub struct SampledReply {
     pub rewards: Vec<f32>,
     /// Its tokens' log-probabilities at the first step that trained on it.
     pub first_log_probs: Vec<f32>,
-    /// The same under the reference model.
+    /// Its tokens' log-probabilities under the reference model.
     pub reference_log_probs: Vec<f32>,
 }
 
@@ -75,7 +75,7 @@ impl SampledReply {
     }
 }
 
-/// The tokens that ask for the reply to one of a dataset's sequences.
+/// The prompt of one of a dataset's sequences, which is all before its first trained token.
 pub fn prompt_ids(data: &Dataset, index: usize) -> Vec<u32> {
     let sequence = data.sequence(index);
     let mut ids = sequence.ids();

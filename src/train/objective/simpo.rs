@@ -12,6 +12,6 @@ use crate::config::TrainConfig;
 pub fn loss(config: &TrainConfig, [chosen, rejected]: [Side; 2]) -> PairLoss {
     let beta = config.beta();
     let margin = beta * (chosen.log_prob / chosen.tokens - rejected.log_prob / rejected.tokens);
-    let (loss, slope) = logistic_loss(margin - config.simpo_gamma);
-    PairLoss { loss, slopes: [beta * slope / chosen.tokens, -beta * slope / rejected.tokens], margin }
+    let (loss, gradient) = logistic_loss(margin - config.simpo_gamma);
+    PairLoss { loss, gradients: [beta * gradient / chosen.tokens, -beta * gradient / rejected.tokens], margin }
 }

@@ -17,13 +17,13 @@ fn defaults() -> TrainConfig {
 }
 
 #[track_caller]
-fn assert_is_slope(slope: f64, loss: impl Fn(f64) -> f64) {
+fn assert_is_gradient(gradient: f64, loss: impl Fn(f64) -> f64) {
     let numeric = (loss(1e-6) - loss(-1e-6)) / 2e-6;
-    assert!((slope - numeric).abs() < 1e-6, "{slope} is not {numeric}");
+    assert!((gradient - numeric).abs() < 1e-6, "{gradient} is not {numeric}");
 }
 
 #[test]
-fn each_pair_loss_has_the_slopes_that_it_reports() {
+fn each_pair_loss_has_the_gradients_that_it_reports() {
     let formulas: [(Formula, _); 4] =
         [(dpo::loss, None), (dpo::loss, Some(LossType::Ipo)), (orpo::loss, None), (simpo::loss, None)];
     for (formula, loss_type) in formulas {
@@ -36,18 +36,18 @@ fn each_pair_loss_has_the_slopes_that_it_reports() {
             sides[side].log_prob += by;
             formula(&config, sides)
         };
-        (0..2).for_each(|side| assert_is_slope(moved(side, 0.0).slopes[side], |by| moved(side, by).loss));
+        (0..2).for_each(|side| assert_is_gradient(moved(side, 0.0).gradients[side], |by| moved(side, by).loss));
     }
 }
 
 #[test]
-fn a_token_of_a_reply_has_the_slope_that_it_reports_whether_clipped_or_not() {
+fn a_token_of_a_reply_has_the_gradient_that_it_reports_whether_clipped_or_not() {
     let config = TrainConfig { beta: Some(0.3), ..defaults() };
     for (advantage, old) in
         [-1.5, 0.8].into_iter().flat_map(|advantage| [-2.0, -1.1, -1.0, -0.2].map(|old| (advantage, old)))
     {
         let moved = |by: f64| grpo::token_loss(&config, advantage, -1.0 + by, old, Some(-1.4));
-        assert_is_slope(moved(0.0).slope, |by| moved(by).loss);
+        assert_is_gradient(moved(0.0).gradient, |by| moved(by).loss);
     }
     assert_eq!(grpo::token_loss(&config, 1.0, -1.0, -2.0, None).loss, -1.2);
 }

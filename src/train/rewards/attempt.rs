@@ -1,4 +1,4 @@
-//! What a reward is computed from.
+//! What a reward is computed from: a row of the data, and a reply that was sampled for it.
 
 use crate::{
     data::{Dataset, Record},

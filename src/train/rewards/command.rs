@@ -1,8 +1,8 @@
-//! Runs the user's own reward: a program that stays running, reads a line of JSON for each reply, and answers each with a
-//! line that holds a number.
+//! Runs the user's own reward: a program that stays running, reads a line of JSON for each reply, and answers each with
+//! a line that holds a number.
 //!
-//! No shell is involved, and a reply reaches the program only on its stdin. Threads do the writing and the reading, so a
-//! program that hangs can neither block the run nor keep it from being stopped.
+//! No shell is involved, and a reply reaches the program only on its stdin. Threads do the writing and the reading, so
+//! a program that hangs can neither block the run nor keep it from being stopped.
 
 use std::{
     fs::File,

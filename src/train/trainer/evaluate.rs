@@ -14,7 +14,7 @@ use crate::{
     },
 };
 
-/// How long the evaluation after a stop may take. A scheduler waits only half a minute for the process to end.
+/// How long the evaluation after a stop may take. Slurm by default waits only half a minute for the process to end.
 const TIME_AFTER_STOP: Duration = Duration::from_secs(10);
 
 impl Trainer {
@@ -25,7 +25,7 @@ impl Trainer {
     }
 
     /// Whether the evaluation of the current step has used up `early_stopping_patience`.
-    pub(super) fn has_lost_patience(&self) -> bool {
+    pub(super) fn should_stop_early(&self) -> bool {
         let position = &self.position;
         let patience = self.experiment.train.early_stopping_patience;
         position.evaluated_at == Some(position.step)
@@ -37,9 +37,7 @@ impl Trainer {
     pub(super) fn evaluate_if_due(&mut self, supervisor: &mut dyn Supervisor) -> Result<bool> {
         // Before the first step there is nothing to save.
         if self.position.step == 0 && self.experiment.train.eval_on_start && self.is_unevaluated() {
-            let run = self.folder().clone();
-            let is_done = self.evaluate(supervisor, &|stops| stops || folder::stop_is_requested(&run)).is_some();
-            return Ok(is_done);
+            return Ok(self.evaluate_until_stopped(supervisor).is_some());
         }
         Ok(!self.position.evaluation_is_due || self.save_and_evaluate(supervisor)?)
     }
@@ -54,27 +52,33 @@ impl Trainer {
             self.position.evaluation_is_due = false;
             return Ok(true);
         };
-        let run = self.folder().clone();
-        let Some(is_best) = self.evaluate(supervisor, &|stops| stops || folder::stop_is_requested(&run)) else {
+        let Some(is_best) = self.evaluate_until_stopped(supervisor) else {
             return Ok(false);
         };
         self.submit(snapshot, keep(is_scheduled || is_best), supervisor);
         Ok(true)
     }
 
-    /// Evaluates a run that has been stopped and saved, if that is quick or the stop was planned. Returns whether the result is the best so far.
+    /// Calls [`Self::evaluate`], and abandons it on any request to stop.
+    fn evaluate_until_stopped(&mut self, supervisor: &mut dyn Supervisor) -> Option<bool> {
+        let run = self.folder().clone();
+        self.evaluate(supervisor, &|stops| stops || folder::stop_is_requested(&run))
+    }
+
+    /// Evaluates a run that has been stopped and saved, if that is quick or the stop was planned. Returns whether the
+    /// result is the best so far.
     pub(super) fn evaluate_after_stop(&mut self, supervisor: &mut dyn Supervisor) -> bool {
         let (start, is_planned) = (Instant::now(), self.is_stop_planned);
         self.evaluate(supervisor, &|stops| (stops || !is_planned) && start.elapsed() > TIME_AFTER_STOP).unwrap_or(false)
     }
 
-    /// Evaluates and logs the current step. Returns whether it is the best so far, or `None` if it was abandoned because
-    /// `gives_up` said so. That is asked between layers, and is told whether a stop has been requested.
-    fn evaluate(&mut self, supervisor: &mut dyn Supervisor, gives_up: &dyn Fn(bool) -> bool) -> Option<bool> {
+    /// Evaluates and logs the current step. Returns whether it is the best so far, or `None` if it was abandoned.
+    /// `should_abandon` is called between layers, with whether a stop has been requested.
+    fn evaluate(&mut self, supervisor: &mut dyn Supervisor, should_abandon: &dyn Fn(bool) -> bool) -> Option<bool> {
         supervisor.on_event(TrainEvent::Evaluating);
         let step = self.position.step;
         let mut row = Row { step, ..Row::default() };
-        let mut pause = || if gives_up(supervisor.between_layers()) { Err(Error::cancelled()) } else { Ok(()) };
+        let mut pause = || if should_abandon(supervisor.between_layers()) { Err(Error::cancelled()) } else { Ok(()) };
         let measured = without_panic(|| self.measure(&mut row, &mut pause));
         if let Err(error) = &measured {
             if error.kind() == ErrorKind::Cancelled {

@@ -2,11 +2,11 @@
 
 use super::{
     DIVERGENCE_HINT, MAX_NON_FINITE_STEPS, Outcome, Trainer,
-    save::{Keep, Taken, with_retries},
+    save::{Keep, SnapshotResult, with_retries},
 };
 use crate::{
     adapter::file::ADAPTER,
-    config::Quantize,
+    config::{Quantize, TrainConfig},
     error::{Error, ErrorKind, Result},
     files::Staged,
     runs::Status,
@@ -21,18 +21,18 @@ use crate::{
 
 impl Trainer {
     /// Saves the steps that have been trained, whatever the loop's `outcome`, and records how the run has ended.
-    pub fn finish(mut self, outcome: Result<Outcome>, supervisor: &mut dyn Supervisor) -> Result<Outcome> {
+    pub(super) fn finish(mut self, outcome: Result<Outcome>, supervisor: &mut dyn Supervisor) -> Result<Outcome> {
         // This fails too if the GPU has failed, and then the run's own error is the one to report.
         let _ = self.train_state.job.model.compute().map(|compute| compute.keep_memory(false));
         let failed_in_a_row = self.position.not_finite.len() >= MAX_NON_FINITE_STEPS;
-        // A resumed run gets as many tries again.
+        // The streak is shortened so that a resumed run does not fail at its first step that is not finite.
         self.position.not_finite.truncate(if failed_in_a_row { 1 } else { usize::MAX });
         let outcome = match (outcome, self.save_last_step(supervisor)) {
             (Ok(Outcome::Finished), Ok(diverged)) => self.conclude(diverged, supervisor).map(|()| Outcome::Finished),
             (Ok(Outcome::Stopped), Ok(None)) => self.conclude_stop(supervisor).map(|()| Outcome::Stopped),
             (Ok(Outcome::Stopped), Ok(Some(why))) => Err(Error::failure(why).note(DIVERGENCE_HINT)),
             (Ok(_), Err(error)) | (Err(error), Ok(None)) => Err(self.add_resume_hint(error)),
-            (Err(error), Ok(Some(why))) => Err(self.add_resume_hint(error.note(format_args!("The last {why}.")))),
+            (Err(error), Ok(Some(why))) => Err(self.add_resume_hint(error.note(format_args!("Also, {why}.")))),
             (Err(error), Err(unsaved)) => {
                 Err(self.add_resume_hint(error.note(format_args!("Saving failed too: {unsaved}."))))
             }
@@ -58,8 +58,8 @@ impl Trainer {
     /// Saves the current step, and waits until it is on disk. If its weights have diverged, it returns why instead.
     fn save_last_step(&mut self, supervisor: &mut dyn Supervisor) -> Result<Option<String>> {
         let snapshot = match self.take_snapshot(supervisor) {
-            Ok(Taken::Sound(snapshot)) => snapshot,
-            Ok(Taken::Diverged(why)) => return self.wait_until_saved(supervisor).map(|()| Some(why)),
+            Ok(SnapshotResult::Finite(snapshot)) => snapshot,
+            Ok(SnapshotResult::Diverged(why)) => return self.wait_until_saved(supervisor).map(|()| Some(why)),
             Err(error) => return self.wait_until_saved(supervisor).and(Err(error)),
         };
         self.submit(snapshot.clone(), Keep::ByLimit, supervisor);
@@ -81,13 +81,17 @@ impl Trainer {
         self.position.best = None;
         // Some inputs may have existed only in the old folder. The adapter is worth saving without them.
         if let Err(error) = folder::write_inputs(&self.train_state.job, self.folder()) {
-            self.warn(format!("the run's inputs are not complete: {error}"), supervisor);
+            self.warn(
+                format!("the run's config and data could not all be copied, so it may not resume: {error}"),
+                supervisor,
+            );
         }
         self.warn(format!("the run is saved in {} instead", display_path(self.folder())), supervisor);
         Ok(())
     }
 
-    /// Ends a run that has done all its steps. It has failed if it ends badly and has no best checkpoint to offer.
+    /// Ends a run that has done all its steps. It fails if its last figures are not finite and it has no best
+    /// checkpoint.
     fn conclude(&mut self, diverged: Option<String>, supervisor: &mut dyn Supervisor) -> Result<()> {
         let position = &self.position;
         let has_bad_evaluation = position.evaluated_at == Some(position.step)
@@ -104,8 +108,8 @@ impl Trainer {
         with_retries(|| self.write_model())
     }
 
-    /// Evaluates a stopped run, unless the stop has interrupted an evaluation. The result is not part of the checkpoint,
-    /// so a resume drops that row and matches an unbroken run.
+    /// Evaluates a stopped run, unless the stop has interrupted an evaluation. The result is not part of the
+    /// checkpoint, so a resume drops that row and matches an unbroken run.
     fn conclude_stop(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
         let step = self.position.step;
         if step > 0 && self.is_unevaluated() && !self.position.evaluation_is_due && self.evaluate_after_stop(supervisor)
@@ -130,20 +134,45 @@ impl Trainer {
         staged.merge(|path| path.ends_with("model.safetensors"))
     }
 
-    /// Adds the command that resumes the run to an error, with a leaner setting if memory ran out.
+    /// Adds the command that resumes the run to an error, with settings that need less memory if that ran out.
     fn add_resume_hint(&self, error: Error) -> Error {
         let resume = format!("loradeck resume {}", shell_word(&display_path(self.folder())));
         let next = match self.record.step {
             0 => format!("No step was saved. To start again: {resume}"),
             step => format!("The run is saved up to step {step}. To go on from there: {resume}"),
         };
-        let config = &self.experiment.train;
-        let leaner = match (config.gradient_checkpointing, config.quantize) {
-            _ if error.kind() != ErrorKind::OutOfMemory => return error.note(next),
-            (false, _) => "gradient_checkpointing=true",
-            (_, Quantize::None) => "quantize=q8",
-            _ => "quantize=q4",
+        match flags_for_less_memory(&self.experiment.train).filter(|_| error.kind() == ErrorKind::OutOfMemory) {
+            Some(flags) => error.note(format_args!("{next} {flags}")),
+            None => error.note(next),
+        }
+    }
+}
+
+/// The flags of the next change that saves memory and that a resume accepts, if any is left.
+fn flags_for_less_memory(config: &TrainConfig) -> Option<String> {
+    match (config.gradient_checkpointing, config.quantize) {
+        (false, _) => Some("--set gradient_checkpointing=true".into()),
+        (_, Quantize::None) => Some("--set quantize=q8".into()),
+        (_, Quantize::Q8) => Some("--set quantize=q4".into()),
+        (_, Quantize::Q4) => (config.train_batch_size.get() > 1)
+            .then(|| format!("--set train_batch_size=1 --set gradient_accumulation_steps={}", config.rows_in_a_step())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_advice_after_running_out_of_memory_always_changes_a_setting() {
+        let flags = |settings: &[&str]| {
+            let config = crate::testing::experiment("llama", settings).train;
+            flags_for_less_memory(&TrainConfig { gradient_checkpointing: true, quantize: Quantize::Q4, ..config })
         };
-        error.note(format_args!("{next} --set {leaner}"))
+        assert_eq!(
+            flags(&["train_batch_size=4", "gradient_accumulation_steps=2"]).unwrap(),
+            "--set train_batch_size=1 --set gradient_accumulation_steps=8"
+        );
+        assert_eq!(flags(&["train_batch_size=1"]), None);
     }
 }

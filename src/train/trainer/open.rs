@@ -11,11 +11,11 @@ use crate::{
     model::kernel_check::{self, KernelsUsed},
     runs::{self, Record, Status, Worker},
     train::{
-        checkpoint::{self, CheckpointWriter, Progress},
+        checkpoint::{self, CheckpointWriter, RunProgress},
         folder::{self, RunLock},
-        identity,
         job::Job,
         journal::{Journal, LiveEdit},
+        resume,
         schedule::Schedule,
         state::TrainState,
     },
@@ -34,10 +34,11 @@ impl Trainer {
         Self::open(lock, train_state, record, &[])
     }
 
-    /// Continues a run from its newest intact checkpoint. `job` comes from [`job_to_resume`](crate::train::job_to_resume), with its weights loaded.
+    /// Continues a run from its newest intact checkpoint. `job` comes from [`resume::job_to_resume`], with its weights
+    /// loaded.
     pub fn resume(job: Job, lock: Arc<RunLock>, overrides: &[Setting], socket: Option<&Path>) -> Result<Self> {
         let stored = Record::stored(&lock.folder)?;
-        identity::ensure_same_weights(&stored, &job)?;
+        resume::ensure_same_weights(&stored, &job)?;
         Staged::remove_leftovers(&lock.folder)?;
         let record = Record {
             status: Status::Running,
@@ -60,7 +61,7 @@ impl Trainer {
         let stored = runs::experiment(&run.location())?;
         let wanted = stored.overridden(overrides.to_vec())?;
         let mut notices = Vec::new();
-        let Progress { position, journal, applied_edits, .. } =
+        let RunProgress { position, journal, applied_edits, .. } =
             checkpoint::restore(run, &mut train_state, &record, &mut notices)?;
         let total = Schedule::new(&wanted.train, train_state.job.corpus.train.len()).total;
         if total < position.step && overrides.iter().any(|edit| keys::setting_run_length().contains(&edit.key.as_str()))
@@ -116,7 +117,7 @@ impl Trainer {
                 )),
             }
         }
-        let limit = self.checkpoint_limit().filter(|_| self.position.not_finite.is_empty());
+        let limit = self.checkpoint_limit();
         checkpoint::rotate(run, self.position.step, self.position.best.as_ref(), limit)
     }
 }

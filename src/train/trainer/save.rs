@@ -9,13 +9,13 @@ use super::Trainer;
 use crate::{
     error::{Error, Result},
     train::{
-        checkpoint::{Progress, Save, Snapshot, Written},
+        checkpoint::{RunProgress, Save, Snapshot, Written},
         supervisor::{Supervisor, TrainEvent},
     },
 };
 
 /// At the end of a run, how long a write is tried again when no trained step depends on it.
-const PATIENCE: Duration = Duration::from_secs(5);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// How long a checkpoint is kept.
@@ -28,40 +28,43 @@ pub enum Keep {
 }
 
 /// The result of copying the current step's tensors.
-pub enum Taken {
-    Sound(Arc<Snapshot>),
-    /// The weights are of no use, as this says, so they must not replace a checkpoint.
+pub enum SnapshotResult {
+    Finite(Arc<Snapshot>),
+    /// The weights have diverged, so they must not replace a checkpoint. The text says how that shows.
     Diverged(String),
 }
 
 impl Trainer {
     /// Copies the current tensors, and checks that they and what they compute are finite.
-    pub(super) fn take_snapshot(&mut self, supervisor: &mut dyn Supervisor) -> Result<Taken> {
+    pub(super) fn take_snapshot(&mut self, supervisor: &mut dyn Supervisor) -> Result<SnapshotResult> {
         // The copy before this one is freed first.
-        let written = self.writer.wait();
-        self.report(written, supervisor);
+        self.wait_for_writer(supervisor);
         let (config, step) = (&self.experiment.train, self.position.step);
         if self.train_state.is_half_updated {
-            return Err(Error::failure("the last update was applied only in part"));
+            return Err(Error::failure("the last optimiser step failed partway, so its weights cannot be saved"));
         }
         // If the check itself fails, as when memory has run out, the weights are saved all the same.
         let gives_finite_results = self.train_state.gives_finite_results(config).unwrap_or(true);
         let snapshot = Snapshot::take(&self.train_state, config.init_adapter.is_none().then_some(config.lora.dropout))?;
         Ok(match (snapshot.non_finite_tensor()?, gives_finite_results) {
-            (Some(name), _) => Taken::Diverged(format!("step {step} has made `{name}` not finite, and is not saved")),
-            (_, false) => Taken::Diverged(format!("step {step} gives results that are not finite, and is not saved")),
-            _ => Taken::Sound(snapshot.into()),
+            (Some(name), _) => {
+                SnapshotResult::Diverged(format!("step {step} has made `{name}` not finite, and is not saved"))
+            }
+            (_, false) => {
+                SnapshotResult::Diverged(format!("step {step} gives results that are not finite, and is not saved"))
+            }
+            _ => SnapshotResult::Finite(snapshot.into()),
         })
     }
 
     /// Starts to save the current step, and returns its tensors. Weights that have diverged get a warning instead.
     pub(super) fn save(&mut self, keep: Keep, supervisor: &mut dyn Supervisor) -> Result<Option<Arc<Snapshot>>> {
         match self.take_snapshot(supervisor)? {
-            Taken::Sound(snapshot) => {
+            SnapshotResult::Finite(snapshot) => {
                 self.submit(snapshot.clone(), keep, supervisor);
                 Ok(Some(snapshot))
             }
-            Taken::Diverged(why) => {
+            SnapshotResult::Diverged(why) => {
                 self.warn(why, supervisor);
                 Ok(None)
             }
@@ -70,19 +73,17 @@ impl Trainer {
 
     /// Starts to write `snapshot` as the current step's checkpoint, with the loop's state as it is now.
     pub(super) fn submit(&mut self, snapshot: Arc<Snapshot>, keep: Keep, supervisor: &mut dyn Supervisor) {
-        let written = self.writer.wait();
-        self.report(written, supervisor);
+        self.wait_for_writer(supervisor);
         // A failure here is tried again at the next save, and reported at the end.
         let _ = self.journal.repair();
-        let progress = Progress {
+        let progress = RunProgress {
             position: self.position.clone(),
             journal: self.journal.position,
             applied_edits: self.journal.applied_edits().into(),
             rollout: self.train_state.objective.unfinished_rollout(self.position.step),
             is_temporary: keep == Keep::UntilNext,
         };
-        // While steps are failing, the weights may be to blame after all, so older checkpoints stay.
-        let limit = self.checkpoint_limit().filter(|_| self.position.not_finite.is_empty());
+        let limit = self.checkpoint_limit();
         self.saved_step = self.position.step;
         self.writer.submit(Save { snapshot, progress, record: self.current_record(), limit, is_on_disk: false });
     }
@@ -90,6 +91,12 @@ impl Trainer {
     /// Reports a save that has ended, or tries a failed one again. It does not wait.
     pub(super) fn poll_writer(&mut self, supervisor: &mut dyn Supervisor) {
         let written = self.writer.poll();
+        self.report(written, supervisor);
+    }
+
+    /// Waits for the attempt to save that is under way, if there is one, and reports it.
+    fn wait_for_writer(&mut self, supervisor: &mut dyn Supervisor) {
+        let written = self.writer.wait();
         self.report(written, supervisor);
     }
 
@@ -121,12 +128,11 @@ impl Trainer {
     /// Waits until every save is on disk. For as long as a checkpoint exists only in memory, this does not give up,
     /// unless the run's folder is gone.
     pub(super) fn wait_until_saved(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
-        let mut deadline = Instant::now() + PATIENCE;
+        let mut deadline = Instant::now() + RETRY_TIMEOUT;
         loop {
-            let written = self.writer.wait();
-            self.report(written, supervisor);
+            self.wait_for_writer(supervisor);
             if self.writer.has_unsaved_steps() {
-                deadline = Instant::now() + PATIENCE;
+                deadline = Instant::now() + RETRY_TIMEOUT;
             }
             if self.writer.is_idle() || Instant::now() > deadline || self.folder().is_deleted() {
                 return self.save_error.take().map_or(Ok(()), Err);
@@ -143,7 +149,7 @@ pub fn with_retries(mut write: impl FnMut() -> Result<()>) -> Result<()> {
     let (start, mut delay) = (Instant::now(), POLL_INTERVAL);
     loop {
         match write() {
-            Err(_) if start.elapsed() + delay < PATIENCE => std::thread::sleep(delay),
+            Err(_) if start.elapsed() + delay < RETRY_TIMEOUT => std::thread::sleep(delay),
             result => return result,
         }
         delay *= 2;

@@ -1,14 +1,15 @@
-//! Checks that a run which is resumed still has the tokens and the base weights that it began with.
+//! Plans the job that resumes a run, and checks that it has the settings, tokens and base weights that the run began
+//! with.
 
 use std::path::Path;
 
 use super::job::Job;
 use crate::{
-    config::{Metric, Setting},
-    error::{Result, input_error},
+    config::{Change, Experiment, Metric, Setting, Timing, changes, keys},
+    error::{Result, bail, input_error},
     files::Progress,
-    runs::{METRICS, Record, metrics::Tail},
-    text::{display_path, quote},
+    runs::{self, METRICS, Record, metrics::Tail},
+    text::{display_path, list, quote},
 };
 
 const START_AGAIN: &str = "or start a new run with `init_adapter` set to this one.";
@@ -16,7 +17,8 @@ const START_AGAIN: &str = "or start a new run with `init_adapter` set to this on
 /// Plans the job that resumes `run` with these overrides. It is refused if its rows give other tokens, in either split,
 /// than the run has been trained and evaluated on.
 pub fn job_to_resume(run: &Path, overrides: &[Setting], progress: Progress) -> Result<Job> {
-    let (mut job, record) = (Job::for_resume(run, overrides, progress)?, Record::stored(run)?);
+    let record = Record::stored(run)?;
+    let mut job = Job::plan(&experiment_to_resume(run, overrides)?, Some(record.template_time), progress)?;
     ensure_same_tokens(&record, &job, run)?;
     for (set, hash) in job.set_hashes() {
         if record.set_hashes.get(&set).is_none_or(|stored| *stored == hash) {
@@ -30,6 +32,26 @@ pub fn job_to_resume(run: &Path, overrides: &[Setting], progress: Progress) -> R
         job.notices.push(format!("{changed}, so its new losses cannot be compared with the earlier ones"));
     }
     Ok(job)
+}
+
+/// The run's experiment with those of `overrides` that are not live keys. The trainer records the others as edits.
+fn experiment_to_resume(run: &Path, overrides: &[Setting]) -> Result<Experiment> {
+    let stored = runs::experiment(run)?;
+    let fixed = overrides.iter().filter(|setting| Timing::of(&setting.key) == Timing::NewRun).cloned();
+    let wanted = stored.overridden(fixed)?;
+    let changed = changes(&stored, &wanted);
+    if let Some(change) = changed.iter().find(|change| !keys::resumable().contains(&change.key.as_str())) {
+        bail!(
+            "a run cannot go on with another `{}`; a resume can change only the keys that apply during a run, and {}",
+            change.key,
+            list(keys::resumable())
+        );
+    }
+    let rows = stored.train.rows_in_a_step();
+    if wanted.train.rows_in_a_step() != rows {
+        bail!("`train_batch_size` times `gradient_accumulation_steps` must stay {rows} for the run to go on");
+    }
+    runs::portable_experiment(run)?.overridden(changed.iter().map(Change::setting))
 }
 
 fn ensure_same_tokens(record: &Record, job: &Job, run: &Path) -> Result<()> {

@@ -1,0 +1,54 @@
+//! What a run reports as it goes: rows of metrics, notices and warnings. Each goes to its files and to the supervisor.
+
+use super::Trainer;
+use crate::{
+    runs::{ObjectiveFigures, metrics::Row},
+    train::supervisor::{Supervisor, TrainEvent},
+};
+
+impl Trainer {
+    /// Writes a row of metrics for the steps since the last such row, if there were any.
+    pub(super) fn log_window(&mut self, supervisor: &mut dyn Supervisor) {
+        let window = std::mem::take(&mut self.position.window);
+        let step = self.position.step;
+        if window.steps == 0 {
+            return;
+        }
+        self.position.last_loss = Some(window.loss_sum / window.steps as f64);
+        let epoch = Some(step as f64 / self.schedule().steps_per_epoch as f64);
+        let loss = self.position.last_loss;
+        let grad_norm = Some(window.grad_norm);
+        let learning_rate = Some(window.learning_rate);
+        let tokens = Some(window.tokens);
+        let mut figures = ObjectiveFigures::default();
+        figures.add(window.figure_sums, 1.0 / window.steps as f64);
+        self.write_row(
+            Row { step, epoch, loss, grad_norm, learning_rate, tokens, figures, ..Row::default() },
+            supervisor,
+        )
+    }
+
+    pub(super) fn write_row(&mut self, row: Row, supervisor: &mut dyn Supervisor) {
+        self.journal.add(&row);
+        self.flush_journal(supervisor);
+        supervisor.on_event(TrainEvent::Row(row.into()));
+    }
+
+    pub(super) fn flush_journal(&mut self, supervisor: &mut dyn Supervisor) {
+        let flushed = self.journal.flush();
+        if let (Err(error), false) = (&flushed, self.journal_is_failing) {
+            self.warn(format!("{error}. Training goes on, and this will be written as soon as it can be."), supervisor);
+        }
+        self.journal_is_failing = flushed.is_err();
+    }
+
+    pub(super) fn notice(&self, notice: String, supervisor: &mut dyn Supervisor) {
+        self.journal.log(&notice);
+        supervisor.on_event(TrainEvent::Notice(notice));
+    }
+
+    pub(super) fn warn(&self, warning: String, supervisor: &mut dyn Supervisor) {
+        self.journal.log(&format!("warning: {warning}"));
+        supervisor.on_event(TrainEvent::Warning(warning));
+    }
+}
