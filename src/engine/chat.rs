@@ -58,7 +58,8 @@ impl Chat {
         rows.for_each(|row| self.decoder.remove(row));
     }
 
-    /// Begins whichever replies to `request` are missing, or are for another mix than the loaded one, whose hash is `mix`.
+    /// Begins whichever replies to `request` are missing, or are for another mix than the loaded one, whose hash is
+    /// `mix`.
     pub fn follow(&mut self, request: &ChatRequest, mix: Key, loaded: &LoadedModel, shared: &SharedState) {
         if self.replies.id != request.id {
             self.stop();

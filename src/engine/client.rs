@@ -1,26 +1,20 @@
-//! A viewer's connection to a worker, and the starting of a worker process that outlives its terminal.
+//! A viewer's connection to a worker. It starts the worker if there is none, and explains why one has gone.
 
 use std::{
-    fs::File,
     io::{self, BufRead, BufReader, Write},
-    os::unix::{
-        net::UnixStream,
-        process::{CommandExt, ExitStatusExt},
-    },
-    path::Path,
-    process::{self, Child, Stdio},
-    sync::mpsc::{self, Sender},
+    net::Shutdown,
+    os::unix::{net::UnixStream, process::ExitStatusExt},
+    process::Child,
+    sync::mpsc::{self, Receiver, Sender},
     time::Duration,
 };
 
 use super::{
+    child_process::detached_command,
     protocol::{self, Command, Event, Hello, VERSION},
     socket::Socket,
 };
-use crate::{
-    error::{Error, FileResult, Result},
-    train,
-};
+use crate::error::{Error, Result};
 
 /// What a connection reports to its viewer.
 pub enum Incoming {
@@ -35,25 +29,7 @@ pub enum Incoming {
 pub struct Connection {
     commands: Sender<Command>,
     /// Disconnects once the writing thread has written the last command.
-    written: mpsc::Receiver<()>,
-}
-
-/// A command that starts this program again with `arguments`, in a new session and with its stderr appended to `log`.
-pub fn detached_command(
-    arguments: impl IntoIterator<Item = impl AsRef<std::ffi::OsStr>>,
-    log: &Path,
-) -> Result<process::Command> {
-    let errors = File::options().create(true).append(true).open(log).writing(log)?;
-    let mut command = process::Command::new(crate::files::this_program()?);
-    command.args(arguments).stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors);
-    // SAFETY: `setsid` is a bare system call, which is safe between fork and exec.
-    unsafe { command.pre_exec(|| rustix::process::setsid().map(drop).map_err(Into::into)) };
-    Ok(command)
-}
-
-/// Asks a run to save and stop by way of a file in its folder, for a viewer that cannot connect to the run's worker.
-pub fn request_stop(run: &Path) -> Result<()> {
-    train::folder::request_stop(run)
+    written: Receiver<()>,
 }
 
 impl Connection {
@@ -65,15 +41,10 @@ impl Connection {
         std::thread::spawn(move || {
             let mut child = None;
             let ended = connect_or_spawn(&socket, may_start, &mut child).and_then(|stream| {
-                let mut writer = stream.try_clone().map_err(Error::failure)?;
-                let send = move |command| writer.write_all((serde_json::to_string(&command)? + "\n").as_bytes());
-                let closer = stream.try_clone().map_err(Error::failure)?;
+                let writer = stream.try_clone().map_err(Error::failure)?;
                 std::thread::spawn(move || {
-                    drop((
-                        waiting.into_iter().try_for_each::<_, io::Result<()>>(send),
-                        closer.shutdown(std::net::Shutdown::Write),
-                        writing,
-                    ))
+                    send_commands(writer, waiting);
+                    drop(writing);
                 });
                 receive_events(stream, &on_incoming)
             });
@@ -119,6 +90,13 @@ fn connect_or_spawn(socket: &Socket, may_start: bool, child: &mut Option<Child>)
     Err(Error::failure(exit_reason(socket, child.take())).within("the worker did not start"))
 }
 
+/// Writes each command as a line of JSON until the channel closes or a write fails, and then ends the stream.
+fn send_commands(mut stream: UnixStream, commands: Receiver<Command>) {
+    let send = |command| stream.write_all((serde_json::to_string(&command)? + "\n").as_bytes());
+    let _: io::Result<()> = commands.into_iter().try_for_each(send);
+    let _ = stream.shutdown(Shutdown::Write);
+}
+
 /// Checks the worker's version, and then passes on its events until the connection ends.
 fn receive_events(stream: UnixStream, on_incoming: &dyn Fn(Incoming)) -> Result<()> {
     let mut lines = BufReader::new(stream).lines().map_while(io::Result::ok);
@@ -147,11 +125,13 @@ fn exit_reason(socket: &Socket, child: Option<Child>) -> String {
     let stderr_lines: String = log.lines().take(6).map(|line| format!("\n{line}")).collect();
     let how = match status.map(|status| (status.signal(), status.code())) {
         Some((Some(libc::SIGKILL), _)) => {
-            "it was killed (signal 9), by someone or by the kernel for want of memory".into()
+            "it was killed (signal 9), by someone or by the kernel when memory ran out".into()
         }
         Some((Some(signal), _)) => format!("it was ended by signal {signal}"),
         Some((_, Some(code))) => format!("it exited with status {code}"),
-        _ if stderr_lines.is_empty() => "it ended without a word, as when it is killed or memory runs out".into(),
+        _ if stderr_lines.is_empty() => {
+            "it ended with no error message, as when it is killed or memory runs out".into()
+        }
         _ => "it ended".to_owned(),
     };
     how + &stderr_lines

@@ -77,8 +77,9 @@ impl DeviceThread {
         bound
     }
 
-    /// Generates until nothing is left to do, the inbox has changed since `inbox_version`, or `until` has passed. It takes
-    /// at least one step, so that replies go on however often the inbox changes. Returns false if there was none to take.
+    /// Generates until nothing is left to do, the inbox has changed since `inbox_version`, or `until` has passed. It
+    /// takes at least one step, so that replies go on however often the inbox changes. Returns false if there was none
+    /// to take.
     pub fn generate(&mut self, inbox_version: u64, until: Option<Instant>) -> bool {
         let mut has_stepped = false;
         while self.generation.step(self.loaded.as_ref(), &self.shared) {

@@ -74,7 +74,7 @@ impl Generation {
         self.server.iter_mut().for_each(|server| server.offer(None));
     }
 
-    /// Makes sure that nothing which earlier weights gave is used for a new reply. It also frees an idle cache.
+    /// Keeps new replies from reusing cached keys and values of the earlier weights. It also frees an idle cache.
     pub fn weights_have_changed(&mut self) {
         self.chat.weights_have_changed();
         self.server.iter_mut().for_each(Server::weights_have_changed);

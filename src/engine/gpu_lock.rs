@@ -1,7 +1,7 @@
 //! Marks a GPU as training, so that a queue starts no second run on it.
 //!
-//! The mark is a shared lock on a file that is named for the card, so it ends with its process. It stops nobody who asks
-//! for that card.
+//! The mark is a shared lock on a file that is named for the card, so it ends with its process. It is only advice to
+//! the queue: a run that is started by hand may still use that card.
 
 use std::fs::{File, TryLockError};
 

@@ -6,7 +6,8 @@ use std::sync::{Arc, atomic::Ordering::SeqCst};
 use tracing::{error, info};
 
 use super::{
-    preview::{PreviewContext, Previews},
+    preview::Previews,
+    preview_context::PreviewContext,
     protocol::{Event, Focus, MixerState, Preview, RowProbe, Severity, Task},
     set_losses::MixerSet,
     sets::{SetCache, find_set, list_sets},
@@ -93,7 +94,8 @@ impl LoadedModel {
         let sets = list_sets(&self.setup, &self.deck.mix);
         let data = self.sets.load(find_set(&sets, Some(&row.set))?, &self.setup, shared)?.data;
         let sequence = (row.sequence < data.len()).then(|| data.sequence(row.sequence));
-        let sequence = sequence.ok_or_else(|| input_error!("that row is gone from {}", row.set))?;
+        let sequence = sequence
+            .ok_or_else(|| input_error!("that row is no longer in {}: choose another in the Results view", row.set))?;
         Ok(self.row_probe.insert((row.clone(), Probe::from_sequence(&row.input, sequence))).1.clone())
     }
 

@@ -9,7 +9,7 @@
 //!   layers of a step, because candle's CUDA device may be used by only one thread.
 
 mod chat;
-mod child_error;
+mod child_process;
 mod client;
 mod delta_norms;
 mod device_thread;
@@ -19,6 +19,7 @@ mod loaded_model;
 mod log;
 mod planner;
 mod preview;
+mod preview_context;
 pub mod protocol;
 mod results;
 mod results_page;
@@ -33,9 +34,12 @@ mod tuning;
 pub mod views;
 mod worker;
 
-pub use child_error::ChildError;
-pub use client::{Connection, Incoming, detached_command, request_stop};
+pub use child_process::{ChildError, detached_command};
+pub use client::{Connection, Incoming};
 pub use gpu_lock::GpuLock;
 pub use shared::WorkerHandle;
 pub use socket::Socket;
 pub use worker::Worker;
+
+// A viewer that cannot connect to a run's worker stops the run with this, and does not depend on `train`.
+pub use crate::train::folder::request_stop;

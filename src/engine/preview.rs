@@ -1,38 +1,26 @@
 //! Computes what viewers show about the current mix: the replies and losses on a probe, the loss along a slider, and a
-//! sample from the adapter in training.
+//! sample from the adapter in training. A probe is an example prompt, usually with a reference reply.
 //!
 //! Each result is cached until something that it depends on changes. Each computation checks the inbox between layers,
 //! and is cancelled when a newer command has arrived, so that a slider never waits for an outdated preview.
 
 use super::{
     delta_norms::DeltaNormCache,
-    protocol::{Curve, Event, MixerState, Preview, ProbeScores, Reply, Sample},
+    preview_context::{CURVE_SCALES, PreviewContext},
+    protocol::{Curve, Event, Preview, ProbeScores, Reply, Sample},
     set_losses::SetLosses,
-    setup::Setup,
     shared::SharedState,
 };
 use crate::{
     adapter::Scales,
     config,
-    error::Result,
-    infer::{Baseline, Deck, Probe, Runner, SingleRow},
+    error::{Result, bail},
+    infer::{Baseline, Probe, Runner, SingleRow},
     random::Key,
 };
 
 /// A reply is cut off after this many tokens, or after twice its reference's length if that is more.
 const MAX_REPLY_TOKENS: usize = 48;
-/// The scales at which the loss curve is evaluated, ordered so that a coarse curve appears first.
-pub const CURVE_SCALES: [f64; 13] = [0.0, 1.0, -1.0, 2.0, 0.5, -0.5, 1.5, 0.25, 0.75, 1.25, -0.25, 1.75, -0.75];
-
-/// The inputs of a preview computation.
-pub struct PreviewContext<'a> {
-    pub shared: &'a SharedState,
-    /// The computation is cancelled once the inbox's version differs from this.
-    pub inbox_version: u64,
-    pub setup: &'a Setup,
-    pub deck: &'a Deck,
-    pub mixer_state: &'a MixerState,
-}
 
 /// The cached results, from which an interrupted computation continues.
 #[derive(Default)]
@@ -83,7 +71,7 @@ impl PreviewContext<'_> {
             if std::mem::replace(&mut shown, ids.len()) != ids.len() {
                 show(Reply { text: self.decode(ids), done: false });
             }
-            self.shared.ensure_unchanged(self.inbox_version)
+            self.check_cancelled()
         })?;
         let ellipsis = if ids.last().is_some_and(|last| self.setup.encoder.stops.contains(last)) { "" } else { "…" };
         show(Reply { text: self.decode(&ids) + ellipsis, done: true });
@@ -92,14 +80,19 @@ impl PreviewContext<'_> {
 }
 
 impl Previews {
-    /// Discards the results that depend on the adapter at `path`, whose weights have changed.
-    pub fn invalidate_adapter(&mut self, path: &str, shared: &SharedState) {
+    /// Discards the results that depend on the model's output under the mix.
+    fn invalidate_mix(&mut self) {
         self.scored = false;
         self.replied = false;
         self.curve = Curve::default();
+        self.set_losses = SetLosses::default();
+    }
+
+    /// Discards the results that depend on the adapter at `path`, whose weights have changed.
+    pub fn invalidate_adapter(&mut self, path: &str, shared: &SharedState) {
+        self.invalidate_mix();
         shared.publish(Event::Curve(Curve::default()));
         self.delta_norms.invalidate(path);
-        self.set_losses = SetLosses::default();
     }
 
     /// Discards the results that depend on the base model, as is needed when modules that a graph.yaml added have
@@ -109,10 +102,7 @@ impl Previews {
             cached.reply = None;
             cached.baseline = None;
         }
-        self.set_losses = SetLosses::default();
-        self.scored = false;
-        self.replied = false;
-        self.curve = Curve::default();
+        self.invalidate_mix();
     }
 
     /// Publishes the preview of the selected probe piece by piece: first the losses, which are quickest, then the
@@ -152,7 +142,7 @@ impl Previews {
         let preview = &mut self.preview;
         let mut mix = context.new_row(&context.deck.scales);
         let mut base = context.new_row(&Scales::default());
-        let check_cancelled = &mut || shared.ensure_unchanged(context.inbox_version);
+        let check_cancelled = &mut || context.check_cancelled();
         let base_reply = |cached: &mut CachedProbe, base: &mut SingleRow, preview: &mut Preview| {
             let mut show = |reply| {
                 preview.base = reply;
@@ -171,7 +161,7 @@ impl Previews {
             let baseline = cached.baseline.insert(baseline);
             let assessment = probe.assess(&reference, baseline, &mut mix, check_cancelled)?;
             if !assessment.loss.is_finite() || !assessment.divergence.is_finite() {
-                crate::error::bail!("at these scales the model's output is not finite");
+                bail!("at these scales the model's output is not finite");
             }
             preview.reference =
                 context.setup.model.tokenizer.pieces(&reference).into_iter().zip(assessment.probabilities).collect();
@@ -188,8 +178,8 @@ impl Previews {
             }
             self.scored = true;
         }
-        // In 16 bits, checking a draft rounds otherwise than decoding token by token. With every slider at 0, that must
-        // not show as a difference from the base model.
+        // In 16 bits, checking a draft rounds differently from decoding token by token. With every slider at 0, that
+        // must not show as a difference from the base model.
         if !self.replied && context.deck.scales.attached(0.0).is_empty() {
             base_reply(cached, &mut base, preview)?;
             (preview.mix, self.replied) = (preview.base.clone(), true);
@@ -225,10 +215,7 @@ impl Previews {
             let mut mix = context.mixer_state.mix.clone();
             mix.set(slider, value)?;
             let mut row = context.new_row(&Scales::of(context.deck.scales.registry(), &mix)?.0);
-            let loss = cached
-                .probe
-                .baseline(cached.reference(), &mut row, &mut || context.shared.ensure_unchanged(context.inbox_version))?
-                .loss;
+            let loss = cached.probe.baseline(cached.reference(), &mut row, &mut || context.check_cancelled())?.loss;
             self.curve.points.splice(place..place, loss.is_finite().then_some((value, loss.into())));
             context.shared.publish(Event::Curve(self.curve.clone()));
         }
@@ -252,7 +239,7 @@ impl Previews {
 
     /// Publishes ‖ΔW‖/‖W‖ for every target of every adapter in the mix.
     pub fn delta_norms(&mut self, context: &PreviewContext) -> Result<()> {
-        let norms = self.delta_norms.of_mix(context.deck, || context.shared.ensure_unchanged(context.inbox_version))?;
+        let norms = self.delta_norms.of_mix(context.deck, || context.check_cancelled())?;
         context.shared.publish(Event::DeltaNorms(norms));
         Ok(())
     }

@@ -1,8 +1,8 @@
 //! Computes the Results view's losses and replies, a little at a time, beside whatever else the device does.
 //!
 //! Both models go through the rows together and in order, so the figures are always of the same rows. Adapters are read
-//! from their files, so that a run in training is judged by one checkpoint. Earlier outcomes are kept, and going back to a
-//! set or a model computes nothing twice.
+//! from their files, so that a run in training is judged by one checkpoint. Earlier outcomes are kept, and going back
+//! to a set or a model computes nothing twice.
 
 use std::{
     collections::HashMap,
@@ -15,8 +15,7 @@ use indexmap::IndexMap;
 
 use super::{
     loaded_model::LoadedModel,
-    protocol::{Comparison, Event, ResultsPage, Scored},
-    set_losses::hash_of,
+    protocol::{Comparison, Event, ResultsPage, Scored, hash_of_mix},
     sets::{NamedSet, find_set, list_sets},
     shared::SharedState,
 };
@@ -76,7 +75,7 @@ fn version_of(mix: &Mix) -> Key {
     };
     let times: Vec<_> =
         mix.adapters.values().filter(|entry| mix.is_applied(entry)).map(|entry| written(&entry.path)).collect();
-    hash_of(mix).named(&format!("{times:?}"))
+    hash_of_mix(mix).named(&format!("{times:?}"))
 }
 
 impl Results {
@@ -84,7 +83,7 @@ impl Results {
         self.is_shown && self.work.is_some()
     }
 
-    /// Makes the table that of the comparison that is asked for, with the mix as it is now.
+    /// Starts a new table if the comparison that is asked for, or the mix in it, has changed.
     pub fn follow(&mut self, loaded: &mut LoadedModel, shared: &SharedState) {
         let comparison = shared.results().request.comparison.clone();
         let sets = list_sets(&loaded.setup, &loaded.deck.mix);
@@ -96,7 +95,7 @@ impl Results {
         });
         let set = find_set(&sets, comparison.set.as_deref());
         let keys = set.as_ref().ok().map(|set| mixes.each_ref().map(|mix| version_of(mix).with(set.version.0)));
-        let choice = set.as_ref().ok().map(|set| mixes.each_ref().map(|mix| hash_of(mix).with(set.version.0)));
+        let choice = set.as_ref().ok().map(|set| mixes.each_ref().map(|mix| hash_of_mix(mix).with(set.version.0)));
         // Starting again at each checkpoint of a run in training would never finish a large set.
         let may_change = std::mem::replace(&mut self.choice, choice) != choice || self.work.is_none();
         // A failure is not kept, since its cause may have gone.
@@ -114,6 +113,7 @@ impl Results {
         Self::announce(comparison, &sets, shared);
     }
 
+    /// Marks the table as the answer to `comparison`, and publishes its page.
     fn announce(comparison: Comparison, sets: &[NamedSet], shared: &SharedState) {
         let mut results = shared.results();
         results.comparison = Some(comparison);
@@ -122,6 +122,7 @@ impl Results {
         shared.publish_results();
     }
 
+    /// Stops computing the table, and keeps its outcomes in case they are asked for again.
     fn put_table_aside(&mut self, shared: &SharedState) {
         let table = {
             let mut results = shared.results();

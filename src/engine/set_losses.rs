@@ -6,8 +6,8 @@
 use std::collections::HashMap;
 
 use super::{
-    preview::{CURVE_SCALES, PreviewContext},
-    protocol::{Curve, Event, MixerState, SetLoss},
+    preview_context::{CURVE_SCALES, PreviewContext},
+    protocol::{Curve, Event, MixerState, SetLoss, hash_of_mix},
 };
 use crate::{
     adapter::Scales,
@@ -39,10 +39,6 @@ pub struct SetLosses {
     trained_on: HashMap<(Key, String), bool>,
 }
 
-pub fn hash_of(mix: &Mix) -> Key {
-    MixerState { mix: mix.clone(), ..MixerState::default() }.mix_hash()
-}
-
 impl SetLosses {
     /// Publishes what is known, and then if `idle` computes and publishes the rest: first the losses of the mix and of
     /// the base model, and with `with_curves` those along the slider.
@@ -64,7 +60,7 @@ impl SetLosses {
         let curve_mixes = along.iter().map(|(_, mix)| mix).filter(|_| with_curves);
         for mix in [mix, &base].into_iter().chain(curve_mixes).filter(|_| idle) {
             for (_, version, set) in sets {
-                let (Ok(set), false) = (set, self.losses.contains_key(&(*version, hash_of(mix)))) else { continue };
+                let (Ok(set), false) = (set, self.losses.contains_key(&(*version, hash_of_mix(mix)))) else { continue };
                 let scales = if mix.adapters.is_empty() {
                     Scales::default()
                 } else {
@@ -72,12 +68,12 @@ impl SetLosses {
                 };
                 let rows: Vec<_> = spread(set.data.len(), sample_rows(model)).collect();
                 let batch_size = context.setup.experiment.train.eval_batch_size.get();
-                let pause = &mut || context.shared.ensure_unchanged(context.inbox_version);
+                let pause = &mut || context.check_cancelled();
                 let (loss, _) = Runner::new(model, &scales).loss(&set.data, &rows, batch_size, pause)?;
                 if self.losses.len() >= MAX_KEPT {
                     self.losses.clear();
                 }
-                self.losses.insert((*version, hash_of(mix)), loss);
+                self.losses.insert((*version, hash_of_mix(mix)), loss);
                 self.publish(context, sets, &along);
             }
         }
@@ -87,7 +83,8 @@ impl SetLosses {
     fn publish(&self, context: &PreviewContext, sets: &[MixerSet], along: &[(f64, Mix)]) {
         let state = context.mixer_state;
         let view = |(name, version, set): &MixerSet| {
-            let loss = |mix: &Mix| self.losses.get(&(*version, hash_of(mix))).copied().filter(|loss| loss.is_finite());
+            let loss =
+                |mix: &Mix| self.losses.get(&(*version, hash_of_mix(mix))).copied().filter(|loss| loss.is_finite());
             let mut points: Vec<_> = along.iter().filter_map(|(scale, mix)| Some((*scale, loss(mix)?))).collect();
             points.sort_by(|a, b| a.0.total_cmp(&b.0));
             SetLoss {

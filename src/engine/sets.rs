@@ -30,7 +30,8 @@ enum Rows {
 /// Every set of an experiment and a mix: the held-out splits, the named sets, and last the training rows.
 pub fn list_sets(setup: &Setup, mix: &Mix) -> Vec<NamedSet> {
     let (experiment, corpus) = (&setup.experiment, setup.job.as_ref().map(|job| &job.corpus));
-    // The planner makes new datasets whenever it reads the files again, but an address alone may be used twice.
+    // A new dataset has a new address in memory. A freed address may be reused, so the files and settings are hashed
+    // too.
     let settings = data::token_settings(experiment);
     let loaded = |set: LoadedSet, is_in_mixer| {
         let version = Key::default().named(&format!("{} {settings} {:?} {:p}", set.name, setup.data_files, set.data));

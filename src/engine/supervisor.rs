@@ -10,7 +10,7 @@ use tracing::{debug, error, info};
 
 use super::{
     device_thread::DeviceThread,
-    preview::PreviewContext,
+    preview_context::PreviewContext,
     protocol::{Event, Phase, RunView, Severity},
 };
 use crate::{
@@ -41,13 +41,13 @@ pub struct RunSupervisor<'a> {
     scales: Scales,
     folder: HeldFolder,
     adapter: Arc<Adapter>,
-    /// The name of the run's folder, which is the path of the adapter in training in the mix.
+    /// The path of the run's folder, by which the mix refers to the adapter in training.
     path: String,
     /// The last version of the inbox whose requests have been served.
     served_version: u64,
     next_refresh: Instant,
     next_poll: Instant,
-    /// The time since which training has had the device for longer than generation.
+    /// The moment at which training and generation have had the device equally long. Generation is owed the time since.
     even_at: Instant,
     throughput: Throughput,
 }
@@ -154,7 +154,8 @@ impl<'a> RunSupervisor<'a> {
         self.device.shared.publish(Event::Run(self.view.clone().into()));
     }
 
-    /// Gives the chat, the server and the Results view as much time as training has had since their last turn, if they want it.
+    /// Gives the chat, the server and the Results view as much time as training has had since their last turn, if they
+    /// want it.
     fn let_generate(&mut self) {
         let start = Instant::now();
         let Some(owed) = start.checked_duration_since(self.even_at) else { return };

@@ -37,7 +37,7 @@ pub fn tune(
         }
     }
     if search_sets.is_empty() {
-        bail!("{}", notes.first().map_or("tuning needs rows: add a set with O", String::as_str));
+        bail!("{}", notes.first().map_or("tuning needs rows to score: press O to add a set", String::as_str));
     }
     let search = Search { sets: search_sets, batch_size, layer_groups: layers.then_some(LAYER_GROUPS) };
     let mut shown = deck.mix.clone();

@@ -183,7 +183,8 @@ impl Worker {
         let shared = self.device.shared.clone();
         let setup = self.device.loaded.as_ref().map(|loaded| &loaded.setup);
         let mut report = shared.progress(Event::Loading);
-        let no_config = || input_error!("there is no good config to train with");
+        let no_config =
+            || input_error!("there is no valid config to train with: fix the error in it, or open an experiment");
         let lock = Arc::new(match &launch {
             Launch::Resume(run) => RunLock::take(run)?,
             Launch::New { .. } => folder::claim(&setup.ok_or_else(no_config)?.experiment, None)?,

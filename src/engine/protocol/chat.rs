@@ -7,7 +7,7 @@ use super::preview::Reply;
 /// The worker replies to this, and again whenever the mix changes while the Chat view is on screen.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ChatRequest {
-    /// It differs from that of every other conversation, also of other viewers.
+    /// Identifies the conversation. It is unique among all viewers.
     pub id: u64,
     /// The user's messages and the replies in turn. The last is the user's.
     pub texts: Vec<String>,
@@ -17,7 +17,7 @@ pub struct ChatRequest {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ChatReplies {
-    /// The request's.
+    /// The id of the request that these replies answer.
     pub id: u64,
     pub mix: Reply,
     pub base: Reply,

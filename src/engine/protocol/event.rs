@@ -3,7 +3,6 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    GroupView, StepDiagnostics,
     chat::ChatReplies,
     mixer_state::MixerState,
     preview::{Curve, Preview, Sample, SetLoss},
@@ -16,6 +15,7 @@ use crate::{
     engine::views::{AdapterView, DataView, ModelView},
     error::Error,
     files::ProgressReport,
+    train::{GroupView, StepDiagnostics},
 };
 
 /// The latest value of one part of the worker's state. It replaces the previous event of the same variant.

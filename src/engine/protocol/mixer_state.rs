@@ -25,6 +25,7 @@ pub struct MixerState {
     pub author: u64,
 }
 
+/// A row of a set that is used as the example prompt.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RowProbe {
     /// The name of a split or a set.
@@ -51,6 +52,11 @@ pub enum Focus {
     Results,
 }
 
+/// A hash of a mix's adapters and their scales.
+pub fn hash_of_mix(mix: &Mix) -> Key {
+    MixerState { mix: mix.clone(), ..MixerState::default() }.state_hash()
+}
+
 impl MixerState {
     /// A hash of everything here on which a preview depends. A preview that carries another hash is out of date.
     pub fn state_hash(&self) -> Key {
@@ -67,7 +73,7 @@ impl MixerState {
 
     /// A hash of the adapters and their scales alone.
     pub fn mix_hash(&self) -> Key {
-        Self { mix: self.mix.clone(), ..Self::default() }.state_hash()
+        hash_of_mix(&self.mix)
     }
 
     /// A hash of everything here on which the loss curve depends, which excludes the selected slider's own value. It is
