@@ -7,7 +7,7 @@ use std::path::Path;
 
 use crate::{
     adapter::file::run_of,
-    config::{EvalSet, Experiment, Mix, TrainConfig, root_of},
+    config::{EvalSet, Experiment, Mix, MixEntry, TrainConfig, root_of},
     data::{Dataset, SetSource, Split},
     error::Result,
     runs::{self, Record},
@@ -24,7 +24,8 @@ pub fn added_sets<'a>(
     added.map(|(name, set)| (name, SetSource::new(name, set, experiment)))
 }
 
-/// The held-out rows of each other experiment that has trained one of the mix's adapters, unless a set has them already.
+/// The held-out rows of each other experiment that has trained one of the mix's adapters, unless a set has them
+/// already.
 pub fn sets_of_other_experiments(experiment: &Experiment, mix: &Mix) -> Vec<SetSource> {
     let given: Vec<_> = experiment.train.eval_sets.iter().chain(&mix.sets).collect();
     let task_of =
@@ -55,14 +56,18 @@ pub fn trained_row_warnings(mix: &Mix, data: &Dataset) -> Vec<String> {
     let applied = mix.adapters.iter().filter(|(_, entry)| mix.is_applied(entry) && entry.scale != 0.0);
     let warnings = applied.filter_map(|(name, entry)| {
         let count = count_trained_rows(entry, data);
-        (count > 0)
-            .then(|| format!("{} was trained on {count} of these rows, so its figures are too good", quote(name)))
+        (count > 0).then(|| {
+            format!(
+                "{} was trained on {count} of these rows, so it will score worse on new data than here",
+                quote(name)
+            )
+        })
     });
     warnings.collect()
 }
 
 /// How many rows of `data` an adapter is known to have been trained on.
-pub fn count_trained_rows(adapter: &crate::config::MixEntry, data: &Dataset) -> usize {
+pub fn count_trained_rows(adapter: &MixEntry, data: &Dataset) -> usize {
     let trained = run_of(adapter.path.as_ref()).and_then(|run| trained_rows(&run, &mut |_| Ok(())));
     trained.map_or(0, |trained| data.count_among(&trained))
 }

@@ -10,7 +10,7 @@ pub enum Measure {
     Loss,
     /// The share of preference pairs whose chosen reply has the lower loss per token.
     PairAccuracy,
-    /// By how much that is lower, on average.
+    /// The mean over pairs of the rejected reply's loss per token minus the chosen one's.
     PairMargin,
     ExactMatch,
     Chrf,
@@ -37,7 +37,7 @@ pub struct Figure {
     pub margin: Option<f64>,
 }
 
-/// Which labels were given for which.
+/// A confusion matrix.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Confusion {
     pub labels: Vec<String>,
@@ -51,7 +51,7 @@ pub struct Confusion {
 pub struct Summary {
     /// The number of rows that the figures are of.
     pub rows: usize,
-    /// The most telling come first.
+    /// The loss comes first, then the measures of this kind of task, and then those of any text.
     pub figures: Vec<Figure>,
     pub confusion: Option<Confusion>,
 }

@@ -33,7 +33,7 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// For a pair, by how much a token of the chosen reply has the lower loss. It is ranked wrongly unless that is above 0.
+    /// For a pair, the rejected reply's loss per token minus the chosen one's. Above 0, the pair is ranked correctly.
     pub fn margin(&self) -> Option<f64> {
         Some(self.rejected_loss?.mean()? - self.loss?.mean()?)
     }
@@ -43,8 +43,11 @@ impl Outcome {
 struct Counts {
     loss: f64,
     tokens: f64,
-    /// Preference pairs, those that are ranked rightly, and the sum of their margins.
-    pairs: [f64; 3],
+    /// The number of preference pairs.
+    pairs: f64,
+    /// How many of them are ranked correctly.
+    correct_pairs: f64,
+    margin_sum: f64,
     text: TextCounts,
     /// Replies that are a label, or that are JSON.
     valid: f64,
@@ -54,8 +57,9 @@ struct Counts {
 
 impl Counts {
     fn values_mut(&mut self) -> impl Iterator<Item = &mut f64> {
-        let single = [&mut self.loss, &mut self.tokens, &mut self.valid];
-        single.into_iter().chain(&mut self.pairs).chain(self.text.values_mut()).chain(self.parts.as_flattened_mut())
+        let Self { loss, tokens, pairs, correct_pairs, margin_sum, text, valid, parts } = self;
+        let single = [loss, tokens, pairs, correct_pairs, margin_sum, valid];
+        single.into_iter().chain(text.values_mut()).chain(parts.as_flattened_mut())
     }
 
     /// These counts plus `factor` times the others.
@@ -68,8 +72,8 @@ impl Counts {
     fn measures(&self, task: &Task, has_pairs: bool, has_replies: bool) -> Vec<(Measure, f64)> {
         let mut measures = vec![(Measure::Loss, self.loss / self.tokens)];
         if has_pairs {
-            let [pairs, right, margins] = self.pairs;
-            measures.extend([(Measure::PairAccuracy, right / pairs), (Measure::PairMargin, margins / pairs)]);
+            measures.push((Measure::PairAccuracy, self.correct_pairs / self.pairs));
+            measures.push((Measure::PairMargin, self.margin_sum / self.pairs));
         }
         if !has_replies {
             return measures;
@@ -136,7 +140,9 @@ impl Tally {
         counts.loss += loss.sum;
         counts.tokens += loss.tokens as f64;
         if let Some(margin) = outcome.margin() {
-            counts.pairs = [counts.pairs[0] + 1.0, counts.pairs[1] + f64::from(margin > 0.0), counts.pairs[2] + margin];
+            counts.pairs += 1.0;
+            counts.correct_pairs += f64::from(margin > 0.0);
+            counts.margin_sum += margin;
         }
         let Some(reply) = &outcome.reply else { return };
         counts.text.count(reply, reference);
@@ -148,7 +154,8 @@ impl Tally {
                 self.confusion[wanted][given.unwrap_or(labels.len())] += 1;
                 counts.parts[wanted][2] += 1.0;
                 let Some(given) = given else {
-                    return *self.other_replies.entry(clip(reply.trim(), 100).into()).or_default() += 1;
+                    *self.other_replies.entry(clip(reply.trim(), 100).into()).or_default() += 1;
+                    return;
                 };
                 counts.valid += 1.0;
                 counts.parts[given][0] += f64::from(given == wanted);
@@ -171,7 +178,7 @@ impl Tally {
         let Some(total) = self.groups.iter().cloned().reduce(|sum, group| sum.plus(1.0, group)) else {
             return Default::default();
         };
-        let measures = |counts: &Counts| counts.measures(&self.task, total.pairs[0] > 0.0, total.text.replies > 0.0);
+        let measures = |counts: &Counts| counts.measures(&self.task, total.pairs > 0.0, total.text.replies > 0.0);
         let without =
             |group: &Counts| measures(&total.clone().plus(-1.0, group.clone())).into_iter().map(|(_, value)| value);
         (measures(&total), self.groups.iter().map(|group| without(group).collect()).collect())

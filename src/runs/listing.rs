@@ -17,10 +17,11 @@ use crate::{
 /// The runs in a folder and in its sweeps, newest first, each with its record or why that cannot be read.
 pub fn list(output: &Path) -> Vec<(PathBuf, Result<Record>)> {
     let found = folders(output, |path| is_taken(&path.join(RECORD))).into_iter();
-    let mut runs: Vec<_> = found
-        .map(|run| (Record::read(&run).map(|record| record.with_latest_step(&run)), run))
-        .map(|(record, run)| (run, record))
-        .collect();
+    let with_record = |run: PathBuf| {
+        let record = Record::read(&run).map(|record| record.with_latest_step(&run));
+        (run, record)
+    };
+    let mut runs: Vec<_> = found.map(with_record).collect();
     runs.sort_by_key(|(_, record)| std::cmp::Reverse(record.as_ref().ok().map(|record| record.started)));
     runs
 }

@@ -56,7 +56,8 @@ impl ObjectiveFigures {
     }
 }
 
-/// The figure that says how a step went, with its name. GRPO's loss stays near 0 however well it goes, so a reward comes first.
+/// The figure that says how a step went, with its name. GRPO's loss stays near 0 however well it goes, so the reward
+/// is shown if there is one.
 pub fn step_figure(loss: Option<f64>, reward: Option<f64>) -> Option<String> {
     let (name, value) = reward.map(|reward| ("reward", reward)).or(loss.map(|loss| ("loss", loss)))?;
     Some(format!("{name} {}", crate::text::figure(value)))

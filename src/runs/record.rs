@@ -44,7 +44,13 @@ pub enum Status {
 impl Status {
     /// The status as it is stored and shown.
     pub fn name(self) -> &'static str {
-        ["running", "finished", "stopped", "failed", "interrupted"][self as usize]
+        match self {
+            Self::Running => "running",
+            Self::Finished => "finished",
+            Self::Stopped => "stopped",
+            Self::Failed => "failed",
+            Self::Interrupted => "interrupted",
+        }
     }
 }
 
@@ -110,8 +116,8 @@ pub struct Best {
 }
 
 impl Record {
-    /// Reads a run's record. A run that is stored as running but whose process is gone is reported as `Interrupted`, and
-    /// one that a process is about to resume as `Running`.
+    /// Reads a run's record. A run that is stored as running but whose process is gone is reported as `Interrupted`,
+    /// and one that a process is about to resume as `Running`.
     pub fn read(run: &Path) -> Result<Self> {
         // A starting process writes the record before it stops naming itself in the lock file.
         let starting = Worker::starting(run);
@@ -140,15 +146,15 @@ impl Record {
             record.settings.entry(READER_VERSION.into()).or_insert(1.into());
             record
         });
-        match record
-            .as_ref()
-            .map_or_else(|_| read_json::<Version>(&path).map(|version| version.format), |record| Ok(record.format))?
-        {
-            ..=FORMAT => record,
-            newer => {
-                bail!("{} has format {newer}, and this loradeck reads up to {FORMAT}: upgrade it", display_path(run))
-            }
+        // A newer format may not parse as a record at all, and is still reported as newer.
+        let format = match &record {
+            Ok(record) => record.format,
+            Err(_) => read_json::<Version>(&path)?.format,
+        };
+        if format > FORMAT {
+            bail!("{} has format {format}, and this loradeck reads up to {FORMAT}: upgrade it", display_path(run));
         }
+        record
     }
 
     /// The value of a dotted config key, or null if the run has no such key.

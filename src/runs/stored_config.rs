@@ -19,9 +19,9 @@ pub fn experiment(run: &Path) -> Result<Experiment> {
 
 /// The run's stored experiment, adjusted so that it loads what the run really used.
 ///
-/// The model and any hub data are pinned to the recorded revisions. Prepared data, the tokenizer, the chat template and `init_adapter` point at the run's
-/// own copies. Any other path that is gone, or holds something newer, is looked up relative to the run, in case the whole project has
-/// moved.
+/// The model and any hub data are pinned to the recorded revisions. Prepared data, the tokenizer, the chat template and
+/// `init_adapter` point at the run's own copies. Any other path that is gone, or holds something newer, is looked up
+/// relative to the run, in case the whole project has moved.
 pub fn portable_experiment(run: &Path) -> Result<Experiment> {
     let record = Record::stored(run)?;
     let mut experiment = experiment(run)?;

@@ -48,12 +48,12 @@ impl Catalog {
         if self.names().iter().any(|known| known == name) {
             return Ok(());
         }
-        let message = format!("there is no model {}; there are {}", quote(name), self.names().join(", "));
+        let message = format!("there is no model {}; the models are {}", quote(name), self.names().join(", "));
         Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).about("model"))
     }
 
-    /// The adapters of the model `name`, after `scales`, which are written as for `--scale`. An adapter's own name means it
-    /// alone, at 1.
+    /// The adapters of the model `name`, after `scales`, which are written as for `--scale`. An adapter's own name
+    /// means it alone, at 1.
     pub(super) fn attached(&self, name: &str, scales: &[String]) -> Result<Arc<Attached>, ApiError> {
         self.ensure_has(name)?;
         let mut mix = self.mix.clone();

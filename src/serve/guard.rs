@@ -1,7 +1,8 @@
 //! Decides who may call the server.
 //!
-//! A web page can make its reader's browser call any address, loopback too. The browser then sends an `Origin`, or after DNS
-//! rebinding a `Host` with the page's own name, so both are refused. On another address, the key keeps pages out.
+//! A web page can make its reader's browser call any address, loopback too. The browser then sends an `Origin`, or
+//! after DNS rebinding a `Host` with the page's own name, so both are refused. On another address, the key keeps pages
+//! out.
 
 use std::net::IpAddr;
 
@@ -30,7 +31,7 @@ impl Guard {
         }
         let given = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
-        // Comparing hashes takes a time that says nothing of how much of the key is right.
+        // Hashes are compared, so that the time taken does not reveal how much of the key is right.
         match &self.api_key {
             Some(key) if given.map(Sha256::digest) != Some(Sha256::digest(key)) => {
                 Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", "the API key is missing or wrong"))

@@ -16,7 +16,7 @@ pub const LOOPBACK: &str = "127.0.0.1";
 pub const DEFAULT_PORT: u16 = 8000;
 pub const API_KEY_VARIABLE: &str = "LORADECK_API_KEY";
 
-/// Where to listen, and for whom.
+/// Where to listen, and the key that clients must send.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     pub host: String,
@@ -35,7 +35,7 @@ impl Options {
     pub fn bind(&self) -> Result<Bound> {
         let Self { host, port, api_key } = self;
         if api_key.as_ref().is_some_and(|key| key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic())) {
-            bail!("an API key is made of letters, digits and punctuation in ASCII, and is not empty");
+            bail!("the API key must be one or more ASCII letters, digits or punctuation marks");
         }
         let cannot = |error| input_error!("cannot listen on {} at port {port}: {error}", quote(host));
         let addresses: Vec<_> = (host.trim_matches(['[', ']']), *port).to_socket_addrs().map_err(cannot)?.collect();

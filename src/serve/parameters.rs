@@ -19,8 +19,10 @@ use crate::{
     text::{clip, quote},
 };
 
-/// The length of a reply for which no limit is given: of a chat, and as in OpenAI's API of a text.
-const DEFAULT_TOKENS: (usize, usize) = (4096, 16);
+/// The most tokens in a chat's reply if the request sets no limit.
+const DEFAULT_CHAT_TOKENS: usize = 4096;
+/// The most tokens in a text's completion if the request sets no limit, as in OpenAI's API.
+const DEFAULT_TEXT_TOKENS: usize = 16;
 const MAX_ALTERNATIVES: usize = 20;
 const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 1024;
@@ -153,8 +155,11 @@ impl Fields {
     /// The prompt and the most tokens of its reply, if both fit in the `context`.
     fn fit(&mut self, prompt: Option<Vec<u32>>, endpoint: Endpoint, context: usize) -> Result<(Vec<u32>, usize)> {
         let asked: Option<std::num::NonZeroUsize> = self.take("max_completion_tokens")?.or(self.take("max_tokens")?);
-        let (name, default) =
-            if endpoint == Endpoint::Chat { ("messages", DEFAULT_TOKENS.0) } else { ("prompt", DEFAULT_TOKENS.1) };
+        let (name, default) = if endpoint == Endpoint::Chat {
+            ("messages", DEFAULT_CHAT_TOKENS)
+        } else {
+            ("prompt", DEFAULT_TEXT_TOKENS)
+        };
         let too_long = |detail: String| {
             let message = format!("the context is limited to {context} tokens, and {detail}");
             ApiError::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message).about(name)
@@ -235,7 +240,7 @@ impl Fields {
         let Some((name, value)) = self.0.iter().find(|(name, value)| !asks_for_nothing(name, value)) else {
             return Ok(());
         };
-        let message = format!("this server cannot honour {} set to {}", quote(name), clip(&value.to_string(), 60));
+        let message = format!("this server does not support {} set to {}", quote(name), clip(&value.to_string(), 60));
         Err(ApiError::new(StatusCode::BAD_REQUEST, "unsupported_parameter", message).about(name))
     }
 }

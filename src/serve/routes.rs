@@ -62,7 +62,8 @@ pub struct Service {
     pub jobs: mpsc::Sender<Job>,
     /// Tells the device's thread that there is a job.
     pub wake: Box<dyn Fn() + Send + Sync>,
-    pub places: Arc<Semaphore>,
+    /// One permit for each request that may be running or waiting.
+    pub permits: Arc<Semaphore>,
 }
 
 impl Service {
@@ -76,7 +77,7 @@ impl Service {
 
 pub fn router(service: Service) -> Router {
     let service = Arc::new(service);
-    let unknown = "there are GET /v1/models, POST /v1/chat/completions and POST /v1/completions";
+    let unknown = "this server answers only GET /v1/models, POST /v1/chat/completions and POST /v1/completions";
     Router::new()
         .route("/v1/models", get(list_models))
         .route("/v1/models/{name}", get(one_model))
@@ -128,7 +129,7 @@ async fn read_body(body: Body) -> Result<Bytes> {
 struct Row {
     updates: UnboundedReceiver<Update>,
     responder: Responder,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 async fn complete(service: Arc<Service>, endpoint: Endpoint, body: Body) -> Result<Response> {
@@ -136,16 +137,17 @@ async fn complete(service: Arc<Service>, endpoint: Endpoint, body: Body) -> Resu
         ApiError::new(
             StatusCode::TOO_MANY_REQUESTS,
             "queue_full",
-            format!("{MAX_REQUESTS} requests are running or waiting"),
+            format!("{MAX_REQUESTS} requests are running or waiting; try again later"),
         )
     };
-    let place = service.places.clone().try_acquire_owned().map_err(full)?;
+    let permit = service.permits.clone().try_acquire_owned().map_err(full)?;
     let (body, catalog) = (read_body(body).await?, service.catalog()?);
     let model = catalog.model.clone();
     let parsed = tokio::task::spawn_blocking(move || Completion::parse(&body, endpoint, &catalog)).await;
     let completion = parsed.map_err(Error::failure)??;
     let (sender, updates) = unbounded_channel();
-    let row = Row { updates, responder: Responder::new(endpoint, &completion, model.tokenizer.clone()), _place: place };
+    let row =
+        Row { updates, responder: Responder::new(endpoint, &completion, model.tokenizer.clone()), _permit: permit };
     // If the server is stopping, the job is dropped, which the row then reports.
     let _ = service.jobs.send(Job { model, request: completion.request, updates: sender });
     (service.wake)();

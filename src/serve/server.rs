@@ -41,8 +41,8 @@ impl Server {
     ) -> Result<Self> {
         let (jobs, arrivals) = mpsc::channel();
         let catalog = watch::Sender::new(catalog.map(Arc::new));
-        let places = Arc::new(Semaphore::new(MAX_REQUESTS));
-        let service = Service { guard, catalog: catalog.subscribe(), jobs, wake: Box::new(wake), places };
+        let permits = Arc::new(Semaphore::new(MAX_REQUESTS));
+        let service = Service { guard, catalog: catalog.subscribe(), jobs, wake: Box::new(wake), permits };
         Ok(Self {
             url: format!("http://{address}/v1"),
             catalog,
@@ -86,7 +86,8 @@ impl Server {
         !self.decoder.is_empty()
     }
 
-    /// Runs one step of the decoder, and returns false if there was nothing to do. A failure goes to the step's clients.
+    /// Runs one step of the decoder, and returns false if there was nothing to do. A failure goes to the step's
+    /// clients.
     pub fn step(&mut self) -> bool {
         let (true, Some(model)) = (self.has_work(), self.model.clone()) else { return false };
         let updates = without_panic(|| self.decoder.step(&model, &mut || Ok(()))).unwrap_or_else(|error| {
