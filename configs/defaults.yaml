@@ -1,217 +1,217 @@
-# Every key, with its default. This file is built into the program.
+# Every key, with its default. This file is generated from src/config/keys.rs, and is not read.
 # The comment above a key is its description in the manual, the schema and the workbench.
 
 ## train.yaml: model and data
 
 # A hub id (`owner/name`, or `owner/name@revision`) or a folder. Required unless there is a graph.yaml.
 base_model: null
-# The language of the data. It picks the word lists with which inject.yaml adds noise to sentences, and goes on the model card.
+# The data's language code. It goes on the model card, and picks the filler words that inject.yaml can add to clean sentences as noise.
 language: en
-# A file, a folder with `train` and perhaps `val` and `test` files, a hub data set, or a list of `{path, …}`. Required.
+# The training data: a file, a folder with `train` and perhaps `val` and `test` files, a hub data set, or a list of `{path, …}`. Required.
 data_dir: null
-# The most tokens in a row.
+# The most tokens in a row, with its prompt and its reply together.
 max_seq_length: 1024
-# What becomes of a longer row: `cut` its end off, `drop` it, or `split` a plain text into several.
+# What to do with a row longer than `max_seq_length`: `cut` (truncate it), `drop` it, or `split` plain text into several rows.
 long_rows: cut
-# Train on the prompts too, and not only on the replies.
+# Compute the loss on the prompts too, and not only on the replies.
 train_on_inputs: false
-# Train on the first N rows. `null` is all.
+# Train on only the first N rows. `null` uses all of them.
 train_rows: null
-# Evaluate on the first N validation rows. `null` is all, and 0 is none.
+# Evaluate on only the first N validation rows. `null` uses all of them, and 0 turns validation off.
 val_rows: null
-# The chance that a row is set aside for validation when its data is one file.
+# About what fraction of the rows to hold out for validation, when the data is one file or a hub data set with no validation split.
 val_share: 0.1
-# Set exactly this many training rows aside, or this share of them, in place of `val_share` and any validation files.
+# Hold out exactly this number of training rows, or this fraction of them. It overrides `val_share` and any validation files.
 val_size: null
-# More data to evaluate, as `{general: PATH}`. Each set's loss is logged as `eval_NAME_loss`.
+# More data sets to evaluate on, as `{NAME: PATH}`. The loss on each is logged as `eval_NAME_loss`.
 eval_sets: {}
-# The system turn for rows that have none of their own.
+# The system message for rows that have none of their own.
 system_prompt: null
-# `auto` (the model's), `chatml`, `none`, or a Jinja file.
+# The chat template: `auto` (the model's own), `chatml`, `none` (prompt and reply are joined as they are), or the path of a Jinja file.
 chat_template: auto
-# More variables for the chat template, such as `{enable_thinking: false}`.
+# Keyword arguments for the chat template, as `apply_chat_template` takes them, such as `{enable_thinking: false}`.
 template_args: {}
-# Take the tokenizer, and the size of the vocabulary, from this adapter or model. `null` is `init_adapter`'s or the model's.
+# An adapter or model whose tokenizer and vocabulary size to use. `null` uses those of `init_adapter`, or else of the base model.
 tokenizer: null
-# Tokens to add to the tokenizer, which a reply shows. The embeddings of new ones are trained.
+# Ordinary tokens to add to the tokenizer, which appear in decoded replies. The embeddings of new tokens are trained.
 added_tokens: []
-# Tokens to add in the same way that a reply does not show, such as a chat template's markers.
+# Special tokens to add, which decoded replies leave out, such as a chat template's markers. The embeddings of new tokens are trained.
 special_tokens: []
-# The token that ends a text, in place of the tokenizer's. It is added if it is new.
+# The end-of-sequence token, in place of the tokenizer's. It is added to the vocabulary if it is new.
 eos_token: null
-# Which columns to read, such as `{prompt: …, completion: …}`, `{text: …}` or `{messages: …}`. `null` finds the usual names.
+# Which columns of the data to read, such as `{prompt: …, completion: …}`, `{text: …}` or `{messages: …}`. `null` detects the usual names.
 columns: null
-# What a row that cannot be read does: `error`, or `skip` and count it.
+# What to do with a malformed row: stop with an `error`, or `skip` it and report how many were skipped.
 bad_rows: error
-# How rows become tokens and splits. 1 repeats the first release with its mistakes, and is for its runs.
+# The version of the rules that split and tokenise the data. Leave it at 2: version 1 only reproduces runs of loradeck's first release.
 reader_version: 2
-# Threads that tokenise beside the main one. 0 is none extra, and `null` is one for each other core.
+# How many extra threads tokenise the data as it is loaded. `null` uses every core.
 dataloader_num_workers: null
 
 ## train.yaml: the adapter
 
 lora:
-  # The rank.
+  # The LoRA rank.
   r: 16
-  # The update is scaled by alpha / r.
+  # PEFT's `lora_alpha`. The update is scaled by alpha / r.
   alpha: 32.0
-  # Dropout on the adapter's input.
+  # The dropout probability on the adapter's input.
   dropout: 0.05
   # Biases to train: `none`, `all`, or `lora_only` (those of the target modules).
   bias: none
-  # `all-linear` (not the output head, a router or experts), a list of names, or one regular expression for the whole path.
+  # The modules to adapt: a list of names, a regular expression for the whole path, or `all-linear` (all but the head, routers and experts).
   target_modules: all-linear
-  # Modules to leave out of those: a list of names, or one regular expression for the whole path.
+  # Modules to leave out of `target_modules`: a list of names, or a regular expression for the whole path.
   exclude_modules: null
-  # The numbers of the only layers to adapt, counting from 0. `null` is all.
+  # Adapt only the layers with these indices, counting from 0. `null` adapts all layers.
   layers_to_transform: null
-  # Embeddings, norms and linear layers to train in full, such as `[embed_tokens, lm_head]`.
+  # Embeddings, norms and linear layers to train in full and save with the adapter, such as `[embed_tokens, lm_head]`.
   modules_to_save: []
-  # The ids of tokens whose embeddings are trained.
+  # The ids of tokens whose embeddings are trained, while the rest of the embedding matrix stays frozen.
   trainable_token_indices: []
-  # The experts to train, as `[experts.gate_up_proj, experts.down_proj]`. Each gets its own pair, with no dropout.
+  # Mixture-of-experts weights to adapt, such as `[experts.gate_up_proj, experts.down_proj]`. Each expert gets its own A and B, with no dropout.
   target_parameters: []
-  # Scale by alpha / sqrt(r).
+  # Use rank-stabilised LoRA, which scales the update by alpha / sqrt(r).
   use_rslora: false
-  # Train each output's magnitude apart from its direction.
+  # Use DoRA, which trains the magnitude of each output's weights apart from their direction.
   use_dora: false
-# Start from this PEFT LoRA adapter (a folder, run or hub id). Its own config then replaces `lora`.
+# Continue training this PEFT LoRA adapter: a folder, a run or a hub id. Its own config then replaces the `lora` settings.
 init_adapter: null
 
 ## train.yaml: the objective
 
-# `sft` learns replies, `dpo`, `orpo` and `simpo` learn from pairs of replies, and `grpo` learns from rewards.
+# The training method: `sft` (supervised fine-tuning), `dpo`, `orpo` or `simpo` (on chosen and rejected replies), or `grpo` (on rewards).
 objective: sft
-# For dpo and grpo, how closely the model is held to its start; for orpo and simpo, the preference's weight. `null` is 0.1, and 0 for grpo.
+# TRL's beta: the KL penalty for dpo and grpo, the odds-ratio weight for orpo, the reward scale for simpo. `null` is 0.1, or 0 for grpo.
 beta: null
-# `sigmoid` or `ipo` for dpo, and `dapo`, `grpo` or `dr_grpo` for grpo. `null` is the first of each.
+# The variant of the loss, as in TRL: `sigmoid` or `ipo` for dpo, and `dapo`, `grpo` or `dr_grpo` for grpo. `null` is the first of each.
 loss_type: null
-# The margin by which simpo wants the chosen reply to lead.
+# SimPO's target margin between the rewards of the chosen and the rejected reply.
 simpo_gamma: 0.5
-# Train with no dropout. `null` does so for dpo, orpo and simpo.
+# Turn all dropout off during training. `null` does so for dpo, orpo and simpo, as TRL does.
 disable_dropout: null
 
 ## train.yaml: grpo
 
-# What a reply is rewarded for, as `[exact_match, {type: length, weight: 0.5}]`.
+# GRPO's reward functions, such as `[exact_match, {type: length, weight: 0.5}]`. Their weighted sum is a reply's reward.
 rewards: []
-# A weight for each of `rewards`, in place of their own.
+# One weight for each item of `rewards`. It overrides the weights that are given there.
 reward_weights: []
-# Replies that are sampled for each prompt. A batch counts replies.
+# How many replies GRPO samples for each prompt. `train_batch_size` counts these replies, and not prompts.
 num_generations: 8
-# The most tokens in a sampled reply.
+# The most tokens in a reply that GRPO samples.
 max_completion_length: 512
-# The temperature of sampling, and of the probabilities in the loss.
+# GRPO's sampling temperature. The probabilities in its loss use the same temperature.
 temperature: 1.0
-# Sample from the likeliest tokens that together have this probability.
+# GRPO samples only from the likeliest tokens that together have this probability (nucleus sampling).
 top_p: 1.0
-# Sample from this many of the likeliest tokens. 0 is all.
+# GRPO samples only from this many of the likeliest tokens. 0 means no limit.
 top_k: 0
-# Steps that train on the same replies.
+# How many optimiser steps GRPO takes on each batch of sampled replies.
 num_iterations: 1
-# From the second of those steps on, a token's probability gains nothing by falling more than this share.
+# GRPO clips a token's probability ratio below at 1 - `epsilon`, as PPO does. It matters only if `num_iterations` is above 1.
 epsilon: 0.2
-# The same for rising. `null` is `epsilon`.
+# GRPO clips a token's probability ratio above at 1 + `epsilon_high`. `null` uses `epsilon`.
 epsilon_high: null
-# Divide advantages by the rewards' standard deviation in the `group` or the `batch`, or by `none`.
+# GRPO divides advantages by the standard deviation of the rewards in each `group` or in the whole `batch`. `none` does not divide.
 scale_rewards: group
-# Do not train on a reply that has not ended within `max_completion_length`.
+# Leave a sampled reply out of GRPO's loss if it was cut off at `max_completion_length`.
 mask_truncated_completions: false
 
 ## train.yaml: the optimiser
 
 # The peak learning rate.
 learning_rate: 2.0e-4
-# AdamW's decay. Biases and norms have none.
+# AdamW's weight decay. It is not applied to biases and norms.
 weight_decay: 0.0
-# The share of the steps over which the rate rises from 0.
+# The fraction of the steps over which the learning rate rises from 0 to its peak.
 warmup_ratio: 0.05
-# The number of those steps, whatever `warmup_ratio` says.
+# The number of warm-up steps. It overrides `warmup_ratio`.
 warmup_steps: null
-# The rate at which a `linear`, `cosine` or `polynomial` schedule ends.
+# The learning rate at which a `linear`, `cosine` or `polynomial` schedule ends.
 min_learning_rate: 0.0
-# LoRA+: the B matrices, and vectors such as biases, learn at this many times the rate.
+# LoRA+: the B matrices, and vectors such as biases, use the learning rate times this ratio. `null` turns it off.
 loraplus_lr_ratio: null
-# Gradients are clipped to this joint norm. 0 is no clipping.
+# Gradients are clipped to this global norm. 0 turns clipping off.
 max_grad_norm: 1.0
-# The decay of Adam's mean gradient.
+# Adam's beta1, the decay rate of the running mean of the gradient.
 adam_beta1: 0.9
-# The decay of Adam's mean squared gradient.
+# Adam's beta2, the decay rate of the running mean of the squared gradient.
 adam_beta2: 0.999
-# Added to Adam's denominator.
+# Adam's epsilon, which is added to the denominator of its update.
 adam_epsilon: 1.0e-8
-# Passes over the training rows. It may be fractional.
+# How many passes to make over the training rows. It may be fractional.
 num_epochs: 3.0
-# Train for exactly this many steps, whatever `num_epochs` says. -1 is the same as `null`.
+# Train for exactly this many optimiser steps. It overrides `num_epochs`, unless it is `null` or -1.
 max_steps: null
-# `linear`, `cosine`, `cosine_with_restarts`, `polynomial`, `inverse_sqrt`, `constant_with_warmup` or `constant`.
+# The learning rate schedule: `linear`, `cosine`, `cosine_with_restarts`, `polynomial`, `inverse_sqrt`, `constant_with_warmup` or `constant`.
 lr_scheduler_type: linear
-# Rows in a batch, over all MPI processes. It counts pairs, and for grpo replies.
+# Rows in a training batch, in total and not per device. For dpo, orpo and simpo it counts pairs, and for grpo sampled replies.
 train_batch_size: 8
-# Rows in an evaluation batch. It changes no result.
+# Rows in an evaluation batch. It affects only speed and memory.
 eval_batch_size: 8
-# Batches in a step.
+# How many batches are accumulated for each optimiser step.
 gradient_accumulation_steps: 1
-# Draw a new order of rows for each epoch.
+# Shuffle the training rows for each epoch.
 shuffle: true
-# Seeds the first weights, the order of rows and dropout.
+# The random seed for the initial weights, the order of the rows and dropout. `random_seed` chooses the validation rows.
 seed: 42
 
 ## train.yaml: device, precision and memory
 
-# `auto` (the GPU with the most free memory, else the CPU), `cpu`, `cuda` or `cuda:N`.
+# Where to compute: `auto` (the GPU with the most free memory, or else the CPU), `cpu`, `cuda` or `cuda:N`.
 device: auto
-# Compute in bfloat16. `null` does so on a GPU that has it. A CPU computes in f32.
+# Compute in bfloat16. `null` does so on a GPU that supports it. A CPU always computes in float32.
 bf16: null
 # Compute in float16 on a GPU, with loss scaling.
 fp16: false
-# Let f32 products on a GPU use TensorFloat-32.
+# Let float32 matrix multiplications on a GPU use TensorFloat-32, which is faster and less precise.
 tf32: false
-# Keep one activation for each layer, and compute the rest again in the backward pass.
+# Save memory by keeping only each layer's input, and recomputing its other activations in the backward pass.
 gradient_checkpointing: false
-# Hold the frozen linear layers in `q8` or `q4` blocks, or `none`.
+# Quantise the base model's frozen linear layers to save memory, as QLoRA does: `q8` (8 bits), `q4` (4 bits) or `none`.
 quantize: none
 
 ## train.yaml: bookkeeping
 
-# Where new runs go.
+# The folder in which each new run gets a folder of its own.
 output_dir: runs
-# Write a row of metrics after every N steps.
+# Log the training metrics after every N steps.
 logging_steps: 1
-# Evaluate after every N steps, every `epoch`, or every such share of the run as 0.25, and after the last. `null` is after the last only.
+# Evaluate every N steps, every `epoch`, or every fraction of the run such as 0.25, and also at the end. `null` is only at the end.
 eval_steps: 50
 # Evaluate before the first step too, so that each curve starts from the untrained model.
 eval_on_start: true
-# End the run when N evaluations in a row have not improved `metric_for_best_model`. `null` never does.
+# Stop the run after N evaluations in a row that do not improve `metric_for_best_model`. `null` never stops early.
 early_stopping_patience: null
-# By how much more than this an evaluation must beat the best so far to count as an improvement.
+# For early stopping, an evaluation counts as an improvement only if it beats the best so far by more than this.
 early_stopping_threshold: 0.0
-# Keep a checkpoint at an interval such as `eval_steps` takes, and of the last step and each new best. `null` is only those two.
+# How often to save a checkpoint, written like `eval_steps`. The last step and each new best are always saved, even with `null`.
 save_steps: 50
-# Keep at most N checkpoints, but always the newest and the best. `null` keeps all.
+# Keep at most N checkpoints, but always the newest and the best. `null` keeps all of them.
 save_total_limit: 3
-# What picks the best checkpoint: `loss`, `exact_match`, `chrf`, `wer`, a set's `NAME_loss`, `reward_accuracy`, `reward_margin` or `reward`, with or without `eval_`.
+# What picks the best checkpoint: `loss`, `exact_match`, `chrf`, `wer`, `NAME_loss` of a set, `reward_accuracy`, `reward_margin` or `reward`.
 metric_for_best_model: loss
-# Whether more of that metric is better. `null` knows from the metric.
+# Whether a higher `metric_for_best_model` is better. `null` infers it from the metric.
 greater_is_better: null
-# Example prompts for the Mixer: texts, or `{prompt: …, completion: …}`. None means validation rows.
+# Prompts on which the Mixer view previews adapters, as texts or `{prompt: …, completion: …}`. With none, it uses validation rows.
 probes: []
 
 ## data.yaml
 
-# Pairs or clean sentences, from which `prepare` makes the files in `data_dir`.
+# A file of prompt and reply pairs, or of clean sentences, which `loradeck prepare` splits into the files in `data_dir`.
 seed_path: null
-# The shares of the seed rows. They sum to 1, and one that is left out is 0.
+# The fractions of the rows of `seed_path` that go to each split. They must sum to 1, and one that is left out is 0.
 splits: {train: 0.8, val: 0.1, test: 0.1}
-# Seeds the splits, the noise that inject.yaml adds, and the choice of validation rows.
+# The random seed for the data: which rows are held out, and the noise that inject.yaml adds.
 random_seed: 42
 
 ## inject.yaml
 
 sampling:
-  # The fewest kinds of noise that are added to a row.
+  # The fewest kinds of noise that are drawn from `ops` for a sentence.
   ops_per_example_min: 1
-  # The most kinds of noise that are added to a row.
+  # The most kinds of noise that are drawn from `ops` for a sentence.
   ops_per_example_max: 3
-# The weight of each kind of noise, such as `filler`, or `{weight, always, …}` with its own settings.
+# The kinds of noise that turn clean sentences from `seed_path` into prompts, each with its weight, such as `{filler: 4, typo: 1}`.
 ops: {}

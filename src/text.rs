@@ -49,7 +49,7 @@ pub fn suggest<T: AsRef<str>>(wrong: &str, choices: impl IntoIterator<Item = T>)
     let choices: Vec<T> = choices.into_iter().collect();
     match nearest(wrong, &choices) {
         Some(choice) => format!("did you mean {}?", quote(choice)),
-        None => format!("there are {}", list(choices.iter().map(AsRef::as_ref))),
+        None => format!("the choices are {}", list(choices.iter().map(AsRef::as_ref))),
     }
 }
 
@@ -142,7 +142,7 @@ mod tests {
     fn a_near_miss_is_named_and_a_far_one_lists_the_choices() {
         assert_eq!(suggest("lerning_rate", ["seed", "learning_rate"]), "did you mean `learning_rate`?");
         assert_eq!(suggest("lora_alpha", ["r", "alpha"]), "did you mean `alpha`?");
-        assert_eq!(suggest("xyz", ["seed", "r"]), "there are seed, r");
+        assert_eq!(suggest("xyz", ["seed", "r"]), "the choices are seed, r");
     }
 
     #[test]

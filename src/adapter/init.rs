@@ -36,8 +36,11 @@ impl Adapter {
         if let Some(name) = lora.modules_to_save.iter().find(|name| !is_known(name)) {
             let leaves: indexmap::IndexSet<_> =
                 base_modules.tables().chain(base_modules.all()).map(BaseModule::leaf).collect();
-            let error =
-                input_error!("no embedding, norm or linear layer matches {}; there are {}", quote(name), list(leaves));
+            let error = input_error!(
+                "no embedding, norm or linear layer matches {}; the choices are {}",
+                quote(name),
+                list(leaves)
+            );
             return Err(error.at_key("lora.modules_to_save"));
         }
         // PEFT would also find a short name in a vision tower or a recurrent layer, and then miss its tensors.

@@ -212,7 +212,10 @@ impl PeftConfig {
         if let Some(other) =
             settings["peft_type"].as_str().filter(|name| !["LORA", "LOHA", "LOKR", "IA3"].contains(name))
         {
-            bail!("its `peft_type` is {}, which is not implemented; there are LORA, LOHA, LOKR, IA3", quote(other));
+            bail!(
+                "its `peft_type` is {}, which is not implemented; the choices are LORA, LOHA, LOKR, IA3",
+                quote(other)
+            );
         }
         deserialize_config(settings)
     }

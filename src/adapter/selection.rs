@@ -80,7 +80,7 @@ impl BaseModules {
         chosen.retain(|module| !module.is_embedding || matches!(targets, TargetModules::Names(_)));
         let unmatched = |name: &str| {
             let leaves: indexmap::IndexSet<_> = self.linears().map(BaseModule::leaf).collect();
-            let error = input_error!("no module matches {}; there are {}", quote(name), list(leaves));
+            let error = input_error!("no module matches {}; the choices are {}", quote(name), list(leaves));
             match self.experts().next() {
                 Some(_) => error
                     .note("For the experts, set `lora.target_parameters: [experts.gate_up_proj, experts.down_proj]`."),

@@ -53,7 +53,7 @@ impl HeldOut<'_> {
             let name = quote(name);
             match trained.as_ref().map(|trained| data.count_among(trained)) {
                 Some(count @ 1..) => self.output.note(format_args!(
-                    "warning: {name} was trained on {count} of the {}, so the score is too good",
+                    "warning: {name} was trained on {count} of the {}, so it will score worse on new data than here",
                     data.describe()
                 )),
                 None if self.is_its_source(run) => self.output.note(format_args!(

@@ -45,7 +45,7 @@ enum Command {
         /// A key and its values; one with a comma in it goes in quotes or brackets
         #[arg(long, value_name = "KEY=A,B")]
         grid: Vec<String>,
-        /// Drop the worse half of the runs at each of these steps, or shares of the run
+        /// Drop the worse half of the runs at each of these steps, or fractions of the run
         #[arg(long, value_name = "0.25,0.5", value_delimiter = ',', requires = "grid")]
         halve_at: Vec<StopAt>,
     },

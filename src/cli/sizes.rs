@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 use serde_json::{Value, json};
 
 use super::output::table;
@@ -79,11 +79,18 @@ pub fn describe_model(model: &Model, placement: &Placement) -> String {
 
 /// The report's lines on the adapter's targets and on the number of trained parameters, with their labels.
 pub fn describe_adapter(model: &Model, adapter: &Adapter) -> [(&'static str, String); 2] {
-    let names: IndexSet<_> = adapter.parts.iter().map(|part| part.module.leaf()).collect();
+    let mut by_method = IndexMap::<_, Vec<_>>::new();
+    for part in &adapter.parts {
+        by_method.entry(part.delta.label().unwrap_or(adapter.method)).or_default().push(part.module.leaf());
+    }
+    let describe = |(method, names): (&&str, &Vec<&str>)| {
+        format!("{} ({method}): {}", names.len(), list(IndexSet::<_>::from_iter(names)))
+    };
+    let targets = Some(by_method.iter().map(describe).collect::<Vec<_>>().join("; ")).filter(|text| !text.is_empty());
     let trained = trained_values(model, adapter);
     let percent = 100.0 * trained as f64 / model.graph().tree().parameters as f64;
     [
-        ("targets", format!("{} ({}): {}", adapter.parts.len(), adapter.method, list(names))),
+        ("targets", targets.unwrap_or("none".into())),
         ("trained", format!("{} parameters, {percent:.2}% of the model's", count(trained))),
     ]
 }

@@ -71,7 +71,7 @@ struct LaunchArgs {
     /// Start even if the estimate says that there is not enough memory
     #[arg(long)]
     ignore_memory: bool,
-    /// Save, evaluate and stop at this step, or share of the run; the schedule stays that of the whole run
+    /// Save, evaluate and stop at this step, or fraction of the run; the schedule stays that of the whole run
     #[arg(long = crate::queue::STOP_AT_FLAG, value_name = "STEP")]
     stop_at: Option<StopAt>,
 }

@@ -53,7 +53,10 @@ pub fn schema(name: &str) -> Result<Value> {
         "inject" => (generator.into_root_schema_for::<InjectConfig>(), File::Inject),
         "graph" => return Ok(generator.into_root_schema_for::<Vec<Step>>().into()),
         "mix" => return Ok(generator.into_root_schema_for::<Mix>().into()),
-        _ => bail!("there is no config file {}; there are train, data, inject, graph, mix", crate::text::quote(name)),
+        _ => bail!(
+            "there is no config file {}; the choices are train, data, inject, graph, mix",
+            crate::text::quote(name)
+        ),
     };
     let mut schema = Value::from(schema);
     annotate(&mut schema, &file.defaults()?, "");

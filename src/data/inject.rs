@@ -70,7 +70,7 @@ impl Injector {
                 (.., None) => {
                     let known = list(LANGUAGES.iter().map(|words| words.language));
                     let error = input_error!(
-                        "the noise `{}` in inject.yaml has no word lists for the language {}; there are {known}",
+                        "the noise `{}` in inject.yaml has no word lists for the language {}; the choices are {known}",
                         name.name(),
                         quote(language)
                     );

@@ -98,7 +98,7 @@ fn normalize(given: Value, is_legacy: bool) -> Result<Vec<Record>> {
         "system" => "system",
         "developer" => "developer",
         "tool" | "function" | "ipython" | "observation" | "tool_response" | "function_response" => "tool",
-        _ => bail!("unknown role {}; there are system, user, assistant, tool", quote(&role)),
+        _ => bail!("unknown role {}; the choices are system, user, assistant, tool", quote(&role)),
     };
     normalize_calls(&mut fields, is_legacy)?;
     let mut results = Vec::new();

@@ -51,6 +51,8 @@ pub struct TargetView {
     pub id: usize,
     pub path: String,
     pub is_bias: bool,
+    /// How it is changed, for display, such as `LoRA` or `in full`.
+    pub method: String,
     pub kind: Kind,
     pub rank: Option<usize>,
     /// The initial scale, to which its slider is relative. It is `None` if that is 0, in which case no slider applies.
@@ -67,6 +69,7 @@ impl AdapterView {
             id: target.part.module.id,
             path: target.part.module.path.to_string(),
             is_bias: target.part.is_bias,
+            method: target.part.delta.label().unwrap_or(adapter.method).into(),
             kind: target.kind,
             rank: target.part.rank,
             anchor: target.anchor,

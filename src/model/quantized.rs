@@ -58,7 +58,7 @@ impl Scheme {
                 Method::BitsAndBytes { has_experts: has_4_bit_experts() == Some(true) }
             }
             (method, _) => bail!(
-                "its `quantization_config` has the method {}, which is not implemented; there are fp8, mxfp4, and bitsandbytes in 4 bits",
+                "its `quantization_config` has the method {}, which is not implemented; the choices are fp8, mxfp4, and bitsandbytes in 4 bits",
                 match method {
                     Some("bitsandbytes") => "`bitsandbytes` in 8 bits".into(),
                     Some(method) => quote(method),

@@ -34,6 +34,11 @@ pub trait Delta: Send + Sync {
         None
     }
 
+    /// What it trains, for display, if that is not what the adapter's type says.
+    fn label(&self) -> Option<&'static str> {
+        None
+    }
+
     /// What it adds to the stored weight `[out, in]` and to the bias, in f32, given those in f32.
     fn merged(&self, weight: &Tensor, bias: Option<&Tensor>, scale: f32) -> Result<Merged>;
 

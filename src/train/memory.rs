@@ -198,9 +198,9 @@ fn activations(work: &Workload, config: &TrainConfig) -> u64 {
 
     let logits = batch.trained.min(model.rows_of_logits(backend)) as u64 * model.vocabulary() as u64;
     let bytes_for_a_logit = match backend {
-        BackendKind::Cpu => 2 * F32_BYTES,
         BackendKind::Composed => value_bytes + 2 * F32_BYTES,
-        BackendKind::Fused => value_bytes,
+        // These write the gradient over the logits.
+        BackendKind::Cpu | BackendKind::Fused => value_bytes,
     };
     // The hidden states of the trained tokens, and their gradient both in chunks and concatenated.
     let head = of_tokens(3 * model.width())

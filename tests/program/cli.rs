@@ -13,7 +13,7 @@ fn bad_input_is_reported_with_its_file_and_line_and_leaves_no_run() {
         ("lerning_rate: 1", "train.yaml:3: unknown key `lerning_rate`; did you mean `learning_rate`?"),
         (
             "lora:\n  target_modules: [v_proj, q_prj]",
-            "train.yaml:4: no module matches `q_prj`; there are q_proj, k_proj",
+            "train.yaml:4: no module matches `q_prj`; the choices are q_proj, k_proj",
         ),
         ("init_adapter: ./nowhere", "train.yaml:3: there is no folder nowhere"),
         ("chat_template: gone.jinja", "train.yaml:3: cannot read gone.jinja"),
@@ -60,11 +60,11 @@ fn a_model_that_cannot_be_run_says_why() {
         project
     };
     for (key, value, expected) in [
-        ("model_type", json!("mamba"), "the family `mamba` is not implemented; there are llama, qwen2"),
+        ("model_type", json!("mamba"), "the family `mamba` is not implemented; the choices are llama, qwen2"),
         (
             "rope_parameters",
             json!({"rope_type": "dynamic"}),
-            "the RoPE scaling `dynamic` is not implemented; there are default, linear",
+            "the RoPE scaling `dynamic` is not implemented; the choices are default, linear",
         ),
         ("quantization_config", json!({"bits": 4}), "`quantization_config`"),
         ("rope_scaling", json!({"rope_type": "linear", "factor": 2}), "`rope_parameters` and `rope_scaling` disagree"),
@@ -428,7 +428,7 @@ fn a_sweep_goes_on_past_failures_skips_what_is_done_and_passes_values_as_text() 
             .success()
     );
     let (status, result, printed) = sweep("");
-    assert!(status == Some(1) && printed.contains("4 points") && printed.contains("1 finished already"), "{printed}");
+    assert!(status == Some(1) && printed.contains("4 runs") && printed.contains("1 finished already"), "{printed}");
     let runs = result["runs"].as_array().unwrap();
     assert!(runs.len() == 2 && runs[0]["best"]["value"].as_f64() < runs[1]["best"]["value"].as_f64());
     assert!(runs.iter().any(|run| run["settings"]["system_prompt"] == needs_quoting));

@@ -243,7 +243,7 @@ fn a_config_alone_gives_the_sizes_that_the_whole_model_has() {
 fn an_option_that_is_not_implemented_is_refused_with_those_that_are() {
     for (name, pointer, value, expected) in [
         ("qwen35", "/text_config/layer_types/0", json!("chunked_attention"), "full_attention"),
-        ("qwen35", "/text_config/model_type", json!("qwen9"), "`qwen9` is not implemented; there are llama"),
+        ("qwen35", "/text_config/model_type", json!("qwen9"), "`qwen9` is not implemented; the choices are llama"),
         ("fp8", "/quantization_config/quant_method", json!("awq"), "mxfp4"),
         ("nf4", "/quantization_config/load_in_4bit", json!(false), "4"),
         ("gptoss", "/num_experts_per_tok", json!(9), "num_experts_per_tok"),

@@ -153,7 +153,7 @@ fn the_workbench_queues_a_grid_while_it_trains_and_the_queue_outlives_it() {
     let own = project.only_run();
     terminal.press("Qmax_steps=2, 3,4\r").sees("3 queued");
     terminal.press("6").sees("3   waiting    max_steps=4");
-    terminal.sees("1, sorted by newest");
+    terminal.sees("1 run, sorted by start time");
     terminal.press("GK").sees("2   waiting    max_steps=4");
     terminal.press("jd").sees("2 queued");
     let waiting = queued(&project);

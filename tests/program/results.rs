@@ -47,7 +47,7 @@ fn eval_writes_each_row_and_compares_with_the_base() {
     let right = rows.iter().filter(|row| row["reply"].as_str().unwrap().trim() == row["label"]).count();
     assert_eq!(result["accuracy"], right as f64 / 12.0);
     project.fails("eval tickets --out rows.jsonl", 2, "exists, and is not replaced");
-    project.fails("eval --data tikets", 2, "is no file, split or set");
+    project.fails("eval --data tikets", 2, "is not a file, a split or an evaluation set");
 
     // Of one file, only the held-out rows are written, and a bad row shifts none.
     let line = |id: usize| {

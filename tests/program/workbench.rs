@@ -127,7 +127,7 @@ fn a_run_outlives_its_viewers_and_a_dead_worker_is_reported() {
     let worker = || project.record(&run)["worker"]["pid"].as_u64();
     let killed = worker().unwrap();
     signal(killed as u32, "KILL");
-    terminal.sees("The worker is gone");
+    terminal.sees("The background process has ended");
     terminal.press("r");
     until("the next worker", || worker().filter(|&pid| pid != killed));
     terminal.finds("its steps", |screen| (screen.contains("● training") && screen.contains("tok/s")).then_some(()));
@@ -330,7 +330,7 @@ fn the_runs_view_follows_a_sweep_and_attaches_resumes_mixes_and_branches() {
     terminal.press("xy").sees("● stopped");
     assert!(sweep.wait().unwrap().success());
     terminal.press("6").sees("stopped  ");
-    assert!(!terminal.screen().contains("The worker is gone"));
+    assert!(!terminal.screen().contains("The background process has ended"));
 
     terminal.press("m").sees("Add an adapter");
     terminal.press("step\r").sees("from checkpoint-");
@@ -428,7 +428,7 @@ fn a_slider_rewrites_a_reply_in_chat_during_a_run_and_a_correction_becomes_data(
         Some([base, mix].map(|text| text.trim().chars().take(20).collect::<String>()))
             .filter(|texts| texts.iter().all(|text| !text.is_empty()))
     };
-    terminal.sees("i writes a message");
+    terminal.sees("Press i to write a message");
     terminal.press("b").finds("two replies", |screen| first_lines(screen).filter(|[base, mix]| base != mix));
     terminal.press("0").finds("equal replies", |screen| first_lines(screen).filter(|[base, mix]| base == mix));
 

@@ -47,6 +47,10 @@ impl TokenRows {
 }
 
 impl Delta for TokenRows {
+    fn label(&self) -> Option<&'static str> {
+        Some("tokens")
+    }
+
     fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
         let (ids, dtype) = (Tensor::new(&self.ids[..], site.x.device())?, site.base.dtype());
         let change = (self.rows.tensor()? - Self::of_base(&site.weight.values()?, &self.ids)?)?;

@@ -49,6 +49,10 @@ impl Delta for Ia3 {
 pub struct Bias(pub Parameter);
 
 impl Delta for Bias {
+    fn label(&self) -> Option<&'static str> {
+        Some("bias")
+    }
+
     fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
         let trained_bias = self.0.tensor()?;
         let base = site.bias.map(Parameter::tensor).transpose()?;

@@ -13,6 +13,10 @@ use crate::{
 pub struct WholeWeight(pub Parameter);
 
 impl Delta for WholeWeight {
+    fn label(&self) -> Option<&'static str> {
+        Some("in full")
+    }
+
     fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
         let (own, negated_base) = (site.output_with(&self.0, cx)?, cx.tape.scale(site.base, -1.0)?);
         let difference = cx.tape.add(&own, &negated_base)?;

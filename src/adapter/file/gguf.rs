@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{BufReader, BufWriter, Write},
+    io::{BufReader, Cursor, Write},
     path::Path,
     sync::Arc,
 };
@@ -22,6 +22,7 @@ use super::{
 use crate::{
     adapter::{Adapter, BaseModule, BaseModules, Kind, NativeScale, Part},
     error::{Error, FileResult, Result, bail, catch_panic, input_error},
+    files::DiskWriter,
     graph::Parameter,
     nn::Factors,
     text::quote,
@@ -185,10 +186,10 @@ pub fn write(
     ];
     let notes: Vec<_> = notes.iter().map(|(key, text)| (*key, Value::String(text.clone()))).collect();
     let metadata: Vec<_> = metadata.into_iter().chain(notes.iter().map(|(key, value)| (*key, value))).collect();
-    let mut file = BufWriter::new(File::create(path).writing(path)?);
+    let mut bytes = Cursor::new(Vec::new());
     let tensors: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
-    gguf_file::write(&mut file, &metadata, &tensors)
+    gguf_file::write(&mut bytes, &metadata, &tensors)
         .map_err(|error| std::io::Error::other(Error::from(error)))
         .writing(path)?;
-    file.flush().writing(path)
+    File::create(path).and_then(|file| DiskWriter(&file).write_all(bytes.get_ref())).writing(path)
 }

@@ -38,7 +38,7 @@ pub struct Args {
     /// Keep one run on each of these GPUs
     #[arg(long, value_name = "0,1", value_delimiter = ',', conflicts_with = "slurm")]
     devices: Vec<usize>,
-    /// Drop the worse half of the runs at each of these steps, or shares of the run
+    /// Drop the worse half of the runs at each of these steps, or fractions of the run
     #[arg(long, value_name = "0.25,0.5", value_delimiter = ',', conflicts_with_all = ["slurm", "dry_run"])]
     halve_at: Vec<StopAt>,
     /// Submit the runs as a Slurm job array

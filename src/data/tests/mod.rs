@@ -383,7 +383,7 @@ fn each_op_makes_its_own_kind_of_noise() {
             .err()
             .unwrap()
             .to_string()
-            .contains("no word lists for the language `fi`; there are en, de")
+            .contains("no word lists for the language `fi`; the choices are en, de")
     );
     assert!(injector(json!({"typo": 1}), "fi").is_ok());
     let (bare, _) = injector(json!({"drop_punctuation": 1}), "en").unwrap().inject(

@@ -198,7 +198,7 @@ impl Config {
             "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Activation::GeluTanh,
             "relu" => Activation::Relu,
             other => bail!(
-                "the activation {} is not implemented; there are silu, gelu, gelu_new, gelu_pytorch_tanh, relu",
+                "the activation {} is not implemented; the choices are silu, gelu, gelu_new, gelu_pytorch_tanh, relu",
                 quote(other)
             ),
         })

@@ -94,7 +94,7 @@ fn family_of(config: &Map<String, Value>, default: Option<&'static Family>) -> R
     FAMILIES.into_iter().find(|family| family.model_type == model_type).ok_or_else(|| {
         let known = FAMILIES.map(|family| family.model_type).into_iter().chain(WITH_TOWERS.map(|(name, _)| name));
         input_error!(
-            "the family {} is not implemented; there are {}",
+            "the family {} is not implemented; the choices are {}",
             quote(model_type),
             known.collect::<Vec<_>>().join(", ")
         )

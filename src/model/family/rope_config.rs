@@ -122,7 +122,7 @@ impl RopeKeys {
             Some("yarn") if rope.short_factor.is_none() => self.yarn(plain(), &rope, truncates)?,
             Some("longrope" | "su" | "yarn") => self.longrope(plain(), &rope, rotary_dim / 2)?,
             Some(other) => bail!(
-                "the RoPE scaling {} is not implemented; there are default, linear, llama3, yarn, longrope, proportional",
+                "the RoPE scaling {} is not implemented; the choices are default, linear, llama3, yarn, longrope, proportional",
                 quote(other)
             ),
         })

@@ -248,7 +248,7 @@ pub trait Backend: Send + Sync {
     }
 
     /// The f32 loss of each row of `logits: [rows, vocabulary]`, given its u32 target. With a `weight`, it also gives
-    /// the gradient of `weight · Σ loss` by the logits.
+    /// the gradient of `weight · Σ loss` by the logits, which it may write over them.
     fn cross_entropy(&self, logits: Tensor, targets: &Tensor, weight: Option<f32>) -> Result<(Tensor, Option<Tensor>)> {
         composed::cross_entropy(&logits, targets, weight)
     }

@@ -36,15 +36,10 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let whole =
         model.tree.total(Key::default(), &state.worker.diagnostics.times.iter().copied().collect(), &mut totals);
     let mut adapted: HashMap<&str, Vec<String>> = HashMap::new();
-    for (adapter, target) in
-        adapters(state).flat_map(|adapter| adapter.targets.iter().map(move |target| (adapter, target)))
-    {
+    for target in adapters(state).flat_map(|adapter| &adapter.targets) {
         let rank = target.rank.map(|rank| format!(" r{rank}")).unwrap_or_default();
         let own = adapted.entry(&target.path).or_default();
-        own.extend(
-            Some(format!("{}{rank}", if target.is_bias { "bias" } else { &adapter.method }))
-                .filter(|label| !own.contains(label)),
-        );
+        own.extend(Some(format!("{}{rank}", target.method)).filter(|label| !own.contains(label)));
     }
 
     let is_wide = inside.width >= 110;

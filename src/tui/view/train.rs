@@ -16,7 +16,7 @@ use crate::{
     engine::protocol::{Phase, RunView},
     files::file_name,
     runs::{Best, Status},
-    text::{bytes, figure, plural},
+    text::{bytes, figure},
     tui::{
         curves::{Curves, Series},
         state::State,

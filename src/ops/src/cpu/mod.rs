@@ -320,17 +320,29 @@ impl Backend for Cpu {
         if count != targets.len() || targets.iter().any(|&target| target as usize >= width) {
             bail!("the targets do not fit logits of [{count}, {width}]");
         }
-        let factor = weight.unwrap_or(1.0);
-        let [losses, gradient] = read([&logits], |[logits]| {
-            fill_rows(count, [1, width], |row, [loss, p]| {
-                let logits = &logits[row * width..][..width];
-                let target = targets[row] as usize;
-                p.copy_from_slice(logits);
-                loss[0] = vectorised!(simd::softmax(p, factor)) - logits[target];
-                p[target] -= factor;
-            })
+        // Replaces a row of logits by `factor` times its gradient, and gives its loss.
+        let differentiate = |row: &mut [f32], target: usize, factor: f32| {
+            let logit = row[target];
+            let log_sum = vectorised!(simd::softmax(row, factor));
+            row[target] -= factor;
+            log_sum - logit
+        };
+        let mut losses = vec![0.0; count];
+        let Some(weight) = weight else {
+            read([&logits], |[values]| {
+                let rows = values.chunks_exact(width.max(1)).zip(&targets).zip(&mut losses);
+                for_each(rows, count * width, |((row, &target), loss)| {
+                    *loss = differentiate(&mut row.to_vec(), target as usize, 1.0)
+                });
+            })?;
+            return Ok((tensor(losses, count)?, None));
+        };
+        let logits = logits.contiguous()?;
+        write(&logits, |values| {
+            let rows = values.chunks_exact_mut(width.max(1)).zip(&targets).zip(&mut losses);
+            for_each(rows, count * width, |((row, &target), loss)| *loss = differentiate(row, target as usize, weight));
         })?;
-        Ok((tensor(losses, count)?, weight.map(|_| tensor(gradient, (count, width))).transpose()?))
+        Ok((tensor(losses, count)?, Some(logits)))
     }
 
     fn sum_of_squares(&self, x: &Tensor) -> Result<Tensor> {

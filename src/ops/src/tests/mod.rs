@@ -247,7 +247,8 @@ fn the_loss_matches_autograd() {
     let mean = candle_nn::loss::cross_entropy(&logits, &targets).unwrap();
     let autograd = mean.backward().unwrap();
     for compute in both_backends() {
-        let (losses, gradient) = compute.backend.cross_entropy(logits.detach(), &targets, Some(1.0 / 3.0)).unwrap();
+        let (losses, gradient) =
+            compute.backend.cross_entropy(logits.detach().copy().unwrap(), &targets, Some(1.0 / 3.0)).unwrap();
         assert!(difference(&mean, &losses.mean_all().unwrap()).unwrap() < 1e-6);
         assert!(difference(autograd.get(&logits).unwrap(), &gradient.unwrap()).unwrap() < 1e-6);
     }
