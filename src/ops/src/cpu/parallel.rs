@@ -3,6 +3,7 @@
 //! Tasks write disjoint results, each summed in a fixed order, so no number depends on which thread ran what.
 
 use std::{
+    collections::VecDeque,
     mem::MaybeUninit,
     sync::{Mutex, PoisonError},
 };
@@ -14,14 +15,33 @@ const MIN_PARALLEL_WORK: usize = 1 << 15;
 /// How many values one task of an element-wise kernel writes.
 const VALUES_PER_TASK: usize = 1 << 13;
 
+/// The tasks that one thread is still to run. It has cache lines of its own, so that threads do not contend for them.
+#[repr(align(128))]
+struct Share<T>(Mutex<VecDeque<T>>);
+
 /// Runs every task. `work` estimates their total multiply-adds, and a small total stays on this thread.
-pub fn for_each<T>(tasks: impl Iterator<Item = T> + Send, work: usize, run: impl Fn(T) + Sync) {
-    if work < MIN_PARALLEL_WORK {
+///
+/// Each thread begins with its own part of the list, and then takes from the ends of the others' parts. So successive
+/// kernels give a thread the same rows, which are still in its cache. That matters most where cores share no cache, as on
+/// two of an EPYC's chiplets.
+pub fn for_each<T: Send>(tasks: impl Iterator<Item = T>, work: usize, run: impl Fn(T) + Sync) {
+    let threads = thread_pool::threads();
+    if work < MIN_PARALLEL_WORK || threads == 1 {
         return tasks.for_each(run);
     }
-    let tasks = Mutex::new(tasks);
-    let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
-    thread_pool::broadcast(&|| std::iter::from_fn(next).for_each(&run));
+    let mut tasks = Vec::from_iter(tasks).into_iter();
+    let share = |threads_left: usize| {
+        let count = tasks.len().div_ceil(threads_left);
+        Share(Mutex::new(tasks.by_ref().take(count).collect()))
+    };
+    let shares: Vec<Share<T>> = (1..=threads).rev().map(share).collect();
+    let lock = |thread: usize| shares[thread % threads].0.lock().unwrap_or_else(PoisonError::into_inner);
+    thread_pool::broadcast(&|own| {
+        std::iter::from_fn(|| lock(own).pop_front()).for_each(&run);
+        for other in own + 1..own + threads {
+            std::iter::from_fn(|| lock(other).pop_back()).for_each(&run);
+        }
+    });
 }
 
 /// Builds `N` matrices `[rows, widths[i]]` in parallel. `fill(row, outputs)` writes that row of each of them.
@@ -62,4 +82,18 @@ fn zeroed(values: &mut [MaybeUninit<f32>]) -> &mut [f32] {
     values.fill(MaybeUninit::new(0.0));
     // SAFETY: every value has just been written.
     unsafe { values.assume_init_mut() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once() {
+        for count in [0, 1, 2, 3, 7, 64, 1001] {
+            let mut runs = vec![0; count];
+            for_each(runs.iter_mut(), usize::MAX, |times| *times += 1);
+            assert_eq!(runs, vec![1; count]);
+        }
+    }
 }

@@ -17,7 +17,8 @@ use std::{
 /// How long a thread polls before it sleeps.
 const SPIN_TIME: Duration = Duration::from_micros(300);
 
-type Job<'a> = &'a (dyn Fn() + Sync);
+/// Work that is given the index of its thread. The thread that broadcasts has 0.
+type Job<'a> = &'a (dyn Fn(usize) + Sync);
 
 /// The job being broadcast. A worker holds the read lock for as long as it runs the job.
 static JOB: RwLock<Option<Job<'static>>> = RwLock::new(None);
@@ -27,7 +28,9 @@ static WORKER_PANICKED: AtomicBool = AtomicBool::new(false);
 /// Held by the one thread that is broadcasting.
 static BROADCAST_LOCK: Mutex<()> = Mutex::new(());
 static WORKERS: LazyLock<Vec<Thread>> = LazyLock::new(|| {
-    let start = |_| Some(thread::Builder::new().name("kernels".into()).spawn(worker_loop).ok()?.thread().clone());
+    let start = |index| {
+        Some(thread::Builder::new().name("kernels".into()).spawn(move || worker_loop(index)).ok()?.thread().clone())
+    };
     (1..threads()).map_while(start).collect()
 });
 
@@ -43,14 +46,14 @@ pub fn threads() -> usize {
 /// Calls `work` on this thread and on every free worker, and returns when all those calls have returned. If another
 /// thread is broadcasting, `work` runs on this thread alone.
 pub fn broadcast(work: Job) {
-    let Ok(broadcasting) = BROADCAST_LOCK.try_lock() else { return work() };
+    let Ok(broadcasting) = BROADCAST_LOCK.try_lock() else { return work(0) };
     // SAFETY: a worker uses the reference only under the read lock, and it is taken back under the write lock before
     // this function returns, even after a panic.
     set_job(Some(unsafe { std::mem::transmute::<Job, Job<'static>>(work) }));
     GENERATION.fetch_add(1, Ordering::Release);
     let own_result = catch_unwind(AssertUnwindSafe(|| {
         WORKERS.iter().for_each(Thread::unpark);
-        work();
+        work(0);
     }));
     set_job(None);
     let failed = WORKER_PANICKED.swap(false, Ordering::Relaxed);
@@ -66,7 +69,7 @@ fn set_job(work: Option<Job<'static>>) {
     *lock.unwrap_or_else(|| JOB.write().unwrap_or_else(PoisonError::into_inner)) = work;
 }
 
-fn worker_loop() {
+fn worker_loop(index: usize) {
     let mut seen = 0;
     loop {
         let Some(generation) =
@@ -78,7 +81,7 @@ fn worker_loop() {
         seen = generation;
         if let Ok(lock) = JOB.try_read()
             && let Some(work) = *lock
-            && catch_unwind(AssertUnwindSafe(work)).is_err()
+            && catch_unwind(AssertUnwindSafe(|| work(index))).is_err()
         {
             WORKER_PANICKED.store(true, Ordering::Relaxed);
         }
@@ -103,12 +106,12 @@ mod tests {
 
     #[test]
     fn broadcast_finishes_its_work_despite_other_callers_and_an_earlier_panic() {
-        let panic = catch_unwind(|| broadcast(&|| panic!("on purpose"))).unwrap_err();
+        let panic = catch_unwind(|| broadcast(&|_| panic!("on purpose"))).unwrap_err();
         assert_eq!(panic.downcast_ref::<&str>(), Some(&"on purpose"));
         let broadcast_repeatedly = || {
             for _ in 0..200 {
                 let (taken, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
-                broadcast(&|| {
+                broadcast(&|_| {
                     while taken.fetch_add(1, Ordering::Relaxed) < 20 {
                         thread::yield_now();
                         done.fetch_add(1, Ordering::Relaxed);

@@ -45,7 +45,7 @@ impl Matmul<'_> {
         self,
         threads: usize,
         strip_width: usize,
-    ) -> impl Iterator<Item = (Range<usize>, Range<usize>)> + Send {
+    ) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
         let [m, k, n] = self.size;
         let Self { left: Left { values, row_stride, column_stride }, .. } = self;
         assert!(
