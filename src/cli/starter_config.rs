@@ -30,6 +30,9 @@ pub type Settings = IndexMap<&'static str, Value>;
 /// its newest run.
 pub fn settings_after(place: &Path, output: &Output) -> Result<Settings> {
     let place = absolute(place);
+    if !place.exists() {
+        bail!("there is no {}", display_path(&place));
+    }
     let (folder, found) = list_runs(Some(run_by_name(&place)))?;
     let has_adapter = |run: &PathBuf| adapter_path(&run.to_string_lossy()).is_ok();
     let Some(run) = found.into_iter().map(|(run, _)| run).find(has_adapter) else {

@@ -45,7 +45,7 @@ config_struct! {
         #[section = "model and data"]
         /// A hub id (`owner/name`, or `owner/name@revision`) or a folder. Required unless there is a graph.yaml.
         base_model: Option<String> = "null", path_or_hub_id, changes_tokens, changes_weights;
-        /// The data's language code. It goes on the model card, and picks the filler words that inject.yaml can add to clean sentences as noise.
+        /// The data's language code. It goes on the model card, and picks the word lists with which inject.yaml adds noise to clean sentences.
         language: String = "en", changes_tokens;
         /// The training data: a file, a folder with `train` and perhaps `val` and `test` files, a hub data set, or a list of `{path, …}`. Required.
         data_dir: Option<DataDir> = "null", data_paths, changes_tokens;
@@ -86,7 +86,7 @@ config_struct! {
         bad_rows: BadRows = "error", changes_tokens;
         /// The version of the rules that split and tokenise the data. Leave it at 2: version 1 only reproduces runs of loradeck's first release.
         reader_version: u8 = "2", changes_tokens, changes_weights;
-        /// How many extra threads tokenise the data as it is loaded. `null` uses every core.
+        /// How many extra threads tokenise the data as it is loaded. 0 is none, and `null` uses every core.
         dataloader_num_workers: Option<usize> = "null", resumable(4);
 
         #[section = "the adapter"]
@@ -184,7 +184,7 @@ config_struct! {
         tf32: bool = "false", changes_weights, resumable(3);
         /// Save memory by keeping only each layer's input, and recomputing its other activations in the backward pass.
         gradient_checkpointing: bool = "false", resumable(1), starter(7);
-        /// Quantise the base model's frozen linear layers to save memory, as QLoRA does: `q8` (8 bits), `q4` (4 bits) or `none`.
+        /// Quantise the base model's frozen linear layers to save memory: `q8` or `q4` (llama.cpp's Q8_0 or Q4_1), or `none`.
         quantize: Quantize = "none", changes_weights, resumable(1), model_card(8);
 
         #[section = "bookkeeping"]
@@ -194,7 +194,7 @@ config_struct! {
         logging_steps: NonZeroUsize = "1", timing(Live);
         /// Evaluate every N steps, every `epoch`, or every fraction of the run such as 0.25, and also at the end. `null` is only at the end.
         eval_steps: Option<Interval> = "50", timing(Live), starter(5);
-        /// Evaluate before the first step too, so that each curve starts from the untrained model.
+        /// Evaluate before the first step too, so that each curve starts from the model as the run began.
         eval_on_start: bool = "true";
         /// Stop the run after N evaluations in a row that do not improve `metric_for_best_model`. `null` never stops early.
         early_stopping_patience: Option<NonZeroUsize> = "null", timing(Live);

@@ -95,7 +95,9 @@ impl Queue {
 
     /// If there is no scheduler, updates the entries whose processes have ended, as the next scheduler would.
     fn record_unseen_exits(&self, entries: &mut Vec<Entry>) {
-        if !entries.iter().any(|entry| matches!(entry.state, EntryState::Started(_))) || self.has_scheduler() {
+        // Hosts may not share locks, so another host's scheduler cannot be seen from here.
+        let may_have_scheduler = || self.has_scheduler() || self.other_host().is_some();
+        if !entries.iter().any(|entry| matches!(entry.state, EntryState::Started(_))) || may_have_scheduler() {
             return;
         }
         entries.retain_mut(|entry| match entry.state {

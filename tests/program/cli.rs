@@ -128,6 +128,7 @@ fn init_starts_a_preference_experiment_from_an_earlier_run() {
         "--set max_steps=2 --set save_steps=1 --set lora.r=2 --set system_prompt=/tidy --set chat_template=chatml";
     project.json(&format!("train first --run-dir first/runs/a --set learning_rate=0.01 {settings}"));
 
+    project.fails("init next --data pairs.jsonl --start-from first/runs/a/checkpoint-9", 2, "there is no first/");
     for (name, start, adapter) in [("next", "first", "a"), ("early", "first/runs/a/checkpoint-1", "a/checkpoint-1")] {
         project.json(&format!("init {name} --data pairs.jsonl --start-from {start}"));
         let config = project.read(&format!("{name}/train.yaml"));

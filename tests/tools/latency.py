@@ -150,8 +150,9 @@ def views(binary: str, folder: Path) -> None:
             report("key to frame, a slider in Chat", held_key(terminal, "hl", 3, 200))
         elif name != "Train":
             report(f"key to frame, moving in {name}", held_key(terminal, "jk", count=200, repeats=1))
-    terminal.press("qx")
-    terminal.idle(3)
+    terminal.press("xy")
+    terminal.wait("● stopped")
+    terminal.press("q")
 
 
 def large(binary: str, folder: Path) -> None:

@@ -11,7 +11,7 @@ use crate::{
     config::Selector,
     text::{display_path, shell_word},
     tui::{
-        conversation::{Conversation, Mode, Turn},
+        conversation::{Conversation, Mode, PAIRS_FILE, Turn},
         state::State,
         theme::Role,
         widget::{Painter, slider, text::width},
@@ -113,23 +113,24 @@ fn conversation(painter: &mut Painter, area: Rect, state: &State) {
     painter.lines(inside, lines.into_iter().skip(first).take(height));
 }
 
-/// If the conversation has been appended to a file as it is now, the command that trains on that file.
+/// If the conversation has been appended to a file as it is now, how to train on that file.
 fn how_to_train(painter: &Painter, state: &State, cells: u16) -> Vec<Line> {
     let Some(file) = state.chat.appended_to() else { return Vec::new() };
+    let (config, mix) = (state.config(), &state.mixer_state.mix);
     let word = |path: &Path| shell_word(&display_path(path));
-    let mut command = format!("  loradeck init next --data {}", word(&state.experiment.root.join(file)));
-    // Only one adapter can be trained further, and a run also records its model and its prompts.
-    let mix = &state.mixer_state.mix;
+    let data = word(&config.root.join(file));
+    // Only one adapter can be trained further, and only a run records its model and its prompts.
     let applied: Vec<_> = mix.adapters.values().filter(|entry| mix.is_applied(entry)).collect();
-    match (&applied[..], &state.config().train.base_model) {
-        ([only], _) if Path::new(&only.path).starts_with(&state.config().train.output_dir) => {
-            command += &format!(" --start-from {}", word(only.path.as_ref()))
+    let advice = match &applied[..] {
+        [only] if config.graph.is_none() && Path::new(&only.path).starts_with(&config.train.output_dir) => {
+            format!("  loradeck init next --data {data} --start-from {}", word(only.path.as_ref()))
         }
-        (_, Some(model)) => command += &format!(" --model {}", word(model.as_ref())),
-        _ => {}
-    }
+        _ if config.file().is_none() => format!("  loradeck init next --data {data} --model MODEL"),
+        _ if file == PAIRS_FILE => format!("  set data_dir to {file}, and objective to dpo"),
+        _ => format!("  set data_dir to {file}"),
+    };
     let heading = painter.span(Role::Good, format_args!("This is in {file}. When that has enough rows, train on it:"));
-    block(painter, vec![heading], Role::Quiet, &command, cells)
+    block(painter, vec![heading], Role::Quiet, &advice, cells)
 }
 
 /// A heading, a text, and an empty line.

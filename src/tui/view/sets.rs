@@ -24,7 +24,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let sets = &state.worker.set_losses;
     let is_waiting = state.active_run().is_some_and(|run| run.phase != crate::engine::protocol::Phase::Paused);
     let note = match sets.iter().map(|set| set.rows).max() {
-        _ if is_waiting => "after training".into(),
+        _ if is_waiting => "when paused".into(),
         rows => format!("on {} rows", rows.unwrap_or(0)),
     };
     let inside = painter.pane(area, "Loss on each set", vec![painter.span(Role::Quiet, note)]);
