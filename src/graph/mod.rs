@@ -58,8 +58,8 @@ mod parameter;
 mod print;
 mod run;
 mod shared_value;
+mod stable_text;
 mod step;
-mod structural_hash;
 #[cfg(test)]
 mod tests;
 mod token_mixing;

@@ -88,7 +88,7 @@ impl<'a> Row<'a> {
         let meaning = match node.known_kind() {
             Some(NodeKind::Also) => "residual connection",
             Some(NodeKind::Fork) => "side branch, not added back",
-            _ => &node.detail,
+            _ => &node.description,
         };
         text::one_line(
             &kind.into_iter().chain([meaning]).filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", "),

@@ -8,8 +8,9 @@ use std::{collections::HashSet, fmt, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Context, Description, Graph, Merge, Module, NodeKind, Times,
+    Context, Graph, Merge, Module, NodeKind, Times,
     module::Width,
+    stable_text,
     step::{HaltCheck, MapSource, Step, StepOp},
 };
 use crate::{random::Key, text::plural};
@@ -26,8 +27,10 @@ pub struct Node {
     pub path: Option<String>,
     /// A graph's label.
     pub label: Option<String>,
-    /// Its settings, such as a loop's passes.
+    /// Its main settings, such as a loop's passes, in a short form that stays the same from one version to the next.
     pub detail: String,
+    /// Its settings as they are shown to people. The wording may change.
+    pub description: String,
     /// The last dimension that it takes, where that is known.
     pub input: Option<usize>,
     /// The last dimension that it gives, where that is known.
@@ -54,18 +57,12 @@ impl Node {
 
     /// The tree of `graph`, with the text that is displayed.
     fn of(graph: &Graph) -> Self {
-        Self::with_wording(
-            graph,
-            NodeWording {
-                module: |description| (description.kind.clone(), description.detail.clone()),
-                step: step_kind_and_detail,
-            },
-        )
+        TreeBuilder { is_for_display: true, counted: HashSet::new() }.module(graph)
     }
 
-    /// The tree of `graph`, with each node's kind and detail given by `wording`.
-    pub(super) fn with_wording(graph: &Graph, wording: NodeWording) -> Self {
-        TreeBuilder { wording, counted: HashSet::new() }.module(graph)
+    /// The tree of `graph` with only the text that never changes.
+    pub(super) fn stable(graph: &Graph) -> Self {
+        TreeBuilder { is_for_display: false, counted: HashSet::new() }.module(graph)
     }
 
     /// The time that a context has spent in this tree's node at `route`, children included, forward and backward.
@@ -88,7 +85,8 @@ impl Node {
     /// A hash of the structure. Without `named`, layers that differ only in their paths hash alike.
     pub(crate) fn hash(&self, named: bool) -> Key {
         let path = self.path.as_deref().filter(|_| named).unwrap_or_default();
-        let texts = [&self.kind, path, &self.detail].into_iter().fold(Key::default(), Key::named);
+        let description = Some(self.description.as_str()).filter(|text| !text.is_empty());
+        let texts = [&self.kind, path, &self.detail].into_iter().chain(description).fold(Key::default(), Key::named);
         let lists = [&self.inputs, &self.tags, &self.using]
             .into_iter()
             .fold(texts, |key, names| names.iter().fold(key.with(names.len() as u64), |key, name| key.named(name)));
@@ -107,15 +105,10 @@ impl Node {
     }
 }
 
-/// The functions that give each node's kind and detail. The display and the structural hash each have their own.
-pub(super) struct NodeWording {
-    pub module: fn(&Description) -> (String, String),
-    pub step: fn(&Step) -> (&'static str, String),
-}
-
 /// Builds the nodes of one tree.
 struct TreeBuilder {
-    wording: NodeWording,
+    /// Whether the nodes get descriptions, and their kinds as those are shown.
+    is_for_display: bool,
     /// The parameters seen so far, so that tied ones are counted once.
     counted: HashSet<usize>,
 }
@@ -128,9 +121,11 @@ impl TreeBuilder {
             Width::Same => description.input,
             Width::Unknown => None,
         };
-        let (kind, detail) = (self.wording.module)(&description);
-        let mut node =
-            Node { kind, path: description.path, detail, input: description.input, output, ..Node::default() };
+        let (kind, detail) = stable_text::of_module(&description);
+        let (kind, shown) =
+            if self.is_for_display { (description.kind, description.detail) } else { (kind, String::new()) };
+        let (path, input) = (description.path, description.input);
+        let mut node = Node { kind, path, detail, description: shown, input, output, ..Node::default() };
         for parameter in module.parameters().iter().filter(|parameter| self.counted.insert(parameter.identity())) {
             node.parameters = node.parameters.saturating_add(parameter.count());
             node.trained = node.trained.saturating_add(if parameter.is_trained() { parameter.count() } else { 0 });
@@ -154,14 +149,15 @@ impl TreeBuilder {
         if step.op == StepOp::Through {
             return Node { tags: step.tags.clone(), ..children.swap_remove(0) };
         }
-        let (kind, detail) = (self.wording.step)(step);
-        let using = step.over.iter().cloned().collect();
-        Node { kind: kind.into(), detail, tags: step.tags.clone(), using, ..Node::default() }.with_children(children)
+        let (kind, detail) = stable_text::of_step(step);
+        let (kind, description) = if self.is_for_display { describe_step(step) } else { (kind, String::new()) };
+        let (tags, using) = (step.tags.clone(), step.over.iter().cloned().collect());
+        Node { kind: kind.into(), detail, description, tags, using, ..Node::default() }.with_children(children)
     }
 }
 
-/// The kind and detail that are shown for a step.
-fn step_kind_and_detail(step: &Step) -> (&'static str, String) {
+/// The kind and the description that are shown for a step.
+fn describe_step(step: &Step) -> (&'static str, String) {
     let (kind, detail) = match step.op {
         StepOp::Through => (NodeKind::Through, String::new()),
         StepOp::Also => (NodeKind::Also, String::new()),
@@ -187,6 +183,12 @@ fn step_kind_and_detail(step: &Step) -> (&'static str, String) {
 }
 
 impl Graph {
+    /// A hash of the steps, their modules, shapes and settings. Labels and weights are not part of it.
+    /// Checkpoints record it, so it stays the same from one version to the next.
+    pub fn structural_hash(&self) -> u64 {
+        Node::stable(self).hash(true).0
+    }
+
     /// The graph as a tree, to print or inspect.
     pub fn tree(&self) -> Node {
         Node::of(self)

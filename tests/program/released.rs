@@ -78,7 +78,9 @@ fn each_family_keeps_its_released_hash_and_dropout_masks() {
             "val_rows": 0,
         });
         project.write("train.yaml", config.to_string());
-        assert_eq!(project.json("graph")["structural_hash"], expected["structural_hash"], "{name}");
+        let graph = project.json("graph");
+        assert_eq!(graph["structural_hash"], expected["structural_hash"], "{name}");
+        assert!(graph.to_string().contains(r#""detail":"387 ids""#), "{name}");
         project.json("train --run-dir run");
         assert_steps(&project.rows("run", "loss"), &expected["steps"], &name);
     }

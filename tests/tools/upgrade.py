@@ -37,7 +37,7 @@ save_steps: 20
 """
 SORTS = {"plain": [], "dora": ["--set", "lora.use_dora=true"], "q4": ["--set", "quantize=q4"], "graph": []}
 # These fields differ between two runs of one binary, or are wording.
-UNSTABLE = {"seconds", "started", "free", "free_memory", "peak", "activations", "difference", "max_logit_difference",
+UNSTABLE = {"seconds", "started", "free_memory", "difference", "max_logit_difference",
             "warnings", "serve", "script", "pid", "version"}
 
 
@@ -49,6 +49,10 @@ def differences(old: object, new: object, path: str = "") -> Iterator[str]:
                 yield f"{path}.{key} is gone"
             elif key not in UNSTABLE:
                 yield from differences(old[key], new[key], f"{path}.{key}")
+    elif ".memory." in path:
+        return  # An estimate follows the kernels.
+    elif path.endswith(".checks"):
+        yield from ({f"{row['kernel']} is gone" for row in old} - {f"{row['kernel']} is gone" for row in new})
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, pair in enumerate(zip(old, new, strict=True)):
             yield from differences(*pair, f"{path}[{index}]")
@@ -87,12 +91,12 @@ class Trial:
     def metrics(self, run: Path) -> list[dict[str, object]]:
         return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
-    def same_result(self, command: str, runs: str = "") -> None:
+    def same_result(self, command: str, runs: str = "", new_flags: str = "") -> None:
         """Runs a command with each binary on the same files, and compares the JSON and the metrics of `runs`."""
         shutil.copytree(self.folder, self.backup, symlinks=True)
         results = []
-        for binary in (self.old, self.new):
-            result = json.loads(self.output(binary, *command.split(), "--json"))
+        for binary, flags in ((self.old, ""), (self.new, new_flags)):
+            result = json.loads(self.output(binary, *command.split(), *flags.split(), "--json"))
             metrics = [self.metrics(run) for run in sorted(self.folder.glob(runs))] if runs else []
             # A run that the new binary begins also evaluates before its first step.
             results.append({"result": result, "metrics": [[row for row in rows if row["step"]] for rows in metrics]})
@@ -150,7 +154,7 @@ class Trial:
         adapters = "--adapter a=plain/runs/finished --adapter b=dora/runs/finished"
         self.output(self.old, *f"tune plain {adapters} --layers=2 --rows 4 --save".split())
         for command in ("eval plain --data other.jsonl", "generate plain --prompt hello --max-new-tokens 12", "targets plain",
-                        "export plain --format merged --out merged", "tune plain --data other.jsonl --rows 4", "graph plain",
+                        "export plain --format merged --out merged", "tune plain --adapter plain/runs/finished --data other.jsonl --rows 4", "graph plain",
                         "graph graph", "export plain --adapter plain/runs/finished --format peft --out lora", "stop plain/runs/stopped",
                         "init demo --model model", "doctor"):
             self.same_result(command)
@@ -158,7 +162,7 @@ class Trial:
     def checks(self) -> None:
         shutil.copytree(FIXTURE, self.folder / "seeded", ignore=shutil.ignore_patterns("runs", "variants", "mix.yaml"))
         for command in ("prepare seeded", "check seeded", "train seeded --run-dir fresh"):
-            self.same_result(command, "fresh")
+            self.same_result(command, "fresh", new_flags="--set reader_version=1")
 
     def workbench(self) -> None:
         (self.folder / "mine.yaml").write_text('inherits: dark\nstyles: {brand: {fg: "#123456"}}\n')

@@ -1,27 +1,15 @@
-//! The text that [`Graph::structural_hash`] is computed from.
+//! The kind and the detail of each node, in words that never change.
 //!
-//! The hash covers the graph's tree with a kind and a detail for each node. It is public, and checkpoints with a
-//! version 1 fingerprint have nothing else, so it must never change. Its text is therefore kept here, apart from the
-//! text on screen, which is free to change. Do not edit these strings.
+//! `Graph::structural_hash` is computed from them, and checkpoints with a version 1 fingerprint have nothing else.
+//! The details are also in the JSON of `loradeck graph`. So they are kept here, apart from the text on screen, which is
+//! free to change. Do not edit these strings.
 
 use super::{
-    Description, Graph, Merge, Node, Operation,
+    Description, Merge, Operation,
     step::{HaltCheck, MapSource, Step, StepOp},
-    tree::NodeWording,
 };
 
-impl Graph {
-    /// A hash of the steps, their modules, shapes and settings. Labels and weights are not part of it.
-    /// Checkpoints record it, so it stays the same from one version to the next.
-    pub fn structural_hash(&self) -> u64 {
-        Node::with_wording(self, NodeWording { module: module_kind_and_detail, step: step_kind_and_detail })
-            .hash(true)
-            .0
-    }
-}
-
-/// The kind and detail that are hashed for a module.
-fn module_kind_and_detail(description: &Description) -> (String, String) {
+pub(super) fn of_module(description: &Description) -> (String, String) {
     let (kind, detail) = match description.operation {
         Operation::Other => (description.kind.as_str(), description.detail.clone()),
         Operation::Identity => ("Identity", String::new()),
@@ -51,8 +39,7 @@ fn module_kind_and_detail(description: &Description) -> (String, String) {
     (kind.into(), detail)
 }
 
-/// The kind and detail that are hashed for a step.
-fn step_kind_and_detail(step: &Step) -> (&'static str, String) {
+pub(super) fn of_step(step: &Step) -> (&'static str, String) {
     let branches = step.modules.len() - 1;
     match step.op {
         StepOp::Through => ("through", String::new()),
