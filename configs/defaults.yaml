@@ -5,7 +5,7 @@
 
 # A hub id (`owner/name`, or `owner/name@revision`) or a folder. Required unless there is a graph.yaml.
 base_model: null
-# The data's language code. It goes on the model card, and picks the filler words that inject.yaml can add to clean sentences as noise.
+# The data's language code. It goes on the model card, and picks the word lists with which inject.yaml adds noise to clean sentences.
 language: en
 # The training data: a file, a folder with `train` and perhaps `val` and `test` files, a hub data set, or a list of `{path, …}`. Required.
 data_dir: null
@@ -45,7 +45,7 @@ columns: null
 bad_rows: error
 # The version of the rules that split and tokenise the data. Leave it at 2: version 1 only reproduces runs of loradeck's first release.
 reader_version: 2
-# How many extra threads tokenise the data as it is loaded. `null` uses every core.
+# How many extra threads tokenise the data as it is loaded. 0 is none, and `null` uses every core.
 dataloader_num_workers: null
 
 ## train.yaml: the adapter
@@ -169,7 +169,7 @@ fp16: false
 tf32: false
 # Save memory by keeping only each layer's input, and recomputing its other activations in the backward pass.
 gradient_checkpointing: false
-# Quantise the base model's frozen linear layers to save memory, as QLoRA does: `q8` (8 bits), `q4` (4 bits) or `none`.
+# Quantise the base model's frozen linear layers to save memory: `q8` or `q4` (llama.cpp's Q8_0 or Q4_1), or `none`.
 quantize: none
 
 ## train.yaml: bookkeeping
@@ -180,7 +180,7 @@ output_dir: runs
 logging_steps: 1
 # Evaluate every N steps, every `epoch`, or every fraction of the run such as 0.25, and also at the end. `null` is only at the end.
 eval_steps: 50
-# Evaluate before the first step too, so that each curve starts from the untrained model.
+# Evaluate before the first step too, so that each curve starts from the model as the run began.
 eval_on_start: true
 # Stop the run after N evaluations in a row that do not improve `metric_for_best_model`. `null` never stops early.
 early_stopping_patience: null

@@ -28,6 +28,9 @@ pub struct Args {
     experiment_args: ExperimentArgs,
 }
 
+/// Fewer validation rows than this get a warning, since a confidence interval needs as many.
+const MIN_VAL_ROWS: usize = 5;
+
 /// A planned run, with what the report needs besides.
 struct CheckReport {
     job: Job,
@@ -112,6 +115,12 @@ impl CheckReport {
         if duplicates > 0 {
             warnings.push(format!("{} repeat an earlier one", plural(duplicates, "train row")));
         }
+        if let Some(rows @ 1..MIN_VAL_ROWS) = self.job.corpus.val.as_ref().map(|val| val.stats.rows) {
+            warnings.push(format!(
+                "with only {}, a result is mostly chance; `val_size` sets more rows aside",
+                plural(rows, "validation row")
+            ));
+        }
         if self.job.corpus.val.is_none()
             && !matches!(self.job.experiment.train.metric_for_best_model, Metric::SetLoss(_))
         {
@@ -150,6 +159,7 @@ impl CheckReport {
         summary.extend(describe_adapter(&job.model, &job.planned));
         let plan = job.schedule();
         let config = &job.experiment.train;
+        summary.extend(config.init_adapter.as_ref().map(|path| ("starts as", display_path(path.as_ref()))));
         let rows = match config.objective {
             ObjectiveName::Sft => plural(config.rows_in_a_step(), "row"),
             ObjectiveName::Grpo => format!(
@@ -235,7 +245,7 @@ fn show_loss_mask(sample: &Sample, place: &str) -> String {
         .collect();
     let indented: String = sequences.join("\n\n").lines().map(|line| format!("  {line}\n")).collect();
     format!(
-        "\nLine {}{place} as the model sees it, with what is {} ⟦marked⟧:\n{indented}",
+        "\nLine {}{place} as the model sees it, with the {} text ⟦marked⟧:\n{indented}",
         sample.line,
         sample.flag_name()
     )

@@ -9,6 +9,7 @@ use std::{
 
 use super::output::Output;
 use crate::{
+    adapter::file::adapter_path,
     config::{Experiment, find_here, root_of},
     error::{Result, bail, input_error},
     files::{absolute, entries, file_name},
@@ -78,6 +79,13 @@ pub fn list_runs(location: Option<&Path>) -> Result<(String, Vec<(PathBuf, Recor
     }
     runs.sort_by_key(|(_, record)| Reverse(record.started));
     Ok((if location.is_some() { display_path(&path) } else { "this folder".into() }, runs))
+}
+
+/// The newest run at `location`, as [`list_runs`] takes it, that has saved an adapter.
+pub fn newest_run_with_adapter(location: &Path) -> Result<PathBuf> {
+    let (folder, runs) = list_runs(Some(location))?;
+    let found = runs.into_iter().map(|(run, _)| run).find(|run| adapter_path(&run.to_string_lossy()).is_ok());
+    found.ok_or_else(|| input_error!("there is no run with an adapter in {folder}"))
 }
 
 /// Returns the folder of the one run that `given` means, which is a path or a part of a run's name.

@@ -13,7 +13,7 @@ use crate::{
     data::{Encoder, PromptRow, Reader},
     error::{ErrorKind, Result, bail, input_error},
     files::{ProgressReport, absolute},
-    infer::{Deck, Finish, Request, Sampling, generate_in_order, generate_one},
+    infer::{Deck, Finish, Request, Sampling, generate_in_order, generate_one, typed_prompt_warning},
     text::{display_path, plural},
 };
 
@@ -107,6 +107,9 @@ fn prompt_from_stdin() -> Result<String> {
 fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output) -> Result<()> {
     let encoder = session.encoder()?;
     let prompt = encoder.prompt(prompt)?;
+    if let Some(warning) = typed_prompt_warning(&session.experiment.train) {
+        output.note(format_args!("note: {warning}"));
+    }
     let deck = session.load_deck()?;
     let mut on_token = output.counter("generating", args.max_new_tokens);
     let start = Instant::now();

@@ -50,6 +50,9 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     let root = root_for(&folder);
     Repo::open(&model)?;
     let files = match args.data.as_ref().map(absolute) {
+        Some(data) if data.extension().is_some_and(|ending| ending == "yaml" || ending == "yml") => {
+            bail!("{} is not a data file; if it is another tool's recipe, give it as `--from`", display_path(&data))
+        }
         Some(data) => {
             let settings = match &args.start_from {
                 Some(place) => settings_after(place, output)?,

@@ -85,7 +85,7 @@ pub fn format_runs(runs: &[(PathBuf, Record)]) -> (Vec<Value>, String) {
             display_path(run),
             record.status.name().into(),
             format!("{}/{}", record.step, record.total_steps),
-            record.loss.map(figure).unwrap_or_default(),
+            record.loss.filter(|_| record.is_judged_by_loss()).map(figure).unwrap_or_default(),
             best,
         ];
         let loss_on = |set: &&str| record.set_losses().find(|(own, ..)| own == set).map(|(.., loss)| figure(loss));

@@ -5,9 +5,12 @@
 
 use std::path::Path;
 
-use super::args::{ExperimentArgs, MixArgs, name_and_path};
+use super::{
+    args::{ExperimentArgs, MixArgs, name_and_path},
+    find_run::newest_run_with_adapter,
+};
 use crate::{
-    adapter::file::{AdapterFiles, adapter_path},
+    adapter::file::{self, AdapterFiles, adapter_path},
     config::{Experiment, Mix, MixEntry, Selector, Setting, Source, find_here},
     error::{Error, FileResult, Result, bail, input_error},
     files::{Repo, absolute},
@@ -60,13 +63,17 @@ impl Selection {
     }
 }
 
-/// Adds the values of `--adapter` to a mix. Each is `PATH` or `NAME=PATH`.
+/// Adds the values of `--adapter` to a mix. Each is `PATH` or `NAME=PATH`, and an experiment's folder stands for its newest run.
 fn with_adapter_flags(mut mix: Mix, flags: &[String]) -> Result<Mix> {
     for flag in flags {
         let (name, path) = name_and_path(flag);
-        let path = Repo::resolve(".".as_ref(), path);
+        let mut path = Repo::resolve(".".as_ref(), path);
         let name = name.map_or_else(|| mix.name_for(&path), String::from);
         Mix::check_name(&name)?;
+        let folder = Path::new(&path);
+        if folder.is_absolute() && find_here(folder).is_some() && !folder.join(file::CONFIG).exists() {
+            path = newest_run_with_adapter(folder)?.to_string_lossy().into();
+        }
         if mix.adapters.insert(name.clone(), MixEntry::new(path)).is_some() {
             bail!("two adapters are named {}", quote(&name));
         }

@@ -12,6 +12,7 @@ use crate::{
     error::{Error, Result, input_error},
     infer::{Deck, adopted_template, prompt_warnings, recorded_format},
     model::{Model, device::Placement},
+    runs::repeated_adapter_warnings,
     text::display_path,
 };
 
@@ -58,7 +59,8 @@ impl Session {
     /// Loads the mix's adapters and sets their scales. This does not load the model's weights.
     pub fn deck_without_weights(&self) -> Result<Deck> {
         let mut deck = Deck::new(self.model.clone());
-        for warning in deck.apply(&self.mix, &mut self.output.progress())? {
+        let warnings = deck.apply(&self.mix, &mut self.output.progress())?;
+        for warning in warnings.into_iter().chain(repeated_adapter_warnings(&self.mix)) {
             self.output.note(format_args!("warning: {warning}"));
         }
         Ok(deck)

@@ -2,15 +2,15 @@
 //!
 //! It has the keys that most users change, and what follows from the data's first row or from an earlier run.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{find_run::list_runs, output::Output};
+use super::{find_run::newest_run_with_adapter, output::Output};
 use crate::{
-    adapter::file::{adapter_path, run_by_name},
+    adapter::file::run_by_name,
     config::{self, Columns, ObjectiveName, keys},
     data::{Layout, Reader, label_columns},
     error::{Result, bail},
@@ -33,11 +33,7 @@ pub fn settings_after(place: &Path, output: &Output) -> Result<Settings> {
     if !place.exists() {
         bail!("there is no {}", display_path(&place));
     }
-    let (folder, found) = list_runs(Some(run_by_name(&place)))?;
-    let has_adapter = |run: &PathBuf| adapter_path(&run.to_string_lossy()).is_ok();
-    let Some(run) = found.into_iter().map(|(run, _)| run).find(has_adapter) else {
-        bail!("there is no run with an adapter in {folder} to start from");
-    };
+    let run = newest_run_with_adapter(run_by_name(&place))?;
     let earlier = runs::portable_experiment(&run)?;
     if earlier.graph.is_some() {
         bail!("{} has a graph.yaml: copy its experiment's folder, and set `init_adapter` there", display_path(&run));

@@ -141,14 +141,17 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         for (index, (LoadedSet { name, data, .. }, _)) in sets.iter().enumerate() {
             output.bar("scoring all rows", "").tick();
             let (loss, _) = deck.runner().loss(data, &Vec::from_iter(0..data.len()), batch_size, &mut || Ok(()))?;
-            text += &format!("The loss on all {} is {loss:.4}.\n", data.describe());
+            text += &format!("{name}: the loss on all {} is {loss:.4}.\n", data.describe());
             set_values[index]["loss"] = loss.into();
             tuned.mix.losses.insert(name.clone(), loss);
             (weighted_sum, weights) = (weighted_sum + weighted.weight(name) * loss, weights + weighted.weight(name));
         }
         let is_saved = args.save && save_unless_worse(&tuned, &search, &mut deck, experiment, output)?;
         let scales = tuned.mix.settings();
-        text += "The best scales are\n";
+        if args.save && !is_saved {
+            text += "The mix was not saved, since this result is worse.\n";
+        }
+        text += "The search ended at\n";
         text.extend(scales.iter().map(|scale| format!("  --scale {}", shell_word(scale))));
         let value = json!({
             "loss": weighted_sum / weights,

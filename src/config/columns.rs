@@ -71,13 +71,16 @@ impl<'a> Piece<'a> {
 }
 
 impl PromptTemplates {
-    /// The pieces of each template. One that is not well formed has none.
-    pub fn parsed(&self) -> Vec<Vec<Piece<'_>>> {
-        let texts = match self {
+    pub fn texts(&self) -> &[String] {
+        match self {
             Self::One(text) => std::slice::from_ref(text),
             Self::Several(texts) => texts,
-        };
-        texts.iter().map(|text| pieces(text).unwrap_or_default()).collect()
+        }
+    }
+
+    /// The pieces of each template. One that is not well formed has none.
+    pub fn parsed(&self) -> Vec<Vec<Piece<'_>>> {
+        self.texts().iter().map(|text| pieces(text).unwrap_or_default()).collect()
     }
 }
 

@@ -117,22 +117,26 @@ impl<'a> RowFormat<'a> {
             [text] => (format!("{{text: {}}}", json_name(text)), Some(json!({"text": json_name(text)}))),
             [] => ("{prompt: …, completion: …}".into(), None),
         };
-        let wanted = columns.iter().flat_map(|columns| {
+        let mut wanted = columns.iter().flat_map(|columns| {
             let others = [&columns.completion, &columns.text, &columns.messages, &columns.chosen, &columns.rejected];
             columns.prompt_column().into_iter().chain(others.into_iter().filter_map(Option::as_deref))
         });
-        let problem = match columns {
-            Some(_) => {
-                input_error!("`columns` names {}, and the columns are {found}", list(wanted.map(quote)))
-            }
-            None => input_error!("no known data format has the columns {found}"),
-        };
+        if let Some(missing) = wanted.find(|wanted| !names.iter().any(|name| same_column_name(name, wanted))) {
+            return missing_column_error(missing, names);
+        }
+        let problem = input_error!("no known data format has the columns {found}");
         let error = problem.note(format_args!("Name the ones to read in train.yaml, such as\n  columns: {mapping}"));
         match guess {
             Some(guess) => error.suggesting("columns", guess),
             None => error,
         }
     }
+}
+
+/// The error for a column that the config's `columns` names, in rows that have only `names`.
+pub fn missing_column_error(missing: &str, names: &[&str]) -> Error {
+    input_error!("`columns` names {}, but the rows have no such column", quote(missing))
+        .with_candidates(missing, names.iter().map(|name| name.trim()))
 }
 
 /// The error for rows with these columns, if one of them holds the rejected side of a preference pair.
@@ -162,7 +166,11 @@ fn guess_prompt_and_completion<'a>(names: &[&'a str]) -> Vec<&'a str> {
     let ends_in = |name: &str, word: &str| {
         name.trim().rsplit([' ', '_', '-']).next().is_some_and(|last| same_column_name(last, word))
     };
-    let is_index = |name: &str| ["", "#", "id", "index", "idx", "no.", "number"].iter().any(|word| ends_in(name, word));
+    let is_index = |name: &str| {
+        ["", "#", "id", "index", "idx", "no", "no.", "nr", "nr.", "num", "number", "uuid"]
+            .iter()
+            .any(|word| ends_in(name, word))
+    };
     let mut rest: Vec<_> = names.iter().copied().filter(|name| !is_index(name)).collect();
     let known = [PROMPT_NAMES, COMPLETION_NAMES].map(|usual| {
         let place = usual.iter().find_map(|usual| rest.iter().position(|name| ends_in(name, usual)));

@@ -4,12 +4,11 @@ use serde_json::Value;
 
 use super::{
     cells::{Record, cell_text},
-    columns::same_column_name,
+    columns::{missing_column_error, same_column_name},
 };
 use crate::{
     config::{Columns, Piece},
-    error::{Result, input_error},
-    text::{list, quote},
+    error::Result,
 };
 
 /// The record with its prompt built, in [`Columns::prompt_column`], and with its system prompt and history in the usual columns.
@@ -81,11 +80,6 @@ fn find_cell<'a>(record: &'a Record, wanted: &str) -> Option<&'a Value> {
 }
 
 fn cell<'a>(record: &'a Record, wanted: &str) -> Result<&'a Value> {
-    find_cell(record, wanted).ok_or_else(|| {
-        input_error!(
-            "`columns` names {}, and the columns are {}",
-            quote(wanted),
-            list(record.keys().map(|name| quote(name)))
-        )
-    })
+    find_cell(record, wanted)
+        .ok_or_else(|| missing_column_error(wanted, &Vec::from_iter(record.keys().map(String::as_str))))
 }

@@ -35,7 +35,7 @@ impl Sample {
 
     /// What the flagged runs of text are.
     pub fn flag_name(&self) -> &'static str {
-        if self.is_reference { "the rewards' reference" } else { "trained" }
+        if self.is_reference { "reference" } else { "trained" }
     }
 
     pub(super) fn new(row: &Row, encoded: &EncodedRow, sequence: Option<usize>, encoder: &Encoder) -> Self {

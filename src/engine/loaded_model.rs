@@ -20,6 +20,7 @@ use crate::{
     error::{Error, ErrorKind, Result, input_error, without_panic},
     export::export,
     infer::{Deck, Probe, prompt_warnings},
+    runs::repeated_adapter_warnings,
 };
 
 /// A setup with its loaded adapters and its cached previews. The base weights are loaded only when they are needed.
@@ -70,7 +71,8 @@ impl LoadedModel {
         }
         if std::mem::take(&mut self.mix_is_stale) || !Arc::ptr_eq(&registry, self.deck.scales.registry()) {
             info!("the mix has the adapters {:?}", self.deck.mix.adapters.keys());
-            for warning in prompt_warnings(&self.setup.experiment.train, &self.deck.mix, &self.setup.model.tokenizer) {
+            let warnings = prompt_warnings(&self.setup.experiment.train, &self.deck.mix, &self.setup.model.tokenizer);
+            for warning in warnings.into_iter().chain(repeated_adapter_warnings(&self.deck.mix)) {
                 shared.notice(Severity::Info, warning);
             }
             shared.publish(Event::Adapters(AdapterView::all(&self.deck)));

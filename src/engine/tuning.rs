@@ -53,5 +53,10 @@ pub fn tune(
     })?;
     shared.edit_mixer_state(|mixer_state| mixer_state.mix = tuned.mix.clone());
     let notes: String = notes.into_iter().chain(tuned.warnings()).map(|note| format!("\nWarning: {note}.")).collect();
-    Ok((tuned.title(), format!("{tuned}{notes}\n`u` undoes it, and `w` saves it.")))
+    Ok((
+        tuned.title(),
+        format!(
+            "{tuned}{notes}\nThe sliders are now at these scales. Close this, and press `u` to undo that or `w` to save them."
+        ),
+    ))
 }

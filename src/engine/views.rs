@@ -7,7 +7,7 @@ use crate::{
     adapter::{Adapter, Kind, Registry},
     data::{DataWarning, Dataset, Sample, Stats},
     graph::Node,
-    infer::Deck,
+    infer::{Deck, typed_prompt_warning},
     model::Model,
     train::Job,
 };
@@ -146,6 +146,8 @@ impl TargetView {
 /// A summary of a job's tokenized data.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DataView {
+    /// What to know when typing a prompt, if anything.
+    pub typed_prompt_warning: Option<String>,
     pub splits: Vec<SplitView>,
     pub warnings: Vec<DataWarning>,
     /// The number of steps that a run on this data would take.
@@ -186,6 +188,7 @@ impl DataView {
             .filter_map(split)
             .collect();
         Self {
+            typed_prompt_warning: typed_prompt_warning(&job.experiment.train),
             splits,
             warnings: job.corpus.warnings.clone(),
             steps: job.schedule().total,

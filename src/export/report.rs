@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::request::{Format, Provenance, Quant};
 use crate::{
     config::TemplateChoice,
-    text::{display_path, one_line},
+    text::{display_path, figure, one_line},
 };
 
 /// The report of a finished export, which `--json` prints as it is.
@@ -41,7 +41,7 @@ impl Exported {
 impl std::fmt::Display for Exported {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let difference = self.max_logit_difference;
-        writeln!(f, "Loaded again, its logits differ from the live mix's by at most {difference:.1e}.")?;
+        writeln!(f, "Loaded again, its logits differ from the live mix's by at most {}.", figure(difference.into()))?;
         let usual = match self.quant {
             Some(Quant::Q8_0) => {
                 Some("Quantising to q8_0 commonly gives a difference of up to 2; in f32 it should be below 0.01.")

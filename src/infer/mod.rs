@@ -20,7 +20,7 @@ pub use decoder::{
     Decoder, Finish, MAX_ROWS, Reply, Request, RowId, Sampling, Update, generate_in_order, generate_one,
 };
 pub use probe::{Baseline, Probe};
-pub use prompt_format::{adopted_template, prompt_warnings, recorded_format};
+pub use prompt_format::{adopted_template, prompt_warnings, recorded_format, typed_prompt_warning};
 pub use score::{LossSum, Runner, Scores};
 pub use single_row::SingleRow;
 pub use text_metrics::{TextCounts, TextMetrics, reference_text, reply_request};

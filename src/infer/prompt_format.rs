@@ -51,7 +51,12 @@ pub fn prompt_warnings(config: &TrainConfig, mix: &Mix, tokenizer: &Tokenizer) -
         let own_prompt =
             system_prompt.and_then(Option::as_deref).map(|own| format!("; its system prompt was {}", quote(own)));
         (!keys.is_empty()).then(|| {
-            format!("{} was trained with another {}{}", quote(name), list(keys), own_prompt.unwrap_or_default())
+            format!(
+                "{} was trained with another {}, so it may do badly here{}",
+                quote(name),
+                list(keys),
+                own_prompt.unwrap_or_default()
+            )
         })
     };
     let unknown = |(name, entry): (&String, &MixEntry)| {
@@ -64,4 +69,12 @@ pub fn prompt_warnings(config: &TrainConfig, mix: &Mix, tokenizer: &Tokenizer) -
 /// The prompt format of the first applied adapter that has recorded one.
 pub fn recorded_format(mix: &Mix) -> Option<PromptFormat> {
     applied(mix).find_map(|(_, entry)| PromptFormat::of_adapter(&entry.path))
+}
+
+/// If the rows' prompts are built by a `prompt_template`, a warning that a typed prompt is not. It has no columns to fill one.
+pub fn typed_prompt_warning(config: &TrainConfig) -> Option<String> {
+    let sources = config.data_dir.iter().flat_map(|data_dir| data_dir.sources());
+    let mut columns = sources.filter_map(|source| source.columns).chain(config.columns.clone());
+    let template = columns.find_map(|columns| columns.prompt_template?.texts().last().cloned())?;
+    Some(format!("training prompts had the form {template:?}, so type yours in that form too"))
 }

@@ -80,7 +80,7 @@ impl std::fmt::Display for TuneResult {
         }
         if after > before {
             f.write_str(
-                "\nThat is WORSE: these scales overfit the rows searched. Search on more with `loradeck tune --rows`.",
+                "\nThat is WORSE: these scales fit only the rows that were searched on. More rows would help.",
             )?;
         }
         Ok(())

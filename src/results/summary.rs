@@ -62,6 +62,15 @@ impl Measure {
         !matches!(self, Self::Loss | Self::Wer | Self::NoLabel)
     }
 
+    /// The most by which two of its values can differ.
+    fn range(&self) -> f64 {
+        match self {
+            Self::Loss | Self::PairMargin | Self::Wer => f64::INFINITY,
+            Self::Chrf => 100.0,
+            _ => 1.0,
+        }
+    }
+
     /// A value with as many decimals as are useful.
     pub fn format(&self, value: f64) -> String {
         if *self == Self::Chrf { format!("{value:.1}") } else { format!("{value:.3}") }
@@ -92,9 +101,10 @@ impl Figure {
         Some(self.value? - self.other?)
     }
 
-    /// The 95% confidence interval of the difference.
+    /// The 95% confidence interval of the difference, cut to what is possible.
     pub fn interval(&self) -> Option<[f64; 2]> {
-        self.difference().zip(self.margin).map(|(difference, margin)| [difference - margin, difference + margin])
+        let (difference, margin, range) = (self.difference()?, self.margin?, self.measure.range());
+        Some([difference - margin, difference + margin].map(|end| end.clamp(-range, range)))
     }
 
     /// Whether the model is better than the other, or `None` if chance could explain the difference.
@@ -121,8 +131,19 @@ impl Figure {
             plain(self.other),
             plain(self.value),
             difference,
-            interval.unwrap_or_default(),
+            interval.or(self.difference().map(|_| "too few rows".into())).unwrap_or_default(),
             verdict.into(),
         ]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interval_ends_where_the_difference_must() {
+        let interval = |measure| Figure { measure, value: Some(0.75), other: Some(0.0), margin: Some(0.5) }.interval();
+        assert_eq!((interval(Measure::Accuracy), interval(Measure::Loss)), (Some([0.25, 1.0]), Some([0.25, 1.25])));
     }
 }

@@ -5,6 +5,7 @@
 
 mod checkpoint_scores;
 mod layout;
+mod lineage;
 mod listing;
 pub mod metrics;
 mod objective_figures;
@@ -14,6 +15,7 @@ mod worker;
 
 pub use checkpoint_scores::{ScoredCheckpoint, scored_checkpoints};
 pub use layout::{CONFIG, DATA, INITIAL, LOCK, LOG, METRICS, RECORD, TEMPLATE, TOKENIZER, TRAINED_ROWS};
+pub use lineage::repeated_adapter_warnings;
 pub use listing::{list, runs_of, starting, without_record};
 pub use objective_figures::{ObjectiveFigures, step_figure};
 pub use record::{Best, FORMAT, READER_VERSION, Record, Status, differing, total_steps};

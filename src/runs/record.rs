@@ -16,7 +16,7 @@ use super::{
     worker::{Worker, is_alive},
 };
 use crate::{
-    config::{Metric, TrainConfig, show},
+    config::{Metric, ObjectiveName, TrainConfig, show},
     error::{Result, bail},
     files::{file_name, read_json, relative, resolve},
     model::kernel_check::KernelsUsed,
@@ -183,6 +183,11 @@ impl Record {
     /// The metric that picks the best checkpoint.
     pub fn metric(&self) -> Metric {
         serde_json::from_value(self.setting("metric_for_best_model")).unwrap_or_default()
+    }
+
+    /// Whether its training loss says how well it is doing. GRPO's stays near 0 however well it goes.
+    pub fn is_judged_by_loss(&self) -> bool {
+        serde_json::from_value(self.setting("objective")).ok() != Some(ObjectiveName::Grpo)
     }
 
     /// Whether the best checkpoint is better than the model was before the first step, if both were evaluated.

@@ -1,6 +1,9 @@
 //! Opens the server's socket, and runs its HTTP thread.
 
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::{
+    io::ErrorKind,
+    net::{SocketAddr, TcpListener, ToSocketAddrs},
+};
 
 use axum::{Router, serve::ListenerExt};
 use serde::{Deserialize, Serialize};
@@ -43,7 +46,10 @@ impl Options {
         if !is_loopback && api_key.is_none() {
             bail!("other machines can reach {}, so it needs `--api-key` or {API_KEY_VARIABLE}", quote(host));
         }
-        let listener = TcpListener::bind(&addresses[..]).map_err(cannot)?;
+        let listener = TcpListener::bind(&addresses[..]).map_err(|error| match error.kind() {
+            ErrorKind::AddrInUse => cannot(error).note("Choose another port. With 0, a free one is taken."),
+            _ => cannot(error),
+        })?;
         let address = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(cannot)?;
         Ok(Bound { listener, address, guard: Guard { is_loopback, api_key: api_key.clone() } })
     }

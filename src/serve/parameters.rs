@@ -128,6 +128,12 @@ impl Fields {
         let tools = tools
             .filter(|tools| !tools.is_empty() && self.0.get("tool_choice") != Some(&json!("none")))
             .map(Value::from);
+        if catalog.encoder.template_source().is_none() {
+            return Err(ApiError::invalid(
+                "messages",
+                "this model is used with no chat template, so send its prompt to /v1/completions",
+            ));
+        }
         let prompt = parse_messages(messages.into(), "messages", false)
             .and_then(|messages| catalog.encoder.conversation_prompt(messages, tools.as_ref(), catalog.context()));
         prompt.map_err(|error| ApiError::invalid("messages", error))

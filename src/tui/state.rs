@@ -273,6 +273,11 @@ impl State {
             .or(broken(WatchedFile::Theme))
     }
 
+    /// What the user must know to type a prompt like those of the training rows, if anything.
+    pub fn typed_prompt_warning(&self) -> Option<&str> {
+        self.worker.data.as_ref()?.typed_prompt_warning.as_deref()
+    }
+
     pub fn is_mix_saved(&self) -> bool {
         let mix = &self.mixer_state.mix;
         self.history.saved.as_ref().is_some_and(|saved| Mix { model: mix.model.clone(), ..saved.clone() } == *mix)

@@ -115,6 +115,13 @@ fn init_check_train_and_generate_follow_from_a_users_own_table() {
         0,
         r#""prompt":"Customer Message","completion":"Our Reply""#,
     );
+    project.write("route.csv", "Ticket Nr,Kunde sagt,route_to\n1,Drucker kaputt,hardware\n");
+    project.fails(
+        "init route --model @models/llama --data route.csv",
+        0,
+        r#""prompt":"Kunde sagt","completion":"route_to""#,
+    );
+    project.fails("check route --set columns.completion=route_too", 2, "no such column; did you mean `route_to`?");
 }
 
 #[test]
@@ -140,6 +147,7 @@ fn init_starts_a_preference_experiment_from_an_earlier_run() {
         assert!(config.contains("chat_template: \"chatml\"") && !config.contains("lora:"), "{config}");
     }
     assert_eq!(project.json("train next --set max_steps=1")["status"], "finished");
+    project.fails("targets next --adapter next --adapter first", 0, "`next` already includes `first`");
     assert_eq!(project.json("targets next")["adapters"][0]["targets"][0]["rank"], 2);
 }
 

@@ -119,7 +119,7 @@ fn the_results_view_lists_rows_and_the_mixer_takes_another_experiment() {
     terminal.press("]").sees("[tickets]");
     terminal.sees("mix against base, 12 rows");
     terminal.press("c").sees("macro_f1");
-    terminal.sees("↓ wanted");
+    terminal.sees("↓reference reply→");
     terminal.press("c/returns 11\r").sees("1 row with");
     terminal.sees("val.csv, line 13");
 }

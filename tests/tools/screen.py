@@ -135,7 +135,7 @@ def show_train(terminal: Terminal) -> None:
 
 def show_data(terminal: Terminal) -> None:
     terminal.press("5")
-    terminal.wait("Lengths")
+    terminal.wait("Tokens a row")
     terminal.idle(1)
 
 

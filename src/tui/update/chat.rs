@@ -125,7 +125,7 @@ impl Update<'_> {
     pub(super) fn clear_conversation(&mut self) {
         self.stop_reply();
         let chat = &mut self.state.chat;
-        (chat.turns, chat.replies, chat.mode) = (Vec::new(), ChatReplies::default(), Mode::Writing);
+        (chat.turns, chat.replies, chat.mode) = (Vec::new(), ChatReplies::default(), Mode::Reading);
     }
 
     pub(super) fn handle_chat_action(&mut self, action: ChatAction) {

@@ -14,7 +14,7 @@ use crate::{
         conversation::{Conversation, Mode, PAIRS_FILE, Turn},
         state::State,
         theme::Role,
-        widget::{Painter, slider, text::width},
+        widget::{Painter, below, slider, text::width},
     },
 };
 
@@ -88,6 +88,10 @@ fn conversation(painter: &mut Painter, area: Rect, state: &State) {
     let chat = &state.chat;
     let note = (chat.scroll.get() > 0).then(|| painter.span(Role::Quiet, "scrolled back"));
     let inside = painter.pane(area, "Chat", note.into_iter().collect());
+    let warning = state.typed_prompt_warning().map(|warning| painter.wrap_plain(Role::Warning, warning, inside.width));
+    let warning: Vec<_> = warning.into_iter().flatten().take(3).collect();
+    let (top, inside) = (inside, below(inside, warning.len()));
+    painter.lines(top, warning);
     if chat.turns.is_empty() {
         let text = "Write a message, and the model replies with the mix of adapters.\n\n\
                     Moving a slider rewrites the last reply.\nYou can correct a reply, and keep it as training data.";

@@ -86,7 +86,13 @@ pub fn header(painter: &mut Painter, area: Rect, state: &State) {
         _ if state.worker.ready => vec![painter.span(Role::Good, "● ready")],
         _ => Vec::new(),
     };
-    status.splice(0..0, state.worker.serving.iter().map(|_| painter.span(Role::Accent, "serving  ")));
+    status.splice(
+        0..0,
+        state.worker.serving.iter().map(|url| {
+            painter
+                .span(Role::Accent, if area.width >= 130 { format!("serving at {url}  ") } else { "serving  ".into() })
+        }),
+    );
     let waiting = state.queue.iter().filter(|entry| entry.is_open()).count();
     status.splice(0..0, (waiting > 0).then(|| painter.span(Role::Accent, format_args!("{waiting} queued  "))));
     status.push(Span::raw(" "));
@@ -138,8 +144,7 @@ pub fn banner(painter: &Painter, state: &State) -> Option<Banner> {
             if is_config(path) { crate::files::file_name(path) } else { text::display_path(path) }
         });
         return Some(Banner {
-            text: painter.span(Role::Error, format_args!(" ✗ {headline}")),
-            keys: keys("`7` shows it "),
+            text: painter.span(Role::Error, format_args!(" ✗ {headline}")), keys: keys("see `7` ")
         });
     }
     let pending = state.pending_changes();
@@ -186,7 +191,7 @@ fn is_hint_relevant(binding: &Binding, state: &State) -> bool {
             state.experiment.file().is_some() && matches!(state.view, View::Train | View::Runs)
         }
         Action::Queue(_) => state.selected_entry().is_some(),
-        Action::Runs(_) => state.selected_entry().is_none(),
+        Action::Runs(_) => state.selected_entry().is_none() && state.runs.as_ref().is_some_and(|runs| !runs.is_empty()),
         Action::Help => false,
         _ => true,
     }

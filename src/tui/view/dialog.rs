@@ -43,9 +43,14 @@ pub fn draw(painter: &mut Painter, body: Rect, footer: Rect, dialog: &Dialog, st
                 }
                 InputPurpose::Queue => (
                     "Queue the config as it is, or type a grid".into(),
-                    "For example: lora.r=8,32 learning_rate=1e-4,3e-4 halve_at=0.25,0.5",
+                    "This would queue four runs: lora.r=8,32 learning_rate=1e-4,3e-4",
                 ),
-                _ => ("Try a prompt".into(), "Type a message for the model. An empty one goes back to the examples."),
+                _ => (
+                    "Try a prompt".into(),
+                    state
+                        .typed_prompt_warning()
+                        .unwrap_or("Type a message for the model. An empty one goes back to the examples."),
+                ),
             };
             let inside = window(painter, body, (76, 4), Role::Accent, &title);
             input_line(painter, row(inside, 0), "› ", input);

@@ -98,7 +98,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         (node.parameters > 0).then(|| format!("{} parameters", count(node.parameters))),
         (node.trained > 0).then(|| format!("{} trained in full", count(node.trained))),
         (!names.is_empty()).then(|| format!("adapted by {}", list(names))),
-        whole.is_zero().then(|| "training adds each row's share of the time".into()),
+        whole.is_zero().then(|| "times appear during training".into()),
     ];
     painter.text(inside, Role::Text, facts.into_iter().flatten().collect::<Vec<_>>().join(" · "));
 }

@@ -16,6 +16,9 @@ use crate::{
 /// The width of a line of the table of metrics.
 pub const TABLE_WIDTH: u16 = 76;
 
+/// The heading in the confusion table's corner.
+const CORNER: &str = "↓reference reply→";
+
 type Line = Vec<Span<'static>>;
 
 /// Text in a cell of this width, at its left or its right.
@@ -46,7 +49,7 @@ pub fn figure_lines(painter: &Painter, figures: &[Figure], models: &[Scored; 2])
 pub fn confusion_lines(painter: &Painter, confusion: &Confusion, width: usize) -> Vec<Line> {
     let Confusion { labels, counts, other_replies } = confusion;
     let names: Vec<_> = labels.iter().map(String::as_str).chain(["no label"]).collect();
-    let label_width = names.iter().map(|name| name.width()).fold(9, usize::max).min(20);
+    let label_width = names.iter().map(|name| name.width()).fold(CORNER.width(), usize::max).min(20);
     let column = (width.saturating_sub(label_width) / names.len()).min(label_width + 1);
     let digits = counts.iter().flatten().max().map_or(1, |most| most.to_string().len());
     let is_table = column > digits.max(4);
@@ -55,7 +58,7 @@ pub fn confusion_lines(painter: &Painter, confusion: &Confusion, width: usize) -
         let heading = names
             .iter()
             .flat_map(|name| [vec![Span::raw(" ")], cell(painter, Role::Quiet, name, column - 1, false)].concat());
-        lines.push(cell(painter, Role::Quiet, "↓ wanted", label_width, true).into_iter().chain(heading).collect());
+        lines.push(cell(painter, Role::Quiet, CORNER, label_width, true).into_iter().chain(heading).collect());
     }
     for (wanted, counts) in counts.iter().enumerate() {
         let mut line = cell(painter, Role::Text, names[wanted], label_width, true);

@@ -82,7 +82,7 @@ fn probe(painter: &mut Painter, area: Rect, state: &State, preview: Option<&Prev
             [painter.span(Role::Quiet, &base.text)].into_iter().chain(cursor(base).filter(|_| mix.done)).collect(),
         ),
         ("mix", marked.into_iter().chain(cursor(mix)).collect()),
-        (if preview.has_reference { "reference" } else { "loss is on" }, shaded.collect()),
+        (if preview.has_reference { "reference" } else { "scored text" }, shaded.collect()),
     ];
     let legend = [(Role::Unlikely, "low"), (Role::Unsure, "medium"), (Role::Likely, "high")]
         .into_iter()

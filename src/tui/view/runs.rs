@@ -7,8 +7,10 @@ use ratatui::layout::{Constraint::*, Layout, Rect};
 use super::{
     chrome::{phase, status_role},
     layout::columns,
+    small_charts::plot,
 };
 use crate::{
+    config::Metric,
     files::file_name,
     runs::{Record, differing},
     text::{figure, plural},
@@ -17,7 +19,7 @@ use crate::{
         theme::Role,
         widget::{
             Painter, below,
-            chart::{Chart, Mark, Plot, letter_and_role, step_axis_range},
+            chart::{Chart, Mark, letter_and_role, step_axis_range},
             text::wrap,
         },
     },
@@ -87,12 +89,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     painter.list(below(inside, 1), state.list(), runs.len(), |painter, index, line| {
         let [mark, name, status, step, loss, best, settings] = columns(line, widths);
         let (run, record) = runs[index];
-        if let Some((letter, role)) = compared
-            .iter()
-            .position(|(other, _)| other == run)
-            .filter(|_| state.marked.contains(run) || !state.marked.is_empty())
-            .map(letter_and_role)
-        {
+        if let Some((letter, role)) = compared.iter().position(|(other, _)| other == run).map(letter_and_role) {
             painter.text(mark, role, letter);
         }
         painter.text(name, Role::Text, title(run));
@@ -101,7 +98,8 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         painter.text(status, role, word);
         let live = own.map(|own| own.step).or(state.curves.get(run).map(|curves| curves.step));
         painter.text(step, Role::Text, format_args!("{}/{}", live.unwrap_or(0).max(record.step), record.total_steps));
-        painter.text(loss, Role::Text, own.and_then(|own| own.loss).or(record.loss).map(figure).unwrap_or_default());
+        let latest = own.and_then(|own| own.loss).or(record.loss).filter(|_| record.is_judged_by_loss());
+        painter.text(loss, Role::Text, latest.map(figure).unwrap_or_default());
         if let Some(own) = &record.best {
             let metric = common_metric.is_none().then(|| painter.span(Role::Quiet, format_args!(" {}", own.metric)));
             painter.line(best, [painter.span(Role::Text, figure(own.value))].into_iter().chain(metric));
@@ -114,14 +112,21 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     });
 
     let [left, right] = Layout::horizontal([Fill(3), Fill(2)]).areas(lower);
-    let inside = painter.pane(left, "Loss", vec![painter.span(Role::Quiet, "─ train  • eval")]);
+    let shows_reward = !compared.is_empty() && compared.iter().all(|(_, record)| !record.is_judged_by_loss());
+    let inside = painter.pane(
+        left,
+        if shows_reward { "Reward" } else { "Loss" },
+        vec![painter.span(Role::Quiet, "─ train  • eval")],
+    );
     let plots = compared.iter().enumerate().filter_map(|(index, (run, _))| {
         let curves = state.curves.get(run)?;
         let (letter, role) = letter_and_role(index);
-        Some([
-            Plot { points: curves.eval_loss.points(), role, mark: Mark::Points('•') },
-            Plot { points: curves.loss.points(), role, mark: Mark::End(letter) },
-        ])
+        let (trained, evaluated) = match shows_reward {
+            true => (&curves.reward, curves.metrics.get(&Metric::Reward)),
+            false => (&curves.loss, Some(&curves.eval_loss)),
+        };
+        let evaluated = evaluated.map(|series| plot(series, role, Mark::Points('•')));
+        Some(evaluated.into_iter().chain([plot(trained, role, Mark::End(letter))]))
     });
     let done =
         compared.iter().filter_map(|(run, _)| state.curves.get(run)).map(|curves| curves.step).max().unwrap_or(0);

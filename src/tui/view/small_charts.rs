@@ -40,7 +40,7 @@ pub fn draw(painter: &mut Painter, side: Rect, run: &RunView, curves: &Curves) {
         .filter(|(metric, _)| matches!(metric, Metric::SetLoss(_)) || **metric == run.metric && metric.needs_replies())
         .collect();
     evaluated.sort_by_key(|(metric, _)| **metric != run.metric);
-    let room = usize::from(side.height / 5).max(2);
+    let room = usize::from(side.height / 5).max(if side.height >= 8 { 2 } else { 1 });
     let (own, shared) = evaluated.split_at(if evaluated.len() > room { room - 1 } else { evaluated.len() });
     let evaluation = |(metric, series): &(&Metric, &Series)| {
         (

@@ -37,9 +37,8 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     // What a narrow window leaves out is in the pane below, for the selected row.
     let (kind, anchor, track, bar) = match inside.width {
         _ if is_wide => (17, 7, 13, 16),
-        90.. => (17, 7, 7, 7),
-        76.. => (16, 0, 7, 5),
-        _ => (0, 0, 7, 7),
+        96.. => (17, 7, 7, 8),
+        _ => (0, 0, 10, 8),
     };
     let widths = [0, kind, 3, anchor, track + slider::VALUE_WIDTH, 6, bar, bar];
     for (column, heading) in columns(narrowed(inside), widths).into_iter().zip([
@@ -49,8 +48,8 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         "initial",
         "  slider",
         " scale",
-        if is_wide { "‖ΔW‖/‖W‖" } else { "‖ΔW‖" },
-        if is_wide { "gradient" } else { "grad" },
+        "‖ΔW‖/‖W‖",
+        "gradient",
     ]) {
         painter.text(column, Role::Quiet, heading);
     }
@@ -79,11 +78,11 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
             let Some(part) = values.get(span.clone()).filter(|part| !part.is_empty()) else { continue };
             let mean = part.iter().sum::<f32>() / part.len() as f32;
             let most = values.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
-            let left = painter.right_aligned(
-                column,
-                is_wide.then(|| painter.span(Role::Quiet, format_args!("{:>6}", figure(mean.into())))),
-            );
-            painter.line(left, painter.bar(role, (mean / most).into(), left.width));
+            let left =
+                painter.right_aligned(column, [painter.span(Role::Quiet, format_args!("{:>6}", figure(mean.into())))]);
+            if is_wide {
+                painter.line(left, painter.bar(role, (mean / most).into(), left.width));
+            }
         }
         // A row that stands for several targets shows what they have in common.
         let [target, others @ ..] = &adapter.targets[span.clone()] else { return };

@@ -25,7 +25,7 @@ use crate::{
             Painter, below,
             chart::{Chart, Mark, step_axis_range},
             row,
-            text::wrap,
+            text::{width, wrap},
         },
     },
 };
@@ -131,13 +131,17 @@ fn progress(painter: &mut Painter, area: Rect, run: &RunView, curves: &Curves) -
     });
     // The header also shows the time left, so a narrow pane leaves it out.
     let time_left = chrome::time_left(run).filter(|_| inside.width >= 100);
-    let facts = [Some(format!("step {} of {}", run.step, run.total)), next, time_left, speed, memory, edit];
-    painter.line(
-        row(inside, 1),
-        painter
-            .wrap_with_keys(Role::Text, &facts.into_iter().flatten().collect::<Vec<_>>().join("  ·  "), u16::MAX)
-            .concat(),
-    );
+    let facts = [Some(format!("step {} of {}", run.step, run.total)), next, edit, time_left, speed, memory];
+    let mut line = Vec::new();
+    for fact in facts.into_iter().flatten() {
+        let separator = if line.is_empty() { "" } else { "  ·  " };
+        let spans = painter.wrap_with_keys(Role::Text, &format!("{separator}{fact}"), u16::MAX).concat();
+        // A fact that does not fit is left out whole.
+        if line.is_empty() || width(&line) + width(&spans) <= inside.width.into() {
+            line.extend(spans);
+        }
+    }
+    painter.line(row(inside, 1), line);
     inside
 }
 

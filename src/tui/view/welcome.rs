@@ -7,6 +7,7 @@ use super::{
     layout::{NO_TRAIN_FILE, waiting},
 };
 use crate::{
+    config::{ObjectiveName, spelled},
     text::{self, figure, plural},
     tui::{
         state::State,
@@ -43,6 +44,8 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
         ("data", rows.join(", ")),
         ("steps", format!("{}, at a learning rate of {}", data.steps, figure(config.learning_rate))),
     ];
+    facts.extend(config.init_adapter.as_ref().map(|path| ("starts as", text::display_path(path.as_ref()))));
+    facts.extend((config.objective != ObjectiveName::Sft).then(|| ("objective", spelled(config.objective))));
     facts.extend(data.splits[0].samples.first().map(|sample| ("a prompt", sample.input.clone())));
     let mut lines: Vec<_> = facts
         .into_iter()

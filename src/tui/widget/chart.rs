@@ -64,14 +64,10 @@ impl Chart {
             |&(x, y): &(f64, f64)| (scale(x, self.x, dots_wide), dots_high - 1 - scale(y, (low, high), dots_high));
         let cell = |(x, y): (usize, usize)| Rect::new(plot_area.x + x as u16 / 2, plot_area.y + y as u16 / 4, 1, 1);
 
-        let label = |value: f64| {
-            Some(figure(value)).map(|text| {
-                if text.contains(['e']) || value == 0.0 {
-                    text
-                } else {
-                    text.trim_end_matches('0').trim_end_matches('.').into()
-                }
-            })
+        let label = |value: f64| match figure(value) {
+            text if text.len() >= LABEL_WIDTH.into() => format!("{value:.0e}"),
+            text if text.contains('e') || value == 0.0 => text,
+            text => text.trim_end_matches('0').trim_end_matches('.').into(),
         };
         let last = usize::from(plot_area.height) - 1;
         for (line, value) in [(last, low), (last / 2, (low + high) / 2.0), (0, high)]
@@ -80,7 +76,7 @@ impl Chart {
         {
             painter.right_aligned(
                 Rect { width: LABEL_WIDTH - 1, ..row(area, line) },
-                [painter.span(Role::Quiet, label(value).unwrap_or_default())],
+                [painter.span(Role::Quiet, label(value))],
             );
         }
         for plot in self.plots.iter().filter(|plot| !matches!(plot.mark, Mark::Points(_))) {
