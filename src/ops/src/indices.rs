@@ -31,13 +31,6 @@ pub struct Selection {
     pub(crate) on_host: Option<Arc<[Vec<u32>; 2]>>,
 }
 
-impl Selection {
-    /// `starts` and `places` on the host. They are read back from the device only if a fused kernel made them.
-    pub(crate) fn reverse_map(&self) -> Result<Arc<[Vec<u32>; 2]>> {
-        self.on_host.clone().map_or_else(|| Ok([self.starts.to_vec1()?, self.places.to_vec1()?].into()), Ok)
-    }
-}
-
 impl BatchIndices {
     /// Uploads these lists together with the packing's own. `sources` and `targets` may be empty.
     pub fn upload(packing: &Packing, ids: &[u32], sources: &[u32], targets: &[u32], device: &Device) -> Result<Self> {

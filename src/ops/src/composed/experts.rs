@@ -113,3 +113,10 @@ pub fn gradient(dy: &Tensor, x: &Tensor, routing: &Routing, layout: ExpertLayout
         ExpertLayout::Interleaved => Tensor::stack(&parts, 2)?.reshape((shape.0, ())),
     }
 }
+
+impl Selection {
+    /// `starts` and `places` on the host. They are read back from the device only if the fused routing kernel made them.
+    pub(crate) fn reverse_map(&self) -> Result<std::sync::Arc<[Vec<u32>; 2]>> {
+        self.on_host.clone().map_or_else(|| Ok([self.starts.to_vec1()?, self.places.to_vec1()?].into()), Ok)
+    }
+}
