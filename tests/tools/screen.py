@@ -135,7 +135,7 @@ def show_train(terminal: Terminal) -> None:
 
 def show_data(terminal: Terminal) -> None:
     terminal.press("5")
-    terminal.wait("Tokens a row")
+    terminal.wait("Tokens per row")
     terminal.idle(1)
 
 
@@ -148,7 +148,7 @@ def show_graph(terminal: Terminal) -> None:
 
 def show_targets(terminal: Terminal) -> None:
     terminal.press("4")
-    terminal.wait("q_proj")
+    terminal.wait("┼")
     terminal.press("jjjjH")
     terminal.idle(6)
 

@@ -70,7 +70,7 @@ impl Update<'_> {
     pub(super) fn handle_slider_action(&mut self, action: SliderAction) {
         let tree_row = rows::selected(self.state).unwrap_or_default();
         let Some(adapter) = tree_row.adapter else {
-            return self.state.show_toast("there is no adapter yet: press t to train one");
+            return self.state.show_toast("a slider needs a trained adapter: press t to train one");
         };
         match (action, tree_row.slider) {
             (SliderAction::By(by), Some(slider)) => {

@@ -97,8 +97,8 @@ fn truncation_label(sample: &Sample) -> Option<&'static str> {
 fn histogram(painter: &mut Painter, area: Rect, split: &SplitView) {
     let inside = painter.pane(
         area,
-        "Tokens a row",
-        vec![painter.span(Role::Quiet, format_args!("0 to {}", split.stats.longest))],
+        "Tokens per row",
+        vec![painter.span(Role::Quiet, format_args!("0–{}", split.stats.longest))],
     );
     let cells = usize::from(inside.width).min(split.stats.longest);
     let height = usize::from(inside.height);

@@ -68,7 +68,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
             name.min(inside.width / 3),
             11,
             steps,
-            10,
+            11,
             if common_metric.is_some() { best_heading.len().min(24) as u16 + 1 } else { 19 },
             0,
         ]
