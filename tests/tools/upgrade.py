@@ -172,6 +172,7 @@ class Trial:
             terminal.wait("1 Train")
             terminal.press("2")
             terminal.wait("by projection")
+            terminal.idle(1)
             sliders = re.findall(r"^│.[▾▸] (\w+) .*? (-?\d+\.\d\d) │", terminal.text(), re.MULTILINE)
             screens.append({"colour": terminal.screen.buffer[0][2].fg, "sliders": [own for own in sliders if own[0] in "ab"]})
             terminal.press("6")
