@@ -14,6 +14,7 @@ use crate::{
     config::{Metric, ObjectiveName, spelled},
     data::{Dataset, Sample, Split, Splits, Stats, describe_labels},
     error::Result,
+    results::MIN_INTERVAL_ROWS,
     text::{self, display_path, plural, printable},
     train::{
         Job,
@@ -27,9 +28,6 @@ pub struct Args {
     #[command(flatten)]
     experiment_args: ExperimentArgs,
 }
-
-/// Fewer validation rows than this get a warning, since a confidence interval needs as many.
-const MIN_VAL_ROWS: usize = 5;
 
 /// A planned run, with what the report needs besides.
 struct CheckReport {
@@ -115,7 +113,7 @@ impl CheckReport {
         if duplicates > 0 {
             warnings.push(format!("{} repeat an earlier one", plural(duplicates, "train row")));
         }
-        if let Some(rows @ 1..MIN_VAL_ROWS) = self.job.corpus.val.as_ref().map(|val| val.stats.rows) {
+        if let Some(rows @ 1..MIN_INTERVAL_ROWS) = self.job.corpus.val.as_ref().map(|val| val.stats.rows) {
             warnings.push(format!(
                 "with only {}, a result is mostly chance; `val_size` sets more rows aside",
                 plural(rows, "validation row")

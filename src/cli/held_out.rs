@@ -31,7 +31,7 @@ impl HeldOut<'_> {
     /// run's own split.
     pub fn check(&self, data: &mut Arc<Dataset>, split: Option<Split>) {
         let progress = &mut self.output.progress();
-        let applied = self.mix.adapters.iter().filter(|(_, entry)| self.mix.is_applied(entry) && entry.scale != 0.0);
+        let applied = self.mix.active();
         let runs: Vec<(&String, PathBuf, Option<Vec<u64>>)> = applied
             .filter_map(|(name, entry)| {
                 run_of(entry.path.as_ref()).map(|run| (name, run.clone(), trained_rows(&run, progress)))

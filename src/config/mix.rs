@@ -256,6 +256,11 @@ impl Mix {
         entry.solo || !entry.muted && self.adapters.values().all(|other| !other.solo)
     }
 
+    /// The adapters that change the model's output: those that are applied, at a scale other than 0.
+    pub fn active(&self) -> impl Iterator<Item = (&String, &MixEntry)> {
+        self.adapters.iter().filter(|(_, entry)| self.is_applied(entry) && entry.scale != 0.0)
+    }
+
     /// Every scale that is set, as `--scale` takes them. An adapter that is not applied has a scale of 0.
     pub fn settings(&self) -> Vec<String> {
         let scales_of = |(name, entry): (&String, &MixEntry)| {

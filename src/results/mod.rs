@@ -19,5 +19,6 @@ pub use outcomes::score_batch;
 pub use sets::{added_sets, count_trained_rows, sets_of_other_experiments, trained_row_warnings};
 pub use summary::{Confusion, Figure, Measure, Summary};
 pub use table::{Listing, Order, ResultRow, RowFilter, Table};
+pub use tally::MIN_INTERVAL_ROWS;
 pub use tally::{Outcome, Tally};
 pub use task::Task;

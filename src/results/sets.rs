@@ -53,7 +53,7 @@ pub fn sets_of_other_experiments(experiment: &Experiment, mix: &Mix) -> Vec<SetS
 
 /// A warning for each applied adapter that was trained on some of these rows.
 pub fn trained_row_warnings(mix: &Mix, data: &Dataset) -> Vec<String> {
-    let applied = mix.adapters.iter().filter(|(_, entry)| mix.is_applied(entry) && entry.scale != 0.0);
+    let applied = mix.active();
     let warnings = applied.filter_map(|(name, entry)| {
         let count = count_trained_rows(entry, data);
         (count > 0).then(|| {

@@ -19,7 +19,7 @@ use crate::{
 /// The most groups. It is prime, so that labels which come in turn do not each fill groups of their own.
 const GROUPS: usize = 251;
 /// With fewer rows there is no interval.
-const MIN_ROWS: usize = 5;
+pub const MIN_INTERVAL_ROWS: usize = 5;
 /// How many of the replies that are no label are listed.
 const MAX_OTHER_REPLIES: usize = 20;
 
@@ -196,7 +196,7 @@ impl Tally {
             let mean = differences.iter().sum::<f64>() / count;
             let squares: f64 = differences.iter().map(|difference| (difference - mean).powi(2)).sum();
             let margin = t_quantile(count - 1.0) * ((count - 1.0) / count * squares).sqrt();
-            finite(margin).filter(|_| differences.len() >= MIN_ROWS)
+            finite(margin).filter(|_| differences.len() >= MIN_INTERVAL_ROWS)
         };
         let figure = |(index, (measure, value))| Figure {
             measure,

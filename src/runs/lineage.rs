@@ -7,7 +7,7 @@ use crate::{adapter::file::run_of, config::Mix, text::quote};
 
 /// A warning for each adapter of the mix whose `init_adapter` is from the same run as another adapter of the mix.
 pub fn repeated_adapter_warnings(mix: &Mix) -> Vec<String> {
-    let applied = mix.adapters.iter().filter(|(_, entry)| mix.is_applied(entry) && entry.scale != 0.0);
+    let applied = mix.active();
     let runs: Vec<(&String, PathBuf)> =
         applied.filter_map(|(name, entry)| Some((name, run_of(entry.path.as_ref())?))).collect();
     let warning = |(name, run): &(&String, PathBuf)| {
