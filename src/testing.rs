@@ -58,3 +58,14 @@ pub fn is_alone(name: &str) -> bool {
     assert!(said.contains("ok. 1 passed"), "{said}");
     false
 }
+
+/// Asks the stand-in for a card for the largest `allocation` or `download` that this thread has made since it last asked.
+#[cfg(feature = "cuda")]
+pub fn largest_on_the_stand_in(what: &str) -> usize {
+    let name = std::ffi::CString::new(format!("stand_in_largest_{what}")).unwrap();
+    // SAFETY: the name ends with a zero byte.
+    let function = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
+    assert!(!function.is_null(), "this test needs tests/gpu/emulate");
+    // SAFETY: the stand-in's function of that name has this type.
+    unsafe { std::mem::transmute::<*mut libc::c_void, extern "C" fn() -> usize>(function)() }
+}

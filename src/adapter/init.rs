@@ -1,11 +1,11 @@
 //! Creates a new LoRA for training. Its shapes are planned first and its values are set later, so that a config can be
 //! checked before the model's weights are loaded.
 
-use candle_core::{DType, Device};
+use candle_core::DType;
 
 use super::{
     Adapter, BaseModule, BaseModules,
-    delta::{TokenRows, squared_row_norms},
+    delta::TokenRows,
     peft_config::{PeftConfig, TokenIndices},
     selection::restrict,
 };
@@ -13,7 +13,7 @@ use crate::{
     config::Lora,
     error::{Result, input_error},
     graph::{Init, Parameter},
-    ops::Matrix,
+    ops::{Compute, Matrix},
     random::Key,
     text::{list, quote},
 };
@@ -64,7 +64,7 @@ impl Adapter {
 
     /// Gives a planned adapter initial values with which it does not change the model's output. Biases, whole weights and
     /// tokens' rows start as the base's, and DoRA's magnitude as the row norms of the base's weight.
-    pub fn initialize(&self, seed: u64, base_modules: &BaseModules, device: &Device) -> Result<()> {
+    pub fn initialize(&self, seed: u64, base_modules: &BaseModules, compute: &Compute) -> Result<()> {
         for part in &self.parts {
             let parameters = part.delta.parameters();
             let Some(last) = parameters.last().filter(|last| !last.is_bound()) else { continue };
@@ -78,12 +78,12 @@ impl Adapter {
                 (1, Some(bias), _) if part.is_bias => bias.tensor()?.to_dtype(DType::F32)?,
                 _ if part.delta.replacement().is_some() => weight.matrix()?.to_dtype(DType::F32)?,
                 (1, _, Some(ids)) => TokenRows::of_base(&weight.values()?, ids)?,
-                (3, ..) => squared_row_norms(weight)?.sqrt()?,
+                (3, ..) => compute.backend.squared_row_norms(&weight.matrix()?)?.sqrt()?,
                 _ => continue,
             };
             last.bind(Matrix::Dense(values))?;
         }
-        self.parameters().iter().try_for_each(|parameter| parameter.draw(Key(seed), device))
+        self.parameters().iter().try_for_each(|parameter| parameter.draw(Key(seed), &compute.device))
     }
 }
 

@@ -23,7 +23,7 @@ mod tensor_names;
 pub use base_modules::{BaseModule, BaseModules, GgufArchitecture};
 pub use control::Kind;
 use control::NativeScale;
-pub use delta::by_expert;
+pub use delta::squared_product;
 pub use globs::Globs;
 pub use parts::{Adapter, Part};
 pub use registry::{Registry, Target};

@@ -60,6 +60,9 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     let dtypes = [DType::F32, DType::BF16, DType::F16]
         .into_iter()
         .filter(|dtype| *dtype != DType::BF16 || gpu.as_ref().is_none_or(|gpu| gpu.has_bf16));
+    if gpu.is_some() {
+        output.note("checking the kernels; the first time, the GPU's driver must compile the composed ones");
+    }
     let (mut composed, mut fused) = (Vec::new(), Vec::new());
     for dtype in dtypes {
         composed.extend(check_composed(&device, dtype)?);

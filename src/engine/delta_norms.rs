@@ -3,12 +3,13 @@
 
 use std::collections::HashMap;
 
-use candle_core::DType;
+use candle_core::{DType, Tensor};
 
 use crate::{
-    adapter::{Part, by_expert},
+    adapter::{BaseModule, Part, squared_product},
     error::Result,
     infer::Deck,
+    ops::{Compute, to_host},
 };
 
 /// The norms that have been computed so far.
@@ -32,9 +33,11 @@ impl DeltaNormCache {
         for (name, entry) in &deck.mix.adapters {
             if !self.by_adapter.contains_key(&entry.path) {
                 let parts = deck.adapter(name).into_iter().flat_map(|adapter| &adapter.parts);
-                let norms = parts
-                    .map(|part| check_cancelled().and_then(|()| self.relative_norm(part)))
-                    .collect::<Result<_>>()?;
+                let mut norms = Vec::new();
+                for part in parts {
+                    check_cancelled()?;
+                    norms.push(self.relative_norm(part, deck.model.compute()?)?);
+                }
                 self.by_adapter.insert(entry.path.clone(), norms);
             }
             all.push((name.clone(), self.by_adapter[&entry.path].clone()));
@@ -42,41 +45,104 @@ impl DeltaNormCache {
         Ok(all)
     }
 
-    /// ‖ΔW‖/‖W‖ of one target, or 0 if that is not finite. For a low-rank pair A `[rank, in]` and B `[out, rank]`,
-    /// ‖B·A‖² = Σ (BᵀB ⊙ A·Aᵀ), which needs only `[rank, rank]` matrices.
-    fn relative_norm(&mut self, part: &Part) -> Result<f32> {
-        let module = &part.module;
-        let squared_norm = |x: &candle_core::Tensor| x.sqr()?.sum_all()?.to_scalar::<f32>();
-        let weight = || Ok::<_, crate::Error>(module.weight.matrix()?.to_dtype(DType::F32)?);
-        let (change, base) = match part.delta.factors() {
+    /// ‖ΔW‖/‖W‖ of one target, or 0 if that is not finite.
+    fn relative_norm(&mut self, part: &Part, compute: &Compute) -> Result<f32> {
+        let change = match part.delta.factors() {
             Some(factors) => {
-                let [a, b] = by_expert(&factors.a.values()?, &factors.b.values()?, module.experts().unwrap_or(1))?;
-                let base = self
-                    .base_squares
-                    .get(&module.id)
-                    .copied()
-                    .map_or_else(|| Ok::<_, crate::Error>(squared_norm(&weight()?)?), Ok)?;
-                self.base_squares.insert(module.id, base);
-                (
-                    (b.t()?.matmul(&b)? * a.matmul(&a.t()?)?)?.sum_all()?.to_scalar::<f32>()?
-                        * part.own_scale().powi(2),
-                    base,
-                )
+                let experts = part.module.experts().unwrap_or(1);
+                Some(squared_product(factors, experts, compute)? * part.own_scale().powi(2))
             }
-            None => {
-                let weight = weight()?;
-                let bias = module
-                    .bias
-                    .as_ref()
-                    .map(|bias| Ok::<_, crate::Error>(bias.tensor()?.to_dtype(DType::F32)?))
-                    .transpose()?;
-                let merged = part.delta.merged(&weight, bias.as_ref(), part.own_scale())?;
-                match merged.weight.zip(Some(weight)).or(merged.bias.zip(bias)) {
-                    Some((change, base)) => (squared_norm(&change)?, squared_norm(&base)?),
-                    None => (0.0, 1.0),
+            None => part.delta.squared_change(&part.module.weight, part.own_scale(), compute)?,
+        };
+        let ratio = match change {
+            Some(change) => change / self.base_square(&part.module, compute)?,
+            None => ratio_by_merging(part, compute)?,
+        };
+        let norm = ratio.sqrt();
+        Ok(if norm.is_finite() { norm } else { 0.0 })
+    }
+
+    /// ‖W‖², for which the backend reads the weight as it is stored.
+    fn base_square(&mut self, module: &BaseModule, compute: &Compute) -> Result<f32> {
+        if let Some(known) = self.base_squares.get(&module.id) {
+            return Ok(*known);
+        }
+        let of_rows = compute.backend.squared_row_norms(&module.weight.matrix()?)?;
+        let square = to_host(&compute.backend.sum(&of_rows)?)?[0];
+        self.base_squares.insert(module.id, square);
+        Ok(square)
+    }
+}
+
+/// ‖ΔW‖²/‖W‖², or that of the bias, for the kinds of adapter that can give their change only as a whole tensor.
+fn ratio_by_merging(part: &Part, compute: &Compute) -> Result<f32> {
+    let square = |x: &Tensor| -> Result<f32> { Ok(to_host(&compute.backend.sum_of_squares(x)?)?[0]) };
+    let bias = match &part.module.bias {
+        Some(bias) => Some(bias.values()?.to_dtype(DType::F32)?),
+        None => None,
+    };
+    // A trained bias takes only its device from the weight.
+    let base = match &bias {
+        Some(bias) if part.is_bias => bias.clone(),
+        _ => part.module.weight.matrix()?.to_dtype(DType::F32)?,
+    };
+    let merged = part.delta.merged(&base, bias.as_ref(), part.own_scale())?;
+    if let Some(change) = merged.weight {
+        return Ok(square(&change)? / square(&base)?);
+    }
+    match merged.bias.zip(bias) {
+        Some((change, bias)) => Ok(square(&change)? / square(&bias)?),
+        None => Ok(0.0),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{case, experiment};
+
+    fn deck(adapter: &str, sets: &[&str]) -> Deck {
+        let mut deck = Deck::for_experiment(&experiment("llama", sets)).unwrap();
+        deck.load("a", case(&format!("adapters/{adapter}"))).unwrap();
+        deck
+    }
+
+    fn norms(deck: &Deck) -> Vec<f32> {
+        DeltaNormCache::default().of_mix(deck, || Ok(())).unwrap().remove(0).1
+    }
+
+    #[test]
+    fn norms_that_need_no_merging_are_those_of_the_merged_changes() {
+        let of_embeddings = ["../../objectives/adapters/llama-embedding", "../../objectives/adapters/llama-tokens"];
+        for adapter in [&["llama-lora", "llama-dora", "llama-ia3"][..], &of_embeddings].concat() {
+            let deck = deck(adapter, &["device=cpu"]);
+            let norms = norms(&deck);
+            assert!(!norms.is_empty());
+            for (part, norm) in deck.adapter("a").unwrap().parts.iter().zip(norms) {
+                let merged = ratio_by_merging(part, &Compute::cpu()).unwrap().sqrt();
+                assert!((norm / merged - 1.0).abs() < 1e-4, "{adapter}: {norm} is not {merged}");
+            }
+        }
+    }
+
+    #[cfg(feature = "cuda")]
+    mod gpu {
+        use super::*;
+        use crate::testing::largest_on_the_stand_in;
+
+        #[test]
+        fn the_norms_need_no_copy_of_a_weight() {
+            for quantize in ["quantize=none", "quantize=q4"] {
+                let on_card = deck("llama-lora", &["device=cuda", quantize]);
+                largest_on_the_stand_in("allocation");
+                let found = norms(&on_card);
+                let parts = &on_card.adapter("a").unwrap().parts;
+                let largest_weight = parts.iter().map(|part| part.module.weight.count()).max().unwrap();
+                assert!(largest_on_the_stand_in("allocation") < 2 * largest_weight);
+                for (found, expected) in found.iter().zip(norms(&deck("llama-lora", &["device=cpu", quantize]))) {
+                    assert!((found / expected - 1.0).abs() < 1e-2, "{found} is not {expected}");
                 }
             }
-        };
-        Ok(Some((change / base).sqrt()).filter(|norm| norm.is_finite()).unwrap_or(0.0))
+        }
     }
 }

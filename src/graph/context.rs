@@ -4,17 +4,12 @@
 //! here. The context also tracks which node is running. Dropout masks are derived from that position, which makes
 //! recomputation and resuming exact, so the way its keys are derived must never change.
 
-use std::{
-    any::Any,
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{any::Any, collections::HashMap, sync::Arc};
 
 use candle_core::{DType, Device, Tensor, backprop::GradStore};
 use indexmap::IndexMap;
 
-use super::{CachedPass, NormParameters, SharedValue};
+use super::{CachedPass, NormParameters, SharedValue, Stopwatch, Times};
 use crate::{
     error::{Error, Result, bail, input_error},
     ops::{Angles, Compute, Gradients, Mask, Noise, Packing, Rotary, Tape},
@@ -23,9 +18,6 @@ use crate::{
 
 /// Called between layers, forward and backward. It may do other work, or abandon the pass with an error.
 pub type Pause<'a> = &'a mut dyn FnMut() -> Result<()>;
-
-/// The time spent in each node itself, without its children.
-pub type Times = HashMap<Key, Duration>;
 
 /// One pass through a graph: its mode, its randomness, its tape, and what it observed.
 pub struct Context<'a> {
@@ -43,9 +35,6 @@ pub struct Context<'a> {
     /// For each layer of experts that has run, where each expert's slots begin, with the end of the last.
     pub(crate) expert_offsets: Vec<Tensor>,
     observed: IndexMap<(Key, String), Observed>,
-    times: Times,
-    /// When time was last added to `times`.
-    clock: Instant,
 }
 
 /// The state that a checkpointed layer's recomputation must share with its first forward pass.
@@ -57,6 +46,7 @@ struct PassState {
     noise: Option<Arc<Noise>>,
     /// The adapters and their scales. The type is erased because `nn` defines it, and `graph` cannot import `nn`.
     attachment: Option<Arc<dyn Any + Send + Sync>>,
+    stopwatch: Arc<Stopwatch>,
 }
 
 /// The position in the graph that is running.
@@ -95,7 +85,7 @@ impl<'a> Context<'a> {
     pub(crate) fn new(compute: &Compute, noise: Option<Arc<Noise>>) -> Self {
         let recording = noise.is_some();
         Self::from_parts(
-            PassState { compute: compute.clone(), packing: None, noise, attachment: None },
+            PassState { compute: compute.clone(), packing: None, noise, attachment: None, stopwatch: Arc::default() },
             Position::default(),
             recording,
         )
@@ -113,8 +103,6 @@ impl<'a> Context<'a> {
             shared: HashMap::new(),
             expert_offsets: Vec::new(),
             observed: IndexMap::new(),
-            times: Times::new(),
-            clock: Instant::now(),
         }
     }
 
@@ -143,6 +131,12 @@ impl<'a> Context<'a> {
     /// Sets the callback that is called between layers.
     pub(crate) fn pausing(self, pause: Pause<'a>) -> Self {
         Self { pause: Some(pause), ..self }
+    }
+
+    /// Sets the stopwatch that times the nodes.
+    pub(crate) fn timed(mut self, stopwatch: Arc<Stopwatch>) -> Self {
+        self.state.stopwatch = stopwatch;
+        self
     }
 
     /// Turns gradient checkpointing on or off.
@@ -196,15 +190,6 @@ impl<'a> Context<'a> {
     /// A context for a short side calculation at the running node, with a tape of its own.
     pub(crate) fn aside(&self) -> Context<'static> {
         Context::from_parts(self.state.clone(), self.position.clone(), self.tape.recording())
-    }
-
-    /// Adds the times that a context from [`Self::aside`] has recorded, so that they are not counted for the running
-    /// node too.
-    pub(crate) fn absorb(&mut self, aside: &Context) {
-        for (node, time) in &aside.times {
-            *self.times.entry(*node).or_default() += *time;
-            self.clock += *time;
-        }
     }
 
     pub(crate) fn compute(&self) -> &Compute {
@@ -288,11 +273,9 @@ impl<'a> Context<'a> {
         self.position.next_norm.take()
     }
 
-    /// Adds the elapsed time to the running node, and makes `node` the running one.
+    /// Makes `node` the running one.
     fn move_to(&mut self, node: Key) {
-        let now = Instant::now();
-        *self.times.entry(self.position.node).or_default() += now - self.clock;
-        self.clock = now;
+        self.state.stopwatch.switch_to(Some(node));
         self.position.node = node;
         self.tape.owner = node;
     }
@@ -300,9 +283,9 @@ impl<'a> Context<'a> {
     /// Calls the between-layers callback, if there is one. Its time is not counted for any node.
     pub(crate) fn pause(&mut self) -> Result<()> {
         let Some(pause) = &mut self.pause else { return Ok(()) };
-        let start = Instant::now();
+        self.state.stopwatch.switch_to(None);
         let result = pause();
-        self.clock += start.elapsed();
+        self.state.stopwatch.switch_to(Some(self.position.node));
         result
     }
 
@@ -317,8 +300,8 @@ impl<'a> Context<'a> {
         std::mem::take(&mut self.observed).into_iter().map(|((node, tag), seen)| (node, tag, seen.value))
     }
 
-    pub(crate) fn times(&self) -> &Times {
-        &self.times
+    pub(crate) fn times(&self) -> Result<Times> {
+        self.state.stopwatch.times()
     }
 
     pub(super) fn wants_checkpoint(&self) -> bool {

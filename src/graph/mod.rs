@@ -60,6 +60,7 @@ mod run;
 mod shared_value;
 mod stable_text;
 mod step;
+mod stopwatch;
 #[cfg(test)]
 mod tests;
 mod token_mixing;
@@ -69,7 +70,7 @@ mod validate;
 pub use builder::{FlowBuilder, LoopBuilder, MapBuilder};
 pub(crate) use cache::{CachedPass, KvPool, RowState};
 pub use context::Context;
-pub(crate) use context::{Pause, Times};
+pub(crate) use context::Pause;
 pub(crate) use fingerprint::Fingerprint;
 pub use flow::Graph;
 pub use module::{Description, IntoModule, Module};
@@ -81,6 +82,7 @@ pub use parameter::{Init, Parameter};
 pub(crate) use print::Row;
 pub(crate) use shared_value::SharedValue;
 pub use step::Merge;
+pub(crate) use stopwatch::{Stopwatch, Times};
 pub use tree::Node;
 pub(crate) use validate::MAX_NESTING;
 

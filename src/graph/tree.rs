@@ -70,7 +70,7 @@ impl Node {
     pub fn time(&self, route: &[usize], cx: &Context) -> Option<Duration> {
         let node = route.iter().try_fold(self, |node, &index| node.children.get(index))?;
         let key = route.iter().fold(Key::default(), |key, &index| key.with(index as u64));
-        Some(node.total(key, cx.times(), &mut Times::new()))
+        Some(node.total(key, &cx.times().ok()?, &mut Times::new()))
     }
 
     /// Records in `totals` the time of this node and of each node below it, children included, and returns this node's.

@@ -34,8 +34,7 @@ pub enum Cached {
 
 /// The fused backend for an open card, with the composed form in place of each kernel that has not passed.
 pub fn checked_compute(device: &Device, card: &Card, dtype: DType, cached: Cached) -> Result<Compute> {
-    let folder = std::env::var_os(KERNEL_DIR).filter(|folder| !folder.is_empty());
-    let file = folder.map(|folder| files::absolute(folder).join(format!("{}.fatbin", dtype.as_str())));
+    let file = recompiled_kernels(dtype);
     let kernels = match FusedKernels::load(device, dtype, file.as_deref()).map_err(Error::from) {
         Ok(kernels) => kernels,
         Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
@@ -76,6 +75,17 @@ pub fn checked_compute(device: &Device, card: &Card, dtype: DType, cached: Cache
         true => "Start loradeck again: it will use that kernel's composed form from now on.",
         false => "Start loradeck again with LORADECK_KERNELS=portable, which uses no fused kernel.",
     }))
+}
+
+/// Whether the kernels have yet to be checked on this card.
+pub fn is_first_use(card: &Card, dtype: DType) -> bool {
+    cache_file(card, dtype, recompiled_kernels(dtype)).is_ok_and(|cache| !cache.exists())
+}
+
+/// The file that takes the place of the built-in kernels, if there is one.
+fn recompiled_kernels(dtype: DType) -> Option<PathBuf> {
+    let folder = std::env::var_os(KERNEL_DIR).filter(|folder| !folder.is_empty())?;
+    Some(files::absolute(folder).join(format!("{}.fatbin", dtype.as_str())))
 }
 
 /// The cache file for this GPU, driver, build and dtype, and for the override file `kernels` if there is one.

@@ -43,8 +43,8 @@ pub struct Model {
     /// The number of its layers that have a recurrent state.
     recurrent_layers: usize,
     bound: OnceLock<Binding>,
-    /// Where its weights are, if a config has chosen that.
-    placement: OnceLock<device::Placement>,
+    /// The bytes that its device has besides the weights, if a config has chosen a device whose memory is known.
+    spare_memory: OnceLock<Option<u64>>,
 }
 
 impl fmt::Debug for Model {
@@ -133,7 +133,7 @@ impl Model {
             cached_per_token,
             recurrent_layers,
             bound: OnceLock::new(),
-            placement: OnceLock::new(),
+            spare_memory: OnceLock::new(),
         })
     }
 
@@ -158,7 +158,10 @@ impl Model {
         placement: &device::Placement,
         progress: Progress,
     ) -> Result<()> {
-        self.placement.get_or_init(|| placement.clone());
+        self.spare_memory.get_or_init(|| {
+            let footprint = |base| Weights::footprint(base, placement.backend, placement.dtype, config.quantize);
+            Some(placement.total_memory()?.saturating_sub(self.base.as_deref().map_or(0, footprint)))
+        });
         let known = self.compute().ok().or(self.base.as_ref().and_then(|base| base.compute.get()));
         self.bind(&known.cloned().map_or_else(|| placement.open(), Ok)?, config.quantize, config.seed, progress)
     }
@@ -225,9 +228,9 @@ impl Model {
         self.positions().or_else(|| self.base.as_ref()?.context)
     }
 
-    /// The bytes that are free on its device, if that is known.
-    pub(crate) fn free_memory(&self) -> Option<u64> {
-        self.placement.get()?.free_memory()
+    /// The bytes that its device has besides the weights, if that is known, whatever is in use at the moment.
+    pub(crate) fn spare_memory(&self) -> Option<u64> {
+        *self.spare_memory.get()?
     }
 
     /// About how many bytes a cache takes for a row of this length.

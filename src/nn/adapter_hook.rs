@@ -11,7 +11,7 @@ use super::lookup::look_up;
 use crate::{
     error::Result,
     graph::{Context, Parameter},
-    ops::{LowRank, Matrix, NormSpec, NormWeights},
+    ops::{Compute, LowRank, Matrix, NormSpec, NormWeights},
 };
 
 /// What one adapter changes in one module.
@@ -37,6 +37,11 @@ pub trait Delta: Send + Sync {
     /// What it trains, for display, if that is not what the adapter's type says.
     fn label(&self) -> Option<&'static str> {
         None
+    }
+
+    /// ‖ΔW‖², if it has no [`factors`](Self::factors) and can yet give that without making ΔW.
+    fn squared_change(&self, _weight: &Parameter, _scale: f32, _compute: &Compute) -> Result<Option<f32>> {
+        Ok(None)
     }
 
     /// What it adds to the stored weight `[out, in]` and to the bias, in f32, given those in f32.

@@ -1,14 +1,19 @@
 //! Per-node timings, activation sizes and gradient norms of one training step, for the workbench.
 //!
-//! Collecting them copies the whole gradient to the host, so it is done only on steps for which a viewer asks.
+//! They are reduced on the device, and only on steps for which a viewer asks.
 
 use std::{collections::HashMap, time::Duration};
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::{forward_backward::PassRecord, optimizer::Optimizer};
-use crate::{adapter::Adapter, error::Result, random::Key};
+use crate::{
+    adapter::Adapter,
+    error::Result,
+    ops::{Compute, to_host},
+    random::Key,
+};
 
 /// The diagnostics of one step, which the Train, Graph and Targets views show.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -35,6 +40,34 @@ fn expert_loads(passes: &[Vec<Tensor>]) -> Result<Vec<Vec<u32>>> {
     Ok(loads)
 }
 
+/// The L2 norm of each part's gradient, which is still multiplied by the loss `scale`.
+fn gradient_norms(
+    optimizer: &Optimizer,
+    adapter: &Adapter,
+    gradient: &Tensor,
+    scale: f64,
+    compute: &Compute,
+) -> Result<Vec<f32>> {
+    let mut names = Vec::new();
+    let mut sums = Vec::new();
+    for (name, part) in optimizer.parts(gradient)? {
+        names.push(name);
+        sums.push(compute.backend.sum_of_squares(&part)?);
+    }
+    let squares: HashMap<_, _> = names.into_iter().zip(to_host(&Tensor::cat(&sums, 0)?)?).collect();
+    let mut norms = Vec::new();
+    for part in &adapter.parts {
+        let square: f32 = part.delta.parameters().iter().filter_map(|parameter| squares.get(parameter.name())).sum();
+        norms.push(square.sqrt() / scale as f32);
+    }
+    Ok(norms)
+}
+
+fn root_mean_square(value: &Tensor, compute: &Compute) -> Result<f32> {
+    let sum = compute.backend.sum_of_squares(&value.to_dtype(DType::F32)?)?;
+    Ok((to_host(&sum)?[0] / value.elem_count() as f32).sqrt())
+}
+
 impl StepDiagnostics {
     /// Summarises a step. `gradient` is the flat `[parameters]` gradient, still multiplied by the loss `scale`.
     pub(super) fn collect(
@@ -43,28 +76,22 @@ impl StepDiagnostics {
         record: PassRecord,
         gradient: &Tensor,
         scale: f64,
+        compute: &Compute,
     ) -> Result<Self> {
-        let backend = crate::ops::Compute::cpu().backend;
-        let on_host = gradient.to_device(&Device::Cpu)?;
-        let squares = optimizer
-            .parts(&on_host)?
-            .into_iter()
-            .map(|(name, part)| Ok((name, backend.sum_of_squares(&part)?.to_vec1::<f32>()?[0])));
-        let squares = squares.collect::<Result<HashMap<_, _>>>()?;
-        let norm = |part: &crate::adapter::Part| {
-            part.delta.parameters().iter().filter_map(|own| squares.get(own.name())).sum::<f32>().sqrt() / scale as f32
-        };
-        let summary = |(node, name, value): (Key, String, Tensor)| {
-            let value = value.to_dtype(DType::F32)?;
-            let figures = if name.is_empty() { value.mean(0)? } else { value.sqr()?.mean_all()?.sqrt()? };
-            Ok((node, name, figures.flatten_all()?.to_vec1()?))
-        };
-        let values = record.values.into_iter().flatten().map(summary).collect::<Result<_>>()?;
+        let mut values = Vec::new();
+        for (node, tag, value) in record.values.into_iter().flatten() {
+            let figures = if tag.is_empty() {
+                to_host(&value.to_dtype(DType::F32)?.mean(0)?.flatten_all()?)?
+            } else {
+                vec![root_mean_square(&value, compute)?]
+            };
+            values.push((node, tag, figures));
+        }
         Ok(Self {
-            times: record.times.into_iter().collect(),
+            times: record.stopwatch.times()?.into_iter().collect(),
             values,
             expert_loads: expert_loads(&record.expert_offsets)?,
-            grad_norms: adapter.parts.iter().map(norm).collect(),
+            grad_norms: gradient_norms(optimizer, adapter, gradient, scale, compute)?,
         })
     }
 }

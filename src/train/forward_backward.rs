@@ -7,12 +7,14 @@
 //! gradient is linear in its weight, so each is then scaled below the head. Only a head that is trained itself must be
 //! run twice.
 
-use candle_core::{DType, Tensor, Var};
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Tensor, Var};
 
 use crate::{
     data::Batch,
     error::Result,
-    graph::{Context, Times},
+    graph::{Context, Stopwatch},
     model::Model,
     ops::{Gradients, to_host},
     random::Key,
@@ -23,13 +25,20 @@ use crate::{
 pub struct PassRecord {
     /// The unweighted token losses, one `[chunk tokens]` tensor for each chunk. They stay on the device.
     pub losses: Vec<Tensor>,
-    /// The time spent in each graph node.
-    pub times: Times,
+    /// It times the graph's nodes.
+    pub stopwatch: Arc<Stopwatch>,
     /// The tagged activations of the latest pass. They are kept only if this starts as `Some`, because they hold memory
     /// through the backward pass.
     pub values: Option<Vec<(Key, String, Tensor)>>,
     /// For each pass and each of its layers of experts, where each expert's slots begin. They stay on the device.
     pub expert_offsets: Vec<Vec<Tensor>>,
+}
+
+impl PassRecord {
+    /// One that also keeps what a step's diagnostics need.
+    pub fn for_diagnostics(device: &Device) -> Self {
+        Self { stopwatch: Stopwatch::on(device).into(), values: Some(Vec::new()), ..Self::default() }
+    }
 }
 
 /// How much each trained token's cross-entropy counts in the gradient.
@@ -93,7 +102,6 @@ impl Head<'_> {
             }
             feature_gradients.extend(gradients.take(&rows));
             losses.push(own_losses);
-            cx.absorb(&head);
         }
         Ok(weight.map(|_| Tensor::cat(&feature_gradients, 0)).transpose()?)
     }
@@ -109,7 +117,7 @@ pub fn forward_backward(
     gradients: &mut Gradients,
     record: &mut PassRecord,
 ) -> Result<()> {
-    let mut cx = cx.packed(batch.packing.clone());
+    let mut cx = cx.packed(batch.packing.clone()).timed(record.stopwatch.clone());
     let indices = batch.upload(&cx.compute().device)?;
     let target_features =
         model.features(&indices.ids, &mut cx).and_then(|features| cx.tape.gather(&features, &indices.sources))?;
@@ -135,8 +143,6 @@ pub fn forward_backward(
         }
     };
     d_features.map_or(Ok(()), |d_features| cx.backward_from(target_features, d_features, gradients))?;
-    for (node, time) in cx.times().iter() {
-        *record.times.entry(*node).or_default() += *time;
-    }
+    record.stopwatch.switch_to(None);
     Ok(())
 }

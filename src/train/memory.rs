@@ -199,6 +199,8 @@ fn activations(work: &Workload, config: &TrainConfig) -> u64 {
     let logits = batch.trained.min(model.rows_of_logits(backend)) as u64 * model.vocabulary() as u64;
     let bytes_for_a_logit = match backend {
         BackendKind::Composed => value_bytes + 2 * F32_BYTES,
+        // The logits pass through a padded copy.
+        BackendKind::Fused if !model.vocabulary().is_multiple_of(8) => 2 * value_bytes,
         // These write the gradient over the logits.
         BackendKind::Cpu | BackendKind::Fused => value_bytes,
     };
@@ -235,8 +237,9 @@ fn activations(work: &Workload, config: &TrainConfig) -> u64 {
                 .base_modules
                 .experts()
                 .map(|module| of_tokens(visits * 2 * module.widths().0.max(module.widths().1)));
-            let scan =
-                model.base_modules.scan_heads.map(|heads| fused_scan_bytes(heads).saturating_mul(batch.tokens as u64));
+            let rows = batch.padded / batch.longest.max(1);
+            let scan_bytes = |heads| fused_scan_bytes(heads, work.placement.dtype, batch.tokens, rows);
+            let scan = model.base_modules.scan_heads.map(scan_bytes);
             experts.chain(scan).fold(linear, u64::max)
         }
     };

@@ -4,6 +4,7 @@
 //! the run folder, while `state` and an `objective` do the arithmetic of each step on every MPI rank. Reading run
 //! folders is the job of [`crate::runs`].
 
+mod all_reduce;
 mod append_file;
 mod checkpoint;
 mod diagnostics;

@@ -1,11 +1,10 @@
-//! Data parallelism over MPI: each rank's share of the rows, all-reduce, and broadcasts from rank 0.
+//! Data parallelism over MPI: each rank's share of the rows, sums, and broadcasts from rank 0.
 //!
 //! "Rank" here means an MPI process, not LoRA's rank. This is the only file that calls MPI. With a single rank, which
 //! is all that a build without the `mpi` feature supports, every collective returns its input.
 
 use std::sync::OnceLock;
 
-use candle_core::Tensor;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::launcher::{STOP_SIGNALS, launched_ranks};
@@ -57,9 +56,9 @@ pub fn per_rank_batch_size(batch_size: usize) -> usize {
     batch_size.div_ceil(count())
 }
 
-/// The elementwise sum over all ranks of a flat f32 tensor, `[n]`. The values pass through host memory.
-pub fn all_reduce(own: Tensor) -> Result<Tensor> {
-    if count() == 1 { Ok(own) } else { Ok(Tensor::new(backend::sum(&own.to_vec1()?), own.device())?) }
+/// The elementwise sum over all ranks.
+pub fn sum(own: &[f32]) -> Vec<f32> {
+    if count() == 1 { own.into() } else { backend::sum(own) }
 }
 
 /// The elementwise sum over all ranks of `length` values, which pass as f32 if there are several ranks.
@@ -101,15 +100,6 @@ pub fn gather<T: Copy>(
     let length = joined.len();
     let mut all = sum_or_fail(Ok(joined), length)?.into_iter().map(decode);
     Ok(lengths.iter().map(|&length| all.by_ref().take(length as usize).collect()).collect())
-}
-
-/// Sums two flat f32 tensors over all ranks in a single exchange.
-pub fn all_reduce_pair(a: Tensor, b: Tensor) -> Result<(Tensor, Tensor)> {
-    if count() == 1 {
-        return Ok((a, b));
-    }
-    let both = all_reduce(Tensor::cat(&[&a, &b], 0)?)?;
-    Ok((both.narrow(0, 0, a.elem_count())?, both.narrow(0, a.elem_count(), b.elem_count())?))
 }
 
 /// On rank 0, sends a message to all other ranks, which must call [`receive`].

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use candle_core::{DType, Tensor};
 
 use super::{
+    all_reduce::AllReduce,
     diagnostics::StepDiagnostics,
     forward_backward::{PassOptions, PassRecord, TokenWeights, forward_backward},
     job::Job,
@@ -42,6 +43,7 @@ pub struct TrainState {
     pub optimizer: Optimizer,
     pub loss_scale: LossScale,
     pub objective: Box<dyn Objective>,
+    pub all_reduce: AllReduce,
     /// The current epoch, and the cached order of its sequences.
     order: Option<(usize, Vec<usize>)>,
     /// The shortest sequence of the latest step that was applied, which is therefore known not to cause a NaN.
@@ -115,7 +117,7 @@ impl TrainState {
         let compute = model.compute()?;
         let modules = model.new_parameters();
         let adapter = Job::adapter_on(&job.experiment, model, &compute.device, &mut |_| Ok(()))?;
-        adapter.initialize(config.seed, &model.base_modules, &compute.device)?;
+        adapter.initialize(config.seed, &model.base_modules, compute)?;
         // The new modules are always reset, because the model may have been trained by an earlier run in this process.
         let saved = match config.init_adapter.as_ref().filter(|_| !modules.is_empty()) {
             Some(source) => model.read_modules(adapter_path(source)?.as_ref())?,
@@ -134,6 +136,7 @@ impl TrainState {
             optimizer,
             loss_scale,
             objective: objective::for_job(&job)?,
+            all_reduce: AllReduce::connect(&compute.device),
             order: None,
             last_good_sequence: None,
             is_half_updated: false,
@@ -183,8 +186,8 @@ impl TrainState {
         }
         rollout.into_iter().for_each(|rollout| self.objective.restore_rollout(rollout));
         let share = |buffer: fn(&Moments) -> &Tensor| match &stored {
-            Some(stored) => ranks::all_reduce(buffer(stored).clone()),
-            None => ranks::all_reduce(buffer(self.optimizer.state()).zeros_like()?),
+            Some(stored) => self.all_reduce.sum(buffer(stored).clone()),
+            None => self.all_reduce.sum(buffer(self.optimizer.state()).zeros_like()?),
         };
         let state = Moments {
             values: share(|state| &state.values)?,
@@ -221,7 +224,8 @@ impl TrainState {
         let (gradient, scale, loss, grad_norm, record, figures) = loop {
             let scale = if compute.dtype == DType::F16 { self.loss_scale.value() } else { 1.0 };
             let mut gradients = self.optimizer.begin_step()?;
-            let mut record = PassRecord { values: wants_diagnostics.then(Vec::new), ..PassRecord::default() };
+            let mut record =
+                if wants_diagnostics { PassRecord::for_diagnostics(&compute.device) } else { PassRecord::default() };
             let figures = self.objective.run_passes(&step, &mut |batch, weights| {
                 let mut pause = || pause();
                 let cx = passes.context(config, &noise)?.pausing(&mut pause);
@@ -229,7 +233,8 @@ impl TrainState {
             })?;
             let zero = Tensor::zeros(1, DType::F32, &compute.device)?;
             let loss = compute.backend.sum(&Tensor::cat(&[&record.losses[..], &[zero]].concat(), 0)?)?;
-            let (gradient, loss) = ranks::all_reduce_pair(self.optimizer.flat_gradient(&mut gradients)?, loss)?;
+            let loss = self.all_reduce.sum(loss)?;
+            let gradient = self.all_reduce.sum(self.optimizer.flat_gradient(&mut gradients)?)?;
             // The loss and the gradient norm are read together, as a supervised step's only transfer to the host.
             let on_host = crate::ops::to_host(&Tensor::cat(&[loss, compute.backend.sum_of_squares(&gradient)?], 0)?)?;
             let loss = figures.loss.unwrap_or(f64::from(on_host[0]) / figures.trained_tokens as f64);
@@ -261,7 +266,8 @@ impl TrainState {
             self.last_good_sequence =
                 result.sequences.iter().copied().min_by_key(|&index| corpus.train.sequence(index).len());
             // The step has been applied, so nothing may fail it now.
-            let collect = || StepDiagnostics::collect(&self.optimizer, &self.adapter, record, &gradient, scale).ok();
+            let collect =
+                || StepDiagnostics::collect(&self.optimizer, &self.adapter, record, &gradient, scale, &compute).ok();
             result.diagnostics = wants_diagnostics.then(collect).flatten();
         }
         Ok(result)

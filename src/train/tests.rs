@@ -158,3 +158,47 @@ fn new_modules_depend_only_on_the_current_mix() {
     deck.unload("a").unwrap();
     assert!(bits(&deck) == untrained);
 }
+
+/// These need the stand-in for a card.
+#[cfg(feature = "cuda")]
+mod gpu {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{model::device::Placement, ops::cuda::Event, testing::largest_on_the_stand_in};
+
+    #[test]
+    fn a_watched_step_is_timed_and_summarised_on_the_card() {
+        let job = Job::plan(&experiment("llama", &["device=cuda", "lora.r=64"]), None, &mut |_| Ok(())).unwrap();
+        job.bind(&mut |_| Ok(())).unwrap();
+        let device = job.model.compute().unwrap().device.clone();
+        let config = job.experiment.train.clone();
+        let mut train_state = TrainState::new(job).unwrap();
+        largest_on_the_stand_in("download");
+        let start = Event::record(&device).unwrap();
+        let step = train_state.step(&config, 0, true, &mut || Ok(())).unwrap();
+        let on_the_card = start.until(&Event::record(&device).unwrap()).unwrap();
+
+        let diagnostics = step.diagnostics.unwrap();
+        // The stand-in's clock is that of a fast card, while the host takes thousands of times as long to play it.
+        let in_nodes: Duration = diagnostics.times.iter().map(|(_, time)| *time).sum();
+        assert!(in_nodes > on_the_card / 4 && in_nodes <= on_the_card, "{in_nodes:?} of {on_the_card:?}");
+        let norm = diagnostics.grad_norms.iter().map(|norm| norm * norm).sum::<f32>().sqrt();
+        assert!((f64::from(norm) / step.grad_norm - 1.0).abs() < 1e-4);
+        assert_eq!(largest_on_the_stand_in("download"), size_of::<f32>() * train_state.optimizer.parameters.len());
+    }
+
+    #[test]
+    fn what_the_pool_keeps_is_free_for_this_process() {
+        if !is_alone("what_the_pool_keeps") {
+            return;
+        }
+        const BYTES: u64 = 100_000_000;
+        let (placement, _) = Placement::choose(&experiment("llama", &["device=cuda"]).train).unwrap();
+        let device = placement.open_device().unwrap();
+        let before = placement.free_memory().unwrap();
+        drop(Tensor::zeros(BYTES as usize, DType::U8, &device).unwrap());
+        assert_eq!(placement.gpu().unwrap().free, before - BYTES);
+        assert_eq!(placement.free_memory(), Some(before));
+    }
+}

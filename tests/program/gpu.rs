@@ -40,15 +40,27 @@ fn assert_has_the_cpus_numbers(project: &Project, run: &str) {
     }
 }
 
+/// The stand-in's log of a command, which has a line for each transfer to the host.
+fn transfers(project: &Project, command: &mut Command) -> Vec<Value> {
+    project.write("launches", "");
+    json_of(command.env("STAND_IN_LOG", project.path("launches")));
+    project.read("launches").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
 /// The names of the kernels that a command launches.
 fn launched(project: &Project, words: &str) -> Vec<String> {
-    project.write("launches", "");
-    json_of(project.command(words).env("STAND_IN_LOG", project.path("launches")));
-    let transfers = project.read("launches");
-    let transfers = transfers.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-    transfers
-        .flat_map(|transfer| transfer["kernels"].as_object().unwrap().keys().cloned().collect::<Vec<_>>())
-        .collect()
+    let transfers = transfers(project, &mut project.command(words));
+    transfers.iter().flat_map(|transfer| transfer["kernels"].as_object().unwrap().keys().cloned()).collect()
+}
+
+/// How often a kernel is launched in all of a log.
+fn launches(transfers: &[Value], kernel: &str) -> u64 {
+    transfers.iter().filter_map(|transfer| transfer["kernels"][kernel].as_u64()).sum()
+}
+
+/// The figures of the jobs of tests/gpu/count that have this word in their names.
+fn counted(word: &str) -> Value {
+    json_of(Command::new(format!("{ROOT}/tests/gpu/count")).args([BINARY, word]))
 }
 
 /// Makes the project load f32 kernels in whose source each file has had one text replaced by another.
@@ -116,6 +128,80 @@ fn grpo_samples_and_trains_on_a_gpu_as_on_a_cpu() {
 }
 
 #[test]
+fn rollouts_are_grouped_alike_however_little_memory_is_free() {
+    let project = crate::objectives::project(crate::objectives::GRPO).with(&ON_GPU);
+    // The kernels' check would be the peak.
+    project.json("generate --prompt hello --max-new-tokens 1");
+    let roomy = transfers(&project, &mut project.command("train --run-dir roomy"));
+    let peak = roomy.last().unwrap()["peak_bytes"].as_f64().unwrap();
+    // Once the pool keeps what the first step has freed, the card has nothing left.
+    let taken = (80_000.0 - 1.01 * peak / 1e6).to_string();
+    let mut train = project.command("train --run-dir crowded --ignore-memory");
+    let crowded = transfers(&project, train.env("STAND_IN_TAKEN_MB", taken));
+    assert!(launches(&roomy, "loradeck_pick_bf16") > 0);
+    assert_eq!(launches(&crowded, "loradeck_pick_bf16"), launches(&roomy, "loradeck_pick_bf16"));
+    assert_eq!(project.adapter_bytes("crowded/adapter"), project.adapter_bytes("roomy/adapter"));
+}
+
+#[test]
+fn an_old_driver_is_named_and_the_cpu_is_used() {
+    let project = fresh_project().with(&[("STAND_IN_CUDA", "11080")]);
+    let reason = "the NVIDIA driver supports CUDA 11.8, and this build needs CUDA 1";
+    let said = train(&project, "run");
+    assert!(said.contains("the CPU is used") && said.contains(reason), "{said}");
+    assert_eq!(project.record("run")["kernels"]["backend"], "cpu");
+    project.fails("train --device cuda", 2, reason);
+}
+
+#[test]
+fn a_first_start_says_so_and_gives_the_drivers_compiler_little_to_do() {
+    let project = fresh_project();
+    assert!(train(&project, "first").contains("the first use of this GPU"));
+    assert!(!train(&project, "second").contains("the first use of this GPU"));
+    // DoRA needs candle's arithmetic, but not its kernels for quantised weights, which are the largest.
+    let dora = transfers(&project, &mut project.command("train --set quantize=q4 --set lora.use_dora=true"));
+    assert!(dora.last().unwrap()["compiled_bytes"].as_u64().unwrap() < 5_000_000, "{:?}", dora.last());
+    for words in ["train --set bf16=true", "generate --set quantize=q4 --prompt hello --max-new-tokens 2"] {
+        let log = transfers(&project, &mut project.command(words));
+        // All of candle's kernels are more than 10 MB, and its casts and fills are less than half a megabyte.
+        assert!(log.last().unwrap()["compiled_bytes"].as_u64().unwrap() < 1_000_000, "{words}: {:?}", log.last());
+    }
+}
+
+#[cfg(feature = "mpi")]
+#[test]
+fn ranks_sum_on_their_cards_or_say_why_not_and_give_the_numbers_of_one() {
+    let project = Project::new(SHORT).with(&ON_GPU);
+    project.json("train --run-dir alone");
+    for (run, cards, fault, reason) in [
+        ("nccl", "9.0,9.0", "", None),
+        ("one-card", "9.0", "", Some("invalid usage")),
+        ("refused", "9.0,9.0", "refuses", Some("it fails in 1 of the other processes")),
+        ("wrong", "9.0,9.0", "wrong", Some("its sum differs from MPI's")),
+    ] {
+        let mut command = crate::ranks::with_mpi::mpirun(&project, 2, &format!("train --run-dir {run}"));
+        command.envs(ON_GPU).envs([
+            ("CUDA_VISIBLE_DEVICES", "0,1"),
+            ("STAND_IN_CARDS", cards),
+            ("STAND_IN_NCCL", fault),
+        ]);
+        let log = transfers(&project, &mut command);
+        let said = project.read(&format!("{run}/worker.log"));
+        match reason {
+            Some(reason) => assert!(said.contains("NCCL cannot be used") && said.contains(reason), "{said}"),
+            // Each of two ranks sums once at the start, and a loss and a gradient in each of three steps.
+            None => assert!(!said.contains("NCCL") && launches(&log, "nccl") == 14, "{said}"),
+        }
+        let steps = project.rows(run, "loss");
+        assert_eq!(steps.len(), 3);
+        for (found, expected) in steps.iter().zip(project.rows("alone", "loss")) {
+            assert_close(&found["loss"], &expected["loss"], 1e-4, run);
+            assert_close(&found["grad_norm"], &expected["grad_norm"], 1e-4, run);
+        }
+    }
+}
+
+#[test]
 fn the_workbench_trains_and_slides_on_a_gpu() {
     workbench::train_edit_and_slide(&ON_GPU);
 }
@@ -158,13 +244,13 @@ fn the_order_of_threads_and_blocks_changes_no_bit() {
 #[test]
 fn a_wrong_kernel_and_one_without_its_barrier_are_named_and_replaced() {
     let wrong_sign = ("rope.cuh", "x1[i] * c[i] - x2[i]", "x1[i] * c[i] + x2[i]");
-    let project = plant(fresh_project(), &[wrong_sign, ("lora.cuh", "__syncthreads();", "")]);
+    let project = plant(fresh_project(), &[wrong_sign, ("optimizer.cuh", "__syncthreads();", "")]);
     // The second start has the verdicts from the cache, and warns all the same.
     for run in ["first", "second"] {
         let said = train(&project, run);
         assert!(said.contains("warning: the fused kernel `rope` differs from the composed form"), "{said}");
-        assert!(said.contains("warning: the fused kernel `lora` gives values that are not finite"), "{said}");
-        assert_eq!(project.record(run)["kernels"]["composed"], json!(["lora", "rope"]));
+        assert!(said.contains("warning: the fused kernel `optimizer` gives values that are not finite"), "{said}");
+        assert_eq!(project.record(run)["kernels"]["composed"], json!(["rope", "optimizer"]));
         assert!(project.read(&format!("{run}/worker.log")).contains("`rope`"));
     }
     assert_has_the_cpus_numbers(&project, "second");
@@ -173,13 +259,13 @@ fn a_wrong_kernel_and_one_without_its_barrier_are_named_and_replaced() {
     let output = project.command("doctor --json").output().unwrap();
     let found: Value = serde_json::from_slice(&output.stdout).unwrap();
     let faults = found["fused"].as_array().unwrap().iter().filter(|row| row["dtype"] == "f32" && row["ok"] == false);
-    assert_eq!(faults.map(|row| row["kernel"].as_str().unwrap()).collect::<Vec<_>>(), ["lora", "rope"]);
+    assert_eq!(faults.map(|row| row["kernel"].as_str().unwrap()).collect::<Vec<_>>(), ["rope", "optimizer"]);
     assert_eq!((output.status.code(), &found["ok"]), (Some(1), &json!(false)));
 }
 
 #[test]
 fn a_kernel_that_crashes_is_left_out_from_the_next_start_on() {
-    let project = plant(fresh_project(), &[("norm.cuh", "if (norm_row() >= norm.rows) return;", "")]);
+    let project = plant(fresh_project(), &[("norm.cuh", "if (warpwise_row() >= size_t(norm.rows)) return;", "")]);
     let said = project.fails("train --run-dir first", 1, "the fused kernel `norm` crashed");
     assert!(said.contains("of a tensor of") && said.contains("Start loradeck again"), "{said}");
     assert!(train(&project, "second").contains("warning: the fused kernel `norm` has crashed"));
@@ -240,27 +326,41 @@ fn one_binary_serves_capability_8_and_up_and_refuses_an_older_card_clearly() {
 #[test]
 fn a_step_at_full_size_stays_within_its_launches_traffic_and_memory() {
     let count = |word: &str| {
-        let job = json_of(Command::new(format!("{ROOT}/tests/gpu/count")).args([BINARY, word]))[0].clone();
+        let job = counted(word)[0].clone();
         assert_close(&job["estimate_bytes"], &job["peak_bytes"], 0.05, "the estimate");
         move |key: &str| job[key].as_u64().unwrap()
     };
     let chat = count("0.5B, 8 ");
     assert!(chat("launches") <= 1500 && chat("uploads") == 1 && chat("waits") == 1);
-    let long = count("1B");
+    let long = count("1B, ");
     assert!(long("other_bytes") <= 60_000_000_000 && long("peak_bytes") <= 7_000_000_000);
-    assert!(count("q4")("peak_bytes") <= 9_000_000_000);
+    assert!(count("true quantize=q4")("peak_bytes") <= 9_000_000_000);
+}
+
+#[test]
+fn a_token_reads_a_quantised_weight_once_and_as_it_is_stored() {
+    let token = &counted("a token of 1B quantize=q4")[0];
+    assert!(token["read_bytes"].as_f64().unwrap() <= 1.2 * token["stored_bytes"].as_f64().unwrap(), "{token}");
+}
+
+#[test]
+fn a_vocabulary_of_odd_size_gets_cublass_fast_kernels() {
+    let job = &counted("odd vocabulary")[0];
+    assert!(job["kernels"]["cublas"].is_u64() && job["kernels"]["cublas_unaligned"].is_null(), "{job}");
+    assert_close(&job["estimate_bytes"], &job["peak_bytes"], 0.05, "the estimate");
 }
 
 #[test]
 fn launches_grow_with_neither_the_tokens_nor_the_experts() {
     for (word, count) in [("hybrid", 2), ("sparse", 3)] {
-        let jobs = json_of(Command::new(format!("{ROOT}/tests/gpu/count")).args([BINARY, word]));
+        let jobs = counted(word);
         // The loss takes the tokens in chunks, so that their logits never exist all at once.
         let in_layers = |job: &Value| {
             assert_eq!((&job["uploads"], &job["waits"]), (&json!(1), &json!(1)));
             assert_close(&job["estimate_bytes"], &job["peak_bytes"], 0.1, "the estimate");
             let kernels = job["kernels"].as_object().unwrap().iter();
-            let is_new = |name: &str| ["scan", "conv", "expert", "rout", "gat"].iter().any(|part| name.contains(part));
+            let is_new =
+                |name: &str| ["scan", "conv", "expert", "group", "rout", "gat"].iter().any(|part| name.contains(part));
             kernels.filter(|(name, _)| is_new(name)).map(|(_, launches)| launches.as_u64().unwrap()).sum::<u64>()
         };
         let jobs = jobs.as_array().unwrap();

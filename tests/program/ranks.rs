@@ -15,7 +15,7 @@ fn a_build_without_mpi_refuses_to_train_several_copies() {
 }
 
 #[cfg(feature = "mpi")]
-mod with_mpi {
+pub mod with_mpi {
     use std::process::{Command, Stdio};
 
     use super::*;
@@ -25,7 +25,7 @@ mod with_mpi {
                           val_rows: 5\neval_steps: 7\nsave_steps: 2";
 
     /// A command that runs the binary in `ranks` processes on this machine.
-    fn mpirun(project: &Project, ranks: usize, words: &str) -> Command {
+    pub fn mpirun(project: &Project, ranks: usize, words: &str) -> Command {
         let mut command = Command::new("mpirun");
         // Shared memory only, so that no rank opens a port beyond this machine.
         command.args([

@@ -6,12 +6,12 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use candle_core::{DType, Tensor};
 
-use super::tensors::{squared_row_norms, values_beside};
+use super::tensors::values_beside;
 use crate::{
     error::Result,
     graph::{Context, Parameter},
     nn::{Delta, Factors, Merged, Site, Strength},
-    ops::LowRank,
+    ops::{Compute, LowRank, get_or_try_init, to_host},
 };
 
 /// A DoRA on one linear layer.
@@ -32,24 +32,27 @@ impl Dora {
         Self { factors, magnitude, initial_scale, base_squared_norms: OnceLock::new(), norms: Mutex::default() }
     }
 
+    fn base_squared_norms(&self, weight: &Parameter, compute: &Compute) -> Result<&Tensor> {
+        get_or_try_init(&self.base_squared_norms, || Ok(compute.backend.squared_row_norms(&weight.matrix()?)?))
+    }
+
     /// The row norms of W + s·B·A, `[out]`.
     ///
     /// They come from ‖Wᵢ + s·Bᵢ·A‖² = ‖Wᵢ‖² + Bᵢ·(2s·A·Wᵢᵀ + s²·A·Aᵀ·Bᵢᵀ), which needs no temporary as large as W.
-    fn norms(&self, weight: &Parameter, cx: &Context) -> Result<Tensor> {
+    fn norms(&self, weight: &Parameter, compute: &Compute) -> Result<Tensor> {
         let mut cached = self.norms.lock().unwrap_or_else(PoisonError::into_inner);
         let version = self.factors.b.version();
         if let Some((_, norms)) = cached.as_ref().filter(|(cached_version, _)| *cached_version == version) {
             return Ok(norms.clone());
         }
-        let squares = self.base_squared_norms.get().cloned().map_or_else(|| squared_row_norms(weight), Ok)?;
-        let backend = &cx.compute().backend;
+        let backend = &compute.backend;
         let s = self.initial_scale;
         let a = self.factors.a.values()?;
         let b = self.factors.b.values()?;
-        let cross_term = backend.matmul(&a.to_dtype(cx.compute().dtype)?, &weight.matrix()?.t()?, 2.0 * s, None)?;
+        let cross_term = backend.matmul(&a.to_dtype(compute.dtype)?, &weight.matrix()?.t()?, 2.0 * s, None)?;
         let gram = backend.matmul(&a, &(&a.t()?).into(), s * s, None)?;
         let terms = backend.matmul(&gram, &(&b.t()?).into(), 1.0, Some(cross_term.to_dtype(DType::F32)?))?;
-        let norms = ((terms.t()? * b)?.sum(1)? + self.base_squared_norms.get_or_init(|| squares))?.sqrt()?;
+        let norms = ((terms.t()? * b)?.sum(1)? + self.base_squared_norms(weight, compute)?)?.sqrt()?;
         Ok(cached.insert((version, norms)).1.clone())
     }
 }
@@ -59,7 +62,7 @@ impl Delta for Dora {
     fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
         let dtype = site.x.dtype();
         let slider = f64::from(strength.scale / self.initial_scale);
-        let gain = (self.magnitude.tensor()? / self.norms(site.weight, cx)?)?;
+        let gain = (self.magnitude.tensor()? / self.norms(site.weight, cx.compute())?)?;
         let (x, unbiased) = match (cx.mask(site.x, strength.dropout)?, site.bias) {
             (Some(mask), _) => {
                 let x = cx.tape.dropout(site.x, mask)?;
@@ -75,6 +78,25 @@ impl Delta for Dora {
         let rescaled = gain.affine(slider, -slider)?;
         let rescaled = cx.tape.scale_columns(&unbiased, &rescaled)?;
         cx.tape.add(&rescaled, &low_rank)
+    }
+
+    /// With n the norm of a row of W + s·B·A, g = m / n and q = ‖s·Bᵢ·A‖², that row changes by
+    /// (g − 1)²·n² + (g − 1)·(n² − ‖Wᵢ‖² + q) + q.
+    fn squared_change(&self, weight: &Parameter, scale: f32, compute: &Compute) -> Result<Option<f32>> {
+        let a = self.factors.a.values()?;
+        let b = (self.factors.b.values()? * f64::from(self.initial_scale))?;
+        let low_rank = to_host(&(b.matmul(&a.matmul(&a.t()?)?)? * &b)?.sum(1)?)?;
+        let norms = to_host(&self.norms(weight, compute)?)?;
+        // In training they are a view of the optimiser's buffer, all of which candle would transfer.
+        let magnitudes = to_host(&self.magnitude.values()?.force_contiguous()?)?;
+        let base = to_host(self.base_squared_norms(weight, compute)?)?;
+        let mut sum = 0.0;
+        for (row, q) in low_rank.into_iter().enumerate() {
+            let squared = norms[row].powi(2);
+            let gain = magnitudes[row] / norms[row] - 1.0;
+            sum += gain.powi(2) * squared + gain * (squared - base[row] + q) + q;
+        }
+        Ok(Some(sum.max(0.0) * (scale / self.initial_scale).powi(2)))
     }
 
     fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {

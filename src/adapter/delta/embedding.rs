@@ -4,12 +4,12 @@
 
 use candle_core::{DType, Tensor};
 
-use super::tensors::values_beside;
+use super::{lora::squared_product, tensors::values_beside};
 use crate::{
     error::Result,
     graph::{Context, Parameter},
     nn::{Delta, Factors, Merged, Site, SiteKind, Strength},
-    ops::Matrix,
+    ops::{Compute, Matrix, to_host},
 };
 
 /// ΔW = scale · (B·A)ᵀ, with A `[rank, tokens in the vocabulary]` and B `[width, rank]`. As in PEFT, it has no dropout.
@@ -19,6 +19,10 @@ impl Delta for EmbeddingLora {
     fn difference(&self, site: &Site, strength: Strength, _: &mut Context) -> Result<Tensor> {
         let chosen = (self.0.a.tensor()?.index_select(site.x, 1)? * f64::from(strength.scale))?;
         Ok(self.0.b.tensor()?.matmul(&chosen)?.t()?.contiguous()?.to_dtype(site.base.dtype())?)
+    }
+
+    fn squared_change(&self, _: &Parameter, scale: f32, compute: &Compute) -> Result<Option<f32>> {
+        Ok(Some(squared_product(&self.0, 1, compute)? * scale.powi(2)))
     }
 
     fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {
@@ -66,6 +70,11 @@ impl Delta for TokenRows {
         cx.tape.output(all, to_columns.wanted(), move |dy, gradients| {
             Ok(gradients.add(to_columns, || dy.index_select(&ids, 1))?)
         })
+    }
+
+    fn squared_change(&self, weight: &Parameter, scale: f32, compute: &Compute) -> Result<Option<f32>> {
+        let change = (self.rows.values()? - Self::of_base(&weight.values()?, &self.ids)?)?;
+        Ok(Some(to_host(&compute.backend.sum_of_squares(&change)?)?[0] * scale.powi(2)))
     }
 
     fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {

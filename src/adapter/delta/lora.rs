@@ -7,6 +7,7 @@ use crate::{
     error::Result,
     graph::{Context, Parameter},
     nn::{Delta, Factors, Merged, Site, Strength},
+    ops::{Compute, to_host},
 };
 
 impl Delta for Factors {
@@ -33,6 +34,14 @@ impl Delta for Factors {
 }
 
 /// The factors of a layer of experts as `[experts, rank, in]` and `[experts, out, rank]`.
-pub fn by_expert(a: &Tensor, b: &Tensor, experts: usize) -> candle_core::Result<[Tensor; 2]> {
+fn by_expert(a: &Tensor, b: &Tensor, experts: usize) -> candle_core::Result<[Tensor; 2]> {
     Ok([a.reshape((experts, (), a.dim(1)?))?, b.reshape((b.dim(0)?, (), experts))?.permute((2, 0, 1))?.contiguous()?])
+}
+
+/// ‖B·A‖² = Σ (BᵀB ⊙ A·Aᵀ), summed over the experts. That needs only `[rank, rank]` matrices.
+pub fn squared_product(factors: &Factors, experts: usize, compute: &Compute) -> Result<f32> {
+    let [a, b] = by_expert(&factors.a.values()?, &factors.b.values()?, experts)?;
+    let of_a = a.matmul(&a.t()?)?.reshape((1, ()))?;
+    let of_b = b.t()?.matmul(&b)?.reshape(((), 1))?;
+    Ok(to_host(&compute.backend.sum(&of_a.matmul(&of_b)?)?)?[0])
 }

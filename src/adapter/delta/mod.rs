@@ -13,8 +13,7 @@ mod whole;
 
 pub use dora::Dora;
 pub use embedding::{EmbeddingLora, TokenRows};
-pub use lora::by_expert;
+pub use lora::squared_product;
 pub use lycoris::{LoHa, LoKr};
 pub use scaling::{Bias, Ia3};
-pub use tensors::squared_row_norms;
 pub use whole::WholeWeight;

@@ -7,6 +7,7 @@ use crate::{
     error::Result,
     graph::{Context, Parameter},
     nn::{Delta, Merged, Site, Strength},
+    ops::{Compute, to_host},
 };
 
 /// IA³, which multiplies a layer's output (bias included) by a vector, or for a feed-forward layer its input.
@@ -31,6 +32,13 @@ impl Delta for Ia3 {
         }
         let x = cx.tape.scale_columns(site.x, &scaled_offset)?;
         cx.tape.linear(&x, Some(&site.weight.matrix()?), None, Vec::new())
+    }
+
+    fn squared_change(&self, weight: &Parameter, scale: f32, compute: &Compute) -> Result<Option<f32>> {
+        let scaled_lines = if self.on_input { weight.matrix()?.t()? } else { weight.matrix()? };
+        let squares = compute.backend.squared_row_norms(&scaled_lines)?;
+        let changes = (self.scaled_offset(&squares, scale)?.sqr()? * squares)?;
+        Ok(Some(to_host(&compute.backend.sum(&changes)?)?[0]))
     }
 
     fn merged(&self, weight: &Tensor, bias: Option<&Tensor>, scale: f32) -> Result<Merged> {

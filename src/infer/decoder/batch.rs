@@ -30,8 +30,6 @@ pub struct Decoder {
     /// The prefix cache. The sequence that was used least recently comes first.
     kept: Vec<Sequence>,
     rows_added: u64,
-    /// The bytes that the rows' cache may take, if that is known. It is measured when the first row joins.
-    memory: Option<u64>,
     /// How many tokens have gone through the model.
     pub computed_tokens: usize,
 }
@@ -42,16 +40,19 @@ impl Decoder {
     }
 
     /// Whether a row can join now: if it is the only one, or if there is memory for all of them at their longest.
+    ///
+    /// In 16 bits a row's logits depend a little on the rows beside it. So this never asks what is free at the moment, or
+    /// a resumed run would sample other replies.
     pub fn has_room_for(&self, model: &Model, request: &Request) -> bool {
         let longest = self.rows.iter().map(|row| row.limit).chain([length_limit(request, model)]);
-        let bytes = || longest.map(|tokens| model.cache_bytes(tokens)).fold(0, u64::saturating_add);
-        self.is_empty() || self.rows.len() < MAX_ROWS && self.memory.is_none_or(|memory| bytes() <= memory)
+        let bytes = longest.map(|tokens| model.cache_bytes(tokens)).fold(0, u64::saturating_add);
+        // The pool grows by half at a time, and the pass itself needs room too.
+        let fits = model.spare_memory().is_none_or(|spare| bytes <= spare / 3);
+        self.is_empty() || self.rows.len() < MAX_ROWS && fits
     }
 
     /// Adds a row, which the next step begins to compute.
     pub fn add(&mut self, model: &Model, mut request: Request) -> RowId {
-        // The pool grows by half at a time, and the pass itself needs room too.
-        self.memory = self.memory.or_else(|| model.free_memory().map(|free| free / 3));
         // Rows with equal adapters and scales share one `Arc`, by which the planner knows that they can share a prefix.
         let mut known = self.rows.iter().map(|row| &row.sequence).chain(&self.kept).map(|sequence| &sequence.attached);
         if let Some(same) =
@@ -77,7 +78,7 @@ impl Decoder {
         self.kept.clear();
         self.rows.iter_mut().for_each(|row| row.sequence.is_stale = row.sequence.state.tokens() > 0);
         if self.is_empty() {
-            (self.pool, self.memory) = Default::default();
+            self.pool = KvPool::default();
         }
     }
 

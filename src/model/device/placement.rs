@@ -11,7 +11,7 @@ use crate::{
     error::{Error, Result, input_error},
     model::{
         gpu::{self, Gpu},
-        kernel_check::{Cached, checked_compute},
+        kernel_check::{Cached, checked_compute, is_first_use},
     },
     ops::{
         BackendKind, Compute,
@@ -22,6 +22,10 @@ use crate::{
 
 /// If this is set to `portable`, every device uses the composed backend, in the precision that the config asks for.
 const KERNELS_VARIABLE: &str = "LORADECK_KERNELS";
+
+/// The composed forms are candle's kernels, which are PTX. The driver keeps what it makes of them.
+const FIRST_USE: &str = "the kernels are checked at the first use of this GPU; DoRA, DPO, GRPO and `doctor` also wait \
+                         once for its driver to compile some more";
 
 static LOCAL_RANK: OnceLock<usize> = OnceLock::new();
 
@@ -34,8 +38,8 @@ pub fn prefer_gpu(local_rank: usize) {
 enum Gpus {
     /// The build has no CUDA. This holds the name of a GPU that it could otherwise use.
     NotBuiltIn(Option<String>),
-    /// The CUDA build is installed, and cannot start for this reason.
-    Unusable(&'static str),
+    /// The CUDA build is installed, and it or CUDA cannot start for this reason.
+    Unusable(String),
     Visible(Vec<Gpu>),
 }
 
@@ -52,19 +56,22 @@ pub struct Placement {
 impl Placement {
     /// Chooses a placement for a config on this machine. Also returns notices that explain the choice to the user.
     pub fn choose(config: &TrainConfig) -> Result<(Self, Vec<String>)> {
-        let mut notices = Vec::new();
         let gpus = match config.device {
             DeviceChoice::Cpu => Gpus::Visible(Vec::new()),
-            _ if let Some(why) = super::cuda_build::why_not_started() => Gpus::Unusable(why),
+            _ if let Some(why) = super::cuda_build::why_not_started() => Gpus::Unusable(why.into()),
             _ if !cfg!(feature = "cuda") => Gpus::NotBuiltIn(gpu::unused_card()),
-            _ => {
-                let cards =
-                    cuda::cards().map_err(|error| notices.push(format!("CUDA does not start: {}", Error::from(error))));
-                Gpus::Visible(cards.iter().flatten().map(Gpu::of).collect())
-            }
+            _ => match cuda::cards() {
+                Ok(cards) => Gpus::Visible(cards.iter().map(Gpu::of).collect()),
+                Err(error) => Gpus::Unusable(format!("CUDA does not start: {}", Error::from(error).headline())),
+            },
         };
         let portable = std::env::var(KERNELS_VARIABLE).is_ok_and(|value| value == "portable");
-        Self::choose_among(config, &gpus, portable).map(|(placement, more)| (placement, [notices, more].concat()))
+        let (placement, mut notices) = Self::choose_among(config, &gpus, portable)?;
+        let is_fused = placement.backend == BackendKind::Fused;
+        if is_fused && placement.card().is_ok_and(|card| is_first_use(&card, placement.dtype)) {
+            notices.push(FIRST_USE.into());
+        }
+        Ok((placement, notices))
     }
 
     /// Chooses among the given GPUs. Unless the config names one, it prefers this rank's, then that with most free

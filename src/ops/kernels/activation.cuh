@@ -46,36 +46,43 @@ INLINE Activated activate(Activation f, float x) {
 KERNEL(activation, ELEMENTWISE, Activation f, In<Element> x, In<Element> up, Out<Element> y) {
   size_t index = elementwise_index();
   int count = elements_left(index, x.size);
-  if (count == 0) return;
-  Vector values = load(x, index, count), factors = load(up, index, up.data ? count : 0);
+  with_alignment(are_aligned(x.size, x, up, y), [&](auto is_aligned) {
+    Vector values = load(is_aligned, x, index, count);
+    Vector factors = load(is_aligned, up, index, up.data ? count : 0);
 #pragma unroll
-  for (int i = 0; i < VECTOR; i++) values[i] = activate(f, values[i]).value * (up.data ? factors[i] : 1.0f);
-  store(y, index, count, values);
+    for (int i = 0; i < VECTOR; i++) values[i] = activate(f, values[i]).value * (up.data ? factors[i] : 1.0f);
+    store(is_aligned, y, index, count, values);
+  });
 }
 
 // dx = dy · f′(x)
 KERNEL(activation_backward, ELEMENTWISE, Activation f, In<Element> x, In<Element> dy, Out<Element> dx) {
   size_t index = elementwise_index();
   int count = elements_left(index, x.size);
-  if (count == 0) return;
-  Vector values = load(x, index, count), gradient = load(dy, index, count);
+  with_alignment(are_aligned(x.size, x, dy, dx), [&](auto is_aligned) {
+    Vector values = load(is_aligned, x, index, count);
+    Vector gradient = load(is_aligned, dy, index, count);
 #pragma unroll
-  for (int i = 0; i < VECTOR; i++) gradient[i] *= activate(f, values[i]).slope;
-  store(dx, index, count, gradient);
+    for (int i = 0; i < VECTOR; i++) gradient[i] *= activate(f, values[i]).slope;
+    store(is_aligned, dx, index, count, gradient);
+  });
 }
 
 // Overwrites `gate` with dy · up · f′(gate), and `up` with dy · f(gate). These are a step's largest activations.
 KERNEL(gated_backward, ELEMENTWISE, Activation f, InOut<Element> gate, InOut<Element> up, In<Element> dy) {
   size_t index = elementwise_index();
   int count = elements_left(index, gate.size);
-  if (count == 0) return;
-  Vector gates = load(gate, index, count), ups = load(up, index, count), gradient = load(dy, index, count);
+  with_alignment(are_aligned(gate.size, gate, up, dy), [&](auto is_aligned) {
+    Vector gates = load(is_aligned, gate, index, count);
+    Vector ups = load(is_aligned, up, index, count);
+    Vector gradient = load(is_aligned, dy, index, count);
 #pragma unroll
-  for (int i = 0; i < VECTOR; i++) {
-    Activated at = activate(f, gates[i]);
-    gates[i] = gradient[i] * ups[i] * at.slope;
-    ups[i] = gradient[i] * at.value;
-  }
-  store(gate, index, count, gates);
-  store(up, index, count, ups);
+    for (int i = 0; i < VECTOR; i++) {
+      Activated at = activate(f, gates[i]);
+      gates[i] = gradient[i] * ups[i] * at.slope;
+      ups[i] = gradient[i] * at.value;
+    }
+    store(is_aligned, gate, index, count, gates);
+    store(is_aligned, up, index, count, ups);
+  });
 }

@@ -9,24 +9,20 @@
 // several rows of the batch. The kernels are compiled for a few head sizes, and a smaller head is padded with zeros.
 #pragma once
 
-#include "mma.cuh"
+#include "tile.cuh"
 
 // Expands `X(size)` for each head size that is compiled.
 #define FOR_EACH_HEAD_SIZE(X) X(64) X(96) X(128) X(256) X(512)
 
-constexpr int ATTENTION_WARPS = 4;
-constexpr int ATTENTION_THREADS = ATTENTION_WARPS * WARP;
-static_assert(ATTENTION_WARPS <= F32_WARPS);
-
-// The tokens between a row's stem and its own tokens, which belong to the other rows of its group.
-struct Gap {
+struct Range {
   int start, end;
 };
 
 struct Attention {
   // For each token: its position in its row, and the end of the tokens that can see it.
   In<uint32_t> positions, row_ends;
-  // Each token's gap. It is absent if no row has a stem.
+  // Each token's gap: the tokens between its row's stem and its row's own, which belong to the other rows of its group.
+  // It is absent if no row has a stem.
   In<uint32_t> gaps;
   // For each query head, a score with no value that joins its softmax. It may be absent.
   In<float> sinks;
@@ -40,17 +36,25 @@ struct Attention {
   int window;
   float scale;
 
-  __device__ Gap gap(int token) const {
+  __device__ Range gap(int token) const {
     if (!gaps.data) return {0, 0};
     const uint32_t *both = gaps.at(2 * size_t(token), 2);
     return {int(both[0]), int(both[1])};
   }
 
-  // The score of a product q·k, in units of log 2.
-  __device__ float score(float product) const { return product * (scale * LOG2_E); }
+  // What turns a product q·k into a score, in units of log 2. It is positive.
+  __device__ float factor() const { return scale * LOG2_E; }
 
-  // dS = P · (dP − δ), where δ = Σ dY · Y over the query's head. The factor `scale` is applied to the finished sums.
-  __device__ float score_gradient(float p, float dp, float delta) const { return p * (dp - delta); }
+  __device__ Source queries(const In<Element> &x) const { return Source::of(x, size, query_heads); }
+  __device__ Source keys(const In<Element> &x) const { return Source::of(x, size, key_heads); }
+
+  // Where one head of a token begins.
+  __device__ size_t query_index(uint32_t token, uint32_t head) const {
+    return size_t(token) * uint32_t(query_heads * size) + head * size;
+  }
+  __device__ size_t key_index(uint32_t token, uint32_t head) const {
+    return size_t(token) * uint32_t(key_heads * size) + head * size;
+  }
 };
 
 // `SPLIT` warps share each 16 rows, and each turn of a block's loop takes `STEP` rows. Except for heads of 512 in f32,
@@ -58,152 +62,63 @@ struct Attention {
 template <int SIZE_, int SPLIT, int STEP_>
 struct Tiling {
   static constexpr int SIZE = SIZE_, STEP = STEP_;
-  static constexpr int ROWS = 16 * ATTENTION_WARPS / SPLIT;
+  static constexpr int ROWS = 16 * TILE_WARPS / SPLIT;
   // The columns of the result that one warp keeps.
   static constexpr int COLUMNS = SIZE / SPLIT;
-  // With two stages, the next tile is copied while this one is used.
-  static constexpr int STAGES = IS_F32 ? 1 : 2;
 
   INLINE int warp_row() { return warp_index() / SPLIT * 16; }
   INLINE int warp_column() { return warp_index() % SPLIT * COLUMNS; }
 };
 
-// One head of `ROWS` tokens in shared memory.
-template <int ROWS, int SIZE>
-struct alignas(16) Tile {
-  // The padding puts the same column of neighbouring rows in different banks.
-  static constexpr int STRIDE = SIZE + 8;
-  Element values[ROWS][STRIDE];
-
-  // Starts to copy one head of the rows from `first` on. Rows from `end` on, and columns from `size` on, become zero.
-  __device__ __forceinline__ void fill(const In<Element> &x, int heads, int head, int size, int first, int end) {
-    constexpr int CHUNK = 16 / sizeof(Element), CHUNKS = SIZE / CHUNK;
-    static_assert(ROWS * CHUNKS % ATTENTION_THREADS == 0);
-    auto each_chunk = [&](int round, auto copy) {
-      int chunk = round * ATTENTION_THREADS + threadIdx.x, row = chunk / CHUNKS, column = chunk % CHUNKS * CHUNK;
-      size_t index = (size_t(first + row) * heads + head) * size + column;
-      copy(reinterpret_cast<Packed<Element, CHUNK> *>(&values[row][column]), index,
-           first + row < end ? size - column : 0);
-    };
-    constexpr int ROUNDS = ROWS * CHUNKS / ATTENTION_THREADS;
-    if (size % CHUNK == 0 && is_aligned(x.data, 16)) {
-#pragma unroll 4
-      for (int round = 0; round < ROUNDS; round++) {
-        each_chunk(round, [&](auto *to, size_t index, int count) {
-          if (count > 0)
-            copy_async<16>(to, x.at(index, CHUNK));
-          else
-            *to = {};
-        });
-      }
-    } else {
-#pragma unroll 1
-      for (int round = 0; round < ROUNDS; round++) {
-        each_chunk(round, [&](auto *to, size_t index, int count) { *to = load_packed<CHUNK>(x, index, count); });
-      }
-    }
-  }
-};
-
 // A warp's 16 rows of a tile, as the left operand of products. If `IN_REGISTERS`, they are read only once.
-template <int SIZE, bool IN_REGISTERS>
+template <class Shape, bool IN_REGISTERS>
 struct WarpRows {
-  static constexpr int STRIDE = Tile<16, SIZE>::STRIDE;
-  const Element *corner;
-  Pair blocks[IN_REGISTERS ? SIZE / 16 : 1][4];
+  const Tile<Shape::ROWS, Shape::SIZE> &tile;
+  Left blocks[IN_REGISTERS ? Shape::SIZE / 16 : 1];
 
   // The tile must have arrived.
-  __device__ __forceinline__ explicit WarpRows(const Element *first_row) : corner(first_row) {
+  __device__ __forceinline__ explicit WarpRows(const Tile<Shape::ROWS, Shape::SIZE> &rows) : tile(rows) {
     if constexpr (IN_REGISTERS) {
 #pragma unroll
-      for (int k = 0; k < SIZE / 16; k++) load_block<false, STRIDE>(blocks[k], corner + 16 * k);
+      for (int k = 0; k < Shape::SIZE; k += 16) blocks[k / 16] = tile.left(Shape::warp_row(), k);
     }
   }
 
-  // products[16, STEP] = these rows · otherᵀ
-  template <int STEP>
-  __device__ __forceinline__ void times_transposed(const Tile<STEP, SIZE> &other, float (&products)[STEP / 8][4]) {
-#pragma unroll
-    for (int n = 0; n < STEP / 8; n++) products[n][0] = products[n][1] = products[n][2] = products[n][3] = 0.0f;
-    constexpr int UNROLL = IN_REGISTERS ? SIZE / 16 : 2;
+  // These rows · otherᵀ
+  __device__ __forceinline__ Sums<Shape::STEP> times_transposed(const Tile<Shape::STEP, Shape::SIZE> &other) const {
+    Sums<Shape::STEP> products;
+    constexpr int UNROLL = IS_F32 ? 2 : Shape::SIZE / 16;
 #pragma unroll UNROLL
-    for (int k = 0; k < SIZE / 16; k++) {
-      Pair(&a)[4] = blocks[IN_REGISTERS ? k : 0];
-      if constexpr (!IN_REGISTERS) load_block<false, STRIDE>(a, corner + 16 * k);
-#pragma unroll
-      for (int n = 0; n < STEP / 16; n++) {
-        Pair b[4];
-        load_block<false, STRIDE>(b, &other.values[16 * n][16 * k]);
-        mma(products[2 * n], a, b[0], b[2]);
-        mma(products[2 * n + 1], a, b[1], b[3]);
-      }
+    for (int k = 0; k < Shape::SIZE; k += 16) {
+      products.add_product_transposed(IN_REGISTERS ? blocks[k / 16] : tile.left(Shape::warp_row(), k), other, 0, k);
     }
+    return products;
   }
 };
 
-// A warp's part of a result: 16 rows of `Shape::COLUMNS` columns.
-template <class Shape>
-struct WarpSums {
-  float sums[Shape::COLUMNS / 8][4] = {};
-
-  // sums += weights[16, STEP] · tile. The weights are the result of a product, and are rounded to the element type.
-  __device__ __forceinline__ void add_product(const float (&weights)[Shape::STEP / 8][4],
-                                              const Tile<Shape::STEP, Shape::SIZE> &tile) {
-#pragma unroll
-    for (int k = 0; k < Shape::STEP / 16; k++) {
-      Pair a[4];
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        a[i] = pack<Element>(weights[2 * k + i / 2][i % 2 * 2], weights[2 * k + i / 2][i % 2 * 2 + 1]);
-      }
-#pragma unroll
-      for (int n = 0; n < Shape::COLUMNS / 16; n++) {
-        Pair b[4];
-        load_block<true, Tile<16, Shape::SIZE>::STRIDE>(b, &tile.values[16 * k][Shape::warp_column() + 16 * n]);
-        mma(sums[2 * n], a, b[0], b[1]);
-        mma(sums[2 * n + 1], a, b[2], b[3]);
-      }
-    }
-  }
-
-  // Multiplies the lane's first (0) or second (1) row.
-  __device__ __forceinline__ void scale_row(int half, float factor) {
-#pragma unroll
-    for (int n = 0; n < Shape::COLUMNS / 8; n++) sums[n][2 * half] *= factor, sums[n][2 * half + 1] *= factor;
-  }
-
-  // Writes the lane's first (0) or second (1) row, as the head of `size` elements that begins at `index`.
-  template <class T>
-  __device__ __forceinline__ void store_row(int half, const Out<T> &out, size_t index, int size) const {
-#pragma unroll
-    for (int n = 0; n < Shape::COLUMNS / 8; n++) {
-      int column = Shape::warp_column() + 8 * n + 2 * lane_column();
-      store(out, index + column, size - column, Floats<2>{sums[n][2 * half], sums[n][2 * half + 1]});
-    }
-  }
-};
-
-// The column of a tile of scores that a lane holds in `scores[n][i]`. Its row is the lane's first if i < 2.
-INLINE int score_column(int n, int i) { return 8 * n + 2 * lane_column() + i % 2; }
-
-INLINE void wait_for_tiles() {
-  wait_for_copies();
-  __syncthreads();
+// Writes the lane's first (0) or second (1) row of a warp's columns, if it `exists`, to the head that begins at
+// `index`.
+template <class Shape, class T>
+INLINE void store_head(const Sums<Shape::COLUMNS> &sums, int half, bool exists, const Out<T> &out, size_t index,
+                       int size) {
+  with_alignment(are_aligned(size, out), [&](auto is_aligned) {
+    sums.store_row(is_aligned, half, out, index + Shape::warp_column(), exists ? size - Shape::warp_column() : 0);
+  });
 }
 
-// Calls `use(step, stage)` for each step, once `fill(step, stage)` has arrived. The first step's must have arrived.
-template <int STAGES, class Fill, class Use>
-INLINE void for_each_step(int steps, Fill fill, Use use) {
-#pragma unroll 1
-  for (int step = 0; step < steps; step++) {
-    bool has_next = step + 1 < steps;
-    if (STAGES == 2 && has_next) fill(step + 1, (step + 1) % 2);
-    use(step, step % STAGES);
-    if (STAGES == 1 && has_next) {
-      __syncthreads();
-      fill(step + 1, 0);
-    }
-    if (has_next) wait_for_tiles();
+// A word whose bits from `start` up to `end` are set. Both may be any number.
+INLINE uint64_t bits_between(int start, int end) {
+  auto bits_from = [](int first) { return first >= 64 ? 0 : ~uint64_t(0) << max(first, 0); };
+  return bits_from(start) & ~bits_from(end);
+}
+
+// Replaces the values in the lane's first (0) or second (1) row whose columns' bits are not set.
+template <int STEP>
+INLINE void mask_row(Sums<STEP> &scores, int half, uint64_t columns, float replacement) {
+  uint64_t own = columns >> 2 * lane_column();
+#pragma unroll
+  for (int i = 0; i < STEP / 4; i++) {
+    if (!(own >> (i / 2 * 8 + i % 2) & 1)) scores.values[i / 2][2 * half + i % 2] = replacement;
   }
 }
 
@@ -213,26 +128,32 @@ INLINE void for_each_step(int steps, Fill fill, Use use) {
 template <class Shape>
 struct QueryBlock {
   const Attention &problem;
-  int head, first;
-  // The lane's two tokens, and their positions. A token past the end has the last one's position.
-  int tokens[2], positions[2];
+  int head, key_head, first;
+  // The lane's two tokens, with the first shared key and the first other key that each sees. A token past the end sees
+  // what the last one does.
+  int tokens[2], first_shared[2], first_own[2];
   int shared_start, shared_end, shared_steps, stem_start, stem_end, stem_steps, own_start, own_end, steps;
 
   __device__ __forceinline__ explicit QueryBlock(const Attention &attention) : problem(attention) {
-    head = blockIdx.x, first = (gridDim.y - 1 - blockIdx.y) * Shape::ROWS;
+    head = blockIdx.x;
+    key_head = head / (problem.query_heads / problem.key_heads);
+    first = (gridDim.y - 1 - blockIdx.y) * Shape::ROWS;
     int end = min(first + Shape::ROWS, problem.tokens);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       tokens[half] = first + Shape::warp_row() + lane_row() + 8 * half;
-      positions[half] = *problem.positions.at(min(tokens[half], end - 1), 1);
+      int token = min(tokens[half], end - 1), position = *problem.positions.at(token, 1);
+      first_shared[half] = position - problem.window + 1;
+      first_own[half] = first_own_key(problem.past + token, position, problem.gap(token), problem.window);
     }
     int position = *problem.positions.at(first, 1);
     bool is_one_row = int(*problem.row_ends.at(first, 1)) >= end;
     shared_start = max(0, (is_one_row ? position : min(position, problem.shared)) - problem.window + 1);
     shared_end = min(problem.shared, problem.past + end);
-    Gap gap = problem.gap(first);
+    Range gap = problem.gap(first);
     // A later row of the first query's group may see more of their stem than that query does.
-    stem_start = first_own_key(problem.past + first, position, gap, is_one_row || !problem.gaps.data ? problem.window : position + 1);
+    stem_start = first_own_key(problem.past + first, position, gap,
+                               is_one_row || !problem.gaps.data ? problem.window : position + 1);
     stem_end = gap.start;
     own_start = max(stem_start, gap.end);
     own_end = problem.past + end;
@@ -245,21 +166,20 @@ struct QueryBlock {
   INLINE int steps_over(int start, int end) { return (max(0, end - start) + Shape::STEP - 1) / Shape::STEP; }
 
   // The first key that is not shared and that is seen by the query whose own key is `key`.
-  __device__ int first_own_key(int key, int position, Gap gap, int window) const {
+  __device__ int first_own_key(int key, int position, Range gap, int window) const {
     int first_key = max(key - (position - problem.shared), key - window + 1);
     return first_key < gap.end ? first_key - (gap.end - gap.start) : first_key;
   }
 
-  __device__ int first_key(int step) const {
-    if (step < shared_steps) return shared_start + step * Shape::STEP;
-    return step < stem_steps ? stem_start + (step - shared_steps) * Shape::STEP : own_start + (step - stem_steps) * Shape::STEP;
+  // The keys of a step. There may be more of them than it takes.
+  __device__ Range keys(int step) const {
+    if (step < shared_steps) return {shared_start + step * Shape::STEP, shared_end};
+    if (step < stem_steps) return {stem_start + (step - shared_steps) * Shape::STEP, stem_end};
+    return {own_start + (step - stem_steps) * Shape::STEP, own_end};
   }
 
-  __device__ int end_of_keys(int step) const { return step < shared_steps ? shared_end : step < stem_steps ? stem_end : own_end; }
-
-  __device__ size_t head_index(int half) const {
-    return (size_t(tokens[half]) * problem.query_heads + head) * problem.size;
-  }
+  __device__ bool has_token(int half) const { return tokens[half] < problem.tokens; }
+  __device__ size_t head_index(int half) const { return problem.query_index(tokens[half], head); }
 
   // Where a token's statistic (its log-sum-exp or δ) is, in a tensor of [query heads, tokens].
   __device__ size_t statistic_index(int half) const {
@@ -268,42 +188,30 @@ struct QueryBlock {
 
   // Whether this is the one lane that writes such a statistic.
   __device__ bool writes_statistic(int half) const {
-    return tokens[half] < problem.tokens && lane_column() == 0 && Shape::warp_column() == 0;
+    return has_token(half) && lane_column() == 0 && Shape::warp_column() == 0;
   }
 
   __device__ __forceinline__ void fill_queries(Tile<Shape::ROWS, Shape::SIZE> &tile, const In<Element> &x) const {
-    tile.fill(x, problem.query_heads, head, problem.size, first, problem.tokens);
+    tile.fill(problem.queries(x), problem.query_index(first, head), problem.tokens - first, problem.size);
   }
 
   __device__ __forceinline__ void fill_keys(Tile<Shape::STEP, Shape::SIZE> &tile, const In<Element> &x,
-                                            int step) const {
-    int key_head = head / (problem.query_heads / problem.key_heads);
-    tile.fill(x, problem.key_heads, key_head, problem.size, first_key(step), end_of_keys(step));
+                                            Range keys) const {
+    tile.fill(problem.keys(x), problem.key_index(keys.start, key_head), keys.end - keys.start, problem.size);
   }
 
-  // Turns a step's products into scores, with −∞ where the query does not see the key.
-  __device__ __forceinline__ void make_scores(float (&scores)[Shape::STEP / 8][4], int step) const {
+  // Makes a step's products −∞ where the query does not see the key.
+  __device__ __forceinline__ void mask(Sums<Shape::STEP> &products, int step) const {
+    Range all = keys(step);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      int key = problem.past + min(tokens[half], problem.tokens - 1);
-      Gap gap = problem.gap(key - problem.past);
-      int start = step < shared_steps ? positions[half] - problem.window + 1 : first_own_key(key, positions[half], gap, problem.window);
-      int end = min(end_of_keys(step), key + 1) - first_key(step);
-      start -= first_key(step), gap.start -= first_key(step), gap.end -= first_key(step);
-#pragma unroll
-      for (int n = 0; n < Shape::STEP / 8; n++) {
-#pragma unroll
-        for (int i = 2 * half; i < 2 * half + 2; i++) scores[n][i] = problem.score(scores[n][i]);
-      }
-      if (start <= 0 && end >= Shape::STEP && (gap.end <= max(gap.start, 0) || gap.start >= Shape::STEP)) continue;
-#pragma unroll
-      for (int n = 0; n < Shape::STEP / 8; n++) {
-#pragma unroll
-        for (int i = 2 * half; i < 2 * half + 2; i++) {
-          int column = score_column(n, i);
-          if (column < start || column >= end || (column >= gap.start && column < gap.end)) scores[n][i] = -INFINITY;
-        }
-      }
+      int token = min(tokens[half], problem.tokens - 1);
+      int start = (step < shared_steps ? first_shared[half] : first_own[half]) - all.start;
+      int end = min(all.end, problem.past + token + 1) - all.start;
+      if (start <= 0 && end >= Shape::STEP && !problem.gaps.data) continue;
+      Range gap = problem.gap(token);
+      mask_row(products, half, bits_between(start, end) & ~bits_between(gap.start - all.start, gap.end - all.start),
+               -INFINITY);
     }
   }
 };

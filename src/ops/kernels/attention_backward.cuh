@@ -16,8 +16,10 @@ using BackwardShape = std::conditional_t<IS_F32, Tiling<SIZE, SIZE <= 128 ? 1 : 
                                                 : SIZE <= 128 ? 32
                                                               : 16>>;
 
+constexpr int BACKWARD_STAGES = stages(2);
+
 template <class Shape>
-using BackwardRows = WarpRows<Shape::SIZE, !IS_F32 && Shape::SIZE <= 64>;
+using BackwardRows = WarpRows<Shape, !IS_F32 && Shape::SIZE <= 64>;
 
 struct BackwardInputs {
   In<Element> q, k, v, dy;
@@ -28,7 +30,7 @@ struct BackwardInputs {
 template <class Shape>
 struct QueryGradientTiles {
   Tile<Shape::ROWS, Shape::SIZE> q, dy;
-  Tile<Shape::STEP, Shape::SIZE> k[Shape::STAGES], v[Shape::STAGES];
+  Tile<Shape::STEP, Shape::SIZE> k[BACKWARD_STAGES], v[BACKWARD_STAGES];
 };
 
 // Writes dQ, and δ as [query heads, tokens] for the second kernel.
@@ -38,51 +40,50 @@ INLINE void query_gradient(const Attention &problem, const BackwardInputs &in, c
   auto &tiles = shared_memory<QueryGradientTiles<Shape>>();
   QueryBlock<Shape> block(problem);
   auto fill = [&](int step, int stage) {
-    block.fill_keys(tiles.k[stage], in.k, step);
-    block.fill_keys(tiles.v[stage], in.v, step);
+    block.fill_keys(tiles.k[stage], in.k, block.keys(step));
+    block.fill_keys(tiles.v[stage], in.v, block.keys(step));
   };
   block.fill_queries(tiles.q, in.q);
   block.fill_queries(tiles.dy, in.dy);
-  fill(0, 0);
+  Pipeline<BACKWARD_STAGES>::start(block.steps, fill);
 
-  float log_sum[2], delta[2];
+  float log_sum[2], delta[2] = {};
+  with_alignment(are_aligned(problem.size, y, in.dy), [&](auto is_aligned) {
+    constexpr int UNROLL = decltype(is_aligned)() ? 2 : 1;
+#pragma unroll UNROLL
+    for (int start = 0; start < Shape::SIZE; start += 4 * VECTOR) {
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        int column = start + lane_column() * VECTOR, count = block.has_token(half) ? problem.size - column : 0;
+        size_t index = block.head_index(half) + column;
+        delta[half] += dot(load(is_aligned, y, index, count), load(is_aligned, in.dy, index, count));
+      }
+    }
+  });
 #pragma unroll
   for (int half = 0; half < 2; half++) {
-    float sum = 0.0f;
-    int size = block.tokens[half] < problem.tokens ? problem.size : 0;
-    for (int column = lane_column() * VECTOR; column < size; column += 4 * VECTOR) {
-      size_t index = block.head_index(half) + column;
-      Vector output = load(y, index, size - column), gradient = load(in.dy, index, size - column);
-#pragma unroll
-      for (int i = 0; i < VECTOR; i++) sum += output[i] * gradient[i];
-    }
-    delta[half] = lane_sum<4>(sum);
+    delta[half] = lane_sum<4>(delta[half]);
     log_sum[half] = *in.log_sums.at(block.statistic_index(half), 1);
     if (block.writes_statistic(half)) *deltas.at(block.statistic_index(half), 1) = delta[half];
   }
   wait_for_tiles();
 
-  BackwardRows<Shape> queries(tiles.q.values[Shape::warp_row()]), gradients(tiles.dy.values[Shape::warp_row()]);
-  WarpSums<Shape> result;
-  for_each_step<Shape::STAGES>(block.steps, fill, [&](int step, int stage) {
-    float scores[Shape::STEP / 8][4], dp[Shape::STEP / 8][4];
-    queries.times_transposed(tiles.k[stage], scores);
-    gradients.times_transposed(tiles.v[stage], dp);
-    block.make_scores(scores, step);
-#pragma unroll
-    for (int n = 0; n < Shape::STEP / 8; n++) {
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        scores[n][i] = problem.score_gradient(fast_exp2(scores[n][i] - log_sum[i / 2]), dp[n][i], delta[i / 2]);
-      }
-    }
-    result.add_product(scores, tiles.k[stage]);
+  BackwardRows<Shape> queries(tiles.q), gradients(tiles.dy);
+  Sums<Shape::COLUMNS> result;
+  Pipeline<BACKWARD_STAGES>::run(block.steps, fill, [&](int step, int stage) {
+    Sums<Shape::STEP> scores = queries.times_transposed(tiles.k[stage]);
+    block.mask(scores, step);
+    Sums<Shape::STEP> dp = gradients.times_transposed(tiles.v[stage]);
+    scores.each([&](int half, int, float &value) { value = fast_exp2(problem.factor() * value - log_sum[half]); });
+    dp.each([&](int half, int, float &value) { value -= delta[half]; });
+    scores.multiply(dp);
+    result.add_product(scores, tiles.k[stage], 0, Shape::warp_column());
   });
 
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     result.scale_row(half, problem.scale);
-    if (block.tokens[half] < problem.tokens) result.store_row(half, dq, block.head_index(half), problem.size);
+    store_head<Shape>(result, half, block.has_token(half), dq, block.head_index(half), problem.size);
   }
 }
 
@@ -93,7 +94,7 @@ struct KeyGradientTiles {
     Tile<Shape::STEP, Shape::SIZE> q, dy;
     float log_sums[Shape::STEP], deltas[Shape::STEP];
     int positions[Shape::STEP];
-  } stages[Shape::STAGES];
+  } stages[BACKWARD_STAGES];
 };
 
 // How the tiles of keys are dealt to blocks. The queries that see a tile may be shared out among several blocks: a
@@ -137,26 +138,32 @@ INLINE void key_gradient(const Attention &problem, const BackwardInputs &in, con
   // So is a stem from every row of its group, and those may lie further off than the window is long.
 #pragma unroll 1
   for (int key = first; problem.gaps.data && key <= last; key++) end = max(end, int(*problem.row_ends.at(key, 1)));
-  int steps_in_head = (end - first + Shape::STEP - 1) / Shape::STEP;
+  int steps_in_head = divide_up(end - first, Shape::STEP);
   auto steps_before = [&](int part) { return int(size_t(group) * steps_in_head * part / parts); };
   int skipped = steps_before(part), steps = steps_before(part + 1) - skipped;
-  auto first_query = [&](int step) { return first + (skipped + step) % steps_in_head * Shape::STEP; };
+  // The steps go through one head's queries, and then through the next head's.
+  int first_start = first + skipped % steps_in_head * Shape::STEP;
+  auto next_start = [&](int start) { return start + Shape::STEP < end ? start + Shape::STEP : first; };
 
-  auto fill = [&](int step, int stage) {
+  int filled_head = key_head * group + skipped / steps_in_head, filled_start = first_start;
+  auto fill = [&](int, int stage) {
     auto &to = tiles.stages[stage];
-    int head = key_head * group + (skipped + step) / steps_in_head, start = first_query(step);
-    to.q.fill(in.q, problem.query_heads, head, problem.size, start, end);
-    to.dy.fill(in.dy, problem.query_heads, head, problem.size, start, end);
+    size_t corner = problem.query_index(filled_start, filled_head);
+    to.q.fill(problem.queries(in.q), corner, end - filled_start, problem.size);
+    to.dy.fill(problem.queries(in.dy), corner, end - filled_start, problem.size);
     if (int column = threadIdx.x; column < Shape::STEP) {
-      int token = min(start + column, end - 1);
-      copy_async<4>(&to.log_sums[column], in.log_sums.at(size_t(head) * problem.tokens + token, 1));
-      copy_async<4>(&to.deltas[column], deltas.at(size_t(head) * problem.tokens + token, 1));
-      copy_async<4>(&to.positions[column], problem.positions.at(token, 1));
+      int token = min(filled_start + column, end - 1);
+      size_t statistic = size_t(filled_head) * problem.tokens + token;
+      copy_async<4>(&to.log_sums[column], in.log_sums.from(statistic));
+      copy_async<4>(&to.deltas[column], deltas.from(statistic));
+      copy_async<4>(&to.positions[column], problem.positions.from(token));
     }
+    filled_start = next_start(filled_start);
+    filled_head += filled_start == first;
   };
-  tiles.k.fill(in.k, problem.key_heads, key_head, problem.size, first, problem.tokens);
-  tiles.v.fill(in.v, problem.key_heads, key_head, problem.size, first, problem.tokens);
-  fill(0, 0);
+  tiles.k.fill(problem.keys(in.k), problem.key_index(first, key_head), problem.tokens - first, problem.size);
+  tiles.v.fill(problem.keys(in.v), problem.key_index(first, key_head), problem.tokens - first, problem.size);
+  Pipeline<BACKWARD_STAGES>::start(steps, fill);
 
   // The lane's two keys. Each is seen by the queries from itself up to `seen_until`, whose position is below `horizon`.
   int keys[2], seen_until[2], horizon[2];
@@ -168,55 +175,45 @@ INLINE void key_gradient(const Attention &problem, const BackwardInputs &in, con
   }
   wait_for_tiles();
 
-  BackwardRows<Shape> key_rows(tiles.k.values[Shape::warp_row()]), value_rows(tiles.v.values[Shape::warp_row()]);
-  WarpSums<Shape> key_sums, value_sums;
-  for_each_step<Shape::STAGES>(steps, fill, [&](int step, int stage) {
+  BackwardRows<Shape> key_rows(tiles.k), value_rows(tiles.v);
+  Sums<Shape::COLUMNS> key_sums, value_sums;
+  int start = first_start;
+  Pipeline<BACKWARD_STAGES>::run(steps, fill, [&](int, int stage) {
     auto &queries = tiles.stages[stage];
-    int start = first_query(step);
-    float p[Shape::STEP / 8][4], ds[Shape::STEP / 8][4];
-    key_rows.times_transposed(queries.q, p);
-#pragma unroll
-    for (int n = 0; n < Shape::STEP / 8; n++) {
-#pragma unroll
-      for (int i = 0; i < 4; i++) p[n][i] = fast_exp2(problem.score(p[n][i]) - queries.log_sums[score_column(n, i)]);
-    }
+    Sums<Shape::STEP> p = key_rows.times_transposed(queries.q);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      // Two tokens' positions are never further apart than the tokens are.
-      if (start >= keys[half] && start + Shape::STEP <= min(seen_until[half], keys[half] + problem.window)) continue;
-#pragma unroll
-      for (int n = 0; n < Shape::STEP / 8; n++) {
-#pragma unroll
-        for (int i = 2 * half; i < 2 * half + 2; i++) {
-          int column = score_column(n, i), query = start + column;
-          if (query < keys[half] || query >= seen_until[half] || queries.positions[column] >= horizon[half])
-            p[n][i] = 0.0f;
-        }
-      }
+      if (start >= keys[half] && start + Shape::STEP <= seen_until[half]) continue;
+      mask_row(p, half, bits_between(keys[half] - start, seen_until[half] - start), -INFINITY);
     }
-    value_sums.add_product(p, queries.dy);
-    value_rows.times_transposed(queries.dy, ds);
-#pragma unroll
-    for (int n = 0; n < Shape::STEP / 8; n++) {
-#pragma unroll
-      for (int i = 0; i < 4; i++)
-        ds[n][i] = problem.score_gradient(p[n][i], ds[n][i], queries.deltas[score_column(n, i)]);
+    // Two tokens' positions are never further apart than the tokens are.
+    if (min(start + Shape::STEP, end) > first + problem.window) {
+      p.each([&](int half, int column, float &value) {
+        value = queries.positions[column] < horizon[half] ? value : -INFINITY;
+      });
     }
-    key_sums.add_product(ds, queries.q);
+    Sums<Shape::STEP> ds = value_rows.times_transposed(queries.dy);
+    p.each(
+        [&](int, int column, float &value) { value = fast_exp2(problem.factor() * value - queries.log_sums[column]); });
+    value_sums.add_product(p, queries.dy, 0, Shape::warp_column());
+    ds.each([&](int, int column, float &value) { value -= queries.deltas[column]; });
+    ds.multiply(p);
+    key_sums.add_product(ds, queries.q, 0, Shape::warp_column());
+    start = next_start(start);
   });
 
 #pragma unroll
   for (int half = 0; half < 2; half++) {
-    if (keys[half] > last) continue;
-    size_t row = parts == 1 ? keys[half] : size_t(blockIdx.y) * Shape::ROWS + keys[half] - first;
-    size_t index = (row * problem.key_heads + key_head) * problem.size;
+    bool exists = keys[half] <= last;
     key_sums.scale_row(half, problem.scale);
     if (parts == 1) {
-      key_sums.store_row(half, out.dk, index, problem.size);
-      value_sums.store_row(half, out.dv, index, problem.size);
+      size_t index = problem.key_index(keys[half], key_head);
+      store_head<Shape>(key_sums, half, exists, out.dk, index, problem.size);
+      store_head<Shape>(value_sums, half, exists, out.dv, index, problem.size);
     } else {
-      key_sums.store_row(half, out.partial_dk, index, problem.size);
-      value_sums.store_row(half, out.partial_dv, index, problem.size);
+      size_t index = problem.key_index(blockIdx.y * Shape::ROWS + keys[half] - first, key_head);
+      store_head<Shape>(key_sums, half, exists, out.partial_dk, index, problem.size);
+      store_head<Shape>(value_sums, half, exists, out.partial_dv, index, problem.size);
     }
   }
 }
@@ -228,19 +225,22 @@ KERNEL(attention_dkv_sum, ROWWISE, KeyParts split, In<float> partial_dk, In<floa
   int key = blockIdx.x, tile = key / split.tile_rows, column = rowwise_column();
   if (column >= width) return;
   In<float> partials = blockIdx.z == 0 ? partial_dk : partial_dv;
-  Vector sum = {};
+  with_alignment(are_aligned(width, partials, dk, dv), [&](auto is_aligned) {
+    Vector sum = {};
 #pragma unroll 4
-  for (int part = 0; part < split.parts(tile); part++) {
-    size_t row = size_t(split.first_block(tile) + part) * split.tile_rows + key % split.tile_rows;
-    sum = add(sum, load(partials, row * width + column, width - column));
-  }
-  store(blockIdx.z == 0 ? dk : dv, size_t(key) * width + column, width - column, sum);
+    for (int part = 0; part < split.parts(tile); part++) {
+      size_t row = size_t(split.first_block(tile) + part) * split.tile_rows + key % split.tile_rows;
+      sum = add(sum, load(is_aligned, partials, row * width + column, width - column));
+    }
+    store(is_aligned, blockIdx.z == 0 ? dk : dv, size_t(key) * width + column, width - column, sum);
+  });
 }
 
 template <class Shape>
-constexpr Geometry QUERY_GRADIENT_GEOMETRY = {ATTENTION_THREADS, sizeof(QueryGradientTiles<Shape>), 1, Shape::ROWS};
+constexpr Geometry QUERY_GRADIENT_GEOMETRY = tiled<QueryGradientTiles<Shape>>(1, Shape::ROWS, 1,
+                                                                              !IS_F32 && Shape::SIZE <= 128 ? 3 : 1);
 template <class Shape>
-constexpr Geometry KEY_GRADIENT_GEOMETRY = {ATTENTION_THREADS, sizeof(KeyGradientTiles<Shape>), 1, Shape::ROWS};
+constexpr Geometry KEY_GRADIENT_GEOMETRY = tiled<KeyGradientTiles<Shape>>(1, Shape::ROWS);
 
 #define ATTENTION_BACKWARD(SIZE)                                                                                  \
   KERNEL(attention_dq_##SIZE, QUERY_GRADIENT_GEOMETRY<BackwardShape<SIZE>>, Attention problem, BackwardInputs in, \

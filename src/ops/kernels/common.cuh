@@ -16,6 +16,8 @@ struct Geometry {
   // How much of the work one block takes. "The work" in a kernel's comment is the problem's size along x, y and z, such
   // as tokens and columns. The host divides that by the tile, rounding up, to get the grid.
   unsigned tile_x = 1, tile_y = 1, tile_z = 1;
+  // How many blocks must fit on a multiprocessor, which bounds their registers. At 0 ptxas chooses, and may spill.
+  unsigned blocks = 0;
 };
 
 #define JOIN(name, type) loradeck_##name##_##type
@@ -48,6 +50,10 @@ constexpr Geometry ROWWISE = {128, 0, 1, 128 * VECTOR};
 
 // For a kernel whose work is rows, with one warp for each.
 constexpr Geometry WARPWISE = {4 * WARP, 0, 4};
+
+INLINE int warp_index() { return threadIdx.x / WARP; }
+INLINE int lane_index() { return threadIdx.x % WARP; }
+INLINE int divide_up(int count, int step) { return (count + step - 1) / step; }
 
 INLINE size_t warpwise_row() { return size_t(blockIdx.x) * WARPWISE.tile_x + threadIdx.x / WARP; }
 INLINE size_t elementwise_index() { return (size_t(blockIdx.x) * ELEMENTWISE.threads + threadIdx.x) * VECTOR; }
@@ -122,38 +128,78 @@ INLINE Floats<N> unpack(const Packed<T, N> &packed) {
   return floats;
 }
 
-INLINE bool is_aligned(const void *address, size_t bytes) { return reinterpret_cast<size_t>(address) % bytes == 0; }
+// Whether every vector of N elements is whole and aligned, in these tensors' rows of `width` elements.
+template <int N = VECTOR, class... Spans>
+INLINE bool are_aligned(size_t width, const Spans &...spans) {
+  auto is_aligned = [](auto *data) {
+    return reinterpret_cast<size_t>(data) % (N * sizeof(*data) < 16 ? N * sizeof(*data) : 16) == 0;
+  };
+  return width % N == 0 && (is_aligned(spans.data) && ...);
+}
 
-// Loads N elements that lie `stride` apart from `index` on. Only the first `count` exist, and the rest are zero.
-// `count` may be any number. Whole, aligned vectors are fast, and all others still work.
+// A value that the compiler knows.
+template <auto VALUE>
+struct Known {
+  __device__ constexpr operator decltype(VALUE)() const { return VALUE; }
+};
+
+// Calls `body(is_aligned)`, of which there is a compiled form for each answer. With no branch around them, a thread's
+// loads are issued together, and wait for the memory once.
+template <class Body>
+INLINE void with_alignment(bool is_aligned, Body body) {
+  if (is_aligned) {
+    body(Known<true>());
+  } else {
+    body(Known<false>());
+  }
+}
+
+// Loads N neighbouring elements from `index` on. Only the first `count` exist, and the rest are zero. `count` may be
+// any number, but if the vector `is_aligned`, all of it exists or none.
 template <int N = VECTOR, class Stored, int PASSES, class T = std::remove_const_t<Stored>>
-INLINE Packed<T, N> load_packed(const Span<Stored, PASSES> &span, size_t index, int count, int stride = 1) {
-  if (stride == 1 && count >= N && is_aligned(span.data + index, alignof(Packed<T, N>))) {
-    return *reinterpret_cast<const Packed<T, N> *>(span.at(index, N));
+INLINE Packed<T, N> load_packed(bool is_aligned, const Span<Stored, PASSES> &span, size_t index, int count) {
+  if (is_aligned) {
+    if (count <= 0) return {};
+    auto *address = reinterpret_cast<const Packed<T, N> *>(span.at(index, N));
+    return std::is_const_v<Stored> ? load_constant(address) : *address;
   }
   Floats<N> floats;
 #pragma unroll
-  for (int i = 0; i < N; i++) floats[i] = i < count ? float(*span.at(index + size_t(i) * stride, 1)) : 0.0f;
+  for (int i = 0; i < N; i++) floats[i] = i < count ? float(*span.at(index + i, 1)) : 0.0f;
   return pack<T>(floats);
 }
 
 // Loads as `load_packed` does, and converts to f32.
 template <int N = VECTOR, class Stored, int PASSES>
-INLINE Floats<N> load(const Span<Stored, PASSES> &span, size_t index, int count, int stride = 1) {
-  return unpack(load_packed<N>(span, index, count, stride));
+INLINE Floats<N> load(bool is_aligned, const Span<Stored, PASSES> &span, size_t index, int count) {
+  return unpack(load_packed<N>(is_aligned, span, index, count));
 }
 
-// Stores the first `count` of N values from `index` on. `count` may be any number.
+// Stores the first `count` of N elements from `index` on. `is_aligned` and `count` are as for `load_packed`.
 template <int N, class T, int PASSES>
-INLINE void store(const Span<T, PASSES> &span, size_t index, int count, const Floats<N> &floats) {
-  if (count >= N && is_aligned(span.data + index, alignof(Packed<T, N>))) {
-    *reinterpret_cast<Packed<T, N> *>(span.at(index, N)) = pack<T>(floats);
+INLINE void store(bool is_aligned, const Span<T, PASSES> &span, size_t index, int count, const Packed<T, N> &packed) {
+  if (is_aligned) {
+    if (count > 0) *reinterpret_cast<Packed<T, N> *>(span.at(index, N)) = packed;
     return;
   }
+  Floats<N> floats = unpack(packed);
 #pragma unroll
   for (int i = 0; i < N; i++) {
     if (i < count) *span.at(index + i, 1) = T(floats[i]);
   }
+}
+
+template <int N, class T, int PASSES>
+INLINE void store(bool is_aligned, const Span<T, PASSES> &span, size_t index, int count, const Floats<N> &floats) {
+  store(is_aligned, span, index, count, pack<T>(floats));
+}
+
+template <int N>
+INLINE float dot(const Floats<N> &a, const Floats<N> &b) {
+  float sum = 0.0f;
+#pragma unroll
+  for (int i = 0; i < N; i++) sum += a[i] * b[i];
+  return sum;
 }
 
 INLINE Vector add(Vector a, const Vector &b) {
@@ -162,9 +208,15 @@ INLINE Vector add(Vector a, const Vector &b) {
   return a;
 }
 
+// The value that another lane has. The whole warp must call it.
+template <class T>
+INLINE T from_lane(int lane, T value) {
+  return __shfl_sync(ALL_LANES, value, lane);
+}
+
 // Each lane gets the sum over its aligned group of `LANES` lanes. The whole warp must call it.
-template <int LANES = WARP>
-INLINE float lane_sum(float value) {
+template <int LANES = WARP, class T>
+INLINE T lane_sum(T value) {
 #pragma unroll
   for (int distance = LANES / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
   return value;

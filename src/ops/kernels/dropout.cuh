@@ -26,16 +26,16 @@ struct Mask {
 
   __device__ bool drops() const { return table.data != nullptr; }
 
-  // Where a token's mask begins in the table.
+  // Where a token's mask begins in the table. It costs a hash, so a warp's lanes should each ask for another token.
   __device__ int offset(int token) const {
     const uint32_t *words = token_keys.at(2 * size_t(token), 2);
     return key_with(place, words[0] | uint64_t(words[1]) << 32) % MASK_WINDOWS;
   }
 
   // The table's 32 bits from `index` on, the first of them lowest.
-  __device__ uint32_t bits(int index) const {
-    const uint32_t *words = table.at(index / 32, 2);
-    return __funnelshift_r(words[0], words[1], index % 32);
+  __device__ uint32_t bits(uint32_t index) const {
+    const uint32_t *words = table.from_row(index / 32, 1).at(0, 2);
+    return __funnelshift_r(load_constant(words), load_constant(words + 1), index);
   }
 };
 
@@ -44,11 +44,13 @@ template <class T>
 INLINE void apply_mask(Packed<T, VECTOR> &x, uint32_t bits) {
 #pragma unroll
   for (int i = 0; i < VECTOR / 2; i++) {
-    bool keeps_first = bits >> 2 * i & 1, keeps_second = bits >> 2 * i & 2;
-    if constexpr (sizeof(T) == 2)
-      x.pairs[i] &= (keeps_first ? 0xffffu : 0u) | (keeps_second ? 0xffff0000u : 0u);
-    else
-      x.pairs[i] = {keeps_first ? x.pairs[i].x : 0.0f, keeps_second ? x.pairs[i].y : 0.0f};
+    if constexpr (sizeof(T) == 2) {
+      // A second copy of the bits puts a pair's two in the two halves of a word.
+      uint32_t twice = (bits & 0xff) * 0x8001;
+      x.pairs[i] &= (twice >> 2 * i & 0x10001) * 0xffff;
+    } else {
+      x.pairs[i] = {bits >> 2 * i & 1 ? x.pairs[i].x : 0.0f, bits >> 2 * i & 2 ? x.pairs[i].y : 0.0f};
+    }
   }
 }
 
@@ -71,10 +73,11 @@ KERNEL(dropout, ROWWISE, In<Element> x, Out<Element> y, Mask mask, int width, fl
   int token = blockIdx.x, column = rowwise_column();
   if (column >= width) return;
   size_t index = size_t(token) * width + column;
-  auto kept = load_packed(x, index, width - column);
+  bool is_aligned = are_aligned(width, x, y);
+  auto kept = load_packed(is_aligned, x, index, width - column);
   apply_mask(kept, mask.bits(mask.offset(token) + column));
   Vector values = unpack(kept);
 #pragma unroll
   for (int i = 0; i < VECTOR; i++) values[i] *= factor;
-  store(y, index, width - column, values);
+  store(is_aligned, y, index, width - column, values);
 }

@@ -15,7 +15,6 @@
 // The most warps in a block that calls `mma` in f32.
 constexpr int F32_WARPS = 4;
 
-INLINE int warp_index() { return threadIdx.x / WARP; }
 // g and t of the layout above.
 INLINE int lane_row() { return threadIdx.x % WARP / 4; }
 INLINE int lane_column() { return threadIdx.x % 4; }
@@ -47,22 +46,52 @@ INLINE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
   __syncwarp();
 }
 
+// C[16, 8] += A[16, 32] · B[32, 8], for operands that have come straight from global memory. The order of a product's
+// terms is free, so a lane gives the same eight neighbours of its two rows of A and of its column of B.
+INLINE void mma_vectors(float (&c)[4], const Packed<Element, VECTOR> &upper, const Packed<Element, VECTOR> &lower,
+                        const Packed<Element, VECTOR> &column) {
+#pragma unroll
+  for (int k = 0; k < 4; k += 2) {
+    Pair a[4] = {upper.pairs[k], lower.pairs[k], upper.pairs[k + 1], lower.pairs[k + 1]};
+    mma(c, a, column.pairs[k], column.pairs[k + 1]);
+  }
+}
+
+// Adds up, in a fixed order, the sums that each of a block's warps holds for the same tiles.
+template <int WARPS, int TILES>
+struct WarpPartials {
+  float values[WARPS][4 * TILES][WARP];
+
+  // Calls `finish(tile, row, column, sum)` once for each element of each 16 × 8 tile.
+  template <class Finish>
+  __device__ __forceinline__ void reduce(const float (&sums)[TILES][4], Finish finish) {
+#pragma unroll
+    for (int i = 0; i < 4 * TILES; i++) values[warp_index()][i][lane_index()] = sums[i / 4][i % 4];
+    __syncthreads();
+    for (int i = warp_index(); i < 4 * TILES; i += WARPS) {
+      float sum = 0.0f;
+#pragma unroll
+      for (int warp = 0; warp < WARPS; warp++) sum += values[warp][i][lane_index()];
+      finish(i / 4, lane_row() + i % 4 / 2 * 8, 2 * lane_column() + i % 2, sum);
+    }
+  }
+};
+
 // Loads the 16 × 16 block of shared memory that begins at `corner`, whose rows are `STRIDE` elements apart.
 //
-// The result is the block as an operand A. If its rows are columns of B, pairs 0 and 2 are the first eight of those,
-// and pairs 1 and 3 the others. If `TRANSPOSED`, its rows are rows of B: pairs 0 and 1 are the first eight columns,
-// and pairs 2 and 3 the others.
-template <bool TRANSPOSED, int STRIDE, class T>
+// A lane gets a pair from each 8 × 8 quarter, or if `TRANSPOSED` from its transpose. The quarters come down the left
+// half and then the right, or `BY_ROWS` along the upper half and then the lower. An operand must have its pairs in
+// neighbouring registers, so any other order would cost a move for each.
+template <bool TRANSPOSED, bool BY_ROWS, int STRIDE, class T>
 INLINE void load_block(PairOf<T> (&pairs)[4], const T *corner) {
+  auto quarter = [&](int i) { return corner + (BY_ROWS ? i / 2 : i % 2) * 8 * STRIDE + (BY_ROWS ? i % 2 : i / 2) * 8; };
   if constexpr (sizeof(T) == 2) {
-    int lane = threadIdx.x % WARP;
-    load_matrices<TRANSPOSED>(pairs, corner + lane % 16 * STRIDE + lane / 16 * 8);
+    load_matrices<TRANSPOSED>(pairs, quarter(threadIdx.x % WARP / 8) + threadIdx.x % 8 * STRIDE);
   } else {
     int g = lane_row(), t = lane_column();
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      const T *matrix = corner + i % 2 * 8 * STRIDE + i / 2 * 8;
-      const T *first = TRANSPOSED ? matrix + 2 * t * STRIDE + g : matrix + g * STRIDE + 2 * t;
+      const T *first = TRANSPOSED ? quarter(i) + 2 * t * STRIDE + g : quarter(i) + g * STRIDE + 2 * t;
       pairs[i] = {first[0], first[TRANSPOSED ? STRIDE : 1]};
     }
   }

@@ -6,8 +6,8 @@
 constexpr Geometry ROPE_GEOMETRY = {128, 0, 1, 128};
 
 // cos and sin are [tokens, frequencies]. The work is tokens in x and frequencies in y.
-KERNEL(rope_angles, ROPE_GEOMETRY, In<uint32_t> positions, In<float> frequencies, Out<float> cos,
-       Out<float> sin, float amplitude) {
+KERNEL(rope_angles, ROPE_GEOMETRY, In<uint32_t> positions, In<float> frequencies, Out<float> cos, Out<float> sin,
+       float amplitude) {
   size_t i = blockIdx.y * ROPE_GEOMETRY.threads + threadIdx.x, index = blockIdx.x * frequencies.size + i;
   if (i >= frequencies.size) return;
   // The product is rounded to f32, as transformers rounds it.
@@ -28,16 +28,23 @@ KERNEL(rope, ROPE_GEOMETRY, In<Element> q, In<Element> k, Out<Element> turned_q,
   size_t index = (is_query ? token * query_heads + head : token * key_heads + head - query_heads) * size + column;
   In<Element> x = is_query ? q : k;
   Out<Element> y = is_query ? turned_q : turned_k;
-  Vector c = load(cos, token * half + column, count), s = load(sin, token * half + column, count);
-  Vector x1 = load(x, index, count), x2 = load(x, index + half, count), y1, y2;
+  bool is_whole = size % VECTOR == 0 && are_aligned(half, q, k, turned_q, turned_k, cos, sin);
+  with_alignment(is_whole, [&](auto is_aligned) {
+    Vector c = load(is_aligned, cos, token * half + column, count);
+    Vector s = load(is_aligned, sin, token * half + column, count);
+    Vector x1 = load(is_aligned, x, index, count);
+    Vector x2 = load(is_aligned, x, index + half, count);
+    Vector y1, y2;
 #pragma unroll
-  for (int i = 0; i < VECTOR; i++) {
-    y1[i] = x1[i] * c[i] - x2[i] * direction * s[i];
-    y2[i] = x2[i] * c[i] + x1[i] * direction * s[i];
-  }
-  store(y, index, count, y1);
-  store(y, index + half, count, y2);
-  for (int further = 2 * half; column + further < size; further += vectors * VECTOR) {
-    store(y, index + further, size - column - further, load(x, index + further, size - column - further));
-  }
+    for (int i = 0; i < VECTOR; i++) {
+      y1[i] = x1[i] * c[i] - x2[i] * direction * s[i];
+      y2[i] = x2[i] * c[i] + x1[i] * direction * s[i];
+    }
+    store(is_aligned, y, index, count, y1);
+    store(is_aligned, y, index + half, count, y2);
+    for (int further = 2 * half; column + further < size; further += vectors * VECTOR) {
+      int left = size - column - further;
+      store(is_aligned, y, index + further, left, load_packed(is_aligned, x, index + further, left));
+    }
+  });
 }

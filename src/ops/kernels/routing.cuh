@@ -15,7 +15,9 @@ struct Router {
   __device__ float scale(int expert) const { return scales.data ? *scales.at(expert, 1) : 1.0f; }
 
   // e^(logit − largest)
-  __device__ float term(size_t token, int expert, float largest) const { return fast_exp2(LOG2_E * (logit(token, expert) - largest)); }
+  __device__ float term(size_t token, int expert, float largest) const {
+    return fast_exp2(LOG2_E * (logit(token, expert) - largest));
+  }
 
   // The sum of the terms of all the experts. The whole warp must call it.
   __device__ float total(size_t token, float largest) const {
@@ -54,28 +56,64 @@ KERNEL(top_k, WARPWISE, Router router, Out<uint32_t> choices, Out<float> weights
   }
 }
 
-constexpr Geometry SORT_GEOMETRY = {128, 2 * 128 * sizeof(int)};
+constexpr int SORT_WARPS = 16, SORT_LOADS = 8;
 
-// A block takes one expert, and each of its threads a run of the choices. The work is experts.
-KERNEL(sort_by_expert, SORT_GEOMETRY, In<uint32_t> choices, In<float> weights, Out<uint32_t> offsets, Out<uint32_t> rows,
-       Out<uint32_t> starts, Out<uint32_t> places, Out<Element> sorted_weights, int count) {
-  constexpr int THREADS = SORT_GEOMETRY.threads;
-  auto &counts = shared_memory<int[2][THREADS]>();
-  uint32_t expert = blockIdx.x;
-  size_t run = (choices.size + THREADS - 1) / THREADS, first = threadIdx.x * run;
-  size_t end = first + run < choices.size ? first + run : choices.size;
-  int lower = 0, own = 0;
-  for (size_t at = first; at < end; at++) lower += *choices.at(at, 1) < expert, own += *choices.at(at, 1) == expert;
-  counts[0][threadIdx.x] = lower, counts[1][threadIdx.x] = own;
-  __syncthreads();
-  int slot = 0;
-  for (int thread = 0; thread < THREADS; thread++) slot += counts[0][thread] + (thread < int(threadIdx.x) ? counts[1][thread] : 0);
-  if (threadIdx.x == 0) *offsets.at(expert, 1) = slot;
-  for (size_t at = first; at < end; at++) {
-    if (*choices.at(at, 1) != expert) continue;
-    *rows.at(slot, 1) = at / count, *sorted_weights.at(slot, 1) = Element(*weights.at(at, 1));
-    *places.at(at, 1) = slot++;
+// For each warp's run of the choices: how many are of a lower expert, and how many of the block's.
+struct SortCounts {
+  int lower[SORT_WARPS], own[SORT_WARPS];
+};
+
+constexpr Geometry SORT_GEOMETRY = {SORT_WARPS * WARP, sizeof(SortCounts)};
+
+// Calls `visit(at, choice)` for the warp's run of the choices, 32 neighbours at a time. Past the end, a choice is no
+// expert.
+template <class Visit>
+INLINE void each_choice(const In<uint32_t> &choices, Visit visit) {
+  constexpr int STEP = SORT_LOADS * WARP;
+  int size = choices.size, run = divide_up(size, SORT_WARPS * STEP) * STEP;
+#pragma unroll 1
+  for (int start = warp_index() * run; start < min(size, (warp_index() + 1) * run); start += STEP) {
+    int first = start + lane_index();
+    uint32_t loaded[SORT_LOADS];
+#pragma unroll
+    for (int i = 0; i < SORT_LOADS; i++) loaded[i] = first + i * WARP < size ? *choices.at(first + i * WARP, 1) : ~0u;
+#pragma unroll
+    for (int i = 0; i < SORT_LOADS; i++) visit(first + i * WARP, loaded[i]);
   }
+}
+
+// A block takes one expert. The work is experts.
+KERNEL(sort_by_expert, SORT_GEOMETRY, In<uint32_t> choices, In<float> weights, Out<uint32_t> offsets,
+       Out<uint32_t> rows, Out<uint32_t> starts, Out<uint32_t> places, Out<Element> sorted_weights, int count) {
+  constexpr int THREADS = SORT_GEOMETRY.threads;
+  auto &counts = shared_memory<SortCounts>();
+  uint32_t expert = blockIdx.x;
+  int lower = 0, own = 0;
+  each_choice(choices, [&](int, uint32_t choice) {
+    lower += choice < expert;
+    own += choice == expert;
+  });
+  lower = lane_sum(lower);
+  own = lane_sum(own);
+  if (lane_index() == 0) {
+    counts.lower[warp_index()] = lower;
+    counts.own[warp_index()] = own;
+  }
+  __syncthreads();
+
+  int next_slot = 0;
+  for (int warp = 0; warp < SORT_WARPS; warp++)
+    next_slot += counts.lower[warp] + (warp < warp_index() ? counts.own[warp] : 0);
+  if (threadIdx.x == 0) *offsets.at(expert, 1) = next_slot;
+  each_choice(choices, [&](int at, uint32_t choice) {
+    uint32_t lanes = __ballot_sync(ALL_LANES, choice == expert);
+    int slot = next_slot + __popc(lanes & ((1u << lane_index()) - 1));
+    next_slot += __popc(lanes);
+    if (choice != expert) return;
+    *rows.at(slot, 1) = at / count;
+    *sorted_weights.at(slot, 1) = Element(load_constant(weights.at(at, 1)));
+    *places.at(at, 1) = slot;
+  });
   if (expert > 0) return;
   for (size_t token = threadIdx.x; token < starts.size; token += THREADS) *starts.at(token, 1) = token * count;
   if (threadIdx.x == 0) *offsets.at(offsets.size - 1, 1) = choices.size;
@@ -86,7 +124,8 @@ KERNEL(top_k_backward, WARPWISE, Router router, In<uint32_t> choices, In<uint32_
        Out<Element> d_logits) {
   size_t token = warpwise_row();
   if (token >= size_t(router.tokens)) return;
-  const uint32_t *chosen = choices.at(token * router.count, router.count), *slots = places.at(token * router.count, router.count);
+  const uint32_t *chosen = choices.at(token * router.count, router.count),
+                 *slots = places.at(token * router.count, router.count);
   auto gradient = [&](int round) { return float(*dy.at(slots[round], 1)) * router.scale(chosen[round]); };
   float largest = router.logit(token, chosen[0]), sum = 0.0f, mean = 0.0f;
   for (int round = 0; round < router.count; round++) {

@@ -1,123 +1,101 @@
-// What the forward and backward kernels of the scan share. scan.rs has the formulas, and the names here follow them.
+// What the scan's kernels share. scan.rs has the formulas, and the names here follow them.
 //
-// The columns of a head's state never mix, so a block takes a slice of them, for one head and one segment of the batch.
-// It keeps that slice in shared memory, in f32, and goes through the segment's chunks in turn. Each level of the batch's
-// tree, which packing.rs describes, has a launch of its own: the prefix, its children, and the rows of stems. The work
-// is a head's value size in x, value heads in y, and segments in z.
+// Only the state's recurrence is serial. All else is computed for every chunk and head at once:
+//
+//   scan_scores      in parallel   the decays, M, and the delta rule's solve
+//   scan             in turn       the states, and from each its chunk's output
+//   scan_backward    in turn       the states' gradients, and W
+//   scan_gradients   in parallel   the gradients of the inputs
+//
+// The solve gives H = (I + N·β)⁻¹·N, with which both directions need only products:
+//
+//   Z = V − γ·K·S₀     R = Z − H·β·Z          X = Mᵀ·dY + T     W = X − Hᵀ·β·X
 #pragma once
-#include "warp_tile.cuh"
+#include "tile.cuh"
 
-// fused/scan.rs has these three too.
-constexpr int CHUNK = 32, SLICE = 32, MAX_KEY_SIZE = 128;
-constexpr int SCAN_THREADS = F32_WARPS * WARP;
-static_assert(CHUNK == SLICE && MAX_KEY_SIZE <= SCAN_THREADS);
+// fused/scan.rs has these two too.
+constexpr int CHUNK = 32, MAX_KEY_SIZE = 128;
+static_assert(CHUNK == WARP);
 
-// The padding puts the same column of neighbouring rows in different banks.
-template <int ROWS>
-using ScanMatrix = float[ROWS][SLICE + 1];
+// Some neighbouring tokens of one segment. Beyond its `size`, all the inputs count as zeros, which change nothing.
+struct Chunk {
+  // Its number among the batch's chunks. Some numbers have no tokens.
+  int place;
+  int first, size;
+};
+
+// A chunk's figures for each token. G is in units of log 2.
+struct alignas(16) Figures {
+  float sums[CHUNK], gamma[CHUNK], e[CHUNK], beta[CHUNK];
+
+  // Γ between token i and an earlier or the same token j.
+  __device__ float decay(int i, int j) const { return fast_exp2(sums[i] - sums[j]); }
+
+  // Starts to copy the figures of this number. The whole block must call it.
+  __device__ __forceinline__ void fill(const In<float> &all, size_t number) {
+    if (threadIdx.x < CHUNK)
+      copy_async<16>(reinterpret_cast<float4 *>(this) + threadIdx.x, all.from((number * CHUNK + threadIdx.x) * 4));
+  }
+};
+
+// What `scan_scores` has made for each chunk and value head: M with H below it, and the `Figures`.
+struct ChunkScores {
+  In<Element> matrices;
+  In<float> figures;
+};
 
 struct Scan {
   In<Element> q, k, v;
   // The skip may be absent.
   In<float> g, beta, skip;
+  // The segments of the batch's tree, as in `TokenIndices` in packing.rs.
   In<uint32_t> bounds, parents;
-  int key_heads, value_heads, key_size, value_size, is_delta_rule, level;
+  int key_heads, value_heads, key_size, value_size, is_delta_rule;
 
-  __device__ int segment() const { return (level > 0) + blockIdx.z; }
-  __device__ int parent() const { return level == 0 ? 0 : *parents.at(segment(), 1); }
-  __device__ bool is_in_level() const { return (parent() > 0) == (level == 2); }
-  __device__ bool is_parent_of(int other) const { return other < int(parents.size) && int(*parents.at(other, 1)) == segment(); }
-  __device__ int start() const { return *bounds.at(segment(), 1); }
-  __device__ int end() const { return *bounds.at(segment() + 1, 1); }
-  __device__ int readers() const { return is_delta_rule ? 2 * CHUNK : CHUNK; }
-  __device__ float skip_factor() const { return skip.data ? *skip.at(blockIdx.y, 1) : 0.0f; }
-
-  // Whether the head has this column of the slice.
-  __device__ bool has_column(int column) const { return int(blockIdx.x) * SLICE + column < value_size; }
-  // Where a token's column of the slice is, in a tensor that is shaped like v.
-  __device__ size_t value_index(int token, int column) const {
-    return (size_t(token) * value_heads + blockIdx.y) * value_size + blockIdx.x * SLICE + column;
+  __device__ int segments() const { return parents.size; }
+  __device__ int chunks(int segment) const {
+    return divide_up(*bounds.at(segment + 1, 1) - *bounds.at(segment, 1), CHUNK);
   }
 
-  // Where an element of the slice is, in a tensor of [states, value heads, key size, value size].
-  __device__ size_t state_index(int state, int row, int column) const {
-    return ((size_t(state) * value_heads + blockIdx.y) * key_size + row) * value_size + blockIdx.x * SLICE + column;
-  }
-  // The place of a chunk's S₀ among those that are saved. This leaves each segment enough, and needs no running sum.
-  __device__ int saved_state(int first_token) const { return first_token / CHUNK + segment(); }
-
-  __device__ float read_state(const In<float> &states, int state, int row, int column) const {
-    return states.data && row < key_size && has_column(column) ? *states.at(state_index(state, row, column), 1) : 0.0f;
+  // A segment's first chunk. Its place leaves each segment enough, and needs no running sum.
+  __device__ Chunk first_chunk(int segment) const {
+    int start = *bounds.at(segment, 1);
+    return {start / CHUNK + segment, start, int(*bounds.at(segment + 1, 1)) - start};
   }
 
-  __device__ void write_state(const ScanMatrix<MAX_KEY_SIZE> &from, const Out<float> &states, int state) const {
-    if (!states.data || !has_column(threadIdx.x % SLICE)) return;
-    for (int row = threadIdx.x / SLICE; row < key_size; row += SCAN_THREADS / SLICE) {
-      *states.at(state_index(state, row, threadIdx.x % SLICE), 1) = from[row][threadIdx.x % SLICE];
-    }
-  }
-};
-
-// One chunk's terms. Beyond the segment's end, all the inputs are zeros, which change nothing.
-struct Chunk {
-  // Q, with K below it.
-  Element x[2 * CHUNK][MAX_KEY_SIZE + 8];
-  // `reads` is γ·X·S₀.
-  ScanMatrix<2 * CHUNK> scores, reads;
-  ScanMatrix<CHUNK> r;
-  // G is in units of log 2.
-  float sums[CHUNK], beta[CHUNK], gamma[CHUNK], e[CHUNK];
-
-  __device__ float reader(int i, int k) const { return float(x[i][k]); }
-  __device__ float key(int j, int k) const { return float(x[CHUNK + j][k]); }
-  __device__ float u(int j, int column) const { return beta[j] * r[j][column]; }
-
-  // Γ between a reader and a key, or 0 outside the scores' triangles.
-  __device__ float decay(int reader, int j) const {
-    return j < reader % CHUNK + (reader < CHUNK) ? fast_exp2(sums[reader % CHUNK] - sums[j]) : 0.0f;
+  INLINE Chunk later_chunk(const Chunk &first, int distance) {
+    return {first.place + distance, first.first + distance * CHUNK, min(CHUNK, first.size - distance * CHUNK)};
   }
 
-  // Fills in the chunk that begins at the token `first`, whose S₀ is `state(row, column)`. It begins and ends with a barrier.
-  template <class State>
-  __device__ __forceinline__ void prepare(const Scan &scan, int first, State state) {
-    int size = min(CHUNK, scan.end() - first), key_head = blockIdx.y / (scan.value_heads / scan.key_heads);
-    __syncthreads();
-#pragma unroll 1
-    for (int at = threadIdx.x; at < 2 * CHUNK * MAX_KEY_SIZE / VECTOR; at += SCAN_THREADS) {
-      int row = at / (MAX_KEY_SIZE / VECTOR), column = at % (MAX_KEY_SIZE / VECTOR) * VECTOR;
-      size_t index = (size_t(first + row % CHUNK) * scan.key_heads + key_head) * scan.key_size + column;
-      In<Element> from = row < CHUNK ? scan.q : scan.k;
-      *reinterpret_cast<Packed<Element, VECTOR> *>(&x[row][column]) =
-          load_packed(from, index, row % CHUNK < size ? scan.key_size - column : 0);
+  __device__ Chunk chunk_at(int place) const {
+    int segment = 0;
+    for (int after = segments(); after - segment > 1;) {
+      int middle = (segment + after) / 2;
+      (first_chunk(middle).place <= place ? segment : after) = middle;
     }
-    for (int i = threadIdx.x / SLICE, column = threadIdx.x % SLICE; i < CHUNK; i += SCAN_THREADS / SLICE) {
-      r[i][column] = i < size && scan.has_column(column) ? float(*scan.v.at(scan.value_index(first + i, column), 1)) : 0.0f;
-    }
-    if (int i = threadIdx.x; i < CHUNK) {
-      auto figure = [&](const In<float> &all, int j) { return *all.at(size_t(first + j) * scan.value_heads + blockIdx.y, 1); };
-      float up_to = 0.0f, after = 0.0f;
-#pragma unroll 1
-      for (int j = 0; j < size; j++) (j <= i ? up_to : after) += figure(scan.g, j);
-      sums[i] = LOG2_E * up_to, gamma[i] = fast_exp2(LOG2_E * up_to), e[i] = fast_exp2(LOG2_E * after);
-      beta[i] = i < size ? figure(scan.beta, i) : 0.0f;
-    }
-    __syncthreads();
-    auto readers = [&](int i, int k) { return reader(i, k); };
-    for_each_tile(scan.readers(), CHUNK, [&](WarpTile &tile) {
-      WarpTile of_state = tile;
-      tile.add(scan.key_size, readers, [&](int k, int j) { return key(j, k); });
-      tile.each([&](int i, int j, float sum) { scores[i][j] = sum * decay(i, j); });
-      of_state.add(scan.key_size, readers, state);
-      of_state.each([&](int i, int column, float sum) { reads[i][column] = sum * gamma[i % CHUNK]; });
-    });
-    __syncthreads();
-    if (int column = threadIdx.x; scan.is_delta_rule && column < SLICE) {
-      for (int i = 0; i < size; i++) {
-        float rest = r[i][column] - reads[CHUNK + i][column];
-        for (int j = 0; j < i; j++) rest -= scores[CHUNK + i][j] * u(j, column);
-        r[i][column] = rest;
-      }
-    }
-    __syncthreads();
+    Chunk first = first_chunk(segment);
+    return later_chunk(first, place - first.place);
+  }
+
+  __device__ float skip_factor(int head) const { return skip.data ? *skip.at(head, 1) : 0.0f; }
+
+  // Where a token's part begins for a value head: in q and k, and in a tensor that is shaped like v.
+  __device__ size_t key_index(uint32_t token, uint32_t head) const {
+    return size_t(token) * uint32_t(key_heads * key_size) + head / (value_heads / key_heads) * key_size;
+  }
+  __device__ size_t value_index(uint32_t token, uint32_t head) const {
+    return size_t(token) * uint32_t(value_heads * value_size) + head * value_size;
+  }
+
+  __device__ Source keys(const In<Element> &x) const { return Source::of(x, key_size, key_heads); }
+  __device__ Source values(const In<Element> &x) const { return Source::of(x, value_size, value_heads); }
+
+  // The number of a chunk's scores, figures and saved state.
+  __device__ size_t number(const Chunk &chunk, int head) const { return uint32_t(chunk.place * value_heads + head); }
+
+  // A saved state is transposed, and its rows are padded to whole vectors.
+  __device__ int saved_width() const { return divide_up(key_size, VECTOR) * VECTOR; }
+  __device__ size_t saved_index(const Chunk &chunk, int head, int value_column) const {
+    return number(chunk, head) * uint32_t(value_size * saved_width()) + uint32_t(value_column * saved_width());
   }
 };

@@ -12,7 +12,7 @@ use crate::{
     attention::AttentionOutput,
     composed,
     direction::Direction,
-    experts::{ExpertLayout, GroupedMatmul},
+    experts::{ExpertLayout, ExpertOutput, ExpertProduct, GroupedMatmul},
     lora::{LoraExpansion, LoraGradient, LoraProjection},
 };
 
@@ -207,6 +207,46 @@ pub trait Backend: Send + Sync {
         composed::experts::gradient(dy, x, routing, layout)
     }
 
+    /// The experts' linear layer with its adapters, added to `accumulator` if that is given.
+    fn expert_product(
+        &self,
+        job: &ExpertProduct,
+        routing: &Routing,
+        accumulator: Option<Tensor>,
+    ) -> Result<ExpertOutput> {
+        let mut y = accumulator;
+        if let Some(weights) = job.weights {
+            y = Some(self.grouped_matmul(&job.base(weights), routing, y)?);
+        }
+        let mut projected = Vec::new();
+        for term in &job.terms {
+            let factors = [term.a.into(), term.b.into()];
+            let mut first = GroupedMatmul { bias: None, ..job.base(&factors[0]) };
+            let mut second = GroupedMatmul { weights: &factors[1], layout: ExpertLayout::Interleaved, ..first };
+            if job.direction == Direction::Backward {
+                std::mem::swap(&mut first, &mut second);
+            }
+            let u = self.grouped_matmul(&GroupedMatmul { scale: term.scale, ..first }, routing, None)?;
+            if y.is_some() {
+                y = Some(self.grouped_matmul(&GroupedMatmul { x: &u, ..second }, routing, y)?);
+            }
+            projected.push(u);
+        }
+        Ok(ExpertOutput { y, projected })
+    }
+
+    /// Adds a [`Self::grouped_gradient`] to `sum` in place. It is that of an adapter's A if stacked, and otherwise of its B.
+    fn add_grouped_gradient(
+        &self,
+        sum: &Tensor,
+        dy: &Tensor,
+        x: &Tensor,
+        routing: &Routing,
+        layout: ExpertLayout,
+    ) -> Result<()> {
+        self.accumulate(sum, &self.grouped_gradient(dy, x, routing, layout)?)
+    }
+
     /// `factor · a ⊙ b`, where `b` is absent, has the shape of `a: [rows, width]`, or is `[rows, 1]`.
     fn multiply(&self, a: &Tensor, b: Option<&Tensor>, factor: f32) -> Result<Tensor> {
         composed::gating::multiply(a, b, factor)
@@ -251,6 +291,11 @@ pub trait Backend: Send + Sync {
     /// the gradient of `weight · Σ loss` by the logits, which it may write over them.
     fn cross_entropy(&self, logits: Tensor, targets: &Tensor, weight: Option<f32>) -> Result<(Tensor, Option<Tensor>)> {
         composed::cross_entropy(&logits, targets, weight)
+    }
+
+    /// Σx² of each row of a matrix, as `[rows]` in f32.
+    fn squared_row_norms(&self, matrix: &Matrix) -> Result<Tensor> {
+        matrix.squared_row_norms()
     }
 
     /// Σx of an f32 tensor, as a tensor of one element.

@@ -35,6 +35,10 @@ impl Routing {
         self.offsets.elem_count() - 1
     }
 
+    pub fn slots(&self) -> usize {
+        self.choices.elem_count()
+    }
+
     /// Each expert's slots. On a GPU this waits for the card.
     pub fn slots_on_host(&self) -> Result<Vec<Range<usize>>> {
         let starts: Vec<_> =
@@ -79,4 +83,39 @@ impl GroupedMatmul<'_> {
         }
         Ok(((rows, columns), width))
     }
+}
+
+/// A low-rank term on experts, with A as `[experts · rank, in]` and B as `[out, rank · experts]`, contiguous and in f32.
+pub struct ExpertTerm<'a> {
+    pub a: &'a Tensor,
+    pub b: &'a Tensor,
+    pub scale: f32,
+}
+
+/// The experts' linear layer with its adapters: `x·Wₑᵀ + biasₑ + Σ u·Bₑᵀ` with `u = scale · x·Aₑᵀ` for each slot and its
+/// expert e, or backward `x·Wₑ + Σ u·Aₑ` with `u = scale · x·Bₑ`.
+pub struct ExpertProduct<'a> {
+    /// `[slots, in]`, or backward `[slots, out]`.
+    pub x: &'a Tensor,
+    /// `[experts · out, in]`. Without them there is no bias either.
+    pub weights: Option<&'a Matrix>,
+    /// `[experts, out]` in f32.
+    pub bias: Option<&'a Tensor>,
+    pub terms: Vec<ExpertTerm<'a>>,
+    pub direction: Direction,
+}
+
+impl ExpertProduct<'_> {
+    /// The product with the weights alone.
+    pub(crate) fn base<'a>(&'a self, weights: &'a Matrix) -> GroupedMatmul<'a> {
+        let Self { x, bias, direction, .. } = *self;
+        GroupedMatmul { x, weights, layout: ExpertLayout::Stacked, direction, bias, scale: 1.0 }
+    }
+}
+
+pub struct ExpertOutput {
+    /// It is computed only if there were weights or an accumulator for the terms to be added to.
+    pub y: Option<Tensor>,
+    /// Each term's u, as `[slots, rank]`.
+    pub projected: Vec<Tensor>,
 }

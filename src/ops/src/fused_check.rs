@@ -1,6 +1,7 @@
 //! The check that a fused kernel must pass on a card before it is used there.
 //!
-//! Each kernel runs by itself on small, awkward shapes, and is compared with the composed form in f32 on the same card.
+//! Each kernel runs by itself on small, awkward shapes, and is compared with the composed form in f32 on the CPU.
+//! On the card, that form would first wait many seconds for the driver to compile candle's kernels.
 //! The backend then uses the kernels that agreed, and the composed form of the others.
 
 use std::{path::Path, sync::Arc};
@@ -13,10 +14,10 @@ use crate::{
 };
 
 impl Verdict {
-    /// Compares one kernel of a `candidate` with the composed form on the same device. An error is one that says
+    /// Compares one kernel of a `candidate` with the composed form on the CPU. An error is one that says
     /// nothing about the candidate: the memory is full, or the composed form itself fails.
     pub fn of(kernel: Kernel, candidate: &Compute) -> Result<Self> {
-        let expected = agreement::run(kernel, &Compute::composed(&candidate.device, DType::F32), 0)?;
+        let expected = agreement::run(kernel, &Compute::composed(&Device::Cpu, DType::F32), 0)?;
         Ok(match agreement::run(kernel, candidate, 0) {
             Ok(found) => {
                 let difference = agreement::differences(&expected, &found).map(|(_, gap)| gap).fold(0.0, f32::max);

@@ -32,6 +32,9 @@ impl Trainer {
         for notice in std::mem::take(&mut self.notices) {
             self.notice(notice, supervisor);
         }
+        if let Some(warning) = self.train_state.all_reduce.warning.take() {
+            self.warn(warning, supervisor);
+        }
         supervisor.on_event(TrainEvent::Config(self.experiment.clone().into(), self.schedule()));
         Ok(self.train_state.job.model.compute()?.keep_memory(true)?)
     }

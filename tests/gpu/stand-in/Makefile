@@ -24,6 +24,7 @@ MODULES := $(patsubst %,$(OUT)/%.so,bf16 f16 f32)
 $(OUT)/libcuda.so.1: $(OBJECTS) $(MODULES)
 	g++ -shared -Wl,-Bsymbolic $(OBJECTS) -Wl,--no-as-needed $(MODULES) -o $@
 	ln -sf libcuda.so.1 $(OUT)/libnvidia-ml.so.1
+	ln -sf libcuda.so.1 $(OUT)/libnccl.so.2
 
 $(OUT)/%.o: %.cpp launch.h kernel.h
 	mkdir -p $(@D)

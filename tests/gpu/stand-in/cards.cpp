@@ -1,4 +1,7 @@
 // The cards, as CUDA and NVML describe them, and the calls that have nothing to do on a CPU.
+#include <cuda_runtime_api.h>
+
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -12,8 +15,8 @@ struct Card {
   int index, capability;
   size_t bytes;
 
-  // The 16 bytes of its UUID are all this one. A dry run has other cards, so that it shares no cached check.
-  unsigned char uuid_byte() const { return (computes ? 0xa0 : 0xd0) + index; }
+  // The 16 bytes of its UUID are all this one.
+  unsigned char uuid_byte() const { return 0xa0 + index; }
 
   std::string uuid() const {
     char pair[3];
@@ -58,10 +61,13 @@ const std::vector<Card> visible = [] {
 
 // A context is its card.
 thread_local const Card *current;
+const int driver_version = atoi(getenv("STAND_IN_CUDA") ?: "0") ?: CUDART_VERSION;
 const bool nvml_answers = !getenv("STAND_IN_NO_NVML");
 enum { NVML_NOT_SUPPORTED = 3, NVML_NOT_FOUND = 6 };
 }  // namespace
 
+bool is_driver_new_enough() { return driver_version >= CUDART_VERSION; }
+int card_index() { return current ? current->index : -1; }
 size_t card_bytes() { return current ? current->bytes : 0; }
 int card_capability() { return current ? current->capability : 0; }
 
@@ -75,18 +81,17 @@ size_t card_shared_bytes() {
 #define GIVES_HANDLE(name) int name(const void **handle) { return *handle = &installed, OK; }
 
 extern "C" {
-SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuEventRecord) SUCCEEDS(cuEventDestroy_v2) SUCCEEDS(cuMemPoolSetAttribute)
+SUCCEEDS(cuDevicePrimaryCtxRelease_v2) SUCCEEDS(cuEventSynchronize)
 SUCCEEDS(cuModuleUnload) SUCCEEDS(cuStreamDestroy_v2) SUCCEEDS(cuStreamWaitEvent)
 SUCCEEDS(cublasSetStream_v2) SUCCEEDS(nvmlInit_v2) SUCCEEDS(nvmlShutdown)
 SUCCEEDS(curandSetPseudoRandomGeneratorSeed) SUCCEEDS(curandSetStream)
-GIVES_HANDLE(cuDeviceGetMemPool) GIVES_HANDLE(cuEventCreate) GIVES_HANDLE(cuStreamCreate)
-GIVES_HANDLE(cublasCreate_v2) GIVES_HANDLE(curandCreateGenerator)
+GIVES_HANDLE(cuDeviceGetMemPool) GIVES_HANDLE(cuStreamCreate)
+GIVES_HANDLE(curandCreateGenerator)
 UNUSED(cuCtxDestroy_v2) UNUSED(cuMemAlloc_v2) UNUSED(cuMemFree_v2) UNUSED(cuMemcpyPeerAsync)
 
-int cublasDestroy_v2() { return has_faulted; }
 int curandDestroyGenerator() { return has_faulted ? 999 : 0; }
 int cuInit() { return visible.empty() ? NO_DEVICE : OK; }
-int cuDriverGetVersion(int *version) { return *version = 13000, OK; }
+int cuDriverGetVersion(int *version) { return *version = driver_version, OK; }
 int cuDeviceGetCount(int *count) { return *count = visible.size(), OK; }
 int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, size_t(ordinal) < visible.size() ? OK : INVALID_DEVICE; }
 int cuDeviceGetName(char *name, int size, int device) { return snprintf(name, size, "Stand-in %d", visible[device].index), OK; }
@@ -99,8 +104,20 @@ int cuCtxGetCurrent(const Card **context) { return *context = current, OK; }
 int cuStreamIsCapturing(void *, int *status) { return *status = 0, OK; }
 int cuGetErrorString(int, const char **text) { return *text = "says the stand-in", OK; }
 
+// An event holds the time at which it was recorded, if it was made for timing.
+int cuEventCreate(double **event, unsigned flags) {
+  constexpr unsigned DISABLE_TIMING = 2;
+  return *event = new double(flags & DISABLE_TIMING ? NAN : 0.0), OK;
+}
+int cuEventRecord(double *event) { return *event = std::isnan(*event) ? NAN : card_clock, OK; }
+int cuEventDestroy_v2(double *event) { return delete event, OK; }
+int cuEventElapsedTime(float *milliseconds, const double *start, const double *end) {
+  *milliseconds = 1e3 * (*end - *start);
+  return std::isnan(*milliseconds) ? INVALID_VALUE : OK;
+}
+
 int cuMemGetInfo_v2(size_t *free, size_t *total) {
-  return current ? (*total = current->bytes, *free = current->bytes - used_bytes, OK) : INVALID_CONTEXT;
+  return current ? (*total = current->bytes, *free = current->bytes - occupied_bytes(), OK) : INVALID_CONTEXT;
 }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
@@ -137,6 +154,6 @@ int nvmlDeviceGetUtilizationRates(const Card *, unsigned *rates) {
 // After a version: total, reserved, free, used.
 int nvmlDeviceGetMemoryInfo_v2(const Card *card, size_t *memory) {
   if (!nvml_answers) return NVML_NOT_SUPPORTED;
-  return memory[1] = card->bytes, memory[2] = 0, memory[3] = card->bytes - used_bytes, memory[4] = used_bytes, OK;
+  return memory[1] = card->bytes, memory[2] = 0, memory[3] = card->bytes - occupied_bytes(), memory[4] = occupied_bytes(), OK;
 }
 }

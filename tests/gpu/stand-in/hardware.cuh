@@ -31,7 +31,21 @@ struct Span {
     }
     return data + index;
   }
+
+  Span from(size_t index) const {
+    Span rest = *this;
+    rest.data += index;
+    rest.size -= min(index, size);
+    return rest;
+  }
+
+  Span from_row(uint32_t row, uint32_t stride) const { return from(size_t(row) * stride); }
 };
+
+template <class T>
+T load_constant(const T *address) {
+  return *address;
+}
 
 template <class Layout>
 Layout &shared_memory() {
@@ -40,14 +54,20 @@ Layout &shared_memory() {
 
 inline float fast_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
 
-template <int BYTES>
-void copy_async(void *to, const void *from) {
+template <int BYTES, class T>
+void copy_async(void *to, const Span<const T, 1> &from, bool exist = true) {
+  static const char zeros[BYTES] = {};
   check_shared(to, BYTES);
-  if (reinterpret_cast<size_t>(from) % BYTES) fault("the source of an asynchronous copy is not aligned");
-  start_copy(to, from, BYTES);
+  if (reinterpret_cast<size_t>(from.data) % BYTES) fault("the source of an asynchronous copy is not aligned");
+  start_copy(to, exist ? static_cast<const void *>(from.at(0, BYTES / sizeof(T))) : zeros, BYTES);
 }
 
-inline void wait_for_copies() { finish_copies(); }
+inline void group_copies() { close_copy_group(); }
+
+template <int PENDING>
+void wait_for_copies() {
+  finish_copies(PENDING);
+}
 
 template <bool TRANSPOSED>
 void load_matrices(uint32_t (&pairs)[4], const void *row) {

@@ -15,11 +15,13 @@
 #undef __forceinline__
 #undef __global__
 #undef __grid_constant__
+#undef __noinline__
 #undef __shared__
 #define __device__ inline
 #define __forceinline__
 #define __global__
 #define __grid_constant__
+#define __noinline__
 #define __shared__ static
 
 inline void __syncthreads() { wait_for_block(); }
@@ -28,20 +30,37 @@ inline void __syncwarp(unsigned = ~0u) {
 }
 
 template <class T>
-T __shfl_xor_sync(unsigned, T own, int distance, int = 32) {
+T __shfl_sync(unsigned, T own, int source) {
   struct Exchange {
     T given, got;
-    int distance;
-  } exchange = {own, own, distance};
+    int source;
+  } exchange = {own, own, source};
   run_as_warp(
       [](void **lanes) {
         for (int lane = 0; lane < 32; lane++) {
           auto *own = static_cast<Exchange *>(lanes[lane]);
-          own->got = static_cast<Exchange *>(lanes[lane ^ own->distance])->given;
+          own->got = static_cast<Exchange *>(lanes[own->source % 32])->given;
         }
       },
       &exchange);
   return exchange.got;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned lanes, T own, int distance, int = 32) {
+  return __shfl_sync(lanes, own, (threadIdx.y * blockDim.x + threadIdx.x) ^ distance);
+}
+
+inline uint32_t __ballot_sync(unsigned, bool is_true) {
+  uint32_t own = is_true;
+  run_as_warp(
+      [](void **lanes) {
+        uint32_t all = 0;
+        for (int lane = 0; lane < 32; lane++) all |= *static_cast<uint32_t *>(lanes[lane]) << lane;
+        for (int lane = 0; lane < 32; lane++) *static_cast<uint32_t *>(lanes[lane]) = all;
+      },
+      &own);
+  return own;
 }
 
 template <class T> T atomicAdd(T *sum, T term) { return std::exchange(*sum, T(*sum + term)); }
@@ -51,6 +70,14 @@ template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) { return (uint64_t(high) << 32 | low) >> shift % 32; }
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<unsigned __int128>(a) * b >> 64; }
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+inline int __clzll(uint64_t bits) { return bits ? __builtin_clzll(bits) : 64; }
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; i++) result |= uint32_t((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
 inline float __fdividef(float a, float b) { return a / b; }
 
 using std::isnan;

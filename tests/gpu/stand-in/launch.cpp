@@ -29,6 +29,7 @@ struct Copy {
   void *to;
   const void *from;
   size_t bytes;
+  unsigned group;
 };
 
 struct Thread {
@@ -39,6 +40,7 @@ struct Thread {
   void (*action)(void **);
   void *operands;
   std::vector<Copy> copies;
+  unsigned closed_groups;
 } threads[1024], *current;
 
 jmp_buf scheduler;
@@ -183,12 +185,18 @@ void check_shared(const void *address, size_t bytes) {
 
 void start_copy(void *to, const void *from, size_t bytes) {
   memset(to, 0xff, bytes);
-  current->copies.push_back({to, from, bytes});
+  current->copies.push_back({to, from, bytes, current->closed_groups});
 }
 
-void finish_copies() {
-  for (Copy copy : current->copies) memcpy(copy.to, copy.from, copy.bytes);
-  current->copies.clear();
+void close_copy_group() { current->closed_groups++; }
+
+void finish_copies(unsigned pending_groups) {
+  auto &copies = current->copies;
+  auto copy = copies.begin();
+  for (; copy != copies.end() && current->closed_groups - copy->group > pending_groups; copy++) {
+    memcpy(copy->to, copy->from, copy->bytes);
+  }
+  copies.erase(copies.begin(), copy);
 }
 
 void launch(const Kernel &kernel, dim3 grid, dim3 block, size_t shared_bytes, void **given) {

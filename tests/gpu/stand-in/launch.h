@@ -45,20 +45,31 @@ void *dynamic_shared(size_t bytes);
 // Faults unless the bytes are in dynamic shared memory, and aligned to their number.
 void check_shared(const void *address, size_t bytes);
 void start_copy(void *to, const void *from, size_t bytes);
-void finish_copies();
+void close_copy_group();
+// Carries out the copies in all closed groups but the latest few.
+void finish_copies(unsigned pending_groups);
 
 // memory.cpp
 extern bool is_inspecting, has_stray_span;
-extern size_t used_bytes;
+// What the card counts as used: the pool, with what it keeps, and what other processes have taken.
+size_t occupied_bytes();
 bool is_allocated(const void *address, size_t bytes);
 void count_span(const void *address, size_t bytes, int passes);
 void count_pointer(const void *address);
 void count_launch(const std::string &name);
+void count_product(size_t bytes, double operations);
+void count_compiled(size_t ptx_bytes);
+// The card's clock in seconds, which only the work that this thread has asked for moves on.
+extern thread_local double card_clock;
 
 // cards.cpp: the card of the current context.
+// Its place among the installed cards, or −1 if there is no context.
+int card_index();
 size_t card_bytes();
 int card_capability();
 size_t card_shared_bytes();
+// Whether the driver supports the toolkit that the stand-in is built with.
+bool is_driver_new_enough();
 
 enum Status {
   OK = 0,
@@ -69,6 +80,7 @@ enum Status {
   INVALID_IMAGE = 200,
   INVALID_CONTEXT = 201,
   NO_BINARY_FOR_GPU = 209,
+  UNSUPPORTED_PTX_VERSION = 222,
   FILE_NOT_FOUND = 301,
   NOT_FOUND = 500,
   ILLEGAL_ADDRESS = 700,

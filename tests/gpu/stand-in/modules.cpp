@@ -37,6 +37,8 @@ int load_image(Module **module, const char *image) {
   char suffix;
   const char *line = strstr(image, ".target sm_");
   if (!line || sscanf(line, ".target sm_%d%c", &target, &suffix) != 2) return INVALID_IMAGE;
+  if (!is_driver_new_enough()) return UNSUPPORTED_PTX_VERSION;
+  count_compiled(strlen(image));
   // PTX runs on its own architecture and later ones, unless it uses that architecture's special features.
   return (suffix == 'a' ? capability == target : capability >= target) ? OK : NO_BINARY_FOR_GPU;
 }

@@ -8,21 +8,32 @@ use super::inputs::Trial;
 use crate::{CacheSlots, Heads, Packing, PickRule};
 
 impl Trial<'_> {
-    /// The aligned shape has the largest heads. The other has a window and sinks. The slots are in no order.
+    /// The aligned shape has large heads, in a group of more than 16, and a row whose keys are split. The other has a window
+    /// and sinks, and is tried with keys that are split and that are not. The slots are in no order.
     pub fn decoding(&mut self, is_aligned: bool) -> Result<()> {
-        let (size, key_value) = if is_aligned { (512, 1) } else { (self.between(3, 70) | 1, 2) };
-        let window = (!is_aligned).then(|| self.between(2, 40));
-        let heads = Heads { query: 2 * key_value, key_value, size, scale: (size as f32).sqrt().recip(), window };
-        let lengths = [self.between(41, 70), 1, self.between(2, 9)];
-        let mut free: Vec<_> = (0..90).collect();
+        if is_aligned {
+            return self.decode(Heads { query: 18, key_value: 1, size: 136, scale: 0.1, window: None });
+        }
+        for window in [self.between(2, 40), self.between(129, 139)] {
+            let size = self.between(3, 70) | 1;
+            self.decode(Heads { query: 4, key_value: 2, size, scale: 0.2, window: Some(window) })?;
+        }
+        Ok(())
+    }
+
+    fn decode(&mut self, heads: Heads) -> Result<()> {
+        const SLOTS: usize = 170;
+        let lengths = [self.between(140, 160), 1, self.between(2, 9)];
+        let mut free: Vec<_> = (0..SLOTS as u32).collect();
         self.draws.shuffle(&mut free);
         let rows = lengths.map(|length| free.split_off(free.len() - length));
         let packing = Arc::new(Packing::continuing(&lengths.map(|length| (length - 1..length, length))));
         let slots = CacheSlots::upload(&packing, &rows, &self.compute.device)?;
-        let width = key_value * size;
-        let (keys, values) = (self.matrix(90, width)?, self.matrix(90, width)?);
-        let (q, k, v) = (self.matrix(3, 2 * width)?, self.matrix(3, width)?, self.matrix(3, width)?);
-        let sinks = (!is_aligned).then(|| self.vector(heads.query)).transpose()?;
+
+        let width = heads.key_value * heads.size;
+        let [keys, values] = [self.matrix(SLOTS, width)?, self.matrix(SLOTS, width)?];
+        let [q, k, v] = [self.matrix(3, heads.query * heads.size)?, self.matrix(3, width)?, self.matrix(3, width)?];
+        let sinks = if heads.window.is_some() { Some(self.vector(heads.query)?) } else { None };
         self.backend.write_cache([&keys, &values], [&k, &v], &slots)?;
         let y = self.backend.decoding_attention(&q, [&keys, &values], heads, sinks.as_ref(), &slots)?;
         self.keep("decoding", [keys, values, y])
@@ -30,7 +41,7 @@ impl Trial<'_> {
 
     /// Many logits are equal. A token is kept as its bits, so that one that is off by one is far off.
     pub fn sampling(&mut self, is_aligned: bool) -> Result<()> {
-        let width = self.width(600, 700, is_aligned);
+        let width = if is_aligned { self.width(600, 700, true) } else { self.width(4200, 5000, false) };
         let mut rule = |temperature, top_k, top_p, min_p| PickRule {
             temperature,
             top_k,
@@ -50,7 +61,7 @@ impl Trial<'_> {
             log_probs.push(picked.log_prob.unwrap_or(1.0));
             tokens.resize(4, 0);
             log_probs.resize(4, 0.0);
-            let bits = tokens.iter().flat_map(|token| (0..10).map(move |bit| (token >> bit & 1) as f32));
+            let bits = tokens.iter().flat_map(|token| (0..13).map(move |bit| (token >> bit & 1) as f32));
             self.keep("sampling", [Tensor::from_iter(bits, &Device::Cpu)?, Tensor::new(log_probs, &Device::Cpu)?])?;
         }
         Ok(())

@@ -42,7 +42,16 @@ impl Trial<'_> {
     }
 
     pub fn matrix(&mut self, rows: usize, columns: usize) -> Result<Tensor> {
-        self.floats(rows, columns)?.to_dtype(self.compute.dtype)
+        self.scaled_matrix(rows, columns, 1.0)
+    }
+
+    pub fn scaled_matrix(&mut self, rows: usize, columns: usize, factor: f64) -> Result<Tensor> {
+        self.on_host(rows, columns)?.affine(factor, 0.0)?.to_dtype(self.compute.dtype)?.to_device(&self.compute.device)
+    }
+
+    /// A vector that is changed on the host. On a card, the first use of candle's kernels waits for the driver's compiler.
+    pub fn changed_vector(&mut self, length: usize, change: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+        change(&self.on_host(1, length)?.squeeze(0)?)?.to_device(&self.compute.device)
     }
 
     /// Records results for the comparison. `name` is shown by `doctor`, and is a value in its JSON.

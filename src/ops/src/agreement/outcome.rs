@@ -1,6 +1,6 @@
 //! The results of a trial, copied to the host, and the measure of how far two of them differ.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 
 /// One result of a trial, on the host.
 pub struct Outcome {
@@ -16,7 +16,8 @@ pub(super) struct Values {
 
 impl Values {
     pub fn of(tensor: &Tensor) -> Result<Self> {
-        Ok(Self { shape: tensor.dims().into(), elements: tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1()? })
+        let elements = tensor.to_device(&Device::Cpu)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
+        Ok(Self { shape: tensor.dims().into(), elements })
     }
 
     fn difference(&self, other: &Self) -> f32 {

@@ -60,18 +60,35 @@ impl Trial<'_> {
                 self.keep("product", results)?;
             }
         }
-        Ok(())
+
+        // A head's products, which for a vocabulary of odd size pass through padded copies.
+        let tokens = self.between(32, 35);
+        let width = self.width(1030, 1300, is_aligned);
+        let head = Matrix::Dense(self.matrix(width, 8)?);
+        let features = self.matrix(tokens, 8)?;
+        let d_logits = self.matrix(tokens, width)?;
+        let results = [
+            self.backend.matmul(&features, &head.t()?, 1.0, None)?,
+            self.backend.matmul(&d_logits, &head, 1.0, None)?,
+            self.backend.matmul(&features, &head.t()?, 0.5, Some(d_logits))?,
+        ];
+        self.keep("product", results)
     }
 
     fn dequantize(&mut self, is_aligned: bool) -> Result<()> {
-        let m = if is_aligned { self.between(5, 40) } else { self.between(1, 4) };
-        let (k, n) = (Quantization::BLOCK * self.between(2, 27), self.width(40, 150, is_aligned));
+        let m = if is_aligned { self.between(9, 32) } else { self.between(1, 4) };
+        let k = Quantization::BLOCK * if is_aligned { self.between(2, 7) } else { self.between(33, 39) };
+        let n = self.width(20, 70, is_aligned);
         for weight in self.quantized(n, k)? {
             let y = self.backend.matmul(&self.matrix(m, k)?, &weight.t()?, 1.0, None)?;
             let dx = self.backend.matmul(&self.matrix(m, n)?, &weight, 1.0, None)?;
-            self.keep("quantised product", [y, dx])?;
+            let accumulator = self.matrix(m, n)?;
+            let added = self.backend.matmul(&self.matrix(m, k)?, &weight.t()?, -0.5, Some(accumulator))?;
+            self.keep("quantised product", [y, dx, added])?;
+            self.keep("row norms", [self.backend.squared_row_norms(&weight)?])?;
         }
-        Ok(())
+        let dense = Matrix::Dense(self.matrix(k, n)?);
+        self.keep("row norms", [self.backend.squared_row_norms(&dense)?])
     }
 
     fn rows(&mut self, is_aligned: bool) -> Result<()> {
@@ -100,8 +117,8 @@ impl Trial<'_> {
 
     /// Three factors of two widths, stored both ways round, of which two have a mask.
     fn lora(&mut self, is_aligned: bool) -> Result<()> {
-        let tokens = if is_aligned { self.between(260, 290) } else { self.between(1, 70) };
-        let (wide, narrow) = (self.width(520, 600, is_aligned), self.width(1, 90, is_aligned));
+        let tokens = if is_aligned { self.between(130, 150) } else { self.between(1, 70) };
+        let (wide, narrow) = (self.width(520, 1100, is_aligned), self.width(1, 90, is_aligned));
         let (noise, packing) = (Noise::new(Key(5)), Arc::new(Packing::single(0, tokens)));
         let mut parts = Vec::new();
         for (index, (width, most_rank)) in [(wide, 16), (wide, 40), (narrow, 16)].into_iter().enumerate() {
@@ -129,7 +146,16 @@ impl Trial<'_> {
         let jobs =
             parts.iter().map(|(x, u, _, mask, sum)| LoraGradient { x, mask: mask.as_ref(), u, sum: sum.clone() });
         self.backend.lora_gradients(&jobs.collect::<Vec<_>>())?;
-        self.keep("lora backward", parts.into_iter().map(|(.., sum)| sum))
+        self.keep("lora backward", parts.into_iter().map(|(.., sum)| sum))?;
+
+        // A narrow gradient over so many tokens that they are split into parts.
+        let tokens = self.between(4097, 4200);
+        let width = self.width(5, 8, is_aligned);
+        let x = self.matrix(tokens, width)?;
+        let u = self.matrix(tokens, 2)?;
+        let sum = self.floats(width, 2)?;
+        self.backend.lora_gradients(&[LoraGradient { x: &x, mask: None, u: &u, sum: sum.clone() }])?;
+        self.keep("lora backward", [sum])
     }
 
     fn norm(&mut self, is_aligned: bool) -> Result<()> {
@@ -203,7 +229,7 @@ impl Trial<'_> {
 
     fn activation(&mut self, is_aligned: bool) -> Result<()> {
         let width = self.width(700, 900, is_aligned);
-        let (x, up, dy) = ((self.matrix(3, width)? * 2.0)?, self.matrix(3, width)?, self.matrix(3, width)?);
+        let (x, up, dy) = (self.scaled_matrix(3, width, 2.0)?, self.matrix(3, width)?, self.matrix(3, width)?);
         for f in Activation::ALL {
             self.keep("activation", [self.backend.activate(f, &x, None)?, self.backend.activate(f, &x, Some(&up))?])?;
             self.keep("activation backward", [self.backend.activate_backward(f, &x, &dy)?])?;
@@ -217,7 +243,8 @@ impl Trial<'_> {
             let (rows, width) = (self.between(2, 5), self.width(least, most, is_aligned));
             let mut targets: Vec<_> = (0..rows).map(|_| self.draws.below(width) as u32).collect();
             targets[0] = width as u32 - 1;
-            let (logits, targets) = ((self.matrix(rows, width)? * 8.0)?, Tensor::new(targets, &self.compute.device)?);
+            let (logits, targets) =
+                (self.scaled_matrix(rows, width, 8.0)?, Tensor::new(targets, &self.compute.device)?);
             self.keep("loss", [self.backend.cross_entropy(logits.clone(), &targets, None)?.0])?;
             let (losses, gradient) = self.backend.cross_entropy(logits, &targets, Some(0.5))?;
             self.keep("loss", [losses])?;
@@ -229,8 +256,11 @@ impl Trial<'_> {
     fn optimizer(&mut self, is_aligned: bool) -> Result<()> {
         let count = self.width(9000, 20_000, is_aligned);
         let gradient = self.vector(count)?;
-        let state =
-            Moments { values: self.vector(count)?, first: self.vector(count)?, second: self.vector(count)?.sqr()? };
+        let state = Moments {
+            values: self.vector(count)?,
+            first: self.vector(count)?,
+            second: self.changed_vector(count, Tensor::sqr)?,
+        };
         let step = AdamStep {
             gradient_scale: 0.7,
             betas: (0.9, 0.98),

@@ -1,16 +1,18 @@
 //! Routing, and the experts' linear layers with their low-rank adapters, on the tape.
 
-use candle_core::Tensor;
+use candle_core::{Context, Tensor};
 
-use super::tape::{Tape, TapeError};
+use super::{
+    gradients::Slot,
+    tape::{Tape, TapeError},
+};
 use crate::{
     Matrix, Routing, TopK,
-    direction::Direction::{self, Backward, Forward},
-    experts::{
-        ExpertLayout::{self, Interleaved, Stacked},
-        GroupedMatmul,
-    },
+    direction::Direction,
+    experts::{ExpertLayout, ExpertProduct, ExpertTerm},
 };
+
+const NO_RESULT: &str = "the experts' product gave no result";
 
 /// y = x·Wₑᵀ + biasₑ + Σ scale · x·Aₑᵀ·Bₑᵀ for each slot and its expert e. The weight and the bias are frozen.
 pub struct ExpertProjection {
@@ -22,15 +24,17 @@ pub struct ExpertProjection {
     pub terms: Vec<(Tensor, Tensor, f32)>,
 }
 
-/// The operands of a grouped matmul with no bias.
-fn grouped<'a>(
-    x: &'a Tensor,
-    weights: &'a Matrix,
-    layout: ExpertLayout,
-    direction: Direction,
+/// A term's plain factors, and the slots for their gradients.
+struct Term {
+    a: Tensor,
+    b: Tensor,
     scale: f32,
-) -> GroupedMatmul<'a> {
-    GroupedMatmul { x, weights, layout, direction, bias: None, scale }
+    to_a: Slot,
+    to_b: Slot,
+}
+
+fn factors_of(terms: &[Term]) -> Vec<ExpertTerm<'_>> {
+    terms.iter().map(|term| ExpertTerm { a: &term.a, b: &term.b, scale: term.scale }).collect()
 }
 
 impl<E: TapeError> Tape<E> {
@@ -54,42 +58,65 @@ impl<E: TapeError> Tape<E> {
         [a, b]: [Tensor; 2],
         routing: &Routing,
     ) -> Result<Tensor, E> {
-        let [a, b] = [a.detach().contiguous()?, b.detach().contiguous()?].map(Matrix::Dense);
-        let u = self.backend.grouped_matmul(&grouped(&x.detach(), &a, Stacked, Forward, 1.0), routing, None)?;
-        Ok(self.backend.grouped_matmul(&grouped(&u, &b, Interleaved, Forward, 1.0), routing, Some(accumulator))?)
+        let term = ExpertTerm { a: &a.detach().contiguous()?, b: &b.detach().contiguous()?, scale: 1.0 };
+        let job = ExpertProduct {
+            x: &x.detach(),
+            weights: None,
+            bias: None,
+            terms: vec![term],
+            direction: Direction::Forward,
+        };
+        Ok(self.backend.expert_product(&job, routing, Some(accumulator))?.y.context(NO_RESULT)?)
     }
 
     /// The projection of `x: [slots, in]`. With u = scale · x·Aᵀ, its backward pass for each expert is
     /// du = scale · dy·B; dB = dyᵀ·u; dA = duᵀ·x; dx = dy·W + du·A.
     pub fn expert_linear(&mut self, x: &Tensor, projection: ExpertProjection, routing: &Routing) -> Result<Tensor, E> {
-        let (backend, routing) = (self.backend.clone(), routing.clone());
-        let ExpertProjection { weight, bias, terms } = projection;
+        let backend = self.backend.clone();
+        let routing = routing.clone();
         let (x, to_x) = self.input(x);
-        let base = GroupedMatmul { bias: bias.as_ref(), ..grouped(&x, &weight, Stacked, Forward, 1.0) };
-        let mut y = backend.grouped_matmul(&base, &routing, None)?;
-        let mut saved = Vec::new();
-        for (a, b, scale) in terms {
-            let [(a, to_a), (b, to_b)] = [a, b].map(|factor| self.input(&factor));
-            let [a, b] = [a.contiguous()?, b.contiguous()?].map(Matrix::Dense);
-            let u = backend.grouped_matmul(&grouped(&x, &a, Stacked, Forward, scale), &routing, None)?;
-            y = backend.grouped_matmul(&grouped(&u, &b, Interleaved, Forward, 1.0), &routing, Some(y))?;
-            saved.push((a, b, scale, to_a, to_b, u, x.clone()));
+        let mut terms = Vec::new();
+        for (a, b, scale) in projection.terms {
+            let (a, to_a) = self.input(&a);
+            let (b, to_b) = self.input(&b);
+            terms.push(Term { a: a.contiguous()?, b: b.contiguous()?, scale, to_a, to_b });
         }
-        let wanted = to_x.wanted() || saved.iter().any(|(.., to_a, to_b, _, _)| to_a.wanted() || to_b.wanted());
-        self.output(y, wanted, move |dy, gradients| {
-            let mut through_adapters = Vec::new();
-            for (a, b, scale, to_a, to_b, u, x) in saved {
-                let du = backend.grouped_matmul(&grouped(&dy, &b, Interleaved, Backward, scale), &routing, None)?;
-                gradients.add(to_b, || backend.grouped_gradient(&dy, &u, &routing, Interleaved))?;
-                gradients.add(to_a, || backend.grouped_gradient(&du, &x, &routing, Stacked))?;
-                through_adapters.push((du, a));
+        let weight = projection.weight;
+        let job = ExpertProduct {
+            x: &x,
+            weights: Some(&weight),
+            bias: projection.bias.as_ref(),
+            terms: factors_of(&terms),
+            direction: Direction::Forward,
+        };
+        let forward = backend.expert_product(&job, &routing, None)?;
+
+        let wanted = to_x.wanted() || terms.iter().any(|term| term.to_a.wanted() || term.to_b.wanted());
+        let projected = forward.projected;
+        // Only an adapter's gradient needs the input.
+        let x = if terms.is_empty() { None } else { Some(x) };
+        self.output(forward.y.context(NO_RESULT)?, wanted, move |dy, gradients| {
+            let mut job = ExpertProduct {
+                x: &dy,
+                weights: None,
+                bias: None,
+                terms: factors_of(&terms),
+                direction: Direction::Backward,
+            };
+            if to_x.wanted() {
+                job.weights = Some(&weight);
             }
-            Ok(gradients.add(to_x, || {
-                let dx = backend.grouped_matmul(&grouped(&dy, &weight, Stacked, Backward, 1.0), &routing, None)?;
-                through_adapters.iter().try_fold(dx, |dx, (du, a)| {
-                    backend.grouped_matmul(&grouped(du, a, Stacked, Backward, 1.0), &routing, Some(dx))
-                })
-            })?)
+            let backward = backend.expert_product(&job, &routing, None)?;
+            for ((term, u), du) in terms.iter().zip(&projected).zip(&backward.projected) {
+                gradients.add_in_place(term.to_b, &term.b, |sum| {
+                    backend.add_grouped_gradient(sum, &dy, u, &routing, ExpertLayout::Interleaved)
+                })?;
+                gradients.add_in_place(term.to_a, &term.a, |sum| {
+                    let x = x.as_ref().context("the experts' input was not kept")?;
+                    backend.add_grouped_gradient(sum, du, x, &routing, ExpertLayout::Stacked)
+                })?;
+            }
+            Ok(gradients.add(to_x, || backward.y.context(NO_RESULT))?)
         })
     }
 }

@@ -73,6 +73,24 @@ impl Gradients {
         Ok(())
     }
 
+    /// Adds a gradient by a function that adds it to an f32 sum in place: to the slot's buffer if it has one, and
+    /// otherwise to zeros that are shaped `like` the input.
+    pub(crate) fn add_in_place(
+        &mut self,
+        slot: Slot,
+        like: &Tensor,
+        add: impl FnOnce(&Tensor) -> Result<()>,
+    ) -> Result<()> {
+        if let Some(buffer) = self.buffer(slot) {
+            return add(&buffer);
+        }
+        self.add(slot, || {
+            let sum = like.zeros_like()?;
+            add(&sum)?;
+            Ok(sum)
+        })
+    }
+
     /// Gives `original` the gradient that its `copy` has gathered.
     pub fn transfer(&mut self, copy: &Tensor, original: &Tensor) -> Result<()> {
         self.take(copy).map_or(Ok(()), |gradient| self.add(Slot(Some(original.id())), || Ok(gradient)))

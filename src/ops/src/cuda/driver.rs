@@ -6,6 +6,7 @@ use std::{
     os::unix::ffi::OsStrExt,
     path::Path,
     sync::{Arc, Mutex, PoisonError},
+    time::Duration,
 };
 
 use candle_core::{
@@ -15,7 +16,7 @@ use candle_core::{
         cudarc::{
             cublas,
             driver::{
-                CudaContext, CudaStream, DriverError, result,
+                CudaContext, CudaEvent, CudaStream, DriverError, result,
                 sys::{self, CUdevice_attribute, CUfunction_attribute, CUmemPool_attribute, CUresult},
             },
         },
@@ -24,15 +25,19 @@ use candle_core::{
 
 use super::{
     card::Card,
-    launch::{Argument, Gemm, TooLittleSharedMemory},
+    launch::{Argument, Gemm, Operand, TooLittleSharedMemory},
 };
 
-/// The cards that CUDA lets this process use, in its order. This opens none of them.
+/// The cards that are open, by their ordinals.
+static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
+
+/// The cards that CUDA lets this process use, in its order. This opens none of them, and fails if the driver is too old.
 pub fn cards() -> Result<Vec<Card>> {
     match result::init() {
         Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => return Ok(Vec::new()),
         started => started.w()?,
     }
+    ensure_driver_is_new_enough()?;
     let describe = |ordinal| {
         let device = result::device::get(ordinal)?;
         // SAFETY: `device` is one that the driver has just given.
@@ -68,6 +73,21 @@ pub fn driver_version() -> Result<i32> {
     Ok(version)
 }
 
+/// An older driver can neither start this toolkit's cuBLAS nor compile its PTX, and says neither clearly.
+fn ensure_driver_is_new_enough() -> Result<()> {
+    let supported = driver_version()?;
+    let needed = i32::try_from(sys::CUDA_VERSION)?;
+    if supported >= needed {
+        return Ok(());
+    }
+    let name = |version: i32| format!("CUDA {}.{}", version / 1000, version % 1000 / 10);
+    Err(Error::msg(format!(
+        "the NVIDIA driver supports {}, and this build needs {}: update the driver, or build with an older toolkit",
+        name(supported),
+        name(needed)
+    )))
+}
+
 /// What differs between two builds whose kernels may behave differently.
 pub fn build_id() -> &'static str {
     concat!(env!("CARGO_PKG_VERSION"), "-", env!("KERNELS_HASH"))
@@ -83,7 +103,6 @@ pub fn free_memory(ordinal: usize) -> Result<u64> {
 ///
 /// A card stays open until the process ends. Closing one that has faulted would panic inside cudarc, and hide the error.
 pub fn open(card: &Card) -> Result<Device> {
-    static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
     match OPEN.lock().unwrap_or_else(PoisonError::into_inner).entry(card.ordinal) {
         Entry::Occupied(known) => Ok(known.get().clone()),
         Entry::Vacant(new) => Ok(new.insert(open_anew(card)?).clone()),
@@ -91,27 +110,37 @@ pub fn open(card: &Card) -> Result<Device> {
 }
 
 fn open_anew(card: &Card) -> Result<Device> {
+    ensure_card_is_new_enough(card)?;
     let device = Device::new_cuda_with_stream(card.ordinal)?;
     let cuda = device.as_cuda_device()?;
     // SAFETY: the two events that would be made for every tensor only order several streams, and there is one.
     unsafe { cuda.disable_event_tracking() };
-    // candle's kernels are PTX for the one compute capability that was chosen when they were built.
-    let kernels = &candle_core::cuda::kernels::FILL;
-    if let Err(error) = cuda.get_or_load_func("fill_f32", kernels) {
-        if super::is_out_of_memory(&error) {
-            return Err(error);
-        }
-        let target = kernels.ptx().lines().find_map(|line| line.strip_prefix(".target ")).unwrap_or("another GPU");
-        let ((major, minor), version) = (card.capability, driver_version()?);
-        return Err(Error::msg(format!(
-            "the driver cannot load this build's code, which is for {target}, on a GPU of compute capability \
-             {major}.{minor}\nBuild again with CUDA_COMPUTE_CAP={major}{minor}, and with a toolkit no newer than CUDA \
-             {}.{}.\n{error}",
-            version / 1000,
-            version % 1000 / 10
-        )));
+    // Otherwise cuBLAS may split a long sum, and round each part to 16 bits.
+    let mode = cublas::sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+    // SAFETY: the handle is that of the open device.
+    unsafe { cublas::sys::cublasSetMathMode(*cuda.cublas_handle().handle(), mode) }.result().w()?;
+    keep_memory(&device, false)?;
+    Ok(device)
+}
+
+/// candle's kernels are PTX for the one compute capability that was chosen when they were built, and for later ones.
+fn ensure_card_is_new_enough(card: &Card) -> Result<()> {
+    let ptx = candle_core::cuda::kernels::FILL.ptx();
+    let target = ptx.lines().find_map(|line| line.strip_prefix(".target sm_")).unwrap_or_default().trim();
+    let (major, minor) = card.capability;
+    let capability = 10 * major + minor;
+    // A target with a letter, such as 90a, is for that capability alone.
+    let runs = match target.parse::<u32>() {
+        Ok(least) => capability >= least,
+        Err(_) => target.trim_end_matches(char::is_alphabetic) == capability.to_string(),
+    };
+    if runs {
+        return Ok(());
     }
-    keep_memory(&device, false).map(|()| device)
+    Err(Error::msg(format!(
+        "this build's code is for sm_{target}, and the GPU has compute capability {major}.{minor}\n\
+         Build again with CUDA_COMPUTE_CAP={capability}."
+    )))
 }
 
 /// Lets f32 matrix products round their inputs to TensorFloat-32, in the whole process.
@@ -135,7 +164,55 @@ pub fn keep_memory(device: &Device, is_training: bool) -> Result<()> {
     device.synchronize()
 }
 
-/// A matrix product by cuBLAS, in its default precision for each type, which is also PyTorch's.
+/// The bytes that this process has freed on a card, and that the driver keeps for it. The card counts them as used.
+pub fn kept_memory(ordinal: usize) -> Result<u64> {
+    let Some(device) = OPEN.lock().unwrap_or_else(PoisonError::into_inner).get(&ordinal).cloned() else { return Ok(0) };
+    let card = device.as_cuda_device()?.cuda_stream().context().cu_device();
+    let read = |attribute| {
+        let mut bytes = 0u64;
+        // SAFETY: the card is open, and both attributes are a u64.
+        unsafe {
+            result::mem_pool::get_attribute(result::device::get_mem_pool(card)?, attribute, (&raw mut bytes).cast())
+        }?;
+        Ok::<_, DriverError>(bytes)
+    };
+    let reserved = read(CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT).w()?;
+    let used = read(CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT).w()?;
+    Ok(reserved.saturating_sub(used))
+}
+
+/// The card's stream, for another library to queue work on. This makes the card's context current on this thread.
+pub fn raw_stream(device: &Device) -> Result<*mut c_void> {
+    let stream = device.as_cuda_device()?.cuda_stream();
+    stream.context().bind_to_thread().w()?;
+    Ok(stream.cu_stream().cast())
+}
+
+/// A point in a card's stream, at which the card notes the time.
+pub struct Event(CudaEvent);
+
+impl Event {
+    /// Queues one after all the work so far.
+    pub fn record(device: &Device) -> Result<Self> {
+        let timed = Some(sys::CUevent_flags::CU_EVENT_DEFAULT);
+        Ok(Self(device.as_cuda_device()?.cuda_stream().record_event(timed).w()?))
+    }
+
+    /// The card's time from this event to a later one. It waits until the card has come that far.
+    pub fn until(&self, later: &Self) -> Result<Duration> {
+        // cudarc calls a newer form, without which an old driver could not even start the program, to be told so.
+        unsafe extern "C" {
+            fn cuEventElapsedTime(milliseconds: *mut f32, start: sys::CUevent, end: sys::CUevent) -> CUresult;
+        }
+        later.0.synchronize().w()?;
+        let mut milliseconds = 0.0;
+        // SAFETY: both events exist, and the driver writes one `float`.
+        unsafe { cuEventElapsedTime(&raw mut milliseconds, self.0.cu_event(), later.0.cu_event()) }.result().w()?;
+        Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
+    }
+}
+
+/// A matrix product by cuBLAS, with all its sums in f32.
 ///
 /// # Safety
 /// The spans must hold matrices of the given sizes and type.
@@ -152,32 +229,30 @@ pub unsafe fn gemm(device: &Device, gemm: &Gemm) -> Result<()> {
     let precision = if uses_tf32 { Precision::CUBLAS_COMPUTE_32F_FAST_TF32 } else { Precision::CUBLAS_COMPUTE_32F };
     // cuBLAS stores by columns, so it sees each of our matrices transposed, and computes cᵀ = bᵀ·aᵀ.
     let [m, k, n] = gemm.size;
-    let layout = |by_columns, rows, columns| match by_columns {
-        true => (cublasOperation_t::CUBLAS_OP_T, rows),
-        false => (cublasOperation_t::CUBLAS_OP_N, columns),
+    let operation = |matrix: &Operand| {
+        if matrix.is_by_columns { cublasOperation_t::CUBLAS_OP_T } else { cublasOperation_t::CUBLAS_OP_N }
     };
-    let ((op_a, stride_a), (op_b, stride_b)) = (layout(gemm.a.1, m, k), layout(gemm.b.1, k, n));
     device.cuda_stream().context().bind_to_thread().w()?;
     // SAFETY: the caller vouches for the matrices, and the two factors are f32, as the precision asks.
     unsafe {
         cublas::result::gemm_ex(
             *device.cublas_handle().handle(),
-            op_b,
-            op_a,
+            operation(&gemm.b),
+            operation(&gemm.a),
             n,
             m,
             k,
             (&raw const gemm.scale).cast(),
-            gemm.b.0.address() as *const c_void,
+            gemm.b.values.address() as *const c_void,
             dtype,
-            stride_b,
-            gemm.a.0.address() as *const c_void,
+            gemm.b.stride,
+            gemm.a.values.address() as *const c_void,
             dtype,
-            stride_a,
+            gemm.a.stride,
             (&raw const gemm.keep).cast(),
-            gemm.c.address() as *mut c_void,
+            gemm.c.values.address() as *mut c_void,
             dtype,
-            n,
+            gemm.c.stride,
             precision,
             cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
         )
@@ -212,6 +287,8 @@ struct Geometry {
     shared_bytes: u32,
     /// How much of the work a block takes in x, y and z.
     tile: [u32; 3],
+    /// Only the compiler uses it.
+    _blocks: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -293,7 +370,7 @@ impl Module {
             return Ok(());
         }
         let function = self.function(name)?;
-        let Geometry { threads, shared_bytes, tile } = function.geometry;
+        let Geometry { threads, shared_bytes, tile, .. } = function.geometry;
         let [x, y, z] = [0, 1, 2].map(|axis| u32::try_from(work[axis].div_ceil(tile[axis] as usize)));
         let mut pointers: Vec<*mut c_void> =
             arguments.iter().map(|argument| std::ptr::from_ref(*argument).cast_mut().cast()).collect();

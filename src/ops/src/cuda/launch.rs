@@ -21,6 +21,9 @@ pub(super) use arguments;
 
 arguments!(i32, u64, f32, Span<'_>);
 
+/// The elements that a thread takes at once: `VECTOR` in common.cuh.
+pub const VECTOR: usize = 8;
+
 /// A size as a kernel's `int`.
 pub fn int(size: usize) -> Result<i32> {
     Ok(size.try_into()?)
@@ -58,6 +61,23 @@ impl<'a> Span<'a> {
         Self::dense(tensor, dtype, tensor.elem_count())
     }
 
+    /// The elements from a matrix's first to its last, which may have gaps between its rows or its columns.
+    pub fn with_gaps(matrix: &'a Tensor, dtype: DType) -> Result<Self> {
+        let steps = matrix.dims().iter().zip(matrix.stride());
+        let last: usize = steps.map(|(size, stride)| size.saturating_sub(1) * stride).sum();
+        Ok(Self { size: last as u64 + 1, ..Self::dense(matrix, dtype, matrix.elem_count())? })
+    }
+
+    /// All of a contiguous tensor of `dtype`.
+    pub fn whole(tensor: &'a Tensor, dtype: DType) -> Result<Self> {
+        Self::new(tensor, dtype, tensor.elem_count())
+    }
+
+    /// As [`Self::whole`] for a tensor that is there, and otherwise an absent argument.
+    pub fn whole_or_absent(tensor: Option<&'a Tensor>, dtype: DType) -> Result<Self> {
+        tensor.map_or(Ok(Self::default()), |tensor| Self::whole(tensor, dtype))
+    }
+
     /// A quantised weight's blocks, as 16-bit words.
     pub fn blocks(weight: &'a QTensor) -> Result<Self> {
         let size = weight.shape().elem_count() / weight.dtype().block_size() * weight.dtype().type_size() / 2;
@@ -71,7 +91,6 @@ impl<'a> Span<'a> {
         Ok(Self { address: device_address(tensor)?, size: size as u64, tensor: PhantomData })
     }
 
-    #[cfg(feature = "cuda")]
     pub fn address(self) -> u64 {
         self.address
     }
@@ -107,16 +126,35 @@ pub fn is_dense(matrix: &Tensor) -> bool {
     matrix.rank() == 2 && (matrix.is_contiguous() || matrix.is_fortran_contiguous())
 }
 
+/// A matrix as cuBLAS takes it.
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+pub struct Operand<'a> {
+    pub values: Span<'a>,
+    pub is_by_columns: bool,
+    /// How far apart its rows lie, or its columns if it is stored by those.
+    pub stride: i32,
+}
+
+impl<'a> Operand<'a> {
+    /// A matrix that is stored by rows or by columns, or some of the rows and columns of one.
+    pub fn of(matrix: &'a Tensor, dtype: DType) -> Result<Self> {
+        let (rows, columns) = matrix.dims2()?;
+        let strides = matrix.stride();
+        let is_by_columns = columns > 1 && strides[1] != 1;
+        let stride = if is_by_columns { strides[1].max(rows) } else { strides[0].max(columns) };
+        Ok(Self { values: Span::with_gaps(matrix, dtype)?, is_by_columns, stride: int(stride)? })
+    }
+}
+
 /// `c = scale·a·b + keep·c` for `a: [m, k]`, `b: [k, n]` and `c: [m, n]`, all of one type. `c` is stored by rows.
 #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub struct Gemm<'a> {
     pub dtype: DType,
     /// m, k and n.
     pub size: [i32; 3],
-    /// Each with whether it is stored by columns.
-    pub a: (Span<'a>, bool),
-    pub b: (Span<'a>, bool),
-    pub c: Span<'a>,
+    pub a: Operand<'a>,
+    pub b: Operand<'a>,
+    pub c: Operand<'a>,
     pub scale: f32,
     pub keep: f32,
 }

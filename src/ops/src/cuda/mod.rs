@@ -8,12 +8,14 @@ mod card;
 mod driver;
 mod fused;
 mod launch;
+mod nccl;
 #[cfg(all(test, feature = "cuda"))]
 mod tests;
 
 pub use card::{AMPERE, Card, is_out_of_memory};
+pub use driver::{Event, build_id, cards, driver_version, free_memory, kept_memory, open, set_tf32};
 pub(crate) use driver::{Module, keep_memory};
-pub use driver::{build_id, cards, driver_version, free_memory, open, set_tf32};
 pub(crate) use fused::Fused;
 pub use fused::fused_scan_bytes;
 pub(crate) use launch::TooLittleSharedMemory;
+pub use nccl::{Communicator, Nccl, UniqueId};

@@ -1,6 +1,6 @@
 //! Replaces driver.rs in a build without CUDA. It finds no card, so nothing can get as far as a launch.
 
-use std::path::Path;
+use std::{ffi::c_void, path::Path, time::Duration};
 
 use candle_core::{DType, Device, Error, Result};
 
@@ -37,6 +37,26 @@ pub fn set_tf32(_: bool) {}
 
 pub fn keep_memory(_: &Device, _: bool) -> Result<()> {
     Ok(())
+}
+
+pub fn kept_memory(_: usize) -> Result<u64> {
+    no_cuda()
+}
+
+pub fn raw_stream(_: &Device) -> Result<*mut c_void> {
+    no_cuda()
+}
+
+pub enum Event {}
+
+impl Event {
+    pub fn record(_: &Device) -> Result<Self> {
+        no_cuda()
+    }
+
+    pub fn until(&self, _: &Self) -> Result<Duration> {
+        match *self {}
+    }
 }
 
 pub unsafe fn gemm(_: &Device, _: &Gemm) -> Result<()> {

@@ -31,7 +31,8 @@ impl Variant {
             }),*]};
         }
         let all = variants!(Attention64 64, Attention96 96, Attention128 128, Attention256 256, Attention512 512);
-        all.into_iter().find(|variant| heads.size <= variant.size)
+        // The kernels find a row's largest product before they scale it.
+        all.into_iter().find(|variant| heads.size <= variant.size && heads.scale > 0.0)
     }
 }
 

@@ -8,8 +8,6 @@ use crate::{
     cuda::launch::{Span, arguments, int},
 };
 
-/// As in decoding.cuh.
-pub const MAX_HEAD_SIZE: usize = 512;
 /// `TOKEN_BITS` in sampling.cuh.
 pub const MAX_VOCABULARY: usize = 1 << 20;
 /// The words of `Rule` in sampling.cuh.
@@ -25,10 +23,19 @@ struct Decoding<'a> {
     key_heads: i32,
     size: i32,
     window: i32,
+    spans: i32,
     scale: f32,
 }
 
-arguments!(Decoding<'_>);
+/// `SpanResults` in decoding.cuh.
+#[derive(Default)]
+#[repr(C)]
+struct SpanResults<'a> {
+    outputs: Span<'a>,
+    log_sums: Span<'a>,
+}
+
+arguments!(Decoding<'_>, SpanResults<'_>);
 
 impl Fused {
     pub(super) fn launch_write_cache(
@@ -56,7 +63,12 @@ impl Fused {
         sinks: Option<&Tensor>,
         slots: &CacheSlots,
     ) -> Result<Tensor> {
-        let (q, y) = (q.contiguous()?, self.output(q.shape(), self.dtype)?);
+        let q = q.contiguous()?;
+        let y = self.output(q.shape(), self.dtype)?;
+        let longest = slots.ranges[..slots.decoding].iter().map(|row| row.len()).max().unwrap_or(0);
+        let window = heads.window.unwrap_or(longest).min(longest);
+        let [heads_in_block, _, span] = self.module.tile("decoding_attention")?;
+        let spans = window.div_ceil(span);
         let problem = Decoding {
             slots: Span::new(&slots.slots, DType::U32, slots.on_host.len())?,
             starts: Span::new(&slots.starts, DType::U32, slots.rows.len() + 1)?,
@@ -64,20 +76,31 @@ impl Fused {
             query_heads: int(heads.query)?,
             key_heads: int(heads.key_value)?,
             size: int(heads.size)?,
-            window: int(heads.window.unwrap_or(usize::MAX).min(slots.on_host.len()))?,
+            window: int(window)?,
+            spans: int(spans)?,
             scale: heads.scale,
         };
         let queries = |x| Span::new(x, self.dtype, slots.decoding * heads.query * heads.size);
         let pool = |x| Span::new(x, self.dtype, keys.dim(0)? * heads.key_value * heads.size);
         let [q, keys, values, to] = [queries(&q)?, pool(keys)?, pool(values)?, queries(&y)?];
-        // SAFETY: as above, and the tensors have the problem's sizes.
-        unsafe {
-            self.module.launch(
-                "decoding_attention",
-                [heads.query, slots.decoding, 1],
-                &[&problem, &q, &keys, &values, &to],
-            )
-        }?;
+        let attend = |results: &SpanResults| {
+            let work = [heads.key_value * heads.group().next_multiple_of(heads_in_block), slots.decoding, window];
+            // SAFETY: as above, and the tensors have the problem's sizes.
+            unsafe { self.module.launch("decoding_attention", work, &[&problem, &q, &keys, &values, &to, results]) }
+        };
+        if spans == 1 {
+            attend(&SpanResults::default())?;
+            return Ok(y);
+        }
+
+        let outputs = self.output((slots.decoding, heads.query, spans, heads.size), DType::F32)?;
+        let log_sums = self.output((slots.decoding, heads.query, spans), DType::F32)?;
+        let results =
+            SpanResults { outputs: Span::whole(&outputs, DType::F32)?, log_sums: Span::whole(&log_sums, DType::F32)? };
+        attend(&results)?;
+        let work = [heads.query, slots.decoding, heads.size];
+        // SAFETY: as above, and each span that a row has was written by the launch before.
+        unsafe { self.module.launch("decoding_join", work, &[&problem, &results, &to]) }?;
         Ok(y)
     }
 
@@ -94,15 +117,20 @@ impl Fused {
             words[row * RULE_WORDS..][..RULE_WORDS].copy_from_slice(&own);
         }
         let count = rules.iter().filter_map(|rule| rule.alternatives).max().unwrap_or(0).min(width);
-        let (scores, pairs) =
-            (self.output((rows, width), DType::F32)?, self.output((rows, 2 + 2 * count), DType::F32)?);
+        let scores = self.output((rows, width), DType::F32)?;
+        let candidates = self.output((rows, width), DType::U32)?;
+        let pairs = self.output((rows, 2 + 2 * count), DType::F32)?;
         let words = Tensor::new(words, &self.device)?;
-        let whole = |tensor, dtype| Span::new(tensor, dtype, tensor.elem_count());
-        let (from, table) = (Span::new(&logits, self.dtype, rows * width)?, whole(&words, DType::U32)?);
-        let [scratch, to] = [whole(&scores, DType::F32)?, whole(&pairs, DType::F32)?];
+        let from = Span::new(&logits, self.dtype, rows * width)?;
+        let [table, lists] = [Span::whole(&words, DType::U32)?, Span::whole(&candidates, DType::U32)?];
+        let [scratch, to] = [Span::whole(&scores, DType::F32)?, Span::whole(&pairs, DType::F32)?];
         // SAFETY: these are the parameters in sampling.cuh, and every penalised token is in the vocabulary.
         unsafe {
-            self.module.launch("pick", [rows, 1, 1], &[&from, &table, &scratch, &to, &int(width)?, &int(count)?])
+            self.module.launch(
+                "pick",
+                [rows, 1, 1],
+                &[&from, &table, &scratch, &lists, &to, &int(width)?, &int(count)?],
+            )
         }?;
         let picked = |(pairs, rule): (Vec<f32>, &PickRule)| {
             let mut pairs = pairs.chunks_exact(2).map(|pair| (pair[0] as u32, pair[1]));

@@ -5,14 +5,19 @@
 
 use candle_core::{Context, DType, Device, Result, Tensor};
 
-use super::{attention, decoding, lora, scan, state::Fused};
+use super::{
+    attention, decoding, lora,
+    quantized::{self, Quantized},
+    scan,
+    state::Fused,
+};
 use crate::{
     Activation, AdamStep, Angles, Backend, CacheSlots, Glu, Heads, Kernel, Mask, Matrix, Moments, NormWeights, Packing,
     PickRule, Picked, Rotary, Routing, Scan, Selection, StepWeights, TopK,
     attention::AttentionOutput,
     backend::{self, Composed},
     direction::Direction,
-    experts::{ExpertLayout, GroupedMatmul},
+    experts::{ExpertLayout, ExpertOutput, ExpertProduct},
     lora::{LoraExpansion, LoraGradient, LoraProjection},
 };
 
@@ -30,11 +35,15 @@ impl Fused {
 
 impl Backend for Fused {
     fn matmul(&self, a: &Tensor, b: &Matrix, scale: f32, accumulator: Option<Tensor>) -> Result<Tensor> {
-        let b = match b {
-            Matrix::Blocks { .. } | Matrix::Packed { .. } if self.runs(Kernel::Dequantize, a) => {
-                self.launch_dequantize(b)?
+        let b = if self.runs(Kernel::Dequantize, a) {
+            if quantized::is_for_few_tokens(a, b)
+                && let Some(weight) = Quantized::of(b)?
+            {
+                return self.launch_quantized_matmul(a, &weight, b.dims2()?.1, scale, accumulator);
             }
-            _ => b.to_dtype(a.dtype())?,
+            self.launch_dequantize(b)?
+        } else {
+            b.to_dtype(a.dtype())?
         };
         if self.runs(Kernel::Matmul, a) {
             self.launch_gemm(a, &b, scale, accumulator)
@@ -49,6 +58,14 @@ impl Backend for Fused {
 
     fn accumulate(&self, sum: &Tensor, term: &Tensor) -> Result<()> {
         if self.trusts(Kernel::Optimizer) { self.launch_accumulate(sum, term) } else { Composed.accumulate(sum, term) }
+    }
+
+    fn repeat(&self, row: &Tensor, count: usize) -> Result<Tensor> {
+        if self.runs(Kernel::Rows, row) {
+            self.launch_contiguous(&row.contiguous()?.broadcast_left(count)?)
+        } else {
+            Composed.repeat(row, count)
+        }
     }
 
     fn select_rows(&self, x: &Tensor, rows: &Tensor) -> Result<Tensor> {
@@ -69,7 +86,7 @@ impl Backend for Fused {
 
     fn copy_columns(&self, x: &Tensor, start: usize, width: usize) -> Result<Tensor> {
         if self.runs(Kernel::Rows, x) && x.rank() == 2 {
-            self.launch_copy_columns(x, start, width)
+            self.launch_contiguous(&x.contiguous()?.narrow(1, start, width)?)
         } else {
             Composed.copy_columns(x, start, width)
         }
@@ -191,7 +208,7 @@ impl Backend for Fused {
         sinks: Option<&Tensor>,
         slots: &CacheSlots,
     ) -> Result<Tensor> {
-        if self.runs(Kernel::Decoding, q) && heads.size <= decoding::MAX_HEAD_SIZE {
+        if self.runs(Kernel::Decoding, q) {
             self.launch_decoding_attention(q, pools, heads, sinks, slots)
         } else {
             Composed.decoding_attention(q, pools, heads, sinks, slots)
@@ -272,19 +289,31 @@ impl Backend for Fused {
         }
     }
 
-    fn grouped_matmul(&self, job: &GroupedMatmul, routing: &Routing, accumulator: Option<Tensor>) -> Result<Tensor> {
+    fn expert_product(
+        &self,
+        job: &ExpertProduct,
+        routing: &Routing,
+        accumulator: Option<Tensor>,
+    ) -> Result<ExpertOutput> {
         if self.runs(Kernel::Experts, job.x) {
-            self.launch_grouped_matmul(job, routing, accumulator)
+            self.launch_expert_product(job, routing, accumulator)
         } else {
-            Composed.grouped_matmul(job, routing, accumulator)
+            Composed.expert_product(job, routing, accumulator)
         }
     }
 
-    fn grouped_gradient(&self, dy: &Tensor, x: &Tensor, routing: &Routing, layout: ExpertLayout) -> Result<Tensor> {
+    fn add_grouped_gradient(
+        &self,
+        sum: &Tensor,
+        dy: &Tensor,
+        x: &Tensor,
+        routing: &Routing,
+        layout: ExpertLayout,
+    ) -> Result<()> {
         if self.runs(Kernel::Experts, dy) {
-            self.launch_grouped_gradient(dy, x, routing, layout)
+            self.launch_add_grouped_gradient(sum, dy, x, routing, layout)
         } else {
-            Composed.grouped_gradient(dy, x, routing, layout)
+            Composed.add_grouped_gradient(sum, dy, x, routing, layout)
         }
     }
 
@@ -333,6 +362,15 @@ impl Backend for Fused {
             self.launch_cross_entropy(&logits, targets, weight)
         } else {
             Composed.cross_entropy(logits, targets, weight)
+        }
+    }
+
+    fn squared_row_norms(&self, matrix: &Matrix) -> Result<Tensor> {
+        let has_other_type = matches!(matrix, Matrix::Dense(values) if values.dtype() != self.dtype);
+        if self.trusts(Kernel::Dequantize) && !has_other_type && !matrix.is_transposed() {
+            self.launch_squared_row_norms(matrix)
+        } else {
+            Composed.squared_row_norms(matrix)
         }
     }
 

@@ -1,150 +1,257 @@
-//! Launches the kernels of routing.cuh and experts.cuh. Each struct here is the one of the same name there.
+//! Launches the kernels of experts.cuh and expert_factors.cuh. Each `repr(C)` struct is the one of the same name there.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Result, Tensor, bail};
 
-use super::{state::Fused, weight::Weight};
+use super::{quantized::Quantized, state::Fused};
 use crate::{
-    Routing, Selection, TopK,
+    Matrix, Routing,
     cuda::launch::{Span, arguments, int},
     direction::Direction,
-    experts::{ExpertLayout, GroupedMatmul},
+    experts::{ExpertLayout, ExpertOutput, ExpertProduct, ExpertTerm},
 };
 
-#[repr(C)]
-struct Router<'a> {
-    logits: Span<'a>,
-    scales: Span<'a>,
-    tokens: i32,
-    experts: i32,
-    count: i32,
-    is_normalized: i32,
-}
+/// With this many slots for an expert on average, the product is bound by arithmetic, and takes tall tiles.
+const MANY_SLOTS: usize = 64;
 
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct Experts<'a> {
-    offsets: Span<'a>,
-    rows: i32,
-    columns: i32,
-    is_interleaved: i32,
+struct Factors<'a> {
+    x: Span<'a>,
+    matrices: Span<'a>,
+    depth: i32,
 }
 
 #[repr(C)]
 struct GroupedProduct<'a> {
-    x: Span<'a>,
+    offsets: Span<'a>,
+    base: Factors<'a>,
+    term: Factors<'a>,
     bias: Span<'a>,
     y: Span<'a>,
+    width: i32,
     scale: f32,
     adds_to_y: i32,
 }
 
-arguments!(Router<'_>, Experts<'_>, GroupedProduct<'_>);
-
-/// The whole of a u32 tensor.
-fn indices(tensor: &Tensor) -> Result<Span<'_>> {
-    Span::new(tensor, DType::U32, tensor.elem_count())
+#[repr(C)]
+struct Interleaved {
+    experts: i32,
+    out: i32,
+    rank: i32,
+    is_transposed: i32,
 }
 
-impl<'a> Experts<'a> {
-    fn new(routing: &'a Routing, (rows, columns): (usize, usize), layout: ExpertLayout) -> Result<Self> {
-        let is_interleaved = (layout == ExpertLayout::Interleaved).into();
-        Ok(Self { offsets: indices(&routing.offsets)?, rows: int(rows)?, columns: int(columns)?, is_interleaved })
+arguments!(GroupedProduct<'_>, Interleaved);
+
+impl Interleaved {
+    /// The layout of a tensor that is shaped like B.
+    fn of(b: &Tensor, experts: usize, is_transposed: bool) -> Result<Self> {
+        let (out, columns) = b.dims2()?;
+        let rank = int(columns / experts)?;
+        Ok(Self { experts: int(experts)?, out: int(out)?, rank, is_transposed: is_transposed.into() })
+    }
+
+    fn work(&self) -> [usize; 3] {
+        [self.out as usize * self.rank as usize, self.experts as usize, 1]
+    }
+}
+
+/// A term whose first product has been taken.
+struct Projected {
+    /// `[slots, rank]`
+    u: Tensor,
+    /// The copy of the other factor, which lies as the base's matrices do.
+    second: Tensor,
+}
+
+/// What one launch adds up.
+#[derive(Default)]
+struct Parts<'a> {
+    base: Factors<'a>,
+    /// The base's matrices, if they are not in `base`.
+    quantized: Option<Quantized<'a>>,
+    term: Factors<'a>,
+    bias: Option<&'a Tensor>,
+}
+
+/// The kernel for a product with a base or with a term's second factor.
+fn kernel_for(routing: &Routing, direction: Direction, is_quantized: bool) -> &'static str {
+    let is_tall = routing.slots() >= MANY_SLOTS * routing.experts();
+    match (is_tall, is_quantized, direction) {
+        (false, false, Direction::Forward) => "grouped_short",
+        (false, false, Direction::Backward) => "grouped_short_backward",
+        (false, true, Direction::Forward) => "grouped_short_quantized",
+        (false, true, Direction::Backward) => "grouped_short_quantized_backward",
+        (true, false, Direction::Forward) => "grouped_tall",
+        (true, false, Direction::Backward) => "grouped_tall_backward",
+        (true, true, Direction::Forward) => "grouped_tall_quantized",
+        (true, true, Direction::Backward) => "grouped_tall_quantized_backward",
     }
 }
 
 impl Fused {
-    fn router<'a>(&self, logits: &'a Tensor, top_k: &'a TopK) -> Result<Router<'a>> {
-        let (tokens, experts) = logits.dims2()?;
-        Ok(Router {
-            logits: Span::new(logits, self.dtype, tokens * experts)?,
-            scales: Span::optional(top_k.scales.as_ref(), DType::F32, experts)?,
-            tokens: int(tokens)?,
-            experts: int(experts)?,
-            count: int(top_k.count)?,
-            is_normalized: top_k.is_normalized.into(),
+    /// The first term shares the base's launch, and each further one has its own.
+    pub(super) fn launch_expert_product(
+        &self,
+        job: &ExpertProduct,
+        routing: &Routing,
+        accumulator: Option<Tensor>,
+    ) -> Result<ExpertOutput> {
+        let x = job.x.contiguous()?;
+        let mut terms = Vec::new();
+        for term in &job.terms {
+            terms.push(self.project_term(&x, term, job.direction, routing)?);
+        }
+        let mut y = accumulator;
+        let mut rest = &terms[..];
+
+        if let Some(weights) = job.weights {
+            let (_, width) = job.base(weights).sizes(routing.experts())?;
+            let dense = if let Matrix::Dense(values) = weights { Some(values.to_dtype(self.dtype)?) } else { None };
+            let mut parts = Parts {
+                base: self.factors(&x, dense.as_ref(), width, routing)?,
+                quantized: Quantized::of(weights)?,
+                bias: job.bias,
+                ..Parts::default()
+            };
+            if let Some(first) = rest.split_off_first() {
+                parts.term = self.factors(&first.u, Some(&first.second), width, routing)?;
+            }
+            let kernel = kernel_for(routing, job.direction, parts.quantized.is_some());
+            y = Some(self.launch_grouped(kernel, parts, routing, width, 1.0, y)?);
+        }
+        for term in rest {
+            let Some(sum) = y else { break };
+            let width = sum.dim(1)?;
+            let parts = Parts { term: self.factors(&term.u, Some(&term.second), width, routing)?, ..Parts::default() };
+            let kernel = kernel_for(routing, job.direction, false);
+            y = Some(self.launch_grouped(kernel, parts, routing, width, 1.0, Some(sum))?);
+        }
+        Ok(ExpertOutput { y, projected: terms.into_iter().map(|term| term.u).collect() })
+    }
+
+    /// Copies a term's factors to the contiguous form, and multiplies `x` by the first of them.
+    fn project_term(
+        &self,
+        x: &Tensor,
+        term: &ExpertTerm,
+        direction: Direction,
+        routing: &Routing,
+    ) -> Result<Projected> {
+        let is_backward = direction == Direction::Backward;
+        let layout = Interleaved::of(term.b, routing.experts(), is_backward)?;
+        let a = self.output(term.a.shape(), self.dtype)?;
+        let b = self.output(term.b.shape(), self.dtype)?;
+        let [from_a, from_b] = [Span::whole(term.a, DType::F32)?, Span::whole(term.b, DType::F32)?];
+        let [to_a, to_b] = [Span::whole(&a, self.dtype)?, Span::whole(&b, self.dtype)?];
+        // SAFETY: these are the parameters in expert_factors.cuh, and each copy has its factor's size.
+        unsafe {
+            self.module.launch("copy_expert_factors", layout.work(), &[&layout, &from_a, &from_b, &to_a, &to_b])
+        }?;
+
+        let [first, second] = if is_backward { [b, a] } else { [a, b] };
+        let rank = layout.rank as usize;
+        let parts = Parts { base: self.factors(x, Some(&first), rank, routing)?, ..Parts::default() };
+        let u = self.launch_grouped("grouped_thin", parts, routing, rank, term.scale, None)?;
+        Ok(Projected { u, second })
+    }
+
+    /// `x` with the experts' dense matrices, which give a result of this width.
+    fn factors<'a>(
+        &self,
+        x: &'a Tensor,
+        matrices: Option<&'a Tensor>,
+        width: usize,
+        routing: &Routing,
+    ) -> Result<Factors<'a>> {
+        let depth = x.dim(1)?;
+        Ok(Factors {
+            x: Span::new(x, self.dtype, routing.slots() * depth)?,
+            matrices: Span::optional(matrices, self.dtype, routing.experts() * width * depth)?,
+            depth: int(depth)?,
         })
     }
 
-    pub(super) fn launch_route(&self, logits: &Tensor, top_k: &TopK) -> Result<(Routing, Tensor)> {
-        let ((tokens, experts), router) = (logits.dims2()?, self.router(logits, top_k)?);
-        let (slots, list) = (tokens * top_k.count, |length| self.output(length, DType::U32));
-        let (choices, by_token) = (list(slots)?, self.output(slots, DType::F32)?);
-        let [chosen, unsorted] = [indices(&choices)?, Span::new(&by_token, DType::F32, slots)?];
-        // SAFETY: these are the parameters in routing.cuh, and both results have a place for each slot.
-        unsafe { self.module.launch("top_k", [tokens, 1, 1], &[&router, &chosen, &unsorted]) }?;
-
-        let (offsets, weights) = (list(experts + 1)?, self.output((slots, 1), self.dtype)?);
-        let selection =
-            Selection { rows: list(slots)?, starts: list(tokens + 1)?, places: list(slots)?, on_host: None };
-        let [rows, starts, places] =
-            [indices(&selection.rows)?, indices(&selection.starts)?, indices(&selection.places)?];
-        let [to_offsets, to_weights] = [indices(&offsets)?, Span::new(&weights, self.dtype, slots)?];
-        // SAFETY: these are the parameters in routing.cuh, and every choice is one of the experts.
-        unsafe {
-            self.module.launch(
-                "sort_by_expert",
-                [experts, 1, 1],
-                &[&chosen, &unsorted, &to_offsets, &rows, &starts, &places, &to_weights, &router.count],
-            )
-        }?;
-        Ok((Routing { tokens: selection, offsets, choices }, weights))
-    }
-
-    pub(super) fn launch_route_backward(
+    fn launch_grouped(
         &self,
-        logits: &Tensor,
-        top_k: &TopK,
+        kernel: &'static str,
+        parts: Parts,
         routing: &Routing,
-        dy: &Tensor,
-    ) -> Result<Tensor> {
-        let (router, tokens, dx) =
-            (self.router(logits, top_k)?, logits.dim(0)?, self.output(logits.shape(), self.dtype)?);
-        let [choices, places] = [indices(&routing.choices)?, indices(&routing.tokens.places)?];
-        let [dy, to] = [Span::new(dy, self.dtype, tokens * top_k.count)?, Span::new(&dx, self.dtype, dx.elem_count())?];
-        // SAFETY: these are the parameters in routing.cuh, and the routing was made from these logits.
-        unsafe { self.module.launch("top_k_backward", [tokens, 1, 1], &[&router, &choices, &places, &dy, &to]) }?;
-        Ok(dx)
-    }
-
-    pub(super) fn launch_grouped_matmul(
-        &self,
-        job: &GroupedMatmul,
-        routing: &Routing,
+        width: usize,
+        scale: f32,
         accumulator: Option<Tensor>,
     ) -> Result<Tensor> {
-        let (x, count, slots) = (job.x.contiguous()?, routing.experts(), routing.choices.elem_count());
-        let ((sizes, width), adds_to_y) = (job.sizes(count)?, accumulator.is_some().into());
-        let y = accumulator.map_or_else(|| self.output((slots, width), self.dtype), Ok)?;
-        let operands = GroupedProduct {
-            x: Span::new(&x, self.dtype, slots * x.dim(1)?)?,
-            bias: Span::optional(job.bias, DType::F32, count * width)?,
-            y: Span::new(&y, self.dtype, slots * width)?,
-            scale: job.scale,
+        let adds_to_y = accumulator.is_some().into();
+        let y = self.accumulator_or_output(accumulator, routing.slots(), width)?;
+        let product = GroupedProduct {
+            offsets: Span::whole(&routing.offsets, DType::U32)?,
+            base: parts.base,
+            term: parts.term,
+            bias: Span::optional(parts.bias, DType::F32, routing.experts() * width)?,
+            y: Span::whole(&y, self.dtype)?,
+            width: int(width)?,
+            scale,
             adds_to_y,
         };
-        let name = if job.direction == Direction::Forward { "grouped_matmul" } else { "grouped_matmul_backward" };
-        let (experts, weight) = (Experts::new(routing, sizes, job.layout)?, Weight::of(job.weights, self.dtype)?);
-        let work = [slots + count * self.module.tile(name)?[0], width, 1];
-        // SAFETY: these are the parameters in experts.cuh, and the tensors have the routing's slots and the weights' sizes.
-        unsafe { self.module.launch(name, work, &[&experts, &weight, &operands]) }?;
+        let work = [width, routing.slots() + routing.experts() * self.module.tile(kernel)?[1], 1];
+        // SAFETY: these are the parameters in experts.cuh, and the tensors have the routing's slots and experts.
+        unsafe {
+            match &parts.quantized {
+                Some(weight) => self.module.launch(kernel, work, &[&product, weight]),
+                None => self.module.launch(kernel, work, &[&product]),
+            }
+        }?;
         Ok(y)
     }
 
-    pub(super) fn launch_grouped_gradient(
+    /// A's gradient is added where it lies. B's is made in the contiguous form first.
+    pub(super) fn launch_add_grouped_gradient(
         &self,
+        sum: &Tensor,
         dy: &Tensor,
         x: &Tensor,
         routing: &Routing,
         layout: ExpertLayout,
-    ) -> Result<Tensor> {
-        let (dy, x, count, slots) =
-            (dy.contiguous()?, x.contiguous()?, routing.experts(), routing.choices.elem_count());
-        let (rows, columns) = (dy.dim(1)?, x.dim(1)?);
-        let shape = if layout == ExpertLayout::Stacked { (count * rows, columns) } else { (rows, columns * count) };
-        let (sums, experts) = (self.output(shape, DType::F32)?, Experts::new(routing, (rows, columns), layout)?);
-        let [dy, x] = [Span::new(&dy, self.dtype, slots * rows)?, Span::new(&x, self.dtype, slots * columns)?];
-        let to = Span::new(&sums, DType::F32, count * rows * columns)?;
-        // SAFETY: these are the parameters in experts.cuh, and both inputs have the routing's slots.
-        unsafe { self.module.launch("grouped_gradient", [count, rows, columns], &[&experts, &dy, &x, &to]) }?;
-        Ok(sums)
+    ) -> Result<()> {
+        if layout == ExpertLayout::Stacked {
+            return self.launch_grouped_gradient(sum, dy, x, routing, true);
+        }
+        let layout = Interleaved::of(sum, routing.experts(), true)?;
+        if layout.out != int(dy.dim(1)?)? {
+            bail!("the gradient of {:?} does not fit a factor of {:?}", dy.shape(), sum.shape());
+        }
+        let contiguous = self.output(sum.shape(), DType::F32)?;
+        self.launch_grouped_gradient(&contiguous, x, dy, routing, false)?;
+        let from = Span::whole(&contiguous, DType::F32)?;
+        let to = Span::whole(sum, DType::F32)?;
+        // SAFETY: these are the parameters in expert_factors.cuh, and both tensors have the layout's size.
+        unsafe { self.module.launch("add_interleaved", layout.work(), &[&layout, &from, &to]) }
+    }
+
+    /// Writes each expert's `uᵀ·x` to `sums`, or `adds` it.
+    fn launch_grouped_gradient(
+        &self,
+        sums: &Tensor,
+        u: &Tensor,
+        x: &Tensor,
+        routing: &Routing,
+        adds: bool,
+    ) -> Result<()> {
+        let u = u.contiguous()?;
+        let x = x.contiguous()?;
+        let rank = u.dim(1)?;
+        let width = x.dim(1)?;
+        let offsets = Span::whole(&routing.offsets, DType::U32)?;
+        let thin = Span::new(&u, self.dtype, routing.slots() * rank)?;
+        let wide = Span::new(&x, self.dtype, routing.slots() * width)?;
+        let to = Span::new(sums, DType::F32, routing.experts() * rank * width)?;
+        // SAFETY: these are the parameters in expert_factors.cuh, and both inputs have the routing's slots.
+        unsafe {
+            self.module.launch(
+                "grouped_gradient",
+                [width, rank, routing.experts()],
+                &[&offsets, &thin, &wide, &to, &int(rank)?, &int(width)?, &i32::from(adds)],
+            )
+        }
     }
 }

@@ -77,13 +77,22 @@ struct GradientJob<'a> {
     u: Span<'a>,
     mask: Mask<'a>,
     sum: Factor<'a>,
+    partials: Span<'a>,
     scale: f32,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct GradientSum<'a> {
+    partials: Span<'a>,
+    sum: Span<'a>,
 }
 
 #[repr(C)]
 struct Jobs<Job>([Job; MOST_JOBS]);
 
 arguments!(Mask<'_>, Jobs<ProjectJob<'_>>, Jobs<ExpandTerm<'_>>, Jobs<ExpandJob<'_>>, Jobs<GradientJob<'_>>);
+arguments!(Jobs<GradientSum<'_>>);
 
 impl<Job: Copy + Default> Jobs<Job> {
     /// Up to `MOST_JOBS` jobs, and empty ones after them.
@@ -109,6 +118,16 @@ impl<'a> Factor<'a> {
 /// The largest of some sizes, which is the work of a launch that has them all.
 fn largest(sizes: impl Iterator<Item = i32>) -> usize {
     sizes.max().unwrap_or(0) as usize
+}
+
+/// Into how many parts the tokens are split, for a gradient that has this many blocks without that. It does not depend on
+/// the card, so neither does the order of the sums.
+fn token_parts(tokens: usize, blocks: usize) -> usize {
+    /// About the multiprocessors of a large card. Half of them already read as fast as its memory gives.
+    const ENOUGH_BLOCKS: usize = 127;
+    /// A part with fewer takes less time than the launch that adds the parts up.
+    const LEAST_TOKENS: usize = 2048;
+    (ENOUGH_BLOCKS / blocks.max(1)).min(tokens / LEAST_TOKENS).max(1)
 }
 
 fn contiguous<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Result<Vec<Tensor>> {
@@ -197,20 +216,49 @@ impl Fused {
     }
 
     pub(super) fn launch_lora_gradients(&self, jobs: &[LoraGradient]) -> Result<()> {
-        let tokens = jobs.first().map_or(Ok(0), |job| job.x.dim(0))?;
-        let inputs = contiguous(jobs.iter().map(|job| job.x))?;
-        let described = jobs.iter().zip(&inputs).map(|(job, x)| {
-            let (width, rank) = job.sum.dims2()?;
-            let (mask, scale) = self.mask(job.mask, tokens, width)?;
-            let (x, u) = (Span::new(x, self.dtype, tokens * width)?, Span::new(job.u, self.dtype, tokens * rank)?);
-            Ok(GradientJob { x, u, mask, sum: Factor::of(&job.sum)?, scale })
-        });
-        for jobs in described.collect::<Result<Vec<_>>>()?.chunks(MOST_JOBS) {
-            let sums = || jobs.iter().map(|job| job.sum);
-            let work = [largest(sums().map(|sum| sum.rank)), jobs.len(), largest(sums().map(|sum| sum.width))];
-            // SAFETY: these are the parameters in lora.cuh, and each job's tensors have its sum's sizes.
-            unsafe { self.module.launch("lora_gradient", work, &[&Jobs::of(jobs), &int(tokens)?]) }?;
+        for jobs in jobs.chunks(MOST_JOBS) {
+            self.launch_some_lora_gradients(jobs)?;
         }
         Ok(())
+    }
+
+    /// The jobs of one launch.
+    fn launch_some_lora_gradients(&self, jobs: &[LoraGradient]) -> Result<()> {
+        let tokens = jobs[0].x.dim(0)?;
+        let inputs = contiguous(jobs.iter().map(|job| job.x))?;
+        let [ranks_in_block, _, columns_in_block] = self.module.tile("lora_gradient")?;
+        let mut described = Vec::new();
+        let mut blocks = 0;
+        for (job, x) in jobs.iter().zip(&inputs) {
+            let (width, rank) = job.sum.dims2()?;
+            let (mask, scale) = self.mask(job.mask, tokens, width)?;
+            let x = Span::new(x, self.dtype, tokens * width)?;
+            let u = Span::new(job.u, self.dtype, tokens * rank)?;
+            described.push(GradientJob { x, u, mask, sum: Factor::of(&job.sum)?, partials: Span::default(), scale });
+            blocks += width.div_ceil(columns_in_block) * rank.div_ceil(ranks_in_block);
+        }
+
+        let parts = token_parts(tokens, blocks);
+        let mut partials = Vec::new();
+        if parts > 1 {
+            for job in jobs {
+                partials.push(self.output((parts, job.sum.elem_count()), DType::F32)?);
+            }
+        }
+        let mut sums = Vec::new();
+        for (job, partials) in described.iter_mut().zip(&partials) {
+            job.partials = Span::whole(partials, DType::F32)?;
+            sums.push(GradientSum { partials: job.partials, sum: job.sum.values });
+        }
+
+        let ranks = largest(described.iter().map(|job| job.sum.rank));
+        let columns = largest(described.iter().map(|job| job.sum.width));
+        let work = [ranks, jobs.len() * parts, columns];
+        // SAFETY: these are the parameters in lora.cuh, and each job's tensors have its sum's sizes.
+        unsafe { self.module.launch("lora_gradient", work, &[&Jobs::of(&described), &int(tokens)?, &int(parts)?]) }?;
+        // SAFETY: as above. With one part there are no sums, and nothing is launched.
+        unsafe {
+            self.module.launch("lora_gradient_sum", [ranks * columns, sums.len(), 1], &[&Jobs::of(&sums), &int(parts)?])
+        }
     }
 }

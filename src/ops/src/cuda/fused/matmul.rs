@@ -1,12 +1,28 @@
 //! The matmul by cuBLAS, which accumulates into its result in the same pass.
+//!
+//! cuBLAS's fast kernels need rows that are whole vectors. The logits of a vocabulary of odd size have none, so they pass
+//! through a padded copy, and the vocabulary's last few tokens get a product of their own.
+
+use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
 
 use super::state::Fused;
 use crate::cuda::{
     driver,
-    launch::{Gemm, Span, int, is_dense},
+    launch::{Gemm, Operand, VECTOR, int, is_dense},
 };
+
+/// Whether a product is slowed by rows of this length by more than a padded copy of them costs.
+fn is_worth_padding(rows: usize, length: usize) -> bool {
+    !length.is_multiple_of(VECTOR) && length >= 1024 && rows >= 32
+}
+
+/// The whole vectors of a row, and the rest.
+fn whole_and_rest(length: usize) -> [Range<usize>; 2] {
+    let whole = length / VECTOR * VECTOR;
+    [0..whole, whole..length]
+}
 
 impl Fused {
     /// `accumulator + scale·a·b`, in the storage of `accumulator` if that is given.
@@ -17,25 +33,58 @@ impl Fused {
         scale: f32,
         accumulator: Option<Tensor>,
     ) -> Result<Tensor> {
-        let ((m, k), (depth, n)) = (a.dims2()?, b.dims2()?);
-        if depth != k || accumulator.as_ref().is_some_and(|accumulator| accumulator.dims() != [m, n]) {
+        let (m, k) = a.dims2()?;
+        let (depth, n) = b.dims2()?;
+        if depth != k {
             bail!("cannot multiply [{m}, {k}] by [{depth}, {n}]");
         }
-        let dense = |x: &Tensor| if is_dense(x) { Ok(x.clone()) } else { x.contiguous() };
-        let (a, b) = (dense(a)?, dense(b)?);
-        let keep = if accumulator.is_some() { 1.0 } else { 0.0 };
-        let c = accumulator.map_or_else(|| self.output((m, n), self.dtype), |accumulator| accumulator.contiguous())?;
+        let a = if is_dense(a) { a.clone() } else { a.contiguous()? };
+        let b = if is_dense(b) { b.clone() } else { b.contiguous()? };
+        let adds = accumulator.is_some();
+        let c = self.accumulator_or_output(accumulator, m, n)?;
+
+        if is_worth_padding(m, n) && !b.is_contiguous() {
+            let padded = self.with_padded_rows(m, n)?;
+            if adds {
+                self.launch_copy(&c, &padded)?;
+            }
+            for part in whole_and_rest(n) {
+                let columns = |matrix: &Tensor| matrix.narrow(1, part.start, part.len());
+                self.gemm(&a, &columns(&b)?, &columns(&padded)?, scale, adds)?;
+            }
+            self.launch_copy(&padded, &c)?;
+        } else if is_worth_padding(m, k) && a.is_contiguous() && b.is_contiguous() {
+            let padded = self.with_padded_rows(m, k)?;
+            self.launch_copy(&a, &padded)?;
+            for part in whole_and_rest(k) {
+                let left = padded.narrow(1, part.start, part.len())?;
+                let right = b.narrow(0, part.start, part.len())?;
+                self.gemm(&left, &right, &c, scale, adds || part.start > 0)?;
+            }
+        } else {
+            self.gemm(&a, &b, &c, scale, adds)?;
+        }
+        Ok(c)
+    }
+
+    /// An uninitialised matrix, each of whose rows begins a whole number of cache lines after the one before.
+    fn with_padded_rows(&self, rows: usize, columns: usize) -> Result<Tensor> {
+        self.output((rows, columns.next_multiple_of(64)), self.dtype)?.narrow(1, 0, columns)
+    }
+
+    /// Writes `scale·a·b` to `c`, or `adds` it. Their shapes must fit.
+    fn gemm(&self, a: &Tensor, b: &Tensor, c: &Tensor, scale: f32, adds: bool) -> Result<()> {
+        let (m, k) = a.dims2()?;
         let gemm = Gemm {
             dtype: self.dtype,
-            size: [int(m)?, int(k)?, int(n)?],
-            a: (Span::matrix(&a, self.dtype)?, !a.is_contiguous()),
-            b: (Span::matrix(&b, self.dtype)?, !b.is_contiguous()),
-            c: Span::new(&c, self.dtype, m * n)?,
+            size: [int(m)?, int(k)?, int(b.dim(1)?)?],
+            a: Operand::of(a, self.dtype)?,
+            b: Operand::of(b, self.dtype)?,
+            c: Operand::of(c, self.dtype)?,
             scale,
-            keep,
+            keep: if adds { 1.0 } else { 0.0 },
         };
         // SAFETY: the sizes are the tensors' own.
-        unsafe { driver::gemm(&self.device, &gemm) }?;
-        Ok(c)
+        unsafe { driver::gemm(&self.device, &gemm) }
     }
 }

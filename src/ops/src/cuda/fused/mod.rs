@@ -14,13 +14,15 @@ mod elementwise;
 mod experts;
 mod gating;
 mod lora;
+mod loss;
 mod matmul;
 mod norm;
+mod quantized;
 mod rope;
+mod routing;
 mod rows;
 mod scan;
 mod state;
-mod weight;
 
 pub use scan::fused_scan_bytes;
 pub use state::Fused;

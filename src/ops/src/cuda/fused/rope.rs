@@ -7,12 +7,9 @@ use candle_core::{DType, Result, Tensor};
 use super::state::Fused;
 use crate::{
     Angles, Packing, Rotary,
-    cuda::launch::{Span, int},
+    cuda::launch::{Span, VECTOR, int},
     direction::Direction,
 };
-
-/// The elements that a thread takes: `VECTOR` in common.cuh.
-const VECTOR: usize = 8;
 
 impl Fused {
     pub(super) fn launch_rope_angles(&self, rotary: Rotary, packing: &Packing) -> Result<Angles> {

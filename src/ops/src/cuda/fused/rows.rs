@@ -1,11 +1,11 @@
-//! Launches the kernels of rows.cuh and loss.cuh, whose blocks each work within one row of a matrix.
+//! Launches the kernels of rows.cuh, which select, add up and copy the rows of matrices.
 
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::state::Fused;
 use crate::{
     Selection,
-    cuda::launch::{Span, int},
+    cuda::launch::{Span, VECTOR, int},
 };
 
 impl Fused {
@@ -32,39 +32,43 @@ impl Fused {
         Ok(dx)
     }
 
-    pub(super) fn launch_copy_columns(&self, x: &Tensor, start: usize, width: usize) -> Result<Tensor> {
-        let (x, (rows, whole_width)) = (x.contiguous()?, x.dims2()?);
-        if start + width > whole_width {
-            bail!("a matrix of {whole_width} columns has no {width} from {start} on");
+    /// The sum over the middle dimension of `parts: [rows, count, width]`.
+    pub(super) fn launch_sum_parts(&self, parts: Tensor) -> Result<Tensor> {
+        let (rows, count, width) = parts.dims3()?;
+        if count == 1 {
+            return Ok(parts);
         }
-        let part = self.output((rows, width), self.dtype)?;
-        let (from, to) = (Span::new(&x, self.dtype, rows * whole_width)?, Span::new(&part, self.dtype, rows * width)?);
-        let (whole_width, start, columns) = (int(whole_width)?, int(start)?, int(width)?);
-        // SAFETY: these are the parameters in rows.cuh, and the columns lie within `x`.
-        unsafe { self.module.launch("copy_columns", [rows, width, 1], &[&from, &to, &whole_width, &start, &columns]) }?;
-        Ok(part)
+        let y = self.output((rows, width), self.dtype)?;
+        let from = Span::whole(&parts, self.dtype)?;
+        let to = Span::whole(&y, self.dtype)?;
+        let work = [rows * width.next_multiple_of(VECTOR), 1, 1];
+        // SAFETY: these are the parameters in rows.cuh, and there are `count` parts for each sum.
+        unsafe { self.module.launch("sum_parts", work, &[&from, &to, &int(count)?, &int(width)?]) }?;
+        Ok(y)
     }
 
-    /// With a `weight`, the gradient is written over the logits.
-    pub(super) fn launch_cross_entropy(
-        &self,
-        logits: &Tensor,
-        targets: &Tensor,
-        weight: Option<f32>,
-    ) -> Result<(Tensor, Option<Tensor>)> {
-        let (logits, (rows, width)) = (logits.contiguous()?, logits.dims2()?);
-        let losses = self.output(rows, DType::F32)?;
-        let (values, to) = (Span::new(&logits, self.dtype, rows * width)?, Span::new(&losses, DType::F32, rows)?);
-        let (targets, width, work) = (Span::new(targets, DType::U32, rows)?, int(width)?, [rows, 1, 1]);
-        // SAFETY: these are the parameters in loss.cuh, and the kernels check each target against the width.
+    /// A copy of a matrix whose rows are contiguous, without what lies between them.
+    pub(super) fn launch_contiguous(&self, x: &Tensor) -> Result<Tensor> {
+        let y = self.output(x.shape(), self.dtype)?;
+        self.launch_copy(x, &y)?;
+        Ok(y)
+    }
+
+    /// Copies between two matrices of one shape, whose rows are contiguous and may lie any distance apart.
+    pub(super) fn launch_copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
+        let (rows, width) = from.dims2()?;
+        if from.shape() != to.shape() || width > 1 && [from.stride()[1], to.stride()[1]] != [1, 1] {
+            bail!("cannot copy the rows of {:?} to {:?}", from.layout(), to.layout());
+        }
+        let source = Span::with_gaps(from, self.dtype)?;
+        let target = Span::with_gaps(to, self.dtype)?;
+        // SAFETY: these are the parameters in rows.cuh, and the strides are the tensors' own.
         unsafe {
-            match weight {
-                Some(weight) => {
-                    self.module.launch("cross_entropy_gradient", work, &[&values, &targets, &to, &width, &weight])
-                }
-                None => self.module.launch("cross_entropy", work, &[&values, &targets, &to, &width]),
-            }
-        }?;
-        Ok((losses, weight.map(|_| logits)))
+            self.module.launch(
+                "copy_matrix",
+                [rows, width + VECTOR - 1, 1],
+                &[&source, &target, &int(from.stride()[0])?, &int(to.stride()[0])?, &int(width)?],
+            )
+        }
     }
 }

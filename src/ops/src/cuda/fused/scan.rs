@@ -1,17 +1,18 @@
-//! Launches the kernels of the scan. Each level of the batch's tree has one launch.
+//! Launches the kernels of the scan, which scan.cuh lists. A sweep has one launch for each level of the batch's tree.
 
 use candle_core::{DType, Result, Tensor};
 
 use super::state::Fused;
 use crate::{
     Packing, Scan, ScanHeads, StepWeights,
-    cuda::launch::{Span, arguments, int},
+    cuda::launch::{Span, VECTOR, arguments, int},
 };
 
-// These three are as in scan.cuh.
+// These two are as in scan.cuh.
 const CHUNK: usize = 32;
-const SLICE: usize = 32;
 pub const MAX_KEY_SIZE: usize = 128;
+/// The floats of `Figures` in scan.cuh, for each token.
+const FIGURES: usize = 4;
 
 /// `Scan` in scan.cuh.
 #[repr(C)]
@@ -20,31 +21,100 @@ struct Problem<'a> {
     skip: Span<'a>,
     bounds: Span<'a>,
     parents: Span<'a>,
-    /// The key heads, value heads, key size and value size.
-    sizes: [i32; 4],
+    key_heads: i32,
+    value_heads: i32,
+    key_size: i32,
+    value_size: i32,
     is_delta_rule: i32,
-    level: i32,
 }
 
-/// `ScanGradients` in scan_backward.cuh: the parts of dq, dk, dg and dβ, and then dv.
+/// `ChunkScores` in scan.cuh.
 #[repr(C)]
-struct Gradients<'a>([Span<'a>; 5]);
+struct ChunkScores<'a> {
+    matrices: Span<'a>,
+    figures: Span<'a>,
+}
+
+/// `SweepResults` in scan_sweeps.cuh.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct SweepResults<'a> {
+    last: Span<'a>,
+    saved: Span<'a>,
+    r: Span<'a>,
+    y: Span<'a>,
+}
+
+/// `SweptValues` in scan_gradients.cuh.
+#[repr(C)]
+struct SweptValues<'a> {
+    dy: Span<'a>,
+    r: Span<'a>,
+    w: Span<'a>,
+    saved: Span<'a>,
+    d_saved: Span<'a>,
+}
+
+/// `ScanGradients` in scan_gradients.cuh.
+#[repr(C)]
+struct ScanGradients<'a> {
+    dq: Span<'a>,
+    dk: Span<'a>,
+    dv: Span<'a>,
+    dg: Span<'a>,
+    d_beta: Span<'a>,
+}
 
 /// `Steps` in scan_steps.cuh: a, b, the rates' logarithms and the bias, and then the limits.
 #[repr(C)]
 struct Steps<'a>([Span<'a>; 4], [f32; 2]);
 
-arguments!(Problem<'_>, Gradients<'_>, Steps<'_>);
+arguments!(Problem<'_>, ChunkScores<'_>, SweepResults<'_>, SweptValues<'_>, ScanGradients<'_>, Steps<'_>);
 
-/// The backward pass's temporary memory in bytes per token: the chunks' states, and the partial sums of dq and dk.
-pub fn fused_scan_bytes(heads: ScanHeads) -> u64 {
-    let for_each_key_element = heads.value_size.div_ceil(CHUNK) + 2 * heads.value_size.div_ceil(SLICE);
-    (heads.value * heads.key_size * for_each_key_element * size_of::<f32>()) as u64
+/// The elements of one chunk's saved states.
+fn saved_size(heads: ScanHeads) -> usize {
+    heads.value * heads.value_size * heads.key_size.next_multiple_of(VECTOR)
 }
 
-/// All of an f32 tensor, if there is one.
-fn floats(tensor: Option<&Tensor>) -> Result<Span<'_>> {
-    Span::optional(tensor, DType::F32, tensor.map_or(0, Tensor::elem_count))
+/// The backward pass's temporary memory for a batch of this many tokens and rows.
+pub fn fused_scan_bytes(heads: ScanHeads, dtype: DType, tokens: usize, rows: usize) -> u64 {
+    let bytes = |elements: usize, floats: usize| (elements * dtype.size_in_bytes() + floats * size_of::<f32>()) as u64;
+    // A chunk has its state with that state's gradient, and its scores. Each row may end in a short one.
+    let of_a_chunk = bytes(2 * saved_size(heads) + heads.value * 2 * CHUNK * CHUNK, heads.value * FIGURES * CHUNK);
+    // A token has R, and each value head's dq and dk. A row has the gradient that it hands to its prefix.
+    let of_a_token = bytes(heads.value * (heads.value_size + 2 * heads.key_size), 0);
+    let of_a_row = bytes(0, saved_size(heads));
+    let parts = [(of_a_chunk, tokens / CHUNK + rows), (of_a_token, tokens), (of_a_row, rows)];
+    parts.into_iter().fold(0, |sum, (each, count)| sum.saturating_add(each.saturating_mul(count as u64)))
+}
+
+/// How many places the batch's chunks have.
+fn places(packing: &Packing) -> usize {
+    packing.tokens() / CHUNK + packing.segments().len()
+}
+
+/// A scan whose scores have been computed.
+struct Prepared<'a> {
+    heads: ScanHeads,
+    packing: &'a Packing,
+    problem: Problem<'a>,
+    matrices: Tensor,
+    figures: Tensor,
+}
+
+impl Prepared<'_> {
+    fn scores(&self) -> Result<ChunkScores<'_>> {
+        Ok(ChunkScores {
+            matrices: Span::whole(&self.matrices, self.matrices.dtype())?,
+            figures: Span::whole(&self.figures, DType::F32)?,
+        })
+    }
+
+    /// The work of a sweep's launch for one level.
+    fn work(&self, level: usize) -> [usize; 3] {
+        let segments = if level == 0 { 1 } else { self.packing.segments().len() - 1 };
+        [self.heads.value_size, self.heads.value, segments]
+    }
 }
 
 /// The levels of the batch's tree that have any work: the prefix, its children, and the rows of stems.
@@ -70,8 +140,9 @@ impl Fused {
     ) -> Result<[Tensor; 2]> {
         let [g, beta] = [self.output(a.shape(), DType::F32)?, self.output(a.shape(), DType::F32)?];
         let (steps, work) = (self.steps(a, b, weights)?, [a.elem_count(), 1, 1]);
+        let [to_g, to_beta] = [Span::whole(&g, DType::F32)?, Span::whole(&beta, DType::F32)?];
         // SAFETY: these are the parameters in scan_steps.cuh, and all have one size.
-        unsafe { self.module.launch("scan_steps", work, &[&steps, &floats(Some(&g))?, &floats(Some(&beta))?]) }?;
+        unsafe { self.module.launch("scan_steps", work, &[&steps, &to_g, &to_beta]) }?;
         Ok([g, beta])
     }
 
@@ -92,60 +163,100 @@ impl Fused {
         Ok((da, db))
     }
 
-    /// The problem and the work of the launch for one level.
-    fn scan_problem<'a>(
-        &self,
-        scan: &'a Scan,
-        packing: &'a Packing,
-        level: usize,
-    ) -> Result<(Problem<'a>, [usize; 3])> {
-        let (Scan { heads, inputs: [q, k, v, g, beta], skip }, tokens) = (scan, packing.tokens());
+    fn scan_problem<'a>(&self, scan: &'a Scan, packing: &'a Packing) -> Result<Problem<'a>> {
+        let Scan { heads, inputs: [q, k, v, g, beta], skip } = scan;
+        let tokens = packing.tokens();
+        let segments = packing.segments().len();
+        let indices = packing.indices(&self.device)?;
         let keys = |tensor| Span::new(tensor, self.dtype, tokens * heads.key * heads.key_size);
         let per_head = |tensor| Span::new(tensor, DType::F32, tokens * heads.value);
         let values = Span::new(v, self.dtype, tokens * heads.value * heads.value_size)?;
-        let (indices, segments) = (packing.indices(&self.device)?, packing.segments().len());
-        let problem = Problem {
+        Ok(Problem {
             inputs: [keys(q)?, keys(k)?, values, per_head(g)?, per_head(beta)?],
             skip: Span::optional(skip.as_ref(), DType::F32, heads.value)?,
             bounds: Span::new(&indices.bounds, DType::U32, segments + 1)?,
             parents: Span::new(&indices.parents, DType::U32, segments)?,
-            sizes: [int(heads.key)?, int(heads.value)?, int(heads.key_size)?, int(heads.value_size)?],
+            key_heads: int(heads.key)?,
+            value_heads: int(heads.value)?,
+            key_size: int(heads.key_size)?,
+            value_size: int(heads.value_size)?,
             is_delta_rule: heads.is_delta_rule.into(),
-            level: int(level)?,
+        })
+    }
+
+    fn launch_scan_scores<'a>(&self, scan: &'a Scan, packing: &'a Packing) -> Result<Prepared<'a>> {
+        let chunks = places(packing) * scan.heads.value;
+        let prepared = Prepared {
+            heads: scan.heads,
+            packing,
+            problem: self.scan_problem(scan, packing)?,
+            matrices: self.output((chunks, 2 * CHUNK, CHUNK), self.dtype)?,
+            figures: self.output((chunks, FIGURES, CHUNK), DType::F32)?,
         };
-        Ok((problem, [heads.value_size, heads.value, if level == 0 { 1 } else { segments - 1 }]))
+        let ChunkScores { matrices, figures } = prepared.scores()?;
+        let work = [places(packing), scan.heads.value, 1];
+        // SAFETY: these are the parameters in scan_scores.cuh, and the results have room for each place and head.
+        unsafe { self.module.launch("scan_scores", work, &[&prepared.problem, &matrices, &figures]) }?;
+        Ok(prepared)
     }
 
     /// Allocates this many recurrent states.
-    fn states(&self, scan: &Scan, count: usize) -> Result<Tensor> {
-        let (heads, key_size, value_size) = scan.heads.state_shape();
-        self.output((count * heads, key_size, value_size), DType::F32)
+    fn states(&self, heads: ScanHeads, count: usize) -> Result<Tensor> {
+        self.output((count * heads.value, heads.key_size, heads.value_size), DType::F32)
     }
 
-    /// Runs the forward kernel for each level in turn. It writes the final state to `last`, each chunk's initial state
-    /// to `saved` and the output to `y`, as far as those are given.
-    fn sweep(
-        &self,
-        scan: &Scan,
-        packing: &Packing,
-        first: Option<&Tensor>,
-        [last, saved, y]: [Option<&Tensor>; 3],
-    ) -> Result<()> {
-        let (y, mut first) = (Span::optional(y, self.dtype, scan.inputs[2].elem_count())?, first.cloned());
-        for level in levels(packing) {
-            let places = if level == 0 { 1 } else { packing.segments().len() };
-            let has_next = level + 1 < levels(packing).end;
-            let last = if has_next { Some(self.states(scan, places)?) } else { last.cloned() };
-            let (problem, work) = self.scan_problem(scan, packing, level)?;
-            // SAFETY: these are the parameters in scan_forward.cuh, and `saved` has a state for each place of a chunk.
+    /// Sweeps through each level in turn. `results.last` is for the last level, and the others hand their states on.
+    fn sweep_forward(&self, scan: &Prepared, first: Option<&Tensor>, results: SweepResults) -> Result<()> {
+        let levels = levels(scan.packing);
+        let mut of_parents = first.cloned();
+        for level in levels.clone() {
+            let count = if level == 0 { 1 } else { scan.packing.segments().len() };
+            let handed_on = if level + 1 < levels.end { Some(self.states(scan.heads, count)?) } else { None };
+            let mut own = results;
+            if let Some(states) = &handed_on {
+                own.last = Span::whole(states, DType::F32)?;
+            }
+            let first = Span::whole_or_absent(of_parents.as_ref(), DType::F32)?;
+            // SAFETY: these are the parameters in scan_sweeps.cuh, and the tensors have the problem's sizes.
             unsafe {
                 self.module.launch(
                     "scan",
-                    work,
-                    &[&problem, &floats(first.as_ref())?, &floats(last.as_ref())?, &floats(saved)?, &y],
+                    scan.work(level),
+                    &[&scan.problem, &int(level)?, &scan.scores()?, &first, &own],
                 )
             }?;
-            first = last;
+            of_parents = handed_on;
+        }
+        Ok(())
+    }
+
+    /// Sweeps back through each level in turn, and writes W and the gradients of the saved states.
+    fn sweep_backward(&self, scan: &Prepared, swept: &SweptValues) -> Result<()> {
+        let levels = levels(scan.packing);
+        let segments = scan.packing.segments().len();
+        let mut of_children = None;
+        for level in levels.clone().rev() {
+            let handed_back = if level > levels.start { Some(self.states(scan.heads, segments)?) } else { None };
+            let d_last = Span::whole_or_absent(of_children.as_ref(), DType::F32)?;
+            let d_first = Span::whole_or_absent(handed_back.as_ref(), DType::F32)?;
+            // SAFETY: these are the parameters in scan_sweeps.cuh, and the tensors have the problem's sizes.
+            unsafe {
+                self.module.launch(
+                    "scan_backward",
+                    scan.work(level),
+                    &[
+                        &scan.problem,
+                        &int(level)?,
+                        &scan.scores()?,
+                        &swept.dy,
+                        &d_last,
+                        &d_first,
+                        &swept.d_saved,
+                        &swept.w,
+                    ],
+                )
+            }?;
+            of_children = handed_back;
         }
         Ok(())
     }
@@ -157,52 +268,57 @@ impl Fused {
         state: Option<&Tensor>,
     ) -> Result<(Tensor, Option<Tensor>)> {
         let y = self.output(scan.inputs[2].shape(), self.dtype)?;
-        let last = state.map(|_| self.states(scan, 1)).transpose()?;
-        self.sweep(scan, packing, state, [last.as_ref(), None, Some(&y)])?;
+        let last = if state.is_some() { Some(self.states(scan.heads, 1)?) } else { None };
+        let results = SweepResults {
+            last: Span::whole_or_absent(last.as_ref(), DType::F32)?,
+            y: Span::whole(&y, self.dtype)?,
+            ..SweepResults::default()
+        };
+        self.sweep_forward(&self.launch_scan_scores(scan, packing)?, state, results)?;
         Ok((y, last))
     }
 
     pub(super) fn launch_scan_backward(&self, scan: &Scan, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 5]> {
-        let (heads, tokens, segments) = (scan.heads, packing.tokens(), packing.segments().len());
-        let saved = self.states(scan, tokens / CHUNK + segments)?;
-        self.sweep(scan, packing, None, [None, Some(&saved), None])?;
+        let Scan { heads, inputs: [q, _, v, g, _], .. } = scan;
+        let prepared = self.launch_scan_scores(scan, packing)?;
+        let dy = dy.contiguous()?;
+        let saved = self.output((places(packing), saved_size(*heads)), self.dtype)?;
+        let d_saved = self.output(saved.shape(), self.dtype)?;
+        let r = if heads.is_delta_rule { self.output(v.shape(), self.dtype)? } else { v.clone() };
+        // It holds W until the last kernel.
+        let dv = self.output(v.shape(), self.dtype)?;
+        let swept = SweptValues {
+            dy: Span::new(&dy, self.dtype, v.elem_count())?,
+            r: Span::whole(&r, self.dtype)?,
+            w: Span::whole(&dv, self.dtype)?,
+            saved: Span::whole(&saved, self.dtype)?,
+            d_saved: Span::whole(&d_saved, self.dtype)?,
+        };
 
-        let (dy, dv, slices) =
-            (dy.contiguous()?, self.output(dy.shape(), self.dtype)?, heads.value_size.div_ceil(SLICE));
-        let parts = |width| self.output(tokens * heads.value * slices * width, DType::F32);
-        let [dq, dk, dg, d_beta] = [parts(heads.key_size)?, parts(heads.key_size)?, parts(1)?, parts(1)?];
-        let values = |tensor| Span::new(tensor, self.dtype, scan.inputs[2].elem_count());
-        let out = Gradients([
-            floats(Some(&dq))?,
-            floats(Some(&dk))?,
-            floats(Some(&dg))?,
-            floats(Some(&d_beta))?,
-            values(&dv)?,
-        ]);
-        let [saved, dy] = [floats(Some(&saved))?, values(&dy)?];
-        let mut d_children = None;
-        for level in levels(packing).rev() {
-            let d_own = (level > levels(packing).start).then(|| self.states(scan, segments)).transpose()?;
-            let (problem, work) = self.scan_problem(scan, packing, level)?;
-            let [d_last, d_first] = [floats(d_children.as_ref())?, floats(d_own.as_ref())?];
-            // SAFETY: these are the parameters in scan_backward.cuh, and the tensors have the problem's sizes.
-            unsafe { self.module.launch("scan_backward", work, &[&problem, &saved, &dy, &d_last, &d_first, &out]) }?;
-            d_children = d_own;
+        let mut results = SweepResults { saved: swept.saved, ..SweepResults::default() };
+        if heads.is_delta_rule {
+            results.r = swept.r;
         }
-        let [q, k, _, g, beta] = &scan.inputs;
-        let sum = |parts, like, width| self.launch_sum_parts(parts, like, width);
-        Ok([sum(&dq, q, heads.key_size)?, sum(&dk, k, heads.key_size)?, dv, sum(&dg, g, 1)?, sum(&d_beta, beta, 1)?])
-    }
+        self.sweep_forward(&prepared, None, results)?;
+        self.sweep_backward(&prepared, &swept)?;
 
-    /// Adds up the parts of each run of `width` values, into a tensor of the shape and type of `like`.
-    fn launch_sum_parts(&self, parts: &Tensor, like: &Tensor, width: usize) -> Result<Tensor> {
-        let (sums, size) = (self.output(like.shape(), like.dtype())?, like.elem_count());
-        let is_exact = sums.dtype() == DType::F32;
-        let rounded = Span::optional(Some(&sums).filter(|_| !is_exact), self.dtype, size)?;
-        let (from, exact) = (floats(Some(parts))?, floats(Some(&sums).filter(|_| is_exact))?);
-        let (count, width) = (int(parts.elem_count() / size)?, int(width)?);
-        // SAFETY: these are the parameters in scan_backward.cuh, and there are `count` parts for each sum.
-        unsafe { self.module.launch("sum_parts", [size, 1, 1], &[&from, &rounded, &exact, &count, &width]) }?;
-        Ok(sums)
+        let dq = self.output((packing.tokens() * heads.key, heads.group(), heads.key_size), self.dtype)?;
+        let dk = self.output(dq.shape(), self.dtype)?;
+        let dg = self.output(g.shape(), DType::F32)?;
+        let d_beta = self.output(g.shape(), DType::F32)?;
+        let out = ScanGradients {
+            dq: Span::whole(&dq, self.dtype)?,
+            dk: Span::whole(&dk, self.dtype)?,
+            dv: swept.w,
+            dg: Span::whole(&dg, DType::F32)?,
+            d_beta: Span::whole(&d_beta, DType::F32)?,
+        };
+        let figures = prepared.scores()?.figures;
+        let work = [places(packing), heads.value, 1];
+        // SAFETY: these are the parameters in scan_gradients.cuh, and the tensors have the problem's sizes.
+        unsafe { self.module.launch("scan_gradients", work, &[&prepared.problem, &figures, &swept, &out]) }?;
+        let dq = self.launch_sum_parts(dq)?.reshape(q.shape())?;
+        let dk = self.launch_sum_parts(dk)?.reshape(q.shape())?;
+        Ok([dq, dk, dv, dg, d_beta])
     }
 }

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use candle_core::{DType, Device, Result, Shape, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
 use crate::{Kernel, cuda::driver::Module};
 
@@ -34,5 +34,19 @@ impl Fused {
     pub(super) fn output(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
         // SAFETY: the memory is the card's, so the host cannot read it unwritten, and every kernel fills its results.
         unsafe { Tensor::empty(shape, dtype, &self.device) }
+    }
+
+    /// Where a product of `[rows, columns]` goes: the accumulator if there is one, and otherwise a new tensor.
+    pub(super) fn accumulator_or_output(
+        &self,
+        accumulator: Option<Tensor>,
+        rows: usize,
+        columns: usize,
+    ) -> Result<Tensor> {
+        let Some(accumulator) = accumulator else { return self.output((rows, columns), self.dtype) };
+        if accumulator.dims() != [rows, columns] {
+            bail!("cannot add a product of [{rows}, {columns}] to {:?}", accumulator.shape());
+        }
+        accumulator.contiguous()
     }
 }

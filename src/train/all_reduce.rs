@@ -1,0 +1,131 @@
+//! Sums tensors over all ranks: on the cards with NCCL where that works, and otherwise through the host with MPI.
+//!
+//! MPI starts NCCL. After each stage of that, the ranks tell each other how it went, so that all go on or all fall back.
+
+use std::{mem::ManuallyDrop, sync::mpsc, thread, time::Duration};
+
+use candle_core::{Device, Tensor};
+
+use super::ranks;
+use crate::{
+    error::{Error, Result},
+    ops::{
+        cuda::{Communicator, Nccl, UniqueId},
+        to_host,
+    },
+};
+
+/// How the ranks of a run sum their tensors.
+#[derive(Default)]
+pub struct AllReduce {
+    /// It lasts until the process ends, since another rank may still be receiving the last sum.
+    on_cards: Option<ManuallyDrop<Communicator>>,
+    /// Why ranks that have cards sum through the host all the same.
+    pub warning: Option<String>,
+}
+
+/// How many ranks say yes.
+fn count_ranks(says_yes: bool) -> usize {
+    ranks::sum(&[f32::from(says_yes)])[0] as usize
+}
+
+/// This rank's result, or an error on every rank if any has one.
+fn on_every_rank<T>(own: Result<T>) -> Result<T> {
+    let failures = count_ranks(own.is_err());
+    let value = own?;
+    if failures > 0 {
+        return Err(Error::failure(format!("it fails in {failures} of the other processes")));
+    }
+    Ok(value)
+}
+
+/// Rank 0's id, on every rank.
+fn shared_id(nccl: &Nccl) -> Result<UniqueId> {
+    let own = if ranks::rank() == 0 { nccl.unique_id().map_err(Error::from) } else { Ok(UniqueId([0; 128])) };
+    let mut id = on_every_rank(own)?;
+    let sums = ranks::sum(&id.0.map(f32::from));
+    for (byte, sum) in id.0.iter_mut().zip(sums) {
+        *byte = sum as u8;
+    }
+    Ok(id)
+}
+
+/// Waits for `work` on every rank. NCCL blocks for ever when a peer has given up, so `work` gets a thread of its own,
+/// which is left behind as soon as any rank fails.
+fn together<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    const PAUSE: Duration = Duration::from_millis(50);
+    const TWO_MINUTES_OF_PAUSES: usize = 2400;
+    let (sender, receiver) = mpsc::channel();
+    let worker = thread::Builder::new().spawn(move || sender.send(work()).is_ok());
+    on_every_rank(worker.map_err(|error| Error::failure(error.to_string())))?;
+    let mut done = None;
+    for _ in 0..TWO_MINUTES_OF_PAUSES {
+        let mut own = Ok(());
+        if done.is_none()
+            && let Ok(result) = receiver.recv_timeout(PAUSE)
+        {
+            own = result.map(|value| done = Some(value));
+        }
+        on_every_rank(own)?;
+        let all_are_done = count_ranks(done.is_some()) == ranks::count();
+        if let Some(value) = done.take_if(|_| all_are_done) {
+            return Ok(value);
+        }
+    }
+    Err(Error::failure("it does not answer within two minutes"))
+}
+
+/// Joins the ranks' group, and compares its sum with MPI's. The sum of small whole numbers is the same in any order.
+fn start_nccl(device: &Device) -> Result<Communicator> {
+    const VALUES: usize = 1 << 18;
+    let nccl = on_every_rank(Nccl::load().map_err(Error::from))?;
+    let id = shared_id(&nccl)?;
+    let rank = ranks::rank();
+    let count = ranks::count();
+    let own: Vec<f32> = (0..VALUES).map(|index| ((index + 1) * (rank + 1) % 1021) as f32).collect();
+    let expected = ranks::sum(&own);
+    let values = on_every_rank(Tensor::new(own, device).map_err(Error::from))?;
+
+    // The first sum makes the connections, and so can fail as joining can.
+    let summed = values.clone();
+    let communicator = together(move || {
+        let communicator = nccl.join(id, rank, count, summed.device())?;
+        communicator.all_reduce(&summed)?;
+        Ok(communicator)
+    })?;
+    let agrees = on_every_rank(to_host(&values).map_err(Error::from))? == expected;
+    if count_ranks(!agrees) > 0 {
+        return Err(Error::failure("its sum differs from MPI's"));
+    }
+    Ok(communicator)
+}
+
+impl AllReduce {
+    /// Every rank must call it, with the device that it trains on.
+    pub fn connect(device: &Device) -> Self {
+        if ranks::count() == 1 || count_ranks(device.is_cuda()) < ranks::count() {
+            return Self::default();
+        }
+        match start_nccl(device) {
+            Ok(communicator) => Self { on_cards: Some(ManuallyDrop::new(communicator)), warning: None },
+            Err(error) => {
+                let reason = error.headline();
+                let warning =
+                    format!("NCCL cannot be used ({reason}), so gradients pass through the host, which is slower");
+                Self { on_cards: None, warning: Some(warning) }
+            }
+        }
+    }
+
+    /// The elementwise sum over all ranks of a flat f32 tensor, `[n]`, which it may overwrite.
+    pub fn sum(&self, own: Tensor) -> Result<Tensor> {
+        if ranks::count() == 1 {
+            return Ok(own);
+        }
+        if let Some(communicator) = &self.on_cards {
+            communicator.all_reduce(&own)?;
+            return Ok(own);
+        }
+        Ok(Tensor::new(ranks::sum(&own.to_vec1()?), own.device())?)
+    }
+}
