@@ -91,12 +91,14 @@ INLINE void attention_forward(const Attention &problem, const In<Element> &q, co
   }
 }
 
+// With three blocks, heads of 96 and 128 would spill registers on sm_80.
+constexpr unsigned forward_blocks(int size) {
+  if (IS_F32 || size > 128) return 1;
+  return size <= 64 ? 4 : 2;
+}
+
 template <class Shape>
-constexpr Geometry FORWARD_GEOMETRY = tiled<ForwardTiles<Shape>>(1, Shape::ROWS, 1,
-                                                                 IS_F32               ? 1
-                                                                 : Shape::SIZE <= 64  ? 4
-                                                                 : Shape::SIZE <= 128 ? 3
-                                                                                      : 1);
+constexpr Geometry FORWARD_GEOMETRY = tiled<ForwardTiles<Shape>>(1, Shape::ROWS, 1, forward_blocks(Shape::SIZE));
 
 #define ATTENTION_FORWARD(SIZE)                                                                                   \
   KERNEL(attention_##SIZE, FORWARD_GEOMETRY<ForwardShape<SIZE>>, Attention problem, In<Element> q, In<Element> k, \

@@ -33,17 +33,18 @@ struct Factors {
   int depth;
 };
 
-// y = scale · (base + term) + bias, or y plus that.
+// y = scale · (base + term) + bias + earlier
 struct GroupedProduct {
   // Expert e has the slots from offsets[e] up to offsets[e + 1].
   In<uint32_t> offsets;
   Factors base, term;
   // [experts, width]. It may be absent.
   In<float> bias;
-  InOut<Element> y;
+  // It is y itself, or absent.
+  In<Element> earlier;
+  Out<Element> y;
   int width;
   float scale;
-  int adds_to_y;
 };
 
 // One block's part of a product. The work is the result's columns in x, and in y the slots and one more tile for each
@@ -189,10 +190,10 @@ struct GroupBlock {
     for (int m = 0; m < Shape::WARP_ROWS / 16; m++) {
       Sums<Shape::WARP_COLUMNS> result = bias;
       result.add(sums[m], product.scale);
-      if (product.adds_to_y) {
+      if (product.earlier.data) {
         result.each([&](int half, int own, float &value) {
           if (row_of(m, half) < slots && column + own < width)
-            value += float(*product.y.at(index_of(m, half) + own, 1));
+            value += float(*product.earlier.at(index_of(m, half) + own, 1));
         });
       }
       with_alignment(are_aligned(width, product.y), [&](auto is_aligned) {

@@ -27,28 +27,34 @@ struct GroupedProduct<'a> {
     base: Factors<'a>,
     term: Factors<'a>,
     bias: Span<'a>,
+    earlier: Span<'a>,
     y: Span<'a>,
     width: i32,
     scale: f32,
-    adds_to_y: i32,
 }
 
 #[repr(C)]
-struct Interleaved {
+struct Interleaved<'a> {
+    offsets: Span<'a>,
     experts: i32,
     out: i32,
     rank: i32,
     is_transposed: i32,
 }
 
-arguments!(GroupedProduct<'_>, Interleaved);
+arguments!(GroupedProduct<'_>, Interleaved<'_>);
 
-impl Interleaved {
+impl<'a> Interleaved<'a> {
     /// The layout of a tensor that is shaped like B.
-    fn of(b: &Tensor, experts: usize, is_transposed: bool) -> Result<Self> {
+    fn of(b: &Tensor, routing: &'a Routing, is_transposed: bool) -> Result<Self> {
         let (out, columns) = b.dims2()?;
-        let rank = int(columns / experts)?;
-        Ok(Self { experts: int(experts)?, out: int(out)?, rank, is_transposed: is_transposed.into() })
+        Ok(Self {
+            offsets: Span::whole(&routing.offsets, DType::U32)?,
+            experts: int(routing.experts())?,
+            out: int(out)?,
+            rank: int(columns / routing.experts())?,
+            is_transposed: is_transposed.into(),
+        })
     }
 
     fn work(&self) -> [usize; 3] {
@@ -139,7 +145,7 @@ impl Fused {
         routing: &Routing,
     ) -> Result<Projected> {
         let is_backward = direction == Direction::Backward;
-        let layout = Interleaved::of(term.b, routing.experts(), is_backward)?;
+        let layout = Interleaved::of(term.b, routing, is_backward)?;
         let a = self.output(term.a.shape(), self.dtype)?;
         let b = self.output(term.b.shape(), self.dtype)?;
         let [from_a, from_b] = [Span::whole(term.a, DType::F32)?, Span::whole(term.b, DType::F32)?];
@@ -181,17 +187,17 @@ impl Fused {
         scale: f32,
         accumulator: Option<Tensor>,
     ) -> Result<Tensor> {
-        let adds_to_y = accumulator.is_some().into();
+        let adds = accumulator.is_some();
         let y = self.accumulator_or_output(accumulator, routing.slots(), width)?;
         let product = GroupedProduct {
             offsets: Span::whole(&routing.offsets, DType::U32)?,
             base: parts.base,
             term: parts.term,
             bias: Span::optional(parts.bias, DType::F32, routing.experts() * width)?,
+            earlier: Span::whole_or_absent(adds.then_some(&y), self.dtype)?,
             y: Span::whole(&y, self.dtype)?,
             width: int(width)?,
             scale,
-            adds_to_y,
         };
         let work = [width, routing.slots() + routing.experts() * self.module.tile(kernel)?[1], 1];
         // SAFETY: these are the parameters in experts.cuh, and the tensors have the routing's slots and experts.
@@ -204,7 +210,7 @@ impl Fused {
         Ok(y)
     }
 
-    /// A's gradient is added where it lies. B's is made in the contiguous form first.
+    /// A's gradient is added where it lies. B's is first made in the contiguous form, and in the element type.
     pub(super) fn launch_add_grouped_gradient(
         &self,
         sum: &Tensor,
@@ -216,22 +222,22 @@ impl Fused {
         if layout == ExpertLayout::Stacked {
             return self.launch_grouped_gradient(sum, dy, x, routing, true);
         }
-        let layout = Interleaved::of(sum, routing.experts(), true)?;
+        let layout = Interleaved::of(sum, routing, true)?;
         if layout.out != int(dy.dim(1)?)? {
             bail!("the gradient of {:?} does not fit a factor of {:?}", dy.shape(), sum.shape());
         }
-        let contiguous = self.output(sum.shape(), DType::F32)?;
+        let contiguous = self.output(sum.shape(), self.dtype)?;
         self.launch_grouped_gradient(&contiguous, x, dy, routing, false)?;
-        let from = Span::whole(&contiguous, DType::F32)?;
+        let from = Span::whole(&contiguous, self.dtype)?;
         let to = Span::whole(sum, DType::F32)?;
         // SAFETY: these are the parameters in expert_factors.cuh, and both tensors have the layout's size.
         unsafe { self.module.launch("add_interleaved", layout.work(), &[&layout, &from, &to]) }
     }
 
-    /// Writes each expert's `uᵀ·x` to `sums`, or `adds` it.
+    /// Writes each expert's `uᵀ·x` to `result` in the element type, or `adds` it in f32.
     fn launch_grouped_gradient(
         &self,
-        sums: &Tensor,
+        result: &Tensor,
         u: &Tensor,
         x: &Tensor,
         routing: &Routing,
@@ -244,13 +250,15 @@ impl Fused {
         let offsets = Span::whole(&routing.offsets, DType::U32)?;
         let thin = Span::new(&u, self.dtype, routing.slots() * rank)?;
         let wide = Span::new(&x, self.dtype, routing.slots() * width)?;
-        let to = Span::new(sums, DType::F32, routing.experts() * rank * width)?;
+        let size = routing.experts() * rank * width;
+        let sums = Span::optional(adds.then_some(result), DType::F32, size)?;
+        let y = Span::optional((!adds).then_some(result), self.dtype, size)?;
         // SAFETY: these are the parameters in expert_factors.cuh, and both inputs have the routing's slots.
         unsafe {
             self.module.launch(
                 "grouped_gradient",
                 [width, rank, routing.experts()],
-                &[&offsets, &thin, &wide, &to, &int(rank)?, &int(width)?, &i32::from(adds)],
+                &[&offsets, &thin, &wide, &sums, &y, &int(rank)?, &int(width)?],
             )
         }
     }
