@@ -1,8 +1,8 @@
 //! Decides which fused CUDA kernels a card may use, and remembers that.
 //!
-//! A kernel is used only after it has agreed with its composed form on the card. The verdicts are cached for each card,
-//! driver, build and element type, so only the first start pays for the check. The cache is only a cache: if it cannot
-//! be read or written, the check runs again.
+//! A kernel is used only after its results on the card have agreed with its composed form's on the CPU. The verdicts
+//! are cached for each card, driver, build and element type, so only the first start pays for the check. The cache is
+//! only a cache: if it cannot be read or written, the check runs again.
 
 use std::path::PathBuf;
 

@@ -295,7 +295,7 @@ pub trait Backend: Send + Sync {
 
     /// Σx² of each row of a matrix, as `[rows]` in f32.
     fn squared_row_norms(&self, matrix: &Matrix) -> Result<Tensor> {
-        matrix.squared_row_norms()
+        matrix.to_dtype(DType::F32)?.sqr()?.sum(1)
     }
 
     /// Σx of an f32 tensor, as a tensor of one element.

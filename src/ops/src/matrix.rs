@@ -107,11 +107,6 @@ impl Matrix {
         }
     }
 
-    /// Σx² of each row, as `[rows]` in f32, by plain candle calls.
-    pub fn squared_row_norms(&self) -> Result<Tensor> {
-        self.to_dtype(DType::F32)?.sqr()?.sum(1)
-    }
-
     /// The tensor, if gradients are wanted for it.
     pub fn trained(&self) -> Option<&Tensor> {
         match self {

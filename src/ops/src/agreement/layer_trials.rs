@@ -47,7 +47,8 @@ impl Trial<'_> {
         let key = if is_aligned { 1 } else { 2 };
         let heads = ScanHeads { key, value: 2 * key, key_size, value_size, is_delta_rule: is_aligned };
         let prefix = if is_aligned { self.between(1, 40) } else { self.draws.below(2) * self.between(1, 40) };
-        let (longest, cached) = (self.between(97, 110), Packing::single(7, self.between(1, 5)));
+        let longest = self.between(97, 110);
+        let cached = Packing::single(7, self.between(1, 5));
         for packing in [self.batch(prefix, longest), self.tree(prefix, 35), cached] {
             let tokens = packing.tokens();
             let (a, b) =

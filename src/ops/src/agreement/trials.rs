@@ -118,7 +118,8 @@ impl Trial<'_> {
     /// Three factors of two widths, stored both ways round, of which two have a mask.
     fn lora(&mut self, is_aligned: bool) -> Result<()> {
         let tokens = if is_aligned { self.between(130, 150) } else { self.between(1, 70) };
-        let (wide, narrow) = (self.width(520, 1100, is_aligned), self.width(1, 90, is_aligned));
+        let wide = self.width(520, 1100, is_aligned);
+        let narrow = self.width(1, 90, is_aligned);
         let (noise, packing) = (Noise::new(Key(5)), Arc::new(Packing::single(0, tokens)));
         let mut parts = Vec::new();
         for (index, (width, most_rank)) in [(wide, 16), (wide, 40), (narrow, 16)].into_iter().enumerate() {
@@ -229,7 +230,9 @@ impl Trial<'_> {
 
     fn activation(&mut self, is_aligned: bool) -> Result<()> {
         let width = self.width(700, 900, is_aligned);
-        let (x, up, dy) = (self.scaled_matrix(3, width, 2.0)?, self.matrix(3, width)?, self.matrix(3, width)?);
+        let x = self.scaled_matrix(3, width, 2.0)?;
+        let up = self.matrix(3, width)?;
+        let dy = self.matrix(3, width)?;
         for f in Activation::ALL {
             self.keep("activation", [self.backend.activate(f, &x, None)?, self.backend.activate(f, &x, Some(&up))?])?;
             self.keep("activation backward", [self.backend.activate_backward(f, &x, &dy)?])?;
@@ -243,8 +246,8 @@ impl Trial<'_> {
             let (rows, width) = (self.between(2, 5), self.width(least, most, is_aligned));
             let mut targets: Vec<_> = (0..rows).map(|_| self.draws.below(width) as u32).collect();
             targets[0] = width as u32 - 1;
-            let (logits, targets) =
-                (self.scaled_matrix(rows, width, 8.0)?, Tensor::new(targets, &self.compute.device)?);
+            let logits = self.scaled_matrix(rows, width, 8.0)?;
+            let targets = Tensor::new(targets, &self.compute.device)?;
             self.keep("loss", [self.backend.cross_entropy(logits.clone(), &targets, None)?.0])?;
             let (losses, gradient) = self.backend.cross_entropy(logits, &targets, Some(0.5))?;
             self.keep("loss", [losses])?;

@@ -13,10 +13,14 @@ impl Fused {
         targets: &Tensor,
         weight: Option<f32>,
     ) -> Result<(Tensor, Option<Tensor>)> {
-        let (logits, (rows, width)) = (logits.contiguous()?, logits.dims2()?);
+        let logits = logits.contiguous()?;
+        let (rows, width) = logits.dims2()?;
         let losses = self.output(rows, DType::F32)?;
-        let (values, to) = (Span::new(&logits, self.dtype, rows * width)?, Span::new(&losses, DType::F32, rows)?);
-        let (targets, width, work) = (Span::new(targets, DType::U32, rows)?, int(width)?, [rows, 1, 1]);
+        let values = Span::whole(&logits, self.dtype)?;
+        let to = Span::whole(&losses, DType::F32)?;
+        let targets = Span::new(targets, DType::U32, rows)?;
+        let width = int(width)?;
+        let work = [rows, 1, 1];
         // SAFETY: these are the parameters in loss.cuh, and the kernels check each target against the width.
         unsafe {
             match weight {

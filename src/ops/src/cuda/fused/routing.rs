@@ -39,14 +39,18 @@ impl Fused {
     }
 
     pub(super) fn launch_route(&self, logits: &Tensor, top_k: &TopK) -> Result<(Routing, Tensor)> {
-        let ((tokens, experts), router) = (logits.dims2()?, self.router(logits, top_k)?);
-        let (slots, list) = (tokens * top_k.count, |length| self.output(length, DType::U32));
-        let (choices, by_token) = (list(slots)?, self.output(slots, DType::F32)?);
+        let (tokens, experts) = logits.dims2()?;
+        let router = self.router(logits, top_k)?;
+        let slots = tokens * top_k.count;
+        let list = |length| self.output(length, DType::U32);
+        let choices = list(slots)?;
+        let by_token = self.output(slots, DType::F32)?;
         let [chosen, unsorted] = [indices(&choices)?, Span::new(&by_token, DType::F32, slots)?];
         // SAFETY: these are the parameters in routing.cuh, and both results have a place for each slot.
         unsafe { self.module.launch("top_k", [tokens, 1, 1], &[&router, &chosen, &unsorted]) }?;
 
-        let (offsets, weights) = (list(experts + 1)?, self.output((slots, 1), self.dtype)?);
+        let offsets = list(experts + 1)?;
+        let weights = self.output((slots, 1), self.dtype)?;
         let selection =
             Selection { rows: list(slots)?, starts: list(tokens + 1)?, places: list(slots)?, on_host: None };
         let [rows, starts, places] =
@@ -70,8 +74,9 @@ impl Fused {
         routing: &Routing,
         dy: &Tensor,
     ) -> Result<Tensor> {
-        let (router, tokens, dx) =
-            (self.router(logits, top_k)?, logits.dim(0)?, self.output(logits.shape(), self.dtype)?);
+        let router = self.router(logits, top_k)?;
+        let tokens = logits.dim(0)?;
+        let dx = self.output(logits.shape(), self.dtype)?;
         let [choices, places] = [indices(&routing.choices)?, indices(&routing.tokens.places)?];
         let [dy, to] = [Span::new(dy, self.dtype, tokens * top_k.count)?, Span::new(&dx, self.dtype, dx.elem_count())?];
         // SAFETY: these are the parameters in routing.cuh, and the routing was made from these logits.
