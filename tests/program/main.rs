@@ -19,6 +19,7 @@ mod ranks;
 mod recipes;
 mod reference;
 mod released;
+mod released_ef5e8a1;
 mod results;
 mod runs;
 mod saving;
