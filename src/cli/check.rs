@@ -129,7 +129,7 @@ impl CheckReport {
 
     fn text(&self) -> String {
         let Self { job, test, estimate } = self;
-        let mut summary = vec![("model", describe_model(&job.model, &job.placement))];
+        let mut summary = vec![("model", describe_model(&job.model, &job.device()))];
         for (split, data) in
             Split::ALL.into_iter().zip([Some(&*job.corpus.train), job.corpus.val.as_deref(), test.as_ref()])
         {
@@ -212,7 +212,7 @@ impl CheckReport {
             "parameters": job.model.graph().tree().parameters,
             "steps": job.schedule().total,
             "warmup_steps": job.schedule().warmup,
-            "device": job.placement.to_string(),
+            "device": job.device(),
             "memory": estimate,
             "warnings": self.warnings(),
         })

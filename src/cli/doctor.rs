@@ -132,12 +132,13 @@ fn system_info(
     let gpu_details = gpu.map(|Gpu { name, total, capability: (major, minor), .. }| {
         format!(", {name} with {}, compute capability {major}.{minor}", bytes(*total))
     });
+    let bf16 = ops::bf16_speedup().map(|speedup| format!(", bf16 products at {speedup:.1} times the speed of f32"));
     let system_info = [
         ("version", format!("{}; features: {}", env!("CARGO_PKG_VERSION"), crate::text::list(features))),
         ("device", format!("{placement}{}", gpu_details.unwrap_or_default())),
         ("driver", gpu::driver().map_or("no NVIDIA driver".into(), |version| format!("NVIDIA {version}"))),
         ("memory", free.map_or("unknown".into(), |free| format!("{} free", bytes(free)))),
-        ("cpu", format!("{} threads, {}", ops::threads(), ops::vector_instructions())),
+        ("cpu", format!("{} threads, {}{}", ops::threads(), ops::vector_instructions(), bf16.unwrap_or_default())),
     ];
     let notes = notices.iter().map(|notice| ("note", notice.clone()));
     table(system_info.into_iter().chain(notes).map(|(name, fact)| vec![name.into(), fact]))

@@ -52,7 +52,7 @@ impl Sizes {
     }
 
     pub fn text(&self) -> String {
-        let mut facts = vec![("model", describe_model(&self.model, &self.placement))];
+        let mut facts = vec![("model", describe_model(&self.model, &self.placement.to_string()))];
         facts.extend(describe_adapter(&self.model, &self.adapter));
         facts.push(("memory", describe_memory(&self.estimate)));
         let mut text = table(facts.into_iter().map(|(name, fact)| vec![name.into(), fact])) + "\n";
@@ -72,9 +72,9 @@ impl Sizes {
     }
 }
 
-pub fn describe_model(model: &Model, placement: &Placement) -> String {
+pub fn describe_model(model: &Model, device: &str) -> String {
     let name = display_path(model.name().unwrap_or("graph.yaml").as_ref());
-    format!("{name}, {} parameters, on {placement}", count(model.graph().tree().parameters))
+    format!("{name}, {} parameters, on {device}", count(model.graph().tree().parameters))
 }
 
 /// The report's lines on the adapter's targets and on the number of trained parameters, with their labels.

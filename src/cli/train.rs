@@ -200,7 +200,7 @@ fn train(start: Start, launch: &LaunchArgs, watched: Option<&Experiment>, output
     let from = if from > 0 { format!(", from step {from}") } else { String::new() };
     output.note(format_args!(
         "training {parameters} parameters on {rows} on {}{from}, in {}",
-        job.placement,
+        job.device(),
         display_path(&run)
     ));
     // Another thread prints, so that a terminal that has stalled does not stall the run.

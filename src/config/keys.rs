@@ -176,7 +176,7 @@ config_struct! {
         /// Where to compute: `auto` (the GPU with the most free memory, or else the CPU), `cpu`, `cuda` or `cuda:N`.
         #[schemars(with = "String")]
         device: DeviceChoice = "auto", changes_weights, resumable(3);
-        /// Compute in bfloat16. `null` does so on a GPU that supports it. A CPU always computes in float32.
+        /// Compute in bfloat16. `null` does so on a GPU that supports it. With `true`, a CPU trains with bfloat16 products if that is faster.
         bf16: Option<bool> = "null", changes_weights, resumable(3);
         /// Compute in float16 on a GPU, with loss scaling.
         fp16: bool = "false", changes_weights, resumable(3);

@@ -215,7 +215,7 @@ impl Work {
         };
         if self.scored[side] < data.len().min(self.requested[0].min(self.requested[1]) + LOSSES_AHEAD) {
             let batch: Vec<_> = (self.scored[side]..data.len()).take(self.batch_size).collect();
-            let runner = Runner { model, attached: self.attached[side].clone() };
+            let runner = Runner { model, attached: self.attached[side].clone(), compute: None };
             let pause = &mut || shared.ensure_unchanged(inbox_version);
             for (&sequence, scored) in batch.iter().zip(score_batch(&runner, data, &batch, pause)?) {
                 store(side, sequence, &mut |outcome| {

@@ -116,7 +116,8 @@ impl Setup {
 
     /// The events that describe the model and the planned adapter to viewers.
     pub fn events(&self) -> impl Iterator<Item = Event> {
-        let model = Event::Model(ModelView::of(&self.model, self.placement.to_string()).into());
+        let device = self.job.as_ref().map_or_else(|| self.placement.to_string(), Job::device);
+        let model = Event::Model(ModelView::of(&self.model, device).into());
         let planned = self.job.as_ref().map(|job| AdapterView::of(&self.experiment.name(), "", &job.planned));
         std::iter::once(model).chain(planned.map(Event::Planned))
     }

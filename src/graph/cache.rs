@@ -6,7 +6,6 @@
 
 use std::{
     collections::HashMap,
-    ops::Range,
     sync::{Arc, Mutex, PoisonError},
 };
 
@@ -50,21 +49,13 @@ impl KvPool {
     }
 }
 
-/// What one call of a recurrent module remembers of a row.
-#[derive(Clone)]
-enum LayerState {
-    /// The last inputs of a convolution, `[at most its size − 1, channels]`.
-    Window(Tensor),
-    /// A scan's state in f32.
-    Recurrent(Tensor),
-}
-
 /// What the model remembers of one row.
 #[derive(Clone, Default)]
 pub struct RowState {
     slots: Vec<Arc<Slot>>,
-    /// The keys tell apart nodes and loop passes.
-    layers: HashMap<Key, LayerState>,
+    /// For each call of a recurrent module, a convolution's last inputs or a scan's state. The keys tell apart nodes
+    /// and loop passes.
+    layers: HashMap<Key, Tensor>,
 }
 
 impl RowState {
@@ -85,27 +76,6 @@ impl RowState {
             0 => Self::default(),
             count => Self { slots: self.slots[..count].into(), layers: self.layers.clone() },
         }
-    }
-
-    /// Returns `new: [count, channels]` with the window's rows before it, and keeps the last `size` as the next window.
-    pub(super) fn slide_window(&mut self, place: Key, new: &Tensor, size: usize) -> Result<Tensor> {
-        let all = match self.layers.get(&place) {
-            Some(LayerState::Window(earlier)) => Tensor::cat(&[earlier, new], 0)?,
-            _ => new.clone(),
-        };
-        let (rows, size) = (all.dim(0)?, size.min(all.dim(0)?));
-        if size > 0 {
-            self.layers.insert(place, LayerState::Window(all.narrow(0, rows - size, size)?.force_contiguous()?));
-        }
-        Ok(all)
-    }
-
-    pub(super) fn recurrent_state(&self, place: Key) -> Option<Tensor> {
-        if let Some(LayerState::Recurrent(state)) = self.layers.get(&place) { Some(state.clone()) } else { None }
-    }
-
-    pub(super) fn set_recurrent_state(&mut self, place: Key, state: Tensor) {
-        self.layers.insert(place, LayerState::Recurrent(state));
     }
 }
 
@@ -150,13 +120,19 @@ impl<'a> CachedPass<'a> {
         Ok(pools)
     }
 
-    /// Joins what `compute` gives for each row, from its state, its own packing and its packed tokens.
-    pub(super) fn by_row(
+    /// Lets `step` replace what each row remembers of the recurrent module at `place`, and returns its result.
+    pub(super) fn advance_states(
         &mut self,
-        mut compute: impl FnMut(&mut RowState, &Packing, Range<usize>) -> Result<Tensor>,
+        place: Key,
+        step: impl FnOnce(&CacheSlots, &mut [Option<Tensor>]) -> candle_core::Result<Tensor>,
     ) -> Result<Tensor> {
-        let rows = self.rows.iter_mut().zip(&self.slots.rows);
-        let parts = rows.map(|(state, (packing, tokens))| compute(state, packing, tokens.clone()));
-        Ok(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?)
+        let mut states: Vec<_> = self.rows.iter_mut().map(|row| row.layers.remove(&place)).collect();
+        let y = step(&self.slots, &mut states)?;
+        for (row, state) in self.rows.iter_mut().zip(states) {
+            if let Some(state) = state {
+                row.layers.insert(place, state);
+            }
+        }
+        Ok(y)
     }
 }

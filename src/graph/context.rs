@@ -46,7 +46,15 @@ struct PassState {
     noise: Option<Arc<Noise>>,
     /// The adapters and their scales. The type is erased because `nn` defines it, and `graph` cannot import `nn`.
     attachment: Option<Arc<dyn Any + Send + Sync>>,
-    stopwatch: Arc<Stopwatch>,
+    stopwatch: Option<Arc<Stopwatch>>,
+}
+
+impl PassState {
+    fn count_time_for(&self, node: Option<Key>) {
+        if let Some(stopwatch) = &self.stopwatch {
+            stopwatch.switch_to(node);
+        }
+    }
 }
 
 /// The position in the graph that is running.
@@ -73,19 +81,19 @@ struct Observed {
 impl<'a> Context<'a> {
     /// For a pass with no gradients and no dropout.
     pub fn inference(device: &Device) -> Self {
-        Self::new(&Compute::new(device, DType::F32), None)
+        Self::new(&Compute::new(device, DType::F32), None).timed(Arc::default())
     }
 
     /// For a pass that [`Self::backward`] will follow. The same `seed` gives the same dropout.
     pub fn training(device: &Device, seed: u64) -> Self {
-        Self::new(&Compute::new(device, DType::F32), Some(Arc::new(Noise::new(Key(seed)))))
+        Self::new(&Compute::new(device, DType::F32), Some(Arc::new(Noise::new(Key(seed))))).timed(Arc::default())
     }
 
     /// A training pass if `noise` is given to seed its dropout, and otherwise an inference pass.
     pub(crate) fn new(compute: &Compute, noise: Option<Arc<Noise>>) -> Self {
         let recording = noise.is_some();
         Self::from_parts(
-            PassState { compute: compute.clone(), packing: None, noise, attachment: None, stopwatch: Arc::default() },
+            PassState { compute: compute.clone(), packing: None, noise, attachment: None, stopwatch: None },
             Position::default(),
             recording,
         )
@@ -128,14 +136,20 @@ impl<'a> Context<'a> {
         self.cache.take()
     }
 
+    /// Whether the layers that share an input are one operation. A CPU otherwise keeps them apart so that each node has
+    /// its own time, but in generation they are so short that the threads' waits after each would count.
+    pub(crate) fn merges_projections(&self) -> bool {
+        self.compute().kind.merges_nodes() || self.cache.is_some()
+    }
+
     /// Sets the callback that is called between layers.
     pub(crate) fn pausing(self, pause: Pause<'a>) -> Self {
         Self { pause: Some(pause), ..self }
     }
 
-    /// Sets the stopwatch that times the nodes.
+    /// Sets the stopwatch that times the nodes. Without one they are not timed.
     pub(crate) fn timed(mut self, stopwatch: Arc<Stopwatch>) -> Self {
-        self.state.stopwatch = stopwatch;
+        self.state.stopwatch = Some(stopwatch);
         self
     }
 
@@ -275,7 +289,7 @@ impl<'a> Context<'a> {
 
     /// Makes `node` the running one.
     fn move_to(&mut self, node: Key) {
-        self.state.stopwatch.switch_to(Some(node));
+        self.state.count_time_for(Some(node));
         self.position.node = node;
         self.tape.owner = node;
     }
@@ -283,9 +297,9 @@ impl<'a> Context<'a> {
     /// Calls the between-layers callback, if there is one. Its time is not counted for any node.
     pub(crate) fn pause(&mut self) -> Result<()> {
         let Some(pause) = &mut self.pause else { return Ok(()) };
-        self.state.stopwatch.switch_to(None);
+        self.state.count_time_for(None);
         let result = pause();
-        self.state.stopwatch.switch_to(Some(self.position.node));
+        self.state.count_time_for(Some(self.position.node));
         result
     }
 
@@ -301,7 +315,7 @@ impl<'a> Context<'a> {
     }
 
     pub(crate) fn times(&self) -> Result<Times> {
-        self.state.stopwatch.times()
+        self.state.stopwatch.as_ref().map_or(Ok(Times::new()), |stopwatch| stopwatch.times())
     }
 
     pub(super) fn wants_checkpoint(&self) -> bool {

@@ -4,12 +4,12 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Tensor};
+use candle_core::Tensor;
 
 use super::Context;
 use crate::{
     error::Result,
-    ops::{Heads, Packing, Scan},
+    ops::{Heads, Packing, Scan, Taps},
 };
 
 impl Context<'_> {
@@ -36,30 +36,21 @@ impl Context<'_> {
 
     /// A causal convolution of `x: [tokens, channels]` within each row, with `taps: [size, channels]`.
     pub(crate) fn convolve(&mut self, x: &Tensor, taps: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        let (site, packing, backend) =
-            (self.next_site_key(), self.packing(x.dims2()?.0), self.compute().backend.clone());
+        let site = self.next_site_key();
+        let packing = self.packing(x.dims2()?.0);
+        let backend = self.compute().backend.clone();
         let Some(cache) = &mut self.cache else { return self.tape.convolve(x, taps, bias, &packing) };
-        cache.by_row(|state, packing, tokens| {
-            let x = state.slide_window(site, &x.detach().narrow(0, tokens.start, tokens.len())?, taps.dim(0)? - 1)?;
-            Ok(backend.convolve(&x, taps, bias, packing)?)
-        })
+        let taps = Taps { weights: taps, bias };
+        cache.advance_states(site, |slots, windows| backend.cached_convolution(&x.detach(), taps, slots, windows))
     }
 
     /// The recurrence of the gated delta net or Mamba2 over each row.
     pub(crate) fn scan(&mut self, scan: Scan) -> Result<Tensor> {
-        let (site, packing, compute) =
-            (self.next_site_key(), self.packing(scan.inputs[0].dim(0)?), self.compute().clone());
+        let site = self.next_site_key();
+        let packing = self.packing(scan.inputs[0].dim(0)?);
+        let backend = self.compute().backend.clone();
         let Some(cache) = &mut self.cache else { return self.tape.scan(scan, &packing) };
-        cache.by_row(|state, packing, tokens| {
-            let mut own = scan.clone();
-            for input in &mut own.inputs {
-                *input = input.detach().narrow(0, tokens.start, tokens.len())?;
-            }
-            let zeros = || Tensor::zeros(scan.heads.state_shape(), DType::F32, &compute.device);
-            let (y, last) =
-                compute.backend.scan(&own, packing, Some(&state.recurrent_state(site).map_or_else(zeros, Ok)?))?;
-            last.into_iter().for_each(|last| state.set_recurrent_state(site, last));
-            Ok(y)
-        })
+        let scan = Scan { inputs: scan.inputs.map(|input| input.detach()), ..scan };
+        cache.advance_states(site, |slots, states| backend.cached_scan(&scan, slots, states))
     }
 }

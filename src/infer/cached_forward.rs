@@ -31,7 +31,7 @@ pub fn forward(
     rows: &[Continuation],
     pause: Pause,
 ) -> Result<(Vec<RowState>, Option<Tensor>)> {
-    let compute = model.compute()?;
+    let compute = &model.compute()?.for_generation();
     let positions: Vec<_> = rows.iter().map(|row| (row.state.tokens()..row.end, row.ids.len())).collect();
     let packing = Arc::new(Packing::continuing(&positions));
     let ids: Vec<_> = rows.iter().flat_map(|row| &row.ids[row.state.tokens()..row.end]).copied().collect();

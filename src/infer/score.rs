@@ -21,6 +21,8 @@ use crate::{
 pub struct Runner<'a> {
     pub model: &'a Model,
     pub attached: Arc<Attached>,
+    /// What it scores with, if not with the model's own backend.
+    pub compute: Option<Compute>,
 }
 
 /// The result of scoring a dataset.
@@ -77,12 +79,13 @@ impl Scores {
 
 impl<'a> Runner<'a> {
     pub fn new(model: &'a Model, scales: &Scales) -> Self {
-        Self { model, attached: scales.attached(0.0) }
+        Self { model, attached: scales.attached(0.0), compute: None }
     }
 
     /// The context for one forward pass over this packing. `pause` is called between layers.
     fn context<'p>(&self, packing: Arc<Packing>, pause: Pause<'p>) -> Result<Context<'p>> {
-        Ok(Context::new(self.model.compute()?, None).packed(packing).attaching(self.attached.clone()).pausing(pause))
+        let compute = self.compute.as_ref().unwrap_or(self.model.compute()?);
+        Ok(Context::new(compute, None).packed(packing).attaching(self.attached.clone()).pausing(pause))
     }
 
     /// The loss of each trained token, in the order of the batch's targets. The logits are divided by `temperature`.

@@ -11,7 +11,7 @@ use super::family::read_keys;
 use crate::{
     adapter::BaseModule,
     error::{Result, bail},
-    ops::PackedWeight,
+    ops::{FP8_VALUES, PackedWeight},
     text::quote,
 };
 
@@ -101,17 +101,6 @@ fn as_matrix(shape: &[usize]) -> Result<(usize, usize)> {
     }
 }
 
-/// The value of a code with a sign, four bits of exponent and three of mantissa.
-fn e4m3(code: u8) -> f32 {
-    let (exponent, mantissa) = (i32::from(code >> 3 & 15), f32::from(code & 7) / 8.0);
-    let size = match exponent {
-        _ if code & 0x7f == 0x7f => f32::NAN,
-        0 => mantissa * 2f32.powi(-6),
-        _ => (1.0 + mantissa) * 2f32.powi(exponent - 7),
-    };
-    if code < 0x80 { size } else { -size }
-}
-
 /// FP8, with a scale for each block of rows and columns, or for each matrix. Each row gets its own copy of its scales, so
 /// that weights of any height can be stacked.
 pub fn fp8(shape: &[usize], codes: Vec<u8>, scales: &[f32], scheme: Option<&Scheme>) -> Result<PackedWeight> {
@@ -125,7 +114,8 @@ pub fn fp8(shape: &[usize], codes: Vec<u8>, scales: &[f32], scheme: Option<&Sche
     let across = columns.div_ceil(wide);
     let of_row =
         |row: usize| &scales[(row / height * height.div_ceil(tall) + row % height / tall) * across..][..across];
-    let (table, scales) = (flat((0..=255).map(e4m3).collect())?, flat((0..rows).flat_map(of_row).copied().collect())?);
+    let table = flat(FP8_VALUES.to_vec())?;
+    let scales = flat((0..rows).flat_map(of_row).copied().collect())?;
     Ok(PackedWeight {
         shape: (rows, columns),
         codes: flat(codes)?,

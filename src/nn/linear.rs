@@ -83,10 +83,10 @@ impl Linear {
 
     /// Applies the running node's first children, which are these layers, to the same `x`.
     ///
-    /// On a GPU they are one operation, unless an adapter needs a layer's own output, as DoRA does.
+    /// On a GPU and in generation they are one operation, unless an adapter needs a layer's own output, as DoRA does.
     pub(super) fn forward_all(layers: &[Arc<Self>], x: &Tensor, cx: &mut Context) -> Result<Vec<Tensor>> {
         let is_low_rank = |layer: &Arc<Self>| are_low_rank(&Attached::from_context(cx, &layer.path));
-        if !cx.compute().kind.merges_nodes() || x.rank() != 2 || !layers.iter().all(is_low_rank) {
+        if !cx.merges_projections() || x.rank() != 2 || !layers.iter().all(is_low_rank) {
             return layers.iter().enumerate().map(|(index, layer)| cx.run(index, &**layer, x)).collect();
         }
         // Each layer is still entered as its own node, since its dropout masks depend on that.

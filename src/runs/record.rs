@@ -65,6 +65,10 @@ pub struct Record {
     /// The version of loradeck that started the run.
     pub version: String,
     pub device: String,
+    /// Whether the run multiplies in bf16 on a CPU that can. The config's `bf16` does not say, since a run keeps what
+    /// its first processor made of that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub bf16_products: bool,
     /// The kernels that the latest training process used. Some stored runs lack this field.
     pub kernels: Option<KernelsUsed>,
     /// The commit of the base model, if it came from the hub.

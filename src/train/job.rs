@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use jiff::civil::DateTime;
 
-use super::schedule::Schedule;
+use super::{precision::Bf16Products, schedule::Schedule};
 use crate::{
     adapter::{
         Adapter, Registry, Scales,
@@ -16,9 +16,10 @@ use crate::{
     data::Corpus,
     error::{Result, bail, input_error},
     files::Progress,
-    infer::prompt_warnings,
+    infer::{Runner, prompt_warnings},
     model::{Model, device::Placement},
     nn::Attached,
+    ops::Compute,
     text::{display_path, quote},
 };
 
@@ -29,6 +30,7 @@ pub struct Job {
     pub model: Arc<Model>,
     pub corpus: Arc<Corpus>,
     pub placement: Placement,
+    pub bf16_products: Bf16Products,
     /// The adapter that will be trained, without values. It gives the target modules and the shapes.
     pub planned: Arc<Adapter>,
     /// Messages for the user that came up during planning.
@@ -38,12 +40,23 @@ pub struct Job {
 impl Job {
     /// Loads and checks an experiment's model and data. `now` overrides the time that the chat template sees.
     pub fn plan(experiment: &Experiment, now: Option<DateTime>, progress: Progress) -> Result<Self> {
+        Self::plan_with(experiment, now, None, progress)
+    }
+
+    /// As [`Self::plan`]. `stored_bf16` is a resumed run's choice of bf16 products.
+    pub(super) fn plan_with(
+        experiment: &Experiment,
+        now: Option<DateTime>,
+        stored_bf16: Option<bool>,
+        progress: Progress,
+    ) -> Result<Self> {
         let model = Arc::new(Model::plan(experiment, progress)?);
         let planned = Self::plan_adapter(experiment, &model, progress)?;
         let corpus = Corpus::load(experiment, &model.tokenizer, now.unwrap_or_else(crate::data::now), progress)?;
         let (placement, notices) = Placement::choose(&experiment.train)?;
-        let job = Self::from_parts(experiment, model, planned, Arc::new(corpus), placement)?;
-        Ok(Self { notices: [notices, job.notices].concat(), ..job })
+        let bf16_products = Bf16Products::choose(experiment.train.bf16, &placement, stored_bf16);
+        let corpus = Arc::new(corpus);
+        Self { experiment: experiment.clone(), model, corpus, placement, bf16_products, planned, notices }.checked()
     }
 
     /// Builds a job from parts that are already loaded, and checks that they fit together.
@@ -54,9 +67,33 @@ impl Job {
         corpus: Arc<Corpus>,
         placement: Placement,
     ) -> Result<Self> {
-        let job = Self { experiment: experiment.clone(), model, corpus, placement, planned, notices: Vec::new() };
-        job.check_parts()?;
-        Ok(Self { notices: job.collect_notices(), ..job })
+        let bf16_products = Bf16Products::choose(experiment.train.bf16, &placement, None);
+        let notices = Vec::new();
+        Self { experiment: experiment.clone(), model, corpus, placement, bf16_products, planned, notices }.checked()
+    }
+
+    /// The job with its own notices added, unless its parts do not fit together.
+    fn checked(mut self) -> Result<Self> {
+        self.check_parts()?;
+        self.notices.extend(self.bf16_products.notice.map(String::from));
+        self.notices.extend(self.collect_notices());
+        Ok(self)
+    }
+
+    /// The device and the precision of training, as they are shown and recorded.
+    pub fn device(&self) -> String {
+        if self.bf16_products.are_used { "cpu bf16".into() } else { self.placement.to_string() }
+    }
+
+    /// What the passes that train compute with.
+    pub(super) fn training_compute(&self) -> Result<Compute> {
+        if self.bf16_products.are_used { Ok(Compute::cpu_with_bf16_products()) } else { self.model.compute().cloned() }
+    }
+
+    /// The model under these adapters, in the precision of training. A reference that the trained model is compared
+    /// with must be computed so, or the two would differ before the first step.
+    pub(super) fn training_reference(&self, attached: Arc<Attached>) -> Result<Runner<'_>> {
+        Ok(Runner { model: &self.model, attached, compute: Some(self.training_compute()?) })
     }
 
     /// The number of tokens in the longest row that is trained or evaluated.

@@ -21,6 +21,7 @@ pub mod memory;
 mod model_card;
 mod objective;
 mod optimizer;
+mod precision;
 mod rank_command;
 pub mod ranks;
 mod resume;

@@ -10,11 +10,22 @@ use crate::{
     error::Result,
 };
 
+/// What a rank needs in order to plan the same job as rank 0.
+#[derive(Serialize, Deserialize)]
+pub struct Beginning {
+    pub experiment: Experiment,
+    /// The time that the chat template sees.
+    pub now: jiff::civil::DateTime,
+    /// The hash that its tokens must have.
+    pub token_hash: String,
+    pub has_bf16_products: bool,
+}
+
 /// What rank 0 tells the other ranks to do.
 #[derive(Serialize, Deserialize)]
 pub enum RankCommand {
-    /// Load this experiment, with this time for the chat template, and check that the data has this hash.
-    Begin(Box<(Experiment, jiff::civil::DateTime, String)>),
+    /// Load this job.
+    Begin(Box<Beginning>),
     /// Take these values from a checkpoint, then receive the optimiser's buffers.
     Restore { updates: usize, loss_scale: LossScale, rollout: Option<Rollout> },
     /// Run the step that follows this many finished steps, with this config.

@@ -18,7 +18,10 @@ const START_AGAIN: &str = "or start a new run with `init_adapter` set to this on
 /// than the run has been trained and evaluated on.
 pub fn job_to_resume(run: &Path, overrides: &[Setting], progress: Progress) -> Result<Job> {
     let record = Record::stored(run)?;
-    let mut job = Job::plan(&experiment_to_resume(run, overrides)?, Some(record.template_time), progress)?;
+    let experiment = experiment_to_resume(run, overrides)?;
+    let chooses_again = !record.bf16_products && overrides.iter().any(|setting| setting.key == "bf16");
+    let stored_bf16 = if chooses_again { None } else { Some(record.bf16_products) };
+    let mut job = Job::plan_with(&experiment, Some(record.template_time), stored_bf16, progress)?;
     ensure_same_tokens(&record, &job, run)?;
     for (set, hash) in job.set_hashes() {
         if record.set_hashes.get(&set).is_none_or(|stored| *stored == hash) {

@@ -16,7 +16,7 @@ use super::{
     loss_scale::LossScale,
     objective::{self, GroupView, Objective, Rollout, Step, StepFigures},
     optimizer::{Optimizer, StepGradients},
-    rank_command::RankCommand,
+    rank_command::{Beginning, RankCommand},
     ranks,
     schedule::Schedule,
     shared_loss::mean_loss,
@@ -98,7 +98,7 @@ impl<'a> Passes<'a> {
         let dropout =
             if config.disables_dropout() { 0.0 } else { own.map_or(config.lora.dropout, |own| own.lora_dropout) };
         let attached = self.scales.attached(dropout as f32);
-        Ok(Context::new(self.job.model.compute()?, Some(noise.clone()))
+        Ok(Context::new(&self.job.training_compute()?, Some(noise.clone()))
             .attaching(attached)
             .checkpointing(config.gradient_checkpointing))
     }
@@ -108,9 +108,13 @@ impl TrainState {
     /// Initialises the adapter, the new modules and the optimiser for a job whose weights are loaded.
     pub fn new(job: Job) -> Result<Self> {
         if ranks::rank() == 0 {
-            ranks::broadcast(&RankCommand::Begin(
-                (job.experiment.clone(), job.corpus.now, job.corpus.token_hash.clone()).into(),
-            ))?;
+            let beginning = Beginning {
+                experiment: job.experiment.clone(),
+                now: job.corpus.now,
+                token_hash: job.corpus.token_hash.clone(),
+                has_bf16_products: job.bf16_products.are_used,
+            };
+            ranks::broadcast(&RankCommand::Begin(beginning.into()))?;
         }
         let model = &job.model;
         let config = &job.experiment.train;

@@ -1,84 +1,129 @@
 #!/usr/bin/env python3
-"""Time greedy generation with an adapter in loradeck, PEFT and llama.cpp, in turn. It needs what consumers.py needs.
+"""Time greedy generation with an adapter in loradeck and in a llama.cpp that is built for this processor, in turn.
 
-    generation.py LORADECK
+    generation.py LORADECK [--weights 16-bit q8 q4] [--rows N…] [--rounds N] [--model NAME]
 
-A rate is the new tokens over the time for the prompt and for them. Loading is left out. loradeck and PEFT also get
-a batch of different prompts.
+It needs requirements.txt and llama-cpp-python, which pip compiles for this processor in several minutes.
+
+A rate is the new tokens over the time for the prompts and for them. Loading is left out. llama.cpp runs with and
+without its flash attention, and the faster counts. For one row it also gives the share of the memory's bandwidth that
+loradeck reaches, if a token reads each weight once.
 """
 
+import argparse
 import json
-import os
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-import peft
-import torch
+import numpy
+import safetensors
+import transformers
 
-import peer
-import servers
+import llama_peer
 from demo import Demo
 
-PROMPT = "Write a long story about a lighthouse."
-SUBJECTS = "lighthouse farm ship fox robot king river storm baker garden train violin desert dragon teacher bridge".split()
+KINDS = ["story", "fairy tale", "mystery", "adventure story"]
+SUBJECTS = "lighthouse farm ship fox robot king river storm baker garden train violin desert dragon teacher bridge"
+PROMPTS = [f"Write a long {kind} about a {subject}." for kind in KINDS for subject in SUBJECTS.split()]
 TOKENS = 128
-ROUNDS = 5
+# The bytes of each value of a layer's weights.
+WEIGHT_BYTES = {"16-bit": 2, "q8": 34 / 32, "q4": 20 / 32}
 
 
-def main(binary: str, scratch: Path) -> None:
-    demo = Demo(binary, scratch / "demo")
-    # Too weak to make the replies short. Its cost is that of any adapter on every linear layer.
-    adapter = demo.train("a", "max_steps=2", "learning_rate=1e-6")
-    demo.run("export", "--adapter", adapter, "--format", "gguf-adapter", "--out", scratch / "a.gguf")
-    demo.run("export", "--adapter", f"a={adapter}", "--scale", "a=0", "--format", "gguf", "--quant", "f16", "--out", scratch / "base.gguf")
-    prompts = [PROMPT.replace("lighthouse", subject) for subject in SUBJECTS]
-    (scratch / "rows.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
-    base, tokenizer = peer.load_base(demo.model)
-    adapted = peft.PeftModel.from_pretrained(base, adapter)
-
-    def in_loradeck() -> tuple[int, float]:
-        reply = demo.run("generate", "--adapter", adapter, "--prompt", PROMPT, "--max-new-tokens", TOKENS)
-        return len(reply["token_ids"]), reply["seconds"]
-
-    def in_peft() -> tuple[int, float]:
+def bandwidth() -> float:
+    """The most bytes in a second that all cores read from a matrix that no cache holds, in a product by BLAS."""
+    # A virtual machine's host may merge pages that are equal.
+    values = numpy.random.default_rng(0).random(1 << 28, numpy.float32)
+    times = []
+    for width in [1 << 10, 1 << 12, 1 << 14, 1 << 16] * 10:
+        vector = values[:width].copy()
         start = time.monotonic()
-        return len(demo.greedy(adapted, tokenizer, PROMPT, TOKENS)), time.monotonic() - start
+        values.reshape(-1, width) @ vector
+        times.append(time.monotonic() - start)
+    return values.nbytes / min(times)
 
-    def in_llama_cpp() -> tuple[int, float]:
-        threads = len(os.sched_getaffinity(0))
-        with servers.llama_cpp(scratch / "base.gguf", "--lora", scratch / "a.gguf", "--threads", threads, "--ctx-size", 1024, is_exact=False) as server:
-            request = {"prompt": demo.templated(tokenizer, PROMPT), "n_predict": TOKENS, "temperature": 0}
-            timings = server.call("/completion", request)["timings"]
-        return timings["predicted_n"], (timings["prompt_ms"] + timings["predicted_ms"]) / 1000
 
-    def batch_in_loradeck() -> tuple[int, float]:
-        (scratch / "replies.jsonl").unlink(missing_ok=True)
-        arguments = ["--data", scratch / "rows.jsonl", "--out", scratch / "replies.jsonl", "--max-new-tokens", TOKENS]
-        report = demo.run("generate", "--adapter", adapter, *arguments)
-        return report["tokens"], report["seconds"]
+class Race:
+    """An adapter on every linear layer, with its base as GGUF files."""
 
-    @torch.no_grad()
-    def batch_in_peft() -> tuple[int, float]:
-        start, texts = time.monotonic(), [demo.templated(tokenizer, prompt) for prompt in prompts]
-        inputs = tokenizer(texts, add_special_tokens=False, padding=True, padding_side="left", return_tensors="pt")
-        replies = adapted.generate(**inputs, max_new_tokens=TOKENS, do_sample=False)[:, inputs.input_ids.shape[1] :].tolist()
-        ends = [reply.index(tokenizer.eos_token_id) + 1 if tokenizer.eos_token_id in reply else len(reply) for reply in replies]
-        return sum(ends), time.monotonic() - start
+    def __init__(self, binary: str, model: str | None, scratch: Path) -> None:
+        self.scratch = scratch
+        self.demo = Demo(binary, scratch / "demo", model)
+        self.demo.system_prompt = "You are a storyteller."
+        # It is too weak to make the replies short.
+        settings = ["max_steps=2", "learning_rate=1e-6", f"system_prompt={self.demo.system_prompt}"]
+        self.adapter = self.demo.train("a", *settings)
+        self.demo.run("export", "--adapter", self.adapter, "--format", "gguf-adapter", "--out", scratch / "a.gguf")
+        base = ["--adapter", f"a={self.adapter}", "--scale", "a=0", "--format", "gguf", "--quant", "f16"]
+        self.demo.run("export", *base, "--out", scratch / "16-bit.gguf")
+        for name in llama_peer.FILE_TYPES:
+            llama_peer.quantize(scratch / "16-bit.gguf", scratch / f"{name}.gguf", name)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.demo.model)
 
-    programs = {"loradeck": in_loradeck, "PEFT": in_peft, "llama.cpp": in_llama_cpp}
-    programs |= {"loradeck, batch": batch_in_loradeck, "PEFT, batch": batch_in_peft}
-    rounds = [{name: program() for name, program in programs.items()} for _ in range(ROUNDS)]
-    rates = {name: [tokens / seconds for tokens, seconds in (laps[name] for laps in rounds)] for name in programs}
-    for name, own in rates.items():
-        one, batch = (statistics.median(a / b for a, b in zip(rates[ours], own, strict=True)) for ours in ["loradeck", "loradeck, batch"])
-        print(f"{name:16}{rounds[0][name][0]:5} tokens{statistics.median(own):7.1f} a second; loradeck is {one:.2f}× as fast, and its batch {batch:.2f}×")
+    def bytes_in_a_token(self, weights: str) -> float:
+        """For a model whose head is its embedding, which stays in 16 bits."""
+        total = (self.adapter / "adapter_model.safetensors").stat().st_size
+        with safetensors.safe_open(self.demo.model / "model.safetensors", "numpy") as file:
+            for name in file.offset_keys():
+                value_bytes = WEIGHT_BYTES[weights] if ".layers." in name else 2
+                total += value_bytes * numpy.prod(file.get_slice(name).get_shape())
+        return total
+
+    def loradeck(self, weights: str, prompts: list[str]) -> float:
+        rows = self.scratch / "rows.jsonl"
+        replies = self.scratch / "replies.jsonl"
+        rows.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+        replies.unlink(missing_ok=True)
+        arguments = ["--adapter", self.adapter, "--data", rows, "--out", replies, "--max-new-tokens", TOKENS]
+        arguments.append(f"--set=system_prompt={self.demo.system_prompt}")
+        if weights != "16-bit":
+            arguments.append(f"--set=quantize={weights}")
+        report = self.demo.run("generate", *arguments)
+        return report["tokens"] / report["seconds"]
+
+    def llama_cpp(self, weights: str, prompts: list[str], has_flash_attention: bool) -> float:
+        texts = [self.demo.templated(self.tokenizer, prompt) for prompt in prompts]
+        ids = self.tokenizer(texts, add_special_tokens=False).input_ids
+        model = self.scratch / f"{weights}.gguf"
+        generator = llama_peer.Generator(model, self.scratch / "a.gguf", len(prompts), has_flash_attention)
+        # Its weights are mapped from their file, and the first pass faults them in.
+        generator.generate(ids[:1], 1)
+        start = time.monotonic()
+        tokens = generator.generate(ids, TOKENS)
+        seconds = time.monotonic() - start
+        generator.close()
+        return tokens / seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("loradeck")
+    parser.add_argument("--weights", nargs="+", choices=WEIGHT_BYTES, default=list(WEIGHT_BYTES))
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 16])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--model")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        race = Race(options.loradeck, options.model, Path(folder))
+        peak = bandwidth()
+        print(f"memory is read at {peak / 1e9:.1f} GB a second")
+        for rows in options.rows:
+            for weights in options.weights:
+                ours = []
+                theirs = []
+                for _ in range(options.rounds):
+                    ours.append(race.loradeck(weights, PROMPTS[:rows]))
+                    theirs.append(max(race.llama_cpp(weights, PROMPTS[:rows], flash) for flash in [False, True]))
+                rate = statistics.median(ours)
+                ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+                line = f"{rows:3} rows, {weights:6} loradeck {rate:6.1f}, llama.cpp {statistics.median(theirs):6.1f}"
+                line += f" tokens a second: {ratio:.2f}×"
+                if rows == 1:
+                    line += f", and {rate * race.bytes_in_a_token(weights) / peak:.0%} of the bandwidth"
+                print(line, flush=True)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    with tempfile.TemporaryDirectory() as folder:
-        main(sys.argv[1], Path(folder))
+    main()

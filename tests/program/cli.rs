@@ -170,7 +170,7 @@ fn a_config_with_every_key_trains_from_above_its_configs_folder() {
         eval_steps: 3, save_steps: 2, dataloader_num_workers: 0";
     project.write("configs/train.yaml", format!("{{base_model: {}, {keys}}}", json!(case("models/llama"))));
     let printed = stderr(&project.command("train --run-dir run").output().unwrap());
-    assert_eq!(printed.matches("on a CPU the maths is f32").count(), 1, "{printed}");
+    assert_eq!(printed.matches("fp16 and tf32 have no effect on a CPU").count(), 1, "{printed}");
     let steps = |key| project.rows("run", key).iter().map(|row| row["step"].clone()).collect::<Value>();
     assert_eq!((steps("loss"), steps("eval_chrf")), (json!([4, 6]), json!([0, 3, 6])));
     assert_eq!(project.names("data/out"), [".prepared.json", "test.jsonl", "train.jsonl", "val.jsonl"]);

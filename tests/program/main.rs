@@ -13,6 +13,7 @@ mod hub;
 mod identity;
 mod objectives;
 mod own_files;
+mod precision;
 mod predict;
 mod queue;
 mod ranks;

@@ -44,7 +44,8 @@ pub mod with_mpi {
             .args(words.split_whitespace())
             .current_dir(project.path(""))
             .stdin(Stdio::null())
-            .env("RAYON_NUM_THREADS", "1");
+            .env("RAYON_NUM_THREADS", "1")
+            .env("CUDA_VISIBLE_DEVICES", "");
         command.envs(
             ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_mpi_yield_when_idle"]
                 .map(|name| (name, "1")),

@@ -4,4 +4,4 @@ pub mod cuda_build;
 mod memory;
 mod placement;
 
-pub use placement::{Placement, prefer_gpu};
+pub use placement::{Placement, forces_bf16_products, prefer_gpu};

@@ -20,7 +20,8 @@ use crate::{
     text,
 };
 
-/// If this is set to `portable`, every device uses the composed backend, in the precision that the config asks for.
+/// If this is set to `portable`, every device uses the composed backend, in the precision that the config asks for. For
+/// `force-bf16`, see [`forces_bf16_products`].
 const KERNELS_VARIABLE: &str = "LORADECK_KERNELS";
 
 /// The composed forms are candle's kernels, which are PTX. The driver keeps what it makes of them.
@@ -32,6 +33,11 @@ static LOCAL_RANK: OnceLock<usize> = OnceLock::new();
 /// Makes `auto` and `cuda` choose the GPU that matches this process's MPI rank on its host.
 pub fn prefer_gpu(local_rank: usize) {
     LOCAL_RANK.get_or_init(|| local_rank);
+}
+
+/// Whether a CPU is to heed `bf16: true` even if it gains nothing, or must imitate the instruction.
+pub fn forces_bf16_products() -> bool {
+    std::env::var(KERNELS_VARIABLE).is_ok_and(|value| value == "force-bf16")
 }
 
 /// What this build can use of the machine's GPUs.
@@ -121,9 +127,8 @@ impl Placement {
         let has_bf16 = gpu.is_none_or(|gpu| gpu.has_bf16);
         let dtype = match (config.bf16, config.fp16) {
             _ if ordinal.is_none() && !portable => {
-                let asked = config.bf16 == Some(true) || config.fp16 || config.tf32;
-                if asked {
-                    notices.push("on a CPU the maths is f32: bf16, fp16 and tf32 have no effect".into());
+                if config.fp16 || config.tf32 {
+                    notices.push("fp16 and tf32 have no effect on a CPU".into());
                 }
                 DType::F32
             }
@@ -217,7 +222,7 @@ mod tests {
             (&["device=cuda:0"], true, "cuda:0 f32: using cuda:0, Card, with 0 kB free; the fused kernels need"),
             (&["device=cuda:0", "bf16=true"], true, "this GPU has no bf16"),
             (&["device=cuda:2"], true, "there is no cuda:2"),
-            (&["device=cpu", "bf16=true"], true, "cpu f32: on a CPU the maths is f32"),
+            (&["device=cpu", "fp16=true"], true, "cpu f32: fp16 and tf32 have no effect"),
             (&[], false, "cpu f32: TRAINING ON THE CPU"),
             (&["device=cuda"], false, "this build cannot use a GPU"),
         ] {

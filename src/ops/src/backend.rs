@@ -10,6 +10,7 @@ use crate::{
     Activation, AdamStep, Angles, CacheSlots, Glu, Heads, Mask, Matrix, Moments, NormWeights, Packing, PickRule,
     Picked, Rotary, Routing, Scan, Selection, StepWeights, TopK,
     attention::AttentionOutput,
+    cached_rows::{self, Taps},
     composed,
     direction::Direction,
     experts::{ExpertLayout, ExpertOutput, ExpertProduct, GroupedMatmul},
@@ -155,6 +156,18 @@ pub trait Backend: Send + Sync {
         composed::convolution::forward(x, taps, bias, packing)
     }
 
+    /// [`Self::convolve`] for the rows of `slots`. Each has a window with its last inputs, unless it has had none, and
+    /// is given its next one.
+    fn cached_convolution(
+        &self,
+        x: &Tensor,
+        taps: Taps,
+        slots: &CacheSlots,
+        windows: &mut [Option<Tensor>],
+    ) -> Result<Tensor> {
+        Tensor::cat(&cached_rows::convolve(self, x, taps, slots, windows, 0)?, 0)
+    }
+
     /// The gradient of a convolution's input, for a packing with no past.
     fn convolve_backward(&self, dy: &Tensor, taps: &Tensor, packing: &Packing) -> Result<Tensor> {
         composed::convolution::backward(dy, taps, packing)
@@ -179,6 +192,12 @@ pub trait Backend: Send + Sync {
     /// A scan's output, shaped like v. Given the initial `state` of a packing's only row, it also gives the final one.
     fn scan(&self, scan: &Scan, packing: &Packing, state: Option<&Tensor>) -> Result<(Tensor, Option<Tensor>)> {
         composed::scan::forward(scan, packing, state)
+    }
+
+    /// [`Self::scan`] for the rows of `slots`. Each has a state, unless it has seen no token, and is given its next
+    /// one.
+    fn cached_scan(&self, scan: &Scan, slots: &CacheSlots, states: &mut [Option<Tensor>]) -> Result<Tensor> {
+        Tensor::cat(&cached_rows::scan(self, scan, slots, states, 0)?, 0)
     }
 
     /// The gradients of the inputs of a scan that began with zeros.

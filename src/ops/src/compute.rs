@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Backend, KernelCheck,
     backend::Composed,
-    cpu::{Cpu, trim_heap},
+    cpu::{Cpu, Rounding, trim_heap},
     cuda,
 };
 
@@ -71,7 +71,22 @@ impl Compute {
 
     /// The backend that is tuned for a CPU, in f32.
     pub fn cpu() -> Self {
-        Self { kind: BackendKind::Cpu, backend: Arc::new(Cpu), ..Self::composed(&Device::Cpu, DType::F32) }
+        let backend = Arc::new(Cpu(Rounding::Nothing));
+        Self { kind: BackendKind::Cpu, backend, ..Self::composed(&Device::Cpu, DType::F32) }
+    }
+
+    /// The same, except that the base's weights and what they multiply are rounded to bf16. It takes the same tensors.
+    /// A processor without the instruction gives the same numbers, more slowly than in f32.
+    pub fn cpu_with_bf16_products() -> Self {
+        Self { backend: Arc::new(Cpu(Rounding::Bf16)), ..Self::cpu() }
+    }
+
+    /// This one as generation uses it. A CPU may then round the activations that q8 and q4 multiply to 16-bit integers.
+    pub fn for_generation(&self) -> Self {
+        if self.kind != BackendKind::Cpu {
+            return self.clone();
+        }
+        Self { backend: Arc::new(Cpu(Rounding::Integers)), ..self.clone() }
     }
 
     /// The backend of plain candle calls.

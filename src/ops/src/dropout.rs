@@ -69,6 +69,12 @@ impl Mask {
         (self.place.with(self.packing.keys()[token].0).0 % WINDOWS as u64) as usize
     }
 
+    /// The factors of a packed token's row.
+    #[inline]
+    pub(crate) fn factors(&self, token: usize) -> &[f32] {
+        &self.table.factors()[self.offset(token)..][..self.table.width]
+    }
+
     /// The factors as `[tokens, width]`, on the device of `x` and in its type.
     pub(crate) fn factors_like(&self, x: &Tensor) -> candle_core::Result<Tensor> {
         let windows = get_or_try_init(&self.table.windows, || {

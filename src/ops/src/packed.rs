@@ -19,6 +19,20 @@ pub struct PackedWeight {
     pub run: usize,
 }
 
+/// The value of each FP8 code, which has a sign, four bits of exponent and three of mantissa.
+pub static FP8_VALUES: [f32; 256] = {
+    let mut values = [f32::NAN; 256];
+    let mut code = 0;
+    while code < 0x7f {
+        let exponent = code >> 3;
+        let eighths = if exponent == 0 { 2 * code } else { (8 + code % 8) << exponent };
+        values[code] = eighths as f32 / 1024.0;
+        values[0x80 + code] = -values[code];
+        code += 1;
+    }
+    values
+};
+
 /// The scale that an exponent byte stands for.
 #[inline(always)]
 pub(crate) fn power_of_two(exponent: u8) -> f32 {
@@ -80,5 +94,19 @@ impl PackedWeight {
         let padded = values.reshape((runs, self.run))?.pad_with_zeros(1, 0, blocks * block - self.run)?;
         let scaled = padded.reshape((runs * blocks, block))?.broadcast_mul(&scales.unsqueeze(1)?)?;
         scaled.reshape((runs, ()))?.narrow(1, 0, self.run)?.reshape(self.shape)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::FP8_VALUES;
+
+    #[test]
+    fn the_fp8_codes_have_the_values_of_e4m3() {
+        let known = [(0x00, 0.0), (0x01, 1.0 / 512.0), (0x08, 1.0 / 64.0), (0x38, 1.0), (0x7e, 448.0), (0xc4, -3.0)];
+        for (code, value) in known {
+            assert_eq!(FP8_VALUES[code], value);
+        }
+        assert!(FP8_VALUES[0x7f].is_nan() && FP8_VALUES[0xff].is_nan());
     }
 }

@@ -13,7 +13,6 @@ use crate::{
     data::{Batch, OwnedSequence},
     error::{Error, Result},
     graph::Pause,
-    infer::Runner,
     nn::Attached,
     random::Key,
     runs::{ObjectiveFigures, metrics::Row},
@@ -122,7 +121,8 @@ impl Objective for Grpo {
         };
         let mut missing = counted(step, replies);
         missing.retain(|&place| replies[place].reference_log_probs.is_empty());
-        let (runner, mut found) = (Runner { model: &job.model, attached }, vec![Vec::new(); replies.len()]);
+        let runner = job.training_reference(attached)?;
+        let mut found = vec![Vec::new(); replies.len()];
         let computed = ranks::share(&missing)
             .chunks(ranks::per_rank_batch_size(config.train_batch_size.get()))
             .try_for_each(|places| {

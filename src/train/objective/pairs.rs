@@ -124,31 +124,28 @@ impl Pairs {
         order.iter().enumerate().for_each(|(place, &index)| places[index] = place);
         Ok(Self { formula, reference, order, places, known: Default::default() })
     }
+}
 
-    /// The reference's log-probabilities of both sides of each pair. Each rank computes its share.
-    fn reference_sums(
-        &self,
-        model: &Model,
-        data: &Dataset,
-        pairs: &[usize],
-        batch_size: usize,
-        pause: Pause,
-    ) -> Result<Vec<[f64; 2]>> {
-        let Some(attached) = self.reference.clone() else { return Ok(Vec::new()) };
-        let (runner, places) = (Runner { model, attached }, Vec::from_iter(0..pairs.len()));
-        let mut compute = || {
-            let mut sums = vec![[0.0; 2]; pairs.len()];
-            for places in ranks::share(&places).chunks(batch_size) {
-                let losses = runner.pair_losses(data, &pairs[places[0]..][..places.len()], pause)?;
-                places
-                    .iter()
-                    .zip(losses)
-                    .for_each(|(&place, sides)| sums[place] = sides.map(|side| f64::from(-side.sum as f32)));
+/// The reference's log-probabilities of both sides of each pair. Each rank computes its share.
+fn reference_sums(
+    reference: &Runner,
+    data: &Dataset,
+    pairs: &[usize],
+    batch_size: usize,
+    pause: Pause,
+) -> Result<Vec<[f64; 2]>> {
+    let places = Vec::from_iter(0..pairs.len());
+    let mut compute = || {
+        let mut sums = vec![[0.0; 2]; pairs.len()];
+        for places in ranks::share(&places).chunks(batch_size) {
+            let losses = reference.pair_losses(data, &pairs[places[0]..][..places.len()], pause)?;
+            for (&place, sides) in places.iter().zip(losses) {
+                sums[place] = sides.map(|side| f64::from(-side.sum as f32));
             }
-            Ok(sums.into_flattened())
-        };
-        Ok(ranks::sum_or_fail(compute(), 2 * pairs.len())?.as_chunks().0.into())
-    }
+        }
+        Ok(sums.into_flattened())
+    };
+    Ok(ranks::sum_or_fail(compute(), 2 * pairs.len())?.as_chunks().0.into())
 }
 
 /// The steps of the first epoch whose pairs the reference scores together with those of `step`.
@@ -165,15 +162,17 @@ fn steps_scored_together(step: usize, tokens_in_a_batch: usize) -> std::ops::Ran
 
 impl Objective for Pairs {
     fn prepare(&mut self, Step { job, config, rows, .. }: &Step, pause: Pause) -> Result<()> {
-        let (size, batch_size) = (config.rows_in_a_step(), ranks::per_rank_batch_size(config.train_batch_size.get()));
-        for index in rows.iter().filter(|_| self.reference.is_some()) {
+        let Some(attached) = self.reference.clone() else { return Ok(()) };
+        let reference = job.training_reference(attached)?;
+        let size = config.rows_in_a_step();
+        let batch_size = ranks::per_rank_batch_size(config.train_batch_size.get());
+        for index in *rows {
             if !self.known[0].contains_key(index) {
                 let tokens = batch_size.saturating_mul(2 * job.corpus.train.stats.longest);
                 let steps = steps_scored_together(self.places[*index] / size, tokens);
                 let places = steps.start * size..self.order.len().min(steps.end.saturating_mul(size));
                 let pairs = &self.order[places];
-                let sums =
-                    self.reference_sums(&job.model, &job.corpus.train, pairs, batch_size * steps.len(), pause)?;
+                let sums = reference_sums(&reference, &job.corpus.train, pairs, batch_size * steps.len(), pause)?;
                 self.known[0].extend(pairs.iter().copied().zip(sums));
             }
         }
@@ -208,8 +207,11 @@ impl Objective for Pairs {
     fn validate(&mut self, Step { job, config, policy, .. }: &Step, row: &mut Row, pause: Pause) -> Result<()> {
         let Some(data) = &job.corpus.val else { return Ok(()) };
         let all: Vec<_> = (0..data.len()).collect();
-        if self.known[1].is_empty() {
-            self.known[1] = (0..).zip(self.reference_sums(&job.model, data, &all, VALIDATION_BATCH, pause)?).collect();
+        if let Some(attached) = self.reference.clone()
+            && self.known[1].is_empty()
+        {
+            let reference = Runner { attached, ..policy.clone() };
+            self.known[1] = (0..).zip(reference_sums(&reference, data, &all, VALIDATION_BATCH, pause)?).collect();
         }
         let mut scoring = Scoring::new(self.formula, config, data, &self.known[1], &all, all.len());
         // Before the first step the model is the reference, and only equal batches give it a margin of exactly 0.

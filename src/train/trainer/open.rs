@@ -43,7 +43,8 @@ impl Trainer {
         let record = Record {
             status: Status::Running,
             error: None,
-            device: job.placement.to_string(),
+            device: job.device(),
+            bf16_products: job.bf16_products.are_chosen,
             kernels: Some(KernelsUsed::of(job.model.compute()?)),
             worker: Some(Worker::this(socket)),
             weights_checksum: job.model.weights_checksum(),

@@ -1,35 +1,53 @@
 //! Borrows a CPU tensor's values as slices, so that the kernels work on candle's storage without a copy.
 
-use candle_core::{CpuStorage, Device, Result, Shape, Storage, StorageRef, Tensor, bail};
+use std::borrow::Cow;
 
-use super::stored::{PackedSlices, StoredWeights};
-use crate::Matrix;
+use candle_core::{CpuStorage, Device, Layout, Result, Shape, Storage, StorageRef, Tensor, bail};
+
+use super::{
+    instructions::NibbleTable,
+    matmul::Right,
+    stored::{PackedSlices, Scales, StoredWeights, Table},
+};
+use crate::{Matrix, PackedWeight, Quantization};
 
 /// A tensor's storage, locked for reading, from the tensor's first element on.
 pub struct ReadGuard<'a> {
     storage: StorageRef<'a>,
-    start: usize,
+    layout: &'a Layout,
 }
 
 impl<'a> ReadGuard<'a> {
     pub fn new(tensor: &'a Tensor) -> Self {
         let (storage, layout) = tensor.storage_and_layout();
-        Self { storage, start: layout.start_offset() }
+        Self { storage, layout }
     }
 
     /// The values in whichever float type they have.
     pub fn stored(&self) -> Result<StoredWeights<'_>> {
+        let start = self.layout.start_offset();
         match &*self.storage {
-            Storage::Cpu(CpuStorage::F32(values)) => Ok(StoredWeights::F32(&values[self.start..])),
-            Storage::Cpu(CpuStorage::BF16(values)) => Ok(StoredWeights::Bf16(&values[self.start..])),
-            Storage::Cpu(CpuStorage::F16(values)) => Ok(StoredWeights::F16(&values[self.start..])),
+            Storage::Cpu(CpuStorage::F32(values)) => Ok(StoredWeights::F32(&values[start..])),
+            Storage::Cpu(CpuStorage::BF16(values)) => Ok(StoredWeights::Bf16(&values[start..])),
+            Storage::Cpu(CpuStorage::F16(values)) => Ok(StoredWeights::F16(&values[start..])),
             _ => bail!("the CPU kernels take f32, bf16 or f16 weights on the CPU"),
         }
     }
 
     /// The values, if they are bytes.
     fn bytes(&self) -> Option<&[u8]> {
-        if let Storage::Cpu(CpuStorage::U8(bytes)) = &*self.storage { Some(&bytes[self.start..]) } else { None }
+        let Storage::Cpu(CpuStorage::U8(bytes)) = &*self.storage else { return None };
+        Some(&bytes[self.layout.start_offset()..])
+    }
+
+    /// A matrix that is stored by rows or by columns, as the right operand of a matmul.
+    pub fn right(&self) -> Result<Right<'_>> {
+        let values = self.stored()?;
+        match *self.layout.stride() {
+            [stride, 1] => Ok(Right { values, first: 0, stride, transposed: false }),
+            [1, stride] => Ok(Right { values, first: 0, stride, transposed: true }),
+            _ => bail!("the CPU kernels take a weight that is stored by rows or by columns"),
+        }
     }
 
     /// The values, which must be f32.
@@ -41,36 +59,86 @@ impl<'a> ReadGuard<'a> {
     }
 }
 
-/// Calls `consume` with a weight's values as they are stored, whether or not it is transposed.
-pub fn read_stored<T>(matrix: &Matrix, consume: impl FnOnce(StoredWeights) -> Result<T>) -> Result<T> {
-    match matrix {
-        Matrix::Dense(tensor) => consume(ReadGuard::new(tensor).stored()?),
-        Matrix::Blocks { blocks, format, .. } => consume(StoredWeights::Blocks(*format, &blocks.data()?)),
-        Matrix::Packed { weight, .. } => {
-            let [codes, table, scales] = [&weight.codes, &weight.table, &weight.scales].map(ReadGuard::new);
-            let slices = PackedSlices {
-                codes: codes.bytes().unwrap_or_default(),
-                table: &table.floats()?[..weight.table.elem_count()],
-                scales: scales
-                    .bytes()
-                    .map_or_else(|| scales.floats().map(|floats| (floats, &[][..])), |bytes| Ok((&[], bytes)))?,
-                block: weight.block,
-                run: weight.run,
-            };
-            consume(StoredWeights::Packed(&slices, 0))
+/// A weight in any stored format, locked for reading.
+pub enum WeightGuard<'a> {
+    Dense(ReadGuard<'a>),
+    Blocks { format: Quantization, bytes: Cow<'a, [u8]>, columns: usize, transposed: bool },
+    Packed { parts: Box<PackedGuard<'a>>, transposed: bool },
+}
+
+pub struct PackedGuard<'a> {
+    weight: &'a PackedWeight,
+    codes: ReadGuard<'a>,
+    table: ReadGuard<'a>,
+    scales: ReadGuard<'a>,
+    /// The table again, if it has sixteen values.
+    nibbles: Option<NibbleTable>,
+}
+
+impl<'a> WeightGuard<'a> {
+    pub fn new(matrix: &'a Matrix) -> Result<Self> {
+        Ok(match *matrix {
+            Matrix::Dense(ref tensor) => Self::Dense(ReadGuard::new(tensor)),
+            Matrix::Blocks { ref blocks, format, transposed } => {
+                Self::Blocks { format, bytes: blocks.data()?, columns: blocks.shape().dims2()?.1, transposed }
+            }
+            Matrix::Packed { ref weight, transposed } => {
+                let [codes, table, scales] = [&weight.codes, &weight.table, &weight.scales].map(ReadGuard::new);
+                let nibbles = table.floats()?[..weight.table.elem_count()].try_into().ok().map(NibbleTable::new);
+                Self::Packed { parts: Box::new(PackedGuard { weight, codes, table, scales, nibbles }), transposed }
+            }
+        })
+    }
+
+    /// The weight as the right operand of a matmul.
+    pub fn right(&self) -> Result<Right<'_>> {
+        match *self {
+            Self::Dense(ref guard) => guard.right(),
+            Self::Blocks { format, ref bytes, columns, transposed } => {
+                Ok(Right { values: StoredWeights::Blocks(format, bytes), first: 0, stride: columns, transposed })
+            }
+            Self::Packed { ref parts, transposed } => {
+                let values = StoredWeights::Packed(parts.slices()?);
+                Ok(Right { values, first: 0, stride: parts.weight.shape.1, transposed })
+            }
         }
+    }
+}
+
+impl PackedGuard<'_> {
+    fn slices(&self) -> Result<PackedSlices<'_>> {
+        let table = match &self.nibbles {
+            Some(nibbles) => Table::Nibbles(nibbles),
+            None => Table::of_bytes(&self.table.floats()?[..self.weight.table.elem_count()]),
+        };
+        let scales = match self.scales.bytes() {
+            Some(exponents) => Scales::Exponents(exponents),
+            None => Scales::Floats(self.scales.floats()?),
+        };
+        let PackedWeight { block, run, .. } = *self.weight;
+        Ok(PackedSlices { codes: self.codes.bytes().unwrap_or_default(), table, scales, block, run })
     }
 }
 
 /// Calls `consume` with each f32 tensor's values in row-major order. A strided tensor is copied first.
 pub fn read<const N: usize, T>(tensors: [&Tensor; N], consume: impl FnOnce([&[f32]; N]) -> T) -> Result<T> {
+    read_all(&tensors, |slices| consume(std::array::from_fn(|i| slices[i])))
+}
+
+/// As [`read`], for any number of tensors.
+pub fn read_all<T>(tensors: &[&Tensor], consume: impl FnOnce(&[&[f32]]) -> T) -> Result<T> {
     let ordered = tensors.iter().map(|tensor| tensor.contiguous()).collect::<Result<Vec<_>>>()?;
     let locks: Vec<_> = ordered.iter().map(ReadGuard::new).collect();
-    let mut slices: [&[f32]; N] = [&[]; N];
-    for ((slice, lock), tensor) in slices.iter_mut().zip(&locks).zip(tensors) {
-        *slice = &lock.floats()?[..tensor.elem_count()];
+    let mut slices = Vec::with_capacity(tensors.len());
+    for (lock, tensor) in locks.iter().zip(tensors) {
+        slices.push(&lock.floats()?[..tensor.elem_count()]);
     }
-    Ok(consume(slices))
+    Ok(consume(&slices))
+}
+
+/// A copy of a small tensor's values, or an empty list if there is no tensor.
+pub fn floats_or_none(x: Option<&Tensor>) -> Result<Vec<f32>> {
+    x.map_or(Ok(Vec::new()), |x| read([x], |[values]| values.to_vec()))
 }
 
 /// Calls `change` with a contiguous tensor's values, to be changed in place.

@@ -7,8 +7,8 @@ use std::{borrow::Cow, ops::Range};
 
 use super::{
     matmul::{Left, Matmul, Right},
-    parallel::for_each,
-    simd::{dot, softmax_with_sink, vectorised},
+    parallel::{fill_rows, for_each},
+    simd::{add_scaled, dot, softmax_with_sink, vectorised},
 };
 use crate::{Heads, Packing};
 
@@ -120,16 +120,16 @@ impl<'a> Attention<'a> {
                 }
             }
         });
-        let [dk, dv] = [0, 1].map(|which| {
-            let mut total = vec![0.0; self.qkv[1].len()];
-            for task in &tasks {
+        let mut totals = [Vec::new(), Vec::new()];
+        for_each(totals.iter_mut().enumerate(), self.qkv[1].len(), |(which, total)| {
+            total.resize(self.qkv[1].len(), 0.0);
+            vectorised!(for task in &tasks {
                 for (token, part) in task.keys().zip(task.kv_gradients[which].chunks_exact(size)) {
-                    let sums = &mut total[(token * key_value + task.head) * size..];
-                    sums.iter_mut().zip(part).for_each(|(sum, part)| *sum += part);
+                    add_scaled(&mut total[(token * key_value + task.head) * size..], 1.0, part);
                 }
-            }
-            total
+            });
         });
+        let [dk, dv] = totals;
         [self.unstack(&tasks), dk, dv]
     }
 
@@ -192,13 +192,14 @@ impl<'a> Attention<'a> {
 
     /// Scatters the tasks' stacked results into one matrix shaped like q.
     fn unstack(self, tasks: &[Task]) -> Vec<f32> {
-        let mut all = vec![0.0; self.qkv[0].len()];
+        let width = self.heads.group() * self.heads.size;
+        let mut groups: Vec<&[f32]> = vec![&[]; self.qkv[0].len() / width];
         for task in tasks {
-            let stacked = task.rows.chunks_exact(self.heads.group() * self.heads.size);
-            for (token, group) in task.blocks().flat_map(|(tokens, _)| tokens).zip(stacked) {
-                all[self.group(token, task.head)].copy_from_slice(group);
+            for (token, group) in task.blocks().flat_map(|(tokens, _)| tokens).zip(task.rows.chunks_exact(width)) {
+                groups[token * self.heads.key_value + task.head] = group;
             }
         }
+        let [all] = fill_rows(groups.len(), [width], |index, [group]| group.copy_from_slice(groups[index]));
         all
     }
 

@@ -3,7 +3,7 @@
 use super::{parallel::fill_rows, simd::vectorised};
 use crate::Packing;
 
-fn add_products(sums: &mut [f32], tap: &[f32], row: &[f32]) {
+pub fn add_products(sums: &mut [f32], tap: &[f32], row: &[f32]) {
     vectorised!(sums.iter_mut().zip(tap).zip(row).for_each(|((sum, tap), value)| *sum += tap * value));
 }
 

@@ -1,41 +1,167 @@
-//! Attention on the CPU for rows that have one new token, with a task for each row and key head.
+//! Attention on the CPU for rows that have one new token.
 //!
-//! Each key and value is read once, in place, for all the query heads that share it.
+//! A task takes all the heads over a stretch of one row's keys, so each key and value is read once, in place, and even
+//! one row keeps all the cores busy. The stretches' results are then weighted by their shares of the softmax.
+
+use pulp::Simd;
 
 use super::{
-    parallel::for_each,
-    simd::{dot, softmax_with_sink, vectorised},
+    instructions::{Instructions, WithInstructions, dispatch},
+    parallel::{fill_rows, for_each},
+    simd::{add_scaled, softmax, softmax_with_sink, vectorised},
+    stored::StoredWeights,
 };
 use crate::{CacheSlots, Heads};
 
+/// The most keys in a task. It does not depend on the number of threads, and so neither does the result.
+const MAX_STRETCH: usize = 64;
+/// How many keys, or values, are read at once.
+const KEYS: usize = 4;
+
+/// One row's queries over some of its keys.
+struct Stretch<'a> {
+    heads: Heads,
+    q: &'a [f32],
+    keys: &'a [f32],
+    values: &'a [f32],
+    slots: &'a [u32],
+    /// `[query heads, size]`: the result if these were the only keys.
+    y: Vec<f32>,
+    /// For each query head, the logarithm of that softmax's denominator.
+    log_sums: Vec<f32>,
+}
+
 /// softmax(scale · q·Kᵀ)·V for each row of `q`. `sinks` has a score for each query head, or none at all.
 pub fn attention([q, keys, values]: [&[f32]; 3], heads: Heads, sinks: &[f32], slots: &CacheSlots) -> Vec<f32> {
-    let (size, group) = (heads.size, heads.group());
-    let mut y = vec![0.0; q.len()];
-    let tasks = y.chunks_exact_mut(group * size).zip(q.chunks_exact(group * size)).enumerate();
-    // A product that is bound by memory takes several times as long as its arithmetic.
-    let work = 8 * slots.ranges[..slots.decoding].iter().map(|row| row.len()).sum::<usize>() * heads.query * size;
-    for_each(tasks, work, |(task, (y, q))| {
-        let (row, head) = (&slots.on_host[slots.ranges[task / heads.key_value].clone()], task % heads.key_value);
+    let width = heads.query * heads.size;
+    let mut stretches = Vec::new();
+    let mut by_row = Vec::new();
+    let mut work = 0;
+    for (q, range) in q.chunks_exact(width).zip(&slots.ranges) {
+        let row = &slots.on_host[range.clone()];
         let seen = &row[heads.seen(row.len() - 1..row.len())];
-        let start = |slot: u32| (slot as usize * heads.key_value + head) * size;
-        let mut p = vec![0.0; group * seen.len()];
-        vectorised!({
-            for (index, &slot) in seen.iter().enumerate() {
-                for (member, q) in q.chunks_exact(size).enumerate() {
-                    p[member * seen.len() + index] = heads.scale * dot(q, &keys[start(slot)..][..size]);
-                }
-            }
-            for (member, p) in p.chunks_exact_mut(seen.len()).enumerate() {
-                softmax_with_sink(p, sinks.get(head * group + member));
-            }
-            for (index, &slot) in seen.iter().enumerate() {
-                for (member, y) in y.chunks_exact_mut(size).enumerate() {
-                    let p = p[member * seen.len() + index];
-                    y.iter_mut().zip(&values[start(slot)..][..size]).for_each(|(y, value)| *y += p * value);
-                }
+        let length = seen.len().div_ceil(seen.len().div_ceil(MAX_STRETCH)).next_multiple_of(KEYS);
+        let first = stretches.len();
+        for slots in seen.chunks(length) {
+            stretches.push(Stretch { heads, q, keys, values, slots, y: Vec::new(), log_sums: Vec::new() });
+        }
+        by_row.push(first..stretches.len());
+        work += 2 * seen.len() * width;
+    }
+    for_each(stretches.iter_mut(), work, dispatch);
+
+    let [y] = fill_rows(by_row.len(), [width], |row, [y]| {
+        let stretches = &stretches[by_row[row].clone()];
+        let mut shares = Vec::with_capacity(stretches.len());
+        vectorised!(for (head, y) in y.chunks_exact_mut(heads.size).enumerate() {
+            shares.clear();
+            shares.extend(stretches.iter().map(|stretch| stretch.log_sums[head]));
+            softmax_with_sink(&mut shares, sinks.get(head));
+            for (stretch, &share) in stretches.iter().zip(&shares) {
+                add_scaled(y, share, &stretch.y[head * heads.size..]);
             }
         });
     });
     y
+}
+
+impl WithInstructions for &mut Stretch<'_> {
+    type Output = ();
+
+    fn with<I: Instructions>(self, isa: I) {
+        isa.enable(
+            #[inline(always)]
+            || self.attend(isa),
+        );
+    }
+}
+
+impl<'a> Stretch<'a> {
+    #[inline(always)]
+    fn attend<I: Instructions>(&mut self, isa: I) {
+        let Heads { query, size, .. } = self.heads;
+        let stride = self.slots.len().next_multiple_of(KEYS);
+        let mut scores = vec![0.0; query * stride];
+        self.score(isa, &mut scores, stride);
+        for scores in scores.chunks_exact_mut(stride) {
+            let (weights, padding) = scores.split_at_mut(self.slots.len());
+            self.log_sums.push(softmax(weights, 1.0));
+            padding.fill(0.0);
+        }
+        let mut y = vec![0.0; query * size];
+        self.add_values(isa, &scores, stride, &mut y);
+        self.y = y;
+    }
+
+    /// One head's part of the keys or values from the `first` on, with the last one repeated to fill them up. It
+    /// prefetches the next ones.
+    #[inline(always)]
+    fn read_head(&self, pool: &'a [f32], first: usize, key_head: usize) -> [&'a [f32]; KEYS] {
+        let Heads { key_value, size, .. } = self.heads;
+        let start = |slot: u32| (slot as usize * key_value + key_head) * size;
+        for &slot in self.slots.iter().skip(first + KEYS).take(KEYS) {
+            StoredWeights::F32(pool).prefetch(start(slot), size);
+        }
+        std::array::from_fn(|i| &pool[start(self.slots[(first + i).min(self.slots.len() - 1)])..][..size])
+    }
+
+    /// Fills `scores: [query heads, stride]`.
+    #[inline(always)]
+    fn score<I: Instructions>(&self, isa: I, scores: &mut [f32], stride: usize) {
+        let simd = isa.simd();
+        let Heads { size, scale, .. } = self.heads;
+        let whole = size / I::LANES;
+        let group = self.heads.group();
+        for first in (0..stride).step_by(KEYS) {
+            for key_head in 0..self.heads.key_value {
+                let keys = self.read_head(self.keys, first, key_head);
+                let key_vectors = keys.map(|key| &<I::Simd>::as_simd_f32s(key).0[..whole]);
+                for head in key_head * group..(key_head + 1) * group {
+                    let q = &self.q[head * size..][..size];
+                    let mut sums = [simd.splat_f32s(0.0); KEYS];
+                    for (v, &q) in <I::Simd>::as_simd_f32s(q).0[..whole].iter().enumerate() {
+                        for i in 0..KEYS {
+                            sums[i] = simd.mul_add_e_f32s(q, key_vectors[i][v], sums[i]);
+                        }
+                    }
+                    let mut totals = isa.sum_each(sums);
+                    for j in whole * I::LANES..size {
+                        for i in 0..KEYS {
+                            totals[i] += q[j] * keys[i][j];
+                        }
+                    }
+                    scores[head * stride + first..][..KEYS].copy_from_slice(&totals.map(|total| scale * total));
+                }
+            }
+        }
+    }
+
+    /// Adds the values to `y: [query heads, size]`, by their `weights: [query heads, stride]`.
+    #[inline(always)]
+    fn add_values<I: Instructions>(&self, isa: I, weights: &[f32], stride: usize, y: &mut [f32]) {
+        let simd = isa.simd();
+        let size = self.heads.size;
+        let whole = size / I::LANES;
+        let group = self.heads.group();
+        for first in (0..stride).step_by(KEYS) {
+            for key_head in 0..self.heads.key_value {
+                let values = self.read_head(self.values, first, key_head);
+                let value_vectors = values.map(|value| &<I::Simd>::as_simd_f32s(value).0[..whole]);
+                for head in key_head * group..(key_head + 1) * group {
+                    let weights = weights[head * stride + first..].as_chunks::<KEYS>().0[0];
+                    let y = &mut y[head * size..][..size];
+                    for (v, sum) in <I::Simd>::as_mut_simd_f32s(y).0[..whole].iter_mut().enumerate() {
+                        for i in 0..KEYS {
+                            *sum = simd.mul_add_e_f32s(simd.splat_f32s(weights[i]), value_vectors[i][v], *sum);
+                        }
+                    }
+                    for j in whole * I::LANES..size {
+                        for i in 0..KEYS {
+                            y[j] += weights[i] * values[i][j];
+                        }
+                    }
+                }
+            }
+        }
+    }
 }

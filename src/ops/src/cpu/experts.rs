@@ -7,8 +7,8 @@ use std::ops::Range;
 use candle_core::{Result, Tensor};
 
 use super::{
-    access::{read, read_stored, tensor, write},
-    matmul::{Left, Matmul, Right},
+    access::{WeightGuard, read, tensor, write},
+    matmul::{Left, Matmul, Product, Right, RoundedRows, Rounding},
     parallel::{fill_rows, for_each},
     rows::add_to,
     stored::StoredWeights,
@@ -29,8 +29,8 @@ struct Group<'a> {
 }
 
 impl Group<'_> {
-    fn add(&mut self, matmul: Matmul) {
-        if self.has_all_cores { matmul.add_to(self.result) } else { matmul.compute_on_this_thread(self.result, true) }
+    fn add(&mut self, product: Product) {
+        if self.has_all_cores { product.add_to(self.result) } else { product.compute_on_this_thread(self.result, true) }
     }
 }
 
@@ -55,37 +55,53 @@ fn for_each_expert(
     for_each(small.into_iter(), usize::MAX, work);
 }
 
-pub fn matmul(job: &GroupedMatmul, routing: &Routing, accumulator: Option<Tensor>) -> Result<Tensor> {
-    let (experts, (slots, depth)) = (routing.experts(), job.x.dims2()?);
+/// The `rounding` is only for weights that are not in f32, and so never for an adapter's factors.
+pub fn matmul(
+    job: &GroupedMatmul,
+    routing: &Routing,
+    accumulator: Option<Tensor>,
+    rounding: Rounding,
+) -> Result<Tensor> {
+    let experts = routing.experts();
+    let all_slots = routing.slots_on_host()?;
+    let (slots, depth) = job.x.dims2()?;
     let ((rows, columns), width) = job.sizes(experts)?;
-    let zeros = || tensor(fill_rows(slots, [width], |_, _| {}).into_iter().next().unwrap_or_default(), (slots, width));
-    let (y, all_slots) = (accumulator.map_or_else(zeros, Ok)?, routing.slots_on_host()?);
-    let multiply = |x: &[f32], bias: &[f32], stored: StoredWeights, y: &mut [f32]| {
-        for_each_expert(
-            all_slots,
-            y,
-            |slots| slots * width,
-            |mut group| {
-                if job.bias.is_some() {
-                    group.result.chunks_exact_mut(width).for_each(|row| add_to(row, &bias[group.expert * width..]));
-                }
-                let gathered: Vec<f32>;
-                let values = match (job.layout, stored) {
-                    (ExpertLayout::Interleaved, StoredWeights::F32(all)) => {
-                        gathered = all[group.expert..].iter().step_by(experts).take(rows * columns).copied().collect();
-                        StoredWeights::F32(&gathered)
-                    }
-                    _ => stored.starting_at(group.expert * rows * columns),
-                };
-                let left = Left::rows(&x[group.slots.start * depth..], depth);
-                let right = Right { values, stride: columns, transposed: job.direction == Direction::Forward };
-                group.add(Matmul { left, right, size: [group.slots.len(), depth, width], scale: job.scale });
-            },
-        );
+    let y = match accumulator {
+        Some(y) => y,
+        None => {
+            let [zeros] = fill_rows(slots, [width], |_, _| {});
+            tensor(zeros, (slots, width))?
+        }
     };
-    read([job.x, job.bias.unwrap_or(job.x)], |[x, bias]| {
-        read_stored(job.weights, |stored| write(&y, |y| multiply(x, bias, stored, y)))
-    })??;
+    let weights = WeightGuard::new(job.weights)?;
+    let stored = weights.right()?.values;
+
+    let multiply = |x: &[f32], bias: &[f32], y: &mut [f32]| {
+        let is_rounded = rounding == Rounding::Bf16 && !matches!(stored, StoredWeights::F32(_));
+        let rounded = is_rounded.then(|| RoundedRows::new(x, slots, depth));
+        let work = |mut group: Group| {
+            if job.bias.is_some() {
+                for row in group.result.chunks_exact_mut(width) {
+                    add_to(row, &bias[group.expert * width..]);
+                }
+            }
+            let transposed = job.direction == Direction::Forward;
+            let mut right = Right { values: stored, first: group.expert * rows * columns, stride: columns, transposed };
+            let gathered: Vec<f32>;
+            if let (ExpertLayout::Interleaved, StoredWeights::F32(all)) = (job.layout, stored) {
+                gathered = all[group.expert..].iter().step_by(experts).take(rows * columns).copied().collect();
+                right = Right { values: StoredWeights::F32(&gathered), first: 0, ..right };
+            }
+            let left = Left::rows(&x[group.slots.start * depth..], depth);
+            let matmul = Matmul { left, right, size: [group.slots.len(), depth, width], scale: job.scale };
+            match &rounded {
+                Some(rounded) => group.add(rounded.multiply(group.slots.start, matmul)),
+                None => group.add(Product { matmul, mode: rounding.mode() }),
+            }
+        };
+        for_each_expert(all_slots, y, |slots| slots * width, work);
+    };
+    read([job.x, job.bias.unwrap_or(job.x)], |[x, bias]| write(&y, |y| multiply(x, bias, y)))??;
     Ok(y)
 }
 
@@ -100,7 +116,7 @@ pub fn gradient(dy: &Tensor, x: &Tensor, routing: &Routing, layout: ExpertLayout
             |mut group| {
                 let left = Left::columns(&dy[group.slots.start * rows..], rows);
                 let right = Right::rows(&x[group.slots.start * columns..], columns);
-                group.add(Matmul { left, right, size: [rows, group.slots.len(), columns], scale: 1.0 });
+                group.add(Matmul { left, right, size: [rows, group.slots.len(), columns], scale: 1.0 }.into());
             },
         );
     })?;

@@ -5,12 +5,16 @@
 
 mod access;
 mod attention;
+mod blocks;
 mod convolution;
 mod decoding;
 mod experts;
 mod heap;
+mod instructions;
+mod linear;
 mod matmul;
 mod parallel;
+mod recurrent_step;
 mod rows;
 mod scan;
 mod simd;
@@ -20,14 +24,14 @@ mod thread_pool;
 use candle_core::{D, DType, Result, Tensor, bail};
 
 use self::{
-    access::{ReadGuard, read, read_stored, tensor, write},
+    access::{floats_or_none, read, tensor, write},
     attention::Attention,
-    matmul::{Left, Matmul, Right},
     parallel::{fill_rows, for_each},
     simd::vectorised,
 };
 pub use self::{
     heap::{keep_heap, trim_heap},
+    matmul::{Rounding, bf16_speedup},
     simd::vector_instructions,
     thread_pool::threads,
 };
@@ -36,57 +40,30 @@ use crate::{
     Activation, AdamStep, Angles, Backend, CacheSlots, Glu, Heads, Mask, Matrix, Moments, NormWeights, Packing,
     PickRule, Picked, Routing, Scan, Selection,
     attention::AttentionOutput,
+    cached_rows::{self, Taps},
     direction::Direction,
     experts::{ExpertLayout, GroupedMatmul},
+    lora::{LoraExpansion, LoraGradient, LoraProjection},
 };
 
-/// The CPU backend. It has no state.
-pub struct Cpu;
+/// The CPU backend, with what it may round in the products of the base's linear layers and experts.
+pub struct Cpu(pub Rounding);
 
 impl Backend for Cpu {
     fn matmul(&self, a: &Tensor, b: &Matrix, scale: f32, accumulator: Option<Tensor>) -> Result<Tensor> {
-        let (m, k) = a.dims2()?;
-        let multiply_by = |right: Right, (depth, n): (usize, usize)| {
-            if depth != k || accumulator.as_ref().is_some_and(|accumulator| accumulator.dims() != [m, n]) {
-                bail!("cannot multiply [{m}, {k}] by [{depth}, {n}]");
-            }
-            let lock = ReadGuard::new(a);
-            let left = Left { values: lock.floats()?, row_stride: a.stride()[0], column_stride: a.stride()[1] };
-            let matmul = Matmul { left, right, size: [m, k, n], scale };
-            match &accumulator {
-                Some(accumulator) => write(accumulator, |result| matmul.add_to(result)).map(|()| accumulator.clone()),
-                None => tensor(matmul.compute(), (m, n)),
-            }
-        };
-        match b {
-            // A tall, transposed `a` would cost a cache line for every six values read. Computing (bᵀ·aᵀ)ᵀ makes it
-            // the right operand, which is packed into panels.
-            Matrix::Dense(b)
-                if a.stride()[1] != 1 && b.dim(1)? < m && b.dtype() == DType::F32 && accumulator.is_none() =>
-            {
-                let transposed = self.matmul(&b.detach().t()?, &Matrix::Dense(a.t()?), scale, None)?;
-                let [values] = read([&transposed], |[transposed]| {
-                    fill_rows(m, [transposed.len() / m], |row, [out]| {
-                        out.iter_mut().zip(transposed[row..].iter().step_by(m)).for_each(|(out, value)| *out = *value);
-                    })
-                })?;
-                tensor(values, (m, b.dim(1)?))
-            }
-            Matrix::Dense(b) => {
-                let b = if b.stride().contains(&1) { b.clone() } else { b.force_contiguous()? };
-                let (size, lock) = (b.dims2()?, ReadGuard::new(&b));
-                let transposed = b.stride()[1] != 1;
-                multiply_by(
-                    Right { values: lock.stored()?, stride: b.stride()[usize::from(transposed)], transposed },
-                    size,
-                )
-            }
-            Matrix::Blocks { transposed, .. } | Matrix::Packed { transposed, .. } => {
-                let size = b.dims2()?;
-                let stride = if *transposed { size.0 } else { size.1 };
-                read_stored(b, |values| multiply_by(Right { values, stride, transposed: *transposed }, size))
-            }
-        }
+        linear::matmul(a, b, scale, accumulator)
+    }
+
+    fn lora_project(&self, jobs: &[LoraProjection]) -> Result<Vec<Tensor>> {
+        linear::lora_project(jobs)
+    }
+
+    fn lora_expand(&self, tokens: usize, _: DType, jobs: &[LoraExpansion]) -> Result<Vec<Tensor>> {
+        linear::lora_expand(tokens, jobs, self.0)
+    }
+
+    fn lora_gradients(&self, jobs: &[LoraGradient]) -> Result<()> {
+        linear::lora_gradients(jobs)
     }
 
     fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
@@ -108,9 +85,8 @@ impl Backend for Cpu {
     }
 
     fn dropout(&self, x: &Tensor, mask: &Mask) -> Result<Tensor> {
-        let table = mask.table.factors();
         map_rows([x], x.dim(1)?, |row, [x], y| {
-            let factors = &table[mask.offset(row)..];
+            let factors = mask.factors(row);
             vectorised!(y.iter_mut().zip(x).zip(factors).for_each(|((y, x), factor)| *y = x * factor));
         })
     }
@@ -232,6 +208,20 @@ impl Backend for Cpu {
         tensor(y, (packing.tokens(), channels))
     }
 
+    fn cached_convolution(
+        &self,
+        x: &Tensor,
+        taps: Taps,
+        slots: &CacheSlots,
+        windows: &mut [Option<Tensor>],
+    ) -> Result<Tensor> {
+        let mut outputs = cached_rows::convolve(self, x, taps, slots, windows, slots.decoding)?;
+        if slots.decoding > 0 {
+            outputs.insert(0, recurrent_step::convolve(x, taps, &mut windows[..slots.decoding])?);
+        }
+        Tensor::cat(&outputs, 0)
+    }
+
     fn convolve_backward(&self, dy: &Tensor, taps: &Tensor, packing: &Packing) -> Result<Tensor> {
         let channels = dy.dim(1)?;
         tensor(read([dy, taps], |[dy, taps]| convolution::backward(dy, taps, channels, packing))?, dy.shape())
@@ -244,6 +234,14 @@ impl Backend for Cpu {
         Ok((tensor(y, scan.inputs[2].shape())?, state.map(|state| tensor(last, state.shape())).transpose()?))
     }
 
+    fn cached_scan(&self, scan: &Scan, slots: &CacheSlots, states: &mut [Option<Tensor>]) -> Result<Tensor> {
+        let mut outputs = cached_rows::scan(self, scan, slots, states, slots.decoding)?;
+        if slots.decoding > 0 {
+            outputs.insert(0, recurrent_step::scan(scan, &mut states[..slots.decoding])?);
+        }
+        Tensor::cat(&outputs, 0)
+    }
+
     fn scan_backward(&self, scan: &Scan, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 5]> {
         let (heads, skip, [q, k, v, g, beta]) = (scan.heads, &floats_or_none(scan.skip.as_ref())?, &scan.inputs);
         let [dq, dk, dv, dg, d_beta] = read([q, k, v, g, beta, dy], |[inputs @ .., dy]| {
@@ -254,7 +252,7 @@ impl Backend for Cpu {
     }
 
     fn grouped_matmul(&self, job: &GroupedMatmul, routing: &Routing, accumulator: Option<Tensor>) -> Result<Tensor> {
-        experts::matmul(job, routing, accumulator)
+        experts::matmul(job, routing, accumulator, self.0)
     }
 
     fn grouped_gradient(&self, dy: &Tensor, x: &Tensor, routing: &Routing, layout: ExpertLayout) -> Result<Tensor> {
@@ -402,9 +400,4 @@ fn remap_rows<const N: usize>(
         })
     })?;
     tensor(values, (rows, width))
-}
-
-/// A copy of a small tensor's values, or an empty list if there is no tensor.
-fn floats_or_none(x: Option<&Tensor>) -> Result<Vec<f32>> {
-    x.map_or(Ok(Vec::new()), |x| read([x], |[values]| values.to_vec()))
 }

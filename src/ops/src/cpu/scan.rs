@@ -9,7 +9,7 @@ use super::{
     matmul::{Left, Matmul, Right},
     parallel::{fill_rows, for_each},
     rows::add_to,
-    simd::{dot, exp, vectorised},
+    simd::{add_scaled, decay, dot, vectorised},
 };
 use crate::{Packing, ScanHeads};
 
@@ -49,23 +49,11 @@ fn multiply(left: Left, right: Right, size: [usize; 3], result: &mut [f32], accu
     Matmul { left, right, size, scale: 1.0 }.compute_on_this_thread(result, accumulate);
 }
 
-/// `sum += factor·row`
-#[inline(always)]
-fn add_scaled(sum: &mut [f32], factor: f32, row: &[f32]) {
-    sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += factor * value);
-}
-
 /// Multiplies each row by its factor. The factors repeat if there are more rows.
 fn scale_rows(matrix: &mut [f32], width: usize, factors: &[f32]) {
     vectorised!(for (row, factor) in matrix.chunks_exact_mut(width).zip(factors.iter().cycle()) {
         row.iter_mut().for_each(|value| *value *= factor);
     });
-}
-
-/// eˣ, or 0 where that is too small to matter. Products of such values would be subnormal, which is slow.
-#[inline(always)]
-fn decay(x: f32) -> f32 {
-    if x < -30.0 { 0.0 } else { exp(x) }
 }
 
 impl Layer<'_> {

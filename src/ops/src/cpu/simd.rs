@@ -60,21 +60,29 @@ pub fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
             sums[lane] += term(a[lane], b[lane]);
         }
     }
+    let mut sums = in_memory(sums);
     for ((sum, &a), &b) in sums.iter_mut().zip(a_rest).zip(b_rest) {
         *sum += term(a, b);
     }
     fold(sums, |a, b| a + b)
 }
 
+/// Makes the compiler store the lanes side by side. If it sees how they are used afterwards, it often leaves the loop
+/// that computes them scalar.
+#[inline(always)]
+fn in_memory<const N: usize>(lanes: [f32; N]) -> [f32; N] {
+    std::hint::black_box(lanes)
+}
+
 /// Reduces the lanes to one value, pairwise.
 #[inline(always)]
-fn fold(mut lanes: [f32; LANES], join: impl Fn(f32, f32) -> f32) -> f32 {
-    for half in [16, 8, 4, 2, 1] {
-        for lane in 0..half {
-            lanes[lane] = join(lanes[lane], lanes[lane + half]);
-        }
+fn fold(lanes: [f32; LANES], join: impl Fn(f32, f32) -> f32) -> f32 {
+    let mut eight = [0.0; 8];
+    for i in 0..8 {
+        eight[i] = join(join(lanes[i], lanes[i + 16]), join(lanes[i + 8], lanes[i + 24]));
     }
-    lanes[0]
+    let [a, b, c, d, e, f, g, h] = in_memory(eight);
+    join(join(join(a, e), join(c, g)), join(join(b, f), join(d, h)))
 }
 
 #[inline(always)]
@@ -87,6 +95,14 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     sum_pairs(a, b, |a, b| a * b)
 }
 
+/// `sum += factor·row`
+#[inline(always)]
+pub fn add_scaled(sum: &mut [f32], factor: f32, row: &[f32]) {
+    for (sum, value) in sum.iter_mut().zip(row) {
+        *sum += factor * value;
+    }
+}
+
 #[inline(always)]
 fn max(values: &[f32]) -> f32 {
     let larger = |a: f32, b: f32| if a > b { a } else { b };
@@ -97,6 +113,7 @@ fn max(values: &[f32]) -> f32 {
             maximum[lane] = larger(maximum[lane], chunk[lane]);
         }
     }
+    let mut maximum = in_memory(maximum);
     for (maximum, &value) in maximum.iter_mut().zip(rest) {
         *maximum = larger(*maximum, value);
     }
@@ -122,6 +139,12 @@ pub fn exp(x: f32) -> f32 {
     series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
 }
 
+/// eˣ, or 0 where that is too small to matter. Products of such values would be subnormal, which is slow.
+#[inline(always)]
+pub fn decay(x: f32) -> f32 {
+    if x < -30.0 { 0.0 } else { exp(x) }
+}
+
 #[inline(always)]
 pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
@@ -131,7 +154,16 @@ pub fn sigmoid(x: f32) -> f32 {
 #[inline(always)]
 pub fn softmax(scores: &mut [f32], weight: f32) -> f32 {
     let maximum = max(scores);
-    scores.iter_mut().for_each(|score| *score = exp(*score - maximum));
+    // Several vectors at a time hide the latency of the series.
+    let (chunks, rest) = scores.as_chunks_mut::<LANES>();
+    for chunk in chunks {
+        for score in chunk {
+            *score = exp(*score - maximum);
+        }
+    }
+    for score in rest {
+        *score = exp(*score - maximum);
+    }
     let total = sum(scores);
     let factor = weight / total;
     scores.iter_mut().for_each(|score| *score *= factor);

@@ -1,8 +1,21 @@
 //! Weights in the format that they are stored in, upcast to f32 a few cache lines at a time as a matmul reads them.
 
-use half::{bf16, f16, slice::HalfFloatSliceExt};
+use std::ops::Range;
 
-use crate::{Quantization, packed::power_of_two};
+use half::{bf16, f16, slice::HalfFloatSliceExt};
+use pulp::Simd;
+
+use super::{
+    blocks::{BlockScales, Blocks, Fp8Blocks, NibbleBlocks, Q4Blocks, Q8Blocks, WithBlocks},
+    instructions::{BLOCK, Block, Instructions, NibbleTable, widen},
+};
+use crate::{
+    Quantization,
+    packed::{FP8_VALUES, power_of_two},
+};
+
+/// The bytes in a cache line.
+pub const CACHE_LINE: usize = 64;
 
 /// A weight's values as a flat slice of floats, or of quantised blocks.
 #[derive(Clone, Copy)]
@@ -11,124 +24,186 @@ pub enum StoredWeights<'a> {
     Bf16(&'a [bf16]),
     F16(&'a [f16]),
     Blocks(Quantization, &'a [u8]),
-    /// A packed weight, from the value with this index on.
-    Packed(&'a PackedSlices<'a>, usize),
+    Packed(PackedSlices<'a>),
 }
 
 /// The parts of a [`PackedWeight`](crate::PackedWeight).
+#[derive(Clone, Copy)]
 pub struct PackedSlices<'a> {
     pub codes: &'a [u8],
-    pub table: &'a [f32],
-    /// One of these two is empty.
-    pub scales: (&'a [f32], &'a [u8]),
+    pub table: Table<'a>,
+    pub scales: Scales<'a>,
     pub block: usize,
     pub run: usize,
 }
 
+/// The values of a packed weight's codes.
+#[derive(Clone, Copy)]
+pub enum Table<'a> {
+    Nibbles(&'a NibbleTable),
+    Fp8,
+    OtherBytes(&'a [f32]),
+}
+
+impl<'a> Table<'a> {
+    /// The table of 256 values.
+    pub fn of_bytes(values: &'a [f32]) -> Self {
+        let is_fp8 = bytemuck::cast_slice::<_, u32>(values) == bytemuck::cast_slice::<_, u32>(&FP8_VALUES);
+        if is_fp8 { Self::Fp8 } else { Self::OtherBytes(values) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Scales<'a> {
+    Floats(&'a [f32]),
+    Exponents(&'a [u8]),
+}
+
 impl PackedSlices<'_> {
-    /// Writes the values from `start` on, which is even, one block at a time.
+    #[inline(always)]
+    fn with_blocks(self, work: impl WithBlocks) -> Option<()> {
+        let codes = self.codes;
+        match (self.table, self.scales) {
+            (Table::Nibbles(table), Scales::Floats(scales)) => {
+                work.with(NibbleBlocks { codes: codes.as_chunks().0, table, scales: BlockScales::of(scales, self)? })
+            }
+            (Table::Nibbles(table), Scales::Exponents(scales)) => {
+                work.with(NibbleBlocks { codes: codes.as_chunks().0, table, scales: BlockScales::of(scales, self)? })
+            }
+            (Table::Fp8, Scales::Floats(scales)) => {
+                work.with(Fp8Blocks { codes: codes.as_chunks().0, scales: BlockScales::of(scales, self)? })
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn scale(&self, index: usize) -> f32 {
+        match self.scales {
+            Scales::Floats(scales) => scales[index],
+            Scales::Exponents(exponents) => power_of_two(exponents[index]),
+        }
+    }
+
+    /// Writes the values from `start` on, one at a time, for sizes that [`Blocks`] cannot have.
     fn unpack(&self, mut start: usize, mut values: &mut [f32]) {
         while !values.is_empty() {
             let within = start % self.run;
-            let index = start / self.run * self.run.div_ceil(self.block) + within / self.block;
-            let scale = self.scales.0.get(index).copied().unwrap_or_else(|| power_of_two(self.scales.1[index]));
+            let scale = self.scale(start / self.run * self.run.div_ceil(self.block) + within / self.block);
             let count = (self.block - within % self.block).min(self.run - within).min(values.len());
             let (block, rest) = values.split_at_mut(count);
-            if let Ok(table) = <&[f32; 256]>::try_from(self.table) {
-                block
-                    .iter_mut()
-                    .zip(&self.codes[start..])
-                    .for_each(|(value, &code)| *value = table[usize::from(code)] * scale);
-            } else {
-                let table: [f32; 16] = std::array::from_fn(|code| self.table[code] * scale);
-                for (pair, &byte) in block.as_chunks_mut().0.iter_mut().zip(&self.codes[start / 2..]) {
-                    *pair = [table[usize::from(byte & 15)], table[usize::from(byte >> 4)]];
+            for (value, at) in block.iter_mut().zip(start..) {
+                let unscaled = match self.table {
+                    Table::Nibbles(table) => table.values[usize::from(self.codes[at / 2] >> (at % 2 * 4) & 15)],
+                    Table::Fp8 => FP8_VALUES[usize::from(self.codes[at])],
+                    Table::OtherBytes(table) => table[usize::from(self.codes[at])],
+                };
+                *value = unscaled * scale;
+            }
+            start += count;
+            values = rest;
+        }
+    }
+}
+
+/// Decodes the blocks from the value `start` on.
+struct Decode<'a, I> {
+    isa: I,
+    start: usize,
+    decoded: &'a mut [Block],
+}
+
+impl<I: Instructions> WithBlocks for Decode<'_, I> {
+    #[inline(always)]
+    fn with<B: Blocks>(self, weight: B) {
+        let part = weight.part(self.start, self.decoded.len());
+        for (index, block) in self.decoded.iter_mut().enumerate() {
+            let simd = self.isa.simd();
+            let mut values = part.decode(self.isa, index);
+            if let Some(scale) = part.scale(index) {
+                for vector in <I::Simd>::as_mut_simd_f32s(&mut values).0 {
+                    *vector = simd.mul_f32s(*vector, simd.splat_f32s(scale));
                 }
             }
-            (start, values) = (start + count, rest);
+            *block = values;
         }
     }
 }
 
 impl<'a> StoredWeights<'a> {
-    /// The values from `start` on, which in a quantised format is the start of a row.
-    pub fn starting_at(self, start: usize) -> Self {
+    /// Does `work` on the weight as blocks of its format. It returns false, and does nothing, if it has no such blocks.
+    #[inline(always)]
+    pub fn with_blocks(self, work: impl WithBlocks) -> bool {
         match self {
-            Self::F32(values) => Self::F32(&values[start..]),
-            Self::Bf16(values) => Self::Bf16(&values[start..]),
-            Self::F16(values) => Self::F16(&values[start..]),
-            Self::Blocks(format, bytes) => {
-                Self::Blocks(format, &bytes[start / Quantization::BLOCK * format.block_bytes()..])
-            }
-            Self::Packed(slices, first) => Self::Packed(slices, first + start),
+            Self::F32(values) => work.with(values),
+            Self::Bf16(values) => work.with(values),
+            Self::F16(values) => work.with(values),
+            Self::Blocks(Quantization::Q8, bytes) => work.with(Q8Blocks(bytes.as_chunks().0)),
+            Self::Blocks(Quantization::Q4, bytes) => work.with(Q4Blocks(bytes.as_chunks().0)),
+            Self::Packed(weight) => return weight.with_blocks(work).is_some(),
         }
+        true
     }
 
-    /// Returns `scratch.len()` values from `start` on as f32, converted into `scratch` unless they are f32 already. In
-    /// a quantised format, the start and the length must be whole blocks.
+    /// Returns `scratch.len()` values of one row from `start` on as f32, converted into `scratch` unless they are f32
+    /// already. In q8 and q4, the start and the length must be whole blocks.
     #[inline(always)]
-    pub fn upcast<'s>(self, start: usize, scratch: &'s mut [f32]) -> &'s [f32]
+    pub fn upcast<'s, I: Instructions>(self, isa: I, start: usize, scratch: &'s mut [f32]) -> &'s [f32]
     where
         'a: 's,
     {
         match self {
             Self::F32(values) => return &values[start..][..scratch.len()],
             Self::Bf16(values) => {
-                for (floats, value) in scratch.iter_mut().zip(&values[start..]) {
-                    *floats = f32::from_bits(u32::from(value.to_bits()) << 16);
+                for (float, &value) in scratch.iter_mut().zip(&values[start..]) {
+                    *float = widen(value);
                 }
             }
-            Self::F16(values) => values[start..][..scratch.len()].convert_to_f32_slice(scratch),
-            Self::Packed(slices, first) => slices.unpack(first + start, scratch),
-            // A scale d, then 32 signed bytes q: d·q.
-            Self::Blocks(Quantization::Q8, bytes) => {
-                for (block, floats) in blocks::<34>(bytes, start, scratch) {
-                    let scale = read_f16(block, 0);
-                    for i in 0..32 {
-                        floats[i] = scale * f32::from(block[2 + i] as i8);
-                    }
-                }
-            }
-            // A scale d and a minimum m, then 16 bytes whose low nibbles q come before their high ones: d·q + m.
-            Self::Blocks(Quantization::Q4, bytes) => {
-                for (block, floats) in blocks::<20>(bytes, start, scratch) {
-                    let scale = read_f16(block, 0);
-                    let minimum = read_f16(block, 2);
-                    for i in 0..16 {
-                        floats[i] = scale * (i32::from(block[4 + i]) & 15) as f32 + minimum;
-                    }
-                    for i in 0..16 {
-                        floats[16 + i] = scale * (i32::from(block[4 + i]) >> 4) as f32 + minimum;
-                    }
-                }
-            }
+            _ => isa.enable(
+                #[inline(always)]
+                || self.decode(isa, start, scratch),
+            ),
         }
         scratch
     }
 
-    /// Views bf16 values as two to a `u32`, the first in the low half. Other formats give `None`.
     #[inline(always)]
-    pub fn bf16_pairs(self) -> Option<&'a [u32]> {
-        let Self::Bf16(values) = self else { return None };
-        bytemuck::try_cast_slice(values).ok().filter(|_| cfg!(target_endian = "little"))
+    fn decode<I: Instructions>(self, isa: I, start: usize, values: &mut [f32]) {
+        let (decoded, rest) = values.as_chunks_mut();
+        let is_whole = rest.is_empty() && start.is_multiple_of(BLOCK);
+        if is_whole && self.with_blocks(Decode { isa, start, decoded }) {
+            return;
+        }
+        match self {
+            Self::F16(stored) => stored[start..][..values.len()].convert_to_f32_slice(values),
+            Self::Packed(weight) => weight.unpack(start, values),
+            _ => unreachable!("the rows of q8 and q4 are whole blocks, and the other formats need no decoding"),
+        }
+    }
+
+    /// Where these values are stored. That may be beyond the weight's end, and is only for prefetching.
+    #[inline(always)]
+    pub fn addresses(self, values: Range<usize>) -> Range<*const u8> {
+        let (first, block_bytes) = match self {
+            Self::F32(values) => (values.address(), <&[f32]>::BYTES),
+            Self::Bf16(values) => (values.address(), <&[bf16]>::BYTES),
+            Self::F16(values) => (values.address(), <&[f16]>::BYTES),
+            Self::Blocks(Quantization::Q8, bytes) => (bytes.as_ptr(), Q8Blocks::BYTES),
+            Self::Blocks(Quantization::Q4, bytes) => (bytes.as_ptr(), Q4Blocks::BYTES),
+            Self::Packed(PackedSlices { codes, table: Table::Nibbles(_), .. }) => (codes.as_ptr(), BLOCK / 2),
+            Self::Packed(PackedSlices { codes, .. }) => (codes.as_ptr(), BLOCK),
+        };
+        first.wrapping_add(values.start * block_bytes / BLOCK)..first.wrapping_add(values.end * block_bytes / BLOCK)
     }
 
     /// Asks for `count` values from `start` on to be brought into the cache.
     #[inline(always)]
     pub fn prefetch(self, start: usize, count: usize) {
-        let (base, bytes_in_32): (*const i8, usize) = match self {
-            Self::F32(values) => (values.as_ptr().cast(), 128),
-            Self::Bf16(values) => (values.as_ptr().cast(), 64),
-            Self::F16(values) => (values.as_ptr().cast(), 64),
-            Self::Blocks(Quantization::Q8, bytes) => (bytes.as_ptr().cast(), 34),
-            Self::Blocks(Quantization::Q4, bytes) => (bytes.as_ptr().cast(), 20),
-            Self::Packed(slices, first) => {
-                let bytes_in_32 = if slices.table.len() == 16 { 16 } else { 32 };
-                (slices.codes.as_ptr().wrapping_add(first * bytes_in_32 / 32).cast(), bytes_in_32)
-            }
-        };
-        let first = base.wrapping_add(start * bytes_in_32 / 32);
-        (0..count * bytes_in_32 / 32).step_by(64).for_each(|offset| prefetch(first.wrapping_add(offset)));
+        let Range { start: mut line, end } = self.addresses(start..start + count);
+        while line < end {
+            prefetch(line);
+            line = line.wrapping_add(CACHE_LINE);
+        }
     }
 }
 
@@ -142,21 +217,4 @@ pub fn prefetch<T>(address: *const T) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
-}
-
-/// Pairs each quantised block from value `start` on with the 32 floats that it is to be written to.
-#[inline(always)]
-fn blocks<'b, const BYTES: usize>(
-    bytes: &'b [u8],
-    start: usize,
-    floats: &'b mut [f32],
-) -> impl Iterator<Item = (&'b [u8; BYTES], &'b mut [f32; Quantization::BLOCK])> {
-    bytes.as_chunks().0[start / Quantization::BLOCK..].iter().zip(floats.as_chunks_mut().0)
-}
-
-/// Reads the finite f16 at byte `at`, by moving its bits into place and correcting the exponent's bias.
-#[inline(always)]
-fn read_f16(block: &[u8], at: usize) -> f32 {
-    let bits = u32::from(u16::from_le_bytes([block[at], block[at + 1]]));
-    f32::from_bits((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * f32::from_bits((127 + 112) << 23)
 }

@@ -1,5 +1,6 @@
 //! Each hand-written backward pass against candle's autograd, and each backend against the other.
 
+mod cached;
 mod layers;
 
 use std::sync::Arc;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::cpu::stored::StoredWeights;
+use crate::{Mask, cpu::stored::StoredWeights};
 
 /// The left operand, whose element (i, j) lies at `i·row_stride + j·column_stride`.
 #[derive(Clone, Copy)]
@@ -16,6 +16,8 @@ pub struct Left<'a> {
 #[derive(Clone, Copy)]
 pub struct Right<'a> {
     pub values: StoredWeights<'a>,
+    /// The index of its first element among those values.
+    pub first: usize,
     pub stride: usize,
     pub transposed: bool,
 }
@@ -32,11 +34,21 @@ impl<'a> Left<'a> {
 
 impl<'a> Right<'a> {
     pub fn rows(values: &'a [f32], stride: usize) -> Self {
-        Self { values: StoredWeights::F32(values), stride, transposed: false }
+        Self { values: StoredWeights::F32(values), first: 0, stride, transposed: false }
     }
 
     pub fn columns(values: &'a [f32], stride: usize) -> Self {
-        Self { values: StoredWeights::F32(values), stride, transposed: true }
+        Self { values: StoredWeights::F32(values), first: 0, stride, transposed: true }
+    }
+
+    pub fn t(self) -> Self {
+        Self { transposed: !self.transposed, ..self }
+    }
+
+    /// The index among the stored values at which one of its rows begins, or one of its columns if it is transposed.
+    #[inline(always)]
+    pub(super) fn line_start(self, line: usize) -> usize {
+        self.first + line * self.stride
     }
 }
 
@@ -48,6 +60,53 @@ pub struct Matmul<'a> {
     /// `[m, k, n]`
     pub size: [usize; 3],
     pub scale: f32,
+}
+
+/// What may be rounded for speed in a product with a weight. Its sums are always in f32.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Rounding {
+    Nothing,
+    /// Both operands, to bf16.
+    Bf16,
+    /// The activations that q8 and q4 multiply, to 16-bit integers.
+    Integers,
+}
+
+impl Rounding {
+    /// The mode of a product whose operands are given in f32.
+    pub fn mode(self) -> Mode<'static> {
+        if self == Self::Integers { Mode::MayUseIntegers } else { Mode::Plain }
+    }
+}
+
+/// How a matmul is computed. A mask has a row for each row of the matrix that it drops from, and a left operand that is
+/// dropped from, or a right one, is stored by rows.
+#[derive(Clone, Copy)]
+pub enum Mode<'a> {
+    Plain,
+    /// As [`Rounding::Integers`] allows.
+    MayUseIntegers,
+    DropsLeft(&'a Mask),
+    DropsRight(&'a Mask),
+    DropsResult(&'a Mask),
+    /// Both operands are rounded to bf16. Each element of the left one holds a pair of neighbours that are rounded
+    /// already, and `k` counts pairs. The right one has `depth` rows.
+    Bf16 {
+        depth: usize,
+    },
+}
+
+/// A matmul, with its dropout or its rounding.
+#[derive(Clone, Copy)]
+pub struct Product<'a> {
+    pub matmul: Matmul<'a>,
+    pub mode: Mode<'a>,
+}
+
+impl<'a> From<Matmul<'a>> for Product<'a> {
+    fn from(matmul: Matmul<'a>) -> Self {
+        Self { matmul, mode: Mode::Plain }
+    }
 }
 
 /// The `[m, n]` result, which tasks write in disjoint parts.
@@ -64,7 +123,32 @@ unsafe impl Sync for Output {}
 /// The rectangle of the result that one thread computes.
 pub(super) struct Task<'a> {
     pub(super) matmul: Matmul<'a>,
+    pub(super) mode: Mode<'a>,
     pub(super) output: Output,
     pub(super) rows: Range<usize>,
     pub(super) columns: Range<usize>,
+}
+
+impl Task<'_> {
+    /// Writes `scale · sums` to neighbouring elements of this task's rectangle, or adds them.
+    #[inline(always)]
+    pub(super) fn store_sums(&self, row: usize, column: usize, sums: &[f32], accumulate: bool) {
+        let Matmul { size: [_, _, n], scale, .. } = self.matmul;
+        debug_assert!(
+            self.rows.contains(&row) && self.columns.start <= column && column + sums.len() <= self.columns.end
+        );
+        let first = self.output.start.wrapping_add(row * n + column);
+        // SAFETY: the elements are this task's, and are initialised if they are to be added to.
+        unsafe {
+            if accumulate {
+                for (i, sum) in sums.iter().enumerate() {
+                    *first.add(i) += scale * sum;
+                }
+            } else {
+                for (i, sum) in sums.iter().enumerate() {
+                    first.add(i).write(scale * sum);
+                }
+            }
+        }
+    }
 }

@@ -1,16 +1,41 @@
-//! Packs a block of the right operand into f32 panels, in the order in which the tiled kernel reads them.
+//! Packs a block of the right operand into panels, in the order in which the tiled kernel reads them.
+//!
+//! An element of a panel is an f32, or in bf16 a pair of values that are neighbours along `k`.
 
 use std::ops::Range;
 
-use super::{operands::Right, plan::MAX_BLOCK_DEPTH};
+use bytemuck::{cast_slice_mut, try_cast_slice};
+use half::bf16;
 
-impl Right<'_> {
+use super::{
+    operands::{Mode, Task},
+    plan::{MAX_BLOCK_DEPTH, MAX_BLOCK_WIDTH},
+};
+use crate::cpu::{instructions::Instructions, stored::StoredWeights};
+
+/// How many f32 values packing needs besides the panels.
+pub(super) const PACKING_SCRATCH: usize = 4 * COLUMN_SCRATCH;
+/// In bf16, a column is upcast, rounded and padded.
+const COLUMN_SCRATCH: usize = 5 * MAX_BLOCK_DEPTH;
+// In bf16, two rows are upcast and rounded, and then paired.
+const _: () = assert!(PACKING_SCRATCH >= 5 * MAX_BLOCK_WIDTH);
+
+/// How many rows or columns ahead of the current one are prefetched.
+const LINES_AHEAD: usize = 8;
+
+/// A block of the right operand.
+pub(super) struct Area {
+    pub depth: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+impl Task<'_> {
     /// Lays a block out as panels `[depth, width]`, one after another. What lies beyond the last column is zero.
     #[inline(always)]
-    pub(super) fn pack(
-        self,
-        depth: &Range<usize>,
-        columns: &Range<usize>,
+    pub(super) fn pack<I: Instructions>(
+        &self,
+        isa: I,
+        Area { depth, columns }: &Area,
         width: usize,
         panels: &mut [f32],
         scratch: &mut [f32],
@@ -19,11 +44,9 @@ impl Right<'_> {
         if !columns.len().is_multiple_of(width) {
             panels[columns.len() / width * size..].fill(0.0);
         }
-        if !self.transposed {
+        if !self.matmul.right.transposed {
             for (k, row) in depth.clone().enumerate() {
-                self.values.prefetch((row + 8) * self.stride + columns.start, columns.len());
-                let values = self.values.upcast(row * self.stride + columns.start, &mut scratch[..columns.len()]);
-                let whole = values.chunks_exact(width);
+                let whole = self.right_row(isa, row, columns, scratch).chunks_exact(width);
                 let count = whole.len();
                 let rest = whole.remainder();
                 for (panel, values) in whole.enumerate() {
@@ -35,18 +58,96 @@ impl Right<'_> {
             }
             return;
         }
-        for offset in (0..columns.len()).step_by(4) {
-            let mut four: [&[f32]; 4] = [&[]; 4];
-            for (i, scratch) in scratch.chunks_exact_mut(depth.len()).take(4).enumerate() {
-                let start = (columns.start + offset + i) * self.stride + depth.start;
-                self.values.prefetch(start + 4 * self.stride, depth.len());
-                four[i] =
-                    if offset + i < columns.len() { self.values.upcast(start, scratch) } else { &ZEROS[..depth.len()] };
+        let mut done = 0;
+        // An adapter's B and attention's keys have short columns, for which the general way would take most of the
+        // time.
+        if let (StoredWeights::F32(values), Mode::Plain) = (self.matmul.right.values, self.mode) {
+            while done + 4 <= columns.len() {
+                let start = |i: usize| self.matmul.right.line_start(columns.start + done + i) + depth.start;
+                let four = std::array::from_fn(|i| &values[start(i)..][..depth.len()]);
+                interleave(four, &mut panels[done / width * size + done % width..], width);
+                done += 4;
+            }
+        }
+        for offset in (done..columns.len()).step_by(4) {
+            let mut four = [&ZEROS[..depth.len()]; 4];
+            for (i, scratch) in scratch.chunks_exact_mut(COLUMN_SCRATCH).take(4).enumerate() {
+                if offset + i < columns.len() {
+                    four[i] = self.right_column(isa, columns.start + offset + i, depth, scratch);
+                }
             }
             interleave(four, &mut panels[offset / width * size + offset % width..], width);
         }
     }
+
+    /// The panels' elements for one step along `k`, from a right operand that is stored by rows.
+    #[inline(always)]
+    fn right_row<'s, I: Instructions>(
+        &'s self,
+        isa: I,
+        row: usize,
+        columns: &Range<usize>,
+        scratch: &'s mut [f32],
+    ) -> &'s [f32] {
+        let right = self.matmul.right;
+        let count = columns.len();
+        let (elements, scratch) = scratch.split_at_mut(MAX_BLOCK_WIDTH);
+        let elements = &mut elements[..count];
+        if let Mode::Bf16 { depth } = self.mode {
+            let mut two = [&BF16_ZEROS[..count]; 2];
+            for (i, scratch) in scratch.chunks_exact_mut(2 * MAX_BLOCK_WIDTH).take(2).enumerate() {
+                if 2 * row + i < depth {
+                    right.values.prefetch(right.line_start(2 * row + i + LINES_AHEAD) + columns.start, count);
+                    two[i] = right.values.in_bf16(isa, right.line_start(2 * row + i) + columns.start, count, scratch);
+                }
+            }
+            for ((pair, first), second) in elements.iter_mut().zip(two[0]).zip(two[1]) {
+                *pair = f32::from_bits(u32::from(first.to_bits()) | u32::from(second.to_bits()) << 16);
+            }
+            return elements;
+        }
+
+        right.values.prefetch(right.line_start(row + LINES_AHEAD) + columns.start, count);
+        let values = right.values.upcast(isa, right.line_start(row) + columns.start, &mut scratch[..count]);
+        let Mode::DropsRight(mask) = self.mode else { return values };
+        for ((dropped, value), factor) in elements.iter_mut().zip(values).zip(&mask.factors(row)[columns.start..]) {
+            *dropped = value * factor;
+        }
+        elements
+    }
+
+    /// The panels' elements for one column, from a right operand that is stored by columns.
+    #[inline(always)]
+    fn right_column<'s, I: Instructions>(
+        &'s self,
+        isa: I,
+        column: usize,
+        steps: &Range<usize>,
+        scratch: &'s mut [f32],
+    ) -> &'s [f32] {
+        let right = self.matmul.right;
+        let ahead = right.line_start(column + LINES_AHEAD / 2);
+        let Mode::Bf16 { depth } = self.mode else {
+            right.values.prefetch(ahead + steps.start, steps.len());
+            return right.values.upcast(isa, right.line_start(column) + steps.start, &mut scratch[..steps.len()]);
+        };
+
+        let rows = 2 * steps.start..depth.min(2 * steps.end);
+        right.values.prefetch(ahead + rows.start, rows.len());
+        let (pairs, scratch) = scratch.split_at_mut(steps.len());
+        let values = right.values.in_bf16(isa, right.line_start(column) + rows.start, rows.len(), scratch);
+        if let Ok(pairs) = try_cast_slice(values) {
+            return pairs;
+        }
+        // The column begins or ends in the middle of a pair.
+        pairs.fill(0.0);
+        cast_slice_mut(pairs)[..values.len()].copy_from_slice(values);
+        pairs
+    }
 }
+
+/// Stands in for the row after the last, if their number is odd.
+static BF16_ZEROS: [bf16; MAX_BLOCK_WIDTH] = [bf16::ZERO; MAX_BLOCK_WIDTH];
 
 /// Stands in for the columns beyond the last.
 static ZEROS: [f32; MAX_BLOCK_DEPTH] = [0.0; MAX_BLOCK_DEPTH];

@@ -2,68 +2,100 @@
 
 use std::ops::Range;
 
-use super::operands::{Left, Matmul};
+use super::operands::{Left, Matmul, Mode, Product};
+use crate::cpu::instructions::BLOCK;
 
 /// Rows in a tile. Six rows of two vectors are twelve sums, which with three operands fill AVX2's sixteen registers.
 /// AVX-512 and NEON have thirty-two, and take six rows of four.
 pub(super) const TILE_ROWS: usize = 6;
-/// Blocks begin at multiples of this, and so are whole blocks of a quantised weight.
-pub(super) const BLOCK_ALIGN: usize = 32;
 /// The most rows of the right operand, along `k`, in one block.
 pub(super) const MAX_BLOCK_DEPTH: usize = 768;
 /// The most values in one block of the right operand, so that its panels fit in the L2 cache.
 pub(super) const MAX_BLOCK_VALUES: usize = 56 * 1024;
+/// The most columns in one block, which is at least [`BLOCK`] deep.
+pub(super) const MAX_BLOCK_WIDTH: usize = MAX_BLOCK_VALUES / BLOCK;
 /// Packing a panel takes about as long as multiplying this many tiles by it.
 const PACKING_COST: usize = 4;
 /// Up to this many rows, dot products with the stored weight are faster than packing panels.
-pub(super) const MAX_DOT_ROWS: usize = 4;
+const MAX_DOT_ROWS: usize = 2;
 /// They are faster up to this many rows if `k` is at least [`LONG_DOT`], where adding up a vector's lanes costs little.
-const MAX_LONG_DOT_ROWS: usize = 32;
-const LONG_DOT: usize = 256;
+const MAX_LONG_DOT_ROWS: usize = 64;
+pub(super) const LONG_DOT: usize = 256;
+/// How many columns' dot products are computed at once.
+pub(super) const DOT_COLUMNS: usize = 4;
+/// About how many multiply-adds a task of dot products has at most. A thread that is ahead then has some to take over.
+const DOT_TASK_WORK: usize = 1 << 20;
 
-/// Tasks take columns in strips of this width, which is a whole number of panels.
-pub(super) const fn strip_width(lanes: usize) -> usize {
-    if lanes >= 16 { 4 * lanes } else { BLOCK_ALIGN }
+/// Tasks take columns in strips of this width, which is a whole number of panels and of a quantised weight's blocks.
+const fn strip_width(lanes: usize) -> usize {
+    if lanes >= 16 { 4 * lanes } else { BLOCK }
+}
+
+/// The part of a result that one task computes.
+pub(super) struct Rectangle {
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
 }
 
 impl Matmul<'_> {
-    /// How much of `k` one block covers. `k` is cut into nearly equal, aligned parts.
+    /// How much of `k` one block covers. `k` is cut into nearly equal parts, which are whole blocks of a quantised
+    /// weight.
     pub(super) fn block_depth(self) -> usize {
         let k = self.size[1];
-        k.div_ceil(k.div_ceil(MAX_BLOCK_DEPTH).max(1)).next_multiple_of(BLOCK_ALIGN).max(BLOCK_ALIGN)
+        k.div_ceil(k.div_ceil(MAX_BLOCK_DEPTH).max(1)).next_multiple_of(BLOCK).max(BLOCK)
     }
 
-    /// Whether to use the dot kernel, which needs few rows and both operands contiguous along `k`.
-    pub(super) fn uses_dot_kernel(self) -> bool {
-        let most_rows = if self.size[1] >= LONG_DOT { MAX_LONG_DOT_ROWS } else { MAX_DOT_ROWS };
-        self.size[0] <= most_rows && self.size[1] > 0 && self.right.transposed && self.left.column_stride == 1
+    /// How many columns one block covers at most.
+    pub(super) fn block_width(self, lanes: usize) -> usize {
+        MAX_BLOCK_VALUES / self.block_depth() / strip_width(lanes) * strip_width(lanes)
+    }
+}
+
+impl Product<'_> {
+    /// Whether to use dot products, which need few rows and both operands contiguous along `k`.
+    pub(super) fn uses_dot_products(self) -> bool {
+        let Matmul { left, right, size: [m, k, _], .. } = self.matmul;
+        let most_rows = if k >= LONG_DOT { MAX_LONG_DOT_ROWS } else { MAX_DOT_ROWS };
+        matches!(self.mode, Mode::Plain | Mode::MayUseIntegers)
+            && m <= most_rows
+            && right.transposed
+            && left.column_stride == 1
     }
 
-    /// Cuts the result into each task's rows and columns. It cuts by columns first, since tasks that share columns
-    /// would each pack the same panels.
-    pub(super) fn plan_tasks(
-        self,
-        threads: usize,
-        strip_width: usize,
-    ) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
-        let [m, k, n] = self.size;
-        let Self { left: Left { values, row_stride, column_stride }, .. } = self;
+    /// Panics unless the operands are as the kernels rely on them to be.
+    pub(super) fn check_operands(self) {
+        let Matmul { left: Left { values, row_stride, column_stride }, right, size: [m, k, _], .. } = self.matmul;
         assert!(
             m * k == 0 || (m - 1) * row_stride + (k - 1) * column_stride < values.len(),
             "the operand is too small"
         );
+        let is_by_rows = match self.mode {
+            Mode::DropsLeft(_) => column_stride == 1 || k == 1,
+            Mode::DropsRight(_) => !right.transposed,
+            _ => true,
+        };
+        assert!(is_by_rows, "dropout needs an operand that is stored by rows");
+    }
+
+    /// Cuts the result into each task's part. It cuts by columns first, since tasks that share columns would each pack
+    /// the same panels.
+    pub(super) fn plan_tasks(self, threads: usize, lanes: usize) -> impl Iterator<Item = Rectangle> {
+        let [m, k, n] = self.matmul.size;
+        let uses_dot_products = self.uses_dot_products();
+        let strip_width = if uses_dot_products { DOT_COLUMNS } else { strip_width(lanes) };
         let strips = n.div_ceil(strip_width);
         let tiles = m.div_ceil(TILE_ROWS);
-        let widest = if self.uses_dot_kernel() {
-            2048 / strip_width
+        let widest = if uses_dot_products {
+            (DOT_TASK_WORK / (m * k).max(1)).max(BLOCK)
         } else {
-            MAX_BLOCK_VALUES / self.block_depth() / strip_width
+            self.matmul.block_width(lanes)
         };
-        let mut column_parts = strips.div_ceil(widest).max(1);
+        let mut column_parts = strips.div_ceil(widest / strip_width).max(1);
         // Shallow panels are cheap to build again, and whole rows of the result are written faster.
-        if self.block_depth() > 2 * BLOCK_ALIGN || tiles < threads {
+        if self.matmul.block_depth() > 2 * BLOCK || tiles < threads {
             column_parts = column_parts.next_multiple_of(threads).min(strips.max(1));
         }
+
         // The columns that would leave threads idle in the last round are cut by rows too.
         let last = column_parts % threads;
         let time =
@@ -74,8 +106,9 @@ impl Matmul<'_> {
         };
         (0..column_parts).flat_map(move |i| {
             let row_parts = if i < column_parts - last { 1 } else { row_parts };
-            (0..row_parts).map(move |j| {
-                (part_range(j, row_parts, tiles, TILE_ROWS, m), part_range(i, column_parts, strips, strip_width, n))
+            (0..row_parts).map(move |j| Rectangle {
+                rows: part_range(j, row_parts, tiles, TILE_ROWS, m),
+                columns: part_range(i, column_parts, strips, strip_width, n),
             })
         })
     }

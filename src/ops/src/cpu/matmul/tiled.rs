@@ -1,130 +1,192 @@
 //! The tiled matmul kernel. It multiplies up to six rows by one packed panel, with all the sums held in registers.
 
-use std::ops::Range;
-
 use pulp::Simd;
 
 use super::{
-    operands::{Matmul, Task},
+    operands::{Left, Matmul, Mode, Task},
+    panels::Area,
     plan::{MAX_BLOCK_VALUES, TILE_ROWS},
 };
-use crate::cpu::stored::prefetch;
+use crate::cpu::{
+    instructions::{Instructions, Vector},
+    stored::{CACHE_LINE, prefetch},
+};
 
 /// How many f32 values a cache line holds.
-const CACHE_LINE_VALUES: usize = 16;
+const CACHE_LINE_VALUES: usize = CACHE_LINE / 4;
 
-impl Task<'_> {
-    /// Computes this task's part of the result, one block of `k` at a time, with panels that are `V` vectors wide.
-    #[inline(always)]
-    pub(super) fn run_tiled_kernel<S: Simd, const V: usize>(&self, simd: S, scratch: &mut [f32]) {
-        let k = self.matmul.size[1];
-        let width = V * S::F32_LANES;
+/// The tiled kernel with panels that are `V` vectors wide, in f32 or in bf16.
+pub(super) struct Tiled<'a, I, const V: usize, const BF16: bool> {
+    pub isa: I,
+    pub task: &'a Task<'a>,
+}
+
+impl<I: Instructions, const V: usize, const BF16: bool> Tiled<'_, I, V, BF16> {
+    const WIDTH: usize = V * I::LANES;
+
+    /// Computes the task's part of the result, one block of the right operand at a time.
+    pub(super) fn run(&self, scratch: &mut [f32]) {
+        let Task { matmul, columns, .. } = self.task;
+        let k = matmul.size[1];
+        let block_depth = matmul.block_depth();
+        let block_width = matmul.block_width(I::LANES);
         let (panels, scratch) = scratch.split_at_mut(MAX_BLOCK_VALUES);
-        for start in (0..k).step_by(self.matmul.block_depth()) {
-            let depth = start..k.min(start + self.matmul.block_depth());
-            let panels = &mut panels[..self.columns.len().next_multiple_of(width) * depth.len()];
-            self.matmul.right.pack(&depth, &self.columns, width, panels, scratch);
-            for row in self.rows.clone().step_by(TILE_ROWS) {
-                match self.rows.end - row {
-                    1 => self.multiply_rows_by_panels::<S, V, 1>(simd, row, &depth, panels),
-                    2 => self.multiply_rows_by_panels::<S, V, 2>(simd, row, &depth, panels),
-                    3 => self.multiply_rows_by_panels::<S, V, 3>(simd, row, &depth, panels),
-                    4 => self.multiply_rows_by_panels::<S, V, 4>(simd, row, &depth, panels),
-                    5 => self.multiply_rows_by_panels::<S, V, 5>(simd, row, &depth, panels),
-                    _ => self.multiply_rows_by_panels::<S, V, TILE_ROWS>(simd, row, &depth, panels),
-                }
+        for column in columns.clone().step_by(block_width) {
+            for start in (0..k).step_by(block_depth) {
+                let depth = start..k.min(start + block_depth);
+                let area = Area { depth, columns: column..columns.end.min(column + block_width) };
+                let panels = &mut panels[..area.columns.len().next_multiple_of(Self::WIDTH) * area.depth.len()];
+                self.isa.enable(
+                    #[inline(always)]
+                    || self.task.pack(self.isa, &area, Self::WIDTH, panels, scratch),
+                );
+                self.isa.enable(
+                    #[inline(always)]
+                    || self.multiply_by_block(&area, panels, scratch),
+                );
             }
         }
     }
 
-    /// Multiplies the `R` rows from `row` on by every panel of one block, and stores the tiles.
     #[inline(always)]
-    fn multiply_rows_by_panels<S: Simd, const V: usize, const R: usize>(
-        &self,
-        simd: S,
-        row: usize,
-        depth: &Range<usize>,
-        panels: &[f32],
-    ) {
-        let Matmul { left, size: [_, _, n], scale, .. } = self.matmul;
-        let width = V * S::F32_LANES;
-        let scale = simd.splat_f32s(scale);
-        let accumulate = self.output.accumulate || depth.start > 0;
-        let first = left.values[row * left.row_stride + depth.start * left.column_stride..].as_ptr();
-        for (panel, column) in panels.chunks_exact(width * depth.len()).zip(self.columns.clone().step_by(width)) {
-            let corner = self.output.start.wrapping_add(row * n + column);
-            for r in 0..R {
-                (1..=width / CACHE_LINE_VALUES)
-                    .for_each(|line| prefetch(corner.wrapping_add(r * n + line * CACHE_LINE_VALUES - 1)));
+    fn multiply_by_block(&self, area: &Area, panels: &[f32], scratch: &mut [f32]) {
+        let rows = &self.task.rows;
+        for row in rows.clone().step_by(TILE_ROWS) {
+            let count = TILE_ROWS.min(rows.end - row);
+            let left = self.left_rows(row, count, area, scratch);
+            match count {
+                1 => self.multiply_rows_by_panels::<1>(left, row, area, panels),
+                2 => self.multiply_rows_by_panels::<2>(left, row, area, panels),
+                3 => self.multiply_rows_by_panels::<3>(left, row, area, panels),
+                4 => self.multiply_rows_by_panels::<4>(left, row, area, panels),
+                5 => self.multiply_rows_by_panels::<5>(left, row, area, panels),
+                _ => self.multiply_rows_by_panels::<TILE_ROWS>(left, row, area, panels),
             }
-            let mut sums = [[simd.splat_f32s(0.0); V]; R];
-            let (steps, odd) = S::as_simd_f32s(panel).0.as_chunks::<V>().0.as_chunks::<4>();
-            let mut at = first;
-            for four in steps {
-                for step in four {
-                    // SAFETY: `plan_tasks` checked that every (row, k) lies inside the operand.
-                    unsafe { accumulate_outer_product(simd, &mut sums, at, left.row_stride, step) };
-                    at = at.wrapping_add(left.column_stride);
+        }
+    }
+
+    /// The part of the left operand that `count` rows of tiles read. It is copied only to drop some of it.
+    #[inline(always)]
+    fn left_rows<'s>(&'s self, row: usize, count: usize, area: &Area, scratch: &'s mut [f32]) -> Left<'s> {
+        let left = self.task.matmul.left;
+        let values = &left.values[row * left.row_stride + area.depth.start * left.column_stride..];
+        let Mode::DropsLeft(mask) = self.task.mode else { return Left { values, ..left } };
+        let length = area.depth.len();
+        for r in 0..count {
+            let factors = &mask.factors(row + r)[area.depth.clone()];
+            let values = &values[r * left.row_stride..][..length];
+            for ((dropped, value), factor) in scratch[r * length..][..length].iter_mut().zip(values).zip(factors) {
+                *dropped = value * factor;
+            }
+        }
+        Left::rows(scratch, length)
+    }
+
+    /// Multiplies the `R` rows of `left` by every panel of one block, and stores the tiles from `row` on.
+    #[inline(always)]
+    fn multiply_rows_by_panels<const R: usize>(&self, left: Left, row: usize, area: &Area, panels: &[f32]) {
+        let simd = self.isa.simd();
+        let Task { matmul: Matmul { size: [_, _, n], scale, .. }, mode, output, .. } = *self.task;
+        let scale = simd.splat_f32s(scale);
+        let accumulate = output.accumulate || area.depth.start > 0;
+        let mut factors: [&[f32]; R] = [&[]; R];
+        if let Mode::DropsResult(mask) = mode {
+            for (r, factors) in factors.iter_mut().enumerate() {
+                *factors = mask.factors(row + r);
+            }
+        }
+
+        let panels = panels.chunks_exact(Self::WIDTH * area.depth.len());
+        for (panel, column) in panels.zip(area.columns.clone().step_by(Self::WIDTH)) {
+            let corner = output.start.wrapping_add(row * n + column);
+            for r in 0..R {
+                for line in 1..=Self::WIDTH / CACHE_LINE_VALUES {
+                    prefetch(corner.wrapping_add(r * n + line * CACHE_LINE_VALUES - 1));
                 }
             }
-            for step in odd {
-                // SAFETY: as above.
-                unsafe { accumulate_outer_product(simd, &mut sums, at, left.row_stride, step) };
+            // SAFETY: `left` begins at this block's part of `R` rows of an operand that `check_operands` has checked.
+            let tile = unsafe { self.multiply_tile::<R>(left, panel) };
+            let count = Self::WIDTH.min(area.columns.end - column);
+            for (r, mut sums) in tile.into_iter().enumerate() {
+                for sum in &mut sums {
+                    *sum = simd.mul_f32s(*sum, scale);
+                }
+                let factors = factors[r].get(column..);
+                // SAFETY: these `count` elements are this task's, and are initialised if they are to be added to.
+                unsafe { self.store(corner.add(r * n), count, sums, factors.unwrap_or_default(), accumulate) };
+            }
+        }
+    }
+
+    /// The product of `R` rows and a panel. The caller guarantees that `left` has those rows, to the panel's depth.
+    #[inline(always)]
+    unsafe fn multiply_tile<const R: usize>(&self, left: Left, panel: &[f32]) -> [[Vector<I>; V]; R] {
+        let mut sums = [[self.isa.simd().splat_f32s(0.0); V]; R];
+        let (steps, odd) = <I::Simd>::as_simd_f32s(panel).0.as_chunks::<V>().0.as_chunks::<4>();
+        let mut at = left.values.as_ptr();
+        for four in steps {
+            for step in four {
+                // SAFETY: the caller's.
+                unsafe { self.accumulate_outer_product(&mut sums, at, left.row_stride, step) };
                 at = at.wrapping_add(left.column_stride);
             }
-            let count = width.min(self.columns.end - column);
-            for (r, sums) in sums.into_iter().enumerate() {
-                // SAFETY: these `count` elements are this task's, and are initialised if they are to be added to.
-                unsafe { store(simd, corner.add(r * n), count, sums, scale, accumulate) };
+        }
+        for step in odd {
+            // SAFETY: the caller's.
+            unsafe { self.accumulate_outer_product(&mut sums, at, left.row_stride, step) };
+            at = at.wrapping_add(left.column_stride);
+        }
+        sums
+    }
+
+    /// Adds one column of `R` rows, times one row of a panel, to the tile's sums. The caller guarantees that `column`
+    /// can be read at `R` places, `row_stride` apart.
+    #[inline(always)]
+    unsafe fn accumulate_outer_product<const R: usize>(
+        &self,
+        sums: &mut [[Vector<I>; V]; R],
+        column: *const f32,
+        row_stride: usize,
+        step: &[Vector<I>; V],
+    ) {
+        let simd = self.isa.simd();
+        for (r, sums) in sums.iter_mut().enumerate() {
+            // SAFETY: the caller's.
+            let factor = simd.splat_f32s(unsafe { column.add(r * row_stride).read() });
+            for v in 0..V {
+                sums[v] = if BF16 {
+                    self.isa.multiply_add_pairs(factor, step[v], sums[v])
+                } else {
+                    simd.mul_add_e_f32s(factor, step[v], sums[v])
+                };
             }
         }
     }
-}
 
-/// Adds one column of `R` rows, times one row of a panel, to the tile's sums. The caller guarantees that `column` can
-/// be read at `R` places, `row_stride` apart.
-#[inline(always)]
-unsafe fn accumulate_outer_product<S: Simd, const V: usize, const R: usize>(
-    simd: S,
-    sums: &mut [[S::f32s; V]; R],
-    column: *const f32,
-    row_stride: usize,
-    step: &[S::f32s; V],
-) {
-    for (r, sums) in sums.iter_mut().enumerate() {
-        // SAFETY: the caller's.
-        let factor = simd.splat_f32s(unsafe { column.add(r * row_stride).read() });
-        for v in 0..V {
-            sums[v] = simd.mul_add_e_f32s(factor, step[v], sums[v]);
-        }
-    }
-}
-
-/// Writes, or adds, the first `count` of `scale · sums` at `at`. The caller guarantees that it alone uses those
-/// elements, and that they are initialised if `accumulate` is set.
-#[inline(always)]
-unsafe fn store<S: Simd, const V: usize>(
-    simd: S,
-    at: *mut f32,
-    count: usize,
-    mut sums: [S::f32s; V],
-    scale: S::f32s,
-    accumulate: bool,
-) {
-    for sum in &mut sums {
-        *sum = simd.mul_f32s(*sum, scale);
-    }
-    // SAFETY: the caller's.
-    unsafe {
-        if count == V * S::F32_LANES {
-            for (v, sum) in sums.into_iter().enumerate() {
-                let at = at.cast::<S::f32s>().add(v);
-                at.write_unaligned(if accumulate { simd.add_f32s(at.read_unaligned(), sum) } else { sum });
-            }
-        } else {
+    /// Writes, or adds, the first `count` of `sums` at `at`, times dropout's `factors` if there are any. The caller
+    /// guarantees that it alone uses those elements, and that they are initialised if `accumulate` is set.
+    #[inline(always)]
+    unsafe fn store(&self, at: *mut f32, count: usize, mut sums: [Vector<I>; V], factors: &[f32], accumulate: bool) {
+        let simd = self.isa.simd();
+        if count < Self::WIDTH {
             let edge = sums;
-            for (i, &sum) in bytemuck::cast_slice::<_, f32>(&edge)[..count].iter().enumerate() {
-                at.add(i).write(if accumulate { at.add(i).read() + sum } else { sum });
+            for (i, sum) in bytemuck::cast_slice::<_, f32>(&edge)[..count].iter().enumerate() {
+                let sum = sum * factors.get(i).unwrap_or(&1.0);
+                // SAFETY: the caller's.
+                unsafe { at.add(i).write(if accumulate { at.add(i).read() + sum } else { sum }) };
+            }
+            return;
+        }
+        if let Some(factors) = factors.get(..Self::WIDTH) {
+            for (sum, &factor) in sums.iter_mut().zip(<I::Simd>::as_simd_f32s(factors).0) {
+                *sum = simd.mul_f32s(*sum, factor);
+            }
+        }
+        for (v, sum) in sums.into_iter().enumerate() {
+            // SAFETY: the caller's.
+            unsafe {
+                let at = at.cast::<Vector<I>>().add(v);
+                at.write_unaligned(if accumulate { simd.add_f32s(at.read_unaligned(), sum) } else { sum });
             }
         }
     }

@@ -1,0 +1,69 @@
+//! The convolution and the scan of rows that go on from cached states, taken one row at a time.
+//!
+//! A row's state is replaced by a new tensor and never changed in place, since other rows may share it.
+
+use candle_core::{DType, Result, Tensor};
+
+use crate::{Backend, CacheSlots, Scan};
+
+/// The weights of a causal convolution.
+#[derive(Clone, Copy)]
+pub struct Taps<'a> {
+    /// `[size, channels]` in f32. The last row weighs the token itself.
+    pub weights: &'a Tensor,
+    pub bias: Option<&'a Tensor>,
+}
+
+/// The convolution of each row from `first_row` on.
+pub fn convolve(
+    backend: &(impl Backend + ?Sized),
+    x: &Tensor,
+    taps: Taps,
+    slots: &CacheSlots,
+    windows: &mut [Option<Tensor>],
+    first_row: usize,
+) -> Result<Vec<Tensor>> {
+    let mut outputs = Vec::new();
+    for ((packing, tokens), window) in slots.rows.iter().zip(windows).skip(first_row) {
+        let mut inputs = x.narrow(0, tokens.start, tokens.len())?;
+        if let Some(earlier) = window {
+            inputs = Tensor::cat(&[&*earlier, &inputs], 0)?;
+        }
+        let count = inputs.dim(0)?;
+        let kept = count.min(taps.weights.dim(0)? - 1);
+        if kept > 0 {
+            *window = Some(inputs.narrow(0, count - kept, kept)?.force_contiguous()?);
+        }
+        outputs.push(backend.convolve(&inputs, taps.weights, taps.bias, packing)?);
+    }
+    Ok(outputs)
+}
+
+/// The scan of each row from `first_row` on.
+pub fn scan(
+    backend: &(impl Backend + ?Sized),
+    scan: &Scan,
+    slots: &CacheSlots,
+    states: &mut [Option<Tensor>],
+    first_row: usize,
+) -> Result<Vec<Tensor>> {
+    let mut outputs = Vec::new();
+    for ((packing, tokens), state) in slots.rows.iter().zip(states).skip(first_row) {
+        let mut of_row = scan.clone();
+        for input in &mut of_row.inputs {
+            *input = input.narrow(0, tokens.start, tokens.len())?;
+        }
+        let (y, last) = backend.scan(&of_row, packing, Some(&state_or_zeros(scan, state)?))?;
+        *state = last;
+        outputs.push(y);
+    }
+    Ok(outputs)
+}
+
+/// A row that has seen no token has no state yet.
+pub fn state_or_zeros(scan: &Scan, state: &Option<Tensor>) -> Result<Tensor> {
+    match state {
+        Some(state) => Ok(state.clone()),
+        None => Tensor::zeros(scan.heads.state_shape(), DType::F32, scan.inputs[0].device()),
+    }
+}

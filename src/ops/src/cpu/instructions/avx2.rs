@@ -1,0 +1,179 @@
+//! The decoders and sums in AVX2.
+
+use std::arch::x86_64::*;
+
+use bytemuck::{cast, pod_read_unaligned};
+use half::{bf16, f16};
+use pulp::x86::V3;
+
+use super::{BLOCK, Block, Instructions, NibbleTable, Vector};
+
+/// Proves that the processor has AVX2, FMA and F16C.
+#[derive(Clone, Copy)]
+pub struct Avx2(V3);
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        if is_x86_feature_detected!("f16c") { V3::try_new().map(Self) } else { None }
+    }
+}
+
+impl Instructions for Avx2 {
+    type Simd = V3;
+
+    #[inline(always)]
+    fn simd(self) -> V3 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn enable<T>(self, body: impl FnOnce() -> T) -> T {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c,bmi1,bmi2")]
+        fn with_avx2<T>(body: impl FnOnce() -> T) -> T {
+            body()
+        }
+        // SAFETY: `self` proves that the processor has these instructions.
+        unsafe { with_avx2(body) }
+    }
+
+    #[inline(always)]
+    fn as_avx2(self) -> Option<Self> {
+        Some(self)
+    }
+
+    #[inline(always)]
+    fn decode_bf16(self, stored: &[bf16; BLOCK]) -> Block {
+        let stored: [__m128i; 4] = cast(*stored);
+        // SAFETY: `self` proves that the processor has these instructions.
+        unsafe {
+            let mut values = [_mm256_setzero_si256(); 4];
+            for i in 0..4 {
+                values[i] = _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(stored[i]));
+            }
+            cast(values)
+        }
+    }
+
+    #[inline(always)]
+    fn decode_f16(self, stored: &[f16; BLOCK]) -> Block {
+        let stored: [__m128i; 4] = cast(*stored);
+        // SAFETY: `self` proves that the processor has these instructions.
+        unsafe {
+            let mut values = [_mm256_setzero_ps(); 4];
+            for i in 0..4 {
+                values[i] = _mm256_cvtph_ps(stored[i]);
+            }
+            cast(values)
+        }
+    }
+
+    #[inline(always)]
+    fn decode_q8(self, stored: &[u8; 34]) -> Block {
+        let codes: [i64; 4] = pod_read_unaligned(&stored[2..]);
+        // SAFETY: `self` proves that the processor has these instructions.
+        unsafe {
+            let scale = _mm256_cvtph_ps(_mm_set1_epi16(pod_read_unaligned(&stored[..2])));
+            let mut values = [_mm256_setzero_ps(); 4];
+            for i in 0..4 {
+                let integers = _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(codes[i]));
+                values[i] = _mm256_mul_ps(scale, _mm256_cvtepi32_ps(integers));
+            }
+            cast(values)
+        }
+    }
+
+    #[inline(always)]
+    fn decode_q4(self, stored: &[u8; 20]) -> Block {
+        let codes: [i64; 2] = pod_read_unaligned(&stored[4..]);
+        // SAFETY: `self` proves that the processor has these instructions.
+        unsafe {
+            let both = _mm256_cvtph_ps(_mm_set1_epi32(pod_read_unaligned(&stored[..4])));
+            let scale = _mm256_moveldup_ps(both);
+            let minimum = _mm256_movehdup_ps(both);
+            let mut values = [_mm256_setzero_ps(); 4];
+            for i in 0..2 {
+                let bytes = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(codes[i]));
+                let low = _mm256_and_si256(bytes, _mm256_set1_epi32(15));
+                let high = _mm256_srli_epi32::<4>(bytes);
+                values[i] = _mm256_fmadd_ps(scale, _mm256_cvtepi32_ps(low), minimum);
+                values[2 + i] = _mm256_fmadd_ps(scale, _mm256_cvtepi32_ps(high), minimum);
+            }
+            cast(values)
+        }
+    }
+
+    #[inline(always)]
+    fn decode_fp8(self, codes: &[u8; BLOCK]) -> Block {
+        let codes: [__m128i; 2] = cast(*codes);
+        // SAFETY: `self` proves that the processor has these instructions.
+        unsafe {
+            let mut values = [_mm256_setzero_ps(); 4];
+            for i in 0..2 {
+                let halves = self.fp8_as_f16(codes[i]);
+                values[2 * i] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+                values[2 * i + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves));
+            }
+            cast(values)
+        }
+    }
+
+    #[inline(always)]
+    fn decode_nibbles(self, codes: &[u8; BLOCK / 2], table: &NibbleTable) -> Block {
+        /// Gives each byte sixteen bits. Unpacking stays within each half of a vector, so the halves take turns.
+        const ORDER: [u16; 16] = {
+            let mut order = [0; 16];
+            let mut place = 0;
+            while place < 16 {
+                order[place] = 0x8000 | (place % 8 / 2 * 4 + place / 8 * 2 + place % 2) as u16;
+                place += 1;
+            }
+            order
+        };
+        // SAFETY: `self` proves that the processor has these instructions.
+        unsafe {
+            let spread = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*codes)), cast(ORDER));
+            let both = _mm256_or_si256(spread, _mm256_slli_epi16::<4>(spread));
+            let indices = _mm256_and_si256(both, _mm256_set1_epi8(15));
+
+            let mut bytes = [indices; 4];
+            for (found, column) in bytes.iter_mut().zip(table.bytes) {
+                *found = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(column)), indices);
+            }
+            let low = [_mm256_unpacklo_epi8(bytes[0], bytes[1]), _mm256_unpackhi_epi8(bytes[0], bytes[1])];
+            let high = [_mm256_unpacklo_epi8(bytes[2], bytes[3]), _mm256_unpackhi_epi8(bytes[2], bytes[3])];
+
+            let mut values = [indices; 4];
+            for i in 0..2 {
+                values[2 * i] = _mm256_unpacklo_epi16(low[i], high[i]);
+                values[2 * i + 1] = _mm256_unpackhi_epi16(low[i], high[i]);
+            }
+            cast(values)
+        }
+    }
+
+    #[inline(always)]
+    fn sum_each(self, vectors: [Vector<Self>; 4]) -> [f32; 4] {
+        let [a, b, c, d]: [__m256; 4] = cast(vectors);
+        // SAFETY: `self` proves that the processor has these instructions.
+        unsafe {
+            let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+            cast(_mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves)))
+        }
+    }
+}
+
+impl Avx2 {
+    /// Sixteen FP8 codes as the f16 values that have the same bits.
+    #[inline(always)]
+    pub(super) fn fp8_as_f16(self, codes: __m128i) -> __m256i {
+        // SAFETY: `self` proves that the processor has these instructions.
+        unsafe {
+            // The exponent's top bit now repeats the sign. It must be 0, except in the code for NaN. That code's other
+            // bits are all ones, so only there does adding 1 to them flip it.
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(codes));
+            let next = _mm256_add_epi16(shifted, _mm256_set1_epi16(1 << 7));
+            _mm256_xor_si256(shifted, _mm256_and_si256(next, _mm256_set1_epi16(1 << 14)))
+        }
+    }
+}

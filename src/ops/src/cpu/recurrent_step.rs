@@ -1,0 +1,127 @@
+//! The convolution and the scan on the CPU for rows that have one new token, all of which are computed at once.
+//!
+//! `crate::scan` has the formulas. A token reads a state once and writes a new one, so a step is bound by memory.
+
+use std::mem::MaybeUninit;
+
+use candle_core::{Result, Tensor};
+
+use super::{
+    access::{floats_or_none, read, read_all, tensor},
+    parallel::for_each,
+    simd::{add_scaled, decay, vectorised},
+    stored::prefetch,
+};
+use crate::{
+    Scan, ScanHeads,
+    cached_rows::{Taps, state_or_zeros},
+};
+
+/// The convolution of the first rows of `x`, one for each of the `windows`, which it moves on by a token.
+pub fn convolve(x: &Tensor, taps: Taps, windows: &mut [Option<Tensor>]) -> Result<Tensor> {
+    let (size, channels) = taps.weights.dims2()?;
+    let bias = floats_or_none(taps.bias)?;
+    let nothing = x.narrow(0, 0, 0)?;
+    let earlier: Vec<_> = windows.iter().map(|window| window.as_ref().unwrap_or(&nothing)).collect();
+    let mut y = vec![0.0; windows.len() * channels];
+    let mut moved = vec![Vec::new(); windows.len()];
+    read_all(&earlier, |earlier| {
+        read([x, taps.weights], |[x, taps]| {
+            let rows = x.chunks_exact(channels).zip(earlier).zip(y.chunks_exact_mut(channels)).zip(&mut moved);
+            for_each(rows, earlier.len() * taps.len(), |(((x, window), y), moved)| {
+                y[..bias.len()].copy_from_slice(&bias);
+                let inputs = std::iter::once(x).chain(window.rchunks_exact(channels));
+                for (tap, input) in taps.rchunks_exact(channels).zip(inputs) {
+                    super::convolution::add_products(y, tap, input);
+                }
+                let kept = window.len().min(size.saturating_sub(2) * channels);
+                *moved = [&window[window.len() - kept..], x].concat();
+            });
+        })
+    })??;
+
+    if size > 1 {
+        for (window, values) in windows.iter_mut().zip(moved) {
+            let tokens = values.len() / channels;
+            *window = Some(tensor(values, (tokens, channels))?);
+        }
+    }
+    tensor(y, (windows.len(), channels))
+}
+
+/// What one value head reads of one token.
+struct Token<'a> {
+    q: &'a [f32],
+    k: &'a [f32],
+    v: &'a [f32],
+    g: f32,
+    beta: f32,
+    skip: f32,
+}
+
+/// The scan of the first rows of the inputs, one for each of the `states`, which it replaces.
+pub fn scan(scan: &Scan, states: &mut [Option<Tensor>]) -> Result<Tensor> {
+    let heads @ ScanHeads { key_size, value_size, .. } = scan.heads;
+    let state_size = key_size * value_size;
+    let row_size = heads.value * state_size;
+    let skip = floats_or_none(scan.skip.as_ref())?;
+    let earlier = states.iter().map(|state| state_or_zeros(scan, state)).collect::<Result<Vec<_>>>()?;
+    let mut y = vec![0.0; states.len() * heads.value * value_size];
+    let mut later: Vec<Vec<f32>> = states.iter().map(|_| Vec::with_capacity(row_size)).collect();
+    read_all(&Vec::from_iter(&earlier), |earlier| {
+        read(scan.inputs.each_ref(), |[q, k, v, g, beta]| {
+            let work = earlier.len() * row_size;
+            let next =
+                later.iter_mut().flat_map(|row| row.spare_capacity_mut()[..row_size].chunks_exact_mut(state_size));
+            for_each(next.zip(y.chunks_exact_mut(value_size)).enumerate(), work, |(index, (next, y))| {
+                let row = index / heads.value;
+                let head = index % heads.value;
+                let key_start = index / heads.group() * key_size;
+                let token = Token {
+                    q: &q[key_start..][..key_size],
+                    k: &k[key_start..][..key_size],
+                    v: &v[index * value_size..][..value_size],
+                    g: g[index],
+                    beta: beta[index],
+                    skip: skip.get(head).copied().unwrap_or(0.0),
+                };
+                let state = &earlier[row][head * state_size..][..state_size];
+                vectorised!(token.step(heads.is_delta_rule, state, next, y));
+            });
+        })
+    })??;
+
+    for (state, mut values) in states.iter_mut().zip(later) {
+        // SAFETY: there was a task for each head of the row, and each has written all of its state.
+        unsafe { values.set_len(row_size) };
+        *state = Some(tensor(values, heads.state_shape())?);
+    }
+    tensor(y, (states.len(), heads.value * value_size))
+}
+
+impl Token<'_> {
+    /// Writes the state after this token to `next`, and adds its output to `y`.
+    #[inline(always)]
+    fn step(&self, is_delta_rule: bool, state: &[f32], next: &mut [MaybeUninit<f32>], y: &mut [f32]) {
+        let width = self.v.len();
+        let decay = decay(self.g);
+        let mut r = self.v.to_vec();
+        if is_delta_rule {
+            for ((row, next), k) in state.chunks_exact(width).zip(next.chunks_exact(width)).zip(self.k) {
+                // Fetching both states at once takes little longer than fetching one.
+                for line in next.chunks(16) {
+                    prefetch(line.as_ptr());
+                }
+                add_scaled(&mut r, -decay * k, row);
+            }
+        }
+        for (i, (row, next)) in state.chunks_exact(width).zip(next.chunks_exact_mut(width)).enumerate() {
+            let strength = self.beta * self.k[i];
+            let q = self.q[i];
+            for (((next, old), r), y) in next.iter_mut().zip(row).zip(&r).zip(&mut *y) {
+                *y += q * *next.write(decay * old + strength * r);
+            }
+        }
+        add_scaled(y, self.skip, self.v);
+    }
+}
