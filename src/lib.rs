@@ -26,21 +26,23 @@ mod tui;
 
 mod queue;
 
-mod recipes;
-
 mod engine;
+
+mod session;
 
 mod serve;
 
-mod results;
+mod recipes;
 
 mod train;
 
-mod runs;
-
 mod export;
 
+mod eval;
+
 mod infer;
+
+mod runs;
 
 mod data;
 
@@ -59,6 +61,7 @@ mod config;
 mod files;
 
 mod error;
+mod report;
 #[cfg(test)]
 mod testing;
 mod text;
@@ -71,7 +74,6 @@ pub use candle_nn;
 pub use cli::main;
 pub use config::Experiment;
 pub use error::{Error, ErrorKind, Result};
-pub use infer::Deck;
 pub use model::Model;
 use ops::random;
-pub use train::train;
+pub use session::{Deck, train};

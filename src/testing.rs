@@ -69,3 +69,8 @@ pub fn largest_on_the_stand_in(what: &str) -> usize {
     // SAFETY: the stand-in's function of that name has this type.
     unsafe { std::mem::transmute::<*mut libc::c_void, extern "C" fn() -> usize>(function)() }
 }
+
+/// The plan of a new run of an experiment.
+pub fn plan(experiment: &crate::config::Experiment) -> crate::train::RunPlan {
+    crate::session::plan_new_run(experiment, None, &crate::report::Silent).unwrap()
+}

@@ -12,7 +12,7 @@ use super::{Globs, Kind, Registry, control::Control};
 use crate::{
     config::Mix,
     error::{Result, bail, input_error},
-    nn::{Attached, Strength},
+    nn::{AdapterScale, Attached},
     text::{list, quote},
 };
 
@@ -45,22 +45,19 @@ impl Scales {
         Self { registry: registry.clone(), settings }
     }
 
-    /// Scales for the sliders of a mix, and a report for each adapter. An adapter that is muted, or silenced by
-    /// another's solo, is set to 0.
-    pub fn of(registry: &Arc<Registry>, mix: &Mix) -> Result<(Self, Vec<Report>)> {
+    /// Scales for the sliders of a mix. An adapter that is muted, or silenced by another's solo, is set to 0.
+    pub fn of(registry: &Arc<Registry>, mix: &Mix) -> Result<Self> {
         let mut scales = Self::new(registry);
-        let reports = mix.adapters.iter().map(|(name, entry)| {
-            scales
-                .set(name, if mix.is_applied(entry) { entry.scale } else { 0.0 }, &entry.scales)
-                .map_err(|error| error.at_key(format_args!("adapters.{name}")))
-        });
-        let reports = reports.collect::<Result<_>>()?;
-        Ok((scales, reports))
+        for (name, entry) in &mix.adapters {
+            let slider = if mix.is_applied(entry) { entry.scale } else { 0.0 };
+            scales.set(name, slider, &entry.scales).map_err(|error| error.at_key(format_args!("adapters.{name}")))?;
+        }
+        Ok(scales)
     }
 
     /// Sets each of an adapter's targets to `slider` times the value of every glob that matches its path.
     /// On an error nothing changes.
-    pub fn set(&mut self, adapter: &str, slider: f64, globs: &IndexMap<String, f64>) -> Result<Report> {
+    pub fn set(&mut self, adapter: &str, slider: f64, globs: &IndexMap<String, f64>) -> Result<()> {
         let adapters = self.registry.adapters();
         let Some(range) = adapters.get(adapter).cloned() else {
             return Err(
@@ -82,18 +79,31 @@ impl Scales {
         if let Some(not_finite) = sliders.iter().chain([&slider]).find(|value| !(**value as f32).is_finite()) {
             bail!("the scale of {} must be a finite number, not {not_finite:e}", quote(adapter));
         }
-        let mut report = Report { adapter: adapter.into(), ..Report::default() };
         for ((target, slider), (control, stored_slider)) in targets.iter().zip(sliders).zip(&mut self.settings[range]) {
             *stored_slider = slider as f32;
             if let Some(anchor) = target.anchor {
                 control.set(anchor, *stored_slider);
             }
-            let counts =
-                if target.anchor.is_some() { &mut report.modified_by_kind } else { &mut report.skipped_by_kind };
-            *counts.entry(target.kind).or_default() += 1;
         }
-        report.modified_total = report.modified_by_kind.values().sum();
-        Ok(report)
+        Ok(())
+    }
+
+    /// For each adapter, which of its targets a slider sets.
+    pub fn reports(&self) -> Vec<Report> {
+        let mut reports = Vec::new();
+        for (name, range) in self.registry.adapters() {
+            let mut report = Report { adapter: name.clone(), ..Report::default() };
+            for target in &self.registry.targets()[range.clone()] {
+                if target.anchor.is_some() {
+                    *report.modified_by_kind.entry(target.kind).or_default() += 1;
+                    report.modified_total += 1;
+                } else {
+                    *report.skipped_by_kind.entry(target.kind).or_default() += 1;
+                }
+            }
+            reports.push(report);
+        }
+        reports
     }
 
     pub fn registry(&self) -> &Arc<Registry> {
@@ -114,7 +124,11 @@ impl Scales {
     pub fn attached(&self, dropout: f32) -> Arc<Attached> {
         let mut attached = Attached::default();
         for (index, target) in self.registry.targets().iter().enumerate() {
-            attached.add(&target.part.module.path, &target.part.delta, Strength { scale: self.scale(index), dropout });
+            attached.add(
+                &target.part.module.path,
+                &target.part.delta,
+                AdapterScale { scale: self.scale(index), dropout },
+            );
         }
         Arc::new(attached)
     }

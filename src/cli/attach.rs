@@ -34,7 +34,7 @@ pub fn run(args: Args) -> Result<Exit> {
         .map_or_else(|| runs::portable_experiment(&run), Ok)?;
     let mut mix = Mix::default();
     let path = run.to_string_lossy();
-    if crate::adapter::file::adapter_path(&path).is_ok() {
+    if crate::runs::adapter_path(&path).is_ok() {
         mix.adapters.insert(mix.name_for(&path), MixEntry::new(path));
     }
     open(StartOptions { experiment, mix, overrides_shared_mix: false, run: Some(run), theme, offline: None })

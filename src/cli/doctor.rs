@@ -23,6 +23,7 @@ use crate::{
         kernel_check::{self, Cached},
     },
     ops::{self, BackendKind, Compute, KernelCheck, Verdict, agreement},
+    report::{Recorder, Reporter},
     text::bytes,
 };
 
@@ -54,7 +55,8 @@ struct FusedCheck {
 pub fn run(args: Args, output: &Output) -> Result<Exit> {
     // No model is opened, but a config must name one.
     let settings = [vec![Setting::new("base_model", "none")], args.overrides.settings()?].concat();
-    let (placement, mut notices) = Placement::choose(&Experiment::bare(".".as_ref(), settings)?.train)?;
+    let notes = Recorder::new(output);
+    let placement = Placement::choose(&Experiment::bare(".".as_ref(), settings)?.train, &notes)?;
     let device = placement.open_device()?;
     let (gpu, free) = (placement.gpu(), placement.free_memory());
     let dtypes = [DType::F32, DType::BF16, DType::F16]
@@ -68,7 +70,11 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
         composed.extend(check_composed(&device, dtype)?);
         if placement.backend == BackendKind::Fused {
             let (compute, dtype) = (placement.compute_on(&device, dtype, Cached::Recheck)?, dtype.as_str());
-            notices.extend(kernel_check::warnings(&compute).iter().map(|warning| format!("in {dtype}, {warning}")));
+            let faults = Recorder::new(output);
+            kernel_check::report_faults(&compute, &faults);
+            for fault in faults.texts() {
+                notes.warn(&format!("in {dtype}, {fault}"));
+            }
             let row = |check: &KernelCheck| FusedCheck { check: check.clone(), dtype, ok: !check.verdict.is_fault() };
             fused.extend(compute.checks.iter().map(row));
         }
@@ -78,7 +84,7 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     let features: Vec<_> = features.into_iter().filter(|(_, on)| *on).map(|(name, _)| name).collect();
     let is_composed_ok = composed.iter().all(|check| check.ok);
     let is_fused_ok = fused.iter().all(|check| check.ok);
-    let mut text = system_info(&placement, gpu.as_ref(), free, &features, &notices);
+    let mut text = system_info(&placement, gpu.as_ref(), free, &features, &notes.texts());
     text += &table_by_dtype(
         "kernel",
         composed.iter().map(|check| (check.kernel.into(), check.dtype, result_cell(check.ok, check.difference))),

@@ -16,8 +16,8 @@ use crate::{
     config::Mix,
     data::{Dataset, LoadedSet, Record, Split},
     error::{Error, ErrorKind, Result, input_error},
-    infer::{Deck, LossSum, Scores, reference_text},
-    results::{Outcome, Tally, Task, score_batch},
+    eval::{Outcome, Tally, Task, score_batch},
+    infer::{AdaptedModel, LossSum, Scores, reference_text},
 };
 
 /// Score the model with its adapters: the loss, and with --generate its replies
@@ -56,13 +56,13 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         if file.is_some() {
             data.read_again(&mut |row| columns.push(row.columns))?;
         }
-        let mut deck = session.load_deck()?;
+        let mut adapted = session.load_deck()?;
         let batch_size = session.experiment.train.eval_batch_size.get();
-        let own = evaluate(&deck, &set, batch_size, args.generate, output)?;
+        let own = evaluate(&adapted, &set, batch_size, args.generate, output)?;
         let base = args.base.then(|| {
-            deck.apply(&Mix::default(), &mut output.progress())?;
+            adapted.apply(&Mix::default(), output)?;
             output.clear_bar();
-            evaluate(&deck, &set, batch_size, args.generate, output)
+            evaluate(&adapted, &set, batch_size, args.generate, output)
         });
         let base = base.transpose()?;
         let (mut value, mut text) = eval_report::report(data, &own, base.as_ref());
@@ -94,8 +94,14 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     })
 }
 
-fn evaluate(deck: &Deck, set: &LoadedSet, batch_size: usize, generate: bool, output: &Output) -> Result<Evaluation> {
-    let (data, runner): (&Dataset, _) = (&set.data, deck.runner());
+fn evaluate(
+    adapted: &AdaptedModel,
+    set: &LoadedSet,
+    batch_size: usize,
+    generate: bool,
+    output: &Output,
+) -> Result<Evaluation> {
+    let (data, runner): (&Dataset, _) = (&set.data, adapted.runner());
     let all: Vec<_> = (0..data.len()).collect();
     let (mut on_progress, mut outcomes) = (output.counter("scoring", data.len()), Vec::new());
     for batch in all.chunks(batch_size) {

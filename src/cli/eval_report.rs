@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use super::output::table;
 use crate::{
     data::Dataset,
+    eval::{Confusion, Figure, Measure, Outcome, Summary, Tally},
     infer::Scores,
-    results::{Confusion, Figure, Measure, Outcome, Summary, Tally},
     text::{clip, list, quote},
 };
 

@@ -37,10 +37,9 @@ pub fn run(Args { mix_args, format, out, dtype, quant, force }: Args, output: &O
     Session::with_mix(&mix_args, output, |session| {
         // Verifying the export takes one short forward pass. It runs on the CPU and reads each weight when it is
         // needed, so the model never has to fit in memory.
-        session.model.bind_on_demand(session.experiment.train.seed, &mut output.progress())?;
+        session.model.bind_on_demand(session.experiment.train.seed, output)?;
         let request = Request { format, out: absolute(out), dtype, quant, force };
-        let exported =
-            export(&session.deck_without_weights()?, &session.encoder_to_export()?, &request, &mut output.progress())?;
+        let exported = export(&session.deck_without_weights()?, &session.encoder()?, &request, output)?;
         output.result(&exported, format_args!("{}\n{exported}", exported.title()))
     })
 }

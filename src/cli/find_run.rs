@@ -9,11 +9,10 @@ use std::{
 
 use super::output::Output;
 use crate::{
-    adapter::file::adapter_path,
     config::{Experiment, find_here, root_of},
     error::{Result, bail, input_error},
     files::{absolute, entries, file_name},
-    runs::{self, Record, Worker},
+    runs::{self, Record, Worker, adapter_path},
     text::{display_path, quote},
 };
 

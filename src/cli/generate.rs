@@ -12,8 +12,9 @@ use super::{args::MixArgs, output::Output, row_file::RowFile, session::Session};
 use crate::{
     data::{Encoder, PromptRow, Reader},
     error::{ErrorKind, Result, bail, input_error},
-    files::{ProgressReport, absolute},
-    infer::{Deck, Finish, Request, Sampling, generate_in_order, generate_one, typed_prompt_warning},
+    files::absolute,
+    infer::{AdaptedModel, Finish, Request, Sampling, generate_in_order, generate_one, typed_prompt_warning},
+    report::{ProgressReport, Reporter},
     text::{display_path, plural},
 };
 
@@ -74,11 +75,11 @@ impl Args {
     }
 
     /// A request with no prompt yet.
-    fn request(&self, session: &Session, deck: &Deck, encoder: &Encoder) -> Request {
+    fn request(&self, session: &Session, adapted: &AdaptedModel, encoder: &Encoder) -> Request {
         let sampling = self.sampling(session.experiment.train.seed);
         Request {
             stop_texts: self.stop.clone(),
-            ..Request::new(Vec::new(), deck.runner().attached, &encoder.stops, sampling)
+            ..Request::new(Vec::new(), adapted.runner().attached, &encoder.stops, sampling)
         }
     }
 }
@@ -110,10 +111,9 @@ fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output
     if let Some(warning) = typed_prompt_warning(&session.experiment.train) {
         output.note(format_args!("note: {warning}"));
     }
-    let deck = session.load_deck()?;
-    let mut on_token = output.counter("generating", args.max_new_tokens);
+    let adapted = session.load_deck()?;
     let start = Instant::now();
-    let reply = generate_one(&deck.model, Request { prompt, ..args.request(session, &deck, &encoder) }, &mut on_token)?;
+    let reply = generate_one(&adapted.model, Request { prompt, ..args.request(session, &adapted, &encoder) }, output)?;
     if reply.finish == Finish::Length && reply.ids.len() < args.max_new_tokens {
         output.note(format_args!(
             "the reply ends after {}, where the model's context is full",
@@ -126,13 +126,14 @@ fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output
 
 /// Reads every row first, so that a bad one is found before any time is spent.
 fn read_rows(data: &Path, session: &Session, encoder: &Encoder, output: &Output) -> Result<Vec<PromptRow>> {
-    let (reader, mut progress, mut rows) = (Reader::new(&session.experiment.train), output.progress(), Vec::new());
+    let reader = Reader::new(&session.experiment.train);
+    let mut rows = Vec::new();
     reader.read_prompts(data, encoder, session.model.context().unwrap_or(MAX_PROMPT_TOKENS), &mut |row, share| {
         match row {
             Err(error) if reader.skips => output.note(format_args!("warning: skipped {}", error.headline())),
             row => rows.push(row?),
         }
-        progress(ProgressReport {
+        output.progress(ProgressReport {
             what: "reading the rows".into(),
             done: (1e3 * share) as u64,
             total: 1000,
@@ -150,16 +151,16 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
     let file = RowFile::check(out, data)?;
     let encoder = session.encoder()?;
     let rows = read_rows(data, session, &encoder, output)?;
-    let deck = session.load_deck()?;
+    let adapted = session.load_deck()?;
     let mut file = file.create(rows.iter().map(|row| &row.columns), vec!["reply".into()], output)?;
-    let (template, count) = (args.request(session, &deck, &encoder), rows.len());
+    let (template, count) = (args.request(session, &adapted, &encoder), rows.len());
     let requests = rows.into_iter().zip(0..).map(|(PromptRow { columns, prompt }, index)| {
         let sampling = Sampling { seed: template.sampling.seed.wrapping_add(index), ..template.sampling };
         Ok((columns, Request { prompt, sampling, ..template.clone() }))
     });
     let mut on_progress = output.counter("generating", count);
     let (start, mut done, mut tokens, mut cut) = (Instant::now(), 0, 0, 0);
-    let outcome = generate_in_order(&deck.model, requests, &mut || Ok(()), &mut |columns, reply| {
+    let outcome = generate_in_order(&adapted.model, requests, &mut || Ok(()), &mut |columns, reply| {
         let reply = reply?;
         file.write(columns, vec![reply.text.into()])?;
         done += 1;

@@ -10,12 +10,10 @@ use std::{
 
 use super::output::Output;
 use crate::{
-    adapter::file::run_of,
     config::{Experiment, Mix},
     data::{Dataset, Encoder, Split},
-    runs::{self, Record},
+    runs::{self, Record, own_split, run_of, trained_row_ids},
     text::{display_path, quote},
-    train::{own_split, trained_rows},
 };
 
 /// The context in which rows are about to be scored.
@@ -30,11 +28,11 @@ impl HeldOut<'_> {
     /// Checks `data`, which is the experiment's `split` or else a file that the user has named. It may be replaced by a
     /// run's own split.
     pub fn check(&self, data: &mut Arc<Dataset>, split: Option<Split>) {
-        let progress = &mut self.output.progress();
+        let progress = self.output;
         let applied = self.mix.active();
         let runs: Vec<(&String, PathBuf, Option<Vec<u64>>)> = applied
             .filter_map(|(name, entry)| {
-                run_of(entry.path.as_ref()).map(|run| (name, run.clone(), trained_rows(&run, progress)))
+                run_of(entry.path.as_ref()).map(|run| (name, run.clone(), trained_row_ids(&run, progress)))
             })
             .collect();
         let better_split = runs.iter().filter(|(_, run, _)| self.is_its_source(run)).find_map(|(_, run, trained)| {

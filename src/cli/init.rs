@@ -80,7 +80,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
 }
 
 fn from_recipe(recipe: &Path, folder: &Path, model: Option<String>, output: &Output) -> Result<()> {
-    let Imported { files, report } = recipes::import(recipe, folder, model, &mut output.progress())?;
+    let Imported { files, report } = recipes::import(recipe, folder, model, output)?;
     let names = write_files(folder, &files)?;
     let advice =
         "The order of the rows, the first weights and the validation rows are drawn anew, as with another seed.\n";

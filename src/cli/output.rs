@@ -16,7 +16,7 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::{
     error::{Error, Result},
-    files::ProgressReport,
+    report::{Level, ProgressReport, Reporter},
     text::{one_line, printable},
 };
 
@@ -64,13 +64,6 @@ impl Output {
         self.current_bar().map_or_else(write, |bar| bar.suspend(write));
     }
 
-    /// Prints a warning for each fused kernel that failed its check on the GPU.
-    pub fn warn_of_faulty_kernels(&self, compute: &crate::ops::Compute) {
-        for warning in crate::model::kernel_check::warnings(compute) {
-            self.note(format_args!("warning: {warning}"));
-        }
-    }
-
     /// Removes the progress bar and prints an error on stderr.
     pub fn error(&self, error: &Error) {
         self.clear_bar();
@@ -103,27 +96,35 @@ impl Output {
         }
     }
 
-    /// Returns a callback that shows the progress of a download or a long read. When stderr is not a terminal, a large
-    /// download is announced in one line.
-    pub fn progress(&self) -> impl FnMut(ProgressReport) -> Result<()> {
-        move |ProgressReport { what, done, total, in_bytes }| {
-            let bar =
-                self.bar(&what, if in_bytes { "{decimal_bytes}/{decimal_total_bytes} {eta}" } else { "{percent}%" });
-            if bar.length().is_none() && in_bytes && total > 10_000_000 && !Self::is_terminal() {
-                self.note(format_args!("{what} ({})", crate::text::bytes(total)));
-            }
-            bar.set_length(total);
-            bar.set_position(done);
-            Ok(())
-        }
-    }
-
     /// Shows a progress bar for `total` items, and returns a callback that takes the number done.
     pub fn counter(&self, label: &str, total: usize) -> impl FnMut(usize) {
         let bar = self.bar(label, "{pos}/{len} {eta}");
         bar.set_length(total as u64);
         bar.enable_steady_tick(Duration::from_secs(1));
         move |done| bar.set_position(done as u64)
+    }
+}
+
+impl Reporter for Output {
+    /// Shows a progress bar. When stderr is not a terminal, a large download is announced in one line.
+    fn progress(&self, ProgressReport { what, done, total, in_bytes }: ProgressReport) -> Result<()> {
+        let counts = if in_bytes { "{decimal_bytes}/{decimal_total_bytes} {eta}" } else { "{percent}% {eta}" };
+        let bar = self.bar(&what, counts);
+
+        let is_new = bar.length().is_none();
+        if is_new && in_bytes && total > 10_000_000 && !Self::is_terminal() {
+            self.note(format_args!("{what} ({})", crate::text::bytes(total)));
+        }
+        bar.set_length(total);
+        bar.set_position(done);
+        Ok(())
+    }
+
+    fn tell(&self, level: Level, text: &str) {
+        match level {
+            Level::Note => self.note(text),
+            Level::Warning | Level::Alarm => self.note(format_args!("warning: {text}")),
+        }
     }
 }
 

@@ -14,7 +14,7 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let experiment = args.experiment_args.load()?;
-    let (outcome, _) = prepare(&experiment, &mut output.progress()).map_err(|error| experiment.locate(error))?;
+    let (outcome, _) = prepare(&experiment, output).map_err(|error| experiment.locate(error))?;
     for warning in &outcome.warnings {
         output.note(format_args!("warning: {warning}"));
     }

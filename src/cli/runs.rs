@@ -13,7 +13,7 @@ use super::{
 use crate::{
     error::Result,
     files::file_name,
-    runs::{RECORD, Record, ScoredCheckpoint, differing, metrics::Row, scored_checkpoints},
+    runs::{RECORD, Record, ScoredCheckpoint, differing, metrics::MetricsRow, scored_checkpoints},
     text::{clip, display_path, figure},
 };
 
@@ -49,8 +49,8 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
 fn format_checkpoints(run: &Path, record: &Record) -> (Vec<Value>, String) {
     let checkpoints = scored_checkpoints(run, record);
     let evaluations = record.baseline.iter().chain(checkpoints.iter().flat_map(|checkpoint| &checkpoint.evaluation));
-    let metrics: IndexSet<_> = evaluations.flat_map(Row::evaluation).map(|(metric, _)| metric).collect();
-    let line = |name: String, row: Option<&Row>, remark: &str| {
+    let metrics: IndexSet<_> = evaluations.flat_map(MetricsRow::evaluation).map(|(metric, _)| metric).collect();
+    let line = |name: String, row: Option<&MetricsRow>, remark: &str| {
         let scores = metrics.iter().map(|metric| row.and_then(|row| row.metric(metric)).map_or("-".into(), figure));
         [name].into_iter().chain(scores).chain([remark.into()]).collect()
     };
@@ -64,7 +64,7 @@ fn format_checkpoints(run: &Path, record: &Record) -> (Vec<Value>, String) {
         let mut value = json!({"step": step, "path": path, "best": is_best});
         evaluation
             .iter()
-            .flat_map(Row::evaluation)
+            .flat_map(MetricsRow::evaluation)
             .for_each(|(metric, score)| value[format!("eval_{metric}")] = score.into());
         value
     };

@@ -10,11 +10,12 @@ use super::{
     find_run::newest_run_with_adapter,
 };
 use crate::{
-    adapter::file::{self, AdapterFiles, adapter_path},
+    adapter::file::{self, AdapterFiles},
     config::{Experiment, Mix, MixEntry, Selector, Setting, Source, find_here},
     error::{Error, FileResult, Result, bail, input_error},
     files::{Repo, absolute},
-    runs,
+    report::Silent,
+    runs::{self, adapter_path},
     text::{display_path, quote},
 };
 
@@ -107,7 +108,7 @@ fn find_experiment(
         }
         (None, None) if !is_path_given => {
             let Some(first) = mix.adapters.values().next() else { return Ok(None) };
-            let files = AdapterFiles::find(&adapter_path(&first.path)?, &mut |_| Ok(()))?;
+            let files = AdapterFiles::find(&adapter_path(&first.path)?, &Silent)?;
             let mut model = files
                 .base_model()
                 .ok_or_else(|| input_error!("the adapter does not name its model: give `--model`"))?;

@@ -7,8 +7,8 @@ use crate::{
     config::{EvalSet, Experiment, TemplateChoice},
     data::{self, Dataset, Encoder, LoadedSet, SetSource, Split, Splits, data_extension},
     error::{Result, input_error},
+    eval::{added_sets, sets_of_other_experiments},
     files::{absolute, file_name},
-    results::{added_sets, sets_of_other_experiments},
     text::{display_path, quote},
 };
 
@@ -74,7 +74,7 @@ impl<'a> SetLoader<'a> {
     /// Tokenises the rows. It gives `None` for splits that do not exist.
     pub fn load(&self, name: &str, rows: &Rows) -> Result<Option<LoadedSet>> {
         let Session { model, mix, output, .. } = self.session;
-        let (experiment, progress) = (&self.experiment, &mut output.progress());
+        let (experiment, progress) = (&self.experiment, output);
         let own = |data: Dataset| LoadedSet { name: name.into(), data: data.into(), encoder: self.encoder.clone() };
         let mut found_split = None;
         let loaded = match rows {
@@ -82,7 +82,6 @@ impl<'a> SetLoader<'a> {
             Rows::Splits(_) if experiment.train.data_dir.is_none() => None,
             Rows::Splits(splits) => {
                 let files = Splits::find(experiment, progress)?;
-                files.notices.iter().for_each(|notice| output.note(notice));
                 let mut load = |split| files.load(*found_split.insert(split), &self.encoder, progress).transpose();
                 splits.iter().find_map(|&split| load(split)).transpose()?.map(own)
             }

@@ -12,11 +12,11 @@ use crate::{
     adapter::Adapter,
     config::Experiment,
     error::Result,
-    files::Progress,
     model::{Base, Model, device::Placement},
+    report::{Recorder, Reporter},
     text::{bytes, count, display_path, list},
     train::{
-        Job,
+        RunPlan,
         memory::{self, Estimate},
         trained_values,
     },
@@ -33,21 +33,24 @@ pub struct Sizes {
 
 impl Sizes {
     /// The report, or `None` if there is more of the experiment's model than its config.json.
-    pub fn of_config_alone(experiment: &Experiment, progress: Progress) -> Result<Option<Self>> {
+    pub fn of_config_alone(experiment: &Experiment, reporter: &dyn Reporter) -> Result<Option<Self>> {
         let config = &experiment.train;
         let base = config.base_model.as_deref().map_or(Ok(None), Base::open_config_alone);
         let Some(base) = base.map_err(|error| error.at_key("base_model"))? else { return Ok(None) };
         let model = Model::over(Some(Arc::new(base)), experiment)?;
         model.ensure_runs()?;
-        let adapter = Job::plan_adapter(experiment, &model, progress)?;
-        let (placement, notices) = Placement::choose(config)?;
+        let adapter = RunPlan::plan_adapter(experiment, &model, reporter)?;
+        let notes = Recorder::new(reporter);
+        let placement = Placement::choose(config, &notes)?;
         let estimate = memory::estimate_for_full_rows(&model, &adapter, &placement, config);
         let caveat = format!(
             "the model's folder has no tokenizer.json and no weights, which training needs; so the data was not \
              checked, and the memory is for batches of {} rows of {} tokens",
             config.train_batch_size, config.max_seq_length
         );
-        let warnings = [notices, model.notices(), vec![caveat]].concat();
+        model.report_caveats(&notes);
+        notes.note(&caveat);
+        let warnings = notes.texts();
         Ok(Some(Self { model, adapter, placement, estimate, warnings }))
     }
 

@@ -10,12 +10,11 @@ use serde_json::{Value, json};
 
 use super::{find_run::newest_run_with_adapter, output::Output};
 use crate::{
-    adapter::file::run_by_name,
     config::{self, Columns, ObjectiveName, keys},
     data::{Layout, Reader, label_columns},
     error::{Result, bail},
     files::{absolute, relative},
-    runs,
+    runs::{self, run_by_name},
     text::display_path,
 };
 

@@ -24,9 +24,10 @@ pub struct SuggestedModel {
 impl SuggestedModel {
     /// The suggestion for the device that a default config would train on.
     pub fn for_this_machine() -> Self {
-        let chosen = Experiment::bare(".".as_ref(), Vec::new()).and_then(|defaults| Placement::choose(&defaults.train));
-        let gpu = chosen.ok().filter(|(placement, _)| placement.ordinal.is_some());
-        Self::for_gpu_memory(gpu.and_then(|(placement, _)| placement.free_memory()))
+        let chosen = Experiment::bare(".".as_ref(), Vec::new())
+            .and_then(|defaults| Placement::choose(&defaults.train, &crate::report::Silent));
+        let gpu = chosen.ok().filter(|placement| placement.ordinal.is_some());
+        Self::for_gpu_memory(gpu.and_then(|placement| placement.free_memory()))
     }
 
     /// The suggestion for a GPU with these `free` bytes, or for a CPU if there is no GPU.

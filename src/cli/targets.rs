@@ -14,7 +14,7 @@ use crate::{
     engine::views::{AdapterView, TargetView},
     error::Result,
     text::{count, display_path, plural},
-    train::Job,
+    train::RunPlan,
 };
 
 /// List the modules that each adapter changes, with their scales
@@ -26,16 +26,16 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let (views, scales, reports) = Session::with_mix(&args.mix_args, output, |session| {
-        let deck = session.deck_without_weights()?;
+        let adapted = session.deck_without_weights()?;
         let experiment = &session.experiment;
-        if !deck.mix.adapters.is_empty() {
-            return Ok((AdapterView::all(&deck), deck.scales, deck.reports));
+        if !adapted.mix.adapters.is_empty() {
+            return Ok((AdapterView::all(&adapted), adapted.scales, adapted.reports));
         }
         let name = experiment.name();
-        let planned = Job::plan_adapter(experiment, &session.model, &mut output.progress())?;
-        let mut scales = Scales::new(&Registry::new([(name.as_str(), &*planned)]));
-        let report = scales.set(&name, 1.0, &Default::default())?;
-        Ok((vec![AdapterView::of(&name, "", &planned)], scales, vec![report]))
+        let planned = RunPlan::plan_adapter(experiment, &session.model, output)?;
+        let scales = Scales::new(&Registry::new([(name.as_str(), &*planned)]));
+        let reports = scales.reports();
+        Ok((vec![AdapterView::of(&name, "", &planned)], scales, reports))
     })?;
     let mut text = String::new();
     let mut adapters = Vec::new();

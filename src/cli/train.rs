@@ -5,7 +5,7 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::{Arc, mpsc},
+    sync::mpsc,
 };
 
 use serde_json::Value;
@@ -25,8 +25,9 @@ use crate::{
     error::{Result, bail},
     files::absolute,
     runs::{self, Record, Status},
+    session::{MemoryCheck, RunRequest, RunStart},
     text::{self, display_path, list, plural},
-    train::{Job, Outcome, StopAt, Trainer, folder, job_to_resume, memory, ranks, single_core_notice},
+    train::{Outcome, StopAt, folder, ranks},
 };
 
 /// Train without the workbench. Losing the terminal does not stop it, and Ctrl-C saves first
@@ -76,14 +77,6 @@ struct LaunchArgs {
     stop_at: Option<StopAt>,
 }
 
-/// Whether training begins a new run or continues one.
-enum Start {
-    /// A new run of this experiment, in this folder or else in a new one under `output_dir`.
-    New(Box<Experiment>, Option<PathBuf>),
-    /// The run in this folder, with these settings changed.
-    Resume(PathBuf, Vec<Setting>),
-}
-
 pub fn run(args: Args, output: &Output) -> Result<Exit> {
     if run_if_follower(&args.launch)? {
         return Ok(Exit::Success);
@@ -93,19 +86,21 @@ pub fn run(args: Args, output: &Output) -> Result<Exit> {
     let start = match run_dir {
         Some(run) if args.resume && run.join(runs::RECORD).exists() => {
             let settings = changed_overrides(&experiment, &run, output)?;
-            Start::Resume(run, settings)
+            RunRequest::Resume { run, overrides: settings }
         }
         run_dir => {
             if let Some(run) = &run_dir {
                 folder::ensure_unused(run)?;
             }
             args.sweep_point.ensure_unchanged(&experiment)?;
-            Start::New(experiment.clone().into(), run_dir)
+            RunRequest::New { experiment: experiment.clone().into(), folder: run_dir }
         }
     };
     match (args.launch.detach, start) {
-        (true, Start::New(_, None)) => detach(&folder::reserve(&experiment)?, true, output),
-        (true, Start::New(_, Some(run)) | Start::Resume(run, _)) => detach(&run, false, output),
+        (true, RunRequest::New { folder: None, .. }) => detach(&folder::reserve(&experiment)?, true, output),
+        (true, RunRequest::New { folder: Some(run), .. } | RunRequest::Resume { run, .. }) => {
+            detach(&run, false, output)
+        }
         (false, start) => train(start, &args.launch, args.watch.then_some(&experiment), output)
             .map_err(|error| experiment.locate(error)),
     }
@@ -139,7 +134,7 @@ pub fn resume(args: ResumeArgs, output: &Output) -> Result<Exit> {
     if args.launch.detach {
         detach(&run, false, output)
     } else {
-        train(Start::Resume(run, args.overrides.settings()?), &args.launch, None, output)
+        train(RunRequest::Resume { run, overrides: args.overrides.settings()? }, &args.launch, None, output)
     }
 }
 
@@ -158,56 +153,50 @@ fn run_if_follower(launch: &LaunchArgs) -> Result<bool> {
 }
 
 /// Trains in the foreground until the run finishes or is stopped. Edits to the files of `watched` are applied live.
-fn train(start: Start, launch: &LaunchArgs, watched: Option<&Experiment>, output: &Output) -> Result<Exit> {
+fn train(request: RunRequest, launch: &LaunchArgs, watched: Option<&Experiment>, output: &Output) -> Result<Exit> {
     let worker = Worker::for_one_run()?;
-    let progress = &mut output.progress();
-    let lock = Arc::new(match &start {
-        Start::New(experiment, run) => folder::claim(experiment, run.as_deref())?,
-        Start::Resume(run, settings) if settings.is_empty() && Record::read(run)?.status == Status::Finished => {
-            crate::train::dismiss()?;
-            return print_summary(run, output).map(|()| Exit::Success);
+    if let RunRequest::Resume { run, overrides } = &request
+        && overrides.is_empty()
+        && Record::read(run)?.status == Status::Finished
+    {
+        crate::train::dismiss()?;
+        print_summary(run, output)?;
+        return Ok(Exit::Success);
+    }
+
+    let start = RunStart::claim(request, output)?;
+    let run = start.lock.folder.clone();
+    worker.watch_start(start.lock.clone(), {
+        let run = run.clone();
+        let output = output.clone();
+        move || {
+            let _ = print_stopped_early(&run.location(), &output);
         }
-        Start::Resume(run, _) => folder::RunLock::take(run)?,
     });
-    let run = lock.folder.clone();
-    worker.watch_start(lock.clone(), {
-        let (run, output) = (run.clone(), output.clone());
-        move || drop(print_stopped_early(&run.location(), &output))
-    });
-    let job = match &start {
-        Start::New(experiment, _) => Job::plan(experiment, None, progress)?,
-        Start::Resume(run, settings) => job_to_resume(run, settings, progress)?,
-    };
-    single_core_notice().filter(|_| job.placement.ordinal.is_none()).into_iter().for_each(|notice| output.note(notice));
-    for notice in &job.notices {
-        output.note(notice);
-    }
-    if !launch.ignore_memory {
-        memory::ensure_fits(&job, "`--ignore-memory`")?;
-    }
-    job.bind(progress)?;
-    output.warn_of_faulty_kernels(job.model.compute()?);
+
+    let memory_check =
+        if launch.ignore_memory { MemoryCheck::Ignore } else { MemoryCheck::Refuse("`--ignore-memory`") };
+    let plan = start.plan(None, memory_check)?;
+    start.load_weights(&plan)?;
+
     let handle = worker.handle();
     worker.expect_run();
-    let trainer = match &start {
-        Start::New(..) => Trainer::start(job.clone(), lock, Some(worker.socket()))?,
-        Start::Resume(_, settings) => Trainer::resume(job.clone(), lock, settings, Some(worker.socket()))?,
-    };
+    let trainer = start.open(plan.clone(), Some(worker.socket()))?;
     let _watch = watched.map(|experiment| watch_config(experiment, handle.clone(), output.clone()));
-    let parameters = text::count(job.trained_values());
-    let rows = plural(job.corpus.train.stats.rows, "row");
+    let parameters = text::count(plan.trained_values());
+    let rows = plural(plan.corpus.train.stats.rows, "row");
     let from = trainer.steps_done();
     let from = if from > 0 { format!(", from step {from}") } else { String::new() };
     output.note(format_args!(
         "training {parameters} parameters on {rows} on {}{from}, in {}",
-        job.device(),
+        plan.device(),
         display_path(&run)
     ));
     // Another thread prints, so that a terminal that has stalled does not stall the run.
     let (sender, updates) = mpsc::channel();
     let outcome = std::thread::scope(|scope| {
         scope.spawn(|| print_progress(updates, output));
-        worker.train_prepared(trainer, job, launch.stop_at, &mut move |event| drop(sender.send(event.clone())))
+        worker.train_prepared(trainer, plan, launch.stop_at, &mut move |event| drop(sender.send(event.clone())))
     })?;
     print_summary(&run.location(), output)?;
     Ok(handle.signal().filter(|_| outcome == Outcome::Stopped).map_or(Exit::Success, Exit::Signal))

@@ -6,9 +6,8 @@ use serde_json::json;
 
 use super::output::Output;
 use crate::{
-    adapter::file::ADAPTER,
     error::Result,
-    runs::{Record, Status, step_figure},
+    runs::{ADAPTER, Record, Status, step_figure},
     text::{self, display_path, figure, shell_word},
     train::TrainEvent,
 };

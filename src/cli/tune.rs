@@ -16,7 +16,7 @@ use crate::{
     config::{Experiment, Mix},
     data::{LoadedSet, Split},
     error::{Result, bail, input_error},
-    infer::{Deck, Search, SearchSet, TuneProgress, TuneResult},
+    infer::{AdaptedModel, Search, SearchSet, TuneProgress, TuneResult},
     text::{display_path, duration, one_line, quote, shell_word},
 };
 
@@ -122,11 +122,11 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
             batch_size,
             layer_groups: args.layers.map(usize::from),
         };
-        let mut deck = session.load_deck()?;
-        deck.apply(&weighted, &mut output.progress())?;
+        let mut adapted = session.load_deck()?;
+        adapted.apply(&weighted, output)?;
         let bar = output.bar("tuning", "{pos} trials");
         let mut shown_trials = None;
-        let mut tuned = search.run(&deck, &mut |TuneProgress { best, trials, time_left }| {
+        let mut tuned = search.run(&adapted, &mut |TuneProgress { best, trials, time_left }| {
             if shown_trials.replace(trials) != Some(trials) {
                 let time_left = time_left.map(|time| format!("about {} left  ", duration(time))).unwrap_or_default();
                 bar.set_message(time_left + &one_line(&best.settings().join(" ")));
@@ -135,18 +135,18 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
             Ok(())
         })?;
         tuned.warnings().iter().for_each(|warning| output.note(format_args!("warning: {warning}")));
-        deck.apply(&tuned.mix, &mut output.progress())?;
+        adapted.apply(&tuned.mix, output)?;
         let (mut text, mut set_values) = (format!("{}\n{tuned}\n", tuned.title()), json!(tuned.sets));
         let (mut weighted_sum, mut weights) = (0.0, 0.0);
         for (index, (LoadedSet { name, data, .. }, _)) in sets.iter().enumerate() {
             output.bar("scoring all rows", "").tick();
-            let (loss, _) = deck.runner().loss(data, &Vec::from_iter(0..data.len()), batch_size, &mut || Ok(()))?;
+            let (loss, _) = adapted.runner().loss(data, &Vec::from_iter(0..data.len()), batch_size, &mut || Ok(()))?;
             text += &format!("{name}: the loss on all {} is {loss:.4}.\n", data.describe());
             set_values[index]["loss"] = loss.into();
             tuned.mix.losses.insert(name.clone(), loss);
             (weighted_sum, weights) = (weighted_sum + weighted.weight(name) * loss, weights + weighted.weight(name));
         }
-        let is_saved = args.save && save_unless_worse(&tuned, &search, &mut deck, experiment, output)?;
+        let is_saved = args.save && save_unless_worse(&tuned, &search, &mut adapted, experiment, output)?;
         let scales = tuned.mix.settings();
         if args.save && !is_saved {
             text += "The mix was not saved, since this result is worse.\n";
@@ -171,15 +171,15 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
 fn save_unless_worse(
     tuned: &TuneResult,
     search: &Search,
-    deck: &mut Deck,
+    adapted: &mut AdaptedModel,
     experiment: &Experiment,
     output: &Output,
 ) -> Result<bool> {
     let (file, saved) = (experiment.mix_file(), experiment.saved_mix().ok().flatten());
     // A saved mix that can no longer be loaded is no better than any other.
     let saved_loss = saved.as_ref().and_then(|saved| {
-        deck.apply(saved, &mut output.progress()).ok()?;
-        search.held_out_loss(&deck.runner()).ok()
+        adapted.apply(saved, output).ok()?;
+        search.held_out_loss(&adapted.runner()).ok()
     });
     let name = display_path(&file);
     if let Some(better) =

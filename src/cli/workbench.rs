@@ -10,9 +10,9 @@ use super::{
     selection::{Selection, default_mix},
 };
 use crate::{
-    config::{Experiment, Mix, Setting},
+    config::{Experiment, Mix},
     error::{Result, input_error},
-    infer::adopted_template,
+    report::Silent,
     tui::{self, StartOptions, Theme},
 };
 
@@ -54,18 +54,12 @@ pub fn run(mut args: Args) -> Result<Exit> {
         selection = Selection::from_args(&args.mix_args)?;
     }
     let Selection { mut experiment, mix, .. } = selection.ok_or_else(|| input_error!("the demo has no train.yaml"))?;
-    // With a train file, the template is also the one to train with, so that file alone decides it.
-    if experiment.file().is_none()
-        && let Some(file) = adopted_template(&experiment.train, &mix, None)?
-    {
-        experiment = experiment.overridden([Setting::new("chat_template", file.to_string_lossy())])?;
-    }
     // The same holds for the vocabulary. A model that cannot be read is left for the workbench to report.
     if experiment.file().is_none()
         && mix.adapters.values().any(|entry| crate::model::may_bring_vocabulary(&entry.path))
-        && let Ok(model) = crate::Model::plan(&experiment, &mut |_| Ok(()))
+        && let Ok(model) = crate::Model::plan(&experiment, &Silent)
     {
-        experiment = model.experiment_for(&experiment, &mix, &mut |_| Ok(()))?.unwrap_or(experiment);
+        experiment = model.experiment_for(&experiment, &mix, &Silent)?.unwrap_or(experiment);
     }
     let is_mix_from_flags =
         args.mix_args.mix.is_some() || !args.mix_args.adapter.is_empty() || !args.mix_args.scale.is_empty();

@@ -248,6 +248,10 @@ impl Experiment {
         self.sources[GRAPH].as_ref().map(|source| source.text.as_str())
     }
 
+    pub(super) fn train_source(&self) -> Option<&Source> {
+        self.sources[File::Train as usize].as_ref()
+    }
+
     pub(crate) fn overrides(&self) -> &[Setting] {
         &self.overrides
     }

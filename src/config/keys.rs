@@ -84,8 +84,6 @@ config_struct! {
         columns: Option<Columns> = "null", changes_tokens;
         /// What to do with a malformed row: stop with an `error`, or `skip` it and report how many were skipped.
         bad_rows: BadRows = "error", changes_tokens;
-        /// The version of the rules that split and tokenise the data. Leave it at 2: version 1 only reproduces runs of loradeck's first release.
-        reader_version: u8 = "2", changes_tokens, changes_weights;
         /// How many extra threads tokenise the data as it is loaded. 0 is none, and `null` uses every core.
         dataloader_num_workers: Option<usize> = "null", resumable(4);
 
@@ -388,11 +386,6 @@ impl TrainConfig {
     /// Whether it lists tokens to add to the tokenizer.
     pub fn adds_tokens(&self) -> bool {
         !self.added_tokens.is_empty() || !self.special_tokens.is_empty()
-    }
-
-    /// Whether data, templates and tokenizers are read as the first release read them.
-    pub fn uses_legacy_reader(&self) -> bool {
-        self.reader_version == 1
     }
 
     /// Whether a higher `metric_for_best_model` is better.

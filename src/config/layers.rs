@@ -10,6 +10,7 @@ use super::{
     deserialize::{MAX_ERRORS_SHOWN, deserialize_leniently, limit_errors},
     keys::KEYS,
     other_tools::foreign_key_error,
+    retired::is_retired,
     rules::Rules,
     setting::Setting,
     source::{Locator, Source},
@@ -81,7 +82,8 @@ impl<'a> Layers<'a> {
 
     /// Adds an error for each `--set` whose key is in no file.
     pub fn check_override_keys(&self, mistakes: &mut Mistakes) {
-        let unknown = self.overrides.iter().filter(|setting| File::of(&setting.key).is_none());
+        let unknown =
+            self.overrides.iter().filter(|setting| File::of(&setting.key).is_none() && !is_retired(&setting.key));
         for Setting { key, .. } in unknown.take(MAX_ERRORS_SHOWN + 1) {
             let misspelt = || input_error!("unknown key {}", quote(key)).with_candidates(key, KEYS.keys());
             let error = foreign_key_error(key).unwrap_or_else(misspelt).within("--set");
@@ -108,7 +110,7 @@ impl<'a> Layers<'a> {
             mistakes.mark_unread(&error);
             mistakes.errors.push(self.locate_in(Some(file), error));
         }
-        given.retain(|key, _| other_home(key).is_none());
+        given.retain(|key, _| other_home(key).is_none() && !is_retired(key));
 
         let mut values = defaults.clone();
         merge(&mut values, given, &|key| !KEYS.contains_key(key));

@@ -256,9 +256,14 @@ impl Mix {
         entry.solo || !entry.muted && self.adapters.values().all(|other| !other.solo)
     }
 
+    /// The adapters that are applied, at any scale.
+    pub fn applied(&self) -> impl Iterator<Item = (&String, &MixEntry)> {
+        self.adapters.iter().filter(|(_, entry)| self.is_applied(entry))
+    }
+
     /// The adapters that change the model's output: those that are applied, at a scale other than 0.
     pub fn active(&self) -> impl Iterator<Item = (&String, &MixEntry)> {
-        self.adapters.iter().filter(|(_, entry)| self.is_applied(entry) && entry.scale != 0.0)
+        self.applied().filter(|(_, entry)| entry.scale != 0.0)
     }
 
     /// Every scale that is set, as `--scale` takes them. An adapter that is not applied has a scale of 0.

@@ -23,6 +23,7 @@ mod objective;
 mod objective_rules;
 mod other_tools;
 mod reference;
+mod retired;
 mod rules;
 mod setting;
 mod shape;

@@ -5,7 +5,7 @@
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use super::{changes::flatten, experiment::Experiment, setting::Setting};
+use super::{changes::flatten, experiment::Experiment, retired::RETIRED_KEYS, setting::Setting};
 use crate::error::Result;
 
 /// The keys that are always hashed, in order. This is a stored format: an edit here renames every sweep's folder, and a
@@ -26,7 +26,15 @@ const ALWAYS_HASHED: &str = "\
 pub fn sweep_settings(experiment: &Experiment) -> Result<IndexMap<String, Value>> {
     // The defaults are loaded as an experiment so that their paths and numbers take the form that the real values have.
     let defaults = Experiment::bare(&experiment.root, vec![Setting::new("base_model", "none")])?;
-    Ok(select_hashed(flatten(experiment), &flatten(&defaults)))
+    let mut settings = flatten(experiment);
+    for key in &RETIRED_KEYS {
+        if let Some(value) = experiment.retired_value(key)
+            && value != key.default
+        {
+            settings.insert(key.name.into(), value);
+        }
+    }
+    Ok(select_hashed(settings, &flatten(&defaults)))
 }
 
 /// The [`ALWAYS_HASHED`] keys of `settings`, and then the others that differ from `defaults`, sorted by name.

@@ -42,7 +42,6 @@ impl TrainConfig {
                 format_args!("must be at least 0 and below 1, but is {value}"),
             );
         }
-        rules.require((1..=2).contains(&self.reader_version), "reader_version", "is 1 or 2");
         rules.require((0.0..=1.0).contains(&self.warmup_ratio), "warmup_ratio", "is a share of the steps, from 0 to 1");
         rules.require(
             self.max_seq_length >= 2,

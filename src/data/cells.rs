@@ -32,19 +32,6 @@ pub fn parse_if_text(value: Value, name: &str) -> Result<Value> {
     }
 }
 
-/// Removes null fields at every depth. The first release did that to messages and tools.
-pub fn without_nulls(value: Value) -> Value {
-    match value {
-        Value::Object(fields) => fields
-            .into_iter()
-            .filter(|(_, value)| !value.is_null())
-            .map(|(key, value)| (key, without_nulls(value)))
-            .collect(),
-        Value::Array(items) => items.into_iter().map(without_nulls).collect(),
-        other => other,
-    }
-}
-
 /// Reads true, false, 1 or 0, also as text in any case.
 pub fn as_flag(value: &Value) -> Option<bool> {
     let text = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_lowercase());

@@ -1,17 +1,22 @@
-//! Loads all the data that a training run needs: the encoder, the train and validation datasets, and their hash.
+//! All the data that a training run needs: the encoder, the train and validation splits, and the evaluation sets.
 
 use std::{fs::File, path::Path, sync::Arc};
 
 use indexmap::IndexMap;
 use jiff::civil::DateTime;
-use sha2::{Digest, Sha256};
+use serde::{Deserialize, Serialize};
 
-use super::{DataWarning, Dataset, Encoder, LoadedSet, SetSource, Split, Splits, warning::RowCount};
+use super::{
+    DataWarning, Dataset, Encoder, LoadedSet, SetSource, Split, Splits,
+    source_files::{FileVersion, data_file_versions},
+    warning::RowCount,
+};
 use crate::{
-    config::Experiment,
-    error::{Error, ErrorKind, FileResult, Result, input_error},
-    files::{Progress, Staged, copy_open, file_name, hex},
+    config::{EvalSet, Experiment, ObjectiveName},
+    error::{ErrorKind, FileResult, Result, input_error},
+    files::{Staged, copy_open, file_name},
     model::Tokenizer,
+    report::Reporter,
 };
 
 /// The data that a run trains and evaluates on.
@@ -19,111 +24,222 @@ pub struct Corpus {
     pub encoder: Arc<Encoder>,
     pub train: Arc<Dataset>,
     pub val: Option<Arc<Dataset>>,
-    /// The validation rows of each source, if there are several, and then the rows of `eval_sets`.
-    pub sets: Vec<LoadedSet>,
-    /// How many of `sets` are those of sources.
-    pub source_sets: usize,
-    /// The commit of each source that is on the hub, by its index in `data_dir`.
-    pub revisions: IndexMap<usize, String>,
-    /// The time that the chat template was told.
-    pub now: DateTime,
-    /// The SHA-256 of the train and validation files. Runs store it, so what it covers must not change.
-    pub hash: String,
-    /// The SHA-256 of the tokens of both splits. Runs store it, so what it covers must not change.
-    pub token_hash: String,
-    /// What loading did that the user should know of, such as preparing the files.
-    pub notices: Vec<String>,
+    /// The validation rows of each source, if there are several.
+    pub source_sets: Vec<LoadedSet>,
+    /// The rows of the config's `eval_sets`.
+    pub eval_sets: Vec<LoadedSet>,
+    pub origin: CorpusOrigin,
     /// What a user may not expect of the data.
     pub warnings: Vec<DataWarning>,
     /// The prepared files by name. They are held open so that a run can copy what was read, even if other data is
     /// prepared in their folder later.
-    prepared: Vec<(String, File)>,
+    prepared: IndexMap<String, File>,
+    /// The files that [`Self::load`] has read, as they were then.
+    file_versions: Option<Vec<FileVersion>>,
+}
+
+/// What a corpus was read from.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CorpusOrigin {
+    /// The SHA-256 of the train and validation files. Runs store it, so what it covers must not change.
+    pub hash: String,
+    /// The commit of each source that is on the hub, by its index in `data_dir`.
+    pub revisions: IndexMap<usize, String>,
+    /// The time that the chat template was told.
+    pub now: DateTime,
+}
+
+/// One value for each of a corpus's datasets. The sets are by name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Datasets<T> {
+    pub train: T,
+    pub val: Option<T>,
+    pub source_sets: IndexMap<String, T>,
+    pub eval_sets: IndexMap<String, T>,
+}
+
+impl<T> Datasets<T> {
+    /// Converts each value, always in the same order.
+    pub fn try_map<U>(&self, mut convert: impl FnMut(&T) -> Result<U>) -> Result<Datasets<U>> {
+        let train = convert(&self.train)?;
+        let val = self.val.as_ref().map(&mut convert).transpose()?;
+
+        let mut source_sets = IndexMap::new();
+        for (name, value) in &self.source_sets {
+            source_sets.insert(name.clone(), convert(value)?);
+        }
+        let mut eval_sets = IndexMap::new();
+        for (name, value) in &self.eval_sets {
+            eval_sets.insert(name.clone(), convert(value)?);
+        }
+        Ok(Datasets { train, val, source_sets, eval_sets })
+    }
+}
+
+/// Loads one of the config's `eval_sets`. A mistake in it is shown at its key.
+pub fn load_eval_set(
+    name: &str,
+    set: &EvalSet,
+    experiment: &Experiment,
+    encoder: &Encoder,
+    reporter: &dyn Reporter,
+) -> Result<LoadedSet> {
+    let key = format!("eval_sets.{name}");
+    let source = SetSource::new(name, set, experiment).map_err(|error| error.at_key(&key))?;
+    match source.load(&encoder.tokenizer, encoder.now, reporter) {
+        Err(error) if error.kind() == ErrorKind::Input => Err(input_error!("{error}").at_key(&key)),
+        loaded => loaded,
+    }
 }
 
 impl Corpus {
-    /// Finds or prepares the experiment's files, and encodes its train and validation rows. `now` is the time that the
-    /// chat template is told.
+    /// Finds or prepares the experiment's files, and encodes its rows. `now` is the time that the chat template is told.
     pub fn load(
         experiment: &Experiment,
         tokenizer: &Arc<Tokenizer>,
         now: DateTime,
-        progress: Progress,
+        reporter: &dyn Reporter,
     ) -> Result<Self> {
         let encoder = Arc::new(Encoder::new(tokenizer, &experiment.train, now)?);
-        let splits = Splits::find(experiment, progress)?;
-        let train = splits.load(Split::Train, &encoder, progress)?;
-        let train = train
-            .ok_or_else(|| input_error!("`train_rows` is 0, which leaves nothing to train").at_key("train_rows"))?;
-        let (val, val_by_source) = splits.load_val_by_source(&encoder, progress)?;
+        // The versions are taken first, so that a file that is saved while it is read counts as changed.
+        let file_versions = Some(data_file_versions(experiment));
+        let corpus = Self::from_splits(Splits::find(experiment, reporter)?, encoder, reporter)?;
+        Ok(Self { file_versions, ..corpus })
+    }
+
+    /// Whether it was loaded from the experiment's files as they are now.
+    pub fn is_current(&self, experiment: &Experiment) -> bool {
+        self.file_versions.as_ref().is_some_and(|versions| *versions == data_file_versions(experiment))
+    }
+
+    /// Encodes the rows of these splits, and of their experiment's evaluation sets.
+    pub fn from_splits(splits: Splits, encoder: Arc<Encoder>, reporter: &dyn Reporter) -> Result<Self> {
+        let experiment = splits.experiment;
+        let Some(mut train) = splits.load(Split::Train, &encoder, reporter)? else {
+            return Err(input_error!("`train_rows` is 0, which leaves nothing to train").at_key("train_rows"));
+        };
+        let (mut val, val_by_source) = splits.load_val_by_source(&encoder, reporter)?;
+        if experiment.train.objective == ObjectiveName::Grpo {
+            train.read_problems()?;
+            if let Some(val) = &mut val {
+                val.read_problems()?;
+            }
+        }
         let hash = splits.hash(val.is_some())?;
+        let origin = CorpusOrigin { hash, revisions: splits.revisions.clone(), now: encoder.now };
         splits.ensure_unchanged()?;
-        let mut token_hash = Sha256::new();
-        val.iter().chain([&train]).for_each(|data| data.hash_tokens(&mut token_hash));
-        let token_hash = hex(&token_hash.finalize());
-        let prepared_paths = splits.files().filter(|_| experiment.data.seed_path.is_some());
-        let prepared =
-            prepared_paths.map(|path| Ok((file_name(path), File::open(path).reading(path)?))).collect::<Result<_>>()?;
-        let notices = splits.notices.clone();
+
+        let mut prepared = IndexMap::new();
+        if experiment.data.seed_path.is_some() {
+            for path in splits.files() {
+                prepared.insert(file_name(path), File::open(path).reading(path)?);
+            }
+        }
+
         let mut warnings: Vec<_> = splits.warnings.iter().cloned().map(DataWarning::Files).collect();
-        warnings.extend(train.stats.data_warnings("train"));
-        let mut sets = Vec::new();
+        let mut source_sets = Vec::new();
         for (index, (name, data)) in experiment.data_dir()?.set_names().into_iter().zip(val_by_source).enumerate() {
             if train.sources.iter().all(|part| part.index != index || part.in_an_epoch == 0) {
                 warnings.push(DataWarning::UnusedSource(name.clone()));
             }
-            let encoder = splits.own_encoder(index, &encoder)?.map_or(encoder.clone(), Arc::new);
-            sets.extend(data.map(|data| LoadedSet { name, data: data.into(), encoder }));
-        }
-        let (source_sets, revisions) = (sets.len(), splits.revisions.clone());
-        // A set may be this experiment's own, whose prepared folder is locked until here.
-        drop(splits);
-        for source in SetSource::of_config(experiment) {
-            let source = source?;
-            let blame_set = |error: Error| input_error!("{error}").at_key(format_args!("eval_sets.{}", source.name));
-            let loaded = source.load(tokenizer, now, progress);
-            sets.push(loaded.map_err(|error| if error.kind() == ErrorKind::Input { blame_set(error) } else { error })?);
-        }
-        for (name, data) in
-            val.iter().map(|val| ("val", val)).chain(sets[source_sets..].iter().map(|set| (&*set.name, &*set.data)))
-        {
-            warnings.extend(data.stats.data_warnings(name));
-            if let count @ 1.. = data.overlap(&train) {
-                warnings.push(DataWarning::AlsoInTrain(RowCount { count, split: name.into() }));
+            if let Some(data) = data {
+                let encoder = splits.own_encoder(index, &encoder)?.map_or(encoder.clone(), Arc::new);
+                source_sets.push(LoadedSet { name, data: data.into(), encoder });
             }
         }
-        Ok(Self {
-            hash,
-            token_hash,
+
+        // A set may be this experiment's own, whose prepared folder is locked until here.
+        drop(splits);
+        let mut eval_sets = Vec::new();
+        for (name, set) in experiment.train.eval_sets.iter() {
+            eval_sets.push(load_eval_set(name, set, experiment, &encoder, reporter)?);
+        }
+
+        let val = val.map(Arc::new);
+        let mut corpus = Self {
             encoder,
             train: train.into(),
-            val: val.map(Arc::new),
-            sets,
+            val,
             source_sets,
-            revisions,
-            now,
-            notices,
+            eval_sets,
+            origin,
             warnings,
             prepared,
-        })
+            file_versions: None,
+        };
+        corpus.warn_of_rows();
+        Ok(corpus)
+    }
+
+    /// The corpus whose [`Self::datasets`] these are. It reads no file.
+    pub fn from_datasets(datasets: Datasets<Arc<Dataset>>, encoder: Arc<Encoder>, origin: CorpusOrigin) -> Self {
+        let named = |(name, data)| LoadedSet { name, data, encoder: encoder.clone() };
+        let mut corpus = Self {
+            train: datasets.train,
+            val: datasets.val,
+            source_sets: datasets.source_sets.into_iter().map(named).collect(),
+            eval_sets: datasets.eval_sets.into_iter().map(named).collect(),
+            encoder,
+            origin,
+            warnings: Vec::new(),
+            prepared: IndexMap::new(),
+            file_versions: None,
+        };
+        corpus.warn_of_rows();
+        corpus
+    }
+
+    /// Adds the warnings that follow from the rows themselves.
+    fn warn_of_rows(&mut self) {
+        self.warnings.extend(self.train.stats.data_warnings("train"));
+
+        let val = self.split(Split::Val);
+        for LoadedSet { name, data, .. } in val.iter().chain(&self.eval_sets) {
+            self.warnings.extend(data.stats.data_warnings(name));
+            let count = data.overlap(&self.train);
+            if count > 0 {
+                self.warnings.push(DataWarning::AlsoInTrain(RowCount { count, split: name.clone() }));
+            }
+        }
+    }
+
+    pub fn datasets(&self) -> Datasets<Arc<Dataset>> {
+        let named = |set: &LoadedSet| (set.name.clone(), set.data.clone());
+        Datasets {
+            train: self.train.clone(),
+            val: self.val.clone(),
+            source_sets: self.source_sets.iter().map(named).collect(),
+            eval_sets: self.eval_sets.iter().map(named).collect(),
+        }
+    }
+
+    /// The sets of the sources, and then those of the config.
+    pub fn sets(&self) -> impl Iterator<Item = &LoadedSet> {
+        self.source_sets.iter().chain(&self.eval_sets)
     }
 
     /// The datasets that a run evaluates: the validation split, if there is one, and then the sets.
     pub fn evaluated(&self) -> impl Iterator<Item = &Dataset> {
-        self.val.iter().chain(self.sets.iter().map(|set| &set.data)).map(|data| &**data)
+        self.val.as_deref().into_iter().chain(self.sets().map(|set| &*set.data))
     }
 
     /// One of its splits as a named set. It has no test split.
     pub fn split(&self, split: Split) -> Option<LoadedSet> {
-        let data = [Some(&self.train), self.val.as_ref(), None][split as usize]?;
-        Some(LoadedSet { name: split.name().into(), data: data.clone(), encoder: self.encoder.clone() })
+        let data = match split {
+            Split::Train => self.train.clone(),
+            Split::Val => self.val.clone()?,
+            Split::Test => return None,
+        };
+        Some(LoadedSet { name: split.name().into(), data, encoder: self.encoder.clone() })
     }
 
     /// Copies the prepared files, if there are any, into a new folder.
     pub fn copy_prepared(&self, folder: &Path) -> Result<()> {
-        self.prepared.iter().try_for_each(|(name, file)| {
+        for (name, file) in &self.prepared {
             let staged = Staged::new(&folder.join(name))?;
             copy_open(file, &staged.path())?;
-            staged.publish()
-        })
+            staged.publish()?;
+        }
+        Ok(())
     }
 }

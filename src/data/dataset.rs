@@ -3,7 +3,8 @@
 //! All the tokens are kept in one flat buffer. Only the first rows are also kept as text, to be shown to the user.
 
 use std::{
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    hash::{DefaultHasher, Hash, Hasher},
+    ops::Range,
     path::PathBuf,
 };
 
@@ -11,13 +12,14 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use super::{
-    Content, Encoder, Reader, Row, Sample, Sequence, Stats, encode::EncodedRow, labels::LabelCounter,
+    Content, DataRow, Encoder, Problem, Reader, Sample, Sequence, Stats, encode::EncodedRow, labels::LabelCounter,
     load::SourceLoader,
 };
 use crate::{
     error::{Result, input_error},
-    files::Progress,
+    files::hex,
     random::Key,
+    report::Reporter,
     text::{display_path, list, plural},
 };
 
@@ -30,34 +32,36 @@ pub struct Dataset {
     /// Its file or folder, or a pattern for its shards.
     pub path: PathBuf,
     /// The split's name, if it is only some of the rows of its file.
-    pub part: Option<&'static str>,
+    pub part: Option<String>,
     /// Where its rows are from, in their order.
     pub sources: Vec<SourcePart>,
     /// If a source has a weight: for each sequence of an epoch, its index in `sequences`. They are in order.
-    weighted: Option<Vec<u32>>,
+    pub(super) weighted: Option<Vec<u32>>,
     /// How many of its rows are plain text, with no prompt.
     pub text_rows: usize,
     /// All the sequences one after another, in the representation of [`Sequence`].
-    tokens: Vec<u32>,
-    /// For each sequence, where it ends in `tokens` and the index of its row.
-    sequences: Vec<(usize, u32)>,
+    pub(super) tokens: Vec<u32>,
+    /// For each sequence, where it ends in `tokens`.
+    pub(super) sequence_ends: Vec<u64>,
+    /// For each sequence, the index of its row.
+    pub(super) sequence_rows: Vec<u32>,
     /// The rejected sides of preference pairs, and for each sequence where its own ends. The sequences are the chosen sides.
-    rejected_tokens: Vec<u32>,
-    rejected_ends: Vec<usize>,
+    pub(super) rejected_tokens: Vec<u32>,
+    pub(super) rejected_ends: Vec<u64>,
     /// The line of the first row that is not a pair, if there is one.
     pub first_unpaired_line: Option<usize>,
     /// The line of the first row whose reply is empty, if there is one.
     pub first_line_without_reply: Option<usize>,
     /// Each row's line in the file. A shard's numbers continue from the last row of the shard before.
-    lines: Vec<u32>,
+    pub(super) lines: Vec<u32>,
     /// For each bad row that was skipped, how many rows came before it.
-    skipped: Vec<u32>,
-    /// A hash of each row that has tokens, sorted, for finding duplicates. These are never stored.
-    row_hashes: Vec<u64>,
-    /// Each row's [`Row::id`].
-    row_ids: Vec<u64>,
-    label_counter: LabelCounter,
-    samples_per_source: usize,
+    pub(super) skipped: Vec<u32>,
+    /// Each row's [`DataRow::id`].
+    pub(super) row_ids: Vec<u64>,
+    /// Each row as text, if rewards are to be computed from it. Otherwise this is empty.
+    pub problems: Vec<Problem>,
+    pub(super) label_counter: LabelCounter,
+    pub(super) samples_per_source: usize,
     pub stats: Stats,
     pub samples: Vec<Sample>,
 }
@@ -91,6 +95,12 @@ struct Size {
     samples: usize,
 }
 
+/// Where the sequence with this index lies in a buffer whose sequences end at `ends`.
+fn span(ends: &[u64], index: usize) -> Range<usize> {
+    let start = if index == 0 { 0 } else { ends[index - 1] };
+    start as usize..ends[index] as usize
+}
+
 impl Dataset {
     /// An empty dataset, to which at most this many sources will be added.
     pub(super) fn for_sources(count: usize) -> Self {
@@ -99,9 +109,9 @@ impl Dataset {
 
     /// Encodes the rows of one more source once, and adds them to each of `datasets`. [`Self::finish`] must follow a
     /// dataset's last source.
-    pub(super) fn add_source(datasets: &mut [&mut Self], source: &SourceLoader, progress: Progress) -> Result<()> {
+    pub(super) fn add_source(datasets: &mut [&mut Self], source: &SourceLoader, reporter: &dyn Reporter) -> Result<()> {
         let sizes: Vec<_> = datasets.iter().map(|data| data.size()).collect();
-        let mut add_row = |row: Result<(Row, EncodedRow)>| {
+        let mut add_row = |row: Result<(DataRow, EncodedRow)>| {
             for (data, before) in datasets.iter_mut().zip(&sizes) {
                 match &row {
                     Ok((row, encoded)) => data.push(row, encoded, source.encoder, before),
@@ -112,7 +122,7 @@ impl Dataset {
                 }
             }
         };
-        source.for_each_row(&mut add_row, progress)?;
+        source.for_each_row(&mut add_row, reporter)?;
         for (data, before) in datasets.iter_mut().zip(&sizes) {
             data.end_source(source, before);
         }
@@ -121,7 +131,7 @@ impl Dataset {
 
     fn size(&self) -> Size {
         let Stats { rows, tokens, trained_tokens, .. } = self.stats;
-        let (stored_sequences, samples) = (self.sequences.len(), self.samples.len());
+        let (stored_sequences, samples) = (self.sequence_ends.len(), self.samples.len());
         Size { rows, tokens, trained_tokens, stored_sequences, in_an_epoch: self.len(), samples }
     }
 
@@ -146,7 +156,7 @@ impl Dataset {
             return;
         }
         let (weight, key) = weight.unwrap_or((1.0, Key::default()));
-        let mut own = Vec::from_iter(first as u32..self.sequences.len() as u32);
+        let mut own = Vec::from_iter(first as u32..self.sequence_ends.len() as u32);
         key.draws().shuffle(&mut own);
         // The margin keeps 0.29 × 100, which is a little below 29 in binary, at 29.
         let count = ((own.len() as f64 * weight + 1e-9) as usize).max(1);
@@ -155,30 +165,27 @@ impl Dataset {
         weighted.sort();
     }
 
-    fn push(&mut self, row: &Row, encoded: &EncodedRow, encoder: &Encoder, before_source: &Size) {
+    fn push(&mut self, row: &DataRow, encoded: &EncodedRow, encoder: &Encoder, before_source: &Size) {
         for sequence in encoded.sequences() {
             self.tokens.extend(sequence.0);
-            self.sequences.push((self.tokens.len(), self.stats.rows as u32));
+            self.sequence_ends.push(self.tokens.len() as u64);
+            self.sequence_rows.push(self.stats.rows as u32);
         }
         if let Some(rejected) = &encoded.rejected {
             self.rejected_tokens.extend(rejected);
-            self.rejected_ends.push(self.rejected_tokens.len());
+            self.rejected_ends.push(self.rejected_tokens.len() as u64);
         }
         self.first_unpaired_line = self.first_unpaired_line.or(row.rejected.is_none().then_some(row.line));
         self.first_line_without_reply =
             self.first_line_without_reply.or(row.content.reply().is_empty().then_some(row.line));
         let is_dropped = encoded.sequences.is_empty();
-        if !is_dropped {
-            self.row_hashes
-                .push(BuildHasherDefault::<DefaultHasher>::default().hash_one((&encoded.sequences, &encoded.rejected)));
-        }
         self.lines.push(row.line as u32);
         self.row_ids.push(row.id());
         self.text_rows += usize::from(matches!(row.content, Content::Text(_)));
         self.label_counter.add(row);
         self.stats.count_row(row, encoded, encoder);
         if self.samples.len() < before_source.samples + self.samples_per_source {
-            let sample = Sample::new(row, encoded, (!is_dropped).then(|| self.sequences.len() - 1), encoder);
+            let sample = Sample::new(row, encoded, (!is_dropped).then(|| self.sequence_ends.len() - 1), encoder);
             self.samples.push(Sample { source: self.sources.len(), ..sample });
         }
     }
@@ -193,11 +200,11 @@ impl Dataset {
             let place = |stored: &mut usize| weighted.binary_search(&(*stored as u32)).map(|at| *stored = at).is_ok();
             self.samples.retain_mut(|sample| sample.sequence.as_mut().is_none_or(place));
         }
-        self.row_hashes.sort_unstable();
+        let row_hashes = self.row_hashes();
         self.tokens.shrink_to_fit();
         let stats = &mut self.stats;
         (stats.labels, stats.unread_label_column) = std::mem::take(&mut self.label_counter).finish();
-        stats.duplicates = self.row_hashes.windows(2).filter(|pair| pair[0] == pair[1]).count();
+        stats.duplicates = row_hashes.windows(2).filter(|pair| pair[0] == pair[1]).count();
         let file = display_path(&self.path);
         let rows = plural(stats.rows, "row");
         match (stats.sequences, stats.cut + stats.too_long, &stats.first_skipped) {
@@ -216,12 +223,12 @@ impl Dataset {
     pub fn describe(&self) -> String {
         format!(
             "{} of {}",
-            plural(self.stats.rows, &self.part.map_or("row".into(), |part| format!("{part} row"))),
+            plural(self.stats.rows, &self.part.as_ref().map_or("row".into(), |part| format!("{part} row"))),
             display_path(&self.path)
         )
     }
 
-    /// Each row's [`Row::id`].
+    /// Each row's [`DataRow::id`].
     pub fn row_ids(&self) -> &[u64] {
         &self.row_ids
     }
@@ -232,7 +239,7 @@ impl Dataset {
     }
 
     /// Adds its tokens, their loss mask and the ends of its sequences to a hash. Runs store the result.
-    pub(super) fn hash_tokens(&self, hash: &mut Sha256) {
+    pub fn hash_tokens(&self, hash: &mut Sha256) {
         hash.update((self.len() as u64).to_le_bytes());
         for sequence in (0..self.len()).flat_map(|index| [self.sequence(index)].into_iter().chain(self.rejected(index)))
         {
@@ -243,7 +250,7 @@ impl Dataset {
 
     /// How many sequences it has, each counted as often as it is in an epoch.
     pub fn len(&self) -> usize {
-        self.weighted.as_ref().map_or(self.sequences.len(), Vec::len)
+        self.weighted.as_ref().map_or(self.sequence_ends.len(), Vec::len)
     }
 
     fn stored_index(&self, index: usize) -> usize {
@@ -251,16 +258,16 @@ impl Dataset {
     }
 
     pub fn sequence(&self, index: usize) -> Sequence<'_> {
-        let index = self.stored_index(index);
-        let start = index.checked_sub(1).map_or(0, |before| self.sequences[before].0);
-        Sequence(&self.tokens[start..self.sequences[index].0])
+        Sequence(&self.tokens[span(&self.sequence_ends, self.stored_index(index))])
     }
 
     /// The rejected side that goes with a sequence, if all the rows are preference pairs.
     pub fn rejected(&self, index: usize) -> Option<Sequence<'_>> {
         let index = self.stored_index(index);
-        let end = *self.rejected_ends.get(index).filter(|_| self.first_unpaired_line.is_none())?;
-        Some(Sequence(&self.rejected_tokens[index.checked_sub(1).map_or(0, |before| self.rejected_ends[before])..end]))
+        if self.first_unpaired_line.is_some() || index >= self.rejected_ends.len() {
+            return None;
+        }
+        Some(Sequence(&self.rejected_tokens[span(&self.rejected_ends, index)]))
     }
 
     /// The chosen and the rejected side of a pair. A sequence that is no pair is both.
@@ -270,7 +277,7 @@ impl Dataset {
 
     /// The index of the row that a sequence comes from.
     pub fn row_of(&self, sequence: usize) -> usize {
-        self.sequences[self.stored_index(sequence)].1 as usize
+        self.sequence_rows[self.stored_index(sequence)] as usize
     }
 
     /// Takes a value for each loaded row, and inserts `None` where a bad row was skipped, so that the result lines up
@@ -294,7 +301,35 @@ impl Dataset {
 
     /// How many of its rows are also in `other`.
     pub fn overlap(&self, other: &Self) -> usize {
-        self.row_hashes.iter().filter(|hash| other.row_hashes.binary_search(hash).is_ok()).count()
+        let others = other.row_hashes();
+        self.row_hashes().iter().filter(|hash| others.binary_search(hash).is_ok()).count()
+    }
+
+    /// A hash of the tokens of each row that has any, sorted, for finding duplicates. These are never stored.
+    fn row_hashes(&self) -> Vec<u64> {
+        let has_only_pairs = self.first_unpaired_line.is_none();
+        let mut hashes = Vec::new();
+        let mut first = 0;
+        for of_one_row in self.sequence_rows.chunk_by(|a, b| a == b) {
+            let mut hasher = DefaultHasher::new();
+            for index in first..first + of_one_row.len() {
+                self.tokens[span(&self.sequence_ends, index)].hash(&mut hasher);
+                if has_only_pairs {
+                    self.rejected_tokens[span(&self.rejected_ends, index)].hash(&mut hasher);
+                }
+            }
+            hashes.push(hasher.finish());
+            first += of_one_row.len();
+        }
+        hashes.sort_unstable();
+        hashes
+    }
+
+    /// The SHA-256 of its tokens.
+    pub fn token_hash(&self) -> String {
+        let mut hash = Sha256::new();
+        self.hash_tokens(&mut hash);
+        hex(&hash.finalize())
     }
 
     /// How many sequences fall in each of `bins` equal ranges of length, from 1 to the longest.

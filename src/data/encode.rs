@@ -12,7 +12,7 @@ use super::{
     cells::Record,
     messages::message,
     render::{ChatRenderer, RenderedRow, TextWithSpans},
-    row::{Content, Row},
+    row::{Content, DataRow},
     row_issue::RowIssue,
     sequence::{FLAGS, INPUT, Sequence, TRAINED},
 };
@@ -168,13 +168,13 @@ impl Encoder {
     }
 
     /// Encodes a row, with both sides if it is a preference pair.
-    pub fn encode_row(&self, row: &Row) -> Result<EncodedRow> {
+    pub fn encode_row(&self, row: &DataRow) -> Result<EncodedRow> {
         let encoded = self.encode_sides(row)?;
         let is_too_long = encoded.cut && self.long_rows == LongRows::Drop;
         Ok(if is_too_long { EncodedRow { is_too_long, ..EncodedRow::default() } } else { encoded })
     }
 
-    fn encode_sides(&self, row: &Row) -> Result<EncodedRow> {
+    fn encode_sides(&self, row: &DataRow) -> Result<EncodedRow> {
         let mut encoded = self.encode(&row.content)?;
         encoded.issues.retain(|issue| *issue != RowIssue::EmptyReply || !self.has_optional_replies);
         let Some(content) = &row.rejected else { return Ok(encoded) };
@@ -281,7 +281,7 @@ impl Encoder {
         };
         let flag = |(position, Token { id, bytes }): (usize, &Token)| {
             if *id as usize >= self.tokenizer.size {
-                let token = quote(&self.tokenizer.decode(&[*id], true));
+                let token = quote(&self.tokenizer.decode_with_special_tokens(&[*id]));
                 bail!("the token {token} is outside the model's vocabulary of {} tokens", self.tokenizer.size);
             }
             let is_trained = trained.iter().any(|span| bytes.start < span.end && bytes.end > span.start);

@@ -3,15 +3,14 @@
 use std::{path::PathBuf, sync::Arc};
 
 use jiff::civil::DateTime;
-use sha2::{Digest, Sha256};
 
 use super::{Dataset, Encoder, Reader, Split, Splits, data_extension, own_files};
 use crate::{
     config::{DataDir, EvalSet, Experiment, ObjectiveName, SetSettings, find_here, flatten, keys},
     error::{Result, input_error},
-    files::{Progress, hex},
     model::Tokenizer,
     random::Key,
+    report::Reporter,
 };
 
 /// Says where a named set's rows are, and how they become tokens. Making one reads no row.
@@ -27,6 +26,8 @@ pub struct SetSource {
 enum Rows {
     /// The first of these splits that the experiment has.
     Splits(Vec<Split>),
+    /// The validation rows of the source with this index in `data_dir`.
+    Source(usize),
     /// The rows of a file, up to a limit. Unless it `has_own_columns`, the experiment's may not fit it.
     File { path: PathBuf, limit: Option<usize>, has_own_columns: bool },
 }
@@ -51,6 +52,17 @@ impl SetSource {
         let mut experiment = experiment.clone();
         experiment.train.eval_sets.clear();
         Self { name: name.into(), experiment, rows: Rows::Splits(splits.into()) }
+    }
+
+    /// The validation rows of the source with this index in the experiment's `data_dir`.
+    pub fn of_source(name: &str, experiment: &Experiment, index: usize) -> Self {
+        Self { rows: Rows::Source(index), ..Self::of_splits(name, experiment, &[]) }
+    }
+
+    /// A file that is read as the experiment's own are.
+    pub fn of_file(name: &str, experiment: &Experiment, path: PathBuf) -> Self {
+        let rows = Rows::File { path, limit: None, has_own_columns: true };
+        Self { rows, ..Self::of_splits(name, experiment, &[]) }
     }
 
     /// A set as a config gives it. Another experiment's rows are read with that one's settings, and any others with
@@ -105,8 +117,8 @@ impl SetSource {
     }
 
     /// Reads and encodes the rows. `now` is the time that the chat template is told.
-    pub fn load(&self, tokenizer: &Arc<Tokenizer>, now: DateTime, progress: Progress) -> Result<LoadedSet> {
-        self.load_if_present(tokenizer, now, progress)?.ok_or_else(|| {
+    pub fn load(&self, tokenizer: &Arc<Tokenizer>, now: DateTime, reporter: &dyn Reporter) -> Result<LoadedSet> {
+        self.load_if_present(tokenizer, now, reporter)?.ok_or_else(|| {
             let place = self.experiment.train.data_dir.as_ref().map(DataDir::to_string).unwrap_or_default();
             input_error!("{place} has no held-out rows to evaluate")
         })
@@ -117,13 +129,21 @@ impl SetSource {
         &self,
         tokenizer: &Arc<Tokenizer>,
         now: DateTime,
-        progress: Progress,
+        reporter: &dyn Reporter,
     ) -> Result<Option<LoadedSet>> {
-        let encoder = Arc::new(Encoder::new(tokenizer, &self.experiment.train, now)?);
+        let mut encoder = Arc::new(Encoder::new(tokenizer, &self.experiment.train, now)?);
         let data = match &self.rows {
+            Rows::Source(index) => {
+                let found = Splits::find(&self.experiment, reporter)?;
+                let data = found.load_source_val(*index, &encoder, reporter)?;
+                if let Some(of_source) = found.own_encoder(*index, &encoder)? {
+                    encoder = Arc::new(of_source);
+                }
+                data
+            }
             Rows::Splits(splits) => {
-                let found = Splits::find(&self.experiment, progress)?;
-                splits.iter().find_map(|&split| found.load(split, &encoder, progress).transpose()).transpose()?
+                let found = Splits::find(&self.experiment, reporter)?;
+                splits.iter().find_map(|&split| found.load(split, &encoder, reporter).transpose()).transpose()?
             }
             Rows::File { path, limit, has_own_columns } => {
                 // The experiment's columns name those of its own files. A general set usually has the standard ones.
@@ -132,7 +152,7 @@ impl SetSource {
                 if !has_own_columns && reader.columns.is_some() && path.is_file() && !reader.fits(path) {
                     experiment.train.columns.take_if(|_| Reader { columns: None, ..reader }.fits(path));
                 }
-                Some(Dataset::of_file(path, *limit, &experiment, &encoder, progress)?)
+                Some(Dataset::of_file(path, *limit, &experiment, &encoder, reporter)?)
             }
         };
         Ok(data.map(|data| LoadedSet { name: self.name.clone(), data: data.into(), encoder }))
@@ -148,14 +168,5 @@ impl Reader {
             Ok(false)
         });
         read.is_ok() && is_good
-    }
-}
-
-impl LoadedSet {
-    /// The SHA-256 of its tokens. Runs store it.
-    pub fn token_hash(&self) -> String {
-        let mut hash = Sha256::new();
-        self.data.hash_tokens(&mut hash);
-        hex(&hash.finalize())
     }
 }

@@ -7,8 +7,9 @@ use super::{Reader, layout::Shards, read::ROWS_PER_PROGRESS_REPORT};
 use crate::{
     config::{Amount, Experiment},
     error::{Result, input_error},
-    files::{Progress, ProgressReport, file_name},
+    files::file_name,
     random::Key,
+    report::{ProgressReport, Reporter},
     text::plural,
 };
 
@@ -20,26 +21,26 @@ fn key(experiment: &Experiment) -> Key {
 }
 
 impl RowDraws {
-    /// RowDraws for at most the first `rows` of the shards, and only for those within a file's first `lines`.
+    /// RowDraws for at most the first `rows` of the shards.
     pub fn of(
         shards: &Shards,
         reader: &Reader,
-        [rows, lines]: [usize; 2],
+        rows: usize,
         experiment: &Experiment,
-        progress: Progress,
+        reporter: &dyn Reporter,
     ) -> Result<Self> {
         let (key, mut draws) = (key(experiment), Vec::new());
         for file in &shards.files {
             reader.read(file, &mut |row, fraction| {
-                let line = row
-                    .as_ref()
-                    .map_or_else(|error| error.location().and_then(|(_, line)| line).unwrap_or(0), |row| row.line);
-                let is_wanted = line <= lines && draws.len() < rows;
+                let is_wanted = draws.len() < rows;
                 if is_wanted {
                     draws.push(row.ok().map(|row| key.with(row.id()).draws().unit()));
                 }
                 if draws.len() % ROWS_PER_PROGRESS_REPORT == 0 {
-                    progress(ProgressReport::share(format!("counting the rows of {}", file_name(file)), fraction))?;
+                    reporter.progress(ProgressReport::share(
+                        format!("counting the rows of {}", file_name(file)),
+                        fraction,
+                    ))?;
                 }
                 Ok(is_wanted)
             })?;
@@ -51,12 +52,6 @@ impl RowDraws {
     pub fn by_chance(&self, experiment: &Experiment) -> Vec<bool> {
         let (config, draws) = (&experiment.train, &self.0);
         let share = if config.val_rows == Some(0) { 0.0 } else { config.val_share };
-        if config.uses_legacy_reader() {
-            let count = ((draws.len() as f64 * share).ceil() as usize).min(draws.len().max(1) - 1);
-            let mut is_validation: Vec<_> = (0..draws.len()).map(|index| index < count).collect();
-            key(experiment).draws().shuffle(&mut is_validation);
-            return is_validation;
-        }
         let (lowest, highest) =
             draws.iter().flatten().fold((1f32, 0f32), |(low, high), &draw| (low.min(draw), high.max(draw)));
         let is_held_out = |draw: f32| share > 0.0 && draw < highest && (f64::from(draw) < share || draw == lowest);

@@ -13,7 +13,8 @@ use super::{data_extension, layout::Shards};
 use crate::{
     config::DataSource,
     error::{Result, bail, input_error},
-    files::{HubRepo, Listing, Progress},
+    files::{HubRepo, Listing},
+    report::Reporter,
     text::{list, quote},
 };
 
@@ -35,16 +36,16 @@ pub struct HubFiles {
 }
 
 /// Fetches the training split of the data set `id`, and with `wants_val` its validation split if it has one.
-pub fn fetch(id: &str, source: &DataSource, wants_val: bool, progress: Progress) -> Result<HubFiles> {
+pub fn fetch(id: &str, source: &DataSource, wants_val: bool, reporter: &dyn Reporter) -> Result<HubFiles> {
     let repo = HubRepo::parse_dataset(id)
         .ok_or_else(|| input_error!("{} is not a hub data set's id, such as `owner/name`", quote(id)))?;
-    let listing = repo.listing(progress)?;
+    let listing = repo.listing(reporter)?;
     let splits = splits_of(&listing, source).map_err(|error| error.within(id))?;
-    let mut download = |split: &str| {
+    let download = |split: &str| {
         let Some(files) = splits.get(split).filter(|files| !files.is_empty()) else {
             bail!("{id} has no files for the split {}; its splits are {}", quote(split), list(splits.keys()));
         };
-        let fetch = |file: &&str| repo.fetch(file, progress)?.ok_or_else(|| repo.missing(file));
+        let fetch = |file: &&str| repo.fetch(file, reporter)?.ok_or_else(|| repo.missing(file));
         let name = format!("{}:{split}", id.split('@').next().unwrap_or(id)).into();
         Ok(Shards { name, files: files.iter().map(fetch).collect::<Result<Vec<PathBuf>>>()? })
     };

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use super::{Content, Reader, Row, columns::same_column_name, row::MAX_LABEL_BYTES};
+use super::{Content, DataRow, Reader, columns::same_column_name, row::MAX_LABEL_BYTES};
 use crate::{config::Columns, error::Result};
 
 /// The most different values that count as a set of labels.
@@ -64,7 +64,7 @@ fn has_words(counts: &LabelCounts) -> bool {
 }
 
 impl LabelCounter {
-    pub fn add(&mut self, row: &Row) {
+    pub fn add(&mut self, row: &DataRow) {
         match &row.content {
             Content::Pair { completion, .. } if row.rejected.is_none() && completion.len() <= MAX_LABEL_BYTES => {
                 count(&mut self.completions, completion)
@@ -76,6 +76,11 @@ impl LabelCounter {
                 count(self.columns.entry(column.clone()).or_default(), value);
             }
         }
+    }
+
+    /// Whether the completions so far could all be labels.
+    pub fn may_be_labels(&self) -> bool {
+        !self.has_long_completion && self.completions.len() <= MAX_LABELS
     }
 
     /// The labels' counts, which are empty if there are no labels, and their column if that is not read.

@@ -6,12 +6,13 @@ use super::{
     encode::{EncodedRow, Encoder},
     layout::Shards,
     read::{Reader, error_at_line},
-    row::Row,
+    row::DataRow,
 };
 use crate::{
     error::{Error, Result},
-    files::{Progress, ProgressReport, file_name},
+    files::file_name,
     random::Key,
+    report::{ProgressReport, Reporter},
 };
 
 /// The most rows that are encoded in parallel at once.
@@ -39,22 +40,26 @@ pub struct SourceLoader<'a> {
 impl SourceLoader<'_> {
     /// Calls `on_row` with each row and its tokens, or under `bad_rows: skip` with the reason why it is bad. A shard's
     /// line numbers continue from the last row of the shard before.
-    pub fn for_each_row(&self, on_row: &mut dyn FnMut(Result<(Row, EncodedRow)>), progress: Progress) -> Result<()> {
+    pub fn for_each_row(
+        &self,
+        on_row: &mut dyn FnMut(Result<(DataRow, EncodedRow)>),
+        reporter: &dyn Reporter,
+    ) -> Result<()> {
         let threads = self.workers.map_or(0, |extra| extra + 1);
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(Error::failure)?;
         let (encoder, shards) = (self.encoder, self.shards);
         let (mut seen, mut taken, mut last_line) = (0, 0, 0);
         for (shard_index, path) in shards.files.iter().enumerate() {
             let lines_before = last_line;
-            let encode = |row: Result<Row>| {
+            let encode = |row: Result<DataRow>| {
                 let row = row?;
                 let encoded = encoder.encode_row(&row).map_err(|error| error_at_line(error, path, row.line, ""))?;
-                Ok((Row { line: lines_before + row.line, ..row }, encoded))
+                Ok((DataRow { line: lines_before + row.line, ..row }, encoded))
             };
-            let mut encode_chunk = |rows: Vec<Result<Row>>, taken: &mut usize| {
+            let mut encode_chunk = |rows: Vec<Result<DataRow>>, taken: &mut usize| {
                 for row in pool.install(|| rows.into_par_iter().map(encode).collect::<Vec<Result<_>>>()) {
                     match row {
-                        Ok((Row { line, .. }, _)) => (*taken, last_line) = (*taken + 1, line),
+                        Ok((DataRow { line, .. }, _)) => (*taken, last_line) = (*taken + 1, line),
                         Err(_) if self.reader.skips => {}
                         Err(error) if *taken > 0 => return Err(error.note("`bad_rows: skip` passes over such rows.")),
                         Err(error) => return Err(error),
@@ -74,7 +79,8 @@ impl SourceLoader<'_> {
                 if is_bad || pending.len() >= ROWS_PER_CHUNK.min(self.limit - taken).min(taken + 1) {
                     encode_chunk(std::mem::take(&mut pending), &mut taken)?;
                     let fraction = (shard_index as f64 + fraction) / shards.files.len() as f64;
-                    progress(ProgressReport::share(format!("reading {}", file_name(&shards.name)), fraction))?;
+                    reporter
+                        .progress(ProgressReport::share(format!("reading {}", file_name(&shards.name)), fraction))?;
                 }
                 Ok(taken < self.limit && seen < self.rows_read)
             })?;

@@ -1,11 +1,10 @@
 //! Converts chat messages, as other tools write them, to the form that chat templates expect: a known role, text
 //! content, and tool calls in OpenAI's layout.
 //!
-//! With `is_legacy`, a message that the first release accepted is read as that release read it.
 
 use serde_json::{Value, json};
 
-use super::cells::{Record, as_flag, cell_text, parse_if_text, without_nulls};
+use super::cells::{Record, as_flag, cell_text, parse_if_text};
 use crate::{
     error::{Result, bail, input_error},
     text::quote,
@@ -55,20 +54,18 @@ pub fn parse_arguments(arguments: Value) -> Result<Value> {
 }
 
 /// Reads a column's value as a list of chat messages.
-pub fn parse_messages(value: Value, column: &str, is_legacy: bool) -> Result<Vec<Record>> {
+pub fn parse_messages(value: Value, column: &str) -> Result<Vec<Record>> {
     let value = parse_if_text(value, column)?;
-    let Value::Array(turns) = (if is_legacy { without_nulls(value) } else { value }) else {
-        bail!("{} must be a list of messages", quote(column))
-    };
+    let Value::Array(turns) = value else { bail!("{} must be a list of messages", quote(column)) };
     let mut messages = Vec::new();
     for (given, number) in turns.into_iter().zip(1..) {
-        messages.extend(normalize(given, is_legacy).map_err(|error| error.within(format_args!("message {number}")))?);
+        messages.extend(normalize(given).map_err(|error| error.within(format_args!("message {number}")))?);
     }
     Ok(messages)
 }
 
 /// Converts one message, and keeps its other fields. It becomes several if it holds the results of tools.
-fn normalize(given: Value, is_legacy: bool) -> Result<Vec<Record>> {
+fn normalize(given: Value) -> Result<Vec<Record>> {
     let Value::Object(mut fields) = given else { bail!("it must be an object with `role` and `content`") };
     // A table gives every message every field, and a template treats a null field differently from a missing one.
     fields.retain(|_, value| !value.is_null());
@@ -100,7 +97,7 @@ fn normalize(given: Value, is_legacy: bool) -> Result<Vec<Record>> {
         "tool" | "function" | "ipython" | "observation" | "tool_response" | "function_response" => "tool",
         _ => bail!("unknown role {}; the choices are system, user, assistant, tool", quote(&role)),
     };
-    normalize_calls(&mut fields, is_legacy)?;
+    normalize_calls(&mut fields)?;
     let mut results = Vec::new();
     let content = match content {
         // A tool's result may be any JSON.
@@ -113,7 +110,7 @@ fn normalize(given: Value, is_legacy: bool) -> Result<Vec<Record>> {
         None if fields.contains_key("tool_calls") => String::new(),
         other => cell_text(other.unwrap_or_default(), "content")?,
     };
-    if !is_legacy && role == "assistant" && !is_trained(&fields)? {
+    if role == "assistant" && !is_trained(&fields)? {
         fields.insert("weight".into(), 0.into());
     }
     if results.is_empty() || !content.is_empty() {
@@ -134,7 +131,7 @@ pub fn wrap_functions(functions: Value) -> Value {
 }
 
 /// Checks a message's tool calls. Arguments that are JSON text stay text, since the template decides which form it takes.
-fn normalize_calls(fields: &mut Record, is_legacy: bool) -> Result<()> {
+fn normalize_calls(fields: &mut Record) -> Result<()> {
     if let Some(calls) = fields.get_mut("tool_calls") {
         *calls = parse_if_text(calls.take(), "tool_calls")?;
         for call in calls.as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut) {
@@ -146,7 +143,7 @@ fn normalize_calls(fields: &mut Record, is_legacy: bool) -> Result<()> {
     }
     for arguments in arguments_mut(fields) {
         let parsed = parse_arguments(arguments.clone())?;
-        if is_legacy || arguments.as_str().is_none_or(|text| text.trim().is_empty()) {
+        if arguments.as_str().is_none_or(|text| text.trim().is_empty()) {
             *arguments = parsed;
         }
     }

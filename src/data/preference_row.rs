@@ -8,7 +8,7 @@ use super::{
     cells::{Record, cell_text},
     columns::{REJECTED_COLUMNS, same_column_name},
     messages::{message, parse_messages},
-    row::Row,
+    row::DataRow,
 };
 use crate::{
     config::Columns,
@@ -44,14 +44,14 @@ impl Part {
         let value = match value {
             // A table holds messages as JSON text. A reply may be JSON too, but then it is no list of messages.
             Value::String(text) if text.trim_start().starts_with("[{") => {
-                return Ok(parse_messages(text.as_str().into(), column, false).map_or(Self::Text(text), Self::Messages));
+                return Ok(parse_messages(text.as_str().into(), column).map_or(Self::Text(text), Self::Messages));
             }
             Value::Object(mut inner) if inner.contains_key("messages") => inner["messages"].take(),
             one @ Value::Object(_) => vec![one].into(),
             list @ Value::Array(_) => list,
             other => return cell_text(other, column).map(Self::Text),
         };
-        parse_messages(value, column, false).map(Self::Messages)
+        parse_messages(value, column).map(Self::Messages)
     }
 
     fn into_messages(self, role: &str) -> Vec<Record> {
@@ -87,7 +87,7 @@ fn implicit_prompt(sides: &mut [Part; 2]) -> Result<Part> {
 }
 
 /// Reads a pair. The row's content is the chosen side.
-pub fn read_pair(mut record: Record, line: usize, columns: Option<&Columns>) -> Result<Row> {
+pub fn read_pair(mut record: Record, line: usize, columns: Option<&Columns>) -> Result<DataRow> {
     let named = columns.cloned().unwrap_or_default();
     let found = list(record.keys().map(|name| quote(name.trim())));
     let mut side = |named: Option<&String>, usual: &[&str]| {
@@ -134,7 +134,7 @@ pub fn read_pair(mut record: Record, line: usize, columns: Option<&Columns>) -> 
     let [chosen, rejected] = sides.map(|side| {
         let mut own = record.clone();
         own.insert(reply_key.into(), side);
-        Row::from_record(own, line, Some(&columns), false).map(Row::with_only_last_reply)
+        DataRow::from_record(own, line, Some(&columns)).map(DataRow::with_only_last_reply)
     });
-    Ok(Row { rejected: Some(rejected?.content), ..chosen? })
+    Ok(DataRow { rejected: Some(rejected?.content), ..chosen? })
 }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
-    Content, Row, Split, Stats,
+    Content, DataRow, Split, Stats,
     inject::Injector,
     read::{ROWS_PER_PROGRESS_REPORT, error_at_line},
     seed_split::split_seed_rows,
@@ -23,10 +23,14 @@ use super::{
 use crate::{
     config::Experiment,
     error::{FileResult, Result, input_error},
-    files::{Progress, ProgressReport, Staged, digest, read_json, write_json},
+    files::{Staged, digest, read_json, write_json},
     random::Key,
+    report::{ProgressReport, Reporter},
     text::{display_path, plural},
 };
+
+/// The version of the way in which rows are split and given noise. Raising it makes every prepared folder stale.
+const METHOD_VERSION: u32 = 2;
 
 /// The contents of `.prepared.json`: what `prepare` last wrote in a folder.
 #[derive(Default, Serialize, Deserialize)]
@@ -61,7 +65,7 @@ impl fmt::Display for PrepareOutcome {
 
 /// Writes the splits in `data_dir` if they are missing or stale. Also returns a lock on that folder: no other process
 /// prepares there until it is dropped.
-pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(PrepareOutcome, File)> {
+pub fn prepare(experiment: &Experiment, reporter: &dyn Reporter) -> Result<(PrepareOutcome, File)> {
     let folder = folder_of(experiment)?;
     let config = &experiment.train;
     let seed = experiment
@@ -73,10 +77,8 @@ pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(PrepareOu
     let data = &experiment.data;
     let inject = &experiment.inject;
     // This is stored in manifests, so changing its members or their order makes every prepared folder stale.
-    let legacy_recipe =
-        json!([hash, data.splits, data.random_seed, inject, config.language, config.columns, config.bad_rows]);
-    let recipe =
-        if config.uses_legacy_reader() { legacy_recipe.clone() } else { json!([config.reader_version, legacy_recipe]) };
+    let inputs = json!([hash, data.splits, data.random_seed, inject, config.language, config.columns, config.bad_rows]);
+    let recipe = json!([METHOD_VERSION, inputs]);
     if folder.is_file() {
         return Err(input_error!(
             "with a `seed_path`, `data_dir` is the folder to write to, and {} is a file",
@@ -99,8 +101,9 @@ pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(PrepareOu
         .iter()
         .find(|name| folder.join(name).exists() && !is_unedited(name))
         .map(|name| display_path(&folder.join(name)));
-    // Files that the first release prepared are made again, unless they have been edited since.
-    let is_current = manifest.recipe == recipe || manifest.recipe == legacy_recipe && edited.is_some();
+    // Files that an older method prepared are made again, unless they have been edited since. The first method
+    // recorded no version.
+    let is_current = manifest.recipe == recipe || manifest.recipe == inputs && edited.is_some();
     if is_current && manifest.files.keys().all(|name| folder.join(name).exists()) {
         manifest
             .warnings
@@ -113,13 +116,13 @@ pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(PrepareOu
             error.note("Move it away, choose another `data_dir`, or remove `seed_path` to train on it as it is.")
         );
     }
-    let (splits, stats) = split_seed_rows(seed, experiment, progress)?;
+    let (splits, stats) = split_seed_rows(seed, experiment, reporter)?;
     let mut unchanged = 0;
     let mut staged = Vec::new();
     let mut new_hashes = BTreeMap::new();
     for (name, rows) in names.iter().zip(&splits).filter(|(_, rows)| !rows.is_empty()) {
         let file = Staged::new(&folder.join(name))?;
-        unchanged += write_split(rows, &file.path(), seed, experiment, progress)?;
+        unchanged += write_split(rows, &file.path(), seed, experiment, reporter)?;
         let hash = digest([file.path()])?;
         manifest.files.entry(name.clone()).or_default().push(hash.clone());
         new_hashes.insert(name.clone(), vec![hash]);
@@ -143,7 +146,7 @@ pub fn prepare(experiment: &Experiment, progress: Progress) -> Result<(PrepareOu
 }
 
 /// What a user may not expect of the prepared rows. `unchanged` is the number of sentences that no op changed.
-fn seed_warnings(splits: &[Vec<Row>; 3], stats: &Stats, unchanged: usize, experiment: &Experiment) -> Vec<String> {
+fn seed_warnings(splits: &[Vec<DataRow>; 3], stats: &Stats, unchanged: usize, experiment: &Experiment) -> Vec<String> {
     let sentences = splits.iter().flatten().filter(|row| matches!(row.content, Content::Text(_))).count();
     let mut warnings = stats.warnings("seed");
     if sentences == 0 && !experiment.inject.ops.is_empty() {
@@ -162,8 +165,14 @@ fn seed_warnings(splits: &[Vec<Row>; 3], stats: &Stats, unchanged: usize, experi
 
 /// Writes one split as JSON Lines. A pair is written as it is, and a clean sentence becomes the completion of a noisy
 /// prompt. Returns how many sentences no op changed.
-fn write_split(rows: &[Row], path: &Path, seed: &Path, experiment: &Experiment, progress: Progress) -> Result<usize> {
-    fn clean(row: &Row) -> &str {
+fn write_split(
+    rows: &[DataRow],
+    path: &Path,
+    seed: &Path,
+    experiment: &Experiment,
+    reporter: &dyn Reporter,
+) -> Result<usize> {
+    fn clean(row: &DataRow) -> &str {
         if let Content::Text(clean) = &row.content { clean } else { "" }
     }
     let injector = Injector::new(&experiment.inject, &experiment.train.language)?;
@@ -191,7 +200,7 @@ fn write_split(rows: &[Row], path: &Path, seed: &Path, experiment: &Experiment, 
         };
         writeln!(file, "{line}").writing(folder)?;
         if (index + 1) % ROWS_PER_PROGRESS_REPORT == 0 {
-            progress(ProgressReport::share("preparing the rows".into(), index as f64 / rows.len() as f64))?;
+            reporter.progress(ProgressReport::share("preparing the rows".into(), index as f64 / rows.len() as f64))?;
         }
     }
     file.flush().writing(folder).map(|()| unchanged)

@@ -4,7 +4,7 @@ use super::{
     cells::{Record, cell_text},
     columns::{RowFormat, Wanted, same_column_name},
     messages::message,
-    row::{Content, Row},
+    row::{Content, DataRow},
 };
 use crate::{config::Columns, error::Result};
 
@@ -28,7 +28,7 @@ pub fn prompt_content(record: &Record, line: usize, columns: Option<&Columns>) -
     let (mut own, prompt) = match format.ok_or_else(|| RowFormat::unknown_columns_error(&names, wanted.columns))? {
         RowFormat::Chat(column) => {
             let named = Columns { messages: Some(column.into()), ..Columns::default() };
-            return Ok(Row::from_record(only(&[column]), line, Some(&named), false)?.content);
+            return Ok(DataRow::from_record(only(&[column]), line, Some(&named))?.content);
         }
         RowFormat::Alpaca | RowFormat::Text("instruction") if !is_named => (only(&["instruction", "input"]), None),
         RowFormat::Alpaca => (only(&["instruction"]), Some("instruction")),
@@ -42,12 +42,12 @@ pub fn prompt_content(record: &Record, line: usize, columns: Option<&Columns>) -
         completion: Some(completion.into()),
         ..Columns::default()
     });
-    Ok(Row::from_record(own, line, columns.as_ref(), false)?.content)
+    Ok(DataRow::from_record(own, line, columns.as_ref())?.content)
 }
 
 /// Reads a row for reward training: its prompt, with its reference as the reply if it has one. No column counts as unread,
 /// since a reward may use any.
-pub fn prompt_with_reference(record: Record, line: usize, columns: Option<&Columns>) -> Result<Row> {
+pub fn prompt_with_reference(record: Record, line: usize, columns: Option<&Columns>) -> Result<DataRow> {
     let mut content = prompt_content(&record, line, columns)?;
     let named = columns.and_then(|columns| columns.completion.as_deref());
     let value_of = |wanted| record.iter().find(|(name, value)| same_column_name(name, wanted) && !value.is_null());
@@ -67,5 +67,5 @@ pub fn prompt_with_reference(record: Record, line: usize, columns: Option<&Colum
                 .extend(reference.map(|text| message("assistant", &text)).or(own).or(Some(message("assistant", ""))));
         }
     }
-    Ok(Row { content, ..Row::of_text("", line) })
+    Ok(DataRow { content, ..DataRow::of_text("", line) })
 }

@@ -10,13 +10,12 @@ use minijinja::{
 /// The widest that a string may be padded.
 const MAX_WIDTH: usize = 1 << 20;
 
-/// Adds all of it to an environment. With `is_legacy`, the tests of a value's type keep minijinja's meanings.
-pub fn install(environment: &mut Environment, is_legacy: bool) {
+/// Adds all of it to an environment.
+pub fn install(environment: &mut Environment) {
     minijinja_contrib::add_to_environment(environment);
     environment.set_unknown_method_callback(
         move |state: &mut State, value: &Value, name: &str, arguments: &[Value]| {
             let own = match value.kind() {
-                ValueKind::String if is_legacy && name == "title" => None,
                 ValueKind::String => string_method(value.as_str().unwrap_or_default(), name, arguments)?,
                 ValueKind::Seq | ValueKind::Map => collection_method(value, name, arguments)?,
                 _ => None,
@@ -29,17 +28,15 @@ pub fn install(environment: &mut Environment, is_legacy: bool) {
         text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty()).count()
     });
     environment.add_test("callable", |_: &Value| false);
-    if !is_legacy {
-        let has_items = |value: &Value| {
-            matches!(
-                value.kind(),
-                ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map | ValueKind::Iterable
-            )
-        };
-        environment.add_test("iterable", has_items);
-        environment.add_test("sequence", has_items);
-        environment.add_test("number", |value: &Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool));
-    }
+    let has_items = |value: &Value| {
+        matches!(
+            value.kind(),
+            ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map | ValueKind::Iterable
+        )
+    };
+    environment.add_test("iterable", has_items);
+    environment.add_test("sequence", has_items);
+    environment.add_test("number", |value: &Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool));
 }
 
 fn invalid(message: &'static str) -> Error {

@@ -51,8 +51,6 @@ pub struct ChatRenderer {
     dialect: Dialect,
     /// Added to each conversation that has no system message.
     system_prompt: Option<String>,
-    /// Whether rows are rendered as the first release rendered them.
-    is_legacy: bool,
     /// The id and text of the special token with which the template ends a reply. Nothing after it is trained.
     end_of_turn: Option<(u32, String)>,
 }
@@ -76,15 +74,13 @@ impl ChatRenderer {
             _ => (own_template, None),
         };
         let Some(source) = source else { return Ok(None) };
-        let is_legacy = config.uses_legacy_reader();
         let variables = tokenizer.specials.clone().into_iter().chain(config.template_args.clone()).collect();
-        let template = ChatTemplate::new(source, tool_source, variables, now, is_legacy)?;
+        let template = ChatTemplate::new(source, tool_source, variables, now)?;
         Ok(Some(Self {
             end_of_turn: find_end_of_turn(&template, tokenizer)?,
-            dialect: if is_legacy { Dialect::default() } else { Dialect::of(&template) },
+            dialect: Dialect::of(&template),
             template,
             system_prompt: config.system_prompt.clone(),
-            is_legacy,
         }))
     }
 
@@ -147,19 +143,17 @@ impl ChatRenderer {
             };
             let mut reply = self.through_end_of_turn(&with_reply[start..], &messages[index]).to_owned();
             let mut checked = messages[first_unchecked..=index].to_vec();
-            if !self.is_legacy {
-                // A template that writes the same without the last call has dropped it, and perhaps all the others.
-                if let Some(shorter) = without_last_call(&messages[index])
-                    && render_with_other_reply(shorter).is_ok_and(|text| text == with_reply)
-                {
-                    bail!(
-                        "the chat template leaves a tool call out of a reply, which would be trained without it; use a template that writes tool calls"
-                    );
-                }
-                checked.last_mut().map(|reply| reply.shift_remove("tool_calls"));
-                reply = reasoning::complete_reply(&prompt, &reply, &messages[index])?;
-                row.issues.extend(reasoning::is_left_open(&prompt, &reply).then_some(RowIssue::UnclosedThinking));
+            // A template that writes the same without the last call has dropped it, and perhaps all the others.
+            if let Some(shorter) = without_last_call(&messages[index])
+                && render_with_other_reply(shorter).is_ok_and(|text| text == with_reply)
+            {
+                bail!(
+                    "the chat template leaves a tool call out of a reply, which would be trained without it; use a template that writes tool calls"
+                );
             }
+            checked.last_mut().map(|reply| reply.shift_remove("tool_calls"));
+            reply = reasoning::complete_reply(&prompt, &reply, &messages[index])?;
+            row.issues.extend(reasoning::is_left_open(&prompt, &reply).then_some(RowIssue::UnclosedThinking));
             let text = [prompt.as_str(), &reply].concat();
             row.omitted_by_template.extend(checked.iter().filter_map(|message| omitted_part(message, &text)));
             let tool = tools.and_then(first_function_name);

@@ -6,7 +6,7 @@
 use serde_json::{Value, json};
 
 use super::{
-    cells::{Record, cell_text, parse_if_text, without_nulls},
+    cells::{Record, cell_text, parse_if_text},
     columns::{CHAT_COLUMNS, RowFormat, preference_error, same_column_name},
     messages::{is_trained_reply, message, parse_messages, wrap_functions},
 };
@@ -22,7 +22,7 @@ pub const MAX_LABEL_BYTES: usize = 80;
 
 /// One example from a data file, before it is tokenized.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Row {
+pub struct DataRow {
     /// The line on which it starts, counting from 1. In a Parquet file this is the row's number.
     pub line: usize,
     /// In a preference pair, this is the chosen side.
@@ -88,7 +88,7 @@ impl Content {
     }
 }
 
-impl Row {
+impl DataRow {
     /// A line of a text file.
     pub fn of_text(text: &str, line: usize) -> Self {
         Self {
@@ -134,8 +134,7 @@ impl Row {
     }
 
     /// Builds a row from the columns that the config's `columns` names, or without it from the usual column names.
-    /// With `is_legacy`, a row that the first release accepted is read as that release read it.
-    pub fn from_record(record: Record, line: usize, columns: Option<&Columns>, is_legacy: bool) -> Result<Self> {
+    pub fn from_record(record: Record, line: usize, columns: Option<&Columns>) -> Result<Self> {
         let names: Vec<_> = record.keys().map(String::as_str).collect();
         // A table that mixes conversations and pairs has every column in every row.
         let is_absent =
@@ -144,10 +143,7 @@ impl Row {
         let format = RowFormat::detect(&present, columns).or_else(|| RowFormat::detect(&names, columns));
         let format = format.ok_or_else(|| RowFormat::unknown_columns_error(&names, columns))?;
         let mut cells = Cells(record);
-        if !is_legacy {
-            cells.ensure_supervised(format, columns.is_some())?;
-        }
-        let parse_messages = |value, column| parse_messages(value, column, is_legacy);
+        cells.ensure_supervised(format, columns.is_some())?;
         let content = match format {
             RowFormat::Text(column) => Content::Text(cells.required(column)?),
             RowFormat::Chat(column) => {
@@ -157,7 +153,7 @@ impl Row {
                     0..0,
                     system_message.filter(|_| messages.first().is_none_or(|first| first["role"] != "system")),
                 );
-                Content::Chat { messages, tools: cells.tools(is_legacy)?, first_trained: 0 }
+                Content::Chat { messages, tools: cells.tools()?, first_trained: 0 }
             }
             RowFormat::Alpaca => {
                 let parts = [Some(cells.required("instruction")?), cells.optional("input")?];
@@ -174,7 +170,7 @@ impl Row {
                     Content::Chat {
                         first_trained: prompt_value.len(),
                         messages: [prompt_value, completion_value].concat(),
-                        tools: cells.tools(is_legacy)?,
+                        tools: cells.tools()?,
                     }
                 }
                 (prompt_value, completion_value) => Content::Pair {
@@ -184,7 +180,7 @@ impl Row {
                 },
             },
         };
-        let content = if is_legacy { content } else { cells.with_history(content)? };
+        let content = cells.with_history(content)?;
         let ops = cells.0.swap_remove("injected").and_then(|ops| serde_json::from_value(ops).ok()).unwrap_or_default();
         cells.0.retain(|_, value| !value.is_null());
         let unread_columns = cells.0.keys().map(|name| name.trim().into()).collect();
@@ -227,14 +223,13 @@ impl Cells {
     }
 
     /// Takes the tool definitions, unless there are none.
-    fn tools(&mut self, is_legacy: bool) -> Result<Option<Value>> {
+    fn tools(&mut self) -> Result<Option<Value>> {
         // OpenAI's older form lists bare functions.
-        let functions = if is_legacy || self.get("tools").is_some() { Value::Null } else { self.take("functions")? };
+        let functions = if self.get("tools").is_some() { Value::Null } else { self.take("functions")? };
         if let functions @ Value::Array(_) = parse_if_text(functions, "functions")? {
             return Ok(Some(wrap_functions(functions)).filter(|tools| *tools != json!([])));
         }
         let tools = match parse_if_text(self.take("tools")?, "tools")? {
-            tools if is_legacy => without_nulls(tools),
             Value::Array(tools) => {
                 tools.into_iter().map(|tool| parse_if_text(tool.clone(), "").unwrap_or(tool)).collect()
             }
@@ -256,7 +251,7 @@ impl Cells {
         }
         let mut messages: Vec<_> = system.iter().map(|system| message("system", system)).collect();
         if turns.iter().all(Value::is_object) {
-            messages.extend(parse_messages(turns.into(), "history", false)?);
+            messages.extend(parse_messages(turns.into(), "history")?);
         } else {
             for turn in turns {
                 let Some([prompt, reply]) = turn.as_array().map(Vec::as_slice) else {
@@ -267,7 +262,7 @@ impl Cells {
             }
         }
         messages.extend([message("user", prompt), message("assistant", completion)]);
-        Ok(Content::Chat { messages, tools: self.tools(false)?, first_trained: 0 })
+        Ok(Content::Chat { messages, tools: self.tools()?, first_trained: 0 })
     }
 
     /// A column's value, unless it is missing or null.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Content, Encoder, Row, Sequence, encode::EncodedRow};
+use super::{Content, DataRow, Encoder, Sequence, encode::EncodedRow};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
@@ -38,7 +38,7 @@ impl Sample {
         if self.is_reference { "reference" } else { "trained" }
     }
 
-    pub(super) fn new(row: &Row, encoded: &EncodedRow, sequence: Option<usize>, encoder: &Encoder) -> Self {
+    pub(super) fn new(row: &DataRow, encoded: &EncodedRow, sequence: Option<usize>, encoder: &Encoder) -> Self {
         let runs = |sequence: Sequence| {
             let mut runs: Vec<(String, bool)> = Vec::new();
             for (position, piece) in encoder.tokenizer.pieces(&sequence.ids()).into_iter().enumerate() {
@@ -50,9 +50,7 @@ impl Sample {
             runs
         };
         let input = match (&row.content, encoded.sequences().last()) {
-            (Content::Text(_), Some(sequence)) => {
-                encoder.tokenizer.decode(&sequence.ids()[..sequence.reply().start], false)
-            }
+            (Content::Text(_), Some(sequence)) => encoder.tokenizer.decode(&sequence.ids()[..sequence.reply().start]),
             (content, _) => content.input().into(),
         };
         let input = crate::text::clip(&input, 2000).into();

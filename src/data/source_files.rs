@@ -1,6 +1,6 @@
 //! Lists and hashes the data files that a user supplies, so that a change to them can be noticed without loading them.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::SystemTime};
 
 use super::Layout;
 use crate::{
@@ -59,4 +59,24 @@ pub fn has_test_split(experiment: &Experiment) -> bool {
     let mut sources = experiment.train.data_dir.iter().flat_map(DataDir::sources);
     sources
         .any(|source| source.hub_id().is_none() && Layout::of(&source.path).is_ok_and(|layout| layout.test.is_some()))
+}
+
+/// A file as it was at some moment. The size and the time are `None` if it could not be read.
+#[derive(Clone, PartialEq)]
+pub(super) struct FileVersion {
+    path: PathBuf,
+    size: Option<u64>,
+    modified: Option<SystemTime>,
+}
+
+/// The current versions of all files on which an experiment's tokenised data depends.
+pub(super) fn data_file_versions(experiment: &Experiment) -> Vec<FileVersion> {
+    let mut versions = Vec::new();
+    for path in experiment.inputs().into_iter().chain(own_files(experiment)) {
+        let metadata = path.metadata().ok();
+        let size = metadata.as_ref().map(|metadata| metadata.len());
+        let modified = metadata.and_then(|metadata| metadata.modified().ok());
+        versions.push(FileVersion { path, size, modified });
+    }
+    versions
 }

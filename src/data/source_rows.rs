@@ -2,18 +2,20 @@
 
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
+
 use super::{
     Dataset, Layout, Reader,
     cells::Record,
     hub_dataset,
     prompt_rows::written_columns,
     read::RawRow,
-    row::{Content, Row},
+    row::{Content, DataRow},
 };
 use crate::{
     config::DataSource,
     error::{Result, bail},
-    files::Progress,
+    report::Reporter,
     text::display_path,
 };
 
@@ -26,10 +28,21 @@ pub struct SourceRow<'a> {
     pub content: Content,
 }
 
+/// A row as rewards see it.
+#[derive(Serialize, Deserialize)]
+pub struct Problem {
+    /// The user's last message.
+    pub input: String,
+    /// The right answer, or nothing if the row has none.
+    pub reference: String,
+    /// The row as its file has it.
+    pub columns: Record,
+}
+
 /// The columns of a source's first training row, which show what kind of data it is.
-pub fn first_record(source: &DataSource, progress: Progress) -> Result<Record> {
+pub fn first_record(source: &DataSource, reporter: &dyn Reporter) -> Result<Record> {
     let file = match source.hub_id() {
-        Some(id) => hub_dataset::fetch(&id, source, false, progress)?.train.files.remove(0),
+        Some(id) => hub_dataset::fetch(&id, source, false, reporter)?.train.files.remove(0),
         None if source.path.is_dir() => Layout::of(&source.path)?.first_file().into(),
         None => source.path.clone(),
     };
@@ -42,6 +55,18 @@ pub fn first_record(source: &DataSource, progress: Progress) -> Result<Record> {
 }
 
 impl Dataset {
+    /// Fills in its `problems`.
+    pub(super) fn read_problems(&mut self) -> Result<()> {
+        let mut problems = Vec::new();
+        self.read_again(&mut |row| {
+            let input = row.content.input().into();
+            let reference = row.content.reply().into();
+            problems.push(Problem { input, reference, columns: row.columns });
+        })?;
+        self.problems = problems;
+        Ok(())
+    }
+
     /// Calls `on_row` with each of the dataset's rows, in order. It is an error if the files no longer have them.
     pub fn read_again<'a>(&'a self, on_row: &mut dyn FnMut(SourceRow<'a>)) -> Result<()> {
         let mut found = 0;
@@ -59,11 +84,11 @@ impl Dataset {
                 let columns = written_columns(raw.columns(), file, written);
                 Ok((reader.row(raw, line)?, columns))
             };
-            reader.read_as(file, false, convert, &mut |row: Result<(Row, Record)>, _| {
-                let is_next = |(row, _): &(Row, Record)| {
+            reader.read_as(file, false, convert, &mut |row: Result<(DataRow, Record)>, _| {
+                let is_next = |(row, _): &(DataRow, Record)| {
                     self.row_ids().get(found) == Some(&row.id()) && self.line_of_row(found) == lines_before + row.line
                 };
-                if let Some((Row { line, content, .. }, columns)) = row.ok().filter(is_next) {
+                if let Some((DataRow { line, content, .. }, columns)) = row.ok().filter(is_next) {
                     on_row(SourceRow { file, line, columns, content });
                     found += 1;
                 }

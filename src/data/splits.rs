@@ -5,33 +5,34 @@
 
 use std::{
     fs::File,
-    io::{BufRead, BufReader},
+    ops::ControlFlow,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use indexmap::IndexMap;
-use sha2::{Digest, Sha256};
 
 use super::{
-    Dataset, Encoder, Reader, Split,
+    DataRow, Dataset, Encoder, Reader, Split,
     holdout::RowDraws,
     hub_dataset,
+    labels::LabelCounter,
     layout::{Layout, Shards},
     load::SourceLoader,
     prepare,
 };
 use crate::{
-    config::{DataDir, DataSource, Experiment, TrainConfig},
+    config::{Amount, DataDir, DataSource, Experiment, TrainConfig},
     error::{FileResult, Result, bail, input_error},
-    files::{Progress, digest, hex},
+    files::digest,
     random::Key,
+    report::Reporter,
     text::{display_path, list},
 };
 
 /// The files of an experiment's splits, which have been found but not yet loaded.
 pub struct Splits<'a> {
-    experiment: &'a Experiment,
+    pub experiment: &'a Experiment,
     sources: Vec<FoundSource>,
     /// The version of each file from before it was first read.
     versions: Vec<(PathBuf, Option<FileVersion>)>,
@@ -39,8 +40,6 @@ pub struct Splits<'a> {
     _lock: Option<File>,
     /// The commit of each source that is on the hub, by its index in `data_dir`.
     pub revisions: IndexMap<usize, String>,
-    /// What was done that the user should know of, such as preparing the files.
-    pub notices: Vec<String>,
     /// Warnings from `prepare`, and about files that are not read.
     pub warnings: Vec<String>,
 }
@@ -82,14 +81,31 @@ impl FoundSource {
         index < self.rows_read(split) && chosen.is_none_or(|chosen| chosen.get(index) == Some(&(split == Split::Val)))
     }
 
-    fn draws(&self, lines: usize, experiment: &Experiment, progress: Progress) -> Result<RowDraws> {
-        RowDraws::of(&self.train, &self.reader, [self.rows_read(Split::Train), lines], experiment, progress)
+    fn draws(&self, experiment: &Experiment, reporter: &dyn Reporter) -> Result<RowDraws> {
+        RowDraws::of(&self.train, &self.reader, self.rows_read(Split::Train), experiment, reporter)
+    }
+
+    /// The line of each row of the training files that is looked at, bad ones too.
+    fn lines(&self) -> Result<Vec<usize>> {
+        let limit = self.rows_read(Split::Train);
+        let mut lines = Vec::new();
+        for file in &self.train.files {
+            self.reader.read(file, &mut |row, _| {
+                lines.push(match row {
+                    Ok(row) => row.line,
+                    Err(error) => error.location().and_then(|(_, line)| line).unwrap_or(0),
+                });
+                Ok(lines.len() < limit)
+            })?;
+        }
+        lines.truncate(limit);
+        Ok(lines)
     }
 }
 
 impl<'a> Splits<'a> {
     /// Finds the splits in `data_dir`. With a seed file, this writes them there if they are missing or stale.
-    pub fn find(experiment: &'a Experiment, progress: Progress) -> Result<Self> {
+    pub fn find(experiment: &'a Experiment, reporter: &dyn Reporter) -> Result<Self> {
         let data_dir = experiment.data_dir()?;
         let mut splits = Self {
             experiment,
@@ -97,13 +113,12 @@ impl<'a> Splits<'a> {
             versions: Vec::new(),
             _lock: None,
             revisions: IndexMap::new(),
-            notices: Vec::new(),
             warnings: Vec::new(),
         };
         if experiment.data.seed_path.is_some() {
-            let (outcome, lock) = prepare(experiment, progress)?;
+            let (outcome, lock) = prepare(experiment, reporter)?;
             if outcome.written {
-                splits.notices.push(outcome.to_string());
+                reporter.note(&outcome.to_string());
             }
             splits.warnings = outcome.warnings;
             splits._lock = Some(lock);
@@ -115,20 +130,20 @@ impl<'a> Splits<'a> {
         for (index, settings) in data_dir.sources().into_iter().enumerate() {
             let key =
                 if matches!(data_dir, DataDir::Path(_)) { "data_dir".into() } else { format!("data_dir.{index}") };
-            let source = splits.find_source(settings, progress).map_err(|error| error.at_key(key))?;
+            let source = splits.find_source(settings, reporter).map_err(|error| error.at_key(key))?;
             splits.sources.push(source);
         }
         splits.versions = splits.files().map(|file| (file.clone(), version_of(file))).collect();
-        splits.set_rows_aside(usize::MAX, progress)?;
+        splits.set_rows_aside(reporter)?;
         Ok(splits)
     }
 
-    fn find_source(&mut self, settings: DataSource, progress: Progress) -> Result<FoundSource> {
+    fn find_source(&mut self, settings: DataSource, reporter: &dyn Reporter) -> Result<FoundSource> {
         let (config, path) = (&self.experiment.train, &settings.path);
         let is_for_hub = [&settings.subset, &settings.split, &settings.val_split, &settings.revision];
         let (train, val, test, gives_val_rows) = if let Some(id) = settings.hub_id() {
             let wants_val = config.val_rows != Some(0) && config.val_size.is_none() && settings.val_path.is_none();
-            let files = hub_dataset::fetch(&id, &settings, wants_val, progress)?;
+            let files = hub_dataset::fetch(&id, &settings, wants_val, reporter)?;
             self.revisions.insert(self.sources.len(), files.commit);
             let gives_val_rows = wants_val && files.val.is_none();
             (files.train, files.val, None, gives_val_rows)
@@ -156,17 +171,17 @@ impl<'a> Splits<'a> {
         Ok(FoundSource { settings, reader, train, val, test, gives_val_rows, is_validation: None })
     }
 
-    /// Chooses the training rows that are for validation, among those in a file's first `lines`.
-    fn set_rows_aside(&mut self, lines: usize, progress: Progress) -> Result<()> {
+    /// Chooses the training rows that are for validation.
+    fn set_rows_aside(&mut self, reporter: &dyn Reporter) -> Result<()> {
         let experiment = self.experiment;
-        if let Some(size) = experiment.train.val_size.filter(|_| experiment.train.val_rows != Some(0)) {
-            let draws = self.sources.iter().map(|source| source.draws(lines, experiment, progress));
+        if let Some(size) = self.exact_val_size() {
+            let draws = self.sources.iter().map(|source| source.draws(experiment, reporter));
             let chosen = RowDraws::exactly(&draws.collect::<Result<Vec<_>>>()?, size)?;
             self.sources.iter_mut().zip(chosen).for_each(|(source, chosen)| source.is_validation = Some(chosen));
             return Ok(());
         }
         for source in self.sources.iter_mut().filter(|source| source.gives_val_rows) {
-            source.is_validation = Some(source.draws(lines, experiment, progress)?.by_chance(experiment));
+            source.is_validation = Some(source.draws(experiment, reporter)?.by_chance(experiment));
         }
         Ok(())
     }
@@ -178,25 +193,26 @@ impl<'a> Splits<'a> {
         shards.flat_map(|shards| &shards.files)
     }
 
-    /// The splits as they were for a run whose data had this hash, or `None` if they cannot be had any more.
-    ///
-    /// The first release split a single file by the rows' positions, so that split is found again only if the file
-    /// still begins with exactly the rows that it had then.
-    pub fn as_recorded(experiment: &'a Experiment, data_hash: &str, progress: Progress) -> Result<Option<Self>> {
-        let mut splits = Self::find(experiment, progress)?;
-        if !experiment.train.uses_legacy_reader() || splits.hash(experiment.train.val_rows != Some(0))? == data_hash {
-            return Ok(Some(splits));
+    /// Chooses anew the validation rows of each source that gives `val_share` of its rows. `choose` is given the line of
+    /// each row, and says whether each is held out. A row for which it says nothing is in neither split.
+    pub fn replace_holdout(&mut self, choose: impl Fn(&[usize]) -> Vec<bool>) -> Result<()> {
+        if self.exact_val_size().is_some() {
+            return Ok(());
         }
-        let file = experiment.data_dir()?.path().filter(|path| path.is_file());
-        let Some(lines) = file.map(|file| lines_with_hash(file, data_hash)).transpose()?.flatten() else {
-            return Ok(None);
-        };
-        splits.set_rows_aside(lines, progress)?;
-        Ok(Some(splits))
+        for source in self.sources.iter_mut().filter(|source| source.gives_val_rows) {
+            source.is_validation = Some(choose(&source.lines()?));
+        }
+        Ok(())
+    }
+
+    /// The config's `val_size`, unless there are to be no validation rows.
+    fn exact_val_size(&self) -> Option<Amount> {
+        let config = &self.experiment.train;
+        if config.val_rows == Some(0) { None } else { config.val_size }
     }
 
     /// The SHA-256 of each source's train files, and with `has_val` of its validation files after them. Runs store it.
-    pub(super) fn hash(&self, has_val: bool) -> Result<String> {
+    pub fn hash(&self, has_val: bool) -> Result<String> {
         let shards = self.sources.iter().flat_map(|source| {
             [&source.train].into_iter().chain(source.val.as_ref().filter(|_| has_val && source.is_validation.is_none()))
         });
@@ -213,36 +229,65 @@ impl<'a> Splits<'a> {
         }
     }
 
-    /// The [`Row::id`](super::Row::id) of each training row, without tokenizing any. A row that the first release read
-    /// in another way has two: as it was read then, and as it is read now.
+    /// The [`DataRow::id`] of each training row, without tokenizing any.
     pub fn train_row_ids(&self) -> Result<Vec<u64>> {
-        let is_legacy = self.experiment.train.uses_legacy_reader();
-        let mut ids = self.train_row_ids_by(is_legacy)?;
-        if is_legacy {
-            ids.extend(self.train_row_ids_by(false).unwrap_or_default());
-        }
+        let mut ids = Vec::new();
+        self.visit_train_rows(|row| {
+            ids.push(row.id());
+            ControlFlow::Continue(())
+        })?;
         Ok(ids)
     }
 
-    fn train_row_ids_by(&self, is_legacy: bool) -> Result<Vec<u64>> {
-        let (mut ids, limit) = (Vec::new(), self.experiment.train.train_rows.unwrap_or(usize::MAX));
+    /// The labels that the training rows' completions are, if they are labels. No row is tokenized.
+    pub fn train_labels(&self) -> Result<Vec<String>> {
+        let mut counter = LabelCounter::default();
+        self.visit_train_rows(|row| {
+            counter.add(row);
+            if counter.may_be_labels() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+
+        let (counts, unread_column) = counter.finish();
+        Ok(if unread_column.is_none() { counts.into_keys().collect() } else { Vec::new() })
+    }
+
+    /// Calls `visit` with each good training row, until it breaks.
+    fn visit_train_rows(&self, mut visit: impl FnMut(&DataRow) -> ControlFlow<()>) -> Result<()> {
+        let mut rows_left = self.experiment.train.train_rows.unwrap_or(usize::MAX);
         for source in &self.sources {
-            let (reader, mut index) = (Reader { is_legacy, ..source.reader.clone() }, 0);
+            let mut index = 0;
             for file in &source.train.files {
-                reader.read(file, &mut |row, _| {
-                    let is_taken = source.has_row(Split::Train, index) && ids.len() < limit;
-                    ids.extend(row.ok().filter(|_| is_taken).map(|row| row.id()));
+                if rows_left == 0 {
+                    return Ok(());
+                }
+                source.reader.read(file, &mut |row, _| {
+                    if let Ok(row) = row
+                        && source.has_row(Split::Train, index)
+                    {
+                        rows_left = if visit(&row).is_break() { 0 } else { rows_left - 1 };
+                    }
                     index += 1;
-                    Ok(ids.len() < limit)
+                    Ok(rows_left > 0)
                 })?;
             }
         }
-        Ok(ids)
+        Ok(())
     }
 
     /// Loads a split, or gives `None` if it has no file or the config limits it to no rows.
-    pub fn load(&self, split: Split, encoder: &Encoder, progress: Progress) -> Result<Option<Dataset>> {
-        self.load_with_parts(split, encoder, &mut [], progress)
+    pub fn load(&self, split: Split, encoder: &Encoder, reporter: &dyn Reporter) -> Result<Option<Dataset>> {
+        self.load_with_parts(split, encoder, &mut [], reporter)
+    }
+
+    /// Loads one source's rows of the validation split, or gives `None` if it has none.
+    pub(super) fn load_source_val(
+        &self,
+        source: usize,
+        encoder: &Encoder,
+        reporter: &dyn Reporter,
+    ) -> Result<Option<Dataset>> {
+        let (_, by_source) = self.load_val_by_source(encoder, reporter)?;
+        Ok(by_source.into_iter().nth(source).flatten())
     }
 
     /// Loads the validation split. If there are several sources, it also gives each one's rows as a dataset of their
@@ -250,11 +295,11 @@ impl<'a> Splits<'a> {
     pub(super) fn load_val_by_source(
         &self,
         encoder: &Encoder,
-        progress: Progress,
+        reporter: &dyn Reporter,
     ) -> Result<(Option<Dataset>, Vec<Option<Dataset>>)> {
         let count = if self.sources.len() > 1 { self.sources.len() } else { 0 };
         let mut parts: Vec<_> = (0..count).map(|_| Dataset::for_sources(1)).collect();
-        let whole = self.load_with_parts(Split::Val, encoder, &mut parts, progress)?;
+        let whole = self.load_with_parts(Split::Val, encoder, &mut parts, reporter)?;
         let parts = parts.into_iter().map(|part| (part.stats.sequences > 0).then(|| part.finish()).transpose());
         Ok((whole, parts.collect::<Result<_>>()?))
     }
@@ -266,7 +311,7 @@ impl<'a> Splits<'a> {
         split: Split,
         encoder: &Encoder,
         parts: &mut [Dataset],
-        progress: Progress,
+        reporter: &dyn Reporter,
     ) -> Result<Option<Dataset>> {
         let (config, mut whole) = (&self.experiment.train, Dataset::for_sources(self.sources.len()));
         for (index, source) in self.sources.iter().enumerate() {
@@ -290,9 +335,9 @@ impl<'a> Splits<'a> {
                 weight: weight.map(|weight| (weight, Key(self.experiment.data.random_seed).named("weight"))),
             };
             let mut datasets: Vec<_> = [&mut whole].into_iter().chain(parts.get_mut(index)).collect();
-            Dataset::add_source(&mut datasets, &loader, progress)?;
+            Dataset::add_source(&mut datasets, &loader, reporter)?;
             if source.is_validation.is_some() && split != Split::Test {
-                datasets.into_iter().for_each(|data| data.part = Some(split.name()));
+                datasets.into_iter().for_each(|data| data.part = Some(split.name().into()));
             }
         }
         (!whole.sources.is_empty()).then(|| whole.finish()).transpose()
@@ -313,7 +358,7 @@ impl Dataset {
         limit: Option<usize>,
         experiment: &Experiment,
         encoder: &Encoder,
-        progress: Progress,
+        reporter: &dyn Reporter,
     ) -> Result<Self> {
         let loader = SourceLoader {
             index: 0,
@@ -327,7 +372,7 @@ impl Dataset {
             weight: None,
         };
         let mut data = Self::for_sources(1);
-        Self::add_source(&mut [&mut data], &loader, progress)?;
+        Self::add_source(&mut [&mut data], &loader, reporter)?;
         data.finish()
     }
 }
@@ -346,24 +391,4 @@ type FileVersion = (u64, u64, i64, i64);
 fn version_of(file: &Path) -> Option<FileVersion> {
     let metadata = file.metadata().ok().filter(|metadata| metadata.is_file())?;
     Some((metadata.ino(), metadata.len(), metadata.mtime(), metadata.mtime_nsec()))
-}
-
-/// How many of a file's first lines have this SHA-256, with or without their last line break, if any number has.
-fn lines_with_hash(file: &Path, wanted: &str) -> Result<Option<usize>> {
-    let (mut hash, mut line) = (Sha256::new(), Vec::new());
-    let mut reader = BufReader::new(File::open(file).reading(file)?);
-    for number in 1.. {
-        line.clear();
-        if reader.read_until(b'\n', &mut line).reading(file)? == 0 {
-            break;
-        }
-        let text = line.iter().rposition(|byte| !b"\r\n".contains(byte)).map_or(0, |last| last + 1);
-        for part in [&line[..text], &line[text..]] {
-            hash.update(part);
-            if hex(&hash.clone().finalize()) == wanted {
-                return Ok(Some(number));
-            }
-        }
-    }
-    Ok(None)
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     encode::{EncodedRow, Encoder},
     labels::LabelCounts,
-    row::Row,
+    row::DataRow,
     row_issue::RowIssue,
     sample::Sample,
     sequence::Sequence,
@@ -22,8 +22,9 @@ const MAX_UNREAD_COLUMNS: usize = 100;
 const MIN_PAIRS_FOR_BIAS: usize = 10;
 const BIASED_SHARE: f64 = 0.8;
 
-/// Counts over one dataset. `loradeck check --json` prints them, so the serialized names are fixed.
+/// Counts over one dataset. `loradeck check --json` prints them and runs store them, so the serialized names are fixed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Stats {
     /// Rows that were read, including dropped rows but not skipped ones.
     pub rows: usize,
@@ -74,7 +75,7 @@ pub struct Stats {
 
 impl Stats {
     /// Adds an encoded row to the counts.
-    pub(super) fn count_row(&mut self, row: &Row, encoded: &EncodedRow, encoder: &Encoder) {
+    pub(super) fn count_row(&mut self, row: &DataRow, encoded: &EncodedRow, encoder: &Encoder) {
         /// Adds one to the count of each distinct item.
         fn count_distinct<T: Ord>(counts: &mut BTreeMap<T, usize>, items: impl Iterator<Item = T>) {
             for item in items.collect::<BTreeSet<_>>() {
@@ -108,7 +109,7 @@ impl Stats {
     }
 
     /// Notes which of a row's columns are not read, and which optional ones it has.
-    pub(super) fn count_columns(&mut self, row: &Row) {
+    pub(super) fn count_columns(&mut self, row: &DataRow) {
         self.unread_columns
             .extend(row.unread_columns.iter().take(MAX_UNREAD_COLUMNS - self.unread_columns.len()).cloned());
         for (name, is_present) in &row.optional_columns {

@@ -40,20 +40,18 @@ pub struct ChatTemplate {
 
 impl ChatTemplate {
     /// Compiles `source`, and `tool_source` for rows that have tools. `variables` are the template's globals.
-    /// `strftime_now` always formats `now`, so a row renders the same however long a run lasts. With `is_legacy`, the
-    /// tests of a value's type keep minijinja's meanings, as in the first release.
+    /// `strftime_now` always formats `now`, so a row renders the same however long a run lasts.
     pub fn new(
         source: &str,
         tool_source: Option<&str>,
         variables: serde_json::Map<String, serde_json::Value>,
         now: DateTime,
-        is_legacy: bool,
     ) -> Result<Self> {
         let mut environment = Environment::new();
         environment
             .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(template_error)?);
         environment.set_fuel(Some(FUEL));
-        python_compat::install(&mut environment, is_legacy);
+        python_compat::install(&mut environment);
         environment.add_filter("tojson", to_json);
         environment.add_function("raise_exception", |message: String| {
             Err::<Value, _>(JinjaError::new(ErrorKind::InvalidOperation, message))

@@ -48,10 +48,6 @@ impl Chat {
         !self.decoder.is_empty()
     }
 
-    pub fn weights_have_changed(&mut self) {
-        self.decoder.weights_have_changed();
-    }
-
     /// Abandons the replies.
     pub fn stop(&mut self) {
         let rows = self.mix_row.take().map(|(row, _)| row).into_iter().chain(self.base_row.take());
@@ -77,7 +73,7 @@ impl Chat {
             if self.mix_row.is_none_or(|(_, old)| old != mix) {
                 self.mix_row.take().into_iter().for_each(|(old, _)| self.decoder.remove(old));
                 (self.replies.mix, self.replies.is_cut, self.replies.failure) = (Reply::default(), false, None);
-                self.mix_row = Some((row(&mut self.decoder, loaded.deck.runner().attached)?, mix));
+                self.mix_row = Some((row(&mut self.decoder, loaded.adapted.runner().attached)?, mix));
             }
             if request.with_base && self.base_row.is_none() {
                 self.replies.base = Reply::default();

@@ -8,7 +8,7 @@ use candle_core::{DType, Tensor};
 use crate::{
     adapter::{BaseModule, Part, squared_product},
     error::Result,
-    infer::Deck,
+    infer::AdaptedModel,
     ops::{Compute, to_host},
 };
 
@@ -28,15 +28,19 @@ impl DeltaNormCache {
     }
 
     /// Each adapter's name with the relative norms of its targets. `check_cancelled` is called before each target.
-    pub fn of_mix(&mut self, deck: &Deck, check_cancelled: impl Fn() -> Result<()>) -> Result<Vec<(String, Vec<f32>)>> {
+    pub fn of_mix(
+        &mut self,
+        adapted: &AdaptedModel,
+        check_cancelled: impl Fn() -> Result<()>,
+    ) -> Result<Vec<(String, Vec<f32>)>> {
         let mut all = Vec::new();
-        for (name, entry) in &deck.mix.adapters {
+        for (name, entry) in &adapted.mix.adapters {
             if !self.by_adapter.contains_key(&entry.path) {
-                let parts = deck.adapter(name).into_iter().flat_map(|adapter| &adapter.parts);
+                let parts = adapted.adapter(name).into_iter().flat_map(|adapter| &adapter.parts);
                 let mut norms = Vec::new();
                 for part in parts {
                     check_cancelled()?;
-                    norms.push(self.relative_norm(part, deck.model.compute()?)?);
+                    norms.push(self.relative_norm(part, adapted.model.compute()?)?);
                 }
                 self.by_adapter.insert(entry.path.clone(), norms);
             }
@@ -101,24 +105,26 @@ mod tests {
     use super::*;
     use crate::testing::{case, experiment};
 
-    fn deck(adapter: &str, sets: &[&str]) -> Deck {
-        let mut deck = Deck::for_experiment(&experiment("llama", sets)).unwrap();
-        deck.load("a", case(&format!("adapters/{adapter}"))).unwrap();
-        deck
+    fn adapted(adapter: &str, sets: &[&str]) -> AdaptedModel {
+        let plan = crate::testing::plan(&experiment("llama", sets));
+        plan.bind(&crate::report::Silent).unwrap();
+        let mut adapted = AdaptedModel::new(plan.model);
+        adapted.load("a", case(&format!("adapters/{adapter}")), &crate::report::Silent).unwrap();
+        adapted
     }
 
-    fn norms(deck: &Deck) -> Vec<f32> {
-        DeltaNormCache::default().of_mix(deck, || Ok(())).unwrap().remove(0).1
+    fn norms(adapted: &AdaptedModel) -> Vec<f32> {
+        DeltaNormCache::default().of_mix(adapted, || Ok(())).unwrap().remove(0).1
     }
 
     #[test]
     fn norms_that_need_no_merging_are_those_of_the_merged_changes() {
         let of_embeddings = ["../../objectives/adapters/llama-embedding", "../../objectives/adapters/llama-tokens"];
         for adapter in [&["llama-lora", "llama-dora", "llama-ia3"][..], &of_embeddings].concat() {
-            let deck = deck(adapter, &["device=cpu"]);
-            let norms = norms(&deck);
+            let adapted = adapted(adapter, &["device=cpu"]);
+            let norms = norms(&adapted);
             assert!(!norms.is_empty());
-            for (part, norm) in deck.adapter("a").unwrap().parts.iter().zip(norms) {
+            for (part, norm) in adapted.adapter("a").unwrap().parts.iter().zip(norms) {
                 let merged = ratio_by_merging(part, &Compute::cpu()).unwrap().sqrt();
                 assert!((norm / merged - 1.0).abs() < 1e-4, "{adapter}: {norm} is not {merged}");
             }
@@ -133,13 +139,13 @@ mod tests {
         #[test]
         fn the_norms_need_no_copy_of_a_weight() {
             for quantize in ["quantize=none", "quantize=q4"] {
-                let on_card = deck("llama-lora", &["device=cuda", quantize]);
+                let on_card = adapted("llama-lora", &["device=cuda", quantize]);
                 largest_on_the_stand_in("allocation");
                 let found = norms(&on_card);
                 let parts = &on_card.adapter("a").unwrap().parts;
                 let largest_weight = parts.iter().map(|part| part.module.weight.count()).max().unwrap();
                 assert!(largest_on_the_stand_in("allocation") < 2 * largest_weight);
-                for (found, expected) in found.iter().zip(norms(&deck("llama-lora", &["device=cpu", quantize]))) {
+                for (found, expected) in found.iter().zip(norms(&adapted("llama-lora", &["device=cpu", quantize]))) {
                     assert!((found / expected - 1.0).abs() < 1e-2, "{found} is not {expected}");
                 }
             }

@@ -9,15 +9,14 @@ use super::{
     generation::Generation,
     loaded_model::LoadedModel,
     preview::Previews,
-    protocol::{Event, Focus, Severity},
+    protocol::{Event, Focus},
     setup::Setup,
     shared::SharedState,
 };
 use crate::{
-    error::{Error, ErrorKind, Result, without_panic},
-    files::Progress,
-    infer::Deck,
-    model::kernel_check,
+    error::{ErrorKind, Result, without_panic},
+    infer::AdaptedModel,
+    report::Reporter,
 };
 
 /// The state of the thread that owns the device.
@@ -37,11 +36,10 @@ impl DeviceThread {
         if kept.is_none() {
             self.generation.leave_model();
         }
-        self.generation.weights_have_changed();
         self.loaded = Some(match kept {
             Some(loaded) => LoadedModel { setup, load_failed: false, ..loaded },
             None => LoadedModel {
-                deck: Deck::new(setup.model.clone()),
+                adapted: AdaptedModel::new(setup.model.clone()),
                 setup,
                 previews: Previews::default(),
                 sets: Default::default(),
@@ -53,23 +51,20 @@ impl DeviceThread {
     }
 
     /// Loads the model's weights onto the device, unless they are there already.
-    pub fn load_weights(&mut self, progress: Progress) -> Result<()> {
+    pub fn load_weights(&mut self, reporter: &dyn Reporter) -> Result<()> {
         let Some(loaded) = self.loaded.as_mut().filter(|loaded| loaded.setup.model.compute().is_err()) else {
             return Ok(());
         };
         let Setup { model, experiment, placement, .. } = &loaded.setup;
         info!("loading the weights on {placement}");
         let start = Instant::now();
-        let bound = without_panic(|| model.bind_for(&experiment.train, placement, progress))
+        let bound = without_panic(|| crate::session::load_weights(model, experiment, placement, reporter))
             .map_err(|error| experiment.locate(error));
         if bound.is_ok() {
             info!("loaded the weights in {:.1?}", start.elapsed());
         }
-        for warning in model.compute().into_iter().flat_map(kernel_check::warnings) {
-            self.shared.notice(Severity::Error, warning);
-        }
         // Adapters that were read before the weights are on the CPU, so they must be loaded again.
-        loaded.deck = Deck::new(model.clone());
+        loaded.adapted = AdaptedModel::new(model.clone());
         loaded.mix_is_stale = true;
         loaded.load_failed = bound.as_ref().is_err_and(|error| error.kind() != ErrorKind::Cancelled);
         self.shared.publish(Event::Loading(None));
@@ -114,7 +109,6 @@ impl DeviceThread {
             return;
         }
         if self.loaded.as_ref().is_some_and(needs_weights) {
-            let mut report = shared.progress(Event::Loading);
             let model = self.loaded.as_ref().map(|loaded| loaded.setup.model.clone());
             let is_superseded = || {
                 shared
@@ -124,8 +118,7 @@ impl DeviceThread {
                     .zip(model.as_ref())
                     .is_some_and(|(newer, model)| !Arc::ptr_eq(&newer.model, model))
             };
-            let bound = self
-                .load_weights(&mut |transfer| if is_superseded() { Err(Error::cancelled()) } else { report(transfer) });
+            let bound = self.load_weights(&shared.reporter(Event::Loading).cancelling_when(is_superseded));
             if let Some(error) = bound.err().filter(|error| error.kind() != ErrorKind::Cancelled) {
                 error!("cannot load the weights: {error}");
                 shared.publish(Event::Problem(Some(error)));

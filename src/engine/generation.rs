@@ -12,18 +12,13 @@ use super::{
     results::Results,
     shared::SharedState,
 };
-use crate::{
-    infer::NewModuleWeights,
-    serve::{Catalog, Server},
-};
+use crate::serve::{Catalog, Server};
 
 #[derive(Default)]
 pub struct Generation {
     chat: Chat,
     results: Results,
     server: Option<Server>,
-    /// Where the weights of a graph.yaml's new modules were from when the mix was last followed.
-    modules: Option<NewModuleWeights>,
 }
 
 impl Generation {
@@ -55,11 +50,8 @@ impl Generation {
 
     /// Gives the chat, the results and new requests the mix that has just been applied.
     pub fn follow(&mut self, loaded: &mut LoadedModel, mixer_state: &MixerState, shared: &SharedState) {
-        if self.modules.replace(loaded.deck.modules.clone()).as_ref() != Some(&loaded.deck.modules) {
-            self.weights_have_changed();
-        }
         if let Some(server) = &mut self.server {
-            server.offer(Some(Catalog::new(&loaded.deck, loaded.setup.encoder.clone())));
+            server.offer(Some(Catalog::new(&loaded.adapted, loaded.setup.encoder.clone())));
         }
         if self.results.is_shown {
             self.results.follow(loaded, shared);
@@ -72,12 +64,6 @@ impl Generation {
     pub fn leave_model(&mut self) {
         (self.chat, self.results) = Default::default();
         self.server.iter_mut().for_each(|server| server.offer(None));
-    }
-
-    /// Keeps new replies from reusing cached keys and values of the earlier weights. It also frees an idle cache.
-    pub fn weights_have_changed(&mut self) {
-        self.chat.weights_have_changed();
-        self.server.iter_mut().for_each(Server::weights_have_changed);
     }
 
     pub fn has_work(&mut self) -> bool {

@@ -17,16 +17,16 @@ use super::{
     views::AdapterView,
 };
 use crate::{
-    error::{Error, ErrorKind, Result, input_error, without_panic},
+    error::{ErrorKind, Result, input_error, without_panic},
     export::export,
-    infer::{Deck, Probe, prompt_warnings},
-    runs::repeated_adapter_warnings,
+    infer::{AdaptedModel, Probe, warn_of_other_prompts},
+    runs::warn_of_repeated_adapters,
 };
 
 /// A setup with its loaded adapters and its cached previews. The base weights are loaded only when they are needed.
 pub struct LoadedModel {
     pub setup: Setup,
-    pub deck: Deck,
+    pub adapted: AdaptedModel,
     pub previews: Previews,
     pub sets: SetCache,
     /// The row that is the Mixer's probe, with its tokens. They are kept because an edit of its file may move the row.
@@ -41,25 +41,25 @@ impl LoadedModel {
     /// Loads the adapters of the mixer state and sets their scales. If that fails, it tells viewers why, reverts the
     /// shared mix, and returns false.
     pub fn apply_mix(&mut self, mixer_state: &MixerState, shared: &SharedState) -> bool {
-        if !self.mix_is_stale && self.deck.mix == mixer_state.mix {
+        if !self.mix_is_stale && self.adapted.mix == mixer_state.mix {
             return true;
         }
-        let registry = self.deck.scales.registry().clone();
-        let modules = self.deck.modules.clone();
-        let applied = without_panic(|| self.deck.apply(&mixer_state.mix, &mut shared.progress(Event::Loading)));
-        if self.deck.modules != modules {
+        let registry = self.adapted.scales.registry().clone();
+        let modules = self.adapted.base_version();
+        let applied = without_panic(|| self.adapted.apply(&mixer_state.mix, &shared.reporter(Event::Loading)));
+        if self.adapted.base_version() != modules {
             self.previews.invalidate_base();
         }
         shared.publish(Event::Loading(None));
         match &applied {
-            Ok(warnings) => warnings.iter().for_each(|warning| shared.notice(Severity::Info, warning)),
+            Ok(()) => {}
             Err(error) => {
                 // If there is no loaded mix to revert to, the requested one is retried without the adapter at fault.
                 let blamed = error
                     .key()
                     .and_then(|key| key.strip_prefix("adapters."))
-                    .filter(|_| self.mix_is_stale || self.deck.mix.adapters.is_empty());
-                let mut mix = if blamed.is_some() { mixer_state.mix.clone() } else { self.deck.mix.clone() };
+                    .filter(|_| self.mix_is_stale || self.adapted.mix.adapters.is_empty());
+                let mut mix = if blamed.is_some() { mixer_state.mix.clone() } else { self.adapted.mix.clone() };
                 if let Some(name) = blamed {
                     mix.adapters.shift_remove(name);
                 }
@@ -69,21 +69,25 @@ impl LoadedModel {
                 return false;
             }
         }
-        if std::mem::take(&mut self.mix_is_stale) || !Arc::ptr_eq(&registry, self.deck.scales.registry()) {
-            info!("the mix has the adapters {:?}", self.deck.mix.adapters.keys());
-            let warnings = prompt_warnings(&self.setup.experiment.train, &self.deck.mix, &self.setup.model.tokenizer);
-            for warning in warnings.into_iter().chain(repeated_adapter_warnings(&self.deck.mix)) {
-                shared.notice(Severity::Info, warning);
-            }
-            shared.publish(Event::Adapters(AdapterView::all(&self.deck)));
+        if std::mem::take(&mut self.mix_is_stale) || !Arc::ptr_eq(&registry, self.adapted.scales.registry()) {
+            info!("the mix has the adapters {:?}", self.adapted.mix.adapters.keys());
+            let reporter = shared.reporter(Event::Loading);
+            warn_of_other_prompts(
+                &self.setup.experiment.train,
+                &self.adapted.mix,
+                &self.setup.model.tokenizer,
+                &reporter,
+            );
+            warn_of_repeated_adapters(&self.adapted.mix, &reporter);
+            shared.publish(Event::Adapters(AdapterView::all(&self.adapted)));
         }
-        shared.publish(Event::Reports(self.deck.reports.clone()));
+        shared.publish(Event::Reports(self.adapted.reports.clone()));
         true
     }
 
     /// The sets whose losses the Mixer shows.
     fn mixer_sets(&mut self, shared: &SharedState) -> Vec<MixerSet> {
-        let sets = list_sets(&self.setup, &self.deck.mix);
+        let sets = list_sets(&self.setup, &self.adapted.mix);
         self.sets.keep_only(&sets);
         let shown = sets.iter().filter(|set| set.is_in_mixer);
         shown.map(|set| (set.name.clone(), set.version, self.sets.load(set, &self.setup, shared))).collect()
@@ -93,7 +97,7 @@ impl LoadedModel {
         if let Some((_, probe)) = self.row_probe.as_ref().filter(|(known, _)| known == row) {
             return Ok(probe.clone());
         }
-        let sets = list_sets(&self.setup, &self.deck.mix);
+        let sets = list_sets(&self.setup, &self.adapted.mix);
         let data = self.sets.load(find_set(&sets, Some(&row.set))?, &self.setup, shared)?.data;
         let sequence = (row.sequence < data.len()).then(|| data.sequence(row.sequence));
         let sequence = sequence
@@ -110,10 +114,10 @@ impl LoadedModel {
         idle: bool,
     ) -> Result<()> {
         let row = mixer_state.row.as_ref().map(|row| self.row_probe(row, shared)).transpose()?;
-        let context = PreviewContext { shared, inbox_version, setup: &self.setup, deck: &self.deck, mixer_state };
+        let context = PreviewContext { shared, inbox_version, setup: &self.setup, adapted: &self.adapted, mixer_state };
         self.previews.preview(&context, row)?;
         let sets = self.mixer_sets(shared);
-        let context = PreviewContext { shared, inbox_version, setup: &self.setup, deck: &self.deck, mixer_state };
+        let context = PreviewContext { shared, inbox_version, setup: &self.setup, adapted: &self.adapted, mixer_state };
         self.previews.set_losses.update(&context, &sets, idle, false)?;
         if idle {
             self.previews.curve(&context)?;
@@ -132,7 +136,7 @@ impl LoadedModel {
                 shared,
                 inbox_version,
                 setup: &self.setup,
-                deck: &self.deck,
+                adapted: &self.adapted,
                 mixer_state,
             }),
             Focus::Chat | Focus::Results | Focus::Elsewhere => Ok(()),
@@ -154,15 +158,13 @@ impl LoadedModel {
 
     /// Runs a task until it ends or is cancelled, and publishes the outcome as a notice.
     pub fn run_task(&mut self, task: Task, shared: &SharedState) {
-        let mut report = shared.progress(Event::TaskProgress);
-        let progress =
-            &mut |transfer| if shared.inbox().cancel_task { Err(Error::cancelled()) } else { report(transfer) };
+        let progress = &shared.reporter(Event::TaskProgress).cancelling_when(|| shared.inbox().cancel_task);
         let result = without_panic(|| match task {
-            Task::Export(request) => export(&self.deck, &self.setup.encoder, &request, progress)
+            Task::Export(request) => export(&self.adapted, &self.setup.encoder, &request, progress)
                 .map(|exported| (exported.title(), exported.to_string())),
             Task::Tune { layers } => {
                 let (sets, batch_size) = (self.mixer_sets(shared), self.setup.experiment.train.eval_batch_size.get());
-                tune(&self.deck, &sets, batch_size, layers, shared, progress)
+                tune(&self.adapted, &sets, batch_size, layers, shared, progress)
             }
         });
         shared.publish(Event::TaskProgress(None));

@@ -21,6 +21,7 @@ mod planner;
 mod preview;
 mod preview_context;
 pub mod protocol;
+mod reporter;
 mod results;
 mod results_page;
 mod server;

@@ -8,17 +8,16 @@ use std::{sync::Arc, time::Duration};
 use tracing::{debug, error, info};
 
 use super::{
-    protocol::{Event, Severity},
-    setup::{Setup, data_file_versions},
+    protocol::Event,
+    setup::Setup,
     shared::{PendingConfig, SharedState},
     views::{AdapterView, DataView, ModelView},
 };
 use crate::{
     config::Experiment,
-    data::{self, Corpus, Encoder},
+    data::{self, Encoder},
     error::{ErrorKind, Result, without_panic},
-    model::{Model, device::Placement},
-    train::Job,
+    train::RunPlan,
 };
 
 /// Plans each config that arrives in the inbox, and never returns. `last` is the setup that is already in use, if any.
@@ -76,21 +75,11 @@ pub fn run(shared: &SharedState, mut last: Option<Setup>) {
 /// Builds the setup for one config. Each view is published as soon as it is known, so the graph and the targets appear
 /// before the data has been read.
 fn plan(experiment: &Experiment, last: Option<&Setup>, shared: &SharedState) -> Result<Setup> {
-    let mut report = shared.progress(Event::Planning);
     let superseded = || shared.inbox().configure.as_ref().is_some_and(|newer| newer.experiment != *experiment);
-    let progress = &mut |transfer| if superseded() { Err(crate::Error::cancelled()) } else { report(transfer) };
-    let (model, placement) = match last.map(|last| last.model_for(experiment)).transpose()?.flatten() {
-        Some(kept) => kept,
-        None => {
-            info!("reading the model's config and tokenizer");
-            let model = Model::plan(experiment, progress)?;
-            let (placement, notices) = Placement::choose(&experiment.train)?;
-            for notice in notices.into_iter().chain(model.notices()) {
-                shared.notice(Severity::Info, notice);
-            }
-            (Arc::new(model), placement)
-        }
-    };
+    let progress = &shared.reporter(Event::Planning).cancelling_when(superseded);
+    let last = last.map(Setup::as_session);
+    let opened = crate::session::Setup::of_model(experiment, last.as_ref(), progress)?;
+    let (model, placement) = (opened.model.clone(), opened.placement.clone());
     // During a run, viewers keep seeing that run's model and adapter.
     let publish_if_idle = |event| {
         if !shared.inbox().running {
@@ -103,23 +92,11 @@ fn plan(experiment: &Experiment, last: Option<&Setup>, shared: &SharedState) -> 
         let encoder = Arc::new(Encoder::new(&model.tokenizer, &experiment.train, data::now())?);
         return Setup::new(experiment, model, placement, encoder);
     }
-    let planned = Job::plan_adapter(experiment, &model, progress)?;
+    let planned = RunPlan::plan_adapter(experiment, &model, progress)?;
     publish_if_idle(Event::Planned(AdapterView::of(&experiment.name(), "", &planned)));
-    // The versions are taken before the files are read, so that a file that is saved meanwhile is read again next time.
-    let data_files = data_file_versions(experiment);
-    let corpus = match last
-        .filter(|last| last.model.tokenizer.is_same_as(&model.tokenizer))
-        .and_then(|last| last.corpus_for(experiment, &data_files))
-    {
-        Some(corpus) => corpus,
-        None => {
-            info!("loading the data");
-            Arc::new(Corpus::load(experiment, &model.tokenizer, data::now(), progress)?)
-        }
-    };
-    let job = Job::from_parts(experiment, model, planned, corpus, placement)?;
-    let view = DataView::of(&job);
-    let setup = Setup { data_files, ..Setup::from_job(job)? };
+    let plan = opened.plan_run(planned, last.as_ref(), progress)?;
+    let view = DataView::of(&plan);
+    let setup = Setup::from_plan(plan)?;
     shared.publish(Event::Data(view.into()));
     Ok(setup)
 }

@@ -48,13 +48,13 @@ struct CachedProbe {
 }
 
 impl PreviewContext<'_> {
-    fn new_row(&self, scales: &Scales) -> SingleRow<'_> {
-        SingleRow::new(Runner::new(&self.deck.model, scales))
+    fn new_row(&self, scales: &Scales) -> SingleRow {
+        SingleRow::new(Runner::new(&self.adapted.model, scales))
     }
 
     /// Decodes tokens, leaving out an incomplete character at the end.
     fn decode(&self, ids: &[u32]) -> String {
-        self.setup.model.tokenizer.decode(ids, false).trim_end_matches('\u{fffd}').into()
+        self.setup.model.tokenizer.decode(ids).trim_end_matches('\u{fffd}').into()
     }
 
     /// Generates a greedy reply and returns its tokens. `show` is called with the text each time that it grows.
@@ -140,7 +140,7 @@ impl Previews {
         self.preview.probes = probes.len();
         let cached = self.probe.get_or_insert(CachedProbe { probe: probe.clone(), reply: None, baseline: None });
         let preview = &mut self.preview;
-        let mut mix = context.new_row(&context.deck.scales);
+        let mut mix = context.new_row(&context.adapted.scales);
         let mut base = context.new_row(&Scales::default());
         let check_cancelled = &mut || context.check_cancelled();
         let base_reply = |cached: &mut CachedProbe, base: &mut SingleRow, preview: &mut Preview| {
@@ -180,7 +180,7 @@ impl Previews {
         }
         // In 16 bits, checking a draft rounds differently from decoding token by token. With every slider at 0, that
         // must not show as a difference from the base model.
-        if !self.replied && context.deck.scales.attached(0.0).is_empty() {
+        if !self.replied && context.adapted.scales.attached(0.0).is_empty() {
             base_reply(cached, &mut base, preview)?;
             (preview.mix, self.replied) = (preview.base.clone(), true);
         }
@@ -214,7 +214,7 @@ impl Previews {
             let Err(place) = self.curve.points.binary_search_by(|point| point.0.total_cmp(&value)) else { continue };
             let mut mix = context.mixer_state.mix.clone();
             mix.set(slider, value)?;
-            let mut row = context.new_row(&Scales::of(context.deck.scales.registry(), &mix)?.0);
+            let mut row = context.new_row(&Scales::of(context.adapted.scales.registry(), &mix)?);
             let loss = cached.probe.baseline(cached.reference(), &mut row, &mut || context.check_cancelled())?.loss;
             self.curve.points.splice(place..place, loss.is_finite().then_some((value, loss.into())));
             context.shared.publish(Event::Curve(self.curve.clone()));
@@ -239,7 +239,7 @@ impl Previews {
 
     /// Publishes ‖ΔW‖/‖W‖ for every target of every adapter in the mix.
     pub fn delta_norms(&mut self, context: &PreviewContext) -> Result<()> {
-        let norms = self.delta_norms.of_mix(context.deck, || context.check_cancelled())?;
+        let norms = self.delta_norms.of_mix(context.adapted, || context.check_cancelled())?;
         context.shared.publish(Event::DeltaNorms(norms));
         Ok(())
     }

@@ -20,15 +20,16 @@ use super::{
     shared::SharedState,
 };
 use crate::{
-    adapter::file::{WEIGHTS, adapter_path},
+    adapter::file::WEIGHTS,
     config::Mix,
     data::LoadedSet,
     error::{ErrorKind, Result, without_panic},
+    eval::{Examples, Outcome, Table, score_batch, trained_row_warnings},
     infer::{Decoder, RowId, Runner, reply_request},
     model::Model,
     nn::Attached,
     random::Key,
-    results::{Examples, Outcome, Table, score_batch, trained_row_warnings},
+    runs::adapter_path,
 };
 
 /// How far the losses go ahead of the replies.
@@ -86,11 +87,11 @@ impl Results {
     /// Starts a new table if the comparison that is asked for, or the mix in it, has changed.
     pub fn follow(&mut self, loaded: &mut LoadedModel, shared: &SharedState) {
         let comparison = shared.results().request.comparison.clone();
-        let sets = list_sets(&loaded.setup, &loaded.deck.mix);
+        let sets = list_sets(&loaded.setup, &loaded.adapted.mix);
         loaded.sets.keep_only(&sets);
         let mixes = comparison.models.each_ref().map(|model| match model {
             Scored::Base => Mix::default(),
-            Scored::Mix => loaded.deck.mix.clone(),
+            Scored::Mix => loaded.adapted.mix.clone(),
             Scored::Other(_, mix) => (**mix).clone(),
         });
         let set = find_set(&sets, comparison.set.as_deref());
@@ -150,19 +151,15 @@ impl Results {
         let examples = match self.examples.take().filter(|(version, _)| *version == named.version) {
             Some((_, examples)) => examples,
             None => {
-                let stats = loaded.setup.job.iter().map(|job| &job.corpus.train.stats);
+                let stats = loaded.setup.plan.iter().map(|plan| &plan.corpus.train.stats);
                 let stats = stats.filter(|stats| stats.unread_label_column.is_none());
                 let labels: Vec<_> = stats.flat_map(|stats| stats.labels.keys()).map(String::as_str).collect();
                 Examples::read(&set, &labels)?.into()
             }
         };
         self.examples = Some((named.version, examples.clone()));
-        let attached = |mix: &Mix| match mix.adapters.is_empty() {
-            true => Ok(Arc::default()),
-            false => loaded
-                .deck
-                .scales_from_files(mix, &mut shared.progress(Event::Loading))
-                .map(|scales| scales.attached(0.0)),
+        let attached = |mix: &Mix| {
+            loaded.adapted.runner_from_files(mix, &shared.reporter(Event::Loading)).map(|runner| runner.attached)
         };
         let attached = [attached(&mixes[0])?, attached(&mixes[1])?];
         let known = keys.unwrap_or_default().map(|key| self.kept.shift_remove(&key).unwrap_or_default());
@@ -186,7 +183,7 @@ impl Results {
     }
 
     /// Scores a batch or generates a token for each reply. A failure ends only the results.
-    pub fn step(&mut self, model: &Model, shared: &SharedState) {
+    pub fn step(&mut self, model: &Arc<Model>, shared: &SharedState) {
         let Some(work) = &mut self.work else { return };
         let stepped = without_panic(|| work.step(model, shared));
         let is_over = !stepped.as_ref().map_or_else(|error| error.kind() == ErrorKind::Cancelled, |has_more| *has_more);
@@ -206,7 +203,7 @@ impl Results {
 
 impl Work {
     /// Returns false once there is nothing left to do.
-    fn step(&mut self, model: &Model, shared: &SharedState) -> Result<bool> {
+    fn step(&mut self, model: &Arc<Model>, shared: &SharedState) -> Result<bool> {
         self.fill_decoder(model, shared);
         let (data, inbox_version) = (&self.set.data, shared.inbox_version());
         let side = usize::from(self.scored[1] < self.scored[0]);
@@ -215,7 +212,7 @@ impl Work {
         };
         if self.scored[side] < data.len().min(self.requested[0].min(self.requested[1]) + LOSSES_AHEAD) {
             let batch: Vec<_> = (self.scored[side]..data.len()).take(self.batch_size).collect();
-            let runner = Runner { model, attached: self.attached[side].clone(), compute: None };
+            let runner = Runner { model: model.clone(), attached: self.attached[side].clone(), compute: None };
             let pause = &mut || shared.ensure_unchanged(inbox_version);
             for (&sequence, scored) in batch.iter().zip(score_batch(&runner, data, &batch, pause)?) {
                 store(side, sequence, &mut |outcome| {
@@ -238,7 +235,7 @@ impl Work {
     }
 
     /// Adds the next sequences that have no reply to the decoder, for whichever model is behind.
-    fn fill_decoder(&mut self, model: &Model, shared: &SharedState) {
+    fn fill_decoder(&mut self, model: &Arc<Model>, shared: &SharedState) {
         let results = shared.results();
         let Some(table) = &results.table else { return };
         loop {

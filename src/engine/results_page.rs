@@ -4,7 +4,7 @@
 //! sorting never wait for the model.
 
 use super::protocol::{Comparison, PAGE_ROWS, ResultsPage, ResultsRequest};
-use crate::results::Table;
+use crate::eval::Table;
 
 #[derive(Default)]
 pub struct SharedResults {

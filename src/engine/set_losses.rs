@@ -14,10 +14,10 @@ use crate::{
     config::Mix,
     data::LoadedSet,
     error::Result,
+    eval::count_trained_rows,
     infer::{Runner, spread},
     model::Model,
     random::Key,
-    results::count_trained_rows,
 };
 
 /// The most losses that are kept.
@@ -56,7 +56,7 @@ impl SetLosses {
             }
         }
         self.publish(context, sets, &along);
-        let (base, model) = (Mix::default(), &context.deck.model);
+        let (base, model) = (Mix::default(), &context.adapted.model);
         let curve_mixes = along.iter().map(|(_, mix)| mix).filter(|_| with_curves);
         for mix in [mix, &base].into_iter().chain(curve_mixes).filter(|_| idle) {
             for (_, version, set) in sets {
@@ -64,7 +64,7 @@ impl SetLosses {
                 let scales = if mix.adapters.is_empty() {
                     Scales::default()
                 } else {
-                    Scales::of(context.deck.scales.registry(), mix)?.0
+                    Scales::of(context.adapted.scales.registry(), mix)?
                 };
                 let rows: Vec<_> = spread(set.data.len(), sample_rows(model)).collect();
                 let batch_size = context.setup.experiment.train.eval_batch_size.get();
@@ -89,7 +89,7 @@ impl SetLosses {
             points.sort_by(|a, b| a.0.total_cmp(&b.0));
             SetLoss {
                 name: name.clone(),
-                rows: set.as_ref().map_or(0, |set| set.data.len().min(sample_rows(&context.deck.model))),
+                rows: set.as_ref().map_or(0, |set| set.data.len().min(sample_rows(&context.adapted.model))),
                 base: loss(&Mix::default()),
                 mix: loss(&state.mix).map(|loss| (state.mix_hash(), loss)),
                 curve: Curve { state_hash: state.curve_hash().unwrap_or_default(), points },

@@ -7,8 +7,8 @@ use crate::{
     config::Mix,
     data::{self, LoadedSet, SetSource, Split},
     error::{Result, input_error},
+    eval::{added_sets, sets_of_other_experiments},
     random::Key,
-    results::{added_sets, sets_of_other_experiments},
     text::quote,
 };
 
@@ -29,12 +29,12 @@ enum Rows {
 
 /// Every set of an experiment and a mix: the held-out splits, the named sets, and last the training rows.
 pub fn list_sets(setup: &Setup, mix: &Mix) -> Vec<NamedSet> {
-    let (experiment, corpus) = (&setup.experiment, setup.job.as_ref().map(|job| &job.corpus));
+    let (experiment, corpus) = (&setup.experiment, setup.plan.as_ref().map(|plan| &plan.corpus));
     // A new dataset has a new address in memory. A freed address may be reused, so the files and settings are hashed
     // too.
     let settings = data::token_settings(experiment);
     let loaded = |set: LoadedSet, is_in_mixer| {
-        let version = Key::default().named(&format!("{} {settings} {:?} {:p}", set.name, setup.data_files, set.data));
+        let version = Key::default().named(&format!("{} {settings} {:p}", set.name, set.data));
         NamedSet { name: set.name.clone(), version, is_in_mixer, rows: Ok(Rows::Loaded(set)) }
     };
     let unread = |name: &str, source: Result<SetSource>, is_in_mixer| NamedSet {
@@ -45,14 +45,14 @@ pub fn list_sets(setup: &Setup, mix: &Mix) -> Vec<NamedSet> {
     };
     let split = |split| corpus.and_then(|corpus| corpus.split(split));
     // The Mixer shows each source's validation rows, and so not all of them once more.
-    let is_whole = corpus.is_none_or(|corpus| corpus.source_sets == 0);
+    let is_whole = corpus.is_none_or(|corpus| corpus.source_sets.is_empty());
     let mut sets: Vec<_> = split(Split::Val).map(|val| loaded(val, is_whole)).into_iter().collect();
     let has_val = !sets.is_empty();
     if data::has_test_split(experiment) {
         let name = Split::Test.name();
         sets.push(unread(name, Ok(SetSource::of_splits(name, experiment, &[Split::Test])), false));
     }
-    sets.extend(corpus.iter().flat_map(|corpus| &corpus.sets).map(|set| loaded(set.clone(), true)));
+    sets.extend(corpus.iter().flat_map(|corpus| corpus.sets()).map(|set| loaded(set.clone(), true)));
     sets.extend(added_sets(experiment, mix).map(|(name, source)| unread(name, source, true)));
     sets.extend(
         sets_of_other_experiments(experiment, mix).into_iter().map(|set| unread(&set.name.clone(), Ok(set), true)),
@@ -85,7 +85,7 @@ impl SetCache {
             Rows::Unread(source) => source,
         };
         let read = || {
-            let loaded = source.load(&setup.model.tokenizer, data::now(), &mut shared.progress(Event::Loading));
+            let loaded = source.load(&setup.model.tokenizer, data::now(), &shared.reporter(Event::Loading));
             shared.publish(Event::Loading(None));
             loaded
         };

@@ -11,7 +11,7 @@ use std::{
         Arc, Condvar, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicI32, AtomicU64, AtomicUsize, Ordering::SeqCst},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use tokio::sync::watch;
@@ -26,7 +26,7 @@ use super::{
 use crate::{
     config::{Experiment, Setting},
     error::{Error, Result},
-    files::ProgressReport,
+    report::ProgressReport,
     serve,
     train::folder::RunLock,
 };
@@ -152,17 +152,9 @@ impl SharedState {
         self.publish(Event::Notices(notices));
     }
 
-    /// A progress callback that publishes `event` at most ten times a second. Once a signal has arrived it returns a
-    /// cancellation error, which abandons the work.
-    pub fn progress(&self, event: fn(Option<ProgressReport>) -> Event) -> impl FnMut(ProgressReport) -> Result<()> {
-        let mut last: Option<Instant> = None;
-        move |transfer| {
-            if last.is_none_or(|last| last.elapsed() > Duration::from_millis(100)) {
-                last = Some(Instant::now());
-                self.publish(event(Some(transfer)));
-            }
-            if self.signal.load(SeqCst) == 0 { Ok(()) } else { Err(Error::cancelled()) }
-        }
+    /// A reporter whose progress is published as `event`.
+    pub fn reporter(&self, event: fn(Option<ProgressReport>) -> Event) -> super::reporter::ViewerReporter<'_> {
+        super::reporter::ViewerReporter::new(self, event)
     }
 
     /// Locks the inbox without waking anyone. A change that other threads must notice goes through [`Self::change`].

@@ -121,7 +121,7 @@ impl<'a> RunSupervisor<'a> {
     /// Makes the run's path in the mix stand for the adapter in memory, or with `None` for the files on disk again.
     fn set_live(&mut self, live: Option<(String, Arc<Adapter>)>) {
         if let Some(loaded) = &mut self.device.loaded {
-            loaded.deck.set_live(live);
+            loaded.adapted.set_live(live.map(|(path, adapter)| crate::infer::LiveAdapter { path, adapter }));
             loaded.previews.invalidate_adapter(&self.path, &self.device.shared);
             loaded.mix_is_stale = true;
         }
@@ -185,7 +185,7 @@ impl<'a> RunSupervisor<'a> {
             shared: &shared,
             inbox_version: shared.inbox_version(),
             setup: &loaded.setup,
-            deck: &loaded.deck,
+            adapted: &loaded.adapted,
             mixer_state: &Default::default(),
         };
         // A sample that fails or is interrupted is tried again at the next refresh.
@@ -267,7 +267,6 @@ impl Supervisor for RunSupervisor<'_> {
             TrainEvent::Step { step, loss, reward, tokens, time, diagnostics } => {
                 debug!(step, loss, tokens, ?time, "finished a step");
                 self.throughput.add(time, tokens);
-                self.device.generation.weights_have_changed();
                 view.step = step;
                 (view.loss, view.reward) = (loss.or(view.loss), reward);
                 view.tokens_per_second = Some(self.throughput.tokens_per_second());

@@ -6,8 +6,8 @@ use super::{
 };
 use crate::{
     error::{Result, bail},
-    files::{Progress, ProgressReport},
-    infer::{Deck, Search, SearchSet, TuneProgress},
+    infer::{AdaptedModel, Search, SearchSet, TuneProgress},
+    report::{ProgressReport, Reporter},
     text::{duration, plural},
 };
 
@@ -16,21 +16,21 @@ const LAYER_GROUPS: usize = 3;
 
 /// Searches for the scales with the lowest loss. Returns a title and a summary.
 pub fn tune(
-    deck: &Deck,
+    adapted: &AdaptedModel,
     sets: &[MixerSet],
     batch_size: usize,
     layers: bool,
     shared: &SharedState,
-    progress: Progress,
+    reporter: &dyn Reporter,
 ) -> Result<(String, String)> {
     // The rows to report on are scored only twice, so there can be more of them.
-    let limits = [sample_rows(&deck.model), 4 * sample_rows(&deck.model)];
+    let limits = [sample_rows(&adapted.model), 4 * sample_rows(&adapted.model)];
     let (mut search_sets, mut notes) = (Vec::new(), Vec::new());
     for (name, _, set) in sets {
         match set
             .as_ref()
             .map_err(Clone::clone)
-            .and_then(|set| SearchSet::new(name, deck.mix.weight(name), &set.data, None, limits))
+            .and_then(|set| SearchSet::new(name, adapted.mix.weight(name), &set.data, None, limits))
         {
             Ok(set) => search_sets.push(set),
             Err(error) => notes.push(format!("{name} is left out: {}", error.headline())),
@@ -40,11 +40,11 @@ pub fn tune(
         bail!("{}", notes.first().map_or("tuning needs rows to score: press O to add a set", String::as_str));
     }
     let search = Search { sets: search_sets, batch_size, layer_groups: layers.then_some(LAYER_GROUPS) };
-    let mut shown = deck.mix.clone();
-    let tuned = search.run(deck, &mut |TuneProgress { best, trials, time_left }| {
+    let mut shown = adapted.mix.clone();
+    let tuned = search.run(adapted, &mut |TuneProgress { best, trials, time_left }| {
         let time_left = time_left.map(|time| format!(", about {} left", duration(time))).unwrap_or_default();
         let what = format!("tuning, {}{time_left}", plural(trials, "trial"));
-        progress(ProgressReport { what, done: 0, total: 0, in_bytes: false })?;
+        reporter.progress(ProgressReport { what, done: 0, total: 0, in_bytes: false })?;
         if *best != shown {
             shown = best.clone();
             shared.edit_mixer_state(|mixer_state| mixer_state.mix = best.clone());

@@ -7,9 +7,9 @@ use crate::{
     adapter::{Adapter, Kind, Registry},
     data::{DataWarning, Dataset, Sample, Stats},
     graph::Node,
-    infer::{Deck, typed_prompt_warning},
+    infer::{AdaptedModel, typed_prompt_warning},
     model::Model,
-    train::Job,
+    train::RunPlan,
 };
 
 /// A model's name, device and graph.
@@ -93,12 +93,13 @@ impl AdapterView {
         self.path.is_empty()
     }
 
-    /// The views of the deck's loaded adapters, in the order of the mix.
-    pub fn all(deck: &Deck) -> Vec<Self> {
-        deck.mix
+    /// The views of the adapted model's loaded adapters, in the order of the mix.
+    pub fn all(adapted: &AdaptedModel) -> Vec<Self> {
+        adapted
+            .mix
             .adapters
             .iter()
-            .filter_map(|(name, entry)| Some(Self::of(name, &entry.path, deck.adapter(name)?)))
+            .filter_map(|(name, entry)| Some(Self::of(name, &entry.path, adapted.adapter(name)?)))
             .collect()
     }
 
@@ -143,7 +144,7 @@ impl TargetView {
     }
 }
 
-/// A summary of a job's tokenized data.
+/// A summary of a plan's tokenized data.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DataView {
     /// What to know when typing a prompt, if anything.
@@ -169,9 +170,9 @@ pub struct SplitView {
 }
 
 impl DataView {
-    pub fn of(job: &Job) -> Self {
+    pub fn of(plan: &RunPlan) -> Self {
         let split = |(name, data): (&str, Option<&Dataset>)| {
-            let (data, root) = (data?, &job.experiment.root);
+            let (data, root) = (data?, &plan.experiment.root);
             let is_near = root.parent().is_some_and(|parent| data.path.starts_with(parent));
             let file = if is_near { crate::files::relative(root, &data.path) } else { data.path.clone() };
             let file = file.display().to_string();
@@ -183,16 +184,16 @@ impl DataView {
                 samples: data.samples.clone(),
             })
         };
-        let splits = [("train", Some(&*job.corpus.train)), ("val", job.corpus.val.as_deref())]
+        let splits = [("train", Some(&*plan.corpus.train)), ("val", plan.corpus.val.as_deref())]
             .into_iter()
             .filter_map(split)
             .collect();
         Self {
-            typed_prompt_warning: typed_prompt_warning(&job.experiment.train),
+            typed_prompt_warning: typed_prompt_warning(&plan.experiment.train),
             splits,
-            warnings: job.corpus.warnings.clone(),
-            steps: job.schedule().total,
-            hash: job.corpus.hash.clone(),
+            warnings: plan.corpus.warnings.clone(),
+            steps: plan.schedule().total,
+            hash: plan.corpus.origin.hash.clone(),
         }
     }
 }

@@ -26,12 +26,11 @@ use super::{
 };
 use crate::{
     config::Setting,
-    error::{Error, ErrorKind, Result, input_error, without_panic},
-    runs,
+    error::{ErrorKind, Result, input_error, without_panic},
+    session::{MemoryCheck, RunRequest, RunStart},
     train::{
-        Job, Outcome, StopAt, TrainEvent, Trainer,
+        Outcome, RunPlan, StopAt, TrainEvent, Trainer,
         folder::{self, RunLock},
-        job_to_resume, memory,
     },
 };
 
@@ -107,13 +106,13 @@ impl Worker {
     pub fn train_prepared(
         mut self,
         trainer: Trainer,
-        job: Job,
+        plan: RunPlan,
         stop_at: Option<StopAt>,
         on_event: &mut dyn FnMut(&TrainEvent),
     ) -> Result<Outcome> {
-        info!("loaded the data, and the weights on {}", job.placement);
-        self.device.shared.publish(Event::Data(DataView::of(&job).into()));
-        self.device.use_setup(Setup::from_job(job)?);
+        info!("loaded the data, and the weights on {}", plan.placement);
+        self.device.shared.publish(Event::Data(DataView::of(&plan).into()));
+        self.device.use_setup(Setup::from_plan(plan)?);
         self.start_planner();
         self.train(trainer, stop_at, on_event)
     }
@@ -178,49 +177,36 @@ impl Worker {
         self.device.shared.change(|inbox| inbox.setup = inbox.setup.take().or(accepted));
     }
 
-    /// Builds the job for a launch, loads its weights unless the current ones fit, and opens the run's folder.
+    /// Builds the plan for a launch, loads its weights unless the current ones fit, and opens the run's folder.
     fn prepare_trainer(&mut self, launch: Launch) -> Result<Trainer> {
         let shared = self.device.shared.clone();
-        let setup = self.device.loaded.as_ref().map(|loaded| &loaded.setup);
-        let mut report = shared.progress(Event::Loading);
-        let no_config =
-            || input_error!("there is no valid config to train with: fix the error in it, or open an experiment");
-        let lock = Arc::new(match &launch {
-            Launch::Resume(run) => RunLock::take(run)?,
-            Launch::New { .. } => folder::claim(&setup.ok_or_else(no_config)?.experiment, None)?,
-        });
-        let is_stopped = || shared.inbox().stop || folder::stop_is_requested(&lock.folder);
-        let progress = &mut |transfer| if is_stopped() { Err(Error::cancelled()) } else { report(transfer) };
-        let job = match &launch {
-            Launch::Resume(run) => {
-                let mut job = job_to_resume(run, &[], progress)?;
-                let same_weights = |setup: &&Setup| setup.model.revision() == job.model.revision();
-                let kept =
-                    setup.filter(same_weights).map(|setup| setup.model_for(&runs::experiment(run)?)).transpose()?;
-                if let Some(kept) = kept.flatten() {
-                    (job.model, job.placement) = kept;
-                }
-                job
-            }
+        let setup = self.device.loaded.as_ref().map(|loaded| loaded.setup.as_session());
+        let (request, check) = match launch {
+            Launch::Resume(run) => (
+                RunRequest::Resume { run, overrides: Vec::new() },
+                MemoryCheck::Refuse("`loradeck resume --ignore-memory`"),
+            ),
             Launch::New { from, ignore_memory } => {
-                let mut job = setup.and_then(|setup| setup.job.clone()).ok_or_else(no_config)?;
-                if let Some(from) = from {
-                    job.experiment =
-                        job.experiment.overridden([Setting::new("init_adapter", from.to_string_lossy())])?;
-                    job.planned = Job::plan_adapter(&job.experiment, &job.model, progress)?;
-                }
-                if !ignore_memory {
-                    memory::ensure_fits(&job, "`:train anyway`")?;
-                }
-                job
+                let plan = setup.as_ref().and_then(|setup| setup.plan.as_ref());
+                let plan = plan.ok_or_else(|| {
+                    input_error!("there is no valid config to train with: fix the error in it, or open an experiment")
+                })?;
+                let experiment = plan
+                    .experiment
+                    .overridden(from.map(|from| Setting::new("init_adapter", from.to_string_lossy())))?;
+                let check = if ignore_memory { MemoryCheck::Ignore } else { MemoryCheck::Refuse("`:train anyway`") };
+                (RunRequest::New { experiment: experiment.into(), folder: None }, check)
             }
         };
-        self.device.use_setup(Setup::from_job(job.clone())?);
-        self.device.load_weights(progress)?;
-        match launch {
-            Launch::Resume(_) => Trainer::resume(job, lock, &[], Some(self.socket())),
-            Launch::New { .. } => Trainer::start(job, lock, Some(self.socket())),
-        }
+        let folder = std::cell::OnceCell::<crate::files::HeldFolder>::new();
+        let is_stopped = || shared.inbox().stop || folder.get().is_some_and(|folder| folder::stop_is_requested(folder));
+        let reporter = shared.reporter(Event::Loading).cancelling_when(is_stopped);
+        let start = RunStart::claim(request, &reporter)?;
+        folder.get_or_init(|| start.lock.folder.clone());
+        let plan = start.plan(setup.as_ref(), check)?;
+        self.device.use_setup(Setup::from_plan(plan.clone())?);
+        self.device.load_weights(&reporter)?;
+        start.open(plan, Some(self.socket()))
     }
 }
 

@@ -16,7 +16,7 @@ use crate::{
     adapter::file::{EXPORT_MANIFEST, gguf},
     error::{FileResult, Result, bail},
     files::{Staged, digest, entries, file_name, is_taken, read_json, relative, write_json},
-    infer::Deck,
+    infer::AdaptedModel,
     text::display_path,
 };
 
@@ -51,14 +51,14 @@ fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// Writes the manifest into an exported `folder`, listing the files that are in it now.
-pub fn write_manifest(deck: &Deck, format: Format, provenance: &Provenance, folder: &Path) -> Result<()> {
+pub fn write_manifest(adapted: &AdaptedModel, format: Format, provenance: &Provenance, folder: &Path) -> Result<()> {
     let files = entries(folder)?.iter().map(|file| file_name(file)).collect();
     let hashes = files_under(folder)?.into_iter().map(|file| Ok((relative(folder, &file), digest([file])?)));
     let contents = Contents { files, sha256: Some(hashes.collect::<Result<_>>()?) };
-    let adapters = deck.mix.adapters.iter().map(|(name, entry)| (name.clone(), entry.origin())).collect();
+    let adapters = adapted.mix.adapters.iter().map(|(name, entry)| (name.clone(), entry.origin())).collect();
     write_json(
         &folder.join(EXPORT_MANIFEST),
-        &Manifest { format, adapters, scales: deck.mix.settings(), provenance, contents },
+        &Manifest { format, adapters, scales: adapted.mix.settings(), provenance, contents },
     )
 }
 
@@ -73,7 +73,7 @@ pub struct Destination {
 impl Destination {
     /// Fails unless the output path is free, is an empty folder, or is an unchanged earlier export and `force` is set. A
     /// folder that holds one of this export's inputs is never replaced.
-    pub fn check(deck: &Deck, Request { format, out, force, .. }: &Request) -> Result<Self> {
+    pub fn check(adapted: &AdaptedModel, Request { format, out, force, .. }: &Request) -> Result<Self> {
         if format.is_file() && out.extension().is_none_or(|ending| ending != "gguf") {
             bail!("a GGUF export is one file, whose name ends in .gguf, and {} does not", display_path(out));
         }
@@ -84,7 +84,7 @@ impl Destination {
         let Ok(canonical) = out.canonicalize() else {
             bail!("{} is a link that leads nowhere, and is not replaced", display_path(out))
         };
-        let inputs = deck.mix.adapters.values().map(|entry| entry.path.as_str()).chain(deck.model.name());
+        let inputs = adapted.mix.adapters.values().map(|entry| entry.path.as_str()).chain(adapted.model.name());
         if let Some(input) =
             inputs.filter_map(|input| Path::new(input).canonicalize().ok()).find(|input| input.starts_with(&canonical))
         {

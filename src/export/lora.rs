@@ -15,6 +15,7 @@ use crate::{
     },
     error::{Result, bail},
     model::{Model, Weights},
+    report::Silent,
     text::quote,
 };
 
@@ -94,12 +95,8 @@ pub fn write_peft(model: &Model, scales: &Scales, dtype: DType, folder: &Path) -
     }
     let mut config =
         PeftConfig::plain(rank, &model.base_modules, &modules).for_model(model.name(), model.revision(), None);
-    let weights = model
-        .base
-        .as_ref()
-        .filter(|_| !whole.is_empty())
-        .map(|base| Weights::open(base, &mut |_| Ok(())))
-        .transpose()?;
+    let weights =
+        model.base.as_ref().filter(|_| !whole.is_empty()).map(|base| Weights::open(base, &Silent)).transpose()?;
     for module in whole {
         let bias = module.bias.as_ref().map(|bias| (PeftConfig::bias_tensor(module, false), bias));
         for (name, parameter) in [(module.saved_weight_name(), &module.weight)].into_iter().chain(bias) {

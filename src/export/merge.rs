@@ -7,11 +7,11 @@ use candle_core::{D, DType, Device, Tensor};
 use crate::{
     adapter::{BaseModule, Scales},
     error::{Error, Result},
-    files::Progress,
     graph::Parameter,
     model::{Model, Weights},
     nn::Delta,
     random::Key,
+    report::Reporter,
 };
 
 /// The module that the parameter of this `name` belongs to, if an adapter changes it.
@@ -44,10 +44,10 @@ pub fn merged_values(
 /// Estimates the fraction of the mix that survives rounding the merged weights to `dtype`, or else to their stored
 /// dtype. It is ⟨rounded change, exact change⟩ / ‖exact change‖², over the first rows of a sample of modules. Rounding
 /// loses a change below half of a weight's ULP, and a short run's changes are often that small.
-pub fn retained_fraction(model: &Model, scales: &Scales, dtype: Option<DType>, progress: Progress) -> Result<f64> {
+pub fn retained_fraction(model: &Model, scales: &Scales, dtype: Option<DType>, reporter: &dyn Reporter) -> Result<f64> {
     const SAMPLED_MODULES: usize = 16;
     const SAMPLED_ROWS: usize = 256;
-    let weights = model.base.as_ref().map(|base| Weights::open(base, progress)).transpose()?;
+    let weights = model.base.as_ref().map(|base| Weights::open(base, reporter)).transpose()?;
     let mut changed: Vec<_> =
         model.base_modules.all().filter(|module| active_deltas(scales, module).next().is_some()).collect();
     Key::default().draws().shuffle(&mut changed);

@@ -14,9 +14,10 @@ use crate::{
     adapter::{BaseModule, Scales},
     data::Encoder,
     error::{Result, bail},
-    files::{Entry, Progress, ProgressReport, write_tensors_by},
+    files::{Entry, write_tensors_by},
     graph::Parameter,
     model::{Model, Weights},
+    report::{ProgressReport, Reporter},
 };
 
 /// Where the values of one tensor of the exported model.safetensors come from.
@@ -70,9 +71,9 @@ pub fn write_model(
     encoder: &Encoder,
     dtype: Option<DType>,
     folder: &Path,
-    progress: Progress,
+    reporter: &dyn Reporter,
 ) -> Result<()> {
-    let weights = model.base.as_ref().map(|base| Weights::open(base, progress)).transpose()?;
+    let weights = model.base.as_ref().map(|base| Weights::open(base, reporter)).transpose()?;
     let (weights, mut outputs) = (weights.as_ref(), Vec::new());
     for parameter in model.graph().parameters() {
         outputs.extend(outputs_of(model, scales, weights, &parameter, parameter.name())?);
@@ -95,7 +96,7 @@ pub fn write_model(
     let mut current = None;
     write_tensors_by(&folder.join("model.safetensors"), &entries, |index| {
         let (done, total) = (index as u64, entries.len() as u64);
-        progress(ProgressReport { what: "writing the model".into(), done, total, in_bytes: false })?;
+        reporter.progress(ProgressReport { what: "writing the model".into(), done, total, in_bytes: false })?;
         let (parameter, module, (piece, pieces), is_transposed) = match &origins[index] {
             Origin::Copied(weights, name) => return weights.read_tensor(name),
             Origin::Computed { parameter, module, piece, is_transposed } => (parameter, module, *piece, is_transposed),

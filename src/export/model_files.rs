@@ -12,6 +12,7 @@ use crate::{
     error::Result,
     files::{copy, read_json, write_atomic, write_json},
     model::{EXTRA_TEMPLATES, Model, set_vocabulary, untie_head},
+    report::Silent,
 };
 
 /// Writes everything in the folder except the weights: the tokenizer, chat template, configs, any graph.yaml, and a
@@ -33,7 +34,7 @@ pub fn write_config_files(
             .filter(|_| !model.tokenizer.is_changed())
             .chain(for_towers.into_iter().filter(|_| has_towers))
         {
-            base.repo.find(name, &mut |_| Ok(()))?.map_or(Ok(()), |file| copy(&file, &folder.join(name)))?;
+            base.repo.find(name, &Silent)?.map_or(Ok(()), |file| copy(&file, &folder.join(name)))?;
         }
     }
     let edit_json = |name: &str, change: &dyn Fn(&mut Map<String, Value>)| {

@@ -139,7 +139,7 @@ pub fn for_folder(encoder: &Encoder) -> String {
 /// The lines that give the system prompt and the stop tokens.
 fn system_and_stops(encoder: &Encoder) -> String {
     let system = encoder.system_prompt.iter().map(|system| format!("SYSTEM {}\n", quoted(system)));
-    let stop = |&id: &u32| format!("PARAMETER stop {}\n", quoted(&encoder.tokenizer.decode(&[id], true)));
+    let stop = |&id: &u32| format!("PARAMETER stop {}\n", quoted(&encoder.tokenizer.decode_with_special_tokens(&[id])));
     system.chain(encoder.stops.iter().map(stop)).collect()
 }
 

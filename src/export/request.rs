@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use candle_core::DType;
 use serde::{Deserialize, Serialize};
 
-use crate::adapter::file::PromptFormat;
+use crate::infer::PromptFormat;
 
 /// The kind of file or folder to write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]

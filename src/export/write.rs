@@ -17,12 +17,13 @@ use super::{
     verify::{max_logit_difference, reload_adapter, reload_model},
 };
 use crate::{
-    adapter::file::{CHAT_TEMPLATE, PromptFormat, gguf},
+    adapter::file::{CHAT_TEMPLATE, gguf},
     config::TemplateChoice,
     data::Encoder,
     error::{Result, bail},
-    files::{Progress, ProgressReport, Staged, write_atomic},
-    infer::Deck,
+    files::{Staged, write_atomic},
+    infer::{AdaptedModel, PromptFormat},
+    report::{ProgressReport, Reporter},
 };
 
 /// The fraction of the mix's weight change that must survive rounding. Below it, a merged model is written in f32, or
@@ -32,7 +33,7 @@ const MIN_RETAINED: f64 = 0.95;
 /// An export that has been written to its temporary place.
 struct Written {
     /// The export, loaded again.
-    reloaded: Deck,
+    reloaded: AdaptedModel,
     /// Shell commands that serve it.
     serve: Vec<String>,
     warnings: Vec<String>,
@@ -41,7 +42,7 @@ struct Written {
 
 /// What every format's writer is given.
 struct Job<'a> {
-    deck: &'a Deck,
+    adapted: &'a AdaptedModel,
     encoder: &'a Encoder,
     provenance: &'a Provenance,
     /// Where to write.
@@ -52,38 +53,43 @@ struct Job<'a> {
     dtype: Option<DType>,
 }
 
-/// Exports the deck's mix at its current scales. The output appears complete and verified, or not at all.
-pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progress) -> Result<Exported> {
+/// Exports the adapted model's mix at its current scales. The output appears complete and verified, or not at all.
+pub fn export(
+    adapted: &AdaptedModel,
+    encoder: &Encoder,
+    request: &Request,
+    reporter: &dyn Reporter,
+) -> Result<Exported> {
     let (Request { format, out, .. }, quant) = (request, request.quant());
     if request.quant.is_some() && quant.is_none() {
         bail!("`--quant` is for `--format gguf`; the other formats take `--dtype`");
     }
-    let destination = Destination::check(deck, request)?;
-    if *format != Format::Merged && deck.model.graph_source.is_some() {
+    let destination = Destination::check(adapted, request)?;
+    if *format != Format::Merged && adapted.model.graph_source.is_some() {
         bail!("a model with an edited graph exports only as a whole model: use `--format merged`");
     }
-    let provenance = provenance(deck, encoder);
-    let (dtype, lost) = choose_dtype(deck, request, progress)?;
+    let provenance = provenance(adapted, encoder);
+    let (dtype, lost) = choose_dtype(adapted, request, reporter)?;
     let staged = if format.is_file() { Staged::new } else { Staged::folder }(&destination.path)?;
-    let job = Job { deck, encoder, provenance: &provenance, staged: &staged.path(), out, dtype };
+    let job = Job { adapted, encoder, provenance: &provenance, staged: &staged.path(), out, dtype };
     let Written { reloaded, mut serve, warnings, modelfile } = match (format, quant) {
-        (_, Some(quant)) => job.gguf(quant, &destination.path, progress),
+        (_, Some(quant)) => job.gguf(quant, &destination.path, reporter),
         (Format::Peft, _) => job.peft(),
         (Format::GgufAdapter, _) => job.gguf_adapter(),
-        _ => job.merged(lost.is_some(), progress),
+        _ => job.merged(lost.is_some(), reporter),
     }?;
-    progress(ProgressReport { what: "checking the export".into(), done: 0, total: 0, in_bytes: false })?;
-    let max_logit_difference = max_logit_difference(deck, encoder, &reloaded)?;
+    reporter.progress(ProgressReport { what: "checking the export".into(), done: 0, total: 0, in_bytes: false })?;
+    let max_logit_difference = max_logit_difference(adapted, encoder, &reloaded)?;
     let is_quantized = quant.is_some_and(|quant| quant.precision().is_none());
     let large_difference = (max_logit_difference > 1.0 && dtype != Some(DType::F32) && !is_quantized)
         .then(|| "Rounding to 16 bits has moved the logits more than is usual. `--dtype f32` keeps them.".into());
     let warning = lost.or(large_difference).into_iter().chain(warnings).reduce(|all, next| format!("{all}\n{next}"));
     if !format.is_file() {
-        write_manifest(deck, *format, &provenance, &staged.path())?;
+        write_manifest(adapted, *format, &provenance, &staged.path())?;
     }
     destination.publish(staged)?;
     let modelfile = modelfile.map(|modelfile| modelfile.write_beside(&destination.path)).transpose()?;
-    serve.extend(modelfile.iter().map(|modelfile| commands::ollama(&deck.model, modelfile)));
+    serve.extend(modelfile.iter().map(|modelfile| commands::ollama(&adapted.model, modelfile)));
     Ok(Exported {
         path: out.clone(),
         format: *format,
@@ -97,45 +103,48 @@ pub fn export(deck: &Deck, encoder: &Encoder, request: &Request, progress: Progr
 }
 
 impl Written {
-    fn new(reloaded: Deck, serve: Vec<String>) -> Self {
+    fn new(reloaded: AdaptedModel, serve: Vec<String>) -> Self {
         Self { reloaded, serve, warnings: Vec::new(), modelfile: None }
     }
 }
 
 impl Job<'_> {
     fn peft(&self) -> Result<Written> {
-        let model = &self.deck.model;
-        let rank = lora::write_peft(model, &self.deck.scales, self.dtype.unwrap_or(DType::F32), self.staged)?;
+        let model = &self.adapted.model;
+        let rank = lora::write_peft(model, &self.adapted.scales, self.dtype.unwrap_or(DType::F32), self.staged)?;
         if let Some(template) = self.encoder.template_source() {
             write_atomic(&self.staged.join(CHAT_TEMPLATE), template)?;
         }
-        Ok(Written::new(reload_adapter(self.deck, self.staged)?, commands::peft(model, self.encoder, self.out, rank)))
+        Ok(Written::new(
+            reload_adapter(self.adapted, self.staged)?,
+            commands::peft(model, self.encoder, self.out, rank),
+        ))
     }
 
     fn gguf_adapter(&self) -> Result<Written> {
-        if self.deck.model.tokenizer.is_changed() {
+        if self.adapted.model.tokenizer.is_changed() {
             bail!("a GGUF adapter cannot carry a tokenizer of its own: use `--format gguf`");
         }
-        let factors = lora::concatenated_factors(&self.deck.scales, &[], self.dtype)?;
+        let factors = lora::concatenated_factors(&self.adapted.scales, &[], self.dtype)?;
         let mut notes = vec![(gguf::PROVENANCE, serde_json::json!(self.provenance).to_string())];
         notes.extend(self.encoder.template_source().map(|template| ("tokenizer.chat_template", template.into())));
-        gguf::write(self.staged, &self.deck.model.base_modules, &factors, self.dtype.unwrap_or(DType::F32), &notes)?;
-        Ok(Written::new(reload_adapter(self.deck, self.staged)?, commands::gguf_adapter(self.encoder, self.out)))
+        gguf::write(self.staged, &self.adapted.model.base_modules, &factors, self.dtype.unwrap_or(DType::F32), &notes)?;
+        Ok(Written::new(reload_adapter(self.adapted, self.staged)?, commands::gguf_adapter(self.encoder, self.out)))
     }
 
     /// `is_lossy` says that rounding to 16 bits loses much of the mix.
-    fn merged(&self, is_lossy: bool, progress: Progress) -> Result<Written> {
-        write_model(&self.deck.model, &self.deck.scales, self.encoder, self.dtype, self.staged, progress)?;
-        let serve = commands::merged(&self.deck.model, self.out, is_lossy && self.dtype == Some(DType::F32));
+    fn merged(&self, is_lossy: bool, reporter: &dyn Reporter) -> Result<Written> {
+        write_model(&self.adapted.model, &self.adapted.scales, self.encoder, self.dtype, self.staged, reporter)?;
+        let serve = commands::merged(&self.adapted.model, self.out, is_lossy && self.dtype == Some(DType::F32));
         Ok(Written::new(reload_model(self.staged)?, serve))
     }
 
     /// `file` is where the file will be, after any link has been followed.
-    fn gguf(&self, quant: Quant, file: &Path, progress: Progress) -> Result<Written> {
-        let plan = Plan::new(&self.deck.model, &self.deck.scales, self.encoder, self.provenance, quant)?;
-        plan.write(self.staged, progress)?;
+    fn gguf(&self, quant: Quant, file: &Path, reporter: &dyn Reporter) -> Result<Written> {
+        let plan = Plan::new(&self.adapted.model, &self.adapted.scales, self.encoder, self.provenance, quant)?;
+        plan.write(self.staged, reporter)?;
         let (reloaded, modelfile) =
-            (Deck::new(plan.reload(self.staged)?), Modelfile::new(self.encoder, file, plan.adds_bos));
+            (AdaptedModel::new(plan.reload(self.staged)?), Modelfile::new(self.encoder, file, plan.adds_bos));
         let mut warnings = plan.differences;
         if modelfile.lacks_template {
             warnings.push(
@@ -146,7 +155,7 @@ impl Job<'_> {
     }
 }
 
-fn provenance(deck: &Deck, encoder: &Encoder) -> Provenance {
+fn provenance(adapted: &AdaptedModel, encoder: &Encoder) -> Provenance {
     let template = match (&encoder.own_template, encoder.template_source()) {
         (Some(_), _) => TemplateChoice::File(CHAT_TEMPLATE.into()),
         (None, Some(_)) => TemplateChoice::Auto,
@@ -154,15 +163,20 @@ fn provenance(deck: &Deck, encoder: &Encoder) -> Provenance {
     };
     let (template_args, system_prompt) = (encoder.template_args.clone(), encoder.system_prompt.clone());
     let prompt = PromptFormat { chat_template: template.into(), template_args, system_prompt };
-    Provenance { revision: deck.model.revision(), prompt }
+    Provenance { revision: adapted.model.revision(), prompt }
 }
 
 /// Returns the dtype to write, or `None` for the format's default, and a warning if rounding loses much of the mix.
-fn choose_dtype(deck: &Deck, request: &Request, progress: Progress) -> Result<(Option<DType>, Option<String>)> {
+fn choose_dtype(
+    adapted: &AdaptedModel,
+    request: &Request,
+    reporter: &dyn Reporter,
+) -> Result<(Option<DType>, Option<String>)> {
     let requested = request.quant().map_or(request.dtype, Quant::precision).map(DType::from);
     // Block quantisation rounds to a grid that the base's weights are not on. That adds noise, but does not erase the mix.
     let is_merged = request.format == Format::Merged || request.format == Format::Gguf && requested.is_some();
-    let retained = is_merged.then(|| retained_fraction(&deck.model, &deck.scales, requested, progress)).transpose()?;
+    let retained =
+        is_merged.then(|| retained_fraction(&adapted.model, &adapted.scales, requested, reporter)).transpose()?;
     let Some(lost_percent) =
         retained.filter(|&retained| retained < MIN_RETAINED).map(|retained| (100.0 * (1.0 - retained)).round())
     else {

@@ -7,6 +7,7 @@ use std::{
 };
 
 use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
 
 use crate::{
     error::{FileResult, Result, bail, input_error},
@@ -46,8 +47,7 @@ pub fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// The SHA-256 of the concatenated contents of some files, in hexadecimal.
 pub fn digest<P: AsRef<Path>>(paths: impl IntoIterator<Item = P>) -> Result<String> {
-    use sha2::Digest;
-    let mut hash = sha2::Sha256::new();
+    let mut hash = Sha256::new();
     let mut buffer = vec![0; 1 << 16];
     for path in paths {
         let path = path.as_ref();
@@ -62,4 +62,9 @@ pub fn digest<P: AsRef<Path>>(paths: impl IntoIterator<Item = P>) -> Result<Stri
 /// Bytes in lower-case hexadecimal.
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// The SHA-256 of these bytes, in hexadecimal.
+pub fn sha256(bytes: &[u8]) -> String {
+    hex(&Sha256::digest(bytes))
 }

@@ -6,10 +6,10 @@ use super::{
     data_extensions::{COMPRESSED_EXTENSIONS, DATA_EXTENSIONS},
     hub::HubRepo,
     paths,
-    progress::Progress,
 };
 use crate::{
     error::{Result, bail, input_error},
+    report::Reporter,
     text::display_path,
 };
 
@@ -47,16 +47,16 @@ impl Repo {
     }
 
     /// The local path of `file`, which is downloaded if necessary, or `None` if the repository has no such file.
-    pub fn find(&self, file: &str, progress: Progress) -> Result<Option<PathBuf>> {
+    pub fn find(&self, file: &str, reporter: &dyn Reporter) -> Result<Option<PathBuf>> {
         match self {
             Self::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.exists())),
-            Self::Hub(repo) => repo.fetch(file, progress),
+            Self::Hub(repo) => repo.fetch(file, reporter),
         }
     }
 
     /// The local path of `file`, which is downloaded if necessary. It is an error if the repository has no such file.
-    pub fn get(&self, file: &str, progress: Progress) -> Result<PathBuf> {
-        self.find(file, progress)?.ok_or_else(|| match self {
+    pub fn get(&self, file: &str, reporter: &dyn Reporter) -> Result<PathBuf> {
+        self.find(file, reporter)?.ok_or_else(|| match self {
             Self::Folder(folder) => input_error!("{} has no {file}", display_path(folder)),
             Self::Hub(repo) => repo.missing(file),
         })

@@ -5,7 +5,7 @@ use std::{
     fmt::{self, Write},
 };
 
-use super::{Node, NodeKind, Row, print::role};
+use super::{Node, NodeKind, TreeLine, print::role};
 use crate::text;
 
 impl Node {
@@ -70,9 +70,12 @@ impl Dot {
                 | NodeKind::Map,
             ) => self.step(node, from, scope),
             Some(NodeKind::Through | NodeKind::Linear) | None => {
-                let title =
-                    [node.path.as_ref().unwrap_or(&node.description), node.kind.as_str(), &Row::root(node).shape()]
-                        .join(" ");
+                let title = [
+                    node.path.as_ref().unwrap_or(&node.description),
+                    node.kind.as_str(),
+                    &TreeLine::root(node).shape(),
+                ]
+                .join(" ");
                 let vertex = self.vertex(title.trim(), "box");
                 self.edge(from, vertex, "", "solid");
                 vertex

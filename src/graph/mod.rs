@@ -79,7 +79,7 @@ pub(crate) use next_norm::NormParameters;
 pub(crate) use node_kind::NodeKind;
 pub(crate) use operation::{Operation, hash_of};
 pub use parameter::{Init, Parameter};
-pub(crate) use print::Row;
+pub(crate) use print::TreeLine;
 pub(crate) use shared_value::SharedValue;
 pub use step::Merge;
 pub(crate) use stopwatch::{Stopwatch, Times};

@@ -10,7 +10,7 @@ use crate::{random::Key, text};
 
 /// One line of the displayed tree. It stands for one node, or for several with an identical structure.
 #[derive(Clone, Debug)]
-pub struct Row<'a> {
+pub struct TreeLine<'a> {
     /// The first of the nodes that this row stands for.
     pub node: &'a Node,
     /// The keys of all the nodes that this row stands for, by which their times and observed values are found.
@@ -25,21 +25,21 @@ pub struct Row<'a> {
     parent: &'a str,
 }
 
-impl<'a> Row<'a> {
+impl<'a> TreeLine<'a> {
     pub fn root(node: &'a Node) -> Self {
         Self { node, keys: vec![Key::default()], last: node, role: None, index: 0, parent: "" }
     }
 
     /// How many identical neighbours the row stands for.
-    pub fn repeats(&self, parent: &Row) -> usize {
+    pub fn repeats(&self, parent: &TreeLine) -> usize {
         self.keys.len() / parent.keys.len()
     }
 
     /// The rows one level below this one.
-    pub fn children(&self) -> Vec<Row<'a>> {
+    pub fn children(&self) -> Vec<TreeLine<'a>> {
         let node = self.node;
         let parent = self.node.path.as_deref().unwrap_or(self.parent);
-        let mut rows: Vec<Row> = Vec::new();
+        let mut rows: Vec<TreeLine> = Vec::new();
         let mut previous = None;
         for (index, child) in node.children.iter().enumerate() {
             let keys = self.keys.iter().map(|key| key.with(index as u64));
@@ -49,7 +49,7 @@ impl<'a> Row<'a> {
                     row.keys.extend(keys);
                     row.last = child;
                 }
-                None => rows.push(Row {
+                None => rows.push(TreeLine {
                     node: child,
                     keys: keys.collect(),
                     last: child,
@@ -166,7 +166,7 @@ pub(super) fn role(parent: &Node, index: usize) -> Option<String> {
 
 impl fmt::Display for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Row::root(self).write(f, "", "", 1)
+        TreeLine::root(self).write(f, "", "", 1)
     }
 }
 

@@ -1,8 +1,9 @@
 //! Runs a model with adapters outside training: loss on a dataset, generation, text metrics, slider previews, and the
 //! search for the best scales.
 
+mod adapted_model;
+mod adapter_loading;
 mod cached_forward;
-mod deck;
 mod decoder;
 mod probe;
 mod prompt_format;
@@ -14,13 +15,12 @@ mod text_metrics;
 mod tune;
 mod tune_result;
 
-pub use deck::Deck;
-pub(crate) use deck::NewModuleWeights;
+pub use adapted_model::{AdaptedModel, LiveAdapter};
 pub use decoder::{
     Decoder, Finish, MAX_ROWS, Reply, Request, RowId, Sampling, Update, generate_in_order, generate_one,
 };
 pub use probe::{Baseline, Probe};
-pub use prompt_format::{adopted_template, prompt_warnings, recorded_format, typed_prompt_warning};
+pub use prompt_format::{PromptFormat, template_file_of, typed_prompt_warning, warn_of_other_prompts};
 pub use score::{LossSum, Runner, Scores};
 pub use single_row::SingleRow;
 pub use text_metrics::{TextCounts, TextMetrics, reference_text, reply_request};

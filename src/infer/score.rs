@@ -18,8 +18,8 @@ use crate::{
 
 /// A model with its adapters at fixed scales, for forward passes without dropout or gradients.
 #[derive(Clone)]
-pub struct Runner<'a> {
-    pub model: &'a Model,
+pub struct Runner {
+    pub model: Arc<Model>,
     pub attached: Arc<Attached>,
     /// What it scores with, if not with the model's own backend.
     pub compute: Option<Compute>,
@@ -77,9 +77,9 @@ impl Scores {
     }
 }
 
-impl<'a> Runner<'a> {
-    pub fn new(model: &'a Model, scales: &Scales) -> Self {
-        Self { model, attached: scales.attached(0.0), compute: None }
+impl Runner {
+    pub fn new(model: &Arc<Model>, scales: &Scales) -> Self {
+        Self { model: model.clone(), attached: scales.attached(0.0), compute: None }
     }
 
     /// The context for one forward pass over this packing. `pause` is called between layers.

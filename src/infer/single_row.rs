@@ -15,8 +15,8 @@ use crate::{
 };
 
 /// A model with one cached row, so that tokens that begin like the last ones cost only what is new.
-pub struct SingleRow<'a> {
-    runner: Runner<'a>,
+pub struct SingleRow {
+    runner: Runner,
     pool: KvPool,
     /// The tokens of the last call.
     ids: Vec<u32>,
@@ -24,14 +24,14 @@ pub struct SingleRow<'a> {
     states: Vec<RowState>,
 }
 
-impl<'a> SingleRow<'a> {
-    pub fn new(runner: Runner<'a>) -> Self {
+impl SingleRow {
+    pub fn new(runner: Runner) -> Self {
         Self { runner, pool: KvPool::default(), ids: Vec::new(), states: Vec::new() }
     }
 
     /// The logits that follow each of `ids[from..]`, as `[ids.len() - from, vocab]`. `pause` is called between layers.
     pub fn logits(&mut self, ids: &[u32], from: usize, pause: Pause) -> Result<Tensor> {
-        let model = self.runner.model;
+        let model = &self.runner.model;
         let known =
             if model.has_same_rope(ids.len(), self.ids.len()) { common_length(&self.ids, &ids[..from]) } else { 0 };
         let best = self.states.iter().max_by_key(|state| state.reusable(known));

@@ -13,6 +13,7 @@ use crate::{
     files::{TensorFile, write_tensors},
     model::Model,
     ops::agreement::difference,
+    report::Silent,
     testing::{case, experiment, seeded},
 };
 
@@ -20,39 +21,39 @@ const IDS: [u32; 20] = [0, 9, 200, 31, 7, 7, 150, 66, 12, 250, 3, 88, 41, 5, 199
 const ADAPTERS: [&str; 7] =
     ["llama-lora", "llama-dora", "llama-loha", "llama-lokr", "llama-ia3", "llama-mlx", "llama.gguf"];
 
-fn deck(family: &str) -> Deck {
-    Deck::new(Model::load(&case(&format!("models/{family}")), &Device::Cpu).unwrap())
+fn adapted(family: &str) -> AdaptedModel {
+    AdaptedModel::new(Model::load(&case(&format!("models/{family}")), &Device::Cpu).unwrap())
 }
 
-fn logits(deck: &Deck, ids: &[u32]) -> Tensor {
-    SingleRow::new(deck.runner()).logits(ids, 0, &mut || Ok(())).unwrap()
+fn logits(adapted: &AdaptedModel, ids: &[u32]) -> Tensor {
+    SingleRow::new(adapted.runner()).logits(ids, 0, &mut || Ok(())).unwrap()
 }
 
 /// The logits of a short prompt, for comparing two decks bit for bit.
-fn exact_logits(deck: &Deck) -> Vec<Vec<f32>> {
-    logits(deck, &IDS[..5]).to_vec2().unwrap()
+fn exact_logits(adapted: &AdaptedModel) -> Vec<Vec<f32>> {
+    logits(adapted, &IDS[..5]).to_vec2().unwrap()
 }
 
 /// Whether decoding a token at a time with the KV cache gives the logits of one full forward pass.
-fn cached_decoding_matches_full_pass(deck: &Deck) -> bool {
-    let mut decoder = SingleRow::new(deck.runner());
+fn cached_decoding_matches_full_pass(adapted: &AdaptedModel) -> bool {
+    let mut decoder = SingleRow::new(adapted.runner());
     let steps: Vec<_> =
         (1..=IDS.len()).map(|end| decoder.logits(&IDS[..end], end - 1, &mut || Ok(())).unwrap()).collect();
-    difference(&logits(deck, &IDS), &Tensor::cat(&steps, 0).unwrap()).unwrap() < 1e-4
+    difference(&logits(adapted, &IDS), &Tensor::cat(&steps, 0).unwrap()).unwrap() < 1e-4
 }
 
 #[test]
 fn cached_decoding_matches_the_full_pass_in_every_family() {
     for family in ["llama3", "qwen2", "qwen3", "mistral", "gemma3", "phi3", "gpt2"] {
-        assert!(cached_decoding_matches_full_pass(&deck(family)), "{family}");
+        assert!(cached_decoding_matches_full_pass(&adapted(family)), "{family}");
     }
 }
 
 const RECURRENT_OR_SPARSE: [&str; 8] =
     ["qwen35moe", "gemma4", "gemma4moe", "gptoss", "granitemamba", "lfm2", "ministral3", "phi4long"];
 
-fn current_deck(family: &str) -> Deck {
-    Deck::new(Model::load(&case(&format!("../families/models/{family}")), &Device::Cpu).unwrap())
+fn current_deck(family: &str) -> AdaptedModel {
+    AdaptedModel::new(Model::load(&case(&format!("../families/models/{family}")), &Device::Cpu).unwrap())
 }
 
 /// Each call keeps a part of the last one's tokens and adds others, as a draft or an edited prompt does. Some rows pass
@@ -61,14 +62,14 @@ fn current_deck(family: &str) -> Deck {
 fn a_cache_gives_the_logits_of_a_full_pass_whatever_it_has_seen_before() {
     let calls = prop::collection::vec((0..70usize, prop::collection::vec(3..300u32, 1..30), 1..4usize), 1..8);
     for family in RECURRENT_OR_SPARSE {
-        let deck = current_deck(family);
+        let adapted = current_deck(family);
         let outcome = proptest::test_runner::TestRunner::new(seeded(6)).run(&calls, |calls| {
-            let (mut decoder, mut ids) = (SingleRow::new(deck.runner()), Vec::new());
+            let (mut decoder, mut ids) = (SingleRow::new(adapted.runner()), Vec::new());
             for (kept, added, wanted) in calls {
                 ids.truncate(kept);
                 ids.extend(added);
                 let from = ids.len().saturating_sub(wanted);
-                let expected = logits(&deck, &ids).narrow(0, from, ids.len() - from).unwrap();
+                let expected = logits(&adapted, &ids).narrow(0, from, ids.len() - from).unwrap();
                 let found = decoder.logits(&ids, from, &mut || Ok(())).unwrap();
                 prop_assert!(difference(&expected, &found).unwrap() < 1e-4, "{}", family);
             }
@@ -81,25 +82,26 @@ fn a_cache_gives_the_logits_of_a_full_pass_whatever_it_has_seen_before() {
 #[test]
 fn a_pass_that_is_abandoned_leaves_no_trace_in_a_recurrent_state() {
     for family in RECURRENT_OR_SPARSE {
-        let deck = current_deck(family);
+        let adapted = current_deck(family);
         for layers in 0..3 {
-            let (mut decoder, mut left) = (SingleRow::new(deck.runner()), layers);
+            let (mut decoder, mut left) = (SingleRow::new(adapted.runner()), layers);
             decoder.logits(&IDS[..9], 8, &mut || Ok(())).unwrap();
             let _abandoned = decoder.logits(&IDS[..10], 9, &mut || {
                 left -= 1;
                 if left < 0 { Err(crate::Error::failure("stop")) } else { Ok(()) }
             });
             let found = decoder.logits(&IDS, 9, &mut || Ok(())).unwrap();
-            assert!(difference(&logits(&deck, &IDS).narrow(0, 9, 11).unwrap(), &found).unwrap() < 1e-4, "{family}");
+            assert!(difference(&logits(&adapted, &IDS).narrow(0, 9, 11).unwrap(), &found).unwrap() < 1e-4, "{family}");
         }
     }
 }
 
 #[test]
 fn a_draft_changes_no_result() {
-    for deck in [deck("llama"), current_deck("qwen35")] {
-        let generate =
-            |draft: &[u32]| SingleRow::new(deck.runner()).greedy_reply(&IDS, draft, &[], 12, &mut |_| Ok(())).unwrap();
+    for adapted in [adapted("llama"), current_deck("qwen35")] {
+        let generate = |draft: &[u32]| {
+            SingleRow::new(adapted.runner()).greedy_reply(&IDS, draft, &[], 12, &mut |_| Ok(())).unwrap()
+        };
         let greedy = generate(&[]);
         for draft in [greedy.clone(), [&greedy[..5], &IDS].concat(), IDS.to_vec(), [&greedy[..], &greedy].concat()] {
             assert_eq!(generate(&draft), greedy);
@@ -117,9 +119,9 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
             .read("model.embed_tokens.weight")
             .unwrap()
     }
-    let mut deck = deck("llama");
-    deck.load("good", case("adapters/llama-dora")).unwrap();
-    let before = exact_logits(&deck);
+    let mut adapted = adapted("llama");
+    adapted.load("good", case("adapters/llama-dora"), &crate::report::Silent).unwrap();
+    let before = exact_logits(&adapted);
     let source = case("adapters/llama-lora");
     let edit_tensors = |change: fn(&mut Vec<(String, Tensor)>)| {
         move |folder: &Path| {
@@ -142,9 +144,11 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
             crate::files::copy(&Path::new(&source).join(name), &folder.path().join(name)).unwrap();
         }
         corrupt(folder.path());
-        let outcome = deck.load("other", folder.path()).map(|_| deck.set_scale("other", None, 0.0).unwrap());
-        assert!(exact_logits(&deck) == before && deck.mix.adapters.len() == 1 + usize::from(outcome.is_ok()));
-        deck.unload("other").and(outcome)
+        let outcome = adapted
+            .load("other", folder.path(), &crate::report::Silent)
+            .map(|_| adapted.set_scale("other", None, 0.0).unwrap());
+        assert!(exact_logits(&adapted) == before && adapted.mix.adapters.len() == 1 + usize::from(outcome.is_ok()));
+        adapted.unload("other").and(outcome)
     };
     type Corruption<'a> = &'a dyn Fn(&Path);
     let corruptions: [(Corruption, &str); 11] = [
@@ -177,7 +181,7 @@ fn a_bad_adapter_is_refused_by_its_cause_and_the_mix_stays() {
     let report = load_corrupted(&edit_config("alpha_pattern", json!({"q_proj": 0}))).unwrap();
     assert_eq!((report.modified_total, report.skipped_by_kind[&crate::Kind::SetScaleFactor]), (12, 2));
     for (name, glob, value) in [("nobody", None, 1.0), ("good", None, f64::INFINITY), ("good", Some("*.q_prj"), 1.0)] {
-        assert!(deck.set_scale(name, glob, value).is_err() && exact_logits(&deck) == before);
+        assert!(adapted.set_scale(name, glob, value).is_err() && exact_logits(&adapted) == before);
     }
 }
 
@@ -188,16 +192,16 @@ fn a_tied_head_takes_an_adapters_copy_of_the_token_embedding_and_of_no_other() {
     for (table, expected) in
         [("embed_tokens", &["embed_tokens", "lm_head"][..]), ("embed_tokens_per_layer", &["embed_tokens_per_layer"])]
     {
-        let (mut deck, folder) = (current_deck("gemma4"), tempfile::tempdir().unwrap());
-        let module = deck.model.base_modules.tables().find(|module| module.leaf() == table).unwrap();
+        let (mut adapted, folder) = (current_deck("gemma4"), tempfile::tempdir().unwrap());
+        let module = adapted.model.base_modules.tables().find(|module| module.leaf() == table).unwrap();
         let file = TensorFile::open(&Path::new(&source).join(WEIGHTS)).unwrap();
         let mut tensors: Vec<_> =
             file.names().into_iter().map(|name| (name.clone(), file.read(&name).unwrap())).collect();
         tensors.push((module.saved_weight_name(), (module.weight.values().unwrap() * 1.5).unwrap()));
         write_tensors(&folder.path().join(WEIGHTS), &tensors).unwrap();
         crate::files::copy(&Path::new(&source).join(CONFIG), &folder.path().join(CONFIG)).unwrap();
-        deck.load("a", folder.path()).unwrap();
-        let replaced = deck.adapter("a").unwrap().parts.iter().filter(|part| part.delta.replacement().is_some());
+        adapted.load("a", folder.path(), &crate::report::Silent).unwrap();
+        let replaced = adapted.adapter("a").unwrap().parts.iter().filter(|part| part.delta.replacement().is_some());
         assert_eq!(replaced.map(|part| part.module.leaf()).collect::<Vec<_>>(), expected);
     }
 }
@@ -283,13 +287,13 @@ fn any_flow_is_refused_or_is_a_causal_model_that_decodes_as_its_full_pass() {
         let mut experiment = template.clone();
         experiment.graph = Some(steps);
         let bound = |model: Model| {
-            model.bind(&crate::ops::Compute::cpu(), crate::config::Quantize::None, 1, &mut |_| Ok(())).map(|()| model)
+            model.bind(&crate::ops::Compute::cpu(), crate::config::Quantize::None, 1, &Silent).map(|()| model)
         };
-        let Ok(deck) = Model::over(None, &experiment).and_then(bound).map(Deck::new) else { return Ok(()) };
+        let Ok(adapted) = Model::over(None, &experiment).and_then(bound).map(AdaptedModel::new) else { return Ok(()) };
         accepted.update(|count| count + 1);
         let [own, other] =
-            [IDS.to_vec(), [&IDS[..9], &[1; 11]].concat()].map(|ids| logits(&deck, &ids).narrow(0, 0, 9).unwrap());
-        prop_assert!(difference(&own, &other).unwrap() < 1e-5 && cached_decoding_matches_full_pass(&deck));
+            [IDS.to_vec(), [&IDS[..9], &[1; 11]].concat()].map(|ids| logits(&adapted, &ids).narrow(0, 0, 9).unwrap());
+        prop_assert!(difference(&own, &other).unwrap() < 1e-5 && cached_decoding_matches_full_pass(&adapted));
         Ok(())
     });
     assert!(outcome.is_ok() && (80..380).contains(&accepted.get()), "{outcome:?}, with {} accepted", accepted.get());
@@ -297,27 +301,27 @@ fn any_flow_is_refused_or_is_a_causal_model_that_decodes_as_its_full_pass() {
 
 #[test]
 fn only_the_last_slider_values_matter_and_all_zeros_give_the_base_model() {
-    let model = deck("llama").model;
-    let base = exact_logits(&deck("llama"));
+    let model = adapted("llama").model;
+    let base = exact_logits(&adapted("llama"));
     let moves = prop::collection::vec((0..ADAPTERS.len(), 0..6u8, -20..40i32), 1..25);
     let outcome = proptest::test_runner::TestRunner::new(seeded(30)).run(&moves, |moves| {
-        let mut deck = Deck::new(Arc::clone(&model));
+        let mut adapted = AdaptedModel::new(Arc::clone(&model));
         for (name, action, value) in
             moves.into_iter().map(|(kind, action, value)| (ADAPTERS[kind], action, f64::from(value) / 20.0))
         {
-            match (deck.adapter(name), action) {
-                (None, _) => drop(deck.load(name, case(&format!("adapters/{name}"))).unwrap()),
-                (_, 0) => deck.unload(name).unwrap(),
-                _ => drop(deck.set_scale(name, (action == 1).then_some("model.layers.1.*"), value).unwrap()),
+            match (adapted.adapter(name), action) {
+                (None, _) => adapted.load(name, case(&format!("adapters/{name}")), &crate::report::Silent).unwrap(),
+                (_, 0) => adapted.unload(name).unwrap(),
+                _ => drop(adapted.set_scale(name, (action == 1).then_some("model.layers.1.*"), value).unwrap()),
             }
         }
-        let mut fresh = Deck::new(Arc::clone(&model));
-        fresh.apply(&deck.mix, &mut |_| Ok(())).unwrap();
-        prop_assert!(exact_logits(&fresh) == exact_logits(&deck));
+        let mut fresh = AdaptedModel::new(Arc::clone(&model));
+        fresh.apply(&adapted.mix, &Silent).unwrap();
+        prop_assert!(exact_logits(&fresh) == exact_logits(&adapted));
         for name in fresh.mix.adapters.keys() {
-            deck.set_scale(name, None, 0.0).unwrap();
+            adapted.set_scale(name, None, 0.0).unwrap();
         }
-        prop_assert!(exact_logits(&deck) == base);
+        prop_assert!(exact_logits(&adapted) == base);
         Ok(())
     });
     outcome.unwrap();
@@ -333,8 +337,9 @@ fn an_adapter_loads_however_its_config_and_its_tensors_are_spelled() {
         let file = crate::files::TensorFile::open(&Path::new(&source).join(WEIGHTS)).unwrap();
         let tensors: Vec<_> = file.names().iter().map(|name| (rename(name), file.read(name).unwrap())).collect();
         crate::files::write_tensors(&folder.path().join(WEIGHTS), &tensors).unwrap();
-        let mut deck = Deck::new(crate::Model::load(&case("models/llama"), &candle_core::Device::Cpu).unwrap());
-        deck.load("a", folder.path()).map(|_| exact_logits(&deck))
+        let mut adapted =
+            AdaptedModel::new(crate::Model::load(&case("models/llama"), &candle_core::Device::Cpu).unwrap());
+        adapted.load("a", folder.path(), &crate::report::Silent).map(|_| exact_logits(&adapted))
     };
     let expected = load("llama-lora", json!({}), &str::to_owned).unwrap();
     for changes in [
@@ -374,8 +379,8 @@ fn a_gguf_header_with_impossible_numbers_is_an_error() {
     ] {
         let file = tempfile::Builder::new().suffix(".gguf").tempfile().unwrap();
         fs::write(&file, bytes).unwrap();
-        let mut deck = Deck::new(crate::Model::named(&case("models/llama")).unwrap());
-        let message = deck.load("a", file.path()).unwrap_err().to_string();
+        let mut adapted = AdaptedModel::new(crate::Model::named(&case("models/llama")).unwrap());
+        let message = adapted.load("a", file.path(), &crate::report::Silent).unwrap_err().to_string();
         assert!(message.contains("is not a GGUF file"), "{message}");
     }
 }

@@ -37,7 +37,7 @@ pub struct TextCounts {
 
 /// The text that the model should reply with to one of a dataset's sequences.
 pub fn reference_text(encoder: &Encoder, sequence: Sequence) -> String {
-    encoder.tokenizer.decode(&sequence.ids()[sequence.reply()], false)
+    encoder.tokenizer.decode(&sequence.ids()[sequence.reply()])
 }
 
 /// The request for a sequence's last reply, which is limited to twice its reference's length plus 16 tokens.
@@ -46,7 +46,7 @@ pub fn reply_request(encoder: &Encoder, sequence: Sequence, attached: Arc<Attach
     Request::new(sequence.ids()[..reply.start].into(), attached, &encoder.stops, Sampling::greedy(2 * reply.len() + 16))
 }
 
-impl Runner<'_> {
+impl Runner {
     /// Generates the last reply of every sequence, and calls `on_reply` with each one's index and text, in order.
     pub fn reply_to_all(
         &self,
@@ -56,7 +56,7 @@ impl Runner<'_> {
         on_reply: &mut dyn FnMut(usize, String),
     ) -> Result<()> {
         let request = |index| Ok((index, reply_request(encoder, data.sequence(index), self.attached.clone())));
-        generate_in_order(self.model, (0..data.len()).map(request), pause, &mut |index, reply| {
+        generate_in_order(&self.model, (0..data.len()).map(request), pause, &mut |index, reply| {
             // A reply whose logits are not finite counts as empty.
             on_reply(index, reply.map(|reply| reply.text).unwrap_or_default());
             Ok(())

@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{
-    Deck, Runner,
+    AdaptedModel, Runner,
     tune_result::{SetChange, TuneResult, weighted_mean},
 };
 use crate::{
@@ -106,13 +106,13 @@ impl Search<'_> {
         Ok(weighted_mean(self.sets.iter().map(|set| set.weight).zip(losses)))
     }
 
-    /// Searches the sliders of the deck's adapters that are not muted, starting from its mix. The deck is not changed.
-    pub fn run(&self, deck: &Deck, on_progress: OnProgress) -> Result<TuneResult> {
-        let active = deck
+    /// Searches the sliders of the adapted model's adapters that are not muted, starting from its mix. The adapted model is not changed.
+    pub fn run(&self, adapted: &AdaptedModel, on_progress: OnProgress) -> Result<TuneResult> {
+        let active = adapted
             .mix
             .adapters
             .iter()
-            .filter(|(name, entry)| deck.mix.is_applied(entry) && !layer_sliders(deck, name).is_empty());
+            .filter(|(name, entry)| adapted.mix.is_applied(entry) && !layer_sliders(adapted, name).is_empty());
         let names: Vec<_> = active.map(|(name, _)| name.as_str()).collect();
         if names.is_empty() {
             bail!("there is no adapter to tune");
@@ -122,7 +122,7 @@ impl Search<'_> {
         }
         let sliders: Vec<_> = names.iter().map(|name| vec![Selector::adapter(name)]).collect();
         let grouped = |name: &&str| {
-            let layers = layer_sliders(deck, name);
+            let layers = layer_sliders(adapted, name);
             let size = self.layer_groups.map(|groups| layers.len().div_ceil(groups));
             size.into_iter().flat_map(|size| layers.chunks(size).map(<[_]>::to_vec)).collect::<Vec<_>>()
         };
@@ -130,9 +130,9 @@ impl Search<'_> {
         let grid = grid_moves(&sliders);
         let mut state = SearchState {
             search: self,
-            deck,
+            adapted,
             on_progress,
-            best: (deck.mix.clone(), f64::INFINITY),
+            best: (adapted.mix.clone(), f64::INFINITY),
             loss_cache: HashMap::new(),
             time_in_trials: Duration::ZERO,
             stage_end: 0.0,
@@ -148,7 +148,7 @@ impl Search<'_> {
         state.pattern_search(&sliders, &STEP_SIZES)?;
         state.pattern_search(&groups, GROUP_STEP_SIZES)?;
         let mix = state.best.0.clone();
-        let before = state.with_runner(&deck.mix, |runner, pause| self.held_out_losses(runner, pause))?;
+        let before = state.with_runner(&adapted.mix, |runner, pause| self.held_out_losses(runner, pause))?;
         let after = state.with_runner(&mix, |runner, pause| self.held_out_losses(runner, pause))?;
         let change = |(set, (before, after)): (&SearchSet, (f64, f64))| SetChange {
             name: set.name.into(),
@@ -189,8 +189,8 @@ fn usual_trials(sliders: &[Vec<Selector>]) -> f64 {
 }
 
 /// A selector for each layer that an adapter changes, or one for the whole adapter if its paths name no layers.
-fn layer_sliders(deck: &Deck, name: &str) -> Vec<Selector> {
-    let parts = deck.adapter(name).into_iter().flat_map(|adapter| &adapter.parts);
+fn layer_sliders(adapted: &AdaptedModel, name: &str) -> Vec<Selector> {
+    let parts = adapted.adapter(name).into_iter().flat_map(|adapter| &adapter.parts);
     let mut globs: BTreeMap<_, _> = parts.map(|part| (part.module.layer(), part.module.layer_glob())).collect();
     if globs.len() > 1 {
         globs.remove(&None);
@@ -201,7 +201,7 @@ fn layer_sliders(deck: &Deck, name: &str) -> Vec<Selector> {
 /// A search in progress.
 struct SearchState<'a, 'w> {
     search: &'a Search<'a>,
-    deck: &'a Deck,
+    adapted: &'a AdaptedModel,
     on_progress: OnProgress<'w>,
     /// The best mix so far, and its loss.
     best: (Mix, f64),
@@ -222,7 +222,7 @@ impl SearchState<'_, '_> {
 
     /// Calls `compute` with the model under `mix`, and with a pause that reports the search's progress.
     fn with_runner<T>(&mut self, mix: &Mix, compute: impl FnOnce(&Runner, Pause) -> Result<T>) -> Result<T> {
-        let runner = Runner::new(&self.deck.model, &Scales::of(self.deck.scales.registry(), mix)?.0);
+        let runner = Runner::new(&self.adapted.model, &Scales::of(self.adapted.scales.registry(), mix)?);
         let trials = self.loss_cache.len();
         // The held-out rows are scored twice at the end.
         let sizes = self.search.sets.iter().map(|set| 2.0 * set.held_out.1.len() as f64 / set.rows.1.len() as f64);

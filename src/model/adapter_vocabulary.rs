@@ -11,7 +11,8 @@ use super::tokenizer::{TOKENIZER_FILES, Tokenizer};
 use crate::{
     adapter::file::{AdapterFiles, files_beside},
     error::Result,
-    files::{Progress, digest},
+    files::digest,
+    report::{Reporter, Silent},
 };
 
 /// The key in a written tokenizer_config.json for the number of rows in the model's embedding and head.
@@ -30,12 +31,12 @@ pub(super) struct AdapterVocabulary {
 
 impl AdapterVocabulary {
     /// Reads the vocabulary of `source`, and compares its tokenizer with the model's, which is `known`.
-    pub fn read(source: &str, known: &Tokenizer, progress: Progress) -> Result<Self> {
+    pub fn read(source: &str, known: &Tokenizer, reporter: &dyn Reporter) -> Result<Self> {
         let Some((place, repo)) = files_beside(source) else { return Ok(Self::default()) };
-        let rows = AdapterFiles::find(&place, progress).ok().and_then(|files| files.vocabulary());
+        let rows = AdapterFiles::find(&place, reporter).ok().and_then(|files| files.vocabulary());
         let compatible = |recorded_rows| Self { rows: rows.or(recorded_rows), ..Self::default() };
-        let Some(file) = repo.find(TOKENIZER_FILES[0], progress)? else { return Ok(compatible(None)) };
-        let files = std::iter::once(file).chain(repo.find(TOKENIZER_FILES[1], progress)?);
+        let Some(file) = repo.find(TOKENIZER_FILES[0], reporter)? else { return Ok(compatible(None)) };
+        let files = std::iter::once(file).chain(repo.find(TOKENIZER_FILES[1], reporter)?);
         let digests = files.map(|file| digest([file])).collect::<Result<Vec<_>>>()?;
         if let Some(&recorded_rows) = known.compatible.lock().unwrap_or_else(PoisonError::into_inner).get(&digests) {
             return Ok(compatible(recorded_rows));
@@ -46,7 +47,7 @@ impl AdapterVocabulary {
         if !known.is_changed() && TOKENIZER_FILES.into_iter().zip(&digests).all(is_copy) {
             return Ok(compatible(None));
         }
-        let tokenizer = Tokenizer::open(&repo, usize::MAX, false, progress)?;
+        let tokenizer = Tokenizer::open(&repo, usize::MAX, reporter)?;
         let recorded_rows = tokenizer.recorded_rows()?;
         let has_other_eos = tokenizer.eos().is_some_and(|eos| Some(eos) != known.eos());
         if has_other_eos || tokenizer.token_missing_from(known).is_some() {
@@ -77,7 +78,7 @@ impl Tokenizer {
 /// Whether the adapter at `source` has a tokenizer, or a whole embedding or head. If not, it fits any vocabulary.
 pub fn may_bring_vocabulary(source: &str) -> bool {
     files_beside(source).is_some_and(|(place, repo)| {
-        !matches!(repo.find(TOKENIZER_FILES[0], &mut |_| Ok(())), Ok(None))
-            || AdapterFiles::find(&place, &mut |_| Ok(())).is_ok_and(|files| files.vocabulary().is_some())
+        !matches!(repo.find(TOKENIZER_FILES[0], &Silent), Ok(None))
+            || AdapterFiles::find(&place, &Silent).is_ok_and(|files| files.vocabulary().is_some())
     })
 }

@@ -20,9 +20,10 @@ use crate::{
     adapter::GgufArchitecture,
     config::{Source, steps},
     error::{Error, FileResult, Result, bail},
-    files::{Progress, Repo, copy, file_name, read_json},
+    files::{Repo, copy, file_name, read_json},
     graph::{Graph, Parameter},
     ops::Compute,
+    report::Reporter,
 };
 
 /// A pretrained model, whose parameters are all frozen.
@@ -49,8 +50,8 @@ pub struct Base {
     pub stored_vocabulary: Option<usize>,
     /// The ids of the tokens that its own tokenizer does not have.
     pub(super) new_tokens: Vec<u32>,
-    /// Messages about it for the user.
-    pub notices: Vec<String>,
+    /// What a user who trains it should know.
+    pub caveats: Vec<String>,
     /// The device and backend that hold its weights, once they are loaded.
     pub(super) compute: OnceLock<Compute>,
     /// A checksum of its weights as they were stored, once they are loaded.
@@ -60,16 +61,15 @@ pub struct Base {
 }
 
 impl Base {
-    /// Opens the model that `name` gives, as an absolute path or a hub id. With `is_legacy`, its tokenizer is read as
-    /// the first release read it.
-    pub fn open(name: &str, is_legacy: bool, progress: Progress) -> Result<Self> {
+    /// Opens the model that `name` gives, as an absolute path or a hub id.
+    pub fn open(name: &str, reporter: &dyn Reporter) -> Result<Self> {
         let repo = Repo::open(name)?;
         let graph_source = match &repo {
             Repo::Folder(folder) if folder.join("graph.yaml").exists() => folder.join("graph.yaml"),
-            _ => repo.get("config.json", progress)?,
+            _ => repo.get("config.json", reporter)?,
         };
         let mut base = Self::describe(name, &graph_source, Arc::new(Tokenizer::bytes()?), &repo, &|_| {})?;
-        base.tokenizer = Arc::new(Tokenizer::open(&repo, base.vocabulary(), is_legacy, progress)?);
+        base.tokenizer = Arc::new(Tokenizer::open(&repo, base.vocabulary(), reporter)?);
         base.repo = repo;
         Ok(base)
     }
@@ -159,7 +159,7 @@ impl Base {
             context: built.context,
             stored: built.stored.unwrap_or(if scheme.is_some() { DType::BF16 } else { DType::F32 }),
             scheme,
-            notices: built.notices,
+            caveats: built.caveats,
             ..Self::new(name, built.graph, tokenizer, path)
         })
     }
@@ -197,7 +197,7 @@ impl Base {
             stored: DType::F32,
             stored_vocabulary: None,
             new_tokens: Vec::new(),
-            notices: Vec::new(),
+            caveats: Vec::new(),
             compute: OnceLock::new(),
             checksum: OnceLock::new(),
             graph_sources: vec![graph_source.into()],

@@ -11,8 +11,9 @@ use serde::Deserialize;
 use super::quantized::{self, Nf4State, Scheme};
 use crate::{
     error::{Error, Result, bail, input_error},
-    files::{Entry, Progress, Repo, TensorFile, read_json},
+    files::{Entry, Repo, TensorFile, read_json},
     ops::PackedWeight,
+    report::{Reporter, Silent},
     text::{display_path, quote},
 };
 
@@ -47,27 +48,27 @@ pub struct Checkpoint {
 /// Whether the weights have a tensor whose name `is_wanted`, if that can be told without downloading them.
 pub fn has_tensor(repo: &Repo, is_wanted: impl Fn(&str) -> bool) -> Option<bool> {
     let names = match repo.is_on_disk(WHOLE) {
-        true => TensorFile::open(&repo.find(WHOLE, &mut |_| Ok(())).ok()??).ok()?.names(),
-        false => read_json::<Index>(&repo.find(INDEX, &mut |_| Ok(())).ok()??).ok()?.weight_map.into_keys().collect(),
+        true => TensorFile::open(&repo.find(WHOLE, &Silent).ok()??).ok()?.names(),
+        false => read_json::<Index>(&repo.find(INDEX, &Silent).ok()??).ok()?.weight_map.into_keys().collect(),
     };
     Some(names.iter().any(|name| is_wanted(name)))
 }
 
 impl Checkpoint {
     /// Fetches the files of the model that is called `name`, and reads their headers.
-    pub fn open(repo: &Repo, name: &str, scheme: Option<Scheme>, progress: Progress) -> Result<Self> {
-        let paths = match repo.find(WHOLE, progress)? {
+    pub fn open(repo: &Repo, name: &str, scheme: Option<Scheme>, reporter: &dyn Reporter) -> Result<Self> {
+        let paths = match repo.find(WHOLE, reporter)? {
             Some(whole) => vec![whole],
             None => {
-                let Some(index) = repo.find(INDEX, progress)? else {
-                    let missing = repo.get(WHOLE, progress).err();
+                let Some(index) = repo.find(INDEX, reporter)? else {
+                    let missing = repo.get(WHOLE, reporter).err();
                     let missing =
                         missing.unwrap_or_else(|| input_error!("{} has no weights", display_path(name.as_ref())));
                     return Err(missing
                         .note("Pickles (pytorch_model.bin) are not read: save the model again with transformers."));
                 };
                 let shards: BTreeSet<_> = read_json::<Index>(&index)?.weight_map.into_values().collect();
-                shards.iter().map(|shard| repo.get(shard, progress)).collect::<Result<_>>()?
+                shards.iter().map(|shard| repo.get(shard, reporter)).collect::<Result<_>>()?
             }
         };
         let files = paths.iter().map(|path| TensorFile::open(path)).collect::<Result<Vec<_>>>()?;

@@ -18,6 +18,7 @@ use crate::{
         cuda::{self, Card},
     },
     random::Key,
+    report::{Level, Reporter},
     text::{display_path, list},
 };
 
@@ -114,19 +115,19 @@ pub fn fault(verdict: &Verdict) -> Option<String> {
     }
 }
 
-/// A warning for each fault that the check found, with the kernels that have it.
-pub fn warnings(compute: &Compute) -> Vec<String> {
+/// Reports each fault that the check found, with the kernels that have it.
+pub fn report_faults(compute: &Compute, reporter: &dyn Reporter) {
     let mut by_fault = indexmap::IndexMap::<_, Vec<_>>::new();
     for check in compute.checks.iter() {
         if let Some(fault) = fault(&check.verdict) {
             by_fault.entry(fault).or_default().push(format!("`{}`", check.kernel));
         }
     }
-    let warning = |(fault, names): (String, Vec<String>)| {
+    for (fault, names) in by_fault {
         let subject = if names.len() == 1 { "the fused kernel" } else { "each of the fused kernels" };
-        format!("{subject} {} {fault}, so this GPU uses the slower composed form instead", list(names))
-    };
-    by_fault.into_iter().map(warning).collect()
+        let text = format!("{subject} {} {fault}, so this GPU uses the slower composed form instead", list(names));
+        reporter.tell(Level::Alarm, &text);
+    }
 }
 
 /// Which kernels a run computes with, for run.json.

@@ -3,7 +3,10 @@
 use std::{
     any::Any,
     fmt,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use candle_core::{DType, Device, Tensor};
@@ -13,11 +16,12 @@ use crate::{
     adapter::BaseModules,
     config::{Experiment, Quantize, TrainConfig},
     error::{Error, Result, bail},
-    files::{Progress, Repo},
+    files::Repo,
     graph::{Context, Graph, Module, Parameter},
     nn::{Attention, CausalConv, Linear, Positions},
     ops::{BackendKind, Compute},
     random::Key,
+    report::{Reporter, Silent},
 };
 
 /// A language model: its graph and its tokenizer.
@@ -43,6 +47,7 @@ pub struct Model {
     /// The number of its layers that have a recurrent state.
     recurrent_layers: usize,
     bound: OnceLock<Binding>,
+    weights_version: AtomicU64,
     /// The bytes that its device has besides the weights, if a config has chosen a device whose memory is known.
     spare_memory: OnceLock<Option<u64>>,
 }
@@ -63,7 +68,7 @@ impl Model {
     /// Loads a hub model, or a folder, onto a device in f32.
     pub fn load(name: &str, device: &Device) -> Result<Self> {
         let model = Self::named(&Repo::resolve(".".as_ref(), name))?;
-        model.bind(&Compute::new(device, DType::F32), Quantize::None, 0, &mut |_| Ok(()))?;
+        model.bind(&Compute::new(device, DType::F32), Quantize::None, 0, &Silent)?;
         Ok(model)
     }
 
@@ -74,15 +79,15 @@ impl Model {
 
     /// Opens a pretrained model by hub id or absolute path, without loading its weights.
     pub(crate) fn named(name: &str) -> Result<Self> {
-        let base = Base::open(name, false, &mut |_| Ok(()))?;
+        let base = Base::open(name, &Silent)?;
         Self::of(base.graph.clone(), Some(Arc::new(base)), None)
     }
 
     /// Builds an experiment's model without loading its weights.
-    pub(crate) fn plan(experiment: &Experiment, progress: Progress) -> Result<Self> {
+    pub(crate) fn plan(experiment: &Experiment, reporter: &dyn Reporter) -> Result<Self> {
         let open = |name: &String| {
-            let base = Base::open(name, experiment.train.uses_legacy_reader(), progress);
-            base.map_err(|error| error.at_key("base_model"))?.with_vocabulary(&experiment.train, progress).map(Arc::new)
+            let base = Base::open(name, reporter);
+            base.map_err(|error| error.at_key("base_model"))?.with_vocabulary(&experiment.train, reporter).map(Arc::new)
         };
         Self::over(experiment.train.base_model.as_ref().map(open).transpose()?, experiment)
     }
@@ -121,6 +126,7 @@ impl Model {
             graph.modules_of::<Positions>().next().and_then(|table| Some(table.parameters().first()?.shape()[0]));
         let rope_switch_length = graph.modules_of::<Attention>().find_map(|attention| attention.rope_switch_length());
         Ok(Self {
+            weights_version: AtomicU64::new(0),
             graph,
             head,
             base,
@@ -138,10 +144,10 @@ impl Model {
     }
 
     /// Loads the base's weights, unless they are loaded already, and initialises the new modules from `seed`.
-    pub(crate) fn bind(&self, compute: &Compute, quantize: Quantize, seed: u64, progress: Progress) -> Result<()> {
+    pub(crate) fn bind(&self, compute: &Compute, quantize: Quantize, seed: u64, reporter: &dyn Reporter) -> Result<()> {
         self.ensure_runs()?;
         if let Some(base) = self.base.as_ref().filter(|base| base.compute.get().is_none()) {
-            Weights::open(base, progress)?.bind(base, compute, quantize, progress)?;
+            Weights::open(base, reporter)?.bind(base, compute, quantize, reporter)?;
             base.compute.get_or_init(|| compute.clone());
         }
         for parameter in self.new_parameters().iter() {
@@ -156,22 +162,22 @@ impl Model {
         &self,
         config: &TrainConfig,
         placement: &device::Placement,
-        progress: Progress,
+        reporter: &dyn Reporter,
     ) -> Result<()> {
         self.spare_memory.get_or_init(|| {
             let footprint = |base| Weights::footprint(base, placement.backend, placement.dtype, config.quantize);
             Some(placement.total_memory()?.saturating_sub(self.base.as_deref().map_or(0, footprint)))
         });
         let known = self.compute().ok().or(self.base.as_ref().and_then(|base| base.compute.get()));
-        self.bind(&known.cloned().map_or_else(|| placement.open(), Ok)?, config.quantize, config.seed, progress)
+        self.bind(&known.cloned().map_or_else(|| placement.open(), Ok)?, config.quantize, config.seed, reporter)
     }
 
     /// Prepares the model for a pass or two on the CPU, reading each of the base's weights only when it is used.
-    pub(crate) fn bind_on_demand(&self, seed: u64, progress: Progress) -> Result<()> {
+    pub(crate) fn bind_on_demand(&self, seed: u64, reporter: &dyn Reporter) -> Result<()> {
         if let Some(base) = &self.base {
-            Weights::open(base, progress).map(|weights| weights.bind_on_demand(base))?;
+            Weights::open(base, reporter).map(|weights| weights.bind_on_demand(base))?;
         }
-        self.bind(&Compute::cpu(), Quantize::None, seed, progress)
+        self.bind(&Compute::cpu(), Quantize::None, seed, reporter)
     }
 
     /// A model like `base` for a pass or two on the CPU, which calls `read` for a weight each time that it is used. With
@@ -184,7 +190,7 @@ impl Model {
         let base = base.rebuilt(unties_head)?;
         bind_to_reader(&base, read);
         let model = Self::of(base.graph.clone(), Some(Arc::new(base)), None)?;
-        model.bind(&Compute::cpu(), Quantize::None, 0, &mut |_| Ok(()))?;
+        model.bind(&Compute::cpu(), Quantize::None, 0, &Silent)?;
         Ok(model)
     }
 
@@ -202,8 +208,22 @@ impl Model {
         self.base.as_ref().map(|base| base.name.as_str())
     }
 
-    pub(crate) fn notices(&self) -> Vec<String> {
-        self.base.iter().flat_map(|base| base.notices.clone()).collect()
+    /// Tells the user what they should know before they train it.
+    pub(crate) fn report_caveats(&self, reporter: &dyn Reporter) {
+        for caveat in self.base.iter().flat_map(|base| &base.caveats) {
+            reporter.note(caveat);
+        }
+    }
+
+    /// A number that is different whenever weights that its passes read have been changed in place. Those are its new
+    /// modules, and an adapter that is being trained on it.
+    pub(crate) fn weights_version(&self) -> u64 {
+        self.weights_version.load(Ordering::SeqCst)
+    }
+
+    /// Must be called by whatever changes such weights.
+    pub(crate) fn count_weights_change(&self) {
+        self.weights_version.fetch_add(1, Ordering::SeqCst);
     }
 
     /// The base model's commit, if it came from the hub.

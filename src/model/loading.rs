@@ -18,15 +18,15 @@ use crate::{
     adapter::BaseModule,
     config::Quantize,
     error::{Result, bail, input_error},
-    files::{Progress, ProgressReport},
     graph::{Init, Parameter},
     ops::{BackendKind, Compute, Matrix, Quantization},
+    report::{ProgressReport, Reporter},
     text::quote,
 };
 
 impl Weights {
     /// Loads every parameter that has no values yet onto the device, quantised or cast as needed.
-    pub fn bind(&self, base: &Base, compute: &Compute, quantize: Quantize, progress: Progress) -> Result<()> {
+    pub fn bind(&self, base: &Base, compute: &Compute, quantize: Quantize, reporter: &dyn Reporter) -> Result<()> {
         let (parameters, modules) = (base.graph.parameters(), modules_of(base));
         let inner = inner_weights(&modules);
         if quantize != Quantize::None
@@ -51,7 +51,7 @@ impl Weights {
             let format = module.and_then(|module| block_format(quantize, module));
             parameter.bind(on_device(stored, format, is_matrix, compute)?)?;
             done += 2 * parameter.count() as u64;
-            progress(ProgressReport { what: "loading the weights".into(), done, total, in_bytes: false })?;
+            reporter.progress(ProgressReport { what: "loading the weights".into(), done, total, in_bytes: false })?;
         }
         base.checksum
             .get_or_init(|| checksums.values().fold(0, |sum, own| crc32c::crc32c_append(sum, &own.to_le_bytes())));

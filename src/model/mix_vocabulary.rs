@@ -8,7 +8,7 @@ use super::{Model, Tokenizer, adapter_vocabulary::AdapterVocabulary};
 use crate::{
     config::{Experiment, Mix, Setting},
     error::{Result, bail},
-    files::Progress,
+    report::{Reporter, Silent},
     text::quote,
 };
 
@@ -43,14 +43,14 @@ impl Candidate<'_> {
 impl Model {
     /// Whether the adapter at `source` has another vocabulary than this model, or may have.
     pub(crate) fn lacks_vocabulary_of(&self, source: &str) -> bool {
-        let read = AdapterVocabulary::read(source, &self.tokenizer, &mut |_| Ok(()));
+        let read = AdapterVocabulary::read(source, &self.tokenizer, &Silent);
         !read.is_ok_and(|vocabulary| !vocabulary.differs(self.vocabulary()))
     }
 
     /// What to tell the user, if the adapter at `source` was trained with another vocabulary than this model has.
-    pub(crate) fn vocabulary_advice(&self, source: &str, progress: Progress) -> Option<String> {
+    pub(crate) fn vocabulary_advice(&self, source: &str, reporter: &dyn Reporter) -> Option<String> {
         let AdapterVocabulary { tokenizer, rows, .. } =
-            AdapterVocabulary::read(source, &self.tokenizer, progress).ok()?;
+            AdapterVocabulary::read(source, &self.tokenizer, reporter).ok()?;
         let difference = match (tokenizer.and_then(|own| own.token_missing_from(&self.tokenizer)), rows) {
             (Some(token), _) => {
                 format!("its tokenizer has the token {}, which the one in use lacks or gives another id", quote(&token))
@@ -68,9 +68,9 @@ impl Model {
         &self,
         experiment: &Experiment,
         mix: &Mix,
-        progress: Progress,
+        reporter: &dyn Reporter,
     ) -> Result<Option<Experiment>> {
-        self.choose_vocabulary(mix, progress)?.map(|chosen| chosen.adopted_by(experiment)).transpose()
+        self.choose_vocabulary(mix, reporter)?.map(|chosen| chosen.adopted_by(experiment)).transpose()
     }
 
     /// The model to run a mix on, which is this one unless the adapters need another vocabulary. In that case it comes with
@@ -79,26 +79,26 @@ impl Model {
         self,
         experiment: &Experiment,
         mix: &Mix,
-        progress: Progress,
+        reporter: &dyn Reporter,
     ) -> Result<(Self, Option<Experiment>)> {
-        let Some(chosen) = self.choose_vocabulary(mix, progress)? else { return Ok((self, None)) };
+        let Some(chosen) = self.choose_vocabulary(mix, reporter)? else { return Ok((self, None)) };
         let experiment = chosen.adopted_by(experiment)?;
         // A base that still has its own vocabulary takes the adapter's as it has been read, with nothing parsed again.
         let model = match self.base.filter(|base| !base.tokenizer.is_changed()).and_then(Arc::into_inner) {
             Some(base) => base
                 .adopting(chosen.vocabulary, &experiment.train)
                 .and_then(|base| Self::over(Some(Arc::new(base)), &experiment)),
-            None => Self::plan(&experiment, progress),
+            None => Self::plan(&experiment, reporter),
         };
         Ok((model.map_err(|error| experiment.locate(error))?, Some(experiment)))
     }
 
     /// If any adapter's vocabulary differs from this model's, the adapter with the largest tokenizer. It is an error if another
     /// adapter does not fit that one's vocabulary.
-    fn choose_vocabulary<'a>(&self, mix: &'a Mix, progress: Progress) -> Result<Option<Candidate<'a>>> {
+    fn choose_vocabulary<'a>(&self, mix: &'a Mix, reporter: &dyn Reporter) -> Result<Option<Candidate<'a>>> {
         let (mut candidates, mut needs_current) = (Vec::new(), None);
         for (name, entry) in mix.adapters.iter().filter(|_| self.base.is_some()) {
-            let vocabulary = AdapterVocabulary::read(&entry.path, &self.tokenizer, progress)
+            let vocabulary = AdapterVocabulary::read(&entry.path, &self.tokenizer, reporter)
                 .map_err(|error| error.within(quote(name)))?;
             let candidate = Candidate { name, path: &entry.path, vocabulary };
             if candidate.vocabulary.differs(self.vocabulary()) {
@@ -134,7 +134,7 @@ mod tests {
 
     #[test]
     fn a_model_takes_the_vocabulary_of_a_mix_and_remembers_its_tokenizer() {
-        let plan = |experiment: &Experiment| Model::plan(experiment, &mut |_| Ok(())).unwrap();
+        let plan = |experiment: &Experiment| Model::plan(experiment, &Silent).unwrap();
         let trained = plan(&experiment("llama", &["special_tokens=[<a>,<b>,<c>,<d>,<e>]"]));
         let folder = tempfile::tempdir().unwrap();
         trained.tokenizer.write_if_changed(folder.path()).unwrap();
@@ -142,13 +142,13 @@ mod tests {
         let mix = Mix { adapters: [("a".to_owned(), MixEntry::new(&*path))].into(), ..Mix::default() };
         for sets in [&[][..], &["special_tokens=[<other>]"]] {
             let start = experiment("llama", sets);
-            assert!(plan(&start).vocabulary_advice(&path, &mut |_| Ok(())).is_some());
-            let (model, changed) = plan(&start).for_mix(&start, &mix, &mut |_| Ok(())).unwrap();
+            assert!(plan(&start).vocabulary_advice(&path, &Silent).is_some());
+            let (model, changed) = plan(&start).for_mix(&start, &mix, &Silent).unwrap();
             assert_eq!(changed.unwrap().train.tokenizer.as_deref(), Some(&*path));
             assert_eq!(model.vocabulary(), trained.vocabulary());
             assert_eq!(model.base_modules.new_tokens, trained.base_modules.new_tokens);
             assert_eq!(model.tokenizer.compatible.lock().unwrap().len(), 1);
-            assert_eq!(model.vocabulary_advice(&path, &mut |_| Ok(())), None);
+            assert_eq!(model.vocabulary_advice(&path, &Silent), None);
         }
     }
 }

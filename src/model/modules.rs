@@ -48,6 +48,7 @@ impl Model {
     pub(crate) fn set_modules(&self, values: Option<&[Tensor]>) -> Result<()> {
         let bound = self.bound()?;
         let Some(values) = values else { return self.draw_modules(bound.seed) };
+        self.count_weights_change();
         for (parameter, values) in self.new_parameters().iter().zip(values) {
             parameter.set(&values.to_dtype(DType::F32)?.to_device(&bound.compute.device)?)?;
         }
@@ -57,6 +58,7 @@ impl Model {
     /// Initialises the new modules from `seed`.
     pub(crate) fn draw_modules(&self, seed: u64) -> Result<()> {
         let device = &self.compute()?.device;
+        self.count_weights_change();
         self.new_parameters().iter().try_for_each(|parameter| parameter.set(&parameter.initial(Key(seed), device)?))
     }
 }

@@ -9,6 +9,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
+    report::{Level, ProgressReport, Reporter},
     text::quote,
 };
 
@@ -28,18 +29,29 @@ impl Model {
             format!(
                 "the stop token {} looks untrained in this base model, so LoRA cannot teach it to end a reply; \
                  take the instruction-tuned model, or set `lora.modules_to_save: [{}]`",
-                quote(&self.tokenizer.decode(&[stop], true)),
+                quote(&self.tokenizer.decode_with_special_tokens(&[stop])),
                 head.leaf()
             )
         })
     }
 }
 
+/// Gives up on anything that takes long enough to report progress, such as a download.
+struct Impatient;
+
+impl Reporter for Impatient {
+    fn progress(&self, _: ProgressReport) -> Result<()> {
+        Err(Error::cancelled())
+    }
+
+    fn tell(&self, _: Level, _: &str) {}
+}
+
 fn looks_untrained(base: &Base, head: &str, vocabulary: usize, stop: usize) -> Result<bool> {
     if stop >= vocabulary || ![WHOLE, INDEX].iter().any(|file| base.repo.is_on_disk(file)) {
         return Ok(false);
     }
-    let weights = Weights::open(base, &mut |_| Err(Error::cancelled()))?;
+    let weights = Weights::open(base, &Impatient)?;
     let rows = |ids: &mut dyn Iterator<Item = usize>| {
         ids.filter(|&id| id != stop && id < vocabulary).map(|id| weights.read_row(head, id)).collect::<Result<Vec<_>>>()
     };

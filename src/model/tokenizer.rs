@@ -17,7 +17,8 @@ use super::{
 use crate::{
     adapter::file::CHAT_TEMPLATE,
     error::{Error, FileResult, Result, catch_panic, input_error},
-    files::{self, Progress, Repo, read_json, write_atomic, write_json},
+    files::{self, Repo, read_json, write_atomic, write_json},
+    report::Reporter,
     text::display_path,
 };
 
@@ -61,10 +62,9 @@ pub(super) fn id_count(tokenizer: &tokenizers::Tokenizer) -> usize {
 const BYTES_EOS: &str = "<|end|>";
 
 impl Tokenizer {
-    /// Loads the tokenizer of `repo`, for a model whose vocabulary has `size` ids. With `is_legacy`, it is read as the
-    /// first release read it, which took the pipeline and the added tokens from tokenizer.json alone.
-    pub fn open(repo: &Repo, size: usize, is_legacy: bool, progress: Progress) -> Result<Self> {
-        let path = repo.get("tokenizer.json", progress)?;
+    /// Loads the tokenizer of `repo`, for a model whose vocabulary has `size` ids.
+    pub fn open(repo: &Repo, size: usize, reporter: &dyn Reporter) -> Result<Self> {
+        let path = repo.get("tokenizer.json", reporter)?;
         let damaged = |cause: &dyn std::fmt::Display| input_error!("{} is damaged: {cause}", display_path(&path));
         let read = catch_panic(|| tokenizers::Tokenizer::from_file(&path)).map_err(|cause| damaged(&cause))?;
         let mut tokenizer = read.map_err(|error| damaged(&error))?;
@@ -72,36 +72,30 @@ impl Tokenizer {
         tokenizer.with_padding(None).with_truncation(None).map_err(Error::failure)?;
         let mut files = vec![("tokenizer.json".to_owned(), path.clone())];
         let mut optional = |name: &str| {
-            repo.find(name, progress).inspect(|path| files.extend(path.clone().map(|path| (name.into(), path))))
+            repo.find(name, reporter).inspect(|path| files.extend(path.clone().map(|path| (name.into(), path))))
         };
         let json = |path: Option<PathBuf>| path.map_or(Ok(Map::new()), |path| read_json(&path));
         let (token_map, config) =
             (json(optional("special_tokens_map.json")?)?, json(optional("tokenizer_config.json")?)?);
         let has_token_list = config.contains_key("added_tokens_decoder");
-        let added = if has_token_list || is_legacy { Map::new() } else { json(optional("added_tokens.json")?)? };
+        let added = if has_token_list { Map::new() } else { json(optional("added_tokens.json")?)? };
         let jinja = optional(CHAT_TEMPLATE)?;
-        let tool_jinja = if is_legacy { None } else { optional(&format!("{EXTRA_TEMPLATES}/tool_use.jinja"))? };
+        let tool_jinja = optional(&format!("{EXTRA_TEMPLATES}/tool_use.jinja"))?;
         let generation = json(optional("generation_config.json")?)?;
-        let model = json(repo.find("config.json", progress)?)?;
+        let model = json(repo.find("config.json", reporter)?)?;
         let text_tower = model.get("text_config").and_then(Value::as_object).cloned().unwrap_or_default();
         let configs = [model, generation, text_tower];
 
         // transformers reads special_tokens_map.json only for a config without a list of tokens, and then prefers it.
-        let layers = match (is_legacy, has_token_list) {
-            (true, _) => [token_map, config],
-            (_, true) => [Map::new(), config],
-            _ => [config, token_map],
-        };
+        let layers = if has_token_list { [Map::new(), config] } else { [config, token_map] };
         let mut settings: Map<_, _> = layers.into_iter().flatten().filter(|(_, value)| !value.is_null()).collect();
-        if !is_legacy {
-            let model_type = configs[0].get("model_type").and_then(Value::as_str).unwrap_or_default();
-            rebuild_pipeline(&mut tokenizer, &settings, model_type)?;
-            add_tokens(&mut tokenizer, &settings, &added)?;
-            tokenizer.set_encode_special_tokens(settings.get("split_special_tokens") == Some(&true.into()));
-        }
+        let model_type = configs[0].get("model_type").and_then(Value::as_str).unwrap_or_default();
+        rebuild_pipeline(&mut tokenizer, &settings, model_type)?;
+        add_tokens(&mut tokenizer, &settings, &added)?;
+        tokenizer.set_encode_special_tokens(settings.get("split_special_tokens") == Some(&true.into()));
         let mut templates = named_templates(settings.remove("chat_template"));
         // Files of templates replace all those in the config.
-        if !is_legacy && (jinja.is_some() || tool_jinja.is_some()) {
+        if jinja.is_some() || tool_jinja.is_some() {
             templates.retain(|name, _| name == "default");
         }
         let read = |file: Option<PathBuf>| file.map(|file| read_template(&file)).transpose();
@@ -190,8 +184,12 @@ impl Tokenizer {
     }
 
     /// Ids as text. With `special`, special tokens are shown too.
-    pub fn decode(&self, ids: &[u32], special: bool) -> String {
-        self.inner.decode(ids, !special).unwrap_or_default()
+    pub fn decode(&self, ids: &[u32]) -> String {
+        self.inner.decode(ids, true).unwrap_or_default()
+    }
+
+    pub fn decode_with_special_tokens(&self, ids: &[u32]) -> String {
+        self.inner.decode(ids, false).unwrap_or_default()
     }
 
     /// The text of each token. A token that ends inside a character gets an empty string, and the next gets the whole
@@ -203,7 +201,7 @@ impl Tokenizer {
 
     /// One token's text as it reads within a text, with any space that begins it.
     pub fn token_text(&self, id: u32) -> String {
-        let (once, twice) = (self.decode(&[id], true), self.decode(&[id, id], true));
+        let (once, twice) = (self.decode_with_special_tokens(&[id]), self.decode_with_special_tokens(&[id, id]));
         twice.strip_prefix(&once).map_or(once.clone(), Into::into)
     }
 

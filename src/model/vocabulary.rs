@@ -16,16 +16,17 @@ use crate::{
     adapter::file::files_beside,
     config::TrainConfig,
     error::{Error, Result},
-    files::{Progress, Repo},
+    files::Repo,
+    report::Reporter,
 };
 
 impl Base {
     /// The model with the vocabulary that a config asks for.
-    pub(super) fn with_vocabulary(self, config: &TrainConfig, progress: Progress) -> Result<Self> {
+    pub(super) fn with_vocabulary(self, config: &TrainConfig, reporter: &dyn Reporter) -> Result<Self> {
         let sources = [("tokenizer", &config.tokenizer), ("init_adapter", &config.init_adapter)];
         let adopted = match sources.into_iter().find_map(|(key, source)| Some((key, source.as_ref()?))) {
             Some((key, source)) => {
-                AdapterVocabulary::read(source, &self.tokenizer, progress).map_err(|error| error.at_key(key))?
+                AdapterVocabulary::read(source, &self.tokenizer, reporter).map_err(|error| error.at_key(key))?
             }
             None => AdapterVocabulary::default(),
         };
@@ -34,7 +35,7 @@ impl Base {
             config.tokenizer.as_ref().filter(|_| adopted.tokenizer.is_none() && adopted.rows.is_none())
         {
             let repo = files_beside(source).map_or_else(|| Repo::open(source), |(_, repo)| Ok(repo));
-            repo.and_then(|repo| repo.get(TOKENIZER_FILES[0], progress)).map_err(|error| error.at_key("tokenizer"))?;
+            repo.and_then(|repo| repo.get(TOKENIZER_FILES[0], reporter)).map_err(|error| error.at_key("tokenizer"))?;
         }
         self.adopting(adopted, config)
     }

@@ -13,9 +13,10 @@ use super::{base::Base, checkpoint::Checkpoint, quantized};
 use crate::{
     adapter::{BaseModule, BaseModules, spellings},
     error::{Result, bail, input_error},
-    files::{Entry, Progress},
+    files::Entry,
     graph::Parameter,
     ops::Matrix,
+    report::Reporter,
     text::{display_path, plural, quote},
 };
 
@@ -128,9 +129,9 @@ fn find_source(
 
 impl Weights {
     /// Fetches the files, and checks every name and shape against the graph.
-    pub fn open(base: &Base, progress: Progress) -> Result<Self> {
+    pub fn open(base: &Base, reporter: &dyn Reporter) -> Result<Self> {
         let (model, modules) = (display_path(base.name.as_ref()), modules_of(base));
-        let checkpoint = Checkpoint::open(&base.repo, &base.name, base.scheme.clone(), progress)?;
+        let checkpoint = Checkpoint::open(&base.repo, &base.name, base.scheme.clone(), reporter)?;
         let mut unused: BTreeSet<_> = checkpoint.names().cloned().collect();
         let (mut sources, inner) = (HashMap::new(), inner_weights(&modules));
         for parameter in base.graph.parameters() {

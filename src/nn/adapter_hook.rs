@@ -17,7 +17,7 @@ use crate::{
 /// What one adapter changes in one module.
 pub trait Delta: Send + Sync {
     /// What it adds to the module's output, `[tokens, out]`, with the scale and dropout applied.
-    fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor>;
+    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor>;
 
     /// Its factors, if the difference is `scale · x·Aᵀ·Bᵀ`. A linear layer then computes it in its own pass.
     fn factors(&self) -> Option<&Factors> {
@@ -74,15 +74,15 @@ pub struct Factors {
 
 impl Factors {
     /// The factors as a LoRA term of the tape's linear operation, with a dropout mask for `x: [tokens, in]`.
-    pub fn term(&self, x: &Tensor, strength: Strength, cx: &mut Context) -> Result<LowRank> {
+    pub fn term(&self, x: &Tensor, strength: AdapterScale, cx: &mut Context) -> Result<LowRank> {
         let mask = cx.mask(x, strength.dropout)?;
         Ok(LowRank { a: self.a.operand()?, b: self.b.operand()?, scale: strength.scale, mask })
     }
 }
 
 /// What a delta may read of the module that it adapts, during the forward pass.
-pub struct Site<'a> {
-    pub kind: SiteKind,
+pub struct TargetModule<'a> {
+    pub kind: TargetKind,
     /// The module's input, `[tokens, in]`, or an embedding's ids, `[tokens]`.
     pub x: &'a Tensor,
     /// The module's output with no adapter, `[tokens, out]`.
@@ -91,9 +91,9 @@ pub struct Site<'a> {
     pub bias: Option<&'a Parameter>,
 }
 
-/// What the module of a [`Site`] does with its weight.
+/// What the module of a [`TargetModule`] does with its weight.
 #[derive(Clone, Copy)]
-pub enum SiteKind {
+pub enum TargetKind {
     Linear,
     Norm(NormSpec),
     Embedding,
@@ -101,13 +101,13 @@ pub enum SiteKind {
 
 /// How a delta is applied in one pass.
 #[derive(Clone, Copy)]
-pub struct Strength {
+pub struct AdapterScale {
     pub scale: f32,
     /// The rate of dropout on the adapter's input, in training.
     pub dropout: f32,
 }
 
-pub(super) type ActiveDelta = (Arc<dyn Delta>, Strength);
+pub(super) type ActiveDelta = (Arc<dyn Delta>, AdapterScale);
 
 /// The active deltas, by module path. One whose scale is 0 is left out, and so costs nothing.
 #[derive(Default)]
@@ -129,7 +129,7 @@ pub(super) fn weight_in_use(own: &Parameter, deltas: &mut Vec<ActiveDelta>) -> P
 
 impl Attached {
     /// Makes a delta active at the module with this path, unless its scale is 0.
-    pub fn add(&mut self, path: &Arc<str>, delta: &Arc<dyn Delta>, strength: Strength) {
+    pub fn add(&mut self, path: &Arc<str>, delta: &Arc<dyn Delta>, strength: AdapterScale) {
         if strength.scale != 0.0 {
             self.by_path.entry(path.clone()).or_default().push((delta.clone(), strength));
         }
@@ -150,16 +150,16 @@ impl Attached {
     }
 }
 
-impl Site<'_> {
+impl TargetModule<'_> {
     /// What the module would give with another `weight`.
     pub fn output_with(&self, weight: &Parameter, cx: &mut Context) -> Result<Tensor> {
         let bias = self.bias.map(Parameter::operand).transpose()?;
         match self.kind {
-            SiteKind::Linear => {
+            TargetKind::Linear => {
                 cx.tape.linear(self.x, Some(&Matrix::Dense(weight.operand()?)), bias.as_ref(), Vec::new())
             }
-            SiteKind::Norm(spec) => cx.tape.norm(self.x, &NormWeights { weight: weight.operand()?, bias, spec }),
-            SiteKind::Embedding => look_up(weight, self.x, cx),
+            TargetKind::Norm(spec) => cx.tape.norm(self.x, &NormWeights { weight: weight.operand()?, bias, spec }),
+            TargetKind::Embedding => look_up(weight, self.x, cx),
         }
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::{Attached, Site, SiteKind, adapter_hook::weight_in_use, lookup::look_up};
+use super::{Attached, TargetKind, TargetModule, adapter_hook::weight_in_use, lookup::look_up};
 use crate::{
     error::{Result, bail},
     graph::{Context, Description, Init, Module, Operation, Parameter, Reach, Role},
@@ -50,7 +50,8 @@ impl Module for Embedding {
     fn forward(&self, ids: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let (flat_ids, mut deltas) = (ids.flatten_all()?, Attached::from_context(cx, &self.path));
         let base = look_up(&weight_in_use(&self.weight, &mut deltas), &flat_ids, cx)?;
-        let site = Site { kind: SiteKind::Embedding, x: &flat_ids, base: &base, weight: &self.weight, bias: None };
+        let site =
+            TargetModule { kind: TargetKind::Embedding, x: &flat_ids, base: &base, weight: &self.weight, bias: None };
         let rows = site.adapt(&deltas, cx)?;
         let rows = self.scale.map_or(Ok(rows.clone()), |scale| rows * scale)?;
         if let Some(side) = &self.side {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use candle_core::Tensor;
 
 use super::{
-    Attached, Site, SiteKind,
+    Attached, TargetKind, TargetModule,
     adapter_hook::{ActiveDelta, weight_in_use},
     flatten::as_rows,
 };
@@ -124,7 +124,7 @@ impl Linear {
             if are_low_rank(&deltas) { (&deltas[..], &[][..]) } else { (&[][..], &deltas[..]) };
         let projection = self.projection(x, &weight, as_terms, cx)?;
         let base = cx.tape.linears(x, vec![projection])?.remove(0);
-        Site { kind: SiteKind::Linear, x, base: &base, weight: &self.weight, bias: self.bias.as_ref() }
+        TargetModule { kind: TargetKind::Linear, x, base: &base, weight: &self.weight, bias: self.bias.as_ref() }
             .adapt(afterwards, cx)
     }
 }

@@ -21,7 +21,7 @@ mod routing;
 mod row_scales;
 mod scale;
 
-pub(crate) use adapter_hook::{Attached, Delta, Factors, Merged, Site, SiteKind, Strength};
+pub(crate) use adapter_hook::{AdapterScale, Attached, Delta, Factors, Merged, TargetKind, TargetModule};
 pub use attention::Attention;
 pub(crate) use attention::{AttentionOptions, AttentionSpec, KvSharing};
 pub(crate) use convolution::{CausalConv, ShortConv};

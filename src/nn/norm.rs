@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use candle_core::{DType, Tensor};
 
-use super::{Attached, Site, SiteKind, adapter_hook::weight_in_use, flatten::as_rows};
+use super::{Attached, TargetKind, TargetModule, adapter_hook::weight_in_use, flatten::as_rows};
 use crate::{
     error::Result,
     graph::{Context, Description, Init, Module, NormParameters, Operation, Parameter},
@@ -59,7 +59,8 @@ impl Module for Norm {
         }
         as_rows(x, |x| {
             let base = cx.tape.norm(x, &weights)?;
-            Site { kind: SiteKind::Norm(*spec), x, base: &base, weight, bias: bias.as_ref() }.adapt(&deltas, cx)
+            TargetModule { kind: TargetKind::Norm(*spec), x, base: &base, weight, bias: bias.as_ref() }
+                .adapt(&deltas, cx)
         })
     }
 

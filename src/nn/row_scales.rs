@@ -11,7 +11,7 @@ use std::{
 use candle_core::Tensor;
 use indexmap::IndexMap;
 
-use super::{Attached, Delta, Factors, Merged, Site, Strength};
+use super::{AdapterScale, Attached, Delta, Factors, Merged, TargetModule};
 use crate::{
     error::{Error, Result},
     graph::{Context, Parameter},
@@ -22,7 +22,7 @@ use crate::{
 struct ScaledByToken(Arc<dyn Delta>, Tensor);
 
 impl Delta for ScaledByToken {
-    fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
+    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor> {
         let difference = self.0.difference(site, strength, cx)?;
         let scaled = cx.tape.multiply(&difference.reshape((self.1.dim(0)?, ()))?, &self.1)?;
         Ok(scaled.reshape(difference.shape())?)
@@ -72,7 +72,7 @@ impl Attached {
         let (mut joined, mut columns) = (Self::default(), HashMap::new());
         for ((path, _), (delta, scales)) in all {
             if scales.iter().all(|&scale| scale == scales[0]) {
-                joined.add(path, delta, Strength { scale: scales[0], dropout: 0.0 });
+                joined.add(path, delta, AdapterScale { scale: scales[0], dropout: 0.0 });
                 continue;
             }
             let column = match columns.entry(scales.iter().map(|scale| f32::to_bits(*scale)).collect::<Vec<_>>()) {
@@ -83,7 +83,7 @@ impl Attached {
                 }
             };
             let scaled: Arc<dyn Delta> = Arc::new(ScaledByToken(delta.clone(), column.clone()));
-            joined.add(path, &scaled, Strength { scale: 1.0, dropout: 0.0 });
+            joined.add(path, &scaled, AdapterScale { scale: 1.0, dropout: 0.0 });
         }
         Ok(joined.into())
     }

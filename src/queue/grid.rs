@@ -5,7 +5,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use super::{
@@ -18,7 +18,7 @@ use crate::{
     error::{Result, bail},
     files::file_name,
     random::short_hash,
-    runs::{self, READER_VERSION},
+    runs::{self, Record},
     text::quote,
     train::StopAt,
 };
@@ -45,38 +45,17 @@ impl Grid {
                 "the values to halve at must rise, and be all steps (100,200) or all fractions of the run (0.25,0.5)"
             );
         }
-        // Unreadable data gets an empty hash here, so that only the points that use it fail, when they are trained.
-        let mut data_hashes = HashMap::new();
-        let mut data_hash_of = |experiment: &Experiment| {
-            let files = (serde_json::json!(experiment.train.data_dir).to_string(), experiment.inputs());
-            data_hashes.entry(files).or_insert_with(|| fingerprint(experiment).unwrap_or_default()).clone()
-        };
-        let base_data_hash = data_hash_of(experiment);
-        let hash = hash_of(experiment, &base_data_hash)?;
-        let folder = experiment.train.output_dir.join(format!("sweep-{}-{hash}", experiment.name()));
-        // Points are compared with each other, so a sweep that the first release began keeps its reader and its split.
-        let has_legacy_point = runs::list(&folder)
-            .iter()
-            .any(|(_, record)| record.as_ref().is_ok_and(|record| record.setting(READER_VERSION) == 1));
-        let is_varied = axes.iter().any(|axis| axis.starts_with(READER_VERSION));
-        let experiment =
-            &experiment.overridden((has_legacy_point && !is_varied).then(|| Setting::new(READER_VERSION, 1)))?;
+        let mut data_hashes = DataHashes::default();
+        let hash = hash_of(experiment, &data_hashes.of(experiment))?;
+        let name = format!("sweep-{}-{hash}", experiment.name());
 
-        let point = |mut settings: Vec<Setting>| {
-            settings.sort_by(|a, b| a.key.cmp(&b.key));
-            let label = settings.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
-            let resolved = experiment.overridden(settings).map_err(|error| error.within("a point of --grid"))?;
-            let is_safe_in_name = |c: char| c.is_ascii_alphanumeric() || "=,._-".contains(c);
-            let mut name: String = label.chars().take(100).map(|c| if is_safe_in_name(c) { c } else { '_' }).collect();
-            let data_hash = data_hash_of(&resolved);
-            if name != label || data_hash != base_data_hash {
-                name = format!("{name}-{}", short_hash(&format!("{label}{data_hash}")));
-            }
-            let mut point = Point::new(label, &resolved, folder.join(name));
-            point.arguments.push(format!("--{HASH_FLAG}={}", hash_of(&resolved, &data_hash)?));
-            Ok(point)
-        };
-        let mut points: Vec<Point> = combinations(axes)?.into_iter().map(point).collect::<Result<_>>()?;
+        let mut folder = experiment.train.output_dir.join(&name);
+        let mut points = points_in(&folder, experiment, axes, &mut data_hashes)?;
+        if would_mix_splits(&points) {
+            folder.set_file_name(format!("{name}-2"));
+            points = points_in(&folder, experiment, axes, &mut data_hashes)?;
+        }
+
         let runs: BTreeSet<_> = points.iter().map(|point| file_name(&point.run)).collect();
         let file =
             folder.join(format!(".halving-{}.json", short_hash(&serde_json::json!([halve_at, runs]).to_string())));
@@ -92,6 +71,54 @@ impl Grid {
         let runs = self.points.iter().map(|point| file_name(&point.run)).collect();
         self.points.first().and_then(|point| point.halving.as_ref()).map_or(Ok(()), |halving| halving.begin(runs))
     }
+}
+
+/// The fingerprints of the data that the points read, each computed once.
+#[derive(Default)]
+struct DataHashes(HashMap<String, String>);
+
+impl DataHashes {
+    /// Unreadable data gets an empty hash, so that only the points that use it fail, when they are trained.
+    fn of(&mut self, experiment: &Experiment) -> String {
+        let files = format!("{:?} {:?}", experiment.train.data_dir, experiment.inputs());
+        self.0.entry(files).or_insert_with(|| fingerprint(experiment).unwrap_or_default()).clone()
+    }
+}
+
+/// A point for each combination of `axes`, with its run in `folder`.
+fn points_in(
+    folder: &Path,
+    experiment: &Experiment,
+    axes: &[String],
+    data_hashes: &mut DataHashes,
+) -> Result<Vec<Point>> {
+    let base_data_hash = data_hashes.of(experiment);
+    let is_safe_in_name = |c: char| c.is_ascii_alphanumeric() || "=,._-".contains(c);
+
+    let mut points = Vec::new();
+    for mut settings in combinations(axes)? {
+        settings.sort_by(|a, b| a.key.cmp(&b.key));
+        let label = settings.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
+        let resolved = experiment.overridden(settings).map_err(|error| error.within("a point of --grid"))?;
+        let data_hash = data_hashes.of(&resolved);
+
+        let mut name: String = label.chars().take(100).map(|c| if is_safe_in_name(c) { c } else { '_' }).collect();
+        if name != label || data_hash != base_data_hash {
+            name = format!("{name}-{}", short_hash(&format!("{label}{data_hash}")));
+        }
+
+        let mut point = Point::new(label, &resolved, folder.join(name));
+        point.arguments.push(format!("--{HASH_FLAG}={}", hash_of(&resolved, &data_hash)?));
+        points.push(point);
+    }
+    Ok(points)
+}
+
+/// Whether the points that have not begun would be validated on other rows than some that have. They could then not be
+/// compared.
+fn would_mix_splits(points: &[Point]) -> bool {
+    let has_older_split = |point: &Point| Record::stored(&point.run).is_ok_and(|record| runs::has_older_split(&record));
+    points.iter().any(has_older_split) && !points.iter().all(has_older_split)
 }
 
 /// The Cartesian product of the axes, with one setting from each axis in each combination.

@@ -16,12 +16,12 @@ use crate::{
     config::{Experiment, TemplateChoice},
     data::{self, Corpus},
     error::{ErrorKind, FileResult, Result, input_error},
-    files::Progress,
     model::Model,
+    report::Reporter,
     train::Schedule,
 };
 
-pub fn read(import: &mut Import, progress: Progress) -> Result<()> {
+pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
     import.copy_model("base_model", "revision_of_model")?;
     read_objective(import)?;
     read_template(import);
@@ -55,7 +55,7 @@ pub fn read(import: &mut Import, progress: Progress) -> Result<()> {
         true => import.not_needed(&given, "loradeck has its own kernels"),
         false => import.not_supported(&given, "no plugin is run"),
     }
-    read_run_length(import, progress)
+    read_run_length(import, reporter)
 }
 
 fn read_objective(import: &mut Import) -> Result<()> {
@@ -186,7 +186,7 @@ fn read_adapter(import: &mut Import) -> Result<()> {
 
 /// Axolotl trains for ⌈rows · epochs / batch⌉ steps, where the Trainer would round up each epoch, and it rounds the warm-up
 /// down. So the rows are counted, and the steps are written as numbers.
-fn read_run_length(import: &mut Import, progress: Progress) -> Result<()> {
+fn read_run_length(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
     let (steps, ratio) = (import.take("warmup_steps"), import.take("warmup_ratio"));
     // Axolotl turns a warm-up of one step into two.
     let adjusted = |steps: f64| if steps as u64 == 1 { 2 } else { steps as u64 };
@@ -200,7 +200,7 @@ fn read_run_length(import: &mut Import, progress: Progress) -> Result<()> {
     }
     // A mistake in the recipe is reported with the finished file.
     let Ok(experiment) = import.experiment() else { return Ok(()) };
-    let (rows, own_total) = match count_rows(experiment.clone(), import.template.as_deref(), progress) {
+    let (rows, own_total) = match count_rows(experiment.clone(), import.template.as_deref(), reporter) {
         Err(error) if error.kind() != ErrorKind::Cancelled => {
             fixed.is_none().then(|| import.set(&ratio, "warmup_ratio", share.unwrap_or(0.03)));
             let why = format!(
@@ -227,15 +227,15 @@ fn read_run_length(import: &mut Import, progress: Progress) -> Result<()> {
 }
 
 /// The number of rows that Axolotl would train on, and the number of steps that the experiment has as it is.
-fn count_rows(mut experiment: Experiment, template: Option<&str>, progress: Progress) -> Result<(usize, usize)> {
+fn count_rows(mut experiment: Experiment, template: Option<&str>, reporter: &dyn Reporter) -> Result<(usize, usize)> {
     let folder = tempfile::tempdir().writing(&std::env::temp_dir())?;
     if let Some(template) = template {
         let file = folder.path().join(TEMPLATE_FILE);
         std::fs::write(&file, template).writing(&file)?;
         experiment.train.chat_template = TemplateChoice::File(file);
     }
-    let tokenizer = Arc::clone(&Model::plan(&experiment, progress)?.tokenizer);
-    let corpus = Corpus::load(&experiment, &tokenizer, data::now(), progress)?;
+    let tokenizer = Arc::clone(&Model::plan(&experiment, reporter)?.tokenizer);
+    let corpus = Corpus::load(&experiment, &tokenizer, data::now(), reporter)?;
     // Axolotl drops long rows before it sets any aside.
     let all = corpus.train.len() + corpus.val.as_ref().map_or(0, |val| val.len());
     let rows = experiment.train.val_size.map_or(corpus.train.len(), |size| all.saturating_sub(size.of(all)));

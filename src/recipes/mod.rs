@@ -25,12 +25,12 @@ pub use self::import::Imported;
 use crate::{
     config::{Source, Tool},
     error::{Result, input_error},
-    files::Progress,
+    report::Reporter,
     text::display_path,
 };
 
 /// Reads the recipe in `file`, for an experiment whose train.yaml will be in `folder`. `model` replaces the recipe's.
-pub fn import(file: &Path, folder: &Path, model: Option<String>, progress: Progress) -> Result<Imported> {
+pub fn import(file: &Path, folder: &Path, model: Option<String>, reporter: &dyn Reporter) -> Result<Imported> {
     let source = Source::read(file)?;
     let recipe = if let Value::Object(keys) = source.value()? { keys } else { Default::default() };
     let tool = Tool::of_recipe(&recipe).ok_or_else(|| {
@@ -40,9 +40,9 @@ pub fn import(file: &Path, folder: &Path, model: Option<String>, progress: Progr
     })?;
     let mut import = Import::new(tool, recipe, file, folder, model);
     let outcome = match tool {
-        Tool::Axolotl => axolotl::read(&mut import, progress),
+        Tool::Axolotl => axolotl::read(&mut import, reporter),
         Tool::LlamaFactory => llama_factory::read(&mut import),
-        Tool::Trl => trl::read(&mut import, progress),
+        Tool::Trl => trl::read(&mut import, reporter),
     };
     outcome.map_err(|error| source.locate(error))?;
     import.finish()

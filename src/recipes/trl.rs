@@ -15,13 +15,14 @@ use crate::{
     config::{Columns, DataSource},
     data::{Record, first_record},
     error::{ErrorKind, Result, input_error},
-    files::{Progress, file_name},
+    files::file_name,
+    report::Reporter,
 };
 
 /// A length at which no row is cut.
 const NO_LIMIT: u64 = 1_000_000;
 
-pub fn read(import: &mut Import, progress: Progress) -> Result<()> {
+pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
     if let Some(key) = ["reward_funcs", "reward_model_name_or_path", "num_generations", "desirable_weight"]
         .into_iter()
         .find(|key| !import.recipe.peek(key).is_null())
@@ -32,7 +33,7 @@ pub fn read(import: &mut Import, progress: Progress) -> Result<()> {
     let (data, mut sources, held_out) = read_places(import)?;
     let text_field = import.take("dataset_text_field");
     let text = text_field.text().map(|text| Columns { text: Some(text.into()), ..Columns::default() });
-    let first = match first_record(&DataSource { columns: text.clone(), ..sources[0].clone() }, progress) {
+    let first = match first_record(&DataSource { columns: text.clone(), ..sources[0].clone() }, reporter) {
         Err(error) if error.kind() != ErrorKind::Cancelled => {
             let why =
                 format!("its first row could not be read, so see with `check` what is trained: {}", error.headline());

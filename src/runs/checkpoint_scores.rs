@@ -6,17 +6,17 @@ use std::{
 };
 
 use super::{
-    layout::METRICS,
-    metrics::{Row, evaluations},
+    METRICS, checkpoints,
+    metrics::{MetricsRow, evaluations},
     record::Record,
 };
-use crate::{adapter::file::checkpoints, text::figure};
+use crate::text::figure;
 
 pub struct ScoredCheckpoint {
     pub step: usize,
     pub path: PathBuf,
     /// The evaluation of its step, if there was one.
-    pub evaluation: Option<Row>,
+    pub evaluation: Option<MetricsRow>,
     pub is_best: bool,
 }
 
@@ -33,7 +33,7 @@ pub fn scored_checkpoints(run: &Path, record: &Record) -> Vec<ScoredCheckpoint> 
 impl ScoredCheckpoint {
     /// Its scores on one line. That of the run's `metric_for_best_model` comes first.
     pub fn summary(&self, record: &Record) -> String {
-        let mut scores: Vec<_> = self.evaluation.iter().flat_map(Row::evaluation).collect();
+        let mut scores: Vec<_> = self.evaluation.iter().flat_map(MetricsRow::evaluation).collect();
         scores.sort_by_key(|(metric, _)| *metric != record.metric());
         let scores: Vec<_> = scores.into_iter().map(|(metric, value)| format!("{metric} {}", figure(value))).collect();
         if scores.is_empty() { "not evaluated".into() } else { scores.join("  ") }

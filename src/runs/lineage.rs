@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use super::record::Record;
-use crate::{adapter::file::run_of, config::Mix, text::quote};
+use super::{record::Record, run_of};
+use crate::{config::Mix, report::Reporter, text::quote};
 
-/// A warning for each adapter of the mix whose `init_adapter` is from the same run as another adapter of the mix.
-pub fn repeated_adapter_warnings(mix: &Mix) -> Vec<String> {
+/// Warns of each adapter of the mix whose `init_adapter` is from the same run as another adapter of the mix.
+pub fn warn_of_repeated_adapters(mix: &Mix, reporter: &dyn Reporter) {
     let applied = mix.active();
     let runs: Vec<(&String, PathBuf)> =
         applied.filter_map(|(name, entry)| Some((name, run_of(entry.path.as_ref())?))).collect();
@@ -15,5 +15,7 @@ pub fn repeated_adapter_warnings(mix: &Mix) -> Vec<String> {
         let (earlier, _) = runs.iter().find(|(_, other)| *other == parent)?;
         Some(format!("{} already includes {}, so the mix applies that twice", quote(name), quote(earlier)))
     };
-    runs.iter().filter_map(warning).collect()
+    for text in runs.iter().filter_map(warning) {
+        reporter.warn(&text);
+    }
 }

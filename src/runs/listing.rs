@@ -3,20 +3,21 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{
-    layout::{LOCK, METRICS, RECORD},
-    record::Record,
-    worker::Worker,
-};
+use super::{LOCK, METRICS, RECORD, record::Record, worker::Worker};
 use crate::{
     config::Experiment,
     error::Result,
     files::{entries, file_name, is_taken},
 };
 
+/// The folders of the runs in a folder and in its sweeps.
+pub fn folders(output: &Path) -> Vec<PathBuf> {
+    folders_where(output, |path| is_taken(&path.join(RECORD)))
+}
+
 /// The runs in a folder and in its sweeps, newest first, each with its record or why that cannot be read.
 pub fn list(output: &Path) -> Vec<(PathBuf, Result<Record>)> {
-    let found = folders(output, |path| is_taken(&path.join(RECORD))).into_iter();
+    let found = folders(output).into_iter();
     let with_record = |run: PathBuf| {
         let record = Record::read(&run).map(|record| record.with_latest_step(&run));
         (run, record)
@@ -28,20 +29,20 @@ pub fn list(output: &Path) -> Vec<(PathBuf, Result<Record>)> {
 
 /// The folders under `output` of new runs that are still loading, and so have no record yet.
 pub fn starting(output: &Path) -> Vec<PathBuf> {
-    let mut found = folders(output, |path| path.join(LOCK).exists());
+    let mut found = folders_where(output, |path| path.join(LOCK).exists());
     found.retain(|run| !run.join(RECORD).exists() && Worker::starting(run).is_some());
     found
 }
 
 /// The folders under `output` that have a run's metrics and have lost its record.
 pub fn without_record(output: &Path) -> Vec<PathBuf> {
-    let mut found = folders(output, |path| path.join(METRICS).exists() && path.join(LOCK).exists());
+    let mut found = folders_where(output, |path| path.join(METRICS).exists() && path.join(LOCK).exists());
     found.retain(|run| !is_taken(&run.join(RECORD)) && Worker::starting(run).is_none());
     found
 }
 
 /// The folders in `output`, or one level further down, that are wanted.
-fn folders(output: &Path, is_wanted: impl Fn(&PathBuf) -> bool) -> Vec<PathBuf> {
+fn folders_where(output: &Path, is_wanted: impl Fn(&PathBuf) -> bool) -> Vec<PathBuf> {
     let inside = |folder: &Path| {
         entries(folder).unwrap_or_default().into_iter().filter(|path| !file_name(path).starts_with('.'))
     };

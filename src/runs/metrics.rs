@@ -20,7 +20,7 @@ use crate::config::Metric;
 /// One line of metrics.jsonl. It describes a training step, an evaluation, a live edit or a skipped step, and only the
 /// fields of that kind are set. No number is ever NaN.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Row {
+pub struct MetricsRow {
     pub step: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub epoch: Option<f64>,
@@ -76,7 +76,7 @@ mod set_losses {
     }
 }
 
-impl Row {
+impl MetricsRow {
     /// The value of an evaluation metric, if this row has it.
     pub fn metric(&self, metric: &Metric) -> Option<f64> {
         match metric {
@@ -112,7 +112,7 @@ impl Row {
     }
 }
 
-impl std::fmt::Display for Row {
+impl std::fmt::Display for MetricsRow {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "step {}", self.step)?;
         for (name, value) in self.scalars() {
@@ -126,7 +126,7 @@ impl std::fmt::Display for Row {
 }
 
 /// The newest row that has a training loss, if there is one in the last 4 KiB of the file.
-pub fn last_step(path: &Path) -> Option<Row> {
+pub fn last_step(path: &Path) -> Option<MetricsRow> {
     let offset = path.metadata().ok()?.len().saturating_sub(4096);
     let mut last = None;
     Tail { offset, ..Tail::new(path.into()) }
@@ -135,10 +135,10 @@ pub fn last_step(path: &Path) -> Option<Row> {
 }
 
 /// The rows that hold an evaluation. Only those lines are parsed, so a long file is read quickly.
-pub fn evaluations(path: &Path) -> Vec<Row> {
+pub fn evaluations(path: &Path) -> Vec<MetricsRow> {
     let lines = File::open(path).into_iter().flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
     let rows = lines.filter(|line| line.contains("\"eval_")).filter_map(|line| serde_json::from_str(&line).ok());
-    rows.filter(|row: &Row| row.evaluation().next().is_some()).collect()
+    rows.filter(|row: &MetricsRow| row.evaluation().next().is_some()).collect()
 }
 
 /// Follows a metrics file as `tail -f` does. An incomplete last line is left until its newline has been written.
@@ -168,7 +168,7 @@ impl Tail {
     }
 
     /// Calls `each` with every row that was added since the last read. Lines that are not valid rows are skipped.
-    pub fn read(&mut self, mut each: impl FnMut(Row)) {
+    pub fn read(&mut self, mut each: impl FnMut(MetricsRow)) {
         let Ok(mut file) = File::open(&self.path).map(BufReader::new) else { return };
         let mut line = Vec::new();
         let placed = file.seek(SeekFrom::Start(self.offset)).is_ok();

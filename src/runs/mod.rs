@@ -1,23 +1,29 @@
-//! Reads run folders: their record (run.json), their metrics, their stored experiment, and whether they are running.
+//! Reads run folders: their record (run.json), their metrics, their stored experiment and rows, and whether they are running.
 //!
 //! Nothing in this module writes a file or touches a tensor, so a viewer may use it on a run that another process is
 //! training. Everything that writes to a run folder is in `train`.
 
 mod checkpoint_scores;
-mod layout;
 mod lineage;
 mod listing;
 pub mod metrics;
+mod migrate;
 mod objective_figures;
 mod record;
+mod rows;
 mod stored_config;
+mod trained_on;
 mod worker;
 
 pub use checkpoint_scores::{ScoredCheckpoint, scored_checkpoints};
-pub use layout::{CONFIG, DATA, INITIAL, LOCK, LOG, METRICS, RECORD, TEMPLATE, TOKENIZER, TRAINED_ROWS};
-pub use lineage::repeated_adapter_warnings;
-pub use listing::{list, runs_of, starting, without_record};
+pub use lineage::warn_of_repeated_adapters;
+pub use listing::{folders, list, runs_of, starting, without_record};
+pub use migrate::{card_has_template_args, has_older_split};
 pub use objective_figures::{ObjectiveFigures, step_figure};
-pub use record::{Best, FORMAT, READER_VERSION, Record, Status, differing, total_steps};
+pub use record::{Best, FORMAT, Record, Status, differing, total_steps};
+pub use rows::{START_AGAIN, corpus_to_resume, own_split, rows_file, trained_row_ids, training_stats};
 pub use stored_config::{experiment, portable_experiment};
+pub use trained_on::TrainedOn;
 pub use worker::Worker;
+
+pub use crate::files::run_layout::*;

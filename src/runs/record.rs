@@ -8,26 +8,25 @@ use std::{
 use indexmap::IndexMap;
 use jiff::{Timestamp, civil::DateTime};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::{
-    layout::{METRICS, RECORD},
-    metrics::{Row, last_step},
+    METRICS, RECORD,
+    metrics::{MetricsRow, last_step},
+    migrate::{self, Format1},
     worker::{Worker, is_alive},
 };
 use crate::{
     config::{Metric, ObjectiveName, TrainConfig, show},
-    error::{Result, bail},
+    data::Datasets,
+    error::{Result, bail, input_error},
     files::{file_name, read_json, relative, resolve},
     model::kernel_check::KernelsUsed,
     text::{display_path, figure, plural},
 };
 
 /// The version of the run folder's layout. Every release can open all earlier versions.
-pub const FORMAT: u64 = 1;
-
-/// The config key that the runs of the first release lack, and for which they have the value 1.
-pub const READER_VERSION: &str = "reader_version";
+pub const FORMAT: u64 = 2;
 
 /// Whether a run is still training, and if not, how it ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -76,12 +75,12 @@ pub struct Record {
     /// The commit of each data set that came from the hub, by its index in `data_dir`.
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub data_revisions: IndexMap<usize, String>,
-    /// A checksum of the base model's weights as they were loaded. The first release recorded none.
+    /// A checksum of the base model's weights as they were loaded.
     pub weights_checksum: Option<String>,
     /// The SHA-256 of the data files.
     pub data_hash: String,
-    /// The SHA-256 of the tokens and loss masks of both splits. The first release recorded none.
-    pub token_hash: Option<String>,
+    /// The hashes that name the files of its rows. A run that is still in an older format has none.
+    pub rows: Option<Datasets<String>>,
     /// The date and time that the chat template sees. It is fixed so that a resume renders the same text.
     pub template_time: DateTime,
     /// The path at which the run folder was created.
@@ -95,16 +94,15 @@ pub struct Record {
     pub best: Option<Best>,
     /// The evaluation before the first step.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub baseline: Option<Row>,
+    pub baseline: Option<MetricsRow>,
     /// The evaluation of the best checkpoint, or without one the latest.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub evaluation: Option<Row>,
+    pub evaluation: Option<MetricsRow>,
     /// Whether early stopping has ended the run before its last step.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stopped_early: bool,
-    /// The SHA-256 of each evaluation set's tokens, by the set's name.
-    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
-    pub set_hashes: IndexMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub format_1: Option<Format1>,
     pub error: Option<String>,
     pub worker: Option<Worker>,
     /// Every setting, live edits included, so that runs can be listed from this file alone.
@@ -138,27 +136,21 @@ impl Record {
 
     /// Reads a run's record as it is stored, without checking whether its process is alive.
     pub fn stored(run: &Path) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Version {
-            format: u64,
-        }
         let path = run.join(RECORD);
         if !path.exists() {
             bail!("{} is not a run: it has no {RECORD}", display_path(run));
         }
-        let record = read_json::<Self>(&path).map(|mut record| {
-            record.settings.entry(READER_VERSION.into()).or_insert(1.into());
-            record
-        });
-        // A newer format may not parse as a record at all, and is still reported as newer.
-        let format = match &record {
-            Ok(record) => record.format,
-            Err(_) => read_json::<Version>(&path)?.format,
-        };
-        if format > FORMAT {
-            bail!("{} has format {format}, and this loradeck reads up to {FORMAT}: upgrade it", display_path(run));
+
+        let mut fields: Map<String, Value> = read_json(&path)?;
+        match fields.get("format").and_then(Value::as_u64) {
+            Some(1) => migrate::convert_record(&mut fields),
+            Some(format) if format > FORMAT => {
+                bail!("{} has format {format}, and this loradeck reads up to {FORMAT}: upgrade it", display_path(run));
+            }
+            _ => {}
         }
-        record
+        serde_json::from_value(fields.into())
+            .map_err(|error| input_error!("{} is damaged: {error}", display_path(&path)))
     }
 
     /// The value of a dotted config key, or null if the run has no such key.

@@ -2,19 +2,15 @@
 
 use std::path::Path;
 
-use super::{
-    layout::{CONFIG, DATA, INITIAL, TEMPLATE, TOKENIZER},
-    record::{READER_VERSION, Record},
-};
+use super::{CONFIG, DATA, INITIAL, TEMPLATE, TOKENIZER, record::Record};
 use crate::{
     config::{Change, DataDir, Experiment, TemplateChoice, changes},
     error::Result,
 };
 
-/// The experiment that the run began with. A run of the first release gets that release's reader.
+/// The experiment that the run began with.
 pub fn experiment(run: &Path) -> Result<Experiment> {
-    let stored = Experiment::load(run.join(CONFIG))?;
-    if stored.line_of(READER_VERSION).is_some() { Ok(stored) } else { stored.with(READER_VERSION, "1") }
+    Experiment::load(run.join(CONFIG))
 }
 
 /// The run's stored experiment, adjusted so that it loads what the run really used.

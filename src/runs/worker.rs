@@ -11,7 +11,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::layout::LOCK;
+use super::LOCK;
 
 /// Where hosts do not share file locks, a run counts as alive for this long after its lock file was last touched.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(60);

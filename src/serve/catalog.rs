@@ -10,7 +10,7 @@ use crate::{
     adapter::{Registry, Scales},
     config::{Mix, MixEntry, Selector},
     data::Encoder,
-    infer::Deck,
+    infer::AdaptedModel,
     model::Model,
     nn::Attached,
     text::quote,
@@ -29,9 +29,14 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// The deck as it is now. Its weights must be loaded.
-    pub fn new(deck: &Deck, encoder: Arc<Encoder>) -> Self {
-        Self { model: deck.model.clone(), encoder, mix: deck.mix.clone(), registry: deck.scales.registry().clone() }
+    /// The adapted model as it is now. Its weights must be loaded.
+    pub fn new(adapted: &AdaptedModel, encoder: Arc<Encoder>) -> Self {
+        Self {
+            model: adapted.model.clone(),
+            encoder,
+            mix: adapted.mix.clone(),
+            registry: adapted.scales.registry().clone(),
+        }
     }
 
     /// The names that a request may give as its `model`.
@@ -73,6 +78,6 @@ impl Catalog {
             .try_for_each(|text| Selector::parse_setting(text).and_then(|(slider, value)| mix.set(&slider, value)));
         let scales =
             set.and_then(|()| Scales::of(&self.registry, &mix)).map_err(|error| ApiError::invalid("scales", error))?;
-        Ok(scales.0.attached(0.0))
+        Ok(scales.attached(0.0))
     }
 }

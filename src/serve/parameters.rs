@@ -134,7 +134,7 @@ impl Fields {
                 "this model is used with no chat template, so send its prompt to /v1/completions",
             ));
         }
-        let prompt = parse_messages(messages.into(), "messages", false)
+        let prompt = parse_messages(messages.into(), "messages")
             .and_then(|messages| catalog.encoder.conversation_prompt(messages, tools.as_ref(), catalog.context()));
         prompt.map_err(|error| ApiError::invalid("messages", error))
     }

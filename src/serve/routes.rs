@@ -47,7 +47,7 @@ pub const MAX_REQUESTS: usize = 256;
 type Result<T> = std::result::Result<T, ApiError>;
 
 /// A request on its way to the decoder.
-pub struct Job {
+pub struct Submission {
     pub model: Arc<Model>,
     pub request: infer::Request,
     /// It is closed once the client has left.
@@ -59,7 +59,7 @@ pub struct Service {
     pub guard: Guard,
     /// `None` while there are no weights.
     pub catalog: watch::Receiver<Option<Arc<Catalog>>>,
-    pub jobs: mpsc::Sender<Job>,
+    pub jobs: mpsc::Sender<Submission>,
     /// Tells the device's thread that there is a job.
     pub wake: Box<dyn Fn() + Send + Sync>,
     /// One permit for each request that may be running or waiting.
@@ -126,7 +126,7 @@ async fn read_body(body: Body) -> Result<Bytes> {
 }
 
 /// A request's row in the decoder. Dropping it frees the row.
-struct Row {
+struct PendingReply {
     updates: UnboundedReceiver<Update>,
     responder: Responder,
     _permit: OwnedSemaphorePermit,
@@ -146,15 +146,18 @@ async fn complete(service: Arc<Service>, endpoint: Endpoint, body: Body) -> Resu
     let parsed = tokio::task::spawn_blocking(move || Completion::parse(&body, endpoint, &catalog)).await;
     let completion = parsed.map_err(Error::failure)??;
     let (sender, updates) = unbounded_channel();
-    let row =
-        Row { updates, responder: Responder::new(endpoint, &completion, model.tokenizer.clone()), _permit: permit };
+    let row = PendingReply {
+        updates,
+        responder: Responder::new(endpoint, &completion, model.tokenizer.clone()),
+        _permit: permit,
+    };
     // If the server is stopping, the job is dropped, which the row then reports.
-    let _ = service.jobs.send(Job { model, request: completion.request, updates: sender });
+    let _ = service.jobs.send(Submission { model, request: completion.request, updates: sender });
     (service.wake)();
     if completion.streams { Ok(row.stream(completion.streams_usage)) } else { row.whole().await }
 }
 
-impl Row {
+impl PendingReply {
     async fn next(&mut self) -> Result<Update> {
         Ok(self.updates.recv().await.ok_or_else(|| Error::failure("the server has stopped"))?)
     }

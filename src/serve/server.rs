@@ -10,7 +10,7 @@ use tokio::sync::{Semaphore, mpsc::UnboundedSender, oneshot, watch};
 use super::{
     catalog::Catalog,
     listener::{self, Bound},
-    routes::{self, Job, MAX_REQUESTS, Service},
+    routes::{self, MAX_REQUESTS, Service, Submission},
 };
 use crate::{
     error::{Result, without_panic},
@@ -23,8 +23,8 @@ pub struct Server {
     /// What a client takes as its base URL.
     pub url: String,
     catalog: watch::Sender<Option<Arc<Catalog>>>,
-    arrivals: mpsc::Receiver<Job>,
-    waiting: VecDeque<Job>,
+    arrivals: mpsc::Receiver<Submission>,
+    waiting: VecDeque<Submission>,
     decoder: Decoder,
     /// The model of the decoder's rows.
     model: Option<Arc<Model>>,
@@ -63,17 +63,12 @@ impl Server {
         self.catalog.send_replace(catalog.map(Arc::new));
     }
 
-    /// Must be called when an adapter in training, or any other weight, has changed.
-    pub fn weights_have_changed(&mut self) {
-        self.decoder.weights_have_changed();
-    }
-
     /// Lets rows leave and join, and returns whether there is any to compute.
     pub fn has_work(&mut self) -> bool {
         self.clients.extract_if(|_, client| client.is_closed()).for_each(|(row, _)| self.decoder.remove(row));
         self.waiting.extend(self.arrivals.try_iter());
         self.waiting.retain(|job| !job.updates.is_closed());
-        while let Some(Job { model, request, .. }) = self.waiting.front() {
+        while let Some(Submission { model, request, .. }) = self.waiting.front() {
             let is_same_model = self.model.as_ref().is_some_and(|current| Arc::ptr_eq(current, model));
             if !is_same_model && self.decoder.is_empty() {
                 (self.decoder, self.model) = (Decoder::default(), Some(model.clone()));

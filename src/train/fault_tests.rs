@@ -2,11 +2,12 @@
 
 use std::{collections::BTreeMap, fs, path::Path};
 
-use super::{Job, StepRequest, Supervisor, TrainEvent, Trainer, folder, job_to_resume};
+use super::{RunPlan, StepRequest, Supervisor, TrainEvent, Trainer, folder, plan_to_resume};
 use crate::{
     config::Setting,
     error::Result,
     files::{disk::faults, entries, file_name},
+    report::Silent,
     testing::{case, experiment, is_alone},
 };
 
@@ -30,10 +31,10 @@ impl Supervisor for Script {
 }
 
 /// Trains until a stop after step 2, or else resumes to the end. An error is returned only if the run did not open.
-fn train(job: &Job, run: &Path, is_resume: bool) -> Result<()> {
+fn train(plan: &RunPlan, run: &Path, is_resume: bool) -> Result<()> {
     let (trainer, stop_at) = match is_resume {
-        false => (Trainer::start(job.clone(), folder::claim(&job.experiment, Some(run))?.into(), None)?, 2),
-        true => (Trainer::resume(job.clone(), folder::RunLock::take(run)?.into(), &[], None)?, usize::MAX),
+        false => (Trainer::start(plan.clone(), folder::claim(&plan.experiment, Some(run))?.into(), None, &Silent)?, 2),
+        true => (Trainer::resume(plan.clone(), folder::RunLock::take(run)?.into(), &[], None, &Silent)?, usize::MAX),
     };
     let mut script = Script { steps: trainer.steps_done(), stop_at };
     trainer.run(None, &mut script).expect("a fault that passes ends no run");
@@ -67,18 +68,18 @@ fn no_failed_write_sync_or_rename_loses_a_step_or_a_file() {
     let data = format!("data_dir={}", case("data/pairs/train.jsonl"));
     let settings = "max_steps=3 train_rows=3 train_batch_size=1 val_rows=1 eval_steps=2 save_total_limit=1 lora.r=1";
     let settings: Vec<_> = settings.split(' ').chain([&*data, r"lora.target_modules=.*0.self_attn.q_proj"]).collect();
-    let job = Job::plan(&experiment("llama", &settings), None, &mut |_| Ok(())).unwrap();
-    job.bind(&mut |_| Ok(())).unwrap();
+    let plan = crate::testing::plan(&experiment("llama", &settings));
+    plan.bind(&Silent).unwrap();
     let with_faults = |failing| {
         let run = tempfile::tempdir().unwrap();
         faults::inject(failing);
         // A run that cannot even be opened has trained nothing, and the same command works once the fault has passed.
         for is_resume in [false, true] {
-            let again = |_| train(&job, run.path(), is_resume || run.path().join("run.json").exists());
-            train(&job, run.path(), is_resume).or_else(again).or_else(again).or_else(again).unwrap();
+            let again = |_| train(&plan, run.path(), is_resume || run.path().join("run.json").exists());
+            train(&plan, run.path(), is_resume).or_else(again).or_else(again).or_else(again).unwrap();
         }
         let calls = faults::inject(0..0);
-        assert!(job_to_resume(run.path(), &[], &mut |_| Ok(())).is_ok());
+        assert!(plan_to_resume(run.path(), &[], &Silent).is_ok());
         (files_of(run.path()), calls)
     };
     let (expected, calls) = with_faults(0..0);

@@ -1,33 +1,22 @@
 //! The main loop of every MPI rank except rank 0. These ranks only compute: they never write to the run folder.
 
 use super::{
-    job::Job,
-    rank_command::{Beginning, RankCommand},
+    rank_command::{RankCommand, receive_plan},
     ranks,
     state::TrainState,
 };
 use crate::{
-    error::{ErrorKind, Result, input_error},
-    ops::BackendKind,
+    error::{ErrorKind, Result},
+    report::Silent,
 };
 
-/// Loads the job that rank 0 broadcasts, then carries out its commands until it ends the run.
+/// Loads the plan that rank 0 broadcasts, then carries out its commands until it ends the run.
 pub fn follow() -> Result<()> {
     let RankCommand::Begin(begin) = ranks::receive()? else { return Ok(()) };
-    let Beginning { experiment, now, token_hash, has_bf16_products } = *begin;
-    let mut job = Job::plan(&experiment, Some(now), &mut |_| Ok(()))?;
-    // All ranks round alike, even one whose processor must imitate the instruction.
-    job.bf16_products.are_used = has_bf16_products && job.placement.backend == BackendKind::Cpu;
-    if job.corpus.token_hash != token_hash {
-        return Err(input_error!(
-            "MPI process {} reads other data than process 0 in {}: every host needs the same files",
-            ranks::rank(),
-            experiment.data_dir()?
-        ));
-    }
-    job.bind(&mut |_| Ok(()))?;
-    job.model.compute()?.keep_memory(true)?;
-    let mut train_state = TrainState::new(job)?;
+    let plan = receive_plan(*begin)?;
+    plan.bind(&Silent)?;
+    plan.model.compute()?.keep_memory(true)?;
+    let mut train_state = TrainState::new(plan)?;
     loop {
         match ranks::receive()? {
             RankCommand::Restore { updates, loss_scale, rollout } => {

@@ -4,18 +4,18 @@
 //! edits are saved to edits.json before they take effect, so that those made after the checkpoint are replayed at the
 //! same steps. No failed write here ends a run: what could not be written stays in memory, and is tried again.
 
-use std::{fs::File, io::Write, os::unix::fs::FileExt};
+use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{append_file::AppendFile, tensorboard};
+use super::{append_file::AppendFile, run_log::log_line, tensorboard};
 use crate::{
     config::Setting,
     error::{FileResult, Result},
     files::{HeldFolder, read_json, write_json},
-    runs::{LOG, METRICS, metrics::Row},
-    text::printable,
+    report::Reporter,
+    runs::{METRICS, metrics::MetricsRow},
 };
 
 const EDITS: &str = "edits.json";
@@ -56,12 +56,13 @@ pub struct Journal {
 
 impl Journal {
     /// Opens the files and truncates them to `position`. `applied` is the checkpoint's own copy of the edits up to it,
-    /// if it has one. Also returns a warning if the metrics were cut short.
+    /// if it has one.
     pub fn open(
         run: &HeldFolder,
         mut position: JournalPosition,
         applied: &[LiveEdit],
-    ) -> Result<(Self, Option<String>)> {
+        reporter: &dyn Reporter,
+    ) -> Result<Self> {
         let mut edits: Vec<LiveEdit> = if run.join(EDITS).exists() { read_json(&run.join(EDITS))? } else { Vec::new() };
         let has_unwritten_edits = !edits.starts_with(applied);
         if has_unwritten_edits {
@@ -71,7 +72,6 @@ impl Journal {
         position.edits = position.edits.min(edits.len());
         let files = [AppendFile::open(run, METRICS)?, AppendFile::open(run, tensorboard::FILE)?];
         let [metrics, events] = files.each_ref().map(AppendFile::file);
-        let mut warning = None;
         let mut truncate = || {
             let length = metrics.metadata()?.len();
             let mut end = vec![0; length.min(1 << 16) as usize];
@@ -83,7 +83,7 @@ impl Journal {
                 } else {
                     "nothing is lost"
                 };
-                warning = Some(format!("{METRICS} was cut short, and goes on from its last whole line: {lost}"));
+                reporter.warn(&format!("{METRICS} was cut short, and goes on from its last whole line: {lost}"));
             }
             position.metrics_bytes = position.metrics_bytes.min(length - partial_line_bytes);
             position.event_bytes =
@@ -92,7 +92,7 @@ impl Journal {
         };
         truncate().writing(&run.join(METRICS))?;
         let [metrics, events] = files;
-        Ok((Self { run: run.clone(), metrics, events, edits, has_unwritten_edits, position }, warning))
+        Ok(Self { run: run.clone(), metrics, events, edits, has_unwritten_edits, position })
     }
 
     /// Goes on in another folder. The next [`Self::repair`] copies the files there.
@@ -101,7 +101,7 @@ impl Journal {
     }
 
     /// Adds a row to metrics.jsonl and to the TensorBoard events. [`Self::flush`] writes it.
-    pub fn add(&mut self, row: &Row) {
+    pub fn add(&mut self, row: &MetricsRow) {
         let file_header = if self.position.event_bytes == 0 { tensorboard::file_header() } else { Vec::new() };
         let line = serde_json::to_string(row).map(|line| line + "\n").unwrap_or_default();
         let event = [file_header, tensorboard::scalars(row)].concat();
@@ -127,9 +127,7 @@ impl Journal {
 
     /// Appends a timestamped line to worker.log. A failure to write is ignored.
     pub fn log(&self, line: &str) {
-        let line = format!("{} {}\n", crate::data::now().strftime("%F %T"), printable(line));
-        let log = File::options().create(true).append(true).open(self.run.join(LOG));
-        let _ = log.and_then(|mut log| log.write_all(line.as_bytes()));
+        log_line(&self.run, line);
     }
 
     /// The edits that have taken effect.

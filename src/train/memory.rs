@@ -1,14 +1,14 @@
-//! Estimates a job's peak memory from the model's shapes and its largest batch, without loading any weights.
+//! Estimates a plan's peak memory from the model's shapes and its largest batch, without loading any weights.
 //!
-//! A job that cannot fit is refused before it starts, with the smallest change of settings that would make it fit.
+//! A plan that cannot fit is refused before it starts, with the smallest change of settings that would make it fit.
 
 use std::collections::BTreeSet;
 
 use serde::Serialize;
 
 use super::{
-    job::{Job, trained_values},
     objective::pair_batch,
+    plan::{RunPlan, trained_values},
     ranks,
 };
 use crate::{
@@ -32,7 +32,7 @@ const CUDA_OVERHEAD: u64 = 700_000_000;
 /// How many of the first epoch's batches are measured. The batch with the longest row is always measured too.
 const STEPS_MEASURED: usize = 2000;
 
-/// A job's estimated memory, in bytes.
+/// A plan's estimated memory, in bytes.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Estimate {
     pub weights: u64,
@@ -42,7 +42,7 @@ pub struct Estimate {
     /// Fixed overhead, and on a CPU the tokenized data.
     pub other: u64,
     pub peak: u64,
-    /// What the device has available for the job, if that is known.
+    /// What the device has available for the plan, if that is known.
     pub free: Option<u64>,
 }
 
@@ -70,13 +70,12 @@ impl BatchSize {
 }
 
 /// The maximum of each size over the measured batches.
-fn largest_batch(job: &Job, config: &TrainConfig) -> BatchSize {
-    let data = &job.corpus.train;
+fn largest_batch(plan: &RunPlan, config: &TrainConfig) -> BatchSize {
+    let data = &plan.corpus.train;
     if config.objective == ObjectiveName::Grpo {
-        return largest_sampled_batch(job, config);
+        return largest_sampled_batch(plan, config);
     }
-    let plan = job.schedule();
-    let order = plan.order(config, 0);
+    let order = plan.schedule().order(config, 0);
     let size = ranks::per_rank_batch_size(config.train_batch_size.get());
     let longest = order
         .iter()
@@ -86,7 +85,7 @@ fn largest_batch(job: &Job, config: &TrainConfig) -> BatchSize {
     let measured: BTreeSet<_> = (0..order.len().div_ceil(size).min(STEPS_MEASURED)).chain([longest]).collect();
     measured.into_iter().filter_map(|index| order.chunks(size).nth(index)).fold(BatchSize::default(), |most, rows| {
         if config.objective.takes_pairs() {
-            let batch = pair_batch(&job.model, config, data, rows);
+            let batch = pair_batch(&plan.model, config, data, rows);
             let longest = batch.packing.lengths().iter().copied().max().unwrap_or(0);
             return most.max(BatchSize {
                 tokens: batch.ids.len(),
@@ -104,10 +103,10 @@ fn largest_batch(job: &Job, config: &TrainConfig) -> BatchSize {
 }
 
 /// A batch of the longest prompt, with every reply at its limit.
-fn largest_sampled_batch(job: &Job, config: &TrainConfig) -> BatchSize {
-    let (data, replies) = (&job.corpus.train, ranks::per_rank_batch_size(config.train_batch_size.get()));
+fn largest_sampled_batch(plan: &RunPlan, config: &TrainConfig) -> BatchSize {
+    let (data, replies) = (&plan.corpus.train, ranks::per_rank_batch_size(config.train_batch_size.get()));
     let prompt = (0..data.len()).filter_map(|index| data.sequence(index).trained().next()).max().unwrap_or(0);
-    let reply = config.max_completion_length.get().min(job.model.room_after(prompt));
+    let reply = config.max_completion_length.get().min(plan.model.room_after(prompt));
     // Replies that get no pass leave room for those of more groups.
     let prompts = (replies.div_ceil(config.num_generations) + 1).min(config.rows_in_a_step() / config.num_generations);
     let (trained, longest) = (replies * reply, prompt + reply);
@@ -125,9 +124,9 @@ struct Workload<'a> {
     data_tokens: usize,
 }
 
-/// Estimates the memory of a job with its own config.
-pub fn estimate(job: &Job) -> Estimate {
-    estimate_with(job, &job.experiment.train)
+/// Estimates the memory of a plan with its own config.
+pub fn estimate(plan: &RunPlan) -> Estimate {
+    estimate_with(plan, &plan.experiment.train)
 }
 
 /// Estimates the memory with no data at hand, for batches whose rows all have `max_seq_length` trained tokens.
@@ -147,10 +146,10 @@ pub fn estimate_for_full_rows(
     estimate_of(&Workload { model, adapter, placement, batch, saves_midway: true, data_tokens: 0 }, config)
 }
 
-fn estimate_with(job: &Job, config: &TrainConfig) -> Estimate {
-    let (batch, data_tokens) = (largest_batch(job, config), job.corpus.train.stats.tokens);
-    let Job { model, planned: adapter, placement, .. } = job;
-    estimate_of(&Workload { model, adapter, placement, batch, saves_midway: job.saves_midway(), data_tokens }, config)
+fn estimate_with(plan: &RunPlan, config: &TrainConfig) -> Estimate {
+    let (batch, data_tokens) = (largest_batch(plan, config), plan.corpus.train.stats.tokens);
+    let RunPlan { model, adapter, placement, .. } = plan;
+    estimate_of(&Workload { model, adapter, placement, batch, saves_midway: plan.saves_midway(), data_tokens }, config)
 }
 
 fn estimate_of(work: &Workload, config: &TrainConfig) -> Estimate {
@@ -246,18 +245,18 @@ fn activations(work: &Workload, config: &TrainConfig) -> u64 {
     kept.saturating_add(head.max(recomputed.saturating_add(backward)))
 }
 
-/// Refuses a job that cannot fit. The error suggests settings that would fit, and names `override_hint` as the way to
+/// Refuses a plan that cannot fit. The error suggests settings that would fit, and names `override_hint` as the way to
 /// try anyway.
-pub fn ensure_fits(job: &Job, override_hint: &str) -> Result<()> {
-    let Estimate { peak, free, .. } = estimate(job);
+pub fn ensure_fits(plan: &RunPlan, override_hint: &str) -> Result<()> {
+    let Estimate { peak, free, .. } = estimate(plan);
     let Some(free) = free.filter(|&free| peak > free) else { return Ok(()) };
     let error = input_error!(
         "this job needs about {}, and {} are free on {}",
         bytes(peak),
         bytes(free),
-        job.placement.device()
+        plan.placement.device()
     );
-    let smaller_settings = match smaller_settings(job, free) {
+    let smaller_settings = match smaller_settings(plan, free) {
         Some((flags, peak)) => format!("It would fit, in about {}, with {flags}", bytes(peak)),
         None => "It would not fit with gradient checkpointing, `quantize: q4` and a batch size of 1 either: \
                  shorten the rows, or take a smaller model"
@@ -268,10 +267,10 @@ pub fn ensure_fits(job: &Job, override_hint: &str) -> Result<()> {
 
 /// The `--set` flags of the mildest change that fits in `free` bytes, and the peak with them. It turns on gradient
 /// checkpointing, then tries smaller batches with the same rows per step, then quantisation.
-fn smaller_settings(job: &Job, free: u64) -> Option<(String, u64)> {
-    let given = &job.experiment.train;
+fn smaller_settings(plan: &RunPlan, free: u64) -> Option<(String, u64)> {
+    let given = &plan.experiment.train;
     let rows = given.rows_in_a_step();
-    let sizes: Vec<_> = (1..=given.train_batch_size.get().min(job.corpus.train.len() * given.samples_of_a_row()))
+    let sizes: Vec<_> = (1..=given.train_batch_size.get().min(plan.corpus.train.len() * given.samples_of_a_row()))
         .rev()
         .filter(|size| rows.is_multiple_of(*size))
         .collect();
@@ -287,10 +286,10 @@ fn smaller_settings(job: &Job, free: u64) -> Option<(String, u64)> {
             gradient_accumulation_steps,
             ..given.clone()
         };
-        let peak = Some(estimate_with(job, &config).peak).filter(|&peak| peak <= free)?;
-        let mut changed = job.experiment.clone();
+        let peak = Some(estimate_with(plan, &config).peak).filter(|&peak| peak <= free)?;
+        let mut changed = plan.experiment.clone();
         changed.train = config;
-        let flags = crate::config::changes(&job.experiment, &changed)
+        let flags = crate::config::changes(&plan.experiment, &changed)
             .into_iter()
             .map(|change| format!("--set {}", change.setting()));
         Some((flags.collect::<Vec<_>>().join(" "), peak))

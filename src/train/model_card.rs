@@ -64,7 +64,7 @@ fn body(record: &Record, step: usize) -> String {
         facts[key] = setting(key);
     }
     if setting("template_args").as_object().is_some_and(|arguments| !arguments.is_empty())
-        && record.token_hash.is_some()
+        && crate::runs::card_has_template_args(record)
     {
         facts["template_args"] = setting("template_args");
     }

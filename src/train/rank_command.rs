@@ -2,29 +2,39 @@
 //!
 //! Only rank 0 owns the run folder and decides what happens next. It broadcasts each decision as one of these commands.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
-use super::{loss_scale::LossScale, objective::Rollout, ranks};
+use super::{
+    loss_scale::LossScale,
+    objective::Rollout,
+    plan::{PlanParts, RunPlan},
+    ranks,
+};
 use crate::{
     config::{Experiment, TrainConfig},
+    data::{Corpus, CorpusOrigin, Dataset, Datasets, Encoder},
     error::Result,
+    model::{Model, device::Placement},
+    ops::BackendKind,
+    report::Silent,
 };
 
-/// What a rank needs in order to plan the same job as rank 0.
+/// What a rank needs in order to plan the same plan as rank 0.
 #[derive(Serialize, Deserialize)]
 pub struct Beginning {
     pub experiment: Experiment,
-    /// The time that the chat template sees.
-    pub now: jiff::civil::DateTime,
-    /// The hash that its tokens must have.
-    pub token_hash: String,
+    pub origin: CorpusOrigin,
+    /// The number of rows of each dataset. The datasets themselves are sent next, so only rank 0 needs the data files.
+    pub rows: Datasets<usize>,
     pub has_bf16_products: bool,
 }
 
 /// What rank 0 tells the other ranks to do.
 #[derive(Serialize, Deserialize)]
 pub enum RankCommand {
-    /// Load this job.
+    /// Load this plan.
     Begin(Box<Beginning>),
     /// Take these values from a checkpoint, then receive the optimiser's buffers.
     Restore { updates: usize, loss_scale: LossScale, rollout: Option<Rollout> },
@@ -34,6 +44,40 @@ pub enum RankCommand {
     Evaluate(Box<TrainConfig>),
     /// The run is over.
     End,
+}
+
+/// On rank 0, gives the other ranks all that they need to make the same plan.
+pub fn send_plan(plan: &RunPlan) -> Result<()> {
+    if ranks::count() == 1 {
+        return Ok(());
+    }
+
+    let datasets = plan.corpus.datasets();
+    let beginning = Beginning {
+        experiment: plan.experiment.clone(),
+        origin: plan.corpus.origin.clone(),
+        rows: datasets.try_map(|data| Ok(data.stats.rows))?,
+        has_bf16_products: plan.bf16_products.are_used,
+    };
+    ranks::broadcast(&RankCommand::Begin(beginning.into()))?;
+    datasets.try_map(|data| data.to_bytes().map(ranks::broadcast_bytes))?;
+    Ok(())
+}
+
+/// On any other rank, receives the rest of what [`send_plan`] has sent.
+pub fn receive_plan(Beginning { experiment, origin, rows, has_bf16_products }: Beginning) -> Result<RunPlan> {
+    let datasets = rows.try_map(|_| Dataset::from_bytes(&ranks::receive_bytes()).map(Arc::new))?;
+
+    let model = Arc::new(Model::plan(&experiment, &Silent)?);
+    let adapter = RunPlan::plan_adapter(&experiment, &model, &Silent)?;
+    let encoder = Arc::new(Encoder::new(&model.tokenizer, &experiment.train, origin.now)?);
+    let corpus = Arc::new(Corpus::from_datasets(datasets, encoder, origin));
+    let placement = Placement::choose(&experiment.train, &Silent)?;
+
+    let mut plan = RunPlan::from_parts(PlanParts { experiment, model, adapter, corpus, placement })?;
+    // All ranks round alike, even one whose processor must imitate the instruction.
+    plan.bf16_products.are_used = has_bf16_products && plan.placement.backend == BackendKind::Cpu;
+    Ok(plan)
 }
 
 /// Tells the other ranks that the run is over.

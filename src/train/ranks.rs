@@ -105,16 +105,25 @@ pub fn gather<T: Copy>(
 /// On rank 0, sends a message to all other ranks, which must call [`receive`].
 pub fn broadcast(message: &impl Serialize) -> Result<()> {
     if count() > 1 {
-        backend::broadcast(&mut serde_json::to_vec(message).map_err(Error::failure)?);
+        broadcast_bytes(serde_json::to_vec(message).map_err(Error::failure)?);
     }
     Ok(())
 }
 
-/// On any rank but 0, waits for the next [`broadcast`].
-pub fn receive<T: DeserializeOwned>() -> Result<T> {
+/// On rank 0, sends bytes to all other ranks, which must call [`receive_bytes`].
+pub fn broadcast_bytes(mut bytes: Vec<u8>) {
+    backend::broadcast(&mut bytes);
+}
+
+pub fn receive_bytes() -> Vec<u8> {
     let mut bytes = Vec::new();
     backend::broadcast(&mut bytes);
-    serde_json::from_slice(&bytes)
+    bytes
+}
+
+/// On any rank but 0, waits for the next [`broadcast`].
+pub fn receive<T: DeserializeOwned>() -> Result<T> {
+    serde_json::from_slice(&receive_bytes())
         .map_err(|error| Error::failure(format!("the MPI processes run different versions of loradeck: {error}")))
 }
 
@@ -161,7 +170,10 @@ mod backend {
         let mut length = bytes.len() as u64;
         world.process_at_rank(0).broadcast_into(&mut length);
         bytes.resize(length as usize, 0);
-        world.process_at_rank(0).broadcast_into(&mut bytes[..]);
+        // MPI counts the elements of a message in 31 bits.
+        for chunk in bytes.chunks_mut(1 << 30) {
+            world.process_at_rank(0).broadcast_into(chunk);
+        }
     }
 }
 

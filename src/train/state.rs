@@ -12,17 +12,17 @@ use super::{
     all_reduce::AllReduce,
     diagnostics::StepDiagnostics,
     forward_backward::{PassOptions, PassRecord, TokenWeights, forward_backward},
-    job::Job,
     loss_scale::LossScale,
     objective::{self, GroupView, Objective, Rollout, Step, StepFigures},
     optimizer::{Optimizer, StepGradients},
-    rank_command::{Beginning, RankCommand},
+    plan::RunPlan,
+    rank_command::{RankCommand, send_plan},
     ranks,
     schedule::Schedule,
     shared_loss::mean_loss,
 };
 use crate::{
-    adapter::{Adapter, Registry, Scales, file::adapter_path},
+    adapter::{Adapter, Registry, Scales},
     config::{ObjectiveName, TrainConfig},
     data::Batch,
     error::{Result, input_error},
@@ -30,13 +30,14 @@ use crate::{
     infer::Runner,
     ops::{Moments, Noise},
     random::Key,
-    runs::{ObjectiveFigures, metrics::Row},
+    report::Silent,
+    runs::{ObjectiveFigures, adapter_path, metrics::MetricsRow},
     text::quote,
 };
 
-/// A job together with the values that training changes.
+/// A plan together with the values that training changes.
 pub struct TrainState {
-    pub job: Job,
+    pub plan: RunPlan,
     pub adapter: Arc<Adapter>,
     /// Applies the trained adapter alone, at scale 1. The workbench's sliders do not affect training.
     pub scales: Scales,
@@ -79,14 +80,14 @@ impl StepResult {
 /// The parts of the state from which a training pass is set up.
 #[derive(Clone, Copy)]
 struct Passes<'a> {
-    job: &'a Job,
+    plan: &'a RunPlan,
     adapter: &'a Adapter,
     scales: &'a Scales,
 }
 
 impl<'a> Passes<'a> {
     fn options(self, loss_scale: f64) -> PassOptions<'a> {
-        let model = &*self.job.model;
+        let model = &*self.plan.model;
         // A new module may be in the head.
         let is_head_trained = !model.is_standard() || self.adapter.parts.iter().any(|part| part.module.is_head);
         PassOptions { model, loss_scale, is_head_trained }
@@ -98,29 +99,23 @@ impl<'a> Passes<'a> {
         let dropout =
             if config.disables_dropout() { 0.0 } else { own.map_or(config.lora.dropout, |own| own.lora_dropout) };
         let attached = self.scales.attached(dropout as f32);
-        Ok(Context::new(&self.job.training_compute()?, Some(noise.clone()))
+        Ok(Context::new(&self.plan.training_compute()?, Some(noise.clone()))
             .attaching(attached)
             .checkpointing(config.gradient_checkpointing))
     }
 }
 
 impl TrainState {
-    /// Initialises the adapter, the new modules and the optimiser for a job whose weights are loaded.
-    pub fn new(job: Job) -> Result<Self> {
+    /// Initialises the adapter, the new modules and the optimiser for a plan whose weights are loaded.
+    pub fn new(plan: RunPlan) -> Result<Self> {
         if ranks::rank() == 0 {
-            let beginning = Beginning {
-                experiment: job.experiment.clone(),
-                now: job.corpus.now,
-                token_hash: job.corpus.token_hash.clone(),
-                has_bf16_products: job.bf16_products.are_used,
-            };
-            ranks::broadcast(&RankCommand::Begin(beginning.into()))?;
+            send_plan(&plan)?;
         }
-        let model = &job.model;
-        let config = &job.experiment.train;
+        let model = &plan.model;
+        let config = &plan.experiment.train;
         let compute = model.compute()?;
         let modules = model.new_parameters();
-        let adapter = Job::adapter_on(&job.experiment, model, &compute.device, &mut |_| Ok(()))?;
+        let adapter = RunPlan::adapter_on(&plan.experiment, model, &compute.device, &Silent)?;
         adapter.initialize(config.seed, &model.base_modules, compute)?;
         // The new modules are always reset, because the model may have been trained by an earlier run in this process.
         let saved = match config.init_adapter.as_ref().filter(|_| !modules.is_empty()) {
@@ -139,12 +134,12 @@ impl TrainState {
             adapter: adapter.into(),
             optimizer,
             loss_scale,
-            objective: objective::for_job(&job)?,
+            objective: objective::for_plan(&plan)?,
             all_reduce: AllReduce::connect(&compute.device),
             order: None,
             last_good_sequence: None,
             is_half_updated: false,
-            job,
+            plan,
         };
         train_state.ensure_parameters_get_gradients().map(|()| train_state)
     }
@@ -152,12 +147,12 @@ impl TrainState {
     /// Refuses a model with a trained parameter that does not affect the loss, by running the shortest row forward and
     /// backward. Only a graph.yaml can have such a parameter, so standard models skip this.
     fn ensure_parameters_get_gradients(&self) -> Result<()> {
-        if self.job.model.is_standard() {
+        if self.plan.model.is_standard() {
             return Ok(());
         }
-        let data = &self.job.corpus.train;
+        let data = &self.plan.corpus.train;
         let shortest = (0..data.len()).map(|index| data.sequence(index)).min_by_key(|sequence| sequence.len());
-        let (mut gradients, _) = self.trial_pass(&self.job.experiment.train, &Batch::new(shortest, None), 1)?;
+        let (mut gradients, _) = self.trial_pass(&self.plan.experiment.train, &Batch::new(shortest, None), 1)?;
         self.optimizer.flat_gradient(&mut gradients)?;
         let reached = |parameter: &&Parameter| parameter.operand().is_ok_and(|view| gradients.sums.has(&view));
         match self.optimizer.parameters.iter().find(|parameter| !reached(parameter)) {
@@ -171,7 +166,7 @@ impl TrainState {
 
     /// Runs a batch forward and backward without updating anything. The loss is divided by `tokens`.
     fn trial_pass(&self, config: &TrainConfig, batch: &Batch, tokens: usize) -> Result<(StepGradients, PassRecord)> {
-        let passes = Passes { job: &self.job, adapter: &self.adapter, scales: &self.scales };
+        let passes = Passes { plan: &self.plan, adapter: &self.adapter, scales: &self.scales };
         let (mut gradients, mut record) = (self.optimizer.begin_step()?, PassRecord::default());
         let cx = passes.context(config, &Arc::new(Noise::new(Key::default())))?;
         let weights = TokenWeights::MeanOf(tokens);
@@ -198,6 +193,7 @@ impl TrainState {
             first: share(|state| &state.first)?,
             second: share(|state| &state.second)?,
         };
+        self.plan.model.count_weights_change();
         self.optimizer.restore(state)
     }
 
@@ -214,15 +210,20 @@ impl TrainState {
         if ranks::rank() == 0 {
             ranks::broadcast(&RankCommand::Step(config.clone().into(), done))?;
         }
-        let corpus = self.job.corpus.clone();
-        let compute = self.job.model.compute()?.clone();
+        let corpus = self.plan.corpus.clone();
+        let compute = self.plan.model.compute()?.clone();
         let schedule = Schedule::new(config, corpus.train.len());
         let (epoch, range) = schedule.rows_of_step(done);
         self.order.take_if(|(known, _)| *known != epoch);
         let sequences = self.order.get_or_insert_with(|| (epoch, schedule.order(config, epoch))).1[range].to_vec();
-        let step =
-            Step { job: &self.job, config, done, rows: &sequences, policy: Runner::new(&self.job.model, &self.scales) };
-        let passes = Passes { job: &self.job, adapter: &self.adapter, scales: &self.scales };
+        let step = Step {
+            plan: &self.plan,
+            config,
+            done,
+            rows: &sequences,
+            policy: Runner::new(&self.plan.model, &self.scales),
+        };
+        let passes = Passes { plan: &self.plan, adapter: &self.adapter, scales: &self.scales };
         self.objective.prepare(&step, pause)?;
         let noise = Arc::new(Noise::new(Key(config.seed).named("dropout").with(done as u64)));
         let (gradient, scale, loss, grad_norm, record, figures) = loop {
@@ -264,6 +265,7 @@ impl TrainState {
         };
         if result.is_finite() {
             self.is_half_updated = true;
+            self.plan.model.count_weights_change();
             self.optimizer.update(&gradient, scale.recip(), grad_norm, learning_rate, config)?;
             self.is_half_updated = false;
             self.loss_scale.count_good_step();
@@ -282,37 +284,37 @@ impl TrainState {
     pub fn gives_finite_results(&self, config: &TrainConfig) -> Result<bool> {
         const TOKENS: usize = 16;
         let Some(index) = self.last_good_sequence else { return Ok(true) };
-        let batch = Batch::of_excerpt(self.job.corpus.train.sequence(index), TOKENS);
+        let batch = Batch::of_excerpt(self.plan.corpus.train.sequence(index), TOKENS);
         let (mut gradients, mut record) = self.trial_pass(config, &batch, TOKENS)?;
         let gradient = self.optimizer.flat_gradient(&mut gradients)?;
-        record.losses.push(self.job.model.compute()?.backend.sum_of_squares(&gradient)?);
+        record.losses.push(self.plan.model.compute()?.backend.sum_of_squares(&gradient)?);
         Ok(crate::ops::all_finite(&Tensor::cat(&record.losses, 0)?)?)
     }
 
     /// Runs the model for inference, with the adapter as it is now.
-    pub fn runner(&self) -> Runner<'_> {
-        Runner::new(&self.job.model, &self.scales)
+    pub fn runner(&self) -> Runner {
+        Runner::new(&self.plan.model, &self.scales)
     }
 
     /// Fills in the row's figures for the validation split, and its loss on each set. Each rank scores its share.
-    pub fn evaluate(&mut self, config: &TrainConfig, row: &mut Row, pause: Pause) -> Result<()> {
+    pub fn evaluate(&mut self, config: &TrainConfig, row: &mut MetricsRow, pause: Pause) -> Result<()> {
         if ranks::rank() == 0 {
             ranks::broadcast(&RankCommand::Evaluate(config.clone().into()))?;
         }
-        let policy = Runner::new(&self.job.model, &self.scales);
-        let step = Step { job: &self.job, config, done: row.step, rows: &[], policy };
-        let corpus = &self.job.corpus;
+        let policy = Runner::new(&self.plan.model, &self.scales);
+        let step = Step { plan: &self.plan, config, done: row.step, rows: &[], policy };
+        let corpus = &self.plan.corpus;
         // The validation rows of several sources are scored once, and their losses make up that of all.
-        let is_sum_of_sources = config.objective == ObjectiveName::Sft && corpus.source_sets > 0;
+        let is_sum_of_sources = config.objective == ObjectiveName::Sft && !corpus.source_sets.is_empty();
         if !is_sum_of_sources {
             self.objective.validate(&step, row, pause)?;
         }
-        for set in &self.job.corpus.sets {
+        for set in self.plan.corpus.sets() {
             row.set_losses
                 .insert(set.name.clone(), mean_loss(&step.policy, &set.data, config.eval_batch_size.get(), pause)?);
         }
         if is_sum_of_sources {
-            let sources = corpus.sets[..corpus.source_sets].iter();
+            let sources = corpus.source_sets.iter();
             let weighted = sources.map(|set| (row.set_losses[&set.name], set.data.stats.trained_tokens as f64));
             let (sum, tokens) = weighted.fold((0.0, 0.0), |(sum, all), (loss, own)| (sum + loss * own, all + own));
             row.eval_loss = Some(sum / tokens);

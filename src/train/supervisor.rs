@@ -8,7 +8,7 @@ use super::{diagnostics::StepDiagnostics, objective::GroupView, schedule::Schedu
 use crate::{
     config::{Experiment, Setting},
     files::HeldFolder,
-    runs::metrics::Row,
+    runs::metrics::MetricsRow,
 };
 
 /// Callbacks from the training loop. `()` implements it by doing nothing.
@@ -60,7 +60,7 @@ pub enum TrainEvent {
     /// An evaluation has begun.
     Evaluating,
     /// A row was appended to metrics.jsonl.
-    Row(Box<Row>),
+    Row(Box<MetricsRow>),
     /// A checkpoint is completely on disk, in this run folder.
     Saved(HeldFolder),
     /// A message for the user.

@@ -2,7 +2,7 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use crate::runs::metrics::Row;
+use crate::runs::metrics::MetricsRow;
 
 pub const FILE: &str = "events.out.tfevents.0.loradeck";
 
@@ -13,7 +13,7 @@ pub fn file_header() -> Vec<u8> {
 
 /// A row's numbers as `Event { summary: Summary { value: [Value { tag, simple_value }, …] } }`, or no bytes if it has
 /// none.
-pub fn scalars(row: &Row) -> Vec<u8> {
+pub fn scalars(row: &MetricsRow) -> Vec<u8> {
     let value = |(tag, value): (String, f64)| {
         length_delimited(
             1,

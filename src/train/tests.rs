@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
 
-use super::{job::Job, schedule::Schedule, state::TrainState};
+use super::{schedule::Schedule, state::TrainState};
 use crate::{
     config::{Experiment, Quantize},
-    infer::{Deck, SingleRow},
+    infer::{AdaptedModel, SingleRow},
     model::Model,
     ops::{Compute, transfers_to_host},
+    report::Silent,
     testing::{case, experiment, is_alone},
 };
 
@@ -47,11 +48,10 @@ fn the_calls_and_transfers_of_a_portable_step_do_not_grow_with_its_rows() {
             .unwrap()
     };
     let calls = [4, 16].map(|rows| {
-        let job =
-            Job::plan(&experiment("llama", &[&format!("train_batch_size={rows}")]), None, &mut |_| Ok(())).unwrap();
-        job.model.bind(&Compute::composed(&Device::Cpu, DType::BF16), Quantize::None, 0, &mut |_| Ok(())).unwrap();
-        let config = job.experiment.train.clone();
-        let mut train_state = TrainState::new(job).unwrap();
+        let plan = crate::testing::plan(&experiment("llama", &[&format!("train_batch_size={rows}")]));
+        plan.model.bind(&Compute::composed(&Device::Cpu, DType::BF16), Quantize::None, 0, &Silent).unwrap();
+        let config = plan.experiment.train.clone();
+        let mut train_state = TrainState::new(plan).unwrap();
         let before = (number(), transfers_to_host());
         assert!(train_state.step(&config, 0, false, &mut || Ok(())).unwrap().is_finite());
         assert_eq!(transfers_to_host() - before.1, 1);
@@ -135,28 +135,28 @@ fn new_modules_depend_only_on_the_current_mix() {
     .unwrap();
     let experiment = Experiment::load(folder.path()).unwrap();
     let [a, b] = ["1", "2"]
-        .map(|seed| super::train(&experiment.with("seed", seed).unwrap(), None).unwrap().display().to_string());
+        .map(|seed| crate::train(&experiment.with("seed", seed).unwrap(), None).unwrap().display().to_string());
 
-    let bits = |deck: &Deck| {
-        SingleRow::new(deck.runner()).logits(&[1, 2], 0, &mut || Ok(())).unwrap().to_vec2::<f32>().unwrap()
+    let bits = |adapted: &AdaptedModel| {
+        SingleRow::new(adapted.runner()).logits(&[1, 2], 0, &mut || Ok(())).unwrap().to_vec2::<f32>().unwrap()
     };
 
     // The workbench loads the mix before the weights.
     let model = Arc::new(Model::over(None, &experiment).unwrap());
-    Deck::new(Arc::clone(&model)).load("a", &a).unwrap();
-    model.bind_on_demand(7, &mut |_| Ok(())).unwrap();
-    let mut deck = Deck::new(model);
-    let untrained = bits(&deck);
-    deck.load("a", &a).unwrap();
-    let of_a = bits(&deck);
-    deck.load("b", &b).unwrap();
-    assert!(of_a != untrained && bits(&deck) == of_a);
-    deck.set_scale("a", None, 0.0).unwrap();
-    assert!(bits(&deck) != of_a);
-    deck.unload("b").unwrap();
-    assert!(bits(&deck) == of_a);
-    deck.unload("a").unwrap();
-    assert!(bits(&deck) == untrained);
+    AdaptedModel::new(Arc::clone(&model)).load("a", &a, &crate::report::Silent).unwrap();
+    model.bind_on_demand(7, &Silent).unwrap();
+    let mut adapted = AdaptedModel::new(model);
+    let untrained = bits(&adapted);
+    adapted.load("a", &a, &crate::report::Silent).unwrap();
+    let of_a = bits(&adapted);
+    adapted.load("b", &b, &crate::report::Silent).unwrap();
+    assert!(of_a != untrained && bits(&adapted) == of_a);
+    adapted.set_scale("a", None, 0.0).unwrap();
+    assert!(bits(&adapted) != of_a);
+    adapted.unload("b").unwrap();
+    assert!(bits(&adapted) == of_a);
+    adapted.unload("a").unwrap();
+    assert!(bits(&adapted) == untrained);
 }
 
 /// These need the stand-in for a card.
@@ -169,11 +169,11 @@ mod gpu {
 
     #[test]
     fn a_watched_step_is_timed_and_summarised_on_the_card() {
-        let job = Job::plan(&experiment("llama", &["device=cuda", "lora.r=64"]), None, &mut |_| Ok(())).unwrap();
-        job.bind(&mut |_| Ok(())).unwrap();
-        let device = job.model.compute().unwrap().device.clone();
-        let config = job.experiment.train.clone();
-        let mut train_state = TrainState::new(job).unwrap();
+        let plan = crate::testing::plan(&experiment("llama", &["device=cuda", "lora.r=64"]));
+        plan.bind(&Silent).unwrap();
+        let device = plan.model.compute().unwrap().device.clone();
+        let config = plan.experiment.train.clone();
+        let mut train_state = TrainState::new(plan).unwrap();
         largest_on_the_stand_in("download");
         let start = Event::record(&device).unwrap();
         let step = train_state.step(&config, 0, true, &mut || Ok(())).unwrap();

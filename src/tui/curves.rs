@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 
-use crate::{config::Metric, runs::metrics::Row};
+use crate::{config::Metric, runs::metrics::MetricsRow};
 
 const MAX_POINTS: usize = 1024;
 const MAX_EDITS: usize = 256;
@@ -63,7 +63,7 @@ pub struct Curves {
     pub learning_rate: Series,
     pub grad_norm: Series,
     /// The newest rows that record a config edit made while the run was training.
-    pub edits: Vec<Row>,
+    pub edits: Vec<MetricsRow>,
     /// The step of the newest row.
     pub step: usize,
 }
@@ -75,7 +75,7 @@ impl Curves {
     }
 
     /// Adds the next row of the run's metrics file.
-    pub fn push(&mut self, row: Row) {
+    pub fn push(&mut self, row: MetricsRow) {
         self.step = row.step;
         self.loss.push(row.step, row.loss);
         if let Some(loss) = row.eval_loss {

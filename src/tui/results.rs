@@ -2,7 +2,7 @@
 
 use crate::{
     engine::protocol::{Comparison, ResultsRequest},
-    results::{Order, RowFilter},
+    eval::{Order, RowFilter},
 };
 
 #[derive(Default)]

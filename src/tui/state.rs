@@ -25,9 +25,9 @@ use crate::{
     config::{Change, Experiment, Mix, Selector, Timing, changes},
     engine::protocol::{MixerState, PAGE_ROWS, Phase, ResultsPage, ResultsRequest, RunView, SetLoss},
     error::Error,
-    files::ProgressReport,
+    eval::{Listing, ResultRow},
     queue::Entry,
-    results::{Listing, ResultRow},
+    report::ProgressReport,
     runs::{Record, Status},
 };
 

@@ -8,7 +8,7 @@ use crate::{
         views::{AdapterView, DataView, ModelView},
     },
     error::Error,
-    files::ProgressReport,
+    report::ProgressReport,
 };
 
 /// The state of the connection to a worker. `is_own` is true for this experiment's own worker, and false for a process

@@ -49,29 +49,21 @@ fn a_run_keeps_its_one_writer_when_its_lock_file_is_deleted() {
 }
 
 #[test]
-fn a_resume_refuses_other_weights_other_tokens_and_rows_that_changed_sides() {
-    let project = Project::new("max_steps: 2");
+fn a_resume_takes_its_own_rows_whatever_has_become_of_the_files_and_refuses_other_weights() {
+    let project = Project::new("max_steps: 3\neval_sets: {extra: extra.jsonl}");
+    project.write("extra.jsonl", project.read("data/val.jsonl"));
     copy_tree(case("models/llama"), project.path("model"));
-    let (train, val) = (project.read("data/train.jsonl"), project.read("data/val.jsonl"));
-    project.json("train --model ./model --run-dir run");
-    let resume = "resume run --set max_steps=3";
+    project.json("train --model ./model --run-dir whole");
+    project.json("train --model ./model --run-dir run --stop-at 1");
 
-    let (kept, moved) = train.split_at(train.trim_end().rfind('\n').unwrap() + 1);
-    project.write("data/train.jsonl", kept);
-    project.write("data/val.jsonl", format!("{moved}{val}"));
-    project.fails(resume, 2, "gives other tokens");
-    // A run of the first release has no hash of its tokens, and its logged counts tell instead.
-    let record = project.read("run/run.json");
-    project.edit_json("run/run.json", |record| record["token_hash"] = ().into());
-    project.fails(resume, 2, "gives other tokens");
-    project.write("run/run.json", record);
-    project.write("data/train.jsonl", train.replace('\n', "\r\n"));
-    project.write("data/val.jsonl", val);
-
+    project.write("data/train.jsonl", "{\"prompt\": \"a\", \"completion\": \"b\"}\n");
     project.write("model/chat_template.jinja", TEMPLATE);
-    project.fails(resume, 2, "so it cannot go on");
-    std::fs::remove_file(project.path("model/chat_template.jinja")).unwrap();
-    project.json(resume);
+    project.json("resume run --stop-at 2");
+    std::fs::remove_dir_all(project.path("data")).unwrap();
+    std::fs::remove_file(project.path("extra.jsonl")).unwrap();
+    project.json("resume run");
+    assert_eq!(project.read("run/metrics.jsonl"), project.read("whole/metrics.jsonl"));
+
     project.edit_rows("model", "model.layers.1.mlp.up_proj.weight", |row, values| values[0] += f32::from(row == 3));
     project.fails("resume run --set max_steps=4", 2, "the weights of model have changed");
 }
@@ -96,24 +88,41 @@ fn a_run_is_scored_on_its_own_split_and_trained_rows_get_a_warning() {
     let rows = |count: usize| {
         (0..count).map(|row| json!({"prompt": row, "completion": row % 7}).to_string() + "\n").collect::<String>()
     };
-    for reader in [1, 2] {
-        let project = Project::empty();
-        project.write("rows.jsonl", rows(40));
-        project.write(
-            "train.yaml",
-            json!({"base_model": case("models/llama"), "data_dir": "rows.jsonl", "max_steps": 1, "val_share": 0.2})
-                .to_string(),
-        );
-        let run = project.json(&format!("train --set reader_version={reader} --run-dir runs/one"));
-        if reader == 1 {
-            std::fs::remove_file(project.path("runs/one/trained_rows.bin")).unwrap();
-            project.write("rows.jsonl", rows(43));
-        }
-        let eval = "eval --set random_seed=5";
-        assert!(!project.fails(eval, 0, "so its own is used").contains("warning"));
-        assert_close(&project.json(eval)["loss"], &run["best"]["value"], 1e-6, "the loss on the run's own split");
-        project.fails("eval --data rows.jsonl", 0, "was trained on 3");
-    }
+    let project = Project::empty();
+    project.write("rows.jsonl", rows(40));
+    let config =
+        json!({"base_model": case("models/llama"), "data_dir": "rows.jsonl", "max_steps": 1, "val_share": 0.2});
+    project.write("train.yaml", config.to_string());
+    let run = project.json("train --run-dir runs/one");
+
+    let eval = "eval --set random_seed=5";
+    assert!(!project.fails(eval, 0, "so its own is used").contains("warning"));
+    assert_close(&project.json(eval)["loss"], &run["best"]["value"], 1e-6, "the loss on the run's own split");
+    project.fails("eval --data rows.jsonl", 0, "was trained on 3");
+}
+
+#[test]
+fn runs_on_the_same_rows_share_one_file_and_a_damaged_one_is_refused() {
+    use std::os::unix::fs::MetadataExt;
+
+    let project = Project::new("max_steps: 1");
+    project.json("train --run-dir runs/one");
+    project.json("train --run-dir runs/two --set learning_rate=0.1");
+    project.json("train --run-dir runs/three --set train_rows=2");
+    let file = |run: &str, split: &str| {
+        let hash = project.record(run)["rows"][split].as_str().unwrap().to_owned();
+        project.path(&format!("{run}/rows/{hash}.safetensors"))
+    };
+    assert_eq!(file("runs/two", "train").metadata().unwrap().nlink(), 2);
+    assert_eq!(file("runs/three", "val").metadata().unwrap().nlink(), 3);
+
+    std::fs::remove_dir_all(project.path("runs/one")).unwrap();
+    assert_eq!(project.json("resume runs/two --set max_steps=2")["step"], 2);
+
+    std::fs::write(file("runs/two", "train"), "other").unwrap();
+    project.fails("resume runs/two --set max_steps=3", 2, "is damaged, and it holds the run's rows");
+    project.json("train --run-dir runs/four");
+    assert_eq!(project.json("resume runs/four --set max_steps=2")["step"], 2);
 }
 
 #[test]

@@ -105,7 +105,7 @@ fn a_resume_is_decided_by_the_fingerprint_and_its_version() {
 
     project.write("run/checkpoint-2/state.json", edited(&state, "/fingerprint/version", 3.into()));
     project.fails("resume run --set max_steps=3", 2, "written by a newer loradeck");
-    project.write("run/checkpoint-2/state.json", edited(&state, "/graph_hash", "0".into()));
+    project.write("run/checkpoint-2/state.json", state);
     assert_eq!(project.json("resume run --set max_steps=3")["step"], 3);
 }
 

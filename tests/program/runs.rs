@@ -201,18 +201,14 @@ fn changed_data_a_newer_format_and_other_settings_are_refused() {
     let project = stopped_project();
     let metrics = project.read("run/metrics.jsonl");
     let record = project.read("run/run.json");
-    let rows = project.read("data/train.jsonl");
     let config = project.read("run/config/train.yaml");
     project.fails("resume run --set quantize=q8 --set max_steps=3", 2, "cannot end at 3");
     project.fails("resume run --set quantize=q8 --set learning_rate=-1", 2, "must be 0 or more");
     assert_eq!(project.read("run/config/train.yaml"), config);
     project.fails("resume run --set lora.r=8", 2, "cannot go on with another `lora.r`");
     project.fails("resume run --set train_batch_size=1", 2, "must stay 4");
-    project.write("data/train.jsonl", rows.replacen('.', "!", 1));
-    project.fails("resume run", 2, "has changed since this run began");
-    project.write("data/train.jsonl", rows);
-    project.write("run/run.json", record.replace("\"format\": 1", "\"format\": 2"));
-    project.fails("resume run", 2, "has format 2");
+    project.write("run/run.json", record.replace("\"format\": 2", "\"format\": 3"));
+    project.fails("resume run", 2, "has format 3");
     project.write("run/run.json", record);
     assert_eq!(project.read("run/metrics.jsonl"), metrics);
     project.json(

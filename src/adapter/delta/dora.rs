@@ -10,7 +10,7 @@ use super::tensors::values_beside;
 use crate::{
     error::Result,
     graph::{Context, Parameter},
-    nn::{Delta, Factors, Merged, Site, Strength},
+    nn::{AdapterScale, Delta, Factors, Merged, TargetModule},
     ops::{Compute, LowRank, get_or_try_init, to_host},
 };
 
@@ -59,7 +59,7 @@ impl Dora {
 
 impl Delta for Dora {
     /// With g = m / norm and x̃ the dropped input: (g − 1) ⊙ x̃·Wᵀ + g ⊙ s·x̃·Aᵀ·Bᵀ.
-    fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
+    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor> {
         let dtype = site.x.dtype();
         let slider = f64::from(strength.scale / self.initial_scale);
         let gain = (self.magnitude.tensor()? / self.norms(site.weight, cx.compute())?)?;

@@ -8,7 +8,7 @@ use super::{lora::squared_product, tensors::values_beside};
 use crate::{
     error::Result,
     graph::{Context, Parameter},
-    nn::{Delta, Factors, Merged, Site, SiteKind, Strength},
+    nn::{AdapterScale, Delta, Factors, Merged, TargetKind, TargetModule},
     ops::{Compute, Matrix, to_host},
 };
 
@@ -16,7 +16,7 @@ use crate::{
 pub struct EmbeddingLora(pub Factors);
 
 impl Delta for EmbeddingLora {
-    fn difference(&self, site: &Site, strength: Strength, _: &mut Context) -> Result<Tensor> {
+    fn difference(&self, site: &TargetModule, strength: AdapterScale, _: &mut Context) -> Result<Tensor> {
         let chosen = (self.0.a.tensor()?.index_select(site.x, 1)? * f64::from(strength.scale))?;
         Ok(self.0.b.tensor()?.matmul(&chosen)?.t()?.contiguous()?.to_dtype(site.base.dtype())?)
     }
@@ -55,11 +55,11 @@ impl Delta for TokenRows {
         Some("tokens")
     }
 
-    fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
+    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor> {
         let (ids, dtype) = (Tensor::new(&self.ids[..], site.x.device())?, site.base.dtype());
         let change = (self.rows.tensor()? - Self::of_base(&site.weight.values()?, &self.ids)?)?;
         let change = (change * f64::from(strength.scale))?;
-        if let SiteKind::Embedding = site.kind {
+        if let TargetKind::Embedding = site.kind {
             let is_token = site.x.to_dtype(DType::U32)?.unsqueeze(1)?.broadcast_eq(&ids.unsqueeze(0)?)?;
             return Ok(is_token.to_dtype(DType::F32)?.matmul(&change)?.to_dtype(dtype)?);
         }

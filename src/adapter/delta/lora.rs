@@ -6,12 +6,12 @@ use super::tensors::values_beside;
 use crate::{
     error::Result,
     graph::{Context, Parameter},
-    nn::{Delta, Factors, Merged, Site, Strength},
+    nn::{AdapterScale, Delta, Factors, Merged, TargetModule},
     ops::{Compute, to_host},
 };
 
 impl Delta for Factors {
-    fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
+    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor> {
         let term = self.term(site.x, strength, cx)?;
         cx.tape.linear(site.x, None, None, vec![term])
     }

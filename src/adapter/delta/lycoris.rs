@@ -7,7 +7,7 @@ use super::tensors::values_beside;
 use crate::{
     error::Result,
     graph::{Context, Parameter},
-    nn::{Delta, Factors, Merged, Site, Strength},
+    nn::{AdapterScale, Delta, Factors, Merged, TargetModule},
     ops::Matrix,
 };
 
@@ -35,7 +35,7 @@ impl LoHa {
 }
 
 impl Delta for LoHa {
-    fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
+    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor> {
         match self {
             Self::Factored(factors) => factors.difference(site, strength, cx),
             Self::Dense(change) => {
@@ -67,7 +67,7 @@ pub struct LoKr {
 
 impl Delta for LoKr {
     /// With a row of x as the matrix X: `[b, d]`, the output is outer·X·innerᵀ: `[a, c]`.
-    fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
+    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor> {
         let tokens = site.x.dim(0)?;
         let outer = self.outer.tensor()?;
         let inner = self.inner.tensor()?;

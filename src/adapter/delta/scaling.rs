@@ -6,7 +6,7 @@ use super::tensors::values_beside;
 use crate::{
     error::Result,
     graph::{Context, Parameter},
-    nn::{Delta, Merged, Site, Strength},
+    nn::{AdapterScale, Delta, Merged, TargetModule},
     ops::{Compute, to_host},
 };
 
@@ -25,7 +25,7 @@ impl Ia3 {
 }
 
 impl Delta for Ia3 {
-    fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
+    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor> {
         let scaled_offset = self.scaled_offset(site.x, strength.scale)?;
         if !self.on_input {
             return cx.tape.scale_columns(site.base, &scaled_offset);
@@ -61,7 +61,7 @@ impl Delta for Bias {
         Some("bias")
     }
 
-    fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
+    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor> {
         let trained_bias = self.0.tensor()?;
         let base = site.bias.map(Parameter::tensor).transpose()?;
         let change = base.map_or(Ok(trained_bias.clone()), |base| trained_bias - base.to_dtype(DType::F32)?)?;

@@ -6,7 +6,7 @@ use super::tensors::values_beside;
 use crate::{
     error::Result,
     graph::{Context, Parameter},
-    nn::{Delta, Merged, Site, Strength},
+    nn::{AdapterScale, Delta, Merged, TargetModule},
 };
 
 /// Like PEFT's file it holds the weight W′ and not its change. A slider scales W′ − W.
@@ -17,7 +17,7 @@ impl Delta for WholeWeight {
         Some("in full")
     }
 
-    fn difference(&self, site: &Site, strength: Strength, cx: &mut Context) -> Result<Tensor> {
+    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor> {
         let (own, negated_base) = (site.output_with(&self.0, cx)?, cx.tape.scale(site.base, -1.0)?);
         let difference = cx.tape.add(&own, &negated_base)?;
         cx.tape.scale(&difference, strength.scale)

@@ -122,7 +122,7 @@ fn scatter_rows(values: &Tensor, places: &[u32], count: usize) -> Result<Tensor>
 pub const PROVENANCE: &str = "loradeck.provenance";
 
 /// The JSON under [`PROVENANCE`], if `path` is a GGUF file that has it.
-pub(super) fn provenance(path: &Path) -> Option<String> {
+pub fn provenance(path: &Path) -> Option<String> {
     path.extension().filter(|extension| *extension == "gguf")?;
     read_header(path).ok()?.0.metadata.get(PROVENANCE)?.to_string().ok().cloned()
 }

@@ -16,7 +16,8 @@ use crate::{
         peft_config::{CONFIG, unimplemented_option},
     },
     error::{Error, Result, bail, input_error},
-    files::{Progress, Repo, TensorFile, copy, file_name, read_json},
+    files::{Repo, TensorFile, copy, file_name, read_json},
+    report::Reporter,
     text::display_path,
 };
 
@@ -31,7 +32,7 @@ pub enum AdapterFiles {
 impl AdapterFiles {
     /// Finds an adapter from the absolute path of a file or folder, or from a hub id, in which case it may be
     /// downloaded.
-    pub fn find(name: &str, progress: Progress) -> Result<Self> {
+    pub fn find(name: &str, reporter: &dyn Reporter) -> Result<Self> {
         let path = Path::new(name);
         if path.is_absolute() && path.is_file() {
             return match path.extension().and_then(|extension| extension.to_str()) {
@@ -40,21 +41,21 @@ impl AdapterFiles {
                     Ok(Self::Safetensors { config: path.with_file_name(CONFIG), weights: path.into() })
                 }
                 Some("bin" | "pt" | "pth" | "ckpt" | "pkl") => Err(pickle_error(path)),
-                _ if file_name(path) == CONFIG => Self::find(&path.with_file_name("").to_string_lossy(), progress),
+                _ if file_name(path) == CONFIG => Self::find(&path.with_file_name("").to_string_lossy(), reporter),
                 _ => {
                     bail!("{} is not an adapter: give its folder, or a .safetensors or .gguf file", display_path(path))
                 }
             };
         }
         let repo = Repo::open(name)?;
-        let config = repo.get(CONFIG, progress)?;
+        let config = repo.get(CONFIG, reporter)?;
         for candidate in [WEIGHTS, "adapters.safetensors"] {
-            if let Some(weights) = repo.find(candidate, progress)? {
+            if let Some(weights) = repo.find(candidate, reporter)? {
                 return Ok(Self::Safetensors { config, weights });
             }
         }
         Err(repo
-            .find("adapter_model.bin", progress)?
+            .find("adapter_model.bin", reporter)?
             .map_or_else(|| input_error!("{} has no {WEIGHTS}", display_path(path)), |file| pickle_error(&file)))
     }
 
@@ -95,7 +96,7 @@ impl AdapterFiles {
 
     /// Loads the adapter onto a device, checking it against the base model's modules. With `trainable`, its parameters
     /// take gradients.
-    pub fn load(&self, base_modules: &BaseModules, device: &Device, trainable: bool) -> Result<Adapter> {
+    pub fn load(&self, base_modules: &BaseModules, device: &Device, purpose: Purpose) -> Result<Adapter> {
         let (path, tensors, settings) = match self {
             Self::Gguf(path) => {
                 return gguf::read(path, base_modules, device).map_err(|error| error.within(display_path(path)));
@@ -107,6 +108,7 @@ impl AdapterFiles {
         let read = |name: String| tensors.read(&name).map(|tensor| (name, tensor));
         let (ignored_tensors, names): (Vec<_>, Vec<_>) =
             tensors.names().into_iter().partition(|name| base_modules.is_not_loaded(name));
+        let trainable = purpose == Purpose::Training;
         let mut pending =
             PendingTensors { tensors: names.into_iter().map(read).collect::<Result<_>>()?, device, trainable };
         let reader = if settings.get("lora_parameters").is_some() || settings.get("fine_tune_type").is_some() {
@@ -128,6 +130,13 @@ impl AdapterFiles {
             ..adapter.map_err(|error| error.within(display_path(&path.with_file_name(""))))?
         })
     }
+}
+
+/// What an adapter is loaded for. Only one that is to be trained has parameters that take gradients.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Inference,
+    Training,
 }
 
 fn pickle_error(path: &Path) -> Error {

@@ -1,9 +1,10 @@
-//! Reads and writes adapters in the formats of PEFT, mlx-lm and llama.cpp, and finds them in a run's folder.
+//! Reads and writes adapters in the formats of PEFT, mlx-lm and llama.cpp.
 //!
 //! Loading is strict: every tensor in a file must be used, and every target must have its tensors. An adapter that was
 //! made for another model is therefore refused, and never applied in part.
 
 mod base_copies;
+mod beside;
 mod expert_layouts;
 pub mod gguf;
 pub mod gguf_names;
@@ -11,14 +12,9 @@ mod load;
 mod mlx;
 mod peft;
 mod pending;
-mod prompt;
-mod run;
 
-pub use load::AdapterFiles;
+pub use beside::{CHAT_TEMPLATE, EXPORT_MANIFEST, files_beside};
+pub use load::{AdapterFiles, Purpose};
 pub use peft::{WEIGHTS, save};
-pub use prompt::{CHAT_TEMPLATE, EXPORT_MANIFEST, PromptFormat, files_beside, own_template, why_template_is_unknown};
-pub use run::{
-    ADAPTER, RECORD, STATE, TrainedOn, adapter_path, checkpoint, checkpoint_step, checkpoints, run_by_name, run_of,
-};
 
 pub use super::peft_config::{CONFIG, PeftConfig};

@@ -44,7 +44,7 @@ pub struct Args {
     /// Submit the runs as a Slurm job array
     #[arg(long)]
     slurm: bool,
-    /// Print the job array's script, or the commands, and start nothing
+    /// Print the plan array's script, or the commands, and start nothing
     #[arg(long)]
     dry_run: bool,
     /// Passed on to sbatch

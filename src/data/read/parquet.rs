@@ -17,9 +17,8 @@ use crate::{
     text::display_path,
 };
 
-/// Passes each row to `visit`, with its number in place of a line, and keeps `fraction_read` up to date. With
-/// `is_legacy`, columns of the JSON type stay text, as they did in the first release.
-pub fn read(path: &Path, fraction_read: &Cell<f64>, is_legacy: bool, visit: RecordVisitor) -> Result<()> {
+/// Passes each row to `visit`, with its number in place of a line, and keeps `fraction_read` up to date.
+pub fn read(path: &Path, fraction_read: &Cell<f64>, visit: RecordVisitor) -> Result<()> {
     let read_error = |cause: &dyn Display| match cause.to_string() {
         cause if cause.contains("Disabled feature") => {
             input_error!(
@@ -32,7 +31,7 @@ pub fn read(path: &Path, fraction_read: &Cell<f64>, is_legacy: bool, visit: Reco
     let file = SerializedFileReader::new(File::open(path).reading(path)?).map_err(|error| read_error(&error))?;
     let total = file.metadata().file_metadata().num_rows().max(1) as f64;
     let columns = file.metadata().file_metadata().schema_descr().columns().iter();
-    let is_json = |column: &&ColumnDescPtr| column.converted_type() == ConvertedType::JSON && !is_legacy;
+    let is_json = |column: &&ColumnDescPtr| column.converted_type() == ConvertedType::JSON;
     let converter = Converter { json_columns: columns.filter(is_json).map(|column| field_path(column)).collect() };
     let mut rows = None;
     for number in 1.. {

@@ -26,7 +26,7 @@ use crate::{
         preference_row::{is_pair, read_pair},
         prompt_content::prompt_with_reference,
         prompt_template::{optional_columns, with_built_columns},
-        row::Row,
+        row::DataRow,
     },
     error::{Error, FileResult, Result, bail, input_error},
     files::{COMPRESSED_EXTENSIONS, DATA_EXTENSIONS},
@@ -61,34 +61,27 @@ pub struct Reader {
     /// Whether the config says `bad_rows: skip`. [`Self::read`] reports bad rows either way, and its callers act on
     /// this.
     pub skips: bool,
-    /// Whether rows are read as the first release read them.
-    pub is_legacy: bool,
     /// It decides whether a row may be a preference pair, or a prompt alone.
     pub objective: ObjectiveName,
 }
 
 impl Reader {
     pub fn new(config: &TrainConfig) -> Self {
-        Self {
-            columns: config.columns.clone(),
-            skips: config.bad_rows == BadRows::Skip,
-            is_legacy: config.uses_legacy_reader(),
-            objective: config.objective,
-        }
+        Self { columns: config.columns.clone(), skips: config.bad_rows == BadRows::Skip, objective: config.objective }
     }
 
     /// Calls `on_row` with each row, or with the reason why it is bad, and the fraction of the file read so far.
     /// Reading stops when `on_row` returns false or an error.
-    pub fn read(&self, path: &Path, on_row: &mut dyn FnMut(Result<Row>, f64) -> Result<bool>) -> Result<()> {
+    pub fn read(&self, path: &Path, on_row: &mut dyn FnMut(Result<DataRow>, f64) -> Result<bool>) -> Result<()> {
         self.read_as(path, false, |raw, line, _| self.row(raw, line), on_row)
     }
 
-    pub(in crate::data) fn row(&self, raw: RawRow, line: usize) -> Result<Row> {
+    pub(in crate::data) fn row(&self, raw: RawRow, line: usize) -> Result<DataRow> {
         let (columns, has_only_prompts) = (self.columns.as_ref(), self.objective == ObjectiveName::Grpo);
         let record = match raw {
             RawRow::Record(record) => record,
             RawRow::Line(_) if has_only_prompts => return prompt_with_reference(raw.columns(), line, columns),
-            RawRow::Line(text) => return Ok(Row::of_text(&text, line)),
+            RawRow::Line(text) => return Ok(DataRow::of_text(&text, line)),
         };
         let optional_columns = optional_columns(&record, columns);
         let record = with_built_columns(record, columns)?;
@@ -97,9 +90,9 @@ impl Reader {
         } else if self.objective.takes_pairs() && is_pair(&record, columns) {
             read_pair(record, line, columns)
         } else {
-            Row::from_record(record, line, columns, self.is_legacy)
+            DataRow::from_record(record, line, columns)
         };
-        Ok(Row { optional_columns, ..row? })
+        Ok(DataRow { optional_columns, ..row? })
     }
 
     /// Reads as [`Self::read`] does, with `convert` making each row from its raw form, line and text. With `only_prompts`, a
@@ -142,7 +135,7 @@ impl Reader {
         let outcome = match data_extension(path) {
             Some("jsonl" | "ndjson" | "json") => json::read(path, &mut text, &mut visit),
             Some("csv" | "tsv") => table::read(path, &mut text, wanted, &mut visit),
-            Some("parquet") => parquet::read(path, &fraction_read, self.is_legacy, &mut visit),
+            Some("parquet") => parquet::read(path, &fraction_read, &mut visit),
             // A spreadsheet's "Unicode Text" is a table.
             Some(_) if table::has_tabbed_header(text.fill_buf().reading(path)?, wanted) => {
                 table::read(path, &mut text, wanted, &mut visit)

@@ -15,11 +15,12 @@ use crate::{
     error::Result,
     model::Model,
     random::Key,
+    report::Silent,
     testing::{case, experiment, seeded},
 };
 
 /// Writes `contents` to a temporary file called `name`, and reads its rows.
-fn read(name: &str, contents: impl AsRef<[u8]>) -> Result<Vec<Row>> {
+fn read(name: &str, contents: impl AsRef<[u8]>) -> Result<Vec<DataRow>> {
     let folder = tempfile::tempdir().unwrap();
     let mut rows = Vec::new();
     fs::write(folder.path().join(name), contents).unwrap();
@@ -147,7 +148,7 @@ fn encoder(template: Option<&str>, overrides: &[&str]) -> Result<Encoder> {
 /// `$`, `<|im_start|>` is `^`, and trained tokens are in brackets.
 fn render_masks(encoder: &Encoder, row: Value) -> (Vec<String>, Vec<&'static str>) {
     let encoded =
-        encoder.encode(&Row::from_record(row.as_object().unwrap().clone(), 1, None, false).unwrap().content).unwrap();
+        encoder.encode(&DataRow::from_record(row.as_object().unwrap().clone(), 1, None).unwrap().content).unwrap();
     let marked = |sequence: Sequence| {
         let pieces = encoder.tokenizer.pieces(&sequence.ids()).into_iter().enumerate();
         let text: String =
@@ -258,7 +259,7 @@ fn a_messages_other_fields_are_honoured_or_reported() {
 fn reasoning_after_a_prompt_that_has_closed_it_is_refused() {
     let template = "{% for m in messages %}{% if m.role == 'assistant' %}({{ m.thinking }}){% endif %}{{ m.content }}<|im_end|>{% endfor %}{{ '()' if add_generation_prompt }}";
     let row = json!({"messages": [{"role": "user", "content": "1"}, {"role": "assistant", "content": "2", "thinking": "why"}]});
-    let content = Row::from_record(row.as_object().unwrap().clone(), 1, None, false).unwrap().content;
+    let content = DataRow::from_record(row.as_object().unwrap().clone(), 1, None).unwrap().content;
     assert!(
         encoder(Some(template), &[])
             .unwrap()
@@ -281,7 +282,7 @@ fn shards_are_read_in_order_wherever_the_hub_puts_them_and_only_if_all_are_there
             fs::write(folder.path().join(name), row.to_string()).unwrap();
         }
         let experiment = experiment("llama", &[&format!("data_dir={}", folder.path().display())]);
-        Corpus::load(&experiment, &Model::named(&case("models/llama")).unwrap().tokenizer, now(), &mut |_| Ok(()))
+        Corpus::load(&experiment, &Model::named(&case("models/llama")).unwrap().tokenizer, now(), &Silent)
     };
     for names in [
         ["train-00000-of-00002.jsonl", "train-00001-of-00002.jsonl"],
@@ -405,9 +406,8 @@ fn experiment_with_seed_file(folder: &Path, more: &[&str]) -> Experiment {
 #[test]
 fn prepare_repeats_itself_leaks_nothing_and_replaces_only_its_own_files() {
     let folder = tempfile::tempdir().unwrap();
-    let with = |more: &[&str]| {
-        prepare(&experiment_with_seed_file(folder.path(), more), &mut |_| Ok(())).map(|(outcome, _)| outcome)
-    };
+    let with =
+        |more: &[&str]| prepare(&experiment_with_seed_file(folder.path(), more), &Silent).map(|(outcome, _)| outcome);
     let file = |name: &str| folder.path().join("data").join(name);
     fs::write(
         folder.path().join("seed.txt"),
@@ -435,13 +435,8 @@ fn one_file_gives_a_seeded_share_to_validation_and_rows_are_counted() {
     let load = |overrides: &[&str]| {
         let experiment =
             experiment("llama", &[&[&*format!("data_dir={}", case("data/pairs/train.jsonl"))], overrides].concat());
-        Corpus::load(
-            &experiment,
-            &Arc::clone(&Model::named(&case("models/llama")).unwrap().tokenizer),
-            now(),
-            &mut |_| Ok(()),
-        )
-        .unwrap()
+        Corpus::load(&experiment, &Arc::clone(&Model::named(&case("models/llama")).unwrap().tokenizer), now(), &Silent)
+            .unwrap()
     };
     let lines = |corpus: Corpus| corpus.val.unwrap().samples.iter().map(|sample| sample.line).collect::<Vec<_>>();
     let corpus = load(&["val_share=0.2"]);
@@ -469,7 +464,7 @@ fn a_template_column_that_no_row_has_gets_a_warning() {
         let data_dir = format!("data_dir={}", file.path().display());
         let experiment = experiment("llama", &[&data_dir, &format!("columns={columns}"), "val_rows=0"]);
         let tokenizer = Model::named(&case("models/llama")).unwrap().tokenizer;
-        let corpus = Corpus::load(&experiment, &tokenizer, now(), &mut |_| Ok(())).unwrap();
+        let corpus = Corpus::load(&experiment, &tokenizer, now(), &Silent).unwrap();
         corpus.warnings.iter().map(ToString::to_string).collect::<Vec<_>>()
     };
     assert_eq!(warnings("context"), [""; 0]);

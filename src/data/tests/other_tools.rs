@@ -10,7 +10,7 @@ use parquet::{
 use serde_json::{Value, json};
 
 use super::{encoder, pair, read, render_masks};
-use crate::data::{Content, Layout, Row, label_columns};
+use crate::data::{Content, Layout, label_columns};
 
 const TEMPLATE: &str = "{% for t in tools or [] %}{{ t | tojson }}{% endfor %}{% for m in messages %}{{ m.role[0] }}:\
     {% if m.thinking %}({{ m.thinking }}){% endif %}{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}\
@@ -77,16 +77,6 @@ fn history_parts_reasoning_and_tool_calls_reach_the_template() {
     ] {
         assert_eq!(shown(row), expected);
     }
-}
-
-#[test]
-fn the_first_releases_reader_still_reads_as_it_did() {
-    let row = chat(json!({"role": "assistant", "content": "2", "train": false, "reasoning": "0"}));
-    let row = Row::from_record(row.as_object().unwrap().clone(), 1, None, true).unwrap();
-    let encoder = encoder(Some(TEMPLATE), &["reader_version=1"]).unwrap();
-    let trained = |sequence: crate::data::Sequence| sequence.trained().map(|at| sequence.id(at)).collect::<Vec<_>>();
-    let ids: Vec<_> = encoder.encode(&row.content).unwrap().sequences().flat_map(trained).collect();
-    assert_eq!(encoder.tokenizer.decode(&ids, false), "24");
 }
 
 #[test]

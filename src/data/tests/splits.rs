@@ -6,14 +6,14 @@ use std::{collections::BTreeSet, fs, path::Path};
 use super::experiment_with_seed_file;
 use crate::{
     data::{Corpus, Split, now, prepare},
-    files::Progress,
     model::Model,
+    report::{Level, ProgressReport, Reporter, Silent},
     testing::{case, experiment},
 };
 
-fn load(file: &Path, progress: Progress) -> crate::Result<Corpus> {
+fn load(file: &Path, reporter: &dyn Reporter) -> crate::Result<Corpus> {
     let experiment = experiment("llama", &[&format!("data_dir={}", file.display()), "val_share=0.3"]);
-    Corpus::load(&experiment, &Model::named(&case("models/llama")).unwrap().tokenizer, now(), progress)
+    Corpus::load(&experiment, &Model::named(&case("models/llama")).unwrap().tokenizer, now(), reporter)
 }
 
 fn table(numbers: impl Iterator<Item = usize>) -> String {
@@ -25,7 +25,7 @@ fn a_row_keeps_its_side_when_others_are_added_removed_or_reordered() {
     let file = tempfile::Builder::new().suffix(".csv").tempfile().unwrap();
     let held_out = |numbers: &mut dyn Iterator<Item = usize>| {
         fs::write(&file, table(numbers)).unwrap();
-        let val = load(file.path(), &mut |_| Ok(())).unwrap().val.unwrap();
+        let val = load(file.path(), &Silent).unwrap().val.unwrap();
         val.samples
             .iter()
             .map(|sample| sample.input.parse().unwrap())
@@ -38,11 +38,22 @@ fn a_row_keeps_its_side_when_others_are_added_removed_or_reordered() {
     assert_eq!(held_out(&mut (10..100).step_by(2)), first.iter().copied().filter(|number| number % 2 == 0).collect());
 }
 
+/// Replaces this file whenever the reading of it reports progress.
+struct Replacing<'a>(&'a Path);
+
+impl Reporter for Replacing<'_> {
+    fn progress(&self, _: ProgressReport) -> crate::Result<()> {
+        crate::files::write_atomic(self.0, table(1..21))
+    }
+
+    fn tell(&self, _: Level, _: &str) {}
+}
+
 #[test]
 fn a_file_that_is_replaced_while_it_is_read_is_refused() {
     let file = tempfile::Builder::new().suffix(".csv").tempfile().unwrap();
     fs::write(&file, table(0..20)).unwrap();
-    let error = load(file.path(), &mut |_| crate::files::write_atomic(file.path(), table(1..21))).err().unwrap();
+    let error = load(file.path(), &Replacing(file.path())).err().unwrap();
     assert!(error.to_string().contains("changed while it was being read"), "{error}");
 }
 
@@ -56,8 +67,7 @@ fn prepare_trains_every_label_and_still_keeps_the_forms_of_one_sentence_together
         )
         .unwrap();
         let seed = format!("seed_path={}", folder.path().join("seed.tsv").display());
-        let outcome =
-            prepare(&experiment_with_seed_file(folder.path(), &[&seed, "ops.filler=0"]), &mut |_| Ok(())).unwrap().0;
+        let outcome = prepare(&experiment_with_seed_file(folder.path(), &[&seed, "ops.filler=0"]), &Silent).unwrap().0;
         let completions = |name: &str| {
             let text = fs::read_to_string(folder.path().join("data").join(name)).unwrap();
             text.lines()
@@ -91,16 +101,15 @@ fn a_sources_validation_set_is_what_that_source_alone_would_give() {
     let load = |sources: &[String]| {
         let data_dir = format!("data_dir=[{}]", sources.join(", "));
         let experiment = experiment("llama", &[&data_dir, "val_share=0.5", "val_rows=5"]);
-        Corpus::load(&experiment, &Model::named(&case("models/llama")).unwrap().tokenizer, now(), &mut |_| Ok(()))
-            .unwrap()
+        Corpus::load(&experiment, &Model::named(&case("models/llama")).unwrap().tokenizer, now(), &Silent).unwrap()
     };
     let corpus = load(&sources);
     // A source of one row has none to set aside.
-    assert_eq!(Vec::from_iter(corpus.sets.iter().map(|set| set.name.as_str())), ["first", "last"]);
+    assert_eq!(Vec::from_iter(corpus.sets().map(|set| set.name.as_str())), ["first", "last"]);
     assert_eq!(corpus.val.as_ref().unwrap().stats.rows, 10);
-    for (set, index) in corpus.sets.iter().zip([0, 2]) {
+    for (set, index) in corpus.sets().zip([0, 2]) {
         let alone = load(&sources[index..=index]).split(Split::Val).unwrap();
-        assert_eq!((set.token_hash(), set.data.describe()), (alone.token_hash(), alone.data.describe()));
+        assert_eq!((set.data.token_hash(), set.data.describe()), (alone.data.token_hash(), alone.data.describe()));
         assert_eq!((&set.data.stats, &set.data.samples), (&alone.data.stats, &alone.data.samples));
     }
 }

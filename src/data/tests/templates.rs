@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 
 use super::{encoder, render_masks};
 use crate::{
-    data::{Row, row_issue::RowIssue, template::ChatTemplate},
+    data::{DataRow, row_issue::RowIssue, template::ChatTemplate},
     files::{Repo, read_json, write_json},
     model::Tokenizer,
+    report::Silent,
     testing::case,
 };
 
@@ -36,8 +37,7 @@ fn expressions_give_what_jinja_gives_in_python() {
         ("'-5'.zfill(4) ~ 'a'.ljust(2, '.') ~ 'a'.rjust(2) ~ 'a'.center(4, '*') ~ 'aB'.swapcase()", "-005a. a*a**Ab"),
     ] {
         let variables = json!({"x": 7}).as_object().unwrap().clone();
-        let template =
-            ChatTemplate::new(&format!("{{{{ {expression} }}}}"), None, variables, crate::data::now(), false);
+        let template = ChatTemplate::new(&format!("{{{{ {expression} }}}}"), None, variables, crate::data::now());
         assert_eq!(template.unwrap().render(&[], None, false).unwrap(), expected, "{expression}");
     }
 }
@@ -46,7 +46,7 @@ fn expressions_give_what_jinja_gives_in_python() {
 fn a_value_that_holds_itself_or_nests_without_end_is_refused() {
     for assignment in ["{% set ns.a = ns %}", "{% for i in range(20000) %}{% set ns.a = [ns.a] %}{% endfor %}"] {
         let source = format!("{{% set ns = namespace(a=[]) %}}{assignment}{{{{ ns.a | tojson }}}}");
-        let template = ChatTemplate::new(&source, None, Default::default(), crate::data::now(), false).unwrap();
+        let template = ChatTemplate::new(&source, None, Default::default(), crate::data::now()).unwrap();
         assert!(template.render(&[], None, false).unwrap_err().to_string().contains("does not end"));
     }
 }
@@ -81,7 +81,7 @@ fn reasoning_that_a_template_drops_is_trained_all_the_same() {
         );
     }
     assert_eq!(render_masks(&template(""), apart).1, ["reasoning"]);
-    let content = |row: Value| Row::from_record(row.as_object().unwrap().clone(), 1, None, false).unwrap().content;
+    let content = |row: Value| DataRow::from_record(row.as_object().unwrap().clone(), 1, None).unwrap().content;
     assert!(template("<think></think>").encode(&content(inline)).is_err());
     let plain = content(json!({"prompt": "1", "completion": "3"}));
     assert_eq!(template("<think>").encode(&plain).unwrap().issues, [RowIssue::UnclosedThinking]);
@@ -110,13 +110,13 @@ fn a_tool_call_is_written_in_the_templates_own_form_or_refused() {
         assert_eq!(render_masks(&each(written), row(json!({"a": 1}), 1)).0, [r#"1$[{"a": 1}$]"#]);
     }
     for (calls, count) in [("", 1), ("{{ m.tool_calls[0].function.name if m.tool_calls }}", 2)] {
-        let row = Row::from_record(row(json!({}), count).as_object().unwrap().clone(), 1, None, false).unwrap();
+        let row = DataRow::from_record(row(json!({}), count).as_object().unwrap().clone(), 1, None).unwrap();
         assert!(template(calls).encode(&row.content).err().unwrap().to_string().contains("leaves a tool call out"));
     }
 }
 
 /// A SentencePiece tokenizer in the layout that older converters wrote, with these other files beside it.
-fn tokenizer(files: Value, is_legacy: bool) -> crate::Result<Tokenizer> {
+fn tokenizer(files: Value) -> crate::Result<Tokenizer> {
     let folder = tempfile::tempdir().unwrap();
     let special = |id: u32, content: &str| json!({"id": id, "content": content, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
     let description = json!({
@@ -129,28 +129,24 @@ fn tokenizer(files: Value, is_legacy: bool) -> crate::Result<Tokenizer> {
         let text = contents.as_str().map_or(contents.to_string(), Into::into);
         crate::files::write_atomic(&folder.path().join(name), text).unwrap();
     }
-    Tokenizer::open(&Repo::Folder(folder.path().into()), 100, is_legacy, &mut |_| Ok(()))
+    Tokenizer::open(&Repo::Folder(folder.path().into()), 100, &Silent)
 }
 
 #[test]
 fn a_tokenizer_follows_its_config_as_in_transformers() {
-    let ids = |config: Value, is_legacy| {
-        let tokenizer = tokenizer(json!({"tokenizer_config.json": config}), is_legacy).unwrap();
+    let ids = |config: Value| {
+        let tokenizer = tokenizer(json!({"tokenizer_config.json": config})).unwrap();
         tokenizer.inner.encode("a</s>a<e>", false).unwrap().get_ids().to_vec()
     };
     let llama = |key: &str, value: Value| json!({"tokenizer_class": "LlamaTokenizerFast", key: value});
-    assert_eq!(ids(llama("legacy", json!(false)), false), [4, 1, 3]);
-    assert_eq!(ids(llama("legacy", json!(true)), false), [4, 1, 4]);
-    assert_eq!(ids(llama("add_prefix_space", json!(false)), false), [3, 1, 3]);
-    assert_eq!(
-        ids(llama("added_tokens_decoder", json!({"5": {"content": "<e>", "special": true}})), false),
-        [4, 1, 3, 5]
-    );
-    assert_eq!(ids(llama("eos_token", json!("<e>")), false), [4, 1, 3, 5]);
-    assert_eq!(ids(llama("eos_token", json!("<e>")), true), [4, 1, 4]);
+    assert_eq!(ids(llama("legacy", json!(false))), [4, 1, 3]);
+    assert_eq!(ids(llama("legacy", json!(true))), [4, 1, 4]);
+    assert_eq!(ids(llama("add_prefix_space", json!(false))), [3, 1, 3]);
+    assert_eq!(ids(llama("added_tokens_decoder", json!({"5": {"content": "<e>", "special": true}}))), [4, 1, 3, 5]);
+    assert_eq!(ids(llama("eos_token", json!("<e>"))), [4, 1, 3, 5]);
 
     let eos = |config: Value| {
-        tokenizer(json!({"tokenizer_config.json": config, "special_tokens_map.json": {"eos_token": "<s>"}}), false)
+        tokenizer(json!({"tokenizer_config.json": config, "special_tokens_map.json": {"eos_token": "<s>"}}))
             .unwrap()
             .stops
     };
@@ -158,13 +154,13 @@ fn a_tokenizer_follows_its_config_as_in_transformers() {
     assert_eq!(eos(json!({"eos_token": "</s>", "added_tokens_decoder": {}})), [1]);
 
     let files = json!({"chat_template.jinja": "A", "additional_chat_templates/tool_use.jinja": "B"});
-    assert_eq!(tokenizer(files, false).unwrap().tool_template.as_deref(), Some("B"));
+    assert_eq!(tokenizer(files).unwrap().tool_template.as_deref(), Some("B"));
 }
 
 #[test]
 fn a_post_processor_without_its_special_tokens_is_an_error() {
     let mut description: Value = read_json(&Path::new(&case("models/llama")).join("tokenizer.json")).unwrap();
     description["post_processor"]["special_tokens"] = json!({});
-    let message = tokenizer(json!({"tokenizer.json": description}), false).err().unwrap().to_string();
+    let message = tokenizer(json!({"tokenizer.json": description})).err().unwrap().to_string();
     assert!(message.contains("its post-processor adds `<s>`"), "{message}");
 }

@@ -14,7 +14,7 @@ use crate::{
     config::Experiment,
     engine::views::{AdapterView, DataView, ModelView},
     error::Error,
-    files::ProgressReport,
+    report::ProgressReport,
     train::{GroupView, StepDiagnostics},
 };
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     config::Mix,
-    results::{Listing, ResultRow, Summary},
+    eval::{Listing, ResultRow, Summary},
 };
 
 /// How many rows a page has.

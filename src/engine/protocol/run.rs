@@ -52,7 +52,7 @@ pub struct RunView {
 
 /// Lists the steps of the checkpoints in a run's folder. A folder that cannot be read has none.
 pub fn checkpoint_steps(run: &Path) -> Vec<usize> {
-    crate::adapter::file::checkpoints(run).into_iter().flatten().map(|(step, _)| step).collect()
+    crate::runs::checkpoints(run).into_iter().flatten().map(|(step, _)| step).collect()
 }
 
 impl RunView {

@@ -30,9 +30,10 @@ use crate::{
     },
     data::Encoder,
     error::{Result, bail, input_error},
-    files::{Progress, ProgressReport, file_name},
+    files::file_name,
     graph::Parameter,
     model::{Base, Model, Weights},
+    report::{ProgressReport, Reporter},
     text::quote,
 };
 
@@ -75,14 +76,14 @@ impl<'a> Plan<'a> {
         Ok(Self { model, base, scales, metadata, conversions, differences, adds_bos })
     }
 
-    pub fn write(&self, path: &Path, progress: Progress) -> Result<()> {
-        let weights = Weights::open(self.base, progress)?;
+    pub fn write(&self, path: &Path, reporter: &dyn Reporter) -> Result<()> {
+        let weights = Weights::open(self.base, reporter)?;
         let entries = self.conversions.iter().flat_map(|conversion| &conversion.parts).map(|part| &part.entry);
         let mut writer = Writer::create(path, &self.metadata, entries)?;
         for (done, conversion) in (0..).zip(&self.conversions) {
             let total = self.conversions.len() as u64;
             let mut report =
-                || progress(ProgressReport { what: "writing the model".into(), done, total, in_bytes: false });
+                || reporter.progress(ProgressReport { what: "writing the model".into(), done, total, in_bytes: false });
             let values = match &conversion.source {
                 Source::Parameter { parameter, name } => {
                     merged_values(self.model, self.scales, &weights, parameter, name)?

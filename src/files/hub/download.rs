@@ -19,9 +19,9 @@ use crate::{
     error::{FileResult, Result},
     files::{
         paths::file_name,
-        progress::{Progress, ProgressReport},
         read::{digest, entries},
     },
+    report::{ProgressReport, Reporter},
 };
 
 const PART_ENDING: &str = ".part.incomplete";
@@ -41,21 +41,21 @@ pub struct Download<'a> {
 
 impl Download<'_> {
     /// Downloads the file, unless it is there. Where locks work, processes that want the same file take turns by `lock`.
-    pub fn run(&self, lock: &Path, progress: Progress) -> Result<()> {
+    pub fn run(&self, lock: &Path, reporter: &dyn Reporter) -> Result<()> {
         fs::create_dir_all(self.blob.with_file_name("")).writing(self.blob)?;
         let lock = fs::create_dir_all(lock.with_file_name(""))
             .and_then(|()| File::options().create(true).append(true).open(lock));
         while !self.blob.exists()
             && lock.as_ref().is_ok_and(|lock| matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock)))
         {
-            progress(ProgressReport::share(format!("waiting for another download of {}", self.name), 0.0))?;
+            reporter.progress(ProgressReport::share(format!("waiting for another download of {}", self.name), 0.0))?;
             std::thread::sleep(Duration::from_millis(100));
         }
         if self.blob.exists() {
             return Ok(());
         }
         let (mut file, path) = self.open_partial_file().writing(self.blob)?;
-        let received = self.receive(&mut file, &path, progress);
+        let received = self.receive(&mut file, &path, reporter);
         // Another process, whose lock could not be seen, may have finished first and removed this one's file.
         if !self.blob.exists() {
             received?;
@@ -103,10 +103,10 @@ impl Download<'_> {
     }
 
     /// Fills the file, asking again for the rest after each break. It gives up after several that bring nothing new.
-    fn receive(&self, file: &mut File, path: &Path, progress: Progress) -> Result<()> {
+    fn receive(&self, file: &mut File, path: &Path, reporter: &dyn Reporter) -> Result<()> {
         let (mut retry, mut furthest) = (0, 0);
         loop {
-            let Some(cause) = self.receive_once(file, path, progress)? else { return Ok(()) };
+            let Some(cause) = self.receive_once(file, path, reporter)? else { return Ok(()) };
             let done = file.stream_position().writing(path)?;
             if done > furthest {
                 (retry, furthest) = (0, done);
@@ -115,15 +115,15 @@ impl Download<'_> {
                 return Err(network_error(format_args!("the transfer of {} was interrupted ({cause})", self.name))
                     .note("Try again, and it resumes where it stopped."));
             }
-            http::wait_before_retry(retry, None, progress)?;
+            http::wait_before_retry(retry, None, reporter)?;
             retry += 1;
         }
     }
 
     /// Appends the rest of the file from one request. Returns why it is not complete yet, if it is not.
-    fn receive_once(&self, file: &mut File, path: &Path, progress: Progress) -> Result<Option<String>> {
+    fn receive_once(&self, file: &mut File, path: &Path, reporter: &dyn Reporter) -> Result<Option<String>> {
         let mut done = Some(file.stream_position().writing(path)?).filter(|&done| Some(done) < self.size).unwrap_or(0);
-        let answer = http::request(self.url, Some(done), true, progress)?;
+        let answer = http::request(self.url, Some(done), true, reporter)?;
         match answer.status() {
             206 if done > 0 => {}
             200 | 206 => done = file.set_len(0).and_then(|()| file.rewind()).map(|()| 0).writing(path)?,
@@ -149,7 +149,7 @@ impl Download<'_> {
                         .map(|size| format!("{done} of its {size} bytes arrived")));
                 }
             }
-            progress(ProgressReport {
+            reporter.progress(ProgressReport {
                 what: format!("downloading {}", self.name),
                 done,
                 total: self.size.unwrap_or(0),

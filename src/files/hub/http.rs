@@ -11,7 +11,7 @@ use ureq::{
 use super::settings;
 use crate::{
     error::{Error, ErrorKind, Result},
-    files::progress::{Progress, ProgressReport},
+    report::{ProgressReport, Reporter},
 };
 
 /// How often a request is repeated. The wait before that doubles from the first, unless the hub names its own.
@@ -48,12 +48,12 @@ pub fn network_error(cause: impl std::fmt::Display) -> Error {
 }
 
 /// Waits before the retry with this number, counting from 0, or as long as the hub has `asked`. `progress` can cancel.
-pub fn wait_before_retry(retry: u32, asked: Option<Duration>, progress: Progress) -> Result<()> {
+pub fn wait_before_retry(retry: u32, asked: Option<Duration>, reporter: &dyn Reporter) -> Result<()> {
     const SLICE: Duration = Duration::from_millis(50);
     let slices = asked.unwrap_or(FIRST_WAIT * 2u32.pow(retry)).min(LONGEST_WAIT).div_duration_f64(SLICE).ceil() as u32;
     (0..slices).try_for_each(|slice| {
         std::thread::sleep(SLICE);
-        progress(ProgressReport::share(
+        reporter.progress(ProgressReport::share(
             "waiting to ask the model hub again".into(),
             f64::from(slice) / f64::from(slices),
         ))
@@ -62,7 +62,7 @@ pub fn wait_before_retry(retry: u32, asked: Option<Duration>, progress: Progress
 
 /// Sends a HEAD request, or with `from` a GET request for the bytes from that offset on. A busy hub is asked again, and
 /// with `retry_unanswered` so is one that does not answer. Any other status is for the caller to judge.
-pub fn request(url: &str, from: Option<u64>, retry_unanswered: bool, progress: Progress) -> Result<Answer> {
+pub fn request(url: &str, from: Option<u64>, retry_unanswered: bool, reporter: &dyn Reporter) -> Result<Answer> {
     let mut retry = 0;
     loop {
         let (cause, asked) = match follow_redirects(url, from) {
@@ -77,7 +77,7 @@ pub fn request(url: &str, from: Option<u64>, retry_unanswered: bool, progress: P
         if retry == RETRIES {
             return Err(network_error(format_args!("{cause}, {} times", RETRIES + 1)));
         }
-        wait_before_retry(retry, asked, progress)?;
+        wait_before_retry(retry, asked, reporter)?;
         retry += 1;
     }
 }

@@ -22,9 +22,9 @@ use crate::{
     error::{Error, ErrorKind, FileResult, Result, bail, input_error},
     files::{
         atomic::{write_atomic, write_json},
-        progress::Progress,
         read::read_json,
     },
+    report::Reporter,
     text::quote,
 };
 
@@ -145,7 +145,7 @@ impl HubRepo {
     }
 
     /// The path of `file` in the cache, downloading it if it is not there. Returns `None` if it is absent or unknown.
-    pub fn fetch(&self, file: &str, progress: Progress) -> Result<Option<PathBuf>> {
+    pub fn fetch(&self, file: &str, reporter: &dyn Reporter) -> Result<Option<PathBuf>> {
         let is_plain = |part: &str| if self.is_dataset { !["", ".", ".."].contains(&part) } else { is_safe_name(part) };
         if !file.split('/').all(is_plain) {
             bail!("{} names the file {}, which is not a plain name", quote(&self.id), quote(file));
@@ -157,12 +157,12 @@ impl HubRepo {
         {
             return Ok(self.cached(file));
         }
-        let answer = match http::request(&self.url(file), None, !self.has_cache, progress) {
+        let answer = match http::request(&self.url(file), None, !self.has_cache, reporter) {
             Err(error) if error.kind() == ErrorKind::Network => return self.fall_back_to_cache(error),
             answer => answer?,
         };
         match (answer.status(), answer.header("x-error-code").as_deref()) {
-            (200, _) => self.download(file, &answer, progress).map(Some),
+            (200, _) => self.download(file, &answer, reporter).map(Some),
             (404, code) => {
                 // Python trusts a marker for ever, so it is not written for a 404 that a proxy may have given.
                 if let Some(marker) = self.cache_path(".no_exist", file).filter(|_| code == Some("EntryNotFound")) {
@@ -215,7 +215,7 @@ impl HubRepo {
     }
 
     /// What a data set's repository holds. The answer is kept in the cache, where it fixes the revision's commit.
-    pub fn listing(&self, progress: Progress) -> Result<Listing> {
+    pub fn listing(&self, reporter: &dyn Reporter) -> Result<Listing> {
         let kept = |commit: &str| self.folder.join(".listings").join(format!("{commit}.json"));
         if let Some(listing) = self.commit.get().and_then(|commit| read_json(&kept(commit)).ok()) {
             return Ok(listing);
@@ -225,7 +225,7 @@ impl HubRepo {
             bail!("{id} is not a local file or folder, nor a data set in the cache, and HF_HUB_OFFLINE is set");
         }
         let url = format!("{}/api/datasets/{}/revision/{}", settings::endpoint(), self.id, self.revision_in_url());
-        let answer = http::request(&url, Some(0), true, progress).map_err(|error| {
+        let answer = http::request(&url, Some(0), true, reporter).map_err(|error| {
             error.note(format_args!(
                 "{} was looked for on the hub, since it is not a local file or folder.",
                 quote(&self.id)
@@ -248,7 +248,7 @@ impl HubRepo {
     }
 
     /// Downloads a file for which the hub has given this answer, and links it into the commit's snapshot.
-    fn download(&self, file: &str, answer: &Answer, progress: Progress) -> Result<PathBuf> {
+    fn download(&self, file: &str, answer: &Answer, reporter: &dyn Reporter) -> Result<PathBuf> {
         let (Some(commit), Some(etag)) =
             (answer.commit.as_ref().filter(|c| is_commit(c)), answer.etag.as_ref().filter(|e| is_safe_name(e)))
         else {
@@ -263,7 +263,7 @@ impl HubRepo {
             .join(self.folder.file_name().unwrap_or_default())
             .join(format!("{etag}.lock"));
         Download { url: &self.url(file), name: file, size, blob: &self.folder.join("blobs").join(etag) }
-            .run(&lock, progress)?;
+            .run(&lock, reporter)?;
         let link = self.cache_path("snapshots", file).unwrap_or_default();
         let up = "../".repeat(2 + self.subfolder.matches('/').count() + file.matches('/').count());
         fs::create_dir_all(link.with_file_name("")).writing(&link)?;

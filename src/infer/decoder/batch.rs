@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{
     plan::plan_step,
     request::{Finish, Request, RowId, Update},
-    row::{Row, Sequence, length_limit},
+    row::{DecoderRow, Sequence, length_limit},
 };
 use crate::{
     error::Result,
@@ -26,10 +26,12 @@ const MAX_KEPT_PER_KIND: usize = 3;
 #[derive(Default)]
 pub struct Decoder {
     pool: KvPool,
-    rows: Vec<Row>,
+    rows: Vec<DecoderRow>,
     /// The prefix cache. The sequence that was used least recently comes first.
     kept: Vec<Sequence>,
     rows_added: u64,
+    /// The model's [`Model::weights_version`] at the last step.
+    weights_version: u64,
     /// How many tokens have gone through the model.
     pub computed_tokens: usize,
 }
@@ -61,7 +63,7 @@ impl Decoder {
             request.attached = same.clone();
         }
         self.rows_added += 1;
-        self.rows.push(Row::new(RowId(self.rows_added), request, model));
+        self.rows.push(DecoderRow::new(RowId(self.rows_added), request, model));
         RowId(self.rows_added)
     }
 
@@ -73,12 +75,16 @@ impl Decoder {
         }
     }
 
-    /// Must be called when weights have changed, so that no new row reuses a state from the old weights.
-    pub fn weights_have_changed(&mut self) {
+    /// If the model's weights have changed, keeps any row from reusing a state that the old ones have given.
+    fn follow_weights(&mut self, model: &Model) {
+        if self.weights_version == model.weights_version() {
+            return;
+        }
+        self.weights_version = model.weights_version();
+
         self.kept.clear();
-        self.rows.iter_mut().for_each(|row| row.sequence.is_stale = row.sequence.state.tokens() > 0);
-        if self.is_empty() {
-            self.pool = KvPool::default();
+        for row in &mut self.rows {
+            row.sequence.is_stale = row.sequence.state.tokens() > 0;
         }
     }
 
@@ -97,6 +103,7 @@ impl Decoder {
     /// Runs one forward pass. Each row whose prompt is done gets a token. `pause` is called between layers. After an
     /// error, the rows are as they were.
     pub fn step(&mut self, model: &Model, pause: Pause) -> Result<Vec<Update>> {
+        self.follow_weights(model);
         let without_room = self.rows.extract_if(.., |row| row.sequence.ids.len() >= row.limit);
         let mut updates: Vec<_> = without_room.map(|mut row| row.end(Finish::Length)).collect();
         if !updates.is_empty() || self.is_empty() {
@@ -107,7 +114,7 @@ impl Decoder {
         let plan = plan_step(model, &mut self.rows, &mut self.kept, budget);
         let (mut continuations, mut rules) = (Vec::new(), Vec::new());
         for advance in &plan {
-            let Row { sequence: Sequence { ids, attached, state, .. }, .. } = &self.rows[advance.row];
+            let DecoderRow { sequence: Sequence { ids, attached, state, .. }, .. } = &self.rows[advance.row];
             let is_at_end = advance.end == ids.len();
             continuations.push(Continuation { state, ids, end: advance.end, logits: is_at_end.into(), attached });
             rules.extend(is_at_end.then(|| self.rows[advance.row].rule()));

@@ -10,6 +10,7 @@ use crate::{
     error::{Error, Result},
     graph::Pause,
     model::Model,
+    report::{ProgressReport, Reporter},
 };
 
 /// How far the rows may get ahead of one with a long reply. An interruption loses the replies that wait for it.
@@ -48,14 +49,15 @@ pub fn generate_in_order<T>(
     }
 }
 
-/// The reply to one request. `on_progress` is called with the number of its tokens so far.
-pub fn generate_one(model: &Model, request: Request, on_progress: &mut dyn FnMut(usize)) -> Result<Reply> {
+/// The reply to one request.
+pub fn generate_one(model: &Model, request: Request, reporter: &dyn Reporter) -> Result<Reply> {
     let (mut decoder, mut tokens) = (Decoder::default(), 0);
+    let most = request.sampling.max_new_tokens;
     decoder.add(model, request);
     while !decoder.is_empty() {
         for update in decoder.step(model, &mut || Ok(()))? {
             tokens += 1;
-            on_progress(tokens);
+            reporter.progress(ProgressReport::count("generating", tokens, most))?;
             if let Some(reply) = update.end {
                 return reply;
             }

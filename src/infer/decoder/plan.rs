@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use super::row::{Row, Sequence};
+use super::row::{DecoderRow, Sequence};
 use crate::{infer::cached_forward::common_length, model::Model};
 
 /// A shorter prefix is not worth a step of its own.
@@ -28,7 +28,7 @@ fn shared_length(model: &Model, own: &Sequence, other: &Sequence) -> usize {
 
 /// Plans a step with at most `budget` tokens of prompts, and the rows that need only their next token first. A kept
 /// sequence that is used moves to the end of `kept`.
-pub fn plan_step(model: &Model, rows: &mut [Row], kept: &mut [Sequence], mut budget: usize) -> Vec<Advance> {
+pub fn plan_step(model: &Model, rows: &mut [DecoderRow], kept: &mut [Sequence], mut budget: usize) -> Vec<Advance> {
     let mut plan: Vec<Advance> = Vec::new();
     for index in 0..rows.len() {
         let length = rows[index].sequence.ids.len();

@@ -25,13 +25,13 @@ impl ReplyText {
     /// character waits for the next token, unless this one `is_last`.
     pub fn push(&mut self, tokenizer: &Tokenizer, token: u32, stops: &[String], is_last: bool) -> bool {
         self.window.push(token);
-        let [known, all] = [&self.window[..self.decoded], &self.window].map(|ids| tokenizer.decode(ids, false));
+        let [known, all] = [&self.window[..self.decoded], &self.window].map(|ids| tokenizer.decode(ids));
         if all == known || all.ends_with(char::REPLACEMENT_CHARACTER) && !is_last {
             return false;
         }
         match all.strip_prefix(&known) {
             Some(new) => self.text += new,
-            None => self.text += &tokenizer.decode(&self.window[self.decoded..], false),
+            None => self.text += &tokenizer.decode(&self.window[self.decoded..]),
         }
         self.window.drain(..self.decoded);
         self.decoded = self.window.len();

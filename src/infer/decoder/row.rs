@@ -27,7 +27,7 @@ pub struct Sequence {
     pub is_branch: bool,
 }
 
-pub struct Row {
+pub struct DecoderRow {
     pub id: RowId,
     /// The prompt and the reply so far.
     pub sequence: Sequence,
@@ -43,7 +43,7 @@ pub fn length_limit(request: &Request, model: &Model) -> usize {
     prompt.saturating_add(request.sampling.max_new_tokens.min(model.room_after(prompt)))
 }
 
-impl Row {
+impl DecoderRow {
     pub fn new(id: RowId, request: Request, model: &Model) -> Self {
         let Request { prompt, attached, .. } = &request;
         let sequence = Sequence {

@@ -17,6 +17,7 @@ use crate::{
         BackendKind, Compute,
         cuda::{self, AMPERE, Card},
     },
+    report::Reporter,
     text,
 };
 
@@ -60,8 +61,8 @@ pub struct Placement {
 }
 
 impl Placement {
-    /// Chooses a placement for a config on this machine. Also returns notices that explain the choice to the user.
-    pub fn choose(config: &TrainConfig) -> Result<(Self, Vec<String>)> {
+    /// Chooses a placement for a config on this machine. The choice is explained to `reporter`.
+    pub fn choose(config: &TrainConfig, reporter: &dyn Reporter) -> Result<Self> {
         let gpus = match config.device {
             DeviceChoice::Cpu => Gpus::Visible(Vec::new()),
             _ if let Some(why) = super::cuda_build::why_not_started() => Gpus::Unusable(why.into()),
@@ -72,40 +73,37 @@ impl Placement {
             },
         };
         let portable = std::env::var(KERNELS_VARIABLE).is_ok_and(|value| value == "portable");
-        let (placement, mut notices) = Self::choose_among(config, &gpus, portable)?;
+        let placement = Self::choose_among(config, &gpus, portable, reporter)?;
         let is_fused = placement.backend == BackendKind::Fused;
         if is_fused && placement.card().is_ok_and(|card| is_first_use(&card, placement.dtype)) {
-            notices.push(FIRST_USE.into());
+            reporter.note(FIRST_USE);
         }
-        Ok((placement, notices))
+        Ok(placement)
     }
 
     /// Chooses among the given GPUs. Unless the config names one, it prefers this rank's, then that with most free
     /// memory.
-    fn choose_among(config: &TrainConfig, found: &Gpus, portable: bool) -> Result<(Self, Vec<String>)> {
+    fn choose_among(config: &TrainConfig, found: &Gpus, portable: bool, reporter: &dyn Reporter) -> Result<Self> {
         const REMEDY: &str = "install the GPU wheel, or build with `cargo install --features cuda`";
         let gpus = if let Gpus::Visible(gpus) = found { &gpus[..] } else { &[] };
         let local = LOCAL_RANK.get().and_then(|rank| gpus.get(rank % gpus.len().max(1)));
         let preferred = local.or(gpus.iter().rev().max_by_key(|gpu| gpu.free));
-        let mut notices = Vec::new();
         let ordinal = match (config.device, found) {
             (DeviceChoice::Cpu, _) => None,
             (DeviceChoice::Cuda(_), Gpus::Unusable(why)) => {
                 return Err(input_error!("no GPU can be used: {why}").at_key("device"));
             }
             (DeviceChoice::Auto, Gpus::Unusable(why)) => {
-                notices.push(format!("the CPU is used, since {why}"));
+                reporter.note(&format!("the CPU is used, since {why}"));
                 None
             }
             (DeviceChoice::Cuda(_), Gpus::NotBuiltIn(_)) => {
                 return Err(input_error!("this build cannot use a GPU: {REMEDY}").at_key("device"));
             }
             (DeviceChoice::Auto, Gpus::NotBuiltIn(unused)) => {
-                notices.extend(
-                    unused
-                        .iter()
-                        .map(|name| format!("TRAINING ON THE CPU: this build cannot use your {name}; {REMEDY}")),
-                );
+                if let Some(name) = unused {
+                    reporter.note(&format!("TRAINING ON THE CPU: this build cannot use your {name}; {REMEDY}"));
+                }
                 None
             }
             (DeviceChoice::Cuda(Some(ordinal)), _) if !gpus.is_empty() && ordinal >= gpus.len() => {
@@ -115,20 +113,20 @@ impl Placement {
             (DeviceChoice::Cuda(ordinal), _) => Some(ordinal.or(preferred.map(|gpu| gpu.ordinal)).unwrap_or(0)),
             (DeviceChoice::Auto, _) => {
                 if preferred.is_none() {
-                    notices.push("no GPU is visible, so the CPU is used".into());
+                    reporter.note("no GPU is visible, so the CPU is used");
                 }
                 preferred.map(|gpu| gpu.ordinal)
             }
         };
         let gpu = ordinal.and_then(|ordinal| gpus.get(ordinal));
-        notices.extend(
-            gpu.map(|gpu| format!("using cuda:{}, {}, with {} free", gpu.ordinal, gpu.name, text::bytes(gpu.free))),
-        );
+        if let Some(gpu) = gpu {
+            reporter.note(&format!("using cuda:{}, {}, with {} free", gpu.ordinal, gpu.name, text::bytes(gpu.free)));
+        }
         let has_bf16 = gpu.is_none_or(|gpu| gpu.has_bf16);
         let dtype = match (config.bf16, config.fp16) {
             _ if ordinal.is_none() && !portable => {
                 if config.fp16 || config.tf32 {
-                    notices.push("fp16 and tf32 have no effect on a CPU".into());
+                    reporter.note("fp16 and tf32 have no effect on a CPU");
                 }
                 DType::F32
             }
@@ -142,16 +140,14 @@ impl Placement {
         };
         let is_old = gpu.is_some_and(|gpu| gpu.capability < AMPERE);
         if is_old && !portable {
-            notices.push(
-                "the fused kernels need compute capability 8.0, so this GPU uses the slower composed ones".into(),
-            );
+            reporter.note("the fused kernels need compute capability 8.0, so this GPU uses the slower composed ones");
         }
         let backend = match ordinal {
             _ if portable || is_old => BackendKind::Composed,
             Some(_) => BackendKind::Fused,
             None => BackendKind::Cpu,
         };
-        Ok((Self { ordinal, dtype, backend, tf32: config.tf32 && ordinal.is_some() }, notices))
+        Ok(Self { ordinal, dtype, backend, tf32: config.tf32 && ordinal.is_some() })
     }
 
     /// Opens the device and its backend. The first time that a GPU is used, this checks the fused kernels on it.
@@ -227,10 +223,11 @@ mod tests {
             (&["device=cuda"], false, "this build cannot use a GPU"),
         ] {
             let gpus = if built { Gpus::Visible(cards.to_vec()) } else { Gpus::NotBuiltIn(Some("Card".into())) };
-            let chosen = Placement::choose_among(&experiment("llama", sets).train, &gpus, false);
+            let notes = crate::report::Recorder::new(&crate::report::Silent);
+            let chosen = Placement::choose_among(&experiment("llama", sets).train, &gpus, false, &notes);
             let told = chosen.map_or_else(
                 |error| error.to_string(),
-                |(placement, notices)| format!("{placement}: {}", notices.join("; ")),
+                |placement| format!("{placement}: {}", notes.texts().join("; ")),
             );
             assert!(told.starts_with(expected), "{told}");
         }

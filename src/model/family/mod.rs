@@ -83,7 +83,7 @@ pub struct BuiltModel {
     pub context: Option<usize>,
     /// The dtype of its weight files, if it names one.
     pub stored: Option<DType>,
-    pub notices: Vec<String>,
+    pub caveats: Vec<String>,
 }
 
 /// The family that a config names, or else `default`.
@@ -172,7 +172,7 @@ pub fn build(mut whole: Map<String, Value>, has_own_head: &mut dyn FnMut() -> Op
         layers,
         context: config.max_position_embeddings,
         stored,
-        notices: notice.into_iter().chain(balancing).collect(),
+        caveats: notice.into_iter().chain(balancing).collect(),
         config,
     })
 }

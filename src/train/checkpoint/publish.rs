@@ -5,11 +5,11 @@ use std::path::Path;
 
 use super::state::CheckpointState;
 use crate::{
-    adapter::file::{self, ADAPTER, CHAT_TEMPLATE, checkpoints},
+    adapter::file::{self, CHAT_TEMPLATE},
     error::Result,
     files::{Staged, copy, digest, file_name, write_new},
     model::{MODULES, TOKENIZER_FILES},
-    runs::{self, Best, Record},
+    runs::{self, ADAPTER, Best, Record, checkpoints},
     train::model_card,
 };
 
@@ -30,7 +30,7 @@ pub fn rotate(run: &Path, step: usize, best: Option<&Best>, limit: Option<usize>
 /// Puts the adapter of checkpoint `step` in the run's `adapter/` folder, with the run's own chat template and a model
 /// card. A card that has been edited stays as it is.
 pub fn publish_adapter(run: &Path, step: usize, record: &Record) -> Result<()> {
-    let (checkpoint, adapter) = (file::checkpoint(run, step), run.join(ADAPTER));
+    let (checkpoint, adapter) = (runs::checkpoint(run, step), run.join(ADAPTER));
     let staged = Staged::folder(&adapter)?;
     for name in [file::CONFIG, file::WEIGHTS, MODULES]
         .into_iter()

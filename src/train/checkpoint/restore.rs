@@ -7,11 +7,12 @@ use std::{path::Path, time::Duration};
 
 use super::state::{CheckpointState, OPTIMIZER_FILE, RunProgress};
 use crate::{
-    adapter::file::{self, STATE, checkpoints},
+    adapter::file,
     error::{FileResult, Result, bail, input_error},
     files::{TensorFile, digest, disk, file_name, is_taken},
     model::MODULES,
-    runs::Record,
+    report::Reporter,
+    runs::{self, Record, STATE, checkpoints},
     text::{clip, display_path},
     train::{optimizer::flat, state::TrainState},
 };
@@ -34,7 +35,7 @@ pub fn restore(
     run: &Path,
     train_state: &mut TrainState,
     record: &Record,
-    warnings: &mut Vec<String>,
+    reporter: &dyn Reporter,
 ) -> Result<RunProgress> {
     let mut damaged = Vec::new();
     for (step, folder) in checkpoints(run)?.into_iter().rev() {
@@ -51,7 +52,7 @@ pub fn restore(
             let aside = names.find(|aside| !is_taken(aside)).unwrap_or_default();
             disk::rename_new(&folder, &aside).writing(&aside)?;
             let aside = file_name(&aside);
-            warnings.push(format!(
+            reporter.warn(&format!(
                 "checkpoint-{step} is damaged ({damage}); it is now {aside}, and the run goes on from before it"
             ));
         }
@@ -69,7 +70,7 @@ pub fn restore(
 
 /// What is wrong with a checkpoint, if anything.
 pub fn damage(run: &Path, step: usize) -> Option<String> {
-    match verify(&file::checkpoint(run, step)) {
+    match verify(&runs::checkpoint(run, step)) {
         Ok(Verified::Intact(_)) => None,
         Ok(Verified::Damaged(damage)) => Some(damage),
         Err(error) => Some(error.headline()),
@@ -110,7 +111,7 @@ fn verify_once(folder: &Path) -> Result<Verified> {
 
 /// Loads a checkpoint's tensors into the optimiser, after checking that the model still has the same structure.
 fn load(folder: &Path, state: CheckpointState, train_state: &mut TrainState) -> Result<RunProgress> {
-    match state.trained_on.is(train_state.job.model.graph()) {
+    match state.trained_on.is(train_state.plan.model.graph()) {
         Some(true) => {}
         Some(false) => {
             bail!("{} was trained on a model with another structure than this one has now", display_path(folder))

@@ -9,11 +9,12 @@ use candle_core::{Device, Tensor};
 
 use super::state::{CheckpointState, FileHashes, OPTIMIZER_FILE, RunProgress};
 use crate::{
-    adapter::file::{self, PeftConfig, STATE, TrainedOn},
+    adapter::file::{self, PeftConfig},
     error::{Result, bail},
     files::{Staged, digest, entries, file_name, is_taken, move_aside, write_json, write_tensors},
     model::{MODULES, Tokenizer},
     ops::all_finite,
+    runs::{self, STATE, TrainedOn},
     text::display_path,
     train::{loss_scale::LossScale, state::TrainState},
 };
@@ -36,7 +37,7 @@ impl Snapshot {
     /// Copies the parameters and the optimiser's state. `dropout` is the value to record in the adapter's config.
     pub fn take(train_state: &TrainState, dropout: Option<f64>) -> Result<Self> {
         let optimizer = &train_state.optimizer;
-        let model = &train_state.job.model;
+        let model = &train_state.plan.model;
         let parts = |buffer: &Tensor| {
             optimizer.parts(&if buffer.device().is_cpu() { buffer.copy()? } else { buffer.to_device(&Device::Cpu)? })
         };
@@ -85,7 +86,7 @@ impl Snapshot {
 
     /// Writes the checkpoint of `progress`. If these tensors are there already, only state.json is replaced.
     pub fn write(&self, run: &Path, progress: &RunProgress) -> Result<()> {
-        let folder = file::checkpoint(run, progress.position.step);
+        let folder = runs::checkpoint(run, progress.position.step);
         let state = |files: &FileHashes| CheckpointState {
             progress: progress.clone(),
             updates: self.updates,

@@ -1,13 +1,12 @@
-//! The contents of a checkpoint's state.json. A field that the first release did not write has a default.
+//! The contents of a checkpoint's state.json. A field that older checkpoints lack has a default.
 
 use std::{collections::BTreeMap, path::Path};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    adapter::file::{STATE, TrainedOn},
     files::{entries, file_name, read_json},
-    runs::{Best, ObjectiveFigures, metrics::Row},
+    runs::{Best, ObjectiveFigures, STATE, TrainedOn, metrics::MetricsRow},
     train::{
         journal::{JournalPosition, LiveEdit},
         loss_scale::LossScale,
@@ -25,10 +24,10 @@ pub struct LoopState {
     pub best: Option<Best>,
     /// The evaluation before the first step.
     #[serde(default)]
-    pub baseline: Option<Row>,
+    pub baseline: Option<MetricsRow>,
     /// The evaluation of the best checkpoint, or without one the latest.
     #[serde(default)]
-    pub evaluation: Option<Row>,
+    pub evaluation: Option<MetricsRow>,
     /// How many evaluations in a row have not beaten the best by more than `early_stopping_threshold`.
     #[serde(default)]
     pub evaluations_without_gain: usize,

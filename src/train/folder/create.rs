@@ -11,7 +11,7 @@ use crate::{
     config::Experiment,
     error::{FileResult, Result, bail, input_error},
     files::{entries, file_name, is_taken, is_temporary},
-    runs::{CONFIG, DATA, LOCK, LOG, RECORD, TRAINED_ROWS},
+    runs::{CONFIG, DATA, LOCK, LOG, RECORD, ROWS},
     text::{display_path, quote},
 };
 
@@ -71,8 +71,7 @@ pub fn ensure_unused(run: &Path) -> Result<()> {
     let has_started = run.join(LOCK).exists();
     let is_ours = |entry: &PathBuf| {
         let name = file_name(entry);
-        name == LOG
-            || has_started && ([LOCK, STOP, CONFIG, DATA, TRAINED_ROWS].contains(&&*name) || is_temporary(entry))
+        name == LOG || has_started && ([LOCK, STOP, CONFIG, DATA, ROWS].contains(&&*name) || is_temporary(entry))
     };
     match run.exists().then(|| entries(run)).transpose()?.into_iter().flatten().find(|entry| !is_ours(entry)) {
         Some(other) => bail!("{} is not empty: it holds {}", display_path(run), quote(&file_name(&other))),

@@ -6,8 +6,10 @@ mod create;
 mod inputs;
 mod lock;
 mod record;
+mod rows;
 
 pub use create::{claim, claim_beside, ensure_unused, reserve};
 pub(super) use inputs::write_inputs;
 pub use lock::{RunLock, ensure_no_writer, remove_if_never_begun, request_stop, stop_is_requested};
 pub(super) use record::{new_record, write_record};
+pub(super) use rows::write_rows;

@@ -5,43 +5,44 @@ use std::path::Path;
 use jiff::Timestamp;
 
 use crate::{
+    data::Datasets,
     error::Result,
     files::write_json,
     model::kernel_check::KernelsUsed,
     runs::{FORMAT, RECORD, Record, Status},
-    train::job::Job,
+    train::plan::RunPlan,
 };
 
-/// The record of a run that is about to take its first step in the folder `run`.
-pub fn new_record(job: &Job, run: &Path) -> Record {
+/// The record of a run that is about to take its first step in the folder `run`, where it has stored `rows`.
+pub fn new_record(plan: &RunPlan, run: &Path, rows: Datasets<String>) -> Record {
     Record {
         format: FORMAT,
         status: Status::Running,
-        name: job.experiment.name(),
+        name: plan.experiment.name(),
         started: Timestamp::now(),
         version: env!("CARGO_PKG_VERSION").into(),
-        device: job.device(),
-        bf16_products: job.bf16_products.are_chosen,
-        kernels: job.model.compute().ok().map(KernelsUsed::of),
-        model_revision: job.model.base.as_ref().and_then(|base| base.repo.revision()),
-        data_revisions: job.corpus.revisions.clone(),
-        weights_checksum: job.model.weights_checksum(),
-        data_hash: job.corpus.hash.clone(),
-        token_hash: Some(job.corpus.token_hash.clone()),
-        template_time: job.corpus.now,
+        device: plan.device(),
+        bf16_products: plan.bf16_products.are_chosen,
+        kernels: plan.model.compute().ok().map(KernelsUsed::of),
+        model_revision: plan.model.base.as_ref().and_then(|base| base.repo.revision()),
+        data_revisions: plan.corpus.origin.revisions.clone(),
+        weights_checksum: plan.model.weights_checksum(),
+        data_hash: plan.corpus.origin.hash.clone(),
+        rows: Some(rows),
+        template_time: plan.corpus.origin.now,
         origin: run.into(),
-        experiment: job.experiment.file().map(Into::into),
+        experiment: plan.experiment.file().map(Into::into),
         step: 0,
-        total_steps: job.schedule().total,
+        total_steps: plan.schedule().total,
         loss: None,
         best: None,
         baseline: None,
         evaluation: None,
         stopped_early: false,
-        set_hashes: job.set_hashes(),
+        format_1: None,
         error: None,
         worker: None,
-        settings: crate::config::flatten(&job.experiment),
+        settings: crate::config::flatten(&plan.experiment),
     }
 }
 

@@ -12,17 +12,13 @@ use super::{
 use crate::{
     data::{Batch, OwnedSequence},
     error::{Error, Result},
+    eval::rewards::Rewards,
     graph::Pause,
     nn::Attached,
     random::Key,
-    runs::{ObjectiveFigures, metrics::Row},
+    runs::{ObjectiveFigures, metrics::MetricsRow},
     text::clip,
-    train::{
-        forward_backward::TokenWeights,
-        job::Job,
-        ranks,
-        rewards::{Problem, Rewards},
-    },
+    train::{forward_backward::TokenWeights, plan::RunPlan, ranks},
 };
 
 /// A text that is shown is cut to this many characters.
@@ -32,8 +28,6 @@ const MAX_SHOWN_REPLIES: usize = 64;
 
 pub struct Grpo {
     rewards: Rewards,
-    /// The rows of the train and the validation split. Only rank 0 has them.
-    problems: [Vec<Problem>; 2],
     /// The adapters of the reference model, if there is a KL term.
     reference: Option<Arc<Attached>>,
     iterations: usize,
@@ -41,22 +35,23 @@ pub struct Grpo {
 }
 
 /// The batch of the replies at these indices. Those of a group share their prompt.
-fn batch_of(job: &Job, replies: &[SampledReply], places: &[usize]) -> Batch {
-    let sequence =
-        |&place: &usize| OwnedSequence::new(&prompt_ids(&job.corpus.train, replies[place].prompt), &replies[place].ids);
+fn batch_of(plan: &RunPlan, replies: &[SampledReply], places: &[usize]) -> Batch {
+    let sequence = |&place: &usize| {
+        OwnedSequence::new(&prompt_ids(&plan.corpus.train, replies[place].prompt), &replies[place].ids)
+    };
     let owned: Vec<_> = places.iter().map(sequence).collect();
     let groups: Vec<_> = places.chunk_by(|&a, &b| replies[a].prompt == replies[b].prompt).map(<[_]>::len).collect();
     Batch::of_groups(
         &Vec::from_iter(owned.iter().map(OwnedSequence::as_sequence)),
         &groups,
-        job.model.rope_switch_length,
+        plan.model.rope_switch_length,
     )
 }
 
 /// The indices of the replies whose tokens count in the loss.
-fn counted(Step { job, config, .. }: &Step, replies: &[SampledReply]) -> Vec<usize> {
+fn counted(Step { plan, config, .. }: &Step, replies: &[SampledReply]) -> Vec<usize> {
     let counts = |reply: &SampledReply| {
-        !reply.ids.is_empty() && (!config.mask_truncated_completions || reply.has_ended(&job.corpus.encoder))
+        !reply.ids.is_empty() && (!config.mask_truncated_completions || reply.has_ended(&plan.corpus.encoder))
     };
     (0..replies.len()).filter(|&place| counts(&replies[place])).collect()
 }
@@ -66,13 +61,11 @@ fn log_probs(losses: &[f32]) -> Vec<f32> {
 }
 
 impl Grpo {
-    pub fn new(job: &Job) -> Result<Self> {
-        let (config, corpus) = (&job.experiment.train, &job.corpus);
-        let read = |data: Option<&_>| data.filter(|_| ranks::rank() == 0).map_or(Ok(Vec::new()), Problem::read_all);
+    pub fn new(plan: &RunPlan) -> Result<Self> {
+        let config = &plan.experiment.train;
         Ok(Self {
             rewards: Rewards::new(config)?,
-            problems: [read(Some(&*corpus.train))?, read(corpus.val.as_deref())?],
-            reference: job.reference_adapters()?,
+            reference: plan.reference_adapters()?,
             iterations: config.num_iterations.get(),
             rollout: None,
         })
@@ -81,16 +74,16 @@ impl Grpo {
     /// The group to show: the first whose rewards differ, or else the first of all.
     fn group_view(
         &self,
-        Step { job, config, done, .. }: &Step,
+        Step { plan, config, done, .. }: &Step,
         replies: &[SampledReply],
         rewards: &[f64],
     ) -> Option<GroupView> {
         let first = rewards.chunks(config.num_generations).position(|group| !are_all_equal(group)).unwrap_or(0);
         let group = replies.chunks(config.num_generations).nth(first)?;
-        let problem = self.problems[0].get(job.corpus.train.row_of(group[0].prompt))?;
+        let problem = plan.corpus.train.problems.get(plan.corpus.train.row_of(group[0].prompt))?;
         let short = |text: &str| clip(text, MAX_SHOWN_CHARS).into_owned();
         let view = |reply: &SampledReply| ReplyView {
-            text: short(&reply.text(&job.corpus.encoder)),
+            text: short(&reply.text(&plan.corpus.encoder)),
             rewards: reply.rewards.clone(),
             total: reply.reward(config),
         };
@@ -105,11 +98,11 @@ impl Grpo {
 }
 
 impl Objective for Grpo {
-    fn prepare(&mut self, step @ Step { job, config, .. }: &Step, pause: Pause) -> Result<()> {
+    fn prepare(&mut self, step @ Step { plan, config, .. }: &Step, pause: Pause) -> Result<()> {
         let index = step.done / self.iterations;
         if self.rollout.as_ref().is_none_or(|rollout| rollout.index != index) {
-            let (encoder, data) = (&job.corpus.encoder, &job.corpus.train);
-            let sampler = Sampler { runner: &step.policy, encoder, config, data, problems: &self.problems[0] };
+            let (encoder, data) = (&plan.corpus.encoder, &plan.corpus.train);
+            let sampler = Sampler { runner: &step.policy, encoder, config, data };
             let prompts: Vec<_> =
                 step.rows.iter().flat_map(|&row| std::iter::repeat_n(row, config.num_generations)).collect();
             let seed = Key(config.seed).named("replies").with(index as u64);
@@ -121,12 +114,12 @@ impl Objective for Grpo {
         };
         let mut missing = counted(step, replies);
         missing.retain(|&place| replies[place].reference_log_probs.is_empty());
-        let runner = job.training_reference(attached)?;
+        let runner = plan.training_reference(attached)?;
         let mut found = vec![Vec::new(); replies.len()];
         let computed = ranks::share(&missing)
             .chunks(ranks::per_rank_batch_size(config.train_batch_size.get()))
             .try_for_each(|places| {
-                let batch = batch_of(job, replies, places);
+                let batch = batch_of(plan, replies, places);
                 let losses = runner.token_losses(&batch, config.temperature, pause)?;
                 places.iter().zip(batch.by_sequence(&losses)).for_each(|(&place, own)| found[place] = log_probs(own));
                 Ok(())
@@ -136,7 +129,7 @@ impl Objective for Grpo {
         Ok(())
     }
 
-    fn run_passes(&mut self, step @ Step { job, config, .. }: &Step, pass: Pass) -> Result<StepFigures> {
+    fn run_passes(&mut self, step @ Step { plan, config, .. }: &Step, pass: Pass) -> Result<StepFigures> {
         let Some(Rollout { replies, .. }) = &self.rollout else {
             return Err(Error::failure("no replies were sampled"));
         };
@@ -148,7 +141,7 @@ impl Objective for Grpo {
         let passed = ranks::share(&trained)
             .chunks(ranks::per_rank_batch_size(config.train_batch_size.get()))
             .try_for_each(|places| {
-                let batch = batch_of(job, replies, places);
+                let batch = batch_of(plan, replies, places);
                 let weigh = &mut |losses: &[f32]| {
                     let mut weights = Vec::with_capacity(losses.len());
                     for (&place, own) in places.iter().zip(batch.by_sequence(losses)) {
@@ -180,7 +173,7 @@ impl Objective for Grpo {
             trained_tokens,
             tokens: replies
                 .iter()
-                .map(|reply| prompt_ids(&job.corpus.train, reply.prompt).len() + reply.ids.len())
+                .map(|reply| prompt_ids(&plan.corpus.train, reply.prompt).len() + reply.ids.len())
                 .sum(),
             figures: ObjectiveFigures {
                 reward: Some(mean(&|reply| reply.reward(config))),
@@ -204,10 +197,9 @@ impl Objective for Grpo {
         Ok(figures)
     }
 
-    fn validate(&mut self, step @ Step { job, config, .. }: &Step, row: &mut Row, pause: Pause) -> Result<()> {
-        let Some(data) = &job.corpus.val else { return Ok(()) };
-        let sampler =
-            Sampler { runner: &step.policy, encoder: &job.corpus.encoder, config, data, problems: &self.problems[1] };
+    fn validate(&mut self, step @ Step { plan, config, .. }: &Step, row: &mut MetricsRow, pause: Pause) -> Result<()> {
+        let Some(data) = &plan.corpus.val else { return Ok(()) };
+        let sampler = Sampler { runner: &step.policy, encoder: &plan.corpus.encoder, config, data };
         let replies = sampler.sample(&Vec::from_iter(0..data.len()), None, &mut self.rewards, pause)?;
         row.eval_reward = Some(replies.iter().map(|reply| reply.reward(config)).sum::<f64>() / replies.len() as f64);
         Ok(())

@@ -7,13 +7,13 @@ use crate::{
     error::Result,
     graph::Pause,
     infer::Runner,
-    runs::{ObjectiveFigures, metrics::Row},
-    train::{forward_backward::TokenWeights, job::Job},
+    runs::{ObjectiveFigures, metrics::MetricsRow},
+    train::{forward_backward::TokenWeights, plan::RunPlan},
 };
 
 /// The step that is being trained.
 pub struct Step<'a> {
-    pub job: &'a Job,
+    pub plan: &'a RunPlan,
     /// The config with any live edits.
     pub config: &'a TrainConfig,
     /// How many steps have finished before it.
@@ -21,7 +21,7 @@ pub struct Step<'a> {
     /// The indices of its sequences in the train split, over all ranks.
     pub rows: &'a [usize],
     /// The model with the adapter as it is now, for inference.
-    pub policy: Runner<'a>,
+    pub policy: Runner,
 }
 
 /// Runs a batch forward and backward, and adds to the step's gradient.
@@ -50,7 +50,7 @@ pub trait Objective {
     fn run_passes(&mut self, step: &Step, pass: Pass) -> Result<StepFigures>;
 
     /// Fills in the row's figures for the validation split. The step has no `rows`.
-    fn validate(&mut self, step: &Step, row: &mut Row, pause: Pause) -> Result<()>;
+    fn validate(&mut self, step: &Step, row: &mut MetricsRow, pause: Pause) -> Result<()>;
 
     /// The replies that the step after `done` finished ones trains on again, for a checkpoint to store.
     fn unfinished_rollout(&self, _done: usize) -> Option<Rollout> {

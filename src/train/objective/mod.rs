@@ -21,16 +21,16 @@ pub use interface::{Objective, Step, StepFigures};
 pub use pairs::pair_batch;
 pub use rollout::{GroupView, ReplyView, Rollout};
 
-use super::job::Job;
+use super::plan::RunPlan;
 use crate::{config::ObjectiveName, error::Result};
 
-/// The objective of a job whose weights are loaded.
-pub fn for_job(job: &Job) -> Result<Box<dyn Objective>> {
-    Ok(match job.experiment.train.objective {
+/// The objective of a plan whose weights are loaded.
+pub fn for_plan(plan: &RunPlan) -> Result<Box<dyn Objective>> {
+    Ok(match plan.experiment.train.objective {
         ObjectiveName::Sft => Box::new(sft::Supervised),
-        ObjectiveName::Dpo => Box::new(pairs::Pairs::new(job, dpo::loss)?),
-        ObjectiveName::Orpo => Box::new(pairs::Pairs::new(job, orpo::loss)?),
-        ObjectiveName::Simpo => Box::new(pairs::Pairs::new(job, simpo::loss)?),
-        ObjectiveName::Grpo => Box::new(grpo_step::Grpo::new(job)?),
+        ObjectiveName::Dpo => Box::new(pairs::Pairs::new(plan, dpo::loss)?),
+        ObjectiveName::Orpo => Box::new(pairs::Pairs::new(plan, orpo::loss)?),
+        ObjectiveName::Simpo => Box::new(pairs::Pairs::new(plan, simpo::loss)?),
+        ObjectiveName::Grpo => Box::new(grpo_step::Grpo::new(plan)?),
     })
 }

@@ -18,8 +18,8 @@ use crate::{
     infer::{LossSum, Runner},
     model::Model,
     nn::Attached,
-    runs::{ObjectiveFigures, metrics::Row},
-    train::{forward_backward::TokenWeights, job::Job, ranks},
+    runs::{ObjectiveFigures, metrics::MetricsRow},
+    train::{forward_backward::TokenWeights, plan::RunPlan, ranks},
 };
 
 /// Validation takes this many pairs at once, whatever the live `eval_batch_size` is.
@@ -117,9 +117,9 @@ impl<'a> Scoring<'a> {
 }
 
 impl Pairs {
-    pub fn new(job: &Job, formula: Formula) -> Result<Self> {
-        let reference = job.reference_adapters()?;
-        let order = job.schedule().order(&job.experiment.train, 0);
+    pub fn new(plan: &RunPlan, formula: Formula) -> Result<Self> {
+        let reference = plan.reference_adapters()?;
+        let order = plan.schedule().order(&plan.experiment.train, 0);
         let mut places = vec![0; order.len()];
         order.iter().enumerate().for_each(|(place, &index)| places[index] = place);
         Ok(Self { formula, reference, order, places, known: Default::default() })
@@ -161,29 +161,29 @@ fn steps_scored_together(step: usize, tokens_in_a_batch: usize) -> std::ops::Ran
 }
 
 impl Objective for Pairs {
-    fn prepare(&mut self, Step { job, config, rows, .. }: &Step, pause: Pause) -> Result<()> {
+    fn prepare(&mut self, Step { plan, config, rows, .. }: &Step, pause: Pause) -> Result<()> {
         let Some(attached) = self.reference.clone() else { return Ok(()) };
-        let reference = job.training_reference(attached)?;
+        let reference = plan.training_reference(attached)?;
         let size = config.rows_in_a_step();
         let batch_size = ranks::per_rank_batch_size(config.train_batch_size.get());
         for index in *rows {
             if !self.known[0].contains_key(index) {
-                let tokens = batch_size.saturating_mul(2 * job.corpus.train.stats.longest);
+                let tokens = batch_size.saturating_mul(2 * plan.corpus.train.stats.longest);
                 let steps = steps_scored_together(self.places[*index] / size, tokens);
                 let places = steps.start * size..self.order.len().min(steps.end.saturating_mul(size));
                 let pairs = &self.order[places];
-                let sums = reference_sums(&reference, &job.corpus.train, pairs, batch_size * steps.len(), pause)?;
+                let sums = reference_sums(&reference, &plan.corpus.train, pairs, batch_size * steps.len(), pause)?;
                 self.known[0].extend(pairs.iter().copied().zip(sums));
             }
         }
         Ok(())
     }
 
-    fn run_passes(&mut self, Step { job, config, rows, .. }: &Step, pass: Pass) -> Result<StepFigures> {
-        let (data, batch_size) = (&*job.corpus.train, config.train_batch_size.get());
+    fn run_passes(&mut self, Step { plan, config, rows, .. }: &Step, pass: Pass) -> Result<StepFigures> {
+        let (data, batch_size) = (&*plan.corpus.train, config.train_batch_size.get());
         let mut scoring = Scoring::new(self.formula, config, data, &self.known[0], rows, batch_size);
         let passed = ranks::share(rows).chunks(ranks::per_rank_batch_size(batch_size)).try_for_each(|pairs| {
-            let batch = pair_batch(&job.model, config, data, pairs);
+            let batch = pair_batch(&plan.model, config, data, pairs);
             pass(
                 &batch,
                 TokenWeights::Computed { temperature: 1.0, weigh: &mut |losses| scoring.add(&batch, pairs, losses) },
@@ -204,8 +204,8 @@ impl Objective for Pairs {
         })
     }
 
-    fn validate(&mut self, Step { job, config, policy, .. }: &Step, row: &mut Row, pause: Pause) -> Result<()> {
-        let Some(data) = &job.corpus.val else { return Ok(()) };
+    fn validate(&mut self, Step { plan, config, policy, .. }: &Step, row: &mut MetricsRow, pause: Pause) -> Result<()> {
+        let Some(data) = &plan.corpus.val else { return Ok(()) };
         let all: Vec<_> = (0..data.len()).collect();
         if let Some(attached) = self.reference.clone()
             && self.known[1].is_empty()
@@ -216,7 +216,7 @@ impl Objective for Pairs {
         let mut scoring = Scoring::new(self.formula, config, data, &self.known[1], &all, all.len());
         // Before the first step the model is the reference, and only equal batches give it a margin of exactly 0.
         let scored = ranks::share(&all).chunks(VALIDATION_BATCH).try_for_each(|pairs| {
-            let batch = pair_batch(&job.model, config, data, pairs);
+            let batch = pair_batch(&plan.model, config, data, pairs);
             policy.token_losses(&batch, 1.0, pause).map(|losses| drop(scoring.add(&batch, pairs, &losses)))
         });
         let means = ranks::sum_or_fail(scored.map(|()| scoring.means.into()), 3)?;

@@ -9,13 +9,11 @@ use crate::{
     config::TrainConfig,
     data::{Dataset, Encoder},
     error::{Error, Result},
+    eval::rewards::{Attempt, Rewards},
     graph::Pause,
     infer::{Request, Runner, Sampling, generate_in_order},
     random::Key,
-    train::{
-        ranks,
-        rewards::{Attempt, Problem, Rewards},
-    },
+    train::ranks,
 };
 
 /// The replies on which `num_iterations` steps train. A checkpoint between two of those steps stores them.
@@ -71,7 +69,7 @@ impl SampledReply {
     }
 
     pub fn text(&self, encoder: &Encoder) -> String {
-        encoder.tokenizer.decode(&self.ids[..self.ids.len() - usize::from(self.has_ended(encoder))], false)
+        encoder.tokenizer.decode(&self.ids[..self.ids.len() - usize::from(self.has_ended(encoder))])
     }
 }
 
@@ -85,12 +83,10 @@ pub fn prompt_ids(data: &Dataset, index: usize) -> Vec<u32> {
 
 /// What replies are sampled from.
 pub struct Sampler<'a> {
-    pub runner: &'a Runner<'a>,
+    pub runner: &'a Runner,
     pub encoder: &'a Encoder,
     pub config: &'a TrainConfig,
     pub data: &'a Dataset,
-    /// One for each of the dataset's rows. Only rank 0 has them.
-    pub problems: &'a [Problem],
 }
 
 impl Sampler<'_> {
@@ -104,7 +100,7 @@ impl Sampler<'_> {
     ) -> Result<Vec<SampledReply>> {
         let mut replies = self.generate(prompts, seed, pause)?;
         let attempt = |reply: &SampledReply| Attempt {
-            problem: &self.problems[self.data.row_of(reply.prompt)],
+            problem: &self.data.problems[self.data.row_of(reply.prompt)],
             text: reply.text(self.encoder),
             tokens: reply.ids.len(),
         };
@@ -142,7 +138,7 @@ impl Sampler<'_> {
         };
         let (places, mut ids) = (Vec::from_iter(0..prompts.len()), vec![Vec::new(); prompts.len()]);
         let generated = generate_in_order(
-            self.runner.model,
+            &self.runner.model,
             ranks::share(&places).iter().map(request),
             pause,
             &mut |place, reply| {

@@ -5,7 +5,7 @@ use crate::{
     data::Batch,
     error::Result,
     graph::Pause,
-    runs::metrics::Row,
+    runs::metrics::MetricsRow,
     train::{forward_backward::TokenWeights, ranks, shared_loss::mean_loss},
 };
 
@@ -14,11 +14,11 @@ pub struct Supervised;
 impl Objective for Supervised {
     fn run_passes(&mut self, step: &Step, pass: Pass) -> Result<StepFigures> {
         let sequences =
-            |rows: &[usize]| Vec::from_iter(rows.iter().map(|&index| step.job.corpus.train.sequence(index)));
+            |rows: &[usize]| Vec::from_iter(rows.iter().map(|&index| step.plan.corpus.train.sequence(index)));
         let trained_tokens = sequences(step.rows).iter().map(|sequence| sequence.trained().count()).sum();
         for rows in ranks::share(step.rows).chunks(ranks::per_rank_batch_size(step.config.train_batch_size.get())) {
             pass(
-                &Batch::new(sequences(rows), step.job.model.rope_switch_length),
+                &Batch::new(sequences(rows), step.plan.model.rope_switch_length),
                 TokenWeights::MeanOf(trained_tokens),
             )?;
         }
@@ -26,9 +26,9 @@ impl Objective for Supervised {
         Ok(StepFigures { trained_tokens, tokens, ..StepFigures::default() })
     }
 
-    fn validate(&mut self, step: &Step, row: &mut Row, pause: Pause) -> Result<()> {
+    fn validate(&mut self, step: &Step, row: &mut MetricsRow, pause: Pause) -> Result<()> {
         let loss = |val: &_| mean_loss(&step.policy, val, step.config.eval_batch_size.get(), pause);
-        row.eval_loss = step.job.corpus.val.as_deref().map(loss).transpose()?;
+        row.eval_loss = step.plan.corpus.val.as_deref().map(loss).transpose()?;
         Ok(())
     }
 }

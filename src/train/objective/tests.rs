@@ -8,8 +8,9 @@ use super::{
 };
 use crate::{
     config::{Experiment, LossType, ScaleRewards, TrainConfig},
-    runs::metrics::Row,
-    train::{job::Job, state::TrainState},
+    report::Silent,
+    runs::metrics::MetricsRow,
+    train::state::TrainState,
 };
 
 fn defaults() -> TrainConfig {
@@ -69,7 +70,7 @@ fn an_advantage_is_relative_to_its_group() {
 struct Case {
     config: String,
     rollouts: Vec<Vec<SampledReply>>,
-    steps: Vec<Row>,
+    steps: Vec<MetricsRow>,
 }
 
 #[test]
@@ -79,9 +80,9 @@ fn grpo_gives_trls_losses_and_gradient_norms_on_fixed_replies() {
     assert_eq!(cases.len(), 4);
     for case in cases {
         let experiment = Experiment::load(folder.join(&case.config)).unwrap().with("device", "cpu").unwrap();
-        let (job, config) = (Job::plan(&experiment, None, &mut |_| Ok(())).unwrap(), &experiment.train);
-        job.bind(&mut |_| Ok(())).unwrap();
-        let mut state = TrainState::new(job).unwrap();
+        let (plan, config) = (crate::testing::plan(&experiment), &experiment.train);
+        plan.bind(&Silent).unwrap();
+        let mut state = TrainState::new(plan).unwrap();
         for (done, expected) in case.steps.iter().enumerate() {
             if done % config.num_iterations == 0 {
                 let index = done / config.num_iterations;

@@ -7,7 +7,7 @@ use crate::{
     error::{Error, ErrorKind, Result, without_panic},
     graph::Pause,
     infer::TextMetrics,
-    runs::{Best, metrics::Row},
+    runs::{Best, metrics::MetricsRow},
     train::{
         folder,
         supervisor::{Supervisor, TrainEvent},
@@ -20,7 +20,7 @@ const TIME_AFTER_STOP: Duration = Duration::from_secs(10);
 impl Trainer {
     /// Whether there are rows to evaluate, and the current step has not been evaluated on them.
     pub(super) fn is_unevaluated(&self) -> bool {
-        self.train_state.job.corpus.evaluated().next().is_some()
+        self.train_state.plan.corpus.evaluated().next().is_some()
             && self.position.evaluated_at != Some(self.position.step)
     }
 
@@ -77,7 +77,7 @@ impl Trainer {
     fn evaluate(&mut self, supervisor: &mut dyn Supervisor, should_abandon: &dyn Fn(bool) -> bool) -> Option<bool> {
         supervisor.on_event(TrainEvent::Evaluating);
         let step = self.position.step;
-        let mut row = Row { step, ..Row::default() };
+        let mut row = MetricsRow { step, ..MetricsRow::default() };
         let mut pause = || if should_abandon(supervisor.between_layers()) { Err(Error::cancelled()) } else { Ok(()) };
         let measured = without_panic(|| self.measure(&mut row, &mut pause));
         if let Err(error) = &measured {
@@ -101,7 +101,7 @@ impl Trainer {
 
     /// Updates the best evaluation and the count for early stopping, and returns whether `row` is the best. As in
     /// transformers, any gain makes a new best, and only one above the threshold resets the count.
-    fn compare_with_best(&mut self, row: &Row, is_complete: bool) -> bool {
+    fn compare_with_best(&mut self, row: &MetricsRow, is_complete: bool) -> bool {
         let (config, position) = (&self.experiment.train, &mut self.position);
         if row.step == 0 {
             position.baseline = is_complete.then(|| row.clone());
@@ -125,7 +125,7 @@ impl Trainer {
     }
 
     /// Fills in the row's losses, and then its text metrics if one of those picks the best checkpoint.
-    fn measure(&mut self, row: &mut Row, pause: Pause) -> Result<()> {
+    fn measure(&mut self, row: &mut MetricsRow, pause: Pause) -> Result<()> {
         let config = &self.experiment.train;
         let evaluated = self.train_state.evaluate(config, row, pause);
         let not_finite = row.evaluation().find(|(_, value)| !value.is_finite());
@@ -137,16 +137,16 @@ impl Trainer {
                 .flatten()
                 .any(|value| !value.is_finite())
             {
-                *row = Row {
+                *row = MetricsRow {
                     step: row.step,
                     skipped: row.skipped.take(),
                     set_losses: row.set_losses.clone(),
-                    ..Row::default()
+                    ..MetricsRow::default()
                 };
             }
         }
         evaluated?;
-        let corpus = &self.train_state.job.corpus;
+        let corpus = &self.train_state.plan.corpus;
         if let Some(val) = corpus.val.as_ref().filter(|_| config.metric_for_best_model.needs_replies()) {
             let text = TextMetrics::generate(self.train_state.runner(), &corpus.encoder, val, pause)?;
             row.eval_exact_match = Some(text.exact_match);

@@ -5,11 +5,11 @@ use super::{
     save::{Keep, SnapshotResult, with_retries},
 };
 use crate::{
-    adapter::file::ADAPTER,
     config::{Quantize, TrainConfig},
     error::{Error, ErrorKind, Result},
     files::Staged,
-    runs::Status,
+    report::Silent,
+    runs::{ADAPTER, Status},
     text::{display_path, shell_word},
     train::{
         checkpoint::{self, CheckpointWriter},
@@ -23,7 +23,7 @@ impl Trainer {
     /// Saves the steps that have been trained, whatever the loop's `outcome`, and records how the run has ended.
     pub(super) fn finish(mut self, outcome: Result<Outcome>, supervisor: &mut dyn Supervisor) -> Result<Outcome> {
         // This fails too if the GPU has failed, and then the run's own error is the one to report.
-        let _ = self.train_state.job.model.compute().map(|compute| compute.keep_memory(false));
+        let _ = self.train_state.plan.model.compute().map(|compute| compute.keep_memory(false));
         let failed_in_a_row = self.position.not_finite.len() >= MAX_NON_FINITE_STEPS;
         // The streak is shortened so that a resumed run does not fail at its first step that is not finite.
         self.position.not_finite.truncate(if failed_in_a_row { 1 } else { usize::MAX });
@@ -80,7 +80,8 @@ impl Trainer {
         self.journal.move_to(&self.lock.folder);
         self.position.best = None;
         // Some inputs may have existed only in the old folder. The adapter is worth saving without them.
-        if let Err(error) = folder::write_inputs(&self.train_state.job, self.folder()) {
+        let rows = folder::write_rows(&self.train_state.plan, self.folder());
+        if let Err(error) = folder::write_inputs(&self.train_state.plan, self.folder()).and(rows) {
             self.warn(
                 format!("the run's config and data could not all be copied, so it may not resume: {error}"),
                 supervisor,
@@ -122,14 +123,14 @@ impl Trainer {
 
     /// For a model trained from scratch, writes a `model/` folder that can be used as a `base_model`.
     fn write_model(&self) -> Result<()> {
-        let job = &self.train_state.job;
-        if job.model.base.is_some() {
+        let plan = &self.train_state.plan;
+        if plan.model.base.is_some() {
             return Ok(());
         }
-        job.model.set_modules(job.model.read_modules(&self.folder().join(ADAPTER))?.as_deref())?;
+        plan.model.set_modules(plan.model.read_modules(&self.folder().join(ADAPTER))?.as_deref())?;
         let staged = Staged::folder(&self.folder().join("model"))?;
-        let (scales, encoder) = (&Default::default(), &job.corpus.encoder);
-        crate::export::write_model(&job.model, scales, encoder, None, &staged.path(), &mut |_| Ok(()))?;
+        let (scales, encoder) = (&Default::default(), &plan.corpus.encoder);
+        crate::export::write_model(&plan.model, scales, encoder, None, &staged.path(), &Silent)?;
         // Only the weights differ from what an earlier end of this run has written.
         staged.merge(|path| path.ends_with("model.safetensors"))
     }

@@ -4,7 +4,7 @@ use super::{Trainer, save::Keep};
 use crate::{
     config::{Setting, Timing, changes},
     error::Result,
-    runs::metrics::Row,
+    runs::metrics::MetricsRow,
     train::{
         journal::LiveEdit,
         supervisor::{Supervisor, TrainEvent},
@@ -48,7 +48,10 @@ impl Trainer {
             if self.experiment.train.init_adapter.is_some() && edit.changed.contains_key("lora.dropout") {
                 self.notice("`lora.dropout` has no effect here: `init_adapter` keeps its own".into(), supervisor);
             }
-            self.write_row(Row { step: self.position.step, changed: Some(edit.changed), ..Row::default() }, supervisor);
+            self.write_row(
+                MetricsRow { step: self.position.step, changed: Some(edit.changed), ..MetricsRow::default() },
+                supervisor,
+            );
             supervisor.on_event(TrainEvent::Config(self.experiment.clone().into(), self.schedule()));
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use super::Trainer;
 use crate::{
-    runs::{ObjectiveFigures, metrics::Row},
+    runs::{ObjectiveFigures, metrics::MetricsRow},
     train::supervisor::{Supervisor, TrainEvent},
 };
 
@@ -23,12 +23,12 @@ impl Trainer {
         let mut figures = ObjectiveFigures::default();
         figures.add(window.figure_sums, 1.0 / window.steps as f64);
         self.write_row(
-            Row { step, epoch, loss, grad_norm, learning_rate, tokens, figures, ..Row::default() },
+            MetricsRow { step, epoch, loss, grad_norm, learning_rate, tokens, figures, ..MetricsRow::default() },
             supervisor,
         )
     }
 
-    pub(super) fn write_row(&mut self, row: Row, supervisor: &mut dyn Supervisor) {
+    pub(super) fn write_row(&mut self, row: MetricsRow, supervisor: &mut dyn Supervisor) {
         self.journal.add(&row);
         self.flush_journal(supervisor);
         supervisor.on_event(TrainEvent::Row(row.into()));

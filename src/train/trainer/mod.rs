@@ -61,8 +61,6 @@ pub struct Trainer {
     save_error: Option<Error>,
     /// Whether the caller has ended the run at a step of its choice, so that nobody is waiting for the process to end.
     is_stop_planned: bool,
-    /// Messages from opening the run, which are sent when the loop starts.
-    notices: Vec<String>,
 }
 
 impl Trainer {
@@ -83,7 +81,7 @@ impl Trainer {
     }
 
     fn schedule(&self) -> Schedule {
-        Schedule::new(&self.experiment.train, self.train_state.job.corpus.train.len())
+        Schedule::new(&self.experiment.train, self.train_state.plan.corpus.train.len())
     }
 
     /// How many checkpoints to keep, or `None` for all. While steps are not finite, the newest weights may be to blame,

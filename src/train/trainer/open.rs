@@ -4,17 +4,17 @@ use std::{path::Path, sync::Arc};
 
 use super::{Trainer, save::with_retries};
 use crate::{
-    adapter::file,
     config::{Setting, Timing, changes, keys},
     error::{Result, bail},
     files::Staged,
-    model::kernel_check::{self, KernelsUsed},
+    model::kernel_check::KernelsUsed,
+    report::Reporter,
     runs::{self, Record, Status, Worker},
     train::{
         checkpoint::{self, CheckpointWriter, RunProgress},
         folder::{self, RunLock},
-        job::Job,
         journal::{Journal, LiveEdit},
+        plan::RunPlan,
         resume,
         schedule::Schedule,
         state::TrainState,
@@ -22,49 +22,63 @@ use crate::{
 };
 
 impl Trainer {
-    /// Starts a new run in a folder from [`folder::claim`]. The job's weights must be loaded. `socket` is where viewers
+    /// Starts a new run in a folder from [`folder::claim`]. The plan's weights must be loaded. `socket` is where viewers
     /// can reach this process.
-    pub fn start(job: Job, lock: Arc<RunLock>, socket: Option<&Path>) -> Result<Self> {
-        let train_state = TrainState::new(job)?;
+    pub fn start(plan: RunPlan, lock: Arc<RunLock>, socket: Option<&Path>, reporter: &dyn Reporter) -> Result<Self> {
+        let train_state = TrainState::new(plan)?;
         let run = &lock.folder;
-        folder::write_inputs(&train_state.job, run)?;
-        let record =
-            Record { worker: Some(Worker::this(socket)), ..folder::new_record(&train_state.job, &run.location()) };
+        folder::write_inputs(&train_state.plan, run)?;
+        let rows = folder::write_rows(&train_state.plan, run)?;
+
+        let mut record = folder::new_record(&train_state.plan, &run.location(), rows);
+        record.worker = Some(Worker::this(socket));
         folder::write_record(run, &record)?;
-        Self::open(lock, train_state, record, &[])
+        Self::open(lock, train_state, record, &[], reporter)
     }
 
-    /// Continues a run from its newest intact checkpoint. `job` comes from [`resume::job_to_resume`], with its weights
+    /// Continues a run from its newest intact checkpoint. `plan` comes from [`resume::plan_to_resume`], with its weights
     /// loaded.
-    pub fn resume(job: Job, lock: Arc<RunLock>, overrides: &[Setting], socket: Option<&Path>) -> Result<Self> {
+    pub fn resume(
+        plan: RunPlan,
+        lock: Arc<RunLock>,
+        overrides: &[Setting],
+        socket: Option<&Path>,
+        reporter: &dyn Reporter,
+    ) -> Result<Self> {
         let stored = Record::stored(&lock.folder)?;
-        resume::ensure_same_weights(&stored, &job)?;
+        resume::ensure_same_weights(&stored, &plan)?;
         Staged::remove_leftovers(&lock.folder)?;
+
         let record = Record {
+            format: runs::FORMAT,
             status: Status::Running,
             error: None,
-            device: job.device(),
-            bf16_products: job.bf16_products.are_chosen,
-            kernels: Some(KernelsUsed::of(job.model.compute()?)),
+            device: plan.device(),
+            bf16_products: plan.bf16_products.are_chosen,
+            kernels: Some(KernelsUsed::of(plan.model.compute()?)),
             worker: Some(Worker::this(socket)),
-            weights_checksum: job.model.weights_checksum(),
-            set_hashes: job.set_hashes(),
-            token_hash: Some(job.corpus.token_hash.clone()),
+            weights_checksum: plan.model.weights_checksum(),
+            rows: Some(with_retries(|| folder::write_rows(&plan, &lock.folder))?),
             ..stored
         };
-        Self::open(lock, TrainState::new(job)?, record, overrides)
+        Self::open(lock, TrainState::new(plan)?, record, overrides, reporter)
     }
 
     /// Restores the newest checkpoint, if there is one, opens the journal and applies `overrides`.
-    fn open(lock: Arc<RunLock>, mut train_state: TrainState, record: Record, overrides: &[Setting]) -> Result<Self> {
+    fn open(
+        lock: Arc<RunLock>,
+        mut train_state: TrainState,
+        record: Record,
+        overrides: &[Setting],
+        reporter: &dyn Reporter,
+    ) -> Result<Self> {
         let run = &lock.folder.clone();
         // The overrides are fully checked before any of them is written.
         let stored = runs::experiment(&run.location())?;
         let wanted = stored.overridden(overrides.to_vec())?;
-        let mut notices = Vec::new();
         let RunProgress { position, journal, applied_edits, .. } =
-            checkpoint::restore(run, &mut train_state, &record, &mut notices)?;
-        let total = Schedule::new(&wanted.train, train_state.job.corpus.train.len()).total;
+            checkpoint::restore(run, &mut train_state, &record, reporter)?;
+        let total = Schedule::new(&wanted.train, train_state.plan.corpus.train.len()).total;
         if total < position.step && overrides.iter().any(|edit| keys::setting_run_length().contains(&edit.key.as_str()))
         {
             bail!("the run has done {} steps, so it cannot end at {total}", position.step);
@@ -75,12 +89,8 @@ impl Trainer {
         if !changes(&stored, &kept).is_empty() {
             kept.write(&run.join(runs::CONFIG))?;
         }
-        let (mut journal, warning) = Journal::open(run, journal, &applied_edits)?;
-        notices.extend(warning);
+        let mut journal = Journal::open(run, journal, &applied_edits, reporter)?;
         journal.cancel_pending_edits(&edits);
-        for notice in train_state.job.notices.iter().chain(&kernel_check::warnings(train_state.job.model.compute()?)) {
-            journal.log(notice);
-        }
         let mut trainer = Self {
             experiment: kept.overridden(journal.applied_edits().iter().flat_map(LiveEdit::settings))?,
             writer: CheckpointWriter::new(run.clone()),
@@ -93,27 +103,27 @@ impl Trainer {
             journal,
             record,
             position,
-            notices,
         };
         trainer.queue_edit(edits)?;
         trainer.record = trainer.current_record();
         with_retries(|| trainer.journal.flush())?;
         // The model card is recognised by the old record, so that is replaced last.
-        let caught_up = with_retries(|| trainer.catch_up_with_checkpoint());
-        trainer.notices.extend(caught_up.err().map(|error| error.to_string()));
+        if let Err(error) = with_retries(|| trainer.catch_up_with_checkpoint(reporter)) {
+            reporter.warn(&error.to_string());
+        }
         with_retries(|| folder::write_record(run, &trainer.record))?;
         trainer.lock.mark_started();
         Ok(trainer)
     }
 
     /// Updates `adapter/` and removes old checkpoints, in case the previous process died before it had done that.
-    fn catch_up_with_checkpoint(&mut self) -> Result<()> {
+    fn catch_up_with_checkpoint(&self, reporter: &dyn Reporter) -> Result<()> {
         let run = &self.lock.folder;
         let shown = self.position.best.as_ref().map_or(self.position.step, |best| best.step);
-        if file::checkpoint(run, shown).exists() {
+        if runs::checkpoint(run, shown).exists() {
             match checkpoint::damage(run, shown) {
                 None => checkpoint::publish_adapter(run, shown, &self.record)?,
-                Some(damage) => self.notices.push(format!(
+                Some(damage) => reporter.warn(&format!(
                     "the best checkpoint, of step {shown}, is damaged ({damage}); adapter/ stays as it is"
                 )),
             }

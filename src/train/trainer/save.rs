@@ -145,7 +145,7 @@ impl Trainer {
 }
 
 /// Calls `write` until it succeeds, or for a few seconds.
-pub fn with_retries(mut write: impl FnMut() -> Result<()>) -> Result<()> {
+pub fn with_retries<T>(mut write: impl FnMut() -> Result<T>) -> Result<T> {
     let (start, mut delay) = (Instant::now(), POLL_INTERVAL);
     loop {
         match write() {

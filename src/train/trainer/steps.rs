@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::{DIVERGENCE_HINT, MAX_NON_FINITE_STEPS, Outcome, Trainer, save::Keep};
 use crate::{
     error::{Error, ErrorKind, Result, without_panic},
-    runs::metrics::Row,
+    runs::metrics::MetricsRow,
     text::{display_path, list},
     train::{
         folder, ranks,
@@ -29,14 +29,11 @@ impl Trainer {
     /// Reports the start of training.
     fn begin(&mut self, supervisor: &mut dyn Supervisor) -> Result<()> {
         self.journal.log(&format!("training from step {} on {}", self.position.step, self.record.device));
-        for notice in std::mem::take(&mut self.notices) {
-            self.notice(notice, supervisor);
-        }
         if let Some(warning) = self.train_state.all_reduce.warning.take() {
             self.warn(warning, supervisor);
         }
         supervisor.on_event(TrainEvent::Config(self.experiment.clone().into(), self.schedule()));
-        Ok(self.train_state.job.model.compute()?.keep_memory(true)?)
+        Ok(self.train_state.plan.model.compute()?.keep_memory(true)?)
     }
 
     /// Whether the run has come to `stop_at` and would go on from there.
@@ -109,7 +106,7 @@ impl Trainer {
 
     /// Counts a finished step and reports it. Fails if too many consecutive steps were not finite.
     fn record_step(&mut self, result: StepResult, time: Duration, supervisor: &mut dyn Supervisor) -> Result<()> {
-        let data = &self.train_state.job.corpus.train;
+        let data = &self.train_state.plan.corpus.train;
         let position = &mut self.position;
         let is_finite = result.is_finite();
         position.step += 1;
@@ -144,7 +141,7 @@ impl Trainer {
             .note(format_args!("None of them was applied. {DIVERGENCE_HINT}"))
         });
         let why = format!("the loss is {} and the gradient's norm {}", result.loss as f32, result.grad_norm as f32);
-        self.write_row(Row { step, skipped: Some(why), ..Row::default() }, supervisor);
+        self.write_row(MetricsRow { step, skipped: Some(why), ..MetricsRow::default() }, supervisor);
         diverged.map_or(Ok(()), Err)
     }
 }

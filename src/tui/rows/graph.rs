@@ -14,7 +14,7 @@ pub struct Row<'a> {
     pub tree_row: TreeRow,
     /// The lines that join it to its parents.
     pub guides: String,
-    pub node: graph::Row<'a>,
+    pub node: graph::TreeLine<'a>,
     /// How many identical nodes this row stands for, such as the layers of a decoder.
     pub repeats: usize,
 }
@@ -24,7 +24,7 @@ pub fn rows(state: &State) -> Vec<Row<'_>> {
     let list = &state.lists[View::Graph as usize];
     let Some(model) = &state.worker.model else { return Vec::new() };
     let mut tree = Tree { list, is_edited: model.is_edited, rows: Vec::new() };
-    tree.add(graph::Row::root(&model.tree), (0, 1), ["", ""], &list.filter.to_lowercase());
+    tree.add(graph::TreeLine::root(&model.tree), (0, 1), ["", ""], &list.filter.to_lowercase());
     tree.rows
 }
 
@@ -39,7 +39,13 @@ struct Tree<'a> {
 impl<'a> Tree<'a> {
     /// Adds a node's row, and if that is expanded its children's. `lead` is the guide lines of this row, and `indent`
     /// begins those of its children. Everything under a node that matches `filter` is kept.
-    fn add(&mut self, node: graph::Row<'a>, (depth, repeats): (usize, usize), [lead, indent]: [&str; 2], filter: &str) {
+    fn add(
+        &mut self,
+        node: graph::TreeLine<'a>,
+        (depth, repeats): (usize, usize),
+        [lead, indent]: [&str; 2],
+        filter: &str,
+    ) {
         let mut children = node.children();
         children.retain(|child| filter.is_empty() || subtree_matches(child.node, filter));
         // In an edited graph, the pretrained parts would push the edits off the screen.

@@ -12,9 +12,9 @@ use crate::{
         protocol::{ChatReplies, Curve, Event, Phase, Preview, ProbeScores, Reply, RunView, Sample, StepDiagnostics},
         views::{AdapterView, DataView, ModelView},
     },
-    runs::{Record, metrics::Row},
+    runs::{Record, metrics::MetricsRow},
     testing::{case, experiment},
-    train::Job,
+    train::RunPlan,
     tui::{
         curves::Curves,
         message::{Effect, Message, RunUpdate},
@@ -107,14 +107,14 @@ pub fn opened() -> State {
 }
 
 /// A workbench whose worker has read the model and the data, with no run yet.
-pub fn planned() -> (State, Job) {
+pub fn planned() -> (State, RunPlan) {
     let mut state = opened();
-    let job = Job::plan(&experiment("llama", &[]), None, &mut |_| Ok(())).unwrap();
-    let mut data = DataView::of(&job);
+    let plan = crate::testing::plan(&experiment("llama", &[]));
+    let mut data = DataView::of(&plan);
     let accepted = state.experiment.clone();
     data.splits[0].file = "data/train.jsonl".into();
-    let model = ModelView::of(&job.model, "cpu f32".into());
-    let adapter = AdapterView::of("tidy", "", &job.planned);
+    let model = ModelView::of(&plan.model, "cpu f32".into());
+    let adapter = AdapterView::of("tidy", "", &plan.adapter);
     receive(
         &mut state,
         [
@@ -125,7 +125,7 @@ pub fn planned() -> (State, Job) {
             Event::Ready(true),
         ],
     );
-    (state, job)
+    (state, plan)
 }
 
 pub fn curves(steps: usize) -> Curves {
@@ -134,13 +134,13 @@ pub fn curves(steps: usize) -> Curves {
         let loss = 0.2 + 20.0 / (9 + step) as f64;
         let learning_rate = Some(5e-4 * (step as f64 / 5.0).min((95.0 - step as f64) / 90.0));
         let eval_loss = (step % 15 == 0).then_some(loss + 0.2);
-        curves.push(Row {
+        curves.push(MetricsRow {
             step,
             loss: Some(loss),
             grad_norm: Some(1.0 + (step % 7) as f64 / 10.0),
             learning_rate,
             eval_loss,
-            ..Row::default()
+            ..MetricsRow::default()
         });
     }
     curves
@@ -148,7 +148,7 @@ pub fn curves(steps: usize) -> Curves {
 
 /// A workbench in the middle of a run, with a second adapter, a preview and an earlier run.
 pub fn training() -> State {
-    let (mut state, job) = planned();
+    let (mut state, plan) = planned();
     state.mixer_state.mix.adapters = [
         ("tidy".into(), MixEntry { scale: 0.8, ..MixEntry::new(RUN) }),
         ("formal".into(), MixEntry { muted: true, ..MixEntry::new("owner/formal") }),
@@ -178,8 +178,8 @@ pub fn training() -> State {
         &mut state,
         [
             Event::Adapters(vec![
-                AdapterView::of("tidy", RUN, &job.planned),
-                AdapterView::of("formal", "owner/formal", &job.planned),
+                AdapterView::of("tidy", RUN, &plan.adapter),
+                AdapterView::of("formal", "owner/formal", &plan.adapter),
             ]),
             Event::Reports(vec![report]),
             Event::Run(run.into()),

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use super::context::Update;
 use crate::{
-    adapter::file::{checkpoint_step, run_by_name},
     config::{Mix, MixEntry},
     engine::protocol::{Command, Launch, Scored},
+    runs::{checkpoint_step, run_by_name},
     text::clip,
     tui::{
         action::View,

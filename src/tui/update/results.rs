@@ -7,8 +7,8 @@ use crate::{
     config::Mix,
     data::Split,
     engine::protocol::{Command, Phase, ResultsPage, RowProbe, Scored},
+    eval::{Order, RowFilter},
     queue::Entry,
-    results::{Order, RowFilter},
     runs::Status,
     tui::{
         action::{ResultsAction, Side, View},

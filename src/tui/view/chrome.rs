@@ -7,7 +7,7 @@ use ratatui::{layout::Rect, text::Span};
 use crate::{
     config::Timing,
     engine::protocol::{Phase, RunView},
-    files::ProgressReport,
+    report::ProgressReport,
     runs::{Status, step_figure},
     text::{self, plural},
     tui::{

@@ -5,7 +5,7 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::{
     engine::protocol::Scored,
-    results::{Confusion, Figure},
+    eval::{Confusion, Figure},
     text::clip,
     tui::{
         theme::Role,

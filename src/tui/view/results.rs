@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     engine::protocol::{ResultsPage, Scored},
-    results::{Measure, Order, ResultRow, RowFilter},
+    eval::{Measure, Order, ResultRow, RowFilter},
     text::{figure, plural, quote},
     tui::{
         state::State,

@@ -43,7 +43,7 @@ impl Examples {
                 let sequence = data.sequence(all.len());
                 let input = if is_of_row(all.len() + 1) || matches!(source.content, Content::Text(_)) {
                     let end = sequence.reply().start;
-                    encoder.tokenizer.decode(&sequence.ids()[end.saturating_sub(PROMPT_TOKENS_SHOWN)..end], false)
+                    encoder.tokenizer.decode(&sequence.ids()[end.saturating_sub(PROMPT_TOKENS_SHOWN)..end])
                 } else {
                     source.content.input().into()
                 };

@@ -6,6 +6,7 @@
 
 mod examples;
 mod outcomes;
+pub mod rewards;
 mod sets;
 mod summary;
 mod table;

@@ -5,5 +5,5 @@ mod built_in;
 mod command;
 mod list;
 
-pub use attempt::{Attempt, Problem};
+pub use attempt::Attempt;
 pub use list::Rewards;

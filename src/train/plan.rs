@@ -1,83 +1,55 @@
-//! A training job: an experiment with its model, data and device chosen and checked.
+//! The plan of a run: an experiment with its model, data and device chosen and checked.
 //!
-//! Planning reads no weights and creates no folder, so mistakes are reported quickly and `check` can plan a job too.
+//! Planning reads no weights and creates no folder, so mistakes are reported quickly and `check` can plan a plan too.
 
 use std::sync::Arc;
-
-use jiff::civil::DateTime;
 
 use super::{precision::Bf16Products, schedule::Schedule};
 use crate::{
     adapter::{
         Adapter, Registry, Scales,
-        file::{AdapterFiles, adapter_path},
+        file::{AdapterFiles, Purpose},
     },
     config::{Experiment, Metric, Mix, MixEntry, RewardKind, TemplateChoice, spelled},
     data::Corpus,
     error::{Result, bail, input_error},
-    files::Progress,
-    infer::{Runner, prompt_warnings},
+    infer::{Runner, warn_of_other_prompts},
     model::{Model, device::Placement},
     nn::Attached,
     ops::Compute,
+    report::{Reporter, Silent},
+    runs::adapter_path,
     text::{display_path, quote},
 };
 
 /// Everything that a run needs. The model has no weights until [`Self::bind`] is called.
 #[derive(Clone)]
-pub struct Job {
+pub struct RunPlan {
     pub experiment: Experiment,
     pub model: Arc<Model>,
     pub corpus: Arc<Corpus>,
     pub placement: Placement,
     pub bf16_products: Bf16Products,
     /// The adapter that will be trained, without values. It gives the target modules and the shapes.
-    pub planned: Arc<Adapter>,
-    /// Messages for the user that came up during planning.
-    pub notices: Vec<String>,
+    pub adapter: Arc<Adapter>,
 }
 
-impl Job {
-    /// Loads and checks an experiment's model and data. `now` overrides the time that the chat template sees.
-    pub fn plan(experiment: &Experiment, now: Option<DateTime>, progress: Progress) -> Result<Self> {
-        Self::plan_with(experiment, now, None, progress)
-    }
+/// What a plan is made of.
+pub struct PlanParts {
+    pub experiment: Experiment,
+    pub model: Arc<Model>,
+    pub adapter: Arc<Adapter>,
+    pub corpus: Arc<Corpus>,
+    pub placement: Placement,
+}
 
-    /// As [`Self::plan`]. `stored_bf16` is a resumed run's choice of bf16 products.
-    pub(super) fn plan_with(
-        experiment: &Experiment,
-        now: Option<DateTime>,
-        stored_bf16: Option<bool>,
-        progress: Progress,
-    ) -> Result<Self> {
-        let model = Arc::new(Model::plan(experiment, progress)?);
-        let planned = Self::plan_adapter(experiment, &model, progress)?;
-        let corpus = Corpus::load(experiment, &model.tokenizer, now.unwrap_or_else(crate::data::now), progress)?;
-        let (placement, notices) = Placement::choose(&experiment.train)?;
-        let bf16_products = Bf16Products::choose(experiment.train.bf16, &placement, stored_bf16);
-        let corpus = Arc::new(corpus);
-        Self { experiment: experiment.clone(), model, corpus, placement, bf16_products, planned, notices }.checked()
-    }
-
-    /// Builds a job from parts that are already loaded, and checks that they fit together.
-    pub fn from_parts(
-        experiment: &Experiment,
-        model: Arc<Model>,
-        planned: Arc<Adapter>,
-        corpus: Arc<Corpus>,
-        placement: Placement,
-    ) -> Result<Self> {
+impl RunPlan {
+    /// Builds a plan from parts that are already loaded, and checks that they fit together.
+    pub fn from_parts(PlanParts { experiment, model, adapter, corpus, placement }: PlanParts) -> Result<Self> {
         let bf16_products = Bf16Products::choose(experiment.train.bf16, &placement, None);
-        let notices = Vec::new();
-        Self { experiment: experiment.clone(), model, corpus, placement, bf16_products, planned, notices }.checked()
-    }
-
-    /// The job with its own notices added, unless its parts do not fit together.
-    fn checked(mut self) -> Result<Self> {
-        self.check_parts()?;
-        self.notices.extend(self.bf16_products.notice.map(String::from));
-        self.notices.extend(self.collect_notices());
-        Ok(self)
+        let plan = Self { experiment, model, corpus, placement, bf16_products, adapter };
+        plan.check_parts()?;
+        Ok(plan)
     }
 
     /// The device and the precision of training, as they are shown and recorded.
@@ -92,8 +64,8 @@ impl Job {
 
     /// The model under these adapters, in the precision of training. A reference that the trained model is compared
     /// with must be computed so, or the two would differ before the first step.
-    pub(super) fn training_reference(&self, attached: Arc<Attached>) -> Result<Runner<'_>> {
-        Ok(Runner { model: &self.model, attached, compute: Some(self.training_compute()?) })
+    pub(super) fn training_reference(&self, attached: Arc<Attached>) -> Result<Runner> {
+        Ok(Runner { model: self.model.clone(), attached, compute: Some(self.training_compute()?) })
     }
 
     /// The number of tokens in the longest row that is trained or evaluated.
@@ -107,13 +79,13 @@ impl Job {
 
     /// Refuses a model, an adapter and data that cannot be trained together.
     fn check_parts(&self) -> Result<()> {
-        let Self { model, planned, .. } = self;
+        let Self { model, adapter, .. } = self;
         model.ensure_runs()?;
-        if planned.parts.is_empty() && model.new_parameters().is_empty() {
+        if adapter.parts.is_empty() && model.new_parameters().is_empty() {
             return Err(input_error!("there is nothing to train: `lora.target_modules` picks no module")
                 .at_key("lora.target_modules"));
         }
-        if self.adds_tokens() && !planned.changes_tables() {
+        if self.adds_tokens() && !adapter.changes_tables() {
             return Err(input_error!("`init_adapter` trains no embeddings, so it cannot learn new tokens")
                 .at_key("init_adapter"));
         }
@@ -128,46 +100,68 @@ impl Job {
         Ok(())
     }
 
-    /// What the user should know about a job that can be trained, and may not do what was meant.
-    fn collect_notices(&self) -> Vec<String> {
-        let Self { experiment, model, corpus, planned, .. } = self;
-        let (longest, adds_tokens) = (self.longest_row(), self.adds_tokens());
-        let mut notices = [model.notices(), corpus.notices.clone()].concat();
-        notices.extend(corpus.warnings.iter().map(ToString::to_string));
-        if let Some(context) =
-            model.base.as_ref().and_then(|base| base.context).filter(|&context| longest > context + 1)
+    /// Tells the user what may not do what they meant, although it can be trained.
+    pub fn report_concerns(&self, reporter: &dyn Reporter) {
+        let Self { experiment, model, corpus, adapter, .. } = self;
+        let config = &experiment.train;
+
+        if let Some(notice) = self.bf16_products.notice {
+            reporter.note(notice);
+        }
+        model.report_caveats(reporter);
+        for warning in &corpus.warnings {
+            reporter.warn(&warning.to_string());
+        }
+
+        let longest = self.longest_row();
+        if let Some(context) = model.base.as_ref().and_then(|base| base.context)
+            && longest > context + 1
         {
-            notices.push(format!(
+            reporter.warn(&format!(
                 "a row has {longest} tokens, and the model's context is {context}; a lower `max_seq_length` cuts it"
             ));
         }
-        if let Some(source) = &experiment.train.init_adapter {
+
+        if let Some(source) = &config.init_adapter {
             let mix = Mix { adapters: [("init_adapter".into(), MixEntry::new(source))].into(), ..Mix::default() };
-            notices.extend(prompt_warnings(&experiment.train, &mix, &model.tokenizer));
+            warn_of_other_prompts(config, &mix, &model.tokenizer, reporter);
         }
-        let config = &experiment.train;
+
         let has_metric = corpus.val.is_some() || matches!(config.metric_for_best_model, Metric::SetLoss(_));
         if config.early_stopping_patience.is_some() && !(has_metric && config.eval_steps.is_some()) {
-            notices.push("`early_stopping_patience` has no effect without validation rows and `eval_steps`".into());
+            reporter.warn("`early_stopping_patience` has no effect without validation rows and `eval_steps`");
         }
-        notices.extend(planned.ignored_tensors_warning("init_adapter"));
-        if !planned.parts.iter().any(|part| part.module.is_head) {
-            notices.extend(model.untrained_stop_warning(&corpus.encoder.stops));
+
+        if let Some(warning) = adapter.ignored_tensors_warning("init_adapter") {
+            reporter.warn(&warning);
         }
-        let tables = model.base_modules.embedding().into_iter().chain(model.base_modules.head());
-        for table in tables.filter(|table| adds_tokens && planned.parts.iter().all(|part| part.module.id != table.id)) {
-            notices.push(format!(
-                "the new tokens are not trained in {0}; add {0} to `lora.modules_to_save`",
-                table.leaf()
-            ));
+        self.warn_of_untrained_tokens(reporter);
+    }
+
+    /// Warns of tokens that the rows need, and that neither the base model has learned nor the adapter can.
+    fn warn_of_untrained_tokens(&self, reporter: &dyn Reporter) {
+        let Self { experiment, model, corpus, adapter, .. } = self;
+
+        let trains_head = adapter.parts.iter().any(|part| part.module.is_head);
+        if !trains_head && let Some(warning) = model.untrained_stop_warning(&corpus.encoder.stops) {
+            reporter.warn(&warning);
         }
-        if config.chat_template == TemplateChoice::ChatMl && model.tokenizer.inner.token_to_id("<|im_end|>").is_none() {
-            notices.push(
-                "the tokenizer lacks ChatML's tokens; add them with `special_tokens: [<|im_start|>, <|im_end|>]`"
-                    .into(),
+
+        for table in model.base_modules.embedding().into_iter().chain(model.base_modules.head()) {
+            let is_trained = adapter.parts.iter().any(|part| part.module.id == table.id);
+            if self.adds_tokens() && !is_trained {
+                let name = table.leaf();
+                reporter
+                    .warn(&format!("the new tokens are not trained in {name}; add {name} to `lora.modules_to_save`"));
+            }
+        }
+
+        let has_chatml_tokens = model.tokenizer.inner.token_to_id("<|im_end|>").is_some();
+        if experiment.train.chat_template == TemplateChoice::ChatMl && !has_chatml_tokens {
+            reporter.warn(
+                "the tokenizer lacks ChatML's tokens; add them with `special_tokens: [<|im_start|>, <|im_end|>]`",
             );
         }
-        notices
     }
 
     /// Refuses data or a model that the objective cannot train.
@@ -213,14 +207,14 @@ impl Job {
             base.allows_untrained_tokens = true;
             return Ok(config.needs_reference().then(|| base.into()));
         };
-        let files = AdapterFiles::find(&adapter_path(source)?, &mut |_| Ok(()))?;
-        let adapter = files.load(&self.model.base_modules, &self.model.compute()?.device, false)?;
+        let files = AdapterFiles::find(&adapter_path(source)?, &Silent)?;
+        let adapter = files.load(&self.model.base_modules, &self.model.compute()?.device, Purpose::Inference)?;
         Ok(Some(Scales::new(&Registry::new([("", &adapter)])).attached(0.0)))
     }
 
     /// The adapter that an experiment would train, for which the model needs no weights.
-    pub fn plan_adapter(experiment: &Experiment, model: &Model, progress: Progress) -> Result<Arc<Adapter>> {
-        Self::adapter_on(experiment, model, &candle_core::Device::Cpu, progress).map(Arc::new)
+    pub fn plan_adapter(experiment: &Experiment, model: &Model, reporter: &dyn Reporter) -> Result<Arc<Adapter>> {
+        Self::adapter_on(experiment, model, &candle_core::Device::Cpu, reporter).map(Arc::new)
     }
 
     /// The adapter to train: `init_adapter` loaded onto `device`, or else a new one as the `lora` keys describe.
@@ -228,14 +222,17 @@ impl Job {
         experiment: &Experiment,
         model: &Model,
         device: &candle_core::Device,
-        progress: Progress,
+        reporter: &dyn Reporter,
     ) -> Result<Adapter> {
         let Some(source) = &experiment.train.init_adapter else {
             return Adapter::plan(&model.base_modules, &experiment.train.lora);
         };
-        let mut load = || {
-            let adapter =
-                AdapterFiles::find(&adapter_path(source)?, progress)?.load(&model.base_modules, device, true)?;
+        let load = || {
+            let adapter = AdapterFiles::find(&adapter_path(source)?, reporter)?.load(
+                &model.base_modules,
+                device,
+                Purpose::Training,
+            )?;
             if adapter.lora.is_none() {
                 bail!("training starts only from a PEFT LoRA, rsLoRA or DoRA, and this is {}", adapter.method);
             }
@@ -245,8 +242,8 @@ impl Job {
     }
 
     /// Opens the device and reads the weights, unless that has been done.
-    pub fn bind(&self, progress: Progress) -> Result<()> {
-        self.model.bind_for(&self.experiment.train, &self.placement, progress)
+    pub fn bind(&self, reporter: &dyn Reporter) -> Result<()> {
+        self.model.bind_for(&self.experiment.train, &self.placement, reporter)
     }
 
     /// The run's schedule, before any live edit.
@@ -262,14 +259,9 @@ impl Job {
         [config.save_steps, evaluates].into_iter().flatten().any(|every| schedule.steps_in(every) < schedule.total)
     }
 
-    /// The hash of each evaluation set's tokens, by the set's name.
-    pub fn set_hashes(&self) -> indexmap::IndexMap<String, String> {
-        self.corpus.sets.iter().map(|set| (set.name.clone(), set.token_hash())).collect()
-    }
-
     /// The number of trainable values.
     pub fn trained_values(&self) -> usize {
-        trained_values(&self.model, &self.planned)
+        trained_values(&self.model, &self.adapter)
     }
 }
 

@@ -6,13 +6,12 @@
 use std::path::Path;
 
 use crate::{
-    adapter::file::run_of,
     config::{EvalSet, Experiment, Mix, MixEntry, TrainConfig, root_of},
     data::{Dataset, SetSource, Split},
     error::Result,
-    runs::{self, Record},
+    report::Silent,
+    runs::{self, Record, run_of, trained_row_ids},
     text::quote,
-    train::trained_rows,
 };
 
 /// The mix's own `sets` by name, other than those whose names the config's `eval_sets` has.
@@ -68,6 +67,6 @@ pub fn trained_row_warnings(mix: &Mix, data: &Dataset) -> Vec<String> {
 
 /// How many rows of `data` an adapter is known to have been trained on.
 pub fn count_trained_rows(adapter: &MixEntry, data: &Dataset) -> usize {
-    let trained = run_of(adapter.path.as_ref()).and_then(|run| trained_rows(&run, &mut |_| Ok(())));
+    let trained = run_of(adapter.path.as_ref()).and_then(|run| trained_row_ids(&run, &Silent));
     trained.map_or(0, |trained| data.count_among(&trained))
 }

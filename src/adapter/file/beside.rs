@@ -1,0 +1,23 @@
+//! Finds the files that lie beside an adapter, such as its tokenizer and its chat template.
+
+use std::path::Path;
+
+use crate::files::{Repo, run_layout::adapter_path};
+
+/// The name of a chat template's file in a model's or an adapter's folder.
+pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// The file that describes an exported folder.
+pub const EXPORT_MANIFEST: &str = "loradeck-export.json";
+
+/// The path of the adapter that `source` means, and the folder or repository that it is in. It is `None` for a GGUF file,
+/// which has no other files, and for an adapter that cannot be found, which is reported when it is loaded.
+pub fn files_beside(source: &str) -> Option<(String, Repo)> {
+    let place = adapter_path(source).ok()?;
+    let path = Path::new(&place);
+    let is_one_file = path.is_absolute() && path.is_file();
+    if is_one_file && path.extension().is_some_and(|extension| extension == "gguf") {
+        return None;
+    }
+    let repo = Repo::open(&if is_one_file { path.with_file_name("").to_string_lossy().into() } else { place.clone() });
+    Some((place, repo.ok()?))
+}

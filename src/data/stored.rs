@@ -1,0 +1,141 @@
+//! The form in which a run keeps a dataset: a safetensors file of its tokens, with what is known of its rows as JSON.
+//!
+//! This is part of the run folder's format. A new field needs a default, and no name may change.
+
+use std::{borrow::Cow, path::Path, path::PathBuf};
+
+use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
+use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::{Dataset, Reader, Sample, Stats, dataset::SourcePart};
+use crate::{
+    error::{Error, Result},
+    files::TensorFile,
+};
+
+const DESCRIPTION: &str = "description";
+const ROW_IDS: &str = "row_ids";
+
+/// All of a dataset that is not a long list.
+#[derive(Serialize, Deserialize)]
+struct Description<'a> {
+    path: Cow<'a, Path>,
+    part: Option<String>,
+    sources: Vec<StoredSource>,
+    text_rows: usize,
+    first_unpaired_line: Option<usize>,
+    first_line_without_reply: Option<usize>,
+    stats: Cow<'a, Stats>,
+    samples: Cow<'a, [Sample]>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredSource {
+    path: PathBuf,
+    index: usize,
+    rows: usize,
+    tokens: usize,
+    trained_tokens: usize,
+    in_an_epoch: usize,
+}
+
+impl From<&SourcePart> for StoredSource {
+    fn from(source: &SourcePart) -> Self {
+        let &SourcePart { index, rows, tokens, trained_tokens, in_an_epoch, .. } = source;
+        Self { path: source.path.clone(), index, rows, tokens, trained_tokens, in_an_epoch }
+    }
+}
+
+impl From<StoredSource> for SourcePart {
+    fn from(StoredSource { path, index, rows, tokens, trained_tokens, in_an_epoch }: StoredSource) -> Self {
+        Self { path, files: Vec::new(), reader: Reader::default(), index, rows, tokens, trained_tokens, in_an_epoch }
+    }
+}
+
+fn view<T: Pod>(dtype: Dtype, values: &[T]) -> Result<TensorView<'_>> {
+    TensorView::new(dtype, vec![values.len()], cast_slice(values)).map_err(Error::failure)
+}
+
+fn values<T: Pod>(file: &SafeTensors, name: &str) -> Result<Vec<T>> {
+    let tensor = file.tensor(name).map_err(Error::failure)?;
+    Ok(pod_collect_to_vec(tensor.data()))
+}
+
+fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    serde_json::from_slice(json).map_err(Error::failure)
+}
+
+impl Dataset {
+    /// The contents of its file. Equal datasets give equal bytes.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let description = Description {
+            path: Cow::Borrowed(&self.path),
+            part: self.part.clone(),
+            sources: self.sources.iter().map(StoredSource::from).collect(),
+            text_rows: self.text_rows,
+            first_unpaired_line: self.first_unpaired_line,
+            first_line_without_reply: self.first_line_without_reply,
+            stats: Cow::Borrowed(&self.stats),
+            samples: Cow::Borrowed(&self.samples),
+        };
+        let description = serde_json::to_vec(&description).map_err(Error::failure)?;
+        let problems = serde_json::to_vec(&self.problems).map_err(Error::failure)?;
+
+        let tensors = [
+            (DESCRIPTION, view(Dtype::U8, &description)?),
+            ("problems", view(Dtype::U8, &problems)?),
+            ("tokens", view(Dtype::U32, &self.tokens)?),
+            ("sequence_ends", view(Dtype::I64, &self.sequence_ends)?),
+            ("sequence_rows", view(Dtype::U32, &self.sequence_rows)?),
+            ("rejected_tokens", view(Dtype::U32, &self.rejected_tokens)?),
+            ("rejected_ends", view(Dtype::I64, &self.rejected_ends)?),
+            ("weighted", view(Dtype::U32, self.weighted.as_deref().unwrap_or_default())?),
+            ("lines", view(Dtype::U32, &self.lines)?),
+            ("skipped", view(Dtype::U32, &self.skipped)?),
+            (ROW_IDS, view(Dtype::I64, &self.row_ids)?),
+        ];
+        safetensors::serialize(tensors, None).map_err(Error::failure)
+    }
+
+    /// The dataset whose [`Self::to_bytes`] gave these bytes. It does not know its files, so it cannot read them again.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let file = SafeTensors::deserialize(bytes).map_err(Error::failure)?;
+        let description: Description = parse(&values(&file, DESCRIPTION)?)?;
+        let weighted = values(&file, "weighted")?;
+
+        Ok(Self {
+            path: description.path.into_owned(),
+            part: description.part,
+            sources: description.sources.into_iter().map(SourcePart::from).collect(),
+            text_rows: description.text_rows,
+            first_unpaired_line: description.first_unpaired_line,
+            first_line_without_reply: description.first_line_without_reply,
+            stats: description.stats.into_owned(),
+            samples: description.samples.into_owned(),
+            problems: parse(&values(&file, "problems")?)?,
+            tokens: values(&file, "tokens")?,
+            sequence_ends: values(&file, "sequence_ends")?,
+            sequence_rows: values(&file, "sequence_rows")?,
+            rejected_tokens: values(&file, "rejected_tokens")?,
+            rejected_ends: values(&file, "rejected_ends")?,
+            weighted: if weighted.is_empty() { None } else { Some(weighted) },
+            lines: values(&file, "lines")?,
+            skipped: values(&file, "skipped")?,
+            row_ids: values(&file, ROW_IDS)?,
+            ..Self::default()
+        })
+    }
+
+    /// The [`Self::row_ids`] of the dataset in a file, without reading its tokens.
+    pub fn stored_row_ids(path: &Path) -> Result<Vec<u64>> {
+        let ids: Vec<i64> = TensorFile::open(path)?.read(ROW_IDS)?.to_vec1()?;
+        Ok(ids.into_iter().map(i64::cast_unsigned).collect())
+    }
+
+    /// The counts of the dataset in a file, without reading its tokens.
+    pub fn stored_stats(path: &Path) -> Result<Stats> {
+        let json: Vec<u8> = TensorFile::open(path)?.read(DESCRIPTION)?.to_vec1()?;
+        Ok(parse::<Description>(&json)?.stats.into_owned())
+    }
+}

@@ -1,0 +1,69 @@
+//! The worker's [`Reporter`], which sends progress and messages to the viewers.
+
+use std::{
+    cell::Cell,
+    sync::atomic::Ordering::SeqCst,
+    time::{Duration, Instant},
+};
+
+use super::{
+    protocol::{Event, Severity},
+    shared::SharedState,
+};
+use crate::{
+    error::{Error, Result},
+    report::{Level, ProgressReport, Reporter},
+};
+
+/// The shortest time between two reports of progress.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Reports one piece of work. Its progress is cleared from the viewers' screens when this is dropped.
+pub struct ViewerReporter<'a> {
+    shared: &'a SharedState,
+    /// The kind of event that carries the progress.
+    event: fn(Option<ProgressReport>) -> Event,
+    last_report: Cell<Option<Instant>>,
+    is_unwanted: Option<Box<dyn Fn() -> bool + 'a>>,
+}
+
+impl<'a> ViewerReporter<'a> {
+    /// A reporter that cancels the work only once a signal has arrived.
+    pub fn new(shared: &'a SharedState, event: fn(Option<ProgressReport>) -> Event) -> Self {
+        Self { shared, event, last_report: Cell::new(None), is_unwanted: None }
+    }
+
+    /// Also cancels the work once `is_unwanted` holds.
+    pub fn cancelling_when(mut self, is_unwanted: impl Fn() -> bool + 'a) -> Self {
+        self.is_unwanted = Some(Box::new(is_unwanted));
+        self
+    }
+}
+
+impl Reporter for ViewerReporter<'_> {
+    fn progress(&self, report: ProgressReport) -> Result<()> {
+        let is_unwanted = self.is_unwanted.as_ref().is_some_and(|is_unwanted| is_unwanted());
+        if is_unwanted || self.shared.signal.load(SeqCst) != 0 {
+            return Err(Error::cancelled());
+        }
+
+        if self.last_report.get().is_none_or(|last| last.elapsed() > PROGRESS_INTERVAL) {
+            self.last_report.set(Some(Instant::now()));
+            self.shared.publish((self.event)(Some(report)));
+        }
+        Ok(())
+    }
+
+    fn tell(&self, level: Level, text: &str) {
+        match level {
+            Level::Note | Level::Warning => self.shared.notice(Severity::Info, text),
+            Level::Alarm => self.shared.notice(Severity::Error, text),
+        }
+    }
+}
+
+impl Drop for ViewerReporter<'_> {
+    fn drop(&mut self) {
+        self.shared.publish((self.event)(None));
+    }
+}

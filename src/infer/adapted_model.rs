@@ -1,0 +1,293 @@
+//! [`AdaptedModel`]: a model with a mix of adapters loaded and their sliders set.
+//!
+//! Every change goes through [`AdaptedModel::apply`], which takes a whole mix and reads only the adapters that are not
+//! loaded yet. The result depends on that mix alone, and not on the changes before it.
+
+use std::{
+    collections::HashMap,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use super::{
+    Runner,
+    adapter_loading::{frozen_copy, load_adapter, read_adapter},
+};
+use crate::{
+    adapter::{Adapter, Registry, Report, Scales},
+    config::{Mix, MixEntry, Selector},
+    error::{Result, bail},
+    files::Repo,
+    model::Model,
+    random::Key,
+    report::{Reporter, Silent},
+    text::quote,
+};
+
+/// A model with adapters under sliders. With every slider at 0 it is the base model, bit for bit. Clones share the
+/// weights, and have sliders of their own.
+#[derive(Clone)]
+pub struct AdaptedModel {
+    pub model: Arc<Model>,
+    pub mix: Mix,
+    pub scales: Scales,
+    /// For each adapter, what setting its scale last did.
+    pub reports: Vec<Report>,
+    /// The loaded adapters, by their paths in the mix.
+    loaded: HashMap<String, LoadedAdapter>,
+    /// While this is set, its run owns the weights of any new modules.
+    live: Option<LiveAdapter>,
+    modules: NewModuleWeights,
+}
+
+/// An adapter that is being trained. It is used in place of the files at its run's path.
+#[derive(Clone)]
+pub struct LiveAdapter {
+    pub path: String,
+    pub adapter: Arc<Adapter>,
+}
+
+#[derive(Clone)]
+struct LoadedAdapter {
+    adapter: Arc<Adapter>,
+    /// No two loads in a process have the same, so it tells apart what one path has held at different times.
+    serial: u64,
+}
+
+impl LoadedAdapter {
+    fn new(adapter: Arc<Adapter>) -> Self {
+        static LOADS: AtomicU64 = AtomicU64::new(0);
+        Self { adapter, serial: LOADS.fetch_add(1, Ordering::Relaxed) }
+    }
+}
+
+/// Where the current weights of the new modules in a graph.yaml came from.
+#[derive(Clone, PartialEq)]
+enum NewModuleWeights {
+    /// A training run or another user of the model may have set them.
+    Unknown,
+    /// They have their initial values.
+    Untrained,
+    /// They were saved with the adapter at this path.
+    FromAdapter(String),
+}
+
+/// Each adapter's name and path.
+fn names_and_paths(mix: &Mix) -> impl Iterator<Item = (&str, &str)> {
+    mix.adapters.iter().map(|(name, entry)| (name.as_str(), entry.path.as_str()))
+}
+
+fn registry_of(mix: &Mix, loaded: &HashMap<String, LoadedAdapter>) -> Arc<Registry> {
+    Registry::new(names_and_paths(mix).map(|(name, path)| (name, &*loaded[path].adapter)))
+}
+
+impl AdaptedModel {
+    /// The model with no adapters.
+    pub fn new(model: impl Into<Arc<Model>>) -> Self {
+        Self {
+            model: model.into(),
+            mix: Mix::default(),
+            scales: Scales::default(),
+            reports: Vec::new(),
+            loaded: HashMap::new(),
+            live: None,
+            modules: NewModuleWeights::Unknown,
+        }
+    }
+
+    /// Adds an adapter, from a folder, file, run or hub id, with its slider at 1.
+    pub fn load(&mut self, name: &str, source: impl AsRef<Path>, reporter: &dyn Reporter) -> Result<()> {
+        Mix::check_name(name)?;
+        if self.mix.adapters.contains_key(name) {
+            bail!("an adapter named {} is already loaded", quote(name));
+        }
+
+        let path = Repo::resolve(".".as_ref(), &source.as_ref().to_string_lossy());
+        let mut mix = self.mix.clone();
+        mix.adapters.insert(name.into(), MixEntry::new(path));
+        self.apply(&mix, reporter)
+    }
+
+    /// Unloads an adapter, if there is one of that name.
+    pub fn unload(&mut self, name: &str) -> Result<()> {
+        let mut mix = self.mix.clone();
+        mix.adapters.shift_remove(name);
+        self.apply(&mix, &Silent)
+    }
+
+    /// Sets an adapter's slider, or with a `glob` one more factor for its targets whose paths match.
+    pub fn set_scale(&mut self, name: &str, glob: Option<&str>, value: f64) -> Result<Report> {
+        let mut mix = self.mix.clone();
+        mix.set(&Selector { adapter: name.into(), glob: glob.map(Into::into) }, value)?;
+        self.apply(&mix, &Silent)?;
+
+        let report = self.reports.iter().find(|report| report.adapter == name);
+        Ok(report.cloned().unwrap_or_default())
+    }
+
+    /// Loads the adapters that the mix names and sets their sliders. If an adapter or a slider is refused, nothing changes.
+    pub fn apply(&mut self, mix: &Mix, reporter: &dyn Reporter) -> Result<()> {
+        let mut loaded = HashMap::new();
+        for (name, path) in names_and_paths(mix) {
+            let adapter = match (self.loaded.get(path), self.live_adapter_at(path)) {
+                (Some(known), _) => known.clone(),
+                (None, Some(live)) => LoadedAdapter::new(live.clone()),
+                (None, None) => LoadedAdapter::new(load_adapter(&self.model, name, path, reporter)?.into()),
+            };
+            loaded.insert(path.to_owned(), adapter);
+        }
+
+        let has_same_adapters = self.has_its_adapters() && names_and_paths(mix).eq(names_and_paths(&self.mix));
+        let registry = if has_same_adapters { self.scales.registry().clone() } else { registry_of(mix, &loaded) };
+        let scales = Scales::of(&registry, mix)?;
+
+        self.reports = scales.reports();
+        self.scales = scales;
+        self.mix = mix.clone();
+        self.loaded = loaded;
+        self.select_new_module_weights(reporter)
+    }
+
+    /// Whether [`Self::apply`] would change nothing.
+    pub fn has_applied(&self, mix: &Mix) -> bool {
+        let lacks_modules = self.chooses_new_modules() && self.modules == NewModuleWeights::Unknown;
+        self.mix == *mix && self.has_its_adapters() && !lacks_modules
+    }
+
+    /// Whether all the adapters of its own mix are loaded. After [`Self::set_live`] one may not be.
+    pub fn has_its_adapters(&self) -> bool {
+        self.mix.adapters.values().all(|entry| self.loaded.contains_key(&entry.path))
+    }
+
+    /// The model under the current scales.
+    pub fn runner(&self) -> Runner {
+        Runner::new(&self.model, &self.scales)
+    }
+
+    /// The model with the loaded adapters at the scales of `mix`. An empty mix gives the base model.
+    pub fn runner_at(&self, mix: &Mix) -> Result<Runner> {
+        if mix.adapters.is_empty() {
+            return Ok(Runner::new(&self.model, &Scales::default()));
+        }
+        Ok(Runner::new(&self.model, &Scales::of(self.scales.registry(), mix)?))
+    }
+
+    /// The model under any mix, whose adapters are read from their files, so that training does not change them.
+    pub fn runner_from_files(&self, mix: &Mix, reporter: &dyn Reporter) -> Result<Runner> {
+        if mix.adapters.is_empty() {
+            return self.runner_at(mix);
+        }
+        // New modules are a part of the model, which has only one set of values for them at a time.
+        if self.has_new_modules() && (self.live.is_some() || *mix != self.mix) {
+            bail!("a model with new modules is evaluated only with the Mixer's mix, and not while it trains");
+        }
+
+        let mut applied = mix.clone();
+        applied.adapters.retain(|_, entry| mix.is_applied(entry));
+        let mut loaded = HashMap::new();
+        for (_, path) in names_and_paths(&applied) {
+            let adapter = read_adapter(&self.model, path, reporter)?;
+            loaded.insert(path.to_owned(), LoadedAdapter::new(adapter.into()));
+        }
+        Ok(Runner::new(&self.model, &Scales::of(&registry_of(&applied, &loaded), &applied)?))
+    }
+
+    /// The loaded adapter that has this name in the mix.
+    pub fn adapter(&self, name: &str) -> Option<&Arc<Adapter>> {
+        let path = &self.mix.adapters.get(name)?.path;
+        Some(&self.loaded.get(path)?.adapter)
+    }
+
+    /// Uses an adapter that is being trained in place of its run's files. `None` goes back to the files. This takes effect
+    /// at the next [`Self::apply`].
+    pub fn set_live(&mut self, live: Option<LiveAdapter>) {
+        for changed in self.live.iter().chain(&live) {
+            self.loaded.remove(&changed.path);
+        }
+        self.live = live;
+        self.modules = NewModuleWeights::Unknown;
+    }
+
+    /// A clone that has a copy of the adapter in training, so that training can go on without changing it. New modules
+    /// are not copied: they are a part of the model.
+    pub fn snapshot(&self) -> Result<Self> {
+        let mut snapshot = self.clone();
+        if let Some(live) = snapshot.live.take()
+            && self.loaded.contains_key(&live.path)
+        {
+            let copy = frozen_copy(&self.model, &live.adapter)?;
+            snapshot.loaded.insert(live.path, LoadedAdapter::new(copy.into()));
+            snapshot.scales = Scales::of(&registry_of(&self.mix, &snapshot.loaded), &self.mix)?;
+        }
+        Ok(snapshot)
+    }
+
+    /// Whether the model has modules from a graph.yaml, whose weights depend on the mix and on training.
+    pub fn has_new_modules(&self) -> bool {
+        self.model.graph_source.is_some() && !self.model.new_parameters().is_empty()
+    }
+
+    /// A hash that changes whenever the weights of the model without adapters do.
+    pub fn base_version(&self) -> Key {
+        Key(if self.has_new_modules() { self.model.weights_version() } else { 0 })
+    }
+
+    /// A hash that changes whenever the weights of the adapter at this path do.
+    pub fn adapter_version(&self, path: &str) -> Key {
+        let loaded = Key(self.loaded.get(path).map_or(u64::MAX, |loaded| loaded.serial));
+        if self.live_adapter_at(path).is_some() { loaded.with(self.model.weights_version()) } else { loaded }
+    }
+
+    /// A hash of all that [`Self::runner_at`] computes with: the weights as they are now, and the scales of `mix`. What
+    /// is cached under it never needs to be discarded.
+    pub fn version_at(&self, mix: &Mix) -> Key {
+        let mut version = self.base_version();
+        for (_, entry) in mix.active() {
+            version = version.with(self.adapter_version(&entry.path).0);
+        }
+        for setting in mix.settings() {
+            version = version.named(&setting);
+        }
+        version
+    }
+
+    fn live_adapter_at(&self, path: &str) -> Option<&Arc<Adapter>> {
+        self.live.as_ref().filter(|live| live.path == path).map(|live| &live.adapter)
+    }
+
+    /// Whether the mix decides the weights of a graph's new modules. During a run it does not.
+    fn chooses_new_modules(&self) -> bool {
+        self.model.graph_source.is_some() && self.model.compute().is_ok() && self.live.is_none()
+    }
+
+    /// Sets the weights of the graph's new modules. They are part of the base model, so only one adapter's can be used:
+    /// the first that has any, preferring one that is not muted and not at 0.
+    fn select_new_module_weights(&mut self, reporter: &dyn Reporter) -> Result<()> {
+        if !self.chooses_new_modules() {
+            return Ok(());
+        }
+
+        let mut candidates: Vec<_> = self.mix.adapters.iter().collect();
+        candidates.retain(|(_, entry)| self.loaded[&entry.path].adapter.modules.is_some());
+        candidates.sort_by_key(|(_, entry)| (!self.mix.is_applied(entry), entry.scale == 0.0));
+        let chosen_path = candidates.first().map(|(_, entry)| &entry.path);
+
+        let wanted = match chosen_path {
+            Some(path) => NewModuleWeights::FromAdapter(path.clone()),
+            None => NewModuleWeights::Untrained,
+        };
+        if wanted == self.modules {
+            return Ok(());
+        }
+        self.modules = wanted;
+
+        if let [(name, _), _, ..] = candidates[..] {
+            let name = quote(name);
+            reporter.warn(&format!("several adapters have weights for the new modules, and those of {name} are used"));
+        }
+        self.model.set_modules(chosen_path.and_then(|path| self.loaded[path].adapter.modules.as_deref()))
+    }
+}

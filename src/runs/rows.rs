@@ -1,0 +1,121 @@
+//! Reads a run's own rows: its tokens in order to resume it, and which rows it trained on and held out.
+//!
+//! Each dataset is a file in `rows/`, named by its SHA-256, and the run's record says which is which. So a file never
+//! changes, and runs with the same rows share it.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use indexmap::IndexMap;
+
+use super::{ROWS, Record, migrate, portable_experiment};
+use crate::{
+    config::{Experiment, Metric},
+    data::{Corpus, CorpusOrigin, Dataset, Encoder, Split, Splits, Stats, load_eval_set},
+    error::{FileResult, Result, input_error},
+    files::sha256,
+    report::Reporter,
+    text::{display_path, quote},
+};
+
+/// The advice that ends an error about a run that cannot go on.
+pub const START_AGAIN: &str = "or start a new run with `init_adapter` set to this one.";
+
+/// The file of the dataset with this hash.
+pub fn rows_file(run: &Path, hash: &str) -> PathBuf {
+    run.join(ROWS).join(format!("{hash}.safetensors"))
+}
+
+fn read_dataset(run: &Path, hash: &str) -> Result<Arc<Dataset>> {
+    let path = rows_file(run, hash);
+    let advice = format!("Copy the file of that name from a run on the same rows, {START_AGAIN}");
+
+    let bytes = std::fs::read(&path).reading(&path).map_err(|error| error.note(&advice))?;
+    if sha256(&bytes) != hash {
+        return Err(input_error!("{} is damaged, and it holds the run's rows", display_path(&path)).note(advice));
+    }
+    Dataset::from_bytes(&bytes).map(Arc::new)
+}
+
+/// The rows with which a run goes on, whatever has become of its data files.
+///
+/// A resume may change `eval_sets`. Those named in `new_sets` are read from their files, as `experiment` gives them.
+pub fn corpus_to_resume(
+    run: &Path,
+    record: &Record,
+    experiment: &Experiment,
+    new_sets: &[String],
+    encoder: Arc<Encoder>,
+    reporter: &dyn Reporter,
+) -> Result<Corpus> {
+    let Some(hashes) = &record.rows else {
+        return migrate::read_corpus(record, experiment, encoder, reporter);
+    };
+    let mut datasets = hashes.try_map(|hash| read_dataset(run, hash))?;
+
+    let mut eval_sets = IndexMap::new();
+    for (name, set) in experiment.train.eval_sets.iter() {
+        let stored = datasets.eval_sets.get(name);
+        if let Some(stored) = stored
+            && !new_sets.contains(name)
+        {
+            eval_sets.insert(name.clone(), stored.clone());
+            continue;
+        }
+
+        let data = load_eval_set(name, set, experiment, &encoder, reporter)?.data;
+        if stored.is_some_and(|stored| stored.token_hash() != data.token_hash()) {
+            accept_changed_set(name, experiment, reporter)?;
+        }
+        eval_sets.insert(name.clone(), data);
+    }
+    datasets.eval_sets = eval_sets;
+
+    let origin = CorpusOrigin {
+        hash: record.data_hash.clone(),
+        revisions: record.data_revisions.clone(),
+        now: record.template_time,
+    };
+    Ok(Corpus::from_datasets(datasets, encoder, origin))
+}
+
+/// Warns that a run goes on with other rows in one of its sets, or refuses that if the set picks the best checkpoint.
+pub(super) fn accept_changed_set(name: &str, experiment: &Experiment, reporter: &dyn Reporter) -> Result<()> {
+    let changed = format!("the evaluation set {} has changed since this run began", quote(name));
+    if experiment.train.metric_for_best_model == Metric::SetLoss(name.into()) {
+        return Err(input_error!("{changed}, and it picks the best checkpoint, so the run cannot go on")
+            .note(format_args!("Put the old rows back, {START_AGAIN}")));
+    }
+
+    reporter.warn(&format!("{changed}, so its new losses cannot be compared with the earlier ones"));
+    Ok(())
+}
+
+/// The sorted ids of the rows that a run was trained on, or `None` if they are not known.
+pub fn trained_row_ids(run: &Path, reporter: &dyn Reporter) -> Option<Vec<u64>> {
+    let record = Record::stored(run).ok()?;
+    let mut ids = match &record.rows {
+        Some(hashes) => Dataset::stored_row_ids(&rows_file(run, &hashes.train)).ok()?,
+        None => migrate::trained_row_ids(run, &record, reporter)?,
+    };
+    ids.sort_unstable();
+    Some(ids)
+}
+
+/// The counts of the rows that a run was trained on, or `None` if they are not known.
+pub fn training_stats(run: &Path) -> Option<Stats> {
+    let hashes = Record::stored(run).ok()?.rows?;
+    Dataset::stored_stats(&rows_file(run, &hashes.train)).ok()
+}
+
+/// A split as the run's own settings make it of today's files, or `None` if they no longer give it.
+pub fn own_split(run: &Path, split: Split, encoder: &Encoder, reporter: &dyn Reporter) -> Option<Dataset> {
+    let record = Record::stored(run).ok()?;
+    let experiment = portable_experiment(run).ok()?;
+
+    let mut splits = Splits::find(&experiment, reporter).ok()?;
+    migrate::restore_split(&mut splits, &record).ok()?;
+    splits.load(split, encoder, reporter).ok()?
+}

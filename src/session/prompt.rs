@@ -1,0 +1,78 @@
+//! Decides in which format a mix is prompted: the experiment's, completed by what its adapters bring.
+//!
+//! A `--set` comes first, and then the config. An adapter's chat template is used where the config says `auto`. With no
+//! train file at all, its system prompt and its template's arguments are used too.
+
+use serde_json::Value;
+
+use crate::{
+    config::{Experiment, Mix, Setting, TemplateChoice},
+    error::Result,
+    infer::{PromptFormat, template_file_of, warn_of_other_prompts},
+    model::{Tokenizer, read_template},
+    report::Reporter,
+    text::display_path,
+};
+
+/// The experiment with the prompt format in which `mix` is to be used. It warns of adapters that were trained in another.
+pub fn with_prompt_of(
+    mix: &Mix,
+    experiment: &Experiment,
+    tokenizer: &Tokenizer,
+    reporter: &dyn Reporter,
+) -> Result<Experiment> {
+    let mut adopted = experiment.overridden(recorded_settings(mix, experiment))?;
+
+    if adopted.train.chat_template == TemplateChoice::Auto
+        && !is_set(experiment, "chat_template")
+        && let Some(file) = first_template_file(mix)?
+        && tokenizer.template != Some(read_template(&file)?)
+    {
+        reporter.note(&format!("using the adapter's chat template, {}", display_path(&file)));
+        adopted = adopted.overridden([Setting::new("chat_template", file.to_string_lossy())])?;
+    }
+
+    warn_of_other_prompts(&adopted.train, mix, tokenizer, reporter);
+    Ok(adopted)
+}
+
+/// Whether a flag has set this config key.
+fn is_set(experiment: &Experiment, key: &str) -> bool {
+    experiment.overrides().iter().any(|setting| setting.key == key)
+}
+
+/// The template of the first applied adapter that has one.
+fn first_template_file(mix: &Mix) -> Result<Option<std::path::PathBuf>> {
+    for (_, entry) in mix.applied() {
+        if let Some(file) = template_file_of(&entry.path)? {
+            return Ok(Some(file));
+        }
+    }
+    Ok(None)
+}
+
+/// If there is no train file, the settings of the first applied adapter that has recorded its prompt format.
+fn recorded_settings(mix: &Mix, experiment: &Experiment) -> Vec<Setting> {
+    if experiment.file().is_some() {
+        return Vec::new();
+    }
+    let Some(format) = mix.applied().find_map(|(_, entry)| PromptFormat::of_adapter(&entry.path)) else {
+        return Vec::new();
+    };
+
+    let mut settings = Vec::new();
+    let mut has_template = experiment.train.chat_template != TemplateChoice::None;
+    if !is_set(experiment, "chat_template") && TemplateChoice::from(format.chat_template) == TemplateChoice::None {
+        settings.push(Setting::new("chat_template", String::from(TemplateChoice::None)));
+        has_template = false;
+    }
+    if has_template && !is_set(experiment, "system_prompt") && format.system_prompt.is_some() {
+        settings.push(Setting::new("system_prompt", format.system_prompt));
+    }
+    if !format.template_args.is_empty() {
+        let mut template_args = format.template_args;
+        template_args.extend(experiment.train.template_args.clone());
+        settings.push(Setting::new("template_args", Value::Object(template_args)));
+    }
+    settings
+}
