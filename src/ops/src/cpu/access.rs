@@ -77,17 +77,18 @@ pub struct PackedGuard<'a> {
 
 impl<'a> WeightGuard<'a> {
     pub fn new(matrix: &'a Matrix) -> Result<Self> {
-        Ok(match *matrix {
-            Matrix::Dense(ref tensor) => Self::Dense(ReadGuard::new(tensor)),
+        match *matrix {
+            Matrix::Dense(ref tensor) => Ok(Self::Dense(ReadGuard::new(tensor))),
             Matrix::Blocks { ref blocks, format, transposed } => {
-                Self::Blocks { format, bytes: blocks.data()?, columns: blocks.shape().dims2()?.1, transposed }
+                let bytes = blocks.data()?;
+                let (_, columns) = blocks.shape().dims2()?;
+                Ok(Self::Blocks { format, bytes, columns, transposed })
             }
             Matrix::Packed { ref weight, transposed } => {
-                let [codes, table, scales] = [&weight.codes, &weight.table, &weight.scales].map(ReadGuard::new);
-                let nibbles = table.floats()?[..weight.table.elem_count()].try_into().ok().map(NibbleTable::new);
-                Self::Packed { parts: Box::new(PackedGuard { weight, codes, table, scales, nibbles }), transposed }
+                let parts = Box::new(PackedGuard::new(weight)?);
+                Ok(Self::Packed { parts, transposed })
             }
-        })
+        }
     }
 
     /// The weight as the right operand of a matmul.
@@ -95,17 +96,29 @@ impl<'a> WeightGuard<'a> {
         match *self {
             Self::Dense(ref guard) => guard.right(),
             Self::Blocks { format, ref bytes, columns, transposed } => {
-                Ok(Right { values: StoredWeights::Blocks(format, bytes), first: 0, stride: columns, transposed })
+                let values = StoredWeights::Blocks(format, bytes);
+                Ok(Right { values, first: 0, stride: columns, transposed })
             }
             Self::Packed { ref parts, transposed } => {
                 let values = StoredWeights::Packed(parts.slices()?);
-                Ok(Right { values, first: 0, stride: parts.weight.shape.1, transposed })
+                let (_, columns) = parts.weight.shape;
+                Ok(Right { values, first: 0, stride: columns, transposed })
             }
         }
     }
 }
 
-impl PackedGuard<'_> {
+impl<'a> PackedGuard<'a> {
+    fn new(weight: &'a PackedWeight) -> Result<Self> {
+        let codes = ReadGuard::new(&weight.codes);
+        let table = ReadGuard::new(&weight.table);
+        let scales = ReadGuard::new(&weight.scales);
+
+        let values = &table.floats()?[..weight.table.elem_count()];
+        let nibbles = <[f32; 16]>::try_from(values).ok().map(NibbleTable::new);
+        Ok(Self { weight, codes, table, scales, nibbles })
+    }
+
     fn slices(&self) -> Result<PackedSlices<'_>> {
         let table = match &self.nibbles {
             Some(nibbles) => Table::Nibbles(nibbles),
@@ -129,6 +142,7 @@ pub fn read<const N: usize, T>(tensors: [&Tensor; N], consume: impl FnOnce([&[f3
 pub fn read_all<T>(tensors: &[&Tensor], consume: impl FnOnce(&[&[f32]]) -> T) -> Result<T> {
     let ordered = tensors.iter().map(|tensor| tensor.contiguous()).collect::<Result<Vec<_>>>()?;
     let locks: Vec<_> = ordered.iter().map(ReadGuard::new).collect();
+
     let mut slices = Vec::with_capacity(tensors.len());
     for (lock, tensor) in locks.iter().zip(tensors) {
         slices.push(&lock.floats()?[..tensor.elem_count()]);
@@ -137,17 +151,25 @@ pub fn read_all<T>(tensors: &[&Tensor], consume: impl FnOnce(&[&[f32]]) -> T) ->
 }
 
 /// A copy of a small tensor's values, or an empty list if there is no tensor.
-pub fn floats_or_none(x: Option<&Tensor>) -> Result<Vec<f32>> {
-    x.map_or(Ok(Vec::new()), |x| read([x], |[values]| values.to_vec()))
+pub fn floats_or_empty(x: Option<&Tensor>) -> Result<Vec<f32>> {
+    let Some(x) = x else { return Ok(Vec::new()) };
+    read([x], |[values]| values.to_vec())
 }
 
 /// Calls `change` with a contiguous tensor's values, to be changed in place.
 pub fn write<T>(tensor: &Tensor, change: impl FnOnce(&mut [f32]) -> T) -> Result<T> {
-    let lock = StorageRef::rwlock(&tensor.storage_and_layout().0);
-    match (&mut *lock.write(), tensor.layout().contiguous_offsets()) {
-        (Storage::Cpu(CpuStorage::F32(values)), Some((start, end))) => Ok(change(&mut values[start..end])),
-        _ => bail!("the CPU kernels write contiguous f32 tensors on the CPU"),
+    // candle hands out only a guard for reading. It leads to the lock, and must be gone before that is taken to write.
+    let (reading, layout) = tensor.storage_and_layout();
+    let lock = StorageRef::rwlock(&reading);
+    drop(reading);
+
+    let mut storage = lock.write();
+    if let Storage::Cpu(CpuStorage::F32(values)) = &mut *storage
+        && let Some((start, end)) = layout.contiguous_offsets()
+    {
+        return Ok(change(&mut values[start..end]));
     }
+    bail!("the CPU kernels write contiguous f32 tensors on the CPU")
 }
 
 /// Wraps `values` as a CPU tensor.

@@ -3,10 +3,10 @@
 //! The query heads that share a key head are stacked, so that one matmul scores them all. Shared keys get
 //! gradient from several sequences, so tasks fill buffers of their own, which are then summed in a fixed order.
 
-use std::{borrow::Cow, ops::Range};
+use std::{borrow::Cow, cmp::Reverse, ops::Range};
 
 use super::{
-    matmul::{Left, Matmul, Right},
+    matmul::{Left, Matmul, Right, Size, Store},
     parallel::{fill_rows, for_each},
     simd::{add_scaled, dot, softmax_with_sink, vectorised},
 };
@@ -26,38 +26,78 @@ struct Task {
     /// The packed indices of the sequence's own tokens, which are the queries.
     own_tokens: Range<usize>,
     head: usize,
-    /// This task's index among those that share the sequence and head, and their number.
-    shard: (usize, usize),
+    /// This task's index among those that share the sequence and head.
+    shard: usize,
+    shards: usize,
     /// `[queries · group, head size]`, block after block: the output, or the queries' gradient.
     rows: Vec<f32>,
-    /// The gradients of the keys and values that the task sees.
-    kv_gradients: [Vec<f32>; 2],
+    /// The gradient of the keys that the task sees.
+    dk: Vec<f32>,
+    /// The gradient of the values that the task sees.
+    dv: Vec<f32>,
 }
 
-/// One layer's inputs: q `[tokens, query heads · size]`, and k and v `[past + tokens, key heads · size]`.
+/// The queries that are scored at once.
+struct QueryBlock {
+    /// Their packed indices.
+    tokens: Range<usize>,
+    /// Their positions in the sequence.
+    positions: Range<usize>,
+}
+
+/// One of the two inputs whose gradient several tasks add to.
+#[derive(Clone, Copy)]
+enum SharedInput {
+    Keys,
+    Values,
+}
+
+/// One layer's inputs.
 #[derive(Clone, Copy)]
 pub struct Attention<'a> {
-    pub qkv: [&'a [f32]; 3],
+    /// `[tokens, query heads · size]`
+    pub q: &'a [f32],
+    /// `[past + tokens, key heads · size]`, as is v.
+    pub k: &'a [f32],
+    pub v: &'a [f32],
     pub heads: Heads,
     /// A score for each query head, or none at all.
     pub sinks: &'a [f32],
     pub packing: &'a Packing,
 }
 
+/// The gradients of a layer's inputs, each shaped like its input.
+pub struct Gradients {
+    pub dq: Vec<f32>,
+    pub dk: Vec<f32>,
+    pub dv: Vec<f32>,
+}
+
 impl Task {
-    /// The indices of the keys that the task sees, in order of position.
-    fn keys(&self) -> impl Iterator<Item = usize> + use<> {
-        (0..self.earlier_tokens - self.stem.len()).chain(self.stem.clone()).chain(self.own_tokens.clone())
+    /// How many keys the task sees.
+    fn key_count(&self) -> usize {
+        self.earlier_tokens + self.own_tokens.len()
     }
 
-    /// For each query block of this task, the packed indices of its tokens and their positions in the sequence.
-    fn blocks(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> + use<> {
-        let own_tokens = self.own_tokens.clone();
-        let earlier_tokens = self.earlier_tokens;
-        let (shard, shards) = self.shard;
-        (0..own_tokens.len()).step_by(QUERY_BLOCK).skip(shard).step_by(shards).map(move |start| {
-            let end = own_tokens.len().min(start + QUERY_BLOCK);
-            (own_tokens.start + start..own_tokens.start + end, earlier_tokens + start..earlier_tokens + end)
+    /// The indices of the keys that the task sees, in order of position.
+    fn keys(&self) -> impl Iterator<Item = usize> + use<> {
+        let before_stem = 0..self.earlier_tokens - self.stem.len();
+        before_stem.chain(self.stem.clone()).chain(self.own_tokens.clone())
+    }
+
+    /// The query blocks that are this task's share.
+    fn blocks(&self) -> impl Iterator<Item = QueryBlock> + use<> {
+        let first_token = self.own_tokens.start;
+        let first_position = self.earlier_tokens;
+        let length = self.own_tokens.len();
+
+        let starts = (self.shard * QUERY_BLOCK..length).step_by(self.shards * QUERY_BLOCK);
+        starts.map(move |start| {
+            let end = length.min(start + QUERY_BLOCK);
+            QueryBlock {
+                tokens: first_token + start..first_token + end,
+                positions: first_position + start..first_position + end,
+            }
         })
     }
 }
@@ -65,116 +105,154 @@ impl Task {
 impl<'a> Attention<'a> {
     /// softmax(scale · Q·Kᵀ)·V, shaped like q.
     pub fn forward(self) -> Vec<f32> {
-        let size = self.heads.size;
-        let tasks = self.run(|task| {
-            let keys = self.visible(task, 1);
-            let values = self.visible(task, 2);
-            let (mut q, mut p) = (Vec::new(), Vec::new());
-            for (tokens, positions) in task.blocks() {
-                self.stack(self.qkv[0], task.head, tokens, &mut q);
-                let rows = q.len() / size;
-                let seen = self.probabilities(task.head, &q, &keys, positions, &mut p);
-                let right = Right::rows(values.starting_at(seen.start), values.stride);
-                Matmul { left: Left::rows(&p, seen.len()), right, size: [rows, seen.len(), size], scale: 1.0 }
-                    .compute_on_this_thread(extend(&mut task.rows, q.len()), false);
-            }
-        });
+        let tasks = self.run(|task| self.forward_task(task));
         self.unstack(&tasks)
     }
 
-    /// dV = Pᵀ·dY; dP = dY·Vᵀ; dS = P·(dP − Σ P·dP); dQ = scale · dS·K; dK = scale · dSᵀ·Q.
-    pub fn backward(self, dy: &[f32]) -> [Vec<f32>; 3] {
-        let Heads { size, scale, key_value, .. } = self.heads;
-        let tasks = self.run(|task| {
-            let keys = self.visible(task, 1);
-            let values = self.visible(task, 2);
-            task.kv_gradients = [(); 2].map(|()| vec![0.0; (task.earlier_tokens + task.own_tokens.len()) * size]);
-            let mut q = Vec::new();
-            let mut dy_block = Vec::new();
-            let mut p = Vec::new();
-            let mut ds = Vec::new();
-            for (tokens, positions) in task.blocks() {
-                self.stack(self.qkv[0], task.head, tokens.clone(), &mut q);
-                self.stack(dy, task.head, tokens, &mut dy_block);
-                let rows = q.len() / size;
-                let seen = self.probabilities(task.head, &q, &keys, positions, &mut p);
-                let count = seen.len();
-                ds.resize(p.len(), 0.0);
-                let right = Right::columns(values.starting_at(seen.start), values.stride);
-                Matmul { left: Left::rows(&dy_block, size), right, size: [rows, size, count], scale: 1.0 }
-                    .compute_on_this_thread(&mut ds, false);
-                vectorised!(for (ds, p) in ds.chunks_exact_mut(count).zip(p.chunks_exact(count)) {
-                    let mean = dot(ds, p);
-                    ds.iter_mut().zip(p).for_each(|(ds, p)| *ds = p * (*ds - mean));
-                });
-                let right = Right::rows(keys.starting_at(seen.start), keys.stride);
-                Matmul { left: Left::rows(&ds, count), right, size: [rows, count, size], scale }
-                    .compute_on_this_thread(extend(&mut task.rows, q.len()), false);
-                for (sum, (weights, block, scale)) in
-                    task.kv_gradients.iter_mut().zip([(&ds, &q, scale), (&p, &dy_block, 1.0)])
-                {
-                    let left = Left::columns(weights, count);
-                    let right = Right::rows(block, size);
-                    Matmul { left, right, size: [count, rows, size], scale }
-                        .compute_on_this_thread(&mut sum[seen.start * size..], true);
-                }
-            }
-        });
-        let mut totals = [Vec::new(), Vec::new()];
-        for_each(totals.iter_mut().enumerate(), self.qkv[1].len(), |(which, total)| {
-            total.resize(self.qkv[1].len(), 0.0);
-            vectorised!(for task in &tasks {
-                for (token, part) in task.keys().zip(task.kv_gradients[which].chunks_exact(size)) {
-                    add_scaled(&mut total[(token * key_value + task.head) * size..], 1.0, part);
-                }
-            });
-        });
-        let [dk, dv] = totals;
-        [self.unstack(&tasks), dk, dv]
+    fn forward_task(self, task: &mut Task) {
+        let size = self.heads.size;
+        let keys = self.visible(task, self.k);
+        let values = self.visible(task, self.v);
+
+        let mut q = Vec::new();
+        let mut p = Vec::new();
+        for block in task.blocks() {
+            self.stack(self.q, task.head, block.tokens, &mut q);
+            let seen = self.fill_probabilities(task.head, &q, &keys, block.positions, &mut p);
+
+            let y = Matmul {
+                left: Left::rows(&p, seen.len()),
+                right: Right::rows(values.starting_at(seen.start), values.stride),
+                size: Size { m: q.len() / size, k: seen.len(), n: size },
+                scale: 1.0,
+            };
+            y.compute_on_this_thread(extend(&mut task.rows, q.len()), Store::Overwrite);
+        }
     }
 
-    /// Plans the tasks, longest first, runs `work` on each in parallel, and returns them with their results.
-    fn run(self, work: impl Fn(&mut Task) + Sync) -> Vec<Task> {
-        let packing = self.packing;
-        // The prefix comes last among equally long ones.
-        let segments = packing.segments()[1..].iter().chain(&packing.segments()[..1]);
-        let mut segments: Vec<_> = segments.filter(|segment| !segment.tokens.is_empty()).collect();
-        segments.sort_by_key(|segment| std::cmp::Reverse(segment.tokens.len()));
-        let mut tasks = Vec::new();
-        for segment in segments {
-            let (earlier_tokens, own_tokens) = (packing.past() + segment.depth, &segment.tokens);
-            let shards = (own_tokens.len() / (4 * QUERY_BLOCK)).clamp(1, MAX_SHARDS);
-            for (head, shard) in (0..self.heads.key_value).flat_map(|head| (0..shards).map(move |shard| (head, shard)))
-            {
-                let shard = (shard, shards);
-                tasks.push(Task {
-                    earlier_tokens,
-                    stem: packing.stem_of(segment),
-                    own_tokens: own_tokens.clone(),
-                    head,
-                    shard,
-                    rows: Vec::new(),
-                    kv_gradients: Default::default(),
-                });
-            }
+    /// dV = Pᵀ·dY; dP = dY·Vᵀ; dS = P·(dP − Σ P·dP); dQ = scale · dS·K; dK = scale · dSᵀ·Q.
+    pub fn backward(self, dy: &[f32]) -> Gradients {
+        let tasks = self.run(|task| self.backward_task(task, dy));
+
+        let mut dk = Vec::new();
+        let mut dv = Vec::new();
+        let totals = [(SharedInput::Keys, &mut dk), (SharedInput::Values, &mut dv)];
+        for_each(totals.into_iter(), self.k.len(), |(input, total)| *total = self.total_gradient(&tasks, input));
+        Gradients { dq: self.unstack(&tasks), dk, dv }
+    }
+
+    fn backward_task(self, task: &mut Task, all_dy: &[f32]) {
+        let Heads { size, scale, .. } = self.heads;
+        let keys = self.visible(task, self.k);
+        let values = self.visible(task, self.v);
+        task.dk = vec![0.0; task.key_count() * size];
+        task.dv = vec![0.0; task.key_count() * size];
+
+        let mut q = Vec::new();
+        let mut dy = Vec::new();
+        let mut p = Vec::new();
+        let mut ds = Vec::new();
+        for block in task.blocks() {
+            self.stack(self.q, task.head, block.tokens.clone(), &mut q);
+            self.stack(all_dy, task.head, block.tokens, &mut dy);
+            let seen = self.fill_probabilities(task.head, &q, &keys, block.positions, &mut p);
+            let queries = q.len() / size;
+            let count = seen.len();
+
+            ds.resize(p.len(), 0.0);
+            let dp = Matmul {
+                left: Left::rows(&dy, size),
+                right: Right::columns(values.starting_at(seen.start), values.stride),
+                size: Size { m: queries, k: size, n: count },
+                scale: 1.0,
+            };
+            dp.compute_on_this_thread(&mut ds, Store::Overwrite);
+            softmax_backward(&p, count, &mut ds);
+
+            let dq = Matmul {
+                left: Left::rows(&ds, count),
+                right: Right::rows(keys.starting_at(seen.start), keys.stride),
+                size: Size { m: queries, k: count, n: size },
+                scale,
+            };
+            dq.compute_on_this_thread(extend(&mut task.rows, q.len()), Store::Overwrite);
+
+            let by_key = Size { m: count, k: queries, n: size };
+            let dk = Matmul { left: Left::columns(&ds, count), right: Right::rows(&q, size), size: by_key, scale };
+            dk.compute_on_this_thread(&mut task.dk[seen.start * size..], Store::Add);
+            let dv = Matmul { left: Left::columns(&p, count), right: Right::rows(&dy, size), size: by_key, scale: 1.0 };
+            dv.compute_on_this_thread(&mut task.dv[seen.start * size..], Store::Add);
         }
-        let pairs: usize =
-            tasks.iter().map(|task| task.own_tokens.len() * (task.earlier_tokens + task.own_tokens.len())).sum();
+    }
+
+    /// Sums the tasks' gradients of the keys or of the values.
+    fn total_gradient(self, tasks: &[Task], input: SharedInput) -> Vec<f32> {
+        let Heads { size, key_value, .. } = self.heads;
+        let mut total = vec![0.0; self.k.len()];
+        vectorised!(for task in tasks {
+            let gradient = match input {
+                SharedInput::Keys => &task.dk,
+                SharedInput::Values => &task.dv,
+            };
+            for (token, part) in task.keys().zip(gradient.chunks_exact(size)) {
+                add_scaled(&mut total[(token * key_value + task.head) * size..], 1.0, part);
+            }
+        });
+        total
+    }
+
+    /// Runs `work` on each task in parallel, and returns the tasks with their results.
+    fn run(self, work: impl Fn(&mut Task) + Sync) -> Vec<Task> {
+        let mut tasks = self.plan_tasks();
+        let pairs: usize = tasks.iter().map(|task| task.own_tokens.len() * task.key_count()).sum();
         for_each(tasks.iter_mut(), pairs * self.heads.group() * self.heads.size, work);
         tasks
     }
 
-    /// The keys (`which` = 1) or values (2) that a task sees. They are copied only if shared ones lie apart from them.
-    fn visible(self, task: &Task, which: usize) -> VisibleRows<'a> {
-        let size = self.heads.size;
-        let stride = self.heads.key_value * self.heads.size;
-        let all = &self.qkv[which][task.head * size..];
-        if task.earlier_tokens == self.packing.past() {
-            return VisibleRows { values: all[task.own_tokens.start * stride..].into(), stride };
+    /// The tasks, longest first.
+    fn plan_tasks(self) -> Vec<Task> {
+        let packing = self.packing;
+        // The prefix comes last among equally long ones.
+        let (prefix, others) = packing.segments().split_at(1);
+        let mut segments: Vec<_> = others.iter().chain(prefix).filter(|segment| !segment.tokens.is_empty()).collect();
+        segments.sort_by_key(|segment| Reverse(segment.tokens.len()));
+
+        let mut tasks = Vec::new();
+        for segment in segments {
+            let shards = (segment.tokens.len() / (4 * QUERY_BLOCK)).clamp(1, MAX_SHARDS);
+            for head in 0..self.heads.key_value {
+                for shard in 0..shards {
+                    tasks.push(Task {
+                        earlier_tokens: packing.past() + segment.depth,
+                        stem: packing.stem_of(segment),
+                        own_tokens: segment.tokens.clone(),
+                        head,
+                        shard,
+                        shards,
+                        rows: Vec::new(),
+                        dk: Vec::new(),
+                        dv: Vec::new(),
+                    });
+                }
+            }
         }
-        let mut gathered = Vec::with_capacity((task.earlier_tokens + task.own_tokens.len()) * size);
-        task.keys().for_each(|token| gathered.extend(&all[token * stride..][..size]));
-        VisibleRows { values: gathered.into(), stride: size }
+        tasks
+    }
+
+    /// What a task sees of `all` the keys or values. They are copied only if shared ones lie apart from them.
+    fn visible(self, task: &Task, all: &'a [f32]) -> VisibleRows<'a> {
+        let size = self.heads.size;
+        let stride = self.heads.key_value * size;
+        let all = &all[task.head * size..];
+        if task.earlier_tokens == self.packing.past() {
+            return VisibleRows { values: Cow::Borrowed(&all[task.own_tokens.start * stride..]), stride };
+        }
+
+        let mut gathered = Vec::with_capacity(task.key_count() * size);
+        for token in task.keys() {
+            gathered.extend(&all[token * stride..][..size]);
+        }
+        VisibleRows { values: Cow::Owned(gathered), stride: size }
     }
 
     /// The range, within q, of one token's query heads that share the key head `head`.
@@ -187,24 +265,28 @@ impl<'a> Attention<'a> {
     /// Gathers the query heads of key head `head` for `tokens` into `block: [tokens · group, size]`.
     fn stack(self, all: &[f32], head: usize, tokens: Range<usize>, block: &mut Vec<f32>) {
         block.clear();
-        tokens.for_each(|token| block.extend(&all[self.group(token, head)]));
+        for token in tokens {
+            block.extend(&all[self.group(token, head)]);
+        }
     }
 
     /// Scatters the tasks' stacked results into one matrix shaped like q.
     fn unstack(self, tasks: &[Task]) -> Vec<f32> {
         let width = self.heads.group() * self.heads.size;
-        let mut groups: Vec<&[f32]> = vec![&[]; self.qkv[0].len() / width];
+        let mut groups: Vec<&[f32]> = vec![&[]; self.q.len() / width];
         for task in tasks {
-            for (token, group) in task.blocks().flat_map(|(tokens, _)| tokens).zip(task.rows.chunks_exact(width)) {
+            let tokens = task.blocks().flat_map(|block| block.tokens);
+            for (token, group) in tokens.zip(task.rows.chunks_exact(width)) {
                 groups[token * self.heads.key_value + task.head] = group;
             }
         }
+
         let [all] = fill_rows(groups.len(), [width], |index, [group]| group.copy_from_slice(groups[index]));
         all
     }
 
     /// Fills `p: [queries · group, keys]` with a block's attention weights, and returns the positions of those keys.
-    fn probabilities(
+    fn fill_probabilities(
         self,
         head: usize,
         q: &[f32],
@@ -213,21 +295,41 @@ impl<'a> Attention<'a> {
         p: &mut Vec<f32>,
     ) -> Range<usize> {
         let heads = self.heads;
-        let seen = self.heads.seen(positions.clone());
-        let size = [q.len() / heads.size, heads.size, seen.len()];
-        p.resize(size[0] * size[2], 0.0);
-        let right = Right::columns(keys.starting_at(seen.start), keys.stride);
-        Matmul { left: Left::rows(q, heads.size), right, size, scale: heads.scale }.compute_on_this_thread(p, false);
+        let seen = heads.seen(positions.clone());
+        let queries = q.len() / heads.size;
+
+        p.resize(queries * seen.len(), 0.0);
+        let scores = Matmul {
+            left: Left::rows(q, heads.size),
+            right: Right::columns(keys.starting_at(seen.start), keys.stride),
+            size: Size { m: queries, k: heads.size, n: seen.len() },
+            scale: heads.scale,
+        };
+        scores.compute_on_this_thread(p, Store::Overwrite);
+
         vectorised!(for (row, scores) in p.chunks_exact_mut(seen.len()).enumerate() {
             let position = positions.start + row / heads.group();
+            let query_head = head * heads.group() + row % heads.group();
             let window = heads.seen(position..position + 1);
-            let (first, end) = (window.start - seen.start, window.end - seen.start);
-            softmax_with_sink(&mut scores[first..end], self.sinks.get(head * heads.group() + row % heads.group()));
+            let first = window.start - seen.start;
+            let end = window.end - seen.start;
+
+            softmax_with_sink(&mut scores[first..end], self.sinks.get(query_head));
             scores[..first].fill(0.0);
             scores[end..].fill(0.0);
         });
         seen
     }
+}
+
+/// Turns the `gradient` of the probabilities `p` into that of their scores. Both have rows of `width` values.
+fn softmax_backward(p: &[f32], width: usize, gradient: &mut [f32]) {
+    vectorised!(for (gradient, p) in gradient.chunks_exact_mut(width).zip(p.chunks_exact(width)) {
+        let mean = dot(gradient, p);
+        for (gradient, p) in gradient.iter_mut().zip(p) {
+            *gradient = p * (*gradient - mean);
+        }
+    });
 }
 
 /// One head's keys or values in order of position, `stride` apart.

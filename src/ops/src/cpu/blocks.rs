@@ -36,6 +36,15 @@ pub trait WithBlocks {
     fn with<B: Blocks>(self, weight: B);
 }
 
+/// What came of trying a way to compute that suits only some operands.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[must_use]
+pub enum Attempt {
+    Done,
+    /// Nothing was done.
+    Unsuitable,
+}
+
 impl Blocks for &[f32] {
     const BYTES: usize = 4 * BLOCK;
 
@@ -183,7 +192,8 @@ impl<'a, S: Scale> BlockScales<'a, S> {
     fn part(self, first_block: usize, count: usize) -> Self {
         let scales_for = |blocks: usize| (blocks + (1 << self.shift) - 1) >> self.shift;
         let skipped = first_block % self.run;
-        let scales = &self.scales[first_block / self.run * scales_for(self.run)..][..scales_for(skipped + count)];
+        let first_scale = first_block / self.run * scales_for(self.run);
+        let scales = &self.scales[first_scale..][..scales_for(skipped + count)];
         Self { scales, skipped, ..self }
     }
 

@@ -4,12 +4,15 @@ use super::{parallel::fill_rows, simd::vectorised};
 use crate::Packing;
 
 pub fn add_products(sums: &mut [f32], tap: &[f32], row: &[f32]) {
-    vectorised!(sums.iter_mut().zip(tap).zip(row).for_each(|((sum, tap), value)| *sum += tap * value));
+    vectorised!(for ((sum, tap), value) in sums.iter_mut().zip(tap).zip(row) {
+        *sum += tap * value;
+    });
 }
 
 /// `bias` may be empty.
 pub fn forward(x: &[f32], taps: &[f32], bias: &[f32], channels: usize, packing: &Packing) -> Vec<f32> {
-    let (earlier, segments) = (x.len() / channels - packing.tokens(), packing.token_segments().collect::<Vec<_>>());
+    let earlier = x.len() / channels - packing.tokens();
+    let segments: Vec<_> = packing.token_segments().collect();
     let [y] = fill_rows(packing.tokens(), [channels], |token, [y]| {
         y[..bias.len()].copy_from_slice(bias);
         for (distance, tap) in taps.rchunks_exact(channels).enumerate() {
@@ -25,8 +28,9 @@ pub fn backward(dy: &[f32], taps: &[f32], channels: usize, packing: &Packing) ->
     let segments: Vec<_> = packing.token_segments().collect();
     let [dx] = fill_rows(packing.tokens(), [channels], |token, [dx]| {
         for (distance, tap) in taps.rchunks_exact(channels).enumerate() {
-            let readers = packing.successors(token, segments[token], distance);
-            readers.for_each(|reader| add_products(dx, tap, &dy[reader * channels..]));
+            for reader in packing.successors(token, segments[token], distance) {
+                add_products(dx, tap, &dy[reader * channels..]);
+            }
         }
     });
     dx

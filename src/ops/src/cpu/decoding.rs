@@ -32,17 +32,18 @@ struct Stretch<'a> {
 }
 
 /// softmax(scale · q·Kᵀ)·V for each row of `q`. `sinks` has a score for each query head, or none at all.
-pub fn attention([q, keys, values]: [&[f32]; 3], heads: Heads, sinks: &[f32], slots: &CacheSlots) -> Vec<f32> {
+pub fn attention(q: &[f32], keys: &[f32], values: &[f32], heads: Heads, sinks: &[f32], slots: &CacheSlots) -> Vec<f32> {
     let width = heads.query * heads.size;
     let mut stretches = Vec::new();
     let mut by_row = Vec::new();
     let mut work = 0;
     for (q, range) in q.chunks_exact(width).zip(&slots.ranges) {
         let row = &slots.on_host[range.clone()];
-        let seen = &row[heads.seen(row.len() - 1..row.len())];
-        let length = seen.len().div_ceil(seen.len().div_ceil(MAX_STRETCH)).next_multiple_of(KEYS);
+        let position = row.len() - 1;
+        let seen = &row[heads.seen(position..position + 1)];
+
         let first = stretches.len();
-        for slots in seen.chunks(length) {
+        for slots in seen.chunks(stretch_length(seen.len())) {
             stretches.push(Stretch { heads, q, keys, values, slots, y: Vec::new(), log_sums: Vec::new() });
         }
         by_row.push(first..stretches.len());
@@ -51,18 +52,29 @@ pub fn attention([q, keys, values]: [&[f32]; 3], heads: Heads, sinks: &[f32], sl
     for_each(stretches.iter_mut(), work, dispatch);
 
     let [y] = fill_rows(by_row.len(), [width], |row, [y]| {
-        let stretches = &stretches[by_row[row].clone()];
-        let mut shares = Vec::with_capacity(stretches.len());
-        vectorised!(for (head, y) in y.chunks_exact_mut(heads.size).enumerate() {
-            shares.clear();
-            shares.extend(stretches.iter().map(|stretch| stretch.log_sums[head]));
-            softmax_with_sink(&mut shares, sinks.get(head));
-            for (stretch, &share) in stretches.iter().zip(&shares) {
-                add_scaled(y, share, &stretch.y[head * heads.size..]);
-            }
-        });
+        add_stretches(&stretches[by_row[row].clone()], heads, sinks, y);
     });
     y
+}
+
+/// The length that cuts this many keys into nearly equal stretches.
+fn stretch_length(keys: usize) -> usize {
+    let stretches = keys.div_ceil(MAX_STRETCH);
+    keys.div_ceil(stretches).next_multiple_of(KEYS)
+}
+
+/// Adds the results of one row's stretches to `y`, each by its share of the whole softmax.
+fn add_stretches(stretches: &[Stretch], heads: Heads, sinks: &[f32], y: &mut [f32]) {
+    let mut shares = Vec::with_capacity(stretches.len());
+    vectorised!(for (head, y) in y.chunks_exact_mut(heads.size).enumerate() {
+        shares.clear();
+        shares.extend(stretches.iter().map(|stretch| stretch.log_sums[head]));
+        softmax_with_sink(&mut shares, sinks.get(head));
+
+        for (stretch, &share) in stretches.iter().zip(&shares) {
+            add_scaled(y, share, &stretch.y[head * heads.size..]);
+        }
+    });
 }
 
 impl WithInstructions for &mut Stretch<'_> {
@@ -83,11 +95,13 @@ impl<'a> Stretch<'a> {
         let stride = self.slots.len().next_multiple_of(KEYS);
         let mut scores = vec![0.0; query * stride];
         self.score(isa, &mut scores, stride);
+
         for scores in scores.chunks_exact_mut(stride) {
             let (weights, padding) = scores.split_at_mut(self.slots.len());
             self.log_sums.push(softmax(weights, 1.0));
             padding.fill(0.0);
         }
+
         let mut y = vec![0.0; query * size];
         self.add_values(isa, &scores, stride, &mut y);
         self.y = y;
@@ -102,7 +116,9 @@ impl<'a> Stretch<'a> {
         for &slot in self.slots.iter().skip(first + KEYS).take(KEYS) {
             StoredWeights::F32(pool).prefetch(start(slot), size);
         }
-        std::array::from_fn(|i| &pool[start(self.slots[(first + i).min(self.slots.len() - 1)])..][..size])
+
+        let last = self.slots.len() - 1;
+        std::array::from_fn(|i| &pool[start(self.slots[last.min(first + i)])..][..size])
     }
 
     /// Fills `scores: [query heads, stride]`.
@@ -112,6 +128,7 @@ impl<'a> Stretch<'a> {
         let Heads { size, scale, .. } = self.heads;
         let whole = size / I::LANES;
         let group = self.heads.group();
+
         for first in (0..stride).step_by(KEYS) {
             for key_head in 0..self.heads.key_value {
                 let keys = self.read_head(self.keys, first, key_head);
@@ -124,6 +141,7 @@ impl<'a> Stretch<'a> {
                             sums[i] = simd.mul_add_e_f32s(q, key_vectors[i][v], sums[i]);
                         }
                     }
+
                     let mut totals = isa.sum_each(sums);
                     for j in whole * I::LANES..size {
                         for i in 0..KEYS {
@@ -143,6 +161,7 @@ impl<'a> Stretch<'a> {
         let size = self.heads.size;
         let whole = size / I::LANES;
         let group = self.heads.group();
+
         for first in (0..stride).step_by(KEYS) {
             for key_head in 0..self.heads.key_value {
                 let values = self.read_head(self.values, first, key_head);

@@ -2,13 +2,13 @@
 //!
 //! Most experts have few slots, and each of those is one task. An expert with a large share of them gets all the cores.
 
-use std::ops::Range;
+use std::{cmp::Reverse, ops::Range};
 
 use candle_core::{Result, Tensor};
 
 use super::{
     access::{WeightGuard, read, tensor, write},
-    matmul::{Left, Matmul, Product, Right, RoundedRows, Rounding},
+    matmul::{Left, Matmul, Product, Right, RoundedRows, Rounding, Size, Store},
     parallel::{fill_rows, for_each},
     rows::add_to,
     stored::StoredWeights,
@@ -30,29 +30,100 @@ struct Group<'a> {
 
 impl Group<'_> {
     fn add(&mut self, product: Product) {
-        if self.has_all_cores { product.add_to(self.result) } else { product.compute_on_this_thread(self.result, true) }
+        if self.has_all_cores {
+            product.add_to(self.result);
+        } else {
+            product.compute_on_this_thread(self.result, Store::Add);
+        }
     }
 }
 
 /// Runs `work` for each expert that has slots. `size` gives the length of an expert's part of `result` by its slots.
 fn for_each_expert(
-    all: Vec<Range<usize>>,
+    slots_by_expert: Vec<Range<usize>>,
     mut result: &mut [f32],
     size: impl Fn(usize) -> usize,
     work: impl Fn(Group) + Sync,
 ) {
-    let (total, mut small) = (all.last().map_or(0, |last| last.end), Vec::new());
-    for (expert, slots) in all.into_iter().enumerate() {
-        let own;
-        (own, result) = result.split_at_mut(size(slots.len()));
-        match (Group { expert, has_all_cores: 2 * threads() * slots.len() > total, slots, result: own }) {
-            group if group.slots.is_empty() => {}
-            group if group.has_all_cores => work(group),
-            group => small.push(group),
+    let total_slots = slots_by_expert.last().map_or(0, |last| last.end);
+    let mut small_groups = Vec::new();
+    for (expert, slots) in slots_by_expert.into_iter().enumerate() {
+        let (part, rest) = result.split_at_mut(size(slots.len()));
+        result = rest;
+        if slots.is_empty() {
+            continue;
+        }
+
+        let has_all_cores = 2 * threads() * slots.len() > total_slots;
+        let group = Group { expert, slots, result: part, has_all_cores };
+        if has_all_cores {
+            work(group);
+        } else {
+            small_groups.push(group);
         }
     }
-    small.sort_by_key(|group| std::cmp::Reverse(group.slots.len()));
-    for_each(small.into_iter(), usize::MAX, work);
+
+    small_groups.sort_by_key(|group| Reverse(group.slots.len()));
+    for_each(small_groups.into_iter(), usize::MAX, work);
+}
+
+/// What every expert's part of a grouped matmul reads.
+struct Operands<'a> {
+    job: &'a GroupedMatmul<'a>,
+    /// `[slots, depth]`
+    x: &'a [f32],
+    /// `x` again, if it is multiplied in bf16.
+    rounded: Option<RoundedRows>,
+    rounding: Rounding,
+    /// `[experts, width]`. It is used only if the job has a bias.
+    bias: &'a [f32],
+    /// A matrix of `[rows, columns]` for each of the `experts`.
+    weights: StoredWeights<'a>,
+    experts: usize,
+    rows: usize,
+    columns: usize,
+    depth: usize,
+    /// The width of the result.
+    width: usize,
+}
+
+impl Operands<'_> {
+    /// Adds one expert's bias and product to its part of the result.
+    fn multiply(&self, mut group: Group) {
+        let Self { job, experts, columns, depth, width, .. } = *self;
+        if job.bias.is_some() {
+            for row in group.result.chunks_exact_mut(width) {
+                add_to(row, &self.bias[group.expert * width..]);
+            }
+        }
+
+        let expert_size = self.rows * columns;
+        let transposed = job.direction == Direction::Forward;
+        let mut right = Right { values: self.weights, first: group.expert * expert_size, stride: columns, transposed };
+        let gathered: Vec<f32>;
+        if job.layout == ExpertLayout::Interleaved
+            && let StoredWeights::F32(all) = self.weights
+        {
+            let values = all[group.expert..].iter().step_by(experts);
+            gathered = values.take(expert_size).copied().collect();
+            right = Right { values: StoredWeights::F32(&gathered), first: 0, ..right };
+        }
+
+        let left = Left::rows(&self.x[group.slots.start * depth..], depth);
+        let size = Size { m: group.slots.len(), k: depth, n: width };
+        let matmul = Matmul { left, right, size, scale: job.scale };
+        let product = match &self.rounded {
+            Some(rounded) => rounded.multiply(group.slots.start, matmul),
+            None => Product { matmul, mode: self.rounding.mode() },
+        };
+        group.add(product);
+    }
+}
+
+/// `[rows, width]` of zeros, written by all the threads.
+fn zeros(rows: usize, width: usize) -> Vec<f32> {
+    let [zeros] = fill_rows(rows, [width], |_, _| {});
+    zeros
 }
 
 /// The `rounding` is only for weights that are not in f32, and so never for an adapter's factors.
@@ -63,71 +134,65 @@ pub fn matmul(
     rounding: Rounding,
 ) -> Result<Tensor> {
     let experts = routing.experts();
-    let all_slots = routing.slots_on_host()?;
+    let slots_by_expert = routing.slots_on_host()?;
     let (slots, depth) = job.x.dims2()?;
     let ((rows, columns), width) = job.sizes(experts)?;
     let y = match accumulator {
         Some(y) => y,
-        None => {
-            let [zeros] = fill_rows(slots, [width], |_, _| {});
-            tensor(zeros, (slots, width))?
-        }
+        None => tensor(zeros(slots, width), (slots, width))?,
     };
-    let weights = WeightGuard::new(job.weights)?;
-    let stored = weights.right()?.values;
 
-    let multiply = |x: &[f32], bias: &[f32], y: &mut [f32]| {
-        let is_rounded = rounding == Rounding::Bf16 && !matches!(stored, StoredWeights::F32(_));
-        let rounded = is_rounded.then(|| RoundedRows::new(x, slots, depth));
-        let work = |mut group: Group| {
-            if job.bias.is_some() {
-                for row in group.result.chunks_exact_mut(width) {
-                    add_to(row, &bias[group.expert * width..]);
-                }
-            }
-            let transposed = job.direction == Direction::Forward;
-            let mut right = Right { values: stored, first: group.expert * rows * columns, stride: columns, transposed };
-            let gathered: Vec<f32>;
-            if let (ExpertLayout::Interleaved, StoredWeights::F32(all)) = (job.layout, stored) {
-                gathered = all[group.expert..].iter().step_by(experts).take(rows * columns).copied().collect();
-                right = Right { values: StoredWeights::F32(&gathered), first: 0, ..right };
-            }
-            let left = Left::rows(&x[group.slots.start * depth..], depth);
-            let matmul = Matmul { left, right, size: [group.slots.len(), depth, width], scale: job.scale };
-            match &rounded {
-                Some(rounded) => group.add(rounded.multiply(group.slots.start, matmul)),
-                None => group.add(Product { matmul, mode: rounding.mode() }),
-            }
-        };
-        for_each_expert(all_slots, y, |slots| slots * width, work);
-    };
-    read([job.x, job.bias.unwrap_or(job.x)], |[x, bias]| write(&y, |y| multiply(x, bias, y)))??;
+    let guard = WeightGuard::new(job.weights)?;
+    let weights = guard.right()?.values;
+    let is_in_bf16 = rounding == Rounding::Bf16 && !matches!(weights, StoredWeights::F32(_));
+
+    // Without a bias, x is read in its place and is not added.
+    let bias = job.bias.unwrap_or(job.x);
+    read([job.x, bias], |[x, bias]| {
+        let rounded = if is_in_bf16 { Some(RoundedRows::new(x, slots, depth)) } else { None };
+        let operands = Operands { job, x, rounded, rounding, bias, weights, experts, rows, columns, depth, width };
+        write(&y, |y| for_each_expert(slots_by_expert, y, |slots| slots * width, |group| operands.multiply(group)))
+    })??;
     Ok(y)
 }
 
 pub fn gradient(dy: &Tensor, x: &Tensor, routing: &Routing, layout: ExpertLayout) -> Result<Tensor> {
-    let (experts, rows, columns, all_slots) = (routing.experts(), dy.dim(1)?, x.dim(1)?, routing.slots_on_host()?);
-    let [mut sums] = fill_rows(experts, [rows * columns], |_, _| {});
+    let experts = routing.experts();
+    let rows = dy.dim(1)?;
+    let columns = x.dim(1)?;
+    let slots_by_expert = routing.slots_on_host()?;
+
+    let mut stacked = zeros(experts, rows * columns);
     read([dy, x], |[dy, x]| {
         for_each_expert(
-            all_slots,
-            &mut sums,
+            slots_by_expert,
+            &mut stacked,
             |_| rows * columns,
             |mut group| {
                 let left = Left::columns(&dy[group.slots.start * rows..], rows);
                 let right = Right::rows(&x[group.slots.start * columns..], columns);
-                group.add(Matmul { left, right, size: [rows, group.slots.len(), columns], scale: 1.0 }.into());
+                let size = Size { m: rows, k: group.slots.len(), n: columns };
+                group.add(Matmul { left, right, size, scale: 1.0 }.into());
             },
         );
     })?;
-    if layout == ExpertLayout::Stacked {
-        return tensor(sums, (experts * rows, columns));
+
+    match layout {
+        ExpertLayout::Stacked => tensor(stacked, (experts * rows, columns)),
+        ExpertLayout::Interleaved => tensor(interleave(&stacked, experts, rows, columns), (rows, columns * experts)),
     }
+}
+
+/// Turns `stacked: [experts, rows, columns]` into `[rows, columns, experts]`.
+fn interleave(stacked: &[f32], experts: usize, rows: usize, columns: usize) -> Vec<f32> {
     let [interleaved] = fill_rows(rows, [columns * experts], |row, [all]| {
         for expert in 0..experts {
-            let own = &sums[(expert * rows + row) * columns..][..columns];
-            all[expert..].iter_mut().step_by(experts).zip(own).for_each(|(to, sum)| *to = *sum);
+            let values = &stacked[(expert * rows + row) * columns..][..columns];
+            let places = all[expert..].iter_mut().step_by(experts);
+            for (place, value) in places.zip(values) {
+                *place = *value;
+            }
         }
     });
-    tensor(interleaved, (rows, columns * experts))
+    interleaved
 }

@@ -6,7 +6,7 @@ use candle_core::{DType, Result, Tensor, bail};
 
 use super::{
     access::{ReadGuard, WeightGuard, read, tensor, write},
-    matmul::{Left, Matmul, Mode, Product, Right, RoundedRows, Rounding, Sum, compute_sums},
+    matmul::{Left, Matmul, Mode, Product, Right, RoundedRows, Rounding, Size, Sum, compute_sums},
     parallel::fill_rows,
     rows::add_to,
 };
@@ -32,9 +32,10 @@ impl<'a> Operand<'a> {
         if depth != k {
             bail!("cannot multiply [{m}, {k}] by [{depth}, {n}]");
         }
+
         let stride = self.tensor.stride();
         let left = Left { values: self.guard.floats()?, row_stride: stride[0], column_stride: stride[1] };
-        Ok(Matmul { left, right, size: [m, k, n], scale })
+        Ok(Matmul { left, right, size: Size { m, k, n }, scale })
     }
 }
 
@@ -48,17 +49,19 @@ pub fn matmul(a: &Tensor, b: &Matrix, scale: f32, accumulator: Option<Tensor>) -
         // A tall, transposed `a` would cost a cache line for every six values read. Computing (bᵀ·aᵀ)ᵀ makes it the
         // right operand, which is packed into panels.
         if a.stride()[1] != 1 && b.dim(1)? < m && b.dtype() == DType::F32 && accumulator.is_none() {
-            return transpose(&matmul(&b.detach().t()?, &Matrix::Dense(a.t()?), scale, None)?);
+            let transposed = matmul(&b.detach().t()?, &Matrix::Dense(a.t()?), scale, None)?;
+            return transpose(&transposed);
         }
     }
 
-    let size = b.dims2()?;
+    let (k, n) = b.dims2()?;
     let a = Operand::new(a);
     let weight = WeightGuard::new(b)?;
-    let product = Product::from(a.times(weight.right()?, size, scale)?);
-    let Some(accumulator) = accumulator else { return tensor(product.compute(), (m, size.1)) };
-    if accumulator.dims() != [m, size.1] {
-        bail!("cannot add a product of [{m}, {}] to {:?}", size.1, accumulator.shape());
+    let product = Product::from(a.times(weight.right()?, (k, n), scale)?);
+
+    let Some(accumulator) = accumulator else { return tensor(product.compute(), (m, n)) };
+    if accumulator.dims() != [m, n] {
+        bail!("cannot add a product of [{m}, {n}] to {:?}", accumulator.shape());
     }
     write(&accumulator, |result| product.add_to(result))?;
     Ok(accumulator)
@@ -78,11 +81,15 @@ fn transpose(matrix: &Tensor) -> Result<Tensor> {
 
 /// The results of the sums, as tensors.
 fn compute(sums: &[Sum]) -> Result<Vec<Tensor>> {
-    compute_sums(sums).into_iter().zip(sums).map(|(values, sum)| tensor(values, &sum.size[..])).collect()
+    let mut results = Vec::with_capacity(sums.len());
+    for (sum, values) in sums.iter().zip(compute_sums(sums)) {
+        results.push(tensor(values, (sum.rows, sum.columns))?);
+    }
+    Ok(results)
 }
 
 /// Fails unless the mask is for a matrix of this size.
-fn check_mask(mask: &Mask, [tokens, width]: [usize; 2]) -> Result<()> {
+fn check_mask(mask: &Mask, tokens: usize, width: usize) -> Result<()> {
     if mask.packing.tokens() != tokens || mask.table.width != width {
         bail!("the dropout mask does not fit [{tokens}, {width}]");
     }
@@ -93,12 +100,13 @@ pub fn lora_project(jobs: &[LoraProjection]) -> Result<Vec<Tensor>> {
     let inputs = jobs.iter().map(|job| job.x.contiguous()).collect::<Result<Vec<_>>>()?;
     let inputs: Vec<_> = inputs.iter().map(Operand::new).collect();
     let factors: Vec<_> = jobs.iter().map(|job| ReadGuard::new(job.factor)).collect();
+
     let mut sums = Vec::with_capacity(jobs.len());
     for ((job, x), factor) in jobs.iter().zip(&inputs).zip(&factors) {
         let matmul = x.times(factor.right()?, job.factor.dims2()?, job.scale)?;
         let mut mode = Mode::Plain;
         if let Some(mask) = job.mask {
-            check_mask(mask, [matmul.size[0], matmul.size[1]])?;
+            check_mask(mask, matmul.size.m, matmul.size.k)?;
             mode = Mode::DropsLeft(mask);
         }
         sums.push(Product { matmul, mode }.into());
@@ -110,8 +118,7 @@ pub fn lora_project(jobs: &[LoraProjection]) -> Result<Vec<Tensor>> {
 struct LockedExpansion<'a> {
     bias: Option<ReadGuard<'a>>,
     products: Vec<LockedProduct<'a>>,
-    /// Each term's u and its factor.
-    terms: Vec<(Operand<'a>, ReadGuard<'a>)>,
+    terms: Vec<LockedTerm<'a>>,
     rounding: Rounding,
 }
 
@@ -122,55 +129,78 @@ struct LockedProduct<'a> {
     weight: WeightGuard<'a>,
 }
 
+struct LockedTerm<'a> {
+    u: Operand<'a>,
+    factor: ReadGuard<'a>,
+}
+
 impl<'a> LockedExpansion<'a> {
     fn new(job: &'a LoraExpansion, rounding: Rounding) -> Result<Self> {
         let mut products = Vec::with_capacity(job.products.len());
         for (x, weight) in &job.products {
             let (rows, depth) = x.dims2()?;
-            let in_bf16 = rounding == Rounding::Bf16;
-            let rounded = if in_bf16 { Some(read([x], |[x]| RoundedRows::new(x, rows, depth))?) } else { None };
+            let mut rounded = None;
+            if rounding == Rounding::Bf16 {
+                rounded = Some(read([x], |[x]| RoundedRows::new(x, rows, depth))?);
+            }
             products.push(LockedProduct { x: Operand::new(x), rounded, weight: WeightGuard::new(weight)? });
         }
-        let terms = job.terms.iter().map(|term| (Operand::new(term.u), ReadGuard::new(term.factor))).collect();
+
+        let mut terms = Vec::with_capacity(job.terms.len());
+        for term in &job.terms {
+            terms.push(LockedTerm { u: Operand::new(term.u), factor: ReadGuard::new(term.factor) });
+        }
         Ok(Self { bias: job.bias.map(ReadGuard::new), products, terms, rounding })
     }
 
-    /// The terms with dropout come first, then the base's products, and then the other terms.
+    /// The whole expansion as one sum. It fails unless it has parts, and they all have the same size.
     fn sum<'b>(&'b self, job: &'b LoraExpansion, tokens: usize) -> Result<Sum<'b>> {
+        let products = self.all_products(job, tokens)?;
+        let mut bias: &[f32] = &[];
+        if let Some(guard) = &self.bias
+            && let Some(tensor) = job.bias
+        {
+            bias = &guard.floats()?[..tensor.elem_count()];
+        }
+
+        let width = products.first().map_or(bias.len(), |product| product.matmul.size.n);
+        let products_fit =
+            products.iter().all(|Product { matmul, .. }| matmul.size.m == tokens && matmul.size.n == width);
+        let bias_fits = job.bias.is_none_or(|bias| bias.dims() == [width] && bias.is_contiguous());
+        if !products_fit || !bias_fits {
+            bail!("the parts of a linear layer do not all give [{tokens}, {width}]");
+        }
+        if products.is_empty() && job.bias.is_none() {
+            bail!("a linear layer needs a weight, a bias or an adapter");
+        }
+        Ok(Sum { rows: tokens, columns: width, bias, products })
+    }
+
+    /// The terms with dropout come first, then the base's products, and then the other terms.
+    fn all_products<'b>(&'b self, job: &'b LoraExpansion, tokens: usize) -> Result<Vec<Product<'b>>> {
         let mut products = Vec::with_capacity(self.products.len() + self.terms.len());
         for (locked, (_, weight)) in self.products.iter().zip(&job.products) {
             let matmul = locked.x.times(locked.weight.right()?, weight.dims2()?, 1.0)?;
-            products.push(match &locked.rounded {
+            let product = match &locked.rounded {
                 Some(rounded) => rounded.multiply(0, matmul),
                 None => Product { matmul, mode: self.rounding.mode() },
-            });
+            };
+            products.push(product);
         }
+
         let mut dropped_terms = 0;
-        for (term, (u, factor)) in job.terms.iter().zip(&self.terms) {
+        for (locked, term) in self.terms.iter().zip(&job.terms) {
             let (width, rank) = term.factor.dims2()?;
-            let matmul = u.times(factor.right()?.t(), (rank, width), 1.0)?;
+            let matmul = locked.u.times(locked.factor.right()?.t(), (rank, width), 1.0)?;
             if let Some(mask) = term.mask {
-                check_mask(mask, [tokens, width])?;
+                check_mask(mask, tokens, width)?;
                 products.insert(dropped_terms, Product { matmul, mode: Mode::DropsResult(mask) });
                 dropped_terms += 1;
             } else {
                 products.push(matmul.into());
             }
         }
-
-        let mut bias: &[f32] = &[];
-        if let (Some(guard), Some(tensor)) = (&self.bias, job.bias) {
-            bias = &guard.floats()?[..tensor.elem_count()];
-        }
-        let width = products.first().map_or(bias.len(), |product| product.matmul.size[2]);
-        let fits = |product: &Product| product.matmul.size[0] == tokens && product.matmul.size[2] == width;
-        if !products.iter().all(fits) || job.bias.is_some_and(|bias| bias.dims() != [width] || !bias.is_contiguous()) {
-            bail!("the parts of a linear layer do not all give [{tokens}, {width}]");
-        }
-        if products.is_empty() && job.bias.is_none() {
-            bail!("a linear layer needs a weight, a bias or an adapter");
-        }
-        Ok(Sum { size: [tokens, width], bias, products })
+        Ok(products)
     }
 }
 
@@ -178,7 +208,10 @@ impl<'a> LockedExpansion<'a> {
 /// is rounded as the original is, so that the two give the same result before the first step.
 pub fn lora_expand(tokens: usize, jobs: &[LoraExpansion], rounding: Rounding) -> Result<Vec<Tensor>> {
     let locked = jobs.iter().map(|job| LockedExpansion::new(job, rounding)).collect::<Result<Vec<_>>>()?;
-    let sums = locked.iter().zip(jobs).map(|(locked, job)| locked.sum(job, tokens)).collect::<Result<Vec<_>>>()?;
+    let mut sums = Vec::with_capacity(jobs.len());
+    for (locked, job) in locked.iter().zip(jobs) {
+        sums.push(locked.sum(job, tokens)?);
+    }
     compute(&sums)
 }
 
@@ -188,34 +221,42 @@ pub fn lora_gradients(jobs: &[LoraGradient]) -> Result<()> {
     let transposed: Vec<_> = transposed.iter().map(Operand::new).collect();
     let inputs = jobs.iter().map(|job| job.x.contiguous()).collect::<Result<Vec<_>>>()?;
     let guards: Vec<_> = inputs.iter().map(ReadGuard::new).collect();
+
     let mut sums = Vec::with_capacity(jobs.len());
     for ((job, u), x) in jobs.iter().zip(&transposed).zip(&guards) {
         let (tokens, width) = job.x.dims2()?;
         let matmul = u.times(Right::rows(x.floats()?, width), (tokens, width), 1.0)?;
-        if job.sum.dims() != [width, matmul.size[0]] {
-            bail!("a gradient of [{width}, {}] does not fit {:?}", matmul.size[0], job.sum.shape());
+        let rank = matmul.size.m;
+        if job.sum.dims() != [width, rank] {
+            bail!("a gradient of [{width}, {rank}] does not fit {:?}", job.sum.shape());
         }
+
         let mut mode = Mode::Plain;
         if let Some(mask) = job.mask {
-            check_mask(mask, [tokens, width])?;
+            check_mask(mask, tokens, width)?;
             mode = Mode::DropsRight(mask);
         }
         sums.push(Product { matmul, mode }.into());
     }
 
     for (job, product) in jobs.iter().zip(compute_sums(&sums)) {
-        let (width, rank) = job.sum.dims2()?;
-        if !job.sum.is_contiguous() {
-            write(&job.sum.t()?, |sum| add_to(sum, &product))?;
-            continue;
-        }
-        write(&job.sum, |sum| {
-            for (row, sums) in sum.chunks_exact_mut(rank.max(1)).enumerate() {
-                for (column, sum) in sums.iter_mut().enumerate() {
-                    *sum += product[column * width + row];
-                }
-            }
-        })?;
+        add_transposed(&job.sum, &product)?;
     }
     Ok(())
+}
+
+/// Adds the transpose of `product: [rank, width]` to `sum: [width, rank]`, which is stored by rows or by columns.
+fn add_transposed(sum: &Tensor, product: &[f32]) -> Result<()> {
+    let (width, rank) = sum.dims2()?;
+    if !sum.is_contiguous() {
+        return write(&sum.t()?, |sum| add_to(sum, product));
+    }
+
+    write(sum, |sum| {
+        for (row, sums) in sum.chunks_exact_mut(rank.max(1)).enumerate() {
+            for (column, sum) in sums.iter_mut().enumerate() {
+                *sum += product[column * width + row];
+            }
+        }
+    })
 }

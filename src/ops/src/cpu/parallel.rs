@@ -5,6 +5,7 @@
 use std::{
     collections::VecDeque,
     mem::MaybeUninit,
+    ops::Range,
     sync::{Mutex, PoisonError},
 };
 
@@ -19,6 +20,16 @@ const VALUES_PER_TASK: usize = 1 << 13;
 #[repr(align(128))]
 struct Share<T>(Mutex<VecDeque<T>>);
 
+impl<T> Share<T> {
+    fn take_first(&self) -> Option<T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).pop_front()
+    }
+
+    fn take_last(&self) -> Option<T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).pop_back()
+    }
+}
+
 /// Runs every task. `work` estimates their total multiply-adds, and a small total stays on this thread.
 ///
 /// Each thread begins with its own part of the list, and then takes from the ends of the others' parts. So successive
@@ -27,21 +38,41 @@ struct Share<T>(Mutex<VecDeque<T>>);
 pub fn for_each<T: Send>(tasks: impl Iterator<Item = T>, work: usize, run: impl Fn(T) + Sync) {
     let threads = thread_pool::threads();
     if work < MIN_PARALLEL_WORK || threads == 1 {
-        return tasks.for_each(run);
+        for task in tasks {
+            run(task);
+        }
+        return;
     }
-    let mut tasks = Vec::from_iter(tasks).into_iter();
-    let share = |threads_left: usize| {
-        let count = tasks.len().div_ceil(threads_left);
-        Share(Mutex::new(tasks.by_ref().take(count).collect()))
-    };
-    let shares: Vec<Share<T>> = (1..=threads).rev().map(share).collect();
-    let lock = |thread: usize| shares[thread % threads].0.lock().unwrap_or_else(PoisonError::into_inner);
-    thread_pool::broadcast(&|own| {
-        std::iter::from_fn(|| lock(own).pop_front()).for_each(&run);
-        for other in own + 1..own + threads {
-            std::iter::from_fn(|| lock(other).pop_back()).for_each(&run);
+
+    let shares = share_out(tasks.collect(), threads);
+    thread_pool::broadcast(&|thread| {
+        while let Some(task) = shares[thread].take_first() {
+            run(task);
+        }
+        for other in thread + 1..thread + threads {
+            while let Some(task) = shares[other % threads].take_last() {
+                run(task);
+            }
         }
     });
+}
+
+/// Cuts the tasks into one run for each thread. The runs are of nearly equal length, with the longer ones first.
+fn share_out<T>(tasks: Vec<T>, threads: usize) -> Vec<Share<T>> {
+    let mut tasks = tasks.into_iter();
+    let mut shares = Vec::with_capacity(threads);
+    for threads_left in (1..=threads).rev() {
+        let count = tasks.len().div_ceil(threads_left);
+        let share = tasks.by_ref().take(count).collect();
+        shares.push(Share(Mutex::new(share)));
+    }
+    shares
+}
+
+/// Some rows of `N` matrices, which one task is to write.
+struct UnwrittenRows<'a, const N: usize> {
+    rows: Range<usize>,
+    parts: [&'a mut [MaybeUninit<f32>]; N],
 }
 
 /// Builds `N` matrices `[rows, widths[i]]` in parallel. `fill(row, outputs)` writes that row of each of them.
@@ -51,19 +82,24 @@ pub fn fill_rows<const N: usize>(
     fill: impl Fn(usize, [&mut [f32]; N]) + Sync,
 ) -> [Vec<f32>; N] {
     let mut results = widths.map(|width| Vec::with_capacity(rows * width));
-    let width: usize = widths.iter().sum();
-    let step = (VALUES_PER_TASK / width.max(1)).max(1);
+    let total_width: usize = widths.iter().sum();
+    let rows_per_task = (VALUES_PER_TASK / total_width.max(1)).max(1);
+
     let mut rest = results.each_mut().map(Vec::spare_capacity_mut);
-    let tasks = (0..rows).step_by(step).map(move |start| {
-        let rows = start..rows.min(start + step);
-        let parts: [_; N] = std::array::from_fn(|i| split_off_front(&mut rest[i], rows.len() * widths[i]));
-        (rows, parts)
+    let tasks = (0..rows).step_by(rows_per_task).map(move |start| {
+        let rows = start..rows.min(start + rows_per_task);
+        let parts = std::array::from_fn(|i| split_off_front(&mut rest[i], rows.len() * widths[i]));
+        UnwrittenRows::<N> { rows, parts }
     });
-    for_each(tasks, rows * width, |(rows, parts)| {
+    for_each(tasks, rows * total_width, |task| {
         // Zeroing here, just before use, is nearly free: the lines are wanted in the cache anyway.
-        let mut parts = parts.map(zeroed);
-        rows.for_each(|row| fill(row, std::array::from_fn(|i| split_off_front(&mut parts[i], widths[i]))));
+        let mut parts = task.parts.map(zeroed);
+        for row in task.rows {
+            let outputs = std::array::from_fn(|i| split_off_front(&mut parts[i], widths[i]));
+            fill(row, outputs);
+        }
     });
+
     for (result, width) in results.iter_mut().zip(widths) {
         // SAFETY: the tasks cover `rows * width` values of the capacity, and each task zeroed its own.
         unsafe { result.set_len(rows * width) };

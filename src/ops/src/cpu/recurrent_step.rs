@@ -7,7 +7,8 @@ use std::mem::MaybeUninit;
 use candle_core::{Result, Tensor};
 
 use super::{
-    access::{floats_or_none, read, read_all, tensor},
+    access::{floats_or_empty, read, read_all, tensor},
+    convolution::add_products,
     parallel::for_each,
     simd::{add_scaled, decay, vectorised},
     stored::prefetch,
@@ -20,22 +21,18 @@ use crate::{
 /// The convolution of the first rows of `x`, one for each of the `windows`, which it moves on by a token.
 pub fn convolve(x: &Tensor, taps: Taps, windows: &mut [Option<Tensor>]) -> Result<Tensor> {
     let (size, channels) = taps.weights.dims2()?;
-    let bias = floats_or_none(taps.bias)?;
+    let bias = floats_or_empty(taps.bias)?;
     let nothing = x.narrow(0, 0, 0)?;
     let earlier: Vec<_> = windows.iter().map(|window| window.as_ref().unwrap_or(&nothing)).collect();
+
     let mut y = vec![0.0; windows.len() * channels];
     let mut moved = vec![Vec::new(); windows.len()];
     read_all(&earlier, |earlier| {
         read([x, taps.weights], |[x, taps]| {
             let rows = x.chunks_exact(channels).zip(earlier).zip(y.chunks_exact_mut(channels)).zip(&mut moved);
             for_each(rows, earlier.len() * taps.len(), |(((x, window), y), moved)| {
-                y[..bias.len()].copy_from_slice(&bias);
-                let inputs = std::iter::once(x).chain(window.rchunks_exact(channels));
-                for (tap, input) in taps.rchunks_exact(channels).zip(inputs) {
-                    super::convolution::add_products(y, tap, input);
-                }
-                let kept = window.len().min(size.saturating_sub(2) * channels);
-                *moved = [&window[window.len() - kept..], x].concat();
+                convolve_token(x, window, taps, &bias, y);
+                *moved = move_window(window, x, size);
             });
         })
     })??;
@@ -47,6 +44,23 @@ pub fn convolve(x: &Tensor, taps: Taps, windows: &mut [Option<Tensor>]) -> Resul
         }
     }
     tensor(y, (windows.len(), channels))
+}
+
+/// Writes the output for the input `x`, which follows those in `window`. `bias` may be empty.
+fn convolve_token(x: &[f32], window: &[f32], taps: &[f32], bias: &[f32], y: &mut [f32]) {
+    let channels = x.len();
+    y[..bias.len()].copy_from_slice(bias);
+
+    let latest_first = std::iter::once(x).chain(window.rchunks_exact(channels));
+    for (tap, input) in taps.rchunks_exact(channels).zip(latest_first) {
+        add_products(y, tap, input);
+    }
+}
+
+/// The window that ends with `x`, for a convolution of `size` taps.
+fn move_window(window: &[f32], x: &[f32], size: usize) -> Vec<f32> {
+    let kept = window.len().min(size.saturating_sub(2) * x.len());
+    [&window[window.len() - kept..], x].concat()
 }
 
 /// What one value head reads of one token.
@@ -61,19 +75,23 @@ struct Token<'a> {
 
 /// The scan of the first rows of the inputs, one for each of the `states`, which it replaces.
 pub fn scan(scan: &Scan, states: &mut [Option<Tensor>]) -> Result<Tensor> {
-    let heads @ ScanHeads { key_size, value_size, .. } = scan.heads;
+    let heads = scan.heads;
+    let ScanHeads { key_size, value_size, .. } = heads;
     let state_size = key_size * value_size;
     let row_size = heads.value * state_size;
-    let skip = floats_or_none(scan.skip.as_ref())?;
+    let skip = floats_or_empty(scan.skip.as_ref())?;
     let earlier = states.iter().map(|state| state_or_zeros(scan, state)).collect::<Result<Vec<_>>>()?;
+    let earlier: Vec<&Tensor> = earlier.iter().collect();
+
     let mut y = vec![0.0; states.len() * heads.value * value_size];
     let mut later: Vec<Vec<f32>> = states.iter().map(|_| Vec::with_capacity(row_size)).collect();
-    read_all(&Vec::from_iter(&earlier), |earlier| {
+    let next_states =
+        later.iter_mut().flat_map(|row| row.spare_capacity_mut()[..row_size].chunks_exact_mut(state_size));
+    let tasks = next_states.zip(y.chunks_exact_mut(value_size)).enumerate();
+
+    read_all(&earlier, |earlier| {
         read(scan.inputs.each_ref(), |[q, k, v, g, beta]| {
-            let work = earlier.len() * row_size;
-            let next =
-                later.iter_mut().flat_map(|row| row.spare_capacity_mut()[..row_size].chunks_exact_mut(state_size));
-            for_each(next.zip(y.chunks_exact_mut(value_size)).enumerate(), work, |(index, (next, y))| {
+            for_each(tasks, earlier.len() * row_size, |(index, (next, y))| {
                 let row = index / heads.value;
                 let head = index % heads.value;
                 let key_start = index / heads.group() * key_size;
@@ -105,6 +123,7 @@ impl Token<'_> {
     fn step(&self, is_delta_rule: bool, state: &[f32], next: &mut [MaybeUninit<f32>], y: &mut [f32]) {
         let width = self.v.len();
         let decay = decay(self.g);
+
         let mut r = self.v.to_vec();
         if is_delta_rule {
             for ((row, next), k) in state.chunks_exact(width).zip(next.chunks_exact(width)).zip(self.k) {
@@ -115,11 +134,14 @@ impl Token<'_> {
                 add_scaled(&mut r, -decay * k, row);
             }
         }
+
         for (i, (row, next)) in state.chunks_exact(width).zip(next.chunks_exact_mut(width)).enumerate() {
             let strength = self.beta * self.k[i];
             let q = self.q[i];
             for (((next, old), r), y) in next.iter_mut().zip(row).zip(&r).zip(&mut *y) {
-                *y += q * *next.write(decay * old + strength * r);
+                let new = decay * old + strength * r;
+                next.write(new);
+                *y += q * new;
             }
         }
         add_scaled(y, self.skip, self.v);

@@ -60,6 +60,7 @@ pub fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
             sums[lane] += term(a[lane], b[lane]);
         }
     }
+
     let mut sums = in_memory(sums);
     for ((sum, &a), &b) in sums.iter_mut().zip(a_rest).zip(b_rest) {
         *sum += term(a, b);
@@ -113,6 +114,7 @@ fn max(values: &[f32]) -> f32 {
             maximum[lane] = larger(maximum[lane], chunk[lane]);
         }
     }
+
     let mut maximum = in_memory(maximum);
     for (maximum, &value) in maximum.iter_mut().zip(rest) {
         *maximum = larger(*maximum, value);
@@ -129,14 +131,18 @@ pub fn exp(x: f32) -> f32 {
     /// Adding 1.5·2²³ leaves the nearest integer in the low bits.
     const ROUND: f32 = 12_582_912.0;
     /// ln 2 in two parts, the first short enough that n times it is exact.
-    const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = -2.121_944_4e-4;
+
     let x = x.clamp(-60.0, 60.0);
     let shifted = x * std::f32::consts::LOG2_E + ROUND;
     let n = shifted - ROUND;
-    let r = x - n * LN_2.0 - n * LN_2.1;
+    let r = x - n * LN_2_HIGH - n * LN_2_LOW;
+
     let series =
         1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
-    series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
+    let two_to_the_n = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    series * two_to_the_n
 }
 
 /// eˣ, or 0 where that is too small to matter. Products of such values would be subnormal, which is slow.
@@ -154,6 +160,7 @@ pub fn sigmoid(x: f32) -> f32 {
 #[inline(always)]
 pub fn softmax(scores: &mut [f32], weight: f32) -> f32 {
     let maximum = max(scores);
+
     // Several vectors at a time hide the latency of the series.
     let (chunks, rest) = scores.as_chunks_mut::<LANES>();
     for chunk in chunks {
@@ -164,9 +171,12 @@ pub fn softmax(scores: &mut [f32], weight: f32) -> f32 {
     for score in rest {
         *score = exp(*score - maximum);
     }
+
     let total = sum(scores);
     let factor = weight / total;
-    scores.iter_mut().for_each(|score| *score *= factor);
+    for score in scores {
+        *score *= factor;
+    }
     maximum + total.ln()
 }
 
@@ -176,7 +186,9 @@ pub fn softmax_with_sink(scores: &mut [f32], sink: Option<&f32>) {
     let log_sum = softmax(scores, 1.0);
     if let Some(sink) = sink {
         let share = sigmoid(log_sum - sink);
-        scores.iter_mut().for_each(|p| *p *= share);
+        for probability in scores {
+            *probability *= share;
+        }
     }
 }
 
@@ -184,8 +196,10 @@ pub fn softmax_with_sink(scores: &mut [f32], sink: Option<&f32>) {
 mod tests {
     #[test]
     fn exp_is_accurate_and_keeps_nan() {
-        for x in (-5900..5900).map(|step| step as f32 / 100.0) {
-            assert!((f64::from(super::exp(x)) / f64::from(x).exp() - 1.0).abs() < 3e-7, "at {x}");
+        for step in -5900..5900 {
+            let x = step as f32 / 100.0;
+            let ratio = f64::from(super::exp(x)) / f64::from(x).exp();
+            assert!((ratio - 1.0).abs() < 3e-7, "at {x}");
         }
         assert!(super::exp(f32::NAN).is_nan());
     }

@@ -6,7 +6,7 @@ use half::{bf16, f16, slice::HalfFloatSliceExt};
 use pulp::Simd;
 
 use super::{
-    blocks::{BlockScales, Blocks, Fp8Blocks, NibbleBlocks, Q4Blocks, Q8Blocks, WithBlocks},
+    blocks::{Attempt, BlockScales, Blocks, Fp8Blocks, NibbleBlocks, Q4Blocks, Q8Blocks, WithBlocks},
     instructions::{BLOCK, Block, Instructions, NibbleTable, widen},
 };
 use crate::{
@@ -61,21 +61,24 @@ pub enum Scales<'a> {
 
 impl PackedSlices<'_> {
     #[inline(always)]
-    fn with_blocks(self, work: impl WithBlocks) -> Option<()> {
+    fn try_with_blocks(self, work: impl WithBlocks) -> Attempt {
         let codes = self.codes;
         match (self.table, self.scales) {
             (Table::Nibbles(table), Scales::Floats(scales)) => {
-                work.with(NibbleBlocks { codes: codes.as_chunks().0, table, scales: BlockScales::of(scales, self)? })
+                let Some(scales) = BlockScales::of(scales, self) else { return Attempt::Unsuitable };
+                work.with(NibbleBlocks { codes: codes.as_chunks().0, table, scales });
             }
             (Table::Nibbles(table), Scales::Exponents(scales)) => {
-                work.with(NibbleBlocks { codes: codes.as_chunks().0, table, scales: BlockScales::of(scales, self)? })
+                let Some(scales) = BlockScales::of(scales, self) else { return Attempt::Unsuitable };
+                work.with(NibbleBlocks { codes: codes.as_chunks().0, table, scales });
             }
             (Table::Fp8, Scales::Floats(scales)) => {
-                work.with(Fp8Blocks { codes: codes.as_chunks().0, scales: BlockScales::of(scales, self)? })
+                let Some(scales) = BlockScales::of(scales, self) else { return Attempt::Unsuitable };
+                work.with(Fp8Blocks { codes: codes.as_chunks().0, scales });
             }
-            _ => return None,
+            _ => return Attempt::Unsuitable,
         }
-        Some(())
+        Attempt::Done
     }
 
     fn scale(&self, index: usize) -> f32 {
@@ -88,9 +91,13 @@ impl PackedSlices<'_> {
     /// Writes the values from `start` on, one at a time, for sizes that [`Blocks`] cannot have.
     fn unpack(&self, mut start: usize, mut values: &mut [f32]) {
         while !values.is_empty() {
-            let within = start % self.run;
-            let scale = self.scale(start / self.run * self.run.div_ceil(self.block) + within / self.block);
-            let count = (self.block - within % self.block).min(self.run - within).min(values.len());
+            let within_run = start % self.run;
+            let scales_per_run = self.run.div_ceil(self.block);
+            let scale = self.scale(start / self.run * scales_per_run + within_run / self.block);
+
+            let left_in_block = self.block - within_run % self.block;
+            let left_in_run = self.run - within_run;
+            let count = left_in_block.min(left_in_run).min(values.len());
             let (block, rest) = values.split_at_mut(count);
             for (value, at) in block.iter_mut().zip(start..) {
                 let unscaled = match self.table {
@@ -100,6 +107,7 @@ impl PackedSlices<'_> {
                 };
                 *value = unscaled * scale;
             }
+
             start += count;
             values = rest;
         }
@@ -131,18 +139,18 @@ impl<I: Instructions> WithBlocks for Decode<'_, I> {
 }
 
 impl<'a> StoredWeights<'a> {
-    /// Does `work` on the weight as blocks of its format. It returns false, and does nothing, if it has no such blocks.
+    /// Does `work` on the weight as blocks of its format, if it has such blocks.
     #[inline(always)]
-    pub fn with_blocks(self, work: impl WithBlocks) -> bool {
+    pub fn try_with_blocks(self, work: impl WithBlocks) -> Attempt {
         match self {
             Self::F32(values) => work.with(values),
             Self::Bf16(values) => work.with(values),
             Self::F16(values) => work.with(values),
             Self::Blocks(Quantization::Q8, bytes) => work.with(Q8Blocks(bytes.as_chunks().0)),
             Self::Blocks(Quantization::Q4, bytes) => work.with(Q4Blocks(bytes.as_chunks().0)),
-            Self::Packed(weight) => return weight.with_blocks(work).is_some(),
+            Self::Packed(weight) => return weight.try_with_blocks(work),
         }
-        true
+        Attempt::Done
     }
 
     /// Returns `scratch.len()` values of one row from `start` on as f32, converted into `scratch` unless they are f32
@@ -171,9 +179,10 @@ impl<'a> StoredWeights<'a> {
     fn decode<I: Instructions>(self, isa: I, start: usize, values: &mut [f32]) {
         let (decoded, rest) = values.as_chunks_mut();
         let is_whole = rest.is_empty() && start.is_multiple_of(BLOCK);
-        if is_whole && self.with_blocks(Decode { isa, start, decoded }) {
+        if is_whole && self.try_with_blocks(Decode { isa, start, decoded }) == Attempt::Done {
             return;
         }
+
         match self {
             Self::F16(stored) => stored[start..][..values.len()].convert_to_f32_slice(values),
             Self::Packed(weight) => weight.unpack(start, values),
@@ -193,7 +202,9 @@ impl<'a> StoredWeights<'a> {
             Self::Packed(PackedSlices { codes, table: Table::Nibbles(_), .. }) => (codes.as_ptr(), BLOCK / 2),
             Self::Packed(PackedSlices { codes, .. }) => (codes.as_ptr(), BLOCK),
         };
-        first.wrapping_add(values.start * block_bytes / BLOCK)..first.wrapping_add(values.end * block_bytes / BLOCK)
+        let start = first.wrapping_add(values.start * block_bytes / BLOCK);
+        let end = first.wrapping_add(values.end * block_bytes / BLOCK);
+        start..end
     }
 
     /// Asks for `count` values from `start` on to be brought into the cache.

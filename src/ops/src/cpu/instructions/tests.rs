@@ -4,7 +4,7 @@ use bytemuck::{cast, cast_slice, pod_read_unaligned};
 use half::{bf16, f16};
 
 use super::*;
-use crate::random::Key;
+use crate::random::{Draws, Key};
 
 /// Runs a test with the portable forms on single values and on the widths of NEON and AVX-512, and with each
 /// instruction set of this processor.
@@ -25,11 +25,9 @@ pub fn with_every_instruction_set(test: impl WithInstructions<Output = ()> + Cop
 #[track_caller]
 fn assert_same(found: Block, expected: impl Fn(usize) -> f32) {
     for (i, value) in found.into_iter().enumerate() {
-        assert!(
-            value == expected(i) || value.is_nan() && expected(i).is_nan(),
-            "{value} at {i} is not {}",
-            expected(i)
-        );
+        let expected = expected(i);
+        let both_are_nan = value.is_nan() && expected.is_nan();
+        assert!(value == expected || both_are_nan, "{value} at {i} is not {expected}");
     }
 }
 
@@ -50,19 +48,23 @@ impl WithInstructions for Decoders {
         let mut bytes: Vec<u8> = (0..=u8::MAX).collect();
         draws.shuffle(&mut bytes);
         let table = NibbleTable::new(std::array::from_fn(|_| draws.within(1.0)));
+
         // The last is subnormal in f16.
         for scale in [0.37, -2e-3, 1e-6].map(f16::from_f32) {
             let d = scale.to_f32();
             let minimum = f16::from_f32(-7.3 * d);
+
             for codes in bytes.as_chunks::<BLOCK>().0 {
                 let stored = [&scale.to_le_bytes(), &codes[..]].concat();
                 assert_same(isa.decode_q8(&stored.as_chunks().0[0]), |i| d * f32::from(codes[i] as i8));
                 assert_same(isa.decode_fp8(codes), |i| FP8_VALUES[usize::from(codes[i])] / FP8_SHRINKAGE);
             }
+
             for codes in bytes.as_chunks::<16>().0 {
                 let stored = [&scale.to_le_bytes(), &minimum.to_le_bytes(), &codes[..]].concat();
                 let q4 = |i: usize| d * f32::from(codes[i % 16] >> (i / 16 * 4) & 15) + minimum.to_f32();
                 assert_same(isa.decode_q4(&stored.as_chunks().0[0]), q4);
+
                 let nibble = |i: usize| table.values[usize::from(codes[i / 2] >> (i % 2 * 4) & 15)];
                 assert_same(isa.decode_nibbles(codes, &table), nibble);
             }
@@ -73,6 +75,10 @@ impl WithInstructions for Decoders {
 #[test]
 fn every_code_of_every_format_is_decoded_exactly() {
     with_every_instruction_set(Decoders);
+}
+
+fn random_bf16(draws: &mut Draws, count: usize) -> Vec<bf16> {
+    (0..count).map(|_| bf16::from_f32(draws.within(9.0))).collect()
 }
 
 #[derive(Clone, Copy)]
@@ -89,9 +95,12 @@ impl WithInstructions for Sums {
 
         let mut draws = Key(2).draws();
         for _ in 0..100 {
-            let [a, b] = [(); 2].map(|()| Vec::from_iter((0..2 * I::LANES).map(|_| bf16::from_f32(draws.within(9.0)))));
-            let sums = Vec::from_iter((0..I::LANES).map(|_| draws.within(1.0)));
-            let [pairs_of_a, pairs_of_b] = [&a, &b].map(|values| pod_read_unaligned(cast_slice(values)));
+            let a = random_bf16(&mut draws, 2 * I::LANES);
+            let b = random_bf16(&mut draws, 2 * I::LANES);
+            let sums: Vec<f32> = (0..I::LANES).map(|_| draws.within(1.0)).collect();
+
+            let pairs_of_a = pod_read_unaligned(cast_slice(&a));
+            let pairs_of_b = pod_read_unaligned(cast_slice(&b));
             let found = [isa.multiply_add_pairs(pairs_of_a, pairs_of_b, pod_read_unaligned(cast_slice(&sums)))];
             for (lane, &sum) in cast_slice::<_, f32>(&found).iter().enumerate() {
                 let product = |i: usize| a[i].to_f32() * b[i].to_f32();

@@ -12,7 +12,7 @@ use std::{
 use bytemuck::cast_slice_mut;
 use half::bf16;
 
-use super::operands::{Left, Matmul, Mode, Product, Right};
+use super::operands::{Left, Matmul, Mode, Product, Right, Size, Store};
 use crate::cpu::{
     instructions::{Instructions, has_bf16_instruction},
     parallel::fill_rows,
@@ -25,7 +25,9 @@ use crate::cpu::{
 fn round(value: f32) -> bf16 {
     let bits = value.to_bits();
     let nearest = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-    bf16::from_bits((if value.is_nan() { bits | 0x0040_0000 } else { nearest } >> 16) as u16)
+    let quiet_nan = bits | 0x0040_0000;
+    let rounded = if value.is_nan() { quiet_nan } else { nearest };
+    bf16::from_bits((rounded >> 16) as u16)
 }
 
 /// Rounds each value. A place that is left over, as the second of an odd row's last pair, becomes zero.
@@ -58,10 +60,10 @@ impl RoundedRows {
 
     /// `matmul` in bf16, whose left operand is the rows of this one from `first_row` on.
     pub fn multiply<'a>(&'a self, first_row: usize, matmul: Matmul<'a>) -> Product<'a> {
-        let [m, _, n] = matmul.size;
         let pairs = self.depth.div_ceil(2);
         let left = Left::rows(&self.pairs[first_row * pairs..], pairs);
-        Product { matmul: Matmul { left, size: [m, pairs, n], ..matmul }, mode: Mode::Bf16 { depth: self.depth } }
+        let size = Size { k: pairs, ..matmul.size };
+        Product { matmul: Matmul { left, size, ..matmul }, mode: Mode::Bf16 { depth: self.depth } }
     }
 }
 
@@ -82,6 +84,7 @@ impl<'a> StoredWeights<'a> {
         if let Self::Bf16(values) = self {
             return &values[start..][..count];
         }
+
         let (upcast, rounded) = scratch.split_at_mut(count);
         let rounded = &mut cast_slice_mut(rounded)[..count];
         round_all(self.upcast(isa, start, upcast), rounded);
@@ -99,7 +102,8 @@ pub fn bf16_speedup() -> Option<f64> {
 /// Compares the shortest of many turns, which other programs' work does not lengthen.
 fn time_both_precisions() -> f64 {
     const TURNS: usize = 20;
-    let size @ [m, k, n] = [192, 512, 64];
+    let size = Size { m: 192, k: 512, n: 64 };
+    let Size { m, k, n } = size;
     let x = vec![1.0; m * k];
     let weight = vec![bf16::ONE; n * k];
     let right = Right { values: StoredWeights::Bf16(&weight), first: 0, stride: k, transposed: true };
@@ -107,15 +111,19 @@ fn time_both_precisions() -> f64 {
     let rounded = RoundedRows::new(&x, m, k);
 
     let mut result = vec![0.0; m * n];
-    let mut shortest = [Duration::MAX; 2];
+    let mut in_f32 = Duration::MAX;
+    let mut in_bf16 = Duration::MAX;
     for _ in 0..TURNS {
-        for (product, shortest) in [matmul.into(), rounded.multiply(0, matmul)].into_iter().zip(&mut shortest) {
-            let start = Instant::now();
-            product.compute_on_this_thread(black_box(&mut result), false);
-            *shortest = start.elapsed().min(*shortest);
-        }
+        in_f32 = in_f32.min(time(matmul.into(), &mut result));
+        in_bf16 = in_bf16.min(time(rounded.multiply(0, matmul), &mut result));
     }
-    shortest[0].div_duration_f64(shortest[1])
+    in_f32.div_duration_f64(in_bf16)
+}
+
+fn time(product: Product, result: &mut [f32]) -> Duration {
+    let start = Instant::now();
+    product.compute_on_this_thread(black_box(result), Store::Overwrite);
+    start.elapsed()
 }
 
 #[cfg(test)]

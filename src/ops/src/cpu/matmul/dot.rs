@@ -9,7 +9,7 @@ use std::ops::Range;
 use pulp::Simd;
 
 use super::{
-    operands::{Matmul, Task},
+    operands::Task,
     plan::{DOT_COLUMNS, MAX_BLOCK_DEPTH},
 };
 use crate::cpu::{instructions::Instructions, stored::prefetch};
@@ -31,19 +31,24 @@ impl Task<'_> {
     /// Computes this task's part of the result by dot products.
     #[inline(always)]
     pub(super) fn run_dot_kernel<I: Instructions>(&self, isa: I, scratch: &mut [f32]) {
-        let Matmul { right, size: [_, k, _], .. } = self.matmul;
+        let right = self.matmul.right;
+        let k = self.matmul.size.k;
         let block_depth = self.matmul.block_depth();
+
         // AVX2's sixteen registers hold the sums of three rows and their operands.
         let most_rows = if I::LANES == 8 { 3 } else { 4 };
         let groups = self.rows.len().div_ceil(most_rows);
         let group_rows = self.rows.len() / groups;
         let larger_groups = self.rows.len() % groups;
+
+        // Each vector that a group of rows reads prefetches an equal part of the next columns.
         let bytes = right.values.addresses(0..DOT_COLUMNS * right.stride);
         let step = (bytes.end.addr() - bytes.start.addr()).div_ceil(groups * k.div_ceil(I::LANES));
 
         for first_column in self.columns.clone().step_by(DOT_COLUMNS) {
             let next = right.line_start(first_column + DOT_COLUMNS);
             let mut lookahead = Lookahead { address: right.values.addresses(next..next).start, step };
+
             let mut depth = 0..0;
             while depth.end < k {
                 depth = depth.end..k.min(depth.end + block_depth);
@@ -55,7 +60,7 @@ impl Task<'_> {
 
                 let mut row = self.rows.start;
                 for group in 0..groups {
-                    let count = group_rows + usize::from(group < larger_groups);
+                    let count = if group < larger_groups { group_rows + 1 } else { group_rows };
                     match count {
                         1 => self.multiply_rows_by_columns::<I, 1>(isa, row, &decoded, &mut lookahead),
                         2 => self.multiply_rows_by_columns::<I, 2>(isa, row, &decoded, &mut lookahead),
@@ -81,6 +86,7 @@ impl Task<'_> {
         let left = self.matmul.left;
         let length = decoded.depth.len();
         let whole = length / I::LANES;
+
         let mut rows: [&[f32]; R] = [&[]; R];
         for (r, values) in rows.iter_mut().enumerate() {
             *values = &left.values[(row + r) * left.row_stride + decoded.depth.start..][..length];
@@ -98,6 +104,7 @@ impl Task<'_> {
                 }
             }
         }
+
         let mut totals = [[0.0; DOT_COLUMNS]; R];
         for r in 0..R {
             totals[r] = isa.sum_each(sums[r]);
@@ -111,6 +118,7 @@ impl Task<'_> {
             }
             return;
         }
+
         for (r, mut totals) in totals.into_iter().enumerate() {
             for (total, column) in totals.iter_mut().zip(decoded.columns) {
                 for i in whole * I::LANES..length {

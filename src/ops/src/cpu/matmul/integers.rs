@@ -15,34 +15,36 @@ use super::{
 use crate::{
     Quantization,
     cpu::{
-        blocks::{Q4Blocks, Q8Blocks},
+        blocks::{Attempt, Q4Blocks, Q8Blocks},
         instructions::{Avx2, BLOCK, Block, Instructions, Vector},
         stored::StoredWeights,
     },
 };
 
 impl<I: Instructions, const R: usize> Streaming<'_, I, R> {
-    /// Runs the kernel on integers if the task, its weight and the processor suit that, and says whether it did.
-    pub(super) fn try_integers(&self) -> bool {
-        let Mode::MayUseIntegers = self.task.mode else { return false };
-        let Some(isa) = self.isa.as_avx2() else { return false };
-        let StoredWeights::Blocks(format, bytes) = self.task.matmul.right.values else { return false };
+    /// Runs the kernel on integers if the task, its weight and the processor suit that.
+    pub(super) fn try_integers(&self) -> Attempt {
+        let Mode::MayUseIntegers = self.task.mode else { return Attempt::Unsuitable };
+        let Some(isa) = self.isa.as_avx2() else { return Attempt::Unsuitable };
+        let StoredWeights::Blocks(format, bytes) = self.task.matmul.right.values else { return Attempt::Unsuitable };
+
         isa.enable(
             #[inline(always)]
             || Streaming::<_, R> { isa, task: self.task }.run_on_integers(format, bytes),
         );
-        true
+        Attempt::Done
     }
 }
 
 impl<const R: usize> Streaming<'_, Avx2, R> {
     #[inline(always)]
     fn run_on_integers(&self, format: Quantization, bytes: &[u8]) {
-        let blocks = self.task.matmul.size[1] / BLOCK;
+        let blocks = self.task.matmul.size.k / BLOCK;
         let mut rounded = Vec::with_capacity(R * blocks);
         for block in self.rows().into_iter().flatten() {
             rounded.push(IntegerBlock::of(block));
         }
+
         let rows = std::array::from_fn(|r| &rounded[r * blocks..][..blocks]);
         let multiplier = ByIntegers::new(self.isa);
         match format {
@@ -66,17 +68,20 @@ impl IntegerBlock {
     fn of(values: &Block) -> Self {
         /// Adding 1.5·2²³ leaves the nearest integer in the low bits.
         const ROUND: f32 = 12_582_912.0;
+
         // The bits of NaN are the largest of all, so it reaches the scale and thereby the result.
         let mut largest_bits = 0;
         for value in values {
             largest_bits = largest_bits.max(value.abs().to_bits());
         }
         let scale = f32::from_bits(largest_bits) / f32::from(i16::MAX);
+
         let inverse = scale.recip();
         let mut integers = [0; BLOCK];
         for (integer, value) in integers.iter_mut().zip(values) {
             *integer = (value * inverse + ROUND).to_bits() as i16;
         }
+
         let sum: i32 = integers.iter().map(|&integer| i32::from(integer)).sum();
         Self { integers, scale, zero_and_sum: [0.0, 0.25 * scale * sum as f32] }
     }
@@ -135,8 +140,10 @@ impl Multiplier<Avx2, Q4Blocks<'_>> for ByIntegers {
         unsafe {
             let bytes = _mm256_broadcastsi128_si256(pod_read_unaligned(&stored[4..]));
             let bytes = _mm256_shuffle_epi8(bytes, self.widening);
-            let products =
-                x.times(self.isa, [_mm256_and_si256(bytes, _mm256_set1_epi16(15)), _mm256_srli_epi16::<4>(bytes)]);
+            let low = _mm256_and_si256(bytes, _mm256_set1_epi16(15));
+            let high = _mm256_srli_epi16::<4>(bytes);
+            let products = x.times(self.isa, [low, high]);
+
             let scale_and_minimum = _mm256_cvtph_ps(_mm_set1_epi32(pod_read_unaligned(&stored[..4])));
             let scale = _mm256_mul_ps(_mm256_moveldup_ps(scale_and_minimum), _mm256_set1_ps(x.scale));
             let sums = _mm256_fmadd_ps(scale_and_minimum, cast(_mm256_set1_pd(cast(x.zero_and_sum))), cast(sums));

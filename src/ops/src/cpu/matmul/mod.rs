@@ -26,6 +26,6 @@ mod tiled;
 
 pub use self::{
     bf16::{RoundedRows, bf16_speedup},
-    operands::{Left, Matmul, Mode, Product, Right, Rounding},
+    operands::{Left, Matmul, Mode, Product, Right, Rounding, Size, Store},
     run::{Sum, compute_sums},
 };

@@ -52,13 +52,20 @@ impl<'a> Right<'a> {
     }
 }
 
+/// The size of a product of `[m, k]` and `[k, n]`.
+#[derive(Clone, Copy, Debug)]
+pub struct Size {
+    pub m: usize,
+    pub k: usize,
+    pub n: usize,
+}
+
 /// `scale · left·right`, for `left: [m, k]` and `right: [k, n]`.
 #[derive(Clone, Copy)]
 pub struct Matmul<'a> {
     pub left: Left<'a>,
     pub right: Right<'a>,
-    /// `[m, k, n]`
-    pub size: [usize; 3],
+    pub size: Size,
     pub scale: f32,
 }
 
@@ -109,6 +116,13 @@ impl<'a> From<Matmul<'a>> for Product<'a> {
     }
 }
 
+/// What a product does to the values that its result has already.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Store {
+    Overwrite,
+    Add,
+}
+
 /// The `[m, n]` result, which tasks write in disjoint parts.
 #[derive(Clone, Copy)]
 pub(super) struct Output {
@@ -133,11 +147,12 @@ impl Task<'_> {
     /// Writes `scale · sums` to neighbouring elements of this task's rectangle, or adds them.
     #[inline(always)]
     pub(super) fn store_sums(&self, row: usize, column: usize, sums: &[f32], accumulate: bool) {
-        let Matmul { size: [_, _, n], scale, .. } = self.matmul;
+        let Matmul { size, scale, .. } = self.matmul;
         debug_assert!(
             self.rows.contains(&row) && self.columns.start <= column && column + sums.len() <= self.columns.end
         );
-        let first = self.output.start.wrapping_add(row * n + column);
+
+        let first = self.output.start.wrapping_add(row * size.n + column);
         // SAFETY: the elements are this task's, and are initialised if they are to be added to.
         unsafe {
             if accumulate {

@@ -35,40 +35,69 @@ impl Task<'_> {
     pub(super) fn pack<I: Instructions>(
         &self,
         isa: I,
-        Area { depth, columns }: &Area,
+        area: &Area,
         width: usize,
         panels: &mut [f32],
         scratch: &mut [f32],
     ) {
-        let size = width * depth.len();
-        if !columns.len().is_multiple_of(width) {
-            panels[columns.len() / width * size..].fill(0.0);
+        if !area.columns.len().is_multiple_of(width) {
+            let panel_size = width * area.depth.len();
+            let whole_panels = area.columns.len() / width;
+            panels[whole_panels * panel_size..].fill(0.0);
         }
-        if !self.matmul.right.transposed {
-            for (k, row) in depth.clone().enumerate() {
-                let whole = self.right_row(isa, row, columns, scratch).chunks_exact(width);
-                let count = whole.len();
-                let rest = whole.remainder();
-                for (panel, values) in whole.enumerate() {
-                    panels[panel * size + k * width..][..width].copy_from_slice(values);
-                }
-                if !rest.is_empty() {
-                    panels[count * size + k * width..][..rest.len()].copy_from_slice(rest);
-                }
+
+        if self.matmul.right.transposed {
+            self.pack_columns(isa, area, width, panels, scratch);
+        } else {
+            self.pack_rows(isa, area, width, panels, scratch);
+        }
+    }
+
+    /// Packs a right operand that is stored by rows. Each row is dealt out among the panels.
+    #[inline(always)]
+    fn pack_rows<I: Instructions>(&self, isa: I, area: &Area, width: usize, panels: &mut [f32], scratch: &mut [f32]) {
+        let Area { depth, columns } = area;
+        let panel_size = width * depth.len();
+        for (k, row) in depth.clone().enumerate() {
+            let whole = self.right_row(isa, row, columns, scratch).chunks_exact(width);
+            let whole_panels = whole.len();
+            let rest = whole.remainder();
+            for (panel, values) in whole.enumerate() {
+                panels[panel * panel_size + k * width..][..width].copy_from_slice(values);
             }
-            return;
+            if !rest.is_empty() {
+                panels[whole_panels * panel_size + k * width..][..rest.len()].copy_from_slice(rest);
+            }
         }
-        let mut done = 0;
+    }
+
+    /// Packs a right operand that is stored by columns, four columns at a time.
+    #[inline(always)]
+    fn pack_columns<I: Instructions>(
+        &self,
+        isa: I,
+        area: &Area,
+        width: usize,
+        panels: &mut [f32],
+        scratch: &mut [f32],
+    ) {
+        let Area { depth, columns } = area;
+        let panel_size = width * depth.len();
+
         // An adapter's B and attention's keys have short columns, for which the general way would take most of the
         // time.
-        if let (StoredWeights::F32(values), Mode::Plain) = (self.matmul.right.values, self.mode) {
+        let mut done = 0;
+        if let StoredWeights::F32(values) = self.matmul.right.values
+            && matches!(self.mode, Mode::Plain)
+        {
             while done + 4 <= columns.len() {
                 let start = |i: usize| self.matmul.right.line_start(columns.start + done + i) + depth.start;
                 let four = std::array::from_fn(|i| &values[start(i)..][..depth.len()]);
-                interleave(four, &mut panels[done / width * size + done % width..], width);
+                interleave(four, &mut panels[done / width * panel_size + done % width..], width);
                 done += 4;
             }
         }
+
         for offset in (done..columns.len()).step_by(4) {
             let mut four = [&ZEROS[..depth.len()]; 4];
             for (i, scratch) in scratch.chunks_exact_mut(COLUMN_SCRATCH).take(4).enumerate() {
@@ -76,7 +105,7 @@ impl Task<'_> {
                     four[i] = self.right_column(isa, columns.start + offset + i, depth, scratch);
                 }
             }
-            interleave(four, &mut panels[offset / width * size + offset % width..], width);
+            interleave(four, &mut panels[offset / width * panel_size + offset % width..], width);
         }
     }
 
@@ -93,12 +122,14 @@ impl Task<'_> {
         let count = columns.len();
         let (elements, scratch) = scratch.split_at_mut(MAX_BLOCK_WIDTH);
         let elements = &mut elements[..count];
+
         if let Mode::Bf16 { depth } = self.mode {
             let mut two = [&BF16_ZEROS[..count]; 2];
             for (i, scratch) in scratch.chunks_exact_mut(2 * MAX_BLOCK_WIDTH).take(2).enumerate() {
-                if 2 * row + i < depth {
-                    right.values.prefetch(right.line_start(2 * row + i + LINES_AHEAD) + columns.start, count);
-                    two[i] = right.values.in_bf16(isa, right.line_start(2 * row + i) + columns.start, count, scratch);
+                let line = 2 * row + i;
+                if line < depth {
+                    right.values.prefetch(right.line_start(line + LINES_AHEAD) + columns.start, count);
+                    two[i] = right.values.in_bf16(isa, right.line_start(line) + columns.start, count, scratch);
                 }
             }
             for ((pair, first), second) in elements.iter_mut().zip(two[0]).zip(two[1]) {
@@ -110,7 +141,9 @@ impl Task<'_> {
         right.values.prefetch(right.line_start(row + LINES_AHEAD) + columns.start, count);
         let values = right.values.upcast(isa, right.line_start(row) + columns.start, &mut scratch[..count]);
         let Mode::DropsRight(mask) = self.mode else { return values };
-        for ((dropped, value), factor) in elements.iter_mut().zip(values).zip(&mask.factors(row)[columns.start..]) {
+
+        let factors = &mask.factors(row)[columns.start..];
+        for ((dropped, value), factor) in elements.iter_mut().zip(values).zip(factors) {
             *dropped = value * factor;
         }
         elements
@@ -139,6 +172,7 @@ impl Task<'_> {
         if let Ok(pairs) = try_cast_slice(values) {
             return pairs;
         }
+
         // The column begins or ends in the middle of a pair.
         pairs.fill(0.0);
         cast_slice_mut(pairs)[..values.len()].copy_from_slice(values);
@@ -171,6 +205,7 @@ fn interleave(rows: [&[f32]; 4], out: &mut [f32], stride: usize) {
             done += 4;
         }
     }
+
     while done < rows[0].len() {
         out[done * stride..][..4].copy_from_slice(&[rows[0][done], rows[1][done], rows[2][done], rows[3][done]]);
         done += 1;

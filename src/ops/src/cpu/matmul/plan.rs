@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::operands::{Left, Matmul, Mode, Product};
+use super::operands::{Left, Matmul, Mode, Product, Size};
 use crate::cpu::instructions::BLOCK;
 
 /// Rows in a tile. Six rows of two vectors are twelve sums, which with three operands fill AVX2's sixteen registers.
@@ -37,12 +37,34 @@ pub(super) struct Rectangle {
     pub columns: Range<usize>,
 }
 
+/// The rows or the columns of a result, which tasks take in whole units: tiles of rows, or strips of columns.
+#[derive(Clone, Copy)]
+struct Axis {
+    length: usize,
+    unit_length: usize,
+    units: usize,
+}
+
+impl Axis {
+    fn new(length: usize, unit_length: usize) -> Self {
+        Self { length, unit_length, units: length.div_ceil(unit_length) }
+    }
+
+    /// One of `parts` nearly equal parts.
+    fn part(self, index: usize, parts: usize) -> Range<usize> {
+        let start = index * self.units / parts * self.unit_length;
+        let end = (index + 1) * self.units / parts * self.unit_length;
+        start..end.min(self.length)
+    }
+}
+
 impl Matmul<'_> {
     /// How much of `k` one block covers. `k` is cut into nearly equal parts, which are whole blocks of a quantised
     /// weight.
     pub(super) fn block_depth(self) -> usize {
-        let k = self.size[1];
-        k.div_ceil(k.div_ceil(MAX_BLOCK_DEPTH).max(1)).next_multiple_of(BLOCK).max(BLOCK)
+        let k = self.size.k;
+        let blocks = k.div_ceil(MAX_BLOCK_DEPTH).max(1);
+        k.div_ceil(blocks).next_multiple_of(BLOCK).max(BLOCK)
     }
 
     /// How many columns one block covers at most.
@@ -54,24 +76,26 @@ impl Matmul<'_> {
 impl Product<'_> {
     /// Whether to use dot products, which need few rows and both operands contiguous along `k`.
     pub(super) fn uses_dot_products(self) -> bool {
-        let Matmul { left, right, size: [m, k, _], .. } = self.matmul;
-        let most_rows = if k >= LONG_DOT { MAX_LONG_DOT_ROWS } else { MAX_DOT_ROWS };
+        let Matmul { left, right, size, .. } = self.matmul;
+        let most_rows = if size.k >= LONG_DOT { MAX_LONG_DOT_ROWS } else { MAX_DOT_ROWS };
         matches!(self.mode, Mode::Plain | Mode::MayUseIntegers)
-            && m <= most_rows
+            && size.m <= most_rows
             && right.transposed
             && left.column_stride == 1
     }
 
     /// Panics unless the operands are as the kernels rely on them to be.
     pub(super) fn check_operands(self) {
-        let Matmul { left: Left { values, row_stride, column_stride }, right, size: [m, k, _], .. } = self.matmul;
-        assert!(
-            m * k == 0 || (m - 1) * row_stride + (k - 1) * column_stride < values.len(),
-            "the operand is too small"
-        );
+        let Left { values, row_stride, column_stride } = self.matmul.left;
+        let Size { m, k, .. } = self.matmul.size;
+        if m * k > 0 {
+            let last = (m - 1) * row_stride + (k - 1) * column_stride;
+            assert!(last < values.len(), "the operand is too small");
+        }
+
         let is_by_rows = match self.mode {
             Mode::DropsLeft(_) => column_stride == 1 || k == 1,
-            Mode::DropsRight(_) => !right.transposed,
+            Mode::DropsRight(_) => !self.matmul.right.transposed,
             _ => true,
         };
         assert!(is_by_rows, "dropout needs an operand that is stored by rows");
@@ -80,36 +104,54 @@ impl Product<'_> {
     /// Cuts the result into each task's part. It cuts by columns first, since tasks that share columns would each pack
     /// the same panels.
     pub(super) fn plan_tasks(self, threads: usize, lanes: usize) -> impl Iterator<Item = Rectangle> {
-        let [m, k, n] = self.matmul.size;
-        let uses_dot_products = self.uses_dot_products();
-        let strip_width = if uses_dot_products { DOT_COLUMNS } else { strip_width(lanes) };
-        let strips = n.div_ceil(strip_width);
-        let tiles = m.div_ceil(TILE_ROWS);
-        let widest = if uses_dot_products {
-            (DOT_TASK_WORK / (m * k).max(1)).max(BLOCK)
-        } else {
-            self.matmul.block_width(lanes)
-        };
-        let mut column_parts = strips.div_ceil(widest / strip_width).max(1);
+        let Size { m, n, .. } = self.matmul.size;
+        let strip_width = if self.uses_dot_products() { DOT_COLUMNS } else { strip_width(lanes) };
+        let tiles = Axis::new(m, TILE_ROWS);
+        let strips = Axis::new(n, strip_width);
+
+        let most_strips = self.widest_task(lanes) / strip_width;
+        let mut column_parts = strips.units.div_ceil(most_strips).max(1);
         // Shallow panels are cheap to build again, and whole rows of the result are written faster.
-        if self.matmul.block_depth() > 2 * BLOCK || tiles < threads {
-            column_parts = column_parts.next_multiple_of(threads).min(strips.max(1));
+        if self.matmul.block_depth() > 2 * BLOCK || tiles.units < threads {
+            column_parts = column_parts.next_multiple_of(threads).min(strips.units.max(1));
         }
 
         // The columns that would leave threads idle in the last round are cut by rows too.
-        let last = column_parts % threads;
-        let time =
-            |row_parts: &usize| (last * row_parts).div_ceil(threads) * (tiles.div_ceil(*row_parts) + PACKING_COST);
-        let row_parts = (1..=threads.min(tiles)).min_by_key(time).unwrap_or(1);
-        let part_range = |part: usize, parts: usize, units: usize, unit: usize, end: usize| {
-            part * units / parts * unit..end.min((part + 1) * units / parts * unit)
-        };
-        (0..column_parts).flat_map(move |i| {
-            let row_parts = if i < column_parts - last { 1 } else { row_parts };
-            (0..row_parts).map(move |j| Rectangle {
-                rows: part_range(j, row_parts, tiles, TILE_ROWS, m),
-                columns: part_range(i, column_parts, strips, strip_width, n),
+        let in_last_round = column_parts % threads;
+        let in_full_rounds = column_parts - in_last_round;
+        let last_row_parts = fastest_row_parts(in_last_round, tiles.units, threads);
+
+        (0..column_parts).flat_map(move |column_part| {
+            let row_parts = if column_part < in_full_rounds { 1 } else { last_row_parts };
+            (0..row_parts).map(move |row_part| Rectangle {
+                rows: tiles.part(row_part, row_parts),
+                columns: strips.part(column_part, column_parts),
             })
         })
     }
+
+    /// How many columns one task takes at most.
+    fn widest_task(self, lanes: usize) -> usize {
+        if !self.uses_dot_products() {
+            return self.matmul.block_width(lanes);
+        }
+        let Size { m, k, .. } = self.matmul.size;
+        let column_work = (m * k).max(1);
+        (DOT_TASK_WORK / column_work).max(BLOCK)
+    }
+}
+
+/// Into how many parts to cut the rows of each of `column_parts`, so that the threads finish them soonest.
+fn fastest_row_parts(column_parts: usize, tiles: usize, threads: usize) -> usize {
+    let mut fastest = 1;
+    let mut shortest_time = usize::MAX;
+    for row_parts in 1..=threads.min(tiles) {
+        let rounds = (column_parts * row_parts).div_ceil(threads);
+        let time = rounds * (tiles.div_ceil(row_parts) + PACKING_COST);
+        if time < shortest_time {
+            fastest = row_parts;
+            shortest_time = time;
+        }
+    }
+    fastest
 }

@@ -3,12 +3,13 @@
 use std::cell::RefCell;
 
 use super::{
-    operands::{Matmul, Mode, Output, Product, Task},
+    operands::{Matmul, Mode, Output, Product, Size, Store, Task},
     panels::PACKING_SCRATCH,
     plan::{LONG_DOT, MAX_BLOCK_VALUES, Rectangle},
     tiled::Tiled,
 };
 use crate::cpu::{
+    blocks::Attempt,
     instructions::{Instructions, WithInstructions, dispatch, dispatch_with_bf16},
     parallel::for_each,
     simd::lanes,
@@ -19,8 +20,8 @@ use crate::cpu::{
 /// `bias + Σ products`, added in that order. A task adds all of them to its part of the result while that is in its
 /// cache.
 pub struct Sum<'a> {
-    /// `[m, n]`
-    pub size: [usize; 2],
+    pub rows: usize,
+    pub columns: usize,
     /// One row, or nothing.
     pub bias: &'a [f32],
     pub products: Vec<Product<'a>>,
@@ -28,81 +29,129 @@ pub struct Sum<'a> {
 
 impl<'a> From<Product<'a>> for Sum<'a> {
     fn from(product: Product<'a>) -> Self {
-        let [m, _, n] = product.matmul.size;
-        Self { size: [m, n], bias: &[], products: vec![product] }
+        let Size { m, n, .. } = product.matmul.size;
+        Self { rows: m, columns: n, bias: &[], products: vec![product] }
     }
 }
 
 /// Returns each sum's result. The threads share them all out at once, and so wait for each other only once.
 pub fn compute_sums(sums: &[Sum]) -> Vec<Vec<f32>> {
-    let mut results: Vec<Vec<f32>> = sums.iter().map(|sum| Vec::with_capacity(sum.size[0] * sum.size[1])).collect();
+    let mut results: Vec<Vec<f32>> = sums.iter().map(|sum| Vec::with_capacity(sum.rows * sum.columns)).collect();
     let outputs: Vec<_> =
         results.iter_mut().map(|result| Output { start: result.as_mut_ptr(), accumulate: false }).collect();
     run_sums(sums, &outputs);
+
     for (result, sum) in results.iter_mut().zip(sums) {
         // SAFETY: the tasks cover the result, and without `accumulate` each writes its part before reading any.
-        unsafe { result.set_len(sum.size[0] * sum.size[1]) };
+        unsafe { result.set_len(sum.rows * sum.columns) };
     }
     results
 }
 
 fn run_sums(sums: &[Sum], outputs: &[Output]) {
     let threads = threads();
-    let mut tasks = Vec::with_capacity(threads * sums.len());
+    let mut parts = Vec::with_capacity(threads * sums.len());
     let mut work = 0;
     for (sum, output) in sums.iter().zip(outputs) {
-        let [m, n] = sum.size;
-        assert!(sum.bias.is_empty() || sum.bias.len() == n, "the bias does not fit the sum");
-        for product in &sum.products {
-            let [rows, k, columns] = product.matmul.size;
-            assert!([rows, columns] == sum.size, "a product does not fit the sum");
-            product.check_operands();
-            work += m * k * n;
-        }
-        // The deepest product takes the most time. But a weight that is stored by rows must be cut between its blocks.
-        match sum.products.iter().max_by_key(|Product { matmul, .. }| (!matmul.right.transposed, matmul.size[1])) {
-            Some(leading) => tasks.extend(leading.plan_tasks(threads, lanes()).map(|part| (sum, output, part))),
-            None => tasks.push((sum, output, Rectangle { rows: 0..m, columns: 0..n })),
+        sum.check_operands();
+        work += sum.multiply_adds();
+
+        let Some(leading) = sum.leading_product() else {
+            let rectangle = Rectangle { rows: 0..sum.rows, columns: 0..sum.columns };
+            parts.push(SumPart { sum, output, rectangle });
+            continue;
+        };
+        for rectangle in leading.plan_tasks(threads, lanes()) {
+            parts.push(SumPart { sum, output, rectangle });
         }
     }
+
     // Each thread begins with a run of the tasks, which should have a like part of every sum.
     if sums.len() > 1 {
-        tasks.sort_by_key(|(sum, _, part)| {
-            let middle = part.columns.start.midpoint(part.columns.end);
-            middle * threads / sum.size[1].max(1)
-        });
+        parts.sort_by_key(|part| part.preferred_thread(threads));
     }
-    for_each(tasks.into_iter(), work, |(sum, output, part)| sum.compute_part(*output, part));
+    for_each(parts.into_iter(), work, SumPart::compute);
 }
 
-impl Sum<'_> {
-    fn compute_part(&self, mut output: Output, Rectangle { rows, columns }: Rectangle) {
-        let is_empty = self.products.iter().all(|product| product.matmul.size[1] == 0);
-        if !output.accumulate && (is_empty || !self.bias.is_empty()) {
-            for row in rows.clone() {
-                // SAFETY: these elements are this task's, and the bias has as many from its first column on.
-                unsafe {
-                    let first = output.start.add(row * self.size[1] + columns.start);
-                    if self.bias.is_empty() {
-                        first.write_bytes(0, columns.len());
-                    } else {
-                        first.copy_from_nonoverlapping(self.bias[columns.clone()].as_ptr(), columns.len());
-                    }
-                }
-            }
+impl<'a> Sum<'a> {
+    /// Panics unless the bias and the products fit the result, and are as the kernels rely on them to be.
+    fn check_operands(&self) {
+        assert!(self.bias.is_empty() || self.bias.len() == self.columns, "the bias does not fit the sum");
+        for product in &self.products {
+            let Size { m, n, .. } = product.matmul.size;
+            assert!(m == self.rows && n == self.columns, "a product does not fit the sum");
+            product.check_operands();
+        }
+    }
+
+    fn multiply_adds(&self) -> usize {
+        self.products.iter().map(|product| self.rows * product.matmul.size.k * self.columns).sum()
+    }
+
+    /// The product whose plan they all follow. The deepest one takes the most time. But a weight that is stored by rows
+    /// must be cut between its blocks, and so goes first.
+    fn leading_product(&self) -> Option<&Product<'a>> {
+        self.products.iter().max_by_key(|product| {
+            let is_by_rows = !product.matmul.right.transposed;
+            (is_by_rows, product.matmul.size.k)
+        })
+    }
+}
+
+/// The rectangle of a sum that one thread computes.
+struct SumPart<'a> {
+    sum: &'a Sum<'a>,
+    output: &'a Output,
+    rectangle: Rectangle,
+}
+
+impl SumPart<'_> {
+    /// The thread that would have its middle column if each had an equal share of the sum's columns.
+    fn preferred_thread(&self, threads: usize) -> usize {
+        let columns = &self.rectangle.columns;
+        let middle = columns.start.midpoint(columns.end);
+        middle * threads / self.sum.columns.max(1)
+    }
+
+    fn compute(self) {
+        let mut output = *self.output;
+        let has_no_depth = self.sum.products.iter().all(|product| product.matmul.size.k == 0);
+        if !output.accumulate && (has_no_depth || !self.sum.bias.is_empty()) {
+            self.write_bias();
             output.accumulate = true;
         }
-        for &Product { matmul, mode } in &self.products {
+
+        let Rectangle { rows, columns } = &self.rectangle;
+        for &Product { matmul, mode } in &self.sum.products {
             Task { matmul, mode, output, rows: rows.clone(), columns: columns.clone() }.run();
-            output.accumulate |= matmul.size[1] > 0;
+            if matmul.size.k > 0 {
+                output.accumulate = true;
+            }
+        }
+    }
+
+    /// Fills the rectangle with the bias, or with zeros if there is none.
+    fn write_bias(&self) {
+        let Rectangle { rows, columns } = &self.rectangle;
+        let bias = self.sum.bias;
+        for row in rows.clone() {
+            // SAFETY: these elements are this task's, and the bias has as many from its first column on.
+            unsafe {
+                let first = self.output.start.add(row * self.sum.columns + columns.start);
+                if bias.is_empty() {
+                    first.write_bytes(0, columns.len());
+                } else {
+                    first.copy_from_nonoverlapping(bias[columns.clone()].as_ptr(), columns.len());
+                }
+            }
         }
     }
 }
 
 impl Matmul<'_> {
     /// Writes the product to `result`, or adds it, on this thread.
-    pub fn compute_on_this_thread(self, result: &mut [f32], accumulate: bool) {
-        Product::from(self).compute_on_this_thread(result, accumulate);
+    pub fn compute_on_this_thread(self, result: &mut [f32], store: Store) {
+        Product::from(self).compute_on_this_thread(result, store);
     }
 }
 
@@ -114,21 +163,21 @@ impl Product<'_> {
 
     /// Adds the product to `result`, on all cores.
     pub fn add_to(self, result: &mut [f32]) {
-        run_sums(&[self.into()], &[self.output(result, true)]);
+        run_sums(&[self.into()], &[self.output(result, Store::Add)]);
     }
 
     /// Writes the product to `result`, or adds it, on this thread.
-    pub fn compute_on_this_thread(self, result: &mut [f32], accumulate: bool) {
+    pub fn compute_on_this_thread(self, result: &mut [f32], store: Store) {
         let Self { matmul, mode } = self;
         self.check_operands();
-        let output = self.output(result, accumulate);
-        Task { matmul, mode, output, rows: 0..matmul.size[0], columns: 0..matmul.size[2] }.run();
+        let output = self.output(result, store);
+        Task { matmul, mode, output, rows: 0..matmul.size.m, columns: 0..matmul.size.n }.run();
     }
 
-    pub(super) fn output(self, result: &mut [f32], accumulate: bool) -> Output {
-        let [m, _, n] = self.matmul.size;
+    pub(super) fn output(self, result: &mut [f32], store: Store) -> Output {
+        let Size { m, n, .. } = self.matmul.size;
         assert!(result.len() >= m * n, "the result is too small for the product");
-        Output { start: result.as_mut_ptr(), accumulate }
+        Output { start: result.as_mut_ptr(), accumulate: store == Store::Add }
     }
 }
 
@@ -147,13 +196,33 @@ pub(super) fn with_scratch(work: impl FnOnce(&mut [f32])) {
 
 impl Task<'_> {
     fn run(&self) {
-        if self.rows.is_empty() || self.columns.is_empty() || self.matmul.size[1] == 0 {
+        if self.rows.is_empty() || self.columns.is_empty() || self.matmul.size.k == 0 {
             return;
         }
         with_scratch(|scratch| match self.mode {
             Mode::Bf16 { .. } => dispatch_with_bf16(InBf16 { task: self, scratch }),
             _ => dispatch(InF32 { task: self, scratch }),
         });
+    }
+
+    /// Runs whichever of the kernels that compute dot products suits this task.
+    fn run_dot_products<I: Instructions>(&self, isa: I, scratch: &mut [f32]) {
+        if let StoredWeights::F32(weight) = self.matmul.right.values
+            && self.matmul.size.k < LONG_DOT
+        {
+            isa.enable(
+                #[inline(always)]
+                || self.run_shallow_kernel(isa, weight),
+            );
+            return;
+        }
+        if self.try_streaming_kernel(isa) == Attempt::Done {
+            return;
+        }
+        isa.enable(
+            #[inline(always)]
+            || self.run_dot_kernel(isa, scratch),
+        );
     }
 }
 
@@ -168,22 +237,12 @@ impl WithInstructions for InF32<'_> {
 
     fn with<I: Instructions>(self, isa: I) {
         let Self { task, scratch } = self;
-        if (Product { matmul: task.matmul, mode: task.mode }).uses_dot_products() {
-            if let StoredWeights::F32(weight) = task.matmul.right.values
-                && task.matmul.size[1] < LONG_DOT
-            {
-                isa.enable(
-                    #[inline(always)]
-                    || task.run_shallow_kernel(isa, weight),
-                );
-            } else if !task.try_streaming_kernel(isa) {
-                isa.enable(
-                    #[inline(always)]
-                    || task.run_dot_kernel(isa, scratch),
-                );
-            }
+        let product = Product { matmul: task.matmul, mode: task.mode };
+        if product.uses_dot_products() {
+            task.run_dot_products(isa, scratch);
             return;
         }
+
         if const { I::LANES == 16 } {
             // An adapter's rank would fill only part of a wide panel.
             match task.columns.len() {

@@ -19,17 +19,21 @@ impl Task<'_> {
     #[inline(always)]
     pub(super) fn run_shallow_kernel<I: Instructions>(&self, isa: I, weight: &[f32]) {
         let simd = isa.simd();
-        let Matmul { left, right, size: [_, k, _], .. } = self.matmul;
+        let Matmul { left, right, .. } = self.matmul;
+        let k = self.matmul.size.k;
         let whole = k / I::LANES;
+
         for row in self.rows.clone() {
             let x = &left.values[row * left.row_stride..][..k];
             let (x_vectors, x_rest) = <I::Simd>::as_simd_f32s(x);
             let x_rest = simd.partial_load_f32s(x_rest);
+
             let mut first = self.columns.start;
             while first < self.columns.end {
                 let count = DOT_COLUMNS.min(self.columns.end - first);
                 let columns: [_; DOT_COLUMNS] =
                     std::array::from_fn(|c| &weight[right.line_start(first + c.min(count - 1))..][..k]);
+
                 let mut sums = [simd.splat_f32s(0.0); DOT_COLUMNS];
                 for (v, &x) in x_vectors[..whole].iter().enumerate() {
                     for c in 0..DOT_COLUMNS {
@@ -43,6 +47,7 @@ impl Task<'_> {
                         sums[c] = simd.mul_add_e_f32s(x_rest, rest, sums[c]);
                     }
                 }
+
                 let totals = isa.sum_each(sums);
                 if count == DOT_COLUMNS {
                     self.store_sums(row, first, &totals, self.output.accumulate);

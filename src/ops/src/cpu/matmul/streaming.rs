@@ -8,7 +8,7 @@ use pulp::Simd;
 
 use super::operands::{Matmul, Task};
 use crate::cpu::{
-    blocks::{Blocks, WithBlocks},
+    blocks::{Attempt, Blocks, WithBlocks},
     instructions::{BLOCK, Block, Instructions, Vector},
     stored::{CACHE_LINE, prefetch},
 };
@@ -52,20 +52,24 @@ impl<I: Instructions, B: Blocks> Multiplier<I, B> for ByFloats<I> {
 }
 
 impl Task<'_> {
-    /// Runs the streaming kernel if the task suits it, and says whether it did.
-    pub(super) fn try_streaming_kernel<I: Instructions>(&self, isa: I) -> bool {
-        let Matmul { right, size: [m, k, _], .. } = self.matmul;
+    /// Runs the streaming kernel if the task suits it.
+    pub(super) fn try_streaming_kernel<I: Instructions>(&self, isa: I) -> Attempt {
         // Without vectors it would not be bound by memory.
         if const { I::LANES == 1 } {
-            return false;
+            return Attempt::Unsuitable;
         }
-        if ![k, right.stride, right.first].iter().all(|size| size.is_multiple_of(BLOCK)) {
-            return false;
+
+        let Matmul { right, size, .. } = self.matmul;
+        let has_whole_blocks =
+            size.k.is_multiple_of(BLOCK) && right.stride.is_multiple_of(BLOCK) && right.first.is_multiple_of(BLOCK);
+        if !has_whole_blocks {
+            return Attempt::Unsuitable;
         }
-        match m {
+
+        match size.m {
             1 => Streaming::<I, 1> { isa, task: self }.try_run(),
             2 => Streaming::<I, 2> { isa, task: self }.try_run(),
-            _ => false,
+            _ => Attempt::Unsuitable,
         }
     }
 }
@@ -86,26 +90,27 @@ impl<I: Instructions, const R: usize> WithBlocks for Streaming<'_, I, R> {
 }
 
 impl<'a, I: Instructions, const R: usize> Streaming<'a, I, R> {
-    fn try_run(self) -> bool {
+    fn try_run(self) -> Attempt {
         #[cfg(target_arch = "x86_64")]
-        if self.try_integers() {
-            return true;
+        if self.try_integers() == Attempt::Done {
+            return Attempt::Done;
         }
-        self.task.matmul.right.values.with_blocks(self)
+        self.task.matmul.right.values.try_with_blocks(self)
     }
 
     #[inline(always)]
     pub(super) fn rows(&self) -> [&'a [Block]; R] {
-        let Matmul { left, size: [_, k, _], .. } = self.task.matmul;
-        std::array::from_fn(|r| left.values[(self.task.rows.start + r) * left.row_stride..][..k].as_chunks().0)
+        let Matmul { left, size, .. } = self.task.matmul;
+        std::array::from_fn(|r| left.values[(self.task.rows.start + r) * left.row_stride..][..size.k].as_chunks().0)
     }
 
     #[inline(always)]
     pub(super) fn run<M: Multiplier<I, B>, B: Blocks>(&self, multiplier: M, weight: B, rows: [&[M::Input]; R]) {
         let Self { isa, task } = *self;
-        let Matmul { right, size: [_, k, _], .. } = task.matmul;
-        let blocks = k / BLOCK;
+        let Matmul { right, size, .. } = task.matmul;
+        let blocks = size.k / BLOCK;
         let rows = rows.map(|row| &row[..blocks]);
+
         // Each stream reads its own share of the columns from end to end, so that its addresses only ever rise.
         let share = task.columns.len().div_ceil(STREAMS);
         for first in task.columns.start..task.columns.start + share {

@@ -3,7 +3,7 @@
 use pulp::Simd;
 
 use super::{
-    operands::{Left, Matmul, Mode, Task},
+    operands::{Left, Mode, Task},
     panels::Area,
     plan::{MAX_BLOCK_VALUES, TILE_ROWS},
 };
@@ -27,15 +27,18 @@ impl<I: Instructions, const V: usize, const BF16: bool> Tiled<'_, I, V, BF16> {
     /// Computes the task's part of the result, one block of the right operand at a time.
     pub(super) fn run(&self, scratch: &mut [f32]) {
         let Task { matmul, columns, .. } = self.task;
-        let k = matmul.size[1];
+        let k = matmul.size.k;
         let block_depth = matmul.block_depth();
         let block_width = matmul.block_width(I::LANES);
         let (panels, scratch) = scratch.split_at_mut(MAX_BLOCK_VALUES);
+
         for column in columns.clone().step_by(block_width) {
             for start in (0..k).step_by(block_depth) {
                 let depth = start..k.min(start + block_depth);
                 let area = Area { depth, columns: column..columns.end.min(column + block_width) };
-                let panels = &mut panels[..area.columns.len().next_multiple_of(Self::WIDTH) * area.depth.len()];
+                let padded_width = area.columns.len().next_multiple_of(Self::WIDTH);
+                let panels = &mut panels[..padded_width * area.depth.len()];
+
                 self.isa.enable(
                     #[inline(always)]
                     || self.task.pack(self.isa, &area, Self::WIDTH, panels, scratch),
@@ -71,6 +74,7 @@ impl<I: Instructions, const V: usize, const BF16: bool> Tiled<'_, I, V, BF16> {
         let left = self.task.matmul.left;
         let values = &left.values[row * left.row_stride + area.depth.start * left.column_stride..];
         let Mode::DropsLeft(mask) = self.task.mode else { return Left { values, ..left } };
+
         let length = area.depth.len();
         for r in 0..count {
             let factors = &mask.factors(row + r)[area.depth.clone()];
@@ -86,9 +90,11 @@ impl<I: Instructions, const V: usize, const BF16: bool> Tiled<'_, I, V, BF16> {
     #[inline(always)]
     fn multiply_rows_by_panels<const R: usize>(&self, left: Left, row: usize, area: &Area, panels: &[f32]) {
         let simd = self.isa.simd();
-        let Task { matmul: Matmul { size: [_, _, n], scale, .. }, mode, output, .. } = *self.task;
-        let scale = simd.splat_f32s(scale);
+        let Task { mode, output, .. } = *self.task;
+        let n = self.task.matmul.size.n;
+        let scale = simd.splat_f32s(self.task.matmul.scale);
         let accumulate = output.accumulate || area.depth.start > 0;
+
         let mut factors: [&[f32]; R] = [&[]; R];
         if let Mode::DropsResult(mask) = mode {
             for (r, factors) in factors.iter_mut().enumerate() {
@@ -104,16 +110,18 @@ impl<I: Instructions, const V: usize, const BF16: bool> Tiled<'_, I, V, BF16> {
                     prefetch(corner.wrapping_add(r * n + line * CACHE_LINE_VALUES - 1));
                 }
             }
+
             // SAFETY: `left` begins at this block's part of `R` rows of an operand that `check_operands` has checked.
             let tile = unsafe { self.multiply_tile::<R>(left, panel) };
+
             let count = Self::WIDTH.min(area.columns.end - column);
             for (r, mut sums) in tile.into_iter().enumerate() {
                 for sum in &mut sums {
                     *sum = simd.mul_f32s(*sum, scale);
                 }
-                let factors = factors[r].get(column..);
+                let factors = factors[r].get(column..).unwrap_or_default();
                 // SAFETY: these `count` elements are this task's, and are initialised if they are to be added to.
-                unsafe { self.store(corner.add(r * n), count, sums, factors.unwrap_or_default(), accumulate) };
+                unsafe { self.store(corner.add(r * n), count, sums, factors, accumulate) };
             }
         }
     }
@@ -122,16 +130,19 @@ impl<I: Instructions, const V: usize, const BF16: bool> Tiled<'_, I, V, BF16> {
     #[inline(always)]
     unsafe fn multiply_tile<const R: usize>(&self, left: Left, panel: &[f32]) -> [[Vector<I>; V]; R] {
         let mut sums = [[self.isa.simd().splat_f32s(0.0); V]; R];
-        let (steps, odd) = <I::Simd>::as_simd_f32s(panel).0.as_chunks::<V>().0.as_chunks::<4>();
+        let (vectors, _) = <I::Simd>::as_simd_f32s(panel);
+        let (steps, _) = vectors.as_chunks::<V>();
+        let (fours, last_steps) = steps.as_chunks::<4>();
+
         let mut at = left.values.as_ptr();
-        for four in steps {
+        for four in fours {
             for step in four {
                 // SAFETY: the caller's.
                 unsafe { self.accumulate_outer_product(&mut sums, at, left.row_stride, step) };
                 at = at.wrapping_add(left.column_stride);
             }
         }
-        for step in odd {
+        for step in last_steps {
             // SAFETY: the caller's.
             unsafe { self.accumulate_outer_product(&mut sums, at, left.row_stride, step) };
             at = at.wrapping_add(left.column_stride);
@@ -177,6 +188,7 @@ impl<I: Instructions, const V: usize, const BF16: bool> Tiled<'_, I, V, BF16> {
             }
             return;
         }
+
         if let Some(factors) = factors.get(..Self::WIDTH) {
             for (sum, &factor) in sums.iter_mut().zip(<I::Simd>::as_simd_f32s(factors).0) {
                 *sum = simd.mul_f32s(*sum, factor);

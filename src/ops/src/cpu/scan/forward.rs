@@ -1,0 +1,97 @@
+//! The scan's forward pass. Each head goes through the prefix, and then through each stem and row with a copy of the
+//! state before it.
+
+use std::ops::Range;
+
+use super::{
+    FinalState, Layer,
+    arithmetic::multiply_add,
+    chunk::{Chunk, chunks},
+};
+use crate::{
+    cpu::{
+        matmul::{Left, Right, Size},
+        parallel::for_each,
+    },
+    direction::Direction,
+};
+
+/// The result of the forward pass.
+pub struct Output {
+    /// It is shaped like v.
+    pub y: Vec<f32>,
+    /// It is valid only if an initial state was given.
+    pub final_state: Vec<f32>,
+}
+
+impl Layer<'_> {
+    /// `states` is the initial state of a single row, or empty for zeros.
+    pub fn forward(self, mut states: Vec<f32>) -> Output {
+        let final_state = if states.is_empty() { FinalState::Unused } else { FinalState::Needed };
+        states.resize(self.heads.value * self.state_size(), 0.0);
+
+        let mut outputs = vec![Vec::new(); self.heads.value];
+        let tasks = states.chunks_exact_mut(self.state_size()).zip(&mut outputs).enumerate();
+        for_each(tasks, self.work(), |(head, (state, y))| {
+            y.reserve(self.packing.tokens() * self.heads.value_size);
+            HeadForward { layer: self, head, chunk: Chunk::default(), y }.run(state, final_state);
+        });
+
+        let y = self.join(outputs.iter().map(Vec::as_slice).collect(), 1, Some(self.v));
+        Output { y, final_state: states }
+    }
+}
+
+/// The forward pass of one value head.
+struct HeadForward<'a> {
+    layer: Layer<'a>,
+    head: usize,
+    /// The buffers that each chunk uses in turn.
+    chunk: Chunk,
+    /// `[tokens, value size]`, up to the last token that has been swept.
+    y: &'a mut Vec<f32>,
+}
+
+impl HeadForward<'_> {
+    /// Sweeps every segment in the order in which they are stored. Only a single row can leave its final state.
+    fn run(&mut self, shared_state: &mut [f32], final_state: FinalState) {
+        let layer = self.layer;
+        let packing = layer.packing;
+        self.sweep(&(0..packing.prefix()), shared_state, FinalState::Needed);
+        if let [only_row] = packing.rows() {
+            self.sweep(only_row, shared_state, final_state);
+            return;
+        }
+
+        for child in packing.children(0) {
+            let mut state = shared_state.to_vec();
+            let rows: Vec<usize> = packing.children(child).collect();
+            let final_state = if rows.is_empty() { FinalState::Unused } else { FinalState::Needed };
+            self.sweep(layer.segment_tokens(child), &mut state, final_state);
+            for row in rows {
+                self.sweep(layer.segment_tokens(row), &mut state.clone(), FinalState::Unused);
+            }
+        }
+    }
+
+    /// Appends the output of a run of tokens that begins with `state`.
+    fn sweep(&mut self, tokens: &Range<usize>, state: &mut [f32], final_state: FinalState) {
+        let heads = self.layer.heads;
+        let value_size = heads.value_size;
+        let chunk = &mut self.chunk;
+        for chunk_tokens in chunks(tokens) {
+            chunk.prepare(self.layer, self.head, chunk_tokens, state, Direction::Forward);
+
+            // Y is the queries' reads, plus M·U.
+            let size = chunk.size();
+            let scores = Left::rows(&chunk.scores, size);
+            let u = Right::rows(&chunk.u, value_size);
+            multiply_add(scores, u, Size { m: size, k: size, n: value_size }, &mut chunk.reads);
+            self.y.extend(&chunk.reads[..size * value_size]);
+
+            if final_state == FinalState::Needed || chunk.tokens.end < tokens.end {
+                chunk.advance(heads, state);
+            }
+        }
+    }
+}
