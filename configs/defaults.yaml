@@ -43,7 +43,6 @@ eos_token: null
 columns: null
 # What to do with a malformed row: stop with an `error`, or `skip` it and report how many were skipped.
 bad_rows: error
-# The version of the rules that split and tokenise the data. Leave it at 2: version 1 only reproduces runs of loradeck's first release.
 # How many extra threads tokenise the data as it is loaded. 0 is none, and `null` uses every core.
 dataloader_num_workers: null
 

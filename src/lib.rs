@@ -60,6 +60,7 @@ mod config;
 
 mod files;
 
+mod cache;
 mod error;
 mod report;
 #[cfg(test)]

@@ -4,10 +4,12 @@
 
 use std::path::{Path, PathBuf};
 
+use super::output::Output;
 use crate::{
     config::{DeviceChoice, Experiment, Setting},
     data::data_extension,
-    error::{Result, bail},
+    error::{Result, bail, input_error},
+    session::{Choice, NamedPath, Selection, Session},
     text::{display_path, shell_word},
 };
 
@@ -28,15 +30,18 @@ pub struct OverrideArgs {
 impl OverrideArgs {
     /// The overrides as config settings. `--model` and `--device` come last, so they win over `--set`.
     pub fn settings(&self) -> Result<Vec<Setting>> {
-        let shorthands = [
-            self.model.as_deref().map(|model| Setting::new("base_model", model)),
-            self.device.map(|device| Setting::new("device", device.to_string())),
-        ];
-        self.set
-            .iter()
-            .map(|set| set.parse().map_err(|error: crate::Error| error.within("--set")))
-            .chain(shorthands.into_iter().flatten().map(Ok))
-            .collect()
+        let mut settings = Vec::new();
+        for text in &self.set {
+            settings.push(text.parse::<Setting>().map_err(|error| error.within("--set"))?);
+        }
+
+        if let Some(model) = &self.model {
+            settings.push(Setting::new("base_model", model.as_str()));
+        }
+        if let Some(device) = self.device {
+            settings.push(Setting::new("device", device.to_string()));
+        }
+        Ok(settings)
     }
 }
 
@@ -55,11 +60,8 @@ impl ExperimentArgs {
         let path = self.config.as_deref().unwrap_or(".".as_ref());
         // A .json file may be a config, because JSON is valid YAML.
         if data_extension(path).is_some_and(|extension| extension != "json") && !path.is_dir() {
-            bail!(
-                "{} is a data file, and not a config; `loradeck init --data {}` writes one",
-                display_path(path),
-                shell_word(&display_path(path))
-            );
+            let file = display_path(path);
+            bail!("{file} is a data file, and not a config; `loradeck init --data {}` writes one", shell_word(&file));
         }
         Ok(path)
     }
@@ -86,8 +88,33 @@ pub struct MixArgs {
     pub scale: Vec<String>,
 }
 
-/// Splits a flag's value of the form `[NAME=]PATH`. A path may contain `=` too, as the runs of a sweep do.
-pub fn name_and_path(flag: &str) -> (Option<&str>, &str) {
-    let named = flag.split_once('=').filter(|(name, _)| !name.contains('/') && !Path::new(flag).exists());
-    named.map_or((None, flag), |(name, path)| (Some(name), path))
+impl MixArgs {
+    pub fn choice(&self) -> Result<Choice> {
+        // This refuses a data file.
+        self.experiment_args.path()?;
+
+        Ok(Choice {
+            config: self.experiment_args.config.clone(),
+            overrides: self.experiment_args.overrides.settings()?,
+            mix_file: self.mix.clone(),
+            adapters: self.adapter.iter().map(|text| NamedPath::parse(text)).collect(),
+            scales: self.scale.clone(),
+        })
+    }
+
+    /// The experiment and the mix that the flags mean.
+    pub fn selection(&self, output: &Output) -> Result<Selection> {
+        let selection = Selection::resolve(&self.choice()?, output)?;
+        selection.ok_or_else(|| input_error!("there is no train.yaml here: give a CONFIG, or `--model`"))
+    }
+
+    /// Runs a `command` on the model and the mix, after telling the user where the mix is from. An error that blames a
+    /// config key gets that key's file and line.
+    pub fn in_session<T>(&self, output: &Output, command: impl FnOnce(&Session) -> Result<T>) -> Result<T> {
+        let selection = self.selection(output)?;
+        selection.explain_mix(output)?;
+
+        let session = Session::open(&selection, output)?;
+        command(&session).map_err(|error| session.experiment.locate(error))
+    }
 }

@@ -2,17 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::{
-    exit::Exit,
-    find_run::find_run,
-    workbench::{ThemeArgs, open},
-};
-use crate::{
-    config::{Experiment, Mix, MixEntry},
-    error::Result,
-    runs::{self, Record, Status},
-    tui::StartOptions,
-};
+use super::{exit::Exit, workbench::{ThemeArgs, open}, output::Output};
+use crate::{error::Result, tui::StartOptions, runs::{Prefer, find_run}, session::Selection};
 
 /// Open the workbench on a run
 #[derive(clap::Args)]
@@ -23,19 +14,10 @@ pub struct Args {
     theme_args: ThemeArgs,
 }
 
-pub fn run(args: Args) -> Result<Exit> {
-    let run = find_run(args.run.as_deref(), |record| record.status == Status::Running)?;
-    let record = Record::read(&run)?;
+pub fn run(args: Args, output: &Output) -> Result<Exit> {
+    let run = find_run(args.run.as_deref(), Prefer::Running, output)?;
     let theme = args.theme_args.load()?;
-    // The run's original config files may be gone or broken. Then the copy in the run's folder is used.
-    let experiment = record
-        .experiment
-        .and_then(|file| Experiment::load(file).ok())
-        .map_or_else(|| runs::portable_experiment(&run), Ok)?;
-    let mut mix = Mix::default();
-    let path = run.to_string_lossy();
-    if crate::runs::adapter_path(&path).is_ok() {
-        mix.adapters.insert(mix.name_for(&path), MixEntry::new(path));
-    }
+
+    let Selection { experiment, mix, .. } = Selection::of_run(&run)?;
     open(StartOptions { experiment, mix, overrides_shared_mix: false, run: Some(run), theme, offline: None })
 }

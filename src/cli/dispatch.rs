@@ -129,8 +129,8 @@ fn mistyped_command() -> Option<Error> {
 
 fn run(cli: Cli, output: &Output) -> Result<Exit> {
     let result = match cli.command {
-        None => return workbench::run(cli.workbench),
-        Some(Command::Attach(args)) => return attach::run(args),
+        None => return workbench::run(cli.workbench, output),
+        Some(Command::Attach(args)) => return attach::run(args, output),
         Some(Command::Train(args)) => return train::run(args, output),
         Some(Command::Resume(args)) => return train::resume(args, output),
         Some(Command::Sweep(args)) => return sweep::run(args, output),

@@ -6,18 +6,20 @@ use serde_json::Value;
 
 use super::{
     args::MixArgs,
-    eval_report::{self, Evaluation},
+    eval_report::{Report, report},
     output::Output,
     row_file::{RowFile, RowWriter},
-    session::Session,
-    sets::{Rows, SetLoader},
 };
 use crate::{
     config::Mix,
-    data::{Dataset, LoadedSet, Record, Split},
-    error::{Error, ErrorKind, Result, input_error},
-    eval::{Outcome, Tally, Task, score_batch},
-    infer::{AdaptedModel, LossSum, Scores, reference_text},
+    data::{Dataset, Record, Split},
+    error::{ErrorKind, Result, bail},
+    eval::{CheckedSet, Judge, Outcome, Scope, SetList, SetLoader, SetScores},
+    files::file_name,
+    infer::LossSum,
+    report::{Reporter, Silent},
+    session::Session,
+    text::display_path,
 };
 
 /// Score the model with its adapters: the loss, and with --generate its replies
@@ -42,114 +44,113 @@ pub struct Args {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    Session::with_mix(&args.mix_args, output, |session| {
-        let loader = SetLoader::new(session)?;
-        let default = (String::new(), Rows::Splits(vec![Split::Test, Split::Val]));
-        let (name, rows) = args.data.as_deref().map_or(Ok(default), |given| loader.find(given))?;
-        let set = loader.load(&name, &rows)?.ok_or_else(|| match args.data {
-            Some(_) => input_error!("there are no {name} rows to score"),
-            None => input_error!("there is no test or val split to score: give `--data FILE`"),
-        })?;
-        let data = &*set.data;
-        let file = args.out.as_ref().map(|out| RowFile::check(out, &data.path)).transpose()?;
-        let mut columns = Vec::new();
-        if file.is_some() {
-            data.read_again(&mut |row| columns.push(row.columns))?;
-        }
-        let mut adapted = session.load_deck()?;
-        let batch_size = session.experiment.train.eval_batch_size.get();
-        let own = evaluate(&adapted, &set, batch_size, args.generate, output)?;
-        let base = args.base.then(|| {
-            adapted.apply(&Mix::default(), output)?;
-            output.clear_bar();
-            evaluate(&adapted, &set, batch_size, args.generate, output)
-        });
-        let base = base.transpose()?;
-        let (mut value, mut text) = eval_report::report(data, &own, base.as_ref());
-        if let Some(file) = file {
-            let own_columns = [("loss", true), ("rejected_loss", data.rejected(0).is_some()), ("reply", args.generate)];
-            let names =
-                |prefix: &str| own_columns.map(|(name, is_written)| is_written.then(|| format!("{prefix}{name}")));
-            let added =
-                names("").into_iter().chain(names("base_").into_iter().filter(|_| args.base)).flatten().collect();
-            let mut writer = file.create(columns.iter(), added, output)?;
-            match write_rows(
-                &mut writer,
-                columns,
-                [Some(&own), base.as_ref()],
-                own_columns.map(|(_, is_written)| is_written),
-            ) {
-                // Whatever was reading stdout has had enough.
-                Err(error) if error.kind() == ErrorKind::Cancelled => {}
-                written => written?,
-            }
-            let Some(path) = writer.finish()? else {
-                output.note(text);
-                return Ok(());
-            };
-            text += &format!("\nwrote the rows to {}", crate::text::display_path(&path));
-            value["path"] = path.to_string_lossy().into();
-        }
-        output.result(&value, text)
-    })
+    args.mix_args.in_session(output, |session| evaluate(&args, session, output))
 }
 
-fn evaluate(
-    adapted: &AdaptedModel,
-    set: &LoadedSet,
-    batch_size: usize,
-    generate: bool,
-    output: &Output,
-) -> Result<Evaluation> {
-    let (data, runner): (&Dataset, _) = (&set.data, adapted.runner());
-    let all: Vec<_> = (0..data.len()).collect();
-    let (mut on_progress, mut outcomes) = (output.counter("scoring", data.len()), Vec::new());
-    for batch in all.chunks(batch_size) {
-        outcomes.extend(score_batch(&runner, data, batch, &mut || Ok(()))?);
-        on_progress(outcomes.len());
+fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
+    let list = session.sets()?;
+    let mut loader = SetLoader::default();
+    let set = load_set(args, &list, &mut loader, output)?;
+    report_caveats(&set, &session.mix, output);
+    let data = &set.rows.data;
+
+    // A mistake in `--out` is found before any time is spent.
+    let file = args.out.as_ref().map(|out| RowFile::check(out, &data.path)).transpose()?;
+    let mut rows = Vec::new();
+    if file.is_some() {
+        data.read_again(&mut |row| rows.push(row.columns))?;
     }
-    let row_losses = LossSum::by_row(data, outcomes.iter().map(|outcome| outcome.loss.unwrap_or_default()).enumerate());
-    let scores = Scores::of(data, &row_losses);
-    if !scores.loss.is_finite() {
-        let loss = scores.loss;
-        return Err(Error::failure(format!("the loss is {loss}: at these scales the model's output is not finite")));
+
+    let scope = if args.generate { Scope::Everything } else { Scope::LossOfBothSides };
+    let judge = if args.generate { loader.judge(&set.rows, &list, output) } else { Judge::of_losses() };
+    let batch_size = session.experiment.train.eval_batch_size.get();
+    let score = |runner| SetScores::compute(runner, &set.rows, scope, batch_size, &judge, output);
+
+    let mut adapted = session.load()?;
+    let of_mix = score(adapted.runner())?;
+    let mut of_base = None;
+    if args.base {
+        // This also gives a graph's new modules their initial values.
+        adapted.apply(&Mix::default(), &Silent)?;
+        output.clear_bar();
+        of_base = Some(score(adapted.runner())?);
     }
-    if generate {
-        let mut on_progress = output.counter("generating", data.len());
-        runner.reply_to_all(&set.encoder, data, &mut || Ok(()), &mut |index, reply| {
-            outcomes[index].reply = Some(reply);
-            on_progress(index + 1);
-        })?;
+    let Report { mut json, mut text } = report(data, &of_mix, of_base.as_ref());
+
+    if let Some(file) = file {
+        let columns = added_columns(args, data, &of_mix, of_base.as_ref());
+        let mut writer = file.create(rows.iter(), columns.iter().map(|column| column.name.clone()).collect(), output)?;
+        write_rows(&mut writer, rows, &columns)?;
+
+        let Some(path) = writer.finish()? else {
+            // The rows have gone to stdout.
+            output.note(text);
+            return Ok(());
+        };
+        text += &format!("\nwrote the rows to {}", display_path(&path));
+        json["path"] = path.to_string_lossy().into();
     }
-    let reference = |&index| if generate { reference_text(&set.encoder, data.sequence(index)) } else { String::new() };
-    let references: Vec<_> = all.iter().map(reference).collect();
-    let mut tally = Tally::new(&Task::of(&Vec::from_iter(references.iter().map(String::as_str)), std::iter::empty()));
-    let mut rows: Vec<_> =
-        row_losses.into_iter().map(|loss| Outcome { loss: Some(loss), ..Outcome::default() }).collect();
-    for (index, outcome) in outcomes.into_iter().enumerate() {
-        tally.add(&references[index], &outcome);
-        let row = &mut rows[data.row_of(index)];
-        (row.reply, row.rejected_loss) = (outcome.reply, outcome.rejected_loss);
-    }
-    Ok(Evaluation { scores, tally, rows })
+    output.result(&json, text)
 }
 
-fn write_rows(
-    writer: &mut RowWriter,
-    rows: Vec<Record>,
-    models: [Option<&Evaluation>; 2],
-    are_written: [bool; 3],
-) -> Result<()> {
-    rows.into_iter().enumerate().try_for_each(|(index, row)| {
-        let added = models.iter().flatten().flat_map(|model| {
-            let Outcome { loss, rejected_loss, reply } = &model.rows[index];
-            let values: [Value; 3] = [
-                loss.and_then(LossSum::mean).into(),
-                rejected_loss.and_then(LossSum::mean).into(),
-                reply.clone().into(),
-            ];
-            values.into_iter().zip(are_written).filter_map(|(value, is_written)| is_written.then_some(value))
-        });
-        writer.write(row, added.collect())
-    })
+/// The set that `--data` names, or else the test or the validation split.
+fn load_set(args: &Args, list: &SetList, loader: &mut SetLoader, output: &Output) -> Result<CheckedSet> {
+    if let Some(given) = &args.data {
+        return loader.load(&list.find(given)?, list, output);
+    }
+
+    for split in [Split::Test, Split::Val] {
+        if let Some(set) = list.split(split)
+            && let Some(loaded) = loader.load_if_present(set, list, output)?
+        {
+            return Ok(loaded);
+        }
+    }
+    bail!("there is no test or val split to score: give `--data FILE`")
+}
+
+/// Prints what the user should know of a set's rows before they trust a score on them.
+pub fn report_caveats(set: &CheckedSet, mix: &Mix, output: &Output) {
+    set.report_caveats(mix, output);
+
+    let data = &set.rows.data;
+    for warning in data.stats.warnings(&file_name(&data.path)) {
+        output.warn(&warning);
+    }
+}
+
+/// A column that `--out` adds to the rows.
+struct AddedColumn<'a> {
+    name: String,
+    outcomes: &'a [Outcome],
+    value_of: fn(&Outcome) -> Value,
+}
+
+fn added_columns<'a>(args: &Args, data: &Dataset, of_mix: &'a SetScores, of_base: Option<&'a SetScores>) -> Vec<AddedColumn<'a>> {
+    let mut columns = Vec::new();
+    for (prefix, scores) in [("", Some(of_mix)), ("base_", of_base)] {
+        let Some(scores) = scores else { continue };
+        let column = |name: &str, value_of| AddedColumn { name: format!("{prefix}{name}"), outcomes: &scores.rows, value_of };
+
+        columns.push(column("loss", |outcome| outcome.loss.and_then(LossSum::mean).into()));
+        if data.rejected(0).is_some() {
+            columns.push(column("rejected_loss", |outcome| outcome.rejected_loss.and_then(LossSum::mean).into()));
+        }
+        if args.generate {
+            columns.push(column("reply", |outcome| outcome.reply.clone().into()));
+        }
+    }
+    columns
+}
+
+fn write_rows(writer: &mut RowWriter, rows: Vec<Record>, columns: &[AddedColumn]) -> Result<()> {
+    for (index, row) in rows.into_iter().enumerate() {
+        let added = columns.iter().map(|column| (column.value_of)(&column.outcomes[index])).collect();
+        match writer.write(row, added) {
+            // Whatever was reading stdout has had enough.
+            Err(error) if error.kind() == ErrorKind::Cancelled => break,
+            written => written?,
+        }
+    }
+    Ok(())
 }

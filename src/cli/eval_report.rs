@@ -5,33 +5,55 @@ use serde_json::{Value, json};
 use super::output::table;
 use crate::{
     data::Dataset,
-    eval::{Confusion, Figure, Measure, Outcome, Summary, Tally},
-    infer::Scores,
+    eval::{Confusion, Figure, Measure, SetScores, Summary},
+    infer::LossSum,
     text::{clip, list, quote},
 };
 
 /// With more labels than this, the text has no confusion table, which would not fit a screen.
 const MAX_LABELS_SHOWN: usize = 20;
 
-/// What one model has given on the dataset.
-pub struct Evaluation {
-    pub scores: Scores,
-    pub tally: Tally,
-    /// Each row's loss and last reply.
-    pub rows: Vec<Outcome>,
+pub struct Report {
+    pub json: Value,
+    pub text: String,
 }
 
-/// One model's figures.
-fn to_json(evaluation: &Evaluation) -> Value {
-    let mut value = json!(evaluation.scores);
-    let Summary { figures, confusion, .. } = evaluation.tally.summary(None);
+/// The report on a mix, and on the base model if that was evaluated too.
+pub fn report(data: &Dataset, of_mix: &SetScores, of_base: Option<&SetScores>) -> Report {
+    let summary = of_mix.tally.summary(of_base.map(|base| &base.tally));
+    let mut json = to_json(of_mix, data);
+    let mut text = format!("loss {:.4} over {} trained tokens in {}", of_mix.loss, of_mix.tokens, data.describe());
+
+    if let Some(base) = of_base {
+        json["base"] = to_json(base, data);
+        for figure in &summary.figures {
+            let difference = json!({"value": figure.difference(), "interval": figure.interval()});
+            *entry(&mut json["difference"], &figure.measure) = difference;
+        }
+        text += &comparison_text(&summary);
+    } else {
+        text += &figures_text(&summary);
+    }
+
+    if let Some(confusion) = &summary.confusion {
+        text += &confusion_text(confusion);
+    }
+    Report { json, text }
+}
+
+/// One model's figures. A row's loss is null if the row was skipped as bad, or has no trained token.
+fn to_json(scores: &SetScores, data: &Dataset) -> Value {
+    let row_losses = data.in_file_order(scores.rows.iter().map(|row| row.loss.and_then(LossSum::mean)));
+    let mut json = json!({"loss": scores.loss, "tokens": scores.tokens, "row_losses": row_losses});
+
+    let Summary { figures, confusion, .. } = scores.tally.summary(None);
     for figure in figures.iter().filter(|figure| figure.measure != Measure::Loss) {
-        *entry(&mut value, &figure.measure) = json!(figure.value);
+        *entry(&mut json, &figure.measure) = json!(figure.value);
     }
     if let Some(confusion) = confusion {
-        value["confusion"] = json!(confusion);
+        json["confusion"] = json!(confusion);
     }
-    value
+    json
 }
 
 /// The place of a measure in a JSON object.
@@ -42,53 +64,62 @@ fn entry<'a>(object: &'a mut Value, measure: &Measure) -> &'a mut Value {
     }
 }
 
+/// A table of two models' figures.
+fn comparison_text(summary: &Summary) -> String {
+    let mut lines = vec![["", "base", "mix", "difference", "95% interval"].map(String::from).into()];
+    for figure in &summary.figures {
+        lines.push(figure.cells().into());
+    }
+    format!("\n\n{}", table(lines).trim_end())
+}
+
+/// A line with the measures of any text, and one with those of this kind of task.
+fn figures_text(summary: &Summary) -> String {
+    let mut general = Vec::new();
+    let mut of_task = Vec::new();
+    for figure in &summary.figures {
+        match figure.measure {
+            Measure::Loss => {}
+            Measure::ExactMatch | Measure::Chrf | Measure::Wer => general.push(figure_text(figure)),
+            _ => of_task.push(figure_text(figure)),
+        }
+    }
+
+    let mut text = String::new();
+    for cells in [general, of_task] {
+        if !cells.is_empty() {
+            text += &format!("\n{}", cells.join("  "));
+        }
+    }
+    text
+}
+
+fn figure_text(Figure { measure, value, .. }: &Figure) -> String {
+    let decimals = if *measure == Measure::Chrf { 2 } else { 3 };
+    format!("{measure} {:.decimals$}", value.unwrap_or(f64::NAN))
+}
+
 fn confusion_text(Confusion { labels, counts, other_replies }: &Confusion) -> String {
-    let short = |label: &String| clip(label, 16).into_owned();
-    let heading = ["reference \\ reply".into()].into_iter().chain(labels.iter().map(short)).chain(["no label".into()]);
-    let line = |(label, counts): (&String, &Vec<usize>)| {
-        [short(label)].into_iter().chain(counts.iter().map(usize::to_string)).collect()
-    };
     let mut text = String::new();
     if labels.len() <= MAX_LABELS_SHOWN {
-        text = format!(
-            "\n\n{}",
-            table([heading.collect()].into_iter().chain(labels.iter().zip(counts).map(line))).trim_end()
-        );
+        let short_labels: Vec<_> = labels.iter().map(|label| clip(label, 16).into_owned()).collect();
+
+        let mut heading = vec!["reference \\ reply".to_owned()];
+        heading.extend(short_labels.iter().cloned());
+        heading.push("no label".into());
+
+        let mut lines = vec![heading];
+        for (label, counts) in short_labels.into_iter().zip(counts) {
+            let mut line = vec![label];
+            line.extend(counts.iter().map(usize::to_string));
+            lines.push(line);
+        }
+        text += &format!("\n\n{}", table(lines).trim_end());
     }
+
     if !other_replies.is_empty() {
         let replies = other_replies.iter().map(|(reply, count)| format!("{} ({count})", quote(&clip(reply, 40))));
         text += &format!("\nreplies that are not a label: {}", list(replies));
     }
     text
-}
-
-/// The report on a mix, and on the base model if that was evaluated too.
-pub fn report(data: &Dataset, own: &Evaluation, base: Option<&Evaluation>) -> (Value, String) {
-    let summary = own.tally.summary(base.map(|base| &base.tally));
-    let mut value = to_json(own);
-    let mut text =
-        format!("loss {:.4} over {} trained tokens in {}", own.scores.loss, own.scores.tokens, data.describe());
-    if let Some(base) = base {
-        value["base"] = to_json(base);
-        for figure in &summary.figures {
-            *entry(&mut value["difference"], &figure.measure) =
-                json!({"value": figure.difference(), "interval": figure.interval()});
-        }
-        let heading = ["", "base", "mix", "difference", "95% interval"].map(String::from).into();
-        let lines = summary.figures.iter().map(|figure| figure.cells().into());
-        text += &format!("\n\n{}", table([heading].into_iter().chain(lines)).trim_end());
-    } else {
-        let is_general =
-            |figure: &&Figure| matches!(figure.measure, Measure::ExactMatch | Measure::Chrf | Measure::Wer);
-        let (general, special): (Vec<_>, Vec<_>) = summary.figures.iter().skip(1).partition(is_general);
-        for figures in [general, special].into_iter().filter(|figures| !figures.is_empty()) {
-            let cell = |Figure { measure, value, .. }: &Figure| {
-                let decimals = if *measure == Measure::Chrf { 2 } else { 3 };
-                format!("{measure} {:.decimals$}", value.unwrap_or(f64::NAN))
-            };
-            text += &format!("\n{}", figures.into_iter().map(cell).collect::<Vec<_>>().join("  "));
-        }
-    }
-    text.extend(summary.confusion.as_ref().map(confusion_text));
-    (value, text)
 }

@@ -2,12 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::{args::MixArgs, output::Output, session::Session};
-use crate::{
-    error::Result,
-    export::{Format, Precision, Quant, Request, export},
-    files::absolute,
-};
+use super::{args::MixArgs, output::Output};
+use crate::{error::Result, export::{Format, Precision, Quant, Request, Export}, files::absolute};
 
 /// Write the adapters at their scales as one adapter, or merged into a whole model
 #[derive(clap::Args)]
@@ -34,12 +30,13 @@ pub struct Args {
 }
 
 pub fn run(Args { mix_args, format, out, dtype, quant, force }: Args, output: &Output) -> Result<()> {
-    Session::with_mix(&mix_args, output, |session| {
-        // Verifying the export takes one short forward pass. It runs on the CPU and reads each weight when it is
-        // needed, so the model never has to fit in memory.
-        session.model.bind_on_demand(session.experiment.train.seed, output)?;
-        let request = Request { format, out: absolute(out), dtype, quant, force };
-        let exported = export(&session.deck_without_weights()?, &session.encoder()?, &request, output)?;
-        output.result(&exported, format_args!("{}\n{exported}", exported.title()))
+    mix_args.in_session(output, |session| {
+let request = Request { format, out: absolute(out), dtype, quant, force };
+let mut export = Export::new(session.load_on_demand()?, session.encoder()?.into(), request)?;
+loop {
+if let Some(exported) = export.step(&mut || Ok(()), output)? {
+return output.result(&exported, format_args!("{}\n{exported}", exported.title()));
+}
+}
     })
 }

@@ -8,15 +8,8 @@ use std::{
 
 use serde_json::json;
 
-use super::{args::MixArgs, output::Output, row_file::RowFile, session::Session};
-use crate::{
-    data::{Encoder, PromptRow, Reader},
-    error::{ErrorKind, Result, bail, input_error},
-    files::absolute,
-    infer::{AdaptedModel, Finish, Request, Sampling, generate_in_order, generate_one, typed_prompt_warning},
-    report::{ProgressReport, Reporter},
-    text::{display_path, plural},
-};
+use super::{args::MixArgs, output::Output, row_file::RowFile};
+use crate::{data::{Encoder, PromptRow, Reader}, error::{ErrorKind, Result, bail, input_error}, files::absolute, infer::{AdaptedModel, Finish, Request, Sampling, generate_in_order, generate_one, typed_prompt_warning}, report::{ProgressReport, Reporter}, text::{display_path, plural}, session::Session};
 
 /// The most bytes that are read as a prompt from stdin.
 const MAX_PROMPT_BYTES: u64 = 16 << 20;
@@ -88,7 +81,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     args.sampling(0)
         .validate(|name| format!("--{}", name.replace('_', "-")))
         .map_err(|error| input_error!("{error}"))?;
-    Session::with_mix(&args.mix_args, output, |session| match (&args.data, &args.out, args.prompt.as_deref()) {
+    args.mix_args.in_session(output, |session| match (&args.data, &args.out, args.prompt.as_deref()) {
         (Some(data), Some(out), _) => reply_to_rows(&args, &absolute(data), out, session, output),
         (.., Some("-")) => reply_to_prompt(&args, &prompt_from_stdin()?, session, output),
         (.., prompt) => reply_to_prompt(&args, prompt.unwrap_or_default(), session, output),
@@ -111,7 +104,7 @@ fn reply_to_prompt(args: &Args, prompt: &str, session: &Session, output: &Output
     if let Some(warning) = typed_prompt_warning(&session.experiment.train) {
         output.note(format_args!("note: {warning}"));
     }
-    let adapted = session.load_deck()?;
+    let adapted = session.load()?;
     let start = Instant::now();
     let reply = generate_one(&adapted.model, Request { prompt, ..args.request(session, &adapted, &encoder) }, output)?;
     if reply.finish == Finish::Length && reply.ids.len() < args.max_new_tokens {
@@ -151,7 +144,7 @@ fn reply_to_rows(args: &Args, data: &Path, out: &Path, session: &Session, output
     let file = RowFile::check(out, data)?;
     let encoder = session.encoder()?;
     let rows = read_rows(data, session, &encoder, output)?;
-    let adapted = session.load_deck()?;
+    let adapted = session.load()?;
     let mut file = file.create(rows.iter().map(|row| &row.columns), vec!["reply".into()], output)?;
     let (template, count) = (args.request(session, &adapted, &encoder), rows.len());
     let requests = rows.into_iter().zip(0..).map(|(PromptRow { columns, prompt }, index)| {

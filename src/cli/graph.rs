@@ -1,7 +1,7 @@
 //! `loradeck graph`: prints the model's modules as a tree, as JSON or in Graphviz's DOT format. It needs no weights.
 
-use super::{args::MixArgs, output::Output, session::Session};
-use crate::error::Result;
+use super::{args::MixArgs, output::Output};
+use crate::{error::Result, session::Session};
 
 /// Print the model's modules, with their shapes and parameters
 #[derive(clap::Args)]
@@ -21,7 +21,8 @@ enum Format {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    let graph = Session::with_model(&args.mix_args, output, |session| Ok(session.model.graph().clone()))?;
+    let session = Session::open(&args.mix_args.selection(output)?, output)?;
+let graph = session.model.graph();
     let tree = graph.tree();
     let mut value = serde_json::to_value(&tree).map_err(crate::Error::failure)?;
     value["structural_hash"] = format!("{:016x}", graph.structural_hash()).into();

@@ -6,16 +6,8 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexSet;
 use serde_json::{Value, json};
 
-use super::{
-    find_run::{find_run, list_runs, starting_runs},
-    output::{Output, table},
-};
-use crate::{
-    error::Result,
-    files::file_name,
-    runs::{RECORD, Record, ScoredCheckpoint, differing, metrics::MetricsRow, scored_checkpoints},
-    text::{clip, display_path, figure},
-};
+use super::output::{Output, table};
+use crate::{error::Result, files::file_name, runs::{RECORD, Record, ScoredCheckpoint, differing, metrics::MetricsRow, scored_checkpoints, Prefer, find_run, runs_at, describe_location, starting_runs}, text::{clip, display_path, figure}};
 
 /// List runs, with the settings in which they differ
 #[derive(clap::Args)]
@@ -27,8 +19,9 @@ pub struct Args {
 pub fn run(args: Args, output: &Output) -> Result<()> {
     // A word that is no path is a part of one run's name.
     let named = args.place.as_deref().filter(|place| !place.exists() && place.components().count() == 1);
-    let place = named.map(|name| find_run(Some(name), |_| true)).transpose()?.or(args.place);
-    let (folder, runs) = list_runs(place.as_deref())?;
+    let place = named.map(|name| find_run(Some(name), Prefer::Any, output)).transpose()?.or(args.place);
+    let runs = runs_at(place.as_deref(), output)?;
+let folder = describe_location(place.as_deref());
     for run in starting_runs(place.as_deref())? {
         output.note(format_args!("{} is loading its model and data", display_path(&run)));
     }

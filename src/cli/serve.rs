@@ -4,11 +4,8 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::{args::MixArgs, output::Output, session::Session};
-use crate::{
-    error::Result,
-    serve::{API_KEY_VARIABLE, Catalog, DEFAULT_PORT, LOOPBACK, Options, Server},
-};
+use super::{args::MixArgs, output::Output};
+use crate::{error::Result, serve::{API_KEY_VARIABLE, Catalog, DEFAULT_PORT, LOOPBACK, Options, Server}, infer::SharedDecoder};
 
 /// Serve the model over OpenAI's API: with all its adapters, with each, and with none
 #[derive(clap::Args)]
@@ -29,19 +26,24 @@ pub struct Args {
 
 pub fn run(Args { mix_args, host, port, api_key }: Args, output: &Output) -> Result<()> {
     let options = Options { host, port, api_key: api_key.or_else(|| std::env::var(API_KEY_VARIABLE).ok()) };
-    Session::with_mix(&mix_args, output, |session| {
+    mix_args.in_session(output, |session| {
         let bound = options.bind()?;
         let encoder = Arc::new(session.encoder()?);
-        let catalog = Catalog::new(&session.load_deck()?, encoder);
+        let catalog = Catalog::new(&session.load()?, encoder);
         let models = catalog.names();
         let this_thread = std::thread::current();
         let mut server = Server::start(bound, Some(catalog), move || this_thread.unpark())?;
         let text = format!("serving {} at {}; Ctrl-C stops it", models.join(", "), server.url);
         output.result(&json!({"url": server.url, "models": models}), text)?;
-        loop {
-            if !server.step() {
-                std::thread::park();
-            }
+
+let mut decoder = SharedDecoder::default();
+loop {
+server.take_arrivals();
+if server.is_busy() {
+server.step(&mut decoder)?;
+} else {
+std::thread::park();
+}
         }
     })
 }

@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{find_run::newest_run_with_adapter, output::Output};
+use super::output::Output;
 use crate::{
     config::{self, Columns, ObjectiveName, keys},
     data::{Layout, Reader, label_columns},
@@ -32,7 +32,7 @@ pub fn settings_after(place: &Path, output: &Output) -> Result<Settings> {
     if !place.exists() {
         bail!("there is no {}", display_path(&place));
     }
-    let run = newest_run_with_adapter(run_by_name(&place))?;
+    let run = runs::adapter_run_at(run_by_name(&place), output)?;
     let earlier = runs::portable_experiment(&run)?;
     if earlier.graph.is_some() {
         bail!("{} has a graph.yaml: copy its experiment's folder, and set `init_adapter` there", display_path(&run));

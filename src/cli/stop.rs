@@ -2,25 +2,12 @@
 //!
 //! The request is a file in the run's folder, so it works from any host that shares that folder.
 
-use std::{
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{path::PathBuf, time::Duration};
 
 use serde_json::json;
 
-use super::{
-    find_run::{find_run, list_runs, starting_runs},
-    output::Output,
-    train_report::print_stopped_early,
-};
-use crate::{
-    error::{Result, bail},
-    files::HeldFolder,
-    runs::{Record, Status, Worker},
-    text::{display_path, list, shell_word},
-    train::folder,
-};
+use super::{output::Output, train_report::print_stopped_early};
+use crate::{error::Result, files::HeldFolder, runs::{Record, Status, Worker, find_run_to_stop}, text::{display_path, shell_word}, train::folder};
 
 /// Save a run and stop it, from any host that shares its folder
 #[derive(clap::Args)]
@@ -33,30 +20,9 @@ fn is_running(record: &Record) -> bool {
     record.status == Status::Running
 }
 
-/// The one run that is meant, which may be a new one that is still loading.
-fn find_run_to_stop(given: Option<&Path>) -> Result<PathBuf> {
-    let mut starting = starting_runs(given)?;
-    if given.is_none() && starting.is_empty() && !list_runs(None)?.1.iter().any(|(_, record)| is_running(record)) {
-        bail!("no run is running here");
-    }
-    let recorded = find_run(given, is_running);
-    // An exact name wins over runs that only have it in theirs.
-    let is_named = |run: &PathBuf| given.is_some_and(|given| run.ends_with(given));
-    let is_a_rival = |run: &&PathBuf| is_named(run) || Record::read(run).is_ok_and(|record| is_running(&record));
-    if starting.is_empty() {
-        return recorded;
-    }
-    starting.extend(recorded.iter().filter(is_a_rival).cloned());
-    starting.dedup();
-    match (starting.iter().find(|run| is_named(run)), &starting[..]) {
-        (Some(only), _) | (None, [only]) => Ok(only.clone()),
-        _ => bail!("several runs could be meant; name one: {}", list(starting.iter().map(|run| display_path(run)))),
-    }
-}
-
 pub fn run(args: Args, output: &Output) -> Result<()> {
     // The folder is held, so that a rename cannot turn this to another run.
-    let held = HeldFolder::open(&find_run_to_stop(args.run.as_deref())?)?;
+    let held = HeldFolder::open(&find_run_to_stop(args.run.as_deref(), output)?)?;
     let is_active = || Worker::starting(&held).is_some() || Record::read(&held).is_ok_and(|record| is_running(&record));
     let was_starting = Worker::starting(&held).is_some();
     let before = Record::stored(&held).ok();

@@ -4,11 +4,7 @@
 
 use serde_json::{Value, json};
 
-use super::{
-    args::MixArgs,
-    output::{Output, table},
-    session::Session,
-};
+use super::{args::MixArgs, output::{Output, table}};
 use crate::{
     adapter::{Registry, Scales},
     engine::views::{AdapterView, TargetView},
@@ -25,8 +21,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    let (views, scales, reports) = Session::with_mix(&args.mix_args, output, |session| {
-        let adapted = session.deck_without_weights()?;
+    let (views, scales, reports) = args.mix_args.in_session(output, |session| {
+        let adapted = session.load_adapters()?;
         let experiment = &session.experiment;
         if !adapted.mix.adapters.is_empty() {
             return Ok((AdapterView::all(&adapted), adapted.scales, adapted.reports));

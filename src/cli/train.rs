@@ -10,25 +10,8 @@ use std::{
 
 use serde_json::Value;
 
-use super::{
-    args::{ExperimentArgs, OverrideArgs},
-    detach::detach,
-    exit::Exit,
-    find_run::find_run,
-    output::Output,
-    sweep::SweepPointArgs,
-    train_report::{print_progress, print_stopped_early, print_summary},
-};
-use crate::{
-    config::{Experiment, Setting, Timing, Watch, changes, flatten},
-    engine::{Worker, WorkerHandle},
-    error::{Result, bail},
-    files::absolute,
-    runs::{self, Record, Status},
-    session::{MemoryCheck, RunRequest, RunStart},
-    text::{self, display_path, list, plural},
-    train::{Outcome, StopAt, folder, ranks},
-};
+use super::{args::{ExperimentArgs, OverrideArgs}, detach::detach, exit::Exit, output::Output, sweep::SweepPointArgs, train_report::{print_progress, print_stopped_early, print_summary}};
+use crate::{config::{Experiment, Setting, Timing, Watch, changes, flatten}, engine::{Worker, WorkerHandle}, error::{Result, bail}, files::absolute, runs::{self, Record, Status, Prefer, find_run}, session::{MemoryCheck, RunRequest, RunStart}, text::{self, display_path, list, plural}, train::{Outcome, StopAt, folder, ranks}};
 
 /// Train without the workbench. Losing the terminal does not stop it, and Ctrl-C saves first
 #[derive(clap::Args)]
@@ -130,7 +113,7 @@ pub fn resume(args: ResumeArgs, output: &Output) -> Result<Exit> {
     if run_if_follower(&args.launch)? {
         return Ok(Exit::Success);
     }
-    let run = find_run(args.run.as_deref(), |record| !matches!(record.status, Status::Finished | Status::Running))?;
+    let run = find_run(args.run.as_deref(), Prefer::Unfinished, output)?;
     if args.launch.detach {
         detach(&run, false, output)
     } else {
@@ -196,7 +179,7 @@ fn train(request: RunRequest, launch: &LaunchArgs, watched: Option<&Experiment>,
     let (sender, updates) = mpsc::channel();
     let outcome = std::thread::scope(|scope| {
         scope.spawn(|| print_progress(updates, output));
-        worker.train_prepared(trainer, plan, launch.stop_at, &mut move |event| drop(sender.send(event.clone())))
+        worker.train_prepared(trainer, plan, launch.stop_at, sender)
     })?;
     print_summary(&run.location(), output)?;
     Ok(handle.signal().filter(|_| outcome == Outcome::Stopped).map_or(Exit::Success, Exit::Signal))

@@ -1,23 +1,22 @@
 //! `loradeck tune`: searches for the adapter scales with the lowest loss, and prints them as `--scale` flags.
 //!
-//! The search itself is in `infer`. It uses a limited number of rows, so the best mix is then scored on all of them.
+//! The search uses a limited number of rows, so the best mix is then scored on all of them.
 
 use std::num::NonZeroUsize;
 
 use serde_json::json;
 
-use super::{
-    args::{MixArgs, name_and_path},
-    output::Output,
-    session::Session,
-    sets::{Rows, SetLoader},
-};
+use super::{args::MixArgs, eval::report_caveats, output::Output};
 use crate::{
-    config::{Experiment, Mix},
-    data::{LoadedSet, Split},
+    config::Mix,
     error::{Result, bail, input_error},
-    infer::{AdaptedModel, Search, SearchSet, TuneProgress, TuneResult},
-    text::{display_path, duration, one_line, quote, shell_word},
+    eval::{
+        Evaluation, RowLimits, Scope, SetList, SetLoader, TuneResult, Tuning, TuningOptions, TuningSet, load_tuning_sets,
+        save_unless_worse, total_loss,
+    },
+    report::{Recorder, Silent},
+    session::{NamedPath, Session},
+    text::{duration, one_line, quote, shell_word},
 };
 
 /// Search for the adapters' scales that give the lowest loss
@@ -47,153 +46,120 @@ pub struct Args {
     save: bool,
 }
 
-/// A set to search on, and its test split if it has one.
-type TuningSet = (LoadedSet, Option<LoadedSet>);
+pub fn run(args: Args, output: &Output) -> Result<()> {
+    args.mix_args.in_session(output, |session| tune(&args, session, output))
+}
 
-fn load_sets(flags: &[String], session: &Session) -> Result<Vec<TuningSet>> {
-    let loader = SetLoader::new(session)?;
-    let load = |name: &str, rows: Rows| -> Result<Option<TuningSet>> {
-        let test = match &rows {
-            Rows::Splits(splits) if *splits == [Split::Val] => Some(Rows::Splits(vec![Split::Test])),
-            Rows::Set(source) => source.test_split().map(|test| Rows::Set(test.into())),
-            _ => None,
-        };
-        let Some(set) = loader.load(name, &rows)? else { return Ok(None) };
-        let test = test.map(|test| loader.load(name, &test)).transpose()?.flatten();
-        // A set with no val split is its test split already.
-        let test = test.filter(|test| test.data.path != set.data.path);
-        Ok(Some((set, test)))
-    };
+fn tune(args: &Args, session: &Session, output: &Output) -> Result<()> {
+    let sets = load_sets(args, &session.sets()?, output)?;
+    for rows in sets.iter().flat_map(TuningSet::checked_sets) {
+        report_caveats(rows, &session.mix, output);
+    }
+    let weighted = with_weights(&session.mix, &args.weight, &sets).map_err(|error| error.within("--weight"))?;
+
+    let mut adapted = session.load()?;
+    adapted.apply(&weighted, output)?;
+    let batch_size = session.experiment.train.eval_batch_size.get();
+    let options = TuningOptions { batch_size, layer_groups: args.layers.map(usize::from) };
+    let mut tuning = Tuning::new(adapted.clone(), sets.clone(), options)?;
+    let mut tuned = search(&mut tuning, output)?;
+
+    let warnings = Recorder::new(&Silent);
+    tuned.warn_of_small_sets(&warnings);
+    warnings.replay(output);
+
+    adapted.apply(&tuned.mix, output)?;
+    let mut text = format!("{}\n{tuned}\n", tuned.title());
+    let mut sets_json = json!(tuned.sets);
+    for (index, TuningSet { name, whole, .. }) in sets.iter().enumerate() {
+        let outcomes = Evaluation::new(adapted.runner(), &whole.rows, Scope::Loss, batch_size).run_to_end(output)?;
+        let loss = total_loss(&outcomes).mean().unwrap_or(0.0);
+        text += &format!("{name}: the loss on all {} is {loss:.4}.\n", whole.rows.data.describe());
+        sets_json[index]["loss"] = loss.into();
+        tuned.mix.losses.insert(name.clone(), loss);
+    }
+
+    let is_saved = args.save && save_unless_worse(&tuned, &tuning, &adapted, &session.experiment, output)?;
+    if args.save && !is_saved {
+        text += "The mix was not saved, since this result is worse.\n";
+    }
+    text += "The search ended at\n";
+    for scale in tuned.mix.settings() {
+        text += &format!("  --scale {}", shell_word(&scale));
+    }
+
+    let json = json!({
+        "loss": tuned.mean_of(|set| tuned.mix.losses[&set.name]),
+        "scales": tuned.mix.settings(),
+        "held_out": {"rows": tuned.held_out_rows(), "before": tuned.before(), "after": tuned.after()},
+        "sets": sets_json,
+        "warnings": warnings.texts(),
+        "trials": tuned.trials,
+        "saved": is_saved,
+    });
+    output.result(&json, text)
+}
+
+/// Takes every step of the search, and shows the best mix so far.
+fn search(tuning: &mut Tuning, output: &Output) -> Result<TuneResult> {
+    let bar = output.bar("tuning", "{pos} trials");
+    loop {
+        if let Some(result) = tuning.step(&mut || Ok(()))? {
+            return Ok(result);
+        }
+
+        let best = one_line(&tuning.best().settings().join(" "));
+        bar.set_position(tuning.trials() as u64);
+        match tuning.time_left() {
+            Some(time) => bar.set_message(format!("about {} left  {best}", duration(time))),
+            None => bar.set_message(best),
+        }
+    }
+}
+
+/// The sets that `--data` names, or else those that the Mixer tunes on.
+fn load_sets(args: &Args, list: &SetList, output: &Output) -> Result<Vec<TuningSet>> {
+    let limits = RowLimits { searched: args.rows.get(), held_out: args.rows.get() };
+    let mut loader = SetLoader::default();
+    if args.data.is_empty() {
+        let sets = load_tuning_sets(list, &mut loader, limits, output)?;
+        if sets.is_empty() {
+            bail!("there is no val split to search on: give `--data FILE`");
+        }
+        return Ok(sets);
+    }
+
     let mut sets: Vec<TuningSet> = Vec::new();
-    for flag in flags {
-        let (given_name, path) = name_and_path(flag);
-        let (name, rows) = loader.find(path.as_ref())?;
-        let name = given_name.unwrap_or(&name);
-        if sets.iter().any(|(set, _)| set.name == name) {
-            bail!("two sets are named {}; `--data NAME=PATH` gives one another name", quote(name));
+    for flag in &args.data {
+        let given = NamedPath::parse(flag);
+        let mut set = list.find(given.path.as_ref())?;
+        if let Some(name) = given.name {
+            set.name = name;
         }
-        sets.push(load(name, rows)?.ok_or_else(|| input_error!("there are no {name} rows to search on"))?);
-    }
-    if flags.is_empty() {
-        sets.extend(load(Split::Val.name(), Rows::Splits(vec![Split::Val]))?);
-        for source in loader.named_sets()? {
-            sets.extend(load(&source.name.clone(), Rows::Set(source.into()))?);
+        if sets.iter().any(|earlier| earlier.name == set.name) {
+            bail!("two sets are named {}; `--data NAME=PATH` gives one another name", quote(&set.name));
         }
-        for source in loader.brought_sets() {
-            let name = source.name.clone();
-            match load(&name, Rows::Set(source.into())) {
-                Ok(set) => sets.extend(set),
-                Err(error) => session.output.note(format_args!("warning: {name} is left out: {}", error.headline())),
-            }
-        }
-    }
-    if sets.is_empty() {
-        bail!("there is no val split to search on: give `--data FILE`");
+
+        let Some(loaded) = TuningSet::load(&set, list, &mut loader, limits, output)? else {
+            bail!("there are no {} rows to search on", set.name);
+        };
+        sets.push(loaded);
     }
     Ok(sets)
 }
 
 /// The mix with the weights of these `--weight` flags.
-fn with_weights(mut mix: Mix, flags: &[String], sets: &[TuningSet]) -> Result<Mix> {
+fn with_weights(mix: &Mix, flags: &[String], sets: &[TuningSet]) -> Result<Mix> {
+    let mut mix = mix.clone();
     for flag in flags {
-        let Some((name, weight)) = flag.rsplit_once('=') else { bail!("{} is not NAME=WEIGHT", quote(flag)) };
-        let names = || sets.iter().map(|(set, _)| &set.name);
-        if names().all(|own| own != name) {
-            return Err(input_error!("no set is named {}", quote(name)).with_candidates(name, names()));
+        let Some((name, weight)) = flag.rsplit_once('=') else {
+            bail!("{} is not NAME=WEIGHT", quote(flag));
+        };
+        if !sets.iter().any(|set| set.name == name) {
+            let names = sets.iter().map(|set| &set.name);
+            return Err(input_error!("no set is named {}", quote(name)).with_candidates(name, names));
         }
         mix.set_weight(name, weight)?;
     }
     Ok(mix)
-}
-
-pub fn run(args: Args, output: &Output) -> Result<()> {
-    Session::with_mix(&args.mix_args, output, |session| {
-        let experiment = &session.experiment;
-        let sets = load_sets(&args.data, session)?;
-        let weighted =
-            with_weights(session.mix.clone(), &args.weight, &sets).map_err(|error| error.within("--weight"))?;
-        let search_sets = sets.iter().map(|(set, test)| {
-            let test = test.as_ref().map(|test| &*test.data);
-            SearchSet::new(&set.name, weighted.weight(&set.name), &set.data, test, [args.rows.get(); 2])
-        });
-        let batch_size = experiment.train.eval_batch_size.get();
-        let search = Search {
-            sets: search_sets.collect::<Result<_>>()?,
-            batch_size,
-            layer_groups: args.layers.map(usize::from),
-        };
-        let mut adapted = session.load_deck()?;
-        adapted.apply(&weighted, output)?;
-        let bar = output.bar("tuning", "{pos} trials");
-        let mut shown_trials = None;
-        let mut tuned = search.run(&adapted, &mut |TuneProgress { best, trials, time_left }| {
-            if shown_trials.replace(trials) != Some(trials) {
-                let time_left = time_left.map(|time| format!("about {} left  ", duration(time))).unwrap_or_default();
-                bar.set_message(time_left + &one_line(&best.settings().join(" ")));
-                bar.set_position(trials as u64);
-            }
-            Ok(())
-        })?;
-        tuned.warnings().iter().for_each(|warning| output.note(format_args!("warning: {warning}")));
-        adapted.apply(&tuned.mix, output)?;
-        let (mut text, mut set_values) = (format!("{}\n{tuned}\n", tuned.title()), json!(tuned.sets));
-        let (mut weighted_sum, mut weights) = (0.0, 0.0);
-        for (index, (LoadedSet { name, data, .. }, _)) in sets.iter().enumerate() {
-            output.bar("scoring all rows", "").tick();
-            let (loss, _) = adapted.runner().loss(data, &Vec::from_iter(0..data.len()), batch_size, &mut || Ok(()))?;
-            text += &format!("{name}: the loss on all {} is {loss:.4}.\n", data.describe());
-            set_values[index]["loss"] = loss.into();
-            tuned.mix.losses.insert(name.clone(), loss);
-            (weighted_sum, weights) = (weighted_sum + weighted.weight(name) * loss, weights + weighted.weight(name));
-        }
-        let is_saved = args.save && save_unless_worse(&tuned, &search, &mut adapted, experiment, output)?;
-        let scales = tuned.mix.settings();
-        if args.save && !is_saved {
-            text += "The mix was not saved, since this result is worse.\n";
-        }
-        text += "The search ended at\n";
-        text.extend(scales.iter().map(|scale| format!("  --scale {}", shell_word(scale))));
-        let value = json!({
-            "loss": weighted_sum / weights,
-            "scales": scales,
-            "held_out": {"rows": tuned.held_out_rows(), "before": tuned.before(), "after": tuned.after()},
-            "sets": set_values,
-            "warnings": tuned.warnings(),
-            "trials": tuned.trials,
-            "saved": is_saved,
-        });
-        output.result(&value, text)
-    })
-}
-
-/// Writes the tuned mix to mix.yaml, unless on the held-out rows it is worse than the mix that the search began with or
-/// than the one in that file. The file's other adapters stay in it, muted. Returns whether it was written.
-fn save_unless_worse(
-    tuned: &TuneResult,
-    search: &Search,
-    adapted: &mut AdaptedModel,
-    experiment: &Experiment,
-    output: &Output,
-) -> Result<bool> {
-    let (file, saved) = (experiment.mix_file(), experiment.saved_mix().ok().flatten());
-    // A saved mix that can no longer be loaded is no better than any other.
-    let saved_loss = saved.as_ref().and_then(|saved| {
-        adapted.apply(saved, output).ok()?;
-        search.held_out_loss(&adapted.runner()).ok()
-    });
-    let name = display_path(&file);
-    if let Some(better) =
-        saved_loss.into_iter().chain([tuned.before()]).find(|&loss| loss < tuned.after() || tuned.after().is_nan())
-    {
-        output.note(format_args!(
-            "{name} is not written, since the result is worse: {:.4} against {better:.4}",
-            tuned.after()
-        ));
-        return Ok(false);
-    }
-    let mix = saved.map_or(tuned.mix.clone(), |saved| tuned.mix.keeping_adapters_of(&saved));
-    let backup = mix.save_with_backup(&file, &experiment.root)?;
-    let kept = backup.map(|backup| format!("; the old one is now {}", display_path(&backup))).unwrap_or_default();
-    output.note(format_args!("wrote {name}{kept}"));
-    Ok(true)
 }

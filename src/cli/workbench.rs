@@ -2,19 +2,8 @@
 
 use std::io::IsTerminal;
 
-use super::{
-    args::MixArgs,
-    demo,
-    exit::Exit,
-    output::Output,
-    selection::{Selection, default_mix},
-};
-use crate::{
-    config::{Experiment, Mix},
-    error::{Result, input_error},
-    report::Silent,
-    tui::{self, StartOptions, Theme},
-};
+use super::{args::MixArgs, demo, exit::Exit, output::Output};
+use crate::{config::{Experiment, Mix}, error::{Result, input_error}, tui::{self, StartOptions, Theme}, session::Selection};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,39 +33,31 @@ impl ThemeArgs {
     }
 }
 
-pub fn run(mut args: Args) -> Result<Exit> {
-    let mut selection = Selection::from_args(&args.mix_args)?;
+pub fn run(args: Args, output: &Output) -> Result<Exit> {
+    let mut choice = args.mix_args.choice()?;
+    let mut found = Selection::resolve(&choice, output)?;
     let theme = args.theme_args.load()?;
-    let is_demo = selection.is_none();
-    if is_demo {
+
+    let mut offline = None;
+    if found.is_none() {
         demo::write_demo(demo::DEMO_FOLDER.as_ref())?;
-        args.mix_args.experiment_args.config = Some(demo::DEMO_FOLDER.into());
-        selection = Selection::from_args(&args.mix_args)?;
+        choice.config = Some(demo::DEMO_FOLDER.into());
+        found = Selection::resolve(&choice, output)?;
+        offline = Some(offline_demo as fn() -> _);
     }
-    let Selection { mut experiment, mix, .. } = selection.ok_or_else(|| input_error!("the demo has no train.yaml"))?;
-    // The same holds for the vocabulary. A model that cannot be read is left for the workbench to report.
-    if experiment.file().is_none()
-        && mix.adapters.values().any(|entry| crate::model::may_bring_vocabulary(&entry.path))
-        && let Ok(model) = crate::Model::plan(&experiment, &Silent)
-    {
-        experiment = model.experiment_for(&experiment, &mix, &Silent)?.unwrap_or(experiment);
-    }
-    let is_mix_from_flags =
-        args.mix_args.mix.is_some() || !args.mix_args.adapter.is_empty() || !args.mix_args.scale.is_empty();
-    open(StartOptions {
-        experiment,
-        mix,
-        overrides_shared_mix: is_mix_from_flags,
-        run: None,
-        theme,
-        offline: is_demo.then_some(offline_demo as fn() -> _),
-    })
+    let mut selection = found.ok_or_else(|| input_error!("the demo has no train.yaml"))?;
+    selection.adopt_vocabulary()?;
+    output.clear_bar();
+
+    let Selection { experiment, mix, .. } = selection;
+    let overrides_shared_mix = choice.mix_file.is_some() || !choice.adapters.is_empty() || !choice.scales.is_empty();
+    open(StartOptions { experiment, mix, overrides_shared_mix, run: None, theme, offline })
 }
 
 /// Writes and loads the demo that needs no download. The UI offers it when the hub cannot be reached.
 fn offline_demo() -> Result<(Experiment, Mix)> {
-    let experiment = Experiment::load(demo::write_offline_demo()?)?;
-    default_mix(&experiment).map(|(mix, _)| (experiment, mix))
+    let selection = Selection::of_experiment(Experiment::load(demo::write_offline_demo()?)?)?;
+    Ok((selection.experiment, selection.mix))
 }
 
 /// Runs the terminal UI until it quits, and then prints its exit message.

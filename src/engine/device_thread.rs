@@ -1,22 +1,24 @@
-//! The device thread's work for viewers: loading the weights when they are needed, applying the mix, and running tasks
-//! and previews. The worker's main loop calls this when idle, and a run's supervisor calls it between layers.
+//! The device thread's work for viewers: it follows their commands by loading weights, applying the mix and starting jobs,
+//! and it steps those jobs. The worker's main loop calls it when there is no run, and a run's supervisor between layers.
 
 use std::{sync::Arc, time::Instant};
 
 use tracing::{error, info};
 
 use super::{
-    generation::Generation,
+    accepted::Accepted,
+    jobs::{Jobs, Slot, Workspace, chat, curve, delta_norms, preview, requests, results, sample, set_losses, tasks},
     loaded_model::LoadedModel,
-    preview::Previews,
-    protocol::{Event, Focus},
-    setup::Setup,
+    protocol::{Event, Focus, MixerState},
+    scheduler::Training,
     shared::SharedState,
 };
 use crate::{
-    error::{ErrorKind, Result, without_panic},
-    infer::AdaptedModel,
-    report::Reporter,
+    adapter::Scales,
+    error::{Error, ErrorKind, Result, without_panic},
+    infer::LiveAdapter,
+    serve::Catalog,
+    session::{Setup, load_weights},
 };
 
 /// The state of the thread that owns the device.
@@ -24,117 +26,247 @@ pub struct DeviceThread {
     pub shared: Arc<SharedState>,
     /// `None` until a config has been accepted.
     pub loaded: Option<LoadedModel>,
-    pub generation: Generation,
+    pub jobs: Jobs,
+    workspace: Workspace,
+    /// The version of the inbox that the jobs are for, or `None` if something else has changed since they were started.
+    followed_version: Option<u64>,
 }
 
 impl DeviceThread {
-    /// Switches to a new setup, and tells viewers. If its model is the current one, the adapters and previews are kept.
-    pub fn use_setup(&mut self, setup: Setup) {
-        setup.events().for_each(|event| self.shared.publish(event));
-        self.shared.publish(Event::Ready(setup.model.compute().is_ok()));
-        let kept = self.loaded.take().filter(|loaded| Arc::ptr_eq(&loaded.setup.model, &setup.model));
-        if kept.is_none() {
-            self.generation.leave_model();
-        }
-        self.loaded = Some(match kept {
-            Some(loaded) => LoadedModel { setup, load_failed: false, ..loaded },
-            None => LoadedModel {
-                adapted: AdaptedModel::new(setup.model.clone()),
-                setup,
-                previews: Previews::default(),
-                sets: Default::default(),
-                row_probe: None,
-                mix_is_stale: true,
-                load_failed: false,
-            },
-        });
+    pub fn new(shared: Arc<SharedState>) -> Self {
+        let workspace = Workspace::new(shared.clone());
+        Self { shared, loaded: None, jobs: Jobs::new(Instant::now), workspace, followed_version: None }
     }
 
-    /// Loads the model's weights onto the device, unless they are there already.
-    pub fn load_weights(&mut self, reporter: &dyn Reporter) -> Result<()> {
-        let Some(loaded) = self.loaded.as_mut().filter(|loaded| loaded.setup.model.compute().is_err()) else {
+    pub fn accepted(&self) -> Option<&Accepted> {
+        self.loaded.as_ref().map(|loaded| &loaded.accepted)
+    }
+
+    /// Switches to a new config, and tells the viewers. If its model is the current one, the adapters are kept.
+    pub fn use_config(&mut self, accepted: Accepted) {
+        self.followed_version = None;
+        accepted.publish(&self.shared);
+        self.shared.publish(Event::Ready(accepted.setup.model.compute().is_ok()));
+
+        if let Some(loaded) = &mut self.loaded
+            && Arc::ptr_eq(&loaded.adapted.model, &accepted.setup.model)
+        {
+            loaded.reconfigure(accepted);
+            return;
+        }
+
+        // The old model's memory is freed before the new one's weights are loaded.
+        for slot in Slot::OF_MODEL {
+            self.jobs.cancel(slot);
+        }
+        if let Some(server) = &mut self.workspace.server {
+            server.offer(None);
+        }
+        self.loaded = Some(LoadedModel::new(accepted));
+        self.workspace.decoder.release_unusable();
+    }
+
+    /// Loads the model's weights onto the device by calling `load`, and tells the viewers how that has gone.
+    pub fn load_weights(&mut self, load: impl FnOnce(&Setup) -> Result<()>) -> Result<()> {
+        let Some(loaded) = &mut self.loaded else {
             return Ok(());
         };
-        let Setup { model, experiment, placement, .. } = &loaded.setup;
-        info!("loading the weights on {placement}");
+        let setup = &loaded.accepted.setup;
+        if loaded.has_weights() {
+            return load(setup);
+        }
+
+        info!("loading the weights on {}", setup.placement);
         let start = Instant::now();
-        let bound = without_panic(|| crate::session::load_weights(model, experiment, placement, reporter))
-            .map_err(|error| experiment.locate(error));
-        if bound.is_ok() {
-            info!("loaded the weights in {:.1?}", start.elapsed());
-        }
-        // Adapters that were read before the weights are on the CPU, so they must be loaded again.
-        loaded.adapted = AdaptedModel::new(model.clone());
-        loaded.mix_is_stale = true;
-        loaded.load_failed = bound.as_ref().is_err_and(|error| error.kind() != ErrorKind::Cancelled);
-        self.shared.publish(Event::Loading(None));
-        self.shared.publish(Event::Ready(bound.is_ok()));
-        bound
-    }
-
-    /// Generates until nothing is left to do, the inbox has changed since `inbox_version`, or `until` has passed. It
-    /// takes at least one step, so that replies go on however often the inbox changes. Returns false if there was none
-    /// to take.
-    pub fn generate(&mut self, inbox_version: u64, until: Option<Instant>) -> bool {
-        let mut has_stepped = false;
-        while self.generation.step(self.loaded.as_ref(), &self.shared) {
-            has_stepped = true;
-            if self.shared.inbox_version() != inbox_version || until.is_some_and(|until| Instant::now() >= until) {
-                break;
+        let result = without_panic(|| load(setup)).map_err(|error| setup.experiment.locate(error));
+        match &result {
+            Ok(()) => {
+                info!("loaded the weights in {:.1?}", start.elapsed());
+                // Adapters that were read before the weights are on the CPU, so they must be loaded again.
+                loaded.adapted.forget_adapters();
             }
+            Err(error) => loaded.has_failed_to_load = error.kind() != ErrorKind::Cancelled,
         }
-        has_stepped
+
+        self.shared.publish(Event::Ready(result.is_ok()));
+        result
     }
 
-    /// Applies the mixer state, runs any pending task, and computes previews. The previews stop early if the inbox
-    /// changes after `inbox_version`. `idle` says that no training is waiting, so there is time for the loss curve too.
-    pub fn serve_requests(&mut self, inbox_version: u64, idle: bool) {
+    /// Makes a run's path in the mix stand for the adapter in memory, or with `None` for the files on disk again.
+    pub fn set_live(&mut self, live: Option<LiveAdapter>) {
+        if let Some(loaded) = &mut self.loaded {
+            loaded.adapted.set_live(live);
+        }
+        self.followed_version = None;
+    }
+
+    /// Starts a new sample of the run, and previews with the adapter's current weights. `scales` apply that adapter alone.
+    pub fn refresh(&mut self, scales: &Scales, step: usize) {
+        if let Some(loaded) = &self.loaded {
+            sample::start(&mut self.jobs, &self.workspace, &loaded.accepted, scales, step);
+        }
+        self.followed_version = None;
+    }
+
+    /// Follows any new commands, and takes one step of a job. Returns false if none was due.
+    ///
+    /// The step is abandoned between two layers if another command arrives, or once `is_stopped` holds.
+    pub fn work(&mut self, training: Training, is_stopped: &mut dyn FnMut() -> bool) -> bool {
+        let version = self.shared.inbox_version();
+        if self.followed_version != Some(version) {
+            self.followed_version = Some(version);
+            self.follow_commands();
+            // Following may change the inbox, and the caller must see a stop or a launch before any job goes on.
+            return true;
+        }
+
+        requests::follow(&mut self.jobs, &mut self.workspace);
+        self.workspace.decoder.release_unusable();
+
+        let shared = &self.shared;
+        let mut pause = || {
+            let is_outdated = shared.inbox_version() != version || is_stopped();
+            if is_outdated { Err(Error::cancelled()) } else { Ok(()) }
+        };
+        self.jobs.step(&mut self.workspace, training, &mut pause)
+    }
+
+    fn follow_commands(&mut self) {
         let shared = self.shared.clone();
-        let (mixer_state, task) = {
-            let mut inbox = shared.inbox();
-            let task = inbox.task.take();
-            inbox.task_is_running = task.is_some();
-            (inbox.mixer_state.clone(), task)
-        };
-        self.generation.take_commands(&shared);
-        let is_wanted = matches!(mixer_state.focus, Focus::Mixer | Focus::Chat | Focus::Results)
-            || task.is_some()
-            || self.generation.is_serving();
-        let needs_weights = |loaded: &LoadedModel| !loaded.load_failed && (loaded.setup.load || is_wanted);
-        if !self.loaded.as_mut().is_some_and(|loaded| loaded.apply_mix(&mixer_state, &shared)) {
-            // A rejected mix has been reverted, which changed the inbox. The task waits for the next call.
-            let mut inbox = shared.inbox();
-            inbox.task_is_running = false;
-            inbox.task = inbox.task.take().or(task);
+        let state = shared.inbox().mixer_state.clone();
+
+        let server_command = shared.inbox().server_command.take();
+        if let Some(command) = server_command {
+            requests::carry_out(command, &mut self.workspace);
+        }
+        tasks::cancel_if_asked(&mut self.jobs, &shared);
+        self.cancel_unwanted_jobs(&state);
+
+        // A mix that is refused has been taken back, which changes the inbox, so this will be called again.
+        if self.apply_mix(&state).is_err() {
             return;
         }
-        if self.loaded.as_ref().is_some_and(needs_weights) {
-            let model = self.loaded.as_ref().map(|loaded| loaded.setup.model.clone());
+        if self.needs_weights(&state) {
+            self.load_weights_for_viewers();
+            if self.apply_mix(&state).is_err() {
+                return;
+            }
+        }
+        self.start_wanted_jobs(&state);
+    }
+
+    fn apply_mix(&mut self, state: &MixerState) -> Result<()> {
+        let Some(loaded) = &mut self.loaded else {
+            return Ok(());
+        };
+        loaded.apply_mix(&state.mix, &self.shared)?;
+        loaded.adopt_prompts(&mut self.workspace.sets, &self.shared);
+        Ok(())
+    }
+
+    /// The view whose contents are computed.
+    fn watched_view(&self, state: &MixerState) -> Focus {
+        if self.shared.has_viewers() { state.focus } else { Focus::Elsewhere }
+    }
+
+    fn cancel_unwanted_jobs(&mut self, state: &MixerState) {
+        let view = self.watched_view(state);
+        if view != Focus::Mixer {
+            for slot in Slot::OF_MIXER {
+                self.jobs.cancel(slot);
+            }
+        }
+        if view != Focus::Targets {
+            self.jobs.cancel(Slot::DeltaNorms);
+        }
+        if view != Focus::Results {
+            self.jobs.cancel(Slot::Results);
+        }
+        // A reply goes on when its view is left.
+        if self.shared.inbox().chat.is_none() {
+            chat::stop(&mut self.jobs);
+        }
+    }
+
+    fn needs_weights(&self, state: &MixerState) -> bool {
+        let Some(loaded) = &self.loaded else {
+            return false;
+        };
+        if loaded.has_weights() || loaded.has_failed_to_load {
+            return false;
+        }
+
+        let view_needs_them = matches!(state.focus, Focus::Mixer | Focus::Chat | Focus::Results);
+        let has_task = self.shared.inbox().task.is_some();
+        loaded.accepted.preloads_weights || view_needs_them || has_task || self.workspace.server.is_some()
+    }
+
+    /// Loads the weights, unless a config with another model arrives meanwhile.
+    fn load_weights_for_viewers(&mut self) {
+        let shared = self.shared.clone();
+        let result = self.load_weights(|Setup { model, experiment, placement, .. }| {
             let is_superseded = || {
-                shared
-                    .inbox()
-                    .setup
-                    .as_ref()
-                    .zip(model.as_ref())
-                    .is_some_and(|(newer, model)| !Arc::ptr_eq(&newer.model, model))
+                let inbox = shared.inbox();
+                inbox.accepted.as_ref().is_some_and(|newer| !Arc::ptr_eq(&newer.setup.model, model))
             };
-            let bound = self.load_weights(&shared.reporter(Event::Loading).cancelling_when(is_superseded));
-            if let Some(error) = bound.err().filter(|error| error.kind() != ErrorKind::Cancelled) {
-                error!("cannot load the weights: {error}");
-                shared.publish(Event::Problem(Some(error)));
-            }
+            let reporter = shared.reporter(Event::Loading).cancelling_when(is_superseded);
+            load_weights(model, experiment, placement, &reporter)
+        });
+
+        if let Err(error) = result
+            && error.kind() != ErrorKind::Cancelled
+        {
+            error!("cannot load the weights: {error}");
+            shared.publish(Event::Problem(Some(error)));
         }
-        let Some(loaded) = self.loaded.as_mut().filter(|loaded| loaded.setup.model.compute().is_ok()) else {
-            shared.inbox().task_is_running = false;
+    }
+
+    fn start_wanted_jobs(&mut self, state: &MixerState) {
+        let view = self.watched_view(state);
+        let Self { shared, loaded, jobs, workspace, .. } = self;
+        let Some(loaded) = loaded else {
             return;
         };
-        if loaded.apply_mix(&mixer_state, &shared) {
-            self.generation.follow(loaded, &mixer_state, &shared);
-            if let Some(task) = task {
-                loaded.run_task(task, &shared);
+        if !loaded.has_weights() {
+            if loaded.has_failed_to_load {
+                shared.inbox().task = None;
             }
-            loaded.update_previews(&shared, inbox_version, &mixer_state, idle && !self.generation.has_work());
+            return;
         }
-        shared.inbox().task_is_running = false;
+
+        if let Some(server) = &mut workspace.server {
+            server.offer(Some(Catalog::new(&loaded.adapted, loaded.prompts.encoder.clone())));
+        }
+        tasks::follow(jobs, workspace, loaded);
+
+        match view {
+            Focus::Mixer => follow_mixer(jobs, workspace, loaded, state),
+            Focus::Targets => delta_norms::follow(jobs, &loaded.adapted),
+            Focus::Results => results::follow(jobs, workspace, loaded),
+            Focus::Chat => {
+                let conversation = shared.inbox().chat.clone();
+                if let Some(conversation) = conversation {
+                    chat::follow(jobs, workspace, loaded, &conversation, state.mix_hash());
+                }
+            }
+            Focus::Elsewhere => {}
+        }
+    }
+}
+
+fn follow_mixer(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &mut LoadedModel, state: &MixerState) {
+    set_losses::follow(jobs, loaded, state);
+
+    let reporter = workspace.shared.reporter(Event::Loading);
+    match without_panic(|| loaded.chosen_probe(state, &mut workspace.sets, &reporter)) {
+        Ok(Some(probe)) => {
+            preview::follow(jobs, workspace, loaded, state, &probe);
+            curve::follow(jobs, loaded, state, &probe);
+        }
+        no_probe => {
+            jobs.cancel(Slot::Preview);
+            jobs.cancel(Slot::Curve);
+            preview::show_none(workspace, state.state_hash(), loaded.probes().len(), no_probe.err());
+        }
     }
 }

@@ -5,7 +5,7 @@
 
 use std::fs::{File, TryLockError};
 
-use super::socket::Socket;
+use super::link::Socket;
 use crate::{model::gpu, ops::cuda};
 
 /// The mark lasts until this is dropped.

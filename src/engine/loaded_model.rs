@@ -1,177 +1,198 @@
-//! The model that the device thread is working with, and the operations that viewers ask of it: applying a mix of
-//! adapters, previews, exports and the search for scales.
+//! The model that the device thread is working with, under the Mixer's mix and in that mix's prompt format.
 
-use std::sync::{Arc, atomic::Ordering::SeqCst};
+use std::sync::Arc;
 
-use tracing::{error, info};
+use tracing::info;
 
 use super::{
-    preview::Previews,
-    preview_context::PreviewContext,
-    protocol::{Event, Focus, MixerState, Preview, RowProbe, Severity, Task},
-    set_losses::MixerSet,
-    sets::{SetCache, find_set, list_sets},
-    setup::Setup,
+    accepted::{Accepted, probes_of},
+    jobs::results::chosen_set,
+    protocol::{Event, MixerState, RowProbe, views::AdapterView},
     shared::SharedState,
-    tuning::tune,
-    views::AdapterView,
 };
 use crate::{
-    error::{ErrorKind, Result, input_error, without_panic},
-    export::export,
-    infer::{AdaptedModel, Probe, warn_of_other_prompts},
+    adapter::Registry,
+    config::{self, Experiment, Mix},
+    data::{self, Encoder},
+    error::{Error, Result, bail, without_panic},
+    eval::{SetList, SetLoader},
+    infer::{AdaptedModel, Probe},
+    report::Reporter,
     runs::warn_of_repeated_adapters,
+    session::with_prompt_of,
 };
 
-/// A setup with its loaded adapters and its cached previews. The base weights are loaded only when they are needed.
+/// An accepted config with its loaded adapters. The base weights are loaded only when they are needed.
 pub struct LoadedModel {
-    pub setup: Setup,
+    pub accepted: Accepted,
     pub adapted: AdaptedModel,
-    pub previews: Previews,
-    pub sets: SetCache,
-    /// The row that is the Mixer's probe, with its tokens. They are kept because an edit of its file may move the row.
-    pub row_probe: Option<(RowProbe, Probe)>,
-    /// Whether the mix must be applied again even if it has not changed.
-    pub mix_is_stale: bool,
-    /// Whether loading the weights failed. It is not tried again until the config changes or a run is launched.
-    pub load_failed: bool,
+    pub prompts: Prompts,
+    /// Whether loading the weights has failed. It is not tried again until the config changes or a run is launched.
+    pub has_failed_to_load: bool,
+    /// The adapters that the viewers have been told of.
+    published_registry: Option<Arc<Registry>>,
+    row_probe: Option<ChosenRow>,
+}
+
+/// How the mix is prompted.
+pub struct Prompts {
+    /// The paths of the applied adapters that have decided this, or `None` if it is still the config's.
+    decided_by: Option<Vec<String>>,
+    pub experiment: Experiment,
+    pub encoder: Arc<Encoder>,
+    /// The example prompts, if the format is not the config's.
+    probes: Option<Vec<Probe>>,
+}
+
+/// The row that is the Mixer's probe, with its tokens. They are kept because an edit of its file may move the row.
+struct ChosenRow {
+    row: RowProbe,
+    probe: Probe,
+}
+
+impl Prompts {
+    fn of_config(accepted: &Accepted) -> Self {
+        let setup = &accepted.setup;
+        Self { decided_by: None, experiment: setup.experiment.clone(), encoder: setup.encoder.clone(), probes: None }
+    }
 }
 
 impl LoadedModel {
-    /// Loads the adapters of the mixer state and sets their scales. If that fails, it tells viewers why, reverts the
-    /// shared mix, and returns false.
-    pub fn apply_mix(&mut self, mixer_state: &MixerState, shared: &SharedState) -> bool {
-        if !self.mix_is_stale && self.adapted.mix == mixer_state.mix {
-            return true;
+    pub fn new(accepted: Accepted) -> Self {
+        Self {
+            adapted: AdaptedModel::new(accepted.setup.model.clone()),
+            prompts: Prompts::of_config(&accepted),
+            has_failed_to_load: false,
+            published_registry: None,
+            row_probe: None,
+            accepted,
         }
-        let registry = self.adapted.scales.registry().clone();
-        let modules = self.adapted.base_version();
-        let applied = without_panic(|| self.adapted.apply(&mixer_state.mix, &shared.reporter(Event::Loading)));
-        if self.adapted.base_version() != modules {
-            self.previews.invalidate_base();
+    }
+
+    /// Takes a newer config for the same model, and keeps the adapters.
+    pub fn reconfigure(&mut self, accepted: Accepted) {
+        self.prompts = Prompts::of_config(&accepted);
+        self.accepted = accepted;
+        self.has_failed_to_load = false;
+    }
+
+    pub fn has_weights(&self) -> bool {
+        self.adapted.model.compute().is_ok()
+    }
+
+    /// Loads the mix's adapters and sets their scales. If that fails, it tells the viewers why, takes the shared mix back
+    /// to one that may work, and returns the error.
+    pub fn apply_mix(&mut self, mix: &Mix, shared: &Arc<SharedState>) -> Result<()> {
+        let reporter = shared.reporter(Event::Loading);
+        if !self.adapted.has_applied(mix)
+            && let Err(error) = without_panic(|| self.adapted.apply(mix, &reporter))
+        {
+            shared.alert(&error);
+            let fallback = self.mix_after_failure(mix, &error);
+            shared.edit_mixer_state(|state| state.mix = fallback);
+            return Err(error);
         }
-        shared.publish(Event::Loading(None));
-        match &applied {
-            Ok(()) => {}
-            Err(error) => {
-                // If there is no loaded mix to revert to, the requested one is retried without the adapter at fault.
-                let blamed = error
-                    .key()
-                    .and_then(|key| key.strip_prefix("adapters."))
-                    .filter(|_| self.mix_is_stale || self.adapted.mix.adapters.is_empty());
-                let mut mix = if blamed.is_some() { mixer_state.mix.clone() } else { self.adapted.mix.clone() };
-                if let Some(name) = blamed {
-                    mix.adapters.shift_remove(name);
-                }
-                shared.notice(Severity::Error, error);
-                shared.edit_mixer_state(|mixer_state| mixer_state.mix = mix);
-                self.mix_is_stale &= blamed.is_some();
-                return false;
-            }
-        }
-        if std::mem::take(&mut self.mix_is_stale) || !Arc::ptr_eq(&registry, self.adapted.scales.registry()) {
-            info!("the mix has the adapters {:?}", self.adapted.mix.adapters.keys());
-            let reporter = shared.reporter(Event::Loading);
-            warn_of_other_prompts(
-                &self.setup.experiment.train,
-                &self.adapted.mix,
-                &self.setup.model.tokenizer,
-                &reporter,
-            );
-            warn_of_repeated_adapters(&self.adapted.mix, &reporter);
+
+        let registry = self.adapted.scales.registry();
+        if !self.published_registry.as_ref().is_some_and(|published| Arc::ptr_eq(published, registry)) {
+            self.published_registry = Some(registry.clone());
+            info!("the mix has the adapters {:?}", mix.adapters.keys());
+            warn_of_repeated_adapters(mix, &reporter);
             shared.publish(Event::Adapters(AdapterView::all(&self.adapted)));
-        }
-        shared.publish(Event::Reports(self.adapted.reports.clone()));
-        true
-    }
-
-    /// The sets whose losses the Mixer shows.
-    fn mixer_sets(&mut self, shared: &SharedState) -> Vec<MixerSet> {
-        let sets = list_sets(&self.setup, &self.adapted.mix);
-        self.sets.keep_only(&sets);
-        let shown = sets.iter().filter(|set| set.is_in_mixer);
-        shown.map(|set| (set.name.clone(), set.version, self.sets.load(set, &self.setup, shared))).collect()
-    }
-
-    fn row_probe(&mut self, row: &RowProbe, shared: &SharedState) -> Result<Probe> {
-        if let Some((_, probe)) = self.row_probe.as_ref().filter(|(known, _)| known == row) {
-            return Ok(probe.clone());
-        }
-        let sets = list_sets(&self.setup, &self.adapted.mix);
-        let data = self.sets.load(find_set(&sets, Some(&row.set))?, &self.setup, shared)?.data;
-        let sequence = (row.sequence < data.len()).then(|| data.sequence(row.sequence));
-        let sequence = sequence
-            .ok_or_else(|| input_error!("that row is no longer in {}: choose another in the Results view", row.set))?;
-        Ok(self.row_probe.insert((row.clone(), Probe::from_sequence(&row.input, sequence))).1.clone())
-    }
-
-    /// Computes and publishes what the Mixer shows, the quickest first. Only the probe is computed unless `idle`.
-    fn update_mixer(
-        &mut self,
-        shared: &SharedState,
-        inbox_version: u64,
-        mixer_state: &MixerState,
-        idle: bool,
-    ) -> Result<()> {
-        let row = mixer_state.row.as_ref().map(|row| self.row_probe(row, shared)).transpose()?;
-        let context = PreviewContext { shared, inbox_version, setup: &self.setup, adapted: &self.adapted, mixer_state };
-        self.previews.preview(&context, row)?;
-        let sets = self.mixer_sets(shared);
-        let context = PreviewContext { shared, inbox_version, setup: &self.setup, adapted: &self.adapted, mixer_state };
-        self.previews.set_losses.update(&context, &sets, idle, false)?;
-        if idle {
-            self.previews.curve(&context)?;
-            self.previews.set_losses.update(&context, &sets, idle, true)?;
+            shared.publish(Event::Reports(self.adapted.reports.clone()));
         }
         Ok(())
     }
 
-    /// Computes and publishes what the view on screen shows, until the inbox changes after `inbox_version`. `idle` says
-    /// that no training is waiting.
-    pub fn update_previews(&mut self, shared: &SharedState, inbox_version: u64, mixer_state: &MixerState, idle: bool) {
-        let result = without_panic(|| match mixer_state.focus {
-            _ if shared.viewers.load(SeqCst) == 0 => Ok(()),
-            Focus::Mixer => self.update_mixer(shared, inbox_version, mixer_state, idle),
-            Focus::Targets => self.previews.delta_norms(&PreviewContext {
-                shared,
-                inbox_version,
-                setup: &self.setup,
-                adapted: &self.adapted,
-                mixer_state,
-            }),
-            Focus::Chat | Focus::Results | Focus::Elsewhere => Ok(()),
-        });
-        // An error here, even running out of memory, fails only the preview and never the run.
-        if let Some(error) = result.err().filter(|error| error.kind() != ErrorKind::Cancelled) {
-            error!("the preview failed: {error}");
-            self.previews = Previews::default();
-            let state_hash = mixer_state.state_hash();
-            let probes = self.setup.probes.len();
-            shared.publish(Event::Preview(Preview {
-                state_hash,
-                probes,
-                failure: Some(error.to_string()),
-                ..Preview::default()
-            }));
+    /// The last mix that has worked. If there is none, it is the wanted mix without the adapter at fault.
+    fn mix_after_failure(&self, wanted: &Mix, error: &Error) -> Mix {
+        let has_working_mix = self.adapted.has_its_adapters() && !self.adapted.mix.adapters.is_empty();
+        if has_working_mix {
+            return self.adapted.mix.clone();
         }
+
+        let mut mix = wanted.clone();
+        let blamed = error.key().and_then(|key| key.strip_prefix("adapters."));
+        if blamed.and_then(|name| mix.adapters.shift_remove(name)).is_none() {
+            mix.adapters.clear();
+        }
+        mix
     }
 
-    /// Runs a task until it ends or is cancelled, and publishes the outcome as a notice.
-    pub fn run_task(&mut self, task: Task, shared: &SharedState) {
-        let progress = &shared.reporter(Event::TaskProgress).cancelling_when(|| shared.inbox().cancel_task);
-        let result = without_panic(|| match task {
-            Task::Export(request) => export(&self.adapted, &self.setup.encoder, &request, progress)
-                .map(|exported| (exported.title(), exported.to_string())),
-            Task::Tune { layers } => {
-                let (sets, batch_size) = (self.mixer_sets(shared), self.setup.experiment.train.eval_batch_size.get());
-                tune(&self.adapted, &sets, batch_size, layers, shared, progress)
-            }
-        });
-        shared.publish(Event::TaskProgress(None));
-        match result {
-            Ok((title, summary)) => shared.result(title, summary),
-            Err(error) if error.kind() == ErrorKind::Cancelled => shared.notice(Severity::Info, "cancelled"),
-            Err(error) => shared.notice(Severity::Error, error),
+    /// Takes on the prompt format of the applied adapters, if those have changed.
+    pub fn adopt_prompts(&mut self, sets: &mut SetLoader, shared: &Arc<SharedState>) {
+        let paths: Vec<_> = self.adapted.mix.applied().map(|(_, entry)| entry.path.clone()).collect();
+        if self.prompts.decided_by.as_ref() == Some(&paths) {
+            return;
         }
+
+        let reporter = shared.reporter(Event::Loading);
+        self.prompts = without_panic(|| self.prompts_of_mix(sets, &reporter)).unwrap_or_else(|error| {
+            shared.alert(error.within("the adapter's prompt format cannot be used"));
+            Prompts::of_config(&self.accepted)
+        });
+        self.prompts.decided_by = Some(paths);
+    }
+
+    fn prompts_of_mix(&self, sets: &mut SetLoader, reporter: &dyn Reporter) -> Result<Prompts> {
+        let setup = &self.accepted.setup;
+        let tokenizer = &setup.model.tokenizer;
+        let experiment = with_prompt_of(&self.adapted.mix, &setup.experiment, tokenizer, reporter)?;
+        let mut list = SetList::new(&experiment, tokenizer, &self.adapted.mix);
+
+        if experiment.train == setup.experiment.train {
+            if let Some(plan) = &setup.plan {
+                sets.take_from(&plan.corpus, &list);
+            }
+            return Ok(Prompts::of_config(&self.accepted));
+        }
+
+        let mut rows = None;
+        if setup.plan.is_some() {
+            sets.remove_absent(&mut list, reporter);
+            rows = Some(sets.load(chosen_set(&list, None)?, &list, reporter)?.rows.data);
+        }
+        let encoder = Arc::new(Encoder::new(tokenizer, &experiment.train, data::now())?);
+        let probes = probes_of(&experiment, &encoder, rows.as_deref())?;
+        Ok(Prompts { decided_by: None, experiment, encoder, probes: Some(probes) })
+    }
+
+    /// The example prompts for the Mixer's previews.
+    pub fn probes(&self) -> &[Probe] {
+        self.prompts.probes.as_ref().unwrap_or(&self.accepted.probes)
+    }
+
+    /// The probe that the Mixer previews: a prompt that the user has typed, a row that they have chosen, or an example.
+    pub fn chosen_probe(&mut self, state: &MixerState, sets: &mut SetLoader, reporter: &dyn Reporter) -> Result<Option<Probe>> {
+        if let Some(text) = &state.typed {
+            return Probe::given(&config::Probe::Prompt(text.clone()), &self.prompts.encoder).map(Some);
+        }
+        if let Some(row) = &state.row {
+            return self.probe_of_row(row, sets, reporter).map(Some);
+        }
+
+        let probes = self.probes();
+        if probes.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(probes[state.probe % probes.len()].clone()))
+    }
+
+    fn probe_of_row(&mut self, row: &RowProbe, sets: &mut SetLoader, reporter: &dyn Reporter) -> Result<Probe> {
+        if let Some(chosen) = &self.row_probe
+            && chosen.row == *row
+        {
+            return Ok(chosen.probe.clone());
+        }
+
+        let list = SetList::new(&self.prompts.experiment, &self.adapted.model.tokenizer, &self.adapted.mix);
+        let data = sets.load(chosen_set(&list, Some(&row.set))?, &list, reporter)?.rows.data;
+        if row.sequence >= data.len() {
+            bail!("that row is no longer in {}: choose another in the Results view", row.set);
+        }
+
+        let probe = Probe::from_sequence(&row.input, data.sequence(row.sequence));
+        self.row_probe = Some(ChosenRow { row: row.clone(), probe: probe.clone() });
+        Ok(probe)
     }
 }

@@ -1,102 +1,133 @@
-//! The planner thread, which turns each config that a viewer sends into a [`Setup`] for the device thread.
+//! The planner thread, which checks each config that a viewer sends and hands it to the device thread.
 //!
 //! It reads the model's config, the tokenizer and the data, but no weights, so it can work while a run trains. It
-//! reuses what is still valid of the last setup, and abandons a config as soon as a different one arrives.
+//! reuses what is still valid of the last config, and abandons one as soon as a different one arrives.
 
 use std::{sync::Arc, time::Duration};
 
 use tracing::{debug, error, info};
 
 use super::{
-    protocol::Event,
-    setup::Setup,
+    accepted::Accepted,
+    protocol::{
+        Event,
+        views::{AdapterView, DataView, ModelView},
+    },
     shared::{PendingConfig, SharedState},
-    views::{AdapterView, DataView, ModelView},
 };
 use crate::{
     config::Experiment,
-    data::{self, Encoder},
-    error::{ErrorKind, Result, without_panic},
+    error::{Error, ErrorKind, Result, without_panic},
+    session::Setup,
     train::RunPlan,
 };
 
-/// Plans each config that arrives in the inbox, and never returns. `last` is the setup that is already in use, if any.
-pub fn run(shared: &SharedState, mut last: Option<Setup>) {
+/// Plans each config that arrives in the inbox, and never returns. `last` is the one that is already in use, if any.
+pub fn run(shared: &Arc<SharedState>, mut last: Option<Accepted>) {
     loop {
-        let inbox_version = shared.inbox_version();
-        let mut inbox = shared.inbox();
-        inbox.is_planning = inbox.configure.is_some();
-        let Some(PendingConfig { experiment, live, load }) = inbox.configure.take() else {
-            drop(inbox);
-            shared.wait(inbox_version, Duration::from_secs(3600));
-            continue;
-        };
-        drop(inbox);
-        let planned = without_panic(|| plan(&experiment, last.as_ref(), shared)).map(|setup| Setup { load, ..setup });
-        shared.publish(Event::Planning(None));
-        match &planned {
-            Ok(setup) => {
+        let PendingConfig { experiment, live, load } = next_config(shared);
+        let last_setup = last.as_ref().map(|last| &last.setup);
+
+        match without_panic(|| plan(&experiment, last_setup, shared)) {
+            Ok(mut accepted) => {
                 info!("accepted the config");
+                accepted.preloads_weights = load;
+                last = Some(accepted.clone());
                 shared.publish(Event::Problem(None));
                 shared.publish(Event::Accepted(experiment.into()));
-                last = Some(setup.clone());
+
+                shared.change(|inbox| {
+                    inbox.is_planning = false;
+                    inbox.accepted = Some(accepted);
+                    if inbox.running {
+                        inbox.edits.extend(live);
+                    }
+                });
             }
-            Err(error) if error.kind() == ErrorKind::Cancelled => debug!("planning was cancelled"),
+            Err(error) if error.kind() == ErrorKind::Cancelled => {
+                debug!("planning was cancelled");
+                shared.change(|inbox| {
+                    inbox.is_planning = false;
+                    // The live edits of a config that was superseded still apply, before those of the newer one.
+                    if let Some(newer) = &mut inbox.configure {
+                        newer.live.splice(0..0, live);
+                    }
+                });
+            }
             Err(error) => {
-                // `plan` may have published views of the rejected config. A graph that cannot be trained is still worth
-                // drawing, but after any other error the views of the last good config are restored.
-                let is_drawable = error.key().is_some_and(|key| key.starts_with("graph."));
-                let is_idle = !shared.inbox().running;
-                for last in last.iter().filter(|_| is_idle && !is_drawable) {
-                    last.events().for_each(|event| shared.publish(event));
-                }
-                let error = experiment.locate(error.clone());
-                error!("rejected the config: {error}");
-                shared.publish(Event::Problem(Some(error)));
+                reject(error, &experiment, last.as_ref(), shared);
+                shared.change(|inbox| inbox.is_planning = false);
             }
         }
-        shared.change(|inbox| {
-            inbox.is_planning = false;
-            match (planned, &mut inbox.configure) {
-                (Ok(setup), _) => {
-                    inbox.edits.extend(live.into_iter().filter(|_| inbox.running));
-                    inbox.setup = Some(setup);
-                }
-                // The live edits of a config that was superseded still apply, before those of the newer one.
-                (Err(error), Some(newer)) if error.kind() == ErrorKind::Cancelled => {
-                    drop(newer.live.splice(0..0, live))
-                }
-                _ => {}
-            }
-        });
     }
 }
 
-/// Builds the setup for one config. Each view is published as soon as it is known, so the graph and the targets appear
-/// before the data has been read.
-fn plan(experiment: &Experiment, last: Option<&Setup>, shared: &SharedState) -> Result<Setup> {
-    let superseded = || shared.inbox().configure.as_ref().is_some_and(|newer| newer.experiment != *experiment);
-    let progress = &shared.reporter(Event::Planning).cancelling_when(superseded);
-    let last = last.map(Setup::as_session);
-    let opened = crate::session::Setup::of_model(experiment, last.as_ref(), progress)?;
-    let (model, placement) = (opened.model.clone(), opened.placement.clone());
-    // During a run, viewers keep seeing that run's model and adapter.
-    let publish_if_idle = |event| {
-        if !shared.inbox().running {
-            shared.publish(event)
+/// Waits for a config, and marks the planner as busy with it.
+fn next_config(shared: &SharedState) -> PendingConfig {
+    loop {
+        let inbox_version = shared.inbox_version();
+        let mut inbox = shared.inbox();
+        if let Some(pending) = inbox.configure.take() {
+            inbox.is_planning = true;
+            return pending;
         }
-    };
-    publish_if_idle(Event::Model(ModelView::of(&model, placement.to_string()).into()));
-    model.ensure_runs()?;
-    if experiment.file().is_none() {
-        let encoder = Arc::new(Encoder::new(&model.tokenizer, &experiment.train, data::now())?);
-        return Setup::new(experiment, model, placement, encoder);
+
+        drop(inbox);
+        shared.wait(inbox_version, Duration::from_secs(3600));
     }
-    let planned = RunPlan::plan_adapter(experiment, &model, progress)?;
-    publish_if_idle(Event::Planned(AdapterView::of(&experiment.name(), "", &planned)));
-    let plan = opened.plan_run(planned, last.as_ref(), progress)?;
-    let view = DataView::of(&plan);
-    let setup = Setup::from_plan(plan)?;
-    shared.publish(Event::Data(view.into()));
-    Ok(setup)
+}
+
+/// Tells the viewers why a config cannot be used.
+fn reject(error: Error, experiment: &Experiment, last: Option<&Accepted>, shared: &SharedState) {
+    // Planning may have published views of this config. A graph that cannot be trained is still worth drawing, but after
+    // any other error the views of the last good config are restored.
+    let is_drawable = error.key().is_some_and(|key| key.starts_with("graph."));
+    let is_running = shared.inbox().running;
+    if let Some(last) = last
+        && !is_drawable
+        && !is_running
+    {
+        last.publish(shared);
+    }
+
+    let error = experiment.locate(error);
+    error!("rejected the config: {error}");
+    shared.publish(Event::Problem(Some(error)));
+}
+
+/// Builds all that one config needs but its weights. Each view is published as soon as it is known, so the graph and the
+/// targets appear before the data has been read.
+fn plan(experiment: &Experiment, last: Option<&Setup>, shared: &Arc<SharedState>) -> Result<Accepted> {
+    let is_superseded = || shared.inbox().configure.as_ref().is_some_and(|newer| newer.experiment != *experiment);
+    let reporter = shared.reporter(Event::Planning).cancelling_when(is_superseded);
+
+    info!("reading the model's config and tokenizer");
+    let setup = Setup::of_model(experiment, last, &reporter)?;
+    let is_new_model = last.is_none_or(|last| last.model.name() != setup.model.name());
+    if is_new_model {
+        setup.model.report_caveats(&reporter);
+    }
+    publish_unless_running(Event::Model(ModelView::of(&setup.model, setup.placement.to_string()).into()), shared);
+    setup.model.ensure_runs()?;
+    if experiment.file().is_none() {
+        return Accepted::new(setup);
+    }
+
+    let adapter = RunPlan::plan_adapter(experiment, &setup.model, &reporter)?;
+    publish_unless_running(Event::Planned(AdapterView::of(&experiment.name(), "", &adapter)), shared);
+
+    info!("loading the data");
+    let plan = setup.plan_run(adapter, last, &reporter)?;
+    let data = DataView::of(&plan);
+    let accepted = Accepted::new(Setup::of_plan(plan))?;
+    shared.publish(Event::Data(data.into()));
+    Ok(accepted)
+}
+
+/// During a run, viewers keep seeing that run's model and adapter.
+fn publish_unless_running(event: Event, shared: &SharedState) {
+    let is_running = shared.inbox().running;
+    if !is_running {
+        shared.publish(event);
+    }
 }

@@ -2,12 +2,12 @@
 
 use std::{
     cell::Cell,
-    sync::atomic::Ordering::SeqCst,
+    sync::{Arc, atomic::Ordering::SeqCst},
     time::{Duration, Instant},
 };
 
 use super::{
-    protocol::{Event, Severity},
+    protocol::Event,
     shared::SharedState,
 };
 use crate::{
@@ -20,19 +20,21 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Reports one piece of work. Its progress is cleared from the viewers' screens when this is dropped.
 pub struct ViewerReporter<'a> {
-    shared: &'a SharedState,
+    shared: Arc<SharedState>,
     /// The kind of event that carries the progress.
     event: fn(Option<ProgressReport>) -> Event,
     last_report: Cell<Option<Instant>>,
     is_unwanted: Option<Box<dyn Fn() -> bool + 'a>>,
 }
 
-impl<'a> ViewerReporter<'a> {
-    /// A reporter that cancels the work only once a signal has arrived.
-    pub fn new(shared: &'a SharedState, event: fn(Option<ProgressReport>) -> Event) -> Self {
-        Self { shared, event, last_report: Cell::new(None), is_unwanted: None }
+impl SharedState {
+    /// A reporter whose progress is published as `event`. It cancels the work only once a signal has arrived.
+    pub fn reporter<'a>(self: &Arc<Self>, event: fn(Option<ProgressReport>) -> Event) -> ViewerReporter<'a> {
+        ViewerReporter { shared: self.clone(), event, last_report: Cell::new(None), is_unwanted: None }
     }
+}
 
+impl<'a> ViewerReporter<'a> {
     /// Also cancels the work once `is_unwanted` holds.
     pub fn cancelling_when(mut self, is_unwanted: impl Fn() -> bool + 'a) -> Self {
         self.is_unwanted = Some(Box::new(is_unwanted));
@@ -56,8 +58,8 @@ impl Reporter for ViewerReporter<'_> {
 
     fn tell(&self, level: Level, text: &str) {
         match level {
-            Level::Note | Level::Warning => self.shared.notice(Severity::Info, text),
-            Level::Alarm => self.shared.notice(Severity::Error, text),
+            Level::Note | Level::Warning => self.shared.inform(text),
+            Level::Alarm => self.shared.alert(text),
         }
     }
 }

@@ -18,11 +18,25 @@ pub struct SharedResults {
 }
 
 impl SharedResults {
+    /// Brings the heading's figures up to date with the table.
+    pub fn update_summary(&mut self) {
+        if let Some(table) = &mut self.table {
+            self.heading.summary = table.summary();
+        }
+    }
+
     /// The page that answers the request, unless the device thread has not come to that comparison yet.
     pub fn page(&mut self) -> Option<ResultsPage> {
-        let request = Some(&self.request).filter(|request| self.comparison.as_ref() == Some(&request.comparison))?;
-        let places = request.first..request.first.saturating_add(PAGE_ROWS);
-        let (listed, rows) = self.table.as_mut().map(|table| table.page(&request.listing, places)).unwrap_or_default();
-        Some(ResultsPage { request: request.clone(), listed, rows, ..self.heading.clone() })
+        let request = &self.request;
+        if self.comparison.as_ref() != Some(&request.comparison) {
+            return None;
+        }
+
+        let mut page = ResultsPage { request: request.clone(), ..self.heading.clone() };
+        if let Some(table) = &mut self.table {
+            page.listed = table.list(&request.listing);
+            page.rows = table.listed_rows(request.first, PAGE_ROWS);
+        }
+        Some(page)
     }
 }

@@ -1,11 +1,11 @@
 //! The state that the worker's threads share: the latest event of each kind, and an inbox of pending commands.
 //!
 //! Neither is a queue. A newer event or command replaces an older one of its kind, so nothing piles up behind a slow
-//! viewer or a busy device. Long computations compare the inbox's version with the one at which they began, and stop
-//! early if it has changed.
+//! viewer or a busy device. A job's step is abandoned if the inbox's version changes while it is under way.
 
 use std::{
     collections::HashMap,
+    fmt::Display,
     mem::{Discriminant, discriminant},
     sync::{
         Arc, Condvar, Mutex, MutexGuard, PoisonError,
@@ -18,15 +18,13 @@ use tokio::sync::watch;
 use tracing::{error, info};
 
 use super::{
+    accepted::Accepted,
     log,
     protocol::{ChatRequest, Command, Event, Launch, MixerState, Notice, Severity, Task},
     results_page::SharedResults,
-    setup::Setup,
 };
 use crate::{
-    config::{Experiment, Setting},
-    error::{Error, Result},
-    report::ProgressReport,
+    config::{Experiment, Mix, Setting},
     serve,
     train::folder::RunLock,
 };
@@ -36,12 +34,13 @@ const MAX_NOTICES: usize = 50;
 /// Everything that passes between the server, planner and device threads.
 #[derive(Default)]
 pub struct SharedState {
-    published: Mutex<Published>,
+    events: Mutex<HashMap<Discriminant<Event>, PublishedEvent>>,
     /// The sequence number of the latest event. The server waits for it to change.
     pub latest_event: watch::Sender<u64>,
+    notices: Mutex<Vec<Notice>>,
     inbox: Mutex<Inbox>,
     results: Mutex<SharedResults>,
-    /// Notified whenever `inbox_version` increases.
+    /// Notified whenever `inbox_version` increases, or the device thread is woken.
     changed: Condvar,
     /// Counts the inbox's changes, so that a computation can tell that it is out of date without taking a lock.
     inbox_version: AtomicU64,
@@ -51,15 +50,15 @@ pub struct SharedState {
     pub signal: AtomicI32,
 }
 
-/// What has been published for viewers.
-#[derive(Default)]
-struct Published {
-    /// The latest event of each variant, as its sequence number and its line of JSON.
-    events: HashMap<Discriminant<Event>, (u64, Arc<str>)>,
-    notices: Vec<Notice>,
+/// The latest event of one variant.
+#[derive(Clone)]
+pub struct PublishedEvent {
+    pub number: u64,
+    /// Its JSON, with the line break.
+    pub line: Arc<str>,
 }
 
-/// The requests that wait for the planner or the device thread, and flags that say what those are doing.
+/// The requests that wait for the planner or the device thread, and what those are doing.
 #[derive(Default)]
 pub struct Inbox {
     /// The config that waits for the planner.
@@ -67,7 +66,7 @@ pub struct Inbox {
     /// Whether the planner is working on a config.
     pub is_planning: bool,
     /// The planner's result, which waits for the device thread.
-    pub setup: Option<Setup>,
+    pub accepted: Option<Accepted>,
     pub mixer_state: MixerState,
     /// The run to start once planning is done and any active run has stopped.
     pub launch: Option<Launch>,
@@ -80,13 +79,16 @@ pub struct Inbox {
     pub paused: bool,
     /// Whether the run has been asked to save and stop.
     pub stop: bool,
+    /// The task that waits for the device thread.
     pub task: Option<Task>,
-    pub task_is_running: bool,
-    pub cancel_task: bool,
+    pub running_task: Option<Task>,
+    /// Whether the running task is to be dropped.
+    pub task_is_cancelled: bool,
     /// The conversation whose last reply follows the mix.
     pub chat: Option<ChatRequest>,
-    /// A [`Command::Serve`] that has not been carried out yet.
-    pub serve: Option<Option<serve::Options>>,
+    pub server_command: Option<ServerCommand>,
+    /// Whether a request has reached the HTTP server since the device thread last waited.
+    has_new_request: bool,
 }
 
 /// The contents of a [`Command::Configure`] that the planner has not taken yet.
@@ -96,70 +98,71 @@ pub struct PendingConfig {
     pub load: bool,
 }
 
+/// A [`Command::Serve`] that has not been carried out yet.
+pub enum ServerCommand {
+    Start(serve::Options),
+    Stop,
+}
+
 /// Locks a mutex even if a thread has panicked while holding it.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// What the viewers are told.
 impl SharedState {
     /// Makes `event` the latest of its kind and wakes the server, unless it equals the previous one.
     pub fn publish(&self, event: Event) {
-        let Ok(line) = serde_json::to_string(&event) else { return };
-        let mut published = lock(&self.published);
-        let line = line + "\n";
-        if published.events.get(&discriminant(&event)).is_none_or(|(_, known)| **known != line) {
-            self.latest_event.send_modify(|latest_event| {
-                *latest_event += 1;
-                published.events.insert(discriminant(&event), (*latest_event, line.into()));
-            });
+        let Ok(json) = serde_json::to_string(&event) else {
+            return;
+        };
+        let line = json + "\n";
+        let kind = discriminant(&event);
+
+        let mut events = lock(&self.events);
+        if events.get(&kind).is_some_and(|known| *known.line == line) {
+            return;
         }
+        self.latest_event.send_modify(|number| {
+            *number += 1;
+            events.insert(kind, PublishedEvent { number: *number, line: line.into() });
+        });
     }
 
-    /// The latest event of each kind whose sequence number is above `seen`, as lines of JSON in the order of
-    /// publication.
-    pub fn events_after(&self, seen: u64) -> Vec<(u64, Arc<str>)> {
-        let mut events: Vec<_> =
-            lock(&self.published).events.values().filter(|(number, _)| *number > seen).cloned().collect();
-        events.sort_by_key(|(number, _)| *number);
+    /// The latest event of each kind whose sequence number is above `seen`, in the order of publication.
+    pub fn events_after(&self, seen: u64) -> Vec<PublishedEvent> {
+        let mut events: Vec<_> = lock(&self.events).values().filter(|event| event.number > seen).cloned().collect();
+        events.sort_by_key(|event| event.number);
         events
     }
 
-    /// Logs a message, and shows it to viewers.
-    pub fn notice(&self, severity: Severity, text: impl ToString) {
-        let text = text.to_string();
-        match severity {
-            Severity::Error => error!("{text}"),
-            Severity::Info | Severity::Result => info!("{text}"),
-        }
-        self.publish_notice(severity, None, text);
+    /// Logs a passing remark, and shows it to the viewers.
+    pub fn inform(&self, text: impl Display) {
+        info!("{text}");
+        self.publish_notice(Severity::Info, None, text.to_string());
     }
 
-    /// Logs a task's result, and shows it to viewers under a title.
-    pub fn result(&self, title: String, text: String) {
+    /// Logs a failure, and shows it to the viewers.
+    pub fn alert(&self, text: impl Display) {
+        error!("{text}");
+        self.publish_notice(Severity::Error, None, text.to_string());
+    }
+
+    /// Logs a task's result, and shows it to the viewers under a title.
+    pub fn announce_result(&self, title: String, text: String) {
         info!("{title}: {text}");
         self.publish_notice(Severity::Result, Some(title), text);
     }
 
-    /// Shows a message to viewers without logging it.
+    /// Shows a message to the viewers without logging it.
     pub fn publish_notice(&self, severity: Severity, title: Option<String>, text: String) {
-        let mut published = lock(&self.published);
-        let serial = published.notices.last().map_or(1, |last| last.serial + 1);
-        published.notices.push(Notice { serial, severity, title, text });
-        let excess = published.notices.len().saturating_sub(MAX_NOTICES);
-        let notices = published.notices.split_off(excess);
-        published.notices.clone_from(&notices);
-        drop(published);
-        self.publish(Event::Notices(notices));
-    }
-
-    /// A reporter whose progress is published as `event`.
-    pub fn reporter(&self, event: fn(Option<ProgressReport>) -> Event) -> super::reporter::ViewerReporter<'_> {
-        super::reporter::ViewerReporter::new(self, event)
-    }
-
-    /// Locks the inbox without waking anyone. A change that other threads must notice goes through [`Self::change`].
-    pub fn inbox(&self) -> MutexGuard<'_, Inbox> {
-        lock(&self.inbox)
+        let mut notices = lock(&self.notices);
+        let serial = notices.last().map_or(1, |last| last.serial + 1);
+        notices.push(Notice { serial, severity, title, text });
+        if notices.len() > MAX_NOTICES {
+            notices.remove(0);
+        }
+        self.publish(Event::Notices(notices.clone()));
     }
 
     pub fn results(&self) -> MutexGuard<'_, SharedResults> {
@@ -174,77 +177,151 @@ impl SharedState {
         }
     }
 
+    pub fn has_viewers(&self) -> bool {
+        self.viewers.load(SeqCst) > 0
+    }
+}
+
+/// The inbox.
+impl SharedState {
+    /// Locks the inbox without waking anyone. A change that other threads must notice goes through [`Self::change`].
+    pub fn inbox(&self) -> MutexGuard<'_, Inbox> {
+        lock(&self.inbox)
+    }
+
     /// Changes the inbox, increases its version, and wakes the threads that wait for it.
-    pub fn change(&self, change: impl FnOnce(&mut Inbox)) {
+    pub fn change<T>(&self, change: impl FnOnce(&mut Inbox) -> T) -> T {
         let mut inbox = self.inbox();
-        change(&mut inbox);
+        let result = change(&mut inbox);
+        self.inbox_version.fetch_add(1, SeqCst);
+        self.changed.notify_all();
+        result
+    }
+
+    /// Makes the device thread follow the inbox again, as it must when a viewer has come or gone.
+    pub fn mark_changed(&self) {
+        let _inbox = self.inbox();
         self.inbox_version.fetch_add(1, SeqCst);
         self.changed.notify_all();
     }
 
-    /// The number of times that [`Self::change`] has been called.
+    /// Wakes the device thread for a request to the HTTP server. Unlike a command, this abandons no step.
+    pub fn wake_device(&self) {
+        self.inbox().has_new_request = true;
+        self.changed.notify_all();
+    }
+
+    /// How often the inbox has changed.
     pub fn inbox_version(&self) -> u64 {
         self.inbox_version.load(SeqCst)
     }
 
-    /// Returns a cancellation error if the inbox has changed since `inbox_version`.
-    pub fn ensure_unchanged(&self, inbox_version: u64) -> Result<()> {
-        if self.inbox_version() == inbox_version { Ok(()) } else { Err(Error::cancelled()) }
-    }
-
     /// Waits until the inbox has changed since `inbox_version`, or the time is up.
     pub fn wait(&self, inbox_version: u64, time: Duration) {
-        drop(self.changed.wait_timeout_while(self.inbox(), time, |_| self.inbox_version() == inbox_version));
+        let _woken = self.changed.wait_timeout_while(self.inbox(), time, |_| self.inbox_version() == inbox_version);
+    }
+
+    /// Waits as [`Self::wait`] does, or until [`Self::wake_device`] is called.
+    pub fn wait_for_device_work(&self, inbox_version: u64, time: Duration) {
+        let is_idle = |inbox: &mut Inbox| self.inbox_version() == inbox_version && !inbox.has_new_request;
+        let (mut inbox, _) = self.changed.wait_timeout_while(self.inbox(), time, is_idle).unwrap_or_else(PoisonError::into_inner);
+        inbox.has_new_request = false;
     }
 
     /// Changes the mixer state with the worker as its author, so that every viewer takes the change.
     pub fn edit_mixer_state(&self, edit: impl FnOnce(&mut MixerState)) {
         self.change(|inbox| {
             edit(&mut inbox.mixer_state);
-            inbox.mixer_state.author = 0;
-            self.publish(Event::MixerState(inbox.mixer_state.clone().into()));
+            self.publish_as_author(&mut inbox.mixer_state);
         });
+    }
+
+    fn publish_as_author(&self, state: &mut MixerState) {
+        state.author = 0;
+        self.publish(Event::MixerState(state.clone().into()));
+    }
+
+    /// Puts the sliders where tuning has found them best. Returns false, and leaves them, if the user has moved one or the
+    /// mix now has other adapters.
+    pub fn move_sliders(&self, tuned: &Mix) -> bool {
+        let paths = |mix: &Mix| mix.adapters.values().map(|entry| entry.path.clone()).collect::<Vec<_>>();
+        self.change(|inbox| {
+            if inbox.task_is_cancelled || paths(&inbox.mixer_state.mix) != paths(tuned) {
+                return false;
+            }
+            inbox.mixer_state.mix = tuned.clone();
+            self.publish_as_author(&mut inbox.mixer_state);
+            true
+        })
+    }
+
+    /// Takes the task that is waiting, and marks it as running until [`Self::end_task`].
+    pub fn begin_task(&self) -> Option<Task> {
+        let mut inbox = self.inbox();
+        inbox.running_task = inbox.task.take();
+        inbox.task_is_cancelled = false;
+        inbox.running_task.clone()
+    }
+
+    pub fn end_task(&self) {
+        self.change(|inbox| inbox.running_task = None);
     }
 
     /// Logs a command, and records it in the inbox for the thread that will carry it out.
     pub fn receive(&self, command: Command) {
         log::command(&command);
-        if let Command::Results(request) = &command {
-            let earlier = std::mem::replace(&mut self.results().request, (**request).clone());
-            // Another page of the same results needs nothing from the device thread, and must not interrupt it.
-            if earlier.comparison == request.comparison {
-                return self.publish_results();
+        match command {
+            Command::Results(request) => {
+                let mut results = self.results();
+                let is_same_comparison = results.request.comparison == request.comparison;
+                results.request = *request;
+                drop(results);
+
+                // Another page of the same results needs nothing from the device thread, and must not interrupt it.
+                if is_same_comparison { self.publish_results() } else { self.mark_changed() }
             }
-        }
-        self.change(|inbox| match command {
-            Command::Configure { experiment, live, load } => {
+            Command::MixerState(state) => self.change(|inbox| {
+                inbox.take_mixer_state(&state);
+                self.publish(Event::MixerState(state));
+            }),
+            Command::Configure { experiment, live, load } => self.change(|inbox| {
                 // The live edits of a config that the planner has not taken yet still apply.
                 let earlier = inbox.configure.take().map(|pending| pending.live).unwrap_or_default();
                 inbox.configure = Some(PendingConfig { experiment: *experiment, live: [earlier, live].concat(), load });
-            }
-            Command::MixerState(mixer_state) => {
-                // Changing the mix by hand cancels a task, which works on the mix as it was.
-                inbox.cancel_task |=
-                    mixer_state.mix != inbox.mixer_state.mix && mixer_state.focus == inbox.mixer_state.focus;
-                inbox.mixer_state = (*mixer_state).clone();
-                self.publish(Event::MixerState(mixer_state));
-            }
-            Command::Launch(launch) => {
+            }),
+            Command::Launch(launch) => self.change(|inbox| {
                 inbox.launch = Some(launch);
                 inbox.stop = inbox.running;
+            }),
+            Command::Stop => self.change(|inbox| {
+                inbox.launch = None;
+                inbox.stop = inbox.running;
+            }),
+            Command::Edit(settings) => self.change(|inbox| inbox.edits.extend(settings)),
+            Command::Pause(paused) => self.change(|inbox| inbox.paused = paused),
+            Command::Task(task) => self.change(|inbox| inbox.task = Some(task)),
+            Command::CancelTask => self.change(|inbox| {
+                inbox.task = None;
+                inbox.task_is_cancelled = true;
+            }),
+            Command::Chat(request) => self.change(|inbox| inbox.chat = request),
+            Command::Serve(options) => {
+                let command = options.map_or(ServerCommand::Stop, ServerCommand::Start);
+                self.change(|inbox| inbox.server_command = Some(command));
             }
-            Command::Edit(settings) => inbox.edits.extend(settings),
-            Command::Pause(paused) => inbox.paused = paused,
-            Command::Stop => (inbox.launch, inbox.stop) = (None, inbox.running),
-            Command::Task(task) => {
-                inbox.task = Some(task);
-                inbox.cancel_task = false;
-            }
-            Command::Results(_) => {}
-            Command::Chat(request) => inbox.chat = request,
-            Command::Serve(options) => inbox.serve = Some(options),
-            Command::CancelTask => (inbox.task, inbox.cancel_task) = (None, true),
-        });
+        }
+    }
+}
+
+impl Inbox {
+    /// Takes a viewer's mixer state. Changing the mix by hand cancels tuning, which would undo the change.
+    fn take_mixer_state(&mut self, state: &MixerState) {
+        // A viewer that only changes its view may send a mix that tuning has just left behind.
+        let has_changed_mix = state.mix != self.mixer_state.mix && state.focus == self.mixer_state.focus;
+        if has_changed_mix && matches!(self.running_task, Some(Task::Tune { .. })) {
+            self.task_is_cancelled = true;
+        }
+        self.mixer_state = state.clone();
     }
 }
 
@@ -260,6 +337,9 @@ impl WorkerHandle {
 
     /// The signal that has asked the process to end, if one has.
     pub fn signal(&self) -> Option<i32> {
-        Some(self.0.signal.load(SeqCst)).filter(|&signal| signal != 0)
+        match self.0.signal.load(SeqCst) {
+            0 => None,
+            signal => Some(signal),
+        }
     }
 }

@@ -5,29 +5,35 @@
 //! viewer.
 
 use std::{
-    sync::{Arc, atomic::Ordering::SeqCst},
+    cell::OnceCell,
+    path::Path,
+    sync::{Arc, mpsc::Sender},
     time::Duration,
 };
 
 use tracing::info;
 
 use super::{
+    accepted::Accepted,
     device_thread::DeviceThread,
     gpu_lock::GpuLock,
+    jobs::Slot,
+    link::{
+        Socket,
+        server::{self, Lifetime, Server},
+    },
     log::Log,
     planner,
-    protocol::{Event, Launch, Severity, VERSION},
-    server::{self, Server},
-    setup::Setup,
+    protocol::{Event, Launch, VERSION, views::DataView},
+    scheduler::Training,
     shared::{SharedState, WorkerHandle},
-    socket::Socket,
     supervisor::RunSupervisor,
-    views::DataView,
 };
 use crate::{
     config::Setting,
-    error::{ErrorKind, Result, input_error, without_panic},
-    session::{MemoryCheck, RunRequest, RunStart},
+    error::{ErrorKind, Result, bail, without_panic},
+    files::HeldFolder,
+    session::{MemoryCheck, RunRequest, RunStart, Setup},
     train::{
         Outcome, RunPlan, StopAt, TrainEvent, Trainer,
         folder::{self, RunLock},
@@ -45,21 +51,17 @@ pub struct Worker {
 impl Worker {
     /// Starts a worker on a socket of its own, for a process that trains one run and then ends.
     pub fn for_one_run() -> Result<Self> {
-        Self::listening(Socket::private()?, false)
+        Self::listening(Socket::private()?, Lifetime::OneRun)
     }
 
     /// Starts the log and the server thread.
-    fn listening(socket: Socket, exits_when_idle: bool) -> Result<Self> {
+    fn listening(socket: Socket, lifetime: Lifetime) -> Result<Self> {
         let log = Log::start();
         info!(pid = std::process::id(), version = %VERSION, "worker started");
+
         let shared = Arc::new(SharedState::default());
-        let server = Server::start(socket.clone(), shared.clone(), exits_when_idle)?;
-        Ok(Self {
-            device: DeviceThread { shared, loaded: None, generation: Default::default() },
-            socket,
-            log,
-            _server: server,
-        })
+        let server = Server::start(socket.clone(), shared.clone(), lifetime)?;
+        Ok(Self { device: DeviceThread::new(shared), socket, log, _server: server })
     }
 
     /// A handle by which other threads of this process can reach the worker.
@@ -67,15 +69,17 @@ impl Worker {
         WorkerHandle(self.device.shared.clone())
     }
 
-    pub fn socket(&self) -> &std::path::Path {
+    pub fn socket(&self) -> &Path {
         self.socket.path()
     }
 
     /// Watches a run that this process has locked and is loading. If it is asked to stop before [`Self::expect_run`],
     /// `on_stop` is called and the process ends, since there is nothing to save and a download may take long.
     pub fn watch_start(&self, lock: Arc<RunLock>, on_stop: impl FnOnce() + Send + 'static) {
-        let (shared, socket) = (self.device.shared.clone(), self.socket.clone());
+        let shared = self.device.shared.clone();
+        let socket = self.socket.clone();
         shared.inbox().starting = Some(lock);
+
         std::thread::spawn(move || {
             loop {
                 std::thread::sleep(Duration::from_millis(50));
@@ -91,122 +95,156 @@ impl Worker {
 
     /// Marks a run as active, so that from now on a signal or a stop lets it save before the process ends.
     pub fn expect_run(&self) {
-        self.device.shared.change(|inbox| (inbox.running, inbox.starting) = (true, None));
+        self.device.shared.change(|inbox| {
+            inbox.running = true;
+            inbox.starting = None;
+        });
     }
 
-    /// Starts the planner thread, which may reuse the current setup.
+    /// Starts the planner thread, which may reuse the current config.
     fn start_planner(&self) {
         let shared = self.device.shared.clone();
-        let last = self.device.loaded.as_ref().map(|loaded| loaded.setup.clone());
+        let last = self.device.accepted().cloned();
         std::thread::spawn(move || planner::run(&shared, last));
     }
 
-    /// Trains a run whose weights and data the caller has loaded. Viewers can attach to it, and `on_event` is called
-    /// with everything that the trainer reports.
+    /// Trains a run whose weights and data the caller has loaded. Viewers can attach to it, and `listener` is sent
+    /// everything that the trainer reports.
     pub fn train_prepared(
         mut self,
         trainer: Trainer,
         plan: RunPlan,
         stop_at: Option<StopAt>,
-        on_event: &mut dyn FnMut(&TrainEvent),
+        listener: Sender<TrainEvent>,
     ) -> Result<Outcome> {
         info!("loaded the data, and the weights on {}", plan.placement);
         self.device.shared.publish(Event::Data(DataView::of(&plan).into()));
-        self.device.use_setup(Setup::from_plan(plan)?);
+        self.device.use_config(Accepted::new(Setup::of_plan(plan))?);
         self.start_planner();
-        self.train(trainer, stop_at, on_event)
+
+        let outcome = self.train(trainer, stop_at, Some(listener))?;
+        self.finish_last_jobs();
+        Ok(outcome)
+    }
+
+    /// Finishes the run's last sample, and any task that a viewer has begun, before the process ends. A signal does not wait.
+    fn finish_last_jobs(&mut self) {
+        let handle = self.handle();
+        let mut is_stopped = || handle.signal().is_some();
+        while self.device.jobs.is_running(Slot::Sample) || self.device.jobs.is_running(Slot::Task) {
+            if is_stopped() || !self.device.work(Training::Absent, &mut is_stopped) {
+                return;
+            }
+        }
     }
 
     /// Trains until the run ends, and meanwhile writes the log to the run's folder.
-    fn train(
-        &mut self,
-        trainer: Trainer,
-        stop_at: Option<StopAt>,
-        on_event: &mut dyn FnMut(&TrainEvent),
-    ) -> Result<Outcome> {
-        let _gpu = self.device.loaded.as_ref().and_then(|loaded| GpuLock::take(loaded.setup.placement.ordinal?));
+    fn train(&mut self, trainer: Trainer, stop_at: Option<StopAt>, listener: Option<Sender<TrainEvent>>) -> Result<Outcome> {
+        let ordinal = self.device.accepted().and_then(|accepted| accepted.setup.placement.ordinal);
+        let _gpu = ordinal.and_then(GpuLock::take);
         let _log_file = self.log.write_to_run(trainer.folder());
-        RunSupervisor::run(&mut self.device, trainer, stop_at, on_event)
+        RunSupervisor::run(&mut self.device, trainer, stop_at, listener)
     }
 
     /// Serves viewers on `socket`, and returns the number of the signal that stopped it. The server thread ends the
     /// process if there is neither a viewer nor a run.
     pub fn serve(socket: Socket) -> Result<i32> {
-        let mut worker = Self::listening(socket, true)?;
+        let mut worker = Self::listening(socket, Lifetime::UntilIdle)?;
         worker.start_planner();
         let shared = worker.device.shared.clone();
-        while shared.signal.load(SeqCst) == 0 {
+        let handle = worker.handle();
+
+        loop {
             let inbox_version = shared.inbox_version();
-            let (setup, launch) = {
-                let mut inbox = shared.inbox();
-                let planner_is_idle = inbox.configure.is_none() && !inbox.is_planning;
-                let launch = inbox.launch.take_if(|_| planner_is_idle);
-                inbox.running = launch.is_some();
-                inbox.stop = false;
-                inbox.paused = false;
-                inbox.edits.clear();
-                (inbox.setup.take(), launch)
-            };
-            if let Some(setup) = setup {
-                worker.device.use_setup(setup);
+            if let Some(signal) = handle.signal() {
+                return Ok(signal);
             }
-            match launch {
-                Some(launch) => worker.launch(launch),
-                None => {
-                    worker.device.serve_requests(inbox_version, true);
-                    if !worker.device.generate(inbox_version, None) {
-                        shared.wait(inbox_version, Duration::from_secs(3600));
-                    }
-                }
+
+            if let Some(launch) = worker.take_config_and_launch() {
+                worker.launch(launch);
+            } else if !worker.device.work(Training::Absent, &mut || handle.signal().is_some()) {
+                shared.wait_for_device_work(inbox_version, Duration::from_secs(3600));
             }
         }
-        Ok(shared.signal.load(SeqCst))
+    }
+
+    /// Switches to any config that the planner has accepted, and takes the launch that waits, unless the planner is busy.
+    /// Commands for a run that has ended are dropped.
+    fn take_config_and_launch(&mut self) -> Option<Launch> {
+        let mut inbox = self.device.shared.inbox();
+        let planner_is_idle = inbox.configure.is_none() && !inbox.is_planning;
+        let launch = if planner_is_idle { inbox.launch.take() } else { None };
+        let accepted = inbox.accepted.take();
+
+        inbox.running = launch.is_some();
+        inbox.stop = false;
+        inbox.paused = false;
+        inbox.edits.clear();
+        drop(inbox);
+
+        if let Some(accepted) = accepted {
+            self.device.use_config(accepted);
+        }
+        launch
     }
 
     /// Starts or resumes a run, and trains until it ends. Afterwards the viewers' config applies again, since a resumed
     /// run brings its own.
     fn launch(&mut self, launch: Launch) {
-        let accepted = self.device.loaded.as_ref().map(|loaded| loaded.setup.clone());
-        match without_panic(|| self.prepare_trainer(launch)) {
-            // A run's failure reaches viewers in its `RunView`.
-            Ok(trainer) => drop(self.train(trainer, None, &mut |_| {})),
+        let shared = self.device.shared.clone();
+        let of_viewers = self.device.accepted().cloned();
+
+        match without_panic(|| self.start_run(launch)) {
+            // A run's failure reaches the viewers in its `RunView`.
+            Ok(trainer) => {
+                let _ = self.train(trainer, None, None);
+            }
             Err(error) if error.kind() == ErrorKind::Cancelled => info!("the launch was cancelled"),
-            Err(error) => self.device.shared.notice(Severity::Error, error),
+            Err(error) => shared.alert(error),
         }
-        self.device.shared.publish(Event::Loading(None));
-        self.device.shared.change(|inbox| inbox.setup = inbox.setup.take().or(accepted));
+
+        shared.change(|inbox| {
+            if inbox.accepted.is_none() {
+                inbox.accepted = of_viewers;
+            }
+        });
     }
 
-    /// Builds the plan for a launch, loads its weights unless the current ones fit, and opens the run's folder.
-    fn prepare_trainer(&mut self, launch: Launch) -> Result<Trainer> {
+    /// Plans the run, loads its weights unless the current ones fit, and opens its folder.
+    fn start_run(&mut self, launch: Launch) -> Result<Trainer> {
         let shared = self.device.shared.clone();
-        let setup = self.device.loaded.as_ref().map(|loaded| loaded.setup.as_session());
-        let (request, check) = match launch {
-            Launch::Resume(run) => (
-                RunRequest::Resume { run, overrides: Vec::new() },
-                MemoryCheck::Refuse("`loradeck resume --ignore-memory`"),
-            ),
-            Launch::New { from, ignore_memory } => {
-                let plan = setup.as_ref().and_then(|setup| setup.plan.as_ref());
-                let plan = plan.ok_or_else(|| {
-                    input_error!("there is no valid config to train with: fix the error in it, or open an experiment")
-                })?;
-                let experiment = plan
-                    .experiment
-                    .overridden(from.map(|from| Setting::new("init_adapter", from.to_string_lossy())))?;
-                let check = if ignore_memory { MemoryCheck::Ignore } else { MemoryCheck::Refuse("`:train anyway`") };
-                (RunRequest::New { experiment: experiment.into(), folder: None }, check)
-            }
-        };
-        let folder = std::cell::OnceCell::<crate::files::HeldFolder>::new();
-        let is_stopped = || shared.inbox().stop || folder.get().is_some_and(|folder| folder::stop_is_requested(folder));
+        let claimed = OnceCell::<HeldFolder>::new();
+        let is_stopped = || shared.inbox().stop || claimed.get().is_some_and(|run| folder::stop_is_requested(run));
         let reporter = shared.reporter(Event::Loading).cancelling_when(is_stopped);
-        let start = RunStart::claim(request, &reporter)?;
-        folder.get_or_init(|| start.lock.folder.clone());
-        let plan = start.plan(setup.as_ref(), check)?;
-        self.device.use_setup(Setup::from_plan(plan.clone())?);
-        self.device.load_weights(&reporter)?;
+
+        let memory_check = match launch {
+            Launch::New { ignore_memory: true, .. } => MemoryCheck::Ignore,
+            Launch::New { .. } => MemoryCheck::Refuse("`:train anyway`"),
+            Launch::Resume(_) => MemoryCheck::Refuse("`loradeck resume --ignore-memory`"),
+        };
+        let start = RunStart::claim(self.request_for(launch)?, &reporter)?;
+        claimed.get_or_init(|| start.lock.folder.clone());
+
+        let plan = start.plan(self.device.accepted().map(|accepted| &accepted.setup), memory_check)?;
+        self.device.use_config(Accepted::new(Setup::of_plan(plan.clone()))?);
+        self.device.load_weights(|_| start.load_weights(&plan))?;
         start.open(plan, Some(self.socket()))
+    }
+
+    fn request_for(&self, launch: Launch) -> Result<RunRequest> {
+        let from = match launch {
+            Launch::Resume(run) => return Ok(RunRequest::Resume { run, overrides: Vec::new() }),
+            Launch::New { from, .. } => from,
+        };
+        let Some(plan) = self.device.accepted().and_then(|accepted| accepted.setup.plan.as_ref()) else {
+            bail!("there is no valid config to train with: fix the error in it, or open an experiment");
+        };
+
+        let mut experiment = plan.experiment.clone();
+        if let Some(from) = from {
+            experiment = experiment.overridden([Setting::new("init_adapter", from.to_string_lossy())])?;
+        }
+        Ok(RunRequest::New { experiment: experiment.into(), folder: None })
     }
 }
 

@@ -2,11 +2,10 @@
 
 use std::path::PathBuf;
 
-use super::task::Task;
+use super::metrics::{Judge, Task, reference_text};
 use crate::{
     data::{Content, LoadedSet},
     error::Result,
-    infer::reference_text,
 };
 
 /// Of a prompt that has no user's message to show, this many last tokens are shown.
@@ -31,30 +30,39 @@ pub struct Examples {
 }
 
 impl Examples {
-    /// Reads the set's files again. `known_labels` is as for [`Task::of`].
-    pub fn read(LoadedSet { data, encoder, .. }: &LoadedSet, known_labels: &[&str]) -> Result<Self> {
-        let (mut all, mut files, mut row) = (Vec::with_capacity(data.len()), Vec::<PathBuf>::new(), 0);
+    /// Reads the set's files again.
+    pub fn read(set: &LoadedSet, Judge { references, task }: Judge) -> Result<Self> {
+        let data = &set.data;
+        let mut references = references.into_iter();
+        let mut all: Vec<Example> = Vec::with_capacity(data.len());
+        let mut files: Vec<PathBuf> = Vec::new();
+        let mut row = 0;
+
         data.read_again(&mut |source| {
             if files.last().is_none_or(|last| last != source.file) {
                 files.push(source.file.into());
             }
-            let is_of_row = |index: usize| index < data.len() && data.row_of(index) == row;
+
+            let is_of_row = |sequence: usize| sequence < data.len() && data.row_of(sequence) == row;
             while is_of_row(all.len()) {
-                let sequence = data.sequence(all.len());
-                let input = if is_of_row(all.len() + 1) || matches!(source.content, Content::Text(_)) {
-                    let end = sequence.reply().start;
-                    encoder.tokenizer.decode(&sequence.ids()[end.saturating_sub(PROMPT_TOKENS_SHOWN)..end])
-                } else {
-                    source.content.input().into()
-                };
-                let reference = reference_text(encoder, sequence);
-                let rejected = data.rejected(all.len()).map(|rejected| reference_text(encoder, rejected));
-                all.push(Example { input, reference, rejected, file: files.len() - 1, line: source.line });
+                let sequence = all.len();
+                let has_message = !is_of_row(sequence + 1) && !matches!(source.content, Content::Text(_));
+                all.push(Example {
+                    input: if has_message { source.content.input().into() } else { end_of_prompt(set, sequence) },
+                    reference: references.next().unwrap_or_default(),
+                    rejected: data.rejected(sequence).map(|rejected| reference_text(&set.encoder, rejected)),
+                    file: files.len() - 1,
+                    line: source.line,
+                });
             }
             row += 1;
         })?;
-        let references: Vec<_> = all.iter().map(|example| example.reference.as_str()).collect();
-        let task = Task::of(&references, known_labels.iter().copied());
         Ok(Self { all, files, task })
     }
+}
+
+fn end_of_prompt(set: &LoadedSet, index: usize) -> String {
+    let sequence = set.data.sequence(index);
+    let end = sequence.reply().start;
+    set.encoder.tokenizer.decode(&sequence.ids()[end.saturating_sub(PROMPT_TOKENS_SHOWN)..end])
 }

@@ -1,25 +1,29 @@
-//! Judges what a model has produced for the rows of a set, and compares two models row by row.
+//! Judges a model on sets of rows. A run's own evaluation, `eval`, `tune`, the Results view and the Mixer all use this, so
+//! they give the same figures for the same rows.
 //!
-//! `sets` says which sets a mix is judged on, and `examples` gives a set's rows as text. `task` tells whether the
-//! references are labels, JSON or free text. `tally` turns losses and replies into metrics with confidence intervals,
-//! and `table` sorts, filters and searches the rows.
+//! 1. `sets` says which sets there are, loads them, and notices rows that an adapter was trained on.
+//! 2. An [`Evaluation`] computes a model's losses and replies on one set, a step at a time.
+//! 3. `metrics` turns those into figures with confidence intervals, and `table` lists them row by row.
+//!
+//! `tuning` searches for the scales with the lowest loss, and `rewards` scores the replies that GRPO samples.
 
+mod compared;
+mod evaluation;
 mod examples;
-mod outcomes;
+mod metrics;
 pub mod rewards;
+mod scores;
 mod sets;
-mod summary;
 mod table;
-mod tally;
-mod task;
 #[cfg(test)]
 mod tests;
+mod tuning;
 
+pub use compared::{Compared, Side};
+pub use scores::SetScores;
+pub use evaluation::{Evaluation, Outcome, Scope, spread, total_loss};
 pub use examples::Examples;
-pub use outcomes::score_batch;
-pub use sets::{added_sets, count_trained_rows, sets_of_other_experiments, trained_row_warnings};
-pub use summary::{Confusion, Figure, Measure, Summary};
+pub use metrics::{Confusion, Figure, Judge, MIN_INTERVAL_ROWS, Measure, Summary, Tally};
+pub use sets::{CheckedSet, NamedSet, SetList, SetLoader, SetRole, reply_labels};
 pub use table::{Listing, Order, ResultRow, RowFilter, Table};
-pub use tally::MIN_INTERVAL_ROWS;
-pub use tally::{Outcome, Tally};
-pub use task::Task;
+pub use tuning::{RowLimits, TuneResult, Tuning, TuningOptions, TuningSet, load_tuning_sets, save_unless_worse};

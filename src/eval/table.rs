@@ -1,14 +1,10 @@
 //! Holds two models' outcomes on a set while they are computed, and lists the rows sorted, filtered and searched.
 
-use std::{ops::Range, path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    examples::Examples,
-    summary::Summary,
-    tally::{Outcome, Tally},
-};
+use super::{Compared, Examples, Outcome, Side, Summary, Tally};
 use crate::text::clip;
 
 /// A listed row's texts are cut to this many characters.
@@ -43,7 +39,7 @@ pub struct Listing {
     pub search: String,
 }
 
-/// One listed row. Each pair has the value of the model, and then that of the one it is compared with.
+/// One listed row.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ResultRow {
     /// Its index among the set's sequences.
@@ -52,115 +48,157 @@ pub struct ResultRow {
     pub line: usize,
     pub input: String,
     pub reference: String,
-    /// For a preference pair, the reply that is not wanted, and the first model's loss on it.
-    pub rejected: Option<(String, Option<f64>)>,
-    pub replies: [Option<String>; 2],
-    pub are_right: [Option<bool>; 2],
-    pub losses: [Option<f64>; 2],
+    /// For a preference pair, the reply that is not wanted.
+    pub rejected: Option<RejectedReply>,
+    pub replies: Compared<Option<String>>,
+    pub are_right: Compared<Option<bool>>,
+    pub losses: Compared<Option<f64>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RejectedReply {
+    pub text: String,
+    /// The judged model's loss on it.
+    pub loss: Option<f64>,
 }
 
 pub struct Table {
     examples: Arc<Examples>,
-    outcomes: [Vec<Outcome>; 2],
+    outcomes: Compared<Vec<Outcome>>,
     /// They count the first rows, as far as both models have all their outcomes.
-    tallies: [Tally; 2],
-    /// The last listing and its rows, until an outcome changes.
-    listed: Option<(Listing, Vec<usize>)>,
+    tallies: Compared<Tally>,
+    /// The sequences of the last listing, in its order.
+    listed: Vec<usize>,
+    /// That listing, until an outcome changes.
+    listing: Option<Listing>,
 }
 
 impl Table {
-    /// Either model's outcomes may be known already, or be empty.
-    pub fn new(examples: Arc<Examples>, mut outcomes: [Vec<Outcome>; 2]) -> Self {
-        outcomes.iter_mut().for_each(|own| own.resize(examples.all.len(), Outcome::default()));
-        Self { tallies: [(); 2].map(|()| Tally::new(&examples.task)), examples, outcomes, listed: None }
+    /// Either model's first outcomes may be known already.
+    pub fn new(examples: Arc<Examples>, mut outcomes: Compared<Vec<Outcome>>) -> Self {
+        for side in Side::BOTH {
+            outcomes[side].resize(examples.all.len(), Outcome::default());
+        }
+        let tallies = Compared::from_fn(|_| Tally::new(&examples.task));
+        Self { examples, outcomes, tallies, listed: Vec::new(), listing: None }
     }
 
-    pub fn into_outcomes(self) -> [Vec<Outcome>; 2] {
+    pub fn into_outcomes(self) -> Compared<Vec<Outcome>> {
         self.outcomes
     }
 
-    pub fn outcomes(&self, side: usize) -> &[Outcome] {
-        &self.outcomes[side]
-    }
-
-    pub fn outcome_mut(&mut self, side: usize, sequence: usize) -> &mut Outcome {
-        self.listed = None;
-        &mut self.outcomes[side][sequence]
+    pub fn set_outcome(&mut self, side: Side, sequence: usize, outcome: Outcome) {
+        self.outcomes[side][sequence] = outcome;
+        self.listing = None;
     }
 
     /// The metrics on the first rows that are complete.
     pub fn summary(&mut self) -> Summary {
-        for (index, example) in self.examples.all.iter().enumerate().skip(self.tallies[0].rows()) {
-            if self.outcomes.iter().any(|own| own[index].loss.is_none() || own[index].reply.is_none()) {
+        let is_complete = |outcome: &Outcome| outcome.loss.is_some() && outcome.reply.is_some();
+        for index in self.tallies.judged.rows()..self.examples.all.len() {
+            if !is_complete(&self.outcomes.judged[index]) || !is_complete(&self.outcomes.baseline[index]) {
                 break;
             }
-            (0..2).for_each(|side| self.tallies[side].add(&example.reference, &self.outcomes[side][index]));
+            for side in Side::BOTH {
+                self.tallies[side].add(&self.examples.all[index].reference, &self.outcomes[side][index]);
+            }
         }
-        self.tallies[0].summary(Some(&self.tallies[1]))
+        self.tallies.judged.summary(Some(&self.tallies.baseline))
     }
 
     /// A loss that is not a number counts as the worst.
-    fn loss(&self, side: usize, index: usize) -> Option<f64> {
-        self.outcomes[side][index].loss?.mean().map(|loss| if loss.is_nan() { f64::INFINITY } else { loss })
+    fn loss(&self, side: Side, index: usize) -> Option<f64> {
+        let loss = self.outcomes[side][index].loss?.mean()?;
+        Some(if loss.is_nan() { f64::INFINITY } else { loss })
     }
 
-    fn is_right(&self, side: usize, index: usize) -> Option<bool> {
-        if self.examples.all[index].rejected.is_some() {
-            return self.outcomes[side][index].margin().map(|margin| margin > 0.0);
+    /// How much higher the judged model's loss is than the other's.
+    fn loss_change(&self, index: usize) -> Option<f64> {
+        Some(self.loss(Side::Judged, index)? - self.loss(Side::Baseline, index)?)
+    }
+
+    fn is_right(&self, side: Side, index: usize) -> Option<bool> {
+        let example = &self.examples.all[index];
+        let outcome = &self.outcomes[side][index];
+        if example.rejected.is_some() {
+            return Some(outcome.margin()? > 0.0);
         }
-        let reply = self.outcomes[side][index].reply.as_ref()?;
-        Some(self.examples.task.is_right(reply, &self.examples.all[index].reference))
+        Some(self.examples.task.is_right(outcome.reply.as_ref()?, &example.reference))
     }
 
-    fn list(&self, listing: &Listing) -> Vec<usize> {
-        let change = |index| Some(self.loss(0, index)? - self.loss(1, index)?);
-        let is_wrong = |index| self.is_right(0, index) == Some(false);
-        let passes = |&index: &usize| match listing.filter {
+    fn passes(&self, filter: RowFilter, index: usize) -> bool {
+        match filter {
             RowFilter::All => true,
-            RowFilter::Wrong => is_wrong(index),
-            RowFilter::Worse => change(index) > Some(0.0) || is_wrong(index) && self.is_right(1, index) == Some(true),
-        };
-        let search = listing.search.to_lowercase();
-        let is_found = |&index: &usize| {
-            let example = &self.examples.all[index];
-            let replies = self.outcomes.iter().flat_map(|own| &own[index].reply);
-            let mut texts = [&example.input, &example.reference].into_iter().chain(&example.rejected).chain(replies);
-            search.is_empty() || texts.any(|text| text.to_lowercase().contains(&search))
-        };
-        let key = |index| match listing.order {
-            Order::File => None,
-            Order::Loss => self.loss(0, index),
-            Order::Change => change(index),
-        };
-        let rows = (0..self.examples.all.len()).filter(passes).filter(is_found);
-        let mut rows: Vec<_> = rows.map(|index| (key(index).unwrap_or(f64::NEG_INFINITY), index)).collect();
-        rows.sort_by(|a, b| b.0.total_cmp(&a.0));
-        rows.into_iter().map(|(_, index)| index).collect()
+            RowFilter::Wrong => self.is_right(Side::Judged, index) == Some(false),
+            RowFilter::Worse => {
+                let has_become_wrong =
+                    self.passes(RowFilter::Wrong, index) && self.is_right(Side::Baseline, index) == Some(true);
+                has_become_wrong || self.loss_change(index) > Some(0.0)
+            }
+        }
     }
 
-    /// How many rows the listing has, and those that are at these places in it.
-    pub fn page(&mut self, listing: &Listing, places: Range<usize>) -> (usize, Vec<ResultRow>) {
-        let known = self.listed.take().filter(|(last, _)| last == listing);
-        let listed = known.unwrap_or_else(|| (listing.clone(), self.list(listing)));
-        let short = |text: &str| clip(text, MAX_TEXT_CHARS).into_owned();
-        let row = |&sequence: &usize| {
-            let example = &self.examples.all[sequence];
-            ResultRow {
-                sequence,
-                file: self.examples.files[example.file].clone(),
-                line: example.line,
-                input: short(&example.input),
-                reference: short(&example.reference),
-                rejected: example
-                    .rejected
-                    .as_deref()
-                    .map(|text| (short(text), self.outcomes[0][sequence].rejected_loss.and_then(|loss| loss.mean()))),
-                replies: self.outcomes.each_ref().map(|own| own[sequence].reply.as_deref().map(short)),
-                are_right: [0, 1].map(|side| self.is_right(side, sequence)),
-                losses: [0, 1].map(|side| self.loss(side, sequence).filter(|loss| loss.is_finite())),
-            }
-        };
-        let rows = listed.1.iter().skip(places.start).take(places.len()).map(row).collect();
-        (self.listed.insert(listed).1.len(), rows)
+    /// Whether any of a row's texts contains `search`, which is in lower case.
+    fn contains(&self, search: &str, index: usize) -> bool {
+        let example = &self.examples.all[index];
+        let texts = [
+            Some(&example.input),
+            Some(&example.reference),
+            example.rejected.as_ref(),
+            self.outcomes.judged[index].reply.as_ref(),
+            self.outcomes.baseline[index].reply.as_ref(),
+        ];
+        search.is_empty() || texts.into_iter().flatten().any(|text| text.to_lowercase().contains(search))
     }
+
+    /// The number by which a row is sorted, the highest first.
+    fn sort_value(&self, order: Order, index: usize) -> f64 {
+        let value = match order {
+            Order::File => None,
+            Order::Loss => self.loss(Side::Judged, index),
+            Order::Change => self.loss_change(index),
+        };
+        value.unwrap_or(f64::NEG_INFINITY)
+    }
+
+    /// Lists the rows for [`Self::listed_rows`], and returns how many the listing has.
+    pub fn list(&mut self, listing: &Listing) -> usize {
+        if self.listing.as_ref() == Some(listing) {
+            return self.listed.len();
+        }
+
+        let search = listing.search.to_lowercase();
+        let mut listed: Vec<_> = (0..self.examples.all.len()).collect();
+        listed.retain(|&index| self.passes(listing.filter, index) && self.contains(&search, index));
+        listed.sort_by(|&a, &b| self.sort_value(listing.order, b).total_cmp(&self.sort_value(listing.order, a)));
+
+        self.listed = listed;
+        self.listing = Some(listing.clone());
+        self.listed.len()
+    }
+
+    /// At most `count` rows of the last listing, from the place `first` on.
+    pub fn listed_rows(&self, first: usize, count: usize) -> Vec<ResultRow> {
+        self.listed.iter().skip(first).take(count).map(|&sequence| self.row(sequence)).collect()
+    }
+
+    fn row(&self, sequence: usize) -> ResultRow {
+        let example = &self.examples.all[sequence];
+        let rejected_loss = self.outcomes.judged[sequence].rejected_loss.and_then(|loss| loss.mean());
+        ResultRow {
+            sequence,
+            file: self.examples.files[example.file].clone(),
+            line: example.line,
+            input: shortened(&example.input),
+            reference: shortened(&example.reference),
+            rejected: example.rejected.as_ref().map(|text| RejectedReply { text: shortened(text), loss: rejected_loss }),
+            replies: self.outcomes.map(|outcomes| outcomes[sequence].reply.as_deref().map(shortened)),
+            are_right: Compared::from_fn(|side| self.is_right(side, sequence)),
+            losses: Compared::from_fn(|side| self.loss(side, sequence).filter(|loss| loss.is_finite())),
+        }
+    }
+}
+
+fn shortened(text: &str) -> String {
+    clip(text, MAX_TEXT_CHARS).into_owned()
 }

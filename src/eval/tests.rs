@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{examples::Example, *};
+use super::{examples::Example, metrics::{Task, TextCounts}, *};
 use crate::infer::LossSum;
 
 fn outcome(loss: f64, reply: &str) -> Outcome {
@@ -74,9 +74,10 @@ fn rows_are_sorted_filtered_and_searched_while_they_come_in() {
     let examples = Examples { all: (0..4).map(example).collect(), files: vec!["val.csv".into()], task: Task::Text };
     let own = vec![outcome(1.0, "yes"), outcome(3.0, "no"), outcome(2.0, "yes")];
     let mut table =
-        Table::new(Arc::new(examples), [own, vec![outcome(4.0, "no"), outcome(5.0, "no"), outcome(0.5, "yes")]]);
+        Table::new(Arc::new(examples), Compared { judged: own, baseline: vec![outcome(4.0, "no"), outcome(5.0, "no"), outcome(0.5, "yes")] });
     let lines = |table: &mut Table, order, filter, search: &str| {
-        let (_, rows) = table.page(&Listing { order, filter, search: search.into() }, 0..9);
+        table.list(&Listing { order, filter, search: search.into() });
+let rows = table.listed_rows(0, 9);
         rows.iter().map(|row| row.line).collect::<Vec<_>>()
     };
     assert_eq!(table.summary().rows, 3);
@@ -85,6 +86,26 @@ fn rows_are_sorted_filtered_and_searched_while_they_come_in() {
     assert_eq!(lines(&mut table, Order::File, RowFilter::Worse, ""), [2]);
     assert_eq!(lines(&mut table, Order::File, RowFilter::All, "rOW 3"), [3]);
     assert_eq!(lines(&mut table, Order::Loss, RowFilter::All, ""), [1, 2, 0, 3]);
-    *table.outcome_mut(0, 3) = outcome(f64::NAN, "");
+    table.set_outcome(Side::Judged, 3, outcome(f64::NAN, ""));
     assert_eq!(lines(&mut table, Order::Loss, RowFilter::All, ""), [3, 1, 2, 0]);
+}
+
+/// The expected figures are sacrebleu 2's and jiwer 4's.
+#[test]
+fn text_metrics_agree_with_the_usual_tools() {
+    let pairs = [
+        ["The cat sat on a mat.", "The cat sat on the mat."],
+        ["Zürich  is\nnear", "Zürich is near"],
+        ["Yes ", "Yes"],
+        ["", "No, not at all"],
+        ["a b c d", "ab"],
+    ];
+    let mut counts = TextCounts::default();
+    pairs.iter().for_each(|[reply, reference]| counts.count(reply, reference));
+    let found = counts.metrics();
+    assert_eq!(found.exact_match, 0.2);
+    assert!(
+        (found.chrf - 62.650695439242924).abs() < 1e-9 && (found.wer - 0.7333333333333333).abs() < 1e-12,
+        "{found:?}"
+    );
 }

@@ -41,6 +41,8 @@ pub struct AdaptedModel {
     /// While this is set, its run owns the weights of any new modules.
     live: Option<LiveAdapter>,
     modules: NewModuleWeights,
+    /// It tells this model apart from others, but not from its clones.
+    serial: u64,
 }
 
 /// An adapter that is being trained. It is used in place of the files at its run's path.
@@ -53,15 +55,20 @@ pub struct LiveAdapter {
 #[derive(Clone)]
 struct LoadedAdapter {
     adapter: Arc<Adapter>,
-    /// No two loads in a process have the same, so it tells apart what one path has held at different times.
+    /// It tells apart what one path has held at different times.
     serial: u64,
 }
 
 impl LoadedAdapter {
     fn new(adapter: Arc<Adapter>) -> Self {
-        static LOADS: AtomicU64 = AtomicU64::new(0);
-        Self { adapter, serial: LOADS.fetch_add(1, Ordering::Relaxed) }
+        Self { adapter, serial: next_serial() }
     }
+}
+
+/// A number that this process has not used before.
+fn next_serial() -> u64 {
+    static USED: AtomicU64 = AtomicU64::new(0);
+    USED.fetch_add(1, Ordering::Relaxed)
 }
 
 /// Where the current weights of the new modules in a graph.yaml came from.
@@ -95,6 +102,7 @@ impl AdaptedModel {
             loaded: HashMap::new(),
             live: None,
             modules: NewModuleWeights::Unknown,
+serial: next_serial(),
         }
     }
 
@@ -167,10 +175,15 @@ impl AdaptedModel {
         Runner::new(&self.model, &self.scales)
     }
 
+    /// The model without adapters.
+    pub fn base_runner(&self) -> Runner {
+        Runner::new(&self.model, &Scales::default())
+    }
+
     /// The model with the loaded adapters at the scales of `mix`. An empty mix gives the base model.
     pub fn runner_at(&self, mix: &Mix) -> Result<Runner> {
         if mix.adapters.is_empty() {
-            return Ok(Runner::new(&self.model, &Scales::default()));
+            return Ok(self.base_runner());
         }
         Ok(Runner::new(&self.model, &Scales::of(self.scales.registry(), mix)?))
     }
@@ -178,7 +191,7 @@ impl AdaptedModel {
     /// The model under any mix, whose adapters are read from their files, so that training does not change them.
     pub fn runner_from_files(&self, mix: &Mix, reporter: &dyn Reporter) -> Result<Runner> {
         if mix.adapters.is_empty() {
-            return self.runner_at(mix);
+            return Ok(self.base_runner());
         }
         // New modules are a part of the model, which has only one set of values for them at a time.
         if self.has_new_modules() && (self.live.is_some() || *mix != self.mix) {
@@ -211,6 +224,11 @@ impl AdaptedModel {
         self.modules = NewModuleWeights::Unknown;
     }
 
+    /// Makes the next [`Self::apply`] read every adapter again.
+    pub fn forget_adapters(&mut self) {
+        self.loaded.clear();
+    }
+
     /// A clone that has a copy of the adapter in training, so that training can go on without changing it. New modules
     /// are not copied: they are a part of the model.
     pub fn snapshot(&self) -> Result<Self> {
@@ -232,7 +250,8 @@ impl AdaptedModel {
 
     /// A hash that changes whenever the weights of the model without adapters do.
     pub fn base_version(&self) -> Key {
-        Key(if self.has_new_modules() { self.model.weights_version() } else { 0 })
+        let version = Key(self.serial);
+if self.has_new_modules() { version.with(self.model.weights_version()) } else { version }
     }
 
     /// A hash that changes whenever the weights of the adapter at this path do.

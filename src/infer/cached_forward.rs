@@ -9,7 +9,7 @@ use crate::{
     graph::{CachedPass, Context, KvPool, Pause, RowState},
     model::Model,
     nn::Attached,
-    ops::{BatchIndices, Packing},
+    ops::{BatchIndices, Compute, Packing},
 };
 
 /// One row's part in a pass.
@@ -23,38 +23,60 @@ pub struct Continuation<'a> {
     pub attached: &'a Arc<Attached>,
 }
 
-/// Gives each row's new state, and the wanted logits of all the rows in order, if there are any. It is fastest if the
-/// rows with one new token come first. `pause` is called between layers.
-pub fn forward(
-    model: &Model,
-    pool: &mut KvPool,
-    rows: &[Continuation],
-    pause: Pause,
-) -> Result<(Vec<RowState>, Option<Tensor>)> {
+/// What a pass has computed.
+pub struct PassOutput {
+    /// Each row's new state.
+    pub states: Vec<RowState>,
+    /// The wanted logits of all the rows in order, if there are any.
+    pub logits: Option<Tensor>,
+}
+
+/// Runs the pass. It is fastest if the rows with one new token come first. `pause` is called between layers.
+pub fn forward(model: &Model, pool: &mut KvPool, rows: &[Continuation], pause: Pause) -> Result<PassOutput> {
     let compute = &model.compute()?.for_generation();
     let positions: Vec<_> = rows.iter().map(|row| (row.state.tokens()..row.end, row.ids.len())).collect();
     let packing = Arc::new(Packing::continuing(&positions));
-    let ids: Vec<_> = rows.iter().flat_map(|row| &row.ids[row.state.tokens()..row.end]).copied().collect();
-    let wanted = rows.iter().zip(packing.rows()).flat_map(|(row, tokens)| tokens.end - row.logits..tokens.end);
-    let wanted: Vec<_> = wanted.map(|token| token as u32).collect();
-    let indices = BatchIndices::upload(&packing, &ids, &wanted, &[], &compute.device)?;
-    let attached = |tokens: fn(&Continuation) -> usize| {
-        let counted: Vec<_> =
-            rows.iter().map(|row| (row.attached, tokens(row))).filter(|(_, count)| *count > 0).collect();
-        Attached::for_rows(&counted, compute)
-    };
 
-    let cache = CachedPass::new(pool, rows.iter().map(|row| row.state.clone()).collect(), &packing, compute)?;
-    let mut pause = || pause();
-    let cx = Context::new(compute, None).packed(packing).pausing(&mut pause).cached(cache);
-    let mut cx = cx.attaching(attached(|row| row.end - row.state.tokens())?);
-    let features = model.features(&indices.ids, &mut cx)?.detach();
-    let states = cx.take_cache().map_or(Vec::new(), |cache| cache.rows);
-    if wanted.is_empty() {
-        return Ok((states, None));
+    let mut ids = Vec::new();
+    let mut wanted = Vec::new();
+    for (row, tokens) in rows.iter().zip(packing.rows()) {
+        ids.extend(&row.ids[row.state.tokens()..row.end]);
+        wanted.extend((tokens.end - row.logits) as u32..tokens.end as u32);
     }
+    let indices = BatchIndices::upload(&packing, &ids, &wanted, &[], &compute.device)?;
+
+    let states = rows.iter().map(|row| row.state.clone()).collect();
+    let cache = CachedPass::new(pool, states, &packing, compute)?;
+    let of_new_tokens = adapters_by_token(rows, |row| row.end - row.state.tokens(), compute)?;
+    // The context must not outlive the cache, so the callback is borrowed again for that long.
+    let mut pause = || pause();
+    let mut cx = Context::new(compute, None).packed(packing).pausing(&mut pause).cached(cache).attaching(of_new_tokens);
+
+    let features = model.features(&indices.ids, &mut cx)?.detach();
+    let states = cx.take_cache().map(|cache| cache.rows).unwrap_or_default();
+    if wanted.is_empty() {
+        return Ok(PassOutput { states, logits: None });
+    }
+
     let features = compute.backend.select_rows(&features, &indices.sources.rows)?;
-    Ok((states, Some(model.logits(&features, &mut cx.attaching(attached(|row| row.logits)?))?.detach())))
+    let mut cx = cx.attaching(adapters_by_token(rows, |row| row.logits, compute)?);
+    let logits = model.logits(&features, &mut cx)?.detach();
+    Ok(PassOutput { states, logits: Some(logits) })
+}
+
+/// The adapters for a matrix in which each row has `tokens_of` lines.
+fn adapters_by_token(
+    rows: &[Continuation],
+    tokens_of: fn(&Continuation) -> usize,
+    compute: &Compute,
+) -> Result<Arc<Attached>> {
+    let mut counted = Vec::new();
+    for row in rows {
+        if tokens_of(row) > 0 {
+            counted.push((row.attached, tokens_of(row)));
+        }
+    }
+    Attached::for_rows(&counted, compute)
 }
 
 /// The length of the common prefix of two rows.

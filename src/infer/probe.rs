@@ -8,7 +8,7 @@ use super::{SingleRow, cached_forward::common_length};
 use crate::{
     config,
     data::{Content, Dataset, Encoder, Sequence},
-    error::{Result, input_error},
+    error::{Result, bail},
     graph::Pause,
 };
 
@@ -27,7 +27,7 @@ pub struct Probe {
 }
 
 /// A model's predictions along a reference reply.
-pub struct Baseline {
+pub struct Predictions {
     /// The log-probabilities at each position, `[reference tokens, vocab]`.
     log_probs: Tensor,
     /// The log-probability of each of the reference's own tokens.
@@ -36,7 +36,7 @@ pub struct Baseline {
 }
 
 /// How a mix does on a probe.
-pub struct ProbeResult {
+pub struct Assessment {
     /// The probability that it gives to each token of the reference.
     pub probabilities: Vec<f32>,
     pub loss: f32,
@@ -49,13 +49,11 @@ pub struct ProbeResult {
 impl Probe {
     /// The probe of a tokenized row, whose user's message is `input`.
     pub fn from_sequence(input: &str, sequence: Sequence) -> Self {
-        let ids = sequence.ids();
+        let mut prompt = sequence.ids();
         let reply = sequence.reply();
-        Self {
-            input: input.into(),
-            prompt: ids[..reply.start].into(),
-            reference: ids[reply].iter().copied().take(MAX_REFERENCE_TOKENS).collect(),
-        }
+        let mut reference = prompt.split_off(reply.start);
+        reference.truncate(reply.len().min(MAX_REFERENCE_TOKENS));
+        Self { input: input.into(), prompt, reference }
     }
 
     /// Encodes a probe that the user wrote.
@@ -65,54 +63,53 @@ impl Probe {
                 Ok(Self { input: text.clone(), prompt: encoder.prompt(text)?, reference: Vec::new() })
             }
             config::Probe::Pair { prompt, completion } => {
-                let encoded = encoder.encode(&Content::Pair {
-                    system: None,
-                    prompt: prompt.clone(),
-                    completion: completion.clone(),
-                })?;
-                let sequence = encoded
-                    .sequences()
-                    .next()
-                    .ok_or_else(|| input_error!("an example prompt in `probes` is longer than `max_seq_length`"))?;
+                let content = Content::Pair { system: None, prompt: prompt.clone(), completion: completion.clone() };
+                let encoded = encoder.encode(&content)?;
+                let Some(sequence) = encoded.sequences().next() else {
+                    bail!("an example prompt in `probes` is longer than `max_seq_length`");
+                };
                 Ok(Self::from_sequence(prompt, sequence))
             }
         }
     }
 
     /// A probe for each of a dataset's sample rows, except those that were dropped.
-    pub fn among(data: &Dataset) -> impl Iterator<Item = Self> {
-        data.samples
-            .iter()
-            .filter_map(|sample| Some(Self::from_sequence(&sample.input, data.sequence(sample.sequence?))))
+    pub fn among(data: &Dataset) -> Vec<Self> {
+        let mut probes = Vec::new();
+        for sample in &data.samples {
+            if let Some(index) = sample.sequence {
+                probes.push(Self::from_sequence(&sample.input, data.sequence(index)));
+            }
+        }
+        probes
     }
 
     /// Runs the row's model along `reference`, which must not be empty. It is the probe's own reference, or the
     /// base model's reply if the probe has none.
-    pub fn baseline(&self, reference: &[u32], row: &mut SingleRow, pause: Pause) -> Result<Baseline> {
-        let ids = [&self.prompt, &reference[..reference.len().saturating_sub(1)]].concat();
+    pub fn predict(&self, reference: &[u32], row: &mut SingleRow, pause: Pause) -> Result<Predictions> {
+        let all_but_last = &reference[..reference.len().saturating_sub(1)];
+        let ids = [&self.prompt, all_but_last].concat();
         let logits = row.logits(&ids, self.prompt.len() - 1, pause)?.to_dtype(DType::F32)?;
         let log_probs = candle_nn::ops::log_softmax(&logits, D::Minus1)?;
-        let reference_log_probs: Vec<f32> =
-            log_probs.gather(&Tensor::new(reference, log_probs.device())?.unsqueeze(1)?, 1)?.squeeze(1)?.to_vec1()?;
-        Ok(Baseline {
-            loss: -reference_log_probs.iter().sum::<f32>() / reference_log_probs.len() as f32,
-            log_probs,
-            reference_log_probs,
-        })
+
+        let targets = Tensor::new(reference, log_probs.device())?.unsqueeze(1)?;
+        let reference_log_probs: Vec<f32> = log_probs.gather(&targets, 1)?.squeeze(1)?.to_vec1()?;
+        let loss = -reference_log_probs.iter().sum::<f32>() / reference_log_probs.len() as f32;
+        Ok(Predictions { log_probs, reference_log_probs, loss })
     }
 
     /// Runs the row's model along `reference`, and compares it with `base`, the base model's predictions on the
     /// same tokens.
-    pub fn assess(&self, reference: &[u32], base: &Baseline, row: &mut SingleRow, pause: Pause) -> Result<ProbeResult> {
-        let Baseline { log_probs, reference_log_probs, loss } = self.baseline(reference, row, pause)?;
-        let divergence = (log_probs.exp()? * (&log_probs - &base.log_probs)?)?.sum(1)?.mean(0)?.to_scalar::<f32>()?;
+    pub fn assess(&self, reference: &[u32], base: &Predictions, row: &mut SingleRow, pause: Pause) -> Result<Assessment> {
+        let Predictions { log_probs, reference_log_probs, loss } = self.predict(reference, row, pause)?;
+
+        let log_ratios = (&log_probs - &base.log_probs)?;
+        let divergence: f32 = (log_probs.exp()? * log_ratios)?.sum(1)?.mean(0)?.to_scalar()?;
+
         let mut greedy: Vec<u32> = log_probs.argmax(D::Minus1)?.to_vec1()?;
         greedy.truncate(1 + common_length(&greedy, reference));
-        Ok(ProbeResult {
-            probabilities: reference_log_probs.into_iter().map(f32::exp).collect(),
-            loss,
-            divergence: divergence.max(0.0),
-            greedy,
-        })
+
+        let probabilities = reference_log_probs.into_iter().map(f32::exp).collect();
+        Ok(Assessment { probabilities, loss, divergence: divergence.max(0.0), greedy })
     }
 }

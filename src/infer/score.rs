@@ -1,10 +1,9 @@
-//! Computes a model's cross-entropy on a dataset, per trained token and per row. The output head runs only on trained
-//! tokens, in chunks, so the logits of a whole batch are never held at once.
+//! Computes a model's cross-entropy on one batch. The output head runs only on trained tokens, in chunks, so the logits
+//! of a whole batch are never held at once.
 
 use std::sync::Arc;
 
 use candle_core::Tensor;
-use serde::Serialize;
 
 use crate::{
     adapter::Scales,
@@ -13,7 +12,7 @@ use crate::{
     graph::{Context, Pause},
     model::Model,
     nn::Attached,
-    ops::{Compute, Packing},
+    ops::Compute,
 };
 
 /// A model with its adapters at fixed scales, for forward passes without dropout or gradients.
@@ -25,23 +24,18 @@ pub struct Runner {
     pub compute: Option<Compute>,
 }
 
-/// The result of scoring a dataset.
-#[derive(Clone, Debug, Serialize)]
-pub struct Scores {
-    /// The mean cross-entropy of the trained tokens, in nats.
-    pub loss: f64,
-    /// The number of trained tokens that were scored.
-    pub tokens: usize,
-    /// The mean loss of each row of the file. It is `None` for a row that was skipped as bad, has no trained token, or
-    /// was not scored.
-    pub row_losses: Vec<Option<f64>>,
-}
-
 /// The cross-entropy of some trained tokens.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LossSum {
     pub sum: f64,
     pub tokens: usize,
+}
+
+/// The cross-entropy of both sides of a preference pair.
+#[derive(Clone, Copy)]
+pub struct PairLosses {
+    pub chosen: LossSum,
+    pub rejected: LossSum,
 }
 
 impl LossSum {
@@ -56,24 +50,7 @@ impl LossSum {
 
     /// The loss per token, if there are any tokens.
     pub fn mean(self) -> Option<f64> {
-        (self.tokens > 0).then(|| self.sum / self.tokens as f64)
-    }
-
-    /// The sum for each of a dataset's rows, from the losses of the sequences at these indices.
-    pub fn by_row(data: &Dataset, losses: impl Iterator<Item = (usize, Self)>) -> Vec<Self> {
-        let mut rows = vec![Self::default(); data.stats.rows];
-        losses.for_each(|(sequence, loss)| rows[data.row_of(sequence)].add(loss));
-        rows
-    }
-}
-
-impl Scores {
-    /// The scores of a dataset whose rows have these losses.
-    pub fn of(data: &Dataset, rows: &[LossSum]) -> Self {
-        let mut total = LossSum::default();
-        rows.iter().for_each(|&row| total.add(row));
-        let row_losses = data.in_file_order(rows.iter().map(|row| row.mean()));
-        Self { loss: total.mean().unwrap_or(0.0), tokens: total.tokens, row_losses }
+        if self.tokens == 0 { None } else { Some(self.sum / self.tokens as f64) }
     }
 }
 
@@ -82,66 +59,54 @@ impl Runner {
         Self { model: model.clone(), attached: scales.attached(0.0), compute: None }
     }
 
-    /// The context for one forward pass over this packing. `pause` is called between layers.
-    fn context<'p>(&self, packing: Arc<Packing>, pause: Pause<'p>) -> Result<Context<'p>> {
-        let compute = self.compute.as_ref().unwrap_or(self.model.compute()?);
-        Ok(Context::new(compute, None).packed(packing).attaching(self.attached.clone()).pausing(pause))
-    }
-
-    /// The loss of each trained token, in the order of the batch's targets. The logits are divided by `temperature`.
+    /// The loss of each trained token, in the order of the batch's targets. The logits are divided by `temperature`, and
+    /// `pause` is called between layers.
     pub fn token_losses(&self, batch: &Batch, temperature: f64, pause: Pause) -> Result<Vec<f32>> {
-        let mut cx = self.context(batch.packing.clone(), pause)?;
-        let Compute { backend, device, .. } = self.model.compute()?;
-        let indices = batch.upload(device)?;
+        let of_model = self.model.compute()?;
+        let compute = self.compute.as_ref().unwrap_or(of_model);
+        let mut cx = Context::new(compute, None).packed(batch.packing.clone()).attaching(self.attached.clone()).pausing(pause);
+
+        let indices = batch.upload(&of_model.device)?;
         let features = self.model.features(&indices.ids, &mut cx)?.detach();
-        let chosen = backend.select_rows(&features, &indices.sources.rows)?;
+        let of_trained_tokens = of_model.backend.select_rows(&features, &indices.sources.rows)?;
+
         let mut token_losses = Vec::new();
         for chunk in self.model.chunks(batch.targets.len())? {
             cx.pause()?;
-            let logits = self.model.logits(&chosen.narrow(0, chunk.start, chunk.len())?, &mut cx)?;
-            let logits = if temperature == 1.0 { logits } else { (logits / temperature)? };
+            let mut logits = self.model.logits(&of_trained_tokens.narrow(0, chunk.start, chunk.len())?, &mut cx)?;
+            if temperature != 1.0 {
+                logits = (logits / temperature)?;
+            }
+
             let targets = indices.targets.narrow(0, chunk.start, chunk.len())?;
-            token_losses.push(backend.cross_entropy(logits, &targets, None)?.0);
+            let (losses, _) = of_model.backend.cross_entropy(logits, &targets, None)?;
+            token_losses.push(losses);
         }
         Ok(Tensor::cat(&token_losses, 0)?.to_vec1()?)
     }
 
-    /// The loss of each of the sequences at these indices in `data`.
-    pub fn sequence_losses(
-        &self,
-        data: &Dataset,
-        sequences: &[usize],
-        batch_size: usize,
-        pause: Pause,
-    ) -> Result<Vec<LossSum>> {
+    /// The loss of each of the sequences at these indices in `data`, in one pass.
+    pub fn sequence_losses(&self, data: &Dataset, sequences: &[usize], pause: Pause) -> Result<Vec<LossSum>> {
+        let batch = Batch::new(sequences.iter().map(|&index| data.sequence(index)), self.model.rope_switch_length);
+        let token_losses = self.token_losses(&batch, 1.0, pause)?;
+
         let mut losses = vec![LossSum::default(); sequences.len()];
-        for (chosen, losses) in sequences.chunks(batch_size).zip(losses.chunks_mut(batch_size)) {
-            let batch = Batch::new(chosen.iter().map(|&index| data.sequence(index)), self.model.rope_switch_length);
-            for (loss, in_batch) in self.token_losses(&batch, 1.0, pause)?.into_iter().zip(&batch.target_sequences) {
-                losses[*in_batch].add(LossSum { sum: loss.into(), tokens: 1 });
-            }
+        for (loss, &sequence) in token_losses.into_iter().zip(&batch.target_sequences) {
+            losses[sequence].add(LossSum { sum: loss.into(), tokens: 1 });
         }
         Ok(losses)
     }
 
-    /// The losses of both sides of the pairs at these indices in `data`, in one pass. A row that is no pair gives its own
-    /// loss twice.
-    pub fn pair_losses(&self, data: &Dataset, pairs: &[usize], pause: Pause) -> Result<Vec<[LossSum; 2]>> {
-        let batch = Batch::of_groups(
-            &Vec::from_iter(pairs.iter().flat_map(|&index| data.sides(index))),
-            &vec![2; pairs.len()],
-            self.model.rope_switch_length,
-        );
-        let sums: Vec<_> =
-            batch.by_sequence(&self.token_losses(&batch, 1.0, pause)?).into_iter().map(LossSum::of).collect();
-        Ok(sums.as_chunks().0.into())
-    }
+    /// The losses of the pairs at these indices in `data`, in one pass. A row that is no pair gives its own loss twice.
+    pub fn pair_losses(&self, data: &Dataset, pairs: &[usize], pause: Pause) -> Result<Vec<PairLosses>> {
+        let sides: Vec<_> = pairs.iter().flat_map(|&index| data.sides(index)).collect();
+        let batch = Batch::of_groups(&sides, &vec![2; pairs.len()], self.model.rope_switch_length);
+        let token_losses = self.token_losses(&batch, 1.0, pause)?;
 
-    /// The mean loss of the trained tokens of the sequences at these indices in `data`, and their number.
-    pub fn loss(&self, data: &Dataset, sequences: &[usize], batch_size: usize, pause: Pause) -> Result<(f64, usize)> {
-        let mut total = LossSum::default();
-        let losses = self.sequence_losses(data, sequences, batch_size, pause)?;
-        losses.into_iter().for_each(|loss| total.add(loss));
-        Ok((total.mean().unwrap_or(0.0), total.tokens))
+        let mut losses = Vec::new();
+        for pair in batch.by_sequence(&token_losses).chunks_exact(2) {
+            losses.push(PairLosses { chosen: LossSum::of(pair[0]), rejected: LossSum::of(pair[1]) });
+        }
+        Ok(losses)
     }
 }

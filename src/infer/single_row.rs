@@ -12,6 +12,7 @@ use super::{
 use crate::{
     error::{Error, Result},
     graph::{KvPool, Pause, RowState},
+    model::Model,
 };
 
 /// A model with one cached row, so that tokens that begin like the last ones cost only what is new.
@@ -24,6 +25,40 @@ pub struct SingleRow {
     states: Vec<RowState>,
 }
 
+/// A greedy reply, which [`SingleRow::extend`] makes longer until it is finished.
+#[derive(Clone)]
+pub struct GreedyReply {
+    prompt: Vec<u32>,
+    /// A guess at the reply. It is verified in one forward pass, as in speculative decoding, so it saves time and never
+    /// changes the result.
+    draft: Vec<u32>,
+    stops: Vec<u32>,
+    max_new_tokens: usize,
+    /// The new tokens so far, with the stop token if one has ended them.
+    pub ids: Vec<u32>,
+}
+
+impl GreedyReply {
+    /// A reply that ends at one of `stops`, after `max_new_tokens`, or where the model's context is full.
+    pub fn new(model: &Model, prompt: &[u32], stops: &[u32], max_new_tokens: usize) -> Self {
+        Self {
+            prompt: prompt.into(),
+            draft: Vec::new(),
+            stops: stops.into(),
+            max_new_tokens: max_new_tokens.min(model.room_after(prompt.len())),
+            ids: Vec::new(),
+        }
+    }
+
+    pub fn with_draft(self, draft: &[u32]) -> Self {
+        Self { draft: draft.into(), ..self }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.ids.len() >= self.max_new_tokens || self.ids.last().is_some_and(|last| self.stops.contains(last))
+    }
+}
+
 impl SingleRow {
     pub fn new(runner: Runner) -> Self {
         Self { runner, pool: KvPool::default(), ids: Vec::new(), states: Vec::new() }
@@ -31,62 +66,73 @@ impl SingleRow {
 
     /// The logits that follow each of `ids[from..]`, as `[ids.len() - from, vocab]`. `pause` is called between layers.
     pub fn logits(&mut self, ids: &[u32], from: usize, pause: Pause) -> Result<Tensor> {
-        let model = &self.runner.model;
-        let known =
-            if model.has_same_rope(ids.len(), self.ids.len()) { common_length(&self.ids, &ids[..from]) } else { 0 };
-        let best = self.states.iter().max_by_key(|state| state.reusable(known));
-        let mut state = best.map(|state| state.beginning(known)).unwrap_or_default();
-        (self.ids, self.states) = (ids.into(), vec![state.clone()]);
+        let mut state = self.rewind_for(ids, from);
+
+        // A later call will want to come back to `from`, and a recurrent model can only if it has kept that state.
+        let mut ends = vec![ids.len()];
+        if self.runner.model.is_recurrent && state.tokens() < from {
+            ends.insert(0, from);
+        }
+
         let mut logits = None;
-        // A later call will want to come back to `from`.
-        let pause_at = (model.is_recurrent && state.tokens() < from).then_some(from);
-        for end in pause_at.into_iter().chain([ids.len()]) {
+        for end in ends {
             let row = Continuation { state: &state, ids, end, logits: end - from, attached: &self.runner.attached };
-            let (mut states, found) = forward(model, &mut self.pool, &[row], pause)?;
-            (state, logits) = (states.remove(0), found);
+            let mut pass = forward(&self.runner.model, &mut self.pool, &[row], pause)?;
+            state = pass.states.remove(0);
+            logits = pass.logits;
             self.states.push(state.clone());
         }
         logits.ok_or_else(|| Error::failure("no logits were asked for"))
     }
 
-    /// Returns the greedy reply's tokens, including the stop token if one ended them. They also end where the model's
-    /// context is full.
-    ///
-    /// `draft` is a guess at them. It is verified in one forward pass, as in speculative decoding, so it saves time and
-    /// never changes the result. `on_progress` is called between layers with the tokens so far, and an error from it stops
-    /// generation.
-    pub fn greedy_reply(
-        &mut self,
-        prompt: &[u32],
-        mut draft: &[u32],
-        stops: &[u32],
-        max_new_tokens: usize,
-        on_progress: &mut dyn FnMut(&[u32]) -> Result<()>,
-    ) -> Result<Vec<u32>> {
-        let mut new_tokens: Vec<u32> = Vec::new();
-        let max_new_tokens = max_new_tokens.min(self.runner.model.room_after(prompt.len()));
-        let is_finished = |new_tokens: &[u32]| {
-            new_tokens.len() >= max_new_tokens || new_tokens.last().is_some_and(|last| stops.contains(last))
-        };
-        while !is_finished(&new_tokens) {
-            // A draft must not cross the length at which LongRoPE changes the frequencies for the whole row.
-            let before_switch =
-                self.runner.model.rope_switch_length.and_then(|length| length.checked_sub(prompt.len()));
-            let room = (max_new_tokens - new_tokens.len() - 1).min(before_switch.unwrap_or(usize::MAX));
-            let draft_tokens = &draft[..draft.len().min(room)];
-            let logits = self.logits(
-                &[prompt, &new_tokens, draft_tokens].concat(),
-                prompt.len() + new_tokens.len() - 1,
-                &mut || on_progress(&new_tokens),
-            )?;
-            for (index, token) in logits.argmax(D::Minus1)?.to_vec1::<u32>()?.into_iter().enumerate() {
-                new_tokens.push(token);
-                if is_finished(&new_tokens) || draft_tokens.get(index) != Some(&token) {
-                    break;
-                }
-            }
-            draft = &[];
+    /// Goes back to the longest cached prefix of `ids[..from]`, and returns the state there.
+    fn rewind_for(&mut self, ids: &[u32], from: usize) -> RowState {
+        let has_same_rope = self.runner.model.has_same_rope(ids.len(), self.ids.len());
+        let known = if has_same_rope { common_length(&self.ids, &ids[..from]) } else { 0 };
+        let best = self.states.iter().max_by_key(|state| state.reusable(known));
+        let state = best.map(|state| state.beginning(known)).unwrap_or_default();
+
+        self.ids = ids.into();
+        self.states = vec![state.clone()];
+        state
+    }
+
+    /// Adds at least one token to an unfinished reply, in one forward pass. After an error, the reply is as it was.
+    pub fn extend(&mut self, reply: &mut GreedyReply, pause: Pause) -> Result<()> {
+        if reply.is_finished() {
+            return Ok(());
         }
-        Ok(new_tokens)
+
+        let mut room = reply.max_new_tokens - reply.ids.len() - 1;
+        // A draft must not cross the length at which LongRoPE changes the frequencies for the whole row.
+        if let Some(switch_length) = self.runner.model.rope_switch_length
+            && switch_length >= reply.prompt.len()
+        {
+            room = room.min(switch_length - reply.prompt.len());
+        }
+        reply.draft.truncate(room);
+
+        let ids = [&reply.prompt[..], &reply.ids, &reply.draft].concat();
+        let logits = self.logits(&ids, reply.prompt.len() + reply.ids.len() - 1, pause)?;
+        let likeliest: Vec<u32> = logits.argmax(D::Minus1)?.to_vec1()?;
+
+        let draft = std::mem::take(&mut reply.draft);
+        for (index, token) in likeliest.into_iter().enumerate() {
+            reply.ids.push(token);
+            if reply.is_finished() || draft.get(index) != Some(&token) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The whole greedy reply, with no stop token.
+    #[cfg(test)]
+    pub fn greedy_reply(&mut self, prompt: &[u32], draft: &[u32], max_new_tokens: usize) -> Vec<u32> {
+        let mut reply = GreedyReply::new(&self.runner.model, prompt, &[], max_new_tokens).with_draft(draft);
+        while !reply.is_finished() {
+            self.extend(&mut reply, &mut || Ok(())).unwrap();
+        }
+        reply.ids
     }
 }

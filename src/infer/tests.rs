@@ -1,4 +1,4 @@
-//! Tests decoding with a KV cache, refusing bad adapters, text metrics, and that sliders do not depend on earlier moves.
+//! Tests decoding with a KV cache, refusing bad adapters, and that sliders do not depend on earlier moves.
 
 use std::{fs, path::Path, sync::Arc};
 
@@ -100,7 +100,7 @@ fn a_pass_that_is_abandoned_leaves_no_trace_in_a_recurrent_state() {
 fn a_draft_changes_no_result() {
     for adapted in [adapted("llama"), current_deck("qwen35")] {
         let generate = |draft: &[u32]| {
-            SingleRow::new(adapted.runner()).greedy_reply(&IDS, draft, &[], 12, &mut |_| Ok(())).unwrap()
+            SingleRow::new(adapted.runner()).greedy_reply(&IDS, draft, 12)
         };
         let greedy = generate(&[]);
         for draft in [greedy.clone(), [&greedy[..5], &IDS].concat(), IDS.to_vec(), [&greedy[..], &greedy].concat()] {
@@ -216,26 +216,6 @@ fn a_checkpoint_whose_embedding_is_a_scalar_is_refused() {
     scalar.save_safetensors("model.embed_tokens.weight", folder.path().join("model.safetensors")).unwrap();
     let message = Model::load(&folder.path().to_string_lossy(), &Device::Cpu).unwrap_err().to_string();
     assert!(message.contains("`model.embed_tokens.weight` is [], and its config says [387, 64]"), "{message}");
-}
-
-/// The expected figures are sacrebleu 2's and jiwer 4's.
-#[test]
-fn text_metrics_agree_with_the_usual_tools() {
-    let pairs = [
-        ["The cat sat on a mat.", "The cat sat on the mat."],
-        ["Zürich  is\nnear", "Zürich is near"],
-        ["Yes ", "Yes"],
-        ["", "No, not at all"],
-        ["a b c d", "ab"],
-    ];
-    let mut counts = TextCounts::default();
-    pairs.iter().for_each(|[reply, reference]| counts.count(reply, reference));
-    let found = counts.metrics();
-    assert_eq!(found.exact_match, 0.2);
-    assert!(
-        (found.chrf - 62.650695439242924).abs() < 1e-9 && (found.wer - 0.7333333333333333).abs() < 1e-12,
-        "{found:?}"
-    );
 }
 
 /// Random graph.yaml steps over hidden states of width 8. Some have mismatched shapes, and some would let a token see

@@ -51,7 +51,7 @@ pub struct Submission {
     pub model: Arc<Model>,
     pub request: infer::Request,
     /// It is closed once the client has left.
-    pub updates: UnboundedSender<Update>,
+    pub updates: UnboundedSender<crate::Result<Update>>,
 }
 
 /// What the endpoints share.
@@ -59,8 +59,8 @@ pub struct Service {
     pub guard: Guard,
     /// `None` while there are no weights.
     pub catalog: watch::Receiver<Option<Arc<Catalog>>>,
-    pub jobs: mpsc::Sender<Submission>,
-    /// Tells the device's thread that there is a job.
+    pub submissions: mpsc::Sender<Submission>,
+    /// Tells the device's thread that a request has arrived.
     pub wake: Box<dyn Fn() + Send + Sync>,
     /// One permit for each request that may be running or waiting.
     pub permits: Arc<Semaphore>,
@@ -127,7 +127,7 @@ async fn read_body(body: Body) -> Result<Bytes> {
 
 /// A request's row in the decoder. Dropping it frees the row.
 struct PendingReply {
-    updates: UnboundedReceiver<Update>,
+    updates: UnboundedReceiver<crate::Result<Update>>,
     responder: Responder,
     _permit: OwnedSemaphorePermit,
 }
@@ -151,15 +151,15 @@ async fn complete(service: Arc<Service>, endpoint: Endpoint, body: Body) -> Resu
         responder: Responder::new(endpoint, &completion, model.tokenizer.clone()),
         _permit: permit,
     };
-    // If the server is stopping, the job is dropped, which the row then reports.
-    let _ = service.jobs.send(Submission { model, request: completion.request, updates: sender });
+    // If the server is stopping, the submission is dropped, which the row then reports.
+    let _ = service.submissions.send(Submission { model, request: completion.request, updates: sender });
     (service.wake)();
     if completion.streams { Ok(row.stream(completion.streams_usage)) } else { row.whole().await }
 }
 
 impl PendingReply {
     async fn next(&mut self) -> Result<Update> {
-        Ok(self.updates.recv().await.ok_or_else(|| Error::failure("the server has stopped"))?)
+        Ok(self.updates.recv().await.ok_or_else(|| Error::failure("the server has stopped"))??)
     }
 
     async fn whole(mut self) -> Result<Response> {

@@ -1,13 +1,20 @@
 //! Decides which experiment, mix and prompt format are meant, loads them, and starts runs. The commands, the worker and
 //! the library all go through here, so they agree.
+//!
+//! A `selection` is an experiment and a mix. A command `open`s it as a [`Session`], and the worker keeps a [`Setup`] for
+//! each config that it is sent. Both take their prompt format from `prompt`, and both `start` runs in the same steps.
 
 mod deck;
+mod open;
 mod prompt;
+mod selection;
 mod setup;
 mod start;
 mod weights;
 
 pub use deck::Deck;
+pub use open::Session;
+pub use selection::{Choice, NamedPath, Selection};
 pub use prompt::with_prompt_of;
 pub use setup::Setup;
 pub use start::{MemoryCheck, RunRequest, RunStart, plan_new_run, train};

@@ -3,6 +3,8 @@
 //! A `--set` comes first, and then the config. An adapter's chat template is used where the config says `auto`. With no
 //! train file at all, its system prompt and its template's arguments are used too.
 
+use std::path::PathBuf;
+
 use serde_json::Value;
 
 use crate::{
@@ -21,7 +23,11 @@ pub fn with_prompt_of(
     tokenizer: &Tokenizer,
     reporter: &dyn Reporter,
 ) -> Result<Experiment> {
-    let mut adopted = experiment.overridden(recorded_settings(mix, experiment))?;
+    let mut adopted = experiment.clone();
+    let recorded = recorded_settings(mix, experiment);
+    if !recorded.is_empty() {
+        adopted = adopted.overridden(recorded)?;
+    }
 
     if adopted.train.chat_template == TemplateChoice::Auto
         && !is_set(experiment, "chat_template")
@@ -42,7 +48,7 @@ fn is_set(experiment: &Experiment, key: &str) -> bool {
 }
 
 /// The template of the first applied adapter that has one.
-fn first_template_file(mix: &Mix) -> Result<Option<std::path::PathBuf>> {
+fn first_template_file(mix: &Mix) -> Result<Option<PathBuf>> {
     for (_, entry) in mix.applied() {
         if let Some(file) = template_file_of(&entry.path)? {
             return Ok(Some(file));

@@ -27,7 +27,6 @@ pub mod ranks;
 mod resume;
 mod run_log;
 mod schedule;
-mod shared_loss;
 mod state;
 mod stop_at;
 mod supervisor;
@@ -36,6 +35,7 @@ mod tensorboard;
 mod tests;
 mod throughput;
 mod trainer;
+mod validation;
 
 pub use diagnostics::StepDiagnostics;
 pub use follower::follow;

@@ -19,7 +19,7 @@ use super::{
     rank_command::{RankCommand, send_plan},
     ranks,
     schedule::Schedule,
-    shared_loss::mean_loss,
+    validation::mean_loss,
 };
 use crate::{
     adapter::{Adapter, Registry, Scales},
@@ -311,7 +311,7 @@ impl TrainState {
         }
         for set in self.plan.corpus.sets() {
             row.set_losses
-                .insert(set.name.clone(), mean_loss(&step.policy, &set.data, config.eval_batch_size.get(), pause)?);
+                .insert(set.name.clone(), mean_loss(&step.policy, set, config.eval_batch_size.get(), pause)?);
         }
         if is_sum_of_sources {
             let sources = corpus.source_sets.iter();

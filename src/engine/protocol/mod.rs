@@ -14,6 +14,7 @@ mod mixer_state;
 mod preview;
 mod results;
 mod run;
+pub mod views;
 mod wire;
 
 pub use chat::{ChatReplies, ChatRequest};

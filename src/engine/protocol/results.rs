@@ -5,10 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    config::Mix,
-    eval::{Listing, ResultRow, Summary},
-};
+use crate::{config::Mix, eval::{Listing, ResultRow, Summary, Compared}};
 
 /// How many rows a page has.
 pub const PAGE_ROWS: usize = 240;
@@ -36,15 +33,14 @@ impl Scored {
 /// What is to be computed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Comparison {
-    /// The model that is judged, and the one that it is compared with.
-    pub models: [Scored; 2],
+    pub models: Compared<Scored>,
     /// The name of a split or a set. `None` is the first there is.
     pub set: Option<String>,
 }
 
 impl Default for Comparison {
     fn default() -> Self {
-        Self { models: [Scored::Mix, Scored::Base], set: None }
+        Self { models: Compared { judged: Scored::Mix, baseline: Scored::Base }, set: None }
     }
 }
 

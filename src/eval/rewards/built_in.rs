@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use fancy_regex::Regex;
 
-use crate::infer::TextCounts;
+use crate::eval::metrics::TextCounts;
 
 /// A number, perhaps with a sign, commas between its thousands, and decimals. A dash after a digit is no sign.
 static NUMBER: LazyLock<Option<Regex>> = LazyLock::new(|| {

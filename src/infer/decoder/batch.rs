@@ -10,7 +10,7 @@ use super::{
 use crate::{
     error::Result,
     graph::{KvPool, Pause},
-    infer::cached_forward::{Continuation, forward},
+    infer::cached_forward::{Continuation, PassOutput, forward},
     model::Model,
 };
 
@@ -75,9 +75,14 @@ impl Decoder {
         }
     }
 
+    /// Whether its last step was with the weights that the model has now.
+    pub fn has_current_weights(&self, model: &Model) -> bool {
+ self.weights_version == model.weights_version()
+}
+
     /// If the model's weights have changed, keeps any row from reusing a state that the old ones have given.
     fn follow_weights(&mut self, model: &Model) {
-        if self.weights_version == model.weights_version() {
+        if self.has_current_weights(model) {
             return;
         }
         self.weights_version = model.weights_version();
@@ -119,7 +124,7 @@ impl Decoder {
             continuations.push(Continuation { state, ids, end: advance.end, logits: is_at_end.into(), attached });
             rules.extend(is_at_end.then(|| self.rows[advance.row].rule()));
         }
-        let (states, logits) = forward(model, &mut self.pool, &continuations, pause)?;
+        let PassOutput { states, logits } = forward(model, &mut self.pool, &continuations, pause)?;
         let picked = logits.map(|logits| compute.backend.pick_tokens(&logits, &rules)).transpose()?;
         let mut picked = picked.into_iter().flatten();
 

@@ -1,7 +1,8 @@
 //! The decoder, which generates for many rows at once. Rows join and leave between its steps.
 //!
 //! Each row has its own adapters, scales and sampling, and its reply does not depend on the other rows. `batch` is the
-//! decoder itself, `plan` decides what a step computes, and `in_order` runs a whole list of requests.
+//! decoder itself, `plan` decides what a step computes, `in_order` runs a whole list of requests, and `shared` lets
+//! several jobs use one decoder.
 
 mod batch;
 mod in_order;
@@ -9,9 +10,11 @@ mod plan;
 mod reply_text;
 mod request;
 mod row;
+mod shared;
 #[cfg(test)]
 mod tests;
 
 pub use batch::{Decoder, MAX_ROWS};
 pub use in_order::{generate_in_order, generate_one};
+pub use shared::{ReplyStream, SharedDecoder};
 pub use request::{Finish, Reply, Request, RowId, Sampling, Update};

@@ -93,13 +93,6 @@ pub struct Update {
     pub end: Option<Result<Reply>>,
 }
 
-impl Update {
-    /// The update of a row that ends with no reply.
-    pub fn failure(row: RowId, error: crate::Error) -> Self {
-        Self { row, picked: None, text: String::new(), end: Some(Err(error)) }
-    }
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reply {
     /// The new tokens, with the one that ended them.

@@ -82,7 +82,8 @@ impl DecoderRow {
     /// Adds the token that was picked. `None` says that the logits were not finite.
     pub fn push(&mut self, picked: Option<Picked>, model: &Model) -> Update {
         let Some(token) = picked.as_ref().map(|picked| picked.token) else {
-            return Update::failure(self.id, Error::failure("the logits are not finite: try smaller scales"));
+            let error = Error::failure("the logits are not finite: try smaller scales");
+return Update { row: self.id, picked: None, text: String::new(), end: Some(Err(error)) };
         };
         self.sequence.ids.push(token);
         let length = self.sequence.ids.len();

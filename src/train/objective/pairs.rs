@@ -140,7 +140,7 @@ fn reference_sums(
         for places in ranks::share(&places).chunks(batch_size) {
             let losses = reference.pair_losses(data, &pairs[places[0]..][..places.len()], pause)?;
             for (&place, sides) in places.iter().zip(losses) {
-                sums[place] = sides.map(|side| f64::from(-side.sum as f32));
+                sums[place] = [sides.chosen, sides.rejected].map(|side| f64::from(-side.sum as f32));
             }
         }
         Ok(sums.into_flattened())

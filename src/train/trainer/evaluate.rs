@@ -3,16 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Trainer, save::Keep};
-use crate::{
-    error::{Error, ErrorKind, Result, without_panic},
-    graph::Pause,
-    infer::TextMetrics,
-    runs::{Best, metrics::MetricsRow},
-    train::{
-        folder,
-        supervisor::{Supervisor, TrainEvent},
-    },
-};
+use crate::{error::{Error, ErrorKind, Result, without_panic}, graph::Pause, runs::{Best, metrics::MetricsRow}, train::{folder, supervisor::{Supervisor, TrainEvent}, validation::judge_replies}, data::Split, eval::{Measure, reply_labels}};
 
 /// How long the evaluation after a stop may take. Slurm by default waits only half a minute for the process to end.
 const TIME_AFTER_STOP: Duration = Duration::from_secs(10);
@@ -147,12 +138,13 @@ impl Trainer {
         }
         evaluated?;
         let corpus = &self.train_state.plan.corpus;
-        if let Some(val) = corpus.val.as_ref().filter(|_| config.metric_for_best_model.needs_replies()) {
-            let text = TextMetrics::generate(self.train_state.runner(), &corpus.encoder, val, pause)?;
-            row.eval_exact_match = Some(text.exact_match);
-            row.eval_chrf = Some(text.chrf);
-            row.eval_wer = Some(text.wer);
-        }
+if config.metric_for_best_model.needs_replies()
+&& let Some(val) = corpus.split(Split::Val) {
+let summary = judge_replies(self.train_state.runner(), &val, reply_labels(&corpus.train.stats), pause)?;
+row.eval_exact_match = summary.value(&Measure::ExactMatch);
+row.eval_chrf = summary.value(&Measure::Chrf);
+row.eval_wer = summary.value(&Measure::Wer);
+}
         Ok(())
     }
 }

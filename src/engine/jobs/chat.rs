@@ -1,0 +1,143 @@
+//! The Chat view's replies: the mix's, and the base model's beside it if that is wanted.
+//!
+//! They are greedy, so that whatever changes in a reply when a slider moves is the slider's doing.
+
+use std::sync::Arc;
+
+use super::{Jobs, Slot, Workspace};
+use crate::{
+    data::{Encoder, message},
+    engine::{
+        loaded_model::LoadedModel,
+        protocol::{ChatReplies, ChatRequest, Event, Reply},
+        scheduler::{Job, JobStatus, Priority},
+    },
+    error::{Error, Result, input_error},
+    graph::Pause,
+    infer::{Finish, ReplyStream, Request, Runner, Sampling},
+    model::Model,
+    random::Key,
+};
+
+const MAX_REPLY_TOKENS: usize = 1024;
+/// The most tokens in a conversation, for a model that states no context length.
+const MAX_PROMPT_TOKENS: usize = 32_768;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Speaker {
+    Mix,
+    Base,
+}
+
+/// One reply to a conversation.
+struct ChatJob {
+    speaker: Speaker,
+    model: Arc<Model>,
+    request: Request,
+    /// `None` until the decoder has had room for it.
+    stream: Option<ReplyStream>,
+}
+
+/// Begins whichever replies to the conversation are missing, or are for another mix than the one whose hash is `mix`.
+pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, chat: &ChatRequest, mix: Key) {
+    let replies = &mut workspace.chat;
+    if replies.id != chat.id {
+        stop(jobs);
+        *replies = ChatReplies { id: chat.id, ..ChatReplies::default() };
+    }
+
+    if !jobs.has(Slot::ChatWithMix, mix) {
+        jobs.cancel(Slot::ChatWithMix);
+        replies.mix = Reply::default();
+        replies.is_cut = false;
+        replies.failure = None;
+        match ChatJob::new(Speaker::Mix, loaded.adapted.runner(), chat, &loaded.prompts.encoder) {
+            Ok(job) => jobs.start_keyed(Slot::ChatWithMix, mix, job),
+            Err(error) => replies.failure = Some(error.to_string()),
+        }
+    }
+
+    if chat.with_base && !jobs.has(Slot::ChatWithBase, Key(chat.id)) {
+        replies.base = Reply::default();
+        match ChatJob::new(Speaker::Base, loaded.adapted.base_runner(), chat, &loaded.prompts.encoder) {
+            Ok(job) => jobs.start_keyed(Slot::ChatWithBase, Key(chat.id), job),
+            Err(error) => replies.failure = Some(error.to_string()),
+        }
+    }
+    workspace.shared.publish(Event::Chat(replies.clone()));
+}
+
+/// Abandons the replies.
+pub fn stop(jobs: &mut Jobs) {
+    jobs.cancel(Slot::ChatWithMix);
+    jobs.cancel(Slot::ChatWithBase);
+}
+
+/// With no chat template, the conversation is one text that the model goes on with.
+fn prompt(texts: &[String], encoder: &Encoder, model: &Model) -> Result<Vec<u32>> {
+    let limit = model.context().unwrap_or(MAX_PROMPT_TOKENS);
+    let ids = if encoder.template_source().is_some() {
+        let roles = ["user", "assistant"].into_iter().cycle();
+        let messages = roles.zip(texts).map(|(role, text)| message(role, text)).collect();
+        encoder.conversation_prompt(messages, None, limit)?
+    } else {
+        encoder.text_prompt(&texts.concat(), limit)?
+    };
+    ids.ok_or_else(|| input_error!("the conversation is longer than the model's context, {limit} tokens"))
+}
+
+impl ChatJob {
+    fn new(speaker: Speaker, runner: Runner, chat: &ChatRequest, encoder: &Encoder) -> Result<Self> {
+        let prompt = prompt(&chat.texts, encoder, &runner.model)?;
+        let mut request = Request::new(prompt, runner.attached, &encoder.stops, Sampling::greedy(MAX_REPLY_TOKENS));
+        request.continues_text = encoder.template_source().is_none();
+        Ok(Self { speaker, model: runner.model, request, stream: None })
+    }
+
+    fn reply_in<'a>(&self, replies: &'a mut ChatReplies) -> &'a mut Reply {
+        match self.speaker {
+            Speaker::Mix => &mut replies.mix,
+            Speaker::Base => &mut replies.base,
+        }
+    }
+
+    /// Adds the tokens that have arrived to the reply.
+    fn read_updates(&mut self, replies: &mut ChatReplies) -> Result<JobStatus> {
+        while let Some(stream) = &mut self.stream
+            && let Some(update) = stream.next_update()?
+        {
+            self.reply_in(replies).text += &update.text;
+            if let Some(whole) = update.end.transpose()? {
+                self.reply_in(replies).done = true;
+                if self.speaker == Speaker::Mix {
+                    replies.is_cut = whole.finish == Finish::Length;
+                }
+                return Ok(JobStatus::Finished);
+            }
+        }
+        Ok(JobStatus::Unfinished)
+    }
+}
+
+impl Job<Workspace> for ChatJob {
+    fn priority(&self) -> Priority {
+        Priority::Shared
+    }
+
+    fn step(&mut self, workspace: &mut Workspace, _: Pause) -> Result<JobStatus> {
+        if self.stream.is_none() {
+            self.stream = workspace.decoder.try_add(&self.model, &self.request);
+        }
+        workspace.decoder.step_without_pause()?;
+
+        let status = self.read_updates(&mut workspace.chat)?;
+        workspace.shared.publish(Event::Chat(workspace.chat.clone()));
+        Ok(status)
+    }
+
+    fn fail(&mut self, workspace: &mut Workspace, error: Error) {
+        self.reply_in(&mut workspace.chat).done = true;
+        workspace.chat.failure = Some(error.to_string());
+        workspace.shared.publish(Event::Chat(workspace.chat.clone()));
+    }
+}

@@ -1,0 +1,233 @@
+//! The Mixer's preview: the mix's losses on a probe, which are quickest, and then its reply and the base model's. A probe
+//! is an example prompt, usually with a reference reply.
+
+use std::sync::Arc;
+
+use tracing::error;
+
+use super::{
+    Jobs, Slot, Workspace,
+    probe_reply::{begin_reply, finished_reply, unfinished_reply},
+};
+use crate::{
+    cache::Cache,
+    data::Encoder,
+    engine::{
+        loaded_model::LoadedModel,
+        protocol::{Event, MixerState, Preview, ProbeScores, Reply},
+        scheduler::{Job, JobStatus, Priority},
+    },
+    error::{Error, Result, bail},
+    graph::Pause,
+    infer::{Assessment, GreedyReply, Predictions, Probe, SingleRow},
+    random::Key,
+};
+
+/// What previews have computed. Each cache is by the version of the model that answered and by the probe.
+#[derive(Default)]
+pub struct Memory {
+    replies: Cache<Vec<u32>>,
+    assessments: Cache<Assessment>,
+    /// The base model's predictions along a reference, which are large.
+    base_predictions: Cache<Predictions, 1>,
+    /// The tokens of the mix's last reply, which are the draft for speculative decoding of the next.
+    draft: Vec<u32>,
+    /// What the viewers have, and the key of the base model's reply in it.
+    shown: Preview,
+    shown_base: Key,
+}
+
+/// A hash of all that a reply to the probe depends on besides the model.
+pub(super) fn probe_key(probe: &Probe, encoder: &Encoder) -> Key {
+    Key::default().named(&format!("{probe:?} {:?}", encoder.stops))
+}
+
+impl Memory {
+    /// The tokens that are scored: the probe's reference, or if it has none the base model's reply, once that is known.
+    pub(super) fn reference<'a>(&'a self, probe: &'a Probe, base_key: Key) -> Option<&'a [u32]> {
+        if probe.reference.is_empty() { self.replies.get(base_key).map(Vec::as_slice) } else { Some(&probe.reference) }
+    }
+}
+
+/// One model's part in a preview.
+struct Speaker {
+    /// The key of its results on the probe.
+    key: Key,
+    row: SingleRow,
+    /// Its reply, while that is being generated.
+    reply: Option<GreedyReply>,
+}
+
+struct PreviewJob {
+    probe: Probe,
+    encoder: Arc<Encoder>,
+    fresh_reply: GreedyReply,
+    base: Speaker,
+    mix: Speaker,
+    is_scored: bool,
+    /// Whether the mix's reply is shown as it grows. One that is on screen already is replaced only by a whole one.
+    streams_reply: bool,
+}
+
+/// Starts the preview of `probe`, unless it is under way or on screen.
+pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel, state: &MixerState, probe: &Probe) {
+    let adapted = &loaded.adapted;
+    let encoder = loaded.prompts.encoder.clone();
+    let probe_key = probe_key(probe, &encoder);
+    let base_key = adapted.base_version().with(probe_key.0);
+    // In 16 bits, checking a draft rounds differently from decoding token by token. With every slider at 0, that must not
+    // show as a difference from the base model.
+    let is_base = adapted.runner().attached.is_empty();
+    let mix_key = if is_base { base_key } else { adapted.version_at(&adapted.mix).with(probe_key.0) };
+
+    let key = mix_key.with(state.state_hash().0).with(loaded.probes().len() as u64);
+    if jobs.has(Slot::Preview, key) {
+        return;
+    }
+
+    let memory = &mut workspace.previews;
+    if memory.shown_base != base_key && (memory.shown.input != probe.input || !adapted.has_new_modules()) {
+        memory.shown = Preview::default();
+    }
+    if memory.shown.state_hash != state.state_hash() {
+        memory.shown.scores = None;
+        memory.shown.mix = Reply::default();
+    }
+    memory.shown_base = base_key;
+    memory.shown.state_hash = state.state_hash();
+    memory.shown.probes = loaded.probes().len();
+    memory.shown.input = probe.input.clone();
+    memory.shown.has_reference = !probe.reference.is_empty();
+
+    let job = PreviewJob {
+        probe: probe.clone(),
+        fresh_reply: begin_reply(&adapted.model, probe, &encoder),
+        encoder,
+        base: Speaker { key: base_key, row: SingleRow::new(adapted.base_runner()), reply: None },
+        mix: Speaker { key: mix_key, row: SingleRow::new(adapted.runner()), reply: None },
+        is_scored: false,
+        streams_reply: memory.shown.mix.text.is_empty(),
+    };
+    jobs.start_keyed(Slot::Preview, key, job);
+}
+
+/// Tells the viewers that there is no preview, and why if that is an error.
+pub fn show_none(workspace: &mut Workspace, state_hash: Key, probes: usize, error: Option<Error>) {
+    if let Some(error) = &error {
+        error!("the preview failed: {error}");
+    }
+    let failure = error.map(|error| error.to_string());
+    workspace.previews.shown = Preview::default();
+    workspace.shared.publish(Event::Preview(Preview { state_hash, probes, failure, ..Preview::default() }));
+}
+
+impl Speaker {
+    /// Generates a little more of its reply, unless the whole of it is known, and gives it as it is then.
+    fn reply(&mut self, begin: impl FnOnce() -> GreedyReply, memory: &mut Memory, encoder: &Encoder, pause: Pause) -> Result<Reply> {
+        if let Some(ids) = memory.replies.get(self.key) {
+            return Ok(finished_reply(ids, encoder));
+        }
+
+        let reply = self.reply.get_or_insert_with(begin);
+        self.row.extend(reply, pause)?;
+        if !reply.is_finished() {
+            return Ok(unfinished_reply(&reply.ids, encoder));
+        }
+        memory.replies.insert(self.key, reply.ids.clone());
+        Ok(finished_reply(&reply.ids, encoder))
+    }
+}
+
+impl PreviewJob {
+    fn extend_base_reply(&mut self, memory: &mut Memory, pause: Pause) -> Result<()> {
+        memory.shown.base = self.base.reply(|| self.fresh_reply.clone(), memory, &self.encoder, pause)?;
+        Ok(())
+    }
+
+    fn extend_mix_reply(&mut self, memory: &mut Memory, pause: Pause) -> Result<()> {
+        let draft = if self.mix.key == self.base.key { Vec::new() } else { memory.draft.clone() };
+        let reply = self.mix.reply(|| self.fresh_reply.clone().with_draft(&draft), memory, &self.encoder, pause)?;
+        if self.streams_reply || reply.done {
+            memory.shown.mix = reply;
+        }
+        Ok(())
+    }
+
+    /// Runs the base model or the mix along the reference, whichever is missing first.
+    fn score(&mut self, reference: &[u32], memory: &mut Memory, pause: Pause) -> Result<()> {
+        let Some(base) = memory.base_predictions.get(self.base.key) else {
+            let predictions = self.probe.predict(reference, &mut self.base.row, pause)?;
+            memory.base_predictions.insert(self.base.key, predictions);
+            return Ok(());
+        };
+        let Some(assessment) = memory.assessments.get(self.mix.key) else {
+            let assessment = self.probe.assess(reference, base, &mut self.mix.row, pause)?;
+            memory.assessments.insert(self.mix.key, assessment);
+            return Ok(());
+        };
+
+        let &Assessment { loss, divergence, .. } = assessment;
+        if !loss.is_finite() || !divergence.is_finite() {
+            bail!("at these scales the model's output is not finite");
+        }
+        let pieces = self.encoder.tokenizer.pieces(reference);
+        memory.shown.reference = pieces.into_iter().zip(assessment.probabilities.iter().copied()).collect();
+        memory.shown.scores = Some(ProbeScores { loss, base_loss: base.loss, divergence });
+
+        // The scoring pass gave the certain start of the greedy reply. The last reply stays the draft only if it agrees.
+        if !memory.draft.starts_with(&assessment.greedy) {
+            memory.draft.clone_from(&assessment.greedy);
+        }
+        self.is_scored = true;
+        Ok(())
+    }
+
+    /// Takes one step towards whatever is missing first.
+    fn advance(&mut self, memory: &mut Memory, pause: Pause) -> Result<JobStatus> {
+        let Some(reference) = memory.reference(&self.probe, self.base.key).map(<[u32]>::to_vec) else {
+            self.extend_base_reply(memory, pause)?;
+            return Ok(JobStatus::Unfinished);
+        };
+        if let Some(ids) = memory.replies.get(self.base.key) {
+            memory.shown.base = finished_reply(ids, &self.encoder);
+        }
+
+        if !self.is_scored {
+            self.score(&reference, memory, pause)?;
+            return Ok(JobStatus::Unfinished);
+        }
+
+        let Some(ids) = memory.replies.get(self.mix.key) else {
+            self.extend_mix_reply(memory, pause)?;
+            return Ok(JobStatus::Unfinished);
+        };
+        memory.shown.mix = finished_reply(ids, &self.encoder);
+        memory.draft.clone_from(ids);
+
+        self.extend_base_reply(memory, pause)?;
+        Ok(if memory.shown.base.done { JobStatus::Finished } else { JobStatus::Unfinished })
+    }
+}
+
+impl Job<Workspace> for PreviewJob {
+    fn priority(&self) -> Priority {
+        Priority::Urgent
+    }
+
+    fn step(&mut self, workspace: &mut Workspace, pause: Pause) -> Result<JobStatus> {
+        let memory = &mut workspace.previews;
+        let status = self.advance(memory, pause)?;
+
+        // The last scores stay on screen, marked as old, until there is something to put in their place.
+        let is_base_reply_needed = self.probe.reference.is_empty() && memory.replies.get(self.base.key).is_none();
+        if self.is_scored || is_base_reply_needed {
+            workspace.shared.publish(Event::Preview(memory.shown.clone()));
+        }
+        Ok(status)
+    }
+
+    fn fail(&mut self, workspace: &mut Workspace, error: Error) {
+        let Preview { state_hash, probes, .. } = workspace.previews.shown;
+        show_none(workspace, state_hash, probes, Some(error));
+    }
+}

@@ -1,0 +1,238 @@
+//! The Results view's losses and replies, for two models on one set.
+//!
+//! Both go through the rows together and in order, so the figures are always of the same rows. Adapters are read from
+//! their files, so that a run in training is judged by one checkpoint. Earlier outcomes are kept, and going back to a set
+//! or a model computes nothing twice.
+
+use std::{
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use super::{Jobs, Slot, Workspace};
+use crate::{
+    adapter::file::WEIGHTS,
+    cache::Cache,
+    config::Mix,
+    engine::{
+        loaded_model::LoadedModel,
+        protocol::{Comparison, Event, ResultsPage, Scored, hash_of_mix},
+        scheduler::{Job, JobStatus, Priority},
+        shared::SharedState,
+    },
+    error::{Error, Result, input_error, without_panic},
+    eval::{CheckedSet, Compared, Evaluation, Examples, NamedSet, Outcome, Scope, SetList, Side, Table},
+    graph::Pause,
+    infer::AdaptedModel,
+    random::Key,
+    report::{Recorder, Reporter},
+    runs::adapter_path,
+    text::quote,
+};
+
+const PUBLISH_INTERVAL: Duration = Duration::from_millis(250);
+
+/// What the Results view has computed.
+#[derive(Default)]
+pub struct Memory {
+    /// The outcomes of tables that are no longer shown, by the versions of the model and the set.
+    outcomes: Cache<Vec<Outcome>, 16>,
+    /// By the version of the set, and the adapters whose labels they may have.
+    examples: Cache<Arc<Examples>, 1>,
+    /// The keys of the outcomes in the table that is shown.
+    shown_keys: Option<Compared<Key>>,
+    /// A hash of that table's set and mixes, without the times of the adapters' files.
+    shown_choice: Key,
+}
+
+struct ResultsJob {
+    evaluations: Compared<Evaluation>,
+    published: Instant,
+}
+
+/// Starts a new table if the comparison that is asked for has changed, or the rows or the adapters in it have.
+pub fn follow(jobs: &mut Jobs, workspace: &mut Workspace, loaded: &LoadedModel) {
+    let shared = workspace.shared.clone();
+    let reporter = shared.reporter(Event::Loading);
+    let comparison = shared.results().request.comparison.clone();
+    let mixes = mixes_of(&comparison, &loaded.adapted.mix);
+
+    // The Mixer's mix decides which sets there are, and the model that is judged decides whose split is used.
+    let mut list = SetList::new(&loaded.prompts.experiment, &loaded.adapted.model.tokenizer, &loaded.adapted.mix);
+    list.mix = if mixes.judged.adapters.is_empty() { mixes.baseline.clone() } else { mixes.judged.clone() };
+    workspace.sets.keep_only(&list);
+    workspace.sets.remove_absent(&mut list, &reporter);
+
+    let set = chosen_set(&list, comparison.set.as_deref());
+    let name = set.as_ref().map_or(comparison.set.clone().unwrap_or_default(), |set| set.name.clone());
+    let table = TableInputs { loaded, list: &list, mixes: &mixes, reporter: &reporter };
+    if let Err(error) = without_panic(|| table.show(set?, jobs, workspace)) {
+        jobs.cancel(Slot::Results);
+        put_table_aside(workspace);
+        shared.results().heading = ResultsPage { failure: Some(error.to_string()), ..ResultsPage::default() };
+    }
+
+    let mut results = shared.results();
+    results.comparison = Some(comparison);
+    results.heading.set = name;
+    results.heading.sets = list.sets.iter().map(|set| set.name.clone()).collect();
+    drop(results);
+    shared.publish_results();
+}
+
+fn mixes_of(comparison: &Comparison, of_mixer: &Mix) -> Compared<Mix> {
+    comparison.models.map(|model| match model {
+        Scored::Base => Mix::default(),
+        Scored::Mix => of_mixer.clone(),
+        Scored::Other(_, mix) => Mix::clone(mix),
+    })
+}
+
+/// The set of this name, or with `None` the first.
+pub fn chosen_set<'a>(list: &'a SetList, name: Option<&str>) -> Result<&'a NamedSet> {
+    match name {
+        Some(name) => list.named(name).ok_or_else(|| input_error!("there is no set {} any more", quote(name))),
+        None => list.sets.first().ok_or_else(|| {
+            input_error!("there are no rows to score: open the workbench on a config, or add a set in the Mixer")
+        }),
+    }
+}
+
+/// A hash of a mix's scales, of when its adapters' files were written, and of the base model's weights.
+fn version_on_disk(mix: &Mix, adapted: &AdaptedModel) -> Key {
+    let times: Vec<_> = mix.applied().map(|(_, entry)| written_at(&entry.path)).collect();
+    hash_of_mix(mix).named(&format!("{times:?}")).with(adapted.base_version().0)
+}
+
+fn written_at(adapter: &str) -> Option<SystemTime> {
+    let weights = Path::new(&adapter_path(adapter).ok()?).join(WEIGHTS);
+    weights.metadata().ok()?.modified().ok()
+}
+
+/// Takes the table away from the viewers, and keeps its outcomes in case they are asked for again.
+fn put_table_aside(workspace: &mut Workspace) {
+    let mut results = workspace.shared.results();
+    results.comparison = None;
+
+    let memory = &mut workspace.results;
+    if let Some(table) = results.table.take()
+        && let Some(keys) = memory.shown_keys.take()
+    {
+        let Compared { judged, baseline } = table.into_outcomes();
+        memory.outcomes.insert(keys.judged, judged);
+        memory.outcomes.insert(keys.baseline, baseline);
+    }
+}
+
+/// What a table is made from, besides its set.
+struct TableInputs<'a> {
+    loaded: &'a LoadedModel,
+    list: &'a SetList,
+    mixes: &'a Compared<Mix>,
+    reporter: &'a dyn Reporter,
+}
+
+impl TableInputs<'_> {
+    /// Makes the table the one that is shown, and starts to compute what it lacks. If it is that already, nothing changes.
+    fn show(&self, set: &NamedSet, jobs: &mut Jobs, workspace: &mut Workspace) -> Result<()> {
+        let rows = workspace.sets.load(set, self.list, self.reporter)?;
+        let keys = self.mixes.map(|mix| version_on_disk(mix, &self.loaded.adapted).with(rows.version.0));
+        let key = keys.judged.with(keys.baseline.0);
+        let choice = rows.version.with(hash_of_mix(&self.mixes.judged).0).with(hash_of_mix(&self.mixes.baseline).0);
+
+        // Starting again at each checkpoint of a run in training would never finish a large set.
+        let is_under_way = jobs.is_running(Slot::Results) && workspace.results.shown_choice == choice;
+        if is_under_way || jobs.has(Slot::Results, key) {
+            return Ok(());
+        }
+
+        jobs.cancel(Slot::Results);
+        put_table_aside(workspace);
+        let examples = self.examples(&rows, workspace)?;
+        let evaluations = Compared {
+            judged: self.evaluation(&self.mixes.judged, &rows, keys.judged, workspace)?,
+            baseline: self.evaluation(&self.mixes.baseline, &rows, keys.baseline, workspace)?,
+        };
+
+        let mut table = Table::new(examples, evaluations.map(|evaluation| evaluation.outcomes().to_vec()));
+        let caveats = Recorder::new(self.reporter);
+        rows.report_caveats(&self.mixes.judged, &caveats);
+
+        let mut results = workspace.shared.results();
+        let total = rows.rows.data.len();
+        results.heading = ResultsPage { total, summary: table.summary(), warnings: caveats.texts(), ..ResultsPage::default() };
+        results.table = Some(table);
+        workspace.results.shown_keys = Some(keys);
+        workspace.results.shown_choice = choice;
+        jobs.start_keyed(Slot::Results, key, ResultsJob { evaluations, published: Instant::now() });
+        Ok(())
+    }
+
+    fn examples(&self, rows: &CheckedSet, workspace: &mut Workspace) -> Result<Arc<Examples>> {
+        let key = self.list.key_with_adapters(rows.version);
+        if let Some(examples) = workspace.results.examples.get(key) {
+            return Ok(examples.clone());
+        }
+
+        let judge = workspace.sets.judge(&rows.rows, self.list, self.reporter);
+        let examples = Arc::new(Examples::read(&rows.rows, judge)?);
+        workspace.results.examples.insert(key, examples.clone());
+        Ok(examples)
+    }
+
+    fn evaluation(&self, mix: &Mix, rows: &CheckedSet, key: Key, workspace: &mut Workspace) -> Result<Evaluation> {
+        let runner = self.loaded.adapted.runner_from_files(mix, self.reporter)?;
+        let batch_size = self.loaded.prompts.experiment.train.eval_batch_size.get();
+        let known = workspace.results.outcomes.take(key).unwrap_or_default();
+        Ok(Evaluation::new(runner, &rows.rows, Scope::Everything, batch_size).resuming(known))
+    }
+}
+
+impl ResultsJob {
+    /// The model that is behind the other, unless both are finished.
+    fn side_behind(&self) -> Option<Side> {
+        let unfinished = Side::BOTH.into_iter().filter(|&side| !self.evaluations[side].is_finished());
+        unfinished.min_by_key(|&side| self.evaluations[side].begun())
+    }
+
+    fn publish(&mut self, shared: &SharedState) {
+        self.published = Instant::now();
+        shared.results().update_summary();
+        shared.publish_results();
+    }
+}
+
+impl Job<Workspace> for ResultsJob {
+    fn priority(&self) -> Priority {
+        Priority::Shared
+    }
+
+    fn step(&mut self, workspace: &mut Workspace, pause: Pause) -> Result<JobStatus> {
+        let Some(behind) = self.side_behind() else {
+            self.publish(&workspace.shared);
+            return Ok(JobStatus::Finished);
+        };
+        self.evaluations[behind].step(&mut workspace.decoder, pause)?;
+
+        for side in Side::BOTH {
+            let evaluation = &mut self.evaluations[side];
+            let changed = evaluation.take_changes()?;
+            if let Some(table) = &mut workspace.shared.results().table {
+                for sequence in changed {
+                    table.set_outcome(side, sequence, evaluation.outcomes()[sequence].clone());
+                }
+            }
+        }
+
+        if self.published.elapsed() >= PUBLISH_INTERVAL {
+            self.publish(&workspace.shared);
+        }
+        Ok(JobStatus::Unfinished)
+    }
+
+    fn fail(&mut self, workspace: &mut Workspace, error: Error) {
+        workspace.shared.results().heading.failure = Some(error.to_string());
+        self.publish(&workspace.shared);
+    }
+}

@@ -1,0 +1,341 @@
+//! Runs jobs a step at a time, by priority, and shares the device between them and training.
+//!
+//! Each job has a *slot*, which holds one job at a time. The caller says what it wants in each slot, and then calls
+//! [`Scheduler::step`] until that finds nothing to do. The scheduler knows nothing of what the jobs compute.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    error::{Error, ErrorKind, Result, without_panic},
+    graph::Pause,
+    random::Key,
+};
+
+/// The longest that urgent jobs keep the shared ones waiting, so that replies go on while a slider is held down.
+const MAX_SHARED_WAIT: Duration = Duration::from_millis(200);
+/// The most seconds that training and the shared jobs can owe each other.
+const MAX_DEBT: f64 = 1.0;
+
+/// How a job competes for the device.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Priority {
+    /// The user is waiting for it. It runs to its end before training goes on, after those in earlier slots.
+    Urgent,
+    /// It gets as much time as each of the other shared jobs. Together they get as much as training.
+    Shared,
+    /// It runs only when nothing else wants the device, after those in earlier slots.
+    Idle,
+}
+
+/// Whether a job needs another step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum JobStatus {
+    Unfinished,
+    Finished,
+}
+
+/// Whether a run is waiting for the device.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Training {
+    Waiting,
+    /// There is none, or it is paused.
+    Absent,
+}
+
+/// A piece of work that is done in short steps. `W` is what all the jobs work with.
+pub trait Job<W> {
+    /// It may change from one step to the next.
+    fn priority(&self) -> Priority;
+
+    /// Does a little of the work, such as one forward pass. If `pause` cancels the step, it is taken again later.
+    fn step(&mut self, workspace: &mut W, pause: Pause) -> Result<JobStatus>;
+
+    /// Tells the user of the error that has ended the job. It ends nothing else.
+    fn fail(&mut self, workspace: &mut W, error: Error);
+}
+
+struct Entry<W> {
+    job: Box<dyn Job<W>>,
+    /// How long its steps as a shared job have taken.
+    time_used: Duration,
+}
+
+/// The jobs in slots of type `S`, whose order is that in which jobs of one priority run.
+pub struct Scheduler<S, W> {
+    running: BTreeMap<S, Entry<W>>,
+    /// What each slot's job computes, or has computed.
+    keys: BTreeMap<S, Key>,
+    /// The seconds that training owes the shared jobs. It is negative if they have had more than their share.
+    credit: f64,
+    /// When [`Self::step`] last returned. The time since then was training's.
+    left_at: Instant,
+    /// Since when the shared jobs have been waiting.
+    shared_waiting_since: Instant,
+    /// How long all urgent steps so far have taken.
+    pub urgent_time: Duration,
+    clock: fn() -> Instant,
+}
+
+impl<S: Copy + Ord, W> Scheduler<S, W> {
+    pub fn new(clock: fn() -> Instant) -> Self {
+        Self {
+            running: BTreeMap::new(),
+            keys: BTreeMap::new(),
+            credit: 0.0,
+            left_at: clock(),
+            shared_waiting_since: clock(),
+            urgent_time: Duration::ZERO,
+            clock,
+        }
+    }
+
+    /// Puts a job in a slot, in place of any that is there.
+    pub fn start(&mut self, slot: S, job: impl Job<W> + 'static) {
+        self.cancel(slot);
+
+        // A new job is neither ahead of the others nor behind them.
+        let least_used = self.with_priority(Priority::Shared).map(|(_, entry)| entry.time_used).min();
+        if least_used.is_none() {
+            self.shared_waiting_since = (self.clock)();
+        }
+        self.running.insert(slot, Entry { job: Box::new(job), time_used: least_used.unwrap_or_default() });
+    }
+
+    /// Starts a job whose result is described by `key`, for [`Self::has`] to recognise.
+    pub fn start_keyed(&mut self, slot: S, key: Key, job: impl Job<W> + 'static) {
+        self.start(slot, job);
+        self.keys.insert(slot, key);
+    }
+
+    /// Whether the slot's job has this key, and is running or has finished. One that has failed is forgotten.
+    pub fn has(&self, slot: S, key: Key) -> bool {
+        self.keys.get(&slot) == Some(&key)
+    }
+
+    pub fn is_running(&self, slot: S) -> bool {
+        self.running.contains_key(&slot)
+    }
+
+    /// Drops the slot's job, and forgets its key.
+    pub fn cancel(&mut self, slot: S) {
+        self.running.remove(&slot);
+        self.keys.remove(&slot);
+    }
+
+    /// Takes one step of the job that is due. Returns false if none is, so that training may go on.
+    pub fn step(&mut self, workspace: &mut W, training: Training, pause: Pause) -> bool {
+        let start = (self.clock)();
+        let has_shared_jobs = self.with_priority(Priority::Shared).next().is_some();
+        if training == Training::Waiting && has_shared_jobs {
+            self.credit = MAX_DEBT.min(self.credit + (start - self.left_at).as_secs_f64());
+        } else {
+            self.credit = 0.0;
+        }
+
+        let due = self.due_slot(training, start);
+        if let Some(slot) = due {
+            self.step_job(slot, workspace, pause);
+        }
+        self.left_at = (self.clock)();
+        due.is_some()
+    }
+
+    fn with_priority(&self, priority: Priority) -> impl Iterator<Item = (&S, &Entry<W>)> {
+        self.running.iter().filter(move |(_, entry)| entry.job.priority() == priority)
+    }
+
+    fn due_slot(&self, training: Training, now: Instant) -> Option<S> {
+        let first_with = |priority| self.with_priority(priority).next().map(|(slot, _)| *slot);
+        let least_served = self.with_priority(Priority::Shared).min_by_key(|(_, entry)| entry.time_used);
+        let shared = least_served.map(|(slot, _)| *slot);
+
+        if let Some(urgent) = first_with(Priority::Urgent) {
+            let shared_is_overdue = shared.is_some() && now - self.shared_waiting_since > MAX_SHARED_WAIT;
+            return if shared_is_overdue { shared } else { Some(urgent) };
+        }
+        match training {
+            Training::Waiting if self.credit > 0.0 => shared,
+            Training::Waiting => None,
+            Training::Absent => shared.or(first_with(Priority::Idle)),
+        }
+    }
+
+    fn step_job(&mut self, slot: S, workspace: &mut W, pause: Pause) {
+        let Some(entry) = self.running.get_mut(&slot) else {
+            return;
+        };
+        let priority = entry.job.priority();
+        let start = (self.clock)();
+        let result = without_panic(|| entry.job.step(workspace, pause));
+        let end = (self.clock)();
+
+        match priority {
+            Priority::Urgent => self.urgent_time += end - start,
+            Priority::Shared => {
+                entry.time_used += end - start;
+                self.credit = (self.credit - (end - start).as_secs_f64()).max(-MAX_DEBT);
+                self.shared_waiting_since = end;
+            }
+            Priority::Idle => {}
+        }
+
+        match result {
+            Ok(JobStatus::Unfinished) => {}
+            Ok(JobStatus::Finished) => {
+                self.running.remove(&slot);
+            }
+            Err(error) if error.kind() == ErrorKind::Cancelled => {}
+            Err(error) => {
+                entry.job.fail(workspace, error);
+                self.cancel(slot);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    thread_local!(static NOW: Cell<Instant> = Cell::new(Instant::now()));
+
+    fn pass(milliseconds: u64) {
+        NOW.set(NOW.get() + Duration::from_millis(milliseconds));
+    }
+
+    /// A job that writes its name at each step, and `!` when it fails.
+    struct Writer {
+        name: char,
+        priority: Priority,
+        steps_left: usize,
+        milliseconds: u64,
+    }
+
+    impl Job<String> for Writer {
+        fn priority(&self) -> Priority {
+            self.priority
+        }
+
+        fn step(&mut self, written: &mut String, pause: Pause) -> Result<JobStatus> {
+            pause()?;
+            assert!(self.steps_left > 0, "there is no step to take");
+            pass(self.milliseconds);
+            written.push(self.name);
+            self.steps_left -= 1;
+            Ok(if self.steps_left == 0 { JobStatus::Finished } else { JobStatus::Unfinished })
+        }
+
+        fn fail(&mut self, written: &mut String, _: Error) {
+            written.push('!');
+        }
+    }
+
+    fn writer(name: char, priority: Priority, steps_left: usize, milliseconds: u64) -> Writer {
+        Writer { name, priority, steps_left, milliseconds }
+    }
+
+    /// A scheduler with each job in the slot of its name.
+    fn scheduler(jobs: impl IntoIterator<Item = Writer>) -> Scheduler<char, String> {
+        let mut scheduler = Scheduler::new(|| NOW.get());
+        for job in jobs {
+            scheduler.start(job.name, job);
+        }
+        scheduler
+    }
+
+    fn run(scheduler: &mut Scheduler<char, String>, training: Training) -> String {
+        let mut written = String::new();
+        while scheduler.step(&mut written, training, &mut || Ok(())) {}
+        written
+    }
+
+    /// Trains layers of 10 ms, each written as a dot, with the jobs between them.
+    fn train(scheduler: &mut Scheduler<char, String>, layers: usize) -> String {
+        let mut written = String::new();
+        for _ in 0..layers {
+            written += &run(scheduler, Training::Waiting);
+            pass(10);
+            written.push('.');
+        }
+        written
+    }
+
+    #[test]
+    fn jobs_run_by_priority_and_then_by_slot() {
+        let mut scheduler = scheduler([
+            writer('b', Priority::Idle, 2, 1),
+            writer('a', Priority::Idle, 2, 1),
+            writer('s', Priority::Shared, 2, 1),
+            writer('v', Priority::Urgent, 2, 1),
+            writer('u', Priority::Urgent, 2, 1),
+        ]);
+        assert_eq!(run(&mut scheduler, Training::Absent), "uuvvssaabb");
+        assert_eq!(scheduler.urgent_time, Duration::from_millis(4));
+    }
+
+    #[test]
+    fn training_waits_for_urgent_jobs_and_never_for_idle_ones() {
+        let mut scheduler = scheduler([writer('i', Priority::Idle, 1, 1), writer('u', Priority::Urgent, 3, 50)]);
+        assert_eq!(train(&mut scheduler, 3), "uuu...");
+        assert_eq!(run(&mut scheduler, Training::Absent), "i");
+    }
+
+    #[test]
+    fn shared_jobs_get_equal_time_and_together_as_much_as_training() {
+        let mut scheduler = scheduler([writer('a', Priority::Shared, 999, 5), writer('b', Priority::Shared, 999, 50)]);
+        let written = train(&mut scheduler, 200);
+
+        let milliseconds = |name: char, each: usize| written.matches(name).count() * each;
+        assert!(milliseconds('a', 5).abs_diff(1000) <= 50, "{written}");
+        assert!(milliseconds('b', 50).abs_diff(1000) <= 50, "{written}");
+    }
+
+    #[test]
+    fn a_shared_job_is_owed_nothing_for_the_time_before_it_began() {
+        let mut scheduler = scheduler([writer('a', Priority::Shared, 999, 10)]);
+        train(&mut scheduler, 50);
+        scheduler.start('b', writer('b', Priority::Shared, 999, 10));
+        assert!(!train(&mut scheduler, 10).replace('.', "").contains("bbb"));
+
+        let mut alone = self::scheduler([]);
+        train(&mut alone, 50);
+        alone.start('a', writer('a', Priority::Shared, 999, 10));
+        assert!(!train(&mut alone, 10).contains("aaa"));
+    }
+
+    #[test]
+    fn urgent_jobs_do_not_starve_a_shared_one() {
+        let mut scheduler = scheduler([writer('s', Priority::Shared, 2, 1), writer('u', Priority::Urgent, 7, 90)]);
+        assert_eq!(run(&mut scheduler, Training::Absent), "uuusuuusu");
+    }
+
+    #[test]
+    fn a_cancelled_step_is_taken_again_and_a_failure_ends_only_its_job() {
+        let mut scheduler = scheduler([writer('b', Priority::Urgent, 2, 1)]);
+        let mut written = String::new();
+        assert!(scheduler.step(&mut written, Training::Absent, &mut || Err(Error::cancelled())));
+        assert_eq!(written, "");
+
+        // This one panics.
+        scheduler.start_keyed('a', Key(1), writer('a', Priority::Urgent, 0, 1));
+        assert_eq!(run(&mut scheduler, Training::Absent), "!bb");
+        assert!(!scheduler.has('a', Key(1)));
+    }
+
+    #[test]
+    fn a_slot_remembers_the_key_of_its_job_until_another_takes_its_place() {
+        let mut scheduler = scheduler([]);
+        scheduler.start_keyed('a', Key(1), writer('x', Priority::Idle, 1, 1));
+        scheduler.start_keyed('a', Key(2), writer('y', Priority::Idle, 1, 1));
+        assert_eq!(run(&mut scheduler, Training::Absent), "y");
+        assert!(scheduler.has('a', Key(2)) && !scheduler.has('a', Key(1)) && !scheduler.is_running('a'));
+
+        scheduler.cancel('a');
+        assert!(!scheduler.has('a', Key(2)));
+    }
+}

@@ -1,0 +1,16 @@
+//! Turns losses and replies into figures.
+//!
+//! `task` tells whether the references are labels, JSON or free text, and a [`Judge`] holds those of one set. `tally`
+//! counts the rows, with `text` for the measures of any text, and gives a `summary`.
+
+mod judge;
+mod summary;
+mod tally;
+mod task;
+mod text;
+
+pub use judge::{Judge, reference_text};
+pub use summary::{Confusion, Figure, Measure, Summary};
+pub use tally::{MIN_INTERVAL_ROWS, Tally};
+pub use task::Task;
+pub use text::TextCounts;

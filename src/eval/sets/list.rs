@@ -1,0 +1,181 @@
+//! Lists the sets of an experiment and a mix, and finds the one that a user names. It reads no row.
+//!
+//! An adapter that another experiment has trained brings that one's validation rows along. Tuned on one task's rows
+//! alone, the other task's adapter would only be turned down.
+
+use std::{path::Path, sync::Arc};
+
+use crate::{config::{EvalSet, Experiment, Mix, TrainConfig, root_of}, data::{SetSource, Split, data_extension}, error::{Result, input_error}, files::absolute, model::Tokenizer, runs::{self, Record, run_of}, text::quote, random::Key};
+
+/// Why a set is among those of a mix.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SetRole {
+    /// It is a split of the experiment.
+    Split(Split),
+    /// It is the validation rows of the source with this index in `data_dir`, of which there are several.
+    Source(usize),
+    /// The config's `eval_sets`, the mix's `sets` or a flag names it.
+    Named,
+    /// It is the held-out rows of another experiment, which has trained one of the mix's adapters.
+    Brought,
+}
+
+/// A set that may not have been read yet. A split may turn out not to exist.
+#[derive(Clone)]
+pub struct NamedSet {
+    pub name: String,
+    pub role: SetRole,
+    /// Where its rows are, or why that is not known.
+    pub source: Result<SetSource>,
+}
+
+/// The sets of an experiment and a mix, with all that is needed to read them.
+#[derive(Clone)]
+pub struct SetList {
+    pub(super) experiment: Experiment,
+    pub(super) tokenizer: Arc<Tokenizer>,
+    pub mix: Mix,
+    /// The held-out splits come first, and the training rows last.
+    pub sets: Vec<NamedSet>,
+}
+
+fn split_set(experiment: &Experiment, split: Split) -> NamedSet {
+    let source = SetSource::of_splits(split.name(), experiment, &[split]);
+    NamedSet { name: split.name().into(), role: SetRole::Split(split), source: Ok(source) }
+}
+
+impl SetList {
+    pub fn new(experiment: &Experiment, tokenizer: &Arc<Tokenizer>, mix: &Mix) -> Self {
+        let config = &experiment.train;
+        let mut sets = Vec::new();
+
+        if let Some(data_dir) = &config.data_dir {
+            sets.push(split_set(experiment, Split::Val));
+            sets.push(split_set(experiment, Split::Test));
+            for (index, name) in data_dir.set_names().into_iter().enumerate() {
+                let source = Ok(SetSource::of_source(&name, experiment, index));
+                sets.push(NamedSet { name, role: SetRole::Source(index), source });
+            }
+        }
+
+        for (name, set) in &config.eval_sets {
+            let source = SetSource::new(name, set, experiment);
+            let source = source.map_err(|error| error.at_key(format_args!("eval_sets.{name}")));
+            sets.push(NamedSet { name: name.clone(), role: SetRole::Named, source });
+        }
+        for (name, set) in &mix.sets {
+            if !config.eval_sets.contains_key(name) {
+                let source = SetSource::new(name, set, experiment);
+                sets.push(NamedSet { name: name.clone(), role: SetRole::Named, source });
+            }
+        }
+        add_brought_sets(&mut sets, experiment, mix);
+
+        if config.data_dir.is_some() {
+            sets.push(split_set(experiment, Split::Train));
+        }
+        Self { experiment: experiment.clone(), tokenizer: tokenizer.clone(), mix: mix.clone(), sets }
+    }
+
+    /// A key for what depends on a set of this version, and on which adapters are applied.
+    pub fn key_with_adapters(&self, version: Key) -> Key {
+        let mut key = version;
+        for (_, entry) in self.mix.applied() {
+            key = key.named(&entry.path);
+        }
+        key
+    }
+
+    pub fn split(&self, split: Split) -> Option<&NamedSet> {
+        self.sets.iter().find(|set| set.role == SetRole::Split(split))
+    }
+
+    pub fn named(&self, name: &str) -> Option<&NamedSet> {
+        self.sets.iter().find(|set| set.name == name)
+    }
+
+    /// The sets whose losses say how good a mix is, and which tuning lowers. Where there are several sources, each one's
+    /// validation rows stand in for the whole split.
+    pub fn for_judging_mixes(&self) -> Vec<NamedSet> {
+        let has_sources = self.sets.iter().any(|set| matches!(set.role, SetRole::Source(_)));
+        let mut sets = self.sets.clone();
+        sets.retain(|set| match set.role {
+            SetRole::Split(split) => split == Split::Val && !has_sources,
+            SetRole::Source(_) | SetRole::Named | SetRole::Brought => true,
+        });
+        sets
+    }
+
+    /// The test split that goes with a set, if it can have one.
+    pub fn test_split_of(&self, set: &NamedSet) -> Option<NamedSet> {
+        match set.role {
+            SetRole::Split(Split::Val) => self.split(Split::Test).cloned(),
+            SetRole::Split(_) | SetRole::Source(_) => None,
+            SetRole::Named | SetRole::Brought => {
+                let source = set.source.as_ref().ok()?.test_split()?;
+                Some(NamedSet { name: set.name.clone(), role: set.role, source: Ok(source) })
+            }
+        }
+    }
+
+    /// The set that a user means by a split's name, a data file, a set's name, or the path of an experiment or a folder.
+    pub fn find(&self, given: &Path) -> Result<NamedSet> {
+        let word = given.to_string_lossy();
+        if let Some(split) = Split::ALL.into_iter().find(|split| split.name() == word) {
+            return self.split(split).cloned().ok_or_else(|| input_error!("there are no {word} rows to score"));
+        }
+
+        let path = absolute(given);
+        let name = EvalSet::name_for(&path, |_| false);
+        if data_extension(&path).is_some() && !path.is_dir() {
+            let source = Ok(SetSource::of_file(&name, &self.experiment, path));
+            return Ok(NamedSet { name, role: SetRole::Named, source });
+        }
+        if let Some(set) = self.named(&word) {
+            return Ok(set.clone());
+        }
+
+        if !path.exists() {
+            let names = self.sets.iter().map(|set| &set.name);
+            let error = input_error!("{} is not a file, a split or an evaluation set", quote(&word));
+            return Err(error.with_candidates(&word, names));
+        }
+        let source = SetSource::new(&name, &EvalSet::Path(path), &self.experiment)?;
+        Ok(NamedSet { name, role: SetRole::Named, source: Ok(source) })
+    }
+}
+
+/// Adds the held-out rows of each other experiment that has trained one of the mix's adapters, unless a set has them.
+fn add_brought_sets(sets: &mut Vec<NamedSet>, experiment: &Experiment, mix: &Mix) {
+    let named_sets = experiment.train.eval_sets.values().chain(mix.sets.values());
+    let named_paths: Vec<_> = named_sets.map(|set| set.settings().path).collect();
+    let mut known_tasks = vec![experiment.train.clone()];
+    let mut known_train_files = Vec::new();
+
+    for entry in mix.adapters.values() {
+        let Some(run) = run_of(entry.path.as_ref()) else { continue };
+        let Ok(record) = Record::stored(&run) else { continue };
+        if record.is_of(&run, experiment.file()) || known_train_files.contains(&record.experiment) {
+            continue;
+        }
+        if let Some(file) = &record.experiment
+            && named_paths.iter().any(|path| path == file || path == root_of(file))
+        {
+            continue;
+        }
+        let Ok(other) = runs::portable_experiment(&run) else { continue };
+        if known_tasks.iter().any(|known| is_same_task(known, &other.train)) {
+            continue;
+        }
+
+        let name = EvalSet::name_for(record.name.as_ref(), |name| sets.iter().any(|set| set.name == name));
+        let source = Ok(SetSource::of_splits(&name, &other, &[Split::Val, Split::Test]));
+        sets.push(NamedSet { name, role: SetRole::Brought, source });
+        known_tasks.push(other.train);
+        known_train_files.push(record.experiment);
+    }
+}
+
+fn is_same_task(a: &TrainConfig, b: &TrainConfig) -> bool {
+    a.data_dir == b.data_dir && a.columns == b.columns && a.system_prompt == b.system_prompt
+}

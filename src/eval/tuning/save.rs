@@ -1,0 +1,70 @@
+//! Writes a tuned mix to mix.yaml, unless that would make the file worse.
+
+use super::{TuneResult, Tuning, result::WeightedMean};
+use crate::{
+    config::{Experiment, Mix},
+    error::Result,
+    eval::total_loss,
+    infer::AdaptedModel,
+    report::{Recorder, Reporter},
+    text::display_path,
+};
+
+/// Writes the tuned mix, unless on the held-out rows it is worse than the mix that the search began with or than the one
+/// in the file. The file's other adapters stay in it, muted. Returns whether it was written.
+pub fn save_unless_worse(
+    tuned: &TuneResult,
+    tuning: &Tuning,
+    adapted: &AdaptedModel,
+    experiment: &Experiment,
+    reporter: &dyn Reporter,
+) -> Result<bool> {
+    let file = experiment.mix_file();
+    let name = display_path(&file);
+    let saved = experiment.saved_mix().ok().flatten();
+
+    let mut rivals = Vec::new();
+    // A saved mix that can no longer be loaded is no better than any other.
+    if let Some(saved) = &saved
+        && let Ok(loss) = held_out_loss(saved, tuned, tuning, adapted, reporter)
+    {
+        rivals.push(loss);
+    }
+    rivals.push(tuned.before());
+
+    let loss = tuned.after();
+    if let Some(better) = rivals.into_iter().find(|&rival| rival < loss || loss.is_nan()) {
+        reporter.note(&format!("{name} is not written, since the result is worse: {loss:.4} against {better:.4}"));
+        return Ok(false);
+    }
+
+    let mix = match &saved {
+        Some(saved) => tuned.mix.keeping_adapters_of(saved),
+        None => tuned.mix.clone(),
+    };
+    match mix.save_with_backup(&file, &experiment.root)? {
+        Some(backup) => reporter.note(&format!("wrote {name}; the old one is now {}", display_path(&backup))),
+        None => reporter.note(&format!("wrote {name}")),
+    }
+    Ok(true)
+}
+
+/// The loss of another mix on the held-out rows, with the weights that the search had.
+fn held_out_loss(
+    mix: &Mix,
+    tuned: &TuneResult,
+    tuning: &Tuning,
+    adapted: &AdaptedModel,
+    reporter: &dyn Reporter,
+) -> Result<f64> {
+    let mut other = adapted.clone();
+    // The user has not asked for its adapters, so their warnings are not shown.
+    other.apply(mix, &Recorder::new(reporter))?;
+
+    let mut mean = WeightedMean::default();
+    for (set, evaluation) in tuned.sets.iter().zip(tuning.held_out_evaluations(&other.runner())) {
+        let outcomes = evaluation.run_to_end(reporter)?;
+        mean.add(set.weight, total_loss(&outcomes).mean().unwrap_or(0.0));
+    }
+    Ok(mean.value())
+}

@@ -1,0 +1,113 @@
+//! The rows that tuning searches on, and the other rows on which it reports.
+
+use crate::{
+    data::{LoadedSet, Split},
+    error::{ErrorKind, Result, bail},
+    eval::{CheckedSet, NamedSet, SetList, SetLoader, SetRole, spread},
+    report::Reporter,
+};
+
+/// Without a test split, one row in this many is held out.
+const HELD_OUT_EVERY: usize = 5;
+
+/// The most sequences of each set that are used.
+#[derive(Clone, Copy)]
+pub struct RowLimits {
+    pub searched: usize,
+    pub held_out: usize,
+}
+
+/// Some of a set's sequences.
+#[derive(Clone)]
+pub struct SomeRows {
+    pub set: LoadedSet,
+    pub sequences: Vec<usize>,
+}
+
+impl SomeRows {
+    fn spread_over(set: &LoadedSet, sequences: &[usize], limit: usize) -> Self {
+        let sequences = spread(sequences.len(), limit).into_iter().map(|index| sequences[index]).collect();
+        Self { set: set.clone(), sequences }
+    }
+}
+
+/// The rows of one task.
+#[derive(Clone)]
+pub struct TuningSet {
+    pub name: String,
+    pub whole: CheckedSet,
+    /// Its test split, if that is what is reported on.
+    test: Option<CheckedSet>,
+    pub(super) searched: SomeRows,
+    pub(super) held_out: SomeRows,
+}
+
+impl TuningSet {
+    /// The whole set, and its test split if that is used.
+    pub fn checked_sets(&self) -> impl Iterator<Item = &CheckedSet> {
+        std::iter::once(&self.whole).chain(&self.test)
+    }
+
+    /// Loads a set to search on, or gives `None` if it does not exist.
+    pub fn load(
+        set: &NamedSet,
+        list: &SetList,
+        loader: &mut SetLoader,
+        limits: RowLimits,
+        reporter: &dyn Reporter,
+    ) -> Result<Option<Self>> {
+        let Some(whole) = loader.load_if_present(set, list, reporter)? else {
+            return Ok(None);
+        };
+        let mut test = match list.test_split_of(set) {
+            Some(test) => loader.load_if_present(&test, list, reporter)?,
+            None => None,
+        };
+        // A set with no validation split is its test split already.
+        test.take_if(|test| test.rows.data.path == whole.rows.data.path);
+
+        let data = &whole.rows.data;
+        let all: Vec<_> = (0..data.len()).collect();
+        let searched;
+        let held_out;
+        if let Some(test) = &test {
+            let of_test: Vec<_> = (0..test.rows.data.len()).collect();
+            searched = SomeRows::spread_over(&whole.rows, &all, limits.searched);
+            held_out = SomeRows::spread_over(&test.rows, &of_test, limits.held_out);
+        } else {
+            let held_out_row = if data.stats.rows < HELD_OUT_EVERY { 1 } else { HELD_OUT_EVERY - 1 };
+            let is_held_out = |sequence: &usize| data.row_of(*sequence) % HELD_OUT_EVERY == held_out_row;
+            let (held, others): (Vec<_>, Vec<_>) = all.into_iter().partition(is_held_out);
+            searched = SomeRows::spread_over(&whole.rows, &others, limits.searched);
+            held_out = SomeRows::spread_over(&whole.rows, &held, limits.held_out);
+        }
+
+        let name = set.name.clone();
+        if searched.sequences.is_empty() || held_out.sequences.is_empty() {
+            bail!("tuning needs two rows or more of {name}: some to search on, and some to report on");
+        }
+        Ok(Some(Self { name, whole, test, searched, held_out }))
+    }
+}
+
+/// Loads the sets on which a mix is tuned by default, of which there may be none. A set that the user has named must be
+/// usable. One that an adapter or a source has brought is left out if it is not, with a warning.
+pub fn load_tuning_sets(
+    list: &SetList,
+    loader: &mut SetLoader,
+    limits: RowLimits,
+    reporter: &dyn Reporter,
+) -> Result<Vec<TuningSet>> {
+    let mut sets = Vec::new();
+    for set in list.for_judging_mixes() {
+        let is_required = matches!(set.role, SetRole::Named | SetRole::Split(Split::Val));
+        match TuningSet::load(&set, list, loader, limits, reporter) {
+            Ok(Some(loaded)) => sets.push(loaded),
+            Ok(None) => {}
+            Err(error) if error.kind() == ErrorKind::Cancelled => return Err(error),
+            Err(error) if is_required && list.mix.weight(&set.name) > 0.0 => return Err(error),
+            Err(error) => reporter.warn(&format!("{} is left out: {}", set.name, error.headline())),
+        }
+    }
+    Ok(sets)
+}

@@ -1,0 +1,282 @@
+//! Finds runs from what the user has typed: a run's folder, a part of its name, an experiment, or nothing. Every command
+//! and the workbench choose runs here.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use jiff::Timestamp;
+
+use super::{LOCK, RECORD, Record, Status, Worker, adapter_path, list, runs_of, listing::{starting, without_record}};
+use crate::{
+    config::{Experiment, find_here, root_of},
+    error::{Result, bail, input_error},
+    files::{absolute, entries, file_name},
+    report::{Reporter, Silent},
+    text::{self, display_path, quote},
+};
+
+/// The most runs that an error lists.
+const MAX_LISTED: usize = 20;
+
+/// Which run is meant if several match.
+#[derive(Clone, Copy)]
+pub enum Prefer {
+    Any,
+    Running,
+    /// One that could be resumed.
+    Unfinished,
+}
+
+impl Prefer {
+    fn includes(self, record: &Record) -> bool {
+        match self {
+            Self::Any => true,
+            Self::Running => record.status == Status::Running,
+            Self::Unfinished => !matches!(record.status, Status::Finished | Status::Running),
+        }
+    }
+}
+
+/// What the user has typed for a run: a place that exists, or else a part of a name to look for in the current folder.
+struct Query<'a> {
+    location: Option<&'a Path>,
+    name_part: String,
+}
+
+impl<'a> Query<'a> {
+    fn new(given: Option<&'a Path>) -> Self {
+        match given {
+            Some(path) if !path.exists() => Self { location: None, name_part: path.to_string_lossy().into() },
+            location => Self { location, name_part: String::new() },
+        }
+    }
+}
+
+/// A location as a message names it. `None` is the current folder.
+pub fn describe_location(location: Option<&Path>) -> String {
+    match location {
+        Some(path) => display_path(&absolute(path)),
+        None => "this folder".into(),
+    }
+}
+
+/// The `output_dir` of a train file. A broken config must not hide the runs that it has made.
+fn output_dir_of(file: &Path, reporter: &dyn Reporter) -> PathBuf {
+    match Experiment::load(file) {
+        Ok(experiment) => experiment.train.output_dir,
+        Err(error) => {
+            reporter.warn(&error.headline());
+            root_of(file).join("runs")
+        }
+    }
+}
+
+/// The folders that may hold the runs of `path`, which is a train file or a folder.
+fn output_folders(path: &Path, reporter: &dyn Reporter) -> Result<Vec<PathBuf>> {
+    if !path.exists() {
+        bail!("there is no {}", display_path(path));
+    }
+    if !path.is_dir() {
+        return Ok(vec![output_dir_of(path, reporter)]);
+    }
+
+    let mut folders = vec![path.to_owned()];
+    if let Some(file) = find_here(path) {
+        folders.push(output_dir_of(&file, reporter));
+    } else if path.join("runs").is_dir() {
+        folders.push(path.join("runs"));
+    } else {
+        for file in entries(path)?.iter().filter_map(|inner| find_here(inner)) {
+            folders.push(output_dir_of(&file, reporter));
+        }
+    }
+    Ok(folders)
+}
+
+/// Lists the runs at `location`, newest first.
+///
+/// The location may be a run, a train file, an experiment's folder or a folder of runs, and defaults to the current
+/// folder. In any other folder, this lists the runs of the experiments directly inside it.
+pub fn runs_at(location: Option<&Path>, reporter: &dyn Reporter) -> Result<Vec<(PathBuf, Record)>> {
+    let path = absolute(location.unwrap_or(".".as_ref()));
+    if path.join(RECORD).exists() {
+        let record = Record::read(&path)?;
+        return Ok(vec![(path, record)]);
+    }
+
+    let mut found = BTreeMap::new();
+    for folder in output_folders(&path, reporter)? {
+        found.extend(list(&folder));
+    }
+
+    let mut runs = Vec::new();
+    for (run, record) in found {
+        match record {
+            Ok(record) => runs.push((run, record)),
+            Err(error) => reporter.warn(&error.to_string()),
+        }
+    }
+
+    if path.is_file() {
+        runs.retain(|(run, record)| record.is_of(run, Some(&path)));
+    } else if let Some(file) = find_here(&path) {
+        runs.retain(|(run, record)| !record.is_from_outside(run, root_of(&file)));
+    }
+    runs.sort_by_key(|(_, record)| Reverse(record.started));
+    Ok(runs)
+}
+
+/// The runs among which an adapter is chosen when the user names `location`, newest first. For an experiment, they are
+/// those that it would take itself.
+pub fn runs_with_adapters_at(location: &Path, reporter: &dyn Reporter) -> Result<Vec<(PathBuf, Record)>> {
+    if !location.join(RECORD).exists()
+        && let Ok(experiment) = Experiment::load(location)
+    {
+        ensure_newest_is_readable(&experiment)?;
+        return Ok(with_adapters(runs_of(&experiment)));
+    }
+    Ok(with_adapters(runs_at(Some(location), reporter)?))
+}
+
+fn with_adapters(mut runs: Vec<(PathBuf, Record)>) -> Vec<(PathBuf, Record)> {
+    runs.retain(|(run, _)| adapter_path(&run.to_string_lossy()).is_ok());
+    runs
+}
+
+/// The run whose adapter is meant when the user names `location`.
+pub fn adapter_run_at(location: &Path, reporter: &dyn Reporter) -> Result<PathBuf> {
+    match runs_with_adapters_at(location, reporter)?.into_iter().next() {
+        Some((run, _)) => Ok(run),
+        None => bail!("there is no run with an adapter in {}", describe_location(Some(location))),
+    }
+}
+
+/// The run whose adapter an experiment uses when nothing else is said.
+pub fn adapter_run_of(experiment: &Experiment) -> Option<(PathBuf, Record)> {
+    with_adapters(runs_of(experiment)).into_iter().next()
+}
+
+/// The run that the workbench shows for an experiment: one that is running, or else the newest.
+pub fn run_to_show(experiment: &Experiment) -> Option<(PathBuf, Record)> {
+    experiment.file()?;
+    let mut runs = runs_of(experiment);
+    retain_if_any(&mut runs, |(_, record)| record.status == Status::Running);
+    runs.into_iter().next()
+}
+
+/// Fails if a run in `output_dir` cannot be read, and may be the experiment's newest.
+pub fn ensure_newest_is_readable(experiment: &Experiment) -> Result<()> {
+    let output = &experiment.train.output_dir;
+    let mut all = list(output);
+    for run in without_record(output) {
+        let record = Record::stored(&run);
+        all.push((run, record));
+    }
+
+    let mut newest_start = None;
+    for (run, record) in &all {
+        if let Ok(record) = record
+            && record.is_of(run, experiment.file())
+        {
+            newest_start = newest_start.max(Some(record.started));
+        }
+    }
+
+    for (run, record) in all {
+        let Err(error) = record else { continue };
+        let written = run.join(RECORD).metadata().and_then(|file| file.modified());
+        let is_older = written.is_ok_and(|time| Timestamp::try_from(time).ok() < newest_start);
+        if !is_older {
+            return Err(error.note(format_args!(
+                "{} may be the newest run. Repair or move it, or name an adapter with `--adapter`.",
+                display_path(&run)
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// The folder of the one run that `given` means, which is a path or a part of a run's name.
+///
+/// Among several matches, an exact name wins, and then a preferred run. If several are still left, the error lists them.
+pub fn find_run(given: Option<&Path>, prefer: Prefer, reporter: &dyn Reporter) -> Result<PathBuf> {
+    if let Some(run) = given
+        && run.join(RECORD).exists()
+    {
+        return Ok(absolute(run));
+    }
+
+    let Query { location, name_part } = Query::new(given);
+    let mut runs = runs_at(location, reporter)?;
+    runs.retain(|(run, _)| file_name(run).contains(&name_part));
+    retain_if_any(&mut runs, |(run, _)| file_name(run) == name_part);
+    retain_if_any(&mut runs, |(_, record)| prefer.includes(record));
+
+    let folder = describe_location(location);
+    match &runs[..] {
+        [(only, _)] => Ok(only.clone()),
+        [] if name_part.is_empty() => bail!("there is no run in {folder}"),
+        [] => bail!("{} is not a run's folder, and no run in {folder} has it in its name", quote(&name_part)),
+        several => {
+            let mut error = input_error!("several runs could be meant; name one:");
+            for (run, Record { status, step, total_steps, .. }) in several.iter().take(MAX_LISTED) {
+                error = error.note(format_args!("  {}  {}, step {step} of {total_steps}", display_path(run), status.name()));
+            }
+            Err(error)
+        }
+    }
+}
+
+/// The new runs that `given` may mean, as in [`find_run`], that are still loading and so have no record yet.
+pub fn starting_runs(given: Option<&Path>) -> Result<Vec<PathBuf>> {
+    let Query { location, name_part } = Query::new(given);
+    let location = absolute(location.unwrap_or(".".as_ref()));
+    if location.join(LOCK).exists() {
+        let is_starting = !location.join(RECORD).exists() && Worker::starting(&location).is_some();
+        return Ok(if is_starting { vec![location] } else { Vec::new() });
+    }
+
+    let mut found = BTreeSet::new();
+    for folder in output_folders(&location, &Silent)? {
+        found.extend(starting(&folder));
+    }
+    Ok(found.into_iter().filter(|run| file_name(run).contains(&name_part)).collect())
+}
+
+/// The one run that is to be stopped, which may be a new one that is still loading.
+pub fn find_run_to_stop(given: Option<&Path>, reporter: &dyn Reporter) -> Result<PathBuf> {
+    let mut candidates = starting_runs(given)?;
+    if candidates.is_empty() {
+        if given.is_none() && !runs_at(None, &Silent)?.iter().any(|(_, record)| Prefer::Running.includes(record)) {
+            bail!("no run is running here");
+        }
+        return find_run(given, Prefer::Running, reporter);
+    }
+
+    let is_named = |run: &Path| given.is_some_and(|given| run.ends_with(given));
+    if let Ok(recorded) = find_run(given, Prefer::Running, reporter) {
+        let is_running = Record::read(&recorded).is_ok_and(|record| Prefer::Running.includes(&record));
+        if (is_running || is_named(&recorded)) && !candidates.contains(&recorded) {
+            candidates.push(recorded);
+        }
+    }
+
+    // An exact name wins over runs that only have it in theirs.
+    if let Some(named) = candidates.iter().find(|run| is_named(run)) {
+        return Ok(named.clone());
+    }
+    if let [only] = &candidates[..] {
+        return Ok(only.clone());
+    }
+    bail!("several runs could be meant; name one: {}", text::list(candidates.iter().map(|run| display_path(run))))
+}
+
+/// Keeps only the wanted items, or all of the items if none is wanted.
+fn retain_if_any<T>(all: &mut Vec<T>, is_wanted: impl Fn(&T) -> bool) {
+    if all.iter().any(&is_wanted) {
+        all.retain(is_wanted);
+    }
+}

@@ -1,0 +1,78 @@
+//! [`Session`]: the model and the adapters of a selection, for the length of one command.
+//!
+//! Opening it reads only the model's config and tokenizer. Each command then loads what it needs, so `graph` and
+//! `targets` work without the weights.
+
+use std::sync::Arc;
+
+use super::{Selection, load_weights, with_prompt_of};
+use crate::{
+    config::{Experiment, Mix},
+    data::{self, Encoder},
+    error::Result,
+    eval::SetList,
+    infer::AdaptedModel,
+    model::{Model, device::Placement},
+    report::Reporter,
+    runs::warn_of_repeated_adapters,
+    text::display_path,
+};
+
+/// An experiment, its model and a mix. The model's weights are not loaded yet.
+pub struct Session<'a> {
+    pub experiment: Experiment,
+    pub model: Arc<Model>,
+    pub mix: Mix,
+    reporter: &'a dyn Reporter,
+}
+
+impl<'a> Session<'a> {
+    /// Opens the selection's model, with the vocabulary that its adapters need.
+    pub fn open(selection: &Selection, reporter: &'a dyn Reporter) -> Result<Self> {
+        let Selection { experiment, mix, .. } = selection;
+        let model = Model::plan(experiment, reporter).map_err(|error| experiment.locate(error))?;
+        let (model, adopted) = model.for_mix(experiment, mix, reporter)?;
+
+        if let Some(source) = adopted.as_ref().and_then(|adopted| adopted.train.tokenizer.as_ref()) {
+            reporter.note(&format!("using the vocabulary of {}", display_path(source.as_ref())));
+        }
+        let experiment = adopted.unwrap_or_else(|| experiment.clone());
+        Ok(Self { experiment, model: model.into(), mix: mix.clone(), reporter })
+    }
+
+    /// Loads the mix's adapters and sets their scales. This does not load the model's weights.
+    pub fn load_adapters(&self) -> Result<AdaptedModel> {
+        let mut adapted = AdaptedModel::new(self.model.clone());
+        adapted.apply(&self.mix, self.reporter)?;
+        warn_of_repeated_adapters(&self.mix, self.reporter);
+        Ok(adapted)
+    }
+
+    /// Loads the model's weights onto the configured device, and then the mix's adapters.
+    pub fn load(&self) -> Result<AdaptedModel> {
+        let placement = Placement::choose(&self.experiment.train, self.reporter)?;
+        load_weights(&self.model, &self.experiment, &placement, self.reporter)?;
+        self.load_adapters()
+    }
+
+    /// Loads the mix's adapters, for a pass or two on the CPU. Each of the model's weights is read when it is used, so the
+    /// model never has to fit in memory.
+    pub fn load_on_demand(&self) -> Result<AdaptedModel> {
+        self.model.bind_on_demand(self.experiment.train.seed, self.reporter)?;
+        self.load_adapters()
+    }
+
+    /// The encoder that turns prompts into tokens, in the mix's prompt format.
+    pub fn encoder(&self) -> Result<Encoder> {
+        Encoder::new(&self.model.tokenizer, &self.prompted_experiment()?.train, data::now())
+    }
+
+    /// The sets on which the mix can be judged, in its prompt format.
+    pub fn sets(&self) -> Result<SetList> {
+        Ok(SetList::new(&self.prompted_experiment()?, &self.model.tokenizer, &self.mix))
+    }
+
+    fn prompted_experiment(&self) -> Result<Experiment> {
+        with_prompt_of(&self.mix, &self.experiment, &self.model.tokenizer, self.reporter)
+    }
+}

@@ -1,0 +1,270 @@
+//! Decides which experiment and which mix the user means.
+//!
+//! Flags come first. What they leave open is taken from the folder: the experiment from its train file, and the mix
+//! from mix.yaml or else from the newest run. No weights are read here.
+
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+
+use crate::{
+    adapter::file::{self, AdapterFiles},
+    config::{Experiment, Mix, MixEntry, Selector, Setting, Source, find_here},
+    error::{FileResult, Result, bail, input_error},
+    files::{Repo, absolute},
+    model::{Model, may_bring_vocabulary},
+    report::{Reporter, Silent},
+    runs::{self, adapter_path},
+    text::{display_path, quote},
+};
+
+/// What the user has said about the experiment and the mix.
+#[derive(Default)]
+pub struct Choice {
+    /// An experiment's folder or train file, or a mix.yaml.
+    pub config: Option<PathBuf>,
+    pub overrides: Vec<Setting>,
+    pub mix_file: Option<PathBuf>,
+    pub adapters: Vec<NamedPath>,
+    /// Each is as `--scale` takes it.
+    pub scales: Vec<String>,
+}
+
+/// A path, to which the user may have given a name.
+pub struct NamedPath {
+    pub name: Option<String>,
+    pub path: String,
+}
+
+impl NamedPath {
+    /// Reads `[NAME=]PATH`. A path may contain `=` too, as the runs of a sweep do.
+    pub fn parse(text: &str) -> Self {
+        if let Some((name, path)) = text.split_once('=')
+            && !name.contains('/')
+            && !Path::new(text).exists()
+        {
+            return Self { name: Some(name.into()), path: path.into() };
+        }
+        Self { name: None, path: text.into() }
+    }
+}
+
+/// The experiment and the mix that are meant.
+pub struct Selection {
+    pub experiment: Experiment,
+    pub mix: Mix,
+    origin: MixOrigin,
+}
+
+/// Where a mix is from.
+enum MixOrigin {
+    Flags,
+    /// The experiment's mix.yaml. `newer_run` has begun since that was saved.
+    Saved { newer_run: Option<PathBuf> },
+    /// The experiment's newest run that has an adapter, or nothing if there is none.
+    NewestRun,
+}
+
+impl Selection {
+    /// Returns `None` if the choice names no config, model or adapter, and the current folder has no train file or
+    /// mix.yaml.
+    pub fn resolve(choice: &Choice, reporter: &dyn Reporter) -> Result<Option<Self>> {
+        let mut mix = match &choice.mix_file {
+            Some(file) => Mix::load(&absolute(file))?,
+            None => Mix::default(),
+        };
+        for adapter in &choice.adapters {
+            add_adapter(&mut mix, adapter, reporter)?;
+        }
+
+        // A model with no CONFIG means just that model, whatever the current folder holds.
+        let names_model = choice.overrides.iter().any(|setting| setting.key == "base_model");
+        let is_model_only = names_model && choice.config.is_none();
+        let experiment = if is_model_only {
+            Experiment::bare(&absolute("."), choice.overrides.clone())?
+        } else if let Some(found) = find_experiment(choice, &mix, reporter)? {
+            found
+        } else {
+            return Ok(None);
+        };
+
+        let has_mix = is_model_only || choice.mix_file.is_some() || !mix.adapters.is_empty();
+        let mut selection =
+            if has_mix { Self { experiment, mix, origin: MixOrigin::Flags } } else { Self::of_experiment(experiment)? };
+
+        let has_train_file = selection.experiment.file().is_some();
+        selection.mix.model = if has_train_file { None } else { selection.experiment.train.base_model.clone() };
+        for scale in &choice.scales {
+            set_scale(&mut selection.mix, scale).map_err(|error| error.within("--scale"))?;
+        }
+        Ok(Some(selection))
+    }
+
+    /// An experiment with its mix.yaml, or else with the adapter of its newest run that has one, or else with none.
+    pub fn of_experiment(experiment: Experiment) -> Result<Self> {
+        let newest = runs::adapter_run_of(&experiment);
+
+        if let Some(mix) = experiment.saved_mix()? {
+            let file = experiment.mix_file();
+            let saved_at = file.metadata().and_then(|metadata| metadata.modified()).reading(&file)?;
+            let newer = newest.filter(|(_, record)| Timestamp::try_from(saved_at).is_ok_and(|at| at < record.started));
+            let origin = MixOrigin::Saved { newer_run: newer.map(|(run, _)| run) };
+            return Ok(Self { experiment, mix, origin });
+        }
+
+        let mut mix = Mix::default();
+        if let Some((run, _)) = newest {
+            let name = if Mix::check_name(&experiment.name()).is_ok() { experiment.name() } else { "run".into() };
+            mix.adapters.insert(name, MixEntry::new(run.to_string_lossy()));
+        }
+        Ok(Self { experiment, mix, origin: MixOrigin::NewestRun })
+    }
+
+    /// A run with its adapter, if it has saved one. Its experiment is the one that it was made from, or if those files are
+    /// gone or broken, its own copy.
+    pub fn of_run(run: &Path) -> Result<Self> {
+        let experiment = match runs::Record::read(run)?.experiment.map(Experiment::load) {
+            Some(Ok(original)) => original,
+            _ => runs::portable_experiment(run)?,
+        };
+
+        let mut mix = Mix::default();
+        let path = run.to_string_lossy();
+        if adapter_path(&path).is_ok() {
+            mix.adapters.insert(mix.name_for(&path), MixEntry::new(path));
+        }
+        Ok(Self { experiment, mix, origin: MixOrigin::Flags })
+    }
+
+    /// Tells the user where the mix is from, if they have not said. Fails if a run that cannot be read may be the one meant.
+    pub fn explain_mix(&self, reporter: &dyn Reporter) -> Result<()> {
+        match &self.origin {
+            MixOrigin::Flags => {}
+            MixOrigin::Saved { newer_run } => {
+                reporter.note(&format!("using the mix in {}", display_path(&self.experiment.mix_file())));
+                if let Some(run) = newer_run {
+                    reporter.warn(&format!("{} is newer than that file; `--adapter` takes it", display_path(run)));
+                }
+            }
+            MixOrigin::NewestRun => {
+                let has_train_file = self.experiment.file().is_some();
+                if has_train_file {
+                    runs::ensure_newest_is_readable(&self.experiment)?;
+                }
+                if let Some((name, entry)) = self.mix.adapters.first() {
+                    let run = display_path(entry.path.as_ref());
+                    reporter.note(&format!("using the adapter of the newest run, {run}, as {}", quote(name)));
+                } else if has_train_file {
+                    reporter.note("this experiment has no run with an adapter yet, so this is the base model alone");
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// For the workbench, which opens its model in another process: gives the experiment the vocabulary of the mix's
+    /// adapters. With a train file, the vocabulary is also the one to train with, so that file alone decides it.
+    pub fn adopt_vocabulary(&mut self) -> Result<()> {
+        let may_differ = self.mix.adapters.values().any(|entry| may_bring_vocabulary(&entry.path));
+        if self.experiment.file().is_some() || !may_differ {
+            return Ok(());
+        }
+
+        // A model that cannot be read is left for the workbench to report.
+        let Ok(model) = Model::plan(&self.experiment, &Silent) else {
+            return Ok(());
+        };
+        if let Some(adopted) = model.experiment_for(&self.experiment, &self.mix, &Silent)? {
+            self.experiment = adopted;
+        }
+        Ok(())
+    }
+}
+
+fn set_scale(mix: &mut Mix, setting: &str) -> Result<()> {
+    let (slider, value) = Selector::parse_setting(setting)?;
+    mix.set(&slider, value)
+}
+
+/// Adds an adapter that the user has named. An experiment's folder stands for its newest run.
+fn add_adapter(mix: &mut Mix, adapter: &NamedPath, reporter: &dyn Reporter) -> Result<()> {
+    let mut path = Repo::resolve(".".as_ref(), &adapter.path);
+    let name = adapter.name.clone().unwrap_or_else(|| mix.name_for(&path));
+    Mix::check_name(&name)?;
+
+    let folder = Path::new(&path);
+    let is_experiment = folder.is_absolute() && find_here(folder).is_some() && !folder.join(file::CONFIG).exists();
+    if is_experiment {
+        path = runs::adapter_run_at(folder, reporter)?.to_string_lossy().into();
+    }
+
+    if mix.adapters.contains_key(&name) {
+        bail!("two adapters are named {}", quote(&name));
+    }
+    mix.adapters.insert(name, MixEntry::new(path));
+    Ok(())
+}
+
+/// The experiment at the chosen path, or else here, or else beside the chosen mix. If there is none, it is made from the
+/// defaults, for the model that a mix or its first adapter names.
+fn find_experiment(choice: &Choice, mix: &Mix, reporter: &dyn Reporter) -> Result<Option<Experiment>> {
+    let overrides = choice.overrides.clone();
+    if let Some(config) = &choice.config {
+        return open_path(&absolute(config), overrides).map(Some);
+    }
+
+    let here = absolute(".");
+    let beside_mix = choice.mix_file.as_ref().and_then(|file| find_here(absolute(file).parent()?));
+    if let Some(train_file) = find_here(&here).or(beside_mix) {
+        return Experiment::open(&train_file, overrides).map(Some);
+    }
+
+    if let Some(model) = &mix.model {
+        return for_model(&here, model, overrides).map(Some);
+    }
+    if here.join("mix.yaml").exists() {
+        return open_path(&here, overrides).map(Some);
+    }
+    match mix.adapters.values().next() {
+        Some(first) => for_model(&here, &model_of_adapter(&first.path, reporter)?, overrides).map(Some),
+        None => Ok(None),
+    }
+}
+
+/// The experiment of a train file or a folder. A mix.yaml with no train file beside it gives one for its `model`.
+fn open_path(path: &Path, overrides: Vec<Setting>) -> Result<Experiment> {
+    let mix_file = if path.is_dir() { path.join("mix.yaml") } else { path.to_owned() };
+    let is_mix = mix_file.ends_with("mix.yaml") && mix_file.exists();
+    if !is_mix || find_here(path).is_some() {
+        return Experiment::open(path, overrides);
+    }
+
+    let train_file = mix_file.with_file_name("train.yaml");
+    if train_file.exists() {
+        return Experiment::open(&train_file, overrides);
+    }
+
+    let root = mix_file.with_file_name("");
+    let Some(model) = Mix::parse(&Source::read(&mix_file)?, &root)?.model else {
+        bail!("{} names no `model`, and has no train.yaml beside it", display_path(&mix_file));
+    };
+    for_model(&root, &model, overrides)
+}
+
+/// The default experiment for a model, unless the overrides name another.
+fn for_model(root: &Path, model: &str, mut overrides: Vec<Setting>) -> Result<Experiment> {
+    overrides.insert(0, Setting::new("base_model", model));
+    Experiment::bare(root, overrides)
+}
+
+/// The model that an adapter names, at its revision if it names that too.
+fn model_of_adapter(path: &str, reporter: &dyn Reporter) -> Result<String> {
+    let files = AdapterFiles::find(&adapter_path(path)?, reporter)?;
+    let model = files.base_model().ok_or_else(|| input_error!("the adapter does not name its model: give `--model`"))?;
+
+    let is_hub_id = !Path::new(&Repo::resolve(".".as_ref(), &model)).is_absolute();
+    match files.base_revision() {
+        Some(revision) if is_hub_id && !model.contains('@') => Ok(format!("{model}@{revision}")),
+        _ => Ok(model),
+    }
+}
