@@ -1,5 +1,5 @@
 //! Opens a pretrained model from a folder or the hub. Only its graph and tokenizer are read here; the weights are
-//! loaded later, by `loading`.
+//! loaded later, by `weights`.
 
 use std::{
     path::{Path, PathBuf},
@@ -10,11 +10,10 @@ use candle_core::DType;
 use serde_json::{Map, Value};
 
 use super::{
-    checkpoint::{INDEX, WHOLE, has_tensor},
     family::{self, Config, Layout},
     from_yaml::{self, Pretrained},
-    quantized::Scheme,
     tokenizer::Tokenizer,
+    weights::{INDEX, Scheme, WHOLE, has_tensor},
 };
 use crate::{
     adapter::GgufArchitecture,

@@ -11,7 +11,7 @@ use std::{
 
 use candle_core::{DType, Device, Tensor};
 
-use super::{Base, Tokenizer, Weights, device, from_yaml, loading::bind_to_reader};
+use super::{Base, Tokenizer, Weights, device, from_yaml, weights::bind_to_reader};
 use crate::{
     adapter::BaseModules,
     config::{Experiment, Quantize, TrainConfig},

@@ -2,8 +2,8 @@
 
 use sysinfo::{CGroupLimits, ProcessRefreshKind, ProcessesToUpdate, System};
 
-use super::placement::Placement;
-use crate::{model::gpu::Gpu, ops::cuda};
+use super::{gpu::Gpu, placement::Placement};
+use crate::ops::cuda;
 
 impl Placement {
     /// The current state of the chosen GPU, or `None` on the CPU.

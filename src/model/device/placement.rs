@@ -6,13 +6,13 @@ use std::sync::OnceLock;
 
 use candle_core::{DType, Device};
 
+use super::{
+    gpu::{self, Gpu},
+    kernel_check::{Cached, checked_compute, is_first_use},
+};
 use crate::{
     config::{DeviceChoice, TrainConfig},
     error::{Error, Result, input_error},
-    model::{
-        gpu::{self, Gpu},
-        kernel_check::{Cached, checked_compute, is_first_use},
-    },
     ops::{
         BackendKind, Compute,
         cuda::{self, AMPERE, Card},

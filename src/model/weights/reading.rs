@@ -9,12 +9,13 @@ use std::{
 
 use candle_core::{DType, Tensor};
 
-use super::{base::Base, checkpoint::Checkpoint, quantized};
+use super::{checkpoint::Checkpoint, quantized};
 use crate::{
     adapter::{BaseModule, BaseModules, spellings},
     error::{Result, bail, input_error},
     files::Entry,
     graph::Parameter,
+    model::Base,
     ops::Matrix,
     report::Reporter,
     text::{display_path, plural, quote},

@@ -4,8 +4,7 @@
 
 use candle_core::Tensor;
 
-use super::Model;
-use crate::{error::Result, graph::Context, nn::Attached};
+use crate::{error::Result, graph::Context, model::Model, nn::Attached};
 
 /// What is taken off the logit of an untrained token. In f32 its probability then adds nothing to a sum.
 const UNTRAINED_PENALTY: f32 = 30.0;
@@ -22,7 +21,7 @@ impl Model {
     }
 
     /// Lowers the logits, `[tokens, vocabulary]`, of any untrained tokens.
-    pub(super) fn without_untrained_tokens(&self, logits: Tensor, cx: &Context) -> Result<Tensor> {
+    pub(in crate::model) fn without_untrained_tokens(&self, logits: Tensor, cx: &Context) -> Result<Tensor> {
         let Some(stored) = self.trained_vocabulary(cx.attachment::<Attached>().as_deref()) else { return Ok(logits) };
         let penalties = (0..self.vocabulary()).map(|id| if id < stored { 0.0 } else { UNTRAINED_PENALTY });
         Ok(logits.broadcast_sub(&Tensor::from_iter(penalties, logits.device())?.to_dtype(logits.dtype())?)?)

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     chat_templates::{EXTRA_TEMPLATES, named_templates, read_template},
-    tokenizer_config::{add_tokens, check_post_processor, rebuild_pipeline},
+    config::{add_tokens, check_post_processor, rebuild_pipeline},
 };
 use crate::{
     adapter::file::CHAT_TEMPLATE,
@@ -39,11 +39,11 @@ pub struct Tokenizer {
     /// The ids that end generation: the tokenizer's EOS, and every `eos_token_id` in the model's configs.
     pub stops: Vec<u32>,
     /// The files that it came from, which an export copies, by their names in the repository.
-    pub(super) files: Vec<(String, PathBuf)>,
+    pub(in crate::model) files: Vec<(String, PathBuf)>,
     /// If its tokens have been changed from those in its files, the settings for its new tokenizer_config.json.
-    pub(super) changed: Option<Map<String, Value>>,
+    pub(in crate::model) changed: Option<Map<String, Value>>,
     /// The adapters' tokenizers that have been found to add nothing to this one.
-    pub(super) compatible: Arc<Mutex<RowsByDigests>>,
+    pub(in crate::model) compatible: Arc<Mutex<RowsByDigests>>,
 }
 
 /// For the digests of a tokenizer's files, the size of the embedding that those files record.
@@ -53,7 +53,7 @@ type RowsByDigests = HashMap<Vec<String>, Option<usize>>;
 pub const TOKENIZER_FILES: [&str; 2] = ["tokenizer.json", "tokenizer_config.json"];
 
 /// One more than a tokenizer's highest id.
-pub(super) fn id_count(tokenizer: &tokenizers::Tokenizer) -> usize {
+pub fn id_count(tokenizer: &tokenizers::Tokenizer) -> usize {
     let added = tokenizer.get_added_tokens_decoder();
     tokenizer.get_vocab_size(true).max(added.keys().max().map_or(0, |&id| id as usize + 1))
 }
@@ -231,28 +231,28 @@ impl Tokenizer {
         std::ptr::eq(self, other) || !self.is_changed() && !other.is_changed()
     }
 
-    pub(super) fn has_special(&self, text: &str) -> bool {
+    pub(in crate::model) fn has_special(&self, text: &str) -> bool {
         self.inner.get_added_vocabulary().is_special_token(text)
     }
 
-    pub(super) fn file(&self, name: &str) -> Option<&Path> {
+    pub(in crate::model) fn file(&self, name: &str) -> Option<&Path> {
         self.files.iter().find(|(own, _)| own == name).map(|(_, file)| file.as_path())
     }
 
     /// The contents of its tokenizer_config.json.
-    pub(super) fn settings(&self) -> Result<Map<String, Value>> {
+    pub(in crate::model) fn settings(&self) -> Result<Map<String, Value>> {
         self.file(TOKENIZER_FILES[1]).map_or(Ok(Map::new()), read_json)
     }
 
     /// The ids of its tokens that `other` lacks, or uses for another token.
-    pub(super) fn ids_new_to(&self, other: &Self) -> Vec<u32> {
+    pub(in crate::model) fn ids_new_to(&self, other: &Self) -> Vec<u32> {
         let is_new =
             |id: &u32| self.inner.id_to_token(*id).is_some_and(|token| other.inner.id_to_token(*id) != Some(token));
         (0..id_count(&self.inner) as u32).filter(is_new).collect()
     }
 
     /// The first of its tokens that `other` does not have at the same id.
-    pub(super) fn token_missing_from(&self, other: &Self) -> Option<String> {
+    pub(in crate::model) fn token_missing_from(&self, other: &Self) -> Option<String> {
         self.inner.id_to_token(*self.ids_new_to(other).first()?)
     }
 

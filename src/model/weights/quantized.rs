@@ -7,10 +7,10 @@ use candle_core::{Device, Tensor};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::family::read_keys;
 use crate::{
     adapter::BaseModule,
     error::{Result, bail},
+    model::family::read_keys,
     ops::{FP8_VALUES, PackedWeight},
     text::quote,
 };

@@ -10,15 +10,13 @@ use std::{
 
 use candle_core::{CpuStorage, DType, Storage, Tensor};
 
-use super::{
-    base::Base,
-    weights::{Weights, dense, inner_weights, modules_of},
-};
+use super::reading::{Weights, dense, inner_weights, modules_of};
 use crate::{
     adapter::BaseModule,
     config::Quantize,
     error::{Result, bail, input_error},
     graph::{Init, Parameter},
+    model::Base,
     ops::{BackendKind, Compute, Matrix, Quantization},
     report::{ProgressReport, Reporter},
     text::quote,
@@ -133,7 +131,7 @@ fn bind_each_on_demand(base: &Base, read: impl Fn(&Parameter, bool, bool) -> Res
 }
 
 /// Makes every use of one of the base's parameters call `read` for its values, on the CPU and in its shape.
-pub(super) fn bind_to_reader(base: &Base, read: impl Fn(&Parameter) -> Result<Tensor> + Send + Sync + 'static) {
+pub fn bind_to_reader(base: &Base, read: impl Fn(&Parameter) -> Result<Tensor> + Send + Sync + 'static) {
     bind_each_on_demand(base, move |parameter, is_matrix, _| dense(&read(parameter)?, is_matrix));
 }
 

@@ -7,22 +7,19 @@ use std::sync::Arc;
 
 use tokenizers::AddedToken;
 
-use super::{
-    Base, Tokenizer,
-    adapter_vocabulary::{AdapterVocabulary, TABLE_ROWS},
-    tokenizer::{TOKENIZER_FILES, id_count},
-};
+use super::adapter::{AdapterVocabulary, TABLE_ROWS};
 use crate::{
     adapter::file::files_beside,
     config::TrainConfig,
     error::{Error, Result},
     files::Repo,
+    model::{Base, TOKENIZER_FILES, Tokenizer, tokenizer::id_count},
     report::Reporter,
 };
 
 impl Base {
     /// The model with the vocabulary that a config asks for.
-    pub(super) fn with_vocabulary(self, config: &TrainConfig, reporter: &dyn Reporter) -> Result<Self> {
+    pub(in crate::model) fn with_vocabulary(self, config: &TrainConfig, reporter: &dyn Reporter) -> Result<Self> {
         let sources = [("tokenizer", &config.tokenizer), ("init_adapter", &config.init_adapter)];
         let adopted = match sources.into_iter().find_map(|(key, source)| Some((key, source.as_ref()?))) {
             Some((key, source)) => {

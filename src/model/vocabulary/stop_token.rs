@@ -3,12 +3,12 @@
 //! Such a token's row of the output head is zero, or is the same as those of other unused tokens. LoRA does not change
 //! that matrix, so it cannot make the token likelier than those, and the model never learns to end a reply.
 
-use super::{
-    Base, Model, Weights,
-    checkpoint::{INDEX, WHOLE},
-};
 use crate::{
     error::{Error, Result},
+    model::{
+        Base, Model, Weights,
+        weights::{INDEX, WHOLE},
+    },
     report::{Level, ProgressReport, Reporter},
     text::quote,
 };

@@ -7,11 +7,11 @@ use std::sync::PoisonError;
 
 use serde_json::Value;
 
-use super::tokenizer::{TOKENIZER_FILES, Tokenizer};
 use crate::{
     adapter::file::{AdapterFiles, files_beside},
     error::Result,
     files::digest,
+    model::{TOKENIZER_FILES, Tokenizer},
     report::{Reporter, Silent},
 };
 

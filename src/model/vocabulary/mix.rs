@@ -4,10 +4,11 @@ use std::{cmp::Reverse, sync::Arc};
 
 use serde_json::{Value, json};
 
-use super::{Model, Tokenizer, adapter_vocabulary::AdapterVocabulary};
+use super::adapter::AdapterVocabulary;
 use crate::{
     config::{Experiment, Mix, Setting},
     error::{Result, bail},
+    model::{Model, Tokenizer},
     report::{Reporter, Silent},
     text::quote,
 };

@@ -1,0 +1,9 @@
+//! Vocabularies that differ from the base model's own, and the tokens that it has never been trained on.
+
+mod adapter;
+mod change;
+mod mix;
+mod stop_token;
+mod untrained_tokens;
+
+pub use adapter::may_bring_vocabulary;
