@@ -18,12 +18,17 @@ use super::{
 use crate::{
     adapter::GgufArchitecture,
     config::{Source, steps},
-    error::{Error, FileResult, Result, bail},
+    error::{FileResult, Result, bail},
     files::{Repo, copy, file_name, read_json},
-    graph::{Graph, Parameter},
+    graph::Graph,
     ops::Compute,
     report::Reporter,
 };
+
+/// A change to the contents of a config.json, which is made before the graph is built from them.
+type ConfigEdit<'a> = &'a dyn Fn(&mut Map<String, Value>);
+
+const NO_EDIT: ConfigEdit = &|_| {};
 
 /// A pretrained model, whose parameters are all frozen.
 pub struct Base {
@@ -67,7 +72,9 @@ impl Base {
             Repo::Folder(folder) if folder.join("graph.yaml").exists() => folder.join("graph.yaml"),
             _ => repo.get("config.json", reporter)?,
         };
-        let mut base = Self::describe(name, &graph_source, Arc::new(Tokenizer::bytes()?), &repo, &|_| {})?;
+
+        let placeholder = Arc::new(Tokenizer::bytes()?);
+        let mut base = Self::describe(name, &graph_source, placeholder, &repo, NO_EDIT)?;
         base.tokenizer = Arc::new(Tokenizer::open(&repo, base.vocabulary(), reporter)?);
         base.repo = repo;
         Ok(base)
@@ -76,15 +83,18 @@ impl Base {
     /// Opens a folder that has a config.json and neither weights nor a tokenizer, for its shapes alone. Any other
     /// `name` gives `None`.
     pub fn open_config_alone(name: &str) -> Result<Option<Self>> {
-        let has = |file: &str| Path::new(name).join(file).exists();
-        if !Path::new(name).is_absolute()
-            || !has("config.json")
-            || [WHOLE, INDEX, "tokenizer.json"].into_iter().any(has)
-        {
+        let folder = Path::new(name);
+        let config = folder.join("config.json");
+        if !folder.is_absolute() || !config.exists() {
             return Ok(None);
         }
-        let config = Path::new(name).join("config.json");
-        Self::describe(name, &config, Arc::new(Tokenizer::bytes()?), &Repo::Folder(name.into()), &|_| {}).map(Some)
+        if [WHOLE, INDEX, "tokenizer.json"].iter().any(|file| folder.join(file).exists()) {
+            return Ok(None);
+        }
+
+        let placeholder = Arc::new(Tokenizer::bytes()?);
+        let base = Self::describe(name, &config, placeholder, &Repo::Folder(name.into()), NO_EDIT)?;
+        Ok(Some(base))
     }
 
     /// The same model with new parameters, which have no values yet.
@@ -104,17 +114,19 @@ impl Base {
         if self.config.is_none() {
             bail!("a model that was made from a graph.yaml cannot have its vocabulary resized");
         }
+
         let resized = self.edited(&|config| family::set_vocabulary(config, rows))?;
         Ok(Self { stored_vocabulary: Some(self.vocabulary()), repo: self.repo, ..resized })
     }
 
-    fn edited(&self, edit: &dyn Fn(&mut Map<String, Value>)) -> Result<Self> {
+    fn edited(&self, edit: ConfigEdit) -> Result<Self> {
         Self::describe(&self.name, &self.graph_sources[0], self.tokenizer.clone(), &self.repo, edit)
     }
 
     /// The number of tokens that its head gives logits for.
     pub(super) fn vocabulary(&self) -> usize {
-        self.graph.last().and_then(|(_, head)| head.parameters().first().map(|weight| weight.shape()[0])).unwrap_or(0)
+        let Some((_, head)) = self.graph.last() else { return 0 };
+        head.parameters().first().map_or(0, |weight| weight.shape()[0])
     }
 
     /// Builds the graph from a config.json, or from a graph.yaml whose own base is described in `base/` beside it.
@@ -124,39 +136,36 @@ impl Base {
         graph_source: &Path,
         tokenizer: Arc<Tokenizer>,
         files: &Repo,
-        edit: &dyn Fn(&mut Map<String, Value>),
+        edit: ConfigEdit,
     ) -> Result<Self> {
-        let base = match graph_source.ends_with("config.json") {
-            true => Self::from_config(name, graph_source, tokenizer, files, edit)?,
-            false => Self::from_graph_yaml(name, graph_source, tokenizer, files)?,
+        let base = if graph_source.ends_with("config.json") {
+            Self::from_config(name, graph_source, tokenizer, files, edit)?
+        } else {
+            Self::from_graph_yaml(name, graph_source, tokenizer, files)?
         };
-        base.graph.parameters().iter().for_each(Parameter::freeze);
+
+        for parameter in base.graph.parameters() {
+            parameter.freeze();
+        }
         Ok(base)
     }
 
-    fn from_config(
-        name: &str,
-        path: &Path,
-        tokenizer: Arc<Tokenizer>,
-        files: &Repo,
-        edit: &dyn Fn(&mut Map<String, Value>),
-    ) -> Result<Self> {
+    fn from_config(name: &str, path: &Path, tokenizer: Arc<Tokenizer>, files: &Repo, edit: ConfigEdit) -> Result<Self> {
         let mut config: Map<String, Value> = read_json(path)?;
         edit(&mut config);
-        let in_file = |error: Error| error.in_file(path, None);
-        let quantization =
-            config.get("quantization_config").or_else(|| config.get("text_config")?.get("quantization_config"));
-        let has_4_bit_experts = || has_tensor(files, |name| name.contains(".experts.") && name.ends_with(".absmax"));
-        let scheme = Scheme::parse(quantization.unwrap_or(&Value::Null), has_4_bit_experts).map_err(in_file)?;
-        let mut has_own_head = || has_tensor(files, |name| name.ends_with("lm_head.weight"));
-        let built = family::build(config, &mut has_own_head).map_err(in_file)?;
+
+        let scheme = quantization_scheme(&config, files).map_err(|error| error.in_file(path, None))?;
+        let has_own_head = || has_tensor(files, |name| name.ends_with("lm_head.weight"));
+        let built = family::build(config, has_own_head).map_err(|error| error.in_file(path, None))?;
+
+        let usual_dtype = if scheme.is_some() { DType::BF16 } else { DType::F32 };
         Ok(Self {
             layers: Some(built.layers),
             gguf: Some(built.family.gguf),
             config: Some(built.config),
             layout: built.family.layout,
             context: built.context,
-            stored: built.stored.unwrap_or(if scheme.is_some() { DType::BF16 } else { DType::F32 }),
+            stored: built.stored.unwrap_or(usual_dtype),
             scheme,
             caveats: built.caveats,
             ..Self::new(name, built.graph, tokenizer, path)
@@ -164,14 +173,17 @@ impl Base {
     }
 
     fn from_graph_yaml(name: &str, path: &Path, tokenizer: Arc<Tokenizer>, files: &Repo) -> Result<Self> {
-        let inner = ["base/graph.yaml", "base/config.json"]
-            .iter()
-            .map(|file| path.with_file_name(file))
-            .find(|inner| inner.exists());
-        let inner = inner.map(|inner| Self::describe("", &inner, tokenizer.clone(), files, &|_| {})).transpose()?;
+        let inner_sources = [path.with_file_name("base/graph.yaml"), path.with_file_name("base/config.json")];
+        let inner = match inner_sources.iter().find(|source| source.exists()) {
+            Some(source) => Some(Self::describe("", source, tokenizer.clone(), files, NO_EDIT)?),
+            None => None,
+        };
+
         let source = Source::read(path)?;
-        let graph = from_yaml::build(&steps(&source)?, inner.as_ref().map(Self::pretrained))
+        let pretrained = inner.as_ref().map(Self::pretrained);
+        let graph = from_yaml::build(&steps(&source)?, pretrained)
             .map_err(|error| source.locate(error.strip_key_prefix("graph.")))?;
+
         let mut base = Self::new(name, graph, tokenizer, path);
         if let Some(inner) = inner {
             base.layers = inner.layers;
@@ -183,7 +195,7 @@ impl Base {
     /// A model of no known family. Its `repo` is right only for a folder, so the caller replaces it for a hub model.
     fn new(name: &str, graph: Graph, tokenizer: Arc<Tokenizer>, graph_source: &Path) -> Self {
         Self {
-            name: if Path::new(name).is_absolute() { name } else { name.split('@').next().unwrap_or(name) }.into(),
+            name: without_revision(name).into(),
             repo: Repo::Folder(name.into()),
             graph,
             tokenizer,
@@ -223,4 +235,23 @@ impl Base {
         }
         Ok(())
     }
+}
+
+/// How a config.json says that the weights in `files` are quantised.
+fn quantization_scheme(config: &Map<String, Value>, files: &Repo) -> Result<Option<Scheme>> {
+    const KEY: &str = "quantization_config";
+    let Some(quantization) = config.get(KEY).or_else(|| config.get("text_config")?.get(KEY)) else {
+        return Ok(None);
+    };
+
+    let has_4_bit_experts = || has_tensor(files, |name| name.contains(".experts.") && name.ends_with(".absmax"));
+    Scheme::parse(quantization, has_4_bit_experts)
+}
+
+/// A hub id without its `@revision`. A folder's path stays whole.
+fn without_revision(name: &str) -> &str {
+    if Path::new(name).is_absolute() {
+        return name;
+    }
+    name.split_once('@').map_or(name, |(id, _)| id)
 }

@@ -27,8 +27,7 @@ use crate::{
 /// A language model: its graph and its tokenizer.
 pub struct Model {
     pub(super) graph: Graph,
-    /// The output head, which is the graph's last step, with that step's index.
-    pub(super) head: (usize, Arc<Linear>),
+    pub(super) head: Head,
     /// The pretrained model, unless this one is trained from scratch.
     pub(crate) base: Option<Arc<Base>>,
     /// The text of the graph.yaml that it was built from, if any.
@@ -55,6 +54,23 @@ pub struct Model {
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Model").field("name", &self.name()).finish_non_exhaustive()
+    }
+}
+
+/// The output head, which is a graph's last step.
+pub(super) struct Head {
+    /// That step's index.
+    step: usize,
+    pub linear: Arc<Linear>,
+}
+
+impl Head {
+    /// Finds a graph's head, if its last step is a linear layer.
+    fn of(graph: &Graph) -> Option<Self> {
+        let (step, module) = graph.last()?;
+        let module: Arc<dyn Any + Send + Sync> = module;
+        let linear = module.downcast::<Linear>().ok()?;
+        Some(Self { step, linear })
     }
 }
 
@@ -85,46 +101,49 @@ impl Model {
 
     /// Builds an experiment's model without loading its weights.
     pub(crate) fn plan(experiment: &Experiment, reporter: &dyn Reporter) -> Result<Self> {
-        let open = |name: &String| {
-            let base = Base::open(name, reporter);
-            base.map_err(|error| error.at_key("base_model"))?.with_vocabulary(&experiment.train, reporter).map(Arc::new)
+        let Some(name) = &experiment.train.base_model else {
+            return Self::over(None, experiment);
         };
-        Self::over(experiment.train.base_model.as_ref().map(open).transpose()?, experiment)
+
+        let base = Base::open(name, reporter).map_err(|error| error.at_key("base_model"))?;
+        let base = base.with_vocabulary(&experiment.train, reporter)?;
+        Self::over(Some(Arc::new(base)), experiment)
     }
 
     /// Builds an experiment's model over a base that is already open, and whose weights may already be loaded.
     pub(crate) fn over(base: Option<Arc<Base>>, experiment: &Experiment) -> Result<Self> {
-        match (&experiment.graph, &base) {
-            (Some(steps), _) => {
-                let graph = from_yaml::build(steps, base.as_deref().map(Base::pretrained))?;
-                Self::of(graph, base, experiment.graph_text().map(Into::into))
-                    .map_err(|error| error.at_key(format_args!("graph.{}", steps.len().max(1) - 1)))
-            }
-            (None, Some(pretrained)) => Self::of(pretrained.graph.clone(), base, None),
-            (None, None) => bail!("there is no model: give `base_model` or a graph.yaml"),
-        }
+        let Some(steps) = &experiment.graph else {
+            let Some(base) = base else { bail!("there is no model: give `base_model` or a graph.yaml") };
+            return Self::of(base.graph.clone(), Some(base), None);
+        };
+
+        let graph = from_yaml::build(steps, base.as_deref().map(Base::pretrained))?;
+        let graph_source = experiment.graph_text().map(Into::into);
+        let last_step = steps.len().saturating_sub(1);
+        Self::of(graph, base, graph_source).map_err(|error| error.at_key(format_args!("graph.{last_step}")))
     }
 
     fn of(graph: Graph, base: Option<Arc<Base>>, graph_source: Option<String>) -> Result<Self> {
-        let tokenizer =
-            base.as_ref().map_or_else(|| Tokenizer::bytes().map(Arc::new), |base| Ok(base.tokenizer.clone()))?;
-        let head = graph
-            .last()
-            .and_then(|(index, last)| Some((index, (last as Arc<dyn Any + Send + Sync>).downcast::<Linear>().ok()?)));
-        let mut base_modules = BaseModules::of(&graph, head.as_ref().map_or("", |(_, head)| head.path()));
+        let tokenizer = match &base {
+            Some(base) => base.tokenizer.clone(),
+            None => Arc::new(Tokenizer::bytes()?),
+        };
+        let Some(head) = Head::of(&graph) else {
+            bail!("a language model's last step is `through` a linear layer, which gives the logits")
+        };
+
+        let mut base_modules = BaseModules::of(&graph, head.linear.path());
         if let Some(base) = &base {
-            base_modules.gguf = base.gguf.filter(|_| graph_source.is_none());
+            base_modules.gguf = if graph_source.is_none() { base.gguf } else { None };
             base_modules.new_tokens = base.new_tokens.clone();
             base_modules.fan_in_fan_out = base.layout.fan_in_fan_out;
         }
-        let Some(head) = head else {
-            bail!("a language model's last step is `through` a linear layer, which gives the logits")
-        };
+
         let recurrent_layers = graph.modules_of::<CausalConv>().count();
         let cached_per_token = graph.modules_of::<Attention>().map(|layer| layer.cached_values()).sum();
-        let positions =
-            graph.modules_of::<Positions>().next().and_then(|table| Some(table.parameters().first()?.shape()[0]));
+        let positions = learned_positions(&graph);
         let rope_switch_length = graph.modules_of::<Attention>().find_map(|attention| attention.rope_switch_length());
+
         Ok(Self {
             weights_version: AtomicU64::new(0),
             graph,
@@ -146,11 +165,16 @@ impl Model {
     /// Loads the base's weights, unless they are loaded already, and initialises the new modules from `seed`.
     pub(crate) fn bind(&self, compute: &Compute, quantize: Quantize, seed: u64, reporter: &dyn Reporter) -> Result<()> {
         self.ensure_runs()?;
-        if let Some(base) = self.base.as_ref().filter(|base| base.compute.get().is_none()) {
-            Weights::open(base, reporter)?.bind(base, compute, quantize, reporter)?;
+
+        if let Some(base) = &self.base
+            && base.compute.get().is_none()
+        {
+            let weights = Weights::open(base, reporter)?;
+            weights.bind(base, compute, quantize, reporter)?;
             base.compute.get_or_init(|| compute.clone());
         }
-        for parameter in self.new_parameters().iter() {
+
+        for parameter in self.new_parameters() {
             parameter.draw(Key(seed), &compute.device)?;
         }
         self.bound.get_or_init(|| Binding { compute: compute.clone(), seed });
@@ -164,18 +188,36 @@ impl Model {
         placement: &device::Placement,
         reporter: &dyn Reporter,
     ) -> Result<()> {
-        self.spare_memory.get_or_init(|| {
-            let footprint = |base| Weights::footprint(base, placement.backend, placement.dtype, config.quantize);
-            Some(placement.total_memory()?.saturating_sub(self.base.as_deref().map_or(0, footprint)))
-        });
-        let known = self.compute().ok().or(self.base.as_ref().and_then(|base| base.compute.get()));
-        self.bind(&known.cloned().map_or_else(|| placement.open(), Ok)?, config.quantize, config.seed, reporter)
+        self.spare_memory.get_or_init(|| self.memory_besides_weights(placement, config.quantize));
+
+        let compute = match self.loaded_compute() {
+            Some(compute) => compute.clone(),
+            None => placement.open()?,
+        };
+        self.bind(&compute, config.quantize, config.seed, reporter)
+    }
+
+    /// The bytes that `placement` has left once the weights are on it, if its memory is known.
+    fn memory_besides_weights(&self, placement: &device::Placement, quantize: Quantize) -> Option<u64> {
+        let total = placement.total_memory()?;
+        let Some(base) = &self.base else { return Some(total) };
+
+        let weights = Weights::footprint(base, placement.backend, placement.dtype, quantize);
+        Some(total.saturating_sub(weights))
+    }
+
+    /// The device and backend that already hold this model, or else its base.
+    fn loaded_compute(&self) -> Option<&Compute> {
+        if let Some(bound) = self.bound.get() {
+            return Some(&bound.compute);
+        }
+        self.base.as_ref()?.compute.get()
     }
 
     /// Prepares the model for a pass or two on the CPU, reading each of the base's weights only when it is used.
     pub(crate) fn bind_on_demand(&self, seed: u64, reporter: &dyn Reporter) -> Result<()> {
         if let Some(base) = &self.base {
-            Weights::open(base, reporter).map(|weights| weights.bind_on_demand(base))?;
+            Weights::open(base, reporter)?.bind_on_demand(base);
         }
         self.bind(&Compute::cpu(), Quantize::None, seed, reporter)
     }
@@ -189,6 +231,7 @@ impl Model {
     ) -> Result<Self> {
         let base = base.rebuilt(unties_head)?;
         bind_to_reader(&base, read);
+
         let model = Self::of(base.graph.clone(), Some(Arc::new(base)), None)?;
         model.bind(&Compute::cpu(), Quantize::None, 0, &Silent)?;
         Ok(model)
@@ -210,7 +253,8 @@ impl Model {
 
     /// Tells the user what they should know before they train it.
     pub(crate) fn report_caveats(&self, reporter: &dyn Reporter) {
-        for caveat in self.base.iter().flat_map(|base| &base.caveats) {
+        let Some(base) = &self.base else { return };
+        for caveat in &base.caveats {
             reporter.note(caveat);
         }
     }
@@ -233,14 +277,18 @@ impl Model {
 
     /// A checksum of the base model's stored weights, once they are loaded. It does not depend on their sharding.
     pub(crate) fn weights_checksum(&self) -> Option<String> {
-        Some(format!("{:08x}", self.base.as_ref()?.checksum.get()?))
+        let checksum = self.base.as_ref()?.checksum.get()?;
+        Some(format!("{checksum:08x}"))
     }
 
     /// How many tokens can be generated after a prompt of this length before the context is full. A model without
     /// learned positions can go past its context, and is allowed to if the prompt already has.
     pub(crate) fn room_after(&self, prompt: usize) -> usize {
-        let context = || self.base.as_ref()?.context.filter(|&context| prompt <= context);
-        self.positions().or_else(context).map_or(usize::MAX, |limit| (limit + 1).saturating_sub(prompt))
+        let Some(context) = self.context() else { return usize::MAX };
+        if self.positions.is_none() && prompt > context {
+            return usize::MAX;
+        }
+        (context + 1).saturating_sub(prompt)
     }
 
     /// The most tokens in a row that the model was made for, if that is known.
@@ -256,9 +304,16 @@ impl Model {
     /// About how many bytes a cache takes for a row of this length.
     pub(crate) fn cache_bytes(&self, tokens: usize) -> u64 {
         let value_bytes = self.compute().map_or(4, |compute| compute.dtype.size_in_bytes());
-        let state = self.base_modules.scan_heads.map_or(0, |heads| 4 * heads.value * heads.key_size * heads.value_size);
-        let states = state * self.recurrent_layers;
-        (tokens as u64).saturating_mul((self.cached_per_token * value_bytes) as u64).saturating_add(states as u64)
+        let token_bytes = (self.cached_per_token * value_bytes) as u64;
+        let keys_and_values = (tokens as u64).saturating_mul(token_bytes);
+
+        let state_bytes = match self.base_modules.scan_heads {
+            Some(heads) => 4 * heads.value * heads.key_size * heads.value_size,
+            None => 0,
+        };
+        let states = (state_bytes * self.recurrent_layers) as u64;
+
+        keys_and_values.saturating_add(states)
     }
 
     /// Whether rows of these two lengths have the same rotary frequencies, and so can share a prefix.
@@ -278,16 +333,18 @@ impl Model {
 
     /// Whether its head caps the logits, for which it keeps a second copy of them.
     pub(crate) fn caps_logits(&self) -> bool {
-        self.head.1.has_soft_cap()
+        self.head.linear.has_soft_cap()
     }
 
     pub(crate) fn vocabulary(&self) -> usize {
-        self.head.1.widths().1
+        let (_, vocabulary) = self.head.linear.widths();
+        vocabulary
     }
 
     /// The hidden size that the output head takes.
     pub(crate) fn width(&self) -> usize {
-        self.head.1.widths().0
+        let (width, _) = self.head.linear.widths();
+        width
     }
 
     /// The most tokens whose logits are held in memory at once.
@@ -298,7 +355,8 @@ impl Model {
     /// Splits `0..tokens` into near-equal ranges, each small enough for its logits to be held at once.
     pub(crate) fn chunks(&self, tokens: usize) -> Result<impl Iterator<Item = std::ops::Range<usize>>> {
         let most = self.rows_of_logits(self.compute()?.kind);
-        let size = tokens.div_ceil(tokens.div_ceil(most).max(1)).max(1);
+        let count = tokens.div_ceil(most).max(1);
+        let size = tokens.div_ceil(count).max(1);
         Ok((0..tokens).step_by(size).map(move |start| start..tokens.min(start + size)))
     }
 
@@ -309,7 +367,13 @@ impl Model {
 
     /// Runs the output head: `features`, `[tokens, width]`, give logits, `[tokens, vocabulary]`.
     pub(crate) fn logits(&self, features: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let logits = cx.run(self.head.0, &*self.head.1, features)?;
+        let logits = cx.run(self.head.step, &*self.head.linear, features)?;
         self.without_untrained_tokens(logits, cx)
     }
+}
+
+/// The number of rows in a graph's table of learned positions, if it has one.
+fn learned_positions(graph: &Graph) -> Option<usize> {
+    let table = graph.modules_of::<Positions>().next()?;
+    table.parameters().first().map(|weight| weight.shape()[0])
 }

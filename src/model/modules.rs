@@ -29,28 +29,33 @@ impl Model {
         if !path.exists() {
             return Ok(None);
         }
-        let (file, parameters) = (TensorFile::open(&path)?, self.new_parameters());
+
+        let file = TensorFile::open(&path)?;
         if self.graph_source.is_none() {
             bail!("{} was trained with a graph.yaml: give its experiment as CONFIG", display_path(folder));
         }
-        let fits =
-            |parameter: &Parameter| file.entry(parameter.name()).is_ok_and(|entry| entry.shape == parameter.shape());
-        if file.names().len() != parameters.len() || !parameters.iter().all(fits) {
+
+        let parameters = self.new_parameters();
+        if file.names().len() != parameters.len() || !parameters.iter().all(|parameter| holds(&file, parameter)) {
             bail!(
                 "{} does not match the names or sizes of graph.yaml's new modules: use the graph.yaml in its run's config/",
                 display_path(&path)
             );
         }
-        parameters.iter().map(|parameter| file.read(parameter.name())).collect::<Result<_>>().map(Some)
+
+        let values = parameters.iter().map(|parameter| file.read(parameter.name())).collect::<Result<_>>()?;
+        Ok(Some(values))
     }
 
     /// Sets the new modules to what [`Self::read_modules`] returned, or with `None` back to their initial values.
     pub(crate) fn set_modules(&self, values: Option<&[Tensor]>) -> Result<()> {
         let bound = self.bound()?;
         let Some(values) = values else { return self.draw_modules(bound.seed) };
+
         self.count_weights_change();
         for (parameter, values) in self.new_parameters().iter().zip(values) {
-            parameter.set(&values.to_dtype(DType::F32)?.to_device(&bound.compute.device)?)?;
+            let values = values.to_dtype(DType::F32)?.to_device(&bound.compute.device)?;
+            parameter.set(&values)?;
         }
         Ok(())
     }
@@ -58,7 +63,17 @@ impl Model {
     /// Initialises the new modules from `seed`.
     pub(crate) fn draw_modules(&self, seed: u64) -> Result<()> {
         let device = &self.compute()?.device;
+
         self.count_weights_change();
-        self.new_parameters().iter().try_for_each(|parameter| parameter.set(&parameter.initial(Key(seed), device)?))
+        for parameter in self.new_parameters() {
+            let values = parameter.initial(Key(seed), device)?;
+            parameter.set(&values)?;
+        }
+        Ok(())
     }
+}
+
+/// Whether a file has a tensor with a parameter's name and shape.
+fn holds(file: &TensorFile, parameter: &Parameter) -> bool {
+    file.entry(parameter.name()).is_ok_and(|entry| entry.shape == parameter.shape())
 }

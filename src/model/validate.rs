@@ -1,11 +1,11 @@
 //! Checks that a graph can run as a causal language model. This is separate from building it, so that a graph that
 //! fails the check can still be drawn.
 
-use std::{any::Any, collections::HashSet};
+use std::{any::Any, collections::HashSet, sync::Arc};
 
 use super::Model;
 use crate::{
-    error::{Error, Result, input_error},
+    error::{Result, input_error},
     graph::Module,
     nn::Embedding,
     text::quote,
@@ -15,43 +15,62 @@ impl Model {
     /// Checks that the graph takes only tokens, starts with an embedding and ends with logits that fit the tokenizer,
     /// names each parameter once, and is causal.
     pub(crate) fn ensure_runs(&self) -> Result<()> {
-        let graph = &self.graph;
-        let at = |module: &dyn Module, error: Error| graph.blame(module, error);
-        if graph.describe().named_inputs {
-            return Err(graph.blame_inputs(input_error!("a language model has no inputs but its tokens")));
+        if self.graph.describe().named_inputs {
+            return Err(self.graph.blame_inputs(input_error!("a language model has no inputs but its tokens")));
         }
+
+        let modules = self.graph.modules();
+        self.ensure_fits_tokenizer(&modules)?;
+        self.ensure_unique_names(&modules)?;
+        self.graph.ensure_causal()
+    }
+
+    fn ensure_fits_tokenizer(&self, modules: &[Arc<dyn Module>]) -> Result<()> {
+        let head: &dyn Module = &*self.head.linear;
+        let first = first_to_run(modules).unwrap_or(head);
+
         let tokens = self.tokenizer.size;
-        let modules = graph.modules();
-        let first = modules
-            .iter()
-            .find(|module| module.children().is_empty() || (&***module as &dyn Any).is::<Embedding>())
-            .map_or(&*self.head.1 as &dyn Module, |first| &**first);
-        let ids = (first as &dyn Any).downcast_ref::<Embedding>().map_or(0, |embedding| embedding.weight().shape()[0]);
+        let ids = as_embedding(first).map_or(0, |embedding| embedding.weight().shape()[0]);
         if ids < tokens {
-            return Err(at(
-                first,
-                input_error!("a language model's first step is an embedding of the tokenizer's {tokens} ids"),
-            ));
+            let error = input_error!("a language model's first step is an embedding of the tokenizer's {tokens} ids");
+            return Err(self.graph.blame(first, error));
         }
-        if !(tokens..=ids).contains(&self.vocabulary()) {
-            let logits = self.vocabulary();
+
+        let logits = self.vocabulary();
+        if !(tokens..=ids).contains(&logits) {
             let error = input_error!(
                 "the last step gives {logits} logits; the tokenizer has {tokens} ids, and the embedding {ids}"
             );
-            return Err(at(&*self.head.1, error));
+            return Err(self.graph.blame(head, error));
         }
-        let (mut seen, mut names) = (HashSet::new(), HashSet::new());
-        for module in &modules {
+        Ok(())
+    }
+
+    fn ensure_unique_names(&self, modules: &[Arc<dyn Module>]) -> Result<()> {
+        let mut seen = HashSet::new();
+        let mut names = HashSet::new();
+        for module in modules {
             for parameter in module.parameters() {
-                if seen.insert(parameter.identity()) && !names.insert(parameter.name().to_owned()) {
+                // Modules may share one parameter, as a tied head does.
+                if !seen.insert(parameter.identity()) {
+                    continue;
+                }
+                if !names.insert(parameter.name().to_owned()) {
                     let name = quote(parameter.name());
-                    return Err(at(
-                        &**module,
-                        input_error!("two modules have the parameter {name}: give each a name of its own"),
-                    ));
+                    let error = input_error!("two modules have the parameter {name}: give each a name of its own");
+                    return Err(self.graph.blame(module.as_ref(), error));
                 }
             }
         }
-        graph.ensure_causal()
+        Ok(())
     }
+}
+
+/// The first module that is not a container of others. An embedding counts, even if it has children.
+fn first_to_run(modules: &[Arc<dyn Module>]) -> Option<&dyn Module> {
+    modules.iter().map(Arc::as_ref).find(|&module| module.children().is_empty() || as_embedding(module).is_some())
+}
+
+fn as_embedding(module: &dyn Module) -> Option<&Embedding> {
+    (module as &dyn Any).downcast_ref()
 }

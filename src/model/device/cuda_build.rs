@@ -14,13 +14,22 @@ static WHY_NOT_STARTED: OnceLock<String> = OnceLock::new();
 
 /// Becomes the CUDA build, with the same arguments, if that is installed and can start. Otherwise it returns.
 pub fn hand_over() {
-    let beside = this_program().ok().map(|own| own.with_file_name(CUDA_BUILD));
-    let Some(program) = beside.filter(|program| !cfg!(feature = "cuda") && program.is_file()) else { return };
-    let why = missing_libraries(&program).unwrap_or_else(|| {
-        let error = Command::new(&program).arg0("loradeck").args(std::env::args_os().skip(1)).exec();
-        format!("{CUDA_BUILD} does not start ({error})")
-    });
-    WHY_NOT_STARTED.get_or_init(|| why);
+    if cfg!(feature = "cuda") {
+        return;
+    }
+    let Ok(running) = this_program() else { return };
+    let program = running.with_file_name(CUDA_BUILD);
+    if !program.is_file() {
+        return;
+    }
+
+    if let Some(why) = missing_libraries(&program) {
+        WHY_NOT_STARTED.get_or_init(|| why);
+        return;
+    }
+
+    let error = Command::new(&program).arg0("loradeck").args(std::env::args_os().skip(1)).exec();
+    WHY_NOT_STARTED.get_or_init(|| format!("{CUDA_BUILD} does not start ({error})"));
 }
 
 /// Why the CUDA build is not running, if it is installed.
@@ -34,12 +43,12 @@ fn missing_libraries(program: &Path) -> Option<String> {
     let trace = String::from_utf8_lossy(&trace.stdout);
     let missing: indexmap::IndexSet<_> =
         trace.lines().filter_map(|line| line.trim().strip_suffix(" => not found")).collect();
-    match missing.contains(DRIVER) {
-        true => Some(format!("this machine has no NVIDIA driver ({DRIVER} is not found)")),
-        false if missing.is_empty() => None,
-        false => Some(format!(
-            "NVIDIA's libraries are missing ({}); install the wheel again with its extra `[cuda]`",
-            list(missing)
-        )),
+
+    if missing.is_empty() {
+        return None;
     }
+    if missing.contains(DRIVER) {
+        return Some(format!("this machine has no NVIDIA driver ({DRIVER} is not found)"));
+    }
+    Some(format!("NVIDIA's libraries are missing ({}); install the wheel again with its extra `[cuda]`", list(missing)))
 }

@@ -6,7 +6,7 @@
 
 use std::sync::LazyLock;
 
-use nvml_wrapper::Nvml;
+use nvml_wrapper::{Device, Nvml};
 use serde::{Deserialize, Serialize};
 
 use crate::ops::cuda::{self, AMPERE, Card};
@@ -36,21 +36,42 @@ impl Gpu {
     /// Queries the current state of a CUDA device.
     pub fn of(card: &Card) -> Self {
         let monitored = NVML.as_ref().and_then(|nvml| nvml.device_by_uuid(uuid(card)).ok());
-        let memory = monitored.as_ref().and_then(|device| device.memory_info().ok());
-        // For a MIG instance, NVML may give the figures of the whole card.
-        let memory = memory.filter(|memory| memory.total.abs_diff(card.total_bytes) < card.total_bytes / 5);
-        // A card that cannot even be opened has no memory to give.
-        let from_cuda = || (cuda::free_memory(card.ordinal).unwrap_or(0), card.total_bytes);
-        let (free, total) = memory.map_or_else(from_cuda, |memory| (memory.free, memory.total));
+        let memory = monitored.as_ref().and_then(|device| Memory::from_nvml(device, card));
+        let memory = memory.unwrap_or_else(|| Memory::from_cuda(card));
+        let utilization = monitored.and_then(|device| device.utilization_rates().ok());
+
         Self {
             ordinal: card.ordinal,
             name: card.name.clone(),
-            free,
-            total,
-            load: monitored.and_then(|device| device.utilization_rates().ok()).map_or(0, |rates| rates.gpu),
+            free: memory.free,
+            total: memory.total,
+            load: utilization.map_or(0, |rates| rates.gpu),
             has_bf16: card.capability >= AMPERE,
             capability: card.capability,
         }
+    }
+}
+
+/// A card's memory, in bytes.
+struct Memory {
+    free: u64,
+    total: u64,
+}
+
+impl Memory {
+    fn from_nvml(device: &Device, card: &Card) -> Option<Self> {
+        let memory = device.memory_info().ok()?;
+        // For a MIG instance, NVML may give the figures of the whole card.
+        if memory.total.abs_diff(card.total_bytes) >= card.total_bytes / 5 {
+            return None;
+        }
+        Some(Self { free: memory.free, total: memory.total })
+    }
+
+    fn from_cuda(card: &Card) -> Self {
+        // A card that cannot even be opened has no memory to give.
+        let free = cuda::free_memory(card.ordinal).unwrap_or(0);
+        Self { free, total: card.total_bytes }
     }
 }
 
@@ -68,6 +89,12 @@ pub fn driver() -> Option<String> {
 /// The name of the first visible GPU, according to NVML. A build without CUDA uses it to warn that the GPU is idle.
 pub fn unused_card() -> Option<String> {
     let list = std::env::var(VISIBLE).unwrap_or_else(|_| "0".into());
-    let first = list.split(',').next().map(str::trim).filter(|first| !first.is_empty() && !first.starts_with('-'))?;
-    NVML.as_ref()?.device_by_index(first.parse().unwrap_or(0)).ok()?.name().ok()
+    let first = list.split(',').next()?.trim();
+    if first.is_empty() || first.starts_with('-') {
+        return None;
+    }
+
+    let index = first.parse().unwrap_or(0);
+    let device = NVML.as_ref()?.device_by_index(index).ok()?;
+    device.name().ok()
 }

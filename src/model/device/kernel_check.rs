@@ -4,14 +4,14 @@
 //! are cached for each card, driver, build and element type, so only the first start pays for the check. The cache is
 //! only a cache: if it cannot be read or written, the check runs again.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device};
 use serde::{Deserialize, Serialize};
 
 use super::gpu;
 use crate::{
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, FileResult, Result},
     files::{self, read_json, write_json},
     ops::{
         BackendKind, Compute, FusedKernels, Kernel, KernelCheck, Verdict,
@@ -39,43 +39,68 @@ pub fn checked_compute(device: &Device, card: &Card, dtype: DType, cached: Cache
     let kernels = match FusedKernels::load(device, dtype, file.as_deref()).map_err(Error::from) {
         Ok(kernels) => kernels,
         Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
-        Err(error) => {
-            let source = file.map_or("the built-in kernels".into(), |file| display_path(&file));
-            let reason = format!("cannot load {source}: {}", error.headline());
-            let checks =
-                Kernel::ALL.map(|kernel| KernelCheck { kernel, verdict: Verdict::Fails { reason: reason.clone() } });
-            return Ok(Compute { checks: checks.into(), ..Compute::composed(device, dtype) });
-        }
+        Err(error) => return Ok(without_fused_kernels(device, dtype, file.as_deref(), &error)),
     };
+
     let cache = cache_file(card, dtype, file)?;
     let stored: Vec<KernelCheck> = read_json(&cache).unwrap_or_default();
     let mut checks = stored.clone();
-    checks.retain(|check| match check.verdict {
+    checks.retain(|check| still_holds(&check.verdict, cached));
+
+    let crashed = check_remaining(&kernels, &mut checks, &cache)?;
+    let saved = if checks == stored { Ok(()) } else { save_checks(&cache, &checks) };
+    let Some(kernel) = crashed else { return Ok(kernels.into_compute(checks)) };
+
+    let remedy = if saved.is_ok() {
+        "Start loradeck again: it will use that kernel's composed form from now on."
+    } else {
+        "Start loradeck again with LORADECK_KERNELS=portable, which uses no fused kernel."
+    };
+    Err(Error::failure(format!("the fused kernel `{kernel}` crashed the GPU's context in its check")).note(remedy))
+}
+
+/// The composed backend, with the `error` from loading the kernels as the verdict on each. `file` is where they were
+/// loaded from, unless they are the built-in ones.
+fn without_fused_kernels(device: &Device, dtype: DType, file: Option<&Path>, error: &Error) -> Compute {
+    let source = file.map_or("the built-in kernels".into(), display_path);
+    let reason = format!("cannot load {source}: {}", error.headline());
+    let checks = Kernel::ALL.map(|kernel| KernelCheck { kernel, verdict: Verdict::Fails { reason: reason.clone() } });
+    Compute { checks: checks.into(), ..Compute::composed(device, dtype) }
+}
+
+/// Whether a cached verdict can be used in place of a new check.
+fn still_holds(verdict: &Verdict, cached: Cached) -> bool {
+    match verdict {
         Verdict::Crashes { .. } => true,
         // Its cause may have passed, and trying again costs little.
         Verdict::Fails { .. } => false,
         _ => cached == Cached::Trust,
-    });
-    let mut crash = None;
-    for kernel in Kernel::ALL {
-        if crash.is_none() && checks.iter().all(|check| check.kernel != kernel) {
-            let mut verdict = kernels.check(kernel)?;
-            if let Verdict::Crashes { reason } = &mut verdict {
-                *reason += &format!("; delete {} to try it again", cache.display());
-                crash = Some(kernel);
-            }
-            checks.push(KernelCheck { kernel, verdict });
-        }
     }
-    let is_saved = checks == stored
-        || cache.parent().is_some_and(|folder| std::fs::create_dir_all(folder).is_ok())
-            && write_json(&cache, &checks).is_ok();
-    let Some(kernel) = crash else { return Ok(kernels.into_compute(checks)) };
-    let error = Error::failure(format!("the fused kernel `{kernel}` crashed the GPU's context in its check"));
-    Err(error.note(match is_saved {
-        true => "Start loradeck again: it will use that kernel's composed form from now on.",
-        false => "Start loradeck again with LORADECK_KERNELS=portable, which uses no fused kernel.",
-    }))
+}
+
+/// Checks each kernel that `checks` lacks, and adds its verdict. It stops at a kernel that crashes, and returns that one.
+fn check_remaining(kernels: &FusedKernels, checks: &mut Vec<KernelCheck>, cache: &Path) -> Result<Option<Kernel>> {
+    for kernel in Kernel::ALL {
+        if checks.iter().any(|check| check.kernel == kernel) {
+            continue;
+        }
+
+        let verdict = kernels.check(kernel)?;
+        if let Verdict::Crashes { reason } = verdict {
+            let reason = format!("{reason}; delete {} to try it again", cache.display());
+            checks.push(KernelCheck { kernel, verdict: Verdict::Crashes { reason } });
+            return Ok(Some(kernel));
+        }
+        checks.push(KernelCheck { kernel, verdict });
+    }
+    Ok(None)
+}
+
+fn save_checks(cache: &Path, checks: &[KernelCheck]) -> Result<()> {
+    if let Some(folder) = cache.parent() {
+        std::fs::create_dir_all(folder).writing(folder)?;
+    }
+    write_json(cache, &checks)
 }
 
 /// Whether the kernels have yet to be checked on this card.
@@ -98,8 +123,13 @@ fn cache_file(card: &Card, dtype: DType, kernels: Option<PathBuf>) -> Result<Pat
         cuda::build_id().into(),
         files::digest(kernels)?,
     ];
-    let key = parts.iter().fold(Key::default(), |key, part| key.named(part));
-    Ok(files::cache_home().join(format!("loradeck/kernels/{:016x}-{}.json", key.0, dtype.as_str())))
+    let mut key = Key::default();
+    for part in &parts {
+        key = key.named(part);
+    }
+
+    let Key(hash) = key;
+    Ok(files::cache_home().join(format!("loradeck/kernels/{hash:016x}-{}.json", dtype.as_str())))
 }
 
 /// What is wrong with a kernel, as the rest of a sentence that begins with its name.
@@ -123,6 +153,7 @@ pub fn report_faults(compute: &Compute, reporter: &dyn Reporter) {
             by_fault.entry(fault).or_default().push(format!("`{}`", check.kernel));
         }
     }
+
     for (fault, names) in by_fault {
         let subject = if names.len() == 1 { "the fused kernel" } else { "each of the fused kernels" };
         let text = format!("{subject} {} {fault}, so this GPU uses the slower composed form instead", list(names));
@@ -143,10 +174,15 @@ pub struct KernelsUsed {
 impl KernelsUsed {
     /// Lists the kernels that a backend uses.
     pub fn of(compute: &Compute) -> Self {
-        let names = |is_fused: bool| {
-            let checks = compute.checks.iter().filter(|check| check.verdict.agrees() == is_fused);
-            checks.map(|check| check.kernel.to_string()).collect()
-        };
-        Self { backend: compute.kind, fused: names(true), composed: names(false) }
+        let mut fused = Vec::new();
+        let mut composed = Vec::new();
+        for check in compute.checks.iter() {
+            if check.verdict.agrees() {
+                fused.push(check.kernel.to_string());
+            } else {
+                composed.push(check.kernel.to_string());
+            }
+        }
+        Self { backend: compute.kind, fused, composed }
     }
 }

@@ -8,18 +8,26 @@ use crate::ops::cuda;
 impl Placement {
     /// The current state of the chosen GPU, or `None` on the CPU.
     pub fn gpu(&self) -> Option<Gpu> {
-        self.ordinal.and_then(|_| self.card().ok()).map(|card| Gpu::of(&card))
+        self.ordinal?;
+        let card = self.card().ok()?;
+        Some(Gpu::of(&card))
     }
 
     /// The bytes that are free for this process, within any cgroup's limit.
     pub fn free_memory(&self) -> Option<u64> {
         if let Some(ordinal) = self.ordinal {
-            return Some(self.gpu()?.free + cuda::kept_memory(ordinal).unwrap_or(0));
+            let free = self.gpu()?.free;
+            let kept = cuda::kept_memory(ordinal).unwrap_or(0);
+            return Some(free + kept);
         }
+
         let mut system = System::new().ok()?;
         let limits = memory_limits(&mut system);
-        let allowed = limits.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-        Some(system.available_memory().min(allowed)).filter(|&free| free > 0)
+        let mut free = system.available_memory();
+        if let Some(limits) = limits {
+            free = free.min(limits.total_memory.saturating_sub(limits.rss));
+        }
+        (free > 0).then_some(free)
     }
 
     /// The bytes that this process could have if it were alone, within any cgroup's limit.
@@ -27,17 +35,24 @@ impl Placement {
         if self.ordinal.is_some() {
             return Some(self.card().ok()?.total_bytes);
         }
+
         let mut system = System::new().ok()?;
-        let allowed = memory_limits(&mut system).map_or(u64::MAX, |limits| limits.total_memory);
-        Some(system.total_memory().min(allowed)).filter(|&total| total > 0)
+        let limits = memory_limits(&mut system);
+        let mut total = system.total_memory();
+        if let Some(limits) = limits {
+            total = total.min(limits.total_memory);
+        }
+        (total > 0).then_some(total)
     }
 
     /// The bytes in use: on a GPU by all processes, and on the CPU by this process.
     pub fn used_memory(&self) -> u64 {
-        self.gpu().map_or_else(
-            || System::new().ok().and_then(|mut system| Some(this_process(&mut system)?.memory())).unwrap_or(0),
-            |gpu| gpu.total - gpu.free,
-        )
+        if let Some(gpu) = self.gpu() {
+            return gpu.total - gpu.free;
+        }
+
+        let Ok(mut system) = System::new() else { return 0 };
+        this_process(&mut system).map_or(0, sysinfo::Process::memory)
     }
 }
 
@@ -49,10 +64,8 @@ fn memory_limits(system: &mut System) -> Option<CGroupLimits> {
 
 fn this_process(system: &mut System) -> Option<&sysinfo::Process> {
     let pid = sysinfo::get_current_pid().ok()?;
-    system.refresh_processes_specifics(
-        ProcessesToUpdate::Some(&[pid]),
-        false,
-        ProcessRefreshKind::nothing().with_memory(),
-    );
+    let remove_dead_processes = false;
+    let only_memory = ProcessRefreshKind::nothing().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), remove_dead_processes, only_memory);
     system.process(pid)
 }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     config::{DeviceChoice, TrainConfig},
-    error::{Error, Result, input_error},
+    error::{Error, Result, bail, input_error},
     ops::{
         BackendKind, Compute,
         cuda::{self, AMPERE, Card},
@@ -29,6 +29,8 @@ const KERNELS_VARIABLE: &str = "LORADECK_KERNELS";
 const FIRST_USE: &str = "the kernels are checked at the first use of this GPU; DoRA, DPO, GRPO and `doctor` also wait \
                          once for its driver to compile some more";
 
+const HOW_TO_GET_CUDA: &str = "install the GPU wheel, or build with `cargo install --features cuda`";
+
 static LOCAL_RANK: OnceLock<usize> = OnceLock::new();
 
 /// Makes `auto` and `cuda` choose the GPU that matches this process's MPI rank on its host.
@@ -41,6 +43,24 @@ pub fn forces_bf16_products() -> bool {
     std::env::var(KERNELS_VARIABLE).is_ok_and(|value| value == "force-bf16")
 }
 
+/// Which kernels a job may use.
+#[derive(Clone, Copy, PartialEq)]
+enum Kernels {
+    /// The fastest that its device has.
+    Native,
+    /// Only the composed forms, on any device.
+    Portable,
+}
+
+impl Kernels {
+    fn from_environment() -> Self {
+        match std::env::var(KERNELS_VARIABLE).as_deref() {
+            Ok("portable") => Self::Portable,
+            _ => Self::Native,
+        }
+    }
+}
+
 /// What this build can use of the machine's GPUs.
 enum Gpus {
     /// The build has no CUDA. This holds the name of a GPU that it could otherwise use.
@@ -48,6 +68,72 @@ enum Gpus {
     /// The CUDA build is installed, and it or CUDA cannot start for this reason.
     Unusable(String),
     Visible(Vec<Gpu>),
+}
+
+impl Gpus {
+    /// Looks for GPUs, unless the CPU is `wanted`.
+    fn find(wanted: DeviceChoice) -> Self {
+        if wanted == DeviceChoice::Cpu {
+            return Self::Visible(Vec::new());
+        }
+        if let Some(why) = super::cuda_build::why_not_started() {
+            return Self::Unusable(why.into());
+        }
+        if !cfg!(feature = "cuda") {
+            return Self::NotBuiltIn(gpu::unused_card());
+        }
+
+        match cuda::cards() {
+            Ok(cards) => Self::Visible(cards.iter().map(Gpu::of).collect()),
+            Err(error) => Self::Unusable(format!("CUDA does not start: {}", Error::from(error).headline())),
+        }
+    }
+
+    fn visible(&self) -> &[Gpu] {
+        match self {
+            Self::Visible(gpus) => gpus,
+            Self::NotBuiltIn(_) | Self::Unusable(_) => &[],
+        }
+    }
+
+    /// The index of this rank's GPU, or else of the first of those with most free memory.
+    fn preferred(&self) -> Option<usize> {
+        let gpus = self.visible();
+        if let Some(rank) = LOCAL_RANK.get()
+            && !gpus.is_empty()
+        {
+            return Some(gpus[rank % gpus.len()].ordinal);
+        }
+        gpus.iter().rev().max_by_key(|gpu| gpu.free).map(|gpu| gpu.ordinal)
+    }
+
+    /// The GPU for `device: auto`. If there is none, `reporter` is told why.
+    fn choose_if_any(&self, reporter: &dyn Reporter) -> Option<usize> {
+        match self {
+            Self::Unusable(why) => reporter.note(&format!("the CPU is used, since {why}")),
+            Self::NotBuiltIn(Some(name)) => {
+                reporter.note(&format!("TRAINING ON THE CPU: this build cannot use your {name}; {HOW_TO_GET_CUDA}"));
+            }
+            Self::Visible(gpus) if gpus.is_empty() => reporter.note("no GPU is visible, so the CPU is used"),
+            Self::NotBuiltIn(None) | Self::Visible(_) => {}
+        }
+        self.preferred()
+    }
+
+    /// The GPU for `device: cuda`, which may name one by its index.
+    fn require(&self, named: Option<usize>) -> Result<usize> {
+        let gpus = match self {
+            Self::Unusable(why) => bail!("no GPU can be used: {why}"),
+            Self::NotBuiltIn(_) => bail!("this build cannot use a GPU: {HOW_TO_GET_CUDA}"),
+            Self::Visible(gpus) => gpus,
+        };
+
+        let Some(ordinal) = named else { return Ok(self.preferred().unwrap_or(0)) };
+        if !gpus.is_empty() && ordinal >= gpus.len() {
+            bail!("there is no cuda:{ordinal}: the visible GPUs are 0 to {}", gpus.len() - 1);
+        }
+        Ok(ordinal)
+    }
 }
 
 /// The device, precision and backend with which a job will run.
@@ -63,17 +149,9 @@ pub struct Placement {
 impl Placement {
     /// Chooses a placement for a config on this machine. The choice is explained to `reporter`.
     pub fn choose(config: &TrainConfig, reporter: &dyn Reporter) -> Result<Self> {
-        let gpus = match config.device {
-            DeviceChoice::Cpu => Gpus::Visible(Vec::new()),
-            _ if let Some(why) = super::cuda_build::why_not_started() => Gpus::Unusable(why.into()),
-            _ if !cfg!(feature = "cuda") => Gpus::NotBuiltIn(gpu::unused_card()),
-            _ => match cuda::cards() {
-                Ok(cards) => Gpus::Visible(cards.iter().map(Gpu::of).collect()),
-                Err(error) => Gpus::Unusable(format!("CUDA does not start: {}", Error::from(error).headline())),
-            },
-        };
-        let portable = std::env::var(KERNELS_VARIABLE).is_ok_and(|value| value == "portable");
-        let placement = Self::choose_among(config, &gpus, portable, reporter)?;
+        let gpus = Gpus::find(config.device);
+        let placement = Self::choose_among(config, &gpus, Kernels::from_environment(), reporter)?;
+
         let is_fused = placement.backend == BackendKind::Fused;
         if is_fused && placement.card().is_ok_and(|card| is_first_use(&card, placement.dtype)) {
             reporter.note(FIRST_USE);
@@ -83,76 +161,66 @@ impl Placement {
 
     /// Chooses among the given GPUs. Unless the config names one, it prefers this rank's, then that with most free
     /// memory.
-    fn choose_among(config: &TrainConfig, found: &Gpus, portable: bool, reporter: &dyn Reporter) -> Result<Self> {
-        const REMEDY: &str = "install the GPU wheel, or build with `cargo install --features cuda`";
-        let gpus = if let Gpus::Visible(gpus) = found { &gpus[..] } else { &[] };
-        let local = LOCAL_RANK.get().and_then(|rank| gpus.get(rank % gpus.len().max(1)));
-        let preferred = local.or(gpus.iter().rev().max_by_key(|gpu| gpu.free));
-        let ordinal = match (config.device, found) {
-            (DeviceChoice::Cpu, _) => None,
-            (DeviceChoice::Cuda(_), Gpus::Unusable(why)) => {
-                return Err(input_error!("no GPU can be used: {why}").at_key("device"));
-            }
-            (DeviceChoice::Auto, Gpus::Unusable(why)) => {
-                reporter.note(&format!("the CPU is used, since {why}"));
-                None
-            }
-            (DeviceChoice::Cuda(_), Gpus::NotBuiltIn(_)) => {
-                return Err(input_error!("this build cannot use a GPU: {REMEDY}").at_key("device"));
-            }
-            (DeviceChoice::Auto, Gpus::NotBuiltIn(unused)) => {
-                if let Some(name) = unused {
-                    reporter.note(&format!("TRAINING ON THE CPU: this build cannot use your {name}; {REMEDY}"));
-                }
-                None
-            }
-            (DeviceChoice::Cuda(Some(ordinal)), _) if !gpus.is_empty() && ordinal >= gpus.len() => {
-                return Err(input_error!("there is no cuda:{ordinal}: the visible GPUs are 0 to {}", gpus.len() - 1)
-                    .at_key("device"));
-            }
-            (DeviceChoice::Cuda(ordinal), _) => Some(ordinal.or(preferred.map(|gpu| gpu.ordinal)).unwrap_or(0)),
-            (DeviceChoice::Auto, _) => {
-                if preferred.is_none() {
-                    reporter.note("no GPU is visible, so the CPU is used");
-                }
-                preferred.map(|gpu| gpu.ordinal)
-            }
+    fn choose_among(config: &TrainConfig, gpus: &Gpus, kernels: Kernels, reporter: &dyn Reporter) -> Result<Self> {
+        let ordinal = match config.device {
+            DeviceChoice::Cpu => None,
+            DeviceChoice::Auto => gpus.choose_if_any(reporter),
+            DeviceChoice::Cuda(named) => Some(gpus.require(named).map_err(|error| error.at_key("device"))?),
         };
-        let gpu = ordinal.and_then(|ordinal| gpus.get(ordinal));
+
+        match ordinal {
+            Some(ordinal) => Self::on_gpu(config, ordinal, gpus, kernels, reporter),
+            None => Ok(Self::on_cpu(config, kernels, reporter)),
+        }
+    }
+
+    fn on_cpu(config: &TrainConfig, kernels: Kernels, reporter: &dyn Reporter) -> Self {
+        if kernels == Kernels::Portable {
+            let dtype = requested_dtype(config).unwrap_or(DType::F32);
+            return Self { ordinal: None, dtype, backend: BackendKind::Composed, tf32: false };
+        }
+
+        if config.fp16 || config.tf32 {
+            reporter.note("fp16 and tf32 have no effect on a CPU");
+        }
+        Self { ordinal: None, dtype: DType::F32, backend: BackendKind::Cpu, tf32: false }
+    }
+
+    fn on_gpu(
+        config: &TrainConfig,
+        ordinal: usize,
+        gpus: &Gpus,
+        kernels: Kernels,
+        reporter: &dyn Reporter,
+    ) -> Result<Self> {
+        let gpu = gpus.visible().get(ordinal);
         if let Some(gpu) = gpu {
             reporter.note(&format!("using cuda:{}, {}, with {} free", gpu.ordinal, gpu.name, text::bytes(gpu.free)));
         }
+
         let has_bf16 = gpu.is_none_or(|gpu| gpu.has_bf16);
-        let dtype = match (config.bf16, config.fp16) {
-            _ if ordinal.is_none() && !portable => {
-                if config.fp16 || config.tf32 {
-                    reporter.note("fp16 and tf32 have no effect on a CPU");
-                }
-                DType::F32
-            }
-            (_, true) => DType::F16,
-            (Some(true), _) if !has_bf16 => {
-                return Err(input_error!("this GPU has no bf16; `fp16: true` would work").at_key("bf16"));
-            }
-            (Some(true), _) => DType::BF16,
-            (None, _) if ordinal.is_some() && has_bf16 => DType::BF16,
-            _ => DType::F32,
-        };
-        let is_old = gpu.is_some_and(|gpu| gpu.capability < AMPERE);
-        if is_old && !portable {
-            reporter.note("the fused kernels need compute capability 8.0, so this GPU uses the slower composed ones");
+        let default_dtype = if has_bf16 { DType::BF16 } else { DType::F32 };
+        let dtype = requested_dtype(config).unwrap_or(default_dtype);
+        if dtype == DType::BF16 && !has_bf16 {
+            return Err(input_error!("this GPU has no bf16; `fp16: true` would work").at_key("bf16"));
         }
-        let backend = match ordinal {
-            _ if portable || is_old => BackendKind::Composed,
-            Some(_) => BackendKind::Fused,
-            None => BackendKind::Cpu,
+
+        let backend = if kernels == Kernels::Portable {
+            BackendKind::Composed
+        } else if gpu.is_some_and(|gpu| gpu.capability < AMPERE) {
+            reporter.note("the fused kernels need compute capability 8.0, so this GPU uses the slower composed ones");
+            BackendKind::Composed
+        } else {
+            BackendKind::Fused
         };
-        Ok(Self { ordinal, dtype, backend, tf32: config.tf32 && ordinal.is_some() })
+
+        Ok(Self { ordinal: Some(ordinal), dtype, backend, tf32: config.tf32 })
     }
 
     /// Opens the device and its backend. The first time that a GPU is used, this checks the fused kernels on it.
     pub fn open(&self) -> Result<Compute> {
-        let compute = self.compute_on(&self.open_device()?, self.dtype, Cached::Trust)?;
+        let device = self.open_device()?;
+        let compute = self.compute_on(&device, self.dtype, Cached::Trust)?;
         cuda::set_tf32(self.tf32);
         Ok(compute)
     }
@@ -162,10 +230,15 @@ impl Placement {
         if self.ordinal.is_none() {
             return Ok(Device::Cpu);
         }
+
         // TF32 stays off for now, because the fused kernels are checked against exact f32 matmuls.
         cuda::set_tf32(false);
-        let opened = self.card().and_then(|card| Ok(cuda::open(&card)?));
-        opened.map_err(|error| error.within(format_args!("cannot use {}", self.device())))
+        self.open_card().map_err(|error| error.within(format_args!("cannot use {}", self.device())))
+    }
+
+    fn open_card(&self) -> Result<Device> {
+        let card = self.card()?;
+        Ok(cuda::open(&card)?)
     }
 
     /// The backend for `dtype` on a device that [`Self::open_device`] returned.
@@ -190,45 +263,54 @@ impl Placement {
 
 impl std::fmt::Display for Placement {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "{} {}",
-            self.device(),
-            if self.tf32 && self.dtype == DType::F32 { "tf32" } else { self.dtype.as_str() }
-        )
+        let precision = if self.tf32 && self.dtype == DType::F32 { "tf32" } else { self.dtype.as_str() };
+        write!(f, "{} {precision}", self.device())
     }
+}
+
+/// The precision that a config asks for, unless it leaves that to the device.
+fn requested_dtype(config: &TrainConfig) -> Option<DType> {
+    if config.fp16 {
+        return Some(DType::F16);
+    }
+    let wants_bf16 = config.bf16?;
+    Some(if wants_bf16 { DType::BF16 } else { DType::F32 })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::experiment;
+    use crate::{
+        report::{Recorder, Silent},
+        testing::experiment,
+    };
+
+    fn card(ordinal: usize, free: u64, capability: (u32, u32)) -> Gpu {
+        Gpu { ordinal, name: "Card".into(), free, total: 9, load: 0, has_bf16: capability >= AMPERE, capability }
+    }
 
     #[test]
     fn the_device_and_precision_follow_the_config_and_the_cards() {
-        let card = |ordinal, free, has_bf16| {
-            let capability = if has_bf16 { (8, 6) } else { (7, 5) };
-            Gpu { ordinal, name: "Card".into(), free, total: 9, load: 0, has_bf16, capability }
-        };
-        let cards = [card(0, 1, false), card(1, 5, true)];
-        for (sets, built, expected) in [
-            (&[][..], true, "cuda:1 bf16: using cuda:1"),
-            (&["bf16=false", "tf32=true"], true, "cuda:1 tf32"),
-            (&["fp16=true", "device=cuda"], true, "cuda:1 f16"),
-            (&["device=cuda:0"], true, "cuda:0 f32: using cuda:0, Card, with 0 kB free; the fused kernels need"),
-            (&["device=cuda:0", "bf16=true"], true, "this GPU has no bf16"),
-            (&["device=cuda:2"], true, "there is no cuda:2"),
-            (&["device=cpu", "fp16=true"], true, "cpu f32: fp16 and tf32 have no effect"),
-            (&[], false, "cpu f32: TRAINING ON THE CPU"),
-            (&["device=cuda"], false, "this build cannot use a GPU"),
+        let two_cards = Gpus::Visible(vec![card(0, 1, (7, 5)), card(1, 5, (8, 6))]);
+        let without_cuda = Gpus::NotBuiltIn(Some("Card".into()));
+
+        for (sets, gpus, expected) in [
+            (&[][..], &two_cards, "cuda:1 bf16: using cuda:1"),
+            (&["bf16=false", "tf32=true"], &two_cards, "cuda:1 tf32"),
+            (&["fp16=true", "device=cuda"], &two_cards, "cuda:1 f16"),
+            (&["device=cuda:0"], &two_cards, "cuda:0 f32: using cuda:0, Card, with 0 kB free; the fused kernels need"),
+            (&["device=cuda:0", "bf16=true"], &two_cards, "this GPU has no bf16"),
+            (&["device=cuda:2"], &two_cards, "there is no cuda:2"),
+            (&["device=cpu", "fp16=true"], &two_cards, "cpu f32: fp16 and tf32 have no effect"),
+            (&[], &without_cuda, "cpu f32: TRAINING ON THE CPU"),
+            (&["device=cuda"], &without_cuda, "this build cannot use a GPU"),
         ] {
-            let gpus = if built { Gpus::Visible(cards.to_vec()) } else { Gpus::NotBuiltIn(Some("Card".into())) };
-            let notes = crate::report::Recorder::new(&crate::report::Silent);
-            let chosen = Placement::choose_among(&experiment("llama", sets).train, &gpus, false, &notes);
-            let told = chosen.map_or_else(
-                |error| error.to_string(),
-                |placement| format!("{placement}: {}", notes.texts().join("; ")),
-            );
+            let config = experiment("llama", sets).train;
+            let notes = Recorder::new(&Silent);
+            let told = match Placement::choose_among(&config, gpus, Kernels::Native, &notes) {
+                Ok(placement) => format!("{placement}: {}", notes.texts().join("; ")),
+                Err(error) => error.to_string(),
+            };
             assert!(told.starts_with(expected), "{told}");
         }
     }

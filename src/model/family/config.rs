@@ -101,19 +101,33 @@ pub enum LayerType {
     Recurrent,
 }
 
+impl LayerType {
+    /// The type of a layer in a model where the last of every `period` layers has full attention, and the others are of
+    /// this type.
+    pub fn with_full_every(self, period: usize, layer: usize) -> Self {
+        if (layer + 1).is_multiple_of(period) { Self::Full } else { self }
+    }
+}
+
 /// Checks that the dimension `name` is present and within range, and returns it.
 pub fn size(name: &str, size: Option<usize>) -> Result<usize> {
-    match size {
-        Some(size @ 1..=MAX_SIZE) => Ok(size),
-        Some(size) => bail!("{name} is {size}, and must be from 1 to {MAX_SIZE}"),
-        None => bail!("{name} is missing"),
+    let Some(size) = size else { bail!("{name} is missing") };
+    if !(1..=MAX_SIZE).contains(&size) {
+        bail!("{name} is {size}, and must be from 1 to {MAX_SIZE}");
     }
+    Ok(size)
 }
 
 /// A dimension among a family's own keys, which is checked as it is read.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "usize")]
 pub struct Size(pub usize);
+
+impl Size {
+    pub fn get(self) -> usize {
+        self.0
+    }
+}
 
 impl TryFrom<usize> for Size {
     type Error = Error;
@@ -128,49 +142,85 @@ pub fn read_keys<T: DeserializeOwned>(all: &Value) -> Result<T> {
     serde_path_to_error::deserialize(all).map_err(|error| input_error!("{}", clip(&error.to_string(), 300)))
 }
 
+/// Refuses any of [`OPTIONS`] that `given` sets, unless it is among those that the family has `implemented`.
+fn ensure_implemented(given: &Map<String, Value>, implemented: &[&str]) -> Result<()> {
+    for (key, usual) in &OPTIONS {
+        let Some(value) = given.get(*key) else { continue };
+        let is_set = !value.is_null() && value != usual;
+        if is_set && !implemented.contains(key) {
+            bail!("`{key}` is {}, which is not implemented for this family", clip(&value.to_string(), 60));
+        }
+    }
+    Ok(())
+}
+
+/// Gives each key that has another spelling the name used here.
+fn rename_aliases(given: &mut Map<String, Value>) {
+    for (alias, key) in KEY_ALIASES {
+        if let Some(value) = given.remove(alias)
+            && !value.is_null()
+        {
+            given.insert(key.to_owned(), value);
+        }
+    }
+}
+
+/// The keys of the JSON text `defaults`, overridden by `given`.
+fn with_defaults(given: Map<String, Value>, defaults: &str) -> Result<Value> {
+    let mut all: Map<_, _> = serde_json::from_str(defaults).map_err(Error::failure)?;
+    if given.get("rope_scaling").is_some_and(|scaling| !scaling.is_null()) {
+        all.remove("rope_parameters");
+    }
+
+    for (key, value) in given {
+        let keeps_default = value.is_null() && (key == "rope_parameters" || key == "rope_theta");
+        if !keeps_default {
+            all.insert(key, value);
+        }
+    }
+    Ok(Value::Object(all))
+}
+
 impl Config {
     /// Parses and checks `given`, taking missing keys from the JSON text `defaults`. The family implements `options`.
     pub fn parse(defaults: &str, options: &'static [&'static str], mut given: Map<String, Value>) -> Result<Self> {
         // Attention that is bidirectional only among an image's tokens is causal for text.
-        given.retain(|key, value| key != "use_bidirectional_attention" || value != "vision");
-        let is_set =
-            |(key, fixed): &&(&str, Value)| given.get(*key).is_some_and(|value| !value.is_null() && value != fixed);
-        if let Some((key, _)) = OPTIONS.iter().filter(is_set).find(|(key, _)| !options.contains(key)) {
-            bail!("`{key}` is {}, which is not implemented for this family", clip(&given[*key].to_string(), 60));
+        if given.get("use_bidirectional_attention").is_some_and(|value| value == "vision") {
+            given.shift_remove("use_bidirectional_attention");
         }
-        for (synonym, key) in KEY_ALIASES {
-            let value = given.remove(synonym).filter(|value| !value.is_null());
-            given.extend(value.map(|value| (key.to_owned(), value)));
+        ensure_implemented(&given, options)?;
+        rename_aliases(&mut given);
+
+        let all = with_defaults(given, defaults)?;
+        let mut config: Self = read_keys(&all)?;
+        config.all = Arc::new(all);
+        config.options = options;
+
+        config.validate()?;
+        Ok(config)
+    }
+
+    fn validate(&self) -> Result<()> {
+        size("`vocab_size`", Some(self.vocab_size))?;
+        size("`hidden_size`", Some(self.hidden_size))?;
+        size("`num_attention_heads`", Some(self.num_attention_heads))?;
+        size("`head_dim`", Some(self.head_size()))?;
+        if self.num_hidden_layers > MAX_LAYERS {
+            bail!("`num_hidden_layers` is {}, and the most is {MAX_LAYERS}", self.num_hidden_layers);
         }
-        let mut all: Map<_, _> = serde_json::from_str(defaults).map_err(Error::failure)?;
-        if given.get("rope_scaling").is_some_and(|scaling| !scaling.is_null()) {
-            all.remove("rope_parameters");
-        }
-        all.extend(
-            given
-                .into_iter()
-                .filter(|(key, value)| !["rope_parameters", "rope_theta"].contains(&&**key) || !value.is_null()),
-        );
-        let all = Arc::new(Value::from(all));
-        let config = Self { all: all.clone(), options, ..read_keys(&all)? };
-        size("`vocab_size`", Some(config.vocab_size))?;
-        size("`hidden_size`", Some(config.hidden_size))?;
-        size("`num_attention_heads`", Some(config.num_attention_heads))?;
-        size("`head_dim`", Some(config.head_size()))?;
-        if config.num_hidden_layers > MAX_LAYERS {
-            bail!("`num_hidden_layers` is {}, and the most is {MAX_LAYERS}", config.num_hidden_layers);
-        }
-        config.keys::<RopeKeys>()?.validate()?;
-        if config.layer_types.as_ref().is_some_and(|types| types.len() != config.num_hidden_layers) {
+
+        self.keys::<RopeKeys>()?.validate()?;
+
+        if self.layer_types.as_ref().is_some_and(|types| types.len() != self.num_hidden_layers) {
             bail!("`layer_types` does not have one entry for each layer");
         }
-        if config.final_logit_softcapping.is_some_and(|cap| cap <= 0.0) {
+        if self.final_logit_softcapping.is_some_and(|cap| cap <= 0.0) {
             bail!("`{SOFT_CAP}` must be above 0");
         }
-        if config.rms_norm_eps < 0.0 || all["logits_scaling"].as_f64() == Some(0.0) {
+        if self.rms_norm_eps < 0.0 || self.all["logits_scaling"].as_f64() == Some(0.0) {
             bail!("`rms_norm_eps` must not be below 0, and `logits_scaling` must not be 0");
         }
-        Ok(config)
+        Ok(())
     }
 
     /// The keys that only one family has.
@@ -180,7 +230,8 @@ impl Config {
 
     /// The full path of a module of the text tower that is outside its layers.
     pub fn path(&self, name: &str) -> String {
-        format!("{}.{name}", self.layers.rsplit_once('.').unwrap_or_default().0)
+        let (tower, _) = self.layers.rsplit_once('.').unwrap_or_default();
+        format!("{tower}.{name}")
     }
 
     pub fn head_size(&self) -> usize {
@@ -204,18 +255,25 @@ impl Config {
         })
     }
 
-    /// Whether a layer is of this type. `layer_types` decides that if present, and otherwise `by_default`.
-    pub fn is(&self, layer: usize, wanted: LayerType, by_default: bool) -> bool {
-        self.layer_types.as_ref().map_or(by_default, |types| types[layer] == wanted)
+    /// A layer's type. `layer_types` decides that if present, and otherwise `default`.
+    pub fn layer_type(&self, layer: usize, default: LayerType) -> LayerType {
+        match &self.layer_types {
+            Some(types) => types[layer],
+            None => default,
+        }
     }
 
-    /// A layer's sliding window, if it has one.
-    pub fn window(&self, layer: usize, by_default: bool) -> Option<usize> {
-        self.sliding_window.filter(|_| self.is(layer, LayerType::Sliding, by_default))
+    /// A layer's sliding window, if it has one. Without `layer_types`, its type is `default`.
+    pub fn window(&self, layer: usize, default: LayerType) -> Option<usize> {
+        match self.layer_type(layer, default) {
+            LayerType::Sliding => self.sliding_window,
+            LayerType::Full | LayerType::Recurrent => None,
+        }
     }
 
-    /// The rotary embedding of a layer.
-    pub fn rope(&self, is_sliding: bool) -> Result<Rope> {
-        self.keys::<RopeKeys>()?.rope(self.head_size(), is_sliding, self.options.contains(&PARTIAL_ROTARY))
+    /// The rotary embedding of a layer of this type.
+    pub fn rope(&self, layer_type: LayerType) -> Result<Rope> {
+        let takes_partial = self.options.contains(&PARTIAL_ROTARY);
+        self.keys::<RopeKeys>()?.rope(self.head_size(), layer_type, takes_partial)
     }
 }

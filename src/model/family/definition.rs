@@ -25,8 +25,13 @@ pub struct Layout {
     pub fan_in_fan_out: bool,
     /// Whether they hold the experts' weights as `[experts, in, out]`.
     pub transposes_experts: bool,
-    /// Pairs of the end of a parameter's name, and another that the files may have.
-    pub renames: &'static [(&'static str, &'static str)],
+    pub renames: &'static [Rename],
+}
+
+/// The end of a parameter's name, and another end that the files may have in its place.
+pub struct Rename {
+    pub in_graph: &'static str,
+    pub in_files: &'static str,
 }
 
 impl Layout {

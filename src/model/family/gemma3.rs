@@ -2,9 +2,9 @@
 
 use super::{
     Config, Family,
-    config::SOFT_CAP,
+    config::{LayerType, SOFT_CAP},
     llama,
-    parts::{Layer, OuterModules},
+    parts::{Biases, Layer, OuterModules},
 };
 use crate::{
     adapter::GgufArchitecture,
@@ -29,24 +29,26 @@ pub const FAMILY: Family = Family {
 };
 
 fn build(config: &Config) -> Result<Graph> {
-    let OuterModules { embedding, positions, norm, logit_scale } = OuterModules::llama(config);
-    let outer = OuterModules {
-        embedding: embedding.scaled((config.hidden_size as f64).sqrt()),
-        positions,
-        norm: norm.plus_one(),
-        logit_scale,
-    };
-    outer.build_model("Gemma 3", config, layer)
+    let mut outer = OuterModules::llama(config);
+    outer.embedding = outer.embedding.scaled((config.hidden_size as f64).sqrt());
+    outer.norm = outer.norm.plus_one();
+    outer.build_model("Gemma 3", config, build_layer)
 }
 
-fn layer(layer: &Layer) -> Result<Graph> {
+fn build_layer(layer: &Layer) -> Result<Graph> {
     let config = layer.config;
-    let norm = |name| layer.norm(name).plus_one();
-    let is_sliding = config.sliding_window_pattern.is_some_and(|every| !(layer.index + 1).is_multiple_of(every));
-    let mut attention =
-        layer.attention(config.window(layer.index, is_sliding), (config.attention_bias, config.attention_bias))?;
+    let default = match config.sliding_window_pattern {
+        Some(period) => LayerType::Sliding.with_full_every(period, layer.index),
+        None => LayerType::Full,
+    };
+
+    let mut attention = layer.attention(config.window(layer.index, default), Biases::AsConfigured)?;
     attention.norms = layer.head_norms().into_iter().map(Norm::plus_one).collect();
-    attention.heads.scale = config.query_pre_attn_scalar.map_or(attention.heads.scale, |size| size.sqrt().recip());
+    if let Some(scalar) = config.query_pre_attn_scalar {
+        attention.heads.scale = scalar.sqrt().recip();
+    }
+
+    let norm = |name| layer.norm(name).plus_one();
     layer
         .flow()
         .also(sequence![norm("input_layernorm"), Attention::of(attention)?, norm("post_attention_layernorm")])

@@ -9,12 +9,12 @@ use super::{
     Config, Family,
     config::{LayerType, SOFT_CAP, Size},
     llama,
-    parts::{Layer, OuterModules},
+    parts::{Biases, ExpertsForm, Layer, OuterModules},
     size,
 };
 use crate::{
     adapter::GgufArchitecture,
-    error::{Result, bail, input_error},
+    error::{Result, bail},
     graph::{FlowBuilder, Graph, Init, IntoModule, Merge, Parameter},
     nn::{Attention, Embedding, Experts, KvSharing, Linear, Norm, PerLayerEmbeddings, Scale, TimesLayerInput},
     sequence,
@@ -47,6 +47,9 @@ pub const UNIFIED: Family = Family {
     ..FAMILY
 };
 
+const EXPERTS: ExpertsForm =
+    ExpertsForm { name: "experts", router: "router.proj", experts: "experts", has_biases: false };
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Keys {
@@ -69,81 +72,113 @@ struct LayerKeys {
     num_key_value_heads: Option<Size>,
 }
 
+impl Keys {
+    /// The width of each layer's own embedding, if the layers have one.
+    fn per_layer_width(&self) -> Option<usize> {
+        self.hidden_size_per_layer_input.filter(|&width| width > 0)
+    }
+
+    /// What one layer has in place of the config's head size and number of key and value heads.
+    fn of_layer(&self, config: &Config, index: usize) -> LayerKeys {
+        if let Some(by_layer) = &self.per_layer_config {
+            let found = by_layer.iter().find(|(key, _)| key.parse() == Ok(index));
+            return found.map(|(_, keys)| *keys).unwrap_or_default();
+        }
+        if is_sliding(config, index) {
+            return LayerKeys::default();
+        }
+
+        LayerKeys {
+            head_dim: Some(self.global_head_dim.unwrap_or(Size(512))),
+            num_key_value_heads: if self.attention_k_eq_v { self.num_global_key_value_heads } else { None },
+        }
+    }
+}
+
 fn build(config: &Config) -> Result<Graph> {
     let keys = config.keys::<Keys>()?;
-    let (mut outer, width, layers) = (OuterModules::llama(config), config.hidden_size, config.num_hidden_layers);
-    outer.embedding = outer.embedding.scaled((width as f64).sqrt());
-    let own_width = keys.hidden_size_per_layer_input.filter(|&own| own > 0);
-    if let Some(own) = own_width {
-        let all = size("`hidden_size_per_layer_input` times the layers", own.checked_mul(layers))?;
-        let count = size("`vocab_size_per_layer_input`", keys.vocab_size_per_layer_input)?;
-        if count < config.vocab_size {
-            bail!("`vocab_size_per_layer_input` is below `vocab_size`, which is not implemented");
-        }
-        outer.embedding = outer.embedding.with_side(PerLayerEmbeddings {
-            layers,
-            table: Embedding::new(config.path("embed_tokens_per_layer"), count, all).scaled((own as f64).sqrt()).into(),
-            projection: Linear::new(config.path("per_layer_model_projection"), width, all).bias(false).into(),
-            norm: Norm::rms(config.path("per_layer_projection_norm"), own, config.rms_norm_eps).into(),
-        });
+    let mut outer = OuterModules::llama(config);
+    outer.embedding = outer.embedding.scaled((config.hidden_size as f64).sqrt());
+    if let Some(width) = keys.per_layer_width() {
+        outer.embedding = outer.embedding.with_side(per_layer_embeddings(config, &keys, width)?);
     }
-    outer.build_model("Gemma 4", config, |layer| {
-        let attention =
-            sequence![layer.norm("input_layernorm"), attention(layer, &keys), layer.norm("post_attention_layernorm")];
-        let mut flow = layer
-            .flow()
-            .also(attention)
-            .also(feed_forward(layer, &keys)?.through(layer.norm("post_feedforward_layernorm")));
-        if let Some(own) = own_width {
-            flow = flow.also(sequence![
-                layer.linear("per_layer_input_gate", width, own, false),
-                config.activation()?,
-                TimesLayerInput(layer.index),
-                layer.linear("per_layer_projection", own, width, false),
-                layer.norm("post_per_layer_input_norm"),
-            ]);
-        }
-        flow.through(Scale::stored(layer.path("layer_scalar"))).build()
-    })
+    outer.build_model("Gemma 4", config, |layer| build_layer(layer, &keys))
+}
+
+/// The embeddings of all layers, each of this `width`.
+fn per_layer_embeddings(config: &Config, keys: &Keys, width: usize) -> Result<PerLayerEmbeddings> {
+    let layers = config.num_hidden_layers;
+    let total_width = size("`hidden_size_per_layer_input` times the layers", width.checked_mul(layers))?;
+    let count = size("`vocab_size_per_layer_input`", keys.vocab_size_per_layer_input)?;
+    if count < config.vocab_size {
+        bail!("`vocab_size_per_layer_input` is below `vocab_size`, which is not implemented");
+    }
+
+    let table = Embedding::new(config.path("embed_tokens_per_layer"), count, total_width).scaled((width as f64).sqrt());
+    let projection =
+        Linear::new(config.path("per_layer_model_projection"), config.hidden_size, total_width).bias(false);
+    let norm = Norm::rms(config.path("per_layer_projection_norm"), width, config.rms_norm_eps);
+    Ok(PerLayerEmbeddings { layers, table: table.into(), projection: projection.into(), norm: norm.into() })
+}
+
+fn build_layer(layer: &Layer, keys: &Keys) -> Result<Graph> {
+    let config = layer.config;
+    let attention =
+        sequence![layer.norm("input_layernorm"), attention(layer, keys), layer.norm("post_attention_layernorm")];
+    let feed_forward = feed_forward(layer, keys)?.through(layer.norm("post_feedforward_layernorm"));
+    let mut flow = layer.flow().also(attention).also(feed_forward);
+
+    if let Some(width) = keys.per_layer_width() {
+        flow = flow.also(sequence![
+            layer.linear_without_bias("per_layer_input_gate", config.hidden_size, width),
+            config.activation()?,
+            TimesLayerInput(layer.index),
+            layer.linear_without_bias("per_layer_projection", width, config.hidden_size),
+            layer.norm("post_per_layer_input_norm"),
+        ]);
+    }
+    flow.through(Scale::stored(layer.path("layer_scalar"))).build()
 }
 
 /// The last layer is always global.
 fn is_sliding(config: &Config, index: usize) -> bool {
-    index + 1 < config.num_hidden_layers && config.is(index, LayerType::Sliding, !(index + 1).is_multiple_of(6))
+    let default = LayerType::Sliding.with_full_every(6, index);
+    index + 1 < config.num_hidden_layers && config.layer_type(index, default) == LayerType::Sliding
 }
 
 /// Each of the last `num_kv_shared_layers` layers uses the keys and values of the last unshared layer of its own type.
-fn sharing(Layer { config, index, .. }: &Layer, keys: &Keys) -> Result<KvSharing> {
+fn sharing(layer: &Layer, keys: &Keys) -> Result<KvSharing> {
+    let Layer { config, index, .. } = *layer;
     let first_sharing = config.num_hidden_layers.saturating_sub(keys.num_kv_shared_layers);
-    let source = (0..first_sharing).rfind(|&other| is_sliding(config, other) == is_sliding(config, *index));
-    let source =
-        source.ok_or_else(|| input_error!("`num_kv_shared_layers` leaves layer {index} no keys and values to use"))?;
-    Ok(if *index >= first_sharing {
-        KvSharing::Takes(format!("{}.{source}.self_attn", config.layers))
-    } else if source == *index && keys.num_kv_shared_layers > 0 {
-        KvSharing::Gives
+    let Some(source) = (0..first_sharing).rfind(|&other| is_sliding(config, other) == is_sliding(config, index)) else {
+        bail!("`num_kv_shared_layers` leaves layer {index} no keys and values to use");
+    };
+
+    if index >= first_sharing {
+        Ok(KvSharing::Takes(format!("{}.{source}.self_attn", config.layers)))
+    } else if index == source && keys.num_kv_shared_layers > 0 {
+        Ok(KvSharing::Gives)
     } else {
-        KvSharing::None
-    })
+        Ok(KvSharing::None)
+    }
 }
 
 fn attention(layer: &Layer, keys: &Keys) -> Result<Attention> {
-    let (mut config, is_sliding) = (layer.config.clone(), is_sliding(layer.config, layer.index));
-    let own = match &keys.per_layer_config {
-        Some(all) => all.iter().find(|(index, _)| index.parse() == Ok(layer.index)).map(|(_, own)| *own),
-        None => (!is_sliding).then_some(LayerKeys {
-            head_dim: keys.global_head_dim.or(Some(Size(512))),
-            num_key_value_heads: keys.num_global_key_value_heads.filter(|_| keys.attention_k_eq_v),
-        }),
-    };
-    let LayerKeys { head_dim, num_key_value_heads } = own.unwrap_or_default();
-    config.head_dim = head_dim.map(|size| size.0).or(config.head_dim);
-    config.num_key_value_heads = num_key_value_heads.map(|size| size.0).or(config.num_key_value_heads);
+    let overrides = keys.of_layer(layer.config, layer.index);
+    let mut config = layer.config.clone();
+    config.head_dim = overrides.head_dim.map(Size::get).or(config.head_dim);
+    config.num_key_value_heads = overrides.num_key_value_heads.map(Size::get).or(config.num_key_value_heads);
     let layer = Layer { config: &config, ..layer.clone() };
-    let mut spec = layer
-        .attention(config.sliding_window.filter(|_| is_sliding), (config.attention_bias, config.attention_bias))?;
-    (spec.heads.scale, spec.norms) = (1.0, layer.head_norms());
-    (spec.options.value_norm, spec.options.sharing) = (Some(config.rms_norm_eps), sharing(&layer, keys)?);
+
+    let is_sliding = is_sliding(&config, layer.index);
+    let window = if is_sliding { config.sliding_window } else { None };
+    let mut spec = layer.attention(window, Biases::AsConfigured)?;
+    spec.heads.scale = 1.0;
+    spec.norms = layer.head_norms();
+    spec.options.value_norm = Some(config.rms_norm_eps);
+    spec.options.sharing = sharing(&layer, keys)?;
+
+    // The projections are those of q, k and v, and the norms those of q and k.
     if matches!(spec.options.sharing, KvSharing::Takes(_)) {
         spec.projections.truncate(1);
         spec.norms.truncate(1);
@@ -155,27 +190,35 @@ fn attention(layer: &Layer, keys: &Keys) -> Result<Attention> {
 
 /// The MLP, and any experts beside it, up to their last norm.
 fn feed_forward(layer: &Layer, keys: &Keys) -> Result<FlowBuilder> {
-    let Config { hidden_size: width, rms_norm_eps: epsilon, moe_intermediate_size, num_experts, .. } = *layer.config;
     let is_double = keys.use_double_wide_mlp && matches!(sharing(layer, keys)?, KvSharing::Takes(_));
-    let mlp = layer.gated_mlp_at("mlp", layer.config.inner_size()? * (1 + usize::from(is_double)));
-    let dense = FlowBuilder::from(layer.norm("pre_feedforward_layernorm")).through(mlp);
+    let mut inner = layer.config.inner_size()?;
+    if is_double {
+        inner *= 2;
+    }
+
+    let dense = FlowBuilder::from(layer.norm("pre_feedforward_layernorm")).through(layer.gated_mlp_at("mlp", inner));
     if !keys.enable_moe_block {
         return Ok(dense);
     }
-    let plain = layer.experts(
-        ["experts", "router.proj", "experts"],
-        size("`moe_intermediate_size`", moe_intermediate_size)?,
-        false,
-    )?;
-    let normed = Norm::rms_of_weight(layer.path("router.scale"), width, epsilon);
-    let experts = Experts {
-        router: sequence![normed, Scale::Constant((width as f32).sqrt().recip()), plain.router].into_module()?,
-        scales: num_experts
-            .map(|count| Parameter::new(layer.path("router.per_expert_scale"), &[count], Init::Constant(1.0))),
-        norm: Some(layer.norm("pre_feedforward_layernorm_2").into()),
-        ..plain
-    };
-    let branches = [(dense, 1), (FlowBuilder::from(experts), 2)]
-        .map(|(flow, number)| flow.through(layer.norm(&format!("post_feedforward_layernorm_{number}"))));
-    Ok(FlowBuilder::new().split(branches).merge(Merge::Add))
+
+    let dense = dense.through(layer.norm("post_feedforward_layernorm_1"));
+    let sparse = FlowBuilder::from(experts(layer)?).through(layer.norm("post_feedforward_layernorm_2"));
+    Ok(FlowBuilder::new().split([dense, sparse]).merge(Merge::Add))
+}
+
+/// The routed experts. They and their router each normalise the input in their own way.
+fn experts(layer: &Layer) -> Result<Experts> {
+    let config = layer.config;
+    let inner = size("`moe_intermediate_size`", config.moe_intermediate_size)?;
+    let mut experts = layer.experts(&EXPERTS, inner)?;
+
+    let router_norm = Norm::rms_of_weight(layer.path("router.scale"), config.hidden_size, config.rms_norm_eps);
+    let router_scale = Scale::Constant((config.hidden_size as f32).sqrt().recip());
+    experts.router = sequence![router_norm, router_scale, experts.router].into_module()?;
+
+    if let Some(count) = config.num_experts {
+        experts.scales = Some(Parameter::new(layer.path("router.per_expert_scale"), &[count], Init::Constant(1.0)));
+    }
+    experts.norm = Some(layer.norm("pre_feedforward_layernorm_2").into());
+    Ok(experts)
 }

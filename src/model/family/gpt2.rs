@@ -27,34 +27,36 @@ pub const FAMILY: Family = Family {
 
 fn build(config: &Config) -> Result<Graph> {
     let width = config.hidden_size;
+    let position_count = size("`n_positions`", config.n_positions)?;
+    let positions = Positions(Embedding::new("transformer.wpe", position_count, width));
+
     let outer = OuterModules {
         embedding: Embedding::new("transformer.wte", config.vocab_size, width),
-        positions: Some(Arc::new(Positions(Embedding::new(
-            "transformer.wpe",
-            size("`n_positions`", config.n_positions)?,
-            width,
-        )))),
+        positions: Some(Arc::new(positions)),
         norm: Norm::layer("transformer.ln_f", width, config.rms_norm_eps),
         logit_scale: None,
     };
-    outer.build_model("GPT-2", config, layer)
+    outer.build_model("GPT-2", config, build_layer)
 }
 
-fn layer(layer: &Layer) -> Result<Graph> {
+fn build_layer(layer: &Layer) -> Result<Graph> {
     let config = layer.config;
-    let width = layer.config.hidden_size;
-    let norm = |name| Norm::layer(layer.path(name), width, config.rms_norm_eps);
-    let inner = config.intermediate_size.unwrap_or(4 * width);
+    let width = config.hidden_size;
     let attention = Attention::of(AttentionSpec {
         path: layer.path("attn"),
         heads: layer.heads(None)?,
         rope: None,
-        projections: vec![layer.linear("attn.c_attn", width, 3 * width, true)],
+        projections: vec![layer.linear("attn.c_attn", width, 3 * width)],
         norms: Vec::new(),
         options: AttentionOptions::default(),
-        output: layer.linear("attn.c_proj", width, width, true),
+        output: layer.linear("attn.c_proj", width, width),
     })?;
-    let linears = [layer.linear("mlp.c_fc", width, inner, true), layer.linear("mlp.c_proj", inner, width, true)];
-    let mlp = Mlp::of(layer.path("mlp"), linears, config.activation()?);
+
+    let inner = config.intermediate_size.unwrap_or(4 * width);
+    let up = layer.linear("mlp.c_fc", width, inner);
+    let down = layer.linear("mlp.c_proj", inner, width);
+    let mlp = Mlp::of(layer.path("mlp"), [up, down], config.activation()?);
+
+    let norm = |name| Norm::layer(layer.path(name), width, config.rms_norm_eps);
     layer.flow().also(sequence![norm("ln_1"), attention]).also(sequence![norm("ln_2"), mlp]).build()
 }

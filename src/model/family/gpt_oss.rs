@@ -2,12 +2,17 @@
 
 use serde::Deserialize;
 
-use super::{Config, Family, Layout, llama, parts::OuterModules};
+use super::{
+    Config, Family, Layout,
+    config::LayerType,
+    definition::Rename,
+    llama,
+    parts::{Biases, ExpertsForm, Layer, OuterModules},
+};
 use crate::{
     adapter::GgufArchitecture,
     error::{Result, bail},
     graph::{Graph, Init, Parameter},
-    nn::Experts,
     ops::Glu,
 };
 
@@ -23,12 +28,18 @@ pub const FAMILY: Family = Family {
     gguf: GgufArchitecture::named("gpt-oss"),
     layout: Layout {
         // Unsloth saves the router under these names.
-        renames: &[("router.weight", "router.linear.weight"), ("router.bias", "router.linear.bias")],
+        renames: &[
+            Rename { in_graph: "router.weight", in_files: "router.linear.weight" },
+            Rename { in_graph: "router.bias", in_files: "router.linear.bias" },
+        ],
         transposes_experts: true,
         ..Layout::PLAIN
     },
     ..llama::FAMILY
 };
+
+const EXPERTS: ExpertsForm =
+    ExpertsForm { name: "mlp", router: "mlp.router", experts: "mlp.experts", has_biases: true };
 
 #[derive(Deserialize)]
 struct Keys {
@@ -37,16 +48,22 @@ struct Keys {
 }
 
 fn build(config: &Config) -> Result<Graph> {
-    let Keys { swiglu_alpha: alpha, swiglu_limit: limit } = config.keys()?;
-    if limit <= 0.0 {
+    let keys = config.keys::<Keys>()?;
+    if keys.swiglu_limit <= 0.0 {
         bail!("`swiglu_limit` must be above 0");
     }
-    OuterModules::llama(config).build_model("gpt-oss", config, |layer| {
-        let window = config.window(layer.index, layer.index.is_multiple_of(2));
-        let mut attention = layer.attention(window, (config.attention_bias, config.attention_bias))?;
-        let sinks = Parameter::new(layer.path("self_attn.sinks"), &[attention.heads.query], Init::Constant(0.0));
-        attention.options.sinks = Some(sinks);
-        let experts = layer.experts(["mlp", "mlp.router", "mlp.experts"], config.inner_size()?, true)?;
-        layer.pre_norm(attention, Experts { glu: Glu::Clamped { alpha, limit }, ..experts })
-    })
+    OuterModules::llama(config).build_model("gpt-oss", config, |layer| build_layer(layer, &keys))
+}
+
+fn build_layer(layer: &Layer, keys: &Keys) -> Result<Graph> {
+    let config = layer.config;
+    let window = config.window(layer.index, LayerType::Sliding.with_full_every(2, layer.index));
+    let mut attention = layer.attention(window, Biases::AsConfigured)?;
+    let sinks = Parameter::new(layer.path("self_attn.sinks"), &[attention.heads.query], Init::Constant(0.0));
+    attention.options.sinks = Some(sinks);
+
+    let mut experts = layer.experts(&EXPERTS, config.inner_size()?)?;
+    experts.glu = Glu::Clamped { alpha: keys.swiglu_alpha, limit: keys.swiglu_limit };
+
+    layer.pre_norm(attention, experts)
 }

@@ -6,16 +6,17 @@ use serde::Deserialize;
 use super::{
     Config, Family, Layout,
     config::{LayerType, Size},
+    definition::Rename,
     llama,
-    parts::{Layer, OuterModules},
+    parts::{Biases, ExpertsForm, Layer, OuterModules},
     size,
 };
 use crate::{
     adapter::GgufArchitecture,
-    error::{Result, bail, input_error},
+    error::{Result, bail},
     graph::{FlowBuilder, Graph, IntoModule, Merge},
     modules,
-    nn::{Attention, Mamba2, RecurrentSpec, Scale},
+    nn::{Attention, AttentionSpec, Mamba2, RecurrentSpec, Scale},
     ops::ScanHeads,
     sequence,
 };
@@ -40,13 +41,20 @@ pub const HYBRID: Family = Family {
     gguf: GgufArchitecture::permuted("granitehybrid"),
     layout: Layout {
         renames: &[
-            ("experts.gate_up_proj", "input_linear.weight"),
-            ("experts.down_proj", "output_linear.weight"),
-            ("router.weight", "router.layer.weight"),
+            Rename { in_graph: "experts.gate_up_proj", in_files: "input_linear.weight" },
+            Rename { in_graph: "experts.down_proj", in_files: "output_linear.weight" },
+            Rename { in_graph: "router.weight", in_files: "router.layer.weight" },
         ],
         ..Layout::PLAIN
     },
     ..FAMILY
+};
+
+const EXPERTS: ExpertsForm = ExpertsForm {
+    name: "block_sparse_moe",
+    router: "block_sparse_moe.router",
+    experts: "block_sparse_moe.experts",
+    has_biases: false,
 };
 
 #[derive(Deserialize)]
@@ -68,81 +76,101 @@ struct Keys {
     time_step_limit: Option<(f32, serde_json::Value)>,
 }
 
-impl Keys {
-    fn outer(&self, config: &Config) -> OuterModules {
-        let outer = OuterModules::llama(config);
-        OuterModules {
-            embedding: outer.embedding.scaled(self.embedding_multiplier),
-            logit_scale: Some(self.logits_scaling.recip()),
-            ..outer
-        }
-    }
-
-    fn attention(&self, layer: &Layer, has_rope: bool) -> Result<Attention> {
-        let mut spec = layer.attention(None, (layer.config.attention_bias, layer.config.attention_bias))?;
-        (spec.heads.scale, spec.rope) = (self.attention_multiplier, spec.rope.filter(|_| has_rope));
-        Attention::of(spec)
-    }
-
-    fn mamba(&self, layer: &Layer) -> Result<Mamba2> {
-        let (width, value) = (layer.config.hidden_size, self.mamba_n_heads.0);
-        let inner = size("`mamba_expand` times `hidden_size`", Some(self.mamba_expand.0 * width))?;
-        if !inner.is_multiple_of(value) {
-            bail!("`mamba_n_heads` is {value}, which does not divide the layer's {inner} values");
-        }
-        let limits =
-            self.time_step_limit.as_ref().map(|(least, most)| (*least, most.as_f64().unwrap_or(f64::INFINITY) as f32));
-        let limits = Some(limits.unwrap_or((0.0, f32::INFINITY))).filter(|(least, most)| least <= most);
-        let spec = RecurrentSpec {
-            path: layer.path("mamba"),
-            width,
-            heads: ScanHeads {
-                key: self.mamba_n_groups.0,
-                value,
-                key_size: self.mamba_d_state.0,
-                value_size: inner / value,
-                is_delta_rule: false,
-            },
-            conv_size: self.mamba_d_conv.0,
-            activation: layer.config.activation()?,
-            epsilon: layer.config.rms_norm_eps,
-        };
-        Mamba2::new(
-            spec,
-            [self.mamba_conv_bias, self.mamba_proj_bias],
-            limits.ok_or_else(|| input_error!("`time_step_limit` has its minimum above its maximum"))?,
-        )
-    }
-
-    fn layer(&self, layer: &Layer, mixer: impl IntoModule, mlp: impl IntoModule) -> Result<Graph> {
-        let scale = || Scale::Constant(self.residual_multiplier);
-        layer
-            .flow()
-            .also(sequence![layer.norm("input_layernorm"), mixer, scale()])
-            .also(sequence![layer.norm("post_attention_layernorm"), mlp, scale()])
-            .build()
-    }
-}
-
 fn build(config: &Config) -> Result<Graph> {
     let keys = config.keys::<Keys>()?;
-    keys.outer(config)
-        .build_model("Granite", config, |layer| keys.layer(layer, keys.attention(layer, true), layer.gated_mlp()))
+    outer_modules(config, &keys).build_model("Granite", config, |layer| build_layer(layer, &keys))
 }
 
 fn build_hybrid(config: &Config) -> Result<Graph> {
     let keys = config.keys::<Keys>()?;
-    keys.outer(config).build_model("Granite 4", config, |layer| {
-        let mixer = match config.is(layer.index, LayerType::Recurrent, true) {
-            true => keys.mamba(layer).into_module(),
-            false => keys.attention(layer, keys.position_embedding_type.as_deref() == Some("rope")).into_module(),
-        };
-        let shared = layer.fused_mlp("shared_mlp", ["input_linear", "output_linear"], keys.shared_intermediate_size.0);
-        if config.num_experts == Some(0) {
-            return keys.layer(layer, mixer, shared);
-        }
-        let names = ["block_sparse_moe", "block_sparse_moe.router", "block_sparse_moe.experts"];
-        let routed = layer.experts(names, config.inner_size()?, false);
-        keys.layer(layer, mixer, FlowBuilder::new().split(modules![routed, shared]).merge(Merge::Add))
-    })
+    outer_modules(config, &keys).build_model("Granite 4", config, |layer| build_hybrid_layer(layer, &keys))
+}
+
+fn outer_modules(config: &Config, keys: &Keys) -> OuterModules {
+    let mut outer = OuterModules::llama(config);
+    outer.embedding = outer.embedding.scaled(keys.embedding_multiplier);
+    outer.logit_scale = Some(keys.logits_scaling.recip());
+    outer
+}
+
+fn build_layer(layer: &Layer, keys: &Keys) -> Result<Graph> {
+    let attention = attention_spec(layer, keys).and_then(Attention::of);
+    scaled_pre_norm(layer, keys, attention, layer.gated_mlp())
+}
+
+fn build_hybrid_layer(layer: &Layer, keys: &Keys) -> Result<Graph> {
+    let config = layer.config;
+    let mixer = match config.layer_type(layer.index, LayerType::Recurrent) {
+        LayerType::Recurrent => mamba(layer, keys).into_module(),
+        LayerType::Full | LayerType::Sliding => hybrid_attention(layer, keys).into_module(),
+    };
+
+    let shared = layer.fused_mlp("shared_mlp", "input_linear", "output_linear", keys.shared_intermediate_size.get());
+    if config.num_experts == Some(0) {
+        return scaled_pre_norm(layer, keys, mixer, shared);
+    }
+
+    let routed = layer.experts(&EXPERTS, config.inner_size()?);
+    let mlp = FlowBuilder::new().split(modules![routed, shared]).merge(Merge::Add);
+    scaled_pre_norm(layer, keys, mixer, mlp)
+}
+
+/// Llama's pre-norm layer, with a factor on each residual branch.
+fn scaled_pre_norm(layer: &Layer, keys: &Keys, mixer: impl IntoModule, mlp: impl IntoModule) -> Result<Graph> {
+    let scale = || Scale::Constant(keys.residual_multiplier);
+    layer
+        .flow()
+        .also(sequence![layer.norm("input_layernorm"), mixer, scale()])
+        .also(sequence![layer.norm("post_attention_layernorm"), mlp, scale()])
+        .build()
+}
+
+fn attention_spec(layer: &Layer, keys: &Keys) -> Result<AttentionSpec> {
+    let mut spec = layer.attention(None, Biases::AsConfigured)?;
+    spec.heads.scale = keys.attention_multiplier;
+    Ok(spec)
+}
+
+fn hybrid_attention(layer: &Layer, keys: &Keys) -> Result<Attention> {
+    let mut spec = attention_spec(layer, keys)?;
+    if keys.position_embedding_type.as_deref() != Some("rope") {
+        spec.rope = None;
+    }
+    Attention::of(spec)
+}
+
+fn mamba(layer: &Layer, keys: &Keys) -> Result<Mamba2> {
+    let width = layer.config.hidden_size;
+    let heads = keys.mamba_n_heads.get();
+    let inner = size("`mamba_expand` times `hidden_size`", Some(keys.mamba_expand.get() * width))?;
+    if !inner.is_multiple_of(heads) {
+        bail!("`mamba_n_heads` is {heads}, which does not divide the layer's {inner} values");
+    }
+
+    let spec = RecurrentSpec {
+        path: layer.path("mamba"),
+        width,
+        heads: ScanHeads {
+            key: keys.mamba_n_groups.get(),
+            value: heads,
+            key_size: keys.mamba_d_state.get(),
+            value_size: inner / heads,
+            is_delta_rule: false,
+        },
+        conv_size: keys.mamba_d_conv.get(),
+        activation: layer.config.activation()?,
+        epsilon: layer.config.rms_norm_eps,
+    };
+    Mamba2::new(spec, [keys.mamba_conv_bias, keys.mamba_proj_bias], time_step_limits(keys)?)
+}
+
+/// The least and the greatest time step of a Mamba2 layer.
+fn time_step_limits(keys: &Keys) -> Result<(f32, f32)> {
+    let Some((least, most)) = &keys.time_step_limit else { return Ok((0.0, f32::INFINITY)) };
+
+    let most = most.as_f64().unwrap_or(f64::INFINITY) as f32;
+    if *least > most {
+        bail!("`time_step_limit` has its minimum above its maximum");
+    }
+    Ok((*least, most))
 }

@@ -6,7 +6,7 @@ use super::{
     Config, Family,
     config::{LayerType, Size},
     llama,
-    parts::{Layer, OuterModules},
+    parts::{Biases, Layer, OuterModules},
     size,
 };
 use crate::{
@@ -41,47 +41,71 @@ struct Keys {
 }
 
 fn build(config: &Config) -> Result<Graph> {
-    let (keys, width) = (config.keys::<Keys>()?, config.hidden_size);
-    let inner = match (keys.block_auto_adjust_ff_dim, keys.block_ffn_dim_multiplier, config.inner_size()?) {
-        (false, _, given) => Some(given),
-        (true, None, given) => Some(2 * given / 3),
-        (true, Some(factor), given) => {
-            ((factor * (2 * given / 3) as f64) as usize).checked_next_multiple_of(keys.block_multiple_of.0)
+    let keys = config.keys::<Keys>()?;
+    let inner = mlp_width(config, &keys)?;
+
+    let mut outer = OuterModules::llama(config);
+    outer.norm = Norm::rms(config.path("embedding_norm"), config.hidden_size, config.rms_norm_eps);
+    outer.build_model("LFM2", config, |layer| build_layer(layer, &keys, inner))
+}
+
+/// The MLP's intermediate size, which may be derived from the one in the config.
+fn mlp_width(config: &Config, keys: &Keys) -> Result<usize> {
+    let given = config.inner_size()?;
+    if !keys.block_auto_adjust_ff_dim {
+        return Ok(given);
+    }
+
+    let two_thirds = 2 * given / 3;
+    let adjusted = match keys.block_ffn_dim_multiplier {
+        Some(factor) => {
+            let scaled = (factor * two_thirds as f64) as usize;
+            scaled.checked_next_multiple_of(keys.block_multiple_of.get())
         }
+        None => Some(two_thirds),
     };
-    let inner = size("the MLP's width", inner)?;
-    let norm = Norm::rms(config.path("embedding_norm"), width, config.rms_norm_eps);
-    OuterModules { norm, ..OuterModules::llama(config) }.build_model("LFM2", config, |layer| {
-        let by_default = keys.full_attn_idxs.as_ref().is_some_and(|attending| !attending.contains(&layer.index));
-        let mixer = match config.is(layer.index, LayerType::Recurrent, by_default) {
-            true => short_conv(layer, &keys).into_module(),
-            false => attention(layer).into_module(),
-        };
-        let linears = [("w1", width, inner), ("w3", width, inner), ("w2", inner, width)]
-            .map(|(name, input, output)| layer.linear(&format!("feed_forward.{name}"), input, output, false));
-        let mlp = Mlp::of(layer.path("feed_forward"), linears, Activation::Silu);
-        layer
-            .flow()
-            .also(sequence![layer.norm("operator_norm"), mixer])
-            .also(sequence![layer.norm("ffn_norm"), mlp])
-            .build()
-    })
+    size("the MLP's width", adjusted)
+}
+
+fn build_layer(layer: &Layer, keys: &Keys, inner: usize) -> Result<Graph> {
+    let default = match &keys.full_attn_idxs {
+        Some(attending) if !attending.contains(&layer.index) => LayerType::Recurrent,
+        _ => LayerType::Full,
+    };
+    let mixer = match layer.config.layer_type(layer.index, default) {
+        LayerType::Recurrent => short_conv(layer, keys).into_module(),
+        LayerType::Full | LayerType::Sliding => attention(layer).into_module(),
+    };
+
+    let width = layer.config.hidden_size;
+    let gate = layer.linear_without_bias("feed_forward.w1", width, inner);
+    let up = layer.linear_without_bias("feed_forward.w3", width, inner);
+    let down = layer.linear_without_bias("feed_forward.w2", inner, width);
+    let mlp = Mlp::of(layer.path("feed_forward"), [gate, up, down], Activation::Silu);
+
+    layer
+        .flow()
+        .also(sequence![layer.norm("operator_norm"), mixer])
+        .also(sequence![layer.norm("ffn_norm"), mlp])
+        .build()
 }
 
 fn short_conv(layer: &Layer, keys: &Keys) -> ShortConv {
     let width = layer.config.hidden_size;
     ShortConv {
         path: layer.path("conv"),
-        input: layer.linear("conv.in_proj", width, 3 * width, keys.conv_bias).into(),
-        conv: CausalConv::new(layer.path("conv.conv"), width, keys.conv_size.0, keys.conv_bias).into(),
-        output: layer.linear("conv.out_proj", width, width, keys.conv_bias).into(),
+        input: layer.linear("conv.in_proj", width, 3 * width).bias(keys.conv_bias).into(),
+        conv: CausalConv::new(layer.path("conv.conv"), width, keys.conv_size.get(), keys.conv_bias).into(),
+        output: layer.linear("conv.out_proj", width, width).bias(keys.conv_bias).into(),
     }
 }
 
 fn attention(layer: &Layer) -> Result<Attention> {
-    let mut spec = layer.attention(None, (false, false))?;
-    let norm = |name| Norm::rms(layer.path(name), spec.heads.size, layer.config.rms_norm_eps);
+    let mut spec = layer.attention(None, Biases::None)?;
+    let heads = spec.heads;
+
+    let norm = |name| Norm::rms(layer.path(name), heads.size, layer.config.rms_norm_eps);
     spec.norms = vec![norm("self_attn.q_layernorm"), norm("self_attn.k_layernorm")];
-    spec.output = layer.linear("self_attn.out_proj", spec.output.widths().0, layer.config.hidden_size, false);
+    spec.output = layer.linear_without_bias("self_attn.out_proj", heads.query * heads.size, layer.config.hidden_size);
     Attention::of(spec)
 }

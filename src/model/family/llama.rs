@@ -2,7 +2,7 @@
 
 use super::{
     Config, Family, Layout,
-    parts::{LAYERS, OuterModules},
+    parts::{Biases, LAYERS, Layer, OuterModules},
 };
 use crate::{adapter::GgufArchitecture, error::Result, graph::Graph};
 
@@ -17,7 +17,10 @@ pub const FAMILY: Family = Family {
 };
 
 fn build(config: &Config) -> Result<Graph> {
-    OuterModules::llama(config).build_model("Llama", config, |layer| {
-        layer.pre_norm(layer.attention(None, (config.attention_bias, config.attention_bias))?, layer.gated_mlp()?)
-    })
+    OuterModules::llama(config).build_model("Llama", config, build_layer)
+}
+
+fn build_layer(layer: &Layer) -> Result<Graph> {
+    let attention = layer.attention(None, Biases::AsConfigured)?;
+    layer.pre_norm(attention, layer.gated_mlp()?)
 }

@@ -1,6 +1,12 @@
 //! Mistral and Ministral, which are Llama with a sliding window, and Ministral 3, which scales its queries by position.
 
-use super::{Config, Family, llama, parts::OuterModules, rope_config::RopeKeys};
+use super::{
+    Config, Family,
+    config::LayerType,
+    llama,
+    parts::{Biases, Layer, OuterModules},
+    rope_config::RopeKeys,
+};
 use crate::{adapter::GgufArchitecture, error::Result, graph::Graph};
 
 pub const FAMILY: Family = Family {
@@ -29,16 +35,22 @@ pub const MINISTRAL_3: Family = Family {
     ..FAMILY
 };
 
-fn build_ministral_3(config: &Config) -> Result<Graph> {
-    OuterModules::llama(config).build_model("Ministral 3", config, |layer| {
-        let mut attention = layer.attention(config.sliding_window, (false, false))?;
-        attention.options.query_growth = config.keys::<RopeKeys>()?.query_growth()?;
-        layer.pre_norm(attention, layer.gated_mlp()?)
-    })
+fn build(config: &Config) -> Result<Graph> {
+    OuterModules::llama(config).build_model("Mistral", config, build_layer)
 }
 
-fn build(config: &Config) -> Result<Graph> {
-    OuterModules::llama(config).build_model("Mistral", config, |layer| {
-        layer.pre_norm(layer.attention(config.window(layer.index, true), (false, false))?, layer.gated_mlp()?)
-    })
+fn build_layer(layer: &Layer) -> Result<Graph> {
+    let window = layer.config.window(layer.index, LayerType::Sliding);
+    let attention = layer.attention(window, Biases::None)?;
+    layer.pre_norm(attention, layer.gated_mlp()?)
+}
+
+fn build_ministral_3(config: &Config) -> Result<Graph> {
+    OuterModules::llama(config).build_model("Ministral 3", config, build_ministral_3_layer)
+}
+
+fn build_ministral_3_layer(layer: &Layer) -> Result<Graph> {
+    let mut attention = layer.attention(layer.config.sliding_window, Biases::None)?;
+    attention.options.query_growth = layer.config.keys::<RopeKeys>()?.query_growth()?;
+    layer.pre_norm(attention, layer.gated_mlp()?)
 }

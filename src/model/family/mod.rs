@@ -91,14 +91,13 @@ fn family_of(config: &Map<String, Value>, default: Option<&'static Family>) -> R
     let Some(model_type) = config.get("model_type").and_then(Value::as_str) else {
         return default.ok_or_else(|| input_error!("it has no `model_type`"));
     };
-    FAMILIES.into_iter().find(|family| family.model_type == model_type).ok_or_else(|| {
-        let known = FAMILIES.map(|family| family.model_type).into_iter().chain(WITH_TOWERS.map(|(name, _)| name));
-        input_error!(
-            "the family {} is not implemented; the choices are {}",
-            quote(model_type),
-            known.collect::<Vec<_>>().join(", ")
-        )
-    })
+    if let Some(family) = FAMILIES.into_iter().find(|family| family.model_type == model_type) {
+        return Ok(family);
+    }
+
+    let mut known: Vec<_> = FAMILIES.iter().map(|family| family.model_type).collect();
+    known.extend(WITH_TOWERS.iter().map(|(name, _)| *name));
+    bail!("the family {} is not implemented; the choices are {}", quote(model_type), known.join(", "))
 }
 
 /// Whether a model with towers ties its head, if that is said. Both its config and the text tower's may say so, and which
@@ -106,11 +105,17 @@ fn family_of(config: &Map<String, Value>, default: Option<&'static Family>) -> R
 fn is_head_tied(
     whole: &Map<String, Value>,
     text: &Map<String, Value>,
-    has_own_head: &mut dyn FnMut() -> Option<bool>,
+    has_own_head: impl FnOnce() -> Option<bool>,
 ) -> Option<bool> {
-    match [whole, text].map(|config| config.get(TIE).and_then(Value::as_bool)) {
-        [Some(outer), Some(inner)] if outer == inner => Some(outer),
-        [outer, _] => has_own_head().map(|has_head| !has_head).or(outer),
+    let outer = whole.get(TIE).and_then(Value::as_bool);
+    let inner = text.get(TIE).and_then(Value::as_bool);
+    if outer.is_some() && outer == inner {
+        return outer;
+    }
+
+    match has_own_head() {
+        Some(has_head) => Some(!has_head),
+        None => outer,
     }
 }
 
@@ -119,60 +124,94 @@ pub fn untie_head(config: &mut Map<String, Value>) {
     // LFM2's older name for the key would override the usual one.
     config.shift_remove("tie_embedding");
     config.insert(TIE.into(), false.into());
-    config.get_mut("text_config").and_then(Value::as_object_mut).into_iter().for_each(untie_head);
+
+    if let Some(Value::Object(text)) = config.get_mut("text_config") {
+        untie_head(text);
+    }
 }
 
 /// Changes the contents of a config.json so that the embeddings and the head have this many rows.
 pub fn set_vocabulary(config: &mut Map<String, Value>, rows: usize) {
-    let is_gemma4 = config.get("model_type").and_then(Value::as_str).is_some_and(|name| name.starts_with("gemma4"));
-    let keys = ["vocab_size"].into_iter().chain(is_gemma4.then_some("vocab_size_per_layer_input"));
-    config.extend(keys.map(|key| (key.into(), rows.into())));
-    config
-        .get_mut("text_config")
-        .and_then(Value::as_object_mut)
-        .into_iter()
-        .for_each(|text| set_vocabulary(text, rows));
+    config.insert("vocab_size".into(), rows.into());
+
+    let model_type = config.get("model_type").and_then(Value::as_str);
+    if model_type.is_some_and(|name| name.starts_with("gemma4")) {
+        config.insert("vocab_size_per_layer_input".into(), rows.into());
+    }
+
+    if let Some(Value::Object(text)) = config.get_mut("text_config") {
+        set_vocabulary(text, rows);
+    }
 }
 
 /// Builds the graph that the contents of a config.json describe. If that contradicts itself on whether the head is tied,
 /// `has_own_head` is asked whether the weights have one.
-pub fn build(mut whole: Map<String, Value>, has_own_head: &mut dyn FnMut() -> Option<bool>) -> Result<BuiltModel> {
-    let dtype_of = |config: &Map<String, Value>| match config.get("dtype").or(config.get("torch_dtype"))?.as_str()? {
+pub fn build(whole: Map<String, Value>, has_own_head: impl FnOnce() -> Option<bool>) -> Result<BuiltModel> {
+    let whole_dtype = stored_dtype(&whole);
+    let TextTower { family, layers, keys } = TextTower::of(whole, has_own_head)?;
+    let stored = whole_dtype.or(stored_dtype(&keys));
+    let caveats = caveats(&keys);
+
+    let mut config = Config::parse(family.defaults, family.options, keys)?;
+    config.layers = layers;
+    let graph = (family.build)(&config)?;
+
+    Ok(BuiltModel { family, graph, layers, context: config.max_position_embeddings, stored, caveats, config })
+}
+
+/// The part of a config.json that describes the language model. Without other towers, that is all of it.
+struct TextTower {
+    family: &'static Family,
+    /// The prefix of its layers' paths.
+    layers: &'static str,
+    keys: Map<String, Value>,
+}
+
+impl TextTower {
+    fn of(mut whole: Map<String, Value>, has_own_head: impl FnOnce() -> Option<bool>) -> Result<Self> {
+        let text = whole.remove("text_config");
+        let model_type = whole.get("model_type").and_then(Value::as_str);
+        let Some((_, default)) = WITH_TOWERS.into_iter().find(|(name, _)| model_type == Some(*name)) else {
+            let family = family_of(&whole, None)?;
+            return Ok(Self { family, layers: family.layers, keys: whole });
+        };
+        let Some(Value::Object(mut keys)) = text else { bail!("it has no `text_config`") };
+
+        if let Some(is_tied) = is_head_tied(&whole, &keys, has_own_head) {
+            keys.insert(TIE.into(), is_tied.into());
+        }
+        // transformers' multimodal Gemma 3 does not cap its logits.
+        if model_type == Some("gemma3") {
+            keys.remove(config::SOFT_CAP);
+        }
+
+        let family = family_of(&keys, Some(default))?;
+        Ok(Self { family, layers: TEXT_TOWER_LAYERS, keys })
+    }
+}
+
+/// The dtype of the weight files, if a config names one.
+fn stored_dtype(config: &Map<String, Value>) -> Option<DType> {
+    let name = config.get("dtype").or(config.get("torch_dtype"))?;
+    match name.as_str()? {
         "bfloat16" => Some(DType::BF16),
         "float16" => Some(DType::F16),
         _ => Some(DType::F32),
-    };
-    let stored = dtype_of(&whole);
-    let towers = WITH_TOWERS.into_iter().find(|(name, _)| whole.get("model_type").is_some_and(|given| given == name));
-    let (family, layers, given) = match (towers, whole.remove("text_config")) {
-        (None, _) => family_of(&whole, None).map(|family| (family, family.layers, whole))?,
-        (Some((_, default)), Some(Value::Object(mut text))) => {
-            text.extend(is_head_tied(&whole, &text, has_own_head).map(|is_tied| (TIE.into(), is_tied.into())));
-            if std::ptr::eq(default, &gemma3::FAMILY) {
-                // transformers' multimodal Gemma 3 does not cap its logits.
-                text.remove(config::SOFT_CAP);
-            }
-            (family_of(&text, Some(default))?, TEXT_TOWER_LAYERS, text)
-        }
-        (Some(_), _) => bail!("it has no `text_config`"),
-    };
-    let dropouts = ["attention_dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop"];
-    let dropouts: Vec<_> =
-        dropouts.into_iter().filter(|key| given.get(*key).and_then(Value::as_f64) > Some(0.0)).collect();
-    let notice =
-        (!dropouts.is_empty()).then(|| format!("the base model trains without its own dropout ({})", list(dropouts)));
-    let balancing = (given.get("output_router_logits") == Some(&true.into()))
-        .then(|| "the base model trains without its loss for balancing the experts (output_router_logits)".into());
-    let stored = stored.or(dtype_of(&given));
-    let mut config = Config::parse(family.defaults, family.options, given)?;
-    config.layers = layers;
-    Ok(BuiltModel {
-        family,
-        graph: (family.build)(&config)?,
-        layers,
-        context: config.max_position_embeddings,
-        stored,
-        caveats: notice.into_iter().chain(balancing).collect(),
-        config,
-    })
+    }
+}
+
+/// Says what a config asks for in training that is left out.
+fn caveats(config: &Map<String, Value>) -> Vec<String> {
+    let mut caveats = Vec::new();
+
+    let mut dropouts = vec!["attention_dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop"];
+    dropouts.retain(|&key| config.get(key).and_then(Value::as_f64).is_some_and(|rate| rate > 0.0));
+    if !dropouts.is_empty() {
+        caveats.push(format!("the base model trains without its own dropout ({})", list(dropouts)));
+    }
+
+    if config.get("output_router_logits") == Some(&Value::Bool(true)) {
+        caveats.push("the base model trains without its loss for balancing the experts (output_router_logits)".into());
+    }
+    caveats
 }

@@ -1,6 +1,11 @@
 //! OLMo 3: its norms come after each block, q and k are normalised as a whole, and most layers have a sliding window.
 
-use super::{Config, Family, llama, parts::OuterModules};
+use super::{
+    Config, Family,
+    config::LayerType,
+    llama,
+    parts::{Biases, Layer, OuterModules},
+};
 use crate::{
     adapter::GgufArchitecture,
     error::Result,
@@ -22,16 +27,23 @@ pub const FAMILY: Family = Family {
 };
 
 fn build(config: &Config) -> Result<Graph> {
-    OuterModules::llama(config).build_model("OLMo 3", config, |layer| {
-        let window = config.window(layer.index, !(layer.index + 1).is_multiple_of(4));
-        let mut attention = layer.attention(window, (config.attention_bias, config.attention_bias))?;
-        let norm = |name, heads: usize| Norm::rms(layer.path(name), heads * attention.heads.size, config.rms_norm_eps);
-        attention.norms =
-            vec![norm("self_attn.q_norm", attention.heads.query), norm("self_attn.k_norm", attention.heads.key_value)];
-        layer
-            .flow()
-            .also(sequence![Attention::of(attention), layer.norm("post_attention_layernorm")])
-            .also(sequence![layer.gated_mlp(), layer.norm("post_feedforward_layernorm")])
-            .build()
-    })
+    OuterModules::llama(config).build_model("OLMo 3", config, build_layer)
+}
+
+fn build_layer(layer: &Layer) -> Result<Graph> {
+    let config = layer.config;
+    let window = config.window(layer.index, LayerType::Sliding.with_full_every(4, layer.index));
+    let mut attention = layer.attention(window, Biases::AsConfigured)?;
+
+    let heads = attention.heads;
+    attention.norms = vec![
+        Norm::rms(layer.path("self_attn.q_norm"), heads.query * heads.size, config.rms_norm_eps),
+        Norm::rms(layer.path("self_attn.k_norm"), heads.key_value * heads.size, config.rms_norm_eps),
+    ];
+
+    layer
+        .flow()
+        .also(sequence![Attention::of(attention), layer.norm("post_attention_layernorm")])
+        .also(sequence![layer.gated_mlp(), layer.norm("post_feedforward_layernorm")])
+        .build()
 }

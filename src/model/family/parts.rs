@@ -14,6 +14,25 @@ use crate::{
 /// The prefix of the layers' paths in Llama and its relatives.
 pub const LAYERS: &str = "model.layers";
 
+/// Which of attention's projections have a bias.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Biases {
+    /// All or none, as the config's `attention_bias` says.
+    AsConfigured,
+    /// Those of q, k and v, and not that of the output.
+    Qkv,
+    None,
+}
+
+/// A family's names for the parts of its routed experts, and whether those have biases.
+pub struct ExpertsForm {
+    /// The name of the whole module.
+    pub name: &'static str,
+    pub router: &'static str,
+    pub experts: &'static str,
+    pub has_biases: bool,
+}
+
 /// Builds the modules of one transformer layer.
 #[derive(Clone)]
 pub struct Layer<'a> {
@@ -40,13 +59,17 @@ impl Layer<'_> {
 
     /// The RMSNorms that are applied to each head of q and of k.
     pub fn head_norms(&self) -> Vec<Norm> {
-        ["self_attn.q_norm", "self_attn.k_norm"]
-            .map(|name| Norm::rms(self.path(name), self.config.head_size(), self.config.rms_norm_eps))
-            .into()
+        let norm = |name| Norm::rms(self.path(name), self.config.head_size(), self.config.rms_norm_eps);
+        vec![norm("self_attn.q_norm"), norm("self_attn.k_norm")]
     }
 
-    pub fn linear(&self, name: &str, input: usize, output: usize, bias: bool) -> Linear {
-        Linear::new(self.path(name), input, output).bias(bias)
+    /// A linear layer, which has a bias unless [`Linear::bias`] takes it away.
+    pub fn linear(&self, name: &str, input: usize, output: usize) -> Linear {
+        Linear::new(self.path(name), input, output)
+    }
+
+    pub fn linear_without_bias(&self, name: &str, input: usize, output: usize) -> Linear {
+        self.linear(name, input, output).bias(false)
     }
 
     /// The attention heads' counts, size and scale, with an optional sliding `window`.
@@ -57,25 +80,36 @@ impl Layer<'_> {
         Ok(Heads { query, key_value, size: head_size, scale: (head_size as f32).sqrt().recip(), window })
     }
 
-    /// Grouped-query attention with RoPE. `biases` says whether q, k and v have a bias, and whether the output has one.
-    pub fn attention(&self, window: Option<usize>, biases: (bool, bool)) -> Result<AttentionSpec> {
-        if self.config.is(self.index, LayerType::Recurrent, false) {
+    /// Grouped-query attention with RoPE.
+    pub fn attention(&self, window: Option<usize>, biases: Biases) -> Result<AttentionSpec> {
+        if self.config.layer_type(self.index, LayerType::Full) == LayerType::Recurrent {
             bail!(
                 "`layer_types` has a kind of layer that this family lacks; it has full_attention and sliding_attention"
             );
         }
+
         let heads = self.heads(window)?;
+        let layer_type = if window.is_some() { LayerType::Sliding } else { LayerType::Full };
+        let rope = self.config.rope(layer_type)?;
+
+        let has_output_bias = biases == Biases::AsConfigured && self.config.attention_bias;
+        let has_qkv_bias = biases == Biases::Qkv || has_output_bias;
         let width = self.config.hidden_size;
-        let projections = [("q", heads.query), ("k", heads.key_value), ("v", heads.key_value)]
-            .map(|(name, count)| self.linear(&format!("self_attn.{name}_proj"), width, count * heads.size, biases.0));
+        let query_width = heads.query * heads.size;
+        let key_value_width = heads.key_value * heads.size;
+
         Ok(AttentionSpec {
             path: self.path("self_attn"),
             heads,
-            rope: Some(self.config.rope(window.is_some())?),
-            projections: projections.into(),
+            rope: Some(rope),
+            projections: vec![
+                self.linear("self_attn.q_proj", width, query_width).bias(has_qkv_bias),
+                self.linear("self_attn.k_proj", width, key_value_width).bias(has_qkv_bias),
+                self.linear("self_attn.v_proj", width, key_value_width).bias(has_qkv_bias),
+            ],
             norms: Vec::new(),
             options: AttentionOptions::default(),
-            output: self.linear("self_attn.o_proj", heads.query * heads.size, width, biases.1),
+            output: self.linear("self_attn.o_proj", query_width, width).bias(has_output_bias),
         })
     }
 
@@ -87,43 +121,44 @@ impl Layer<'_> {
     /// A gated MLP with this name and intermediate size.
     pub fn gated_mlp_at(&self, name: &str, inner: usize) -> Result<Mlp> {
         let width = self.config.hidden_size;
-        let linears =
-            [("gate", width, inner), ("up", width, inner), ("down", inner, width)].map(|(part, input, output)| {
-                self.linear(&format!("{name}.{part}_proj"), input, output, self.config.mlp_bias)
-            });
-        Ok(Mlp::of(self.path(name), linears, self.config.activation()?))
+        let has_bias = self.config.mlp_bias;
+        let gate = self.linear(&format!("{name}.gate_proj"), width, inner).bias(has_bias);
+        let up = self.linear(&format!("{name}.up_proj"), width, inner).bias(has_bias);
+        let down = self.linear(&format!("{name}.down_proj"), inner, width).bias(has_bias);
+        Ok(Mlp::of(self.path(name), [gate, up, down], self.config.activation()?))
     }
 
-    /// A gated MLP whose gate and up projections are one linear layer, given the names of its two layers.
-    pub fn fused_mlp(&self, name: &str, [first, last]: [&str; 2], inner: usize) -> Result<Mlp> {
+    /// A gated MLP whose gate and up projections are one linear layer, given its name and those of its two layers.
+    pub fn fused_mlp(&self, name: &str, gate_up: &str, down: &str, inner: usize) -> Result<Mlp> {
         let width = self.config.hidden_size;
-        let linear = |part, input, output| self.linear(&format!("{name}.{part}"), input, output, false);
-        Ok(Mlp::of(
-            self.path(name),
-            [linear(first, width, 2 * inner), linear(last, inner, width)],
-            self.config.activation()?,
-        ))
+        let gate_up = self.linear_without_bias(&format!("{name}.{gate_up}"), width, 2 * inner);
+        let down = self.linear_without_bias(&format!("{name}.{down}"), inner, width);
+        Ok(Mlp::of(self.path(name), [gate_up, down], self.config.activation()?))
     }
 
-    /// Routed experts whose weights sum to 1, given the names of the whole, of its router and of its experts.
-    pub fn experts(&self, [name, router, experts]: [&str; 3], inner: usize, has_biases: bool) -> Result<Experts> {
-        let (width, count) = (self.config.hidden_size, size("`num_experts`", self.config.num_experts)?);
+    /// Routed experts whose weights sum to 1.
+    pub fn experts(&self, form: &ExpertsForm, inner: usize) -> Result<Experts> {
+        let count = size("`num_experts`", self.config.num_experts)?;
         let per_token = size("`num_experts_per_tok`", self.config.num_experts_per_tok)?;
         if per_token > count {
             bail!("`num_experts_per_tok` is {per_token}, and there are {count} experts");
         }
-        let linear = |part, output, input| {
-            ExpertLinear::new(self.path(&format!("{experts}.{part}")), [count, output, input], has_biases).into()
-        };
+
+        let width = self.config.hidden_size;
+        let experts = self.path(form.experts);
+        let router = self.linear(form.router, width, count).bias(form.has_biases).routing();
+        let gate_up = ExpertLinear::new(format!("{experts}.gate_up_proj"), [count, 2 * inner, width], form.has_biases);
+        let down = ExpertLinear::new(format!("{experts}.down_proj"), [count, width, inner], form.has_biases);
+
         Ok(Experts {
-            path: self.path(name),
-            router: Arc::new(self.linear(router, width, count, has_biases).routing()),
+            path: self.path(form.name),
+            router: Arc::new(router),
             per_token,
             is_normalized: true,
             scales: None,
-            gate_up: linear("gate_up_proj", 2 * inner, width),
+            gate_up: gate_up.into(),
             glu: Glu::Halves(self.config.activation()?),
-            down: linear("down_proj", width, inner),
+            down: down.into(),
             norm: None,
         })
     }
@@ -157,21 +192,31 @@ impl OuterModules {
         }
     }
 
-    /// Builds the whole model: embedding, layers, final norm and head. `layer` builds each layer.
-    pub fn build_model(self, label: &str, config: &Config, layer: impl Fn(&Layer) -> Result<Graph>) -> Result<Graph> {
-        let head = match config.tie_word_embeddings {
-            true => Linear::tied("lm_head", self.embedding.weight().clone()),
-            false => Linear::new("lm_head", config.hidden_size, config.vocab_size).bias(false),
+    /// Builds the whole model: embedding, layers, final norm and head.
+    pub fn build_model(
+        self,
+        label: &str,
+        config: &Config,
+        build_layer: impl Fn(&Layer) -> Result<Graph>,
+    ) -> Result<Graph> {
+        let head = if config.tie_word_embeddings {
+            Linear::tied("lm_head", self.embedding.weight().clone())
+        } else {
+            Linear::new("lm_head", config.hidden_size, config.vocab_size).bias(false)
         };
+        let head = head.with_logits(self.logit_scale, config.final_logit_softcapping);
+
         let mut flow = FlowBuilder::from(self.embedding).label(label);
-        flow = self.positions.into_iter().fold(flow, FlowBuilder::also).tag("embedded");
-        for index in 0..config.num_hidden_layers {
-            flow = flow
-                .through(layer(&Layer { config, index, path: format!("{}.{index}", config.layers) })?.into_module());
+        if let Some(positions) = self.positions {
+            flow = flow.also(positions);
         }
-        flow.through(self.norm)
-            .tag("hidden")
-            .through(head.with_logits(self.logit_scale, config.final_logit_softcapping))
-            .build()
+        flow = flow.tag("embedded");
+
+        for index in 0..config.num_hidden_layers {
+            let layer = Layer { config, index, path: format!("{}.{index}", config.layers) };
+            flow = flow.through(build_layer(&layer)?);
+        }
+
+        flow.through(self.norm).tag("hidden").through(head).build()
     }
 }

@@ -1,6 +1,11 @@
 //! Phi-3, 3.5 and 4-mini: Llama with q, k and v in one projection, and gate and up in another.
 
-use super::{Config, Family, config::PARTIAL_ROTARY, llama, parts::OuterModules};
+use super::{
+    Config, Family,
+    config::{LayerType, PARTIAL_ROTARY},
+    llama,
+    parts::{Biases, Layer, OuterModules},
+};
 use crate::{adapter::GgufArchitecture, error::Result, graph::Graph};
 
 pub const FAMILY: Family = Family {
@@ -13,10 +18,18 @@ pub const FAMILY: Family = Family {
 };
 
 fn build(config: &Config) -> Result<Graph> {
-    OuterModules::llama(config).build_model("Phi-3", config, |layer| {
-        let mut attention = layer.attention(config.window(layer.index, true), (false, false))?;
-        let qkv = (attention.heads.query + 2 * attention.heads.key_value) * attention.heads.size;
-        attention.projections = vec![layer.linear("self_attn.qkv_proj", config.hidden_size, qkv, false)];
-        layer.pre_norm(attention, layer.fused_mlp("mlp", ["gate_up_proj", "down_proj"], config.inner_size()?)?)
-    })
+    OuterModules::llama(config).build_model("Phi-3", config, build_layer)
+}
+
+fn build_layer(layer: &Layer) -> Result<Graph> {
+    let config = layer.config;
+    let window = config.window(layer.index, LayerType::Sliding);
+    let mut attention = layer.attention(window, Biases::None)?;
+
+    let heads = attention.heads;
+    let qkv_width = (heads.query + 2 * heads.key_value) * heads.size;
+    attention.projections = vec![layer.linear_without_bias("self_attn.qkv_proj", config.hidden_size, qkv_width)];
+
+    let mlp = layer.fused_mlp("mlp", "gate_up_proj", "down_proj", config.inner_size()?)?;
+    layer.pre_norm(attention, mlp)
 }

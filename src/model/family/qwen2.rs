@@ -1,8 +1,10 @@
 //! Qwen2 and 2.5: Llama with biases on q, k and v.
 
 use super::{
-    Config, Family, llama,
-    parts::{Layer, OuterModules},
+    Config, Family,
+    config::LayerType,
+    llama,
+    parts::{Biases, Layer, OuterModules},
 };
 use crate::{adapter::GgufArchitecture, error::Result, graph::Graph};
 
@@ -18,12 +20,22 @@ pub const FAMILY: Family = Family {
 };
 
 fn build(config: &Config) -> Result<Graph> {
-    OuterModules::llama(config).build_model("Qwen2", config, |layer| {
-        layer.pre_norm(layer.attention(window(layer), (true, false))?, layer.gated_mlp()?)
-    })
+    OuterModules::llama(config).build_model("Qwen2", config, build_layer)
+}
+
+fn build_layer(layer: &Layer) -> Result<Graph> {
+    let attention = layer.attention(window(layer), Biases::Qkv)?;
+    layer.pre_norm(attention, layer.gated_mlp()?)
 }
 
 /// A layer's sliding window. With `use_sliding_window`, the layers from `max_window_layers` on have one.
-pub fn window(Layer { config, index, .. }: &Layer) -> Option<usize> {
-    config.window(*index, Some(*index) >= config.max_window_layers).filter(|_| config.use_sliding_window)
+pub fn window(layer: &Layer) -> Option<usize> {
+    let config = layer.config;
+    if !config.use_sliding_window {
+        return None;
+    }
+
+    let first_sliding = config.max_window_layers.unwrap_or(0);
+    let default = if layer.index >= first_sliding { LayerType::Sliding } else { LayerType::Full };
+    config.window(layer.index, default)
 }

@@ -5,15 +5,10 @@ use serde::Deserialize;
 use super::{
     Config, Family,
     config::Size,
-    parts::{Layer, OuterModules},
+    parts::{Biases, ExpertsForm, Layer, OuterModules},
     qwen2, size,
 };
-use crate::{
-    adapter::GgufArchitecture,
-    error::Result,
-    graph::Graph,
-    nn::{AttentionSpec, Experts},
-};
+use crate::{adapter::GgufArchitecture, error::Result, graph::Graph, nn::AttentionSpec};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3",
@@ -46,6 +41,8 @@ pub const MOE: Family = Family {
     ..FAMILY
 };
 
+const EXPERTS: ExpertsForm = ExpertsForm { name: "mlp", router: "mlp.gate", experts: "mlp.experts", has_biases: false };
+
 #[derive(Deserialize)]
 struct SparseKeys {
     decoder_sparse_step: Size,
@@ -54,26 +51,38 @@ struct SparseKeys {
 }
 
 fn attention(layer: &Layer, window: Option<usize>) -> Result<AttentionSpec> {
-    let bias = layer.config.attention_bias;
-    Ok(AttentionSpec { norms: layer.head_norms(), ..layer.attention(window, (bias, bias))? })
+    let mut spec = layer.attention(window, Biases::AsConfigured)?;
+    spec.norms = layer.head_norms();
+    Ok(spec)
 }
 
 fn build(config: &Config) -> Result<Graph> {
-    OuterModules::llama(config).build_model("Qwen3", config, |layer| {
-        layer.pre_norm(attention(layer, qwen2::window(layer))?, layer.gated_mlp()?)
-    })
+    OuterModules::llama(config).build_model("Qwen3", config, build_layer)
+}
+
+fn build_layer(layer: &Layer) -> Result<Graph> {
+    let attention = attention(layer, qwen2::window(layer))?;
+    layer.pre_norm(attention, layer.gated_mlp()?)
 }
 
 fn build_sparse(config: &Config) -> Result<Graph> {
-    let SparseKeys { decoder_sparse_step: Size(step), mlp_only_layers, norm_topk_prob } = config.keys()?;
-    OuterModules::llama(config).build_model("Qwen3-MoE", config, |layer| {
-        let attention = attention(layer, config.sliding_window.filter(|_| config.use_sliding_window))?;
-        let is_dense = mlp_only_layers.iter().flatten().any(|&index| index == layer.index);
-        if is_dense || config.num_experts == Some(0) || !(layer.index + 1).is_multiple_of(step) {
-            return layer.pre_norm(attention, layer.gated_mlp()?);
-        }
-        let inner = size("`moe_intermediate_size`", config.moe_intermediate_size)?;
-        let experts = layer.experts(["mlp", "mlp.gate", "mlp.experts"], inner, false)?;
-        layer.pre_norm(attention, Experts { is_normalized: norm_topk_prob, ..experts })
-    })
+    let keys = config.keys::<SparseKeys>()?;
+    OuterModules::llama(config).build_model("Qwen3-MoE", config, |layer| build_sparse_layer(layer, &keys))
+}
+
+fn build_sparse_layer(layer: &Layer, keys: &SparseKeys) -> Result<Graph> {
+    let config = layer.config;
+    let window = if config.use_sliding_window { config.sliding_window } else { None };
+    let attention = attention(layer, window)?;
+
+    let is_mlp_only = keys.mlp_only_layers.as_ref().is_some_and(|layers| layers.contains(&layer.index));
+    let is_on_step = (layer.index + 1).is_multiple_of(keys.decoder_sparse_step.get());
+    if is_mlp_only || !is_on_step || config.num_experts == Some(0) {
+        return layer.pre_norm(attention, layer.gated_mlp()?);
+    }
+
+    let inner = size("`moe_intermediate_size`", config.moe_intermediate_size)?;
+    let mut experts = layer.experts(&EXPERTS, inner)?;
+    experts.is_normalized = keys.norm_topk_prob;
+    layer.pre_norm(attention, experts)
 }

@@ -8,7 +8,7 @@ use super::{
     Config, Family,
     config::{LayerType, PARTIAL_ROTARY, Size},
     llama,
-    parts::{Layer, OuterModules},
+    parts::{Biases, ExpertsForm, Layer, OuterModules},
     size,
 };
 use crate::{
@@ -30,7 +30,7 @@ pub const FAMILY: Family = Family {
         "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512
     }"#,
     options: &[PARTIAL_ROTARY],
-    build: |config| build(config, |layer, _| layer.gated_mlp().into_module()),
+    build: |config| build(config, dense_mlp),
     gguf: GgufArchitecture::named("qwen35"),
     ..llama::FAMILY
 };
@@ -41,6 +41,9 @@ pub const MOE: Family = Family {
     gguf: GgufArchitecture::named("qwen35moe"),
     ..FAMILY
 };
+
+const EXPERTS: ExpertsForm =
+    ExpertsForm { name: "mlp.experts", router: "mlp.gate", experts: "mlp.experts", has_biases: false };
 
 #[derive(Deserialize)]
 struct Keys {
@@ -53,26 +56,37 @@ struct Keys {
     shared_expert_intermediate_size: Size,
 }
 
-fn build(config: &Config, mlp: fn(&Layer, &Keys) -> Result<Arc<dyn Module>>) -> Result<Graph> {
-    let (keys, outer) = (config.keys::<Keys>()?, OuterModules::llama(config));
-    OuterModules { norm: outer.norm.plus_one(), ..outer }.build_model("Qwen3.5", config, |layer| {
-        let by_default = !(layer.index + 1).is_multiple_of(keys.full_attention_interval.0);
-        let mixer = match config.is(layer.index, LayerType::Recurrent, by_default) {
-            true => delta_net(layer, &keys).into_module(),
-            false => attention(layer).into_module(),
-        };
-        layer
-            .flow()
-            .also(sequence![layer.norm("input_layernorm").plus_one(), mixer])
-            .also(sequence![layer.norm("post_attention_layernorm").plus_one(), mlp(layer, &keys)])
-            .build()
-    })
+type BuildMlp = fn(&Layer, &Keys) -> Result<Arc<dyn Module>>;
+
+fn build(config: &Config, mlp: BuildMlp) -> Result<Graph> {
+    let keys = config.keys::<Keys>()?;
+    let mut outer = OuterModules::llama(config);
+    outer.norm = outer.norm.plus_one();
+    outer.build_model("Qwen3.5", config, |layer| build_layer(layer, &keys, mlp))
+}
+
+fn build_layer(layer: &Layer, keys: &Keys, mlp: BuildMlp) -> Result<Graph> {
+    let default = LayerType::Recurrent.with_full_every(keys.full_attention_interval.get(), layer.index);
+    let mixer = match layer.config.layer_type(layer.index, default) {
+        LayerType::Recurrent => delta_net(layer, keys).into_module(),
+        LayerType::Full | LayerType::Sliding => attention(layer).into_module(),
+    };
+
+    layer
+        .flow()
+        .also(sequence![layer.norm("input_layernorm").plus_one(), mixer])
+        .also(sequence![layer.norm("post_attention_layernorm").plus_one(), mlp(layer, keys)])
+        .build()
 }
 
 fn attention(layer: &Layer) -> Result<Attention> {
-    let (width, bias) = (layer.config.hidden_size, layer.config.attention_bias);
-    let mut spec = layer.attention(None, (bias, bias))?;
-    spec.projections[0] = layer.linear("self_attn.q_proj", width, 2 * spec.heads.query * spec.heads.size, bias);
+    let config = layer.config;
+    let mut spec = layer.attention(None, Biases::AsConfigured)?;
+
+    // The queries' projection also gives the output gate.
+    let query_and_gate = 2 * spec.heads.query * spec.heads.size;
+    spec.projections[0] =
+        layer.linear("self_attn.q_proj", config.hidden_size, query_and_gate).bias(config.attention_bias);
     spec.norms = layer.head_norms().into_iter().map(Norm::plus_one).collect();
     spec.options.has_output_gate = true;
     Attention::of(spec)
@@ -83,25 +97,29 @@ fn delta_net(layer: &Layer, keys: &Keys) -> Result<GatedDeltaNet> {
         path: layer.path("linear_attn"),
         width: layer.config.hidden_size,
         heads: ScanHeads {
-            key: keys.linear_num_key_heads.0,
-            value: keys.linear_num_value_heads.0,
-            key_size: keys.linear_key_head_dim.0,
-            value_size: keys.linear_value_head_dim.0,
+            key: keys.linear_num_key_heads.get(),
+            value: keys.linear_num_value_heads.get(),
+            key_size: keys.linear_key_head_dim.get(),
+            value_size: keys.linear_value_head_dim.get(),
             is_delta_rule: true,
         },
-        conv_size: keys.linear_conv_kernel_dim.0,
+        conv_size: keys.linear_conv_kernel_dim.get(),
         activation: layer.config.activation()?,
         epsilon: layer.config.rms_norm_eps,
     })
 }
 
+fn dense_mlp(layer: &Layer, _: &Keys) -> Result<Arc<dyn Module>> {
+    layer.gated_mlp().into_module()
+}
+
 /// The routed experts, and beside them one that every token shares.
 fn experts(layer: &Layer, keys: &Keys) -> Result<Arc<dyn Module>> {
     let inner = size("`moe_intermediate_size`", layer.config.moe_intermediate_size)?;
-    let routed = layer.experts(["mlp.experts", "mlp.gate", "mlp.experts"], inner, false);
+    let routed = layer.experts(&EXPERTS, inner);
     let shared = Gated {
-        body: layer.gated_mlp_at("mlp.shared_expert", keys.shared_expert_intermediate_size.0).into_module()?,
-        gate: layer.linear("mlp.shared_expert_gate", layer.config.hidden_size, 1, false).into(),
+        body: layer.gated_mlp_at("mlp.shared_expert", keys.shared_expert_intermediate_size.get()).into_module()?,
+        gate: layer.linear_without_bias("mlp.shared_expert_gate", layer.config.hidden_size, 1).into(),
     };
     FlowBuilder::new().path(layer.path("mlp")).split(modules![routed, shared]).merge(Merge::Add).into_module()
 }

@@ -2,6 +2,7 @@
 
 use serde::Deserialize;
 
+use super::config::LayerType;
 use crate::{
     error::{Result, bail, input_error},
     nn::{Rope, Yarn},
@@ -48,11 +49,20 @@ fn need(name: &str, value: Option<f32>) -> Result<f32> {
     value.filter(|&value| value > 0.0).ok_or_else(|| input_error!("RoPE needs a `{name}` above 0"))
 }
 
+impl RopeConfig {
+    /// The name of its scaling, under either of its keys.
+    fn kind(&self) -> Option<&str> {
+        self.rope_type.as_deref().or(self.r#type.as_deref())
+    }
+}
+
 impl RopeKeys {
     pub fn validate(&self) -> Result<()> {
-        if let (Some(new), Some(old)) = (&self.rope_parameters, &self.rope_scaling)
-            && new.full_attention.as_deref().unwrap_or(new).factor != old.factor
-        {
+        let Some(parameters) = &self.rope_parameters else { return Ok(()) };
+        let Some(scaling) = &self.rope_scaling else { return Ok(()) };
+
+        let of_full_layers = parameters.full_attention.as_deref().unwrap_or(parameters);
+        if of_full_layers.factor != scaling.factor {
             bail!("its `rope_parameters` and `rope_scaling` disagree: put the scaling into `rope_parameters` alone");
         }
         Ok(())
@@ -77,24 +87,38 @@ impl RopeKeys {
     /// Ministral 3's β and period for scaling its queries.
     pub fn query_growth(&self) -> Result<Option<(f32, usize)>> {
         let rope = self.given();
-        rope.llama_4_scaling_beta.map(|beta| Ok((beta, self.original(&rope)?.ceil() as usize))).transpose()
+        let Some(beta) = rope.llama_4_scaling_beta else { return Ok(None) };
+
+        let period = self.original(&rope)?.ceil() as usize;
+        Ok(Some((beta, period)))
     }
 
-    /// The rotary embedding of a layer. Sliding-window layers may have their own. A `partial_rotary_factor` is
-    /// refused unless `takes_partial` is set.
-    pub fn rope(&self, head_size: usize, is_sliding: bool, takes_partial: bool) -> Result<Rope> {
+    /// The settings for one type of layer. Sliding-window layers may have their own.
+    fn settings_of(&self, layer_type: LayerType) -> RopeConfig {
         let given = self.given();
-        let local = self.rope_local_base_freq.filter(|_| is_sliding);
-        let truncates = given.truncate != Some(false);
-        let rope = match if is_sliding { &given.sliding_attention } else { &given.full_attention } {
-            Some(own) => (**own).clone(),
-            None if local.is_some() => RopeConfig::default(),
-            None => given,
+        let is_sliding = layer_type == LayerType::Sliding;
+        let local_theta = if is_sliding { self.rope_local_base_freq } else { None };
+        let separate = if is_sliding { &given.sliding_attention } else { &given.full_attention };
+
+        let mut rope = match separate.as_deref() {
+            Some(separate) => separate.clone(),
+            None if local_theta.is_some() => RopeConfig::default(),
+            None => given.clone(),
         };
-        let share = rope.partial_rotary_factor.or(self.partial_rotary_factor).unwrap_or(1.0);
-        let kind = rope.rope_type.as_deref().or(rope.r#type.as_deref());
+        rope.rope_theta = rope.rope_theta.or(local_theta).or(self.rope_theta);
+        rope.partial_rotary_factor = rope.partial_rotary_factor.or(self.partial_rotary_factor);
+        // Only the outer settings say whether YaRN truncates.
+        rope.truncate = given.truncate;
+        rope
+    }
+
+    /// The rotary embedding of a layer. A `partial_rotary_factor` is refused unless `takes_partial` is set.
+    pub fn rope(&self, head_size: usize, layer_type: LayerType, takes_partial: bool) -> Result<Rope> {
+        let rope = self.settings_of(layer_type);
+
+        let share = rope.partial_rotary_factor.unwrap_or(1.0);
         let rotary_dim = (head_size as f64 * share) as usize;
-        if share != 1.0 && kind != Some("proportional") {
+        if share != 1.0 && rope.kind() != Some("proportional") {
             if !takes_partial {
                 bail!("`partial_rotary_factor` is {share}, which is not implemented for this family");
             }
@@ -104,55 +128,84 @@ impl RopeKeys {
                 );
             }
         }
-        let theta = need("rope_theta", rope.rope_theta.or(local).or(self.rope_theta))?;
+
+        let theta = need("rope_theta", rope.rope_theta)?;
         let plain = || Rope::new(theta, rotary_dim);
-        Ok(match kind {
-            None | Some("default") => plain(),
-            Some("linear") => plain().linear(need("factor", rope.factor)?),
-            Some("proportional") => Rope::new(theta, head_size)
-                .proportional(rotary_dim / 2)
-                .linear(need("factor", rope.factor.or(Some(1.0)))?),
-            Some("llama3") => {
-                let turns =
-                    (need("low_freq_factor", rope.low_freq_factor)?, need("high_freq_factor", rope.high_freq_factor)?);
-                let original = need("original_max_position_embeddings", rope.original_max_position_embeddings)?;
-                plain().llama3(need("factor", rope.factor)?, turns, original)
+        match rope.kind() {
+            None | Some("default") => Ok(plain()),
+            Some("linear") => Ok(plain().linear(need("factor", rope.factor)?)),
+            Some("proportional") => {
+                let factor = need("factor", rope.factor.or(Some(1.0)))?;
+                Ok(Rope::new(theta, head_size).proportional(rotary_dim / 2).linear(factor))
             }
+            Some("llama3") => llama3(plain(), &rope),
             // Early Phi-3 models have other names for LongRoPE.
-            Some("yarn") if rope.short_factor.is_none() => self.yarn(plain(), &rope, truncates)?,
-            Some("longrope" | "su" | "yarn") => self.longrope(plain(), &rope, rotary_dim / 2)?,
+            Some("yarn") if rope.short_factor.is_none() => self.yarn(plain(), &rope),
+            Some("longrope" | "su" | "yarn") => self.longrope(plain(), &rope, rotary_dim / 2),
             Some(other) => bail!(
                 "the RoPE scaling {} is not implemented; the choices are default, linear, llama3, yarn, longrope, proportional",
                 quote(other)
             ),
-        })
+        }
     }
 
-    fn yarn(&self, plain: Rope, rope: &RopeConfig, truncates: bool) -> Result<Rope> {
+    fn yarn(&self, plain: Rope, rope: &RopeConfig) -> Result<Rope> {
         let factor = self.factor(rope)?;
-        let if_set = |value: Option<f32>| value.filter(|&value| value != 0.0);
-        let amplitude = |weight: f32| 1.0 + 0.1 * weight * factor.max(1.0).ln();
-        let amplitude = rope.attention_factor.unwrap_or(match if_set(rope.mscale).zip(if_set(rope.mscale_all_dim)) {
-            Some((own, all)) => amplitude(own) / amplitude(all),
-            None => amplitude(1.0),
-        });
-        let cycles = (
-            need("beta_slow", if_set(rope.beta_slow).or(Some(1.0)))?,
-            need("beta_fast", if_set(rope.beta_fast).or(Some(32.0)))?,
-        );
-        Ok(plain.yarn(Yarn { factor, cycles, original: self.original(rope)?, truncates }).with_amplitude(amplitude))
+        let slow = need("beta_slow", non_zero(rope.beta_slow).or(Some(1.0)))?;
+        let fast = need("beta_fast", non_zero(rope.beta_fast).or(Some(32.0)))?;
+        let original = self.original(rope)?;
+        let truncates = rope.truncate.unwrap_or(true);
+
+        let yarn = Yarn { factor, cycles: (slow, fast), original, truncates };
+        Ok(plain.yarn(yarn).with_amplitude(yarn_amplitude(rope, factor)))
     }
 
     fn longrope(&self, plain: Rope, rope: &RopeConfig, pairs: usize) -> Result<Rope> {
-        let [short, long] =
-            [("short_factor", &rope.short_factor), ("long_factor", &rope.long_factor)].map(|(name, factors)| {
-                let fitting = factors
-                    .as_deref()
-                    .filter(|factors| factors.len() == pairs && factors.iter().all(|&factor| factor > 0.0));
-                fitting.ok_or_else(|| input_error!("LongRoPE needs a `{name}` of {pairs} numbers above 0"))
-            });
-        let (factor, original) = (self.factor(rope)?, self.original(rope)?);
+        let factor = self.factor(rope)?;
+        let original = self.original(rope)?;
+        let short = need_factors("short_factor", rope.short_factor.as_deref(), pairs)?;
+        let long = need_factors("long_factor", rope.long_factor.as_deref(), pairs)?;
+
         let amplitude = rope.attention_factor.unwrap_or((1.0 + factor.max(1.0).ln() / original.ln()).sqrt());
-        Ok(plain.longrope(short?, long?, original as usize).with_amplitude(amplitude))
+        Ok(plain.longrope(short, long, original as usize).with_amplitude(amplitude))
     }
+}
+
+fn llama3(plain: Rope, rope: &RopeConfig) -> Result<Rope> {
+    let low = need("low_freq_factor", rope.low_freq_factor)?;
+    let high = need("high_freq_factor", rope.high_freq_factor)?;
+    let original = need("original_max_position_embeddings", rope.original_max_position_embeddings)?;
+    let factor = need("factor", rope.factor)?;
+    Ok(plain.llama3(factor, (low, high), original))
+}
+
+/// YaRN's factor on the sines and cosines, for a context that is stretched by `factor`.
+fn yarn_amplitude(rope: &RopeConfig, factor: f32) -> f32 {
+    if let Some(given) = rope.attention_factor {
+        return given;
+    }
+
+    let amplitude = |weight: f32| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+    if let Some(mscale) = non_zero(rope.mscale)
+        && let Some(mscale_all_dim) = non_zero(rope.mscale_all_dim)
+    {
+        return amplitude(mscale) / amplitude(mscale_all_dim);
+    }
+    amplitude(1.0)
+}
+
+/// A setting, unless it is 0, which counts as not set.
+fn non_zero(value: Option<f32>) -> Option<f32> {
+    value.filter(|&value| value != 0.0)
+}
+
+/// Checks that LongRoPE has a factor above 0 for each pair of rotated values.
+fn need_factors<'a>(name: &str, factors: Option<&'a [f32]>, pairs: usize) -> Result<&'a [f32]> {
+    if let Some(factors) = factors
+        && factors.len() == pairs
+        && factors.iter().all(|&factor| factor > 0.0)
+    {
+        return Ok(factors);
+    }
+    bail!("LongRoPE needs a `{name}` of {pairs} numbers above 0")
 }

@@ -2,10 +2,15 @@
 
 use serde::Deserialize;
 
-use super::{Config, Family, config::Size, llama, parts::OuterModules};
+use super::{
+    Config, Family,
+    config::{LayerType, Size},
+    llama,
+    parts::{Biases, Layer, OuterModules},
+};
 use crate::{
     adapter::GgufArchitecture,
-    error::{Result, input_error},
+    error::{Result, bail},
     graph::Graph,
 };
 
@@ -28,20 +33,26 @@ struct Keys {
 }
 
 fn build(config: &Config) -> Result<Graph> {
-    let Keys { no_rope_layers, no_rope_layer_interval: Size(interval) } = config.keys()?;
-    OuterModules::llama(config).build_model("SmolLM3", config, |layer| {
-        let has_rope = match &no_rope_layers {
-            Some(flags) => {
-                *flags
-                    .get(layer.index)
-                    .ok_or_else(|| input_error!("`no_rope_layers` lacks an entry for some layers"))?
-                    != 0
-            }
-            None => !(layer.index + 1).is_multiple_of(interval),
-        };
-        let window = config.window(layer.index, !has_rope && config.use_sliding_window);
-        let mut attention = layer.attention(window, (config.attention_bias, config.attention_bias))?;
-        attention.rope.take_if(|_| !has_rope);
-        layer.pre_norm(attention, layer.gated_mlp()?)
-    })
+    let keys = config.keys::<Keys>()?;
+    OuterModules::llama(config).build_model("SmolLM3", config, |layer| build_layer(layer, &keys))
+}
+
+fn build_layer(layer: &Layer, keys: &Keys) -> Result<Graph> {
+    let config = layer.config;
+    let has_rope = has_rope(layer.index, keys)?;
+    let default = if config.use_sliding_window && !has_rope { LayerType::Sliding } else { LayerType::Full };
+
+    let mut attention = layer.attention(config.window(layer.index, default), Biases::AsConfigured)?;
+    if !has_rope {
+        attention.rope = None;
+    }
+    layer.pre_norm(attention, layer.gated_mlp()?)
+}
+
+fn has_rope(index: usize, keys: &Keys) -> Result<bool> {
+    let Some(flags) = &keys.no_rope_layers else {
+        return Ok(!(index + 1).is_multiple_of(keys.no_rope_layer_interval.get()));
+    };
+    let Some(&flag) = flags.get(index) else { bail!("`no_rope_layers` lacks an entry for some layers") };
+    Ok(flag != 0)
 }

@@ -42,8 +42,8 @@ pub fn read_template(file: &Path) -> Result<String> {
     if !file.ends_with("tokenizer_config.json") {
         return read_text(file, 1 << 20);
     }
+
     let mut config: Map<String, Value> = read_json(file)?;
-    named_templates(config.remove("chat_template"))
-        .remove("default")
-        .ok_or_else(|| input_error!("{} has no chat template", display_path(file)))
+    let mut templates = named_templates(config.remove("chat_template"));
+    templates.remove("default").ok_or_else(|| input_error!("{} has no chat template", display_path(file)))
 }

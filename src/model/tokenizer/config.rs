@@ -4,7 +4,7 @@
 //! anew, and keeps only the vocabulary and the post-processor of tokenizer.json.
 
 use serde_json::{Map, Value, json};
-use tokenizers::AddedToken;
+use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
 use crate::{
     error::{Error, Result, bail},
@@ -27,56 +27,123 @@ pub fn rebuild_pipeline(
     settings: &Map<String, Value>,
     model_type: &str,
 ) -> Result<()> {
-    let class = settings.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default().trim_end_matches("Fast");
-    let flag = |name: &str| settings.get(name).and_then(Value::as_bool);
-    let is_byte_level =
-        json!([tokenizer.get_pre_tokenizer(), tokenizer.get_decoder()]).to_string().contains("ByteLevel");
-    let byte_level = |use_regex: bool| {
-        let add_prefix_space = flag("add_prefix_space").unwrap_or(false);
-        json!({"type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": true, "use_regex": use_regex})
-    };
-    let (normalizer, pre_tokenizer) = match class {
-        _ if TYPES_READ_AS_STORED.contains(&model_type) => return Ok(()),
-        "LlamaTokenizer" if !is_byte_level => {
-            // With `legacy`, the text after each special token gets a leading space too.
-            let adds_space = flag("add_prefix_space").unwrap_or(true);
-            let scheme = if !adds_space {
-                "never"
-            } else if flag("legacy") == Some(true) {
-                "always"
-            } else {
-                "first"
-            };
-            let replace = json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "});
-            let mut decoders = vec![replace, json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
-            decoders.extend(adds_space.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
-            tokenizer
-                .with_decoder(parse::<tokenizers::DecoderWrapper>(json!({"type": "Sequence", "decoders": decoders}))?);
-            (Value::Null, json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false}))
-        }
-        "GPT2Tokenizer" if is_byte_level && model_type != "qwen2" => (Value::Null, byte_level(true)),
-        "Qwen2Tokenizer" if is_byte_level => {
-            let words =
-                json!({"type": "Split", "pattern": {"Regex": QWEN2_WORDS}, "behavior": "Isolated", "invert": false});
-            (json!({"type": "NFC"}), json!({"type": "Sequence", "pretokenizers": [words, byte_level(false)]}))
-        }
+    if TYPES_READ_AS_STORED.contains(&model_type) {
+        return Ok(());
+    }
+
+    let class = settings.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
+    let stages = json!([tokenizer.get_pre_tokenizer(), tokenizer.get_decoder()]);
+    let is_byte_level = stages.to_string().contains("ByteLevel");
+    let pipeline = match class.trim_end_matches("Fast") {
+        "LlamaTokenizer" if !is_byte_level => Pipeline::llama(settings),
+        "GPT2Tokenizer" if is_byte_level && model_type != "qwen2" => Pipeline::gpt2(settings),
+        "Qwen2Tokenizer" if is_byte_level => Pipeline::qwen2(settings),
         _ => return Ok(()),
     };
-    tokenizer.with_normalizer(parse::<tokenizers::NormalizerWrapper>(normalizer)?).map_err(Error::failure)?;
-    tokenizer.with_pre_tokenizer(parse::<tokenizers::PreTokenizerWrapper>(pre_tokenizer)?);
+
+    if let Some(decoder) = pipeline.decoder {
+        tokenizer.with_decoder(parse::<DecoderWrapper>(decoder)?);
+    }
+    tokenizer.with_normalizer(parse::<NormalizerWrapper>(pipeline.normalizer)?).map_err(Error::failure)?;
+    tokenizer.with_pre_tokenizer(parse::<PreTokenizerWrapper>(pipeline.pre_tokenizer)?);
     Ok(())
 }
 
+/// The stages that a class of tokenizer sets, as tokenizer.json would describe them.
+struct Pipeline {
+    /// Null stands for no normalizer.
+    normalizer: Value,
+    pre_tokenizer: Value,
+    /// Without one, the stored decoder stays.
+    decoder: Option<Value>,
+}
+
+impl Pipeline {
+    fn llama(settings: &Map<String, Value>) -> Self {
+        // With `legacy`, the text after each special token gets a leading space too.
+        let adds_space = flag(settings, "add_prefix_space").unwrap_or(true);
+        let scheme = if !adds_space {
+            "never"
+        } else if flag(settings, "legacy") == Some(true) {
+            "always"
+        } else {
+            "first"
+        };
+
+        let mut decoders = vec![
+            json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "}),
+            json!({"type": "ByteFallback"}),
+            json!({"type": "Fuse"}),
+        ];
+        if adds_space {
+            decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
+        }
+
+        Self {
+            normalizer: Value::Null,
+            pre_tokenizer: json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false}),
+            decoder: Some(json!({"type": "Sequence", "decoders": decoders})),
+        }
+    }
+
+    fn gpt2(settings: &Map<String, Value>) -> Self {
+        Self { normalizer: Value::Null, pre_tokenizer: byte_level(settings), decoder: None }
+    }
+
+    fn qwen2(settings: &Map<String, Value>) -> Self {
+        let words =
+            json!({"type": "Split", "pattern": {"Regex": QWEN2_WORDS}, "behavior": "Isolated", "invert": false});
+        let mut bytes = byte_level(settings);
+        bytes["use_regex"] = Value::Bool(false);
+
+        Self {
+            normalizer: json!({"type": "NFC"}),
+            pre_tokenizer: json!({"type": "Sequence", "pretokenizers": [words, bytes]}),
+            decoder: None,
+        }
+    }
+}
+
+/// The byte-level pre-tokenizer, which also splits words as GPT-2 does.
+fn byte_level(settings: &Map<String, Value>) -> Value {
+    let add_prefix_space = flag(settings, "add_prefix_space").unwrap_or(false);
+    json!({"type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": true, "use_regex": true})
+}
+
+fn flag(settings: &Map<String, Value>, name: &str) -> Option<bool> {
+    settings.get(name)?.as_bool()
+}
+
+/// What makes a token special.
+#[derive(Clone, Copy, PartialEq)]
+enum Special {
+    /// The config names it among its special tokens.
+    Always,
+    /// Only its own option `special` does.
+    IfMarked,
+}
+
 /// A token as a config gives it: as its text, or as an object with its text and its options.
-fn added_token(value: &Value, is_special: bool) -> Option<AddedToken> {
+fn added_token(value: &Value, special: Special) -> Option<AddedToken> {
+    let text = value.get("content").unwrap_or(value).as_str()?;
+    if text.is_empty() {
+        return None;
+    }
+
     let option = |name: &str| value.get(name).and_then(Value::as_bool);
-    let special = is_special || option("special") == Some(true);
-    let token =
-        AddedToken::from(value.get("content").unwrap_or(value).as_str().filter(|text| !text.is_empty())?, special)
-            .lstrip(option("lstrip") == Some(true))
-            .rstrip(option("rstrip") == Some(true))
-            .single_word(option("single_word") == Some(true));
-    Some(token.normalized(option("normalized").unwrap_or(!special)))
+    let is_special = special == Special::Always || option("special") == Some(true);
+    let token = AddedToken::from(text, is_special)
+        .lstrip(option("lstrip") == Some(true))
+        .rstrip(option("rstrip") == Some(true))
+        .single_word(option("single_word") == Some(true))
+        .normalized(option("normalized").unwrap_or(!is_special));
+    Some(token)
+}
+
+/// A token, with the id that a config gives it.
+struct NumberedToken {
+    id: u64,
+    token: AddedToken,
 }
 
 /// Adds the tokens of `added_tokens_decoder`, or else of added_tokens.json, and then any other special token that
@@ -86,44 +153,107 @@ pub fn add_tokens(
     settings: &Map<String, Value>,
     by_text: &Map<String, Value>,
 ) -> Result<()> {
-    let named = settings.iter().filter(|(key, _)| key.ends_with("_token")).map(|(_, token)| token);
-    let lists = ["additional_special_tokens", "extra_special_tokens"].into_iter().filter_map(|key| settings.get(key));
-    let listed = lists.flat_map(|tokens| {
-        tokens.as_array().into_iter().flatten().chain(tokens.as_object().into_iter().flat_map(Map::values))
-    });
-    let specials: Vec<_> = named.chain(listed).filter_map(|token| added_token(token, true)).collect();
-    let is_special = |text: &str| specials.iter().any(|special| special.content == text);
-
-    let mut numbered: Vec<(u64, AddedToken)> = match settings.get("added_tokens_decoder").and_then(Value::as_object) {
-        Some(by_id) => {
-            by_id.iter().filter_map(|(id, token)| Some((id.parse().ok()?, added_token(token, false)?))).collect()
-        }
-        None => {
-            let missing = by_text.iter().filter(|(text, _)| tokenizer.token_to_id(text).is_none());
-            missing
-                .filter_map(|(text, id)| Some((id.as_u64()?, added_token(&json!(text), is_special(text))?)))
-                .collect()
-        }
+    let specials = named_specials(settings);
+    let mut numbered = match settings.get("added_tokens_decoder").and_then(Value::as_object) {
+        Some(by_id) => tokens_by_id(by_id),
+        None => missing_tokens_by_text(tokenizer, by_text, &specials),
     };
-    numbered.sort_by_key(|(id, _)| *id);
+    numbered.sort_by_key(|numbered| numbered.id);
+
     let known = tokenizer.get_added_tokens_decoder();
-    let is_known = |id: u64, token: &AddedToken| u32::try_from(id).is_ok_and(|id| known.get(&id) == Some(token));
-    let new: Vec<_> =
-        numbered.into_iter().filter(|(id, token)| !is_known(*id, token)).map(|(_, token)| token).collect();
-    let is_added = |special: &AddedToken| known.values().chain(&new).any(|token| token.content == special.content);
-    let new_specials: Vec<_> = specials.iter().filter(|special| !is_added(special)).cloned().collect();
-    tokenizer.add_tokens([new, new_specials].concat()).map(drop).map_err(Error::failure)
+    let mut new = Vec::new();
+    for NumberedToken { id, token } in numbered {
+        let is_known = u32::try_from(id).is_ok_and(|id| known.get(&id) == Some(&token));
+        if !is_known {
+            new.push(token);
+        }
+    }
+
+    let mut new_specials = specials;
+    new_specials.retain(|special| !known.values().chain(&new).any(|token| token.content == special.content));
+    new.extend(new_specials);
+
+    tokenizer.add_tokens(new).map_err(Error::failure)?;
+    Ok(())
+}
+
+/// The special tokens that `settings` names, each under a key such as `eos_token` or in a list.
+fn named_specials(settings: &Map<String, Value>) -> Vec<AddedToken> {
+    let mut values = Vec::new();
+    for (key, value) in settings {
+        if key.ends_with("_token") {
+            values.push(value);
+        }
+    }
+
+    for key in ["additional_special_tokens", "extra_special_tokens"] {
+        match settings.get(key) {
+            Some(Value::Array(tokens)) => values.extend(tokens),
+            Some(Value::Object(tokens)) => values.extend(tokens.values()),
+            _ => {}
+        }
+    }
+
+    values.into_iter().filter_map(|value| added_token(value, Special::Always)).collect()
+}
+
+/// The tokens of `added_tokens_decoder`.
+fn tokens_by_id(by_id: &Map<String, Value>) -> Vec<NumberedToken> {
+    let mut tokens = Vec::new();
+    for (id, value) in by_id {
+        let Ok(id) = id.parse() else { continue };
+        let Some(token) = added_token(value, Special::IfMarked) else { continue };
+        tokens.push(NumberedToken { id, token });
+    }
+    tokens
+}
+
+/// The tokens of added_tokens.json that the tokenizer lacks.
+fn missing_tokens_by_text(
+    tokenizer: &tokenizers::Tokenizer,
+    by_text: &Map<String, Value>,
+    specials: &[AddedToken],
+) -> Vec<NumberedToken> {
+    let mut tokens = Vec::new();
+    for (text, id) in by_text {
+        if tokenizer.token_to_id(text).is_some() {
+            continue;
+        }
+        let Some(id) = id.as_u64() else { continue };
+
+        let is_named = specials.iter().any(|special| special.content == *text);
+        let special = if is_named { Special::Always } else { Special::IfMarked };
+        if let Some(token) = added_token(&json!(text), special) {
+            tokens.push(NumberedToken { id, token });
+        }
+    }
+    tokens
 }
 
 /// Refuses a post-processor that adds a special token for which it has no id. The tokenizers crate would panic on it.
 pub fn check_post_processor(tokenizer: &tokenizers::Tokenizer) -> Result<()> {
-    fn check(processor: &Value) -> Result<()> {
-        let pieces = ["single", "pair"].into_iter().filter_map(|form| processor[form].as_array()).flatten();
-        let mut names = pieces.filter_map(|piece| piece["SpecialToken"]["id"].as_str());
-        if let Some(name) = names.find(|name| processor["special_tokens"].get(name).is_none()) {
-            bail!("its post-processor adds {}, which is not among its `special_tokens`", quote(name));
+    check_processor(&json!(tokenizer.get_post_processor()))
+}
+
+/// Checks a post-processor's templates, and then any processors that it is a sequence of.
+fn check_processor(processor: &Value) -> Result<()> {
+    for form in ["single", "pair"] {
+        for piece in items(&processor[form]) {
+            if let Some(name) = piece["SpecialToken"]["id"].as_str()
+                && processor["special_tokens"].get(name).is_none()
+            {
+                bail!("its post-processor adds {}, which is not among its `special_tokens`", quote(name));
+            }
         }
-        processor["processors"].as_array().into_iter().flatten().try_for_each(check)
     }
-    check(&json!(tokenizer.get_post_processor()))
+
+    for inner in items(&processor["processors"]) {
+        check_processor(inner)?;
+    }
+    Ok(())
+}
+
+/// The items of an array. Any other value has none.
+fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
 }

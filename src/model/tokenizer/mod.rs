@@ -1,9 +1,13 @@
 //! A model's tokenizer, with its chat templates and special tokens.
+//!
+//! `opening` reads a pretrained model's, and `byte_level` makes the one for a model that is trained from scratch.
 
+mod byte_level;
 mod chat_templates;
 mod config;
 mod definition;
+mod opening;
 
 pub use chat_templates::{EXTRA_TEMPLATES, read_template};
-pub(super) use definition::id_count;
+pub(super) use definition::{RowsByDigests, TOKENIZER_CONFIG, TOKENIZER_JSON, id_count};
 pub use definition::{TOKENIZER_FILES, Tokenizer};

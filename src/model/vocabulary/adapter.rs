@@ -3,7 +3,7 @@
 //! Parsing a tokenizer can take a second. So one that has been found compatible with a model's is remembered by the digests
 //! of its files, and is not parsed again for that model.
 
-use std::sync::PoisonError;
+use std::sync::{MutexGuard, PoisonError};
 
 use serde_json::Value;
 
@@ -11,7 +11,10 @@ use crate::{
     adapter::file::{AdapterFiles, files_beside},
     error::Result,
     files::digest,
-    model::{TOKENIZER_FILES, Tokenizer},
+    model::{
+        TOKENIZER_FILES, Tokenizer,
+        tokenizer::{RowsByDigests, TOKENIZER_CONFIG, TOKENIZER_JSON},
+    },
     report::{Reporter, Silent},
 };
 
@@ -34,27 +37,35 @@ impl AdapterVocabulary {
     pub fn read(source: &str, known: &Tokenizer, reporter: &dyn Reporter) -> Result<Self> {
         let Some((place, repo)) = files_beside(source) else { return Ok(Self::default()) };
         let rows = AdapterFiles::find(&place, reporter).ok().and_then(|files| files.vocabulary());
-        let compatible = |recorded_rows| Self { rows: rows.or(recorded_rows), ..Self::default() };
-        let Some(file) = repo.find(TOKENIZER_FILES[0], reporter)? else { return Ok(compatible(None)) };
-        let files = std::iter::once(file).chain(repo.find(TOKENIZER_FILES[1], reporter)?);
-        let digests = files.map(|file| digest([file])).collect::<Result<Vec<_>>>()?;
-        if let Some(&recorded_rows) = known.compatible.lock().unwrap_or_else(PoisonError::into_inner).get(&digests) {
-            return Ok(compatible(recorded_rows));
+        let Some(tokenizer_file) = repo.find(TOKENIZER_JSON, reporter)? else { return Ok(Self::compatible(rows)) };
+        let config_file = repo.find(TOKENIZER_CONFIG, reporter)?;
+
+        let mut digests = vec![digest([tokenizer_file])?];
+        if let Some(file) = config_file {
+            digests.push(digest([file])?);
         }
-        let is_copy = |(name, hash): (&str, &String)| {
-            known.file(name).is_some_and(|own| digest([own]).is_ok_and(|own| own == *hash))
-        };
-        if !known.is_changed() && TOKENIZER_FILES.into_iter().zip(&digests).all(is_copy) {
-            return Ok(compatible(None));
+        if let Some(recorded_rows) = known.compatible_tokenizers().get(&digests).copied() {
+            return Ok(Self::compatible(rows.or(recorded_rows)));
         }
+        if !known.is_changed() && known.has_files_with(&digests) {
+            return Ok(Self::compatible(rows));
+        }
+
         let tokenizer = Tokenizer::open(&repo, usize::MAX, reporter)?;
         let recorded_rows = tokenizer.recorded_rows()?;
+        let rows = rows.or(recorded_rows);
         let has_other_eos = tokenizer.eos().is_some_and(|eos| Some(eos) != known.eos());
         if has_other_eos || tokenizer.token_missing_from(known).is_some() {
-            return Ok(Self { tokenizer: Some(tokenizer), digests, rows: rows.or(recorded_rows) });
+            return Ok(Self { tokenizer: Some(tokenizer), digests, rows });
         }
+
         known.mark_compatible(digests, recorded_rows);
-        Ok(compatible(recorded_rows))
+        Ok(Self::compatible(rows))
+    }
+
+    /// A vocabulary that needs no other tokenizer than the model's.
+    fn compatible(rows: Option<usize>) -> Self {
+        Self { rows, ..Self::default() }
     }
 
     /// Whether it differs from the vocabulary of the model that it was compared with, whose head has `model_rows`.
@@ -66,19 +77,38 @@ impl AdapterVocabulary {
 impl Tokenizer {
     /// The size of the embedding that its tokenizer_config.json records, if loradeck wrote that file.
     pub(super) fn recorded_rows(&self) -> Result<Option<usize>> {
-        Ok(self.settings()?.get(TABLE_ROWS).and_then(Value::as_u64).map(|rows| rows as usize))
+        let rows = self.settings()?.get(TABLE_ROWS).and_then(Value::as_u64);
+        Ok(rows.map(|rows| rows as usize))
     }
 
     /// Remembers that the tokenizer whose files have these `digests` has no token and no EOS that this one lacks.
     pub(super) fn mark_compatible(&self, digests: Vec<String>, recorded_rows: Option<usize>) {
-        self.compatible.lock().unwrap_or_else(PoisonError::into_inner).insert(digests, recorded_rows);
+        self.compatible_tokenizers().insert(digests, recorded_rows);
+    }
+
+    fn compatible_tokenizers(&self) -> MutexGuard<'_, RowsByDigests> {
+        self.compatible.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether its files have these `digests`, which are in the order of [`TOKENIZER_FILES`].
+    fn has_files_with(&self, digests: &[String]) -> bool {
+        for (name, expected) in TOKENIZER_FILES.into_iter().zip(digests) {
+            let Some(file) = self.file(name) else { return false };
+            if !digest([file]).is_ok_and(|found| found == *expected) {
+                return false;
+            }
+        }
+        true
     }
 }
 
 /// Whether the adapter at `source` has a tokenizer, or a whole embedding or head. If not, it fits any vocabulary.
 pub fn may_bring_vocabulary(source: &str) -> bool {
-    files_beside(source).is_some_and(|(place, repo)| {
-        !matches!(repo.find(TOKENIZER_FILES[0], &Silent), Ok(None))
-            || AdapterFiles::find(&place, &Silent).is_ok_and(|files| files.vocabulary().is_some())
-    })
+    let Some((place, repo)) = files_beside(source) else { return false };
+
+    let lacks_tokenizer = matches!(repo.find(TOKENIZER_JSON, &Silent), Ok(None));
+    if !lacks_tokenizer {
+        return true;
+    }
+    AdapterFiles::find(&place, &Silent).is_ok_and(|files| files.vocabulary().is_some())
 }

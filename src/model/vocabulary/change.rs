@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 
 use super::adapter::{AdapterVocabulary, TABLE_ROWS};
@@ -13,72 +14,131 @@ use crate::{
     config::TrainConfig,
     error::{Error, Result},
     files::Repo,
-    model::{Base, TOKENIZER_FILES, Tokenizer, tokenizer::id_count},
+    model::{
+        Base, Tokenizer,
+        tokenizer::{TOKENIZER_JSON, id_count},
+    },
     report::Reporter,
 };
 
 impl Base {
     /// The model with the vocabulary that a config asks for.
     pub(in crate::model) fn with_vocabulary(self, config: &TrainConfig, reporter: &dyn Reporter) -> Result<Self> {
-        let sources = [("tokenizer", &config.tokenizer), ("init_adapter", &config.init_adapter)];
-        let adopted = match sources.into_iter().find_map(|(key, source)| Some((key, source.as_ref()?))) {
-            Some((key, source)) => {
-                AdapterVocabulary::read(source, &self.tokenizer, reporter).map_err(|error| error.at_key(key))?
-            }
-            None => AdapterVocabulary::default(),
+        let adopted = if let Some(source) = &config.tokenizer {
+            read_named_tokenizer(source, &self.tokenizer, reporter).map_err(|error| error.at_key("tokenizer"))?
+        } else if let Some(source) = &config.init_adapter {
+            AdapterVocabulary::read(source, &self.tokenizer, reporter).map_err(|error| error.at_key("init_adapter"))?
+        } else {
+            AdapterVocabulary::default()
         };
-        // A `tokenizer` that changes nothing may be a mistyped path, so its file must at least exist.
-        if let Some(source) =
-            config.tokenizer.as_ref().filter(|_| adopted.tokenizer.is_none() && adopted.rows.is_none())
-        {
-            let repo = files_beside(source).map_or_else(|| Repo::open(source), |(_, repo)| Ok(repo));
-            repo.and_then(|repo| repo.get(TOKENIZER_FILES[0], reporter)).map_err(|error| error.at_key("tokenizer"))?;
-        }
         self.adopting(adopted, config)
     }
 
     /// The model with a vocabulary that has been read, and then with the tokens that the config adds.
     pub(super) fn adopting(self, adopted: AdapterVocabulary, config: &TrainConfig) -> Result<Self> {
-        let (own, stored) = (self.tokenizer.clone(), self.vocabulary());
-        let wanted: Vec<_> = config.special_tokens.iter().chain(&config.eos_token).collect();
-        let has_plain = config.added_tokens.iter().all(|text| own.inner.token_to_id(text).is_some());
-        let has_tokens = has_plain
-            && wanted.iter().all(|text| own.has_special(text))
-            && config.eos_token.iter().all(|eos| own.eos() == Some(eos));
-        if adopted.tokenizer.is_none() && adopted.rows.is_none_or(|rows| rows == stored) && has_tokens {
+        let original = self.tokenizer.clone();
+        let stored_rows = self.vocabulary();
+        if !adopted.differs(stored_rows) && original.has_tokens_of(config) {
             return Ok(self);
         }
-        let mut tokenizer = Tokenizer { compatible: Arc::default(), ..Tokenizer::clone(&own) };
-        let mut settings = own.settings()?;
+
+        let mut tokenizer = Tokenizer { compatible: Arc::default(), ..Tokenizer::clone(&original) };
+        let mut settings = original.settings()?;
         if let Some(other) = adopted.tokenizer {
             if config.eos_token.is_none() {
                 tokenizer.mark_compatible(adopted.digests, other.recorded_rows()?);
             }
-            // The chat template stays the model's. Whether to use an adapter's own is decided separately.
-            let template = settings.shift_remove("chat_template");
-            settings = other.settings()?;
-            settings.shift_remove("chat_template");
-            settings.extend(template.map(|template| ("chat_template".into(), template)));
+            settings = with_template_of(other.settings()?, settings);
             tokenizer.specials.extend(other.specials);
             tokenizer.inner = other.inner;
         }
-        let new = wanted.into_iter().filter(|text| !tokenizer.has_special(text));
-        let new = Vec::from_iter(new.map(|text| AddedToken::from(text, true).normalized(false)));
-        let plain = config.added_tokens.iter().filter(|text| tokenizer.inner.token_to_id(text).is_none());
-        let new = [new, plain.map(|text| AddedToken::from(text, false).normalized(false)).collect()].concat();
-        tokenizer.inner.add_tokens(new).map_err(Error::failure)?;
-        tokenizer.specials.extend(config.eos_token.clone().map(|token| ("eos_token".into(), token.into())));
-        let eos = tokenizer.eos().and_then(|eos| tokenizer.inner.token_to_id(eos));
-        tokenizer.stops.splice(0..0, eos.filter(|eos| own.stops.first() != Some(eos)));
+        tokenizer.add_tokens_of(config)?;
+        tokenizer.put_eos_first_in_stops();
 
-        let new_tokens = tokenizer.ids_new_to(&own);
-        let needed = new_tokens.last().map_or(own.size, |&id| own.size.max(id as usize + 1));
-        let rows = adopted.rows.filter(|&rows| rows >= own.size).unwrap_or(stored).max(needed);
+        let new_tokens = tokenizer.ids_new_to(&original);
+        let mut rows = match adopted.rows {
+            Some(rows) if rows >= original.size => rows,
+            _ => stored_rows.max(original.size),
+        };
+        if let Some(&highest) = new_tokens.last() {
+            rows = rows.max(highest as usize + 1);
+        }
+
         tokenizer.size = rows.min(id_count(&tokenizer.inner));
         settings.insert(TABLE_ROWS.into(), rows.into());
         tokenizer.changed = Some(settings);
-        let mut base = if rows == stored { self } else { self.resized(rows)? };
-        (base.tokenizer, base.new_tokens) = (Arc::new(tokenizer), new_tokens);
+
+        let mut base = if rows == stored_rows { self } else { self.resized(rows)? };
+        base.tokenizer = Arc::new(tokenizer);
+        base.new_tokens = new_tokens;
         Ok(base)
     }
+}
+
+impl Tokenizer {
+    /// Whether it already has every token that a config adds, and the config's EOS as its own.
+    fn has_tokens_of(&self, config: &TrainConfig) -> bool {
+        let has_plain = config.added_tokens.iter().all(|text| self.inner.token_to_id(text).is_some());
+        let has_specials = config.special_tokens.iter().all(|text| self.has_special(text));
+        let has_eos = config.eos_token.as_deref().is_none_or(|eos| self.has_special(eos) && self.eos() == Some(eos));
+        has_plain && has_specials && has_eos
+    }
+
+    /// Adds those of a config's tokens that it lacks, the special ones first, and takes the config's EOS.
+    fn add_tokens_of(&mut self, config: &TrainConfig) -> Result<()> {
+        let mut specials: Vec<_> = config.special_tokens.iter().collect();
+        if let Some(eos) = &config.eos_token {
+            specials.push(eos);
+        }
+
+        let mut new = Vec::new();
+        for text in specials {
+            if !self.has_special(text) {
+                new.push(AddedToken::from(text, true).normalized(false));
+            }
+        }
+        for text in &config.added_tokens {
+            if self.inner.token_to_id(text).is_none() {
+                new.push(AddedToken::from(text, false).normalized(false));
+            }
+        }
+        self.inner.add_tokens(new).map_err(Error::failure)?;
+
+        if let Some(eos) = &config.eos_token {
+            self.specials.insert("eos_token".into(), eos.clone().into());
+        }
+        Ok(())
+    }
+
+    fn put_eos_first_in_stops(&mut self) {
+        let Some(eos) = self.eos().and_then(|eos| self.inner.token_to_id(eos)) else { return };
+        if self.stops.first() != Some(&eos) {
+            self.stops.insert(0, eos);
+        }
+    }
+}
+
+/// Reads the vocabulary that a config's `tokenizer` names, and compares it with the model's, which is `known`.
+fn read_named_tokenizer(source: &str, known: &Tokenizer, reporter: &dyn Reporter) -> Result<AdapterVocabulary> {
+    let vocabulary = AdapterVocabulary::read(source, known, reporter)?;
+
+    // A `tokenizer` that changes nothing may be a mistyped path, so its file must at least exist.
+    if vocabulary.tokenizer.is_none() && vocabulary.rows.is_none() {
+        let repo = match files_beside(source) {
+            Some((_, repo)) => repo,
+            None => Repo::open(source)?,
+        };
+        repo.get(TOKENIZER_JSON, reporter)?;
+    }
+    Ok(vocabulary)
+}
+
+/// An adapter's tokenizer settings, with the chat template of the model's. Whether to use an adapter's own is decided
+/// separately.
+fn with_template_of(mut adapter: Map<String, Value>, mut model: Map<String, Value>) -> Map<String, Value> {
+    adapter.shift_remove("chat_template");
+    if let Some(template) = model.shift_remove("chat_template") {
+        adapter.insert("chat_template".into(), template);
+    }
+    adapter
 }

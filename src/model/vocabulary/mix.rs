@@ -23,43 +23,65 @@ struct Candidate<'a> {
 impl Candidate<'_> {
     /// The tokenizer that it needs, if that is known. One whose vocabulary does not differ needs the model's.
     fn tokenizer<'a>(&'a self, model: &'a Model) -> Option<&'a Tokenizer> {
-        match self.vocabulary.differs(model.vocabulary()) {
-            true => self.vocabulary.tokenizer.as_ref(),
-            false => Some(&model.tokenizer),
+        if self.vocabulary.differs(model.vocabulary()) {
+            return self.vocabulary.tokenizer.as_ref();
         }
+        Some(&model.tokenizer)
+    }
+
+    /// Checks that `other` can run in this adapter's vocabulary.
+    fn ensure_covers(&self, other: &Self, model: &Model) -> Result<()> {
+        let refusal = format!("{} and {} cannot be in one mix", quote(self.name), quote(other.name));
+
+        let tokenizer = self.tokenizer(model).unwrap_or(&model.tokenizer);
+        if let Some(other_tokenizer) = other.tokenizer(model)
+            && let Some(token) = other_tokenizer.token_missing_from(tokenizer)
+        {
+            bail!("{refusal}: their tokenizers disagree on the token {}", quote(&token));
+        }
+
+        if let Some(rows) = self.vocabulary.rows
+            && let Some(other_rows) = other.vocabulary.rows
+            && rows != other_rows
+        {
+            bail!("{refusal}: their vocabularies have {rows} and {other_rows} tokens");
+        }
+        Ok(())
     }
 
     /// The experiment with this adapter's vocabulary in place of its own.
     fn adopted_by(&self, experiment: &Experiment) -> Result<Experiment> {
-        let settings = [
-            ("tokenizer", json!(self.path)),
-            ("added_tokens", json!([])),
-            ("special_tokens", json!([])),
-            ("eos_token", Value::Null),
-        ];
-        experiment.overridden(settings.map(|(key, value)| Setting::new(key, value)))
+        experiment.overridden([
+            Setting::new("tokenizer", json!(self.path)),
+            Setting::new("added_tokens", json!([])),
+            Setting::new("special_tokens", json!([])),
+            Setting::new("eos_token", Value::Null),
+        ])
     }
 }
 
 impl Model {
     /// Whether the adapter at `source` has another vocabulary than this model, or may have.
     pub(crate) fn lacks_vocabulary_of(&self, source: &str) -> bool {
-        let read = AdapterVocabulary::read(source, &self.tokenizer, &Silent);
-        !read.is_ok_and(|vocabulary| !vocabulary.differs(self.vocabulary()))
+        match AdapterVocabulary::read(source, &self.tokenizer, &Silent) {
+            Ok(vocabulary) => vocabulary.differs(self.vocabulary()),
+            Err(_) => true,
+        }
     }
 
     /// What to tell the user, if the adapter at `source` was trained with another vocabulary than this model has.
     pub(crate) fn vocabulary_advice(&self, source: &str, reporter: &dyn Reporter) -> Option<String> {
-        let AdapterVocabulary { tokenizer, rows, .. } =
-            AdapterVocabulary::read(source, &self.tokenizer, reporter).ok()?;
-        let difference = match (tokenizer.and_then(|own| own.token_missing_from(&self.tokenizer)), rows) {
-            (Some(token), _) => {
-                format!("its tokenizer has the token {}, which the one in use lacks or gives another id", quote(&token))
-            }
-            (_, Some(rows)) if rows != self.vocabulary() => {
-                format!("its vocabulary has {rows} tokens, and the one in use has {}", self.vocabulary())
-            }
-            _ => return None,
+        let vocabulary = AdapterVocabulary::read(source, &self.tokenizer, reporter).ok()?;
+        let missing = vocabulary.tokenizer.and_then(|tokenizer| tokenizer.token_missing_from(&self.tokenizer));
+
+        let difference = if let Some(token) = missing {
+            format!("its tokenizer has the token {}, which the one in use lacks or gives another id", quote(&token))
+        } else if let Some(rows) = vocabulary.rows
+            && rows != self.vocabulary()
+        {
+            format!("its vocabulary has {rows} tokens, and the one in use has {}", self.vocabulary())
+        } else {
+            return None;
         };
         Some(format!("{difference}; to use its own, set `tokenizer` to its path"))
     }
@@ -71,7 +93,8 @@ impl Model {
         mix: &Mix,
         reporter: &dyn Reporter,
     ) -> Result<Option<Experiment>> {
-        self.choose_vocabulary(mix, reporter)?.map(|chosen| chosen.adopted_by(experiment)).transpose()
+        let Some(chosen) = self.choose_vocabulary(mix, reporter)? else { return Ok(None) };
+        Ok(Some(chosen.adopted_by(experiment)?))
     }
 
     /// The model to run a mix on, which is this one unless the adapters need another vocabulary. In that case it comes with
@@ -84,21 +107,40 @@ impl Model {
     ) -> Result<(Self, Option<Experiment>)> {
         let Some(chosen) = self.choose_vocabulary(mix, reporter)? else { return Ok((self, None)) };
         let experiment = chosen.adopted_by(experiment)?;
+
+        let model =
+            self.replanned(&experiment, chosen.vocabulary, reporter).map_err(|error| experiment.locate(error))?;
+        Ok((model, Some(experiment)))
+    }
+
+    /// Builds the model again, for an experiment that names an adapter's `vocabulary`.
+    fn replanned(
+        self,
+        experiment: &Experiment,
+        vocabulary: AdapterVocabulary,
+        reporter: &dyn Reporter,
+    ) -> Result<Self> {
         // A base that still has its own vocabulary takes the adapter's as it has been read, with nothing parsed again.
-        let model = match self.base.filter(|base| !base.tokenizer.is_changed()).and_then(Arc::into_inner) {
-            Some(base) => base
-                .adopting(chosen.vocabulary, &experiment.train)
-                .and_then(|base| Self::over(Some(Arc::new(base)), &experiment)),
-            None => Self::plan(&experiment, reporter),
-        };
-        Ok((model.map_err(|error| experiment.locate(error))?, Some(experiment)))
+        if let Some(shared) = self.base
+            && !shared.tokenizer.is_changed()
+            && let Some(base) = Arc::into_inner(shared)
+        {
+            let base = base.adopting(vocabulary, &experiment.train)?;
+            return Self::over(Some(Arc::new(base)), experiment);
+        }
+        Self::plan(experiment, reporter)
     }
 
     /// If any adapter's vocabulary differs from this model's, the adapter with the largest tokenizer. It is an error if another
     /// adapter does not fit that one's vocabulary.
     fn choose_vocabulary<'a>(&self, mix: &'a Mix, reporter: &dyn Reporter) -> Result<Option<Candidate<'a>>> {
-        let (mut candidates, mut needs_current) = (Vec::new(), None);
-        for (name, entry) in mix.adapters.iter().filter(|_| self.base.is_some()) {
+        if self.base.is_none() {
+            return Ok(None);
+        }
+
+        let mut candidates = Vec::new();
+        let mut needs_current = None;
+        for (name, entry) in &mix.adapters {
             let vocabulary = AdapterVocabulary::read(&entry.path, &self.tokenizer, reporter)
                 .map_err(|error| error.within(quote(name)))?;
             let candidate = Candidate { name, path: &entry.path, vocabulary };
@@ -111,18 +153,14 @@ impl Model {
         if candidates.is_empty() {
             return Ok(None);
         }
-        candidates.extend(needs_current);
-        candidates.sort_by_key(|candidate| Reverse(candidate.tokenizer(self).map(|own| own.size)));
+        if let Some(candidate) = needs_current {
+            candidates.push(candidate);
+        }
+
+        candidates.sort_by_key(|candidate| Reverse(candidate.tokenizer(self).map(|tokenizer| tokenizer.size)));
         let chosen = candidates.remove(0);
-        let tokenizer = chosen.tokenizer(self).unwrap_or(&self.tokenizer);
         for other in &candidates {
-            let both = format!("{} and {} cannot be in one mix", quote(chosen.name), quote(other.name));
-            if let Some(token) = other.tokenizer(self).and_then(|own| own.token_missing_from(tokenizer)) {
-                bail!("{both}: their tokenizers disagree on the token {}", quote(&token));
-            }
-            if let Some((a, b)) = chosen.vocabulary.rows.zip(other.vocabulary.rows).filter(|(a, b)| a != b) {
-                bail!("{both}: their vocabularies have {a} and {b} tokens");
-            }
+            chosen.ensure_covers(other, self)?;
         }
         Ok(Some(chosen))
     }
@@ -133,17 +171,22 @@ mod tests {
     use super::*;
     use crate::{config::MixEntry, testing::experiment};
 
+    fn plan(experiment: &Experiment) -> Model {
+        Model::plan(experiment, &Silent).unwrap()
+    }
+
     #[test]
     fn a_model_takes_the_vocabulary_of_a_mix_and_remembers_its_tokenizer() {
-        let plan = |experiment: &Experiment| Model::plan(experiment, &Silent).unwrap();
         let trained = plan(&experiment("llama", &["special_tokens=[<a>,<b>,<c>,<d>,<e>]"]));
         let folder = tempfile::tempdir().unwrap();
         trained.tokenizer.write_if_changed(folder.path()).unwrap();
         let path = folder.path().to_string_lossy();
         let mix = Mix { adapters: [("a".to_owned(), MixEntry::new(&*path))].into(), ..Mix::default() };
+
         for sets in [&[][..], &["special_tokens=[<other>]"]] {
             let start = experiment("llama", sets);
             assert!(plan(&start).vocabulary_advice(&path, &Silent).is_some());
+
             let (model, changed) = plan(&start).for_mix(&start, &mix, &Silent).unwrap();
             assert_eq!(changed.unwrap().train.tokenizer.as_deref(), Some(&*path));
             assert_eq!(model.vocabulary(), trained.vocabulary());

@@ -6,7 +6,7 @@
 use crate::{
     error::{Error, Result},
     model::{
-        Base, Model, Weights,
+        Base, Model, Tokenizer, Weights,
         weights::{INDEX, WHOLE},
     },
     report::{Level, ProgressReport, Reporter},
@@ -22,17 +22,24 @@ impl Model {
     /// A warning if the first of `stops` looks untrained. There is none if the weights are not on disk, as this never
     /// downloads them.
     pub(crate) fn untrained_stop_warning(&self, stops: &[u32]) -> Option<String> {
-        let (base, &stop) = (self.base.as_ref().filter(|_| self.is_standard())?, stops.first()?);
+        if !self.is_standard() {
+            return None;
+        }
+        let base = self.base.as_ref()?;
+        let stop = *stops.first()?;
         let head = self.base_modules.head()?;
+
         let vocabulary = base.stored_vocabulary.unwrap_or(self.vocabulary());
-        looks_untrained(base, head.weight.name(), vocabulary, stop as usize).ok()?.then(|| {
-            format!(
-                "the stop token {} looks untrained in this base model, so LoRA cannot teach it to end a reply; \
-                 take the instruction-tuned model, or set `lora.modules_to_save: [{}]`",
-                quote(&self.tokenizer.decode_with_special_tokens(&[stop])),
-                head.leaf()
-            )
-        })
+        if !looks_untrained(base, head.weight.name(), vocabulary, stop as usize).ok()? {
+            return None;
+        }
+
+        Some(format!(
+            "the stop token {} looks untrained in this base model, so LoRA cannot teach it to end a reply; \
+             take the instruction-tuned model, or set `lora.modules_to_save: [{}]`",
+            quote(&self.tokenizer.decode_with_special_tokens(&[stop])),
+            head.leaf()
+        ))
     }
 }
 
@@ -48,23 +55,57 @@ impl Reporter for Impatient {
 }
 
 fn looks_untrained(base: &Base, head: &str, vocabulary: usize, stop: usize) -> Result<bool> {
-    if stop >= vocabulary || ![WHOLE, INDEX].iter().any(|file| base.repo.is_on_disk(file)) {
+    if stop >= vocabulary {
         return Ok(false);
     }
-    let weights = Weights::open(base, &Impatient)?;
-    let rows = |ids: &mut dyn Iterator<Item = usize>| {
-        ids.filter(|&id| id != stop && id < vocabulary).map(|id| weights.read_row(head, id)).collect::<Result<Vec<_>>>()
-    };
-    let own = weights.read_row(head, stop)?;
-    let ordinary = rows(&mut (0..base.tokenizer.size).step_by(base.tokenizer.size.div_ceil(SAMPLED_ROWS).max(1)))?;
-    let mut added: Vec<_> = base.tokenizer.inner.get_added_tokens_decoder().keys().map(|&id| id as usize).collect();
-    added.sort_by_key(|id| id.abs_diff(stop));
-    let unused = rows(&mut added.into_iter().take(SAMPLED_ROWS).chain((0..vocabulary).rev().take(SAMPLED_ROWS)))?;
+    if !base.repo.is_on_disk(WHOLE) && !base.repo.is_on_disk(INDEX) {
+        return Ok(false);
+    }
 
-    let mean: Vec<f32> =
-        (0..own.len()).map(|at| ordinary.iter().map(|row| row[at]).sum::<f32>() / ordinary.len() as f32).collect();
-    let distance = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt();
+    let weights = Weights::open(base, &Impatient)?;
+    let stop_row = weights.read_row(head, stop)?;
+    let is_other = |id: &usize| *id != stop && *id < vocabulary;
+    let ordinary = read_rows(&weights, head, ordinary_ids(&base.tokenizer).filter(is_other))?;
+    let unused = read_rows(&weights, head, likely_unused_ids(&base.tokenizer, vocabulary, stop).filter(is_other))?;
+
+    let mean = mean_row(&ordinary, stop_row.len());
     let spread = ordinary.iter().map(|row| distance(row, &mean)).sum::<f32>() / ordinary.len() as f32;
-    let zero = vec![0.0; own.len()];
-    Ok(unused.iter().chain([&zero, &mean]).any(|other| distance(&own, other) < SAME_ROW * spread))
+    let zero = vec![0.0; stop_row.len()];
+
+    let is_same = |row: &[f32]| distance(&stop_row, row) < SAME_ROW * spread;
+    Ok(unused.iter().any(|row| is_same(row)) || is_same(&zero) || is_same(&mean))
+}
+
+/// Ids that are spread evenly over the tokenizer's.
+fn ordinary_ids(tokenizer: &Tokenizer) -> impl Iterator<Item = usize> {
+    let stride = tokenizer.size.div_ceil(SAMPLED_ROWS).max(1);
+    (0..tokenizer.size).step_by(stride)
+}
+
+/// The ids of the added tokens that are nearest to `stop`, and of the head's last rows.
+fn likely_unused_ids(tokenizer: &Tokenizer, vocabulary: usize, stop: usize) -> impl Iterator<Item = usize> {
+    let mut added: Vec<_> = tokenizer.inner.get_added_tokens_decoder().keys().map(|&id| id as usize).collect();
+    added.sort_by_key(|id| id.abs_diff(stop));
+    added.truncate(SAMPLED_ROWS);
+
+    let last = (0..vocabulary).rev().take(SAMPLED_ROWS);
+    added.into_iter().chain(last)
+}
+
+fn read_rows(weights: &Weights, head: &str, ids: impl Iterator<Item = usize>) -> Result<Vec<Vec<f32>>> {
+    ids.map(|id| weights.read_row(head, id)).collect()
+}
+
+fn mean_row(rows: &[Vec<f32>], width: usize) -> Vec<f32> {
+    let mut mean = Vec::with_capacity(width);
+    for column in 0..width {
+        let sum: f32 = rows.iter().map(|row| row[column]).sum();
+        mean.push(sum / rows.len() as f32);
+    }
+    mean
+}
+
+fn distance(a: &[f32], b: &[f32]) -> f32 {
+    let squares: f32 = a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum();
+    squares.sqrt()
 }

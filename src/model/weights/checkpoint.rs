@@ -2,7 +2,10 @@
 //!
 //! The tensors themselves decide what is quantised, since a checkpoint may leave any layer as it was.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use candle_core::{DType, Tensor};
 use safetensors::Dtype;
@@ -36,6 +39,14 @@ enum Encoding {
     Nf4(Nf4State),
 }
 
+/// A quantised weight, which is stored as several tensors.
+struct QuantizedWeight<'a> {
+    name: &'a str,
+    encoding: Encoding,
+    /// The stored tensors that belong to it, and so are not weights themselves. Not all of them need exist.
+    parts: Vec<String>,
+}
+
 /// A model's open weight files.
 pub struct Checkpoint {
     files: Vec<TensorFile>,
@@ -47,34 +58,50 @@ pub struct Checkpoint {
 
 /// Whether the weights have a tensor whose name `is_wanted`, if that can be told without downloading them.
 pub fn has_tensor(repo: &Repo, is_wanted: impl Fn(&str) -> bool) -> Option<bool> {
-    let names = match repo.is_on_disk(WHOLE) {
-        true => TensorFile::open(&repo.find(WHOLE, &Silent).ok()??).ok()?.names(),
-        false => read_json::<Index>(&repo.find(INDEX, &Silent).ok()??).ok()?.weight_map.into_keys().collect(),
+    let names = if repo.is_on_disk(WHOLE) {
+        let path = repo.find(WHOLE, &Silent).ok()??;
+        TensorFile::open(&path).ok()?.names()
+    } else {
+        let path = repo.find(INDEX, &Silent).ok()??;
+        let index: Index = read_json(&path).ok()?;
+        index.weight_map.into_keys().collect()
     };
     Some(names.iter().any(|name| is_wanted(name)))
+}
+
+/// Fetches the one weight file, or else the shards, of the model that is called `name`.
+fn fetch_files(repo: &Repo, name: &str, reporter: &dyn Reporter) -> Result<Vec<PathBuf>> {
+    if let Some(whole) = repo.find(WHOLE, reporter)? {
+        return Ok(vec![whole]);
+    }
+
+    let Some(index) = repo.find(INDEX, reporter)? else {
+        let missing = match repo.get(WHOLE, reporter) {
+            Err(error) => error,
+            Ok(_) => input_error!("{} has no weights", display_path(name.as_ref())),
+        };
+        return Err(missing.note("Pickles (pytorch_model.bin) are not read: save the model again with transformers."));
+    };
+
+    let index: Index = read_json(&index)?;
+    let shards: BTreeSet<_> = index.weight_map.into_values().collect();
+    shards.iter().map(|shard| repo.get(shard, reporter)).collect()
 }
 
 impl Checkpoint {
     /// Fetches the files of the model that is called `name`, and reads their headers.
     pub fn open(repo: &Repo, name: &str, scheme: Option<Scheme>, reporter: &dyn Reporter) -> Result<Self> {
-        let paths = match repo.find(WHOLE, reporter)? {
-            Some(whole) => vec![whole],
-            None => {
-                let Some(index) = repo.find(INDEX, reporter)? else {
-                    let missing = repo.get(WHOLE, reporter).err();
-                    let missing =
-                        missing.unwrap_or_else(|| input_error!("{} has no weights", display_path(name.as_ref())));
-                    return Err(missing
-                        .note("Pickles (pytorch_model.bin) are not read: save the model again with transformers."));
-                };
-                let shards: BTreeSet<_> = read_json::<Index>(&index)?.weight_map.into_values().collect();
-                shards.iter().map(|shard| repo.get(shard, reporter)).collect::<Result<_>>()?
-            }
-        };
+        let paths = fetch_files(repo, name, reporter)?;
         let files = paths.iter().map(|path| TensorFile::open(path)).collect::<Result<Vec<_>>>()?;
-        let places =
-            files.iter().enumerate().flat_map(|(index, file)| file.names().into_iter().map(move |name| (name, index)));
-        let mut checkpoint = Self { places: places.collect(), files, encodings: BTreeMap::new(), scheme };
+
+        let mut places = BTreeMap::new();
+        for (index, file) in files.iter().enumerate() {
+            for tensor in file.names() {
+                places.insert(tensor, index);
+            }
+        }
+
+        let mut checkpoint = Self { files, places, encodings: BTreeMap::new(), scheme };
         checkpoint.encodings = checkpoint.find_encodings()?;
         Ok(checkpoint)
     }
@@ -82,34 +109,57 @@ impl Checkpoint {
     /// Groups the stored tensors into weights, and finds how each is encoded.
     fn find_encodings(&self) -> Result<BTreeMap<String, Encoding>> {
         let mut encodings: BTreeMap<_, _> = self.places.keys().map(|name| (name.clone(), Encoding::Plain)).collect();
-        let mut group = |name: &str, encoding: Encoding, parts: &[String]| {
-            parts.iter().for_each(|part| drop(encodings.remove(part)));
-            encodings.insert(name.into(), encoding);
-        };
         for stored in self.places.keys() {
-            if let Some((name, _)) = stored.split_once(".quant_state.bitsandbytes__") {
-                let state = serde_json::from_slice(&self.file(stored)?.read_bytes(stored)?)
-                    .map_err(|error| input_error!("{} is damaged: {error}", quote(stored)))?;
-                let parts =
-                    ["absmax", "quant_map", "nested_absmax", "nested_quant_map"].map(|part| format!("{name}.{part}"));
-                group(name, Encoding::Nf4(state), &[&parts[..], std::slice::from_ref(stored)].concat());
-            } else if let Some(name) = stored.strip_suffix("_blocks").filter(|_| self.scheme.is_some()) {
-                group(name, Encoding::Mxfp4, &[stored.clone(), format!("{name}_scales")]);
-            } else if self.layout(stored)?.0 == Dtype::F8_E4M3 {
-                let scales = ["_scale_inv", "_scale"].map(|ending| format!("{stored}{ending}"));
-                let Some(scales) = scales.into_iter().find(|scales| self.places.contains_key(scales)) else {
-                    bail!("{} is stored as F8_E4M3, and has no scales", quote(stored));
-                };
-                // The scales of activations are not needed, since those are not quantised here.
-                let module = stored.strip_suffix("weight").map_or_else(|| format!("{stored}_"), Into::into);
-                group(
-                    stored,
-                    Encoding::Fp8(scales.clone()),
-                    &[scales, format!("{module}activation_scale"), format!("{module}input_scale")],
-                );
+            let Some(weight) = self.weight_marked_by(stored)? else { continue };
+            for part in &weight.parts {
+                encodings.remove(part);
             }
+            encodings.insert(weight.name.into(), weight.encoding);
         }
         Ok(encodings)
+    }
+
+    /// The quantised weight that a stored tensor's name or dtype reveals. One tensor of each such weight does so.
+    fn weight_marked_by<'a>(&self, stored: &'a str) -> Result<Option<QuantizedWeight<'a>>> {
+        if let Some((name, _)) = stored.split_once(".quant_state.bitsandbytes__") {
+            let state = serde_json::from_slice(&self.read_bytes(stored)?)
+                .map_err(|error| input_error!("{} is damaged: {error}", quote(stored)))?;
+            let parts = vec![
+                format!("{name}.absmax"),
+                format!("{name}.quant_map"),
+                format!("{name}.nested_absmax"),
+                format!("{name}.nested_quant_map"),
+                stored.to_owned(),
+            ];
+            return Ok(Some(QuantizedWeight { name, encoding: Encoding::Nf4(state), parts }));
+        }
+
+        if self.scheme.is_some()
+            && let Some(name) = stored.strip_suffix("_blocks")
+        {
+            let parts = vec![stored.to_owned(), format!("{name}_scales")];
+            return Ok(Some(QuantizedWeight { name, encoding: Encoding::Mxfp4, parts }));
+        }
+
+        if self.stored_dtype(stored)? == Dtype::F8_E4M3 {
+            return self.fp8_weight(stored).map(Some);
+        }
+        Ok(None)
+    }
+
+    fn fp8_weight<'a>(&self, name: &'a str) -> Result<QuantizedWeight<'a>> {
+        let spellings = [format!("{name}_scale_inv"), format!("{name}_scale")];
+        let Some(scales) = spellings.into_iter().find(|scales| self.places.contains_key(scales)) else {
+            bail!("{} is stored as F8_E4M3, and has no scales", quote(name));
+        };
+
+        // The scales of activations are not needed, since those are not quantised here.
+        let module = match name.strip_suffix("weight") {
+            Some(module) => module.to_owned(),
+            None => format!("{name}_"),
+        };
+        let parts = vec![scales.clone(), format!("{module}activation_scale"), format!("{module}input_scale")];
+        Ok(QuantizedWeight { name, encoding: Encoding::Fp8(scales), parts })
     }
 
     pub fn names(&self) -> impl Iterator<Item = &String> {
@@ -118,14 +168,18 @@ impl Checkpoint {
 
     /// The file that holds a stored tensor.
     pub fn file(&self, name: &str) -> Result<&TensorFile> {
-        self.places
-            .get(name)
-            .map(|&index| &self.files[index])
-            .ok_or_else(|| input_error!("the weights lack {}", quote(name)))
+        let Some(&index) = self.places.get(name) else { bail!("the weights lack {}", quote(name)) };
+        Ok(&self.files[index])
     }
 
-    fn layout(&self, name: &str) -> Result<(Dtype, &[usize])> {
-        self.file(name)?.layout(name)
+    fn stored_dtype(&self, name: &str) -> Result<Dtype> {
+        let (dtype, _) = self.file(name)?.layout(name)?;
+        Ok(dtype)
+    }
+
+    fn stored_shape(&self, name: &str) -> Result<&[usize]> {
+        let (_, shape) = self.file(name)?.layout(name)?;
+        Ok(shape)
     }
 
     fn encoding(&self, name: &str) -> Result<&Encoding> {
@@ -145,9 +199,9 @@ impl Checkpoint {
     pub fn entry(&self, name: &str) -> Result<Entry> {
         let shape = match self.encoding(name)? {
             Encoding::Plain => return self.file(name)?.entry(name),
-            Encoding::Fp8(_) => self.layout(name)?.1.into(),
+            Encoding::Fp8(_) => self.stored_shape(name)?.to_vec(),
             Encoding::Nf4(state) => state.shape.clone(),
-            Encoding::Mxfp4 => match *self.layout(&format!("{name}_blocks"))?.1 {
+            Encoding::Mxfp4 => match *self.stored_shape(&format!("{name}_blocks"))? {
                 [experts, rows, blocks, 16] => vec![experts, 32 * blocks, rows],
                 ref shape => bail!("the blocks of {} have the shape {shape:?}, which is not MXFP4's", quote(name)),
             },
@@ -157,46 +211,72 @@ impl Checkpoint {
 
     /// Reads a quantised tensor as it is, with all but its last dimension as rows. A plain one gives `None`.
     pub fn read_packed(&self, name: &str) -> Result<Option<PackedWeight>> {
-        let bytes = |name: &str| self.file(name)?.read_bytes(name);
-        let floats = |name: &str| -> Result<Vec<f32>> {
-            // A scale of one byte is an exponent.
-            if [Dtype::U8, Dtype::F8_E8M0].contains(&self.layout(name)?.0) {
-                return Ok(bytes(name)?.into_iter().map(|exponent| (f32::from(exponent) - 127.0).exp2()).collect());
-            }
-            Ok(self.file(name)?.read(name)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
-        };
-        let (shape, part) = (self.entry(name)?.shape, |part: &str| format!("{name}{part}"));
+        let shape = self.entry(name)?.shape;
         let packed = match self.encoding(name)? {
             Encoding::Plain => return Ok(None),
-            Encoding::Fp8(scales) => quantized::fp8(&shape, bytes(name)?, &floats(scales)?, self.scheme.as_ref()),
+            Encoding::Fp8(scales) => {
+                let codes = self.read_bytes(name)?;
+                let scales = self.read_floats(scales)?;
+                quantized::fp8(&shape, codes, &scales, self.scheme.as_ref())
+            }
             Encoding::Mxfp4 => {
-                quantized::mxfp4((shape[0] * shape[2], shape[1]), bytes(&part("_blocks"))?, bytes(&part("_scales"))?)
+                let codes = self.read_bytes(&format!("{name}_blocks"))?;
+                let exponents = self.read_bytes(&format!("{name}_scales"))?;
+                // The entry is `[experts, in, out]`, and the codes are `[experts * out, in]`.
+                quantized::mxfp4(shape[0] * shape[2], shape[1], codes, exponents)
             }
             Encoding::Nf4(state) => {
-                let scales = match state.is_nested() {
-                    true => state.unnest(
-                        &bytes(&part(".absmax"))?,
-                        &floats(&part(".nested_quant_map"))?,
-                        &floats(&part(".nested_absmax"))?,
-                    ),
-                    false => floats(&part(".absmax"))?,
-                };
-                quantized::nf4(state, bytes(name)?, floats(&part(".quant_map"))?, scales)
+                let scales = self.read_nf4_scales(name, state)?;
+                let codes = self.read_bytes(name)?;
+                let table = self.read_floats(&format!("{name}.quant_map"))?;
+                quantized::nf4(state, codes, table, scales)
             }
         };
-        let checked = packed.and_then(|packed| {
-            packed.validate().map(|()| packed).map_err(|error| input_error!("{}", Error::from(error)))
-        });
-        checked.map(Some).map_err(|error| error.within(quote(name)))
+
+        let packed = packed.map_err(|error| error.within(quote(name)))?;
+        if let Err(error) = packed.validate() {
+            return Err(input_error!("{}", Error::from(error)).within(quote(name)));
+        }
+        Ok(Some(packed))
+    }
+
+    fn read_bytes(&self, name: &str) -> Result<Vec<u8>> {
+        self.file(name)?.read_bytes(name)
+    }
+
+    /// Reads a quantised weight's scales or table.
+    fn read_floats(&self, name: &str) -> Result<Vec<f32>> {
+        // A scale of one byte is an exponent.
+        if matches!(self.stored_dtype(name)?, Dtype::U8 | Dtype::F8_E8M0) {
+            let exponents = self.read_bytes(name)?;
+            return Ok(exponents.into_iter().map(|exponent| (f32::from(exponent) - 127.0).exp2()).collect());
+        }
+
+        let values = self.file(name)?.read(name)?;
+        Ok(values.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
+    }
+
+    fn read_nf4_scales(&self, name: &str, state: &Nf4State) -> Result<Vec<f32>> {
+        if !state.is_nested() {
+            return self.read_floats(&format!("{name}.absmax"));
+        }
+
+        let codes = self.read_bytes(&format!("{name}.absmax"))?;
+        let table = self.read_floats(&format!("{name}.nested_quant_map"))?;
+        let scales = self.read_floats(&format!("{name}.nested_absmax"))?;
+        Ok(state.unnest(&codes, &table, &scales))
     }
 
     /// Reads a tensor onto the CPU, in the dtype and shape of its entry.
     pub fn read(&self, name: &str) -> Result<Tensor> {
         let Some(packed) = self.read_packed(name)? else { return self.file(name)?.read(name) };
-        let (values, shape) = (packed.dequantize()?, self.entry(name)?.shape);
-        Ok(match self.is_packed_transposed(name) {
-            true => values.reshape((shape[0], shape[2], shape[1]))?.t()?.contiguous()?,
-            false => values.reshape(shape)?,
-        })
+
+        let values = packed.dequantize()?;
+        let shape = self.entry(name)?.shape;
+        if self.is_packed_transposed(name) {
+            let swapped = values.reshape((shape[0], shape[2], shape[1]))?;
+            return Ok(swapped.t()?.contiguous()?);
+        }
+        Ok(values.reshape(shape)?)
     }
 }

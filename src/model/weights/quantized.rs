@@ -3,13 +3,15 @@
 //! Each becomes a [`PackedWeight`], which keeps the codes as they are. The numbers are those of the dequantised weights,
 //! since activations are never quantised.
 
-use candle_core::{Device, Tensor};
+use std::num::NonZeroUsize;
+
+use candle_core::{DType, Device, Tensor};
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
     adapter::BaseModule,
-    error::{Result, bail},
+    error::{Error, Result, bail, input_error},
     model::family::read_keys,
     ops::{FP8_VALUES, PackedWeight},
     text::quote,
@@ -25,12 +27,19 @@ enum Method {
     },
 }
 
+/// The size of a part of an FP8 matrix that has one scale.
+#[derive(Clone, Copy)]
+struct Block {
+    rows: usize,
+    columns: usize,
+}
+
 /// What a `quantization_config` says.
 #[derive(Clone)]
 pub struct Scheme {
     method: Method,
     /// The rows and columns of an FP8 weight that share a scale. Without it, a weight has one scale.
-    block: Option<(usize, usize)>,
+    block: Option<Block>,
     /// Patterns for the paths of modules that are not quantised.
     skipped: Vec<glob::Pattern>,
 }
@@ -39,7 +48,7 @@ pub struct Scheme {
 struct Keys {
     quant_method: Option<String>,
     load_in_4bit: Option<bool>,
-    weight_block_size: Option<(std::num::NonZeroUsize, std::num::NonZeroUsize)>,
+    weight_block_size: Option<(NonZeroUsize, NonZeroUsize)>,
     #[serde(alias = "llm_int8_skip_modules")]
     modules_to_not_convert: Option<Vec<String>>,
 }
@@ -50,41 +59,62 @@ impl Scheme {
         if config.is_null() {
             return Ok(None);
         }
+
         let keys: Keys = read_keys(config).map_err(|error| error.within("`quantization_config`"))?;
-        let method = match (keys.quant_method.as_deref(), keys.load_in_4bit) {
-            (Some("fp8"), _) => Method::Fp8,
-            (Some("mxfp4"), _) => Method::Mxfp4,
-            (Some("bitsandbytes") | None, Some(true)) => {
+        let method = match keys.quant_method.as_deref() {
+            Some("fp8") => Method::Fp8,
+            Some("mxfp4") => Method::Mxfp4,
+            Some("bitsandbytes") | None if keys.load_in_4bit == Some(true) => {
                 Method::BitsAndBytes { has_experts: has_4_bit_experts() == Some(true) }
             }
-            (method, _) => bail!(
-                "its `quantization_config` has the method {}, which is not implemented; the choices are fp8, mxfp4, and bitsandbytes in 4 bits",
-                match method {
-                    Some("bitsandbytes") => "`bitsandbytes` in 8 bits".into(),
-                    Some(method) => quote(method),
-                    None => "null".into(),
-                }
-            ),
+            other => return Err(unknown_method(other)),
         };
-        let pattern = |name: &String| glob::Pattern::new(&format!("*{name}.*")).ok();
-        Ok(Some(Self {
-            method,
-            block: keys.weight_block_size.map(|(rows, columns)| (rows.get(), columns.get())),
-            skipped: keys.modules_to_not_convert.iter().flatten().filter_map(pattern).collect(),
-        }))
+        let block = keys.weight_block_size.map(|(rows, columns)| Block { rows: rows.get(), columns: columns.get() });
+
+        let skipped_names = keys.modules_to_not_convert.unwrap_or_default();
+        let skipped = skipped_names.iter().filter_map(|name| glob::Pattern::new(&format!("*{name}.*")).ok()).collect();
+
+        Ok(Some(Self { method, block, skipped }))
     }
 
     /// The bytes in memory for each value of a module's weight, if the scheme is expected to have quantised it.
     pub fn bytes_per_value(&self, module: &BaseModule) -> Option<f64> {
-        let bytes = match (self.method, module.experts()) {
-            (Method::Fp8, _) => 1.0 + self.block.map_or(0.0, |(_, columns)| 4.0 / columns as f64),
-            (Method::Mxfp4, Some(_)) => 0.5 + 1.0 / 32.0,
-            (Method::Mxfp4, None) | (Method::BitsAndBytes { has_experts: false }, Some(_)) => return None,
-            (Method::BitsAndBytes { .. }, _) => 0.5 + 4.0 / 64.0,
-        };
-        let name = format!("{}.", module.path);
-        (!self.skipped.iter().any(|pattern| pattern.matches(&name))).then_some(bytes)
+        if !self.quantizes(module) {
+            return None;
+        }
+
+        Some(match self.method {
+            Method::Fp8 => 1.0 + self.block.map_or(0.0, |block| 4.0 / block.columns as f64),
+            Method::Mxfp4 => 0.5 + 1.0 / 32.0,
+            Method::BitsAndBytes { .. } => 0.5 + 4.0 / 64.0,
+        })
     }
+
+    fn quantizes(&self, module: &BaseModule) -> bool {
+        let name = format!("{}.", module.path);
+        if self.skipped.iter().any(|pattern| pattern.matches(&name)) {
+            return false;
+        }
+
+        let is_experts = module.experts().is_some();
+        match self.method {
+            Method::Fp8 => true,
+            Method::Mxfp4 => is_experts,
+            Method::BitsAndBytes { has_experts } => has_experts || !is_experts,
+        }
+    }
+}
+
+fn unknown_method(method: Option<&str>) -> Error {
+    let method = match method {
+        Some("bitsandbytes") => "`bitsandbytes` in 8 bits".into(),
+        Some(method) => quote(method),
+        None => "null".into(),
+    };
+    input_error!(
+        "its `quantization_config` has the method {method}, which is not implemented; \
+         the choices are fp8, mxfp4, and bitsandbytes in 4 bits"
+    )
 }
 
 fn flat<T: candle_core::WithDType>(values: Vec<T>) -> Result<Tensor> {
@@ -95,10 +125,13 @@ fn flat<T: candle_core::WithDType>(values: Vec<T>) -> Result<Tensor> {
 /// A shape as rows and columns, where the rows are all but its last dimension.
 fn as_matrix(shape: &[usize]) -> Result<(usize, usize)> {
     let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size));
-    match (count, shape) {
-        (Some(count @ 1..), [.., _, columns]) => Ok((count / columns, *columns)),
-        _ => bail!("it is quantised, and has the shape {shape:?}"),
+    if let Some(count) = count
+        && count > 0
+        && let [.., _, columns] = *shape
+    {
+        return Ok((count / columns, columns));
     }
+    bail!("it is quantised, and has the shape {shape:?}")
 }
 
 /// FP8, with a scale for each block of rows and columns, or for each matrix. Each row gets its own copy of its scales, so
@@ -106,31 +139,58 @@ fn as_matrix(shape: &[usize]) -> Result<(usize, usize)> {
 pub fn fp8(shape: &[usize], codes: Vec<u8>, scales: &[f32], scheme: Option<&Scheme>) -> Result<PackedWeight> {
     let (rows, columns) = as_matrix(shape)?;
     let height = shape[shape.len() - 2];
-    let count = |(tall, wide): (usize, usize)| rows / height * height.div_ceil(tall) * columns.div_ceil(wide);
-    let blocks = scheme.and_then(|scheme| scheme.block).into_iter().chain([(height, columns), (1, columns)]);
-    let Some((tall, wide)) = blocks.into_iter().find(|&block| count(block) == scales.len()) else {
+    let matrices = rows / height;
+
+    let configured = scheme.and_then(|scheme| scheme.block);
+    let Some(block) = fitting_block(configured, [matrices, height, columns], scales.len()) else {
         bail!("its {} scales do not fit its shape {shape:?} and `weight_block_size`", scales.len());
     };
-    let across = columns.div_ceil(wide);
-    let of_row =
-        |row: usize| &scales[(row / height * height.div_ceil(tall) + row % height / tall) * across..][..across];
-    let table = flat(FP8_VALUES.to_vec())?;
-    let scales = flat((0..rows).flat_map(of_row).copied().collect())?;
+
+    // The stored scales are `[matrices, down, across]`.
+    let down = height.div_ceil(block.rows);
+    let across = columns.div_ceil(block.columns);
+    let mut row_scales = Vec::with_capacity(rows * across);
+    for row in 0..rows {
+        let matrix = row / height;
+        let block_row = row % height / block.rows;
+        let start = (matrix * down + block_row) * across;
+        row_scales.extend_from_slice(&scales[start..start + across]);
+    }
+
     Ok(PackedWeight {
         shape: (rows, columns),
         codes: flat(codes)?,
-        table,
-        scales,
-        block: wide.min(columns),
+        table: flat(FP8_VALUES.to_vec())?,
+        scales: flat(row_scales)?,
+        block: block.columns.min(columns),
         run: columns,
     })
 }
 
+/// The block that gives a weight of this `shape` this many `scales`: the configured one, a whole matrix, or a row.
+fn fitting_block(configured: Option<Block>, shape: [usize; 3], scales: usize) -> Option<Block> {
+    let [matrices, rows, columns] = shape;
+    let fits = |block: &Block| matrices * rows.div_ceil(block.rows) * columns.div_ceil(block.columns) == scales;
+
+    if configured.as_ref().is_some_and(fits) {
+        return configured;
+    }
+    [Block { rows, columns }, Block { rows: 1, columns }].into_iter().find(fits)
+}
+
 /// MXFP4, whose codes have a sign, two bits of exponent and one of mantissa, with a power of two for each 32 of them.
-pub fn mxfp4(shape: (usize, usize), codes: Vec<u8>, exponents: Vec<u8>) -> Result<PackedWeight> {
-    let sizes = [0f32, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
-    let table = flat([sizes, sizes.map(|size| -size)].concat())?;
-    Ok(PackedWeight { shape, codes: flat(codes)?, table, scales: flat(exponents)?, block: 32, run: shape.1 })
+pub fn mxfp4(rows: usize, columns: usize, codes: Vec<u8>, exponents: Vec<u8>) -> Result<PackedWeight> {
+    let positive = [0f32, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+    let negative = positive.map(|value| -value);
+
+    Ok(PackedWeight {
+        shape: (rows, columns),
+        codes: flat(codes)?,
+        table: flat([positive, negative].concat())?,
+        scales: flat(exponents)?,
+        block: 32,
+        run: columns,
+    })
 }
 
 /// The JSON that bitsandbytes stores beside a weight.
@@ -138,7 +198,7 @@ pub fn mxfp4(shape: (usize, usize), codes: Vec<u8>, exponents: Vec<u8>) -> Resul
 pub struct Nf4State {
     pub shape: Vec<usize>,
     blocksize: usize,
-    nested_blocksize: Option<std::num::NonZeroUsize>,
+    nested_blocksize: Option<NonZeroUsize>,
     #[serde(default)]
     nested_offset: f32,
 }
@@ -152,43 +212,85 @@ impl Nf4State {
     /// Dequantises double-quantised scales. The result is cut short if a code or a block is out of range.
     pub fn unnest(&self, codes: &[u8], table: &[f32], scales: &[f32]) -> Vec<f32> {
         let block = self.nested_blocksize.map_or(1, usize::from);
-        let scale = |(index, &code): (usize, &u8)| {
-            Some(table.get(usize::from(code))? * scales.get(index / block)? + self.nested_offset)
-        };
-        codes.iter().enumerate().map_while(scale).collect()
+
+        let mut values = Vec::with_capacity(codes.len());
+        for (index, &code) in codes.iter().enumerate() {
+            let Some(value) = table.get(usize::from(code)) else { break };
+            let Some(scale) = scales.get(index / block) else { break };
+            values.push(value * scale + self.nested_offset);
+        }
+        values
     }
 }
 
 /// The 4 bits of bitsandbytes, whose blocks run through the whole weight, and whose bytes have the first code in the high nibble.
 pub fn nf4(state: &Nf4State, mut codes: Vec<u8>, table: Vec<f32>, scales: Vec<f32>) -> Result<PackedWeight> {
-    codes.iter_mut().for_each(|byte| *byte = byte.rotate_left(4));
-    let shape = as_matrix(&state.shape)?;
+    for byte in &mut codes {
+        *byte = byte.rotate_left(4);
+    }
+
+    let (rows, columns) = as_matrix(&state.shape)?;
     Ok(PackedWeight {
-        shape,
+        shape: (rows, columns),
         codes: flat(codes)?,
         table: flat(table)?,
         scales: flat(scales)?,
         block: state.blocksize,
-        run: shape.0 * shape.1,
+        run: rows * columns,
     })
+}
+
+/// What weights must have in common for their rows to be stacked.
+#[derive(PartialEq)]
+struct Form {
+    columns: usize,
+    block: usize,
+    run: usize,
+    scales: DType,
+    /// The table is compared by its bits, since FP8's holds NaN.
+    table_bits: Option<Vec<u32>>,
+}
+
+impl Form {
+    fn of(weight: &PackedWeight) -> Self {
+        let (_, columns) = weight.shape;
+        let table = weight.table.to_vec1::<f32>().ok();
+        Self {
+            columns,
+            block: weight.block,
+            run: weight.run,
+            scales: weight.scales.dtype(),
+            table_bits: table.map(|table| table.into_iter().map(f32::to_bits).collect()),
+        }
+    }
 }
 
 /// Stacks the rows of several weights, if they are quantised alike.
 pub fn stack(mut parts: Vec<PackedWeight>) -> Result<Option<PackedWeight>> {
-    let [first, _, ..] = &parts[..] else { return Ok(parts.pop()) };
-    let table = |part: &PackedWeight| {
-        part.table.to_vec1::<f32>().ok().map(|table| bytemuck::cast_slice::<_, u32>(&table).to_vec())
-    };
-    let form = |part: &PackedWeight| (part.shape.1, part.block, part.run, part.scales.dtype(), table(part));
-    if parts.iter().any(|part| form(part) != form(first) || !part.suits_kernels()) {
+    if parts.len() < 2 {
+        return Ok(parts.pop());
+    }
+
+    let first = &parts[0];
+    let form = Form::of(first);
+    if parts.iter().any(|part| Form::of(part) != form || !part.suits_kernels()) {
         return Ok(None);
     }
-    let join = |part: fn(&PackedWeight) -> &Tensor| Tensor::cat(&parts.iter().map(part).collect::<Vec<_>>(), 0);
-    let shape = (parts.iter().map(|part| part.shape.0).sum(), first.shape.1);
+
+    let mut rows = 0;
+    let mut codes = Vec::new();
+    let mut scales = Vec::new();
+    for part in &parts {
+        let (part_rows, _) = part.shape;
+        rows += part_rows;
+        codes.push(&part.codes);
+        scales.push(&part.scales);
+    }
+
     Ok(Some(PackedWeight {
-        shape,
-        codes: join(|part| &part.codes)?,
-        scales: join(|part| &part.scales)?,
+        shape: (rows, form.columns),
+        codes: Tensor::cat(&codes, 0)?,
+        scales: Tensor::cat(&scales, 0)?,
         table: first.table.clone(),
         ..*first
     }))

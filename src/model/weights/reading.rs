@@ -1,4 +1,4 @@
-//! Finds a base model's parameters among the tensors of its checkpoint, and reads them onto the CPU.
+//! Reads a base model's parameters from its checkpoint onto the CPU.
 //!
 //! Every name and shape is checked against the graph before any tensor is read.
 
@@ -9,14 +9,18 @@ use std::{
 
 use candle_core::{DType, Tensor};
 
-use super::{checkpoint::Checkpoint, quantized};
+use super::{
+    checkpoint::Checkpoint,
+    quantized,
+    roles::{InnerModules, Role, modules_of},
+    sources::{Source, take_source},
+};
 use crate::{
-    adapter::{BaseModule, BaseModules, spellings},
     error::{Result, bail, input_error},
     files::Entry,
     graph::Parameter,
     model::Base,
-    ops::Matrix,
+    ops::{Matrix, PackedWeight},
     report::Reporter,
     text::{display_path, plural, quote},
 };
@@ -34,131 +38,42 @@ pub struct Weights {
     unloaded: Vec<String>,
 }
 
-/// The tensors that hold one parameter.
-pub struct Source {
-    /// Their names. There is one, unless each expert is stored separately. Their rows are concatenated in this order.
-    pub tensors: Vec<String>,
-    /// Whether the last two dimensions are swapped.
-    pub is_transposed: bool,
-    /// Whether it is an embedding or a head that is stored with another number of tokens than the parameter has.
-    pub is_resized: bool,
-}
-
-/// The modules that can take adapters.
-pub(super) fn modules_of(base: &Base) -> BaseModules {
-    BaseModules::of(&base.graph, &base.graph.last().and_then(|(_, head)| head.describe().path).unwrap_or_default())
-}
-
-/// The *inner* modules, by their weights' identities: the linear layers and experts, except the head and the routers. Only
-/// these are quantised or stored transposed.
-pub(super) fn inner_weights(modules: &BaseModules) -> HashMap<usize, &BaseModule> {
-    let inner =
-        modules.modules.iter().filter(|module| module.weight.shape().len() > 1 && !module.is_head && !module.is_router);
-    inner.map(|module| (module.weight.identity(), module)).collect()
-}
-
-/// The ways in which a checkpoint may store a parameter, each as the names of its tensors in the order of their rows.
-fn candidates(base: &Base, parameter: &Parameter) -> Vec<Vec<String>> {
-    let name = parameter.name();
-    let renamed =
-        base.layout.renames.iter().filter_map(|(ours, theirs)| Some(format!("{}{theirs}", name.strip_suffix(ours)?)));
-    let mut all: Vec<_> = std::iter::once(name.to_owned())
-        .chain(renamed)
-        .flat_map(|name| spellings(&name))
-        .map(|name| vec![name])
-        .collect();
-    // A model that was saved without its head lacks the first part of each name.
-    all.extend(name.split_once('.').map(|(_, short)| vec![short.into()]));
-    for name in spellings(name) {
-        let Some((module, leaf)) = name.rsplit_once('.').filter(|(module, _)| module.ends_with(".experts")) else {
-            break;
-        };
-        let (leaf, ending) = leaf.strip_suffix("_bias").map_or((leaf, "weight"), |leaf| (leaf, "bias"));
-        let (experts, parts) =
-            (0..parameter.shape()[0], if leaf == "gate_up_proj" { &["gate_proj", "up_proj"][..] } else { &[leaf] });
-        let of_expert = |expert| parts.iter().map(move |part| format!("{module}.{expert}.{part}.{ending}"));
-        all.push(experts.clone().flat_map(of_expert).collect());
-        // Unsloth's gpt-oss has a list for each projection.
-        all.push(experts.map(|expert| format!("{module}.{leaf}s.{expert}.{ending}")).collect());
-    }
-    all
-}
-
-/// Finds a parameter among the `unused` tensors, checks their shapes, and takes them out. `module` is the inner module
-/// whose weight it is, if any.
-fn find_source(
-    base: &Base,
-    checkpoint: &Checkpoint,
-    parameter: &Parameter,
-    module: Option<&BaseModule>,
-    unused: &mut BTreeSet<String>,
-) -> Result<Source> {
-    let model = display_path(base.name.as_ref());
-    let Some(tensors) = candidates(base, parameter).into_iter().find(|names| unused.contains(&names[0])) else {
-        bail!("the weights of {model} lack {}, which its config calls for", quote(parameter.name()));
-    };
-    let mut wanted = parameter.shape().to_vec();
-    let has_experts = module.is_some_and(|module| module.experts().is_some());
-    let is_per_expert = tensors.len() > 1 || has_experts && checkpoint.entry(&tensors[0])?.shape.len() == 2;
-    let is_transposed = match has_experts {
-        true => base.layout.transposes_experts && !is_per_expert,
-        false => base.layout.fan_in_fan_out && module.is_some(),
-    };
-    if is_per_expert {
-        let experts = wanted.remove(0);
-        wanted[0] = experts * wanted[0] / tensors.len();
-    } else if let (true, [.., rows, columns]) = (is_transposed, &mut wanted[..]) {
-        std::mem::swap(rows, columns);
-    }
-    let mut is_resized = false;
-    for tensor in &tensors {
-        let shape = checkpoint.entry(tensor).map_err(|error| error.within(&model))?.shape;
-        if let Some(rows) = base.stored_vocabulary
-            && module.is_none()
-            && wanted[0] == base.vocabulary()
-            && shape.first() == Some(&rows)
-        {
-            (wanted[0], is_resized) = (rows, true);
-        }
-        if shape != wanted {
-            bail!("in the weights of {model}, {} is {shape:?}, and its config says {wanted:?}", quote(tensor));
-        }
-        unused.remove(tensor);
-    }
-    Ok(Source { tensors, is_transposed, is_resized })
-}
-
 impl Weights {
     /// Fetches the files, and checks every name and shape against the graph.
     pub fn open(base: &Base, reporter: &dyn Reporter) -> Result<Self> {
-        let (model, modules) = (display_path(base.name.as_ref()), modules_of(base));
+        let modules = modules_of(base);
+        let inner = InnerModules::among(&modules);
         let checkpoint = Checkpoint::open(&base.repo, &base.name, base.scheme.clone(), reporter)?;
+
         let mut unused: BTreeSet<_> = checkpoint.names().cloned().collect();
-        let (mut sources, inner) = (HashMap::new(), inner_weights(&modules));
+        let mut sources = HashMap::new();
         for parameter in base.graph.parameters() {
-            let module = inner.get(&parameter.identity()).copied();
-            sources
-                .insert(parameter.name().to_owned(), find_source(base, &checkpoint, &parameter, module, &mut unused)?);
+            let source = take_source(base, &checkpoint, &parameter, inner.owner(&parameter), &mut unused)?;
+            sources.insert(parameter.name().to_owned(), source);
         }
-        let tied = base.graph.last().and_then(|(_, head)| sources.get(head.parameters().first()?.name()));
-        let checksum = |name: &str| checkpoint.file(name)?.checksum(name);
-        if let (Some(copy), Some(tied)) = (unused.iter().find(|name| name.ends_with(HEAD)), tied)
-            && checksum(copy)? != checksum(&tied.tensors[0])?
-        {
-            bail!(
-                "the config of {model} ties `{HEAD}` to the embedding, and its weights have another: \
-                 set `tie_word_embeddings` to false"
-            );
+
+        if let Some(copy) = unused.iter().find(|name| name.ends_with(HEAD)) {
+            ensure_copy_of_head(base, &checkpoint, &sources, copy)?;
         }
-        let (unloaded, mut strays): (Vec<_>, Vec<_>) = unused.into_iter().partition(|name| modules.is_not_loaded(name));
-        strays.retain(|name| !IGNORED_TENSORS.iter().any(|ignored| name.ends_with(ignored)));
+
+        let mut unloaded = Vec::new();
+        let mut strays = Vec::new();
+        for name in unused {
+            if modules.is_not_loaded(&name) {
+                unloaded.push(name);
+            } else if !IGNORED_TENSORS.iter().any(|ignored| name.ends_with(ignored)) {
+                strays.push(name);
+            }
+        }
         if let Some(first) = strays.first() {
             bail!(
-                "the weights of {model} hold {} that its config does not call for, such as {}",
+                "the weights of {} hold {} that its config does not call for, such as {}",
+                display_path(base.name.as_ref()),
                 plural(strays.len(), "tensor"),
                 quote(first)
             );
         }
+
         Ok(Self { checkpoint, sources, unloaded })
     }
 
@@ -173,13 +88,20 @@ impl Weights {
 
     /// A tensor's name and shape, and the dtype to write it in. For a quantised one, that is the plain weights' usual one.
     pub fn entry(&self, tensor: &str) -> Result<Entry> {
-        let entry = self.checkpoint.entry(tensor)?;
-        let is_embedding =
-            |name: &&String| name.ends_with("embed_tokens.weight") && !self.checkpoint.is_quantized(name);
-        match self.checkpoint.is_quantized(tensor).then(|| self.checkpoint.names().find(is_embedding)).flatten() {
-            Some(embedding) => Ok(Entry { dtype: self.checkpoint.entry(embedding)?.dtype, ..entry }),
-            None => Ok(entry),
+        let mut entry = self.checkpoint.entry(tensor)?;
+        if self.checkpoint.is_quantized(tensor)
+            && let Some(embedding) = self.plain_embedding()
+        {
+            entry.dtype = self.checkpoint.entry(embedding)?.dtype;
         }
+        Ok(entry)
+    }
+
+    /// The name of the embedding's tensor, unless that is quantised.
+    fn plain_embedding(&self) -> Option<&String> {
+        self.checkpoint
+            .names()
+            .find(|name| name.ends_with("embed_tokens.weight") && !self.checkpoint.is_quantized(name))
     }
 
     /// One of the checkpoint's tensors on the CPU. A quantised one is in f32.
@@ -189,11 +111,17 @@ impl Weights {
 
     /// A parameter's values on the CPU, in its shape, and in the stored dtype unless they are quantised.
     pub fn read(&self, parameter: &Parameter) -> Result<Tensor> {
-        let Source { tensors, is_transposed, is_resized } = self.source(parameter.name())?;
-        let parts = tensors.iter().map(|tensor| self.checkpoint.read(tensor)).collect::<Result<Vec<_>>>()?;
-        let parts = parts.iter().map(|part| part.to_dtype(parts[0].dtype())).collect::<Result<Vec<_>, _>>()?;
-        let whole = if *is_resized { resize_rows(&parts[0], parameter.shape()[0])? } else { Tensor::cat(&parts, 0)? };
-        Ok(if *is_transposed { whole.t()?.contiguous()? } else { whole }.reshape(parameter.shape())?)
+        let source = self.source(parameter.name())?;
+        let stored = source.tensors.iter().map(|tensor| self.checkpoint.read(tensor)).collect::<Result<Vec<_>>>()?;
+        let dtype = stored[0].dtype();
+        let parts = stored.iter().map(|part| part.to_dtype(dtype)).collect::<Result<Vec<_>, _>>()?;
+
+        let mut whole =
+            if source.is_resized { resize_rows(&parts[0], parameter.shape()[0])? } else { Tensor::cat(&parts, 0)? };
+        if source.is_transposed {
+            whole = whole.t()?.contiguous()?;
+        }
+        Ok(whole.reshape(parameter.shape())?)
     }
 
     /// One row of a plain matrix that is not stored transposed, in f32.
@@ -202,27 +130,61 @@ impl Weights {
         self.checkpoint.file(name)?.read_row(name, row)
     }
 
-    /// A parameter as the CPU backend takes it. A matrix has all but its last dimension as rows, and with `may_stay_packed`
-    /// keeps its quantised form.
-    pub(super) fn read_stored(&self, parameter: &Parameter, is_matrix: bool, may_stay_packed: bool) -> Result<Matrix> {
-        let Source { tensors, is_transposed, .. } = self.source(parameter.name())?;
-        if may_stay_packed && self.checkpoint.is_packed_transposed(&tensors[0]) == *is_transposed {
-            let parts =
-                tensors.iter().map(|tensor| self.checkpoint.read_packed(tensor)).collect::<Result<Option<Vec<_>>>>()?;
-            if let Some(weight) =
-                parts.map(quantized::stack).transpose()?.flatten().filter(|weight| weight.suits_kernels())
-            {
-                return Ok(Matrix::Packed { weight: Arc::new(weight), transposed: false });
-            }
+    /// A parameter as the CPU backend takes it. A matrix has all but its last dimension as rows, and an inner weight keeps
+    /// its quantised form.
+    pub(super) fn read_stored(&self, parameter: &Parameter, role: Role) -> Result<Matrix> {
+        if role == Role::Inner
+            && let Some(weight) = self.read_packed(parameter)?
+        {
+            return Ok(Matrix::Packed { weight: Arc::new(weight), transposed: false });
         }
-        dense(&self.read(parameter)?, is_matrix)
+        dense(&self.read(parameter)?, role)
+    }
+
+    /// A parameter in its quantised form, if it has one that the kernels can use as it is.
+    fn read_packed(&self, parameter: &Parameter) -> Result<Option<PackedWeight>> {
+        let source = self.source(parameter.name())?;
+        if self.checkpoint.is_packed_transposed(&source.tensors[0]) != source.is_transposed {
+            return Ok(None);
+        }
+
+        let mut parts = Vec::new();
+        for tensor in &source.tensors {
+            let Some(part) = self.checkpoint.read_packed(tensor)? else { return Ok(None) };
+            parts.push(part);
+        }
+
+        let stacked = quantized::stack(parts)?;
+        Ok(stacked.filter(PackedWeight::suits_kernels))
     }
 }
 
+/// Checks that `copy`, a stored head that the graph does not use, is the same as the weight that its head is tied to.
+fn ensure_copy_of_head(
+    base: &Base,
+    checkpoint: &Checkpoint,
+    sources: &HashMap<String, Source>,
+    copy: &str,
+) -> Result<()> {
+    let Some((_, head)) = base.graph.last() else { return Ok(()) };
+    let Some(tied) = head.parameters().first().and_then(|weight| sources.get(weight.name())) else { return Ok(()) };
+
+    let checksum = |name: &str| checkpoint.file(name)?.checksum(name);
+    if checksum(copy)? != checksum(&tied.tensors[0])? {
+        bail!(
+            "the config of {} ties `{HEAD}` to the embedding, and its weights have another: \
+             set `tie_word_embeddings` to false",
+            display_path(base.name.as_ref())
+        );
+    }
+    Ok(())
+}
+
 /// A parameter's plain values as the CPU backend takes them.
-pub(super) fn dense(values: &Tensor, is_matrix: bool) -> Result<Matrix> {
+pub(super) fn dense(values: &Tensor, role: Role) -> Result<Matrix> {
     // The CPU matmul upcasts as it goes, so a matrix can stay in its stored dtype.
-    Ok(Matrix::Dense(if is_matrix { values.flatten_to(values.rank() - 2)? } else { values.to_dtype(DType::F32)? }))
+    let values = if role.is_matrix() { values.flatten_to(values.rank() - 2)? } else { values.to_dtype(DType::F32)? };
+    Ok(Matrix::Dense(values))
 }
 
 /// Resizes an embedding, a head or a head's bias to this many `rows`. New rows are the mean of the stored ones.
@@ -232,10 +194,17 @@ fn resize_rows(stored: &Tensor, rows: usize) -> Result<Tensor> {
     if rows <= count {
         return Ok(stored.narrow(0, 0, rows)?.force_contiguous()?);
     }
-    let sum_from =
-        |start| stored.narrow(0, start, ROWS_PER_CHUNK.min(count - start))?.to_dtype(DType::F32)?.sum_keepdim(0);
-    let sums = (0..count).step_by(ROWS_PER_CHUNK).map(sum_from).collect::<Result<Vec<_>, _>>()?;
-    let mean = (Tensor::cat(&sums, 0)?.sum_keepdim(0)? / count as f64)?.to_dtype(stored.dtype())?;
-    let shape = [&[rows - count], &stored.dims()[1..]].concat();
-    Ok(Tensor::cat(&[stored, &mean.broadcast_as(shape)?.contiguous()?], 0)?)
+
+    let mut sums = Vec::new();
+    for start in (0..count).step_by(ROWS_PER_CHUNK) {
+        let chunk = stored.narrow(0, start, ROWS_PER_CHUNK.min(count - start))?;
+        sums.push(chunk.to_dtype(DType::F32)?.sum_keepdim(0)?);
+    }
+    let total = Tensor::cat(&sums, 0)?.sum_keepdim(0)?;
+    let mean = (total / count as f64)?.to_dtype(stored.dtype())?;
+
+    let mut new_shape = stored.dims().to_vec();
+    new_shape[0] = rows - count;
+    let new_rows = mean.broadcast_as(new_shape)?.contiguous()?;
+    Ok(Tensor::cat(&[stored, &new_rows], 0)?)
 }

@@ -1,0 +1,57 @@
+//! The built-in byte-level tokenizer, for a model that is trained from scratch.
+
+use std::sync::Arc;
+
+use serde_json::{Map, Value, json};
+
+use super::Tokenizer;
+use crate::error::{Error, Result};
+
+/// The token that ends a text, which comes after the bytes.
+const EOS: &str = "<|end|>";
+const EOS_ID: u32 = 256;
+
+impl Tokenizer {
+    /// The tokenizer for a model trained from scratch: each byte's id is its value, and id 256 ends a text.
+    pub fn bytes() -> Result<Self> {
+        let level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
+        let end = json!({
+            "id": EOS_ID, "content": EOS, "special": true,
+            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+        });
+        let model = json!({"type": "BPE", "vocab": byte_vocabulary(), "merges": []});
+        let whole =
+            json!({"version": "1.0", "added_tokens": [end], "pre_tokenizer": level, "decoder": level, "model": model});
+        let inner = whole.to_string().parse().map_err(Error::failure)?;
+
+        let mut specials = Map::new();
+        specials.insert("eos_token".into(), EOS.into());
+
+        Ok(Self {
+            inner,
+            size: EOS_ID as usize + 1,
+            template: None,
+            tool_template: None,
+            unknown_template: None,
+            specials,
+            stops: vec![EOS_ID],
+            files: Vec::new(),
+            changed: None,
+            compatible: Arc::default(),
+        })
+    }
+}
+
+/// Each byte's id, by its character. The byte-level scheme writes printable bytes as themselves, and the others as U+0100 on.
+fn byte_vocabulary() -> Map<String, Value> {
+    let mut vocabulary = Map::new();
+    let mut spare_characters = '\u{100}'..;
+    for byte in 0..=u8::MAX {
+        let character = match byte {
+            b'!'..=b'~' | 0xa1..=0xac | 0xae.. => char::from(byte),
+            _ => spare_characters.next().unwrap_or_default(),
+        };
+        vocabulary.insert(character.into(), byte.into());
+    }
+    vocabulary
+}
