@@ -4,7 +4,11 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{declare::Timing, experiment::Experiment, keys::KEYS, setting::Setting};
+use super::{
+    experiment::Experiment,
+    load::setting::Setting,
+    schema::{declare::Timing, keys::KEYS},
+};
 use crate::{random::short_hash, text::plural};
 
 /// One key whose value differs between two experiments.

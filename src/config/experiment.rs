@@ -9,17 +9,21 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
-    data_source::DataDir,
-    declare::{ConfigStruct, File},
-    graph::{Step, steps},
-    keys::{DataConfig, InjectConfig, TrainConfig, takes_hub_id},
-    layers::{Layers, Mistakes},
+    load::{
+        layers::{Layers, Mistakes},
+        other_tools::refuse_recipe,
+        setting::Setting,
+        source::Source,
+        train_file::{find_here, root_of},
+    },
     mix::Mix,
-    other_tools::refuse_recipe,
-    setting::Setting,
-    source::Source,
-    train::TemplateChoice,
-    train_file::{find_here, root_of},
+    schema::{
+        data_source::DataDir,
+        declare::{ConfigStruct, File},
+        graph::{Step, steps},
+        keys::{DataConfig, InjectConfig, TrainConfig, takes_hub_id},
+        train::TemplateChoice,
+    },
 };
 use crate::{
     error::{Error, FileResult, Result, bail, input_error},

@@ -13,8 +13,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    declare::HoldsPath, deserialize::limit_errors, eval_set::EvalSets, names::first_free_name, rules::Rules,
-    source::Source, train_file::root_of,
+    load::{deserialize::limit_errors, source::Source, train_file::root_of},
+    schema::{declare::HoldsPath, eval_set::EvalSets, names::first_free_name, rules::Rules},
 };
 use crate::{
     error::{FileResult, Result, bail, input_error},

@@ -5,7 +5,7 @@
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use super::{changes::flatten, experiment::Experiment, retired::RETIRED_KEYS, setting::Setting};
+use super::{changes::flatten, experiment::Experiment, load::setting::Setting, schema::retired::RETIRED_KEYS};
 use crate::error::Result;
 
 /// The keys that are always hashed, in order. This is a stored format: an edit here renames every sweep's folder, and a

@@ -4,7 +4,7 @@ use std::{fs, path::Path, sync::mpsc, time::Duration};
 
 use proptest::prelude::*;
 
-use super::*;
+use super::{schema::reference, *};
 use crate::{
     error::{ErrorKind, Result},
     testing::seeded,

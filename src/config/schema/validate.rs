@@ -15,7 +15,7 @@ impl TrainConfig {
     /// The most threads that may tokenise.
     const MAX_WORKERS: usize = 1024;
 
-    pub(super) fn validate(&self, rules: &mut Rules) {
+    pub(in crate::config) fn validate(&self, rules: &mut Rules) {
         for (key, value) in [
             ("learning_rate", self.learning_rate),
             ("min_learning_rate", self.min_learning_rate),
@@ -85,7 +85,7 @@ impl TrainConfig {
 }
 
 impl DataConfig {
-    pub(super) fn validate(&self, rules: &mut Rules) {
+    pub(in crate::config) fn validate(&self, rules: &mut Rules) {
         let Splits { train, val, test } = self.splits;
         rules.require(
             train > 0.0 && val >= 0.0 && test >= 0.0,
@@ -101,7 +101,7 @@ impl InjectConfig {
     /// The most ops that may be drawn for one row.
     const MAX_OPS: usize = 100;
 
-    pub(super) fn validate(&self, rules: &mut Rules) {
+    pub(in crate::config) fn validate(&self, rules: &mut Rules) {
         let Sampling { ops_per_example_min: least, ops_per_example_max: most } = self.sampling;
         rules.require(
             least <= most || !rules.was_read("sampling.ops_per_example_max"),

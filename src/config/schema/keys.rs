@@ -32,12 +32,12 @@ use super::{
         Timing::{self, AtOnce, Live},
         config_struct,
     },
-    deserialize::by_name,
     eval_set::EvalSets,
     metric::Metric,
     objective::{LossType, ObjectiveName, Reward, ScaleRewards},
     train::{BadRows, Bias, DeviceChoice, LongRows, Probe, Quantize, Scheduler, TargetModules, TemplateChoice},
 };
+use crate::config::load::deserialize::by_name;
 
 // The keys of train.yaml.
 config_struct! {
@@ -274,7 +274,7 @@ config_struct! {
 }
 
 /// Every key by its dotted name, in the order of declaration, which is also the manual's order.
-pub(super) static KEYS: LazyLock<IndexMap<String, Key>> = LazyLock::new(|| {
+pub(in crate::config) static KEYS: LazyLock<IndexMap<String, Key>> = LazyLock::new(|| {
     let files =
         [TrainConfig::keys(File::Train, ""), DataConfig::keys(File::Data, ""), InjectConfig::keys(File::Inject, "")];
     files.into_iter().flatten().map(|key| (key.name.clone(), key)).collect()
@@ -338,12 +338,12 @@ pub fn default_text(key: &str) -> &'static str {
 }
 
 /// Whether `--set` takes this key's value as it is typed, so that a colon or a `#` in it is not read as YAML.
-pub(super) fn takes_free_text(key: &str) -> bool {
+pub(in crate::config) fn takes_free_text(key: &str) -> bool {
     KEYS.get(key).is_some_and(|Key { properties: key, .. }| key.free_text) || holds_path(key)
 }
 
 /// Whether `--set` reads this key's value as YAML if it begins as a list does.
-pub(super) fn takes_list_of_paths(key: &str) -> bool {
+pub(in crate::config) fn takes_list_of_paths(key: &str) -> bool {
     KEYS.get(key).is_some_and(|key| key.properties.data_paths)
 }
 
@@ -353,7 +353,7 @@ pub fn holds_path(key: &str) -> bool {
 }
 
 /// Whether this key's value may be a hub id in place of a path.
-pub(super) fn takes_hub_id(key: &str) -> bool {
+pub(in crate::config) fn takes_hub_id(key: &str) -> bool {
     KEYS.get(key).is_some_and(|key| key.properties.path_or_hub_id)
 }
 

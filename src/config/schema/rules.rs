@@ -2,11 +2,13 @@
 
 use std::fmt;
 
-use super::deserialize::{MAX_ERRORS_SHOWN, is_within};
-use crate::error::{Error, input_error};
+use crate::{
+    config::load::deserialize::{MAX_ERRORS_SHOWN, is_within},
+    error::{Error, input_error},
+};
 
 /// Collects the errors of broken rules, at most one for each key.
-pub(super) struct Rules {
+pub struct Rules {
     /// Each blames its key, and has not been located.
     pub errors: Vec<Error>,
     /// The keys whose values could not be read. They have errors already, and a rule would only judge their defaults.

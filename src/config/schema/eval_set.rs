@@ -71,7 +71,7 @@ impl EvalSet {
     }
 
     /// Checks the set that is named `name` in the mapping at the key `parent`.
-    pub(super) fn validate(&self, parent: &str, name: &str, rules: &mut Rules) {
+    pub(in crate::config) fn validate(&self, parent: &str, name: &str, rules: &mut Rules) {
         let key = format!("{parent}.{name}");
         let rule = "needs another name: letters, digits, `_` and `-`, and not train, val or test";
         rules.require(Self::is_valid_name(name), &key, rule);

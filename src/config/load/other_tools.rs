@@ -37,7 +37,7 @@ impl Tool {
 }
 
 /// Fails if a train file is another tool's recipe, which would otherwise give an error for nearly every line.
-pub(super) fn refuse_recipe(file: &Source) -> Result<()> {
+pub fn refuse_recipe(file: &Source) -> Result<()> {
     let Ok(Value::Object(keys)) = file.value() else { return Ok(()) };
     let Some(tool) = Tool::of_recipe(&keys).filter(|_| !keys.contains_key("data_dir")) else { return Ok(()) };
     let path = display_path(&file.path);

@@ -8,7 +8,8 @@ use std::num::NonZeroUsize;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{deserialize::deserialize, shape::Shapes, source::Source};
+use super::shape::Shapes;
+use crate::config::load::{deserialize::deserialize, source::Source};
 
 /// Parses a graph.yaml. The error holds the first mistake of each top-level step that has one.
 pub fn steps(source: &Source) -> crate::Result<Vec<Step>> {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 /// The config files whose keys have defaults. No key is in two of them, so a key alone names a setting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum File {
+pub enum File {
     Train,
     Data,
     Inject,
@@ -30,7 +30,7 @@ pub enum Timing {
 }
 
 /// One row of the key table.
-pub(super) struct Key {
+pub struct Key {
     /// The dotted name, such as `lora.r`.
     pub name: String,
     pub file: File,
@@ -48,7 +48,7 @@ pub(super) struct Key {
 ///
 /// A number is the key's position in a list that is printed. Keys with equal positions keep the order of the table.
 #[derive(Default)]
-pub(super) struct Properties {
+pub struct Properties {
     /// When an edit takes effect.
     pub timing: Timing,
     /// `resume --set` accepts it although it is not live, because it changes only how or where a step is computed.
@@ -80,7 +80,7 @@ pub(super) struct Properties {
 }
 
 /// The type of a config value that may hold a path.
-pub(super) trait HoldsPath {
+pub trait HoldsPath {
     /// Replaces the path, if there is one, by what `change` returns for it.
     fn map_path(&mut self, change: &dyn Fn(&Path) -> PathBuf);
 }
@@ -106,7 +106,7 @@ impl<T: HoldsPath> HoldsPath for Option<T> {
 }
 
 /// A struct that [`config_struct`] declared.
-pub(super) trait ConfigStruct {
+pub trait ConfigStruct {
     /// The table rows of its fields, in order. `prefix` is empty, or the struct's own key followed by a dot.
     fn keys(file: File, prefix: &str) -> Vec<Key>;
 

@@ -36,7 +36,7 @@ impl TrainConfig {
 
     /// Moves the weights from the items of `rewards` to `reward_weights`, so that an edit of one is an edit of that live
     /// key, and not of `rewards`, which needs a new run. GRPO has no validation loss, so its default metric is the reward.
-    pub(super) fn normalize_objective(&mut self) {
+    pub(in crate::config) fn normalize_objective(&mut self) {
         let own: Vec<_> = self.rewards.iter_mut().map(|reward| reward.0.weight.take().unwrap_or(1.0)).collect();
         if self.reward_weights.is_empty() {
             self.reward_weights = own;

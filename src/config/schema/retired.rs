@@ -3,21 +3,21 @@
 use serde_json::Value;
 
 /// A key that an earlier release had.
-pub(super) struct RetiredKey {
+pub struct RetiredKey {
     pub name: &'static str,
     /// The value that it had by default. Any other is part of a sweep's folder name.
     pub default: u64,
 }
 
-pub(super) const RETIRED_KEYS: [RetiredKey; 1] = [RetiredKey { name: "reader_version", default: 2 }];
+pub const RETIRED_KEYS: [RetiredKey; 1] = [RetiredKey { name: "reader_version", default: 2 }];
 
-pub(super) fn is_retired(key: &str) -> bool {
+pub fn is_retired(key: &str) -> bool {
     RETIRED_KEYS.iter().any(|retired| retired.name == key)
 }
 
-impl super::Experiment {
+impl crate::config::Experiment {
     /// The value that a `--set` or the train file gives a retired key.
-    pub(super) fn retired_value(&self, key: &RetiredKey) -> Option<Value> {
+    pub(in crate::config) fn retired_value(&self, key: &RetiredKey) -> Option<Value> {
         if let Some(setting) = self.overrides().iter().rfind(|setting| setting.key == key.name) {
             return Some(setting.value.clone());
         }

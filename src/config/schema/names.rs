@@ -8,7 +8,7 @@ pub fn spelled(value: impl Serialize) -> String {
 }
 
 /// The first of `stem`, `stem-2`, `stem-3`, … that is not taken.
-pub(super) fn first_free_name(stem: &str, is_taken: impl Fn(&str) -> bool) -> String {
+pub fn first_free_name(stem: &str, is_taken: impl Fn(&str) -> bool) -> String {
     let numbered = (2..).map(|number| format!("{stem}-{number}"));
     std::iter::once(stem.to_owned()).chain(numbered).find(|name| !is_taken(name)).unwrap_or_default()
 }

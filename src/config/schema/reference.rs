@@ -6,13 +6,14 @@ use super::{
     declare::File,
     graph::Step,
     keys::{DataConfig, InjectConfig, KEYS, TrainConfig, description},
-    mix::Mix,
-    source::Source,
 };
-use crate::error::{Result, bail};
+use crate::{
+    config::{load::source::Source, mix::Mix},
+    error::{Result, bail},
+};
 
 /// The text of `configs/defaults.yaml`: every key with its description and its default.
-pub(super) fn defaults_yaml() -> String {
+pub fn defaults_yaml() -> String {
     let mut text = "# Every key, with its default. This file is generated from src/config/keys.rs, and is not read.\n\
         # The comment above a key is its description in the manual, the schema and the workbench.\n"
         .to_owned();

@@ -19,14 +19,14 @@ use crate::{
 };
 
 /// The most errors that are shown for one load of the config.
-pub(super) const MAX_ERRORS_SHOWN: usize = 20;
+pub const MAX_ERRORS_SHOWN: usize = 20;
 
 /// Enough passes to find one error more than are shown. Removing a value may cost further passes that report nothing,
 /// when the mapping around it then lacks a required key.
 const MAX_PASSES: usize = 4 * MAX_ERRORS_SHOWN;
 
 /// Reads `value` as a `T`. The error holds every mistake that was found, each blaming its dotted key.
-pub(super) fn deserialize<T: DeserializeOwned>(value: Value) -> Result<T> {
+pub fn deserialize<T: DeserializeOwned>(value: Value) -> Result<T> {
     let mut errors = Vec::new();
     let parsed = deserialize_leniently(value, &Value::Null, &mut errors);
     Error::all(errors).map_err(limit_errors)?;
@@ -35,7 +35,7 @@ pub(super) fn deserialize<T: DeserializeOwned>(value: Value) -> Result<T> {
 
 /// Reads `value` as a `T`, adding an error to `errors` for each part that does not fit, and using that part of
 /// `defaults` in its place. Returns `None` if there are too many errors, or if what remains is not a `T`.
-pub(super) fn deserialize_leniently<T: DeserializeOwned>(
+pub fn deserialize_leniently<T: DeserializeOwned>(
     mut value: Value,
     defaults: &Value,
     errors: &mut Vec<Error>,
@@ -84,7 +84,7 @@ fn segment_name(segment: &Segment) -> String {
 }
 
 /// Whether the dotted key `inner` is `outer` or lies inside it. Every key lies inside the empty key.
-pub(super) fn is_within(inner: &str, outer: &str) -> bool {
+pub fn is_within(inner: &str, outer: &str) -> bool {
     outer.is_empty() || inner.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
@@ -109,7 +109,7 @@ fn discard(value: &mut Value, defaults: &Value, path: &[String]) -> Option<()> {
 }
 
 /// Keeps the first [`MAX_ERRORS_SHOWN`] errors of those in `error`. If there were more, a last line says so.
-pub(super) fn limit_errors(error: Error) -> Error {
+pub fn limit_errors(error: Error) -> Error {
     error.truncated(MAX_ERRORS_SHOWN, format_args!("There are more errors; only {MAX_ERRORS_SHOWN} are shown."))
 }
 

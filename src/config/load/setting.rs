@@ -5,11 +5,9 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{
-    keys::{takes_free_text, takes_list_of_paths},
-    yaml,
-};
+use super::yaml;
 use crate::{
+    config::schema::keys::{takes_free_text, takes_list_of_paths},
     error::{Error, Result, bail, input_error},
     text::quote,
 };
@@ -56,7 +54,7 @@ impl Setting {
     }
 
     /// Whether this setting gives the path that is at `key`, or else at the key `path` inside it.
-    pub(super) fn gives_path_at(&self, key: &str) -> bool {
+    pub(in crate::config) fn gives_path_at(&self, key: &str) -> bool {
         let gives_only_other_settings = self.key == key && self.value.is_object() && self.value.get("path").is_none();
         self.covers(&format!("{key}.path")) && !gives_only_other_settings
     }

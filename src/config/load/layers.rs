@@ -6,16 +6,13 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::{
-    declare::File,
     deserialize::{MAX_ERRORS_SHOWN, deserialize_leniently, limit_errors},
-    keys::KEYS,
     other_tools::foreign_key_error,
-    retired::is_retired,
-    rules::Rules,
     setting::Setting,
     source::{Locator, Source},
 };
 use crate::{
+    config::schema::{declare::File, keys::KEYS, retired::is_retired, rules::Rules},
     error::{Error, Result, input_error},
     text::quote,
 };
@@ -45,7 +42,7 @@ fn merge(base: &mut Map<String, Value>, over: Map<String, Value>, enter: &dyn Fn
 }
 
 /// The files and the `--set` flags that lie over the defaults.
-pub(super) struct Layers<'a> {
+pub struct Layers<'a> {
     /// Indexed by [`File`], with graph.yaml last.
     files: [Option<Locator<'a>>; 4],
     overrides: &'a [Setting],
@@ -53,7 +50,7 @@ pub(super) struct Layers<'a> {
 
 /// The mistakes found so far in one load of the config.
 #[derive(Default)]
-pub(super) struct Mistakes {
+pub struct Mistakes {
     /// Each has been given its file and line, or its `--set`.
     pub errors: Vec<Error>,
     /// The dotted keys whose values could not be read, so that their defaults stand in for them.

@@ -1,0 +1,12 @@
+//! How a config is read: from the text of its files and its `--set` flags to typed values, or to errors at their lines.
+//!
+//! A `source` is a file's text, which `yaml` parses into a tree of values. `layers` puts those trees and each `setting`
+//! over the defaults, and `deserialize` turns the result into the types of the schema.
+
+pub mod deserialize;
+pub mod layers;
+pub mod other_tools;
+pub mod setting;
+pub mod source;
+pub mod train_file;
+mod yaml;
