@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    experiment::Experiment,
+    experiment::{Experiment, value_at},
     load::setting::Setting,
     schema::{declare::Timing, keys::KEYS},
 };
@@ -35,16 +35,33 @@ impl Change {
 /// graph.yaml and a hash of them, or `null`.
 pub fn flatten(experiment: &Experiment) -> IndexMap<String, Value> {
     let settings = Value::from(experiment.settings());
-    let value = |key: &String| settings.pointer(&format!("/{}", key.replace('.', "/"))).cloned().unwrap_or_default();
-    let graph = experiment
-        .graph
-        .as_ref()
-        .map(|steps| format!("{}, {}", plural(steps.len(), "step"), short_hash(&format!("{steps:?}"))));
-    KEYS.keys().map(|key| (key.clone(), value(key))).chain([("graph".into(), graph.into())]).collect()
+    let mut flat = IndexMap::with_capacity(KEYS.len() + 1);
+    for key in KEYS.keys() {
+        let value = value_at(&settings, key).cloned().unwrap_or_default();
+        flat.insert(key.clone(), value);
+    }
+
+    let graph = match &experiment.graph {
+        Some(steps) => {
+            let hash = short_hash(&format!("{steps:?}"));
+            Value::String(format!("{}, {hash}", plural(steps.len(), "step")))
+        }
+        None => Value::Null,
+    };
+    flat.insert("graph".into(), graph);
+    flat
 }
 
 /// The settings that differ between two experiments, in the manual's order.
 pub fn changes(from: &Experiment, to: &Experiment) -> Vec<Change> {
-    let pairs = flatten(from).into_iter().zip(flatten(to).into_values());
-    pairs.filter(|((_, from), to)| from != to).map(|((key, from), to)| Change { key, from, to }).collect()
+    let old_settings = flatten(from);
+    let new_values = flatten(to).into_values();
+
+    let mut changes = Vec::new();
+    for ((key, from), to) in old_settings.into_iter().zip(new_values) {
+        if from != to {
+            changes.push(Change { key, from, to });
+        }
+    }
+    changes
 }

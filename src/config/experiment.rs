@@ -10,8 +10,8 @@ use serde_json::{Map, Value};
 
 use super::{
     load::{
+        config_files::{ConfigFiles, GRAPH_FILE},
         layers::{Layers, Mistakes},
-        other_tools::refuse_recipe,
         setting::Setting,
         source::Source,
         train_file::{find_here, root_of},
@@ -22,6 +22,7 @@ use super::{
         declare::{ConfigStruct, File},
         graph::{Step, steps},
         keys::{DataConfig, InjectConfig, TrainConfig, takes_hub_id},
+        rules::Rules,
         train::TemplateChoice,
     },
 };
@@ -31,11 +32,6 @@ use crate::{
     text::display_path,
 };
 
-/// The index of graph.yaml in an experiment's sources, after the three of [`File`].
-const GRAPH: usize = 3;
-const GRAPH_FILE: &str = "graph.yaml";
-/// The usual names of an experiment's sources, in their order.
-const FILE_NAMES: [&str; 4] = [File::Train.name(), File::Data.name(), File::Inject.name(), GRAPH_FILE];
 const DATA_DIR_RULE: &str = "is required: a folder or a file of rows";
 
 /// Everything that a run needs to know.
@@ -49,8 +45,8 @@ pub struct Experiment {
     pub(crate) data: DataConfig,
     pub(crate) inject: InjectConfig,
     pub(crate) graph: Option<Vec<Step>>,
-    /// The files as they were read, indexed by [`File`] and then by [`GRAPH`].
-    sources: [Option<Source>; 4],
+    /// The files as they were read.
+    sources: ConfigFiles<Source>,
     /// Each `--set`, in the order given.
     overrides: Vec<Setting>,
 }
@@ -63,111 +59,93 @@ impl Experiment {
 
     /// Returns a copy of this experiment with one key changed, as by `--set KEY=VALUE`. The value is YAML.
     pub fn with(&self, key: &str, value: &str) -> Result<Self> {
-        self.overridden([format!("{key}={value}").parse()?])
+        let setting = format!("{key}={value}").parse()?;
+        self.overridden([setting])
     }
 
     /// Reads a train file, or the folder of a `train.yaml`, and applies `overrides`. The other config files are read
     /// only beside a file that is named `train.yaml`.
     pub(crate) fn open(config: &Path, overrides: Vec<Setting>) -> Result<Self> {
-        let config = absolute(config);
-        let file = match config.is_dir() {
-            true => find_here(&config).ok_or_else(|| {
-                input_error!("{} has no train.yaml; `loradeck init` writes one", display_path(&config))
-            })?,
-            false => config,
-        };
-        let folder = file.parent().unwrap_or(Path::new("/"));
-        let beside = |name: &str| {
-            let (path, misnamed) = (folder.join(name), folder.join(name).with_extension("yml"));
-            match file_name(&file) == File::Train.name() {
-                true if misnamed.exists() && !path.exists() => {
-                    bail!("{} would not be read: name it {name}", display_path(&misnamed))
-                }
-                true => Source::read_if_present(&path),
-                false if file_name(&file) == "train.yml" && (path.exists() || misnamed.exists()) => {
-                    bail!("{name} is read only beside a train.yaml: give {} that name", display_path(&file))
-                }
-                false => Ok(None),
-            }
-        };
-        let train_file = Source::read(&file)?;
-        refuse_recipe(&train_file)?;
-        let sources = [Some(train_file), beside(File::Data.name())?, beside(File::Inject.name())?, beside(GRAPH_FILE)?];
-        Self::assemble(root_of(&file).into(), sources, overrides)
+        let mut train_file = absolute(config);
+        if train_file.is_dir() {
+            let folder = train_file;
+            let Some(found) = find_here(&folder) else {
+                bail!("{} has no train.yaml; `loradeck init` writes one", display_path(&folder));
+            };
+            train_file = found;
+        }
+
+        let sources = ConfigFiles::read(&train_file)?;
+        Self::assemble(root_of(&train_file).into(), sources, overrides)
     }
 
     /// Reads the experiment of the train file `config` from the copies that [`Self::copy_files`] made in `copies`.
     pub(crate) fn from_copies(config: &Path, copies: &Path, overrides: Vec<Setting>) -> Result<Self> {
-        let config = absolute(config);
-        let mut sources: [Option<Source>; 4] = Default::default();
-        for (index, name) in FILE_NAMES.into_iter().enumerate() {
-            let is_train_file = index == File::Train as usize;
-            let copy = copies.join(name);
-            let copy = if is_train_file { Some(Source::read(&copy)?) } else { Source::read_if_present(&copy)? };
-            let path = if is_train_file { config.clone() } else { config.with_file_name(name) };
-            sources[index] = copy.map(|copy| Source { path, ..copy });
-        }
-        Self::assemble(root_of(&config).into(), sources, overrides)
+        let train_file = absolute(config);
+        let sources = ConfigFiles::read_copies(&train_file, copies)?;
+        Self::assemble(root_of(&train_file).into(), sources, overrides)
     }
 
     /// Copies its files, as they were read, into a folder in `parent` that is named for their text. Returns that folder.
     pub(crate) fn copy_files(&self, parent: &Path) -> Result<PathBuf> {
-        let texts = self.sources.each_ref().map(|source| source.as_ref().map(|source| &source.text));
-        let folder = parent.join(format!(".config-{}", crate::random::short_hash(&format!("{texts:?}"))));
-        for (name, text) in FILE_NAMES.into_iter().zip(texts) {
-            text.map_or(Ok(()), |text| write_atomic(&folder.join(name), text))?;
-        }
-        Ok(folder)
+        self.sources.copy_into(parent)
     }
 
     /// The experiment that a train file with this text would be.
     pub(crate) fn of_text(file: &Path, text: String) -> Result<Self> {
-        Self::assemble(root_of(file).into(), [Some(Source { path: file.into(), text }), None, None, None], Vec::new())
+        let train = Source { path: file.into(), text };
+        let sources = ConfigFiles { train: Some(train), ..ConfigFiles::none() };
+        Self::assemble(root_of(file).into(), sources, Vec::new())
     }
 
     /// An experiment of only the defaults and `overrides`, for commands that have a model and no config file.
     pub(crate) fn bare(root: &Path, overrides: Vec<Setting>) -> Result<Self> {
-        Self::assemble(absolute(root), Default::default(), overrides)
+        Self::assemble(absolute(root), ConfigFiles::none(), overrides)
     }
 
     /// Reads this experiment's files from disk again, and keeps its overrides.
     pub(crate) fn reload(&self) -> Result<Self> {
-        self.file().map_or_else(|| Ok(self.clone()), |file| Self::open(file, self.overrides.clone()))
+        match self.file() {
+            Some(file) => Self::open(file, self.overrides.clone()),
+            None => Ok(self.clone()),
+        }
     }
 
     /// Returns a copy with more overrides after its own. No file is read again.
     pub(crate) fn overridden(&self, more: impl IntoIterator<Item = Setting>) -> Result<Self> {
-        Self::assemble(self.root.clone(), self.sources.clone(), self.overrides.iter().cloned().chain(more).collect())
+        let mut overrides = self.overrides.clone();
+        overrides.extend(more);
+        Self::assemble(self.root.clone(), self.sources.clone(), overrides)
     }
 
     /// Layers the files and overrides over the defaults, and checks the result. The error holds every mistake.
-    fn assemble(root: PathBuf, sources: [Option<Source>; 4], overrides: Vec<Setting>) -> Result<Self> {
+    fn assemble(root: PathBuf, sources: ConfigFiles<Source>, overrides: Vec<Setting>) -> Result<Self> {
         let layers = Layers::new(&sources, &overrides);
         let mut mistakes = Mistakes::default();
         layers.check_override_keys(&mut mistakes);
+
         let train: Option<TrainConfig> = layers.read(File::Train, &mut mistakes);
         let data: Option<DataConfig> = layers.read(File::Data, &mut mistakes);
         let inject: Option<InjectConfig> = layers.read(File::Inject, &mut mistakes);
-        let graph = sources[GRAPH].as_ref().and_then(|source| steps(source).map_err(|e| mistakes.errors.push(e)).ok());
+        let graph = match &sources.graph {
+            Some(source) => mistakes.value_or_record(steps(source)),
+            None => None,
+        };
 
         let mut rules = mistakes.rules();
         if let Some(train) = &train {
             train.validate(&mut rules);
-            let has_model = train.base_model.is_some() || sources[GRAPH].is_some();
-            rules.require(has_model, "base_model", "is required: a hub id or a folder");
-            let has_train_file = sources[File::Train as usize].is_some();
-            rules.require(train.data_dir.is_some() || !has_train_file, "data_dir", DATA_DIR_RULE);
-            let is_prepared = data.as_ref().is_some_and(|data| data.seed_path.is_some());
-            let is_list = matches!(train.data_dir, Some(DataDir::Sources(_)));
-            rules.require(
-                !(is_prepared && is_list),
-                "data_dir",
-                "must be one folder, for the files that are made from `seed_path`",
-            );
+            validate_across_files(train, data.as_ref(), &sources, &mut rules);
         }
-        data.iter().for_each(|data| data.validate(&mut rules));
-        inject.iter().for_each(|inject| inject.validate(&mut rules));
-        mistakes.errors.extend(rules.errors.into_iter().map(|error| layers.locate_one(error, None)));
+        if let Some(data) = &data {
+            data.validate(&mut rules);
+        }
+        if let Some(inject) = &inject {
+            inject.validate(&mut rules);
+        }
+        for error in rules.errors {
+            mistakes.errors.push(layers.locate_one(error, None));
+        }
         layers.report(mistakes)?;
 
         let (Some(train), Some(data), Some(inject)) = (train, data, inject) else {
@@ -176,33 +154,39 @@ impl Experiment {
         let mut experiment = Self { root, train, data, inject, graph, sources, overrides };
         experiment.train.normalize_objective();
         experiment.resolve_paths();
+        experiment.resolve_paths_in_overrides();
         Ok(experiment)
     }
 
     /// Makes every path absolute. One from a file starts at the root, and one from `--set` at the current folder.
     fn resolve_paths(&mut self) {
         let root = self.root.clone();
-        let (overrides, is_prepared) = (self.overrides.clone(), self.data.seed_path.is_some());
+        let overrides = self.overrides.clone();
+        let is_prepared = self.data.seed_path.is_some();
+
         self.map_paths(|key, path| {
             // A reward's command belongs to the experiment, wherever it is given.
-            let base = if key != "rewards" && overrides.iter().any(|setting| setting.gives_path_at(key)) {
-                Path::new(".")
-            } else {
-                &root
-            };
+            let is_from_override = key != "rewards" && overrides.iter().any(|setting| setting.gives_path_at(key));
+            let base = if is_from_override { Path::new(".") } else { &root };
+
             if key == "data_dir" && !is_prepared && is_dataset_id(base, path) {
                 return path.into();
             }
-            if takes_hub_id(key) { Repo::resolve(base, &path.to_string_lossy()).into() } else { resolve(base, path) }
+            if takes_hub_id(key) {
+                return Repo::resolve(base, &path.to_string_lossy()).into();
+            }
+            resolve(base, path)
         });
-        // The overrides get the absolute paths too, because a process in another folder may apply them again.
+    }
+
+    /// Gives the overrides the absolute paths too, because a process in another folder may apply them again.
+    fn resolve_paths_in_overrides(&mut self) {
         let settings = Value::from(self.settings());
-        let may_hold_paths = |setting: &&mut Setting| {
-            setting.value.is_string() || setting.covers("eval_sets") || setting.covers("data_dir")
-        };
-        for setting in self.overrides.iter_mut().filter(may_hold_paths) {
-            let resolved = settings.pointer(&format!("/{}", setting.key.replace('.', "/")));
-            setting.value = resolved.cloned().unwrap_or(setting.value.take());
+        for setting in &mut self.overrides {
+            let may_hold_paths = setting.value.is_string() || setting.covers("eval_sets") || setting.covers("data_dir");
+            if may_hold_paths && let Some(resolved) = value_at(&settings, &setting.key) {
+                setting.value = resolved.clone();
+            }
         }
     }
 
@@ -221,39 +205,43 @@ impl Experiment {
     /// Shows an error that blames a key at that key's line. Keys of graph.yaml begin with `graph.`.
     pub(crate) fn locate(&self, error: Error) -> Error {
         let layers = Layers::new(&self.sources, &self.overrides);
-        error.map_each(|error| match &self.sources[GRAPH] {
-            Some(source) if error.key().is_some_and(|key| key.starts_with("graph.")) => {
-                source.locate(error.strip_key_prefix("graph."))
+        error.map_each(|error| {
+            let is_in_graph = error.key().is_some_and(|key| key.starts_with("graph."));
+            if is_in_graph && let Some(graph) = &self.sources.graph {
+                return graph.locate(error.strip_key_prefix("graph."));
             }
-            _ => layers.locate_one(error, None),
+            layers.locate_one(error, None)
         })
     }
 
     /// The train file, unless this is only the defaults.
     pub(crate) fn file(&self) -> Option<&Path> {
-        self.sources[File::Train as usize].as_ref().map(|source| source.path.as_path())
+        self.train_source().map(|source| source.path.as_path())
     }
 
     /// The file that a key is in, or would be.
     pub(crate) fn file_of(&self, key: &str) -> Option<PathBuf> {
+        let train_file = self.file()?;
         match File::of(key) {
-            Some(File::Train) => self.file().map(Into::into),
-            other => Some(self.file()?.with_file_name(other.map_or(GRAPH_FILE, File::name))),
+            Some(File::Train) => Some(train_file.into()),
+            Some(other) => Some(train_file.with_file_name(other.name())),
+            None => Some(train_file.with_file_name(GRAPH_FILE)),
         }
     }
 
     /// The line of a key in its file, or that of the nearest enclosing key, if either is written there.
     pub(crate) fn line_of(&self, key: &str) -> Option<usize> {
-        self.sources[File::of(key)? as usize].as_ref()?.line_of(key)
+        let file = File::of(key)?;
+        self.sources.get(file)?.line_of(key)
     }
 
     /// The text of graph.yaml, if there is one.
     pub(crate) fn graph_text(&self) -> Option<&str> {
-        self.sources[GRAPH].as_ref().map(|source| source.text.as_str())
+        self.sources.graph.as_ref().map(|source| source.text.as_str())
     }
 
     pub(super) fn train_source(&self) -> Option<&Source> {
-        self.sources[File::Train as usize].as_ref()
+        self.sources.train.as_ref()
     }
 
     pub(crate) fn overrides(&self) -> &[Setting] {
@@ -262,10 +250,12 @@ impl Experiment {
 
     /// The experiment's name: that of its root folder for a `train.yaml`, and the file's stem for any other file.
     pub(crate) fn name(&self) -> String {
-        match self.file().filter(|file| file_name(file) != File::Train.name()) {
-            Some(file) => file.file_stem().unwrap_or_default().to_string_lossy().into(),
-            None => file_name(&self.root),
+        if let Some(file) = self.file()
+            && file_name(file) != File::Train.name()
+        {
+            return file.file_stem().unwrap_or_default().to_string_lossy().into();
         }
+        file_name(&self.root)
     }
 
     /// Where this experiment's mix is saved, whether or not that file exists.
@@ -279,47 +269,97 @@ impl Experiment {
 
     /// Reads the mix from [`Self::mix_file`], if that exists.
     pub(crate) fn saved_mix(&self) -> Result<Option<Mix>> {
-        Source::read_if_present(&self.mix_file())?
-            .map(|source| Mix::parse(&source, &self.root).map(Mix::without_losses))
-            .transpose()
+        let Some(source) = Source::read_if_present(&self.mix_file())? else {
+            return Ok(None);
+        };
+        let mix = Mix::parse(&source, &self.root)?;
+        Ok(Some(mix.without_losses()))
     }
 
     /// Every file whose change would change this experiment.
     pub(crate) fn watched(&self) -> Vec<PathBuf> {
-        let Some(train_file) = self.file() else { return self.inputs() };
-        let beside = [File::Data.name(), File::Inject.name(), GRAPH_FILE].map(|name| train_file.with_file_name(name));
-        std::iter::once(train_file.into()).chain(beside).chain(self.inputs()).collect()
+        let mut files = Vec::new();
+        if let Some(train_file) = self.file() {
+            files.push(train_file.into());
+            for name in [File::Data.name(), File::Inject.name(), GRAPH_FILE] {
+                files.push(train_file.with_file_name(name));
+            }
+        }
+        files.extend(self.inputs());
+        files
     }
 
     /// The template file and the seed file, where there are any.
     pub(crate) fn inputs(&self) -> Vec<PathBuf> {
-        let template =
-            if let TemplateChoice::File(path) = &self.train.chat_template { Some(path.clone()) } else { None };
-        template.into_iter().chain(self.data.seed_path.clone()).collect()
+        let mut files = Vec::new();
+        if let TemplateChoice::File(template) = &self.train.chat_template {
+            files.push(template.clone());
+        }
+        if let Some(seed) = &self.data.seed_path {
+            files.push(seed.clone());
+        }
+        files
     }
 
     /// The values of train.yaml, data.yaml and inject.yaml in one mapping, nested as in the files, with defaults filled
     /// in.
     pub(crate) fn settings(&self) -> Map<String, Value> {
-        self.values_by_file().into_iter().flat_map(|(_, values)| values).collect()
+        File::ALL.into_iter().flat_map(|file| self.values_in(file)).collect()
     }
 
-    /// The complete values of each file that has defaults.
-    fn values_by_file(&self) -> [(File, Map<String, Value>); 3] {
-        fn object(config: &impl Serialize) -> Map<String, Value> {
-            serde_json::to_value(config).ok().and_then(|value| value.as_object().cloned()).unwrap_or_default()
+    /// The complete values of one file.
+    fn values_in(&self, file: File) -> Map<String, Value> {
+        let serialized = match file {
+            File::Train => serde_json::to_value(&self.train),
+            File::Data => serde_json::to_value(&self.data),
+            File::Inject => serde_json::to_value(&self.inject),
+        };
+        match serialized {
+            Ok(Value::Object(values)) => values,
+            _ => Map::new(),
         }
-        [(File::Train, object(&self.train)), (File::Data, object(&self.data)), (File::Inject, object(&self.inject))]
     }
 
     /// Writes the config files into `folder` with every value spelled out, so that they depend on no default, flag or
     /// current folder.
     pub(crate) fn write(&self, folder: &Path) -> Result<()> {
         std::fs::create_dir_all(folder).writing(folder)?;
-        for (file, values) in self.values_by_file() {
+
+        for file in File::ALL {
             let path = folder.join(file.name());
-            write_atomic(&path, serde_yaml::to_string(&values).map_err(std::io::Error::other).writing(&path)?)?;
+            let text = serde_yaml::to_string(&self.values_in(file)).map_err(std::io::Error::other).writing(&path)?;
+            write_atomic(&path, text)?;
         }
-        self.graph_text().map_or(Ok(()), |text| write_atomic(&folder.join(GRAPH_FILE), text))
+        if let Some(text) = self.graph_text() {
+            write_atomic(&folder.join(GRAPH_FILE), text)?;
+        }
+        Ok(())
     }
+}
+
+/// Checks the keys of train.yaml whose rules depend on the other files.
+fn validate_across_files(
+    train: &TrainConfig,
+    data: Option<&DataConfig>,
+    sources: &ConfigFiles<Source>,
+    rules: &mut Rules,
+) {
+    let has_model = train.base_model.is_some() || sources.graph.is_some();
+    rules.require(has_model, "base_model", "is required: a hub id or a folder");
+
+    if sources.train.is_some() {
+        rules.require(train.data_dir.is_some(), "data_dir", DATA_DIR_RULE);
+    }
+
+    let is_prepared = data.is_some_and(|data| data.seed_path.is_some());
+    let is_list = matches!(train.data_dir, Some(DataDir::Sources(_)));
+    if is_prepared && is_list {
+        rules.refuse("data_dir", "must be one folder, for the files that are made from `seed_path`");
+    }
+}
+
+/// The value at a dotted key in nested `settings`.
+pub(super) fn value_at<'a>(settings: &'a Value, key: &str) -> Option<&'a Value> {
+    let pointer = format!("/{}", key.replace('.', "/"));
+    settings.pointer(&pointer)
 }

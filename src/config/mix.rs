@@ -17,7 +17,7 @@ use super::{
     schema::{declare::HoldsPath, eval_set::EvalSets, names::first_free_name, rules::Rules},
 };
 use crate::{
-    error::{FileResult, Result, bail, input_error},
+    error::{Error, FileResult, Result, bail, input_error},
     files::{Repo, Staged, backup_path, file_name, resolve, write_atomic},
     text::quote,
 };
@@ -83,16 +83,22 @@ impl Selector {
     pub fn parse_setting(text: &str) -> Result<(Self, f64)> {
         let Some((selector, value)) = text.rsplit_once('=') else { bail!("{} is not NAME[:GLOB]=VALUE", quote(text)) };
         let value = value.trim().parse().map_err(|_| input_error!("{} is not a number", quote(value)))?;
-        let (adapter, glob) =
-            selector.split_once(':').map_or((selector, None), |(name, glob)| (name, Some(glob.into())));
-        Ok((Self { adapter: adapter.into(), glob }, value))
+
+        let selector = match selector.split_once(':') {
+            Some((adapter, glob)) => Self { adapter: adapter.into(), glob: Some(glob.into()) },
+            None => Self::adapter(selector),
+        };
+        Ok((selector, value))
     }
 }
 
 impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.adapter)?;
-        self.glob.iter().try_for_each(|glob| write!(f, ":{glob}"))
+        if let Some(glob) = &self.glob {
+            write!(f, ":{glob}")?;
+        }
+        Ok(())
     }
 }
 
@@ -114,11 +120,15 @@ impl Mix {
     pub fn parse(source: &Source, root: &Path) -> Result<Self> {
         let mut mix: Self = source.parse()?;
         for name in mix.adapters.keys() {
-            Self::check_name(name).map_err(|error| source.locate(error.at_key(format_args!("adapters.{name}"))))?;
+            if let Err(error) = Self::check_name(name) {
+                return Err(source.locate(error.at_key(format_args!("adapters.{name}"))));
+            }
         }
-        for path in mix.paths() {
+
+        for path in mix.paths_mut() {
             *path = Repo::resolve(root, path);
         }
+
         let mut rules = Rules::skipping(Vec::new());
         for (name, set) in &mut mix.sets {
             set.validate("sets", name, &mut rules);
@@ -127,13 +137,15 @@ impl Mix {
         for (name, &weight) in &mix.weights {
             rules.require(weight >= 0.0, &format!("weights.{name}"), "must be 0 or more");
         }
-        crate::Error::all(rules.errors).map_err(|error| limit_errors(source.locate(error)))?;
+        Error::all(rules.errors).map_err(|error| limit_errors(source.locate(error)))?;
         Ok(mix)
     }
 
     /// Reads any file that holds a mix. Its relative paths start where those of a train file beside it would.
     pub fn load(file: &Path) -> Result<Self> {
-        Self::parse(&Source::read(file)?, root_of(file)).map(Self::without_losses)
+        let source = Source::read(file)?;
+        let mix = Self::parse(&source, root_of(file))?;
+        Ok(mix.without_losses())
     }
 
     /// This mix without its record of losses, which holds only until something changes.
@@ -148,9 +160,10 @@ impl Mix {
 
     /// Sets a set's weight from the text that the user typed.
     pub fn set_weight(&mut self, set: &str, text: &str) -> Result<()> {
-        let weight = text.trim().parse().ok().filter(|weight| (0.0..=1e6).contains(weight));
-        let weight =
-            weight.ok_or_else(|| input_error!("a weight is a number from 0 to 1000000, not {}", quote(text)))?;
+        let weight = match text.trim().parse() {
+            Ok(weight) if (0.0..=1e6).contains(&weight) => weight,
+            _ => bail!("a weight is a number from 0 to 1000000, not {}", quote(text)),
+        };
         self.weights.insert(set.into(), weight);
         Ok(())
     }
@@ -158,56 +171,79 @@ impl Mix {
     /// Writes the mix to `file`. If the old file holds anything that [`Self::save`] would not have written, such as a
     /// comment, a copy of it is kept.
     pub fn save(&self, file: &Path, root: &Path) -> Result<()> {
-        let is_generated = |old: Source| Ok::<_, crate::Error>(Self::parse(&old, root)?.to_yaml(root)? == old.text);
-        if file.exists() && !Source::read(file).and_then(is_generated).unwrap_or(false) {
+        if file.exists() && !Self::is_generated(file, root) {
             Self::back_up(file)?;
         }
         write_atomic(file, self.to_yaml(root)?)
     }
 
+    /// Whether `file` has exactly the text that saving its mix would write.
+    fn is_generated(file: &Path, root: &Path) -> bool {
+        let Ok(source) = Source::read(file) else { return false };
+        let Ok(mix) = Self::parse(&source, root) else { return false };
+        mix.to_yaml(root).is_ok_and(|text| text == source.text)
+    }
+
     /// Writes the mix to `file`, and returns where a copy of the old file is kept, if there was one.
     pub fn save_with_backup(&self, file: &Path, root: &Path) -> Result<Option<PathBuf>> {
-        let backup = file.exists().then(|| Self::back_up(file)).transpose()?;
-        write_atomic(file, self.to_yaml(root)?).map(|()| backup)
+        let backup = if file.exists() { Some(Self::back_up(file)?) } else { None };
+        write_atomic(file, self.to_yaml(root)?)?;
+        Ok(backup)
     }
 
     fn back_up(file: &Path) -> Result<PathBuf> {
         let backup = backup_path(file);
         let staged = Staged::new(&backup)?;
         std::fs::copy(file, staged.path()).writing(&backup)?;
-        staged.publish_new().map(|()| backup)
+        staged.publish_new()?;
+        Ok(backup)
     }
 
     /// The text of its file. Paths inside `root` are relative to it, so that the folder can be moved.
     fn to_yaml(&self, root: &Path) -> Result<String> {
         let mut mix = self.clone();
-        for path in mix.paths() {
+        for path in mix.paths_mut() {
             if let Ok(inside) = Path::new(path).strip_prefix(root) {
                 *path = format!("./{}", inside.display());
             }
         }
         for set in mix.sets.values_mut() {
-            set.map_path(&|path| path.strip_prefix(root).map_or(path.into(), |inside| Path::new(".").join(inside)));
+            set.map_path(&|path| match path.strip_prefix(root) {
+                Ok(inside) => Path::new(".").join(inside),
+                Err(_) => path.into(),
+            });
         }
-        serde_yaml::to_string(&mix).map_err(crate::Error::failure)
+
+        serde_yaml::to_string(&mix).map_err(Error::failure)
     }
 
     /// This mix, followed by the adapters and sets of `other` that it lacks. Those adapters are muted, so it computes the
     /// same.
     pub fn keeping_adapters_of(&self, other: &Self) -> Self {
-        let mut mix = self.clone();
-        mix.sets = other.sets.clone().into_iter().chain(mix.sets).collect();
-        mix.weights = other.weights.clone().into_iter().chain(mix.weights).collect();
-        let is_missing = |entry: &MixEntry| self.adapters.values().all(|own| own.path != entry.path);
-        for (name, entry) in other.adapters.iter().filter(|(_, entry)| is_missing(entry)) {
+        let mut mix = Self { sets: other.sets.clone(), weights: other.weights.clone(), ..self.clone() };
+        mix.sets.extend(self.sets.clone());
+        mix.weights.extend(self.weights.clone());
+
+        for (name, entry) in &other.adapters {
+            if self.adapters.values().any(|present| present.path == entry.path) {
+                continue;
+            }
             let name = if mix.adapters.contains_key(name) { mix.name_for(&entry.path) } else { name.clone() };
             mix.adapters.insert(name, MixEntry { muted: true, solo: false, ..entry.clone() });
         }
         mix
     }
 
-    fn paths(&mut self) -> impl Iterator<Item = &mut String> {
-        self.model.iter_mut().chain(self.adapters.values_mut().map(|entry| &mut entry.path))
+    /// The paths of the model and of the adapters.
+    fn paths_mut(&mut self) -> Vec<&mut String> {
+        let mut paths = Vec::new();
+        if let Some(model) = &mut self.model {
+            paths.push(model);
+        }
+        for entry in self.adapters.values_mut() {
+            paths.push(&mut entry.path);
+        }
+        paths
     }
 
     /// Fails if `name` could not be written in `NAME[:GLOB]=VALUE`.
@@ -220,19 +256,23 @@ impl Mix {
 
     /// A name for the adapter at `path` that no adapter in this mix has yet.
     pub fn name_for(&self, path: &str) -> String {
-        let own = MixEntry::new(path).origin();
-        // A run's folder begins with its date and time.
-        let dated = own.get(..16).is_some_and(|start| start.chars().all(|c| c.is_ascii_digit() || c == '-'));
-        let stem = own[if dated { 16 } else { 0 }..].trim_end_matches(".gguf").replace([':', '='], "-");
-        first_free_name(if stem.is_empty() { "adapter" } else { &stem }, |name| self.adapters.contains_key(name))
+        let origin = MixEntry::new(path).origin();
+        let mut stem = without_date(&origin).trim_end_matches(".gguf").replace([':', '='], "-");
+        if stem.is_empty() {
+            stem = "adapter".into();
+        }
+        first_free_name(&stem, |name| self.adapters.contains_key(name))
     }
 
     /// The scale that a selector names, or 1 if it has not been set.
     pub fn value(&self, selector: &Selector) -> f64 {
-        let entry = self.adapters.get(&selector.adapter);
-        let value =
-            entry.and_then(|entry| selector.glob.as_ref().map_or(Some(&entry.scale), |glob| entry.scales.get(glob)));
-        value.copied().unwrap_or(1.0)
+        let Some(entry) = self.adapters.get(&selector.adapter) else {
+            return 1.0;
+        };
+        match &selector.glob {
+            None => entry.scale,
+            Some(glob) => entry.scales.get(glob).copied().unwrap_or(1.0),
+        }
     }
 
     /// Sets the scale that a selector names. The adapter must be in the mix, and the value finite as an `f32`.
@@ -244,16 +284,21 @@ impl Mix {
             let error = input_error!("no adapter is named {}", quote(&selector.adapter));
             return Err(error.with_candidates(&selector.adapter, self.adapters.keys()));
         };
-        match &selector.glob {
-            None => entry.scale = value,
-            Some(glob) => drop(entry.scales.insert(glob.clone(), value)),
+
+        if let Some(glob) = &selector.glob {
+            entry.scales.insert(glob.clone(), value);
+        } else {
+            entry.scale = value;
         }
         Ok(())
     }
 
     /// Whether an adapter is applied: it is solo, or it is not muted and no other is solo.
     pub fn is_applied(&self, entry: &MixEntry) -> bool {
-        entry.solo || !entry.muted && self.adapters.values().all(|other| !other.solo)
+        if entry.solo {
+            return true;
+        }
+        !entry.muted && !self.adapters.values().any(|other| other.solo)
     }
 
     /// The adapters that are applied, at any scale.
@@ -268,12 +313,25 @@ impl Mix {
 
     /// Every scale that is set, as `--scale` takes them. An adapter that is not applied has a scale of 0.
     pub fn settings(&self) -> Vec<String> {
-        let scales_of = |(name, entry): (&String, &MixEntry)| {
-            let own = format!("{name}={}", if self.is_applied(entry) { entry.scale } else { 0.0 });
-            std::iter::once(own)
-                .chain(entry.scales.iter().map(|(glob, value)| format!("{name}:{glob}={value}")))
-                .collect::<Vec<_>>()
-        };
-        self.adapters.iter().flat_map(scales_of).collect()
+        let mut settings = Vec::new();
+        for (name, entry) in &self.adapters {
+            let scale = if self.is_applied(entry) { entry.scale } else { 0.0 };
+            settings.push(format!("{name}={scale}"));
+
+            for (glob, value) in &entry.scales {
+                settings.push(format!("{name}:{glob}={value}"));
+            }
+        }
+        settings
+    }
+}
+
+/// A name without the date and time with which a run's folder begins.
+fn without_date(name: &str) -> &str {
+    const DATE_LENGTH: usize = "YYYYMMDD-HHMMSS-".len();
+
+    match name.split_at_checked(DATE_LENGTH) {
+        Some((start, rest)) if start.chars().all(|c| c.is_ascii_digit() || c == '-') => rest,
+        _ => name,
     }
 }

@@ -5,7 +5,12 @@
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use super::{changes::flatten, experiment::Experiment, load::setting::Setting, schema::retired::RETIRED_KEYS};
+use super::{
+    changes::flatten,
+    experiment::Experiment,
+    load::setting::Setting,
+    schema::retired::{RETIRED_KEYS, RetiredKey},
+};
 use crate::error::Result;
 
 /// The keys that are always hashed, in order. This is a stored format: an edit here renames every sweep's folder, and a
@@ -26,9 +31,10 @@ const ALWAYS_HASHED: &str = "\
 pub fn sweep_settings(experiment: &Experiment) -> Result<IndexMap<String, Value>> {
     // The defaults are loaded as an experiment so that their paths and numbers take the form that the real values have.
     let defaults = Experiment::bare(&experiment.root, vec![Setting::new("base_model", "none")])?;
+
     let mut settings = flatten(experiment);
     for key in &RETIRED_KEYS {
-        if let Some(value) = experiment.retired_value(key)
+        if let Some(value) = retired_value(experiment, key)
             && value != key.default
         {
             settings.insert(key.name.into(), value);
@@ -37,10 +43,25 @@ pub fn sweep_settings(experiment: &Experiment) -> Result<IndexMap<String, Value>
     Ok(select_hashed(settings, &flatten(&defaults)))
 }
 
+/// The value that a `--set` or the train file gives a retired key.
+fn retired_value(experiment: &Experiment, key: &RetiredKey) -> Option<Value> {
+    if let Some(setting) = experiment.overrides().iter().rfind(|setting| setting.key == key.name) {
+        return Some(setting.value.clone());
+    }
+
+    let written = experiment.train_source()?.value().ok()?;
+    written.get(key.name).cloned()
+}
+
 /// The [`ALWAYS_HASHED`] keys of `settings`, and then the others that differ from `defaults`, sorted by name.
 fn select_hashed(mut settings: IndexMap<String, Value>, defaults: &IndexMap<String, Value>) -> IndexMap<String, Value> {
-    let mut hashed: IndexMap<_, _> =
-        ALWAYS_HASHED.split(' ').filter_map(|key| settings.swap_remove_entry(key)).collect();
+    let mut hashed = IndexMap::new();
+    for key in ALWAYS_HASHED.split(' ') {
+        if let Some((key, value)) = settings.swap_remove_entry(key) {
+            hashed.insert(key, value);
+        }
+    }
+
     settings.retain(|key, value| key != "device" && defaults.get(key) != Some(value));
     settings.sort_keys();
     hashed.extend(settings);
@@ -55,6 +76,13 @@ mod tests {
 
     fn experiment() -> Experiment {
         Experiment::bare("/experiment".as_ref(), vec![Setting::new("base_model", "owner/model")]).unwrap()
+    }
+
+    /// The experiment's settings, as a version with one more key would have them.
+    fn with_later_key(value: i32) -> IndexMap<String, Value> {
+        let mut settings = flatten(&experiment());
+        settings.shift_insert(0, "later".into(), value.into());
+        settings
     }
 
     /// If this fails, finished sweeps would get new folder names and be trained again.
@@ -80,11 +108,6 @@ mod tests {
 
     #[test]
     fn a_later_key_is_hashed_only_when_it_is_not_at_its_default() {
-        let with_later_key = |value: i32| {
-            let mut settings = flatten(&experiment());
-            settings.shift_insert(0, "later".into(), value.into());
-            settings
-        };
         let hashed_text = |value| json!(select_hashed(with_later_key(value), &with_later_key(1))).to_string();
         let without = json!(sweep_settings(&experiment()).unwrap()).to_string();
         assert_eq!(hashed_text(1), without);

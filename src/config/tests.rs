@@ -1,12 +1,17 @@
 //! Tests of loading, layering, reporting and watching config files, and of the files generated from the key table.
 
-use std::{fs, path::Path, sync::mpsc, time::Duration};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::mpsc,
+    time::Duration,
+};
 
 use proptest::prelude::*;
 
 use super::{schema::reference, *};
 use crate::{
-    error::{ErrorKind, Result},
+    error::{Error, ErrorKind, Result},
     testing::seeded,
 };
 
@@ -15,13 +20,27 @@ const LEAST: &str = "base_model: owner/model\ndata_dir: data\n";
 fn load(text: impl AsRef<[u8]>, sets: &[&str]) -> Result<Experiment> {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("train.yaml"), text).unwrap();
-    Experiment::open(folder.path(), sets.iter().map(|set| set.parse()).collect::<Result<_>>()?)
+    let overrides = sets.iter().map(|set| set.parse()).collect::<Result<_>>()?;
+    Experiment::open(folder.path(), overrides)
 }
 
 fn mistake(more: &str) -> String {
     let error = load(format!("{LEAST}{more}"), &[]).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Input);
-    error.to_string().split_once("train.yaml").unwrap().1.into()
+
+    let text = error.to_string();
+    let (_, after_file) = text.split_once("train.yaml").unwrap();
+    after_file.into()
+}
+
+/// The line of each error in `error`.
+fn lines_of(error: Error) -> Vec<usize> {
+    let mut lines = Vec::new();
+    for error in error.into_each() {
+        let (_, line) = error.location().unwrap();
+        lines.push(line.unwrap());
+    }
+    lines
 }
 
 #[test]
@@ -56,8 +75,12 @@ fn each_kind_of_mistake_names_its_line_and_cause() {
 /// The first line of each error that loading these files gives, without the folder.
 fn headlines(files: &[(&str, &str)], sets: &[&str]) -> Vec<String> {
     let folder = tempfile::tempdir().unwrap();
-    files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
-    let error = Experiment::open(folder.path(), sets.iter().map(|set| set.parse().unwrap()).collect()).unwrap_err();
+    for (name, text) in files {
+        fs::write(folder.path().join(name), text).unwrap();
+    }
+
+    let overrides = sets.iter().map(|set| set.parse().unwrap()).collect();
+    let error = Experiment::open(folder.path(), overrides).unwrap_err();
     error.into_each().map(|error| error.headline_with(crate::files::file_name)).collect()
 }
 
@@ -120,8 +143,7 @@ fn only_twenty_errors_are_shown() {
         let unknown_keys: String = (0..count).map(|number| format!("x{number}: 1\n")).collect();
         let error = load(format!("{LEAST}{unknown_keys}"), &[]).unwrap_err();
         assert_eq!(error.to_string().ends_with("\nThere are more errors; only 20 are shown."), has_more);
-        let lines: Vec<_> = error.into_each().map(|error| error.location().unwrap().1.unwrap()).collect();
-        assert_eq!(lines, Vec::from_iter(3..23));
+        assert_eq!(lines_of(error), (3..23).collect::<Vec<_>>());
     }
 }
 
@@ -130,10 +152,11 @@ fn only_twenty_broken_rules_are_shown() {
     let sets: String = (0..5000).map(|number| format!("  x+{number}: rows.csv\n")).collect();
     let in_train = load(format!("{LEAST}eval_sets:\n{sets}"), &[]).unwrap_err();
     let source = Source { path: "mix.yaml".into(), text: format!("adapters: {{}}\n\nsets:\n{sets}") };
-    for error in [in_train, Mix::parse(&source, Path::new("/")).unwrap_err()] {
+    let in_mix = Mix::parse(&source, Path::new("/")).unwrap_err();
+
+    for error in [in_train, in_mix] {
         assert!(error.to_string().ends_with("\nThere are more errors; only 20 are shown."));
-        let lines: Vec<_> = error.into_each().map(|error| error.location().unwrap().1.unwrap()).collect();
-        assert_eq!(lines, Vec::from_iter(4..24));
+        assert_eq!(lines_of(error), (4..24).collect::<Vec<_>>());
     }
 }
 
@@ -159,8 +182,12 @@ fn printed_lists_of_keys_follow_their_positions() {
 fn ordinary_yaml_reads_as_it_should() {
     let text = "\u{feff}base_model: m\r\ndata_dir: d\r\nlearning_rate: &rate 2e-4\r\nweight_decay: *rate\r\nlora:\r\n  <<: {r: 4, alpha: 9}\r\n  r: 2\r\n";
     let train = load(text, &[]).unwrap().train;
-    assert_eq!((train.learning_rate, train.weight_decay), (2e-4, 2e-4));
-    assert_eq!((train.lora.r.get(), train.lora.alpha, train.lora.dropout), (2, 9.0, 0.05));
+
+    assert_eq!(train.learning_rate, 2e-4);
+    assert_eq!(train.weight_decay, 2e-4);
+    assert_eq!(train.lora.r.get(), 2);
+    assert_eq!(train.lora.alpha, 9.0);
+    assert_eq!(train.lora.dropout, 0.05);
 }
 
 #[test]
@@ -168,9 +195,11 @@ fn set_reaches_any_file_and_is_blamed_for_its_own_mistakes() {
     let sets =
         ["lora.r=4", "system_prompt=Note: be #1", "ops.filler=2", "lora.target_modules=[q_proj]", "data_dir=here"];
     let experiment = load(LEAST, &sets).unwrap();
-    assert_eq!((experiment.train.lora.r.get(), experiment.train.system_prompt.as_deref()), (4, Some("Note: be #1")));
+    assert_eq!(experiment.train.lora.r.get(), 4);
+    assert_eq!(experiment.train.system_prompt.as_deref(), Some("Note: be #1"));
     assert_eq!(experiment.inject.ops[&OpName::Filler].settings().weight(), 2.0);
     assert_eq!(experiment.train.data_dir, Some(DataDir::Path(std::env::current_dir().unwrap().join("here"))));
+
     assert!(load(LEAST, &["lora.r=x"]).unwrap_err().to_string().starts_with("--set lora.r: `lora.r` must be"));
     assert!(load(LEAST, &["sead=1"]).unwrap_err().to_string().ends_with("did you mean `seed`?"));
 }
@@ -182,15 +211,33 @@ fn paths_start_above_a_configs_folder_and_a_written_copy_means_the_same() {
     fs::create_dir(&configs).unwrap();
     fs::write(configs.join("train.yaml"), LEAST).unwrap();
     fs::write(configs.join("data.yaml"), "seed_path: ../seed.txt\nsplits: {train: 0.9, val: 0.1}").unwrap();
+
     let experiment = Experiment::load(folder.path()).unwrap().with("lora.r", "3").unwrap();
     assert_eq!(experiment.train.data_dir, Some(DataDir::Path(folder.path().join("data"))));
     assert_eq!(experiment.data.seed_path, Some(folder.path().with_file_name("seed.txt")));
-    experiment.write(&folder.path().join("copy")).unwrap();
-    assert_eq!(changes(&experiment, &Experiment::load(folder.path().join("copy")).unwrap()), []);
+
+    let copy = folder.path().join("copy");
+    experiment.write(&copy).unwrap();
+    assert_eq!(changes(&experiment, &Experiment::load(copy).unwrap()), []);
+
     let edited = experiment.with("learning_rate", "1").unwrap().with("lora.r", "5").unwrap();
     let found: Vec<_> =
         changes(&experiment, &edited).iter().map(|change| (change.key.clone(), change.timing())).collect();
     assert_eq!(found, [("lora.r".into(), Timing::NewRun), ("learning_rate".into(), Timing::Live)]);
+}
+
+#[test]
+fn an_experiment_passes_between_processes_with_its_files_as_a_list() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("train.yaml"), LEAST).unwrap();
+    fs::write(folder.path().join("inject.yaml"), "ops: {}").unwrap();
+    let experiment = Experiment::load(folder.path()).unwrap();
+
+    let sent = serde_json::to_value(&experiment).unwrap();
+    assert_eq!(sent["sources"][2]["text"], "ops: {}");
+
+    let received: Experiment = serde_json::from_str(&sent.to_string()).unwrap();
+    assert_eq!(received, experiment);
 }
 
 #[test]
@@ -222,7 +269,11 @@ fn every_key_has_a_default_a_description_and_a_place_in_the_schema() {
 fn the_manual_lists_every_key() {
     let mut list = "| key | default | an edit takes effect | meaning |\n| --- | --- | --- | --- |\n".to_owned();
     for key in keys::KEYS.keys() {
-        let timing = ["live", "at once", "in a new run"][Timing::of(key) as usize];
+        let timing = match Timing::of(key) {
+            Timing::Live => "live",
+            Timing::AtOnce => "at once",
+            Timing::NewRun => "in a new run",
+        };
         list += &format!("| `{key}` | `{}` | {timing} | {} |\n", default_text(key), description(key));
     }
     crate::testing::assert_generated("docs/config.md", "keys", &list);
@@ -232,26 +283,30 @@ fn the_manual_lists_every_key() {
 fn a_mix_survives_saving_and_moving_with_its_folder() {
     let folder = tempfile::tempdir().unwrap();
     let mut mix = Mix::default();
-    for path in [&*folder.path().join("runs/20260101-120000-tidy/adapter").to_string_lossy(), "owner/tidy@v2"] {
+    let local = folder.path().join("runs/20260101-120000-tidy/adapter");
+    for path in [&*local.to_string_lossy(), "owner/tidy@v2"] {
         mix.adapters.insert(mix.name_for(path), MixEntry::new(path));
     }
+
     let (slider, value) = Selector::parse_setting("tidy:*.mlp.*=-0.5").unwrap();
     mix.set(&slider, value).unwrap();
-    assert!(mix.set(&slider, f64::NAN).is_err() && mix.set(&Selector::adapter("x"), 1.0).is_err());
+    assert!(mix.set(&slider, f64::NAN).is_err());
+    assert!(mix.set(&Selector::adapter("x"), 1.0).is_err());
     assert_eq!(mix.settings(), ["tidy=1", "tidy:*.mlp.*=-0.5", "tidy@v2=1"]);
+
     let file = folder.path().join("mix.yaml");
     mix.save(&file, folder.path()).unwrap();
     let source = Source::read(&file).unwrap();
     assert_eq!(Mix::parse(&source, folder.path()).unwrap(), mix);
-    assert_eq!(
-        Mix::parse(&source, Path::new("/moved")).unwrap().adapters[0].path,
-        "/moved/runs/20260101-120000-tidy/adapter"
-    );
+
+    let moved = Mix::parse(&source, Path::new("/moved")).unwrap();
+    assert_eq!(moved.adapters[0].path, "/moved/runs/20260101-120000-tidy/adapter");
 }
 
 #[test]
 fn saves_are_seen_in_place_by_rename_through_a_link_and_without_events() {
-    type Begin = fn(Vec<std::path::PathBuf>, Box<dyn Fn(Vec<std::path::PathBuf>) + Send>) -> Watch;
+    type Begin = fn(Vec<PathBuf>, Box<dyn Fn(Vec<PathBuf>) + Send>) -> Watch;
+
     for begin in [Watch::new, Watch::polling] as [Begin; 2] {
         let here = tempfile::tempdir().unwrap();
         let elsewhere = tempfile::tempdir().unwrap();
@@ -259,10 +314,16 @@ fn saves_are_seen_in_place_by_rename_through_a_link_and_without_events() {
         let real = elsewhere.path().join("real.yaml");
         fs::write(&real, "0").unwrap();
         std::os::unix::fs::symlink(&real, &link).unwrap();
+
         let (sender, seen) = mpsc::channel();
-        let _watch = begin(vec![link.clone()], Box::new(move |files| drop(sender.send(files))));
+        let on_change = Box::new(move |files| {
+            let _ = sender.send(files);
+        });
+        let _watch = begin(vec![link.clone()], on_change);
+
         fs::write(&link, "1").unwrap();
         assert_eq!(seen.recv_timeout(Duration::from_secs(20)).unwrap(), std::slice::from_ref(&link));
+
         crate::files::write_atomic(&real, "2").unwrap();
         assert_eq!(seen.recv_timeout(Duration::from_secs(20)).unwrap(), [link]);
     }

@@ -5,8 +5,8 @@
 
 use std::{
     collections::BTreeSet,
-    path::PathBuf,
-    sync::mpsc::{self, RecvTimeoutError, Sender},
+    path::{Path, PathBuf},
+    sync::mpsc::{self, Receiver, RecvTimeoutError, Sender},
     time::{Duration, Instant, SystemTime},
 };
 
@@ -37,59 +37,118 @@ enum Signal {
 enum Snapshot {
     Missing,
     Bytes(Vec<u8>),
-    SizeAndTime(u64, Option<SystemTime>),
+    SizeAndTime { size: u64, modified: Option<SystemTime> },
 }
 
-fn snapshot((index, path): (usize, &PathBuf)) -> Snapshot {
-    match std::fs::metadata(path) {
-        Ok(metadata) if metadata.len() > MAX_COMPARED_BYTES || index >= MAX_COMPARED_FILES || !metadata.is_file() => {
-            Snapshot::SizeAndTime(metadata.len(), metadata.modified().ok())
+/// The snapshot of the file that is at `index` in the watched list.
+fn snapshot(index: usize, path: &Path) -> Snapshot {
+    if let Ok(metadata) = std::fs::metadata(path) {
+        let compares_bytes = metadata.is_file() && metadata.len() <= MAX_COMPARED_BYTES && index < MAX_COMPARED_FILES;
+        if !compares_bytes {
+            return Snapshot::SizeAndTime { size: metadata.len(), modified: metadata.modified().ok() };
         }
-        _ => std::fs::read(path).map_or(Snapshot::Missing, Snapshot::Bytes),
     }
+
+    match std::fs::read(path) {
+        Ok(bytes) => Snapshot::Bytes(bytes),
+        Err(_) => Snapshot::Missing,
+    }
+}
+
+fn snapshots(files: &[PathBuf]) -> Vec<Snapshot> {
+    files.iter().enumerate().map(|(index, path)| snapshot(index, path)).collect()
+}
+
+/// Takes snapshots until they are the `known` ones, or have stayed the same for [`SETTLE_TIME`].
+fn settled_snapshots(files: &[PathBuf], known: &[Snapshot]) -> Vec<Snapshot> {
+    let mut now = snapshots(files);
+    let mut unchanged_since = Instant::now();
+
+    while now != known && unchanged_since.elapsed() < SETTLE_TIME {
+        std::thread::sleep(SETTLE_TIME / 8);
+        let later = snapshots(files);
+        if later != now {
+            now = later;
+            unchanged_since = Instant::now();
+        }
+    }
+    now
+}
+
+/// Compares the files with their `known` snapshots after each event and on a timer, until it is told to stop.
+fn watch_until_stopped(
+    files: &[PathBuf],
+    mut known: Vec<Snapshot>,
+    signals: &Receiver<Signal>,
+    mut changed: impl FnMut(Vec<PathBuf>),
+) {
+    loop {
+        match signals.recv_timeout(POLL_INTERVAL) {
+            Ok(Signal::FileEvent) | Err(RecvTimeoutError::Timeout) => {}
+            Ok(Signal::Stop) | Err(RecvTimeoutError::Disconnected) => return,
+        }
+
+        let now = settled_snapshots(files, &known);
+        let mut differing = Vec::new();
+        for (index, file) in files.iter().enumerate() {
+            if now[index] != known[index] {
+                differing.push(file.clone());
+            }
+        }
+
+        if !differing.is_empty() {
+            changed(differing);
+            known = now;
+        }
+    }
+}
+
+/// The folders that hold `files`, and those that hold the files to which they link.
+fn folders_of(files: &[PathBuf]) -> BTreeSet<PathBuf> {
+    let mut folders = BTreeSet::new();
+    for file in files {
+        if let Some(folder) = file.parent() {
+            folders.insert(folder.into());
+        }
+        if let Ok(target) = file.canonicalize()
+            && let Some(folder) = target.parent()
+        {
+            folders.insert(folder.into());
+        }
+    }
+    folders
+}
+
+/// Sends a signal for each event in `folders`, for as long as the watcher lives. If events cannot be had, there is no
+/// watcher, and the timer is enough.
+fn forward_events(folders: &BTreeSet<PathBuf>, signals: Sender<Signal>) -> Option<RecommendedWatcher> {
+    // Without the mask, reading a file would be an event.
+    let config = Config::default().with_event_kinds(EventKindMask::CORE);
+    let on_event = move |_| {
+        let _ = signals.send(Signal::FileEvent);
+    };
+    let mut watcher = RecommendedWatcher::new(on_event, config).ok()?;
+
+    for folder in folders {
+        let _ = watcher.watch(folder, RecursiveMode::NonRecursive);
+    }
+    Some(watcher)
 }
 
 impl Watch {
     /// Calls `changed`, on another thread, with the files whose contents have changed.
     pub fn new(files: Vec<PathBuf>, changed: impl FnMut(Vec<PathBuf>) + Send + 'static) -> Self {
-        let folders = files.iter().flat_map(|file| [Some(file.clone()), file.canonicalize().ok()]);
-        let folders: BTreeSet<PathBuf> = folders.filter_map(|file| Some(file?.parent()?.into())).collect();
+        let folders = folders_of(&files);
         let mut watch = Self::polling(files, changed);
-        let hints = watch.signals.clone();
-        // Without the mask, reading a file would be an event. If events cannot be had, the timer is enough.
-        let config = Config::default().with_event_kinds(EventKindMask::CORE);
-        watch._events =
-            RecommendedWatcher::new(move |_| drop(hints.send(Signal::FileEvent)), config).ok().map(|mut events| {
-                for folder in &folders {
-                    let _ = events.watch(folder, RecursiveMode::NonRecursive);
-                }
-                events
-            });
+        watch._events = forward_events(&folders, watch.signals.clone());
         watch
     }
 
     /// Calls `changed` as [`Self::new`] does, but checks only on a timer and uses no file system events.
-    pub fn polling(files: Vec<PathBuf>, mut changed: impl FnMut(Vec<PathBuf>) + Send + 'static) -> Self {
+    pub fn polling(files: Vec<PathBuf>, changed: impl FnMut(Vec<PathBuf>) + Send + 'static) -> Self {
         let (signals, received) = mpsc::channel();
-        let read = |files: &[PathBuf]| files.iter().enumerate().map(snapshot).collect::<Vec<_>>();
-        let mut known = read(&files);
-        std::thread::spawn(move || {
-            while let Ok(Signal::FileEvent) | Err(RecvTimeoutError::Timeout) = received.recv_timeout(POLL_INTERVAL) {
-                let (mut now, mut since) = (read(&files), Instant::now());
-                while now != known && since.elapsed() < SETTLE_TIME {
-                    std::thread::sleep(SETTLE_TIME / 8);
-                    let later = read(&files);
-                    if later != now {
-                        (now, since) = (later, Instant::now());
-                    }
-                }
-                if now != known {
-                    let differing = files.iter().zip(now.iter().zip(&known)).filter(|(_, (now, known))| now != known);
-                    changed(differing.map(|(file, _)| file.clone()).collect());
-                    known = now;
-                }
-            }
-        });
+        let known = snapshots(&files);
+        std::thread::spawn(move || watch_until_stopped(&files, known, &received, changed));
         Self { signals, _events: None }
     }
 }

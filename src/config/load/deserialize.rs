@@ -11,7 +11,7 @@ use serde::{
     de::{DeserializeOwned, IntoDeserializer},
 };
 use serde_json::Value;
-use serde_path_to_error::Segment;
+use serde_path_to_error::{Path, Segment};
 
 use crate::{
     error::{Error, Result, input_error},
@@ -35,7 +35,7 @@ pub fn deserialize<T: DeserializeOwned>(value: Value) -> Result<T> {
 
 /// Reads `value` as a `T`, adding an error to `errors` for each part that does not fit, and using that part of
 /// `defaults` in its place. Returns `None` if there are too many errors, or if what remains is not a `T`.
-pub fn deserialize_leniently<T: DeserializeOwned>(
+pub(super) fn deserialize_leniently<T: DeserializeOwned>(
     mut value: Value,
     defaults: &Value,
     errors: &mut Vec<Error>,
@@ -43,36 +43,58 @@ pub fn deserialize_leniently<T: DeserializeOwned>(
     let mut blamed_keys: Vec<String> = Vec::new();
     // How many items have been removed from each list, by the list's key.
     let mut removed_items: HashMap<String, usize> = HashMap::new();
+
     for _ in 0..MAX_PASSES {
         let error = match serde_path_to_error::deserialize(&value) {
             Ok(parsed) => return Some(parsed),
             Err(error) => error,
         };
-        let path: Vec<_> = error.path().iter().filter(|segment| !matches!(segment, Segment::Unknown)).collect();
-        let mut names: Vec<_> = path.iter().map(|segment| segment_name(segment)).collect();
-        // An item of a list is removed whole. The later items then move up, but must be blamed by their first index.
-        let list_item = path.iter().enumerate().find_map(|(depth, segment)| match segment {
-            Segment::Seq { index } => Some((depth, *index)),
-            _ => None,
-        });
-        let to_discard = names[..list_item.map_or(names.len(), |(depth, _)| depth + 1)].to_vec();
-        if let Some((depth, index)) = list_item {
-            let removed = removed_items.entry(names[..depth].join(".")).or_default();
-            names[depth] = (index + *removed).to_string();
-            *removed += 1;
-        }
-        let key = names.join(".");
+        let Blame { key, to_discard } = assign_blame(error.path(), &mut removed_items);
+
         // An error in a mapping from which a value has been removed may be only the result of removing it.
         if !blamed_keys.iter().any(|earlier| is_within(earlier, &key)) {
             errors.push(explain(&key, &error.inner().to_string()).at_key(&key));
             blamed_keys.push(key);
         }
         if blamed_keys.len() > MAX_ERRORS_SHOWN {
-            break;
+            return None;
         }
-        discard(&mut value, defaults, &to_discard)?;
+
+        let discarded = discard(&mut value, defaults, &to_discard);
+        if discarded == Discarded::Nothing {
+            return None;
+        }
     }
     None
+}
+
+/// The value that one of serde's errors is about.
+struct Blame {
+    /// Its dotted key in the tree as the user wrote it.
+    key: String,
+    /// The path of what must be taken out of the tree as it is now.
+    to_discard: Vec<String>,
+}
+
+/// Finds what to blame for an error at `path`. If that is in a list, the item is counted in `removed_items`.
+fn assign_blame(path: &Path, removed_items: &mut HashMap<String, usize>) -> Blame {
+    let segments: Vec<_> = path.iter().filter(|segment| !matches!(segment, Segment::Unknown)).collect();
+    let mut names: Vec<_> = segments.iter().map(|segment| segment_name(segment)).collect();
+
+    for (depth, segment) in segments.iter().enumerate() {
+        let Segment::Seq { index } = segment else {
+            continue;
+        };
+
+        // An item of a list is removed whole. The later items then move up, but must be blamed by their first index.
+        let to_discard = names[..=depth].to_vec();
+        let list_key = names[..depth].join(".");
+        let removed = removed_items.entry(list_key).or_default();
+        names[depth] = (index + *removed).to_string();
+        *removed += 1;
+        return Blame { key: names.join("."), to_discard };
+    }
+    Blame { key: names.join("."), to_discard: names }
 }
 
 fn segment_name(segment: &Segment) -> String {
@@ -85,27 +107,55 @@ fn segment_name(segment: &Segment) -> String {
 
 /// Whether the dotted key `inner` is `outer` or lies inside it. Every key lies inside the empty key.
 pub fn is_within(inner: &str, outer: &str) -> bool {
-    outer.is_empty() || inner.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+    if outer.is_empty() {
+        return true;
+    }
+    let Some(rest) = inner.strip_prefix(outer) else {
+        return false;
+    };
+    rest.is_empty() || rest.starts_with('.')
+}
+
+/// What [`discard`] found to take out of a tree.
+#[derive(PartialEq)]
+enum Discarded {
+    Value,
+    Nothing,
 }
 
 /// Resets the value at `path` to its default, or removes it if it has none. If the path leads further than the tree
-/// does, the last value on it is taken. Returns `None` if there is nothing to take.
-fn discard(value: &mut Value, defaults: &Value, path: &[String]) -> Option<()> {
-    let (name, deeper) = path.split_first()?;
+/// does, the last value on it is taken.
+fn discard(value: &mut Value, defaults: &Value, path: &[String]) -> Discarded {
+    let Some((name, deeper)) = path.split_first() else {
+        return Discarded::Nothing;
+    };
+
     match value {
-        Value::Array(items) => drop(items.remove(name.parse().ok().filter(|index| *index < items.len())?)),
-        Value::Object(entries) => {
-            let entry = entries.get_mut(name)?;
-            if discard(entry, &defaults[name], deeper).is_none() {
-                match defaults.get(name) {
-                    Some(default) => *entry = default.clone(),
-                    None => drop(entries.shift_remove(name)),
-                }
+        Value::Array(items) => match name.parse::<usize>() {
+            Ok(index) if index < items.len() => {
+                items.remove(index);
+                Discarded::Value
             }
+            _ => Discarded::Nothing,
+        },
+        Value::Object(entries) => {
+            let Some(entry) = entries.get_mut(name) else {
+                return Discarded::Nothing;
+            };
+            let inside = discard(entry, &defaults[name], deeper);
+            if inside == Discarded::Value {
+                return Discarded::Value;
+            }
+
+            if let Some(default) = defaults.get(name) {
+                *entry = default.clone();
+            } else {
+                entries.shift_remove(name);
+            }
+            Discarded::Value
         }
-        _ => return None,
+        _ => Discarded::Nothing,
     }
-    Some(())
 }
 
 /// Keeps the first [`MAX_ERRORS_SHOWN`] errors of those in `error`. If there were more, a last line says so.
@@ -121,36 +171,52 @@ where
     K: DeserializeOwned + Hash + Eq,
     V: Deserialize<'de>,
 {
-    #[derive(Hash, PartialEq, Eq)]
-    struct Named<K>(K);
-    impl<'de, K: DeserializeOwned> Deserialize<'de> for Named<K> {
-        fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-            K::deserialize(String::deserialize(deserializer)?.into_deserializer()).map(Self)
-        }
+    let entries = IndexMap::<Named<K>, V>::deserialize(deserializer)?;
+    Ok(entries.into_iter().map(|(Named(key), value)| (key, value)).collect())
+}
+
+/// A key that is read as a string, and only then as a `K`.
+#[derive(Hash, PartialEq, Eq)]
+struct Named<K>(K);
+
+impl<'de, K: DeserializeOwned> Deserialize<'de> for Named<K> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let name = String::deserialize(deserializer)?;
+        K::deserialize(name.into_deserializer()).map(Self)
     }
-    Ok(IndexMap::<Named<K>, V>::deserialize(deserializer)?
-        .into_iter()
-        .map(|(Named(key), value)| (key, value))
-        .collect())
 }
 
 /// The error for serde's `message` about the value at `key`, with Rust's type names replaced by a user's words.
 fn explain(key: &str, message: &str) -> Error {
-    let subject = if key.is_empty() { "the file".into() } else { quote(key) };
     for (opening, what) in [("unknown field `", "key"), ("unknown variant `", "value")] {
-        if let Some((wrong, rest)) = message.strip_prefix(opening).and_then(|rest| rest.rsplit_once("`, expected ")) {
-            return input_error!("unknown {what} {}", quote(wrong))
-                .with_candidates(wrong, rest.split('`').skip(1).step_by(2));
+        if let Some(rest) = message.strip_prefix(opening)
+            && let Some((wrong, expected)) = rest.rsplit_once("`, expected ")
+        {
+            let names_in_backticks = expected.split('`').skip(1).step_by(2);
+            return input_error!("unknown {what} {}", quote(wrong)).with_candidates(wrong, names_in_backticks);
         }
     }
+
     if let Some(name) = message.strip_prefix("missing field ") {
         return input_error!("{name} is required");
     }
-    let mismatch = ["invalid type: ", "invalid value: "].iter().find_map(|opening| message.strip_prefix(opening));
-    let Some((found, wanted)) = mismatch.and_then(|rest| rest.rsplit_once(", expected ")) else {
-        return input_error!("{subject}: {}", clip(message, 300));
-    };
-    let wanted = match wanted {
+
+    let subject = if key.is_empty() { "the file".into() } else { quote(key) };
+    for opening in ["invalid type: ", "invalid value: "] {
+        if let Some(rest) = message.strip_prefix(opening)
+            && let Some((found, wanted)) = rest.rsplit_once(", expected ")
+        {
+            let wanted = describe_wanted(wanted, found);
+            let found = describe_found(found);
+            return input_error!("{subject} must be {wanted}, but is {found}");
+        }
+    }
+    input_error!("{subject}: {}", clip(message, 300))
+}
+
+/// A user's words for the type that serde `wanted` in place of the value that it `found`.
+fn describe_wanted<'a>(wanted: &'a str, found: &str) -> &'a str {
+    match wanted {
         "f64" | "f32" => "a number",
         "usize" | "u64" | "u32" => "a whole number, 0 or more",
         "a nonzero usize" => "a whole number, 1 or more",
@@ -162,16 +228,18 @@ fn explain(key: &str, message: &str) -> Error {
         "string or map" => "a name",
         other if other.starts_with("struct ") || other == "a map" => "a mapping of keys to values",
         other => other,
-    };
-    let found = match found {
+    }
+}
+
+/// A user's words for the value that serde `found`.
+fn describe_found(found: &str) -> String {
+    match found {
         "null" | "unit value" => "empty".into(),
         "sequence" => "a list".into(),
         "map" => "a mapping".into(),
-        _ => clip(found.trim_start_matches("floating point ").trim_start_matches("integer "), 100).replacen(
-            "string ",
-            "the text ",
-            1,
-        ),
-    };
-    input_error!("{subject} must be {wanted}, but is {found}")
+        _ => {
+            let scalar = found.trim_start_matches("floating point ").trim_start_matches("integer ");
+            clip(scalar, 100).replacen("string ", "the text ", 1)
+        }
+    }
 }

@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::{
+    config_files::ConfigFiles,
     deserialize::{MAX_ERRORS_SHOWN, deserialize_leniently, limit_errors},
     other_tools::foreign_key_error,
     setting::Setting,
@@ -19,14 +20,21 @@ use crate::{
 
 /// Writes one `--set` into the nested values of its file.
 fn apply(Setting { key, value }: &Setting, values: &mut Map<String, Value>) {
-    let nested =
-        key.rsplit('.').fold(value.clone(), |value, name| Value::Object(Map::from_iter([(name.into(), value)])));
-    let Value::Object(nested) = nested else { return };
     // `--set splits={…}` replaces the whole mapping, while `--set splits.val=…` keeps its other entries.
     if KEYS.contains_key(key) && !key.contains('.') {
-        return values.extend(nested);
+        values.insert(key.clone(), value.clone());
+        return;
     }
-    merge(values, nested, &|_| true);
+
+    let mut nested = value.clone();
+    for name in key.rsplit('.') {
+        let mut parent = Map::new();
+        parent.insert(name.into(), nested);
+        nested = Value::Object(parent);
+    }
+    if let Value::Object(nested) = nested {
+        merge(values, nested, &|_| true);
+    }
 }
 
 /// Merges `over` into `base`. Two mappings are merged key by key if `enter` accepts their name, and any other value
@@ -36,16 +44,40 @@ fn merge(base: &mut Map<String, Value>, over: Map<String, Value>, enter: &dyn Fn
         match (base.get_mut(&key), value) {
             (Some(Value::Object(inner)), Value::Object(value)) if enter(&key) => merge(inner, value, enter),
             (Some(Value::Object(_)), Value::Null) => {}
-            (_, value) => drop(base.insert(key, value)),
+            (_, value) => {
+                base.insert(key, value);
+            }
         }
     }
 }
 
+/// The file that `key` belongs in, if that is not `file`.
+fn other_home(key: &str, file: File) -> Option<File> {
+    File::of(key).filter(|home| *home != file)
+}
+
+/// Replaces the error for an unknown key by advice, if another tool has that key.
+fn explain_foreign_key(error: Error) -> Error {
+    if let Some(key) = error.key()
+        && let Some(foreign) = foreign_key_error(key)
+    {
+        return foreign.at_key(key);
+    }
+    error
+}
+
 /// The files and the `--set` flags that lie over the defaults.
 pub struct Layers<'a> {
-    /// Indexed by [`File`], with graph.yaml last.
-    files: [Option<Locator<'a>>; 4],
+    files: ConfigFiles<Locator<'a>>,
     overrides: &'a [Setting],
+}
+
+/// Where an error in a file comes in the report.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct ReportPosition {
+    /// The file's place among those of the experiment.
+    file: Option<usize>,
+    line: usize,
 }
 
 /// The mistakes found so far in one load of the config.
@@ -60,10 +92,29 @@ pub struct Mistakes {
 impl Mistakes {
     /// Records the key that `error` blames as unread. For a misspelt key, the one that was probably meant is too.
     fn mark_unread(&mut self, error: &Error) {
-        let key = error.key().unwrap_or_default();
-        let parent = &key[..key.rfind('.').map_or(0, |dot| dot + 1)];
-        self.unread_keys.extend(error.nearest_candidate().map(|meant| format!("{parent}{meant}")));
-        self.unread_keys.extend(error.key().map(String::from));
+        if let Some(meant) = error.nearest_candidate() {
+            let key = error.key().unwrap_or_default();
+            let meant_key = match key.rsplit_once('.') {
+                Some((parent, _)) => format!("{parent}.{meant}"),
+                None => meant.to_owned(),
+            };
+            self.unread_keys.push(meant_key);
+        }
+
+        if let Some(key) = error.key() {
+            self.unread_keys.push(key.into());
+        }
+    }
+
+    /// Returns the value of `result`, or else records its error.
+    pub fn value_or_record<T>(&mut self, result: Result<T>) -> Option<T> {
+        match result {
+            Ok(value) => Some(value),
+            Err(error) => {
+                self.errors.push(error);
+                None
+            }
+        }
     }
 
     /// A checker for the rules, which skips those about keys that could not be read.
@@ -73,19 +124,22 @@ impl Mistakes {
 }
 
 impl<'a> Layers<'a> {
-    pub fn new(sources: &'a [Option<Source>; 4], overrides: &'a [Setting]) -> Self {
-        Self { files: sources.each_ref().map(|source| source.as_ref().map(Locator::new)), overrides }
+    pub fn new(sources: &'a ConfigFiles<Source>, overrides: &'a [Setting]) -> Self {
+        Self { files: sources.map(Locator::new), overrides }
     }
 
     /// Adds an error for each `--set` whose key is in no file.
     pub fn check_override_keys(&self, mistakes: &mut Mistakes) {
-        let unknown =
-            self.overrides.iter().filter(|setting| File::of(&setting.key).is_none() && !is_retired(&setting.key));
-        for Setting { key, .. } in unknown.take(MAX_ERRORS_SHOWN + 1) {
-            let misspelt = || input_error!("unknown key {}", quote(key)).with_candidates(key, KEYS.keys());
-            let error = foreign_key_error(key).unwrap_or_else(misspelt).within("--set");
+        let keys = self.overrides.iter().map(|setting| &setting.key);
+        let unknown_keys = keys.filter(|key| File::of(key).is_none() && !is_retired(key));
+
+        for key in unknown_keys.take(MAX_ERRORS_SHOWN + 1) {
+            let error = match foreign_key_error(key) {
+                Some(error) => error,
+                None => input_error!("unknown key {}", quote(key)).with_candidates(key, KEYS.keys()),
+            };
             mistakes.mark_unread(&error);
-            mistakes.errors.push(error);
+            mistakes.errors.push(error.within("--set"));
         }
     }
 
@@ -94,57 +148,76 @@ impl<'a> Layers<'a> {
     /// A wrong value is replaced by its default, so that the rules can still be checked on the rest. Returns `None` if
     /// the file cannot be read at all.
     pub fn read<T: DeserializeOwned>(&self, file: File, mistakes: &mut Mistakes) -> Option<T> {
-        let (defaults, mut given) = match file.defaults().and_then(|defaults| Ok((defaults, self.given_in(file)?))) {
-            Ok(both) => both,
-            Err(error) => {
-                mistakes.errors.push(error);
-                return None;
-            }
-        };
-        let other_home = |key: &str| File::of(key).filter(|home| *home != file);
-        for (key, home) in given.keys().filter_map(|key| Some((key, other_home(key)?))).take(MAX_ERRORS_SHOWN + 1) {
-            let error = input_error!("`{key}` belongs in {}", home.name()).at_key(key);
-            mistakes.mark_unread(&error);
-            mistakes.errors.push(self.locate_in(Some(file), error));
-        }
-        given.retain(|key, _| other_home(key).is_none() && !is_retired(key));
+        let defaults = mistakes.value_or_record(file.defaults())?;
+        let mut given = mistakes.value_or_record(self.given_in(file))?;
+
+        self.check_misplaced_keys(file, &given, mistakes);
+        given.retain(|key, _| other_home(key, file).is_none() && !is_retired(key));
 
         let mut values = defaults.clone();
         merge(&mut values, given, &|key| !KEYS.contains_key(key));
-        for setting in self.overrides.iter().filter(|setting| File::of(&setting.key) == Some(file)) {
-            apply(setting, &mut values);
+        for setting in self.overrides {
+            if File::of(&setting.key) == Some(file) {
+                apply(setting, &mut values);
+            }
         }
+
         let mut errors = Vec::new();
         let config = deserialize_leniently(values.into(), &defaults.into(), &mut errors);
         for error in errors {
-            let foreign = error.key().and_then(|key| Some(foreign_key_error(key)?.at_key(key)));
-            let error = foreign.unwrap_or(error);
+            let error = explain_foreign_key(error);
             mistakes.mark_unread(&error);
             mistakes.errors.push(self.locate_one(error, Some(file)));
         }
         config
     }
 
+    /// Adds an error for each key that is `given` in `file`, but belongs in another.
+    fn check_misplaced_keys(&self, file: File, given: &Map<String, Value>, mistakes: &mut Mistakes) {
+        let mut count = 0;
+        for key in given.keys() {
+            let Some(home) = other_home(key, file) else {
+                continue;
+            };
+            let error = input_error!("`{key}` belongs in {}", home.name()).at_key(key);
+            mistakes.mark_unread(&error);
+            mistakes.errors.push(self.locate_in(Some(file), error));
+
+            count += 1;
+            if count > MAX_ERRORS_SHOWN {
+                break;
+            }
+        }
+    }
+
     /// The values that are written in a file. A file that is absent has none.
     fn given_in(&self, file: File) -> Result<Map<String, Value>> {
-        self.files[file as usize].as_ref().map_or_else(|| Ok(Map::new()), |locator| locator.source.parse())
+        match self.files.get(file) {
+            Some(locator) => locator.source.parse(),
+            None => Ok(Map::new()),
+        }
     }
 
     /// Fails with all of `mistakes`, if there are any: those of `--set` first, and then those of each file by line.
     pub fn report(&self, mistakes: Mistakes) -> Result<()> {
         let mut errors: Vec<_> = mistakes.errors.into_iter().flat_map(Error::into_each).collect();
-        errors.sort_by_key(|error| {
-            let (path, line) = error.location()?;
-            let file = self.files.iter().flatten().position(|locator| locator.source.path == path);
-            Some((file, line.unwrap_or(usize::MAX)))
-        });
+        errors.sort_by_key(|error| self.position_of(error));
         Error::all(errors).map_err(limit_errors)
+    }
+
+    /// An error that is in no file has no position, and one that has no line comes last in its file.
+    fn position_of(&self, error: &Error) -> Option<ReportPosition> {
+        let (path, line) = error.location()?;
+        let mut present = self.files.in_order().into_iter().flatten();
+        let file = present.position(|locator| locator.source.path == path);
+        Some(ReportPosition { file, line: line.unwrap_or(usize::MAX) })
     }
 
     /// Shows an error at the `--set` or the line that gave the key which it blames. `file` is the file to look in, if
     /// the key's name does not tell, as that of an unknown key does not.
     pub fn locate_one(&self, error: Error, file: Option<File>) -> Error {
         let Some(key) = error.key() else { return error };
+
         match self.overrides.iter().rfind(|setting| setting.covers(key)) {
             // The user may have typed `--model` for this one, so naming `--set` could mislead.
             Some(setting) if setting.key == "base_model" => error.located(),
@@ -155,7 +228,7 @@ impl<'a> Layers<'a> {
 
     /// Shows an error at its key's line in `file`, if the experiment has that file.
     fn locate_in(&self, file: Option<File>, error: Error) -> Error {
-        match file.and_then(|file| self.files[file as usize].as_ref()) {
+        match file.and_then(|file| self.files.get(file)) {
             Some(locator) => locator.locate(error),
             None => error.located(),
         }

@@ -1,8 +1,10 @@
 //! How a config is read: from the text of its files and its `--set` flags to typed values, or to errors at their lines.
 //!
-//! A `source` is a file's text, which `yaml` parses into a tree of values. `layers` puts those trees and each `setting`
-//! over the defaults, and `deserialize` turns the result into the types of the schema.
+//! `config_files` finds an experiment's files. A `source` is the text of one, which `yaml` parses into a tree of values.
+//! `layers` puts those trees and each `setting` over the defaults, and `deserialize` turns the result into the types of
+//! the schema.
 
+pub mod config_files;
 pub mod deserialize;
 pub mod layers;
 pub mod other_tools;

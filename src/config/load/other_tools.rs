@@ -20,29 +20,43 @@ pub enum Tool {
 impl Tool {
     /// The tool that a file with these keys is written for.
     pub fn of_recipe(recipe: &Map<String, Value>) -> Option<Self> {
-        let has = |keys: &[&str]| keys.iter().any(|key| recipe.contains_key(*key));
-        if has(&["base_model"]) && has(&["datasets", "pretraining_dataset"]) {
-            Some(Self::Axolotl)
-        } else if has(&["dataset_name", "datasets", "use_peft"]) && has(&["model_name_or_path"]) {
-            Some(Self::Trl)
-        } else {
-            (has(&["model_name_or_path"]) && has(&["dataset", "stage", "finetuning_type"]))
-                .then_some(Self::LlamaFactory)
+        let has_any = |keys: &[&str]| keys.iter().any(|key| recipe.contains_key(*key));
+
+        if recipe.contains_key("base_model") && has_any(&["datasets", "pretraining_dataset"]) {
+            return Some(Self::Axolotl);
         }
+        if !recipe.contains_key("model_name_or_path") {
+            return None;
+        }
+        if has_any(&["dataset_name", "datasets", "use_peft"]) {
+            return Some(Self::Trl);
+        }
+        if has_any(&["dataset", "stage", "finetuning_type"]) {
+            return Some(Self::LlamaFactory);
+        }
+        None
     }
 
     pub fn name(self) -> &'static str {
-        ["Axolotl", "LLaMA-Factory", "TRL"][self as usize]
+        match self {
+            Self::Axolotl => "Axolotl",
+            Self::LlamaFactory => "LLaMA-Factory",
+            Self::Trl => "TRL",
+        }
     }
 }
 
 /// Fails if a train file is another tool's recipe, which would otherwise give an error for nearly every line.
-pub fn refuse_recipe(file: &Source) -> Result<()> {
+pub(super) fn refuse_recipe(file: &Source) -> Result<()> {
     let Ok(Value::Object(keys)) = file.value() else { return Ok(()) };
-    let Some(tool) = Tool::of_recipe(&keys).filter(|_| !keys.contains_key("data_dir")) else { return Ok(()) };
+    if keys.contains_key("data_dir") {
+        return Ok(());
+    }
+    let Some(tool) = Tool::of_recipe(&keys) else { return Ok(()) };
+
     let path = display_path(&file.path);
-    Err(input_error!("{path} is a recipe for {}", tool.name())
-        .note(format_args!("To make an experiment of it:\n  loradeck init NEW_FOLDER --from {}", shell_word(&path))))
+    let advice = format!("To make an experiment of it:\n  loradeck init NEW_FOLDER --from {}", shell_word(&path));
+    Err(input_error!("{path} is a recipe for {}", tool.name()).note(advice))
 }
 
 /// Other tools' keys, separated by spaces, and our key for the same.
@@ -101,12 +115,22 @@ const WITHOUT_EQUIVALENT: &[(&str, &str)] = &[
 
 /// The error for a key that is unknown here, if another tool has it.
 pub(super) fn foreign_key_error(key: &str) -> Option<Error> {
-    let find = |table: &[(&str, &'static str)]| {
-        table.iter().find(|(keys, _)| keys.split(' ').any(|known| known == key)).map(|(_, text)| *text)
-    };
-    let advice = find(EQUIVALENTS).map(|ours| format!("here that is `{ours}`"));
-    let advice = advice.or_else(|| find(WITHOUT_EQUIVALENT).map(|why| format!("leave it out, since {why}")))?;
-    Some(input_error!("unknown key {}; {advice}", quote(key)))
+    if let Some(ours) = look_up(EQUIVALENTS, key) {
+        return Some(input_error!("unknown key {}; here that is `{ours}`", quote(key)));
+    }
+
+    let why = look_up(WITHOUT_EQUIVALENT, key)?;
+    Some(input_error!("unknown key {}; leave it out, since {why}", quote(key)))
+}
+
+/// The text of the first entry of `table` that lists `key`.
+fn look_up(table: &[(&str, &'static str)], key: &str) -> Option<&'static str> {
+    for (keys, text) in table {
+        if keys.split(' ').any(|known| known == key) {
+            return Some(text);
+        }
+    }
+    None
 }
 
 #[cfg(test)]
@@ -116,8 +140,11 @@ mod tests {
 
     #[test]
     fn every_hint_is_for_a_key_that_we_lack_and_names_one_that_we_have() {
-        assert_eq!(Vec::from_iter(EQUIVALENTS.iter().filter(|(_, ours)| !KEYS.contains_key(*ours))), [&("", ""); 0]);
+        let naming_no_key: Vec<_> = EQUIVALENTS.iter().filter(|(_, ours)| !KEYS.contains_key(*ours)).collect();
+        assert_eq!(naming_no_key, [&("", ""); 0]);
+
         let theirs = EQUIVALENTS.iter().chain(WITHOUT_EQUIVALENT).flat_map(|(keys, _)| keys.split(' '));
-        assert_eq!(Vec::from_iter(theirs.filter(|key| KEYS.contains_key(*key))), [""; 0]);
+        let also_ours: Vec<_> = theirs.filter(|key| KEYS.contains_key(*key)).collect();
+        assert_eq!(also_ours, [""; 0]);
     }
 }

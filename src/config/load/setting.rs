@@ -25,14 +25,22 @@ impl FromStr for Setting {
     fn from_str(text: &str) -> Result<Self> {
         let Some((key, value)) = text.split_once('=') else { bail!("{} is not KEY=VALUE", quote(text)) };
         let key = key.trim();
-        let parsed = yaml::parse(value);
-        let is_list = takes_list_of_paths(key) && value.starts_with('[') && value.ends_with(']');
-        if takes_free_text(key) && !is_list && !["null", ""].contains(&value) && !value.starts_with(['"', '\'']) {
+        if is_taken_as_typed(key, value) {
             return Ok(Self::new(key, value));
         }
-        let parsed = parsed.map_err(|syntax| input_error!("{} is not YAML: {}", quote(value), syntax.message))?;
+
+        let parsed =
+            yaml::parse(value).map_err(|syntax| input_error!("{} is not YAML: {}", quote(value), syntax.message))?;
         Ok(Self { key: key.into(), value: yaml::to_json(parsed, key)? })
     }
+}
+
+/// Whether this value of `key` is plain text, and not YAML.
+fn is_taken_as_typed(key: &str, value: &str) -> bool {
+    let is_list = takes_list_of_paths(key) && value.starts_with('[') && value.ends_with(']');
+    let is_null = value == "null" || value.is_empty();
+    let is_quoted = value.starts_with(['"', '\'']);
+    takes_free_text(key) && !is_list && !is_null && !is_quoted
 }
 
 impl std::fmt::Display for Setting {
@@ -48,9 +56,9 @@ impl Setting {
 
     /// Whether this setting is for `key`, for a key inside `key`, or for a key that contains `key`.
     pub fn covers(&self, key: &str) -> bool {
-        let own = format!("{}.", self.key);
-        let key = format!("{key}.");
-        own.starts_with(&key) || key.starts_with(&own)
+        let this = format!("{}.", self.key);
+        let other = format!("{key}.");
+        this.starts_with(&other) || other.starts_with(&this)
     }
 
     /// Whether this setting gives the path that is at `key`, or else at the key `path` inside it.
@@ -62,12 +70,15 @@ impl Setting {
 
 /// Formats a setting's value as a user would type it: text without quotes, and a small number as `2e-4`.
 pub fn show(value: &Value) -> String {
-    match (value, value.as_f64()) {
-        (Value::String(text), _) => text.clone(),
-        (Value::Number(number), Some(small)) if number.is_f64() && small != 0.0 && small.abs() < 0.01 => {
-            format!("{small:e}")
-        }
-        (Value::Number(number), Some(float)) if number.is_f64() => float.to_string(),
-        (other, _) => other.to_string(),
+    if let Value::String(text) = value {
+        return text.clone();
     }
+
+    if value.is_f64()
+        && let Some(float) = value.as_f64()
+    {
+        let is_small = float != 0.0 && float.abs() < 0.01;
+        return if is_small { format!("{float:e}") } else { float.to_string() };
+    }
+    value.to_string()
 }

@@ -8,10 +8,13 @@ use std::{
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use yamlpath::{Component, Document, Route};
 
-use super::{deserialize::deserialize, yaml};
+use super::{
+    deserialize::deserialize,
+    yaml::{self, SyntaxError},
+};
 use crate::{
     error::{Error, Result, input_error},
     files::read_text,
@@ -29,36 +32,46 @@ pub struct Source {
 
 impl Source {
     pub fn read(path: &Path) -> Result<Self> {
-        Ok(Self { path: path.into(), text: read_text(path, MAX_FILE_BYTES)?.replace("\r\n", "\n") })
+        let text = read_text(path, MAX_FILE_BYTES)?;
+        Ok(Self { path: path.into(), text: text.replace("\r\n", "\n") })
     }
 
     /// Reads the file if there is one. A broken link counts as present, so that it is reported.
     pub fn read_if_present(path: &Path) -> Result<Option<Self>> {
-        (path.exists() || path.is_symlink()).then(|| Self::read(path)).transpose()
+        if !path.exists() && !path.is_symlink() {
+            return Ok(None);
+        }
+        Ok(Some(Self::read(path)?))
     }
 
     /// The file as a tree of JSON values. A syntax error is shown at its line.
     pub fn value(&self) -> Result<Value> {
-        let parsed = yaml::parse(&self.text).map_err(|syntax| {
-            let start = syntax.offset.map(|offset| self.text.floor_char_boundary(offset));
-            let error =
-                self.with_snippet(input_error!("{}", clip(&syntax.message, 300)), start.map(|start| start..start));
-            // A tab or a no-break space looks like a plain space in the snippet, so the error names it.
-            let unseen = [('\t', "a tab"), ('\u{a0}', "a no-break space")]
-                .into_iter()
-                .find_map(|(sign, name)| Some((1 + self.text.lines().position(|line| line.contains(sign))?, name)));
-            unseen.into_iter().fold(error, |error, (line, name)| {
-                error.note(format_args!("Line {line} has {name}, and YAML is laid out with plain spaces."))
-            })
-        })?;
+        let parsed = yaml::parse(&self.text).map_err(|syntax| self.explain_syntax(&syntax))?;
         yaml::to_json(parsed, "").map_err(|error| self.locate(error))
+    }
+
+    fn explain_syntax(&self, syntax: &SyntaxError) -> Error {
+        let start = syntax.offset.map(|offset| self.text.floor_char_boundary(offset));
+        let span = start.map(|start| start..start);
+        let error = self.with_snippet(input_error!("{}", clip(&syntax.message, 300)), span);
+
+        // A tab or a no-break space looks like a plain space in the snippet, so the error names it.
+        for (sign, name) in [('\t', "a tab"), ('\u{a0}', "a no-break space")] {
+            if let Some(index) = self.text.lines().position(|line| line.contains(sign)) {
+                let line = index + 1;
+                return error.note(format_args!("Line {line} has {name}, and YAML is laid out with plain spaces."));
+            }
+        }
+        error
     }
 
     /// The file as a `T`, or all of its mistakes, each at its line. An empty file is an empty mapping.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        let value = self.value()?;
-        deserialize(if value.is_null() { Value::Object(Default::default()) } else { value })
-            .map_err(|error| self.locate(error))
+        let mut value = self.value()?;
+        if value.is_null() {
+            value = Value::Object(Map::new());
+        }
+        deserialize(value).map_err(|error| self.locate(error))
     }
 
     /// Shows each error in `error` at the line of the key that it blames, or of the nearest enclosing key in the file.
@@ -69,7 +82,8 @@ impl Source {
 
     /// The line of a dotted key, or of the nearest enclosing key in the file, counting from 1.
     pub fn line_of(&self, key: &str) -> Option<usize> {
-        Locator::new(self).span(key).map(|span| self.line_at(span.start))
+        let span = Locator::new(self).span(key)?;
+        Some(self.line_at(span.start))
     }
 
     fn line_at(&self, offset: usize) -> usize {
@@ -78,17 +92,29 @@ impl Source {
 
     /// Puts this file on an error. With a `span` of bytes, it also adds the line number and the underlined line.
     fn with_snippet(&self, error: Error, span: Option<Range<usize>>) -> Error {
-        let Some(span) = span else { return error.in_file(&self.path, None).located() };
-        let start = self.text[..span.start].rfind('\n').map_or(0, |newline| newline + 1);
-        let line = self.text[start..].lines().next().unwrap_or_default();
-        let number = self.line_at(start);
-        // Offsets are measured in the printable line, where a control code has become a longer character.
-        let shown = |end: usize| printable(&line[..line.floor_char_boundary(end - start)]).len();
-        let snippet = Snippet::source(printable(line)).line_start(number);
-        let snippet = snippet.annotation(AnnotationKind::Primary.span(shown(span.start)..shown(span.end)));
-        let drawn = Renderer::plain().term_width(100).render(&[Group::with_level(Level::ERROR).element(snippet)]);
+        let Some(span) = span else {
+            return error.in_file(&self.path, None).located();
+        };
+
+        let line_start = self.text[..span.start].rfind('\n').map_or(0, |newline| newline + 1);
+        let line = self.text[line_start..].lines().next().unwrap_or_default();
+        let number = self.line_at(line_start);
+
+        let underline_start = printable_offset(line, span.start - line_start);
+        let underline_end = printable_offset(line, span.end - line_start);
+        let underline = AnnotationKind::Primary.span(underline_start..underline_end);
+        let snippet = Snippet::source(printable(line)).line_start(number).annotation(underline);
+        let group = Group::with_level(Level::ERROR).element(snippet);
+        let drawn = Renderer::plain().term_width(100).render(&[group]);
+
         error.in_file(&self.path, Some(number)).note(drawn).located()
     }
+}
+
+/// Where a byte of `line` is in the printable line, in which a control code has become a longer character.
+fn printable_offset(line: &str, offset: usize) -> usize {
+    let before = &line[..line.floor_char_boundary(offset)];
+    printable(before).len()
 }
 
 /// Finds the lines of keys in one [`Source`]. The text is parsed once, however many errors there are to locate.
@@ -110,26 +136,54 @@ impl<'a> Locator<'a> {
 
     /// The bytes of a dotted key and its value, or those of the nearest enclosing key in the file.
     fn span(&self, key: &str) -> Option<Range<usize>> {
-        let document = self.document.get_or_init(|| Document::new(self.source.text.as_str()).ok()).as_ref()?;
-        let mut route = Route::default();
-        let mut rest = key;
+        let document = self.document.get_or_init(|| Document::new(self.source.text.as_str()).ok());
+        let document = document.as_ref()?;
+
+        let mut walk = Walk { route: Route::default(), rest: key };
         let mut span = None;
-        while !rest.is_empty() {
-            // A name may itself contain dots, as a glob does, so each dot is tried as the end of the name.
-            let ends = rest.match_indices('.').map(|(at, _)| at).chain([rest.len()]);
-            let parts = ends.flat_map(|end| {
-                let index = rest[..end].parse().ok().map(|index| (Component::Index(index), end));
-                index.into_iter().chain([(Component::from(&rest[..end]), end)])
-            });
-            let Some((longer, end)) =
-                parts.map(|(part, end)| (route.with_key(part), end)).find(|(longer, _)| document.query_exists(longer))
-            else {
-                break;
-            };
-            span = document.query_pretty(&longer).ok().map(|found| found.location.byte_span).or(span);
-            route = longer;
-            rest = rest.get(end + 1..).unwrap_or_default();
+        while let Some(deeper) = walk.descend(document) {
+            if let Ok(found) = document.query_pretty(&deeper.route) {
+                let (start, end) = found.location.byte_span;
+                span = Some(start..end);
+            }
+            walk = deeper;
         }
-        span.map(|(start, end)| start..end)
+        span
+    }
+}
+
+/// How far a dotted key has been followed into a document.
+struct Walk<'k> {
+    route: Route<'k>,
+    /// The part of the key that lies beyond `route`.
+    rest: &'k str,
+}
+
+impl Walk<'_> {
+    /// Follows the key's next name or index, if the document has it.
+    fn descend(&self, document: &Document) -> Option<Self> {
+        if self.rest.is_empty() {
+            return None;
+        }
+
+        // A name may itself contain dots, as a glob does, so each dot is tried as the end of the name.
+        let dots = self.rest.match_indices('.').map(|(at, _)| at);
+        for end in dots.chain([self.rest.len()]) {
+            let name = &self.rest[..end];
+            let rest = self.rest.get(end + 1..).unwrap_or_default();
+
+            if let Ok(index) = name.parse() {
+                let route = self.route.with_key(Component::Index(index));
+                if document.query_exists(&route) {
+                    return Some(Self { route, rest });
+                }
+            }
+
+            let route = self.route.with_key(Component::from(name));
+            if document.query_exists(&route) {
+                return Some(Self { route, rest });
+            }
+        }
+        None
     }
 }

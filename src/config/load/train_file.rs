@@ -12,5 +12,8 @@ pub fn find_here(folder: &Path) -> Option<PathBuf> {
 /// The folder that the paths in a train file start from: the file's own folder, or its parent if that is `configs`.
 pub fn root_of(file: &Path) -> &Path {
     let folder = file.parent().unwrap_or(Path::new("/"));
-    folder.parent().filter(|_| file_name(folder) == "configs").unwrap_or(folder)
+    if file_name(folder) == "configs" {
+        return folder.parent().unwrap_or(folder);
+    }
+    folder
 }

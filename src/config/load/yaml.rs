@@ -3,13 +3,16 @@
 //! A small file can cost much time or memory, through nested brackets or aliases, so both are limited before the tree
 //! is built.
 
-use std::{cell::Cell, fmt};
+use std::{cell::Cell, collections::HashSet, fmt};
 
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use serde_yaml::Value as Yaml;
 
-use crate::error::{Result, input_error};
+use crate::{
+    error::{Result, input_error},
+    text::quote,
+};
 
 /// The largest size of a file with its aliases expanded. Each value counts as 16 bytes plus its text.
 const MAX_EXPANDED_BYTES: usize = 16 << 20;
@@ -33,65 +36,92 @@ impl From<serde_yaml::Error> for SyntaxError {
 
 /// Parses one document, and applies its merge keys.
 pub fn parse(text: &str) -> Result<Yaml, SyntaxError> {
-    let mut open = 0usize;
-    let too_deep = text.bytes().position(|byte| {
-        open = (open + usize::from(b"[{".contains(&byte))).saturating_sub(usize::from(b"]}".contains(&byte)));
-        open > MAX_OPEN_BRACKETS
-    });
-    if too_deep.is_some() {
-        return Err(SyntaxError {
-            message: format!("more than {MAX_OPEN_BRACKETS} brackets are open"),
-            offset: too_deep,
-        });
-    }
-    Budget(&Cell::new(MAX_EXPANDED_BYTES)).deserialize(serde_yaml::Deserializer::from_str(text))?;
+    check_open_brackets(text)?;
+
+    let bytes_left = Cell::new(MAX_EXPANDED_BYTES);
+    let budget = Budget { bytes_left: &bytes_left };
+    budget.deserialize(serde_yaml::Deserializer::from_str(text))?;
+
     let mut value: Yaml = serde_yaml::from_str(text)?;
     value.apply_merge()?;
     Ok(value)
 }
 
+/// Fails at the first bracket that opens more than [`MAX_OPEN_BRACKETS`] at once.
+fn check_open_brackets(text: &str) -> Result<(), SyntaxError> {
+    let mut open = 0usize;
+    for (offset, byte) in text.bytes().enumerate() {
+        match byte {
+            b'[' | b'{' => open += 1,
+            b']' | b'}' => open = open.saturating_sub(1),
+            _ => {}
+        }
+        if open > MAX_OPEN_BRACKETS {
+            let message = format!("more than {MAX_OPEN_BRACKETS} brackets are open");
+            return Err(SyntaxError { message, offset: Some(offset) });
+        }
+    }
+    Ok(())
+}
+
 /// Converts a YAML tree to JSON, refusing tags and non-finite numbers. `key` is the dotted key of the tree itself, from
 /// which an error builds the key that it blames.
 pub fn to_json(yaml: Yaml, key: &str) -> Result<Value> {
-    let child_key = |name: &dyn fmt::Display| if key.is_empty() { name.to_string() } else { format!("{key}.{name}") };
-    Ok(match yaml {
-        Yaml::Number(number) if !number.is_finite() => {
-            return Err(input_error!("`{key}` must be a finite number").at_key(key));
-        }
-        Yaml::Tagged(tagged) => return Err(input_error!("the tag `{}` means nothing here", tagged.tag).at_key(key)),
-        Yaml::Sequence(items) => items
-            .into_iter()
-            .enumerate()
-            .map(|(index, item)| to_json(item, &child_key(&index)))
-            .collect::<Result<_>>()?,
-        Yaml::Mapping(entries) => {
-            let entry = |(name, value)| {
-                let name = match to_json(name, key)? {
-                    Value::String(name) => name,
-                    other => other.to_string(),
-                };
-                to_json(value, &child_key(&name)).map(|value| (name, value))
-            };
-            Value::Object(entries.into_iter().map(entry).collect::<Result<_>>()?)
-        }
-        scalar => serde_json::to_value(scalar).map_err(|error| input_error!("{error}").at_key(key))?,
-    })
+    match yaml {
+        Yaml::Number(number) if !number.is_finite() => Err(input_error!("`{key}` must be a finite number").at_key(key)),
+        Yaml::Tagged(tagged) => Err(input_error!("the tag `{}` means nothing here", tagged.tag).at_key(key)),
+        Yaml::Sequence(items) => sequence_to_json(items, key),
+        Yaml::Mapping(entries) => mapping_to_json(entries, key),
+        scalar => serde_json::to_value(scalar).map_err(|error| input_error!("{error}").at_key(key)),
+    }
+}
+
+fn sequence_to_json(items: Vec<Yaml>, key: &str) -> Result<Value> {
+    let mut array = Vec::with_capacity(items.len());
+    for (index, item) in items.into_iter().enumerate() {
+        array.push(to_json(item, &child_key(key, index))?);
+    }
+    Ok(Value::Array(array))
+}
+
+fn mapping_to_json(entries: serde_yaml::Mapping, key: &str) -> Result<Value> {
+    let mut object = Map::new();
+    for (name, value) in entries {
+        let name = match to_json(name, key)? {
+            Value::String(name) => name,
+            other => other.to_string(),
+        };
+        let value = to_json(value, &child_key(key, &name))?;
+        object.insert(name, value);
+    }
+    Ok(Value::Object(object))
+}
+
+/// The dotted key of the entry or item `name` in the value at the key `parent`.
+fn child_key(parent: &str, name: impl fmt::Display) -> String {
+    if parent.is_empty() { name.to_string() } else { format!("{parent}.{name}") }
 }
 
 /// Walks a document without keeping it. It fails when aliases expand too far, and on a repeated key, where the
 /// parser's own check would blame the start of the mapping.
 #[derive(Clone, Copy)]
-struct Budget<'a>(&'a Cell<usize>);
+struct Budget<'a> {
+    bytes_left: &'a Cell<usize>,
+}
 
 /// Reads one key of a mapping, and fails if it is in the set of that mapping's earlier keys.
-struct KeySeed<'a, 'b>(Budget<'a>, &'b mut std::collections::HashSet<String>);
+struct KeySeed<'a, 'b> {
+    budget: Budget<'a>,
+    earlier_keys: &'b mut HashSet<String>,
+}
 
 impl Budget<'_> {
     /// Takes the cost of one value, with `text` bytes of text, from the bytes that are left.
     fn spend<E: de::Error>(self, text: usize) -> Result<(), E> {
-        let left =
-            self.0.get().checked_sub(16 + text).ok_or_else(|| E::custom("its aliases expand to more than 16 MiB"))?;
-        self.0.set(left);
+        let Some(left) = self.bytes_left.get().checked_sub(16 + text) else {
+            return Err(E::custom("its aliases expand to more than 16 MiB"));
+        };
+        self.bytes_left.set(left);
         Ok(())
     }
 }
@@ -132,8 +162,8 @@ impl<'de> Visitor<'de> for Budget<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
-        let mut seen = Default::default();
-        while entries.next_key_seed(KeySeed(self, &mut seen))?.is_some() {
+        let mut keys = HashSet::new();
+        while entries.next_key_seed(KeySeed { budget: self, earlier_keys: &mut keys })?.is_some() {
             entries.next_value_seed(self)?;
         }
         self.spend(0)
@@ -156,9 +186,10 @@ impl Visitor<'_> for KeySeed<'_, '_> {
     }
 
     fn visit_str<E: de::Error>(self, name: &str) -> Result<(), E> {
-        if !self.1.insert(name.into()) {
-            return Err(E::custom(format_args!("the key {} is given twice", crate::text::quote(name))));
+        let is_new = self.earlier_keys.insert(name.into());
+        if !is_new {
+            return Err(E::custom(format_args!("the key {} is given twice", quote(name))));
         }
-        self.0.spend(name.len())
+        self.budget.spend(name.len())
     }
 }

@@ -39,8 +39,12 @@ impl Amount {
     }
 
     fn from_value(value: &Value) -> Option<Self> {
-        let share = value.as_f64().filter(|share| *share > 0.0 && *share < 1.0);
-        NonZeroUsize::deserialize(value).ok().map(Self::Count).or(share.map(Self::Share))
+        if let Ok(count) = NonZeroUsize::deserialize(value) {
+            return Some(Self::Count(count));
+        }
+
+        let share = value.as_f64()?;
+        if share > 0.0 && share < 1.0 { Some(Self::Share(share)) } else { None }
     }
 }
 
@@ -68,13 +72,22 @@ impl<'de> Deserialize<'de> for Amount {
 impl<'de> Deserialize<'de> for Interval {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let value = Value::deserialize(deserializer)?;
-        let interval = if value == "epoch" { Some(Self::Epoch) } else { Amount::from_value(&value).map(Self::Steps) };
-        interval.ok_or_else(|| invalid(&value, "a whole number, 1 or more, a share between 0 and 1, or `epoch`"))
+        if value == "epoch" {
+            return Ok(Self::Epoch);
+        }
+
+        match Amount::from_value(&value) {
+            Some(amount) => Ok(Self::Steps(amount)),
+            None => Err(invalid(&value, "a whole number, 1 or more, a share between 0 and 1, or `epoch`")),
+        }
     }
 }
 
 /// Reads `max_steps`, for which transformers writes -1 in place of `null`.
 pub fn steps_or_unset<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<NonZeroUsize>, D::Error> {
     let value = Value::deserialize(deserializer)?;
-    if value == -1 { Ok(None) } else { Option::deserialize(&value).map_err(Error::custom) }
+    if value == -1 {
+        return Ok(None);
+    }
+    Option::deserialize(&value).map_err(Error::custom)
 }

@@ -39,6 +39,13 @@ pub enum PromptTemplates {
     Several(Vec<String>),
 }
 
+/// Whether rows must have a reply beside their prompt.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Replies {
+    Required,
+    Optional,
+}
+
 /// A part of a prompt template.
 #[derive(Debug, PartialEq)]
 pub enum Piece<'a> {
@@ -56,8 +63,13 @@ fn pieces(mut template: &str) -> Option<Vec<Piece<'_>>> {
             template = &rest[2..];
             continue;
         }
-        let (column, after) = rest.strip_prefix('{')?.split_once('}').filter(|(name, _)| !name.contains('{'))?;
-        pieces.extend([Piece::Text(before), Piece::Column(column)]);
+
+        let (column, after) = rest.strip_prefix('{')?.split_once('}')?;
+        if column.contains('{') {
+            return None;
+        }
+        pieces.push(Piece::Text(before));
+        pieces.push(Piece::Column(column));
         template = after;
     }
     pieces.push(Piece::Text(template));
@@ -82,47 +94,57 @@ impl PromptTemplates {
     pub fn parsed(&self) -> Vec<Vec<Piece<'_>>> {
         self.texts().iter().map(|text| pieces(text).unwrap_or_default()).collect()
     }
+
+    /// Whether there is a template, and each is well formed and has a column in it.
+    fn each_names_a_column(&self) -> bool {
+        let templates = self.parsed();
+        let has_columns = templates.iter().all(|pieces| pieces.iter().any(|piece| piece.column().is_some()));
+        has_columns && !templates.is_empty()
+    }
 }
 
 impl Columns {
     /// The column that holds the prompt. A template's result is put in the first column of the last template, which every
     /// row must have.
     pub fn prompt_column(&self) -> Option<&str> {
-        let of_template = || self.prompt_template.as_ref()?.parsed().last()?.iter().find_map(Piece::column);
-        self.prompt.as_deref().or_else(of_template)
+        if let Some(prompt) = &self.prompt {
+            return Some(prompt);
+        }
+
+        let templates = self.prompt_template.as_ref()?.parsed();
+        templates.last()?.iter().find_map(Piece::column)
     }
 
-    /// Without `needs_replies`, a prompt alone will do.
-    pub(super) fn validate(&self, key: &str, needs_replies: bool, rules: &mut Rules) {
-        if let Some(templates) = self.prompt_template.as_ref().map(PromptTemplates::parsed) {
-            let has_columns = templates.iter().all(|pieces| pieces.iter().any(|piece| piece.column().is_some()));
+    pub(super) fn validate(&self, key: &str, replies: Replies, rules: &mut Rules) {
+        if let Some(templates) = &self.prompt_template {
             let rule = "must name a column, as in `{question}`, and write any other brace twice";
-            rules.require(has_columns && !templates.is_empty(), &format!("{key}.prompt_template"), rule);
+            rules.require(templates.each_names_a_column(), &format!("{key}.prompt_template"), rule);
             rules.require(self.prompt.is_none(), key, "takes `prompt` or `prompt_template`, and not both");
         }
+
+        let rule = "needs `prompt` and `completion`, or `text` alone, or `messages` alone, or `chosen` and `rejected`";
+        rules.require(self.is_complete(replies), key, rule);
+
+        if self.completion.is_some() && self.prompt_column() == self.completion.as_deref() {
+            rules.refuse(key, "names one column for both the prompt and the completion");
+        }
+        if self.chosen.is_some() && self.chosen == self.rejected {
+            rules.refuse(key, "names one column for both sides of a pair");
+        }
+    }
+
+    /// Whether these are all the columns of one kind of row, and none of another.
+    fn is_complete(&self, replies: Replies) -> bool {
         let has_prompt = self.prompt.is_some() || self.prompt_template.is_some();
-        let given = [&self.completion, &self.text, &self.messages, &self.chosen, &self.rejected].map(Option::is_some);
-        let is_complete = match given {
-            [true, false, false, false, false] => has_prompt,
-            [false, true, false, false, false] | [false, false, true, false, false] => !has_prompt,
-            [false, false, false, true, true] => true,
-            [false, false, false, false, false] => has_prompt && !needs_replies,
+        let reply_columns = [&self.completion, &self.text, &self.messages, &self.chosen, &self.rejected];
+        let named = reply_columns.iter().filter(|column| column.is_some()).count();
+
+        match named {
+            0 => has_prompt && replies == Replies::Optional,
+            1 if self.completion.is_some() => has_prompt,
+            1 if self.text.is_some() || self.messages.is_some() => !has_prompt,
+            2 => self.chosen.is_some() && self.rejected.is_some(),
             _ => false,
-        };
-        rules.require(
-            is_complete,
-            key,
-            "needs `prompt` and `completion`, or `text` alone, or `messages` alone, or `chosen` and `rejected`",
-        );
-        rules.require(
-            self.completion.is_none() || self.prompt_column() != self.completion.as_deref(),
-            key,
-            "names one column for both the prompt and the completion",
-        );
-        rules.require(
-            self.chosen.is_none() || self.chosen != self.rejected,
-            key,
-            "names one column for both sides of a pair",
-        );
+        }
     }
 }

@@ -72,7 +72,8 @@ impl Op {
 impl OpSettings {
     /// How likely the op is to be drawn, with the default applied.
     pub fn weight(&self) -> f64 {
-        self.weight.unwrap_or(if self.always { 0.0 } else { 1.0 })
+        let default = if self.always { 0.0 } else { 1.0 };
+        self.weight.unwrap_or(default)
     }
 }
 
@@ -86,26 +87,28 @@ impl OpName {
 // This is written by hand because an untagged enum would hide which setting is wrong.
 impl<'de> Deserialize<'de> for Op {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct OpVisitor;
-        impl<'de> Visitor<'de> for OpVisitor {
-            type Value = Op;
-
-            fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-                f.write_str("a weight of 0 or more, or `{weight, always, …}`")
-            }
-
-            fn visit_f64<E: de::Error>(self, weight: f64) -> Result<Op, E> {
-                Ok(Op::Weight(weight))
-            }
-
-            fn visit_u64<E: de::Error>(self, weight: u64) -> Result<Op, E> {
-                Ok(Op::Weight(weight as f64))
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Op, A::Error> {
-                OpSettings::deserialize(MapAccessDeserializer::new(map)).map(Op::Settings)
-            }
-        }
         deserializer.deserialize_any(OpVisitor)
+    }
+}
+
+struct OpVisitor;
+
+impl<'de> Visitor<'de> for OpVisitor {
+    type Value = Op;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("a weight of 0 or more, or `{weight, always, …}`")
+    }
+
+    fn visit_f64<E: de::Error>(self, weight: f64) -> Result<Op, E> {
+        Ok(Op::Weight(weight))
+    }
+
+    fn visit_u64<E: de::Error>(self, weight: u64) -> Result<Op, E> {
+        Ok(Op::Weight(weight as f64))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Op, A::Error> {
+        OpSettings::deserialize(MapAccessDeserializer::new(map)).map(Op::Settings)
     }
 }

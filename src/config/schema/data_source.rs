@@ -12,7 +12,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
-    columns::Columns,
+    columns::{Columns, Replies},
     declare::HoldsPath,
     eval_set::{EvalSet, EvalSets, given},
     rules::Rules,
@@ -86,12 +86,56 @@ impl DataSource {
 
     /// Its id on the hub, with any revision after an `@`, unless it is on this machine.
     pub fn hub_id(&self) -> Option<String> {
-        let given = self.path.to_str().filter(|_| self.path.is_relative())?;
-        Some(match &self.revision {
-            Some(revision) => format!("{}@{revision}", given.split('@').next()?),
-            None => given.into(),
-        })
+        if self.path.is_absolute() {
+            return None;
+        }
+
+        let id = self.path.to_str()?;
+        match &self.revision {
+            Some(revision) => Some(format!("{}@{revision}", without_revision(id))),
+            None => Some(id.into()),
+        }
     }
+
+    /// A name for a source that has none, made from its path or its id on the hub.
+    fn default_name(&self, is_taken: impl Fn(&str) -> bool) -> String {
+        match self.hub_id() {
+            Some(id) => EvalSet::name_for(Path::new(without_revision(&id)), is_taken),
+            None => EvalSet::name_for(&self.path, is_taken),
+        }
+    }
+
+    /// Checks the source that is at `key` in a list, after the `earlier` ones.
+    fn validate(&self, key: &str, earlier: &[Self], replies: Replies, rules: &mut Rules) {
+        if let Some(columns) = &self.columns {
+            columns.validate(&format!("{key}.columns"), replies, rules);
+        }
+
+        if let Some(weight) = self.weight {
+            rules.require(
+                weight > 0.0 && weight <= MAX_WEIGHT,
+                &format!("{key}.weight"),
+                format_args!("must be above 0, and at most {MAX_WEIGHT}"),
+            );
+        }
+
+        if let Some(name) = &self.name {
+            rules.require(
+                EvalSet::is_valid_name(name) && !has_source_named(earlier, name),
+                &format!("{key}.name"),
+                "must be of letters, digits, `_` and `-`, and not train, val, test or another source's name",
+            );
+        }
+    }
+}
+
+/// A hub id without its `@` and the revision after that.
+fn without_revision(id: &str) -> &str {
+    id.split('@').next().unwrap_or(id)
+}
+
+fn has_source_named(sources: &[DataSource], name: &str) -> bool {
+    sources.iter().any(|source| source.name.as_deref() == Some(name))
 }
 
 impl DataDir {
@@ -110,45 +154,51 @@ impl DataDir {
 
     /// The name of each source, if there are several. A single source's validation rows need no name of their own.
     pub fn set_names(&self) -> Vec<String> {
-        let (sources, mut names) = (self.sources(), Vec::<String>::new());
-        for source in sources.iter().filter(|_| sources.len() > 1) {
-            let is_taken = |name: &str| {
-                names.iter().chain(sources.iter().flat_map(|other| &other.name)).any(|taken| taken == name)
+        let Self::Sources(sources) = self else { return Vec::new() };
+        if sources.len() <= 1 {
+            return Vec::new();
+        }
+
+        let mut names: Vec<String> = Vec::new();
+        for source in sources {
+            let is_taken = |name: &str| names.iter().any(|taken| taken == name) || has_source_named(sources, name);
+            let name = match &source.name {
+                Some(name) => name.clone(),
+                None => source.default_name(is_taken),
             };
-            let id = source.hub_id().map(|id| PathBuf::from(id.split('@').next().unwrap_or_default()));
-            let name =
-                source.name.clone().unwrap_or_else(|| EvalSet::name_for(id.as_ref().unwrap_or(&source.path), is_taken));
             names.push(name);
         }
         names
     }
 
-    pub(super) fn validate(&self, eval_sets: &EvalSets, needs_replies: bool, rules: &mut Rules) {
+    pub(super) fn validate(&self, eval_sets: &EvalSets, replies: Replies, rules: &mut Rules) {
         let Self::Sources(sources) = self else { return };
-        if !(1..=MAX_SOURCES).contains(&sources.len()) {
-            return rules.require(false, "data_dir", format_args!("must list from 1 to {MAX_SOURCES} sources"));
+        if sources.is_empty() || sources.len() > MAX_SOURCES {
+            rules.refuse("data_dir", format_args!("must list from 1 to {MAX_SOURCES} sources"));
+            return;
         }
+
         for (index, source) in sources.iter().enumerate() {
-            let key = |name: &str| format!("data_dir.{index}.{name}");
-            source.columns.iter().for_each(|columns| columns.validate(&key("columns"), needs_replies, rules));
-            let is_in_range = source.weight.is_none_or(|weight| weight > 0.0 && weight <= MAX_WEIGHT);
-            rules.require(is_in_range, &key("weight"), format_args!("must be above 0, and at most {MAX_WEIGHT}"));
-            let is_free = |name: &String| !sources[..index].iter().any(|other| other.name.as_ref() == Some(name));
-            rules.require(
-                source.name.iter().all(|name| EvalSet::is_valid_name(name) && is_free(name)),
-                &key("name"),
-                "must be of letters, digits, `_` and `-`, and not train, val, test or another source's name",
-            );
+            source.validate(&format!("data_dir.{index}"), &sources[..index], replies, rules);
         }
-        for name in self.set_names().into_iter().filter(|name| eval_sets.contains_key(name)) {
-            rules.require(false, &format!("eval_sets.{name}"), "has the name of a source in `data_dir`");
+
+        for name in self.set_names() {
+            if eval_sets.contains_key(&name) {
+                rules.refuse(&format!("eval_sets.{name}"), "has the name of a source in `data_dir`");
+            }
         }
+    }
+
+    fn from_listed(items: Vec<Listed>) -> Self {
+        Self::Sources(items.into_iter().map(Listed::into_source).collect())
     }
 }
 
 impl std::fmt::Display for DataDir {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&list(self.sources().iter().map(|source| display_path(&source.path))))
+        let sources = self.sources();
+        let paths = sources.iter().map(|source| display_path(&source.path));
+        f.write_str(&list(paths))
     }
 }
 
@@ -187,7 +237,7 @@ impl<'de> Deserialize<'de> for DataDir {
             expecting: "a path, or a list of `{path, …}`",
             text: Self::Path,
             mapping: |source| Self::Sources(vec![source]),
-            list: Some(|listed: Vec<Listed>| Self::Sources(listed.into_iter().map(Listed::into_source).collect())),
+            list: Some(Self::from_listed),
         })
     }
 }

@@ -12,8 +12,14 @@ pub enum File {
 }
 
 impl File {
+    pub const ALL: [Self; 3] = [Self::Train, Self::Data, Self::Inject];
+
     pub const fn name(self) -> &'static str {
-        ["train.yaml", "data.yaml", "inject.yaml"][self as usize]
+        match self {
+            Self::Train => "train.yaml",
+            Self::Data => "data.yaml",
+            Self::Inject => "inject.yaml",
+        }
     }
 }
 
@@ -144,7 +150,7 @@ macro_rules! config_struct {
                         $($property: config_struct!(@value $($value)?),)*
                         ..Properties::default()
                     }));
-                    keys[first].section = None$(.or(Some($section)))?;
+                    keys[first].section = config_struct!(@section $($section)?);
                 )*
                 keys
             }
@@ -173,6 +179,9 @@ macro_rules! config_struct {
         <$type>::keys($file, &format!("{}.", $name))
     };
 
+    (@section) => { None };
+    (@section $title:literal) => { Some($title) };
+
     (@value) => { true };
     (@value $value:expr) => { $value.into() };
 
@@ -188,7 +197,9 @@ macro_rules! config_struct {
         }
     };
     (@path listed_paths, $field:expr, $name:ident, $change:ident) => {
-        $field.iter_mut().for_each(|item| item.map_path(&|path| $change(&$name, path)))
+        for item in &mut $field {
+            item.map_path(&|path| $change(&$name, path));
+        }
     };
     (@path $other_property:ident, $($unused:tt)*) => {};
 }

@@ -12,7 +12,14 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{columns::Columns, declare::HoldsPath, names::first_free_name, rules::Rules, shape::Shapes};
+use super::{
+    columns::{Columns, Replies},
+    declare::HoldsPath,
+    names::first_free_name,
+    rules::Rules,
+    shape::Shapes,
+};
+use crate::files::file_name;
 
 pub type EvalSets = IndexMap<String, EvalSet>;
 
@@ -63,11 +70,15 @@ impl EvalSet {
 
     /// A valid name for the set at `path`, for which `is_taken` does not hold.
     pub fn name_for(path: &Path, is_taken: impl Fn(&str) -> bool) -> String {
-        let stem_of = |path| crate::files::file_name(path).split('.').next().unwrap_or_default().to_owned();
-        let mut stems =
-            path.ancestors().map(|path| stem_of(path).replace(|c: char| !c.is_alphanumeric() && c != '_', "-"));
-        let stem = stems.find(|stem| Self::is_valid_name(stem) && !["configs", "data"].contains(&&**stem));
-        first_free_name(stem.as_deref().unwrap_or("set"), is_taken)
+        for ancestor in path.ancestors() {
+            let name = file_name(ancestor);
+            let stem = name.split('.').next().unwrap_or_default();
+            let stem = stem.replace(|c: char| !c.is_alphanumeric() && c != '_', "-");
+            if Self::is_valid_name(&stem) && stem != "configs" && stem != "data" {
+                return first_free_name(&stem, is_taken);
+            }
+        }
+        first_free_name("set", is_taken)
     }
 
     /// Checks the set that is named `name` in the mapping at the key `parent`.
@@ -75,7 +86,10 @@ impl EvalSet {
         let key = format!("{parent}.{name}");
         let rule = "needs another name: letters, digits, `_` and `-`, and not train, val or test";
         rules.require(Self::is_valid_name(name), &key, rule);
-        self.settings().columns.iter().for_each(|columns| columns.validate(&format!("{key}.columns"), true, rules));
+
+        if let Some(columns) = self.settings().columns {
+            columns.validate(&format!("{key}.columns"), Replies::Required, rules);
+        }
     }
 }
 

@@ -13,9 +13,9 @@ use crate::config::load::{deserialize::deserialize, source::Source};
 
 /// Parses a graph.yaml. The error holds the first mistake of each top-level step that has one.
 pub fn steps(source: &Source) -> crate::Result<Vec<Step>> {
-    deserialize(source.value()?).map_err(|error| {
-        source.locate(error).note("Each item of a list is one step, and a step holds its module: `- through: relu`.")
-    })
+    let advice = "Each item of a list is one step, and a step holds its module: `- through: relu`.";
+    let value = source.value()?;
+    deserialize(value).map_err(|error| source.locate(error).note(advice))
 }
 
 // One call of the graph builder. Each variant is named after its builder method.

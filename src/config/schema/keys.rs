@@ -275,9 +275,10 @@ config_struct! {
 
 /// Every key by its dotted name, in the order of declaration, which is also the manual's order.
 pub(in crate::config) static KEYS: LazyLock<IndexMap<String, Key>> = LazyLock::new(|| {
-    let files =
-        [TrainConfig::keys(File::Train, ""), DataConfig::keys(File::Data, ""), InjectConfig::keys(File::Inject, "")];
-    files.into_iter().flatten().map(|key| (key.name.clone(), key)).collect()
+    let mut keys = TrainConfig::keys(File::Train, "");
+    keys.extend(DataConfig::keys(File::Data, ""));
+    keys.extend(InjectConfig::keys(File::Inject, ""));
+    keys.into_iter().map(|key| (key.name.clone(), key)).collect()
 });
 
 /// The dotted names of all keys, in the order of the table.
@@ -329,7 +330,13 @@ pub fn setting_run_length() -> Vec<&'static str> {
 
 /// The description of a key, or of the key that contains it, such as `splits` for `splits.val`. Empty if it is unknown.
 pub fn description(key: &str) -> &'static str {
-    KEYS.get(key).or_else(|| KEYS.get(key.split('.').next()?)).map_or("", |key| key.description)
+    let known = KEYS.get(key).or_else(|| KEYS.get(first_part(key)));
+    known.map_or("", |known| known.description)
+}
+
+/// What comes before the first dot of a dotted key, or all of a key that has none.
+fn first_part(key: &str) -> &str {
+    key.split('.').next().unwrap_or(key)
 }
 
 /// A key's default as YAML text, for showing or for writing into a config file.
@@ -339,7 +346,7 @@ pub fn default_text(key: &str) -> &'static str {
 
 /// Whether `--set` takes this key's value as it is typed, so that a colon or a `#` in it is not read as YAML.
 pub(in crate::config) fn takes_free_text(key: &str) -> bool {
-    KEYS.get(key).is_some_and(|Key { properties: key, .. }| key.free_text) || holds_path(key)
+    KEYS.get(key).is_some_and(|key| key.properties.free_text) || holds_path(key)
 }
 
 /// Whether `--set` reads this key's value as YAML if it begins as a list does.
@@ -349,7 +356,10 @@ pub(in crate::config) fn takes_list_of_paths(key: &str) -> bool {
 
 /// Whether this key's value may be a path.
 pub fn holds_path(key: &str) -> bool {
-    KEYS.get(key).is_some_and(|Key { properties: key, .. }| key.path || key.path_or_hub_id || key.data_paths)
+    let Some(Key { properties, .. }) = KEYS.get(key) else {
+        return false;
+    };
+    properties.path || properties.path_or_hub_id || properties.data_paths
 }
 
 /// Whether this key's value may be a hub id in place of a path.
@@ -367,8 +377,9 @@ impl Timing {
 impl File {
     /// The file that a dotted key belongs in, judged by its first part.
     pub fn of(key: &str) -> Option<Self> {
-        let first = key.split('.').next();
-        KEYS.values().find(|known| known.name.split('.').next() == first).map(|known| known.file)
+        let first = first_part(key);
+        let known = KEYS.values().find(|known| first_part(&known.name) == first)?;
+        Some(known.file)
     }
 }
 

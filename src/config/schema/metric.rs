@@ -22,6 +22,7 @@ pub enum Metric {
     SetLoss(String),
 }
 
+/// The names of [`Metric::FIXED`] in its order, and then the same with `eval_`.
 #[rustfmt::skip]
 const FIXED_NAMES: [&str; 14] = [
     "loss", "exact_match", "chrf", "wer", "reward_accuracy", "reward_margin", "reward",
@@ -46,19 +47,27 @@ impl Metric {
     /// The metric that has this name.
     pub fn named(name: &str) -> Option<Self> {
         let name = name.strip_prefix("eval_").unwrap_or(name);
-        let fixed = Self::FIXED.into_iter().zip(FIXED_NAMES).find(|(_, own)| *own == name).map(|(metric, _)| metric);
-        fixed.or_else(|| name.strip_suffix("_loss").map(|set| Self::SetLoss(set.into())))
+        for (metric, fixed_name) in Self::FIXED.into_iter().zip(FIXED_NAMES) {
+            if fixed_name == name {
+                return Some(metric);
+            }
+        }
+
+        let set = name.strip_suffix("_loss")?;
+        Some(Self::SetLoss(set.into()))
     }
 }
 
 /// The metric's name without `eval_`.
 impl fmt::Display for Metric {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::SetLoss(set) => write!(f, "{set}_loss"),
-            fixed => {
-                f.write_str(Self::FIXED.iter().position(|own| own == fixed).map_or("", |index| FIXED_NAMES[index]))
-            }
+        if let Self::SetLoss(set) = self {
+            return write!(f, "{set}_loss");
+        }
+
+        match Self::FIXED.iter().position(|metric| metric == self) {
+            Some(index) => f.write_str(FIXED_NAMES[index]),
+            None => Ok(()),
         }
     }
 }

@@ -93,15 +93,22 @@ impl ObjectiveName {
 }
 
 impl Reward {
+    fn of_kind(kind: RewardKind) -> Self {
+        Self(RewardSettings { kind, ..RewardSettings::default() })
+    }
+
     pub fn name(&self) -> String {
-        self.0.name.clone().unwrap_or_else(|| spelled(self.0.kind))
+        let Self(settings) = self;
+        settings.name.clone().unwrap_or_else(|| spelled(settings.kind))
     }
 }
 
 impl HoldsPath for Reward {
     fn map_path(&mut self, change: &dyn Fn(&Path) -> PathBuf) {
-        if self.0.kind == RewardKind::Command {
-            self.0.directory.get_or_insert(".".into()).map_path(change);
+        let Self(settings) = self;
+        if settings.kind == RewardKind::Command {
+            let directory = settings.directory.get_or_insert(".".into());
+            directory.map_path(change);
         }
     }
 }
@@ -119,7 +126,7 @@ impl JsonSchema for Reward {
 
 impl<'de> Deserialize<'de> for Reward {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let of_type = |kind| Self(RewardSettings { kind, ..RewardSettings::default() });
-        deserializer.deserialize_any(Shapes::text_or_mapping("a reward's type, or `{type, weight, …}`", of_type, Self))
+        let expecting = "a reward's type, or `{type, weight, …}`";
+        deserializer.deserialize_any(Shapes::text_or_mapping(expecting, Self::of_kind, Self))
     }
 }

@@ -4,20 +4,23 @@ use super::{
     keys::TrainConfig,
     metric::Metric,
     names::spelled,
-    objective::{LossType, ObjectiveName, Reward, RewardKind},
+    objective::{LossType, ObjectiveName, Reward, RewardKind, RewardSettings},
     rules::Rules,
 };
+use crate::text::list;
 
 /// The most replies that one step may sample.
 const MAX_REPLIES: usize = 1 << 16;
 
 impl TrainConfig {
     pub fn beta(&self) -> f64 {
-        self.beta.unwrap_or(if self.objective == ObjectiveName::Grpo { 0.0 } else { 0.1 })
+        let default = if self.objective == ObjectiveName::Grpo { 0.0 } else { 0.1 };
+        self.beta.unwrap_or(default)
     }
 
     pub fn loss_type(&self) -> LossType {
-        self.loss_type.unwrap_or(if self.objective == ObjectiveName::Grpo { LossType::Dapo } else { LossType::Sigmoid })
+        let default = if self.objective == ObjectiveName::Grpo { LossType::Dapo } else { LossType::Sigmoid };
+        self.loss_type.unwrap_or(default)
     }
 
     pub fn disables_dropout(&self) -> bool {
@@ -26,7 +29,11 @@ impl TrainConfig {
 
     /// Whether the loss compares the model with the one that the run began with.
     pub fn needs_reference(&self) -> bool {
-        self.objective == ObjectiveName::Dpo || self.objective == ObjectiveName::Grpo && self.beta() > 0.0
+        match self.objective {
+            ObjectiveName::Dpo => true,
+            ObjectiveName::Grpo => self.beta() > 0.0,
+            ObjectiveName::Sft | ObjectiveName::Orpo | ObjectiveName::Simpo => false,
+        }
     }
 
     /// The weight of the reward with this index.
@@ -37,61 +44,91 @@ impl TrainConfig {
     /// Moves the weights from the items of `rewards` to `reward_weights`, so that an edit of one is an edit of that live
     /// key, and not of `rewards`, which needs a new run. GRPO has no validation loss, so its default metric is the reward.
     pub(in crate::config) fn normalize_objective(&mut self) {
-        let own: Vec<_> = self.rewards.iter_mut().map(|reward| reward.0.weight.take().unwrap_or(1.0)).collect();
-        if self.reward_weights.is_empty() {
-            self.reward_weights = own;
+        let mut item_weights = Vec::new();
+        for Reward(settings) in &mut self.rewards {
+            let weight = settings.weight.take();
+            item_weights.push(weight.unwrap_or(1.0));
         }
+        if self.reward_weights.is_empty() {
+            self.reward_weights = item_weights;
+        }
+
         if self.objective == ObjectiveName::Grpo && self.metric_for_best_model == Metric::Loss {
             self.metric_for_best_model = Metric::Reward;
         }
     }
 
     pub(super) fn validate_objective(&self, rules: &mut Rules) {
-        let (objective, is_grpo) = (spelled(self.objective), self.objective == ObjectiveName::Grpo);
         if !rules.was_read("objective") {
             return;
         }
-        let loss_types: &[_] = match self.objective {
+
+        self.validate_loss_type(rules);
+        self.validate_beta(rules);
+        self.validate_metric(rules);
+
+        let names_sides = self.columns.as_ref().is_some_and(|columns| columns.chosen.is_some());
+        if names_sides && !self.objective.takes_pairs() {
+            rules.refuse("columns", "names pairs, which need `objective: dpo`, orpo or simpo");
+        }
+
+        if self.objective != ObjectiveName::Grpo {
+            rules.require(self.rewards.is_empty(), "rewards", "needs `objective: grpo`");
+            return;
+        }
+        if self.rewards.is_empty() {
+            rules.refuse("rewards", "is required with `objective: grpo`, such as `rewards: [exact_match]`");
+        }
+        self.validate_sampling(rules);
+        self.validate_clipping(rules);
+        self.validate_rewards(rules);
+    }
+
+    fn validate_loss_type(&self, rules: &mut Rules) {
+        let Some(loss_type) = self.loss_type else { return };
+        let suitable: &[LossType] = match self.objective {
             ObjectiveName::Dpo => &[LossType::Sigmoid, LossType::Ipo],
             ObjectiveName::Grpo => &[LossType::Grpo, LossType::DrGrpo, LossType::Dapo],
             _ => &[],
         };
-        let choices = crate::text::list(loss_types.iter().map(spelled));
-        rules.require(
-            self.loss_type.is_none_or(|own| loss_types.contains(&own)),
-            "loss_type",
-            format_args!("does not suit `objective: {objective}`, which has {choices}"),
-        );
-        rules.require(
-            self.beta.is_none() || self.objective != ObjectiveName::Sft,
-            "beta",
-            "needs an `objective` other than sft",
-        );
+
+        if !suitable.contains(&loss_type) {
+            let objective = spelled(self.objective);
+            let choices = list(suitable.iter().map(spelled));
+            rules.refuse("loss_type", format_args!("does not suit `objective: {objective}`, which has {choices}"));
+        }
+    }
+
+    fn validate_beta(&self, rules: &mut Rules) {
+        if self.beta.is_some() && self.objective == ObjectiveName::Sft {
+            rules.refuse("beta", "needs an `objective` other than sft");
+        }
+
         let may_be_zero = matches!(self.objective, ObjectiveName::Grpo | ObjectiveName::Orpo);
-        let least = if may_be_zero { "must be 0 or more" } else { "must be above 0" };
-        rules.require(self.beta() > 0.0 || may_be_zero && self.beta() == 0.0, "beta", least);
+        if may_be_zero {
+            rules.require(self.beta() >= 0.0, "beta", "must be 0 or more");
+        } else {
+            rules.require(self.beta() > 0.0, "beta", "must be above 0");
+        }
+    }
+
+    fn validate_metric(&self, rules: &mut Rules) {
         let is_measured = match self.metric_for_best_model {
-            Metric::Reward => is_grpo,
+            Metric::Reward => self.objective == ObjectiveName::Grpo,
             Metric::RewardAccuracy | Metric::RewardMargin => self.objective.takes_pairs(),
             _ => true,
         };
-        rules.require(
-            is_measured,
-            "metric_for_best_model",
-            format_args!("is not measured with `objective: {objective}`"),
-        );
-        let names_sides = self.columns.as_ref().is_some_and(|columns| columns.chosen.is_some());
-        rules.require(
-            !names_sides || self.objective.takes_pairs(),
-            "columns",
-            "names pairs, which need `objective: dpo`, orpo or simpo",
-        );
-        if !is_grpo {
-            return rules.require(self.rewards.is_empty(), "rewards", "needs `objective: grpo`");
+
+        if !is_measured {
+            let objective = spelled(self.objective);
+            rules.refuse("metric_for_best_model", format_args!("is not measured with `objective: {objective}`"));
         }
-        let needed = "is required with `objective: grpo`, such as `rewards: [exact_match]`";
-        rules.require(!self.rewards.is_empty(), "rewards", needed);
-        let (replies, group) = (self.rows_in_a_step(), self.num_generations);
+    }
+
+    /// Checks how many replies GRPO samples, and how.
+    fn validate_sampling(&self, rules: &mut Rules) {
+        let replies = self.rows_in_a_step();
+        let group = self.num_generations;
         rules.require(group >= 2, "num_generations", "must be 2 or more, since a reply is compared with the others");
         rules.require(
             replies.is_multiple_of(group),
@@ -103,6 +140,7 @@ impl TrainConfig {
             "train_batch_size",
             format_args!("gives more than {MAX_REPLIES} replies in a step"),
         );
+
         rules.require(self.max_completion_length.get() <= 1 << 20, "max_completion_length", "is at most 1048576");
         rules.require(
             self.temperature > 0.0,
@@ -110,49 +148,78 @@ impl TrainConfig {
             "must be above 0, or a group's replies would all be the same",
         );
         rules.require(self.top_p > 0.0 && self.top_p <= 1.0, "top_p", "must be above 0 and at most 1");
+    }
+
+    fn validate_clipping(&self, rules: &mut Rules) {
         rules.require((0.0..1.0).contains(&self.epsilon), "epsilon", "must be at least 0 and below 1");
-        rules.require(self.epsilon_high.is_none_or(|high| high >= 0.0), "epsilon_high", "must be 0 or more");
-        let has_each = [0, self.rewards.len()].contains(&self.reward_weights.len()) || !rules.was_read("rewards");
-        rules.require(has_each, "reward_weights", "needs one weight for each of `rewards`");
+        if let Some(high) = self.epsilon_high {
+            rules.require(high >= 0.0, "epsilon_high", "must be 0 or more");
+        }
+    }
+
+    fn validate_rewards(&self, rules: &mut Rules) {
+        if !self.reward_weights.is_empty() && rules.was_read("rewards") {
+            let has_each = self.reward_weights.len() == self.rewards.len();
+            rules.require(has_each, "reward_weights", "needs one weight for each of `rewards`");
+        }
+
         for (index, reward) in self.rewards.iter().enumerate() {
             let key = format!("rewards.{index}");
             let is_new = self.rewards[..index].iter().all(|earlier| earlier.name() != reward.name());
             rules.require(is_new, &key, "has the name of an earlier reward: give it a `name`");
-            reward.validate(&key, rules);
+
+            let Reward(settings) = reward;
+            settings.validate_kind(&key, rules);
+            settings.validate_values(&key, rules);
         }
     }
 }
 
-impl Reward {
-    fn validate(&self, key: &str, rules: &mut Rules) {
-        let own = &self.0;
-        for (setting, kind, is_given, is_required) in [
-            ("pattern", RewardKind::Regex, own.pattern.is_some(), true),
-            ("target", RewardKind::Length, own.target.is_some(), false),
-            ("command", RewardKind::Command, own.command.is_some(), true),
-            ("directory", RewardKind::Command, own.directory.is_some(), false),
-            ("timeout", RewardKind::Command, own.timeout.is_some(), false),
-        ] {
-            rules.require(
-                own.kind == kind || !is_given,
-                key,
-                format_args!("has `{setting}`, which is only for {}", spelled(kind)),
-            );
-            rules.require(own.kind != kind || is_given || !is_required, key, format_args!("needs a `{setting}`"));
+/// A setting that only one kind of reward takes.
+struct KindSetting {
+    name: &'static str,
+    kind: RewardKind,
+    is_required: bool,
+    is_given: bool,
+}
+
+impl RewardSettings {
+    /// Checks that the reward at `key` has the settings that its kind needs, and none of another kind.
+    fn validate_kind(&self, key: &str, rules: &mut Rules) {
+        use RewardKind::{Command, Length, Regex};
+
+        let settings = [
+            KindSetting { name: "pattern", kind: Regex, is_required: true, is_given: self.pattern.is_some() },
+            KindSetting { name: "target", kind: Length, is_required: false, is_given: self.target.is_some() },
+            KindSetting { name: "command", kind: Command, is_required: true, is_given: self.command.is_some() },
+            KindSetting { name: "directory", kind: Command, is_required: false, is_given: self.directory.is_some() },
+            KindSetting { name: "timeout", kind: Command, is_required: false, is_given: self.timeout.is_some() },
+        ];
+        for KindSetting { name, kind, is_required, is_given } in settings {
+            if self.kind != kind && is_given {
+                rules.refuse(key, format_args!("has `{name}`, which is only for {}", spelled(kind)));
+            }
+            if self.kind == kind && is_required && !is_given {
+                rules.refuse(key, format_args!("needs a `{name}`"));
+            }
         }
-        if let Some(Err(error)) = own.pattern.as_deref().map(fancy_regex::Regex::new) {
-            rules.require(false, key, format_args!("has a `pattern` that is not a valid regular expression: {error}"));
+    }
+
+    fn validate_values(&self, key: &str, rules: &mut Rules) {
+        if let Some(pattern) = &self.pattern
+            && let Err(error) = fancy_regex::Regex::new(pattern)
+        {
+            rules.refuse(key, format_args!("has a `pattern` that is not a valid regular expression: {error}"));
         }
-        let has_program = |command: &str| shlex::split(command).is_some_and(|words| !words.is_empty());
-        rules.require(
-            own.command.as_deref().is_none_or(has_program),
-            key,
-            "has an empty `command`, or one with an open quote",
-        );
-        rules.require(
-            own.timeout.is_none_or(|seconds| seconds > 0.0 && seconds <= 86_400.0),
-            key,
-            "needs a `timeout` above 0 and of at most a day",
-        );
+
+        if let Some(command) = &self.command {
+            let has_program = shlex::split(command).is_some_and(|words| !words.is_empty());
+            rules.require(has_program, key, "has an empty `command`, or one with an open quote");
+        }
+
+        if let Some(seconds) = self.timeout {
+            let is_in_range = seconds > 0.0 && seconds <= 86_400.0;
+            rules.require(is_in_range, key, "needs a `timeout` above 0 and of at most a day");
+        }
     }
 }

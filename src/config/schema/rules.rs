@@ -27,11 +27,20 @@ impl Rules {
 
     /// Records an error at `key` unless `holds`. `rule` is the rest of a sentence that begins with the key.
     pub fn require(&mut self, holds: bool, key: &str, rule: impl fmt::Display) {
+        if !holds {
+            self.refuse(key, rule);
+        }
+    }
+
+    /// Records that the value at `key` breaks `rule`, which is the rest of a sentence that begins with the key.
+    pub fn refuse(&mut self, key: &str, rule: impl fmt::Display) {
         // One error more than are shown is enough to say that there are more.
-        if holds || self.errors.len() > MAX_ERRORS_SHOWN {
+        if self.errors.len() > MAX_ERRORS_SHOWN {
             return;
         }
-        if self.was_read(key) && self.errors.iter().all(|error| error.key() != Some(key)) {
+
+        let is_blamed_already = self.errors.iter().any(|error| error.key() == Some(key));
+        if self.was_read(key) && !is_blamed_already {
             self.errors.push(input_error!("`{key}` {rule}").at_key(key));
         }
     }

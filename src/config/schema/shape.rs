@@ -44,7 +44,9 @@ impl<'de, T, Text: Deserialize<'de>, Mapping: Deserialize<'de>, List: Deserializ
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<T, A::Error> {
-        let list = self.list.ok_or_else(|| de::Error::invalid_type(Unexpected::Seq, &self))?;
+        let Some(list) = self.list else {
+            return Err(de::Error::invalid_type(Unexpected::Seq, &self));
+        };
         List::deserialize(SeqAccessDeserializer::new(items)).map(list)
     }
 }

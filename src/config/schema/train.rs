@@ -13,6 +13,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::declare::HoldsPath;
+use crate::text::quote;
 
 // The value of `lora.target_modules`. A pattern is `all-linear` or a regular expression.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -65,7 +66,10 @@ impl HoldsPath for TemplateChoice {
             Self::File(path) => path.map_path(change),
             // A config may have meant a file by this name before it was built in.
             Self::ChatMl => {
-                *self = Some(change(CHATML.as_ref())).filter(|file| file.is_file()).map_or(Self::ChatMl, Self::File)
+                let file = change(CHATML.as_ref());
+                if file.is_file() {
+                    *self = Self::File(file);
+                }
             }
             Self::Auto | Self::None => {}
         }
@@ -108,12 +112,17 @@ impl FromStr for DeviceChoice {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match (text, text.strip_prefix("cuda:").map(str::parse)) {
-            ("auto", _) => Ok(Self::Auto),
-            ("cpu", _) => Ok(Self::Cpu),
-            ("cuda", _) => Ok(Self::Cuda(None)),
-            (_, Some(Ok(ordinal))) => Ok(Self::Cuda(Some(ordinal))),
-            _ => Err(format!("{} is not auto, cpu, cuda or cuda:N", crate::text::quote(text))),
+        if let Some(ordinal) = text.strip_prefix("cuda:")
+            && let Ok(ordinal) = ordinal.parse()
+        {
+            return Ok(Self::Cuda(Some(ordinal)));
+        }
+
+        match text {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(None)),
+            _ => Err(format!("{} is not auto, cpu, cuda or cuda:N", quote(text))),
         }
     }
 }
