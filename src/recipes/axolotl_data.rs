@@ -1,11 +1,11 @@
 //! Reads the `datasets` of a recipe for Axolotl, whose `type` says how a row becomes a prompt.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
     import::Import,
     section::{Given, Section},
-    sources::{Place, locate, set_data, templated},
+    sources::{HeldOut, Place, locate, placeholder, set_data, templated},
     trainer_arguments::read_val_size,
 };
 use crate::{
@@ -23,190 +23,255 @@ enum Style {
     Text,
 }
 
+/// What the `type` of a data set says about its rows.
+struct RowFormat {
+    /// `None` if the columns are found by their usual names.
+    columns: Option<Columns>,
+    style: Style,
+}
+
+/// One item of `datasets` or of `test_datasets`.
+struct Dataset {
+    sources: Vec<DataSource>,
+    style: Style,
+}
+
 pub fn read(import: &mut Import) -> Result<()> {
-    let (mut sources, mut styles, mut held_out) = (Vec::new(), Vec::new(), Vec::new());
-    let (datasets, tests) = (import.take("datasets"), import.take("test_datasets"));
+    let datasets = import.take("datasets");
+    let test_datasets = import.take("test_datasets");
+
+    let mut sources = Vec::new();
+    let mut styles = Vec::new();
     for section in datasets.sections()? {
-        let (own, style) = read_dataset(import, section)?;
-        sources.extend(own);
-        styles.push(style);
+        let dataset = read_dataset(import, section)?;
+        sources.extend(dataset.sources);
+        styles.push(dataset.style);
     }
     if sources.is_empty() {
         return Err(input_error!("the recipe has no `datasets`; `pretraining_dataset` is not read").at_key("datasets"));
     }
-    for section in tests.sections()? {
-        held_out.extend(read_dataset(import, section)?.0.into_iter().map(|source| (tests.clone(), source)));
+
+    let mut held_out = Vec::new();
+    for section in test_datasets.sections()? {
+        let dataset = read_dataset(import, section)?;
+        for source in dataset.sources {
+            held_out.push(HeldOut { given: test_datasets.clone(), source });
+        }
     }
-    let has_val_size = read_val_size(import, "val_set_size")?;
-    set_data(import, sources, held_out, has_val_size);
-    match (styles.contains(&Style::Plain), styles.contains(&Style::Chat)) {
-        (true, true) => import.not_supported(
-            &datasets,
-            "a run has one chat template, so the prompts of `alpaca` and custom types are put in it too",
-        ),
-        (true, false) => import.put("chat_template", "none"),
-        _ => {}
-    }
-    let given = import.take("excess_length_strategy");
-    let is_text = styles.iter().all(|style| *style == Style::Text);
-    import.set(
-        &given,
-        "long_rows",
-        if is_text {
-            "split"
-        } else if given.text() == Some("truncate") {
-            "cut"
-        } else {
-            "drop"
-        },
-    );
-    if !is_text && styles.contains(&Style::Text) {
-        import.not_supported(
-            &datasets,
-            "long texts are not split, unless you set `long_rows: split`, which cuts other long rows",
-        );
-    }
+
+    let val_size = read_val_size(import, "val_set_size")?;
+    set_data(import, sources, held_out, val_size);
+    set_template(import, &datasets, &styles);
+    read_long_rows(import, &datasets, &styles);
     Ok(())
 }
 
-fn read_dataset(import: &mut Import, mut dataset: Section) -> Result<(Vec<DataSource>, Style)> {
-    let [path, subset, split, revision, data_files] =
-        ["path", "name", "split", "revision", "data_files"].map(|name| dataset.take(name));
-    let mut sources = locate(import, &Place { path, subset, split, revision, data_files })?;
-    let kind = dataset.take("type");
-    let (columns, style) = match (import.setting("objective").is_null(), kind.text()) {
-        (false, _) => read_pairs(import, &kind, &mut dataset)?,
-        (_, Some("chat_template" | "sharegpt")) => {
-            import.carried(&kind, "conversations");
-            (
-                read_conversations(import, &mut dataset)
-                    .map(|messages| Columns { messages: Some(messages), ..Columns::default() }),
-                Style::Chat,
-            )
-        }
-        (_, Some("completion")) => {
-            import.carried(&kind, "plain text");
-            (
-                Some(Columns { text: Some(column(import, &mut dataset, "field", "text")), ..Columns::default() }),
-                Style::Text,
-            )
-        }
-        (_, Some("alpaca")) => {
-            import.not_supported(
-                &kind,
-                "`prompt_template` has Alpaca's headings but not its opening sentences, which you can add there",
-            );
-            let templates = ["\n\n### Input:\n{input}", ""]
-                .map(|input| format!("### Instruction:\n{{instruction}}{input}\n\n### Response:\n"));
-            (Some(Columns { completion: Some("output".into()), ..templated(templates.into()) }), Style::Plain)
-        }
-        (_, None) if kind.value.is_some() => (Some(read_custom(import, kind.section()?)), Style::Plain),
-        _ => {
-            import.not_supported(&kind, "the columns are found by their usual names, and `check` shows the result");
-            (None, Style::Chat)
-        }
-    };
-    let weight = dataset.take("weight");
-    let share = weight.number()?.filter(|share| *share < 1.0);
-    weight.value.iter().for_each(|_| import.carried(&weight, "in data_dir"));
-    for source in &mut sources {
-        (source.columns, source.weight) = (columns.clone(), share);
+/// Turns the chat template off for plain prompts, unless another data set needs it.
+fn set_template(import: &mut Import, datasets: &Given, styles: &[Style]) {
+    if !styles.contains(&Style::Plain) {
+        return;
     }
-    import.report_rest(dataset);
-    Ok((sources, style))
+
+    if styles.contains(&Style::Chat) {
+        let what_happens = "a run has one chat template, so the prompts of `alpaca` and custom types are put in it too";
+        import.not_supported(datasets, what_happens);
+    } else {
+        import.put("chat_template", "none");
+    }
 }
 
-/// The column that a key names, or else the usual one.
-fn column(import: &mut Import, section: &mut Section, key: &str, usual: &str) -> String {
-    let given = section.take(key);
-    given.value.iter().for_each(|_| import.carried(&given, "in columns"));
-    given.text().unwrap_or(usual).into()
+fn read_long_rows(import: &mut Import, datasets: &Given, styles: &[Style]) {
+    let strategy = import.take("excess_length_strategy");
+    if styles.iter().all(|style| *style == Style::Text) {
+        import.set(&strategy, "long_rows", "split");
+        return;
+    }
+
+    let long_rows = if strategy.text() == Some("truncate") { "cut" } else { "drop" };
+    import.set(&strategy, "long_rows", long_rows);
+
+    if styles.contains(&Style::Text) {
+        let what_happens = "long texts are not split, unless you set `long_rows: split`, which cuts other long rows";
+        import.not_supported(datasets, what_happens);
+    }
+}
+
+fn read_dataset(import: &mut Import, mut dataset: Section) -> Result<Dataset> {
+    let place = Place::take_from(&mut dataset);
+    let mut sources = locate(import, &place)?;
+
+    let kind = dataset.take("type");
+    let is_supervised = import.setting("objective").is_null();
+    let format = if is_supervised {
+        read_supervised(import, &kind, &mut dataset)?
+    } else {
+        read_pairs(import, &kind, &mut dataset)?
+    };
+
+    let weight = dataset.take("weight");
+    let share = weight.number()?.filter(|share| *share < 1.0);
+    import.carried_if_present(&weight, "in data_dir");
+
+    for source in &mut sources {
+        source.columns = format.columns.clone();
+        source.weight = share;
+    }
+    import.report_rest(dataset);
+    Ok(Dataset { sources, style: format.style })
+}
+
+fn read_supervised(import: &mut Import, kind: &Given, dataset: &mut Section) -> Result<RowFormat> {
+    match kind.text() {
+        Some("chat_template" | "sharegpt") => {
+            import.carried(kind, "conversations");
+            let messages = read_conversations(import, dataset);
+            let columns = messages.map(|messages| Columns { messages: Some(messages), ..Columns::default() });
+            Ok(RowFormat { columns, style: Style::Chat })
+        }
+        Some("completion") => {
+            import.carried(kind, "plain text");
+            let text = import.take_column_or(dataset, "field", "text");
+            let columns = Columns { text: Some(text), ..Columns::default() };
+            Ok(RowFormat { columns: Some(columns), style: Style::Text })
+        }
+        Some("alpaca") => {
+            import.not_supported(
+                kind,
+                "`prompt_template` has Alpaca's headings but not its opening sentences, which you can add there",
+            );
+            Ok(RowFormat { columns: Some(alpaca_columns()), style: Style::Plain })
+        }
+        None if kind.is_present() => {
+            let columns = read_custom(import, kind.section()?);
+            Ok(RowFormat { columns: Some(columns), style: Style::Plain })
+        }
+        _ => {
+            import.not_supported(kind, "the columns are found by their usual names, and `check` shows the result");
+            Ok(RowFormat { columns: None, style: Style::Chat })
+        }
+    }
+}
+
+fn alpaca_columns() -> Columns {
+    let with_input = "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n";
+    let without_input = "### Instruction:\n{instruction}\n\n### Response:\n";
+    Columns { completion: Some("output".into()), ..templated(vec![with_input.into(), without_input.into()]) }
 }
 
 /// Reads the keys that describe conversations, and gives their column if the recipe names it.
 fn read_conversations(import: &mut Import, dataset: &mut Section) -> Option<String> {
-    let mappings = [json!({"role": "role", "content": "content"}), json!({"role": "from", "content": "value"})];
-    let usual: [(&str, &[Value], &str); 6] = [
-        ("message_property_mappings", &mappings, "messages have `role` and `content`, or `from` and `value`"),
-        ("message_field_role", &["role".into(), "from".into()], "a message's role is in `role` or `from`"),
-        ("message_field_content", &["content".into(), "value".into()], "a message's text is in `content` or `value`"),
-        ("roles_to_train", &[json!(["assistant"]), json!(["gpt"])], "the assistant's messages are trained"),
-        ("train_on_eos", &["turn".into()], "the end of each trained turn is trained"),
-        (
-            "chat_template",
-            &["tokenizer_default".into(), import.setting("chat_template").clone()],
-            "a run has one chat template",
-        ),
-    ];
-    for (key, values, what_happens) in usual {
-        import.expect(&dataset.take(key), values, what_happens);
-    }
-    Some(column(import, dataset, "field_messages", "")).filter(|name| !name.is_empty())
+    let mappings = dataset.take("message_property_mappings");
+    let usual = [json!({"role": "role", "content": "content"}), json!({"role": "from", "content": "value"})];
+    import.expect(&mappings, &usual, "messages have `role` and `content`, or `from` and `value`");
+
+    let role = dataset.take("message_field_role");
+    import.expect(&role, &["role".into(), "from".into()], "a message's role is in `role` or `from`");
+
+    let content = dataset.take("message_field_content");
+    import.expect(&content, &["content".into(), "value".into()], "a message's text is in `content` or `value`");
+
+    let trained_roles = dataset.take("roles_to_train");
+    import.expect(&trained_roles, &[json!(["assistant"]), json!(["gpt"])], "the assistant's messages are trained");
+
+    let train_on_eos = dataset.take("train_on_eos");
+    import.expect(&train_on_eos, &["turn".into()], "the end of each trained turn is trained");
+
+    let template = dataset.take("chat_template");
+    let usual = ["tokenizer_default".into(), import.setting("chat_template").clone()];
+    import.expect(&template, &usual, "a run has one chat template");
+
+    import.take_column(dataset, "field_messages").filter(|name| !name.is_empty())
 }
 
 /// A type that is a mapping, with a `format` for the prompt.
 fn read_custom(import: &mut Import, mut kind: Section) -> Columns {
-    let [instruction, input, output] =
-        ["instruction", "input", "output"].map(|name| column(import, &mut kind, &format!("field_{name}"), name));
-    let system = column(import, &mut kind, "system_prompt", "").replace('{', "{{").replace('}', "}}");
-    let system = column(import, &mut kind, "system_format", "{system}")
-        .replace("{system}", &system)
-        .repeat(usize::from(!system.is_empty()));
-    let formats = [("format", "{instruction} {input} "), ("no_input_format", "{instruction} ")];
+    let instruction = import.take_column_or(&mut kind, "field_instruction", "instruction");
+    let input = import.take_column_or(&mut kind, "field_input", "input");
+    let output = import.take_column_or(&mut kind, "field_output", "output");
+    let system = read_system_text(import, &mut kind);
+
     let given_format = kind.get("format");
-    let templates = formats.map(|(key, usual)| {
-        let format = column(import, &mut kind, key, usual);
-        // The names are replaced in one pass, since the instruction's column may itself be called `input`.
-        let parts = format.split("{instruction}").map(|part| part.replace("{input}", &format!("{{{input}}}")));
-        system.clone() + &parts.collect::<Vec<_>>().join(&format!("{{{instruction}}}"))
-    });
+    let format = import.take_column_or(&mut kind, "format", "{instruction} {input} ");
+    let no_input_format = import.take_column_or(&mut kind, "no_input_format", "{instruction} ");
+    let with_input = format!("{system}{}", with_column_names(&format, &instruction, &input));
+    let without_input = format!("{system}{}", with_column_names(&no_input_format, &instruction, &input));
+
     // In Axolotl, rows with an input take `format` even if it does not use the input. A template here cannot say that.
-    let has_input = templates[0].contains(&format!("{{{input}}}")) || templates[0] == templates[1];
-    if !has_input {
+    let templates = if with_input.contains(&placeholder(&input)) || with_input == without_input {
+        vec![with_input, without_input]
+    } else {
         import.not_supported(&given_format, "it does not use the input, so `no_input_format` is used for every row");
-    }
+        vec![without_input]
+    };
+
     import.report_rest(kind);
-    Columns { completion: Some(output), ..templated(templates.into_iter().skip(usize::from(!has_input)).collect()) }
+    Columns { completion: Some(output), ..templated(templates) }
 }
 
-fn read_pairs(import: &mut Import, kind: &Given, dataset: &mut Section) -> Result<(Option<Columns>, Style)> {
-    let sides = |import: &mut Import, section: &mut Section| Columns {
-        chosen: Some(column(import, section, "field_chosen", "chosen")),
-        rejected: Some(column(import, section, "field_rejected", "rejected")),
-        ..Columns::default()
-    };
-    match kind.text().map(|name| name.split('.').next().unwrap_or(name)) {
+/// The part of a custom type's templates that comes before the prompt. It is empty without a system prompt.
+fn read_system_text(import: &mut Import, kind: &mut Section) -> String {
+    let prompt = import.take_column_or(kind, "system_prompt", "");
+    let format = import.take_column_or(kind, "system_format", "{system}");
+    if prompt.is_empty() {
+        return String::new();
+    }
+
+    let escaped = prompt.replace('{', "{{").replace('}', "}}");
+    format.replace("{system}", &escaped)
+}
+
+/// A format in which `{instruction}` and `{input}` have become the placeholders of those columns.
+fn with_column_names(format: &str, instruction: &str, input: &str) -> String {
+    // The names are replaced in one pass, since the instruction's column may itself be called `input`.
+    let parts = format.split("{instruction}");
+    let parts: Vec<_> = parts.map(|part| part.replace("{input}", &placeholder(input))).collect();
+    parts.join(&placeholder(instruction))
+}
+
+fn read_pairs(import: &mut Import, kind: &Given, dataset: &mut Section) -> Result<RowFormat> {
+    let family = kind.text().map(|name| name.split('.').next().unwrap_or(name));
+    match family {
         Some("chat_template") => {
             import.carried(kind, "pairs of replies");
-            Ok((Some(Columns { prompt: read_conversations(import, dataset), ..sides(import, dataset) }), Style::Chat))
+            let prompt = read_conversations(import, dataset);
+            let sides = read_sides(import, dataset);
+            Ok(RowFormat { columns: Some(Columns { prompt, ..sides }), style: Style::Chat })
         }
         Some("chatml") => {
             import.set(kind, "chat_template", "chatml");
-            Ok((None, Style::Chat))
+            Ok(RowFormat { columns: None, style: Style::Chat })
         }
-        None | Some("passthrough") => {
-            let mut custom =
-                if kind.text().is_some() { Section::new(String::new(), Default::default()) } else { kind.section()? };
-            let prompt = format!("{{{}}}", column(import, &mut custom, "field_prompt", "prompt"));
-            let template = column(import, &mut custom, "prompt_format", "{prompt}").replace("{prompt}", &prompt);
-            let columns =
-                Columns { prompt_template: templated(vec![template]).prompt_template, ..sides(import, &mut custom) };
-            for side in ["chosen", "rejected"] {
-                import.expect(
-                    &custom.take(&format!("{side}_format")),
-                    &[format!("{{{side}}}").into()],
-                    "a reply is trained as its column has it",
-                );
-            }
-            import.report_rest(custom);
-            Ok((Some(columns), Style::Plain))
-        }
+        Some("passthrough") => Ok(read_custom_pairs(import, Section::empty())),
+        None => Ok(read_custom_pairs(import, kind.section()?)),
         Some(_) => {
-            import.not_supported(
-                kind,
-                "the model's own template is used, and the columns are found by their usual names",
-            );
-            Ok((None, Style::Chat))
+            let what_happens = "the model's own template is used, and the columns are found by their usual names";
+            import.not_supported(kind, what_happens);
+            Ok(RowFormat { columns: None, style: Style::Chat })
         }
     }
+}
+
+/// A type of pairs that is a mapping, with a `prompt_format`.
+fn read_custom_pairs(import: &mut Import, mut kind: Section) -> RowFormat {
+    let prompt = import.take_column_or(&mut kind, "field_prompt", "prompt");
+    let format = import.take_column_or(&mut kind, "prompt_format", "{prompt}");
+    let template = format.replace("{prompt}", &placeholder(&prompt));
+
+    let mut columns = read_sides(import, &mut kind);
+    columns.prompt_template = templated(vec![template]).prompt_template;
+
+    for side in ["chosen", "rejected"] {
+        let side_format = kind.take(&format!("{side}_format"));
+        import.expect(&side_format, &[placeholder(side).into()], "a reply is trained as its column has it");
+    }
+
+    import.report_rest(kind);
+    RowFormat { columns: Some(columns), style: Style::Plain }
+}
+
+/// The columns of the chosen and the rejected reply.
+fn read_sides(import: &mut Import, section: &mut Section) -> Columns {
+    let chosen = import.take_column_or(section, "field_chosen", "chosen");
+    let rejected = import.take_column_or(section, "field_rejected", "rejected");
+    Columns { chosen: Some(chosen), rejected: Some(rejected), ..Columns::default() }
 }

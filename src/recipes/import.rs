@@ -12,10 +12,10 @@ use super::{
     train_file,
 };
 use crate::{
-    config::{Experiment, Tool, show},
+    config::{Experiment, Tool, root_of, show},
     error::Result,
     files::{absolute, relative, resolve},
-    text::display_path,
+    text::{clip, display_path},
 };
 
 pub struct Import {
@@ -68,7 +68,7 @@ impl Import {
     /// Sets one of our keys because of one of the recipe's.
     pub fn set(&mut self, given: &Given, ours: &'static str, value: impl Into<Value>) {
         let value = value.into();
-        self.carried(given, format!("{ours}: {}", crate::text::clip(&show(&value), 80)));
+        self.carried(given, format!("{ours}: {}", clip(&show(&value), 80)));
         self.settings.insert(ours, value);
     }
 
@@ -80,14 +80,26 @@ impl Import {
     /// Gives one of our keys the value of one of the recipe's, if it has that.
     pub fn copy(&mut self, theirs: &str, ours: &'static str) {
         let given = self.take(theirs);
-        given.value.iter().for_each(|value| self.set(&given, ours, value.clone()));
+        if let Some(value) = &given.value {
+            self.set(&given, ours, value.clone());
+        }
+    }
+
+    /// Gives one of our keys the items of one of the recipe's as a list, if it has that.
+    pub fn copy_items(&mut self, theirs: &str, ours: &'static str) {
+        let given = self.take(theirs);
+        if given.is_present() {
+            self.set(&given, ours, given.items());
+        }
     }
 
     /// Gives one of our keys the number of one of the recipe's, or else the tool's default.
     pub fn copy_number(&mut self, theirs: &str, ours: &'static str, default: Option<f64>) -> Result<Option<f64>> {
         let given = self.take(theirs);
         let value = given.number()?.or(default);
-        value.iter().for_each(|&value| self.set(&given, ours, number(value)));
+        if let Some(value) = value {
+            self.set(&given, ours, number(value));
+        }
         Ok(value)
     }
 
@@ -96,9 +108,18 @@ impl Import {
         self.report.carried_over.push(line(given, note));
     }
 
+    /// Reports a key as carried over, if the recipe has it.
+    pub fn carried_if_present(&mut self, given: &Given, note: impl Into<String>) {
+        if given.is_present() {
+            self.carried(given, note);
+        }
+    }
+
     /// Reports a key as not needed, if the recipe has it.
     pub fn not_needed(&mut self, given: &Given, why: &str) {
-        self.report.not_needed.extend(given.value.as_ref().map(|_| line(given, why)));
+        if given.is_present() {
+            self.report.not_needed.push(line(given, why));
+        }
     }
 
     /// Reports a key as not supported, even if the recipe leaves it at the tool's default.
@@ -108,10 +129,24 @@ impl Import {
 
     /// Reports a key as not needed if its value is one of the `usual` ones, and otherwise as not supported.
     pub fn expect(&mut self, given: &Given, usual: &[Value], what_happens: &str) {
-        match given.value.as_ref().is_none_or(|value| usual.contains(value)) {
-            true => self.not_needed(given, what_happens),
-            false => self.not_supported(given, what_happens),
+        let Some(value) = &given.value else { return };
+        if usual.contains(value) {
+            self.not_needed(given, what_happens);
+        } else {
+            self.not_supported(given, what_happens);
         }
+    }
+
+    /// Takes the column, or other text of `columns`, that `key` gives in a section.
+    pub fn take_column(&mut self, section: &mut Section, key: &str) -> Option<String> {
+        let given = section.take(key);
+        self.carried_if_present(&given, "in columns");
+        given.text().map(String::from)
+    }
+
+    /// Takes a column as [`Self::take_column`] does, and gives the `usual` one if the section names none.
+    pub fn take_column_or(&mut self, section: &mut Section, key: &str, usual: &str) -> String {
+        self.take_column(section, key).unwrap_or_else(|| usual.into())
     }
 
     /// Reports the keys that are left in a part of the recipe.
@@ -127,30 +162,42 @@ impl Import {
     /// The file or folder that a recipe means. The tools start from the current folder, which is usually the recipe's or
     /// one above it.
     pub fn find(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
-        let starts = self.file.ancestors().skip(1).take(4);
-        std::iter::once(absolute(&path)).chain(starts.map(|start| resolve(start, &path))).find(|found| found.exists())
+        let here = absolute(&path);
+        if here.exists() {
+            return Some(here);
+        }
+
+        let folders = self.file.ancestors().skip(1).take(4);
+        folders.map(|folder| resolve(folder, &path)).find(|found| found.exists())
     }
 
     /// A path as train.yaml has it. One that is not absolute is an id on the hub.
     pub fn written_path(&self, path: &Path) -> PathBuf {
-        if path.is_absolute() { relative(crate::config::root_of(&self.train_file), path) } else { path.into() }
+        if path.is_absolute() { relative(root_of(&self.train_file), path) } else { path.into() }
     }
 
     /// Sets one of our keys to a model or an adapter, which is a folder or else on the hub.
     pub fn set_repository(&mut self, given: &Given, ours: &'static str, name: &str, revision: Option<&str>) {
-        let on_hub = || revision.map_or(name.into(), |revision| format!("{name}@{revision}"));
-        let place = self.find(name).map_or_else(on_hub, |folder| self.written_path(&folder).to_string_lossy().into());
+        let place = if let Some(folder) = self.find(name) {
+            self.written_path(&folder).to_string_lossy().into_owned()
+        } else if let Some(revision) = revision {
+            format!("{name}@{revision}")
+        } else {
+            name.to_owned()
+        };
         self.set(given, ours, place);
     }
 
     /// Sets `base_model` from the recipe's keys for the model and its revision.
     pub fn copy_model(&mut self, name_key: &str, revision_key: &str) -> Result<()> {
-        let (name, revision) = (self.take(name_key), self.take(revision_key));
+        let name = self.take(name_key);
+        let revision = self.take(revision_key);
+
         match self.model.take() {
             Some(model) => self.set_repository(&name, "base_model", &model, None),
             None => self.set_repository(&name, "base_model", name.required_text()?, revision.text()),
         }
-        revision.value.iter().for_each(|_| self.carried(&revision, "in base_model"));
+        self.carried_if_present(&revision, "in base_model");
         Ok(())
     }
 
@@ -161,20 +208,24 @@ impl Import {
     /// The experiment with the settings so far. Its template, if the recipe holds one, is not on the disk yet.
     pub fn experiment(&self) -> Result<Experiment> {
         Experiment::of_text(&self.train_file, self.text()).map_err(|error| {
-            error.note(format_args!(
-                "That file would be made from {}, so nothing was written.",
-                display_path(&self.file)
-            ))
+            let recipe = display_path(&self.file);
+            error.note(format_args!("That file would be made from {recipe}, so nothing was written."))
         })
     }
 
     pub fn finish(mut self) -> Result<Imported> {
-        let rest = std::mem::replace(&mut self.recipe, Section::new(String::new(), Map::new()));
+        let rest = std::mem::replace(&mut self.recipe, Section::empty());
         self.report_rest(rest);
         self.report.merge_partly_carried();
+
+        // The experiment is loaded only to check that the file would be accepted.
         self.experiment()?;
-        let files = [("train.yaml", self.text())].into_iter().chain(self.template.map(|text| (TEMPLATE_FILE, text)));
-        Ok(Imported { files: files.collect(), report: self.report })
+
+        let mut files = vec![("train.yaml", self.text())];
+        if let Some(template) = self.template {
+            files.push((TEMPLATE_FILE, template));
+        }
+        Ok(Imported { files, report: self.report })
     }
 }
 
@@ -184,5 +235,6 @@ fn line(given: &Given, note: impl Into<String>) -> Line {
 
 /// A number as a value, which is whole if it can be, so that a key that takes a count accepts it.
 pub fn number(value: f64) -> Value {
-    if value == (value as i64) as f64 { (value as i64).into() } else { value.into() }
+    let whole = value as i64;
+    if whole as f64 == value { whole.into() } else { value.into() }
 }

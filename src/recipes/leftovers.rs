@@ -81,15 +81,36 @@ pub enum Verdict {
 
 /// Decides on a key whose own name, without those of the mappings around it, is `name`.
 pub fn judge(name: &str, given: &Given) -> Verdict {
-    let find = |table: &[(&str, &'static str)]| {
-        let matches = |key: &str| key.strip_suffix('*').map_or(key == name, |start| name.starts_with(start));
-        table.iter().find(|(keys, _)| keys.split(' ').any(matches)).map(|(_, text)| *text)
-    };
-    let off: [Value; 5] = [false.into(), 0.into(), 0.0.into(), "".into(), json!([])];
-    match (find(HARMLESS), find(FEATURES)) {
-        (Some(why), _) => Verdict::NotNeeded(why),
-        (_, Some(_)) if given.value.iter().all(|value| off.contains(value)) => Verdict::NotNeeded("it is off"),
-        (_, Some(what_happens)) => Verdict::NotSupported(what_happens),
-        _ => Verdict::NotSupported("it has no equivalent here, and is left out"),
+    if let Some(why) = look_up(HARMLESS, name) {
+        return Verdict::NotNeeded(why);
     }
+    let Some(what_happens) = look_up(FEATURES, name) else {
+        return Verdict::NotSupported("it has no equivalent here, and is left out");
+    };
+
+    if given.value.as_ref().is_none_or(is_off) {
+        return Verdict::NotNeeded("it is off");
+    }
+    Verdict::NotSupported(what_happens)
+}
+
+/// The text of the first entry of `table` that has a pattern for `name`.
+fn look_up(table: &[(&str, &'static str)], name: &str) -> Option<&'static str> {
+    for (patterns, text) in table {
+        if patterns.split(' ').any(|pattern| matches_pattern(name, pattern)) {
+            return Some(text);
+        }
+    }
+    None
+}
+
+fn matches_pattern(name: &str, pattern: &str) -> bool {
+    match pattern.strip_suffix('*') {
+        Some(start) => name.starts_with(start),
+        None => name == pattern,
+    }
+}
+
+fn is_off(value: &Value) -> bool {
+    [json!(false), json!(0), json!(0.0), json!(""), json!([])].contains(value)
 }

@@ -6,9 +6,11 @@
 
 mod axolotl;
 mod axolotl_data;
+mod axolotl_steps;
 mod import;
 mod leftovers;
 mod llama_factory;
+mod llama_factory_data;
 mod report;
 mod section;
 mod sources;
@@ -18,7 +20,7 @@ mod trl;
 
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use self::import::Import;
 pub use self::import::Imported;
@@ -32,12 +34,17 @@ use crate::{
 /// Reads the recipe in `file`, for an experiment whose train.yaml will be in `folder`. `model` replaces the recipe's.
 pub fn import(file: &Path, folder: &Path, model: Option<String>, reporter: &dyn Reporter) -> Result<Imported> {
     let source = Source::read(file)?;
-    let recipe = if let Value::Object(keys) = source.value()? { keys } else { Default::default() };
-    let tool = Tool::of_recipe(&recipe).ok_or_else(|| {
-        input_error!("{} is not a recipe for Axolotl, LLaMA-Factory or TRL", display_path(file)).note(
+    let recipe = match source.value()? {
+        Value::Object(keys) => keys,
+        _ => Map::new(),
+    };
+    let Some(tool) = Tool::of_recipe(&recipe) else {
+        let error = input_error!("{} is not a recipe for Axolotl, LLaMA-Factory or TRL", display_path(file));
+        return Err(error.note(
             "Axolotl's has `base_model` and `datasets`. The others have `model_name_or_path`, with `dataset` for LLaMA-Factory and `dataset_name` for TRL.",
-        )
-    })?;
+        ));
+    };
+
     let mut import = Import::new(tool, recipe, file, folder, model);
     let outcome = match tool {
         Tool::Axolotl => axolotl::read(&mut import, reporter),

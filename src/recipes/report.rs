@@ -35,32 +35,37 @@ impl Report {
     pub(super) fn merge_partly_carried(&mut self) {
         for line in &mut self.not_supported {
             let carried: Vec<_> = self.carried_over.extract_if(.., |carried| carried.key == line.key).collect();
-            if !carried.is_empty() {
-                let notes: Vec<_> = carried.iter().map(|carried| carried.note.as_str()).collect();
-                line.note = format!("{}, but {}", notes.join("; "), line.note);
+            if carried.is_empty() {
+                continue;
             }
+
+            let notes: Vec<_> = carried.iter().map(|carried| carried.note.as_str()).collect();
+            line.note = format!("{}, but {}", notes.join("; "), line.note);
         }
+    }
+
+    fn write_list(&self, f: &mut fmt::Formatter<'_>, title: &str, lines: &[Line]) -> fmt::Result {
+        if lines.is_empty() {
+            writeln!(f, "{title}: nothing")?;
+        } else {
+            writeln!(f, "{title}:")?;
+        }
+
+        for Line { key, value, note } in lines {
+            let given = match value {
+                Some(value) => format!("{key}: {}", clip(&show(value), 48)),
+                None => format!("{key} ({}'s default)", self.tool.name()),
+            };
+            writeln!(f, "  {:<44} {}", one_line(&given), one_line(note))?;
+        }
+        writeln!(f)
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let lists = [
-            ("Carried over", &self.carried_over),
-            ("Not needed here", &self.not_needed),
-            ("Not supported, so the numbers may differ", &self.not_supported),
-        ];
-        for (title, lines) in lists {
-            writeln!(f, "{title}:{}", if lines.is_empty() { " nothing" } else { "" })?;
-            for Line { key, value, note } in lines {
-                let given = match value {
-                    Some(value) => format!("{key}: {}", clip(&show(value), 48)),
-                    None => format!("{key} ({}'s default)", self.tool.name()),
-                };
-                writeln!(f, "  {:<44} {}", one_line(&given), one_line(note))?;
-            }
-            writeln!(f)?;
-        }
-        Ok(())
+        self.write_list(f, "Carried over", &self.carried_over)?;
+        self.write_list(f, "Not needed here", &self.not_needed)?;
+        self.write_list(f, "Not supported, so the numbers may differ", &self.not_supported)
     }
 }

@@ -2,7 +2,10 @@
 
 use serde_json::{Map, Value};
 
-use crate::error::{Result, input_error};
+use crate::{
+    config::show,
+    error::{Error, Result, input_error},
+};
 
 pub struct Section {
     /// Its dotted key with a final dot, or nothing for the whole recipe.
@@ -22,9 +25,24 @@ pub struct Given {
 
 impl Section {
     pub fn new(prefix: String, mut keys: Map<String, Value>) -> Self {
-        let nulls = keys.iter().filter(|(_, value)| value.is_null()).map(|(name, _)| name.clone()).collect();
+        let mut nulls = Vec::new();
+        for (name, value) in &keys {
+            if value.is_null() {
+                nulls.push(name.clone());
+            }
+        }
+
         keys.retain(|_, value| !value.is_null());
         Self { prefix, keys, nulls }
+    }
+
+    pub fn empty() -> Self {
+        Self::new(String::new(), Map::new())
+    }
+
+    /// Whether the key is there with a value, and has not been taken.
+    pub fn has(&self, name: &str) -> bool {
+        self.keys.contains_key(name)
     }
 
     /// Whether the key is there, with no value.
@@ -43,7 +61,14 @@ impl Section {
 
     /// Takes the first of several names for one setting that is there.
     pub fn take_any(&mut self, names: &[&str]) -> Given {
-        self.take(names.iter().find(|name| self.keys.contains_key(**name)).or(names.first()).unwrap_or(&""))
+        for name in names {
+            if self.has(name) {
+                return self.take(name);
+            }
+        }
+
+        let usual_name = names.first().copied().unwrap_or_default();
+        self.take(usual_name)
     }
 
     pub fn peek(&self, name: &str) -> &Value {
@@ -51,27 +76,45 @@ impl Section {
     }
 
     /// The keys that have not been taken, each with its own name.
-    pub fn rest(self) -> impl Iterator<Item = (String, Given)> {
-        let prefix = self.prefix;
-        self.keys
-            .into_iter()
-            .map(move |(name, value)| (name.clone(), Given { key: format!("{prefix}{name}"), value: Some(value) }))
+    pub fn rest(self) -> Vec<(String, Given)> {
+        let mut rest = Vec::new();
+        for (name, value) in self.keys {
+            let given = Given { key: format!("{}{name}", self.prefix), value: Some(value) };
+            rest.push((name, given));
+        }
+        rest
     }
 }
 
 impl Given {
+    /// Whether the recipe has this key.
+    pub fn is_present(&self) -> bool {
+        self.value.is_some()
+    }
+
     pub fn text(&self) -> Option<&str> {
         self.value.as_ref()?.as_str()
     }
 
     pub fn is_true(&self) -> bool {
-        self.value == Some(true.into())
+        self.value == Some(Value::Bool(true))
+    }
+
+    pub fn is_false(&self) -> bool {
+        self.value == Some(Value::Bool(false))
     }
 
     /// Its value, which must be a number if there is one. The tools also take a number in quotes.
     pub fn number(&self) -> Result<Option<f64>> {
-        let read = |value: &Value| value.as_f64().or_else(|| value.as_str()?.parse().ok());
-        self.value.as_ref().map(|value| read(value).ok_or_else(|| self.must_be("a number"))).transpose()
+        let number = match &self.value {
+            None => return Ok(None),
+            Some(Value::String(text)) => text.parse().ok(),
+            Some(other) => other.as_f64(),
+        };
+        if number.is_none() {
+            return Err(self.must_be("a number"));
+        }
+        Ok(number)
     }
 
     /// Its value, which must be a text.
@@ -82,33 +125,43 @@ impl Given {
     /// Its items, from a list or from a text with commas.
     pub fn items(&self) -> Vec<String> {
         match &self.value {
-            Some(Value::Array(items)) => items.iter().map(crate::config::show).collect(),
-            Some(one) => crate::config::show(one)
-                .split(',')
-                .map(str::trim)
-                .filter(|item| !item.is_empty())
-                .map(String::from)
-                .collect(),
+            Some(Value::Array(items)) => items.iter().map(show).collect(),
+            Some(one) => {
+                let text = show(one);
+                let items = text.split(',').map(str::trim);
+                items.filter(|item| !item.is_empty()).map(String::from).collect()
+            }
             None => Vec::new(),
         }
     }
 
     /// Its value, which must be a mapping if there is one.
     pub fn section(&self) -> Result<Section> {
-        let keys = self.value.as_ref().map_or(Some(Map::new()), |value| value.as_object().cloned());
-        Ok(Section::new(format!("{}.", self.key), keys.ok_or_else(|| self.must_be("a mapping"))?))
+        let keys = match &self.value {
+            None => Map::new(),
+            Some(Value::Object(keys)) => keys.clone(),
+            Some(_) => return Err(self.must_be("a mapping")),
+        };
+        Ok(Section::new(format!("{}.", self.key), keys))
     }
 
     /// Its value, which must be a list of mappings if there is one.
     pub fn sections(&self) -> Result<Vec<Section>> {
-        let items = self.value.as_ref().map_or(Some(&[][..]), |value| value.as_array().map(Vec::as_slice));
-        let section = |(index, item): (usize, &Value)| {
-            Self { key: format!("{}.{index}", self.key), value: Some(item.clone()) }.section()
+        let items = match &self.value {
+            None => return Ok(Vec::new()),
+            Some(Value::Array(items)) => items,
+            Some(_) => return Err(self.must_be("a list")),
         };
-        items.ok_or_else(|| self.must_be("a list"))?.iter().enumerate().map(section).collect()
+
+        let mut sections = Vec::new();
+        for (index, item) in items.iter().enumerate() {
+            let item = Self { key: format!("{}.{index}", self.key), value: Some(item.clone()) };
+            sections.push(item.section()?);
+        }
+        Ok(sections)
     }
 
-    fn must_be(&self, what: &str) -> crate::Error {
+    fn must_be(&self, what: &str) -> Error {
         input_error!("`{}` must be {what}", self.key).at_key(&self.key)
     }
 }

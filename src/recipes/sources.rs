@@ -1,14 +1,20 @@
 //! Builds `data_dir` from a recipe's data sets.
 
-use std::{num::NonZeroUsize, path::PathBuf};
+use std::{
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+};
 
-use serde_json::json;
+use serde_json::{Map, json};
 
-use super::{import::Import, section::Given};
+use super::{
+    import::Import,
+    section::{Given, Section},
+};
 use crate::{
     config::{Columns, DataSource},
     data::{Layout, data_extension},
-    error::{Result, input_error},
+    error::{Error, Result, input_error},
     files::HubRepo,
     text::quote,
 };
@@ -23,124 +29,229 @@ pub struct Place {
     pub data_files: Given,
 }
 
-/// The sources that a place means. There are several if it lists files on this machine.
-pub fn locate(import: &mut Import, place: &Place) -> Result<Vec<DataSource>> {
-    let (path, files) = (place.path.required_text()?, place.data_files.items());
-    let missing = |given: &Given, name: &str| {
-        input_error!("there is no {} in the current folder, the recipe's folder or the three above it", quote(name))
-            .at_key(&given.key)
-    };
-    let (split, rows) = read_split(import, &place.split);
-    import.carried(&place.path, "in data_dir");
-    let is_format = ["json", "csv", "parquet", "text"].contains(&path) && !files.is_empty();
-    let folder = import.find(path).filter(|_| !is_format);
-    if folder.is_none() && !is_format {
-        if HubRepo::parse_dataset(path).is_none() || data_extension(path.as_ref()).is_some() {
-            return Err(missing(&place.path, path));
-        }
-        for given in [&place.subset, &place.split, &place.revision, &place.data_files]
-            .into_iter()
-            .filter(|given| given.value.is_some())
-        {
-            import.carried(given, "in data_dir");
-        }
-        let (subset, revision) = (place.subset.text().map(Into::into), place.revision.text().map(Into::into));
-        return Ok(vec![DataSource {
-            path: path.into(),
-            subset,
-            split,
-            revision,
-            rows,
-            data_files: files,
-            ..DataSource::default()
-        }]);
-    }
-    let mut paths = Vec::new();
-    for file in &files {
-        let inside = folder.as_ref().map(|folder| folder.join(file)).filter(|file| file.exists());
-        paths.push(inside.or_else(|| import.find(file)).ok_or_else(|| missing(&place.data_files, file))?);
-    }
-    place.data_files.value.iter().for_each(|_| import.carried(&place.data_files, "in data_dir"));
-    let named = folder.as_ref().zip(split.as_deref()).and_then(|(folder, split)| split_file(folder, split));
-    match (&split, &named) {
-        (Some(_), None) => import.not_supported(&place.split, "the training rows of this path are read"),
-        _ => place.split.value.iter().for_each(|_| import.carried(&place.split, "in data_dir")),
-    }
-    [&place.subset, &place.revision]
-        .into_iter()
-        .for_each(|given| import.expect(given, &["default".into()], "the data is not on the hub"));
-    paths.extend(named.or(folder).filter(|_| files.is_empty()));
-    Ok(paths.into_iter().map(|path| DataSource { path, rows, ..DataSource::default() }).collect())
+/// What a split such as `train[:1000]` selects.
+struct Split {
+    /// The split's name, unless it is `train`.
+    name: Option<String>,
+    /// The number of rows in its slice.
+    rows: Option<NonZeroUsize>,
 }
 
-/// The name of a split unless it is `train`, and the number of rows in a slice such as `train[:1000]`.
-fn read_split(import: &mut Import, given: &Given) -> (Option<String>, Option<NonZeroUsize>) {
-    let text = given.text().unwrap_or("train");
-    let (name, slice) = text.split_once('[').map_or((text, None), |(name, slice)| (name, Some(slice)));
-    let rows = slice.and_then(|slice| slice.trim_start_matches('0').strip_prefix(':')?.strip_suffix(']')?.parse().ok());
-    if slice.is_some() && rows.is_none() {
-        import.not_supported(given, "the slice is ignored; to read only the first N rows, give the source `rows: N`");
+/// Rows that a recipe evaluates on, with the key that names them.
+pub struct HeldOut {
+    pub given: Given,
+    pub source: DataSource,
+}
+
+/// Whether a recipe sets some of its training rows aside for validation.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ValSize {
+    Set,
+    Unset,
+}
+
+impl Place {
+    /// Takes the keys of an item of `datasets`, which have the names of the arguments of `load_dataset`.
+    pub fn take_from(dataset: &mut Section) -> Self {
+        Self {
+            path: dataset.take("path"),
+            subset: dataset.take("name"),
+            split: dataset.take("split"),
+            revision: dataset.take("revision"),
+            data_files: dataset.take("data_files"),
+        }
     }
-    ((name != "train").then(|| name.into()), rows)
+}
+
+/// The sources that a place means. There are several if it lists files on this machine.
+pub fn locate(import: &mut Import, place: &Place) -> Result<Vec<DataSource>> {
+    let path = place.path.required_text()?;
+    let split = read_split(import, &place.split);
+    import.carried(&place.path, "in data_dir");
+
+    let is_format = ["json", "csv", "parquet", "text"].contains(&path) && !place.data_files.items().is_empty();
+    if is_format {
+        return local_sources(import, place, None, &split);
+    }
+    if let Some(found) = import.find(path) {
+        return local_sources(import, place, Some(found), &split);
+    }
+
+    if HubRepo::parse_dataset(path).is_none() || data_extension(path.as_ref()).is_some() {
+        return Err(not_found(&place.path, path));
+    }
+    for given in [&place.subset, &place.split, &place.revision, &place.data_files] {
+        import.carried_if_present(given, "in data_dir");
+    }
+    Ok(vec![DataSource {
+        path: path.into(),
+        subset: place.subset.text().map(String::from),
+        split: split.name,
+        revision: place.revision.text().map(String::from),
+        rows: split.rows,
+        data_files: place.data_files.items(),
+        ..DataSource::default()
+    }])
+}
+
+/// The sources of a place on this machine. `found` is the file or folder at its path, unless that names a format.
+fn local_sources(import: &mut Import, place: &Place, found: Option<PathBuf>, split: &Split) -> Result<Vec<DataSource>> {
+    let mut paths = Vec::new();
+    for file in place.data_files.items() {
+        let inside = found.as_ref().map(|folder| folder.join(&file));
+        let path = match inside {
+            Some(inside) if inside.exists() => inside,
+            _ => import.find(&file).ok_or_else(|| not_found(&place.data_files, &file))?,
+        };
+        paths.push(path);
+    }
+    import.carried_if_present(&place.data_files, "in data_dir");
+
+    let mut file_of_split = None;
+    if let Some(folder) = &found
+        && let Some(name) = &split.name
+    {
+        file_of_split = split_file(folder, name);
+    }
+    if split.name.is_some() && file_of_split.is_none() {
+        import.not_supported(&place.split, "the training rows of this path are read");
+    } else {
+        import.carried_if_present(&place.split, "in data_dir");
+    }
+
+    for given in [&place.subset, &place.revision] {
+        import.expect(given, &["default".into()], "the data is not on the hub");
+    }
+
+    if paths.is_empty()
+        && let Some(path) = file_of_split.or(found)
+    {
+        paths.push(path);
+    }
+    Ok(paths.into_iter().map(|path| DataSource { path, rows: split.rows, ..DataSource::default() }).collect())
+}
+
+fn not_found(given: &Given, name: &str) -> Error {
+    input_error!("there is no {} in the current folder, the recipe's folder or the three above it", quote(name))
+        .at_key(&given.key)
+}
+
+fn read_split(import: &mut Import, given: &Given) -> Split {
+    let mut name = given.text().unwrap_or("train");
+    let mut rows = None;
+
+    if let Some((before, slice)) = name.split_once('[') {
+        name = before;
+        rows = leading_rows(slice);
+        if rows.is_none() {
+            let what_happens = "the slice is ignored; to read only the first N rows, give the source `rows: N`";
+            import.not_supported(given, what_happens);
+        }
+    }
+
+    let name = if name == "train" { None } else { Some(name.into()) };
+    Split { name, rows }
+}
+
+/// The N of a slice that is `:N]` or `0:N]` after its opening bracket.
+fn leading_rows(slice: &str) -> Option<NonZeroUsize> {
+    let end = slice.trim_start_matches('0').strip_prefix(':')?;
+    end.strip_suffix(']')?.parse().ok()
 }
 
 /// The file of a folder's validation or test split, if that is one file.
-pub fn split_file(folder: &std::path::Path, split: &str) -> Option<PathBuf> {
+pub fn split_file(folder: &Path, split: &str) -> Option<PathBuf> {
     let layout = Layout::of(folder).ok()?;
-    let mut shards =
-        if split == "test" { layout.test } else { layout.val.filter(|_| split.starts_with("val") || split == "dev") }?;
-    shards.files.pop().filter(|_| shards.files.is_empty())
+    let mut shards = if split == "test" {
+        layout.test?
+    } else if split.starts_with("val") || split == "dev" {
+        layout.val?
+    } else {
+        return None;
+    };
+
+    if shards.files.len() != 1 {
+        return None;
+    }
+    shards.files.pop()
 }
 
 /// Sets `data_dir`. Each of `held_out` becomes the validation rows of a source like it, or else an evaluation set.
-pub fn set_data(
-    import: &mut Import,
-    mut sources: Vec<DataSource>,
-    held_out: Vec<(Given, DataSource)>,
-    has_val_size: bool,
-) {
-    let mut sets = serde_json::Map::new();
-    for (given, own) in held_out {
-        let is_local = own.hub_id().is_none();
-        let is_like = |source: &&mut DataSource| {
-            let is_same_repo = source.path == own.path && source.subset == own.subset && own.data_files.is_empty();
-            let is_free = source.val_path.is_none() && source.val_split.is_none() && !has_val_size;
-            let has_place = if is_local { own.path.is_file() } else { is_same_repo };
-            is_free && has_place && own.rows.is_none() && source.columns == own.columns
-        };
-        match sources.iter_mut().find(is_like) {
-            Some(source) if is_local => source.val_path = Some(own.path),
-            Some(source) => source.val_split = Some(own.split.unwrap_or("train".into())),
-            None if is_local => {
-                let set = json!({"path": import.written_path(&own.path), "columns": own.columns, "rows": own.rows});
-                sets.insert(format!("held_out_{}", sets.len() + 1), set);
-            }
-            None => import.not_supported(&given, "a data set on the hub is evaluated only if it is trained on too"),
-        }
-    }
+pub fn set_data(import: &mut Import, mut sources: Vec<DataSource>, held_out: Vec<HeldOut>, val_size: ValSize) {
+    assign_held_out(import, &mut sources, held_out, val_size);
+
     // Unlike loradeck, these tools set no rows aside unless they are told to.
-    match sources.iter().any(|source| source.val_path.is_some() || source.val_split.is_some()) {
-        true => import.put("val_share", 0),
-        false if !has_val_size => import.put("val_rows", 0),
-        false => {}
+    if sources.iter().any(has_val_rows) {
+        import.put("val_share", 0);
+    } else if val_size == ValSize::Unset {
+        import.put("val_rows", 0);
     }
-    if !sets.is_empty() {
-        import.put("eval_sets", sets);
-    }
-    if let [only] = &mut sources[..] {
+
+    if let [only] = &mut sources[..]
+        && let Some(columns) = only.columns.take()
+    {
         // These apply to `eval --data` and `generate` too.
-        only.columns.take().into_iter().for_each(|columns| import.put("columns", json!(columns)));
+        import.put("columns", json!(columns));
     }
+
     for source in &mut sources {
         source.path = import.written_path(&source.path);
         source.val_path = source.val_path.as_deref().map(|path| import.written_path(path));
     }
     match &sources[..] {
-        [only] if *only == (DataSource { path: only.path.clone(), ..DataSource::default() }) => {
-            import.put("data_dir", json!(only.path))
-        }
+        [only] if is_only_a_path(only) => import.put("data_dir", json!(only.path)),
         _ => import.put("data_dir", json!(sources)),
     }
+}
+
+/// Gives each of `held_out` to the first source that can validate on it, and puts the other local ones in `eval_sets`.
+fn assign_held_out(import: &mut Import, sources: &mut [DataSource], held_out: Vec<HeldOut>, val_size: ValSize) {
+    let mut sets = Map::new();
+    for HeldOut { given, source: held } in held_out {
+        let is_local = held.hub_id().is_none();
+        let taker = match val_size {
+            ValSize::Set => None,
+            ValSize::Unset => sources.iter_mut().find(|source| can_validate_on(source, &held)),
+        };
+
+        match taker {
+            Some(source) if is_local => source.val_path = Some(held.path),
+            Some(source) => source.val_split = Some(held.split.unwrap_or("train".into())),
+            None if is_local => {
+                let set = json!({"path": import.written_path(&held.path), "columns": held.columns, "rows": held.rows});
+                sets.insert(format!("held_out_{}", sets.len() + 1), set);
+            }
+            None => import.not_supported(&given, "a data set on the hub is evaluated only if it is trained on too"),
+        }
+    }
+
+    if !sets.is_empty() {
+        import.put("eval_sets", sets);
+    }
+}
+
+/// Whether the rows of `held` can be written as the `val_path` or the `val_split` of `source`.
+fn can_validate_on(source: &DataSource, held: &DataSource) -> bool {
+    if has_val_rows(source) || held.rows.is_some() || source.columns != held.columns {
+        return false;
+    }
+    if held.hub_id().is_none() {
+        return held.path.is_file();
+    }
+    source.path == held.path && source.subset == held.subset && held.data_files.is_empty()
+}
+
+fn has_val_rows(source: &DataSource) -> bool {
+    source.val_path.is_some() || source.val_split.is_some()
+}
+
+fn is_only_a_path(source: &DataSource) -> bool {
+    *source == DataSource { path: source.path.clone(), ..DataSource::default() }
+}
+
+/// What a prompt template has where the value of this column goes.
+pub fn placeholder(column: &str) -> String {
+    format!("{{{column}}}")
 }
 
 /// Columns with these prompt templates, of which the last is for rows that fit no other.

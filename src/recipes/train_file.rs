@@ -14,19 +14,39 @@ use crate::{
 
 /// The file's text: the settings in the manual's order, after a comment that lists what is not supported.
 pub fn render(settings: &IndexMap<&'static str, Value>, report: &Report, recipe: &Path) -> String {
-    let comment = |text: String| format!("# {}\n", one_line(&text));
-    let mut text = comment(format!(
-        "Made from {}, a recipe for {}. Paths are relative to this folder.",
-        file_name(recipe),
-        report.tool.name()
-    ));
+    let recipe = file_name(recipe);
+    let tool = report.tool.name();
+    let mut header = comment(&format!("Made from {recipe}, a recipe for {tool}. Paths are relative to this folder."));
+
     for line in &report.not_supported {
-        let value = line.value.as_ref().map(|value| format!(": {}", clip(&show(value), 48))).unwrap_or_default();
-        text += &comment(format!("Not supported: {}{value}; {}", line.key, line.note));
+        let given = match &line.value {
+            Some(value) => format!("{}: {}", line.key, clip(&show(value), 48)),
+            None => line.key.clone(),
+        };
+        header += &comment(&format!("Not supported: {given}; {}", line.note));
     }
-    let mut nested = Value::from(Map::new());
-    for (key, value) in keys::names().filter_map(|key| settings.get_key_value(key)) {
-        *key.split('.').fold(&mut nested, |parent, name| &mut parent[name]) = value.clone();
+
+    let yaml = serde_yaml::to_string(&nested(settings)).unwrap_or_default();
+    format!("{header}\n{yaml}")
+}
+
+fn comment(text: &str) -> String {
+    format!("# {}\n", one_line(text))
+}
+
+/// The settings in the manual's order, nested as their dotted keys say.
+fn nested(settings: &IndexMap<&'static str, Value>) -> Value {
+    let mut root = Value::Object(Map::new());
+    for key in keys::names() {
+        let Some(value) = settings.get(key) else {
+            continue;
+        };
+
+        let mut slot = &mut root;
+        for name in key.split('.') {
+            slot = &mut slot[name];
+        }
+        *slot = value.clone();
     }
-    format!("{text}\n{}", serde_yaml::to_string(&nested).unwrap_or_default())
+    root
 }

@@ -1,22 +1,26 @@
 //! Translates the arguments of transformers' Trainer, which all three tools use, and the settings that they share besides.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{
     import::{Import, number},
     section::Given,
+    sources::ValSize,
 };
 use crate::error::Result;
 
-/// The arguments that have the same names in all three tools. `scheduler` is the tool's key for that, and its default.
-pub fn read_shared(
-    import: &mut Import,
-    optimizer: &str,
-    scheduler: (&str, &str),
-    learning_rate: Option<f64>,
-) -> Result<()> {
-    let rate = import.copy_number("learning_rate", "learning_rate", learning_rate)?;
-    for key in [
+/// The names and the defaults of the Trainer's arguments in which the tools differ.
+pub struct Dialect {
+    pub optimizer_key: &'static str,
+    pub scheduler_key: &'static str,
+    pub default_scheduler: &'static str,
+    pub default_learning_rate: Option<f64>,
+}
+
+/// The arguments that all three tools have.
+pub fn read_shared(import: &mut Import, dialect: &Dialect) -> Result<()> {
+    let learning_rate = import.copy_number("learning_rate", "learning_rate", dialect.default_learning_rate)?;
+    let numbers = [
         "weight_decay",
         "max_grad_norm",
         "adam_beta1",
@@ -25,39 +29,50 @@ pub fn read_shared(
         "seed",
         "save_total_limit",
         "max_steps",
-    ] {
+    ];
+    for key in numbers {
         import.copy_number(key, key, None)?;
     }
     for key in ["fp16", "eval_on_start", "greater_is_better"] {
         import.copy(key, key);
     }
+
     for key in ["bf16", "tf32"] {
         let given = import.take(key);
-        match given.value.as_ref().and_then(Value::as_bool) {
-            Some(is_on) => import.set(&given, key, is_on),
-            None => import.expect(&given, &["auto".into()], "the device decides"),
+        match given.value {
+            Some(Value::Bool(is_on)) => import.set(&given, key, is_on),
+            _ => import.expect(&given, &["auto".into()], "the device decides"),
         }
     }
-    let given = import.take("gradient_checkpointing");
-    given.value.iter().for_each(|value| import.set(&given, "gradient_checkpointing", *value != false));
-    let given = import.take("metric_for_best_model");
-    import.expect(&given, &["loss".into(), "eval_loss".into()], "the validation loss picks the best checkpoint");
-    let given = import.take("logging_steps");
-    match given.number()?.filter(|steps| *steps >= 1.0) {
-        Some(steps) => import.set(&given, "logging_steps", number(steps)),
-        None => import.not_needed(&given, "every step is logged"),
+
+    let checkpointing = import.take("gradient_checkpointing");
+    if checkpointing.is_present() {
+        import.set(&checkpointing, "gradient_checkpointing", !checkpointing.is_false());
     }
-    let given = import.take(optimizer);
+
+    let metric = import.take("metric_for_best_model");
+    import.expect(&metric, &["loss".into(), "eval_loss".into()], "the validation loss picks the best checkpoint");
+
+    let logging = import.take("logging_steps");
+    match logging.number()? {
+        Some(steps) if steps >= 1.0 => import.set(&logging, "logging_steps", number(steps)),
+        _ => import.not_needed(&logging, "every step is logged"),
+    }
+
+    let optimizer = import.take(dialect.optimizer_key);
     let plain = ["adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"];
-    import.expect(&given, &plain.map(Value::from), "the optimiser is AdamW, in 32 bits");
-    read_scheduler(import, scheduler, rate.unwrap_or(0.0))
+    import.expect(&optimizer, &plain.map(Value::from), "the optimiser is AdamW, in 32 bits");
+
+    read_scheduler(import, dialect);
+    read_min_learning_rate(import, learning_rate.unwrap_or(0.0))
 }
 
-fn read_scheduler(import: &mut Import, (key, default): (&str, &str), rate: f64) -> Result<()> {
+fn read_scheduler(import: &mut Import, dialect: &Dialect) {
     const KNOWN: [&str; 7] =
         ["linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt", "constant_with_warmup", "constant"];
-    let given = import.take(key);
-    match given.text().unwrap_or(default) {
+
+    let given = import.take(dialect.scheduler_key);
+    match given.text().unwrap_or(dialect.default_scheduler) {
         name if KNOWN.contains(&name) => import.set(&given, "lr_scheduler_type", name),
         "cosine_with_min_lr" => import.set(&given, "lr_scheduler_type", "cosine"),
         _ => {
@@ -65,40 +80,69 @@ fn read_scheduler(import: &mut Import, (key, default): (&str, &str), rate: f64) 
             import.not_supported(&given, "the schedule is `cosine`");
         }
     }
-    let mut given = import.take("lr_scheduler_kwargs");
-    given.value = given.text().and_then(|text| serde_json::from_str(text).ok()).or(given.value.clone());
-    let mut arguments = given.section()?;
-    for (given, factor) in [
-        (arguments.take_any(&["min_lr", "lr_end"]), 1.0),
-        (arguments.take("min_lr_rate"), rate),
-        (import.take("cosine_min_lr_ratio"), rate),
-    ] {
-        given.number()?.into_iter().for_each(|value| import.set(&given, "min_learning_rate", value * factor));
+}
+
+/// Reads the rate at which the schedule ends, which may be given as a share of the `peak_rate`.
+fn read_min_learning_rate(import: &mut Import, peak_rate: f64) -> Result<()> {
+    let mut kwargs = import.take("lr_scheduler_kwargs");
+    if let Some(text) = kwargs.text()
+        && let Ok(parsed) = serde_json::from_str(text)
+    {
+        kwargs.value = Some(parsed);
     }
+    let mut arguments = kwargs.section()?;
+
+    let least = arguments.take_any(&["min_lr", "lr_end"]);
+    if let Some(rate) = least.number()? {
+        import.set(&least, "min_learning_rate", rate);
+    }
+    for given in [arguments.take("min_lr_rate"), import.take("cosine_min_lr_ratio")] {
+        if let Some(share) = given.number()? {
+            import.set(&given, "min_learning_rate", share * peak_rate);
+        }
+    }
+
     import.report_rest(arguments);
     Ok(())
 }
 
 /// The arguments that LLaMA-Factory and TRL pass on under the Trainer's own names, with its defaults.
 pub fn read(import: &mut Import, learning_rate: f64) -> Result<()> {
-    read_shared(import, "optim", ("lr_scheduler_type", "linear"), Some(learning_rate))?;
+    let dialect = Dialect {
+        optimizer_key: "optim",
+        scheduler_key: "lr_scheduler_type",
+        default_scheduler: "linear",
+        default_learning_rate: Some(learning_rate),
+    };
+    read_shared(import, &dialect)?;
+
     import.copy_number("num_train_epochs", "num_epochs", Some(3.0))?;
     import.copy_number("per_device_train_batch_size", "train_batch_size", Some(8.0))?;
     import.copy_number("per_device_eval_batch_size", "eval_batch_size", None)?;
     import.copy_number("gradient_accumulation_steps", "gradient_accumulation_steps", None)?;
+    read_warmup(import)?;
+
+    let eval_strategy = import.recipe.take_any(&["eval_strategy", "evaluation_strategy"]);
+    let logging_steps = import.setting("logging_steps").as_f64().unwrap_or(500.0);
+    read_interval(import, "eval_steps", &eval_strategy, Some("no"), logging_steps)?;
+
+    let save_strategy = import.take("save_strategy");
+    read_interval(import, "save_steps", &save_strategy, None, 500.0)
+}
+
+fn read_warmup(import: &mut Import) -> Result<()> {
     let given = import.take("warmup_steps");
     let steps = given.number()?.filter(|steps| *steps > 0.0);
-    import.copy_number("warmup_ratio", "warmup_ratio", Some(0.0).filter(|_| steps.is_none()))?;
+
+    let default_ratio = if steps.is_none() { Some(0.0) } else { None };
+    import.copy_number("warmup_ratio", "warmup_ratio", default_ratio)?;
+
     match steps {
         Some(share) if share < 1.0 => import.set(&given, "warmup_ratio", share),
         Some(steps) => import.set(&given, "warmup_steps", steps as u64),
         None => import.not_needed(&given, "it is off"),
     }
-    let strategy = import.recipe.take_any(&["eval_strategy", "evaluation_strategy"]);
-    let logged = import.setting("logging_steps").as_f64().unwrap_or(500.0);
-    read_interval(import, "eval_steps", &strategy, Some("no"), logged)?;
-    let strategy = import.take("save_strategy");
-    read_interval(import, "save_steps", &strategy, None, 500.0)
+    Ok(())
 }
 
 /// Sets `eval_steps` or `save_steps` from the key of that name and its `strategy`. With no strategy, `unset` is the tool's,
@@ -111,37 +155,45 @@ pub fn read_interval(
     usual: f64,
 ) -> Result<()> {
     let steps = import.take(key);
+    let count = steps.number()?;
     // YAML 1.1 reads `no` as false.
-    let name = if strategy.value == Some(false.into()) { Some("no") } else { strategy.text().or(unset) };
-    match (name, steps.number()?) {
-        (Some("steps") | None, Some(count)) => {
-            import.set(&steps, key, number(count));
-            strategy.value.iter().for_each(|_| import.carried(strategy, format!("in {key}")));
-        }
-        (Some("steps"), None) => import.set(strategy, key, number(usual)),
-        (Some(other), _) => {
-            import.set(strategy, key, if other == "epoch" { json!("epoch") } else { Value::Null });
-            import.not_needed(&steps, "the strategy is not `steps`");
-        }
-        (None, None) => {}
+    let name = if strategy.is_false() { Some("no") } else { strategy.text().or(unset) };
+
+    if let Some(name) = name
+        && name != "steps"
+    {
+        let interval = if name == "epoch" { Value::from("epoch") } else { Value::Null };
+        import.set(strategy, key, interval);
+        import.not_needed(&steps, "the strategy is not `steps`");
+    } else if let Some(count) = count {
+        import.set(&steps, key, number(count));
+        import.carried_if_present(strategy, format!("in {key}"));
+    } else if name == Some("steps") {
+        import.set(strategy, key, number(usual));
     }
     Ok(())
 }
 
 /// Sets `val_size` from a share or a number of rows, and says whether that sets any aside.
-pub fn read_val_size(import: &mut Import, key: &str) -> Result<bool> {
+pub fn read_val_size(import: &mut Import, key: &str) -> Result<ValSize> {
     let given = import.take(key);
-    let size = given.number()?.filter(|size| *size > 0.0);
-    match size {
-        Some(size) => import.set(&given, "val_size", number(if size < 1.0 { size } else { size.floor() })),
-        None => import.not_needed(&given, "it is off"),
-    }
-    Ok(size.is_some())
+    let Some(size) = given.number()?.filter(|size| *size > 0.0) else {
+        import.not_needed(&given, "it is off");
+        return Ok(ValSize::Unset);
+    };
+
+    let size = if size < 1.0 { size } else { size.floor() };
+    import.set(&given, "val_size", number(size));
+    Ok(ValSize::Set)
 }
 
 /// Holds the base weights in this many bits, or as they are if `bits` is `None`.
 pub fn read_quantization(import: &mut Import, given: &Given, bits: Option<u8>) {
-    let Some(bits) = bits else { return import.not_needed(given, "it is off") };
+    let Some(bits) = bits else {
+        import.not_needed(given, "it is off");
+        return;
+    };
+
     let format = if bits == 8 { "q8" } else { "q4" };
     import.put("quantize", format);
     import.not_supported(
@@ -154,7 +206,8 @@ pub fn read_quantization(import: &mut Import, given: &Given, bits: Option<u8>) {
 pub fn read_bitsandbytes(import: &mut Import) {
     for (key, bits) in [("load_in_8bit", 8), ("load_in_4bit", 4)] {
         let given = import.take(key);
-        read_quantization(import, &given, given.is_true().then_some(bits));
+        let bits = if given.is_true() { Some(bits) } else { None };
+        read_quantization(import, &given, bits);
     }
 }
 
@@ -176,10 +229,13 @@ pub fn set_preference_loss(import: &mut Import, given: &Given, name: &str) {
 /// The keys of TRL's CPOTrainer, with which TRL and Axolotl train SimPO.
 pub fn read_simpo(import: &mut Import) -> Result<()> {
     import.copy_number("simpo_gamma", "simpo_gamma", None)?;
+
     let given = import.take("cpo_alpha");
-    match given.number()?.unwrap_or(1.0) {
-        0.0 => import.not_needed(&given, "it is off"),
-        _ => import.not_supported(&given, "SimPO has no supervised term here, as with `cpo_alpha: 0`"),
+    let alpha = given.number()?.unwrap_or(1.0);
+    if alpha == 0.0 {
+        import.not_needed(&given, "it is off");
+    } else {
+        import.not_supported(&given, "SimPO has no supervised term here, as with `cpo_alpha: 0`");
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{
     import::Import,
     section::Given,
-    sources::{Place, locate, set_data, split_file},
+    sources::{HeldOut, Place, locate, set_data, split_file},
     trainer_arguments::{self, read_bitsandbytes, read_simpo, read_val_size, set_default_targets, set_preference_loss},
 };
 use crate::{
@@ -22,144 +22,201 @@ use crate::{
 /// A length at which no row is cut.
 const NO_LIMIT: u64 = 1_000_000;
 
-pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
-    if let Some(key) = ["reward_funcs", "reward_model_name_or_path", "num_generations", "desirable_weight"]
-        .into_iter()
-        .find(|key| !import.recipe.peek(key).is_null())
-    {
-        return Err(input_error!("only recipes for supervised training, DPO, ORPO and SimPO are read").at_key(key));
-    }
-    import.copy_model("model_name_or_path", "model_revision")?;
-    let (data, mut sources, held_out) = read_places(import)?;
-    let text_field = import.take("dataset_text_field");
-    let text = text_field.text().map(|text| Columns { text: Some(text.into()), ..Columns::default() });
-    let first = match first_record(&DataSource { columns: text.clone(), ..sources[0].clone() }, reporter) {
-        Err(error) if error.kind() != ErrorKind::Cancelled => {
-            let why =
-                format!("its first row could not be read, so see with `check` what is trained: {}", error.headline());
-            import.not_supported(&data, why);
-            Record::new()
-        }
-        first => first?,
-    };
-    let is_chat = ["messages", "conversations", "prompt", "chosen"]
-        .iter()
-        .any(|name| first.get(*name).is_some_and(Value::is_array));
-    let usual = first.contains_key("text").then(|| Columns { text: Some("text".into()), ..Columns::default() });
-    match text.or(usual).filter(|_| !is_chat && !first.contains_key("rejected") && !first.contains_key("prompt")) {
-        Some(columns) => {
-            import.carried(&text_field, "in columns");
-            sources.iter_mut().for_each(|source| source.columns = Some(columns.clone()));
-        }
-        None => import.not_needed(&text_field, "the rows are not plain text"),
-    }
-    let held_out = held_out
-        .into_iter()
-        .map(|(given, own)| (given, DataSource { columns: sources[0].columns.clone(), ..own }))
-        .collect();
-    let has_val_size = read_val_size(import, "test_split_size")?;
-    set_data(import, sources, held_out, has_val_size);
-    read_template(import, &data, is_chat || first.is_empty());
-    let has_pairs = read_objective(import, &data, &first)?;
-    if !has_pairs {
-        read_loss_mask(import, &first);
-    }
-    let given = import.recipe.take_any(&["max_length", "max_seq_length"]);
-    match import.recipe.is_null("max_length") {
-        true => import.set(&Given { value: Some(Value::Null), ..given }, "max_seq_length", NO_LIMIT),
-        false => import.set(&given, "max_seq_length", given.number()?.unwrap_or(1024.0) as u64),
-    }
-    let given = import.take("truncation_mode");
-    import.expect(&given, &["keep_start".into()], "a long row loses its end");
-    read_adapter(import)?;
-    trainer_arguments::read(import, if has_pairs { 1e-6 } else { 2e-5 })
+/// The data that a recipe names.
+struct Data {
+    /// The key that names it.
+    given: Given,
+    /// There is at least one.
+    sources: Vec<DataSource>,
+    held_out: Option<HeldOut>,
 }
 
-/// The key that names the data, its sources, and any rows to evaluate on.
-type Places = (Given, Vec<DataSource>, Vec<(Given, DataSource)>);
+pub fn read(import: &mut Import, reporter: &dyn Reporter) -> Result<()> {
+    for key in ["reward_funcs", "reward_model_name_or_path", "num_generations", "desirable_weight"] {
+        if import.recipe.has(key) {
+            return Err(input_error!("only recipes for supervised training, DPO, ORPO and SimPO are read").at_key(key));
+        }
+    }
+    import.copy_model("model_name_or_path", "model_revision")?;
 
-fn read_places(import: &mut Import) -> Result<Places> {
-    let (mixture, mut sources) = (import.take("datasets"), Vec::new());
+    let mut data = read_places(import)?;
+    let text_field = import.take("dataset_text_field");
+    let first = read_first_row(import, &data, &text_field, reporter)?;
+    read_text_column(import, &mut data.sources, &text_field, &first);
+
+    let mut held_out = Vec::new();
+    if let Some(mut held) = data.held_out {
+        held.source.columns = data.sources[0].columns.clone();
+        held_out.push(held);
+    }
+    let val_size = read_val_size(import, "test_split_size")?;
+    set_data(import, data.sources, held_out, val_size);
+    read_template(import, &data.given, &first);
+
+    let has_pairs = trains_on_pairs(import, &first);
+    if has_pairs {
+        read_preference_objective(import, &data.given)?;
+    } else {
+        let loss = import.take("loss_type");
+        import.expect(&loss, &["nll".into(), "chunked_nll".into()], "the loss is the cross-entropy");
+        read_loss_mask(import, &first);
+    }
+
+    read_max_length(import)?;
+    read_adapter(import)?;
+    let default_learning_rate = if has_pairs { 1e-6 } else { 2e-5 };
+    trainer_arguments::read(import, default_learning_rate)
+}
+
+fn read_places(import: &mut Import) -> Result<Data> {
+    let mixture = import.take("datasets");
+    let mut sources = Vec::new();
     for mut dataset in mixture.sections()? {
-        let [path, subset, split, revision, data_files] =
-            ["path", "name", "split", "revision", "data_files"].map(|name| dataset.take(name));
-        sources.extend(locate(import, &Place { path, subset, split, revision, data_files })?);
+        let place = Place::take_from(&mut dataset);
+        sources.extend(locate(import, &place)?);
         import.report_rest(dataset);
     }
     if !sources.is_empty() {
-        return Ok((mixture, sources, Vec::new()));
+        return Ok(Data { given: mixture, sources, held_out: None });
     }
-    let keys = ["dataset_name", "dataset_config", "dataset_train_split", "dataset_revision", "data_files"];
-    let [path, subset, split, revision, data_files] = keys.map(|key| import.take(key));
-    let sources = locate(import, &Place { path: path.clone(), subset, split, revision, data_files })?;
-    let test = import.take("dataset_test_split");
-    let evaluates = ["eval_strategy", "evaluation_strategy"]
-        .iter()
-        .any(|key| import.recipe.peek(key).as_str().is_some_and(|name| name != "no"));
-    let (name, own) = (test.text().unwrap_or("test"), DataSource { rows: None, ..sources[0].clone() });
-    let held_out = match own.hub_id() {
-        _ if !evaluates => None,
-        Some(_) => Some(DataSource { split: Some(name.into()), ..own }),
-        None => split_file(&own.path, name).map(|path| DataSource { path, ..own }),
+
+    let place = Place {
+        path: import.take("dataset_name"),
+        subset: import.take("dataset_config"),
+        split: import.take("dataset_train_split"),
+        revision: import.take("dataset_revision"),
+        data_files: import.take("data_files"),
     };
-    match (evaluates, &held_out) {
-        (true, Some(_)) => import.carried(&test, "the validation rows"),
-        (true, None) => import.not_supported(&test, "the data has no one file for this split, so nothing is evaluated"),
-        (false, _) => import.not_needed(&test, "nothing is evaluated"),
+    let sources = locate(import, &place)?;
+    let held_out = read_test_split(import, &sources[0]);
+    Ok(Data { given: place.path, sources, held_out })
+}
+
+/// The split of the `trained` data set on which the recipe evaluates, if it does.
+fn read_test_split(import: &mut Import, trained: &DataSource) -> Option<HeldOut> {
+    let given = import.take("dataset_test_split");
+    let is_on = |key: &str| import.recipe.peek(key).as_str().is_some_and(|strategy| strategy != "no");
+    if !is_on("eval_strategy") && !is_on("evaluation_strategy") {
+        import.not_needed(&given, "nothing is evaluated");
+        return None;
     }
-    Ok((path, sources, held_out.map(|source| (test, source)).into_iter().collect()))
+
+    let split = given.text().unwrap_or("test");
+    let mut source = DataSource { rows: None, ..trained.clone() };
+    if source.hub_id().is_some() {
+        source.split = Some(split.into());
+    } else if let Some(file) = split_file(&source.path, split) {
+        source.path = file;
+    } else {
+        import.not_supported(&given, "the data has no one file for this split, so nothing is evaluated");
+        return None;
+    }
+
+    import.carried(&given, "the validation rows");
+    Some(HeldOut { given, source })
+}
+
+/// The first row of the first source. It is empty if it cannot be read, and the report then says so.
+fn read_first_row(import: &mut Import, data: &Data, text_field: &Given, reporter: &dyn Reporter) -> Result<Record> {
+    let source = DataSource { columns: text_field.text().map(text_columns), ..data.sources[0].clone() };
+
+    match first_record(&source, reporter) {
+        Ok(first) => Ok(first),
+        Err(error) if error.kind() == ErrorKind::Cancelled => Err(error),
+        Err(error) => {
+            let why =
+                format!("its first row could not be read, so see with `check` what is trained: {}", error.headline());
+            import.not_supported(&data.given, why);
+            Ok(Record::new())
+        }
+    }
+}
+
+fn text_columns(name: &str) -> Columns {
+    Columns { text: Some(name.into()), ..Columns::default() }
+}
+
+fn holds_messages(row: &Record) -> bool {
+    let columns = ["messages", "conversations", "prompt", "chosen"];
+    columns.iter().any(|name| row.get(*name).is_some_and(Value::is_array))
+}
+
+/// Gives each source its column of text, if the `first` row is plain text.
+fn read_text_column(import: &mut Import, sources: &mut [DataSource], text_field: &Given, first: &Record) {
+    let has_text = text_field.text().is_some() || first.contains_key("text");
+    let has_replies = holds_messages(first) || first.contains_key("rejected") || first.contains_key("prompt");
+    if !has_text || has_replies {
+        import.not_needed(text_field, "the rows are not plain text");
+        return;
+    }
+
+    import.carried(text_field, "in columns");
+    let name = text_field.text().unwrap_or("text");
+    for source in sources {
+        source.columns = Some(text_columns(name));
+    }
 }
 
 /// TRL applies the chat template only to rows that hold messages.
-fn read_template(import: &mut Import, data: &Given, is_chat: bool) {
+fn read_template(import: &mut Import, data: &Given, first: &Record) {
     import.copy("eos_token", "eos_token");
+
     let given = import.take("chat_template_path");
-    match given.text().map(|path| import.find(path).filter(|file| file.is_file())) {
-        _ if !is_chat => {
-            import.set(data, "chat_template", "none");
-            import.not_needed(&given, "the rows hold no messages");
-        }
-        Some(Some(file)) => import.set(&given, "chat_template", json!(import.written_path(&file))),
-        Some(None) => {
-            import.not_supported(&given, "the model's own template is used; `chat_template` takes a Jinja file")
-        }
-        None => {}
+    let may_hold_messages = holds_messages(first) || first.is_empty();
+    if !may_hold_messages {
+        import.set(data, "chat_template", "none");
+        import.not_needed(&given, "the rows hold no messages");
+        return;
+    }
+
+    let Some(path) = given.text() else { return };
+    match import.find(path) {
+        Some(file) if file.is_file() => import.set(&given, "chat_template", json!(import.written_path(&file))),
+        _ => import.not_supported(&given, "the model's own template is used; `chat_template` takes a Jinja file"),
     }
 }
 
-/// Sets the objective, and says whether it is one for pairs.
-fn read_objective(import: &mut Import, data: &Given, first: &Record) -> Result<bool> {
-    let loss = import.take("loss_type");
-    let names = format!("{} {}", file_name(&import.file), import.recipe.peek("output_dir")).to_lowercase();
-    let has_pairs = match first.is_empty() {
-        true => {
-            !import.recipe.peek("beta").is_null() || ["dpo", "orpo", "simpo"].iter().any(|name| names.contains(name))
-        }
-        false => first.contains_key("rejected"),
-    };
-    if !has_pairs {
-        import.expect(&loss, &["nll".into(), "chunked_nll".into()], "the loss is the cross-entropy");
-        return Ok(false);
+/// Whether the recipe's file name or its `output_dir` has this word, which is in lower case.
+fn is_named_for(import: &Import, word: &str) -> bool {
+    let names = format!("{} {}", file_name(&import.file), import.recipe.peek("output_dir"));
+    names.to_lowercase().contains(word)
+}
+
+/// Whether the rows are pairs. If the `first` could not be read, the recipe's keys and names decide.
+fn trains_on_pairs(import: &Import, first: &Record) -> bool {
+    if !first.is_empty() {
+        return first.contains_key("rejected");
     }
-    if loss.value.is_some() {
+    import.recipe.has("beta") || ["dpo", "orpo", "simpo"].iter().any(|word| is_named_for(import, word))
+}
+
+fn read_preference_objective(import: &mut Import, data: &Given) -> Result<()> {
+    let loss = import.take("loss_type");
+    if loss.is_present() {
         set_preference_loss(import, &loss, &loss.items().join("+"));
-    } else if names.contains("orpo") {
+    } else if is_named_for(import, "orpo") {
         import.put("objective", "orpo");
         import.carried(data, "objective: orpo, since the recipe's name or `output_dir` says so");
     } else {
         import.put("objective", "dpo");
         import.carried(data, "objective: dpo, since the rows are pairs; change that if it is for ORPOTrainer");
     }
+
     import.copy_number("beta", "beta", Some(0.1))?;
     import.copy("disable_dropout", "disable_dropout");
-    if loss.text() == Some("simpo") { read_simpo(import).map(|()| true) } else { Ok(true) }
+    if loss.text() == Some("simpo") {
+        read_simpo(import)?;
+    }
+    Ok(())
 }
 
 /// TRL trains on all of a conversation, and on only the completion of a prompt, unless it is told otherwise.
 fn read_loss_mask(import: &mut Import, first: &Record) {
-    let [completion_only, assistant_only] = ["completion_only_loss", "assistant_only_loss"].map(|key| import.take(key));
+    let completion_only = import.take("completion_only_loss");
+    let assistant_only = import.take("assistant_only_loss");
+
     if first.contains_key("prompt") && !assistant_only.is_true() {
-        import.set(&completion_only, "train_on_inputs", completion_only.value == Some(false.into()));
+        import.set(&completion_only, "train_on_inputs", completion_only.is_false());
         import.not_needed(&assistant_only, "it is off");
     } else {
         import.set(&assistant_only, "train_on_inputs", !assistant_only.is_true());
@@ -167,34 +224,58 @@ fn read_loss_mask(import: &mut Import, first: &Record) {
     }
 }
 
-fn read_adapter(import: &mut Import) -> Result<()> {
-    let given = import.take("use_peft");
-    match given.is_true() {
-        true => import.not_needed(&given, "a LoRA is always trained"),
-        false => import.not_supported(&given, "a LoRA is trained, and not the whole model"),
+fn read_max_length(import: &mut Import) -> Result<()> {
+    let mut length = import.recipe.take_any(&["max_length", "max_seq_length"]);
+    if import.recipe.is_null("max_length") {
+        length.value = Some(Value::Null);
+        import.set(&length, "max_seq_length", NO_LIMIT);
+    } else {
+        let tokens = length.number()?.unwrap_or(1024.0);
+        import.set(&length, "max_seq_length", tokens as u64);
     }
+
+    let truncation = import.take("truncation_mode");
+    import.expect(&truncation, &["keep_start".into()], "a long row loses its end");
+    Ok(())
+}
+
+fn read_adapter(import: &mut Import) -> Result<()> {
+    let use_peft = import.take("use_peft");
+    if use_peft.is_true() {
+        import.not_needed(&use_peft, "a LoRA is always trained");
+    } else {
+        import.not_supported(&use_peft, "a LoRA is trained, and not the whole model");
+    }
+
     import.copy_number("lora_r", "lora.r", Some(16.0))?;
     import.copy_number("lora_alpha", "lora.alpha", Some(32.0))?;
     import.copy_number("lora_dropout", "lora.dropout", Some(0.05))?;
     import.copy("use_rslora", "lora.use_rslora");
     import.copy("use_dora", "lora.use_dora");
-    let given = import.take("lora_target_modules");
-    match (given.items(), given.text()) {
-        (names, _) if names.is_empty() => set_default_targets(import, &given),
-        (names, _) if names == ["all-linear"] => import.set(&given, "lora.target_modules", "all-linear"),
-        (_, Some(pattern)) if pattern.contains(['*', '|', '\\']) => import.set(&given, "lora.target_modules", pattern),
-        (names, _) => {
-            import.set(&given, "lora.target_modules", Vec::from_iter(names.iter().flat_map(|names| names.split(' '))))
-        }
-    }
-    for (theirs, ours) in
-        [("lora_modules_to_save", "lora.modules_to_save"), ("lora_target_parameters", "lora.target_parameters")]
-    {
-        let given = import.take(theirs);
-        given.value.iter().for_each(|_| import.set(&given, ours, given.items()));
-    }
+    read_target_modules(import);
+    import.copy_items("lora_modules_to_save", "lora.modules_to_save");
+    import.copy_items("lora_target_parameters", "lora.target_parameters");
+
     read_bitsandbytes(import);
-    let given = import.recipe.take_any(&["dtype", "torch_dtype"]);
-    import.not_needed(&given, "weights are read as they are stored, and `bf16` sets the precision");
+    let dtype = import.recipe.take_any(&["dtype", "torch_dtype"]);
+    import.not_needed(&dtype, "weights are read as they are stored, and `bf16` sets the precision");
     Ok(())
+}
+
+fn read_target_modules(import: &mut Import) {
+    let given = import.take("lora_target_modules");
+    let items = given.items();
+
+    if items.is_empty() {
+        set_default_targets(import, &given);
+    } else if items == ["all-linear"] {
+        import.set(&given, "lora.target_modules", "all-linear");
+    } else if let Some(pattern) = given.text()
+        && pattern.contains(['*', '|', '\\'])
+    {
+        import.set(&given, "lora.target_modules", pattern);
+    } else {
+        let names: Vec<_> = items.iter().flat_map(|item| item.split(' ')).collect();
+        import.set(&given, "lora.target_modules", names);
+    }
 }
