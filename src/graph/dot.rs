@@ -70,12 +70,9 @@ impl Dot {
                 | NodeKind::Map,
             ) => self.step(node, from, scope),
             Some(NodeKind::Through | NodeKind::Linear) | None => {
-                let title = [
-                    node.path.as_ref().unwrap_or(&node.description),
-                    node.kind.as_str(),
-                    &TreeLine::root(node).shape(),
-                ]
-                .join(" ");
+                let title =
+                    [node.path.as_ref().unwrap_or(&node.detail), node.kind.as_str(), &TreeLine::root(node).shape()]
+                        .join(" ");
                 let vertex = self.vertex(title.trim(), "box");
                 self.edge(from, vertex, "", "solid");
                 vertex
@@ -119,7 +116,7 @@ impl Dot {
         let title = if node.known_kind() == Some(NodeKind::Also) {
             "+".into()
         } else {
-            format!("{}: {}", node.kind, node.description)
+            format!("{}: {}", node.kind, node.detail)
         };
         let join = self.vertex(&title, "ellipse");
         for (index, end) in ends.into_iter().enumerate() {

@@ -28,8 +28,6 @@ pub struct Fingerprint {
 }
 
 impl Fingerprint {
-    /// The version whose hash is [`Graph::structural_hash`].
-    const STRUCTURAL: u32 = 1;
     const CURRENT: u32 = 2;
 
     /// The fingerprint of `graph` by the current method.
@@ -37,18 +35,12 @@ impl Fingerprint {
         Self { version: Self::CURRENT, hash: format!("{:016x}", flow(&graph.flow, named("input"), &[]).0) }
     }
 
-    /// The fingerprint of a checkpoint that has only the structural hash, in hexadecimal.
-    pub fn structural(hash: String) -> Self {
-        Self { version: Self::STRUCTURAL, hash }
-    }
-
     /// Whether it is the fingerprint of `graph`, or `None` if a newer release made it.
     pub fn matches(&self, graph: &Graph) -> Option<bool> {
-        match self.version {
-            Self::STRUCTURAL => Some(self.hash == format!("{:016x}", graph.structural_hash())),
-            Self::CURRENT => Some(*self == Self::of(graph)),
-            _ => None,
+        if self.version != Self::CURRENT {
+            return None;
         }
+        Some(*self == Self::of(graph))
     }
 }
 
@@ -89,23 +81,39 @@ fn step(step: &Step, x: Key, tags: &mut HashMap<String, Key>) -> Key {
     };
     let results: Vec<_> = step.modules.iter().enumerate().map(run).collect();
     tags.extend(step.inner_tags().into_iter().zip(results.iter().copied()));
-    let operation = match step.op {
-        StepOp::Through => return results[0],
-        StepOp::Fork => return x,
-        StepOp::Also => return apply(named("sum"), [x, results[0]]),
+    let operation = step_operation_hash(step.op);
+    match step.op {
+        StepOp::Through => results[0],
+        StepOp::Fork => x,
+        StepOp::Also => apply(named("sum"), [x, results[0]]),
+        StepOp::Loop(..) => apply(operation.with(x.0), results),
+        StepOp::Split(_) | StepOp::Switch | StepOp::Gate | StepOp::Map { .. } => apply(operation, results),
+    }
+}
+
+/// The hash of what a step does with its modules.
+pub(super) fn step_operation_hash(op: StepOp) -> Key {
+    match op {
+        StepOp::Through => named("through"),
+        StepOp::Fork => named("fork"),
+        StepOp::Also => named("also"),
         StepOp::Split(Some(Merge::Mean)) => named("mean"),
         StepOp::Split(_) => named("sum"),
-        StepOp::Loop(HaltCheck::Never, passes) => named("repeat").with(passes as u64).with(x.0),
-        StepOp::Loop(HaltCheck::Before, passes) => named("while").with(passes as u64).with(x.0),
-        StepOp::Loop(HaltCheck::After, passes) => named("until").with(passes as u64).with(x.0),
+        StepOp::Loop(HaltCheck::Never, passes) => named("repeat").with(passes as u64),
+        StepOp::Loop(HaltCheck::Before, passes) => named("while").with(passes as u64),
+        StepOp::Loop(HaltCheck::After, passes) => named("until").with(passes as u64),
         StepOp::Switch => named("switch"),
         StepOp::Gate => named("gate"),
         StepOp::Map { source: MapSource::Slices(count), batched } => {
             named("slices").with(count as u64).with(batched.into())
         }
         StepOp::Map { batched, .. } => named("rows").with(batched.into()),
-    };
-    apply(operation, results)
+    }
+}
+
+/// The hash of a module as a function by itself, whatever its input is.
+pub(super) fn function_hash(function: &dyn Module) -> Key {
+    module(function, named("input"), &[])
 }
 
 /// The hash of a module's output, where `x` is the hash of its input.
@@ -122,7 +130,7 @@ fn module(module: &dyn Module, x: Key, inputs: &Inputs) -> Key {
         .into_iter()
         .map(|parameter| parameter.shape().iter().fold(named(parameter.name()), |hash, &size| hash.with(size as u64)));
     // How a module wires its children is part of its operation, so each child is hashed as a function by itself.
-    let children = module.children().into_iter().map(|child| self::module(&*child, named("input"), &[]));
+    let children = module.children().into_iter().map(|child| function_hash(&*child));
     let arguments = std::iter::once(x).chain(inputs.iter().map(|(_, value)| *value));
     apply(operation(&description), parameters.chain(children).chain(arguments))
 }
@@ -136,10 +144,10 @@ fn operation(description: &Description) -> Key {
         Operation::StateAdd => named("sum"),
         Operation::Activation(activation) => named(activation.name()),
         Operation::Dropout { rate } => named("dropout").with(float(rate)),
-        Operation::Linear { options, .. } => apply(named("linear"), options),
+        Operation::Linear { options } => apply(named("linear"), options),
         Operation::Named(name, settings) => named(name).with(settings.0),
-        Operation::Embedding { scale, .. } => named("embedding").with(scale.unwrap_or(1.0).to_bits()),
-        Operation::Positions { .. } => named("positions"),
+        Operation::Embedding { scale } => named("embedding").with(scale.unwrap_or(1.0).to_bits()),
+        Operation::Positions => named("positions"),
         Operation::Norm(spec) => {
             named("norm").with(float(spec.epsilon)).with(spec.centred.into()).with(spec.adds_one.into())
         }

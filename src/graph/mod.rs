@@ -58,9 +58,9 @@ mod parameter;
 mod print;
 mod run;
 mod shared_value;
-mod stable_text;
 mod step;
 mod stopwatch;
+mod structural_hash;
 #[cfg(test)]
 mod tests;
 mod token_mixing;

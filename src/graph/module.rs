@@ -180,6 +180,15 @@ impl Description {
         Self { operation, ..self }
     }
 
+    /// The last dimension of its output, where that is known.
+    pub(super) fn output_width(&self) -> Option<usize> {
+        match self.output {
+            Width::Known(width) => Some(width),
+            Width::Same => self.input,
+            Width::Unknown => None,
+        }
+    }
+
     /// How a message names the module.
     pub(crate) fn name(&self) -> String {
         crate::text::quote(self.path.as_deref().unwrap_or(&self.kind))

@@ -20,17 +20,13 @@ pub(crate) enum Operation {
         rate: f32,
     },
     Linear {
-        has_bias: bool,
         /// A hash of what an output head does to its logits, if anything.
         options: Option<Key>,
     },
     Embedding {
-        count: usize,
         scale: Option<f64>,
     },
-    Positions {
-        count: usize,
-    },
+    Positions,
     Norm(NormSpec),
     Attention {
         heads: Heads,

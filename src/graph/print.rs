@@ -43,7 +43,7 @@ impl<'a> TreeLine<'a> {
         let mut previous = None;
         for (index, child) in node.children.iter().enumerate() {
             let keys = self.keys.iter().map(|key| key.with(index as u64));
-            let structure = (node.is_flow() && !child.children.is_empty()).then(|| child.hash(false));
+            let structure = (node.is_flow() && !child.children.is_empty()).then(|| child.hash_without_paths());
             match rows.last_mut().filter(|_| structure.is_some() && structure == previous) {
                 Some(row) => {
                     row.keys.extend(keys);
@@ -88,7 +88,7 @@ impl<'a> TreeLine<'a> {
         let meaning = match node.known_kind() {
             Some(NodeKind::Also) => "residual connection",
             Some(NodeKind::Fork) => "side branch, not added back",
-            _ => &node.description,
+            _ => &node.detail,
         };
         text::one_line(
             &kind.into_iter().chain([meaning]).filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", "),

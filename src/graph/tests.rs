@@ -303,6 +303,14 @@ fn the_hash_covers_structure_and_not_labels() {
 }
 
 #[test]
+fn the_hash_covers_tags_and_a_side_branch_that_nothing_uses() {
+    let hash = |rate, tag| FlowBuilder::new().fork(Dropout::new(rate)).tag(tag).build().unwrap().structural_hash();
+    assert_eq!(hash(0.1, "side"), hash(0.1, "side"));
+    assert_ne!(hash(0.1, "side"), hash(0.2, "side"));
+    assert_ne!(hash(0.1, "side"), hash(0.1, "other"));
+}
+
+#[test]
 fn the_fingerprint_covers_what_is_computed_and_not_how_it_is_grouped_or_named() {
     let of = |flow: FlowBuilder| super::Fingerprint::of(&flow.build().unwrap());
     let norm = |epsilon| Norm::rms("n", 4, epsilon);

@@ -1,4 +1,4 @@
-//! A graph as a tree of plain data, which can be printed, hashed, or sent to another process as JSON.
+//! A graph as a tree of plain data, which can be printed, or sent to another process as JSON.
 //!
 //! The tree is made by walking the steps that run. A node's key is derived from the child indices on the way to it, as
 //! in a [`Context`], so the times that a context records can be looked up in the tree.
@@ -9,9 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Context, Graph, Merge, Module, NodeKind, Times,
-    module::Width,
-    stable_text,
     step::{HaltCheck, MapSource, Step, StepOp},
+    structural_hash::with_names,
 };
 use crate::{random::Key, text::plural};
 
@@ -27,10 +26,8 @@ pub struct Node {
     pub path: Option<String>,
     /// A graph's label.
     pub label: Option<String>,
-    /// Its main settings, such as a loop's passes, in a short form that stays the same from one version to the next.
+    /// Its settings as they are shown to people, such as a loop's passes. The wording may change.
     pub detail: String,
-    /// Its settings as they are shown to people. The wording may change.
-    pub description: String,
     /// The last dimension that it takes, where that is known.
     pub input: Option<usize>,
     /// The last dimension that it gives, where that is known.
@@ -55,16 +52,6 @@ impl Node {
         NodeKind::parse(&self.kind)
     }
 
-    /// The tree of `graph`, with the text that is displayed.
-    fn of(graph: &Graph) -> Self {
-        TreeBuilder { is_for_display: true, counted: HashSet::new() }.module(graph)
-    }
-
-    /// The tree of `graph` with only the text that never changes.
-    pub(super) fn stable(graph: &Graph) -> Self {
-        TreeBuilder { is_for_display: false, counted: HashSet::new() }.module(graph)
-    }
-
     /// The time that a context has spent in this tree's node at `route`, children included, forward and backward.
     /// A route is the index of the child to take at each level, and the tree is that of the graph that ran.
     pub fn time(&self, route: &[usize], cx: &Context) -> Option<Duration> {
@@ -82,17 +69,19 @@ impl Node {
         total
     }
 
-    /// A hash of the structure. Without `named`, layers that differ only in their paths hash alike.
-    pub(crate) fn hash(&self, named: bool) -> Key {
-        let path = self.path.as_deref().filter(|_| named).unwrap_or_default();
-        let description = Some(self.description.as_str()).filter(|text| !text.is_empty());
-        let texts = [&self.kind, path, &self.detail].into_iter().chain(description).fold(Key::default(), Key::named);
-        let lists = [&self.inputs, &self.tags, &self.using]
-            .into_iter()
-            .fold(texts, |key, names| names.iter().fold(key.with(names.len() as u64), |key, name| key.named(name)));
-        let sizes = [self.input.unwrap_or(0), self.output.unwrap_or(0), self.parameters, self.children.len()];
-        let own = sizes.into_iter().fold(lists, |key, size| key.with(size as u64));
-        self.children.iter().fold(own, |key, child| key.with(child.hash(named).0))
+    /// A hash of the structure, in which layers that differ only in their paths are alike.
+    pub(super) fn hash_without_paths(&self) -> Key {
+        let mut hash = Key::default().named(&self.kind).named(&self.detail);
+        for names in [&self.inputs, &self.tags, &self.using] {
+            hash = with_names(hash, names);
+        }
+        for size in [self.input.unwrap_or(0), self.output.unwrap_or(0), self.parameters, self.children.len()] {
+            hash = hash.with(size as u64);
+        }
+        for child in &self.children {
+            hash = hash.with(child.hash_without_paths().0);
+        }
+        hash
     }
 
     /// Sets the children, and adds their parameter counts to this node's.
@@ -107,8 +96,6 @@ impl Node {
 
 /// Builds the nodes of one tree.
 struct TreeBuilder {
-    /// Whether the nodes get descriptions, and their kinds as those are shown.
-    is_for_display: bool,
     /// The parameters seen so far, so that tied ones are counted once.
     counted: HashSet<usize>,
 }
@@ -116,16 +103,14 @@ struct TreeBuilder {
 impl TreeBuilder {
     fn module(&mut self, module: &dyn Module) -> Node {
         let description = module.describe();
-        let output = match description.output {
-            Width::Known(width) => Some(width),
-            Width::Same => description.input,
-            Width::Unknown => None,
+        let mut node = Node {
+            input: description.input,
+            output: description.output_width(),
+            kind: description.kind,
+            path: description.path,
+            detail: description.detail,
+            ..Node::default()
         };
-        let (kind, detail) = stable_text::of_module(&description);
-        let (kind, shown) =
-            if self.is_for_display { (description.kind, description.detail) } else { (kind, String::new()) };
-        let (path, input) = (description.path, description.input);
-        let mut node = Node { kind, path, detail, description: shown, input, output, ..Node::default() };
         for parameter in module.parameters().iter().filter(|parameter| self.counted.insert(parameter.identity())) {
             node.parameters = node.parameters.saturating_add(parameter.count());
             node.trained = node.trained.saturating_add(if parameter.is_trained() { parameter.count() } else { 0 });
@@ -149,14 +134,13 @@ impl TreeBuilder {
         if step.op == StepOp::Through {
             return Node { tags: step.tags.clone(), ..children.swap_remove(0) };
         }
-        let (kind, detail) = stable_text::of_step(step);
-        let (kind, description) = if self.is_for_display { describe_step(step) } else { (kind, String::new()) };
+        let (kind, detail) = describe_step(step);
         let (tags, using) = (step.tags.clone(), step.over.iter().cloned().collect());
-        Node { kind: kind.into(), detail, description, tags, using, ..Node::default() }.with_children(children)
+        Node { kind: kind.into(), detail, tags, using, ..Node::default() }.with_children(children)
     }
 }
 
-/// The kind and the description that are shown for a step.
+/// The kind and the detail that are shown for a step.
 fn describe_step(step: &Step) -> (&'static str, String) {
     let (kind, detail) = match step.op {
         StepOp::Through => (NodeKind::Through, String::new()),
@@ -183,15 +167,9 @@ fn describe_step(step: &Step) -> (&'static str, String) {
 }
 
 impl Graph {
-    /// A hash of the steps, their modules, shapes and settings. Labels and weights are not part of it.
-    /// Checkpoints record it, so it stays the same from one version to the next.
-    pub fn structural_hash(&self) -> u64 {
-        Node::stable(self).hash(true).0
-    }
-
     /// The graph as a tree, to print or inspect.
     pub fn tree(&self) -> Node {
-        Node::of(self)
+        TreeBuilder { counted: HashSet::new() }.module(self)
     }
 }
 

@@ -68,7 +68,7 @@ impl Module for Embedding {
             .with_output_width(shape[1])
             .with_saved_activations(self.side.as_ref().map_or(0, |side| side.describe().saved_activations))
             .with_role(Role::TakesIds)
-            .with_operation(Operation::Embedding { count: shape[0], scale: self.scale })
+            .with_operation(Operation::Embedding { scale: self.scale })
     }
 
     fn parameters(&self) -> Vec<Parameter> {
@@ -97,10 +97,7 @@ impl Module for Positions {
     fn describe(&self) -> Description {
         let shape = self.0.weight.shape();
         let description = Description::new("Positions").path(&self.0.path).detail(format!("up to {} tokens", shape[0]));
-        description
-            .widths(shape[1], shape[1])
-            .with_reach(Reach::Earlier)
-            .with_operation(Operation::Positions { count: shape[0] })
+        description.widths(shape[1], shape[1]).with_reach(Reach::Earlier).with_operation(Operation::Positions)
     }
 
     fn parameters(&self) -> Vec<Parameter> {

@@ -157,7 +157,7 @@ impl Module for Linear {
             .widths(input, output)
             .with_saved_activations(input)
             .detail(details.into_iter().flatten().collect::<Vec<_>>().join(", "))
-            .with_operation(Operation::Linear { has_bias: self.bias.is_some(), options })
+            .with_operation(Operation::Linear { options })
     }
 
     fn parameters(&self) -> Vec<Parameter> {

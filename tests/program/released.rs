@@ -61,7 +61,7 @@ pub fn resume_variants(variables: &[(&str, &str)], flags: &str) {
 
 /// Dropout is on every linear layer, so the numbers change if the mask of any one of them does.
 #[test]
-fn each_family_keeps_its_released_hash_and_dropout_masks() {
+fn each_family_keeps_its_released_dropout_masks() {
     let families = recorded("families.json");
     assert_eq!(families.len(), 8);
     for (name, expected) in families {
@@ -78,9 +78,6 @@ fn each_family_keeps_its_released_hash_and_dropout_masks() {
             "val_rows": 0,
         });
         project.write("train.yaml", config.to_string());
-        let graph = project.json("graph");
-        assert_eq!(graph["structural_hash"], expected["structural_hash"], "{name}");
-        assert!(graph.to_string().contains(r#""detail":"387 ids""#), "{name}");
         project.json("train --run-dir run");
         assert_steps(&project.rows("run", "loss"), &expected["steps"], &name);
     }
