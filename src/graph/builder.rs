@@ -7,8 +7,9 @@
 use std::{collections::HashSet, sync::Arc};
 
 use super::{
-    Graph, IntoModule, Merge, Module, NormParameters, Operation,
+    Graph, IntoModule, Merge, Module,
     flow::Flow,
+    next_norm::leading_norm,
     step::{BuilderCall, HaltCheck, MapSource, Step, StepOp},
     validate::validate,
 };
@@ -122,6 +123,7 @@ impl FlowBuilder {
         self.call("tag", |builder| {
             builder.ensure_merged()?;
             let name = builder.reserve_name(name.into())?;
+
             match builder.flow.steps.last_mut() {
                 Some(step) if step.op == StepOp::Fork && step.inner_tag.is_none() => step.inner_tag = Some(name),
                 Some(step) => step.tags.push(name),
@@ -139,7 +141,11 @@ impl FlowBuilder {
             if let Some(earlier) = step.inner_tag.replace(name) {
                 bail!("these branches are already the group {}", quote(&earlier));
             }
-            step.inner_tags().into_iter().try_for_each(|tag| builder.reserve_name(tag).map(drop))
+
+            for tag in step.inner_tags() {
+                builder.reserve_name(tag)?;
+            }
+            Ok(())
         })
     }
 
@@ -169,7 +175,8 @@ impl FlowBuilder {
     ///
     /// let running_sum = FlowBuilder::from(StateAdd).using(["sum"]).tag("sum").build()?;
     ///
-    /// let (two, mut cx) = (Tensor::new(&[2f32], &Device::Cpu)?, Context::inference(&Device::Cpu));
+    /// let two = Tensor::new(&[2f32], &Device::Cpu)?;
+    /// let mut cx = Context::inference(&Device::Cpu);
     /// assert_eq!(running_sum.forward(&two, &mut cx)?.to_vec1::<f32>()?, [2.0]);
     /// assert_eq!(running_sum.forward(&two, &mut cx)?.to_vec1::<f32>()?, [4.0]);
     /// running_sum.reset_state();
@@ -178,15 +185,17 @@ impl FlowBuilder {
     /// ```
     pub fn using(self, tags: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.call("using", |builder| {
-            let Some(step) = builder.flow.steps.last_mut().filter(|step| !matches!(step.op, StepOp::Split(Some(_))))
-            else {
-                bail!("there is no module just before it to hand the values to");
+            let step = match builder.flow.steps.last_mut() {
+                Some(step) if !matches!(step.op, StepOp::Split(Some(_))) => step,
+                _ => bail!("there is no module just before it to hand the values to"),
             };
-            if let Some(closed) =
-                step.consumers().iter().map(|m| m.describe()).find(|description| !description.named_inputs)
-            {
-                bail!("{} takes no named inputs, so `using` cannot follow it", closed.name());
+            for consumer in step.consumers() {
+                let description = consumer.describe();
+                if !description.named_inputs {
+                    bail!("{} takes no named inputs, so `using` cannot follow it", description.name());
+                }
             }
+
             step.using.extend(tags.into_iter().map(Into::into));
             step.using_origin = builder.origin.clone();
             Ok(())
@@ -240,15 +249,24 @@ impl FlowBuilder {
     /// Checks the whole, and gives the graph or the first mistake.
     pub fn build(self) -> Result<Graph> {
         let built = self.call("build", |builder| builder.ensure_merged());
-        built.first_error.map_or_else(|| validate(built.flow).map(Graph::new), Err)
+        if let Some(error) = built.first_error {
+            return Err(error);
+        }
+
+        let flow = validate(built.flow)?;
+        Ok(Graph::new(flow))
     }
 
     /// Counts one call of the builder and applies its `change`, unless an earlier call has failed.
     fn call(mut self, call: &'static str, change: impl FnOnce(&mut Self) -> Result<()>) -> Self {
-        if self.first_error.is_none() {
-            self.origin.number += 1;
-            self.origin.call = call;
-            self.first_error = change(&mut self).err().map(|error| self.origin.blame(error));
+        if self.first_error.is_some() {
+            return self;
+        }
+
+        self.origin.number += 1;
+        self.origin.call = call;
+        if let Err(error) = change(&mut self) {
+            self.first_error = Some(self.origin.blame(error));
         }
         self
     }
@@ -258,26 +276,22 @@ impl FlowBuilder {
         self.call(call, |builder| {
             builder.ensure_merged()?;
             let modules = modules.into_iter().map(IntoModule::into_module).collect::<Result<Vec<_>>>()?;
-            match (op, modules.len()) {
-                (StepOp::Split(_), ..2) | (StepOp::Switch | StepOp::Gate, ..3) => {
-                    bail!("it needs two or more branches")
-                }
-                (StepOp::Loop(_, 0), _) => bail!("a loop needs at least one pass"),
-                (StepOp::Map { source: MapSource::Slices(0), .. }, _) => bail!("a map needs at least one slice"),
-                _ => {}
-            }
-            let origin = builder.origin.clone();
-            let first = modules.first().filter(|_| matches!(op, StepOp::Through | StepOp::Also));
+            check_counts(op, modules.len())?;
+
+            let leading_norm = match op {
+                StepOp::Through | StepOp::Also => leading_norm(&*modules[0]),
+                _ => None,
+            };
             builder.flow.steps.push(Step {
-                leading_norm: first.and_then(|first| leading_norm(&**first)),
                 op,
                 modules,
                 using: Vec::new(),
-                using_origin: origin.clone(),
+                using_origin: builder.origin.clone(),
                 over: None,
                 inner_tag: None,
                 tags: Vec::new(),
-                origin,
+                origin: builder.origin.clone(),
+                leading_norm,
             });
             Ok(())
         })
@@ -293,10 +307,10 @@ impl FlowBuilder {
 
     /// Fails if a split has not been merged.
     fn ensure_merged(&mut self) -> Result<()> {
-        match self.open_branches() {
-            Ok(step) => bail!("{} branches are open: `merge` them first", step.modules.len()),
-            Err(_) => Ok(()),
+        if let Ok(step) = self.open_branches() {
+            bail!("{} branches are open: `merge` them first", step.modules.len());
         }
+        Ok(())
     }
 
     /// Reserves a name for a tag, group or input. It must be new and not empty.
@@ -317,12 +331,25 @@ impl IntoModule for FlowBuilder {
     }
 }
 
+/// Fails if a step has too few branches, passes or slices. `modules` counts a router too.
+fn check_counts(op: StepOp, modules: usize) -> Result<()> {
+    match op {
+        StepOp::Split(_) if modules < 2 => bail!("it needs two or more branches"),
+        StepOp::Switch | StepOp::Gate if modules < 3 => bail!("it needs two or more branches"),
+        StepOp::Loop(_, 0) => bail!("a loop needs at least one pass"),
+        StepOp::Map { source: MapSource::Slices(0), .. } => bail!("a map needs at least one slice"),
+        _ => Ok(()),
+    }
+}
+
 /// The modules of a switch or gate: the router, then the branches.
 fn router_and_branches(
     router: impl IntoModule,
     branches: impl IntoIterator<Item = impl IntoModule>,
 ) -> Vec<Result<Arc<dyn Module>>> {
-    std::iter::once(router.into_module()).chain(branches.into_iter().map(IntoModule::into_module)).collect()
+    let mut modules = vec![router.into_module()];
+    modules.extend(branches.into_iter().map(IntoModule::into_module));
+    modules
 }
 
 /// A loop that has a body and needs its number of passes.
@@ -385,14 +412,4 @@ impl MapBuilder {
     fn finish(self, call: &'static str, source: MapSource) -> FlowBuilder {
         self.builder.add_step(call, StepOp::Map { source, batched: self.batched }, [self.body])
     }
-}
-
-/// The norm that a module first applies to its input, if it begins with one.
-fn leading_norm(module: &dyn Module) -> Option<NormParameters> {
-    if let Some(graph) = Graph::of(module) {
-        return graph.flow.steps.first()?.leading_norm.clone();
-    }
-    let Operation::Norm(spec) = module.describe().operation else { return None };
-    let mut parameters = module.parameters().into_iter();
-    Some(NormParameters { weight: parameters.next()?, bias: parameters.next(), spec })
 }

@@ -31,11 +31,18 @@ impl Drop for Slot {
     }
 }
 
+/// The keys and the values of one attention layer, each as `[tokens or slots, width]`.
+#[derive(Clone)]
+pub struct KeysAndValues {
+    pub keys: Tensor,
+    pub values: Tensor,
+}
+
 /// The keys and values of any number of rows.
 #[derive(Default)]
 pub struct KvPool {
     /// For each call of an attention layer, its keys and its values as `[at least size, width]`.
-    layers: HashMap<Key, [Tensor; 2]>,
+    layers: HashMap<Key, KeysAndValues>,
     /// The most slots that have been in use at once.
     size: usize,
     free: FreeSlots,
@@ -44,8 +51,14 @@ pub struct KvPool {
 impl KvPool {
     fn take_slot(&mut self) -> Arc<Slot> {
         let reused = self.free.lock().unwrap_or_else(PoisonError::into_inner).pop();
-        self.size += usize::from(reused.is_none());
-        Arc::new(Slot { index: reused.unwrap_or(self.size as u32 - 1), free: self.free.clone() })
+        let index = match reused {
+            Some(index) => index,
+            None => {
+                self.size += 1;
+                self.size as u32 - 1
+            }
+        };
+        Arc::new(Slot { index, free: self.free.clone() })
     }
 }
 
@@ -67,15 +80,25 @@ impl RowState {
     /// How many of its first `wanted` tokens a new row can take over. A recurrent state cannot go back, so it gives all
     /// that it has seen or nothing.
     pub fn reusable(&self, wanted: usize) -> usize {
-        if self.layers.is_empty() || self.tokens() <= wanted { self.tokens().min(wanted) } else { 0 }
+        let has_recurrent_state = !self.layers.is_empty();
+        if has_recurrent_state && self.tokens() > wanted {
+            return 0;
+        }
+        self.tokens().min(wanted)
     }
 
     /// The state after as many of its first `wanted` tokens as are [`reusable`](Self::reusable).
     pub fn beginning(&self, wanted: usize) -> Self {
-        match self.reusable(wanted) {
-            0 => Self::default(),
-            count => Self { slots: self.slots[..count].into(), layers: self.layers.clone() },
+        let count = self.reusable(wanted);
+        if count == 0 {
+            return Self::default();
         }
+        Self { slots: self.slots[..count].into(), layers: self.layers.clone() }
+    }
+
+    /// Where in the pool each of its tokens is.
+    fn slot_indices(&self) -> Vec<u32> {
+        self.slots.iter().map(|slot| slot.index).collect()
     }
 }
 
@@ -96,26 +119,26 @@ impl<'a> CachedPass<'a> {
         compute: &Compute,
     ) -> Result<Self> {
         for (row, tokens) in rows.iter_mut().zip(packing.rows()) {
-            row.slots.extend(tokens.clone().map(|_| pool.take_slot()));
+            row.slots.reserve(tokens.len());
+            for _ in 0..tokens.len() {
+                row.slots.push(pool.take_slot());
+            }
         }
-        let indices: Vec<_> = rows.iter().map(|row| row.slots.iter().map(|slot| slot.index).collect()).collect();
-        Ok(Self { slots: CacheSlots::upload(packing, &indices, &compute.device)?, pool, rows })
+
+        let indices: Vec<_> = rows.iter().map(RowState::slot_indices).collect();
+        let slots = CacheSlots::upload(packing, &indices, &compute.device)?;
+        Ok(Self { pool, rows, slots })
     }
 
     /// Writes the packed tokens' keys and values to their slots, and returns that layer's whole pools.
-    pub(super) fn write(&mut self, place: Key, [k, v]: [Tensor; 2], compute: &Compute) -> Result<[Tensor; 2]> {
-        let (old, size) = (self.pool.layers.get(&place), self.pool.size);
-        let with_room = |index: usize| -> Result<Tensor> {
-            let old = old.map(|old| &old[index]);
-            if let Some(old) = old.filter(|old| old.dims()[0] >= size) {
-                return Ok(old.clone());
-            }
-            let grown = Tensor::zeros((size + size / 2 + 64, k.dim(1)?), k.dtype(), k.device())?;
-            old.map_or(Ok(()), |old| grown.slice_set(old, 0, 0))?;
-            Ok(grown)
-        };
-        let pools = [with_room(0)?, with_room(1)?];
-        compute.backend.write_cache(pools.each_ref(), [&k.detach(), &v.detach()], &self.slots)?;
+    pub(super) fn write(&mut self, place: Key, new: KeysAndValues, compute: &Compute) -> Result<KeysAndValues> {
+        let old = self.pool.layers.get(&place);
+        let keys = with_room(old.map(|old| &old.keys), self.pool.size, &new.keys)?;
+        let values = with_room(old.map(|old| &old.values), self.pool.size, &new.keys)?;
+
+        compute.backend.write_cache([&keys, &values], [&new.keys.detach(), &new.values.detach()], &self.slots)?;
+
+        let pools = KeysAndValues { keys, values };
         self.pool.layers.insert(place, pools.clone());
         Ok(pools)
     }
@@ -126,8 +149,13 @@ impl<'a> CachedPass<'a> {
         place: Key,
         step: impl FnOnce(&CacheSlots, &mut [Option<Tensor>]) -> candle_core::Result<Tensor>,
     ) -> Result<Tensor> {
-        let mut states: Vec<_> = self.rows.iter_mut().map(|row| row.layers.remove(&place)).collect();
+        let mut states = Vec::with_capacity(self.rows.len());
+        for row in &mut self.rows {
+            states.push(row.layers.remove(&place));
+        }
+
         let y = step(&self.slots, &mut states)?;
+
         for (row, state) in self.rows.iter_mut().zip(states) {
             if let Some(state) = state {
                 row.layers.insert(place, state);
@@ -135,4 +163,21 @@ impl<'a> CachedPass<'a> {
         }
         Ok(y)
     }
+}
+
+/// A matrix of at least `slots` rows that begins with those of `old`. It is `old` itself if that is large enough, and
+/// otherwise has the width, type and device of `like`.
+fn with_room(old: Option<&Tensor>, slots: usize, like: &Tensor) -> Result<Tensor> {
+    if let Some(old) = old
+        && old.dims()[0] >= slots
+    {
+        return Ok(old.clone());
+    }
+
+    let capacity = slots + slots / 2 + 64;
+    let grown = Tensor::zeros((capacity, like.dim(1)?), like.dtype(), like.device())?;
+    if let Some(old) = old {
+        grown.slice_set(old, 0, 0)?;
+    }
+    Ok(grown)
 }

@@ -6,6 +6,7 @@ use std::collections::HashSet;
 
 use super::{
     Description, Graph, Module, Reach,
+    flow::Flow,
     step::{MapSource, Step, StepOp},
 };
 use crate::{
@@ -16,39 +17,40 @@ use crate::{
 impl Graph {
     /// Refuses any step by which a token could see a later token, another row or another batch.
     pub(crate) fn ensure_causal(&self) -> Result<()> {
-        let graphs = self.modules();
-        for graph in std::iter::once(self).chain(graphs.iter().filter_map(|module| Self::of(&**module))) {
-            let mut tagged: HashSet<_> = graph.flow.inputs.iter().chain(&graph.flow.input_tags).cloned().collect();
-            for step in &graph.flow.steps {
-                if let Some(reason) = causality_violation(step, &tagged) {
-                    return Err(step
-                        .origin
-                        .blame(input_error!("a language model cannot train with this step: {reason}")));
-                }
-                tagged.extend(step.inner_tags().into_iter().chain(step.tags.clone()));
-            }
+        for flow in self.flows() {
+            check_steps(&flow)?;
         }
         Ok(())
     }
 }
 
+/// Checks one graph's steps, without those of the graphs that are nested in it.
+fn check_steps(flow: &Flow) -> Result<()> {
+    let mut tagged: HashSet<_> = flow.inputs.iter().chain(&flow.input_tags).cloned().collect();
+    for step in &flow.steps {
+        if let Some(reason) = causality_violation(step, &tagged) {
+            let error = input_error!("a language model cannot train with this step: {reason}");
+            return Err(step.origin.blame(error));
+        }
+        tagged.extend(step.all_tags());
+    }
+    Ok(())
+}
+
 /// Why `step` would break causality, if it would. `tagged` has the tags that are set before it.
 fn causality_violation(step: &Step, tagged: &HashSet<String>) -> Option<String> {
-    fn first_position_dependent(module: &dyn Module) -> Option<Description> {
-        let own = Some(module.describe()).filter(|description| description.reach > Reach::Token);
-        own.or_else(|| module.children().iter().find_map(|child| first_position_dependent(&**child)))
-    }
     if let Some(name) = step.using.iter().find(|name| !tagged.contains(*name)) {
         return Some(format!("{} is a forward reference, which would carry one batch into the next", quote(name)));
     }
-    if let Some(reader) =
-        step.modules.iter().map(|module| module.describe()).find(|description| description.reach == Reach::Batch)
-    {
-        return Some(format!(
-            "{} reads the whole batch, so a token would see later tokens and other rows",
-            reader.name()
-        ));
+
+    for module in &step.modules {
+        let description = module.describe();
+        if description.reach == Reach::Batch {
+            let name = description.name();
+            return Some(format!("{name} reads the whole batch, so a token would see later tokens and other rows"));
+        }
     }
+
     match step.op {
         StepOp::Switch if step.modules[0].describe().reach > Reach::Nothing => {
             Some("a switch's router would choose for the whole batch from its data".into())
@@ -56,10 +58,21 @@ fn causality_violation(step: &Step, tagged: &HashSet<String>) -> Option<String> 
         StepOp::Loop(..) if step.modules.len() > 1 => {
             Some("a loop's halt condition would decide for the whole batch from its data".into())
         }
-        StepOp::Map { source, batched } if batched == matches!(source, MapSource::Slices(_)) => {
+        // In these maps, the rows that the body is given are not the batch's tokens in their order.
+        StepOp::Map { source: MapSource::Slices(_), batched: true }
+        | StepOp::Map { source: MapSource::Rows | MapSource::Tag, batched: false } => {
             let description = first_position_dependent(&*step.modules[0])?;
             Some(format!("this map hides the batch's rows and positions from {}", description.name()))
         }
         _ => None,
     }
+}
+
+/// The description of `module`, or of the first module inside it, whose output depends on more than the same token.
+fn first_position_dependent(module: &dyn Module) -> Option<Description> {
+    let description = module.describe();
+    if description.reach > Reach::Token {
+        return Some(description);
+    }
+    module.children().iter().find_map(|child| first_position_dependent(&**child))
 }

@@ -22,25 +22,25 @@ pub type Pause<'a> = &'a mut dyn FnMut() -> Result<()>;
 /// One pass through a graph: its mode, its randomness, its tape, and what it observed.
 pub struct Context<'a> {
     pub(crate) tape: Tape<Error>,
-    state: PassState,
-    position: Position,
+    pub(super) state: PassState,
+    pub(super) position: Position,
     pub(super) cache: Option<CachedPass<'a>>,
     pause: Option<Pause<'a>>,
     /// Keep only each layer's input, and run the layer again for its backward pass.
-    checkpointing: bool,
+    pub(super) checkpointing: bool,
     /// The rotary angles that have been computed in this pass, by a hash of their settings.
-    angles: HashMap<Key, Angles>,
+    pub(super) angles: HashMap<Key, Angles>,
     /// The values that one module leaves for later ones, such as keys that later layers use again.
-    shared: HashMap<SharedValue, Tensor>,
+    pub(super) shared: HashMap<SharedValue, Tensor>,
     /// For each layer of experts that has run, where each expert's slots begin, with the end of the last.
     pub(crate) expert_offsets: Vec<Tensor>,
-    observed: IndexMap<(Key, String), Observed>,
+    observed: IndexMap<TagAtNode, Observed>,
 }
 
 /// The state that a checkpointed layer's recomputation must share with its first forward pass.
 #[derive(Clone)]
-struct PassState {
-    compute: Compute,
+pub(super) struct PassState {
+    pub compute: Compute,
     packing: Option<Arc<Packing>>,
     /// `None` outside training, where nothing is dropped.
     noise: Option<Arc<Noise>>,
@@ -59,7 +59,7 @@ impl PassState {
 
 /// The position in the graph that is running.
 #[derive(Clone, Default)]
-struct Position {
+pub(super) struct Position {
     /// Identifies the node by the child indices that lead to it.
     node: Key,
     /// Identifies this run of the node: it also covers the pass of every loop around it.
@@ -72,6 +72,13 @@ struct Position {
     next_norm: Option<NormParameters>,
 }
 
+/// Where a value was observed. A gate's weights have the empty tag.
+#[derive(PartialEq, Eq, Hash)]
+struct TagAtNode {
+    node: Key,
+    tag: String,
+}
+
 /// The latest value of a tag, or a gate's weights.
 struct Observed {
     group: Option<String>,
@@ -81,27 +88,28 @@ struct Observed {
 impl<'a> Context<'a> {
     /// For a pass with no gradients and no dropout.
     pub fn inference(device: &Device) -> Self {
-        Self::new(&Compute::new(device, DType::F32), None).timed(Arc::default())
+        let compute = Compute::new(device, DType::F32);
+        Self::new(&compute, None).timed(Arc::default())
     }
 
     /// For a pass that [`Self::backward`] will follow. The same `seed` gives the same dropout.
     pub fn training(device: &Device, seed: u64) -> Self {
-        Self::new(&Compute::new(device, DType::F32), Some(Arc::new(Noise::new(Key(seed))))).timed(Arc::default())
+        let compute = Compute::new(device, DType::F32);
+        let noise = Arc::new(Noise::new(Key(seed)));
+        Self::new(&compute, Some(noise)).timed(Arc::default())
     }
 
     /// A training pass if `noise` is given to seed its dropout, and otherwise an inference pass.
     pub(crate) fn new(compute: &Compute, noise: Option<Arc<Noise>>) -> Self {
-        let recording = noise.is_some();
-        Self::from_parts(
-            PassState { compute: compute.clone(), packing: None, noise, attachment: None, stopwatch: None },
-            Position::default(),
-            recording,
-        )
+        let is_training = noise.is_some();
+        let tape = Tape::new(compute, is_training);
+        let state = PassState { compute: compute.clone(), packing: None, noise, attachment: None, stopwatch: None };
+        Self::from_parts(state, Position::default(), tape)
     }
 
-    fn from_parts(state: PassState, position: Position, recording: bool) -> Self {
+    pub(super) fn from_parts(state: PassState, position: Position, tape: Tape<Error>) -> Self {
         Self {
-            tape: Tape::new(&state.compute, recording),
+            tape,
             state,
             position,
             cache: None,
@@ -175,8 +183,13 @@ impl<'a> Context<'a> {
 
     /// The latest value of a tag, or the values of a group's tags, in any graph that has run in this context.
     pub fn tagged(&self, name: &str) -> Vec<&Tensor> {
-        let named = self.observed.iter().filter(|((_, tag), seen)| tag == name || seen.group.as_deref() == Some(name));
-        named.map(|(_, seen)| &seen.value).collect()
+        let mut values = Vec::new();
+        for (place, observed) in &self.observed {
+            if place.tag == name || observed.group.as_deref() == Some(name) {
+                values.push(&observed.value);
+            }
+        }
+        values
     }
 
     /// The gradient of the sum of `loss` by every trained parameter and candle variable that it came from.
@@ -184,6 +197,7 @@ impl<'a> Context<'a> {
         if !self.tape.recording() {
             bail!("gradients need a context made by `Context::training`");
         }
+
         let mut gradients = Gradients::new(self.compute());
         self.backward_from(loss.clone(), loss.ones_like()?, &mut gradients)?;
         Ok(gradients.into_store())
@@ -193,17 +207,20 @@ impl<'a> Context<'a> {
     pub(crate) fn backward_from(&mut self, y: Tensor, dy: Tensor, gradients: &mut Gradients) -> Result<()> {
         let mut tape = std::mem::replace(&mut self.tape, Tape::new(&self.state.compute, true));
         let previous_node = self.position.node;
-        let done = tape.backward(y, dy, gradients, &mut |owner| {
+
+        let result = tape.backward(y, dy, gradients, &mut |owner| {
             self.move_to(owner);
             self.pause()
         });
+
         self.move_to(previous_node);
-        done
+        result
     }
 
     /// A context for a short side calculation at the running node, with a tape of its own.
     pub(crate) fn aside(&self) -> Context<'static> {
-        Context::from_parts(self.state.clone(), self.position.clone(), self.tape.recording())
+        let tape = Tape::new(&self.state.compute, self.tape.recording());
+        Context::from_parts(self.state.clone(), self.position.clone(), tape)
     }
 
     pub(crate) fn compute(&self) -> &Compute {
@@ -217,8 +234,10 @@ impl<'a> Context<'a> {
 
     /// The batch's packing. Without one, the stream's `tokens` rows are one sequence.
     pub(crate) fn packing(&self, tokens: usize) -> Arc<Packing> {
-        let fitting = self.state.packing.clone().filter(|packing| packing.tokens() == tokens);
-        fitting.unwrap_or_else(|| Arc::new(Packing::single(0, tokens)))
+        match &self.state.packing {
+            Some(packing) if packing.tokens() == tokens => packing.clone(),
+            _ => Arc::new(Packing::single(0, tokens)),
+        }
     }
 
     /// A new key for each call within this visit to the node. It identifies one dropout mask or one KV cache buffer.
@@ -229,21 +248,32 @@ impl<'a> Context<'a> {
 
     /// A dropout mask for `x: [tokens, width]`, or `None` if nothing is to be dropped.
     pub(crate) fn mask(&mut self, x: &Tensor, rate: f32) -> Result<Option<Mask>> {
-        let Some(noise) = self.state.noise.clone().filter(|_| rate > 0.0) else { return Ok(None) };
+        let noise = match &self.state.noise {
+            Some(noise) if rate > 0.0 => noise.clone(),
+            _ => return Ok(None),
+        };
+
         let (tokens, width) = x.dims2()?;
-        Ok(Some(noise.mask(self.next_site_key(), &self.packing(tokens), width, rate)))
+        let site = self.next_site_key();
+        let packing = self.packing(tokens);
+        Ok(Some(noise.mask(site, &packing, width, rate)))
     }
 
     /// The rotary angles of a packing, computed once for all the layers that have the same RoPE settings.
     pub(crate) fn angles(&mut self, rotary: Rotary, packing: &Packing) -> Result<Angles> {
-        let sizes = Key(packing.tokens() as u64).with(rotary.head_size as u64);
-        let key =
-            rotary.frequencies.iter().chain([&rotary.amplitude]).fold(sizes, |key, f| key.with(f.to_bits().into()));
+        let mut key = Key(packing.tokens() as u64).with(rotary.head_size as u64);
+        for frequency in rotary.frequencies {
+            key = key.with(frequency.to_bits().into());
+        }
+        key = key.with(rotary.amplitude.to_bits().into());
+
         if let Some(angles) = self.angles.get(&key) {
             return Ok(angles.clone());
         }
+
         let angles = self.compute().backend.rope_angles(rotary, packing, &self.compute().device)?;
-        Ok(self.angles.entry(key).or_insert(angles).clone())
+        self.angles.insert(key, angles.clone());
+        Ok(angles)
     }
 
     /// Leaves a value for later modules of this pass. It must be the result of one of the tape's operations.
@@ -253,10 +283,11 @@ impl<'a> Context<'a> {
 
     /// A value that an earlier module has left.
     pub(crate) fn shared(&self, name: &SharedValue) -> Result<Tensor> {
-        self.shared.get(name).cloned().ok_or_else(|| {
-            input_error!("a layer needs {name}, which no step before it computes")
-                .note("Keep the module that computes it in the graph, ahead of the layers that use it.")
-        })
+        let Some(value) = self.shared.get(name) else {
+            let error = input_error!("a layer needs {name}, which no step before it computes");
+            return Err(error.note("Keep the module that computes it in the graph, ahead of the layers that use it."));
+        };
+        Ok(value.clone())
     }
 
     /// Does `work` as the `index`-th child of the running node, on the given pass, with named inputs.
@@ -268,11 +299,14 @@ impl<'a> Context<'a> {
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         let previous_node = self.position.node;
+        let node = previous_node.with(index as u64);
         let visit = self.position.visit.with(index as u64).with(pass as u64);
-        self.move_to(previous_node.with(index as u64));
-        let inner = Position { node: self.position.node, visit, sites: 0, inputs, next_norm: None };
+        self.move_to(node);
+        let inner = Position { node, visit, sites: 0, inputs, next_norm: None };
         let outer = std::mem::replace(&mut self.position, inner);
+
         let result = work(self);
+
         self.move_to(previous_node);
         self.position = Position { node: previous_node, ..outer };
         result
@@ -280,7 +314,7 @@ impl<'a> Context<'a> {
 
     /// Says which norm will take the running node's result, if the backend can use that.
     pub(super) fn expect_norm(&mut self, norm: Option<&NormParameters>) {
-        self.position.next_norm = norm.filter(|_| self.compute().kind.merges_nodes()).cloned();
+        self.position.next_norm = if self.compute().kind.merges_nodes() { norm.cloned() } else { None };
     }
 
     pub(super) fn take_next_norm(&mut self) -> Option<NormParameters> {
@@ -297,6 +331,7 @@ impl<'a> Context<'a> {
     /// Calls the between-layers callback, if there is one. Its time is not counted for any node.
     pub(crate) fn pause(&mut self) -> Result<()> {
         let Some(pause) = &mut self.pause else { return Ok(()) };
+
         self.state.count_time_for(None);
         let result = pause();
         self.state.count_time_for(Some(self.position.node));
@@ -305,59 +340,21 @@ impl<'a> Context<'a> {
 
     /// Records a tagged value at the running node.
     pub(super) fn observe(&mut self, tag: &str, group: Option<&str>, value: &Tensor) {
+        let place = TagAtNode { node: self.position.node, tag: tag.into() };
         let observed = Observed { group: group.map(Into::into), value: value.clone() };
-        self.observed.insert((self.position.node, tag.into()), observed);
+        self.observed.insert(place, observed);
     }
 
     /// Removes each tag's node, name and value. A gate's weights go under the empty name.
     pub(crate) fn take_observations(&mut self) -> impl Iterator<Item = (Key, String, Tensor)> + use<> {
-        std::mem::take(&mut self.observed).into_iter().map(|((node, tag), seen)| (node, tag, seen.value))
+        let observations = std::mem::take(&mut self.observed);
+        observations.into_iter().map(|(place, observed)| (place.node, place.tag, observed.value))
     }
 
     pub(crate) fn times(&self) -> Result<Times> {
-        self.state.stopwatch.as_ref().map_or(Ok(Times::new()), |stopwatch| stopwatch.times())
-    }
-
-    pub(super) fn wants_checkpoint(&self) -> bool {
-        self.checkpointing && self.tape.recording()
-    }
-
-    /// Gradient checkpointing: runs a layer without recording, and records one backward step that runs it again.
-    pub(super) fn checkpoint(
-        &mut self,
-        x: &Tensor,
-        forward: impl Fn(&Tensor, &mut Context) -> Result<Tensor> + Send + Sync + 'static,
-    ) -> Result<Tensor> {
-        // The next layer runs on another tape, which could not use a norm that was computed on this one.
-        self.take_next_norm();
-        let state = self.state.clone();
-        let position = self.position.clone();
-        let shared = self.shared.clone();
-        let (x, to_x) = self.tape.input(x);
-        let outer = std::mem::replace(&mut self.tape, Tape::new(&state.compute, false));
-        let y = forward(&x, self);
-        self.tape = outer;
-        let angles = self.angles.clone();
-        // What the layer has left for later ones must gather gradients, as its output does.
-        let mut left = Vec::new();
-        for (name, value) in &mut self.shared {
-            if shared.get(name).is_none_or(|earlier| earlier.id() != value.id()) {
-                *value = candle_core::Var::from_tensor(value)?.into_inner();
-                left.push((name.clone(), value.clone()));
-            }
+        match &self.state.stopwatch {
+            Some(stopwatch) => stopwatch.times(),
+            None => Ok(Times::new()),
         }
-        // A copy, because a layer may give back its input or a value that it also tagged.
-        self.tape.output(y?.detach().force_contiguous()?, true, move |dy, gradients| {
-            let mut recompute_cx = Context { angles, shared, ..Context::from_parts(state, position, true) };
-            let input = if to_x.wanted() { candle_core::Var::from_tensor(&x)?.into_inner() } else { x.clone() };
-            drop(x);
-            let y = forward(&input, &mut recompute_cx)?;
-            for (name, first) in left {
-                let to_recomputed = recompute_cx.tape.input(&recompute_cx.shared(&name)?).1;
-                gradients.take(&first).map_or(Ok(()), |gradient| gradients.add(to_recomputed, || Ok(gradient)))?;
-            }
-            recompute_cx.backward_from(y, dy, gradients)?;
-            Ok(gradients.take(&input).map_or(Ok(()), |dx| gradients.add(to_x, || Ok(dx)))?)
-        })
     }
 }

@@ -12,10 +12,12 @@ impl Node {
     /// The data flow in Graphviz's DOT language.
     pub fn to_dot(&self) -> String {
         let mut dot = Dot { text: "digraph {\n  node [shape=box, style=rounded];\n".into(), ..Dot::default() };
-        let input = dot.vertex("input", "plain");
-        let last = dot.node(self, input, &mut Scope::default());
-        let output = dot.vertex("output", "plain");
-        dot.edge(last, output, "", "solid");
+
+        let input = dot.add_vertex("input", "plain");
+        let last = dot.draw_node(self, input, &mut Scope::default());
+        let output = dot.add_vertex("output", "plain");
+        dot.add_edge(last, output, "", "solid");
+
         dot.text + &dot.edges + "}\n"
     }
 }
@@ -34,32 +36,38 @@ struct Dot {
 #[derive(Default)]
 struct Scope<'a> {
     tags: HashMap<&'a str, usize>,
-    uses: Vec<(&'a str, usize)>,
+    uses: Vec<TagUse<'a>>,
+}
+
+/// A vertex that is handed a tagged value.
+struct TagUse<'a> {
+    tag: &'a str,
+    vertex: usize,
 }
 
 impl Dot {
-    fn line(&mut self, line: fmt::Arguments) {
+    fn write_line(&mut self, line: fmt::Arguments) {
         // Writing to a string cannot fail.
         let _ = writeln!(self.text, "  {line}");
     }
 
     /// Adds a vertex and returns its id.
-    fn vertex(&mut self, label: &str, shape: &str) -> usize {
+    fn add_vertex(&mut self, label: &str, shape: &str) -> usize {
         self.vertices += 1;
         let id = self.vertices;
-        self.line(format_args!("n{id} [label={}, shape={shape}];", quoted(label)));
+        self.write_line(format_args!("n{id} [label={}, shape={shape}];", quoted(label)));
         id
     }
 
-    fn edge(&mut self, from: usize, to: usize, label: &str, style: &str) {
+    fn add_edge(&mut self, from: usize, to: usize, label: &str, style: &str) {
         self.edges += &format!("  n{from} -> n{to} [label={}, style={style}];\n", quoted(label));
     }
 
     /// Draws a node that is fed from the vertex `from`, and returns the vertex of its output.
-    fn node<'a>(&mut self, node: &'a Node, from: usize, scope: &mut Scope<'a>) -> usize {
-        let first = self.vertices + 1;
+    fn draw_node<'a>(&mut self, node: &'a Node, from: usize, scope: &mut Scope<'a>) -> usize {
+        let next_vertex = self.vertices + 1;
         let end = match node.known_kind() {
-            Some(NodeKind::Flow) => self.flow(node, from),
+            Some(NodeKind::Flow) => self.draw_flow(node, from),
             Some(
                 NodeKind::Also
                 | NodeKind::Fork
@@ -68,63 +76,87 @@ impl Dot {
                 | NodeKind::Switch
                 | NodeKind::Gate
                 | NodeKind::Map,
-            ) => self.step(node, from, scope),
-            Some(NodeKind::Through | NodeKind::Linear) | None => {
-                let title =
-                    [node.path.as_ref().unwrap_or(&node.detail), node.kind.as_str(), &TreeLine::root(node).shape()]
-                        .join(" ");
-                let vertex = self.vertex(title.trim(), "box");
-                self.edge(from, vertex, "", "solid");
-                vertex
-            }
+            ) => self.draw_step(node, from, scope),
+            Some(NodeKind::Through | NodeKind::Linear) | None => self.draw_module(node, from),
         };
-        scope.uses.extend(node.using.iter().map(|name| (name.as_str(), first.min(self.vertices))));
-        scope.tags.extend(node.tags.iter().map(|name| (name.as_str(), end)));
+
+        // An empty graph adds no vertex.
+        let first_vertex = next_vertex.min(self.vertices);
+        for tag in &node.using {
+            scope.uses.push(TagUse { tag, vertex: first_vertex });
+        }
+        for tag in &node.tags {
+            scope.tags.insert(tag, end);
+        }
         end
     }
 
+    /// Draws a module as one box, without its children, and returns that vertex.
+    fn draw_module(&mut self, node: &Node, from: usize) -> usize {
+        let name = node.path.as_ref().unwrap_or(&node.detail);
+        let title = format!("{name} {} {}", node.kind, TreeLine::root(node).shape());
+
+        let vertex = self.add_vertex(title.trim(), "box");
+        self.add_edge(from, vertex, "", "solid");
+        vertex
+    }
+
     /// Draws a graph's steps one after another, and returns the vertex of its output.
-    fn flow(&mut self, node: &Node, from: usize) -> usize {
-        let name = node.label.as_ref().or(node.path.as_ref());
-        let id = self.text.len();
-        if let Some(name) = name {
-            self.line(format_args!("subgraph cluster_{id} {{ label={};", quoted(name)));
+    fn draw_flow(&mut self, node: &Node, from: usize) -> usize {
+        let cluster_name = node.label.as_ref().or(node.path.as_ref());
+        if let Some(name) = cluster_name {
+            let id = self.text.len();
+            self.write_line(format_args!("subgraph cluster_{id} {{ label={};", quoted(name)));
         }
+
         let mut scope = Scope::default();
         for input in &node.inputs {
-            scope.tags.insert(input, self.vertex(input, "plain"));
+            let vertex = self.add_vertex(input, "plain");
+            scope.tags.insert(input, vertex);
         }
-        let end = node.children.iter().fold(from, |from, child| self.node(child, from, &mut scope));
-        if name.is_some() {
-            self.line(format_args!("}}"));
+
+        let mut end = from;
+        for child in &node.children {
+            end = self.draw_node(child, end, &mut scope);
         }
-        for (name, user) in scope.uses {
-            if let Some(&tagged) = scope.tags.get(name) {
-                self.edge(tagged, user, name, "dashed");
+        if cluster_name.is_some() {
+            self.write_line(format_args!("}}"));
+        }
+
+        for TagUse { tag, vertex } in scope.uses {
+            if let Some(&tagged) = scope.tags.get(tag) {
+                self.add_edge(tagged, vertex, tag, "dashed");
             }
         }
         end
     }
 
     /// Draws a step's children and the vertex that joins them, and returns the vertex of its output.
-    fn step<'a>(&mut self, node: &'a Node, from: usize, scope: &mut Scope<'a>) -> usize {
-        let first = self.vertices + 1;
-        let ends: Vec<_> = node.children.iter().map(|child| self.node(child, from, scope)).collect();
-        if node.known_kind() == Some(NodeKind::Fork) {
+    fn draw_step<'a>(&mut self, node: &'a Node, from: usize, scope: &mut Scope<'a>) -> usize {
+        let kind = node.known_kind();
+        let first_vertex = self.vertices + 1;
+
+        let mut ends = Vec::new();
+        for child in &node.children {
+            ends.push(self.draw_node(child, from, scope));
+        }
+        if kind == Some(NodeKind::Fork) {
             return from;
         }
-        let title = if node.known_kind() == Some(NodeKind::Also) {
-            "+".into()
-        } else {
-            format!("{}: {}", node.kind, node.detail)
+
+        let title = match kind {
+            Some(NodeKind::Also) => "+".into(),
+            _ => format!("{}: {}", node.kind, node.detail),
         };
-        let join = self.vertex(&title, "ellipse");
+        let join = self.add_vertex(&title, "ellipse");
         for (index, end) in ends.into_iter().enumerate() {
-            self.edge(end, join, &role(node, index).unwrap_or_default(), "solid");
+            let label = role(node, index).unwrap_or_default();
+            self.add_edge(end, join, &label, "solid");
         }
-        match node.known_kind() {
-            Some(NodeKind::Also) => self.edge(from, join, "", "solid"),
-            Some(NodeKind::Loop) => self.edge(join, first, "again", "dotted"),
+
+        match kind {
+            Some(NodeKind::Also) => self.add_edge(from, join, "", "solid"),
+            Some(NodeKind::Loop) => self.add_edge(join, first_vertex, "again", "dotted"),
             _ => {}
         }
         join
@@ -133,5 +165,6 @@ impl Dot {
 
 /// A label as a DOT string literal.
 fn quoted(label: &str) -> String {
-    format!("\"{}\"", text::one_line(label).replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;"))
+    let escaped = text::one_line(label).replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
+    format!("\"{escaped}\"")
 }

@@ -3,7 +3,7 @@
 //! The graph is run on hashes in place of tensors: an operation's result is a hash of the operation, its settings, its
 //! parameters' names and shapes, and its inputs' hashes. Labels, tags, displayed text and the grouping of steps into
 //! nested graphs leave no trace. A module that does the work of several steps keeps the fingerprint if its case in
-//! [`module`] composes the same hashes as those steps did.
+//! [`module_hash`] composes the same hashes as those steps did.
 //!
 //! The names in this file are stored by way of the hash. A change to the hash of an existing model needs a new version,
 //! with the old one kept for the checkpoints that have it. A new setting is hashed only when it is in use.
@@ -13,11 +13,11 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Description, Graph, Merge, Module, Operation,
+    Description, Graph, Merge, Module, Operation, Parameter,
     flow::Flow,
     step::{HaltCheck, MapSource, Step, StepOp},
 };
-use crate::random::Key;
+use crate::{ops::Heads, random::Key};
 
 /// A graph's hash, and the version of the method that made it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,7 +32,8 @@ impl Fingerprint {
 
     /// The fingerprint of `graph` by the current method.
     pub fn of(graph: &Graph) -> Self {
-        Self { version: Self::CURRENT, hash: format!("{:016x}", flow(&graph.flow, named("input"), &[]).0) }
+        let hash = function_hash(graph);
+        Self { version: Self::CURRENT, hash: format!("{:016x}", hash.0) }
     }
 
     /// Whether it is the fingerprint of `graph`, or `None` if a newer release made it.
@@ -44,50 +45,90 @@ impl Fingerprint {
     }
 }
 
-/// The values that `using` hands to a module, by name.
-type Inputs<'a> = [(&'a str, Key)];
+/// A value that `using` hands to a module.
+struct NamedInput<'a> {
+    name: &'a str,
+    value: Key,
+}
+
+/// The hash of each value that has been tagged so far in one graph.
+type Tags = HashMap<String, Key>;
 
 fn named(name: &str) -> Key {
     Key::default().named(name)
 }
 
 /// The hash of an operation's result, from the hashes of its arguments in order.
-fn apply(operation: Key, arguments: impl IntoIterator<Item = Key>) -> Key {
-    arguments.into_iter().fold(operation, |hash, argument| hash.with(argument.0))
+fn apply(operation: Key, arguments: &[Key]) -> Key {
+    let mut hash = operation;
+    for argument in arguments {
+        hash = hash.with(argument.0);
+    }
+    hash
 }
 
 /// The hash of a graph's output, where `x` is the hash of its input.
-fn flow(flow: &Flow, x: Key, inputs: &Inputs) -> Key {
-    // As when the graph runs, inputs are found by name if all are there, and else by their order.
-    let find = |name: &String| inputs.iter().find(|(given, _)| given == name).map(|(_, value)| *value);
-    let by_name: Option<Vec<_>> = flow.inputs.iter().map(find).collect();
-    let values = by_name.unwrap_or_else(|| inputs.iter().map(|(_, value)| *value).collect());
-    let mut tags: HashMap<String, Key> = flow.inputs.iter().cloned().zip(values).collect();
-    tags.extend(flow.input_tags.iter().map(|name| (name.clone(), x)));
-    flow.steps.iter().fold(x, |x, next| {
-        let y = step(next, x, &mut tags);
-        tags.extend(next.tags.iter().map(|name| (name.clone(), y)));
-        y
-    })
+fn flow_hash(flow: &Flow, x: Key, inputs: &[NamedInput]) -> Key {
+    let mut tags = Tags::new();
+    for (name, value) in flow.inputs.iter().zip(declared_inputs(flow, inputs)) {
+        tags.insert(name.clone(), value);
+    }
+    for name in &flow.input_tags {
+        tags.insert(name.clone(), x);
+    }
+
+    let mut stream = x;
+    for step in &flow.steps {
+        stream = step_hash(step, stream, &mut tags);
+        for name in &step.tags {
+            tags.insert(name.clone(), stream);
+        }
+    }
+    stream
+}
+
+/// The values of the inputs that a graph declares. As when the graph runs, they are found by name if all are there,
+/// and else by their order.
+fn declared_inputs(flow: &Flow, given: &[NamedInput]) -> Vec<Key> {
+    let mut by_name = Vec::new();
+    for name in &flow.inputs {
+        match given.iter().find(|input| input.name == name) {
+            Some(input) => by_name.push(input.value),
+            None => return given.iter().map(|input| input.value).collect(),
+        }
+    }
+    by_name
+}
+
+/// The hash of a tag's value. A tag that is not set yet is a forward reference.
+fn tagged(tags: &Tags, name: &str) -> Key {
+    tags.get(name).copied().unwrap_or(named("previous call"))
 }
 
 /// The hash of a step's output. The hashes of the tags that are set inside the step are added to `tags`.
-fn step(step: &Step, x: Key, tags: &mut HashMap<String, Key>) -> Key {
-    let tagged = |name: &String| tags.get(name).copied().unwrap_or(named("previous call"));
-    let named_inputs: Vec<_> = step.using.iter().map(|name| (name.as_str(), tagged(name))).collect();
-    let x = step.over.as_ref().map_or(x, tagged);
-    let run = |(index, own): (usize, &std::sync::Arc<dyn Module>)| {
-        module(&**own, x, if index < step.consumers().len() { &named_inputs } else { &[] })
+fn step_hash(step: &Step, stream: Key, tags: &mut Tags) -> Key {
+    let named_inputs: Vec<_> = step.using.iter().map(|name| NamedInput { name, value: tagged(tags, name) }).collect();
+    let x = match &step.over {
+        Some(name) => tagged(tags, name),
+        None => stream,
     };
-    let results: Vec<_> = step.modules.iter().enumerate().map(run).collect();
-    tags.extend(step.inner_tags().into_iter().zip(results.iter().copied()));
+
+    let mut results = Vec::new();
+    for (index, module) in step.modules.iter().enumerate() {
+        let inputs = if step.is_consumer(index) { named_inputs.as_slice() } else { &[] };
+        results.push(module_hash(&**module, x, inputs));
+    }
+    for (name, result) in step.inner_tags().into_iter().zip(&results) {
+        tags.insert(name, *result);
+    }
+
     let operation = step_operation_hash(step.op);
     match step.op {
         StepOp::Through => results[0],
         StepOp::Fork => x,
-        StepOp::Also => apply(named("sum"), [x, results[0]]),
-        StepOp::Loop(..) => apply(operation.with(x.0), results),
-        StepOp::Split(_) | StepOp::Switch | StepOp::Gate | StepOp::Map { .. } => apply(operation, results),
+        StepOp::Also => apply(named("sum"), &[x, results[0]]),
+        StepOp::Loop(..) => apply(operation.with(x.0), &results),
+        StepOp::Split(_) | StepOp::Switch | StepOp::Gate | StepOp::Map { .. } => apply(operation, &results),
     }
 }
 
@@ -112,50 +153,61 @@ pub(super) fn step_operation_hash(op: StepOp) -> Key {
 }
 
 /// The hash of a module as a function by itself, whatever its input is.
-pub(super) fn function_hash(function: &dyn Module) -> Key {
-    module(function, named("input"), &[])
+pub(super) fn function_hash(module: &dyn Module) -> Key {
+    module_hash(module, named("input"), &[])
 }
 
 /// The hash of a module's output, where `x` is the hash of its input.
-fn module(module: &dyn Module, x: Key, inputs: &Inputs) -> Key {
+fn module_hash(module: &dyn Module, x: Key, inputs: &[NamedInput]) -> Key {
     if let Some(graph) = Graph::of(module) {
-        return flow(&graph.flow, x, inputs);
+        return flow_hash(&graph.flow, x, inputs);
     }
     let description = module.describe();
     if matches!(description.operation, Operation::Identity) {
         return x;
     }
-    let parameters = module
-        .parameters()
-        .into_iter()
-        .map(|parameter| parameter.shape().iter().fold(named(parameter.name()), |hash, &size| hash.with(size as u64)));
+
+    let mut arguments = Vec::new();
+    for parameter in module.parameters() {
+        arguments.push(parameter_hash(&parameter));
+    }
     // How a module wires its children is part of its operation, so each child is hashed as a function by itself.
-    let children = module.children().into_iter().map(|child| function_hash(&*child));
-    let arguments = std::iter::once(x).chain(inputs.iter().map(|(_, value)| *value));
-    apply(operation(&description), parameters.chain(children).chain(arguments))
+    for child in module.children() {
+        arguments.push(function_hash(&*child));
+    }
+    arguments.push(x);
+    for input in inputs {
+        arguments.push(input.value);
+    }
+
+    apply(operation_hash(&description), &arguments)
+}
+
+/// The hash of a parameter's name and shape.
+fn parameter_hash(parameter: &Parameter) -> Key {
+    let mut hash = named(parameter.name());
+    for &size in parameter.shape() {
+        hash = hash.with(size as u64);
+    }
+    hash
 }
 
 /// The hash of a module's operation and settings.
-fn operation(description: &Description) -> Key {
-    let float = |value: f32| u64::from(value.to_bits());
+fn operation_hash(description: &Description) -> Key {
     match description.operation {
         Operation::Other => named("other").named(&description.kind).named(&description.detail),
         Operation::Identity => named("identity"),
         Operation::StateAdd => named("sum"),
         Operation::Activation(activation) => named(activation.name()),
-        Operation::Dropout { rate } => named("dropout").with(float(rate)),
-        Operation::Linear { options } => apply(named("linear"), options),
+        Operation::Dropout { rate } => named("dropout").with(bits(rate)),
+        Operation::Linear { options } => apply(named("linear"), options.as_slice()),
         Operation::Named(name, settings) => named(name).with(settings.0),
         Operation::Embedding { scale } => named("embedding").with(scale.unwrap_or(1.0).to_bits()),
         Operation::Positions => named("positions"),
         Operation::Norm(spec) => {
-            named("norm").with(float(spec.epsilon)).with(spec.centred.into()).with(spec.adds_one.into())
+            named("norm").with(bits(spec.epsilon)).with(spec.centred.into()).with(spec.adds_one.into())
         }
-        Operation::Attention { heads, rope, options } => {
-            let sizes = [heads.query, heads.key_value, heads.size, heads.window.unwrap_or(0)];
-            let settings = sizes.map(|size| Key(size as u64)).into_iter().chain(rope).chain(options);
-            apply(named("attention").with(float(heads.scale)), settings)
-        }
+        Operation::Attention { heads, rope, options } => attention_hash(heads, rope, options),
         Operation::Mlp { activation, is_gated } => named("mlp").named(activation.name()).with(is_gated.into()),
         Operation::SoftmaxRouter => named("softmax router"),
         Operation::SigmoidRouter => named("sigmoid router"),
@@ -164,4 +216,22 @@ fn operation(description: &Description) -> Key {
         Operation::LearnedHalt => named("learned halt"),
         Operation::ThresholdHalt { threshold } => named("threshold halt").with(threshold.to_bits()),
     }
+}
+
+fn attention_hash(heads: Heads, rope: Option<Key>, options: Option<Key>) -> Key {
+    let mut hash = named("attention").with(bits(heads.scale));
+    for size in [heads.query, heads.key_value, heads.size, heads.window.unwrap_or(0)] {
+        hash = hash.with(size as u64);
+    }
+    if let Some(rope) = rope {
+        hash = hash.with(rope.0);
+    }
+    if let Some(options) = options {
+        hash = hash.with(options.0);
+    }
+    hash
+}
+
+fn bits(value: f32) -> u64 {
+    value.to_bits().into()
 }

@@ -66,6 +66,24 @@ impl Flow {
     pub fn state(&self) -> MutexGuard<'_, HashMap<String, Tensor>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    /// The values for its declared inputs, from those that `using` hands it. They are found by name if all are there,
+    /// and else by their order.
+    fn declared_inputs(&self, cx: &Context) -> Vec<Tensor> {
+        let mut by_name = Vec::with_capacity(self.inputs.len());
+        for name in &self.inputs {
+            match cx.input(name) {
+                Some(value) => by_name.push(value.clone()),
+                None => return cx.inputs().map(|(_, value)| value.clone()).collect(),
+            }
+        }
+        by_name
+    }
+
+    /// Whether any of its steps comes from a config file.
+    fn is_from_file(&self) -> bool {
+        self.steps.iter().any(|step| step.origin.key.is_some())
+    }
 }
 
 impl Graph {
@@ -89,23 +107,29 @@ impl Graph {
 
     /// Runs all but the last step, which in a language model is the output head.
     pub(crate) fn features(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        self.flow.run(x, &[], self.flow.steps.split_last().map_or(&[], |(_, body)| body), cx)
+        let body_length = self.flow.steps.len().saturating_sub(1);
+        self.flow.run(x, &[], &self.flow.steps[..body_length], cx)
     }
 
     /// The last step's index and module, if it is a plain `through`.
     pub(crate) fn last(&self) -> Option<(usize, Arc<dyn Module>)> {
-        let step = self.flow.steps.last().filter(|step| step.op == StepOp::Through)?;
+        let step = self.flow.steps.last()?;
+        if step.op != StepOp::Through {
+            return None;
+        }
         Some((self.flow.steps.len() - 1, step.modules[0].clone()))
     }
 
     /// Initialises every trained parameter that has no values yet, and returns all trained ones for an optimiser.
     pub fn initialize(&self, seed: u64, device: &Device) -> Result<Vec<Var>> {
-        let trained = self.parameters().into_iter().filter(Parameter::is_trained).enumerate();
-        let variable = |(index, parameter): (usize, Parameter)| {
+        let trained = self.parameters().into_iter().filter(Parameter::is_trained);
+
+        let mut variables = Vec::new();
+        for (index, parameter) in trained.enumerate() {
             parameter.draw(Key(seed).with(index as u64), device)?;
-            Ok(Var::from_tensor(&parameter.tensor()?)?)
-        };
-        trained.map(variable).collect()
+            variables.push(Var::from_tensor(&parameter.tensor()?)?);
+        }
+        Ok(variables)
     }
 
     /// Every module inside, once each, parents before their children.
@@ -114,8 +138,10 @@ impl Graph {
         let mut seen = HashSet::new();
         let mut stack = self.children();
         stack.reverse();
+
         while let Some(module) = stack.pop() {
-            if seen.insert(Arc::as_ptr(&module).addr()) {
+            let is_new = seen.insert(Arc::as_ptr(&module).addr());
+            if is_new {
                 stack.extend(module.children().into_iter().rev());
                 found.push(module);
             }
@@ -130,46 +156,68 @@ impl Graph {
 
     /// The modules that have a path, in the order that they run.
     pub fn named_modules(&self) -> Vec<(String, Arc<dyn Module>)> {
-        self.modules().into_iter().filter_map(|module| Some((module.describe().path?, module))).collect()
+        let mut named = Vec::new();
+        for module in self.modules() {
+            if let Some(path) = module.describe().path {
+                named.push((path, module));
+            }
+        }
+        named
     }
 
     /// Every parameter inside. Tied ones are listed once.
     pub fn parameters(&self) -> Vec<Parameter> {
+        let mut parameters = Vec::new();
         let mut seen = HashSet::new();
-        let all = self.modules().into_iter().flat_map(|module| module.parameters());
-        all.filter(|parameter| seen.insert(parameter.identity())).collect()
+        for module in self.modules() {
+            for parameter in module.parameters() {
+                let is_new = seen.insert(parameter.identity());
+                if is_new {
+                    parameters.push(parameter);
+                }
+            }
+        }
+        parameters
     }
 
     /// Forgets the values that forward references read, here and in nested graphs.
     pub fn reset_state(&self) {
-        self.for_each_flow(|flow| flow.state().clear());
+        for flow in self.flows() {
+            flow.state().clear();
+        }
     }
 
     /// Keeps the values that forward references read, but lets no gradient flow back through them.
     pub fn detach_state(&self) {
-        self.for_each_flow(|flow| flow.state().values_mut().for_each(|value| *value = value.detach()));
+        for flow in self.flows() {
+            for value in flow.state().values_mut() {
+                *value = value.detach();
+            }
+        }
     }
 
-    /// Visits this graph and every graph nested in it.
-    fn for_each_flow(&self, visit: impl Fn(&Flow)) {
-        visit(&self.flow);
-        for graph in self.modules().iter().filter_map(|module| Self::of(&**module)) {
-            visit(&graph.flow);
+    /// The contents of this graph, and then of every graph nested in it.
+    pub(super) fn flows(&self) -> Vec<Arc<Flow>> {
+        let mut flows = vec![self.flow.clone()];
+        for nested in self.modules_of::<Self>() {
+            flows.push(nested.flow.clone());
         }
+        flows
     }
 
     /// Locates `error` at the innermost step that contains `module`.
     pub(crate) fn blame(&self, module: &dyn Module, error: Error) -> Error {
-        fn contains(outer: &dyn Module, inner: &dyn Module) -> bool {
-            std::ptr::addr_eq(outer, inner) || outer.children().iter().any(|child| contains(&**child, inner))
+        for step in &self.flow.steps {
+            let Some(holder) = step.modules.iter().find(|outer| contains(&***outer, module)) else {
+                continue;
+            };
+            // The steps inside a pretrained part are in no config file, so the step that contains it is blamed.
+            return match Self::of(&**holder) {
+                Some(nested) if nested.flow.is_from_file() => nested.blame(module, error),
+                _ => step.origin.blame(error),
+            };
         }
-        let mut own = self.flow.steps.iter().flat_map(|step| step.modules.iter().map(move |own| (step, &**own)));
-        let Some((step, holder)) = own.find(|(_, own)| contains(*own, module)) else { return error };
-        // The steps inside a pretrained part are in no config file, so the step that contains it is blamed.
-        match Self::of(holder).filter(|inner| inner.flow.steps.iter().any(|step| step.origin.key.is_some())) {
-            Some(inner) => inner.blame(module, error),
-            None => step.origin.blame(error),
-        }
+        error
     }
 
     /// Locates `error` at the call that declared the graph's extra inputs.
@@ -178,15 +226,19 @@ impl Graph {
     }
 }
 
+/// Whether `inner` is `outer` itself, or anywhere inside it.
+fn contains(outer: &dyn Module, inner: &dyn Module) -> bool {
+    std::ptr::addr_eq(outer, inner) || outer.children().iter().any(|child| contains(&**child, inner))
+}
+
 impl Module for Graph {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let flow = &self.flow;
         if flow.is_layer && flow.inputs.is_empty() && cx.wants_checkpoint() {
-            let layer = self.clone();
-            return cx.checkpoint(x, move |x, cx| layer.forward(x, cx));
+            return cx.checkpoint(self, x);
         }
-        let by_name: Option<Vec<_>> = flow.inputs.iter().map(|name| cx.input(name).cloned()).collect();
-        let inputs = by_name.unwrap_or_else(|| cx.inputs().map(|(_, value)| value.clone()).collect());
+
+        let inputs = flow.declared_inputs(cx);
         self.forward_with(x, &inputs, cx)
     }
 

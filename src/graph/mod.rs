@@ -45,6 +45,7 @@
 mod builder;
 mod cache;
 mod causality;
+mod checkpointing;
 mod context;
 mod dot;
 mod fingerprint;
@@ -68,7 +69,7 @@ mod tree;
 mod validate;
 
 pub use builder::{FlowBuilder, LoopBuilder, MapBuilder};
-pub(crate) use cache::{CachedPass, KvPool, RowState};
+pub(crate) use cache::{CachedPass, KeysAndValues, KvPool, RowState};
 pub use context::Context;
 pub(crate) use context::Pause;
 pub(crate) use fingerprint::Fingerprint;

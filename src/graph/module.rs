@@ -17,8 +17,10 @@ pub trait Module: Any + Send + Sync {
 
     /// What the builder checks and the tree shows. By default, the type's name and nothing about shapes.
     fn describe(&self) -> Description {
-        let name = std::any::type_name::<Self>().split('<').next().and_then(|path| path.rsplit("::").next());
-        Description::new(name.unwrap_or_default())
+        let full_name = std::any::type_name::<Self>();
+        let without_generics = full_name.split('<').next().unwrap_or_default();
+        let name = without_generics.rsplit("::").next().unwrap_or_default();
+        Description::new(name)
     }
 
     /// The modules inside this one.

@@ -3,7 +3,7 @@
 //! In a transformer the two lie in different steps, and often in different layers. They stay that way in the graph:
 //! each step only tells the one before it which norm it begins with.
 
-use super::Parameter;
+use super::{Graph, Module, Operation, Parameter};
 use crate::{
     error::Result,
     ops::{NormSpec, NormWeights},
@@ -21,6 +21,22 @@ impl NormParameters {
     /// The parameters' current values, as the tape's norm takes them.
     pub fn weights(&self) -> Result<NormWeights> {
         let bias = self.bias.as_ref().map(Parameter::operand).transpose()?;
-        Ok(NormWeights { weight: self.weight.operand()?, bias, spec: self.spec })
+        let weight = self.weight.operand()?;
+        Ok(NormWeights { weight, bias, spec: self.spec })
     }
+}
+
+/// The norm that a module first applies to its input, if it begins with one.
+pub(super) fn leading_norm(module: &dyn Module) -> Option<NormParameters> {
+    if let Some(graph) = Graph::of(module) {
+        return graph.flow.steps.first()?.leading_norm.clone();
+    }
+    let Operation::Norm(spec) = module.describe().operation else {
+        return None;
+    };
+
+    let mut parameters = module.parameters().into_iter();
+    let weight = parameters.next()?;
+    let bias = parameters.next();
+    Some(NormParameters { weight, bias, spec })
 }

@@ -55,5 +55,9 @@ pub(crate) enum Operation {
 
 /// A hash of numbers that are settings of a module.
 pub(crate) fn hash_of(numbers: impl IntoIterator<Item = f32>) -> Key {
-    numbers.into_iter().fold(Key::default(), |key, number| key.with(number.to_bits().into()))
+    let mut hash = Key::default();
+    for number in numbers {
+        hash = hash.with(number.to_bits().into());
+    }
+    hash
 }

@@ -63,10 +63,9 @@ enum Value {
 impl Parameter {
     /// A trained parameter. It has no values until [`Graph::initialize`](super::Graph::initialize).
     pub fn new(name: impl Into<String>, shape: &[usize], init: Init) -> Self {
-        let (name, shape) = (name.into(), shape.to_vec());
         Self(Arc::new(ParameterData {
-            name,
-            shape,
+            name: name.into(),
+            shape: shape.to_vec(),
             init,
             frozen: false.into(),
             value: Mutex::default(),
@@ -77,8 +76,12 @@ impl Parameter {
     /// A parameter with the given values, in f32.
     pub(crate) fn holding(name: impl Into<String>, values: &Tensor, trained: bool) -> Result<Self> {
         let parameter = Self::new(name, values.dims(), Init::Constant(0.0));
-        parameter.0.frozen.store(!trained, Ordering::Relaxed);
-        parameter.bind(Matrix::Dense(values.to_dtype(DType::F32)?.contiguous()?))?;
+        if !trained {
+            parameter.freeze();
+        }
+
+        let values = values.to_dtype(DType::F32)?.contiguous()?;
+        parameter.bind(Matrix::Dense(values))?;
         Ok(parameter)
     }
 
@@ -100,8 +103,12 @@ impl Parameter {
     /// Its values: a candle variable if it is trained.
     pub fn tensor(&self) -> Result<Tensor> {
         if let Some(Value::View { view, variable }) = &mut *self.value() {
-            let copy = variable.take().map_or_else(|| Var::from_tensor(&view.detach()).map(Var::into_inner), Ok)?;
-            return Ok(variable.insert(copy).clone());
+            if let Some(copy) = variable {
+                return Ok(copy.clone());
+            }
+            let copy = Var::from_tensor(&view.detach())?.into_inner();
+            *variable = Some(copy.clone());
+            return Ok(copy);
         }
         self.operand()
     }
@@ -141,7 +148,10 @@ impl Parameter {
 
     /// Makes every use call `read` for the values, unless it has values already.
     pub(crate) fn bind_on_demand(&self, read: impl Fn() -> Result<Matrix> + Send + Sync + 'static) {
-        self.value().get_or_insert_with(|| Value::OnDemand(Arc::new(read)));
+        let mut value = self.value();
+        if value.is_none() {
+            *value = Some(Value::OnDemand(Arc::new(read)));
+        }
     }
 
     /// Whether it has values.
@@ -160,37 +170,51 @@ impl Parameter {
     }
 
     /// Sets its values, unless it has some. A trained parameter's become an f32 variable.
-    pub(crate) fn bind(&self, value: Matrix) -> Result<()> {
-        let value = match value {
+    pub(crate) fn bind(&self, matrix: Matrix) -> Result<()> {
+        let matrix = match matrix {
             Matrix::Dense(tensor) if self.is_trained() => {
-                Matrix::Dense(Var::from_tensor(&tensor.to_dtype(DType::F32)?)?.into_inner())
+                let variable = Var::from_tensor(&tensor.to_dtype(DType::F32)?)?;
+                Matrix::Dense(variable.into_inner())
             }
             frozen => frozen,
         };
-        self.value().get_or_insert(Value::Owned(value));
+
+        let mut value = self.value();
+        if value.is_none() {
+            *value = Some(Value::Owned(matrix));
+        }
         Ok(())
     }
 
     /// Initialises its values by its [`Init`], unless it has some.
     pub(crate) fn draw(&self, key: Key, device: &Device) -> Result<()> {
-        if self.is_bound() { Ok(()) } else { self.bind(Matrix::Dense(self.initial(key, device)?)) }
+        if self.is_bound() {
+            return Ok(());
+        }
+        let values = self.initial(key, device)?;
+        self.bind(Matrix::Dense(values))
     }
 
     /// The initial values that its [`Init`] gives for `key` and its name. They are not stored.
     pub(crate) fn initial(&self, key: Key, device: &Device) -> Result<Tensor> {
+        let count = self.count();
         let mut draws = key.named(self.name()).draws();
-        let values = (0..self.count()).map(|_| match self.0.init {
-            Init::Constant(value) => value,
-            Init::Uniform(bound) => draws.within(bound),
-            Init::Normal(deviation) => deviation * draws.normal(),
-        });
-        Ok(Tensor::from_vec(values.collect(), self.shape(), device)?)
+        let values = match self.0.init {
+            Init::Constant(value) => vec![value; count],
+            Init::Uniform(bound) => (0..count).map(|_| draws.within(bound)).collect(),
+            Init::Normal(deviation) => (0..count).map(|_| deviation * draws.normal()).collect(),
+        };
+        Ok(Tensor::from_vec(values, self.shape(), device)?)
     }
 
     /// Overwrites a trained parameter's values.
     pub(crate) fn set(&self, values: &Tensor) -> Result<()> {
         self.mark_changed();
-        Ok(self.values()?.slice_set(&values.reshape(self.shape())?.contiguous()?, 0, 0)?)
+
+        let destination = self.values()?;
+        let source = values.reshape(self.shape())?.contiguous()?;
+        destination.slice_set(&source, 0, 0)?;
+        Ok(())
     }
 
     /// Gives up its own storage for a `view` of the optimiser's buffer, which holds the same values.
@@ -200,7 +224,10 @@ impl Parameter {
 
     /// The variable that [`Self::tensor`] has made of a view, if it has made one since the last change.
     pub(crate) fn variable_copy(&self) -> Option<Tensor> {
-        if let Some(Value::View { variable, .. }) = &*self.value() { variable.clone() } else { None }
+        match &*self.value() {
+            Some(Value::View { variable, .. }) => variable.clone(),
+            _ => None,
+        }
     }
 
     /// Notes that its values have been changed in place.

@@ -38,29 +38,29 @@ impl<'a> TreeLine<'a> {
     /// The rows one level below this one.
     pub fn children(&self) -> Vec<TreeLine<'a>> {
         let node = self.node;
-        let parent = self.node.path.as_deref().unwrap_or(self.parent);
+        let parent = node.path.as_deref().unwrap_or(self.parent);
+
         let mut rows: Vec<TreeLine> = Vec::new();
-        let mut previous = None;
+        let mut previous_structure = None;
         for (index, child) in node.children.iter().enumerate() {
-            let keys = self.keys.iter().map(|key| key.with(index as u64));
-            let structure = (node.is_flow() && !child.children.is_empty()).then(|| child.hash_without_paths());
-            match rows.last_mut().filter(|_| structure.is_some() && structure == previous) {
-                Some(row) => {
-                    row.keys.extend(keys);
-                    row.last = child;
-                }
-                None => rows.push(TreeLine {
-                    node: child,
-                    keys: keys.collect(),
-                    last: child,
-                    role: role(node, index),
-                    index: index as u64,
-                    parent,
-                }),
+            let keys: Vec<_> = self.keys.iter().map(|key| key.with(index as u64)).collect();
+            let can_fold = node.is_flow() && !child.children.is_empty();
+            let structure = if can_fold { Some(child.hash_without_paths()) } else { None };
+
+            if can_fold
+                && structure == previous_structure
+                && let Some(row) = rows.last_mut()
+            {
+                row.keys.extend(keys);
+                row.last = child;
+            } else {
+                let role = role(node, index);
+                rows.push(TreeLine { node: child, keys, last: child, role, index: index as u64, parent });
             }
-            previous = structure;
+            previous_structure = structure;
         }
-        match &rows[..] {
+
+        match rows.as_slice() {
             [only] if !node.is_flow() && only.node.is_nameless_flow() => only.children(),
             _ => rows,
         }
@@ -68,85 +68,127 @@ impl<'a> TreeLine<'a> {
 
     /// Its label, or its path from the named node around it, or what kind of step it is.
     pub fn name(&self) -> String {
-        let short = |node: &'a Node| {
-            let path = node.path.as_deref()?;
-            Some(path.strip_prefix(self.parent).and_then(|rest| rest.strip_prefix('.')).unwrap_or(path))
+        let Some(first) = self.node.label.as_deref().or(self.relative_path(self.node)) else {
+            return text::one_line(&self.node.kind);
         };
-        let name = match (self.node.label.as_deref().or(short(self.node)), short(self.last)) {
-            (Some(first), Some(last)) if self.node.path != self.last.path => {
-                format!("{first}–{}", last.rsplit('.').next().unwrap_or(last))
-            }
-            (name, _) => name.unwrap_or(&self.node.kind).into(),
-        };
-        text::one_line(&name)
+
+        if self.node.path != self.last.path
+            && let Some(last) = self.relative_path(self.last)
+        {
+            let last_part = last.rsplit('.').next().unwrap_or(last);
+            return text::one_line(&format!("{first}–{last_part}"));
+        }
+        text::one_line(first)
+    }
+
+    /// The path of `node`, without that of the named node around this row if it begins with it.
+    fn relative_path(&self, node: &'a Node) -> Option<&'a str> {
+        let path = node.path.as_deref()?;
+        let relative = path.strip_prefix(self.parent).and_then(|rest| rest.strip_prefix('.'));
+        Some(relative.unwrap_or(path))
     }
 
     /// A short description: the node's kind, unless that is shown as its name, and its settings.
     pub fn about(&self) -> String {
         let node = self.node;
-        let kind = Some(node.kind.as_str()).filter(|_| !node.is_flow() && node.path.is_some());
+        let mut parts = Vec::new();
+        if !node.is_flow() && node.path.is_some() {
+            parts.push(node.kind.as_str());
+        }
+
         let meaning = match node.known_kind() {
             Some(NodeKind::Also) => "residual connection",
             Some(NodeKind::Fork) => "side branch, not added back",
             _ => &node.detail,
         };
-        text::one_line(
-            &kind.into_iter().chain([meaning]).filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", "),
-        )
+        parts.push(meaning);
+
+        parts.retain(|part| !part.is_empty());
+        text::one_line(&parts.join(", "))
     }
 
     /// The input and output widths as text, such as `576 → 1536`. Equal widths are shown once.
     pub fn shape(&self) -> String {
         match (self.node.input, self.node.output) {
             (Some(input), Some(output)) if input != output => format!("{input} → {output}"),
+            (Some(input), _) => input.to_string(),
             (None, Some(output)) => format!("→ {output}"),
-            (width, _) => width.map(|width| width.to_string()).unwrap_or_default(),
+            (None, None) => String::new(),
         }
     }
 
     /// Whether a value that a context observed at the node `key` is this row's: one of its tags, or a gate's weights.
     pub fn holds(&self, key: Key, name: &str) -> bool {
+        let is_at_this_node = key == self.keys[0];
+        let is_gate_weights = name.is_empty();
+        if is_gate_weights {
+            return is_at_this_node;
+        }
+
         // A fork or a split records the tags of its branches.
-        let is_here = key == self.keys[0] || key.with(self.index) == self.keys[0] && !name.is_empty();
-        is_here && (name.is_empty() || self.node.tags.iter().chain(&self.node.inputs).any(|tag| tag == name))
+        let is_at_parent = key.with(self.index) == self.keys[0];
+        let has_tag = self.node.tags.iter().chain(&self.node.inputs).any(|tag| tag == name);
+        has_tag && (is_at_this_node || is_at_parent)
     }
 
     /// The node's connections as text: `input #x` for an input, `uses #x` for a value from `using`, and `#x` for a tag.
     pub fn wiring(&self) -> Vec<String> {
-        let lists = [("input #", &self.node.inputs), ("uses #", &self.node.using), ("#", &self.node.tags)];
-        lists
-            .iter()
-            .flat_map(|(mark, names)| names.iter().map(move |name| format!("{mark}{}", text::one_line(name))))
-            .collect()
+        let mut wires = Vec::new();
+        for name in &self.node.inputs {
+            wires.push(format!("input #{}", text::one_line(name)));
+        }
+        for name in &self.node.using {
+            wires.push(format!("uses #{}", text::one_line(name)));
+        }
+        for name in &self.node.tags {
+            wires.push(format!("#{}", text::one_line(name)));
+        }
+        wires
     }
 
-    /// Writes this row after `lead`, and the rows below it after `indent`.
-    fn write(&self, f: &mut fmt::Formatter<'_>, lead: &str, indent: &str, repeats: usize) -> fmt::Result {
+    /// The row as the printed tree has it, where it stands for `repeats` identical neighbours.
+    fn printed(&self, repeats: usize) -> String {
         let node = self.node;
-        let mut parts = vec![self.role.iter().map(|role| format!("{role}: ")).collect::<String>() + &self.name()];
+        let title = match &self.role {
+            Some(role) => format!("{role}: {}", self.name()),
+            None => self.name(),
+        };
+
+        let mut parts = vec![title];
         if repeats > 1 {
             parts.push(format!("× {repeats}"));
         }
         parts.push(self.about());
+
         // The Graph view has column headings. Here each figure has to say what it is.
-        match (node.input, node.output) {
-            (None, None) => {}
-            (None, Some(output)) => parts.push(format!("output width {output}")),
-            (Some(_), _) => parts.push(format!("width {}", self.shape())),
+        if node.input.is_some() {
+            parts.push(format!("width {}", self.shape()));
+        } else if let Some(output) = node.output {
+            parts.push(format!("output width {output}"));
         }
         if node.parameters > 0 {
             let noun = if node.parameters == 1 { "parameter" } else { "parameters" };
-            parts.push(format!("({} {noun}{})", text::count(node.parameters), if repeats > 1 { " each" } else { "" }));
+            let each = if repeats > 1 { " each" } else { "" };
+            parts.push(format!("({} {noun}{each})", text::count(node.parameters)));
         }
         if node.trained > 0 && node.children.is_empty() {
             parts.push("trained".into());
         }
         parts.extend(self.wiring());
+
         parts.retain(|part| !part.is_empty());
-        writeln!(f, "{lead}{}", parts.join("  "))?;
+        parts.join("  ")
+    }
+
+    /// Writes this row after `lead`, and the rows below it after `indent`.
+    fn write(&self, f: &mut fmt::Formatter<'_>, lead: &str, indent: &str, repeats: usize) -> fmt::Result {
+        writeln!(f, "{lead}{}", self.printed(repeats))?;
+
         let children = self.children();
         for (index, child) in children.iter().enumerate() {
-            let (branch, trunk) = if index + 1 == children.len() { ("└─ ", "   ") } else { ("├─ ", "│  ") };
+            let is_last = index + 1 == children.len();
+            let branch = if is_last { "└─ " } else { "├─ " };
+            let trunk = if is_last { "   " } else { "│  " };
             child.write(f, &format!("{indent}{branch}"), &format!("{indent}{trunk}"), child.repeats(self))?;
         }
         Ok(())
@@ -155,11 +197,11 @@ impl<'a> TreeLine<'a> {
 
 /// What the `index`-th child is to `parent`: `router`, `halt`, or a branch's number.
 pub(super) fn role(parent: &Node, index: usize) -> Option<String> {
-    match (parent.known_kind(), index) {
-        (Some(NodeKind::Switch | NodeKind::Gate), 0) => Some("router".into()),
-        (Some(NodeKind::Switch | NodeKind::Gate), _) => Some((index - 1).to_string()),
-        (Some(NodeKind::Split), _) => Some(index.to_string()),
-        (Some(NodeKind::Loop), 1) => Some("halt".into()),
+    match parent.known_kind()? {
+        NodeKind::Switch | NodeKind::Gate if index == 0 => Some("router".into()),
+        NodeKind::Switch | NodeKind::Gate => Some((index - 1).to_string()),
+        NodeKind::Split => Some(index.to_string()),
+        NodeKind::Loop if index == 1 => Some("halt".into()),
         _ => None,
     }
 }

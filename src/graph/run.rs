@@ -24,25 +24,45 @@ impl Flow {
         for name in &self.input_tags {
             call.tag(name, None, x, cx);
         }
-        let norm_after = cx.take_next_norm();
+
+        let norm_after_graph = cx.take_next_norm();
         let mut stream = x.clone();
         for (index, step) in steps.iter().enumerate() {
             cx.pause()?;
-            let next_norm = steps.get(index + 1).map_or(&norm_after, |next| &next.leading_norm);
+
+            let next_norm = match steps.get(index + 1) {
+                Some(next_step) => &next_step.leading_norm,
+                None => &norm_after_graph,
+            };
+            // A plain step and its module are one node. Any other step hands the named inputs to its children.
             let named_inputs = if step.op == StepOp::Through { call.named_inputs(step, &stream)? } else { Vec::new() };
+
             stream = cx.enter(index, 0, named_inputs, |cx| {
                 cx.expect_norm(next_norm.as_ref());
-                let y = call.step(step, &stream, cx)?;
+                let y = call.run_step(step, &stream, cx)?;
                 for name in &step.tags {
                     call.tag(name, None, &y, cx);
                 }
                 Ok(y)
             })?;
         }
-        if !self.forward_referenced.is_empty() {
-            self.state().extend(call.tags.into_iter().filter(|(name, _)| self.forward_referenced.contains(name)));
-        }
+
+        self.keep_forward_references(call.tags);
         Ok(stream)
+    }
+
+    /// Keeps those of a call's tagged values that the next call's forward references will read.
+    fn keep_forward_references(&self, tags: HashMap<String, Tensor>) {
+        if self.forward_referenced.is_empty() {
+            return;
+        }
+
+        let mut state = self.state();
+        for (name, value) in tags {
+            if self.forward_referenced.contains(&name) {
+                state.insert(name, value);
+            }
+        }
     }
 }
 
@@ -59,125 +79,207 @@ impl Call<'_> {
         self.tags.insert(name.into(), value.clone());
     }
 
-    /// The named inputs that `using` passes to a module whose input is `x`. A forward reference reads the previous
-    /// call's value, or zeros shaped like `x`.
+    /// The named inputs that `using` passes to a module whose input is `x`.
     fn named_inputs(&self, step: &Step, x: &Tensor) -> Result<Vec<(String, Tensor)>> {
-        let value = |name: &String| {
-            let known = self.tags.get(name).cloned().or_else(|| self.flow.state().get(name).cloned());
-            Ok((name.clone(), known.map_or_else(|| x.zeros_like(), Ok)?))
-        };
-        step.using.iter().map(value).collect()
+        let mut inputs = Vec::with_capacity(step.using.len());
+        for name in &step.using {
+            let value = self.tagged_value(name, x)?;
+            inputs.push((name.clone(), value));
+        }
+        Ok(inputs)
+    }
+
+    /// The value of a tag. A forward reference reads the previous call's value, or zeros shaped like `x`.
+    fn tagged_value(&self, name: &str, x: &Tensor) -> Result<Tensor> {
+        if let Some(value) = self.tags.get(name) {
+            return Ok(value.clone());
+        }
+        if let Some(previous) = self.flow.state().get(name) {
+            return Ok(previous.clone());
+        }
+        Ok(x.zeros_like()?)
     }
 
     /// Runs the step's `index`-th module.
-    fn module(&self, step: &Step, index: usize, pass: usize, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let named_inputs = if index < step.consumers().len() { self.named_inputs(step, x)? } else { Vec::new() };
+    fn run_module(&self, step: &Step, index: usize, pass: usize, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let named_inputs = if step.is_consumer(index) { self.named_inputs(step, x)? } else { Vec::new() };
         cx.enter(index, pass, named_inputs, |cx| step.modules[index].forward(x, cx))
     }
 
-    fn step(&mut self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+    fn run_step(&mut self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         match step.op {
             StepOp::Through => step.modules[0].forward(x, cx),
-            StepOp::Also => {
-                let y = self.module(step, 0, 0, x, cx)?;
-                match cx.take_next_norm() {
-                    Some(norm) => cx.tape.add_before_norm(x, &y, &norm.weights()?),
-                    None => cx.tape.add(x, &y),
-                }
-            }
-            StepOp::Fork => {
-                let side = self.module(step, 0, 0, x, cx)?;
-                if let Some(name) = &step.inner_tag {
-                    self.tag(name, None, &side, cx);
-                }
-                Ok(x.clone())
-            }
-            StepOp::Split(merge) => self.split(step, merge, x, cx),
-            StepOp::Loop(halting, passes) => self.run_loop(step, halting, passes, x, cx),
-            StepOp::Switch => {
-                let choice = read_scalar(&self.module(step, 0, 0, x, cx)?, "a switch's router")?;
-                let count = step.modules.len() - 1;
-                if choice.fract() != 0.0 || !(0.0..count as f32).contains(&choice) {
-                    bail!("a switch's router chose branch {choice}, and the branches are 0 to {}", count - 1);
-                }
-                self.module(step, 1 + choice as usize, 0, x, cx)
-            }
-            StepOp::Gate => self.gate(step, x, cx),
+            StepOp::Also => self.run_also(step, x, cx),
+            StepOp::Fork => self.run_fork(step, x, cx),
+            StepOp::Split(merge) => self.run_split(step, merge, x, cx),
+            StepOp::Loop(halt_check, passes) => self.run_loop(step, halt_check, passes, x, cx),
+            StepOp::Switch => self.run_switch(step, x, cx),
+            StepOp::Gate => self.run_gate(step, x, cx),
             StepOp::Map { source, batched } => {
-                let x = step.over.as_ref().and_then(|tag| self.tags.get(tag)).unwrap_or(x);
-                self.map(step, source, batched, x, cx)
+                let tagged = step.over.as_ref().and_then(|tag| self.tags.get(tag));
+                let x = tagged.unwrap_or(x);
+                if batched { self.run_batched_map(step, source, x, cx) } else { self.run_map(step, source, x, cx) }
             }
         }
     }
 
-    fn split(&mut self, step: &Step, merge: Option<Merge>, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let branches = (0..step.modules.len()).map(|index| self.module(step, index, 0, x, cx));
-        let branches = branches.collect::<Result<Vec<_>>>()?;
+    fn run_also(&self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let y = self.run_module(step, 0, 0, x, cx)?;
+        match cx.take_next_norm() {
+            Some(norm) => cx.tape.add_before_norm(x, &y, &norm.weights()?),
+            None => cx.tape.add(x, &y),
+        }
+    }
+
+    fn run_fork(&mut self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let side = self.run_module(step, 0, 0, x, cx)?;
+        if let Some(name) = &step.inner_tag {
+            self.tag(name, None, &side, cx);
+        }
+        Ok(x.clone())
+    }
+
+    fn run_split(&mut self, step: &Step, merge: Option<Merge>, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let mut branches = Vec::with_capacity(step.modules.len());
+        for index in 0..step.modules.len() {
+            branches.push(self.run_module(step, index, 0, x, cx)?);
+        }
         for (name, value) in step.inner_tags().iter().zip(&branches) {
             self.tag(name, step.inner_tag.as_deref(), value, cx);
         }
-        let sum = sum(&branches, cx)?;
-        Ok(if merge == Some(Merge::Mean) { (sum / branches.len() as f64)? } else { sum })
+
+        let total = sum(&branches, cx)?;
+        if merge == Some(Merge::Mean) {
+            return Ok((total / branches.len() as f64)?);
+        }
+        Ok(total)
     }
 
-    fn run_loop(&self, step: &Step, halting: HaltCheck, passes: usize, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+    fn run_loop(
+        &self,
+        step: &Step,
+        halt_check: HaltCheck,
+        passes: usize,
+        x: &Tensor,
+        cx: &mut Context,
+    ) -> Result<Tensor> {
         let mut stream = x.clone();
         for pass in 0..passes {
-            // Checking after each pass is the same as checking before every pass but the first.
-            let checks_halt = halting == HaltCheck::Before || halting == HaltCheck::After && pass > 0;
-            if checks_halt && read_scalar(&self.module(step, 1, pass, &stream, cx)?, "a loop's condition")? > 0.0 {
-                break;
+            let checks_halt = match halt_check {
+                HaltCheck::Never => false,
+                HaltCheck::Before => true,
+                // Checking after each pass is the same as checking before every pass but the first.
+                HaltCheck::After => pass > 0,
+            };
+            if checks_halt {
+                let condition = self.run_module(step, 1, pass, &stream, cx)?;
+                if read_scalar(&condition, "a loop's condition")? > 0.0 {
+                    break;
+                }
             }
+
             cx.pause()?;
-            stream = self.module(step, 0, pass, &stream, cx)?;
+            stream = self.run_module(step, 0, pass, &stream, cx)?;
         }
         Ok(stream)
     }
 
-    fn gate(&self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let weights = self.module(step, 0, 0, x, cx)?;
-        let count = step.modules.len() - 1;
+    fn run_switch(&self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let routed = self.run_module(step, 0, 0, x, cx)?;
+        let choice = read_scalar(&routed, "a switch's router")?;
+
+        let count = step.routed_branches();
+        let is_a_branch = choice.fract() == 0.0 && (0.0..count as f32).contains(&choice);
+        if !is_a_branch {
+            bail!("a switch's router chose branch {choice}, and the branches are 0 to {}", count - 1);
+        }
+
+        self.run_module(step, 1 + choice as usize, 0, x, cx)
+    }
+
+    fn run_gate(&self, step: &Step, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let weights = self.run_module(step, 0, 0, x, cx)?;
+        let count = step.routed_branches();
         if weights.dims().last() != Some(&count) {
             bail!("a gate has {count} branches, and its router gave weights of shape {:?}", weights.dims());
         }
         cx.observe("", None, &weights);
-        let term = |index: usize| {
-            let y = self.module(step, 1 + index, 0, x, cx)?;
-            Ok(y.broadcast_mul(&weights.narrow(D::Minus1, index, 1)?.to_dtype(y.dtype())?)?)
-        };
-        let terms = (0..count).map(term).collect::<Result<Vec<_>>>()?;
+
+        let mut terms = Vec::with_capacity(count);
+        for branch in 0..count {
+            let y = self.run_module(step, 1 + branch, 0, x, cx)?;
+            let weight = weights.narrow(D::Minus1, branch, 1)?.to_dtype(y.dtype())?;
+            terms.push(y.broadcast_mul(&weight)?);
+        }
         sum(&terms, cx)
     }
 
-    fn map(&self, step: &Step, source: MapSource, batched: bool, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let (axis, count) = match source {
-            MapSource::Slices(count) => (x.rank().saturating_sub(1), count),
-            _ if batched => return self.module(step, 0, 0, x, cx),
-            _ => (0, x.dim(0)?),
+    /// Runs the body once for each part of `x`, and joins the results.
+    fn run_map(&self, step: &Step, source: MapSource, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let parts = match source {
+            MapSource::Slices(count) => Parts::of_last_dimension(x, count)?,
+            MapSource::Rows | MapSource::Tag => Parts::along(x, 0, x.dim(0)?)?,
         };
-        let size = x.dim(axis)?;
-        if size == 0 || size % count != 0 {
-            bail!("a map cannot cut a dimension of {size} into {count} equal parts");
+
+        let mut results = Vec::with_capacity(parts.count);
+        for index in 0..parts.count {
+            let part = x.narrow(parts.axis, index * parts.size, parts.size)?.contiguous()?;
+            results.push(self.run_module(step, 0, index, &part, cx)?);
         }
-        if batched {
-            let y = self.module(step, 0, 0, &x.reshape(((), size / count))?, cx)?;
-            return Ok(y.reshape([&x.dims()[..axis], &[y.dim(D::Minus1)? * count]].concat())?);
-        }
-        let part = |index: usize| {
-            self.module(step, 0, index, &x.narrow(axis, index * size / count, size / count)?.contiguous()?, cx)
+        Ok(Tensor::cat(&results, parts.axis)?.contiguous()?)
+    }
+
+    /// Runs the body once, on all the parts of `x` as rows.
+    fn run_batched_map(&self, step: &Step, source: MapSource, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let MapSource::Slices(count) = source else {
+            return self.run_module(step, 0, 0, x, cx);
         };
-        Ok(Tensor::cat(&(0..count).map(part).collect::<Result<Vec<_>>>()?, axis)?.contiguous()?)
+
+        let parts = Parts::of_last_dimension(x, count)?;
+        let rows = x.reshape(((), parts.size))?;
+        let y = self.run_module(step, 0, 0, &rows, cx)?;
+
+        let mut shape = x.dims().to_vec();
+        shape[parts.axis] = y.dim(D::Minus1)? * count;
+        Ok(y.reshape(shape)?)
+    }
+}
+
+/// How a map cuts a tensor into equal parts.
+struct Parts {
+    axis: usize,
+    count: usize,
+    /// The length of each part along the axis.
+    size: usize,
+}
+
+impl Parts {
+    fn along(x: &Tensor, axis: usize, count: usize) -> Result<Self> {
+        let length = x.dim(axis)?;
+        if length == 0 || length % count != 0 {
+            bail!("a map cannot cut a dimension of {length} into {count} equal parts");
+        }
+        Ok(Self { axis, count, size: length / count })
+    }
+
+    fn of_last_dimension(x: &Tensor, count: usize) -> Result<Self> {
+        Self::along(x, x.rank().saturating_sub(1), count)
     }
 }
 
 fn sum(terms: &[Tensor], cx: &mut Context) -> Result<Tensor> {
-    terms[1..].iter().try_fold(terms[0].clone(), |sum, term| cx.tape.add(&sum, term))
+    let mut total = terms[0].clone();
+    for term in &terms[1..] {
+        total = cx.tape.add(&total, term)?;
+    }
+    Ok(total)
 }
 
 /// Reads a tensor of one element. `producer` names the module that returned it, for the error.
 fn read_scalar(value: &Tensor, producer: &str) -> Result<f32> {
-    match value.flatten_all()?.to_dtype(DType::F32)?.to_vec1()?[..] {
-        [scalar] => Ok(scalar),
-        _ => bail!("{producer} must give one number, and gave the shape {:?}", value.dims()),
+    let numbers: Vec<f32> = value.flatten_all()?.to_dtype(DType::F32)?.to_vec1()?;
+    if numbers.len() != 1 {
+        bail!("{producer} must give one number, and gave the shape {:?}", value.dims());
     }
+    Ok(numbers[0])
 }

@@ -98,13 +98,31 @@ impl Step {
         if matches!(self.op, StepOp::Split(_)) { &self.modules } else { &self.modules[..1] }
     }
 
+    /// Whether `using` hands values to its `index`-th module.
+    pub fn is_consumer(&self, index: usize) -> bool {
+        index < self.consumers().len()
+    }
+
+    /// How many branches follow the router of a switch or gate.
+    pub fn routed_branches(&self) -> usize {
+        self.modules.len() - 1
+    }
+
     /// The tags set inside the step: a fork's side output, or one for each branch.
     pub fn inner_tags(&self) -> Vec<String> {
-        match (&self.inner_tag, self.op) {
-            (Some(group), StepOp::Split(_)) => {
-                (0..self.modules.len()).map(|index| format!("{group}_{index}")).collect()
-            }
-            (tag, _) => tag.iter().cloned().collect(),
+        let Some(tag) = &self.inner_tag else {
+            return Vec::new();
+        };
+        match self.op {
+            StepOp::Split(_) => (0..self.modules.len()).map(|index| format!("{tag}_{index}")).collect(),
+            _ => vec![tag.clone()],
         }
+    }
+
+    /// The tags set inside the step, and then those on the stream after it.
+    pub fn all_tags(&self) -> Vec<String> {
+        let mut tags = self.inner_tags();
+        tags.extend_from_slice(&self.tags);
+        tags
     }
 }

@@ -24,11 +24,23 @@ pub struct Stopwatch(Mutex<State>);
 struct State {
     /// The card that keeps the time, if the host does not.
     card: Option<Device>,
-    /// The node that the host is timing, and since when.
-    running: Option<(Key, Instant)>,
-    /// The card's events that are not in `times` yet, each with the node that begins there.
-    events: Vec<(Option<Key>, candle_core::Result<Event>)>,
+    /// The node that the host is timing.
+    running: Option<Running<Instant>>,
+    /// The switches that the card has noted, and that are not in `times` yet.
+    switches: Vec<Switch>,
     times: Times,
+}
+
+/// A node that is being timed, and the moment at which it began.
+struct Running<Moment> {
+    node: Key,
+    since: Moment,
+}
+
+/// An event on the card, and the node that begins there.
+struct Switch {
+    node: Option<Key>,
+    event: candle_core::Result<Event>,
 }
 
 impl Stopwatch {
@@ -42,26 +54,28 @@ impl Stopwatch {
     pub fn switch_to(&self, node: Option<Key>) {
         let state = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(card) = &state.card {
-            state.events.push((node, Event::record(card)));
+            state.switches.push(Switch { node, event: Event::record(card) });
             return;
         }
+
         let now = Instant::now();
-        if let Some((ended, since)) = state.running {
-            *state.times.entry(ended).or_default() += now - since;
+        if let Some(ended) = &state.running {
+            *state.times.entry(ended.node).or_default() += now - ended.since;
         }
-        state.running = node.map(|node| (node, now));
+        state.running = node.map(|node| Running { node, since: now });
     }
 
     /// The times up to the latest switch. On a GPU this waits for the card.
     pub fn times(&self) -> Result<Times> {
         let state = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut running: Option<(Key, Event)> = None;
-        for (node, event) in state.events.drain(..) {
-            let event = event?;
-            if let Some((ended, since)) = running {
-                *state.times.entry(ended).or_default() += since.until(&event)?;
+
+        let mut running: Option<Running<Event>> = None;
+        for switch in state.switches.drain(..) {
+            let event = switch.event?;
+            if let Some(ended) = running {
+                *state.times.entry(ended.node).or_default() += ended.since.until(&event)?;
             }
-            running = node.map(|node| (node, event));
+            running = switch.node.map(|node| Running { node, since: event });
         }
         Ok(state.times.clone())
     }

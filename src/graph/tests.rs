@@ -27,12 +27,17 @@ struct PlainLayers(Vec<Parameter>);
 
 impl PlainLayers {
     fn get(&self, name: &str) -> Option<Tensor> {
-        Some(self.0.iter().find(|parameter| parameter.name() == name)?.tensor().unwrap())
+        let parameter = self.0.iter().find(|parameter| parameter.name() == name)?;
+        Some(parameter.tensor().unwrap())
     }
 
     fn apply(&self, name: &str, x: &Tensor) -> Plain {
-        let y = x.contiguous()?.matmul(&self.get(&format!("{name}.weight")).unwrap().t()?)?;
-        self.get(&format!("{name}.bias")).map_or(Ok(y.clone()), |bias| y.broadcast_add(&bias))
+        let weight = self.get(&format!("{name}.weight")).unwrap();
+        let y = x.contiguous()?.matmul(&weight.t()?)?;
+        match self.get(&format!("{name}.bias")) {
+            Some(bias) => y.broadcast_add(&bias),
+            None => Ok(y),
+        }
     }
 }
 
@@ -44,17 +49,20 @@ fn assert_calls_match(
 ) {
     let graph = flow.build().unwrap();
     let x = Var::from_tensor(&random(1, &[3, 4])).unwrap();
-    let variables = [graph.initialize(2, &Device::Cpu).unwrap(), vec![x.clone()]].concat();
+    let mut variables = graph.initialize(2, &Device::Cpu).unwrap();
+    variables.push(x.clone());
+
     let mut cx = Context::training(&Device::Cpu, 0);
     let y = ours(&graph, &x, &mut cx).unwrap();
     let expected = plain(&PlainLayers(graph.parameters()), &x).unwrap();
     assert!(difference(&expected, &y).unwrap() < 1e-5, "values of\n{graph:?}");
+
     let found = cx.backward(&y.sqr().unwrap()).unwrap();
     let autograd = expected.sqr().unwrap().backward().unwrap();
     for variable in &variables {
         match (autograd.get(variable), found.get(variable)) {
             (Some(expected), Some(found)) => {
-                assert!(difference(expected, found).unwrap() < 1e-5, "gradients of\n{graph:?}")
+                assert!(difference(expected, found).unwrap() < 1e-5, "gradients of\n{graph:?}");
             }
             (expected, found) => assert_eq!(expected.is_some(), found.is_some(), "gradients of\n{graph:?}"),
         }
@@ -99,7 +107,9 @@ fn using_reaches_each_branch_a_loops_body_and_a_router() {
     assert_matches_plain(start().loop_body(StateAdd).for_n(3).using(["x"]), |w, x| w.apply("a", x)? + (x * 3.0)?);
     assert_matches_plain(start().gate(SigmoidRouter::new("r", 4, 2), [Identity, Identity]).using(["x"]), |w, x| {
         let h = w.apply("a", x)?;
-        h.broadcast_mul(&(w.apply("r", &(&h + x)?)?.neg()?.exp()? + 1.0)?.recip()?.sum_keepdim(1)?)
+        let scores = w.apply("r", &(&h + x)?)?;
+        let weights = (scores.neg()?.exp()? + 1.0)?.recip()?;
+        h.broadcast_mul(&weights.sum_keepdim(1)?)
     });
 }
 
@@ -111,39 +121,59 @@ fn more_inputs_come_in_order_or_from_using() {
         |graph, x, cx| graph.forward_with(x, &[x.cos()?, x.sin()?], cx),
         |w, x| w.apply("a", x)? + x.sin()?,
     );
-    let outer = |names: [&str; 2]| {
-        FlowBuilder::new().tag(names[0]).through(linear("b")).tag(names[1]).through(inner()).using(names)
+
+    let outer = |before, after| {
+        FlowBuilder::new().tag(before).through(linear("b")).tag(after).through(inner()).using([before, after])
     };
-    assert_matches_plain(outer(["q", "p"]), |w, x| w.apply("a", &w.apply("b", x)?)? + x);
-    assert_matches_plain(outer(["first", "second"]), |w, x| w.apply("a", &w.apply("b", x)?)? + w.apply("b", x)?);
+    assert_matches_plain(outer("q", "p"), |w, x| w.apply("a", &w.apply("b", x)?)? + x);
+    assert_matches_plain(outer("first", "second"), |w, x| w.apply("a", &w.apply("b", x)?)? + w.apply("b", x)?);
+}
+
+/// Calls a graph, then `between`, then the graph again.
+fn twice(between: fn(&Graph)) -> impl Fn(&Graph, &Tensor, &mut Context) -> Result<Tensor> {
+    move |graph, x, cx| {
+        graph.forward(x, cx)?;
+        between(graph);
+        graph.forward(x, cx)
+    }
 }
 
 #[test]
 fn a_forward_reference_reads_the_previous_call_until_detached_or_reset() {
     let cell = || FlowBuilder::from(FlowBuilder::from(StateAdd).using(["h"]).through(linear("a")).tag("h"));
-    let twice = |between: fn(&Graph)| {
-        move |graph: &Graph, x: &Tensor, cx: &mut Context| {
-            graph.forward(x, cx)?;
-            between(graph);
-            graph.forward(x, cx)
-        }
-    };
     assert_calls_match(cell(), twice(|_| {}), |w, x| w.apply("a", &(x + w.apply("a", x)?)?));
     assert_calls_match(cell(), twice(Graph::detach_state), |w, x| w.apply("a", &(x + w.apply("a", x)?.detach())?));
     assert_calls_match(cell(), twice(Graph::reset_state), |w, x| w.apply("a", x));
 }
 
+/// Applies the layer `a` this many times, in plain candle.
+fn passes(count: usize) -> impl Fn(&PlainLayers, &Tensor) -> Plain {
+    move |w, x| {
+        let mut stream = x.clone();
+        for _ in 0..count {
+            stream = w.apply("a", &stream)?;
+        }
+        Ok(stream)
+    }
+}
+
 #[test]
 fn loops_share_weights_and_halt_before_or_after_a_pass() {
-    let passes = |count| move |w: &PlainLayers, x: &Tensor| (0..count).try_fold(x.clone(), |x, _| w.apply("a", &x));
     let body = || FlowBuilder::new().loop_body(linear("a"));
     assert_matches_plain(body().for_n(3), passes(3));
     assert_matches_plain(body().while_cond(ThresholdHalt::new(-9.0), 4), passes(0));
     assert_matches_plain(body().until_cond(ThresholdHalt::new(-9.0), 4), passes(1));
     assert_matches_plain(body().while_cond(ThresholdHalt::new(9.0), 4), passes(4));
     assert_matches_plain(body().until_cond(LearnedHalt::new("h", 4), 4), |w, x| {
-        let halts = |x: &Tensor| w.apply("h", x)?.mean_all()?.to_scalar::<f32>().map(|score| score > 0.0);
-        (1..4).try_fold(w.apply("a", x)?, |x, _| if halts(&x)? { Ok(x) } else { w.apply("a", &x) })
+        let mut stream = w.apply("a", x)?;
+        for _ in 1..4 {
+            let score: f32 = w.apply("h", &stream)?.mean_all()?.to_scalar()?;
+            if score > 0.0 {
+                break;
+            }
+            stream = w.apply("a", &stream)?;
+        }
+        Ok(stream)
     });
 }
 
@@ -152,25 +182,28 @@ fn a_switch_runs_one_branch() {
     assert_matches_plain(FlowBuilder::new().switch(FixedRouter::new(1), [linear("a"), linear("b")]), |w, x| {
         w.apply("b", x)
     });
-    assert_matches_plain(
-        FlowBuilder::new().switch(ArgmaxRouter::new("r", 4, 2), [linear("0"), linear("1")]),
-        |w, x| w.apply(&w.apply("r", x)?.mean(0)?.argmax(0)?.to_scalar::<u32>()?.to_string(), x),
-    );
+
+    let learned = FlowBuilder::new().switch(ArgmaxRouter::new("r", 4, 2), [linear("0"), linear("1")]);
+    assert_matches_plain(learned, |w, x| {
+        let branch: u32 = w.apply("r", x)?.mean(0)?.argmax(0)?.to_scalar()?;
+        w.apply(&branch.to_string(), x)
+    });
+
     let graph = FlowBuilder::new().switch(Identity, [Identity, Identity]).build().unwrap();
-    let error =
-        graph.forward(&Tensor::new(&[2f32], &Device::Cpu).unwrap(), &mut Context::inference(&Device::Cpu)).unwrap_err();
+    let two = Tensor::new(&[2f32], &Device::Cpu).unwrap();
+    let error = graph.forward(&two, &mut Context::inference(&Device::Cpu)).unwrap_err();
     assert_eq!(error.to_string(), "a switch's router chose branch 2, and the branches are 0 to 1");
 }
 
 #[test]
 fn a_gate_weighs_its_branches() {
-    assert_matches_plain(
-        FlowBuilder::new().gate(SoftmaxRouter::new("r", 4, 2), modules![linear("a"), Identity]),
-        |w, x| {
-            let weights = candle_nn::ops::softmax(&w.apply("r", x)?, D::Minus1)?;
-            w.apply("a", x)?.broadcast_mul(&weights.narrow(1, 0, 1)?)? + x.broadcast_mul(&weights.narrow(1, 1, 1)?)?
-        },
-    );
+    let flow = FlowBuilder::new().gate(SoftmaxRouter::new("r", 4, 2), modules![linear("a"), Identity]);
+    assert_matches_plain(flow, |w, x| {
+        let weights = candle_nn::ops::softmax(&w.apply("r", x)?, D::Minus1)?;
+        let first = w.apply("a", x)?.broadcast_mul(&weights.narrow(1, 0, 1)?)?;
+        let second = x.broadcast_mul(&weights.narrow(1, 1, 1)?)?;
+        first + second
+    });
 }
 
 /// Subtracts the mean of all that it is given, which shows what one call sees.
@@ -182,6 +215,13 @@ impl Module for SubtractMean {
     }
 }
 
+/// Applies the layer `s` to each half of the width, in plain candle.
+fn halves(w: &PlainLayers, x: &Tensor) -> Plain {
+    let left = w.apply("s", &x.narrow(1, 0, 2)?)?;
+    let right = w.apply("s", &x.narrow(1, 2, 2)?)?;
+    Tensor::cat(&[left, right], 1)
+}
+
 #[test]
 fn maps_see_one_part_at_a_time_unless_batched() {
     let by_row = |x: &Tensor| x.broadcast_sub(&x.mean_keepdim(1)?);
@@ -189,9 +229,7 @@ fn maps_see_one_part_at_a_time_unless_batched() {
     assert_matches_plain(start().map(SubtractMean).each(), |w, x| by_row(&w.apply("a", x)?));
     assert_matches_plain(start().map(SubtractMean).over("x"), |_, x| by_row(x));
     assert_matches_plain(start().map(SubtractMean).batched().over("x"), |_, x| x.broadcast_sub(&x.mean_all()?));
-    let halves = |w: &PlainLayers, x: &Tensor| {
-        Tensor::cat(&[w.apply("s", &x.narrow(1, 0, 2)?)?, w.apply("s", &x.narrow(1, 2, 2)?)?], 1)
-    };
+
     assert_matches_plain(FlowBuilder::new().map(Linear::new("s", 2, 3)).slices(2), halves);
     assert_matches_plain(FlowBuilder::new().map(Linear::new("s", 2, 3)).batched().slices(2), halves);
 }
@@ -217,39 +255,57 @@ fn a_users_module_mixes_plain_candle_with_ready_modules() {
     });
 }
 
+/// The gradients of `variables` from one pass of the graph in `cx`.
+fn gradients(graph: &Graph, variables: &[Var], mut cx: Context) -> Vec<Vec<Vec<f32>>> {
+    let y = graph.forward(&random(1, &[5, 4]), &mut cx).unwrap();
+    let found = cx.backward(&y.sqr().unwrap()).unwrap();
+    variables.iter().map(|variable| found.get(variable).unwrap().to_vec2().unwrap()).collect()
+}
+
 #[test]
 fn checkpointing_repeats_dropout_and_changes_no_bit() {
     let layer =
         || FlowBuilder::new().layer().also(sequence![Dropout::new(0.5), Attention::new("a", 4, 2), SubtractMean]);
     let graph = FlowBuilder::new().loop_body(layer()).for_n(2).through(layer()).build().unwrap();
     let variables = graph.initialize(0, &Device::Cpu).unwrap();
-    let gradients = |checkpointing| {
-        let mut cx = Context::new(&Compute::cpu(), Some(Arc::new(Noise::new(Key(5))))).checkpointing(checkpointing);
-        let y = graph.forward(&random(1, &[5, 4]), &mut cx).unwrap();
-        let found = cx.backward(&y.sqr().unwrap()).unwrap();
-        variables.iter().map(|variable| found.get(variable).unwrap().to_vec2::<f32>().unwrap()).collect::<Vec<_>>()
-    };
-    assert_eq!(gradients(true), gradients(false));
+    let training = || Context::new(&Compute::cpu(), Some(Arc::new(Noise::new(Key(5)))));
+
+    let recomputed = gradients(&graph, &variables, training().checkpointing(true));
+    let stored = gradients(&graph, &variables, training().checkpointing(false));
+    assert_eq!(recomputed, stored);
+}
+
+/// The share of an input of ones that the graph does not set to zero.
+fn share_kept(graph: &Graph, mut cx: Context) -> f32 {
+    let ones = Tensor::ones((40, 100), DType::F32, &Device::Cpu).unwrap();
+    let y = graph.forward(&ones, &mut cx).unwrap();
+    y.sign().unwrap().mean_all().unwrap().to_scalar().unwrap()
 }
 
 #[test]
 fn dropout_differs_by_node_and_pass_and_is_off_outside_training() {
-    let drop = || Dropout::new(0.5);
-    let ones = Tensor::ones((40, 100), DType::F32, &Device::Cpu).unwrap();
-    for graph in [sequence![drop(), drop()].unwrap(), FlowBuilder::new().loop_body(drop()).for_n(2).build().unwrap()] {
-        let kept = |mut cx| {
-            graph.forward(&ones, &mut cx).unwrap().sign().unwrap().mean_all().unwrap().to_scalar::<f32>().unwrap()
-        };
-        assert!((kept(Context::training(&Device::Cpu, 1)) - 0.25).abs() < 0.04);
-        assert_eq!(kept(Context::inference(&Device::Cpu)), 1.0);
+    let two_nodes = sequence![Dropout::new(0.5), Dropout::new(0.5)].unwrap();
+    let two_passes = FlowBuilder::new().loop_body(Dropout::new(0.5)).for_n(2).build().unwrap();
+    for graph in [two_nodes, two_passes] {
+        assert!((share_kept(&graph, Context::training(&Device::Cpu, 1)) - 0.25).abs() < 0.04);
+        assert_eq!(share_kept(&graph, Context::inference(&Device::Cpu)), 1.0);
     }
 }
 
 #[test]
 fn build_names_the_first_mistake_and_its_step() {
-    let (new, open) = (FlowBuilder::new, || FlowBuilder::new().split([Identity, Identity]));
-    let nested = (0..64).fold(new(), |inner, _| FlowBuilder::from(inner));
-    let doubled = (0..17).fold(Identity.into_module(), |inner, _| sequence![inner.clone(), inner].into_module());
+    let new = FlowBuilder::new;
+    let open = || FlowBuilder::new().split([Identity, Identity]);
+
+    let mut nested = new();
+    for _ in 0..64 {
+        nested = FlowBuilder::from(nested);
+    }
+    let mut doubled = Identity.into_module();
+    for _ in 0..17 {
+        doubled = sequence![doubled.clone(), doubled].into_module();
+    }
+
     for (flow, expected) in [
         (open().through(Identity).merge(Merge::Add), "step 2 (`through`): 2 branches are open"),
         (open().tag("t"), "step 2 (`tag`): 2 branches are open"),
@@ -291,12 +347,14 @@ fn build_names_the_first_mistake_and_its_step() {
     }
 }
 
+fn hash_of_loop_and_split(label: &str, passes: usize, merge: Merge) -> u64 {
+    let flow = FlowBuilder::new().label(label).loop_body(linear("a")).for_n(passes).split([Identity, Identity]);
+    flow.merge(merge).build().unwrap().structural_hash()
+}
+
 #[test]
 fn the_hash_covers_structure_and_not_labels() {
-    let hash = |label: &str, passes, merge| {
-        let flow = FlowBuilder::new().label(label).loop_body(linear("a")).for_n(passes).split([Identity, Identity]);
-        flow.merge(merge).build().unwrap().structural_hash()
-    };
+    let hash = hash_of_loop_and_split;
     assert_eq!(hash("one", 2, Merge::Add), hash("other", 2, Merge::Add));
     assert_ne!(hash("one", 2, Merge::Add), hash("one", 3, Merge::Add));
     assert_ne!(hash("one", 2, Merge::Add), hash("one", 2, Merge::Mean));
@@ -310,14 +368,17 @@ fn the_hash_covers_tags_and_a_side_branch_that_nothing_uses() {
     assert_ne!(hash(0.1, "side"), hash(0.1, "other"));
 }
 
+/// A layer, a norm, a residual layer and a skip connection, with no nested graph.
+fn flat(epsilon: f32, tag: &str) -> FlowBuilder {
+    let start = FlowBuilder::from(linear("a")).tag(tag).through(Norm::rms("n", 4, epsilon));
+    start.also(linear("b")).through(StateAdd).using([tag])
+}
+
 #[test]
 fn the_fingerprint_covers_what_is_computed_and_not_how_it_is_grouped_or_named() {
     let of = |flow: FlowBuilder| super::Fingerprint::of(&flow.build().unwrap());
     let norm = |epsilon| Norm::rms("n", 4, epsilon);
-    let flat = |epsilon, tag| {
-        let start = FlowBuilder::from(linear("a")).tag(tag).through(norm(epsilon)).also(linear("b"));
-        start.through(StateAdd).using([tag])
-    };
+
     let block = FlowBuilder::from(norm(1e-5)).label("block").path("block").through(Identity).tag("unused");
     let nested = FlowBuilder::from(linear("a")).tag("x").through(block.also(FlowBuilder::from(linear("b"))));
     assert_eq!(of(flat(1e-5, "x")), of(nested.through(StateAdd).using(["x"])));
@@ -337,9 +398,14 @@ fn the_fingerprint_covers_what_is_computed_and_not_how_it_is_grouped_or_named() 
 #[test]
 fn the_tree_prints_every_construct_and_folds_identical_layers() {
     let layer = |index| FlowBuilder::new().path(format!("layers.{index}")).also(linear(&format!("layers.{index}.w")));
-    let graph = (0..3).fold(FlowBuilder::new().label("a \"net\"").tag("x"), |flow, index| flow.through(layer(index)));
-    let graph = graph.gate(SoftmaxRouter::new("r", 4, 2), modules![Identity, Activation::Relu]).using(["x"]).tag("y");
-    let tree = graph.loop_body(Identity).until_cond(ThresholdHalt::new(1.0), 5).build().unwrap().tree();
+    let mut flow = FlowBuilder::new().label("a \"net\"").tag("x");
+    for index in 0..3 {
+        flow = flow.through(layer(index));
+    }
+    flow = flow.gate(SoftmaxRouter::new("r", 4, 2), modules![Identity, Activation::Relu]).using(["x"]).tag("y");
+    flow = flow.loop_body(Identity).until_cond(ThresholdHalt::new(1.0), 5);
+    let tree = flow.build().unwrap().tree();
+
     let expected = "\
 a \"net\"  width 4  (58 parameters)  input #x
 ├─ layers.0–2  × 3  width 4  (16 parameters each)
@@ -355,7 +421,8 @@ a \"net\"  width 4  (58 parameters)  input #x
    └─ halt: ThresholdHalt  when any value is above 1  output width 1
 ";
     assert_eq!(tree.to_string(), expected);
-    assert!(tree.to_dot().contains(r#"label="a \"net\"";"#) && tree.to_dot().contains(r#"[label="x", style=dashed]"#));
+    assert!(tree.to_dot().contains(r#"label="a \"net\"";"#));
+    assert!(tree.to_dot().contains(r#"[label="x", style=dashed]"#));
 }
 
 #[test]
@@ -367,11 +434,16 @@ fn time_is_charged_to_the_node_that_spent_it() {
             Ok(x.clone())
         }
     }
+
     let graph = FlowBuilder::from(Identity).loop_body(Sleep).for_n(3).build().unwrap();
     let tree = graph.tree();
     let mut cx = Context::inference(&Device::Cpu);
     graph.forward(&random(0, &[1]), &mut cx).unwrap();
-    let [all, sleep_time] = [&[][..], &[1, 0]].map(|route| tree.time(route, &cx).unwrap());
-    assert!(sleep_time.as_millis() >= 6 && all >= sleep_time + tree.time(&[0], &cx).unwrap());
+
+    let whole_time = tree.time(&[], &cx).unwrap();
+    let identity_time = tree.time(&[0], &cx).unwrap();
+    let sleep_time = tree.time(&[1, 0], &cx).unwrap();
+    assert!(sleep_time.as_millis() >= 6);
+    assert!(whole_time >= sleep_time + identity_time);
     assert_eq!(tree.time(&[2], &cx), None);
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::Context;
+use super::{Context, KeysAndValues};
 use crate::{
     error::Result,
     ops::{Heads, Packing, Scan, Taps},
@@ -15,31 +15,41 @@ use crate::{
 impl Context<'_> {
     /// Adds the packed tokens' keys and values to the KV cache, and returns the layer's whole cache for
     /// [`Self::attention`]. Without a cache, it returns them unchanged.
-    pub(crate) fn update_kv_cache(&mut self, new: [Tensor; 2]) -> Result<[Tensor; 2]> {
-        let (site, compute) = (self.next_site_key(), self.compute().clone());
-        self.cache.as_mut().map_or(Ok(new.clone()), |cache| cache.write(site, new, &compute))
+    pub(crate) fn update_kv_cache(&mut self, new: KeysAndValues) -> Result<KeysAndValues> {
+        let site = self.next_site_key();
+        let compute = self.compute().clone();
+        match &mut self.cache {
+            Some(cache) => cache.write(site, new, &compute),
+            None => Ok(new),
+        }
     }
 
     /// Causal attention within each row.
     pub(crate) fn attention(
         &mut self,
-        [q, k, v]: [&Tensor; 3],
+        queries: &Tensor,
+        keys_and_values: &KeysAndValues,
         heads: Heads,
         sinks: Option<&Tensor>,
         packing: &Arc<Packing>,
     ) -> Result<Tensor> {
+        let KeysAndValues { keys, values } = keys_and_values;
         match &self.cache {
-            Some(cache) => self.tape.cached_attention(q, [k, v], heads, sinks, &cache.slots),
-            None => self.tape.attention([q, k, v], heads, sinks, packing),
+            Some(cache) => self.tape.cached_attention(queries, [keys, values], heads, sinks, &cache.slots),
+            None => self.tape.attention([queries, keys, values], heads, sinks, packing),
         }
     }
 
     /// A causal convolution of `x: [tokens, channels]` within each row, with `taps: [size, channels]`.
     pub(crate) fn convolve(&mut self, x: &Tensor, taps: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
         let site = self.next_site_key();
-        let packing = self.packing(x.dims2()?.0);
+        let (tokens, _) = x.dims2()?;
+        let packing = self.packing(tokens);
         let backend = self.compute().backend.clone();
-        let Some(cache) = &mut self.cache else { return self.tape.convolve(x, taps, bias, &packing) };
+
+        let Some(cache) = &mut self.cache else {
+            return self.tape.convolve(x, taps, bias, &packing);
+        };
         let taps = Taps { weights: taps, bias };
         cache.advance_states(site, |slots, windows| backend.cached_convolution(&x.detach(), taps, slots, windows))
     }
@@ -49,7 +59,10 @@ impl Context<'_> {
         let site = self.next_site_key();
         let packing = self.packing(scan.inputs[0].dim(0)?);
         let backend = self.compute().backend.clone();
-        let Some(cache) = &mut self.cache else { return self.tape.scan(scan, &packing) };
+
+        let Some(cache) = &mut self.cache else {
+            return self.tape.scan(scan, &packing);
+        };
         let scan = Scan { inputs: scan.inputs.map(|input| input.detach()), ..scan };
         cache.advance_states(site, |slots, states| backend.cached_scan(&scan, slots, states))
     }

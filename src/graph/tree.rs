@@ -55,16 +55,24 @@ impl Node {
     /// The time that a context has spent in this tree's node at `route`, children included, forward and backward.
     /// A route is the index of the child to take at each level, and the tree is that of the graph that ran.
     pub fn time(&self, route: &[usize], cx: &Context) -> Option<Duration> {
-        let node = route.iter().try_fold(self, |node, &index| node.children.get(index))?;
-        let key = route.iter().fold(Key::default(), |key, &index| key.with(index as u64));
-        Some(node.total(key, &cx.times().ok()?, &mut Times::new()))
+        let mut node = self;
+        let mut key = Key::default();
+        for &index in route {
+            node = node.children.get(index)?;
+            key = key.with(index as u64);
+        }
+
+        let self_times = cx.times().ok()?;
+        Some(node.total(key, &self_times, &mut Times::new()))
     }
 
     /// Records in `totals` the time of this node and of each node below it, children included, and returns this node's.
-    /// `key` is this node's key, and `own` has each node's time without its children.
-    pub(crate) fn total(&self, key: Key, own: &Times, totals: &mut Times) -> Duration {
-        let below = (0..).zip(&self.children).map(|(index, child)| child.total(key.with(index), own, totals));
-        let total = below.sum::<Duration>() + own.get(&key).copied().unwrap_or_default();
+    /// `key` is this node's key, and `self_times` has each node's time without its children.
+    pub(crate) fn total(&self, key: Key, self_times: &Times, totals: &mut Times) -> Duration {
+        let mut total = self_times.get(&key).copied().unwrap_or_default();
+        for (index, child) in self.children.iter().enumerate() {
+            total += child.total(key.with(index as u64), self_times, totals);
+        }
         totals.insert(key, total);
         total
     }
@@ -101,7 +109,7 @@ struct TreeBuilder {
 }
 
 impl TreeBuilder {
-    fn module(&mut self, module: &dyn Module) -> Node {
+    fn module_node(&mut self, module: &dyn Module) -> Node {
         let description = module.describe();
         let mut node = Node {
             input: description.input,
@@ -111,65 +119,111 @@ impl TreeBuilder {
             detail: description.detail,
             ..Node::default()
         };
-        for parameter in module.parameters().iter().filter(|parameter| self.counted.insert(parameter.identity())) {
-            node.parameters = node.parameters.saturating_add(parameter.count());
-            node.trained = node.trained.saturating_add(if parameter.is_trained() { parameter.count() } else { 0 });
+        self.count_parameters(module, &mut node);
+
+        let mut children = Vec::new();
+        if let Some(Graph { flow }) = Graph::of(module) {
+            node.label = flow.label.clone();
+            node.inputs = flow.input_tags.iter().chain(&flow.inputs).cloned().collect();
+            for step in &flow.steps {
+                children.push(self.step_node(step));
+            }
+        } else {
+            for child in module.children() {
+                children.push(self.module_node(&*child));
+            }
         }
-        let Some(Graph { flow }) = Graph::of(module) else {
-            return node.with_children(module.children().iter().map(|child| self.module(&**child)).collect());
-        };
-        node.label = flow.label.clone();
-        node.inputs = [&flow.input_tags[..], &flow.inputs].concat();
-        node.with_children(flow.steps.iter().map(|step| self.step(step)).collect())
+        node.with_children(children)
     }
 
-    fn step(&mut self, step: &Step) -> Node {
-        let mut children: Vec<_> = step.modules.iter().map(|module| self.module(&**module)).collect();
-        for child in children.iter_mut().take(step.consumers().len()) {
-            child.using.clone_from(&step.using);
+    /// Adds to the node's counts those of the module's parameters that no earlier node has.
+    fn count_parameters(&mut self, module: &dyn Module, node: &mut Node) {
+        for parameter in module.parameters() {
+            let is_new = self.counted.insert(parameter.identity());
+            if !is_new {
+                continue;
+            }
+
+            node.parameters = node.parameters.saturating_add(parameter.count());
+            if parameter.is_trained() {
+                node.trained = node.trained.saturating_add(parameter.count());
+            }
+        }
+    }
+
+    fn step_node(&mut self, step: &Step) -> Node {
+        let mut children = Vec::new();
+        for (index, module) in step.modules.iter().enumerate() {
+            let mut child = self.module_node(&**module);
+            if step.is_consumer(index) {
+                child.using.clone_from(&step.using);
+            }
+            children.push(child);
         }
         for (child, tag) in children.iter_mut().zip(step.inner_tags()) {
             child.tags.push(tag);
         }
+
         if step.op == StepOp::Through {
-            return Node { tags: step.tags.clone(), ..children.swap_remove(0) };
+            let module_node = children.remove(0);
+            return Node { tags: step.tags.clone(), ..module_node };
         }
-        let (kind, detail) = describe_step(step);
-        let (tags, using) = (step.tags.clone(), step.over.iter().cloned().collect());
-        Node { kind: kind.into(), detail, tags, using, ..Node::default() }.with_children(children)
+
+        let node = Node {
+            kind: step_kind(step.op).identifier().into(),
+            detail: step_detail(step),
+            tags: step.tags.clone(),
+            using: step.over.as_slice().to_vec(),
+            ..Node::default()
+        };
+        node.with_children(children)
     }
 }
 
-/// The kind and the detail that are shown for a step.
-fn describe_step(step: &Step) -> (&'static str, String) {
-    let (kind, detail) = match step.op {
-        StepOp::Through => (NodeKind::Through, String::new()),
-        StepOp::Also => (NodeKind::Also, String::new()),
-        StepOp::Fork => (NodeKind::Fork, String::new()),
-        StepOp::Split(Some(Merge::Mean)) => (NodeKind::Split, "mean of the branches".into()),
-        StepOp::Split(_) => (NodeKind::Split, "sum of the branches".into()),
-        StepOp::Loop(HaltCheck::Never, 1) => (NodeKind::Loop, "1 pass".into()),
-        StepOp::Loop(HaltCheck::Never, passes) => (NodeKind::Loop, format!("{passes} passes")),
-        StepOp::Loop(HaltCheck::Before, passes) => (NodeKind::Loop, format!("0 to {passes} passes")),
-        StepOp::Loop(HaltCheck::After, passes) => (NodeKind::Loop, format!("1 to {passes} passes")),
-        StepOp::Switch => (NodeKind::Switch, format!("runs one of {} branches", step.modules.len() - 1)),
-        StepOp::Gate => (NodeKind::Gate, format!("weighted sum of {} branches", step.modules.len() - 1)),
+fn step_kind(op: StepOp) -> NodeKind {
+    match op {
+        StepOp::Through => NodeKind::Through,
+        StepOp::Also => NodeKind::Also,
+        StepOp::Fork => NodeKind::Fork,
+        StepOp::Split(_) => NodeKind::Split,
+        StepOp::Loop(..) => NodeKind::Loop,
+        StepOp::Switch => NodeKind::Switch,
+        StepOp::Gate => NodeKind::Gate,
+        StepOp::Map { .. } => NodeKind::Map,
+    }
+}
+
+/// A step's settings, as they are shown.
+fn step_detail(step: &Step) -> String {
+    match step.op {
+        StepOp::Through | StepOp::Also | StepOp::Fork => String::new(),
+        StepOp::Split(Some(Merge::Mean)) => "mean of the branches".into(),
+        StepOp::Split(_) => "sum of the branches".into(),
+        StepOp::Loop(HaltCheck::Never, 1) => "1 pass".into(),
+        StepOp::Loop(HaltCheck::Never, passes) => format!("{passes} passes"),
+        StepOp::Loop(HaltCheck::Before, passes) => format!("0 to {passes} passes"),
+        StepOp::Loop(HaltCheck::After, passes) => format!("1 to {passes} passes"),
+        StepOp::Switch => format!("runs one of {} branches", step.routed_branches()),
+        StepOp::Gate => format!("weighted sum of {} branches", step.routed_branches()),
         StepOp::Map { source, batched } => {
-            let parts = match (source, &step.over) {
+            let mut detail = match (source, &step.over) {
                 (MapSource::Slices(count), _) => format!("over {} of the width", plural(count, "slice")),
                 (_, Some(tag)) => format!("over each row of #{tag}"),
-                _ => "over each row".into(),
+                (_, None) => "over each row".into(),
             };
-            (NodeKind::Map, if batched { parts + ", batched" } else { parts })
+            if batched {
+                detail.push_str(", batched");
+            }
+            detail
         }
-    };
-    (kind.identifier(), detail)
+    }
 }
 
 impl Graph {
     /// The graph as a tree, to print or inspect.
     pub fn tree(&self) -> Node {
-        TreeBuilder { counted: HashSet::new() }.module(self)
+        let mut builder = TreeBuilder { counted: HashSet::new() };
+        builder.module_node(self)
     }
 }
 

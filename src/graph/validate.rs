@@ -9,10 +9,10 @@ use super::{
     Graph, Module, Operation,
     flow::{Flow, GraphSize},
     module::{Role, Width},
-    step::{HaltCheck, MapSource, Step, StepOp},
+    step::{HaltCheck, MapSource, SharedModule, Step, StepOp},
 };
 use crate::{
-    error::{Result, bail, input_error},
+    error::{Error, Result, bail, input_error},
     text::{plural, quote},
 };
 
@@ -25,39 +25,86 @@ impl GraphSize {
     const LEAF: Self = Self { nesting: 0, nodes: 1, passes: 1 };
 
     fn of(module: &dyn Module) -> Self {
-        match Graph::of(module) {
-            Some(graph) => graph.flow.size,
-            None => module.children().iter().fold(Self::LEAF, |sum, child| sum.combine(Self::of(&**child))),
+        if let Some(graph) = Graph::of(module) {
+            return graph.flow.size;
         }
+
+        let mut size = Self::LEAF;
+        for child in module.children() {
+            size = size.combine(Self::of(&*child));
+        }
+        size
+    }
+
+    fn of_step(step: &Step) -> Self {
+        // A plain step is not a node besides its module.
+        let mut size = if step.op == StepOp::Through { Self::default() } else { Self::LEAF };
+        for module in &step.modules {
+            size = size.combine(Self::of(&**module));
+        }
+        if let StepOp::Loop(_, passes) = step.op {
+            size.passes = size.passes.saturating_mul(passes);
+        }
+        size
     }
 
     /// The size of two parts side by side.
     fn combine(self, other: Self) -> Self {
-        let nodes = self.nodes.saturating_add(other.nodes);
-        Self { nesting: self.nesting.max(other.nesting), nodes, passes: self.passes.max(other.passes) }
+        Self {
+            nesting: self.nesting.max(other.nesting),
+            nodes: self.nodes.saturating_add(other.nodes),
+            passes: self.passes.max(other.passes),
+        }
     }
 }
 
 /// Checks a graph, expands tag groups in `using`, and fills in its widths, size and forward references.
 pub(super) fn validate(mut flow: Flow) -> Result<Flow> {
-    let groups = flow.steps.iter().filter(|step| matches!(step.op, StepOp::Split(_)));
-    let groups: HashMap<_, _> = groups.filter_map(|step| Some((step.inner_tag.clone()?, step.inner_tags()))).collect();
-    let all_tags = flow.steps.iter().flat_map(|step| step.inner_tags().into_iter().chain(step.tags.clone())).collect();
-    let inputs = flow.inputs.iter().map(|name| (name.clone(), Width::Unknown));
-    let tags = inputs.chain(flow.input_tags.iter().map(|name| (name.clone(), Width::Same))).collect();
-    let mut validator =
-        Validator { input: None, takes_ids: false, stream: Width::Same, tags, all_tags, size: GraphSize::LEAF };
+    let groups = tag_groups(&flow.steps);
+    let mut validator = Validator::new(&flow);
+
     for step in &mut flow.steps {
-        step.using = step.using.drain(..).flat_map(|name| groups.get(&name).cloned().unwrap_or(vec![name])).collect();
-        flow.forward_referenced.extend(step.using.iter().filter(|name| !validator.tags.contains_key(*name)).cloned());
+        step.using = expand_groups(&step.using, &groups);
+        for name in &step.using {
+            if !validator.tags.contains_key(name) {
+                flow.forward_referenced.insert(name.clone());
+            }
+        }
+
         validator.check_using(step).map_err(|error| step.using_origin.blame(error))?;
-        validator.step(step).map_err(|error| step.origin.blame(error))?;
+        validator.add_step(step).map_err(|error| step.origin.blame(error))?;
     }
+
     flow.takes_ids = validator.takes_ids;
     flow.size = GraphSize { nesting: validator.size.nesting + 1, ..validator.size };
     flow.input = validator.input;
     flow.output = Some(validator.stream);
     Ok(flow)
+}
+
+/// The tags that each group's name stands for.
+fn tag_groups(steps: &[Step]) -> HashMap<String, Vec<String>> {
+    let mut groups = HashMap::new();
+    for step in steps {
+        if matches!(step.op, StepOp::Split(_))
+            && let Some(group) = &step.inner_tag
+        {
+            groups.insert(group.clone(), step.inner_tags());
+        }
+    }
+    groups
+}
+
+/// The names, with each group's tags in place of the group.
+fn expand_groups(names: &[String], groups: &HashMap<String, Vec<String>>) -> Vec<String> {
+    let mut expanded = Vec::new();
+    for name in names {
+        match groups.get(name) {
+            Some(tags) => expanded.extend_from_slice(tags),
+            None => expanded.push(name.clone()),
+        }
+    }
+    expanded
 }
 
 /// What is known so far in the pass over one graph's steps.
@@ -74,181 +121,251 @@ struct Validator {
 }
 
 impl Validator {
-    fn step(&mut self, step: &Step) -> Result<()> {
-        self.check_limits(step)?;
+    /// What is known before the graph's first step.
+    fn new(flow: &Flow) -> Self {
+        let mut tags = HashMap::new();
+        for name in &flow.inputs {
+            tags.insert(name.clone(), Width::Unknown);
+        }
+        for name in &flow.input_tags {
+            tags.insert(name.clone(), Width::Same);
+        }
+
+        let all_tags = flow.steps.iter().flat_map(Step::all_tags).collect();
+        Self { input: None, takes_ids: false, stream: Width::Same, tags, all_tags, size: GraphSize::LEAF }
+    }
+
+    /// Checks the next step, and takes in its size, its tags and the width of its output.
+    fn add_step(&mut self, step: &Step) -> Result<()> {
+        self.size = self.size.combine(GraphSize::of_step(step));
+        self.check_limits()?;
         self.check_references(step)?;
-        let (x, modules) = (self.stream, &step.modules);
-        self.stream = match step.op {
-            StepOp::Through => self.output_width(&*modules[0], x)?,
-            StepOp::Also => {
-                let y = self.output_width(&*modules[0], x)?;
-                self.unify(x, y, "the input of `also` and the output that is added to it")?
-            }
-            StepOp::Fork => {
-                let side = self.output_width(&*modules[0], x)?;
-                self.tags.extend(step.inner_tags().into_iter().map(|tag| (tag, side)));
-                x
-            }
-            StepOp::Split(_) => {
-                let y = self.branches(modules, x)?;
-                self.tags.extend(step.inner_tags().into_iter().map(|tag| (tag, y)));
-                y
-            }
-            StepOp::Loop(halting, passes) => {
-                let y = self.output_width(&*modules[0], x)?;
-                let repeats = passes > 1 || halting == HaltCheck::Before;
-                let y = if repeats { self.unify(x, y, "the input and the output of a loop's body")? } else { y };
-                if let Some(halt) = modules.get(1) {
-                    self.output_width(&**halt, y)?;
-                }
-                y
-            }
-            StepOp::Switch | StepOp::Gate => {
-                let routes = self.output_width(&*modules[0], x)?;
-                let count = modules.len() - 1;
-                if let Operation::FixedRouter { branch } = modules[0].describe().operation
-                    && branch >= count
-                {
-                    bail!("the router chooses branch {branch}, and the branches are 0 to {}", count - 1);
-                }
-                if step.op == StepOp::Gate {
-                    if let Width::Known(weights) = self.resolve(routes)
-                        && weights != count
-                    {
-                        bail!("the gate has {count} branches, but its router gives {}", plural(weights, "weight"));
-                    }
-                    self.unify(Width::Known(count), routes, "the branches and the router's weights")?;
-                }
-                self.branches(&modules[1..], x)?
-            }
-            StepOp::Map { source: MapSource::Slices(count), .. } => self.slices(&*modules[0], count)?,
-            StepOp::Map { .. } => {
-                self.output_width(&*modules[0], step.over.as_ref().map_or(x, |tag| self.tags[tag]))?
-            }
-        };
-        self.tags.extend(step.tags.iter().map(|tag| (tag.clone(), self.stream)));
+
+        self.stream = self.infer_step(step)?;
+        self.set_tags(&step.tags, self.stream);
         Ok(())
     }
 
-    /// Adds the step to the graph's size, and fails if that is over a limit.
-    fn check_limits(&mut self, step: &Step) -> Result<()> {
-        let start = if step.op == StepOp::Through { GraphSize::default() } else { GraphSize::LEAF };
-        let mut inner = step.modules.iter().fold(start, |sum, module| sum.combine(GraphSize::of(&**module)));
-        if let StepOp::Loop(_, passes) = step.op {
-            inner.passes = inner.passes.saturating_mul(passes);
+    fn set_tags(&mut self, names: &[String], width: Width) {
+        for name in names {
+            self.tags.insert(name.clone(), width);
         }
-        self.size = self.size.combine(inner);
-        match self.size {
-            GraphSize { nesting: MAX_NESTING.., .. } => bail!("graphs nest more than {MAX_NESTING} deep"),
-            GraphSize { nodes, .. } if nodes > MAX_NODES => bail!("the graph has more than {MAX_NODES} nodes"),
-            GraphSize { passes, .. } if passes > MAX_PASSES => {
-                bail!("loops make {passes} passes, counting those inside others, and the most is {MAX_PASSES}")
-            }
-            _ => Ok(()),
+    }
+
+    /// Fails if the graph's size is over a limit.
+    fn check_limits(&self) -> Result<()> {
+        let GraphSize { nesting, nodes, passes } = self.size;
+        if nesting >= MAX_NESTING {
+            bail!("graphs nest more than {MAX_NESTING} deep");
         }
+        if nodes > MAX_NODES {
+            bail!("the graph has more than {MAX_NODES} nodes");
+        }
+        if passes > MAX_PASSES {
+            bail!("loops make {passes} passes, counting those inside others, and the most is {MAX_PASSES}");
+        }
+        Ok(())
     }
 
     /// Checks that the tags in the step's `using` exist, and that those to be added to the stream have its width.
     fn check_using(&mut self, step: &Step) -> Result<()> {
-        let adds = step.consumers().iter().any(|module| module.describe().role == Role::AddsInputs);
+        let adds_inputs = step.consumers().iter().any(|module| module.describe().role == Role::AddsInputs);
+        let adds_to_stream = adds_inputs && !matches!(step.op, StepOp::Map { .. });
+
         for name in &step.using {
-            match self.tags.get(name) {
-                Some(&width) if adds && !matches!(step.op, StepOp::Map { .. }) => {
+            if let Some(&width) = self.tags.get(name) {
+                if adds_to_stream {
                     self.unify(self.stream, width, &format!("the step's input and {}", quote(name)))?;
                 }
-                None if !self.all_tags.contains(name) => {
-                    let known: BTreeSet<_> = self.tags.keys().chain(&self.all_tags).collect();
-                    let error = input_error!("nothing is tagged {}", quote(name)).with_candidates(name, known);
-                    return Err(
-                        error.note("A nested graph sees only its own tags, and those that it declares as `input`.")
-                    );
-                }
-                _ => {}
+            } else if !self.all_tags.contains(name) {
+                return Err(self.unknown_tag_error(name));
             }
         }
         Ok(())
+    }
+
+    fn unknown_tag_error(&self, name: &str) -> Error {
+        let known: BTreeSet<_> = self.tags.keys().chain(&self.all_tags).collect();
+        input_error!("nothing is tagged {}", quote(name))
+            .with_candidates(name, known)
+            .note("A nested graph sees only its own tags, and those that it declares as `input`.")
     }
 
     /// Checks that a map's tag is set earlier, and that a nested graph gets as many inputs as it declares.
     fn check_references(&self, step: &Step) -> Result<()> {
-        if let Some(name) = step.over.as_ref().filter(|name| !self.tags.contains_key(*name)) {
+        if let Some(name) = &step.over
+            && !self.tags.contains_key(name)
+        {
             bail!("a map runs over an earlier tag, and nothing before it is tagged {}", quote(name));
         }
+
         for (index, module) in step.modules.iter().enumerate() {
-            let given = if index < step.consumers().len() { step.using.len() } else { 0 };
-            if let Some(wanted) = Graph::of(&**module).map(|graph| graph.flow.inputs.len()).filter(|&n| n != given) {
-                bail!("the nested graph declares {}, but `using` hands it {given}", plural(wanted, "extra input"));
+            let Some(nested) = Graph::of(&**module) else {
+                continue;
+            };
+            let declared = nested.flow.inputs.len();
+            let given = if step.is_consumer(index) { step.using.len() } else { 0 };
+            if declared != given {
+                bail!("the nested graph declares {}, but `using` hands it {given}", plural(declared, "extra input"));
             }
         }
         Ok(())
     }
 
-    /// Replaces `Same` by the graph's input width, once that is known.
-    fn resolve(&self, width: Width) -> Width {
-        if width == Width::Same { self.input.map_or(width, Width::Known) } else { width }
+    /// Checks the widths in a step, and returns the width of its output.
+    fn infer_step(&mut self, step: &Step) -> Result<Width> {
+        let x = self.stream;
+        let first_module = &*step.modules[0];
+        match step.op {
+            StepOp::Through => self.infer_module(first_module, x),
+            StepOp::Also => {
+                let y = self.infer_module(first_module, x)?;
+                self.unify(x, y, "the input of `also` and the output that is added to it")
+            }
+            StepOp::Fork => {
+                let side = self.infer_module(first_module, x)?;
+                self.set_tags(&step.inner_tags(), side);
+                Ok(x)
+            }
+            StepOp::Split(_) => {
+                let y = self.infer_branches(&step.modules, x)?;
+                self.set_tags(&step.inner_tags(), y);
+                Ok(y)
+            }
+            StepOp::Loop(halt_check, passes) => self.infer_loop(step, halt_check, passes),
+            StepOp::Switch | StepOp::Gate => {
+                self.check_router(step)?;
+                self.infer_branches(&step.modules[1..], x)
+            }
+            StepOp::Map { source: MapSource::Slices(count), .. } => self.infer_slices(first_module, count),
+            StepOp::Map { .. } => {
+                let row = match &step.over {
+                    Some(tag) => self.tags[tag],
+                    None => x,
+                };
+                self.infer_module(first_module, row)
+            }
+        }
     }
 
     /// Checks that `module` takes the width `x`, and returns the width of its output.
-    fn output_width(&mut self, module: &dyn Module, x: Width) -> Result<Width> {
+    fn infer_module(&mut self, module: &dyn Module, x: Width) -> Result<Width> {
         let description = module.describe();
-        match self.resolve(x) {
-            Width::Known(width) if description.role == Role::TakesIds => {
-                bail!("{} takes token ids, but gets a width of {width}", description.name())
+        let given = self.resolve(x);
+
+        if description.role == Role::TakesIds {
+            match given {
+                Width::Known(width) => bail!("{} takes token ids, but gets a width of {width}", description.name()),
+                Width::Same => self.takes_ids = true,
+                Width::Unknown => {}
             }
-            Width::Same => self.takes_ids |= description.role == Role::TakesIds,
-            _ => {}
         }
-        match (description.input, self.resolve(x)) {
-            (Some(takes), Width::Known(gets)) if takes != gets => {
-                bail!("{} takes a width of {takes}, but gets {gets}", description.name())
+
+        if let Some(takes) = description.input {
+            match given {
+                Width::Known(gets) if gets != takes => {
+                    bail!("{} takes a width of {takes}, but gets {gets}", description.name())
+                }
+                Width::Same => self.input = Some(takes),
+                Width::Known(_) | Width::Unknown => {}
             }
-            (Some(takes), Width::Same) => self.input = Some(takes),
-            _ => {}
         }
-        Ok(if description.output == Width::Same {
-            description.input.map_or(x, Width::Known)
-        } else {
-            description.output
-        })
+
+        if description.output == Width::Same {
+            return Ok(description.input.map_or(x, Width::Known));
+        }
+        Ok(description.output)
+    }
+
+    /// The output width of a loop over the stream.
+    fn infer_loop(&mut self, step: &Step, halt_check: HaltCheck, passes: usize) -> Result<Width> {
+        let mut y = self.infer_module(&*step.modules[0], self.stream)?;
+
+        // A body that may run twice, or not at all, must keep the width.
+        if passes > 1 || halt_check == HaltCheck::Before {
+            y = self.unify(self.stream, y, "the input and the output of a loop's body")?;
+        }
+        if let Some(halt) = step.modules.get(1) {
+            self.infer_module(&**halt, y)?;
+        }
+        Ok(y)
+    }
+
+    /// Checks that the router of a switch or gate takes the stream, and that its output suits the branches.
+    fn check_router(&mut self, step: &Step) -> Result<()> {
+        let router = &*step.modules[0];
+        let routes = self.infer_module(router, self.stream)?;
+        let count = step.routed_branches();
+
+        if let Operation::FixedRouter { branch } = router.describe().operation
+            && branch >= count
+        {
+            bail!("the router chooses branch {branch}, and the branches are 0 to {}", count - 1);
+        }
+
+        if step.op == StepOp::Gate {
+            if let Width::Known(weights) = self.resolve(routes)
+                && weights != count
+            {
+                bail!("the gate has {count} branches, but its router gives {}", plural(weights, "weight"));
+            }
+            self.unify(Width::Known(count), routes, "the branches and the router's weights")?;
+        }
+        Ok(())
+    }
+
+    /// The output width that all the branches must share.
+    fn infer_branches(&mut self, branches: &[SharedModule], x: Width) -> Result<Width> {
+        let mut common = Width::Unknown;
+        for branch in branches {
+            let y = self.infer_module(&**branch, x)?;
+            common = self.unify(common, y, "the branches")?;
+        }
+        Ok(common)
+    }
+
+    /// The output width of a map of `body` over `count` slices of the stream.
+    fn infer_slices(&mut self, body: &dyn Module, count: usize) -> Result<Width> {
+        let description = body.describe();
+        if let Some(part) = description.input {
+            let all_parts = Width::Known(part.saturating_mul(count));
+            self.unify(self.stream, all_parts, "the map's input and all its slices together")?;
+        }
+
+        let stream = self.resolve(self.stream);
+        if let Width::Known(width) = stream
+            && width % count != 0
+        {
+            bail!("a width of {width} cannot be cut into {count} equal slices");
+        }
+
+        match description.output {
+            Width::Known(part) => Ok(Width::Known(part.saturating_mul(count))),
+            Width::Same => Ok(stream),
+            Width::Unknown => Ok(Width::Unknown),
+        }
+    }
+
+    /// Replaces `Same` by the graph's input width, once that is known.
+    fn resolve(&self, width: Width) -> Width {
+        if width == Width::Same
+            && let Some(input) = self.input
+        {
+            return Width::Known(input);
+        }
+        width
     }
 
     /// Requires two widths to be equal, and returns the better known. `what` names them in the error.
     fn unify(&mut self, a: Width, b: Width, what: &str) -> Result<Width> {
-        Ok(match (self.resolve(a), self.resolve(b)) {
+        match (self.resolve(a), self.resolve(b)) {
             (Width::Known(a), Width::Known(b)) if a != b => bail!("{what} differ in width: {a} and {b}"),
             (Width::Known(width), Width::Same) | (Width::Same, Width::Known(width)) => {
                 self.input = Some(width);
-                Width::Known(width)
+                Ok(Width::Known(width))
             }
-            (Width::Unknown, other) | (other, _) => other,
-        })
-    }
-
-    /// The output width that all the branches must share.
-    fn branches(&mut self, modules: &[std::sync::Arc<dyn Module>], x: Width) -> Result<Width> {
-        modules.iter().try_fold(Width::Unknown, |common, module| {
-            let y = self.output_width(&**module, x)?;
-            self.unify(common, y, "the branches")
-        })
-    }
-
-    /// The output width of a map of `body` over `count` slices of the stream.
-    fn slices(&mut self, body: &dyn Module, count: usize) -> Result<Width> {
-        let description = body.describe();
-        if let Some(part) = description.input {
-            self.unify(
-                self.stream,
-                Width::Known(part.saturating_mul(count)),
-                "the map's input and all its slices together",
-            )?;
+            (Width::Unknown, b) => Ok(b),
+            (a, _) => Ok(a),
         }
-        Ok(match (self.resolve(self.stream), description.output) {
-            (Width::Known(width), _) if width % count != 0 => {
-                bail!("a width of {width} cannot be cut into {count} equal slices")
-            }
-            (_, Width::Known(part)) => Width::Known(part.saturating_mul(count)),
-            (stream, Width::Same) => stream,
-            (_, Width::Unknown) => Width::Unknown,
-        })
     }
 }

@@ -17,7 +17,7 @@ use crate::{
 /// What one adapter changes in one module.
 pub trait Delta: Send + Sync {
     /// What it adds to the module's output, `[tokens, out]`, with the scale and dropout applied.
-    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor>;
+    fn difference(&self, target: &TargetModule, scaling: AdapterScale, cx: &mut Context) -> Result<Tensor>;
 
     /// Its factors, if the difference is `scale · x·Aᵀ·Bᵀ`. A linear layer then computes it in its own pass.
     fn factors(&self) -> Option<&Factors> {
@@ -74,9 +74,9 @@ pub struct Factors {
 
 impl Factors {
     /// The factors as a LoRA term of the tape's linear operation, with a dropout mask for `x: [tokens, in]`.
-    pub fn term(&self, x: &Tensor, strength: AdapterScale, cx: &mut Context) -> Result<LowRank> {
-        let mask = cx.mask(x, strength.dropout)?;
-        Ok(LowRank { a: self.a.operand()?, b: self.b.operand()?, scale: strength.scale, mask })
+    pub fn term(&self, x: &Tensor, scaling: AdapterScale, cx: &mut Context) -> Result<LowRank> {
+        let mask = cx.mask(x, scaling.dropout)?;
+        Ok(LowRank { a: self.a.operand()?, b: self.b.operand()?, scale: scaling.scale, mask })
     }
 }
 
@@ -107,7 +107,12 @@ pub struct AdapterScale {
     pub dropout: f32,
 }
 
-pub(super) type ActiveDelta = (Arc<dyn Delta>, AdapterScale);
+/// A delta, and how this pass applies it.
+#[derive(Clone)]
+pub struct ActiveDelta {
+    pub delta: Arc<dyn Delta>,
+    pub scaling: AdapterScale,
+}
 
 /// The active deltas, by module path. One whose scale is 0 is left out, and so costs nothing.
 #[derive(Default)]
@@ -117,22 +122,29 @@ pub struct Attached {
     pub allows_untrained_tokens: bool,
 }
 
-/// The weight that a module is to use. That is its `own`, unless its only delta replaces the whole weight at a scale
-/// of 1. Then it is the replacement, and `deltas` is emptied.
-pub(super) fn weight_in_use(own: &Parameter, deltas: &mut Vec<ActiveDelta>) -> Parameter {
-    let replacement = match &deltas[..] {
-        [(delta, strength)] if strength.scale == 1.0 => delta.replacement().cloned(),
-        _ => None,
+/// If a module's only delta replaces its whole weight at a scale of 1, empties `deltas` and returns the weight to use
+/// in place of the module's.
+pub(super) fn take_replacement(deltas: &mut Vec<ActiveDelta>) -> Option<Parameter> {
+    let [only] = deltas.as_slice() else {
+        return None;
     };
-    replacement.inspect(|_| deltas.clear()).unwrap_or_else(|| own.clone())
+    if only.scaling.scale != 1.0 {
+        return None;
+    }
+
+    let replacement = only.delta.replacement()?.clone();
+    deltas.clear();
+    Some(replacement)
 }
 
 impl Attached {
     /// Makes a delta active at the module with this path, unless its scale is 0.
-    pub fn add(&mut self, path: &Arc<str>, delta: &Arc<dyn Delta>, strength: AdapterScale) {
-        if strength.scale != 0.0 {
-            self.by_path.entry(path.clone()).or_default().push((delta.clone(), strength));
+    pub fn add(&mut self, path: &Arc<str>, delta: &Arc<dyn Delta>, scaling: AdapterScale) {
+        if scaling.scale == 0.0 {
+            return;
         }
+        let active = ActiveDelta { delta: delta.clone(), scaling };
+        self.by_path.entry(path.clone()).or_default().push(active);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -146,7 +158,10 @@ impl Attached {
 
     /// The deltas that the context has for the module at `path`.
     pub(super) fn from_context(cx: &Context, path: &str) -> Vec<ActiveDelta> {
-        cx.attachment::<Self>().map_or(Vec::new(), |attached| attached.at(path).to_vec())
+        match cx.attachment::<Self>() {
+            Some(attached) => attached.at(path).to_vec(),
+            None => Vec::new(),
+        }
     }
 }
 
@@ -156,18 +171,24 @@ impl TargetModule<'_> {
         let bias = self.bias.map(Parameter::operand).transpose()?;
         match self.kind {
             TargetKind::Linear => {
-                cx.tape.linear(self.x, Some(&Matrix::Dense(weight.operand()?)), bias.as_ref(), Vec::new())
+                let matrix = Matrix::Dense(weight.operand()?);
+                cx.tape.linear(self.x, Some(&matrix), bias.as_ref(), Vec::new())
             }
-            TargetKind::Norm(spec) => cx.tape.norm(self.x, &NormWeights { weight: weight.operand()?, bias, spec }),
+            TargetKind::Norm(spec) => {
+                let weights = NormWeights { weight: weight.operand()?, bias, spec };
+                cx.tape.norm(self.x, &weights)
+            }
             TargetKind::Embedding => look_up(weight, self.x, cx),
         }
     }
 
     /// The base's output plus each delta's difference from it.
     pub(super) fn adapt(&self, deltas: &[ActiveDelta], cx: &mut Context) -> Result<Tensor> {
-        deltas.iter().try_fold(self.base.clone(), |y, (delta, strength)| {
-            let difference = delta.difference(self, *strength, cx)?;
-            cx.tape.add(&y, &difference)
-        })
+        let mut y = self.base.clone();
+        for active in deltas {
+            let difference = active.delta.difference(self, active.scaling, cx)?;
+            y = cx.tape.add(&y, &difference)?;
+        }
+        Ok(y)
     }
 }

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::{Activation, Linear, Norm, Rope, norm::FixedNorm};
+use super::{Activation, Linear, Norm, Rope, norm::FixedNorm, split::split};
 use crate::{
     error::{Result, bail},
-    graph::{Context, Description, Module, Operation, Parameter, Reach, SharedValue, hash_of},
+    graph::{Context, Description, KeysAndValues, Module, Operation, Parameter, Reach, SharedValue, hash_of},
     ops::{Heads, Packing},
     random::Key,
 };
@@ -68,9 +68,13 @@ pub enum KvSharing {
     Takes(String),
 }
 
-/// The names under which the attention at `path` shares its keys and its values.
-fn shared_names(path: &str) -> [SharedValue; 2] {
-    [SharedValue::Keys(path.into()), SharedValue::Values(path.into())]
+/// What the projections make of the new tokens.
+struct Projected {
+    queries: Tensor,
+    /// `None` in a layer that uses another's keys and values.
+    keys_and_values: Option<KeysAndValues>,
+    /// The output gate, before its sigmoid.
+    gate: Option<Tensor>,
 }
 
 impl Attention {
@@ -79,12 +83,14 @@ impl Attention {
         if heads == 0 || width == 0 || !width.is_multiple_of(heads.saturating_mul(2)) {
             bail!("a width of {width} cannot be split into {heads} heads of an even size, which rotary positions need");
         }
-        let (path, size) = (path.into(), width / heads);
+
+        let path = path.into();
+        let size = width / heads;
         let linear = |name: &str| Linear::new(format!("{path}.{name}_proj"), width, width).bias(false);
         Self::of(AttentionSpec {
             heads: Heads { query: heads, key_value: heads, size, scale: (size as f32).sqrt().recip(), window: None },
             rope: Some(Rope::new(10_000.0, size)),
-            projections: ["q", "k", "v"].map(linear).into(),
+            projections: vec![linear("q"), linear("k"), linear("v")],
             norms: Vec::new(),
             options: AttentionOptions::default(),
             output: linear("o"),
@@ -98,14 +104,22 @@ impl Attention {
         if heads.key_value == 0 || !heads.query.is_multiple_of(heads.key_value) {
             bail!("{} query heads cannot share {} key and value heads evenly", heads.query, heads.key_value);
         }
-        if heads.size == 0 || heads.size % 2 == 1 && rope.is_some() || heads.window == Some(0) {
+        let rotates_odd_size = rope.is_some() && heads.size % 2 == 1;
+        if heads.size == 0 || rotates_odd_size || heads.window == Some(0) {
             bail!("attention needs an even head size and a window of at least 1");
         }
-        let width = output.widths().1;
-        let (projections, norms) =
-            (projections.into_iter().map(Arc::new).collect(), norms.into_iter().map(Arc::new).collect());
-        let value_norm = options.value_norm.map(|epsilon| FixedNorm::rms(heads.size, epsilon));
-        Ok(Self { path, width, heads, rope, projections, norms, value_norm, output: output.into(), options })
+
+        Ok(Self {
+            path,
+            width: output.output_width(),
+            heads,
+            rope,
+            projections: projections.into_iter().map(Arc::new).collect(),
+            norms: norms.into_iter().map(Arc::new).collect(),
+            value_norm: options.value_norm.map(|epsilon| FixedNorm::rms(heads.size, epsilon)),
+            output: Arc::new(output),
+            options,
+        })
     }
 
     pub(crate) fn path(&self) -> &str {
@@ -139,96 +153,187 @@ impl Attention {
         matches!(self.options.sharing, KvSharing::Takes(_))
     }
 
-    /// Multiplies each query by the factor for its position.
-    fn grow_queries(&self, q: Tensor, packing: &Packing, cx: &mut Context) -> Result<Tensor> {
-        let Some((beta, period)) =
-            self.options.query_growth.filter(|(_, period)| packing.positions().any(|at| at >= *period))
-        else {
-            return Ok(q);
-        };
-        let factors = packing.positions().map(|position| 1.0 + beta * ((position / period) as f32).ln_1p());
-        cx.tape.multiply(&q, &Tensor::from_iter(factors, q.device())?.unsqueeze(1)?.to_dtype(q.dtype())?)
+    /// The path of the attention whose keys and values it uses, if that is another layer's.
+    fn source_path(&self) -> Option<&str> {
+        match &self.options.sharing {
+            KvSharing::Takes(source) => Some(source),
+            KvSharing::None | KvSharing::Gives => None,
+        }
     }
 
-    /// The keys and values of all the tokens so far, given those of the new tokens if the layer has its own.
-    fn keys_and_values(&self, own: Option<[Tensor; 2]>, cx: &mut Context) -> Result<[Tensor; 2]> {
-        let Some([k, v]) = own else {
-            let source = if let KvSharing::Takes(source) = &self.options.sharing { source } else { &self.path };
-            let [keys, values] = shared_names(source);
-            return Ok([cx.shared(&keys)?, cx.shared(&values)?]);
-        };
-        let v = self.value_norm.as_ref().map_or(Ok(v.clone()), |norm| norm.apply(&v, cx))?;
-        let both = cx.update_kv_cache([k, v])?;
-        if self.options.sharing == KvSharing::Gives {
-            shared_names(&self.path).into_iter().zip(both.clone()).for_each(|(name, value)| cx.share(name, value));
+    /// Runs the projections, and takes apart any that gives several things side by side.
+    fn project(&self, x: &Tensor, cx: &mut Context) -> Result<Projected> {
+        let Heads { query, key_value, size, .. } = self.heads;
+
+        let mut outputs = Linear::forward_all(&self.projections, x, cx)?;
+        let is_fused = outputs.len() == 1 && !self.takes_keys();
+        if is_fused {
+            outputs = cx.tape.split(&outputs[0], &[query * size, key_value * size, key_value * size])?;
         }
-        Ok(both)
+
+        let queries = outputs.remove(0);
+        let keys_and_values = match outputs.as_slice() {
+            [] => None,
+            [keys] => Some(KeysAndValues { keys: keys.clone(), values: keys.clone() }),
+            [keys, .., values] => Some(KeysAndValues { keys: keys.clone(), values: values.clone() }),
+        };
+        if !self.options.has_output_gate {
+            return Ok(Projected { queries, keys_and_values, gate: None });
+        }
+
+        let [queries, gate] = split(&queries, [size, size], cx)?;
+        Ok(Projected { queries, keys_and_values, gate: Some(gate) })
+    }
+
+    /// Applies the norms of the queries and of the keys, as far as it has them.
+    fn normalise(&self, projected: &mut Projected, cx: &mut Context) -> Result<()> {
+        let first_child = self.projections.len();
+        if let Some(norm) = self.norms.first() {
+            projected.queries = cx.run(first_child, &**norm, &projected.queries)?;
+        }
+        if let Some(norm) = self.norms.get(1)
+            && let Some(new) = &mut projected.keys_and_values
+        {
+            new.keys = cx.run(first_child + 1, &**norm, &new.keys)?;
+        }
+        Ok(())
+    }
+
+    /// Rotates the queries and the keys by their positions in one operation, if it has rotary positions.
+    fn rotate(&self, projected: &mut Projected, packing: &Packing, cx: &mut Context) -> Result<()> {
+        let Some(rope) = &self.rope else {
+            return Ok(());
+        };
+        let angles = rope.angles(self.heads.size, packing, cx)?;
+
+        let mut parts = Vec::with_capacity(2);
+        parts.push(projected.queries.clone());
+        if let Some(new) = &projected.keys_and_values {
+            parts.push(new.keys.clone());
+        }
+
+        let mut rotated = cx.tape.rope(&parts, &angles)?;
+        projected.queries = rotated.remove(0);
+        if let Some(new) = &mut projected.keys_and_values {
+            new.keys = rotated.remove(0);
+        }
+        Ok(())
+    }
+
+    /// Multiplies each query by the factor for its position.
+    fn grow_queries(&self, queries: Tensor, packing: &Packing, cx: &mut Context) -> Result<Tensor> {
+        let Some((beta, period)) = self.options.query_growth else {
+            return Ok(queries);
+        };
+        // Within the first period, every factor is 1.
+        if packing.positions().all(|position| position < period) {
+            return Ok(queries);
+        }
+
+        let factors = packing.positions().map(|position| 1.0 + beta * ((position / period) as f32).ln_1p());
+        let column = Tensor::from_iter(factors, queries.device())?.unsqueeze(1)?.to_dtype(queries.dtype())?;
+        cx.tape.multiply(&queries, &column)
+    }
+
+    /// Adds the new tokens' keys and values to the cache, leaves the result for any layers that share it, and returns
+    /// the keys and values of all the tokens so far.
+    fn store_keys_and_values(&self, mut new: KeysAndValues, cx: &mut Context) -> Result<KeysAndValues> {
+        if let Some(norm) = &self.value_norm {
+            new.values = norm.apply(&new.values, cx)?;
+        }
+
+        let all = cx.update_kv_cache(new)?;
+        if self.options.sharing == KvSharing::Gives {
+            cx.share(SharedValue::Keys(self.path.clone()), all.keys.clone());
+            cx.share(SharedValue::Values(self.path.clone()), all.values.clone());
+        }
+        Ok(all)
+    }
+
+    /// The keys and values that an earlier layer has left for this one.
+    fn shared_keys_and_values(&self, cx: &Context) -> Result<KeysAndValues> {
+        let source = self.source_path().unwrap_or(&self.path);
+        let keys = cx.shared(&SharedValue::Keys(source.into()))?;
+        let values = cx.shared(&SharedValue::Values(source.into()))?;
+        Ok(KeysAndValues { keys, values })
     }
 
     /// A hash of the options, if there are any. Sinks are known by their parameter.
     fn options_hash(&self) -> Option<Key> {
-        let AttentionOptions { has_output_gate, value_norm, query_growth, sharing, .. } = &self.options;
-        let (beta, period) = query_growth.unwrap_or_default();
-        let numbers = [f32::from(*has_output_gate), value_norm.unwrap_or(0.0), beta, period as f32];
-        let source = if let KvSharing::Takes(source) = sharing { source } else { "" };
-        (numbers != [0.0; 4] || !source.is_empty()).then(|| hash_of(numbers).named(source))
+        let options = &self.options;
+        let (beta, period) = options.query_growth.unwrap_or_default();
+        let numbers = [f32::from(options.has_output_gate), options.value_norm.unwrap_or(0.0), beta, period as f32];
+        let source = self.source_path().unwrap_or_default();
+
+        if numbers == [0.0; 4] && source.is_empty() {
+            return None;
+        }
+        Some(hash_of(numbers).named(source))
+    }
+
+    /// How many values it and its children save for the backward pass, per token.
+    fn saved_activations(&self) -> usize {
+        let Heads { query, key_value, size, .. } = self.heads;
+        let copies = if self.norms.is_empty() { 2 } else { 3 };
+        let for_gate = if self.options.has_output_gate { 3 * query * size } else { 0 };
+        self.width + copies * (query + key_value) * size + for_gate
+    }
+
+    /// Its settings, as they are shown.
+    fn detail(&self) -> String {
+        let Heads { query, key_value, window, .. } = self.heads;
+        let mut parts = vec![format!("{query} heads")];
+        if key_value != query {
+            parts.push(format!("{key_value} for keys and values"));
+        }
+        if let Some(window) = window {
+            parts.push(format!("sliding window {window}"));
+        }
+        if self.options.has_output_gate {
+            parts.push("output gate".into());
+        }
+        if self.options.sinks.is_some() {
+            parts.push("attention sinks".into());
+        }
+        if self.takes_keys() {
+            parts.push("reuses an earlier layer's keys and values".into());
+        }
+        parts.join(", ")
     }
 }
 
 impl Module for Attention {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let heads = self.heads;
-        let packing = cx.packing(x.dims2()?.0);
-        let mut qk = Linear::forward_all(&self.projections, x, cx)?;
-        if qk.len() == 1 && !self.takes_keys() {
-            qk = cx.tape.split(&qk[0], &[heads.query, heads.key_value, heads.key_value].map(|n| n * heads.size))?;
-        }
-        let v = qk[1..].last().cloned();
-        qk.truncate(2);
-        let mut gate = None;
-        if self.options.has_output_gate {
-            let halves = cx.tape.split(&qk[0], &[heads.size; 2])?;
-            (qk[0], gate) = (halves[0].clone(), Some(halves[1].clone()));
-        }
-        for (index, norm) in self.norms.iter().enumerate() {
-            qk[index] = cx.run(self.projections.len() + index, &**norm, &qk[index])?;
-        }
-        if let Some(rope) = &self.rope {
-            let angles = rope.angles(heads.size, &packing, cx)?;
-            qk = cx.tape.rope(&qk, &angles)?;
-        }
-        let q = self.grow_queries(qk.remove(0), &packing, cx)?;
-        let [k, v] = self.keys_and_values(qk.pop().zip(v).map(Into::into), cx)?;
+        let (tokens, _) = x.dims2()?;
+        let packing = cx.packing(tokens);
+
+        let mut projected = self.project(x, cx)?;
+        self.normalise(&mut projected, cx)?;
+        self.rotate(&mut projected, &packing, cx)?;
+
+        let queries = self.grow_queries(projected.queries, &packing, cx)?;
+        let keys_and_values = match projected.keys_and_values {
+            Some(new) => self.store_keys_and_values(new, cx)?,
+            None => self.shared_keys_and_values(cx)?,
+        };
         let sinks = self.options.sinks.as_ref().map(Parameter::operand).transpose()?;
-        let mut attended = cx.attention([&q, &k, &v], heads, sinks.as_ref(), &packing)?;
-        if let Some(gate) = gate {
-            let gate = cx.tape.activate(Activation::Sigmoid, &gate, None)?;
-            attended = cx.tape.multiply(&attended, &gate)?;
+        let mut attended = cx.attention(&queries, &keys_and_values, self.heads, sinks.as_ref(), &packing)?;
+
+        if let Some(gate) = projected.gate {
+            let weights = cx.tape.activate(Activation::Sigmoid, &gate, None)?;
+            attended = cx.tape.multiply(&attended, &weights)?;
         }
-        cx.run(self.projections.len() + self.norms.len(), &*self.output, &attended)
+
+        let output_child = self.projections.len() + self.norms.len();
+        cx.run(output_child, &*self.output, &attended)
     }
 
     fn describe(&self) -> Description {
-        let Heads { query, key_value, window, size, .. } = self.heads;
-        let for_gate = if self.options.has_output_gate { 3 * query * size } else { 0 };
-        let saved_activations =
-            self.width + (2 + usize::from(!self.norms.is_empty())) * (query + key_value) * size + for_gate;
-        let mut detail = format!("{query} heads");
-        if key_value != query {
-            detail.push_str(&format!(", {key_value} for keys and values"));
-        }
-        detail.extend(window.map(|window| format!(", sliding window {window}")));
-        let features = [
-            (self.options.has_output_gate, ", output gate"),
-            (self.options.sinks.is_some(), ", attention sinks"),
-            (self.takes_keys(), ", reuses an earlier layer's keys and values"),
-        ];
-        detail.extend(features.into_iter().filter(|(has, _)| *has).map(|(_, text)| text));
         Description::new("Attention")
             .path(&self.path)
-            .detail(detail)
+            .detail(self.detail())
             .widths(self.width, self.width)
-            .with_saved_activations(saved_activations)
+            .with_saved_activations(self.saved_activations())
             .with_reach(Reach::Earlier)
             .with_operation(Operation::Attention {
                 heads: self.heads,
@@ -238,12 +343,18 @@ impl Module for Attention {
     }
 
     fn parameters(&self) -> Vec<Parameter> {
-        self.options.sinks.iter().cloned().collect()
+        self.options.sinks.as_slice().to_vec()
     }
 
     fn children(&self) -> Vec<Arc<dyn Module>> {
-        let projections = self.projections.iter().map(|linear| linear.clone() as Arc<dyn Module>);
-        let norms = self.norms.iter().map(|norm| norm.clone() as Arc<dyn Module>);
-        projections.chain(norms).chain([self.output.clone() as Arc<dyn Module>]).collect()
+        let mut children: Vec<Arc<dyn Module>> = Vec::new();
+        for projection in &self.projections {
+            children.push(projection.clone());
+        }
+        for norm in &self.norms {
+            children.push(norm.clone());
+        }
+        children.push(self.output.clone());
+        children
     }
 }

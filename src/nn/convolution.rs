@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use candle_core::Tensor;
 
-use super::Linear;
+use super::{Linear, split::split};
 use crate::{
     error::Result,
     graph::{Context, Description, Init, Module, Operation, Parameter, Reach},
@@ -24,33 +24,41 @@ pub struct CausalConv {
 
 impl CausalConv {
     pub fn new(path: String, channels: usize, size: usize, has_bias: bool) -> Self {
-        let parameter = |name, shape: &[usize]| Parameter::new(format!("{path}.{name}"), shape, Init::Constant(0.0));
-        let (weight, bias) =
-            (parameter("weight", &[channels, 1, size]), has_bias.then(|| parameter("bias", &[channels])));
+        let weight = Parameter::new(format!("{path}.weight"), &[channels, 1, size], Init::Constant(0.0));
+        let bias = has_bias.then(|| Parameter::new(format!("{path}.bias"), &[channels], Init::Constant(0.0)));
         Self { path, weight, bias, taps: OnceLock::new() }
+    }
+
+    /// The weight as `[size, channels]`.
+    fn transposed_weight(&self) -> Result<Tensor> {
+        Ok(self.weight.values()?.squeeze(1)?.t()?.contiguous()?)
     }
 }
 
 impl Module for CausalConv {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let transposed = || -> Result<_> { Ok(self.weight.values()?.squeeze(1)?.t()?.contiguous()?) };
-        let taps = get_or_try_init(&self.taps, transposed)?;
+        let taps = get_or_try_init(&self.taps, || self.transposed_weight())?;
         let bias = self.bias.as_ref().map(Parameter::operand).transpose()?;
         cx.convolve(x, taps, bias.as_ref())
     }
 
     fn describe(&self) -> Description {
-        let shape = self.weight.shape();
+        let channels = self.weight.shape()[0];
+        let size = self.weight.shape()[2];
         Description::new("CausalConv")
             .path(&self.path)
-            .detail(format!("kernel size {}", shape[2]))
-            .widths(shape[0], shape[0])
+            .detail(format!("kernel size {size}"))
+            .widths(channels, channels)
             .with_reach(Reach::Earlier)
             .with_operation(Operation::Named("CausalConv", Key::default()))
     }
 
     fn parameters(&self) -> Vec<Parameter> {
-        std::iter::once(self.weight.clone()).chain(self.bias.clone()).collect()
+        let mut parameters = vec![self.weight.clone()];
+        if let Some(bias) = &self.bias {
+            parameters.push(bias.clone());
+        }
+        parameters
     }
 }
 
@@ -65,15 +73,16 @@ pub struct ShortConv {
 impl Module for ShortConv {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let projected = cx.run(0, &*self.input, x)?;
-        let parts = cx.tape.split(&projected, &[self.output.widths().0; 3])?;
-        let gated = cx.tape.multiply(&parts[0], &parts[2])?;
-        let convolved = cx.run(1, &*self.conv, &gated)?;
-        let gated = cx.tape.multiply(&parts[1], &convolved)?;
+        let [b, c, u] = split(&projected, [self.output.input_width(); 3], cx)?;
+
+        let gated_input = cx.tape.multiply(&b, &u)?;
+        let convolved = cx.run(1, &*self.conv, &gated_input)?;
+        let gated = cx.tape.multiply(&c, &convolved)?;
         cx.run(2, &*self.output, &gated)
     }
 
     fn describe(&self) -> Description {
-        let width = self.input.widths().0;
+        let width = self.input.input_width();
         Description::new("ShortConv")
             .path(&self.path)
             .widths(width, width)

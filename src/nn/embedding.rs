@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::{Attached, TargetKind, TargetModule, adapter_hook::weight_in_use, lookup::look_up};
+use super::{Attached, TargetKind, TargetModule, adapter_hook::take_replacement, lookup::look_up};
 use crate::{
     error::{Result, bail},
     graph::{Context, Description, Init, Module, Operation, Parameter, Reach, Role},
@@ -23,12 +23,8 @@ impl Embedding {
     /// `count` vectors, which start normal with a deviation of 0.02.
     pub fn new(path: impl Into<String>, count: usize, width: usize) -> Self {
         let path = path.into();
-        Self {
-            weight: Parameter::new(format!("{path}.weight"), &[count, width], Init::Normal(0.02)),
-            path,
-            scale: None,
-            side: None,
-        }
+        let weight = Parameter::new(format!("{path}.weight"), &[count, width], Init::Normal(0.02));
+        Self { path, weight, scale: None, side: None }
     }
 
     /// Multiplies the output by `scale`, as Gemma does by √width.
@@ -44,29 +40,48 @@ impl Embedding {
     pub(crate) fn weight(&self) -> &Parameter {
         &self.weight
     }
+
+    /// How many vectors it has.
+    fn count(&self) -> usize {
+        self.weight.shape()[0]
+    }
+
+    fn width(&self) -> usize {
+        self.weight.shape()[1]
+    }
 }
 
 impl Module for Embedding {
     fn forward(&self, ids: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let (flat_ids, mut deltas) = (ids.flatten_all()?, Attached::from_context(cx, &self.path));
-        let base = look_up(&weight_in_use(&self.weight, &mut deltas), &flat_ids, cx)?;
-        let site =
+        let flat_ids = ids.flatten_all()?;
+        let mut deltas = Attached::from_context(cx, &self.path);
+        let replacement = take_replacement(&mut deltas);
+        let table = replacement.as_ref().unwrap_or(&self.weight);
+
+        let base = look_up(table, &flat_ids, cx)?;
+        let target =
             TargetModule { kind: TargetKind::Embedding, x: &flat_ids, base: &base, weight: &self.weight, bias: None };
-        let rows = site.adapt(&deltas, cx)?;
-        let rows = self.scale.map_or(Ok(rows.clone()), |scale| rows * scale)?;
-        if let Some(side) = &self.side {
-            cx.enter(0, 0, vec![("ids".into(), flat_ids)], |cx| side.forward(&rows, cx))?;
+        let mut rows = target.adapt(&deltas, cx)?;
+        if let Some(scale) = self.scale {
+            rows = (rows * scale)?;
         }
-        Ok(rows.reshape([ids.dims(), &self.weight.shape()[1..]].concat())?)
+
+        if let Some(side) = &self.side {
+            let named_inputs = vec![("ids".into(), flat_ids)];
+            cx.enter(0, 0, named_inputs, |cx| side.forward(&rows, cx))?;
+        }
+
+        let shape = [ids.dims(), &[self.width()]].concat();
+        Ok(rows.reshape(shape)?)
     }
 
     fn describe(&self) -> Description {
-        let shape = self.weight.shape();
+        let saved_activations = self.side.as_ref().map_or(0, |side| side.describe().saved_activations);
         Description::new("Embedding")
             .path(&self.path)
-            .detail(format!("vocabulary of {}", shape[0]))
-            .with_output_width(shape[1])
-            .with_saved_activations(self.side.as_ref().map_or(0, |side| side.describe().saved_activations))
+            .detail(format!("vocabulary of {}", self.count()))
+            .with_output_width(self.width())
+            .with_saved_activations(saved_activations)
             .with_role(Role::TakesIds)
             .with_operation(Operation::Embedding { scale: self.scale })
     }
@@ -76,7 +91,7 @@ impl Module for Embedding {
     }
 
     fn children(&self) -> Vec<Arc<dyn Module>> {
-        self.side.iter().cloned().collect()
+        self.side.as_slice().to_vec()
     }
 }
 
@@ -86,18 +101,25 @@ pub struct Positions(pub Embedding);
 
 impl Module for Positions {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
+        let Self(table) = self;
         let packing = cx.packing(x.dim(0)?);
-        let known = self.0.weight.shape()[0];
+
+        let known = table.count();
         if packing.positions().any(|position| position >= known) {
             bail!("a row is longer than the {known} tokens that this model has position embeddings for: shorten it");
         }
-        self.0.forward(packing.positions_on(x.device())?, cx)
+
+        table.forward(packing.positions_on(x.device())?, cx)
     }
 
     fn describe(&self) -> Description {
-        let shape = self.0.weight.shape();
-        let description = Description::new("Positions").path(&self.0.path).detail(format!("up to {} tokens", shape[0]));
-        description.widths(shape[1], shape[1]).with_reach(Reach::Earlier).with_operation(Operation::Positions)
+        let Self(table) = self;
+        Description::new("Positions")
+            .path(&table.path)
+            .detail(format!("up to {} tokens", table.count()))
+            .widths(table.width(), table.width())
+            .with_reach(Reach::Earlier)
+            .with_operation(Operation::Positions)
     }
 
     fn parameters(&self) -> Vec<Parameter> {

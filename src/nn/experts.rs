@@ -28,20 +28,42 @@ impl ExpertLinear {
         Self { weight: Parameter::new(path, &shape, Init::Constant(0.0)), bias }
     }
 
+    fn experts(&self) -> usize {
+        self.weight.shape()[0]
+    }
+
+    fn output_width(&self) -> usize {
+        self.weight.shape()[1]
+    }
+
+    fn input_width(&self) -> usize {
+        self.weight.shape()[2]
+    }
+
     /// From `[slots, in]` to `[slots, out]`. Its adapters are plain LoRA, and have no dropout, as in PEFT.
     fn project(&self, x: &Tensor, routing: &Routing, cx: &mut Context) -> Result<Tensor> {
         let deltas = Attached::from_context(cx, self.weight.name());
-        let terms = deltas.iter().filter_map(|(delta, strength)| Some((delta.factors()?, strength.scale)));
-        let terms = terms
-            .map(|(factors, scale)| Ok((factors.a.operand()?, factors.b.operand()?, scale)))
-            .collect::<Result<_>>()?;
+
+        let mut terms = Vec::new();
+        for active in &deltas {
+            if let Some(factors) = active.delta.factors() {
+                terms.push((factors.a.operand()?, factors.b.operand()?, active.scaling.scale));
+            }
+        }
         let bias = self.bias.as_ref().map(Parameter::operand).transpose()?;
-        let y = cx.tape.expert_linear(x, ExpertProjection { weight: self.weight.matrix()?, bias, terms }, routing)?;
-        deltas.iter().filter_map(|(delta, _)| delta.factors_by_token()).try_fold(y, |y, (factors, scales)| {
-            let scales = cx.compute().backend.select_rows(scales, &routing.tokens.rows)?;
-            let scaled = cx.tape.multiply(x, &scales)?;
-            cx.tape.add_expert_term(y, &scaled, [factors.a.operand()?, factors.b.operand()?], routing)
-        })
+        let projection = ExpertProjection { weight: self.weight.matrix()?, bias, terms };
+        let mut y = cx.tape.expert_linear(x, projection, routing)?;
+
+        // A delta whose scale differs from token to token is added by itself.
+        for active in &deltas {
+            let Some((factors, token_scales)) = active.delta.factors_by_token() else {
+                continue;
+            };
+            let slot_scales = cx.compute().backend.select_rows(token_scales, &routing.tokens.rows)?;
+            let scaled = cx.tape.multiply(x, &slot_scales)?;
+            y = cx.tape.add_expert_term(y, &scaled, [factors.a.operand()?, factors.b.operand()?], routing)?;
+        }
+        Ok(y)
     }
 }
 
@@ -51,16 +73,19 @@ impl Module for ExpertLinear {
     }
 
     fn describe(&self) -> Description {
-        let shape = self.weight.shape();
         Description::new("ExpertLinear")
             .path(self.weight.name())
-            .detail(format!("{} experts", shape[0]))
-            .widths(shape[2], shape[1])
+            .detail(format!("{} experts", self.experts()))
+            .widths(self.input_width(), self.output_width())
             .with_operation(Operation::Named("ExpertLinear", Key::default()))
     }
 
     fn parameters(&self) -> Vec<Parameter> {
-        std::iter::once(self.weight.clone()).chain(self.bias.clone()).collect()
+        let mut parameters = vec![self.weight.clone()];
+        if let Some(bias) = &self.bias {
+            parameters.push(bias.clone());
+        }
+        parameters
     }
 }
 
@@ -83,49 +108,76 @@ pub struct Experts {
     pub norm: Option<Arc<Norm>>,
 }
 
+impl Experts {
+    /// Whether the routing weights multiply the down projection's input, and not its output.
+    ///
+    /// Whatever they multiply is saved for their gradient, and that input is usually the narrower. With a bias, they
+    /// must come after the projection.
+    fn is_weighted_early(&self) -> bool {
+        self.down.bias.is_none()
+    }
+
+    fn settings_hash(&self) -> Key {
+        let per_token = self.per_token as f32;
+        let is_normalized = f32::from(self.is_normalized);
+        match self.glu {
+            Glu::Halves(activation) => hash_of([per_token, is_normalized]).named(activation.name()),
+            Glu::Clamped { alpha, limit } => hash_of([per_token, is_normalized, alpha, limit]),
+        }
+    }
+}
+
 impl Module for Experts {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let logits = cx.run(0, &*self.router, x)?;
         let scales = self.scales.as_ref().map(Parameter::operand).transpose()?;
-        let (routing, weights) =
-            cx.tape.route(&logits, TopK { count: self.per_token, is_normalized: self.is_normalized, scales })?;
+        let top_k = TopK { count: self.per_token, is_normalized: self.is_normalized, scales };
+        let (routing, weights) = cx.tape.route(&logits, top_k)?;
         cx.expert_offsets.push(routing.offsets.clone());
-        let x = self.norm.as_ref().map_or(Ok(x.clone()), |norm| cx.run(3, &**norm, x))?;
-        let slots = cx.tape.gather(&x, &routing.tokens)?;
-        let both = cx.enter(1, 0, Vec::new(), |cx| self.gate_up.project(&slots, &routing, cx))?;
+
+        let input = match &self.norm {
+            Some(norm) => cx.run(3, &**norm, x)?,
+            None => x.clone(),
+        };
+        let slots = cx.tape.gather(&input, &routing.tokens)?;
+        let gate_and_up = cx.enter(1, 0, Vec::new(), |cx| self.gate_up.project(&slots, &routing, cx))?;
         drop(slots);
-        let hidden = cx.tape.glu(self.glu, &both)?;
-        // Whatever the routing weights multiply is saved for their gradient. Without a bias they can be applied before
-        // the down projection, whose input is usually narrower than its output.
-        let is_weighted_early = self.down.bias.is_none();
-        let hidden = if is_weighted_early { cx.tape.multiply(&hidden, &weights)? } else { hidden };
-        let y = cx.enter(2, 0, Vec::new(), |cx| self.down.project(&hidden, &routing, cx))?;
-        let y = if is_weighted_early { y } else { cx.tape.multiply(&y, &weights)? };
+
+        let mut hidden = cx.tape.glu(self.glu, &gate_and_up)?;
+        if self.is_weighted_early() {
+            hidden = cx.tape.multiply(&hidden, &weights)?;
+        }
+        let mut y = cx.enter(2, 0, Vec::new(), |cx| self.down.project(&hidden, &routing, cx))?;
+        if !self.is_weighted_early() {
+            y = cx.tape.multiply(&y, &weights)?;
+        }
+
         cx.tape.scatter_sum(&y, &routing.tokens)
     }
 
     fn describe(&self) -> Description {
-        let &[count, width, inner] = self.down.weight.shape() else { return Description::new("Experts") };
-        let counts = [self.per_token as f32, self.is_normalized.into()];
-        let settings = match self.glu {
-            Glu::Halves(activation) => hash_of(counts).named(activation.name()),
-            Glu::Clamped { alpha, limit } => hash_of(counts.into_iter().chain([alpha, limit])),
-        };
-        let weighted = if self.down.bias.is_none() { inner } else { width };
+        let count = self.down.experts();
+        let width = self.down.output_width();
+        let inner = self.down.input_width();
+        let weighted = if self.is_weighted_early() { inner } else { width };
+
         Description::new("Experts")
             .path(&self.path)
             .detail(format!("each token uses {} of {count}", self.per_token))
             .widths(width, width)
             .with_saved_activations(width + count + self.per_token * (2 * inner + weighted))
-            .with_operation(Operation::Named("Experts", settings))
+            .with_operation(Operation::Named("Experts", self.settings_hash()))
     }
 
     fn children(&self) -> Vec<Arc<dyn Module>> {
-        let norm = self.norm.iter().map(|norm| norm.clone() as Arc<dyn Module>);
-        [self.router.clone(), self.gate_up.clone(), self.down.clone()].into_iter().chain(norm).collect()
+        let mut children: Vec<Arc<dyn Module>> = vec![self.router.clone(), self.gate_up.clone(), self.down.clone()];
+        if let Some(norm) = &self.norm {
+            children.push(norm.clone());
+        }
+        children
     }
 
     fn parameters(&self) -> Vec<Parameter> {
-        self.scales.iter().cloned().collect()
+        self.scales.as_slice().to_vec()
     }
 }

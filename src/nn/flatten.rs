@@ -6,11 +6,16 @@ use crate::error::Result;
 
 /// Flattens `x: […, width]` to `[rows, width]`, applies `f`, and restores the leading dimensions.
 pub(super) fn as_rows(x: &Tensor, f: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
-    match x.dims() {
-        [leading @ .., width] if leading.len() != 1 => {
-            let y = f(&x.reshape((leading.iter().product::<usize>(), *width))?)?;
-            Ok(y.reshape([leading, &[y.dim(1)?]].concat())?)
-        }
-        _ => f(x),
+    let Some((&width, leading)) = x.dims().split_last() else {
+        return f(x);
+    };
+    if leading.len() == 1 {
+        return f(x);
     }
+
+    let rows: usize = leading.iter().product();
+    let y = f(&x.reshape((rows, width))?)?;
+
+    let shape = [leading, &[y.dim(1)?]].concat();
+    Ok(y.reshape(shape)?)
 }

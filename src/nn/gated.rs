@@ -19,13 +19,14 @@ pub struct Gated {
 
 impl Module for Gated {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let (y, gate) = (cx.run(0, &*self.body, x)?, cx.run(1, &*self.gate, x)?);
+        let y = cx.run(0, &*self.body, x)?;
+        let gate = cx.run(1, &*self.gate, x)?;
         let weights = cx.tape.activate(Activation::Sigmoid, &gate, None)?;
         cx.tape.multiply(&y, &weights)
     }
 
     fn describe(&self) -> Description {
-        let width = self.gate.widths().0;
+        let width = self.gate.input_width();
         Description::new("Gated")
             .widths(width, width)
             .with_saved_activations(self.body.describe().saved_activations + width)

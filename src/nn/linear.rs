@@ -9,13 +9,14 @@ use candle_core::Tensor;
 
 use super::{
     Attached, TargetKind, TargetModule,
-    adapter_hook::{ActiveDelta, weight_in_use},
+    adapter_hook::{ActiveDelta, take_replacement},
     flatten::as_rows,
 };
 use crate::{
     error::{Result, bail},
     graph::{Context, Description, Init, Module, NodeKind, Operation, Parameter, hash_of},
     ops::Projection,
+    random::Key,
 };
 
 /// y = x·Wᵀ + b, from `[…, input]` to `[…, output]`, with W of shape `[output, input]`. It takes adapters.
@@ -33,7 +34,8 @@ pub struct Linear {
 impl Linear {
     /// With a bias. Both start uniform in ±1/√`input`.
     pub fn new(path: impl Into<String>, input: usize, output: usize) -> Self {
-        Self::starting(path, input, output, Init::Uniform((input as f32).sqrt().recip()))
+        let bound = (input as f32).sqrt().recip();
+        Self::starting(path, input, output, Init::Uniform(bound))
     }
 
     /// A layer with a bias, whose weight and bias are both initialised by `init`.
@@ -46,7 +48,7 @@ impl Linear {
 
     /// Keeps or drops the bias.
     pub fn bias(self, bias: bool) -> Self {
-        Self { bias: self.bias.filter(|_| bias), ..self }
+        if bias { self } else { Self { bias: None, ..self } }
     }
 
     /// An output head that shares an embedding's weight.
@@ -78,24 +80,47 @@ impl Linear {
 
     /// The input and output widths.
     pub(crate) fn widths(&self) -> (usize, usize) {
-        (self.weight.shape()[1], self.weight.shape()[0])
+        (self.input_width(), self.output_width())
+    }
+
+    pub(super) fn input_width(&self) -> usize {
+        self.weight.shape()[1]
+    }
+
+    pub(super) fn output_width(&self) -> usize {
+        self.weight.shape()[0]
     }
 
     /// Applies the running node's first children, which are these layers, to the same `x`.
     ///
     /// On a GPU and in generation they are one operation, unless an adapter needs a layer's own output, as DoRA does.
     pub(super) fn forward_all(layers: &[Arc<Self>], x: &Tensor, cx: &mut Context) -> Result<Vec<Tensor>> {
-        let is_low_rank = |layer: &Arc<Self>| are_low_rank(&Attached::from_context(cx, &layer.path));
-        if !cx.merges_projections() || x.rank() != 2 || !layers.iter().all(is_low_rank) {
-            return layers.iter().enumerate().map(|(index, layer)| cx.run(index, &**layer, x)).collect();
+        let is_one_operation =
+            cx.merges_projections() && x.rank() == 2 && layers.iter().all(|layer| layer.has_only_low_rank_deltas(cx));
+        if is_one_operation {
+            return Self::forward_merged(layers, x, cx);
         }
-        // Each layer is still entered as its own node, since its dropout masks depend on that.
-        let projection = |(index, layer): (usize, &Arc<Self>)| {
-            cx.enter(index, 0, Vec::new(), |cx| {
-                layer.projection(x, &layer.weight, &Attached::from_context(cx, &layer.path), cx)
-            })
-        };
-        let projections = layers.iter().enumerate().map(projection).collect::<Result<_>>()?;
+
+        let mut outputs = Vec::with_capacity(layers.len());
+        for (index, layer) in layers.iter().enumerate() {
+            outputs.push(cx.run(index, &**layer, x)?);
+        }
+        Ok(outputs)
+    }
+
+    fn has_only_low_rank_deltas(&self, cx: &Context) -> bool {
+        are_low_rank(&Attached::from_context(cx, &self.path))
+    }
+
+    /// Applies all the layers to `x: [tokens, input]` in one operation of the tape.
+    fn forward_merged(layers: &[Arc<Self>], x: &Tensor, cx: &mut Context) -> Result<Vec<Tensor>> {
+        let mut projections = Vec::with_capacity(layers.len());
+        for (index, layer) in layers.iter().enumerate() {
+            let deltas = Attached::from_context(cx, &layer.path);
+            // Each layer is still entered as its own node, since its dropout masks depend on that.
+            let projection = cx.enter(index, 0, Vec::new(), |cx| layer.projection(x, &layer.weight, &deltas, cx))?;
+            projections.push(projection);
+        }
         cx.tape.linears(x, projections)
     }
 
@@ -107,60 +132,105 @@ impl Linear {
         deltas: &[ActiveDelta],
         cx: &mut Context,
     ) -> Result<Projection> {
-        if x.dim(1)? != self.widths().0 {
-            bail!("{} takes a width of {}, but got {}", self.describe().name(), self.widths().0, x.dim(1)?);
+        let width = x.dim(1)?;
+        if width != self.input_width() {
+            bail!("{} takes a width of {}, but got {width}", self.describe().name(), self.input_width());
         }
-        let weight = Some(weight.matrix()?);
+
+        let weight = weight.matrix()?;
         let bias = self.bias.as_ref().map(Parameter::operand).transpose()?;
-        let terms = deltas.iter().filter_map(|(delta, strength)| Some(delta.factors()?.term(x, *strength, cx)));
-        Ok(Projection { weight, bias, terms: terms.collect::<Result<_>>()? })
+        let mut terms = Vec::new();
+        for active in deltas {
+            if let Some(factors) = active.delta.factors() {
+                terms.push(factors.term(x, active.scaling, cx)?);
+            }
+        }
+        Ok(Projection { weight: Some(weight), bias, terms })
+    }
+
+    /// The output of one operation of the tape, which includes those of `deltas` that are low-rank terms.
+    fn project(&self, x: &Tensor, weight: &Parameter, deltas: &[ActiveDelta], cx: &mut Context) -> Result<Tensor> {
+        let projection = self.projection(x, weight, deltas, cx)?;
+        let mut outputs = cx.tape.linears(x, vec![projection])?;
+        Ok(outputs.remove(0))
     }
 
     /// The forward pass for `x: [tokens, input]`, adapters included.
     fn forward_rows(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let mut deltas = Attached::from_context(cx, &self.path);
-        let weight = weight_in_use(&self.weight, &mut deltas);
-        let (as_terms, afterwards) =
-            if are_low_rank(&deltas) { (&deltas[..], &[][..]) } else { (&[][..], &deltas[..]) };
-        let projection = self.projection(x, &weight, as_terms, cx)?;
-        let base = cx.tape.linears(x, vec![projection])?.remove(0);
-        TargetModule { kind: TargetKind::Linear, x, base: &base, weight: &self.weight, bias: self.bias.as_ref() }
-            .adapt(afterwards, cx)
+        let replacement = take_replacement(&mut deltas);
+        let weight = replacement.as_ref().unwrap_or(&self.weight);
+        if are_low_rank(&deltas) {
+            return self.project(x, weight, &deltas, cx);
+        }
+
+        let base = self.project(x, weight, &[], cx)?;
+        let target =
+            TargetModule { kind: TargetKind::Linear, x, base: &base, weight: &self.weight, bias: self.bias.as_ref() };
+        target.adapt(&deltas, cx)
+    }
+
+    /// Its settings, as they are shown.
+    fn detail(&self) -> String {
+        let mut parts: Vec<String> = Vec::new();
+        if self.bias.is_some() {
+            parts.push("bias".into());
+        }
+        if self.is_router {
+            parts.push("router".into());
+        }
+        if let Some(scale) = self.scale {
+            parts.push(format!("logits times {scale}"));
+        }
+        if let Some(cap) = self.soft_cap {
+            parts.push(format!("logits soft-capped at {cap}"));
+        }
+        parts.join(", ")
+    }
+
+    /// A hash of what an output head does to its logits, if anything.
+    fn options_hash(&self) -> Option<Key> {
+        if self.scale.is_none() && self.soft_cap.is_none() {
+            return None;
+        }
+        Some(hash_of([self.scale.unwrap_or(0.0), self.soft_cap.unwrap_or(0.0)]))
     }
 }
 
 /// Whether every delta can be computed in the same operation as the base matmul.
 fn are_low_rank(deltas: &[ActiveDelta]) -> bool {
-    deltas.iter().all(|(delta, _)| delta.factors().is_some())
+    deltas.iter().all(|active| active.delta.factors().is_some())
 }
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         // The input is far smaller than the logits, and scaling it comes to the same.
-        let x = self.scale.map_or(Ok(x.clone()), |scale| cx.tape.scale(x, scale))?;
+        let x = match self.scale {
+            Some(scale) => cx.tape.scale(x, scale)?,
+            None => x.clone(),
+        };
+
         let y = as_rows(&x, |x| self.forward_rows(x, cx))?;
-        self.soft_cap.map_or(Ok(y.clone()), |cap| cx.tape.soft_cap(&y, cap))
+        match self.soft_cap {
+            Some(cap) => cx.tape.soft_cap(&y, cap),
+            None => Ok(y),
+        }
     }
 
     fn describe(&self) -> Description {
-        let (input, output) = self.widths();
-        let details = [
-            self.bias.as_ref().map(|_| "bias".into()),
-            self.is_router.then(|| "router".into()),
-            self.scale.map(|scale| format!("logits times {scale}")),
-            self.soft_cap.map(|cap| format!("logits soft-capped at {cap}")),
-        ];
-        let options =
-            self.scale.or(self.soft_cap).map(|_| hash_of([self.scale, self.soft_cap].map(Option::unwrap_or_default)));
         Description::new(NodeKind::Linear.identifier())
             .path(&self.path)
-            .widths(input, output)
-            .with_saved_activations(input)
-            .detail(details.into_iter().flatten().collect::<Vec<_>>().join(", "))
-            .with_operation(Operation::Linear { options })
+            .widths(self.input_width(), self.output_width())
+            .with_saved_activations(self.input_width())
+            .detail(self.detail())
+            .with_operation(Operation::Linear { options: self.options_hash() })
     }
 
     fn parameters(&self) -> Vec<Parameter> {
-        std::iter::once(self.weight.clone()).chain(self.bias.clone()).collect()
+        let mut parameters = vec![self.weight.clone()];
+        if let Some(bias) = &self.bias {
+            parameters.push(bias.clone());
+        }
+        parameters
     }
 }

@@ -47,38 +47,54 @@ impl Mlp {
         Self { path, linears: linears.map(Arc::new).into(), activation }
     }
 
+    fn first_layer(&self) -> &Linear {
+        &self.linears[0]
+    }
+
+    /// The index of the down projection among its children.
+    fn down_index(&self) -> usize {
+        self.linears.len() - 1
+    }
+
     fn inner_width(&self) -> usize {
-        self.linears[self.linears.len() - 1].widths().0
+        self.linears[self.down_index()].input_width()
     }
 
     /// Whether the gate and up projections are one layer.
     fn is_fused(&self) -> bool {
-        self.linears[0].widths().1 != self.inner_width()
+        self.first_layer().output_width() != self.inner_width()
     }
 }
 
 impl Module for Mlp {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let last = self.linears.len() - 1;
-        let parts = Linear::forward_all(&self.linears[..last], x, cx)?;
-        let hidden = match self.is_fused() {
-            true => as_rows(&parts[0], |both| cx.tape.glu(Glu::Halves(self.activation), both))?,
-            false => cx.tape.activate(self.activation, &parts[0], parts.get(1))?,
+        let down = self.down_index();
+        let projected = Linear::forward_all(&self.linears[..down], x, cx)?;
+
+        let hidden = if self.is_fused() {
+            as_rows(&projected[0], |gate_and_up| cx.tape.glu(Glu::Halves(self.activation), gate_and_up))?
+        } else {
+            let multiplier = projected.get(1);
+            cx.tape.activate(self.activation, &projected[0], multiplier)?
         };
-        cx.run(last, &*self.linears[last], &hidden)
+
+        cx.run(down, &*self.linears[down], &hidden)
     }
 
     fn describe(&self) -> Description {
-        let width = self.linears[0].widths().0;
-        let gated = self.linears.len() == 3 || self.is_fused();
-        let detail = format!("{}{}", if gated { "gated " } else { "" }, self.activation.name());
+        let width = self.first_layer().input_width();
+        let is_gated = self.linears.len() == 3 || self.is_fused();
+        let activation = self.activation.name();
+        let detail = if is_gated { format!("gated {activation}") } else { activation.into() };
+        let saved_inner_copies = if is_gated { 3 } else { 2 };
+
         Description::new("Mlp")
             .path(&self.path)
             .detail(detail)
             .widths(width, width)
-            .with_saved_activations(width + (2 + usize::from(gated)) * self.inner_width())
+            .with_saved_activations(width + saved_inner_copies * self.inner_width())
             .with_recomputable(self.inner_width())
-            .with_operation(Operation::Mlp { activation: self.activation, is_gated: gated })
+            .with_operation(Operation::Mlp { activation: self.activation, is_gated })
     }
 
     fn children(&self) -> Vec<Arc<dyn Module>> {

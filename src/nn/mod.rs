@@ -20,6 +20,7 @@ mod rope;
 mod routing;
 mod row_scales;
 mod scale;
+mod split;
 
 pub(crate) use adapter_hook::{AdapterScale, Attached, Delta, Factors, Merged, TargetKind, TargetModule};
 pub use attention::Attention;

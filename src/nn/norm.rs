@@ -2,9 +2,9 @@
 
 use std::sync::OnceLock;
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
-use super::{Attached, TargetKind, TargetModule, adapter_hook::weight_in_use, flatten::as_rows};
+use super::{Attached, TargetKind, TargetModule, adapter_hook::take_replacement, flatten::as_rows};
 use crate::{
     error::Result,
     graph::{Context, Description, Init, Module, NormParameters, Operation, Parameter},
@@ -52,21 +52,27 @@ impl Module for Norm {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
         let NormParameters { weight, bias, spec } = &self.parameters;
         let mut deltas = Attached::from_context(cx, &self.path);
-        let weights =
-            NormWeights { weight: weight_in_use(weight, &mut deltas).operand()?, ..self.parameters.weights()? };
+        let replacement = take_replacement(&mut deltas);
+        let weights = NormWeights {
+            weight: replacement.as_ref().unwrap_or(weight).operand()?,
+            bias: bias.as_ref().map(Parameter::operand).transpose()?,
+            spec: *spec,
+        };
         if bias.is_none() && deltas.is_empty() {
             return cx.tape.norm(x, &weights);
         }
+
         as_rows(x, |x| {
             let base = cx.tape.norm(x, &weights)?;
-            TargetModule { kind: TargetKind::Norm(*spec), x, base: &base, weight, bias: bias.as_ref() }
-                .adapt(&deltas, cx)
+            let target = TargetModule { kind: TargetKind::Norm(*spec), x, base: &base, weight, bias: bias.as_ref() };
+            target.adapt(&deltas, cx)
         })
     }
 
     fn describe(&self) -> Description {
         let NormParameters { weight, spec, .. } = &self.parameters;
-        let (kind, width) = (if spec.centred { "LayerNorm" } else { "RmsNorm" }, weight.count());
+        let kind = if spec.centred { "LayerNorm" } else { "RmsNorm" };
+        let width = weight.count();
         Description::new(kind)
             .path(&self.path)
             .widths(width, width)
@@ -75,7 +81,11 @@ impl Module for Norm {
     }
 
     fn parameters(&self) -> Vec<Parameter> {
-        std::iter::once(self.parameters.weight.clone()).chain(self.parameters.bias.clone()).collect()
+        let mut parameters = vec![self.parameters.weight.clone()];
+        if let Some(bias) = &self.parameters.bias {
+            parameters.push(bias.clone());
+        }
+        parameters
     }
 }
 
@@ -94,13 +104,19 @@ impl FixedNorm {
 
     /// L2 normalisation to a given length: y = length · x / √(Σx² + ε).
     pub fn to_length(width: usize, epsilon: f32, length: f32) -> Self {
-        Self { gain: length / (width as f32).sqrt(), ..Self::rms(width, epsilon / width as f32) }
+        let gain = length / (width as f32).sqrt();
+        Self { gain, ..Self::rms(width, epsilon / width as f32) }
     }
 
     /// Normalises each run of its width in `x`.
     pub fn apply(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let make = || Tensor::ones(self.width, DType::F32, x.device())? * f64::from(self.gain);
-        self.apply_with_gain(x, get_or_try_init(&self.weight, make)?.clone(), cx)
+        let gain = get_or_try_init(&self.weight, || self.constant_gain(x.device()))?;
+        self.apply_with_gain(x, gain.clone(), cx)
+    }
+
+    fn constant_gain(&self, device: &Device) -> Result<Tensor> {
+        let ones = Tensor::ones(self.width, DType::F32, device)?;
+        Ok((ones * f64::from(self.gain))?)
     }
 
     /// Normalises as [`Self::apply`] does, with an f32 `gain` in place of the constant. The gain is as wide as one run,
@@ -110,6 +126,7 @@ impl FixedNorm {
             let unit = self.apply(x, cx)?;
             return cx.tape.scale_columns(&unit, &gain);
         }
+
         let spec = NormSpec { epsilon: self.epsilon, centred: false, adds_one: false };
         cx.tape.norm(x, &NormWeights { weight: gain, bias: None, spec })
     }

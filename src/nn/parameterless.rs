@@ -6,6 +6,7 @@ use super::{Activation, flatten::as_rows};
 use crate::{
     error::{Result, bail},
     graph::{Context, Description, Module, Operation, Role},
+    text::quote,
 };
 
 /// Gives its input back.
@@ -32,7 +33,9 @@ impl Module for Activation {
 }
 
 /// In training, zeroes each value with some probability and scales up the rest.
-pub struct Dropout(f32);
+pub struct Dropout {
+    rate: f32,
+}
 
 impl Dropout {
     /// `rate` is from 0 up to, but not including, 1.
@@ -40,20 +43,23 @@ impl Dropout {
         if !(0.0..1.0).contains(&rate) {
             bail!("a dropout rate must be at least 0 and below 1, but is {rate}");
         }
-        Ok(Self(rate))
+        Ok(Self { rate })
     }
 }
 
 impl Module for Dropout {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        as_rows(x, |x| cx.mask(x, self.0)?.map_or(Ok(x.clone()), |mask| cx.tape.dropout(x, mask)))
+        as_rows(x, |x| match cx.mask(x, self.rate)? {
+            Some(mask) => cx.tape.dropout(x, mask),
+            None => Ok(x.clone()),
+        })
     }
 
     fn describe(&self) -> Description {
         Description::new("Dropout")
-            .detail(format!("rate {}", self.0))
+            .detail(format!("rate {}", self.rate))
             .keeps_shape()
-            .with_operation(Operation::Dropout { rate: self.0 })
+            .with_operation(Operation::Dropout { rate: self.rate })
     }
 }
 
@@ -62,13 +68,16 @@ pub struct StateAdd;
 
 impl Module for StateAdd {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let values: Vec<_> = cx.inputs().map(|(name, value)| (crate::text::quote(name), value.clone())).collect();
-        values.iter().try_fold(x.clone(), |sum, (name, value)| {
+        let inputs: Vec<_> = cx.inputs().map(|(name, value)| (quote(name), value.clone())).collect();
+
+        let mut sum = x.clone();
+        for (name, value) in &inputs {
             if value.shape() != x.shape() {
                 bail!("cannot add {name} of shape {:?} to an input of shape {:?}", value.dims(), x.dims());
             }
-            cx.tape.add(&sum, value)
-        })
+            sum = cx.tape.add(&sum, value)?;
+        }
+        Ok(sum)
     }
 
     fn describe(&self) -> Description {

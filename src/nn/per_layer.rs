@@ -6,7 +6,7 @@ use candle_core::Tensor;
 
 use super::{Embedding, Linear, Norm};
 use crate::{
-    error::{Result, input_error},
+    error::{Result, bail},
     graph::{Context, Description, Module, Operation, SharedValue, hash_of},
 };
 
@@ -22,15 +22,21 @@ pub struct PerLayerEmbeddings {
 
 impl Module for PerLayerEmbeddings {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let ids =
-            cx.input("ids").cloned().ok_or_else(|| input_error!("the embeddings for each layer need the token ids"))?;
-        let (width, all) = self.projection.widths();
-        let (looked_up, projected) = (cx.run(0, &*self.table, &ids)?, cx.run(1, &*self.projection, x)?);
-        let projected = cx.tape.scale(&projected, (width as f32).sqrt().recip())?;
-        let normed = cx.run(2, &*self.norm, &projected)?;
+        let Some(ids) = cx.input("ids").cloned() else {
+            bail!("the embeddings for each layer need the token ids");
+        };
+        let width = self.projection.input_width();
+        let layer_width = self.projection.output_width() / self.layers;
+
+        let looked_up = cx.run(0, &*self.table, &ids)?;
+        let projected = cx.run(1, &*self.projection, x)?;
+        let scaled = cx.tape.scale(&projected, (width as f32).sqrt().recip())?;
+        let normed = cx.run(2, &*self.norm, &scaled)?;
         let sum = cx.tape.add(&normed, &looked_up)?;
-        let mean = cx.tape.scale(&sum, 0.5f32.sqrt())?;
-        for (layer, part) in cx.tape.split(&mean, &vec![all / self.layers; self.layers])?.into_iter().enumerate() {
+        let combined = cx.tape.scale(&sum, 0.5f32.sqrt())?;
+
+        let parts = cx.tape.split(&combined, &vec![layer_width; self.layers])?;
+        for (layer, part) in parts.into_iter().enumerate() {
             cx.share(SharedValue::LayerEmbedding(layer), part);
         }
         Ok(x.clone())
@@ -39,7 +45,7 @@ impl Module for PerLayerEmbeddings {
     fn describe(&self) -> Description {
         Description::new("PerLayerEmbeddings")
             .keeps_shape()
-            .with_saved_activations(2 * self.projection.widths().1)
+            .with_saved_activations(2 * self.projection.output_width())
             .with_operation(Operation::Named("PerLayerEmbeddings", hash_of([self.layers as f32])))
     }
 
@@ -53,8 +59,8 @@ pub struct TimesLayerInput(pub usize);
 
 impl Module for TimesLayerInput {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let own = cx.shared(&SharedValue::LayerEmbedding(self.0))?;
-        cx.tape.multiply(x, &own)
+        let embedding = cx.shared(&SharedValue::LayerEmbedding(self.0))?;
+        cx.tape.multiply(x, &embedding)
     }
 
     fn describe(&self) -> Description {

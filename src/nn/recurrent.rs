@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::{Activation, CausalConv, Linear, Norm, norm::FixedNorm};
+use super::{Activation, CausalConv, Linear, Norm, norm::FixedNorm, split::split};
 use crate::{
     error::{Result, bail},
     graph::{Context, Description, Init, Module, Operation, Parameter, Reach, hash_of},
@@ -17,6 +17,10 @@ use crate::{
 struct Recurrence {
     path: String,
     width: usize,
+    /// The width of all the key heads together.
+    key_width: usize,
+    /// The width of all the value heads together.
+    value_width: usize,
     heads: ScanHeads,
     activation: Activation,
     conv: Arc<CausalConv>,
@@ -25,7 +29,26 @@ struct Recurrence {
     log_rate: Parameter,
     /// `dt_bias` in checkpoints.
     step_bias: Parameter,
+    /// The least and the greatest step.
     step_limits: (f32, f32),
+}
+
+/// Which of the parts of a [`Recurrence`] have a bias.
+#[derive(Clone, Copy)]
+struct Biases {
+    conv: bool,
+    output: bool,
+}
+
+/// What a scan reads, each with a row for each token.
+struct ScanInputs {
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    /// The projection that the steps come from.
+    a: Tensor,
+    /// The projection that the delta rule's β comes from.
+    b: Option<Tensor>,
 }
 
 /// The sizes and settings that both layers are built from.
@@ -40,64 +63,64 @@ pub struct RecurrentSpec {
 }
 
 impl Recurrence {
-    fn new(spec: &RecurrentSpec, [conv_bias, output_bias]: [bool; 2], step_limits: (f32, f32)) -> Result<Self> {
-        let &RecurrentSpec { ref path, width, heads, conv_size, activation, .. } = spec;
+    fn new(spec: &RecurrentSpec, biases: Biases, step_limits: (f32, f32)) -> Result<Self> {
+        let path = &spec.path;
+        let heads = spec.heads;
         if !heads.value.is_multiple_of(heads.key) {
             bail!("{} value heads cannot share {} key heads evenly", heads.value, heads.key);
         }
-        let (keys, values) = (heads.key * heads.key_size, heads.value * heads.value_size);
-        let by_head = |name| Parameter::new(format!("{path}.{name}"), &[heads.value], Init::Constant(0.0));
+
+        let key_width = heads.key * heads.key_size;
+        let value_width = heads.value * heads.value_size;
+        let conv = CausalConv::new(format!("{path}.conv1d"), 2 * key_width + value_width, spec.conv_size, biases.conv);
+        let output = Linear::new(format!("{path}.out_proj"), value_width, spec.width).bias(biases.output);
+
         Ok(Self {
-            conv: CausalConv::new(format!("{path}.conv1d"), 2 * keys + values, conv_size, conv_bias).into(),
-            output: Linear::new(format!("{path}.out_proj"), values, width).bias(output_bias).into(),
-            log_rate: by_head("A_log"),
-            step_bias: by_head("dt_bias"),
             path: path.clone(),
-            width,
+            width: spec.width,
+            key_width,
+            value_width,
             heads,
-            activation,
+            activation: spec.activation,
+            conv: Arc::new(conv),
+            output: Arc::new(output),
+            log_rate: Parameter::new(format!("{path}.A_log"), &[heads.value], Init::Constant(0.0)),
+            step_bias: Parameter::new(format!("{path}.dt_bias"), &[heads.value], Init::Constant(0.0)),
             step_limits,
         })
     }
 
-    /// The widths of all the key heads, and of all the value heads.
-    fn widths(&self) -> (usize, usize) {
-        (self.heads.key * self.heads.key_size, self.heads.value * self.heads.value_size)
-    }
-
     /// Runs the convolution as the child with this index, and cuts its activated result into parts.
-    fn convolve(&self, child: usize, x: &Tensor, widths: [usize; 3], cx: &mut Context) -> Result<Vec<Tensor>> {
+    fn convolve(&self, child: usize, x: &Tensor, widths: [usize; 3], cx: &mut Context) -> Result<[Tensor; 3]> {
         let convolved = cx.run(child, &*self.conv, x)?;
         let activated = cx.tape.activate(self.activation, &convolved, None)?;
-        cx.tape.split(&activated, &widths)
+        split(&activated, widths, cx)
     }
 
-    /// The scan of q, k and v, with the steps that the projections `a` and `b` give.
-    fn scan(
-        &self,
-        [q, k, v]: [Tensor; 3],
-        (a, b): (&Tensor, Option<&Tensor>),
-        skip: Option<Tensor>,
-        cx: &mut Context,
-    ) -> Result<Tensor> {
+    /// The scan of the queries, keys and values, with the steps that the projections `a` and `b` give.
+    fn scan(&self, inputs: ScanInputs, skip: Option<Tensor>, cx: &mut Context) -> Result<Tensor> {
+        let ScanInputs { queries, keys, values, a, b } = inputs;
         let weights = StepWeights {
             log_rate: self.log_rate.operand()?,
             bias: self.step_bias.operand()?,
             limits: self.step_limits,
         };
-        let [g, beta] = cx.tape.scan_steps(a, b, weights)?;
-        cx.scan(Scan { heads: self.heads, inputs: [q, k, v, g, beta], skip })
+
+        let [g, beta] = cx.tape.scan_steps(&a, b.as_ref(), weights)?;
+        cx.scan(Scan { heads: self.heads, inputs: [queries, keys, values, g, beta], skip })
     }
 
     /// `name` is its kind in the stored hashes. It saves `normed_keys` widths of the keys besides the usual activations.
     fn describe(&self, name: &'static str, normed_keys: usize, epsilon: f32) -> Description {
-        let (ScanHeads { key, value, key_size, value_size, .. }, (keys, values)) = (self.heads, self.widths());
-        let settings = hash_of([key as f32, key_size as f32, self.step_limits.0, self.step_limits.1, epsilon]);
+        let ScanHeads { key, value, key_size, value_size, .. } = self.heads;
+        let (least_step, greatest_step) = self.step_limits;
+        let settings = hash_of([key as f32, key_size as f32, least_step, greatest_step, epsilon]);
+
         Description::new(name)
             .path(&self.path)
             .detail(format!("{value} heads, state {key_size} × {value_size}"))
             .widths(self.width, self.width)
-            .with_saved_activations(self.width + (4 + normed_keys) * keys + 6 * values)
+            .with_saved_activations(self.width + (4 + normed_keys) * self.key_width + 6 * self.value_width)
             .with_reach(Reach::Earlier)
             .with_operation(Operation::Named(name, settings.named(self.activation.name())))
     }
@@ -108,8 +131,8 @@ pub struct GatedDeltaNet {
     shared: Recurrence,
     /// Those of q, k and v together, of z, of b and of a.
     projections: [Arc<Linear>; 4],
-    /// The L2 norms of q and of k.
-    qk_norms: [FixedNorm; 2],
+    query_norm: FixedNorm,
+    key_norm: FixedNorm,
     /// It is over each value head.
     norm: Arc<Norm>,
 }
@@ -120,41 +143,68 @@ impl GatedDeltaNet {
     }
 
     pub fn new(spec: RecurrentSpec) -> Result<Self> {
-        const EPSILON: f32 = 1e-6;
-        let shared = Recurrence::new(&spec, [false; 2], (0.0, f32::INFINITY))?;
-        let (RecurrentSpec { path, width, heads, epsilon, .. }, (keys, values)) = (spec, shared.widths());
-        let projections = [("qkv", 2 * keys + values), ("z", values), ("b", heads.value), ("a", heads.value)]
-            .map(|(name, output)| Linear::new(format!("{path}.in_proj_{name}"), width, output).bias(false).into());
-        let qk_norms = [(heads.key_size as f32).sqrt().recip(), 1.0]
-            .map(|length| FixedNorm::to_length(heads.key_size, EPSILON, length));
+        const L2_EPSILON: f32 = 1e-6;
+
+        let shared = Recurrence::new(&spec, Biases { conv: false, output: false }, (0.0, f32::INFINITY))?;
+        let RecurrentSpec { path, width, heads, epsilon, .. } = spec;
+
+        let projection = |name, output| Linear::new(format!("{path}.in_proj_{name}"), width, output).bias(false);
+        let projections = [
+            Arc::new(projection("qkv", 2 * shared.key_width + shared.value_width)),
+            Arc::new(projection("z", shared.value_width)),
+            Arc::new(projection("b", heads.value)),
+            Arc::new(projection("a", heads.value)),
+        ];
+        let query_length = (heads.key_size as f32).sqrt().recip();
+
         Ok(Self {
             shared,
             projections,
-            qk_norms,
-            norm: Norm::rms(format!("{path}.norm"), heads.value_size, epsilon).into(),
+            query_norm: FixedNorm::to_length(heads.key_size, L2_EPSILON, query_length),
+            key_norm: FixedNorm::to_length(heads.key_size, L2_EPSILON, 1.0),
+            norm: Arc::new(Norm::rms(format!("{path}.norm"), heads.value_size, epsilon)),
         })
     }
 }
 
 impl Module for GatedDeltaNet {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let (keys, values) = self.shared.widths();
+        let Recurrence { key_width, value_width, .. } = self.shared;
+
         let projected = Linear::forward_all(&self.projections, x, cx)?;
-        let qkv = self.shared.convolve(4, &projected[0], [keys, keys, values], cx)?;
-        let qkv = [self.qk_norms[0].apply(&qkv[0], cx)?, self.qk_norms[1].apply(&qkv[1], cx)?, qkv[2].clone()];
-        let y = self.shared.scan(qkv, (&projected[3], Some(&projected[2])), None, cx)?;
+        let qkv = &projected[0];
+        let z = &projected[1];
+        let b = &projected[2];
+        let a = &projected[3];
+
+        let [queries, keys, values] = self.shared.convolve(4, qkv, [key_width, key_width, value_width], cx)?;
+        let inputs = ScanInputs {
+            queries: self.query_norm.apply(&queries, cx)?,
+            keys: self.key_norm.apply(&keys, cx)?,
+            values,
+            a: a.clone(),
+            b: Some(b.clone()),
+        };
+        let y = self.shared.scan(inputs, None, cx)?;
+
         let normed = cx.run(5, &*self.norm, &y)?;
-        let gated = cx.tape.activate(Activation::Silu, &projected[1], Some(&normed))?;
+        let gated = cx.tape.activate(Activation::Silu, z, Some(&normed))?;
         cx.run(6, &*self.shared.output, &gated)
     }
 
     fn describe(&self) -> Description {
-        self.shared.describe("GatedDeltaNet", 2, 0.0).with_recomputable(self.shared.widths().1)
+        self.shared.describe("GatedDeltaNet", 2, 0.0).with_recomputable(self.shared.value_width)
     }
 
     fn children(&self) -> Vec<Arc<dyn Module>> {
-        let others: [Arc<dyn Module>; 3] = [self.shared.conv.clone(), self.norm.clone(), self.shared.output.clone()];
-        self.projections.iter().map(|linear| linear.clone() as Arc<dyn Module>).chain(others).collect()
+        let mut children: Vec<Arc<dyn Module>> = Vec::new();
+        for projection in &self.projections {
+            children.push(projection.clone());
+        }
+        children.push(self.shared.conv.clone());
+        children.push(self.norm.clone());
+        children.push(self.shared.output.clone());
+        children
     }
 
     fn parameters(&self) -> Vec<Parameter> {
@@ -180,15 +230,18 @@ impl Mamba2 {
 
     /// `biases` says whether the convolution has one, and whether the linear layers do.
     pub fn new(spec: RecurrentSpec, biases: [bool; 2], step_limits: (f32, f32)) -> Result<Self> {
-        let shared = Recurrence::new(&spec, biases, step_limits)?;
-        let (RecurrentSpec { path, width, heads, epsilon, .. }, (keys, values)) = (spec, shared.widths());
+        let [conv_bias, linear_bias] = biases;
+        let shared = Recurrence::new(&spec, Biases { conv: conv_bias, output: linear_bias }, step_limits)?;
+        let RecurrentSpec { path, width, heads, epsilon, .. } = spec;
+
+        let projected_width = 2 * (shared.key_width + shared.value_width) + heads.value;
+        let input = Linear::new(format!("{path}.in_proj"), width, projected_width).bias(linear_bias);
+
         Ok(Self {
-            input: Linear::new(format!("{path}.in_proj"), width, 2 * (keys + values) + heads.value)
-                .bias(biases[1])
-                .into(),
+            input: Arc::new(input),
             skip: Parameter::new(format!("{path}.D"), &[heads.value], Init::Constant(1.0)),
-            group_norm: FixedNorm::rms(values / heads.key, epsilon),
-            gain: Parameter::new(format!("{path}.norm.weight"), &[values], Init::Constant(1.0)),
+            group_norm: FixedNorm::rms(shared.value_width / heads.key, epsilon),
+            gain: Parameter::new(format!("{path}.norm.weight"), &[shared.value_width], Init::Constant(1.0)),
             shared,
         })
     }
@@ -196,13 +249,17 @@ impl Mamba2 {
 
 impl Module for Mamba2 {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let ((keys, values), heads) = (self.shared.widths(), self.shared.heads);
+        let Recurrence { key_width, value_width, heads, .. } = self.shared;
+
         let projected = cx.run(0, &*self.input, x)?;
-        let parts = cx.tape.split(&projected, &[values, values + 2 * keys, heads.value])?;
-        let xbc = self.shared.convolve(1, &parts[1], [values, keys, keys], cx)?;
-        let qkv = [2, 1, 0].map(|index| xbc[index].clone());
-        let y = self.shared.scan(qkv, (&parts[2], None), Some(self.skip.operand()?), cx)?;
-        let gated = cx.tape.activate(Activation::Silu, &parts[0], Some(&y))?;
+        let [z, xbc, steps] = split(&projected, [value_width, value_width + 2 * key_width, heads.value], cx)?;
+
+        // Mamba's x, B and C are the scan's values, keys and queries.
+        let [values, keys, queries] = self.shared.convolve(1, &xbc, [value_width, key_width, key_width], cx)?;
+        let inputs = ScanInputs { queries, keys, values, a: steps, b: None };
+        let y = self.shared.scan(inputs, Some(self.skip.operand()?), cx)?;
+
+        let gated = cx.tape.activate(Activation::Silu, &z, Some(&y))?;
         let normed = self.group_norm.apply_with_gain(&gated, self.gain.operand()?, cx)?;
         cx.run(2, &*self.shared.output, &normed)
     }
@@ -216,6 +273,6 @@ impl Module for Mamba2 {
     }
 
     fn parameters(&self) -> Vec<Parameter> {
-        [&self.shared.log_rate, &self.shared.step_bias, &self.skip, &self.gain].map(Parameter::clone).into()
+        vec![self.shared.log_rate.clone(), self.shared.step_bias.clone(), self.skip.clone(), self.gain.clone()]
     }
 }

@@ -21,11 +21,17 @@ pub struct Rope {
     frequencies: Vec<f32>,
     /// A factor on the rotated elements, which transformers calls `attention_factor`.
     amplitude: f32,
-    /// LongRoPE's frequencies for a row that is longer than this many tokens.
-    long: Option<(usize, Vec<f32>)>,
+    long: Option<LongFrequencies>,
     /// A hash of the numbers that the frequencies come from, for the graph's fingerprint. The frequencies themselves
     /// cannot be hashed, because `powf` may round differently on another machine.
     pub(super) settings: Key,
+}
+
+/// LongRoPE's frequencies for a row that is longer than `original` tokens.
+#[derive(Clone)]
+struct LongFrequencies {
+    original: usize,
+    frequencies: Vec<f32>,
 }
 
 /// How the frequencies were made from θ^(−2i/size).
@@ -54,9 +60,21 @@ pub struct Yarn {
     pub truncates: bool,
 }
 
+impl Yarn {
+    /// The index of the frequency that makes this many cycles in the original context, for `size` rotated elements.
+    fn index_of(&self, cycles: f32, size: f64, theta: f32) -> f64 {
+        let positions_per_radian = f64::from(self.original) / (f64::from(cycles) * std::f64::consts::TAU);
+        size * positions_per_radian.ln() / (2.0 * f64::from(theta).ln())
+    }
+}
+
 /// Adds a named group of numbers to the hash of the settings.
 fn with_setting(settings: Key, name: &str, numbers: &[f32]) -> Key {
-    numbers.iter().fold(settings.named(name), |key, number| key.with(number.to_bits().into()))
+    let mut hash = settings.named(name);
+    for number in numbers {
+        hash = hash.with(number.to_bits().into());
+    }
+    hash
 }
 
 impl Rope {
@@ -73,69 +91,87 @@ impl Rope {
     }
 
     /// Linear scaling, which divides every frequency by `factor`.
-    pub fn linear(self, factor: f32) -> Self {
-        Self {
-            frequencies: self.frequencies.into_iter().map(|frequency| frequency / factor).collect(),
-            settings: with_setting(self.settings, "linear", &[factor]),
-            scaling: if let RopeScaling::None = self.scaling {
-                RopeScaling::Linear(factor)
-            } else {
-                RopeScaling::ByFrequency
-            },
-            ..self
+    pub fn linear(mut self, factor: f32) -> Self {
+        for frequency in &mut self.frequencies {
+            *frequency /= factor;
         }
+
+        self.settings = with_setting(self.settings, "linear", &[factor]);
+        self.scaling = match self.scaling {
+            RopeScaling::None => RopeScaling::Linear(factor),
+            _ => RopeScaling::ByFrequency,
+        };
+        self
     }
 
     /// Llama 3's scaling. It divides by `factor` the frequencies that make fewer than `low` cycles in the `original`
     /// context length, keeps those that make more than `high`, and interpolates between.
-    pub fn llama3(self, factor: f32, (low, high): (f32, f32), original: f32) -> Self {
-        let scaled = self.frequencies.into_iter().map(|frequency| {
-            let kept = ((original / (TAU / frequency) - low) / (high - low)).clamp(0.0, 1.0);
-            (1.0 - kept) * frequency / factor + kept * frequency
-        });
-        let settings = with_setting(self.settings, "llama3", &[factor, low, high, original]);
-        Self { frequencies: scaled.collect(), settings, scaling: RopeScaling::ByFrequency, ..self }
+    pub fn llama3(mut self, factor: f32, (low, high): (f32, f32), original: f32) -> Self {
+        for frequency in &mut self.frequencies {
+            let wavelength = TAU / *frequency;
+            let cycles = original / wavelength;
+            let kept = ((cycles - low) / (high - low)).clamp(0.0, 1.0);
+            *frequency = (1.0 - kept) * *frequency / factor + kept * *frequency;
+        }
+
+        self.settings = with_setting(self.settings, "llama3", &[factor, low, high, original]);
+        self.scaling = RopeScaling::ByFrequency;
+        self
     }
 
     /// Gemma 4's form, in which only the first `count` pairs are rotated.
     pub fn proportional(mut self, count: usize) -> Self {
-        self.frequencies.iter_mut().skip(count).for_each(|frequency| *frequency = 0.0);
-        let settings = with_setting(self.settings, "proportional", &[count as f32]);
-        Self { settings, scaling: RopeScaling::ByFrequency, ..self }
+        for frequency in self.frequencies.iter_mut().skip(count) {
+            *frequency = 0.0;
+        }
+
+        self.settings = with_setting(self.settings, "proportional", &[count as f32]);
+        self.scaling = RopeScaling::ByFrequency;
+        self
     }
 
     /// YaRN's scaling, which is like Llama 3's with a ramp over the frequencies' indices.
-    pub fn yarn(self, yarn: Yarn) -> Self {
-        let (Yarn { factor, cycles, original, truncates }, theta) = (yarn, self.theta);
+    pub fn yarn(mut self, yarn: Yarn) -> Self {
+        let Yarn { factor, cycles: (slow_cycles, fast_cycles), original, truncates } = yarn;
         let size = 2.0 * self.frequencies.len() as f64;
-        let index = |cycles: f32| {
-            size * (f64::from(original) / (f64::from(cycles) * std::f64::consts::TAU)).ln()
-                / (2.0 * f64::from(theta).ln())
-        };
-        let (low, high) = if truncates {
-            (index(cycles.1).floor(), index(cycles.0).ceil())
-        } else {
-            (index(cycles.1), index(cycles.0))
-        };
-        let (low, high) = (low.max(0.0), high.min(size - 1.0));
-        let span = if high == low { 0.001 } else { (high - low) as f32 };
-        let scaled = self.frequencies.iter().enumerate().map(|(index, frequency)| {
-            let kept = 1.0 - ((index as f32 - low as f32) / span).clamp(0.0, 1.0);
-            frequency / factor * (1.0 - kept) + frequency * kept
-        });
-        let settings = with_setting(self.settings, "yarn", &[factor, cycles.0, cycles.1, original, truncates.into()]);
-        Self { frequencies: scaled.collect(), settings, scaling: RopeScaling::Yarn(yarn), ..self }
+
+        let mut ramp_start = yarn.index_of(fast_cycles, size, self.theta);
+        let mut ramp_end = yarn.index_of(slow_cycles, size, self.theta);
+        if truncates {
+            ramp_start = ramp_start.floor();
+            ramp_end = ramp_end.ceil();
+        }
+        ramp_start = ramp_start.max(0.0);
+        ramp_end = ramp_end.min(size - 1.0);
+        let span = if ramp_end == ramp_start { 0.001 } else { (ramp_end - ramp_start) as f32 };
+
+        for (index, frequency) in self.frequencies.iter_mut().enumerate() {
+            let kept = 1.0 - ((index as f32 - ramp_start as f32) / span).clamp(0.0, 1.0);
+            *frequency = *frequency / factor * (1.0 - kept) + *frequency * kept;
+        }
+
+        let numbers = [factor, slow_cycles, fast_cycles, original, truncates.into()];
+        self.settings = with_setting(self.settings, "yarn", &numbers);
+        self.scaling = RopeScaling::Yarn(yarn);
+        self
     }
 
     /// LongRoPE, which divides each frequency by a factor of its own. A row of more than `original` tokens takes the `long`
     /// factors, from its first token on.
-    pub fn longrope(self, short: &[f32], long: &[f32], original: usize) -> Self {
-        let divided = |factors: &[f32]| {
-            self.frequencies.iter().zip(factors).map(|(frequency, factor)| frequency / factor).collect()
-        };
-        let settings = with_setting(self.settings, "longrope", &[short, long, &[original as f32]].concat());
-        let scaling = RopeScaling::Long { short: short.into(), long: long.into(), original };
-        Self { frequencies: divided(short), long: Some((original, divided(long))), settings, scaling, ..self }
+    pub fn longrope(mut self, short: &[f32], long: &[f32], original: usize) -> Self {
+        let long_frequencies = self.frequencies_divided_by(long);
+        let short_frequencies = self.frequencies_divided_by(short);
+        self.long = Some(LongFrequencies { original, frequencies: long_frequencies });
+        self.frequencies = short_frequencies;
+
+        let numbers = [short, long, &[original as f32]].concat();
+        self.settings = with_setting(self.settings, "longrope", &numbers);
+        self.scaling = RopeScaling::Long { short: short.into(), long: long.into(), original };
+        self
+    }
+
+    fn frequencies_divided_by(&self, factors: &[f32]) -> Vec<f32> {
+        self.frequencies.iter().zip(factors).map(|(frequency, factor)| frequency / factor).collect()
     }
 
     pub fn with_amplitude(self, amplitude: f32) -> Self {
@@ -159,22 +195,38 @@ impl Rope {
 
     /// The length beyond which a row takes LongRoPE's long factors, if there is one.
     pub(super) fn switch_length(&self) -> Option<usize> {
-        self.long.as_ref().map(|(length, _)| *length)
+        self.long.as_ref().map(|long| long.original)
+    }
+
+    /// Whether a row of this length takes LongRoPE's long factors.
+    fn is_long(&self, length: usize) -> bool {
+        self.switch_length().is_some_and(|original| length > original)
+    }
+
+    /// The rotation for a row of this length.
+    fn rotary(&self, length: usize, head_size: usize) -> Rotary<'_> {
+        let frequencies = match &self.long {
+            Some(long) if self.is_long(length) => &long.frequencies,
+            _ => &self.frequencies,
+        };
+        Rotary { frequencies, amplitude: self.amplitude, head_size }
     }
 
     /// The angles of a packing's tokens. Rows on both sides of [`Self::switch_length`] must share no prefix.
     pub(super) fn angles(&self, head_size: usize, packing: &Packing, cx: &mut Context) -> Result<Angles> {
-        let mut angles = |length: usize| {
-            let long = self.long.as_ref().filter(|(original, _)| length > *original);
-            let frequencies = long.map_or(&self.frequencies, |(_, frequencies)| frequencies);
-            cx.angles(Rotary { frequencies, amplitude: self.amplitude, head_size }, packing)
-        };
-        let is_long = |length: &usize| self.switch_length().is_some_and(|original| *length > original);
         let lengths = packing.lengths();
-        if lengths.windows(2).all(|pair| is_long(&pair[0]) == is_long(&pair[1])) {
-            return angles(lengths.first().copied().unwrap_or(0));
+        let first_length = lengths.first().copied().unwrap_or(0);
+        let rows_agree = lengths.iter().all(|&length| self.is_long(length) == self.is_long(first_length));
+        if rows_agree {
+            return cx.angles(self.rotary(first_length, head_size), packing);
         }
-        let by_row = lengths.iter().map(|&length| angles(length)).collect::<Result<Vec<_>>>()?;
-        Ok(Angles::join(&by_row.iter().zip(packing.rows().iter().cloned()).collect::<Vec<_>>())?)
+
+        // Each row takes its tokens' part of the angles that the whole packing would have with that row's frequencies.
+        let mut by_row = Vec::with_capacity(lengths.len());
+        for &length in lengths {
+            by_row.push(cx.angles(self.rotary(length, head_size), packing)?);
+        }
+        let parts: Vec<_> = by_row.iter().zip(packing.rows().iter().cloned()).collect();
+        Ok(Angles::join(&parts)?)
     }
 }

@@ -8,41 +8,60 @@ use crate::{
     error::Result,
     graph::{Context, Description, Init, Module, Operation, Parameter, hash_of},
     ops::get_or_try_init,
+    random::Key,
 };
 
 /// y = factor·x
 pub enum Scale {
     Constant(f32),
     /// The factor is in the checkpoint. It is read from the device once.
-    Stored(Parameter, OnceLock<f32>),
+    Stored {
+        parameter: Parameter,
+        factor: OnceLock<f32>,
+    },
 }
 
 impl Scale {
     pub fn stored(name: String) -> Self {
-        Self::Stored(Parameter::new(name, &[1], Init::Constant(1.0)), OnceLock::new())
+        let parameter = Parameter::new(name, &[1], Init::Constant(1.0));
+        Self::Stored { parameter, factor: OnceLock::new() }
     }
+
+    fn factor(&self) -> Result<f32> {
+        match self {
+            Self::Constant(factor) => Ok(*factor),
+            Self::Stored { parameter, factor } => get_or_try_init(factor, || read_factor(parameter)).copied(),
+        }
+    }
+}
+
+fn read_factor(parameter: &Parameter) -> Result<f32> {
+    Ok(parameter.values()?.get(0)?.to_scalar()?)
 }
 
 impl Module for Scale {
     fn forward(&self, x: &Tensor, cx: &mut Context) -> Result<Tensor> {
-        let factor = match self {
-            Self::Constant(factor) => *factor,
-            Self::Stored(parameter, known) => {
-                *get_or_try_init(known, || -> Result<f32> { Ok(parameter.values()?.get(0)?.to_scalar()?) })?
-            }
-        };
-        if factor == 1.0 { Ok(x.clone()) } else { cx.tape.scale(x, factor) }
+        let factor = self.factor()?;
+        if factor == 1.0 {
+            return Ok(x.clone());
+        }
+        cx.tape.scale(x, factor)
     }
 
     fn describe(&self) -> Description {
-        let constant = if let Self::Constant(factor) = self { Some(*factor) } else { None };
-        Description::new("Scale")
-            .detail(constant.map(|factor| format!("times {factor}")).unwrap_or_default())
-            .keeps_shape()
-            .with_operation(Operation::Named("Scale", hash_of(constant)))
+        let description = Description::new("Scale").keeps_shape();
+        match *self {
+            Self::Constant(factor) => description
+                .detail(format!("times {factor}"))
+                .with_operation(Operation::Named("Scale", hash_of([factor]))),
+            Self::Stored { .. } => description.with_operation(Operation::Named("Scale", Key::default())),
+        }
     }
 
     fn parameters(&self) -> Vec<Parameter> {
-        if let Self::Stored(parameter, _) = self { vec![parameter.clone()] } else { Vec::new() }
+        match self {
+            Self::Constant(_) => Vec::new(),
+            Self::Stored { parameter, .. } => vec![parameter.clone()],
+        }
     }
 }
