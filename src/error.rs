@@ -4,6 +4,7 @@
 //! that say so. It becomes text only where it is shown, so code that needs one of those parts never reads the message.
 
 use std::{
+    any::Any,
     fmt, io,
     path::{Path, PathBuf},
 };
@@ -66,6 +67,16 @@ enum Place {
     Described(String),
 }
 
+impl Place {
+    fn text(&self, show_path: impl Fn(&Path) -> String) -> String {
+        match self {
+            Self::File { path, line: Some(line) } => format!("{}:{line}", show_path(path)),
+            Self::File { path, line: None } => show_path(path),
+            Self::Described(place) => place.clone(),
+        }
+    }
+}
+
 /// A name that was not found, and the names that there are.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Candidates {
@@ -121,18 +132,22 @@ impl Error {
     pub(crate) fn map_each(mut self, mut change: impl FnMut(Self) -> Self) -> Self {
         let others = std::mem::take(&mut self.0.others);
         let mut first = change(self);
-        first.0.others.extend(others.into_iter().map(change));
+        for other in others {
+            first.0.others.push(change(other));
+        }
         first
     }
 
     /// Keeps at most `limit` of the errors that were found together. If any are dropped, `note` follows the last.
     pub(crate) fn truncated(mut self, limit: usize, note: impl fmt::Display) -> Self {
-        if self.0.others.len() >= limit {
-            self.0.others.truncate(limit.saturating_sub(1));
-            match self.0.others.last_mut() {
-                Some(last) => last.0.notes.push(note.to_string()),
-                None => self.0.notes.push(note.to_string()),
-            }
+        if self.0.others.len() < limit {
+            return self;
+        }
+
+        self.0.others.truncate(limit.saturating_sub(1));
+        match self.0.others.last_mut() {
+            Some(last) => last.0.notes.push(note.to_string()),
+            None => self.0.notes.push(note.to_string()),
         }
         self
     }
@@ -171,7 +186,8 @@ impl Error {
     /// Blames a config key, unless a more exact one is still waiting to be located.
     pub(crate) fn at_key(mut self, key: impl fmt::Display) -> Self {
         if self.key().is_none() {
-            (self.0.key, self.0.is_located) = (Some(key.to_string()), false);
+            self.0.key = Some(key.to_string());
+            self.0.is_located = false;
         }
         self
     }
@@ -184,31 +200,40 @@ impl Error {
 
     /// Takes `prefix` off the key that it blames.
     pub(crate) fn strip_key_prefix(mut self, prefix: &str) -> Self {
-        self.0.key = self.0.key.take().map(|key| key.trim_start_matches(prefix).into());
+        if let Some(key) = &mut self.0.key {
+            *key = key.trim_start_matches(prefix).into();
+        }
         self
     }
 
     /// The config key that it blames, as long as that has not been located.
     pub(crate) fn key(&self) -> Option<&str> {
-        self.0.key.as_deref().filter(|_| !self.0.is_located)
+        if self.0.is_located {
+            return None;
+        }
+        self.0.key.as_deref()
     }
 
     /// The outermost file that it names, and the line there. That is the one for a user to open.
     pub(crate) fn location(&self) -> Option<(&Path, Option<usize>)> {
-        self.0.places.iter().rev().find_map(|place| match place {
-            Place::File { path, line } => Some((path.as_path(), *line)),
-            Place::Described(_) => None,
-        })
+        for place in self.0.places.iter().rev() {
+            if let Place::File { path, line } = place {
+                return Some((path, *line));
+            }
+        }
+        None
     }
 
     /// The value that [`Self::suggesting`] recorded for this key.
     pub(crate) fn suggested_value(&self, key: &str) -> Option<&serde_json::Value> {
-        self.0.suggested_setting.as_ref().filter(|(own, _)| own == key).map(|(_, value)| value)
+        let (suggested_key, value) = self.0.suggested_setting.as_ref()?;
+        if suggested_key == key { Some(value) } else { None }
     }
 
     /// The known name that was probably meant, if [`Self::with_candidates`] was given one that is near enough.
     pub(crate) fn nearest_candidate(&self) -> Option<&str> {
-        self.0.candidates.as_ref().and_then(|Candidates { given, known }| nearest(given, known))
+        let candidates = self.0.candidates.as_ref()?;
+        nearest(&candidates.given, &candidates.known)
     }
 
     /// The first line of its text.
@@ -223,22 +248,31 @@ impl Error {
 
     /// The places, the message and the candidates.
     fn sentence(&self, show_path: impl Fn(&Path) -> String) -> String {
-        let places = self.0.places.iter().rev().map(|place| match place {
-            Place::File { path, line: Some(line) } => format!("{}:{line}: ", show_path(path)),
-            Place::File { path, line: None } => format!("{}: ", show_path(path)),
-            Place::Described(place) => format!("{place}: "),
-        });
-        let candidates =
-            self.0.candidates.iter().map(|Candidates { given, known }| format!("; {}", suggest(given, known)));
-        places.chain([self.0.message.clone()]).chain(candidates).collect()
+        let mut sentence = String::new();
+        for place in self.0.places.iter().rev() {
+            sentence.push_str(&place.text(&show_path));
+            sentence.push_str(": ");
+        }
+
+        sentence.push_str(&self.0.message);
+        if let Some(Candidates { given, known }) = &self.0.candidates {
+            sentence.push_str("; ");
+            sentence.push_str(&suggest(given, known));
+        }
+        sentence
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.sentence(display_path))?;
-        self.0.notes.iter().try_for_each(|note| write!(f, "\n{note}"))?;
-        self.0.others.iter().try_for_each(|other| write!(f, "\n{other}"))
+        for note in &self.0.notes {
+            write!(f, "\n{note}")?;
+        }
+        for other in &self.0.others {
+            write!(f, "\n{other}")?;
+        }
+        Ok(())
     }
 }
 
@@ -272,9 +306,7 @@ pub(crate) trait FileResult<T> {
 
 impl<T, E: Into<io::Error>> FileResult<T> for Result<T, E> {
     fn reading(self, path: &Path) -> Result<T> {
-        self.map_err(|error| {
-            Error::new(ErrorKind::Input, format!("cannot read {}: {}", display_path(path), cause(error)))
-        })
+        self.map_err(|error| input_error!("cannot read {}: {}", display_path(path), cause(error)))
     }
 
     fn writing(self, path: &Path) -> Result<T> {
@@ -297,30 +329,43 @@ pub(crate) fn is_catching_panic() -> bool {
 
 /// Runs work whose failure must not end the process, such as a preview beside a run. A panic becomes an error.
 pub(crate) fn without_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_panic(work).unwrap_or_else(|message| Err(Error::failure(format!("an internal error occurred: {message}"))))
+    match catch_panic(work) {
+        Ok(result) => result,
+        Err(message) => Err(Error::failure(format!("an internal error occurred: {message}"))),
+    }
 }
 
 /// Runs code that may panic on bad input. A panic is not printed, and its message is the error.
 pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     static INSTALL_HOOK: std::sync::Once = std::sync::Once::new();
-    INSTALL_HOOK.call_once(|| {
-        let report = std::panic::take_hook();
-        std::panic::set_hook(Box::new(move |panic| {
-            if !IS_CATCHING_PANIC.get() {
-                report(panic)
-            }
-        }));
-    });
+    INSTALL_HOOK.call_once(silence_caught_panics);
+
     let was_catching = IS_CATCHING_PANIC.replace(true);
     let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
     IS_CATCHING_PANIC.set(was_catching);
-    result.map_err(|panic| {
-        panic
-            .downcast_ref::<String>()
-            .cloned()
-            .or(panic.downcast_ref::<&str>().map(|text| text.to_string()))
-            .unwrap_or_default()
-    })
+
+    result.map_err(|payload| panic_message(payload.as_ref()))
+}
+
+/// Wraps the panic hook, so that it reports only the panics that [`catch_panic`] will not catch.
+fn silence_caught_panics() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !is_catching_panic() {
+            report(panic);
+        }
+    }));
+}
+
+/// The text that a panic was given. It is empty if the payload is not text.
+fn panic_message(payload: &(dyn Any + Send)) -> String {
+    if let Some(message) = payload.downcast_ref::<String>() {
+        return message.clone();
+    }
+    if let Some(message) = payload.downcast_ref::<&str>() {
+        return message.to_string();
+    }
+    String::new()
 }
 
 /// An [`ErrorKind::Input`] error, from `format!` arguments.

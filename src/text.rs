@@ -3,19 +3,30 @@
 //! Text from a file or a flag may hold terminal control codes or be very long, so it is made printable and clipped
 //! before it goes into a message.
 
-use std::{borrow::Cow, fmt::Display, path::Path, time::Duration};
+use std::{
+    borrow::Cow,
+    fmt::Display,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 /// Replaces terminal control codes with visible characters, and tabs with spaces. Line breaks stay.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let replacement = |c: char| match c {
+    if text.chars().all(|c| printable_char(c) == c) {
+        return text.into();
+    }
+    text.chars().map(printable_char).collect()
+}
+
+fn printable_char(c: char) -> char {
+    match c {
         '\n' => c,
         '\t' => ' ',
         '\0'..='\x1f' => char::from_u32(0x2400 + c as u32).unwrap_or('\u{fffd}'),
         // C1 controls, and the marks that reorder a line.
         '\x7f'..='\u{9f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => '\u{fffd}',
         _ => c,
-    };
-    if text.chars().all(|c| replacement(c) == c) { text.into() } else { text.chars().map(replacement).collect() }
+    }
 }
 
 /// Makes text [`printable`], and replaces each line break with `↵`.
@@ -25,7 +36,10 @@ pub fn one_line(text: &str) -> String {
 
 /// The first `max_chars` characters, with an ellipsis if there were more.
 pub fn clip(text: &str, max_chars: usize) -> Cow<'_, str> {
-    text.char_indices().nth(max_chars).map_or(text.into(), |(end, _)| format!("{}…", &text[..end]).into())
+    match text.char_indices().nth(max_chars) {
+        Some((end, _)) => format!("{}…", &text[..end]).into(),
+        None => text.into(),
+    }
 }
 
 /// A user's value for a message: in backticks, on one line, and clipped to 100 characters.
@@ -35,13 +49,21 @@ pub fn quote(text: &str) -> String {
 
 /// Joins the first twelve items with commas, and says how many more there are. No items give `none`.
 pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
-    let mut items = items.into_iter();
-    let shown: Vec<_> = items.by_ref().take(12).map(|item| one_line(&clip(&item.to_string(), 100))).collect();
-    match items.count() {
-        0 if shown.is_empty() => "none".into(),
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
+    let mut shown = Vec::new();
+    let mut more = 0;
+    for item in items {
+        if shown.len() < 12 {
+            shown.push(one_line(&clip(&item.to_string(), 100)));
+        } else {
+            more += 1;
+        }
     }
+
+    if shown.is_empty() {
+        return "none".into();
+    }
+    let joined = shown.join(", ");
+    if more == 0 { joined } else { format!("{joined} and {more} more") }
 }
 
 /// The hint that follows an unknown name: "did you mean …?" if a choice is near it, and otherwise the list of choices.
@@ -56,21 +78,35 @@ pub fn suggest<T: AsRef<str>>(wrong: &str, choices: impl IntoIterator<Item = T>)
 /// The choice that is most like `wrong`, if it is near enough to be what was meant. The first of equals wins.
 pub fn nearest<'a, T: AsRef<str>>(wrong: &str, choices: &'a [T]) -> Option<&'a str> {
     let wrong = clip(wrong, 100).to_lowercase();
+
+    let mut best = None;
+    let mut best_score = 0.85;
+    for choice in choices {
+        let choice = choice.as_ref();
+        let score = similarity(&wrong, choice);
+        if score > best_score {
+            best = Some(choice);
+            best_score = score;
+        }
+    }
+    best
+}
+
+/// How much `wrong` is like `choice`, from 0 to 1.
+fn similarity(wrong: &str, choice: &str) -> f64 {
     // Other tools put a word in front, as in `lora_alpha`, or keep the initials, as in `lr`.
-    let similarity = |choice: &str| {
-        let initials: String = choice.split('_').filter_map(|word| word.chars().next()).collect();
-        let is_alias =
-            wrong.ends_with(&format!("_{choice}")) || initials.len() > 1 && wrong == initials && !choice.contains('.');
-        strsim::jaro_winkler(&wrong, choice).max(if is_alias { 0.9 } else { 0.0 })
-    };
-    let scored = choices.iter().map(|choice| (similarity(choice.as_ref()), choice.as_ref()));
-    scored.rev().max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(score, _)| *score > 0.85).map(|(_, choice)| choice)
+    let has_word_in_front = wrong.ends_with(&format!("_{choice}"));
+    let initials: String = choice.split('_').filter_map(|word| word.chars().next()).collect();
+    let is_initials = initials.len() > 1 && wrong == initials && !choice.contains('.');
+
+    let score = strsim::jaro_winkler(wrong, choice);
+    if has_word_in_front || is_initials { score.max(0.9) } else { score }
 }
 
 /// Quotes text, if necessary, so that a POSIX shell reads it as one word.
 pub fn shell_word(word: &str) -> String {
-    let plain = !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=:,@+".contains(c));
-    if plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    let is_plain = !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=:,@+".contains(c));
+    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
 /// The folder in which Linux has a link to each file that this process has open.
@@ -79,43 +115,67 @@ pub const OPEN_FILES: &str = "/proc/self/fd";
 /// A path for a message: relative to the current folder if it is inside it, and otherwise as it is. A path through an
 /// open folder is shown with that folder's present name.
 pub fn display_path(path: &Path) -> String {
-    let named = path.strip_prefix(OPEN_FILES).ok().and_then(|rest| {
-        let mut parts = rest.components();
-        let folder = Path::new(OPEN_FILES).join(parts.next()?).read_link().ok()?;
-        Some(folder.components().chain(parts).collect::<std::path::PathBuf>())
-    });
-    let path = named.as_deref().unwrap_or(path);
-    let inside = std::env::current_dir().ok().and_then(|here| path.strip_prefix(here).ok());
-    inside.map_or(path, |rest| if rest.as_os_str().is_empty() { Path::new(".") } else { rest }).display().to_string()
+    let resolved = through_open_folder(path);
+    let path = resolved.as_deref().unwrap_or(path);
+
+    if let Ok(current_folder) = std::env::current_dir()
+        && let Ok(relative) = path.strip_prefix(current_folder)
+    {
+        if relative.as_os_str().is_empty() {
+            return ".".into();
+        }
+        return relative.display().to_string();
+    }
+    path.display().to_string()
+}
+
+/// If `path` leads through a link in [`OPEN_FILES`], the same path with that folder's present name.
+fn through_open_folder(path: &Path) -> Option<PathBuf> {
+    let mut parts = path.strip_prefix(OPEN_FILES).ok()?.components();
+    let descriptor = parts.next()?;
+    let folder = Path::new(OPEN_FILES).join(descriptor).read_link().ok()?;
+    Some(folder.components().chain(parts).collect())
 }
 
 /// A count with its noun, such as `1 row` or `2 rows`.
 pub fn plural(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+    let ending = if count == 1 { "" } else { "s" };
+    format!("{count} {noun}{ending}")
 }
 
 /// A count in short form, such as `950` or `4.9M`.
 pub fn count(value: usize) -> String {
-    // What would be rounded to 1000.0 of one unit takes the next.
-    let unit = [(1e9, "B"), (1e6, "M"), (1e3, "k")].into_iter().find(|(size, _)| value as f64 >= size - size / 2e4);
-    unit.map_or(value.to_string(), |(size, letter)| format!("{:.1}{letter}", value as f64 / size))
+    for (unit, letter) in [(1e9, "B"), (1e6, "M"), (1e3, "k")] {
+        // What would be rounded to 1000.0 of one unit takes the next.
+        let least = unit - unit / 2e4;
+        if value as f64 >= least {
+            return format!("{:.1}{letter}", value as f64 / unit);
+        }
+    }
+    value.to_string()
 }
 
 /// A size in decimal units, such as `540 MB` or `1.2 GB`.
 pub fn bytes(value: u64) -> String {
-    match value as f64 {
-        size if size >= 999.5e6 => format!("{:.1} GB", size / 1e9),
-        size if size >= 999.5e3 => format!("{:.0} MB", size / 1e6),
-        size => format!("{:.0} kB", size / 1e3),
+    let size = value as f64;
+    if size >= 999.5e6 {
+        format!("{:.1} GB", size / 1e9)
+    } else if size >= 999.5e3 {
+        format!("{:.0} MB", size / 1e6)
+    } else {
+        format!("{:.0} kB", size / 1e3)
     }
 }
 
 /// A duration in at most two units, such as `45s`, `1m10s` or `2h05m`.
 pub fn duration(time: Duration) -> String {
-    match time.as_secs() {
-        seconds @ ..60 => format!("{seconds}s"),
-        seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
-        seconds => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+    let seconds = time.as_secs();
+    if seconds < 60 {
+        format!("{seconds}s")
+    } else if seconds < 3600 {
+        format!("{}m{:02}s", seconds / 60, seconds % 60)
+    } else {
+        format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60)
     }
 }
 
