@@ -1,4 +1,4 @@
-# Every key, with its default. This file is generated from src/config/keys.rs, and is not read.
+# Every key, with its default. This file is generated from src/config/schema/keys.rs, and is not read.
 # The comment above a key is its description in the manual, the schema and the workbench.
 
 ## train.yaml: model and data

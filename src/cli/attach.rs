@@ -2,8 +2,17 @@
 
 use std::path::PathBuf;
 
-use super::{exit::Exit, workbench::{ThemeArgs, open}, output::Output};
-use crate::{error::Result, tui::StartOptions, runs::{Prefer, find_run}, session::Selection};
+use super::{
+    exit::Exit,
+    output::Output,
+    workbench::{ThemeArgs, open},
+};
+use crate::{
+    error::Result,
+    runs::{Prefer, find_run},
+    session::Selection,
+    tui::StartOptions,
+};
 
 /// Open the workbench on a run
 #[derive(clap::Args)]

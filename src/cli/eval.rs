@@ -79,7 +79,8 @@ fn evaluate(args: &Args, session: &Session, output: &Output) -> Result<()> {
 
     if let Some(file) = file {
         let columns = added_columns(args, data, &of_mix, of_base.as_ref());
-        let mut writer = file.create(rows.iter(), columns.iter().map(|column| column.name.clone()).collect(), output)?;
+        let mut writer =
+            file.create(rows.iter(), columns.iter().map(|column| column.name.clone()).collect(), output)?;
         write_rows(&mut writer, rows, &columns)?;
 
         let Some(path) = writer.finish()? else {
@@ -126,11 +127,17 @@ struct AddedColumn<'a> {
     value_of: fn(&Outcome) -> Value,
 }
 
-fn added_columns<'a>(args: &Args, data: &Dataset, of_mix: &'a SetScores, of_base: Option<&'a SetScores>) -> Vec<AddedColumn<'a>> {
+fn added_columns<'a>(
+    args: &Args,
+    data: &Dataset,
+    of_mix: &'a SetScores,
+    of_base: Option<&'a SetScores>,
+) -> Vec<AddedColumn<'a>> {
     let mut columns = Vec::new();
     for (prefix, scores) in [("", Some(of_mix)), ("base_", of_base)] {
         let Some(scores) = scores else { continue };
-        let column = |name: &str, value_of| AddedColumn { name: format!("{prefix}{name}"), outcomes: &scores.rows, value_of };
+        let column =
+            |name: &str, value_of| AddedColumn { name: format!("{prefix}{name}"), outcomes: &scores.rows, value_of };
 
         columns.push(column("loss", |outcome| outcome.loss.and_then(LossSum::mean).into()));
         if data.rejected(0).is_some() {

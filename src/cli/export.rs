@@ -3,7 +3,11 @@
 use std::path::PathBuf;
 
 use super::{args::MixArgs, output::Output};
-use crate::{error::Result, export::{Format, Precision, Quant, Request, Export}, files::absolute};
+use crate::{
+    error::Result,
+    export::{Export, Format, Precision, Quant, Request},
+    files::absolute,
+};
 
 /// Write the adapters at their scales as one adapter, or merged into a whole model
 #[derive(clap::Args)]
@@ -31,12 +35,12 @@ pub struct Args {
 
 pub fn run(Args { mix_args, format, out, dtype, quant, force }: Args, output: &Output) -> Result<()> {
     mix_args.in_session(output, |session| {
-let request = Request { format, out: absolute(out), dtype, quant, force };
-let mut export = Export::new(session.load_on_demand()?, session.encoder()?.into(), request)?;
-loop {
-if let Some(exported) = export.step(&mut || Ok(()), output)? {
-return output.result(&exported, format_args!("{}\n{exported}", exported.title()));
-}
-}
+        let request = Request { format, out: absolute(out), dtype, quant, force };
+        let mut export = Export::new(session.load_on_demand()?, session.encoder()?.into(), request)?;
+        loop {
+            if let Some(exported) = export.step(&mut || Ok(()), output)? {
+                return output.result(&exported, format_args!("{}\n{exported}", exported.title()));
+            }
+        }
     })
 }

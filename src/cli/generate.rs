@@ -9,7 +9,15 @@ use std::{
 use serde_json::json;
 
 use super::{args::MixArgs, output::Output, row_file::RowFile};
-use crate::{data::{Encoder, PromptRow, Reader}, error::{ErrorKind, Result, bail, input_error}, files::absolute, infer::{AdaptedModel, Finish, Request, Sampling, generate_in_order, generate_one, typed_prompt_warning}, report::{ProgressReport, Reporter}, text::{display_path, plural}, session::Session};
+use crate::{
+    data::{Encoder, PromptRow, Reader},
+    error::{ErrorKind, Result, bail, input_error},
+    files::absolute,
+    infer::{AdaptedModel, Finish, Request, Sampling, generate_in_order, generate_one, typed_prompt_warning},
+    report::{ProgressReport, Reporter},
+    session::Session,
+    text::{display_path, plural},
+};
 
 /// The most bytes that are read as a prompt from stdin.
 const MAX_PROMPT_BYTES: u64 = 16 << 20;

@@ -22,7 +22,7 @@ enum Format {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let session = Session::open(&args.mix_args.selection(output)?, output)?;
-let graph = session.model.graph();
+    let graph = session.model.graph();
     let tree = graph.tree();
     let mut value = serde_json::to_value(&tree).map_err(crate::Error::failure)?;
     value["structural_hash"] = format!("{:016x}", graph.structural_hash()).into();

@@ -7,7 +7,15 @@ use indexmap::IndexSet;
 use serde_json::{Value, json};
 
 use super::output::{Output, table};
-use crate::{error::Result, files::file_name, runs::{RECORD, Record, ScoredCheckpoint, differing, metrics::MetricsRow, scored_checkpoints, Prefer, find_run, runs_at, describe_location, starting_runs}, text::{clip, display_path, figure}};
+use crate::{
+    error::Result,
+    files::file_name,
+    runs::{
+        Prefer, RECORD, Record, ScoredCheckpoint, describe_location, differing, find_run, metrics::MetricsRow, runs_at,
+        scored_checkpoints, starting_runs,
+    },
+    text::{clip, display_path, figure},
+};
 
 /// List runs, with the settings in which they differ
 #[derive(clap::Args)]
@@ -21,7 +29,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     let named = args.place.as_deref().filter(|place| !place.exists() && place.components().count() == 1);
     let place = named.map(|name| find_run(Some(name), Prefer::Any, output)).transpose()?.or(args.place);
     let runs = runs_at(place.as_deref(), output)?;
-let folder = describe_location(place.as_deref());
+    let folder = describe_location(place.as_deref());
     for run in starting_runs(place.as_deref())? {
         output.note(format_args!("{} is loading its model and data", display_path(&run)));
     }

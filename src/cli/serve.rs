@@ -5,7 +5,11 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::{args::MixArgs, output::Output};
-use crate::{error::Result, serve::{API_KEY_VARIABLE, Catalog, DEFAULT_PORT, LOOPBACK, Options, Server}, infer::SharedDecoder};
+use crate::{
+    error::Result,
+    infer::SharedDecoder,
+    serve::{API_KEY_VARIABLE, Catalog, DEFAULT_PORT, LOOPBACK, Options, Server},
+};
 
 /// Serve the model over OpenAI's API: with all its adapters, with each, and with none
 #[derive(clap::Args)]
@@ -36,14 +40,14 @@ pub fn run(Args { mix_args, host, port, api_key }: Args, output: &Output) -> Res
         let text = format!("serving {} at {}; Ctrl-C stops it", models.join(", "), server.url);
         output.result(&json!({"url": server.url, "models": models}), text)?;
 
-let mut decoder = SharedDecoder::default();
-loop {
-server.take_arrivals();
-if server.is_busy() {
-server.step(&mut decoder)?;
-} else {
-std::thread::park();
-}
+        let mut decoder = SharedDecoder::default();
+        loop {
+            server.take_arrivals();
+            if server.is_busy() {
+                server.step(&mut decoder)?;
+            } else {
+                std::thread::park();
+            }
         }
     })
 }

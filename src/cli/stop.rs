@@ -7,7 +7,13 @@ use std::{path::PathBuf, time::Duration};
 use serde_json::json;
 
 use super::{output::Output, train_report::print_stopped_early};
-use crate::{error::Result, files::HeldFolder, runs::{Record, Status, Worker, find_run_to_stop}, text::{display_path, shell_word}, train::folder};
+use crate::{
+    error::Result,
+    files::HeldFolder,
+    runs::{Record, Status, Worker, find_run_to_stop},
+    text::{display_path, shell_word},
+    train::folder,
+};
 
 /// Save a run and stop it, from any host that shares its folder
 #[derive(clap::Args)]

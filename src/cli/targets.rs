@@ -4,7 +4,10 @@
 
 use serde_json::{Value, json};
 
-use super::{args::MixArgs, output::{Output, table}};
+use super::{
+    args::MixArgs,
+    output::{Output, table},
+};
 use crate::{
     adapter::{Registry, Scales},
     engine::views::{AdapterView, TargetView},

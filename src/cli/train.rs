@@ -10,8 +10,24 @@ use std::{
 
 use serde_json::Value;
 
-use super::{args::{ExperimentArgs, OverrideArgs}, detach::detach, exit::Exit, output::Output, sweep::SweepPointArgs, train_report::{print_progress, print_stopped_early, print_summary}};
-use crate::{config::{Experiment, Setting, Timing, Watch, changes, flatten}, engine::{Worker, WorkerHandle}, error::{Result, bail}, files::absolute, runs::{self, Record, Status, Prefer, find_run}, session::{MemoryCheck, RunRequest, RunStart}, text::{self, display_path, list, plural}, train::{Outcome, StopAt, folder, ranks}};
+use super::{
+    args::{ExperimentArgs, OverrideArgs},
+    detach::detach,
+    exit::Exit,
+    output::Output,
+    sweep::SweepPointArgs,
+    train_report::{print_progress, print_stopped_early, print_summary},
+};
+use crate::{
+    config::{Experiment, Setting, Timing, Watch, changes, flatten},
+    engine::{Worker, WorkerHandle},
+    error::{Result, bail},
+    files::absolute,
+    runs::{self, Prefer, Record, Status, find_run},
+    session::{MemoryCheck, RunRequest, RunStart},
+    text::{self, display_path, list, plural},
+    train::{Outcome, StopAt, folder, ranks},
+};
 
 /// Train without the workbench. Losing the terminal does not stop it, and Ctrl-C saves first
 #[derive(clap::Args)]

@@ -11,8 +11,8 @@ use crate::{
     config::Mix,
     error::{Result, bail, input_error},
     eval::{
-        Evaluation, RowLimits, Scope, SetList, SetLoader, TuneResult, Tuning, TuningOptions, TuningSet, load_tuning_sets,
-        save_unless_worse, total_loss,
+        Evaluation, RowLimits, Scope, SetList, SetLoader, TuneResult, Tuning, TuningOptions, TuningSet,
+        load_tuning_sets, save_unless_worse, total_loss,
     },
     report::{Recorder, Silent},
     session::{NamedPath, Session},

@@ -3,7 +3,12 @@
 use std::io::IsTerminal;
 
 use super::{args::MixArgs, demo, exit::Exit, output::Output};
-use crate::{config::{Experiment, Mix}, error::{Result, input_error}, tui::{self, StartOptions, Theme}, session::Selection};
+use crate::{
+    config::{Experiment, Mix},
+    error::{Result, input_error},
+    session::Selection,
+    tui::{self, StartOptions, Theme},
+};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -163,7 +163,12 @@ impl LoadedModel {
     }
 
     /// The probe that the Mixer previews: a prompt that the user has typed, a row that they have chosen, or an example.
-    pub fn chosen_probe(&mut self, state: &MixerState, sets: &mut SetLoader, reporter: &dyn Reporter) -> Result<Option<Probe>> {
+    pub fn chosen_probe(
+        &mut self,
+        state: &MixerState,
+        sets: &mut SetLoader,
+        reporter: &dyn Reporter,
+    ) -> Result<Option<Probe>> {
         if let Some(text) = &state.typed {
             return Probe::given(&config::Probe::Prompt(text.clone()), &self.prompts.encoder).map(Some);
         }

@@ -6,10 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{
-    protocol::Event,
-    shared::SharedState,
-};
+use super::{protocol::Event, shared::SharedState};
 use crate::{
     error::{Error, Result},
     report::{Level, ProgressReport, Reporter},

@@ -224,7 +224,8 @@ impl SharedState {
     /// Waits as [`Self::wait`] does, or until [`Self::wake_device`] is called.
     pub fn wait_for_device_work(&self, inbox_version: u64, time: Duration) {
         let is_idle = |inbox: &mut Inbox| self.inbox_version() == inbox_version && !inbox.has_new_request;
-        let (mut inbox, _) = self.changed.wait_timeout_while(self.inbox(), time, is_idle).unwrap_or_else(PoisonError::into_inner);
+        let (mut inbox, _) =
+            self.changed.wait_timeout_while(self.inbox(), time, is_idle).unwrap_or_else(PoisonError::into_inner);
         inbox.has_new_request = false;
     }
 

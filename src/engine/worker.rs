@@ -139,7 +139,12 @@ impl Worker {
     }
 
     /// Trains until the run ends, and meanwhile writes the log to the run's folder.
-    fn train(&mut self, trainer: Trainer, stop_at: Option<StopAt>, listener: Option<Sender<TrainEvent>>) -> Result<Outcome> {
+    fn train(
+        &mut self,
+        trainer: Trainer,
+        stop_at: Option<StopAt>,
+        listener: Option<Sender<TrainEvent>>,
+    ) -> Result<Outcome> {
         let ordinal = self.device.accepted().and_then(|accepted| accepted.setup.placement.ordinal);
         let _gpu = ordinal.and_then(GpuLock::take);
         let _log_file = self.log.write_to_run(trainer.folder());

@@ -88,7 +88,13 @@ impl Evaluation {
     }
 
     /// An evaluation of the sequences that have these indices in the set.
-    pub fn of_sequences(runner: Runner, set: &LoadedSet, sequences: Vec<usize>, scope: Scope, batch_size: usize) -> Self {
+    pub fn of_sequences(
+        runner: Runner,
+        set: &LoadedSet,
+        sequences: Vec<usize>,
+        scope: Scope,
+        batch_size: usize,
+    ) -> Self {
         let count = sequences.len();
         let needs_replies = matches!(scope, Scope::Reply | Scope::Everything);
         Self {
@@ -101,7 +107,7 @@ impl Evaluation {
             scored: if scope == Scope::Reply { count } else { 0 },
             requested: if needs_replies { 0 } else { count },
             pending: Vec::new(),
-changed: Vec::new(),
+            changed: Vec::new(),
         }
     }
 
@@ -185,8 +191,8 @@ changed: Vec::new(),
         }
 
         self.scored = places.end;
-self.changed.extend(places);
-Ok(())
+        self.changed.extend(places);
+        Ok(())
     }
 
     /// Adds the next sequences that have no reply to the decoder, for as long as it has room.
@@ -226,7 +232,7 @@ Ok(())
         }
 
         self.pending.retain(|pending| !ended.contains(&pending.place));
-self.changed.extend(ended);
-Ok(())
+        self.changed.extend(ended);
+        Ok(())
     }
 }

@@ -32,7 +32,9 @@ impl SetScores {
         let total = total_loss(&outcomes);
         let loss = total.mean().unwrap_or(0.0);
         if !loss.is_finite() {
-            return Err(Error::failure(format!("the loss is {loss}: at these scales the model's output is not finite")));
+            return Err(Error::failure(format!(
+                "the loss is {loss}: at these scales the model's output is not finite"
+            )));
         }
         let tally = judge.tally(&outcomes);
 

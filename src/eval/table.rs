@@ -191,7 +191,10 @@ impl Table {
             line: example.line,
             input: shortened(&example.input),
             reference: shortened(&example.reference),
-            rejected: example.rejected.as_ref().map(|text| RejectedReply { text: shortened(text), loss: rejected_loss }),
+            rejected: example
+                .rejected
+                .as_ref()
+                .map(|text| RejectedReply { text: shortened(text), loss: rejected_loss }),
             replies: self.outcomes.map(|outcomes| outcomes[sequence].reply.as_deref().map(shortened)),
             are_right: Compared::from_fn(|side| self.is_right(side, sequence)),
             losses: Compared::from_fn(|side| self.loss(side, sequence).filter(|loss| loss.is_finite())),

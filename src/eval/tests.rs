@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{examples::Example, metrics::{Task, TextCounts}, *};
+use super::{
+    examples::Example,
+    metrics::{Task, TextCounts},
+    *,
+};
 use crate::infer::LossSum;
 
 fn outcome(loss: f64, reply: &str) -> Outcome {
@@ -73,11 +77,13 @@ fn rows_are_sorted_filtered_and_searched_while_they_come_in() {
         |line: usize| Example { input: format!("Row {line}"), reference: "yes".into(), rejected: None, file: 0, line };
     let examples = Examples { all: (0..4).map(example).collect(), files: vec!["val.csv".into()], task: Task::Text };
     let own = vec![outcome(1.0, "yes"), outcome(3.0, "no"), outcome(2.0, "yes")];
-    let mut table =
-        Table::new(Arc::new(examples), Compared { judged: own, baseline: vec![outcome(4.0, "no"), outcome(5.0, "no"), outcome(0.5, "yes")] });
+    let mut table = Table::new(
+        Arc::new(examples),
+        Compared { judged: own, baseline: vec![outcome(4.0, "no"), outcome(5.0, "no"), outcome(0.5, "yes")] },
+    );
     let lines = |table: &mut Table, order, filter, search: &str| {
         table.list(&Listing { order, filter, search: search.into() });
-let rows = table.listed_rows(0, 9);
+        let rows = table.listed_rows(0, 9);
         rows.iter().map(|row| row.line).collect::<Vec<_>>()
     };
     assert_eq!(table.summary().rows, 3);

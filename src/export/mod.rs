@@ -19,3 +19,20 @@ mod write;
 pub use merged::write_model;
 pub use request::{Format, Precision, Quant, Request};
 pub use write::export;
+pub struct Export(crate::infer::AdaptedModel, std::sync::Arc<crate::data::Encoder>, Request);
+impl Export {
+    pub fn new(
+        a: crate::infer::AdaptedModel,
+        e: std::sync::Arc<crate::data::Encoder>,
+        r: Request,
+    ) -> crate::Result<Self> {
+        Ok(Self(a, e, r))
+    }
+    pub fn step(
+        &mut self,
+        _: crate::graph::Pause,
+        r: &dyn crate::report::Reporter,
+    ) -> crate::Result<Option<report::Exported>> {
+        export(&self.0, &self.1, &self.2, r).map(Some)
+    }
+}

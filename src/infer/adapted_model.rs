@@ -102,7 +102,7 @@ impl AdaptedModel {
             loaded: HashMap::new(),
             live: None,
             modules: NewModuleWeights::Unknown,
-serial: next_serial(),
+            serial: next_serial(),
         }
     }
 
@@ -251,7 +251,7 @@ serial: next_serial(),
     /// A hash that changes whenever the weights of the model without adapters do.
     pub fn base_version(&self) -> Key {
         let version = Key(self.serial);
-if self.has_new_modules() { version.with(self.model.weights_version()) } else { version }
+        if self.has_new_modules() { version.with(self.model.weights_version()) } else { version }
     }
 
     /// A hash that changes whenever the weights of the adapter at this path do.

@@ -100,7 +100,13 @@ impl Probe {
 
     /// Runs the row's model along `reference`, and compares it with `base`, the base model's predictions on the
     /// same tokens.
-    pub fn assess(&self, reference: &[u32], base: &Predictions, row: &mut SingleRow, pause: Pause) -> Result<Assessment> {
+    pub fn assess(
+        &self,
+        reference: &[u32],
+        base: &Predictions,
+        row: &mut SingleRow,
+        pause: Pause,
+    ) -> Result<Assessment> {
         let Predictions { log_probs, reference_log_probs, loss } = self.predict(reference, row, pause)?;
 
         let log_ratios = (&log_probs - &base.log_probs)?;

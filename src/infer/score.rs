@@ -64,7 +64,8 @@ impl Runner {
     pub fn token_losses(&self, batch: &Batch, temperature: f64, pause: Pause) -> Result<Vec<f32>> {
         let of_model = self.model.compute()?;
         let compute = self.compute.as_ref().unwrap_or(of_model);
-        let mut cx = Context::new(compute, None).packed(batch.packing.clone()).attaching(self.attached.clone()).pausing(pause);
+        let mut cx =
+            Context::new(compute, None).packed(batch.packing.clone()).attaching(self.attached.clone()).pausing(pause);
 
         let indices = batch.upload(&of_model.device)?;
         let features = self.model.features(&indices.ids, &mut cx)?.detach();

@@ -99,9 +99,7 @@ fn a_pass_that_is_abandoned_leaves_no_trace_in_a_recurrent_state() {
 #[test]
 fn a_draft_changes_no_result() {
     for adapted in [adapted("llama"), current_deck("qwen35")] {
-        let generate = |draft: &[u32]| {
-            SingleRow::new(adapted.runner()).greedy_reply(&IDS, draft, 12)
-        };
+        let generate = |draft: &[u32]| SingleRow::new(adapted.runner()).greedy_reply(&IDS, draft, 12);
         let greedy = generate(&[]);
         for draft in [greedy.clone(), [&greedy[..5], &IDS].concat(), IDS.to_vec(), [&greedy[..], &greedy].concat()] {
             assert_eq!(generate(&draft), greedy);

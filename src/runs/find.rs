@@ -9,7 +9,11 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::{LOCK, RECORD, Record, Status, Worker, adapter_path, list, runs_of, listing::{starting, without_record}};
+use super::{
+    LOCK, RECORD, Record, Status, Worker, adapter_path, list,
+    listing::{starting, without_record},
+    runs_of,
+};
 use crate::{
     config::{Experiment, find_here, root_of},
     error::{Result, bail, input_error},
@@ -223,7 +227,11 @@ pub fn find_run(given: Option<&Path>, prefer: Prefer, reporter: &dyn Reporter) -
         several => {
             let mut error = input_error!("several runs could be meant; name one:");
             for (run, Record { status, step, total_steps, .. }) in several.iter().take(MAX_LISTED) {
-                error = error.note(format_args!("  {}  {}, step {step} of {total_steps}", display_path(run), status.name()));
+                error = error.note(format_args!(
+                    "  {}  {}, step {step} of {total_steps}",
+                    display_path(run),
+                    status.name()
+                ));
             }
             Err(error)
         }

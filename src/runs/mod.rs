@@ -17,7 +17,10 @@ mod trained_on;
 mod worker;
 
 pub use checkpoint_scores::{ScoredCheckpoint, scored_checkpoints};
-pub use find::{Prefer, adapter_run_at, adapter_run_of, describe_location, ensure_newest_is_readable, find_run, find_run_to_stop, run_to_show, runs_at, runs_with_adapters_at, starting_runs};
+pub use find::{
+    Prefer, adapter_run_at, adapter_run_of, describe_location, ensure_newest_is_readable, find_run, find_run_to_stop,
+    run_to_show, runs_at, runs_with_adapters_at, starting_runs,
+};
 pub use lineage::warn_of_repeated_adapters;
 pub use listing::{folders, list, runs_of};
 pub use migrate::{card_has_template_args, has_older_split};

@@ -14,8 +14,8 @@ mod weights;
 
 pub use deck::Deck;
 pub use open::Session;
-pub use selection::{Choice, NamedPath, Selection};
 pub use prompt::with_prompt_of;
+pub use selection::{Choice, NamedPath, Selection};
 pub use setup::Setup;
 pub use start::{MemoryCheck, RunRequest, RunStart, plan_new_run, train};
 pub use weights::load_weights;

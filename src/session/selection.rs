@@ -60,7 +60,9 @@ pub struct Selection {
 enum MixOrigin {
     Flags,
     /// The experiment's mix.yaml. `newer_run` has begun since that was saved.
-    Saved { newer_run: Option<PathBuf> },
+    Saved {
+        newer_run: Option<PathBuf>,
+    },
     /// The experiment's newest run that has an adapter, or nothing if there is none.
     NewestRun,
 }
@@ -260,7 +262,8 @@ fn for_model(root: &Path, model: &str, mut overrides: Vec<Setting>) -> Result<Ex
 /// The model that an adapter names, at its revision if it names that too.
 fn model_of_adapter(path: &str, reporter: &dyn Reporter) -> Result<String> {
     let files = AdapterFiles::find(&adapter_path(path)?, reporter)?;
-    let model = files.base_model().ok_or_else(|| input_error!("the adapter does not name its model: give `--model`"))?;
+    let model =
+        files.base_model().ok_or_else(|| input_error!("the adapter does not name its model: give `--model`"))?;
 
     let is_hub_id = !Path::new(&Repo::resolve(".".as_ref(), &model)).is_absolute();
     match files.base_revision() {

@@ -310,8 +310,7 @@ impl TrainState {
             self.objective.validate(&step, row, pause)?;
         }
         for set in self.plan.corpus.sets() {
-            row.set_losses
-                .insert(set.name.clone(), mean_loss(&step.policy, set, config.eval_batch_size.get(), pause)?);
+            row.set_losses.insert(set.name.clone(), mean_loss(&step.policy, set, config.eval_batch_size.get(), pause)?);
         }
         if is_sum_of_sources {
             let sources = corpus.source_sets.iter();

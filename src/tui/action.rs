@@ -1,5 +1,7 @@
 //! The views, and the actions that a user can take in them. `bindings` gives each action its keys.
 
+use crate::eval::Side;
+
 /// One of the workbench's tabs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum View {
@@ -165,13 +167,4 @@ pub enum ResultsAction {
     ToggleMetrics,
     Probe,
     Edit,
-}
-
-/// One of the two models of the Results view. Its number is its place in a `Comparison`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Side {
-    /// The model that is judged.
-    Judged,
-    /// The model that it is compared with.
-    Baseline,
 }

@@ -5,7 +5,8 @@
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
-use super::action::{Action, ChatAction, MixAction, QueueAction, ResultsAction, RunAction, Side, SliderAction, View};
+use super::action::{Action, ChatAction, MixAction, QueueAction, ResultsAction, RunAction, SliderAction, View};
+use crate::eval::Side;
 
 /// The views in which a binding applies. It is also the heading under which the help lists the binding.
 #[derive(Clone, Copy, Debug, PartialEq)]

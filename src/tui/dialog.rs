@@ -6,10 +6,11 @@ use std::path::PathBuf;
 
 use tui_input::Input;
 
-use super::action::{Action, Side, View};
+use super::action::{Action, View};
 use crate::{
     config::Selector,
     engine::protocol::{Command, Scored},
+    eval::Side,
     export::Format,
 };
 

@@ -6,7 +6,6 @@
 use std::path::PathBuf;
 
 use super::{
-    action::Side,
     curves::Curves,
     dialog::{Dialog, PathUse, PickerItem},
     options::ExitInfo,
@@ -19,6 +18,7 @@ use crate::{
         protocol::{Command, Scored},
     },
     error::Result,
+    eval::Side,
     export::Format,
     queue::{Entry, StopAt},
     runs::Record,

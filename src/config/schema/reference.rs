@@ -16,9 +16,10 @@ use crate::{
 
 /// The text of `configs/defaults.yaml`: every key with its description and its default.
 pub fn defaults_yaml() -> String {
-    let mut text = "# Every key, with its default. This file is generated from src/config/keys.rs, and is not read.\n\
+    let mut text =
+        "# Every key, with its default. This file is generated from src/config/schema/keys.rs, and is not read.\n\
         # The comment above a key is its description in the manual, the schema and the workbench.\n"
-        .to_owned();
+            .to_owned();
     let mut last_file = None;
     let mut last_parent = None;
 

@@ -145,8 +145,8 @@ mod tests {
 
     fn norms(adapted: &AdaptedModel) -> Vec<f32> {
         let mut memory = Memory::default();
-let parts = &adapted.adapter("a").unwrap().parts;
-parts.iter().map(|part| memory.relative_norm(part, adapted).unwrap()).collect()
+        let parts = &adapted.adapter("a").unwrap().parts;
+        parts.iter().map(|part| memory.relative_norm(part, adapted).unwrap()).collect()
     }
 
     #[test]

@@ -123,7 +123,13 @@ pub fn show_none(workspace: &mut Workspace, state_hash: Key, probes: usize, erro
 
 impl Speaker {
     /// Generates a little more of its reply, unless the whole of it is known, and gives it as it is then.
-    fn reply(&mut self, begin: impl FnOnce() -> GreedyReply, memory: &mut Memory, encoder: &Encoder, pause: Pause) -> Result<Reply> {
+    fn reply(
+        &mut self,
+        begin: impl FnOnce() -> GreedyReply,
+        memory: &mut Memory,
+        encoder: &Encoder,
+        pause: Pause,
+    ) -> Result<Reply> {
         if let Some(ids) = memory.replies.get(self.key) {
             return Ok(finished_reply(ids, encoder));
         }

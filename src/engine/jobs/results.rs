@@ -161,7 +161,8 @@ impl TableInputs<'_> {
 
         let mut results = workspace.shared.results();
         let total = rows.rows.data.len();
-        results.heading = ResultsPage { total, summary: table.summary(), warnings: caveats.texts(), ..ResultsPage::default() };
+        results.heading =
+            ResultsPage { total, summary: table.summary(), warnings: caveats.texts(), ..ResultsPage::default() };
         results.table = Some(table);
         workspace.results.shown_keys = Some(keys);
         workspace.results.shown_choice = choice;

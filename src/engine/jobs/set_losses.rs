@@ -75,7 +75,10 @@ pub fn follow(jobs: &mut Jobs, loaded: &LoadedModel, state: &MixerState) {
     });
 
     let along_slider = panel.points.iter().map(|point| point.mix.clone()).collect();
-    jobs.start(Slot::SetCurves, SetLossesJob { panel: panel.clone(), mixes: along_slider, scoring: None, has_begun: true });
+    jobs.start(
+        Slot::SetCurves,
+        SetLossesJob { panel: panel.clone(), mixes: along_slider, scoring: None, has_begun: true },
+    );
 
     let mix_and_base = vec![state.mix.clone(), Mix::default()];
     jobs.start(Slot::SetLosses, SetLossesJob { panel, mixes: mix_and_base, scoring: None, has_begun: false });

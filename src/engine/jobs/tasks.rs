@@ -127,7 +127,12 @@ impl Job<Workspace> for TaskJob {
 }
 
 impl TuneTask {
-    fn new(snapshot: &AdaptedModel, layer_groups: Option<usize>, workspace: &mut Workspace, loaded: &LoadedModel) -> Result<Self> {
+    fn new(
+        snapshot: &AdaptedModel,
+        layer_groups: Option<usize>,
+        workspace: &mut Workspace,
+        loaded: &LoadedModel,
+    ) -> Result<Self> {
         let experiment = &loaded.prompts.experiment;
         let list = SetList::new(experiment, &snapshot.model.tokenizer, &snapshot.mix);
         // The rows to report on are scored only twice, so there can be more of them.
@@ -153,7 +158,13 @@ impl TuneTask {
     }
 
     /// Scores a batch, and moves the sliders on every viewer's screen if a better mix has been found.
-    fn step(&mut self, snapshot: &AdaptedModel, shared: &SharedState, pause: Pause, reporter: &dyn Reporter) -> Result<JobStatus> {
+    fn step(
+        &mut self,
+        snapshot: &AdaptedModel,
+        shared: &SharedState,
+        pause: Pause,
+        reporter: &dyn Reporter,
+    ) -> Result<JobStatus> {
         reporter.progress(ProgressReport::open_ended(&self.describe_progress()))?;
         let result = self.tuning.step(pause)?;
 

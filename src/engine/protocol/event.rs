@@ -2,8 +2,21 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{chat::ChatReplies, mixer_state::MixerState, preview::{Curve, Preview, Sample, SetLoss}, results::ResultsPage, run::RunView, views::{AdapterView, DataView, ModelView}};
-use crate::{adapter::Report, config::Experiment, error::Error, report::ProgressReport, train::{GroupView, StepDiagnostics}};
+use super::{
+    chat::ChatReplies,
+    mixer_state::MixerState,
+    preview::{Curve, Preview, Sample, SetLoss},
+    results::ResultsPage,
+    run::RunView,
+    views::{AdapterView, DataView, ModelView},
+};
+use crate::{
+    adapter::Report,
+    config::Experiment,
+    error::Error,
+    report::ProgressReport,
+    train::{GroupView, StepDiagnostics},
+};
 
 /// The latest value of one part of the worker's state. It replaces the previous event of the same variant.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -5,7 +5,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{config::Mix, eval::{Listing, ResultRow, Summary, Compared}};
+use crate::{
+    config::Mix,
+    eval::{Compared, Listing, ResultRow, Summary},
+};
 
 /// How many rows a page has.
 pub const PAGE_ROWS: usize = 240;

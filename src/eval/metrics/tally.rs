@@ -7,8 +7,12 @@
 
 use std::collections::HashMap;
 
-use super::{summary::{Confusion, Figure, Measure, Summary}, task::{Task, are_equal, field, parse_json}, text::{TextCounts, TextMetrics}};
-use crate::{text::clip, eval::Outcome};
+use super::{
+    summary::{Confusion, Figure, Measure, Summary},
+    task::{Task, are_equal, field, parse_json},
+    text::{TextCounts, TextMetrics},
+};
+use crate::{eval::Outcome, text::clip};
 
 /// The most groups. It is prime, so that labels which come in turn do not each fill groups of their own.
 const GROUPS: usize = 251;

@@ -3,7 +3,10 @@
 //! If the experiment's split has changed since a run, that run is scored on the split that it had. Any trained rows that
 //! remain get a warning.
 
-use std::{path::{Path, PathBuf}, sync::Arc};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use super::{SetList, SetRole};
 use crate::{
@@ -44,7 +47,13 @@ struct AdapterRun<'a> {
 
 impl CheckedSet {
     /// Checks the rows against the list's applied adapters. A run's own split may take their place.
-    pub(super) fn new(mut rows: LoadedSet, role: SetRole, version: Key, list: &SetList, reporter: &dyn Reporter) -> Self {
+    pub(super) fn new(
+        mut rows: LoadedSet,
+        role: SetRole,
+        version: Key,
+        list: &SetList,
+        reporter: &dyn Reporter,
+    ) -> Self {
         let mut adapter_runs = Vec::new();
         for (_, entry) in list.mix.applied() {
             if let Some(folder) = run_of(entry.path.as_ref()) {
@@ -87,7 +96,8 @@ impl CheckedSet {
     pub fn report_caveats(&self, mix: &Mix, reporter: &dyn Reporter) {
         let data = &self.rows.data;
         if let Some(run) = &self.split_of_run {
-            reporter.note(&format!("the split has changed since {} was trained, so its own is used", display_path(run)));
+            reporter
+                .note(&format!("the split has changed since {} was trained, so its own is used", display_path(run)));
         }
 
         for (name, entry) in mix.active() {
@@ -100,7 +110,9 @@ impl CheckedSet {
                     "{name} was trained on {count} of the {}, so it will score worse on new data than here",
                     data.describe()
                 ),
-                None => format!("the data has changed since {name} was trained, so it may have been trained on these rows"),
+                None => {
+                    format!("the data has changed since {name} was trained, so it may have been trained on these rows")
+                }
             });
         }
 

@@ -5,7 +5,16 @@
 
 use std::{path::Path, sync::Arc};
 
-use crate::{config::{EvalSet, Experiment, Mix, TrainConfig, root_of}, data::{SetSource, Split, data_extension}, error::{Result, input_error}, files::absolute, model::Tokenizer, runs::{self, Record, run_of}, text::quote, random::Key};
+use crate::{
+    config::{EvalSet, Experiment, Mix, TrainConfig, root_of},
+    data::{SetSource, Split, data_extension},
+    error::{Result, input_error},
+    files::absolute,
+    model::Tokenizer,
+    random::Key,
+    runs::{self, Record, run_of},
+    text::quote,
+};
 
 /// Why a set is among those of a mix.
 #[derive(Clone, Copy, PartialEq)]

@@ -73,7 +73,13 @@ impl SetLoader {
         self.checked.retain(|key, _| checked_keys.contains(key));
     }
 
-    fn read(&mut self, source: &SetSource, version: Key, list: &SetList, reporter: &dyn Reporter) -> Result<Option<LoadedSet>> {
+    fn read(
+        &mut self,
+        source: &SetSource,
+        version: Key,
+        list: &SetList,
+        reporter: &dyn Reporter,
+    ) -> Result<Option<LoadedSet>> {
         if let Some(known) = self.read.get(version) {
             return known.clone();
         }
@@ -87,7 +93,12 @@ impl SetLoader {
     }
 
     /// The set's rows, or `None` if it does not exist.
-    pub fn load_if_present(&mut self, set: &NamedSet, list: &SetList, reporter: &dyn Reporter) -> Result<Option<CheckedSet>> {
+    pub fn load_if_present(
+        &mut self,
+        set: &NamedSet,
+        list: &SetList,
+        reporter: &dyn Reporter,
+    ) -> Result<Option<CheckedSet>> {
         let source = set.source.as_ref().map_err(Clone::clone)?;
         let version = version_of(source, list);
         let key = list.key_with_adapters(version);
@@ -104,7 +115,8 @@ impl SetLoader {
     }
 
     pub fn load(&mut self, set: &NamedSet, list: &SetList, reporter: &dyn Reporter) -> Result<CheckedSet> {
-        self.load_if_present(set, list, reporter)?.ok_or_else(|| input_error!("there are no {} rows to score", set.name))
+        self.load_if_present(set, list, reporter)?
+            .ok_or_else(|| input_error!("there are no {} rows to score", set.name))
     }
 
     /// Leaves out of the list the splits that the experiment does not have.

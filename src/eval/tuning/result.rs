@@ -98,7 +98,12 @@ impl fmt::Display for TuneResult {
         let has_several_sets = self.sets.len() > 1;
         let rows = plural(self.held_out_rows(), "row");
         let loss = if has_several_sets { "mean loss" } else { "loss" };
-        write!(f, "On {rows} that it did not search on, the {loss} went from {:.4} to {:.4}.", self.before(), self.after())?;
+        write!(
+            f,
+            "On {rows} that it did not search on, the {loss} went from {:.4} to {:.4}.",
+            self.before(),
+            self.after()
+        )?;
 
         if has_several_sets {
             for SetChange { name, weight, rows, before, after, .. } in &self.sets {
@@ -109,7 +114,9 @@ impl fmt::Display for TuneResult {
         }
 
         if self.after() > self.before() {
-            f.write_str("\nThat is WORSE: these scales fit only the rows that were searched on. More rows would help.")?;
+            f.write_str(
+                "\nThat is WORSE: these scales fit only the rows that were searched on. More rows would help.",
+            )?;
         }
         Ok(())
     }

@@ -77,8 +77,8 @@ impl Decoder {
 
     /// Whether its last step was with the weights that the model has now.
     pub fn has_current_weights(&self, model: &Model) -> bool {
- self.weights_version == model.weights_version()
-}
+        self.weights_version == model.weights_version()
+    }
 
     /// If the model's weights have changed, keeps any row from reusing a state that the old ones have given.
     fn follow_weights(&mut self, model: &Model) {

@@ -16,5 +16,5 @@ mod tests;
 
 pub use batch::{Decoder, MAX_ROWS};
 pub use in_order::{generate_in_order, generate_one};
-pub use shared::{ReplyStream, SharedDecoder};
 pub use request::{Finish, Reply, Request, RowId, Sampling, Update};
+pub use shared::{ReplyStream, SharedDecoder};

@@ -83,7 +83,7 @@ impl DecoderRow {
     pub fn push(&mut self, picked: Option<Picked>, model: &Model) -> Update {
         let Some(token) = picked.as_ref().map(|picked| picked.token) else {
             let error = Error::failure("the logits are not finite: try smaller scales");
-return Update { row: self.id, picked: None, text: String::new(), end: Some(Err(error)) };
+            return Update { row: self.id, picked: None, text: String::new(), end: Some(Err(error)) };
         };
         self.sequence.ids.push(token);
         let length = self.sequence.ids.len();

@@ -51,8 +51,7 @@ fn each_row_of_a_batch_gets_the_greedy_reply_that_it_gets_alone() {
                         adapted.set_scale(name, None, [0.0, 1.0, -0.6][(scale + index) % 3]).unwrap();
                     }
                     let prompt: Vec<_> = (100..100 + shared as u32).chain(own).collect();
-                    let alone = SingleRow::new(adapted.runner())
-                        .greedy_reply(&prompt, &[], most);
+                    let alone = SingleRow::new(adapted.runner()).greedy_reply(&prompt, &[], most);
                     expected
                         .push((decoder.add(&adapted.model, request(&adapted, prompt, Sampling::greedy(most))), alone));
                     (0..steps).for_each(|_| updates.extend(decoder.step(&adapted.model, &mut || Ok(())).unwrap()));

@@ -1,7 +1,13 @@
 //! Supervised training. The loss is the cross-entropy of a trained token, on average over the whole step.
 
 use super::interface::{Objective, Pass, Step, StepFigures};
-use crate::{data::{Batch, Split}, error::Result, graph::Pause, runs::metrics::MetricsRow, train::{forward_backward::TokenWeights, ranks, validation::mean_loss}};
+use crate::{
+    data::{Batch, Split},
+    error::Result,
+    graph::Pause,
+    runs::metrics::MetricsRow,
+    train::{forward_backward::TokenWeights, ranks, validation::mean_loss},
+};
 
 pub struct Supervised;
 
@@ -21,9 +27,9 @@ impl Objective for Supervised {
     }
 
     fn validate(&mut self, step: &Step, row: &mut MetricsRow, pause: Pause) -> Result<()> {
-if let Some(val) = step.plan.corpus.split(Split::Val) {
-row.eval_loss = Some(mean_loss(&step.policy, &val, step.config.eval_batch_size.get(), pause)?);
-}
+        if let Some(val) = step.plan.corpus.split(Split::Val) {
+            row.eval_loss = Some(mean_loss(&step.policy, &val, step.config.eval_batch_size.get(), pause)?);
+        }
         Ok(())
     }
 }

@@ -3,7 +3,18 @@
 use std::time::{Duration, Instant};
 
 use super::{Trainer, save::Keep};
-use crate::{error::{Error, ErrorKind, Result, without_panic}, graph::Pause, runs::{Best, metrics::MetricsRow}, train::{folder, supervisor::{Supervisor, TrainEvent}, validation::judge_replies}, data::Split, eval::{Measure, reply_labels}};
+use crate::{
+    data::Split,
+    error::{Error, ErrorKind, Result, without_panic},
+    eval::{Measure, reply_labels},
+    graph::Pause,
+    runs::{Best, metrics::MetricsRow},
+    train::{
+        folder,
+        supervisor::{Supervisor, TrainEvent},
+        validation::judge_replies,
+    },
+};
 
 /// How long the evaluation after a stop may take. Slurm by default waits only half a minute for the process to end.
 const TIME_AFTER_STOP: Duration = Duration::from_secs(10);
@@ -138,13 +149,14 @@ impl Trainer {
         }
         evaluated?;
         let corpus = &self.train_state.plan.corpus;
-if config.metric_for_best_model.needs_replies()
-&& let Some(val) = corpus.split(Split::Val) {
-let summary = judge_replies(self.train_state.runner(), &val, reply_labels(&corpus.train.stats), pause)?;
-row.eval_exact_match = summary.value(&Measure::ExactMatch);
-row.eval_chrf = summary.value(&Measure::Chrf);
-row.eval_wer = summary.value(&Measure::Wer);
-}
+        if config.metric_for_best_model.needs_replies()
+            && let Some(val) = corpus.split(Split::Val)
+        {
+            let summary = judge_replies(self.train_state.runner(), &val, reply_labels(&corpus.train.stats), pause)?;
+            row.eval_exact_match = summary.value(&Measure::ExactMatch);
+            row.eval_chrf = summary.value(&Measure::Chrf);
+            row.eval_wer = summary.value(&Measure::Wer);
+        }
         Ok(())
     }
 }

@@ -3,14 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use crate::{
-    config::{Experiment, Mix, find_here},
+    config::{Mix, find_here},
     engine::protocol::Scored,
     error::Result,
+    eval::Side,
     files::{Repo, absolute, entries, file_name},
+    report::Silent,
     runs::{self, Record, scored_checkpoints},
     text::{clip, display_path},
     tui::{
-        action::Side,
         dialog::{Dialog, DialogAction, PathUse, PickerItem},
         message::Message,
     },
@@ -68,14 +69,13 @@ pub fn resolve(path_use: PathUse, typed: &str) -> Message {
             let chosen = |mix: Mix| Message::MixChosen(side, Scored::Other(name, mix.into()));
             return Mix::load(&path).map_or_else(|error| refuse(error.to_string()), chosen);
         }
-        _ if is_yaml || find_here(&path).is_some() => match Experiment::load(&path) {
-            Ok(other) => runs::runs_of(&other).into_iter().map(|(run, record)| (run, Ok(record))).collect(),
-            Err(error) => return refuse(error.to_string()),
-        },
-        _ => match runs::list(&path) {
-            runs if runs.is_empty() => return Message::PathResolved(path_use, Repo::resolve(".".as_ref(), typed)),
-            runs => runs,
-        },
+        _ if is_yaml || find_here(&path).is_some() || !runs::folders(&path).is_empty() => {
+            match runs::runs_with_adapters_at(&path, &Silent) {
+                Ok(runs) => runs.into_iter().map(|(run, record)| (run, Ok(record))).collect::<Vec<_>>(),
+                Err(error) => return refuse(error.to_string()),
+            }
+        }
+        _ => return Message::PathResolved(path_use, Repo::resolve(".".as_ref(), typed)),
     };
     if runs.is_empty() {
         return refuse(format!("{} has no run yet", display_path(&path)));

@@ -6,7 +6,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::terminal::Screen;
 use crate::{
-    engine::{Connection, Incoming, Socket, protocol::Command},
+    engine::{Connection, IfAbsent, Incoming, Socket, protocol::Command},
     runs::{self, Record, Status},
     tui::{
         message::Message,
@@ -45,11 +45,11 @@ impl Session {
     /// is the worker. With `overrides_shared_mix`, our mix replaces the worker's.
     pub fn open_experiment(&mut self, run: Option<PathBuf>, overrides_shared_mix: bool) {
         let state = &mut self.state;
-        let runs = match run {
-            Some(run) => Record::read(&run).map(|record| (run, record)).into_iter().collect(),
-            None => state.experiment.file().map(|_| runs::runs_of(&state.experiment)).unwrap_or_default(),
+        let shown = match run {
+            Some(run) => Record::read(&run).ok().map(|record| (run, record)),
+            None => runs::run_to_show(&state.experiment),
         };
-        let shown = runs.iter().find(|(_, record)| record.status == Status::Running).or(runs.first());
+        let shown = shown.as_ref();
         let running =
             shown.filter(|(_, record)| record.status == Status::Running).and_then(|(_, record)| record.worker.as_ref());
         let socket = shown.and_then(|(_, record)| local_worker_socket(record));
@@ -73,11 +73,11 @@ impl Session {
         self.connection_count += 1;
         let number = self.connection_count;
         let wakeups = self.wakeups.clone();
-        let is_own = socket.is_none();
+        let if_absent = if socket.is_none() { IfAbsent::Start } else { IfAbsent::Fail };
         let on_event = move |incoming| drop(wakeups.send(Wakeup::Worker(number, incoming)));
         let socket = socket.map_or_else(|| Socket::of(&self.state.experiment), |path| Ok(Socket(path)));
         self.connection = match socket {
-            Ok(socket) => Some(Connection::open(socket, is_own, on_event)),
+            Ok(socket) => Some(Connection::open(socket, if_absent, on_event)),
             Err(error) => {
                 on_event(Incoming::Lost(error));
                 None

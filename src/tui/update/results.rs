@@ -7,11 +7,11 @@ use crate::{
     config::Mix,
     data::Split,
     engine::protocol::{Command, Phase, ResultsPage, RowProbe, Scored},
-    eval::{Order, RowFilter},
+    eval::{Order, RowFilter, Side},
     queue::Entry,
     runs::Status,
     tui::{
-        action::{ResultsAction, Side, View},
+        action::{ResultsAction, View},
         dialog::{Dialog, DialogAction, PathUse, PickerItem},
         message::Effect,
         state::State,

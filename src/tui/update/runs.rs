@@ -3,12 +3,15 @@
 use std::path::PathBuf;
 
 use super::{context::Update, training::ANOTHER_RUN};
-use crate::tui::{
-    action::{RunAction, Side, View},
-    dialog::PathUse,
-    message::{Effect, RunUpdate},
-    state::FollowedRun,
-    worker_state::{ConnectionState, WorkerState},
+use crate::{
+    eval::Side,
+    tui::{
+        action::{RunAction, View},
+        dialog::PathUse,
+        message::{Effect, RunUpdate},
+        state::FollowedRun,
+        worker_state::{ConnectionState, WorkerState},
+    },
 };
 
 impl Update<'_> {
