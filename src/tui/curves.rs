@@ -11,8 +11,7 @@ const MAX_EDITS: usize = 256;
 /// `MAX_POINTS`, neighbouring points are merged in pairs and the stride doubles.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Series {
-    /// For each point: the sum of its steps, the sum of its values, and how many values it has.
-    buckets: Vec<(f64, f64, usize)>,
+    buckets: Vec<Bucket>,
     stride: usize,
     /// The value before the first step, if there is one.
     pub start: Option<f64>,
@@ -20,27 +19,67 @@ pub struct Series {
     pub last: Option<f64>,
 }
 
+/// The values whose mean is one point of a [`Series`].
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Bucket {
+    step_sum: f64,
+    value_sum: f64,
+    count: usize,
+}
+
+impl Bucket {
+    fn merged(buckets: &[Self]) -> Self {
+        let mut merged = Self::default();
+        for bucket in buckets {
+            merged.add(bucket);
+        }
+        merged
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.step_sum += other.step_sum;
+        self.value_sum += other.value_sum;
+        self.count += other.count;
+    }
+
+    /// The mean step and the mean value.
+    fn point(&self) -> (f64, f64) {
+        let count = self.count as f64;
+        (self.step_sum / count, self.value_sum / count)
+    }
+}
+
 impl Series {
     fn push(&mut self, step: usize, value: Option<f64>) {
         let Some(value) = value else { return };
         self.last = Some(value);
-        self.start = self.start.or((step == 0).then_some(value));
+        if step == 0 && self.start.is_none() {
+            self.start = Some(value);
+        }
+
         if self.buckets.len() > MAX_POINTS {
-            let sum =
-                |pair: &[(f64, f64, usize)]| pair.iter().fold((0.0, 0.0, 0), |a, b| (a.0 + b.0, a.1 + b.1, a.2 + b.2));
-            self.buckets = self.buckets.chunks(2).map(sum).collect();
+            self.buckets = self.buckets.chunks(2).map(Bucket::merged).collect();
             self.stride = 2 * self.stride.max(1);
         }
-        match self.buckets.last_mut().filter(|bucket| bucket.2 < self.stride) {
-            Some(open) => *open = (open.0 + step as f64, open.1 + value, open.2 + 1),
-            None => self.buckets.push((step as f64, value, 1)),
+
+        let bucket = Bucket { step_sum: step as f64, value_sum: value, count: 1 };
+        match self.buckets.last_mut() {
+            Some(last) if last.count < self.stride => last.add(&bucket),
+            _ => self.buckets.push(bucket),
         }
     }
 
     /// The points as `(step, value)`.
     pub fn points(&self) -> Vec<(f64, f64)> {
-        self.buckets.iter().map(|&(steps, values, count)| (steps / count as f64, values / count as f64)).collect()
+        self.buckets.iter().map(Bucket::point).collect()
     }
+}
+
+/// The lowest validation loss of a run, and the step at which it was measured.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LowestLoss {
+    pub step: usize,
+    pub loss: f64,
 }
 
 /// The curves of one run.
@@ -50,8 +89,7 @@ pub struct Curves {
     pub eval_loss: Series,
     /// The other evaluation metrics: those of the replies, and the loss on each set.
     pub metrics: IndexMap<Metric, Series>,
-    /// The step and the value of the lowest validation loss.
-    lowest: Option<(usize, f64)>,
+    lowest: Option<LowestLoss>,
     /// How many evaluations in a row have had a higher validation loss than the one before.
     rises: usize,
     pub reward_margin: Series,
@@ -69,33 +107,53 @@ pub struct Curves {
 }
 
 impl Curves {
-    /// If the validation loss has risen at the last two evaluations, the step at which it was lowest and its value there.
-    pub fn rising_since(&self) -> Option<(usize, f64)> {
-        self.lowest.filter(|_| self.rises >= 2)
+    /// If the validation loss has risen at the last two evaluations, where it was lowest.
+    pub fn rising_since(&self) -> Option<LowestLoss> {
+        if self.rises >= 2 { self.lowest } else { None }
     }
 
     /// Adds the next row of the run's metrics file.
     pub fn push(&mut self, row: MetricsRow) {
-        self.step = row.step;
-        self.loss.push(row.step, row.loss);
+        let step = row.step;
+        self.step = step;
+
         if let Some(loss) = row.eval_loss {
-            self.rises = if self.eval_loss.last.is_some_and(|last| loss > last) { self.rises + 1 } else { 0 };
-            self.lowest = self.lowest.filter(|(_, lowest)| *lowest <= loss).or(Some((row.step, loss)));
+            self.push_eval_loss(step, loss);
         }
-        for (metric, value) in row.evaluation().filter(|(metric, _)| *metric != Metric::Loss) {
-            self.metrics.entry(metric).or_default().push(row.step, Some(value));
+        for (metric, value) in row.evaluation() {
+            if metric != Metric::Loss {
+                self.metrics.entry(metric).or_default().push(step, Some(value));
+            }
         }
-        self.eval_loss.push(row.step, row.eval_loss);
-        self.reward_margin.push(row.step, row.figures.reward_margin);
-        self.reward_accuracy.push(row.step, row.figures.reward_accuracy);
-        self.reward.push(row.step, row.figures.reward);
-        self.completion_length.push(row.step, row.figures.completion_length);
-        self.no_spread.push(row.step, row.figures.frac_reward_zero_std);
-        self.learning_rate.push(row.step, row.learning_rate);
-        self.grad_norm.push(row.step, row.grad_norm);
+
+        self.loss.push(step, row.loss);
+        self.reward_margin.push(step, row.figures.reward_margin);
+        self.reward_accuracy.push(step, row.figures.reward_accuracy);
+        self.reward.push(step, row.figures.reward);
+        self.completion_length.push(step, row.figures.completion_length);
+        self.no_spread.push(step, row.figures.frac_reward_zero_std);
+        self.learning_rate.push(step, row.learning_rate);
+        self.grad_norm.push(step, row.grad_norm);
+
         if row.changed.is_some() {
             self.edits.push(row);
-            self.edits.drain(..self.edits.len().saturating_sub(MAX_EDITS));
+            let excess = self.edits.len().saturating_sub(MAX_EDITS);
+            self.edits.drain(..excess);
         }
+    }
+
+    fn push_eval_loss(&mut self, step: usize, loss: f64) {
+        if self.eval_loss.last.is_some_and(|last| loss > last) {
+            self.rises += 1;
+        } else {
+            self.rises = 0;
+        }
+
+        let was_as_low_before = self.lowest.is_some_and(|lowest| lowest.loss <= loss);
+        if !was_as_low_before {
+            self.lowest = Some(LowestLoss { step, loss });
+        }
+
+        self.eval_loss.push(step, Some(loss));
     }
 }

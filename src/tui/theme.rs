@@ -3,7 +3,11 @@
 //! A theme is a YAML file that may inherit from another, and in the end from `default`. Its colours are reduced to
 //! those that the terminal supports when it is loaded.
 
-use std::{collections::HashMap, ops::Index, path::PathBuf};
+use std::{
+    collections::HashMap,
+    ops::Index,
+    path::{Path, PathBuf},
+};
 
 use anstyle::{Ansi256Color, RgbColor};
 use ratatui::{
@@ -93,9 +97,10 @@ impl TryFrom<serde_json::Value> for ColourSpec {
 
     fn try_from(value: serde_json::Value) -> Result<Self, String> {
         let text = crate::config::show(&value);
-        text.parse()
-            .map(Self)
-            .map_err(|_| format!("{} is not a colour's name, a number to 255, or \"#rrggbb\"", quote(&text)))
+        match text.parse() {
+            Ok(colour) => Ok(Self(colour)),
+            Err(_) => Err(format!("{} is not a colour's name, a number to 255, or \"#rrggbb\"", quote(&text))),
+        }
     }
 }
 
@@ -111,12 +116,18 @@ pub enum ColourDepth {
 impl ColourDepth {
     /// Reads the depth from `NO_COLOR`, `COLORTERM` and `TERM`.
     fn of_terminal() -> Self {
-        let variable = |name| std::env::var(name).unwrap_or_default();
-        match (variable("TERM"), variable("COLORTERM").as_str()) {
-            (term, _) if !variable("NO_COLOR").is_empty() || term == "dumb" || term.starts_with("vt") => Self::None,
-            (_, "truecolor" | "24bit") => Self::True,
-            (term, _) if term.contains("256") || term.contains("kitty") || term.contains("direct") => Self::Indexed,
-            _ => Self::Sixteen,
+        let no_color = std::env::var("NO_COLOR").unwrap_or_default();
+        let colorterm = std::env::var("COLORTERM").unwrap_or_default();
+        let term = std::env::var("TERM").unwrap_or_default();
+
+        if !no_color.is_empty() || term == "dumb" || term.starts_with("vt") {
+            Self::None
+        } else if colorterm == "truecolor" || colorterm == "24bit" {
+            Self::True
+        } else if term.contains("256") || term.contains("kitty") || term.contains("direct") {
+            Self::Indexed
+        } else {
+            Self::Sixteen
         }
     }
 
@@ -128,8 +139,13 @@ impl ColourDepth {
             (Self::Sixteen, Color::Indexed(index)) => Ansi256Color(index).into(),
             _ => return Some(colour),
         };
-        let sixteen = || Ansi256Color::from_ansi(anstyle_lossy::color_to_ansi(exact, anstyle_lossy::palette::VGA));
-        Some(Color::Indexed(if self == Self::Indexed { anstyle_lossy::color_to_xterm(exact) } else { sixteen() }.0))
+
+        let nearest = if self == Self::Indexed {
+            anstyle_lossy::color_to_xterm(exact)
+        } else {
+            Ansi256Color::from_ansi(anstyle_lossy::color_to_ansi(exact, anstyle_lossy::palette::VGA))
+        };
+        Some(Color::Indexed(nearest.index()))
     }
 }
 
@@ -152,66 +168,113 @@ impl Theme {
 
     /// Loads a theme and those that it inherits from, with colours reduced to `depth`.
     pub fn load_for(name: &str, depth: ColourDepth) -> Result<Self> {
-        let mut chain = Vec::<ThemeFile>::new();
-        let mut files = Vec::<PathBuf>::new();
-        let mut next = Some(name.to_owned());
-        while let Some(name) = next {
-            let path = resolve(files.last().and_then(|file| file.parent()).unwrap_or(".".as_ref()), &name);
-            let source = match BUILT_IN_THEMES.iter().find(|(shipped, _)| *shipped == name) {
-                _ if chain.len() > MAX_INHERITANCE_DEPTH => {
-                    bail!("themes inherit from each other in a circle, through {}", quote(&name))
-                }
-                Some((_, text)) => Source { path: name.clone().into(), text: text.to_string() },
-                None if path.exists() => Source::read(files.push_mut(path))?,
-                None => {
-                    return Err(input_error!(
-                        "there is no theme file {}, and the built-in themes are {}",
-                        quote(&name),
-                        list(BUILT_IN_THEMES.map(|(name, _)| name))
-                    ));
-                }
-            };
-            let file: ThemeFile = source.parse()?;
-            next = file.inherits.clone().or((name != "default").then(|| "default".into()));
-            chain.push(file);
+        let Lineage { themes, files } = Lineage::read(name)?;
+
+        // A theme's own settings win over those that it inherits.
+        let has_colour = themes.iter().find_map(|theme| theme.colour).unwrap_or(true);
+        let ascii = themes.iter().find_map(|theme| theme.ascii).unwrap_or(false);
+        let depth = if has_colour { depth } else { ColourDepth::None };
+        let mut styles = HashMap::new();
+        for theme in themes.into_iter().rev() {
+            for (role, spec) in theme.styles {
+                styles.insert(role, spec.style(depth));
+            }
         }
-        let depth = if chain.iter().find_map(|file| file.colour) == Some(false) { ColourDepth::None } else { depth };
-        let ascii = chain.iter().find_map(|file| file.ascii) == Some(true);
-        let styles = chain
-            .into_iter()
-            .rev()
-            .flat_map(|file| file.styles)
-            .map(|(role, spec)| (role, spec.style(depth)))
-            .collect();
+
         Ok(Self { name: name.into(), files, styles, ascii })
     }
 
     /// If the theme is ASCII only, replaces the symbols that the workbench draws with. Other non-ASCII text stays.
     pub fn apply_ascii_fallback(&self, screen: &mut Buffer) {
-        const SIGNS: [(&str, char); 15] = [
-            ("─–", '-'),
-            ("━", '='),
-            ("│▌‖", '|'),
-            ("╭╮╰╯├└┼┤┴⊕", '+'),
-            ("●◆•", 'o'),
-            ("▸›→↳↵", '>'),
-            ("←", '<'),
-            ("▾↓", 'v'),
-            ("▲↑", '^'),
-            ("·…▁▂", '.'),
-            ("▃▄▅", ':'),
-            ("▆▇█┃", '#'),
-            ("×", 'x'),
-            ("Δ", 'd'),
-            ("↻◇Σ≡⋮³✗", '*'),
-        ];
-        for cell in screen.content.iter_mut().filter(|cell| self.ascii && !cell.symbol().is_ascii()) {
-            let is_braille = cell.symbol().starts_with(|c| ('\u{2801}'..='\u{28ff}').contains(&c));
-            let plain = SIGNS.iter().find(|(signs, _)| signs.contains(cell.symbol())).map(|(_, plain)| *plain);
-            if let Some(plain) = plain.or(is_braille.then_some('*')) {
+        if !self.ascii {
+            return;
+        }
+        for cell in &mut screen.content {
+            if let Some(plain) = ascii_replacement(cell.symbol()) {
                 cell.set_char(plain);
             }
         }
+    }
+}
+
+/// The ASCII character that stands for a symbol that the workbench draws with. Any other text has none.
+fn ascii_replacement(symbol: &str) -> Option<char> {
+    const SIGNS: [(&str, char); 15] = [
+        ("─–", '-'),
+        ("━", '='),
+        ("│▌‖", '|'),
+        ("╭╮╰╯├└┼┤┴⊕", '+'),
+        ("●◆•", 'o'),
+        ("▸›→↳↵", '>'),
+        ("←", '<'),
+        ("▾↓", 'v'),
+        ("▲↑", '^'),
+        ("·…▁▂", '.'),
+        ("▃▄▅", ':'),
+        ("▆▇█┃", '#'),
+        ("×", 'x'),
+        ("Δ", 'd'),
+        ("↻◇Σ≡⋮³✗", '*'),
+    ];
+    if symbol.is_ascii() {
+        return None;
+    }
+
+    for (signs, plain) in SIGNS {
+        if signs.contains(symbol) {
+            return Some(plain);
+        }
+    }
+    let is_braille = symbol.starts_with(|letter| ('\u{2801}'..='\u{28ff}').contains(&letter));
+    is_braille.then_some('*')
+}
+
+/// A theme and those that it inherits from.
+#[derive(Default)]
+struct Lineage {
+    /// The theme that was asked for is first, and each one is followed by its parent.
+    themes: Vec<ThemeFile>,
+    /// The paths of those that are not built in.
+    files: Vec<PathBuf>,
+}
+
+impl Lineage {
+    fn read(name: &str) -> Result<Self> {
+        let mut lineage = Self::default();
+        let mut name = name.to_owned();
+        loop {
+            if lineage.themes.len() > MAX_INHERITANCE_DEPTH {
+                bail!("themes inherit from each other in a circle, through {}", quote(&name));
+            }
+            let theme: ThemeFile = lineage.read_source(&name)?.parse()?;
+            let parent = theme.inherits.clone();
+            lineage.themes.push(theme);
+
+            match parent {
+                Some(parent) => name = parent,
+                None if name == "default" => return Ok(lineage),
+                None => name = "default".into(),
+            }
+        }
+    }
+
+    /// The text of a built-in theme, or else of a file, whose path is relative to the file that was read last.
+    fn read_source(&mut self, name: &str) -> Result<Source> {
+        for (built_in, text) in BUILT_IN_THEMES {
+            if built_in == name {
+                return Ok(Source { path: name.into(), text: text.into() });
+            }
+        }
+
+        let folder = self.files.last().and_then(|file| file.parent()).unwrap_or(Path::new("."));
+        let path = resolve(folder, name);
+        if !path.exists() {
+            let built_in = list(BUILT_IN_THEMES.map(|(name, _)| name));
+            return Err(input_error!("there is no theme file {}, and the built-in themes are {built_in}", quote(name)));
+        }
+        let source = Source::read(&path)?;
+        self.files.push(path);
+        Ok(source)
     }
 }
 
@@ -226,15 +289,16 @@ impl Index<Role> for Theme {
 
 impl StyleSpec {
     fn style(self, depth: ColourDepth) -> Style {
-        let paint = |paint: Option<ColourSpec>| paint.and_then(|ColourSpec(colour)| depth.reduce(colour));
-        let flags = [
-            (self.bold, Modifier::BOLD),
-            (self.dim, Modifier::DIM),
-            (self.italic, Modifier::ITALIC),
-            (self.underline, Modifier::UNDERLINED),
-            (self.reverse, Modifier::REVERSED),
-        ];
-        let add_modifier = flags.into_iter().filter(|(on, _)| *on).map(|(_, flag)| flag).collect();
-        Style { fg: paint(self.fg), bg: paint(self.bg), add_modifier, ..Style::new() }
+        let fg = self.fg.and_then(|ColourSpec(colour)| depth.reduce(colour));
+        let bg = self.bg.and_then(|ColourSpec(colour)| depth.reduce(colour));
+
+        let mut add_modifier = Modifier::empty();
+        add_modifier.set(Modifier::BOLD, self.bold);
+        add_modifier.set(Modifier::DIM, self.dim);
+        add_modifier.set(Modifier::ITALIC, self.italic);
+        add_modifier.set(Modifier::UNDERLINED, self.underline);
+        add_modifier.set(Modifier::REVERSED, self.reverse);
+
+        Style { fg, bg, add_modifier, ..Style::new() }
     }
 }

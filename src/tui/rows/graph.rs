@@ -1,8 +1,8 @@
 //! The rows of the Graph view: the model's graph as a collapsible tree that can be filtered.
 
-use super::tree::TreeRow;
+use super::tree::{Fold, TreeRow};
 use crate::{
-    graph,
+    graph::{Node, TreeLine},
     tui::{
         action::View,
         state::{ListState, State},
@@ -10,21 +10,23 @@ use crate::{
 };
 
 /// One visible node of the graph.
-pub struct Row<'a> {
+pub struct GraphRow<'a> {
     pub tree_row: TreeRow,
     /// The lines that join it to its parents.
     pub guides: String,
-    pub node: graph::TreeLine<'a>,
+    pub line: TreeLine<'a>,
     /// How many identical nodes this row stands for, such as the layers of a decoder.
     pub repeats: usize,
 }
 
 /// The visible rows, from top to bottom.
-pub fn rows(state: &State) -> Vec<Row<'_>> {
-    let list = &state.lists[View::Graph as usize];
+pub fn rows(state: &State) -> Vec<GraphRow<'_>> {
     let Some(model) = &state.worker.model else { return Vec::new() };
+    let list = &state.lists[View::Graph as usize];
+
     let mut tree = Tree { list, is_edited: model.is_edited, rows: Vec::new() };
-    tree.add(graph::TreeLine::root(&model.tree), (0, 1), ["", ""], &list.filter.to_lowercase());
+    let root = Place { depth: 0, repeats: 1, guides: String::new(), indent: String::new() };
+    tree.add(TreeLine::root(&model.tree), root, &list.filter.to_lowercase());
     tree.rows
 }
 
@@ -33,46 +35,78 @@ struct Tree<'a> {
     list: &'a ListState,
     /// graph.yaml has changed the pretrained graph.
     is_edited: bool,
-    rows: Vec<Row<'a>>,
+    rows: Vec<GraphRow<'a>>,
+}
+
+/// Where a row is in the tree.
+struct Place {
+    depth: usize,
+    /// How many identical nodes the row stands for.
+    repeats: usize,
+    /// The guide lines of the row itself.
+    guides: String,
+    /// What the guide lines of its children begin with.
+    indent: String,
 }
 
 impl<'a> Tree<'a> {
-    /// Adds a node's row, and if that is expanded its children's. `lead` is the guide lines of this row, and `indent`
-    /// begins those of its children. Everything under a node that matches `filter` is kept.
-    fn add(
-        &mut self,
-        node: graph::TreeLine<'a>,
-        (depth, repeats): (usize, usize),
-        [lead, indent]: [&str; 2],
-        filter: &str,
-    ) {
-        let mut children = node.children();
-        children.retain(|child| filter.is_empty() || subtree_matches(child.node, filter));
-        // In an edited graph, the pretrained parts would push the edits off the screen.
-        let open_by_default = !(self.is_edited && node.node.path.is_some() && node.node.trained == 0);
+    /// Adds a node's row, and if that is expanded its children's. Everything under a node that matches `filter` is kept.
+    fn add(&mut self, line: TreeLine<'a>, place: Place, filter: &str) {
+        let Place { depth, repeats, guides, indent } = place;
+        let node = line.node;
+        let mut children = line.children();
+        if !filter.is_empty() {
+            children.retain(|child| subtree_matches(child.node, filter));
+        }
+        let child_repeats: Vec<_> = children.iter().map(|child| child.repeats(&line)).collect();
+
         let tree_row = if children.is_empty() {
             TreeRow::leaf(depth)
         } else {
-            TreeRow::branch(depth, node.keys[0].0.to_string(), open_by_default, self.list)
+            TreeRow::branch(depth, line.keys[0].0.to_string(), self.default_fold(node), self.list)
         };
         let is_open = tree_row.is_open();
-        let filter = if is_match(node.node, filter) { "" } else { filter };
-        let counts: Vec<_> = children.iter().map(|child| child.repeats(&node)).collect();
-        self.rows.push(Row { tree_row, guides: lead.into(), node, repeats });
-        for (index, child) in children.into_iter().enumerate().filter(|_| is_open) {
-            let (branch, trunk) = if index + 1 == counts.len() { ("└", " ") } else { ("├", "│") };
-            let guides = [format!("{indent}{branch}─"), format!("{indent}{trunk} ")];
-            self.add(child, (depth + 1, counts[index]), [&guides[0], &guides[1]], filter);
+        self.rows.push(GraphRow { tree_row, guides, line, repeats });
+        if !is_open {
+            return;
         }
+
+        let child_filter = if is_match(node, filter) { "" } else { filter };
+        let count = children.len();
+        for (index, child) in children.into_iter().enumerate() {
+            let is_last = index + 1 == count;
+            let branch = if is_last { "└" } else { "├" };
+            let trunk = if is_last { " " } else { "│" };
+            let place = Place {
+                depth: depth + 1,
+                repeats: child_repeats[index],
+                guides: format!("{indent}{branch}─"),
+                indent: format!("{indent}{trunk} "),
+            };
+            self.add(child, place, child_filter);
+        }
+    }
+
+    /// In an edited graph the pretrained parts are closed, because they would push the edits off the screen.
+    fn default_fold(&self, node: &Node) -> Fold {
+        let is_pretrained = node.path.is_some() && node.trained == 0;
+        if self.is_edited && is_pretrained { Fold::Closed } else { Fold::Open }
     }
 }
 
 /// Whether the node's own path, label, kind or tags contain the lower-case filter.
-fn is_match(node: &graph::Node, filter: &str) -> bool {
-    let mut texts = node.path.iter().chain(&node.label).chain([&node.kind]).chain(&node.tags).chain(&node.using);
-    !filter.is_empty() && texts.any(|text| text.to_lowercase().contains(filter))
+fn is_match(node: &Node, filter: &str) -> bool {
+    if filter.is_empty() {
+        return false;
+    }
+    let has_filter = |text: &String| text.to_lowercase().contains(filter);
+    node.path.as_ref().is_some_and(has_filter)
+        || node.label.as_ref().is_some_and(has_filter)
+        || has_filter(&node.kind)
+        || node.tags.iter().any(has_filter)
+        || node.using.iter().any(has_filter)
 }
 
-fn subtree_matches(node: &graph::Node, filter: &str) -> bool {
+fn subtree_matches(node: &Node, filter: &str) -> bool {
     is_match(node, filter) || node.children.iter().any(|child| subtree_matches(child, filter))
 }

@@ -1,16 +1,21 @@
 //! The rows of the Mixer view: each adapter, and under it sliders for its layers, its projections and any other globs.
 
+use std::path::Path;
+
 use indexmap::IndexSet;
 
-use super::tree::TreeRow;
+use super::tree::{Fold, TreeRow};
 use crate::{
     config::MixEntry,
     engine::views::{AdapterView, TargetView},
-    tui::{action::View, state::State},
+    tui::{
+        action::View,
+        state::{ListState, State},
+    },
 };
 
 /// One visible row of the Mixer view.
-pub struct Row {
+pub struct MixerRow {
     pub tree_row: TreeRow,
     pub label: String,
     /// For an adapter: muted, solo, or the step that it has been trained to.
@@ -19,64 +24,86 @@ pub struct Row {
     pub levels: Vec<f64>,
 }
 
+impl MixerRow {
+    fn new(tree_row: TreeRow, label: String) -> Self {
+        Self { tree_row, label, status: None, levels: Vec::new() }
+    }
+}
+
 /// The visible rows, from top to bottom.
-pub fn rows(state: &State) -> Vec<Row> {
+pub fn rows(state: &State) -> Vec<MixerRow> {
     let list = &state.lists[View::Mixer as usize];
     let mut rows = Vec::new();
     for (index, (name, entry)) in state.mixer_state.mix.adapters.iter().enumerate() {
-        let tree_row = TreeRow::branch(0, name.clone(), index == 0, list).with_slider(name, None);
+        let tree_row = TreeRow::branch(0, name.clone(), Fold::open_if_first(index), list).with_slider(name, None);
         let is_open = tree_row.is_open();
-        let view = state.worker.adapters.iter().find(|view| view.name == *name);
-        rows.push(Row { tree_row, label: name.clone(), status: status(state, entry), levels: Vec::new() });
-        for Group { label: group, open_by_default, sliders } in view
-            .filter(|_| is_open)
-            .into_iter()
-            .flat_map(|view| groups(view, entry))
-            .filter(|group| !group.sliders.is_empty())
-        {
-            let tree_row = TreeRow::branch(1, format!("{name}:{group}"), open_by_default, list).with_adapter(name);
-            let is_open = tree_row.is_open();
-            let levels = sliders.iter().map(|slider| entry.scales.get(&slider.glob).copied().unwrap_or(1.0)).collect();
-            rows.push(Row { tree_row, label: group.into(), status: None, levels });
-            for Slider { label, glob, targets } in sliders.into_iter().filter(|_| is_open) {
-                let tree_row = if targets.is_empty() {
-                    TreeRow::leaf(2)
-                } else {
-                    TreeRow::branch(2, format!("{name}:{glob}"), false, list)
-                };
-                let inside = if tree_row.is_open() { targets } else { &[] };
-                rows.push(Row {
-                    tree_row: tree_row.with_slider(name, Some(&glob)),
-                    label,
-                    status: None,
-                    levels: Vec::new(),
-                });
-                let row = |target: &TargetView| Row {
-                    tree_row: TreeRow::leaf(3).with_slider(name, Some(&target.glob())),
-                    label: target.leaf().into(),
-                    status: None,
-                    levels: Vec::new(),
-                };
-                rows.extend(inside.iter().filter(|target| !target.is_bias).map(row));
+        rows.push(MixerRow { status: status(state, entry), ..MixerRow::new(tree_row, name.clone()) });
+        if !is_open {
+            continue;
+        }
+
+        let Some(adapter) = state.worker.adapters.iter().find(|adapter| adapter.name == *name) else { continue };
+        for group in groups(adapter, entry) {
+            if !group.sliders.is_empty() {
+                add_group(&mut rows, name, entry, group, list);
             }
         }
     }
     rows
 }
 
-fn status(state: &State, entry: &MixEntry) -> Option<String> {
-    let training = state.active_run().filter(|run| run.folder == std::path::Path::new(&entry.path));
-    match (entry.solo, state.mixer_state.mix.is_applied(entry)) {
-        (true, _) => Some("solo".into()),
-        (_, false) => Some("muted".into()),
-        _ => training.map(|run| format!("step {}", run.step)),
+/// Adds a group's heading, and if that is expanded its sliders.
+fn add_group(rows: &mut Vec<MixerRow>, adapter: &str, entry: &MixEntry, group: Group, list: &ListState) {
+    let id = format!("{adapter}:{}", group.label);
+    let tree_row = TreeRow::branch(1, id, group.default_fold, list).with_adapter(adapter);
+    let is_open = tree_row.is_open();
+    let level = |slider: &Slider| entry.scales.get(&slider.glob).copied().unwrap_or(1.0);
+    let levels = group.sliders.iter().map(level).collect();
+    rows.push(MixerRow { levels, ..MixerRow::new(tree_row, group.label.into()) });
+    if !is_open {
+        return;
     }
+
+    for slider in group.sliders {
+        add_slider(rows, adapter, slider, list);
+    }
+}
+
+/// Adds a slider's row, and if that is expanded a row for each of its targets.
+fn add_slider(rows: &mut Vec<MixerRow>, adapter: &str, slider: Slider, list: &ListState) {
+    let Slider { label, glob, targets } = slider;
+    let tree_row = if targets.is_empty() {
+        TreeRow::leaf(2)
+    } else {
+        TreeRow::branch(2, format!("{adapter}:{glob}"), Fold::Closed, list)
+    };
+    let is_open = tree_row.is_open();
+    rows.push(MixerRow::new(tree_row.with_slider(adapter, Some(&glob)), label));
+    if !is_open {
+        return;
+    }
+
+    for target in targets.iter().filter(|target| !target.is_bias) {
+        let tree_row = TreeRow::leaf(3).with_slider(adapter, Some(&target.glob()));
+        rows.push(MixerRow::new(tree_row, target.leaf().into()));
+    }
+}
+
+fn status(state: &State, entry: &MixEntry) -> Option<String> {
+    if entry.solo {
+        return Some("solo".into());
+    }
+    if !state.mixer_state.mix.is_applied(entry) {
+        return Some("muted".into());
+    }
+    let run = state.active_run().filter(|run| run.folder == Path::new(&entry.path))?;
+    Some(format!("step {}", run.step))
 }
 
 /// A heading under an adapter, with the sliders that it folds.
 struct Group<'a> {
     label: &'static str,
-    open_by_default: bool,
+    default_fold: Fold,
     sliders: Vec<Slider<'a>>,
 }
 
@@ -88,39 +115,46 @@ struct Slider<'a> {
 }
 
 /// An adapter's sliders: one for each layer, one for each kind of projection, and one for each other glob in the mix.
-fn groups<'a>(view: &'a AdapterView, entry: &MixEntry) -> [Group<'a>; 3] {
-    let layer = |span: std::ops::Range<usize>| {
-        let first = &view.targets[span.start];
-        Some(Slider {
-            label: format!("layer {}", first.layer_name().rsplit('.').next()?),
-            glob: first.layer.clone()?,
-            targets: &view.targets[span],
-        })
-    };
-    let layers: Vec<_> = view.layers().into_iter().filter_map(layer).collect();
-    let leaves: IndexSet<_> =
-        view.targets.iter().filter(|target| target.path.contains('.')).map(TargetView::leaf).collect();
-    let projections: Vec<_> = leaves
-        .iter()
-        .map(|leaf| Slider {
-            label: leaf.to_string(),
-            glob: format!("*.{}", glob::Pattern::escape(leaf)),
-            targets: &[],
-        })
-        .collect();
-    let is_listed = |glob: &String| {
-        layers.iter().chain(&projections).any(|slider| slider.glob == *glob)
-            || view.targets.iter().any(|target| target.layer.is_some() && target.path == *glob)
-    };
-    let others = entry
-        .scales
-        .keys()
-        .filter(|glob| !is_listed(glob))
-        .map(|glob| Slider { label: glob.clone(), glob: glob.clone(), targets: &[] })
-        .collect();
+fn groups<'a>(adapter: &'a AdapterView, entry: &MixEntry) -> [Group<'a>; 3] {
+    let layers = layer_sliders(adapter);
+    let projections = projection_sliders(adapter);
+
+    let mut others = Vec::new();
+    for glob in entry.scales.keys() {
+        let is_listed = layers.iter().chain(&projections).any(|slider| slider.glob == *glob)
+            || adapter.targets.iter().any(|target| target.layer.is_some() && target.path == *glob);
+        if !is_listed {
+            others.push(Slider { label: glob.clone(), glob: glob.clone(), targets: &[] });
+        }
+    }
+
     [
-        Group { label: "by layer", open_by_default: false, sliders: layers },
-        Group { label: "by projection", open_by_default: true, sliders: projections },
-        Group { label: "other patterns", open_by_default: true, sliders: others },
+        Group { label: "by layer", default_fold: Fold::Closed, sliders: layers },
+        Group { label: "by projection", default_fold: Fold::Open, sliders: projections },
+        Group { label: "other patterns", default_fold: Fold::Open, sliders: others },
     ]
+}
+
+fn layer_sliders(adapter: &AdapterView) -> Vec<Slider<'_>> {
+    let mut sliders = Vec::new();
+    for span in adapter.layers() {
+        let targets = &adapter.targets[span];
+        let first = &targets[0];
+        let Some(glob) = &first.layer else { continue };
+        let number = first.layer_name().rsplit('.').next().unwrap_or_default();
+        sliders.push(Slider { label: format!("layer {number}"), glob: glob.clone(), targets });
+    }
+    sliders
+}
+
+fn projection_sliders(adapter: &AdapterView) -> Vec<Slider<'_>> {
+    let nested = adapter.targets.iter().filter(|target| target.path.contains('.'));
+    let leaves: IndexSet<_> = nested.map(TargetView::leaf).collect();
+
+    let mut sliders = Vec::new();
+    for leaf in leaves {
+        let glob = format!("*.{}", glob::Pattern::escape(leaf));
+        sliders.push(Slider { label: leaf.into(), glob, targets: &[] });
+    }
+    sliders
 }

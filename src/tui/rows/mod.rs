@@ -15,12 +15,10 @@ use tree::TreeRow;
 /// How many rows the list of the view that is showing has.
 pub fn count(state: &State) -> usize {
     match state.view {
-        View::Data => state
-            .worker
-            .data
-            .as_ref()
-            .and_then(|data| data.splits.get(state.split))
-            .map_or(0, |split| split.samples.len()),
+        View::Data => {
+            let split = state.worker.data.as_ref().and_then(|data| data.splits.get(state.split));
+            split.map_or(0, |split| split.samples.len())
+        }
         View::Runs => state.runs.as_ref().map_or(0, Vec::len) + state.queue.len(),
         View::Config => config::rows(state).len(),
         View::Results => state.results_page().map_or(0, |page| page.listed),
@@ -36,14 +34,15 @@ pub fn tree_rows(state: &State) -> Vec<TreeRow> {
         View::Graph => graph::rows(state).into_iter().map(|row| row.tree_row).collect(),
         View::Targets => targets::rows(state).into_iter().map(|row| row.tree_row).collect(),
         View::Chat => {
-            let row = |name: &String| TreeRow {
-                adapter: Some(name.clone()),
-                slider: Some(Selector::adapter(name)),
-                ..TreeRow::default()
-            };
-            state.mixer_state.mix.adapters.keys().map(row).collect()
+            let names = state.mixer_state.mix.adapters.keys();
+            names.map(|name| chat_row(name)).collect()
         }
     }
+}
+
+/// The Chat view has one row for each adapter, with its slider.
+fn chat_row(adapter: &str) -> TreeRow {
+    TreeRow { adapter: Some(adapter.into()), slider: Some(Selector::adapter(adapter)), ..TreeRow::default() }
 }
 
 /// The row under the cursor in the view that is showing.

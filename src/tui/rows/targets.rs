@@ -2,14 +2,17 @@
 
 use std::ops::Range;
 
-use super::tree::TreeRow;
+use super::tree::{Fold, TreeRow};
 use crate::{
-    engine::views::AdapterView,
-    tui::{action::View, state::State},
+    engine::views::{AdapterView, TargetView},
+    tui::{
+        action::View,
+        state::{ListState, State},
+    },
 };
 
 /// One visible row: an adapter at depth 0, a layer at depth 1, or a target at depth 2.
-pub struct Row<'a> {
+pub struct TargetRow<'a> {
     pub tree_row: TreeRow,
     pub label: String,
     pub adapter: &'a AdapterView,
@@ -17,45 +20,84 @@ pub struct Row<'a> {
     pub span: Range<usize>,
 }
 
+impl<'a> TargetRow<'a> {
+    /// The targets that the row stands for.
+    pub fn targets(&self) -> &'a [TargetView] {
+        &self.adapter.targets[self.span.clone()]
+    }
+}
+
 /// The adapters in the mix, followed by the one that a new run would train unless a run is training.
-pub fn adapters(state: &State) -> impl Iterator<Item = &AdapterView> {
-    state.worker.adapters.iter().chain(state.worker.planned.iter().filter(|_| state.active_run().is_none()))
+pub fn adapters(state: &State) -> Vec<&AdapterView> {
+    let mut adapters: Vec<_> = state.worker.adapters.iter().collect();
+    if let Some(planned) = &state.worker.planned
+        && state.active_run().is_none()
+    {
+        adapters.push(planned);
+    }
+    adapters
 }
 
 /// The visible rows, from top to bottom.
-pub fn rows(state: &State) -> Vec<Row<'_>> {
+pub fn rows(state: &State) -> Vec<TargetRow<'_>> {
     let list = &state.lists[View::Targets as usize];
     let mut rows = Vec::new();
-    for (number, adapter) in adapters(state).enumerate() {
+    for (index, adapter) in adapters(state).into_iter().enumerate() {
         let name = &adapter.name;
-        let is_planned = adapter.is_planned();
-        let slide = |tree_row: TreeRow, glob: Option<&str>| {
-            if is_planned { tree_row } else { tree_row.with_slider(name, glob) }
-        };
-        let tree_row = TreeRow::branch(0, format!("{name}:{is_planned}"), number == 0, list);
+        let label = if adapter.is_planned() { format!("{name} · next run") } else { name.clone() };
+        let tree_row = TreeRow::branch(0, row_id(adapter), Fold::open_if_first(index), list);
+        let tree_row = with_slider_unless_planned(tree_row, adapter, None);
         let is_open = tree_row.is_open();
-        let label = if is_planned { format!("{name} · next run") } else { name.clone() };
-        rows.push(Row { tree_row: slide(tree_row, None), label, adapter, span: 0..adapter.targets.len() });
-        for (index, span) in adapter.layers().into_iter().enumerate().filter(|_| is_open) {
-            let first = &adapter.targets[span.start];
-            let found = span.clone().filter(|&at| adapter.targets[at].path.contains(&list.filter));
-            let found: Vec<_> = found.collect();
-            let tree_row = TreeRow::branch(1, format!("{name}:{is_planned}:{index}"), index == 0, list);
-            let inside = if tree_row.is_open() { &found[..] } else { &[] };
-            let tree_row = if first.layer.is_some() { slide(tree_row, first.layer.as_deref()) } else { tree_row };
-            if !found.is_empty() {
-                rows.push(Row { tree_row, label: first.layer_name().into(), adapter, span });
-            }
-            rows.extend(inside.iter().map(|&at| {
-                let target = &adapter.targets[at];
-                Row {
-                    tree_row: slide(TreeRow::leaf(2), Some(&target.glob())),
-                    label: target.name(),
-                    adapter,
-                    span: at..at + 1,
-                }
-            }));
+        rows.push(TargetRow { tree_row, label, adapter, span: 0..adapter.targets.len() });
+        if !is_open {
+            continue;
+        }
+
+        for (layer, span) in adapter.layers().into_iter().enumerate() {
+            add_layer(&mut rows, adapter, layer, span, list);
         }
     }
     rows
+}
+
+/// Adds a layer's row, and if that is expanded those of its targets that match the filter. A layer in which none
+/// matches is left out.
+fn add_layer<'a>(
+    rows: &mut Vec<TargetRow<'a>>,
+    adapter: &'a AdapterView,
+    layer: usize,
+    span: Range<usize>,
+    list: &ListState,
+) {
+    let matching: Vec<_> = span.clone().filter(|&index| adapter.targets[index].path.contains(&list.filter)).collect();
+    if matching.is_empty() {
+        return;
+    }
+
+    let first = &adapter.targets[span.start];
+    let id = format!("{}:{layer}", row_id(adapter));
+    let mut tree_row = TreeRow::branch(1, id, Fold::open_if_first(layer), list);
+    if let Some(glob) = &first.layer {
+        tree_row = with_slider_unless_planned(tree_row, adapter, Some(glob));
+    }
+    let is_open = tree_row.is_open();
+    rows.push(TargetRow { tree_row, label: first.layer_name().into(), adapter, span });
+    if !is_open {
+        return;
+    }
+
+    for index in matching {
+        let target = &adapter.targets[index];
+        let tree_row = with_slider_unless_planned(TreeRow::leaf(2), adapter, Some(&target.glob()));
+        rows.push(TargetRow { tree_row, label: target.name(), adapter, span: index..index + 1 });
+    }
+}
+
+/// The id of an adapter's row. A planned adapter may have the name of one that is loaded.
+fn row_id(adapter: &AdapterView) -> String {
+    format!("{}:{}", adapter.name, adapter.is_planned())
+}
+
+fn with_slider_unless_planned(tree_row: TreeRow, adapter: &AdapterView, glob: Option<&str>) -> TreeRow {
+    if adapter.is_planned() { tree_row } else { tree_row.with_slider(&adapter.name, glob) }
 }

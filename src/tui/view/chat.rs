@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use ratatui::{
-    layout::{Constraint::*, Layout, Rect},
-    text::Span,
+use ratatui::layout::{
+    Constraint::{Fill, Length},
+    Layout, Rect,
 };
+use ratatui_textarea::TextArea;
 
 use crate::{
     config::Selector,
@@ -14,11 +15,9 @@ use crate::{
         conversation::{Conversation, Mode, PAIRS_FILE, Turn},
         state::State,
         theme::Role,
-        widget::{Painter, below, slider, text::width},
+        widget::{Painter, Spans, below, slider, text::width},
     },
 };
-
-type Line = Vec<Span<'static>>;
 
 const MAX_SLIDER_ROWS: usize = 3;
 const MAX_EDITOR_ROWS: usize = 8;
@@ -28,155 +27,227 @@ pub fn is_editing(state: &State) -> bool {
 }
 
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
-    let chat = &state.chat;
-    let (title, editor) = match &chat.mode {
-        Mode::Correcting(editor) => ("Correct the reply", &**editor),
-        _ => ("Message", &chat.draft),
-    };
-    let cells = usize::from(area.width.saturating_sub(4)).max(1);
-    let editor_rows: usize = editor.lines().iter().take(MAX_EDITOR_ROWS).map(|line| line.len() / cells + 1).sum();
-    let adapters = state.mixer_state.mix.adapters.len().min(MAX_SLIDER_ROWS);
-    let heights = [if adapters == 0 { 0 } else { adapters + 2 }, editor_rows.min(MAX_EDITOR_ROWS) + 2]
-        .map(|rows| Length(rows as u16));
-    let [top, middle, bottom] = Layout::vertical([heights[0], Fill(1), heights[1]]).areas(area);
-    if adapters > 0 {
+    let slider_rows = state.mixer_state.mix.adapters.len().min(MAX_SLIDER_ROWS) as u16;
+    let sliders_height = if slider_rows == 0 { 0 } else { slider_rows + 2 };
+    let editor_height = editor_height(shown_editor(&state.chat), area.width);
+    let [top, middle, bottom] = Layout::vertical([Length(sliders_height), Fill(1), Length(editor_height)]).areas(area);
+
+    if slider_rows > 0 {
         sliders(painter, top, state);
     }
     conversation(painter, middle, state);
-    if is_editing(state) {
-        let inside = painter.pane_with_border(bottom, Role::Accent, title, Vec::new());
-        return painter.widget(inside, editor);
+    editor_pane(painter, bottom, state);
+}
+
+/// The reply that is being corrected, or else the draft.
+fn shown_editor(chat: &Conversation) -> &TextArea<'static> {
+    match &chat.mode {
+        Mode::Correcting(editor) => editor,
+        Mode::Reading | Mode::Writing => &chat.draft,
     }
-    let inside = painter.pane(bottom, title, Vec::new());
-    let lines = match editor.is_empty() {
-        true => painter.wrap_with_keys(Role::Quiet, "Press `i` to write a message.", inside.width),
-        false => {
-            editor.lines().iter().take(MAX_EDITOR_ROWS).map(|line| vec![painter.span(Role::Quiet, line)]).collect()
-        }
+}
+
+/// The height of the editor's pane, with its border.
+fn editor_height(editor: &TextArea, pane_width: u16) -> u16 {
+    let cells = usize::from(pane_width.saturating_sub(4)).max(1);
+    let rows: usize = editor.lines().iter().take(MAX_EDITOR_ROWS).map(|line| line.len() / cells + 1).sum();
+    rows.min(MAX_EDITOR_ROWS) as u16 + 2
+}
+
+fn editor_pane(painter: &mut Painter, area: Rect, state: &State) {
+    let editor = shown_editor(&state.chat);
+    let title = if matches!(state.chat.mode, Mode::Correcting(_)) { "Correct the reply" } else { "Message" };
+    if is_editing(state) {
+        let inside = painter.pane_with_border(area, Role::Accent, title, Vec::new());
+        painter.widget(inside, editor);
+        return;
+    }
+
+    let inside = painter.pane(area, title, Vec::new());
+    let lines = if editor.is_empty() {
+        painter.wrap_with_keys(Role::Quiet, "Press `i` to write a message.", inside.width)
+    } else {
+        editor.lines().iter().take(MAX_EDITOR_ROWS).map(|line| vec![painter.span(Role::Quiet, line)]).collect()
     };
     painter.lines(inside, lines);
 }
 
 /// Draws the footer while the editor has the keys.
 pub fn editor_keys(painter: &mut Painter, area: Rect, state: &State) {
-    let keys = match state.chat.mode {
-        Mode::Correcting(_) => " `enter` accept  `alt-enter` new line  `esc` cancel",
-        _ if state.chat.draft.is_empty() && !state.chat.turns.is_empty() => {
-            " `enter` send  `←→` slider  `esc` other keys, such as correct and add to data"
-        }
-        _ => " `enter` send  `alt-enter` new line  `esc` other keys",
+    let chat = &state.chat;
+    let keys = if matches!(chat.mode, Mode::Correcting(_)) {
+        " `enter` accept  `alt-enter` new line  `esc` cancel"
+    } else if chat.draft.is_empty() && !chat.turns.is_empty() {
+        " `enter` send  `←→` slider  `esc` other keys, such as correct and add to data"
+    } else {
+        " `enter` send  `alt-enter` new line  `esc` other keys"
     };
-    let toast = state.toast.iter().map(|(text, _)| painter.span(Role::Warning, format_args!(" {text} ")));
-    let left = painter.right_aligned(area, toast.collect::<Vec<_>>());
-    painter.line(left, painter.wrap_with_keys(Role::Quiet, keys, u16::MAX).concat());
+
+    let mut left = area;
+    if let Some((toast, _)) = &state.toast {
+        left = painter.right_aligned_text(area, Role::Warning, format_args!(" {toast} "));
+    }
+    painter.line(left, painter.with_keys(Role::Quiet, keys));
 }
 
 fn sliders(painter: &mut Painter, area: Rect, state: &State) {
     let mix = &state.mixer_state.mix;
     let inside = painter.pane(area, "Adapters", Vec::new());
-    let track = slider::track_width((inside.width / 2).clamp(10, 61));
+    let track_width = slider::track_width((inside.width / 2).clamp(10, 61));
+
     painter.list(inside, state.list(), mix.adapters.len(), |painter, index, line| {
         let Some((name, entry)) = mix.adapters.get_index(index) else { return };
-        let left = slider::draw(painter, line, track, &Selector::adapter(name), entry.scale, mix.is_applied(entry));
-        let status = if mix.is_applied(entry) { "" } else { " · muted" };
+        let is_applied = mix.is_applied(entry);
+        let left = slider::draw(painter, line, track_width, &Selector::adapter(name), entry.scale, is_applied);
+        let status = if is_applied { "" } else { " · muted" };
         painter.line(left, [painter.span(Role::Text, name), painter.span(Role::Quiet, status)]);
     });
 }
 
-/// Draws the end of the conversation, or an earlier part if it is scrolled back. Only the turns that show are laid out.
+/// Draws the end of the conversation, or an earlier part if it is scrolled back.
 fn conversation(painter: &mut Painter, area: Rect, state: &State) {
     let chat = &state.chat;
-    let note = (chat.scroll.get() > 0).then(|| painter.span(Role::Quiet, "scrolled back"));
-    let inside = painter.pane(area, "Chat", note.into_iter().collect());
-    let warning = state.typed_prompt_warning().map(|warning| painter.wrap_plain(Role::Warning, warning, inside.width));
-    let warning: Vec<_> = warning.into_iter().flatten().take(3).collect();
-    let (top, inside) = (inside, below(inside, warning.len()));
-    painter.lines(top, warning);
+    let mut note = Vec::new();
+    if chat.scroll.get() > 0 {
+        note.push(painter.span(Role::Quiet, "scrolled back"));
+    }
+    let mut inside = painter.pane(area, "Chat", note);
+
+    if let Some(warning) = state.typed_prompt_warning() {
+        let mut lines = painter.wrap_plain(Role::Warning, warning, inside.width);
+        lines.truncate(3);
+        let rest = below(inside, lines.len());
+        painter.lines(inside, lines);
+        inside = rest;
+    }
     if chat.turns.is_empty() {
         let text = "Write a message, and the model replies with the mix of adapters.\n\n\
                     Moving a slider rewrites the last reply.\nYou can correct a reply, and keep it as training data.";
-        return painter.placeholder(inside, text);
+        painter.placeholder(inside, text);
+        return;
     }
+
     let height = usize::from(inside.height);
-    let mut lines = how_to_train(painter, state, inside.width);
-    for (back, turn) in chat.turns.iter().rev().enumerate() {
-        if lines.len() >= height.saturating_add(chat.scroll.get()) {
+    let lines = last_lines(painter, state, inside.width, height.saturating_add(chat.scroll.get()));
+    let max_scroll = lines.len().saturating_sub(height);
+    let scroll = chat.scroll.get().min(max_scroll);
+    chat.scroll.set(scroll);
+    painter.lines(inside, lines.into_iter().skip(max_scroll - scroll));
+}
+
+/// The lines at the end of the conversation. Only as many turns are laid out as it takes to fill `wanted` lines.
+fn last_lines(painter: &Painter, state: &State, cells: u16, wanted: usize) -> Vec<Spans> {
+    let chat = &state.chat;
+    let mut lines = how_to_train(painter, state, cells);
+    for (turns_back, turn) in chat.turns.iter().rev().enumerate() {
+        if lines.len() >= wanted {
             break;
         }
-        let mut own = block(painter, vec![painter.span(Role::Title, "you")], Role::Text, &turn.message, inside.width);
-        own.extend(if back == 0 {
-            last_reply(painter, chat, turn, inside.width)
+
+        let heading = vec![painter.span(Role::Title, "you")];
+        let mut turn_lines = block(painter, heading, Role::Text, &turn.message, cells);
+        if turns_back == 0 {
+            turn_lines.extend(last_reply(painter, chat, turn, cells));
         } else {
-            reply(painter, turn, "", inside.width)
-        });
-        lines.splice(0..0, own);
+            turn_lines.extend(reply(painter, turn, "", cells));
+        }
+        lines.splice(0..0, turn_lines);
     }
+
+    // The last block needs no empty line after it.
     lines.pop();
-    chat.scroll.set(chat.scroll.get().min(lines.len().saturating_sub(height)));
-    let first = lines.len().saturating_sub(height + chat.scroll.get());
-    painter.lines(inside, lines.into_iter().skip(first).take(height));
+    lines
 }
 
 /// If the conversation has been appended to a file as it is now, how to train on that file.
-fn how_to_train(painter: &Painter, state: &State, cells: u16) -> Vec<Line> {
+fn how_to_train(painter: &Painter, state: &State, cells: u16) -> Vec<Spans> {
     let Some(file) = state.chat.appended_to() else { return Vec::new() };
-    let (config, mix) = (state.config(), &state.mixer_state.mix);
-    let word = |path: &Path| shell_word(&display_path(path));
-    let data = word(&config.root.join(file));
+    let heading = painter.span(Role::Good, format_args!("This is in {file}. When that has enough rows, train on it:"));
+    block(painter, vec![heading], Role::Quiet, &training_advice(state, file), cells)
+}
+
+fn training_advice(state: &State, file: &str) -> String {
+    let config = state.config();
+    let mix = &state.mixer_state.mix;
+    let data = path_as_word(&config.root.join(file));
+
     // Only one adapter can be trained further, and only a run records its model and its prompts.
     let applied: Vec<_> = mix.adapters.values().filter(|entry| mix.is_applied(entry)).collect();
-    let advice = match &applied[..] {
-        [only] if config.graph.is_none() && Path::new(&only.path).starts_with(&config.train.output_dir) => {
-            format!("  loradeck init next --data {data} --start-from {}", word(only.path.as_ref()))
-        }
-        _ if config.file().is_none() => format!("  loradeck init next --data {data} --model MODEL"),
-        _ if file == PAIRS_FILE => format!("  set data_dir to {file}, and objective to dpo"),
-        _ => format!("  set data_dir to {file}"),
-    };
-    let heading = painter.span(Role::Good, format_args!("This is in {file}. When that has enough rows, train on it:"));
-    block(painter, vec![heading], Role::Quiet, &advice, cells)
+    if let [only] = applied.as_slice()
+        && config.graph.is_none()
+        && Path::new(&only.path).starts_with(&config.train.output_dir)
+    {
+        let run = path_as_word(Path::new(&only.path));
+        return format!("  loradeck init next --data {data} --start-from {run}");
+    }
+
+    if config.file().is_none() {
+        format!("  loradeck init next --data {data} --model MODEL")
+    } else if file == PAIRS_FILE {
+        format!("  set data_dir to {file}, and objective to dpo")
+    } else {
+        format!("  set data_dir to {file}")
+    }
+}
+
+fn path_as_word(path: &Path) -> String {
+    shell_word(&display_path(path))
 }
 
 /// A heading, a text, and an empty line.
-fn block(painter: &Painter, heading: Line, role: Role, text: &str, cells: u16) -> Vec<Line> {
-    [vec![heading], painter.wrap_plain(role, text, cells), vec![Line::new()]].concat()
+fn block(painter: &Painter, heading: Spans, role: Role, text: &str, cells: u16) -> Vec<Spans> {
+    let mut lines = vec![heading];
+    lines.extend(painter.wrap_plain(role, text, cells));
+    lines.push(Vec::new());
+    lines
 }
 
-fn reply(painter: &Painter, turn: &Turn, status: &str, cells: u16) -> Vec<Line> {
+fn reply(painter: &Painter, turn: &Turn, status: &str, cells: u16) -> Vec<Spans> {
     let status = if turn.rejected.is_some() { " · corrected" } else { status };
-    block(
-        painter,
-        vec![painter.span(Role::Accent, "mix"), painter.span(Role::Quiet, status)],
-        Role::Text,
-        &turn.reply,
-        cells,
-    )
+    let heading = vec![painter.span(Role::Accent, "mix"), painter.span(Role::Quiet, status)];
+    block(painter, heading, Role::Text, &turn.reply, cells)
 }
 
 /// The last reply, with the base model's at its left if that is shown.
-fn last_reply(painter: &Painter, chat: &Conversation, turn: &Turn, cells: u16) -> Vec<Line> {
+fn last_reply(painter: &Painter, chat: &Conversation, turn: &Turn, cells: u16) -> Vec<Spans> {
     if let Some(failure) = &chat.replies.failure {
         return block(painter, vec![painter.span(Role::Error, "no reply")], Role::Text, failure, cells);
     }
-    let status = match (chat.is_replying(), chat.replies.is_cut) {
-        (true, _) => " · writing…",
-        (_, true) => " · cut off",
-        _ => "",
+
+    let status = if chat.is_replying() {
+        " · writing…"
+    } else if chat.replies.is_cut {
+        " · cut off"
+    } else {
+        ""
     };
     let base = &chat.replies.base;
-    if !chat.shows_base || !chat.follows_mix && base.text.is_empty() {
+    let has_base_reply = chat.follows_mix || !base.text.is_empty();
+    if !chat.shows_base || !has_base_reply {
         return reply(painter, turn, status, cells);
     }
+
     let half = cells.saturating_sub(3) / 2;
     let heading = if base.done || !chat.follows_mix { "base" } else { "base · writing…" };
     let left = block(painter, vec![painter.span(Role::Quiet, heading)], Role::Quiet, &base.text, half);
     let right = reply(painter, turn, status, half);
-    let rows = left.len().max(right.len()) - 1;
-    let side_by_side = (0..rows).map(|index| {
-        let [left, right] = [&left, &right].map(|lines| lines.get(index).cloned().unwrap_or_default());
-        let gap =
-            painter.span(Role::Quiet, format_args!("{:1$} │ ", "", usize::from(half).saturating_sub(width(&left))));
-        [left, vec![gap], right].concat()
-    });
-    side_by_side.chain([Line::new()]).collect()
+    side_by_side(painter, &left, &right, half.into())
+}
+
+/// Joins two blocks into one, with a rule between them.
+fn side_by_side(painter: &Painter, left: &[Spans], right: &[Spans], left_width: usize) -> Vec<Spans> {
+    // The empty line at the end has no rule.
+    let ruled_lines = left.len().max(right.len()) - 1;
+    let mut lines = Vec::new();
+    for index in 0..ruled_lines {
+        let mut line = left.get(index).cloned().unwrap_or_default();
+        let padding = left_width.saturating_sub(width(&line));
+        line.push(painter.span(Role::Quiet, format_args!("{:padding$} │ ", "")));
+        if let Some(right_line) = right.get(index) {
+            line.extend_from_slice(right_line);
+        }
+        lines.push(line);
+    }
+    lines.push(Vec::new());
+    lines
 }

@@ -1,12 +1,13 @@
 //! Draws what surrounds every view: the header, the tabs, the banner and the footer.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use ratatui::{layout::Rect, text::Span};
 
 use crate::{
     config::Timing,
     engine::protocol::{Phase, RunView},
+    files::file_name,
     report::ProgressReport,
     runs::{Status, step_figure},
     text::{self, plural},
@@ -16,148 +17,160 @@ use crate::{
         click::ClickTarget,
         state::State,
         theme::Role,
-        widget::{Painter, text::width},
+        widget::{Painter, Spans, text::width},
     },
 };
 
-/// The role and the word with which a run's phase is shown.
-pub fn phase(run: &RunView) -> (Role, &'static str) {
-    match run.phase {
-        Phase::Training => (Role::Good, "training"),
-        Phase::Evaluating => (Role::Good, "evaluating"),
-        Phase::Paused => (Role::Warning, "paused"),
-        Phase::Stopping => (Role::Warning, "stopping"),
-        Phase::Ended(status) => (status_role(status), status.name()),
-    }
+/// The word with which a run's phase is shown, and its role.
+pub struct PhaseLabel {
+    pub word: &'static str,
+    pub role: Role,
 }
 
-pub fn status_role(status: Status) -> Role {
-    match status {
-        Status::Running => Role::Good,
-        Status::Finished => Role::Accent,
-        Status::Stopped => Role::Warning,
-        Status::Failed | Status::Interrupted => Role::Error,
+impl PhaseLabel {
+    pub fn of(phase: Phase) -> Self {
+        match phase {
+            Phase::Training => Self { word: "training", role: Role::Good },
+            Phase::Evaluating => Self { word: "evaluating", role: Role::Good },
+            Phase::Paused => Self { word: "paused", role: Role::Warning },
+            Phase::Stopping => Self { word: "stopping", role: Role::Warning },
+            Phase::Ended(status) => Self::of_status(status),
+        }
+    }
+
+    pub fn of_status(status: Status) -> Self {
+        let role = match status {
+            Status::Running => Role::Good,
+            Status::Finished => Role::Accent,
+            Status::Stopped => Role::Warning,
+            Status::Failed | Status::Interrupted => Role::Error,
+        };
+        Self { word: status.name(), role }
     }
 }
 
 pub fn time_left(run: &RunView) -> Option<String> {
-    run.seconds_left.map(|seconds| format!("{} left", text::duration(Duration::from_secs_f64(seconds))))
+    let time = Duration::from_secs_f64(run.seconds_left?);
+    Some(format!("{} left", text::duration(time)))
 }
 
-/// A line of progress: what is being done, and if its total is known, a bar `bar` cells wide and the amount done.
-pub fn transfer(
-    painter: &Painter,
-    ProgressReport { what, done, total, in_bytes }: &ProgressReport,
-    bar: u16,
-) -> Vec<Span<'static>> {
-    let share = *done as f64 / *total as f64;
-    let figures = if *in_bytes {
-        format!(" {} of {}", text::bytes(*done), text::bytes(*total))
+/// A line of progress: what is being done, and if its total is known, a bar and the amount done.
+pub fn progress_line(painter: &Painter, progress: &ProgressReport, bar_width: u16) -> Spans {
+    let mut line = vec![painter.span(Role::Accent, format_args!("{} ", progress.what))];
+    if progress.total == 0 {
+        return line;
+    }
+
+    let share = progress.done as f64 / progress.total as f64;
+    let amount = if progress.in_bytes {
+        format!(" {} of {}", text::bytes(progress.done), text::bytes(progress.total))
     } else {
         format!(" {:>3.0}%", 100.0 * share)
     };
-    let measured = painter
-        .bar(Role::Accent, share, bar)
-        .into_iter()
-        .chain([painter.span(Role::Quiet, figures)])
-        .filter(|_| *total > 0);
-    [painter.span(Role::Accent, format_args!("{what} "))].into_iter().chain(measured).collect()
+    line.extend(painter.bar(Role::Accent, share, bar_width));
+    line.push(painter.span(Role::Quiet, amount));
+    line
 }
 
 /// Draws the top line: the experiment, model and device at the left, and what the worker is doing at the right.
 pub fn header(painter: &mut Painter, area: Rect, state: &State) {
-    let run = state.active_run().cloned().or_else(|| state.shown_run());
-    let mut status = match (state.current_progress(), &run) {
-        (Some(busy), _) => transfer(painter, busy, area.width / 10),
-        _ if state.worker.launching.is_some() => vec![painter.span(Role::Accent, "starting the run")],
-        (_, Some(run)) => {
-            let (role, word) = phase(run);
-            let speed = run
-                .tokens_per_second
-                .filter(|_| run.is_active() && area.width >= 110)
-                .map(|speed| format!("{speed:.0} tok/s"));
-            let figures = step_figure(run.loss, run.reward).into_iter().chain(speed).chain(time_left(run));
-            vec![
-                painter.span(role, format_args!("● {word} ")),
-                painter.span(Role::Text, format_args!("{}/{}", run.step, run.total)),
-                painter.span(Role::Quiet, figures.map(|part| format!("  {part}")).collect::<String>()),
-            ]
-        }
-        _ if state.worker.ready => vec![painter.span(Role::Good, "● ready")],
-        _ => Vec::new(),
-    };
-    status.splice(
-        0..0,
-        state.worker.serving.iter().map(|url| {
-            painter
-                .span(Role::Accent, if area.width >= 130 { format!("serving at {url}  ") } else { "serving  ".into() })
-        }),
-    );
-    let waiting = state.queue.iter().filter(|entry| entry.is_open()).count();
-    status.splice(0..0, (waiting > 0).then(|| painter.span(Role::Accent, format_args!("{waiting} queued  "))));
+    let mut status = Vec::new();
+    let queued = state.queue.iter().filter(|entry| entry.is_open()).count();
+    if queued > 0 {
+        status.push(painter.span(Role::Accent, format_args!("{queued} queued  ")));
+    }
+    if let Some(url) = &state.worker.serving {
+        let serving = if area.width >= 130 { format!("serving at {url}  ") } else { "serving  ".into() };
+        status.push(painter.span(Role::Accent, serving));
+    }
+    status.extend(worker_status(painter, state, area.width));
     status.push(Span::raw(" "));
     let left = painter.right_aligned(area, status);
+
     let mut title = vec![
         painter.span(Role::Brand, " loradeck "),
         painter.span(Role::Title, format_args!(" {}", state.experiment.name())),
     ];
-    for part in state.worker.model.iter().flat_map(|model| [&model.name, &model.device]) {
-        let part = painter.span(Role::Quiet, format_args!(" · {part}"));
-        title.extend(Some(part).filter(|part| width(&title) + part.width() <= left.width.into()));
+    if let Some(model) = &state.worker.model {
+        for detail in [&model.name, &model.device] {
+            let detail = painter.span(Role::Quiet, format_args!(" · {detail}"));
+            if width(&title) + detail.width() <= left.width.into() {
+                title.push(detail);
+            }
+        }
     }
     painter.line(left, title);
 }
 
+fn worker_status(painter: &Painter, state: &State, header_width: u16) -> Spans {
+    if let Some(progress) = state.current_progress() {
+        return progress_line(painter, progress, header_width / 10);
+    }
+    if state.worker.launching.is_some() {
+        return vec![painter.span(Role::Accent, "starting the run")];
+    }
+    if let Some(run) = state.active_run() {
+        return run_status(painter, run, header_width);
+    }
+    if let Some(run) = state.shown_run() {
+        return run_status(painter, &run, header_width);
+    }
+    if state.worker.ready {
+        return vec![painter.span(Role::Good, "● ready")];
+    }
+    Vec::new()
+}
+
+fn run_status(painter: &Painter, run: &RunView, header_width: u16) -> Spans {
+    let mut figures = String::new();
+    if let Some(figure) = step_figure(run.loss, run.reward) {
+        figures += &format!("  {figure}");
+    }
+    if let Some(speed) = run.tokens_per_second
+        && run.is_active()
+        && header_width >= 110
+    {
+        figures += &format!("  {speed:.0} tok/s");
+    }
+    if let Some(time) = time_left(run) {
+        figures += &format!("  {time}");
+    }
+
+    let phase = PhaseLabel::of(run.phase);
+    vec![
+        painter.span(phase.role, format_args!("● {} ", phase.word)),
+        painter.span(Role::Text, format_args!("{}/{}", run.step, run.total)),
+        painter.span(Role::Quiet, figures),
+    ]
+}
+
 pub fn tabs(painter: &mut Painter, area: Rect, state: &State) {
+    let padded_width: usize = View::ALL.iter().map(|view| view.name().len() + 4).sum();
+    let padding = if padded_width <= area.width.into() { " " } else { "" };
+
     let mut x = area.x;
-    let is_roomy = View::ALL.iter().map(|view| view.name().len() + 4).sum::<usize>() <= area.width.into();
     for (view, key) in View::ALL.into_iter().zip(1..) {
-        let spans = match view == state.view {
-            true => vec![painter.span(Role::Selection, format_args!("[{key} {}]", view.name()))],
-            false => {
-                vec![
-                    painter.span(Role::Key, format_args!(" {key} ")),
-                    painter.span(Role::Quiet, format_args!("{}{}", view.name(), if is_roomy { " " } else { "" })),
-                ]
-            }
+        let name = view.name();
+        let spans = if view == state.view {
+            vec![painter.span(Role::Selection, format_args!("[{key} {name}]"))]
+        } else {
+            vec![
+                painter.span(Role::Key, format_args!(" {key} ")),
+                painter.span(Role::Quiet, format_args!("{name}{padding}")),
+            ]
         };
+
         let tab = Rect { x, width: width(&spans) as u16, ..area }.intersection(area);
-        x += tab.width;
         painter.click_targets.push((tab, ClickTarget::Action(Action::ShowView(view))));
         painter.line(tab, spans);
+        x += tab.width;
     }
 }
 
 /// A line under the tabs for something that must be seen in every view, with the keys that deal with it.
 pub struct Banner {
     text: Span<'static>,
-    keys: Vec<Span<'static>>,
-}
-
-/// The banner for an error in a file, or else for pending config changes, if there is either.
-pub fn banner(painter: &Painter, state: &State) -> Option<Banner> {
-    let keys = |text: &str| painter.wrap_with_keys(Role::Quiet, text, u16::MAX).concat();
-    if let Some(problem) = state.problem().filter(|_| state.view != View::Config) {
-        // A config file is shown without its folder, which would push the cause off the line.
-        let is_config = |path: &std::path::Path| path.extension().is_some_and(|extension| extension == "yaml");
-        let headline = problem.headline_with(|path| {
-            if is_config(path) { crate::files::file_name(path) } else { text::display_path(path) }
-        });
-        return Some(Banner {
-            text: painter.span(Role::Error, format_args!(" ✗ {headline}")), keys: keys("see `7` ")
-        });
-    }
-    let pending = state.pending_changes();
-    let names = text::list(pending.iter().map(|change| &change.key));
-    let how = match (pending.iter().all(|change| change.timing() == Timing::Live), state.view) {
-        (true, View::Config) => "press `a` to apply ",
-        (true, _) => "`7`, then `a`, to apply ",
-        _ => "`N` starts a new run ",
-    };
-    (!pending.is_empty()).then(|| Banner {
-        text: painter.span(Role::Warning, format_args!(" ◆ {} pending: {names}", plural(pending.len(), "change"))),
-        keys: keys(how),
-    })
+    keys: Spans,
 }
 
 impl Banner {
@@ -167,17 +180,94 @@ impl Banner {
     }
 }
 
+/// The banner for an error in a file, or else for pending config changes, if there is either.
+pub fn banner(painter: &Painter, state: &State) -> Option<Banner> {
+    if let Some(problem) = state.problem()
+        && state.view != View::Config
+    {
+        let headline = problem.headline_with(path_in_banner);
+        let text = painter.span(Role::Error, format_args!(" ✗ {headline}"));
+        return Some(Banner { text, keys: painter.with_keys(Role::Quiet, "see `7` ") });
+    }
+
+    let pending = state.pending_changes();
+    if pending.is_empty() {
+        return None;
+    }
+    let needs_new_run = pending.iter().any(|change| change.timing() != Timing::Live);
+    let keys = if needs_new_run {
+        "`N` starts a new run "
+    } else if state.view == View::Config {
+        "press `a` to apply "
+    } else {
+        "`7`, then `a`, to apply "
+    };
+    let count = plural(pending.len(), "change");
+    let names = text::list(pending.iter().map(|change| &change.key));
+    let text = painter.span(Role::Warning, format_args!(" ◆ {count} pending: {names}"));
+    Some(Banner { text, keys: painter.with_keys(Role::Quiet, keys) })
+}
+
+/// A config file is shown without its folder, which would push the cause off the line.
+fn path_in_banner(path: &Path) -> String {
+    let is_config = path.extension().is_some_and(|extension| extension == "yaml");
+    if is_config { file_name(path) } else { text::display_path(path) }
+}
+
+/// Draws the bottom line: as many key hints as fit, and at the right the toast or the hint for help.
+pub fn footer(painter: &mut Painter, area: Rect, state: &State) {
+    let mut room = painter.right_aligned(area, footer_note(painter, state));
+    for binding in BINDINGS {
+        if binding.hint.is_empty() || !binding.scope.applies_in(state.view) || !is_hint_relevant(binding, state) {
+            continue;
+        }
+        let spans = hint(painter, binding);
+        let hint_width = width(&spans) as u16;
+        if hint_width > room.width {
+            break;
+        }
+
+        painter.click_targets.push((Rect { width: hint_width, ..room }, ClickTarget::Action(binding.action())));
+        painter.line(room, spans);
+        room.x += hint_width;
+        room.width -= hint_width;
+    }
+}
+
+/// What the footer shows at its right.
+fn footer_note(painter: &Painter, state: &State) -> Spans {
+    if state.worker.working.is_some() {
+        return painter.with_keys(Role::Quiet, "`esc` cancels ");
+    }
+    if let Some((toast, _)) = &state.toast {
+        return vec![painter.span(Role::Warning, format_args!(" {toast} "))];
+    }
+    let help = BINDINGS.iter().filter(|binding| binding.action() == Action::Help);
+    help.flat_map(|binding| hint(painter, binding)).collect()
+}
+
+fn hint(painter: &Painter, binding: &Binding) -> [Span<'static>; 2] {
+    [
+        painter.span(Role::Key, format_args!(" {}", binding.short_label())),
+        painter.span(Role::Quiet, format_args!(" {} ", binding.hint)),
+    ]
+}
+
 /// Whether the binding is useful in the present state, and so is worth room in the footer.
 fn is_hint_relevant(binding: &Binding, state: &State) -> bool {
     let is_running = state.active_run().is_some();
-    let shown = state.shown_run().map(|run| run.phase);
+    let has_train_file = state.experiment.file().is_some();
     let has_sliders = !state.mixer_state.mix.adapters.is_empty();
+    let has_runs = state.runs.as_ref().is_some_and(|runs| !runs.is_empty());
+    let shown_phase = state.shown_run().map(|run| run.phase);
+
     match binding.action() {
-        Action::Train => !is_running && state.experiment.file().is_some(),
+        Action::Train => !is_running && has_train_file,
         Action::Pause => is_running,
-        Action::Stop => shown.is_some_and(|phase| !matches!(phase, Phase::Ended(_))),
+        Action::Stop => shown_phase.is_some_and(|phase| !matches!(phase, Phase::Ended(_))),
         Action::ResumeShown => {
-            state.view == View::Train && matches!(shown, Some(Phase::Ended(status)) if status != Status::Finished)
+            let has_ended_early = matches!(shown_phase, Some(Phase::Ended(status)) if status != Status::Finished);
+            state.view == View::Train && has_ended_early
         }
         Action::Apply => state.pending_changes().iter().any(|change| change.timing() == Timing::Live),
         Action::Move(_) => !matches!(state.view, View::Train | View::Results) && !Scope::Sliders.applies_in(state.view),
@@ -187,41 +277,10 @@ fn is_hint_relevant(binding: &Binding, state: &State) -> bool {
         Action::Chat(ChatAction::Write) => true,
         Action::Chat(ChatAction::AppendPair) => state.chat.turns.last().is_some_and(|turn| turn.rejected.is_some()),
         Action::Chat(_) => !state.chat.turns.is_empty(),
-        Action::Queue(QueueAction::Add) => {
-            state.experiment.file().is_some() && matches!(state.view, View::Train | View::Runs)
-        }
+        Action::Queue(QueueAction::Add) => has_train_file && matches!(state.view, View::Train | View::Runs),
         Action::Queue(_) => state.selected_entry().is_some(),
-        Action::Runs(_) => state.selected_entry().is_none() && state.runs.as_ref().is_some_and(|runs| !runs.is_empty()),
+        Action::Runs(_) => state.selected_entry().is_none() && has_runs,
         Action::Help => false,
         _ => true,
-    }
-}
-
-/// Draws the bottom line: as many key hints as fit, and at the right the toast or the hint for help.
-pub fn footer(painter: &mut Painter, area: Rect, state: &State) {
-    let hint = |painter: &Painter, binding: &Binding| {
-        [
-            painter.span(Role::Key, format_args!(" {}", binding.short_label())),
-            painter.span(Role::Quiet, format_args!(" {} ", binding.hint)),
-        ]
-    };
-    let toast = match (&state.toast, &state.worker.working) {
-        (_, Some(_)) => painter.wrap_with_keys(Role::Quiet, "`esc` cancels ", u16::MAX).concat(),
-        (Some((text, _)), _) => vec![painter.span(Role::Warning, format_args!(" {text} "))],
-        _ => BINDINGS
-            .iter()
-            .filter(|binding| binding.action() == Action::Help)
-            .flat_map(|help| hint(painter, help))
-            .collect(),
-    };
-    let mut room = painter.right_aligned(area, toast);
-    for binding in BINDINGS.iter().filter(|binding| {
-        !binding.hint.is_empty() && binding.scope.applies_in(state.view) && is_hint_relevant(binding, state)
-    }) {
-        let spans = hint(painter, binding);
-        let Some(left) = room.width.checked_sub(width(&spans) as u16) else { break };
-        painter.click_targets.push((Rect { width: room.width - left, ..room }, ClickTarget::Action(binding.action())));
-        painter.line(room, spans);
-        room = Rect { x: room.right() - left, width: left, ..room };
     }
 }

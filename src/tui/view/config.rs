@@ -1,85 +1,112 @@
 //! Draws the Config view: every setting, when an edit of it takes effect, and any error in the files.
 
-use ratatui::layout::{Constraint::*, Layout, Rect};
+use indexmap::IndexMap;
+use ratatui::layout::{
+    Constraint::{Fill, Length},
+    Layout, Rect,
+};
+use serde_json::Value;
 
-use super::layout::{NO_MATCH, columns, search_note};
+use super::layout::{NO_MATCH, columns, headings, search_note};
 use crate::{
-    config::{Timing, default_text, keys, show},
+    config::{Change, Setting, Timing, default_text, keys, show},
     files::file_name,
     text::display_path,
     tui::{
         rows::config::{description, rows},
         state::State,
         theme::Role,
-        widget::{Painter, below},
+        widget::{Painter, Spans, below},
     },
 };
 
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
-    let files = state.config();
-    let pending = state.pending_changes();
-    let running = state.worker.run_config.as_ref().filter(|_| state.active_run().is_some());
     let settings = rows(state);
-    let problem = state
-        .problem()
-        .map(|problem| painter.wrap_plain(Role::Text, &problem.to_string(), area.width.saturating_sub(4)));
-    let height = problem.as_ref().map_or(0, |lines| (lines.len().min(100) as u16 + 2).min(area.height / 2));
-    let [top, upper, lower] = Layout::vertical([Length(height), Fill(1), Length(4)]).areas(area);
-    if let Some(lines) = problem {
-        let kept =
-            if state.worker.accepted.is_some() { "the last good config is in use · `e` edit" } else { "`e` edit" };
-        let inside = painter.pane_with_border(
-            top,
-            Role::Error,
-            "Error",
-            painter.wrap_with_keys(Role::Quiet, kept, u16::MAX).concat(),
-        );
-        painter.lines(inside, lines);
-    }
+    let text_width = area.width.saturating_sub(4);
+    let error_lines = state.problem().map(|problem| painter.wrap_plain(Role::Text, &problem.to_string(), text_width));
 
-    let title = files.file().map_or("Defaults".into(), display_path);
-    let note = Some(search_note(painter, state)).filter(|note| !note.is_empty());
-    let inside = painter.pane(upper, &title, note.unwrap_or(vec![painter.span(Role::Quiet, "defaults are faint")]));
+    let error_height = match &error_lines {
+        Some(lines) => (lines.len().min(100) as u16 + 2).min(area.height / 2),
+        None => 0,
+    };
+    let [top, middle, bottom] = Layout::vertical([Length(error_height), Fill(1), Length(4)]).areas(area);
+
+    if let Some(lines) = error_lines {
+        error(painter, top, state, lines);
+    }
+    table(painter, middle, state, &settings);
+    if let Some((key, _)) = settings.get_index(state.list().cursor) {
+        selected_setting(painter, bottom, state, key);
+    }
+}
+
+fn error(painter: &mut Painter, area: Rect, state: &State, lines: Vec<Spans>) {
+    let note = if state.worker.accepted.is_some() { "the last good config is in use · `e` edit" } else { "`e` edit" };
+    let inside = painter.pane_with_border(area, Role::Error, "Error", painter.with_keys(Role::Quiet, note));
+    painter.lines(inside, lines);
+}
+
+fn table(painter: &mut Painter, area: Rect, state: &State, settings: &IndexMap<String, Value>) {
+    let title = state.config().file().map_or("Defaults".into(), display_path);
+    let mut note = search_note(painter, state);
+    if note.is_empty() {
+        note.push(painter.span(Role::Quiet, "defaults are faint"));
+    }
+    let inside = painter.pane(area, &title, note);
     if settings.is_empty() {
-        return painter.placeholder(inside, NO_MATCH);
+        painter.placeholder(inside, NO_MATCH);
+        return;
     }
-    let widths = [28, 0, 15, if inside.width >= 130 { inside.width - 86 } else { 0 }];
-    for (column, heading) in columns(inside, widths).into_iter().zip(["key", "value", "an edit applies", "meaning"]) {
-        painter.text(column, Role::Quiet, heading);
-    }
-    painter.list(below(inside, 1), state.list(), settings.len(), |painter, index, line| {
-        let ([name, value, timing, meaning], Some((key, setting))) = (columns(line, widths), settings.get_index(index))
-        else {
-            return;
-        };
-        let shown = |value| if keys::holds_path(key) { display_path(show(value).as_ref()) } else { show(value) };
-        let is_default = format!("{key}={}", default_text(key))
-            .parse::<crate::config::Setting>()
-            .is_ok_and(|default| show(&default.value) == show(setting));
-        painter.text(name, Role::Text, key);
-        match pending.iter().find(|change| change.key == *key).filter(|_| running.is_some()) {
-            Some(change) => painter.line(
-                value,
-                [
-                    painter.span(Role::Text, shown(&change.from)),
-                    painter.span(Role::Warning, format_args!(" → {} (pending)", shown(&change.to))),
-                ],
-            ),
-            None => painter.text(value, if is_default { Role::Quiet } else { Role::Accent }, shown(setting)),
-        }
-        match Timing::of(key) {
-            Timing::Live => painter.text(timing, Role::Good, "● next step"),
-            Timing::AtOnce => painter.text(timing, Role::Good, "● at once"),
-            Timing::NewRun => painter.text(timing, Role::Quiet, "  in a new run"),
-        }
-        painter.text(meaning, Role::Quiet, description(key).replace('`', ""));
-    });
 
-    let Some((key, _)) = settings.get_index(state.list().cursor) else { return };
-    let inside = painter.pane(
-        lower,
-        key,
-        files.file_of(key).iter().map(|file| painter.span(Role::Quiet, file_name(file))).collect(),
-    );
+    let meaning_width = if inside.width >= 130 { inside.width - 86 } else { 0 };
+    let widths = [28, 0, 15, meaning_width];
+    headings(painter, inside, widths, ["key", "value", "an edit applies", "meaning"]);
+
+    let pending = state.pending_changes();
+    painter.list(below(inside, 1), state.list(), settings.len(), |painter, index, line| {
+        if let Some((key, value)) = settings.get_index(index) {
+            setting_row(painter, columns(line, widths), key, value, &pending);
+        }
+    });
+}
+
+fn setting_row(painter: &mut Painter, cells: [Rect; 4], key: &str, value: &Value, pending: &[Change]) {
+    let [key_cell, value_cell, timing_cell, meaning_cell] = cells;
+    painter.text(key_cell, Role::Text, key);
+
+    if let Some(change) = pending.iter().find(|change| change.key == key) {
+        let from = painter.span(Role::Text, value_text(key, &change.from));
+        let to = painter.span(Role::Warning, format_args!(" → {} (pending)", value_text(key, &change.to)));
+        painter.line(value_cell, [from, to]);
+    } else {
+        let role = if is_default(key, value) { Role::Quiet } else { Role::Accent };
+        painter.text(value_cell, role, value_text(key, value));
+    }
+
+    match Timing::of(key) {
+        Timing::Live => painter.text(timing_cell, Role::Good, "● next step"),
+        Timing::AtOnce => painter.text(timing_cell, Role::Good, "● at once"),
+        Timing::NewRun => painter.text(timing_cell, Role::Quiet, "  in a new run"),
+    }
+    painter.text(meaning_cell, Role::Quiet, description(key).replace('`', ""));
+}
+
+fn value_text(key: &str, value: &Value) -> String {
+    let text = show(value);
+    if keys::holds_path(key) { display_path(text.as_ref()) } else { text }
+}
+
+fn is_default(key: &str, value: &Value) -> bool {
+    let default = format!("{key}={}", default_text(key)).parse::<Setting>();
+    default.is_ok_and(|default| show(&default.value) == show(value))
+}
+
+/// Draws what the selected setting means, and names the file that it belongs in.
+fn selected_setting(painter: &mut Painter, area: Rect, state: &State, key: &str) {
+    let mut note = Vec::new();
+    if let Some(file) = state.config().file_of(key) {
+        note.push(painter.span(Role::Quiet, file_name(&file)));
+    }
+    let inside = painter.pane(area, key, note);
     painter.lines(inside, painter.wrap_with_keys(Role::Text, description(key), inside.width));
 }

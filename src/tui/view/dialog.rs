@@ -2,6 +2,7 @@
 
 use ratatui::{
     layout::{Constraint::Length, Margin, Rect},
+    style::Style,
     text::Span,
     widgets::Clear,
 };
@@ -9,183 +10,247 @@ use tui_input::Input;
 
 use super::layout::columns;
 use crate::tui::{
+    action::View,
     bindings::{BINDINGS, Binding, Scope},
-    dialog::{Dialog, InputPurpose, MessageBox, PathUse, Picker},
+    dialog::{Dialog, InputPurpose, MessageBox, PathUse, Picker, PickerItem},
     state::{ListState, State},
     theme::Role,
-    widget::{Painter, below, row, text::fit},
+    widget::{Painter, Spans, below, row, text::fit},
 };
+
+/// The width of an input dialog, and the least width of a picker.
+const INPUT_WIDTH: u16 = 76;
+/// The width of one column of the help.
+const HELP_COLUMN_WIDTH: u16 = 68;
 
 pub fn draw(painter: &mut Painter, body: Rect, footer: Rect, dialog: &Dialog, state: &State) {
     let keys = match dialog {
         Dialog::Help { scroll } => help(painter, body, *scroll, state),
         Dialog::Message(message) => message_box(painter, body, message),
         Dialog::Picker(picker) => picker_box(painter, body, picker),
-        // A filter acts as it is typed, so it must not hide the rows.
         Dialog::Input { purpose: InputPurpose::Filter, input, .. } => {
-            let left = painter.right_aligned(
-                footer,
-                painter.wrap_with_keys(Role::Quiet, "`enter` keep  `esc` clear ", u16::MAX).concat(),
-            );
-            return input_line(painter, left, " /", input);
+            filter_line(painter, footer, input);
+            return;
         }
-        Dialog::Input { purpose, input, error } => {
-            let (title, hint) = match purpose {
-                InputPurpose::Value(slider) => {
-                    (format!("Set {slider}"), "Any finite number. 0 is the base model, and 1 the adapter as trained.")
-                }
-                InputPurpose::Export(_) => ("Export to".into(), "A new folder, or for GGUF a new file."),
-                InputPurpose::Port => {
-                    ("Serve on port".into(), "For this machine only. Its replies follow the sliders. S stops it.")
-                }
-                InputPurpose::Weight(set) => {
-                    (format!("The weight of {set}"), "How much its loss counts in tuning. 0 leaves it out.")
-                }
-                InputPurpose::Queue => (
-                    "Queue the config as it is, or type a grid".into(),
-                    "This would queue four runs: lora.r=8,32 learning_rate=1e-4,3e-4",
-                ),
-                _ => (
-                    "Try a prompt".into(),
-                    state
-                        .typed_prompt_warning()
-                        .unwrap_or("Type a message for the model. An empty one goes back to the examples."),
-                ),
-            };
-            let inside = window(painter, body, (76, 4), Role::Accent, &title);
-            input_line(painter, row(inside, 0), "› ", input);
-            painter.text(
-                row(inside, 1),
-                if error.is_some() { Role::Error } else { Role::Quiet },
-                error.as_deref().unwrap_or(hint),
-            );
-            "`enter` accept  `esc` cancel".into()
-        }
+        Dialog::Input { purpose, input, error } => input_box(painter, body, purpose, input, error.as_deref(), state),
     };
-    painter.line(footer, painter.wrap_with_keys(Role::Quiet, &format!(" {keys}"), u16::MAX).concat());
+    painter.line(footer, painter.with_keys(Role::Quiet, &format!(" {keys}")));
 }
 
 /// Clears and frames a box in the middle of `body`, and returns the area inside it.
-fn window(painter: &mut Painter, body: Rect, (width, height): (u16, usize), border: Role, title: &str) -> Rect {
-    let area = body.centered(Length(width), Length(height.min(body.height.into()) as u16));
-    // One cell more on each side, so that no wide character is left half under the border.
+fn window(painter: &mut Painter, body: Rect, width: u16, height: usize, border: Role, title: &str) -> Rect {
+    let height = height.min(body.height.into()) as u16;
+    let area = body.centered(Length(width), Length(height));
+
+    // One cell more is cleared on each side, so that no wide character is left half under the border.
     let cleared = area.outer(Margin::new(1, 0)).intersection(body).intersection(painter.buffer.area);
     painter.widget(cleared, Clear);
     painter.buffer.set_style(cleared, painter.theme[Role::Text]);
+
     painter.pane_with_border(area, border, title, Vec::new())
 }
 
 /// Draws a text field after the prefix `lead`, scrolled so that its cursor is visible.
 fn input_line(painter: &mut Painter, area: Rect, lead: &str, input: &Input) {
-    let letters: Vec<_> = input.value().chars().chain([' ']).map(|letter| painter.span(Role::Text, letter)).collect();
+    let mut letters: Spans = input.value().chars().map(|letter| painter.span(Role::Text, letter)).collect();
+    // The cursor is on this space when it is at the end of the text.
+    letters.push(painter.span(Role::Text, ' '));
     let cursor = input.cursor().min(letters.len() - 1);
+
     let mut room = usize::from(area.width).saturating_sub(lead.len() + 2);
-    let fits = |letter: &&Span| room.checked_sub(letter.width()).map(|left| room = left).is_some();
-    let first = cursor - letters[..cursor].iter().rev().take_while(fits).count();
-    let text = |letters: &[Span]| Span::raw(letters.iter().map(|letter| &*letter.content).collect::<String>());
-    let under = letters[cursor].clone().style(ratatui::style::Style::new().reversed());
-    painter.line(
-        area,
-        [painter.span(Role::Key, lead), text(&letters[first..cursor]), under, text(&letters[cursor + 1..])],
-    );
+    let mut first = cursor;
+    while first > 0 && letters[first - 1].width() <= room {
+        first -= 1;
+        room -= letters[first].width();
+    }
+
+    let before = joined(&letters[first..cursor]);
+    let under_cursor = letters[cursor].clone().style(Style::new().reversed());
+    let after = joined(&letters[cursor + 1..]);
+    painter.line(area, [painter.span(Role::Key, lead), before, under_cursor, after]);
+}
+
+fn joined(letters: &[Span]) -> Span<'static> {
+    let text: String = letters.iter().map(|letter| &*letter.content).collect();
+    Span::raw(text)
+}
+
+/// Draws a filter in the footer. It acts as it is typed, so it must not hide the rows.
+fn filter_line(painter: &mut Painter, footer: Rect, input: &Input) {
+    let keys = painter.with_keys(Role::Quiet, "`enter` keep  `esc` clear ");
+    let left = painter.right_aligned(footer, keys);
+    input_line(painter, left, " /", input);
+}
+
+/// Draws an input dialog, and returns the key hints for the footer.
+fn input_box(
+    painter: &mut Painter,
+    body: Rect,
+    purpose: &InputPurpose,
+    input: &Input,
+    error: Option<&str>,
+    state: &State,
+) -> String {
+    let question = Question::of(purpose, state);
+    let inside = window(painter, body, INPUT_WIDTH, 4, Role::Accent, &question.title);
+
+    input_line(painter, row(inside, 0), "› ", input);
+    match error {
+        Some(error) => painter.text(row(inside, 1), Role::Error, error),
+        None => painter.text(row(inside, 1), Role::Quiet, question.hint),
+    }
+    "`enter` accept  `esc` cancel".into()
+}
+
+/// What an input dialog asks for.
+struct Question<'a> {
+    title: String,
+    hint: &'a str,
+}
+
+impl<'a> Question<'a> {
+    fn of(purpose: &InputPurpose, state: &'a State) -> Self {
+        match purpose {
+            InputPurpose::Value(slider) => Self {
+                title: format!("Set {slider}"),
+                hint: "Any finite number. 0 is the base model, and 1 the adapter as trained.",
+            },
+            InputPurpose::Export(_) => {
+                Self { title: "Export to".into(), hint: "A new folder, or for GGUF a new file." }
+            }
+            InputPurpose::Port => Self {
+                title: "Serve on port".into(),
+                hint: "For this machine only. Its replies follow the sliders. S stops it.",
+            },
+            InputPurpose::Weight(set) => Self {
+                title: format!("The weight of {set}"),
+                hint: "How much its loss counts in tuning. 0 leaves it out.",
+            },
+            InputPurpose::Queue => Self {
+                title: "Queue the config as it is, or type a grid".into(),
+                hint: "This would queue four runs: lora.r=8,32 learning_rate=1e-4,3e-4",
+            },
+            _ => {
+                let usual_hint = "Type a message for the model. An empty one goes back to the examples.";
+                Self { title: "Try a prompt".into(), hint: state.typed_prompt_warning().unwrap_or(usual_hint) }
+            }
+        }
+    }
 }
 
 /// Draws a message box, and returns the key hints for the footer.
-fn message_box(
-    painter: &mut Painter,
-    body: Rect,
-    MessageBox { title, text, is_error, choices, scroll }: &MessageBox,
-) -> String {
-    let width = body.width.min(
-        text.lines()
-            .chain([title.as_str()])
-            .map(|line| line.chars().count().min(96) as u16 + 6)
-            .max()
-            .unwrap_or(0)
-            .max(44),
-    );
-    let lines = if *is_error {
-        painter.wrap_plain(Role::Text, text, width.saturating_sub(4))
+fn message_box(painter: &mut Painter, body: Rect, message: &MessageBox) -> String {
+    let width = message_width(message).min(body.width);
+    let text_width = width.saturating_sub(4);
+    let lines = if message.is_error {
+        painter.wrap_plain(Role::Text, &message.text, text_width)
     } else {
-        painter.wrap_with_keys(Role::Text, text, width.saturating_sub(4))
+        painter.wrap_with_keys(Role::Text, &message.text, text_width)
     };
-    let leave = if choices.is_empty() { "`esc` close" } else { "`esc` cancel" };
-    let keys = choices.iter().map(|(key, label, _)| format!("`{key}` {label}   ")).collect::<String>() + leave;
-    let inside =
-        window(painter, body, (width, lines.len() + 4), if *is_error { Role::Error } else { Role::Accent }, title);
-    let room = inside.height.saturating_sub(2);
-    let hidden = lines.len().saturating_sub(room.into());
-    let last = row(inside, usize::from(inside.height).saturating_sub(1));
-    painter.lines(Rect { height: room, ..inside }, lines.into_iter().skip(hidden.min(*scroll)));
-    painter.line(last, painter.wrap_with_keys(Role::Text, &keys, u16::MAX).concat());
+
+    let border = if message.is_error { Role::Error } else { Role::Accent };
+    let inside = window(painter, body, width, lines.len() + 4, border, &message.title);
+    let text_area = Rect { height: inside.height.saturating_sub(2), ..inside };
+    let last_line = row(inside, usize::from(inside.height).saturating_sub(1));
+
+    let hidden = lines.len().saturating_sub(text_area.height.into());
+    painter.lines(text_area, lines.into_iter().skip(message.scroll.min(hidden)));
+    painter.line(last_line, painter.with_keys(Role::Text, &choice_keys(message)));
+
     if hidden > 0 { "`↑↓` scroll".into() } else { String::new() }
+}
+
+/// The width of a box that holds the message's title and its longest line, within limits.
+fn message_width(message: &MessageBox) -> u16 {
+    let longest_line = message.text.lines().map(|line| line.chars().count()).max().unwrap_or(0);
+    let longest = longest_line.max(message.title.chars().count());
+    (longest.min(96) as u16 + 6).max(44)
+}
+
+fn choice_keys(message: &MessageBox) -> String {
+    if message.choices.is_empty() {
+        return "`esc` close".into();
+    }
+    let choices: String = message.choices.iter().map(|(key, label, _)| format!("`{key}` {label}   ")).collect();
+    choices + "`esc` cancel"
 }
 
 /// Draws a picker, and returns the key hints for the footer.
 fn picker_box(painter: &mut Painter, body: Rect, picker: &Picker) -> String {
     let items = picker.matching();
+    let takes_path = picker.path_use.is_some();
     let height = picker.items.len().max(items.len()).clamp(3, 14) + 4;
-    let width = if picker.path_use.is_some() { body.width.saturating_sub(4).clamp(76, 120) } else { 76 };
-    let inside = window(painter, body, (width, height), Role::Accent, picker.title);
+    let width = if takes_path { body.width.saturating_sub(4).clamp(INPUT_WIDTH, 120) } else { INPUT_WIDTH };
+    let inside = window(painter, body, width, height, Role::Accent, picker.title);
+
     input_line(painter, row(inside, 0), "› ", &picker.input);
     if items.is_empty() {
-        painter.placeholder(
-            below(inside, 1),
-            match picker.path_use {
-                Some(PathUse::Set) => "Type the path of a data file, or of another experiment.",
-                Some(_) => "Type the path of an adapter or of another experiment, or a hub id.",
-                None => "Nothing matches.",
-            },
-        );
+        let advice = match picker.path_use {
+            Some(PathUse::Set) => "Type the path of a data file, or of another experiment.",
+            Some(_) => "Type the path of an adapter or of another experiment, or a hub id.",
+            None => "Nothing matches.",
+        };
+        painter.placeholder(below(inside, 1), advice);
     }
-    painter.list(
-        below(inside, 2),
-        &ListState { cursor: picker.cursor, ..ListState::default() },
-        items.len(),
-        |painter, index, line| {
-            let label = painter.span(Role::Text, &items[index].label);
-            let room = usize::from(line.width).saturating_sub(label.width() + 2).max(usize::from(line.width) / 3);
-            let left = painter.right_aligned(line, fit(vec![painter.span(Role::Quiet, &items[index].detail)], room));
-            painter.line(left, [label]);
-        },
-    );
-    format!(
-        "type to search{}  `↑↓` move  `enter` choose  `esc` cancel",
-        if picker.path_use.is_some() { " or a path  `tab` complete" } else { "" }
-    )
+    let list = ListState { cursor: picker.cursor, ..ListState::default() };
+    painter.list(below(inside, 2), &list, items.len(), |painter, index, line| {
+        picker_row(painter, line, &items[index]);
+    });
+
+    let path_keys = if takes_path { " or a path  `tab` complete" } else { "" };
+    format!("type to search{path_keys}  `↑↓` move  `enter` choose  `esc` cancel")
 }
 
-/// Draws the key bindings in one or two columns, with this view's first, and returns the key hints for the footer.
+/// Draws an item's label and its detail. However long the label is, the detail may take a third of the line.
+fn picker_row(painter: &mut Painter, line: Rect, item: &PickerItem) {
+    let label = painter.span(Role::Text, &item.label);
+    let width = usize::from(line.width);
+    let detail_width = width.saturating_sub(label.width() + 2).max(width / 3);
+    let detail = fit(vec![painter.span(Role::Quiet, &item.detail)], detail_width);
+
+    let left = painter.right_aligned(line, detail);
+    painter.line(left, [label]);
+}
+
+/// Draws the key bindings in one or two columns, and returns the key hints for the footer.
 fn help(painter: &mut Painter, body: Rect, scroll: usize, state: &State) -> String {
-    const COLUMN: u16 = 68;
+    let lines = help_lines(painter, state.view);
+    let column_count = (body.width.saturating_sub(4) / HELP_COLUMN_WIDTH).clamp(1, 2);
+    let width = if body.width < HELP_COLUMN_WIDTH + 20 { body.width } else { column_count * HELP_COLUMN_WIDTH + 5 };
+    let height = lines.len().div_ceil(column_count.into()) + 2;
+    let inside = window(painter, body, width, height, Role::Accent, "Keys");
+    let widths = if column_count == 2 { [HELP_COLUMN_WIDTH, 0] } else { [0, 0] };
+
+    let hidden = lines.len().saturating_sub(usize::from(inside.height * column_count));
+    let mut lines = lines.into_iter().skip(scroll.min(hidden));
+    for column in columns(inside, widths) {
+        if !column.is_empty() {
+            painter.lines(column, lines.by_ref().take(column.height.into()));
+        }
+    }
+
+    let scroll_keys = if hidden > 0 { "`↑↓` more keys  " } else { "" };
+    format!("{scroll_keys}`esc` close   The mouse clicks, drags and scrolls.")
+}
+
+/// A heading and the keys of each scope. The scopes of this view come first, with navigation as the last of them.
+fn help_lines(painter: &Painter, view: View) -> Vec<Spans> {
     let mut groups: Vec<&[Binding]> = BINDINGS.chunk_by(|a, b| a.scope == b.scope).collect();
-    groups.sort_by_key(|group| (!group[0].scope.applies_in(state.view), group[0].scope == Scope::Navigation));
+    groups.sort_by_key(|group| {
+        let scope = group[0].scope;
+        (!scope.applies_in(view), scope == Scope::Navigation)
+    });
+
     let mut lines = Vec::new();
     for group in groups {
         lines.push(vec![painter.span(Role::Title, group[0].scope.name())]);
-        let keyed = group.iter().filter(|binding| !binding.label().is_empty());
-        lines.extend(keyed.map(|binding| {
-            vec![
-                painter.span(Role::Key, format_args!("{:>13}  ", binding.label())),
-                painter.span(Role::Text, binding.help),
-            ]
-        }));
+        for binding in group {
+            let label = binding.label();
+            if !label.is_empty() {
+                let keys = painter.span(Role::Key, format_args!("{label:>13}  "));
+                lines.push(vec![keys, painter.span(Role::Text, binding.help)]);
+            }
+        }
     }
-    let count = (body.width.saturating_sub(4) / COLUMN).clamp(1, 2);
-    let inside = window(
-        painter,
-        body,
-        (
-            if body.width < COLUMN + 20 { body.width } else { count * COLUMN + 5 },
-            lines.len().div_ceil(count.into()) + 2,
-        ),
-        Role::Accent,
-        "Keys",
-    );
-    let hidden = lines.len().saturating_sub(usize::from(inside.height * count));
-    let mut lines = lines.into_iter().skip(scroll.min(hidden));
-    for column in columns(inside, [if count == 2 { COLUMN } else { 0 }, 0]) {
-        painter.lines(column, lines.by_ref().take(if column.is_empty() { 0 } else { column.height.into() }));
-    }
-    format!("{}`esc` close   The mouse clicks, drags and scrolls.", if hidden > 0 { "`↑↓` more keys  " } else { "" })
+    lines
 }

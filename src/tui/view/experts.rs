@@ -19,12 +19,25 @@ struct Balance {
 
 impl Balance {
     fn of(tokens: &[u32]) -> Self {
-        let total = tokens.iter().map(|&count| f64::from(count)).sum::<f64>().max(1.0);
-        let shares = || tokens.iter().filter(|&&count| count > 0).map(|&count| f64::from(count) / total);
+        let total: f64 = tokens.iter().map(|&count| f64::from(count)).sum();
         let experts = tokens.len().max(1) as f64;
-        let entropy = -shares().map(|share| share * share.ln()).sum::<f64>();
-        Self { evenness: entropy.exp() / experts, busiest: shares().fold(0.0, f64::max) * experts }
+
+        let mut entropy = 0.0_f64;
+        let mut largest_share = 0.0_f64;
+        for &count in tokens {
+            if count > 0 {
+                let share = f64::from(count) / total;
+                entropy -= share * share.ln();
+                largest_share = largest_share.max(share);
+            }
+        }
+        Self { evenness: entropy.exp() / experts, busiest: largest_share * experts }
     }
+}
+
+fn mean_evenness(layers: &[Balance]) -> f64 {
+    let sum: f64 = layers.iter().map(|layer| layer.evenness).sum();
+    sum / layers.len() as f64
 }
 
 /// Draws a pane of two lines. `loads` holds each expert's tokens, for each layer, and nothing is drawn if it is empty.
@@ -33,18 +46,18 @@ pub fn draw(painter: &mut Painter, area: Rect, loads: &[Vec<u32>]) {
         return;
     }
     let layers: Vec<_> = loads.iter().map(|tokens| Balance::of(tokens)).collect();
-    let mean = |layers: &[Balance]| layers.iter().map(|layer| layer.evenness).sum::<f64>() / layers.len() as f64;
-    let note = painter.span(Role::Text, format_args!("{:.0}% even", 100.0 * mean(&layers)));
+    let note = painter.span(Role::Text, format_args!("{:.0}% even", 100.0 * mean_evenness(&layers)));
     let inside = painter.pane(area, "Use of experts", vec![note]);
 
     let label = "evenness by layer ";
     let cells = usize::from(inside.width).saturating_sub(label.len()).max(1);
-    let bars: String = layers.chunks(layers.len().div_ceil(cells)).map(|group| block_glyph(mean(group))).collect();
+    let layers_per_cell = layers.len().div_ceil(cells);
+    let bars: String = layers.chunks(layers_per_cell).map(|group| block_glyph(mean_evenness(group))).collect();
     painter.line(row(inside, 0), [painter.span(Role::Quiet, label), painter.span(Role::First, bars)]);
 
     let busiest = layers.iter().map(|layer| layer.busiest).fold(0.0, f64::max);
-    let counts = || loads.iter().flatten();
-    let (unused, all) = (counts().filter(|&&count| count == 0).count(), counts().count());
+    let unused = loads.iter().flatten().filter(|&&count| count == 0).count();
+    let all: usize = loads.iter().map(Vec::len).sum();
     painter.text(row(inside, 1), Role::Text, format!("busiest {busiest:.1}× the mean  ·  {unused} of {all} unused"));
 }
 
@@ -52,13 +65,16 @@ pub fn draw(painter: &mut Painter, area: Rect, loads: &[Vec<u32>]) {
 mod tests {
     use super::*;
 
+    fn assert_balance(tokens: &[u32], expected: Balance) {
+        let found = Balance::of(tokens);
+        assert!((found.evenness - expected.evenness).abs() < 1e-12, "{tokens:?}: {found:?}");
+        assert_eq!(found.busiest, expected.busiest, "{tokens:?}");
+    }
+
     #[test]
     fn evenness_is_the_share_of_experts_that_carry_the_tokens() {
-        for (tokens, evenness, busiest) in
-            [([5, 5, 5, 5], 1.0, 1.0), ([8, 8, 0, 0], 0.5, 2.0), ([0, 9, 0, 0], 0.25, 4.0)]
-        {
-            let found = Balance::of(&tokens);
-            assert!((found.evenness - evenness).abs() < 1e-12 && found.busiest == busiest, "{tokens:?}: {found:?}");
-        }
+        assert_balance(&[5, 5, 5, 5], Balance { evenness: 1.0, busiest: 1.0 });
+        assert_balance(&[8, 8, 0, 0], Balance { evenness: 0.5, busiest: 2.0 });
+        assert_balance(&[0, 9, 0, 0], Balance { evenness: 0.25, busiest: 4.0 });
     }
 }

@@ -8,40 +8,59 @@ use crate::{
     text::clip,
     tui::{
         theme::Role,
-        widget::{Painter, below},
+        widget::{Painter, Spans, below},
     },
 };
 
 pub fn draw(painter: &mut Painter, area: Rect, group: &GroupView) {
     let mut replies: Vec<_> = group.replies.iter().collect();
     replies.sort_by(|a, b| b.total.total_cmp(&a.total));
+    let count = replies.len();
     let room = usize::from(area.height.saturating_sub(4));
-    let note = match replies.len() {
-        count if count > room => format!("the best and worst of {count}, at step {}", group.step),
-        _ => format!("at step {}", group.step),
-    };
-    if replies.len() > room {
-        replies.drain(room.div_ceil(2)..replies.len() - room / 2);
+
+    let mut note = format!("at step {}", group.step);
+    if count > room {
+        let best = room.div_ceil(2);
+        let worst = room / 2;
+        replies.drain(best..count - worst);
+        note = format!("the best and worst of {count}, {note}");
     }
     let inside = painter.pane(area, "Sampled replies", vec![painter.span(Role::Quiet, note)]);
-    let reference = (!group.reference.is_empty())
-        .then(|| painter.span(Role::Quiet, format_args!("  (reference: {})", group.reference)));
-    painter.line(inside, [painter.span(Role::Text, &group.input)].into_iter().chain(reference));
-    let names: Vec<_> = group.reward_names.iter().map(|name| clip(name, 12)).collect();
-    let widths: Vec<_> = names.iter().map(|name| name.width().max(6)).collect();
-    let heading = names.iter().zip(&widths).map(|(name, width)| format!("{name:>width$} ")).collect::<String>();
-    let heading = vec![painter.span(Role::Quiet, format_args!("reward {heading} reply"))];
-    let mean = group.replies.iter().map(|reply| reply.total).sum::<f64>() / group.replies.len() as f64;
-    let line = |ReplyView { text, rewards, total }: &ReplyView| {
-        let parts =
-            rewards.iter().zip(&widths).map(|(reward, width)| format!("{reward:>width$.2} ")).collect::<String>();
-        let role = if *total > mean + 1e-9 { Role::Good } else { Role::Text };
-        vec![
-            painter.span(role, format_args!("{total:>6.2} ")),
-            painter.span(Role::Quiet, parts + " "),
-            painter.span(Role::Text, text),
-        ]
-    };
-    let lines: Vec<_> = [heading].into_iter().chain(replies.into_iter().map(line)).collect();
+
+    let mut prompt = vec![painter.span(Role::Text, &group.input)];
+    if !group.reference.is_empty() {
+        prompt.push(painter.span(Role::Quiet, format_args!("  (reference: {})", group.reference)));
+    }
+    painter.line(inside, prompt);
+
+    let mut headings = String::new();
+    let mut widths = Vec::new();
+    for name in &group.reward_names {
+        let name = clip(name, 12);
+        let width = name.width().max(6);
+        headings += &format!("{name:>width$} ");
+        widths.push(width);
+    }
+    let mut lines = vec![vec![painter.span(Role::Quiet, format_args!("reward {headings} reply"))]];
+
+    let sum: f64 = group.replies.iter().map(|reply| reply.total).sum();
+    let mean = sum / count as f64;
+    for reply in replies {
+        lines.push(reply_line(painter, reply, &widths, mean));
+    }
     painter.lines(below(inside, 1), lines);
+}
+
+/// A reply's total reward, which is highlighted if it is above the group's `mean`, each of its rewards, and its text.
+fn reply_line(painter: &Painter, reply: &ReplyView, widths: &[usize], mean: f64) -> Spans {
+    let total_role = if reply.total > mean + 1e-9 { Role::Good } else { Role::Text };
+    let mut rewards = String::new();
+    for (reward, width) in reply.rewards.iter().zip(widths) {
+        rewards += &format!("{reward:>width$.2} ");
+    }
+    vec![
+        painter.span(total_role, format_args!("{:>6.2} ", reply.total)),
+        painter.span(Role::Quiet, rewards + " "),
+        painter.span(Role::Text, &reply.text),
+    ]
 }

@@ -1,19 +1,29 @@
 //! The pieces of layout that several views share: columns, labelled texts and placeholders.
 
-use ratatui::{layout::Rect, text::Span};
+use ratatui::layout::Rect;
 use similar::{ChangeTag, TextDiff};
 
-use crate::tui::{
-    state::State,
-    theme::Role,
-    widget::{Painter, row, text::wrap},
+use crate::{
+    text::figure,
+    tui::{
+        state::State,
+        theme::Role,
+        widget::{Painter, Spans, row, text::wrap},
+    },
 };
 
 /// The least width of the labels beside texts.
 const LABEL_WIDTH: u16 = 7;
 
 /// Tables grow no wider than this, so that the eye can follow a row.
-pub const MAX_TABLE_WIDTH: u16 = 124;
+const MAX_TABLE_WIDTH: u16 = 124;
+
+/// The placeholder of a list in which the search has found nothing.
+pub const NO_MATCH: &str = "Nothing matches the search.\nPress `esc` to clear it.";
+
+/// The placeholder of a view that needs a train file, where there is none.
+pub const NO_TRAIN_FILE: &str = "There is no train.yaml, so there is nothing to train.\n\
+    Press `2` to try adapters, or quit and run `loradeck init`.";
 
 /// Draws the placeholder of a view whose content, named by `what`, has not come from the worker yet.
 pub fn waiting(painter: &mut Painter, area: Rect, state: &State, what: &str) {
@@ -24,63 +34,110 @@ pub fn waiting(painter: &mut Painter, area: Rect, state: &State, what: &str) {
     painter.placeholder(area, &text);
 }
 
-/// Splits an area into columns of these widths, one cell apart. The first whose width is 0 takes the spare room, and
-/// any later one of width 0 is hidden.
-pub fn columns<const N: usize>(area: Rect, widths: [u16; N]) -> [Rect; N] {
-    let taken: u16 = widths.iter().map(|width| width + u16::from(*width > 0)).sum();
-    let mut x = area.x;
-    let mut spare = area.width.saturating_sub(taken);
-    widths.map(|width| {
-        let width = if width == 0 { std::mem::take(&mut spare) } else { width };
-        let column = Rect { x, width, ..area }.intersection(area);
-        x += width + u16::from(width > 0);
-        column
-    })
+/// A loss, or an ellipsis until it has been computed.
+pub fn loss_text(loss: Option<f64>) -> String {
+    loss.map_or("…".into(), figure)
 }
 
-/// Draws wrapped texts under one another, each after its label. The longest are cut short until all fit.
-pub fn labelled_texts(painter: &mut Painter, area: Rect, parts: Vec<(&str, Vec<Span<'static>>)>) {
-    let label = parts.iter().map(|(label, _)| label.len().min(16) as u16 + 1).fold(LABEL_WIDTH, u16::max);
-    let height = usize::from(area.height);
-    let width = usize::from(area.width.saturating_sub(label));
-    let wrapped: Vec<_> = parts.into_iter().map(|(label, spans)| (label, wrap(spans, width))).collect();
-    let total = |most: usize| wrapped.iter().map(|(_, lines)| lines.len().min(most)).sum::<usize>();
-    let most = (1..=height).take_while(|&most| total(most) <= height).last().unwrap_or(1);
-    let gap = usize::from(total(most) + wrapped.len() - 1 <= height && height >= 9);
-    let mut at = 0;
-    for (name, lines) in wrapped {
-        painter.text(Rect { width: label.min(area.width), ..row(area, at) }, Role::Quiet, name);
-        for (index, line) in lines.iter().enumerate().take(most) {
-            let line = line
-                .iter()
-                .cloned()
-                .chain((index + 1 == most && lines.len() > most).then(|| painter.span(Role::Quiet, '…')));
-            painter.line(Rect { x: area.x + label, width: width as u16, ..row(area, at) }, line);
-            at += 1;
-        }
-        at += gap;
+/// The left part of an area, as wide as a table may be.
+pub fn table_area(area: Rect) -> Rect {
+    Rect { width: area.width.min(MAX_TABLE_WIDTH), ..area }
+}
+
+/// Splits an area into columns of these widths, one cell apart. The first whose width is 0 takes the spare room, and
+/// any later one of width 0 is hidden.
+pub fn columns<const N: usize>(area: Rect, mut widths: [u16; N]) -> [Rect; N] {
+    let taken: u16 = widths.into_iter().map(with_gap).sum();
+    if let Some(flexible) = widths.iter_mut().find(|width| **width == 0) {
+        *flexible = area.width.saturating_sub(taken);
+    }
+
+    let mut columns = [Rect::ZERO; N];
+    let mut x = area.x;
+    for (column, width) in columns.iter_mut().zip(widths) {
+        *column = Rect { x, width, ..area }.intersection(area);
+        x += with_gap(width);
+    }
+    columns
+}
+
+/// The cells that a column takes with the gap after it. A hidden column has no gap.
+fn with_gap(width: u16) -> u16 {
+    if width > 0 { width + 1 } else { 0 }
+}
+
+/// Draws the headings of [`columns`] on the first line of an area.
+pub fn headings<const N: usize>(painter: &mut Painter, area: Rect, widths: [u16; N], headings: [&str; N]) {
+    for (column, heading) in columns(area, widths).into_iter().zip(headings) {
+        painter.text(column, Role::Quiet, heading);
     }
 }
 
+/// A text with the label that is shown at its left.
+pub struct Labelled<'a> {
+    pub label: &'a str,
+    pub text: Spans,
+}
+
+/// Draws wrapped texts under one another, each after its label. The longest are cut short until all fit.
+pub fn labelled_texts(painter: &mut Painter, area: Rect, parts: Vec<Labelled>) {
+    let label_width = parts.iter().map(|part| part.label.len().min(16) as u16 + 1).fold(LABEL_WIDTH, u16::max);
+    let label_column = Rect { width: label_width.min(area.width), ..area };
+    let text_column = Rect { x: area.x + label_width, width: area.width.saturating_sub(label_width), ..area };
+    let height = usize::from(area.height);
+
+    let labels: Vec<_> = parts.iter().map(|part| part.label).collect();
+    let texts: Vec<_> = parts.into_iter().map(|part| wrap(part.text, text_column.width.into())).collect();
+
+    let mut max_lines = 1;
+    while max_lines < height && total_lines(&texts, max_lines + 1) <= height {
+        max_lines += 1;
+    }
+    let height_with_gaps = total_lines(&texts, max_lines) + texts.len() - 1;
+    let has_gaps = height_with_gaps <= height && height >= 9;
+
+    let mut next_line = 0;
+    for (label, mut lines) in labels.into_iter().zip(texts) {
+        if lines.len() > max_lines {
+            lines.truncate(max_lines);
+            lines[max_lines - 1].push(painter.span(Role::Quiet, '…'));
+        }
+
+        painter.text(row(label_column, next_line), Role::Quiet, label);
+        for line in lines {
+            painter.line(row(text_column, next_line), line);
+            next_line += 1;
+        }
+        if has_gaps {
+            next_line += 1;
+        }
+    }
+}
+
+/// The lines that wrapped texts take if each is cut to `max_lines`.
+fn total_lines(texts: &[Vec<Spans>], max_lines: usize) -> usize {
+    texts.iter().map(|lines| lines.len().min(max_lines)).sum()
+}
+
 /// The words of `text`, with those that `other` lacks marked.
-pub fn marked_words(painter: &Painter, text: &str, other: Option<&str>, role: Role) -> Vec<Span<'static>> {
-    let words = TextDiff::from_words(other.unwrap_or(text).trim(), text.trim());
-    let own = words.iter_all_changes().filter(|change| change.tag() != ChangeTag::Delete);
-    own.map(|change| {
-        painter.span(if change.tag() == ChangeTag::Insert { Role::Different } else { role }, change.value())
-    })
-    .collect()
+pub fn marked_words(painter: &Painter, text: &str, other: Option<&str>, role: Role) -> Spans {
+    let diff = TextDiff::from_words(other.unwrap_or(text).trim(), text.trim());
+    let mut spans = Vec::new();
+    for change in diff.iter_all_changes() {
+        match change.tag() {
+            ChangeTag::Equal => spans.push(painter.span(role, change.value())),
+            ChangeTag::Insert => spans.push(painter.span(Role::Different, change.value())),
+            ChangeTag::Delete => {}
+        }
+    }
+    spans
 }
 
 /// The note on a pane's edge that shows what the view's list is being searched for.
-pub fn search_note(painter: &Painter, state: &State) -> Vec<Span<'static>> {
+pub fn search_note(painter: &Painter, state: &State) -> Spans {
     let search = &state.list().filter;
-    (!search.is_empty()).then(|| painter.span(Role::Accent, format_args!("/{search}"))).into_iter().collect()
+    if search.is_empty() {
+        return Vec::new();
+    }
+    vec![painter.span(Role::Accent, format_args!("/{search}"))]
 }
-
-/// The placeholder of a list in which the search has found nothing.
-pub const NO_MATCH: &str = "Nothing matches the search.\nPress `esc` to clear it.";
-
-/// The placeholder of a view that needs a train file, where there is none.
-pub const NO_TRAIN_FILE: &str = "There is no train.yaml, so there is nothing to train.\n\
-    Press `2` to try adapters, or quit and run `loradeck init`.";

@@ -1,5 +1,7 @@
 //! Lays out the Results view's figures as lines: the table of metrics, and for labels the confusion table.
 
+use std::cmp::Reverse;
+
 use ratatui::text::Span;
 use unicode_width::UnicodeWidthStr;
 
@@ -9,91 +11,128 @@ use crate::{
     text::clip,
     tui::{
         theme::Role,
-        widget::{Painter, text::fit},
+        widget::{Painter, Spans, text},
     },
 };
 
 /// The width of a line of the table of metrics.
 pub const TABLE_WIDTH: u16 = 76;
 
+/// The widths of that table's columns, in the order of [`Figure::cells`].
+const COLUMN_WIDTHS: [usize; 6] = [15, 11, 11, 11, 19, 8];
+
 /// The heading in the confusion table's corner.
 const CORNER: &str = "↓reference reply→";
 
-type Line = Vec<Span<'static>>;
+#[derive(Clone, Copy)]
+enum Align {
+    Left,
+    Right,
+}
 
-/// Text in a cell of this width, at its left or its right.
-fn cell(painter: &Painter, role: Role, text: impl ToString, width: usize, is_left: bool) -> Line {
-    let mut spans = fit(vec![painter.span(role, text)], width);
-    let padding = Span::raw(" ".repeat(width.saturating_sub(spans.iter().map(Span::width).sum())));
-    spans.insert(if is_left { spans.len() } else { 0 }, padding);
+/// Text that is cut or padded to this width.
+fn cell(painter: &Painter, role: Role, content: impl ToString, width: usize, align: Align) -> Spans {
+    let mut spans = text::fit(vec![painter.span(role, content)], width);
+    let padding = Span::raw(" ".repeat(width.saturating_sub(text::width(&spans))));
+    match align {
+        Align::Left => spans.push(padding),
+        Align::Right => spans.insert(0, padding),
+    }
     spans
 }
 
 /// A heading, and a line for each figure.
-pub fn figure_lines(painter: &Painter, figures: &[Figure], models: &[Scored; 2]) -> Vec<Line> {
-    let line = |cells: [String; 6], roles: [Role; 6]| {
-        let cells = cells.into_iter().zip(roles).zip([15, 11, 11, 11, 19, 8]).enumerate();
-        cells.flat_map(|(column, ((text, role), width))| cell(painter, role, text, width, column == 0)).collect()
-    };
-    let heading = ["", models[1].name(), models[0].name(), "difference", "95% interval", ""].map(String::from);
-    let lines = figures.iter().map(|figure| {
-        let verdict =
-            figure.is_better().map_or(Role::Quiet, |is_better| if is_better { Role::Good } else { Role::Error });
-        line(figure.cells(), [Role::Text, Role::Text, Role::Title, Role::Text, Role::Quiet, verdict])
-    });
-    [line(heading, [Role::Quiet; 6])].into_iter().chain(lines).collect()
+pub fn figure_lines(painter: &Painter, figures: &[Figure], models: &[Scored; 2]) -> Vec<Spans> {
+    let [model, other] = models;
+    let headings = ["", other.name(), model.name(), "difference", "95% interval", ""];
+    let mut lines = vec![figure_line(painter, &headings, [Role::Quiet; 6])];
+
+    for figure in figures {
+        let verdict_role = match figure.is_better() {
+            Some(true) => Role::Good,
+            Some(false) => Role::Error,
+            None => Role::Quiet,
+        };
+        let roles = [Role::Text, Role::Text, Role::Title, Role::Text, Role::Quiet, verdict_role];
+        lines.push(figure_line(painter, &figure.cells(), roles));
+    }
+    lines
+}
+
+fn figure_line(painter: &Painter, texts: &[impl AsRef<str>; 6], roles: [Role; 6]) -> Spans {
+    let mut line = Vec::new();
+    for (column, content) in texts.iter().enumerate() {
+        let align = if column == 0 { Align::Left } else { Align::Right };
+        line.extend(cell(painter, roles[column], content.as_ref(), COLUMN_WIDTHS[column], align));
+    }
+    line
 }
 
 /// The confusion table, and the replies that are no label. A table that is wider than `width` is given as a list of each
 /// label's mistakes.
-pub fn confusion_lines(painter: &Painter, confusion: &Confusion, width: usize) -> Vec<Line> {
-    let Confusion { labels, counts, other_replies } = confusion;
-    let names: Vec<_> = labels.iter().map(String::as_str).chain(["no label"]).collect();
+pub fn confusion_lines(painter: &Painter, confusion: &Confusion, width: usize) -> Vec<Spans> {
+    let mut names: Vec<_> = confusion.labels.iter().map(String::as_str).collect();
+    names.push("no label");
     let label_width = names.iter().map(|name| name.width()).fold(CORNER.width(), usize::max).min(20);
-    let column = (width.saturating_sub(label_width) / names.len()).min(label_width + 1);
-    let digits = counts.iter().flatten().max().map_or(1, |most| most.to_string().len());
-    let is_table = column > digits.max(4);
+    let column_width = (width.saturating_sub(label_width) / names.len()).min(label_width + 1);
+    let largest_count = confusion.counts.iter().flatten().max();
+    let digits = largest_count.map_or(1, |count| count.to_string().len());
+    let is_table = column_width > digits.max(4);
+
     let mut lines = Vec::new();
     if is_table {
-        let heading = names
-            .iter()
-            .flat_map(|name| [vec![Span::raw(" ")], cell(painter, Role::Quiet, name, column - 1, false)].concat());
-        lines.push(cell(painter, Role::Quiet, CORNER, label_width, true).into_iter().chain(heading).collect());
+        let mut heading = cell(painter, Role::Quiet, CORNER, label_width, Align::Left);
+        for name in &names {
+            heading.push(Span::raw(" "));
+            heading.extend(cell(painter, Role::Quiet, name, column_width - 1, Align::Right));
+        }
+        lines.push(heading);
     }
-    for (wanted, counts) in counts.iter().enumerate() {
-        let mut line = cell(painter, Role::Text, names[wanted], label_width, true);
-        let role = |given, count| {
-            if count == 0 {
-                Role::Quiet
-            } else if given == wanted {
-                Role::Good
-            } else {
-                Role::Error
-            }
-        };
+
+    for (wanted, counts) in confusion.counts.iter().enumerate() {
+        let mut line = cell(painter, Role::Text, names[wanted], label_width, Align::Left);
         if is_table {
-            line.extend(
-                counts
-                    .iter()
-                    .enumerate()
-                    .flat_map(|(given, &count)| cell(painter, role(given, count), count, column, false)),
-            );
+            line.extend(count_cells(painter, wanted, counts, column_width));
         } else {
-            let mut mistakes: Vec<_> =
-                counts.iter().enumerate().filter(|&(given, count)| given != wanted && *count > 0).collect();
-            mistakes.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
-            line.push(painter.span(Role::Good, format_args!(" {} right", counts[wanted])));
-            line.extend(
-                mistakes
-                    .into_iter()
-                    .map(|(given, count)| painter.span(Role::Error, format_args!(", {count} as {}", names[given]))),
-            );
+            line.extend(mistake_list(painter, wanted, counts, &names));
         }
         lines.push(line);
     }
-    lines.extend((!other_replies.is_empty()).then(|| vec![painter.span(Role::Quiet, "Replies that are not a label:")]));
-    let other = |(reply, count): &(String, usize)| {
-        vec![painter.span(Role::Error, format_args!("{count:>4}  ")), painter.span(Role::Text, clip(reply, width))]
-    };
-    lines.into_iter().chain(other_replies.iter().map(other)).collect()
+
+    if !confusion.other_replies.is_empty() {
+        lines.push(vec![painter.span(Role::Quiet, "Replies that are not a label:")]);
+    }
+    for (reply, count) in &confusion.other_replies {
+        let count = painter.span(Role::Error, format_args!("{count:>4}  "));
+        lines.push(vec![count, painter.span(Role::Text, clip(reply, width))]);
+    }
+    lines
+}
+
+/// How often each label was given where the label `wanted` was right, as cells of the table.
+fn count_cells(painter: &Painter, wanted: usize, counts: &[usize], column_width: usize) -> Spans {
+    let mut cells = Vec::new();
+    for (given, &count) in counts.iter().enumerate() {
+        let role = if count == 0 {
+            Role::Quiet
+        } else if given == wanted {
+            Role::Good
+        } else {
+            Role::Error
+        };
+        cells.extend(cell(painter, role, count, column_width, Align::Right));
+    }
+    cells
+}
+
+/// How often the label `wanted` was given rightly, and then what was given in its place, the most frequent first.
+fn mistake_list(painter: &Painter, wanted: usize, counts: &[usize], names: &[&str]) -> Spans {
+    let mut mistakes: Vec<_> = (0..counts.len()).filter(|&given| given != wanted && counts[given] > 0).collect();
+    mistakes.sort_by_key(|&given| Reverse(counts[given]));
+
+    let mut spans = vec![painter.span(Role::Good, format_args!(" {} right", counts[wanted]))];
+    for given in mistakes {
+        spans.push(painter.span(Role::Error, format_args!(", {} as {}", counts[given], names[given])));
+    }
+    spans
 }

@@ -25,7 +25,10 @@ mod welcome;
 
 use ratatui::{
     buffer::Buffer,
-    layout::{Constraint, Layout},
+    layout::{
+        Constraint::{Fill, Length},
+        Layout, Rect,
+    },
 };
 
 use super::{action::View, click::ClickTargets, state::State, theme::Role, widget::Painter};
@@ -35,33 +38,41 @@ pub fn draw(state: &State, buffer: &mut Buffer) -> ClickTargets {
     let area = buffer.area;
     buffer.set_style(area, state.theme[Role::Text]);
     let painter = &mut Painter { buffer, theme: &state.theme, click_targets: ClickTargets::new() };
-    let line = Constraint::Length(1);
+
     let banner = chrome::banner(painter, state);
-    let [header, tabs, note, body, footer] =
-        Layout::vertical([line, line, Constraint::Length(banner.is_some().into()), Constraint::Fill(1), line])
-            .areas(area);
+    let banner_height = if banner.is_some() { 1 } else { 0 };
+    let [header, tabs, banner_line, body, footer] =
+        Layout::vertical([Length(1), Length(1), Length(banner_height), Fill(1), Length(1)]).areas(area);
+
     chrome::header(painter, header, state);
     chrome::tabs(painter, tabs, state);
     if let Some(banner) = banner {
-        banner.draw(painter, note);
+        banner.draw(painter, banner_line);
     }
-    match state.view {
-        View::Train => train::draw(painter, body, state),
-        View::Mixer => mixer::draw(painter, body, state),
-        View::Graph => graph::draw(painter, body, state),
-        View::Targets => targets::draw(painter, body, state),
-        View::Data => data::draw(painter, body, state),
-        View::Runs => runs::draw(painter, body, state),
-        View::Chat => chat::draw(painter, body, state),
-        View::Results => results::draw(painter, body, state),
-        View::Config => config::draw(painter, body, state),
+    draw_view(painter, body, state);
+    if let Some(dialog) = state.dialogs.front() {
+        dialog::draw(painter, body, footer, dialog, state);
+    } else if state.view == View::Chat && chat::is_editing(state) {
+        chat::editor_keys(painter, footer, state);
+    } else {
+        chrome::footer(painter, footer, state);
     }
-    match state.dialogs.front() {
-        Some(dialog) => dialog::draw(painter, body, footer, dialog, state),
-        None if state.view == View::Chat && chat::is_editing(state) => chat::editor_keys(painter, footer, state),
-        None => chrome::footer(painter, footer, state),
-    }
+
     let click_targets = std::mem::take(&mut painter.click_targets);
     state.theme.apply_ascii_fallback(buffer);
     click_targets
+}
+
+fn draw_view(painter: &mut Painter, area: Rect, state: &State) {
+    match state.view {
+        View::Train => train::draw(painter, area, state),
+        View::Mixer => mixer::draw(painter, area, state),
+        View::Graph => graph::draw(painter, area, state),
+        View::Targets => targets::draw(painter, area, state),
+        View::Data => data::draw(painter, area, state),
+        View::Runs => runs::draw(painter, area, state),
+        View::Chat => chat::draw(painter, area, state),
+        View::Results => results::draw(painter, area, state),
+        View::Config => config::draw(painter, area, state),
+    }
 }

@@ -4,166 +4,275 @@
 //! each token's probability. The lower pane charts each set's loss against the selected slider.
 
 use ratatui::{
-    layout::{Constraint::*, Layout, Rect},
+    layout::{
+        Constraint::{Fill, Length},
+        Layout, Rect,
+    },
     text::Span,
 };
 
-use super::layout::{labelled_texts, marked_words, waiting};
+use super::layout::{Labelled, labelled_texts, marked_words, waiting};
 use crate::{
-    engine::protocol::{Curve, Preview, ProbeScores, Reply},
+    engine::protocol::{Curve, Preview, ProbeScores},
+    random::Key,
     text::figure,
     tui::{
         state::State,
         theme::Role,
         widget::{
-            Painter,
-            chart::{Chart, Mark, Plot, letter_and_role},
+            Painter, Spans, below,
+            chart::{Chart, CurveLabel, Mark, Plot, Point},
             slider,
         },
     },
 };
 
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
-    let [upper, lower] = Layout::vertical([Length((area.height * 3 / 5).min(16)), Fill(1)]).areas(area);
-    let preview = state.worker.preview.as_ref().filter(|_| state.worker.ready);
+    let probe_height = (area.height * 3 / 5).min(16);
+    let [upper, lower] = Layout::vertical([Length(probe_height), Fill(1)]).areas(area);
+
+    let preview = if state.worker.ready { state.worker.preview.as_ref() } else { None };
     let current = preview.filter(|preview| preview.state_hash == state.mixer_state.state_hash());
     probe(painter, upper, state, preview, current.is_some());
-    curve(painter, lower, state, current.and_then(|preview| preview.scores));
+    loss_by_scale(painter, lower, state, current.and_then(|preview| preview.scores));
 }
 
 /// Draws the upper pane. `is_current` is false while the preview is still that of an earlier mix or prompt.
 fn probe(painter: &mut Painter, area: Rect, state: &State, preview: Option<&Preview>, is_current: bool) {
-    let title = match (&state.mixer_state.typed, preview) {
-        (Some(_), _) => "Your prompt".into(),
-        _ if let Some(row) = &state.mixer_state.row => format!("A row of {}", row.set),
-        (_, Some(Preview { probes: count @ 1.., .. })) => {
-            format!("Example {}/{count}", state.mixer_state.probe % count + 1)
-        }
-        _ => "Example".into(),
+    let note = if is_current || preview.is_none() { "`]` next  `i` your own" } else { "computing…" };
+    let inside = painter.pane(area, &probe_title(state, preview), painter.with_keys(Role::Quiet, note));
+
+    let Some(preview) = preview else {
+        waiting_for_preview(painter, inside, state);
+        return;
     };
-    let keys = painter
-        .wrap_with_keys(
-            Role::Quiet,
-            if is_current || preview.is_none() { "`]` next  `i` your own" } else { "computing…" },
-            u16::MAX,
-        )
-        .concat();
-    let inside = painter.pane(area, &title, keys);
-    let preview = match (preview, state.current_progress()) {
-        (Some(Preview { failure: Some(failure), .. }), _) if is_current => {
-            return painter.lines(inside, painter.wrap_plain(Role::Warning, failure, inside.width));
-        }
-        (Some(preview), _) if !preview.input.is_empty() => preview,
-        (Some(_), _) if is_current => {
-            return painter.placeholder(inside, "There is no example to try the mix on.\nPress `i` to type a prompt.");
-        }
-        (_, Some(busy)) => return painter.placeholder(inside, &format!("{}…", busy.what)),
-        _ => return waiting(painter, inside, state, "model"),
-    };
-    // A preview of an earlier mix is drawn faint and without highlights, so that it is not taken for the present one.
-    let live = |role| if is_current { role } else { Role::Quiet };
-    let cursor = |reply: &Reply| (!reply.done && is_current).then(|| painter.span(Role::Accent, '▌'));
-    let (base, mix) = (&preview.base, &preview.mix);
-    let marked = marked_words(painter, &mix.text, (is_current && base.done).then_some(&*base.text), live(Role::Text));
-    let shade = |probability: f32| {
-        if probability >= 0.7 {
-            Role::Likely
-        } else if probability >= 0.2 {
-            Role::Unsure
+    if is_current && let Some(failure) = &preview.failure {
+        painter.paragraph(inside, Role::Warning, failure);
+        return;
+    }
+    if preview.input.is_empty() {
+        if is_current {
+            painter.placeholder(inside, "There is no example to try the mix on.\nPress `i` to type a prompt.");
         } else {
-            Role::Unlikely
+            waiting_for_preview(painter, inside, state);
         }
-    };
-    let shaded = preview.reference.iter().map(|(token, probability)| painter.span(live(shade(*probability)), token));
-    let parts = vec![
-        ("prompt", vec![painter.span(Role::Text, &preview.input)]),
-        (
-            "base",
-            [painter.span(Role::Quiet, &base.text)].into_iter().chain(cursor(base).filter(|_| mix.done)).collect(),
-        ),
-        ("mix", marked.into_iter().chain(cursor(mix)).collect()),
-        (if preview.has_reference { "reference" } else { "scored text" }, shaded.collect()),
-    ];
-    let legend = [(Role::Unlikely, "low"), (Role::Unsure, "medium"), (Role::Likely, "high")]
-        .into_iter()
-        .flat_map(|(role, text)| [Span::raw(" "), painter.span(role, text)]);
-    let legend: Vec<_> =
-        [painter.span(Role::Quiet, " token probability:")].into_iter().chain(legend).chain([Span::raw(" ")]).collect();
-    labelled_texts(painter, inside, parts);
-    painter.right_aligned(Rect { y: inside.bottom(), height: area.height.min(1), ..inside }, painter.on_border(legend));
+        return;
+    }
+
+    labelled_texts(painter, inside, probe_texts(painter, preview, is_current));
+    let bottom_edge = Rect { y: inside.bottom(), height: area.height.min(1), ..inside };
+    painter.right_aligned(bottom_edge, painter.on_border(probability_legend(painter)));
+}
+
+fn probe_title(state: &State, preview: Option<&Preview>) -> String {
+    let mixer_state = &state.mixer_state;
+    if mixer_state.typed.is_some() {
+        return "Your prompt".into();
+    }
+    if let Some(row) = &mixer_state.row {
+        return format!("A row of {}", row.set);
+    }
+    let count = preview.map_or(0, |preview| preview.probes);
+    if count > 0 { format!("Example {}/{count}", mixer_state.probe % count + 1) } else { "Example".into() }
+}
+
+fn waiting_for_preview(painter: &mut Painter, area: Rect, state: &State) {
+    match state.current_progress() {
+        Some(progress) => painter.placeholder(area, &format!("{}…", progress.what)),
+        None => waiting(painter, area, state, "model"),
+    }
+}
+
+/// The prompt, the two replies and the reference. A preview of an earlier mix is faint and has no highlights, so that it
+/// is not taken for the present one.
+fn probe_texts(painter: &Painter, preview: &Preview, is_current: bool) -> Vec<Labelled<'static>> {
+    let mut base = vec![painter.span(Role::Quiet, &preview.base.text)];
+    let compared_with = if is_current && preview.base.done { Some(preview.base.text.as_str()) } else { None };
+    let mix_role = if is_current { Role::Text } else { Role::Quiet };
+    let mut mix = marked_words(painter, &preview.mix.text, compared_with, mix_role);
+
+    // A cursor follows the reply that is being written. The mix's is written first.
+    if is_current {
+        let cursor = painter.span(Role::Accent, '▌');
+        if !preview.mix.done {
+            mix.push(cursor);
+        } else if !preview.base.done {
+            base.push(cursor);
+        }
+    }
+
+    let mut reference = Vec::with_capacity(preview.reference.len());
+    for (token, probability) in &preview.reference {
+        let role = if is_current { shade(*probability) } else { Role::Quiet };
+        reference.push(painter.span(role, token));
+    }
+    let reference_label = if preview.has_reference { "reference" } else { "scored text" };
+
+    vec![
+        Labelled { label: "prompt", text: vec![painter.span(Role::Text, &preview.input)] },
+        Labelled { label: "base", text: base },
+        Labelled { label: "mix", text: mix },
+        Labelled { label: reference_label, text: reference },
+    ]
+}
+
+fn shade(probability: f32) -> Role {
+    if probability >= 0.7 {
+        Role::Likely
+    } else if probability >= 0.2 {
+        Role::Unsure
+    } else {
+        Role::Unlikely
+    }
+}
+
+fn probability_legend(painter: &Painter) -> Spans {
+    vec![
+        painter.span(Role::Quiet, " token probability:"),
+        Span::raw(" "),
+        painter.span(Role::Unlikely, "low"),
+        Span::raw(" "),
+        painter.span(Role::Unsure, "medium"),
+        Span::raw(" "),
+        painter.span(Role::Likely, "high"),
+        Span::raw(" "),
+    ]
 }
 
 /// Draws the lower pane. `scores` has the losses of the present mix, once they have been computed.
-fn curve(painter: &mut Painter, area: Rect, state: &State, scores: Option<ProbeScores>) {
-    let Some(own) = &state.mixer_state.slider else {
-        let inside = painter.pane(
-            area,
-            "Loss",
-            scores
-                .iter()
-                .map(|scores| {
-                    painter
-                        .span(Role::Quiet, format_args!("base, on this example: {}", figure(scores.base_loss.into())))
-                })
-                .collect(),
-        );
-        return painter.placeholder(inside, "Select a slider to see the loss at each of its values.");
+fn loss_by_scale(painter: &mut Painter, area: Rect, state: &State, scores: Option<ProbeScores>) {
+    let Some(selector) = &state.mixer_state.slider else {
+        no_slider(painter, area, scores);
+        return;
     };
-    let inside = painter.pane(area, &format!("Loss by scale of {own}"), Vec::new());
-    let number = |pick: fn(ProbeScores) -> f32| scores.map_or("…".into(), |scores| format!("{:.2}", pick(scores)));
-    let parts = [
-        ("this example: ", Role::Key, number(|f| f.loss)),
-        (" · base ", Role::Text, number(|f| f.base_loss)),
-        (" · KL ", Role::Text, number(|f| f.divergence)),
-    ];
-    painter.line(
-        inside,
-        parts
-            .into_iter()
-            .take(if inside.width >= 42 { 3 } else { 2 })
-            .flat_map(|(name, role, value)| [painter.span(Role::Quiet, name), painter.span(role, value)])
-            .collect::<Vec<_>>(),
-    );
-    let field = crate::tui::widget::below(inside, 1);
+    let inside = painter.pane(area, &format!("Loss by scale of {selector}"), Vec::new());
+    let chart_area = below(inside, 1);
+
+    painter.line(inside, score_line(painter, scores, inside.width));
+
     let curve_hash = state.mixer_state.curve_hash();
-    let current = |curve: &Curve| if Some(curve.state_hash) == curve_hash { curve.points.clone() } else { Vec::new() };
-    let points = current(&state.worker.curve);
-    let sets: Vec<_> = state.worker.set_losses.iter().map(|set| (current(&set.curve), state.mix_loss(set))).collect();
-    if points.is_empty() && state.active_run().is_some() {
-        return painter.placeholder(
-            field,
-            "The curve is computed when the run has ended.\nPress `p` to pause it and see the curve now.",
-        );
+    let probe_points = current_points(&state.worker.curve, curve_hash);
+    if probe_points.is_empty() && state.active_run().is_some() {
+        let advice = "The curve is computed when the run has ended.\nPress `p` to pause it and see the curve now.";
+        painter.placeholder(chart_area, advice);
+        return;
     }
-    let scale =
-        Some(state.mixer_state.mix.value(own)).filter(|scale| (slider::RANGE.0..=slider::RANGE.1).contains(scale));
+
+    let scale = state.mixer_state.mix.value(selector);
+    let mut curves = Vec::new();
+    for (index, set) in state.worker.set_losses.iter().enumerate() {
+        let points = current_points(&set.curve, curve_hash);
+        let present = present_point(scale, state.mix_loss(set));
+        curves.push(LossCurve { points, present, label: CurveLabel::nth(index) });
+    }
     // The probe's curve is quick, and stands in until those of the sets have a shape.
-    let curves: Vec<_> = if sets.iter().any(|(points, _)| points.len() >= 4) {
-        let of_set =
-            |(index, (points, loss)): (usize, (_, Option<f64>))| (points, scale.zip(loss), letter_and_role(index));
-        sets.into_iter().enumerate().map(of_set).collect()
-    } else {
-        vec![(points, scale.zip(scores.map(|scores| scores.loss.into())), ('●', Role::Quiet))]
-    };
-    // Far from the trained scale the loss can be huge, which would flatten the rest of the curve. So points above twice
-    // the highest loss between the scales 0 and 1 are left out.
-    let inner = curves
-        .iter()
-        .flat_map(|(points, here, _)| points.iter().filter(|(scale, _)| (0.0..=1.0).contains(scale)).chain(here));
-    let inner = inner.map(|point| point.1).fold(0.0, f64::max);
-    let between = |pair: &[(f64, f64)]| {
-        let (x, y) = pair[0];
-        let dx = pair[1].0 - pair[0].0;
-        let dy = pair[1].1 - pair[0].1;
-        (0..=32).map(move |part| (x + dx * f64::from(part) / 32.0, y + dy * f64::from(part) / 32.0))
-    };
-    let plots = curves.into_iter().flat_map(|(points, here, (letter, role))| {
-        let points = points.windows(2).flat_map(between).filter(|(_, loss)| *loss <= 2.0 * inner).collect();
-        [
-            Plot { points, role, mark: Mark::None },
-            Plot { points: here.into_iter().collect(), role, mark: Mark::Points(letter) },
-        ]
-    });
-    let plots = plots.collect();
-    Chart { plots, x: slider::RANGE, events: Vec::new(), ticks: vec![-1.0, 0.0, 1.0, 2.0] }.draw(painter, field);
+    if curves.iter().all(|curve| curve.points.len() < 4) {
+        let present = present_point(scale, scores.map(|scores| scores.loss.into()));
+        let label = CurveLabel { letter: '●', role: Role::Quiet };
+        curves = vec![LossCurve { points: probe_points, present, label }];
+    }
+    loss_chart(&curves).draw(painter, chart_area);
+}
+
+/// Draws the lower pane while no slider is selected.
+fn no_slider(painter: &mut Painter, area: Rect, scores: Option<ProbeScores>) {
+    let mut note = Vec::new();
+    if let Some(scores) = scores {
+        let loss = figure(scores.base_loss.into());
+        note.push(painter.span(Role::Quiet, format_args!("base, on this example: {loss}")));
+    }
+    let inside = painter.pane(area, "Loss", note);
+    painter.placeholder(inside, "Select a slider to see the loss at each of its values.");
+}
+
+/// The losses of the mix and of the base model on the probe, and if there is room their divergence.
+fn score_line(painter: &Painter, scores: Option<ProbeScores>, width: u16) -> Spans {
+    let mut line = vec![
+        painter.span(Role::Quiet, "this example: "),
+        painter.span(Role::Key, score_text(scores.map(|scores| scores.loss))),
+        painter.span(Role::Quiet, " · base "),
+        painter.span(Role::Text, score_text(scores.map(|scores| scores.base_loss))),
+    ];
+    if width >= 42 {
+        line.push(painter.span(Role::Quiet, " · KL "));
+        line.push(painter.span(Role::Text, score_text(scores.map(|scores| scores.divergence))));
+    }
+    line
+}
+
+fn score_text(score: Option<f32>) -> String {
+    match score {
+        Some(score) => format!("{score:.2}"),
+        None => "…".into(),
+    }
+}
+
+/// The loss of a set or of the probe, as y, against the selected slider's scale, as x.
+struct LossCurve {
+    points: Vec<Point>,
+    /// The point of the present mix.
+    present: Option<Point>,
+    label: CurveLabel,
+}
+
+/// A curve's points, or none if it was computed for another mix or slider.
+fn current_points(curve: &Curve, curve_hash: Option<Key>) -> Vec<Point> {
+    if Some(curve.state_hash) != curve_hash {
+        return Vec::new();
+    }
+    curve.points.iter().map(|&(x, y)| Point { x, y }).collect()
+}
+
+/// The point of the present mix, if its loss is known and its scale is on the chart.
+fn present_point(scale: f64, loss: Option<f64>) -> Option<Point> {
+    if !slider::RANGE.contains(scale) {
+        return None;
+    }
+    Some(Point { x: scale, y: loss? })
+}
+
+fn loss_chart(curves: &[LossCurve]) -> Chart {
+    let max_loss = max_charted_loss(curves);
+    let mut plots = Vec::new();
+    for curve in curves {
+        let CurveLabel { letter, role } = curve.label;
+        let mut points = interpolated(&curve.points);
+        points.retain(|point| point.y <= max_loss);
+        plots.push(Plot { points, role, mark: Mark::None });
+        if let Some(present) = curve.present {
+            plots.push(Plot { points: vec![present], role, mark: Mark::Points(letter) });
+        }
+    }
+    Chart { plots, x_range: slider::RANGE, markers: Vec::new(), ticks: vec![-1.0, 0.0, 1.0, 2.0] }
+}
+
+/// Far from the trained scale the loss can be huge, which would flatten the rest of the curve. So the chart ends at
+/// twice the highest loss between the scales 0 and 1, or of the present mix.
+fn max_charted_loss(curves: &[LossCurve]) -> f64 {
+    let mut highest = 0.0_f64;
+    for curve in curves {
+        for point in &curve.points {
+            if (0.0..=1.0).contains(&point.x) {
+                highest = highest.max(point.y);
+            }
+        }
+        if let Some(present) = curve.present {
+            highest = highest.max(present.y);
+        }
+    }
+    2.0 * highest
+}
+
+/// Many points along the straight lines between these, so that a line can be cut off between two of them.
+fn interpolated(corners: &[Point]) -> Vec<Point> {
+    const PARTS: u32 = 32;
+    let mut points = Vec::new();
+    for [from, to] in corners.array_windows() {
+        for part in 0..=PARTS {
+            let x = from.x + (to.x - from.x) * f64::from(part) / f64::from(PARTS);
+            let y = from.y + (to.y - from.y) * f64::from(part) / f64::from(PARTS);
+            points.push(Point { x, y });
+        }
+    }
+    points
 }

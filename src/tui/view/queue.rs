@@ -4,7 +4,7 @@ use ratatui::layout::Rect;
 
 use super::layout::columns;
 use crate::{
-    queue::EntryState,
+    queue::{Entry, EntryState},
     tui::{state::State, theme::Role, widget::Painter},
 };
 
@@ -15,18 +15,26 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State, runs: usize) {
         None => "each starts when a device is free".into(),
     };
     let inside = painter.pane(area, "Queue", vec![painter.span(Role::Quiet, note)]);
+
     painter.list_from(inside, state.list(), runs, state.queue.len(), |painter, index, line| {
-        let (entry, [number, status, label]) = (&state.queue[index], columns(line, [3, 10, 0]));
-        let (role, error) = match &entry.state {
-            EntryState::Waiting | EntryState::AtHalving(_) => (Role::Quiet, ""),
-            EntryState::Started(_) => (Role::Good, ""),
-            EntryState::Failed(error) => (Role::Error, error.as_str()),
-        };
-        painter.text(number, Role::Quiet, index + 1);
-        painter.text(status, role, entry.state.name());
-        painter.line(
-            label,
-            [painter.span(Role::Text, &entry.point.label), painter.span(Role::Warning, format_args!("  {error}"))],
-        );
+        entry_row(painter, line, index + 1, &state.queue[index]);
     });
+}
+
+fn entry_row(painter: &mut Painter, line: Rect, number: usize, entry: &Entry) {
+    let [number_cell, status_cell, label_cell] = columns(line, [3, 10, 0]);
+    let status_role = match entry.state {
+        EntryState::Waiting | EntryState::AtHalving(_) => Role::Quiet,
+        EntryState::Started(_) => Role::Good,
+        EntryState::Failed(_) => Role::Error,
+    };
+    let error = match &entry.state {
+        EntryState::Failed(error) => error.as_str(),
+        _ => "",
+    };
+
+    painter.text(number_cell, Role::Quiet, number);
+    painter.text(status_cell, status_role, entry.state.name());
+    let label = painter.span(Role::Text, &entry.point.label);
+    painter.line(label_cell, [label, painter.span(Role::Warning, format_args!("  {error}"))]);
 }

@@ -1,155 +1,228 @@
 //! Draws the Results view: the metrics of two models on a set, the set's rows, and the selected row in full.
 
-use ratatui::{
-    layout::{Constraint::*, Layout, Rect},
-    text::Span,
+use std::path::Path;
+
+use ratatui::layout::{
+    Constraint::{Fill, Length},
+    Layout, Rect,
 };
 
 use super::{
-    layout::{columns, labelled_texts, marked_words, waiting},
+    layout::{Labelled, columns, headings, labelled_texts, loss_text, marked_words, waiting},
     metrics::{TABLE_WIDTH, confusion_lines, figure_lines},
 };
 use crate::{
     engine::protocol::{ResultsPage, Scored},
     eval::{Measure, Order, ResultRow, RowFilter},
-    text::{figure, plural, quote},
+    files::file_name,
+    text::{plural, quote},
     tui::{
         state::State,
         theme::Role,
-        widget::{Painter, below, row},
+        widget::{Painter, Spans, below, row},
     },
 };
 
+/// The index of the model that is being judged, in the arrays that hold one thing for each of the two models.
+const MODEL: usize = 0;
+/// The index of the model that it is compared with.
+const OTHER: usize = 1;
+
+const MAX_WARNINGS: usize = 2;
+
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
-    let models = &state.results.comparison.models;
-    let Some(page) = state.results_page().filter(|_| state.worker.ready) else {
+    let page = if state.worker.ready { state.results_page() } else { None };
+    let Some(page) = page else {
         let inside = painter.pane(area, "Results", Vec::new());
-        return waiting(painter, inside, state, "model and its data");
+        waiting(painter, inside, state, "model and its data");
+        return;
     };
-    let title = format!("{} against {}", models[0].name(), models[1].name());
-    if let Some(failure) = &page.failure {
-        let inside = painter.pane(area, &title, set_names(painter, page, area.width));
-        let keys = painter.wrap_with_keys(
-            Role::Quiet,
-            "\nPress `[` or `]` for other rows, and `o` or `b` for other models.",
-            inside.width,
-        );
-        return painter.lines(inside, [painter.wrap_plain(Role::Warning, failure, inside.width), keys].concat());
+
+    if let Some(reason) = &page.failure {
+        failure(painter, area, state, page, reason);
+    } else if state.results.shows_metrics {
+        all_metrics(painter, area, state, page);
+    } else {
+        metrics_and_rows(painter, area, state, page);
     }
+}
+
+fn comparison_title(state: &State) -> String {
+    let [model, other] = &state.results.comparison.models;
+    format!("{} against {}", model.name(), other.name())
+}
+
+/// Draws why the models could not be scored.
+fn failure(painter: &mut Painter, area: Rect, state: &State, page: &ResultsPage, reason: &str) {
+    let inside = painter.pane(area, &comparison_title(state), set_names(painter, page, area.width));
+
+    let advice = "\nPress `[` or `]` for other rows, and `o` or `b` for other models.";
+    let mut lines = painter.wrap_plain(Role::Warning, reason, inside.width);
+    lines.extend(painter.wrap_with_keys(Role::Quiet, advice, inside.width));
+    painter.lines(inside, lines);
+}
+
+/// Draws every metric and the confusion table, in a pane that scrolls and fills the view.
+fn all_metrics(painter: &mut Painter, area: Rect, state: &State, page: &ResultsPage) {
+    let inside = metrics_pane(painter, area, state, page, &warnings(state, page));
+
+    let mut lines = figure_lines(painter, &page.summary.figures, &state.results.comparison.models);
+    lines.push(Vec::new());
+    if let Some(confusion) = &page.summary.confusion {
+        lines.extend(confusion_lines(painter, confusion, inside.width.into()));
+    }
+    let hidden = lines.len().saturating_sub(inside.height.into());
+    painter.lines(inside, lines.into_iter().skip(state.results.metrics_scroll.min(hidden)));
+}
+
+/// Draws the first metrics, with the confusion table beside them if there is room, over the rows and the selected row.
+fn metrics_and_rows(painter: &mut Painter, area: Rect, state: &State, page: &ResultsPage) {
+    let models = &state.results.comparison.models;
     let figures = figure_lines(painter, &page.summary.figures, models);
-    let is_tall = area.height >= 30;
-    let has_side = page.summary.confusion.is_some() && area.width >= TABLE_WIDTH + 44;
     let warnings = warnings(state, page);
-    let shown = if is_tall { if has_side { 8 } else { figures.len().clamp(5, 8) } } else { 5 };
-    let top_height = if state.results.shows_metrics { Fill(1) } else { Length((shown + warnings.len() + 2) as u16) };
-    let [top, lower] = Layout::vertical([top_height, Fill((!state.results.shows_metrics).into())]).areas(area);
-    let progress = match page.summary.rows {
-        done if done < page.total => format!("{done} of {} so far", plural(page.total, "row")),
-        _ => plural(page.total, "row"),
+    let is_tall = area.height >= 30;
+    let shows_confusion = page.summary.confusion.is_some() && area.width >= TABLE_WIDTH + 44;
+
+    let figures_height = if !is_tall {
+        5
+    } else if shows_confusion {
+        8
+    } else {
+        figures.len().clamp(5, 8)
     };
-    let title = format!("{title}, {progress}");
-    let room = area.width.saturating_sub(title.len() as u16 + 8);
-    let inside = painter.pane(top, &title, set_names(painter, page, room));
-    warnings.iter().enumerate().for_each(|(index, warning)| painter.text(row(inside, index), Role::Warning, warning));
-    let inside = below(inside, warnings.len());
-    let confusion = |painter: &Painter, width: u16| {
-        page.summary
-            .confusion
-            .as_ref()
-            .map(|confusion| confusion_lines(painter, confusion, width.into()))
-            .unwrap_or_default()
-    };
-    if state.results.shows_metrics {
-        let lines = [figures, vec![Vec::new()], confusion(painter, inside.width)].concat();
-        let hidden = lines.len().saturating_sub(inside.height.into());
-        return painter.lines(inside, lines.into_iter().skip(state.results.metrics_scroll.min(hidden)));
-    }
-    let [left, right] = columns(inside, [if has_side { TABLE_WIDTH + 2 } else { 0 }, 0]);
+    let top_height = (figures_height + warnings.len() + 2) as u16;
+    let detail_height = if is_tall { 10 } else { 6 };
+    let [top, lower] = Layout::vertical([Length(top_height), Fill(1)]).areas(area);
+    let [list_area, detail_area] = Layout::vertical([Fill(1), Length(detail_height)]).areas(lower);
+
+    let inside = metrics_pane(painter, top, state, page, &warnings);
+    let widths = if shows_confusion { [TABLE_WIDTH + 2, 0] } else { [0, 0] };
+    let [left, right] = columns(inside, widths);
     painter.lines(left, figures);
-    painter.lines(right, confusion(painter, right.width));
-    let [list, detail] = Layout::vertical([Fill(1), Length(if is_tall { 10 } else { 6 })]).areas(lower);
-    rows(painter, list, state, page);
-    selected_row(painter, detail, state.result_row(state.list().cursor), models);
+    if let Some(confusion) = &page.summary.confusion {
+        painter.lines(right, confusion_lines(painter, confusion, right.width.into()));
+    }
+
+    row_list(painter, list_area, state, page);
+    selected_row(painter, detail_area, state.result_row(state.list().cursor), models);
+}
+
+/// Draws the frame of the metrics with the warnings at its top, and returns the area that is left inside.
+fn metrics_pane(painter: &mut Painter, area: Rect, state: &State, page: &ResultsPage, warnings: &[&str]) -> Rect {
+    let done = page.summary.rows;
+    let total = plural(page.total, "row");
+    let progress = if done < page.total { format!("{done} of {total} so far") } else { total };
+    let title = format!("{}, {progress}", comparison_title(state));
+    let note_room = area.width.saturating_sub(title.len() as u16 + 8);
+    let inside = painter.pane(area, &title, set_names(painter, page, note_room));
+
+    for (index, warning) in warnings.iter().enumerate() {
+        painter.text(row(inside, index), Role::Warning, warning);
+    }
+    below(inside, warnings.len())
 }
 
 /// What the user must know to trust the figures.
-fn warnings(state: &State, page: &ResultsPage) -> Vec<String> {
-    let (mix, is_of_mix) = (&state.mixer_state.mix, state.results.comparison.models[0] == Scored::Mix);
-    let is_training = |path: &String| state.active_run().is_some_and(|run| run.folder == std::path::Path::new(path));
-    let own = match mix
-        .adapters
-        .values()
-        .filter(|entry| mix.is_applied(entry))
-        .map(|entry| &entry.path)
-        .collect::<Vec<_>>()
+fn warnings<'a>(state: &State, page: &'a ResultsPage) -> Vec<&'a str> {
+    let mut warnings = Vec::new();
+    if state.results.comparison.models[MODEL] == Scored::Mix
+        && let Some(warning) = mix_warning(state)
     {
-        paths if paths.is_empty() => Some("The mix has no adapter, so it is the base model. Press t to train one."),
-        paths => paths
-            .into_iter()
-            .any(is_training)
-            .then_some("The run is still training, so this is its best saved checkpoint."),
-    };
-    own.filter(|_| is_of_mix).map(String::from).into_iter().chain(page.warnings.clone()).take(2).collect()
+        warnings.push(warning);
+    }
+    warnings.extend(page.warnings.iter().map(String::as_str));
+    warnings.truncate(MAX_WARNINGS);
+    warnings
+}
+
+fn mix_warning(state: &State) -> Option<&'static str> {
+    let mix = &state.mixer_state.mix;
+    let applied: Vec<_> = mix.adapters.values().filter(|entry| mix.is_applied(entry)).collect();
+    if applied.is_empty() {
+        return Some("The mix has no adapter, so it is the base model. Press t to train one.");
+    }
+
+    let run = state.active_run()?;
+    let is_training = applied.iter().any(|entry| run.folder == Path::new(&entry.path));
+    is_training.then_some("The run is still training, so this is its best saved checkpoint.")
 }
 
 /// The names of the splits and sets with the shown one marked, or only that one if they are wider than `room`.
-fn set_names(painter: &Painter, page: &ResultsPage, room: u16) -> Vec<Span<'static>> {
-    let fits = page.sets.iter().map(|name| name.len() + 2).sum::<usize>() <= room.into();
-    let name = |name: &String| match *name == page.set {
-        true => Some(painter.span(Role::Selection, format_args!("[{name}]"))),
-        false => fits.then(|| painter.span(Role::Quiet, format_args!(" {name} "))),
+fn set_names(painter: &Painter, page: &ResultsPage, room: u16) -> Spans {
+    let width_of_all: usize = page.sets.iter().map(|name| name.len() + 2).sum();
+    let all_fit = width_of_all <= room.into();
+
+    let mut names = Vec::new();
+    for name in &page.sets {
+        if *name == page.set {
+            names.push(painter.span(Role::Selection, format_args!("[{name}]")));
+        } else if all_fit {
+            names.push(painter.span(Role::Quiet, format_args!(" {name} ")));
+        }
+    }
+    names
+}
+
+fn row_list(painter: &mut Painter, area: Rect, state: &State, page: &ResultsPage) {
+    let order = match page.request.listing.order {
+        Order::File => "in the file's order",
+        Order::Loss => "highest loss first",
+        Order::Change => "largest rise in loss first",
     };
-    page.sets.iter().filter_map(name).collect()
+    let inside = painter.pane(area, &list_title(page), vec![painter.span(Role::Quiet, order)]);
+    if page.listed == 0 {
+        painter.placeholder(inside, "No row so far is one of those.\nPress `f` or `/` to change the list.");
+        return;
+    }
+
+    let shows_reference = inside.width >= 110;
+    let text_columns = if shows_reference { 3 } else { 2 };
+    let text_width = inside.width.saturating_sub(28) / text_columns;
+    let reference_width = if shows_reference { text_width } else { 0 };
+    let widths = [6, 1, 0, reference_width, text_width, 7, 7];
+    let other = state.results.comparison.models[OTHER].name();
+    headings(painter, inside, widths, ["line", "", "prompt", "reference", "reply", "loss", other]);
+
+    painter.list(below(inside, 1), state.list(), page.listed, |painter, place, line| {
+        result_row(painter, columns(line, widths), state.result_row(place));
+    });
 }
 
-fn loss_text(loss: Option<f64>) -> String {
-    loss.map_or("…".into(), figure)
-}
-
-fn rows(painter: &mut Painter, area: Rect, state: &State, page: &ResultsPage) {
+/// Says how many rows are listed, and which.
+fn list_title(page: &ResultsPage) -> String {
     let listing = &page.request.listing;
     let has_pairs = page.summary.figures.iter().any(|figure| figure.measure == Measure::PairAccuracy);
-    let which = match listing.filter {
+    let mut title = match listing.filter {
         RowFilter::All => plural(page.listed, "row"),
         RowFilter::Wrong if has_pairs => plural(page.listed, "pair") + " ranked wrongly",
         RowFilter::Wrong => plural(page.listed, "wrong row"),
         RowFilter::Worse => plural(page.listed, "row") + " that got worse",
     };
-    let order = match listing.order {
-        Order::File => "in the file's order",
-        Order::Loss => "highest loss first",
-        Order::Change => "largest rise in loss first",
+    if !listing.search.is_empty() {
+        title += &format!(" with {}", quote(&listing.search));
+    }
+    title
+}
+
+/// Draws one row of the list, or an ellipsis if the worker has not sent it yet.
+fn result_row(painter: &mut Painter, cells: [Rect; 7], row: Option<&ResultRow>) {
+    let [line_cell, mark_cell, input_cell, reference_cell, reply_cell, loss_cell, other_loss_cell] = cells;
+    let Some(row) = row else {
+        painter.text(line_cell, Role::Quiet, "…");
+        return;
     };
-    let search = Some(&listing.search).filter(|text| !text.is_empty()).map(|text| format!(" with {}", quote(text)));
-    let title = which + &search.unwrap_or_default();
-    let inside = painter.pane(area, &title, vec![painter.span(Role::Quiet, order)]);
-    if page.listed == 0 {
-        return painter.placeholder(inside, "No row so far is one of those.\nPress `f` or `/` to change the list.");
+    let is_wrong = row.are_right[MODEL] == Some(false);
+    let reply_role = if is_wrong { Role::Warning } else { Role::Text };
+
+    painter.text(line_cell, Role::Quiet, row.line);
+    if is_wrong {
+        painter.text(mark_cell, Role::Error, "✗");
     }
-    let text_width = inside.width.saturating_sub(28) / if inside.width >= 110 { 3 } else { 2 };
-    let widths = [6, 1, 0, if inside.width >= 110 { text_width } else { 0 }, text_width, 7, 7];
-    let other = state.results.comparison.models[1].name();
-    for (column, heading) in
-        columns(inside, widths).into_iter().zip(["line", "", "prompt", "reference", "reply", "loss", other])
-    {
-        painter.text(column, Role::Quiet, heading);
-    }
-    painter.list(below(inside, 1), state.list(), page.listed, |painter, place, area| {
-        let [line, mark, input, reference, reply, loss, other_loss] = columns(area, widths);
-        let Some(own) = state.result_row(place) else { return painter.text(line, Role::Quiet, "…") };
-        let is_wrong = own.are_right[0] == Some(false);
-        painter.text(line, Role::Quiet, own.line);
-        painter.text(mark, Role::Error, if is_wrong { "✗" } else { "" });
-        painter.text(input, Role::Text, &own.input);
-        painter.text(reference, Role::Text, &own.reference);
-        painter.text(
-            reply,
-            if is_wrong { Role::Warning } else { Role::Text },
-            own.replies[0].as_deref().unwrap_or("…"),
-        );
-        painter.text(loss, Role::Text, loss_text(own.losses[0]));
-        painter.text(other_loss, Role::Quiet, loss_text(own.losses[1]));
-    });
+    painter.text(input_cell, Role::Text, &row.input);
+    painter.text(reference_cell, Role::Text, &row.reference);
+    painter.text(reply_cell, reply_role, row.replies[MODEL].as_deref().unwrap_or("…"));
+    painter.text(loss_cell, Role::Text, loss_text(row.losses[MODEL]));
+    painter.text(other_loss_cell, Role::Quiet, loss_text(row.losses[OTHER]));
 }
 
 fn selected_row(painter: &mut Painter, area: Rect, row: Option<&ResultRow>, models: &[Scored; 2]) {
@@ -157,34 +230,40 @@ fn selected_row(painter: &mut Painter, area: Rect, row: Option<&ResultRow>, mode
         painter.pane(area, "Row", Vec::new());
         return;
     };
-    let title = format!("{}, line {}", crate::files::file_name(&row.file), row.line);
+    let title = format!("{}, line {}", file_name(&row.file), row.line);
     let legend = vec![painter.span(Role::Different, "marked"), painter.span(Role::Quiet, " words differ")];
     let inside = painter.pane(area, &title, legend);
-    let reply = |side: usize, role| match &row.replies[side] {
+
+    let mut parts = vec![Labelled { label: "prompt", text: vec![painter.span(Role::Text, &row.input)] }];
+    if let Some((rejected, rejected_loss)) = &row.rejected {
+        let chosen = &row.reference;
+        parts.extend([
+            Labelled { label: "chosen", text: side_of_pair(painter, chosen, rejected, row.losses[MODEL]) },
+            Labelled { label: "rejected", text: side_of_pair(painter, rejected, chosen, *rejected_loss) },
+            Labelled { label: models[MODEL].name(), text: reply(painter, row, MODEL, Role::Quiet) },
+        ]);
+    } else {
+        let reference = marked_words(painter, &row.reference, row.replies[MODEL].as_deref(), Role::Text);
+        parts.extend([
+            Labelled { label: "reference", text: reference },
+            Labelled { label: models[MODEL].name(), text: reply(painter, row, MODEL, Role::Text) },
+            Labelled { label: models[OTHER].name(), text: reply(painter, row, OTHER, Role::Quiet) },
+        ]);
+    }
+    labelled_texts(painter, inside, parts);
+}
+
+/// A model's reply, with the words that the reference lacks marked.
+fn reply(painter: &Painter, row: &ResultRow, model: usize, role: Role) -> Spans {
+    match &row.replies[model] {
         Some(reply) => marked_words(painter, reply, Some(&row.reference), role),
         None => vec![painter.span(Role::Quiet, "…")],
-    };
-    if let Some((rejected, loss)) = &row.rejected {
-        let side = |text, other, loss| {
-            [
-                vec![painter.span(Role::Quiet, format_args!("loss {}  ", loss_text(loss)))],
-                marked_words(painter, text, Some(other), Role::Text),
-            ]
-            .concat()
-        };
-        let parts = vec![
-            ("prompt", vec![painter.span(Role::Text, &row.input)]),
-            ("chosen", side(&row.reference, rejected, row.losses[0])),
-            ("rejected", side(rejected, &row.reference, *loss)),
-            (models[0].name(), reply(0, Role::Quiet)),
-        ];
-        return labelled_texts(painter, inside, parts);
     }
-    let parts = vec![
-        ("prompt", vec![painter.span(Role::Text, &row.input)]),
-        ("reference", marked_words(painter, &row.reference, row.replies[0].as_deref(), Role::Text)),
-        (models[0].name(), reply(0, Role::Text)),
-        (models[1].name(), reply(1, Role::Quiet)),
-    ];
-    labelled_texts(painter, inside, parts);
+}
+
+/// The loss and the text of one side of a preference pair, with the words that the other side lacks marked.
+fn side_of_pair(painter: &Painter, text: &str, other_side: &str, loss: Option<f64>) -> Spans {
+    let mut spans = vec![painter.span(Role::Quiet, format_args!("loss {}  ", loss_text(loss)))];
+    spans.extend(marked_words(painter, text, Some(other_side), Role::Text));
+    spans
 }

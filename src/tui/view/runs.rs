@@ -2,12 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use ratatui::layout::{Constraint::*, Layout, Rect};
+use indexmap::IndexSet;
+use ratatui::layout::{
+    Constraint::{Fill, Length},
+    Layout, Rect,
+};
 
 use super::{
-    chrome::{phase, status_role},
-    layout::columns,
-    small_charts::plot,
+    chrome::PhaseLabel,
+    layout::{columns, headings},
+    queue,
 };
 use crate::{
     config::Metric,
@@ -18,166 +22,244 @@ use crate::{
         state::State,
         theme::Role,
         widget::{
-            Painter, below,
-            chart::{Chart, Mark, letter_and_role, step_axis_range},
+            Painter, Spans, below,
+            chart::{Chart, CurveLabel, Mark, Plot, step_axis_range},
             text::wrap,
         },
     },
 };
 
+/// A run's folder and its record.
+type Run = (PathBuf, Record);
+
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let runs = state.sorted_runs();
-    let queue_height =
-        if state.queue.is_empty() { 0 } else { (state.queue.len().min(100) as u16 + 2).min(area.height / 3) };
     let compared = state.compared_runs();
-    let height = (runs.len().min(1000) as u16 + 3).clamp(6, (area.height / 2).max(6));
-    let height = if runs.is_empty() { Fill(1) } else { Length(height.min((area.height - queue_height) / 2).max(6)) };
-    let [table, queue, lower] =
-        Layout::vertical([height, Length(queue_height), Fill((!runs.is_empty()).into())]).areas(area);
-    super::queue::draw(painter, queue, state, runs.len());
-    let inside = painter.pane(
-        table,
-        "Runs",
-        vec![
-            painter
-                .span(Role::Quiet, format_args!("{}, sorted by {}", plural(runs.len(), "run"), state.run_order.name())),
-        ],
-    );
-    if runs.is_empty() {
-        return painter.placeholder(
-            inside,
-            if state.runs.is_some() {
-                "There is no run yet.\nPress `t` to start one, or `Q` to queue several."
-            } else {
-                ""
-            },
-        );
+
+    let mut queue_height = 0;
+    if !state.queue.is_empty() {
+        queue_height = (state.queue.len().min(100) as u16 + 2).min(area.height / 3);
     }
-    let keys = differing(runs.iter().map(|(_, record)| record));
+    let heights = if runs.is_empty() {
+        [Fill(1), Length(queue_height), Fill(0)]
+    } else {
+        let whole_table = runs.len().min(1000) as u16 + 3;
+        let table_height = whole_table.min((area.height - queue_height) / 2).max(6);
+        [Length(table_height), Length(queue_height), Fill(1)]
+    };
+    let [table_area, queue_area, lower] = Layout::vertical(heights).areas(area);
+    let [left, right] = Layout::horizontal([Fill(3), Fill(2)]).areas(lower);
+
+    queue::draw(painter, queue_area, state, runs.len());
+    table(painter, table_area, state, &runs, &compared);
+    if !runs.is_empty() {
+        compared_curves(painter, left, state, &compared);
+        differences(painter, right, &compared);
+    }
+}
+
+fn table(painter: &mut Painter, area: Rect, state: &State, runs: &[&Run], compared: &[&Run]) {
+    let note = format!("{}, sorted by {}", plural(runs.len(), "run"), state.run_order.name());
+    let inside = painter.pane(area, "Runs", vec![painter.span(Role::Quiet, note)]);
+    if runs.is_empty() {
+        let has_been_listed = state.runs.is_some();
+        if has_been_listed {
+            painter.placeholder(inside, "There is no run yet.\nPress `t` to start one, or `Q` to queue several.");
+        }
+        return;
+    }
+
     // If all runs pick their best checkpoint by one metric, the heading names it. Otherwise each row does.
-    let metrics: indexmap::IndexSet<_> =
-        runs.iter().filter_map(|(_, record)| Some(record.best.as_ref()?.metric.to_string())).collect();
-    let common_metric = (metrics.len() <= 1).then(|| metrics.first().map_or("loss", String::as_str));
-    let best_heading = common_metric.map_or("best evaluation".into(), |metric| format!("best eval_{metric}"));
-    let widths = {
-        let steps =
-            runs.iter().map(|(_, record)| 2 * record.total_steps.to_string().len() as u16 + 1).fold(5, u16::max);
-        let name = runs.iter().map(|(run, _)| title(run).len().min(48) as u16).fold(4, u16::max);
-        [
-            1,
-            name.min(inside.width / 3),
-            11,
-            steps,
-            11,
-            if common_metric.is_some() { best_heading.len().min(24) as u16 + 1 } else { 19 },
-            0,
-        ]
+    let common_metric = common_metric(runs);
+    let best_heading = match &common_metric {
+        Some(metric) => format!("best eval_{metric}"),
+        None => "best evaluation".into(),
     };
     let has_sets = runs.iter().any(|(_, record)| record.set_losses().next().is_some());
     let last_heading = if has_sets { "set losses, settings" } else { "settings" };
-    for (column, heading) in columns(inside, widths).into_iter().zip([
-        "",
-        "run",
-        "status",
-        "step",
-        "train loss",
-        &best_heading,
-        last_heading,
-    ]) {
-        painter.text(column, Role::Quiet, heading);
-    }
-    painter.list(below(inside, 1), state.list(), runs.len(), |painter, index, line| {
-        let [mark, name, status, step, loss, best, settings] = columns(line, widths);
-        let (run, record) = runs[index];
-        if let Some((letter, role)) = compared.iter().position(|(other, _)| other == run).map(letter_and_role) {
-            painter.text(mark, role, letter);
-        }
-        painter.text(name, Role::Text, title(run));
-        let own = state.active_run().filter(|own| own.folder == *run);
-        let (role, word) = own.map_or((status_role(record.status), record.status.name()), phase);
-        painter.text(status, role, word);
-        let live = own.map(|own| own.step).or(state.curves.get(run).map(|curves| curves.step));
-        painter.text(step, Role::Text, format_args!("{}/{}", live.unwrap_or(0).max(record.step), record.total_steps));
-        let latest = own.and_then(|own| own.loss).or(record.loss).filter(|_| record.is_judged_by_loss());
-        painter.text(loss, Role::Text, latest.map(figure).unwrap_or_default());
-        if let Some(own) = &record.best {
-            let metric = common_metric.is_none().then(|| painter.span(Role::Quiet, format_args!(" {}", own.metric)));
-            painter.line(best, [painter.span(Role::Text, figure(own.value))].into_iter().chain(metric));
-        }
-        let losses = record
-            .set_losses()
-            .map(|(set, _, loss)| painter.span(Role::Text, format_args!("{set} {}  ", figure(loss))));
-        let differing = keys.iter().map(|key| painter.span(Role::Quiet, format_args!("{key}={} ", record.brief(key))));
-        painter.line(settings, losses.chain(differing).collect::<Vec<_>>());
-    });
 
-    let [left, right] = Layout::horizontal([Fill(3), Fill(2)]).areas(lower);
-    let shows_reward = !compared.is_empty() && compared.iter().all(|(_, record)| !record.is_judged_by_loss());
-    let inside = painter.pane(
-        left,
-        if shows_reward { "Reward" } else { "Loss" },
-        vec![painter.span(Role::Quiet, "─ train  • eval")],
-    );
-    let plots = compared.iter().enumerate().filter_map(|(index, (run, _))| {
-        let curves = state.curves.get(run)?;
-        let (letter, role) = letter_and_role(index);
-        let (trained, evaluated) = match shows_reward {
-            true => (&curves.reward, curves.metrics.get(&Metric::Reward)),
-            false => (&curves.loss, Some(&curves.eval_loss)),
-        };
-        let evaluated = evaluated.map(|series| plot(series, role, Mark::Points('•')));
-        Some(evaluated.into_iter().chain([plot(trained, role, Mark::End(letter))]))
+    let name_width = runs.iter().map(|(folder, _)| title(folder).len().min(48) as u16).fold(4, u16::max);
+    let step_digits = runs.iter().map(|(_, record)| record.total_steps.to_string().len() as u16).fold(2, u16::max);
+    let best_width = if common_metric.is_some() { best_heading.len().min(24) as u16 + 1 } else { 19 };
+    let widths = [1, name_width.min(inside.width / 3), 11, 2 * step_digits + 1, 11, best_width, 0];
+    headings(painter, inside, widths, ["", "run", "status", "step", "train loss", &best_heading, last_heading]);
+
+    let table = Table {
+        state,
+        compared,
+        widths,
+        differing_keys: differing(runs.iter().map(|(_, record)| record)),
+        rows_name_metric: common_metric.is_none(),
+    };
+    painter.list(below(inside, 1), state.list(), runs.len(), |painter, index, line| {
+        let (folder, record) = runs[index];
+        table.draw_row(painter, line, folder, record);
     });
-    let done =
-        compared.iter().filter_map(|(run, _)| state.curves.get(run)).map(|curves| curves.step).max().unwrap_or(0);
-    let x = step_axis_range(done, compared.iter().map(|(_, record)| record.total_steps).max().unwrap_or(0));
-    Chart { plots: plots.flatten().collect(), x, ..Chart::default() }.draw(painter, inside);
-    differences(painter, right, &compared);
+}
+
+/// The metric by which the runs picked their best checkpoints, or `None` if they used several.
+fn common_metric(runs: &[&Run]) -> Option<String> {
+    let bests = runs.iter().filter_map(|(_, record)| record.best.as_ref());
+    let mut metrics: IndexSet<_> = bests.map(|best| best.metric.to_string()).collect();
+    match metrics.len() {
+        0 => Some("loss".into()),
+        1 => metrics.pop(),
+        _ => None,
+    }
 }
 
 /// A run's name in the table, which is its folder's name. The runs of a sweep are named `key=value,key=value` with the
 /// same keys, so for them only the values are shown.
-fn title(run: &Path) -> String {
-    let name = file_name(run);
-    let values: Vec<_> = name.split(',').filter_map(|setting| Some(setting.split_once('=')?.1)).collect();
+fn title(folder: &Path) -> String {
+    let name = file_name(folder);
+    let settings = name.split(',').filter_map(|setting| setting.split_once('='));
+    let values: Vec<_> = settings.map(|(_, value)| value).collect();
     if values.len() > 1 { values.join(", ") } else { name }
+}
+
+/// What the rows of the table have in common.
+struct Table<'a> {
+    state: &'a State,
+    compared: &'a [&'a Run],
+    widths: [u16; 7],
+    /// The settings that are not the same in all runs.
+    differing_keys: Vec<String>,
+    /// Whether each row names the metric of its best evaluation.
+    rows_name_metric: bool,
+}
+
+impl Table<'_> {
+    fn draw_row(&self, painter: &mut Painter, line: Rect, folder: &Path, record: &Record) {
+        let [mark_cell, name_cell, status_cell, step_cell, loss_cell, best_cell, settings_cell] =
+            columns(line, self.widths);
+
+        if let Some(index) = self.compared.iter().position(|(other, _)| other == folder) {
+            let label = CurveLabel::nth(index);
+            painter.text(mark_cell, label.role, label.letter);
+        }
+        painter.text(name_cell, Role::Text, title(folder));
+
+        // What the worker reports of its run is newer than that run's record.
+        let live = self.state.active_run().filter(|run| run.folder == folder);
+        let status = match live {
+            Some(run) => PhaseLabel::of(run.phase),
+            None => PhaseLabel::of_status(record.status),
+        };
+        painter.text(status_cell, status.role, status.word);
+
+        let live_step = match live {
+            Some(run) => run.step,
+            None => self.state.curves.get(folder).map_or(0, |curves| curves.step),
+        };
+        painter.text(step_cell, Role::Text, format_args!("{}/{}", live_step.max(record.step), record.total_steps));
+
+        if let Some(loss) = live.and_then(|run| run.loss).or(record.loss)
+            && record.is_judged_by_loss()
+        {
+            painter.text(loss_cell, Role::Text, figure(loss));
+        }
+
+        if let Some(best) = &record.best {
+            let mut spans = vec![painter.span(Role::Text, figure(best.value))];
+            if self.rows_name_metric {
+                spans.push(painter.span(Role::Quiet, format_args!(" {}", best.metric)));
+            }
+            painter.line(best_cell, spans);
+        }
+        painter.line(settings_cell, self.set_losses_and_settings(painter, record));
+    }
+
+    fn set_losses_and_settings(&self, painter: &Painter, record: &Record) -> Spans {
+        let mut spans = Vec::new();
+        for (set, _, loss) in record.set_losses() {
+            spans.push(painter.span(Role::Text, format_args!("{set} {}  ", figure(loss))));
+        }
+        for key in &self.differing_keys {
+            spans.push(painter.span(Role::Quiet, format_args!("{key}={} ", record.brief(key))));
+        }
+        spans
+    }
+}
+
+/// Draws the losses of the compared runs, or their rewards if none of them is judged by its loss.
+fn compared_curves(painter: &mut Painter, area: Rect, state: &State, compared: &[&Run]) {
+    let shows_reward = !compared.is_empty() && compared.iter().all(|(_, record)| !record.is_judged_by_loss());
+    let title = if shows_reward { "Reward" } else { "Loss" };
+    let inside = painter.pane(area, title, vec![painter.span(Role::Quiet, "─ train  • eval")]);
+
+    let mut plots = Vec::new();
+    let mut steps_done = 0;
+    for (index, (folder, _)) in compared.iter().enumerate() {
+        let Some(curves) = state.curves.get(folder) else { continue };
+        let trained = if shows_reward { &curves.reward } else { &curves.loss };
+        let evaluated = if shows_reward { curves.metrics.get(&Metric::Reward) } else { Some(&curves.eval_loss) };
+
+        let CurveLabel { letter, role } = CurveLabel::nth(index);
+        if let Some(evaluated) = evaluated {
+            plots.push(Plot::of(evaluated, role, Mark::Points('•')));
+        }
+        plots.push(Plot::of(trained, role, Mark::End(letter)));
+        steps_done = steps_done.max(curves.step);
+    }
+
+    let total_steps = compared.iter().map(|(_, record)| record.total_steps).max().unwrap_or(0);
+    let chart = Chart { plots, x_range: step_axis_range(steps_done, total_steps), ..Chart::default() };
+    chart.draw(painter, inside);
 }
 
 /// Draws the settings in which the compared runs differ. For a single run, it draws the error or what its
 /// evaluations have shown.
-fn differences(painter: &mut Painter, area: Rect, compared: &[&(PathBuf, Record)]) {
+fn differences(painter: &mut Painter, area: Rect, compared: &[&Run]) {
     let inside = painter.pane(area, "Differences", Vec::new());
-    let keys = differing(compared.iter().map(|(_, record)| record));
-    match compared {
-        [(_, Record { error: Some(error), .. })] => {
-            return painter.lines(inside, painter.wrap_plain(Role::Warning, error, inside.width));
+    if let [(_, record)] = compared {
+        if let Some(error) = &record.error {
+            painter.paragraph(inside, Role::Warning, error);
+            return;
         }
-        [(_, record)] if record.set_losses().next().is_some() || !record.remarks().is_empty() => {
+        let findings = findings(record);
+        if !findings.is_empty() {
             let inside = painter.pane(area, "Evaluation", Vec::new());
-            let sets = record.set_losses().map(|(set, before, loss)| {
-                format!(
-                    "loss on {set}: {}{}",
-                    before.map(|before| format!("{} → ", figure(before))).unwrap_or_default(),
-                    figure(loss)
-                )
-            });
-            let text = sets.chain(record.remarks()).collect::<Vec<_>>().join("\n");
-            return painter.lines(inside, painter.wrap_plain(Role::Text, &text, inside.width));
+            painter.paragraph(inside, Role::Text, &findings.join("\n"));
+            return;
         }
-        [] | [_] => {
-            return painter.placeholder(inside, "Press `space` to mark a run, and select another to compare them.");
-        }
-        _ if keys.is_empty() => return painter.placeholder(inside, "Their configs are the same."),
-        _ => {}
     }
-    let lines = keys.iter().flat_map(|key| {
-        let values = compared.iter().enumerate().flat_map(|(index, (_, record))| {
-            [
-                painter.span(letter_and_role(index).1, format_args!("  {} ", letter_and_role(index).0)),
-                painter.span(Role::Text, record.brief(key)),
-            ]
-        });
-        wrap([painter.span(Role::Title, key)].into_iter().chain(values).collect(), inside.width.into())
-    });
-    painter.lines(inside, lines.collect::<Vec<_>>());
+    if compared.len() < 2 {
+        painter.placeholder(inside, "Press `space` to mark a run, and select another to compare them.");
+        return;
+    }
+
+    let keys = differing(compared.iter().map(|(_, record)| record));
+    if keys.is_empty() {
+        painter.placeholder(inside, "Their configs are the same.");
+        return;
+    }
+    let mut lines = Vec::new();
+    for key in &keys {
+        lines.extend(wrap(values_of_key(painter, key, compared), inside.width.into()));
+    }
+    painter.lines(inside, lines);
+}
+
+/// What a run's evaluations have shown: its loss on each set, and any remarks.
+fn findings(record: &Record) -> Vec<String> {
+    let mut findings = Vec::new();
+    for (set, before, loss) in record.set_losses() {
+        match before {
+            Some(before) => findings.push(format!("loss on {set}: {} → {}", figure(before), figure(loss))),
+            None => findings.push(format!("loss on {set}: {}", figure(loss))),
+        }
+    }
+    findings.extend(record.remarks());
+    findings
+}
+
+/// A setting's key, and its value in each run after that run's letter.
+fn values_of_key(painter: &Painter, key: &str, compared: &[&Run]) -> Spans {
+    let mut spans = vec![painter.span(Role::Title, key)];
+    for (index, (_, record)) in compared.iter().enumerate() {
+        let CurveLabel { letter, role } = CurveLabel::nth(index);
+        spans.push(painter.span(role, format_args!("  {letter} ")));
+        spans.push(painter.span(Role::Text, record.brief(key)));
+    }
+    spans
 }

@@ -14,80 +14,129 @@ use crate::{
         theme::Role,
         widget::{
             Painter,
-            chart::{Chart, Mark, Plot, letter_and_role, step_axis_range},
+            chart::{AxisRange, Chart, CurveLabel, Mark, Marker, Plot, step_axis_range},
         },
     },
 };
 
-pub fn plot(series: &Series, role: Role, mark: Mark) -> Plot {
-    Plot { points: series.points(), role, mark }
-}
-
 /// A marker on the axis of steps for each live edit.
-pub fn edit_markers(curves: &Curves) -> impl Iterator<Item = (f64, char, Role)> {
-    curves.edits.iter().map(|edit| (edit.step as f64, '◆', Role::Warning))
+pub fn edit_markers(curves: &Curves) -> Vec<Marker> {
+    curves.edits.iter().map(|edit| Marker { x: edit.step as f64, sign: '◆', role: Role::Warning }).collect()
 }
 
-pub fn draw(painter: &mut Painter, side: Rect, run: &RunView, curves: &Curves) {
-    let x = step_axis_range(run.step, run.total);
-    let change = |series: &Series| {
-        let start = series.start.map(|start| format!("{} → ", figure(start))).unwrap_or_default();
-        start + &series.last.map(figure).unwrap_or_default()
-    };
-    let mut evaluated: Vec<_> = curves
-        .metrics
-        .iter()
-        .filter(|(metric, _)| matches!(metric, Metric::SetLoss(_)) || **metric == run.metric && metric.needs_replies())
-        .collect();
-    evaluated.sort_by_key(|(metric, _)| **metric != run.metric);
-    let room = usize::from(side.height / 5).max(if side.height >= 8 { 2 } else { 1 });
-    let (own, shared) = evaluated.split_at(if evaluated.len() > room { room - 1 } else { evaluated.len() });
-    let evaluation = |(metric, series): &(&Metric, &Series)| {
-        (
-            format!("eval_{metric}"),
-            change(series),
-            vec![plot(series, Role::Second, Mark::None), plot(series, Role::Second, Mark::Points('•'))],
-        )
-    };
-    let others = (!shared.is_empty()).then(|| {
-        let name = |metric: &Metric| if let Metric::SetLoss(set) = metric { set.clone() } else { metric.to_string() };
-        let names = shared
-            .iter()
-            .enumerate()
-            .map(|(index, (metric, _))| format!("{} {}", letter_and_role(index).0, name(metric)));
-        let plots = shared
-            .iter()
-            .enumerate()
-            .map(|(index, (_, series))| plot(series, letter_and_role(index).1, Mark::End(letter_and_role(index).0)));
-        (names.collect::<Vec<_>>().join(" "), String::new(), plots.collect())
-    });
-    let training =
-        [("Learning rate", &curves.learning_rate, Role::Third), ("Gradient norm", &curves.grad_norm, Role::Fourth)]
-            .map(|(title, series, role)| (title.to_owned(), change(series), vec![plot(series, role, Mark::None)]));
-    let of_objective = [
-        ("Reward margin", &curves.reward_margin, curves.metrics.get(&Metric::RewardMargin)),
-        ("Reward accuracy", &curves.reward_accuracy, curves.metrics.get(&Metric::RewardAccuracy)),
-        ("Reply length", &curves.completion_length, None),
-        ("Tied groups", &curves.no_spread, None),
+pub fn draw(painter: &mut Painter, area: Rect, run: &RunView, curves: &Curves) {
+    let least_room = if area.height >= 8 { 2 } else { 1 };
+    let room = usize::from(area.height / 5).max(least_room);
+
+    let mut charts = objective_charts(curves);
+    charts.extend(evaluation_charts(run, curves, room));
+    charts.push(SmallChart::line("Learning rate", &curves.learning_rate, Role::Third));
+    charts.push(SmallChart::line("Gradient norm", &curves.grad_norm, Role::Fourth));
+    charts.truncate(room);
+
+    let areas = Layout::vertical(vec![Fill(1); charts.len()]).split(area);
+    let x_range = step_axis_range(run.step, run.total);
+    for (chart, &area) in charts.into_iter().zip(areas.iter()) {
+        chart.draw(painter, area, x_range, edit_markers(curves));
+    }
+}
+
+/// The charts of the figures that only some objectives report.
+fn objective_charts(curves: &Curves) -> Vec<SmallChart> {
+    let eval_margin = curves.metrics.get(&Metric::RewardMargin);
+    let eval_accuracy = curves.metrics.get(&Metric::RewardAccuracy);
+    let charts = [
+        objective_chart("Reward margin", &curves.reward_margin, eval_margin),
+        objective_chart("Reward accuracy", &curves.reward_accuracy, eval_accuracy),
+        objective_chart("Reply length", &curves.completion_length, None),
+        objective_chart("Tied groups", &curves.no_spread, None),
     ];
-    let of_objective =
-        of_objective.into_iter().filter(|(_, series, _)| series.last.is_some()).map(|(title, series, evaluated)| {
-            let points = evaluated.map(|series| plot(series, Role::Second, Mark::Points('•')));
-            (
-                title.to_owned(),
-                change(series),
-                [plot(series, Role::First, Mark::None)].into_iter().chain(points).collect(),
-            )
-        });
-    let small: Vec<(String, String, Vec<Plot>)> =
-        of_objective.chain(own.iter().map(evaluation)).chain(others).chain(training).take(room).collect();
-    for (area, (title, mut note, plots)) in Layout::vertical(vec![Fill(1); small.len()]).split(side).iter().zip(small) {
+    charts.into_iter().flatten().collect()
+}
+
+/// The chart of one figure, or `None` if training has not reported it.
+fn objective_chart(title: &str, trained: &Series, evaluated: Option<&Series>) -> Option<SmallChart> {
+    trained.last?;
+    let mut chart = SmallChart::line(title, trained, Role::First);
+    if let Some(evaluated) = evaluated {
+        chart.plots.push(Plot::of(evaluated, Role::Second, Mark::Points('•')));
+    }
+    Some(chart)
+}
+
+/// At most `room` charts of the evaluation metrics, with the run's own metric first. If there are more metrics than
+/// that, the last chart is shared.
+fn evaluation_charts(run: &RunView, curves: &Curves, room: usize) -> Vec<SmallChart> {
+    let mut metrics: Vec<_> = curves.metrics.keys().filter(|metric| is_charted(metric, run)).collect();
+    metrics.sort_by_key(|metric| **metric != run.metric);
+    let separate_count = if metrics.len() > room { room - 1 } else { metrics.len() };
+    let (separate, shared) = metrics.split_at(separate_count);
+
+    let mut charts = Vec::new();
+    for &metric in separate {
+        let series = &curves.metrics[metric];
+        let mut chart = SmallChart::line(&format!("eval_{metric}"), series, Role::Second);
+        chart.plots.push(Plot::of(series, Role::Second, Mark::Points('•')));
+        charts.push(chart);
+    }
+    if !shared.is_empty() {
+        charts.push(shared_chart(shared, curves));
+    }
+    charts
+}
+
+fn is_charted(metric: &Metric, run: &RunView) -> bool {
+    matches!(metric, Metric::SetLoss(_)) || (*metric == run.metric && metric.needs_replies())
+}
+
+/// One chart of several metrics, whose title gives the letter of each.
+fn shared_chart(metrics: &[&Metric], curves: &Curves) -> SmallChart {
+    let mut names = Vec::new();
+    let mut plots = Vec::new();
+    for (index, &metric) in metrics.iter().enumerate() {
+        let CurveLabel { letter, role } = CurveLabel::nth(index);
+        match metric {
+            Metric::SetLoss(set) => names.push(format!("{letter} {set}")),
+            _ => names.push(format!("{letter} {metric}")),
+        }
+        plots.push(Plot::of(&curves.metrics[metric], role, Mark::End(letter)));
+    }
+    SmallChart { title: names.join(" "), note: String::new(), plots }
+}
+
+struct SmallChart {
+    title: String,
+    /// The figures on the pane's edge, which are those of the first plot.
+    note: String,
+    /// There is always one at least.
+    plots: Vec<Plot>,
+}
+
+impl SmallChart {
+    /// A chart of one line, with a note of its value before the first step and its newest value.
+    fn line(title: &str, series: &Series, role: Role) -> Self {
+        let mut note = String::new();
+        if let Some(start) = series.start {
+            note += &format!("{} → ", figure(start));
+        }
+        if let Some(last) = series.last {
+            note += &figure(last);
+        }
+        Self { title: title.into(), note, plots: vec![Plot::of(series, role, Mark::None)] }
+    }
+
+    fn draw(self, painter: &mut Painter, area: Rect, x_range: AxisRange, markers: Vec<Marker>) {
+        let Self { title, mut note, plots } = self;
+        let first_plot = &plots[0];
+
         // Where the value from before the first step does not fit, the curve still shows it.
         if title.len() + note.chars().count() + 7 > area.width.into() {
-            note = plots.first().and_then(|plot| plot.points.last()).map(|point| figure(point.1)).unwrap_or_default();
+            note = first_plot.points.last().map(|point| figure(point.y)).unwrap_or_default();
         }
-        let note = plots.first().filter(|_| !note.is_empty()).map(|plot| painter.span(plot.role, note));
-        let inside = painter.pane(*area, &title, note.into_iter().collect());
-        Chart { plots, x, events: edit_markers(curves).collect(), ticks: Vec::new() }.draw(painter, inside);
+        let note = if note.is_empty() { Vec::new() } else { vec![painter.span(first_plot.role, note)] };
+        let inside = painter.pane(area, &title, note);
+
+        let chart = Chart { plots, x_range, markers, ticks: Vec::new() };
+        chart.draw(painter, inside);
     }
 }

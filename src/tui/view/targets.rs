@@ -1,15 +1,21 @@
 //! Draws the Targets view: each module that an adapter changes, with its scale, the size of its update and its
 //! gradient.
 
-use ratatui::layout::{Constraint::*, Layout, Rect};
+use std::path::Path;
 
-use super::layout::{MAX_TABLE_WIDTH, NO_MATCH, columns, search_note, waiting};
+use indexmap::IndexSet;
+use ratatui::layout::{
+    Constraint::{Fill, Length},
+    Layout, Rect,
+};
+
+use super::layout::{NO_MATCH, columns, headings, search_note, table_area, waiting};
 use crate::{
     adapter::Globs,
     engine::views::{AdapterView, TargetView},
-    text::{count, display_path, figure, plural},
+    text::{count, display_path, figure, list, plural},
     tui::{
-        rows::targets::{Row, rows},
+        rows::targets::{TargetRow, rows},
         state::State,
         theme::Role,
         widget::{Painter, below, slider},
@@ -19,147 +25,207 @@ use crate::{
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
     let [upper, lower] = Layout::vertical([Fill(1), Length(4)]).areas(area);
     let rows = rows(state);
-    let mix = &state.mixer_state.mix;
-    let inside = painter.pane(upper, "Modules that each adapter changes", search_note(painter, state));
+
+    table(painter, upper, state, &rows);
+    if let Some(row) = rows.get(state.list().cursor) {
+        selected_row(painter, lower, state, row);
+    }
+}
+
+fn table(painter: &mut Painter, area: Rect, state: &State, rows: &[TargetRow]) {
+    let inside = painter.pane(area, "Modules that each adapter changes", search_note(painter, state));
     if rows.is_empty() {
-        return match state.worker.model {
-            Some(_) if state.experiment.file().is_none() => {
-                painter.placeholder(inside, "There is no adapter yet.\nPress `2`, and then `o`, to add one.")
-            }
-            _ => waiting(painter, inside, state, "adapters"),
-        };
+        if state.worker.model.is_some() && state.experiment.file().is_none() {
+            painter.placeholder(inside, "There is no adapter yet.\nPress `2`, and then `o`, to add one.");
+        } else {
+            waiting(painter, inside, state, "adapters");
+        }
+        return;
     }
     if !state.list().filter.is_empty() && rows.iter().all(|row| row.tree_row.depth == 0) {
         painter.placeholder(below(inside, rows.len() + 1), NO_MATCH);
     }
-    let is_wide = inside.width >= 116;
-    let narrowed = |area: Rect| Rect { width: area.width.min(MAX_TABLE_WIDTH), ..area };
-    // What a narrow window leaves out is in the pane below, for the selected row.
-    let (kind, anchor, track, bar) = match inside.width {
-        _ if is_wide => (17, 7, 13, 16),
-        96.. => (17, 7, 7, 8),
-        _ => (0, 0, 10, 8),
-    };
-    let widths = [0, kind, 3, anchor, track + slider::VALUE_WIDTH, 6, bar, bar];
-    for (column, heading) in columns(narrowed(inside), widths).into_iter().zip([
-        "target",
-        "kind",
-        "  r",
-        "initial",
-        "  slider",
-        " scale",
-        "‖ΔW‖/‖W‖",
-        "gradient",
-    ]) {
-        painter.text(column, Role::Quiet, heading);
-    }
-    let globs: Vec<_> = mix.adapters.values().map(|entry| Globs::new(&entry.scales).ok()).collect();
+
+    let widths = Widths::within(inside.width);
+    let names = ["target", "kind", "  r", "initial", "  slider", " scale", "‖ΔW‖/‖W‖", "gradient"];
+    headings(painter, table_area(inside), widths.of_columns(), names);
+
+    let entries = state.mixer_state.mix.adapters.values();
+    let globs = entries.map(|entry| Globs::new(&entry.scales).ok()).collect();
+    let table = Table { state, widths, globs };
+    let cursor = state.list().cursor;
     painter.list(below(inside, 1), state.list(), rows.len(), |painter, index, line| {
-        let [name, kind, rank, anchor, own, scale, size, gradient] = columns(narrowed(line), widths);
-        let Row { tree_row, label, adapter, span } = &rows[index];
-        let entry = mix.adapters.get_full(&adapter.name).filter(|_| !adapter.is_planned());
-        let is_applied = entry.is_some_and(|(.., entry)| mix.is_applied(entry));
-        painter.line(
-            name,
-            [
-                painter.span(Role::Quiet, tree_row.prefix()),
-                painter.span(
-                    if tree_row.depth == 0 && index != state.list().cursor { Role::Title } else { Role::Text },
-                    label,
-                ),
-            ],
-        );
+        table.draw_row(painter, line, &rows[index], index == cursor);
+    });
+}
+
+/// The widths that depend on that of the window. What a narrow window leaves out is in the pane below, for the selected
+/// row.
+struct Widths {
+    kind: u16,
+    anchor: u16,
+    track: u16,
+    /// The width of the size of the update, and that of the gradient.
+    norm: u16,
+    /// Whether those two have room for a bar beside their number.
+    has_bars: bool,
+}
+
+impl Widths {
+    fn within(width: u16) -> Self {
+        if width >= 116 {
+            Self { kind: 17, anchor: 7, track: 13, norm: 16, has_bars: true }
+        } else if width >= 96 {
+            Self { kind: 17, anchor: 7, track: 7, norm: 8, has_bars: false }
+        } else {
+            Self { kind: 0, anchor: 0, track: 10, norm: 8, has_bars: false }
+        }
+    }
+
+    fn of_columns(&self) -> [u16; 8] {
+        [0, self.kind, 3, self.anchor, self.track + slider::VALUE_WIDTH, 6, self.norm, self.norm]
+    }
+}
+
+/// What the rows of the table have in common.
+struct Table<'a> {
+    state: &'a State,
+    widths: Widths,
+    /// The globs of each adapter in the mix, if they are valid.
+    globs: Vec<Option<Globs<'a>>>,
+}
+
+impl Table<'_> {
+    fn draw_row(&self, painter: &mut Painter, line: Rect, row: &TargetRow, is_selected: bool) {
+        let [name_cell, kind_cell, rank_cell, anchor_cell, slider_cell, scale_cell, size_cell, gradient_cell] =
+            columns(table_area(line), self.widths.of_columns());
+        let TargetRow { tree_row, label, adapter, .. } = row;
+
+        let name_role = if tree_row.depth == 0 && !is_selected { Role::Title } else { Role::Text };
+        painter.line(name_cell, [painter.span(Role::Quiet, tree_row.prefix()), painter.span(name_role, label)]);
+
         if let Some(selector) = &tree_row.slider {
-            slider::draw(painter, own, track, selector, mix.value(selector), is_applied);
+            let mix = &self.state.mixer_state.mix;
+            let is_applied = mix.adapters.get(&adapter.name).is_some_and(|entry| mix.is_applied(entry));
+            slider::draw(painter, slider_cell, self.widths.track, selector, mix.value(selector), is_applied);
         }
-        for (column, role, values) in
-            [(size, Role::Second, sizes(state, adapter)), (gradient, Role::Third, gradients(state, adapter))]
-        {
-            let Some(part) = values.get(span.clone()).filter(|part| !part.is_empty()) else { continue };
-            let mean = part.iter().sum::<f32>() / part.len() as f32;
-            let most = values.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
-            let left =
-                painter.right_aligned(column, [painter.span(Role::Quiet, format_args!("{:>6}", figure(mean.into())))]);
-            if is_wide {
-                painter.line(left, painter.bar(role, (mean / most).into(), left.width));
-            }
-        }
+        self.draw_mean_norm(painter, size_cell, Role::Second, sizes(self.state, adapter), row);
+        self.draw_mean_norm(painter, gradient_cell, Role::Third, gradients(self.state, adapter), row);
+
         // A row that stands for several targets shows what they have in common.
-        let [target, others @ ..] = &adapter.targets[span.clone()] else { return };
-        painter.text(
-            kind,
-            Role::Quiet,
-            if others.iter().all(|other| other.kind == target.kind) { target.kind.name() } else { "several" },
-        );
-        painter.right_aligned(
-            rank,
-            target
-                .rank
-                .filter(|_| others.iter().all(|other| other.rank == target.rank))
-                .map(|rank| painter.span(Role::Text, rank)),
-        );
+        let [target, others @ ..] = row.targets() else { return };
+        let has_one_kind = others.iter().all(|other| other.kind == target.kind);
+        let kind = if has_one_kind { target.kind.name() } else { "several" };
+        painter.text(kind_cell, Role::Quiet, kind);
+        if let Some(rank) = target.rank
+            && others.iter().all(|other| other.rank == target.rank)
+        {
+            painter.right_aligned_text(rank_cell, Role::Text, rank);
+        }
         if tree_row.depth < 2 {
             return;
         }
-        let Some(value) = target.anchor else {
-            return painter.text(Rect { width: line.right() - scale.x, ..scale }, Role::Warning, TargetView::SKIPPED);
-        };
-        painter.right_aligned(anchor, [painter.span(Role::Quiet, slider::format_value(value.into()))]);
-        let factor = entry.map_or(1.0, |(at, _, entry)| {
-            f64::from(is_applied) * entry.scale * globs[at].as_ref().map_or(1.0, |globs| globs.factor(&target.path))
-        });
-        painter.right_aligned(
-            scale,
-            [painter.span(Role::Text, slider::format_value(factor * f64::from(target.own_scale) + 0.0))],
-        );
-    });
 
-    let Some(Row { tree_row, label, adapter, span }) = rows.get(state.list().cursor) else { return };
-    let (title, facts) = match &adapter.targets[span.clone()] {
-        [target] if tree_row.depth == 2 => {
-            let figures =
-                [("size of change ‖ΔW‖/‖W‖", sizes(state, adapter)), ("gradient norm", gradients(state, adapter))];
-            let figures: String = figures
-                .iter()
-                .filter_map(|(name, values)| Some(format!(" · {name} {}", figure((*values.get(span.start)?).into()))))
-                .collect();
-            (
-                &target.path,
-                target.anchor.map_or(TargetView::SKIPPED.into(), |anchor| format!("initial setting {anchor}"))
-                    + &figures,
-            )
+        let Some(anchor) = target.anchor else {
+            let rest_of_line = Rect { width: line.right() - scale_cell.x, ..scale_cell };
+            painter.text(rest_of_line, Role::Warning, TargetView::SKIPPED);
+            return;
+        };
+        painter.right_aligned_text(anchor_cell, Role::Quiet, slider::format_value(anchor.into()));
+        // Adding 0 turns -0 into 0.
+        let scale = self.mix_factor(adapter, target) * f64::from(target.own_scale) + 0.0;
+        painter.right_aligned_text(scale_cell, Role::Text, slider::format_value(scale));
+    }
+
+    /// Draws the mean norm of a row's targets. `norms` has one for each of the adapter's targets, and the largest of
+    /// them fills the bar.
+    fn draw_mean_norm(&self, painter: &mut Painter, cell: Rect, role: Role, norms: &[f32], row: &TargetRow) {
+        let Some(row_norms) = norms.get(row.span.clone()) else { return };
+        if row_norms.is_empty() {
+            return;
         }
-        targets => {
-            let place =
-                if adapter.is_planned() { "not trained yet".into() } else { display_path(adapter.path.as_ref()) };
-            let size = if tree_row.depth == 0 {
-                format!(" · {} parameters · {place}", count(adapter.parameters))
-            } else {
-                String::new()
-            };
-            (label, format!("{} · {}{size}", adapter.method, plural(targets.len(), "module")))
+
+        let mean = row_norms.iter().sum::<f32>() / row_norms.len() as f32;
+        let bar_area = painter.right_aligned_text(cell, Role::Quiet, format_args!("{:>6}", figure(mean.into())));
+        if self.widths.has_bars {
+            let largest = norms.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
+            painter.line(bar_area, painter.bar(role, (mean / largest).into(), bar_area.width));
         }
+    }
+
+    /// The factor that the mix puts on a target. It is 1 for an adapter that is not in the mix.
+    fn mix_factor(&self, adapter: &AdapterView, target: &TargetView) -> f64 {
+        if adapter.is_planned() {
+            return 1.0;
+        }
+        let mix = &self.state.mixer_state.mix;
+        let Some((index, _, entry)) = mix.adapters.get_full(&adapter.name) else { return 1.0 };
+
+        let applied = if mix.is_applied(entry) { 1.0 } else { 0.0 };
+        let of_globs = self.globs[index].as_ref().map_or(1.0, |globs| globs.factor(&target.path));
+        applied * entry.scale * of_globs
+    }
+}
+
+/// Draws the lower pane: the figures of the selected row, and what its kinds of target mean.
+fn selected_row(painter: &mut Painter, area: Rect, state: &State, row: &TargetRow) {
+    let single_target = match row.targets() {
+        [target] if row.tree_row.depth == 2 => Some(target),
+        _ => None,
     };
-    let inside = painter.pane(lower, title, Vec::new());
+    let title = single_target.map_or(&row.label, |target| &target.path);
+    let inside = painter.pane(area, title, Vec::new());
+
+    let facts = match single_target {
+        Some(_) => target_facts(state, row.adapter, row.span.start),
+        None => group_facts(row),
+    };
     painter.text(inside, Role::Text, facts);
-    let kinds: indexmap::IndexSet<_> = adapter.targets[span.clone()].iter().map(|target| target.kind).collect();
+
+    let kinds: IndexSet<_> = row.targets().iter().map(|target| target.kind).collect();
     let meanings = kinds.iter().map(|kind| format!("{} means that {}", kind.name(), kind.meaning()));
-    painter.text(below(inside, 1), Role::Quiet, crate::text::list(meanings));
+    painter.text(below(inside, 1), Role::Quiet, list(meanings));
+}
+
+/// The initial setting, the size of the update and the gradient of the adapter's `index`-th target.
+fn target_facts(state: &State, adapter: &AdapterView, index: usize) -> String {
+    let mut facts = match adapter.targets[index].anchor {
+        Some(anchor) => format!("initial setting {anchor}"),
+        None => TargetView::SKIPPED.into(),
+    };
+    if let Some(&size) = sizes(state, adapter).get(index) {
+        facts += &format!(" · size of change ‖ΔW‖/‖W‖ {}", figure(size.into()));
+    }
+    if let Some(&norm) = gradients(state, adapter).get(index) {
+        facts += &format!(" · gradient norm {}", figure(norm.into()));
+    }
+    facts
+}
+
+/// The method and the number of modules of a layer or an adapter, and for an adapter its size and where it is from.
+fn group_facts(row: &TargetRow) -> String {
+    let adapter = row.adapter;
+    let mut facts = format!("{} · {}", adapter.method, plural(row.targets().len(), "module"));
+    if row.tree_row.depth == 0 {
+        let place = if adapter.is_planned() { "not trained yet".into() } else { display_path(adapter.path.as_ref()) };
+        facts += &format!(" · {} parameters · {place}", count(adapter.parameters));
+    }
+    facts
 }
 
 /// ‖ΔW‖/‖W‖ for each of the adapter's targets. It is empty until the worker has measured them.
 fn sizes<'a>(state: &'a State, adapter: &AdapterView) -> &'a [f32] {
-    state
-        .worker
-        .sizes
-        .iter()
-        .find(|(name, _)| *name == adapter.name && !adapter.is_planned())
-        .map_or(&[], |(_, sizes)| sizes)
+    if adapter.is_planned() {
+        return &[];
+    }
+    match state.worker.sizes.iter().find(|(name, _)| *name == adapter.name) {
+        Some((_, sizes)) => sizes,
+        None => &[],
+    }
 }
 
 /// The gradient norm of each of the adapter's targets. It is empty unless the worker's run trains this adapter.
 fn gradients<'a>(state: &'a State, adapter: &AdapterView) -> &'a [f32] {
-    let is_trained_here =
-        state.worker.run.as_ref().is_some_and(|run| run.folder == std::path::Path::new(&adapter.path));
+    let is_trained_here = state.worker.run.as_ref().is_some_and(|run| run.folder == Path::new(&adapter.path));
     if is_trained_here { &state.worker.diagnostics.grad_norms } else { &[] }
 }

@@ -1,29 +1,30 @@
 //! Draws the Train view: a run's progress, its curves and a sample of its output.
 
-use ratatui::{
-    layout::{Constraint::*, Layout, Rect},
-    text::Span,
+use ratatui::layout::{
+    Constraint::{Fill, Length},
+    Layout, Rect,
 };
 
 use super::{
-    chrome,
-    layout::labelled_texts,
-    small_charts::{self, edit_markers, plot},
+    chrome::{PhaseLabel, time_left},
+    experts, group,
+    layout::{Labelled, labelled_texts},
+    small_charts::{self, edit_markers},
     welcome,
 };
 use crate::{
     config::Metric,
     engine::protocol::{Phase, RunView},
     files::file_name,
-    runs::{Best, Status},
+    runs::{Best, Status, metrics::MetricsRow},
     text::{bytes, figure},
     tui::{
-        curves::{Curves, Series},
+        curves::{Curves, LowestLoss, Series},
         state::State,
         theme::Role,
         widget::{
-            Painter, below,
-            chart::{Chart, Mark, step_axis_range},
+            Painter, Spans, below,
+            chart::{Chart, Mark, Marker, Plot, step_axis_range},
             row,
             text::{width, wrap},
         },
@@ -31,150 +32,199 @@ use crate::{
 };
 
 pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
-    let Some(run) = state.shown_run() else { return welcome::draw(painter, area, state) };
-    let none = Curves::default();
-    let group = state.worker.group.as_ref().filter(|_| state.followed.is_none() && run.error.is_none());
+    let Some(run) = state.shown_run() else {
+        welcome::draw(painter, area, state);
+        return;
+    };
+    let no_curves = Curves::default();
+    let curves = state.curves.get(&run.folder).unwrap_or(&no_curves);
+    let is_trained_here = state.followed.is_none();
+    let group = if is_trained_here && run.error.is_none() { state.worker.group.as_ref() } else { None };
+    let expert_loads = if is_trained_here { &state.worker.diagnostics.expert_loads[..] } else { &[] };
+    let verdict = verdict(painter, &run, curves, area.width.saturating_sub(4));
+
+    let is_tall = area.height >= 30;
+    let progress_height = 4 + verdict.len() as u16;
+    let experts_height = if expert_loads.is_empty() { 0 } else { 4 };
     let sample_height = match group {
-        Some(group) => (group.replies.len() as u16 + 4).min(if area.height >= 30 { 12 } else { 8 }),
-        None if area.height >= 30 => 7,
+        Some(group) => {
+            let max_height = if is_tall { 12 } else { 8 };
+            (group.replies.len() as u16 + 4).min(max_height)
+        }
+        None if is_tall => 7,
         None => 5,
     };
-    let curves = state.curves.get(&run.folder).unwrap_or(&none);
-    let verdict = verdict(painter, &run, curves, area.width.saturating_sub(4));
-    let [top, charts, bottom] =
-        Layout::vertical([Length(4 + verdict.len() as u16), Fill(1), Length(sample_height)]).areas(area);
-    let [large, side] = Layout::horizontal([Fill(2), Fill(1)]).areas(charts);
-    let loads = if state.followed.is_none() { &state.worker.diagnostics.expert_loads[..] } else { &[] };
-    let [large, experts] = Layout::vertical([Fill(1), Length(if loads.is_empty() { 0 } else { 4 })]).areas(large);
-    super::experts::draw(painter, experts, loads);
-    let inside = progress(painter, top, &run, curves);
-    painter.lines(below(inside, 2), verdict);
+    let [top, middle, bottom] = Layout::vertical([Length(progress_height), Fill(1), Length(sample_height)]).areas(area);
+    let [left, right] = Layout::horizontal([Fill(2), Fill(1)]).areas(middle);
+    let [chart_area, experts_area] = Layout::vertical([Fill(1), Length(experts_height)]).areas(left);
 
-    let x = step_axis_range(run.step, run.total);
-    let latest = |painter: &Painter, role, name: &str, series: &Series| {
-        series.last.map(|value| painter.span(role, format_args!("{name}{}", figure(value))))
-    };
-    // GRPO's loss stays near 0 however well it goes, so its reward is drawn instead.
-    let eval_reward = curves.metrics.get(&Metric::Reward);
-    let (title, trained, evaluated) = match curves.reward.last.is_some() || eval_reward.is_some() {
-        true => ("Reward", &curves.reward, eval_reward.unwrap_or(&none.reward)),
-        false => ("Loss", &curves.loss, &curves.eval_loss),
-    };
-    let mut legend: Vec<_> = latest(painter, Role::First, "─ train ", trained)
-        .into_iter()
-        .chain(latest(painter, Role::Second, "  • eval ", evaluated))
-        .collect();
-    legend.extend(
-        [
-            painter.span(Role::Quiet, "  ▲ saved"),
-            painter.span(Role::Quiet, if curves.edits.is_empty() { "" } else { "  ◆ edit" }),
-        ]
-        .into_iter()
-        .filter(|_| large.width >= 64),
-    );
-    let inside = painter.pane(large, title, legend);
-    let plots = vec![plot(trained, Role::First, Mark::None), plot(evaluated, Role::Second, Mark::Points('•'))];
-    let events =
-        run.checkpoints.iter().map(|&step| (step as f64, '▲', Role::Good)).chain(edit_markers(curves)).collect();
-    Chart { plots, x, events, ticks: Vec::new() }.draw(painter, inside);
-
-    small_charts::draw(painter, side, &run, curves);
-    match group {
-        Some(group) => super::group::draw(painter, bottom, group),
-        None => sample(painter, bottom, &run, state),
+    experts::draw(painter, experts_area, expert_loads);
+    progress(painter, top, &run, curves, verdict);
+    large_chart(painter, chart_area, &run, curves);
+    small_charts::draw(painter, right, &run, curves);
+    if let Some(error) = &run.error {
+        failure(painter, bottom, error);
+    } else if let Some(group) = group {
+        group::draw(painter, bottom, group);
+    } else {
+        sample(painter, bottom, state);
     }
 }
 
 /// The lines that name the best checkpoint, and say if the run has ended early, is getting worse, or has not helped.
-fn verdict(painter: &Painter, run: &RunView, curves: &Curves, width: u16) -> Vec<Vec<Span<'static>>> {
-    let best = run.best.iter().map(|Best { step, metric, value }| {
-        painter.span(
-            Role::Text,
-            format_args!("The best checkpoint is step {step}, with eval_{metric} {}. ", figure(*value)),
-        )
-    });
-    let rising = curves.rising_since().map(|(step, lowest)| match step {
-        0 => format!("The validation loss has been rising, and was lowest before step 1 ({}).", figure(lowest)),
-        _ => format!("The validation loss has been rising, and was lowest at step {step} ({}).", figure(lowest)),
-    });
-    let remarks =
-        rising.iter().chain(&run.remarks).map(|remark| painter.span(Role::Warning, format_args!("{remark} ")));
-    let spans: Vec<_> = best.chain(remarks).collect();
-    if spans.is_empty() { Vec::new() } else { wrap(spans, width.into()).into_iter().take(4).collect() }
+fn verdict(painter: &Painter, run: &RunView, curves: &Curves, width: u16) -> Vec<Spans> {
+    let mut sentences = Vec::new();
+    if let Some(Best { step, metric, value }) = &run.best {
+        let best = format!("The best checkpoint is step {step}, with eval_{metric} {}. ", figure(*value));
+        sentences.push(painter.span(Role::Text, best));
+    }
+    if let Some(LowestLoss { step, loss }) = curves.rising_since() {
+        let when = if step == 0 { "before step 1".into() } else { format!("at step {step}") };
+        let rising = format!("The validation loss has been rising, and was lowest {when} ({}). ", figure(loss));
+        sentences.push(painter.span(Role::Warning, rising));
+    }
+    for remark in &run.remarks {
+        sentences.push(painter.span(Role::Warning, format_args!("{remark} ")));
+    }
+    if sentences.is_empty() {
+        return Vec::new();
+    }
+
+    let mut lines = wrap(sentences, width.into());
+    lines.truncate(4);
+    lines
 }
 
-/// Draws the top pane: the progress bar, and a line with the step, the speed, the memory and the last live edit.
-/// It returns the area inside the pane.
-fn progress(painter: &mut Painter, area: Rect, run: &RunView, curves: &Curves) -> Rect {
-    let (role, word) = chrome::phase(run);
-    let inside = painter.pane(area, &file_name(&run.folder), vec![painter.span(role, word)]);
+/// Draws the top pane: the progress bar, a line of facts about the run, and the verdict.
+fn progress(painter: &mut Painter, area: Rect, run: &RunView, curves: &Curves, verdict: Vec<Spans>) {
+    let phase = PhaseLabel::of(run.phase);
+    let inside = painter.pane(area, &file_name(&run.folder), vec![painter.span(phase.role, phase.word)]);
+
     let share = run.step as f64 / run.total.max(1) as f64;
-    let left =
-        painter.right_aligned(row(inside, 0), [painter.span(Role::Title, format_args!("{:>4.0}%", 100.0 * share))]);
-    painter.line(left, painter.bar(role, share, left.width));
-    let memory = match (&run.gpu, run.memory) {
-        (Some(gpu), _) => {
-            Some(format!("GPU {}% busy, {} of {}", gpu.load, bytes(gpu.total - gpu.free), bytes(gpu.total)))
-        }
-        (_, memory) => memory.map(|used| format!("{} of memory", bytes(used))),
-    };
-    let next = match run.phase {
-        Phase::Ended(Status::Finished) => Some("press `9` for the results, or `8` to chat".into()),
-        Phase::Ended(_) => Some("press `R` to resume, or `t` for a new run".into()),
-        Phase::Paused => Some("press `p` to go on".into()),
-        _ => None,
-    };
-    let speed = run.tokens_per_second.map(|speed| format!("{speed:.0} tokens/s"));
-    let edit = curves.edits.last().map(|edit| {
-        let changes = edit.changed.iter().flatten().map(|(key, value)| format!(": {key} is now {value}"));
-        format!("◆ step {}{}", edit.step, changes.collect::<String>().replace('`', "'"))
-    });
-    // The header also shows the time left, so a narrow pane leaves it out.
-    let time_left = chrome::time_left(run).filter(|_| inside.width >= 100);
-    let facts = [Some(format!("step {} of {}", run.step, run.total)), next, edit, time_left, speed, memory];
+    let bar_area = painter.right_aligned_text(row(inside, 0), Role::Title, format_args!("{:>4.0}%", 100.0 * share));
+    painter.line(bar_area, painter.bar(phase.role, share, bar_area.width));
+
     let mut line = Vec::new();
-    for fact in facts.into_iter().flatten() {
+    for fact in facts(run, curves, inside.width) {
         let separator = if line.is_empty() { "" } else { "  ·  " };
-        let spans = painter.wrap_with_keys(Role::Text, &format!("{separator}{fact}"), u16::MAX).concat();
+        let spans = painter.with_keys(Role::Text, &format!("{separator}{fact}"));
         // A fact that does not fit is left out whole.
         if line.is_empty() || width(&line) + width(&spans) <= inside.width.into() {
             line.extend(spans);
         }
     }
     painter.line(row(inside, 1), line);
-    inside
+
+    painter.lines(below(inside, 2), verdict);
 }
 
-/// Draws the bottom pane: the newest sample that the run generated, or the error if the run failed.
-fn sample(painter: &mut Painter, area: Rect, run: &RunView, state: &State) {
-    if let Some(error) = &run.error {
-        let inside = painter.pane_with_border(area, Role::Error, "Why it failed", Vec::new());
-        return painter.lines(inside, painter.wrap_plain(Role::Text, error, inside.width));
+/// The step, what to press next, the last live edit, the time left, the speed and the memory, where they are known.
+fn facts(run: &RunView, curves: &Curves, pane_width: u16) -> Vec<String> {
+    let mut facts = vec![format!("step {} of {}", run.step, run.total)];
+    match run.phase {
+        Phase::Ended(Status::Finished) => facts.push("press `9` for the results, or `8` to chat".into()),
+        Phase::Ended(_) => facts.push("press `R` to resume, or `t` for a new run".into()),
+        Phase::Paused => facts.push("press `p` to go on".into()),
+        _ => {}
     }
-    let sample = state.worker.sample.as_ref().filter(|_| state.followed.is_none());
-    let inside = painter.pane(
-        area,
-        "Sample reply",
-        sample.iter().map(|sample| painter.span(Role::Quiet, format_args!("at step {}", sample.step))).collect(),
-    );
-    let Some(sample) = sample else {
-        return painter.placeholder(
-            inside,
-            if state.followed.is_some() {
-                "Samples appear only while this workbench trains the run.\nPress `2` or `8` to try its adapter."
-            } else {
-                "A sample reply appears after the first step."
-            },
-        );
+    if let Some(edit) = curves.edits.last() {
+        facts.push(describe_edit(edit));
+    }
+    // The header also shows the time left, so a narrow pane leaves it out.
+    if let Some(time) = time_left(run)
+        && pane_width >= 100
+    {
+        facts.push(time);
+    }
+    if let Some(speed) = run.tokens_per_second {
+        facts.push(format!("{speed:.0} tokens/s"));
+    }
+    if let Some(gpu) = &run.gpu {
+        facts.push(format!("GPU {}% busy, {} of {}", gpu.load, bytes(gpu.total - gpu.free), bytes(gpu.total)));
+    } else if let Some(used) = run.memory {
+        facts.push(format!("{} of memory", bytes(used)));
+    }
+    facts
+}
+
+fn describe_edit(edit: &MetricsRow) -> String {
+    let mut text = format!("◆ step {}", edit.step);
+    if let Some(changed) = &edit.changed {
+        for (key, value) in changed {
+            text += &format!(": {key} is now {value}");
+        }
+    }
+    // A backtick would begin the name of a key to press.
+    text.replace('`', "'")
+}
+
+/// Draws the loss in training and in evaluation, with a marker for each checkpoint and each live edit.
+fn large_chart(painter: &mut Painter, area: Rect, run: &RunView, curves: &Curves) {
+    // GRPO's loss stays near 0 however well it goes, so its reward is drawn instead.
+    let no_series = Series::default();
+    let eval_reward = curves.metrics.get(&Metric::Reward);
+    let shows_reward = curves.reward.last.is_some() || eval_reward.is_some();
+    let title = if shows_reward { "Reward" } else { "Loss" };
+    let trained = if shows_reward { &curves.reward } else { &curves.loss };
+    let evaluated = if shows_reward { eval_reward.unwrap_or(&no_series) } else { &curves.eval_loss };
+
+    let mut legend = Vec::new();
+    if let Some(value) = trained.last {
+        legend.push(painter.span(Role::First, format_args!("─ train {}", figure(value))));
+    }
+    if let Some(value) = evaluated.last {
+        legend.push(painter.span(Role::Second, format_args!("  • eval {}", figure(value))));
+    }
+    if area.width >= 64 {
+        legend.push(painter.span(Role::Quiet, "  ▲ saved"));
+        if !curves.edits.is_empty() {
+            legend.push(painter.span(Role::Quiet, "  ◆ edit"));
+        }
+    }
+    let inside = painter.pane(area, title, legend);
+
+    let plots = vec![Plot::of(trained, Role::First, Mark::None), Plot::of(evaluated, Role::Second, Mark::Points('•'))];
+    let mut markers = Vec::new();
+    for &step in &run.checkpoints {
+        markers.push(Marker { x: step as f64, sign: '▲', role: Role::Good });
+    }
+    markers.extend(edit_markers(curves));
+    let chart = Chart { plots, x_range: step_axis_range(run.step, run.total), markers, ticks: Vec::new() };
+    chart.draw(painter, inside);
+}
+
+/// Draws the bottom pane of a run that has failed.
+fn failure(painter: &mut Painter, area: Rect, error: &str) {
+    let inside = painter.pane_with_border(area, Role::Error, "Why it failed", Vec::new());
+    painter.paragraph(inside, Role::Text, error);
+}
+
+/// Draws the bottom pane, with the newest sample that the run generated.
+fn sample(painter: &mut Painter, area: Rect, state: &State) {
+    const TITLE: &str = "Sample reply";
+    if state.followed.is_some() {
+        let inside = painter.pane(area, TITLE, Vec::new());
+        let advice = "Samples appear only while this workbench trains the run.\nPress `2` or `8` to try its adapter.";
+        painter.placeholder(inside, advice);
+        return;
+    }
+    let Some(sample) = &state.worker.sample else {
+        let inside = painter.pane(area, TITLE, Vec::new());
+        painter.placeholder(inside, "A sample reply appears after the first step.");
+        return;
     };
-    let role = if sample.output.trim() == sample.reference.trim() { Role::Good } else { Role::Accent };
-    let parts = [
-        ("prompt", Role::Text, &sample.input),
-        ("reply", role, &sample.output),
-        ("reference", Role::Quiet, &sample.reference),
+
+    let note = painter.span(Role::Quiet, format_args!("at step {}", sample.step));
+    let inside = painter.pane(area, TITLE, vec![note]);
+
+    let is_right = sample.output.trim() == sample.reference.trim();
+    let reply_role = if is_right { Role::Good } else { Role::Accent };
+    let mut parts = vec![
+        Labelled { label: "prompt", text: vec![painter.span(Role::Text, &sample.input)] },
+        Labelled { label: "reply", text: vec![painter.span(reply_role, &sample.output)] },
     ];
-    let count = if sample.reference.is_empty() { 2 } else { 3 };
-    let parts: Vec<(&str, Vec<Span>)> =
-        parts.into_iter().take(count).map(|(label, role, text)| (label, vec![painter.span(role, text)])).collect();
+    if !sample.reference.is_empty() {
+        parts.push(Labelled { label: "reference", text: vec![painter.span(Role::Quiet, &sample.reference)] });
+    }
     labelled_texts(painter, inside, parts);
 }

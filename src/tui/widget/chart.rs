@@ -3,13 +3,55 @@
 use ratatui::layout::Rect;
 
 use super::{Painter, row};
-use crate::{text::figure, tui::theme::Role};
+use crate::{
+    text::figure,
+    tui::{curves::Series, theme::Role},
+};
 
-/// One curve of a chart, as `(x, y)` points in order of x.
+#[derive(Clone, Copy)]
+pub struct Point {
+    pub x: f64,
+    pub y: f64,
+}
+
+/// The values at the two ends of an axis.
+#[derive(Clone, Copy, Default)]
+pub struct AxisRange {
+    pub low: f64,
+    pub high: f64,
+}
+
+impl AxisRange {
+    pub fn contains(self, value: f64) -> bool {
+        (self.low..=self.high).contains(&value)
+    }
+
+    /// How far along the axis a value is: 0 at the low end, and 1 at the high end.
+    pub fn share(self, value: f64) -> f64 {
+        (value - self.low) / (self.high - self.low)
+    }
+
+    /// The index of the dot that is nearest to a value, on an axis of `dots` dots.
+    fn nearest_dot(self, value: f64, dots: usize) -> usize {
+        let last = dots - 1;
+        let nearest = (self.share(value) * last as f64).round() as usize;
+        nearest.min(last)
+    }
+}
+
+/// One curve of a chart, with its points in order of x.
 pub struct Plot {
-    pub points: Vec<(f64, f64)>,
+    pub points: Vec<Point>,
     pub role: Role,
     pub mark: Mark,
+}
+
+impl Plot {
+    /// The curve of a metric over the steps of a run.
+    pub fn of(series: &Series, role: Role, mark: Mark) -> Self {
+        let points = series.points().into_iter().map(|(x, y)| Point { x, y }).collect();
+        Self { points, role, mark }
+    }
 }
 
 /// The character that marks a curve, so that curves can be told apart without colour.
@@ -22,20 +64,33 @@ pub enum Mark {
     End(char),
 }
 
-/// The letter and the role that identify the `index`-th of several curves, in a chart and in the text beside it.
-pub fn letter_and_role(index: usize) -> (char, Role) {
-    const ROLES: [Role; 4] = [Role::First, Role::Second, Role::Third, Role::Fourth];
-    (char::from(b'A' + (index % 26) as u8), ROLES[index % ROLES.len()])
+/// The letter and the role that identify one of several curves, in a chart and in the text beside it.
+#[derive(Clone, Copy)]
+pub struct CurveLabel {
+    pub letter: char,
+    pub role: Role,
+}
+
+impl CurveLabel {
+    pub fn nth(index: usize) -> Self {
+        const ROLES: [Role; 4] = [Role::First, Role::Second, Role::Third, Role::Fourth];
+        Self { letter: char::from(b'A' + (index % 26) as u8), role: ROLES[index % ROLES.len()] }
+    }
+}
+
+/// A sign on the x axis for an event, such as a checkpoint.
+pub struct Marker {
+    pub x: f64,
+    pub sign: char,
+    pub role: Role,
 }
 
 /// Curves on shared axes.
 #[derive(Default)]
 pub struct Chart {
     pub plots: Vec<Plot>,
-    /// The range of the x axis.
-    pub x: (f64, f64),
-    /// Markers on the x axis, such as checkpoints: the position, character and role of each.
-    pub events: Vec<(f64, char, Role)>,
+    pub x_range: AxisRange,
+    pub markers: Vec<Marker>,
     /// The numbers to write on the x axis. If there are none, the end of its range is written.
     pub ticks: Vec<f64>,
 }
@@ -43,114 +98,223 @@ pub struct Chart {
 /// The cells at the left that are kept for the labels of the y axis.
 const LABEL_WIDTH: u16 = 7;
 
+/// The braille character that has no dot.
+const EMPTY_BRAILLE: u32 = 0x2800;
+/// The bit that each dot adds to a braille character, by its line and its column in the cell.
+const BRAILLE_BITS: [[u8; 2]; 4] = [[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]];
+
 impl Chart {
     /// Draws the chart, or nothing if the area is too small, there are no points, or a value is infinite.
     pub fn draw(&self, painter: &mut Painter, area: Rect) {
-        let values = || self.plots.iter().flat_map(|plot| &plot.points).map(|point| point.1);
-        let low = values().fold(0.0, f64::min);
-        let high = values().fold(0.0, f64::max);
-        if area.width < LABEL_WIDTH + 4 || area.height < 2 || !(high - low).is_finite() || values().next().is_none() {
+        if area.width < LABEL_WIDTH + 4 || area.height < 2 {
             return;
         }
-        let high = round_up(high);
+        let Some(y_range) = self.y_range() else { return };
         let plot_area =
-            Rect { x: area.x + LABEL_WIDTH, width: area.width - LABEL_WIDTH, height: area.height - 1, ..area };
-        let dots_wide = 2 * usize::from(plot_area.width);
-        let dots_high = 4 * usize::from(plot_area.height);
-        let scale = |value: f64, (low, high): (f64, f64), dots: usize| {
-            (((value - low) / (high - low) * (dots - 1) as f64).round() as usize).min(dots - 1)
-        };
-        let dot =
-            |&(x, y): &(f64, f64)| (scale(x, self.x, dots_wide), dots_high - 1 - scale(y, (low, high), dots_high));
-        let cell = |(x, y): (usize, usize)| Rect::new(plot_area.x + x as u16 / 2, plot_area.y + y as u16 / 4, 1, 1);
+            Rect { x: area.x + LABEL_WIDTH, y: area.y, width: area.width - LABEL_WIDTH, height: area.height - 1 };
+        let label_area = Rect { x: area.x, width: LABEL_WIDTH - 1, ..plot_area };
+        let canvas = Canvas { area: plot_area, x_range: self.x_range, y_range };
 
-        let label = |value: f64| match figure(value) {
-            text if text.len() >= LABEL_WIDTH.into() => format!("{value:.0e}"),
-            text if text.contains('e') || value == 0.0 => text,
-            text => text.trim_end_matches('0').trim_end_matches('.').into(),
-        };
-        let last = usize::from(plot_area.height) - 1;
-        for (line, value) in [(last, low), (last / 2, (low + high) / 2.0), (0, high)]
-            .into_iter()
-            .filter(|(line, value)| last >= 6 || *line != last / 2 || *value == high)
-        {
-            painter.right_aligned(
-                Rect { width: LABEL_WIDTH - 1, ..row(area, line) },
-                [painter.span(Role::Quiet, label(value))],
-            );
-        }
-        for plot in self.plots.iter().filter(|plot| !matches!(plot.mark, Mark::Points(_))) {
-            let mut cells = vec![0u8; dots_wide / 2 * usize::from(plot_area.height)];
-            for (x, y) in line_dots(&plot.points.iter().map(dot).collect::<Vec<_>>()) {
-                cells[y / 4 * (dots_wide / 2) + x / 2] |=
-                    [[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]][y % 4][x % 2];
-            }
-            for (at, &dots) in cells.iter().enumerate().filter(|(_, dots)| **dots != 0) {
-                painter.text(
-                    cell((at % (dots_wide / 2) * 2, at / (dots_wide / 2) * 4)),
-                    plot.role,
-                    char::from_u32(0x2800 + u32::from(dots)).unwrap_or(' '),
-                );
+        draw_y_labels(painter, label_area, y_range);
+        for plot in &self.plots {
+            if !matches!(plot.mark, Mark::Points(_)) {
+                canvas.draw_line(painter, plot);
             }
         }
         for plot in &self.plots {
-            let (sign, from) = match plot.mark {
-                Mark::None => continue,
-                Mark::Points(sign) => (sign, 0),
-                Mark::End(sign) => (sign, plot.points.len().saturating_sub(1)),
-            };
-            for point in plot.points[from..].iter() {
-                painter.text(cell(dot(point)), plot.role, sign);
-            }
+            canvas.draw_marks(painter, plot);
+        }
+        self.draw_x_axis(painter, &canvas);
+    }
+
+    /// The range of the y axis, or `None` if there are no points or a value is infinite.
+    fn y_range(&self) -> Option<AxisRange> {
+        if self.plots.iter().all(|plot| plot.points.is_empty()) {
+            return None;
         }
 
-        let axis = Rect { y: plot_area.bottom(), height: 1, ..plot_area };
-        let on_axis = |x: f64, width: u16| Rect {
-            x: (axis.x + scale(x, self.x, dots_wide) as u16 / 2).min(axis.right().saturating_sub(width)),
-            width,
-            ..axis
-        };
+        let mut low = 0.0_f64;
+        let mut high = 0.0_f64;
+        for point in self.plots.iter().flat_map(|plot| &plot.points) {
+            low = low.min(point.y);
+            high = high.max(point.y);
+        }
+        if !(high - low).is_finite() {
+            return None;
+        }
+        Some(AxisRange { low, high: round_up(high) })
+    }
+
+    fn draw_x_axis(&self, painter: &mut Painter, canvas: &Canvas) {
+        let axis = canvas.x_axis();
         painter.text(axis, Role::Border, "─".repeat(axis.width.into()));
-        for tick in if self.ticks.is_empty() { std::slice::from_ref(&self.x.1) } else { &self.ticks } {
-            painter.line(
-                on_axis(*tick, tick.to_string().len() as u16),
-                painter.on_border([painter.span(Role::Quiet, tick)]),
-            );
+
+        let end = self.x_range.high;
+        let ticks: &[f64] = if self.ticks.is_empty() { &[end] } else { &self.ticks };
+        for &tick in ticks {
+            let number = tick.to_string();
+            let place = canvas.on_x_axis(tick, number.len() as u16);
+            painter.line(place, painter.on_border([painter.span(Role::Quiet, number)]));
         }
-        let room = on_axis(self.x.1, self.x.1.to_string().len() as u16 + 1).x;
-        for &(x, sign, role) in &self.events {
-            painter.text(Rect { x: on_axis(x, 1).x.min(room), ..on_axis(x, 1) }, role, sign);
+
+        // Markers stay to the left of the number at the end of the axis.
+        let rightmost = canvas.on_x_axis(end, end.to_string().len() as u16 + 1).x;
+        for marker in &self.markers {
+            let mut place = canvas.on_x_axis(marker.x, 1);
+            place.x = place.x.min(rightmost);
+            painter.text(place, marker.role, marker.sign);
         }
+    }
+}
+
+/// Writes the values at the ends of the y axis, and the one in its middle if the axis is tall.
+fn draw_y_labels(painter: &mut Painter, area: Rect, range: AxisRange) {
+    let last = usize::from(area.height) - 1;
+    if last > 0 {
+        painter.right_aligned_text(row(area, last), Role::Quiet, y_label(range.low));
+    }
+    if last >= 6 {
+        let middle = (range.low + range.high) / 2.0;
+        painter.right_aligned_text(row(area, last / 2), Role::Quiet, y_label(middle));
+    }
+    painter.right_aligned_text(row(area, 0), Role::Quiet, y_label(range.high));
+}
+
+fn y_label(value: f64) -> String {
+    let text = figure(value);
+    if text.len() >= LABEL_WIDTH.into() {
+        return format!("{value:.0e}");
+    }
+    if text.contains('e') || value == 0.0 {
+        return text;
+    }
+    text.trim_end_matches('0').trim_end_matches('.').into()
+}
+
+/// A braille dot, counted from the top left corner of the canvas.
+#[derive(Clone, Copy)]
+struct Dot {
+    x: usize,
+    y: usize,
+}
+
+/// The area in which the curves are drawn, and the values at its edges.
+struct Canvas {
+    area: Rect,
+    x_range: AxisRange,
+    y_range: AxisRange,
+}
+
+impl Canvas {
+    fn dots_wide(&self) -> usize {
+        2 * usize::from(self.area.width)
+    }
+
+    fn dot_of(&self, point: Point) -> Dot {
+        let dots_high = 4 * usize::from(self.area.height);
+        let x = self.x_range.nearest_dot(point.x, self.dots_wide());
+        let from_bottom = self.y_range.nearest_dot(point.y, dots_high);
+        Dot { x, y: dots_high - 1 - from_bottom }
+    }
+
+    fn cell(&self, column: usize, line: usize) -> Rect {
+        Rect::new(self.area.x + column as u16, self.area.y + line as u16, 1, 1)
+    }
+
+    /// The line under the canvas.
+    fn x_axis(&self) -> Rect {
+        Rect { y: self.area.bottom(), height: 1, ..self.area }
+    }
+
+    /// The `width` cells of the x axis that begin at the value `x`, moved left if they would pass its end.
+    fn on_x_axis(&self, x: f64, width: u16) -> Rect {
+        let axis = self.x_axis();
+        let column = self.x_range.nearest_dot(x, self.dots_wide()) as u16 / 2;
+        let rightmost = axis.right().saturating_sub(width);
+        Rect { x: (axis.x + column).min(rightmost), width, ..axis }
+    }
+
+    fn draw_line(&self, painter: &mut Painter, plot: &Plot) {
+        let columns = usize::from(self.area.width);
+        let corners: Vec<_> = plot.points.iter().map(|&point| self.dot_of(point)).collect();
+
+        let mut cells = vec![0u8; columns * usize::from(self.area.height)];
+        for Dot { x, y } in line_through(&corners) {
+            cells[y / 4 * columns + x / 2] |= BRAILLE_BITS[y % 4][x % 2];
+        }
+
+        for (index, &bits) in cells.iter().enumerate() {
+            if bits != 0 {
+                let braille = char::from_u32(EMPTY_BRAILLE + u32::from(bits)).unwrap_or(' ');
+                painter.text(self.cell(index % columns, index / columns), plot.role, braille);
+            }
+        }
+    }
+
+    fn draw_marks(&self, painter: &mut Painter, plot: &Plot) {
+        match plot.mark {
+            Mark::None => {}
+            Mark::Points(sign) => {
+                for &point in &plot.points {
+                    self.draw_sign(painter, point, plot.role, sign);
+                }
+            }
+            Mark::End(sign) => {
+                if let Some(&point) = plot.points.last() {
+                    self.draw_sign(painter, point, plot.role, sign);
+                }
+            }
+        }
+    }
+
+    fn draw_sign(&self, painter: &mut Painter, point: Point, role: Role, sign: char) {
+        let dot = self.dot_of(point);
+        painter.text(self.cell(dot.x / 2, dot.y / 4), role, sign);
     }
 }
 
 /// The x range for a run that has done `done` of `total` steps. Early in a long run it ends at a round number with room
 /// to grow, so that the curve is not squeezed into the left edge.
-pub fn step_axis_range(done: usize, total: usize) -> (f64, f64) {
-    (0.0, round_up((1.5 * done as f64).max(100.0)).min(total as f64).max(done.max(1) as f64))
+pub fn step_axis_range(done: usize, total: usize) -> AxisRange {
+    let with_room = round_up((1.5 * done as f64).max(100.0));
+    let within_run = with_room.min(total as f64);
+    AxisRange { low: 0.0, high: within_run.max(done.max(1) as f64) }
 }
 
 /// The smallest round number that is at least about `value`. Axes end at one, so that they seldom change.
 fn round_up(value: f64) -> f64 {
     let unit = 10f64.powf(value.log10().floor());
-    [1.0, 1.2, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 8.0, 10.0]
-        .into_iter()
-        .map(|step| step * unit)
-        .find(|&top| top >= value * 0.999 && top > 0.0)
-        .unwrap_or(1.0)
+    for factor in [1.0, 1.2, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 8.0, 10.0] {
+        let round = factor * unit;
+        if round >= value * 0.999 && round > 0.0 {
+            return round;
+        }
+    }
+    1.0
 }
 
-/// The dots of a line through these points. Points in the same column are replaced by their mean.
-fn line_dots(points: &[(usize, usize)]) -> Vec<(usize, usize)> {
-    let mean = |column: &[(usize, usize)]| {
-        (column[0].0 as f64, column.iter().map(|dot| dot.1 as f64).sum::<f64>() / column.len() as f64)
-    };
-    let corners: Vec<_> = points.chunk_by(|a, b| a.0 == b.0).map(mean).collect();
-    let between = |(from, to): (&(f64, f64), &(f64, f64))| {
-        let (from, to, steps) = (*from, *to, (to.0 - from.0).abs().max((to.1 - from.1).abs()).ceil().max(1.0));
-        (0..=steps as usize).map(move |step| {
-            [(from.0, to.0), (from.1, to.1)].map(|(a, b)| (a + (b - a) * step as f64 / steps).round() as usize).into()
-        })
-    };
-    corners.first().into_iter().chain(&corners).zip(&corners).flat_map(between).collect()
+/// The dots of a line through these corners. Corners in the same column are replaced by their mean.
+fn line_through(corners: &[Dot]) -> Vec<Dot> {
+    let mut dots = Vec::new();
+    let mut previous = None;
+    for column in corners.chunk_by(|a, b| a.x == b.x) {
+        let sum: f64 = column.iter().map(|dot| dot.y as f64).sum();
+        let to = Point { x: column[0].x as f64, y: sum / column.len() as f64 };
+        let from = previous.unwrap_or(to);
+        add_segment(&mut dots, from, to);
+        previous = Some(to);
+    }
+    dots
+}
+
+/// Adds the dots of a straight line between two points whose coordinates are in dots.
+fn add_segment(dots: &mut Vec<Dot>, from: Point, to: Point) {
+    let across = to.x - from.x;
+    let down = to.y - from.y;
+    let steps = across.abs().max(down.abs()).ceil().max(1.0);
+    for step in 0..=steps as usize {
+        let x = from.x + across * step as f64 / steps;
+        let y = from.y + down * step as f64 / steps;
+        dots.push(Dot { x: x.round() as usize, y: y.round() as usize });
+    }
 }

@@ -6,3 +6,4 @@ pub mod slider;
 pub mod text;
 
 pub use painter::{Painter, below, block_glyph, row};
+pub use text::Spans;

@@ -11,7 +11,7 @@ use ratatui::{
     widgets::{Block, BorderType, Widget},
 };
 
-use super::text;
+use super::text::{self, Spans};
 use crate::{
     text::one_line,
     tui::{
@@ -30,8 +30,10 @@ pub struct Painter<'a> {
 
 /// The `index`-th line of an area. It has no height if the area has fewer lines.
 pub fn row(area: Rect, index: usize) -> Rect {
-    let y = area.y.saturating_add(index.min(area.height.into()) as u16);
-    Rect { y, height: u16::from(index < area.height.into()), ..area }
+    let lines = usize::from(area.height);
+    let y = area.y.saturating_add(index.min(lines) as u16);
+    let height = if index < lines { 1 } else { 0 };
+    Rect { y, height, ..area }
 }
 
 /// An area without its first `count` lines.
@@ -43,11 +45,12 @@ pub fn below(area: Rect, count: usize) -> Rect {
 impl Painter<'_> {
     /// Text in a role's style. All text becomes a span here, which is what keeps control codes off the terminal.
     pub fn span(&self, role: Role, text: impl ToString) -> Span<'static> {
-        Span::styled(one_line(&text.to_string()), if role == Role::Text { Style::new() } else { self.theme[role] })
+        let style = if role == Role::Text { Style::new() } else { self.theme[role] };
+        Span::styled(one_line(&text.to_string()), style)
     }
 
     /// Restyles spans that are to be written over a border, so that they do not inherit its colour.
-    pub fn on_border(&self, spans: impl IntoIterator<Item = Span<'static>>) -> Vec<Span<'static>> {
+    pub fn on_border(&self, spans: impl IntoIterator<Item = Span<'static>>) -> Spans {
         let ground = Style::reset().patch(self.theme[Role::Text]);
         spans.into_iter().map(|span| Span::styled(span.content, ground.patch(span.style))).collect()
     }
@@ -62,7 +65,8 @@ impl Painter<'_> {
 
     /// Draws spans on the first line of an area, ending in an ellipsis if they are too long.
     pub fn line(&mut self, area: Rect, spans: impl IntoIterator<Item = Span<'static>>) {
-        self.widget(row(area, 0), Line::from(text::fit(spans.into_iter().collect(), area.width.into())));
+        let fitted = text::fit(spans.into_iter().collect(), area.width.into());
+        self.widget(row(area, 0), Line::from(fitted));
     }
 
     /// Draws text of one role on the first line of an area.
@@ -72,55 +76,82 @@ impl Painter<'_> {
 
     /// Draws spans against the right edge of an area, and returns the part of the area that is left of them.
     pub fn right_aligned(&mut self, area: Rect, spans: impl IntoIterator<Item = Span<'static>>) -> Rect {
-        let spans: Vec<_> = spans.into_iter().collect();
+        let spans: Spans = spans.into_iter().collect();
         let width = text::width(&spans).min(area.width.into()) as u16;
         self.line(Rect { x: area.right() - width, width, ..area }, spans);
-        Rect { width: area.width.saturating_sub(width + u16::from(width > 0)), ..area }
+
+        let gap = if width > 0 { 1 } else { 0 };
+        Rect { width: area.width.saturating_sub(width + gap), ..area }
     }
 
-    pub fn lines(&mut self, area: Rect, lines: impl IntoIterator<Item = Vec<Span<'static>>>) {
+    /// Draws text of one role as [`Self::right_aligned`] does, and returns the part of the area that is left of it.
+    pub fn right_aligned_text(&mut self, area: Rect, role: Role, text: impl ToString) -> Rect {
+        self.right_aligned(area, [self.span(role, text)])
+    }
+
+    pub fn lines(&mut self, area: Rect, lines: impl IntoIterator<Item = Spans>) {
         for (index, line) in lines.into_iter().take(area.height.into()).enumerate() {
             self.line(row(area, index), line);
         }
     }
 
     /// Wraps text to `width`. Whatever is between backticks is styled as a key to press, and the backticks are removed.
-    pub fn wrap_with_keys(&self, role: Role, text: &str, width: u16) -> Vec<Vec<Span<'static>>> {
-        let spans = |line: &str| {
-            line.split('`')
-                .enumerate()
-                .map(|(index, part)| self.span(if index % 2 == 1 { Role::Key } else { role }, part))
-                .collect()
-        };
-        text.lines().flat_map(|line| text::wrap(spans(line), width.into())).collect()
+    pub fn wrap_with_keys(&self, role: Role, text: &str, width: u16) -> Vec<Spans> {
+        let mut lines = Vec::new();
+        for line in text.lines() {
+            let mut spans = Vec::new();
+            for (index, part) in line.split('`').enumerate() {
+                let part_role = if index % 2 == 1 { Role::Key } else { role };
+                spans.push(self.span(part_role, part));
+            }
+            lines.extend(text::wrap(spans, width.into()));
+        }
+        lines
+    }
+
+    /// Text on one line, with its keys styled as in [`Self::wrap_with_keys`].
+    pub fn with_keys(&self, role: Role, text: &str) -> Spans {
+        self.wrap_with_keys(role, text, u16::MAX).concat()
     }
 
     /// Wraps text to `width`, leaving any backticks in it.
-    pub fn wrap_plain(&self, role: Role, text: &str, width: u16) -> Vec<Vec<Span<'static>>> {
+    pub fn wrap_plain(&self, role: Role, text: &str, width: u16) -> Vec<Spans> {
         text.lines().flat_map(|line| text::wrap(vec![self.span(role, line)], width.into())).collect()
     }
 
+    /// Draws text of one role, wrapped to the area.
+    pub fn paragraph(&mut self, area: Rect, role: Role, text: &str) {
+        self.lines(area, self.wrap_plain(role, text, area.width));
+    }
+
     /// Draws a box with a title, and `note` at the right of its top edge if that fits. It returns the area inside.
-    pub fn pane(&mut self, area: Rect, title: &str, note: Vec<Span<'static>>) -> Rect {
+    pub fn pane(&mut self, area: Rect, title: &str, note: Spans) -> Rect {
         self.pane_with_border(area, Role::Border, title, note)
     }
 
     /// Draws a [`Self::pane`] whose border has the given role, and returns the area inside.
-    pub fn pane_with_border(&mut self, area: Rect, border: Role, title: &str, note: Vec<Span<'static>>) -> Rect {
-        self.widget(area, Block::bordered().border_type(BorderType::Rounded).border_style(self.theme[border]));
-        let edge = row(area.inner(Margin::new(1, 0)), 0);
+    pub fn pane_with_border(&mut self, area: Rect, border: Role, title: &str, mut note: Spans) -> Rect {
+        let frame = Block::bordered().border_type(BorderType::Rounded).border_style(self.theme[border]);
+        self.widget(area, frame);
+
+        let mut edge = row(area.inner(Margin::new(1, 0)), 0);
         let title = self.span(Role::Title, format_args!(" {title} "));
-        let fits = !note.is_empty() && text::width(&note) + title.width() + 3 <= edge.width.into();
-        let note = [vec![Span::raw(" ")], note, vec![Span::raw(" ")]].concat();
-        let edge = if fits { self.right_aligned(edge, self.on_border(note)) } else { edge };
+        let note_fits = text::width(&note) + title.width() + 3 <= edge.width.into();
+        if !note.is_empty() && note_fits {
+            note.insert(0, Span::raw(" "));
+            note.push(Span::raw(" "));
+            edge = self.right_aligned(edge, self.on_border(note));
+        }
         self.line(edge, self.on_border([title]));
+
         area.inner(Margin::new(2, 1))
     }
 
     /// Draws faint text in the middle of a pane that has nothing else to show.
     pub fn placeholder(&mut self, area: Rect, text: &str) {
         let lines = self.wrap_with_keys(Role::Quiet, text, area.width.min(64));
-        let area = below(area, usize::from(area.height).saturating_sub(lines.len()) / 2);
+        let spare_lines = usize::from(area.height).saturating_sub(lines.len());
+        let area = below(area, spare_lines / 2);
         for (index, line) in lines.into_iter().enumerate() {
             self.widget(row(area, index), Line::from(line).centered());
         }
@@ -143,37 +174,48 @@ impl Painter<'_> {
     ) {
         let height = usize::from(area.height).max(1);
         let cursor = list.cursor.checked_sub(first).filter(|cursor| *cursor < count);
+
         // The two lists share one scroll position, which is that of the one with the cursor.
-        let top = cursor.map_or(0, |cursor| {
-            let top = list.top.get().saturating_sub(first).clamp((cursor + 1).saturating_sub(height), cursor);
-            list.top.set(first + top.min(count.saturating_sub(height)));
-            list.top.get() - first
-        });
+        let mut top = 0;
+        if let Some(cursor) = cursor {
+            let previous_top = list.top.get().saturating_sub(first);
+            let top_with_cursor_last = (cursor + 1).saturating_sub(height);
+            let top_of_last_page = count.saturating_sub(height);
+            top = previous_top.clamp(top_with_cursor_last, cursor).min(top_of_last_page);
+            list.top.set(first + top);
+        }
+
         for index in (top..count).take(area.height.into()) {
             let line = row(area, index - top);
-            let wide =
-                Rect { x: line.x.saturating_sub(1), width: line.width + 2, ..line }.intersection(self.buffer.area);
-            self.click_targets.push((wide, ClickTarget::Row(first + index)));
+            let with_margins = Rect { x: line.x.saturating_sub(1), width: line.width + 2, ..line };
+            let with_margins = with_margins.intersection(self.buffer.area);
+            self.click_targets.push((with_margins, ClickTarget::Row(first + index)));
             if Some(index) == cursor {
-                self.buffer.set_style(wide, self.theme[Role::Selection]);
-                self.text(Rect { width: 1, ..wide }, Role::Key, "▌");
+                self.buffer.set_style(with_margins, self.theme[Role::Selection]);
+                self.text(Rect { width: 1, ..with_margins }, Role::Key, "▌");
             }
             draw(self, index, line);
         }
+
         if count > height && area.width > 0 {
-            let thumb = top * (height - 1) / (count - height);
-            self.text(Rect { x: area.right() + 1, width: 1, ..row(area, thumb) }, Role::Accent, "┃");
+            let thumb_line = top * (height - 1) / (count - height);
+            let thumb = Rect { x: area.right() + 1, width: 1, ..row(area, thumb_line) };
+            self.text(thumb, Role::Accent, "┃");
         }
     }
 
     /// A progress bar of `width` cells, of which the fraction `share` is filled.
     pub fn bar(&self, role: Role, share: f64, width: u16) -> [Span<'static>; 2] {
-        let filled = ((share.clamp(0.0, 1.0) * f64::from(width)).round() as usize).min(width.into());
-        [self.span(role, "━".repeat(filled)), self.span(Role::Border, "─".repeat(usize::from(width) - filled))]
+        let filled = (share.clamp(0.0, 1.0) * f64::from(width)).round() as usize;
+        let filled = filled.min(width.into());
+        let empty = usize::from(width) - filled;
+        [self.span(role, "━".repeat(filled)), self.span(Role::Border, "─".repeat(empty))]
     }
 }
 
 /// The block character that fills the fraction `share` of a cell's height, and at least an eighth.
 pub fn block_glyph(share: f64) -> char {
-    ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][((share * 7.0).round() as usize).min(7)]
+    const BLOCKS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    let level = (share * 7.0).round() as usize;
+    BLOCKS[level.min(7)]
 }

@@ -2,14 +2,14 @@
 
 use ratatui::layout::Rect;
 
-use super::Painter;
+use super::{Painter, chart::AxisRange};
 use crate::{
     config::Selector,
     tui::{click::ClickTarget, theme::Role},
 };
 
 /// The values that the track shows. A value outside them is drawn as an arrow at that end.
-pub const RANGE: (f64, f64) = (-1.0, 2.0);
+pub const RANGE: AxisRange = AxisRange { low: -1.0, high: 2.0 };
 /// The width of the number beside the track.
 pub const VALUE_WIDTH: u16 = 6;
 
@@ -19,14 +19,18 @@ pub fn track_width(cells: u16) -> u16 {
 }
 
 fn cell_of(value: f64, width: u16) -> usize {
-    ((value.clamp(RANGE.0, RANGE.1) - RANGE.0) / (RANGE.1 - RANGE.0) * f64::from(width.saturating_sub(1))).round()
-        as usize
+    let share = RANGE.share(value.clamp(RANGE.low, RANGE.high));
+    let last_cell = f64::from(width.saturating_sub(1));
+    (share * last_cell).round() as usize
 }
 
 /// The value for a click on this cell of a track that is `width` cells wide, to the nearest 0.05.
 pub fn value_at(cell: u16, width: u16) -> f64 {
-    let value = RANGE.0 + (RANGE.1 - RANGE.0) * f64::from(cell) / f64::from(width.max(2) - 1);
-    (value.min(RANGE.1) * 20.0).round() / 20.0 + 0.0
+    let last_cell = f64::from(width.max(2) - 1);
+    let value = RANGE.low + (RANGE.high - RANGE.low) * f64::from(cell) / last_cell;
+    let rounded = (value.min(RANGE.high) * 20.0).round() / 20.0;
+    // Adding 0 turns -0 into 0.
+    rounded + 0.0
 }
 
 /// A value in at most five characters, with as many decimals as fit.
@@ -38,28 +42,43 @@ pub fn format_value(value: f64) -> String {
     }
 }
 
+fn handle_sign(value: f64) -> char {
+    if value < RANGE.low {
+        '←'
+    } else if value > RANGE.high {
+        '→'
+    } else {
+        '●'
+    }
+}
+
 /// Draws the track and its number against the right edge of `area`, and returns the part that is left of them. The
 /// slider of an adapter that is muted is faint.
 pub fn draw(painter: &mut Painter, area: Rect, width: u16, slider: &Selector, value: f64, is_applied: bool) -> Rect {
+    let track_role = if is_applied { Role::Accent } else { Role::Quiet };
+    let number_role = if is_applied { Role::Text } else { Role::Quiet };
     let zero = cell_of(0.0, width);
     let handle = cell_of(value, width);
-    let role = if is_applied { Role::Accent } else { Role::Quiet };
-    let cell = |at: usize| match at {
-        _ if at == handle && value < RANGE.0 => painter.span(role, '←'),
-        _ if at == handle && value > RANGE.1 => painter.span(role, '→'),
-        _ if at == handle => painter.span(role, '●'),
-        _ if at == zero => painter.span(Role::Quiet, '┼'),
-        _ if (zero.min(handle)..zero.max(handle)).contains(&at) => painter.span(role, '━'),
-        _ => painter.span(Role::Border, '─'),
-    };
-    let number = painter.span(
-        if is_applied { Role::Text } else { Role::Quiet },
-        format_args!("{:>1$}", format_value(value), VALUE_WIDTH.into()),
-    );
-    let spans: Vec<_> = (0..width.into()).map(cell).chain([number]).collect();
-    painter.click_targets.push((
-        Rect { x: area.right().saturating_sub(width + VALUE_WIDTH), width, ..area },
-        ClickTarget::SliderTrack(slider.clone()),
-    ));
+    let filled = zero.min(handle)..zero.max(handle);
+
+    let mut spans = Vec::with_capacity(usize::from(width) + 1);
+    for cell in 0..usize::from(width) {
+        let span = if cell == handle {
+            painter.span(track_role, handle_sign(value))
+        } else if cell == zero {
+            painter.span(Role::Quiet, '┼')
+        } else if filled.contains(&cell) {
+            painter.span(track_role, '━')
+        } else {
+            painter.span(Role::Border, '─')
+        };
+        spans.push(span);
+    }
+    let number = format_value(value);
+    let number_width = usize::from(VALUE_WIDTH);
+    spans.push(painter.span(number_role, format_args!("{number:>number_width$}")));
+
+    let track = Rect { x: area.right().saturating_sub(width + VALUE_WIDTH), width, ..area };
+    painter.click_targets.push((track, ClickTarget::SliderTrack(slider.clone())));
     painter.right_aligned(area, spans)
 }

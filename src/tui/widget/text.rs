@@ -3,6 +3,9 @@
 use ratatui::text::Span;
 use unicode_width::UnicodeWidthChar;
 
+/// One line of styled text.
+pub type Spans = Vec<Span<'static>>;
+
 pub fn width(spans: &[Span]) -> usize {
     spans.iter().map(Span::width).sum()
 }
@@ -10,23 +13,27 @@ pub fn width(spans: &[Span]) -> usize {
 /// The longest prefix of `text` that is at most `cells` wide.
 fn prefix_within(text: &str, cells: usize) -> &str {
     let mut used = 0;
-    let over = text.char_indices().find(|(_, c)| {
-        used += c.width().unwrap_or(0);
-        used > cells
-    });
-    over.map_or(text, |(end, _)| &text[..end])
+    for (start, letter) in text.char_indices() {
+        used += letter.width().unwrap_or(0);
+        if used > cells {
+            return &text[..start];
+        }
+    }
+    text
 }
 
 /// Cuts a line to a width, with an ellipsis if anything is lost.
-pub fn fit(spans: Vec<Span<'static>>, cells: usize) -> Vec<Span<'static>> {
+pub fn fit(spans: Spans, cells: usize) -> Spans {
     if width(&spans) <= cells {
         return spans;
     }
+
     let mut left = cells.saturating_sub(1);
     let mut kept = Vec::new();
     for span in spans {
         if span.width() > left {
-            kept.push(Span::styled(format!("{}…", prefix_within(&span.content, left)), span.style));
+            let head = prefix_within(&span.content, left);
+            kept.push(Span::styled(format!("{head}…"), span.style));
             break;
         }
         left -= span.width();
@@ -36,42 +43,74 @@ pub fn fit(spans: Vec<Span<'static>>, cells: usize) -> Vec<Span<'static>> {
 }
 
 /// Breaks a line at spaces, and inside a word only if that is wider than a line. There is always one line at least.
-pub fn wrap(spans: Vec<Span<'static>>, cells: usize) -> Vec<Vec<Span<'static>>> {
-    let mut lines = Vec::new();
-    let mut line = Vec::new();
-    let mut word = Vec::<Span>::new();
-    let mut used = 0;
-    let pieces = spans
-        .iter()
-        .flat_map(|span| span.content.split_inclusive(' ').map(|piece| Span::styled(piece.to_owned(), span.style)));
-    let mut pieces = pieces.peekable();
-    while let Some(piece) = pieces.next() {
-        let space = usize::from(piece.content.ends_with(' '));
-        word.push(piece);
-        if space == 0 && pieces.peek().is_some() {
-            continue;
-        }
-        if used > 0 && used + width(&word) - space > cells {
-            lines.push(std::mem::take(&mut line));
-            used = 0;
-        }
-        for piece in word.drain(..) {
-            let mut rest = &*piece.content;
-            while !rest.is_empty() {
-                let head = prefix_within(rest, cells.max(2).saturating_sub(used));
-                line.push(Span::styled(head.to_owned(), piece.style));
-                used += Span::raw(head).width();
-                rest = &rest[head.len()..];
-                match rest {
-                    "" | " " => break,
-                    // Not even one character fits a whole line.
-                    _ if used == 0 => rest = "",
-                    _ => lines.push(std::mem::take(&mut line)),
-                }
-                used = 0;
+pub fn wrap(spans: Spans, cells: usize) -> Vec<Spans> {
+    let mut wrapper = Wrapper { cells, lines: Vec::new(), line: Vec::new(), used: 0 };
+
+    // A word has several pieces if its style changes within it.
+    let mut word = Vec::new();
+    for span in &spans {
+        for piece in span.content.split_inclusive(' ') {
+            word.push(Span::styled(piece, span.style));
+            if piece.ends_with(' ') {
+                wrapper.add_word(&word);
+                word.clear();
             }
         }
     }
-    lines.push(line);
-    lines
+    wrapper.add_word(&word);
+
+    wrapper.end_line();
+    wrapper.lines
+}
+
+/// Fills lines of `cells` cells with words.
+struct Wrapper {
+    cells: usize,
+    /// The lines that are complete.
+    lines: Vec<Spans>,
+    /// The line that is being filled.
+    line: Spans,
+    /// The width of `line`.
+    used: usize,
+}
+
+impl Wrapper {
+    /// Adds a word, on a new line if it does not fit on this one. The space after it need not fit.
+    fn add_word(&mut self, pieces: &[Span]) {
+        let Some(last) = pieces.last() else { return };
+        let space = if last.content.ends_with(' ') { 1 } else { 0 };
+        if self.used > 0 && self.used + width(pieces) - space > self.cells {
+            self.end_line();
+        }
+
+        for piece in pieces {
+            self.add_piece(piece);
+        }
+    }
+
+    /// Adds a piece of a word, and breaks it wherever a line is full.
+    fn add_piece(&mut self, piece: &Span) {
+        let mut rest = &*piece.content;
+        loop {
+            let room = self.cells.max(2).saturating_sub(self.used);
+            let head = prefix_within(rest, room);
+            self.line.push(Span::styled(head.to_owned(), piece.style));
+            self.used += Span::raw(head).width();
+
+            rest = &rest[head.len()..];
+            if rest.is_empty() || rest == " " {
+                return;
+            }
+            if self.used == 0 {
+                // Not even one character fits a whole line.
+                return;
+            }
+            self.end_line();
+        }
+    }
+
+    fn end_line(&mut self) {
+        self.lines.push(std::mem::take(&mut self.line));
+        self.used = 0;
+    }
 }
