@@ -67,6 +67,27 @@ pub struct BaseModule {
 }
 
 impl BaseModule {
+    /// Describes one of a graph's named modules, if it is frozen and of a type that adapters can change.
+    fn of(id: usize, path: &str, module: &dyn Module, head: &str) -> Option<Self> {
+        let any = module as &dyn Any;
+        let is_embedding = any.is::<Embedding>();
+        let is_experts = any.is::<ExpertLinear>();
+        let is_adaptable = any.is::<Linear>() || any.is::<Norm>() || is_experts || is_embedding;
+        if !is_adaptable {
+            return None;
+        }
+
+        let mut parameters = module.parameters().into_iter();
+        let weight = parameters.next()?;
+        if weight.is_trained() {
+            return None;
+        }
+        let bias = if is_experts { None } else { parameters.next() };
+
+        let is_router = any.downcast_ref().is_some_and(Linear::is_router);
+        Some(Self { id, path: path.into(), weight, bias, is_head: path == head, is_router, is_embedding })
+    }
+
     pub(super) fn is_linear(&self) -> bool {
         self.weight.shape().len() == 2 && !self.is_embedding
     }
@@ -78,7 +99,10 @@ impl BaseModule {
 
     /// How many experts it has a matrix for, if it is a layer of experts.
     pub fn experts(&self) -> Option<usize> {
-        if let [experts, _, _] = self.weight.shape() { Some(*experts) } else { None }
+        match *self.weight.shape() {
+            [experts, _, _] => Some(experts),
+            _ => None,
+        }
     }
 
     /// Whether it is an output head that shares its weight with the embedding.
@@ -108,62 +132,53 @@ impl BaseModule {
     /// A glob that matches every module in its layer, such as `model.layers.3.*`.
     pub fn layer_glob(&self) -> Option<String> {
         let parts: Vec<_> = self.path.split('.').collect();
-        let number = parts.iter().position(|part| part.parse::<usize>().is_ok()).filter(|at| at + 1 < parts.len())?;
-        Some(format!("{}.*", glob::Pattern::escape(&parts[..=number].join("."))))
+        let number_at = parts.iter().position(|part| part.parse::<usize>().is_ok())?;
+        if number_at + 1 == parts.len() {
+            return None;
+        }
+
+        let layer_path = parts[..=number_at].join(".");
+        Some(format!("{}.*", glob::Pattern::escape(&layer_path)))
     }
 
     /// Whether `name` is its whole path in any spelling, or a suffix of that which starts after a dot.
     pub fn matches_name(&self, name: &str) -> bool {
-        let ends_in_name =
-            |path: &str| path.strip_suffix(name).is_some_and(|start| start.is_empty() || start.ends_with('.'));
-        ends_in_name(&self.path)
-            || name.contains("model.") && spellings(&self.path).iter().any(|path| ends_in_name(path))
+        if ends_in_name(&self.path, name) {
+            return true;
+        }
+        name.contains("model.") && spellings(&self.path).iter().any(|path| ends_in_name(path, name))
     }
+}
+
+/// Whether `name` is all of `path`, or a suffix of it that starts after a dot.
+fn ends_in_name(path: &str, name: &str) -> bool {
+    path.strip_suffix(name).is_some_and(|start| start.is_empty() || start.ends_with('.'))
 }
 
 impl BaseModules {
     /// Collects the adaptable modules of a graph. `head` is the path of its output head.
     pub fn of(graph: &Graph, head: &str) -> Self {
-        let adaptable = graph.named_modules().into_iter().enumerate().filter_map(|(id, (path, module))| {
-            let any = &*module as &dyn Any;
-            let mut parameters = module.parameters().into_iter();
-            let weight = parameters.next().filter(|weight| !weight.is_trained())?;
-            let bias = parameters.next().filter(|_| !any.is::<ExpertLinear>());
-            let (is_embedding, is_norm) = (any.is::<Embedding>(), any.is::<Norm>());
-            let is_adaptable = any.is::<Linear>() || any.is::<ExpertLinear>() || is_norm || is_embedding;
-            let is_router = any.downcast_ref().is_some_and(Linear::is_router);
-            is_adaptable.then(|| BaseModule {
-                id,
-                is_head: path == head,
-                is_router,
-                is_embedding,
-                path: path.into(),
-                weight,
-                bias,
-            })
-        });
-        let (others, modules): (Vec<_>, Vec<_>) = adaptable
-            .partition(|module| module.is_embedding || module.weight.shape().len() == 1 && module.bias.is_none());
-        let by_path = modules.iter().enumerate().map(|(index, module)| (module.path.clone(), index)).collect();
-        let head_size = |attention: Arc<Attention>| match attention.describe().operation {
-            Operation::Attention { heads, .. } => heads.size,
-            _ => 0,
-        };
-        let sharing_layers = graph
-            .modules_of::<Attention>()
-            .filter(|attention| attention.takes_keys())
-            .filter_map(|attention| attention.describe().path);
-        let delta_nets = graph.modules_of::<GatedDeltaNet>().map(|layer| layer.heads());
+        let mut modules = Vec::new();
+        let mut by_path = HashMap::new();
+        let mut others = Vec::new();
+        for (id, (path, module)) in graph.named_modules().into_iter().enumerate() {
+            let Some(module) = BaseModule::of(id, &path, &*module, head) else { continue };
+            let is_norm_without_bias = module.weight.shape().len() == 1 && module.bias.is_none();
+            if module.is_embedding || is_norm_without_bias {
+                others.push(module);
+            } else {
+                by_path.insert(module.path.clone(), modules.len());
+                modules.push(module);
+            }
+        }
+
         Self {
-            head_size: graph.modules_of().next().map_or(0, head_size),
-            scan_heads: delta_nets.chain(graph.modules_of::<Mamba2>().map(|layer| layer.heads())).next(),
-            unused_prefixes: sharing_layers
-                .flat_map(|path| ["k_", "v_"].map(|start| format!("{path}.{start}")))
-                .flat_map(|start| spellings(&start))
-                .collect(),
             modules,
             by_path,
             others,
+            head_size: first_head_size(graph),
+            scan_heads: first_scan_heads(graph),
+            unused_prefixes: shared_kv_prefixes(graph),
             ..Self::default()
         }
     }
@@ -185,6 +200,11 @@ impl BaseModules {
     /// The embedding of the input's tokens.
     pub fn embedding(&self) -> Option<&BaseModule> {
         self.others.iter().find(|module| module.is_embedding)
+    }
+
+    /// Whether `module` is the embedding of the input's tokens, and not another embedding.
+    pub(super) fn is_token_embedding(&self, module: &BaseModule) -> bool {
+        self.embedding().is_some_and(|embedding| embedding.id == module.id)
     }
 
     pub fn head(&self) -> Option<&BaseModule> {
@@ -210,9 +230,43 @@ impl BaseModules {
         self.modules.iter().filter(|module| module.experts().is_some())
     }
 
+    pub(super) fn has_experts(&self) -> bool {
+        self.experts().next().is_some()
+    }
+
     /// Whether a tensor of the model's or of an adapter's file is for a part that is not loaded, and so may be ignored.
     pub fn is_not_loaded(&self, name: &str) -> bool {
         let path = name.strip_prefix("base_model.model.").unwrap_or(name);
         is_in_another_tower(name) || self.unused_prefixes.iter().any(|prefix| path.starts_with(prefix))
     }
+}
+
+/// The head size of a graph's first attention layer, or 0 if it has none.
+fn first_head_size(graph: &Graph) -> usize {
+    let Some(attention) = graph.modules_of::<Attention>().next() else { return 0 };
+    match attention.describe().operation {
+        Operation::Attention { heads, .. } => heads.size,
+        _ => 0,
+    }
+}
+
+fn first_scan_heads(graph: &Graph) -> Option<ScanHeads> {
+    if let Some(delta_net) = graph.modules_of::<GatedDeltaNet>().next() {
+        return Some(delta_net.heads());
+    }
+    graph.modules_of::<Mamba2>().next().map(|mamba| mamba.heads())
+}
+
+/// The name prefixes, in every spelling, of the k and v tensors of the layers that share another layer's KV.
+fn shared_kv_prefixes(graph: &Graph) -> Vec<String> {
+    let mut prefixes = Vec::new();
+    for attention in graph.modules_of::<Attention>() {
+        if attention.takes_keys()
+            && let Some(path) = attention.describe().path
+        {
+            prefixes.extend(spellings(&format!("{path}.k_")));
+            prefixes.extend(spellings(&format!("{path}.v_")));
+        }
+    }
+    prefixes
 }

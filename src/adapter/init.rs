@@ -1,10 +1,11 @@
 //! Creates a new LoRA for training. Its shapes are planned first and its values are set later, so that a config can be
 //! checked before the model's weights are loaded.
 
-use candle_core::DType;
+use candle_core::{DType, Tensor};
+use indexmap::{IndexMap, IndexSet};
 
 use super::{
-    Adapter, BaseModule, BaseModules,
+    Adapter, BaseModule, BaseModules, Part,
     delta::TokenRows,
     peft_config::{PeftConfig, TokenIndices},
     selection::restrict,
@@ -23,43 +24,18 @@ impl Adapter {
     /// `[out, r]` at zero. For an embedding A starts at zero and B is normal, as in PEFT.
     pub fn plan(base_modules: &BaseModules, lora: &Lora) -> Result<Self> {
         let targets = select_targets(base_modules, lora)?;
-        let widest = targets.iter().map(|module| module.widths().0.max(module.widths().1)).max();
-        if let Some(widest) = widest.filter(|&widest| lora.r.get() > widest) {
-            return Err(input_error!(
-                "`lora.r` is {}, and must be at most {widest}, the width of the widest target module",
-                lora.r
-            )
-            .at_key("lora.r"));
-        }
+        check_rank(lora, &targets)?;
+        check_modules_to_save(lora, base_modules)?;
+
         let mut config = PeftConfig::new(lora, base_modules, &targets);
-        let is_known = |name: &&String| base_modules.all().any(|module| module.matches_name(name));
-        if let Some(name) = lora.modules_to_save.iter().find(|name| !is_known(name)) {
-            let leaves: indexmap::IndexSet<_> =
-                base_modules.tables().chain(base_modules.all()).map(BaseModule::leaf).collect();
-            let error = input_error!(
-                "no embedding, norm or linear layer matches {}; the choices are {}",
-                quote(name),
-                list(leaves)
-            );
-            return Err(error.at_key("lora.modules_to_save"));
-        }
         // PEFT would also find a short name in a vision tower or a recurrent layer, and then miss its tensors.
         if base_modules.has_towers() || base_modules.scan_heads.is_some() {
-            config.modules_to_save = base_modules
-                .all()
-                .filter(|module| config.saves(module))
-                .map(|module| module.path.to_string())
-                .collect();
+            let saved = base_modules.all().filter(|module| config.saves(module));
+            config.modules_to_save = saved.map(|module| module.path.to_string()).collect();
         }
         config.trainable_token_indices = token_indices(&config, &targets, base_modules, lora)?;
-        config.build_lora(base_modules, &mut |name, shape| {
-            let init = match name {
-                _ if name.ends_with("lora_A.weight") => Init::Uniform((shape[1] as f32).sqrt().recip()),
-                _ if name.ends_with("lora_embedding_B") => Init::Normal(1.0),
-                _ => Init::Constant(0.0),
-            };
-            Ok(Parameter::new(name, shape, init))
-        })
+
+        config.build_lora(base_modules, &mut |name, shape| Ok(planned_parameter(name, shape)))
     }
 
     /// Gives a planned adapter initial values with which it does not change the model's output. Biases, whole weights and
@@ -67,24 +43,90 @@ impl Adapter {
     pub fn initialize(&self, seed: u64, base_modules: &BaseModules, compute: &Compute) -> Result<()> {
         for part in &self.parts {
             let parameters = part.delta.parameters();
-            let Some(last) = parameters.last().filter(|last| !last.is_bound()) else { continue };
-            let (weight, lora) = (&part.module.weight, self.lora.as_ref());
-            // The cases are a bias, a whole weight, some tokens' rows, and DoRA, whose third parameter is its magnitude.
-            let values = match (
-                parameters.len(),
-                &part.module.bias,
-                lora.and_then(|lora| lora.trained_tokens(&part.module, base_modules)),
-            ) {
-                (1, Some(bias), _) if part.is_bias => bias.tensor()?.to_dtype(DType::F32)?,
-                _ if part.delta.replacement().is_some() => weight.matrix()?.to_dtype(DType::F32)?,
-                (1, _, Some(ids)) => TokenRows::of_base(&weight.values()?, ids)?,
-                (3, ..) => compute.backend.squared_row_norms(&weight.matrix()?)?.sqrt()?,
-                _ => continue,
-            };
-            last.bind(Matrix::Dense(values))?;
+            let Some(last) = parameters.last() else { continue };
+            if last.is_bound() {
+                continue;
+            }
+            if let Some(values) = self.values_from_base(part, base_modules, compute)? {
+                last.bind(Matrix::Dense(values))?;
+            }
         }
-        self.parameters().iter().try_for_each(|parameter| parameter.draw(Key(seed), &compute.device))
+
+        for parameter in self.parameters() {
+            parameter.draw(Key(seed), &compute.device)?;
+        }
+        Ok(())
     }
+
+    /// The initial values of a part's last parameter, if they come from the base model.
+    fn values_from_base(&self, part: &Part, base_modules: &BaseModules, compute: &Compute) -> Result<Option<Tensor>> {
+        let weight = &part.module.weight;
+        let parameter_count = part.delta.parameters().len();
+        let trained_tokens = self.lora.as_ref().and_then(|lora| lora.trained_tokens(&part.module, base_modules));
+
+        if part.is_bias
+            && let Some(bias) = &part.module.bias
+        {
+            return Ok(Some(bias.tensor()?.to_dtype(DType::F32)?));
+        }
+        if part.delta.replacement().is_some() {
+            return Ok(Some(weight.matrix()?.to_dtype(DType::F32)?));
+        }
+        if parameter_count == 1
+            && let Some(ids) = trained_tokens
+        {
+            return Ok(Some(TokenRows::of_base(&weight.values()?, ids)?));
+        }
+        // Only DoRA has a third parameter, which is its magnitude.
+        if parameter_count == 3 {
+            let squared_norms = compute.backend.squared_row_norms(&weight.matrix()?)?;
+            return Ok(Some(squared_norms.sqrt()?));
+        }
+        Ok(None)
+    }
+}
+
+/// A parameter without values, whose name decides how they will be drawn.
+fn planned_parameter(name: &str, shape: &[usize]) -> Parameter {
+    let init = if name.ends_with("lora_A.weight") {
+        let input = shape[1] as f32;
+        Init::Uniform(input.sqrt().recip())
+    } else if name.ends_with("lora_embedding_B") {
+        Init::Normal(1.0)
+    } else {
+        Init::Constant(0.0)
+    };
+    Parameter::new(name, shape, init)
+}
+
+/// Refuses a rank that is larger than every width of every target.
+fn check_rank(lora: &Lora, targets: &[&BaseModule]) -> Result<()> {
+    let widths = targets.iter().map(|module| module.widths());
+    let Some(widest) = widths.map(|(input, output)| input.max(output)).max() else { return Ok(()) };
+    if lora.r.get() > widest {
+        let error =
+            input_error!("`lora.r` is {}, and must be at most {widest}, the width of the widest target module", lora.r);
+        return Err(error.at_key("lora.r"));
+    }
+    Ok(())
+}
+
+/// Refuses a name in `modules_to_save` that matches no module.
+fn check_modules_to_save(lora: &Lora, base_modules: &BaseModules) -> Result<()> {
+    for name in &lora.modules_to_save {
+        if base_modules.all().any(|module| module.matches_name(name)) {
+            continue;
+        }
+
+        let leaves: IndexSet<_> = base_modules.tables().chain(base_modules.all()).map(BaseModule::leaf).collect();
+        let error = input_error!(
+            "no embedding, norm or linear layer matches {}; the choices are {}",
+            quote(name),
+            list(leaves)
+        );
+        return Err(error.at_key("lora.modules_to_save"));
+    }
+    Ok(())
 }
 
 /// The modules that the `lora` settings pick, in the model's order. A setting that picks nothing is an error.
@@ -95,13 +137,14 @@ fn select_targets<'a>(base_modules: &'a BaseModules, lora: &Lora) -> Result<Vec<
         Some(names) => base_modules.select(names, "lora.exclude_modules")?,
         None => Vec::new(),
     };
+
     let layers = lora.layers_to_transform.as_deref().unwrap_or_default();
     let last = base_modules.modules.iter().filter_map(BaseModule::layer).max().unwrap_or(0);
     if let Some(layer) = layers.iter().find(|&&layer| layer > last) {
-        return Err(
-            input_error!("there is no layer {layer}: the model's are 0 to {last}").at_key("lora.layers_to_transform")
-        );
+        let error = input_error!("there is no layer {layer}: the model's are 0 to {last}");
+        return Err(error.at_key("lora.layers_to_transform"));
     }
+
     restrict(&mut targets, &excluded, layers, |module| module.layer().is_none());
     targets.sort_by_key(|module| module.id);
     targets.dedup_by_key(|module| module.id);
@@ -116,21 +159,30 @@ fn token_indices(
     base_modules: &BaseModules,
     lora: &Lora,
 ) -> Result<Option<TokenIndices>> {
-    let Some((embedding, head)) = base_modules.embedding().zip(base_modules.head()) else { return Ok(None) };
-    let is_adapted = |module: &BaseModule| config.saves(module) || module.is_among(targets);
-    let new = if is_adapted(embedding) || is_adapted(head) { &[] } else { &base_modules.new_tokens[..] };
+    let Some(embedding) = base_modules.embedding() else { return Ok(None) };
+    let Some(head) = base_modules.head() else { return Ok(None) };
+    let adapts_embedding = config.saves(embedding) || embedding.is_among(targets);
+    let adapts_head = config.saves(head) || head.is_among(targets);
+
     let listed = &lora.trainable_token_indices;
-    let ids = Vec::from_iter(listed.iter().chain(new.iter().filter(|id| !listed.contains(id))).copied());
+    let new_tokens: &[u32] = if adapts_embedding || adapts_head { &[] } else { &base_modules.new_tokens };
+    let mut ids = listed.clone();
+    ids.extend(new_tokens.iter().filter(|id| !listed.contains(id)));
     if ids.is_empty() {
         return Ok(None);
     }
-    if is_adapted(embedding) || is_adapted(head) && head.is_tied_head() {
+
+    if adapts_embedding || (adapts_head && head.is_tied_head()) {
         let error =
             input_error!("single tokens cannot be trained in an embedding that has a LoRA or is in `modules_to_save`");
         return Err(error.at_key("lora.trainable_token_indices"));
     }
-    Ok(Some(match new.is_empty() || head.is_tied_head() {
-        true => TokenIndices::OfEmbedding(ids),
-        false => TokenIndices::ByModule([(embedding.leaf().into(), ids), (head.leaf().into(), new.into())].into()),
-    }))
+    if new_tokens.is_empty() || head.is_tied_head() {
+        return Ok(Some(TokenIndices::OfEmbedding(ids)));
+    }
+
+    let mut by_module = IndexMap::new();
+    by_module.insert(embedding.leaf().to_owned(), ids);
+    by_module.insert(head.leaf().to_owned(), new_tokens.to_vec());
+    Ok(Some(TokenIndices::ByModule(by_module)))
 }

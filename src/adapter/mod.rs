@@ -6,26 +6,20 @@
 
 mod base_modules;
 mod build;
-mod control;
 mod delta;
 pub mod file;
-mod globs;
 mod init;
 mod parts;
 mod peft_config;
-mod registry;
 mod saved_modules;
-mod scales;
 mod selection;
+mod sliders;
 mod spellings;
 mod tensor_names;
 
 pub use base_modules::{BaseModule, BaseModules, GgufArchitecture};
-pub use control::Kind;
-use control::NativeScale;
 pub use delta::squared_product;
-pub use globs::Globs;
 pub use parts::{Adapter, Part};
-pub use registry::{Registry, Target};
-pub use scales::{Report, Scales};
+use sliders::NativeScale;
+pub use sliders::{Globs, Kind, Registry, Report, Scales, Target};
 pub use spellings::spellings;

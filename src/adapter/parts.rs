@@ -1,9 +1,9 @@
 //! Defines an adapter in memory: a list of parts, each of which changes one module of the base model. Every adapter
 //! type and file format is loaded into this form.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
-use super::{BaseModule, control::NativeScale, peft_config::PeftConfig};
+use super::{BaseModule, NativeScale, delta::Bias, peft_config::PeftConfig};
 use crate::{
     graph::Parameter,
     nn::Delta,
@@ -45,9 +45,16 @@ pub struct Part {
 impl Adapter {
     /// The parameters of all its parts. One that the embedding and a tied head share is there once.
     pub fn parameters(&self) -> Vec<Parameter> {
-        let mut seen = std::collections::HashSet::new();
-        let all = self.parts.iter().flat_map(|part| part.delta.parameters());
-        all.filter(|parameter| seen.insert(parameter.identity())).collect()
+        let mut seen = HashSet::new();
+        let mut parameters = Vec::new();
+        for part in &self.parts {
+            for parameter in part.delta.parameters() {
+                if seen.insert(parameter.identity()) {
+                    parameters.push(parameter);
+                }
+            }
+        }
+        parameters
     }
 
     /// Those of its parameters that take gradients. A file's copy of an embedding that was not trained takes none.
@@ -62,7 +69,8 @@ impl Adapter {
 
     /// A warning if its file has tensors that are not used. `name` says which adapter it is.
     pub fn ignored_tensors_warning(&self, name: &str) -> Option<String> {
-        let (count, first) = (plural(self.ignored_tensors.len(), "tensor"), quote(self.ignored_tensors.first()?));
+        let first = quote(self.ignored_tensors.first()?);
+        let count = plural(self.ignored_tensors.len(), "tensor");
         Some(format!(
             "{} has {count} for parts of the model that text does not use, such as {first}; they are ignored",
             quote(name)
@@ -77,15 +85,25 @@ impl Adapter {
 }
 
 impl Part {
-    /// A part that has no rank, and is applied as it is stored.
-    pub(super) fn unscaled(module: &BaseModule, delta: impl Delta + 'static, is_bias: bool) -> Self {
+    /// A change to a module's weight that has no rank, and is applied as it is stored.
+    pub(super) fn unscaled(module: &BaseModule, delta: impl Delta + 'static) -> Self {
         Self {
             module: module.clone(),
             delta: Arc::new(delta),
-            is_bias,
+            is_bias: false,
             rank: None,
             native_scale: NativeScale::lora(1.0),
         }
+    }
+
+    /// A change of this rank to a module's weight.
+    pub(super) fn ranked(module: &BaseModule, delta: Arc<dyn Delta>, rank: usize, native_scale: NativeScale) -> Self {
+        Self { module: module.clone(), delta, is_bias: false, rank: Some(rank), native_scale }
+    }
+
+    /// A trained bias in place of the module's.
+    pub(super) fn bias(module: &BaseModule, bias: Parameter) -> Self {
+        Self { is_bias: true, ..Self::unscaled(module, Bias(bias)) }
     }
 
     /// The scale at which the library that wrote the adapter would run this part, such as α/r for a LoRA.

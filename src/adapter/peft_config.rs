@@ -10,8 +10,7 @@ use serde_json::Value;
 
 use super::{
     base_modules::{BaseModule, BaseModules},
-    selection::{full_match_regex, restrict},
-    spellings::spellings,
+    selection::{full_match_regex, matches_any_spelling, restrict},
 };
 use crate::{
     config::{Bias, Lora, TargetModules},
@@ -34,13 +33,18 @@ const OPTIONS_WITH_TENSORS: [&str; 3] = ["lora_bias", "use_qalora", "monteclora_
 /// and the adapter then depends on the change.
 const SUPPORTED_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 
-/// The first of `options` that a config sets.
-fn first_set(settings: &Value, options: &[&'static str]) -> Option<&'static str> {
-    let is_set = |value: &Value| match value {
+/// Whether an option's value is anything but null, false or empty.
+fn is_set(value: &Value) -> bool {
+    match value {
+        Value::Null | Value::Bool(false) => false,
         Value::Array(items) => !items.is_empty(),
         Value::Object(entries) => !entries.is_empty(),
-        other => !other.is_null() && other != false,
-    };
+        _ => true,
+    }
+}
+
+/// The first of `options` that a config sets.
+fn first_set(settings: &Value, options: &[&'static str]) -> Option<&'static str> {
     options.iter().copied().find(|option| is_set(&settings[option]))
 }
 
@@ -142,15 +146,15 @@ pub struct RankedTarget<'a> {
 impl PeftConfig {
     /// The config of a LoRA on these modules that is trained with these `lora` settings.
     pub fn new(lora: &Lora, base_modules: &BaseModules, targets: &[&BaseModule]) -> Self {
-        Self {
+        let config = Self {
             lora_alpha: lora.alpha,
             bias: lora.bias,
             use_rslora: lora.use_rslora,
             use_dora: lora.use_dora,
             modules_to_save: lora.modules_to_save.clone(),
             ..Self::plain(lora.r.get(), base_modules, targets)
-        }
-        .with_dropout(lora.dropout)
+        };
+        config.with_dropout(lora.dropout)
     }
 
     /// The config of a LoRA with alpha equal to `r`, so that its scale is 1.
@@ -183,12 +187,14 @@ impl PeftConfig {
     /// Sets the base model's name and revision, and replaces the dropout if one is given.
     pub fn for_model(self, name: Option<&str>, revision: Option<String>, dropout: Option<f64>) -> Self {
         let dropout = dropout.unwrap_or(self.lora_dropout);
-        Self { base_model_name_or_path: name.map(Into::into), revision, ..self }.with_dropout(dropout)
+        let config = Self { base_model_name_or_path: name.map(Into::into), revision, ..self };
+        config.with_dropout(dropout)
     }
 
     /// PEFT refuses a config that has both `target_parameters` and dropout, so such a config does not record its dropout.
     fn with_dropout(self, dropout: f64) -> Self {
-        Self { lora_dropout: if self.target_parameters.is_empty() { dropout } else { 0.0 }, ..self }
+        let lora_dropout = if self.target_parameters.is_empty() { dropout } else { 0.0 };
+        Self { lora_dropout, ..self }
     }
 
     /// Reads a config, and refuses one whose type or options are not implemented. A null stands for the default, and
@@ -197,24 +203,26 @@ impl PeftConfig {
         if let Some(option) = first_set(&settings, &UNSUPPORTED_OPTIONS) {
             return Err(unimplemented(option));
         }
+
         if let Some(fields) = settings.as_object_mut() {
             fields.retain(|_, value| !value.is_null());
             fields.entry("target_modules").or_insert(stored_modules.into());
         }
-        if let Some(init) =
-            settings["init_lora_weights"].as_str().filter(|init| !SUPPORTED_INITS.contains(&&*init.to_lowercase()))
+
+        if let Some(init) = settings["init_lora_weights"].as_str()
+            && !SUPPORTED_INITS.contains(&init.to_lowercase().as_str())
         {
             bail!(
                 "its `init_lora_weights` is {}, which changes the base model; convert it to a plain LoRA with PEFT",
                 quote(init)
             );
         }
-        if let Some(other) =
-            settings["peft_type"].as_str().filter(|name| !["LORA", "LOHA", "LOKR", "IA3"].contains(name))
+        if let Some(peft_type) = settings["peft_type"].as_str()
+            && !["LORA", "LOHA", "LOKR", "IA3"].contains(&peft_type)
         {
             bail!(
                 "its `peft_type` is {}, which is not implemented; the choices are LORA, LOHA, LOKR, IA3",
-                quote(other)
+                quote(peft_type)
             );
         }
         deserialize_config(settings)
@@ -222,58 +230,97 @@ impl PeftConfig {
 
     /// Whether `modules_to_save` names the module or one around it.
     pub(super) fn saves(&self, module: &BaseModule) -> bool {
-        let has =
-            |name: &String| format!(".{}.", module.path).contains(&format!(".{name}.")) || module.matches_name(name);
-        self.modules_to_save.iter().any(has)
+        self.modules_to_save.iter().any(|name| is_at_or_inside(module, name) || module.matches_name(name))
     }
 
     /// The modules that `target_modules` picks, less those that `exclude_modules`, `modules_to_save` or
     /// `layers_to_transform` rule out, and then those that `target_parameters` picks.
     pub(super) fn targets<'a>(&self, base_modules: &'a BaseModules) -> Result<Vec<RankedTarget<'a>>> {
-        let excluded = self.exclude_modules.as_ref().map_or(Ok(Vec::new()), |names| base_modules.matching(names))?;
-        let layers = match &self.layers_to_transform {
+        let excluded = match &self.exclude_modules {
+            Some(names) => base_modules.matching(names)?,
+            None => Vec::new(),
+        };
+        let ranks = ValueByPath::compile(self.rank_pattern.as_ref(), self.r)?;
+        let alphas = ValueByPath::compile(self.alpha_pattern.as_ref(), self.lora_alpha)?;
+        let is_lora = self.peft_type == "LORA";
+
+        let mut modules = base_modules.matching(&self.target_modules)?;
+        modules.retain(|module| !self.saves(module));
+        if !is_lora {
+            modules.retain(|module| !module.is_embedding);
+        }
+        // PEFT keeps a target that is named by its whole path, whatever its layer.
+        restrict(&mut modules, &excluded, self.layers(), |module| self.lists_whole_path(module));
+        if self.use_dora && modules.iter().any(|module| module.is_embedding) {
+            return Err(input_error!("DoRA on an embedding is not implemented").at_key("lora.use_dora"));
+        }
+
+        let by_parameter = base_modules.matching_parameters(&self.target_parameters);
+        let has_experts = by_parameter.iter().any(|module| module.experts().is_some());
+        if has_experts && (self.use_dora || !is_lora) {
+            let error = input_error!("experts take only a plain LoRA, as in PEFT, and not DoRA");
+            return Err(error.at_key("lora.use_dora"));
+        }
+        modules.retain(|module| !module.is_among(&by_parameter));
+        modules.extend(by_parameter);
+
+        let mut targets = Vec::new();
+        for module in modules {
+            targets.push(RankedTarget { module, rank: ranks.get(&module.path), alpha: alphas.get(&module.path) });
+        }
+        Ok(targets)
+    }
+
+    /// The layers in `layers_to_transform`, which are none if it is not set.
+    fn layers(&self) -> &[usize] {
+        match &self.layers_to_transform {
             Some(Layers::One(layer)) => std::slice::from_ref(layer),
             Some(Layers::Several(layers)) => layers,
             None => &[],
-        };
-        let rank = pattern_lookup(&self.rank_pattern, self.r)?;
-        let alpha = pattern_lookup(&self.alpha_pattern, self.lora_alpha)?;
-        let mut targets = base_modules.matching(&self.target_modules)?;
-        targets.retain(|module| !self.saves(module) && (!module.is_embedding || self.peft_type == "LORA"));
-        // PEFT keeps a target that is named by its whole path, whatever its layer.
-        let is_named = |module: &BaseModule| match &self.target_modules {
-            TargetModules::Names(names) => names.iter().any(|name| **name == *module.path),
+        }
+    }
+
+    /// Whether `target_modules` is a list that has the module's whole path.
+    fn lists_whole_path(&self, module: &BaseModule) -> bool {
+        match &self.target_modules {
+            TargetModules::Names(names) => names.iter().any(|name| name.as_str() == &*module.path),
             TargetModules::Pattern(_) => false,
-        };
-        restrict(&mut targets, &excluded, layers, is_named);
-        if self.use_dora && targets.iter().any(|module| module.is_embedding) {
-            return Err(input_error!("DoRA on an embedding is not implemented").at_key("lora.use_dora"));
         }
-        let by_parameter = base_modules.matching_parameters(&self.target_parameters);
-        targets.retain(|module| !module.is_among(&by_parameter));
-        if (self.use_dora || self.peft_type != "LORA") && by_parameter.iter().any(|module| module.experts().is_some()) {
-            return Err(
-                input_error!("experts take only a plain LoRA, as in PEFT, and not DoRA").at_key("lora.use_dora")
-            );
-        }
-        Ok(targets
-            .into_iter()
-            .chain(by_parameter)
-            .map(|module| RankedTarget { module, rank: rank(&module.path), alpha: alpha(&module.path) })
-            .collect())
     }
 }
 
-/// Compiles `rank_pattern` or `alpha_pattern` to a function from a module's path to its value. The first pattern that
-/// matches the path in any spelling, or a suffix after a dot, gives the value.
-fn pattern_lookup<T: Copy>(patterns: &Option<IndexMap<String, T>>, default: T) -> Result<impl Fn(&str) -> T> {
-    let compiled =
-        patterns.iter().flatten().map(|(pattern, value)| Ok((full_match_regex(pattern, r"(?:.*\.)?")?, *value)));
-    let compiled = compiled.collect::<Result<Vec<_>>>()?;
-    Ok(move |path: &str| {
-        let matches = |pattern: &Regex| spellings(path).iter().any(|path| pattern.is_match(path).unwrap_or(false));
-        compiled.iter().find(|(pattern, _)| matches(pattern)).map_or(default, |found| found.1)
-    })
+/// Whether `name` is a run of whole parts anywhere in the module's path.
+fn is_at_or_inside(module: &BaseModule, name: &str) -> bool {
+    format!(".{}.", module.path).contains(&format!(".{name}."))
+}
+
+/// A compiled `rank_pattern` or `alpha_pattern`.
+struct ValueByPath<T> {
+    patterns: Vec<(Regex, T)>,
+    default: T,
+}
+
+impl<T: Copy> ValueByPath<T> {
+    fn compile(values: Option<&IndexMap<String, T>>, default: T) -> Result<Self> {
+        let mut patterns = Vec::new();
+        if let Some(values) = values {
+            for (pattern, &value) in values {
+                let regex = full_match_regex(pattern, r"(?:.*\.)?")?;
+                patterns.push((regex, value));
+            }
+        }
+        Ok(Self { patterns, default })
+    }
+
+    /// The value of the first pattern that matches the path in any spelling, or a suffix of that after a dot.
+    fn get(&self, path: &str) -> T {
+        for (regex, value) in &self.patterns {
+            if matches_any_spelling(regex, path) {
+                return *value;
+            }
+        }
+        self.default
+    }
 }
 
 /// Deserializes an adapter's config file. An error names the field at fault.

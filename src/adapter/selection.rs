@@ -1,7 +1,8 @@
 //! Selects a base model's modules by PEFT's rules for `target_modules` and `target_parameters`, and finds the values of
 //! those keys that select a given set of modules.
 
-use fancy_regex::Regex;
+use fancy_regex::{Regex, escape};
+use indexmap::{IndexMap, IndexSet};
 
 use super::{
     base_modules::{BaseModule, BaseModules},
@@ -9,28 +10,31 @@ use super::{
 };
 use crate::{
     config::TargetModules,
-    error::{Result, input_error},
+    error::{Error, Result, input_error},
     text::{list, quote},
 };
+
+/// The value of `target_modules` that picks every linear layer but the head and the routers.
+const ALL_LINEAR: &str = "all-linear";
 
 impl BaseModule {
     /// Whether PEFT reaches it only through `target_parameters`. Only Gemma 4's router is a linear layer there.
     fn is_parameter_in_peft(&self) -> bool {
-        self.experts().is_some() || self.is_router && self.leaf() != "proj"
+        self.experts().is_some() || (self.is_router && self.leaf() != "proj")
     }
 
     /// Whether `name` means its weight, as a name in `target_parameters`.
     fn matches_parameter(&self, name: &str) -> bool {
-        match self.experts() {
-            Some(_) => self.matches_name(name),
-            None => self.is_linear() && name.strip_suffix(".weight").is_some_and(|name| self.matches_name(name)),
+        if self.experts().is_some() {
+            return self.matches_name(name);
         }
+        self.is_linear() && name.strip_suffix(".weight").is_some_and(|name| self.matches_name(name))
     }
 }
 
 impl BaseModules {
     /// The modules that can take a LoRA by `target_modules`.
-    fn lora_candidates(&self) -> impl Iterator<Item = &BaseModule> {
+    pub(super) fn lora_candidates(&self) -> impl Iterator<Item = &BaseModule> {
         self.linears().chain(self.embedding())
     }
 
@@ -41,74 +45,95 @@ impl BaseModules {
 
     /// The modules that `lora.target_parameters` picks. A name that matches nothing is an error.
     pub(super) fn select_parameters(&self, names: &[String]) -> Result<Vec<&BaseModule>> {
-        let Some(index) =
-            names.iter().position(|name| !self.modules.iter().any(|module| module.matches_parameter(name)))
-        else {
-            return Ok(self.matching_parameters(names));
-        };
-        let known: indexmap::IndexSet<_> = self.experts().map(|module| format!("experts.{}", module.leaf())).collect();
+        for (index, name) in names.iter().enumerate() {
+            if !self.modules.iter().any(|module| module.matches_parameter(name)) {
+                return Err(self.unmatched_parameter(name).at_key(format_args!("lora.target_parameters.{index}")));
+            }
+        }
+        Ok(self.matching_parameters(names))
+    }
+
+    /// The error for a name in `target_parameters` that matches nothing.
+    fn unmatched_parameter(&self, name: &str) -> Error {
+        let known = short_expert_names(self.experts());
         let advice =
             if known.is_empty() { "this model has no experts".into() } else { format!("there are {}", list(known)) };
-        Err(input_error!("no parameter matches {}; {advice}", quote(&names[index]))
-            .at_key(format_args!("lora.target_parameters.{index}")))
+        input_error!("no parameter matches {}; {advice}", quote(name))
     }
 
     /// The linear layers and the embedding that PEFT would pick for these `target_modules`, which may be none.
     pub(super) fn matching(&self, targets: &TargetModules) -> Result<Vec<&BaseModule>> {
-        Ok(match targets {
-            TargetModules::Pattern(all) if all == "all-linear" => {
-                self.linears().filter(|module| !module.is_head && !module.is_router).collect()
+        match targets {
+            TargetModules::Pattern(pattern) if pattern == ALL_LINEAR => {
+                Ok(self.linears().filter(|module| !module.is_head && !module.is_router).collect())
             }
-            TargetModules::Pattern(pattern) => {
-                let regex = full_match_regex(pattern, "")?;
-                let matches = |path: &str| regex.is_match(path).unwrap_or(false);
-                let exact: Vec<_> = self.lora_candidates().filter(|module| matches(&module.path)).collect();
-                let in_another_spelling =
-                    |module: &&BaseModule| spellings(&module.path).iter().any(|path| matches(path));
-                if exact.is_empty() { self.lora_candidates().filter(in_another_spelling).collect() } else { exact }
-            }
+            TargetModules::Pattern(pattern) => self.matching_pattern(pattern),
             TargetModules::Names(names) => {
-                self.lora_candidates().filter(|module| names.iter().any(|name| module.matches_name(name))).collect()
+                let is_named = |module: &&BaseModule| names.iter().any(|name| module.matches_name(name));
+                Ok(self.lora_candidates().filter(is_named).collect())
             }
-        })
+        }
+    }
+
+    /// The candidates whose paths match a regular expression. Other spellings count only if no path matches as it is.
+    fn matching_pattern(&self, pattern: &str) -> Result<Vec<&BaseModule>> {
+        let regex = full_match_regex(pattern, "")?;
+        let exact: Vec<_> = self.lora_candidates().filter(|module| is_match(&regex, &module.path)).collect();
+        if !exact.is_empty() {
+            return Ok(exact);
+        }
+        Ok(self.lora_candidates().filter(|module| matches_any_spelling(&regex, &module.path)).collect())
     }
 
     /// The modules that the value of the config `key` picks. Unlike in [`Self::matching`], a name or pattern that matches
     /// nothing is an error. The embedding must be named in a list, since the patterns of stored runs were not meant for it.
     pub(super) fn select(&self, targets: &TargetModules, key: &str) -> Result<Vec<&BaseModule>> {
         let mut chosen = self.matching(targets).map_err(|error| error.at_key(key))?;
-        chosen.retain(|module| !module.is_embedding || matches!(targets, TargetModules::Names(_)));
-        let unmatched = |name: &str| {
-            let leaves: indexmap::IndexSet<_> = self.linears().map(BaseModule::leaf).collect();
-            let error = input_error!("no module matches {}; the choices are {}", quote(name), list(leaves));
-            match self.experts().next() {
-                Some(_) => error
-                    .note("For the experts, set `lora.target_parameters: [experts.gate_up_proj, experts.down_proj]`."),
-                None => error,
-            }
-        };
         match targets {
-            TargetModules::Pattern(pattern) if chosen.is_empty() && pattern != "all-linear" => Err(unmatched(pattern)
-                .note("A string is read as a regular expression for the whole path. To give names, write a list, such as `[q_proj]`.")
-                .at_key(key)),
-            TargetModules::Names(names) => {
-                match names.iter().position(|name| !chosen.iter().any(|module| module.matches_name(name))) {
-                    Some(index) => Err(unmatched(&names[index]).at_key(format_args!("{key}.{index}"))),
-                    None => Ok(chosen),
+            TargetModules::Pattern(pattern) => {
+                chosen.retain(|module| !module.is_embedding);
+                if chosen.is_empty() && pattern != ALL_LINEAR {
+                    let advice = "A string is read as a regular expression for the whole path. \
+                                  To give names, write a list, such as `[q_proj]`.";
+                    return Err(self.unmatched_module(pattern).note(advice).at_key(key));
                 }
             }
-            TargetModules::Pattern(_) => Ok(chosen),
+            TargetModules::Names(names) => {
+                for (index, name) in names.iter().enumerate() {
+                    if !chosen.iter().any(|module| module.matches_name(name)) {
+                        return Err(self.unmatched_module(name).at_key(format_args!("{key}.{index}")));
+                    }
+                }
+            }
         }
+        Ok(chosen)
+    }
+
+    /// The error for a name or pattern that matches no module.
+    fn unmatched_module(&self, name: &str) -> Error {
+        let leaves: IndexSet<_> = self.linears().map(BaseModule::leaf).collect();
+        let error = input_error!("no module matches {}; the choices are {}", quote(name), list(leaves));
+        if !self.has_experts() {
+            return error;
+        }
+        error.note("For the experts, set `lora.target_parameters: [experts.gate_up_proj, experts.down_proj]`.")
     }
 
     /// The `target_parameters` that pick exactly the layers of experts and the routers among these modules.
     pub(super) fn parameter_names_for(&self, chosen: &[&BaseModule]) -> Vec<String> {
-        let (experts, routers): (Vec<&BaseModule>, Vec<_>) =
-            chosen.iter().filter(|module| module.is_parameter_in_peft()).partition(|module| module.experts().is_some());
-        let short: indexmap::IndexSet<_> = experts.iter().map(|module| format!("experts.{}", module.leaf())).collect();
-        let mut names: Vec<_> = short.into_iter().collect();
+        let mut experts = Vec::new();
+        let mut routers = Vec::new();
+        for &module in chosen {
+            if module.experts().is_some() {
+                experts.push(module);
+            } else if module.is_parameter_in_peft() {
+                routers.push(module);
+            }
+        }
+
+        let mut names = short_expert_names(experts.iter().copied());
         if self.matching_parameters(&names).len() != experts.len() {
-            names = experts.iter().map(|module| module.path.to_string()).collect();
+            names = whole_paths(&experts);
         }
         names.extend(routers.iter().map(|module| format!("{}.weight", module.path)));
         names
@@ -117,24 +142,32 @@ impl BaseModules {
     /// The `target_modules` that pick exactly the linear layers among these modules: the last parts of their paths if
     /// those pick no others, or else their whole paths.
     pub(super) fn names_for(&self, chosen: &[&BaseModule]) -> TargetModules {
-        let chosen: Vec<_> = chosen
-            .iter()
-            .copied()
-            .filter(|module| module.weight.shape().len() == 2 && !module.is_parameter_in_peft())
-            .collect();
+        let mut chosen = chosen.to_vec();
+        chosen.retain(|module| module.weight.shape().len() == 2 && !module.is_parameter_in_peft());
+
         // PEFT would match a list of names in the other towers too, and reads some as names of experts. A pattern is exact.
-        if !chosen.is_empty() && (self.has_towers() || self.experts().next().is_some()) {
+        if !chosen.is_empty() && (self.has_towers() || self.has_experts()) {
             return TargetModules::Pattern(pattern_for(&chosen));
         }
-        let leaves: indexmap::IndexSet<_> = chosen.iter().map(|module| module.leaf().to_owned()).collect();
-        let leaves_suffice =
-            self.lora_candidates().filter(|module| leaves.contains(module.leaf())).count() == chosen.len();
-        TargetModules::Names(if leaves_suffice {
-            leaves.into_iter().collect()
+
+        let leaves: IndexSet<_> = chosen.iter().map(|module| module.leaf().to_owned()).collect();
+        let picked_by_leaves = self.lora_candidates().filter(|module| leaves.contains(module.leaf())).count();
+        if picked_by_leaves == chosen.len() {
+            TargetModules::Names(leaves.into_iter().collect())
         } else {
-            chosen.iter().map(|module| module.path.to_string()).collect()
-        })
+            TargetModules::Names(whole_paths(&chosen))
+        }
     }
+}
+
+fn whole_paths(modules: &[&BaseModule]) -> Vec<String> {
+    modules.iter().map(|module| module.path.to_string()).collect()
+}
+
+/// The distinct names, such as `experts.down_proj`, that mean these layers of experts in every layer of the model.
+fn short_expert_names<'a>(experts: impl Iterator<Item = &'a BaseModule>) -> Vec<String> {
+    let names: IndexSet<_> = experts.map(|module| format!("experts.{}", module.leaf())).collect();
+    names.into_iter().collect()
 }
 
 /// Applies `exclude_modules` and `layers_to_transform` to `targets`. It removes the `excluded` modules and, if any
@@ -145,9 +178,13 @@ pub(super) fn restrict(
     layers: &[usize],
     ignores_layers: impl Fn(&BaseModule) -> bool,
 ) {
-    let is_in_layers = |module: &BaseModule| module.layer().is_some_and(|layer| layers.contains(&layer));
     targets.retain(|module| !module.is_among(excluded));
-    targets.retain(|module| layers.is_empty() || ignores_layers(module) || is_in_layers(module));
+    if layers.is_empty() {
+        return;
+    }
+
+    let is_in_layers = |module: &BaseModule| module.layer().is_some_and(|layer| layers.contains(&layer));
+    targets.retain(|module| ignores_layers(module) || is_in_layers(module));
 }
 
 /// Compiles a regular expression that must match a whole path. `prefix` is a pattern for what may come before it.
@@ -156,17 +193,42 @@ pub(super) fn full_match_regex(pattern: &str, prefix: &str) -> Result<Regex> {
         .map_err(|error| input_error!("{} is not a valid regular expression: {error}", quote(pattern)))
 }
 
+/// Whether a path matches. A search that backtracks too much counts as no match.
+fn is_match(regex: &Regex, path: &str) -> bool {
+    regex.is_match(path).unwrap_or(false)
+}
+
+pub(super) fn matches_any_spelling(regex: &Regex, path: &str) -> bool {
+    spellings(path).iter().any(|spelling| is_match(regex, spelling))
+}
+
+/// A module's path without the number of its layer. For a module in no layer, `before` is the whole path.
+#[derive(PartialEq, Eq, Hash)]
+struct Place<'a> {
+    before: &'a str,
+    after: &'a str,
+}
+
 /// A regular expression for exactly these modules' paths, with one alternative for each place within a layer.
 fn pattern_for(chosen: &[&BaseModule]) -> String {
-    let mut places = indexmap::IndexMap::<_, Vec<_>>::new();
+    let mut layers_by_place: IndexMap<Place, Vec<String>> = IndexMap::new();
     for module in chosen {
-        let layer = module.layer().map(|layer| layer.to_string());
-        let around = layer.as_ref().and_then(|layer| module.path.split_once(&format!(".{layer}.")));
-        places.entry(around.unwrap_or((&module.path, ""))).or_default().extend(layer.filter(|_| around.is_some()));
+        if let Some(layer) = module.layer()
+            && let Some((before, after)) = module.path.split_once(&format!(".{layer}."))
+        {
+            layers_by_place.entry(Place { before, after }).or_default().push(layer.to_string());
+        } else {
+            layers_by_place.entry(Place { before: &module.path, after: "" }).or_default();
+        }
     }
-    let alternatives = places.into_iter().map(|((before, after), layers)| match layers.is_empty() {
-        true => fancy_regex::escape(before).into_owned(),
-        false => format!(r"{}\.({})\.{}", fancy_regex::escape(before), layers.join("|"), fancy_regex::escape(after)),
-    });
-    alternatives.collect::<Vec<_>>().join("|")
+
+    let mut alternatives = Vec::new();
+    for (Place { before, after }, layers) in layers_by_place {
+        if layers.is_empty() {
+            alternatives.push(escape(before).into_owned());
+        } else {
+            alternatives.push(format!(r"{}\.({})\.{}", escape(before), layers.join("|"), escape(after)));
+        }
+    }
+    alternatives.join("|")
 }

@@ -17,17 +17,24 @@ const OTHER_TOWERS: [&str; 8] = [
 
 /// A path as it is, and then as transformers' other model classes spell it.
 pub fn spellings(path: &str) -> Vec<String> {
-    let others: Vec<_> = match TEXT_PREFIXES.iter().find_map(|prefix| path.strip_prefix(prefix)) {
-        Some(rest) => TEXT_PREFIXES.map(|prefix| format!("{prefix}{rest}")).into(),
-        None if path.starts_with("lm_head") => vec![format!("language_model.{path}")],
-        None => path.strip_prefix("language_model.").map(Into::into).into_iter().collect(),
-    };
-    std::iter::once(path.into()).chain(others.into_iter().filter(|other| other != path)).collect()
+    let mut all = vec![path.to_owned()];
+    if let Some(rest) = TEXT_PREFIXES.iter().find_map(|prefix| path.strip_prefix(prefix)) {
+        for prefix in TEXT_PREFIXES {
+            let spelling = format!("{prefix}{rest}");
+            if spelling != path {
+                all.push(spelling);
+            }
+        }
+    } else if path.starts_with("lm_head") {
+        all.push(format!("language_model.{path}"));
+    } else if let Some(rest) = path.strip_prefix("language_model.") {
+        all.push(rest.to_owned());
+    }
+    all
 }
 
 /// Whether a tensor of a model or of an adapter belongs to another tower.
 pub fn is_in_another_tower(name: &str) -> bool {
-    name.split('.')
-        .find(|part| !["base_model", "model"].contains(part))
-        .is_some_and(|first| OTHER_TOWERS.contains(&first))
+    let outermost = name.split('.').find(|part| !["base_model", "model"].contains(part));
+    outermost.is_some_and(|module| OTHER_TOWERS.contains(&module))
 }

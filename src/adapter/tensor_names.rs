@@ -14,6 +14,13 @@ impl BaseModule {
             format!("base_model.model.{}", self.weight.name())
         }
     }
+
+    /// If it is a layer of experts, the path of the module that holds its weight.
+    fn experts_holder(&self) -> Option<&str> {
+        self.experts()?;
+        let (parent, _) = self.path.rsplit_once('.')?;
+        Some(parent)
+    }
 }
 
 impl PeftConfig {
@@ -26,19 +33,15 @@ impl PeftConfig {
     /// weights that is a target, and gives no name but that of the wrapper.
     pub fn factor_tensors<'a>(module: &BaseModule, mut targets: impl Iterator<Item = &'a BaseModule>) -> [String; 2] {
         if module.is_embedding {
-            return ["lora_embedding_A", "lora_embedding_B"].map(|name| Self::tensor(module, name));
+            return [Self::tensor(module, "lora_embedding_A"), Self::tensor(module, "lora_embedding_B")];
         }
-        let parent = |module: &BaseModule| {
-            module.experts().and(module.path.rsplit_once('.')).map(|(parent, _)| parent.to_owned())
-        };
-        let path = match parent(module) {
-            Some(own) if targets.any(|other| other.id > module.id && parent(other).as_ref() == Some(&own)) => {
-                own + ".base_layer"
-            }
-            Some(own) => own,
-            None => module.path.to_string(),
-        };
-        ["A", "B"].map(|factor| format!("base_model.model.{path}.lora_{factor}.weight"))
+
+        let mut path = module.path.to_string();
+        if let Some(holder) = module.experts_holder() {
+            let is_wrapped_again = targets.any(|other| other.id > module.id && other.experts_holder() == Some(holder));
+            path = if is_wrapped_again { format!("{holder}.base_layer") } else { holder.to_owned() };
+        }
+        [format!("base_model.model.{path}.lora_A.weight"), format!("base_model.model.{path}.lora_B.weight")]
     }
 
     /// The name of a trained bias, which depends on whether PEFT has wrapped its module.

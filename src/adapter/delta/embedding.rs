@@ -16,9 +16,12 @@ use crate::{
 pub struct EmbeddingLora(pub Factors);
 
 impl Delta for EmbeddingLora {
-    fn difference(&self, site: &TargetModule, strength: AdapterScale, _: &mut Context) -> Result<Tensor> {
-        let chosen = (self.0.a.tensor()?.index_select(site.x, 1)? * f64::from(strength.scale))?;
-        Ok(self.0.b.tensor()?.matmul(&chosen)?.t()?.contiguous()?.to_dtype(site.base.dtype())?)
+    fn difference(&self, target: &TargetModule, setting: AdapterScale, _: &mut Context) -> Result<Tensor> {
+        let Self(factors) = self;
+        let columns = factors.a.tensor()?.index_select(target.x, 1)?;
+        let scaled_columns = (columns * f64::from(setting.scale))?;
+        let change = factors.b.tensor()?.matmul(&scaled_columns)?;
+        Ok(change.t()?.contiguous()?.to_dtype(target.base.dtype())?)
     }
 
     fn squared_change(&self, _: &Parameter, scale: f32, compute: &Compute) -> Result<Option<f32>> {
@@ -26,8 +29,10 @@ impl Delta for EmbeddingLora {
     }
 
     fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {
-        let (a, b) = (values_beside(&self.0.a, weight)?, values_beside(&self.0.b, weight)?);
-        Ok(Merged::weight(a.t()?.matmul(&(b * f64::from(scale))?.t()?)?))
+        let Self(factors) = self;
+        let a = values_beside(&factors.a, weight)?;
+        let scaled_b = (values_beside(&factors.b, weight)? * f64::from(scale))?;
+        Ok(Merged::weight(a.t()?.matmul(&scaled_b.t()?)?))
     }
 
     fn parameters(&self) -> Vec<Parameter> {
@@ -46,7 +51,8 @@ pub struct TokenRows {
 impl TokenRows {
     /// The base's own rows for some tokens, in f32.
     pub fn of_base(table: &Tensor, ids: &[u32]) -> Result<Tensor> {
-        Ok(table.index_select(&Tensor::new(ids, table.device())?, 0)?.to_dtype(DType::F32)?)
+        let ids = Tensor::new(ids, table.device())?;
+        Ok(table.index_select(&ids, 0)?.to_dtype(DType::F32)?)
     }
 }
 
@@ -55,31 +61,37 @@ impl Delta for TokenRows {
         Some("tokens")
     }
 
-    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor> {
-        let (ids, dtype) = (Tensor::new(&self.ids[..], site.x.device())?, site.base.dtype());
-        let change = (self.rows.tensor()? - Self::of_base(&site.weight.values()?, &self.ids)?)?;
-        let change = (change * f64::from(strength.scale))?;
-        if let TargetKind::Embedding = site.kind {
-            let is_token = site.x.to_dtype(DType::U32)?.unsqueeze(1)?.broadcast_eq(&ids.unsqueeze(0)?)?;
+    fn difference(&self, target: &TargetModule, setting: AdapterScale, cx: &mut Context) -> Result<Tensor> {
+        let ids = Tensor::new(self.ids.as_slice(), target.x.device())?;
+        let dtype = target.base.dtype();
+        let change = (self.rows.tensor()? - Self::of_base(&target.weight.values()?, &self.ids)?)?;
+        let change = (change * f64::from(setting.scale))?;
+
+        if let TargetKind::Embedding = target.kind {
+            let is_token = target.x.to_dtype(DType::U32)?.unsqueeze(1)?.broadcast_eq(&ids.unsqueeze(0)?)?;
             return Ok(is_token.to_dtype(DType::F32)?.matmul(&change)?.to_dtype(dtype)?);
         }
+
         // In the head, only those tokens' columns of the logits change.
-        let columns = cx.tape.linear(site.x, Some(&Matrix::Dense(change)), None, Vec::new())?;
+        let columns = cx.tape.linear(target.x, Some(&Matrix::Dense(change)), None, Vec::new())?;
         let (columns, to_columns) = cx.tape.input(&columns);
-        let all = Tensor::zeros(site.base.shape(), dtype, columns.device())?.index_add(&ids, &columns, 1)?;
-        cx.tape.output(all, to_columns.wanted(), move |dy, gradients| {
+        let logits = Tensor::zeros(target.base.shape(), dtype, columns.device())?.index_add(&ids, &columns, 1)?;
+        cx.tape.output(logits, to_columns.wanted(), move |dy, gradients| {
             Ok(gradients.add(to_columns, || dy.index_select(&ids, 1))?)
         })
     }
 
     fn squared_change(&self, weight: &Parameter, scale: f32, compute: &Compute) -> Result<Option<f32>> {
         let change = (self.rows.values()? - Self::of_base(&weight.values()?, &self.ids)?)?;
-        Ok(Some(to_host(&compute.backend.sum_of_squares(&change)?)?[0] * scale.powi(2)))
+        let sum_of_squares = to_host(&compute.backend.sum_of_squares(&change)?)?[0];
+        Ok(Some(sum_of_squares * scale.powi(2)))
     }
 
     fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {
-        let change = ((values_beside(&self.rows, weight)? - Self::of_base(weight, &self.ids)?)? * f64::from(scale))?;
-        Ok(Merged::weight(weight.zeros_like()?.index_add(&Tensor::new(&self.ids[..], weight.device())?, &change, 0)?))
+        let change = (values_beside(&self.rows, weight)? - Self::of_base(weight, &self.ids)?)?;
+        let change = (change * f64::from(scale))?;
+        let ids = Tensor::new(self.ids.as_slice(), weight.device())?;
+        Ok(Merged::weight(weight.zeros_like()?.index_add(&ids, &change, 0)?))
     }
 
     fn parameters(&self) -> Vec<Parameter> {

@@ -11,9 +11,9 @@ use crate::{
 };
 
 impl Delta for Factors {
-    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor> {
-        let term = self.term(site.x, strength, cx)?;
-        cx.tape.linear(site.x, None, None, vec![term])
+    fn difference(&self, target: &TargetModule, setting: AdapterScale, cx: &mut Context) -> Result<Tensor> {
+        let term = self.term(target.x, setting, cx)?;
+        cx.tape.linear(target.x, None, None, vec![term])
     }
 
     fn factors(&self) -> Option<&Factors> {
@@ -21,11 +21,16 @@ impl Delta for Factors {
     }
 
     fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {
-        let (a, b) = (values_beside(&self.a, weight)?, (values_beside(&self.b, weight)? * f64::from(scale))?);
-        Ok(Merged::weight(match *weight.dims() {
-            [experts, _, _] => by_expert(&a, &b, experts).and_then(|[a, b]| b.matmul(&a))?,
+        let a = values_beside(&self.a, weight)?;
+        let b = (values_beside(&self.b, weight)? * f64::from(scale))?;
+        let change = match *weight.dims() {
+            [experts, _, _] => {
+                let by_expert = ByExpert::new(&a, &b, experts)?;
+                by_expert.b.matmul(&by_expert.a)?
+            }
             _ => b.matmul(&a)?,
-        }))
+        };
+        Ok(Merged::weight(change))
     }
 
     fn parameters(&self) -> Vec<Parameter> {
@@ -33,15 +38,32 @@ impl Delta for Factors {
     }
 }
 
-/// The factors of a layer of experts as `[experts, rank, in]` and `[experts, out, rank]`.
-fn by_expert(a: &Tensor, b: &Tensor, experts: usize) -> candle_core::Result<[Tensor; 2]> {
-    Ok([a.reshape((experts, (), a.dim(1)?))?, b.reshape((b.dim(0)?, (), experts))?.permute((2, 0, 1))?.contiguous()?])
+/// The factors of a layer of experts, with a matrix for each expert.
+struct ByExpert {
+    /// `[experts, rank, in]`.
+    a: Tensor,
+    /// `[experts, out, rank]`.
+    b: Tensor,
+}
+
+impl ByExpert {
+    /// Splits factors that are stored as `[experts · rank, in]` and `[out, rank · experts]`.
+    fn new(a: &Tensor, b: &Tensor, experts: usize) -> Result<Self> {
+        let input = a.dim(1)?;
+        let output = b.dim(0)?;
+        Ok(Self {
+            a: a.reshape((experts, (), input))?,
+            b: b.reshape((output, (), experts))?.permute((2, 0, 1))?.contiguous()?,
+        })
+    }
 }
 
 /// ‖B·A‖² = Σ (BᵀB ⊙ A·Aᵀ), summed over the experts. That needs only `[rank, rank]` matrices.
 pub fn squared_product(factors: &Factors, experts: usize, compute: &Compute) -> Result<f32> {
-    let [a, b] = by_expert(&factors.a.values()?, &factors.b.values()?, experts)?;
-    let of_a = a.matmul(&a.t()?)?.reshape((1, ()))?;
-    let of_b = b.t()?.matmul(&b)?.reshape(((), 1))?;
-    Ok(to_host(&compute.backend.sum(&of_a.matmul(&of_b)?)?)?[0])
+    let ByExpert { a, b } = ByExpert::new(&factors.a.values()?, &factors.b.values()?, experts)?;
+    let gram_a = a.matmul(&a.t()?)?.reshape((1, ()))?;
+    let gram_b = b.t()?.matmul(&b)?.reshape(((), 1))?;
+
+    let sum = compute.backend.sum(&gram_a.matmul(&gram_b)?)?;
+    Ok(to_host(&sum)?[0])
 }

@@ -19,27 +19,42 @@ pub enum LoHa {
     Dense(Parameter),
 }
 
+/// One of the two products in a LoHa.
+pub struct LoHaFactors {
+    /// `[out, r]`.
+    pub b: Tensor,
+    /// `[r, in]`.
+    pub a: Tensor,
+}
+
 impl LoHa {
-    /// Takes B₁, A₁, B₂ and A₂, where each B is `[out, r]` and each A is `[r, in]`.
-    pub fn new([b1, a1, b2, a2]: [Tensor; 4]) -> Result<Self> {
-        let (output, rank) = b1.dims2()?;
-        let input = a1.dim(1)?;
-        let frozen = |tensor: Tensor| Parameter::holding("loha", &tensor, false);
-        if rank * rank * (input + output) >= input * output {
-            return Ok(Self::Dense(frozen((b1.matmul(&a1)? * b2.matmul(&a2)?)?)?));
+    pub fn new(first: &LoHaFactors, second: &LoHaFactors) -> Result<Self> {
+        let (output, rank) = first.b.dims2()?;
+        let input = first.a.dim(1)?;
+
+        let factored_size = rank * rank * (input + output);
+        if factored_size >= input * output {
+            let change = (first.b.matmul(&first.a)? * second.b.matmul(&second.a)?)?;
+            return Ok(Self::Dense(frozen(&change)?));
         }
-        let a = a1.unsqueeze(1)?.broadcast_mul(&a2.unsqueeze(0)?)?.flatten_to(1)?;
-        let b = b1.unsqueeze(2)?.broadcast_mul(&b2.unsqueeze(1)?)?.flatten_from(1)?;
-        Ok(Self::Factored(Factors { a: frozen(a)?, b: frozen(b)? }))
+
+        let a = first.a.unsqueeze(1)?.broadcast_mul(&second.a.unsqueeze(0)?)?.flatten_to(1)?;
+        let b = first.b.unsqueeze(2)?.broadcast_mul(&second.b.unsqueeze(1)?)?.flatten_from(1)?;
+        Ok(Self::Factored(Factors { a: frozen(&a)?, b: frozen(&b)? }))
     }
 }
 
+fn frozen(values: &Tensor) -> Result<Parameter> {
+    Parameter::holding("loha", values, false)
+}
+
 impl Delta for LoHa {
-    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor> {
+    fn difference(&self, target: &TargetModule, setting: AdapterScale, cx: &mut Context) -> Result<Tensor> {
         match self {
-            Self::Factored(factors) => factors.difference(site, strength, cx),
+            Self::Factored(factors) => factors.difference(target, setting, cx),
             Self::Dense(change) => {
-                Ok((cx.tape.linear(site.x, Some(&change.matrix()?), None, Vec::new())? * f64::from(strength.scale))?)
+                let output = cx.tape.linear(target.x, Some(&change.matrix()?), None, Vec::new())?;
+                Ok((output * f64::from(setting.scale))?)
             }
         }
     }
@@ -67,27 +82,30 @@ pub struct LoKr {
 
 impl Delta for LoKr {
     /// With a row of x as the matrix X: `[b, d]`, the output is outer·X·innerᵀ: `[a, c]`.
-    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor> {
-        let tokens = site.x.dim(0)?;
+    fn difference(&self, target: &TargetModule, setting: AdapterScale, cx: &mut Context) -> Result<Tensor> {
+        let tokens = target.x.dim(0)?;
         let outer = self.outer.tensor()?;
         let inner = self.inner.tensor()?;
         let (a, b) = outer.dims2()?;
         let (c, d) = inner.dims2()?;
-        let after_inner =
-            cx.tape.linear(&site.x.reshape((tokens * b, d))?, Some(&Matrix::Dense(inner)), None, Vec::new())?;
+
+        let rows = target.x.reshape((tokens * b, d))?;
+        let after_inner = cx.tape.linear(&rows, Some(&Matrix::Dense(inner)), None, Vec::new())?;
+
         let transposed = after_inner.reshape((tokens, b, c))?.t()?.reshape((tokens * c, b))?;
-        let after_outer = cx.tape.linear(
-            &transposed,
-            Some(&Matrix::Dense((outer * f64::from(strength.scale))?)),
-            None,
-            Vec::new(),
-        )?;
+        let scaled_outer = Matrix::Dense((outer * f64::from(setting.scale))?);
+        let after_outer = cx.tape.linear(&transposed, Some(&scaled_outer), None, Vec::new())?;
+
         Ok(after_outer.reshape((tokens, c, a))?.t()?.reshape((tokens, a * c))?)
     }
 
     fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {
-        let outer = (values_beside(&self.outer, weight)? * f64::from(scale))?.unsqueeze(1)?.unsqueeze(3)?;
-        let inner = values_beside(&self.inner, weight)?.unsqueeze(0)?.unsqueeze(2)?;
+        let outer = (values_beside(&self.outer, weight)? * f64::from(scale))?;
+        let inner = values_beside(&self.inner, weight)?;
+
+        // `[a, 1, b, 1]` times `[1, c, 1, d]` is the Kronecker product, as `[a, c, b, d]`.
+        let outer = outer.unsqueeze(1)?.unsqueeze(3)?;
+        let inner = inner.unsqueeze(0)?.unsqueeze(2)?;
         Ok(Merged::weight(outer.broadcast_mul(&inner)?.reshape(weight.shape())?))
     }
 

@@ -14,6 +14,6 @@ mod whole;
 pub use dora::Dora;
 pub use embedding::{EmbeddingLora, TokenRows};
 pub use lora::squared_product;
-pub use lycoris::{LoHa, LoKr};
+pub use lycoris::{LoHa, LoHaFactors, LoKr};
 pub use scaling::{Bias, Ia3};
 pub use whole::WholeWeight;

@@ -20,18 +20,21 @@ pub struct Ia3 {
 impl Ia3 {
     /// scale · (vector − 1), flattened, on the same device as `other`.
     fn scaled_offset(&self, other: &Tensor, scale: f32) -> Result<Tensor> {
-        Ok(values_beside(&self.vector, other)?.flatten_all()?.affine(scale.into(), (-scale).into())?)
+        let vector = values_beside(&self.vector, other)?.flatten_all()?;
+        let scale = f64::from(scale);
+        Ok(vector.affine(scale, -scale)?)
     }
 }
 
 impl Delta for Ia3 {
-    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor> {
-        let scaled_offset = self.scaled_offset(site.x, strength.scale)?;
+    fn difference(&self, target: &TargetModule, setting: AdapterScale, cx: &mut Context) -> Result<Tensor> {
+        let scaled_offset = self.scaled_offset(target.x, setting.scale)?;
         if !self.on_input {
-            return cx.tape.scale_columns(site.base, &scaled_offset);
+            return cx.tape.scale_columns(target.base, &scaled_offset);
         }
-        let x = cx.tape.scale_columns(site.x, &scaled_offset)?;
-        cx.tape.linear(&x, Some(&site.weight.matrix()?), None, Vec::new())
+
+        let x = cx.tape.scale_columns(target.x, &scaled_offset)?;
+        cx.tape.linear(&x, Some(&target.weight.matrix()?), None, Vec::new())
     }
 
     fn squared_change(&self, weight: &Parameter, scale: f32, compute: &Compute) -> Result<Option<f32>> {
@@ -43,8 +46,15 @@ impl Delta for Ia3 {
 
     fn merged(&self, weight: &Tensor, bias: Option<&Tensor>, scale: f32) -> Result<Merged> {
         let scaled_offset = self.scaled_offset(weight, scale)?;
-        let bias = bias.filter(|_| !self.on_input).map(|bias| bias * &scaled_offset).transpose()?;
-        Ok(Merged { weight: Some(weight.broadcast_mul(&scaled_offset.unsqueeze(usize::from(!self.on_input))?)?), bias })
+        if self.on_input {
+            return Ok(Merged::weight(weight.broadcast_mul(&scaled_offset.unsqueeze(0)?)?));
+        }
+
+        let mut merged = Merged::weight(weight.broadcast_mul(&scaled_offset.unsqueeze(1)?)?);
+        if let Some(bias) = bias {
+            merged.bias = Some((bias * &scaled_offset)?);
+        }
+        Ok(merged)
     }
 
     fn parameters(&self) -> Vec<Parameter> {
@@ -61,16 +71,24 @@ impl Delta for Bias {
         Some("bias")
     }
 
-    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor> {
-        let trained_bias = self.0.tensor()?;
-        let base = site.bias.map(Parameter::tensor).transpose()?;
-        let change = base.map_or(Ok(trained_bias.clone()), |base| trained_bias - base.to_dtype(DType::F32)?)?;
-        cx.tape.linear(site.x, None, Some(&(change * f64::from(strength.scale))?), Vec::new())
+    fn difference(&self, target: &TargetModule, setting: AdapterScale, cx: &mut Context) -> Result<Tensor> {
+        let mut change = self.0.tensor()?;
+        if let Some(base_bias) = target.bias {
+            change = (change - base_bias.tensor()?.to_dtype(DType::F32)?)?;
+        }
+
+        let change = (change * f64::from(setting.scale))?;
+        cx.tape.linear(target.x, None, Some(&change), Vec::new())
     }
 
     fn merged(&self, weight: &Tensor, bias: Option<&Tensor>, scale: f32) -> Result<Merged> {
         let trained_bias = values_beside(&self.0, weight)?;
-        Ok(Merged { weight: None, bias: bias.map(|base| (trained_bias - base)? * f64::from(scale)).transpose()? })
+        let Some(base_bias) = bias else {
+            return Ok(Merged { weight: None, bias: None });
+        };
+
+        let change = (trained_bias - base_bias)?;
+        Ok(Merged { weight: None, bias: Some((change * f64::from(scale))?) })
     }
 
     fn parameters(&self) -> Vec<Parameter> {

@@ -17,10 +17,11 @@ impl Delta for WholeWeight {
         Some("in full")
     }
 
-    fn difference(&self, site: &TargetModule, strength: AdapterScale, cx: &mut Context) -> Result<Tensor> {
-        let (own, negated_base) = (site.output_with(&self.0, cx)?, cx.tape.scale(site.base, -1.0)?);
-        let difference = cx.tape.add(&own, &negated_base)?;
-        cx.tape.scale(&difference, strength.scale)
+    fn difference(&self, target: &TargetModule, setting: AdapterScale, cx: &mut Context) -> Result<Tensor> {
+        let output = target.output_with(&self.0, cx)?;
+        let negated_base = cx.tape.scale(target.base, -1.0)?;
+        let difference = cx.tape.add(&output, &negated_base)?;
+        cx.tape.scale(&difference, setting.scale)
     }
 
     fn replacement(&self) -> Option<&Parameter> {
@@ -28,7 +29,8 @@ impl Delta for WholeWeight {
     }
 
     fn merged(&self, weight: &Tensor, _: Option<&Tensor>, scale: f32) -> Result<Merged> {
-        Ok(Merged::weight(((values_beside(&self.0, weight)? - weight)? * f64::from(scale))?))
+        let change = (values_beside(&self.0, weight)? - weight)?;
+        Ok(Merged::weight((change * f64::from(scale))?))
     }
 
     fn parameters(&self) -> Vec<Parameter> {

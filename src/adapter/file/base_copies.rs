@@ -8,7 +8,7 @@ use candle_core::{DType, Device, Tensor};
 use super::pending::PendingTensors;
 use crate::{
     adapter::{
-        BaseModules, Part,
+        BaseModule, BaseModules, Part,
         delta::{TokenRows, WholeWeight},
         peft_config::{MERGE_ADVICE, PeftConfig},
         saved_modules::check_ids,
@@ -21,82 +21,114 @@ use crate::{
 
 /// Takes the copies out of the file, and gives the parts for those that differ.
 pub(super) fn take(config: &PeftConfig, base_modules: &BaseModules, file: &mut PendingTensors) -> Result<Vec<Part>> {
-    let (mut parts, mut embedding_copy) = (Vec::new(), None::<Parameter>);
+    let shared_head = config.head_sharing_saved_embedding(base_modules);
+    let mut parts = Vec::new();
+    let mut embedding_copy: Option<Parameter> = None;
+
     for module in base_modules.tables() {
-        let name = |suffix: &str| PeftConfig::tensor(module, suffix);
-        // PEFT's wrapper of a saved module repeats the base's weight and the trained one under these names.
-        for repeated in ["original_module.weight", "modules_to_save.weight", "modules_to_save.default.weight"] {
-            let tensor = file.tensors.swap_remove(&name(repeated)).filter(|_| !repeated.starts_with("original"));
-            if let Some(tensor) = tensor {
-                file.tensors.entry(name("weight")).or_insert(tensor);
-            }
-        }
-        if config.head_sharing_saved_embedding(base_modules).is_some_and(|head| head.id == module.id) {
-            file.tensors.swap_remove(&name("weight"));
+        remove_wrapper_repeats(module, file);
+        if shared_head.is_some_and(|head| head.id == module.id) {
+            file.tensors.swap_remove(&PeftConfig::tensor(module, "weight"));
             continue;
         }
         if config.saves(module) {
             continue;
         }
+
         let shared_ids = config.shared_tokens(module, base_modules);
         // The file repeats the embedding's trained rows for a tied head.
         if shared_ids.is_some() {
-            file.tensors.swap_remove(&name(TOKEN_ROWS));
+            file.tensors.swap_remove(&PeftConfig::tensor(module, TOKEN_ROWS));
         }
-        let ids = shared_ids.or(config.trained_tokens(module, base_modules));
-        let names = ["weight", "base_layer.weight", "token_adapter.base_layer.weight"].map(name);
-        let own = names.into_iter().find(|name| file.shape(name).is_some());
-        let copy = match own {
-            Some(name) => {
-                let values = file.take(&name, module.weight.shape())?;
-                // Before the model has its weights only shapes can be compared. The adapter is loaded again once it has them.
-                let base = module.weight.is_bound().then(|| module.weight.values()).transpose()?;
-                let differing = base.map(|base| if_different(values, &base, ids.unwrap_or_default())).transpose()?;
-                differing.flatten().map(|values| Parameter::holding(name, &values, false)).transpose()?
-            }
-            None => embedding_copy.clone().filter(|_| module.is_tied_head()),
+        let trained_ids = shared_ids.or(config.trained_tokens(module, base_modules)).unwrap_or_default();
+
+        let copy = match name_of_copy(module, file) {
+            Some(name) => take_if_different(name, module, trained_ids, file)?,
+            None if module.is_tied_head() => embedding_copy.clone(),
+            None => None,
         };
         let Some(copy) = copy else { continue };
-        if config.use_dora && file.shape(&name("lora_magnitude_vector")).is_some() {
+
+        if config.use_dora && file.has(&PeftConfig::tensor(module, "lora_magnitude_vector")) {
             bail!(
                 "it both replaces {} and has a DoRA on it, which is not implemented; {MERGE_ADVICE}",
                 quote(&module.path)
             );
         }
-        if base_modules.embedding().is_some_and(|embedding| embedding.id == module.id) {
+        if base_modules.is_token_embedding(module) {
             embedding_copy = Some(copy.clone());
         }
-        parts.push(Part::unscaled(module, WholeWeight(copy), false));
+        parts.push(Part::unscaled(module, WholeWeight(copy)));
     }
     Ok(parts)
 }
 
-/// The `copy`, unless it equals the `base`. The rows of `trained` tokens are set to the base's first: they are replaced
-/// anyway, and the change that replaces them is measured from the base.
-fn if_different(mut copy: Tensor, base: &Tensor, trained: &[u32]) -> Result<Option<Tensor>> {
-    if !trained.is_empty() {
-        check_ids(trained, base.dim(0)?)?;
-        let change = (TokenRows::of_base(base, trained)? - TokenRows::of_base(&copy, trained)?)?;
-        copy = copy.index_add(&Tensor::new(trained, copy.device())?, &change, 0)?;
+/// PEFT's wrapper of a saved module repeats the base's weight and the trained one under further names. This leaves only
+/// the trained one, as `weight`.
+fn remove_wrapper_repeats(module: &BaseModule, file: &mut PendingTensors) {
+    file.tensors.swap_remove(&PeftConfig::tensor(module, "original_module.weight"));
+    for name in ["modules_to_save.weight", "modules_to_save.default.weight"] {
+        if let Some(trained) = file.tensors.swap_remove(&PeftConfig::tensor(module, name)) {
+            file.tensors.entry(PeftConfig::tensor(module, "weight")).or_insert(trained);
+        }
     }
-    Ok((!equal_within_rounding(&copy, base)?).then_some(copy))
+}
+
+/// The name under which the file has a copy of the module's weight.
+fn name_of_copy(module: &BaseModule, file: &PendingTensors) -> Option<String> {
+    const NAMES: [&str; 3] = ["weight", "base_layer.weight", "token_adapter.base_layer.weight"];
+    NAMES.iter().map(|name| PeftConfig::tensor(module, name)).find(|name| file.has(name))
+}
+
+/// Takes a copy out of the file, and gives it as a frozen parameter unless it equals the module's weight.
+fn take_if_different(
+    name: String,
+    module: &BaseModule,
+    trained_ids: &[u32],
+    file: &mut PendingTensors,
+) -> Result<Option<Parameter>> {
+    let mut copy = file.take(&name, module.weight.shape())?;
+    // Before the model has its weights only shapes can be compared. The adapter is loaded again once it has them.
+    if !module.weight.is_bound() {
+        return Ok(None);
+    }
+
+    let base = module.weight.values()?;
+    // The rows of trained tokens are set to the base's. They are replaced anyway, and the change that replaces them is
+    // measured from the base.
+    if !trained_ids.is_empty() {
+        check_ids(trained_ids, base.dim(0)?)?;
+        let change = (TokenRows::of_base(&base, trained_ids)? - TokenRows::of_base(&copy, trained_ids)?)?;
+        copy = copy.index_add(&Tensor::new(trained_ids, copy.device())?, &change, 0)?;
+    }
+
+    if equal_within_rounding(&copy, &base)? {
+        return Ok(None);
+    }
+    // The base's values may be a dequantised copy, which is freed before the parameter is made.
+    drop(base);
+    Ok(Some(Parameter::holding(name, &copy, false)?))
 }
 
 /// Whether two matrices of the same shape are equal except for rounding to 16 bits.
 fn equal_within_rounding(a: &Tensor, b: &Tensor) -> Result<bool> {
     const ROWS_PER_CHUNK: usize = 1024;
+
     let rows = a.dim(0)?;
     for start in (0..rows).step_by(ROWS_PER_CHUNK) {
-        let values = |x: &Tensor| {
-            x.narrow(0, start, ROWS_PER_CHUNK.min(rows - start))?
-                .to_dtype(DType::F32)?
-                .flatten_all()?
-                .to_device(&Device::Cpu)?
-                .to_vec1::<f32>()
-        };
-        if values(a)?.iter().zip(values(b)?).any(|(a, b)| (a - b).abs() > b.abs() / 128.0 + 1e-7) {
+        let count = ROWS_PER_CHUNK.min(rows - start);
+        let a_values = rows_on_host(a, start, count)?;
+        let b_values = rows_on_host(b, start, count)?;
+        let differs = a_values.iter().zip(b_values).any(|(a, b)| (a - b).abs() > b.abs() / 128.0 + 1e-7);
+        if differs {
             return Ok(false);
         }
     }
     Ok(true)
+}
+
+/// The values of `count` rows of a matrix, from the row `start` on.
+fn rows_on_host(matrix: &Tensor, start: usize, count: usize) -> Result<Vec<f32>> {
+    let rows = matrix.narrow(0, start, count)?.to_dtype(DType::F32)?;
+    Ok(rows.flatten_all()?.to_device(&Device::Cpu)?.to_vec1()?)
 }

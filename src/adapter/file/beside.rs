@@ -18,6 +18,8 @@ pub fn files_beside(source: &str) -> Option<(String, Repo)> {
     if is_one_file && path.extension().is_some_and(|extension| extension == "gguf") {
         return None;
     }
-    let repo = Repo::open(&if is_one_file { path.with_file_name("").to_string_lossy().into() } else { place.clone() });
-    Some((place, repo.ok()?))
+
+    let folder = if is_one_file { path.with_file_name("").to_string_lossy().into_owned() } else { place.clone() };
+    let repo = Repo::open(&folder).ok()?;
+    Some((place, repo))
 }

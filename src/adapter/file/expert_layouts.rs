@@ -3,8 +3,10 @@
 //! The gate and up projections are one weight now. Their As are stacked and their Bs laid along a diagonal, which gives
 //! the same change at twice the rank.
 
+use std::ops::Range;
+
 use candle_core::Tensor;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::pending::PendingTensors;
 use crate::{
@@ -15,76 +17,139 @@ use crate::{
 /// The factors of one layer of experts.
 struct Joined<'a> {
     module: &'a BaseModule,
-    factors: [Tensor; 2],
-    /// How many projections it was joined from, and the rank of each.
-    parts: usize,
+    /// `[experts · projections · rank, in]`.
+    a: Tensor,
+    /// `[out, projections · rank · experts]`.
+    b: Tensor,
+    /// How many projections it was joined from.
+    projections: usize,
+    /// The rank of each of those.
     rank: usize,
+}
+
+/// A projection for which a file may have factors for each expert.
+struct Projection {
+    /// The path of the module that holds the experts.
+    parent: String,
+    /// The rest of its path, in which `#` stands for the expert.
+    stem: String,
+    /// Its rows in the joined weight.
+    rows: Range<usize>,
+}
+
+impl Projection {
+    /// The name of an expert's `factor`, which is `A` or `B`.
+    fn tensor_name(&self, expert: usize, factor: &str) -> String {
+        let stem = self.stem.replace('#', &expert.to_string());
+        format!("base_model.model.{}.{stem}.lora_{factor}.weight", self.parent)
+    }
 }
 
 /// Rewrites such tensors in `file`, and the config's `settings` to match.
 pub fn standardize(settings: &mut Value, base_modules: &BaseModules, file: &mut PendingTensors) -> Result<()> {
-    if [&*settings, &settings["unsloth_fused_expert_lora"]]
-        .iter()
-        .any(|keys| keys["lora_B_layout"] == "grouped_by_expert")
-    {
+    if is_grouped_by_expert(settings) || is_grouped_by_expert(&settings["unsloth_fused_expert_lora"]) {
         bail!(
             "its `lora_B_layout` is `grouped_by_expert`, which is not implemented; merge it into its model with Unsloth"
         );
     }
-    let joined = base_modules.experts().map(|module| join(module, file)).filter_map(Result::transpose);
-    let joined = joined.collect::<Result<Vec<_>>>()?;
-    let Some(settings) = settings.as_object_mut().filter(|_| !joined.is_empty()) else { return Ok(()) };
-    if ["rank_pattern", "alpha_pattern"]
-        .iter()
-        .any(|key| settings.get(*key).and_then(Value::as_object).is_some_and(|set| !set.is_empty()))
-    {
-        bail!(
-            "it has tensors for each expert and a `rank_pattern` or `alpha_pattern`; load it in PEFT and save it again"
-        );
+
+    let mut layers = Vec::new();
+    for module in base_modules.experts() {
+        if let Some(layer) = join(module, file)? {
+            layers.push(layer);
+        }
     }
-    let alpha = settings.get("lora_alpha").and_then(Value::as_f64).unwrap_or(8.0);
-    let exponent = if settings.get("use_rslora") == Some(&json!(true)) { 0.5 } else { 1.0 };
-    let by_path =
-        |value: &dyn Fn(&Joined) -> Value| joined.iter().map(|one| (one.module.path.to_string(), value(one))).collect();
-    settings.insert("rank_pattern".into(), by_path(&|one| json!(one.parts * one.rank)));
-    settings.insert("alpha_pattern".into(), by_path(&|one| json!(alpha * (one.parts as f64).powf(exponent))));
-    settings.insert("target_parameters".into(), joined.iter().map(|one| &*one.module.path).collect());
-    settings.insert("lora_dropout".into(), 0.into());
-    for Joined { module, factors, .. } in &joined {
-        let names = PeftConfig::factor_tensors(module, joined.iter().map(|one| one.module));
-        file.tensors.extend(names.into_iter().zip(factors.clone()));
+    if layers.is_empty() {
+        return Ok(());
+    }
+
+    let Some(settings) = settings.as_object_mut() else { return Ok(()) };
+    describe_layers(settings, &layers)?;
+
+    for layer in &layers {
+        let [a_name, b_name] = PeftConfig::factor_tensors(layer.module, layers.iter().map(|other| other.module));
+        file.tensors.insert(a_name, layer.a.clone());
+        file.tensors.insert(b_name, layer.b.clone());
     }
     Ok(())
 }
 
+fn is_grouped_by_expert(settings: &Value) -> bool {
+    settings["lora_B_layout"] == "grouped_by_expert"
+}
+
+/// Makes the joined layers targets in the config, each with its joined rank and an alpha that keeps its scale.
+fn describe_layers(settings: &mut Map<String, Value>, layers: &[Joined]) -> Result<()> {
+    for key in ["rank_pattern", "alpha_pattern"] {
+        if let Some(Value::Object(patterns)) = settings.get(key)
+            && !patterns.is_empty()
+        {
+            bail!(
+                "it has tensors for each expert and a `rank_pattern` or `alpha_pattern`; load it in PEFT and save it again"
+            );
+        }
+    }
+
+    let alpha = settings.get("lora_alpha").and_then(Value::as_f64).unwrap_or(8.0);
+    let is_rslora = settings.get("use_rslora") == Some(&Value::Bool(true));
+    let exponent = if is_rslora { 0.5 } else { 1.0 };
+
+    let mut ranks = Map::new();
+    let mut alphas = Map::new();
+    let mut paths = Vec::new();
+    for layer in layers {
+        let path = layer.module.path.to_string();
+        ranks.insert(path.clone(), json!(layer.projections * layer.rank));
+        alphas.insert(path.clone(), json!(alpha * (layer.projections as f64).powf(exponent)));
+        paths.push(path);
+    }
+
+    settings.insert("rank_pattern".into(), ranks.into());
+    settings.insert("alpha_pattern".into(), alphas.into());
+    settings.insert("target_parameters".into(), paths.into());
+    settings.insert("lora_dropout".into(), 0.into());
+    Ok(())
+}
+
+/// The projections of a layer of experts for which the file has factors.
+fn stored_projections(module: &BaseModule, file: &PendingTensors) -> Vec<Projection> {
+    let (parent, leaf) = module.path.rsplit_once('.').unwrap_or_default();
+    let (_, output) = module.widths();
+    let projection = |stem: String, rows| Projection { parent: parent.into(), stem, rows };
+
+    // Unsloth's gpt-oss has a list for each projection, which is the first form.
+    let mut projections = vec![projection(format!("{leaf}s.#"), 0..output), projection(format!("#.{leaf}"), 0..output)];
+    if leaf == "gate_up_proj" {
+        projections.push(projection("#.gate_proj".into(), 0..output / 2));
+        projections.push(projection("#.up_proj".into(), output / 2..output));
+    }
+
+    projections.retain(|projection| file.has(&projection.tensor_name(0, "A")));
+    projections
+}
+
 /// Takes one layer's factors out of the file, if it has them for each expert.
 fn join<'a>(module: &'a BaseModule, file: &mut PendingTensors) -> Result<Option<Joined<'a>>> {
-    let ((parent, leaf), (input, output)) = (module.path.rsplit_once('.').unwrap_or_default(), module.widths());
-    // `#` stands for the expert. Unsloth's gpt-oss has a list for each projection.
-    let mut stems = vec![(format!("{leaf}s.#"), 0..output), (format!("#.{leaf}"), 0..output)];
-    if leaf == "gate_up_proj" {
-        stems.extend([("#.gate_proj".into(), 0..output / 2), ("#.up_proj".into(), output / 2..output)]);
-    }
-    let name = |stem: &str, expert: usize, factor: &str| {
-        format!("base_model.model.{parent}.{}.lora_{factor}.weight", stem.replace('#', &expert.to_string()))
-    };
-    stems.retain(|(stem, _)| file.shape(&name(stem, 0, "A")).is_some());
-    let Some(&rank) = stems.first().and_then(|(stem, _)| file.shape(&name(stem, 0, "A"))?.first()) else {
-        return Ok(None);
-    };
-    let (mut all_a, mut all_b) = (Vec::new(), Vec::new());
+    let projections = stored_projections(module, file);
+    let Some(first) = projections.first() else { return Ok(None) };
+    let Some(&[rank, ..]) = file.shape(&first.tensor_name(0, "A")) else { return Ok(None) };
+
+    let (input, output) = module.widths();
+    let mut all_a = Vec::new();
+    let mut all_b = Vec::new();
     for expert in 0..module.experts().unwrap_or(0) {
         let mut columns = Vec::new();
-        for (stem, rows) in &stems {
-            all_a.push(file.take(&name(stem, expert, "A"), &[rank, input])?);
-            columns.push(file.take(&name(stem, expert, "B"), &[rows.len(), rank])?.pad_with_zeros(
-                0,
-                rows.start,
-                output - rows.end,
-            )?);
+        for projection in &projections {
+            let rows = &projection.rows;
+            let a = file.take(&projection.tensor_name(expert, "A"), &[rank, input])?;
+            let b = file.take(&projection.tensor_name(expert, "B"), &[rows.len(), rank])?;
+            all_a.push(a);
+            columns.push(b.pad_with_zeros(0, rows.start, output - rows.end)?);
         }
         all_b.push(Tensor::cat(&columns, 1)?);
     }
-    let factors = [Tensor::cat(&all_a, 0)?, Tensor::stack(&all_b, 2)?.contiguous()?.reshape((output, ()))?];
-    Ok(Some(Joined { module, factors, parts: stems.len(), rank }))
+
+    let a = Tensor::cat(&all_a, 0)?;
+    let b = Tensor::stack(&all_b, 2)?.contiguous()?.reshape((output, ()))?;
+    Ok(Some(Joined { module, a, b, projections: projections.len(), rank }))
 }

@@ -2,7 +2,7 @@
 
 use crate::{
     adapter::{BaseModule, BaseModules},
-    error::{Result, input_error},
+    error::{Result, bail},
     ops::ScanHeads,
 };
 
@@ -59,28 +59,33 @@ pub struct GgufTensor {
 impl GgufTensor {
     /// The names of its A and its B.
     pub fn factor_names(&self) -> [String; 2] {
-        ["a", "b"].map(|factor| format!("{}.weight.lora_{factor}", self.stem))
+        [format!("{}.weight.lora_a", self.stem), format!("{}.weight.lora_b", self.stem)]
     }
 }
 
 /// llama.cpp's name for the model's architecture.
 pub fn architecture(base_modules: &BaseModules) -> Result<&'static str> {
-    let gguf = base_modules
-        .gguf
-        .ok_or_else(|| input_error!("llama.cpp has no architecture for a model built from graph.yaml"))?;
+    let Some(gguf) = base_modules.gguf else {
+        bail!("llama.cpp has no architecture for a model built from graph.yaml");
+    };
+
     // A Granite 4 with no Mamba2 layer is converted as an earlier Granite.
-    Ok(match (gguf.name, base_modules.scan_heads, base_modules.experts().next()) {
-        ("granitehybrid", None, None) => "granite",
-        ("granitehybrid", None, Some(_)) => "granitemoe",
-        (name, ..) => name,
-    })
+    if gguf.name == "granitehybrid" && base_modules.scan_heads.is_none() {
+        return Ok(if base_modules.has_experts() { "granitemoe" } else { "granite" });
+    }
+    Ok(gguf.name)
 }
 
 /// Reads indices that are laid out as `[.., first, second, size]` in the order `[.., second, first, size]`.
 fn swap_axes(indices: &mut [u32], first: usize, second: usize, size: usize) {
     for run in indices.chunks_exact_mut(first * second * size) {
-        let source = |at: usize| run[(at / size % first * second + at / size / first) * size + at % size];
-        let swapped: Vec<_> = (0..run.len()).map(source).collect();
+        let mut swapped = Vec::with_capacity(run.len());
+        for in_second in 0..second {
+            for in_first in 0..first {
+                let start = (in_first * second + in_second) * size;
+                swapped.extend_from_slice(&run[start..start + size]);
+            }
+        }
         run.copy_from_slice(&swapped);
     }
 }
@@ -94,37 +99,59 @@ pub fn value_head_order(indices: &mut [u32], heads: ScanHeads, size: usize) {
 /// The tensors that llama.cpp makes of a linear layer, which are none if it has no name for it.
 pub fn tensors_of(module: &BaseModule, base_modules: &BaseModules) -> Vec<GgufTensor> {
     let (input, output) = module.widths();
-    let (mut rows, mut columns): (Vec<_>, Vec<_>) = ((0..output as u32).collect(), (0..input as u32).collect());
+    let mut rows: Vec<u32> = (0..output as u32).collect();
+    let mut columns: Vec<u32> = (0..input as u32).collect();
+
     // Interleaved RoPE rotates adjacent elements of a head together, where transformers pairs the head's two halves.
-    if base_modules.gguf.is_some_and(|gguf| gguf.permutes_heads) && ["q_proj", "k_proj"].contains(&module.leaf()) {
-        swap_axes(&mut rows, 2, (base_modules.head_size / 2).max(1), 1);
+    let permutes_heads = base_modules.gguf.is_some_and(|gguf| gguf.permutes_heads);
+    if permutes_heads && ["q_proj", "k_proj"].contains(&module.leaf()) {
+        let half_head = (base_modules.head_size / 2).max(1);
+        swap_axes(&mut rows, 2, half_head, 1);
     }
-    if let Some(heads) = base_modules.scan_heads.filter(|heads| heads.is_delta_rule) {
-        let (indices, size) = match module.leaf() {
-            "in_proj_qkv" => (&mut rows[2 * heads.key * heads.key_size..], heads.value_size),
-            "in_proj_z" => (&mut rows[..], heads.value_size),
-            "in_proj_a" | "in_proj_b" => (&mut rows[..], 1),
-            "out_proj" => (&mut columns[..], heads.value_size),
-            _ => (&mut [][..], 1),
-        };
-        value_head_order(indices, heads, size);
+
+    if let Some(heads) = base_modules.scan_heads
+        && heads.is_delta_rule
+    {
+        match module.leaf() {
+            "in_proj_qkv" => {
+                let first_value_row = 2 * heads.key * heads.key_size;
+                value_head_order(&mut rows[first_value_row..], heads, heads.value_size);
+            }
+            "in_proj_z" => value_head_order(&mut rows, heads, heads.value_size),
+            "in_proj_a" | "in_proj_b" => value_head_order(&mut rows, heads, 1),
+            "out_proj" => value_head_order(&mut columns, heads, heads.value_size),
+            _ => {}
+        }
     }
-    let shared = if base_modules.experts().next().is_some() { "_shexp" } else { "" };
-    let names = match module.leaf() {
-        _ if module.is_head => vec!["output".into()],
+
+    let names = names_in_block(module, base_modules);
+    let block = match module.layer() {
+        Some(layer) => format!("blk.{layer}."),
+        None => String::new(),
+    };
+    let rows_per_tensor = output / names.len().max(1);
+
+    let mut tensors = Vec::new();
+    for (name, rows) in names.iter().zip(rows.chunks(rows_per_tensor)) {
+        tensors.push(GgufTensor { stem: format!("{block}{name}"), rows: rows.into(), columns: columns.clone() });
+    }
+    tensors
+}
+
+/// llama.cpp's names for a linear layer, without its block. Where there are two, each has half of its rows.
+fn names_in_block(module: &BaseModule, base_modules: &BaseModules) -> Vec<String> {
+    if module.is_head {
+        return vec!["output".into()];
+    }
+
+    let shared = if base_modules.has_experts() { "_shexp" } else { "" };
+    match module.leaf() {
         "per_layer_model_projection" => vec!["per_layer_model_proj".into()],
         "input_linear" => vec![format!("ffn_gate{shared}"), format!("ffn_up{shared}")],
         "output_linear" => vec![format!("ffn_down{shared}")],
-        _ => PROJECTION_NAMES
-            .iter()
-            .find(|(end, _)| module.matches_name(end))
-            .map(|(_, name)| name.to_string())
-            .into_iter()
-            .collect(),
-    };
-    let block = module.layer().map(|layer| format!("blk.{layer}.")).unwrap_or_default();
-    let parts = rows.chunks(output / names.len().max(1)).zip(&names);
-    parts
-        .map(|(rows, name)| GgufTensor { stem: format!("{block}{name}"), rows: rows.into(), columns: columns.clone() })
-        .collect()
+        _ => match PROJECTION_NAMES.iter().find(|(end, _)| module.matches_name(end)) {
+            Some((_, name)) => vec![name.to_string()],
+            None => Vec::new(),
+        },
+    }
 }

@@ -4,6 +4,8 @@
 use std::path::{Path, PathBuf};
 
 use candle_core::Device;
+use indexmap::IndexMap;
+use serde_json::Value;
 
 use super::{
     gguf, mlx,
@@ -35,18 +37,9 @@ impl AdapterFiles {
     pub fn find(name: &str, reporter: &dyn Reporter) -> Result<Self> {
         let path = Path::new(name);
         if path.is_absolute() && path.is_file() {
-            return match path.extension().and_then(|extension| extension.to_str()) {
-                Some("gguf") => Ok(Self::Gguf(path.into())),
-                Some("safetensors") => {
-                    Ok(Self::Safetensors { config: path.with_file_name(CONFIG), weights: path.into() })
-                }
-                Some("bin" | "pt" | "pth" | "ckpt" | "pkl") => Err(pickle_error(path)),
-                _ if file_name(path) == CONFIG => Self::find(&path.with_file_name("").to_string_lossy(), reporter),
-                _ => {
-                    bail!("{} is not an adapter: give its folder, or a .safetensors or .gguf file", display_path(path))
-                }
-            };
+            return Self::of_file(path, reporter);
         }
+
         let repo = Repo::open(name)?;
         let config = repo.get(CONFIG, reporter)?;
         for candidate in [WEIGHTS, "adapters.safetensors"] {
@@ -54,37 +47,53 @@ impl AdapterFiles {
                 return Ok(Self::Safetensors { config, weights });
             }
         }
-        Err(repo
-            .find("adapter_model.bin", reporter)?
-            .map_or_else(|| input_error!("{} has no {WEIGHTS}", display_path(path)), |file| pickle_error(&file)))
+
+        match repo.find("adapter_model.bin", reporter)? {
+            Some(pickle) => Err(pickle_error(&pickle)),
+            None => bail!("{} has no {WEIGHTS}", display_path(path)),
+        }
+    }
+
+    /// Finds an adapter from the path of one of its files.
+    fn of_file(path: &Path, reporter: &dyn Reporter) -> Result<Self> {
+        if file_name(path) == CONFIG {
+            let folder = path.with_file_name("");
+            return Self::find(&folder.to_string_lossy(), reporter);
+        }
+
+        match path.extension().and_then(|extension| extension.to_str()) {
+            Some("gguf") => Ok(Self::Gguf(path.into())),
+            Some("safetensors") => Ok(Self::Safetensors { config: path.with_file_name(CONFIG), weights: path.into() }),
+            Some("bin" | "pt" | "pth" | "ckpt" | "pkl") => Err(pickle_error(path)),
+            _ => bail!("{} is not an adapter: give its folder, or a .safetensors or .gguf file", display_path(path)),
+        }
+    }
+
+    /// The JSON of its config, if it has one that can be read.
+    fn settings(&self) -> Option<Value> {
+        let Self::Safetensors { config, .. } = self else { return None };
+        read_json(config).ok()
     }
 
     /// The model that the adapter says it was made for.
     pub fn base_model(&self) -> Option<String> {
-        let Self::Safetensors { config, .. } = self else { return None };
-        let config: serde_json::Value = read_json(config).ok()?;
-        Some(config.get("base_model_name_or_path").or(config.get("model"))?.as_str()?.to_owned())
-            .filter(|name| !name.is_empty())
+        let settings = self.settings()?;
+        let name = settings.get("base_model_name_or_path").or(settings.get("model"))?;
+        non_empty_text(name)
     }
 
     /// The revision of its model that the adapter says it was made for.
     pub fn base_revision(&self) -> Option<String> {
-        let Self::Safetensors { config, .. } = self else { return None };
-        Some(read_json::<serde_json::Value>(config).ok()?["revision"].as_str()?.to_owned())
-            .filter(|name| !name.is_empty())
+        non_empty_text(&self.settings()?["revision"])
     }
 
     /// The number of tokens in the whole embedding or head that it holds, if it holds one.
     pub fn vocabulary(&self) -> Option<usize> {
         let Self::Safetensors { weights, .. } = self else { return None };
-        const WRAPPER_NAMES: [&str; 5] = ["weight", "base_layer", "token_adapter", "modules_to_save", "default"];
-        let is_table = |name: &String| {
-            let mut parts = name.rsplit('.').skip_while(|part| WRAPPER_NAMES.contains(part));
-            name.ends_with(".weight")
-                && parts.next().is_some_and(|part| ["embed_tokens", "wte", "lm_head"].contains(&part))
-        };
         let file = TensorFile::open(weights).ok()?;
-        file.layout(&file.names().into_iter().find(is_table)?).ok()?.1.first().copied()
+        let table = file.names().into_iter().find(|name| is_whole_table(name))?;
+        let (_, shape) = file.layout(&table).ok()?;
+        shape.first().copied()
     }
 
     /// Copies a PEFT adapter's two files into a folder.
@@ -94,42 +103,65 @@ impl AdapterFiles {
         copy(weights, &folder.join(WEIGHTS))
     }
 
-    /// Loads the adapter onto a device, checking it against the base model's modules. With `trainable`, its parameters
-    /// take gradients.
+    /// Loads the adapter onto a device, checking it against the base model's modules.
     pub fn load(&self, base_modules: &BaseModules, device: &Device, purpose: Purpose) -> Result<Adapter> {
-        let (path, tensors, settings) = match self {
+        let (config, weights) = match self {
             Self::Gguf(path) => {
                 return gguf::read(path, base_modules, device).map_err(|error| error.within(display_path(path)));
             }
-            Self::Safetensors { config, weights } => {
-                (weights, TensorFile::open(weights)?, read_json::<serde_json::Value>(config)?)
+            Self::Safetensors { config, weights } => (config, weights),
+        };
+        let file = TensorFile::open(weights)?;
+        let settings: Value = read_json(config)?;
+
+        let mut tensors = IndexMap::new();
+        let mut ignored_tensors = Vec::new();
+        for name in file.names() {
+            if base_modules.is_not_loaded(&name) {
+                ignored_tensors.push(name);
+            } else {
+                let tensor = file.read(&name)?;
+                tensors.insert(name, tensor);
+            }
+        }
+
+        let pending = PendingTensors { tensors, device, trainable: purpose == Purpose::Training };
+        let unimplemented = unimplemented_option(&settings);
+        let adapter = match read_adapter(settings, base_modules, pending) {
+            Ok(adapter) => adapter,
+            Err(mut error) => {
+                if let Some(cause) = unimplemented {
+                    error = cause.note(format_args!("Loading it without that option failed: {error}."));
+                }
+                return Err(error.within(display_path(&weights.with_file_name(""))));
             }
         };
-        let read = |name: String| tensors.read(&name).map(|tensor| (name, tensor));
-        let (ignored_tensors, names): (Vec<_>, Vec<_>) =
-            tensors.names().into_iter().partition(|name| base_modules.is_not_loaded(name));
-        let trainable = purpose == Purpose::Training;
-        let mut pending =
-            PendingTensors { tensors: names.into_iter().map(read).collect::<Result<_>>()?, device, trainable };
-        let reader = if settings.get("lora_parameters").is_some() || settings.get("fine_tune_type").is_some() {
-            mlx::read
-        } else {
-            peft::read
-        };
-        let unimplemented = unimplemented_option(&settings);
-        let adapter = reader(settings, base_modules, &mut pending).and_then(|adapter| pending.finish(adapter));
-        let adapter = adapter.map_err(|error| {
-            unimplemented.map_or(error.clone(), |cause| {
-                cause.note(format_args!("Loading it without that option failed: {error}."))
-            })
-        });
-        Ok(Adapter {
-            base_model: self.base_model(),
-            base_revision: self.base_revision(),
-            ignored_tensors,
-            ..adapter.map_err(|error| error.within(display_path(&path.with_file_name(""))))?
-        })
+        Ok(Adapter { base_model: self.base_model(), base_revision: self.base_revision(), ignored_tensors, ..adapter })
     }
+}
+
+/// Builds an adapter from all of a file's tensors, with the reader for the library that wrote its config.
+fn read_adapter(settings: Value, base_modules: &BaseModules, mut file: PendingTensors) -> Result<Adapter> {
+    let is_mlx = settings.get("lora_parameters").is_some() || settings.get("fine_tune_type").is_some();
+    let adapter = if is_mlx {
+        mlx::read(settings, base_modules, &mut file)?
+    } else {
+        peft::read(settings, base_modules, &mut file)?
+    };
+    file.finish(adapter)
+}
+
+fn non_empty_text(value: &Value) -> Option<String> {
+    value.as_str().filter(|text| !text.is_empty()).map(String::from)
+}
+
+/// Whether a tensor's name is that of the whole weight of an embedding or a head, in any of PEFT's wrappers.
+fn is_whole_table(name: &str) -> bool {
+    const WRAPPER_NAMES: [&str; 5] = ["weight", "base_layer", "token_adapter", "modules_to_save", "default"];
+    const TABLES: [&str; 3] = ["embed_tokens", "wte", "lm_head"];
+
+    let module = name.rsplit('.').find(|part| !WRAPPER_NAMES.contains(part));
+    name.ends_with(".weight") && module.is_some_and(|module| TABLES.contains(&module))
 }
 
 /// What an adapter is loaded for. Only one that is to be trained has parameters that take gradients.

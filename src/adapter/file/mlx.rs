@@ -33,24 +33,36 @@ pub(super) fn read(
     base_modules: &BaseModules,
     file: &mut PendingTensors,
 ) -> Result<Adapter> {
-    let MlxConfig { fine_tune_type, lora_parameters: LoraParameters { rank, scale } } = deserialize_config(settings)?;
-    if let Some(other) = fine_tune_type.filter(|method| method != "lora") {
+    let config: MlxConfig = deserialize_config(settings)?;
+    if let Some(method) = &config.fine_tune_type
+        && method != "lora"
+    {
         bail!(
             "its `fine_tune_type` is {}, which is not implemented; fuse it with mlx-lm, and use that as the base",
-            quote(&other)
+            quote(method)
         );
     }
+
+    let LoraParameters { rank, scale } = config.lora_parameters;
+    let native_scale = NativeScale { controls: &[Kind::ScalingScalar], scale };
     let mut parts = Vec::new();
     for module in base_modules.linears() {
-        let [a, b] = ["a", "b"].map(|factor| format!("{}.lora_{factor}", module.path));
-        let (input, output) = module.widths();
-        if file.shape(&a).or(file.shape(&b)).is_some() {
-            let mut transposed =
-                |name: &str, shape: [usize; 2]| Parameter::holding(name, &file.take(name, &shape)?.t()?, false);
-            let delta = Arc::new(Factors { a: transposed(&a, [input, rank])?, b: transposed(&b, [rank, output])? });
-            let native_scale = NativeScale { controls: &[Kind::ScalingScalar], scale };
-            parts.push(Part { module: module.clone(), delta, is_bias: false, rank: Some(rank), native_scale });
+        let a_name = format!("{}.lora_a", module.path);
+        let b_name = format!("{}.lora_b", module.path);
+        if !file.has(&a_name) && !file.has(&b_name) {
+            continue;
         }
+
+        let (input, output) = module.widths();
+        let a = take_transposed(file, &a_name, &[input, rank])?;
+        let b = take_transposed(file, &b_name, &[rank, output])?;
+        parts.push(Part::ranked(module, Arc::new(Factors { a, b }), rank, native_scale));
     }
     Ok(Adapter { parts, method: "mlx-lm LoRA", ..Adapter::default() })
+}
+
+/// Takes a matrix that is stored with this shape, and gives its transpose as a frozen parameter.
+fn take_transposed(file: &mut PendingTensors, name: &str, shape: &[usize]) -> Result<Parameter> {
+    let stored = file.take(name, shape)?;
+    Parameter::holding(name, &stored.t()?, false)
 }

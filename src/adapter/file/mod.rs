@@ -9,6 +9,7 @@ mod expert_layouts;
 pub mod gguf;
 pub mod gguf_names;
 mod load;
+mod load_only;
 mod mlx;
 mod peft;
 mod pending;

@@ -22,6 +22,11 @@ pub struct PendingTensors<'a> {
 }
 
 impl PendingTensors<'_> {
+    /// Whether the file has a tensor of this name that has not been taken.
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
     /// A tensor's shape, if the file has it and it has not been taken.
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
         self.tensors.get(name).map(Tensor::dims)
@@ -39,6 +44,7 @@ impl PendingTensors<'_> {
                 tensor.dims()
             );
         }
+
         let tensor = tensor.to_dtype(DType::F32)?;
         if !all_finite(&tensor)? {
             bail!("{} holds NaN or infinite values", quote(name));
@@ -48,7 +54,8 @@ impl PendingTensors<'_> {
 
     /// Takes a tensor as a parameter of the same name.
     pub fn parameter(&mut self, name: &str, shape: &[usize]) -> Result<Parameter> {
-        Parameter::holding(name, &self.take(name, shape)?, self.trainable)
+        let values = self.take(name, shape)?;
+        Parameter::holding(name, &values, self.trainable)
     }
 
     /// Returns the adapter with its parts sorted. It is an error if a tensor is left over, or the adapter has no parts.

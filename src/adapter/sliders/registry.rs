@@ -4,7 +4,8 @@ use std::{ops::Range, sync::Arc};
 
 use indexmap::IndexMap;
 
-use super::{Adapter, Kind, Part};
+use super::Kind;
+use crate::adapter::{Adapter, Part};
 
 /// The targets of some adapters. It is immutable and depends only on the adapters as they were loaded, so building it
 /// again gives the same anchors.
@@ -29,12 +30,13 @@ impl Registry {
         let mut registry = Self::default();
         for (name, adapter) in adapters {
             let start = registry.targets.len();
-            let target = |part: &Part| Target {
-                part: part.clone(),
-                kind: part.native_scale.kind(),
-                anchor: part.native_scale.control().anchor(),
-            };
-            registry.targets.extend(adapter.parts.iter().map(target));
+            for part in &adapter.parts {
+                registry.targets.push(Target {
+                    part: part.clone(),
+                    kind: part.native_scale.kind(),
+                    anchor: part.native_scale.control().anchor(),
+                });
+            }
             registry.adapters.insert(name.into(), start..registry.targets.len());
         }
         Arc::new(registry)

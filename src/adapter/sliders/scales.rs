@@ -20,8 +20,16 @@ use crate::{
 #[derive(Clone, Default)]
 pub struct Scales {
     registry: Arc<Registry>,
-    /// For each of the registry's targets: its control, and the product of its sliders.
-    settings: Vec<(Control, f32)>,
+    /// One for each of the registry's targets.
+    settings: Vec<Setting>,
+}
+
+/// The state of one target.
+#[derive(Clone)]
+struct Setting {
+    control: Control,
+    /// The product of its adapter's slider and the globs that match it.
+    slider: f32,
 }
 
 /// What setting an adapter's scale did.
@@ -41,7 +49,10 @@ pub struct Report {
 impl Scales {
     /// Scales with every slider at 1, so that each adapter acts as it was loaded.
     pub fn new(registry: &Arc<Registry>) -> Self {
-        let settings = registry.targets().iter().map(|target| (target.part.native_scale.control(), 1.0)).collect();
+        let mut settings = Vec::with_capacity(registry.targets().len());
+        for target in registry.targets() {
+            settings.push(Setting { control: target.part.native_scale.control(), slider: 1.0 });
+        }
         Self { registry: registry.clone(), settings }
     }
 
@@ -60,29 +71,33 @@ impl Scales {
     pub fn set(&mut self, adapter: &str, slider: f64, globs: &IndexMap<String, f64>) -> Result<()> {
         let adapters = self.registry.adapters();
         let Some(range) = adapters.get(adapter).cloned() else {
-            return Err(
-                input_error!("no adapter is named {}", quote(adapter)).with_candidates(adapter, adapters.keys())
-            );
+            let error = input_error!("no adapter is named {}", quote(adapter));
+            return Err(error.with_candidates(adapter, adapters.keys()));
         };
         let targets = &self.registry.targets()[range.clone()];
+        let paths = targets.iter().map(|target| &*target.part.module.path);
+
         let globs = Globs::new(globs)?;
-        let paths = || targets.iter().map(|target| &*target.part.module.path);
-        if let Some(unmatched) = globs.first_unmatched(paths()) {
+        if let Some(unmatched) = globs.first_unmatched(paths.clone()) {
             bail!(
                 "{} matches no target of {}, whose paths are like {}",
                 quote(unmatched),
                 quote(adapter),
-                list(paths().take(2))
+                list(paths.take(2))
             );
         }
-        let sliders: Vec<_> = paths().map(|path| slider * globs.factor(path)).collect();
-        if let Some(not_finite) = sliders.iter().chain([&slider]).find(|value| !(**value as f32).is_finite()) {
-            bail!("the scale of {} must be a finite number, not {not_finite:e}", quote(adapter));
+
+        let products: Vec<f64> = paths.map(|path| slider * globs.factor(path)).collect();
+        for &value in products.iter().chain([&slider]) {
+            if !(value as f32).is_finite() {
+                bail!("the scale of {} must be a finite number, not {value:e}", quote(adapter));
+            }
         }
-        for ((target, slider), (control, stored_slider)) in targets.iter().zip(sliders).zip(&mut self.settings[range]) {
-            *stored_slider = slider as f32;
-            if let Some(anchor) = target.anchor {
-                control.set(anchor, *stored_slider);
+
+        for (index, setting) in self.settings[range].iter_mut().enumerate() {
+            setting.slider = products[index] as f32;
+            if let Some(anchor) = targets[index].anchor {
+                setting.control.set(anchor, setting.slider);
             }
         }
         Ok(())
@@ -112,23 +127,20 @@ impl Scales {
 
     /// The product of a target's adapter slider and the globs that match it.
     pub fn slider(&self, target: usize) -> f32 {
-        self.settings[target].1
+        self.settings[target].slider
     }
 
     /// The number that a target's change to its module's output is multiplied by.
     pub fn scale(&self, target: usize) -> f32 {
-        self.settings[target].0.scale()
+        self.settings[target].control.scale()
     }
 
     /// The adapters with their scales, in the form that a forward pass takes. `dropout` acts only in training.
     pub fn attached(&self, dropout: f32) -> Arc<Attached> {
         let mut attached = Attached::default();
         for (index, target) in self.registry.targets().iter().enumerate() {
-            attached.add(
-                &target.part.module.path,
-                &target.part.delta,
-                AdapterScale { scale: self.scale(index), dropout },
-            );
+            let scale = AdapterScale { scale: self.scale(index), dropout };
+            attached.add(&target.part.module.path, &target.part.delta, scale);
         }
         Arc::new(attached)
     }

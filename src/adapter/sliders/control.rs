@@ -48,7 +48,7 @@ impl Kind {
 
 /// How an adapter's own library scales one module after loading it.
 #[derive(Clone, Copy)]
-pub(super) struct NativeScale {
+pub(in crate::adapter) struct NativeScale {
     /// The kinds of control that the library offers on this module.
     pub controls: &'static [Kind],
     /// The scale after loading, such as α/r.
@@ -67,7 +67,7 @@ impl NativeScale {
     }
 
     /// The control as it is after loading.
-    pub fn control(self) -> Control {
+    pub(super) fn control(self) -> Control {
         match self.kind() {
             Kind::SetScaleFactor => Control::Factor { initial: self.scale, factor: 1.0 },
             Kind::ScaleLayer => Control::Multiplier { initial: self.scale, strength: self.scale },
@@ -100,7 +100,13 @@ impl Control {
     /// The current setting in the control's own units, to be kept as the anchor. `None` if the scale is 0, which no
     /// slider can change by multiplying.
     pub fn anchor(self) -> Option<f32> {
-        (self.scale() != 0.0).then_some(if let Self::Factor { factor, .. } = self { factor } else { self.scale() })
+        if self.scale() == 0.0 {
+            return None;
+        }
+        match self {
+            Self::Factor { factor, .. } => Some(factor),
+            Self::Absolute(_) | Self::Multiplier { .. } => Some(self.scale()),
+        }
     }
 
     /// Sets the control to `slider` times its value at load time, whatever it was set to before.
