@@ -5,14 +5,18 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Write},
+    io::{self, BufReader, Seek, Write},
     path::{Path, PathBuf},
 };
 
 use serde::Serialize;
 use tempfile::{Builder, TempDir};
 
-use super::{disk, paths::file_name, read::entries};
+use super::{
+    disk,
+    paths::file_name,
+    read::{digest, entries},
+};
 use crate::{
     error::{FileResult, Result, input_error},
     text::display_path,
@@ -22,7 +26,10 @@ use crate::{
 const TEMP_PREFIX: &str = ".partial-";
 
 fn parent_folder(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    match path.parent() {
+        Some(parent) if !parent.as_os_str().is_empty() => parent,
+        _ => Path::new("."),
+    }
 }
 
 /// Whether anything has this name, even a link that leads nowhere.
@@ -54,30 +61,38 @@ pub fn write_new(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
 
 /// Atomically writes `value` as indented JSON.
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    write_atomic(path, serde_json::to_string_pretty(value).writing(path)? + "\n")
+    let json = serde_json::to_string_pretty(value).writing(path)?;
+    write_atomic(path, json + "\n")
 }
 
 /// Copies a file's contents, and not its permissions. The copy is not atomic.
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
-    copy_rest(&File::open(from).reading(from)?, to)
+    let source = File::open(from).reading(from)?;
+    copy_rest(&source, to)
 }
 
 /// Copies all of an open file to `to`, even if it no longer has a name. The copy is not atomic.
 pub fn copy_open(mut from: &File, to: &Path) -> Result<()> {
-    io::Seek::rewind(&mut from).writing(to)?;
+    from.rewind().writing(to)?;
     copy_rest(from, to)
 }
 
 fn copy_rest(from: &File, to: &Path) -> Result<()> {
     let file = File::create(to).writing(to)?;
-    io::copy(&mut io::BufReader::with_capacity(1 << 20, from), &mut disk::Writer(&file)).map(drop).writing(to)
+    let mut reader = BufReader::with_capacity(1 << 20, from);
+    io::copy(&mut reader, &mut disk::Writer(&file)).writing(to)?;
+    Ok(())
 }
 
 /// The first of `NAME.bak`, `NAME.bak-2`, … that is free.
 pub fn backup_path(path: &Path) -> PathBuf {
-    let numbered = (2..).map(|number| format!("bak-{number}"));
-    let mut paths = std::iter::once("bak".into()).chain(numbered).map(|ending| path.with_added_extension(ending));
-    paths.find(|path| !is_taken(path)).unwrap_or_default()
+    let mut backup = path.with_added_extension("bak");
+    let mut number = 2;
+    while is_taken(&backup) {
+        backup = path.with_added_extension(format!("bak-{number}"));
+        number += 1;
+    }
+    backup
 }
 
 /// Renames something that is in the way, and is not ours to remove, to its [`backup_path`].
@@ -112,7 +127,8 @@ impl Staged {
 
     fn file(destination: &Path, contents: &[u8]) -> Result<Self> {
         let staged = Self::new(destination)?;
-        File::create(staged.path()).and_then(|file| disk::Writer(&file).write_all(contents)).writing(destination)?;
+        let file = File::create(staged.path()).writing(destination)?;
+        disk::Writer(&file).write_all(contents).writing(destination)?;
         Ok(staged)
     }
 
@@ -123,14 +139,10 @@ impl Staged {
 
     /// Syncs what was built, lets `rename` move it from the first path to the second, and syncs that.
     fn publish_by(&self, rename: impl FnOnce(&Path, &Path) -> Result<()>) -> Result<()> {
-        fn sync_tree(path: &Path) -> io::Result<()> {
-            if path.is_dir() {
-                fs::read_dir(path)?.try_for_each(|entry| sync_tree(&entry?.path()))?;
-            }
-            disk::sync(path)
-        }
         let parent = parent_folder(&self.destination);
-        sync_tree(&self.path()).and_then(|()| fs::create_dir_all(parent)).writing(&self.destination)?;
+        sync_tree(&self.path()).writing(&self.destination)?;
+        fs::create_dir_all(parent).writing(&self.destination)?;
+
         rename(&self.path(), &self.destination)?;
         disk::sync(parent).writing(&self.destination)
     }
@@ -157,8 +169,14 @@ impl Staged {
         let mut holds_the_old_one = false;
         let result = self.publish_by(|from, to| {
             disk::exchange(from, to, &spare).writing(to)?;
-            may_replace(from).inspect_err(|_| holds_the_old_one = disk::exchange(from, to, &spare).is_err())
+            let verdict = may_replace(from);
+            if verdict.is_err() {
+                let put_back = disk::exchange(from, to, &spare);
+                holds_the_old_one = put_back.is_err();
+            }
+            verdict
         });
+
         if holds_the_old_one || is_taken(&spare) {
             self.temp_dir.disable_cleanup(true);
             let kept = display_path(self.temp_dir.path());
@@ -170,18 +188,7 @@ impl Staged {
     /// Publishes a folder's files one by one into a folder that may exist, and leaves its other files alone. A file that
     /// is in the way is replaced if it is equal or `is_ours`, and is otherwise moved aside.
     pub fn merge(self, is_ours: impl Fn(&Path) -> bool) -> Result<()> {
-        fn merge(from: &Path, to: &Path, is_ours: &dyn Fn(&Path) -> bool) -> Result<()> {
-            if from.is_dir() && to.is_dir() {
-                entries(from)?.iter().try_for_each(|entry| merge(entry, &to.join(file_name(entry)), is_ours))?;
-                return disk::sync(to).writing(to);
-            }
-            let is_equal = || super::read::digest([from]).ok() == super::read::digest([to]).ok();
-            if is_taken(to) && !(to.is_file() && from.is_file() && (is_ours(to) || is_equal())) {
-                move_aside(to)?;
-            }
-            disk::rename(from, to).writing(to)
-        }
-        self.publish_by(|from, to| merge(from, to, &is_ours))
+        self.publish_by(|from, to| merge_tree(from, to, &is_ours))
     }
 
     /// Removes a folder atomically, by moving it to a temporary name before deleting its contents.
@@ -192,7 +199,47 @@ impl Staged {
 
     /// Deletes the temporary files that a killed process left in `folder`. Nothing else may be writing to that folder.
     pub fn remove_leftovers(folder: &Path) -> Result<()> {
-        let mut left = entries(folder)?.into_iter().filter(|path| is_temporary(path));
-        left.try_for_each(|path| fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path)).writing(&path))
+        for path in entries(folder)? {
+            if !is_temporary(&path) {
+                continue;
+            }
+            if fs::remove_dir_all(&path).is_err() {
+                fs::remove_file(&path).writing(&path)?;
+            }
+        }
+        Ok(())
     }
+}
+
+/// Syncs a file, or a folder and everything in it.
+fn sync_tree(path: &Path) -> io::Result<()> {
+    if path.is_dir() {
+        for entry in fs::read_dir(path)? {
+            sync_tree(&entry?.path())?;
+        }
+    }
+    disk::sync(path)
+}
+
+/// Moves a file or a folder to `to`, by the rules of [`Staged::merge`].
+fn merge_tree(from: &Path, to: &Path, is_ours: &dyn Fn(&Path) -> bool) -> Result<()> {
+    if from.is_dir() && to.is_dir() {
+        for entry in entries(from)? {
+            merge_tree(&entry, &to.join(file_name(&entry)), is_ours)?;
+        }
+        return disk::sync(to).writing(to);
+    }
+
+    if is_taken(to) {
+        let both_are_files = to.is_file() && from.is_file();
+        let may_replace = both_are_files && (is_ours(to) || have_equal_contents(from, to));
+        if !may_replace {
+            move_aside(to)?;
+        }
+    }
+    disk::rename(from, to).writing(to)
+}
+
+fn have_equal_contents(a: &Path, b: &Path) -> bool {
+    digest([a]).ok() == digest([b]).ok()
 }

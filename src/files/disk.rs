@@ -18,7 +18,8 @@ pub struct Writer<'a>(pub &'a File);
 
 impl Write for Writer<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        faults::next().and_then(|()| self.0.write(bytes))
+        faults::next()?;
+        self.0.write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -28,21 +29,25 @@ impl Write for Writer<'_> {
 
 /// Waits until a file's contents, or a folder's entries, are on the disk.
 pub fn sync(path: &Path) -> io::Result<()> {
-    faults::next().and_then(|()| File::open(path)?.sync_all())
+    faults::next()?;
+    File::open(path)?.sync_all()
 }
 
 /// Renames `from`, replacing a file or an empty folder at `to`.
 pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
-    faults::next().and_then(|()| fs::rename(from, to))
+    faults::next()?;
+    fs::rename(from, to)
 }
 
 /// Renames `from`, and fails with `AlreadyExists` if anything is at `to`.
 pub fn rename_new(from: &Path, to: &Path) -> io::Result<()> {
     faults::next()?;
     match renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
+        Ok(()) => return Ok(()),
         Err(error) if is_unsupported(error) => {}
-        result => return Ok(result?),
+        Err(error) => return Err(error.into()),
     }
+
     // NFS has no such rename. There a hard link is exclusive, and a folder never replaces one that holds anything.
     match fs::hard_link(from, to) {
         Ok(()) => fs::remove_file(from),
@@ -55,11 +60,16 @@ pub fn rename_new(from: &Path, to: &Path) -> io::Result<()> {
 pub fn exchange(a: &Path, b: &Path, spare: &Path) -> io::Result<()> {
     faults::next()?;
     match renameat_with(CWD, a, CWD, b, RenameFlags::EXCHANGE) {
+        Ok(()) => return Ok(()),
         Err(error) if is_unsupported(error) => {}
-        result => return Ok(result?),
+        Err(error) => return Err(error.into()),
     }
+
     fs::rename(b, spare)?;
-    fs::rename(a, b).inspect_err(|_| drop(fs::rename(spare, b)))?;
+    if let Err(error) = fs::rename(a, b) {
+        let _ = fs::rename(spare, b);
+        return Err(error);
+    }
     fs::rename(spare, a)
 }
 
@@ -79,17 +89,30 @@ mod faults {
 pub mod faults {
     use std::{ops::Range, sync::Mutex};
 
-    /// The number of calls so far, and the numbers of those that fail.
-    static PLAN: Mutex<(usize, Range<usize>)> = Mutex::new((0, 0..0));
+    struct Plan {
+        /// The number of calls so far.
+        calls: usize,
+        /// The numbers of the calls that fail.
+        failing: Range<usize>,
+    }
+
+    static PLAN: Mutex<Plan> = Mutex::new(Plan { calls: 0, failing: 0..0 });
 
     /// Counts calls from 0 again, and makes those in `failing` fail. Returns how many there were since the last call.
     pub fn inject(failing: Range<usize>) -> usize {
-        std::mem::replace(&mut *PLAN.lock().unwrap(), (0, failing)).0
+        let mut plan = PLAN.lock().unwrap();
+        let earlier_calls = plan.calls;
+        *plan = Plan { calls: 0, failing };
+        earlier_calls
     }
 
     pub(super) fn next() -> std::io::Result<()> {
-        let (calls, failing) = &mut *PLAN.lock().unwrap();
-        *calls += 1;
-        if failing.contains(&(*calls - 1)) { Err(rustix::io::Errno::NOSPC.into()) } else { Ok(()) }
+        let mut plan = PLAN.lock().unwrap();
+        let fails = plan.failing.contains(&plan.calls);
+        plan.calls += 1;
+        if fails {
+            return Err(rustix::io::Errno::NOSPC.into());
+        }
+        Ok(())
     }
 }

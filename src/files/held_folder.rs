@@ -1,7 +1,7 @@
 //! A folder that is held open, so that writes reach it and no other, whatever happens to its name.
 
 use std::{
-    fs::{self, File, Metadata},
+    fs::{self, File},
     ops::Deref,
     os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
@@ -24,8 +24,9 @@ pub struct HeldFolder {
 
 /// Whether `path` is a name of this open file or folder.
 pub fn is_same_file(file: &File, path: &Path) -> bool {
-    let identity = |metadata: Metadata| (metadata.dev(), metadata.ino());
-    matches!((file.metadata().map(identity), path.metadata().map(identity)), (Ok(a), Ok(b)) if a == b)
+    let Ok(opened) = file.metadata() else { return false };
+    let Ok(named) = path.metadata() else { return false };
+    opened.dev() == named.dev() && opened.ino() == named.ino()
 }
 
 impl HeldFolder {
@@ -39,7 +40,10 @@ impl HeldFolder {
     /// The name that the folder has now, for people and for other processes.
     pub fn location(&self) -> PathBuf {
         let has_moved = !is_same_file(&self.handle, &self.opened_as) && !self.is_deleted();
-        fs::read_link(&self.path).ok().filter(|_| has_moved).unwrap_or_else(|| self.opened_as.clone())
+        if has_moved && let Ok(new_name) = fs::read_link(&self.path) {
+            return new_name;
+        }
+        self.opened_as.clone()
     }
 
     /// Whether the folder has been deleted, as also happens when it is moved to another file system.

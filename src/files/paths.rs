@@ -1,22 +1,38 @@
 //! Resolves and relates paths. A path need not exist, and links are followed only where `..` requires it.
 
-use std::path::{Component, Path, PathBuf};
+use std::{
+    env,
+    path::{Component, Path, PathBuf},
+};
+
+use crate::error::{Error, Result};
 
 /// The path of this program's file, which an upgrade may have replaced since the program started.
-pub fn this_program() -> crate::error::Result<PathBuf> {
-    let path = std::env::current_exe().map_err(crate::error::Error::failure)?;
+pub fn this_program() -> Result<PathBuf> {
+    let path = env::current_exe().map_err(Error::failure)?;
     // That is how Linux names a file that has been replaced.
-    let replaced = path.to_str().and_then(|path| path.strip_suffix(" (deleted)")).filter(|_| !path.exists());
-    Ok(replaced.map_or_else(|| path.clone(), PathBuf::from))
+    if let Some(replaced) = path.to_str().and_then(|path| path.strip_suffix(" (deleted)"))
+        && !path.exists()
+    {
+        return Ok(replaced.into());
+    }
+    Ok(path)
 }
 
 /// Makes `path` absolute, starting from `base`. A leading `~` is the home folder, and no `.` or `..` remains.
 pub fn resolve(base: &Path, path: impl AsRef<Path>) -> PathBuf {
     let path = path.as_ref();
-    let from_home = path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-    let joined = from_home.unwrap_or_else(|| base.join(path));
+    let joined = if let Ok(rest) = path.strip_prefix("~")
+        && let Some(home) = env::home_dir()
+    {
+        home.join(rest)
+    } else {
+        base.join(path)
+    };
+    let from_root = std::path::absolute(&joined).unwrap_or(joined);
+
     let mut resolved = PathBuf::new();
-    for part in std::path::absolute(&joined).unwrap_or(joined).components() {
+    for part in from_root.components() {
         if part != Component::ParentDir {
             resolved.push(part);
             continue;
@@ -37,13 +53,22 @@ pub fn absolute(path: impl AsRef<Path>) -> PathBuf {
 
 /// The user's folder for caches: `$XDG_CACHE_HOME`, or else `~/.cache`.
 pub fn cache_home() -> PathBuf {
-    absolute(std::env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()).unwrap_or("~/.cache".into()))
+    match env::var_os("XDG_CACHE_HOME") {
+        Some(folder) if !folder.is_empty() => absolute(folder),
+        _ => absolute("~/.cache"),
+    }
 }
 
 /// The relative path that leads from the folder `from` to `to`. Both must be absolute.
 pub fn relative(from: &Path, to: &Path) -> PathBuf {
     let shared = from.components().zip(to.components()).take_while(|(a, b)| a == b).count();
-    from.components().skip(shared).map(|_| Component::ParentDir).chain(to.components().skip(shared)).collect()
+
+    let mut path = PathBuf::new();
+    for _ in from.components().skip(shared) {
+        path.push(Component::ParentDir);
+    }
+    path.extend(to.components().skip(shared));
+    path
 }
 
 /// The last component of a path as text, or an empty string if it has none.

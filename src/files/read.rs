@@ -16,14 +16,17 @@ use crate::{
 
 /// Reads a text file of at most `limit` bytes. It is UTF-8, unless a byte-order mark names another encoding.
 pub fn read_text(path: &Path, limit: u64) -> Result<String> {
+    let file = File::open(path).reading(path)?;
     let mut bytes = Vec::new();
-    File::open(path).and_then(|file| file.take(limit.saturating_add(1)).read_to_end(&mut bytes)).reading(path)?;
+    file.take(limit.saturating_add(1)).read_to_end(&mut bytes).reading(path)?;
     if bytes.len() as u64 > limit {
         bail!("{} is larger than the limit of {} MiB", display_path(path), limit >> 20);
     }
+
     let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed {
-        let line = 1 + text.split('\u{fffd}').next().unwrap_or_default().matches('\n').count();
+        let valid_start = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
+        let line = 1 + valid_start.matches('\n').count();
         let error = input_error!("this is not {} text; save the file as UTF-8", encoding.name());
         return Err(error.in_file(path, Some(line)));
     }
@@ -39,8 +42,10 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 
 /// The paths of a folder's entries, sorted by name.
 pub fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
-    let listed = std::fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut paths: Vec<PathBuf> = listed.reading(folder)?;
+    let mut paths = Vec::new();
+    for entry in std::fs::read_dir(folder).reading(folder)? {
+        paths.push(entry.reading(folder)?.path());
+    }
     paths.sort();
     Ok(paths)
 }
@@ -52,7 +57,11 @@ pub fn digest<P: AsRef<Path>>(paths: impl IntoIterator<Item = P>) -> Result<Stri
     for path in paths {
         let path = path.as_ref();
         let mut file = File::open(path).reading(path)?;
-        while let count @ 1.. = file.read(&mut buffer).reading(path)? {
+        loop {
+            let count = file.read(&mut buffer).reading(path)?;
+            if count == 0 {
+                break;
+            }
             hash.update(&buffer[..count]);
         }
     }

@@ -8,7 +8,7 @@ use super::{
     paths,
 };
 use crate::{
-    error::{Result, bail, input_error},
+    error::{Error, Result, bail},
     report::Reporter,
     text::display_path,
 };
@@ -25,8 +25,9 @@ impl Repo {
     pub fn resolve(base: &Path, name: &str) -> String {
         let path = paths::resolve(base, name);
         // A longer path that begins in a folder here is a mistyped path, and not a folder on the hub.
-        let begins_here =
-            name.split('/').count() > 2 && name.split('/').next().is_some_and(|first| base.join(first).is_dir());
+        let parts: Vec<_> = name.split('/').collect();
+        let begins_here = parts.len() > 2 && base.join(parts[0]).is_dir();
+
         if path.exists() || begins_here || HubRepo::parse(name).is_none() {
             path.to_string_lossy().into()
         } else {
@@ -36,30 +37,40 @@ impl Repo {
 
     /// Opens an absolute path or a hub id, as [`Self::resolve`] returns them. Nothing is downloaded yet.
     pub fn open(name: &str) -> Result<Self> {
-        match HubRepo::parse(name) {
-            Some(repo) => Ok(Self::Hub(repo)),
-            None if Path::new(name).is_dir() => Ok(Self::Folder(name.into())),
-            None if Path::new(name).exists() => {
-                bail!("{} is a file, and a folder or a hub id is needed", display_path(name.as_ref()))
-            }
-            None => bail!("there is no folder {}", display_path(name.as_ref())),
+        if let Some(repo) = HubRepo::parse(name) {
+            return Ok(Self::Hub(repo));
         }
+
+        let path = Path::new(name);
+        if path.is_dir() {
+            return Ok(Self::Folder(path.into()));
+        }
+        if path.exists() {
+            bail!("{} is a file, and a folder or a hub id is needed", display_path(path));
+        }
+        bail!("there is no folder {}", display_path(path))
     }
 
     /// The local path of `file`, which is downloaded if necessary, or `None` if the repository has no such file.
     pub fn find(&self, file: &str, reporter: &dyn Reporter) -> Result<Option<PathBuf>> {
         match self {
-            Self::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.exists())),
+            Self::Folder(folder) => {
+                let path = folder.join(file);
+                Ok(path.exists().then_some(path))
+            }
             Self::Hub(repo) => repo.fetch(file, reporter),
         }
     }
 
     /// The local path of `file`, which is downloaded if necessary. It is an error if the repository has no such file.
     pub fn get(&self, file: &str, reporter: &dyn Reporter) -> Result<PathBuf> {
-        self.find(file, reporter)?.ok_or_else(|| match self {
-            Self::Folder(folder) => input_error!("{} has no {file}", display_path(folder)),
-            Self::Hub(repo) => repo.missing(file),
-        })
+        if let Some(path) = self.find(file, reporter)? {
+            return Ok(path);
+        }
+        match self {
+            Self::Folder(folder) => bail!("{} has no {file}", display_path(folder)),
+            Self::Hub(repo) => Err(repo.missing(file)),
+        }
     }
 
     /// Whether `file` can be read without a download.
@@ -71,7 +82,7 @@ impl Repo {
     }
 
     /// If [`Self::find`] did not find `file` only because the hub could not be asked, the error that says so.
-    pub fn why_unknown(&self, file: &str) -> Option<crate::Error> {
+    pub fn why_unknown(&self, file: &str) -> Option<Error> {
         match self {
             Self::Folder(_) => None,
             Self::Hub(repo) => repo.why_unknown(file),
@@ -90,8 +101,16 @@ impl Repo {
 /// Whether a path to data means a data set on the hub: it reads as `owner/name`, `base` has no folder named as the owner,
 /// and the name does not end as a data file's does.
 pub fn is_dataset_id(base: &Path, path: &Path) -> bool {
-    let mut endings = DATA_EXTENSIONS.iter().chain(&COMPRESSED_EXTENSIONS);
-    path.to_str().is_some_and(|text| HubRepo::parse_dataset(text).is_some())
-        && path.iter().next().is_some_and(|owner| !base.join(owner).exists())
-        && !path.extension().is_some_and(|ending| endings.any(|known| ending.eq_ignore_ascii_case(known)))
+    let reads_as_id = path.to_str().and_then(HubRepo::parse_dataset).is_some();
+    if !reads_as_id {
+        return false;
+    }
+
+    let Some(owner) = path.iter().next() else { return false };
+    !base.join(owner).exists() && !has_data_extension(path)
+}
+
+fn has_data_extension(path: &Path) -> bool {
+    let Some(extension) = path.extension() else { return false };
+    DATA_EXTENSIONS.iter().chain(&COMPRESSED_EXTENSIONS).any(|known| extension.eq_ignore_ascii_case(known))
 }

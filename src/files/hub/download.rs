@@ -4,15 +4,16 @@
 //! begins with whatever an earlier one has left.
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, Permissions, TryLockError},
     io::{self, Read, Seek, Write},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::mpsc::{self, Receiver, RecvTimeoutError},
     time::{Duration, Instant},
 };
 
 use super::{
-    http::{self, RETRIES, network_error},
+    http::{self, IfUnanswered, Method, RETRIES, network_error},
     settings,
 };
 use crate::{
@@ -27,6 +28,8 @@ use crate::{
 const PART_ENDING: &str = ".part.incomplete";
 /// A partial file that has not grown for this long has been given up by its process.
 const ABANDONED_AFTER: Duration = Duration::from_secs(600);
+/// How often a wait reports its progress, which is also when it can be cancelled.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A file to download.
 pub struct Download<'a> {
@@ -39,115 +42,171 @@ pub struct Download<'a> {
     pub blob: &'a Path,
 }
 
+/// The temporary file of one download.
+struct PartialFile {
+    file: File,
+    path: PathBuf,
+}
+
+/// How one request for the rest of a file ended.
+enum Transfer {
+    Complete,
+    Interrupted { cause: String },
+}
+
 impl Download<'_> {
     /// Downloads the file, unless it is there. Where locks work, processes that want the same file take turns by `lock`.
     pub fn run(&self, lock: &Path, reporter: &dyn Reporter) -> Result<()> {
-        fs::create_dir_all(self.blob.with_file_name("")).writing(self.blob)?;
-        let lock = fs::create_dir_all(lock.with_file_name(""))
-            .and_then(|()| File::options().create(true).append(true).open(lock));
-        while !self.blob.exists()
-            && lock.as_ref().is_ok_and(|lock| matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock)))
-        {
-            reporter.progress(ProgressReport::share(format!("waiting for another download of {}", self.name), 0.0))?;
-            std::thread::sleep(Duration::from_millis(100));
+        fs::create_dir_all(self.folder()).writing(self.blob)?;
+        // The lock is held until this function returns.
+        let lock = open_lock(lock);
+        if let Ok(lock) = &lock {
+            self.wait_for_turn(lock, reporter)?;
         }
         if self.blob.exists() {
             return Ok(());
         }
-        let (mut file, path) = self.open_partial_file().writing(self.blob)?;
-        let received = self.receive(&mut file, &path, reporter);
+
+        let mut partial = self.open_partial_file().writing(self.blob)?;
+        let received = self.receive(&mut partial, reporter);
         // Another process, whose lock could not be seen, may have finished first and removed this one's file.
         if !self.blob.exists() {
             received?;
-            let name = file_name(self.blob);
-            if name.len() == 64 && digest([&path])? != name {
-                fs::remove_file(&path).writing(&path)?;
-                return Err(network_error(format_args!("{} arrived damaged, and was removed", self.name)));
-            }
-            file.sync_all().and_then(|()| fs::rename(&path, self.blob)).writing(self.blob)?;
+            self.publish(&partial)?;
         }
-        self.partial_files().iter().for_each(|left| drop(fs::remove_file(left)));
+
+        for leftover in self.partial_files() {
+            let _ = fs::remove_file(leftover);
+        }
         Ok(())
     }
 
+    fn folder(&self) -> PathBuf {
+        self.blob.with_file_name("")
+    }
+
+    /// Takes the lock, unless the file arrives first or the file system has no locks.
+    fn wait_for_turn(&self, lock: &File, reporter: &dyn Reporter) -> Result<()> {
+        while !self.blob.exists() {
+            let Err(TryLockError::WouldBlock) = lock.try_lock() else { break };
+            reporter.progress(ProgressReport::share(format!("waiting for another download of {}", self.name), 0.0))?;
+            std::thread::sleep(POLL_INTERVAL);
+        }
+        Ok(())
+    }
+
+    /// Checks a complete file, and gives it the blob's name.
+    fn publish(&self, partial: &PartialFile) -> Result<()> {
+        let blob_name = file_name(self.blob);
+        let is_sha256 = blob_name.len() == 64;
+        if is_sha256 && digest([&partial.path])? != blob_name {
+            fs::remove_file(&partial.path).writing(&partial.path)?;
+            return Err(network_error(format_args!("{} arrived damaged, and was removed", self.name)));
+        }
+
+        partial.file.sync_all().writing(self.blob)?;
+        fs::rename(&partial.path, self.blob).writing(self.blob)
+    }
+
+    /// What the names of the blob's partial files begin with.
+    fn partial_prefix(&self) -> String {
+        format!("{}.", file_name(self.blob))
+    }
+
     fn partial_files(&self) -> Vec<PathBuf> {
-        let is_part =
-            |name: String| name.starts_with(&format!("{}.", file_name(self.blob))) && name.ends_with(PART_ENDING);
-        entries(&self.blob.with_file_name("")).into_iter().flatten().filter(|path| is_part(file_name(path))).collect()
+        let prefix = self.partial_prefix();
+        let mut paths = entries(&self.folder()).unwrap_or_default();
+        paths.retain(|path| {
+            let name = file_name(path);
+            name.starts_with(&prefix) && name.ends_with(PART_ENDING)
+        });
+        paths
     }
 
     /// Creates this download's file, with the bytes of the longest that another has left. That one is copied and not
     /// taken over, since its process may still be writing to it.
-    fn open_partial_file(&self) -> io::Result<(File, PathBuf)> {
-        let mut others = self.partial_files();
-        others.sort_by_key(|path| path.metadata().map_or(0, |metadata| metadata.len()));
-        let (prefix, mode) =
-            (format!("{}.", file_name(self.blob)), std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        let mut builder = tempfile::Builder::new();
-        let (mut file, path) = builder
-            .prefix(&prefix)
+    fn open_partial_file(&self) -> io::Result<PartialFile> {
+        let others = self.partial_files();
+        let longest = others.iter().max_by_key(|path| path.metadata().map_or(0, |metadata| metadata.len()));
+
+        let temporary = tempfile::Builder::new()
+            .prefix(&self.partial_prefix())
             .suffix(PART_ENDING)
-            .permissions(mode)
-            .tempfile_in(self.blob.with_file_name(""))?
-            .keep()?;
-        if let Some(mut longest) = others.last().and_then(|path| File::open(path).ok()) {
-            io::copy(&mut longest, &mut file)?;
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(self.folder())?;
+        let (mut file, path) = temporary.keep()?;
+        if let Some(longest) = longest
+            && let Ok(mut source) = File::open(longest)
+        {
+            io::copy(&mut source, &mut file)?;
         }
-        let is_abandoned = |path: &&PathBuf| {
-            path.metadata()
-                .and_then(|metadata| metadata.modified())
-                .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED_AFTER))
-        };
-        others.iter().filter(is_abandoned).for_each(|path| drop(fs::remove_file(path)));
-        Ok((file, path))
+
+        for other in &others {
+            if is_abandoned(other) {
+                let _ = fs::remove_file(other);
+            }
+        }
+        Ok(PartialFile { file, path })
     }
 
     /// Fills the file, asking again for the rest after each break. It gives up after several that bring nothing new.
-    fn receive(&self, file: &mut File, path: &Path, reporter: &dyn Reporter) -> Result<()> {
-        let (mut retry, mut furthest) = (0, 0);
+    fn receive(&self, partial: &mut PartialFile, reporter: &dyn Reporter) -> Result<()> {
+        let mut retry = 0;
+        let mut furthest = 0;
         loop {
-            let Some(cause) = self.receive_once(file, path, reporter)? else { return Ok(()) };
-            let done = file.stream_position().writing(path)?;
+            let cause = match self.receive_once(partial, reporter)? {
+                Transfer::Complete => return Ok(()),
+                Transfer::Interrupted { cause } => cause,
+            };
+
+            let done = partial.file.stream_position().writing(&partial.path)?;
             if done > furthest {
-                (retry, furthest) = (0, done);
+                furthest = done;
+                retry = 0;
             }
             if retry == RETRIES {
-                return Err(network_error(format_args!("the transfer of {} was interrupted ({cause})", self.name))
-                    .note("Try again, and it resumes where it stopped."));
+                let error = network_error(format_args!("the transfer of {} was interrupted ({cause})", self.name));
+                return Err(error.note("Try again, and it resumes where it stopped."));
             }
+
             http::wait_before_retry(retry, None, reporter)?;
             retry += 1;
         }
     }
 
-    /// Appends the rest of the file from one request. Returns why it is not complete yet, if it is not.
-    fn receive_once(&self, file: &mut File, path: &Path, reporter: &dyn Reporter) -> Result<Option<String>> {
-        let mut done = Some(file.stream_position().writing(path)?).filter(|&done| Some(done) < self.size).unwrap_or(0);
-        let answer = http::request(self.url, Some(done), true, reporter)?;
+    /// Appends the rest of the file from one request. If the hub sends all of it, the file starts again.
+    fn receive_once(&self, partial: &mut PartialFile, reporter: &dyn Reporter) -> Result<Transfer> {
+        let position = partial.file.stream_position().writing(&partial.path)?;
+        let can_resume = self.size.is_some_and(|size| position < size);
+        let mut done = if can_resume { position } else { 0 };
+
+        let answer = http::request(self.url, Method::Get { from: done }, IfUnanswered::Retry, reporter)?;
         match answer.status() {
             206 if done > 0 => {}
-            200 | 206 => done = file.set_len(0).and_then(|()| file.rewind()).map(|()| 0).writing(path)?,
+            200 | 206 => {
+                partial.file.set_len(0).writing(&partial.path)?;
+                partial.file.rewind().writing(&partial.path)?;
+                done = 0;
+            }
             status => return Err(network_error(format_args!("it answered {status} for {}", self.name))),
         }
+
         let chunks = read_in_background(answer.response.into_body().into_reader());
         let mut last_arrival = Instant::now();
         loop {
-            match chunks.recv_timeout(Duration::from_millis(100)) {
+            match chunks.recv_timeout(POLL_INTERVAL) {
                 Ok(Ok(chunk)) => {
-                    file.write_all(&chunk).writing(path)?;
-                    (done, last_arrival) = (done + chunk.len() as u64, Instant::now());
+                    partial.file.write_all(&chunk).writing(&partial.path)?;
+                    done += chunk.len() as u64;
+                    last_arrival = Instant::now();
                 }
-                Ok(Err(error)) => return Ok(Some(error.to_string())),
-                Err(RecvTimeoutError::Timeout) if last_arrival.elapsed() > settings::download_timeout() => {
-                    return Ok(Some("it stalled".into()));
+                Ok(Err(error)) => return Ok(Transfer::Interrupted { cause: error.to_string() }),
+                Err(RecvTimeoutError::Timeout) => {
+                    if last_arrival.elapsed() > settings::download_timeout() {
+                        return Ok(Transfer::Interrupted { cause: "it stalled".into() });
+                    }
                 }
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => {
-                    return Ok(self
-                        .size
-                        .filter(|&size| size != done)
-                        .map(|size| format!("{done} of its {size} bytes arrived")));
-                }
+                Err(RecvTimeoutError::Disconnected) => break,
             }
             reporter.progress(ProgressReport {
                 what: format!("downloading {}", self.name),
@@ -156,7 +215,24 @@ impl Download<'_> {
                 in_bytes: true,
             })?;
         }
+
+        if let Some(size) = self.size
+            && size != done
+        {
+            return Ok(Transfer::Interrupted { cause: format!("{done} of its {size} bytes arrived") });
+        }
+        Ok(Transfer::Complete)
     }
+}
+
+fn open_lock(path: &Path) -> io::Result<File> {
+    fs::create_dir_all(path.with_file_name(""))?;
+    File::options().create(true).append(true).open(path)
+}
+
+fn is_abandoned(partial_file: &Path) -> bool {
+    let Ok(modified) = partial_file.metadata().and_then(|metadata| metadata.modified()) else { return false };
+    modified.elapsed().is_ok_and(|age| age > ABANDONED_AFTER)
 }
 
 /// Reads a body on another thread, since ureq can limit only the time for all of it and not that between two bytes.
@@ -165,8 +241,17 @@ fn read_in_background(mut body: impl Read + Send + 'static) -> Receiver<io::Resu
     std::thread::spawn(move || {
         let mut buffer = vec![0; 1 << 20];
         loop {
-            let chunk = body.read(&mut buffer).map(|count| buffer[..count].to_vec());
-            if chunk.as_ref().is_ok_and(Vec::is_empty) || chunk.is_err() | sender.send(chunk).is_err() {
+            let count = match body.read(&mut buffer) {
+                Ok(0) => return,
+                Ok(count) => count,
+                Err(error) => {
+                    let _ = sender.send(Err(error));
+                    return;
+                }
+            };
+
+            let sent = sender.send(Ok(buffer[..count].to_vec()));
+            if sent.is_err() {
                 return;
             }
         }

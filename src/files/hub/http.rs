@@ -19,18 +19,43 @@ pub const RETRIES: u32 = 5;
 const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
 const MAX_REDIRECTS: usize = 8;
+/// The statuses of a hub that may answer if it is asked again.
+const BUSY_STATUSES: [u16; 6] = [408, 429, 500, 502, 503, 504];
+
+/// What a request asks for.
+#[derive(Clone, Copy)]
+pub enum Method {
+    Head,
+    /// The bytes from this offset on.
+    Get {
+        from: u64,
+    },
+}
+
+/// What to do when the hub takes a connection, and then does not answer.
+#[derive(Clone, Copy, PartialEq)]
+pub enum IfUnanswered {
+    Retry,
+    Fail,
+}
 
 /// The hub's answer, after any redirects.
 pub struct Answer {
     /// Whichever response named them first, since that is the hub's own and the last may be from a file server.
     pub commit: Option<String>,
     pub etag: Option<String>,
-    pub linked_size: Option<u64>,
+    linked_size: Option<u64>,
     pub response: Response<Body>,
 }
 
 fn header(response: &Response<Body>, name: &str) -> Option<String> {
     Some(response.headers().get(name)?.to_str().ok()?.to_owned())
+}
+
+/// The entity tag in a header, without its quotes or the mark of a weak one.
+fn entity_tag(response: &Response<Body>, name: &str) -> Option<String> {
+    let tag = header(response, name)?;
+    Some(tag.trim_start_matches("W/").trim_matches('"').to_owned())
 }
 
 impl Answer {
@@ -41,6 +66,21 @@ impl Answer {
     pub fn header(&self, name: &str) -> Option<String> {
         header(&self.response, name)
     }
+
+    /// The size of the file that it is about, if it names one that is not 0.
+    pub fn file_size(&self) -> Option<u64> {
+        let size = match self.linked_size {
+            Some(size) => size,
+            None => self.header("content-length")?.parse().ok()?,
+        };
+        if size == 0 { None } else { Some(size) }
+    }
+
+    /// How long a busy hub asks us to wait.
+    fn retry_after(&self) -> Option<Duration> {
+        let seconds = self.header("retry-after")?.trim().parse().ok()?;
+        Some(Duration::from_secs(seconds))
+    }
 }
 
 pub fn network_error(cause: impl std::fmt::Display) -> Error {
@@ -50,34 +90,36 @@ pub fn network_error(cause: impl std::fmt::Display) -> Error {
 /// Waits before the retry with this number, counting from 0, or as long as the hub has `asked`. `progress` can cancel.
 pub fn wait_before_retry(retry: u32, asked: Option<Duration>, reporter: &dyn Reporter) -> Result<()> {
     const SLICE: Duration = Duration::from_millis(50);
-    let slices = asked.unwrap_or(FIRST_WAIT * 2u32.pow(retry)).min(LONGEST_WAIT).div_duration_f64(SLICE).ceil() as u32;
-    (0..slices).try_for_each(|slice| {
+
+    let wait = asked.unwrap_or(FIRST_WAIT * 2u32.pow(retry)).min(LONGEST_WAIT);
+    let slices = wait.div_duration_f64(SLICE).ceil() as u32;
+    for slice in 0..slices {
         std::thread::sleep(SLICE);
-        reporter.progress(ProgressReport::share(
-            "waiting to ask the model hub again".into(),
-            f64::from(slice) / f64::from(slices),
-        ))
-    })
+        let share = f64::from(slice) / f64::from(slices);
+        reporter.progress(ProgressReport::share("waiting to ask the model hub again".into(), share))?;
+    }
+    Ok(())
 }
 
-/// Sends a HEAD request, or with `from` a GET request for the bytes from that offset on. A busy hub is asked again, and
-/// with `retry_unanswered` so is one that does not answer. Any other status is for the caller to judge.
-pub fn request(url: &str, from: Option<u64>, retry_unanswered: bool, reporter: &dyn Reporter) -> Result<Answer> {
+/// Sends a request, and sends it again while the hub is busy. Any other status is for the caller to judge.
+pub fn request(url: &str, method: Method, if_unanswered: IfUnanswered, reporter: &dyn Reporter) -> Result<Answer> {
     let mut retry = 0;
     loop {
-        let (cause, asked) = match follow_redirects(url, from) {
-            Ok(answer) if [408, 429, 500, 502, 503, 504].contains(&answer.status()) => {
-                let asked = answer.header("retry-after").and_then(|seconds| seconds.trim().parse().ok());
-                (format!("it answered {}", answer.status()), asked.map(Duration::from_secs))
+        let mut asked_wait = None;
+        let cause = match follow_redirects(url, method) {
+            Ok(answer) if BUSY_STATUSES.contains(&answer.status()) => {
+                asked_wait = answer.retry_after();
+                format!("it answered {}", answer.status())
             }
             Ok(answer) => return Ok(answer),
-            Err(error) if !retry_unanswered || !is_transient(&error) => return Err(network_error(error)),
-            Err(error) => (error.to_string(), None),
+            Err(error) if if_unanswered == IfUnanswered::Retry && is_transient(&error) => error.to_string(),
+            Err(error) => return Err(network_error(error)),
         };
+
         if retry == RETRIES {
             return Err(network_error(format_args!("{cause}, {} times", RETRIES + 1)));
         }
-        wait_before_retry(retry, asked, reporter)?;
+        wait_before_retry(retry, asked_wait, reporter)?;
         retry += 1;
     }
 }
@@ -97,55 +139,96 @@ fn is_transient(error: &ureq::Error) -> bool {
 
 /// The scheme, host and port of a URL.
 fn origin(url: &str) -> &str {
-    let host = url.find("://").map_or(0, |scheme| scheme + 3);
-    url[host..].find(['/', '?']).map_or(url, |end| &url[..host + end])
+    let host_start = match url.find("://") {
+        Some(scheme_end) => scheme_end + "://".len(),
+        None => 0,
+    };
+    match url[host_start..].find(['/', '?']) {
+        Some(host_length) => &url[..host_start + host_length],
+        None => url,
+    }
 }
 
 /// The URL that a `location` header means in the answer to `url`.
 fn redirect_target(url: &str, location: &str) -> String {
-    let scheme = url.split("//").next().unwrap_or_default();
-    let folder = url.split('?').next().and_then(|path| path.rsplit_once('/')).map_or(url, |(folder, _)| folder);
-    match location {
-        _ if location.starts_with("http://") || location.starts_with("https://") => location.into(),
-        _ if location.starts_with("//") => format!("{scheme}{location}"),
-        _ if location.starts_with('/') => format!("{}{location}", origin(url)),
-        _ => format!("{folder}/{location}"),
+    if location.starts_with("http://") || location.starts_with("https://") {
+        return location.into();
     }
+    if location.starts_with("//") {
+        let scheme = url.split("//").next().unwrap_or_default();
+        return format!("{scheme}{location}");
+    }
+    if location.starts_with('/') {
+        return format!("{}{location}", origin(url));
+    }
+
+    let without_query = url.split('?').next().unwrap_or_default();
+    let folder = without_query.rsplit_once('/').map_or(url, |(folder, _)| folder);
+    format!("{folder}/{location}")
 }
 
-/// Redirects are followed here, because only the first response names the commit, and because the token must not be sent
-/// to other hosts.
-fn follow_redirects(url: &str, from: Option<u64>) -> Result<Answer, ureq::Error> {
-    let timeout = Some(if from.is_some() { settings::download_timeout() } else { settings::metadata_timeout() });
+/// A client that follows no redirect, and takes no status for an error.
+fn agent(method: Method) -> Agent {
+    let timeout = match method {
+        Method::Head => settings::metadata_timeout(),
+        Method::Get { .. } => settings::download_timeout(),
+    };
     let config = Agent::config_builder()
         .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
         .user_agent(concat!("loradeck/", env!("CARGO_PKG_VERSION")))
         .http_status_as_error(false)
         .max_redirects(0)
-        .timeout_resolve(timeout)
-        .timeout_connect(timeout)
-        .timeout_recv_response(timeout);
-    let agent: Agent = config.build().into();
-    let (endpoint, token, mut url) = (settings::endpoint(), settings::token(), url.to_owned());
-    let (mut commit, mut etag, mut linked_size) = (None, None, None);
+        .timeout_resolve(Some(timeout))
+        .timeout_connect(Some(timeout))
+        .timeout_recv_response(Some(timeout));
+    config.build().into()
+}
+
+fn send(agent: &Agent, url: &str, method: Method, token: Option<&str>) -> Result<Response<Body>, ureq::Error> {
+    let mut request = match method {
+        Method::Head => agent.head(url),
+        Method::Get { .. } => agent.get(url),
+    };
+
+    request = request.header("accept-encoding", "identity");
+    if let Some(token) = token {
+        request = request.header("authorization", format!("Bearer {token}"));
+    }
+    if let Method::Get { from } = method
+        && from > 0
+    {
+        request = request.header("range", format!("bytes={from}-"));
+    }
+    request.call()
+}
+
+/// Redirects are followed here, because only the first response names the commit, and because the token must not be sent
+/// to other hosts.
+fn follow_redirects(url: &str, method: Method) -> Result<Answer, ureq::Error> {
+    let agent = agent(method);
+    let endpoint = settings::endpoint();
+    let token = settings::token();
+
+    let mut url = url.to_owned();
+    let mut commit = None;
+    let mut etag = None;
+    let mut linked_size = None;
     for _ in 0..MAX_REDIRECTS {
-        let mut request =
-            if from.is_some() { agent.get(&url) } else { agent.head(&url) }.header("accept-encoding", "identity");
-        if let Some(token) = token.as_ref().filter(|_| origin(&url) == origin(&endpoint)) {
-            request = request.header("authorization", format!("Bearer {token}"));
-        }
-        if let Some(from @ 1..) = from {
-            request = request.header("range", format!("bytes={from}-"));
-        }
-        let response = request.call()?;
-        let tag = |name: &str| Some(header(&response, name)?.trim_start_matches("W/").trim_matches('"').to_owned());
+        let token_to_send = if origin(&url) == origin(&endpoint) { token.as_deref() } else { None };
+        let response = send(&agent, &url, method, token_to_send)?;
+
         commit = commit.or(header(&response, "x-repo-commit"));
-        etag = etag.or(tag("x-linked-etag"));
+        etag = etag.or(entity_tag(&response, "x-linked-etag"));
         linked_size = linked_size.or(header(&response, "x-linked-size").and_then(|size| size.parse().ok()));
-        match header(&response, "location").filter(|_| response.status().is_redirection()) {
-            Some(location) => url = redirect_target(&url, &location),
-            None => return Ok(Answer { commit, etag: etag.or(tag("etag")), linked_size, response }),
+
+        if response.status().is_redirection()
+            && let Some(location) = header(&response, "location")
+        {
+            url = redirect_target(&url, &location);
+            continue;
         }
+        let etag = etag.or(entity_tag(&response, "etag"));
+        return Ok(Answer { commit, etag, linked_size, response });
     }
     Err(ureq::Error::TooManyRedirects)
 }

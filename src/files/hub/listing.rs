@@ -19,10 +19,16 @@ pub struct Listing {
 
 impl Listing {
     pub(super) fn parse(answer: impl Read) -> Option<Self> {
-        let mut answer: Value = serde_json::from_reader(BufReader::new(answer.take(MAX_BYTES))).ok()?;
-        let files = answer["siblings"].as_array()?.iter().map(|file| file["rfilename"].as_str().map(String::from));
-        let mut files = files.collect::<Option<Vec<_>>>()?;
+        let reader = BufReader::new(answer.take(MAX_BYTES));
+        let mut answer: Value = serde_json::from_reader(reader).ok()?;
+
+        let mut files = Vec::new();
+        for sibling in answer["siblings"].as_array()? {
+            files.push(sibling["rfilename"].as_str()?.to_owned());
+        }
         files.sort();
-        Some(Self { commit: answer["sha"].as_str()?.into(), files, card: answer["cardData"].take() })
+
+        let commit = answer["sha"].as_str()?.to_owned();
+        Some(Self { commit, files, card: answer["cardData"].take() })
     }
 }

@@ -14,7 +14,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::{
     download::Download,
-    http::{self, Answer, network_error},
+    http::{self, Answer, IfUnanswered, Method, network_error},
     listing::Listing,
     settings,
 };
@@ -31,7 +31,7 @@ use crate::{
 /// One revision of a repository, or of a folder in it.
 pub struct HubRepo {
     id: String,
-    is_dataset: bool,
+    kind: RepoKind,
     /// The folder in the repository with a final slash, or nothing.
     subfolder: String,
     /// A branch, tag or commit, as the user gave it.
@@ -48,52 +48,77 @@ pub struct HubRepo {
     not_found: Mutex<HashSet<String>>,
 }
 
+#[derive(Clone, Copy)]
+enum RepoKind {
+    Model,
+    Dataset,
+}
+
 /// Whether a name is safe to use as one component of a path or a URL.
 fn is_safe_name(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
+fn is_safe_path(path: &str) -> bool {
+    path.split('/').all(is_safe_name)
+}
+
 fn is_commit(text: &str) -> bool {
     text.len() == 40 && text.chars().all(|c| c.is_ascii_hexdigit())
+}
+
+/// The file in a repository's folder that holds the commit of a branch or a tag.
+fn ref_path(folder: &Path, revision: &str) -> PathBuf {
+    folder.join("refs").join(revision)
 }
 
 impl HubRepo {
     /// Parses `name`, `owner/name` or `owner/name/subfolder`, each perhaps with `@revision`. Returns `None` if the text
     /// cannot be a hub id.
     pub fn parse(text: &str) -> Option<Self> {
-        Self::parse_as(text, false)
+        Self::parse_as(text, RepoKind::Model)
     }
 
     /// Parses a data set's `owner/name`, perhaps with `@revision`.
     pub fn parse_dataset(text: &str) -> Option<Self> {
-        Self::parse_as(text, true).filter(|repo| repo.id.contains('/') && repo.subfolder.is_empty())
+        Self::parse_as(text, RepoKind::Dataset).filter(|repo| repo.id.contains('/') && repo.subfolder.is_empty())
     }
 
-    fn parse_as(text: &str, is_dataset: bool) -> Option<Self> {
+    fn parse_as(text: &str, kind: RepoKind) -> Option<Self> {
         let (path, revision) = text.split_once('@').unwrap_or((text, "main"));
-        if !path.split('/').chain(revision.split('/')).all(is_safe_name) {
+        if !is_safe_path(path) || !is_safe_path(revision) {
             return None;
         }
+
         let id = path.split('/').take(2).collect::<Vec<_>>().join("/");
         let subfolder: String = path.split('/').skip(2).map(|part| format!("{part}/")).collect();
-        let kind = if is_dataset { "datasets" } else { "models" };
-        let folder = settings::cache().join(format!("{kind}--{}", id.replace('/', "--")));
-        let known = fs::read_to_string(folder.join("refs").join(revision)).unwrap_or_else(|_| revision.into());
-        let commit = if is_commit(known.trim()) { known.trim().to_owned().into() } else { OnceLock::new() };
-        let has_cache =
-            commit.get().is_some_and(|commit| folder.join("snapshots").join(commit).join(&subfolder).exists());
-        let (unreachable, not_found) = Default::default();
+        let prefix = match kind {
+            RepoKind::Model => "models",
+            RepoKind::Dataset => "datasets",
+        };
+        let folder = settings::cache().join(format!("{prefix}--{}", id.replace('/', "--")));
+
+        // A revision that has no file in `refs/` may itself be a commit.
+        let resolved = fs::read_to_string(ref_path(&folder, revision)).unwrap_or_else(|_| revision.into());
+        let resolved = resolved.trim();
+        let mut commit = OnceLock::new();
+        let mut has_cache = false;
+        if is_commit(resolved) {
+            commit = OnceLock::from(resolved.to_owned());
+            has_cache = folder.join("snapshots").join(resolved).join(&subfolder).exists();
+        }
+
         Some(Self {
             id,
-            is_dataset,
+            kind,
             subfolder,
             revision: revision.into(),
             commit,
             folder,
             has_cache,
-            unreachable,
-            not_found,
+            unreachable: OnceLock::new(),
+            not_found: Mutex::default(),
         })
     }
 
@@ -103,15 +128,24 @@ impl HubRepo {
 
     /// Whether this branch, tag or commit is known to be the one that is used.
     pub fn is_revision(&self, revision: &str) -> bool {
-        let name = Some(revision).filter(|name| name.split('/').all(is_safe_name));
-        let cached = || fs::read_to_string(self.folder.join("refs").join(name?)).ok();
-        revision == self.revision
-            || self.commit().is_some_and(|commit| commit.starts_with(revision) || cached() == Some(commit))
+        if revision == self.revision {
+            return true;
+        }
+        let Some(commit) = self.commit.get() else { return false };
+        if commit.starts_with(revision) {
+            return true;
+        }
+
+        if !is_safe_path(revision) {
+            return false;
+        }
+        fs::read_to_string(ref_path(&self.folder, revision)).is_ok_and(|cached| cached == *commit)
     }
 
     /// Where `file` is in the part of the cache named `part`, once the commit is known.
     fn cache_path(&self, part: &str, file: &str) -> Option<PathBuf> {
-        Some(self.folder.join(part).join(self.commit.get()?).join(&self.subfolder).join(file))
+        let commit = self.commit.get()?;
+        Some(self.folder.join(part).join(commit).join(&self.subfolder).join(file))
     }
 
     /// The path of `file` if it is in the cache.
@@ -120,60 +154,88 @@ impl HubRepo {
     }
 
     fn is_absent(&self, file: &str) -> bool {
-        self.cache_path(".no_exist", file).is_some_and(|marker| marker.exists())
-            || self.not_found.lock().unwrap_or_else(PoisonError::into_inner).contains(file)
+        let is_marked = self.cache_path(".no_exist", file).is_some_and(|marker| marker.exists());
+        is_marked || self.not_found.lock().unwrap_or_else(PoisonError::into_inner).contains(file)
+    }
+
+    /// Remembers that the hub has answered 404 for `file`, with this error code.
+    fn mark_absent(&self, file: &str, code: Option<&str>) {
+        // Python trusts a marker for ever, so it is not written for a 404 that a proxy may have given.
+        if code == Some("EntryNotFound")
+            && let Some(marker) = self.cache_path(".no_exist", file)
+        {
+            let _ = write_atomic(&marker, "");
+        }
+        self.not_found.lock().unwrap_or_else(PoisonError::into_inner).insert(file.into());
     }
 
     /// If [`Self::fetch`] did not find `file` only because the hub could not be asked, the error that says so.
     pub fn why_unknown(&self, file: &str) -> Option<Error> {
         let cause =
             if settings::is_offline() { "HF_HUB_OFFLINE is set".into() } else { self.unreachable.get()?.headline() };
+        if self.cached(file).is_some() || self.is_absent(file) {
+            return None;
+        }
+
         let message = format!("{}{file} of {} is not in the cache, and {cause}", self.subfolder, quote(&self.id));
-        (self.cached(file).is_none() && !self.is_absent(file)).then(|| Error::new(ErrorKind::Network, message))
+        Some(Error::new(ErrorKind::Network, message))
     }
 
     /// The error to report when [`Self::fetch`] did not find `file`.
     pub fn missing(&self, file: &str) -> Error {
-        let (id, path) = (quote(&self.id), format!("{}{file}", self.subfolder));
-        self.why_unknown(file).unwrap_or_else(|| match self.commit.get() {
-            Some(_) if self.folder.join("snapshots").exists() => input_error!("{id} on the hub has no {path}"),
-            _ => input_error!(
-                "{id} is not a local folder, and the hub has no {path} by that name at revision {}",
-                quote(&self.revision)
-            ),
-        })
+        if let Some(error) = self.why_unknown(file) {
+            return error;
+        }
+
+        let id = quote(&self.id);
+        let path = format!("{}{file}", self.subfolder);
+        let repo_exists = self.commit.get().is_some() && self.folder.join("snapshots").exists();
+        if repo_exists {
+            return input_error!("{id} on the hub has no {path}");
+        }
+        input_error!(
+            "{id} is not a local folder, and the hub has no {path} by that name at revision {}",
+            quote(&self.revision)
+        )
+    }
+
+    /// Whether a file's path stays inside the repository. A data set's files may have names with any characters.
+    fn is_plain_path(&self, file: &str) -> bool {
+        match self.kind {
+            RepoKind::Model => is_safe_path(file),
+            RepoKind::Dataset => file.split('/').all(|part| !["", ".", ".."].contains(&part)),
+        }
     }
 
     /// The path of `file` in the cache, downloading it if it is not there. Returns `None` if it is absent or unknown.
     pub fn fetch(&self, file: &str, reporter: &dyn Reporter) -> Result<Option<PathBuf>> {
-        let is_plain = |part: &str| if self.is_dataset { !["", ".", ".."].contains(&part) } else { is_safe_name(part) };
-        if !file.split('/').all(is_plain) {
+        if !self.is_plain_path(file) {
             bail!("{} names the file {}, which is not a plain name", quote(&self.id), quote(file));
         }
-        if self.cached(file).is_some()
-            || self.is_absent(file)
-            || settings::is_offline()
-            || self.unreachable.get().is_some()
-        {
-            return Ok(self.cached(file));
+        if let Some(path) = self.cached(file) {
+            return Ok(Some(path));
         }
-        let answer = match http::request(&self.url(file), None, !self.has_cache, reporter) {
+        if self.is_absent(file) || settings::is_offline() || self.unreachable.get().is_some() {
+            return Ok(None);
+        }
+
+        let if_unanswered = if self.has_cache { IfUnanswered::Fail } else { IfUnanswered::Retry };
+        let answer = match http::request(&self.url(file), Method::Head, if_unanswered, reporter) {
+            Ok(answer) => answer,
             Err(error) if error.kind() == ErrorKind::Network => return self.fall_back_to_cache(error),
-            answer => answer?,
+            Err(error) => return Err(error),
         };
-        match (answer.status(), answer.header("x-error-code").as_deref()) {
-            (200, _) => self.download(file, &answer, reporter).map(Some),
-            (404, code) => {
-                // Python trusts a marker for ever, so it is not written for a 404 that a proxy may have given.
-                if let Some(marker) = self.cache_path(".no_exist", file).filter(|_| code == Some("EntryNotFound")) {
-                    let _ = write_atomic(&marker, "");
-                }
-                self.not_found.lock().unwrap_or_else(PoisonError::into_inner).insert(file.into());
+
+        let code = answer.header("x-error-code");
+        match answer.status() {
+            200 => Ok(Some(self.download(file, &answer, reporter)?)),
+            404 => {
+                self.mark_absent(file, code.as_deref());
                 Ok(None)
             }
             // What was downloaded with a token can be used without one.
-            (401 | 403, code) => self.fall_back_to_cache(self.refusal(code)),
-            (status, _) => self.fall_back_to_cache(network_error(format_args!("it answered {status} for {file}"))),
+            401 | 403 => self.fall_back_to_cache(self.refusal(code.as_deref())),
+            status => self.fall_back_to_cache(network_error(format_args!("it answered {status} for {file}"))),
         }
     }
 
@@ -189,7 +251,11 @@ impl HubRepo {
 
     /// The error for when the hub does not let us have the repository, with its error code.
     fn refusal(&self, code: Option<&str>) -> Error {
-        let (id, local) = (quote(&self.id), if self.is_dataset { "file or folder" } else { "folder" });
+        let id = quote(&self.id);
+        let local = match self.kind {
+            RepoKind::Model => "folder",
+            RepoKind::Dataset => "file or folder",
+        };
         match code {
             Some("GatedRepo") => input_error!("{id} is gated: accept its terms at {}, and set HF_TOKEN", self.page()),
             Some("RevisionNotFound") => input_error!("{id} has no revision {}", quote(&self.revision)),
@@ -201,7 +267,11 @@ impl HubRepo {
 
     /// The address of the repository's page.
     fn page(&self) -> String {
-        format!("{}/{}{}", settings::endpoint(), if self.is_dataset { "datasets/" } else { "" }, self.id)
+        let endpoint = settings::endpoint();
+        match self.kind {
+            RepoKind::Model => format!("{endpoint}/{}", self.id),
+            RepoKind::Dataset => format!("{endpoint}/datasets/{}", self.id),
+        }
     }
 
     fn revision_in_url(&self) -> String {
@@ -216,63 +286,86 @@ impl HubRepo {
 
     /// What a data set's repository holds. The answer is kept in the cache, where it fixes the revision's commit.
     pub fn listing(&self, reporter: &dyn Reporter) -> Result<Listing> {
-        let kept = |commit: &str| self.folder.join(".listings").join(format!("{commit}.json"));
-        if let Some(listing) = self.commit.get().and_then(|commit| read_json(&kept(commit)).ok()) {
+        if let Some(commit) = self.commit.get()
+            && let Ok(listing) = read_json(&self.listing_path(commit))
+        {
             return Ok(listing);
         }
         if settings::is_offline() {
             let id = quote(&self.id);
             bail!("{id} is not a local file or folder, nor a data set in the cache, and HF_HUB_OFFLINE is set");
         }
-        let url = format!("{}/api/datasets/{}/revision/{}", settings::endpoint(), self.id, self.revision_in_url());
-        let answer = http::request(&url, Some(0), true, reporter).map_err(|error| {
-            error.note(format_args!(
-                "{} was looked for on the hub, since it is not a local file or folder.",
-                quote(&self.id)
-            ))
-        })?;
-        let listing = match answer.status() {
-            200 => {
-                Listing::parse(answer.response.into_body().into_reader()).filter(|listing| is_commit(&listing.commit))
-            }
-            401 | 403 | 404 => return Err(self.refusal(answer.header("x-error-code").as_deref())),
-            status => return Err(network_error(format_args!("it answered {status} for {}", self.id))),
-        };
-        let listing = listing
-            .ok_or_else(|| network_error("its list of files cannot be read, so HF_ENDPOINT or a proxy may be wrong"))?;
-        write_json(&kept(&listing.commit), &listing)?;
-        if self.commit.set(listing.commit.clone()).is_ok() {
-            write_atomic(&self.folder.join("refs").join(&self.revision), &listing.commit)?;
+
+        let listing = self.request_listing(reporter)?;
+        write_json(&self.listing_path(&listing.commit), &listing)?;
+        let is_first_answer = self.commit.set(listing.commit.clone()).is_ok();
+        if is_first_answer {
+            write_atomic(&ref_path(&self.folder, &self.revision), &listing.commit)?;
         }
         Ok(listing)
     }
 
+    fn listing_path(&self, commit: &str) -> PathBuf {
+        self.folder.join(".listings").join(format!("{commit}.json"))
+    }
+
+    fn request_listing(&self, reporter: &dyn Reporter) -> Result<Listing> {
+        let url = format!("{}/api/datasets/{}/revision/{}", settings::endpoint(), self.id, self.revision_in_url());
+        let answer = http::request(&url, Method::Get { from: 0 }, IfUnanswered::Retry, reporter).map_err(|error| {
+            let id = quote(&self.id);
+            error.note(format_args!("{id} was looked for on the hub, since it is not a local file or folder."))
+        })?;
+        match answer.status() {
+            200 => {}
+            401 | 403 | 404 => return Err(self.refusal(answer.header("x-error-code").as_deref())),
+            status => return Err(network_error(format_args!("it answered {status} for {}", self.id))),
+        }
+
+        match Listing::parse(answer.response.into_body().into_reader()) {
+            Some(listing) if is_commit(&listing.commit) => Ok(listing),
+            _ => Err(network_error("its list of files cannot be read, so HF_ENDPOINT or a proxy may be wrong")),
+        }
+    }
+
     /// Downloads a file for which the hub has given this answer, and links it into the commit's snapshot.
     fn download(&self, file: &str, answer: &Answer, reporter: &dyn Reporter) -> Result<PathBuf> {
-        let (Some(commit), Some(etag)) =
-            (answer.commit.as_ref().filter(|c| is_commit(c)), answer.etag.as_ref().filter(|e| is_safe_name(e)))
-        else {
+        let commit = answer.commit.as_deref().unwrap_or_default();
+        let etag = answer.etag.as_deref().unwrap_or_default();
+        if !is_commit(commit) || !is_safe_name(etag) {
             return Err(network_error("its answer names no commit, so HF_ENDPOINT or a proxy may be wrong"));
-        };
-        let is_first = self.commit.set(commit.clone()).is_ok();
-        let size =
-            answer.linked_size.or_else(|| answer.header("content-length")?.parse().ok()).filter(|&size| size > 0);
-        let lock = self
-            .folder
-            .with_file_name(".locks")
-            .join(self.folder.file_name().unwrap_or_default())
-            .join(format!("{etag}.lock"));
-        Download { url: &self.url(file), name: file, size, blob: &self.folder.join("blobs").join(etag) }
-            .run(&lock, reporter)?;
-        let link = self.cache_path("snapshots", file).unwrap_or_default();
-        let up = "../".repeat(2 + self.subfolder.matches('/').count() + file.matches('/').count());
-        fs::create_dir_all(link.with_file_name("")).writing(&link)?;
-        match std::os::unix::fs::symlink(Path::new(&up).join("blobs").join(etag), &link) {
-            Err(error) if !link.exists() => return Err(error).writing(&link),
-            _ => {}
         }
-        if is_first {
-            write_atomic(&self.folder.join("refs").join(&self.revision), commit)?;
+        let is_first_answer = self.commit.set(commit.to_owned()).is_ok();
+
+        let blob = self.folder.join("blobs").join(etag);
+        let download = Download { url: &self.url(file), name: file, size: answer.file_size(), blob: &blob };
+        download.run(&self.lock_path(etag), reporter)?;
+
+        let link = self.link_into_snapshot(file, etag)?;
+        if is_first_answer {
+            write_atomic(&ref_path(&self.folder, &self.revision), commit)?;
+        }
+        Ok(link)
+    }
+
+    /// The file that processes lock while they download the blob named `etag`.
+    fn lock_path(&self, etag: &str) -> PathBuf {
+        let repo_name = self.folder.file_name().unwrap_or_default();
+        self.folder.with_file_name(".locks").join(repo_name).join(format!("{etag}.lock"))
+    }
+
+    /// Makes `file` in the commit's snapshot a relative link to the blob named `etag`, and returns the link's path.
+    fn link_into_snapshot(&self, file: &str, etag: &str) -> Result<PathBuf> {
+        let link = self.cache_path("snapshots", file).unwrap_or_default();
+        fs::create_dir_all(link.with_file_name("")).writing(&link)?;
+
+        let depth_in_snapshot = self.subfolder.matches('/').count() + file.matches('/').count();
+        let to_repo_folder = "../".repeat(2 + depth_in_snapshot);
+        let blob = Path::new(&to_repo_folder).join("blobs").join(etag);
+        let linked = std::os::unix::fs::symlink(blob, &link);
+
+        // Another process may have made the link first.
+        if !link.exists() {
+            linked.writing(&link)?;
         }
         Ok(link)
     }

@@ -6,24 +6,44 @@ use crate::files::paths::{absolute, cache_home};
 
 /// The value of the first of these variables that is set and not empty.
 fn variable(names: &[&str]) -> Option<String> {
-    names.iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+    names.iter().filter_map(|name| std::env::var(name).ok()).find(|value| !value.is_empty())
 }
 
 fn is_on(names: &[&str]) -> bool {
-    variable(names).is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
+    let Some(value) = variable(names) else { return false };
+    ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str())
 }
 
-fn seconds(name: &str) -> Duration {
-    let given = variable(&[name]).and_then(|value| Duration::try_from_secs_f64(value.parse().ok()?).ok());
-    given.unwrap_or(Duration::from_secs(10)).clamp(Duration::from_millis(100), Duration::from_secs(86_400))
+/// The timeout that a variable gives in seconds.
+fn timeout(name: &str) -> Duration {
+    const DEFAULT: Duration = Duration::from_secs(10);
+    const SHORTEST: Duration = Duration::from_millis(100);
+    const LONGEST: Duration = Duration::from_secs(86_400);
+
+    let Some(value) = variable(&[name]) else { return DEFAULT };
+    let Ok(seconds) = value.parse() else { return DEFAULT };
+    Duration::try_from_secs_f64(seconds).unwrap_or(DEFAULT).clamp(SHORTEST, LONGEST)
 }
 
 fn home() -> PathBuf {
-    variable(&["HF_HOME"]).map_or_else(|| cache_home().join("huggingface"), absolute)
+    match variable(&["HF_HOME"]) {
+        Some(folder) => absolute(folder),
+        None => cache_home().join("huggingface"),
+    }
 }
 
 pub fn cache() -> PathBuf {
-    variable(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).map_or_else(|| home().join("hub"), absolute)
+    match variable(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]) {
+        Some(folder) => absolute(folder),
+        None => home().join("hub"),
+    }
+}
+
+fn token_path() -> PathBuf {
+    match variable(&["HF_TOKEN_PATH"]) {
+        Some(path) => absolute(path),
+        None => home().join("token"),
+    }
 }
 
 pub fn is_offline() -> bool {
@@ -32,23 +52,32 @@ pub fn is_offline() -> bool {
 
 /// The hub's address without a final slash. A mirror's may have a path.
 pub fn endpoint() -> String {
-    variable(&["HF_ENDPOINT"]).map_or("https://huggingface.co".into(), |endpoint| endpoint.trim_end_matches('/').into())
+    match variable(&["HF_ENDPOINT"]) {
+        Some(endpoint) => endpoint.trim_end_matches('/').into(),
+        None => "https://huggingface.co".into(),
+    }
 }
 
 /// The access token, unless the user has said that none is to be sent unasked.
 pub fn token() -> Option<String> {
-    let stored =
-        || fs::read_to_string(variable(&["HF_TOKEN_PATH"]).map_or_else(|| home().join("token"), absolute)).ok();
-    let token = variable(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]).or_else(stored)?;
-    Some(token.trim().to_owned()).filter(|token| !token.is_empty() && !is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]))
+    if is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]) {
+        return None;
+    }
+
+    let text = match variable(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]) {
+        Some(text) => text,
+        None => fs::read_to_string(token_path()).ok()?,
+    };
+    let token = text.trim();
+    if token.is_empty() { None } else { Some(token.to_owned()) }
 }
 
 /// How long to wait for the answer about a file.
 pub fn metadata_timeout() -> Duration {
-    seconds("HF_HUB_ETAG_TIMEOUT")
+    timeout("HF_HUB_ETAG_TIMEOUT")
 }
 
 /// How long a download may go without receiving anything.
 pub fn download_timeout() -> Duration {
-    seconds("HF_HUB_DOWNLOAD_TIMEOUT")
+    timeout("HF_HUB_DOWNLOAD_TIMEOUT")
 }
