@@ -105,8 +105,6 @@ fn take_if_different(
     if equal_within_rounding(&copy, &base)? {
         return Ok(None);
     }
-    // The base's values may be a dequantised copy, which is freed before the parameter is made.
-    drop(base);
     Ok(Some(Parameter::holding(name, &copy, false)?))
 }
 
