@@ -9,7 +9,7 @@ use std::{
     fs,
     hash::{DefaultHasher, Hash, Hasher},
     path::{Path, PathBuf},
-    process::Command,
+    process::{Child, Command},
 };
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -17,28 +17,36 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 /// Machine code for one of these also runs on the cards with a higher minor version, such as 8.6 and 8.9.
 const GENERATIONS: [&str; 4] = ["sm_80", "sm_90", "sm_100", "sm_120"];
 
+/// The CUDA compiler.
+struct Nvcc {
+    path: PathBuf,
+    /// Those of [`GENERATIONS`] that it can make machine code for.
+    generations: Vec<&'static str>,
+}
+
+/// A compiler that has been started, and the file that it writes.
+struct Compilation {
+    process: Child,
+    image: PathBuf,
+}
+
 fn main() -> Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
     if env::var_os("CARGO_FEATURE_CUDA").is_none() {
         return Ok(());
     }
     println!("cargo::rerun-if-changed=kernels");
+
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let (nvcc, known) = find_nvcc()?;
-    let codes: Vec<_> = GENERATIONS.into_iter().filter(|code| known.lines().any(|line| line == *code)).collect();
-    let start = |element: &str| {
-        let image = out.join(format!("{element}.fatbin"));
-        let compiler = Command::new(&nvcc)
-            .args(["--fatbin", "-std=c++17", "-O3", "-Ikernels/card", "kernels/module.cu", "-arch=compute_80"])
-            .args([format!("-code=compute_80,{}", codes.join(",")), format!("-DELEMENT={element}")])
-            .args(["-Xfatbin=-compress-all", "-o"])
-            .arg(&image)
-            .spawn();
-        (image, compiler)
-    };
+    let nvcc = Nvcc::find()?;
+    let mut compilations = Vec::new();
+    for element in ["bf16", "f16", "f32"] {
+        compilations.push(nvcc.start(element, &out)?);
+    }
+
     let mut hasher = DefaultHasher::new();
-    for (image, compiler) in ["bf16", "f16", "f32"].map(start) {
-        if !compiler?.wait()?.success() {
+    for Compilation { mut process, image } in compilations {
+        if !process.wait()?.success() {
             return Err(format!("nvcc could not make {}", image.display()).into());
         }
         fs::read(image)?.hash(&mut hasher);
@@ -47,14 +55,44 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// The compiler, and the kinds of card that it can make machine code for.
-fn find_nvcc() -> Result<(PathBuf, String)> {
-    let toolkits = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os).chain(["/usr/local/cuda".into()]);
-    let candidates = env::var_os("NVCC").map(PathBuf::from).into_iter().chain(["nvcc".into()]);
-    for nvcc in candidates.chain(toolkits.map(|toolkit| Path::new(&toolkit).join("bin/nvcc"))) {
-        if let Ok(output) = Command::new(&nvcc).arg("--list-gpu-code").output() {
-            return Ok((nvcc, String::from_utf8(output.stdout)?));
+impl Nvcc {
+    fn find() -> Result<Self> {
+        for path in places_to_look() {
+            let Ok(output) = Command::new(&path).arg("--list-gpu-code").output() else { continue };
+            let known = String::from_utf8(output.stdout)?;
+            let mut generations = GENERATIONS.to_vec();
+            generations.retain(|code| known.lines().any(|line| line == *code));
+            return Ok(Self { path, generations });
+        }
+        Err("the `cuda` feature needs nvcc: install the CUDA toolkit, and put its bin folder on PATH".into())
+    }
+
+    /// Starts to compile the fat binary for one element type, into the folder `out`.
+    fn start(&self, element: &str, out: &Path) -> Result<Compilation> {
+        let image = out.join(format!("{element}.fatbin"));
+        let process = Command::new(&self.path)
+            .args(["--fatbin", "-std=c++17", "-O3", "-Ikernels/card", "kernels/module.cu", "-arch=compute_80"])
+            .arg(format!("-code=compute_80,{}", self.generations.join(",")))
+            .arg(format!("-DELEMENT={element}"))
+            .args(["-Xfatbin=-compress-all", "-o"])
+            .arg(&image)
+            .spawn()?;
+        Ok(Compilation { process, image })
+    }
+}
+
+/// Where nvcc may be, in the order of preference.
+fn places_to_look() -> Vec<PathBuf> {
+    let mut paths = Vec::new();
+    if let Some(nvcc) = env::var_os("NVCC") {
+        paths.push(PathBuf::from(nvcc));
+    }
+    paths.push(PathBuf::from("nvcc"));
+    for variable in ["CUDA_HOME", "CUDA_PATH"] {
+        if let Some(toolkit) = env::var_os(variable) {
+            paths.push(Path::new(&toolkit).join("bin/nvcc"));
         }
     }
-    Err("the `cuda` feature needs nvcc: install the CUDA toolkit, and put its bin folder on PATH".into())
+    paths.push(PathBuf::from("/usr/local/cuda/bin/nvcc"));
+    paths
 }

@@ -13,6 +13,14 @@ use crate::inputs::Inputs;
 /// Queues the operation once, on inputs that have been made.
 type Operation<'a> = Box<dyn Fn() -> Result<()> + 'a>;
 
+/// The operation that calls `run`, and discards its result.
+fn operation<'a, T>(run: impl Fn() -> Result<T> + 'a) -> Operation<'a> {
+    Box::new(move || {
+        run()?;
+        Ok(())
+    })
+}
+
 pub fn prepare<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     match inputs.operation {
         "attention" => attention(inputs),
@@ -42,12 +50,14 @@ fn attention<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let packing = inputs.packing();
     let q = inputs.matrix(packing.tokens(), heads.query * heads.size)?;
     let k = inputs.matrix(packing.tokens(), heads.key_value * heads.size)?;
-    let [v, dy] = [k.copy()?, q.copy()?];
+    let v = k.copy()?;
+    let dy = q.copy()?;
+
     if !inputs.is("backward") {
-        return Ok(Box::new(move || backend.attention([&q, &k, &v], heads, None, &packing).map(drop)));
+        return Ok(operation(move || backend.attention([&q, &k, &v], heads, None, &packing)));
     }
     let attended = backend.attention([&q, &k, &v], heads, None, &packing)?;
-    Ok(Box::new(move || backend.attention_backward([&q, &k, &v], heads, &packing, &attended, &dy).map(drop)))
+    Ok(operation(move || backend.attention_backward([&q, &k, &v], heads, &packing, &attended, &dy)))
 }
 
 fn scan<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
@@ -68,27 +78,33 @@ fn scan<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let dy = v.copy()?;
     let scan = Scan { heads, inputs: [k.copy()?, k, v, g, beta], skip: None };
     if inputs.is("backward") {
-        return Ok(Box::new(move || backend.scan_backward(&scan, &packing, &dy).map(drop)));
+        return Ok(operation(move || backend.scan_backward(&scan, &packing, &dy)));
     }
-    Ok(Box::new(move || backend.scan(&scan, &packing, None).map(drop)))
+    Ok(operation(move || backend.scan(&scan, &packing, None)))
 }
 
 /// With a `rank` there is an adapter, and backward also its gradients.
 fn experts<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let backend = &inputs.compute.backend;
-    let [count, depth, width, rank] = ["experts", "depth", "width", "rank"].map(|name| inputs.size(name));
+    let count = inputs.size("experts");
     let logits = inputs.matrix(inputs.size("tokens"), count)?;
     let top_k = TopK { count: inputs.size("chosen"), is_normalized: true, scales: None };
     if inputs.operation == "route" {
-        return Ok(Box::new(move || backend.route(&logits, &top_k).map(drop)));
+        return Ok(operation(move || backend.route(&logits, &top_k)));
     }
+
+    let depth = inputs.size("depth");
+    let width = inputs.size("width");
+    let rank = inputs.size("rank");
     let (routing, _) = backend.route(&logits, &top_k)?;
     let weights = inputs.weight(count * width, depth)?;
     let x = inputs.matrix(routing.slots(), depth)?;
     let dy = inputs.matrix(routing.slots(), width)?;
     let a = inputs.floats(count * rank.max(1), depth)?;
     let b = inputs.floats(width, rank.max(1) * count)?;
-    let [da, db] = [a.copy()?, b.copy()?];
+    let da = a.copy()?;
+    let db = b.copy()?;
+
     Ok(Box::new(move || {
         let mut job = ExpertProduct {
             x: &x,
@@ -101,8 +117,10 @@ fn experts<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
             job.terms.push(ExpertTerm { a: &a, b: &b, scale: 1.0 });
         }
         if !inputs.is("backward") {
-            return backend.expert_product(&job, &routing, None).map(drop);
+            backend.expert_product(&job, &routing, None)?;
+            return Ok(());
         }
+
         let job = ExpertProduct { x: &dy, direction: Direction::Backward, ..job };
         for du in backend.expert_product(&job, &routing, None)?.projected {
             backend.add_grouped_gradient(&da, &du, &x, &routing, ExpertLayout::Stacked)?;
@@ -115,7 +133,9 @@ fn experts<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
 /// With `of_a`, the factor lies as A does and there is dropout. Otherwise it is a B.
 fn lora<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let backend = &inputs.compute.backend;
-    let [tokens, width, rank] = ["tokens", "width", "rank"].map(|name| inputs.size(name));
+    let tokens = inputs.size("tokens");
+    let width = inputs.size("width");
+    let rank = inputs.size("rank");
     let x = inputs.matrix(tokens, width)?;
     let u = inputs.matrix(tokens, rank)?;
     let mut factor = inputs.floats(width, rank)?;
@@ -124,19 +144,21 @@ fn lora<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
         factor = inputs.floats(rank, width)?.t()?;
         mask = Some(Noise::new(Key(0)).mask(Key(1), &Arc::new(inputs.packing()), width, 0.05));
     }
+
     Ok(Box::new(move || {
         let mask = mask.as_ref();
         match inputs.operation {
             "lora_project" => {
-                backend.lora_project(&[LoraProjection { x: &x, mask, factor: &factor, scale: 1.0 }]).map(drop)
+                backend.lora_project(&[LoraProjection { x: &x, mask, factor: &factor, scale: 1.0 }])?;
             }
-            "lora_gradient" => backend.lora_gradients(&[LoraGradient { x: &x, mask, u: &u, sum: factor.clone() }]),
+            "lora_gradient" => backend.lora_gradients(&[LoraGradient { x: &x, mask, u: &u, sum: factor.clone() }])?,
             _ => {
                 let terms = vec![LoraTerm { u: &u, factor: &factor, mask }];
                 let job = LoraExpansion { bias: None, products: Vec::new(), terms };
-                backend.lora_expand(tokens, x.dtype(), &[job]).map(drop)
+                backend.lora_expand(tokens, x.dtype(), &[job])?;
             }
         }
+        Ok(())
     }))
 }
 
@@ -145,21 +167,26 @@ fn matmul<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     if !inputs.is("backward") {
         weight = weight.t()?;
     }
-    let x = inputs.matrix(inputs.size("tokens"), weight.dims2()?.0)?;
-    Ok(Box::new(move || inputs.compute.backend.matmul(&x, &weight, 1.0, None).map(drop)))
+    let (depth, _) = weight.dims2()?;
+    let x = inputs.matrix(inputs.size("tokens"), depth)?;
+    Ok(operation(move || inputs.compute.backend.matmul(&x, &weight, 1.0, None)))
 }
 
 fn decoding<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let heads = attention_heads(inputs);
-    let [rows, tokens] = ["rows", "tokens"].map(|name| inputs.size(name));
+    let rows = inputs.size("rows");
+    let tokens = inputs.size("tokens");
     let packing = Arc::new(Packing::continuing(&vec![(tokens - 1..tokens, tokens); rows]));
-    let slots: Vec<Vec<u32>> =
-        (0..rows).map(|row| (0..tokens).map(|token| (token * rows + row) as u32).collect()).collect();
-    let slots = CacheSlots::upload(&packing, &slots, &inputs.compute.device)?;
+    let mut slots_by_row: Vec<Vec<u32>> = Vec::new();
+    for row in 0..rows {
+        slots_by_row.push((0..tokens).map(|token| (token * rows + row) as u32).collect());
+    }
+    let slots = CacheSlots::upload(&packing, &slots_by_row, &inputs.compute.device)?;
+
     let q = inputs.matrix(rows, heads.query * heads.size)?;
     let keys = inputs.matrix(rows * tokens, heads.key_value * heads.size)?;
     let values = keys.copy()?;
-    Ok(Box::new(move || inputs.compute.backend.decoding_attention(&q, [&keys, &values], heads, None, &slots).map(drop)))
+    Ok(operation(move || inputs.compute.backend.decoding_attention(&q, [&keys, &values], heads, None, &slots)))
 }
 
 /// Its time includes reading the tokens back.
@@ -176,47 +203,50 @@ fn pick<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     };
     let rules = vec![rule; inputs.size("rows")];
     let logits = inputs.around(0.0, 10.0, [rules.len(), inputs.size("width")], inputs.compute.dtype)?;
-    Ok(Box::new(move || inputs.compute.backend.pick_tokens(&logits, &rules).map(drop)))
+    Ok(operation(move || inputs.compute.backend.pick_tokens(&logits, &rules)))
 }
 
-fn activations(inputs: &Inputs) -> Result<[Tensor; 3]> {
-    let x = inputs.matrix(inputs.size("tokens"), inputs.size("width"))?;
-    Ok([x.copy()?, x.copy()?, x])
+fn activations(inputs: &Inputs) -> Result<Tensor> {
+    inputs.matrix(inputs.size("tokens"), inputs.size("width"))
 }
 
 fn norm<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let backend = &inputs.compute.backend;
-    let [x, residual, dy] = activations(inputs)?;
+    let x = activations(inputs)?;
+    let residual = x.copy()?;
+    let dy = x.copy()?;
     let spec = NormSpec { epsilon: 1e-6, centred: false, adds_one: false };
     let norm = NormWeights { weight: inputs.floats(1, inputs.size("width"))?.squeeze(0)?, bias: None, spec };
     if inputs.is("backward") {
-        return Ok(Box::new(move || backend.norm_backward(&x, &norm, &dy, Some(&residual)).map(drop)));
+        return Ok(operation(move || backend.norm_backward(&x, &norm, &dy, Some(&residual))));
     }
-    Ok(Box::new(move || backend.add_and_norm(&x, &residual, &norm).map(drop)))
+    Ok(operation(move || backend.add_and_norm(&x, &residual, &norm)))
 }
 
 fn activation<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let backend = &inputs.compute.backend;
-    let [gate, up, dy] = activations(inputs)?;
+    let gate = activations(inputs)?;
+    let up = gate.copy()?;
+    let dy = gate.copy()?;
     if inputs.is("backward") {
-        return Ok(Box::new(move || backend.gated_backward(Activation::Silu, gate.clone(), up.clone(), &dy).map(drop)));
+        return Ok(operation(move || backend.gated_backward(Activation::Silu, gate.clone(), up.clone(), &dy)));
     }
-    Ok(Box::new(move || backend.activate(Activation::Silu, &gate, Some(&up)).map(drop)))
+    Ok(operation(move || backend.activate(Activation::Silu, &gate, Some(&up))))
 }
 
 fn convolution<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let backend = &inputs.compute.backend;
-    let [x, ..] = activations(inputs)?;
+    let x = activations(inputs)?;
     let taps = inputs.floats(4, inputs.size("width"))?;
     let packing = inputs.packing();
     if inputs.is("backward") {
-        return Ok(Box::new(move || backend.convolve_backward(&x, &taps, &packing).map(drop)));
+        return Ok(operation(move || backend.convolve_backward(&x, &taps, &packing)));
     }
-    Ok(Box::new(move || backend.convolve(&x, &taps, None, &packing).map(drop)))
+    Ok(operation(move || backend.convolve(&x, &taps, None, &packing)))
 }
 
 fn cross_entropy<'a>(inputs: &'a Inputs) -> Result<Operation<'a>> {
     let logits = inputs.matrix(inputs.size("tokens"), inputs.size("width"))?;
     let targets = Tensor::new(vec![7u32; inputs.size("tokens")], &inputs.compute.device)?;
-    Ok(Box::new(move || inputs.compute.backend.cross_entropy(logits.clone(), &targets, Some(1.0)).map(drop)))
+    Ok(operation(move || inputs.compute.backend.cross_entropy(logits.clone(), &targets, Some(1.0))))
 }

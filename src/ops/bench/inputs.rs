@@ -68,12 +68,14 @@ impl<'a> Inputs<'a> {
         let device = &self.compute.device;
         for (name, format) in [("q4", Quantization::Q4), ("q8", Quantization::Q8)] {
             if self.is(name) {
-                return Matrix::quantize(&repeated(&pattern(rows, columns)?, rows, columns)?, format, device);
+                let values = repeated(&pattern(rows, columns)?, rows, columns)?;
+                return Matrix::quantize(&values, format, device);
             }
         }
         if !self.is("mxfp4") {
             return Ok(Matrix::Dense(self.matrix(rows, columns)?));
         }
+
         let weight = PackedWeight {
             shape: (rows, columns),
             codes: self.around(127.0, 127.0, [rows, columns / 2], DType::U8)?.flatten_all()?,
@@ -87,7 +89,10 @@ impl<'a> Inputs<'a> {
 
     /// `rows` rows of `tokens` tokens each, which share nothing.
     pub fn packing(&self) -> Packing {
-        let rows: Vec<_> = (0..self.size("rows").max(1) as u32).map(|row| vec![row; self.size("tokens")]).collect();
-        Packing::of(&rows.iter().map(Vec::as_slice).collect::<Vec<_>>()).0
+        let count = self.size("rows").max(1) as u32;
+        let rows: Vec<_> = (0..count).map(|id| vec![id; self.size("tokens")]).collect();
+        let rows: Vec<_> = rows.iter().map(Vec::as_slice).collect();
+        let (packing, _) = Packing::of(&rows);
+        packing
     }
 }

@@ -23,6 +23,7 @@ fn checked_compute() -> Result<Compute> {
     let device = cuda::open(cuda::cards()?.first().context("there is no card")?)?;
     let file = std::env::var_os("LORADECK_KERNEL_DIR").map(|folder| PathBuf::from(folder).join("bf16.fatbin"));
     let kernels = FusedKernels::load(&device, DType::BF16, file.as_deref())?;
+
     let mut checks = Vec::new();
     for kernel in Kernel::ALL {
         let verdict = kernels.check(kernel)?;
@@ -40,6 +41,7 @@ fn microseconds(case: &str, compute: &Compute) -> Result<f64> {
     for _ in 0..WARM_RUNS {
         operation()?;
     }
+
     // A profile finds the timed launches between two of this kernel, which no case has.
     let marker = inputs.matrix(1, 1)?;
     compute.backend.soft_cap(&marker, 1.0, None)?;

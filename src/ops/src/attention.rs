@@ -30,7 +30,11 @@ impl Heads {
 
     /// The positions that the queries at `positions` see between them.
     pub(crate) fn seen(self, positions: Range<usize>) -> Range<usize> {
-        self.window.map_or(0, |window| (positions.start + 1).saturating_sub(window))..positions.end
+        let first = match self.window {
+            Some(window) => (positions.start + 1).saturating_sub(window),
+            None => 0,
+        };
+        first..positions.end
     }
 }
 

@@ -4,7 +4,7 @@
 //! and the default stays as its test oracle and its fallback. Methods take and give tensors that no autograd follows.
 //! A result is in storage of its own, unless the method takes a tensor by value, whose storage it may then reuse.
 
-use candle_core::{Context, DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 
 use crate::{
     Activation, AdamStep, Angles, CacheSlots, Glu, Heads, Mask, Matrix, Moments, NormWeights, Packing, PickRule,
@@ -61,17 +61,20 @@ pub trait Backend: Send + Sync {
 
     /// Each job's `[tokens, rank]` result. All the jobs have the same tokens.
     fn lora_project(&self, jobs: &[LoraProjection]) -> Result<Vec<Tensor>> {
-        jobs.iter().map(|job| lora_project(self, job)).collect()
+        jobs.iter().map(|job| composed::lora::project(self, job)).collect()
     }
 
     /// Each job's `[tokens, width]` result, in `dtype`.
     fn lora_expand(&self, tokens: usize, dtype: DType, jobs: &[LoraExpansion]) -> Result<Vec<Tensor>> {
-        jobs.iter().map(|job| lora_expand(self, tokens, dtype, job)).collect()
+        jobs.iter().map(|job| composed::lora::expand(self, tokens, dtype, job)).collect()
     }
 
     /// Adds each job's product to its sum. All the jobs have the same tokens, and no two have the same sum.
     fn lora_gradients(&self, jobs: &[LoraGradient]) -> Result<()> {
-        jobs.iter().try_for_each(|job| lora_gradient(self, job))
+        for job in jobs {
+            composed::lora::add_gradient(self, job)?;
+        }
+        Ok(())
     }
 
     /// Normalises each run of the weight's length in `x`: a whole row, or one head of it.
@@ -129,7 +132,10 @@ pub trait Backend: Send + Sync {
     /// Writes the packed tokens' `new` keys and values to their slots in the two `pools`, which are `[slots, width]`.
     fn write_cache(&self, pools: [&Tensor; 2], new: [&Tensor; 2], slots: &CacheSlots) -> Result<()> {
         let places = slots.written.unsqueeze(1)?.broadcast_as(new[0].shape())?.force_contiguous()?;
-        pools.iter().zip(new).try_for_each(|(pool, new)| pool.scatter_set(&places, &new.force_contiguous()?, 0))
+        for (pool, new) in pools.iter().zip(new) {
+            pool.scatter_set(&places, &new.force_contiguous()?, 0)?;
+        }
+        Ok(())
     }
 
     /// Attention for the first rows of `slots`, which have one query each in `q`, over all their cached tokens.
@@ -141,8 +147,11 @@ pub trait Backend: Send + Sync {
         sinks: Option<&Tensor>,
         slots: &CacheSlots,
     ) -> Result<Tensor> {
-        let rows = (0..slots.decoding).map(|row| attend_to_gathered(self, q, pools, heads, sinks, slots, row));
-        Tensor::cat(&rows.collect::<Result<Vec<_>>>()?, 0)
+        let mut rows = Vec::new();
+        for row in 0..slots.decoding {
+            rows.push(cached_rows::attend_to_gathered(self, q, pools, heads, sinks, slots, row)?);
+        }
+        Tensor::cat(&rows, 0)
     }
 
     /// Each row's next token, from `logits: [rows, vocabulary]`. A row whose logits are not finite gets none.
@@ -175,7 +184,7 @@ pub trait Backend: Send + Sync {
 
     /// A scan's g and β in f32, from projections of `[tokens, value heads]`. β is σ(b), or without `b` the step itself.
     fn scan_steps(&self, a: &Tensor, b: Option<&Tensor>, weights: &StepWeights) -> Result<[Tensor; 2]> {
-        composed::scan::steps(a, b, weights)
+        composed::scan_steps::forward(a, b, weights)
     }
 
     /// The gradients of a and b, from those of g and β.
@@ -186,7 +195,7 @@ pub trait Backend: Send + Sync {
         weights: &StepWeights,
         gradients: [&Tensor; 2],
     ) -> Result<(Tensor, Option<Tensor>)> {
-        composed::scan::steps_backward(a, b, weights, gradients)
+        composed::scan_steps::backward(a, b, weights, gradients)
     }
 
     /// A scan's output, shaped like v. Given the initial `state` of a packing's only row, it also gives the final one.
@@ -233,25 +242,7 @@ pub trait Backend: Send + Sync {
         routing: &Routing,
         accumulator: Option<Tensor>,
     ) -> Result<ExpertOutput> {
-        let mut y = accumulator;
-        if let Some(weights) = job.weights {
-            y = Some(self.grouped_matmul(&job.base(weights), routing, y)?);
-        }
-        let mut projected = Vec::new();
-        for term in &job.terms {
-            let factors = [term.a.into(), term.b.into()];
-            let mut first = GroupedMatmul { bias: None, ..job.base(&factors[0]) };
-            let mut second = GroupedMatmul { weights: &factors[1], layout: ExpertLayout::Interleaved, ..first };
-            if job.direction == Direction::Backward {
-                std::mem::swap(&mut first, &mut second);
-            }
-            let u = self.grouped_matmul(&GroupedMatmul { scale: term.scale, ..first }, routing, None)?;
-            if y.is_some() {
-                y = Some(self.grouped_matmul(&GroupedMatmul { x: &u, ..second }, routing, y)?);
-            }
-            projected.push(u);
-        }
-        Ok(ExpertOutput { y, projected })
+        composed::experts::product(self, job, routing, accumulator)
     }
 
     /// Adds a [`Self::grouped_gradient`] to `sum` in place. It is that of an adapter's A if stacked, and otherwise of its B.
@@ -303,7 +294,9 @@ pub trait Backend: Send + Sync {
 
     /// The gradients of `gate` and of `up` in `f(gate)·up`.
     fn gated_backward(&self, f: Activation, gate: Tensor, up: Tensor, dy: &Tensor) -> Result<[Tensor; 2]> {
-        Ok([((dy * composed::derivative(f, &gate)?)? * up)?, composed::activate(f, &gate, Some(dy))?])
+        let d_gate = (dy * composed::derivative(f, &gate)? * up)?;
+        let d_up = composed::activate(f, &gate, Some(dy))?;
+        Ok([d_gate, d_up])
     }
 
     /// The f32 loss of each row of `logits: [rows, vocabulary]`, given its u32 target. With a `weight`, it also gives
@@ -337,64 +330,3 @@ pub trait Backend: Send + Sync {
 pub struct Composed;
 
 impl Backend for Composed {}
-
-/// Attention for one row of `slots`, whose keys and values are first copied out of the pools. `q` has all rows' queries.
-pub fn attend_to_gathered(
-    backend: &(impl Backend + ?Sized),
-    q: &Tensor,
-    [keys, values]: [&Tensor; 2],
-    heads: Heads,
-    sinks: Option<&Tensor>,
-    slots: &CacheSlots,
-    row: usize,
-) -> Result<Tensor> {
-    let ((packing, tokens), own) = (&slots.rows[row], slots.of_row(row)?);
-    let (k, v) = (backend.select_rows(keys, &own)?, backend.select_rows(values, &own)?);
-    Ok(backend.attention([&q.narrow(0, tokens.start, tokens.len())?, &k, &v], heads, sinks, packing)?.y)
-}
-
-// The default bodies of the LoRA methods follow. They call the backend's own matmul, dropout and add.
-
-fn dropped(backend: &(impl Backend + ?Sized), x: &Tensor, mask: Option<&Mask>) -> Result<Tensor> {
-    mask.map_or(Ok(x.clone()), |mask| backend.dropout(x, mask))
-}
-
-pub fn lora_project(backend: &(impl Backend + ?Sized), job: &LoraProjection) -> Result<Tensor> {
-    backend.matmul(&dropped(backend, job.x, job.mask)?, &job.factor.into(), job.scale, None)
-}
-
-pub fn lora_expand(
-    backend: &(impl Backend + ?Sized),
-    tokens: usize,
-    dtype: DType,
-    job: &LoraExpansion,
-) -> Result<Tensor> {
-    let mut y = job.bias.map(|bias| backend.repeat(&bias.to_dtype(dtype)?, tokens)).transpose()?;
-    // A matmul accumulates into `y` at no cost. A term with dropout cannot, so those terms come first.
-    for (term, mask) in job.terms.iter().filter_map(|term| Some((term, term.mask?))) {
-        let own = backend.dropout(&backend.matmul(term.u, &Matrix::Dense(term.factor.t()?), 1.0, None)?, mask)?;
-        y = Some(y.map_or(Ok(own.clone()), |y| backend.add(&y, &own))?);
-    }
-    let mut y = add_products(backend, job, y)?;
-    for term in job.terms.iter().filter(|term| term.mask.is_none()) {
-        y = Some(backend.matmul(term.u, &Matrix::Dense(term.factor.t()?), 1.0, y)?);
-    }
-    y.context("a linear layer needs a weight, a bias or an adapter")
-}
-
-/// Adds the matmuls of a job's base layers to `y`.
-pub fn add_products(
-    backend: &(impl Backend + ?Sized),
-    job: &LoraExpansion,
-    y: Option<Tensor>,
-) -> Result<Option<Tensor>> {
-    job.products.iter().try_fold(y, |y, (x, weight)| backend.matmul(x, weight, 1.0, y).map(Some))
-}
-
-pub fn lora_gradient(backend: &(impl Backend + ?Sized), job: &LoraGradient) -> Result<()> {
-    let x = dropped(backend, job.x, job.mask)?;
-    // The product is taken the way round in which the sum is stored.
-    let (left, right, sum) =
-        if job.sum.is_contiguous() { (&x, job.u, job.sum.clone()) } else { (job.u, &x, job.sum.t()?) };
-    backend.accumulate(&sum, &backend.matmul(&left.t()?, &right.into(), 1.0, None)?.to_dtype(DType::F32)?)
-}

@@ -28,19 +28,26 @@ pub struct CacheSlots {
 impl CacheSlots {
     /// `rows` has the slots of each row of a [`Packing::continuing`], with those of its new tokens last.
     pub fn upload(packing: &Arc<Packing>, rows: &[Vec<u32>], device: &Device) -> Result<Self> {
-        let (mut on_host, mut starts, mut written, mut alone) = (Vec::new(), vec![0], Vec::new(), Vec::new());
+        let mut on_host = Vec::new();
+        let mut starts = vec![0];
+        let mut ranges = Vec::new();
+        let mut written = Vec::new();
+        let mut single_rows = Vec::new();
         for (slots, tokens) in rows.iter().zip(packing.rows()) {
-            let past = slots.len() - tokens.len();
+            let start = on_host.len();
             on_host.extend(slots);
             starts.push(on_host.len() as u32);
+            ranges.push(start..on_host.len());
+
+            let past = slots.len() - tokens.len();
             written.extend(&slots[past..]);
-            let own = if rows.len() == 1 { packing.clone() } else { Packing::single(past, tokens.len()).into() };
-            alone.push((own, tokens.clone()));
+            let alone = if rows.len() == 1 { packing.clone() } else { Arc::new(Packing::single(past, tokens.len())) };
+            single_rows.push((alone, tokens.clone()));
         }
-        let ranges = starts.windows(2).map(|pair| pair[0] as usize..pair[1] as usize).collect();
+
         let decoding = packing.rows().iter().take_while(|tokens| tokens.len() == 1).count();
         let [slots, starts, written] = upload([&on_host, &starts, &written], device)?;
-        Ok(Self { slots, on_host, starts, ranges, written, decoding, rows: alone })
+        Ok(Self { slots, on_host, starts, ranges, written, decoding, rows: single_rows })
     }
 
     /// One row's slots on the device.

@@ -1,10 +1,10 @@
-//! The convolution and the scan of rows that go on from cached states, taken one row at a time.
+//! The attention, the convolution and the scan of rows that go on from a cache, taken one row at a time.
 //!
 //! A row's state is replaced by a new tensor and never changed in place, since other rows may share it.
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::{Backend, CacheSlots, Scan};
+use crate::{Backend, CacheSlots, Heads, Scan};
 
 /// The weights of a causal convolution.
 #[derive(Clone, Copy)]
@@ -12,6 +12,26 @@ pub struct Taps<'a> {
     /// `[size, channels]` in f32. The last row weighs the token itself.
     pub weights: &'a Tensor,
     pub bias: Option<&'a Tensor>,
+}
+
+/// Attention for one row of `slots`, whose keys and values are first copied out of the pools. `q` has all rows' queries.
+pub fn attend_to_gathered(
+    backend: &(impl Backend + ?Sized),
+    q: &Tensor,
+    [keys, values]: [&Tensor; 2],
+    heads: Heads,
+    sinks: Option<&Tensor>,
+    slots: &CacheSlots,
+    row: usize,
+) -> Result<Tensor> {
+    let (packing, tokens) = &slots.rows[row];
+    let row_slots = slots.of_row(row)?;
+    let k = backend.select_rows(keys, &row_slots)?;
+    let v = backend.select_rows(values, &row_slots)?;
+    let q = q.narrow(0, tokens.start, tokens.len())?;
+
+    let attended = backend.attention([&q, &k, &v], heads, sinks, packing)?;
+    Ok(attended.y)
 }
 
 /// The convolution of each row from `first_row` on.
@@ -29,11 +49,13 @@ pub fn convolve(
         if let Some(earlier) = window {
             inputs = Tensor::cat(&[&*earlier, &inputs], 0)?;
         }
+
         let count = inputs.dim(0)?;
         let kept = count.min(taps.weights.dim(0)? - 1);
         if kept > 0 {
             *window = Some(inputs.narrow(0, count - kept, kept)?.force_contiguous()?);
         }
+
         outputs.push(backend.convolve(&inputs, taps.weights, taps.bias, packing)?);
     }
     Ok(outputs)
@@ -53,7 +75,9 @@ pub fn scan(
         for input in &mut of_row.inputs {
             *input = input.narrow(0, tokens.start, tokens.len())?;
         }
-        let (y, last) = backend.scan(&of_row, packing, Some(&state_or_zeros(scan, state)?))?;
+
+        let first = state_or_zeros(scan, state)?;
+        let (y, last) = backend.scan(&of_row, packing, Some(&first))?;
         *state = last;
         outputs.push(y);
     }

@@ -105,7 +105,10 @@ impl Compute {
         if !is_training {
             trim_heap();
         }
-        if self.device.is_cpu() { Ok(()) } else { cuda::keep_memory(&self.device, is_training) }
+        if !self.device.is_cpu() {
+            cuda::keep_memory(&self.device, is_training)?;
+        }
+        Ok(())
     }
 }
 
@@ -124,5 +127,6 @@ pub fn transfers_to_host() -> usize {
 
 /// Whether a tensor of any float type holds no NaN and no infinity.
 pub fn all_finite(values: &Tensor) -> Result<bool> {
-    Ok(to_host(&values.flatten_all()?.to_dtype(DType::F32)?)?.iter().all(|value| value.is_finite()))
+    let values = to_host(&values.flatten_all()?.to_dtype(DType::F32)?)?;
+    Ok(values.iter().all(|value| value.is_finite()))
 }

@@ -45,6 +45,10 @@ pub struct Mask {
 }
 
 impl Table {
+    fn new(key: Key, width: usize, rate: f32) -> Self {
+        Self { key, rate, width, factors: OnceLock::new(), windows: OnceLock::new(), bits: OnceLock::new() }
+    }
+
     pub fn len(&self) -> usize {
         WINDOWS + self.width
     }
@@ -56,17 +60,33 @@ impl Table {
 
     /// Each element's factor: 0, or [`Self::kept_factor`].
     pub fn factors(&self) -> &[f32] {
-        self.factors.get_or_init(|| {
-            let mut draws = self.key.draws();
-            (0..self.len()).map(|_| if draws.unit() < self.rate { 0.0 } else { self.kept_factor() }).collect()
-        })
+        self.factors.get_or_init(|| self.draw_factors())
+    }
+
+    fn draw_factors(&self) -> Vec<f32> {
+        let mut draws = self.key.draws();
+        let mut factors = vec![self.kept_factor(); self.len()];
+        for factor in &mut factors {
+            if draws.unit() < self.rate {
+                *factor = 0.0;
+            }
+        }
+        factors
+    }
+
+    /// Every window of the factors as `[WINDOWS, width]`, on the device of `x` and in its type.
+    fn windows_like(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        let factors = Tensor::new(self.factors(), x.device())?.to_dtype(x.dtype())?;
+        factors.unfold(0, self.width, 1)?.narrow(0, 0, WINDOWS)?.force_contiguous()
     }
 }
 
 impl Mask {
     /// Where a packed token's mask begins in the table.
     pub(crate) fn offset(&self, token: usize) -> usize {
-        (self.place.with(self.packing.keys()[token].0).0 % WINDOWS as u64) as usize
+        let Key(token_key) = self.packing.keys()[token];
+        let Key(hash) = self.place.with(token_key);
+        (hash % WINDOWS as u64) as usize
     }
 
     /// The factors of a packed token's row.
@@ -77,10 +97,7 @@ impl Mask {
 
     /// The factors as `[tokens, width]`, on the device of `x` and in its type.
     pub(crate) fn factors_like(&self, x: &Tensor) -> candle_core::Result<Tensor> {
-        let windows = get_or_try_init(&self.table.windows, || {
-            let factors = Tensor::new(self.table.factors(), x.device())?.to_dtype(x.dtype())?;
-            factors.unfold(0, self.table.width, 1)?.narrow(0, 0, WINDOWS)?.force_contiguous()
-        })?;
+        let windows = get_or_try_init(&self.table.windows, || self.table.windows_like(x))?;
         let offsets = (0..self.packing.tokens()).map(|token| self.offset(token) as u32);
         windows.index_select(&Tensor::from_iter(offsets, x.device())?, 0)
     }
@@ -94,17 +111,8 @@ impl Noise {
     /// The mask at one place in the model, for a packing's tokens.
     pub fn mask(&self, place: Key, packing: &Arc<Packing>, width: usize, rate: f32) -> Mask {
         let mut tables = self.tables.lock().unwrap_or_else(PoisonError::into_inner);
-        let table = tables.entry((width, rate.to_bits())).or_insert_with(|| {
-            let key = self.key.with(width as u64);
-            Arc::new(Table {
-                key,
-                rate,
-                width,
-                factors: OnceLock::new(),
-                windows: OnceLock::new(),
-                bits: OnceLock::new(),
-            })
-        });
+        let entry = tables.entry((width, rate.to_bits()));
+        let table = entry.or_insert_with(|| Arc::new(Table::new(self.key.with(width as u64), width, rate)));
         Mask { table: table.clone(), place: self.key.with(place.0), packing: packing.clone() }
     }
 }

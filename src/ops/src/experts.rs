@@ -41,10 +41,16 @@ impl Routing {
 
     /// Each expert's slots. On a GPU this waits for the card.
     pub fn slots_on_host(&self) -> Result<Vec<Range<usize>>> {
-        let starts: Vec<_> =
-            self.offsets.to_vec1::<u32>()?[..self.experts()].iter().map(|&start| start as usize).collect();
-        let ends = starts.iter().copied().skip(1).chain([self.tokens.rows.elem_count()]);
-        Ok(starts.iter().zip(ends).map(|(&start, end)| start..end).collect())
+        let offsets = self.offsets.to_vec1::<u32>()?;
+        let experts = self.experts();
+
+        let mut slots = Vec::with_capacity(experts);
+        for expert in 0..experts {
+            let is_last = expert + 1 == experts;
+            let end = if is_last { self.tokens.rows.elem_count() } else { offsets[expert + 1] as usize };
+            slots.push(offsets[expert] as usize..end);
+        }
+        Ok(slots)
     }
 }
 
@@ -72,12 +78,15 @@ pub struct GroupedMatmul<'a> {
 impl GroupedMatmul<'_> {
     /// One expert's `(out, in)`, and the width of the result.
     pub(crate) fn sizes(&self, experts: usize) -> Result<((usize, usize), usize)> {
-        let (rows, columns) = self.weights.dims2()?;
-        let (rows, columns) = match self.layout {
-            ExpertLayout::Stacked => (rows / experts, columns),
-            ExpertLayout::Interleaved => (rows, columns / experts),
-        };
-        let (depth, width) = if self.direction == Direction::Forward { (columns, rows) } else { (rows, columns) };
+        let (mut rows, mut columns) = self.weights.dims2()?;
+        match self.layout {
+            ExpertLayout::Stacked => rows /= experts,
+            ExpertLayout::Interleaved => columns /= experts,
+        }
+
+        let is_forward = self.direction == Direction::Forward;
+        let depth = if is_forward { columns } else { rows };
+        let width = if is_forward { rows } else { columns };
         if self.x.dim(1)? != depth || self.weights.is_transposed() {
             bail!("cannot multiply {:?} by experts of [{rows}, {columns}]", self.x.shape());
         }

@@ -17,20 +17,41 @@ impl Verdict {
     /// Compares one kernel of a `candidate` with the composed form on the CPU. An error is one that says
     /// nothing about the candidate: the memory is full, or the composed form itself fails.
     pub fn of(kernel: Kernel, candidate: &Compute) -> Result<Self> {
-        let expected = agreement::run(kernel, &Compute::composed(&Device::Cpu, DType::F32), 0)?;
-        Ok(match agreement::run(kernel, candidate, 0) {
-            Ok(found) => {
-                let difference = agreement::differences(&expected, &found).map(|(_, gap)| gap).fold(0.0, f32::max);
-                match difference < agreement::fused_tolerance(candidate.dtype) {
-                    true => Self::Agrees { difference },
-                    false => Self::Disagrees { difference: Some(difference).filter(|gap| gap.is_finite()) },
-                }
-            }
-            Err(Error::Cuda(error)) if error.is::<TooLittleSharedMemory>() => Self::Unsupported,
-            Err(error) if is_out_of_memory(&error) => return Err(error),
-            Err(error) if candidate.device.synchronize().is_err() => Self::Crashes { reason: first_line(&error) },
-            Err(error) => Self::Fails { reason: first_line(&error) },
-        })
+        let reference = Compute::composed(&Device::Cpu, DType::F32);
+        let expected = agreement::run(kernel, &reference, 0)?;
+        let found = match agreement::run(kernel, candidate, 0) {
+            Ok(found) => found,
+            Err(error) => return Self::of_error(error, &candidate.device),
+        };
+
+        let mut difference = 0f32;
+        for (_, gap) in agreement::differences(&expected, &found) {
+            difference = difference.max(gap);
+        }
+
+        if difference < agreement::fused_tolerance(candidate.dtype) {
+            Ok(Self::Agrees { difference })
+        } else if difference.is_finite() {
+            Ok(Self::Disagrees { difference: Some(difference) })
+        } else {
+            Ok(Self::Disagrees { difference: None })
+        }
+    }
+
+    /// The verdict on a kernel whose trial ended in an error.
+    fn of_error(error: Error, device: &Device) -> Result<Self> {
+        if matches!(&error, Error::Cuda(cause) if cause.is::<TooLittleSharedMemory>()) {
+            return Ok(Self::Unsupported);
+        }
+        if is_out_of_memory(&error) {
+            return Err(error);
+        }
+
+        let reason = first_line(&error);
+        if device.synchronize().is_err() {
+            return Ok(Self::Crashes { reason });
+        }
+        Ok(Self::Fails { reason })
     }
 }
 

@@ -4,11 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{Device, Result, Tensor, bail};
 
-use crate::{
-    Packing,
-    once::get_or_try_init,
-    packing::{Segment, TokenIndices},
-};
+use crate::{Packing, once::get_or_try_init, packing::TokenIndices, random::Key};
 
 /// What a pass needs of a batch, as u32 tensors.
 pub struct BatchIndices {
@@ -28,19 +24,26 @@ pub struct Selection {
     pub(crate) starts: Tensor,
     pub(crate) places: Tensor,
     /// The same two lists on the host, if they were made there.
-    pub(crate) on_host: Option<Arc<[Vec<u32>; 2]>>,
+    pub(crate) on_host: Option<Arc<ReverseMap>>,
 }
+
+/// The `starts` and `places` of a [`Selection`], on the host.
+pub(crate) type ReverseMap = [Vec<u32>; 2];
 
 impl BatchIndices {
     /// Uploads these lists together with the packing's own. `sources` and `targets` may be empty.
     pub fn upload(packing: &Packing, ids: &[u32], sources: &[u32], targets: &[u32], device: &Device) -> Result<Self> {
-        let on_host = reverse(sources, packing.tokens())?;
-        let own = packing.token_lists();
-        let lists =
-            [&own[0], &own[1], &own[2], &own[3], &own[4], &own[5], ids, targets, sources, &on_host[0], &on_host[1]];
-        let [own @ .., ids, targets, rows, starts, places] = upload(lists, device)?;
-        packing.on_device.get_or_init(|| TokenIndices::new(own));
-        Ok(Self { ids, targets, sources: Selection { rows, starts, places, on_host: Some(on_host.into()) } })
+        let reverse_map = reverse(sources, packing.tokens())?;
+        let TokenIndices { positions, row_ends, keys, bounds, parents, gaps } = &packing.indices_on_host();
+        let [starts, places] = &reverse_map;
+
+        let lists = [positions, row_ends, keys, bounds, parents, gaps, ids, targets, sources, starts, places];
+        let [positions, row_ends, keys, bounds, parents, gaps, ids, targets, rows, starts, places] =
+            upload(lists, device)?;
+
+        packing.on_device.get_or_init(|| TokenIndices { positions, row_ends, keys, bounds, parents, gaps });
+        let sources = Selection { rows, starts, places, on_host: Some(Arc::new(reverse_map)) };
+        Ok(Self { ids, sources, targets })
     }
 }
 
@@ -52,34 +55,43 @@ impl Packing {
 
     /// The packing's indices on the device. They are uploaded here unless a [`BatchIndices`] has brought them along.
     pub(crate) fn indices(&self, device: &Device) -> Result<&TokenIndices> {
-        get_or_try_init(&self.on_device, || {
-            upload(self.token_lists().each_ref().map(Vec::as_slice), device).map(TokenIndices::new)
-        })
+        get_or_try_init(&self.on_device, || self.indices_on_host().upload(device))
     }
 
-    /// The fields of [`TokenIndices`], in order.
-    fn token_lists(&self) -> [Vec<u32>; 6] {
-        let bounds = [0].into_iter().chain(self.segments().iter().map(|segment| segment.tokens.end));
-        let gap = |segment: &Segment| [self.stem_of(segment).end as u32, segment.tokens.start as u32];
-        [
-            self.positions().map(|position| position as u32).collect(),
-            self.token_segments().map(|segment| segment.subtree_end as u32).collect(),
-            self.keys().iter().flat_map(|key| [key.0 as u32, (key.0 >> 32) as u32]).collect(),
-            bounds.map(|bound| bound as u32).collect(),
-            self.segments().iter().map(|segment| segment.parent.map_or(u32::MAX, |parent| parent as u32)).collect(),
-            self.token_segments().filter(|_| self.has_stems()).flat_map(gap).collect(),
-        ]
+    fn indices_on_host(&self) -> TokenIndices<Vec<u32>> {
+        let positions = self.positions().map(|position| position as u32).collect();
+        let row_ends = self.token_segments().map(|segment| segment.subtree_end as u32).collect();
+        let keys = self.keys().iter().flat_map(|&Key(key)| [key as u32, (key >> 32) as u32]).collect();
+
+        let mut bounds = vec![0];
+        let mut parents = Vec::new();
+        for segment in self.segments() {
+            bounds.push(segment.tokens.end as u32);
+            parents.push(segment.parent.map_or(u32::MAX, |parent| parent as u32));
+        }
+
+        let mut gaps = Vec::new();
+        if self.has_stems() {
+            for segment in self.token_segments() {
+                gaps.push(self.stem_of(segment).end as u32);
+                gaps.push(segment.tokens.start as u32);
+            }
+        }
+        TokenIndices { positions, row_ends, keys, bounds, parents, gaps }
     }
 }
 
-impl TokenIndices {
-    fn new([positions, row_ends, keys, bounds, parents, gaps]: [Tensor; 6]) -> Self {
-        Self { positions, row_ends, keys, bounds, parents, gaps }
+impl TokenIndices<Vec<u32>> {
+    fn upload(&self, device: &Device) -> Result<TokenIndices> {
+        let Self { positions, row_ends, keys, bounds, parents, gaps } = self;
+        let [positions, row_ends, keys, bounds, parents, gaps] =
+            upload([positions, row_ends, keys, bounds, parents, gaps], device)?;
+        Ok(TokenIndices { positions, row_ends, keys, bounds, parents, gaps })
     }
 }
 
-/// The `starts` and `places` of a selection among `count` rows.
-fn reverse(rows: &[u32], count: usize) -> Result<[Vec<u32>; 2]> {
+/// The reverse map of a selection among `count` rows.
+fn reverse(rows: &[u32], count: usize) -> Result<ReverseMap> {
     let mut starts = vec![0; count + 1];
     for &row in rows {
         let Some(next) = starts.get_mut(row as usize + 1) else { bail!("there is no row {row} among {count}") };
@@ -88,6 +100,7 @@ fn reverse(rows: &[u32], count: usize) -> Result<[Vec<u32>; 2]> {
     for row in 0..count {
         starts[row + 1] += starts[row];
     }
+
     let mut places: Vec<_> = (0..rows.len() as u32).collect();
     places.sort_by_key(|&place| rows[place as usize]);
     Ok([starts, places])
@@ -96,7 +109,8 @@ fn reverse(rows: &[u32], count: usize) -> Result<[Vec<u32>; 2]> {
 /// Uploads the lists in one transfer, and returns each as a view of that tensor.
 pub(crate) fn upload<const N: usize>(lists: [&[u32]; N], device: &Device) -> Result<[Tensor; N]> {
     let joined = Tensor::new(lists.concat(), device)?;
-    let mut views = lists.map(|_| joined.clone());
+
+    let mut views: [Tensor; N] = std::array::from_fn(|_| joined.clone());
     let mut start = 0;
     for (view, list) in views.iter_mut().zip(lists) {
         *view = joined.narrow(0, start, list.len())?;

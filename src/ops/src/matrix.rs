@@ -61,12 +61,12 @@ impl Matrix {
 
     /// The rows and columns, after any transposing.
     pub fn dims2(&self) -> Result<(usize, usize)> {
-        let ((rows, columns), transposed) = match self {
-            Self::Dense(tensor) => (tensor.dims2()?, false),
-            Self::Blocks { blocks, transposed, .. } => (blocks.shape().dims2()?, *transposed),
-            Self::Packed { weight, transposed } => (weight.shape, *transposed),
+        let (rows, columns) = match self {
+            Self::Dense(tensor) => return tensor.dims2(),
+            Self::Blocks { blocks, .. } => blocks.shape().dims2()?,
+            Self::Packed { weight, .. } => weight.shape,
         };
-        Ok(if transposed { (columns, rows) } else { (rows, columns) })
+        if self.is_transposed() { Ok((columns, rows)) } else { Ok((rows, columns)) }
     }
 
     /// Whether it is the transpose of what is stored.

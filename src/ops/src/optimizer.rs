@@ -30,9 +30,18 @@ impl AdamStep {
     /// The numbers that a kernel multiplies and adds: `gradient_scale`, β₁, 1−β₁, β₂, 1−β₂, `step_size`,
     /// 1/√`bias_correction2`, ε and `decay_factor`.
     pub(crate) fn factors(&self) -> [f32; 9] {
-        let Self { gradient_scale, betas: (beta1, beta2), epsilon, step_size, decay_factor, .. } = *self;
-        let correction = self.bias_correction2.sqrt().recip();
-        [gradient_scale, beta1, 1.0 - beta1, beta2, 1.0 - beta2, step_size, correction, epsilon, decay_factor]
-            .map(|factor| factor as f32)
+        let (beta1, beta2) = self.betas;
+        let factors = [
+            self.gradient_scale,
+            beta1,
+            1.0 - beta1,
+            beta2,
+            1.0 - beta2,
+            self.step_size,
+            self.bias_correction2.sqrt().recip(),
+            self.epsilon,
+            self.decay_factor,
+        ];
+        factors.map(|factor| factor as f32)
     }
 }

@@ -39,12 +39,18 @@ pub(crate) fn power_of_two(exponent: u8) -> f32 {
     f32::from_bits(u32::from(exponent) << 23)
 }
 
+fn look_up(table: &Tensor, bytes: &Tensor) -> Result<Tensor> {
+    // An index of 255 in a tensor of bytes would select zeros.
+    table.index_select(&bytes.to_dtype(DType::U32)?, 0)
+}
+
 impl PackedWeight {
     /// Kernels read this many values at once, and these must have one scale.
     const VECTOR: usize = 8;
 
     pub fn count(&self) -> usize {
-        self.shape.0 * self.shape.1
+        let (rows, columns) = self.shape;
+        rows * columns
     }
 
     pub fn codes_in_a_byte(&self) -> usize {
@@ -59,41 +65,58 @@ impl PackedWeight {
             && [16, 256].contains(&self.table.elem_count())
             && self.codes.elem_count() == self.count().div_ceil(self.codes_in_a_byte())
             && self.scales.elem_count() == self.count() / self.run * self.run.div_ceil(self.block);
-        if fits { Ok(()) } else { bail!("its codes and scales do not fit a shape of {:?}", self.shape) }
+        if !fits {
+            bail!("its codes and scales do not fit a shape of {:?}", self.shape);
+        }
+        Ok(())
     }
 
     /// Whether the kernels can multiply by it as it is. Any other has to be dequantised first.
     pub fn suits_kernels(&self) -> bool {
-        [self.shape.1, self.block, self.run].iter().all(|size| size.is_multiple_of(Self::VECTOR))
+        let (_, columns) = self.shape;
+        [columns, self.block, self.run].iter().all(|size| size.is_multiple_of(Self::VECTOR))
     }
 
     pub fn to_device(&self, device: &Device) -> Result<Self> {
-        let [codes, table, scales] = [&self.codes, &self.table, &self.scales].map(|part| part.to_device(device));
-        Ok(Self { codes: codes?, table: table?, scales: scales?, ..*self })
+        Ok(Self {
+            codes: self.codes.to_device(device)?,
+            table: self.table.to_device(device)?,
+            scales: self.scales.to_device(device)?,
+            ..*self
+        })
     }
 
     /// The values as `[rows, columns]` in f32, by plain candle calls.
     pub fn dequantize(&self) -> Result<Tensor> {
-        let device = self.codes.device();
-        // An index of 255 in a tensor of bytes would select zeros.
-        let look_up = |table: &Tensor, bytes: &Tensor| table.index_select(&bytes.to_dtype(DType::U32)?, 0);
-        let by_byte = match self.codes_in_a_byte() {
-            1 => self.table.clone(),
-            _ => {
-                let halves = Tensor::from_iter((0..256u32).flat_map(|byte| [byte & 15, byte >> 4]), device)?;
-                self.table.index_select(&halves, 0)?.reshape((256, 2))?
-            }
-        };
-        let scales = match self.scales.dtype() {
-            DType::U8 => look_up(&Tensor::from_iter((0..=255).map(power_of_two), device)?, &self.scales)?,
-            _ => self.scales.clone(),
-        };
-        let (runs, blocks) = (self.count() / self.run, self.run.div_ceil(self.block));
+        let by_byte = self.values_by_byte()?;
+        let scales = self.scales_as_floats()?;
         let values = look_up(&by_byte, &self.codes)?.flatten_all()?.narrow(0, 0, self.count())?;
+
+        // Each run is padded to whole blocks while it is scaled.
+        let runs = self.count() / self.run;
+        let blocks = self.run.div_ceil(self.block);
         let block = self.block.min(self.run);
         let padded = values.reshape((runs, self.run))?.pad_with_zeros(1, 0, blocks * block - self.run)?;
         let scaled = padded.reshape((runs * blocks, block))?.broadcast_mul(&scales.unsqueeze(1)?)?;
         scaled.reshape((runs, ()))?.narrow(1, 0, self.run)?.reshape(self.shape)
+    }
+
+    /// The one or two values that each of the 256 bytes stands for.
+    fn values_by_byte(&self) -> Result<Tensor> {
+        if self.codes_in_a_byte() == 1 {
+            return Ok(self.table.clone());
+        }
+        let halves = (0..256u32).flat_map(|byte| [byte & 15, byte >> 4]);
+        let halves = Tensor::from_iter(halves, self.codes.device())?;
+        self.table.index_select(&halves, 0)?.reshape((256, 2))
+    }
+
+    fn scales_as_floats(&self) -> Result<Tensor> {
+        if self.scales.dtype() != DType::U8 {
+            return Ok(self.scales.clone());
+        }
+        let powers = Tensor::from_iter((0..=255).map(power_of_two), self.codes.device())?;
+        look_up(&powers, &self.scales)
     }
 }
 

@@ -23,6 +23,14 @@ pub(crate) struct Segment {
     pub subtree_end: usize,
 }
 
+impl Segment {
+    /// Its token that has `depth` packed tokens before it in its row, if it has one.
+    fn token_at_depth(&self, depth: usize) -> Option<usize> {
+        let offset = depth.checked_sub(self.depth)?;
+        self.tokens.clone().nth(offset)
+    }
+}
+
 /// The layout of a packed batch.
 pub struct Packing {
     segments: Vec<Segment>,
@@ -39,80 +47,111 @@ pub struct Packing {
     pub(crate) on_device: OnceLock<TokenIndices>,
 }
 
-/// What the kernels need of a packing, as u32 tensors. All but `bounds` and `parents` have an entry for each token.
-pub(crate) struct TokenIndices {
-    pub positions: Tensor,
+/// What the kernels need of a packing, as lists of u32. All but `bounds` and `parents` have an entry for each token.
+pub(crate) struct TokenIndices<List = Tensor> {
+    pub positions: List,
     /// The end of the packed tokens that can see it.
-    pub row_ends: Tensor,
+    pub row_ends: List,
     /// Its dropout key, as two words with the low one first.
-    pub keys: Tensor,
+    pub keys: List,
     /// 0, and then the end of each segment.
-    pub bounds: Tensor,
+    pub bounds: List,
     /// For each segment, the index of its parent, or `u32::MAX` for the prefix.
-    pub parents: Tensor,
+    pub parents: List,
     /// The start and the end of the tokens between its stem and its segment, which it does not see. If no row has a stem,
     /// this is empty.
-    pub gaps: Tensor,
+    pub gaps: List,
 }
 
 /// How many tokens all of these rows begin with, if there are several.
 fn shared_length(rows: &[&[u32]]) -> usize {
-    let shared = |row: &&[u32]| rows[0].iter().zip(*row).take_while(|(a, b)| a == b).count();
-    rows.iter().skip(1).map(shared).min().unwrap_or(0)
+    let Some((first, others)) = rows.split_first() else { return 0 };
+    others.iter().map(|row| common_length(first, row)).min().unwrap_or(0)
+}
+
+fn common_length(first: &[u32], second: &[u32]) -> usize {
+    first.iter().zip(second).take_while(|(a, b)| a == b).count()
 }
 
 impl Packing {
     /// Packs rows of token ids, and returns the layout with the packed ids.
     pub fn of(rows: &[&[u32]]) -> (Self, Vec<u32>) {
-        Self::of_groups(rows, &vec![1; rows.len()], rows.iter().map(|row| row.len()).collect(), true)
+        let groups = vec![1; rows.len()];
+        let lengths = rows.iter().map(|row| row.len()).collect();
+        Self::of_groups(rows, &groups, lengths, true)
     }
 
     /// Packs the first tokens of rows whose whole `lengths` are given. `groups` has the numbers of neighbouring rows that
     /// may share a stem. Without `may_share`, nothing is shared.
     pub fn of_groups(rows: &[&[u32]], groups: &[usize], lengths: Vec<usize>, may_share: bool) -> (Self, Vec<u32>) {
         let shared = |rows: &[&[u32]]| if may_share { shared_length(rows) } else { 0 };
-        let (mut packing, mut ids) = (Self { pasts: vec![0; rows.len()], lengths, ..Self::empty() }, Vec::new());
-        let mut add = |packing: &mut Self, parent: Option<usize>, own: &[u32]| {
-            ids.extend(own);
-            let mut key = packing.last_key(parent);
-            packing.keys.extend(own.iter().map(|&id| {
-                key = key.with(id.into());
-                key
-            }));
-            packing.add_segment(parent, own.len())
-        };
-        let (prefix, mut rest) = (shared(rows), rows);
-        add(&mut packing, None, rows.first().map_or(&[], |row| &row[..prefix]));
+        let mut packing = Self::without_tokens(vec![0; rows.len()], lengths);
+        let mut packed_ids = Vec::new();
+
+        let prefix = shared(rows);
+        let first_row = rows.first().copied().unwrap_or_default();
+        packing.add_ids(None, &first_row[..prefix], &mut packed_ids);
+
+        let mut rest = rows;
         for &size in groups {
             let group = rest.split_off(..size).unwrap_or_default();
-            let start = shared(group).max(prefix);
-            let parent = if start > prefix { add(&mut packing, Some(0), &group[0][prefix..start]) } else { 0 };
+            let stem_end = shared(group).max(prefix);
+            let mut parent = 0;
+            if stem_end > prefix {
+                parent = packing.add_ids(Some(0), &group[0][prefix..stem_end], &mut packed_ids);
+            }
             for row in group {
-                let own = add(&mut packing, Some(parent), &row[start..]);
-                packing.add_row(own);
+                let segment = packing.add_ids(Some(parent), &row[stem_end..], &mut packed_ids);
+                packing.add_row(segment);
             }
         }
-        (packing, ids)
+        (packing, packed_ids)
     }
 
-    fn empty() -> Self {
-        let (segments, rows, stems, lengths, pasts, keys) = Default::default();
-        Self { segments, rows, stems, lengths, pasts, keys, grid: OnceLock::new(), on_device: OnceLock::new() }
+    fn without_tokens(pasts: Vec<usize>, lengths: Vec<usize>) -> Self {
+        Self {
+            segments: Vec::new(),
+            rows: Vec::new(),
+            stems: Vec::new(),
+            lengths,
+            pasts,
+            keys: Vec::new(),
+            grid: OnceLock::new(),
+            on_device: OnceLock::new(),
+        }
+    }
+
+    /// Appends a segment of these token ids, also to `packed_ids`, and returns its index.
+    fn add_ids(&mut self, parent: Option<usize>, ids: &[u32], packed_ids: &mut Vec<u32>) -> usize {
+        packed_ids.extend(ids);
+
+        let mut key = self.last_key(parent);
+        self.keys.reserve(ids.len());
+        for &id in ids {
+            key = key.with(id.into());
+            self.keys.push(key);
+        }
+        self.add_segment(parent, ids.len())
     }
 
     /// The key of the last token before a child of this segment.
     fn last_key(&self, segment: Option<usize>) -> Key {
-        let last = segment.and_then(|segment| self.segments[segment].tokens.clone().last());
-        last.map_or(Key::default(), |token| self.keys[token])
+        let Some(segment) = segment else { return Key::default() };
+        let tokens = &self.segments[segment].tokens;
+        if tokens.is_empty() { Key::default() } else { self.keys[tokens.end - 1] }
     }
 
     /// Appends a segment of the last `length` keys, and returns its index.
     fn add_segment(&mut self, parent: Option<usize>, length: usize) -> usize {
         let end = self.keys.len();
-        let depth = parent.map_or(0, |parent| self.segments[parent].depth + self.segments[parent].tokens.len());
-        for ancestor in parent.into_iter().flat_map(|parent| [parent, 0]) {
-            self.segments[ancestor].subtree_end = end;
+        let mut depth = 0;
+        if let Some(parent) = parent {
+            depth = self.segments[parent].depth + self.segments[parent].tokens.len();
+            // Its only ancestors are its parent and the prefix.
+            self.segments[parent].subtree_end = end;
+            self.segments[0].subtree_end = end;
         }
+
         self.segments.push(Segment { tokens: end - length..end, parent, depth, subtree_end: end });
         self.segments.len() - 1
     }
@@ -124,8 +163,10 @@ impl Packing {
 
     /// The tokens of the stem that a segment goes on from. They are none if its parent is the prefix.
     pub(crate) fn stem_of(&self, segment: &Segment) -> Range<usize> {
-        let stem = segment.parent.filter(|parent| *parent > 0);
-        stem.map_or(segment.tokens.start..segment.tokens.start, |stem| self.segments[stem].tokens.clone())
+        match segment.parent {
+            None | Some(0) => segment.tokens.start..segment.tokens.start,
+            Some(stem) => self.segments[stem].tokens.clone(),
+        }
     }
 
     /// The prefix, the stems and the rows' own tokens, in the order in which they are stored.
@@ -136,10 +177,13 @@ impl Packing {
     /// The indices of the segments that go on from this one.
     pub(crate) fn children(&self, segment: usize) -> impl DoubleEndedIterator<Item = usize> {
         let is_child = move |&other: &usize| self.segments[other].parent == Some(segment);
-        let later = segment + 1..self.segments.len();
+        let first = segment + 1;
+        let mut end = self.segments.len();
         // A stem's rows follow it directly, so only the prefix has to search the whole batch.
-        let end = if segment == 0 { later.end } else { later.start + later.clone().take_while(is_child).count() };
-        (later.start..end).filter(is_child)
+        if segment > 0 {
+            end = first + (first..end).take_while(is_child).count();
+        }
+        (first..end).filter(is_child)
     }
 
     /// Whether any group of rows shares more than the prefix.
@@ -155,13 +199,15 @@ impl Packing {
     /// Rows that go on after cached tokens, each given by its new positions and its whole length. An operation that looks
     /// at earlier tokens must take several such rows through a [`CacheSlots`](crate::CacheSlots).
     pub fn continuing(rows: &[(Range<usize>, usize)]) -> Self {
-        let (pasts, lengths) = rows.iter().map(|(positions, length)| (positions.start, length)).unzip();
-        let mut packing = Self { pasts, lengths, ..Self::empty() };
+        let pasts = rows.iter().map(|(positions, _)| positions.start).collect();
+        let lengths = rows.iter().map(|(_, length)| *length).collect();
+        let mut packing = Self::without_tokens(pasts, lengths);
+
         packing.add_segment(None, 0);
         for (positions, _) in rows {
             packing.keys.extend(positions.clone().map(|position| Key::default().with(position as u64)));
-            let own = packing.add_segment(Some(0), positions.len());
-            packing.add_row(own);
+            let segment = packing.add_segment(Some(0), positions.len());
+            packing.add_row(segment);
         }
         packing
     }
@@ -215,39 +261,65 @@ impl Packing {
         distance: usize,
         earlier: usize,
     ) -> Option<usize> {
-        let (own, stem) = (token - segment.tokens.start, self.stem_of(segment));
-        match distance.checked_sub(own) {
-            None | Some(0) => Some(earlier + token - distance),
-            Some(back) if back <= stem.len() => Some(earlier + stem.end - back),
-            Some(back) => (earlier + segment.depth).checked_sub(back),
+        let offset = token - segment.tokens.start;
+        if distance <= offset {
+            return Some(earlier + token - distance);
         }
+
+        let before_segment = distance - offset;
+        let stem = self.stem_of(segment);
+        if before_segment <= stem.len() {
+            return Some(earlier + stem.end - before_segment);
+        }
+
+        // It is in the prefix or among the cached tokens, if the row reaches that far back.
+        (earlier + segment.depth).checked_sub(before_segment)
     }
 
     /// The tokens that have `token`, which is in `segment`, as their predecessor at this distance.
     pub(crate) fn successors(&self, token: usize, segment: &Segment, distance: usize) -> impl Iterator<Item = usize> {
-        let depth = segment.depth + token - segment.tokens.start + distance;
-        let is_own = token + distance < segment.tokens.end;
+        let later = token + distance;
         let below = segment.tokens.end..segment.subtree_end;
-        let searched = if is_own || below.is_empty() { &[] } else { &self.segments[..] };
+
+        // There is either one in the same segment, or one in each descendant that has a token at that depth.
+        let mut in_segment = 0..0;
+        let mut searched: &[Segment] = &[];
+        if later < segment.tokens.end {
+            in_segment = later..later + 1;
+        } else if !below.is_empty() {
+            searched = &self.segments;
+        }
+
+        let depth = segment.depth + later - segment.tokens.start;
         let descendants = searched.iter().filter(move |other| below.contains(&other.tokens.start));
-        let later = descendants.filter_map(move |other| other.tokens.clone().nth(depth.checked_sub(other.depth)?));
-        is_own.then_some(token + distance).into_iter().chain(later)
+        in_segment.chain(descendants.filter_map(move |other| other.token_at_depth(depth)))
     }
 
     /// The packed index of the token at `position` of `row`.
     pub fn index(&self, row: usize, position: usize) -> usize {
-        match position.checked_sub(self.prefix()) {
-            None => position,
-            Some(after) if after < self.stems[row].len() => self.stems[row].start + after,
-            Some(after) => self.rows[row].start + after - self.stems[row].len(),
+        if position < self.prefix() {
+            return position;
         }
+
+        let after_prefix = position - self.prefix();
+        let stem = &self.stems[row];
+        if after_prefix < stem.len() {
+            return stem.start + after_prefix;
+        }
+        self.rows[row].start + after_prefix - stem.len()
     }
 
     /// Each packed token's position in its row.
     pub fn positions(&self) -> impl Iterator<Item = usize> {
+        (0..self.segments.len()).flat_map(|index| self.positions_of_segment(index))
+    }
+
+    fn positions_of_segment(&self, index: usize) -> Range<usize> {
         // Rows with cached tokens share nothing, so each is the segment after the one before.
-        let pasts = [0].into_iter().chain(self.pasts.iter().copied()).chain(std::iter::repeat(0));
-        self.segments.iter().zip(pasts).flat_map(|(own, past)| past + own.depth..past + own.depth + own.tokens.len())
+        let past = if index == 0 { 0 } else { self.pasts.get(index - 1).copied().unwrap_or(0) };
+        let segment = &self.segments[index];
+        let first = past + segment.depth;
+        first..first + segment.tokens.len()
     }
 
     /// For each token, a hash of its row up to it. Dropout is keyed on this, so a row gets the same masks however
@@ -266,7 +338,8 @@ mod tests {
         let (packing, ids) = Packing::of(&[&[7, 8, 1, 2], &[7, 8, 3], &[7, 8]]);
         assert_eq!(ids, [7, 8, 1, 2, 3]);
         assert_eq!(packing.positions().collect::<Vec<_>>(), [0, 1, 2, 3, 2]);
-        assert_eq!((packing.index(1, 1), packing.index(1, 2)), (1, 4));
+        assert_eq!(packing.index(1, 1), 1);
+        assert_eq!(packing.index(1, 2), 4);
     }
 
     #[test]
@@ -276,21 +349,25 @@ mod tests {
         assert_eq!(ids, [7, 1, 1, 2, 3, 4, 5, 6, 8]);
         let children: Vec<Vec<_>> = (0..8).map(|segment| packing.children(segment).collect()).collect();
         assert_eq!(children, [vec![1, 4, 5], vec![2, 3], vec![], vec![], vec![], vec![6, 7], vec![], vec![]]);
-        let (positions, segments): (Vec<_>, Vec<_>) = packing.positions().zip(packing.token_segments()).unzip();
+
+        let positions: Vec<_> = packing.positions().collect();
+        let segments: Vec<_> = packing.token_segments().collect();
+        let predecessor = |token: usize, distance| packing.predecessor(token, segments[token], distance, 0);
         for (row, whole) in rows.iter().enumerate() {
-            let alone = Packing::of(&[whole]).0;
-            for (position, token) in (0..whole.len()).map(|position| (position, packing.index(row, position))) {
-                assert_eq!(
-                    (ids[token], positions[token], packing.keys()[token]),
-                    (whole[position], position, alone.keys()[position])
-                );
+            let (alone, _) = Packing::of(&[whole]);
+            for (position, &id) in whole.iter().enumerate() {
+                let token = packing.index(row, position);
+                assert_eq!(ids[token], id);
+                assert_eq!(positions[token], position);
+                assert_eq!(packing.keys()[token], alone.keys()[position]);
+
                 for distance in 0..5 {
                     let before = position.checked_sub(distance).map(|earlier| packing.index(row, earlier));
-                    assert_eq!(packing.predecessor(token, segments[token], distance, 0), before);
+                    assert_eq!(predecessor(token, distance), before);
+
                     let successors: Vec<_> = packing.successors(token, segments[token], distance).collect();
-                    let reads_it =
-                        |&later: &usize| packing.predecessor(later, segments[later], distance, 0) == Some(token);
-                    assert_eq!(successors, Vec::from_iter((0..ids.len()).filter(reads_it)));
+                    let readers = (0..ids.len()).filter(|&later| predecessor(later, distance) == Some(token));
+                    assert_eq!(successors, readers.collect::<Vec<_>>());
                 }
             }
         }
@@ -300,6 +377,7 @@ mod tests {
     fn a_tokens_key_does_not_depend_on_its_neighbours() {
         let (batched, _) = Packing::of(&[&[7, 8, 1, 2], &[7, 8, 3]]);
         let (alone, _) = Packing::of(&[&[7, 8, 3]]);
-        assert_eq!([0, 1, 2].map(|at| batched.keys()[batched.index(1, at)]), alone.keys());
+        let keys: Vec<_> = (0..3).map(|position| batched.keys()[batched.index(1, position)]).collect();
+        assert_eq!(keys, alone.keys());
     }
 }

@@ -3,6 +3,8 @@
 //! The steps are in transformers' order: the repetition penalty, the temperature, top-k, top-p and min-p. One uniform
 //! number then picks a token by inverse transform sampling, with the likeliest first and the lower id first among equals.
 
+use std::{borrow::Cow, cmp::Ordering};
+
 use candle_core::{DType, Result, Tensor};
 
 /// The sampling settings for one row's next token.
@@ -33,27 +35,37 @@ pub struct Picked {
     pub alternatives: Vec<(u32, f32)>,
 }
 
+#[derive(Clone, Copy)]
+struct Candidate {
+    logit: f32,
+    token: u32,
+}
+
+fn likeliest_first(a: &Candidate, b: &Candidate) -> Ordering {
+    b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token))
+}
+
 /// The tokens from the likeliest on. Only as many are sorted as have been asked for, which is seldom more than a few.
 struct Ranking {
-    tokens: Vec<(f32, u32)>,
+    candidates: Vec<Candidate>,
     sorted: usize,
 }
 
 impl Ranking {
     fn of(logits: &[f32]) -> Self {
         // Adding 0 makes −0 equal to 0.
-        Self { tokens: logits.iter().map(|logit| logit + 0.0).zip(0..).collect(), sorted: 0 }
+        let candidates = logits.iter().zip(0..).map(|(logit, token)| Candidate { logit: logit + 0.0, token });
+        Self { candidates: candidates.collect(), sorted: 0 }
     }
 
-    fn at(&mut self, rank: usize) -> (f32, u32) {
+    fn at(&mut self, rank: usize) -> Candidate {
         if rank >= self.sorted {
-            let order = |a: &(f32, u32), b: &(f32, u32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
-            let end = (8 * rank).max(64).min(self.tokens.len());
-            self.tokens[self.sorted..].select_nth_unstable_by(end - 1 - self.sorted, order);
-            self.tokens[self.sorted..end].sort_unstable_by(order);
+            let end = (8 * rank).max(64).min(self.candidates.len());
+            self.candidates[self.sorted..].select_nth_unstable_by(end - 1 - self.sorted, likeliest_first);
+            self.candidates[self.sorted..end].sort_unstable_by(likeliest_first);
             self.sorted = end;
         }
-        self.tokens[rank]
+        self.candidates[rank]
     }
 }
 
@@ -64,58 +76,96 @@ pub(crate) fn on_host(logits: &Tensor, rules: &[PickRule]) -> Result<Vec<Option<
 }
 
 /// The first of the largest logits, with its token. There is none if it is not finite, or if any is not a number.
-fn likeliest(logits: &[f32]) -> Option<(f32, u32)> {
-    let (mut best, mut has_nan) = ((f32::NEG_INFINITY, 0), false);
+fn likeliest(logits: &[f32]) -> Option<Candidate> {
+    let mut best = Candidate { logit: f32::NEG_INFINITY, token: 0 };
+    let mut has_nan = false;
     for (&logit, token) in logits.iter().zip(0..) {
         has_nan |= logit.is_nan();
-        if logit > best.0 {
-            best = (logit, token);
+        if logit > best.logit {
+            best = Candidate { logit, token };
         }
     }
-    (best.0.is_finite() && !has_nan).then_some(best)
+
+    if has_nan || !best.logit.is_finite() {
+        return None;
+    }
+    Some(best)
+}
+
+/// A picked token with its log-probability, and with those of the `count` likeliest tokens.
+fn with_log_probs(token: u32, logits: &[f32], count: usize) -> Picked {
+    let mut ranking = Ranking::of(logits);
+    let largest = ranking.at(0).logit;
+    let sum: f64 = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
+    let log_sum = largest + sum.ln() as f32;
+
+    let mut alternatives = Vec::new();
+    for rank in 0..count.min(logits.len()) {
+        let candidate = ranking.at(rank);
+        alternatives.push((candidate.token, candidate.logit - log_sum));
+    }
+    Picked { token, log_prob: Some(logits[token as usize] - log_sum), alternatives }
 }
 
 impl PickRule {
     /// The pick from one row of logits, or `None` if they are not finite.
     pub(crate) fn apply(&self, logits: &[f32]) -> Option<Picked> {
-        let mut scores = std::borrow::Cow::from(logits);
+        let scores = self.with_penalty(logits);
+        let best = likeliest(&scores)?;
+        let token = if self.temperature == 0.0 { best.token } else { self.sample(&scores, best.logit) };
+
+        match self.alternatives {
+            Some(count) => Some(with_log_probs(token, logits, count)),
+            None => Some(Picked { token, ..Picked::default() }),
+        }
+    }
+
+    fn with_penalty<'a>(&self, logits: &'a [f32]) -> Cow<'a, [f32]> {
+        let mut scores = Cow::from(logits);
         for &token in &self.penalized {
             let Some(score) = scores.to_mut().get_mut(token as usize) else { continue };
-            *score = if *score > 0.0 { *score / self.penalty } else { *score * self.penalty };
+            if *score > 0.0 {
+                *score /= self.penalty;
+            } else {
+                *score *= self.penalty;
+            }
         }
-        let (largest, best) = likeliest(&scores)?;
-        let token = if self.temperature == 0.0 { best } else { self.sample(&scores, largest) };
-        let Some(count) = self.alternatives else { return Some(Picked { token, ..Picked::default() }) };
-        let mut ranking = Ranking::of(logits);
-        let largest = ranking.at(0).0;
-        let log_sum = largest + logits.iter().map(|logit| f64::from((logit - largest).exp())).sum::<f64>().ln() as f32;
-        let ranked = (0..count.min(logits.len())).map(|rank| ranking.at(rank));
-        let alternatives = ranked.map(|(logit, token)| (token, logit - log_sum)).collect();
-        Some(Picked { token, log_prob: Some(logits[token as usize] - log_sum), alternatives })
+        scores
     }
 
     fn sample(&self, scores: &[f32], largest: f32) -> u32 {
         let weight = |score: f32| (f64::from(score - largest) / self.temperature).exp();
         let mut ranking = Ranking::of(scores);
+
         let mut kept = if self.top_k == 0 { scores.len() } else { self.top_k.min(scores.len()) };
-        let mut total: f64 = match kept < scores.len() {
-            true => (0..kept).map(|rank| weight(ranking.at(rank).0)).sum(),
-            false => scores.iter().map(|&score| weight(score)).sum(),
+        let mut total: f64 = if kept < scores.len() {
+            (0..kept).map(|rank| weight(ranking.at(rank).logit)).sum()
+        } else {
+            scores.iter().map(|&score| weight(score)).sum()
         };
+
         if self.top_p < 1.0 || self.min_p > 0.0 {
-            let (enough, mut sum, mut count) = (self.top_p * total, 0.0, 0);
-            while count < kept && (count == 0 || sum < enough && weight(ranking.at(count).0) >= self.min_p) {
-                sum += weight(ranking.at(count).0);
+            let enough = self.top_p * total;
+            // The likeliest token is always kept.
+            let mut sum = weight(ranking.at(0).logit);
+            let mut count = 1;
+            while count < kept && sum < enough && weight(ranking.at(count).logit) >= self.min_p {
+                sum += weight(ranking.at(count).logit);
                 count += 1;
             }
-            (kept, total) = (count, sum);
+            kept = count;
+            total = sum;
         }
+
         let mut left = f64::from(self.draw) * total;
-        let crossed = (0..kept).find(|&rank| {
-            left -= weight(ranking.at(rank).0);
-            left < 0.0
-        });
-        ranking.at(crossed.unwrap_or(0)).1
+        for rank in 0..kept {
+            let candidate = ranking.at(rank);
+            left -= weight(candidate.logit);
+            if left < 0.0 {
+                return candidate.token;
+            }
+        }
+        ranking.at(0).token
     }
 }
 
@@ -149,8 +199,10 @@ mod tests {
             (PickRule { temperature: 0.0, penalty: 1.3, penalized: vec![4, 1], ..PLAIN }, [0, 0, 0, 1000]),
         ] {
             let mut counts = [0i32; 4];
-            for draw in (0..1000).map(|index| (index as f32 + 0.5) / 1000.0) {
-                counts[PickRule { draw, ..rule.clone() }.apply(&logits).unwrap().token as usize] += 1;
+            for index in 0..1000 {
+                let draw = (index as f32 + 0.5) / 1000.0;
+                let picked = PickRule { draw, ..rule.clone() }.apply(&logits).unwrap();
+                counts[picked.token as usize] += 1;
             }
             assert!(counts.iter().zip(expected).all(|(a, b)| (a - b).abs() <= 1), "{rule:?}: {counts:?}");
         }
@@ -164,6 +216,8 @@ mod tests {
             picked,
             Picked { token: 900, log_prob: Some(log_prob), alternatives: vec![(0, log_prob), (1, log_prob)] }
         );
-        assert!([f32::NAN, f32::INFINITY].iter().all(|&bad| PLAIN.apply(&[1.0, bad]).is_none()));
+
+        assert!(PLAIN.apply(&[1.0, f32::NAN]).is_none());
+        assert!(PLAIN.apply(&[1.0, f32::INFINITY]).is_none());
     }
 }

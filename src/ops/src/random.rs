@@ -20,7 +20,11 @@ impl Key {
 
     /// Derives a new key from this one and a string.
     pub fn named(self, name: &str) -> Self {
-        name.bytes().fold(self.with(name.len() as u64), |key, byte| key.with(byte.into()))
+        let mut key = self.with(name.len() as u64);
+        for byte in name.bytes() {
+            key = key.with(byte.into());
+        }
+        key
     }
 
     /// A random number generator that is seeded with this key.
@@ -53,7 +57,9 @@ impl Draws {
 
     /// Standard normal, by Box and Muller.
     pub fn normal(&mut self) -> f32 {
-        (-2.0 * (1.0 - self.unit()).ln()).sqrt() * (std::f32::consts::TAU * self.unit()).cos()
+        let radius = (-2.0 * (1.0 - self.unit()).ln()).sqrt();
+        let angle = std::f32::consts::TAU * self.unit();
+        radius * angle.cos()
     }
 
     /// Uniform in `0..end`, and 0 when that is empty.
@@ -69,11 +75,14 @@ impl Draws {
     /// An index drawn in proportion to its weight, if any weight is above zero.
     pub fn weighted(&mut self, weights: &[f64]) -> Option<usize> {
         let mut left = f64::from(self.unit()) * weights.iter().sum::<f64>();
-        let crossed = weights.iter().position(|weight| {
+        for (index, weight) in weights.iter().enumerate() {
             left -= weight;
-            left < 0.0
-        });
-        crossed.or_else(|| weights.iter().rposition(|&weight| weight > 0.0))
+            if left < 0.0 {
+                return Some(index);
+            }
+        }
+        // Rounding can leave a little over.
+        weights.iter().rposition(|&weight| weight > 0.0)
     }
 
     /// Shuffles in place, by Fisher and Yates.
@@ -93,17 +102,26 @@ pub fn short_hash(text: &str) -> String {
 mod tests {
     use super::*;
 
+    fn mean(values: &[f32]) -> f32 {
+        values.iter().sum::<f32>() / values.len() as f32
+    }
+
+    fn variance(values: &[f32]) -> f32 {
+        let mean = mean(values);
+        values.iter().map(|x| (x - mean).powi(2)).sum::<f32>() / values.len() as f32
+    }
+
     #[test]
     fn draws_have_the_moments_of_their_distributions() {
         let mut draws = Key(7).draws();
-        let moments = |values: Vec<f32>| {
-            let mean = values.iter().sum::<f32>() / values.len() as f32;
-            (mean, values.iter().map(|x| (x - mean).powi(2)).sum::<f32>() / values.len() as f32)
-        };
-        let (mean, variance) = moments((0..50_000).map(|_| draws.unit()).collect());
-        assert!((mean - 0.5).abs() < 0.01 && (variance - 1.0 / 12.0).abs() < 0.003);
-        let (mean, variance) = moments((0..50_000).map(|_| draws.normal()).collect());
-        assert!(mean.abs() < 0.02 && (variance - 1.0).abs() < 0.03);
+
+        let uniform: Vec<_> = (0..50_000).map(|_| draws.unit()).collect();
+        assert!((mean(&uniform) - 0.5).abs() < 0.01);
+        assert!((variance(&uniform) - 1.0 / 12.0).abs() < 0.003);
+
+        let normal: Vec<_> = (0..50_000).map(|_| draws.normal()).collect();
+        assert!(mean(&normal).abs() < 0.02);
+        assert!((variance(&normal) - 1.0).abs() < 0.03);
     }
 
     #[test]

@@ -26,10 +26,16 @@ pub struct Angles {
 impl Angles {
     /// Joins the given tokens of each of several sets of angles, which are for one head size.
     pub fn join(parts: &[(&Self, Range<usize>)]) -> Result<Self> {
-        let join = |table: fn(&Self) -> &Tensor| {
-            let rows = parts.iter().map(|(angles, tokens)| table(angles).narrow(0, tokens.start, tokens.len()));
-            Tensor::cat(&rows.collect::<Result<Vec<_>>>()?, 0)
-        };
-        Ok(Self { cos: join(|angles| &angles.cos)?, sin: join(|angles| &angles.sin)?, head_size: parts[0].0.head_size })
+        let mut cos = Vec::new();
+        let mut sin = Vec::new();
+        for (angles, tokens) in parts {
+            cos.push(angles.cos.narrow(0, tokens.start, tokens.len())?);
+            sin.push(angles.sin.narrow(0, tokens.start, tokens.len())?);
+        }
+
+        let cos = Tensor::cat(&cos, 0)?;
+        let sin = Tensor::cat(&sin, 0)?;
+        let (first, _) = parts[0];
+        Ok(Self { cos, sin, head_size: first.head_size })
     }
 }

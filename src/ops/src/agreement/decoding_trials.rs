@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{Device, Result, Tensor};
 
 use super::inputs::Trial;
-use crate::{CacheSlots, Heads, Packing, PickRule};
+use crate::{CacheSlots, Heads, Packing, PickRule, Picked};
 
 impl Trial<'_> {
     /// The aligned shape has large heads, in a group of more than 16, and a row whose keys are split. The other has a window
@@ -14,8 +14,11 @@ impl Trial<'_> {
         if is_aligned {
             return self.decode(Heads { query: 18, key_value: 1, size: 136, scale: 0.1, window: None });
         }
-        for window in [self.between(2, 40), self.between(129, 139)] {
-            let size = self.between(3, 70) | 1;
+
+        let short = self.between(2, 40);
+        let long = self.between(129, 139);
+        for window in [short, long] {
+            let size = self.odd_width(3, 70);
             self.decode(Heads { query: 4, key_value: 2, size, scale: 0.2, window: Some(window) })?;
         }
         Ok(())
@@ -26,44 +29,70 @@ impl Trial<'_> {
         let lengths = [self.between(140, 160), 1, self.between(2, 9)];
         let mut free: Vec<_> = (0..SLOTS as u32).collect();
         self.draws.shuffle(&mut free);
-        let rows = lengths.map(|length| free.split_off(free.len() - length));
-        let packing = Arc::new(Packing::continuing(&lengths.map(|length| (length - 1..length, length))));
+        let mut rows = Vec::new();
+        for length in lengths {
+            rows.push(free.split_off(free.len() - length));
+        }
+        let last_tokens = lengths.map(|length| (length - 1..length, length));
+        let packing = Arc::new(Packing::continuing(&last_tokens));
         let slots = CacheSlots::upload(&packing, &rows, &self.compute.device)?;
 
         let width = heads.key_value * heads.size;
-        let [keys, values] = [self.matrix(SLOTS, width)?, self.matrix(SLOTS, width)?];
-        let [q, k, v] = [self.matrix(3, heads.query * heads.size)?, self.matrix(3, width)?, self.matrix(3, width)?];
+        let keys = self.matrix(SLOTS, width)?;
+        let values = self.matrix(SLOTS, width)?;
+        let q = self.matrix(3, heads.query * heads.size)?;
+        let k = self.matrix(3, width)?;
+        let v = self.matrix(3, width)?;
         let sinks = if heads.window.is_some() { Some(self.vector(heads.query)?) } else { None };
+
         self.backend.write_cache([&keys, &values], [&k, &v], &slots)?;
         let y = self.backend.decoding_attention(&q, [&keys, &values], heads, sinks.as_ref(), &slots)?;
         self.keep("decoding", [keys, values, y])
     }
 
-    /// Many logits are equal. A token is kept as its bits, so that one that is off by one is far off.
+    /// Many logits are equal.
     pub fn sampling(&mut self, is_aligned: bool) -> Result<()> {
-        let width = if is_aligned { self.width(600, 700, true) } else { self.width(4200, 5000, false) };
-        let mut rule = |temperature, top_k, top_p, min_p| PickRule {
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            penalty: 2.0,
-            penalized: (self.between(0, 2) as u32..width as u32).step_by(3).collect(),
-            draw: self.draws.unit(),
-            alternatives: Some(3).filter(|_| is_aligned),
-        };
-        let rules = [rule(0.0, 0, 1.0, 0.0), rule(0.3, 0, 1.0, 0.4), rule(0.7, 40, 0.6, 0.0)];
+        let width = if is_aligned { self.aligned_width(600, 700) } else { self.odd_width(4200, 5000) };
+        let rules = [
+            self.greedy_rule(width, is_aligned),
+            PickRule { temperature: 0.3, min_p: 0.4, ..self.greedy_rule(width, is_aligned) },
+            PickRule { temperature: 0.7, top_k: 40, top_p: 0.6, ..self.greedy_rule(width, is_aligned) },
+        ];
         let logits = self.matrix(rules.len(), width)?;
+
         for picked in self.backend.pick_tokens(&logits, &rules)? {
-            let picked = picked.unwrap_or_default();
-            let (mut tokens, mut log_probs): (Vec<_>, Vec<_>) = picked.alternatives.into_iter().unzip();
-            tokens.push(picked.token);
-            log_probs.push(picked.log_prob.unwrap_or(1.0));
-            tokens.resize(4, 0);
-            log_probs.resize(4, 0.0);
-            let bits = tokens.iter().flat_map(|token| (0..13).map(move |bit| (token >> bit & 1) as f32));
-            self.keep("sampling", [Tensor::from_iter(bits, &Device::Cpu)?, Tensor::new(log_probs, &Device::Cpu)?])?;
+            self.keep_pick(picked.unwrap_or_default())?;
         }
         Ok(())
+    }
+
+    /// It penalises every third token, and for the aligned shape it asks for alternatives.
+    fn greedy_rule(&mut self, width: usize, is_aligned: bool) -> PickRule {
+        let first_penalized = self.between(0, 2) as u32;
+        PickRule {
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            penalty: 2.0,
+            penalized: (first_penalized..width as u32).step_by(3).collect(),
+            draw: self.draws.unit(),
+            alternatives: if is_aligned { Some(3) } else { None },
+        }
+    }
+
+    /// A token is kept as its bits, so that one that is off by one is far off.
+    fn keep_pick(&mut self, picked: Picked) -> Result<()> {
+        let mut candidates = picked.alternatives;
+        candidates.push((picked.token, picked.log_prob.unwrap_or(1.0)));
+        candidates.resize(4, (0, 0.0));
+
+        let mut bits = Vec::new();
+        let mut log_probs = Vec::new();
+        for (token, log_prob) in candidates {
+            bits.extend((0..13).map(|bit| (token >> bit & 1) as f32));
+            log_probs.push(log_prob);
+        }
+        self.keep("sampling", [Tensor::new(bits, &Device::Cpu)?, Tensor::new(log_probs, &Device::Cpu)?])
     }
 }

@@ -15,22 +15,49 @@ pub struct Trial<'a> {
     pub outcomes: Vec<Outcome>,
 }
 
+/// One kind of [`PackedWeight`].
+struct PackedFormat {
+    table_size: usize,
+    block: usize,
+    run: usize,
+    has_exponents: bool,
+}
+
 impl Trial<'_> {
     /// A number from `least` to `most`.
     pub fn between(&mut self, least: usize, most: usize) -> usize {
         least + self.draws.below(most - least + 1)
     }
 
-    /// A number from `least` to `most`, rounded up to a multiple of 8 if `is_aligned`, and otherwise to an odd number.
+    /// A number from `least` to `most`, rounded up to a multiple of 8.
+    pub fn aligned_width(&mut self, least: usize, most: usize) -> usize {
+        self.between(least, most).next_multiple_of(8)
+    }
+
+    /// A number from `least` to `most`, rounded up to an odd number.
+    pub fn odd_width(&mut self, least: usize, most: usize) -> usize {
+        self.between(least, most) | 1
+    }
+
     pub fn width(&mut self, least: usize, most: usize, is_aligned: bool) -> usize {
-        let width = self.between(least, most);
-        if is_aligned { width.next_multiple_of(8) } else { width | 1 }
+        if is_aligned { self.aligned_width(least, most) } else { self.odd_width(least, most) }
+    }
+
+    /// A prefix's length, from 1 to `most`. Unless the shape is aligned, it is 0 half of the time.
+    pub fn prefix_length(&mut self, most: usize, is_aligned: bool) -> usize {
+        let has_prefix = is_aligned || self.draws.below(2) == 1;
+        let length = self.between(1, most);
+        if has_prefix { length } else { 0 }
     }
 
     /// Values within ±2 that every type holds exactly.
     pub fn on_host(&mut self, rows: usize, columns: usize) -> Result<Tensor> {
-        let values = (0..rows * columns).map(|_| (self.draws.within(2.0) * 32.0).round() / 32.0).collect();
+        let values = (0..rows * columns).map(|_| self.exact_value()).collect();
         Tensor::from_vec(values, (rows, columns), &Device::Cpu)
+    }
+
+    fn exact_value(&mut self) -> f32 {
+        (self.draws.within(2.0) * 32.0).round() / 32.0
     }
 
     pub fn floats(&mut self, rows: usize, columns: usize) -> Result<Tensor> {
@@ -46,12 +73,14 @@ impl Trial<'_> {
     }
 
     pub fn scaled_matrix(&mut self, rows: usize, columns: usize, factor: f64) -> Result<Tensor> {
-        self.on_host(rows, columns)?.affine(factor, 0.0)?.to_dtype(self.compute.dtype)?.to_device(&self.compute.device)
+        let values = self.on_host(rows, columns)?.affine(factor, 0.0)?;
+        values.to_dtype(self.compute.dtype)?.to_device(&self.compute.device)
     }
 
     /// A vector that is changed on the host. On a card, the first use of candle's kernels waits for the driver's compiler.
     pub fn changed_vector(&mut self, length: usize, change: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
-        change(&self.on_host(1, length)?.squeeze(0)?)?.to_device(&self.compute.device)
+        let values = self.on_host(1, length)?.squeeze(0)?;
+        change(&values)?.to_device(&self.compute.device)
     }
 
     /// Records results for the comparison. `name` is shown by `doctor`, and is a value in its JSON.
@@ -65,44 +94,75 @@ impl Trial<'_> {
     /// Three rows that share `prefix` tokens. The first has `longest` more, and the others fewer or none.
     pub fn batch(&mut self, prefix: usize, longest: usize) -> Packing {
         let lengths = [longest, self.draws.below(8), self.draws.below(longest / 2)];
-        let mut rows: Vec<_> = (1..).zip(lengths).map(|(id, own)| [vec![0; prefix], vec![id; own]].concat()).collect();
+        let mut rows = Vec::new();
+        for (id, length) in (1..).zip(lengths) {
+            rows.push([vec![0; prefix], vec![id; length]].concat());
+        }
         self.draws.shuffle(&mut rows);
-        Packing::of(&rows.iter().map(Vec::as_slice).collect::<Vec<_>>()).0
+
+        let rows: Vec<_> = rows.iter().map(Vec::as_slice).collect();
+        let (packing, _) = Packing::of(&rows);
+        packing
     }
 
     /// Groups of one to three rows behind `prefix` tokens. Their stems and rows have up to `longest` tokens, or none.
     pub fn tree(&mut self, prefix: usize, longest: usize) -> Packing {
-        let (mut groups, mut rows) = ([3, 1, 2], Vec::new());
+        let mut groups = [3, 1, 2];
         self.draws.shuffle(&mut groups);
-        for (size, id) in groups.into_iter().zip(1..) {
-            let stem = vec![id; 1 + self.draws.below(if size == 3 { longest } else { 3 })];
-            let lengths = [longest, self.draws.below(3), self.draws.below(longest)];
-            let row = |(own, id)| [vec![0; prefix], stem.clone(), vec![id; own]].concat();
-            rows.extend(lengths.into_iter().rev().zip(10..).take(size).map(row));
+
+        let mut rows = Vec::new();
+        for (stem_id, size) in (1..).zip(groups) {
+            let longest_stem = if size == 3 { longest } else { 3 };
+            let stem_length = self.between(1, longest_stem);
+            let short = self.draws.below(3);
+            let any = self.draws.below(longest);
+            let lengths = [any, short, longest];
+            for (id, &length) in (10..).zip(&lengths[..size]) {
+                rows.push([vec![0; prefix], vec![stem_id; stem_length], vec![id; length]].concat());
+            }
         }
+
         let rows: Vec<_> = rows.iter().map(Vec::as_slice).collect();
-        Packing::of_groups(&rows, &groups, rows.iter().map(|row| row.len()).collect(), true).0
+        let lengths = rows.iter().map(|row| row.len()).collect();
+        let (packing, _) = Packing::of_groups(&rows, &groups, lengths, true);
+        packing
     }
 
     /// A weight in each quantised form: Q8, Q4, and codes of 8 and of 4 bits. `columns` is a multiple of 32.
     pub fn quantized(&mut self, rows: usize, columns: usize) -> Result<Vec<Matrix>> {
-        let (device, mut all) = (&self.compute.device, Vec::new());
+        let mut all = Vec::new();
         for format in [Quantization::Q8, Quantization::Q4] {
-            all.push(Matrix::quantize(&self.on_host(rows, columns)?, format, device)?);
+            let weight = self.on_host(rows, columns)?;
+            all.push(Matrix::quantize(&weight, format, &self.compute.device)?);
         }
+
         // Blocks that end early in each row, blocks that cross rows, and scales that are exponents.
-        for (codes, block, run) in [(256, 40, columns), (16, 64, rows * columns), (16, 32, columns)] {
-            let blocks = rows * columns / run * run.div_ceil(block);
-            let mut bytes = |count: usize, least: usize, most: usize| {
-                Tensor::from_iter((0..count).map(|_| self.between(least, most) as u8), device)
-            };
-            let (stored, exponents) =
-                (bytes(rows * columns / if codes == 16 { 2 } else { 1 }, 0, 255)?, bytes(blocks, 125, 127)?);
-            let scales = if block == 32 { exponents } else { self.vector(blocks)? };
-            let weight =
-                PackedWeight { shape: (rows, columns), codes: stored, table: self.vector(codes)?, scales, block, run };
-            all.push(Matrix::Packed { weight: Arc::new(weight), transposed: false });
+        for format in [
+            PackedFormat { table_size: 256, block: 40, run: columns, has_exponents: false },
+            PackedFormat { table_size: 16, block: 64, run: rows * columns, has_exponents: false },
+            PackedFormat { table_size: 16, block: 32, run: columns, has_exponents: true },
+        ] {
+            all.push(self.packed(rows, columns, format)?);
         }
         Ok(all)
+    }
+
+    fn packed(&mut self, rows: usize, columns: usize, format: PackedFormat) -> Result<Matrix> {
+        let PackedFormat { table_size, block, run, has_exponents } = format;
+        let codes_in_a_byte = if table_size == 16 { 2 } else { 1 };
+        let blocks = rows * columns / run * run.div_ceil(block);
+
+        let codes = self.bytes(rows * columns / codes_in_a_byte, 0, 255)?;
+        let exponents = self.bytes(blocks, 125, 127)?;
+        let scales = if has_exponents { exponents } else { self.vector(blocks)? };
+        let table = self.vector(table_size)?;
+
+        let weight = PackedWeight { shape: (rows, columns), codes, table, scales, block, run };
+        Ok(Matrix::Packed { weight: Arc::new(weight), transposed: false })
+    }
+
+    fn bytes(&mut self, count: usize, least: usize, most: usize) -> Result<Tensor> {
+        let bytes: Vec<_> = (0..count).map(|_| self.between(least, most) as u8).collect();
+        Tensor::new(bytes, &self.compute.device)
     }
 }

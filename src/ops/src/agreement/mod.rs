@@ -6,6 +6,7 @@ mod decoding_trials;
 mod inputs;
 mod layer_trials;
 mod outcome;
+mod product_trials;
 mod trials;
 
 use candle_core::{DType, Result};
@@ -20,10 +21,14 @@ use crate::{Compute, Kernel};
 /// Each operation's largest [`difference`] between two backends, over every trial with these seeds.
 pub fn compare(reference: &Compute, other: &Compute, seeds: std::ops::Range<u64>) -> Result<Vec<(&'static str, f32)>> {
     let mut worst = indexmap::IndexMap::new();
-    for (seed, kernel) in seeds.flat_map(|seed| Kernel::ALL.map(|kernel| (seed, kernel))) {
-        for (name, gap) in differences(&run(kernel, reference, seed)?, &run(kernel, other, seed)?) {
-            let most = worst.entry(name).or_insert(0f32);
-            *most = most.max(gap);
+    for seed in seeds {
+        for kernel in Kernel::ALL {
+            let expected = run(kernel, reference, seed)?;
+            let found = run(kernel, other, seed)?;
+            for (name, gap) in differences(&expected, &found) {
+                let most = worst.entry(name).or_insert(0f32);
+                *most = most.max(gap);
+            }
         }
     }
     Ok(worst.into_iter().collect())

@@ -21,10 +21,20 @@ impl Values {
     }
 
     fn difference(&self, other: &Self) -> f32 {
-        let size = self.elements.iter().fold(1e-3f32, |most, value| most.max(value.abs()));
-        let gaps = self.elements.iter().zip(&other.elements).map(|(a, b)| (a - b).abs() / size);
-        let worst = gaps.map(|gap| if gap.is_nan() { f32::INFINITY } else { gap }).fold(0.0, f32::max);
-        if self.shape == other.shape { worst } else { f32::INFINITY }
+        if self.shape != other.shape {
+            return f32::INFINITY;
+        }
+
+        let size = self.elements.iter().map(|value| value.abs()).fold(1e-3, f32::max);
+        let mut worst = 0f32;
+        for (a, b) in self.elements.iter().zip(&other.elements) {
+            let gap = (a - b).abs() / size;
+            if gap.is_nan() {
+                return f32::INFINITY;
+            }
+            worst = worst.max(gap);
+        }
+        worst
     }
 }
 

@@ -3,17 +3,12 @@
 //! Whatever the seed, a trial has a shape of whole, aligned vectors and one that is neither, and sizes that take a
 //! kernel's loops round more than once and end in a part of a tile.
 
-use std::sync::Arc;
-
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
 use super::{inputs::Trial, outcome::Outcome};
 use crate::{
-    Activation, AdamStep, BatchIndices, Compute, Heads, Kernel, Matrix, Moments, Noise, NormSpec, NormWeights, Packing,
-    Quantization, Rotary,
-    direction::Direction,
-    lora::{LoraExpansion, LoraGradient, LoraProjection, LoraTerm},
-    random::Key,
+    Activation, AdamStep, BatchIndices, Compute, Heads, Kernel, Moments, Noise, NormSpec, NormWeights, Packing, Rotary,
+    direction::Direction, random::Key,
 };
 
 /// Runs a kernel's trial. The same seed gives the same inputs on every device and in every type.
@@ -48,126 +43,62 @@ pub fn run(kernel: Kernel, compute: &Compute, seed: u64) -> Result<Vec<Outcome>>
     Ok(trial.outcomes)
 }
 
+/// A norm whose width is from `least` to `most`, on rows of `runs` times that width.
+struct NormCase {
+    spec: NormSpec,
+    least: usize,
+    most: usize,
+    runs: usize,
+}
+
 impl Trial<'_> {
-    fn matmul(&mut self, is_aligned: bool) -> Result<()> {
-        let m = if is_aligned { self.between(5, 40) } else { self.between(1, 4) };
-        let (k, n) = (self.width(1, 900, is_aligned), self.width(1, 150, is_aligned));
-        for (a, stored) in [(self.matrix(m, k)?, DType::BF16), (self.matrix(k, m)?.t()?, DType::F32)] {
-            for b in [self.floats(k, n)?.to_dtype(stored)?, self.floats(n, k)?.to_dtype(DType::F16)?.t()?] {
-                let (b, accumulator) = (Matrix::Dense(b), self.matrix(m, n)?);
-                let results =
-                    [self.backend.matmul(&a, &b, 1.0, None)?, self.backend.matmul(&a, &b, -0.5, Some(accumulator))?];
-                self.keep("product", results)?;
-            }
-        }
-
-        // A head's products, which for a vocabulary of odd size pass through padded copies.
-        let tokens = self.between(32, 35);
-        let width = self.width(1030, 1300, is_aligned);
-        let head = Matrix::Dense(self.matrix(width, 8)?);
-        let features = self.matrix(tokens, 8)?;
-        let d_logits = self.matrix(tokens, width)?;
-        let results = [
-            self.backend.matmul(&features, &head.t()?, 1.0, None)?,
-            self.backend.matmul(&d_logits, &head, 1.0, None)?,
-            self.backend.matmul(&features, &head.t()?, 0.5, Some(d_logits))?,
-        ];
-        self.keep("product", results)
-    }
-
-    fn dequantize(&mut self, is_aligned: bool) -> Result<()> {
-        let m = if is_aligned { self.between(9, 32) } else { self.between(1, 4) };
-        let k = Quantization::BLOCK * if is_aligned { self.between(2, 7) } else { self.between(33, 39) };
-        let n = self.width(20, 70, is_aligned);
-        for weight in self.quantized(n, k)? {
-            let y = self.backend.matmul(&self.matrix(m, k)?, &weight.t()?, 1.0, None)?;
-            let dx = self.backend.matmul(&self.matrix(m, n)?, &weight, 1.0, None)?;
-            let accumulator = self.matrix(m, n)?;
-            let added = self.backend.matmul(&self.matrix(m, k)?, &weight.t()?, -0.5, Some(accumulator))?;
-            self.keep("quantised product", [y, dx, added])?;
-            self.keep("row norms", [self.backend.squared_row_norms(&weight)?])?;
-        }
-        let dense = Matrix::Dense(self.matrix(k, n)?);
-        self.keep("row norms", [self.backend.squared_row_norms(&dense)?])
-    }
-
     fn rows(&mut self, is_aligned: bool) -> Result<()> {
-        let (tokens, width) = (self.between(3, 9), self.width(1030, 1300, is_aligned));
-        let (x, other) = (self.matrix(tokens, width)?, self.matrix(tokens, width)?);
-        self.keep("add", [self.backend.add(&x, &other)?, self.backend.repeat(&other.get(0)?, tokens)?])?;
+        let tokens = self.between(3, 9);
+        let width = self.width(1030, 1300, is_aligned);
+        let x = self.matrix(tokens, width)?;
+        let other = self.matrix(tokens, width)?;
+        let sum = self.backend.add(&x, &other)?;
+        let repeated = self.backend.repeat(&other.get(0)?, tokens)?;
+        self.keep("add", [sum, repeated])?;
+
         // Some rows repeat, and the last is left out.
         let rows: Vec<_> = (0..tokens + 2).map(|_| self.draws.below(tokens - 1) as u32).collect();
         let selection = BatchIndices::upload(&Packing::single(0, tokens), &[], &rows, &[], x.device())?.sources;
         let dy = self.matrix(rows.len(), width)?;
         let start = self.width(1, 9, is_aligned);
-        let results = [
-            self.backend.select_rows(&x, &selection.rows)?,
-            self.backend.select_rows_backward(&dy, &selection)?,
-            self.backend.copy_columns(&x, start, width - 2 * start)?,
-        ];
-        self.keep("rows", results)
+
+        let selected = self.backend.select_rows(&x, &selection.rows)?;
+        let dx = self.backend.select_rows_backward(&dy, &selection)?;
+        let columns = self.backend.copy_columns(&x, start, width - 2 * start)?;
+        self.keep("rows", [selected, dx, columns])
     }
 
     fn dropout(&mut self, is_aligned: bool) -> Result<()> {
-        let (tokens, width) = (self.between(5, 20), self.width(1030, 1300, is_aligned));
+        let tokens = self.between(5, 20);
+        let width = self.width(1030, 1300, is_aligned);
         let mask = Noise::new(Key(3)).mask(Key(4), &Packing::single(0, tokens).into(), width, 0.25);
         let x = self.matrix(tokens, width)?;
         self.keep("dropout", [self.backend.dropout(&x, &mask)?])
     }
 
-    /// Three factors of two widths, stored both ways round, of which two have a mask.
-    fn lora(&mut self, is_aligned: bool) -> Result<()> {
-        let tokens = if is_aligned { self.between(130, 150) } else { self.between(1, 70) };
-        let wide = self.width(520, 1100, is_aligned);
-        let narrow = self.width(1, 90, is_aligned);
-        let (noise, packing) = (Noise::new(Key(5)), Arc::new(Packing::single(0, tokens)));
-        let mut parts = Vec::new();
-        for (index, (width, most_rank)) in [(wide, 16), (wide, 40), (narrow, 16)].into_iter().enumerate() {
-            let rank = self.width(most_rank - 15, most_rank - 1, is_aligned);
-            let mut factor = || if index == 1 { self.floats(width, rank) } else { self.floats(rank, width)?.t() };
-            let (factor, sum) = (factor()?, factor()?);
-            let mask = (index != 1).then(|| noise.mask(Key(index as u64), &packing, width, 0.25));
-            parts.push((self.matrix(tokens, width)?, self.matrix(tokens, rank)?, factor, mask, sum));
-        }
-        let jobs =
-            parts.iter().map(|(x, _, factor, mask, _)| LoraProjection { x, mask: mask.as_ref(), factor, scale: 0.5 });
-        self.keep("lora", self.backend.lora_project(&jobs.collect::<Vec<_>>())?)?;
-
-        let bias = self.vector(narrow)?;
-        let terms = |range: std::ops::Range<usize>| {
-            parts[range].iter().map(|(_, u, factor, mask, _)| LoraTerm { u, factor, mask: mask.as_ref() }).collect()
-        };
-        let jobs = [(None, 0..2), (Some(&bias), 2..3), (Some(&bias), 0..0)].map(|(bias, range)| LoraExpansion {
-            bias,
-            products: Vec::new(),
-            terms: terms(range),
-        });
-        self.keep("lora", self.backend.lora_expand(tokens, self.compute.dtype, &jobs)?)?;
-
-        let jobs =
-            parts.iter().map(|(x, u, _, mask, sum)| LoraGradient { x, mask: mask.as_ref(), u, sum: sum.clone() });
-        self.backend.lora_gradients(&jobs.collect::<Vec<_>>())?;
-        self.keep("lora backward", parts.into_iter().map(|(.., sum)| sum))?;
-
-        // A narrow gradient over so many tokens that they are split into parts.
-        let tokens = self.between(4097, 4200);
-        let width = self.width(5, 8, is_aligned);
-        let x = self.matrix(tokens, width)?;
-        let u = self.matrix(tokens, 2)?;
-        let sum = self.floats(width, 2)?;
-        self.backend.lora_gradients(&[LoraGradient { x: &x, mask: None, u: &u, sum: sum.clone() }])?;
-        self.keep("lora backward", [sum])
-    }
-
     fn norm(&mut self, is_aligned: bool) -> Result<()> {
-        for (centred, least, most) in [(false, 520, 700), (false, 4, 130), (true, 260, 300)] {
-            // The short norm is of each head, two to a row, and has Gemma's gain.
-            let (tokens, width, is_short) = (self.between(5, 11), self.width(least, most, is_aligned), most < 256);
-            let mut activations = || self.matrix(tokens, width * (1 + usize::from(is_short)));
-            let (x, residual, dy) = (activations()?, activations()?, activations()?);
-            let bias = centred.then(|| self.vector(width)).transpose()?;
-            let spec = NormSpec { epsilon: 1e-2, centred, adds_one: is_short };
+        let rms = NormSpec { epsilon: 1e-2, centred: false, adds_one: false };
+        let cases = [
+            NormCase { spec: rms, least: 520, most: 700, runs: 1 },
+            // The short norm is of each head, and has Gemma's gain.
+            NormCase { spec: NormSpec { adds_one: true, ..rms }, least: 4, most: 130, runs: 2 },
+            NormCase { spec: NormSpec { centred: true, ..rms }, least: 260, most: 300, runs: 1 },
+        ];
+
+        for NormCase { spec, least, most, runs } in cases {
+            let tokens = self.between(5, 11);
+            let width = self.width(least, most, is_aligned);
+            let x = self.matrix(tokens, runs * width)?;
+            let residual = self.matrix(tokens, runs * width)?;
+            let dy = self.matrix(tokens, runs * width)?;
+            let bias = if spec.centred { Some(self.vector(width)?) } else { None };
             let norm = NormWeights { weight: self.vector(width)?, bias, spec };
+
             self.keep("norm", [self.backend.norm(&x, &norm)?])?;
             self.keep("norm", self.backend.add_and_norm(&x, &residual, &norm)?)?;
             for earlier in [None, Some(&residual)] {
@@ -181,51 +112,64 @@ impl Trial<'_> {
         let half = self.width(130, 150, is_aligned);
         let packing = if is_aligned { self.batch(3, 6) } else { Packing::single(self.between(1000, 9000), 3) };
         let frequencies: Vec<_> = (0..half).map(|_| self.draws.unit()).collect();
+        let mut rotary = Rotary { frequencies: &frequencies, amplitude: 1.0, head_size: 2 * half };
         // The odd shape rotates only a part of each head, and has YaRN's amplitude.
-        let (amplitude, head_size) = if is_aligned { (1.0, 2 * half) } else { (1.25, 2 * half + self.between(1, 200)) };
-        let angles = self.backend.rope_angles(
-            Rotary { frequencies: &frequencies, amplitude, head_size },
-            &packing,
-            &self.compute.device,
-        )?;
-        let parts = [self.matrix(packing.tokens(), 6 * head_size)?, self.matrix(packing.tokens(), 2 * head_size)?];
-        for (count, direction) in [(2, Direction::Forward), (2, Direction::Backward), (1, Direction::Forward)] {
-            self.keep("rotation", self.backend.rope(&parts[..count], &angles, direction)?)?;
+        if !is_aligned {
+            rotary.amplitude = 1.25;
+            rotary.head_size += self.between(1, 200);
         }
-        Ok(())
+        let angles = self.backend.rope_angles(rotary, &packing, &self.compute.device)?;
+
+        let q = self.matrix(packing.tokens(), 6 * rotary.head_size)?;
+        let k = self.matrix(packing.tokens(), 2 * rotary.head_size)?;
+        let both = [q.clone(), k];
+        self.keep("rotation", self.backend.rope(&both, &angles, Direction::Forward)?)?;
+        self.keep("rotation", self.backend.rope(&both, &angles, Direction::Backward)?)?;
+        self.keep("rotation", self.backend.rope(&[q], &angles, Direction::Forward)?)
     }
 
     /// Attention with heads of more than `above` elements, and at most `most`. The aligned shape has the largest heads
     /// and a prefix. The other has a window, sinks and groups of three heads, and may have no prefix.
     fn attention(&mut self, above: usize, most: usize, is_aligned: bool) -> Result<()> {
-        let size = if is_aligned { most } else { self.between(above + 1, most - 1) | 1 };
         // The smallest heads have the largest tiles, and cost the least.
         let tile = match most {
             ..=64 => 64,
             65..=128 => 40,
             _ => 20,
         };
+        let size = if is_aligned { most } else { self.odd_width(above + 1, most - 1) };
         let key_value = if most <= 64 { 2 } else { 1 };
-        let query = key_value * if is_aligned { 2 } else { 3 };
-        let window = (!is_aligned).then(|| self.between(2, tile + tile / 2));
-        let heads = Heads { query, key_value, size, scale: (size as f32).sqrt().recip(), window };
-        let prefix =
-            if is_aligned { self.between(1, tile + 9) } else { self.draws.below(2) * self.between(1, tile + 9) };
+        let group = if is_aligned { 2 } else { 3 };
+        let window = if is_aligned { None } else { Some(self.between(2, tile + tile / 2)) };
+        let heads = Heads { query: key_value * group, key_value, size, scale: (size as f32).sqrt().recip(), window };
+
+        let prefix = self.prefix_length(tile + 9, is_aligned);
         let longest = self.between(tile + 1, 2 * tile + 9);
-        let cached = Packing::single(self.between(1, 2 * tile), self.between(1, 5));
-        for packing in [self.batch(prefix, longest), self.tree(prefix, longest.min(tile + 9)), cached] {
-            let (tokens, keys) = (packing.tokens(), packing.past() + packing.tokens());
-            let [q, dy] = [self.matrix(tokens, query * size)?, self.matrix(tokens, query * size)?];
-            let [k, v] = [self.matrix(keys, key_value * size)?, self.matrix(keys, key_value * size)?];
-            let sinks = (!is_aligned).then(|| self.vector(query)).transpose()?;
-            let attended = self.backend.attention([&q, &k, &v], heads, sinks.as_ref(), &packing)?;
-            if packing.past() == 0 {
-                let gradients = self.backend.attention_backward([&q, &k, &v], heads, &packing, &attended, &dy)?;
-                self.keep("attention backward", gradients)?;
-            }
-            self.keep("attention", [attended.y])?;
+        let past = self.between(1, 2 * tile);
+        let cached = Packing::single(past, self.between(1, 5));
+        let batch = self.batch(prefix, longest);
+        let tree = self.tree(prefix, longest.min(tile + 9));
+        for packing in [batch, tree, cached] {
+            self.attend(heads, &packing, is_aligned)?;
         }
         Ok(())
+    }
+
+    fn attend(&mut self, heads: Heads, packing: &Packing, is_aligned: bool) -> Result<()> {
+        let tokens = packing.tokens();
+        let keys = packing.past() + tokens;
+        let q = self.matrix(tokens, heads.query * heads.size)?;
+        let dy = self.matrix(tokens, heads.query * heads.size)?;
+        let k = self.matrix(keys, heads.key_value * heads.size)?;
+        let v = self.matrix(keys, heads.key_value * heads.size)?;
+        let sinks = if is_aligned { None } else { Some(self.vector(heads.query)?) };
+
+        let attended = self.backend.attention([&q, &k, &v], heads, sinks.as_ref(), packing)?;
+        if packing.past() == 0 {
+            let gradients = self.backend.attention_backward([&q, &k, &v], heads, packing, &attended, &dy)?;
+            self.keep("attention backward", gradients)?;
+        }
+        self.keep("attention", [attended.y])
     }
 
     fn activation(&mut self, is_aligned: bool) -> Result<()> {
@@ -233,8 +177,10 @@ impl Trial<'_> {
         let x = self.scaled_matrix(3, width, 2.0)?;
         let up = self.matrix(3, width)?;
         let dy = self.matrix(3, width)?;
+
         for f in Activation::ALL {
-            self.keep("activation", [self.backend.activate(f, &x, None)?, self.backend.activate(f, &x, Some(&up))?])?;
+            self.keep("activation", [self.backend.activate(f, &x, None)?])?;
+            self.keep("activation", [self.backend.activate(f, &x, Some(&up))?])?;
             self.keep("activation backward", [self.backend.activate_backward(f, &x, &dy)?])?;
             self.keep("activation backward", self.backend.gated_backward(f, x.copy()?, up.copy()?, &dy)?)?;
         }
@@ -242,13 +188,17 @@ impl Trial<'_> {
     }
 
     fn cross_entropy(&mut self, is_aligned: bool) -> Result<()> {
-        for (least, most) in [(2, 134), (8200, 12_000)] {
-            let (rows, width) = (self.between(2, 5), self.width(least, most, is_aligned));
+        for widths in [2..=134, 8200..=12_000] {
+            let rows = self.between(2, 5);
+            let width = self.width(*widths.start(), *widths.end(), is_aligned);
             let mut targets: Vec<_> = (0..rows).map(|_| self.draws.below(width) as u32).collect();
             targets[0] = width as u32 - 1;
             let logits = self.scaled_matrix(rows, width, 8.0)?;
             let targets = Tensor::new(targets, &self.compute.device)?;
-            self.keep("loss", [self.backend.cross_entropy(logits.clone(), &targets, None)?.0])?;
+
+            let (losses, _) = self.backend.cross_entropy(logits.clone(), &targets, None)?;
+            self.keep("loss", [losses])?;
+
             let (losses, gradient) = self.backend.cross_entropy(logits, &targets, Some(0.5))?;
             self.keep("loss", [losses])?;
             self.keep("loss backward", gradient)?;
@@ -273,11 +223,14 @@ impl Trial<'_> {
             decay_factor: 0.5,
             decayed: self.draws.below(count + 1),
         };
-        let sums = [self.backend.sum(&state.second)?, self.backend.sum_of_squares(&gradient)?];
+
+        let sum = self.backend.sum(&state.second)?;
+        let sum_of_squares = self.backend.sum_of_squares(&gradient)?;
         self.backend.adamw(&state, &gradient, &step)?;
+
         // A parameter's part of a buffer begins anywhere.
         let start = self.width(1, 50, is_aligned);
         self.backend.accumulate(&state.first.narrow(0, start, 3000)?, &gradient.narrow(0, 0, 3000)?)?;
-        self.keep("optimiser", sums.into_iter().chain([state.values, state.first, state.second]))
+        self.keep("optimiser", [sum, sum_of_squares, state.values, state.first, state.second])
     }
 }

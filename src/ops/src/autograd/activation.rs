@@ -2,7 +2,7 @@
 
 use candle_core::Tensor;
 
-use super::tape::{ActivationInputs, Tape, TapeError};
+use super::tape::{ActivationInputs, Recomputable, Tape, TapeError};
 use crate::{Activation, Glu};
 
 impl<E: TapeError> Tape<E> {
@@ -12,19 +12,25 @@ impl<E: TapeError> Tape<E> {
     pub fn activate(&mut self, f: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor, E> {
         let backend = self.backend.clone();
         let (x, to_x) = self.input(x);
-        let (up, to_up) = up.map(|up| self.input(up)).unzip();
+        let to_up = self.optional_slot(up);
+        let up = up.map(Tensor::detach);
         let inputs = ActivationInputs::Separate { f, x: x.clone(), up: up.clone() };
-        let wanted = to_x.wanted() || to_up.is_some_and(|slot| slot.wanted());
-        let y = self.output(inputs.compute(&*backend)?, wanted, move |dy, gradients| {
-            let Some((up, to_up)) = up.zip(to_up) else {
-                return Ok(gradients.add(to_x, || backend.activate_backward(f, &x, &dy))?);
-            };
-            let [dx, d_up] = backend.gated_backward(f, x, up, &dy)?;
-            gradients.add(to_x, || Ok(dx))?;
-            Ok(gradients.add(to_up, || Ok(d_up))?)
+        let y = inputs.compute(&*backend)?;
+
+        let wanted = to_x.wanted() || to_up.wanted();
+        let y = self.output(y, wanted, move |dy, gradients| {
+            if let Some(up) = up {
+                let [dx, d_up] = backend.gated_backward(f, x, up, &dy)?;
+                gradients.add(to_x, || Ok(dx))?;
+                gradients.add(to_up, || Ok(d_up))?;
+            } else {
+                gradients.add(to_x, || backend.activate_backward(f, &x, &dy))?;
+            }
+            Ok(())
         })?;
+
         // The inputs are kept in any case, and whatever takes y has its backward pass before they are overwritten.
-        self.recomputable = (wanted && self.kind.recomputes_activations()).then(|| (y.id(), inputs));
+        self.note_latest_activation(&y, inputs, wanted);
         Ok(y)
     }
 
@@ -33,10 +39,21 @@ impl<E: TapeError> Tape<E> {
         let backend = self.backend.clone();
         let (x, to_x) = self.input(x);
         let inputs = ActivationInputs::Joined(glu, x.clone());
-        let y = self.output(inputs.compute(&*backend)?, to_x.wanted(), move |dy, gradients| {
+        let y = inputs.compute(&*backend)?;
+
+        let y = self.output(y, to_x.wanted(), move |dy, gradients| {
             Ok(gradients.add(to_x, || backend.glu_backward(glu, &x, &dy))?)
         })?;
-        self.recomputable = (to_x.wanted() && self.kind.recomputes_activations()).then(|| (y.id(), inputs));
+        self.note_latest_activation(&y, inputs, to_x.wanted());
         Ok(y)
+    }
+
+    /// Lets the linear layer that takes `y` compute it again, if its gradient is `wanted` and the backend does that.
+    fn note_latest_activation(&mut self, y: &Tensor, inputs: ActivationInputs, wanted: bool) {
+        if wanted && self.kind.recomputes_activations() {
+            self.recomputable = Some(Recomputable { result: y.id(), inputs });
+        } else {
+            self.recomputable = None;
+        }
     }
 }

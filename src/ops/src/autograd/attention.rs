@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::Tensor;
 
 use super::tape::{Tape, TapeError, into_variable};
-use crate::{CacheSlots, Heads, Packing, attention::AttentionOutput, backend::attend_to_gathered};
+use crate::{CacheSlots, Heads, Packing, attention::AttentionOutput, cached_rows::attend_to_gathered};
 
 impl<E: TapeError> Tape<E> {
     /// y = softmax(scale · q·kᵀ)·v for each head, each token seeing its own row up to itself. The `sinks` are frozen.
@@ -16,18 +16,26 @@ impl<E: TapeError> Tape<E> {
         sinks: Option<&Tensor>,
         packing: &Arc<Packing>,
     ) -> Result<Tensor, E> {
-        let (backend, packing) = (self.backend.clone(), packing.clone());
-        let [(q, to_q), (k, to_k), (v, to_v)] = qkv.map(|x| self.input(x));
-        let slots = [to_q, to_k, to_v];
+        let backend = self.backend.clone();
+        let packing = packing.clone();
+        let [q, k, v] = qkv;
+        let (q, to_q) = self.input(q);
+        let (k, to_k) = self.input(k);
+        let (v, to_v) = self.input(v);
+
         let AttentionOutput { y, sinks, log_sums } = backend.attention([&q, &k, &v], heads, sinks, &packing)?;
-        if !slots.iter().any(|slot| slot.wanted()) {
+        if !to_q.wanted() && !to_k.wanted() && !to_v.wanted() {
             return Ok(y);
         }
+
         let y = into_variable(y)?;
         let attended = AttentionOutput { y: y.detach(), sinks, log_sums };
         self.on_gradient(&y, move |dy, gradients| {
-            let found = backend.attention_backward([&q, &k, &v], heads, &packing, &attended, &dy)?;
-            Ok(slots.into_iter().zip(found).try_for_each(|(slot, gradient)| gradients.add(slot, || Ok(gradient)))?)
+            let [dq, dk, dv] = backend.attention_backward([&q, &k, &v], heads, &packing, &attended, &dy)?;
+            gradients.add(to_q, || Ok(dq))?;
+            gradients.add(to_k, || Ok(dk))?;
+            gradients.add(to_v, || Ok(dv))?;
+            Ok(())
         });
         Ok(y)
     }
@@ -41,9 +49,13 @@ impl<E: TapeError> Tape<E> {
         sinks: Option<&Tensor>,
         slots: &CacheSlots,
     ) -> Result<Tensor, E> {
-        let (backend, q, mut parts) = (&*self.backend, q.detach(), Vec::new());
+        let backend = &*self.backend;
+        let q = q.detach();
+
+        let mut parts = Vec::new();
         if slots.decoding > 0 {
-            parts.push(backend.decoding_attention(&q.narrow(0, 0, slots.decoding)?, pools, heads, sinks, slots)?);
+            let single_queries = q.narrow(0, 0, slots.decoding)?;
+            parts.push(backend.decoding_attention(&single_queries, pools, heads, sinks, slots)?);
         }
         for row in slots.decoding..slots.rows.len() {
             parts.push(attend_to_gathered(backend, &q, pools, heads, sinks, slots, row)?);

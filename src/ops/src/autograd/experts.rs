@@ -1,13 +1,15 @@
 //! Routing, and the experts' linear layers with their low-rank adapters, on the tape.
 
+use std::sync::Arc;
+
 use candle_core::{Context, Tensor};
 
 use super::{
-    gradients::Slot,
+    gradients::{Gradients, Slot},
     tape::{Tape, TapeError},
 };
 use crate::{
-    Matrix, Routing, TopK,
+    Backend, Matrix, Routing, TopK,
     direction::Direction,
     experts::{ExpertLayout, ExpertProduct, ExpertTerm},
 };
@@ -33,6 +35,19 @@ struct Term {
     to_b: Slot,
 }
 
+/// What the backward pass of the experts' linear layer needs.
+struct Saved {
+    backend: Arc<dyn Backend>,
+    routing: Routing,
+    weight: Matrix,
+    terms: Vec<Term>,
+    /// Each term's u.
+    projected: Vec<Tensor>,
+    /// Only an adapter's gradient needs the input.
+    x: Option<Tensor>,
+    to_x: Slot,
+}
+
 fn factors_of(terms: &[Term]) -> Vec<ExpertTerm<'_>> {
     terms.iter().map(|term| ExpertTerm { a: &term.a, b: &term.b, scale: term.scale }).collect()
 }
@@ -43,6 +58,7 @@ impl<E: TapeError> Tape<E> {
         let backend = self.backend.clone();
         let (logits, to_logits) = self.input(logits);
         let (routing, weights) = backend.route(&logits, &top_k)?;
+
         let saved = routing.clone();
         let weights = self.output(weights, to_logits.wanted(), move |dy, gradients| {
             Ok(gradients.add(to_logits, || backend.route_backward(&logits, &top_k, &saved, &dy))?)
@@ -66,14 +82,13 @@ impl<E: TapeError> Tape<E> {
             terms: vec![term],
             direction: Direction::Forward,
         };
-        Ok(self.backend.expert_product(&job, routing, Some(accumulator))?.y.context(NO_RESULT)?)
+        let output = self.backend.expert_product(&job, routing, Some(accumulator))?;
+        Ok(output.y.context(NO_RESULT)?)
     }
 
-    /// The projection of `x: [slots, in]`. With u = scale · x·Aᵀ, its backward pass for each expert is
-    /// du = scale · dy·B; dB = dyᵀ·u; dA = duᵀ·x; dx = dy·W + du·A.
+    /// The projection of `x: [slots, in]`.
     pub fn expert_linear(&mut self, x: &Tensor, projection: ExpertProjection, routing: &Routing) -> Result<Tensor, E> {
         let backend = self.backend.clone();
-        let routing = routing.clone();
         let (x, to_x) = self.input(x);
         let mut terms = Vec::new();
         for (a, b, scale) in projection.terms {
@@ -81,6 +96,7 @@ impl<E: TapeError> Tape<E> {
             let (b, to_b) = self.input(&b);
             terms.push(Term { a: a.contiguous()?, b: b.contiguous()?, scale, to_a, to_b });
         }
+
         let weight = projection.weight;
         let job = ExpertProduct {
             x: &x,
@@ -89,34 +105,34 @@ impl<E: TapeError> Tape<E> {
             terms: factors_of(&terms),
             direction: Direction::Forward,
         };
-        let forward = backend.expert_product(&job, &routing, None)?;
+        let forward = backend.expert_product(&job, routing, None)?;
+        let y = forward.y.context(NO_RESULT)?;
 
         let wanted = to_x.wanted() || terms.iter().any(|term| term.to_a.wanted() || term.to_b.wanted());
-        let projected = forward.projected;
-        // Only an adapter's gradient needs the input.
         let x = if terms.is_empty() { None } else { Some(x) };
-        self.output(forward.y.context(NO_RESULT)?, wanted, move |dy, gradients| {
-            let mut job = ExpertProduct {
-                x: &dy,
-                weights: None,
-                bias: None,
-                terms: factors_of(&terms),
-                direction: Direction::Backward,
-            };
-            if to_x.wanted() {
-                job.weights = Some(&weight);
-            }
-            let backward = backend.expert_product(&job, &routing, None)?;
-            for ((term, u), du) in terms.iter().zip(&projected).zip(&backward.projected) {
-                gradients.add_in_place(term.to_b, &term.b, |sum| {
-                    backend.add_grouped_gradient(sum, &dy, u, &routing, ExpertLayout::Interleaved)
-                })?;
-                gradients.add_in_place(term.to_a, &term.a, |sum| {
-                    let x = x.as_ref().context("the experts' input was not kept")?;
-                    backend.add_grouped_gradient(sum, du, x, &routing, ExpertLayout::Stacked)
-                })?;
-            }
-            Ok(gradients.add(to_x, || backward.y.context(NO_RESULT))?)
-        })
+        let saved = Saved { backend, routing: routing.clone(), weight, terms, projected: forward.projected, x, to_x };
+        self.output(y, wanted, move |dy, gradients| Ok(saved.backward(&dy, gradients)?))
+    }
+}
+
+impl Saved {
+    /// For each expert, with u = scale · x·Aᵀ: du = scale · dy·B; dB = dyᵀ·u; dA = duᵀ·x; dx = dy·W + du·A.
+    fn backward(self, dy: &Tensor, gradients: &mut Gradients) -> candle_core::Result<()> {
+        let Self { backend, routing, weight, terms, projected, x, to_x } = self;
+        let weights = if to_x.wanted() { Some(&weight) } else { None };
+        let job =
+            ExpertProduct { x: dy, weights, bias: None, terms: factors_of(&terms), direction: Direction::Backward };
+        let backward = backend.expert_product(&job, &routing, None)?;
+
+        for ((term, u), du) in terms.iter().zip(&projected).zip(&backward.projected) {
+            gradients.add_in_place(term.to_b, &term.b, |sum| {
+                backend.add_grouped_gradient(sum, dy, u, &routing, ExpertLayout::Interleaved)
+            })?;
+            gradients.add_in_place(term.to_a, &term.a, |sum| {
+                let x = x.as_ref().context("the experts' input was not kept")?;
+                backend.add_grouped_gradient(sum, du, x, &routing, ExpertLayout::Stacked)
+            })?;
+        }
+        gradients.add(to_x, || backward.y.context(NO_RESULT))
     }
 }

@@ -17,19 +17,19 @@ impl<E: TapeError> Tape<E> {
     /// y = a ⊙ b, for `a: [rows, width]` and a `b` of that shape or of `[rows, 1]`. It overwrites neither of them.
     pub fn multiply(&mut self, a: &Tensor, b: &Tensor) -> Result<Tensor, E> {
         let backend = self.backend.clone();
-        let [(a, to_a), (b, to_b)] = [a, b].map(|x| self.input(x));
+        let (a, to_a) = self.input(a);
+        let (b, to_b) = self.input(b);
         let y = backend.multiply(&a, Some(&b), 1.0)?;
-        let a = to_b.wanted().then_some(a);
+
+        // Only b's gradient needs a.
+        let a = if to_b.wanted() { Some(a) } else { None };
         self.output(y, to_a.wanted() || to_b.wanted(), move |dy, gradients| {
             if let Some(a) = a {
-                let db = || {
-                    if a.shape() == b.shape() {
-                        backend.multiply(&dy, Some(&a), 1.0)
-                    } else {
-                        backend.row_dots(&dy, &a)
-                    }
-                };
-                gradients.add(to_b, db)?;
+                if a.shape() == b.shape() {
+                    gradients.add(to_b, || backend.multiply(&dy, Some(&a), 1.0))?;
+                } else {
+                    gradients.add(to_b, || backend.row_dots(&dy, &a))?;
+                }
             }
             Ok(gradients.add(to_a, || backend.multiply(&dy, Some(&b), 1.0))?)
         })

@@ -10,7 +10,7 @@ use std::{
 
 use candle_core::{DType, Result, Tensor, TensorId, backprop::GradStore};
 
-use crate::{Backend, Compute};
+use crate::{Backend, Compute, Matrix};
 
 /// Where the gradient of one input goes, if it is wanted.
 #[derive(Clone, Copy)]
@@ -48,8 +48,9 @@ impl Gradients {
 
     /// The slot's buffer if it has one, for the caller to add a gradient to.
     pub(crate) fn buffer(&mut self, slot: Slot) -> Option<Tensor> {
-        let (id, buffer) = self.buffers.get_key_value(&slot.0?)?;
-        self.reached.insert(*id);
+        let Slot(Some(id)) = slot else { return None };
+        let buffer = self.buffers.get(&id)?;
+        self.reached.insert(id);
         Some(buffer.clone())
     }
 
@@ -68,6 +69,7 @@ impl Gradients {
         if let Some(buffer) = self.buffer(slot) {
             return self.backend.accumulate(&buffer, &sum(None)?.to_dtype(DType::F32)?);
         }
+
         let sum = sum(self.sums.get(&id))?;
         self.sums.insert(id, sum);
         Ok(())
@@ -93,7 +95,8 @@ impl Gradients {
 
     /// Gives `original` the gradient that its `copy` has gathered.
     pub fn transfer(&mut self, copy: &Tensor, original: &Tensor) -> Result<()> {
-        self.take(copy).map_or(Ok(()), |gradient| self.add(Slot(Some(original.id())), || Ok(gradient)))
+        let Some(gradient) = self.take(copy) else { return Ok(()) };
+        self.add(Slot(Some(original.id())), || Ok(gradient))
     }
 
     /// Removes a tensor's gradient, if it has one that is not in a buffer.
@@ -124,7 +127,9 @@ impl Gradients {
         let Some(dy) = self.take(root) else { return Ok(()) };
         // candle's backward starts from ones, so the gradient goes in as a factor.
         let mut found = root.mul(&dy.to_dtype(root.dtype())?)?.backward()?;
-        for leaf in root.sorted_nodes().into_iter().filter(|node| node.is_variable()) {
+
+        let leaves = root.sorted_nodes().into_iter().filter(|node| node.is_variable());
+        for leaf in leaves {
             if let Some(gradient) = found.remove(leaf) {
                 self.add(Slot(Some(leaf.id())), || gradient.detach().contiguous())?;
             }
@@ -138,7 +143,8 @@ impl Gradients {
         self.add(slot, || {
             let terms = terms()?;
             let ones = Tensor::ones((1, terms.dim(0)?), terms.dtype(), terms.device())?;
-            backend.matmul(&ones, &(&terms).into(), 1.0, None)?.squeeze(0)?.to_dtype(DType::F32)
+            let sums = backend.matmul(&ones, &Matrix::from(&terms), 1.0, None)?;
+            sums.squeeze(0)?.to_dtype(DType::F32)
         })
     }
 }

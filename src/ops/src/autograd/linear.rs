@@ -5,11 +5,11 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Tensor, TensorId};
 
 use super::{
     gradients::{Gradients, Slot},
-    tape::{ActivationInputs, Tape, TapeError},
+    tape::{ActivationInputs, Output, Tape, TapeError},
 };
 use crate::{
     Backend, Mask, Matrix,
@@ -93,29 +93,46 @@ impl<E: TapeError> Tape<E> {
     /// Several projections of the same `x: [tokens, in]`.
     pub fn linears(&mut self, x: &Tensor, projections: Vec<Projection>) -> Result<Vec<Tensor>, E> {
         let backend = self.backend.clone();
-        let recomputable = self.recomputable.clone().filter(|(id, _)| *id == x.id());
+        let input_id = x.id();
         let (x, to_x) = self.input(x);
-        let layers = projections.into_iter().map(|projection| self.layer(projection));
-        let layers = layers.collect::<candle_core::Result<Vec<_>>>()?;
-        let (projected, results) = forward(&*backend, &x, &layers)?;
+        let mut layers = Vec::new();
+        for projection in projections {
+            layers.push(self.layer(projection)?);
+        }
 
-        let wanted: Vec<_> = layers.iter().map(|layer| to_x.wanted() || layer.is_trained()).collect();
-        let x = recomputable.map_or(SavedInput::Kept(x), |(_, inputs)| SavedInput::Recomputed(inputs));
-        let x = layers.iter().any(Layer::reads_input).then_some(x);
+        let projected = project(&*backend, &x, &layers)?;
+        let results = expand(&*backend, &x, &layers, &projected)?;
+
+        let mut outputs = Vec::new();
+        for (y, layer) in results.into_iter().zip(&layers) {
+            outputs.push(Output { y, wanted: to_x.wanted() || layer.is_trained() });
+        }
+        let x = if layers.iter().any(Layer::reads_input) { Some(self.saved_input(input_id, x)) } else { None };
         let saved = Saved { backend, layers, projected, x, to_x };
-        self.outputs(results.into_iter().zip(wanted), move |found, gradients| saved.backward(&found, gradients))
+        self.outputs(outputs, move |found, gradients| saved.backward(&found, gradients))
     }
 
-    fn layer(&mut self, Projection { weight, bias, terms }: Projection) -> candle_core::Result<Layer> {
-        let mut slot = |tensor: Option<&Tensor>| tensor.map_or(Slot(None), |tensor| self.input(tensor).1);
-        let to_weight = slot(weight.as_ref().and_then(Matrix::trained));
-        let to_bias = slot(bias.as_ref());
-        let term = |LowRank { a, b, scale, mask }| {
-            let ((a, to_a), (b, to_b)) = (self.input(&a), self.input(&b));
-            Ok(Term { a_transposed: a.contiguous()?.t()?, b: b.contiguous()?, scale, mask, to_a, to_b })
-        };
-        let terms = terms.into_iter().map(term).collect::<candle_core::Result<_>>()?;
-        Ok(Layer { weight, to_weight, bias: bias.map(|bias| bias.detach()), to_bias, terms })
+    /// An input that is the latest activation's result can be computed again. Any other is kept.
+    fn saved_input(&self, id: TensorId, x: Tensor) -> SavedInput {
+        match &self.recomputable {
+            Some(activation) if activation.result == id => SavedInput::Recomputed(activation.inputs.clone()),
+            _ => SavedInput::Kept(x),
+        }
+    }
+
+    fn layer(&mut self, projection: Projection) -> candle_core::Result<Layer> {
+        let to_weight = self.optional_slot(projection.weight.as_ref().and_then(Matrix::trained));
+        let to_bias = self.optional_slot(projection.bias.as_ref());
+
+        let mut terms = Vec::new();
+        for LowRank { a, b, scale, mask } in projection.terms {
+            let (a, to_a) = self.input(&a);
+            let (b, to_b) = self.input(&b);
+            terms.push(Term { a_transposed: a.contiguous()?.t()?, b: b.contiguous()?, scale, mask, to_a, to_b });
+        }
+
+        let bias = projection.bias.as_ref().map(Tensor::detach);
+        Ok(Layer { weight: projection.weight, to_weight, bias, to_bias, terms })
     }
 
     /// y = x ⊙ factors, for `x: [tokens, width]` and `factors: [width]` in f32.
@@ -123,39 +140,59 @@ impl<E: TapeError> Tape<E> {
         let (x, to_x) = self.input(x);
         let (factors, to_factors) = self.input(factors);
         let factors = factors.to_dtype(x.dtype())?;
-        self.output(x.broadcast_mul(&factors)?, to_x.wanted() || to_factors.wanted(), move |dy, gradients| {
+        let y = x.broadcast_mul(&factors)?;
+
+        self.output(y, to_x.wanted() || to_factors.wanted(), move |dy, gradients| {
             gradients.add_column_sums(to_factors, || &x * &dy)?;
             Ok(gradients.add(to_x, || dy.broadcast_mul(&factors))?)
         })
     }
 }
 
-/// Each term's u by layer, and each layer's result.
-fn forward(
+/// Each term's u, by layer.
+fn project(backend: &dyn Backend, x: &Tensor, layers: &[Layer]) -> candle_core::Result<Vec<Vec<Tensor>>> {
+    let mut jobs = Vec::new();
+    for term in layers.iter().flat_map(|layer| &layer.terms) {
+        jobs.push(LoraProjection { x, mask: term.mask.as_ref(), factor: &term.a_transposed, scale: term.scale });
+    }
+
+    let mut remaining = backend.lora_project(&jobs)?.into_iter();
+    let mut by_layer = Vec::new();
+    for layer in layers {
+        by_layer.push(remaining.by_ref().take(layer.terms.len()).collect());
+    }
+    Ok(by_layer)
+}
+
+/// Each layer's result.
+fn expand(
     backend: &dyn Backend,
     x: &Tensor,
     layers: &[Layer],
-) -> candle_core::Result<(Vec<Vec<Tensor>>, Vec<Tensor>)> {
-    let jobs = layers.iter().flat_map(|layer| &layer.terms).map(|term| LoraProjection {
-        x,
-        mask: term.mask.as_ref(),
-        factor: &term.a_transposed,
-        scale: term.scale,
-    });
-    let mut all = backend.lora_project(&jobs.collect::<Vec<_>>())?.into_iter();
-    let projected: Vec<Vec<_>> = layers.iter().map(|layer| all.by_ref().take(layer.terms.len()).collect()).collect();
+    projected: &[Vec<Tensor>],
+) -> candle_core::Result<Vec<Tensor>> {
+    let mut jobs = Vec::new();
+    for (layer, projected) in layers.iter().zip(projected) {
+        let mut job = LoraExpansion { bias: layer.bias.as_ref(), products: Vec::new(), terms: Vec::new() };
+        if let Some(weight) = &layer.weight {
+            job.products.push((x, weight.t()?));
+        }
+        for (term, u) in layer.terms.iter().zip(projected) {
+            job.terms.push(LoraTerm { u, factor: &term.b, mask: None });
+        }
+        jobs.push(job);
+    }
+    backend.lora_expand(x.dim(0)?, x.dtype(), &jobs)
+}
 
-    let jobs = layers.iter().zip(&projected).map(|(layer, projected)| {
-        let products = layer.weight.iter().map(|weight| Ok((x, weight.t()?))).collect::<candle_core::Result<_>>()?;
-        let terms = layer.terms.iter().zip(projected).map(|(term, u)| LoraTerm { u, factor: &term.b, mask: None });
-        Ok(LoraExpansion { bias: layer.bias.as_ref(), products, terms: terms.collect() })
-    });
-    let results = backend.lora_expand(x.dim(0)?, x.dtype(), &jobs.collect::<candle_core::Result<Vec<_>>>()?)?;
-    Ok((projected, results))
+/// A layer that has a gradient.
+struct ReachedLayer<'a> {
+    layer: &'a Layer,
+    dy: &'a Tensor,
 }
 
 /// A term whose layer has a gradient.
-struct Reached<'a> {
+struct ReachedTerm<'a> {
     term: &'a Term,
     u: &'a Tensor,
     dy: &'a Tensor,
@@ -165,27 +202,29 @@ impl Saved {
     /// du = scale · dy·B; dB = dyᵀ·u; dA = duᵀ·dropout(x); dW = dyᵀ·x; dx = Σ dropout(du·A) + Σ dy·W.
     fn backward(self, found: &[Option<Tensor>], gradients: &mut Gradients) -> candle_core::Result<()> {
         let Self { backend, layers, projected, x, to_x } = self;
-        let reached = || layers.iter().zip(&projected).zip(found).filter_map(|(layer, dy)| Some((layer, dy.as_ref()?)));
-        let terms: Vec<_> = reached()
-            .flat_map(|((layer, projected), dy)| {
-                layer.terms.iter().zip(projected).map(move |(term, u)| Reached { term, u, dy })
-            })
-            .collect();
-        let jobs = terms.iter().map(|Reached { term, dy, .. }| LoraProjection {
-            x: dy,
-            mask: None,
-            factor: &term.b,
-            scale: term.scale,
-        });
-        let du = backend.lora_project(&jobs.collect::<Vec<_>>())?;
+        let mut reached = Vec::new();
+        let mut terms = Vec::new();
+        for ((layer, projected), dy) in layers.iter().zip(&projected).zip(found) {
+            let Some(dy) = dy else { continue };
+            reached.push(ReachedLayer { layer, dy });
+            for (term, u) in layer.terms.iter().zip(projected) {
+                terms.push(ReachedTerm { term, u, dy });
+            }
+        }
+
+        let mut jobs = Vec::new();
+        for ReachedTerm { term, dy, .. } in &terms {
+            jobs.push(LoraProjection { x: dy, mask: None, factor: &term.b, scale: term.scale });
+        }
+        let du = backend.lora_project(&jobs)?;
 
         let x = match x {
             Some(SavedInput::Kept(x)) => Some(x),
             Some(SavedInput::Recomputed(inputs)) => Some(inputs.compute(&*backend)?),
             None => None,
         };
-        factor_gradients(&terms, &du, x.as_ref(), gradients)?;
-        for ((layer, _), dy) in reached() {
+        add_factor_gradients(&terms, &du, x.as_ref(), gradients)?;
+        for &ReachedLayer { layer, dy } in &reached {
             if let Some(x) = &x {
                 let dw = || backend.matmul(&dy.t()?, &x.into(), 1.0, None)?.to_dtype(DType::F32);
                 gradients.add(layer.to_weight, dw)?;
@@ -194,42 +233,84 @@ impl Saved {
         }
         // The input's memory is freed before its gradient takes as much again.
         drop(x);
-        let products: Vec<_> = reached().filter_map(|((layer, _), dy)| Some((dy, layer.weight.clone()?))).collect();
-        // A layer that is only a bias does not depend on its input.
-        let Some(like) = du.first().or(products.first().map(|(dy, _)| *dy)) else { return Ok(()) };
-        let terms = terms.iter().zip(&du).map(|(Reached { term, .. }, u)| LoraTerm {
-            u,
-            factor: &term.a_transposed,
-            mask: term.mask.as_ref(),
-        });
-        let job = LoraExpansion { bias: None, products, terms: terms.collect() };
+
+        let job = input_gradient_job(&reached, &terms, &du);
+        let like = if let Some(first) = du.first() {
+            first
+        } else if let Some(&(dy, _)) = job.products.first() {
+            dy
+        } else {
+            // A layer that is only a bias does not depend on its input.
+            return Ok(());
+        };
         gradients.add(to_x, || Ok(backend.lora_expand(like.dim(0)?, like.dtype(), &[job])?.remove(0)))
     }
 }
 
+/// dx = Σ dropout(du·A) + Σ dy·W
+fn input_gradient_job<'a>(
+    layers: &[ReachedLayer<'a>],
+    terms: &[ReachedTerm<'a>],
+    du: &'a [Tensor],
+) -> LoraExpansion<'a> {
+    let mut job = LoraExpansion { bias: None, products: Vec::new(), terms: Vec::new() };
+    for &ReachedLayer { layer, dy } in layers {
+        if let Some(weight) = &layer.weight {
+            job.products.push((dy, weight.clone()));
+        }
+    }
+    for (&ReachedTerm { term, .. }, u) in terms.iter().zip(du) {
+        job.terms.push(LoraTerm { u, factor: &term.a_transposed, mask: term.mask.as_ref() });
+    }
+    job
+}
+
 /// Adds dA and dB of each term: straight into the factor's buffer if it has one, and otherwise by way of zeros.
-fn factor_gradients(
-    terms: &[Reached],
+fn add_factor_gradients(
+    terms: &[ReachedTerm],
     du: &[Tensor],
     x: Option<&Tensor>,
     gradients: &mut Gradients,
 ) -> candle_core::Result<()> {
     let mut unbuffered = Vec::new();
-    let mut sum_for = |slot: Slot, factor: &Tensor| {
-        gradients
-            .buffer(slot)
-            .map_or_else(|| factor.zeros_like().inspect(|sum| unbuffered.push((slot, sum.clone()))), Ok)
-    };
     let mut jobs = Vec::new();
-    for (Reached { term, u, dy }, du) in terms.iter().zip(du) {
-        if let Some(x) = x.filter(|_| term.to_a.wanted()) {
-            let sum = sum_for(term.to_a, &term.a_transposed.t()?)?.t()?;
-            jobs.push(LoraGradient { x, mask: term.mask.as_ref(), u: du, sum });
+    for (ReachedTerm { term, u, dy }, du) in terms.iter().zip(du) {
+        if let Some(x) = x
+            && term.to_a.wanted()
+        {
+            let sum = buffer_or_zeros(term.to_a, &term.a_transposed.t()?, gradients, &mut unbuffered)?;
+            jobs.push(LoraGradient { x, mask: term.mask.as_ref(), u: du, sum: sum.t()? });
         }
         if term.to_b.wanted() {
-            jobs.push(LoraGradient { x: dy, mask: None, u, sum: sum_for(term.to_b, &term.b)? });
+            let sum = buffer_or_zeros(term.to_b, &term.b, gradients, &mut unbuffered)?;
+            jobs.push(LoraGradient { x: dy, mask: None, u, sum });
         }
     }
     gradients.backend.lora_gradients(&jobs)?;
-    unbuffered.into_iter().try_for_each(|(slot, sum)| gradients.add(slot, || Ok(sum)))
+
+    for Unbuffered { slot, sum } in unbuffered {
+        gradients.add(slot, || Ok(sum))?;
+    }
+    Ok(())
+}
+
+/// The gradient of a factor that has no buffer.
+struct Unbuffered {
+    slot: Slot,
+    sum: Tensor,
+}
+
+/// The slot's buffer, or else zeros like its `factor`, which are also noted in `unbuffered`.
+fn buffer_or_zeros(
+    slot: Slot,
+    factor: &Tensor,
+    gradients: &mut Gradients,
+    unbuffered: &mut Vec<Unbuffered>,
+) -> candle_core::Result<Tensor> {
+    if let Some(buffer) = gradients.buffer(slot) {
+        return Ok(buffer);
+    }
+    let sum = factor.zeros_like()?;
+    unbuffered.push(Unbuffered { slot, sum: sum.clone() });
+    Ok(sum)
 }

@@ -3,7 +3,7 @@
 use candle_core::{DType, Tensor};
 
 use super::tape::{EarlyNorm, Tape, TapeError};
-use crate::{NormSpec, NormWeights};
+use crate::{Backend, NormSpec, NormWeights};
 
 impl<E: TapeError> Tape<E> {
     /// y = x + residual, when `next` is the norm that is expected to take y.
@@ -13,31 +13,39 @@ impl<E: TapeError> Tape<E> {
     pub fn add_before_norm(&mut self, x: &Tensor, residual: &Tensor, next: &NormWeights) -> Result<Tensor, E> {
         let [sum, y] = self.backend.add_and_norm(&x.detach(), &residual.detach(), &next.detach())?;
         let sum = self.declare_sum(sum, x, residual)?;
-        self.early_norm = Some(EarlyNorm { of: [sum.id(), next.weight.id()], y });
+        self.early_norm = Some(EarlyNorm { input: sum.id(), weight: next.weight.id(), y });
         Ok(sum)
     }
 
     /// Normalises each run of the weight's length in `x`: a whole row, or one head of it.
     pub fn norm(&mut self, x: &Tensor, norm: &NormWeights) -> Result<Tensor, E> {
         let backend = self.backend.clone();
-        let early = self.early_norm.take().filter(|early| early.of == [x.id(), norm.weight.id()]);
+        let early = self.early_norm.take().filter(|early| early.input == x.id() && early.weight == norm.weight.id());
         let (x, to_x) = self.input(x);
-        let to_weight = self.input(&norm.weight).1;
-        let to_bias = norm.bias.as_ref().map(|bias| self.input(bias).1).filter(|slot| slot.wanted());
+        let to_weight = self.slot(&norm.weight);
+        let to_bias = self.optional_slot(norm.bias.as_ref());
+
         let norm = norm.detach();
-        let y = early.map_or_else(|| backend.norm(&x, &norm), |early| Ok(early.y))?;
-        self.output(y, to_x.wanted() || to_weight.wanted() || to_bias.is_some(), move |dy, gradients| {
+        let y = match early {
+            Some(early) => early.y,
+            None => backend.norm(&x, &norm)?,
+        };
+
+        let wanted = to_x.wanted() || to_weight.wanted() || to_bias.wanted();
+        self.output(y, wanted, move |dy, gradients| {
             let runs = ((), norm.weight.elem_count());
-            gradients.add_column_sums(to_weight, || {
-                let spec = NormSpec { adds_one: false, ..norm.spec };
-                let normalized =
-                    backend.norm(&x, &NormWeights { weight: norm.weight.ones_like()?, bias: None, spec })?;
-                normalized.to_dtype(DType::F32)?.mul(&dy.to_dtype(DType::F32)?)?.reshape(runs)
-            })?;
-            if let Some(slot) = to_bias {
-                gradients.add_column_sums(slot, || dy.reshape(runs))?;
-            }
-            Ok(gradients.update(to_x, |earlier| backend.norm_backward(&x, &norm, &dy, earlier))?)
+            gradients.add_column_sums(to_weight, || weight_terms(&*backend, &x, &norm, &dy)?.reshape(runs))?;
+            gradients.add_column_sums(to_bias, || dy.reshape(runs))?;
+            gradients.update(to_x, |earlier| backend.norm_backward(&x, &norm, &dy, earlier))?;
+            Ok(())
         })
     }
+}
+
+/// What each element adds to the weight's gradient: dy times the normalised x, in f32.
+fn weight_terms(backend: &dyn Backend, x: &Tensor, norm: &NormWeights, dy: &Tensor) -> candle_core::Result<Tensor> {
+    let spec = NormSpec { adds_one: false, ..norm.spec };
+    let without_gain = NormWeights { weight: norm.weight.ones_like()?, bias: None, spec };
+    let normalized = backend.norm(x, &without_gain)?;
+    normalized.to_dtype(DType::F32)? * dy.to_dtype(DType::F32)?
 }

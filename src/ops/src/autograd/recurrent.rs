@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::tape::{Tape, TapeError, zeros_for_missing};
+use super::tape::{Output, Tape, TapeError, ZerosLike};
 use crate::{Packing, Scan, StepWeights};
 
 impl<E: TapeError> Tape<E> {
@@ -16,9 +16,13 @@ impl<E: TapeError> Tape<E> {
         bias: Option<&Tensor>,
         packing: &Arc<Packing>,
     ) -> Result<Tensor, E> {
-        let (backend, taps, packing) = (self.backend.clone(), taps.clone(), packing.clone());
+        let backend = self.backend.clone();
+        let taps = taps.clone();
+        let packing = packing.clone();
         let (x, to_x) = self.input(x);
-        self.output(backend.convolve(&x, &taps, bias, &packing)?, to_x.wanted(), move |dy, gradients| {
+        let y = backend.convolve(&x, &taps, bias, &packing)?;
+
+        self.output(y, to_x.wanted(), move |dy, gradients| {
             Ok(gradients.add(to_x, || backend.convolve_backward(&dy, &taps, &packing))?)
         })
     }
@@ -27,27 +31,45 @@ impl<E: TapeError> Tape<E> {
     pub fn scan_steps(&mut self, a: &Tensor, b: Option<&Tensor>, weights: StepWeights) -> Result<[Tensor; 2], E> {
         let backend = self.backend.clone();
         let (a, to_a) = self.input(a);
-        let (b, to_b) = b.map(|b| self.input(b)).unzip();
-        let results = backend.scan_steps(&a, b.as_ref(), &weights)?;
-        let (wanted, or_zeros) = (to_a.wanted() || to_b.is_some_and(|slot| slot.wanted()), zeros_for_missing(&results));
-        let results = self.outputs(results.map(|y| (y, wanted)), move |found, gradients| {
-            let found = or_zeros(found)?;
-            let (da, db) = backend.scan_steps_backward(&a, b.as_ref(), &weights, [&found[0], &found[1]])?;
+        let to_b = self.optional_slot(b);
+        let b = b.map(Tensor::detach);
+        let g_and_beta = backend.scan_steps(&a, b.as_ref(), &weights)?;
+
+        let wanted = to_a.wanted() || to_b.wanted();
+        let zeros = ZerosLike::new(&g_and_beta);
+        let outputs = g_and_beta.map(|y| Output { y, wanted });
+        let mut results = self.outputs(outputs, move |found, gradients| {
+            let found = zeros.fill_in(found)?;
+            let dg = &found[0];
+            let d_beta = &found[1];
+            let (da, db) = backend.scan_steps_backward(&a, b.as_ref(), &weights, [dg, d_beta])?;
             gradients.add(to_a, || Ok(da))?;
-            to_b.zip(db).map_or(Ok(()), |(to_b, db)| gradients.add(to_b, || Ok(db)))
+            if let Some(db) = db {
+                gradients.add(to_b, || Ok(db))?;
+            }
+            Ok(())
         })?;
-        Ok([results[0].clone(), results[1].clone()])
+
+        let g = results.remove(0);
+        let beta = results.remove(0);
+        Ok([g, beta])
     }
 
     /// As [`Backend::scan`](crate::Backend::scan) from a state of zeros. Only its inputs are kept.
     pub fn scan(&mut self, scan: Scan, packing: &Arc<Packing>) -> Result<Tensor, E> {
-        let (backend, packing) = (self.backend.clone(), packing.clone());
-        let slots = scan.inputs.each_ref().map(|x| self.input(x).1);
+        let backend = self.backend.clone();
+        let packing = packing.clone();
+        let slots = scan.inputs.each_ref().map(|x| self.slot(x));
         let scan = Scan { inputs: scan.inputs.map(|x| x.detach()), ..scan };
         let (y, _) = backend.scan(&scan, &packing, None)?;
-        self.output(y, slots.iter().any(|slot| slot.wanted()), move |dy, gradients| {
-            let found = backend.scan_backward(&scan, &packing, &dy)?;
-            Ok(slots.into_iter().zip(found).try_for_each(|(slot, dx)| gradients.add(slot, || Ok(dx)))?)
+
+        let wanted = slots.iter().any(|slot| slot.wanted());
+        self.output(y, wanted, move |dy, gradients| {
+            let d_inputs = backend.scan_backward(&scan, &packing, &dy)?;
+            for (slot, dx) in slots.into_iter().zip(d_inputs) {
+                gradients.add(slot, || Ok(dx))?;
+            }
+            Ok(())
         })
     }
 }

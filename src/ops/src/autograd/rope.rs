@@ -2,20 +2,32 @@
 
 use candle_core::Tensor;
 
-use super::tape::{Tape, TapeError, zeros_for_missing};
+use super::tape::{Output, Tape, TapeError, ZerosLike};
 use crate::{Angles, direction::Direction};
 
 impl<E: TapeError> Tape<E> {
     /// Rotates each head of q, and of k if that follows, by its token's angles. They are `[tokens, heads·size]`.
     pub fn rope(&mut self, parts: &[Tensor], angles: &Angles) -> Result<Vec<Tensor>, E> {
-        let (backend, angles) = (self.backend.clone(), angles.clone());
-        let (parts, slots): (Vec<_>, Vec<_>) = parts.iter().map(|x| self.input(x)).unzip();
-        let rotated = backend.rope(&parts, &angles, Direction::Forward)?;
-        let results = rotated.into_iter().map(|y| (y, slots.iter().any(|slot| slot.wanted()))).collect::<Vec<_>>();
-        let or_zeros = zeros_for_missing(&parts);
-        self.outputs(results, move |found, gradients| {
-            let found = backend.rope(&or_zeros(found)?, &angles, Direction::Backward)?;
-            slots.into_iter().zip(found).try_for_each(|(slot, dx)| gradients.add(slot, || Ok(dx)))
+        let backend = self.backend.clone();
+        let angles = angles.clone();
+        let mut inputs = Vec::new();
+        let mut slots = Vec::new();
+        for part in parts {
+            let (x, to_x) = self.input(part);
+            inputs.push(x);
+            slots.push(to_x);
+        }
+        let rotated = backend.rope(&inputs, &angles, Direction::Forward)?;
+
+        let wanted = slots.iter().any(|slot| slot.wanted());
+        let outputs = rotated.into_iter().map(|y| Output { y, wanted });
+        let zeros = ZerosLike::new(&inputs);
+        self.outputs(outputs, move |found, gradients| {
+            let d_inputs = backend.rope(&zeros.fill_in(found)?, &angles, Direction::Backward)?;
+            for (slot, dx) in slots.into_iter().zip(d_inputs) {
+                gradients.add(slot, || Ok(dx))?;
+            }
+            Ok(())
         })
     }
 }

@@ -7,7 +7,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use candle_core::{CpuStorage, Storage, StorageRef, Tensor, TensorId, Var, op::BackpropOp};
+use candle_core::{CpuStorage, DType, Device, Shape, Storage, StorageRef, Tensor, TensorId, Var, op::BackpropOp};
 
 use super::gradients::{Gradients, Slot};
 use crate::{Activation, Backend, BackendKind, Compute, Glu, random::Key};
@@ -19,20 +19,32 @@ impl<E: From<candle_core::Error> + 'static> TapeError for E {}
 
 type Backward<E> = Box<dyn FnOnce(&mut Gradients) -> Result<(), E>>;
 
+/// One recorded backward pass.
+struct Entry<E> {
+    owner: Key,
+    backward: Backward<E>,
+}
+
 /// Runs operations, and records their backward passes.
 pub struct Tape<E = candle_core::Error> {
     pub(crate) backend: Arc<dyn Backend>,
     pub(crate) kind: BackendKind,
     /// `None` when no gradients are wanted.
-    entries: Option<Vec<(Key, Backward<E>)>>,
+    entries: Option<Vec<Entry<E>>>,
     /// The results of plain candle code that already have an entry.
     bridged: HashSet<TensorId>,
-    /// The latest activation's result and how to compute it again, for the linear layer that takes it.
-    pub(crate) recomputable: Option<(TensorId, ActivationInputs)>,
+    /// The latest activation, for the linear layer that takes its result.
+    pub(crate) recomputable: Option<Recomputable>,
     /// A norm that was computed together with the residual add before it, until it is asked for.
     pub(crate) early_norm: Option<EarlyNorm>,
     /// The graph node for which the time of new entries is counted.
     pub owner: Key,
+}
+
+/// An activation's result, and how to compute it again.
+pub(crate) struct Recomputable {
+    pub result: TensorId,
+    pub inputs: ActivationInputs,
 }
 
 /// An activation and its inputs, from which its result can be computed again.
@@ -55,9 +67,16 @@ impl ActivationInputs {
 
 /// The result of a norm that has not been asked for yet.
 pub(crate) struct EarlyNorm {
-    /// The norm's input and its weight.
-    pub of: [TensorId; 2],
+    pub input: TensorId,
+    pub weight: TensorId,
     pub y: Tensor,
+}
+
+/// One of an operation's several results.
+pub(crate) struct Output {
+    pub y: Tensor,
+    /// Whether its gradient is wanted.
+    pub wanted: bool,
 }
 
 impl<E: TapeError> Tape<E> {
@@ -65,7 +84,7 @@ impl<E: TapeError> Tape<E> {
         Self {
             backend: compute.backend.clone(),
             kind: compute.kind,
-            entries: recording.then(Vec::new),
+            entries: if recording { Some(Vec::new()) } else { None },
             bridged: HashSet::new(),
             recomputable: None,
             early_norm: None,
@@ -79,12 +98,30 @@ impl<E: TapeError> Tape<E> {
 
     /// Declares an operation's input, and gives its plain value and the slot for its gradient.
     pub fn input(&mut self, x: &Tensor) -> (Tensor, Slot) {
-        let wanted = self.recording() && x.track_op();
-        if wanted && !x.is_variable() && self.bridged.insert(x.id()) {
+        let slot = self.slot(x);
+        (x.detach(), slot)
+    }
+
+    /// Declares an operation's input, and gives only the slot for its gradient.
+    pub(crate) fn slot(&mut self, x: &Tensor) -> Slot {
+        if !self.recording() || !x.track_op() {
+            return Slot(None);
+        }
+
+        if !x.is_variable() && !self.bridged.contains(&x.id()) {
+            self.bridged.insert(x.id());
             let root = x.clone();
             self.push(move |gradients| Ok(gradients.through_candle(&root)?));
         }
-        (x.detach(), Slot(wanted.then(|| x.id())))
+        Slot(Some(x.id()))
+    }
+
+    /// As [`Self::slot`]. An absent input wants no gradient.
+    pub(crate) fn optional_slot(&mut self, x: Option<&Tensor>) -> Slot {
+        match x {
+            Some(x) => self.slot(x),
+            None => Slot(None),
+        }
     }
 
     /// Declares the result of an operation, which must be in storage of its own. If its gradient is `wanted`,
@@ -103,21 +140,31 @@ impl<E: TapeError> Tape<E> {
         Ok(y)
     }
 
-    /// Declares several results, each with whether its gradient is wanted. `backward` is called if any has one.
+    /// Declares several results. `backward` is called if any has a gradient.
     pub(crate) fn outputs(
         &mut self,
-        results: impl IntoIterator<Item = (Tensor, bool)>,
+        outputs: impl IntoIterator<Item = Output>,
         backward: impl FnOnce(Vec<Option<Tensor>>, &mut Gradients) -> candle_core::Result<()> + 'static,
     ) -> Result<Vec<Tensor>, E> {
-        let declare = |(y, wanted)| if wanted { into_variable(y) } else { Ok(y) };
-        let results = results.into_iter().map(declare).collect::<candle_core::Result<Vec<_>>>()?;
-        if results.iter().any(Tensor::is_variable) {
-            let ids: Vec<_> = results.iter().map(Tensor::id).collect();
-            self.push(move |gradients| {
-                let found: Vec<_> = ids.into_iter().map(|id| gradients.take_by_id(id)).collect();
-                if found.iter().any(Option::is_some) { Ok(backward(found, gradients)?) } else { Ok(()) }
-            });
+        let mut results = Vec::new();
+        for Output { y, wanted } in outputs {
+            results.push(if wanted { into_variable(y)? } else { y });
         }
+        if !results.iter().any(Tensor::is_variable) {
+            return Ok(results);
+        }
+
+        let ids: Vec<_> = results.iter().map(Tensor::id).collect();
+        self.push(move |gradients| {
+            let mut found = Vec::with_capacity(ids.len());
+            for id in ids {
+                found.push(gradients.take_by_id(id));
+            }
+            if found.iter().any(Option::is_some) {
+                backward(found, gradients)?;
+            }
+            Ok(())
+        });
         Ok(results)
     }
 
@@ -128,12 +175,15 @@ impl<E: TapeError> Tape<E> {
         backward: impl FnOnce(Tensor, &mut Gradients) -> Result<(), E> + 'static,
     ) {
         let id = y.id();
-        self.push(move |gradients| gradients.take_by_id(id).map_or(Ok(()), |dy| backward(dy, gradients)));
+        self.push(move |gradients| {
+            let Some(dy) = gradients.take_by_id(id) else { return Ok(()) };
+            backward(dy, gradients)
+        });
     }
 
     fn push(&mut self, backward: impl FnOnce(&mut Gradients) -> Result<(), E> + 'static) {
         if let Some(entries) = &mut self.entries {
-            entries.push((self.owner, Box::new(backward)));
+            entries.push(Entry { owner: self.owner, backward: Box::new(backward) });
         }
     }
 
@@ -147,12 +197,15 @@ impl<E: TapeError> Tape<E> {
         gradients: &mut Gradients,
         between: &mut dyn FnMut(Key) -> Result<(), E>,
     ) -> Result<(), E> {
-        let slot = self.input(&y).1;
+        let slot = self.slot(&y);
         drop(y);
         gradients.add(slot, || Ok(dy))?;
+
         self.bridged.clear();
-        (self.recomputable, self.early_norm) = (None, None);
-        while let Some((owner, backward)) = self.entries.as_mut().and_then(Vec::pop) {
+        self.recomputable = None;
+        self.early_norm = None;
+
+        while let Some(Entry { owner, backward }) = self.entries.as_mut().and_then(Vec::pop) {
             between(owner)?;
             backward(gradients)?;
         }
@@ -167,7 +220,8 @@ impl<E: TapeError> Tape<E> {
 
     /// Declares that `sum`, which has been computed, is a + b.
     pub(crate) fn declare_sum(&mut self, sum: Tensor, a: &Tensor, b: &Tensor) -> Result<Tensor, E> {
-        let [to_a, to_b] = [a, b].map(|term| self.input(term).1);
+        let to_a = self.slot(a);
+        let to_b = self.slot(b);
         self.output(sum, to_a.wanted() || to_b.wanted(), move |dy, gradients| {
             gradients.add(to_a, || Ok(dy.clone()))?;
             Ok(gradients.add(to_b, || Ok(dy))?)
@@ -186,14 +240,30 @@ pub(crate) fn into_variable(fresh: Tensor) -> candle_core::Result<Tensor> {
     Ok(Tensor::from_storage(storage, fresh.shape(), BackpropOp::none(), true))
 }
 
-/// A function that completes the gradients of tensors like these, with zeros for those that have none. It keeps only
-/// their shapes.
-pub(crate) fn zeros_for_missing(
-    like: &[Tensor],
-) -> impl FnOnce(Vec<Option<Tensor>>) -> candle_core::Result<Vec<Tensor>> + use<> {
-    let kinds: Vec<_> = like.iter().map(|x| (x.shape().clone(), x.dtype(), x.device().clone())).collect();
-    move |found| {
-        let pairs = found.into_iter().zip(kinds);
-        pairs.map(|(dy, (shape, dtype, device))| dy.map_or_else(|| Tensor::zeros(shape, dtype, &device), Ok)).collect()
+/// What it takes to make zeros like some tensors, without keeping those.
+pub(crate) struct ZerosLike(Vec<TensorKind>);
+
+struct TensorKind {
+    shape: Shape,
+    dtype: DType,
+    device: Device,
+}
+
+impl ZerosLike {
+    pub fn new(tensors: &[Tensor]) -> Self {
+        let kind = |x: &Tensor| TensorKind { shape: x.shape().clone(), dtype: x.dtype(), device: x.device().clone() };
+        Self(tensors.iter().map(kind).collect())
+    }
+
+    /// Completes the tensors' gradients, with zeros for those that have none.
+    pub fn fill_in(self, found: Vec<Option<Tensor>>) -> candle_core::Result<Vec<Tensor>> {
+        let mut gradients = Vec::new();
+        for (dy, kind) in found.into_iter().zip(self.0) {
+            match dy {
+                Some(dy) => gradients.push(dy),
+                None => gradients.push(Tensor::zeros(kind.shape, kind.dtype, &kind.device)?),
+            }
+        }
+        Ok(gradients)
     }
 }

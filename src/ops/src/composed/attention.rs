@@ -13,7 +13,7 @@ use std::{
 
 use candle_core::{D, DType, Device, Result, Tensor};
 
-use super::primitives::{ZERO_ROW, dense_matmul};
+use super::primitives::{ZERO_ROW, add_to, dense_matmul};
 use crate::{
     Heads, Packing,
     attention::AttentionOutput,
@@ -27,23 +27,37 @@ pub fn queries_at_once(scores_each: usize) -> usize {
     (SCORES / scores_each.max(1) / 16 * 16).clamp(16, 256)
 }
 
+/// What the cells of a shared token get in the rows after its first.
+#[derive(Clone, Copy)]
+enum SharedTokens {
+    Copied,
+    Zeroed,
+}
+
 impl PaddedGrid {
     /// The packing's grid, which is built on first use.
     fn for_packing<'a>(packing: &'a Packing, device: &Device) -> Result<&'a Self> {
-        get_or_try_init(&packing.grid, || {
-            let (rows, length) = (packing.rows().len(), packing.longest_row());
-            let indices = (rows > 1).then(|| GridIndices::new(packing, length, device)).transpose()?;
-            Ok(Self { rows, length, indices, masks: Mutex::default() })
-        })
+        get_or_try_init(&packing.grid, || Self::new(packing, device))
     }
 
-    /// Unpacks `[tokens, key heads · n]` into `[rows, key heads, length, n]`, by the indices that `which` picks.
-    fn unpack(&self, x: &Tensor, heads: Heads, which: fn(&GridIndices) -> &Tensor) -> Result<Tensor> {
+    fn new(packing: &Packing, device: &Device) -> Result<Self> {
+        let rows = packing.rows().len();
+        let length = packing.longest_row();
+        let indices = if rows > 1 { Some(GridIndices::new(packing, length, device)?) } else { None };
+        Ok(Self { rows, length, indices, masks: Mutex::default() })
+    }
+
+    /// Unpacks `[tokens, key heads · n]` into `[rows, key heads, length, n]`.
+    fn unpack(&self, x: &Tensor, heads: Heads, shared: SharedTokens) -> Result<Tensor> {
         let width = x.dim(1)? / heads.key_value;
-        let cells = match &self.indices {
-            Some(indices) => x.contiguous()?.index_select(which(indices), 0)?,
-            None => x.clone(),
-        };
+        let mut cells = x.clone();
+        if let Some(indices) = &self.indices {
+            let tokens = match shared {
+                SharedTokens::Copied => &indices.tokens,
+                SharedTokens::Zeroed => &indices.originals,
+            };
+            cells = x.contiguous()?.index_select(tokens, 0)?;
+        }
         cells.reshape((self.rows, (), heads.key_value, width))?.transpose(1, 2)
     }
 
@@ -59,17 +73,59 @@ impl PaddedGrid {
     /// Puts −∞ in `scores: [rows, key heads, queries · group, keys]` where a query does not see a key. Unless a sliding
     /// window applies, only the last `queries` keys need masking.
     fn apply_causal_mask(&self, scores: Tensor, queries: usize, heads: Heads) -> Result<Tensor> {
-        let all = scores.dim(3)?;
-        let window = heads.window.filter(|&window| window < all);
-        let keys = if window.is_some() { all } else { queries };
-        let shape = MaskShape { queries, group: heads.group(), keys, window: window.unwrap_or(keys) };
-        let mut masks = self.masks.lock().unwrap_or_else(PoisonError::into_inner);
-        let mask = match masks.get(&shape) {
-            Some(mask) => mask,
-            None => masks.entry(shape).or_insert(shape.mask(scores.device())?.to_dtype(scores.dtype())?),
+        let all_keys = scores.dim(3)?;
+        let group = heads.group();
+        let shape = match heads.window {
+            Some(window) if window < all_keys => MaskShape { queries, group, keys: all_keys, window },
+            _ => MaskShape { queries, group, keys: queries, window: queries },
         };
-        let masked = scores.narrow(3, all - keys, keys)?.broadcast_add(mask)?;
-        if keys == all { Ok(masked) } else { scores.slice_set(&masked, 3, all - keys).map(|()| scores) }
+        let mask = self.mask_like(&scores, shape)?;
+
+        let first_key = all_keys - shape.keys;
+        let masked = scores.narrow(3, first_key, shape.keys)?.broadcast_add(&mask)?;
+        if first_key == 0 {
+            return Ok(masked);
+        }
+        scores.slice_set(&masked, 3, first_key)?;
+        Ok(scores)
+    }
+
+    /// The mask of this shape, which is made on first use, on the device of `scores` and in their type.
+    fn mask_like(&self, scores: &Tensor, shape: MaskShape) -> Result<Tensor> {
+        let mut masks = self.masks.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(mask) = masks.get(&shape) {
+            return Ok(mask.clone());
+        }
+        let mask = shape.mask(scores.device())?.to_dtype(scores.dtype())?;
+        masks.insert(shape, mask.clone());
+        Ok(mask)
+    }
+
+    /// Adds a block's gradient for some `keys` to the sum over the blocks before it, which is in f32.
+    fn add_key_gradient(&self, sum: Option<Tensor>, part: Tensor, keys: &Range<usize>) -> Result<Option<Tensor>> {
+        let padded = part.to_dtype(DType::F32)?.pad_with_zeros(2, keys.start, self.length - keys.end)?;
+        Ok(Some(add_to(sum.as_ref(), padded)?))
+    }
+
+    /// Packs the gradient of the keys or of the values. Every row's copy of a shared token has gathered some of it.
+    fn pack_key_gradient(&self, sum: Tensor, packing: &Packing) -> Result<Tensor> {
+        let packed = self.pack(&sum)?;
+        let mut rows_before = 0;
+        for (index, segment) in packing.segments().iter().enumerate() {
+            let sharing_rows = if index == 0 { self.rows } else { packing.children(index).count() };
+            if sharing_rows == 0 {
+                rows_before += 1;
+                continue;
+            }
+            if segment.tokens.is_empty() {
+                continue;
+            }
+
+            let copies = sum.narrow(0, rows_before, sharing_rows)?.narrow(2, segment.depth, segment.tokens.len())?;
+            let total = copies.sum(0)?.transpose(0, 1)?.reshape((segment.tokens.len(), ()))?;
+            packed.slice_set(&total, 0, segment.tokens.start)?;
+        }
+        Ok(packed)
     }
 }
 
@@ -89,8 +145,12 @@ impl GridIndices {
                 }
             }
         }
-        let upload = |indices| Tensor::new(indices, device);
-        Ok(Self { tokens: upload(tokens)?, originals: upload(originals)?, cells: upload(cells)? })
+
+        Ok(Self {
+            tokens: Tensor::new(tokens, device)?,
+            originals: Tensor::new(originals, device)?,
+            cells: Tensor::new(cells, device)?,
+        })
     }
 }
 
@@ -133,17 +193,10 @@ struct QueryBlock {
 impl<'a> PaddedQkv<'a> {
     fn new([q, k, v]: [&Tensor; 3], heads: Heads, sinks: Option<&'a Tensor>, packing: &'a Packing) -> Result<Self> {
         let grid = PaddedGrid::for_packing(packing, q.device())?;
-        let unpack = |x: &Tensor| grid.unpack(x, heads, |indices| &indices.tokens);
-        let q = unpack(&q.affine(heads.scale.into(), 0.0)?)?;
-        Ok(Self {
-            grid,
-            heads,
-            past: packing.past(),
-            sinks,
-            q,
-            k: unpack(k)?.contiguous()?,
-            v: unpack(v)?.contiguous()?,
-        })
+        let q = grid.unpack(&q.affine(heads.scale.into(), 0.0)?, heads, SharedTokens::Copied)?;
+        let k = grid.unpack(k, heads, SharedTokens::Copied)?.contiguous()?;
+        let v = grid.unpack(v, heads, SharedTokens::Copied)?.contiguous()?;
+        Ok(Self { grid, heads, past: packing.past(), sinks, q, k, v })
     }
 
     fn blocks(&self) -> impl Iterator<Item = Result<QueryBlock>> {
@@ -155,39 +208,42 @@ impl<'a> PaddedQkv<'a> {
     fn block(&self, queries: Range<usize>) -> Result<QueryBlock> {
         let keys = self.heads.seen(self.past + queries.start..self.past + queries.end);
         let q = self.stacked(&self.q, &queries)?;
-        let mut scores = dense_matmul(&q, &narrow_positions(&self.k, &keys)?.t()?)?;
+        let k = narrow_positions(&self.k, &keys)?;
+
+        let mut scores = dense_matmul(&q, &k.t()?)?;
         if queries.len() > 1 {
             scores = self.grid.apply_causal_mask(scores, queries.len(), self.heads)?;
         }
         scores = scores.to_dtype(DType::F32)?;
         if let Some(sinks) = self.sinks {
-            let (rows, key_heads, group) = (self.grid.rows, self.heads.key_value, self.heads.group());
-            let column =
-                sinks.reshape((1, key_heads, 1, group))?.broadcast_as((rows, key_heads, queries.len(), group))?;
-            scores = Tensor::cat(&[scores, column.contiguous()?.reshape((rows, key_heads, (), 1))?], 3)?;
+            scores = Tensor::cat(&[scores, self.sink_column(sinks, queries.len())?], 3)?;
         }
+
         scores = candle_nn::ops::softmax_last_dim(&scores)?.narrow(3, 0, keys.len())?.contiguous()?;
-        Ok(QueryBlock { p: scores.to_dtype(q.dtype())?, queries, keys, q })
+        let p = scores.to_dtype(q.dtype())?;
+        Ok(QueryBlock { queries, keys, q, p })
+    }
+
+    /// The sinks as one more column of a block's scores: `[rows, key heads, queries · group, 1]`.
+    fn sink_column(&self, sinks: &Tensor, queries: usize) -> Result<Tensor> {
+        let rows = self.grid.rows;
+        let key_heads = self.heads.key_value;
+        let group = self.heads.group();
+        let by_query = sinks.reshape((1, key_heads, 1, group))?.broadcast_as((rows, key_heads, queries, group))?;
+        by_query.contiguous()?.reshape((rows, key_heads, (), 1))
     }
 
     /// Some positions of an unpacked tensor, as contiguous `[rows, key heads, positions · group, size]`.
     fn stacked(&self, x: &Tensor, positions: &Range<usize>) -> Result<Tensor> {
-        narrow_positions(x, positions)?.contiguous()?.reshape((
-            self.grid.rows,
-            self.heads.key_value,
-            (),
-            self.heads.size,
-        ))
+        let part = narrow_positions(x, positions)?.contiguous()?;
+        part.reshape((self.grid.rows, self.heads.key_value, (), self.heads.size))
     }
 
     /// Concatenates the blocks' stacked query rows, and packs them as `[tokens, query heads · size]`.
     fn concat_and_pack(&self, blocks: &[Tensor]) -> Result<Tensor> {
-        self.grid.pack(&Tensor::cat(blocks, 2)?.reshape((
-            self.grid.rows,
-            self.heads.key_value,
-            self.grid.length,
-            (),
-        ))?)
+        let joined = Tensor::cat(blocks, 2)?;
+        let unpacked = joined.reshape((self.grid.rows, self.heads.key_value, self.grid.length, ()))?;
+        self.grid.pack(&unpacked)
     }
 }
 
@@ -198,8 +254,13 @@ fn narrow_positions(x: &Tensor, positions: &Range<usize>) -> Result<Tensor> {
 /// softmax(scale · Q·Kᵀ)·V for packed tokens, as `[tokens, query heads · size]`.
 pub fn forward(qkv: [&Tensor; 3], heads: Heads, sinks: Option<&Tensor>, packing: &Packing) -> Result<Tensor> {
     let layer = PaddedQkv::new(qkv, heads, sinks, packing)?;
-    let weighted = |block: QueryBlock| dense_matmul(&block.p, &narrow_positions(&layer.v, &block.keys)?);
-    layer.concat_and_pack(&layer.blocks().map(|block| weighted(block?)).collect::<Result<Vec<_>>>()?)
+    let mut outputs = Vec::new();
+    for block in layer.blocks() {
+        let block = block?;
+        let v = narrow_positions(&layer.v, &block.keys)?;
+        outputs.push(dense_matmul(&block.p, &v)?);
+    }
+    layer.concat_and_pack(&outputs)
 }
 
 /// dV = Pᵀ·dY; dP = dY·Vᵀ; dS = P ⊙ (dP − Σ P ⊙ dP); dQ = scale · dS·K; dK = dSᵀ·(scale · Q).
@@ -213,38 +274,30 @@ pub fn backward(
     dy: &Tensor,
 ) -> Result<[Tensor; 3]> {
     let layer = PaddedQkv::new(qkv, heads, attended.sinks.as_ref(), packing)?;
-    let (grid, dtype) = (layer.grid, dy.dtype());
-    let dy_y = grid.unpack(&(dy * &attended.y)?, heads, |indices| &indices.originals)?;
-    let dy = grid.unpack(dy, heads, |indices| &indices.originals)?;
+    let grid = layer.grid;
+    let dtype = dy.dtype();
+    let dy_y = grid.unpack(&(dy * &attended.y)?, heads, SharedTokens::Zeroed)?;
+    let dy = grid.unpack(dy, heads, SharedTokens::Zeroed)?;
     let v_and_minus_one = Tensor::cat(&[&layer.v, &layer.v.affine(0.0, -1.0)?], D::Minus1)?;
-    let mut dq = Vec::new();
-    let mut sums: [Option<Tensor>; 2] = [None, None];
+
+    let mut dq_blocks = Vec::new();
+    let mut dk = None;
+    let mut dv = None;
     for block in layer.blocks() {
         let QueryBlock { queries, keys, q, p } = block?;
         let dy = layer.stacked(&dy, &queries)?;
-        let both = Tensor::cat(&[&dy, &layer.stacked(&dy_y, &queries)?], D::Minus1)?;
-        let ds = (&p * dense_matmul(&both, &narrow_positions(&v_and_minus_one, &keys)?.t()?)?)?;
-        dq.push(dense_matmul(&ds, &narrow_positions(&layer.k, &keys)?)?);
-        for (sum, part) in sums.iter_mut().zip([dense_matmul(&ds.t()?, &q)?, dense_matmul(&p.t()?, &dy)?]) {
-            let part = part.to_dtype(DType::F32)?.pad_with_zeros(2, keys.start, grid.length - keys.end)?;
-            *sum = Some(sum.take().map_or(Ok(part.clone()), |sum| sum + part)?);
-        }
+        let left = Tensor::cat(&[&dy, &layer.stacked(&dy_y, &queries)?], D::Minus1)?;
+        let right = narrow_positions(&v_and_minus_one, &keys)?;
+        let ds = (&p * dense_matmul(&left, &right.t()?)?)?;
+
+        dq_blocks.push(dense_matmul(&ds, &narrow_positions(&layer.k, &keys)?)?);
+        dk = grid.add_key_gradient(dk, dense_matmul(&ds.t()?, &q)?, &keys)?;
+        dv = grid.add_key_gradient(dv, dense_matmul(&p.t()?, &dy)?, &keys)?;
     }
-    // Every row's copy of a shared token has gathered some of its gradient.
-    let packed = |sum: Option<Tensor>| {
-        let Some(sum) = sum else { candle_core::bail!("attention over no tokens") };
-        let (all, mut rows_before) = (grid.pack(&sum)?, 0);
-        for (index, segment) in packing.segments().iter().enumerate() {
-            let rows = if index == 0 { grid.rows } else { packing.children(index).count() };
-            if rows > 0 && !segment.tokens.is_empty() {
-                let copies = sum.narrow(0, rows_before, rows)?.narrow(2, segment.depth, segment.tokens.len())?;
-                let total = copies.sum(0)?.transpose(0, 1)?.reshape((segment.tokens.len(), ()))?;
-                all.slice_set(&total, 0, segment.tokens.start)?;
-            }
-            rows_before += usize::from(rows == 0);
-        }
-        all.to_dtype(dtype)
-    };
-    let [dk, dv] = sums;
-    Ok([layer.concat_and_pack(&dq)?.affine(heads.scale.into(), 0.0)?, packed(dk)?, packed(dv)?])
+
+    let dq = layer.concat_and_pack(&dq_blocks)?.affine(heads.scale.into(), 0.0)?;
+    let (Some(dk), Some(dv)) = (dk, dv) else { candle_core::bail!("attention over no tokens") };
+    let dk = grid.pack_key_gradient(dk, packing)?.to_dtype(dtype)?;
+    let dv = grid.pack_key_gradient(dv, packing)?.to_dtype(dtype)?;
+    Ok([dq, dk, dv])
 }

@@ -5,37 +5,61 @@ use candle_core::{DType, Result, Tensor};
 use super::primitives::ZERO_ROW;
 use crate::Packing;
 
-/// For each token, the row of the input that lies `distance` before it.
-fn sources(packing: &Packing, distance: usize, earlier: usize) -> impl Iterator<Item = Option<u32>> {
-    let source = move |(token, segment)| Some(packing.predecessor(token, segment, distance, earlier)? as u32);
-    packing.token_segments().enumerate().map(source)
+/// For each token, the row of the input that lies `distance` before it, or else [`ZERO_ROW`].
+fn sources(packing: &Packing, distance: usize, earlier: usize) -> Vec<u32> {
+    let mut rows = Vec::with_capacity(packing.tokens());
+    for (token, segment) in packing.token_segments().enumerate() {
+        let source = packing.predecessor(token, segment, distance, earlier);
+        rows.push(source.map_or(ZERO_ROW, |row| row as u32));
+    }
+    rows
+}
+
+/// For each token, the row of `x` that lies `distance` before it, times the tap for that distance.
+fn tap_term(x: &Tensor, taps: &Tensor, distance: usize, packing: &Packing) -> Result<Tensor> {
+    let earlier = x.dim(0)? - packing.tokens();
+    let rows = Tensor::new(sources(packing, distance, earlier), x.device())?;
+    let tap = taps.get(taps.dim(0)? - 1 - distance)?;
+    x.index_select(&rows, 0)?.broadcast_mul(&tap)
 }
 
 pub fn forward(x: &Tensor, taps: &Tensor, bias: Option<&Tensor>, packing: &Packing) -> Result<Tensor> {
-    let (size, earlier, x_f32) = (taps.dim(0)?, x.dim(0)? - packing.tokens(), x.to_dtype(DType::F32)?.contiguous()?);
-    let term = |distance: usize| {
-        let rows =
-            Tensor::from_iter(sources(packing, distance, earlier).map(|row| row.unwrap_or(ZERO_ROW)), x.device())?;
-        x_f32.index_select(&rows, 0)?.broadcast_mul(&taps.get(size - 1 - distance)?)
-    };
-    let y = (1..size).try_fold(term(0)?, |sum, distance| sum + term(distance)?)?;
-    bias.map_or(Ok(y.clone()), |bias| y.broadcast_add(bias))?.to_dtype(x.dtype())
+    let size = taps.dim(0)?;
+    let x_f32 = x.to_dtype(DType::F32)?.contiguous()?;
+
+    let mut y = tap_term(&x_f32, taps, 0, packing)?;
+    for distance in 1..size {
+        y = (y + tap_term(&x_f32, taps, distance, packing)?)?;
+    }
+    if let Some(bias) = bias {
+        y = y.broadcast_add(bias)?;
+    }
+    y.to_dtype(x.dtype())
 }
 
 pub fn backward(dy: &Tensor, taps: &Tensor, packing: &Packing) -> Result<Tensor> {
-    let (size, dy_f32) = (taps.dim(0)?, dy.to_dtype(DType::F32)?);
+    let size = taps.dim(0)?;
+    let dy_f32 = dy.to_dtype(DType::F32)?;
+
     let mut dx = dy_f32.broadcast_mul(&taps.get(size - 1)?)?;
     for distance in 1..size {
-        let pairs = (0u32..).zip(sources(packing, distance, 0)).filter_map(|(token, source)| Some((token, source?)));
-        let (tokens, rows): (Vec<_>, Vec<_>) = pairs.unzip();
-        if !tokens.is_empty() {
-            let terms = dy_f32.contiguous()?.index_select(&Tensor::new(tokens, dy.device())?, 0)?;
-            dx = dx.index_add(
-                &Tensor::new(rows, dy.device())?,
-                &terms.broadcast_mul(&taps.get(size - 1 - distance)?)?,
-                0,
-            )?;
+        let mut tokens = Vec::new();
+        let mut rows = Vec::new();
+        for (token, source) in (0u32..).zip(sources(packing, distance, 0)) {
+            if source != ZERO_ROW {
+                tokens.push(token);
+                rows.push(source);
+            }
         }
+        if tokens.is_empty() {
+            continue;
+        }
+
+        let tokens = Tensor::new(tokens, dy.device())?;
+        let rows = Tensor::new(rows, dy.device())?;
+        let tap = taps.get(size - 1 - distance)?;
+        let terms = dy_f32.contiguous()?.index_select(&tokens, 0)?.broadcast_mul(&tap)?;
+        dx = dx.index_add(&rows, &terms, 0)?;
     }
     dx.to_dtype(dy.dtype())
 }

@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor};
 use candle_nn::ops::sigmoid;
 
-use super::activation::{activate, derivative};
+use super::activation::{activate, derivative, one_minus};
 use crate::Glu;
 
 pub fn multiply(a: &Tensor, b: Option<&Tensor>, factor: f32) -> Result<Tensor> {
@@ -22,48 +22,86 @@ pub fn row_dots(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 pub fn soft_cap(x: &Tensor, cap: f32, dy: Option<&Tensor>) -> Result<Tensor> {
     let tanh = (x.to_dtype(DType::F32)? / f64::from(cap))?.tanh()?;
     match dy {
-        Some(dy) => dy * tanh.sqr()?.affine(-1.0, 1.0)?.to_dtype(x.dtype())?,
+        Some(dy) => dy * one_minus(&tanh.sqr()?)?.to_dtype(x.dtype())?,
         None => (tanh * f64::from(cap))?.to_dtype(x.dtype()),
     }
 }
 
-/// The axis along which the gate and up values lie in `[tokens, 2, inner]` or `[tokens, inner, 2]`, and those values.
-fn gate_and_up(glu: Glu, x: &Tensor) -> Result<(usize, Tensor, Tensor)> {
-    let (axis, pairs) = match glu {
-        Glu::Halves(_) => (1, x.reshape((x.dim(0)?, 2, ()))?),
-        Glu::Clamped { .. } => (2, x.to_dtype(DType::F32)?.reshape((x.dim(0)?, (), 2))?),
-    };
-    Ok((axis, pairs.get_on_dim(axis, 0)?.contiguous()?, pairs.get_on_dim(axis, 1)?.contiguous()?))
+/// The two inputs of a gated activation, each `[tokens, inner]`.
+struct GateAndUp {
+    gate: Tensor,
+    up: Tensor,
 }
 
-/// gpt-oss's g, σ(α·g) and u + 1.
-fn clamped(gate: &Tensor, up: &Tensor, alpha: f32, limit: f32) -> Result<[Tensor; 3]> {
+/// The axis along which the gate and up values lie, in `[tokens, 2, inner]` or `[tokens, inner, 2]`.
+fn pair_axis(glu: Glu) -> usize {
+    match glu {
+        Glu::Halves(_) => 1,
+        Glu::Clamped { .. } => 2,
+    }
+}
+
+fn gate_and_up(glu: Glu, x: &Tensor) -> Result<GateAndUp> {
+    let tokens = x.dim(0)?;
+    let pairs = match glu {
+        Glu::Halves(_) => x.reshape((tokens, 2, ()))?,
+        Glu::Clamped { .. } => x.to_dtype(DType::F32)?.reshape((tokens, (), 2))?,
+    };
+    let gate = pairs.get_on_dim(pair_axis(glu), 0)?.contiguous()?;
+    let up = pairs.get_on_dim(pair_axis(glu), 1)?.contiguous()?;
+    Ok(GateAndUp { gate, up })
+}
+
+/// The three factors of gpt-oss's activation.
+struct ClampedFactors {
+    /// The clamped gate.
+    g: Tensor,
+    /// σ(α·g)
+    s: Tensor,
+    /// The clamped up values, plus 1.
+    u: Tensor,
+}
+
+fn clamped(gate: &Tensor, up: &Tensor, alpha: f32, limit: f32) -> Result<ClampedFactors> {
     let g = gate.minimum(limit)?;
-    Ok([g.clone(), sigmoid(&(g * f64::from(alpha))?)?, (up.clamp(-limit, limit)? + 1.0)?])
+    let s = sigmoid(&(&g * f64::from(alpha))?)?;
+    let u = (up.clamp(-limit, limit)? + 1.0)?;
+    Ok(ClampedFactors { g, s, u })
 }
 
 pub fn glu(glu: Glu, x: &Tensor) -> Result<Tensor> {
-    let (_, gate, up) = gate_and_up(glu, x)?;
+    let GateAndUp { gate, up } = gate_and_up(glu, x)?;
     match glu {
         Glu::Halves(f) => activate(f, &gate, Some(&up)),
         Glu::Clamped { alpha, limit } => {
-            let [g, s, u] = clamped(&gate, &up, alpha, limit)?;
+            let ClampedFactors { g, s, u } = clamped(&gate, &up, alpha, limit)?;
             (g * s * u)?.to_dtype(x.dtype())
         }
     }
 }
 
 pub fn glu_backward(glu: Glu, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
-    let (axis, gate, up) = gate_and_up(glu, x)?;
+    let GateAndUp { gate, up } = gate_and_up(glu, x)?;
     let dy = dy.to_dtype(gate.dtype())?;
+
     let gradients = match glu {
-        Glu::Halves(f) => [(&dy * derivative(f, &gate)? * up)?, activate(f, &gate, Some(&dy))?],
+        Glu::Halves(f) => {
+            let d_gate = (&dy * derivative(f, &gate)? * up)?;
+            let d_up = activate(f, &gate, Some(&dy))?;
+            [d_gate, d_up]
+        }
         Glu::Clamped { alpha, limit } => {
-            let [g, s, u] = clamped(&gate, &up, alpha, limit)?;
-            let where_unclamped = |value: &Tensor| &dy * value.le(limit)?.to_dtype(DType::F32)?;
-            let derivative = (&s * (&g * s.affine(-1.0, 1.0)?)?.affine(alpha.into(), 1.0)?)?;
-            [(where_unclamped(&gate)? * derivative * u)?, (where_unclamped(&up.abs()?)? * g * s)?]
+            let ClampedFactors { g, s, u } = clamped(&gate, &up, alpha, limit)?;
+            let derivative = (&s * (&g * one_minus(&s)?)?.affine(alpha.into(), 1.0)?)?;
+            let d_gate = (where_unclamped(&dy, &gate, limit)? * derivative * u)?;
+            let d_up = (where_unclamped(&dy, &up.abs()?, limit)? * g * s)?;
+            [d_gate, d_up]
         }
     };
-    Tensor::stack(&gradients, axis)?.reshape(x.shape())?.to_dtype(x.dtype())
+    Tensor::stack(&gradients, pair_axis(glu))?.reshape(x.shape())?.to_dtype(x.dtype())
+}
+
+/// `dy` where `value` is at most `limit`, and 0 elsewhere.
+fn where_unclamped(dy: &Tensor, value: &Tensor, limit: f32) -> Result<Tensor> {
+    dy * value.le(limit)?.to_dtype(DType::F32)?
 }

@@ -9,13 +9,15 @@ pub mod attention;
 pub mod convolution;
 pub mod experts;
 pub mod gating;
+pub mod lora;
 mod primitives;
 pub mod scan;
+pub mod scan_steps;
 
 use candle_core::{D, DType, Device, Result, Tensor};
 use candle_nn::ops::softmax_last_dim;
 
-use self::primitives::{ZERO_ROW, dense_matmul};
+use self::primitives::{ZERO_ROW, add_to, dense_matmul};
 pub use self::{
     activation::{activate, derivative},
     attention::queries_at_once,
@@ -30,88 +32,118 @@ pub fn matmul(a: &Tensor, b: &Matrix, scale: f32, accumulator: Option<Tensor>) -
     if scale != 1.0 {
         y = y.affine(scale.into(), 0.0)?;
     }
-    accumulator.map_or(Ok(y.clone()), |accumulator| accumulator + &y)
+    add_to(accumulator.as_ref(), y)
 }
 
 /// CUDA's `index_add` takes its indices one after another, so it gets only the repeats. Each other row of the gradient
 /// is looked up: the first that selected it, or a row of zeros.
 pub fn select_rows_backward(dy: &Tensor, selection: &Selection) -> Result<Tensor> {
     let [starts, places] = &*selection.reverse_map()?;
-    let (mut first, mut later_places, mut repeated_rows) = (Vec::new(), Vec::new(), Vec::new());
-    for (row, range) in (0u32..).zip(starts.windows(2)) {
-        let (place, later) = places[range[0] as usize..range[1] as usize].split_first().unwrap_or((&ZERO_ROW, &[]));
-        first.push(*place);
+    let mut first_places = Vec::new();
+    let mut later_places: Vec<u32> = Vec::new();
+    let mut repeated_rows = Vec::new();
+    for (row, bounds) in (0u32..).zip(starts.windows(2)) {
+        let places = &places[bounds[0] as usize..bounds[1] as usize];
+        let Some((&first, later)) = places.split_first() else {
+            first_places.push(ZERO_ROW);
+            continue;
+        };
+        first_places.push(first);
         later_places.extend(later);
-        repeated_rows.extend(later.iter().map(|_| row));
+        repeated_rows.extend(std::iter::repeat_n(row, later.len()));
     }
-    let (dy, indices) = (dy.contiguous()?, |values: Vec<u32>| Tensor::new(values, dy.device()));
-    let dx = dy.index_select(&indices(first)?, 0)?;
+
+    let dy = dy.contiguous()?;
+    let dx = dy.index_select(&Tensor::new(first_places, dy.device())?, 0)?;
     if repeated_rows.is_empty() {
         return Ok(dx);
     }
-    dx.index_add(&indices(repeated_rows)?, &dy.index_select(&indices(later_places)?, 0)?, 0)
+
+    let repeated_rows = Tensor::new(repeated_rows, dy.device())?;
+    let repeats = dy.index_select(&Tensor::new(later_places, dy.device())?, 0)?;
+    dx.index_add(&repeated_rows, &repeats, 0)
 }
 
 pub fn norm(x: &Tensor, norm: &NormWeights) -> Result<Tensor> {
     let runs = x.reshape(((), norm.weight.elem_count()))?.to_dtype(DType::F32)?;
-    let y = if norm.spec.centred {
-        normalize(&runs, norm.spec)?.0.broadcast_mul(&norm.gain()?)?
+    let mut y = if norm.spec.centred {
+        normalize(&runs, norm.spec)?.rows.broadcast_mul(&norm.gain()?)?
     } else {
         candle_nn::ops::rms_norm(&runs.contiguous()?, &norm.gain()?, norm.spec.epsilon)?
     };
-    norm.bias.as_ref().map_or(Ok(y.clone()), |bias| y.broadcast_add(bias))?.to_dtype(x.dtype())?.reshape(x.shape())
+    if let Some(bias) = &norm.bias {
+        y = y.broadcast_add(bias)?;
+    }
+    y.to_dtype(x.dtype())?.reshape(x.shape())
 }
 
 /// With n the normalised x, r the factor that made it, and g = dy·gain: dx = r·(g − n·mean(g·n) − [mean g]).
 pub fn norm_backward(x: &Tensor, norm: &NormWeights, dy: &Tensor, earlier: Option<&Tensor>) -> Result<Tensor> {
-    let (normalized, factor) = normalize(&x.reshape(((), norm.weight.elem_count()))?, norm.spec)?;
-    let g = dy.reshape(normalized.shape())?.to_dtype(DType::F32)?.broadcast_mul(&norm.gain()?)?;
-    let mut dx = (&g - normalized.broadcast_mul(&(&g * &normalized)?.mean_keepdim(1)?)?)?;
+    let runs = x.reshape(((), norm.weight.elem_count()))?;
+    let Normalized { rows: n, factors } = normalize(&runs, norm.spec)?;
+    let g = dy.reshape(n.shape())?.to_dtype(DType::F32)?.broadcast_mul(&norm.gain()?)?;
+
+    let mean_product = (&g * &n)?.mean_keepdim(1)?;
+    let mut dx = (&g - n.broadcast_mul(&mean_product)?)?;
     if norm.spec.centred {
         dx = dx.broadcast_sub(&g.mean_keepdim(1)?)?;
     }
-    let dx = dx.broadcast_mul(&factor)?.to_dtype(x.dtype())?.reshape(x.shape())?;
-    earlier.map_or(Ok(dx.clone()), |earlier| earlier + dx)
+    dx = dx.broadcast_mul(&factors)?.to_dtype(x.dtype())?.reshape(x.shape())?;
+    add_to(earlier, dx)
 }
 
-pub fn rope_angles(
-    Rotary { frequencies, amplitude, head_size }: Rotary,
-    packing: &Packing,
-    device: &Device,
-) -> Result<Angles> {
-    // The product is rounded to f32, as transformers rounds it.
-    let angles = packing.positions().flat_map(|at| frequencies.iter().map(move |frequency| at as f32 * frequency));
-    let (sin, cos): (Vec<f32>, Vec<f32>) =
-        angles.map(f32::sin_cos).map(|(sin, cos)| (amplitude * sin, amplitude * cos)).unzip();
-    let upload = |values| Tensor::from_vec(values, (packing.tokens(), frequencies.len()), device);
-    Ok(Angles { cos: upload(cos)?, sin: upload(sin)?, head_size })
+pub fn rope_angles(rotary: Rotary, packing: &Packing, device: &Device) -> Result<Angles> {
+    let Rotary { frequencies, amplitude, head_size } = rotary;
+    let mut cosines = Vec::with_capacity(packing.tokens() * frequencies.len());
+    let mut sines = Vec::with_capacity(packing.tokens() * frequencies.len());
+    for position in packing.positions() {
+        for frequency in frequencies {
+            // The product is rounded to f32, as transformers rounds it.
+            let (sin, cos) = (position as f32 * frequency).sin_cos();
+            cosines.push(amplitude * cos);
+            sines.push(amplitude * sin);
+        }
+    }
+
+    let shape = (packing.tokens(), frequencies.len());
+    let cos = Tensor::from_vec(cosines, shape, device)?;
+    let sin = Tensor::from_vec(sines, shape, device)?;
+    Ok(Angles { cos, sin, head_size })
 }
 
 pub fn rope(parts: &[Tensor], angles: &Angles, direction: Direction) -> Result<Vec<Tensor>> {
-    let (tokens, half) = angles.cos.dims2()?;
     let cos = angles.cos.to_dtype(parts[0].dtype())?;
     let sin = angles.sin.affine(direction.sign().into(), 0.0)?.to_dtype(cos.dtype())?;
-    let rotate = |x: &Tensor| {
-        let heads = x.contiguous()?.reshape((1, tokens, (), angles.head_size))?;
-        let rotated = candle_nn::rotary_emb::rope_thd(&heads.narrow(3, 0, 2 * half)?.contiguous()?, &cos, &sin)?;
-        match angles.head_size - 2 * half {
-            0 => rotated,
-            rest => Tensor::cat(&[rotated, heads.narrow(3, 2 * half, rest)?.contiguous()?], 3)?,
-        }
-        .reshape(x.shape())
-    };
-    parts.iter().map(rotate).collect()
+    parts.iter().map(|x| rotate(x, &cos, &sin, angles.head_size)).collect()
+}
+
+fn rotate(x: &Tensor, cos: &Tensor, sin: &Tensor, head_size: usize) -> Result<Tensor> {
+    let (tokens, half) = cos.dims2()?;
+    let heads = x.contiguous()?.reshape((1, tokens, (), head_size))?;
+    let mut y = candle_nn::rotary_emb::rope_thd(&heads.narrow(3, 0, 2 * half)?.contiguous()?, cos, sin)?;
+
+    if head_size > 2 * half {
+        let unrotated = heads.narrow(3, 2 * half, head_size - 2 * half)?.contiguous()?;
+        y = Tensor::cat(&[y, unrotated], 3)?;
+    }
+    y.reshape(x.shape())
 }
 
 pub fn cross_entropy(logits: &Tensor, targets: &Tensor, weight: Option<f32>) -> Result<(Tensor, Option<Tensor>)> {
     let logits = logits.contiguous()?;
     let targets = targets.force_contiguous()?.unsqueeze(1)?;
     let mut p = softmax_last_dim(&logits.to_dtype(DType::F32)?)?;
+
     // log Σeˡ = max l − log max p, which cannot underflow as log p(target) can.
-    let log_sum = (logits.max_keepdim(1)?.to_dtype(DType::F32)? - p.max_keepdim(1)?.log()?)?;
-    let losses = (log_sum - logits.gather(&targets, 1)?.to_dtype(DType::F32)?)?.squeeze(1)?;
+    let largest = logits.max_keepdim(1)?.to_dtype(DType::F32)?;
+    let log_sum = (largest - p.max_keepdim(1)?.log()?)?;
+    let of_targets = logits.gather(&targets, 1)?.to_dtype(DType::F32)?;
+    let losses = (log_sum - of_targets)?.squeeze(1)?;
     let Some(weight) = weight else { return Ok((losses, None)) };
-    p.scatter_add_set(&targets, &Tensor::full(-1f32, targets.shape(), p.device())?.contiguous()?, 1)?;
+
+    // The gradient is weight·p, with 1 taken from each target's p first.
+    let minus_ones = Tensor::full(-1f32, targets.shape(), p.device())?.contiguous()?;
+    p.scatter_add_set(&targets, &minus_ones, 1)?;
     p = p.affine(weight.into(), 0.0)?;
     Ok((losses, Some(p.to_dtype(logits.dtype())?)))
 }
@@ -120,29 +152,47 @@ pub fn sum_of_squares(x: &Tensor) -> Result<Tensor> {
     // In two stages: CUDA gives each sum one block of threads.
     const RUN: usize = 4096;
     let x = x.flatten_all()?;
-    let padded = x.sqr()?.pad_with_zeros(0, 0, x.elem_count().next_multiple_of(RUN) - x.elem_count())?;
+    let padding = x.elem_count().next_multiple_of(RUN) - x.elem_count();
+    let padded = x.sqr()?.pad_with_zeros(0, 0, padding)?;
     padded.reshape(((), RUN))?.sum(D::Minus1)?.sum_keepdim(0)
 }
 
 pub fn adamw(state: &Moments, gradient: &Tensor, step: &AdamStep) -> Result<()> {
     let (beta1, beta2) = step.betas;
     let g = gradient.affine(step.gradient_scale, 0.0)?;
-    state.first.slice_set(&(state.first.affine(beta1, 0.0)? + g.affine(1.0 - beta1, 0.0)?)?, 0, 0)?;
-    state.second.slice_set(&(state.second.affine(beta2, 0.0)? + g.sqr()?.affine(1.0 - beta2, 0.0)?)?, 0, 0)?;
+    update_mean(&state.first, &g, beta1)?;
+    update_mean(&state.second, &g.sqr()?, beta2)?;
+
     let denominator = state.second.sqrt()?.affine(step.bias_correction2.sqrt().recip(), step.epsilon)?;
     let change = (state.first.affine(step.step_size, 0.0)? / denominator)?;
+
     if step.decayed > 0 {
-        state.values.slice_set(&state.values.narrow(0, 0, step.decayed)?.affine(step.decay_factor, 0.0)?, 0, 0)?;
+        let decayed = state.values.narrow(0, 0, step.decayed)?.affine(step.decay_factor, 0.0)?;
+        state.values.slice_set(&decayed, 0, 0)?;
     }
-    state.values.slice_set(&(&state.values - change)?, 0, 0)
+    let values = (&state.values - change)?;
+    state.values.slice_set(&values, 0, 0)
 }
 
-/// The normalised rows in f32, and each row's factor 1/√(mean(x²) + ε).
-fn normalize(x: &Tensor, spec: NormSpec) -> Result<(Tensor, Tensor)> {
+/// mean ← β·mean + (1−β)·value, in place.
+fn update_mean(mean: &Tensor, value: &Tensor, beta: f64) -> Result<()> {
+    let updated = (mean.affine(beta, 0.0)? + value.affine(1.0 - beta, 0.0)?)?;
+    mean.slice_set(&updated, 0, 0)
+}
+
+struct Normalized {
+    /// In f32.
+    rows: Tensor,
+    /// Each row's 1/√(mean(x²) + ε).
+    factors: Tensor,
+}
+
+fn normalize(x: &Tensor, spec: NormSpec) -> Result<Normalized> {
     let mut x = x.to_dtype(DType::F32)?;
     if spec.centred {
         x = x.broadcast_sub(&x.mean_keepdim(1)?)?;
     }
-    let factor = x.sqr()?.mean_keepdim(1)?.affine(1.0, spec.epsilon.into())?.sqrt()?.recip()?;
-    Ok((x.broadcast_mul(&factor)?, factor))
+    let variances = x.sqr()?.mean_keepdim(1)?;
+    let factors = variances.affine(1.0, spec.epsilon.into())?.sqrt()?.recip()?;
+    Ok(Normalized { rows: x.broadcast_mul(&factors)?, factors })
 }

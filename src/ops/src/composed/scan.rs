@@ -3,42 +3,12 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Result, Tensor};
-use candle_nn::ops::sigmoid;
+use candle_core::{DType, Device, Result, Tensor};
 
 use super::primitives::dense_matmul;
-use crate::{Packing, Scan, ScanHeads, StepWeights};
+use crate::{Packing, Scan, ScanHeads};
 
 const CHUNK: usize = 64;
-
-/// a + bias, its softplus, and the rate −e^log_rate.
-fn unclamped_steps(a: &Tensor, weights: &StepWeights) -> Result<[Tensor; 3]> {
-    let x = a.to_dtype(DType::F32)?.broadcast_add(&weights.bias)?;
-    let steps = (x.relu()? + (x.abs()?.neg()?.exp()? + 1.0)?.log()?)?;
-    Ok([x, steps, weights.log_rate.exp()?.neg()?])
-}
-
-pub fn steps(a: &Tensor, b: Option<&Tensor>, weights: &StepWeights) -> Result<[Tensor; 2]> {
-    let [_, steps, rates] = unclamped_steps(a, weights)?;
-    let steps = steps.clamp(weights.limits.0, weights.limits.1)?;
-    Ok([steps.broadcast_mul(&rates)?, b.map_or(Ok(steps), |b| sigmoid(&b.to_dtype(DType::F32)?))?])
-}
-
-pub fn steps_backward(
-    a: &Tensor,
-    b: Option<&Tensor>,
-    weights: &StepWeights,
-    [dg, d_beta]: [&Tensor; 2],
-) -> Result<(Tensor, Option<Tensor>)> {
-    let [x, steps, rates] = unclamped_steps(a, weights)?;
-    let is_unclamped = steps.eq(&steps.clamp(weights.limits.0, weights.limits.1)?)?.to_dtype(DType::F32)?;
-    let d_steps = if b.is_some() { dg.broadcast_mul(&rates)? } else { (dg.broadcast_mul(&rates)? + d_beta)? };
-    let db = b.map(|b| {
-        let s = sigmoid(&b.to_dtype(DType::F32)?)?;
-        (d_beta * s.affine(-1.0, 1.0)? * s)?.to_dtype(b.dtype())
-    });
-    Ok(((d_steps * is_unclamped * sigmoid(&x)?)?.to_dtype(a.dtype())?, db.transpose()?))
-}
 
 fn mm(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     dense_matmul(&a.contiguous()?, &b.contiguous()?)
@@ -46,27 +16,79 @@ fn mm(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 
 /// `[tokens, heads · size]` as `[value heads, tokens, size]` in f32. A key head is repeated for each of its value heads.
 fn by_head(x: &Tensor, heads: usize, value_heads: usize) -> Result<Tensor> {
-    let (tokens, size) = (x.dim(0)?, x.dim(1)? / heads);
+    let tokens = x.dim(0)?;
+    let size = x.dim(1)? / heads;
     let x = x.to_dtype(DType::F32)?.reshape((tokens, heads, 1, size))?.permute((1, 2, 0, 3))?;
-    x.broadcast_as((heads, value_heads / heads, tokens, size))?.contiguous()?.reshape((value_heads, tokens, size))
+    let repeated = x.broadcast_as((heads, value_heads / heads, tokens, size))?.contiguous()?;
+    repeated.reshape((value_heads, tokens, size))
 }
 
 /// Joins chunks of `[value heads, tokens, size]` as `[tokens, heads · size]`, and sums those of one key head.
 fn by_token(chunks: &[Tensor], heads: usize, dtype: DType) -> Result<Tensor> {
     let x = Tensor::cat(chunks, 1)?;
     let (_, tokens, size) = x.dims3()?;
-    x.reshape((heads, (), tokens, size))?.sum(1)?.transpose(0, 1)?.contiguous()?.reshape((tokens, ()))?.to_dtype(dtype)
+    let summed = x.reshape((heads, (), tokens, size))?.sum(1)?;
+    summed.transpose(0, 1)?.contiguous()?.reshape((tokens, ()))?.to_dtype(dtype)
+}
+
+/// The masks of a whole chunk, as `[masks, CHUNK, CHUNK]`. Each method gives one of them for a chunk of `size` tokens.
+struct Masks(Tensor);
+
+impl Masks {
+    const LOWER: usize = 0;
+    const BELOW: usize = 1;
+    const FIRST_QUARTERS: usize = 2;
+    const COUNT: usize = Self::FIRST_QUARTERS + CHUNK.ilog2() as usize;
+
+    fn new(device: &Device) -> Result<Self> {
+        let mut cells = Vec::with_capacity(Self::COUNT * CHUNK * CHUNK);
+        for mask in 0..Self::COUNT {
+            for row in 0..CHUNK {
+                cells.extend((0..CHUNK).map(|column| f32::from(Self::is_set(mask, row, column))));
+            }
+        }
+        Ok(Self(Tensor::from_vec(cells, (Self::COUNT, CHUNK, CHUNK), device)?))
+    }
+
+    fn is_set(mask: usize, row: usize, column: usize) -> bool {
+        match mask {
+            Self::LOWER => column <= row,
+            Self::BELOW => column < row,
+            _ => column < row && (row ^ column).ilog2() as usize == mask - Self::FIRST_QUARTERS,
+        }
+    }
+
+    fn get(&self, mask: usize, size: usize) -> Result<Tensor> {
+        self.0.narrow(0, mask, 1)?.narrow(1, 0, size)?.narrow(2, 0, size)
+    }
+
+    /// The lower triangle.
+    fn lower(&self, size: usize) -> Result<Tensor> {
+        self.get(Self::LOWER, size)
+    }
+
+    /// The lower triangle without its diagonal.
+    fn below(&self, size: usize) -> Result<Tensor> {
+        self.get(Self::BELOW, size)
+    }
+
+    /// The lower left quarters of the blocks on the diagonal, where a quarter's side is 2^`level`.
+    fn quarters(&self, level: usize, size: usize) -> Result<Tensor> {
+        self.get(Self::FIRST_QUARTERS + level, size)
+    }
 }
 
 /// A scan's inputs by head, with the masks of a whole chunk.
 struct Layer {
     heads: ScanHeads,
-    inputs: Vec<Tensor>,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
     /// `[value heads, 1, 1]`
     skip: Option<Tensor>,
-    /// The lower triangle, the same without its diagonal, and then for each n = 1, 2, 4, … the lower left quarters of
-    /// the blocks of size 2n on the diagonal.
-    masks: Tensor,
+    masks: Masks,
 }
 
 /// One chunk's terms, each with the value heads as its first dimension.
@@ -84,8 +106,51 @@ struct Chunk {
     m: Tensor,
     r: Tensor,
     u: Tensor,
-    /// Under the delta rule: N, (1 + N·β)⁻¹ and γ·K·S₀.
-    delta: Option<[Tensor; 3]>,
+    delta: Option<DeltaTerms>,
+}
+
+/// The terms that a chunk has only under the delta rule.
+struct DeltaTerms {
+    n: Tensor,
+    /// (1 + N·β)⁻¹
+    inverse: Tensor,
+    /// γ·K·S₀
+    reads: Tensor,
+}
+
+/// The queries of a chunk, or under the delta rule its keys, in the backward pass.
+struct Reader<'a> {
+    x: &'a Tensor,
+    d: Tensor,
+    scores: &'a Tensor,
+    /// γ·X·S₀
+    reads: Tensor,
+    /// Γ, on the triangle of the scores.
+    decays: Tensor,
+}
+
+/// The gradients to which each of a chunk's readers adds a term.
+struct ReaderSums {
+    dk: Tensor,
+    d_start: Tensor,
+    /// dG
+    d_sums: Tensor,
+}
+
+/// The gradients of a scan's inputs, chunk by chunk from the last to the first.
+#[derive(Default)]
+struct ChunkGradients {
+    dq: Vec<Tensor>,
+    dk: Vec<Tensor>,
+    dv: Vec<Tensor>,
+    dg: Vec<Tensor>,
+    d_beta: Vec<Tensor>,
+}
+
+/// The chunks of some neighbouring tokens, and the state after them.
+struct Swept {
+    chunks: Vec<Chunk>,
+    end: Tensor,
 }
 
 impl Chunk {
@@ -97,166 +162,240 @@ impl Chunk {
     fn reads(&self) -> Result<Tensor> {
         mm(&self.q, &self.start)?.broadcast_mul(&self.gamma)
     }
+
+    /// S₁
+    fn end(&self) -> Result<Tensor> {
+        let written = mm(&self.k.t()?, &self.u.broadcast_mul(&self.e)?)?;
+        self.start.broadcast_mul(&self.last_gamma()?)? + written
+    }
+
+    /// Adds a reader's terms to `sums`, and returns its dX.
+    fn reader_backward(&self, reader: Reader, below: &Tensor, sums: &mut ReaderSums) -> Result<Tensor> {
+        let Reader { x, d, scores, reads, decays } = reader;
+        let products = mm(&d, &self.u.t()?)?;
+        let decayed = d.broadcast_mul(&self.gamma)?;
+        let p = (&products * decays)?;
+        let terms = (products * scores)?.broadcast_mul(below)?;
+
+        sums.dk = (&sums.dk + mm(&p.t()?, x)?)?;
+        sums.d_start = (&sums.d_start + mm(&x.t()?, &decayed)?)?;
+        let of_reads = (d * reads)?.sum_keepdim(2)?;
+        sums.d_sums = (&sums.d_sums + of_reads + terms.sum_keepdim(2)? - terms.sum_keepdim(1)?.t()?)?;
+
+        mm(&decayed, &self.start.t()?)? + mm(&p, &self.k)?
+    }
 }
 
 impl Layer {
-    fn new(Scan { heads, inputs, skip }: &Scan) -> Result<Self> {
-        let counts = [heads.key, heads.key, heads.value, heads.value, heads.value];
-        let inputs =
-            inputs.iter().zip(counts).map(|(x, count)| by_head(x, count, heads.value)).collect::<Result<Vec<_>>>()?;
-        let is_set = |mask: usize, i: usize, j: usize| match mask {
-            0 => j <= i,
-            1 => j < i,
-            level => j < i && (i ^ j).ilog2() as usize == level - 2,
-        };
-        let count = 2 + CHUNK.ilog2() as usize;
-        let cells = (0..count * CHUNK * CHUNK).map(|at| is_set(at / CHUNK / CHUNK, at / CHUNK % CHUNK, at % CHUNK));
-        let masks = Tensor::from_iter(cells.map(f32::from), inputs[0].device())?.reshape((count, CHUNK, CHUNK))?;
-        Ok(Self { heads: *heads, inputs, skip: skip.as_ref().map(|skip| skip.reshape(((), 1, 1))).transpose()?, masks })
-    }
-
-    fn mask(&self, index: usize, size: usize) -> Result<Tensor> {
-        self.masks.narrow(0, index, 1)?.narrow(1, 0, size)?.narrow(2, 0, size)
+    fn new(scan: &Scan) -> Result<Self> {
+        let heads = scan.heads;
+        let [q, k, v, g, beta] = &scan.inputs;
+        Ok(Self {
+            heads,
+            q: by_head(q, heads.key, heads.value)?,
+            k: by_head(k, heads.key, heads.value)?,
+            v: by_head(v, heads.value, heads.value)?,
+            g: by_head(g, heads.value, heads.value)?,
+            beta: by_head(beta, heads.value, heads.value)?,
+            masks: Masks::new(q.device())?,
+            skip: scan.skip.as_ref().map(|skip| skip.reshape(((), 1, 1))).transpose()?,
+        })
     }
 
     fn zero_state(&self) -> Result<Tensor> {
-        Tensor::zeros(self.heads.state_shape(), DType::F32, self.masks.device())
+        Tensor::zeros(self.heads.state_shape(), DType::F32, self.q.device())
     }
 
     /// (1 + L)⁻¹ for a strictly lower triangle L, by inverting blocks on the diagonal that double in size.
     fn invert(&self, lower: &Tensor) -> Result<Tensor> {
         let size = lower.dim(1)?;
-        let mut inverse = (self.mask(0, size)? - self.mask(1, size)?)?.broadcast_as(lower.shape())?;
+        let identity = (self.masks.lower(size)? - self.masks.below(size)?)?;
+        let mut inverse = identity.broadcast_as(lower.shape())?;
         for level in 0..size.next_power_of_two().ilog2() as usize {
-            let quarters = lower.broadcast_mul(&self.mask(2 + level, size)?)?;
-            inverse = (&inverse - mm(&mm(&inverse, &quarters)?, &inverse)?)?;
+            let quarters = lower.broadcast_mul(&self.masks.quarters(level, size)?)?;
+            let correction = mm(&mm(&inverse, &quarters)?, &inverse)?;
+            inverse = (inverse - correction)?;
         }
         Ok(inverse)
     }
 
     fn chunk(&self, tokens: Range<usize>, start: Tensor) -> Result<Chunk> {
         let size = tokens.len();
-        let part = |index: usize| self.inputs[index].narrow(1, tokens.start, size)?.contiguous();
-        let (q, k, v, beta, lower) = (part(0)?, part(1)?, part(2)?, part(4)?, self.mask(0, size)?);
-        let sums = part(3)?.t()?.broadcast_mul(&lower)?.sum_keepdim(2)?;
+        let part = |input: &Tensor| input.narrow(1, tokens.start, size)?.contiguous();
+        let q = part(&self.q)?;
+        let k = part(&self.k)?;
+        let v = part(&self.v)?;
+        let beta = part(&self.beta)?;
+
+        let lower = self.masks.lower(size)?;
+        let sums = part(&self.g)?.t()?.broadcast_mul(&lower)?.sum_keepdim(2)?;
         let decays = sums.broadcast_sub(&sums.t()?)?.broadcast_mul(&lower)?.exp()?.broadcast_mul(&lower)?;
-        let (gamma, e) = (sums.exp()?, decays.narrow(1, size - 1, 1)?.t()?);
+        let gamma = sums.exp()?;
+        let e = decays.narrow(1, size - 1, 1)?.t()?;
         let m = (mm(&q, &k.t()?)? * &decays)?;
-        let delta = self.heads.is_delta_rule.then(|| -> Result<_> {
-            let n = (mm(&k, &k.t()?)? * &decays)?.broadcast_mul(&self.mask(1, size)?)?;
+
+        let mut r = v.clone();
+        let mut delta = None;
+        if self.heads.is_delta_rule {
+            let n = (mm(&k, &k.t()?)? * &decays)?.broadcast_mul(&self.masks.below(size)?)?;
             let inverse = self.invert(&n.broadcast_mul(&beta.t()?)?)?;
-            Ok([n, inverse, mm(&k, &start)?.broadcast_mul(&gamma)?])
-        });
-        let delta = delta.transpose()?;
-        let r = delta.as_ref().map_or(Ok(v.clone()), |[_, inverse, reads]| mm(inverse, &(&v - reads)?))?;
-        Ok(Chunk { u: r.broadcast_mul(&beta)?, tokens, start, q, k, v, beta, gamma, decays, e, m, r, delta })
+            let reads = mm(&k, &start)?.broadcast_mul(&gamma)?;
+            r = mm(&inverse, &(&v - &reads)?)?;
+            delta = Some(DeltaTerms { n, inverse, reads });
+        }
+        let u = r.broadcast_mul(&beta)?;
+        Ok(Chunk { tokens, start, q, k, v, beta, gamma, decays, e, m, r, u, delta })
     }
 
-    /// Calls `visit` with each chunk of some neighbouring tokens, and returns the state after them.
-    fn sweep(
+    /// Appends the output of each chunk of some neighbouring tokens, and returns the state after them.
+    fn sweep(&self, tokens: &Range<usize>, first: &Tensor, outputs: &mut Vec<Tensor>) -> Result<Tensor> {
+        let mut state = first.clone();
+        for tokens in chunk_ranges(tokens) {
+            let chunk = self.chunk(tokens, state)?;
+            state = chunk.end()?;
+            let y = (chunk.reads()? + mm(&chunk.m, &chunk.u)?)?;
+            outputs.push(self.with_skip(y, &chunk.v)?);
+        }
+        Ok(state)
+    }
+
+    /// Computes the chunks of some neighbouring tokens again, for their backward pass.
+    fn sweep_again(&self, tokens: &Range<usize>, first: &Tensor) -> Result<Swept> {
+        let mut chunks = Vec::new();
+        let mut state = first.clone();
+        for tokens in chunk_ranges(tokens) {
+            let chunk = self.chunk(tokens, state)?;
+            state = chunk.end()?;
+            chunks.push(chunk);
+        }
+        Ok(Swept { chunks, end: state })
+    }
+
+    /// Appends the gradients of neighbouring chunks to `found`, and returns that of the state before them.
+    fn sweep_back(
         &self,
-        tokens: &Range<usize>,
-        state: &Tensor,
-        mut visit: impl FnMut(Chunk) -> Result<()>,
+        chunks: Vec<Chunk>,
+        dy: &Tensor,
+        d_end: &Tensor,
+        found: &mut ChunkGradients,
     ) -> Result<Tensor> {
-        tokens.clone().step_by(CHUNK).try_fold(state.clone(), |state, first| {
-            let chunk = self.chunk(first..tokens.end.min(first + CHUNK), state)?;
-            let written = mm(&chunk.k.t()?, &chunk.u.broadcast_mul(&chunk.e)?)?;
-            let next = chunk.start.broadcast_mul(&chunk.last_gamma()?)? + written;
-            visit(chunk).and(next)
-        })
+        let mut d_state = d_end.clone();
+        for chunk in chunks.into_iter().rev() {
+            d_state = self.chunk_backward(&chunk, dy, &d_state, found)?;
+        }
+        Ok(d_state)
     }
 
     /// `sum + skip·x`
     fn with_skip(&self, sum: Tensor, x: &Tensor) -> Result<Tensor> {
-        self.skip.as_ref().map_or(Ok(sum.clone()), |skip| sum + x.broadcast_mul(skip)?)
+        match &self.skip {
+            Some(skip) => sum + x.broadcast_mul(skip)?,
+            None => Ok(sum),
+        }
     }
 
-    /// The gradients of a chunk's five inputs, and dS₀.
-    fn chunk_backward(&self, chunk: &Chunk, dy: &Tensor, d_end: &Tensor) -> Result<([Tensor; 5], Tensor)> {
-        let Chunk { start, q, k, beta, gamma, decays, e, m, u, .. } = chunk;
+    /// Appends the gradients of a chunk's five inputs to `found`, and returns dS₀.
+    fn chunk_backward(&self, chunk: &Chunk, dy: &Tensor, d_end: &Tensor, found: &mut ChunkGradients) -> Result<Tensor> {
+        let Chunk { start, q, k, beta, decays, e, m, u, .. } = chunk;
         let size = chunk.tokens.len();
-        let (dy, below) = (dy.narrow(1, chunk.tokens.start, size)?, self.mask(1, size)?);
+        let dy = dy.narrow(1, chunk.tokens.start, size)?;
+        let below = self.masks.below(size)?;
+
         let t = mm(k, d_end)?.broadcast_mul(e)?;
         let mut w = (mm(&m.t()?, &dy)? + &t)?;
-        let mut readers = vec![(q, dy.clone(), m, chunk.reads()?, decays.clone())];
-        if let Some([n, inverse, reads]) = &chunk.delta {
+        let d_start = d_end.broadcast_mul(&chunk.last_gamma()?)?;
+        let whole = (&d_start * start)?.sum_keepdim((1, 2))?;
+        let dk = mm(&u.broadcast_mul(e)?, &d_end.t()?)?;
+        let mut sums = ReaderSums { dk, d_start, d_sums: beta.zeros_like()? };
+
+        let queries = Reader { x: q, d: dy.clone(), scores: m, reads: chunk.reads()?, decays: decays.clone() };
+        let dq = chunk.reader_backward(queries, &below, &mut sums)?;
+
+        if let Some(DeltaTerms { n, inverse, reads }) = &chunk.delta {
             // β·W solves the transposed system, and β may be 0.
             let beta_w = mm(&inverse.t()?, &w.broadcast_mul(beta)?)?;
             w = (w - mm(&n.t()?, &beta_w)?)?;
-            readers.push((k, beta_w.neg()?, n, reads.clone(), decays.broadcast_mul(&below)?));
+
+            let decays = decays.broadcast_mul(&below)?;
+            let keys = Reader { x: k, d: beta_w.neg()?, scores: n, reads: reads.clone(), decays };
+            let d_keys = chunk.reader_backward(keys, &below, &mut sums)?;
+            sums.dk = (&sums.dk + d_keys)?;
         }
-        let mut d_start = d_end.broadcast_mul(&chunk.last_gamma()?)?;
-        let whole = (&d_start * start)?.sum_keepdim((1, 2))?;
-        let (mut dk, mut d_sums) = (mm(&u.broadcast_mul(e)?, &d_end.t()?)?, beta.zeros_like()?);
-        let mut d_readers = Vec::new();
-        for (x, d, scores, reads, decays) in readers {
-            let (products, decayed) = (mm(&d, &u.t()?)?, d.broadcast_mul(gamma)?);
-            let (p, terms) = ((&products * decays)?, (products * scores)?.broadcast_mul(&below)?);
-            d_readers.push((mm(&decayed, &start.t()?)? + mm(&p, k)?)?);
-            dk = (dk + mm(&p.t()?, x)?)?;
-            d_start = (d_start + mm(&x.t()?, &decayed)?)?;
-            d_sums = (d_sums + (d * reads)?.sum_keepdim(2)? + terms.sum_keepdim(2)? - terms.sum_keepdim(1)?.t()?)?;
-        }
-        let later = d_sums.broadcast_mul(&self.mask(0, size)?)?.sum_keepdim(1)?.t()?;
+
+        let later = sums.d_sums.broadcast_mul(&self.masks.lower(size)?)?.sum_keepdim(1)?.t()?;
         let earlier = (u * t)?.sum_keepdim(2)?.t()?.broadcast_mul(&below)?.sum_keepdim(2)?;
-        let dg = (later + earlier)?.broadcast_add(&whole)?;
-        let dk = d_readers[1..].iter().try_fold(dk, |sum, term| sum + term)?;
-        let dv = self.with_skip(w.broadcast_mul(beta)?, &dy)?;
-        Ok(([d_readers.swap_remove(0), dk, dv, dg, (w * &chunk.r)?.sum_keepdim(2)?], d_start))
+
+        found.dq.push(dq);
+        found.dk.push(sums.dk);
+        found.dv.push(self.with_skip(w.broadcast_mul(beta)?, &dy)?);
+        found.dg.push((later + earlier)?.broadcast_add(&whole)?);
+        found.d_beta.push((w * &chunk.r)?.sum_keepdim(2)?);
+        Ok(sums.d_start)
     }
+}
+
+/// The tokens of each chunk of some neighbouring tokens.
+fn chunk_ranges(tokens: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    tokens.clone().step_by(CHUNK).map(|first| first..tokens.end.min(first + CHUNK))
 }
 
 pub fn forward(scan: &Scan, packing: &Packing, state: Option<&Tensor>) -> Result<(Tensor, Option<Tensor>)> {
-    let (layer, mut outputs) = (Layer::new(scan)?, Vec::new());
-    let mut output = |chunk: Chunk| {
-        outputs.push(layer.with_skip((chunk.reads()? + mm(&chunk.m, &chunk.u)?)?, &chunk.v)?);
-        Ok(())
+    let layer = Layer::new(scan)?;
+    let first = match state {
+        Some(state) => state.clone(),
+        None => layer.zero_state()?,
     };
-    let first = state.cloned().map_or_else(|| layer.zero_state(), Ok)?;
+
+    let mut outputs = Vec::new();
     // The state at the end of each segment.
     let mut ends: Vec<Tensor> = Vec::new();
     for segment in packing.segments() {
-        ends.push(layer.sweep(&segment.tokens, segment.parent.map_or(&first, |parent| &ends[parent]), &mut output)?);
+        let start = segment.parent.map_or(&first, |parent| &ends[parent]);
+        let end = layer.sweep(&segment.tokens, start, &mut outputs)?;
+        ends.push(end);
     }
-    Ok((by_token(&outputs, scan.heads.value, scan.inputs[2].dtype())?, state.and(ends.pop())))
+
+    let [_, _, v, ..] = &scan.inputs;
+    let y = by_token(&outputs, scan.heads.value, v.dtype())?;
+    let last = if state.is_some() { ends.pop() } else { None };
+    Ok((y, last))
 }
 
 pub fn backward(scan: &Scan, packing: &Packing, dy: &Tensor) -> Result<[Tensor; 5]> {
-    let (layer, heads) = (Layer::new(scan)?, scan.heads);
-    let (dy, zeros) = (by_head(dy, heads.value, heads.value)?, layer.zero_state()?);
-    let chunks_of = |tokens: &Range<usize>, state: &Tensor| -> Result<_> {
-        let mut chunks = Vec::new();
-        let keep = |chunk| {
-            chunks.push(chunk);
-            Ok(())
-        };
-        let end = layer.sweep(tokens, state, keep)?;
-        Ok((chunks, end))
-    };
-    // The chunks' gradients, from the last chunk to the first.
-    let mut found = Vec::new();
-    let mut go_back = |chunks: Vec<Chunk>, d_end: &Tensor| {
-        chunks.into_iter().rev().try_fold(d_end.clone(), |d_end, chunk| -> Result<_> {
-            let (gradients, d_start) = layer.chunk_backward(&chunk, &dy, &d_end)?;
-            found.push(gradients);
-            Ok(d_start)
-        })
-    };
-    let (prefix, shared) = chunks_of(&(0..packing.prefix()), &zeros)?;
-    let mut d_shared = zeros.clone();
+    let layer = Layer::new(scan)?;
+    let heads = scan.heads;
+    let segments = packing.segments();
+    let dy = by_head(dy, heads.value, heads.value)?;
+    let zeros = layer.zero_state()?;
+
+    let mut found = ChunkGradients::default();
+    let prefix = layer.sweep_again(&(0..packing.prefix()), &zeros)?;
+    let mut d_prefix_end = zeros.clone();
     for child in packing.children(0).rev() {
-        let (chunks, end) = chunks_of(&packing.segments()[child].tokens, &shared)?;
+        let swept = layer.sweep_again(&segments[child].tokens, &prefix.end)?;
+
+        // Only a stem has rows below it.
         let mut d_end = zeros.clone();
         for row in packing.children(child).rev() {
-            d_end = (d_end + go_back(chunks_of(&packing.segments()[row].tokens, &end)?.0, &zeros)?)?;
+            let chunks = layer.sweep_again(&segments[row].tokens, &swept.end)?.chunks;
+            d_end = (d_end + layer.sweep_back(chunks, &dy, &zeros, &mut found)?)?;
         }
-        d_shared = (d_shared + go_back(chunks, &d_end)?)?;
+        d_prefix_end = (d_prefix_end + layer.sweep_back(swept.chunks, &dy, &d_end, &mut found)?)?;
     }
-    go_back(prefix, &d_shared)?;
-    let join = |index: usize, count: usize| {
-        let chunks: Vec<_> = found.iter().rev().map(|gradients| gradients[index].clone()).collect();
-        by_token(&chunks, count, scan.inputs[index].dtype())
-    };
-    Ok([join(0, heads.key)?, join(1, heads.key)?, join(2, heads.value)?, join(3, heads.value)?, join(4, heads.value)?])
+    layer.sweep_back(prefix.chunks, &dy, &d_prefix_end, &mut found)?;
+
+    let [q, k, v, g, beta] = &scan.inputs;
+    Ok([
+        join_reversed(found.dq, heads.key, q.dtype())?,
+        join_reversed(found.dk, heads.key, k.dtype())?,
+        join_reversed(found.dv, heads.value, v.dtype())?,
+        join_reversed(found.dg, heads.value, g.dtype())?,
+        join_reversed(found.d_beta, heads.value, beta.dtype())?,
+    ])
+}
+
+/// As [`by_token`], for chunks from the last to the first.
+fn join_reversed(mut chunks: Vec<Tensor>, heads: usize, dtype: DType) -> Result<Tensor> {
+    chunks.reverse();
+    by_token(&chunks, heads, dtype)
 }

@@ -50,7 +50,10 @@ impl<'a> Span<'a> {
 
     /// As [`Self::new`] for a tensor that is there, and otherwise an absent argument.
     pub fn optional(tensor: Option<&'a Tensor>, dtype: DType, size: usize) -> Result<Self> {
-        tensor.map_or(Ok(Self::default()), |tensor| Self::new(tensor, dtype, size))
+        match tensor {
+            Some(tensor) => Self::new(tensor, dtype, size),
+            None => Ok(Self::default()),
+        }
     }
 
     /// The elements of a matrix that is stored by rows or by columns, with no gaps.
@@ -75,12 +78,16 @@ impl<'a> Span<'a> {
 
     /// As [`Self::whole`] for a tensor that is there, and otherwise an absent argument.
     pub fn whole_or_absent(tensor: Option<&'a Tensor>, dtype: DType) -> Result<Self> {
-        tensor.map_or(Ok(Self::default()), |tensor| Self::whole(tensor, dtype))
+        match tensor {
+            Some(tensor) => Self::whole(tensor, dtype),
+            None => Ok(Self::default()),
+        }
     }
 
     /// A quantised weight's blocks, as 16-bit words.
     pub fn blocks(weight: &'a QTensor) -> Result<Self> {
-        let size = weight.shape().elem_count() / weight.dtype().block_size() * weight.dtype().type_size() / 2;
+        let blocks = weight.shape().elem_count() / weight.dtype().block_size();
+        let size = blocks * weight.dtype().type_size() / 2;
         Ok(Self { address: weight.device_ptr()? as u64, size: size as u64, tensor: PhantomData })
     }
 
@@ -105,6 +112,7 @@ fn device_address(tensor: &Tensor) -> Result<u64> {
     };
     let (storage, layout) = tensor.storage_and_layout();
     let Storage::Cuda(storage) = &*storage else { bail!("a kernel was given a tensor that is not on the GPU") };
+
     let start = match &storage.slice {
         CudaStorageSlice::BF16(slice) => slice.device_ptr(slice.stream()).0,
         CudaStorageSlice::F16(slice) => slice.device_ptr(slice.stream()).0,
@@ -150,8 +158,9 @@ impl<'a> Operand<'a> {
 #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub struct Gemm<'a> {
     pub dtype: DType,
-    /// m, k and n.
-    pub size: [i32; 3],
+    pub m: i32,
+    pub k: i32,
+    pub n: i32,
     pub a: Operand<'a>,
     pub b: Operand<'a>,
     pub c: Operand<'a>,

@@ -1,6 +1,6 @@
 //! NVIDIA GPUs: finding and opening a card, and the backend of fused kernels.
 //!
-//! Only `driver.rs` needs the `cuda` feature. Without it, `no_driver.rs` has the same functions and finds no card, so
+//! Only `driver/` needs the `cuda` feature. Without it, `no_driver.rs` has the same functions and finds no card, so
 //! every build compiles and lints the rest.
 
 mod card;

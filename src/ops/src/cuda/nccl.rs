@@ -36,9 +36,13 @@ pub struct Nccl {
 impl Nccl {
     /// Loads the library, which then stays until the process ends, as its threads do.
     pub fn load() -> Result<Self> {
+        Self::find_functions().map_err(Error::msg)
+    }
+
+    fn find_functions() -> std::result::Result<Self, libloading::Error> {
         // SAFETY: the library is NVIDIA's, whose start-up code asks nothing of its caller, and each function's type is
         // the one in its header. The library is never unloaded, so the pointers stay valid.
-        let load = || unsafe {
+        unsafe {
             let library = Box::leak(Box::new(Library::new(LIBRARY)?));
             Ok(Self {
                 get_unique_id: *library.get(b"ncclGetUniqueId")?,
@@ -47,8 +51,7 @@ impl Nccl {
                 abort: *library.get(b"ncclCommAbort")?,
                 error_string: *library.get(b"ncclGetErrorString")?,
             })
-        };
-        load().map_err(|error: libloading::Error| Error::msg(error))
+        }
     }
 
     /// The id of a new group. One process makes it, and gives it to the others.

@@ -1,4 +1,4 @@
-//! Replaces driver.rs in a build without CUDA. It finds no card, so nothing can get as far as a launch.
+//! Replaces driver/ in a build without CUDA. It finds no card, so nothing can get as far as a launch.
 
 use std::{ffi::c_void, path::Path, time::Duration};
 

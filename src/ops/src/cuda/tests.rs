@@ -45,6 +45,7 @@ fn a_long_product_is_summed_in_f32() {
     terms[4097] = -1e6;
     let row = on_card(terms).unsqueeze(0).unwrap();
     let column = on_card(vec![1.0; 4098]).unsqueeze(1).unwrap();
+
     let sum = compute.backend.matmul(&row, &(&column).into(), 1.0, None).unwrap();
     assert_eq!(sum.to_dtype(DType::F32).unwrap().to_vec2::<f32>().unwrap(), [[4096.0]]);
 }

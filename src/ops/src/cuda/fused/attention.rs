@@ -36,6 +36,13 @@ impl Variant {
     }
 }
 
+/// What the backward pass needs of the fused forward pass.
+#[derive(Clone, Copy)]
+pub struct ForwardResults<'a> {
+    pub y: &'a Tensor,
+    pub log_sums: &'a Tensor,
+}
+
 /// `Attention` in attention.cuh.
 #[repr(C)]
 struct Attention<'a> {
@@ -53,13 +60,35 @@ struct Attention<'a> {
     scale: f32,
 }
 
-/// `BackwardInputs` in attention_backward.cuh: q, k, v, dy and the logarithms of the sums.
+/// `BackwardInputs` in attention_backward.cuh.
 #[repr(C)]
-struct BackwardInputs<'a>([Span<'a>; 5]);
+struct BackwardInputs<'a> {
+    q: Span<'a>,
+    k: Span<'a>,
+    v: Span<'a>,
+    dy: Span<'a>,
+    log_sums: Span<'a>,
+}
 
-/// `KeyGradients` in attention_backward.cuh: dk and dv, and their partial sums.
+/// `KeyGradients` in attention_backward.cuh.
 #[repr(C)]
-struct KeyGradients<'a>([Span<'a>; 4]);
+struct KeyGradients<'a> {
+    dk: Span<'a>,
+    dv: Span<'a>,
+    partial_dk: Span<'a>,
+    partial_dv: Span<'a>,
+}
+
+/// What the launches of one backward pass share.
+struct BackwardPass<'a> {
+    variant: Variant,
+    heads: Heads,
+    packing: &'a Packing,
+    problem: Attention<'a>,
+    inputs: BackwardInputs<'a>,
+    /// The queries' launch writes these, and the keys' reads them.
+    deltas: Span<'a>,
+}
 
 /// `KeyParts` in attention_backward.cuh: how many blocks share the queries of each tile of keys.
 #[repr(C)]
@@ -92,17 +121,21 @@ impl KeyParts {
 
     /// The rows of all the blocks that have the tiles of the first `keys` keys.
     fn block_rows(&self, keys: usize) -> usize {
-        let tiles = keys.div_ceil(self.tile_rows as usize);
-        let shared = tiles.min(self.shared_tiles as usize);
-        (shared * self.shared_parts as usize + (tiles - shared) * self.own_parts as usize) * self.tile_rows as usize
+        let tile_rows = self.tile_rows as usize;
+        let tiles = keys.div_ceil(tile_rows);
+        let shared_tiles = tiles.min(self.shared_tiles as usize);
+        let blocks = shared_tiles * self.shared_parts as usize + (tiles - shared_tiles) * self.own_parts as usize;
+        blocks * tile_rows
     }
 
     /// How many of the first keys are in tiles that have several blocks.
     fn split_keys(&self, tokens: usize) -> usize {
-        match (self.shared_parts, self.own_parts) {
-            (1, _) => 0,
-            (_, 1) => tokens.min(self.shared_tiles as usize * self.tile_rows as usize),
-            _ => tokens,
+        if self.shared_parts == 1 {
+            0
+        } else if self.own_parts == 1 {
+            tokens.min(self.shared_tiles as usize * self.tile_rows as usize)
+        } else {
+            tokens
         }
     }
 }
@@ -117,12 +150,14 @@ impl Fused {
         if heads.key_value == 0 || !heads.query.is_multiple_of(heads.key_value) {
             bail!("{} query heads cannot share {} key heads evenly", heads.query, heads.key_value);
         }
-        let (indices, tokens) = (packing.indices(&self.device)?, packing.tokens());
+
+        let indices = packing.indices(&self.device)?;
+        let tokens = packing.tokens();
         let keys = packing.past() + tokens;
         Ok(Attention {
             positions: Span::new(&indices.positions, DType::U32, tokens)?,
             row_ends: Span::new(&indices.row_ends, DType::U32, tokens)?,
-            gaps: Span::optional(Some(&indices.gaps).filter(|_| packing.has_stems()), DType::U32, 2 * tokens)?,
+            gaps: self.gaps(packing)?,
             sinks: Span::optional(sinks, DType::F32, heads.query)?,
             tokens: int(tokens)?,
             past: int(packing.past())?,
@@ -143,12 +178,20 @@ impl Fused {
         sinks: Option<&Tensor>,
         packing: &Packing,
     ) -> Result<AttentionOutput> {
-        let (q, k, v, tokens) = (q.contiguous()?, k.contiguous()?, v.contiguous()?, packing.tokens());
-        let (y, log_sums) = (self.output(q.shape(), self.dtype)?, self.output((heads.query, tokens), DType::F32)?);
+        let q = q.contiguous()?;
+        let k = k.contiguous()?;
+        let v = v.contiguous()?;
+        let tokens = packing.tokens();
+        let y = self.output(q.shape(), self.dtype)?;
+        let log_sums = self.output((heads.query, tokens), DType::F32)?;
+
         let problem = self.attention_problem(heads, sinks, packing)?;
-        let queries = |tensor| Span::new(tensor, self.dtype, tokens * heads.query * heads.size);
-        let keys = |tensor| Span::new(tensor, self.dtype, (packing.past() + tokens) * heads.key_value * heads.size);
-        let [q, k, v, to] = [queries(&q)?, keys(&k)?, keys(&v)?, queries(&y)?];
+        let q_size = tokens * heads.query * heads.size;
+        let k_size = (packing.past() + tokens) * heads.key_value * heads.size;
+        let q = Span::new(&q, self.dtype, q_size)?;
+        let k = Span::new(&k, self.dtype, k_size)?;
+        let v = Span::new(&v, self.dtype, k_size)?;
+        let to = Span::new(&y, self.dtype, q_size)?;
         let sums = Span::new(&log_sums, DType::F32, heads.query * tokens)?;
         // SAFETY: these are the parameters in attention_forward.cuh, and the tensors have the problem's sizes.
         unsafe { self.module.launch(variant.forward, [heads.query, tokens, 1], &[&problem, &q, &k, &v, &to, &sums]) }?;
@@ -161,45 +204,83 @@ impl Fused {
         [q, k, v]: [&Tensor; 3],
         heads: Heads,
         packing: &Packing,
-        [y, log_sums, dy]: [&Tensor; 3],
+        forward: ForwardResults,
+        dy: &Tensor,
     ) -> Result<[Tensor; 3]> {
         if packing.past() > 0 {
             bail!("attention has no backward pass over cached keys");
         }
-        let (q, k, v, dy, tokens) =
-            (q.contiguous()?, k.contiguous()?, v.contiguous()?, dy.contiguous()?, packing.tokens());
-        let like = |tensor: &Tensor| self.output(tensor.shape(), tensor.dtype());
-        let (dq, dk, dv, deltas) = (like(&q)?, like(&k)?, like(&v)?, like(log_sums)?);
+        let q = q.contiguous()?;
+        let k = k.contiguous()?;
+        let v = v.contiguous()?;
+        let dy = dy.contiguous()?;
+        let dq = self.output(q.shape(), q.dtype())?;
+        let dk = self.output(k.shape(), k.dtype())?;
+        let dv = self.output(v.shape(), v.dtype())?;
+        let deltas = self.output(forward.log_sums.shape(), forward.log_sums.dtype())?;
+
         // The sinks are in the sums already.
         let problem = self.attention_problem(heads, None, packing)?;
-        let queries = |tensor| Span::new(tensor, self.dtype, tokens * heads.query * heads.size);
-        let keys = |tensor| Span::new(tensor, self.dtype, tokens * heads.key_value * heads.size);
-        let per_head = |tensor| Span::new(tensor, DType::F32, heads.query * tokens);
-        let inputs = BackwardInputs([queries(&q)?, keys(&k)?, keys(&v)?, queries(&dy)?, per_head(log_sums)?]);
-        let [y, to_q, deltas] = [queries(y)?, queries(&dq)?, per_head(&deltas)?];
+        let tokens = packing.tokens();
+        let q_size = tokens * heads.query * heads.size;
+        let k_size = tokens * heads.key_value * heads.size;
+        let inputs = BackwardInputs {
+            q: Span::new(&q, self.dtype, q_size)?,
+            k: Span::new(&k, self.dtype, k_size)?,
+            v: Span::new(&v, self.dtype, k_size)?,
+            dy: Span::new(&dy, self.dtype, q_size)?,
+            log_sums: Span::new(forward.log_sums, DType::F32, heads.query * tokens)?,
+        };
+        let y = Span::new(forward.y, self.dtype, q_size)?;
+        let to_q = Span::new(&dq, self.dtype, q_size)?;
+        let deltas = Span::new(&deltas, DType::F32, heads.query * tokens)?;
         let work = [heads.query, tokens, 1];
         // SAFETY: these are the parameters in attention_backward.cuh, and the tensors have the problem's sizes.
         unsafe { self.module.launch(variant.query_gradient, work, &[&problem, &inputs, &y, &to_q, &deltas]) }?;
 
-        let split = KeyParts::new(self.module.tile(variant.key_gradient)?[1], heads, packing)?;
-        let (split_keys, width) = (split.split_keys(tokens), heads.key_value * heads.size);
-        let partial_size = split.block_rows(split_keys) * width;
-        let partial = || (split_keys > 0).then(|| self.output(partial_size, DType::F32)).transpose();
-        let (partial_dk, partial_dv) = (partial()?, partial()?);
-        let partial = |sums| Span::optional(sums, DType::F32, partial_size);
-        let [from_k, from_v] = [partial(partial_dk.as_ref())?, partial(partial_dv.as_ref())?];
-        let out = KeyGradients([keys(&dk)?, keys(&dv)?, from_k, from_v]);
-        let work = [heads.key_value, split.block_rows(tokens), 1];
-        // SAFETY: as above, and the partial sums have a row for each row of each block that writes them.
-        unsafe { self.module.launch(variant.key_gradient, work, &[&problem, &inputs, &deltas, &split, &out]) }?;
+        self.launch_key_gradients(&BackwardPass { variant, heads, packing, problem, inputs, deltas }, &dk, &dv)?;
+        Ok([dq, dk, dv])
+    }
 
-        let (first_dk, first_dv) = (dk.narrow(0, 0, split_keys)?, dv.narrow(0, 0, split_keys)?);
-        let first = |tensor| Span::new(tensor, self.dtype, split_keys * width);
-        let (to_k, to_v, work) = (first(&first_dk)?, first(&first_dv)?, [split_keys, width, 2]);
+    /// Fills `dk` and `dv`, by way of partial sums for the tiles that have several blocks.
+    fn launch_key_gradients(&self, pass: &BackwardPass, dk: &Tensor, dv: &Tensor) -> Result<()> {
+        let BackwardPass { variant, heads, packing, problem, inputs, deltas } = pass;
+        let tokens = packing.tokens();
+        let width = heads.key_value * heads.size;
+        let [_, tile_rows, _] = self.module.tile(variant.key_gradient)?;
+        let split = KeyParts::new(tile_rows, *heads, packing)?;
+        let split_keys = split.split_keys(tokens);
+
+        let partial_size = split.block_rows(split_keys) * width;
+        let mut partial_dk = None;
+        let mut partial_dv = None;
+        if split_keys > 0 {
+            partial_dk = Some(self.output(partial_size, DType::F32)?);
+            partial_dv = Some(self.output(partial_size, DType::F32)?);
+        }
+
+        let out = KeyGradients {
+            dk: Span::new(dk, self.dtype, tokens * width)?,
+            dv: Span::new(dv, self.dtype, tokens * width)?,
+            partial_dk: Span::optional(partial_dk.as_ref(), DType::F32, partial_size)?,
+            partial_dv: Span::optional(partial_dv.as_ref(), DType::F32, partial_size)?,
+        };
+        let work = [heads.key_value, split.block_rows(tokens), 1];
+        // SAFETY: these are the parameters in attention_backward.cuh, the tensors have the problem's sizes, and the
+        // partial sums have a row for each row of each block that writes them.
+        unsafe { self.module.launch(variant.key_gradient, work, &[problem, inputs, deltas, &split, &out]) }?;
+
+        let first_dk = dk.narrow(0, 0, split_keys)?;
+        let first_dv = dv.narrow(0, 0, split_keys)?;
+        let to_k = Span::new(&first_dk, self.dtype, split_keys * width)?;
+        let to_v = Span::new(&first_dv, self.dtype, split_keys * width)?;
         // SAFETY: as above, and the work is the keys that have partial sums.
         unsafe {
-            self.module.launch("attention_dkv_sum", work, &[&split, &from_k, &from_v, &to_k, &to_v, &int(width)?])
-        }?;
-        Ok([dq, dk, dv])
+            self.module.launch(
+                "attention_dkv_sum",
+                [split_keys, width, 2],
+                &[&split, &out.partial_dk, &out.partial_dv, &to_k, &to_v, &int(width)?],
+            )
+        }
     }
 }

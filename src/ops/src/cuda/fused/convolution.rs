@@ -26,16 +26,13 @@ arguments!(Convolution<'_>);
 
 impl Fused {
     fn convolution<'a>(&self, taps: &'a Tensor, packing: &'a Packing) -> Result<Convolution<'a>> {
-        let (indices, (size, channels)) = (packing.indices(&self.device)?, taps.dims2()?);
+        let indices = packing.indices(&self.device)?;
+        let (size, channels) = taps.dims2()?;
         Ok(Convolution {
             positions: Span::new(&indices.positions, DType::U32, packing.tokens())?,
             row_ends: Span::new(&indices.row_ends, DType::U32, packing.tokens())?,
             bounds: Span::new(&indices.bounds, DType::U32, packing.segments().len() + 1)?,
-            gaps: Span::optional(
-                Some(&indices.gaps).filter(|_| packing.has_stems()),
-                DType::U32,
-                2 * packing.tokens(),
-            )?,
+            gaps: self.gaps(packing)?,
             taps: Span::new(taps, DType::F32, size * channels)?,
             size: int(size)?,
             channels: int(channels)?,
@@ -51,10 +48,15 @@ impl Fused {
         bias: Option<&Tensor>,
         packing: &Packing,
     ) -> Result<Tensor> {
-        let (x, tokens, channels) = (x.contiguous()?, packing.tokens(), taps.dim(1)?);
-        let (y, earlier) = (self.output((tokens, channels), self.dtype)?, x.dim(0)?.saturating_sub(tokens));
+        let x = x.contiguous()?;
+        let tokens = packing.tokens();
+        let channels = taps.dim(1)?;
+        let earlier = x.dim(0)?.saturating_sub(tokens);
+        let y = self.output((tokens, channels), self.dtype)?;
+
         let from = Span::new(&x, self.dtype, (earlier + tokens) * channels)?;
-        let (bias, to) = (Span::optional(bias, DType::F32, channels)?, Span::new(&y, self.dtype, tokens * channels)?);
+        let bias = Span::optional(bias, DType::F32, channels)?;
+        let to = Span::new(&y, self.dtype, tokens * channels)?;
         let problem = self.convolution(taps, packing)?;
         // SAFETY: these are the parameters in convolution.cuh, and the tensors have the problem's sizes.
         unsafe {
@@ -64,14 +66,16 @@ impl Fused {
     }
 
     pub(super) fn launch_convolve_backward(&self, dy: &Tensor, taps: &Tensor, packing: &Packing) -> Result<Tensor> {
-        let (dy, dx, tokens, channels) =
-            (dy.contiguous()?, self.output(dy.shape(), self.dtype)?, packing.tokens(), taps.dim(1)?);
-        let (problem, span) =
-            (self.convolution(taps, packing)?, |tensor| Span::new(tensor, self.dtype, tokens * channels));
+        let dy = dy.contiguous()?;
+        let dx = self.output(dy.shape(), self.dtype)?;
+        let tokens = packing.tokens();
+        let channels = taps.dim(1)?;
+
+        let problem = self.convolution(taps, packing)?;
+        let from = Span::new(&dy, self.dtype, tokens * channels)?;
+        let to = Span::new(&dx, self.dtype, tokens * channels)?;
         // SAFETY: these are the parameters in convolution.cuh, and the tensors have the problem's sizes.
-        unsafe {
-            self.module.launch("convolve_backward", [tokens, channels, 1], &[&problem, &span(&dy)?, &span(&dx)?])
-        }?;
+        unsafe { self.module.launch("convolve_backward", [tokens, channels, 1], &[&problem, &from, &to]) }?;
         Ok(dx)
     }
 }

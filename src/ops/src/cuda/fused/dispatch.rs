@@ -3,10 +3,14 @@
 //! A kernel runs only if it has passed its check, and only for tensors of the type that it was checked in. Otherwise
 //! the composed form does.
 
-use candle_core::{Context, DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 
 use super::{
-    attention, decoding, lora,
+    attention::{ForwardResults, Variant},
+    decoding,
+    elementwise::Summed,
+    lora,
+    norm::ResidualAdd,
     quantized::{self, Quantized},
     scan,
     state::Fused,
@@ -15,7 +19,8 @@ use crate::{
     Activation, AdamStep, Angles, Backend, CacheSlots, Glu, Heads, Kernel, Mask, Matrix, Moments, NormWeights, Packing,
     PickRule, Picked, Rotary, Routing, Scan, Selection, StepWeights, TopK,
     attention::AttentionOutput,
-    backend::{self, Composed},
+    backend::Composed,
+    composed,
     direction::Direction,
     experts::{ExpertLayout, ExpertOutput, ExpertProduct},
     lora::{LoraExpansion, LoraGradient, LoraProjection},
@@ -28,8 +33,9 @@ impl Fused {
     }
 
     fn runs_scan(&self, scan: &Scan) -> bool {
+        let [_, _, v, ..] = &scan.inputs;
         let is_contiguous = scan.inputs.iter().all(Tensor::is_contiguous);
-        self.runs(Kernel::Scan, &scan.inputs[2]) && scan.heads.key_size <= scan::MAX_KEY_SIZE && is_contiguous
+        self.runs(Kernel::Scan, v) && scan.heads.key_size <= scan::MAX_KEY_SIZE && is_contiguous
     }
 }
 
@@ -39,12 +45,14 @@ impl Backend for Fused {
             if quantized::is_for_few_tokens(a, b)
                 && let Some(weight) = Quantized::of(b)?
             {
-                return self.launch_quantized_matmul(a, &weight, b.dims2()?.1, scale, accumulator);
+                let (_, width) = b.dims2()?;
+                return self.launch_quantized_matmul(a, &weight, width, scale, accumulator);
             }
             self.launch_dequantize(b)?
         } else {
             b.to_dtype(a.dtype())?
         };
+
         if self.runs(Kernel::Matmul, a) {
             self.launch_gemm(a, &b, scale, accumulator)
         } else {
@@ -100,29 +108,24 @@ impl Backend for Fused {
         if jobs.iter().all(|job| self.runs(Kernel::Lora, job.x) && lora::is_thin(job.factor)) {
             return self.launch_lora_project(jobs);
         }
-        jobs.iter().map(|job| backend::lora_project(self, job)).collect()
+        jobs.iter().map(|job| composed::lora::project(self, job)).collect()
     }
 
     fn lora_expand(&self, tokens: usize, dtype: DType, jobs: &[LoraExpansion]) -> Result<Vec<Tensor>> {
         if self.trusts(Kernel::Lora) && dtype == self.dtype && jobs.iter().all(lora::fits_one_launch) {
-            // The kernel only writes, and cuBLAS then reads that while it is busy with its product.
-            let starts = |job: &&LoraExpansion| job.bias.is_some() || !job.terms.is_empty();
-            let mut started =
-                self.launch_lora_expand(tokens, &jobs.iter().filter(starts).collect::<Vec<_>>())?.into_iter();
-            let finish = |job| {
-                let y = if starts(&job) { started.next() } else { None };
-                backend::add_products(self, job, y)?.context("a linear layer needs a weight, a bias or an adapter")
-            };
-            return jobs.iter().map(finish).collect();
+            return self.expand_and_add_products(tokens, jobs);
         }
-        jobs.iter().map(|job| backend::lora_expand(self, tokens, dtype, job)).collect()
+        jobs.iter().map(|job| composed::lora::expand(self, tokens, dtype, job)).collect()
     }
 
     fn lora_gradients(&self, jobs: &[LoraGradient]) -> Result<()> {
         if jobs.iter().all(|job| self.runs(Kernel::Lora, job.x) && lora::is_thin(&job.sum)) {
             return self.launch_lora_gradients(jobs);
         }
-        jobs.iter().try_for_each(|job| backend::lora_gradient(self, job))
+        for job in jobs {
+            composed::lora::add_gradient(self, job)?;
+        }
+        Ok(())
     }
 
     fn norm(&self, x: &Tensor, norm: &NormWeights) -> Result<Tensor> {
@@ -134,7 +137,8 @@ impl Backend for Fused {
             return Composed.add_and_norm(x, residual, norm);
         }
         let sum = self.output(x.shape(), self.dtype)?;
-        let normed = self.launch_norm(x, Some([&residual.contiguous()?, &sum]), norm)?;
+        let add = ResidualAdd { residual: &residual.contiguous()?, sum: &sum };
+        let normed = self.launch_norm(x, Some(add), norm)?;
         Ok([sum, normed])
     }
 
@@ -169,10 +173,13 @@ impl Backend for Fused {
         sinks: Option<&Tensor>,
         packing: &Packing,
     ) -> Result<AttentionOutput> {
-        match attention::Variant::for_heads(heads).filter(|variant| self.runs(variant.kernel, qkv[0])) {
-            Some(variant) => self.launch_attention(variant, qkv, heads, sinks, packing),
-            None => Composed.attention(qkv, heads, sinks, packing),
+        let [q, ..] = qkv;
+        if let Some(variant) = Variant::for_heads(heads)
+            && self.runs(variant.kernel, q)
+        {
+            return self.launch_attention(variant, qkv, heads, sinks, packing);
         }
+        Composed.attention(qkv, heads, sinks, packing)
     }
 
     fn attention_backward(
@@ -184,12 +191,13 @@ impl Backend for Fused {
         dy: &Tensor,
     ) -> Result<[Tensor; 3]> {
         // Only the fused forward pass gives the sums.
-        match attention::Variant::for_heads(heads).zip(attended.log_sums.as_ref()) {
-            Some((variant, log_sums)) => {
-                self.launch_attention_backward(variant, qkv, heads, packing, [&attended.y, log_sums, dy])
-            }
-            None => Composed.attention_backward(qkv, heads, packing, attended, dy),
+        if let Some(log_sums) = &attended.log_sums
+            && let Some(variant) = Variant::for_heads(heads)
+        {
+            let forward = ForwardResults { y: &attended.y, log_sums };
+            return self.launch_attention_backward(variant, qkv, heads, packing, forward, dy);
         }
+        Composed.attention_backward(qkv, heads, packing, attended, dy)
     }
 
     fn write_cache(&self, pools: [&Tensor; 2], new: [&Tensor; 2], slots: &CacheSlots) -> Result<()> {
@@ -330,11 +338,15 @@ impl Backend for Fused {
     }
 
     fn glu(&self, glu: Glu, x: &Tensor) -> Result<Tensor> {
-        if self.runs(Kernel::Gating, x) { self.launch_glu(glu, x, None) } else { Composed.glu(glu, x) }
+        if self.runs(Kernel::Gating, x) { self.launch_glu(glu, x) } else { Composed.glu(glu, x) }
     }
 
     fn glu_backward(&self, glu: Glu, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
-        if self.runs(Kernel::Gating, x) { self.launch_glu(glu, x, Some(dy)) } else { Composed.glu_backward(glu, x, dy) }
+        if self.runs(Kernel::Gating, x) {
+            self.launch_glu_backward(glu, x, dy)
+        } else {
+            Composed.glu_backward(glu, x, dy)
+        }
     }
 
     fn activate(&self, f: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
@@ -375,11 +387,11 @@ impl Backend for Fused {
     }
 
     fn sum(&self, x: &Tensor) -> Result<Tensor> {
-        if self.trusts(Kernel::Optimizer) { self.launch_sum(x, false) } else { Composed.sum(x) }
+        if self.trusts(Kernel::Optimizer) { self.launch_sum(x, Summed::Values) } else { Composed.sum(x) }
     }
 
     fn sum_of_squares(&self, x: &Tensor) -> Result<Tensor> {
-        if self.trusts(Kernel::Optimizer) { self.launch_sum(x, true) } else { Composed.sum_of_squares(x) }
+        if self.trusts(Kernel::Optimizer) { self.launch_sum(x, Summed::Squares) } else { Composed.sum_of_squares(x) }
     }
 
     fn adamw(&self, state: &Moments, gradient: &Tensor, step: &AdamStep) -> Result<()> {

@@ -45,15 +45,15 @@ struct Interleaved<'a> {
 arguments!(GroupedProduct<'_>, Interleaved<'_>);
 
 impl<'a> Interleaved<'a> {
-    /// The layout of a tensor that is shaped like B.
-    fn of(b: &Tensor, routing: &'a Routing, is_transposed: bool) -> Result<Self> {
+    /// The layout of a tensor that is shaped like B. For the backward pass, its contiguous form is transposed.
+    fn of(b: &Tensor, routing: &'a Routing, direction: Direction) -> Result<Self> {
         let (out, columns) = b.dims2()?;
         Ok(Self {
             offsets: Span::whole(&routing.offsets, DType::U32)?,
             experts: int(routing.experts())?,
             out: int(out)?,
             rank: int(columns / routing.experts())?,
-            is_transposed: is_transposed.into(),
+            is_transposed: i32::from(direction == Direction::Backward),
         })
     }
 
@@ -80,18 +80,46 @@ struct Parts<'a> {
     bias: Option<&'a Tensor>,
 }
 
+/// Where the experts' gradient goes.
+#[derive(Clone, Copy)]
+enum Destination<'a> {
+    /// A sum in f32.
+    AddedTo(&'a Tensor),
+    /// A new tensor in the element type.
+    WrittenTo(&'a Tensor),
+}
+
+/// The kernels for one height of tile.
+struct GroupedKernels {
+    forward: &'static str,
+    backward: &'static str,
+    quantized_forward: &'static str,
+    quantized_backward: &'static str,
+}
+
+const SHORT: GroupedKernels = GroupedKernels {
+    forward: "grouped_short",
+    backward: "grouped_short_backward",
+    quantized_forward: "grouped_short_quantized",
+    quantized_backward: "grouped_short_quantized_backward",
+};
+
+const TALL: GroupedKernels = GroupedKernels {
+    forward: "grouped_tall",
+    backward: "grouped_tall_backward",
+    quantized_forward: "grouped_tall_quantized",
+    quantized_backward: "grouped_tall_quantized_backward",
+};
+
 /// The kernel for a product with a base or with a term's second factor.
-fn kernel_for(routing: &Routing, direction: Direction, is_quantized: bool) -> &'static str {
-    let is_tall = routing.slots() >= MANY_SLOTS * routing.experts();
-    match (is_tall, is_quantized, direction) {
-        (false, false, Direction::Forward) => "grouped_short",
-        (false, false, Direction::Backward) => "grouped_short_backward",
-        (false, true, Direction::Forward) => "grouped_short_quantized",
-        (false, true, Direction::Backward) => "grouped_short_quantized_backward",
-        (true, false, Direction::Forward) => "grouped_tall",
-        (true, false, Direction::Backward) => "grouped_tall_backward",
-        (true, true, Direction::Forward) => "grouped_tall_quantized",
-        (true, true, Direction::Backward) => "grouped_tall_quantized_backward",
+fn kernel_for(parts: &Parts, routing: &Routing, direction: Direction) -> &'static str {
+    let kernels = if routing.slots() >= MANY_SLOTS * routing.experts() { TALL } else { SHORT };
+    let is_quantized = parts.quantized.is_some();
+    match direction {
+        Direction::Forward if is_quantized => kernels.quantized_forward,
+        Direction::Forward => kernels.forward,
+        Direction::Backward if is_quantized => kernels.quantized_backward,
+        Direction::Backward => kernels.backward,
     }
 }
 
@@ -123,14 +151,14 @@ impl Fused {
             if let Some(first) = rest.split_off_first() {
                 parts.term = self.factors(&first.u, Some(&first.second), width, routing)?;
             }
-            let kernel = kernel_for(routing, job.direction, parts.quantized.is_some());
+            let kernel = kernel_for(&parts, routing, job.direction);
             y = Some(self.launch_grouped(kernel, parts, routing, width, 1.0, y)?);
         }
         for term in rest {
             let Some(sum) = y else { break };
             let width = sum.dim(1)?;
             let parts = Parts { term: self.factors(&term.u, Some(&term.second), width, routing)?, ..Parts::default() };
-            let kernel = kernel_for(routing, job.direction, false);
+            let kernel = kernel_for(&parts, routing, job.direction);
             y = Some(self.launch_grouped(kernel, parts, routing, width, 1.0, Some(sum))?);
         }
         Ok(ExpertOutput { y, projected: terms.into_iter().map(|term| term.u).collect() })
@@ -144,18 +172,24 @@ impl Fused {
         direction: Direction,
         routing: &Routing,
     ) -> Result<Projected> {
-        let is_backward = direction == Direction::Backward;
-        let layout = Interleaved::of(term.b, routing, is_backward)?;
+        let layout = Interleaved::of(term.b, routing, direction)?;
         let a = self.output(term.a.shape(), self.dtype)?;
         let b = self.output(term.b.shape(), self.dtype)?;
-        let [from_a, from_b] = [Span::whole(term.a, DType::F32)?, Span::whole(term.b, DType::F32)?];
-        let [to_a, to_b] = [Span::whole(&a, self.dtype)?, Span::whole(&b, self.dtype)?];
+
+        let from_a = Span::whole(term.a, DType::F32)?;
+        let from_b = Span::whole(term.b, DType::F32)?;
+        let to_a = Span::whole(&a, self.dtype)?;
+        let to_b = Span::whole(&b, self.dtype)?;
         // SAFETY: these are the parameters in expert_factors.cuh, and each copy has its factor's size.
         unsafe {
             self.module.launch("copy_expert_factors", layout.work(), &[&layout, &from_a, &from_b, &to_a, &to_b])
         }?;
 
-        let [first, second] = if is_backward { [b, a] } else { [a, b] };
+        let mut first = a;
+        let mut second = b;
+        if direction == Direction::Backward {
+            std::mem::swap(&mut first, &mut second);
+        }
         let rank = layout.rank as usize;
         let parts = Parts { base: self.factors(x, Some(&first), rank, routing)?, ..Parts::default() };
         let u = self.launch_grouped("grouped_thin", parts, routing, rank, term.scale, None)?;
@@ -194,12 +228,14 @@ impl Fused {
             base: parts.base,
             term: parts.term,
             bias: Span::optional(parts.bias, DType::F32, routing.experts() * width)?,
-            earlier: Span::whole_or_absent(adds.then_some(&y), self.dtype)?,
+            earlier: if adds { Span::whole(&y, self.dtype)? } else { Span::default() },
             y: Span::whole(&y, self.dtype)?,
             width: int(width)?,
             scale,
         };
-        let work = [width, routing.slots() + routing.experts() * self.module.tile(kernel)?[1], 1];
+
+        let [_, slots_in_block, _] = self.module.tile(kernel)?;
+        let work = [width, routing.slots() + routing.experts() * slots_in_block, 1];
         // SAFETY: these are the parameters in experts.cuh, and the tensors have the routing's slots and experts.
         unsafe {
             match &parts.quantized {
@@ -220,39 +256,45 @@ impl Fused {
         layout: ExpertLayout,
     ) -> Result<()> {
         if layout == ExpertLayout::Stacked {
-            return self.launch_grouped_gradient(sum, dy, x, routing, true);
+            return self.launch_grouped_gradient(Destination::AddedTo(sum), dy, x, routing);
         }
-        let layout = Interleaved::of(sum, routing, true)?;
+
+        let layout = Interleaved::of(sum, routing, Direction::Backward)?;
         if layout.out != int(dy.dim(1)?)? {
             bail!("the gradient of {:?} does not fit a factor of {:?}", dy.shape(), sum.shape());
         }
         let contiguous = self.output(sum.shape(), self.dtype)?;
-        self.launch_grouped_gradient(&contiguous, x, dy, routing, false)?;
+        self.launch_grouped_gradient(Destination::WrittenTo(&contiguous), x, dy, routing)?;
+
         let from = Span::whole(&contiguous, self.dtype)?;
         let to = Span::whole(sum, DType::F32)?;
         // SAFETY: these are the parameters in expert_factors.cuh, and both tensors have the layout's size.
         unsafe { self.module.launch("add_interleaved", layout.work(), &[&layout, &from, &to]) }
     }
 
-    /// Writes each expert's `uᵀ·x` to `result` in the element type, or `adds` it in f32.
+    /// Computes each expert's `uᵀ·x`.
     fn launch_grouped_gradient(
         &self,
-        result: &Tensor,
+        destination: Destination,
         u: &Tensor,
         x: &Tensor,
         routing: &Routing,
-        adds: bool,
     ) -> Result<()> {
         let u = u.contiguous()?;
         let x = x.contiguous()?;
         let rank = u.dim(1)?;
         let width = x.dim(1)?;
+
         let offsets = Span::whole(&routing.offsets, DType::U32)?;
         let thin = Span::new(&u, self.dtype, routing.slots() * rank)?;
         let wide = Span::new(&x, self.dtype, routing.slots() * width)?;
         let size = routing.experts() * rank * width;
-        let sums = Span::optional(adds.then_some(result), DType::F32, size)?;
-        let y = Span::optional((!adds).then_some(result), self.dtype, size)?;
+        let mut sums = Span::default();
+        let mut y = Span::default();
+        match destination {
+            Destination::AddedTo(result) => sums = Span::new(result, DType::F32, size)?,
+            Destination::WrittenTo(result) => y = Span::new(result, self.dtype, size)?,
+        }
         // SAFETY: these are the parameters in expert_factors.cuh, and both inputs have the routing's slots.
         unsafe {
             self.module.launch(

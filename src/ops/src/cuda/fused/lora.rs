@@ -1,11 +1,13 @@
 //! Launches the kernels of lora.cuh and dropout.cuh. Each struct here is the one of the same name there.
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{Context, DType, Result, Tensor, bail};
 
 use super::state::Fused;
 use crate::{
+    composed::lora::{NOTHING_TO_EXPAND, add_products},
     cuda::launch::{Argument, Span, arguments, int},
-    lora::{LoraExpansion, LoraGradient, LoraProjection},
+    dropout::Table,
+    lora::{LoraExpansion, LoraGradient, LoraProjection, LoraTerm},
     once::get_or_try_init,
 };
 
@@ -104,13 +106,13 @@ impl<Job: Copy + Default> Jobs<Job> {
 impl<'a> Factor<'a> {
     fn of(factor: &'a Tensor) -> Result<Self> {
         let (width, rank) = factor.dims2()?;
-        let (width_stride, rank_stride) = if factor.is_contiguous() { (rank, 1) } else { (1, width) };
+        let is_by_rows = factor.is_contiguous();
         Ok(Self {
             values: Span::matrix(factor, DType::F32)?,
             width: int(width)?,
             rank: int(rank)?,
-            width_stride: int(width_stride)?,
-            rank_stride: int(rank_stride)?,
+            width_stride: if is_by_rows { int(rank)? } else { 1 },
+            rank_stride: if is_by_rows { 1 } else { int(width)? },
         })
     }
 }
@@ -130,51 +132,87 @@ fn token_parts(tokens: usize, blocks: usize) -> usize {
     (ENOUGH_BLOCKS / blocks.max(1)).min(tokens / LEAST_TOKENS).max(1)
 }
 
+/// The factor on what a mask keeps, or 1 without a mask.
+fn kept_factor(mask: Option<&crate::Mask>) -> f32 {
+    mask.map_or(1.0, |mask| mask.table.kept_factor())
+}
+
+fn has_bias_or_terms(job: &LoraExpansion) -> bool {
+    job.bias.is_some() || !job.terms.is_empty()
+}
+
+/// The width of an expansion's result.
+fn expanded_width(job: &LoraExpansion) -> Result<usize> {
+    if let Some(bias) = job.bias {
+        return bias.dim(0);
+    }
+    let Some(term) = job.terms.first() else { bail!("an expansion needs a bias or a term") };
+    term.factor.dim(0)
+}
+
 fn contiguous<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Result<Vec<Tensor>> {
     tensors.map(Tensor::contiguous).collect()
 }
 
 impl Fused {
-    /// A mask for `[tokens, width]`, and the factor on what it keeps. The first use of its table draws the table.
-    fn mask<'a>(&self, mask: Option<&'a crate::Mask>, tokens: usize, width: usize) -> Result<(Mask<'a>, f32)> {
-        let Some(crate::Mask { table, place, packing }) = mask else { return Ok((Mask::default(), 1.0)) };
+    /// A mask for `[tokens, width]`. The first use of its table draws the table.
+    fn mask<'a>(&self, mask: Option<&'a crate::Mask>, tokens: usize, width: usize) -> Result<Mask<'a>> {
+        let Some(crate::Mask { table, place, packing }) = mask else { return Ok(Mask::default()) };
         if table.width != width {
             bail!("a dropout mask of width {} does not fit a width of {width}", table.width);
         }
+
         // The kernels read two words at a time.
         let words = table.len().div_ceil(32) + 1;
-        let bits = get_or_try_init(&table.bits, || {
-            let bits = self.output(words, DType::U32)?;
-            let to = Span::new(&bits, DType::U32, words)?;
-            // SAFETY: these are the parameters in dropout.cuh.
-            unsafe { self.module.launch("dropout_table", [words, 1, 1], &[&to, &table.key.0, &table.rate]) }?;
-            Result::Ok(bits)
-        })?;
+        let bits = get_or_try_init(&table.bits, || self.launch_dropout_table(table, words))?;
         let token_keys = Span::new(&packing.indices(&self.device)?.keys, DType::U32, 2 * tokens)?;
-        Ok((Mask { table: Span::new(bits, DType::U32, words)?, token_keys, place: place.0 }, table.kept_factor()))
+        Ok(Mask { table: Span::new(bits, DType::U32, words)?, token_keys, place: place.0 })
+    }
+
+    fn launch_dropout_table(&self, table: &Table, words: usize) -> Result<Tensor> {
+        let bits = self.output(words, DType::U32)?;
+        let to = Span::new(&bits, DType::U32, words)?;
+        // SAFETY: these are the parameters in dropout.cuh.
+        unsafe { self.module.launch("dropout_table", [words, 1, 1], &[&to, &table.key.0, &table.rate]) }?;
+        Ok(bits)
     }
 
     pub(super) fn launch_dropout(&self, x: &Tensor, mask: &crate::Mask) -> Result<Tensor> {
-        let (x, y, (tokens, width)) = (x.contiguous()?, self.output(x.shape(), self.dtype)?, x.dims2()?);
-        let (mask, factor) = self.mask(Some(mask), tokens, width)?;
-        let (from, to) = (Span::new(&x, self.dtype, tokens * width)?, Span::new(&y, self.dtype, tokens * width)?);
+        let x = x.contiguous()?;
+        let y = self.output(x.shape(), self.dtype)?;
+        let (tokens, width) = x.dims2()?;
+
+        let factor = mask.table.kept_factor();
+        let mask = self.mask(Some(mask), tokens, width)?;
+        let from = Span::new(&x, self.dtype, tokens * width)?;
+        let to = Span::new(&y, self.dtype, tokens * width)?;
         // SAFETY: these are the parameters in dropout.cuh, and the mask is for these tokens and this width.
         unsafe { self.module.launch("dropout", [tokens, width, 1], &[&from, &to, &mask, &int(width)?, &factor]) }?;
         Ok(y)
     }
 
     pub(super) fn launch_lora_project(&self, jobs: &[LoraProjection]) -> Result<Vec<Tensor>> {
-        let tokens = jobs.first().map_or(Ok(0), |job| job.x.dim(0))?;
+        let Some(first) = jobs.first() else { return Ok(Vec::new()) };
+        let tokens = first.x.dim(0)?;
         let inputs = contiguous(jobs.iter().map(|job| job.x))?;
-        let results = jobs.iter().map(|job| self.output((tokens, job.factor.dim(1)?), self.dtype));
-        let results = results.collect::<Result<Vec<_>>>()?;
-        let described = jobs.iter().zip(&inputs).zip(&results).map(|((job, x), u)| {
+        let mut results = Vec::new();
+        for job in jobs {
+            results.push(self.output((tokens, job.factor.dim(1)?), self.dtype)?);
+        }
+
+        let mut described = Vec::new();
+        for ((job, x), u) in jobs.iter().zip(&inputs).zip(&results) {
             let (width, rank) = job.factor.dims2()?;
-            let (mask, kept_factor) = self.mask(job.mask, tokens, width)?;
-            let (x, u) = (Span::new(x, self.dtype, tokens * width)?, Span::new(u, self.dtype, tokens * rank)?);
-            Ok(ProjectJob { x, factor: Factor::of(job.factor)?, mask, u, scale: job.scale * kept_factor })
-        });
-        for jobs in described.collect::<Result<Vec<_>>>()?.chunks(MOST_JOBS) {
+            described.push(ProjectJob {
+                mask: self.mask(job.mask, tokens, width)?,
+                x: Span::new(x, self.dtype, tokens * width)?,
+                u: Span::new(u, self.dtype, tokens * rank)?,
+                factor: Factor::of(job.factor)?,
+                scale: job.scale * kept_factor(job.mask),
+            });
+        }
+
+        for jobs in described.chunks(MOST_JOBS) {
             let work = [largest(jobs.iter().map(|job| job.factor.rank)), jobs.len(), tokens];
             // SAFETY: these are the parameters in lora.cuh, and each job's tensors have its factor's sizes.
             unsafe { self.module.launch("lora_project", work, &[&Jobs::of(jobs), &int(tokens)?]) }?;
@@ -182,37 +220,70 @@ impl Fused {
         Ok(results)
     }
 
+    /// Each job's whole result. The kernel only writes, and cuBLAS then reads that while it is busy with its product.
+    pub(super) fn expand_and_add_products(&self, tokens: usize, jobs: &[LoraExpansion]) -> Result<Vec<Tensor>> {
+        let launched: Vec<_> = jobs.iter().filter(|job| has_bias_or_terms(job)).collect();
+        let mut expanded = self.launch_lora_expand(tokens, &launched)?.into_iter();
+
+        let mut results = Vec::new();
+        for job in jobs {
+            let y = if has_bias_or_terms(job) { expanded.next() } else { None };
+            results.push(add_products(self, job, y)?.context(NOTHING_TO_EXPAND)?);
+        }
+        Ok(results)
+    }
+
     /// The sum of each job's bias and terms. Each job must fit one launch. They share one if they fit it together.
-    pub(super) fn launch_lora_expand(&self, tokens: usize, jobs: &[&LoraExpansion]) -> Result<Vec<Tensor>> {
-        if jobs.len() > 1 && jobs.iter().map(|job| job.terms.len().max(1)).sum::<usize>() > MOST_JOBS {
+    fn launch_lora_expand(&self, tokens: usize, jobs: &[&LoraExpansion]) -> Result<Vec<Tensor>> {
+        let places: usize = jobs.iter().map(|job| job.terms.len().max(1)).sum();
+        if jobs.len() > 1 && places > MOST_JOBS {
             let (first, second) = jobs.split_at(jobs.len() / 2);
-            return Ok([self.launch_lora_expand(tokens, first)?, self.launch_lora_expand(tokens, second)?].concat());
+            let mut results = self.launch_lora_expand(tokens, first)?;
+            results.extend(self.launch_lora_expand(tokens, second)?);
+            return Ok(results);
         }
-        let result = |job: &&LoraExpansion| match job.bias.or(job.terms.first().map(|term| term.factor)) {
-            Some(part) => self.output((tokens, part.dim(0)?), self.dtype),
-            None => bail!("an expansion needs a bias or a term"),
-        };
-        let results = jobs.iter().map(result).collect::<Result<Vec<_>>>()?;
-        let (mut described, mut terms) = (Vec::new(), Vec::new());
+
+        let mut results = Vec::new();
+        for job in jobs {
+            results.push(self.output((tokens, expanded_width(job)?), self.dtype)?);
+        }
+
+        let mut described = Vec::new();
+        let mut terms = Vec::new();
         for (job, y) in jobs.iter().zip(&results) {
-            let (width, first_term) = (y.dim(1)?, int(terms.len())?);
+            let width = y.dim(1)?;
+            let first_term = int(terms.len())?;
             for term in &job.terms {
-                let (own_width, rank) = term.factor.dims2()?;
-                if own_width != width {
-                    bail!("a term of width {own_width} cannot be added to a width of {width}");
-                }
-                let (mask, scale) = self.mask(term.mask, tokens, width)?;
-                let u = Span::new(term.u, self.dtype, tokens * rank)?;
-                terms.push(ExpandTerm { u, factor: Factor::of(term.factor)?, mask, scale });
+                terms.push(self.expand_term(term, tokens, width)?);
             }
-            let (y, bias) = (Span::new(y, self.dtype, tokens * width)?, Span::optional(job.bias, DType::F32, width)?);
-            described.push(ExpandJob { y, bias, width: int(width)?, first_term, end_term: int(terms.len())? });
+            described.push(ExpandJob {
+                y: Span::new(y, self.dtype, tokens * width)?,
+                bias: Span::optional(job.bias, DType::F32, width)?,
+                width: int(width)?,
+                first_term,
+                end_term: int(terms.len())?,
+            });
         }
+
         let work = [largest(described.iter().map(|job| job.width)), tokens, described.len()];
         let arguments: [&dyn Argument; 3] = [&Jobs::of(&described), &Jobs::of(&terms), &int(tokens)?];
         // SAFETY: these are the parameters in lora.cuh, all the terms are in the list, and each has its job's sizes.
         unsafe { self.module.launch("lora_expand", work, &arguments) }?;
         Ok(results)
+    }
+
+    /// Describes a term of a result of `[tokens, width]`.
+    fn expand_term<'a>(&self, term: &LoraTerm<'a>, tokens: usize, width: usize) -> Result<ExpandTerm<'a>> {
+        let (term_width, rank) = term.factor.dims2()?;
+        if term_width != width {
+            bail!("a term of width {term_width} cannot be added to a width of {width}");
+        }
+        Ok(ExpandTerm {
+            mask: self.mask(term.mask, tokens, width)?,
+            u: Span::new(term.u, self.dtype, tokens * rank)?,
+            factor: Factor::of(term.factor)?,
+            scale: kept_factor(term.mask),
+        })
     }
 
     pub(super) fn launch_lora_gradients(&self, jobs: &[LoraGradient]) -> Result<()> {
@@ -231,7 +302,8 @@ impl Fused {
         let mut blocks = 0;
         for (job, x) in jobs.iter().zip(&inputs) {
             let (width, rank) = job.sum.dims2()?;
-            let (mask, scale) = self.mask(job.mask, tokens, width)?;
+            let mask = self.mask(job.mask, tokens, width)?;
+            let scale = kept_factor(job.mask);
             let x = Span::new(x, self.dtype, tokens * width)?;
             let u = Span::new(job.u, self.dtype, tokens * rank)?;
             described.push(GradientJob { x, u, mask, sum: Factor::of(&job.sum)?, partials: Span::default(), scale });

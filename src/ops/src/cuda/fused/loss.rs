@@ -16,6 +16,7 @@ impl Fused {
         let logits = logits.contiguous()?;
         let (rows, width) = logits.dims2()?;
         let losses = self.output(rows, DType::F32)?;
+
         let values = Span::whole(&logits, self.dtype)?;
         let to = Span::whole(&losses, DType::F32)?;
         let targets = Span::new(targets, DType::U32, rows)?;
@@ -30,6 +31,8 @@ impl Fused {
                 None => self.module.launch("cross_entropy", work, &[&values, &targets, &to, &width]),
             }
         }?;
-        Ok((losses, weight.map(|_| logits)))
+
+        let gradient = if weight.is_some() { Some(logits) } else { None };
+        Ok((losses, gradient))
     }
 }

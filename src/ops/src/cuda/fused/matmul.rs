@@ -77,7 +77,9 @@ impl Fused {
         let (m, k) = a.dims2()?;
         let gemm = Gemm {
             dtype: self.dtype,
-            size: [int(m)?, int(k)?, int(b.dim(1)?)?],
+            m: int(m)?,
+            k: int(k)?,
+            n: int(b.dim(1)?)?,
             a: Operand::of(a, self.dtype)?,
             b: Operand::of(b, self.dtype)?,
             c: Operand::of(c, self.dtype)?,

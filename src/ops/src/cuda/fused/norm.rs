@@ -41,14 +41,25 @@ impl<'a> Norm<'a> {
     }
 }
 
+/// A residual that is added to a norm's input first, and the tensor that this sum is written to.
+#[derive(Clone, Copy)]
+pub struct ResidualAdd<'a> {
+    pub residual: &'a Tensor,
+    pub sum: &'a Tensor,
+}
+
 impl Fused {
-    /// The norm of `x`. Given `[residual, sum]`, it is the norm of `x + residual`, which is also written to `sum`.
-    pub(super) fn launch_norm(&self, x: &Tensor, add: Option<[&Tensor; 2]>, weights: &NormWeights) -> Result<Tensor> {
-        let (x, y, norm) = (x.contiguous()?, self.output(x.shape(), self.dtype)?, Norm::of(x, weights)?);
+    /// The norm of `x`, or with `add` that of `x + residual`.
+    pub(super) fn launch_norm(&self, x: &Tensor, add: Option<ResidualAdd>, weights: &NormWeights) -> Result<Tensor> {
+        let x = x.contiguous()?;
+        let y = self.output(x.shape(), self.dtype)?;
+
+        let norm = Norm::of(&x, weights)?;
         let bias = Span::optional(weights.bias.as_ref(), DType::F32, norm.width as usize)?;
-        let span = |tensor| Span::optional(tensor, self.dtype, norm.size());
-        let (residual, sum) = (span(add.map(|add| add[0]))?, span(add.map(|add| add[1]))?);
-        let (from, to) = (span(Some(&x))?, span(Some(&y))?);
+        let residual = Span::optional(add.map(|add| add.residual), self.dtype, norm.size())?;
+        let sum = Span::optional(add.map(|add| add.sum), self.dtype, norm.size())?;
+        let from = Span::new(&x, self.dtype, norm.size())?;
+        let to = Span::new(&y, self.dtype, norm.size())?;
         // SAFETY: these are the parameters in norm.cuh, and each tensor has the norm's rows.
         unsafe {
             self.module.launch("norm", [norm.rows as usize, 1, 1], &[&norm, &bias, &from, &residual, &sum, &to])
@@ -63,10 +74,16 @@ impl Fused {
         dy: &Tensor,
         earlier: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let (x, dy, earlier) = (x.contiguous()?, dy.contiguous()?, earlier.map(Tensor::contiguous).transpose()?);
-        let (dx, norm) = (self.output(x.shape(), self.dtype)?, Norm::of(&x, weights)?);
-        let span = |tensor| Span::optional(tensor, self.dtype, norm.size());
-        let [x, dy, earlier, to] = [span(Some(&x))?, span(Some(&dy))?, span(earlier.as_ref())?, span(Some(&dx))?];
+        let x = x.contiguous()?;
+        let dy = dy.contiguous()?;
+        let earlier = earlier.map(Tensor::contiguous).transpose()?;
+        let dx = self.output(x.shape(), self.dtype)?;
+
+        let norm = Norm::of(&x, weights)?;
+        let x = Span::new(&x, self.dtype, norm.size())?;
+        let dy = Span::new(&dy, self.dtype, norm.size())?;
+        let earlier = Span::optional(earlier.as_ref(), self.dtype, norm.size())?;
+        let to = Span::new(&dx, self.dtype, norm.size())?;
         // SAFETY: these are the parameters in norm.cuh, and each tensor has the norm's rows.
         unsafe { self.module.launch("norm_backward", [norm.rows as usize, 1, 1], &[&norm, &x, &dy, &earlier, &to]) }?;
         Ok(dx)

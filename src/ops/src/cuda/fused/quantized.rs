@@ -102,7 +102,9 @@ impl Fused {
     pub(super) fn launch_dequantize(&self, matrix: &Matrix) -> Result<Tensor> {
         let Some(weight) = Quantized::of(matrix)? else { return matrix.to_dtype(self.dtype) };
         let (rows, columns) = matrix.dims2()?;
-        let y = self.output(if matrix.is_transposed() { (columns, rows) } else { (rows, columns) }, self.dtype)?;
+        let stored_shape = if matrix.is_transposed() { (columns, rows) } else { (rows, columns) };
+        let y = self.output(stored_shape, self.dtype)?;
+
         let to = Span::whole(&y, self.dtype)?;
         // SAFETY: these are the parameters in quantized_matmul.cuh, and the result has the weight's size.
         unsafe { self.module.launch("dequantize", [rows * columns, 1, 1], &[&weight, &to]) }?;

@@ -45,7 +45,9 @@ impl Fused {
         let list = |length| self.output(length, DType::U32);
         let choices = list(slots)?;
         let by_token = self.output(slots, DType::F32)?;
-        let [chosen, unsorted] = [indices(&choices)?, Span::new(&by_token, DType::F32, slots)?];
+
+        let chosen = indices(&choices)?;
+        let unsorted = Span::new(&by_token, DType::F32, slots)?;
         // SAFETY: these are the parameters in routing.cuh, and both results have a place for each slot.
         unsafe { self.module.launch("top_k", [tokens, 1, 1], &[&router, &chosen, &unsorted]) }?;
 
@@ -53,9 +55,12 @@ impl Fused {
         let weights = self.output((slots, 1), self.dtype)?;
         let selection =
             Selection { rows: list(slots)?, starts: list(tokens + 1)?, places: list(slots)?, on_host: None };
-        let [rows, starts, places] =
-            [indices(&selection.rows)?, indices(&selection.starts)?, indices(&selection.places)?];
-        let [to_offsets, to_weights] = [indices(&offsets)?, Span::new(&weights, self.dtype, slots)?];
+
+        let rows = indices(&selection.rows)?;
+        let starts = indices(&selection.starts)?;
+        let places = indices(&selection.places)?;
+        let to_offsets = indices(&offsets)?;
+        let to_weights = Span::new(&weights, self.dtype, slots)?;
         // SAFETY: these are the parameters in routing.cuh, and every choice is one of the experts.
         unsafe {
             self.module.launch(
@@ -77,8 +82,11 @@ impl Fused {
         let router = self.router(logits, top_k)?;
         let tokens = logits.dim(0)?;
         let dx = self.output(logits.shape(), self.dtype)?;
-        let [choices, places] = [indices(&routing.choices)?, indices(&routing.tokens.places)?];
-        let [dy, to] = [Span::new(dy, self.dtype, tokens * top_k.count)?, Span::new(&dx, self.dtype, dx.elem_count())?];
+
+        let choices = indices(&routing.choices)?;
+        let places = indices(&routing.tokens.places)?;
+        let dy = Span::new(dy, self.dtype, tokens * top_k.count)?;
+        let to = Span::whole(&dx, self.dtype)?;
         // SAFETY: these are the parameters in routing.cuh, and the routing was made from these logits.
         unsafe { self.module.launch("top_k_backward", [tokens, 1, 1], &[&router, &choices, &places, &dy, &to]) }?;
         Ok(dx)

@@ -10,10 +10,14 @@ use crate::{
 
 impl Fused {
     pub(super) fn launch_select_rows(&self, x: &Tensor, rows: &Tensor) -> Result<Tensor> {
-        let (x, rows) = (x.contiguous()?, rows.contiguous()?);
-        let (count, width) = (rows.dims1()?, x.dims2()?.1);
+        let x = x.contiguous()?;
+        let rows = rows.contiguous()?;
+        let count = rows.dims1()?;
+        let (_, width) = x.dims2()?;
         let y = self.output((count, width), self.dtype)?;
-        let (from, to) = (Span::new(&x, self.dtype, x.elem_count())?, Span::new(&y, self.dtype, count * width)?);
+
+        let from = Span::whole(&x, self.dtype)?;
+        let to = Span::new(&y, self.dtype, count * width)?;
         let rows = Span::new(&rows, DType::U32, count)?;
         // SAFETY: these are the parameters in rows.cuh, and the kernel checks each index against `x`.
         unsafe { self.module.launch("select_rows", [count, width, 1], &[&from, &rows, &to, &int(width)?]) }?;
@@ -21,10 +25,13 @@ impl Fused {
     }
 
     pub(super) fn launch_sum_rows(&self, dy: &Tensor, selection: &Selection) -> Result<Tensor> {
-        let (dy, (selected, width)) = (dy.contiguous()?, dy.dims2()?);
+        let dy = dy.contiguous()?;
+        let (selected, width) = dy.dims2()?;
         let rows = selection.starts.elem_count() - 1;
         let dx = self.output((rows, width), self.dtype)?;
-        let (from, to) = (Span::new(&dy, self.dtype, selected * width)?, Span::new(&dx, self.dtype, rows * width)?);
+
+        let from = Span::new(&dy, self.dtype, selected * width)?;
+        let to = Span::new(&dx, self.dtype, rows * width)?;
         let starts = Span::new(&selection.starts, DType::U32, rows + 1)?;
         let places = Span::new(&selection.places, DType::U32, selected)?;
         // SAFETY: these are the parameters in rows.cuh. A selection has one place for each row of `dy`.
@@ -57,9 +64,11 @@ impl Fused {
     /// Copies between two matrices of one shape, whose rows are contiguous and may lie any distance apart.
     pub(super) fn launch_copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
         let (rows, width) = from.dims2()?;
-        if from.shape() != to.shape() || width > 1 && [from.stride()[1], to.stride()[1]] != [1, 1] {
+        let has_contiguous_rows = |matrix: &Tensor| width <= 1 || matrix.stride()[1] == 1;
+        if from.shape() != to.shape() || !has_contiguous_rows(from) || !has_contiguous_rows(to) {
             bail!("cannot copy the rows of {:?} to {:?}", from.layout(), to.layout());
         }
+
         let source = Span::with_gaps(from, self.dtype)?;
         let target = Span::with_gaps(to, self.dtype)?;
         // SAFETY: these are the parameters in rows.cuh, and the strides are the tensors' own.

@@ -17,7 +17,11 @@ const FIGURES: usize = 4;
 /// `Scan` in scan.cuh.
 #[repr(C)]
 struct Problem<'a> {
-    inputs: [Span<'a>; 5],
+    q: Span<'a>,
+    k: Span<'a>,
+    v: Span<'a>,
+    g: Span<'a>,
+    beta: Span<'a>,
     skip: Span<'a>,
     bounds: Span<'a>,
     parents: Span<'a>,
@@ -65,9 +69,16 @@ struct ScanGradients<'a> {
     d_beta: Span<'a>,
 }
 
-/// `Steps` in scan_steps.cuh: a, b, the rates' logarithms and the bias, and then the limits.
+/// `Steps` in scan_steps.cuh.
 #[repr(C)]
-struct Steps<'a>([Span<'a>; 4], [f32; 2]);
+struct Steps<'a> {
+    a: Span<'a>,
+    b: Span<'a>,
+    log_rate: Span<'a>,
+    bias: Span<'a>,
+    least: f32,
+    most: f32,
+}
 
 arguments!(Problem<'_>, ChunkScores<'_>, SweepResults<'_>, SweptValues<'_>, ScanGradients<'_>, Steps<'_>);
 
@@ -84,8 +95,11 @@ pub fn fused_scan_bytes(heads: ScanHeads, dtype: DType, tokens: usize, rows: usi
     // A token has R, and each value head's dq and dk. A row has the gradient that it hands to its prefix.
     let of_a_token = bytes(heads.value * (heads.value_size + 2 * heads.key_size), 0);
     let of_a_row = bytes(0, saved_size(heads));
-    let parts = [(of_a_chunk, tokens / CHUNK + rows), (of_a_token, tokens), (of_a_row, rows)];
-    parts.into_iter().fold(0, |sum, (each, count)| sum.saturating_add(each.saturating_mul(count as u64)))
+
+    let of_chunks = of_a_chunk.saturating_mul((tokens / CHUNK + rows) as u64);
+    let of_tokens = of_a_token.saturating_mul(tokens as u64);
+    let of_rows = of_a_row.saturating_mul(rows as u64);
+    of_chunks.saturating_add(of_tokens).saturating_add(of_rows)
 }
 
 /// How many places the batch's chunks have.
@@ -119,17 +133,23 @@ impl Prepared<'_> {
 
 /// The levels of the batch's tree that have any work: the prefix, its children, and the rows of stems.
 fn levels(packing: &Packing) -> std::ops::Range<usize> {
-    usize::from(packing.prefix() == 0)..2 + usize::from(packing.has_stems())
+    let first = if packing.prefix() > 0 { 0 } else { 1 };
+    let end = if packing.has_stems() { 3 } else { 2 };
+    first..end
 }
 
 impl Fused {
     fn steps<'a>(&self, a: &'a Tensor, b: Option<&'a Tensor>, weights: &'a StepWeights) -> Result<Steps<'a>> {
-        let (span, heads) = (|tensor| Span::optional(tensor, self.dtype, a.elem_count()), a.dim(1)?);
-        let by_head = |tensor| Span::new(tensor, DType::F32, heads);
-        Ok(Steps(
-            [span(Some(a))?, span(b)?, by_head(&weights.log_rate)?, by_head(&weights.bias)?],
-            weights.limits.into(),
-        ))
+        let heads = a.dim(1)?;
+        let (least, most) = weights.limits;
+        Ok(Steps {
+            a: Span::whole(a, self.dtype)?,
+            b: Span::optional(b, self.dtype, a.elem_count())?,
+            log_rate: Span::new(&weights.log_rate, DType::F32, heads)?,
+            bias: Span::new(&weights.bias, DType::F32, heads)?,
+            least,
+            most,
+        })
     }
 
     pub(super) fn launch_scan_steps(
@@ -138,9 +158,13 @@ impl Fused {
         b: Option<&Tensor>,
         weights: &StepWeights,
     ) -> Result<[Tensor; 2]> {
-        let [g, beta] = [self.output(a.shape(), DType::F32)?, self.output(a.shape(), DType::F32)?];
-        let (steps, work) = (self.steps(a, b, weights)?, [a.elem_count(), 1, 1]);
-        let [to_g, to_beta] = [Span::whole(&g, DType::F32)?, Span::whole(&beta, DType::F32)?];
+        let g = self.output(a.shape(), DType::F32)?;
+        let beta = self.output(a.shape(), DType::F32)?;
+
+        let steps = self.steps(a, b, weights)?;
+        let to_g = Span::whole(&g, DType::F32)?;
+        let to_beta = Span::whole(&beta, DType::F32)?;
+        let work = [a.elem_count(), 1, 1];
         // SAFETY: these are the parameters in scan_steps.cuh, and all have one size.
         unsafe { self.module.launch("scan_steps", work, &[&steps, &to_g, &to_beta]) }?;
         Ok([g, beta])
@@ -153,11 +177,15 @@ impl Fused {
         weights: &StepWeights,
         [dg, d_beta]: [&Tensor; 2],
     ) -> Result<(Tensor, Option<Tensor>)> {
-        let (size, steps) = (a.elem_count(), self.steps(a, b, weights)?);
-        let (da, db) =
-            (self.output(a.shape(), self.dtype)?, b.map(|b| self.output(b.shape(), self.dtype)).transpose()?);
-        let [dg, d_beta] = [Span::new(dg, DType::F32, size)?, Span::new(d_beta, DType::F32, size)?];
-        let [to_a, to_b] = [Span::new(&da, self.dtype, size)?, Span::optional(db.as_ref(), self.dtype, size)?];
+        let size = a.elem_count();
+        let steps = self.steps(a, b, weights)?;
+        let da = self.output(a.shape(), self.dtype)?;
+        let db = b.map(|b| self.output(b.shape(), self.dtype)).transpose()?;
+
+        let dg = Span::new(dg, DType::F32, size)?;
+        let d_beta = Span::new(d_beta, DType::F32, size)?;
+        let to_a = Span::new(&da, self.dtype, size)?;
+        let to_b = Span::optional(db.as_ref(), self.dtype, size)?;
         // SAFETY: these are the parameters in scan_steps.cuh, and all have one size.
         unsafe { self.module.launch("scan_steps_backward", [size, 1, 1], &[&steps, &dg, &d_beta, &to_a, &to_b]) }?;
         Ok((da, db))
@@ -168,11 +196,13 @@ impl Fused {
         let tokens = packing.tokens();
         let segments = packing.segments().len();
         let indices = packing.indices(&self.device)?;
-        let keys = |tensor| Span::new(tensor, self.dtype, tokens * heads.key * heads.key_size);
-        let per_head = |tensor| Span::new(tensor, DType::F32, tokens * heads.value);
-        let values = Span::new(v, self.dtype, tokens * heads.value * heads.value_size)?;
+
         Ok(Problem {
-            inputs: [keys(q)?, keys(k)?, values, per_head(g)?, per_head(beta)?],
+            q: Span::new(q, self.dtype, tokens * heads.key * heads.key_size)?,
+            k: Span::new(k, self.dtype, tokens * heads.key * heads.key_size)?,
+            v: Span::new(v, self.dtype, tokens * heads.value * heads.value_size)?,
+            g: Span::new(g, DType::F32, tokens * heads.value)?,
+            beta: Span::new(beta, DType::F32, tokens * heads.value)?,
             skip: Span::optional(skip.as_ref(), DType::F32, heads.value)?,
             bounds: Span::new(&indices.bounds, DType::U32, segments + 1)?,
             parents: Span::new(&indices.parents, DType::U32, segments)?,
@@ -212,9 +242,9 @@ impl Fused {
         for level in levels.clone() {
             let count = if level == 0 { 1 } else { scan.packing.segments().len() };
             let handed_on = if level + 1 < levels.end { Some(self.states(scan.heads, count)?) } else { None };
-            let mut own = results;
+            let mut of_level = results;
             if let Some(states) = &handed_on {
-                own.last = Span::whole(states, DType::F32)?;
+                of_level.last = Span::whole(states, DType::F32)?;
             }
             let first = Span::whole_or_absent(of_parents.as_ref(), DType::F32)?;
             // SAFETY: these are the parameters in scan_sweeps.cuh, and the tensors have the problem's sizes.
@@ -222,7 +252,7 @@ impl Fused {
                 self.module.launch(
                     "scan",
                     scan.work(level),
-                    &[&scan.problem, &int(level)?, &scan.scores()?, &first, &own],
+                    &[&scan.problem, &int(level)?, &scan.scores()?, &first, &of_level],
                 )
             }?;
             of_parents = handed_on;
@@ -267,14 +297,17 @@ impl Fused {
         packing: &Packing,
         state: Option<&Tensor>,
     ) -> Result<(Tensor, Option<Tensor>)> {
-        let y = self.output(scan.inputs[2].shape(), self.dtype)?;
+        let [_, _, v, ..] = &scan.inputs;
+        let y = self.output(v.shape(), self.dtype)?;
         let last = if state.is_some() { Some(self.states(scan.heads, 1)?) } else { None };
         let results = SweepResults {
             last: Span::whole_or_absent(last.as_ref(), DType::F32)?,
             y: Span::whole(&y, self.dtype)?,
             ..SweepResults::default()
         };
-        self.sweep_forward(&self.launch_scan_scores(scan, packing)?, state, results)?;
+
+        let prepared = self.launch_scan_scores(scan, packing)?;
+        self.sweep_forward(&prepared, state, results)?;
         Ok((y, last))
     }
 

@@ -7,7 +7,10 @@ use std::{
 
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
-use crate::{Kernel, cuda::driver::Module};
+use crate::{
+    Kernel, Packing,
+    cuda::{driver::Module, launch::Span},
+};
 
 /// The backend that launches our own CUDA kernels, for one element type on one GPU.
 pub struct Fused {
@@ -34,6 +37,14 @@ impl Fused {
     pub(super) fn output(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
         // SAFETY: the memory is the card's, so the host cannot read it unwritten, and every kernel fills its results.
         unsafe { Tensor::empty(shape, dtype, &self.device) }
+    }
+
+    /// The gaps between a packing's stems and segments. They are absent if it has no stems.
+    pub(super) fn gaps<'a>(&self, packing: &'a Packing) -> Result<Span<'a>> {
+        if !packing.has_stems() {
+            return Ok(Span::default());
+        }
+        Span::new(&packing.indices(&self.device)?.gaps, DType::U32, 2 * packing.tokens())
     }
 
     /// Where a product of `[rows, columns]` goes: the accumulator if there is one, and otherwise a new tensor.
