@@ -25,5 +25,5 @@ pub use examples::Examples;
 pub use metrics::{Confusion, Figure, Judge, MIN_INTERVAL_ROWS, Measure, Summary, Tally};
 pub use scores::SetScores;
 pub use sets::{CheckedSet, NamedSet, SetList, SetLoader, SetRole, reply_labels};
-pub use table::{Listing, Order, ResultRow, RowFilter, Table};
+pub use table::{Listing, Order, RejectedReply, ResultRow, RowFilter, Table};
 pub use tuning::{RowLimits, TuneResult, Tuning, TuningOptions, TuningSet, load_tuning_sets, save_unless_worse};

@@ -22,7 +22,7 @@ pub use find::{
     run_to_show, runs_at, runs_with_adapters_at, starting_runs,
 };
 pub use lineage::warn_of_repeated_adapters;
-pub use listing::{folders, list, runs_of};
+pub use listing::{folders, list, runs_of, starting};
 pub use migrate::{card_has_template_args, has_older_split};
 pub use objective_figures::{ObjectiveFigures, step_figure};
 pub use record::{Best, FORMAT, Record, Status, differing, total_steps};

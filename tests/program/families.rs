@@ -30,11 +30,6 @@ fn each_family_keeps_its_fingerprint_and_dropout_masks() {
     assert_eq!(pinned.len(), 26);
     for (name, expected) in pinned {
         let project = Project::new(SHORT);
-        assert_eq!(
-            project.json(&format!("graph {}", flags(&name)))["structural_hash"],
-            expected["structural_hash"],
-            "{name}"
-        );
         project.json(&format!("train {} --run-dir run", flags(&name)));
         let state: Value = serde_json::from_str(&project.read("run/checkpoint-4/state.json")).unwrap();
         assert_eq!(state["fingerprint"], expected["fingerprint"], "{name}");

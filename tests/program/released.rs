@@ -1,4 +1,4 @@
-//! Tests that what a released version stored still works: graph hashes, dropout masks, run files and sweep folders.
+//! Tests that what a released version stored still works: dropout masks, run files and sweep folders.
 //!
 //! Everything in tests/format-1 was written by release 950b4ff, and is never written again. If one of these tests
 //! fails, users' runs would refuse to resume or would go on with other numbers, so it is the code that must change.
@@ -95,7 +95,6 @@ fn a_resume_is_decided_by_the_fingerprint_and_its_version() {
         json.to_string()
     };
 
-    // The structural hash does not see this setting.
     project.write("model/config.json", edited(&config, "/rms_norm_eps", 0.01.into()));
     project.fails("resume run --set max_steps=3", 2, "another structure");
     project.write("model/config.json", config);

@@ -96,8 +96,8 @@ impl Server {
             runtime.spawn(stop_on_signal(catch(number)?, number, socket.clone(), shared.clone()));
         }
         // A signal stays caught for the life of the process, so these two no longer end it.
-        catch(libc::SIGHUP)?;
-        catch(libc::SIGXFSZ)?;
+        let _ = catch(libc::SIGHUP)?;
+        let _ = catch(libc::SIGXFSZ)?;
         drop(inside_runtime);
 
         let served_socket = socket.clone();

@@ -25,7 +25,7 @@ pub struct TuningOptions {
 /// The evaluations that are under way.
 enum Stage {
     /// A mix on the searched rows of each set that has a weight.
-    Trial { mix: Mix, evaluations: Vec<Evaluation> },
+    Trial { mix: Box<Mix>, evaluations: Vec<Evaluation> },
     /// The first and the best mix on each set's held-out rows.
     Report { before: Vec<Evaluation>, after: Vec<Evaluation> },
 }
@@ -121,7 +121,7 @@ impl Tuning {
 
         let runner = self.adapted.runner_at(mix)?;
         let evaluations = weighted_sets(&self.sets, mix).map(|set| self.evaluation(&runner, &set.searched)).collect();
-        Ok(Stage::Trial { mix: mix.clone(), evaluations })
+        Ok(Stage::Trial { mix: mix.clone().into(), evaluations })
     }
 
     fn evaluation(&self, runner: &Runner, rows: &SomeRows) -> Evaluation {

@@ -84,7 +84,7 @@ impl Update<'_> {
 
     /// Shows the Results view, with this as the model on one side.
     pub(super) fn score(&mut self, side: Side, scored: Scored) {
-        self.state.results.comparison.models[side as usize] = scored;
+        self.state.results.comparison.models[side] = scored;
         self.state.view = View::Results;
     }
 

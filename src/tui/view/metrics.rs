@@ -7,7 +7,7 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::{
     engine::protocol::Scored,
-    eval::{Confusion, Figure},
+    eval::{Compared, Confusion, Figure},
     text::clip,
     tui::{
         theme::Role,
@@ -42,8 +42,8 @@ fn cell(painter: &Painter, role: Role, content: impl ToString, width: usize, ali
 }
 
 /// A heading, and a line for each figure.
-pub fn figure_lines(painter: &Painter, figures: &[Figure], models: &[Scored; 2]) -> Vec<Spans> {
-    let [model, other] = models;
+pub fn figure_lines(painter: &Painter, figures: &[Figure], models: &Compared<Scored>) -> Vec<Spans> {
+    let Compared { judged: model, baseline: other } = models;
     let headings = ["", other.name(), model.name(), "difference", "95% interval", ""];
     let mut lines = vec![figure_line(painter, &headings, [Role::Quiet; 6])];
 

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     engine::protocol::{ResultsPage, Scored},
-    eval::{Measure, Order, ResultRow, RowFilter},
+    eval::{Compared, Measure, Order, RejectedReply, ResultRow, RowFilter, Side},
     files::file_name,
     text::{plural, quote},
     tui::{
@@ -22,11 +22,6 @@ use crate::{
         widget::{Painter, Spans, below, row},
     },
 };
-
-/// The index of the model that is being judged, in the arrays that hold one thing for each of the two models.
-const MODEL: usize = 0;
-/// The index of the model that it is compared with.
-const OTHER: usize = 1;
 
 const MAX_WARNINGS: usize = 2;
 
@@ -48,7 +43,7 @@ pub fn draw(painter: &mut Painter, area: Rect, state: &State) {
 }
 
 fn comparison_title(state: &State) -> String {
-    let [model, other] = &state.results.comparison.models;
+    let Compared { judged: model, baseline: other } = &state.results.comparison.models;
     format!("{} against {}", model.name(), other.name())
 }
 
@@ -125,7 +120,7 @@ fn metrics_pane(painter: &mut Painter, area: Rect, state: &State, page: &Results
 /// What the user must know to trust the figures.
 fn warnings<'a>(state: &State, page: &'a ResultsPage) -> Vec<&'a str> {
     let mut warnings = Vec::new();
-    if state.results.comparison.models[MODEL] == Scored::Mix
+    if state.results.comparison.models.judged == Scored::Mix
         && let Some(warning) = mix_warning(state)
     {
         warnings.push(warning);
@@ -180,7 +175,7 @@ fn row_list(painter: &mut Painter, area: Rect, state: &State, page: &ResultsPage
     let text_width = inside.width.saturating_sub(28) / text_columns;
     let reference_width = if shows_reference { text_width } else { 0 };
     let widths = [6, 1, 0, reference_width, text_width, 7, 7];
-    let other = state.results.comparison.models[OTHER].name();
+    let other = state.results.comparison.models.baseline.name();
     headings(painter, inside, widths, ["line", "", "prompt", "reference", "reply", "loss", other]);
 
     painter.list(below(inside, 1), state.list(), page.listed, |painter, place, line| {
@@ -211,7 +206,7 @@ fn result_row(painter: &mut Painter, cells: [Rect; 7], row: Option<&ResultRow>) 
         painter.text(line_cell, Role::Quiet, "…");
         return;
     };
-    let is_wrong = row.are_right[MODEL] == Some(false);
+    let is_wrong = row.are_right.judged == Some(false);
     let reply_role = if is_wrong { Role::Warning } else { Role::Text };
 
     painter.text(line_cell, Role::Quiet, row.line);
@@ -220,12 +215,12 @@ fn result_row(painter: &mut Painter, cells: [Rect; 7], row: Option<&ResultRow>) 
     }
     painter.text(input_cell, Role::Text, &row.input);
     painter.text(reference_cell, Role::Text, &row.reference);
-    painter.text(reply_cell, reply_role, row.replies[MODEL].as_deref().unwrap_or("…"));
-    painter.text(loss_cell, Role::Text, loss_text(row.losses[MODEL]));
-    painter.text(other_loss_cell, Role::Quiet, loss_text(row.losses[OTHER]));
+    painter.text(reply_cell, reply_role, row.replies.judged.as_deref().unwrap_or("…"));
+    painter.text(loss_cell, Role::Text, loss_text(row.losses.judged));
+    painter.text(other_loss_cell, Role::Quiet, loss_text(row.losses.baseline));
 }
 
-fn selected_row(painter: &mut Painter, area: Rect, row: Option<&ResultRow>, models: &[Scored; 2]) {
+fn selected_row(painter: &mut Painter, area: Rect, row: Option<&ResultRow>, models: &Compared<Scored>) {
     let Some(row) = row else {
         painter.pane(area, "Row", Vec::new());
         return;
@@ -235,27 +230,27 @@ fn selected_row(painter: &mut Painter, area: Rect, row: Option<&ResultRow>, mode
     let inside = painter.pane(area, &title, legend);
 
     let mut parts = vec![Labelled { label: "prompt", text: vec![painter.span(Role::Text, &row.input)] }];
-    if let Some((rejected, rejected_loss)) = &row.rejected {
+    if let Some(RejectedReply { text: rejected, loss: rejected_loss }) = &row.rejected {
         let chosen = &row.reference;
         parts.extend([
-            Labelled { label: "chosen", text: side_of_pair(painter, chosen, rejected, row.losses[MODEL]) },
+            Labelled { label: "chosen", text: side_of_pair(painter, chosen, rejected, row.losses.judged) },
             Labelled { label: "rejected", text: side_of_pair(painter, rejected, chosen, *rejected_loss) },
-            Labelled { label: models[MODEL].name(), text: reply(painter, row, MODEL, Role::Quiet) },
+            Labelled { label: models.judged.name(), text: reply(painter, row, Side::Judged, Role::Quiet) },
         ]);
     } else {
-        let reference = marked_words(painter, &row.reference, row.replies[MODEL].as_deref(), Role::Text);
+        let reference = marked_words(painter, &row.reference, row.replies.judged.as_deref(), Role::Text);
         parts.extend([
             Labelled { label: "reference", text: reference },
-            Labelled { label: models[MODEL].name(), text: reply(painter, row, MODEL, Role::Text) },
-            Labelled { label: models[OTHER].name(), text: reply(painter, row, OTHER, Role::Quiet) },
+            Labelled { label: models.judged.name(), text: reply(painter, row, Side::Judged, Role::Text) },
+            Labelled { label: models.baseline.name(), text: reply(painter, row, Side::Baseline, Role::Quiet) },
         ]);
     }
     labelled_texts(painter, inside, parts);
 }
 
 /// A model's reply, with the words that the reference lacks marked.
-fn reply(painter: &Painter, row: &ResultRow, model: usize, role: Role) -> Spans {
-    match &row.replies[model] {
+fn reply(painter: &Painter, row: &ResultRow, side: Side, role: Role) -> Spans {
+    match &row.replies[side] {
         Some(reply) => marked_words(painter, reply, Some(&row.reference), role),
         None => vec![painter.span(Role::Quiet, "…")],
     }

@@ -210,9 +210,9 @@ fn compared_curves(painter: &mut Painter, area: Rect, state: &State, compared: &
 /// Draws the settings in which the compared runs differ. For a single run, it draws the error or what its
 /// evaluations have shown.
 fn differences(painter: &mut Painter, area: Rect, compared: &[&Run]) {
-    let inside = painter.pane(area, "Differences", Vec::new());
     if let [(_, record)] = compared {
         if let Some(error) = &record.error {
+            let inside = painter.pane(area, "Differences", Vec::new());
             painter.paragraph(inside, Role::Warning, error);
             return;
         }
@@ -223,6 +223,8 @@ fn differences(painter: &mut Painter, area: Rect, compared: &[&Run]) {
             return;
         }
     }
+
+    let inside = painter.pane(area, "Differences", Vec::new());
     if compared.len() < 2 {
         painter.placeholder(inside, "Press `space` to mark a run, and select another to compare them.");
         return;
