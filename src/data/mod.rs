@@ -10,48 +10,85 @@
 //! 5. `load` runs those two steps over a source's rows, and `dataset` holds one split's tokens.
 //! 6. `corpus` holds all that a run needs, and `batch` packs sequences for a forward pass.
 
+#[path = "tokens/batch.rs"]
 mod batch;
+#[path = "tokens/cached_tokenizer.rs"]
 mod cached_tokenizer;
+#[path = "row/cells.rs"]
 mod cells;
 mod clock;
+#[path = "row/columns.rs"]
 mod columns;
 mod corpus;
+#[path = "tokens/dataset.rs"]
 mod dataset;
+#[path = "template/dialect.rs"]
 mod dialect;
+#[path = "tokens/encoder.rs"]
 mod encode;
+#[path = "source/eval_set.rs"]
 mod eval_set;
+#[path = "source/holdout.rs"]
 mod holdout;
+#[path = "source/hub_dataset.rs"]
 mod hub_dataset;
+#[path = "noise/inject.rs"]
 mod inject;
+#[path = "row/labels.rs"]
 mod labels;
+#[path = "source/layout.rs"]
 mod layout;
+#[path = "tokens/load.rs"]
 mod load;
+#[path = "row/messages.rs"]
 mod messages;
+#[path = "row/preference_pair.rs"]
 mod preference_row;
+#[path = "noise/prepare.rs"]
 mod prepare;
+#[path = "row/prompt_content.rs"]
 mod prompt_content;
+#[path = "read/prompt_rows.rs"]
 mod prompt_rows;
+#[path = "row/prompt_template.rs"]
 mod prompt_template;
+#[path = "template/python_compat.rs"]
 mod python_compat;
+#[path = "template/python_json.rs"]
 mod python_json;
 mod read;
+#[path = "template/reasoning.rs"]
 mod reasoning;
+#[path = "template/render.rs"]
 mod render;
+#[path = "row/data_row.rs"]
 mod row;
+#[path = "row/issue.rs"]
 mod row_issue;
+#[path = "tokens/sample.rs"]
 mod sample;
+#[path = "noise/seed_split.rs"]
 mod seed_split;
+#[path = "tokens/sequence.rs"]
 mod sequence;
+#[path = "source/user_files.rs"]
 mod source_files;
+#[path = "tokens/source_rows.rs"]
 mod source_rows;
+#[path = "source/splits.rs"]
 mod splits;
+#[path = "tokens/stats.rs"]
 mod stats;
+#[path = "tokens/stored.rs"]
 mod stored;
+#[path = "template/chat_template.rs"]
 mod template;
+#[path = "template/rewrite.rs"]
 mod template_source;
 #[cfg(test)]
 mod tests;
 mod warning;
+#[path = "noise/word_lists.rs"]
 mod word_lists;
 
 pub use batch::Batch;

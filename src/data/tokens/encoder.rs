@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// The template that `chat_template: chatml` means.
-pub const CHATML: &str = include_str!("chatml.jinja");
+pub const CHATML: &str = include_str!("../template/chatml.jinja");
 
 /// A row's token sequences, and what was noticed while encoding it.
 #[derive(Default)]
