@@ -7,9 +7,9 @@ use jiff::civil::DateTime;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    DataWarning, Dataset, Encoder, LoadedSet, SetSource, Split, Splits,
-    source_files::{FileVersion, data_file_versions},
-    warning::RowCount,
+    source::{FileVersion, LoadedSet, SetSource, Split, Splits, data_file_versions},
+    tokens::{Dataset, Encoder},
+    warning::{DataWarning, RowCount},
 };
 use crate::{
     config::{EvalSet, Experiment, ObjectiveName},
@@ -93,7 +93,8 @@ pub fn load_eval_set(
 }
 
 impl Corpus {
-    /// Finds or prepares the experiment's files, and encodes its rows. `now` is the time that the chat template is told.
+    /// Finds or prepares the experiment's files, and encodes its rows. `now` is the time that the chat template is
+    /// told.
     pub fn load(
         experiment: &Experiment,
         tokenizer: &Arc<Tokenizer>,
@@ -118,35 +119,21 @@ impl Corpus {
         let Some(mut train) = splits.load(Split::Train, &encoder, reporter)? else {
             return Err(input_error!("`train_rows` is 0, which leaves nothing to train").at_key("train_rows"));
         };
-        let (mut val, val_by_source) = splits.load_val_by_source(&encoder, reporter)?;
+        let mut val = splits.load_val(&encoder, reporter)?;
         if experiment.train.objective == ObjectiveName::Grpo {
             train.read_problems()?;
-            if let Some(val) = &mut val {
+            if let Some(val) = &mut val.whole {
                 val.read_problems()?;
             }
         }
-        let hash = splits.hash(val.is_some())?;
+
+        let hash = splits.hash(val.whole.is_some())?;
         let origin = CorpusOrigin { hash, revisions: splits.revisions.clone(), now: encoder.now };
         splits.ensure_unchanged()?;
 
-        let mut prepared = IndexMap::new();
-        if experiment.data.seed_path.is_some() {
-            for path in splits.files() {
-                prepared.insert(file_name(path), File::open(path).reading(path)?);
-            }
-        }
-
-        let mut warnings: Vec<_> = splits.warnings.iter().cloned().map(DataWarning::Files).collect();
-        let mut source_sets = Vec::new();
-        for (index, (name, data)) in experiment.data_dir()?.set_names().into_iter().zip(val_by_source).enumerate() {
-            if train.sources.iter().all(|part| part.index != index || part.in_an_epoch == 0) {
-                warnings.push(DataWarning::UnusedSource(name.clone()));
-            }
-            if let Some(data) = data {
-                let encoder = splits.own_encoder(index, &encoder)?.map_or(encoder.clone(), Arc::new);
-                source_sets.push(LoadedSet { name, data: data.into(), encoder });
-            }
-        }
+        let prepared = open_prepared_files(&splits)?;
+        let warnings = source_warnings(&splits, &train)?;
+        let source_sets = source_sets(&splits, val.by_source, &encoder)?;
 
         // A set may be this experiment's own, whose prepared folder is locked until here.
         drop(splits);
@@ -155,11 +142,10 @@ impl Corpus {
             eval_sets.push(load_eval_set(name, set, experiment, &encoder, reporter)?);
         }
 
-        let val = val.map(Arc::new);
         let mut corpus = Self {
             encoder,
-            train: train.into(),
-            val,
+            train: Arc::new(train),
+            val: val.whole.map(Arc::new),
             source_sets,
             eval_sets,
             origin,
@@ -193,13 +179,11 @@ impl Corpus {
     fn warn_of_rows(&mut self) {
         self.warnings.extend(self.train.stats.data_warnings("train"));
 
-        let val = self.split(Split::Val);
-        for LoadedSet { name, data, .. } in val.iter().chain(&self.eval_sets) {
-            self.warnings.extend(data.stats.data_warnings(name));
-            let count = data.overlap(&self.train);
-            if count > 0 {
-                self.warnings.push(DataWarning::AlsoInTrain(RowCount { count, split: name.clone() }));
-            }
+        if let Some(val) = &self.val {
+            self.warnings.extend(held_out_warnings(Split::Val.name(), val, &self.train));
+        }
+        for set in &self.eval_sets {
+            self.warnings.extend(held_out_warnings(&set.name, &set.data, &self.train));
         }
     }
 
@@ -220,7 +204,12 @@ impl Corpus {
 
     /// The datasets that a run evaluates: the validation split, if there is one, and then the sets.
     pub fn evaluated(&self) -> impl Iterator<Item = &Dataset> {
-        self.val.as_deref().into_iter().chain(self.sets().map(|set| &*set.data))
+        let mut datasets = Vec::new();
+        if let Some(val) = &self.val {
+            datasets.push(val.as_ref());
+        }
+        datasets.extend(self.sets().map(|set| set.data.as_ref()));
+        datasets.into_iter()
     }
 
     /// One of its splits as a named set. It has no test split.
@@ -242,4 +231,52 @@ impl Corpus {
         }
         Ok(())
     }
+}
+
+/// Opens the files that were prepared from a seed file, by their names.
+fn open_prepared_files(splits: &Splits) -> Result<IndexMap<String, File>> {
+    let mut prepared = IndexMap::new();
+    if splits.experiment.data.seed_path.is_some() {
+        for path in splits.files() {
+            prepared.insert(file_name(path), File::open(path).reading(path)?);
+        }
+    }
+    Ok(prepared)
+}
+
+/// The warnings about the sources' files, and about each of several sources that gives no training row.
+fn source_warnings(splits: &Splits, train: &Dataset) -> Result<Vec<DataWarning>> {
+    let mut warnings: Vec<_> = splits.warnings.iter().cloned().map(DataWarning::Files).collect();
+    for (index, name) in splits.experiment.data_dir()?.set_names().into_iter().enumerate() {
+        let is_used = train.sources.iter().any(|part| part.index == index && part.in_an_epoch > 0);
+        if !is_used {
+            warnings.push(DataWarning::UnusedSource(name));
+        }
+    }
+    Ok(warnings)
+}
+
+/// Makes a named set of each source's validation rows.
+fn source_sets(splits: &Splits, by_source: Vec<Option<Dataset>>, usual: &Arc<Encoder>) -> Result<Vec<LoadedSet>> {
+    let names = splits.experiment.data_dir()?.set_names();
+    let mut sets = Vec::new();
+    for (index, (name, data)) in names.into_iter().zip(by_source).enumerate() {
+        let Some(data) = data else { continue };
+        let encoder = match splits.source_encoder(index, usual)? {
+            Some(encoder) => Arc::new(encoder),
+            None => usual.clone(),
+        };
+        sets.push(LoadedSet { name, data: Arc::new(data), encoder });
+    }
+    Ok(sets)
+}
+
+/// The warnings about rows that are evaluated on.
+fn held_out_warnings(name: &str, data: &Dataset, train: &Dataset) -> Vec<DataWarning> {
+    let mut warnings = data.stats.data_warnings(name);
+    let count = data.overlap(train);
+    if count > 0 {
+        warnings.push(DataWarning::AlsoInTrain(RowCount { count, split: name.into() }));
+    }
+    warnings
 }

@@ -5,10 +5,7 @@ use std::{collections::BTreeSet, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    labels::{self, LabelCounts},
-    row_issue::RowIssue,
-};
+use super::row::{LabelCounts, RowIssue, describe_labels};
 use crate::text::{list, plural, quote};
 
 /// Something about the data that a user may not expect. `Display` gives the sentence that is shown.
@@ -62,37 +59,26 @@ impl fmt::Display for DataWarning {
             Self::Dropped(rows) => write!(f, "{rows} dropped, with nothing to train"),
             Self::TooLong(rows) => write!(f, "{rows} dropped for being longer than max_seq_length"),
             Self::Skipped { rows, first_error } => write!(f, "{rows} skipped as bad; the first is {first_error}"),
-            Self::Suspicious { rows, issue } => {
-                let description = match issue {
-                    RowIssue::EmptyReply => "with an empty reply, which teaches the model to say nothing",
-                    RowIssue::DuplicateBosOrStop => {
-                        "with the BOS or stop token twice; they are added for you, so leave them out of the text"
-                    }
-                    RowIssue::UnclosedThinking => {
-                        "with no reasoning, after a prompt in which the chat template has opened `<think>`"
-                    }
-                    RowIssue::EqualSides => "with the same reply on both sides, which teaches nothing",
-                    RowIssue::EqualAfterCut => "whose two sides are the same once they are cut at max_seq_length",
-                    RowIssue::ReplyWithoutPrompt => "opening with a reply, which has no prompt and is not trained",
-                };
-                write!(f, "{rows} {description}")
-            }
+            Self::Suspicious { rows, issue } => write!(f, "{rows} {}", describe_issue(*issue)),
             Self::OmittedByTemplate { rows, part } => write!(f, "the chat template leaves {part} out of {rows}"),
             Self::UnreadColumns { split, columns } => {
                 write!(f, "these {split} columns are not read: {}", list(columns))
             }
             Self::MissingTemplateColumn { split, column, meant } => {
+                let column = quote(column);
                 write!(
                     f,
-                    "no {split} row has the column {}, so the `prompt_template` that names it is never used",
-                    quote(column)
+                    "no {split} row has the column {column}, so the `prompt_template` that names it is never used"
                 )?;
-                meant.iter().try_for_each(|meant| write!(f, "; did you mean {}?", quote(meant)))
+                if let Some(meant) = meant {
+                    write!(f, "; did you mean {}?", quote(meant))?;
+                }
+                Ok(())
             }
             Self::UnreadLabels { rows, column, labels } => write!(
                 f,
                 "{rows} would be trained as plain text, without their labels ({}); to train those, set `columns: {{prompt: text, completion: {}}}`",
-                labels::describe(labels),
+                describe_labels(labels),
                 serde_json::Value::from(column.as_str())
             ),
             Self::LengthBias { rows, pairs, is_chosen_longer } => {
@@ -109,5 +95,21 @@ impl fmt::Display for DataWarning {
             Self::AlsoInTrain(rows) => write!(f, "{rows} also in train"),
             Self::Files(text) => f.write_str(text),
         }
+    }
+}
+
+/// The words that follow "3 train rows" in the warning about an issue.
+fn describe_issue(issue: RowIssue) -> &'static str {
+    match issue {
+        RowIssue::EmptyReply => "with an empty reply, which teaches the model to say nothing",
+        RowIssue::DuplicateBosOrStop => {
+            "with the BOS or stop token twice; they are added for you, so leave them out of the text"
+        }
+        RowIssue::UnclosedThinking => {
+            "with no reasoning, after a prompt in which the chat template has opened `<think>`"
+        }
+        RowIssue::EqualSides => "with the same reply on both sides, which teaches nothing",
+        RowIssue::EqualAfterCut => "whose two sides are the same once they are cut at max_seq_length",
+        RowIssue::ReplyWithoutPrompt => "opening with a reply, which has no prompt and is not trained",
     }
 }

@@ -8,18 +8,26 @@ use std::{
 use crate::files::{COMPRESSED_EXTENSIONS, DATA_EXTENSIONS};
 
 fn extension_among(path: &Path, known: &[&'static str]) -> Option<&'static str> {
-    known.iter().copied().find(|known| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(known)))
+    let extension = path.extension()?;
+    known.iter().copied().find(|known| extension.eq_ignore_ascii_case(known))
 }
 
 /// A path without the extension of its compression, if it has one.
 pub fn uncompressed_name(path: &Path) -> PathBuf {
-    extension_among(path, &COMPRESSED_EXTENSIONS).map_or_else(|| path.into(), |_| path.with_extension(""))
+    let is_compressed = extension_among(path, &COMPRESSED_EXTENSIONS).is_some();
+    if is_compressed { path.with_extension("") } else { path.into() }
 }
 
 /// The extension in lower case that tells a file's format, if it is one of [`DATA_EXTENSIONS`].
 pub fn data_extension(path: &Path) -> Option<&'static str> {
     let name = uncompressed_name(path);
-    extension_among(&name, &DATA_EXTENSIONS).filter(|extension| *extension != "parquet" || name == path)
+    let extension = extension_among(&name, &DATA_EXTENSIONS)?;
+
+    // A Parquet file is not read from start to end, so it cannot be decompressed on the way.
+    if extension == "parquet" && name != path {
+        return None;
+    }
+    Some(extension)
 }
 
 /// A reader of the decompressed bytes of the file at `path`, whose stored bytes `stored` reads.

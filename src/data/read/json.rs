@@ -12,9 +12,12 @@ use std::{
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Value, value::RawValue};
 
-use super::stream::{MAX_ROW_BYTES, RecordVisitor, error_at_line, for_each_line, row_too_large};
+use super::{
+    extension::data_extension,
+    stream::{MAX_ROW_BYTES, RecordVisitor, error_at_line, for_each_line, row_too_large},
+};
 use crate::{
-    data::{cells::Record, messages::CONTENT_KEYS},
+    data::row::{CONTENT_KEYS, Record},
     error::{Error, FileResult, Result, bail, input_error},
     text::quote,
 };
@@ -33,31 +36,53 @@ pub fn read(path: &Path, text: &mut dyn BufRead, visit: RecordVisitor) -> Result
 /// Parses one row. A number in a column, or as a message's content, becomes the text that was written, as in a CSV
 /// file: 1.50 keeps its 0, and a long integer keeps its digits.
 fn parse_record(text: &str) -> Result<Record> {
-    let in_message =
-        |name: &str, raw: &str| if CONTENT_KEYS.contains(&name) { parse_cell(name, raw) } else { parse(name, raw) };
-    parse_object(text, |name, raw| {
-        if !raw.starts_with('[') {
-            return parse_cell(name, raw);
+    parse_object(text, parse_column)
+}
+
+/// Undoes what [`parse_record`] does to numbers, if the file is JSON. This takes the values of the `written` object
+/// again, except for a whole number that is too long to keep its digits.
+pub fn written_columns(mut columns: Record, file: &Path, written: &str) -> Record {
+    if !matches!(data_extension(file), Some("jsonl" | "ndjson" | "json")) {
+        return columns;
+    }
+
+    for (name, value) in serde_json::from_str::<Record>(written).unwrap_or_default() {
+        let digits = columns.get(&name).and_then(Value::as_str);
+        let is_long_integer = value.is_f64() && digits.is_some_and(|digits| !digits.contains(['.', 'e', 'E']));
+        if !is_long_integer {
+            columns.insert(name, value);
         }
-        let item = |item: &RawValue| match item.get() {
-            message if message.starts_with('{') => parse_object(message, in_message).map(Value::Object),
-            other => parse(name, other),
-        };
-        parse::<Vec<_>>(name, raw)?.into_iter().map(item).collect()
-    })
+    }
+    columns
+}
+
+/// Parses a column's raw text. Objects in a list are taken for messages.
+fn parse_column(name: &str, raw: &str) -> Result<Value> {
+    if !raw.starts_with('[') {
+        return parse_cell(name, raw);
+    }
+
+    let mut items = Vec::new();
+    for item in parse::<Vec<&RawValue>>(name, raw)? {
+        let item = item.get();
+        if item.starts_with('{') {
+            items.push(Value::Object(parse_object(item, parse_message_field)?));
+        } else {
+            items.push(parse(name, item)?);
+        }
+    }
+    Ok(Value::Array(items))
+}
+
+fn parse_message_field(name: &str, raw: &str) -> Result<Value> {
+    if CONTENT_KEYS.contains(&name) { parse_cell(name, raw) } else { parse(name, raw) }
 }
 
 /// Parses a JSON object, calling `read` with each field's name and raw text to get its value. A repeated key is an
 /// error.
 fn parse_object(text: &str, read: impl Fn(&str, &str) -> Result<Value>) -> Result<Record> {
-    let mut parser = serde_json::Deserializer::from_str(text);
-    let fields = parser.deserialize_map(RawFieldsVisitor).and_then(|fields| parser.end().map(|()| fields));
-    let fields = fields.map_err(|error| match text.trim() {
-        "{" => syntax_error(&error).note("Write one object on each line, or all of them in one array."),
-        _ if error.is_data() => input_error!("a row must be an object, such as {{\"prompt\": …, \"completion\": …}}"),
-        // When it skips a raw value, the parser does not recognize a trailing comma. A full parse names it.
-        _ => syntax_error(&serde_json::from_str::<Value>(text).err().unwrap_or(error)),
-    })?;
+    let fields = raw_fields(text).map_err(|error| object_error(text, error))?;
+
     let mut record = Record::new();
     for (name, raw) in fields {
         if record.contains_key(&name) {
@@ -67,6 +92,27 @@ fn parse_object(text: &str, read: impl Fn(&str, &str) -> Result<Value>) -> Resul
         record.insert(name, value);
     }
     Ok(record)
+}
+
+fn raw_fields(text: &str) -> serde_json::Result<Vec<(String, &RawValue)>> {
+    let mut parser = serde_json::Deserializer::from_str(text);
+    let fields = parser.deserialize_map(RawFieldsVisitor)?;
+    parser.end()?;
+    Ok(fields)
+}
+
+/// Explains why `text` is not an object.
+fn object_error(text: &str, error: serde_json::Error) -> Error {
+    if text.trim() == "{" {
+        return syntax_error(&error).note("Write one object on each line, or all of them in one array.");
+    }
+    if error.is_data() {
+        return input_error!("a row must be an object, such as {{\"prompt\": …, \"completion\": …}}");
+    }
+
+    // When it skips a raw value, the parser does not recognize a trailing comma. A full parse names it.
+    let full_error = serde_json::from_str::<Value>(text).err();
+    syntax_error(&full_error.unwrap_or(error))
 }
 
 /// Parses a field's raw text, but keeps a number as a string.
@@ -91,7 +137,11 @@ impl<'de> Visitor<'de> for RawFieldsVisitor {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Self::Value, A::Error> {
-        std::iter::from_fn(|| fields.next_entry().transpose()).collect()
+        let mut entries = Vec::new();
+        while let Some(entry) = fields.next_entry()? {
+            entries.push(entry);
+        }
+        Ok(entries)
     }
 }
 
@@ -116,6 +166,25 @@ struct Position {
     last_bytes: Cell<[u8; 2]>,
 }
 
+impl Position {
+    fn advance(&self, byte: u8) {
+        if byte == b'\n' {
+            self.newlines.set(self.newlines.get() + 1);
+        }
+        if !byte.is_ascii_whitespace() {
+            let [_, previous] = self.last_bytes.get();
+            self.last_bytes.set([previous, byte]);
+        }
+        if self.row_line.get().is_none() && !b" \t\r\n,[".contains(&byte) {
+            self.row_line.set(Some(self.newlines.get() + 1));
+        }
+    }
+
+    fn is_after_trailing_comma(&self) -> bool {
+        matches!(&self.last_bytes.get(), b",}" | b",]")
+    }
+}
+
 /// A reader that keeps a [`Position`] up to date, and fails when a row is too large.
 struct PositionReader<'a> {
     inner: &'a mut dyn BufRead,
@@ -124,18 +193,16 @@ struct PositionReader<'a> {
 
 impl Read for PositionReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (count, position) = (self.inner.read(buffer)?, self.position);
-        for byte in &buffer[..count] {
-            position.newlines.update(|newlines| newlines + usize::from(*byte == b'\n'));
-            position
-                .last_bytes
-                .update(|last_bytes| if byte.is_ascii_whitespace() { last_bytes } else { [last_bytes[1], *byte] });
-            position
-                .row_line
-                .update(|row_line| row_line.or((!b" \t\r\n,[".contains(byte)).then_some(position.newlines.get() + 1)));
+        let count = self.inner.read(buffer)?;
+        for &byte in &buffer[..count] {
+            self.position.advance(byte);
         }
-        position.row_bytes.update(|row_bytes| row_bytes + count);
-        if position.row_bytes.get() > MAX_ROW_BYTES { Err(io::Error::other(row_too_large())) } else { Ok(count) }
+
+        self.position.row_bytes.update(|row_bytes| row_bytes + count);
+        if self.position.row_bytes.get() > MAX_ROW_BYTES {
+            return Err(io::Error::other(row_too_large()));
+        }
+        Ok(count)
     }
 }
 
@@ -155,8 +222,9 @@ impl<'de> Visitor<'de> for RowsVisitor<'_, '_> {
     fn visit_seq<A: SeqAccess<'de>>(self, mut elements: A) -> Result<(), A::Error> {
         while let Some(row) = elements.next_element::<Box<RawValue>>()? {
             self.position.row_bytes.set(0);
-            (self.visit)(self.position.row_line.take().unwrap_or(1), parse_record(row.get()), row.get())
-                .map_err(de::Error::custom)?;
+            let line = self.position.row_line.take().unwrap_or(1);
+            let text = row.get();
+            (self.visit)(line, parse_record(text), text).map_err(de::Error::custom)?;
         }
         Ok(())
     }
@@ -166,18 +234,20 @@ impl<'de> Visitor<'de> for RowsVisitor<'_, '_> {
 fn read_array(path: &Path, text: &mut dyn BufRead, visit: RecordVisitor) -> Result<()> {
     let position = Position::default();
     let mut parser = serde_json::Deserializer::from_reader(PositionReader { inner: text, position: &position });
-    parser.deserialize_seq(RowsVisitor { visit, position: &position }).and_then(|()| parser.end()).map_err(|error| {
-        match error.is_io() {
-            true => error_at_line(
-                input_error!("{}", io::Error::from(error)),
-                path,
-                position.row_line.get().unwrap_or(1),
-                "",
-            ),
-            false if matches!(&position.last_bytes.get(), b",}" | b",]") => {
-                error_at_line(input_error!("this is not JSON: trailing comma"), path, error.line(), "")
-            }
-            false => error_at_line(syntax_error(&error), path, error.line(), ""),
-        }
-    })
+
+    let rows = RowsVisitor { visit, position: &position };
+    parser.deserialize_seq(rows).map_err(|error| array_error(error, path, &position))?;
+    parser.end().map_err(|error| array_error(error, path, &position))
+}
+
+/// Explains why the parser of an array file has stopped at `position`.
+fn array_error(error: serde_json::Error, path: &Path, position: &Position) -> Error {
+    if error.is_io() {
+        let line = position.row_line.get().unwrap_or(1);
+        return error_at_line(input_error!("{}", io::Error::from(error)), path, line, "");
+    }
+    if position.is_after_trailing_comma() {
+        return error_at_line(input_error!("this is not JSON: trailing comma"), path, error.line(), "");
+    }
+    error_at_line(syntax_error(&error), path, error.line(), "")
 }

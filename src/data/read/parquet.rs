@@ -6,57 +6,63 @@ use parquet::{
     basic::ConvertedType,
     file::reader::{FileReader, SerializedFileReader},
     record::{Field, Row},
-    schema::types::{ColumnDescPtr, ColumnDescriptor},
+    schema::types::{ColumnDescriptor, SchemaDescriptor},
 };
 use serde_json::{Value, json};
 
 use super::stream::{MAX_ROW_BYTES, RecordVisitor, insert_column, row_too_large};
 use crate::{
-    data::cells::Record,
-    error::{FileResult, Result, catch_panic, input_error},
+    data::row::Record,
+    error::{Error, FileResult, Result, catch_panic, input_error},
     text::display_path,
 };
 
 /// Passes each row to `visit`, with its number in place of a line, and keeps `fraction_read` up to date.
 pub fn read(path: &Path, fraction_read: &Cell<f64>, visit: RecordVisitor) -> Result<()> {
-    let read_error = |cause: &dyn Display| match cause.to_string() {
-        cause if cause.contains("Disabled feature") => {
-            input_error!(
-                "{} is compressed with Brotli; save it with Snappy, gzip, LZ4 or Zstandard",
-                display_path(path)
-            )
-        }
-        cause => input_error!("{} is damaged, or is not a Parquet file: {cause}", display_path(path)),
-    };
-    let file = SerializedFileReader::new(File::open(path).reading(path)?).map_err(|error| read_error(&error))?;
-    let total = file.metadata().file_metadata().num_rows().max(1) as f64;
-    let columns = file.metadata().file_metadata().schema_descr().columns().iter();
-    let is_json = |column: &&ColumnDescPtr| column.converted_type() == ConvertedType::JSON;
-    let converter = Converter { json_columns: columns.filter(is_json).map(|column| field_path(column)).collect() };
-    let mut rows = None;
-    for number in 1.. {
-        // The crate's row reader panics on types that it does not support, and on some corrupt files.
-        let next = || match &mut rows {
-            Some(rows) => Iterator::next(rows),
-            None => file.get_row_iter(None).map_or_else(|error| Some(Err(error)), |all| rows.insert(all).next()),
-        };
-        let Some(row) = catch_panic(next).map_err(|cause| read_error(&cause))? else { break };
+    let file = File::open(path).reading(path)?;
+    let file = SerializedFileReader::new(file).map_err(|error| read_error(path, error))?;
+    let metadata = file.metadata().file_metadata();
+    let total = metadata.num_rows().max(1) as f64;
+    let converter = Converter::for_schema(metadata.schema_descr());
+
+    let mut rows = guarded(path, || file.get_row_iter(None))?;
+    let mut number = 0;
+    while let Some(row) = guarded(path, || rows.next().transpose())? {
+        number += 1;
         fraction_read.set(number as f64 / total);
-        let row = row.map_err(|error| read_error(&error))?;
+
         let bytes: usize = row.get_column_iter().map(|(_, field)| size_of_field(field)).sum();
-        visit(number, if bytes > MAX_ROW_BYTES { Err(row_too_large()) } else { Ok(converter.record(&row, "")) }, "")?;
+        let record = if bytes > MAX_ROW_BYTES { Err(row_too_large()) } else { Ok(converter.record(&row, "")) };
+        visit(number, record, "")?;
     }
     Ok(())
 }
 
+/// Calls the crate's row reader, which panics on types that it does not support, and on some corrupt files.
+fn guarded<T>(path: &Path, read: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T> {
+    let outcome = catch_panic(read).map_err(|cause| read_error(path, cause))?;
+    outcome.map_err(|error| read_error(path, error))
+}
+
+fn read_error(path: &Path, cause: impl Display) -> Error {
+    let file = display_path(path);
+    if cause.to_string().contains("Disabled feature") {
+        return input_error!("{file} is compressed with Brotli; save it with Snappy, gzip, LZ4 or Zstandard");
+    }
+    input_error!("{file} is damaged, or is not a Parquet file: {cause}")
+}
+
 /// The dotted names that lead to a column, without those of the groups that only make a list.
 fn field_path(column: &ColumnDescriptor) -> String {
-    let mut parts = column.path().parts().iter();
+    let mut parts = column.path().parts().iter().peekable();
     let mut path = String::new();
     while let Some(part) = parts.next() {
-        match (part.as_str(), parts.as_slice().first().map(String::as_str)) {
-            ("list", Some("element" | "item")) if !path.is_empty() => drop(parts.next()),
-            _ => path += &format!(".{part}"),
+        let is_before_element = parts.peek().is_some_and(|next| *next == "element" || *next == "item");
+        if part == "list" && is_before_element && !path.is_empty() {
+            parts.next();
+        } else {
+            path.push('.');
+            path.push_str(part);
         }
     }
     path
@@ -84,11 +90,21 @@ struct Converter {
 }
 
 impl Converter {
+    fn for_schema(schema: &SchemaDescriptor) -> Self {
+        let mut json_columns = HashSet::new();
+        for column in schema.columns() {
+            if column.converted_type() == ConvertedType::JSON {
+                json_columns.insert(field_path(column));
+            }
+        }
+        Self { json_columns }
+    }
+
     fn record(&self, row: &Row, path: &str) -> Record {
         let mut record = Record::new();
         for (name, field) in row.get_column_iter() {
-            let own_path = if self.json_columns.is_empty() { String::new() } else { format!("{path}.{name}") };
-            insert_column(&mut record, name.clone(), self.value(field, &own_path));
+            let inner_path = if self.json_columns.is_empty() { String::new() } else { format!("{path}.{name}") };
+            insert_column(&mut record, name.clone(), self.value(field, &inner_path));
         }
         record
     }
@@ -98,7 +114,10 @@ impl Converter {
             Field::Str(text) if self.json_columns.contains(path) => {
                 serde_json::from_str(text).unwrap_or_else(|_| text.as_str().into())
             }
-            Field::Bytes(bytes) => bytes.as_utf8().map_or_else(|_| json!({"bytes": bytes.len()}), Value::from),
+            Field::Bytes(bytes) => match bytes.as_utf8() {
+                Ok(text) => text.into(),
+                Err(_) => json!({"bytes": bytes.len()}),
+            },
             Field::Float(number) => number.to_string().parse::<f64>().map_or(Value::Null, Value::from),
             // A struct has every field in every row, so here a null stands for a field that the row does not have.
             Field::Group(row) => self.record(row, path).into_iter().filter(|(_, value)| !value.is_null()).collect(),

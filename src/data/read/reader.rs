@@ -20,15 +20,11 @@ use super::{
 };
 use crate::{
     config::{BadRows, Columns, ObjectiveName, TrainConfig},
-    data::{
-        cells::Record,
-        columns::Wanted,
-        preference_row::{is_pair, read_pair},
-        prompt_content::prompt_with_reference,
-        prompt_template::{optional_columns, with_built_columns},
-        row::DataRow,
+    data::row::{
+        Content, DataRow, Record, Wanted, is_pair, optional_columns, prompt_with_reference, read_pair,
+        with_built_columns,
     },
-    error::{Error, FileResult, Result, bail, input_error},
+    error::{Error, FileResult, Result, input_error},
     files::{COMPRESSED_EXTENSIONS, DATA_EXTENSIONS},
     text::{display_path, list},
 };
@@ -48,9 +44,21 @@ impl RawRow {
     pub fn columns(&self) -> Record {
         match self {
             Self::Record(record) => record.clone(),
-            Self::Line(text) => Record::from_iter([("text".into(), text.as_str().into())]),
+            Self::Line(text) => {
+                let mut record = Record::new();
+                record.insert("text".into(), text.as_str().into());
+                record
+            }
         }
     }
+}
+
+/// Whether the header of a table must have a column of replies.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Replies {
+    /// It must under supervised training, and need not under any other objective.
+    ByObjective,
+    Optional,
 }
 
 /// Reads the rows of data files, with an experiment's settings.
@@ -73,86 +81,110 @@ impl Reader {
     /// Calls `on_row` with each row, or with the reason why it is bad, and the fraction of the file read so far.
     /// Reading stops when `on_row` returns false or an error.
     pub fn read(&self, path: &Path, on_row: &mut dyn FnMut(Result<DataRow>, f64) -> Result<bool>) -> Result<()> {
-        self.read_as(path, false, |raw, line, _| self.row(raw, line), on_row)
+        self.read_as(path, Replies::ByObjective, |raw, line, _| self.row(raw, line), on_row)
     }
 
+    /// Gives a raw row the meaning that it has under the objective.
     pub(in crate::data) fn row(&self, raw: RawRow, line: usize) -> Result<DataRow> {
-        let (columns, has_only_prompts) = (self.columns.as_ref(), self.objective == ObjectiveName::Grpo);
+        let columns = self.columns.as_ref();
+        let has_only_prompts = self.objective == ObjectiveName::Grpo;
         let record = match raw {
             RawRow::Record(record) => record,
-            RawRow::Line(_) if has_only_prompts => return prompt_with_reference(raw.columns(), line, columns),
-            RawRow::Line(text) => return Ok(DataRow::of_text(&text, line)),
+            RawRow::Line(_) if has_only_prompts => return prompt_with_reference(&raw.columns(), line, columns),
+            RawRow::Line(text) => return Ok(DataRow::new(Content::Text(text), line)),
         };
+
         let optional_columns = optional_columns(&record, columns);
         let record = with_built_columns(record, columns)?;
         let row = if has_only_prompts {
-            prompt_with_reference(record, line, columns)
+            prompt_with_reference(&record, line, columns)?
         } else if self.objective.takes_pairs() && is_pair(&record, columns) {
-            read_pair(record, line, columns)
+            read_pair(record, line, columns)?
         } else {
-            DataRow::from_record(record, line, columns)
+            DataRow::from_record(record, line, columns)?
         };
-        Ok(DataRow { optional_columns, ..row? })
+        Ok(DataRow { optional_columns, ..row })
     }
 
-    /// Reads as [`Self::read`] does, with `convert` making each row from its raw form, line and text. With `only_prompts`, a
-    /// table needs no column of completions.
+    /// Reads as [`Self::read`] does, with `convert` making each row from its raw form, line and text.
     pub(in crate::data) fn read_as<T>(
         &self,
         path: &Path,
-        only_prompts: bool,
+        replies: Replies,
         convert: impl Fn(RawRow, usize, &str) -> Result<T>,
         on_row: &mut dyn FnMut(Result<T>, f64) -> Result<bool>,
     ) -> Result<()> {
-        let file = File::open(path).reading(path)?;
-        let size = file.metadata().reading(path)?.len().max(1) as f64;
+        let only_prompts = replies == Replies::Optional || self.objective != ObjectiveName::Sft;
+        let wanted = Wanted { columns: self.columns.as_ref(), only_prompts };
         let fraction_read = Cell::new(0.0);
+
         // Only an error stops a parser. So when `on_row` asks to stop, its result is kept here and the parser is given
         // a placeholder error.
         let mut early_exit = None;
-        let mut emit = |line: usize, raw: Result<RawRow>, text: &str| match on_row(
-            raw.and_then(|raw| convert(raw, line, text)).map_err(|error| error_at_line(error, path, line, text)),
-            fraction_read.get(),
-        ) {
-            Ok(true) => Ok(()),
-            last => {
-                early_exit = Some(last.map(drop));
-                Err(Error::cancelled())
+        let outcome = parse_file(path, wanted, &fraction_read, |line, raw, text| {
+            let row = raw.and_then(|raw| convert(raw, line, text));
+            let row = row.map_err(|error| error_at_line(error, path, line, text));
+            match on_row(row, fraction_read.get()) {
+                Ok(true) => return Ok(()),
+                Ok(false) => early_exit = Some(Ok(())),
+                Err(error) => early_exit = Some(Err(error)),
             }
-        };
-        let counted = InspectReader {
-            inner: &file,
-            inspect: |bytes: &[u8]| fraction_read.set(fraction_read.get() + bytes.len() as f64 / size),
-        };
-        let decoded = DecodeReaderBytesBuilder::new()
-            .utf8_passthru(true)
-            .strip_bom(true)
-            .build(decompressed(path, counted).reading(path)?);
-        let mut text = BufReader::with_capacity(1 << 16, decoded);
-        let only_prompts = only_prompts || self.objective != ObjectiveName::Sft;
-        let wanted = Wanted { columns: self.columns.as_ref(), only_prompts };
-        let mut visit = |line, record: Result<Record>, text: &str| emit(line, record.map(RawRow::Record), text);
-        let outcome = match data_extension(path) {
-            Some("jsonl" | "ndjson" | "json") => json::read(path, &mut text, &mut visit),
-            Some("csv" | "tsv") => table::read(path, &mut text, wanted, &mut visit),
-            Some("parquet") => parquet::read(path, &fraction_read, &mut visit),
-            // A spreadsheet's "Unicode Text" is a table.
-            Some(_) if table::has_tabbed_header(text.fill_buf().reading(path)?, wanted) => {
-                table::read(path, &mut text, wanted, &mut visit)
-            }
-            Some(_) => for_each_line(path, &mut text, &mut |line, text| {
-                emit(line, text.map(|text| RawRow::Line(text.trim_end().into())), "")
-            }),
-            None if path.extension().is_some_and(|extension| extension == "arrow") => return Err(arrow_error(path)),
-            None => bail!(
-                "{} is not a supported data file; its extension must be one of {}, perhaps followed by one of {}",
-                display_path(path),
-                list(DATA_EXTENSIONS),
-                list(COMPRESSED_EXTENSIONS)
-            ),
-        };
+            Err(Error::cancelled())
+        });
         early_exit.unwrap_or(outcome)
     }
+}
+
+/// Passes each row of a file to `visit` with its line and its source text, and keeps `fraction_read` up to date.
+fn parse_file(
+    path: &Path,
+    wanted: Wanted,
+    fraction_read: &Cell<f64>,
+    mut visit: impl FnMut(usize, Result<RawRow>, &str) -> Result<()>,
+) -> Result<()> {
+    let mut text = open_text(path, fraction_read)?;
+    let Some(extension) = data_extension(path) else { return Err(unsupported_file_error(path)) };
+
+    let mut visit_record = |line, record: Result<Record>, text: &str| visit(line, record.map(RawRow::Record), text);
+    match extension {
+        "jsonl" | "ndjson" | "json" => json::read(path, &mut text, &mut visit_record),
+        "csv" | "tsv" => table::read(path, &mut text, wanted, &mut visit_record),
+        "parquet" => parquet::read(path, fraction_read, &mut visit_record),
+        // A spreadsheet's "Unicode Text" is a table.
+        _ if table::has_tabbed_header(text.fill_buf().reading(path)?, wanted) => {
+            table::read(path, &mut text, wanted, &mut visit_record)
+        }
+        _ => for_each_line(path, &mut text, &mut |line, text| {
+            let raw = text.map(|text| RawRow::Line(text.trim_end().into()));
+            visit(line, raw, "")
+        }),
+    }
+}
+
+/// A file's text, decompressed and decoded. Reading it keeps `fraction_read` up to date.
+fn open_text(path: &Path, fraction_read: &Cell<f64>) -> Result<impl BufRead> {
+    let file = File::open(path).reading(path)?;
+    let size = file.metadata().reading(path)?.len().max(1) as f64;
+    let counted = InspectReader {
+        inner: file,
+        inspect: move |bytes: &[u8]| fraction_read.set(fraction_read.get() + bytes.len() as f64 / size),
+    };
+
+    let bytes = decompressed(path, counted).reading(path)?;
+    let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
+    Ok(BufReader::with_capacity(1 << 16, decoded))
+}
+
+fn unsupported_file_error(path: &Path) -> Error {
+    if path.extension().is_some_and(|extension| extension == "arrow") {
+        return arrow_error(path);
+    }
+    input_error!(
+        "{} is not a supported data file; its extension must be one of {}, perhaps followed by one of {}",
+        display_path(path),
+        list(DATA_EXTENSIONS),
+        list(COMPRESSED_EXTENSIONS)
+    )
 }
 
 /// The error for a file or folder that the `datasets` library wrote with `save_to_disk`.

@@ -9,8 +9,8 @@ use std::{
 use serde_json::Value;
 
 use crate::{
-    data::cells::Record,
-    error::{Error, FileResult, Result, input_error},
+    data::row::Record,
+    error::{Error, FileResult, Result, bail, input_error},
     text::{clip, one_line},
 };
 
@@ -24,7 +24,11 @@ pub type RecordVisitor<'a> = &'a mut dyn FnMut(usize, Result<Record>, &str) -> R
 /// Adds the file and line to an error, and quotes the line's `text` below the message unless that is empty.
 pub fn error_at_line(error: Error, path: &Path, line: usize, text: &str) -> Error {
     let error = error.in_file(path, Some(line));
-    if text.is_empty() { error } else { error.note(format_args!("{line} | {}", one_line(&clip(text.trim_end(), 160)))) }
+    if text.is_empty() {
+        return error;
+    }
+    let shown = one_line(&clip(text.trim_end(), 160));
+    error.note(format_args!("{line} | {shown}"))
 }
 
 /// The error for a row of more than [`MAX_ROW_BYTES`].
@@ -35,8 +39,10 @@ pub fn row_too_large() -> Error {
 /// Checks that bytes are UTF-8 text without NULs.
 pub fn utf8(bytes: &[u8]) -> Result<&str> {
     // UTF-16 with no byte-order mark would pass for UTF-8 with a NUL after each letter.
-    let text = std::str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    text.ok_or_else(|| input_error!("this is not UTF-8 text; save the file as UTF-8"))
+    match std::str::from_utf8(bytes) {
+        Ok(text) if !text.contains('\0') => Ok(text),
+        _ => bail!("this is not UTF-8 text; save the file as UTF-8"),
+    }
 }
 
 /// Calls `on_line` with the number and text of each line that is not blank. A line ends in LF, CRLF or CR.
@@ -45,14 +51,18 @@ pub fn for_each_line(
     text: &mut dyn BufRead,
     on_line: &mut dyn FnMut(usize, Result<&str>) -> Result<()>,
 ) -> Result<()> {
-    let (mut bytes, mut number) = (Vec::new(), 1);
+    let mut bytes = Vec::new();
+    let mut number = 1;
     loop {
         bytes.clear();
-        match text.take(MAX_ROW_BYTES as u64 + 1).read_until(b'\n', &mut bytes).reading(path)? {
-            0 => return Ok(()),
-            count if count > MAX_ROW_BYTES => return Err(error_at_line(row_too_large(), path, number, "")),
-            _ => {}
+        let count = text.take(MAX_ROW_BYTES as u64 + 1).read_until(b'\n', &mut bytes).reading(path)?;
+        if count == 0 {
+            return Ok(());
         }
+        if count > MAX_ROW_BYTES {
+            return Err(error_at_line(row_too_large(), path, number, ""));
+        }
+
         for line in bytes.trim_ascii_end().split(|&byte| byte == b'\r') {
             if !line.trim_ascii().is_empty() {
                 // Files that were joined keep each one's byte-order mark.
@@ -78,6 +88,8 @@ pub struct InspectReader<R, F> {
 
 impl<R: Read, F: FnMut(&[u8])> Read for InspectReader<R, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.inner.read(buffer).inspect(|&count| (self.inspect)(&buffer[..count]))
+        let count = self.inner.read(buffer)?;
+        (self.inspect)(&buffer[..count]);
+        Ok(count)
     }
 }

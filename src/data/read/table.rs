@@ -5,6 +5,7 @@
 
 use std::{
     cell::RefCell,
+    cmp::Reverse,
     collections::VecDeque,
     io::{BufRead, Read},
     path::Path,
@@ -18,10 +19,7 @@ use super::{
     stream::{InspectReader, MAX_ROW_BYTES, RecordVisitor, error_at_line, insert_column, row_too_large, utf8},
 };
 use crate::{
-    data::{
-        cells::Record,
-        columns::{RowFormat, Wanted, same_column_name},
-    },
+    data::row::{Record, RowFormat, Wanted, same_column_name},
     error::{FileResult, Result, bail},
     text::{display_path, quote},
 };
@@ -41,6 +39,14 @@ struct Header {
     names: Vec<String>,
 }
 
+/// A record that may be the header.
+struct Candidate {
+    header: Header,
+    line: usize,
+    /// Whether it has the columns of a known format.
+    fits: bool,
+}
+
 fn parser<R: Read>(delimiter: u8, text: R) -> csv::Reader<R> {
     ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text)
 }
@@ -57,35 +63,49 @@ fn find_header(path: &Path, start: &[u8], wanted: Wanted) -> Result<Header> {
     let delimiters = if data_extension(path) == Some("csv") { b",;\t|" } else { b"\t,;|" };
     let mut candidates = Vec::new();
     for &delimiter in delimiters {
-        let (mut titles, mut is_below_table) = (0, false);
-        for (index, record) in
-            parser(delimiter, start).byte_records().take(HEADER_SEARCH_RECORDS).map_while(Result::ok).enumerate()
-        {
-            let names = record.iter().map(|name| String::from_utf8_lossy(name).into()).collect();
-            let header = Header { delimiter, index, names };
-            let fits = match wanted.detect(&header.column_names()) {
-                // One value, such as `text`, may well be in a row of a table whose header is unknown.
-                Some(RowFormat::Text(_) | RowFormat::Chat(_)) => !is_below_table,
-                other => other.is_some(),
-            };
-            titles += header.column_names().len().min(1);
-            is_below_table |= header.column_names().len() > 1 || titles > MAX_TITLE_LINES;
-            candidates.push((header, record.position().map_or(1, csv::Position::line) as usize, fits));
+        candidates.extend(header_candidates(start, delimiter, wanted));
+    }
+    candidates.sort_by_key(|candidate| (candidate.line, Reverse(candidate.header.column_names().len())));
+
+    if let Some(found) = candidates.iter().position(|candidate| candidate.fits) {
+        return Ok(candidates.swap_remove(found).header);
+    }
+
+    let first_with_columns = candidates.iter().find(|candidate| candidate.header.column_names().len() > 1);
+    let Some(likeliest) = first_with_columns.or(candidates.first()) else { bail!("{} is empty", display_path(path)) };
+    let error = RowFormat::unknown_columns_error(&likeliest.header.column_names(), wanted.columns);
+    Err(error_at_line(error, path, likeliest.line, ""))
+}
+
+/// The first records in `start` under one delimiter.
+fn header_candidates(start: &[u8], delimiter: u8, wanted: Wanted) -> Vec<Candidate> {
+    let mut candidates = Vec::new();
+    let mut titles = 0;
+    let mut is_below_table = false;
+
+    for (index, record) in parser(delimiter, start).byte_records().take(HEADER_SEARCH_RECORDS).enumerate() {
+        let Ok(record) = record else { break };
+        let names = record.iter().map(|name| String::from_utf8_lossy(name).into()).collect();
+        let header = Header { delimiter, index, names };
+        let columns = header.column_names();
+
+        let fits = match wanted.detect(&columns) {
+            // One value, such as `text`, may well be in a row of a table whose header is unknown.
+            Some(RowFormat::Text(_) | RowFormat::Chat(_)) => !is_below_table,
+            Some(_) => true,
+            None => false,
+        };
+        if !columns.is_empty() {
+            titles += 1;
         }
+        if columns.len() > 1 || titles > MAX_TITLE_LINES {
+            is_below_table = true;
+        }
+
+        let line = record.position().map_or(1, csv::Position::line) as usize;
+        candidates.push(Candidate { header, line, fits });
     }
-    candidates.sort_by_key(|(header, line, _)| (*line, std::cmp::Reverse(header.column_names().len())));
-    if let Some(found) = candidates.iter().position(|(.., fits)| *fits) {
-        return Ok(candidates.swap_remove(found).0);
-    }
-    match candidates.iter().find(|(header, ..)| header.column_names().len() > 1).or(candidates.first()) {
-        Some((likeliest, line, _)) => Err(error_at_line(
-            RowFormat::unknown_columns_error(&likeliest.column_names(), wanted.columns),
-            path,
-            *line,
-            "",
-        )),
-        None => bail!("{} is empty", display_path(path)),
-    }
+    candidates
 }
 
 /// Passes each record below the header to `visit`, except those that are blank.
@@ -93,6 +113,7 @@ pub fn read(path: &Path, text: &mut dyn BufRead, wanted: Wanted, visit: RecordVi
     let mut start = Vec::new();
     text.take(HEADER_SEARCH_BYTES).read_to_end(&mut start).reading(path)?;
     let header = find_header(path, &start, wanted)?;
+
     // Keeps the source text that the parser has read, so that each record can be compared with its own.
     let unparsed = RefCell::new(VecDeque::new());
     let recorded =
@@ -101,35 +122,57 @@ pub fn read(path: &Path, text: &mut dyn BufRead, wanted: Wanted, visit: RecordVi
     let mut cells = ByteRecord::new();
     let mut lines = LineCounter { number: 1, last_byte: 0 };
     let mut offset = 0;
+
     for index in 0.. {
         parser.get_mut().set_limit(MAX_ROW_BYTES as u64);
         if !parser.read_byte_record(&mut cells).reading(path)? {
             break;
         }
-        let raw: Vec<u8> = unparsed.borrow_mut().drain(..(parser.position().byte() - offset) as usize).collect();
-        let blank = raw.iter().take_while(|byte| b"\r\n".contains(byte)).count();
-        let first_line = lines.advance(&raw[..blank]);
-        let last_line = lines.advance(raw[blank..].trim_ascii_end());
-        lines.advance(&raw[blank + raw[blank..].trim_ascii_end().len()..]);
-        offset = parser.position().byte();
+
+        let end = parser.position().byte();
+        let consumed: Vec<u8> = unparsed.borrow_mut().drain(..(end - offset) as usize).collect();
+        offset = end;
+        let source = lines.pass_record(&consumed);
         if parser.get_ref().limit() == 0 {
-            return Err(error_at_line(row_too_large(), path, first_line, ""));
+            return Err(error_at_line(row_too_large(), path, source.first_line, ""));
         }
-        if index > header.index && cells.iter().any(|cell| !cell.trim_ascii().is_empty()) {
-            let source = utf8(&raw[blank..]);
-            let record = source.clone().and_then(|raw| header.record(&cells, raw));
-            let source = source.unwrap_or_default();
-            match record {
-                // An unclosed quote may have swallowed good rows, so this error is fatal even under `bad_rows: skip`.
-                Err(error) if last_line > first_line && !source.is_empty() && !round_trips(&cells, source) => {
-                    return Err(error_at_line(error, path, first_line, source)
-                        .note(format_args!("The value runs on to line {last_line}.")));
-                }
-                record => visit(first_line, record, source)?,
-            }
+
+        let is_blank = cells.iter().all(|cell| cell.trim_ascii().is_empty());
+        if index > header.index && !is_blank {
+            visit_row(path, &header, &cells, &source, visit)?;
         }
     }
     Ok(())
+}
+
+/// Passes one row to `visit`, as a record or as the reason why it is bad.
+fn visit_row(
+    path: &Path,
+    header: &Header,
+    cells: &ByteRecord,
+    source: &RecordSource,
+    visit: RecordVisitor,
+) -> Result<()> {
+    let text = match utf8(source.bytes) {
+        Ok(text) => text,
+        Err(error) => return visit(source.first_line, Err(error), ""),
+    };
+
+    match header.record(cells, text) {
+        // An unclosed quote may have swallowed good rows, so this error is fatal even under `bad_rows: skip`.
+        Err(error) if source.last_line > source.first_line && !round_trips(cells, text) => {
+            let error = error_at_line(error, path, source.first_line, text);
+            Err(error.note(format_args!("The value runs on to line {}.", source.last_line)))
+        }
+        record => visit(source.first_line, record, text),
+    }
+}
+
+/// A record as its file has it.
+struct RecordSource<'a> {
+    bytes: &'a [u8],
+    first_line: usize,
+    last_line: usize,
 }
 
 /// Counts lines that end in LF, CRLF or CR.
@@ -142,19 +185,37 @@ impl LineCounter {
     /// Counts the line breaks in the next `bytes`, and returns the number of the line on which they end.
     fn advance(&mut self, bytes: &[u8]) -> usize {
         for &byte in bytes {
-            self.number += usize::from(byte == b'\r' || byte == b'\n' && self.last_byte != b'\r');
+            if byte == b'\r' || (byte == b'\n' && self.last_byte != b'\r') {
+                self.number += 1;
+            }
             self.last_byte = byte;
         }
         self.number
+    }
+
+    /// Counts the lines in all that the parser has `consumed` for one record, which may begin with blank lines.
+    fn pass_record<'a>(&mut self, consumed: &'a [u8]) -> RecordSource<'a> {
+        let blank_length = consumed.iter().take_while(|byte| b"\r\n".contains(byte)).count();
+        let (blank, bytes) = consumed.split_at(blank_length);
+        let (values, ending) = bytes.split_at(bytes.trim_ascii_end().len());
+
+        let first_line = self.advance(blank);
+        let last_line = self.advance(values);
+        self.advance(ending);
+        RecordSource { bytes, first_line, last_line }
     }
 }
 
 /// Whether writing the cells out again gives `raw`, their source text. It does not if a quote is misplaced.
 fn round_trips(cells: &ByteRecord, mut raw: &str) -> bool {
-    cells.iter().map(String::from_utf8_lossy).all(|cell| {
+    for cell in cells {
+        let cell = String::from_utf8_lossy(cell);
         let written = if raw.starts_with('"') { format!("\"{}\"", cell.replace('"', "\"\"")) } else { cell.into() };
-        raw.strip_prefix(&written).map(|after| raw = after.get(1..).unwrap_or_default()).is_some()
-    })
+        let Some(after) = raw.strip_prefix(&written) else { return false };
+        // The next byte is the delimiter.
+        raw = after.get(1..).unwrap_or_default();
+    }
+    true
 }
 
 impl Header {
@@ -171,7 +232,27 @@ impl Header {
             );
         }
         let cells = cells.iter().map(utf8).collect::<Result<Vec<_>>>()?;
-        let width = self.names.iter().rposition(|name| !name.trim().is_empty()).map_or(0, |last| last + 1);
+        self.ensure_is_a_row(&cells)?;
+
+        let is_padded = self.names.iter().any(|name| name.trim() != name);
+        let mut record = Record::new();
+        for (index, name) in self.names.iter().enumerate() {
+            let name = name.trim();
+            if name.is_empty() {
+                continue;
+            }
+            let cell = cells.get(index).copied().unwrap_or_default();
+            let cell = if is_padded { cell.trim() } else { cell };
+            let value = if cell.trim().is_empty() { Value::Null } else { cell.replace("\r\n", "\n").into() };
+            insert_column(&mut record, name.into(), value);
+        }
+        Ok(record)
+    }
+
+    /// Refuses cells that go on past the last column, or that are the header again.
+    fn ensure_is_a_row(&self, cells: &[&str]) -> Result<()> {
+        let last_column = self.names.iter().rposition(|name| !name.trim().is_empty());
+        let width = last_column.map_or(0, |last| last + 1);
         if cells.iter().skip(width).any(|cell| !cell.trim().is_empty()) {
             let delimiter = quote(&char::from(self.delimiter).to_string().replace('\t', "tab"));
             bail!(
@@ -179,22 +260,10 @@ impl Header {
                 cells.len()
             );
         }
-        if self.names.iter().zip(&cells).all(|(name, cell)| same_column_name(name, cell)) {
+
+        if self.names.iter().zip(cells).all(|(name, cell)| same_column_name(name, cell)) {
             bail!("the row repeats the header");
         }
-        let is_padded = self.names.iter().any(|name| name.trim() != name);
-        let mut record = Record::new();
-        for (index, name) in self.names.iter().enumerate().filter(|(_, name)| !name.trim().is_empty()) {
-            let cell = cells
-                .get(index)
-                .map(|cell| if is_padded { cell.trim() } else { cell })
-                .filter(|cell| !cell.trim().is_empty());
-            insert_column(
-                &mut record,
-                name.trim().into(),
-                cell.map_or(Value::Null, |cell| cell.replace("\r\n", "\n").into()),
-            );
-        }
-        Ok(record)
+        Ok(())
     }
 }

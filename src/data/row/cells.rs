@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use super::columns::same_column_name;
 use crate::{
     error::{Result, bail, input_error},
     text::quote,
@@ -9,6 +10,11 @@ use crate::{
 
 /// A JSON object with its keys in order: either a row's columns as a file gives them, or one chat message.
 pub type Record = Map<String, Value>;
+
+/// The record's entry for a column, unless it is missing or null.
+pub fn filled_cell<'a>(record: &'a Record, wanted: &str) -> Option<(&'a String, &'a Value)> {
+    record.iter().find(|(name, value)| same_column_name(name, wanted) && !value.is_null())
+}
 
 /// Converts a string, number or boolean to text. `name` is the column or key, for the error.
 pub fn cell_text(value: Value, name: &str) -> Result<String> {
@@ -32,9 +38,31 @@ pub fn parse_if_text(value: Value, name: &str) -> Result<Value> {
     }
 }
 
+pub fn is_null_or_empty_list(value: &Value) -> bool {
+    value.is_null() || value.as_array().is_some_and(Vec::is_empty)
+}
+
+/// A string trimmed and in lower case, or any other value as JSON.
+pub fn lower_case_text(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.trim().to_lowercase(),
+        other => other.to_string(),
+    }
+}
+
 /// Reads true, false, 1 or 0, also as text in any case.
 pub fn as_flag(value: &Value) -> Option<bool> {
-    let text = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_lowercase());
-    let number = text.parse::<f64>().ok().filter(|number| [0.0, 1.0].contains(number));
-    text.parse().ok().or(number.map(|number| number == 1.0))
+    let text = lower_case_text(value);
+    if let Ok(flag) = text.parse() {
+        return Some(flag);
+    }
+
+    let number: f64 = text.parse().ok()?;
+    if number == 1.0 {
+        Some(true)
+    } else if number == 0.0 {
+        Some(false)
+    } else {
+        None
+    }
 }

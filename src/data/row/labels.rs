@@ -1,9 +1,12 @@
 //! Notices when the completions are a small set of labels, or when texts come with labels that nothing would train.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{cmp::Reverse, collections::BTreeMap, path::Path};
 
-use super::{Content, DataRow, Reader, columns::same_column_name, row::MAX_LABEL_BYTES};
-use crate::{config::Columns, error::Result};
+use super::{
+    columns::is_one_of,
+    data_row::{Content, DataRow, MAX_LABEL_BYTES, PossibleLabel},
+};
+use crate::{config::Columns, data::read::Reader, error::Result, text::list};
 
 /// The most different values that count as a set of labels.
 pub const MAX_LABELS: usize = 200;
@@ -42,6 +45,15 @@ pub struct LabelCounter {
     columns: BTreeMap<String, LabelCounts>,
 }
 
+/// What a [`LabelCounter`] has found.
+#[derive(Default)]
+pub struct Labels {
+    /// This is empty if there are no labels.
+    pub counts: LabelCounts,
+    /// The column of the labels, if it is not read.
+    pub unread_column: Option<String>,
+}
+
 fn count(counts: &mut LabelCounts, value: &str) {
     if let Some(count) = counts.get_mut(value) {
         *count += 1;
@@ -51,12 +63,21 @@ fn count(counts: &mut LabelCounts, value: &str) {
 }
 
 fn are_labels(counts: &LabelCounts) -> bool {
-    (2..=MAX_LABELS).contains(&counts.len()) && counts.values().sum::<usize>() >= MIN_ROWS_PER_LABEL * counts.len()
+    if !(2..=MAX_LABELS).contains(&counts.len()) {
+        return false;
+    }
+    let rows: usize = counts.values().sum();
+    rows >= MIN_ROWS_PER_LABEL * counts.len()
 }
 
 /// Whether a word of a column's name is one of `names`.
 fn is_among(column: &str, names: &[&str]) -> bool {
-    column.split([' ', '_', '-']).any(|word| names.iter().any(|name| same_column_name(word, name)))
+    column.split([' ', '_', '-']).any(|word| is_one_of(word, names))
+}
+
+/// Whether a column is named like one of labels, or has few values and is not named like any other fact.
+fn may_hold_labels(column: &str, counts: &LabelCounts) -> bool {
+    is_among(column, &LABEL_NAMES) || (are_labels(counts) && !is_among(column, &METADATA_NAMES))
 }
 
 fn has_words(counts: &LabelCounts) -> bool {
@@ -67,11 +88,12 @@ impl LabelCounter {
     pub fn add(&mut self, row: &DataRow) {
         match &row.content {
             Content::Pair { completion, .. } if row.rejected.is_none() && completion.len() <= MAX_LABEL_BYTES => {
-                count(&mut self.completions, completion)
+                count(&mut self.completions, completion);
             }
             _ => self.has_long_completion = true,
         }
-        for (column, value) in &row.possible_labels {
+
+        for PossibleLabel { column, value } in &row.possible_labels {
             if self.columns.len() < MAX_COLUMNS || self.columns.contains_key(column) {
                 count(self.columns.entry(column.clone()).or_default(), value);
             }
@@ -83,47 +105,56 @@ impl LabelCounter {
         !self.has_long_completion && self.completions.len() <= MAX_LABELS
     }
 
-    /// The labels' counts, which are empty if there are no labels, and their column if that is not read.
-    pub fn finish(mut self) -> (LabelCounts, Option<String>) {
+    /// The completions if they are labels, and otherwise the likeliest column of labels.
+    pub fn finish(self) -> Labels {
         if !self.has_long_completion && are_labels(&self.completions) {
-            return (self.completions, None);
+            return Labels { counts: self.completions, unread_column: None };
         }
 
-        // A label's name is of more use to a language model than its number.
-        let labelled = self.columns.iter().filter(|(column, counts)| {
-            is_among(column, &LABEL_NAMES) || are_labels(counts) && !is_among(column, &METADATA_NAMES)
-        });
-        let best = labelled.rev().max_by_key(|(column, counts)| (is_among(column, &LABEL_NAMES), has_words(counts)));
-        let column = best.map(|(column, _)| column.clone());
-        (column.as_ref().and_then(|column| self.columns.remove(column)).unwrap_or_default(), column)
+        // A label's name is of more use to a language model than its number. Of equals, the first column is taken.
+        let candidates = self.columns.into_iter().filter(|(column, counts)| may_hold_labels(column, counts));
+        let best = candidates.rev().max_by_key(|(column, counts)| (is_among(column, &LABEL_NAMES), has_words(counts)));
+        match best {
+            Some((column, counts)) => Labels { counts, unread_column: Some(column) },
+            None => Labels::default(),
+        }
     }
 }
 
 /// If a file's first rows are texts with labels, the `columns` that train the labels.
 pub fn label_columns(file: &Path) -> Result<Option<Columns>> {
     const ROWS: usize = 2000;
-    let (mut counter, mut rows) = (LabelCounter::default(), 0);
+
+    let mut counter = LabelCounter::default();
+    let mut rows = 0;
     Reader::default().read(file, &mut |row, _| {
-        row.iter().for_each(|row| counter.add(row));
+        if let Ok(row) = row {
+            counter.add(&row);
+        }
         rows += 1;
         Ok(rows < ROWS)
     })?;
-    // A column of numbers, or one that never repeats, is more likely a fact about a text that is meant to be trained.
-    let (counts, column) = counter.finish();
-    let is_sure = |column: &String| {
-        is_among(column, &LABEL_NAMES[..2])
-            || counts.len() < rows && (is_among(column, &LABEL_NAMES) || has_words(&counts))
-    };
-    Ok(column.filter(is_sure).map(|column| Columns {
-        prompt: Some("text".into()),
-        completion: Some(column),
-        ..Columns::default()
-    }))
+
+    let Labels { counts, unread_column: Some(column) } = counter.finish() else { return Ok(None) };
+    if !surely_holds_labels(&column, &counts, rows) {
+        return Ok(None);
+    }
+    Ok(Some(Columns { prompt: Some("text".into()), completion: Some(column), ..Columns::default() }))
+}
+
+/// Whether a column is meant to be trained. One of numbers, or one that never repeats in so many `rows`, is more likely
+/// a fact about a text that is itself meant to be trained.
+fn surely_holds_labels(column: &str, counts: &LabelCounts, rows: usize) -> bool {
+    if is_among(column, &["label", "labels"]) {
+        return true;
+    }
+    let repeats = counts.len() < rows;
+    repeats && (is_among(column, &LABEL_NAMES) || has_words(counts))
 }
 
 /// The commonest labels with their counts, for a message.
-pub fn describe(counts: &LabelCounts) -> String {
+pub fn describe_labels(counts: &LabelCounts) -> String {
     let mut sorted: Vec<_> = counts.iter().collect();
-    sorted.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
-    crate::text::list(sorted.into_iter().map(|(label, count)| format!("{label} {count}")))
+    sorted.sort_by_key(|(_, count)| Reverse(**count));
+    list(sorted.into_iter().map(|(label, count)| format!("{label} {count}")))
 }

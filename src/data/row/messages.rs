@@ -1,12 +1,12 @@
 //! Converts chat messages, as other tools write them, to the form that chat templates expect: a known role, text
 //! content, and tool calls in OpenAI's layout.
-//!
 
 use serde_json::{Value, json};
 
-use super::cells::{Record, as_flag, cell_text, parse_if_text};
+use super::cells::{Record, as_flag, cell_text, is_null_or_empty_list, parse_if_text};
 use crate::{
-    error::{Result, bail, input_error},
+    data::template::dumps,
+    error::{Result, bail},
     text::quote,
 };
 
@@ -31,7 +31,19 @@ const TRAIN_KEYS: [&str; 11] = [
 
 /// A chat message with only a role and a text.
 pub fn message(role: &str, content: &str) -> Record {
-    Record::from_iter([("role".into(), role.into()), ("content".into(), content.into())])
+    let mut message = Record::new();
+    message.insert("role".into(), role.into());
+    message.insert("content".into(), content.into());
+    message
+}
+
+/// The user's message and the assistant's reply.
+pub fn pair_as_messages(prompt: &str, reply: &str) -> [Record; 2] {
+    [message("user", prompt), message("assistant", reply)]
+}
+
+pub fn starts_with_system_message(messages: &[Record]) -> bool {
+    messages.first().is_some_and(|first| first["role"] == "system")
 }
 
 /// Whether a message is the assistant's and has not been left out of the loss.
@@ -41,25 +53,33 @@ pub fn is_trained_reply(message: &Record) -> bool {
 
 /// The arguments of each of a message's tool calls, which are an object or JSON text.
 pub fn arguments_mut(message: &mut Record) -> impl Iterator<Item = &mut Value> {
-    let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
-    calls.filter_map(|call| {
-        let place = if call.get("function").is_some() { "/function/arguments" } else { "/arguments" };
-        call.pointer_mut(place)
-    })
+    let calls = match message.get_mut("tool_calls") {
+        Some(Value::Array(calls)) => calls.as_mut_slice(),
+        _ => &mut [],
+    };
+    calls.iter_mut().filter_map(arguments_of_call)
+}
+
+fn arguments_of_call(call: &mut Value) -> Option<&mut Value> {
+    let place = if call.get("function").is_some() { "/function/arguments" } else { "/arguments" };
+    call.pointer_mut(place)
 }
 
 /// Parses a tool call's arguments if they are JSON text. No arguments are an empty object.
 pub fn parse_arguments(arguments: Value) -> Result<Value> {
-    Ok(Some(parse_if_text(arguments, "arguments")?).filter(|value| !value.is_null()).unwrap_or(json!({})))
+    let arguments = parse_if_text(arguments, "arguments")?;
+    Ok(if arguments.is_null() { json!({}) } else { arguments })
 }
 
 /// Reads a column's value as a list of chat messages.
 pub fn parse_messages(value: Value, column: &str) -> Result<Vec<Record>> {
     let value = parse_if_text(value, column)?;
     let Value::Array(turns) = value else { bail!("{} must be a list of messages", quote(column)) };
+
     let mut messages = Vec::new();
-    for (given, number) in turns.into_iter().zip(1..) {
-        messages.extend(normalize(given).map_err(|error| error.within(format_args!("message {number}")))?);
+    for (index, given) in turns.into_iter().enumerate() {
+        let converted = normalize(given).map_err(|error| error.within(format_args!("message {}", index + 1)))?;
+        messages.extend(converted);
     }
     Ok(messages)
 }
@@ -69,54 +89,79 @@ fn normalize(given: Value) -> Result<Vec<Record>> {
     let Value::Object(mut fields) = given else { bail!("it must be an object with `role` and `content`") };
     // A table gives every message every field, and a template treats a null field differently from a missing one.
     fields.retain(|_, value| !value.is_null());
-    let mut take = |names: [&str; 2]| names.iter().find_map(|name| fields.shift_remove(*name));
-    let role = cell_text(take(["role", "from"]).unwrap_or_default(), "role")?;
-    let mut content = take(CONTENT_KEYS);
+
+    let given_role = cell_text(take_first(&mut fields, &["role", "from"]), "role")?;
+    let mut content = take_first(&mut fields, &CONTENT_KEYS);
+
     // OpenAI's older form of a tool call.
     if let Some(call) = fields.shift_remove("function_call") {
-        fields.insert("tool_calls".into(), parse_if_text(call, "function_call").map(wrap_functions)?);
+        let call = parse_if_text(call, "function_call")?;
+        fields.insert("tool_calls".into(), wrap_functions(call));
     }
-    let role = match role.trim().to_lowercase().as_str() {
+    let role = match given_role.trim().to_lowercase().as_str() {
         "user" | "human" => "user",
         "assistant" | "gpt" | "model" => "assistant",
         "function_call" | "tool_call" => {
-            let calls = parse_if_text(content.take().unwrap_or_default(), "content")?;
-            if calls
-                .as_array()
-                .map_or(std::slice::from_ref(&calls), Vec::as_slice)
-                .iter()
-                .any(|call| !call["name"].is_string())
-            {
-                bail!("a {} message must hold an object with `name` and `arguments`, or a list of those", quote(&role));
-            }
-            fields.insert("tool_calls".into(), wrap_functions(calls));
+            fields.insert("tool_calls".into(), calls_in_content(content.take(), &given_role)?);
             "assistant"
         }
         "system" => "system",
         "developer" => "developer",
         "tool" | "function" | "ipython" | "observation" | "tool_response" | "function_response" => "tool",
-        _ => bail!("unknown role {}; the choices are system, user, assistant, tool", quote(&role)),
+        _ => bail!("unknown role {}; the choices are system, user, assistant, tool", quote(&given_role)),
     };
     normalize_calls(&mut fields)?;
-    let mut results = Vec::new();
-    let content = match content {
-        // A tool's result may be any JSON.
-        Some(result @ Value::Object(_)) if role == "tool" => super::python_json::dumps(&result),
-        Some(Value::Array(items)) if role == "tool" && !items.iter().all(is_content_part) => {
-            super::python_json::dumps(&items.into())
-        }
-        None if role == "tool" => "null".into(),
-        Some(Value::Array(parts)) => join_parts(parts, &mut fields, &mut results)?,
-        None if fields.contains_key("tool_calls") => String::new(),
-        other => cell_text(other.unwrap_or_default(), "content")?,
+
+    let mut messages = Vec::new();
+    let text = match content {
+        _ if role == "tool" && is_json_result(&content) => dumps(&content),
+        Value::Array(parts) => join_parts(parts, &mut fields, &mut messages)?,
+        Value::Null if fields.contains_key("tool_calls") => String::new(),
+        other => cell_text(other, "content")?,
     };
     if role == "assistant" && !is_trained(&fields)? {
         fields.insert("weight".into(), 0.into());
     }
-    if results.is_empty() || !content.is_empty() {
-        results.push(message(role, &content).into_iter().chain(fields).collect());
+
+    let has_only_tool_results = !messages.is_empty() && text.is_empty();
+    if !has_only_tool_results {
+        let mut converted = message(role, &text);
+        converted.extend(fields);
+        messages.push(converted);
     }
-    Ok(results)
+    Ok(messages)
+}
+
+/// Takes the value of the first of `keys` that a message has, or gives null.
+fn take_first(fields: &mut Record, keys: &[&str]) -> Value {
+    for key in keys {
+        if let Some(value) = fields.shift_remove(*key) {
+            return value;
+        }
+    }
+    Value::Null
+}
+
+/// The tool calls of a message whose `role` says that its content is one call, or a list of them.
+fn calls_in_content(content: Value, role: &str) -> Result<Value> {
+    let calls = parse_if_text(content, "content")?;
+    let have_names = match &calls {
+        Value::Array(calls) => calls.iter().all(|call| call["name"].is_string()),
+        call => call["name"].is_string(),
+    };
+    if !have_names {
+        bail!("a {} message must hold an object with `name` and `arguments`, or a list of those", quote(role));
+    }
+    Ok(wrap_functions(calls))
+}
+
+/// Whether a tool's result, which may be any JSON, is data that has to be written as text.
+fn is_json_result(content: &Value) -> bool {
+    match content {
+        Value::Null | Value::Object(_) => true,
+        Value::Array(items) => !items.iter().all(is_content_part),
+        _ => false,
+    }
 }
 
 /// Whether an item of a list is a part of a message's content, as opposed to data.
@@ -126,24 +171,33 @@ fn is_content_part(item: &Value) -> bool {
 
 /// Puts one bare function, or a list of them, in the layout of OpenAI's `tools` and `tool_calls`.
 pub fn wrap_functions(functions: Value) -> Value {
-    let functions = if let Value::Array(functions) = functions { functions } else { vec![functions] };
+    let functions = match functions {
+        Value::Array(several) => several,
+        one => vec![one],
+    };
     functions.into_iter().map(|function| json!({"type": "function", "function": function})).collect()
 }
 
-/// Checks a message's tool calls. Arguments that are JSON text stay text, since the template decides which form it takes.
+/// Checks a message's tool calls. Arguments that are JSON text stay text, since the template decides which form it
+/// takes.
 fn normalize_calls(fields: &mut Record) -> Result<()> {
-    if let Some(calls) = fields.get_mut("tool_calls") {
-        *calls = parse_if_text(calls.take(), "tool_calls")?;
-        for call in calls.as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut) {
+    let Some(calls) = fields.get_mut("tool_calls") else { return Ok(()) };
+    *calls = parse_if_text(calls.take(), "tool_calls")?;
+    if is_null_or_empty_list(calls) {
+        fields.shift_remove("tool_calls");
+        return Ok(());
+    }
+
+    if let Value::Array(calls) = calls {
+        for call in calls.iter_mut().filter_map(Value::as_object_mut) {
             call.retain(|_, value| !value.is_null());
         }
-        if calls.is_null() || *calls == json!([]) {
-            fields.shift_remove("tool_calls");
-        }
     }
+
     for arguments in arguments_mut(fields) {
         let parsed = parse_arguments(arguments.clone())?;
-        if arguments.as_str().is_none_or(|text| text.trim().is_empty()) {
+        let is_json_text = arguments.as_str().is_some_and(|text| !text.trim().is_empty());
+        if !is_json_text {
             *arguments = parsed;
         }
     }
@@ -154,50 +208,64 @@ fn normalize_calls(fields: &mut Record) -> Result<()> {
 fn join_parts(parts: Vec<Value>, fields: &mut Record, results: &mut Vec<Record>) -> Result<String> {
     let mut text = String::new();
     for part in parts {
-        let text_of = |keys: &[&str]| {
-            let found = part.as_str().or_else(|| keys.iter().find_map(|key| part[key].as_str()));
-            found.ok_or_else(|| input_error!("it has a part that is not text"))
-        };
         if TRAIN_KEYS.iter().any(|key| as_flag(&part[key]) == Some(false)) {
             bail!("it leaves only one of its parts out of the loss, which is not implemented");
         }
+
         match part["type"].as_str() {
-            Some("thinking" | "reasoning") => {
-                let reasoning = text_of(&["thinking", "reasoning", "text", "value", "content"])?;
-                let earlier = fields.get(REASONING_KEYS[0]).and_then(Value::as_str).unwrap_or_default();
-                fields.insert(REASONING_KEYS[0].into(), [earlier, reasoning].concat().into());
+            Some("thinking" | "reasoning") => add_reasoning(&part, fields)?,
+            Some("tool_use") => add_tool_call(&part, fields)?,
+            Some("tool_result") => results.push(tool_result(&part)?),
+            None | Some("text" | "input_text" | "output_text") => {
+                text += text_of_part(&part, &["text", "value", "content"])?;
             }
-            Some("tool_use") => {
-                let function = json!({"name": part["name"], "arguments": parse_arguments(part["input"].clone())?});
-                let call = json!({"id": part["id"], "type": "function", "function": function});
-                fields
-                    .entry("tool_calls")
-                    .or_insert(json!([]))
-                    .as_array_mut()
-                    .into_iter()
-                    .for_each(|calls| calls.push(call.clone()));
-            }
-            Some("tool_result") => {
-                let content = match part["content"].clone() {
-                    Value::Array(parts) => join_parts(parts, &mut Record::new(), &mut Vec::new())?,
-                    other => cell_text(other, "content")?,
-                };
-                results.push(
-                    message("tool", &content)
-                        .into_iter()
-                        .chain([("tool_call_id".into(), part["tool_use_id"].clone())])
-                        .collect(),
-                );
-            }
-            None | Some("text" | "input_text" | "output_text") => text += text_of(&["text", "value", "content"])?,
-            Some(kind) => {
-                text += part["text"]
-                    .as_str()
-                    .ok_or_else(|| input_error!("it has a part that is not text, but {}", quote(kind)))?
-            }
+            Some(kind) => match part["text"].as_str() {
+                Some(part_text) => text += part_text,
+                None => bail!("it has a part that is not text, but {}", quote(kind)),
+            },
         }
     }
     Ok(text)
+}
+
+/// A part's text, which is the part itself or is under the first of `keys` that has one.
+fn text_of_part<'a>(part: &'a Value, keys: &[&str]) -> Result<&'a str> {
+    if let Some(text) = part.as_str() {
+        return Ok(text);
+    }
+    match keys.iter().find_map(|key| part[key].as_str()) {
+        Some(text) => Ok(text),
+        None => bail!("it has a part that is not text"),
+    }
+}
+
+fn add_reasoning(part: &Value, fields: &mut Record) -> Result<()> {
+    let reasoning = text_of_part(part, &["thinking", "reasoning", "text", "value", "content"])?;
+    let key = REASONING_KEYS[0];
+    let earlier = fields.get(key).and_then(Value::as_str).unwrap_or_default();
+    let joined = [earlier, reasoning].concat();
+    fields.insert(key.into(), joined.into());
+    Ok(())
+}
+
+fn add_tool_call(part: &Value, fields: &mut Record) -> Result<()> {
+    let arguments = parse_arguments(part["input"].clone())?;
+    let function = json!({"name": part["name"], "arguments": arguments});
+    if let Value::Array(calls) = fields.entry("tool_calls").or_insert(json!([])) {
+        calls.push(json!({"id": part["id"], "type": "function", "function": function}));
+    }
+    Ok(())
+}
+
+/// A part that holds a tool's result, as a message of its own.
+fn tool_result(part: &Value) -> Result<Record> {
+    let content = match part["content"].clone() {
+        Value::Array(parts) => join_parts(parts, &mut Record::new(), &mut Vec::new())?,
+        other => cell_text(other, "content")?,
+    };
+    let mut result = message("tool", &content);
+    result.insert("tool_call_id".into(), part["tool_use_id"].clone());
+    Ok(result)
 }
 
 /// Whether a reply counts towards the loss, by any of the keys with which other tools say so.
@@ -205,19 +273,29 @@ fn is_trained(fields: &Record) -> Result<bool> {
     if fields.get("train_detail").is_some_and(|spans| *spans != json!([])) {
         bail!("its `train_detail` trains only a part of it, which is not implemented");
     }
-    let flag = |key: &str| {
-        let read = |value| {
-            as_flag(value).ok_or_else(|| {
-                input_error!(
-                    "its `{key}` is {}; a reply is trained (1 or true) or not (0 or false)",
-                    quote(&value.to_string())
-                )
-            })
-        };
-        fields.get(key).map(read).transpose()
+
+    // Every key is read, so that a bad value is refused even after one that leaves the reply out.
+    let mut is_left_out = false;
+    for key in TRAIN_KEYS {
+        // A `label` that is no yes or no is some other note about the message.
+        if key == "label" && !fields.get(key).is_some_and(Value::is_boolean) {
+            continue;
+        }
+        if read_flag(fields, key)? == Some(false) {
+            is_left_out = true;
+        }
+    }
+    if is_left_out {
+        return Ok(false);
+    }
+    Ok(read_flag(fields, "masked")? != Some(true))
+}
+
+/// The yes or no under a key, if the message has that key.
+fn read_flag(fields: &Record, key: &str) -> Result<Option<bool>> {
+    let Some(value) = fields.get(key) else { return Ok(None) };
+    let Some(flag) = as_flag(value) else {
+        bail!("its `{key}` is {}; a reply is trained (1 or true) or not (0 or false)", quote(&value.to_string()));
     };
-    // A `label` that is no yes or no is some other note about the message.
-    let is_a_flag = |key: &&str| *key != "label" || fields.get(*key).is_some_and(Value::is_boolean);
-    let flags = TRAIN_KEYS.into_iter().filter(is_a_flag).map(flag).collect::<Result<Vec<_>>>()?;
-    Ok(!flags.contains(&Some(false)) && flag("masked")? != Some(true))
+    Ok(Some(flag))
 }

@@ -1,10 +1,12 @@
 //! Reads a record's prompt, where the record need not have a reply.
 
+use serde_json::Value;
+
 use super::{
-    cells::{Record, cell_text},
-    columns::{RowFormat, Wanted, same_column_name},
+    cells::{Record, cell_text, filled_cell},
+    columns::{RowFormat, Wanted, is_one_of, same_column_name},
+    data_row::{Content, DataRow},
     messages::message,
-    row::{Content, DataRow},
 };
 use crate::{config::Columns, error::Result};
 
@@ -16,56 +18,92 @@ const REFERENCE_COLUMNS: [&str; 7] =
 
 /// Reads a record as training would, with an empty completion, and without the columns that only training looks at.
 pub fn prompt_content(record: &Record, line: usize, columns: Option<&Columns>) -> Result<Content> {
-    let names: Vec<_> = record.keys().map(String::as_str).collect();
-    let filled: Vec<_> = names.iter().copied().filter(|name| !record[*name].is_null()).collect();
-    let wanted = Wanted { columns, only_prompts: true };
-    let format = wanted.detect(&filled).or_else(|| wanted.detect(&names));
-    let only = |own: &[&str]| -> Record {
-        let is_read = |name: &str| own.iter().chain(&CONTEXT_COLUMNS).any(|read| same_column_name(name, read));
-        record.iter().filter(|(name, _)| is_read(name)).map(|(name, value)| (name.clone(), value.clone())).collect()
+    // An `instruction` that the config names is the whole prompt. Otherwise an `input` may follow it.
+    let names_instruction = columns.is_some_and(|columns| columns.prompt_column() == Some("instruction"));
+    let row = match format_of(record, columns)? {
+        RowFormat::Chat(column) => read_conversation(record, line, column)?,
+        RowFormat::Alpaca | RowFormat::Text("instruction") if !names_instruction => read_instruction(record, line)?,
+        RowFormat::Alpaca => read_prompt_column(record, line, "instruction")?,
+        RowFormat::Pair { prompt, .. } | RowFormat::Text(prompt) => read_prompt_column(record, line, prompt)?,
     };
-    let is_named = columns.is_some_and(|columns| columns.prompt_column() == Some("instruction"));
-    let (mut own, prompt) = match format.ok_or_else(|| RowFormat::unknown_columns_error(&names, wanted.columns))? {
-        RowFormat::Chat(column) => {
-            let named = Columns { messages: Some(column.into()), ..Columns::default() };
-            return Ok(DataRow::from_record(only(&[column]), line, Some(&named))?.content);
-        }
-        RowFormat::Alpaca | RowFormat::Text("instruction") if !is_named => (only(&["instruction", "input"]), None),
-        RowFormat::Alpaca => (only(&["instruction"]), Some("instruction")),
-        RowFormat::Pair(prompt, _) | RowFormat::Text(prompt) => (only(&[prompt]), Some(prompt)),
-    };
-    let completion =
-        if prompt.is_some_and(|prompt| same_column_name(prompt, "output")) { "completion" } else { "output" };
-    own.insert(completion.into(), "".into());
-    let columns = prompt.map(|prompt| Columns {
-        prompt: Some(prompt.into()),
-        completion: Some(completion.into()),
-        ..Columns::default()
-    });
-    Ok(DataRow::from_record(own, line, columns.as_ref())?.content)
+    Ok(row.content)
 }
 
-/// Reads a row for reward training: its prompt, with its reference as the reply if it has one. No column counts as unread,
-/// since a reward may use any.
-pub fn prompt_with_reference(record: Record, line: usize, columns: Option<&Columns>) -> Result<DataRow> {
-    let mut content = prompt_content(&record, line, columns)?;
-    let named = columns.and_then(|columns| columns.completion.as_deref());
-    let value_of = |wanted| record.iter().find(|(name, value)| same_column_name(name, wanted) && !value.is_null());
-    // A value that is not a text, such as a list of test cases, is left to the user's own reward.
-    let reference =
-        named.into_iter().chain(REFERENCE_COLUMNS).find_map(value_of).and_then(|(name, value)| match value {
-            serde_json::Value::Array(messages) => messages.last()?["content"].as_str().map(String::from),
-            other => cell_text(other.clone(), name).ok(),
-        });
+/// The format of the columns that have values, or failing that of all the columns.
+fn format_of<'a>(record: &Record, columns: Option<&'a Columns>) -> Result<RowFormat<'a>> {
+    let wanted = Wanted { columns, only_prompts: true };
+    let names: Vec<_> = record.keys().map(String::as_str).collect();
+    let filled: Vec<_> = names.iter().copied().filter(|name| !record[*name].is_null()).collect();
+
+    let format = wanted.detect(&filled).or_else(|| wanted.detect(&names));
+    format.ok_or_else(|| RowFormat::unknown_columns_error(&names, columns))
+}
+
+fn read_conversation(record: &Record, line: usize, column: &str) -> Result<DataRow> {
+    let columns = Columns { messages: Some(column.into()), ..Columns::default() };
+    DataRow::from_record(with_only_prompt(record, &[column]), line, Some(&columns))
+}
+
+/// Reads the prompt of Alpaca's format.
+fn read_instruction(record: &Record, line: usize) -> Result<DataRow> {
+    let mut record = with_only_prompt(record, &["instruction", "input"]);
+    record.insert("output".into(), "".into());
+    DataRow::from_record(record, line, None)
+}
+
+fn read_prompt_column(record: &Record, line: usize, prompt: &str) -> Result<DataRow> {
+    let completion = if same_column_name(prompt, "output") { "completion" } else { "output" };
+    let mut record = with_only_prompt(record, &[prompt]);
+    record.insert(completion.into(), "".into());
+
+    let columns = Columns { prompt: Some(prompt.into()), completion: Some(completion.into()), ..Columns::default() };
+    DataRow::from_record(record, line, Some(&columns))
+}
+
+/// A copy of a record with only these columns and the [`CONTEXT_COLUMNS`].
+fn with_only_prompt(record: &Record, prompt_columns: &[&str]) -> Record {
+    let mut kept = Record::new();
+    for (name, value) in record {
+        if is_one_of(name, prompt_columns) || is_one_of(name, &CONTEXT_COLUMNS) {
+            kept.insert(name.clone(), value.clone());
+        }
+    }
+    kept
+}
+
+/// Reads a row for reward training: its prompt, with its reference as the reply if it has one. No column counts as
+/// unread, since a reward may use any.
+pub fn prompt_with_reference(record: &Record, line: usize, columns: Option<&Columns>) -> Result<DataRow> {
+    let mut content = prompt_content(record, line, columns)?;
+    let reference = reference_of(record, columns);
+
     match &mut content {
         Content::Text(_) => {}
         Content::Pair { completion, .. } => *completion = reference.unwrap_or_default(),
         Content::Chat { messages, first_trained, .. } => {
-            let own = messages.pop_if(|last| last["role"] == "assistant");
+            let last_reply = messages.pop_if(|last| last["role"] == "assistant");
+            let reply = match reference {
+                Some(reference) => message("assistant", &reference),
+                None => last_reply.unwrap_or_else(|| message("assistant", "")),
+            };
             *first_trained = messages.len();
-            messages
-                .extend(reference.map(|text| message("assistant", &text)).or(own).or(Some(message("assistant", ""))));
+            messages.push(reply);
         }
     }
-    Ok(DataRow { content, ..DataRow::of_text("", line) })
+    Ok(DataRow::new(content, line))
+}
+
+/// The right answer, from the config's completion column or else from the first of the usual ones that has a value.
+fn reference_of(record: &Record, columns: Option<&Columns>) -> Option<String> {
+    let named = columns.and_then(|columns| columns.completion.as_deref());
+    let (name, value) = match named.and_then(|named| filled_cell(record, named)) {
+        Some(cell) => cell,
+        None => REFERENCE_COLUMNS.iter().find_map(|usual| filled_cell(record, usual))?,
+    };
+
+    // A value that is not a text, such as a list of test cases, is left to the user's own reward.
+    match value {
+        Value::Array(messages) => messages.last()?["content"].as_str().map(String::from),
+        other => cell_text(other.clone(), name).ok(),
+    }
 }

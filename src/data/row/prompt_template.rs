@@ -5,81 +5,136 @@ use serde_json::Value;
 use super::{
     cells::{Record, cell_text},
     columns::{missing_column_error, same_column_name},
+    data_row::OptionalColumn,
 };
 use crate::{
     config::{Columns, Piece},
     error::Result,
 };
 
-/// The record with its prompt built, in [`Columns::prompt_column`], and with its system prompt and history in the usual columns.
+/// The record with its prompt built, in [`Columns::prompt_column`], and with its system prompt and history in the usual
+/// columns.
 pub fn with_built_columns(mut record: Record, columns: Option<&Columns>) -> Result<Record> {
     let Some(columns) = columns else { return Ok(record) };
-    let mut context = Vec::new();
-    for (usual, named) in [("system", &columns.system), ("history", &columns.history)] {
-        context.push((
-            usual,
-            named.as_ref().map(|name| Ok::<_, crate::Error>((name, cell(&record, name)?.clone()))).transpose()?,
-        ));
-    }
+
+    // These are copied first, because building the prompt removes the columns that it uses.
+    let system = NamedCell::copy(&record, columns.system.as_deref())?;
+    let history = NamedCell::copy(&record, columns.history.as_deref())?;
     build_prompt(&mut record, columns)?;
-    for (usual, named) in context {
-        if let Some((own, value)) = named {
-            record.retain(|name, _| !same_column_name(name, own) && !same_column_name(name, usual));
-            record.insert(usual.into(), value);
-        } else if columns.prompt_template.is_some()
-            && columns.prompt_column().is_none_or(|target| !same_column_name(target, usual))
-        {
-            // A template is the whole prompt. Under another name, the column is reported as not read.
-            let found = record.keys().find(|name| same_column_name(name, usual)).cloned();
-            let value = found.and_then(|name| record.shift_remove(&name));
-            record.extend(value.map(|value| (format!("{usual} (name it in `columns` to read it)"), value)));
-        }
-    }
+
+    set_usual_column(&mut record, "system", system, columns);
+    set_usual_column(&mut record, "history", history, columns);
     Ok(record)
+}
+
+/// The value of a column that the config names.
+struct NamedCell<'a> {
+    column: &'a str,
+    value: Value,
+}
+
+impl<'a> NamedCell<'a> {
+    fn copy(record: &Record, column: Option<&'a str>) -> Result<Option<Self>> {
+        let Some(column) = column else { return Ok(None) };
+        let value = required_cell(record, column)?.clone();
+        Ok(Some(Self { column, value }))
+    }
+}
+
+/// Makes the column `usual` hold what the config has named for it, if anything.
+fn set_usual_column(record: &mut Record, usual: &str, named: Option<NamedCell>, columns: &Columns) {
+    if let Some(NamedCell { column, value }) = named {
+        record.retain(|name, _| !same_column_name(name, column) && !same_column_name(name, usual));
+        record.insert(usual.into(), value);
+        return;
+    }
+
+    // A template is the whole prompt. Under another name, the column is reported as not read.
+    if columns.prompt_template.is_none() {
+        return;
+    }
+    if columns.prompt_column().is_some_and(|prompt| same_column_name(prompt, usual)) {
+        return;
+    }
+    let Some(name) = record.keys().find(|name| same_column_name(name, usual)).cloned() else { return };
+    if let Some(value) = record.shift_remove(&name) {
+        record.insert(format!("{usual} (name it in `columns` to read it)"), value);
+    }
 }
 
 /// The columns of each template but the last, with whether the record has each, even if it is empty.
 ///
 /// A row that lacks one of them takes a later template, which is no error. But if no row has it, it may be misspelt.
-pub fn optional_columns(record: &Record, columns: Option<&Columns>) -> Vec<(String, bool)> {
+pub fn optional_columns(record: &Record, columns: Option<&Columns>) -> Vec<OptionalColumn> {
     let Some(templates) = columns.and_then(|columns| columns.prompt_template.as_ref()) else { return Vec::new() };
     let mut templates = templates.parsed();
     templates.pop();
-    let names = templates.iter().flatten().filter_map(Piece::column);
-    names.map(|name| (name.to_owned(), find_cell(record, name).is_some())).collect()
+
+    let mut optional = Vec::new();
+    for name in templates.iter().flatten().filter_map(Piece::column) {
+        optional.push(OptionalColumn { name: name.into(), is_present: find_cell(record, name).is_some() });
+    }
+    optional
 }
 
+/// Fills in the first template whose columns all have values, or else the last. The prompt replaces the columns that
+/// the templates use, except those that hold replies.
 fn build_prompt(record: &mut Record, columns: &Columns) -> Result<()> {
-    let Some((templates, target)) = columns.prompt_template.as_ref().zip(columns.prompt_column()) else {
-        return Ok(());
-    };
+    let Some(templates) = &columns.prompt_template else { return Ok(()) };
+    let Some(prompt_column) = columns.prompt_column() else { return Ok(()) };
     let templates = templates.parsed();
-    let is_filled = |name| find_cell(record, name).is_some_and(|value| !value.is_null() && value != "");
-    let fitting = templates.iter().find(|pieces| pieces.iter().filter_map(Piece::column).all(is_filled));
-    let text_of = |piece: &Piece| match *piece {
-        Piece::Text(text) => Ok(text.to_owned()),
-        Piece::Column(name) => {
-            let value = cell(record, name).map_err(|error| {
-                error.note("In `prompt_template`, a brace that is not around a column is written twice.")
-            })?;
-            cell_text(value.clone(), name)
-        }
+
+    let fitting = templates.iter().find(|pieces| has_values_for(record, pieces));
+    let prompt = match fitting.or(templates.last()) {
+        Some(pieces) => fill_in(pieces, record)?,
+        None => String::new(),
     };
-    let prompt = fitting.or(templates.last()).into_iter().flatten().map(text_of).collect::<Result<String>>()?;
-    let replies = [&columns.completion, &columns.chosen, &columns.rejected];
-    record.retain(|name, _| {
-        let is_used = templates.iter().flatten().filter_map(Piece::column).any(|used| same_column_name(name, used));
-        !is_used || replies.into_iter().flatten().any(|reply| same_column_name(name, reply))
-    });
-    record.insert(target.into(), prompt.into());
+
+    record.retain(|name, _| !is_used_by(&templates, name) || holds_reply(columns, name));
+    record.insert(prompt_column.into(), prompt.into());
     Ok(())
 }
 
+fn has_values_for(record: &Record, template: &[Piece]) -> bool {
+    let mut names = template.iter().filter_map(Piece::column);
+    names.all(|name| find_cell(record, name).is_some_and(|value| !value.is_null() && value != ""))
+}
+
+fn fill_in(template: &[Piece], record: &Record) -> Result<String> {
+    const BRACE_HINT: &str = "In `prompt_template`, a brace that is not around a column is written twice.";
+
+    let mut prompt = String::new();
+    for piece in template {
+        match *piece {
+            Piece::Text(text) => prompt.push_str(text),
+            Piece::Column(name) => {
+                let value = required_cell(record, name).map_err(|error| error.note(BRACE_HINT))?;
+                prompt.push_str(&cell_text(value.clone(), name)?);
+            }
+        }
+    }
+    Ok(prompt)
+}
+
+fn is_used_by(templates: &[Vec<Piece>], name: &str) -> bool {
+    let mut used = templates.iter().flatten().filter_map(Piece::column);
+    used.any(|used| same_column_name(name, used))
+}
+
+fn holds_reply(columns: &Columns, name: &str) -> bool {
+    let replies = [&columns.completion, &columns.chosen, &columns.rejected];
+    replies.into_iter().flatten().any(|reply| same_column_name(name, reply))
+}
+
+/// A column's value, which may be null.
 fn find_cell<'a>(record: &'a Record, wanted: &str) -> Option<&'a Value> {
     record.iter().find(|(name, _)| same_column_name(name, wanted)).map(|(_, value)| value)
 }
 
-fn cell<'a>(record: &'a Record, wanted: &str) -> Result<&'a Value> {
-    find_cell(record, wanted)
-        .ok_or_else(|| missing_column_error(wanted, &Vec::from_iter(record.keys().map(String::as_str))))
+fn required_cell<'a>(record: &'a Record, wanted: &str) -> Result<&'a Value> {
+    let Some(value) = find_cell(record, wanted) else {
+        let names: Vec<_> = record.keys().map(String::as_str).collect();
+        return Err(missing_column_error(wanted, &names));
+    };
+    Ok(value)
 }

@@ -1,17 +1,27 @@
 //! Loads the rows on which a model is evaluated: a split of the experiment, a file, or another experiment's rows.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use jiff::civil::DateTime;
 
-use super::{Dataset, Encoder, Reader, Split, Splits, data_extension, own_files};
+use super::{shards::Split, splits::Splits, user_files::own_files};
 use crate::{
     config::{DataDir, EvalSet, Experiment, ObjectiveName, SetSettings, find_here, flatten, keys},
-    error::{Result, input_error},
+    data::{
+        read::{Reader, data_extension},
+        tokens::{Dataset, Encoder},
+    },
+    error::{Result, bail},
     model::Tokenizer,
     random::Key,
     report::Reporter,
 };
+
+/// The splits of which a set takes the first that its folder or experiment has.
+const HELD_OUT: [Split; 2] = [Split::Val, Split::Test];
 
 /// Says where a named set's rows are, and how they become tokens. Making one reads no row.
 #[derive(Clone)]
@@ -43,56 +53,59 @@ pub struct LoadedSet {
 /// The values of the config keys on which tokens depend, as one text.
 pub fn token_settings(experiment: &Experiment) -> String {
     let settings = flatten(experiment);
-    format!("{:?}", Vec::from_iter(keys::changing_tokens().into_iter().map(|key| settings.get(key))))
+    let values: Vec<_> = keys::changing_tokens().into_iter().map(|key| settings.get(key)).collect();
+    format!("{values:?}")
 }
 
 impl SetSource {
-    /// The first of `splits` that an experiment has.
-    pub fn of_splits(name: &str, experiment: &Experiment, splits: &[Split]) -> Self {
+    fn of_rows(name: &str, experiment: &Experiment, rows: Rows) -> Self {
         let mut experiment = experiment.clone();
         experiment.train.eval_sets.clear();
-        Self { name: name.into(), experiment, rows: Rows::Splits(splits.into()) }
+        Self { name: name.into(), experiment, rows }
+    }
+
+    /// The first of `splits` that an experiment has.
+    pub fn of_splits(name: &str, experiment: &Experiment, splits: &[Split]) -> Self {
+        Self::of_rows(name, experiment, Rows::Splits(splits.into()))
     }
 
     /// The validation rows of the source with this index in the experiment's `data_dir`.
     pub fn of_source(name: &str, experiment: &Experiment, index: usize) -> Self {
-        Self { rows: Rows::Source(index), ..Self::of_splits(name, experiment, &[]) }
+        Self::of_rows(name, experiment, Rows::Source(index))
     }
 
     /// A file that is read as the experiment's own are.
     pub fn of_file(name: &str, experiment: &Experiment, path: PathBuf) -> Self {
-        let rows = Rows::File { path, limit: None, has_own_columns: true };
-        Self { rows, ..Self::of_splits(name, experiment, &[]) }
+        Self::of_rows(name, experiment, Rows::File { path, limit: None, has_own_columns: true })
     }
 
     /// A set as a config gives it. Another experiment's rows are read with that one's settings, and any others with
-    /// those of `own`.
-    pub fn new(name: &str, set: &EvalSet, own: &Experiment) -> Result<Self> {
+    /// those of `experiment`.
+    pub fn new(name: &str, set: &EvalSet, experiment: &Experiment) -> Result<Self> {
         let SetSettings { path, columns, system_prompt, rows } = set.settings();
         let limit = rows.map(usize::from);
-        let is_train_file = path.extension().is_some_and(|ending| ending == "yaml" || ending == "yml");
-        let held_out = [Split::Val, Split::Test];
-        let mut source = if is_train_file && data_extension(&path).is_none() || find_here(&path).is_some() {
-            Self::of_splits(name, &Experiment::load(&path)?, &held_out)
+
+        let mut source = if is_experiment(&path) {
+            Self::of_splits(name, &Experiment::load(&path)?, &HELD_OUT)
         } else {
-            let mut source = Self::of_splits(name, own, &held_out);
-            let Experiment { train, data, inject, .. } = &mut source.experiment;
-            (train.data_dir, train.val_rows, data.seed_path) = (Some(DataDir::Path(path.clone())), None, None);
-            train.val_size = None;
-            inject.ops.clear();
-            // A set is scored by its loss, for which it needs replies.
-            if train.objective == ObjectiveName::Grpo {
-                train.objective = ObjectiveName::Sft;
-            }
+            let mut source = Self::of_splits(name, experiment, &HELD_OUT);
+            replace_data(&mut source.experiment, &path);
             if !path.is_dir() {
                 source.rows = Rows::File { path, limit, has_own_columns: columns.is_some() };
             }
             source
         };
+
         let config = &mut source.experiment.train;
-        config.val_rows = limit.or(config.val_rows);
-        config.columns = columns.or(config.columns.take());
-        config.system_prompt = system_prompt.unwrap_or(config.system_prompt.take());
+        if limit.is_some() {
+            config.val_rows = limit;
+        }
+        if columns.is_some() {
+            config.columns = columns;
+        }
+        if let Some(system_prompt) = system_prompt {
+            config.system_prompt = system_prompt;
+        }
         Ok(source)
     }
 
@@ -105,23 +118,33 @@ impl SetSource {
 
     /// The test split of the same data, unless the set is a file.
     pub fn test_split(&self) -> Option<Self> {
-        matches!(self.rows, Rows::Splits(_)).then(|| Self::of_splits(&self.name, &self.experiment, &[Split::Test]))
+        match self.rows {
+            Rows::Splits(_) => Some(Self::of_splits(&self.name, &self.experiment, &[Split::Test])),
+            Rows::Source(_) | Rows::File { .. } => None,
+        }
     }
 
     /// A hash of the settings on which its tokens depend, and of when its files were written.
     pub fn version(&self) -> Key {
-        let files =
-            self.experiment.inputs().into_iter().chain(own_files(&self.experiment)).filter(|file| file.is_file());
-        let times: Vec<_> = files.map(|file| file.metadata().and_then(|file| file.modified()).ok()).collect();
+        let mut files = self.experiment.inputs();
+        files.extend(own_files(&self.experiment));
+
+        let mut times = Vec::new();
+        for file in files {
+            if file.is_file() {
+                times.push(file.metadata().and_then(|metadata| metadata.modified()).ok());
+            }
+        }
         Key::default().named(&format!("{} {:?} {times:?}", token_settings(&self.experiment), self.rows))
     }
 
     /// Reads and encodes the rows. `now` is the time that the chat template is told.
     pub fn load(&self, tokenizer: &Arc<Tokenizer>, now: DateTime, reporter: &dyn Reporter) -> Result<LoadedSet> {
-        self.load_if_present(tokenizer, now, reporter)?.ok_or_else(|| {
+        let Some(set) = self.load_if_present(tokenizer, now, reporter)? else {
             let place = self.experiment.train.data_dir.as_ref().map(DataDir::to_string).unwrap_or_default();
-            input_error!("{place} has no held-out rows to evaluate")
-        })
+            bail!("{place} has no held-out rows to evaluate");
+        };
+        Ok(set)
     }
 
     /// Loads as [`Self::load`] does, but gives `None` for a split that does not exist.
@@ -131,42 +154,78 @@ impl SetSource {
         now: DateTime,
         reporter: &dyn Reporter,
     ) -> Result<Option<LoadedSet>> {
-        let mut encoder = Arc::new(Encoder::new(tokenizer, &self.experiment.train, now)?);
+        let mut encoder = Encoder::new(tokenizer, &self.experiment.train, now)?;
         let data = match &self.rows {
             Rows::Source(index) => {
                 let found = Splits::find(&self.experiment, reporter)?;
                 let data = found.load_source_val(*index, &encoder, reporter)?;
-                if let Some(of_source) = found.own_encoder(*index, &encoder)? {
-                    encoder = Arc::new(of_source);
+                if let Some(source_encoder) = found.source_encoder(*index, &encoder)? {
+                    encoder = source_encoder;
                 }
                 data
             }
-            Rows::Splits(splits) => {
-                let found = Splits::find(&self.experiment, reporter)?;
-                splits.iter().find_map(|&split| found.load(split, &encoder, reporter).transpose()).transpose()?
-            }
+            Rows::Splits(splits) => self.load_first_of(splits, &encoder, reporter)?,
             Rows::File { path, limit, has_own_columns } => {
-                // The experiment's columns name those of its own files. A general set usually has the standard ones.
                 let mut experiment = self.experiment.clone();
-                let reader = Reader::new(&experiment.train);
-                if !has_own_columns && reader.columns.is_some() && path.is_file() && !reader.fits(path) {
-                    experiment.train.columns.take_if(|_| Reader { columns: None, ..reader }.fits(path));
+                if !has_own_columns && fits_only_usual_columns(path, &experiment) {
+                    experiment.train.columns = None;
                 }
                 Some(Dataset::of_file(path, *limit, &experiment, &encoder, reporter)?)
             }
         };
-        Ok(data.map(|data| LoadedSet { name: self.name.clone(), data: data.into(), encoder }))
+
+        let Some(data) = data else { return Ok(None) };
+        Ok(Some(LoadedSet { name: self.name.clone(), data: Arc::new(data), encoder: Arc::new(encoder) }))
+    }
+
+    /// Loads the first of `splits` that the experiment has.
+    fn load_first_of(&self, splits: &[Split], encoder: &Encoder, reporter: &dyn Reporter) -> Result<Option<Dataset>> {
+        let found = Splits::find(&self.experiment, reporter)?;
+        for &split in splits {
+            if let Some(data) = found.load(split, encoder, reporter)? {
+                return Ok(Some(data));
+            }
+        }
+        Ok(None)
     }
 }
 
-impl Reader {
-    /// Whether a file's first row can be read.
-    fn fits(&self, path: &std::path::Path) -> bool {
-        let mut is_good = false;
-        let read = self.read(path, &mut |row, _| {
-            is_good = row.is_ok();
-            Ok(false)
-        });
-        read.is_ok() && is_good
+/// Whether a set's path is an experiment's folder or its train file, and not data.
+fn is_experiment(path: &Path) -> bool {
+    let is_yaml = path.extension().is_some_and(|ending| ending == "yaml" || ending == "yml");
+    (is_yaml && data_extension(path).is_none()) || find_here(path).is_some()
+}
+
+/// Makes an experiment read the file or folder at `path` as it is, in place of its own data.
+fn replace_data(experiment: &mut Experiment, path: &Path) {
+    experiment.data.seed_path = None;
+    experiment.inject.ops.clear();
+
+    let config = &mut experiment.train;
+    config.data_dir = Some(DataDir::Path(path.into()));
+    config.val_rows = None;
+    config.val_size = None;
+    // A set is scored by its loss, for which it needs replies.
+    if config.objective == ObjectiveName::Grpo {
+        config.objective = ObjectiveName::Sft;
     }
+}
+
+/// Whether a file can be read by the usual column names, and not by the experiment's `columns`. Those name the columns
+/// of its own files, and a general set often has the usual ones.
+fn fits_only_usual_columns(path: &Path, experiment: &Experiment) -> bool {
+    let reader = Reader::new(&experiment.train);
+    if reader.columns.is_none() || !path.is_file() || can_read_first_row(&reader, path) {
+        return false;
+    }
+    can_read_first_row(&Reader { columns: None, ..reader }, path)
+}
+
+fn can_read_first_row(reader: &Reader, path: &Path) -> bool {
+    let mut is_good = false;
+    let outcome = reader.read(path, &mut |row, _| {
+        is_good = row.is_ok();
+        Ok(false)
+    });
+    outcome.is_ok() && is_good
 }

@@ -15,7 +15,11 @@ use minijinja::{
     value::{Serde, ValueKind},
 };
 
-use super::{python_compat, python_json::to_json, template_source::rewrite};
+use super::{
+    python_compat::{self, invalid},
+    python_json::to_json,
+    rewrite::rewrite,
+};
 use crate::{
     error::{Error, Result, input_error},
     text::clip,
@@ -32,6 +36,14 @@ const MAX_DEPTH: usize = 160;
 
 thread_local!(static COPIED_BYTES: Cell<usize> = const { Cell::new(0) });
 
+/// What a rendered conversation ends with.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    LastMessage,
+    /// The opening of the assistant's next turn, which a template writes under `add_generation_prompt`.
+    GenerationPrompt,
+}
+
 /// A compiled chat template, and optionally a second one for conversations that have tools.
 pub struct ChatTemplate {
     environment: Environment<'static>,
@@ -47,100 +59,128 @@ impl ChatTemplate {
         variables: serde_json::Map<String, serde_json::Value>,
         now: DateTime,
     ) -> Result<Self> {
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(template_error)?;
         let mut environment = Environment::new();
-        environment
-            .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(template_error)?);
+        environment.set_syntax(syntax);
         environment.set_fuel(Some(FUEL));
+
         python_compat::install(&mut environment);
         environment.add_filter("tojson", to_json);
-        environment.add_function("raise_exception", |message: String| {
-            Err::<Value, _>(JinjaError::new(ErrorKind::InvalidOperation, message))
-        });
-        environment.add_function("strftime_now", move |format: &str| {
-            jiff::fmt::strtime::format(format, now)
-                .map_err(|error| JinjaError::new(ErrorKind::InvalidOperation, error.to_string()))
-        });
+        environment.add_function("raise_exception", raise_exception);
+        environment.add_function("strftime_now", move |format: &str| format_time(format, now));
+        environment.add_test("affordable", charge_copy);
         for (name, value) in variables {
             environment.add_global(name, Serde(value));
         }
-        environment.add_test("affordable", charge_copy);
-        for (name, source) in [("chat", Some(source)), ("tools", tool_source)] {
-            if let Some(source) = source {
-                environment.add_template_owned(name, rewrite(source)?).map_err(template_error)?;
-            }
+
+        environment.add_template_owned("chat", rewrite(source)?).map_err(template_error)?;
+        if let Some(tool_source) = tool_source {
+            environment.add_template_owned("tools", rewrite(tool_source)?).map_err(template_error)?;
         }
         Ok(Self { environment, has_tool_template: tool_source.is_some() })
     }
 
-    /// Renders a conversation. With `add_generation_prompt`, the text ends with the opening of the assistant's next
-    /// turn.
-    pub fn render(&self, messages: &[Value], tools: Option<&Value>, add_generation_prompt: bool) -> Result<String> {
+    /// Renders a conversation.
+    pub fn render(&self, messages: &[Value], tools: Option<&Value>, ending: Ending) -> Result<String> {
         let name = if tools.is_some() && self.has_tool_template { "tools" } else { "chat" };
+        let template = self.environment.get_template(name).map_err(template_error)?;
         let context = Value::from_pairs([
             ("messages", Value::from(messages.to_vec())),
             ("tools", tools.cloned().unwrap_or(Value::from(()))),
             ("documents", Value::from(())),
-            ("add_generation_prompt", Value::from(add_generation_prompt)),
+            ("add_generation_prompt", Value::from(ending == Ending::GenerationPrompt)),
         ]);
+
         COPIED_BYTES.set(0);
-        let mut output = BoundedBuffer(Vec::with_capacity(512));
-        self.environment
-            .get_template(name)
-            .and_then(|template| template.render_captured_to(context, &mut output))
-            .map_err(template_error)?;
-        String::from_utf8(output.0).map_err(Error::failure)
+        let mut output = BoundedBuffer { bytes: Vec::with_capacity(512) };
+        template.render_captured_to(context, &mut output).map_err(template_error)?;
+        String::from_utf8(output.bytes).map_err(Error::failure)
     }
+}
+
+fn raise_exception(message: String) -> Result<Value, JinjaError> {
+    Err(invalid(message))
+}
+
+fn format_time(format: &str, time: DateTime) -> Result<String, JinjaError> {
+    jiff::fmt::strtime::format(format, time).map_err(|error| invalid(error.to_string()))
 }
 
 /// The Jinja test `affordable`, which is run after each assignment to a namespace. It counts the value's bytes as
 /// copied, and fails if a limit is passed.
 fn charge_copy(value: Value) -> Result<bool, JinjaError> {
-    let bytes = value.as_str().map_or_else(|| value.len().unwrap_or(0) * size_of::<Value>(), str::len);
-    COPIED_BYTES.set(COPIED_BYTES.get() + bytes);
-    if bytes > MAX_OUTPUT_BYTES / 2 || COPIED_BYTES.get() > MAX_COPIED_BYTES || !is_shallow(&value, MAX_DEPTH) {
-        return Err(JinjaError::new(ErrorKind::InvalidOperation, "it builds up a value that does not end"));
+    let bytes = match value.as_str() {
+        Some(text) => text.len(),
+        None => value.len().unwrap_or(0) * size_of::<Value>(),
+    };
+    charge_bytes(bytes)?;
+    if bytes > MAX_OUTPUT_BYTES / 2 {
+        return Err(endless_value());
     }
+
+    charge_nesting(&value, MAX_DEPTH)?;
     Ok(true)
 }
 
-/// Whether lists and maps nest at most `depth` deep in a value. Writing one recurses, and a namespace can hold itself.
-fn is_shallow(value: &Value, depth: usize) -> bool {
-    if !matches!(value.kind(), ValueKind::Seq | ValueKind::Map) {
-        return true;
+/// Counts each list and map in a value as copied, and fails if they nest more than `depth` deep. Writing a value
+/// recurses, and a namespace can hold itself.
+fn charge_nesting(value: &Value, depth: usize) -> Result<(), JinjaError> {
+    let kind = value.kind();
+    if kind != ValueKind::Seq && kind != ValueKind::Map {
+        return Ok(());
     }
-    let mut items = value.try_iter().into_iter().flatten().map(|item| match value.kind() {
-        ValueKind::Map => value.get_item(&item).unwrap_or_default(),
-        _ => item,
-    });
-    COPIED_BYTES.set(COPIED_BYTES.get() + size_of::<Value>());
-    depth > 0 && COPIED_BYTES.get() <= MAX_COPIED_BYTES && items.all(|item| is_shallow(&item, depth - 1))
+    charge_bytes(size_of::<Value>())?;
+    if depth == 0 {
+        return Err(endless_value());
+    }
+
+    let Ok(items) = value.try_iter() else { return Ok(()) };
+    for item in items {
+        // A map's items are its keys.
+        let inner = if kind == ValueKind::Map { value.get_item(&item).unwrap_or_default() } else { item };
+        charge_nesting(&inner, depth - 1)?;
+    }
+    Ok(())
+}
+
+fn charge_bytes(bytes: usize) -> Result<(), JinjaError> {
+    COPIED_BYTES.set(COPIED_BYTES.get() + bytes);
+    if COPIED_BYTES.get() > MAX_COPIED_BYTES {
+        return Err(endless_value());
+    }
+    Ok(())
+}
+
+fn endless_value() -> JinjaError {
+    invalid("it builds up a value that does not end")
 }
 
 fn template_error(error: JinjaError) -> Error {
     let line = error.line().map(|line| format!(" at its line {line}")).unwrap_or_default();
-    match (error.kind(), error.detail()) {
-        (ErrorKind::OutOfFuel, _) => {
+    match error.kind() {
+        ErrorKind::OutOfFuel => {
             input_error!("the chat template does not end: it was stopped{line} after {FUEL} instructions")
         }
-        (ErrorKind::WriteFailure, _) => {
-            input_error!("the chat template writes more than {} MiB", MAX_OUTPUT_BYTES >> 20)
-        }
-        (kind, detail) => {
-            input_error!("the chat template fails{line}: {}", clip(detail.unwrap_or(&kind.to_string()), 300))
+        ErrorKind::WriteFailure => input_error!("the chat template writes more than {} MiB", MAX_OUTPUT_BYTES >> 20),
+        kind => {
+            let kind = kind.to_string();
+            let cause = error.detail().unwrap_or(&kind);
+            input_error!("the chat template fails{line}: {}", clip(cause, 300))
         }
     }
 }
 
 /// An output buffer that refuses to grow past [`MAX_OUTPUT_BYTES`].
-struct BoundedBuffer(Vec<u8>);
+struct BoundedBuffer {
+    bytes: Vec<u8>,
+}
 
 impl Write for BoundedBuffer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > MAX_OUTPUT_BYTES {
-            Err(io::ErrorKind::FileTooLarge.into())
-        } else {
-            self.0.write(bytes)
+        if self.bytes.len() + bytes.len() > MAX_OUTPUT_BYTES {
+            return Err(io::ErrorKind::FileTooLarge.into());
         }
+        self.bytes.write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {

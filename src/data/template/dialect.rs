@@ -7,15 +7,15 @@ use minijinja::{Value as TemplateValue, value::Serde};
 use serde_json::{Value, json};
 
 use super::{
-    cells::Record,
-    messages::{REASONING_KEYS, arguments_mut, parse_arguments},
+    chat_template::{ChatTemplate, Ending},
     python_json::dumps,
-    template::ChatTemplate,
 };
-use crate::error::Result;
+use crate::{
+    data::row::{REASONING_KEYS, Record, arguments_mut, parse_arguments},
+    error::Result,
+};
 
-/// What one template reads. The default changes nothing but parses arguments.
-#[derive(Default)]
+/// What one template reads.
 pub struct Dialect {
     /// The keys whose reasoning it writes.
     reasoning_keys: Vec<&'static str>,
@@ -27,39 +27,29 @@ pub struct Dialect {
 
 impl Dialect {
     pub fn of(template: &ChatTemplate) -> Self {
-        let tool = json!({"name": "f", "description": "F.", "parameters": {"type": "object", "properties": {}}});
-        let tools = TemplateValue::from(Serde(json!([{"type": "function", "function": tool}])));
-        let render = |reply: Value, tools| {
-            let turns = [json!({"role": "user", "content": "Hi"}), reply].map(|turn| TemplateValue::from(Serde(turn)));
-            template.render(&turns, tools, false).unwrap_or_default()
-        };
-        let with_arguments = |arguments: Value| {
-            let call =
-                json!({"id": "call12345", "type": "function", "function": {"name": "f", "arguments": arguments}});
-            render(json!({"role": "assistant", "content": "", "tool_calls": [call]}), Some(&tools))
-        };
-        let writes =
-            |key: &&str| render(json!({"role": "assistant", "content": "Hi", *key: "Zq9"}), None).contains("Zq9");
         // No way to write JSON would put two spaces there.
         let text = r#"{"zq9":  1}"#;
-        let takes_text = with_arguments(text.into()).contains(text);
-        let from_object = with_arguments(json!({"zq9": 1}));
+        let takes_text = render_call(template, text.into()).contains(text);
+
+        let from_object = render_call(template, json!({"zq9": 1}));
+        let writes_object_as_json = from_object.contains("zq9") && !from_object.contains("'zq9'");
+
         Self {
-            reasoning_keys: REASONING_KEYS.into_iter().filter(writes).collect(),
+            reasoning_keys: REASONING_KEYS.into_iter().filter(|key| writes_reasoning(template, key)).collect(),
             takes_text,
-            needs_text: takes_text && (!from_object.contains("zq9") || from_object.contains("'zq9'")),
+            needs_text: takes_text && !writes_object_as_json,
         }
     }
 
     /// Puts a message in this form.
     pub fn adapt(&self, message: &mut Record) -> Result<()> {
-        let given =
-            |keys: &[&str]| keys.iter().find_map(|key| message.get(*key).filter(|text| text.is_string())).cloned();
-        if let (Some(key), None, Some(reasoning)) =
-            (self.reasoning_keys.first(), given(&self.reasoning_keys), given(&REASONING_KEYS))
+        if let Some(&key) = self.reasoning_keys.first()
+            && first_text(message, &self.reasoning_keys).is_none()
+            && let Some(reasoning) = first_text(message, &REASONING_KEYS)
         {
-            message.insert((*key).into(), reasoning);
+            message.insert(key.into(), reasoning.into());
         }
+
         for arguments in arguments_mut(message) {
             match arguments {
                 Value::String(_) if !self.takes_text => *arguments = parse_arguments(arguments.take())?,
@@ -69,4 +59,31 @@ impl Dialect {
         }
         Ok(())
     }
+}
+
+/// The text under the first of `keys` that has one.
+pub fn first_text<'a>(message: &'a Record, keys: &[&str]) -> Option<&'a str> {
+    keys.iter().find_map(|key| message.get(*key)?.as_str())
+}
+
+fn writes_reasoning(template: &ChatTemplate, key: &str) -> bool {
+    let reply = json!({"role": "assistant", "content": "Hi", key: "Zq9"});
+    render_reply(template, reply, None).contains("Zq9")
+}
+
+/// Renders a reply that calls a tool with these arguments.
+fn render_call(template: &ChatTemplate, arguments: Value) -> String {
+    let tool = json!({"name": "f", "description": "F.", "parameters": {"type": "object", "properties": {}}});
+    let tools = TemplateValue::from(Serde(json!([{"type": "function", "function": tool}])));
+
+    let call = json!({"id": "call12345", "type": "function", "function": {"name": "f", "arguments": arguments}});
+    let reply = json!({"role": "assistant", "content": "", "tool_calls": [call]});
+    render_reply(template, reply, Some(&tools))
+}
+
+/// Renders a greeting and this reply to it, or gives no text if the template fails.
+fn render_reply(template: &ChatTemplate, reply: Value, tools: Option<&TemplateValue>) -> String {
+    let greeting = json!({"role": "user", "content": "Hi"});
+    let turns = [TemplateValue::from(Serde(greeting)), TemplateValue::from(Serde(reply))];
+    template.render(&turns, tools, Ending::LastMessage).unwrap_or_default()
 }

@@ -1,10 +1,16 @@
 //! Keeps a reply's reasoning in what is trained.
 //!
-//! Templates of reasoning models often remove `<think>…</think>` from every reply, since earlier replies are shown to the
-//! model without it. The reply that is being trained must have it, or the model would learn to answer without thinking.
+//! Templates of reasoning models often remove `<think>…</think>` from every reply, since earlier replies are shown to
+//! the model without it. The reply that is being trained must have it, or the model would learn to answer without
+//! thinking.
 
-use super::{cells::Record, messages::REASONING_KEYS};
-use crate::error::{Error, Result, input_error};
+use std::borrow::Cow;
+
+use super::dialect::first_text;
+use crate::{
+    data::row::{REASONING_KEYS, Record},
+    error::{Error, Result, input_error},
+};
 
 const OPEN: &str = "<think>";
 const CLOSE: &str = "</think>";
@@ -19,33 +25,78 @@ pub fn thinking_is_off() -> Error {
 
 /// Whether a prompt ends inside `<think>`, and the reply never ends that.
 pub fn is_left_open(prompt: &str, reply: &str) -> bool {
-    prompt.trim_end().ends_with(OPEN) && !reply.contains(CLOSE)
+    opens_reasoning(prompt) && !reply.contains(CLOSE)
 }
 
-/// The text to train after `prompt`, where the template has `rendered` the message. Reasoning that it has dropped is put
-/// back, if the message or the prompt shows how it is to be written.
+fn opens_reasoning(prompt: &str) -> bool {
+    prompt.trim_end().ends_with(OPEN)
+}
+
+/// The text to train after `prompt`, where the template has `rendered` the message. Reasoning that it has dropped is
+/// put back, if the message or the prompt shows how it is to be written.
 pub fn complete_reply(prompt: &str, rendered: &str, message: &Record) -> Result<String> {
-    let is_open = prompt.trim_end().ends_with(OPEN);
-    let after_prompt =
-        |text: &str| text.trim_start().strip_prefix(OPEN).filter(|_| is_open).map_or(text, str::trim_start).to_owned();
-    let content = message["content"].as_str().unwrap_or_default();
-    let in_own_field = REASONING_KEYS.iter().find_map(|key| message.get(*key)?.as_str()).filter(|_| is_open);
-    let (reasoning, answer, written) = match (content.rsplit_once(CLOSE), in_own_field) {
-        (Some((reasoning, answer)), _) => (reasoning.trim_start().trim_start_matches(OPEN), answer, content.into()),
-        (None, Some(reasoning)) => (reasoning, content, format!("{}\n{CLOSE}\n\n{content}", reasoning.trim())),
-        (None, None) => return Ok(after_prompt(rendered)),
-    };
-    if rendered.contains(CLOSE) && rendered.contains(reasoning.trim()) || reasoning.trim().is_empty() && !is_open {
-        return Ok(after_prompt(rendered));
+    match restore_reasoning(prompt, rendered, message)? {
+        Some(restored) => Ok(restored),
+        None => Ok(without_repeated_opening(prompt, rendered).into()),
     }
-    let Some((before, after)) = rendered.split_once(answer.trim()) else { return Ok(after_prompt(rendered)) };
+}
+
+/// The `rendered` reply with its reasoning put back, or `None` if none is missing or there is no place for it.
+fn restore_reasoning(prompt: &str, rendered: &str, message: &Record) -> Result<Option<String>> {
+    let Some(ReasonedReply { reasoning, answer, written }) = ReasonedReply::of(message, prompt) else {
+        return Ok(None);
+    };
+    if rendered.contains(CLOSE) && rendered.contains(reasoning) {
+        return Ok(None);
+    }
+    if reasoning.is_empty() && !opens_reasoning(prompt) {
+        return Ok(None);
+    }
+
+    let Some((before, after)) = rendered.split_once(answer) else { return Ok(None) };
     // The template has written the reasoning in a way of its own.
-    if before.contains(reasoning.trim()) && !reasoning.trim().is_empty() {
-        return Ok(after_prompt(rendered));
+    if !reasoning.is_empty() && before.contains(reasoning) {
+        return Ok(None);
     }
     if prompt.trim_end().ends_with(CLOSE) {
         return Err(thinking_is_off());
     }
+
     let before = before.replace(OPEN, "").replace(CLOSE, "");
-    Ok([before.trim_start(), after_prompt(&written).trim_end(), after].concat())
+    let reply = without_repeated_opening(prompt, &written);
+    Ok(Some([before.trim_start(), reply.trim_end(), after].concat()))
+}
+
+/// A reply without the `<think>` that it begins with, if the prompt has written that already.
+fn without_repeated_opening<'a>(prompt: &str, reply: &'a str) -> &'a str {
+    match reply.trim_start().strip_prefix(OPEN) {
+        Some(rest) if opens_reasoning(prompt) => rest.trim_start(),
+        _ => reply,
+    }
+}
+
+/// A reply that has reasoning. The reasoning and the answer are trimmed.
+struct ReasonedReply<'a> {
+    reasoning: &'a str,
+    answer: &'a str,
+    /// The two as the model should write them.
+    written: Cow<'a, str>,
+}
+
+impl<'a> ReasonedReply<'a> {
+    /// Finds a message's reasoning in its text, or in a field of its own if the prompt opens the reasoning.
+    fn of(message: &'a Record, prompt: &str) -> Option<Self> {
+        let content = message["content"].as_str().unwrap_or_default();
+        if let Some((reasoning, answer)) = content.rsplit_once(CLOSE) {
+            let reasoning = reasoning.trim_start().trim_start_matches(OPEN).trim();
+            return Some(Self { reasoning, answer: answer.trim(), written: content.into() });
+        }
+
+        if !opens_reasoning(prompt) {
+            return None;
+        }
+        let reasoning = first_text(message, &REASONING_KEYS)?.trim();
+        let written = format!("{reasoning}\n{CLOSE}\n\n{content}");
+        Some(Self { reasoning, answer: content.trim(), written: written.into() })
+    }
 }

@@ -4,21 +4,19 @@
 //! each reply. Measuring prefixes in one rendering of the whole conversation would be wrong for templates that rewrite
 //! earlier turns (Qwen3), move the system prompt (Mistral) or append a closing token (Phi-3).
 
-use std::ops::Range;
+use std::{cmp::Reverse, ops::Range};
 
 use jiff::civil::DateTime;
 use minijinja::{Value, value::Serde};
 
 use super::{
-    cells::Record,
+    chat_template::{ChatTemplate, Ending},
     dialect::Dialect,
-    messages::{REASONING_KEYS, is_trained_reply, message},
     reasoning,
-    row_issue::RowIssue,
-    template::ChatTemplate,
 };
 use crate::{
     config::{TemplateChoice, TrainConfig},
+    data::row::{REASONING_KEYS, Record, RowIssue, is_trained_reply, message, pair_as_messages},
     error::{Result, bail},
     model::Tokenizer,
 };
@@ -27,7 +25,6 @@ use crate::{
 const REPLY_PLACEHOLDER: &str = "Zq9ReplyStandsHere7";
 
 /// A text, and the byte ranges in it that are trained.
-#[derive(Default)]
 pub struct TextWithSpans {
     pub text: String,
     pub trained: Vec<Range<usize>>,
@@ -45,14 +42,42 @@ pub struct RenderedRow {
     pub issues: Vec<RowIssue>,
 }
 
+impl RenderedRow {
+    /// Adds a text that is a prompt and then a reply. It takes the place of the last text if the prompt starts with
+    /// that.
+    fn push_reply(&mut self, prompt: &str, text: String) {
+        let mut trained = match self.texts.pop_if(|last| prompt.starts_with(&last.text)) {
+            Some(last) => last.trained,
+            None => Vec::new(),
+        };
+        trained.push(prompt.len()..text.len());
+        self.texts.push(TextWithSpans { text, trained });
+    }
+
+    /// Notes the parts of a reply, and of the messages `before` it, that are missing from the rendered `text`.
+    fn note_omissions(&mut self, before: &[Record], reply: &Record, text: &str) {
+        self.omitted_by_template.extend(before.iter().filter_map(|message| omitted_part(message, text)));
+
+        // A reply that has lost a tool call is an error, so only its texts are looked for.
+        if let Some(part) = omitted_text(reply, text) {
+            self.omitted_by_template.push(part);
+        }
+    }
+}
+
 /// A chat template, with the system prompt that goes with it and what has been found out about how it writes replies.
 pub struct ChatRenderer {
     template: ChatTemplate,
     dialect: Dialect,
     /// Added to each conversation that has no system message.
     system_prompt: Option<String>,
-    /// The id and text of the special token with which the template ends a reply. Nothing after it is trained.
-    end_of_turn: Option<(u32, String)>,
+    end_of_turn: Option<EndOfTurn>,
+}
+
+/// The special token with which a template ends a reply. Nothing after it is trained.
+struct EndOfTurn {
+    id: u32,
+    text: String,
 }
 
 impl ChatRenderer {
@@ -64,18 +89,23 @@ impl ChatRenderer {
         own_template: Option<&str>,
         now: DateTime,
     ) -> Result<Option<Self>> {
-        let (source, tool_source) = match (&config.chat_template, &tokenizer.unknown_template) {
-            (TemplateChoice::Auto, Some(error)) => {
+        let mut source = own_template;
+        let mut tool_source = None;
+        if config.chat_template == TemplateChoice::Auto {
+            if let Some(error) = &tokenizer.unknown_template {
                 return Err(error.clone().note(
                     "So it is not known whether the model has a chat template. If it has none, set `chat_template: none`.",
                 ));
             }
-            (TemplateChoice::Auto, None) => (tokenizer.template.as_deref(), tokenizer.tool_template.as_deref()),
-            _ => (own_template, None),
-        };
+            source = tokenizer.template.as_deref();
+            tool_source = tokenizer.tool_template.as_deref();
+        }
         let Some(source) = source else { return Ok(None) };
-        let variables = tokenizer.specials.clone().into_iter().chain(config.template_args.clone()).collect();
+
+        let mut variables = tokenizer.specials.clone();
+        variables.extend(config.template_args.clone());
         let template = ChatTemplate::new(source, tool_source, variables, now)?;
+
         Ok(Some(Self {
             end_of_turn: find_end_of_turn(&template, tokenizer)?,
             dialect: Dialect::of(&template),
@@ -86,13 +116,13 @@ impl ChatRenderer {
 
     /// The id of the special token with which the template ends a reply, if it has one.
     pub fn end_of_turn_id(&self) -> Option<u32> {
-        self.end_of_turn.as_ref().map(|(id, _)| *id)
+        self.end_of_turn.as_ref().map(|end| end.id)
     }
 
     /// The text that asks for the next reply in a conversation.
     pub fn prompt(&self, messages: Vec<Record>, tools: Option<&serde_json::Value>) -> Result<String> {
-        let turns = template_values(&self.adapt(messages)?);
-        self.template.render(&turns, tools.map(|tools| Value::from(Serde(tools))).as_ref(), true)
+        let conversation = self.conversation(messages, tools)?;
+        conversation.prompt_for(conversation.messages.len())
     }
 
     /// Renders each trained reply, from the message at `first_trained` on, after its own prompt.
@@ -110,102 +140,157 @@ impl ChatRenderer {
         mut is_too_long: impl FnMut(&str) -> Result<bool>,
     ) -> Result<RenderedRow> {
         let given_count = given.len();
-        let messages = self.adapt(given)?;
+        let conversation = self.conversation(given, tools)?;
+        let messages = &conversation.messages;
+        // A system prompt may have been put before the messages.
         let first_trained = first_trained + messages.len() - given_count;
-        let turns = template_values(&messages);
-        let tool_values = tools.map(|tools| Value::from(Serde(tools)));
-        let render = |turns: &[Value], add_generation_prompt| {
-            self.template.render(turns, tool_values.as_ref(), add_generation_prompt)
-        };
+        let first_tool = tools.and_then(first_function_name);
+
         let mut row = RenderedRow::default();
         let mut first_unchecked = 0;
-        for index in (first_trained..messages.len()).filter(|&index| is_trained_reply(&messages[index])) {
-            let prompt = match render(&turns[..index], true) {
+        for (index, message) in messages.iter().enumerate().skip(first_trained) {
+            if !is_trained_reply(message) {
+                continue;
+            }
+
+            let prompt = match conversation.prompt_for(index) {
+                Ok(prompt) => prompt,
                 Err(_) if index == 0 => {
                     row.issues.push(RowIssue::ReplyWithoutPrompt);
                     continue;
                 }
-                prompt => prompt?,
+                Err(error) => return Err(error),
             };
             if is_too_long(&prompt)? {
                 row.cut = true;
                 break;
             }
-            let render_with_other_reply =
-                |reply: Record| render(&[&turns[..index], &template_values(&[reply])].concat(), false);
-            let with_reply = render(&turns[..=index], false)?;
-            let start = match with_reply.starts_with(&prompt) {
-                true => prompt.len(),
-                false => {
-                    let with_placeholder = render_with_other_reply(message("assistant", REPLY_PLACEHOLDER))?;
-                    start_of_reply(&prompt, &with_reply, &with_placeholder)?
-                }
-            };
-            let mut reply = self.through_end_of_turn(&with_reply[start..], &messages[index]).to_owned();
-            let mut checked = messages[first_unchecked..=index].to_vec();
-            // A template that writes the same without the last call has dropped it, and perhaps all the others.
-            if let Some(shorter) = without_last_call(&messages[index])
-                && render_with_other_reply(shorter).is_ok_and(|text| text == with_reply)
-            {
-                bail!(
-                    "the chat template leaves a tool call out of a reply, which would be trained without it; use a template that writes tool calls"
-                );
+
+            let reply = self.reply_after(&prompt, &conversation, index)?;
+            if reasoning::is_left_open(&prompt, &reply) {
+                row.issues.push(RowIssue::UnclosedThinking);
             }
-            checked.last_mut().map(|reply| reply.shift_remove("tool_calls"));
-            reply = reasoning::complete_reply(&prompt, &reply, &messages[index])?;
-            row.issues.extend(reasoning::is_left_open(&prompt, &reply).then_some(RowIssue::UnclosedThinking));
+
             let text = [prompt.as_str(), &reply].concat();
-            row.omitted_by_template.extend(checked.iter().filter_map(|message| omitted_part(message, &text)));
-            let tool = tools.and_then(first_function_name);
-            row.omitted_by_template.extend(tool.filter(|name| !prompt.contains(name)).map(|_| "the tools"));
+            row.note_omissions(&messages[first_unchecked..index], message, &text);
+            if first_tool.is_some_and(|name| !prompt.contains(name)) {
+                row.omitted_by_template.push("the tools");
+            }
             first_unchecked = index + 1;
-            let mut trained = row.texts.pop_if(|last| prompt.starts_with(&last.text)).unwrap_or_default().trained;
-            trained.push(prompt.len()..text.len());
-            row.texts.push(TextWithSpans { text, trained });
+            row.push_reply(&prompt, text);
         }
         Ok(row)
     }
 
+    /// The text to train for the reply at `index`, which follows `prompt`.
+    fn reply_after(&self, prompt: &str, conversation: &Conversation, index: usize) -> Result<String> {
+        let reply = &conversation.messages[index];
+        let with_reply = conversation.through(index)?;
+        let start = if with_reply.starts_with(prompt) {
+            prompt.len()
+        } else {
+            let with_placeholder = conversation.with_other_reply(index, &message("assistant", REPLY_PLACEHOLDER))?;
+            start_of_reply(prompt, &with_reply, &with_placeholder)?
+        };
+
+        // A template that writes the same without the last call has dropped it, and perhaps all the others.
+        if let Some(shorter) = without_last_call(reply)
+            && conversation.with_other_reply(index, &shorter).is_ok_and(|text| text == with_reply)
+        {
+            bail!(
+                "the chat template leaves a tool call out of a reply, which would be trained without it; use a template that writes tool calls"
+            );
+        }
+
+        let rendered = self.through_end_of_turn(&with_reply[start..], reply);
+        reasoning::complete_reply(prompt, rendered, reply)
+    }
+
     /// Puts the system prompt first, unless the conversation has a system message already, and gives each message the
     /// form that the template reads.
-    fn adapt(&self, mut messages: Vec<Record>) -> Result<Vec<Record>> {
+    fn conversation(&self, mut messages: Vec<Record>, tools: Option<&serde_json::Value>) -> Result<Conversation<'_>> {
         let has_system_message =
             messages.first().is_some_and(|first| first["role"] == "system" || first["role"] == "developer");
-        if let Some(system) = self.system_prompt.as_ref().filter(|_| !has_system_message) {
+        if !has_system_message && let Some(system) = &self.system_prompt {
             messages.insert(0, message("system", system));
         }
-        messages.iter_mut().try_for_each(|message| self.dialect.adapt(message))?;
-        Ok(messages)
+        for message in &mut messages {
+            self.dialect.adapt(message)?;
+        }
+
+        let turns = template_values(&messages);
+        let tools = tools.map(|tools| Value::from(Serde(tools)));
+        Ok(Conversation { template: &self.template, messages, turns, tools })
     }
 
     /// Cuts a rendered reply after its end-of-turn token, passing over any that the message's own text contains.
     fn through_end_of_turn<'a>(&self, reply: &'a str, message: &Record) -> &'a str {
-        let Some((_, end)) = &self.end_of_turn else { return reply };
-        let quoted = message["content"].as_str().map_or(0, |content| content.matches(end.as_str()).count());
-        reply.match_indices(end.as_str()).nth(quoted).map_or(reply, |(at, _)| &reply[..at + end.len()])
+        let Some(end_of_turn) = &self.end_of_turn else { return reply };
+        let end = end_of_turn.text.as_str();
+
+        let quoted = message["content"].as_str().map_or(0, |content| content.matches(end).count());
+        match reply.match_indices(end).nth(quoted) {
+            Some((at, _)) => &reply[..at + end.len()],
+            None => reply,
+        }
+    }
+}
+
+/// A conversation in the form that its template reads, of which any beginning can be rendered.
+struct Conversation<'a> {
+    template: &'a ChatTemplate,
+    messages: Vec<Record>,
+    /// The same messages, as the template's values.
+    turns: Vec<Value>,
+    tools: Option<Value>,
+}
+
+impl Conversation<'_> {
+    /// The text that asks for the message at `index`.
+    fn prompt_for(&self, index: usize) -> Result<String> {
+        self.template.render(&self.turns[..index], self.tools.as_ref(), Ending::GenerationPrompt)
+    }
+
+    /// The text that ends with the message at `index`.
+    fn through(&self, index: usize) -> Result<String> {
+        self.template.render(&self.turns[..=index], self.tools.as_ref(), Ending::LastMessage)
+    }
+
+    /// The text that ends with `reply` in place of the message at `index`.
+    fn with_other_reply(&self, index: usize, reply: &Record) -> Result<String> {
+        let mut turns = self.turns[..=index].to_vec();
+        turns[index] = Value::from(Serde(reply));
+        self.template.render(&turns, self.tools.as_ref(), Ending::LastMessage)
     }
 }
 
 /// The first special token that a template writes after a reply, and the longest if several start there.
-fn find_end_of_turn(template: &ChatTemplate, tokenizer: &Tokenizer) -> Result<Option<(u32, String)>> {
-    let turns = template_values(&[message("user", "Hi"), message("assistant", REPLY_PLACEHOLDER)]);
-    let text = template.render(&turns, None, false)?;
+fn find_end_of_turn(template: &ChatTemplate, tokenizer: &Tokenizer) -> Result<Option<EndOfTurn>> {
+    let turns = template_values(&pair_as_messages("Hi", REPLY_PLACEHOLDER));
+    let text = template.render(&turns, None, Ending::LastMessage)?;
     let Some((_, after)) = text.split_once(REPLY_PLACEHOLDER) else {
-        bail!("the chat template does not write the assistant's reply")
+        bail!("the chat template does not write the assistant's reply");
     };
-    let special_tokens = tokenizer.inner.get_added_tokens_decoder().into_iter().filter(|(_, token)| token.special);
-    let after_reply = special_tokens.filter_map(|(id, token)| {
-        Some((after.find(&token.content)?, std::cmp::Reverse(token.content.len()), id, token.content))
-    });
-    Ok(after_reply.min().map(|(.., id, text)| (id, text)))
+
+    let mut candidates = Vec::new();
+    for (id, token) in tokenizer.inner.get_added_tokens_decoder() {
+        if token.special && after.contains(&token.content) {
+            candidates.push(EndOfTurn { id, text: token.content });
+        }
+    }
+    Ok(candidates.into_iter().min_by_key(|end| (after.find(&end.text), Reverse(end.text.len()), end.id)))
 }
 
 /// Where the reply starts in `with_reply`, for a template that writes the prompt differently once a reply follows it.
 /// `with_placeholder` is the same conversation with [`REPLY_PLACEHOLDER`] as that reply.
 fn start_of_reply(prompt: &str, with_reply: &str, with_placeholder: &str) -> Result<usize> {
-    let before = with_placeholder.rfind(REPLY_PLACEHOLDER).map_or(with_placeholder, |at| &with_placeholder[..at]);
+    let before = match with_placeholder.rfind(REPLY_PLACEHOLDER) {
+        Some(at) => &with_placeholder[..at],
+        None => with_placeholder,
+    };
     let shared_bytes = with_reply.bytes().zip(before.bytes()).take_while(|(a, b)| a == b).count();
     let start = with_reply.floor_char_boundary(shared_bytes);
+
     if before == prompt && !prompt[start..].trim().is_empty() {
         return Err(reasoning::thinking_is_off());
     }
@@ -233,28 +318,36 @@ fn without_last_call(message: &Record) -> Option<Record> {
     Some(shorter)
 }
 
-/// Names the part of a message that is missing from the rendered `text`, if there is one. Templates trim and escape, so
-/// only the last word of each field is searched for.
+/// Names the part of a message that is missing from the rendered `text`, if there is one.
 fn omitted_part(message: &Record, text: &str) -> Option<&'static str> {
     let call = message.get("tool_calls").and_then(first_function_name);
     if call.is_some_and(|name| !text.contains(name)) {
         return Some("a tool call");
     }
-    let is_missing = |field: &str| {
-        let mut words = message
-            .get(field)
-            .and_then(serde_json::Value::as_str)
-            .unwrap_or_default()
-            .rsplit(|c: char| !c.is_alphanumeric());
-        words.find(|word| !word.is_empty()).is_some_and(|word| !text.contains(word))
-    };
-    if REASONING_KEYS.into_iter().any(is_missing) {
+    omitted_text(message, text)
+}
+
+/// Names a message's reasoning or its content, if that is missing from the rendered `text`.
+fn omitted_text(message: &Record, text: &str) -> Option<&'static str> {
+    if REASONING_KEYS.iter().any(|key| is_missing(message, key, text)) {
         return Some("reasoning");
     }
-    is_missing("content").then(|| match message["role"].as_str() {
-        Some("user") => "a user message",
-        Some("assistant") => "an assistant message",
-        Some("tool") => "a tool's result",
-        _ => "the system message",
-    })
+    if !is_missing(message, "content", text) {
+        return None;
+    }
+
+    match message["role"].as_str() {
+        Some("user") => Some("a user message"),
+        Some("assistant") => Some("an assistant message"),
+        Some("tool") => Some("a tool's result"),
+        _ => Some("the system message"),
+    }
+}
+
+/// Whether a message's field is missing from the rendered `text`. Templates trim and escape, so only its last word is
+/// searched for.
+fn is_missing(message: &Record, field: &str, text: &str) -> bool {
+    let Some(serde_json::Value::String(value)) = message.get(field) else { return false };
+    let last_word = value.rsplit(|c: char| !c.is_alphanumeric()).find(|word| !word.is_empty());
+    last_word.is_some_and(|word| !text.contains(word))
 }

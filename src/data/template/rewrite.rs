@@ -1,5 +1,7 @@
-//! Rewrites a chat template's source where minijinja lacks a piece of Jinja's syntax, and refuses one that is too deeply
-//! nested to compile. Line numbers stay as they are.
+//! Rewrites a chat template's source where minijinja lacks a piece of Jinja's syntax, and refuses one that is too
+//! deeply nested to compile. Line numbers stay as they are.
+
+use std::ops::Range;
 
 use minijinja::{
     machinery::{Span, Token, tokenize},
@@ -13,79 +15,130 @@ const MAX_TAG_TOKENS: usize = 1000;
 /// The most `elif` tags in a template, each of which is compiled inside the one before it.
 const MAX_BRANCHES: usize = 1000;
 
+/// A text to put in place of some bytes of the source.
+struct Edit {
+    bytes: Range<usize>,
+    text: String,
+}
+
+impl Edit {
+    fn replace(span: &Span, text: &str) -> Self {
+        Self { bytes: span.start_offset as usize..span.end_offset as usize, text: text.into() }
+    }
+
+    fn insert_after(span: &Span, text: &str) -> Self {
+        let end = span.end_offset as usize;
+        Self { bytes: end..end, text: text.into() }
+    }
+}
+
 /// The source to compile in place of `source`.
 pub fn rewrite(source: &str) -> Result<String> {
     let source = source.replace("\r\n", "\n");
     // A source that cannot be split into tokens is reported when it is compiled.
     let tokens: Vec<_> = tokenize(&source, false, SyntaxConfig::default()).map_while(Result::ok).collect();
-    let tags = tokens.split(|(token, _)| matches!(token, Token::VariableEnd | Token::BlockEnd));
-    if let Some((_, span)) = tags.filter_map(|tag| tag.get(MAX_TAG_TOKENS)).next() {
-        bail!(
-            "the chat template has an expression of more than {MAX_TAG_TOKENS} parts, at its line {}",
-            span.start_line
-        );
+    ensure_shallow(&tokens)?;
+
+    // Edits at the same place are made in this order, so a `%` is closed before its tag is.
+    let mut edits = Vec::new();
+    for at in 0..tokens.len() {
+        if let Some(percent_edits) = percent_as_filter(&tokens, at) {
+            edits.extend(percent_edits);
+        }
     }
-    if tokens.iter().filter(|(token, _)| matches!(token, Token::Ident("elif"))).count() > MAX_BRANCHES {
+    for at in 0..tokens.len() {
+        if let Some(edit) = edit_of_tag(&tokens[at..]) {
+            edits.push(edit);
+        }
+    }
+    edits.sort_by_key(|edit| (edit.bytes.start, edit.bytes.end));
+
+    let mut rewritten = String::new();
+    let mut copied = 0;
+    for edit in edits {
+        rewritten.push_str(&source[copied..edit.bytes.start]);
+        rewritten.push_str(&edit.text);
+        copied = edit.bytes.end;
+    }
+    rewritten.push_str(&source[copied..]);
+    Ok(rewritten)
+}
+
+/// Refuses a template whose compilation would recurse too deeply.
+fn ensure_shallow(tokens: &[(Token, Span)]) -> Result<()> {
+    for tag in tokens.split(|(token, _)| matches!(token, Token::VariableEnd | Token::BlockEnd)) {
+        if let Some((_, span)) = tag.get(MAX_TAG_TOKENS) {
+            let line = span.start_line;
+            bail!("the chat template has an expression of more than {MAX_TAG_TOKENS} parts, at its line {line}");
+        }
+    }
+
+    let branches = tokens.iter().filter(|(token, _)| matches!(token, Token::Ident("elif"))).count();
+    if branches > MAX_BRANCHES {
         bail!("the chat template has more than {MAX_BRANCHES} `elif` tags");
     }
-    let percents = (0..tokens.len()).filter_map(|at| percent_as_filter(&tokens, at)).flatten();
-    let tags = (0..tokens.len()).filter_map(|at| edit_of_tag(&tokens[at..]));
-    let mut edits: Vec<_> = percents.map(|(range, text)| (range, text.to_owned())).chain(tags).collect();
-    edits.sort_by_key(|(range, _)| (range.start, range.end));
-    let (mut rewritten, mut copied) = (String::new(), 0);
-    for (range, text) in edits {
-        rewritten.extend([&source[copied..range.start], &text]);
-        copied = range.end;
-    }
-    Ok(rewritten + &source[copied..])
+    Ok(())
 }
 
 /// The edit of the tag with which `tokens` begin, if it needs one.
-fn edit_of_tag(tokens: &[(Token, Span)]) -> Option<(std::ops::Range<usize>, String)> {
-    let range = |span: &Span| span.start_offset as usize..span.end_offset as usize;
+fn edit_of_tag(tokens: &[(Token, Span)]) -> Option<Edit> {
     let [(Token::BlockStart, _), (Token::Ident(keyword), span), rest @ ..] = tokens else { return None };
-    match (*keyword, rest) {
+    match *keyword {
         // `{% generation %}` only marks what to train, which is found here without it.
-        ("generation", _) => Some((range(span), "if true".into())),
-        ("endgeneration", _) => Some((range(span), "endif".into())),
-        // Only a namespace carries a value from one pass of a loop to the next, so that is where it is measured.
-        ("set", [(Token::Ident(namespace), _), (Token::Dot, _), (Token::Ident(name), _), (Token::Assign, _), ..]) => {
-            let last = rest.iter().take_while(|(token, _)| !matches!(token, Token::BlockEnd)).last()?;
-            let end = range(&last.1).end;
-            Some((end..end, format!(" %}}{{% if {namespace}.{name} is affordable %}}{{% endif")))
-        }
+        "generation" => Some(Edit::replace(span, "if true")),
+        "endgeneration" => Some(Edit::replace(span, "endif")),
+        "set" => measure_assignment(rest),
         _ => None,
     }
 }
 
+/// If the tokens after a `set` assign to a namespace, the edit that measures the new value. Only a namespace carries a
+/// value from one pass of a loop to the next.
+fn measure_assignment(tokens: &[(Token, Span)]) -> Option<Edit> {
+    let [(Token::Ident(namespace), _), (Token::Dot, _), (Token::Ident(name), _), (Token::Assign, _), ..] = tokens
+    else {
+        return None;
+    };
+    let (_, last) = tokens.iter().take_while(|(token, _)| !matches!(token, Token::BlockEnd)).last()?;
+    Some(Edit::insert_after(last, &format!(" %}}{{% if {namespace}.{name} is affordable %}}{{% endif")))
+}
+
 /// If the token at `at` is a `%` that may format a string, the edits that turn `a % b` into `a |percent( b)`.
-fn percent_as_filter(tokens: &[(Token, Span)], at: usize) -> Option<[(std::ops::Range<usize>, &'static str); 2]> {
-    let token = |index: usize| tokens.get(index).map(|(token, _)| token);
+fn percent_as_filter(tokens: &[(Token, Span)], at: usize) -> Option<[Edit; 2]> {
+    let [.., (before_left, _), (left, _), (Token::Mod, operator)] = &tokens[..=at] else { return None };
+
     // A filter binds more tightly than `%`, so the left side must be a single token that no product takes first.
-    let is_single = matches!(token(at.checked_sub(1)?)?, Token::Str(_) | Token::String(_) | Token::Ident(_));
+    let is_single = matches!(left, Token::Str(_) | Token::String(_) | Token::Ident(_));
     let is_taken = matches!(
-        token(at.checked_sub(2)?)?,
+        before_left,
         Token::Mul | Token::Div | Token::FloorDiv | Token::Mod | Token::Pow | Token::Dot | Token::Pipe | Token::Minus
     );
-    if !matches!(token(at)?, Token::Mod) || !is_single || is_taken {
+    if !is_single || is_taken {
         return None;
     }
-    // The right side is one value with any attributes, subscripts, calls and filters.
-    let (mut end, mut depth) = (at + 1, 0);
-    loop {
-        match token(end)? {
+
+    let last = end_of_operand(&tokens[at + 1..])?;
+    Some([Edit::replace(operator, "|percent("), Edit::insert_after(last, ")")])
+}
+
+/// The place of the last token of the operand with which `tokens` begin. That is one value with any attributes,
+/// subscripts, calls and filters.
+fn end_of_operand<'a>(tokens: &'a [(Token, Span)]) -> Option<&'a Span> {
+    let mut depth = 0;
+    for (index, (token, span)) in tokens.iter().enumerate() {
+        match token {
             Token::ParenOpen | Token::BracketOpen | Token::BraceOpen => depth += 1,
             Token::ParenClose | Token::BracketClose | Token::BraceClose => depth -= 1,
             Token::VariableEnd | Token::BlockEnd => return None,
+            Token::Dot | Token::Pipe | Token::Minus | Token::Pow => continue,
             _ => {}
         }
-        let continues = matches!(token(end)?, Token::Dot | Token::Pipe | Token::Minus | Token::Pow)
-            || matches!(token(end + 1)?, Token::Dot | Token::Pipe | Token::ParenOpen | Token::BracketOpen | Token::Pow);
+
+        let (next, _) = tokens.get(index + 1)?;
+        let continues = matches!(next, Token::Dot | Token::Pipe | Token::ParenOpen | Token::BracketOpen | Token::Pow);
         if depth <= 0 && !continues {
-            break;
+            return Some(span);
         }
-        end += 1;
     }
-    let (operator, close) = (&tokens[at].1, tokens[end].1.end_offset as usize);
-    Some([(operator.start_offset as usize..operator.end_offset as usize, "|percent("), (close..close, ")")])
+    None
 }

@@ -9,15 +9,15 @@ use parquet::{
 };
 use serde_json::{Value, json};
 
-use super::{encoder, pair, read, render_masks};
-use crate::data::{Content, Layout, label_columns};
+use super::{encoder, error_text, pair, read, render_masks};
+use crate::data::{Content, DataRow, Layout, label_columns};
 
 const TEMPLATE: &str = "{% for t in tools or [] %}{{ t | tojson }}{% endfor %}{% for m in messages %}{{ m.role[0] }}:\
     {% if m.thinking %}({{ m.thinking }}){% endif %}{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}\
     <|im_end|>{% endfor %}{{ 'a:' if add_generation_prompt }}";
 
 fn shown(row: Value) -> String {
-    render_masks(&encoder(Some(TEMPLATE), &[]).unwrap(), row).0.join("|")
+    render_masks(&encoder(Some(TEMPLATE), &[]).unwrap(), row).texts.join("|")
 }
 
 fn chat(reply: Value) -> Value {
@@ -82,10 +82,9 @@ fn history_parts_reasoning_and_tool_calls_reach_the_template() {
 #[test]
 fn data_for_other_kinds_of_training_is_refused() {
     assert!(error_of(json!({"prompt": "a", "completion": "b", "label": false})).contains("its `label` is false"));
-    assert!(
-        read("a.csv", "prompt,completion,label\na,b,False").is_err()
-            && read("a.csv", "prompt,completion,label\na,b,True").is_ok()
-    );
+    assert!(read("a.csv", "prompt,completion,label\na,b,False").is_err());
+    assert!(read("a.csv", "prompt,completion,label\na,b,True").is_ok());
+
     let messages = json!([{"role": "assistant", "content": "a"}]);
     for row in [
         json!({"prompt": "a", "chosen": "b", "rejected": "c"}),
@@ -102,7 +101,7 @@ fn data_for_other_kinds_of_training_is_refused() {
         std::fs::write(folder.path().join("train").join(name), "{}").unwrap();
     }
     for place in [folder.path().into(), folder.path().join("train")] {
-        assert!(Layout::of(&place).err().unwrap().to_string().contains("to_parquet"));
+        assert!(error_text(Layout::of(&place)).contains("to_parquet"));
     }
     std::fs::write(folder.path().join("train.parquet"), "").unwrap();
     assert!(Layout::of(folder.path()).unwrap().first_file().ends_with("train.parquet"));
@@ -113,7 +112,9 @@ fn compressed_files_read_like_plain_ones_and_a_cut_one_is_an_error() {
     let text = b"prompt,completion\na,b\n";
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), Default::default());
     let mut bzip = bzip2::write::BzEncoder::new(Vec::new(), Default::default());
-    gzip.write_all(text).and(bzip.write_all(text)).unwrap();
+    gzip.write_all(text).unwrap();
+    bzip.write_all(text).unwrap();
+
     // An xz stream of that text in one uncompressed chunk.
     let xz = [&b"\xfd7zXZ\0\0\0\xff\x12\xd9A\x02\0!\x01\x16\0\0\0t/\xe5\xa3\x01\0\x15"[..], text, XZ_END].concat();
     for (ending, bytes) in [
@@ -129,38 +130,50 @@ fn compressed_files_read_like_plain_ones_and_a_cut_one_is_an_error() {
 
 const XZ_END: &[u8] = b"\x00\x00\x00\x00\x01\x26\x16\x5e\x83\x8c\x17\x06\x72\x9e\x7a\x01\x00\x00\x00\x00\x00\x59\x5a";
 
+/// Reads a Parquet file of one row, with these messages as JSON and the largest timestamp there is.
+fn read_parquet(messages: &str) -> crate::Result<Vec<DataRow>> {
+    let schema = "message m { required binary messages (JSON); required int64 at (TIMESTAMP_MICROS); }";
+    let schema = parse_message_type(schema).unwrap();
+    let mut file = SerializedFileWriter::new(Vec::new(), schema.into(), Default::default()).unwrap();
+    let mut group = file.next_row_group().unwrap();
+
+    let mut column = group.next_column().unwrap().unwrap();
+    column.typed::<ByteArrayType>().write_batch(&[messages.into()], None, None).unwrap();
+    column.close().unwrap();
+
+    let mut column = group.next_column().unwrap().unwrap();
+    column.typed::<Int64Type>().write_batch(&[i64::MAX], None, None).unwrap();
+    column.close().unwrap();
+
+    group.close().unwrap();
+    read("a.parquet", file.into_inner().unwrap())
+}
+
 #[test]
 fn parquet_has_json_any_timestamp_and_the_limit_on_a_row() {
-    let file = |messages: &str| {
-        let schema = "message m { required binary messages (JSON); required int64 at (TIMESTAMP_MICROS); }";
-        let mut file =
-            SerializedFileWriter::new(Vec::new(), parse_message_type(schema).unwrap().into(), Default::default())
-                .unwrap();
-        let mut group = file.next_row_group().unwrap();
-        let mut column = group.next_column().unwrap().unwrap();
-        column.typed::<ByteArrayType>().write_batch(&[messages.into()], None, None).and(column.close()).unwrap();
-        let mut column = group.next_column().unwrap().unwrap();
-        column.typed::<Int64Type>().write_batch(&[i64::MAX], None, None).and(column.close()).unwrap();
-        group.close().unwrap();
-        read("a.parquet", file.into_inner().unwrap())
-    };
-    let row = file(r#"[{"role": "assistant", "content": "a"}]"#).unwrap().remove(0);
-    assert!(matches!(row.content, Content::Chat { .. }) && row.unread_columns == ["at"]);
-    assert!(file(&"1".repeat(17 << 20)).unwrap_err().to_string().contains("larger than the limit"));
+    let row = read_parquet(r#"[{"role": "assistant", "content": "a"}]"#).unwrap().remove(0);
+    assert!(matches!(row.content, Content::Chat { .. }));
+    assert_eq!(row.unread_columns, ["at"]);
+
+    assert!(read_parquet(&"1".repeat(17 << 20)).unwrap_err().to_string().contains("larger than the limit"));
+}
+
+/// The column that is taken for labels, in a table of texts beside one other column.
+fn label_column(header: &str, value: impl Fn(usize) -> String) -> Option<String> {
+    let file = tempfile::Builder::new().suffix(".csv").tempfile().unwrap();
+    let rows: String = (0..30).map(|row| format!("text {row},{}\n", value(row))).collect();
+    std::fs::write(&file, format!("Text,{header}\n{rows}")).unwrap();
+    label_columns(file.path()).unwrap()?.completion
 }
 
 #[test]
 fn labels_beside_a_text_are_found_by_name_or_by_being_few() {
-    let guess = |header: &str, value: &dyn Fn(usize) -> String| {
-        let file = tempfile::Builder::new().suffix(".csv").tempfile().unwrap();
-        let rows: String = (0..30).map(|row| format!("text {row},{}\n", value(row))).collect();
-        std::fs::write(&file, format!("Text,{header}\n{rows}")).unwrap();
-        label_columns(file.path()).unwrap().and_then(|columns| columns.completion)
-    };
-    let (few, many) = (|row: usize| format!("k{}", row % 3), |row: usize| format!("k{row}"));
-    assert_eq!(guess("Queue", &few).as_deref(), Some("Queue"));
-    assert_eq!(guess("label", &many).as_deref(), Some("label"));
-    assert_eq!([guess("source", &few), guess("Queue", &many)], [None, None]);
+    let few = |row: usize| format!("k{}", row % 3);
+    let many = |row: usize| format!("k{row}");
+    assert_eq!(label_column("Queue", few).as_deref(), Some("Queue"));
+    assert_eq!(label_column("label", many).as_deref(), Some("label"));
+    assert_eq!(label_column("source", few), None);
+    assert_eq!(label_column("Queue", many), None);
 }
 
 #[test]

@@ -5,9 +5,12 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::{encoder, render_masks};
+use super::{content_of, encoder, error_text, render_masks};
 use crate::{
-    data::{DataRow, row_issue::RowIssue, template::ChatTemplate},
+    data::{
+        row::RowIssue,
+        template::{ChatTemplate, Ending},
+    },
     files::{Repo, read_json, write_json},
     model::Tokenizer,
     report::Silent,
@@ -38,7 +41,7 @@ fn expressions_give_what_jinja_gives_in_python() {
     ] {
         let variables = json!({"x": 7}).as_object().unwrap().clone();
         let template = ChatTemplate::new(&format!("{{{{ {expression} }}}}"), None, variables, crate::data::now());
-        assert_eq!(template.unwrap().render(&[], None, false).unwrap(), expected, "{expression}");
+        assert_eq!(template.unwrap().render(&[], None, Ending::LastMessage).unwrap(), expected, "{expression}");
     }
 }
 
@@ -47,7 +50,7 @@ fn a_value_that_holds_itself_or_nests_without_end_is_refused() {
     for assignment in ["{% set ns.a = ns %}", "{% for i in range(20000) %}{% set ns.a = [ns.a] %}{% endfor %}"] {
         let source = format!("{{% set ns = namespace(a=[]) %}}{assignment}{{{{ ns.a | tojson }}}}");
         let template = ChatTemplate::new(&source, None, Default::default(), crate::data::now()).unwrap();
-        assert!(template.render(&[], None, false).unwrap_err().to_string().contains("does not end"));
+        assert!(template.render(&[], None, Ending::LastMessage).unwrap_err().to_string().contains("does not end"));
     }
 }
 
@@ -56,7 +59,7 @@ fn a_template_that_would_overflow_the_stack_is_refused() {
     let long = |link: &str| format!("{{{{ 1{} }}}}", link.repeat(20_000));
     let branches = format!("{{% if a %}}{}{{% endif %}}", "{% elif a %}".repeat(20_000));
     for template in [long("+1"), long("|abs"), long("[0]"), long(" and 1"), branches] {
-        assert!(encoder(Some(&template), &[]).err().unwrap().to_string().contains("more than 1000"));
+        assert!(error_text(encoder(Some(&template), &[])).contains("more than 1000"));
     }
     // Just under the limits, it compiles on a thread with an ordinary stack.
     for link in ["+1", "|abs", "~1"] {
@@ -73,17 +76,15 @@ fn reasoning_that_a_template_drops_is_trained_all_the_same() {
     };
     let inline = json!({"prompt": "1", "completion": "<think>\n2\n</think>\n\n3"});
     let apart = json!({"messages": [{"role": "user", "content": "1"}, {"role": "assistant", "content": "3", "reasoning": "2"}]});
-    assert_eq!(render_masks(&template(""), inline.clone()).0, ["u:1$a:[<think>\n2\n</think>\n\n3$]"]);
+
+    assert_eq!(render_masks(&template(""), inline.clone()).texts, ["u:1$a:[<think>\n2\n</think>\n\n3$]"]);
     for row in [&inline, &apart] {
-        assert_eq!(
-            render_masks(&template("<think>\\n"), row.clone()),
-            (vec!["u:1$a:<think>\n[2\n</think>\n\n3$]".into()], vec![])
-        );
+        render_masks(&template("<think>\\n"), row.clone()).assert_complete(&["u:1$a:<think>\n[2\n</think>\n\n3$]"]);
     }
-    assert_eq!(render_masks(&template(""), apart).1, ["reasoning"]);
-    let content = |row: Value| DataRow::from_record(row.as_object().unwrap().clone(), 1, None).unwrap().content;
-    assert!(template("<think></think>").encode(&content(inline)).is_err());
-    let plain = content(json!({"prompt": "1", "completion": "3"}));
+    assert_eq!(render_masks(&template(""), apart).omitted, ["reasoning"]);
+
+    assert!(template("<think></think>").encode(&content_of(&inline)).is_err());
+    let plain = content_of(&json!({"prompt": "1", "completion": "3"}));
     assert_eq!(template("<think>").encode(&plain).unwrap().issues, [RowIssue::UnclosedThinking]);
 }
 
@@ -98,20 +99,19 @@ fn a_tool_call_is_written_in_the_templates_own_form_or_refused() {
         json!({"messages": [{"role": "user", "content": "1"}, {"role": "assistant", "tool_calls": calls}]})
     };
     let each = |text: &str| template(&format!("{{% for c in m.tool_calls %}}{{{{ {text} }}}}{{% endfor %}}"));
+
     for (written, from_text) in [
         ("'' + c.function.arguments", r#"{"a":1}"#),
         ("c.function.arguments", r#"{"a":1}"#),
         ("c.function.arguments | tojson", r#"{"a": 1}"#),
     ] {
-        assert_eq!(
-            render_masks(&each(written), row(json!(r#"{"a":1}"#), 1)),
-            (vec![format!("1$[{from_text}$]")], vec![])
-        );
-        assert_eq!(render_masks(&each(written), row(json!({"a": 1}), 1)).0, [r#"1$[{"a": 1}$]"#]);
+        render_masks(&each(written), row(json!(r#"{"a":1}"#), 1)).assert_complete(&[&format!("1$[{from_text}$]")]);
+        assert_eq!(render_masks(&each(written), row(json!({"a": 1}), 1)).texts, [r#"1$[{"a": 1}$]"#]);
     }
+
     for (calls, count) in [("", 1), ("{{ m.tool_calls[0].function.name if m.tool_calls }}", 2)] {
-        let row = DataRow::from_record(row(json!({}), count).as_object().unwrap().clone(), 1, None).unwrap();
-        assert!(template(calls).encode(&row.content).err().unwrap().to_string().contains("leaves a tool call out"));
+        let content = content_of(&row(json!({}), count));
+        assert!(error_text(template(calls).encode(&content)).contains("leaves a tool call out"));
     }
 }
 
@@ -161,6 +161,6 @@ fn a_tokenizer_follows_its_config_as_in_transformers() {
 fn a_post_processor_without_its_special_tokens_is_an_error() {
     let mut description: Value = read_json(&Path::new(&case("models/llama")).join("tokenizer.json")).unwrap();
     description["post_processor"]["special_tokens"] = json!({});
-    let message = tokenizer(json!({"tokenizer.json": description})).err().unwrap().to_string();
+    let message = error_text(tokenizer(json!({"tokenizer.json": description})));
     assert!(message.contains("its post-processor adds `<s>`"), "{message}");
 }

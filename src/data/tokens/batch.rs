@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::Device;
 
-use super::Sequence;
+use super::sequence::{Sequence, TRAINED};
 use crate::{
     error::Result,
     ops::{BatchIndices, Packing},
@@ -26,7 +26,8 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// Sequences on both sides of a model's `rope_switch_length` share no prefix, since its tokens would differ for them.
+    /// Sequences on both sides of a model's `rope_switch_length` share no prefix, since its tokens would differ for
+    /// them.
     pub fn new<'a>(sequences: impl IntoIterator<Item = Sequence<'a>>, rope_switch_length: Option<usize>) -> Self {
         let sequences: Vec<_> = sequences.into_iter().collect();
         Self::of_groups(&sequences, &vec![1; sequences.len()], rope_switch_length)
@@ -34,21 +35,25 @@ impl Batch {
 
     /// A batch in which neighbouring sequences also share their group's prompt. `groups` has the size of each group.
     pub fn of_groups(sequences: &[Sequence], groups: &[usize], rope_switch_length: Option<usize>) -> Self {
-        let rows: Vec<_> = sequences.iter().map(|sequence| (sequence, sequence.ids())).collect();
-        // The last trained token and those after it predict nothing that is trained, so they are not inputs.
-        let inputs: Vec<_> =
-            rows.iter().map(|(sequence, ids)| &ids[..sequence.trained().next_back().unwrap_or(0)]).collect();
-        let lengths: Vec<_> = rows.iter().map(|(_, ids)| ids.len()).collect();
-        let may_share = rope_switch_length
-            .is_none_or(|switch| lengths.windows(2).all(|pair| (pair[0] > switch) == (pair[1] > switch)));
+        let sequence_ids: Vec<_> = sequences.iter().map(|sequence| sequence.ids()).collect();
+        let mut inputs = Vec::with_capacity(sequences.len());
+        for (sequence, ids) in sequences.iter().zip(&sequence_ids) {
+            // The last trained token and those after it predict nothing that is trained, so they are not inputs.
+            let last_trained = sequence.trained().next_back().unwrap_or(0);
+            inputs.push(&ids[..last_trained]);
+        }
+
+        let lengths: Vec<_> = sequence_ids.iter().map(Vec::len).collect();
+        let may_share = rope_switch_length.is_none_or(|switch| are_on_one_side(&lengths, switch));
         let (packing, ids) = Packing::of_groups(&inputs, groups, lengths, may_share);
+
         let mut sources = Vec::new();
         let mut targets = Vec::new();
         let mut target_sequences = Vec::new();
-        for (row, (sequence, ids)) in rows.iter().enumerate() {
+        for (row, sequence) in sequences.iter().enumerate() {
             for position in sequence.trained() {
                 sources.push(packing.index(row, position - 1) as u32);
-                targets.push(ids[position]);
+                targets.push(sequence.id(position));
                 target_sequences.push(row);
             }
         }
@@ -60,7 +65,7 @@ impl Batch {
         let end = sequence.trained().next_back().map_or(0, |last| last + 1);
         let mut excerpt = sequence.0[end.saturating_sub(tokens)..end].to_vec();
         if let Some(first) = excerpt.first_mut() {
-            *first &= !super::sequence::TRAINED;
+            *first &= !TRAINED;
         }
         Self::new([Sequence(&excerpt)], None)
     }
@@ -68,12 +73,24 @@ impl Batch {
     /// Splits a value for each trained token into those of each sequence.
     pub fn by_sequence<'v, T>(&self, mut values: &'v [T]) -> Vec<&'v [T]> {
         let mut counts = vec![0; self.packing.rows().len()];
-        self.target_sequences.iter().for_each(|&sequence| counts[sequence] += 1);
-        counts.into_iter().map(|count| values.split_off(..count).unwrap_or_default()).collect()
+        for &sequence in &self.target_sequences {
+            counts[sequence] += 1;
+        }
+
+        let mut parts = Vec::with_capacity(counts.len());
+        for count in counts {
+            parts.push(values.split_off(..count).unwrap_or_default());
+        }
+        parts
     }
 
     /// Copies all its indices to a device in one transfer.
     pub fn upload(&self, device: &Device) -> Result<BatchIndices> {
         Ok(BatchIndices::upload(&self.packing, &self.ids, &self.sources, &self.targets, device)?)
     }
+}
+
+/// Whether all the lengths are above `switch`, or none is.
+fn are_on_one_side(lengths: &[usize], switch: usize) -> bool {
+    lengths.windows(2).all(|pair| (pair[0] > switch) == (pair[1] > switch))
 }

@@ -30,6 +30,20 @@ pub struct Token {
     pub bytes: Range<usize>,
 }
 
+impl Token {
+    /// The same token, so many bytes later in the text.
+    fn moved_by(&self, offset: usize) -> Self {
+        Self { id: self.id, bytes: offset + self.bytes.start..offset + self.bytes.end }
+    }
+}
+
+/// Whether the tokenizer adds its own special tokens to a text, such as BOS.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SpecialTokens {
+    Add,
+    Omit,
+}
+
 /// A tokenizer that caches words where that cannot change its output. Threads may share it.
 pub struct CachedTokenizer {
     tokenizer: Arc<Tokenizer>,
@@ -49,105 +63,153 @@ impl CachedTokenizer {
     /// Turns the cache on only if it gives the tokenizer's own output on a sample of awkward text.
     pub fn new(tokenizer: &Arc<Tokenizer>) -> Self {
         let mut cached_tokenizer = Self { tokenizer: tokenizer.clone(), cache: WordCache::new(tokenizer) };
-        let tag = cached_tokenizer.cache.iter().flat_map(|cache| &cache.tags).next().map_or("", String::as_str);
-        let sample = format!("A cafe\u{301}, it's  1234 5{tag} x\n y{tag}z ");
-        if [false, true].into_iter().any(|add_special_tokens| {
-            cached_tokenizer.tokens(&sample, add_special_tokens)
-                != tokenize_uncached(tokenizer, &sample, add_special_tokens)
-        }) {
+        if !cached_tokenizer.agrees_on_sample() {
             cached_tokenizer.cache = None;
         }
         cached_tokenizer
     }
 
-    /// Tokenizes a text. With `add_special_tokens`, the tokenizer also adds its own, such as BOS.
-    pub fn tokens(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Token>> {
-        let Some(cache) = &self.cache else { return tokenize_uncached(&self.tokenizer, text, add_special_tokens) };
-        let mut tokens = if add_special_tokens { cache.prefix_tokens.clone() } else { Vec::new() };
-        let mut new_pieces = HashMap::new();
-        let tokens_by_piece = cache.tokens_by_piece.read().unwrap_or_else(PoisonError::into_inner);
-        for piece in cache.pieces(text) {
-            let (start, piece) = (piece.start, &text[piece]);
-            let piece_tokens = match tokens_by_piece.get(piece).or(new_pieces.get(piece)) {
-                Some(piece_tokens) => piece_tokens,
-                None => new_pieces.entry(piece).or_insert(tokenize_uncached(&self.tokenizer, piece, false)?.into()),
-            };
-            tokens.extend(
-                piece_tokens
-                    .iter()
-                    .map(|Token { id, bytes }| Token { id: *id, bytes: start + bytes.start..start + bytes.end }),
-            );
+    fn agrees_on_sample(&self) -> bool {
+        let any_tag = self.cache.as_ref().and_then(|cache| cache.tags.iter().next());
+        let tag = any_tag.map_or("", String::as_str);
+        let sample = format!("A cafe\u{301}, it's  1234 5{tag} x\n y{tag}z ");
+
+        let agrees = |specials| self.tokens(&sample, specials) == tokenize_uncached(&self.tokenizer, &sample, specials);
+        agrees(SpecialTokens::Omit) && agrees(SpecialTokens::Add)
+    }
+
+    pub fn tokens(&self, text: &str, specials: SpecialTokens) -> Result<Vec<Token>> {
+        match &self.cache {
+            Some(cache) => cache.tokens(&self.tokenizer, text, specials),
+            None => tokenize_uncached(&self.tokenizer, text, specials),
         }
-        new_pieces.retain(|piece, _| piece.len() <= MAX_PIECE_BYTES && tokens_by_piece.len() < MAX_CACHED_PIECES);
-        drop(tokens_by_piece);
-        if !new_pieces.is_empty() {
-            let mut tokens_by_piece = cache.tokens_by_piece.write().unwrap_or_else(PoisonError::into_inner);
-            tokens_by_piece.extend(new_pieces.into_iter().map(|(piece, tokens)| (piece.into(), tokens)));
-        }
-        Ok(tokens)
     }
 }
 
-fn tokenize_uncached(tokenizer: &Tokenizer, text: &str, add_special_tokens: bool) -> Result<Vec<Token>> {
+fn tokenize_uncached(tokenizer: &Tokenizer, text: &str, specials: SpecialTokens) -> Result<Vec<Token>> {
+    let add_special_tokens = specials == SpecialTokens::Add;
     // The tokenizers crate panics on some inconsistent files.
     let encoding = catch_panic(|| tokenizer.inner.encode(text, add_special_tokens).map_err(|error| error.to_string()));
     let encoding = encoding.flatten().map_err(|cause| input_error!("the tokenizer fails: {cause}"))?;
-    let token = |(&id, &(start, end))| Token { id, bytes: start..end };
-    Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(token).collect())
+
+    let ids_and_offsets = encoding.get_ids().iter().zip(encoding.get_offsets());
+    Ok(ids_and_offsets.map(|(&id, &(start, end))| Token { id, bytes: start..end }).collect())
 }
 
 impl WordCache {
-    /// An empty cache, or `None` if one of this tokenizer's tokens could span two of the [`Self::pieces`].
+    /// An empty cache, or `None` if one of this tokenizer's tokens could span two pieces.
     fn new(tokenizer: &Tokenizer) -> Option<Self> {
-        let mut sample = PreTokenizedString::from("to be, 1 or");
-        let pre_tokenizer = tokenizer.inner.get_pre_tokenizer()?;
-        catch_panic(|| pre_tokenizer.pre_tokenize(&mut sample)).ok()?.ok()?;
-        let starts: Vec<_> =
-            sample.get_splits(OffsetReferential::Original, OffsetType::Byte).iter().map(|split| split.1.0).collect();
-        let added = tokenizer.inner.get_added_tokens_decoder().into_values();
-        let (tags, others): (Vec<_>, Vec<_>) =
-            added.partition(|token| leading_tag(&token.content) == Some(&token.content));
-        let crosses_cuts = tags.iter().chain(&others).any(|token| token.lstrip || token.rstrip || token.single_word)
-            || others
-                .iter()
-                .any(|token| token.content.contains(['<', '>']) || token.content.trim_start().contains(' '));
-        if crosses_cuts || ![2, 6, 8].iter().all(|cut| starts.contains(cut)) {
+        if !splits_before_spaces(tokenizer) {
             return None;
         }
-        let tags = tags.into_iter().map(|token| token.content).collect();
-        Some(Self {
-            tags,
-            prefix_tokens: tokenize_uncached(tokenizer, "", true).ok()?,
-            tokens_by_piece: RwLock::default(),
-        })
+
+        let mut tags = HashSet::new();
+        for token in tokenizer.inner.get_added_tokens_decoder().into_values() {
+            if token.lstrip || token.rstrip || token.single_word {
+                return None;
+            }
+            let text = token.content;
+            if leading_tag(&text) == Some(&text) {
+                tags.insert(text);
+            } else if text.contains(['<', '>']) || text.trim_start().contains(' ') {
+                return None;
+            }
+        }
+
+        let prefix_tokens = tokenize_uncached(tokenizer, "", SpecialTokens::Add).ok()?;
+        Some(Self { tags, prefix_tokens, tokens_by_piece: RwLock::default() })
     }
 
-    /// Splits a text around each tag, and before each space that does not follow white space. Yields byte ranges.
-    fn pieces(&self, text: &str) -> impl Iterator<Item = Range<usize>> {
-        let tag = move |at: usize| leading_tag(&text[at..]).filter(|tag| self.tags.contains(*tag));
-        let is_cut = move |at: usize, delimiter: &str| match delimiter {
-            " " => !text[..at].ends_with(char::is_whitespace),
-            _ => tag(at).is_some(),
+    /// Tokenizes a text a piece at a time, and remembers the pieces that are new.
+    fn tokens(&self, tokenizer: &Tokenizer, text: &str, specials: SpecialTokens) -> Result<Vec<Token>> {
+        let mut tokens = match specials {
+            SpecialTokens::Add => self.prefix_tokens.clone(),
+            SpecialTokens::Omit => Vec::new(),
         };
-        let mut end = 0;
-        std::iter::from_fn(move || {
-            let start = end;
-            let mut cuts = text[start..].match_indices([' ', '<']).map(|(at, delimiter)| (start + at, delimiter));
-            end = match tag(start) {
-                Some(tag) => start + tag.len(),
+        let mut new_pieces = HashMap::new();
+        let known_pieces = self.tokens_by_piece.read().unwrap_or_else(PoisonError::into_inner);
+
+        let mut start = 0;
+        while start < text.len() {
+            let end = self.end_of_piece(text, start);
+            let piece = &text[start..end];
+            let piece_tokens = match known_pieces.get(piece).or_else(|| new_pieces.get(piece)) {
+                Some(piece_tokens) => piece_tokens,
                 None => {
-                    cuts.find(|&(at, delimiter)| at > start && is_cut(at, delimiter)).map_or(text.len(), |(at, _)| at)
+                    let piece_tokens = tokenize_uncached(tokenizer, piece, SpecialTokens::Omit)?;
+                    new_pieces.entry(piece).or_insert(piece_tokens.into())
                 }
             };
-            (start < end).then_some(start..end)
-        })
+            tokens.extend(piece_tokens.iter().map(|token| token.moved_by(start)));
+            start = end;
+        }
+
+        let has_room = known_pieces.len() < MAX_CACHED_PIECES;
+        drop(known_pieces);
+        if has_room {
+            self.remember(new_pieces);
+        }
+        Ok(tokens)
     }
+
+    /// Adds the short ones of these pieces to the cache.
+    fn remember(&self, mut pieces: HashMap<&str, Box<[Token]>>) {
+        pieces.retain(|piece, _| piece.len() <= MAX_PIECE_BYTES);
+        if pieces.is_empty() {
+            return;
+        }
+        let mut known_pieces = self.tokens_by_piece.write().unwrap_or_else(PoisonError::into_inner);
+        known_pieces.extend(pieces.into_iter().map(|(piece, tokens)| (piece.into(), tokens)));
+    }
+
+    /// Where the piece ends that begins at the byte `start`. A text is cut around each tag, and before each space that
+    /// does not follow white space.
+    fn end_of_piece(&self, text: &str, start: usize) -> usize {
+        let rest = &text[start..];
+        if let Some(tag) = self.known_tag(rest) {
+            return start + tag.len();
+        }
+
+        for (offset, delimiter) in rest.match_indices([' ', '<']) {
+            if offset == 0 {
+                continue;
+            }
+            let is_cut = match delimiter {
+                " " => !rest[..offset].ends_with(char::is_whitespace),
+                _ => self.known_tag(&rest[offset..]).is_some(),
+            };
+            if is_cut {
+                return start + offset;
+            }
+        }
+        text.len()
+    }
+
+    /// The one of the tokenizer's tags with which a text begins, if it does.
+    fn known_tag<'a>(&self, text: &'a str) -> Option<&'a str> {
+        leading_tag(text).filter(|tag| self.tags.contains(*tag))
+    }
+}
+
+/// Whether the pre-tokenizer starts a new split at each space of a sample.
+fn splits_before_spaces(tokenizer: &Tokenizer) -> bool {
+    const SAMPLE: &str = "to be, 1 or";
+
+    let Some(pre_tokenizer) = tokenizer.inner.get_pre_tokenizer() else { return false };
+    let mut sample = PreTokenizedString::from(SAMPLE);
+    let Ok(Ok(())) = catch_panic(|| pre_tokenizer.pre_tokenize(&mut sample)) else { return false };
+
+    let splits = sample.get_splits(OffsetReferential::Original, OffsetType::Byte);
+    let starts: Vec<_> = splits.iter().map(|&(_, (start, _), _)| start).collect();
+    SAMPLE.match_indices(' ').all(|(space, _)| starts.contains(&space))
 }
 
 /// The short `<…>` with which a text begins, if it does.
 fn leading_tag(text: &str) -> Option<&str> {
-    let end = text.strip_prefix('<')?.bytes().take(MAX_PIECE_BYTES).position(|byte| b"<>".contains(&byte))? + 2;
-    Some(&text[..end]).filter(|tag| tag.ends_with('>'))
+    let inside = text.strip_prefix('<')?;
+    let length = inside.bytes().take(MAX_PIECE_BYTES).position(|byte| byte == b'<' || byte == b'>')?;
+    let tag = &text[..length + 2];
+    tag.ends_with('>').then_some(tag)
 }
 
 #[cfg(test)]
@@ -181,27 +243,23 @@ mod tests {
             description["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": [split, byte_level]});
             description["normalizer"] = json!({"type": "NFC"});
         });
+
         let texts = r"(the| |  |\n|\t|'s|[0-9]{1,5}|[.,<>]|<\|im_end\|>|<s>|<b>|\u{301}|\u{a0}|\PC){0,30}";
         for cached_tokenizer in [cached_tokenizer(|_| {}), regex_split] {
             assert!(cached_tokenizer.cache.is_some());
-            let outcome = proptest::test_runner::TestRunner::new(seeded(500)).run(
-                &(texts, proptest::bool::ANY),
-                |(text, add_special_tokens)| {
-                    proptest::prop_assert_eq!(
-                        cached_tokenizer.tokens(&text, add_special_tokens),
-                        tokenize_uncached(&cached_tokenizer.tokenizer, &text, add_special_tokens)
-                    );
-                    Ok(())
-                },
-            );
+            let mut runner = proptest::test_runner::TestRunner::new(seeded(500));
+            let outcome = runner.run(&(texts, proptest::bool::ANY), |(text, adds_specials)| {
+                let specials = if adds_specials { SpecialTokens::Add } else { SpecialTokens::Omit };
+                let uncached = tokenize_uncached(&cached_tokenizer.tokenizer, &text, specials);
+                proptest::prop_assert_eq!(cached_tokenizer.tokens(&text, specials), uncached);
+                Ok(())
+            });
             outcome.unwrap();
         }
+
         assert!(cached_tokenizer(|description| description["pre_tokenizer"] = byte_level.clone()).cache.is_none());
         assert!(cached_tokenizer(|description| description["added_tokens"][0]["rstrip"] = true.into()).cache.is_none());
-        assert!(
-            cached_tokenizer(|description| description["normalizer"] = json!({"type": "Prepend", "prepend": "_"}))
-                .cache
-                .is_none()
-        );
+        let prepend = json!({"type": "Prepend", "prepend": "_"});
+        assert!(cached_tokenizer(|description| description["normalizer"] = prepend.clone()).cache.is_none());
     }
 }

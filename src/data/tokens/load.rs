@@ -1,14 +1,16 @@
 //! Reads one source's rows in order and encodes them in parallel, a chunk at a time.
 
-use rayon::prelude::*;
+use std::path::Path;
 
-use super::{
-    encode::{EncodedRow, Encoder},
-    layout::Shards,
-    read::{Reader, error_at_line},
-    row::DataRow,
-};
+use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
+
+use super::{encoded_row::EncodedRow, encoder::Encoder};
 use crate::{
+    data::{
+        read::{Reader, error_at_line},
+        row::DataRow,
+        source::Shards,
+    },
     error::{Error, Result},
     files::file_name,
     random::Key,
@@ -33,62 +35,133 @@ pub struct SourceLoader<'a> {
     pub rows_read: usize,
     /// Whether to take the row at this index in the files.
     pub keep: &'a dyn Fn(usize) -> bool,
-    /// How often each sequence is in an epoch, and the seed that chooses those for a fraction.
-    pub weight: Option<(f64, Key)>,
+    /// The split's name, if it is only some of the rows of its files.
+    pub part: Option<&'a str>,
+    pub weight: Option<Weight>,
+}
+
+/// How often each of a source's sequences is in an epoch.
+#[derive(Clone, Copy)]
+pub struct Weight {
+    pub repeats: f64,
+    /// The seed that chooses the sequences for a fraction.
+    pub key: Key,
+}
+
+/// A row with its tokens.
+pub(super) struct LoadedRow {
+    pub row: DataRow,
+    pub encoded: EncodedRow,
 }
 
 impl SourceLoader<'_> {
     /// Calls `on_row` with each row and its tokens, or under `bad_rows: skip` with the reason why it is bad. A shard's
     /// line numbers continue from the last row of the shard before.
-    pub fn for_each_row(
+    pub(super) fn for_each_row(
         &self,
-        on_row: &mut dyn FnMut(Result<(DataRow, EncodedRow)>),
         reporter: &dyn Reporter,
+        on_row: &mut dyn FnMut(Result<LoadedRow>),
     ) -> Result<()> {
         let threads = self.workers.map_or(0, |extra| extra + 1);
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(Error::failure)?;
-        let (encoder, shards) = (self.encoder, self.shards);
-        let (mut seen, mut taken, mut last_line) = (0, 0, 0);
-        for (shard_index, path) in shards.files.iter().enumerate() {
-            let lines_before = last_line;
-            let encode = |row: Result<DataRow>| {
-                let row = row?;
-                let encoded = encoder.encode_row(&row).map_err(|error| error_at_line(error, path, row.line, ""))?;
-                Ok((DataRow { line: lines_before + row.line, ..row }, encoded))
-            };
-            let mut encode_chunk = |rows: Vec<Result<DataRow>>, taken: &mut usize| {
-                for row in pool.install(|| rows.into_par_iter().map(encode).collect::<Vec<Result<_>>>()) {
-                    match row {
-                        Ok((DataRow { line, .. }, _)) => (*taken, last_line) = (*taken + 1, line),
-                        Err(_) if self.reader.skips => {}
-                        Err(error) if *taken > 0 => return Err(error.note("`bad_rows: skip` passes over such rows.")),
-                        Err(error) => return Err(error),
-                    }
-                    on_row(row);
-                }
-                Ok(())
-            };
-            let mut pending = Vec::new();
-            self.reader.read(path, &mut |row, fraction| {
-                let is_bad = row.is_err();
-                if (self.keep)(seen) || is_bad && !self.reader.skips {
-                    pending.push(row);
-                }
-                seen += 1;
-                // Chunks start at one row and grow, so that a template that never ends fails at once.
-                if is_bad || pending.len() >= ROWS_PER_CHUNK.min(self.limit - taken).min(taken + 1) {
-                    encode_chunk(std::mem::take(&mut pending), &mut taken)?;
-                    let fraction = (shard_index as f64 + fraction) / shards.files.len() as f64;
-                    reporter
-                        .progress(ProgressReport::share(format!("reading {}", file_name(&shards.name)), fraction))?;
-                }
-                Ok(taken < self.limit && seen < self.rows_read)
-            })?;
-            encode_chunk(pending, &mut taken)?;
-            if taken >= self.limit || seen >= self.rows_read {
+        let pool = ThreadPoolBuilder::new().num_threads(threads).build().map_err(Error::failure)?;
+        let mut loading = Loading { source: self, pool, reporter, on_row, seen: 0, taken: 0, last_line: 0 };
+
+        for (index, path) in self.shards.files.iter().enumerate() {
+            let shard = Shard { index, path, lines_before: loading.last_line };
+            loading.load_shard(shard)?;
+            if loading.is_done() {
                 break;
             }
         }
         Ok(())
     }
+}
+
+/// One of a source's files.
+#[derive(Clone, Copy)]
+struct Shard<'a> {
+    index: usize,
+    path: &'a Path,
+    /// The line of the last row that was taken from the shards before it.
+    lines_before: usize,
+}
+
+/// A pass over a source's files.
+struct Loading<'a> {
+    source: &'a SourceLoader<'a>,
+    pool: ThreadPool,
+    reporter: &'a dyn Reporter,
+    on_row: &'a mut dyn FnMut(Result<LoadedRow>),
+    /// How many rows of the files have been looked at.
+    seen: usize,
+    /// How many good rows have been passed on.
+    taken: usize,
+    /// The line of the last of those.
+    last_line: usize,
+}
+
+impl Loading<'_> {
+    fn is_done(&self) -> bool {
+        self.taken >= self.source.limit || self.seen >= self.source.rows_read
+    }
+
+    /// How many rows to encode next. Chunks start at one row and grow, so that a template that never ends fails at
+    /// once.
+    fn chunk_size(&self) -> usize {
+        let rows_left = self.source.limit - self.taken;
+        ROWS_PER_CHUNK.min(rows_left).min(self.taken + 1)
+    }
+
+    fn load_shard(&mut self, shard: Shard) -> Result<()> {
+        let source = self.source;
+        let mut chunk = Vec::new();
+        source.reader.read(shard.path, &mut |row, fraction| {
+            let is_bad = row.is_err();
+            // Unless bad rows are skipped, one is an error whichever split it would be in.
+            if (source.keep)(self.seen) || (is_bad && !source.reader.skips) {
+                chunk.push(row);
+            }
+            self.seen += 1;
+
+            if is_bad || chunk.len() >= self.chunk_size() {
+                self.load_chunk(std::mem::take(&mut chunk), shard)?;
+                self.report_progress(shard, fraction)?;
+            }
+            Ok(!self.is_done())
+        })?;
+        self.load_chunk(chunk, shard)
+    }
+
+    /// Encodes rows in parallel, and passes them on in order.
+    fn load_chunk(&mut self, chunk: Vec<Result<DataRow>>, shard: Shard) -> Result<()> {
+        let encoder = self.source.encoder;
+        let loaded: Vec<_> =
+            self.pool.install(|| chunk.into_par_iter().map(|row| encode(row?, encoder, shard)).collect());
+
+        for result in loaded {
+            match result {
+                Ok(ref good) => {
+                    self.taken += 1;
+                    self.last_line = good.row.line;
+                }
+                Err(_) if self.source.reader.skips => {}
+                Err(error) if self.taken > 0 => return Err(error.note("`bad_rows: skip` passes over such rows.")),
+                Err(error) => return Err(error),
+            }
+            (self.on_row)(result);
+        }
+        Ok(())
+    }
+
+    fn report_progress(&self, shard: Shard, fraction_of_shard: f64) -> Result<()> {
+        let shards = self.source.shards;
+        let fraction = (shard.index as f64 + fraction_of_shard) / shards.files.len() as f64;
+        self.reporter.progress(ProgressReport::share(format!("reading {}", file_name(&shards.name)), fraction))
+    }
+}
+
+fn encode(mut row: DataRow, encoder: &Encoder, shard: Shard) -> Result<LoadedRow> {
+    let encoded = encoder.encode_row(&row).map_err(|error| error_at_line(error, shard.path, row.line, ""))?;
+    row.line += shard.lines_before;
+    Ok(LoadedRow { row, encoded })
 }

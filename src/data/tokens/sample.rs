@@ -2,7 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Content, DataRow, Encoder, Sequence, encode::EncodedRow};
+use super::{encoded_row::EncodedRow, encoder::Encoder, sequence::Sequence};
+use crate::{
+    data::{Content, DataRow},
+    text::clip,
+};
+
+/// The most sequences of a row that are shown.
+const MAX_SEQUENCES: usize = 8;
+const MAX_INPUT_CHARS: usize = 2000;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
@@ -30,7 +38,10 @@ pub struct Sample {
 impl Sample {
     /// What the sequence with this index in `runs` is called, if that needs saying.
     pub fn side(&self, index: usize) -> Option<&'static str> {
-        self.is_pair.then_some(if index == 0 { "chosen" } else { "rejected" })
+        if !self.is_pair {
+            return None;
+        }
+        Some(if index == 0 { "chosen" } else { "rejected" })
     }
 
     /// What the flagged runs of text are.
@@ -38,34 +49,54 @@ impl Sample {
         if self.is_reference { "reference" } else { "trained" }
     }
 
-    pub(super) fn new(row: &DataRow, encoded: &EncodedRow, sequence: Option<usize>, encoder: &Encoder) -> Self {
-        let runs = |sequence: Sequence| {
-            let mut runs: Vec<(String, bool)> = Vec::new();
-            for (position, piece) in encoder.tokenizer.pieces(&sequence.ids()).into_iter().enumerate() {
-                match runs.last_mut().filter(|(_, trained)| *trained == sequence.is_trained(position)) {
-                    Some((text, _)) => text.push_str(&piece),
-                    None => runs.push((piece, sequence.is_trained(position))),
-                }
-            }
-            runs
-        };
-        let input = match (&row.content, encoded.sequences().last()) {
-            (Content::Text(_), Some(sequence)) => encoder.tokenizer.decode(&sequence.ids()[..sequence.reply().start]),
-            (content, _) => content.input().into(),
-        };
-        let input = crate::text::clip(&input, 2000).into();
-        let tokens = encoded.sequences().map(Sequence::len).sum();
+    pub(super) fn new(
+        row: &DataRow,
+        encoded: &EncodedRow,
+        sequence: Option<usize>,
+        source: usize,
+        encoder: &Encoder,
+    ) -> Self {
+        let mut runs = Vec::new();
+        for sequence in encoded.sequences().take(MAX_SEQUENCES) {
+            runs.push(runs_of(sequence, encoder));
+        }
+        if let Some(rejected) = encoded.rejected() {
+            runs.push(runs_of(rejected, encoder));
+        }
+
         Self {
             line: row.line,
-            input,
+            input: clip(&input_of(row, encoded, encoder), MAX_INPUT_CHARS).into(),
             sequence,
-            runs: encoded.sequences().take(8).chain(encoded.rejected.as_deref().map(Sequence)).map(runs).collect(),
+            runs,
             is_pair: encoded.rejected.is_some(),
             is_reference: encoder.has_optional_replies,
-            tokens,
+            tokens: encoded.sequences().map(Sequence::len).sum(),
             cut: encoded.cut,
-            source: 0,
+            source,
             ops: row.ops.clone(),
         }
     }
+}
+
+fn input_of(row: &DataRow, encoded: &EncodedRow, encoder: &Encoder) -> String {
+    if matches!(row.content, Content::Text(_))
+        && let Some(sequence) = encoded.sequences().last()
+    {
+        return encoder.tokenizer.decode(&sequence.ids()[..sequence.reply().start]);
+    }
+    row.content.input().into()
+}
+
+/// A sequence as consecutive runs of text, each with whether it is trained.
+fn runs_of(sequence: Sequence, encoder: &Encoder) -> Vec<(String, bool)> {
+    let mut runs: Vec<(String, bool)> = Vec::new();
+    for (position, piece) in encoder.tokenizer.pieces(&sequence.ids()).into_iter().enumerate() {
+        let is_trained = sequence.is_trained(position);
+        match runs.last_mut() {
+            Some((text, is_run_trained)) if *is_run_trained == is_trained => text.push_str(&piece),
+            _ => runs.push((piece, is_trained)),
+        }
+    }
+    runs
 }

@@ -39,10 +39,17 @@ impl<'a> Sequence<'a> {
     /// The positions that generation should reproduce: the last run of trained tokens. A text row is trained from its
     /// start, so for one of those it is the second half.
     pub fn reply(self) -> Range<usize> {
-        let is_reply = |position: usize| self.0[position] & FLAGS == TRAINED;
-        let end = (0..self.len()).rfind(|&position| is_reply(position)).map_or(self.len(), |last| last + 1);
-        let start = (0..end).rfind(|&position| !is_reply(position)).map_or(0, |before| before + 1);
+        let last_of_reply = (0..self.len()).rfind(|&position| self.is_in_reply(position));
+        let end = last_of_reply.map_or(self.len(), |last| last + 1);
+
+        let last_of_prompt = (0..end).rfind(|&position| !self.is_in_reply(position));
+        let start = last_of_prompt.map_or(0, |last| last + 1);
         if start <= 1 { end.div_ceil(2)..end } else { start..end }
+    }
+
+    /// Whether a token is trained, and not only because of `train_on_inputs`.
+    fn is_in_reply(self, position: usize) -> bool {
+        self.0[position] & FLAGS == TRAINED
     }
 }
 

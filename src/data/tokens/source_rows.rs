@@ -1,21 +1,17 @@
-//! Finds a dataset's rows in their files again. A dataset keeps only tokens, and showing or writing a row needs its text.
+//! Finds a dataset's rows in their files again. A dataset keeps only tokens, and showing or writing a row needs its
+//! text.
 
-use std::path::Path;
+use std::{ops::Range, path::Path};
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Dataset, Layout, Reader,
-    cells::Record,
-    hub_dataset,
-    prompt_rows::written_columns,
-    read::RawRow,
-    row::{Content, DataRow},
-};
+use super::dataset::Dataset;
 use crate::{
-    config::DataSource,
+    data::{
+        read::{RawRow, Reader, Replies, written_columns},
+        row::{Content, DataRow, Record},
+    },
     error::{Result, bail},
-    report::Reporter,
     text::display_path,
 };
 
@@ -39,24 +35,22 @@ pub struct Problem {
     pub columns: Record,
 }
 
-/// The columns of a source's first training row, which show what kind of data it is.
-pub fn first_record(source: &DataSource, reporter: &dyn Reporter) -> Result<Record> {
-    let file = match source.hub_id() {
-        Some(id) => hub_dataset::fetch(&id, source, false, reporter)?.train.files.remove(0),
-        None if source.path.is_dir() => Layout::of(&source.path)?.first_file().into(),
-        None => source.path.clone(),
-    };
-    let (reader, mut first) = (Reader { columns: source.columns.clone(), ..Reader::default() }, Record::new());
-    reader.read_as(&file, true, |raw, _, _| Ok(raw.columns()), &mut |record, _| {
-        first = record?;
-        Ok(false)
-    })?;
-    Ok(first)
+/// A row, with the columns that it was made from.
+struct WrittenRow {
+    row: DataRow,
+    columns: Record,
+}
+
+impl WrittenRow {
+    fn read(reader: &Reader, file: &Path, raw: RawRow, line: usize, text: &str) -> Result<Self> {
+        let columns = written_columns(raw.columns(), file, text);
+        Ok(Self { row: reader.row(raw, line)?, columns })
+    }
 }
 
 impl Dataset {
     /// Fills in its `problems`.
-    pub(super) fn read_problems(&mut self) -> Result<()> {
+    pub(in crate::data) fn read_problems(&mut self) -> Result<()> {
         let mut problems = Vec::new();
         self.read_again(&mut |row| {
             let input = row.content.input().into();
@@ -70,31 +64,20 @@ impl Dataset {
     /// Calls `on_row` with each of the dataset's rows, in order. It is an error if the files no longer have them.
     pub fn read_again<'a>(&'a self, on_row: &mut dyn FnMut(SourceRow<'a>)) -> Result<()> {
         let mut found = 0;
-        let files = self.sources.iter().scan(0, |rows, source| {
-            let own = *rows..*rows + source.rows;
-            *rows = own.end;
-            Some(source.files.iter().map(move |file| (file, &source.reader, own.clone())))
-        });
-        for (file, reader, rows) in files.flatten().filter(|(file, ..)| file.is_file()) {
-            if !rows.contains(&found) {
-                continue;
-            }
-            let lines_before = if found > rows.start { self.line_of_row(found - 1) } else { 0 };
-            let convert = |raw: RawRow, line, written: &str| {
-                let columns = written_columns(raw.columns(), file, written);
-                Ok((reader.row(raw, line)?, columns))
-            };
-            reader.read_as(file, false, convert, &mut |row: Result<(DataRow, Record)>, _| {
-                let is_next = |(row, _): &(DataRow, Record)| {
-                    self.row_ids().get(found) == Some(&row.id()) && self.line_of_row(found) == lines_before + row.line
-                };
-                if let Some((DataRow { line, content, .. }, columns)) = row.ok().filter(is_next) {
-                    on_row(SourceRow { file, line, columns, content });
-                    found += 1;
+        let mut first_of_source = 0;
+        for source in &self.sources {
+            let rows = first_of_source..first_of_source + source.rows;
+            first_of_source = rows.end;
+
+            for file in &source.files {
+                if !file.is_file() || !rows.contains(&found) {
+                    continue;
                 }
-                Ok(found < rows.end)
-            })?;
+                let lines_before = if found > rows.start { self.line_of_row(found - 1) } else { 0 };
+                found += self.find_rows(file, &source.reader, found..rows.end, lines_before, on_row)?;
+            }
         }
+
         if found < self.stats.rows {
             bail!(
                 "{} no longer has the rows that were loaded from it; try again once it has stopped changing",
@@ -102,5 +85,30 @@ impl Dataset {
             );
         }
         Ok(())
+    }
+
+    /// Calls `on_row` with as many of the `wanted` rows as one file has, from the first on, and returns how many that
+    /// is. The dataset's line numbers for this file start after `lines_before`.
+    fn find_rows<'a>(
+        &self,
+        file: &'a Path,
+        reader: &Reader,
+        wanted: Range<usize>,
+        lines_before: usize,
+        on_row: &mut dyn FnMut(SourceRow<'a>),
+    ) -> Result<usize> {
+        let mut next = wanted.start;
+        let convert = |raw, line, text: &str| WrittenRow::read(reader, file, raw, line, text);
+        reader.read_as(file, Replies::ByObjective, convert, &mut |written, _| {
+            if let Ok(WrittenRow { row, columns }) = written
+                && self.row_ids().get(next) == Some(&row.id())
+                && self.line_of_row(next) == lines_before + row.line
+            {
+                on_row(SourceRow { file, line: row.line, columns, content: row.content });
+                next += 1;
+            }
+            Ok(next < wanted.end)
+        })?;
+        Ok(next - wanted.start)
     }
 }

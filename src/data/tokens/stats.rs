@@ -1,19 +1,21 @@
 //! Counts a dataset's rows and tokens as it is loaded, and derives warnings from the counts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    cmp::Ordering,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    encode::{EncodedRow, Encoder},
-    labels::LabelCounts,
-    row::DataRow,
-    row_issue::RowIssue,
-    sample::Sample,
-    sequence::Sequence,
-    warning::{DataWarning, RowCount},
+use super::{encoded_row::EncodedRow, encoder::Encoder, sample::Sample, sequence::Sequence};
+use crate::{
+    data::{
+        row::{DataRow, LabelCounts, RowIssue},
+        warning::{DataWarning, RowCount},
+    },
+    error::Error,
+    text::{count, nearest, plural},
 };
-use crate::text::{count, nearest, plural};
 
 /// The most names of unread columns that are kept.
 const MAX_UNREAD_COLUMNS: usize = 100;
@@ -76,63 +78,94 @@ pub struct Stats {
 impl Stats {
     /// Adds an encoded row to the counts.
     pub(super) fn count_row(&mut self, row: &DataRow, encoded: &EncodedRow, encoder: &Encoder) {
-        /// Adds one to the count of each distinct item.
-        fn count_distinct<T: Ord>(counts: &mut BTreeMap<T, usize>, items: impl Iterator<Item = T>) {
-            for item in items.collect::<BTreeSet<_>>() {
-                *counts.entry(item).or_default() += 1;
-            }
-        }
         for sequence in encoded.sequences() {
             self.sequences += 1;
-            self.tokens += sequence.len();
-            self.trained_tokens += sequence.trained().count();
-            self.longest = self.longest.max(sequence.len());
-            let has_stop = encoder.stops.contains(&sequence.id(sequence.reply().end - 1));
-            self.unstopped += usize::from(!has_stop && !encoded.is_split);
+            self.count_tokens(sequence);
+
+            let last_of_reply = sequence.id(sequence.reply().end - 1);
+            if !encoder.stops.contains(&last_of_reply) && !encoded.is_split {
+                self.unstopped += 1;
+            }
         }
-        if let Some((chosen, rejected)) = encoded.sequences().next().zip(encoded.rejected.as_deref().map(Sequence)) {
-            self.pairs += 1;
-            self.tokens += rejected.len();
-            self.trained_tokens += rejected.trained().count();
-            self.longest = self.longest.max(rejected.len());
-            self.chosen_longer += usize::from(chosen.len() > rejected.len());
-            self.rejected_longer += usize::from(chosen.len() < rejected.len());
+        if let Some(rejected) = encoded.rejected()
+            && let Some(chosen) = encoded.sequences().next()
+        {
+            self.count_pair(chosen, rejected);
         }
+
         self.rows += 1;
-        self.cut += usize::from(encoded.cut);
-        self.dropped += usize::from(encoded.sequences.is_empty());
-        self.too_long += usize::from(encoded.is_too_long);
+        if encoded.cut {
+            self.cut += 1;
+        }
+        if encoded.sequences.is_empty() {
+            self.dropped += 1;
+        }
+        if encoded.is_too_long {
+            self.too_long += 1;
+        }
+
         self.count_columns(row);
         count_distinct(&mut self.omitted_by_template, encoded.omitted_by_template.iter().map(|part| part.to_string()));
         count_distinct(&mut self.issues, encoded.issues.iter().copied());
         count_distinct(&mut self.injected, row.ops.iter().cloned());
     }
 
-    /// Notes which of a row's columns are not read, and which optional ones it has.
-    pub(super) fn count_columns(&mut self, row: &DataRow) {
-        self.unread_columns
-            .extend(row.unread_columns.iter().take(MAX_UNREAD_COLUMNS - self.unread_columns.len()).cloned());
-        for (name, is_present) in &row.optional_columns {
-            *self.optional_columns.entry(name.clone()).or_default() |= *is_present;
+    fn count_tokens(&mut self, sequence: Sequence) {
+        self.tokens += sequence.len();
+        self.trained_tokens += sequence.trained().count();
+        self.longest = self.longest.max(sequence.len());
+    }
+
+    /// Counts a pair whose chosen side's tokens have been counted.
+    fn count_pair(&mut self, chosen: Sequence, rejected: Sequence) {
+        self.pairs += 1;
+        self.count_tokens(rejected);
+        match chosen.len().cmp(&rejected.len()) {
+            Ordering::Greater => self.chosen_longer += 1,
+            Ordering::Less => self.rejected_longer += 1,
+            Ordering::Equal => {}
         }
     }
 
-    pub(super) fn count_skipped(&mut self, error: &crate::Error) {
+    /// Notes which of a row's columns are not read, and which optional ones it has.
+    pub(in crate::data) fn count_columns(&mut self, row: &DataRow) {
+        let room = MAX_UNREAD_COLUMNS - self.unread_columns.len();
+        self.unread_columns.extend(row.unread_columns.iter().take(room).cloned());
+
+        for column in &row.optional_columns {
+            *self.optional_columns.entry(column.name.clone()).or_default() |= column.is_present;
+        }
+    }
+
+    pub(in crate::data) fn count_skipped(&mut self, error: &Error) {
         self.skipped += 1;
-        self.first_skipped.get_or_insert_with(|| error.headline());
+        if self.first_skipped.is_none() {
+            self.first_skipped = Some(error.headline());
+        }
     }
 
     /// The counts of rows, of tokens and of trained tokens, for showing. GRPO trains none of a file's tokens.
     pub fn sizes(&self, samples: &[Sample]) -> Vec<String> {
-        let is_trained = !samples.iter().any(|sample| sample.is_reference);
-        let trained = is_trained.then(|| format!("{} trained", count(self.trained_tokens)));
-        [plural(self.rows, "row"), format!("{} tokens", count(self.tokens))].into_iter().chain(trained).collect()
+        let mut sizes = vec![plural(self.rows, "row"), format!("{} tokens", count(self.tokens))];
+        let has_references = samples.iter().any(|sample| sample.is_reference);
+        if !has_references {
+            sizes.push(format!("{} trained", count(self.trained_tokens)));
+        }
+        sizes
     }
 
     /// Everything in these counts that a user may not expect. `split` names the rows, such as "train".
     pub fn data_warnings(&self, split: &str) -> Vec<DataWarning> {
+        let mut warnings = self.row_warnings(split);
+        warnings.extend(self.column_warnings(split));
+        warnings
+    }
+
+    /// The warnings about rows that were cut or left out, or that look mistaken.
+    fn row_warnings(&self, split: &str) -> Vec<DataWarning> {
         let rows = |count| RowCount { count, split: split.into() };
         let mut warnings = Vec::new();
+
         if self.cut > 0 {
             warnings.push(DataWarning::Truncated(rows(self.cut)));
         }
@@ -146,33 +179,43 @@ impl Stats {
             let first_error = self.first_skipped.clone().unwrap_or_default();
             warnings.push(DataWarning::Skipped { rows: rows(self.skipped), first_error });
         }
-        for (&issue, &count) in self.issues.iter().filter(|(_, count)| **count > 0) {
-            warnings.push(DataWarning::Suspicious { rows: rows(count), issue });
+
+        for (&issue, &count) in &self.issues {
+            if count > 0 {
+                warnings.push(DataWarning::Suspicious { rows: rows(count), issue });
+            }
         }
+
         let one_way = self.chosen_longer.max(self.rejected_longer);
         if self.pairs >= MIN_PAIRS_FOR_BIAS && one_way as f64 >= BIASED_SHARE * self.pairs as f64 {
-            warnings.push(DataWarning::LengthBias {
-                rows: rows(one_way),
-                pairs: self.pairs,
-                is_chosen_longer: one_way == self.chosen_longer,
-            });
+            let is_chosen_longer = one_way == self.chosen_longer;
+            warnings.push(DataWarning::LengthBias { rows: rows(one_way), pairs: self.pairs, is_chosen_longer });
         }
+
         for (part, &count) in &self.omitted_by_template {
             warnings.push(DataWarning::OmittedByTemplate { rows: rows(count), part: part.clone() });
         }
+        warnings
+    }
+
+    /// The warnings about columns that are not read, or that no row has.
+    fn column_warnings(&self, split: &str) -> Vec<DataWarning> {
+        let mut warnings = Vec::new();
         if let Some(column) = &self.unread_label_column {
-            warnings.push(DataWarning::UnreadLabels {
-                rows: rows(self.rows),
-                column: column.clone(),
-                labels: self.labels.clone(),
-            });
+            let rows = RowCount { count: self.rows, split: split.into() };
+            warnings.push(DataWarning::UnreadLabels { rows, column: column.clone(), labels: self.labels.clone() });
         }
-        for (column, _) in self.optional_columns.iter().filter(|(_, is_present)| !**is_present) {
-            let unread = Vec::from_iter(&self.unread_columns);
+
+        let unread: Vec<_> = self.unread_columns.iter().collect();
+        for (column, &is_present) in &self.optional_columns {
+            if is_present {
+                continue;
+            }
             let meant = nearest(column, &unread).map(String::from);
             warnings.push(DataWarning::MissingTemplateColumn { split: split.into(), column: column.clone(), meant });
         }
-        if !self.unread_columns.is_empty() {
+
+        if !unread.is_empty() {
             warnings.push(DataWarning::UnreadColumns { split: split.into(), columns: self.unread_columns.clone() });
         }
         warnings
@@ -181,5 +224,12 @@ impl Stats {
     /// The text of each of [`Self::data_warnings`].
     pub fn warnings(&self, split: &str) -> Vec<String> {
         self.data_warnings(split).iter().map(DataWarning::to_string).collect()
+    }
+}
+
+/// Adds one to the count of each distinct item.
+fn count_distinct<T: Ord>(counts: &mut BTreeMap<T, usize>, items: impl Iterator<Item = T>) {
+    for item in items.collect::<BTreeSet<_>>() {
+        *counts.entry(item).or_default() += 1;
     }
 }

@@ -2,14 +2,22 @@
 //!
 //! This is part of the run folder's format. A new field needs a default, and no name may change.
 
-use std::{borrow::Cow, path::Path, path::PathBuf};
+use std::{
+    borrow::Cow,
+    path::{Path, PathBuf},
+};
 
 use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Dataset, Reader, Sample, Stats, dataset::SourcePart};
+use super::{
+    dataset::{Dataset, SourcePart},
+    sample::Sample,
+    stats::Stats,
+};
 use crate::{
+    data::read::Reader,
     error::{Error, Result},
     files::TensorFile,
 };
@@ -123,7 +131,6 @@ impl Dataset {
             lines: values(&file, "lines")?,
             skipped: values(&file, "skipped")?,
             row_ids: values(&file, ROW_IDS)?,
-            ..Self::default()
         })
     }
 

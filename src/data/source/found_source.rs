@@ -1,0 +1,231 @@
+//! Finds the files of one source in `data_dir`, and says which of their rows are in each split.
+//!
+//! A source is a folder with files for each split, a data set on the hub, or one file of which some rows are set aside
+//! for validation.
+
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+};
+
+use super::{
+    holdout::RowDraws,
+    hub_dataset::{self, HubSplits},
+    layout::Layout,
+    shards::{Shards, Split},
+};
+use crate::{
+    config::{DataDir, DataSource, Experiment},
+    data::{
+        read::{Reader, Replies},
+        row::Record,
+    },
+    error::{Error, FileResult, Result, bail},
+    report::Reporter,
+    text::{display_path, list},
+};
+
+/// A source whose files have been found, but not yet loaded.
+pub(super) struct FoundSource {
+    pub settings: DataSource,
+    pub reader: Reader,
+    pub files: SourceFiles,
+    /// If rows of its training files may be set aside for validation, whether each is.
+    pub is_validation: Option<Vec<bool>>,
+}
+
+/// The files of a source's splits, and what was learnt while finding them.
+pub(super) struct SourceFiles {
+    pub train: Shards,
+    pub val: Option<Shards>,
+    pub test: Option<Shards>,
+    /// Whether some of the training rows are set aside for validation even without `val_size`.
+    pub gives_val_rows: bool,
+    /// The commit of a data set on the hub.
+    pub commit: Option<String>,
+    /// A warning about files that look like data and are not read.
+    pub warning: Option<String>,
+}
+
+impl SourceFiles {
+    fn find(settings: &DataSource, experiment: &Experiment, reporter: &dyn Reporter) -> Result<Self> {
+        let path = &settings.path;
+        let mut files = if let Some(id) = settings.hub_id() {
+            Self::on_hub(&id, settings, experiment, reporter)?
+        } else if has_hub_settings(settings) {
+            bail!(
+                "{} is not a data set on the hub, so it takes no `subset`, `split`, `val_split`, `data_files` or `revision`",
+                display_path(path)
+            );
+        } else if path.is_dir() {
+            Self::in_folder(path, experiment)?
+        } else {
+            Self::one(path)?
+        };
+
+        if let Some(val_path) = &settings.val_path {
+            files.val = Some(Shards::one(val_path));
+            files.gives_val_rows = false;
+        }
+        Ok(files)
+    }
+
+    fn on_hub(id: &str, settings: &DataSource, experiment: &Experiment, reporter: &dyn Reporter) -> Result<Self> {
+        let config = &experiment.train;
+        let wants_val = config.val_rows != Some(0) && config.val_size.is_none() && settings.val_path.is_none();
+        let wanted = if wants_val { HubSplits::TrainAndVal } else { HubSplits::Train };
+        let fetched = hub_dataset::fetch(id, settings, wanted, reporter)?;
+
+        Ok(Self {
+            gives_val_rows: wants_val && fetched.val.is_none(),
+            train: fetched.train,
+            val: fetched.val,
+            test: None,
+            commit: Some(fetched.commit),
+            warning: None,
+        })
+    }
+
+    fn in_folder(folder: &Path, experiment: &Experiment) -> Result<Self> {
+        let Layout { train, val, test, unread_files } = Layout::of(folder)?;
+
+        let mut warning = None;
+        if !unread_files.is_empty() && experiment.data.seed_path.is_none() {
+            let place = display_path(&train.name.with_file_name(""));
+            let unread = list(unread_files);
+            warning = Some(format!("only the train, val and test files in {place} are read, and not {unread}"));
+        }
+        Ok(Self { train, val, test, gives_val_rows: false, commit: None, warning })
+    }
+
+    /// A single file, which must be readable.
+    fn one(file: &Path) -> Result<Self> {
+        File::open(file).reading(file)?;
+        Ok(Self { train: Shards::one(file), val: None, test: None, gives_val_rows: true, commit: None, warning: None })
+    }
+
+    /// The files of all the splits.
+    pub fn all(&self) -> impl Iterator<Item = &PathBuf> {
+        let splits = [Some(&self.train), self.val.as_ref(), self.test.as_ref()];
+        splits.into_iter().flatten().flat_map(|shards| &shards.files)
+    }
+}
+
+fn has_hub_settings(settings: &DataSource) -> bool {
+    settings.subset.is_some()
+        || settings.split.is_some()
+        || settings.val_split.is_some()
+        || settings.revision.is_some()
+        || !settings.data_files.is_empty()
+}
+
+impl FoundSource {
+    /// Finds a source's files, and downloads those that are on the hub. No row is set aside yet.
+    pub fn find(settings: DataSource, experiment: &Experiment, reporter: &dyn Reporter) -> Result<Self> {
+        let files = SourceFiles::find(&settings, experiment, reporter)?;
+
+        let mut reader = reader_for(experiment, &settings.path);
+        if settings.columns.is_some() {
+            reader.columns = settings.columns.clone();
+        }
+        Ok(Self { settings, reader, files, is_validation: None })
+    }
+
+    /// The files that hold a split's rows, if it has any.
+    pub fn shards(&self, split: Split) -> Option<&Shards> {
+        match split {
+            Split::Train => Some(&self.files.train),
+            Split::Val => match &self.is_validation {
+                Some(chosen) => chosen.contains(&true).then_some(&self.files.train),
+                None => self.files.val.as_ref(),
+            },
+            Split::Test => self.files.test.as_ref(),
+        }
+    }
+
+    /// Whether a split has only some rows of the training files, which it shares with another split.
+    pub fn shares_files(&self, split: Split) -> bool {
+        self.is_validation.is_some() && split != Split::Test
+    }
+
+    /// How many rows of a split's files are looked at. The source's `rows` limits only its training files.
+    pub fn rows_read(&self, split: Split) -> usize {
+        let reads_train_files = split == Split::Train || self.shares_files(split);
+        match self.settings.rows {
+            Some(rows) if reads_train_files => rows.get(),
+            _ => usize::MAX,
+        }
+    }
+
+    /// Whether the row with this index in a split's files is in that split.
+    pub fn has_row(&self, split: Split, index: usize) -> bool {
+        if index >= self.rows_read(split) {
+            return false;
+        }
+        let Some(is_validation) = &self.is_validation else { return true };
+        match split {
+            Split::Train => is_validation.get(index) == Some(&false),
+            Split::Val => is_validation.get(index) == Some(&true),
+            Split::Test => true,
+        }
+    }
+
+    pub fn draws(&self, experiment: &Experiment, reporter: &dyn Reporter) -> Result<RowDraws> {
+        RowDraws::of(&self.files.train, &self.reader, self.rows_read(Split::Train), experiment, reporter)
+    }
+
+    /// The line of each row of the training files that is looked at, bad ones too.
+    pub fn lines(&self) -> Result<Vec<usize>> {
+        let limit = self.rows_read(Split::Train);
+        let mut lines = Vec::new();
+        for file in &self.files.train.files {
+            self.reader.read(file, &mut |row, _| {
+                let line = match row {
+                    Ok(row) => row.line,
+                    Err(error) => line_of_error(&error).unwrap_or(0),
+                };
+                lines.push(line);
+                Ok(lines.len() < limit)
+            })?;
+        }
+        lines.truncate(limit);
+        Ok(lines)
+    }
+}
+
+fn line_of_error(error: &Error) -> Option<usize> {
+    let (_, line) = error.location()?;
+    line
+}
+
+/// A reader for `path`. It ignores `columns` for prepared files, which always have the usual column names.
+pub(super) fn reader_for(experiment: &Experiment, path: &Path) -> Reader {
+    let folder = experiment.train.data_dir.as_ref().and_then(DataDir::path);
+    let is_prepared = experiment.data.seed_path.is_some() && folder.is_some_and(|folder| path.starts_with(folder));
+
+    let mut reader = Reader::new(&experiment.train);
+    if is_prepared {
+        reader.columns = None;
+    }
+    reader
+}
+
+/// The columns of a source's first training row, which show what kind of data it is.
+pub fn first_record(source: &DataSource, reporter: &dyn Reporter) -> Result<Record> {
+    let file = if let Some(id) = source.hub_id() {
+        let mut fetched = hub_dataset::fetch(&id, source, HubSplits::Train, reporter)?;
+        fetched.train.files.remove(0)
+    } else if source.path.is_dir() {
+        Layout::of(&source.path)?.first_file().into()
+    } else {
+        source.path.clone()
+    };
+
+    let reader = Reader { columns: source.columns.clone(), ..Reader::default() };
+    let mut first = Record::new();
+    reader.read_as(&file, Replies::Optional, |raw, _, _| Ok(raw.columns()), &mut |record, _| {
+        first = record?;
+        Ok(false)
+    })?;
+    Ok(first)
+}

@@ -1,0 +1,23 @@
+//! Finds the files of an experiment's data, and decides which of their rows are in each split.
+//!
+//! `layout` and `shards` find the splits in a folder, and `hub_dataset` those of a data set on the hub. `found_source`
+//! holds the result for one source, in which `holdout` may set rows aside for validation. `splits` gathers all of an
+//! experiment's sources, and `split_rows` loads their rows. `eval_set` does the same for the other rows on which a
+//! model is evaluated, and `user_files` notices when any of the files has changed.
+
+mod eval_set;
+mod found_source;
+mod holdout;
+mod hub_dataset;
+mod layout;
+mod shards;
+mod split_rows;
+mod splits;
+mod user_files;
+
+pub use eval_set::{LoadedSet, SetSource, token_settings};
+pub use found_source::first_record;
+pub use layout::Layout;
+pub use shards::{Shards, Split};
+pub use splits::Splits;
+pub use user_files::{FileVersion, data_file_versions, fingerprint, has_test_split, own_files};

@@ -1,0 +1,22 @@
+//! Renders conversations with a chat template, and finds the parts of that text which are trained.
+//!
+//! `chat_template` runs Jinja as transformers does, with `rewrite` for the syntax that minijinja lacks and the
+//! `python_` modules for what Python would do. `render` renders each reply after its own prompt, once `dialect` has put
+//! the messages in the form that the template reads. `reasoning` restores what the template drops from a reply.
+
+mod chat_template;
+mod dialect;
+mod python_compat;
+mod python_json;
+mod python_strings;
+mod reasoning;
+mod render;
+mod rewrite;
+
+#[cfg(test)]
+pub use chat_template::{ChatTemplate, Ending};
+pub use python_json::dumps;
+pub use render::{ChatRenderer, RenderedRow, TextWithSpans};
+
+/// The template that `chat_template: chatml` means.
+pub const CHATML: &str = include_str!("chatml.jinja");

@@ -1,0 +1,206 @@
+//! Turns a row into token ids and a loss mask. Training, evaluation, previews and the Data view all use this code.
+//!
+//! The chat template makes a conversation into text with its trained spans. Here that text is tokenized and cut to
+//! `max_seq_length`, and a token is trained if it overlaps one of the spans.
+
+use serde_json::Value;
+
+use super::{
+    cached_tokenizer::SpecialTokens,
+    encoder::Encoder,
+    sequence::{FLAGS, INPUT, Sequence, TRAINED},
+};
+use crate::{
+    config::LongRows,
+    data::{
+        row::{Content, DataRow, Record, RowIssue, message, pair_as_messages},
+        template::{RenderedRow, TextWithSpans},
+    },
+    error::{Result, bail},
+};
+
+/// A row's token sequences, and what was noticed while encoding it.
+#[derive(Default)]
+pub struct EncodedRow {
+    /// The sequences that have a trained token, in the representation of [`Sequence`].
+    pub(super) sequences: Vec<Vec<u32>>,
+    /// For a preference pair, which has one sequence, the rejected side's.
+    pub(super) rejected: Option<Vec<u32>>,
+    /// Whether the row was truncated at `max_seq_length`.
+    pub cut: bool,
+    /// Whether it is a long text, whose sequences follow one another.
+    pub is_split: bool,
+    /// Whether it is left out because it is longer than `max_seq_length`.
+    pub is_too_long: bool,
+    /// The parts of the row that the chat template did not render, as a warning names them.
+    pub omitted_by_template: Vec<&'static str>,
+    pub issues: Vec<RowIssue>,
+}
+
+impl EncodedRow {
+    pub fn sequences(&self) -> impl Iterator<Item = Sequence<'_>> {
+        self.sequences.iter().map(|tokens| Sequence(tokens))
+    }
+
+    pub(super) fn rejected(&self) -> Option<Sequence<'_>> {
+        self.rejected.as_deref().map(Sequence)
+    }
+}
+
+impl Encoder {
+    /// Encodes a row, with both sides if it is a preference pair.
+    pub fn encode_row(&self, row: &DataRow) -> Result<EncodedRow> {
+        let mut encoded = self.encode(&row.content)?;
+        if self.has_optional_replies {
+            encoded.issues.retain(|issue| *issue != RowIssue::EmptyReply);
+        }
+        if let Some(rejected) = &row.rejected {
+            self.add_rejected_side(&mut encoded, &row.content, rejected)?;
+        }
+
+        if encoded.cut && self.long_rows == LongRows::Drop {
+            return Ok(EncodedRow { is_too_long: true, ..EncodedRow::default() });
+        }
+        Ok(encoded)
+    }
+
+    /// Makes the `encoded` chosen side into a pair. If either side has nothing to train, the pair has no sequence.
+    fn add_rejected_side(&self, encoded: &mut EncodedRow, chosen: &Content, rejected: &Content) -> Result<()> {
+        let mut other_side = self.encode(rejected)?;
+        if encoded.sequences.len() > 1 || other_side.sequences.len() > 1 {
+            bail!("each side of a pair must be one reply, and the chat template makes several of this one");
+        }
+        encoded.cut |= other_side.cut;
+
+        if encoded.sequences.is_empty() || other_side.sequences.is_empty() {
+            encoded.sequences.clear();
+            return Ok(());
+        }
+        if encoded.sequences == other_side.sequences {
+            let issue = if encoded.cut && rejected != chosen { RowIssue::EqualAfterCut } else { RowIssue::EqualSides };
+            encoded.issues.push(issue);
+        }
+        encoded.rejected = other_side.sequences.pop();
+        Ok(())
+    }
+
+    /// Encodes a row's content, which is one side if the row is a preference pair.
+    pub fn encode(&self, content: &Content) -> Result<EncodedRow> {
+        // A chat template writes BOS itself. A plain text never goes through one.
+        match content {
+            Content::Text(text) => self.encode_texts(content, self.join_plain("", text)?, SpecialTokens::Add),
+            Content::Pair { system: None, prompt, completion } if !self.has_template() => {
+                self.encode_texts(content, self.join_plain(prompt, completion)?, SpecialTokens::Add)
+            }
+            Content::Pair { system, prompt, completion } => {
+                let mut messages = Vec::new();
+                if let Some(system) = system {
+                    messages.push(message("system", system));
+                }
+                messages.extend(pair_as_messages(prompt, completion));
+
+                let rendered = self.render_conversation(messages, None, 0)?;
+                self.encode_texts(content, rendered, SpecialTokens::Omit)
+            }
+            Content::Chat { messages, tools, first_trained } => {
+                let rendered = self.render_conversation(messages.clone(), tools.as_ref(), *first_trained)?;
+                self.encode_texts(content, rendered, SpecialTokens::Omit)
+            }
+        }
+    }
+
+    /// Tokenizes the texts that `content` has been `rendered` as.
+    fn encode_texts(&self, content: &Content, rendered: RenderedRow, specials: SpecialTokens) -> Result<EncodedRow> {
+        let mut encoded = EncodedRow {
+            cut: rendered.cut,
+            is_split: self.long_rows == LongRows::Split && matches!(content, Content::Text(_)),
+            omitted_by_template: rendered.omitted_by_template,
+            issues: rendered.issues,
+            ..EncodedRow::default()
+        };
+        if content.has_empty_reply() {
+            encoded.issues.insert(0, RowIssue::EmptyReply);
+        }
+
+        let limit = if encoded.is_split { usize::MAX } else { self.max_seq_length };
+        for TextWithSpans { text, trained } in rendered.texts {
+            let tokenized = self.tokenize(&text, &trained, specials, limit)?;
+            encoded.cut |= tokenized.cut;
+            if self.has_duplicate_bos_or_stop(&tokenized.ids) {
+                encoded.issues.push(RowIssue::DuplicateBosOrStop);
+            }
+
+            for part in tokenized.ids.chunks(self.max_seq_length) {
+                let sequence = self.sequence_of(part);
+                if sequence.iter().any(|token| token & TRAINED != 0) {
+                    encoded.sequences.push(sequence);
+                }
+            }
+        }
+        Ok(encoded)
+    }
+
+    /// Some tokens of a text as a sequence of their own, with its final loss mask.
+    fn sequence_of(&self, tokens: &[u32]) -> Vec<u32> {
+        let mut sequence = tokens.to_vec();
+        if self.trains_inputs {
+            for token in &mut sequence {
+                if *token & TRAINED == 0 {
+                    *token |= TRAINED | INPUT;
+                }
+            }
+        }
+        // Nothing comes before the first token to predict it.
+        sequence[0] &= !FLAGS;
+        sequence
+    }
+
+    /// Renders a conversation's replies, up to the first whose prompt is longer than `max_seq_length`.
+    fn render_conversation(
+        &self,
+        messages: Vec<Record>,
+        tools: Option<&Value>,
+        first_trained: usize,
+    ) -> Result<RenderedRow> {
+        // To save time, a prompt's tokens are counted only when it has twice the bytes of the last one that was
+        // counted.
+        let mut next_check = 4 * self.max_seq_length.min(1 << 30);
+        self.renderer()?.training_texts(messages, tools, first_trained, |prompt| {
+            if prompt.len() <= next_check {
+                return Ok(false);
+            }
+            next_check = 2 * prompt.len();
+            let tokenized = self.tokenize(prompt, &[], SpecialTokens::Omit, self.max_seq_length)?;
+            Ok(tokenized.cut)
+        })
+    }
+
+    /// Joins a prompt, its completion and EOS with no template. The prompt is not trained.
+    fn join_plain(&self, prompt: &str, completion: &str) -> Result<RenderedRow> {
+        let Some(eos) = self.tokenizer.eos() else {
+            bail!("the tokenizer has no EOS token to end the row with; name one in `eos_token`");
+        };
+        let text = [prompt, completion, eos].concat();
+        let after_prompt = prompt.len()..text.len();
+        Ok(RenderedRow { texts: vec![TextWithSpans { text, trained: vec![after_prompt] }], ..RenderedRow::default() })
+    }
+
+    /// Whether a sequence starts with BOS twice, or ends with the same stop token twice.
+    fn has_duplicate_bos_or_stop(&self, tokens: &[u32]) -> bool {
+        if let Some(id) = tokens.last_chunk().and_then(repeated_id)
+            && self.stops.contains(&id)
+        {
+            return true;
+        }
+
+        let Some(id) = tokens.first_chunk().and_then(repeated_id) else { return false };
+        let bos_id = self.tokenizer.bos().and_then(|bos| self.tokenizer.inner.token_to_id(bos));
+        bos_id == Some(id)
+    }
+}
+
+/// The id of two tokens, if it is the same.
+fn repeated_id([first, second]: &[u32; 2]) -> Option<u32> {
+    let id = first & !FLAGS;
+    (id == second & !FLAGS).then_some(id)
+}

@@ -1,0 +1,29 @@
+//! Turns rows into token sequences, keeps those of one split, and packs them for a forward pass.
+//!
+//! `encoder` tokenizes text through `cached_tokenizer`, and `encoded_row` makes a row into a `sequence` or several.
+//! `load` does that for all the rows of a source. `builder` collects them into a `dataset`, with its `stats` and a
+//! `sample` of each of its first rows. A run keeps a dataset in the form of `stored`, `source_rows` finds its text
+//! again, and `batch` packs its sequences.
+
+mod batch;
+mod builder;
+mod cached_tokenizer;
+mod dataset;
+mod encoded_row;
+mod encoder;
+mod load;
+mod sample;
+mod sequence;
+mod source_rows;
+mod stats;
+mod stored;
+
+pub use batch::Batch;
+pub use builder::DatasetBuilder;
+pub use dataset::Dataset;
+pub use encoder::Encoder;
+pub use load::{SourceLoader, Weight};
+pub use sample::Sample;
+pub use sequence::{OwnedSequence, Sequence};
+pub use source_rows::Problem;
+pub use stats::Stats;
