@@ -51,7 +51,7 @@ pub struct LoadedSet {
 }
 
 /// The values of the config keys on which tokens depend, as one text.
-pub fn token_settings(experiment: &Experiment) -> String {
+fn token_settings(experiment: &Experiment) -> String {
     let settings = flatten(experiment);
     let values: Vec<_> = keys::changing_tokens().into_iter().map(|key| settings.get(key)).collect();
     format!("{values:?}")
@@ -107,13 +107,6 @@ impl SetSource {
             config.system_prompt = system_prompt;
         }
         Ok(source)
-    }
-
-    /// The sets of an experiment's `eval_sets`.
-    pub fn of_config(experiment: &Experiment) -> impl Iterator<Item = Result<Self>> {
-        experiment.train.eval_sets.iter().map(|(name, set)| {
-            Self::new(name, set, experiment).map_err(|error| error.at_key(format_args!("eval_sets.{name}")))
-        })
     }
 
     /// The test split of the same data, unless the set is a file.
