@@ -15,7 +15,7 @@ mod split_rows;
 mod splits;
 mod user_files;
 
-pub use eval_set::{LoadedSet, SetSource, token_settings};
+pub use eval_set::{LoadedSet, SetSource};
 pub use found_source::first_record;
 pub use layout::Layout;
 pub use shards::{Shards, Split};
