@@ -22,6 +22,8 @@ mod results_page;
 mod scheduler;
 mod shared;
 mod supervisor;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 pub use gpu_lock::GpuLock;

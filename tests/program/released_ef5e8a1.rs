@@ -95,3 +95,40 @@ fn a_tuned_mix_has_its_released_loss() {
     let scored = project.json(&format!("eval {OLD}/mix --data {OLD}/rows.jsonl"));
     assert_close(&scored["loss"], &expected(&project, "mix_loss"), 2e-5, "the mix's loss");
 }
+
+#[test]
+fn a_run_keeps_its_rows_from_its_first_resume_on() {
+    let project = old_project();
+    let run = format!("{OLD}/sft/run");
+    let rows = format!("{OLD}/rows.jsonl");
+    let original = project.read(&rows);
+
+    project.write(&rows, original.replacen('a', "o", 1));
+    project.fails(&format!("resume {run}"), 2, "has changed since this run began");
+    assert_eq!(project.record(&run)["format"], 1);
+
+    project.write(&rows, original);
+    let said = project.fails(&format!("resume {run} --stop-at 4"), 0, "from step 3");
+    assert!(!said.contains("tokens"), "{said}");
+    assert_eq!(project.record(&run)["format"], 2);
+
+    std::fs::remove_file(project.path(&rows)).unwrap();
+    project.json(&format!("resume {run}"));
+    assert_goes_on_as_released(&project, &run, "sft");
+}
+
+#[test]
+fn a_run_whose_files_now_give_other_tokens_goes_on_and_says_so() {
+    let project = old_project();
+    let run = format!("{OLD}/sft/run");
+    project.edit_json(&format!("{run}/run.json"), |record| record["token_hash"] = "as a mistaken reader gave".into());
+
+    project.fails(&format!("resume {run}"), 0, "it goes on with the new tokens");
+    assert_eq!(project.record(&run)["step"], 6);
+}
+
+#[test]
+fn a_config_that_has_the_reader_version_still_opens() {
+    let project = Project::new("reader_version: 1");
+    assert_eq!(project.json("check --set reader_version=2")["train"]["rows"], 20);
+}

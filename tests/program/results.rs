@@ -123,3 +123,44 @@ fn the_results_view_lists_rows_and_the_mixer_takes_another_experiment() {
     terminal.press("c/returns 11\r").sees("1 row with");
     terminal.sees("val.csv, line 13");
 }
+
+/// The three validation rows lack a label, and are too few to show by themselves that they are labels.
+#[test]
+fn eval_the_workbench_and_a_runs_own_evaluation_agree_on_every_metric() {
+    let project = Project::empty();
+    let table = |ids: &[usize]| {
+        let lines = ids.iter().map(|id| format!("About {} {id},{0}\n", LABELS[id % 3]));
+        format!("prompt,completion\n{}", lines.collect::<String>())
+    };
+    project.write("data/train.csv", table(&Vec::from_iter(100..130)));
+    project.write("data/val.csv", table(&[0, 1, 3]));
+    project.write("other.jsonl", std::fs::read(case("data/pairs/train.jsonl")).unwrap());
+    project.configure("max_steps: 12\nlearning_rate: 0.02\nmetric_for_best_model: chrf\neval_sets: {other: other.jsonl}");
+    project.json("train --run-dir runs/one");
+
+    let evaluated = project.json("eval --generate --base");
+    let record = project.record("runs/one");
+    for metric in ["loss", "exact_match", "chrf", "wer"] {
+        let key = format!("eval_{metric}");
+        assert_close(&record["evaluation"][&key], &evaluated[metric], 1e-6, metric);
+        assert_close(&record["baseline"][&key], &evaluated["base"][metric], 1e-6, metric);
+    }
+    assert_close(&record["evaluation"]["eval_other_loss"], &project.json("eval --data other")["loss"], 1e-6, "the set");
+    assert_eq!(evaluated["confusion"]["labels"], json!(["billing", "returns", "shipping"]));
+
+    let mut terminal = Terminal::open(&project, "", &[]);
+    terminal.press("9").sees("mix against base, 3 rows");
+    terminal.press("c");
+    let metrics = evaluated["difference"].as_object().unwrap();
+    assert_eq!(metrics.len(), 7);
+    for metric in metrics.keys() {
+        let decimals = if metric == "chrf" { 1 } else { 3 };
+        let shown = |figures: &Value| format!("{:.decimals$}", figures[metric].as_f64().unwrap());
+        let expected = [metric.clone(), shown(&evaluated["base"]), shown(&evaluated)];
+        terminal.finds(&expected.join(" "), |screen| {
+            let words: Vec<_> = screen.split([' ', '│', '\n']).filter(|word| !word.is_empty()).collect();
+            words.windows(3).any(|cells| cells == expected).then_some(())
+        });
+    }
+    terminal.press("2").sees(&format!("{:.3}", evaluated["loss"].as_f64().unwrap()));
+}

@@ -1,0 +1,212 @@
+//! Tests of how the jobs share the device with each other and with a run. The test's thread is the device thread.
+
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+    sync::{Arc, atomic::Ordering::SeqCst, mpsc},
+    time::Duration,
+};
+
+use tempfile::TempDir;
+
+use super::{
+    accepted::Accepted,
+    device_thread::DeviceThread,
+    jobs::Slot,
+    protocol::{self, Command, Event, Focus, MixerState, Notice, Preview, Severity, Task},
+    scheduler::Training,
+    shared::SharedState,
+    supervisor::RunSupervisor,
+};
+use crate::{
+    adapter::file::WEIGHTS,
+    config::{Mix, MixEntry},
+    export::{self, Format},
+    files::TensorFile,
+    report::Silent,
+    serve,
+    session::{MemoryCheck, RunRequest, RunStart, Setup},
+    testing::{case, experiment, plan},
+    train::{Outcome, TrainEvent, Trainer},
+};
+
+/// A worker with one viewer, and without its socket or its planner.
+struct Bench {
+    shared: Arc<SharedState>,
+    device: DeviceThread,
+    folder: TempDir,
+}
+
+impl Bench {
+    fn new(settings: &[&str]) -> Self {
+        let shared = Arc::new(SharedState::default());
+        shared.viewers.store(1, SeqCst);
+
+        let rows = format!("data_dir={}", case("data/pairs/train.jsonl"));
+        let experiment = experiment("llama", &[&[&rows, "val_share=0.5", "eval_on_start=false"], settings].concat());
+        let mut device = DeviceThread::new(shared.clone());
+        device.use_config(Accepted::new(Setup::of_plan(plan(&experiment))).unwrap());
+
+        let mut bench = Self { shared, device, folder: tempfile::tempdir().unwrap() };
+        bench.finish_jobs();
+        bench
+    }
+
+    fn finish_jobs(&mut self) {
+        while self.device.work(Training::Absent, &mut || false) {}
+    }
+
+    fn show_mixer(&self, scale: f64) {
+        let entry = MixEntry { scale, ..MixEntry::new(case("adapters/llama-lora")) };
+        let mix = Mix { adapters: [("a".to_owned(), entry)].into(), ..Mix::default() };
+        self.shared.receive(Command::MixerState(MixerState { mix, focus: Focus::Mixer, ..MixerState::default() }.into()));
+    }
+
+    fn open_run(&self) -> Trainer {
+        let setup = &self.device.accepted().unwrap().setup;
+        let folder = Some(self.folder.path().join("run"));
+        let start = RunStart::claim(RunRequest::New { experiment: setup.experiment.clone().into(), folder }, &Silent).unwrap();
+        let plan = start.plan(Some(setup), MemoryCheck::Ignore).unwrap();
+        self.shared.inbox().running = true;
+        start.open(plan, None).unwrap()
+    }
+
+    fn latest<T>(&self, pick: impl Fn(Event) -> Option<T>) -> T {
+        let events = self.shared.events_after(0);
+        events.iter().find_map(|event| pick(protocol::parse(&event.line).unwrap())).unwrap()
+    }
+
+    fn preview(&self) -> Preview {
+        self.latest(|event| if let Event::Preview(preview) = event { Some(preview) } else { None })
+    }
+
+    fn last_notice(&self) -> Notice {
+        self.latest(|event| if let Event::Notices(mut notices) = event { notices.pop() } else { None })
+    }
+
+    /// How many layers the jobs compute until they are finished.
+    fn count_layers(&mut self) -> usize {
+        let mut layers = 0;
+        let mut count = || {
+            layers += 1;
+            false
+        };
+        while self.device.work(Training::Absent, &mut count) {}
+        layers
+    }
+}
+
+#[test]
+fn a_slider_that_comes_back_computes_nothing_again() {
+    let mut bench = Bench::new(&[]);
+    bench.show_mixer(1.0);
+    assert!(bench.count_layers() > 0);
+    let first = bench.preview();
+    assert!(first.mix.done && first.base.done && first.scores.is_some());
+
+    bench.show_mixer(0.5);
+    assert!(bench.count_layers() > 0);
+    assert_ne!(bench.preview().scores, first.scores);
+
+    bench.show_mixer(1.0);
+    assert_eq!(bench.count_layers(), 0);
+    assert_eq!(bench.preview(), first);
+}
+
+#[test]
+fn a_request_to_the_server_does_not_interrupt_a_preview() {
+    let mut undisturbed = Bench::new(&[]);
+    undisturbed.show_mixer(1.0);
+    let layers = undisturbed.count_layers();
+
+    let mut bench = Bench::new(&[]);
+    let options = serve::Options { host: serve::LOOPBACK.into(), port: 0, api_key: None };
+    bench.shared.receive(Command::Serve(Some(options)));
+    bench.finish_jobs();
+    let url = bench.latest(|event| if let Event::Serving(url) = event { url } else { None });
+    let address = url.trim_start_matches("http://").trim_end_matches("/v1");
+    let mut client = TcpStream::connect(address).unwrap();
+
+    // The request arrives in the middle of the preview's first pass.
+    bench.show_mixer(1.0);
+    let version = bench.shared.inbox_version();
+    let mut computed = 0;
+    let mut between_layers = || {
+        computed += 1;
+        if computed == 1 {
+            let body = r#"{"model": "base", "prompt": "a", "max_tokens": 2}"#;
+            let head = format!("POST /v1/completions HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n");
+            write!(client, "{head}Content-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+            bench.shared.wait_for_device_work(version, Duration::from_secs(60));
+        }
+        false
+    };
+    while bench.device.work(Training::Absent, &mut between_layers) {}
+
+    let mut response = String::new();
+    client.read_to_string(&mut response).unwrap();
+    assert!(response.starts_with("HTTP/1.1 200"), "{response}");
+    assert_eq!(computed, layers);
+    assert_eq!(bench.preview(), undisturbed.preview());
+}
+
+#[test]
+fn a_run_trains_and_hears_a_stop_while_its_adapter_is_tuned() {
+    let mut bench = Bench::new(&["max_steps=100000", "train_batch_size=1", "eval_batch_size=1"]);
+    let trainer = bench.open_run();
+    bench.shared.receive(Command::Task(Task::Tune { layers: true }));
+
+    let (listener, events) = mpsc::channel();
+    let shared = bench.shared.clone();
+    let stopper = std::thread::spawn(move || {
+        let has_stepped = events.iter().any(|event| matches!(event, TrainEvent::Step { .. }));
+        shared.receive(Command::Stop);
+        has_stepped
+    });
+    let outcome = RunSupervisor::run(&mut bench.device, trainer, None, Some(listener)).unwrap();
+    assert!(outcome == Outcome::Stopped && stopper.join().unwrap());
+    assert!(bench.device.jobs.is_running(Slot::Task));
+
+    bench.finish_jobs();
+    let notice = bench.last_notice();
+    assert!(notice.severity == Severity::Result && notice.title.unwrap().starts_with("tuned in"), "{}", notice.text);
+}
+
+#[test]
+fn an_export_has_the_weights_of_its_start_while_the_run_trains_on() {
+    let mut bench = Bench::new(&["max_steps=3", "learning_rate=0.1", "warmup_ratio=0"]);
+    let trainer = bench.open_run();
+    let out = bench.folder.path().join("exported");
+    let request = export::Request { format: Format::Peft, out: out.clone(), dtype: None, quant: None, force: false };
+    bench.shared.receive(Command::Task(Task::Export(request)));
+
+    assert_eq!(RunSupervisor::run(&mut bench.device, trainer, None, None).unwrap(), Outcome::Finished);
+    bench.finish_jobs();
+
+    // Before the first step, every B is 0.
+    let largest_b = |folder: &std::path::Path| {
+        let file = TensorFile::open(&folder.join(WEIGHTS)).unwrap();
+        let mut largest = 0f32;
+        for name in file.names().iter().filter(|name| name.contains("lora_B")) {
+            largest = largest.max(file.read(name).unwrap().abs().unwrap().max_all().unwrap().to_scalar().unwrap());
+        }
+        largest
+    };
+    assert_eq!(largest_b(&out), 0.0);
+    assert!(largest_b(&bench.folder.path().join("run/adapter")) > 0.0);
+}
+
+#[test]
+fn moving_a_slider_by_hand_cancels_tuning_and_keeps_the_move() {
+    let mut bench = Bench::new(&[]);
+    bench.show_mixer(1.0);
+    bench.shared.receive(Command::Task(Task::Tune { layers: false }));
+    while !bench.device.jobs.is_running(Slot::Task) {
+        assert!(bench.device.work(Training::Absent, &mut || false));
+    }
+
+    bench.show_mixer(0.123);
+    bench.finish_jobs();
+    assert_eq!(bench.last_notice().text, "cancelled");
+    assert_eq!(bench.shared.inbox().mixer_state.mix.settings(), ["a=0.123"]);
+}
