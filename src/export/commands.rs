@@ -13,6 +13,11 @@ use crate::{
 
 const UNTRIED: &str = "  # untried";
 
+const VLLM_DEFAULT_RANK: usize = 16;
+
+/// The only values above its default that vLLM accepts for `--max-lora-rank`.
+const VLLM_LARGER_RANKS: [usize; 6] = [32, 64, 128, 256, 320, 512];
+
 fn word(path: &Path) -> String {
     shell_word(&display_path(path))
 }
@@ -24,19 +29,27 @@ pub fn peft(model: &Model, encoder: &Encoder, out: &Path, rank: usize) -> Vec<St
     if !model.is_standard() {
         return vec![format!("loradeck generate --model {base} --adapter {named} --prompt TEXT")];
     }
-    // vLLM accepts only these values for `--max-lora-rank` above its default of 16.
-    let max_rank = [32, 64, 128, 256, 320, 512].into_iter().find(|&max_rank| max_rank >= rank).unwrap_or(rank);
-    let mut flags = if rank > 16 { format!(" --max-lora-rank {max_rank}") } else { String::new() };
-    flags.extend(model.revision().map(|commit| format!(" --revision {commit}")));
-    if encoder.own_template.is_some() {
-        flags += &format!(" --chat-template {}", word(&out.join(CHAT_TEMPLATE)));
+
+    let mut command = format!("vllm serve {base} --enable-lora --lora-modules {named}");
+    if rank > VLLM_DEFAULT_RANK {
+        let max_rank = VLLM_LARGER_RANKS.into_iter().find(|&max_rank| max_rank >= rank).unwrap_or(rank);
+        command += &format!(" --max-lora-rank {max_rank}");
     }
-    vec![format!("vllm serve {base} --enable-lora --lora-modules {named}{flags}{UNTRIED}")]
+    if let Some(commit) = model.revision() {
+        command += &format!(" --revision {commit}");
+    }
+    if encoder.own_template.is_some() {
+        command += &format!(" --chat-template {}", word(&out.join(CHAT_TEMPLATE)));
+    }
+    vec![command + UNTRIED]
 }
 
 pub fn gguf_adapter(encoder: &Encoder, out: &Path) -> Vec<String> {
-    let template = encoder.own_template_file.iter().map(|file| format!(" --jinja --chat-template-file {}", word(file)));
-    vec![format!("llama-server --model BASE.gguf --lora {}{}", word(out), template.collect::<String>())]
+    let mut command = format!("llama-server --model BASE.gguf --lora {}", word(out));
+    if let Some(file) = &encoder.own_template_file {
+        command += &format!(" --jinja --chat-template-file {}", word(file));
+    }
+    vec![command]
 }
 
 /// For a merged model. With `needs_f32`, a server must not round it.
@@ -44,8 +57,10 @@ pub fn merged(model: &Model, out: &Path, needs_f32: bool) -> Vec<String> {
     if !model.is_standard() {
         return vec![format!("loradeck generate --model {} --prompt TEXT", word(out))];
     }
+
+    let dtype = if needs_f32 { " --dtype float32" } else { "" };
     vec![
-        format!("vllm serve {}{}{UNTRIED}", word(out), if needs_f32 { " --dtype float32" } else { "" }),
+        format!("vllm serve {}{dtype}{UNTRIED}", word(out)),
         format!("ollama create mix -f {}{UNTRIED}", word(&out.join("Modelfile"))),
     ]
 }
@@ -53,14 +68,15 @@ pub fn merged(model: &Model, out: &Path, needs_f32: bool) -> Vec<String> {
 pub fn gguf(encoder: &Encoder, out: &Path) -> Vec<String> {
     let mut command = format!("llama-server --model {} --jinja", word(out));
     if !encoder.template_args.is_empty() {
-        command +=
-            &format!(" --chat-template-kwargs {}", shell_word(&serde_json::json!(encoder.template_args).to_string()));
+        let arguments = serde_json::json!(encoder.template_args).to_string();
+        command += &format!(" --chat-template-kwargs {}", shell_word(&arguments));
     }
     vec![command]
 }
 
 /// For a GGUF model's Modelfile. Ollama has its own code for some architectures, and has been run with these two.
 pub fn ollama(model: &Model, modelfile: &Path) -> String {
-    let is_tried = architecture(&model.base_modules).is_ok_and(|name| ["llama", "granite"].contains(&name));
-    format!("ollama create mix -f {}{}", word(modelfile), if is_tried { "" } else { UNTRIED })
+    let command = format!("ollama create mix -f {}", word(modelfile));
+    let is_tried = matches!(architecture(&model.base_modules), Ok("llama" | "granite"));
+    if is_tried { command } else { command + UNTRIED }
 }

@@ -6,7 +6,7 @@
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use serde::{Deserialize, Serialize};
@@ -41,25 +41,94 @@ struct Contents {
     sha256: Option<BTreeMap<PathBuf, String>>,
 }
 
+impl Contents {
+    /// What is in `folder` now.
+    fn of(folder: &Path) -> Result<Self> {
+        let files = entries(folder)?.iter().map(|file| file_name(file)).collect();
+        let mut hashes = BTreeMap::new();
+        for file in files_under(folder)? {
+            hashes.insert(relative(folder, &file), digest([&file])?);
+        }
+        Ok(Self { files, sha256: Some(hashes) })
+    }
+
+    /// Whether the file or folder at `path`, inside the exported `folder`, belongs to the export.
+    fn lists(&self, folder: &Path, path: &Path) -> bool {
+        let name = relative(folder, path);
+        match &self.sha256 {
+            Some(hashes) if !path.is_dir() => hashes.contains_key(&name),
+            _ => self.files.iter().any(|listed| name.starts_with(listed)),
+        }
+    }
+
+    /// Whether the file at `path`, inside the exported `folder`, has been edited since the export.
+    fn is_edited(&self, folder: &Path, path: &Path) -> Result<bool> {
+        if path.is_dir() {
+            return Ok(false);
+        }
+        if let Some(hashes) = &self.sha256 {
+            let hash = digest([path])?;
+            return Ok(hashes.get(&relative(folder, path)) != Some(&hash));
+        }
+
+        // The manifest was written last.
+        let edited_at = modified(path)?;
+        let exported_at = modified(&folder.join(EXPORT_MANIFEST))?;
+        Ok(edited_at > exported_at + Duration::from_millis(20))
+    }
+}
+
+fn modified(path: &Path) -> Result<SystemTime> {
+    path.metadata().and_then(|metadata| metadata.modified()).reading(path)
+}
+
+fn is_empty_folder(path: &Path) -> bool {
+    entries(path).is_ok_and(|entries| entries.is_empty())
+}
+
 /// The files in a folder and in its folders, other than the manifest.
 fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
-    for entry in entries(folder)?.into_iter().filter(|entry| !entry.ends_with(EXPORT_MANIFEST)) {
-        if entry.is_dir() && !entry.is_symlink() { files.extend(files_under(&entry)?) } else { files.push(entry) }
+    for entry in entries(folder)? {
+        if entry.ends_with(EXPORT_MANIFEST) {
+            continue;
+        }
+        if entry.is_dir() && !entry.is_symlink() {
+            files.extend(files_under(&entry)?);
+        } else {
+            files.push(entry);
+        }
     }
     Ok(files)
 }
 
 /// Writes the manifest into an exported `folder`, listing the files that are in it now.
 pub fn write_manifest(adapted: &AdaptedModel, format: Format, provenance: &Provenance, folder: &Path) -> Result<()> {
-    let files = entries(folder)?.iter().map(|file| file_name(file)).collect();
-    let hashes = files_under(folder)?.into_iter().map(|file| Ok((relative(folder, &file), digest([file])?)));
-    let contents = Contents { files, sha256: Some(hashes.collect::<Result<_>>()?) };
-    let adapters = adapted.mix.adapters.iter().map(|(name, entry)| (name.clone(), entry.origin())).collect();
-    write_json(
-        &folder.join(EXPORT_MANIFEST),
-        &Manifest { format, adapters, scales: adapted.mix.settings(), provenance, contents },
-    )
+    let manifest = Manifest {
+        format,
+        adapters: adapted.mix.adapters.iter().map(|(name, entry)| (name.clone(), entry.origin())).collect(),
+        scales: adapted.mix.settings(),
+        provenance,
+        contents: Contents::of(folder)?,
+    };
+    write_json(&folder.join(EXPORT_MANIFEST), &manifest)
+}
+
+/// Fails if one of the adapters or the base model is at this `canonical` path, or inside it.
+fn ensure_holds_no_input(adapted: &AdaptedModel, canonical: &Path) -> Result<()> {
+    let mut inputs: Vec<_> = adapted.mix.adapters.values().map(|entry| entry.path.as_str()).collect();
+    if let Some(base) = adapted.model.name() {
+        inputs.push(base);
+    }
+
+    for input in inputs {
+        if let Ok(input) = Path::new(input).canonicalize()
+            && input.starts_with(canonical)
+        {
+            bail!("{} is an input of this export, and is never replaced", display_path(&input));
+        }
+    }
+    Ok(())
 }
 
 /// A path that has been found fit for an export.
@@ -73,30 +142,28 @@ pub struct Destination {
 impl Destination {
     /// Fails unless the output path is free, is an empty folder, or is an unchanged earlier export and `force` is set. A
     /// folder that holds one of this export's inputs is never replaced.
-    pub fn check(adapted: &AdaptedModel, Request { format, out, force, .. }: &Request) -> Result<Self> {
+    pub fn check(adapted: &AdaptedModel, request: &Request) -> Result<Self> {
+        let format = request.format;
+        let out = &request.out;
         if format.is_file() && out.extension().is_none_or(|ending| ending != "gguf") {
             bail!("a GGUF export is one file, whose name ends in .gguf, and {} does not", display_path(out));
         }
-        let mut destination = Self { path: out.clone(), format: *format, holds_earlier_export: false };
         if !is_taken(out) {
-            return Ok(destination);
+            return Ok(Self { path: out.clone(), format, holds_earlier_export: false });
         }
-        let Ok(canonical) = out.canonicalize() else {
-            bail!("{} is a link that leads nowhere, and is not replaced", display_path(out))
+
+        let Ok(path) = out.canonicalize() else {
+            bail!("{} is a link that leads nowhere, and is not replaced", display_path(out));
         };
-        let inputs = adapted.mix.adapters.values().map(|entry| entry.path.as_str()).chain(adapted.model.name());
-        if let Some(input) =
-            inputs.filter_map(|input| Path::new(input).canonicalize().ok()).find(|input| input.starts_with(&canonical))
-        {
-            bail!("{} is an input of this export, and is never replaced", display_path(&input));
+        ensure_holds_no_input(adapted, &path)?;
+        if !format.is_file() && is_empty_folder(out) {
+            return Ok(Self { path, format, holds_earlier_export: false });
         }
-        destination.path = canonical;
-        if format.is_file() || !entries(out).is_ok_and(|entries| entries.is_empty()) {
-            destination.ensure_is_earlier_export(out)?;
-            destination.holds_earlier_export = true;
-            if !force {
-                bail!("{} exists; `--force` replaces it", display_path(out));
-            }
+
+        let destination = Self { path, format, holds_earlier_export: true };
+        destination.ensure_is_earlier_export(out)?;
+        if !request.force {
+            bail!("{} exists; `--force` replaces it", display_path(out));
         }
         Ok(destination)
     }
@@ -104,37 +171,32 @@ impl Destination {
     /// Fails unless `found`, which is or was at this destination, is an export to which nothing has been done since.
     fn ensure_is_earlier_export(&self, found: &Path) -> Result<()> {
         let manifest = found.join(EXPORT_MANIFEST);
-        let is_folder = !self.format.is_file();
-        if !(if is_folder { manifest.exists() } else { gguf::is_ours(found) }) {
+        let is_export = if self.format.is_file() { gguf::is_ours(found) } else { manifest.exists() };
+        if !is_export {
             bail!("{} exists and is not an earlier export, so it is never replaced", display_path(&self.path));
         }
-        if !is_folder {
+        if self.format.is_file() {
             return Ok(());
         }
-        let Contents { files, sha256 } = read_json(&manifest)?;
-        let modified = |path: &Path| path.metadata().and_then(|metadata| metadata.modified()).reading(path);
-        let inside = files_under(found)?.into_iter().chain(entries(found)?.into_iter().filter(|entry| entry.is_dir()));
-        for file in inside {
-            let name = relative(found, &file);
-            let shown = display_path(&self.path.join(&name));
-            let is_listed = match &sha256 {
-                Some(hashes) if !file.is_dir() => hashes.contains_key(&name),
-                _ => files.iter().any(|listed| name.starts_with(listed)),
-            };
-            if !is_listed {
+
+        let contents: Contents = read_json(&manifest)?;
+        let mut inside = files_under(found)?;
+        inside.extend(entries(found)?.into_iter().filter(|entry| entry.is_dir()));
+        for path in inside {
+            let shown = display_path(&self.path.join(relative(found, &path)));
+            if !contents.lists(found, &path) {
                 bail!("{shown} is not part of the earlier export, so its folder is not replaced");
             }
-            let is_edited = match &sha256 {
-                _ if file.is_dir() => false,
-                Some(hashes) => hashes.get(&name) != Some(&digest([&file])?),
-                // The manifest was written last.
-                None => modified(&file)? > modified(&manifest)? + Duration::from_millis(20),
-            };
-            if is_edited {
+            if contents.is_edited(found, &path)? {
                 bail!("{shown} has been edited since the earlier export, so its folder is not replaced");
             }
         }
         Ok(())
+    }
+
+    /// Makes the temporary place in which the export is written.
+    pub fn stage(&self) -> Result<Staged> {
+        if self.format.is_file() { Staged::new(&self.path) } else { Staged::folder(&self.path) }
     }
 
     /// Moves a finished export here, unless something else has come here meanwhile.
@@ -143,11 +205,14 @@ impl Destination {
             // Some file systems have no permissions to set.
             let _ = std::fs::set_permissions(staged.path(), old.permissions());
         }
+
         if self.holds_earlier_export && is_taken(&self.path) {
             return staged.replace(|old| self.ensure_is_earlier_export(old));
         }
         // A folder can be renamed over an empty one, and over no other.
-        let is_empty_folder = !self.format.is_file() && entries(&self.path).is_ok_and(|found| found.is_empty());
-        if is_empty_folder { staged.publish() } else { staged.publish_new() }
+        if !self.format.is_file() && is_empty_folder(&self.path) {
+            return staged.publish();
+        }
+        staged.publish_new()
     }
 }

@@ -7,103 +7,179 @@ use std::{collections::BTreeMap, path::Path};
 
 use candle_core::{DType, Device, Tensor};
 
-use super::merge::merge;
+use super::merge::{merge, open_weights};
 use crate::{
     adapter::{
         BaseModule, Part, Scales,
         file::{self, PeftConfig},
     },
     error::{Result, bail},
-    model::{Model, Weights},
+    model::Model,
     report::Silent,
     text::quote,
 };
 
-/// Returns `[A, B]` for each adapted module, in the model's order. A is `[rank, in]` and B is `[out, rank]`, with the
-/// scales multiplied into B. Fails if an adapter with a non-zero scale is not a plain LoRA, or if B would overflow
-/// `dtype`. The modules in `whole` are left out.
+/// A plain LoRA on one module, on the CPU, with its scale multiplied into B.
+pub struct ModuleFactors<'a> {
+    pub module: &'a BaseModule,
+    /// `[rank, in]`, or for experts `[experts · rank, in]`.
+    pub a: Tensor,
+    /// `[out, rank]`, or for experts `[out, rank · experts]`.
+    pub b: Tensor,
+}
+
+impl<'a> ModuleFactors<'a> {
+    /// The factors of a `part` of the named `adapter`. Fails if it is not a plain LoRA, or if B would overflow `dtype`.
+    fn of(adapter: &str, part: &'a Part, scale: f32, dtype: DType) -> Result<Self> {
+        let Some(factors) = part.delta.factors() else {
+            let what = if part.is_bias { "has trained biases" } else { "is not a plain LoRA" };
+            bail!("{} {what}, so the mix cannot be exported as a LoRA: use `--format merged`", quote(adapter));
+        };
+        let a = factors.a.values()?.to_device(&Device::Cpu)?;
+        let unscaled_b = factors.b.values()?.to_device(&Device::Cpu)?;
+        let b = (unscaled_b * f64::from(scale))?;
+
+        let largest = b.abs()?.max_all()?;
+        let largest_as_stored: f32 = largest.to_dtype(dtype)?.to_dtype(DType::F32)?.to_scalar()?;
+        if !largest_as_stored.is_finite() {
+            bail!(
+                "at its scale, {} has values too large to store: try a smaller one, or `--dtype f32`",
+                quote(adapter)
+            );
+        }
+        Ok(Self { module: &part.module, a, b })
+    }
+
+    /// The sum of several LoRAs on one module.
+    fn concatenate(terms: &[Self]) -> Result<Self> {
+        let mut all_a = Vec::new();
+        let mut all_b = Vec::new();
+        for term in terms {
+            all_a.push(term.a_by_expert()?);
+            all_b.push(&term.b);
+        }
+
+        let a = Tensor::cat(&all_a, 1)?.flatten_to(1)?;
+        let b = Tensor::cat(&all_b, 1)?;
+        Ok(Self { module: terms[0].module, a, b })
+    }
+
+    /// The number of experts, which is 1 for a linear layer.
+    fn experts(&self) -> usize {
+        self.module.experts().unwrap_or(1)
+    }
+
+    fn rank(&self) -> usize {
+        self.a.dims()[0] / self.experts()
+    }
+
+    /// A as `[experts, rank, in]`.
+    fn a_by_expert(&self) -> Result<Tensor> {
+        Ok(self.a.reshape((self.experts(), (), self.a.dim(1)?))?)
+    }
+
+    /// The same LoRA, padded with zeros to a larger `rank`.
+    fn padded_to(&self, rank: usize) -> Result<Self> {
+        let padding = rank - self.rank();
+        let a = self.a_by_expert()?.pad_with_zeros(1, 0, padding)?.flatten_to(1)?;
+        let b = self.b.pad_with_zeros(1, 0, padding * self.experts())?;
+        Ok(Self { module: self.module, a, b })
+    }
+}
+
+/// The mix's factors for each adapted module, in the model's order. Fails if an adapter with a non-zero scale is not a
+/// plain LoRA, or if B would overflow `dtype`. The modules in `whole` are left out.
 pub fn concatenated_factors<'a>(
     scales: &'a Scales,
     whole: &[&BaseModule],
-    dtype: Option<DType>,
-) -> Result<Vec<(&'a BaseModule, [Tensor; 2])>> {
+    dtype: DType,
+) -> Result<Vec<ModuleFactors<'a>>> {
     let registry = scales.registry();
-    let mut by_module = BTreeMap::<_, (_, Vec<_>, Vec<_>)>::new();
-    for (name, target_range) in registry.adapters() {
-        for index in target_range.clone().filter(|&index| scales.scale(index) != 0.0) {
+    let mut by_module: BTreeMap<usize, Vec<ModuleFactors>> = BTreeMap::new();
+    for (adapter, target_range) in registry.adapters() {
+        for index in target_range.clone() {
             let part = &registry.targets()[index].part;
-            if part.module.is_among(whole) {
+            let scale = scales.scale(index);
+            if scale == 0.0 || part.module.is_among(whole) {
                 continue;
             }
-            let Some(factors) = part.delta.factors() else {
-                let what = if part.is_bias { "has trained biases" } else { "is not a plain LoRA" };
-                bail!("{} {what}, so the mix cannot be exported as a LoRA: use `--format merged`", quote(name));
-            };
-            let (_, all_a, all_b) = by_module.entry(part.module.id).or_insert((&part.module, Vec::new(), Vec::new()));
-            // The rank is the first index of an A, but for experts the second.
-            let a = factors.a.values()?.to_device(&Device::Cpu)?;
-            all_a.push(a.reshape((part.module.experts().unwrap_or(1), (), a.dim(1)?))?);
-            let b = (factors.b.values()?.to_device(&Device::Cpu)? * f64::from(scales.scale(index)))?;
-            let largest = b.abs()?.max_all()?.to_dtype(dtype.unwrap_or(DType::F32))?.to_dtype(DType::F32)?;
-            if !largest.to_scalar::<f32>()?.is_finite() {
-                bail!(
-                    "at its scale, {} has values too large to store: try a smaller one, or `--dtype f32`",
-                    quote(name)
-                );
-            }
-            all_b.push(b);
+            let factors = ModuleFactors::of(adapter, part, scale, dtype)?;
+            by_module.entry(part.module.id).or_default().push(factors);
         }
     }
+
     if by_module.is_empty() && !whole.is_empty() {
         bail!("this mix has no LoRA on a linear layer, which PEFT needs: use `--format merged`");
     }
     if by_module.is_empty() {
         bail!("no adapter is applied with a scale other than 0, so there is no adapter to export");
     }
-    by_module
-        .into_values()
-        .map(|(module, a, b)| Ok((module, [Tensor::cat(&a, 1)?.flatten_to(1)?, Tensor::cat(&b, 1)?])))
-        .collect()
+    by_module.into_values().map(|terms| ModuleFactors::concatenate(&terms)).collect()
 }
 
-/// The modules that an adapter changes in a way that only their whole weight can hold.
+/// Whether a part changes its module in a way that only the module's whole weight can hold.
+fn needs_whole_weight(part: &Part) -> bool {
+    if part.module.is_embedding || part.delta.replacement().is_some() {
+        return true;
+    }
+    part.module.is_head && part.delta.factors().is_none() && !part.is_bias
+}
+
+/// The modules that must be written whole, in the model's order.
 fn whole_modules(scales: &Scales) -> Vec<&BaseModule> {
-    let targets = scales.registry().targets().iter().enumerate().filter(|(index, _)| scales.scale(*index) != 0.0);
-    let is_whole = |part: &&Part| {
-        part.module.is_embedding
-            || part.delta.replacement().is_some()
-            || part.module.is_head && part.delta.factors().is_none() && !part.is_bias
-    };
-    let modules = targets.map(|(_, target)| &target.part).filter(is_whole).map(|part| (part.module.id, &part.module));
-    BTreeMap::from_iter(modules).into_values().collect()
+    let mut by_id = BTreeMap::new();
+    for (index, target) in scales.registry().targets().iter().enumerate() {
+        let part = &target.part;
+        if scales.scale(index) != 0.0 && needs_whole_weight(part) {
+            by_id.insert(part.module.id, &part.module);
+        }
+    }
+    by_id.into_values().collect()
 }
 
-/// Writes the mix as a PEFT adapter in `folder`, and returns its rank. All `[A, B]` pairs are zero-padded to the
-/// largest rank and alpha equals that rank, so servers that ignore rsLoRA and rank patterns still scale it correctly.
+/// The merged weights and biases of the `whole` modules, by their names in PEFT's file.
+fn whole_tensors(model: &Model, scales: &Scales, whole: &[&BaseModule], dtype: DType) -> Result<Vec<(String, Tensor)>> {
+    if whole.is_empty() {
+        return Ok(Vec::new());
+    }
+
+    let weights = open_weights(model, &Silent)?;
+    let mut tensors = Vec::new();
+    for module in whole {
+        let weight = merge(scales, module, &module.weight, weights.as_ref())?.to_dtype(dtype)?;
+        tensors.push((module.saved_weight_name(), weight));
+        if let Some(bias) = &module.bias {
+            let bias = merge(scales, module, bias, weights.as_ref())?.to_dtype(dtype)?;
+            tensors.push((PeftConfig::bias_tensor(module, false), bias));
+        }
+    }
+    Ok(tensors)
+}
+
+/// Writes the mix as a PEFT adapter in `folder`, and returns its rank. All factors are zero-padded to the largest rank
+/// and alpha equals that rank, so servers that ignore rsLoRA and rank patterns still scale it correctly.
 pub fn write_peft(model: &Model, scales: &Scales, dtype: DType, folder: &Path) -> Result<usize> {
     let whole = whole_modules(scales);
-    let pairs = concatenated_factors(scales, &whole, Some(dtype))?;
-    let count = |module: &BaseModule| module.experts().unwrap_or(1);
-    let rank = pairs.iter().map(|(module, [a, _])| a.dims()[0] / count(module)).max().unwrap_or(0);
-    let modules: Vec<_> = pairs.iter().map(|(module, _)| *module).collect();
+    let all_factors = concatenated_factors(scales, &whole, dtype)?;
+    let rank = all_factors.iter().map(ModuleFactors::rank).max().unwrap_or(0);
+    let targets: Vec<_> = all_factors.iter().map(|factors| factors.module).collect();
+
     let mut tensors = Vec::new();
-    for (module, [a, b]) in &pairs {
-        let padding = rank - a.dim(0)? / count(module);
-        let a = a.reshape((count(module), (), a.dim(1)?))?.pad_with_zeros(1, 0, padding)?.flatten_to(1)?;
-        let padded = [a.to_dtype(dtype)?, b.pad_with_zeros(1, 0, padding * count(module))?.to_dtype(dtype)?];
-        tensors.extend(PeftConfig::factor_tensors(module, modules.iter().copied()).into_iter().zip(padded));
+    for factors in &all_factors {
+        let padded = factors.padded_to(rank)?;
+        let [a_name, b_name] = PeftConfig::factor_tensors(factors.module, targets.iter().copied());
+        tensors.push((a_name, padded.a.to_dtype(dtype)?));
+        tensors.push((b_name, padded.b.to_dtype(dtype)?));
     }
-    let mut config =
-        PeftConfig::plain(rank, &model.base_modules, &modules).for_model(model.name(), model.revision(), None);
-    let weights =
-        model.base.as_ref().filter(|_| !whole.is_empty()).map(|base| Weights::open(base, &Silent)).transpose()?;
+    tensors.extend(whole_tensors(model, scales, &whole, dtype)?);
+
+    let plain = PeftConfig::plain(rank, &model.base_modules, &targets);
+    let mut config = plain.for_model(model.name(), model.revision(), None);
     for module in whole {
-        let bias = module.bias.as_ref().map(|bias| (PeftConfig::bias_tensor(module, false), bias));
-        for (name, parameter) in [(module.saved_weight_name(), &module.weight)].into_iter().chain(bias) {
-            tensors.push((name, merge(scales, module, parameter, weights.as_ref())?.to_dtype(dtype)?));
-        }
         config.modules_to_save.push(module.path.to_string());
     }
+
     model.tokenizer.write_if_changed(folder)?;
-    file::save(folder, &config, &tensors).map(|()| rank)
+    file::save(folder, &config, &tensors)?;
+    Ok(rank)
 }

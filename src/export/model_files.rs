@@ -11,87 +11,133 @@ use crate::{
     data::Encoder,
     error::Result,
     files::{copy, read_json, write_atomic, write_json},
-    model::{EXTRA_TEMPLATES, Model, set_vocabulary, untie_head},
+    model::{Base, EXTRA_TEMPLATES, Model, set_vocabulary, untie_head},
     report::Silent,
 };
 
+/// The slow tokenizer's files, which converters read.
+const SLOW_TOKENIZER_FILES: [&str; 3] = ["tokenizer.model", "vocab.json", "merges.txt"];
+
+/// The processors' configs, which servers need for a vision tower.
+const PROCESSOR_FILES: [&str; 3] =
+    ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
+
 /// Writes everything in the folder except the weights: the tokenizer, chat template, configs, any graph.yaml, and a
-/// Modelfile for Ollama. `untied` says that the head no longer shares the embedding's weight.
+/// Modelfile for Ollama. `unties_head` says that the head no longer shares the embedding's weight.
 pub fn write_config_files(
     model: &Model,
     encoder: &Encoder,
     dtype: Option<DType>,
-    untied: bool,
+    unties_head: bool,
     folder: &Path,
 ) -> Result<()> {
     model.tokenizer.write(folder)?;
     if let Some(base) = &model.base {
-        // Converters read the slow tokenizer's files, and servers need the processors' configs for a vision tower.
-        let for_towers = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
+        if !model.tokenizer.is_changed() {
+            copy_from_base(base, &SLOW_TOKENIZER_FILES, folder)?;
+        }
         let has_towers = base.layers.is_some_and(|layers| layers.contains("language_model"));
-        for name in ["tokenizer.model", "vocab.json", "merges.txt"]
-            .into_iter()
-            .filter(|_| !model.tokenizer.is_changed())
-            .chain(for_towers.into_iter().filter(|_| has_towers))
-        {
-            base.repo.find(name, &Silent)?.map_or(Ok(()), |file| copy(&file, &folder.join(name)))?;
+        if has_towers {
+            copy_from_base(base, &PROCESSOR_FILES, folder)?;
         }
     }
-    let edit_json = |name: &str, change: &dyn Fn(&mut Map<String, Value>)| {
-        let path = folder.join(name);
-        let mut config = if path.exists() { read_json(&path)? } else { Map::new() };
-        change(&mut config);
-        write_json(&path, &config)
-    };
-    // llama.cpp prefers the template in tokenizer_config.json, and transformers the file, so both must be right.
-    if encoder.template_source() != model.tokenizer.template.as_deref() {
-        let _ = (fs::remove_file(folder.join(CHAT_TEMPLATE)), fs::remove_dir_all(folder.join(EXTRA_TEMPLATES)));
-        edit_json("tokenizer_config.json", &|config| drop(config.shift_remove("chat_template")))?;
-    }
-    if let Some(template) = encoder.template_source() {
-        let is_in_a_file = encoder.own_template.is_some() || folder.join(CHAT_TEMPLATE).exists();
-        if is_in_a_file {
-            write_atomic(&folder.join(CHAT_TEMPLATE), template)?;
-            edit_json("tokenizer_config.json", &|config| drop(config.insert("chat_template".into(), template.into())))?;
-        }
-    }
-    edit_json("generation_config.json", &|config| {
-        drop(config.insert("eos_token_id".into(), encoder.stops.clone().into()))
+
+    write_chat_template(model, encoder, folder)?;
+    edit_json(&folder.join("generation_config.json"), |config| {
+        config.insert("eos_token_id".into(), encoder.stops.clone().into());
     })?;
-    if let Some(text) = &model.graph_source {
-        write_atomic(&folder.join("graph.yaml"), text)?;
-    }
-    let base_folder = if model.graph_source.is_some() { folder.join("base") } else { folder.into() };
-    if let Some(base) = &model.base {
-        base.write_graph_sources(&base_folder)?;
-        if base.stored_vocabulary.is_some() {
-            let name = if model.graph_source.is_some() { "base/config.json" } else { "config.json" };
-            edit_json(name, &|config| set_vocabulary(config, model.vocabulary()))?;
-        }
-    }
+    write_graph_sources(model, folder)?;
     if !model.is_standard() {
         return Ok(());
     }
-    let edit_config = |config: &mut Map<String, Value>| {
-        // The weights have been dequantised.
-        config.shift_remove("quantization_config");
-        let name = dtype.map(|dtype| match dtype {
-            DType::BF16 => "bfloat16",
-            DType::F16 => "float16",
-            _ => "float32",
-        });
-        // transformers 5 reads `dtype`, and earlier versions and other programs read `torch_dtype`.
-        let stored = config.get("dtype").or(config.get("torch_dtype")).cloned();
-        if let Some(name) = name.map(Value::from).or(stored) {
-            config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), name.clone())));
-        }
-    };
-    edit_json("config.json", &|config| {
-        if untied {
+
+    edit_json(&folder.join("config.json"), |config| {
+        if unties_head {
             untie_head(config);
         }
-        edit_config(config);
-        config.get_mut("text_config").and_then(Value::as_object_mut).into_iter().for_each(edit_config);
+        set_storage(config, dtype);
+        if let Some(Value::Object(text_config)) = config.get_mut("text_config") {
+            set_storage(text_config, dtype);
+        }
     })?;
     write_atomic(&folder.join("Modelfile"), modelfile::for_folder(encoder))
+}
+
+/// Changes the object in a JSON file. A file that is missing counts as an empty object.
+fn edit_json(path: &Path, change: impl FnOnce(&mut Map<String, Value>)) -> Result<()> {
+    let mut config = if path.exists() { read_json(path)? } else { Map::new() };
+    change(&mut config);
+    write_json(path, &config)
+}
+
+/// Copies those of the named files that the base has.
+fn copy_from_base(base: &Base, names: &[&str], folder: &Path) -> Result<()> {
+    for name in names {
+        if let Some(file) = base.repo.find(name, &Silent)? {
+            copy(&file, &folder.join(name))?;
+        }
+    }
+    Ok(())
+}
+
+/// Gives the tokenizer's files the encoder's template. llama.cpp prefers the template in tokenizer_config.json, and
+/// transformers the file, so both must be right.
+fn write_chat_template(model: &Model, encoder: &Encoder, folder: &Path) -> Result<()> {
+    let template_file = folder.join(CHAT_TEMPLATE);
+    let tokenizer_config = folder.join("tokenizer_config.json");
+
+    if encoder.template_source() != model.tokenizer.template.as_deref() {
+        // The tokenizer may have neither.
+        let _ = fs::remove_file(&template_file);
+        let _ = fs::remove_dir_all(folder.join(EXTRA_TEMPLATES));
+        edit_json(&tokenizer_config, |config| {
+            config.shift_remove("chat_template");
+        })?;
+    }
+
+    let Some(template) = encoder.template_source() else {
+        return Ok(());
+    };
+    if encoder.own_template.is_some() || template_file.exists() {
+        write_atomic(&template_file, template)?;
+        edit_json(&tokenizer_config, |config| {
+            config.insert("chat_template".into(), template.into());
+        })?;
+    }
+    Ok(())
+}
+
+/// Writes the files that describe the graph: the base's, which are in `base/` if the model has a graph.yaml.
+fn write_graph_sources(model: &Model, folder: &Path) -> Result<()> {
+    let mut base_folder = folder.to_owned();
+    if let Some(text) = &model.graph_source {
+        write_atomic(&folder.join("graph.yaml"), text)?;
+        base_folder.push("base");
+    }
+
+    let Some(base) = &model.base else {
+        return Ok(());
+    };
+    base.write_graph_sources(&base_folder)?;
+    if base.stored_vocabulary.is_some() {
+        edit_json(&base_folder.join("config.json"), |config| set_vocabulary(config, model.vocabulary()))?;
+    }
+    Ok(())
+}
+
+/// Makes a config say how the weights have been written: dequantised, and in `dtype` if there is one.
+fn set_storage(config: &mut Map<String, Value>, dtype: Option<DType>) {
+    config.shift_remove("quantization_config");
+
+    let name = match dtype {
+        Some(DType::BF16) => Some("bfloat16".into()),
+        Some(DType::F16) => Some("float16".into()),
+        Some(_) => Some("float32".into()),
+        None => config.get("dtype").or(config.get("torch_dtype")).cloned(),
+    };
+    // transformers 5 reads `dtype`, and earlier versions and other programs read `torch_dtype`.
+    if let Some(name) = name {
+        config.insert("dtype".into(), name.clone());
+        config.insert("torch_dtype".into(), name);
+    }
 }

@@ -12,16 +12,22 @@ use crate::{
 };
 
 /// What a chat template writes around the turns of a conversation that ends in a user's turn.
-#[derive(PartialEq)]
 struct TurnFormat {
     /// All that comes before the first user's text, if there is no system prompt.
     opening: String,
-    /// What comes before a system prompt, and between it and the first user's text, if the template takes one there.
-    around_system: Option<[String; 2]>,
+    /// What comes there if there is one, provided that the template takes it there.
+    system_opening: Option<SystemOpening>,
     before_reply: String,
     after_reply: String,
     /// All that comes after the last user's text.
     ending: String,
+}
+
+/// What a chat template writes around a system prompt.
+struct SystemOpening {
+    before: String,
+    /// All that comes between it and the first user's text.
+    after: String,
 }
 
 /// Renders turns with these roles, and returns the text before, between and after their contents.
@@ -29,7 +35,9 @@ fn text_around(encoder: &Encoder, roles: &[&str]) -> Option<Vec<String>> {
     let contents: Vec<_> = (0..roles.len()).map(|index| format!("Zq9Turn{index}StandsHere")).collect();
     let messages = roles.iter().zip(&contents).map(|(role, content)| message(role, content)).collect();
     let text = encoder.conversation_text(messages, None).ok()?;
-    let (mut pieces, mut rest) = (Vec::new(), text.as_str());
+
+    let mut pieces = Vec::new();
+    let mut rest = text.as_str();
     for content in &contents {
         let (before, after) = rest.split_once(content)?;
         pieces.push(before.to_owned());
@@ -40,40 +48,40 @@ fn text_around(encoder: &Encoder, roles: &[&str]) -> Option<Vec<String>> {
 }
 
 impl TurnFormat {
+    /// The format of the encoder's template, if that writes every turn of a role in the same way.
     fn of(encoder: &Encoder) -> Option<Self> {
-        let turns = ["user", "assistant", "user", "assistant", "user"];
-        let [opening, before_reply, after_reply, _, _, ending] = text_around(encoder, &turns)?.try_into().ok()?;
-        let middle = [&before_reply, &after_reply, &before_reply, &after_reply, &ending];
-        let with_system = text_around(encoder, &[&["system"][..], &turns].concat());
-        let with_system = with_system.filter(|pieces| pieces[2..].iter().eq(middle));
-        let is_regular = text_around(encoder, &turns)?[1..].iter().eq(middle)
-            && text_around(encoder, &turns[..1])?.iter().eq([&opening, &ending])
-            && (with_system.is_some() || encoder.system_prompt.is_none());
-        let around_system = with_system.map(|pieces| [pieces[0].clone(), pieces[1].clone()]);
-        is_regular.then_some(Self { opening, around_system, before_reply, after_reply, ending })
+        let pieces = text_around(encoder, &["user", "assistant", "user", "assistant", "user"])?;
+        let [opening, before_reply, after_reply, before_second_reply, after_second_reply, ending] = &pieces[..] else {
+            return None;
+        };
+        if before_second_reply != before_reply || after_second_reply != after_reply {
+            return None;
+        }
+        if text_around(encoder, &["user"])? != [opening.as_str(), ending.as_str()] {
+            return None;
+        }
+
+        let system_opening = SystemOpening::of(encoder, &pieces[1..]);
+        if system_opening.is_none() && encoder.system_prompt.is_some() {
+            return None;
+        }
+        Some(Self {
+            opening: opening.clone(),
+            system_opening,
+            before_reply: before_reply.clone(),
+            after_reply: after_reply.clone(),
+            ending: ending.clone(),
+        })
     }
 
     /// The template in Go's syntax. `bos` is a token that Ollama adds by itself.
     fn to_go(&self, bos: &str) -> String {
-        // JSON's escapes are Go's too. Without quotes of its own, the text cannot end the Modelfile's string.
-        let print = |text: &str| {
-            let pieces = text.split('"').map(|piece| serde_json::json!(piece).to_string());
-            let inner: Vec<_> = pieces.map(|piece| piece[1..piece.len() - 1].to_owned()).collect();
-            format!("{{{{- \"{}\" }}}}", inner.join(r"\x22"))
-        };
-        let first = |text: &str| print(text.strip_prefix(bos).unwrap_or(text));
-        let opening = match &self.around_system {
-            Some([before, after]) => format!(
-                "{{{{- if .System }}}}\n  {}{{{{ .System }}}}{}\n{{{{- else }}}}\n  {}\n{{{{- end }}}}",
-                first(before),
-                print(after),
-                first(&self.opening)
-            ),
-            None => first(&self.opening),
-        };
-        let [before_reply, after_reply, ending] =
-            [&self.before_reply, &self.after_reply, &self.ending].map(|text| print(text));
-        [
+        let opening = self.opening_in_go(bos);
+        let before_reply = print_in_go(&self.before_reply);
+        let after_reply = print_in_go(&self.after_reply);
+        let ending = print_in_go(&self.ending);
+
+        let lines = [
             &opening,
             "{{- range $index, $turn := .Messages }}",
             "  {{- $last := eq (len (slice $.Messages $index)) 1 }}",
@@ -83,12 +91,56 @@ impl TurnFormat {
             &format!("    {{{{- if not $last }}}}{after_reply}{{{{ end }}}}"),
             "  {{- end }}",
             "{{- end }}",
-        ]
-        .join("\n")
+        ];
+        lines.join("\n")
+    }
+
+    /// The part of the template that writes all that comes before the first user's text.
+    fn opening_in_go(&self, bos: &str) -> String {
+        let opening = print_in_go(self.opening.strip_prefix(bos).unwrap_or(&self.opening));
+        let Some(SystemOpening { before, after }) = &self.system_opening else {
+            return opening;
+        };
+
+        let before = print_in_go(before.strip_prefix(bos).unwrap_or(before));
+        let after = print_in_go(after);
+        let lines = [
+            "{{- if .System }}",
+            &format!("  {before}{{{{ .System }}}}{after}"),
+            "{{- else }}",
+            &format!("  {opening}"),
+            "{{- end }}",
+        ];
+        lines.join("\n")
     }
 }
 
+impl SystemOpening {
+    /// `None` unless the template still writes `later_pieces` after the first user's text when there is a system prompt.
+    fn of(encoder: &Encoder, later_pieces: &[String]) -> Option<Self> {
+        let pieces = text_around(encoder, &["system", "user", "assistant", "user", "assistant", "user"])?;
+        match &pieces[..] {
+            [before, after, later @ ..] if later == later_pieces => {
+                Some(Self { before: before.clone(), after: after.clone() })
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The action of a Go template that prints `text`.
+fn print_in_go(text: &str) -> String {
+    // JSON's escapes are Go's too. Without quotes of its own, the text cannot end the Modelfile's string.
+    let mut escaped = Vec::new();
+    for piece in text.split('"') {
+        let json = serde_json::json!(piece).to_string();
+        escaped.push(json[1..json.len() - 1].to_owned());
+    }
+    format!("{{{{- \"{}\" }}}}", escaped.join(r"\x22"))
+}
+
 /// The text of a Modelfile.
+#[derive(Clone)]
 pub struct Modelfile {
     text: String,
     /// Whether the model has a chat template that could not be put into Go's syntax.
@@ -98,13 +150,17 @@ pub struct Modelfile {
 impl Modelfile {
     /// For the GGUF file at `gguf`. `adds_bos` says whether that file asks for a BOS token before every prompt.
     pub fn new(encoder: &Encoder, gguf: &Path, adds_bos: bool) -> Self {
-        let bos = encoder.tokenizer.bos().filter(|_| adds_bos).unwrap_or_default();
+        let bos = if adds_bos { encoder.tokenizer.bos().unwrap_or_default() } else { "" };
         let template = match encoder.template_source() {
             Some(_) => TurnFormat::of(encoder).map(|format| format.to_go(bos)),
             None => Some("{{ .Prompt }}".into()),
         };
-        let mut text = format!("FROM {}\n", quoted(&format!("./{}", file_name(gguf))));
-        text.extend(template.iter().map(|template| format!("TEMPLATE {}\n", quoted(template))));
+
+        let source = format!("./{}", file_name(gguf));
+        let mut text = format!("FROM {}\n", quoted(&source));
+        if let Some(template) = &template {
+            text += &format!("TEMPLATE {}\n", quoted(template));
+        }
         text += &system_and_stops(encoder);
         // Ollama's default penalty would harm a model that was trained to copy from its prompt.
         text += "PARAMETER repeat_penalty 1\n";
@@ -114,20 +170,29 @@ impl Modelfile {
     /// Writes it beside `gguf`, as `Modelfile`, or else as `NAME.Modelfile`, `NAME.Modelfile-2` and so on. A file with other
     /// contents is never replaced.
     pub fn write_beside(&self, gguf: &Path) -> Result<PathBuf> {
-        let endings = std::iter::once("Modelfile".into()).chain((2..).map(|number| format!("Modelfile-{number}")));
-        let mut paths = std::iter::once(gguf.with_file_name("Modelfile"))
-            .chain(endings.map(|ending: String| gguf.with_extension(ending)));
+        let mut attempt = 0;
         loop {
-            let path = paths.next().unwrap_or_default();
+            let path = match attempt {
+                0 => gguf.with_file_name("Modelfile"),
+                1 => gguf.with_extension("Modelfile"),
+                _ => gguf.with_extension(format!("Modelfile-{attempt}")),
+            };
+
             // Another export may take the name at any moment.
             let written = if is_taken(&path) { Ok(()) } else { write_new(&path, &self.text) };
-            if path.is_file() && read_text(&path, 1 << 24).is_ok_and(|text| text == self.text) {
+            if self.is_at(&path) {
                 return Ok(path);
             }
             if !is_taken(&path) {
-                return written.map(|()| path);
+                written?;
+                return Ok(path);
             }
+            attempt += 1;
         }
+    }
+
+    fn is_at(&self, path: &Path) -> bool {
+        path.is_file() && read_text(path, 1 << 24).is_ok_and(|text| text == self.text)
     }
 }
 
@@ -138,9 +203,15 @@ pub fn for_folder(encoder: &Encoder) -> String {
 
 /// The lines that give the system prompt and the stop tokens.
 fn system_and_stops(encoder: &Encoder) -> String {
-    let system = encoder.system_prompt.iter().map(|system| format!("SYSTEM {}\n", quoted(system)));
-    let stop = |&id: &u32| format!("PARAMETER stop {}\n", quoted(&encoder.tokenizer.decode_with_special_tokens(&[id])));
-    system.chain(encoder.stops.iter().map(stop)).collect()
+    let mut lines = String::new();
+    if let Some(system) = &encoder.system_prompt {
+        lines += &format!("SYSTEM {}\n", quoted(system));
+    }
+    for &id in &encoder.stops {
+        let stop = encoder.tokenizer.decode_with_special_tokens(&[id]);
+        lines += &format!("PARAMETER stop {}\n", quoted(&stop));
+    }
+    lines
 }
 
 /// Text as a Modelfile's string. That has no escape for three quotes in a row, so a space goes after every second one.

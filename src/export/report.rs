@@ -1,6 +1,6 @@
 //! The report of a finished export, and its text for the user.
 
-use std::path::PathBuf;
+use std::{fmt, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -36,49 +36,70 @@ impl Exported {
     pub fn title(&self) -> String {
         format!("exported {}", display_path(&self.path))
     }
-}
 
-impl std::fmt::Display for Exported {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let difference = self.max_logit_difference;
-        writeln!(f, "Loaded again, its logits differ from the live mix's by at most {}.", figure(difference.into()))?;
-        let usual = match self.quant {
+    /// A sentence that says which difference in the logits is usual, if the user needs one.
+    fn usual_difference(&self) -> Option<&'static str> {
+        match self.quant {
             Some(Quant::Q8_0) => {
                 Some("Quantising to q8_0 commonly gives a difference of up to 2; in f32 it should be below 0.01.")
             }
             Some(Quant::Q4KM) => {
                 Some("Quantising to q4_k_m commonly gives a difference of up to 10; in f32 it should be below 0.01.")
             }
-            _ => (self.warning.is_none() && difference > 1e-2).then_some(
-                "Rounding to 16 bits commonly gives a difference of up to 1; in f32 it should be below 0.01.",
-            ),
-        };
-        usual.into_iter().chain(self.warning.as_deref()).try_for_each(|line| writeln!(f, "{line}"))?;
+            _ if self.warning.is_none() && self.max_logit_difference > 1e-2 => {
+                Some("Rounding to 16 bits commonly gives a difference of up to 1; in f32 it should be below 0.01.")
+            }
+            _ => None,
+        }
+    }
+
+    /// A sentence that says which chat template it has, and where.
+    fn chat_template(&self) -> String {
+        match self.provenance.prompt.chat_template.clone().into() {
+            TemplateChoice::Auto => "Its chat template is the base model's.".into(),
+            TemplateChoice::None => "It takes plain text, with no chat template.".into(),
+            TemplateChoice::ChatMl => "Its chat template is ChatML.".into(),
+            TemplateChoice::File(file) => match self.format {
+                Format::GgufAdapter => {
+                    "It has a chat template of its own, in its metadata. llama.cpp needs it as a file.".into()
+                }
+                Format::Gguf => "It has a chat template of its own, in its metadata.".into(),
+                Format::Peft | Format::Merged => format!("It has a chat template of its own, in {}.", file.display()),
+            },
+        }
+    }
+}
+
+impl fmt::Display for Exported {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let difference = figure(self.max_logit_difference.into());
+        writeln!(f, "Loaded again, its logits differ from the live mix's by at most {difference}.")?;
+        if let Some(usual) = self.usual_difference() {
+            writeln!(f, "{usual}")?;
+        }
+        if let Some(warning) = &self.warning {
+            writeln!(f, "{warning}")?;
+        }
+
         let Provenance { revision, prompt } = &self.provenance;
-        match (prompt.chat_template.clone().into(), self.format) {
-            (TemplateChoice::Auto, _) => writeln!(f, "Its chat template is the base model's."),
-            (TemplateChoice::None, _) => writeln!(f, "It takes plain text, with no chat template."),
-            (TemplateChoice::File(_), Format::GgufAdapter) => {
-                writeln!(f, "It has a chat template of its own, in its metadata. llama.cpp needs it as a file.")
-            }
-            (TemplateChoice::File(_), Format::Gguf) => {
-                writeln!(f, "It has a chat template of its own, in its metadata.")
-            }
-            (TemplateChoice::ChatMl, _) => writeln!(f, "Its chat template is ChatML."),
-            (TemplateChoice::File(file), _) => writeln!(f, "It has a chat template of its own, in {}.", file.display()),
-        }?;
+        writeln!(f, "{}", self.chat_template())?;
         if !prompt.template_args.is_empty() {
             writeln!(f, "Give the template these arguments: {}", serde_json::json!(prompt.template_args))?;
         }
-        prompt
-            .system_prompt
-            .iter()
-            .try_for_each(|text| writeln!(f, "Give it this system prompt: {}", one_line(text)))?;
-        revision.iter().try_for_each(|commit| writeln!(f, "Its base is at revision {commit}."))?;
-        if self.format == Format::Merged {
-            f.write_str("For llama.cpp or Ollama, `--format gguf` is more reliable.\n")?;
+        if let Some(text) = &prompt.system_prompt {
+            writeln!(f, "Give it this system prompt: {}", one_line(text))?;
         }
-        f.write_str("To serve it:")?;
-        self.serve.iter().try_for_each(|command| write!(f, "\n  {command}"))
+        if let Some(commit) = revision {
+            writeln!(f, "Its base is at revision {commit}.")?;
+        }
+
+        if self.format == Format::Merged {
+            writeln!(f, "For llama.cpp or Ollama, `--format gguf` is more reliable.")?;
+        }
+        write!(f, "To serve it:")?;
+        for command in &self.serve {
+            write!(f, "\n  {command}")?;
+        }
+        Ok(())
     }
 }

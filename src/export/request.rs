@@ -67,7 +67,21 @@ pub enum Precision {
 
 impl From<Precision> for DType {
     fn from(precision: Precision) -> Self {
-        [Self::F32, Self::F16, Self::BF16][precision as usize]
+        match precision {
+            Precision::F32 => Self::F32,
+            Precision::F16 => Self::F16,
+            Precision::Bf16 => Self::BF16,
+        }
+    }
+}
+
+impl From<Precision> for Quant {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::F32 => Self::F32,
+            Precision::F16 => Self::F16,
+            Precision::Bf16 => Self::Bf16,
+        }
     }
 }
 
@@ -87,10 +101,27 @@ pub struct Request {
 }
 
 impl Request {
-    /// How a GGUF model is stored: as `quant` or `dtype` says, or else in q8_0.
+    /// How a GGUF model is stored: as `quant` or `dtype` says, or else in q8_0. It is `None` for the other formats.
     pub fn quant(&self) -> Option<Quant> {
-        let plain = self.dtype.map(|dtype| [Quant::F32, Quant::F16, Quant::Bf16][dtype as usize]);
-        (self.format == Format::Gguf).then(|| self.quant.or(plain).unwrap_or(Quant::Q8_0))
+        if self.format != Format::Gguf {
+            return None;
+        }
+        let chosen = self.quant.or(self.dtype.map(Quant::from));
+        Some(chosen.unwrap_or(Quant::Q8_0))
+    }
+
+    /// The floating-point type that it asks for. It is `None` for a quantised file, and for a format's default.
+    pub(super) fn float_dtype(&self) -> Option<DType> {
+        let precision = match self.quant() {
+            Some(quant) => quant.precision(),
+            None => self.dtype,
+        };
+        precision.map(DType::from)
+    }
+
+    /// Whether it asks for a GGUF model in quantised blocks.
+    pub(super) fn is_quantized(&self) -> bool {
+        self.quant().is_some_and(|quant| quant.precision().is_none())
     }
 }
 

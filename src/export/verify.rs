@@ -8,6 +8,7 @@ use crate::{
     config::{Mix, MixEntry},
     data::{Content, Encoder},
     error::{Error, Result},
+    graph::Pause,
     infer::{AdaptedModel, SingleRow},
     model::Model,
     ops::all_finite,
@@ -17,6 +18,8 @@ use crate::{
 /// The text whose logits are compared. Any text would do.
 const SAMPLE_TEXT: &str = "The night train to Lisbon leaves at nine, so please send the report before then.";
 
+const MAX_SAMPLE_TOKENS: usize = 24;
+
 /// Loads the merged model in the folder `exported`.
 pub fn reload_model(exported: &Path) -> Result<AdaptedModel> {
     let model = Model::named(&exported.to_string_lossy())?;
@@ -24,29 +27,34 @@ pub fn reload_model(exported: &Path) -> Result<AdaptedModel> {
     Ok(AdaptedModel::new(model))
 }
 
-/// Loads the adapter at `exported` onto the adapted model's model.
+/// The model of `adapted`, with the adapter at `exported` in place of its mix.
 pub fn reload_adapter(adapted: &AdaptedModel, exported: &Path) -> Result<AdaptedModel> {
+    let mut mix = Mix::default();
+    mix.adapters.insert("mix".into(), MixEntry::new(exported.to_string_lossy()));
+
     let mut reloaded = AdaptedModel::new(adapted.model.clone());
-    let adapters = [("mix".to_owned(), MixEntry::new(exported.to_string_lossy()))].into();
-    reloaded.apply(&Mix { adapters, ..Mix::default() }, &Silent)?;
+    reloaded.apply(&mix, &Silent)?;
     Ok(reloaded)
 }
 
-/// The largest absolute difference between the logits of `adapted` and of its export, `reloaded`, on a short fixed text.
-/// Fails if any difference is not finite.
-pub fn max_logit_difference(adapted: &AdaptedModel, encoder: &Encoder, reloaded: &AdaptedModel) -> Result<f32> {
+/// A model's logits on a short fixed text, as `[tokens, vocabulary]` in f32 on the CPU.
+pub fn sample_logits(adapted: &AdaptedModel, encoder: &Encoder, pause: Pause) -> Result<Tensor> {
     let encoded = encoder.encode(&Content::Text(SAMPLE_TEXT.into()))?;
-    let ids: Vec<_> = encoded.sequences().flat_map(|sequence| sequence.ids()).take(24).collect();
-    let vocabulary =
-        adapted.model.trained_vocabulary(Some(&adapted.runner().attached)).unwrap_or(adapted.model.vocabulary());
-    let logits = |adapted: &AdaptedModel| -> Result<Tensor> {
-        Ok(SingleRow::new(adapted.runner())
-            .logits(&ids, 0, &mut || Ok(()))?
-            .narrow(1, 0, vocabulary)?
-            .to_device(&Device::Cpu)?
-            .to_dtype(DType::F32)?)
-    };
-    let differences = (logits(adapted)? - logits(reloaded)?)?.abs()?;
+    let ids: Vec<_> = encoded.sequences().flat_map(|sequence| sequence.ids()).take(MAX_SAMPLE_TOKENS).collect();
+
+    let logits = SingleRow::new(adapted.runner()).logits(&ids, 0, pause)?;
+    Ok(logits.to_device(&Device::Cpu)?.to_dtype(DType::F32)?)
+}
+
+/// The largest absolute difference between the logits of `adapted` and those of its export, leaving out any new tokens
+/// that it has not trained. Fails if any difference is not finite.
+pub fn max_logit_difference(adapted: &AdaptedModel, mix_logits: &Tensor, export_logits: &Tensor) -> Result<f32> {
+    let trained = adapted.model.trained_vocabulary(Some(&adapted.runner().attached));
+    let vocabulary = trained.unwrap_or(adapted.model.vocabulary());
+    let mix_logits = mix_logits.narrow(1, 0, vocabulary)?;
+    let export_logits = export_logits.narrow(1, 0, vocabulary)?;
+
+    let differences = (mix_logits - export_logits)?.abs()?;
     if !all_finite(&differences)? {
         return Err(Error::failure(
             "the export gives logits that are not finite, so it was not kept: try smaller scales or `--dtype f32`",

@@ -10,6 +10,7 @@ mod paths;
 mod read;
 mod repo;
 pub mod run_layout;
+mod tensor_writer;
 mod tensors;
 
 pub use append::{append_line, append_whole};
@@ -23,4 +24,5 @@ pub use hub::{HubRepo, Listing};
 pub use paths::{absolute, cache_home, file_name, relative, resolve, this_program};
 pub use read::{digest, entries, hex, read_json, read_text, sha256};
 pub use repo::{Repo, is_dataset_id};
-pub use tensors::{Entry, TensorFile, write_tensors, write_tensors_by};
+pub use tensor_writer::{TensorWriter, write_tensors};
+pub use tensors::{Entry, TensorFile};

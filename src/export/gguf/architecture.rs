@@ -7,8 +7,14 @@ pub struct Architecture {
     pub vocabulary: usize,
     /// A factor on the norm of q, which makes up for an attention scale that llama.cpp cannot be told.
     pub query_factor: f64,
-    /// Tensors that are no parameters of the model, by the stems of their names.
-    pub constants: Vec<(&'static str, Vec<f32>)>,
+    pub constants: Vec<Constant>,
+}
+
+/// A tensor that is no parameter of the model.
+pub struct Constant {
+    /// Its name without `.weight`.
+    pub stem: &'static str,
+    pub values: Vec<f32>,
 }
 
 impl Architecture {
@@ -37,9 +43,9 @@ impl Architecture {
 
     /// Whether it adds the bias that has this name in the file.
     pub fn takes_bias(&self, tensor: &str) -> bool {
-        match self.is_granite() {
-            true => !tensor.contains(".ssm_") || tensor.contains(".ssm_conv1d"),
-            false => self.is(&["llama", "mistral3", "qwen2", "gpt2", "gpt-oss"]),
+        if self.is_granite() {
+            return !tensor.contains(".ssm_") || tensor.contains(".ssm_conv1d");
         }
+        self.is(&["llama", "mistral3", "qwen2", "gpt2", "gpt-oss"])
     }
 }

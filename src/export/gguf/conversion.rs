@@ -18,13 +18,29 @@ const CHUNK_ELEMENTS: usize = 1 << 18;
 /// The function from a parameter's values to a tensor's.
 #[derive(Clone, Copy)]
 pub enum Change {
-    /// (x + first) · second.
-    Affine(f64, f64),
+    /// (x + shift) · factor.
+    Affine { shift: f64, factor: f64 },
     /// −exp(x).
     NegatedExp,
 }
 
-pub const UNCHANGED: Change = Change::Affine(0.0, 1.0);
+pub const UNCHANGED: Change = Change::Affine { shift: 0.0, factor: 1.0 };
+
+impl Change {
+    fn apply(self, values: &Tensor) -> Result<Tensor> {
+        Ok(match self {
+            Self::Affine { shift, factor } => values.affine(factor, shift * factor)?,
+            Self::NegatedExp => values.exp()?.neg()?,
+        })
+    }
+
+    fn undo(self, changed: &Tensor) -> Result<Tensor> {
+        Ok(match self {
+            Self::Affine { shift, factor } => changed.affine(factor.recip(), -shift)?,
+            Self::NegatedExp => changed.neg()?.log()?,
+        })
+    }
+}
 
 #[derive(Clone)]
 pub enum Source {
@@ -36,6 +52,24 @@ pub enum Source {
     Constant(Vec<f32>),
 }
 
+/// The sizes of a parameter that is seen as `[experts, rows, columns]`.
+#[derive(Clone, Copy)]
+pub struct View {
+    pub experts: usize,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl View {
+    fn shape(self) -> [usize; 3] {
+        [self.experts, self.rows, self.columns]
+    }
+
+    fn rows_in_a_chunk(self) -> usize {
+        CHUNK_ELEMENTS.div_ceil(self.columns)
+    }
+}
+
 /// One of llama.cpp's tensors.
 #[derive(Clone)]
 pub struct Part {
@@ -44,12 +78,17 @@ pub struct Part {
     pub rows: Vec<u32>,
 }
 
+/// The rows of one expert that one thread converts at once.
+struct Chunk<'a> {
+    expert: usize,
+    rows: &'a [u32],
+}
+
 /// The tensors that are made of one parameter. Together they have each of its rows once.
 #[derive(Clone)]
 pub struct Conversion {
     pub source: Source,
-    /// The parameter as `[experts, rows, columns]`.
-    pub view: [usize; 3],
+    pub view: View,
     /// For each column of the tensors, the index of the parameter's column.
     pub columns: Vec<u32>,
     pub change: Change,
@@ -61,81 +100,98 @@ pub fn in_order(count: usize) -> Vec<u32> {
 }
 
 /// The slices of `values` along `axis` at these indices. Where they follow one another, nothing is copied.
-fn select(values: &Tensor, indices: &[u32], axis: usize) -> candle_core::Result<Tensor> {
-    match indices.windows(2).all(|pair| pair[0] + 1 == pair[1]) {
-        true => values.narrow(axis, indices.first().map_or(0, |&first| first as usize), indices.len()),
-        false => values.contiguous()?.index_select(&Tensor::new(indices, &Device::Cpu)?, axis),
+fn select(values: &Tensor, indices: &[u32], axis: usize) -> Result<Tensor> {
+    let are_consecutive = indices.windows(2).all(|pair| pair[0] + 1 == pair[1]);
+    if are_consecutive {
+        let first = indices.first().copied().unwrap_or(0);
+        return Ok(values.narrow(axis, first as usize, indices.len())?);
     }
+    Ok(values.contiguous()?.index_select(&Tensor::new(indices, &Device::Cpu)?, axis)?)
 }
 
 /// The permutation that undoes `order`.
 fn inverse(order: &[u32]) -> Vec<u32> {
     let mut places = vec![0; order.len()];
-    (0..).zip(order).for_each(|(place, &index)| places[index as usize] = place);
+    for (place, &index) in order.iter().enumerate() {
+        places[index as usize] = place as u32;
+    }
     places
 }
 
 impl Conversion {
-    /// One tensor in f32 with all the values as they are.
-    pub fn plain(source: Source, name: String, view: [usize; 3], shape: Vec<usize>) -> Self {
-        let part = Part { entry: TensorEntry { name, shape, dtype: GgmlDType::F32 }, rows: in_order(view[1]) };
-        Self { source, view, columns: in_order(view[2]), change: UNCHANGED, parts: vec![part] }
-    }
-
-    fn rows_in_a_chunk(&self) -> usize {
-        CHUNK_ELEMENTS.div_ceil(self.view[2])
-    }
-
-    /// Writes its tensors, given the parameter's values. `report` is called every so often, and may cancel the work.
-    pub fn write(&self, values: &Tensor, writer: &mut Writer, report: &mut dyn FnMut() -> Result<()>) -> Result<()> {
-        let values = values.reshape(&self.view)?;
-        for Part { entry, rows } in &self.parts {
-            let convert = |&(expert, rows): &(usize, &[u32])| {
-                let chunk = select(&select(&values.get(expert)?, rows, 0)?, &self.columns, 1)?.to_dtype(DType::F32)?;
-                let changed = match self.change {
-                    Change::Affine(shift, factor) => chunk.affine(factor, shift * factor)?,
-                    Change::NegatedExp => chunk.exp()?.neg()?,
-                };
-                Ok(QTensor::quantize(&changed, entry.dtype)?.data()?.into_owned())
-            };
-            let of_expert = |expert| rows.chunks(self.rows_in_a_chunk()).map(move |rows| (expert, rows));
-            let chunks: Vec<_> = (0..self.view[0]).flat_map(of_expert).collect();
-            for group in chunks.chunks(4 * rayon::current_num_threads()) {
-                report()?;
-                let converted = group.par_iter().map(convert).collect::<Result<Vec<_>>>()?;
-                converted.iter().try_for_each(|bytes| writer.write(bytes))?;
+    /// Writes its tensors, given the parameter's values.
+    pub fn write(&self, values: &Tensor, writer: &mut Writer) -> Result<()> {
+        let values = values.reshape(&self.view.shape())?;
+        for part in &self.parts {
+            let dtype = part.entry.dtype;
+            for group in self.chunks_of(part).chunks(4 * rayon::current_num_threads()) {
+                let converted: Result<Vec<_>> =
+                    group.par_iter().map(|chunk| self.convert(&values, chunk, dtype)).collect();
+                for bytes in converted? {
+                    writer.write(&bytes)?;
+                }
             }
             writer.pad()?;
         }
         Ok(())
     }
 
+    /// A tensor's chunks, in the order in which they are stored.
+    fn chunks_of<'a>(&self, part: &'a Part) -> Vec<Chunk<'a>> {
+        let mut chunks = Vec::new();
+        for expert in 0..self.view.experts {
+            for rows in part.rows.chunks(self.view.rows_in_a_chunk()) {
+                chunks.push(Chunk { expert, rows });
+            }
+        }
+        chunks
+    }
+
+    /// The stored bytes of one chunk of `values`, which are in the shape of the view.
+    fn convert(&self, values: &Tensor, chunk: &Chunk, dtype: GgmlDType) -> Result<Vec<u8>> {
+        let rows = select(&values.get(chunk.expert)?, chunk.rows, 0)?;
+        let reordered = select(&rows, &self.columns, 1)?.to_dtype(DType::F32)?;
+        let changed = self.change.apply(&reordered)?;
+        Ok(QTensor::quantize(&changed, dtype)?.data()?.into_owned())
+    }
+
     /// The parameter's values as the file holds them, in the shape of its view. Quantised ones are in f16.
     pub fn read(&self, reader: &Reader) -> Result<Tensor> {
-        let [experts, _, columns] = self.view;
-        let has = |dtype| self.parts.iter().any(|part| part.entry.dtype == dtype);
-        let dtype = [(GgmlDType::F32, DType::F32), (GgmlDType::BF16, DType::BF16)]
-            .into_iter()
-            .find_map(|(stored, dtype)| has(stored).then_some(dtype))
-            .unwrap_or(DType::F16);
-        let (whole, column_places) = (Tensor::zeros(&self.view, dtype, &Device::Cpu)?, inverse(&self.columns));
+        let View { experts, columns, .. } = self.view;
+        let rows_in_a_chunk = self.view.rows_in_a_chunk();
+        let column_places = inverse(&self.columns);
+        let dtype = self.dtype_when_read();
+
+        // Each expert gets the rows of one tensor after those of another.
+        let whole = Tensor::zeros(&self.view.shape(), dtype, &Device::Cpu)?;
         for expert in 0..experts {
             let mut filled = 0;
             for Part { entry, rows } in &self.parts {
-                for start in (0..rows.len()).step_by(self.rows_in_a_chunk()) {
-                    let count = self.rows_in_a_chunk().min(rows.len() - start);
-                    let stored = reader.read(&entry.name, (expert * rows.len() + start) * columns, count * columns)?;
-                    let restored = match self.change {
-                        Change::Affine(shift, factor) => stored.affine(factor.recip(), -shift)?,
-                        Change::NegatedExp => stored.neg()?.log()?,
-                    };
-                    let chunk = select(&restored.reshape((count, columns))?, &column_places, 1)?.to_dtype(dtype)?;
+                for start in (0..rows.len()).step_by(rows_in_a_chunk) {
+                    let count = rows_in_a_chunk.min(rows.len() - start);
+                    let first_row = expert * rows.len() + start;
+                    let stored = reader.read(&entry.name, first_row * columns, count * columns)?;
+
+                    let restored = self.change.undo(&stored)?.reshape((count, columns))?;
+                    let chunk = select(&restored, &column_places, 1)?.to_dtype(dtype)?;
                     whole.get(expert)?.slice_set(&chunk, 0, filled)?;
                     filled += count;
                 }
             }
         }
-        let order: Vec<_> = self.parts.iter().flat_map(|part| part.rows.iter().copied()).collect();
-        Ok(select(&whole, &inverse(&order), 1)?)
+
+        let row_order: Vec<_> = self.parts.iter().flat_map(|part| &part.rows).copied().collect();
+        select(&whole, &inverse(&row_order), 1)
+    }
+
+    fn dtype_when_read(&self) -> DType {
+        let has = |dtype| self.parts.iter().any(|part| part.entry.dtype == dtype);
+        if has(GgmlDType::F32) {
+            DType::F32
+        } else if has(GgmlDType::BF16) {
+            DType::BF16
+        } else {
+            DType::F16
+        }
     }
 }

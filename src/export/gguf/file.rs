@@ -1,4 +1,4 @@
-//! The GGUF container, version 3: a header with metadata and a list of tensors, and then each tensor's blocks.
+//! The GGUF container: a header with metadata and a list of tensors, and then each tensor's blocks.
 //!
 //! candle's writer needs every tensor in memory at once, so the file is written here. It is read back with candle.
 
@@ -17,7 +17,7 @@ use candle_core::{
 };
 
 use crate::{
-    error::{FileResult, Result, input_error},
+    error::{FileResult, Result, bail},
     files::DiskWriter,
     text::quote,
 };
@@ -25,46 +25,91 @@ use crate::{
 /// The header and each tensor end on a multiple of this many bytes.
 const ALIGNMENT: usize = 32;
 
+/// The version that a file declares. For a little-endian file, the two have the same layout.
+#[derive(Clone, Copy)]
+pub enum Version {
+    V2 = 2,
+    V3 = 3,
+}
+
 /// A type that a metadata value can have.
 pub trait Field {
     /// GGUF's number for the type.
     const TYPE: u32;
+
     fn append_to(&self, bytes: &mut Vec<u8>);
 }
 
-macro_rules! number_field {
-    ($($type:ty as $stored:ty = $id:literal),*) => {$(
-        impl Field for $type {
-            const TYPE: u32 = $id;
-            fn append_to(&self, bytes: &mut Vec<u8>) {
-                bytes.extend((*self as $stored).to_le_bytes());
-            }
-        }
-    )*};
+impl Field for u32 {
+    const TYPE: u32 = 4;
+
+    fn append_to(&self, bytes: &mut Vec<u8>) {
+        bytes.extend(self.to_le_bytes());
+    }
 }
-number_field!(usize as u32 = 4, u32 as u32 = 4, i32 as i32 = 5, f32 as f32 = 6, bool as u8 = 7);
+
+impl Field for usize {
+    const TYPE: u32 = u32::TYPE;
+
+    fn append_to(&self, bytes: &mut Vec<u8>) {
+        (*self as u32).append_to(bytes);
+    }
+}
+
+impl Field for i32 {
+    const TYPE: u32 = 5;
+
+    fn append_to(&self, bytes: &mut Vec<u8>) {
+        bytes.extend(self.to_le_bytes());
+    }
+}
+
+impl Field for f32 {
+    const TYPE: u32 = 6;
+
+    fn append_to(&self, bytes: &mut Vec<u8>) {
+        bytes.extend(self.to_le_bytes());
+    }
+}
+
+impl Field for bool {
+    const TYPE: u32 = 7;
+
+    fn append_to(&self, bytes: &mut Vec<u8>) {
+        bytes.push(u8::from(*self));
+    }
+}
 
 impl Field for &str {
     const TYPE: u32 = 8;
+
     fn append_to(&self, bytes: &mut Vec<u8>) {
-        bytes.extend((self.len() as u64).to_le_bytes());
+        append_size(self.len(), bytes);
         bytes.extend(self.as_bytes());
     }
 }
 
 impl<T: Field> Field for Vec<T> {
     const TYPE: u32 = 9;
+
     fn append_to(&self, bytes: &mut Vec<u8>) {
         T::TYPE.append_to(bytes);
-        bytes.extend((self.len() as u64).to_le_bytes());
-        self.iter().for_each(|item| item.append_to(bytes));
+        append_size(self.len(), bytes);
+        for item in self {
+            item.append_to(bytes);
+        }
     }
+}
+
+/// Appends a length, a count or an offset, all of which have 64 bits.
+fn append_size(size: usize, bytes: &mut Vec<u8>) {
+    bytes.extend((size as u64).to_le_bytes());
 }
 
 /// A file's keys and values, as they are stored.
 #[derive(Default)]
 pub struct Metadata {
-    count: u64,
+    count: usize,
     bytes: Vec<u8>,
 }
 
@@ -112,38 +157,46 @@ fn type_id(dtype: GgmlDType) -> u32 {
     }
 }
 
+/// All that comes before the padding and the first tensor's bytes.
+fn header(version: Version, metadata: &Metadata, tensors: &[&TensorEntry]) -> Vec<u8> {
+    let mut header = b"GGUF".to_vec();
+    (version as u32).append_to(&mut header);
+    append_size(tensors.len(), &mut header);
+    append_size(metadata.count, &mut header);
+    header.extend(&metadata.bytes);
+
+    let mut offset = 0;
+    for TensorEntry { name, shape, dtype } in tensors {
+        name.as_str().append_to(&mut header);
+        shape.len().append_to(&mut header);
+        for &size in shape.iter().rev() {
+            append_size(size, &mut header);
+        }
+        type_id(*dtype).append_to(&mut header);
+        append_size(offset, &mut header);
+        offset += bytes_of(*dtype, shape.iter().product()).next_multiple_of(ALIGNMENT);
+    }
+    header
+}
+
 /// A file whose header has been written. It takes the tensors' bytes in the order in which the header lists them.
 pub struct Writer {
     path: PathBuf,
     file: File,
+    /// The number of bytes in the file.
     written: usize,
 }
 
 impl Writer {
-    pub fn create<'a>(
-        path: &Path,
-        metadata: &Metadata,
-        tensors: impl Iterator<Item = &'a TensorEntry> + Clone,
-    ) -> Result<Self> {
-        let mut header = b"GGUF".to_vec();
-        header.extend(3u32.to_le_bytes());
-        header.extend([tensors.clone().count() as u64, metadata.count].map(u64::to_le_bytes).as_flattened());
-        header.extend(&metadata.bytes);
-        let mut offset = 0;
-        for TensorEntry { name, shape, dtype } in tensors {
-            name.as_str().append_to(&mut header);
-            shape.len().append_to(&mut header);
-            header.extend(shape.iter().rev().flat_map(|&size| (size as u64).to_le_bytes()));
-            type_id(*dtype).append_to(&mut header);
-            header.extend((offset as u64).to_le_bytes());
-            offset += bytes_of(*dtype, shape.iter().product()).next_multiple_of(ALIGNMENT);
-        }
-        let mut writer = Self { path: path.into(), file: File::create(path).writing(path)?, written: 0 };
-        writer.write(&header)?;
+    pub fn create(path: &Path, version: Version, metadata: &Metadata, tensors: &[&TensorEntry]) -> Result<Self> {
+        let file = File::create(path).writing(path)?;
+        let mut writer = Self { path: path.into(), file, written: 0 };
+        writer.write(&header(version, metadata, tensors))?;
         writer.pad()?;
         Ok(writer)
     }
 
+    /// Writes a tensor's bytes, or the next of them.
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.written += bytes.len();
         DiskWriter(&self.file).write_all(bytes).writing(&self.path)
@@ -151,7 +204,8 @@ impl Writer {
 
     /// Ends a tensor.
     pub fn pad(&mut self) -> Result<()> {
-        self.write(&[0; ALIGNMENT][..self.written.next_multiple_of(ALIGNMENT) - self.written])
+        let padding = self.written.next_multiple_of(ALIGNMENT) - self.written;
+        self.write(&[0; ALIGNMENT][..padding])
     }
 }
 
@@ -163,18 +217,22 @@ pub struct Reader {
 
 impl Reader {
     pub fn open(path: &Path) -> Result<Self> {
-        let mut content = Content::read(&mut BufReader::new(File::open(path).reading(path)?))?;
+        let file = File::open(path).reading(path)?;
+        let mut content = Content::read(&mut BufReader::new(file))?;
         content.metadata.clear();
         Ok(Self { path: path.into(), content })
     }
 
     /// `count` elements of a tensor from `start` on, in f32. Both must be whole blocks.
     pub fn read(&self, name: &str, start: usize, count: usize) -> Result<Tensor> {
-        let whole =
-            self.content.tensor_infos.get(name).ok_or_else(|| input_error!("the file lacks {}", quote(name)))?;
+        let Some(whole) = self.content.tensor_infos.get(name) else {
+            bail!("the file lacks {}", quote(name));
+        };
         let offset = whole.offset + bytes_of(whole.ggml_dtype, start) as u64;
         let piece = TensorInfo { ggml_dtype: whole.ggml_dtype, shape: count.into(), offset };
+
         let mut file = File::open(&self.path).reading(&self.path)?;
-        Ok(piece.read(&mut file, self.content.tensor_data_offset, &Device::Cpu)?.dequantize(&Device::Cpu)?)
+        let blocks = piece.read(&mut file, self.content.tensor_data_offset, &Device::Cpu)?;
+        Ok(blocks.dequantize(&Device::Cpu)?)
     }
 }

@@ -21,25 +21,31 @@ pub enum Sensitivity {
     Usual,
     /// A fused projection for q, k and v.
     Raised,
-    /// The v projection or the MLP's down projection, with its layer's index and the number of layers.
-    ByLayer(usize, usize),
+    /// The v projection or the MLP's down projection, in the layer of this index among so many `layers`.
+    ByLayer {
+        layer: usize,
+        layers: usize,
+    },
     /// The output head, or an embedding that it is tied to.
     High,
+}
+
+/// More bits go to the first and the last eighth of the layers, and to every third layer between.
+fn gets_more_bits(layer: usize, layers: usize) -> bool {
+    layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2
 }
 
 /// The type for a matrix whose rows have `width` elements. If those are not whole blocks, it is a finer type that fits.
 pub fn matrix_type(quant: Quant, sensitivity: Sensitivity, width: usize) -> GgmlDType {
     use GgmlDType::*;
-    // More bits go to the first and the last eighth of the layers, and to every third layer between.
-    let gets_more_bits =
-        |layer, layers: usize| layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
+
     let choices: &[_] = match (quant, sensitivity) {
         (Quant::F32, _) => &[F32],
         (Quant::F16, _) => &[F16],
         (Quant::Bf16, _) => &[BF16],
         (Quant::Q8_0, _) => &[Q8_0],
         (Quant::Q4KM, Sensitivity::High) => &[Q6K, Q8_0],
-        (Quant::Q4KM, Sensitivity::ByLayer(layer, layers)) if gets_more_bits(layer, layers) => &[Q6K, Q8_0],
+        (Quant::Q4KM, Sensitivity::ByLayer { layer, layers }) if gets_more_bits(layer, layers) => &[Q6K, Q8_0],
         (Quant::Q4KM, Sensitivity::Raised) => &[Q5K, Q5_1],
         (Quant::Q4KM, _) => &[Q4K, Q5_0],
     };

@@ -3,17 +3,17 @@
 use candle_core::quantized::GgmlDType;
 
 use super::{
-    architecture::Architecture,
-    conversion::{Change, Conversion, Part, Source, UNCHANGED, in_order},
+    architecture::{Architecture, Constant},
+    conversion::{Change, Conversion, Part, Source, UNCHANGED, View, in_order},
     file::TensorEntry,
     quantization::{Sensitivity, matrix_type},
 };
 use crate::{
     adapter::{
         BaseModule,
-        file::gguf_names::{tensors_of, value_head_order},
+        file::gguf_names::{GgufTensor, tensors_of, value_head_order},
     },
-    error::{Result, input_error},
+    error::{Result, bail},
     export::request::Quant,
     graph::Parameter,
     model::Model,
@@ -63,6 +63,71 @@ const NAMES: [(&str, &str); 38] = [
     ("mamba.norm", "ssm_norm"),
 ];
 
+/// What a parameter is to its module.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Weight,
+    Bias,
+}
+
+impl Role {
+    /// The end of a tensor's name.
+    fn suffix(self) -> &'static str {
+        match self {
+            Self::Weight => ".weight",
+            Self::Bias => ".bias",
+        }
+    }
+}
+
+/// The parts of a parameter's name.
+struct ParameterName<'a> {
+    /// The name without the suffix that gives its role.
+    path: &'a str,
+    role: Role,
+    /// The index of its layer, which is the first number in `path`.
+    layer: Option<&'a str>,
+    /// What follows that index, or else the last part of `path`. [`NAMES`] lists these.
+    short: String,
+}
+
+impl<'a> ParameterName<'a> {
+    fn parse(name: &'a str) -> Self {
+        if let Some(path) = name.strip_suffix(".weight") {
+            return Self::new(path, Role::Weight);
+        }
+        if let Some(path) = name.strip_suffix(".bias") {
+            return Self::new(path, Role::Bias);
+        }
+        if name.contains(".experts.")
+            && let Some(path) = name.strip_suffix("_bias")
+        {
+            return Self::new(path, Role::Bias);
+        }
+        Self::new(name, Role::Weight)
+    }
+
+    fn new(path: &'a str, role: Role) -> Self {
+        let parts: Vec<_> = path.split('.').collect();
+        match parts.iter().position(|part| part.parse::<usize>().is_ok()) {
+            Some(at) => Self { path, role, layer: Some(parts[at]), short: parts[at + 1..].join(".") },
+            None => Self { path, role, layer: None, short: parts[parts.len() - 1].into() },
+        }
+    }
+
+    /// The name of its tensor, given what llama.cpp calls it.
+    fn in_file(&self, stem: &str) -> String {
+        let suffix = match stem {
+            "ssm_a" | "ssm_d" | "ssm_dt.bias" | "ffn_gate_inp.scale" | "ffn_down_exps.scale" => "",
+            _ => self.role.suffix(),
+        };
+        match self.layer {
+            Some(layer) => format!("blk.{layer}.{stem}{suffix}"),
+            None => format!("{stem}{suffix}"),
+        }
+    }
+}
+
 /// What the conversions of all parameters depend on.
 struct Planner<'a> {
     model: &'a Model,
@@ -72,136 +137,203 @@ struct Planner<'a> {
     has_head: bool,
 }
 
-/// The conversions of all of a model's parameters. With `is_untied`, a tied head gets a tensor of its own.
-pub fn plan(model: &Model, architecture: &Architecture, is_untied: bool, quant: Quant) -> Result<Vec<Conversion>> {
-    let tied = model.base_modules.modules.iter().find(|module| module.is_tied_head());
-    let copied = tied.filter(|_| is_untied || architecture.needs_own_head());
-    let planner = Planner { model, architecture, quant, has_head: tied.is_none() || copied.is_some() };
-    let constants = architecture.constants.iter().map(|(name, values)| {
-        let source = Source::Constant(values.clone());
-        Ok(Conversion::plain(source, format!("{name}.weight"), [1, values.len(), 1], vec![values.len()]))
-    });
-    let own = model.graph().parameters().into_iter().map(|parameter| (parameter.name().to_owned(), parameter));
-    let all = own.chain(copied.map(|head| (format!("{}.weight", head.path), head.weight.clone())));
-    constants.chain(all.map(|(name, parameter)| planner.conversion(&parameter, &name))).collect()
+/// The conversions of all of a model's parameters. With `unties_head`, a tied head gets a tensor of its own.
+pub fn plan(model: &Model, architecture: &Architecture, unties_head: bool, quant: Quant) -> Result<Vec<Conversion>> {
+    let tied_head = model.base_modules.modules.iter().find(|module| module.is_tied_head());
+    let has_head = tied_head.is_none() || unties_head || architecture.needs_own_head();
+    let planner = Planner { model, architecture, quant, has_head };
+
+    let mut conversions: Vec<_> = architecture.constants.iter().map(of_constant).collect();
+    for parameter in model.graph().parameters() {
+        conversions.push(planner.conversion(&parameter, parameter.name())?);
+    }
+    if let Some(head) = tied_head
+        && has_head
+    {
+        conversions.push(planner.conversion(&head.weight, &format!("{}.weight", head.path))?);
+    }
+    Ok(conversions)
+}
+
+/// One tensor in f32 with all the values as they are.
+fn of_constant(constant: &Constant) -> Conversion {
+    let count = constant.values.len();
+    let entry = TensorEntry { name: format!("{}.weight", constant.stem), shape: vec![count], dtype: GgmlDType::F32 };
+    Conversion {
+        source: Source::Constant(constant.values.clone()),
+        view: View { experts: 1, rows: count, columns: 1 },
+        columns: in_order(1),
+        change: UNCHANGED,
+        parts: vec![Part { entry, rows: in_order(count) }],
+    }
 }
 
 impl Planner<'_> {
     fn conversion(&self, parameter: &Parameter, name: &str) -> Result<Conversion> {
         let source = Source::Parameter { parameter: parameter.clone(), name: name.into() };
-        let suffixes = [".weight", ".bias"].into_iter().chain(name.contains(".experts.").then_some("_bias"));
-        let (path, is_bias) = suffixes
-            .into_iter()
-            .find_map(|suffix| Some((name.strip_suffix(suffix)?, suffix != ".weight")))
-            .unwrap_or((name, false));
-        let module = self.model.base_modules.get(path).filter(|module| module.weight.shape().len() > 1);
-        let conversion = match module {
-            Some(module) => self.of_projection(source, module, is_bias),
-            None => self.of_other(source, parameter.shape(), path, is_bias),
+        let parsed = ParameterName::parse(name);
+        let conversion = match self.model.base_modules.get(parsed.path) {
+            Some(module) if module.weight.shape().len() > 1 => self.of_projection(source, module, parsed.role),
+            _ => self.of_other(source, parameter.shape(), &parsed),
         };
-        let is_taken = |part: &Part| !is_bias || self.architecture.takes_bias(&part.entry.name);
-        conversion
-            .filter(|conversion| !conversion.parts.is_empty() && conversion.parts.iter().all(is_taken))
-            .ok_or_else(|| {
-                input_error!(
-                    "llama.cpp's `{}` has no tensor for {}: use `--format merged`",
-                    self.architecture.name,
-                    quote(name)
-                )
-            })
+
+        let is_read = |part: &Part| parsed.role == Role::Weight || self.architecture.takes_bias(&part.entry.name);
+        if let Some(conversion) = conversion
+            && conversion.parts.iter().all(is_read)
+        {
+            return Ok(conversion);
+        }
+        bail!("llama.cpp's `{}` has no tensor for {}: use `--format merged`", self.architecture.name, quote(name))
     }
 
     /// The weight or bias of a linear layer, or of a layer of experts.
-    fn of_projection(&self, source: Source, module: &BaseModule, is_bias: bool) -> Option<Conversion> {
-        let (input, output) = module.widths();
-        let (stems, columns) = match module.experts() {
-            Some(_) => (self.experts_tensors(module)?, in_order(input)),
-            None => {
-                let tensors = tensors_of(module, &self.model.base_modules);
-                let columns = tensors.first()?.columns.clone();
-                (tensors.into_iter().map(|tensor| (tensor.stem, tensor.rows)).collect(), columns)
-            }
+    fn of_projection(&self, source: Source, module: &BaseModule, role: Role) -> Option<Conversion> {
+        let tensors = match module.experts() {
+            Some(_) => self.experts_tensors(module)?,
+            None => tensors_of(module, &self.model.base_modules),
         };
-        let part = |(stem, rows): (String, Vec<u32>)| {
-            let sensitivity = match stem.rsplit('.').next().unwrap_or_default() {
-                "output" => Sensitivity::High,
-                "attn_qkv" => Sensitivity::Raised,
-                "attn_v" | "ffn_down" | "ffn_down_exps" | "ffn_down_shexp" => {
-                    Sensitivity::ByLayer(module.layer().unwrap_or(0), self.architecture.layers)
-                }
-                _ => Sensitivity::Usual,
-            };
-            // Rounding a router would send tokens to other experts.
-            let is_exact = is_bias || module.is_router || output == 1;
-            let dtype = if is_exact { GgmlDType::F32 } else { matrix_type(self.quant, sensitivity, input) };
-            let shape = module.experts().into_iter().chain([rows.len()]).chain((!is_bias).then_some(input)).collect();
-            let name = format!("{stem}.{}", if is_bias { "bias" } else { "weight" });
-            Part { entry: TensorEntry { name, shape, dtype }, rows }
+        let first = tensors.first()?;
+        let columns = match role {
+            Role::Weight => first.columns.clone(),
+            Role::Bias => in_order(1),
         };
-        let columns = if is_bias { in_order(1) } else { columns };
-        let view = [module.experts().unwrap_or(1), output, columns.len()];
-        Some(Conversion { source, view, columns, change: UNCHANGED, parts: stems.into_iter().map(part).collect() })
+
+        let (_, output) = module.widths();
+        let view = View { experts: module.experts().unwrap_or(1), rows: output, columns: columns.len() };
+        let parts = tensors.into_iter().map(|tensor| self.projection_part(module, tensor, role)).collect();
+        Some(Conversion { source, view, columns, change: UNCHANGED, parts })
     }
 
-    /// The stem and the rows of each tensor of a layer of experts.
-    fn experts_tensors(&self, module: &BaseModule) -> Option<Vec<(String, Vec<u32>)>> {
-        let rows = in_order(module.widths().1);
-        let (gate, up) = match self.architecture.name {
-            "gpt-oss" => rows.iter().partition(|row| *row % 2 == 0),
-            _ => rows.iter().partition(|&&row| (row as usize) < rows.len() / 2),
-        };
-        let tensors = match (module.leaf(), self.architecture.name) {
-            ("down_proj", _) => vec![("down", rows)],
-            (_, "gemma4") => vec![("gate_up", rows)],
-            _ => vec![("gate", gate), ("up", up)],
-        };
+    fn projection_part(&self, module: &BaseModule, tensor: GgufTensor, role: Role) -> Part {
+        let (input, output) = module.widths();
+
+        let mut shape = Vec::new();
+        if let Some(experts) = module.experts() {
+            shape.push(experts);
+        }
+        shape.push(tensor.rows.len());
+        if role == Role::Weight {
+            shape.push(input);
+        }
+
+        // Rounding a router would send tokens to other experts.
+        let is_exact = role == Role::Bias || module.is_router || output == 1;
+        let dtype =
+            if is_exact { GgmlDType::F32 } else { matrix_type(self.quant, self.sensitivity(module, &tensor), input) };
+
+        let name = format!("{}{}", tensor.stem, role.suffix());
+        Part { entry: TensorEntry { name, shape, dtype }, rows: tensor.rows }
+    }
+
+    fn sensitivity(&self, module: &BaseModule, tensor: &GgufTensor) -> Sensitivity {
+        match tensor.stem.rsplit('.').next().unwrap_or_default() {
+            "output" => Sensitivity::High,
+            "attn_qkv" => Sensitivity::Raised,
+            "attn_v" | "ffn_down" | "ffn_down_exps" | "ffn_down_shexp" => {
+                Sensitivity::ByLayer { layer: module.layer().unwrap_or(0), layers: self.architecture.layers }
+            }
+            _ => Sensitivity::Usual,
+        }
+    }
+
+    /// The tensors that llama.cpp makes of a layer of experts.
+    fn experts_tensors(&self, module: &BaseModule) -> Option<Vec<GgufTensor>> {
         let layer = module.layer()?;
-        Some(tensors.into_iter().map(|(name, rows)| (format!("blk.{layer}.ffn_{name}_exps"), rows)).collect())
+        let (input, output) = module.widths();
+        let rows = in_order(output);
+        if module.leaf() == "down_proj" {
+            return Some(vec![experts_tensor(layer, "down", rows, input)]);
+        }
+        if self.architecture.name == "gemma4" {
+            return Some(vec![experts_tensor(layer, "gate_up", rows, input)]);
+        }
+
+        let (gate, up) = match self.architecture.name {
+            "gpt-oss" => rows.iter().partition(|&&row| row % 2 == 0),
+            _ => rows.iter().partition(|&&row| (row as usize) < output / 2),
+        };
+        Some(vec![experts_tensor(layer, "gate", gate, input), experts_tensor(layer, "up", up, input)])
     }
 
     /// An embedding, a norm, or one of the small parameters of a recurrent layer.
-    fn of_other(&self, source: Source, shape: &[usize], path: &str, is_bias: bool) -> Option<Conversion> {
-        let (architecture, parts) = (self.architecture, path.split('.').collect::<Vec<_>>());
-        let number = parts.iter().position(|part| part.parse::<usize>().is_ok());
-        let short = parts[number.map_or(parts.len() - 1, |at| at + 1)..].join(".");
-        let stem = match short.as_str() {
-            "post_attention_layernorm" if architecture.names_post_attention_norm() => "post_attention_norm",
-            _ => NAMES.iter().find(|(ours, _)| *ours == short)?.1,
+    fn of_other(&self, source: Source, shape: &[usize], name: &ParameterName) -> Option<Conversion> {
+        let stem = self.stem_of(&name.short)?;
+        let view = View { experts: 1, rows: shape[0], columns: shape[1..].iter().product() };
+
+        let entry = TensorEntry {
+            name: name.in_file(stem),
+            shape: self.stored_shape(&name.short, shape),
+            dtype: self.dtype_of_other(stem, view.columns),
         };
-        let suffix = match stem {
-            "ssm_a" | "ssm_d" | "ssm_dt.bias" | "ffn_gate_inp.scale" | "ffn_down_exps.scale" => "",
-            _ if is_bias => ".bias",
-            _ => ".weight",
+        let part = Part { entry, rows: self.row_order(&name.short, view.rows) };
+        Some(Conversion { source, view, columns: in_order(view.columns), change: self.change(stem), parts: vec![part] })
+    }
+
+    /// What llama.cpp calls the parameter with this `short` name.
+    fn stem_of(&self, short: &str) -> Option<&'static str> {
+        if short == "post_attention_layernorm" && self.architecture.names_post_attention_norm() {
+            return Some("post_attention_norm");
+        }
+        let (_, stem) = NAMES.iter().find(|(ours, _)| *ours == short)?;
+        Some(stem)
+    }
+
+    fn stored_shape(&self, short: &str, shape: &[usize]) -> Vec<usize> {
+        let rows = shape[0];
+        if short == "mamba.A_log" || short == "mamba.D" {
+            return vec![rows, 1];
+        }
+        if short == "mamba.norm"
+            && let Some(heads) = self.model.base_modules.scan_heads
+        {
+            return vec![heads.key, rows / heads.key];
+        }
+        if shape.len() == 1 {
+            return vec![rows];
+        }
+        vec![rows, shape[1..].iter().product()]
+    }
+
+    /// Only the embeddings are rounded.
+    fn dtype_of_other(&self, stem: &str, columns: usize) -> GgmlDType {
+        if !stem.ends_with("token_embd") {
+            return GgmlDType::F32;
+        }
+        let is_head = stem == "token_embd" && !self.has_head;
+        let sensitivity = if is_head { Sensitivity::High } else { Sensitivity::Usual };
+        matrix_type(self.quant, sensitivity, columns)
+    }
+
+    /// For each of a tensor's `count` rows, the index of the parameter's row.
+    fn row_order(&self, short: &str, count: usize) -> Vec<u32> {
+        let mut rows = in_order(count);
+        let Some(heads) = self.model.base_modules.scan_heads else {
+            return rows;
         };
-        let name = format!("{}{stem}{suffix}", number.map(|at| format!("blk.{}.", parts[at])).unwrap_or_default());
-        let (rows, columns) = (shape[0], shape[1..].iter().product());
-        let heads = self.model.base_modules.scan_heads;
-        let stored_shape = match (short.as_str(), heads) {
-            ("mamba.A_log" | "mamba.D", _) => vec![rows, 1],
-            ("mamba.norm", Some(heads)) => vec![heads.key, rows / heads.key],
-            _ if shape.len() == 1 => vec![rows],
-            _ => vec![rows, columns],
-        };
-        let mut conversion = Conversion::plain(source, name, [1, rows, columns], stored_shape);
-        let Part { entry, rows } = &mut conversion.parts[0];
-        match (short.as_str(), heads) {
-            ("linear_attn.conv1d", Some(heads)) => {
-                value_head_order(&mut rows[2 * heads.key * heads.key_size..], heads, heads.value_size)
+
+        match short {
+            "linear_attn.conv1d" => {
+                let queries_and_keys = 2 * heads.key * heads.key_size;
+                value_head_order(&mut rows[queries_and_keys..], heads, heads.value_size);
             }
-            ("linear_attn.A_log" | "linear_attn.dt_bias", Some(heads)) => value_head_order(rows, heads, 1),
+            "linear_attn.A_log" | "linear_attn.dt_bias" => value_head_order(&mut rows, heads, 1),
             _ => {}
         }
-        if stem.ends_with("token_embd") {
-            let is_head = stem == "token_embd" && !self.has_head;
-            entry.dtype =
-                matrix_type(self.quant, if is_head { Sensitivity::High } else { Sensitivity::Usual }, columns);
-        }
-        let shift = f64::from(architecture.norms_add_one() && stem.ends_with("_norm") && stem != "ssm_norm");
-        conversion.change = match stem {
-            "ssm_a" => Change::NegatedExp,
-            "attn_q_norm" => Change::Affine(shift, architecture.query_factor),
-            _ => Change::Affine(shift, 1.0),
-        };
-        Some(conversion)
+        rows
     }
+
+    fn change(&self, stem: &str) -> Change {
+        if stem == "ssm_a" {
+            return Change::NegatedExp;
+        }
+        let adds_one = self.architecture.norms_add_one() && stem.ends_with("_norm") && stem != "ssm_norm";
+        let shift = if adds_one { 1.0 } else { 0.0 };
+        let factor = if stem == "attn_q_norm" { self.architecture.query_factor } else { 1.0 };
+        Change::Affine { shift, factor }
+    }
+}
+
+/// The tensor that has these `rows` of each of a layer's experts, with all their `columns` in order.
+fn experts_tensor(layer: usize, projection: &str, rows: Vec<u32>, columns: usize) -> GgufTensor {
+    GgufTensor { stem: format!("blk.{layer}.ffn_{projection}_exps"), rows, columns: in_order(columns) }
 }

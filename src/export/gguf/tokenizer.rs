@@ -1,81 +1,16 @@
 //! Describes a tokenizer, its chat template and its stop tokens in GGUF's keys.
-//!
-//! llama.cpp does not read a tokenizer's pipeline. It has a fixed set of ways to split text into words, and a file names
-//! one. Regular expressions can be spelled in many ways, so the name is found by splitting a test text with each.
 
 use std::collections::HashMap;
 
-use fancy_regex::Regex;
 use serde::Deserialize;
 use serde_json::json;
-use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
+use tokenizers::{AddedToken, Encoding, Tokenizer};
 
-use super::{architecture::Architecture, file::Metadata};
+use super::{architecture::Architecture, file::Metadata, pre_tokenizer};
 use crate::{
     data::Encoder,
     error::{Error, Result, bail},
 };
-
-/// A text that each of the known ways splits differently, and that shows most other changes to a pattern.
-const TEST_TEXT: &str = "It's WE'LL they'Re I'd camelCase HTTPServer (x) $y\tz  1234567 a1b22 3.14 ٣٤ cafe\u{301}s \
-                         e\u{301}! नमस्ते 日本語、です。 🙂🙂 a_b-c...\n\n/usr/bin;\n/x \r\n  \n   end  ";
-
-const CONTRACTIONS: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
-const GPT2_WORDS: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
-
-/// llama.cpp's names for ways to split text, each with the patterns that are applied in turn.
-fn known_splits() -> [(&'static str, Vec<String>); 7] {
-    let (lead, spaces) = (r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+");
-    let plain = |letters: &str, digits: &str| {
-        vec![format!(r"{CONTRACTIONS}|{lead}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{spaces}")]
-    };
-    let (upper, lower) = (r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
-    let by_case = |ending: &str, digits: &str| {
-        let words = format!("{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}");
-        vec![format!(r"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{spaces}")]
-    };
-    [
-        ("gpt-2", vec![GPT2_WORDS.into()]),
-        ("smollm", vec![r"\p{N}".into(), GPT2_WORDS.into()]),
-        ("dbrx", plain(r"\p{L}", r"\p{N}{1,3}")),
-        ("qwen2", plain(r"\p{L}", r"\p{N}")),
-        ("qwen35", plain(r"\p{L}\p{M}", r"\p{N}")),
-        ("tekken", by_case("", r"\p{N}")),
-        ("gpt-4o", by_case(&format!("{CONTRACTIONS}?"), r"\p{N}{1,3}")),
-    ]
-}
-
-/// The byte offsets at which the patterns cut the test text, with 0 and its length.
-fn cuts(patterns: &[String]) -> Result<Vec<usize>> {
-    let mut cuts = vec![0, TEST_TEXT.len()];
-    for pattern in patterns {
-        let regex = Regex::new(pattern).map_err(Error::failure)?;
-        for piece in cuts.clone().windows(2) {
-            for found in regex.find_iter(&TEST_TEXT[piece[0]..piece[1]]).flatten() {
-                cuts.extend([piece[0] + found.start(), piece[0] + found.end()]);
-            }
-        }
-        cuts.sort_unstable();
-        cuts.dedup();
-    }
-    Ok(cuts)
-}
-
-/// llama.cpp's name for the way in which a byte-level tokenizer splits text.
-fn split_name(tokenizer: &tokenizers::Tokenizer, ignores_merges: bool) -> Result<&'static str> {
-    let mut text = PreTokenizedString::from(TEST_TEXT);
-    tokenizer.get_pre_tokenizer().map(|split| split.pre_tokenize(&mut text)).transpose().map_err(Error::failure)?;
-    let pieces = text.get_splits(OffsetReferential::Original, OffsetType::Byte);
-    let own: Vec<_> = std::iter::once(0).chain(pieces.iter().map(|(_, (_, end), _)| *end)).collect();
-    let adds_no_space = pieces.first().is_some_and(|(piece, ..)| TEST_TEXT.starts_with(piece));
-    for (name, patterns) in known_splits() {
-        if adds_no_space && cuts(&patterns)? == own {
-            // Llama 3's differs only in `ignore_merges`: a word that is in the vocabulary is not split.
-            return Ok(if name == "dbrx" && ignores_merges { "llama-bpe" } else { name });
-        }
-    }
-    bail!("llama.cpp has no pre-tokenizer that splits text as this model's tokenizer does: use `--format merged`")
-}
 
 /// The `model` of a tokenizer.json, if that is BPE.
 #[derive(Deserialize)]
@@ -97,105 +32,238 @@ enum TokenType {
     Byte = 6,
 }
 
-/// Adds the tokenizer's keys to `metadata`. Returns whether they ask for a BOS token before every prompt.
+/// A token as the file lists it.
+struct Token {
+    text: String,
+    kind: TokenType,
+}
+
+/// The BOS token as the file describes it.
+pub struct Bos {
+    id: Option<u32>,
+    /// Whether the file asks for it before every prompt.
+    pub adds_bos: bool,
+}
+
+/// Writes the keys of one tokenizer.
+struct KeyWriter<'a> {
+    encoder: &'a Encoder,
+    tokenizer: &'a Tokenizer,
+    bpe: Bpe,
+    architecture: &'a Architecture,
+    metadata: &'a mut Metadata,
+    differences: &'a mut Vec<String>,
+}
+
+/// Adds the tokenizer's keys to `metadata`, and to `differences` a sentence for each way in which llama.cpp differs.
 pub fn describe(
     encoder: &Encoder,
     architecture: &Architecture,
     metadata: &mut Metadata,
     differences: &mut Vec<String>,
-) -> Result<bool> {
+) -> Result<Bos> {
     let tokenizer = &encoder.tokenizer.inner;
     let Ok(bpe) = serde_json::from_value::<Bpe>(json!(tokenizer.get_model())) else {
-        bail!("only a BPE tokenizer can be written to GGUF: use `--format merged`")
+        bail!("only a BPE tokenizer can be written to GGUF: use `--format merged`");
     };
-    let added = tokenizer.get_added_tokens_decoder();
-    let entry = |id: u32| {
-        let Some(text) = tokenizer.id_to_token(id).filter(|text| tokenizer.token_to_id(text) == Some(id)) else {
-            return (format!("[PAD{id}]"), TokenType::Unused);
-        };
-        let is_byte = bpe.byte_fallback && text.len() == 6 && text.starts_with("<0x") && text.ends_with('>');
-        match added.get(&id).map(|token| token.special) {
-            _ if is_byte => (text, TokenType::Byte),
-            _ if bpe.byte_fallback && bpe.unk_token.as_ref() == Some(&text) => (text, TokenType::Unknown),
-            Some(true) => (text, TokenType::Control),
-            // llama.cpp looks for these in the text as it is given.
-            Some(false) if bpe.byte_fallback => (text.replace('▁', " "), TokenType::UserDefined),
-            Some(false) => (text, TokenType::UserDefined),
-            None => (text, TokenType::Normal),
-        }
-    };
-    let (texts, types): (Vec<_>, Vec<_>) = (0..architecture.vocabulary as u32).map(entry).unzip();
-    metadata.set("tokenizer.ggml.tokens", texts.iter().map(String::as_str).collect::<Vec<_>>());
-    metadata.set("tokenizer.ggml.token_type", types.into_iter().map(|kind| kind as i32).collect::<Vec<_>>());
+    let mut writer = KeyWriter { encoder, tokenizer, bpe, architecture, metadata, differences };
 
-    let encode = |text: &str, special: bool| tokenizer.encode(text, special).map_err(Error::failure);
-    if bpe.byte_fallback {
-        let has_space = |text: &str| Ok::<_, Error>(encode(text, false)?.get_tokens().concat().ends_with("▁a"));
-        let adds_space = has_space("a")?;
-        metadata.set("tokenizer.ggml.add_space_prefix", adds_space);
-        if let Some(eos) = encoder.tokenizer.eos().filter(|_| adds_space)
-            && !has_space(&format!("{eos}a"))?
-        {
-            differences
-                .push("llama.cpp puts a space after each special token, and this model's tokenizer does not.".into());
-        }
+    let tokens = writer.tokens();
+    writer.set_tokens(&tokens);
+    if writer.bpe.byte_fallback {
+        writer.set_space_prefix()?;
     }
-    if bpe.byte_fallback && architecture.name != "gemma4" {
-        // SentencePiece joins first the pair whose result has the highest score.
-        let ranks: HashMap<_, _> =
-            bpe.merges.iter().enumerate().rev().map(|(rank, (left, right))| (format!("{left}{right}"), rank)).collect();
-        let score = |text: &String| -(*ranks.get(text).unwrap_or(&bpe.merges.len()) as f32);
-        metadata.set("tokenizer.ggml.model", "llama");
-        metadata.set("tokenizer.ggml.pre", "default");
-        metadata.set("tokenizer.ggml.scores", texts.iter().map(score).collect::<Vec<_>>());
+    if writer.bpe.byte_fallback && architecture.name != "gemma4" {
+        writer.set_scores(&tokens);
     } else {
-        let merges: Vec<_> = bpe.merges.iter().map(|(left, right)| format!("{left} {right}")).collect();
-        metadata.set("tokenizer.ggml.merges", merges.iter().map(String::as_str).collect::<Vec<_>>());
-        metadata.set("tokenizer.ggml.model", if bpe.byte_fallback { "gemma4" } else { "gpt2" });
-        if !bpe.byte_fallback {
-            metadata.set("tokenizer.ggml.pre", split_name(tokenizer, bpe.ignore_merges)?);
+        writer.set_merges()?;
+    }
+
+    let bos = writer.choose_bos()?;
+    writer.set_special_tokens(&bos);
+    writer.set_chat_templates();
+    Ok(bos)
+}
+
+impl KeyWriter<'_> {
+    /// A token for each row of the model's embedding.
+    fn tokens(&self) -> Vec<Token> {
+        let added = self.tokenizer.get_added_tokens_decoder();
+        (0..self.architecture.vocabulary as u32).map(|id| self.token(id, added.get(&id))).collect()
+    }
+
+    /// The token of this `id`. `added` is its entry among the tokenizer's added tokens.
+    fn token(&self, id: u32, added: Option<&AddedToken>) -> Token {
+        let text = match self.tokenizer.id_to_token(id) {
+            Some(text) if self.tokenizer.token_to_id(&text) == Some(id) => text,
+            _ => return Token { text: format!("[PAD{id}]"), kind: TokenType::Unused },
+        };
+
+        if self.bpe.byte_fallback {
+            if text.len() == 6 && text.starts_with("<0x") && text.ends_with('>') {
+                return Token { text, kind: TokenType::Byte };
+            }
+            if self.bpe.unk_token.as_ref() == Some(&text) {
+                return Token { text, kind: TokenType::Unknown };
+            }
+        }
+
+        let Some(added) = added else {
+            return Token { text, kind: TokenType::Normal };
+        };
+        if added.special {
+            return Token { text, kind: TokenType::Control };
+        }
+        // llama.cpp looks for these in the text as it is given.
+        let text = if self.bpe.byte_fallback { text.replace('▁', " ") } else { text };
+        Token { text, kind: TokenType::UserDefined }
+    }
+
+    fn set_tokens(&mut self, tokens: &[Token]) {
+        let texts: Vec<_> = tokens.iter().map(|token| token.text.as_str()).collect();
+        self.metadata.set("tokenizer.ggml.tokens", texts);
+
+        let kinds: Vec<_> = tokens.iter().map(|token| token.kind as i32).collect();
+        self.metadata.set("tokenizer.ggml.token_type", kinds);
+    }
+
+    fn encode_plain(&self, text: &str) -> Result<Encoding> {
+        self.tokenizer.encode(text, false).map_err(Error::failure)
+    }
+
+    fn encode_with_special_tokens(&self, text: &str) -> Result<Encoding> {
+        self.tokenizer.encode(text, true).map_err(Error::failure)
+    }
+
+    /// Whether the tokenizer puts a space before a word that directly follows `start`.
+    fn adds_space_after(&self, start: &str) -> Result<bool> {
+        let encoding = self.encode_plain(&format!("{start}a"))?;
+        Ok(encoding.get_tokens().concat().ends_with("▁a"))
+    }
+
+    fn set_space_prefix(&mut self) -> Result<()> {
+        let adds_space = self.adds_space_after("")?;
+        self.metadata.set("tokenizer.ggml.add_space_prefix", adds_space);
+
+        if adds_space
+            && let Some(eos) = self.encoder.tokenizer.eos()
+            && !self.adds_space_after(eos)?
+        {
+            let difference = "llama.cpp puts a space after each special token, and this model's tokenizer does not.";
+            self.differences.push(difference.into());
+        }
+        Ok(())
+    }
+
+    /// Describes it as SentencePiece, which joins first the pair whose result has the highest score.
+    fn set_scores(&mut self, tokens: &[Token]) {
+        let mut ranks = HashMap::with_capacity(self.bpe.merges.len());
+        for (rank, (left, right)) in self.bpe.merges.iter().enumerate() {
+            ranks.entry(format!("{left}{right}")).or_insert(rank);
+        }
+
+        let mut scores = Vec::with_capacity(tokens.len());
+        for token in tokens {
+            let rank = ranks.get(&token.text).copied().unwrap_or(self.bpe.merges.len());
+            scores.push(-(rank as f32));
+        }
+
+        self.metadata.set("tokenizer.ggml.model", "llama");
+        self.metadata.set("tokenizer.ggml.pre", "default");
+        self.metadata.set("tokenizer.ggml.scores", scores);
+    }
+
+    /// Describes it by its list of merges.
+    fn set_merges(&mut self) -> Result<()> {
+        let merges: Vec<_> = self.bpe.merges.iter().map(|(left, right)| format!("{left} {right}")).collect();
+        let merges: Vec<_> = merges.iter().map(String::as_str).collect();
+        self.metadata.set("tokenizer.ggml.merges", merges);
+
+        if self.bpe.byte_fallback {
+            self.metadata.set("tokenizer.ggml.model", "gemma4");
+        } else {
+            self.metadata.set("tokenizer.ggml.model", "gpt2");
+            self.metadata.set("tokenizer.ggml.pre", pre_tokenizer::name_of(self.tokenizer, self.bpe.ignore_merges)?);
+        }
+        Ok(())
+    }
+
+    /// The id of the token that the tokenizer's config has under a `key` such as `bos_token`.
+    fn special_id(&self, key: &str) -> Option<u32> {
+        let text = self.encoder.tokenizer.specials.get(key)?.as_str()?;
+        self.tokenizer.token_to_id(text)
+    }
+
+    /// The token that the tokenizer puts before a text by itself, if any.
+    fn added_first_token(&self) -> Result<Option<u32>> {
+        let plain = self.encode_plain("a")?;
+        let whole = self.encode_with_special_tokens("a")?;
+        let first = whole.get_ids().first();
+        Ok(if first == plain.get_ids().first() { None } else { first.copied() })
+    }
+
+    fn choose_bos(&mut self) -> Result<Bos> {
+        let added_first = self.added_first_token()?;
+        let id = added_first.or(self.special_id("bos_token"));
+        let prompt = self.encoder.prompt_within("a", usize::MAX)?.unwrap_or_default();
+        let begins_prompts = id.is_some() && prompt.first() == id.as_ref();
+
+        // llama.cpp adds one for Gemma 4's tokenizer, whatever it is told.
+        let is_forced = self.bpe.byte_fallback && self.architecture.name == "gemma4";
+        if is_forced && !begins_prompts {
+            let difference = "llama.cpp puts a BOS token before each prompt, and this model's prompts have none.";
+            self.differences.push(difference.into());
+        }
+        Ok(Bos { id, adds_bos: is_forced || (added_first.is_some() && begins_prompts) })
+    }
+
+    fn is_in_vocabulary(&self, id: u32) -> bool {
+        (id as usize) < self.architecture.vocabulary
+    }
+
+    /// Gives a role such as `eos` to a token, if there is one and the model has it.
+    fn set_role(&mut self, role: &str, id: Option<u32>) {
+        if let Some(id) = id
+            && self.is_in_vocabulary(id)
+        {
+            self.metadata.set(&format!("tokenizer.ggml.{role}_token_id"), id);
         }
     }
 
-    let special = |name: &str| tokenizer.token_to_id(encoder.tokenizer.specials.get(name)?.as_str()?);
-    let (bare, whole) = (encode("a", false)?, encode("a", true)?);
-    let added_first = whole.get_ids().first().copied().filter(|first| bare.get_ids().first() != Some(first));
-    let prompt = encoder.prompt_within("a", usize::MAX)?.unwrap_or_default();
-    let bos = added_first.or(special("bos_token"));
-    let begins_with_bos = bos.is_some() && prompt.first() == bos.as_ref();
-    // llama.cpp adds one for Gemma 4's tokenizer, whatever it is told.
-    let is_forced = bpe.byte_fallback && architecture.name == "gemma4";
-    let adds_bos = is_forced || added_first.is_some() && begins_with_bos;
-    if is_forced && !begins_with_bos {
-        differences.push("llama.cpp puts a BOS token before each prompt, and this model's prompts have none.".into());
+    fn set_special_tokens(&mut self, bos: &Bos) {
+        self.metadata.set("tokenizer.ggml.add_bos_token", bos.adds_bos);
+        self.metadata.set("tokenizer.ggml.add_eos_token", false);
+
+        let stops: Vec<_> = self.encoder.stops.iter().copied().filter(|&id| self.is_in_vocabulary(id)).collect();
+        // A template may write the tokenizer's own EOS, so that keeps its role.
+        let eos = self.special_id("eos_token").or(stops.first().copied());
+        let mut other_stops = stops.iter().copied().filter(|&id| Some(id) != eos);
+
+        self.set_role("bos", bos.id.or(eos));
+        self.set_role("eos", eos);
+        self.set_role("eot", other_stops.next());
+        self.set_role("eom", other_stops.next());
+        self.set_role("unknown", self.special_id("unk_token"));
+        self.set_role("padding", self.special_id("pad_token"));
+        if other_stops.next().is_some() {
+            self.differences.push("llama.cpp is told only the first three of the model's stop tokens.".into());
+        }
+
+        // Ollama reads this list.
+        let all_stops: Vec<_> = stops.iter().map(|&id| id as i32).collect();
+        self.metadata.set("tokenizer.ggml.eos_token_ids", all_stops);
     }
-    metadata.set("tokenizer.ggml.add_bos_token", adds_bos);
-    metadata.set("tokenizer.ggml.add_eos_token", false);
-    let is_known = |id: &u32| (*id as usize) < architecture.vocabulary;
-    let stops: Vec<_> = encoder.stops.iter().copied().filter(is_known).collect();
-    // A template may write the tokenizer's own EOS, so that keeps its role.
-    let eos = special("eos_token").or(stops.first().copied());
-    let mut others = stops.iter().copied().filter(|&id| Some(id) != eos);
-    let roles = [
-        ("bos", bos.or(eos)),
-        ("eos", eos),
-        ("eot", others.next()),
-        ("eom", others.next()),
-        ("unknown", special("unk_token")),
-        ("padding", special("pad_token")),
-    ];
-    for (role, id) in roles {
-        id.filter(is_known).into_iter().for_each(|id| metadata.set(&format!("tokenizer.ggml.{role}_token_id"), id));
+
+    fn set_chat_templates(&mut self) {
+        let Some(template) = self.encoder.template_source() else {
+            return;
+        };
+        self.metadata.set("tokenizer.chat_template", template);
+
+        if self.encoder.own_template.is_none()
+            && let Some(for_tools) = self.encoder.tokenizer.tool_template.as_deref()
+        {
+            self.metadata.set("tokenizer.chat_template.tool_use", for_tools);
+        }
     }
-    if others.next().is_some() {
-        differences.push("llama.cpp is told only the first three of the model's stop tokens.".into());
-    }
-    // Ollama reads this list.
-    metadata.set("tokenizer.ggml.eos_token_ids", stops.into_iter().map(|id| id as i32).collect::<Vec<_>>());
-    if let Some(template) = encoder.template_source() {
-        metadata.set("tokenizer.chat_template", template);
-        let for_tools = encoder.tokenizer.tool_template.as_deref().filter(|_| encoder.own_template.is_none());
-        for_tools.into_iter().for_each(|template| metadata.set("tokenizer.chat_template.tool_use", template));
-    }
-    Ok(adds_bos)
 }

@@ -1,0 +1,115 @@
+//! The keys of a model's attention layers: their heads, their sliding windows, and the KV that they share.
+
+use super::{KeyWriter, layer_of, period};
+use crate::{
+    error::{Result, input_error},
+    nn::{Attention, KvSharing},
+    ops::Heads,
+};
+
+fn slides(layer: &Attention) -> bool {
+    layer.heads().window.is_some()
+}
+
+impl<'a> KeyWriter<'a> {
+    pub(super) fn attention_layers(&self) -> impl Iterator<Item = &'a Attention> {
+        self.attention.iter().flatten().copied()
+    }
+
+    /// The first attention layer that has a sliding window.
+    pub(super) fn first_sliding(&self) -> Option<&'a Attention> {
+        self.attention_layers().find(|layer| slides(layer))
+    }
+
+    /// The attention layer that gives the values of the keys without `_swa`.
+    pub(super) fn main_attention(&self) -> Result<&'a Attention> {
+        let first_global = self.attention_layers().find(|layer| !slides(layer));
+        let found = first_global.or(self.first_sliding());
+        found.ok_or_else(|| input_error!("llama.cpp cannot run a model that has no attention layer"))
+    }
+
+    pub(super) fn set_heads(&mut self) -> Result<()> {
+        let Heads { query, key_value, size, scale, .. } = self.main_attention()?.heads();
+        self.set("attention.head_count", query);
+        if self.is(&["lfm2", "granitehybrid", "gemma4"]) {
+            let by_layer: Vec<_> =
+                self.attention.iter().map(|layer| layer.map_or(0, |layer| layer.heads().key_value)).collect();
+            self.set_by_layer("attention.head_count_kv", &by_layer);
+        } else {
+            self.set("attention.head_count_kv", key_value);
+        }
+
+        self.set("attention.key_length", size);
+        self.set("attention.value_length", size);
+        if self.is(&["qwen2", "phi3", "olmo2", "lfm2"]) {
+            self.require(query * size == self.width, "this `head_dim`")?;
+        }
+
+        if self.architecture.is_granite() {
+            self.set("attention.scale", scale);
+        } else if self.is(&["gemma3"]) {
+            // llama.cpp assumes that a model of 62 layers is the 27B one, which has another attention scale.
+            let assumed_size = if self.architecture.layers == 62 { self.width / query } else { size };
+            let assumed_scale = (assumed_size as f32).sqrt().recip();
+            self.architecture.query_factor = f64::from(scale / assumed_scale);
+        }
+        Ok(())
+    }
+
+    pub(super) fn set_windows(&mut self) -> Result<()> {
+        let window = self.first_sliding().and_then(|layer| layer.heads().window);
+        let is_sliding: Vec<_> = self.attention.iter().map(|layer| layer.is_some_and(slides)).collect();
+
+        if !self.is(&["gemma3", "gemma4", "olmo2", "gpt-oss"]) {
+            if let Some(window) = window {
+                self.differences.push(format!(
+                    "llama.cpp has no sliding window for this family, so it differs beyond {window} tokens."
+                ));
+            }
+            if self.is(&["phi3"]) {
+                self.set("attention.sliding_window", window.unwrap_or(0));
+            }
+        } else if self.is(&["gemma4"]) {
+            self.set("attention.sliding_window", window.unwrap_or(1));
+            self.set("attention.sliding_window_pattern", is_sliding);
+        } else if window.is_some() || self.is(&["gpt-oss"]) {
+            let is_global: Vec<_> = is_sliding.iter().map(|is_sliding| !is_sliding).collect();
+            let period = period(&is_global);
+            self.require(period.is_some(), "sliding layers in no regular pattern")?;
+            self.set("attention.sliding_window", window.unwrap_or(1));
+            self.set("attention.sliding_window_pattern", period.unwrap_or(1));
+        }
+        Ok(())
+    }
+
+    /// Gives the head size of Gemma 4's sliding layers, which is not that of its global ones.
+    pub(super) fn set_sliding_head_size(&mut self) -> Result<()> {
+        let global_size = self.main_attention()?.heads().size;
+        let sliding_size = self.first_sliding().map_or(global_size, |layer| layer.heads().size);
+        for layer in self.attention_layers() {
+            let usual_size = if slides(layer) { sliding_size } else { global_size };
+            self.require(layer.heads().size == usual_size, "several head sizes in one type of layer")?;
+        }
+
+        self.set("attention.key_length_swa", sliding_size);
+        self.set("attention.value_length_swa", sliding_size);
+        self.set("rope.dimension_count_swa", sliding_size);
+        Ok(())
+    }
+
+    /// Gives the number of Gemma 4's layers that take another layer's KV.
+    pub(super) fn set_shared_layers(&mut self) -> Result<()> {
+        let layers = self.attention_layers().count();
+        let unshared = self.attention_layers().filter(|layer| !layer.takes_keys()).count();
+
+        // llama.cpp shares the last unshared layer's KV with global layers, and that of the one before with sliding ones.
+        for layer in self.attention_layers() {
+            if let KvSharing::Takes(source) = &layer.options().sharing {
+                let usual_source = unshared.checked_sub(if slides(layer) { 2 } else { 1 });
+                self.require(layer_of(source) == usual_source, "this `num_kv_shared_layers`")?;
+            }
+        }
+        self.set("attention.shared_kv_layers", layers - unshared);
+        Ok(())
+    }
+}
