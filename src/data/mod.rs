@@ -32,9 +32,7 @@ pub use read::{PromptRow, Reader, data_extension};
 pub use row::{
     Content, DataRow, MAX_LABEL_BYTES, MAX_LABELS, Record, describe_labels, label_columns, message, parse_messages,
 };
-pub use source::{
-    Layout, LoadedSet, SetSource, Split, Splits, fingerprint, first_record, has_test_split, own_files,
-};
+pub use source::{Layout, LoadedSet, SetSource, Split, Splits, fingerprint, first_record, has_test_split, own_files};
 pub use template::CHATML;
 pub use tokens::{Batch, Dataset, Encoder, OwnedSequence, Problem, Sample, Sequence, Stats};
 pub use warning::DataWarning;

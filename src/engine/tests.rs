@@ -59,13 +59,15 @@ impl Bench {
     fn show_mixer(&self, scale: f64) {
         let entry = MixEntry { scale, ..MixEntry::new(case("adapters/llama-lora")) };
         let mix = Mix { adapters: [("a".to_owned(), entry)].into(), ..Mix::default() };
-        self.shared.receive(Command::MixerState(MixerState { mix, focus: Focus::Mixer, ..MixerState::default() }.into()));
+        self.shared
+            .receive(Command::MixerState(MixerState { mix, focus: Focus::Mixer, ..MixerState::default() }.into()));
     }
 
     fn open_run(&self) -> Trainer {
         let setup = &self.device.accepted().unwrap().setup;
         let folder = Some(self.folder.path().join("run"));
-        let start = RunStart::claim(RunRequest::New { experiment: setup.experiment.clone().into(), folder }, &Silent).unwrap();
+        let start =
+            RunStart::claim(RunRequest::New { experiment: setup.experiment.clone().into(), folder }, &Silent).unwrap();
         let plan = start.plan(Some(setup), MemoryCheck::Ignore).unwrap();
         self.shared.inbox().running = true;
         start.open(plan, None).unwrap()
@@ -136,7 +138,8 @@ fn a_request_to_the_server_does_not_interrupt_a_preview() {
         if computed == 1 {
             let body = r#"{"model": "base", "prompt": "a", "max_tokens": 2}"#;
             let head = format!("POST /v1/completions HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n");
-            write!(client, "{head}Content-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+            write!(client, "{head}Content-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+                .unwrap();
             bench.shared.wait_for_device_work(version, Duration::from_secs(60));
         }
         false

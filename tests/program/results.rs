@@ -135,7 +135,8 @@ fn eval_the_workbench_and_a_runs_own_evaluation_agree_on_every_metric() {
     project.write("data/train.csv", table(&Vec::from_iter(100..130)));
     project.write("data/val.csv", table(&[0, 1, 3]));
     project.write("other.jsonl", std::fs::read(case("data/pairs/train.jsonl")).unwrap());
-    project.configure("max_steps: 12\nlearning_rate: 0.02\nmetric_for_best_model: chrf\neval_sets: {other: other.jsonl}");
+    project
+        .configure("max_steps: 12\nlearning_rate: 0.02\nmetric_for_best_model: chrf\neval_sets: {other: other.jsonl}");
     project.json("train --run-dir runs/one");
 
     let evaluated = project.json("eval --generate --base");
