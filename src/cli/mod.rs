@@ -1,6 +1,6 @@
 //! The command line: it parses arguments, calls the rest of the crate, and prints the result.
 //!
-//! `dispatch` is the entry point. Each command has a file of its own name, with its clap `Args` and a `run` function.
+//! `dispatch` is the entry point. Each command has a file or a folder of its own name, with its clap `Args` and a `run` function.
 //! The doc comments on clap items are the `--help` text. The commands share `args` (common flags) and `output` (all
 //! printing). What the flags mean is decided in `crate::session`.
 
@@ -8,7 +8,6 @@ mod args;
 mod attach;
 mod check;
 mod demo;
-mod detach;
 mod dispatch;
 mod doctor;
 mod eval;
@@ -24,14 +23,10 @@ mod queue;
 mod row_file;
 mod runs;
 mod serve;
-mod sizes;
-mod starter_config;
 mod stop;
-mod suggested_model;
 mod sweep;
 mod targets;
 mod train;
-mod train_report;
 mod tune;
 mod workbench;
 

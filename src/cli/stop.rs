@@ -6,7 +6,7 @@ use std::{path::PathBuf, time::Duration};
 
 use serde_json::json;
 
-use super::{output::Output, train_report::print_stopped_early};
+use super::{output::Output, train::print_stopped_early};
 use crate::{
     error::Result,
     files::HeldFolder,

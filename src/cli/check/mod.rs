@@ -3,12 +3,14 @@
 //! The report covers the data, the loss mask of one row, the adapter's targets, the number of steps and a memory
 //! estimate. The command fails, after printing it, if the run would not fit in memory.
 
+mod sizes;
+
 use serde_json::{Value, json};
+use sizes::{Sizes, describe_adapter, describe_memory, describe_model};
 
 use super::{
     args::ExperimentArgs,
     output::{Output, table},
-    sizes::{Sizes, describe_adapter, describe_memory, describe_model},
 };
 use crate::{
     config::{Metric, ObjectiveName, spelled},

@@ -4,8 +4,8 @@ use std::{ffi::OsString, path::Path, time::Duration};
 
 use serde_json::json;
 
-use super::{exit::Exit, output::Output};
 use crate::{
+    cli::{exit::Exit, output::Output},
     engine::{ChildError, detached_command},
     error::{Error, FileResult, Result},
     files::entries,

@@ -3,15 +3,18 @@
 //!
 //! It never overwrites a file.
 
+mod starter_config;
+mod suggested_model;
+
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
+use starter_config::{settings_after, starter_config};
+use suggested_model::SuggestedModel;
 
 use super::{
     demo::{DEMO_FILES, DEMO_MODEL},
     output::Output,
-    starter_config::{settings_after, starter_config},
-    suggested_model::SuggestedModel,
 };
 use crate::{
     config,

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use indexmap::{IndexMap, IndexSet};
 use serde_json::{Value, json};
 
-use super::output::table;
 use crate::{
     adapter::Adapter,
+    cli::output::table,
     config::Experiment,
     error::Result,
     model::{Base, Model, device::Placement},

@@ -3,20 +3,24 @@
 //! The process also serves the worker's socket, so `loradeck attach` can watch the run. Under MPI every process runs
 //! the same command, and only MPI rank 0 reads the config and prints.
 
+mod detach;
+mod report;
+
 use std::{
     path::{Path, PathBuf},
     sync::mpsc,
 };
 
+use detach::detach;
+pub use report::print_stopped_early;
+use report::{print_progress, print_summary};
 use serde_json::Value;
 
 use super::{
     args::{ExperimentArgs, OverrideArgs},
-    detach::detach,
     exit::Exit,
     output::Output,
     sweep::SweepPointArgs,
-    train_report::{print_progress, print_stopped_early, print_summary},
 };
 use crate::{
     config::{Experiment, Setting, Timing, Watch, changes, flatten},

@@ -8,8 +8,8 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::output::Output;
 use crate::{
+    cli::output::Output,
     config::{self, Columns, ObjectiveName, keys},
     data::{Layout, Reader, label_columns},
     error::{Result, bail},

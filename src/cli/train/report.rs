@@ -4,8 +4,8 @@ use std::{path::Path, sync::mpsc, time::Duration};
 
 use serde_json::json;
 
-use super::output::Output;
 use crate::{
+    cli::output::Output,
     error::Result,
     runs::{ADAPTER, Record, Status, step_figure},
     text::{self, display_path, figure, shell_word},
