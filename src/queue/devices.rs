@@ -21,33 +21,26 @@ pub enum Devices {
 /// The place for one run: a GPU by its ordinal, or `None` for the device that the run's config chooses.
 pub type Slot = Option<usize>;
 
-fn cards() -> Vec<cuda::Card> {
-    if cfg!(feature = "cuda") { cuda::cards().unwrap_or_default() } else { Vec::new() }
+/// Which slots a run may go in.
+#[derive(Clone, Copy)]
+pub enum SlotRule {
+    Any,
+    /// Those that suit the `device` in its config, on a machine with this many GPUs.
+    ByConfig {
+        gpus: usize,
+    },
 }
 
 impl Devices {
-    /// The slots in which a run may start now, apart from those that the scheduler has `taken` itself.
-    ///
-    /// A GPU is free if no run of this user trains on it and half of its memory is unused. The CPU is free if no run in
-    /// the folder `runs` trains on this host's CPU.
+    /// The slots in which a run may start now, apart from those that the scheduler has `taken` itself. `runs` is the
+    /// folder of the queue's runs.
     pub(super) fn free_slots(&self, taken: &[Slot], runs: &Path) -> Vec<Slot> {
-        let mut slots: Vec<Slot> = match self {
+        let mut slots = match self {
             Self::Given(gpus) if gpus.is_empty() => vec![None],
             Self::Given(gpus) => gpus.iter().copied().map(Some).collect(),
-            Self::Free => {
-                let cards = cards();
-                let has_room = |gpu: Gpu| 2 * gpu.free >= gpu.total;
-                let free = cards.iter().filter(|card| !GpuLock::is_taken(card.ordinal) && has_room(Gpu::of(card)));
-                let uses_cpu = |record: &Record| {
-                    record.status == Status::Running
-                        && record.worker.as_ref().is_none_or(Worker::is_here)
-                        && (cards.is_empty() || record.setting("device") == "cpu")
-                };
-                let is_cpu_busy = cards.is_empty() && !runs::starting(runs).is_empty()
-                    || runs::list(runs).iter().any(|(_, record)| record.as_ref().is_ok_and(uses_cpu));
-                free.map(|card| Some(card.ordinal)).chain((!is_cpu_busy).then_some(None)).collect()
-            }
+            Self::Free => idle_slots(runs),
         };
+
         // A GPU that is given twice takes two runs.
         for slot in taken {
             if let Some(index) = slots.iter().position(|free| free == slot) {
@@ -57,15 +50,73 @@ impl Devices {
         slots
     }
 
-    /// A test of whether a run whose config has a `device` may go in a slot.
-    pub(super) fn fit(&self) -> impl Fn(DeviceChoice, Slot) -> bool {
-        let gpus = matches!(self, Self::Free).then(|| cards().len());
-        move |device, slot| match (gpus, device) {
-            (None, _) => true,
-            (Some(count), DeviceChoice::Cuda(Some(ordinal))) if ordinal < count => slot == Some(ordinal),
-            (Some(1..), DeviceChoice::Auto | DeviceChoice::Cuda(None)) => slot.is_some(),
+    pub(super) fn slot_rule(&self) -> SlotRule {
+        match self {
+            Self::Given(_) => SlotRule::Any,
+            Self::Free => SlotRule::ByConfig { gpus: cards().len() },
+        }
+    }
+}
+
+impl SlotRule {
+    /// Whether a run whose config has this `device` may go in the slot.
+    pub fn allows(self, device: DeviceChoice, slot: Slot) -> bool {
+        let Self::ByConfig { gpus } = self else { return true };
+        match device {
+            DeviceChoice::Cuda(Some(ordinal)) if ordinal < gpus => slot == Some(ordinal),
+            DeviceChoice::Auto | DeviceChoice::Cuda(None) if gpus > 0 => slot.is_some(),
             // A run that wants a GPU which is not there starts all the same, and fails with the reason.
             _ => slot.is_none(),
         }
     }
+}
+
+fn cards() -> Vec<cuda::Card> {
+    if cfg!(feature = "cuda") { cuda::cards().unwrap_or_default() } else { Vec::new() }
+}
+
+/// A slot for each GPU that is free, and then one for the CPU if that is.
+fn idle_slots(runs: &Path) -> Vec<Slot> {
+    let cards = cards();
+    let is_cpu_free = !is_cpu_busy(runs, &cards);
+
+    let mut slots = Vec::new();
+    for card in &cards {
+        if is_gpu_free(card) {
+            slots.push(Some(card.ordinal));
+        }
+    }
+    if is_cpu_free {
+        slots.push(None);
+    }
+    slots
+}
+
+/// Whether no run of this user trains on the GPU, and half of its memory is unused.
+fn is_gpu_free(card: &cuda::Card) -> bool {
+    if GpuLock::is_taken(card.ordinal) {
+        return false;
+    }
+    let gpu = Gpu::of(card);
+    2 * gpu.free >= gpu.total
+}
+
+/// Whether any run in the folder `runs` trains on the CPU of this host, which has these GPUs.
+fn is_cpu_busy(runs: &Path, cards: &[cuda::Card]) -> bool {
+    let has_only_cpu = cards.is_empty();
+    if has_only_cpu && !runs::starting(runs).is_empty() {
+        return true;
+    }
+
+    for (_, record) in runs::list(runs) {
+        let Ok(record) = record else { continue };
+        if is_running_here(&record) && (has_only_cpu || record.setting("device") == "cpu") {
+            return true;
+        }
+    }
+    false
+}
+
+fn is_running_here(record: &Record) -> bool {
+    record.status == Status::Running && record.worker.as_ref().is_none_or(Worker::is_here)
 }

@@ -3,10 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{devices::Slot, point::Point};
-use crate::{
-    runs::{Record, Status, Worker},
-    train::StopAt,
-};
+use crate::runs::{Record, Status, Worker};
 
 /// In the background, a run fails when it has been killed this many times in a row without saving a new step.
 const MAX_KILLS: usize = 3;
@@ -61,6 +58,18 @@ pub enum SchedulerMode {
     Stopping,
 }
 
+/// What the end of its process means for an entry.
+pub struct RecordedExit {
+    pub stays_queued: bool,
+    pub event: QueueEvent,
+}
+
+impl RecordedExit {
+    fn leaving(status: Status) -> Self {
+        Self { stays_queued: false, event: QueueEvent::Ended(status) }
+    }
+}
+
 impl EntryState {
     pub fn name(&self) -> &'static str {
         match self {
@@ -68,6 +77,14 @@ impl EntryState {
             Self::Started(_) => "training",
             Self::AtHalving(_) => "at halving",
             Self::Failed(_) => "failed",
+        }
+    }
+
+    /// Why the run has failed, if it has.
+    pub fn error(&self) -> Option<&str> {
+        match self {
+            Self::Failed(error) => Some(error),
+            _ => None,
         }
     }
 }
@@ -101,34 +118,56 @@ impl Entry {
         Worker::starting(run).is_some() || Record::read(run).is_ok_and(|record| record.status == Status::Running)
     }
 
-    /// Updates the entry after the end of its process, which began at `from_step`. Returns whether it stays in the
-    /// queue, and what has happened.
-    pub(super) fn record_exit(&mut self, from_step: usize, exit: Exit, mode: SchedulerMode) -> (bool, QueueEvent) {
+    /// Updates the entry after the end of its process, which began at `from_step`.
+    pub(super) fn record_exit(&mut self, from_step: usize, exit: Exit, mode: SchedulerMode) -> RecordedExit {
         let record = Record::read(&self.point.run).ok();
-        let (status, step) = record.as_ref().map_or((Status::Stopped, 0), |record| (record.status, record.step));
-        let has_reached = |(_, at): &(usize, StopAt)| record.iter().any(|record| step >= at.step(record.total_steps));
-        let reached = self.point.next_halving().filter(has_reached);
+        let status = record.as_ref().map_or(Status::Stopped, |record| record.status);
+        let step = record.as_ref().map_or(0, |record| record.step);
+        let has_saved_new_step = step > from_step;
+        self.kills = if has_saved_new_step { 1 } else { self.kills + 1 };
+
+        if status == Status::Finished {
+            return RecordedExit::leaving(status);
+        }
+        if mode == SchedulerMode::Stopping {
+            self.kills = 0;
+            return self.stay(EntryState::Waiting, QueueEvent::Ended(status));
+        }
+        if let Exit::Error(error) = exit {
+            return self.fail(error);
+        }
+        if status == Status::Stopped
+            && let Some(record) = &record
+            && let Some(halving) = self.point.next_halving()
+            && step >= halving.at.step(record.total_steps)
+        {
+            return self.stay(EntryState::AtHalving(halving.index), QueueEvent::AtHalving(step));
+        }
+        if matches!(exit, Exit::Success) {
+            return RecordedExit::leaving(status);
+        }
+
+        // The process has not said why it ended, so only the run's record can.
         let is_background = mode == SchedulerMode::Background;
-        let failure = |error: String| (Some(EntryState::Failed(error.clone())), QueueEvent::Failed(error));
-        self.kills = if step > from_step { 1 } else { self.kills + 1 };
-        let (state, event) = match (exit, status, reached) {
-            (_, Status::Finished, _) => (None, QueueEvent::Ended(status)),
-            _ if mode == SchedulerMode::Stopping => {
-                self.kills = 0;
-                (Some(EntryState::Waiting), QueueEvent::Ended(status))
-            }
-            (Exit::Error(error), ..) => failure(error),
-            (_, Status::Stopped, Some((index, _))) => (Some(EntryState::AtHalving(index)), QueueEvent::AtHalving(step)),
-            (Exit::Success, ..) => (None, QueueEvent::Ended(status)),
-            (_, Status::Stopped, _) if is_background && step > from_step => (None, QueueEvent::Ended(status)),
-            (_, Status::Failed, _) => failure(record.and_then(|record| record.error).unwrap_or_default()),
-            _ if is_background && self.kills < MAX_KILLS => {
-                (Some(EntryState::Waiting), QueueEvent::Ended(Status::Interrupted))
-            }
-            _ => failure("it was killed, perhaps because memory ran out".into()),
-        };
-        let Some(state) = state else { return (false, event) };
+        if status == Status::Stopped && is_background && has_saved_new_step {
+            return RecordedExit::leaving(status);
+        }
+        if status == Status::Failed {
+            let error = record.and_then(|record| record.error).unwrap_or_default();
+            return self.fail(error);
+        }
+        if is_background && self.kills < MAX_KILLS {
+            return self.stay(EntryState::Waiting, QueueEvent::Ended(Status::Interrupted));
+        }
+        self.fail("it was killed, perhaps because memory ran out".into())
+    }
+
+    fn stay(&mut self, state: EntryState, event: QueueEvent) -> RecordedExit {
         self.state = state;
-        (true, event)
+        RecordedExit { stays_queued: true, event }
+    }
+
+    fn fail(&mut self, error: String) -> RecordedExit {
+        self.stay(EntryState::Failed(error.clone()), QueueEvent::Failed(error))
     }
 }

@@ -25,6 +25,13 @@ pub struct Halving {
     pub file: PathBuf,
 }
 
+/// One of the stops of a [`Halving`].
+pub struct HalvingStop {
+    /// Its place among the stops.
+    pub index: usize,
+    pub at: StopAt,
+}
+
 #[derive(Default, Serialize, Deserialize)]
 struct Decisions {
     /// The names of the grid's runs.
@@ -33,10 +40,27 @@ struct Decisions {
     dropped: Vec<Vec<String>>,
 }
 
+/// A run that is compared with the others at a halving.
+struct Candidate {
+    /// The name of its folder.
+    name: String,
+    record: Record,
+}
+
+impl Candidate {
+    fn read(run: &Path) -> Option<Self> {
+        let record = Record::read(run).ok()?;
+        Some(Self { name: file_name(run), record })
+    }
+}
+
 impl Halving {
     /// Notes which runs are in the grid, so that those which have left the queue are still known.
     pub fn begin(&self, runs: Vec<String>) -> Result<()> {
-        if self.file.exists() { Ok(()) } else { write_json(&self.file, &Decisions { runs, dropped: Vec::new() }) }
+        if self.file.exists() {
+            return Ok(());
+        }
+        write_json(&self.file, &Decisions { runs, dropped: Vec::new() })
     }
 
     fn decisions(&self) -> Decisions {
@@ -48,9 +72,11 @@ impl Halving {
         self.decisions().dropped.into_iter().flatten().collect()
     }
 
-    /// The index of the next halving, and where the runs stop for it.
-    pub fn next_stop(&self) -> Option<(usize, StopAt)> {
-        self.at.iter().copied().enumerate().nth(self.decisions().dropped.len())
+    /// The first stop that has not been decided.
+    pub fn next_stop(&self) -> Option<HalvingStop> {
+        let index = self.decisions().dropped.len();
+        let at = *self.at.get(index)?;
+        Some(HalvingStop { index, at })
     }
 
     /// Drops the worse half of the `stopped` runs, which have reached the halving with this index, unless that has been
@@ -60,19 +86,33 @@ impl Halving {
         if decisions.dropped.len() > index {
             return Ok(());
         }
-        let read = |run: &Path| Some((file_name(run), Record::read(run).ok()?));
-        let dropped: HashSet<_> = decisions.dropped.iter().flatten().collect();
-        let kept = decisions.runs.iter().filter(|name| !dropped.contains(name));
-        let ended =
-            kept.filter_map(|name| read(&self.file.with_file_name(name))).filter(|(_, record)| record.stopped_early);
-        let mut ranked: Vec<_> = stopped.iter().filter_map(|run| read(run)).chain(ended).collect();
-        ranked.sort_by(|(a_name, a), (b_name, b)| a.compare(b).then(a_name.cmp(b_name)));
+
+        let mut ranked: Vec<_> = stopped.iter().filter_map(|run| Candidate::read(run)).collect();
+        ranked.extend(self.stopped_early(&decisions));
+        ranked.sort_by(|a, b| a.record.compare(&b.record).then(a.name.cmp(&b.name)));
+
         let worse = ranked.split_off(ranked.len().div_ceil(2));
-        decisions.dropped.push(worse.into_iter().map(|(name, _)| name).collect());
+        decisions.dropped.push(worse.into_iter().map(|candidate| candidate.name).collect());
         // A single run has nothing to be compared with, so it skips the later halvings.
         if ranked.len() <= 1 {
             decisions.dropped.resize(self.at.len(), Vec::new());
         }
         write_json(&self.file, &decisions)
+    }
+
+    /// The runs that early stopping has finished, and that no halving has dropped.
+    fn stopped_early(&self, decisions: &Decisions) -> Vec<Candidate> {
+        let dropped: HashSet<_> = decisions.dropped.iter().flatten().collect();
+
+        let mut candidates = Vec::new();
+        for name in &decisions.runs {
+            if !dropped.contains(name)
+                && let Some(candidate) = Candidate::read(&self.file.with_file_name(name))
+                && candidate.record.stopped_early
+            {
+                candidates.push(candidate);
+            }
+        }
+        candidates
     }
 }

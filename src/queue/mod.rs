@@ -5,6 +5,7 @@
 //! checkpoint. An experiment's queue is in its `output_dir`, and is scheduled by a background process. `loradeck sweep`
 //! schedules a queue of its own in the foreground.
 
+mod axes;
 mod devices;
 mod entry;
 mod grid;
@@ -12,10 +13,12 @@ mod halving;
 mod point;
 mod scheduler;
 mod store;
+mod trainer;
 
+pub use axes::split_axes;
 pub use devices::Devices;
 pub use entry::{Entry, EntryState, QueueEvent};
-pub use grid::{Grid, split_axes};
+pub use grid::Grid;
 pub use point::{COPIES_FLAG, HASH_FLAG, Point, STOP_AT_FLAG, Unfinished, hash_of};
 pub use scheduler::schedule;
 pub use store::Queue;

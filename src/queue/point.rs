@@ -10,14 +10,13 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::halving::Halving;
+use super::halving::{Halving, HalvingStop};
 use crate::{
     config::{DeviceChoice, Experiment, sweep_settings},
     error::Result,
     files::file_name,
     random::short_hash,
     runs::{Record, Status},
-    train::StopAt,
 };
 
 /// The hidden flag by which a run refuses to start unless its settings and its data have the given [`hash_of`].
@@ -40,17 +39,21 @@ pub struct Point {
 
 /// A hash of an experiment's settings, and of `data_hash`, which is the fingerprint of its data.
 pub fn hash_of(experiment: &Experiment, data_hash: &str) -> Result<String> {
-    Ok(short_hash(&json!([sweep_settings(experiment)?, data_hash]).to_string()))
+    let hashed = json!([sweep_settings(experiment)?, data_hash]);
+    Ok(short_hash(&hashed.to_string()))
 }
 
 impl Point {
     /// The point that trains an experiment, with its overrides, in the folder `run`.
     pub(super) fn new(label: String, experiment: &Experiment, run: PathBuf) -> Self {
-        let paths = [experiment.file().unwrap_or(&experiment.root), &run].map(|path| path.to_string_lossy());
-        let mut arguments = ["train", &paths[0], "--run-dir", &paths[1], "--resume"].map(String::from).to_vec();
+        let config = experiment.file().unwrap_or(&experiment.root).to_string_lossy();
+        let run_dir = run.to_string_lossy();
+        let mut arguments = ["train", &config, "--run-dir", &run_dir, "--resume"].map(String::from).to_vec();
+
         // Values are passed as JSON, which is valid YAML and keeps a string such as "1" from becoming a number.
-        arguments
-            .extend(experiment.overrides().iter().map(|setting| format!("--set={}={}", setting.key, setting.value)));
+        for setting in experiment.overrides() {
+            arguments.push(format!("--set={}={}", setting.key, setting.value));
+        }
         Self { label, run, arguments, device: experiment.train.device, halving: None }
     }
 
@@ -63,8 +66,8 @@ impl Point {
         Record::read(&self.run).is_ok_and(|record| record.status == Status::Finished)
     }
 
-    /// The index of its grid's next halving, and where it stops for that.
-    pub(super) fn next_halving(&self) -> Option<(usize, StopAt)> {
+    /// Its grid's next halving, if there is one.
+    pub(super) fn next_halving(&self) -> Option<HalvingStop> {
         self.halving.as_ref()?.next_stop()
     }
 }
@@ -80,13 +83,26 @@ pub struct Unfinished<'a> {
 impl<'a> Unfinished<'a> {
     /// Sorts out `points`, and keeps their order. Each grid's halving decisions are read once.
     pub fn among(points: &'a [Point]) -> Self {
-        let mut dropped_runs = HashMap::new();
-        let (dropped, pending) = points.iter().filter(|point| !point.is_finished()).partition(|point| {
-            point.halving.as_ref().is_some_and(|halving| {
-                let names = dropped_runs.entry(halving.file.clone()).or_insert_with(|| halving.dropped_runs());
-                names.contains(&file_name(&point.run))
-            })
-        });
+        let mut pending = Vec::new();
+        let mut dropped = Vec::new();
+        let mut dropped_by_file = HashMap::new();
+
+        for point in points {
+            if point.is_finished() {
+                continue;
+            }
+            let Some(halving) = &point.halving else {
+                pending.push(point);
+                continue;
+            };
+
+            let dropped_runs = dropped_by_file.entry(&halving.file).or_insert_with(|| halving.dropped_runs());
+            if dropped_runs.contains(&file_name(&point.run)) {
+                dropped.push(point);
+            } else {
+                pending.push(point);
+            }
+        }
         Self { pending, dropped }
     }
 }

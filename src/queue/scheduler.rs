@@ -6,41 +6,34 @@
 
 use std::{
     fs::File,
-    path::{Path, PathBuf},
-    process::{Child, Command, Stdio},
     time::{Duration, Instant},
 };
 
-use rustix::process::{Pid, Signal, kill_process};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::mpsc::{UnboundedReceiver, unbounded_channel},
+    time::timeout,
+};
 
 use super::{
     devices::{Devices, Slot},
     entry::{Entry, EntryState, Exit, QueueEvent, SchedulerMode},
-    point::{Point, STOP_AT_FLAG},
+    halving::Halving,
+    point::Point,
     store::Queue,
+    trainer::Trainer,
 };
 use crate::{
-    engine::{ChildError, GpuLock},
-    error::{Error, FileResult, Result},
-    files::{file_name, this_program},
-    model::gpu::VISIBLE,
-    runs::{self, Record},
+    error::{Error, Result},
+    files::file_name,
+    runs::Record,
     train::{STOP_SIGNALS, folder},
 };
 
 /// How often the queue's file and the devices are looked at while no child ends.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-
-/// A process that is training a point.
-struct Trainer {
-    run: PathBuf,
-    slot: Slot,
-    child: Child,
-    error: ChildError,
-    /// Reserves the GPU from the start, because the child takes its own lock only once it has loaded the model.
-    _gpu: Option<GpuLock>,
-}
+/// How long the scheduler waits for a signal before it looks at its children again.
+const SIGNAL_WAIT: Duration = Duration::from_millis(50);
 
 struct Scheduler<'a> {
     queue: &'a Queue,
@@ -48,99 +41,166 @@ struct Scheduler<'a> {
     on_event: &'a mut dyn FnMut(&Point, QueueEvent),
     trainers: Vec<Trainer>,
     stop_signal: Option<i32>,
+    /// The scheduler works for as long as it holds this lock.
+    lock: Option<File>,
+}
+
+/// A stop at which some of a grid's runs wait.
+#[derive(PartialEq)]
+struct ReachedHalving {
+    halving: Halving,
+    index: usize,
 }
 
 /// Trains the queue's runs until none is left, and returns the signal that stopped it before that, if one did. It
 /// returns at once if the queue has a scheduler already.
 pub fn schedule(queue: &Queue, devices: &Devices, on_event: &mut dyn FnMut(&Point, QueueEvent)) -> Result<Option<i32>> {
-    let mut lock = queue.lock_scheduler()?;
-    let mut scheduler = Scheduler { queue, devices, on_event, trainers: Vec::new(), stop_signal: None };
+    let lock = queue.lock_scheduler()?;
+    let mut scheduler = Scheduler { queue, devices, on_event, trainers: Vec::new(), stop_signal: None, lock };
+
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::failure)?;
-    runtime.block_on(async {
-        let (sender, mut signals) = tokio::sync::mpsc::unbounded_channel();
-        for number in STOP_SIGNALS {
-            let (mut arrivals, sender) =
-                (signal(SignalKind::from_raw(number)).map_err(Error::failure)?, sender.clone());
-            tokio::spawn(async move { while arrivals.recv().await.is_some() && sender.send(number).is_ok() {} });
-        }
-        let _hangups = signal(SignalKind::hangup()).map_err(Error::failure)?;
-        let mut next_poll = Instant::now();
-        while lock.is_some() {
-            if Instant::now() >= next_poll || scheduler.trainers.iter_mut().any(Trainer::has_ended) {
-                next_poll = Instant::now() + POLL_INTERVAL;
-                queue.edit_as_scheduler(|entries| {
-                    // The scheduler's lock is released during an edit, when no entry can be added. Whoever adds the
-                    // next one therefore sees that it must start a new scheduler.
-                    if scheduler.advance(entries)? {
-                        lock = None;
-                    }
-                    Ok(())
-                })?;
-            } else if let Ok(Some(received)) = tokio::time::timeout(Duration::from_millis(50), signals.recv()).await {
-                (scheduler.stop_signal, next_poll) = (Some(received), Instant::now());
-                scheduler.trainers.iter().for_each(Trainer::stop);
+    runtime.block_on(scheduler.run())?;
+    Ok(scheduler.stop_signal)
+}
+
+/// Catches the signals that stop a run, and returns a channel of their numbers. It must be called within the runtime.
+fn catch_stop_signals() -> Result<UnboundedReceiver<i32>> {
+    let (sender, receiver) = unbounded_channel();
+    for number in STOP_SIGNALS {
+        let mut arrivals = signal(SignalKind::from_raw(number)).map_err(Error::failure)?;
+        let sender = sender.clone();
+        tokio::spawn(async move {
+            while arrivals.recv().await.is_some() {
+                if sender.send(number).is_err() {
+                    break;
+                }
             }
-        }
-        Ok(scheduler.stop_signal)
-    })
+        });
+    }
+    Ok(receiver)
 }
 
 impl Scheduler<'_> {
-    /// Records the runs that have ended, and starts others. Returns whether the scheduler is done.
-    fn advance(&mut self, entries: &mut Vec<Entry>) -> Result<bool> {
-        let mut ended: Vec<_> = self.trainers.extract_if(.., Trainer::has_ended).collect();
-        let mode = self.mode();
-        entries.retain_mut(|entry| {
-            let EntryState::Started(from_step) = entry.state else { return true };
-            let is_its = |trainer: &Trainer| trainer.run == entry.point.run;
-            if self.trainers.iter().any(is_its) || entry.has_trainer() {
-                return true;
+    async fn run(&mut self) -> Result<()> {
+        let mut stop_signals = catch_stop_signals()?;
+        let _hangups = signal(SignalKind::hangup()).map_err(Error::failure)?;
+
+        let mut next_poll = Instant::now();
+        while self.lock.is_some() {
+            if Instant::now() >= next_poll || self.trainers.iter_mut().any(Trainer::has_ended) {
+                next_poll = Instant::now() + POLL_INTERVAL;
+                self.poll()?;
+            } else if let Ok(Some(received)) = timeout(SIGNAL_WAIT, stop_signals.recv()).await {
+                self.stop_signal = Some(received);
+                next_poll = Instant::now();
+                for trainer in &self.trainers {
+                    trainer.stop();
+                }
             }
-            let exit = ended.iter().position(is_its).map_or(Exit::Unexplained, |index| ended.remove(index).exit());
-            let (stays, event) = entry.record_exit(from_step, exit, mode);
-            (self.on_event)(&entry.point, event);
-            stays
-        });
-        let is_cancelled = |trainer: &&Trainer| entries.iter().all(|entry| entry.point.run != trainer.run);
-        self.trainers.iter().filter(is_cancelled).for_each(Trainer::stop);
-        ended.iter().filter(is_cancelled).for_each(|trainer| folder::remove_if_never_begun(&trainer.run));
+        }
+        Ok(())
+    }
+
+    /// Brings the queue's file up to date, and gives up the scheduler's lock if there is nothing more to do.
+    fn poll(&mut self) -> Result<()> {
+        let queue = self.queue;
+        queue.edit_as_scheduler(|entries| {
+            self.advance(entries)?;
+            // The scheduler's lock is released during an edit, when no entry can be added. Whoever adds the next one
+            // therefore sees that it must start a new scheduler.
+            if self.is_done(entries) {
+                self.lock = None;
+            }
+            Ok(())
+        })
+    }
+
+    fn is_done(&self, entries: &[Entry]) -> bool {
+        let has_more_to_start = self.stop_signal.is_none() && entries.iter().any(Entry::is_open);
+        self.trainers.is_empty() && !has_more_to_start
+    }
+
+    /// Records the runs that have ended, stops those that were cancelled, and starts others.
+    fn advance(&mut self, entries: &mut Vec<Entry>) -> Result<()> {
+        let mut ended: Vec<_> = self.trainers.extract_if(.., Trainer::has_ended).collect();
+        self.record_exits(entries, &mut ended);
+
+        for trainer in &self.trainers {
+            if is_cancelled(trainer, entries) {
+                trainer.stop();
+            }
+        }
+        for trainer in &ended {
+            if is_cancelled(trainer, entries) {
+                folder::remove_if_never_begun(&trainer.run);
+            }
+        }
+
         if self.stop_signal.is_none() {
-            self.halve(entries)?;
+            for reached in reached_halvings(entries) {
+                self.halve(&reached, entries)?;
+            }
             self.start_waiting(entries);
         }
-        Ok(self.trainers.is_empty() && (self.stop_signal.is_some() || !entries.iter().any(Entry::is_open)))
+        Ok(())
+    }
+
+    /// Updates the started entries that no process is training any more, and takes their trainers out of `ended`.
+    fn record_exits(&mut self, entries: &mut Vec<Entry>, ended: &mut Vec<Trainer>) {
+        for mut entry in std::mem::take(entries) {
+            if let EntryState::Started(from_step) = entry.state
+                && !self.is_training(&entry)
+            {
+                let exit = match ended.iter().position(|trainer| trainer.run == entry.point.run) {
+                    Some(index) => ended.remove(index).wait(),
+                    None => Exit::Unexplained,
+                };
+
+                let recorded = entry.record_exit(from_step, exit, self.mode());
+                (self.on_event)(&entry.point, recorded.event);
+                if !recorded.stays_queued {
+                    continue;
+                }
+            }
+            entries.push(entry);
+        }
+    }
+
+    /// Whether a child of this scheduler, or any other process, is at work on the entry's run.
+    fn is_training(&self, entry: &Entry) -> bool {
+        self.trainers.iter().any(|trainer| trainer.run == entry.point.run) || entry.has_trainer()
     }
 
     fn mode(&self) -> SchedulerMode {
+        if self.stop_signal.is_some() {
+            return SchedulerMode::Stopping;
+        }
         match self.devices {
-            _ if self.stop_signal.is_some() => SchedulerMode::Stopping,
             Devices::Free => SchedulerMode::Background,
             Devices::Given(_) => SchedulerMode::Foreground,
         }
     }
 
-    /// Drops the worse half of each grid whose runs have all come to the same stop, and lets the others go on.
-    fn halve(&mut self, entries: &mut Vec<Entry>) -> Result<()> {
-        let stopped = entries.iter().filter_map(|entry| match entry.state {
-            EntryState::AtHalving(index) => Some((entry.point.halving.clone()?, index)),
-            _ => None,
-        });
-        let mut grids: Vec<_> = stopped.collect();
-        grids.dedup();
-        for (halving, index) in grids {
-            let is_member = |entry: &Entry| entry.is_open() && entry.point.halving.as_ref() == Some(&halving);
-            let members = || entries.iter().filter(|entry| is_member(entry));
-            if members().any(|entry| entry.state != EntryState::AtHalving(index)) {
-                continue;
+    /// If a grid's runs have all come to the same stop, drops the worse half and lets the others go on.
+    fn halve(&mut self, ReachedHalving { halving, index }: &ReachedHalving, entries: &mut Vec<Entry>) -> Result<()> {
+        let members: Vec<_> = entries.iter().filter(|entry| takes_part(entry, halving)).collect();
+        if members.iter().any(|entry| entry.state != EntryState::AtHalving(*index)) {
+            return Ok(());
+        }
+
+        let stopped: Vec<_> = members.iter().map(|entry| entry.point.run.as_path()).collect();
+        halving.decide(*index, &stopped)?;
+
+        let dropped_runs = halving.dropped_runs();
+        for mut entry in std::mem::take(entries) {
+            if takes_part(&entry, halving) {
+                if dropped_runs.contains(&file_name(&entry.point.run)) {
+                    (self.on_event)(&entry.point, QueueEvent::Dropped);
+                    continue;
+                }
+                entry.state = EntryState::Waiting;
             }
-            halving.decide(index, &members().map(|entry| &*entry.point.run).collect::<Vec<&Path>>())?;
-            let dropped_runs = halving.dropped_runs();
-            let is_dropped =
-                |entry: &mut Entry| is_member(entry) && dropped_runs.contains(&file_name(&entry.point.run));
-            for dropped in entries.extract_if(.., is_dropped) {
-                (self.on_event)(&dropped.point, QueueEvent::Dropped);
-            }
-            entries.iter_mut().filter(|entry| is_member(entry)).for_each(|entry| entry.state = EntryState::Waiting);
+            entries.push(entry);
         }
         Ok(())
     }
@@ -150,61 +210,53 @@ impl Scheduler<'_> {
         if entries.iter().all(|entry| entry.state != EntryState::Waiting) {
             return;
         }
+
         let taken: Vec<_> = self.trainers.iter().map(|trainer| trainer.slot).collect();
-        let fits = self.devices.fit();
+        let rule = self.devices.slot_rule();
         for slot in self.devices.free_slots(&taken, self.queue.runs_folder()) {
-            let is_next = |entry: &&mut Entry| entry.state == EntryState::Waiting && fits(entry.point.device, slot);
-            let Some(entry) = entries.iter_mut().find(is_next) else { continue };
-            entry.state = EntryState::Started(Record::stored(&entry.point.run).map_or(0, |record| record.step));
-            match Trainer::start(&entry.point, slot) {
-                Ok(trainer) => {
-                    self.trainers.push(trainer);
-                    (self.on_event)(&entry.point, QueueEvent::Started(slot));
-                }
-                Err(error) => {
-                    entry.state = EntryState::Failed(error.to_string());
-                    (self.on_event)(&entry.point, QueueEvent::Failed(error.to_string()));
-                }
+            let mut waiting = entries.iter_mut().filter(|entry| entry.state == EntryState::Waiting);
+            if let Some(entry) = waiting.find(|entry| rule.allows(entry.point.device, slot)) {
+                self.start(entry, slot);
+            }
+        }
+    }
+
+    fn start(&mut self, entry: &mut Entry, slot: Slot) {
+        let saved_steps = Record::stored(&entry.point.run).map_or(0, |record| record.step);
+        match Trainer::start(&entry.point, slot) {
+            Ok(trainer) => {
+                self.trainers.push(trainer);
+                entry.state = EntryState::Started(saved_steps);
+                (self.on_event)(&entry.point, QueueEvent::Started(slot));
+            }
+            Err(error) => {
+                entry.state = EntryState::Failed(error.to_string());
+                (self.on_event)(&entry.point, QueueEvent::Failed(error.to_string()));
             }
         }
     }
 }
 
-impl Trainer {
-    /// Starts the point's process, with its stderr appended to the run's log, and with only its slot's GPU visible.
-    fn start(point: &Point, slot: Slot) -> Result<Self> {
-        let log = point.run.join(runs::LOG);
-        let log_file = std::fs::create_dir_all(&point.run)
-            .and_then(|()| File::options().create(true).append(true).open(&log))
-            .writing(&log)?;
-        let mut command = Command::new(this_program()?);
-        command.args(&point.arguments).stdin(Stdio::null()).stderr(log_file);
-        command.args(point.next_halving().map(|(_, at)| format!("--{STOP_AT_FLAG}={at}")));
-        if let Some(gpu) = slot {
-            // The ordinal counts the GPUs that this process can see, which CUDA_VISIBLE_DEVICES may already limit.
-            let nth_visible = |list: String| list.split(',').nth(gpu).unwrap_or_default().into();
-            let visible = std::env::var(VISIBLE).map_or(gpu.to_string(), nth_visible);
-            command.env(VISIBLE, visible).args(["--device", "cuda"]);
+/// Whether the trainer's run has been taken out of the queue.
+fn is_cancelled(trainer: &Trainer, entries: &[Entry]) -> bool {
+    entries.iter().all(|entry| entry.point.run != trainer.run)
+}
+
+/// The stops at which any entry waits. Neighbouring entries at the same stop give it once.
+fn reached_halvings(entries: &[Entry]) -> Vec<ReachedHalving> {
+    let mut reached = Vec::new();
+    for entry in entries {
+        if let EntryState::AtHalving(index) = entry.state
+            && let Some(halving) = &entry.point.halving
+        {
+            reached.push(ReachedHalving { halving: halving.clone(), index });
         }
-        let error = ChildError::capture(&mut command)?;
-        let child = command
-            .spawn()
-            .map_err(|error| Error::failure(format!("cannot start {}: {error}", command.get_program().display())))?;
-        Ok(Self { run: point.run.clone(), slot, child, error, _gpu: slot.and_then(GpuLock::take) })
     }
+    reached.dedup();
+    reached
+}
 
-    fn has_ended(&mut self) -> bool {
-        !matches!(self.child.try_wait(), Ok(None))
-    }
-
-    fn stop(&self) {
-        let _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
-    }
-
-    fn exit(mut self) -> Exit {
-        if self.child.wait().is_ok_and(|status| status.success()) {
-            return Exit::Success;
-        }
-        self.error.read().map_or(Exit::Unexplained, |error| Exit::Error(error.headline()))
-    }
+/// Whether the entry is compared with others in this halving. One that has failed is not.
+fn takes_part(entry: &Entry, halving: &Halving) -> bool {
+    entry.is_open() && entry.point.halving.as_ref() == Some(halving)
 }

@@ -4,6 +4,7 @@ use std::{
     collections::HashSet,
     fs::{self, File, TryLockError},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
@@ -69,19 +70,23 @@ impl Queue {
     }
 
     fn read(&self) -> Result<Stored> {
-        let (file, folder) = (self.path(FILE), self.runs.canonicalize().unwrap_or(self.runs.clone()));
+        let file = self.path(FILE);
+        let folder = self.runs.canonicalize().unwrap_or(self.runs.clone());
         if !file.exists() {
-            return Ok(Stored { format: FORMAT, host: Worker::this(None).host, folder, entries: Vec::new() });
+            return Ok(Stored { format: FORMAT, host: this_host(), folder, entries: Vec::new() });
         }
+
         let mut stored: Stored =
             read_json(&file).map_err(|error| error.note("Removing that file empties the queue."))?;
         if stored.format > FORMAT {
             bail!("{} was written by a newer loradeck: upgrade this one", display_path(&file));
         }
+
         if stored.folder != folder {
-            let moved =
-                EntryState::Failed(format!("it was queued in {}; queue it again here", stored.folder.display()));
-            stored.entries.iter_mut().for_each(|entry| entry.state = moved.clone());
+            let error = format!("it was queued in {}; queue it again here", stored.folder.display());
+            for entry in &mut stored.entries {
+                entry.state = EntryState::Failed(error.clone());
+            }
         }
         Ok(Stored { folder, ..stored })
     }
@@ -95,30 +100,38 @@ impl Queue {
 
     /// If there is no scheduler, updates the entries whose processes have ended, as the next scheduler would.
     fn record_unseen_exits(&self, entries: &mut Vec<Entry>) {
-        // Hosts may not share locks, so another host's scheduler cannot be seen from here.
-        let may_have_scheduler = || self.has_scheduler() || self.other_host().is_some();
-        if !entries.iter().any(|entry| matches!(entry.state, EntryState::Started(_))) || may_have_scheduler() {
+        if !entries.iter().any(|entry| matches!(entry.state, EntryState::Started(_))) {
             return;
         }
-        entries.retain_mut(|entry| match entry.state {
-            EntryState::Started(from_step) if !entry.has_trainer() => {
-                entry.record_exit(from_step, Exit::Unexplained, SchedulerMode::Background).0
+        // Hosts may not share locks, so another host's scheduler cannot be seen from here.
+        if self.has_scheduler() || self.other_host().is_some() {
+            return;
+        }
+
+        for mut entry in std::mem::take(entries) {
+            if let EntryState::Started(from_step) = entry.state
+                && !entry.has_trainer()
+            {
+                let recorded = entry.record_exit(from_step, Exit::Unexplained, SchedulerMode::Background);
+                if !recorded.stays_queued {
+                    continue;
+                }
             }
-            _ => true,
-        });
+            entries.push(entry);
+        }
     }
 
     fn open_lock(&self, name: &str) -> Result<File> {
         let path = self.path(name);
-        fs::create_dir_all(self.path(""))
-            .and_then(|()| File::options().create(true).append(true).open(&path))
-            .writing(&path)
+        fs::create_dir_all(self.path("")).writing(&path)?;
+        File::options().create(true).append(true).open(&path).writing(&path)
     }
 
     fn edit_stored<T>(&self, edit: impl FnOnce(&mut Stored) -> Result<T>) -> Result<T> {
         let lock = self.open_lock(EDIT_LOCK)?;
         // Some file systems have no locks.
         let _ = lock.lock();
+
         let before = self.read()?;
         let mut stored = before.clone();
         let result = edit(&mut stored)?;
@@ -144,11 +157,16 @@ impl Queue {
     /// Appends the points that are not finished, dropped or queued already, and returns how many it has appended.
     pub fn add(&self, points: &[Point]) -> Result<usize> {
         self.edit(|entries| {
+            // A point that has failed is queued anew.
             let runs: HashSet<_> = points.iter().map(|point| &point.run).collect();
             entries.retain(|entry| entry.is_open() || !runs.contains(&entry.point.run));
+
             let queued: HashSet<_> = entries.iter().map(|entry| entry.point.run.clone()).collect();
-            let new = Unfinished::among(points).pending.into_iter().filter(|point| !queued.contains(&point.run));
-            entries.extend(new.cloned().map(Entry::waiting));
+            for point in Unfinished::among(points).pending {
+                if !queued.contains(&point.run) {
+                    entries.push(Entry::waiting(point.clone()));
+                }
+            }
             Ok(entries.len() - queued.len())
         })
     }
@@ -157,23 +175,33 @@ impl Queue {
     /// how many runs that adds.
     pub fn submit(experiment: &Experiment, axes: &[String], halve_at: &[StopAt]) -> Result<usize> {
         let queue = Self::of(&experiment.train.output_dir);
+        // A queue that cannot be read is reported before any folder is made.
         queue.read()?;
+        if axes.is_empty() && !halve_at.is_empty() {
+            bail!("halving compares the runs of a grid, so give a grid too, such as learning_rate=1e-4,3e-4");
+        }
+
         let points = if axes.is_empty() {
-            if !halve_at.is_empty() {
-                bail!("halving compares the runs of a grid, so give a grid too, such as learning_rate=1e-4,3e-4");
-            }
-            let copies = experiment.copy_files(&queue.path(""))?;
-            let run = folder::reserve(experiment)?;
-            let mut point = Point::new(file_name(&run), experiment, run);
-            point.use_copies(&copies);
-            vec![point]
+            vec![queue.reserve_point(experiment)?]
         } else {
             let mut grid = Grid::new(experiment, axes, halve_at)?;
             grid.create_folder(experiment)?;
             grid.points
         };
+
         let added = queue.add(&points)?;
-        queue.start().map(|()| added)
+        queue.start()?;
+        Ok(added)
+    }
+
+    /// Makes a folder for one run of the experiment, and returns the point that trains it from copies of its config.
+    fn reserve_point(&self, experiment: &Experiment) -> Result<Point> {
+        let copies = experiment.copy_files(&self.path(""))?;
+        let run = folder::reserve(experiment)?;
+
+        let mut point = Point::new(file_name(&run), experiment, run);
+        point.use_copies(&copies);
+        Ok(point)
     }
 
     /// Takes the entry of this run out of the queue. If it is training, it is saved and stopped. If it has stored
@@ -185,12 +213,18 @@ impl Queue {
             if entry.is_open() && entry.has_trainer() {
                 return folder::request_stop(run);
             }
+
             // A queue that has been copied still names the runs of the original, which are not its to remove.
-            if run.canonicalize().is_ok_and(|run| self.runs.canonicalize().is_ok_and(|runs| run.starts_with(runs))) {
+            if self.is_in_runs_folder(run) {
                 folder::remove_if_never_begun(run);
             }
             Ok(())
         })
+    }
+
+    fn is_in_runs_folder(&self, run: &Path) -> bool {
+        let Ok(run) = run.canonicalize() else { return false };
+        self.runs.canonicalize().is_ok_and(|runs| run.starts_with(runs))
     }
 
     /// Moves the entry of this run that many places later, or earlier if `by` is negative.
@@ -198,7 +232,8 @@ impl Queue {
         self.edit(|entries| {
             if let Some(index) = entries.iter().position(|entry| entry.point.run == run) {
                 let entry = entries.remove(index);
-                entries.insert(index.saturating_add_signed(by).min(entries.len()), entry);
+                let new_index = index.saturating_add_signed(by).min(entries.len());
+                entries.insert(new_index, entry);
             }
             Ok(())
         })
@@ -206,29 +241,36 @@ impl Queue {
 
     /// Removes the queue's own files. Nothing may be scheduling it.
     pub fn remove(&self) {
-        let _ = [FILE, EDIT_LOCK, SCHEDULER_LOCK].map(|name| fs::remove_file(self.path(name)));
+        for name in [FILE, EDIT_LOCK, SCHEDULER_LOCK] {
+            let _ = fs::remove_file(self.path(name));
+        }
         let _ = fs::remove_dir(self.path(""));
     }
 
     /// Takes the scheduler's lock, unless another process has it.
     pub(super) fn lock_scheduler(&self) -> Result<Option<File>> {
         let lock = self.open_lock(SCHEDULER_LOCK)?;
+
         // A process that only looks for a scheduler holds the lock for an instant.
-        let is_free = (0..10).any(|attempt| {
-            std::thread::sleep(std::time::Duration::from_millis(attempt * 5));
-            !matches!(lock.try_lock(), Err(TryLockError::WouldBlock))
-        });
-        Ok(is_free.then_some(lock))
+        for attempt in 0..10 {
+            std::thread::sleep(Duration::from_millis(attempt * 5));
+            let is_held_elsewhere = matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
+            if !is_held_elsewhere {
+                return Ok(Some(lock));
+            }
+        }
+        Ok(None)
     }
 
     pub fn has_scheduler(&self) -> bool {
-        File::open(self.path(SCHEDULER_LOCK))
-            .is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
+        let Ok(lock) = File::open(self.path(SCHEDULER_LOCK)) else { return false };
+        matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock))
     }
 
     /// The host that trains the runs, if it is not this one.
     pub fn other_host(&self) -> Option<String> {
-        self.read().ok().map(|stored| stored.host).filter(|host| *host != Worker::this(None).host)
+        let host = self.read().ok()?.host;
+        if host == this_host() { None } else { Some(host) }
     }
 
     /// Starts a scheduler in the background on this host, unless there is one or there is nothing to train.
@@ -237,13 +279,18 @@ impl Queue {
             return Ok(());
         }
         self.edit_stored(|stored| {
-            stored.host = Worker::this(None).host;
+            stored.host = this_host();
             Ok(())
         })?;
-        let mut command =
-            detached_command(["queue".as_ref(), "schedule".as_ref(), self.runs.as_os_str()], &self.path(LOG))?;
+
+        let arguments = ["queue".as_ref(), "schedule".as_ref(), self.runs.as_os_str()];
+        let mut command = detached_command(arguments, &self.path(LOG))?;
         let mut child = command.spawn().map_err(|error| Error::failure(format!("cannot start the queue: {error}")))?;
         std::thread::spawn(move || child.wait());
         Ok(())
     }
+}
+
+fn this_host() -> String {
+    Worker::this(None).host
 }
